@@ -1,0 +1,167 @@
+"""What the daemon and a worker say to each other, and its msgpack form.
+
+The daemon sends `Commands` and a worker answers with `Report`s. Both sides run the same release, so the
+form is private: each record travels as the list of its fields.
+"""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self
+
+import msgpack
+
+MAX_LOGPROBS = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """What the door needs to know about a field of `Sampling`. The bounds are inclusive."""
+
+    help: str
+    low: float | None = None
+    high: float | None = None
+    aliases: tuple[str, ...] = ()
+
+
+def _setting(default: Any, help: str, low: float | None = None, high: float | None = None, *aliases: str) -> Any:
+    return field(default=default, metadata={"setting": Setting(help, low, high, aliases)})
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How a request's tokens are chosen. Each field is declared here once, with its default, range and aliases."""
+
+    seed: int = _setting(0, "Fixes every random choice", 0, 2**64 - 1, "sampler_seed")
+    temperature: float = _setting(0.8, "Divides the logits; 0 or less is greedy")
+    top_k: int = _setting(128, "Keep this many tokens; 0 or less is off")
+    top_p: float = _setting(0.95, "Keep the likeliest tokens that hold this mass; 1 is off", 0, 1)
+    min_p: float = _setting(0.05, "Keep tokens with this share of the top probability; 0 is off", 0, 1)
+    repeat_penalty: float = _setting(
+        1.0, "Divides the logits of recent tokens; 1 is off", 1e-3, 1e3, "repetition_penalty", "rep_pen"
+    )
+    repeat_last_n: int = _setting(
+        64, "Tokens that the penalties look back; 0 is off, -1 is all", -1, None, "rep_pen_range"
+    )
+    presence_penalty: float = _setting(0.0, "Subtracted from each recent token's logit", -1e3, 1e3)
+    frequency_penalty: float = _setting(0.0, "Subtracted for each recent use of a token", -1e3, 1e3)
+    dry_multiplier: float = _setting(0.0, "Penalty for extending a repeated run; 0 is off", 0, 1e3)
+    dry_base: float = _setting(1.75, "Its growth with each further token; below 1 is off", 0, 1e3)
+    dry_allowed_length: int = _setting(2, "The shortest run that is penalised", 0)
+    dry_penalty_last_n: int = _setting(-1, "Tokens that DRY looks back; 0 is off, -1 is all", -1)
+    dry_sequence_breakers: tuple[str, ...] = _setting(("\n", ":", '"', "*"), "Strings that end a run")
+    logit_bias: tuple[tuple[int, float], ...] = _setting((), "Added to logits: distinct ids; -inf bans one")
+    ignore_eos: bool = _setting(False, "Ban every token that ends a generation", None, None, "ban_eos_token")
+
+
+SETTINGS: dict[str, Setting] = {each.name: each.metadata["setting"] for each in fields(Sampling)}
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One generation. The door has checked it: every id is in the vocabulary and every number in its range."""
+
+    id: int
+    prompt: tuple[int, ...]  # not empty, and shorter than the context that a request may use
+    max_tokens: int  # in all, `resume` included; 0 only fills the cache. A full context ends it too
+    sampling: Sampling = Sampling()
+    stops: tuple[str, ...] = ()  # none is empty
+    logprobs: int | None = None  # how many alternatives to report beside each token's own; None reports nothing
+    cache_prompt: bool = True
+    tenant: str = ""  # cached pages are shared only within one
+    choice: int = 0  # which of a prompt's n answers this is; it varies the random numbers
+    resume: tuple[int, ...] = ()  # tokens that another worker already reported; only what follows is reported
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    """One generated token's log-probability under the model, before any sampler, and the likeliest alternatives."""
+
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # (token, logprob), likeliest first
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """Why a request ended, and what it cost this worker."""
+
+    reason: Literal["eos", "stop", "length", "cancelled", "error"]
+    detail: str = ""  # the stop string, or the error's cause
+    cached_tokens: int = 0  # prompt tokens that came from the cache
+    prompt_seconds: float = 0.0  # from arrival at the worker to the first token
+    generation_seconds: float = 0.0  # from the first token to the last
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """A request's progress since its last event. Each request gets exactly one event with an ending, its last."""
+
+    request_id: int
+    tokens: tuple[int, ...] = ()  # the token that ends a generation is among them
+    text: str = ""  # may lag behind the tokens while it could be the start of a stop string
+    logprobs: tuple[Logprobs, ...] = ()  # one for each token, if asked for
+    ending: Ending | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """A worker's condition."""
+
+    state: Literal["loading", "ready", "failed"] = "loading"
+    pid: int = 0
+    device: str = ""  # "cpu"
+    kernels: str = ""  # "avx2", "neon-dotprod", "neon", "portable" or "reference"
+    progress: float = 0.0  # of loading, from 0 to 1
+    error: str = ""  # why it failed; a failed worker does nothing more, and ends none of its requests
+    used_pages: int = 0  # held by running requests
+    cached_pages: int = 0  # held only by the prefix cache
+    total_pages: int = 0
+    computed_tokens: int = 0  # this and the next two count from the worker's start
+    generated_tokens: int = 0
+    preemptions: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Commands:
+    """A frame to a worker, which takes the submissions first. Cancelling a request that has ended does nothing."""
+
+    submit: tuple[Request, ...] = ()
+    cancel: tuple[int, ...] = ()
+
+    def pack(self) -> bytes:
+        return _pack(self)
+
+    @classmethod
+    def unpack(cls, frame: bytes) -> Self:
+        submit, cancel = _unpack(frame)
+        return cls(tuple(_request(*each) for each in submit), cancel)
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """A frame from a worker, with at most one event for each request."""
+
+    status: Status
+    events: tuple[Event, ...] = ()
+
+    def pack(self) -> bytes:
+        return _pack(self)
+
+    @classmethod
+    def unpack(cls, frame: bytes) -> Self:
+        status, events = _unpack(frame)
+        return cls(Status(*status), tuple(_event(*each) for each in events))
+
+
+def _pack(record: object) -> bytes:
+    return msgpack.packb(record, default=lambda each: [getattr(each, name) for name in each.__slots__])
+
+
+def _unpack(frame: bytes) -> Any:
+    return msgpack.unpackb(frame, use_list=False)
+
+
+def _request(id: int, prompt: Any, max_tokens: int, sampling: Any, *rest: Any) -> Request:
+    return Request(id, prompt, max_tokens, Sampling(*sampling), *rest)
+
+
+def _event(request_id: int, tokens: Any, text: str, logprobs: Any, ending: Any) -> Event:
+    return Event(request_id, tokens, text, tuple(Logprobs(*each) for each in logprobs), ending and Ending(*ending))
