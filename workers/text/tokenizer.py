@@ -1,0 +1,87 @@
+"""Text to token ids and back."""
+
+import re
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from os.path import commonprefix
+from typing import Self
+
+from treadle.workers.errors import InputError
+from treadle.workers.model.gguf_file import ModelFile
+from treadle.workers.text.merging import byte_level_model, read_pretokenizer, sentencepiece_model
+from treadle.workers.text.vocabulary import Vocabulary, is_sentencepiece
+
+# Getting the GIL back can take a whole switch interval, which is longer than a short text takes to encode.
+_LONG_CHARACTERS = 1024
+
+
+class Tokenizer:
+    """Never changes once built, so any number of threads may use it."""
+
+    def __init__(self, file: ModelFile) -> None:
+        self.vocabulary = Vocabulary.from_file(file)
+        controls = self.vocabulary.controls
+        self._control_ids = {name: id for id, name in controls.items() if name}
+        self.control_pattern = re.compile(f"({_any_of(sorted(self._control_ids)) or '(?!)'})")
+        self._swallows_spaces: set[int] = set()
+        if is_sentencepiece(file):
+            self._model, adds_bos = sentencepiece_model(file, controls), True
+            if file.text("general.architecture", "") == "phi3":  # how it was trained, which GGUF has no key for
+                self._swallows_spaces = {id for id in controls if controls[id] not in ("<unk>", "<s>", "<|endoftext|>")}
+        else:
+            split = read_pretokenizer(file)
+            self._model, adds_bos = byte_level_model(file, controls, split), split.adds_bos
+        self._bos = self.vocabulary.bos if file.flag("tokenizer.ggml.add_bos_token", adds_bos) else None
+
+    @classmethod
+    def from_file(cls, file: ModelFile) -> Self:
+        return cls(file)
+
+    def encode(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
+        """`add_special` opens with BOS if the model wants it. `parse_special` reads control tokens in the text."""
+        return self.encode_parts(self.control_pattern.split(text) if parse_special else [text], add_special=add_special)
+
+    def encode_parts(self, parts: Sequence[str], *, add_special: bool) -> list[int]:
+        """Encode plain texts that alternate with control tokens, as `control_pattern.split` gives them."""
+        ids: list[int] = []
+        for index, part in enumerate(parts):
+            if index % 2:
+                ids.append(self._control_ids[part])
+            elif index and ids[-1] in self._swallows_spaces:
+                ids += self._encode_plain(part.lstrip(" \t\n\r\v\f"))
+            elif part:
+                ids += self._encode_plain(part)
+        if add_special and self._bos is not None and ids[:1] != [self._bos]:
+            ids.insert(0, self._bos)
+        return ids
+
+    def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
+        """The tokens' bytes joined, with nothing tidied. With `special`, control tokens are written out."""
+        return b"".join([self.vocabulary.piece(id, special) for id in ids]).decode("utf-8", "replace")
+
+    def _encode_plain(self, text: str) -> list[int]:
+        check_text(text)
+        if len(text) < _LONG_CHARACTERS:
+            return list(self._model.encode(text, add_special_tokens=False).ids)
+        # Only the batch calls release the GIL. A batch of one stays on this thread, and so waits for nobody.
+        return list(self._model.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+
+def check_text(text: str) -> None:
+    """JSON can carry half of a surrogate pair, which is not text."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the text holds the lone surrogate U+{ord(text[error.start]):04X}") from None
+
+
+def _any_of(words: list[str], depth: int = 0) -> str:
+    """A pattern for the longest of some sorted words, shaped as a trie so that a thousand cost little more than one."""
+    if len(words) <= 1 or depth == 32:  # the pattern compiler recurses
+        return "|".join(re.escape(word) for word in reversed(words))
+    branches = []
+    for _, group in groupby(words, key=lambda word: word[:1]):
+        alike = list(group)
+        shared = commonprefix(alike)  # noqa: RUF071 (these are not paths)
+        branches.append(f"{re.escape(shared)}(?:{_any_of([word[len(shared) :] for word in alike], depth + 1)})")
+    return "|".join(reversed(branches))  # the empty word sorts first, and must be tried last

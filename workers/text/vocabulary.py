@@ -1,0 +1,131 @@
+"""What each token id means. Workers need only this, so it does without the tokenizers library."""
+
+import re
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Self
+
+from treadle.workers.errors import InputError, ModelError
+from treadle.workers.model.gguf_file import ModelFile
+
+
+class Kind(IntEnum):
+    """GGUF's token types."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3  # markup: adds nothing to generated text, and never comes from a user's words
+    USER_DEFINED = 4  # plain text that is always one token, such as <think>
+    UNUSED = 5
+    BYTE = 6
+
+
+# Files often name only one of the tokens that end a turn, and often mistype the others, so they are known by name.
+_TURN_ENDS = frozenset(
+    {
+        "<|endoftext|>",
+        "<|end_of_text|>",
+        "<|im_end|>",
+        "<|eot_id|>",
+        "<|eom_id|>",
+        "<|end|>",
+        "<|EOT|>",
+        "<|END_OF_TURN_TOKEN|>",
+        "<end_of_turn>",
+        "<end_of_utterance>",
+        "<\uff5cend▁of▁sentence\uff5c>",
+    }
+)
+_TURN_STARTS = frozenset({"<|im_start|>", "<start_of_turn>", "<|start_header_id|>", "<|end_header_id|>"})
+# These end a generation only where the file calls them control tokens: to Gemma and Qwen, </s> is an HTML tag.
+_ENDS_IF_CONTROL = frozenset({"</s>", "<eos>", "<EOT>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"})
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Vocabulary:
+    pieces: list[bytes] = field(repr=False)  # what each id adds to generated text
+    bos: int | None = None
+    eos: int | None = None
+    end_tokens: frozenset[int] = frozenset()
+    controls: dict[int, str] = field(default_factory=dict, repr=False)  # how control tokens are written
+
+    @property
+    def size(self) -> int:
+        return len(self.pieces)
+
+    def piece(self, id: int, special: bool) -> bytes:
+        """One token's bytes. With `special`, a control token is written out."""
+        if not 0 <= id < len(self.pieces):
+            raise InputError(f"the token id {id} is outside the vocabulary of {len(self.pieces)} tokens")
+        return self.controls[id].encode() if special and id in self.controls else self.pieces[id]
+
+    @classmethod
+    def from_file(cls, file: ModelFile) -> Self:
+        sentencepiece = is_sentencepiece(file)
+        tokens = file.texts("tokenizer.ggml.tokens")
+        if not tokens:
+            raise ModelError(f"{file.path}: tokenizer.ggml.tokens is empty")
+        kinds = token_kinds(file)
+        bos = _token_id(file, "bos", 1 if sentencepiece else None)
+        eos = _token_id(file, "eos", 2 if sentencepiece else None)
+        ends = {id for id in (eos, _token_id(file, "eot"), _token_id(file, "eom")) if id is not None}
+
+        alphabet = {ord(letter): byte for byte, letter in enumerate(byte_alphabet())}
+        pieces, controls = [], {}
+        for id, (token, kind) in enumerate(zip(tokens, kinds, strict=True)):
+            if token in _TURN_ENDS or (kind == Kind.CONTROL and token in _ENDS_IF_CONTROL):
+                ends.add(id)
+            if kind in (Kind.CONTROL, Kind.UNKNOWN) or id in ends or id == bos or token in _TURN_STARTS:
+                controls[id] = token
+                pieces.append(b"")
+            elif kind == Kind.NORMAL:
+                pieces.append(token.replace("▁", " ").encode() if sentencepiece else _spelled_bytes(token, alphabet))
+            elif kind == Kind.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", token):
+                pieces.append(bytes.fromhex(token[3:5]))
+            else:
+                pieces.append(b"" if kind == Kind.UNUSED else token.encode())
+        return cls(pieces, bos, eos, frozenset(ends), controls)
+
+
+def is_sentencepiece(file: ModelFile) -> bool:
+    """Which of the two supported families the file's tokenizer is in. The other is byte-level BPE."""
+    family = file.text("tokenizer.ggml.model")
+    if family not in ("llama", "gpt2"):
+        raise ModelError(
+            f"{file.path}: tokenizer.ggml.model is {family[:80]!r}; only 'gpt2' (byte-level BPE) and 'llama' "
+            "(SentencePiece) are supported"
+        )
+    return family == "llama"
+
+
+def token_kinds(file: ModelFile) -> list[int]:
+    count = len(file.texts("tokenizer.ggml.tokens"))
+    kinds = file.numbers("tokenizer.ggml.token_type", None)
+    if kinds is None:
+        return [Kind.NORMAL] * count
+    if len(kinds) != count:
+        raise ModelError(f"{file.path}: tokenizer.ggml.token_type has {len(kinds)} entries for {count} tokens")
+    return list(kinds.tolist())
+
+
+def byte_alphabet() -> str:
+    """The letter that stands for each byte in byte-level BPE: itself where visible, else the next from U+0100."""
+    spare = iter(range(256, 512))
+    return "".join(chr(byte if chr(byte).isprintable() and byte != 32 else next(spare)) for byte in range(256))
+
+
+def _spelled_bytes(token: str, alphabet: dict[int, int]) -> bytes:
+    try:
+        return token.translate(alphabet).encode("latin-1")
+    except UnicodeEncodeError:  # added after training, as plain text
+        return token.encode()
+
+
+def _token_id(file: ModelFile, role: str, default: int | None = None) -> int | None:
+    key = f"tokenizer.ggml.{role}_token_id"
+    id = file.integer(key, default)
+    if id is None or id in (-1, 2**32 - 1):  # how some writers say "none"
+        return None
+    if not 0 <= id < len(file.texts("tokenizer.ggml.tokens")):
+        raise ModelError(f"{file.path}: {key} is {id}, which is outside the vocabulary")
+    return id
