@@ -1,0 +1,135 @@
+"""Converts a transformers checkpoint to a standard GGUF file, without torch and a few rows at a time."""
+
+import math
+import os
+import struct
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.workers.errors import ModelError
+from treadle.workers.model.checkpoint import Weight, read_weights
+from treadle.workers.model.convert_architectures import Layout, Mapped, read_layout
+from treadle.workers.model.convert_tokenizer import tokenizer_metadata
+
+QUANTS = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0")
+
+_CHUNK_VALUES = 1 << 20
+_ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
+_Type = gguf.GGMLQuantizationType
+
+
+def check_quant(quant: str) -> str:
+    """The type's name as we spell it."""
+    if quant.upper() not in QUANTS:
+        raise ModelError(f"safetensors cannot be converted to {quant!r}, only to {', '.join(QUANTS)}")
+    return quant.upper()
+
+
+def convert(folder: Path, target: Path, quant: str, progress: Callable[[str, int, int], None], name: str = "") -> None:
+    """Write `target` whole or not at all. Progress is in bytes, and `name` is the model's, by default the folder's."""
+    quant, layout = check_quant(quant), read_layout(folder)
+    name = name or folder.resolve().name
+    partial = target.with_name(f"{target.name}.{os.urandom(4).hex()}.partial")
+    try:
+        weights = _matching_weights(folder, layout)
+        types = _types(layout, quant)
+        _write_header(partial, layout, types, _metadata(folder, layout, name, quant))
+        done, total = 0, sum(_size_bytes(each.shape, types[each.name]) for each in layout.tensors)
+        with partial.open("ab") as out:
+            for values in layout.computed.values():
+                out.write(bytes(-out.tell() % _ALIGNMENT) + values.tobytes())
+            for tensor in layout.tensors:
+                out.write(bytes(-out.tell() % _ALIGNMENT))
+                for rows in _chunks(tensor, weights[tensor.source]):
+                    done += out.write(gguf.quants.quantize(rows, types[tensor.name]).tobytes())
+                    progress(f"Converting {name} to {quant}", done, total)
+            out.write(bytes(-out.tell() % _ALIGNMENT))
+            out.flush()
+            os.fsync(out.fileno())  # or a power cut could leave the name without the data
+        partial.replace(target)
+    except OSError as error:
+        raise ModelError(f"{folder} cannot be converted to {target}: {error}") from None
+    except (LookupError, TypeError, ValueError, AttributeError, struct.error) as error:
+        # The checkpoint's JSON can hold anything anywhere.
+        raise ModelError(f"{folder} holds a malformed checkpoint: {type(error).__name__}: {error}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _matching_weights(folder: Path, layout: Layout) -> dict[str, Weight]:
+    weights = read_weights(folder)
+    for tensor in layout.tensors:
+        if tensor.source not in weights:
+            raise ModelError(f"{folder} lacks the weight {tensor.source}")
+        if (shape := weights[tensor.source].shape) != tensor.shape:
+            raise ModelError(f"{folder}: {tensor.source} has the shape {shape}, and config.json implies {tensor.shape}")
+    # Dropping a weight would change the model. Old checkpoints do hold RoPE's table, and tied ones a second copy.
+    for name in sorted(weights.keys() - {tensor.source for tensor in layout.tensors}):
+        if not name.endswith(("inv_freq", "lm_head.weight")):
+            raise ModelError(f"{folder} has the weight {name!r}, which {layout.architecture} models have no place for")
+    return weights
+
+
+def _types(layout: Layout, quant: str) -> dict[str, _Type]:
+    types, wanted = {}, gguf.GGMLQuantizationType[quant]
+    for tensor in layout.tensors:
+        if len(tensor.shape) == 1:
+            types[tensor.name] = _Type.F32
+        elif tensor.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:
+            types[tensor.name] = _Type.F16
+        else:
+            types[tensor.name] = wanted
+    # Rounding in the last matrix goes straight into the logits.
+    last = "output.weight" if "output.weight" in types else "token_embd.weight"
+    if types[last] in (_Type.Q4_0, _Type.Q5_0):
+        types[last] = _Type.Q8_0
+    return types
+
+
+def _metadata(folder: Path, layout: Layout, name: str, quant: str) -> dict[str, Any]:
+    return {
+        "general.type": "model",
+        "general.name": name,
+        "general.file_type": int(gguf.LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"]),
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        **{f"{layout.architecture}.{key}": value for key, value in layout.metadata.items()},
+        **tokenizer_metadata(folder, layout.vocabulary_size),
+    }
+
+
+def _write_header(path: Path, layout: Layout, types: dict[str, _Type], metadata: dict[str, Any]) -> None:
+    writer = gguf.GGUFWriter(path, layout.architecture)
+    for key, value in metadata.items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
+    for name, values in layout.computed.items():
+        writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
+    for tensor in layout.tensors:
+        stored = types[tensor.name]
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), _size_bytes(tensor.shape, stored), stored)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+
+
+def _chunks(tensor: Mapped, weight: Weight) -> Iterator[NDArray[np.float32]]:
+    group = tensor.rotary_head_size or 1
+    step = max(1, _CHUNK_VALUES // (group * math.prod(tensor.shape[1:]))) * group
+    for start in range(0, tensor.shape[0], step):
+        rows = weight.rows(start, min(start + step, tensor.shape[0]))
+        if tensor.rotary_head_size:
+            rows = rows[np.arange(len(rows)).reshape(-1, 2, group // 2).transpose(0, 2, 1).ravel()]
+        yield rows
+
+
+def _size_bytes(shape: tuple[int, ...], kind: _Type) -> int:
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    return math.prod(shape) // block_values * block_bytes

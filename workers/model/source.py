@@ -1,0 +1,90 @@
+"""From what the user named, with `-m` or `-hf`, to a GGUF file on this machine."""
+
+import logging
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from treadle.workers.errors import ModelError
+from treadle.workers.model.cache import DEFAULT_QUANT, converted
+from treadle.workers.model.checkpoint import CONFIG, INDEX, SETTINGS_FILES, WEIGHTS, weight_names
+from treadle.workers.model.convert_architectures import read_layout
+from treadle.workers.model.repo_files import choose_parts, models_by_quant
+
+if TYPE_CHECKING:
+    from treadle.workers.model.hub import Revision
+
+Progress = Callable[[str, int, int], None]  # a label, the bytes done and the bytes in all
+
+
+def resolve_model(model: str | None, hf: str | None, progress: Progress) -> Path:
+    """Download and convert as needed. `model` is a GGUF file or a safetensors folder, and `hf` is REPO[:QUANT]."""
+    if model and hf:
+        raise ModelError("give the model with either -m or -hf, not both")
+    if model:
+        return _local(model, progress)
+    if hf:
+        return _remote(hf, progress)
+    raise ModelError("no model was given: use -m FILE or -hf REPO[:QUANT]")
+
+
+def _local(model: str, progress: Progress) -> Path:
+    path, quant = Path(os.path.expanduser(model)).absolute(), DEFAULT_QUANT  # noqa: PTH111 (Path's raises on ~nobody)
+    try:
+        stem, _, suffix = str(path).rpartition(":")
+        if stem and not path.exists() and Path(stem).is_dir():
+            path, quant = Path(stem), suffix
+        if path.is_dir():
+            return converted(path, path.resolve().name, quant, progress)
+        path.stat()
+    except FileNotFoundError:
+        raise ModelError(f"{path} does not exist") from None
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read: {error.strerror}") from None
+    return path
+
+
+def _remote(hf: str, progress: Progress) -> Path:
+    repo, _, quant = hf.partition(":")
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo):
+        raise ModelError(f"-hf takes OWNER/NAME or OWNER/NAME:QUANT, not {hf!r}")
+
+    from treadle.workers.model.hub import cached_revisions, latest_revision  # huggingface_hub is slow to import
+
+    try:
+        latest = latest_revision(repo)
+    except ModelError as unreachable:
+        for revision in cached_revisions(repo):
+            try:
+                path = _fetch(revision, quant or None, progress)
+            except ModelError:
+                continue
+            logging.getLogger(__name__).info("Using the cached copy, because %s", unreachable)
+            return path
+        raise
+    return _fetch(latest, quant or None, progress)
+
+
+def _fetch(revision: "Revision", quant: str | None, progress: Progress) -> Path:
+    if models_by_quant(revision.names):
+        paths = [revision.fetch(part, progress) for part in choose_parts(revision.repo, revision.names, quant)]
+        return paths[0]
+    if CONFIG not in revision.names or not revision.names & {WEIGHTS, INDEX}:
+        raise ModelError(f"{revision.repo} holds neither a GGUF model nor one in safetensors")
+
+    from treadle.workers.model.convert import check_quant
+
+    # Whatever can be refused is refused before the weights are downloaded.
+    quant = check_quant(quant or DEFAULT_QUANT)
+    folder = revision.fetch(CONFIG, progress).parent
+    read_layout(folder)
+    for name in SETTINGS_FILES:
+        if name in revision.names:
+            revision.fetch(name, progress)
+    for name in weight_names(folder):
+        if name not in revision.names:
+            raise ModelError(f"{revision.repo} lacks {name}")
+        revision.fetch(name, progress)
+    return converted(folder, revision.repo.rpartition("/")[2], quant, progress)
