@@ -1,0 +1,1 @@
+"""HTTP: one module a dialect, over shared parsing and streaming."""

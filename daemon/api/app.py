@@ -1,0 +1,66 @@
+"""The routes of every dialect, and the one place where an exception becomes a response."""
+
+import logging
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from treadle.daemon.api import llama, openai, status
+from treadle.daemon.api.body import MAX_BODY_BYTES
+from treadle.daemon.api.errors import FieldError, error_response, status_of
+from treadle.daemon.api.service import Service
+from treadle.daemon.router import UnavailableError
+from treadle.workers.errors import TreadleError
+
+log = logging.getLogger(__name__)
+
+Route = Callable[[Service, web.Request], Awaitable[web.StreamResponse]]
+
+ROUTES = (*openai.ROUTES, *llama.ROUTES, *status.ROUTES)
+EXPLANATIONS = {
+    404: "there is no such route",
+    405: "this route does not take that method",
+    408: "the body took too long to arrive",
+    413: f"the body is larger than {MAX_BODY_BYTES} bytes",
+}
+
+
+class Door:
+    """Answers from the moment that the port is bound: with 503 until it is given a service."""
+
+    def __init__(self) -> None:
+        self.service: Service | None = None
+
+    def app(self) -> web.Application:
+        app = web.Application(middlewares=[_json_errors], client_max_size=MAX_BODY_BYTES)
+        app.add_routes(web.route(method, path, self._handler(route)) for method, path, route in ROUTES)
+        return app
+
+    def _handler(self, route: Route) -> Handler:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            if self.service is None:
+                raise UnavailableError("the model is loading")
+            return await route(self.service, request)
+
+        return handle
+
+
+@web.middleware
+async def _json_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except TreadleError as error:
+        return error_response(status_of(error), str(error), error.field if isinstance(error, FieldError) else None)
+    except web.HTTPError as error:
+        response = error_response(error.status, EXPLANATIONS.get(error.status, error.reason))
+        if allowed := error.headers.get("Allow"):
+            response.headers["Allow"] = allowed
+        return response
+    except ConnectionError:
+        return web.Response()  # nobody is left to read it
+    except Exception:
+        log.exception("%s %s failed", request.method, request.path)
+        if request.writer.output_size:  # too late for a status, so let aiohttp break the connection
+            raise
+        return error_response(500, "the server failed; its log has the cause")

@@ -1,0 +1,66 @@
+"""A request's bytes to a JSON object that holds nothing to trip later code."""
+
+import asyncio
+import json
+from typing import Any
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from treadle.daemon.api.errors import FieldError
+from treadle.workers.errors import InputError
+
+Json = dict[str, Any]
+
+MAX_BODY_BYTES = 8 << 20
+MAX_DEPTH = 64
+MAX_NUMBER = 1e30  # well inside float32, so that a few can be added
+UPLOAD_SECONDS = 60
+
+
+async def read_body(request: web.Request) -> bytes:
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            return await request.read()
+    except TimeoutError:
+        raise web.HTTPRequestTimeout from None
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise InputError("the body is cut short, or does not match its Content-Encoding") from None
+
+
+def decode_body(raw: bytes) -> Json:
+    """The content type is not consulted: curl's default names a form."""
+    try:
+        body = json.loads(raw)
+    except RecursionError:
+        raise InputError(f"the body is nested more than {MAX_DEPTH} deep") from None
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"the body is not JSON: {error}") from None
+    except ValueError:
+        raise InputError("the body holds a number with too many digits") from None
+    if not isinstance(body, dict):
+        raise InputError("the body must be a JSON object")
+    for name, value in body.items():
+        if complaint := _fault([name, value], 1):
+            raise FieldError(ascii(name[:64])[1:-1], complaint)
+    return body
+
+
+def _fault(values: list[Any], depth: int) -> str | None:
+    for value in values:
+        if isinstance(value, str):
+            try:
+                value.encode()
+            except UnicodeEncodeError:
+                return "holds half of a surrogate pair, which is not text"
+        elif isinstance(value, int | float):
+            if not abs(value) <= MAX_NUMBER:  # NaN fails every comparison
+                return f"holds a number that is not finite, or is beyond {MAX_NUMBER:g}"
+        elif value is not None:
+            if depth == MAX_DEPTH:
+                return f"is nested more than {MAX_DEPTH} deep"
+            if complaint := _fault(value if isinstance(value, list) else [*value, *value.values()], depth + 1):
+                return complaint
+    return None

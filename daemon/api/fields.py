@@ -1,0 +1,141 @@
+"""The one parser. A route is a table of fields; each field has a reader that converts a value or says what is wrong.
+
+Null is absent, aliases map to one field, and conversions that lose nothing are made.
+"""
+
+import logging
+import re
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.daemon.api.body import MAX_NUMBER, Json
+from treadle.daemon.api.errors import FieldError
+
+log = logging.getLogger(__name__)
+
+Reader = Callable[[Any], Any]
+
+MAX_INTEGER = 2**31 - 1
+MAX_LOGGED_NAMES = 256
+REQUIRED = object()
+
+
+class BadValueError(Exception):
+    """The message completes a sentence that opens with the field's name."""
+
+
+@dataclass(frozen=True, slots=True)
+class Field:
+    name: str
+    read: Reader
+    default: Any = None
+    aliases: tuple[str, ...] = ()  # where several arrive together, the name wins, and then the first alias
+
+
+class Table:
+    def __init__(self, *fields: Field) -> None:
+        self.fields = fields
+        self.spellings = frozenset(spelling for each in fields for spelling in (each.name, *each.aliases))
+
+    def parse(self, body: Json, path: str = "") -> Json:
+        """Every field's value, by its name. `path` leads to `body` when that lies inside a request."""
+        return {each.name: _value(each, body, path) for each in self.fields}
+
+
+def _value(field: Field, body: Json, path: str) -> Any:
+    for spelling in (field.name, *field.aliases):
+        if (value := body.get(spelling)) is not None:
+            try:
+                return field.read(value)
+            except BadValueError as error:
+                raise FieldError(path + spelling, str(error)) from None
+    if field.default is REQUIRED:
+        raise FieldError(path + field.name, "is required")
+    return field.default
+
+
+class UnknownFields:
+    """Logs each ignored name once, so that a misspelling can be found, and only so many, so that a log cannot flood."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+        self._lock = threading.Lock()
+
+    def note(self, names: Iterable[str]) -> None:
+        with self._lock:
+            fresh = sorted({name[:64] for name in names} - self._seen)[: MAX_LOGGED_NAMES - len(self._seen)]
+            self._seen.update(fresh)
+        if fresh:
+            log.info("ignoring unknown request fields: %s", ", ".join(map(ascii, fresh)))
+
+
+def anything(value: Any) -> Any:
+    return value
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise BadValueError("must be a string")
+    return value
+
+
+def flag(value: Any) -> bool:
+    if value in (True, "true"):  # 1 equals True
+        return True
+    if value in (False, "false"):
+        return False
+    raise BadValueError("must be true or false")
+
+
+def mapping(value: Any) -> Json:
+    if not isinstance(value, dict):
+        raise BadValueError("must be an object")
+    return value
+
+
+def number(low: float | None = None, high: float | None = None) -> Callable[[Any], float]:
+    least, most = -MAX_NUMBER if low is None else low, MAX_NUMBER if high is None else high
+
+    def read(value: Any) -> float:
+        found = _numeric(value)
+        if found is None or not least <= found <= most:
+            raise BadValueError(f"must be a number from {least:g} to {most:g}")
+        return float(found)
+
+    return read
+
+
+def integer(low: float | None = None, high: float | None = None) -> Callable[[Any], int]:
+    least, most = -MAX_INTEGER if low is None else int(low), MAX_INTEGER if high is None else int(high)
+
+    def read(value: Any) -> int:
+        found = _numeric(value)
+        if found is None or not least <= found <= most or found != int(found):
+            raise BadValueError(f"must be a whole number from {least} to {most}")
+        return int(found)
+
+    return read
+
+
+def strings(most: int, longest: int) -> Callable[[Any], tuple[str, ...]]:
+    """One string or a list of them. Empty ones and repeats are dropped."""
+
+    def read(value: Any) -> tuple[str, ...]:
+        items = [value] if isinstance(value, str) else value
+        if not isinstance(items, list) or not all(isinstance(each, str) for each in items):
+            raise BadValueError("must be a string or a list of strings")
+        if len(items) > most or any(len(each) > longest for each in items):
+            raise BadValueError(f"may hold at most {most} strings of {longest} characters")
+        return tuple(dict.fromkeys(filter(None, items)))
+
+    return read
+
+
+def _numeric(value: Any) -> int | float | None:
+    if isinstance(value, str):
+        if re.fullmatch(r"-?[0-9]{1,30}", value):
+            return int(value)
+        return float(value) if re.fullmatch(r"-?[0-9]{0,30}\.?[0-9]{1,30}([eE][-+]?[0-9]{1,3})?", value) else None
+    return value if type(value) in (int, float) else None

@@ -1,0 +1,60 @@
+"""Log-probabilities in the dialects' shapes. Each entry depends only on the tokens up to it, never on the framing."""
+
+import codecs
+from collections.abc import Iterator
+
+from treadle.daemon.api.body import Json
+from treadle.workers.protocol import Event
+from treadle.workers.text.vocabulary import Vocabulary
+
+IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+def token_entries(event: Event, vocabulary: Vocabulary) -> Iterator[Json]:
+    """The shape of OpenAI's chats and of llama-server."""
+
+    def entry(token: int, logprob: float) -> Json:
+        piece = vocabulary.piece(token, True)
+        return {"id": token, "token": piece.decode(errors="replace"), "bytes": list(piece), "logprob": _finite(logprob)}
+
+    for token, logprobs in zip(event.tokens, event.logprobs, strict=True):
+        yield entry(token, logprobs.logprob) | {"top_logprobs": [entry(*each) for each in logprobs.top]}
+
+
+class TokenColumns:
+    """The shape of OpenAI's text completions, for one answer's events in order."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._characters = 0
+
+    def of(self, event: Event) -> Json:
+        offsets = []
+        for token in event.tokens:
+            offsets.append(self._characters)
+            self._characters += len(self._decoder.decode(self._vocabulary.pieces[token]))
+        return {
+            "tokens": tuple(map(self._name, event.tokens)),
+            "token_logprobs": tuple(_finite(each.logprob) for each in event.logprobs),
+            "top_logprobs": (self._alternatives(each.top) for each in event.logprobs),
+            "text_offset": tuple(offsets),
+        }
+
+    def _alternatives(self, top: tuple[tuple[int, float], ...]) -> dict[str, float]:
+        alternatives: dict[str, float] = {}
+        for token, logprob in top:
+            alternatives.setdefault(self._name(token), _finite(logprob))  # of two that read alike, the likelier
+        return alternatives
+
+    def _name(self, token: int) -> str:
+        """Names are keys, so parts of characters cannot all become U+FFFD."""
+        piece = self._vocabulary.piece(token, True)
+        try:
+            return piece.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > IMPOSSIBLE else IMPOSSIBLE  # NaN fails the comparison too

@@ -1,0 +1,54 @@
+"""JSON and server-sent events, and how they are written to a client that may not be reading."""
+
+import asyncio
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from aiohttp import web
+
+STALL_SECONDS = 10  # a client that takes nothing for this long, with the buffers full, is dropped
+PIECE_BYTES = 64 << 10
+STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+# ASCII only: clients that split a stream with `splitlines` would break a line at a raw U+2028.
+dump_flat = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+def dump(value: Any) -> str:
+    """As JSON, where an iterator is a list whose items are made and encoded one by one.
+
+    The standard encoder holds the GIL from start to end, so a long list must come as an iterator to spare the loop.
+    """
+    if isinstance(value, dict):
+        return "{" + ",".join([f'"{name}":{dump(each)}' for name, each in value.items()]) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(dump, value))}]"
+    if isinstance(value, Iterator):
+        return f"[{','.join(map(dump_flat, value))}]"
+    return dump_flat(value)
+
+
+def sse(value: Any) -> str:
+    return f"data: {dump(value)}\n\n"
+
+
+async def write(request: web.Request, response: web.StreamResponse, data: bytes) -> None:
+    """Raises `ConnectionError` if the client has left, or is dropped."""
+    try:
+        for start in range(0, len(data), PIECE_BYTES):
+            async with asyncio.timeout(STALL_SECONDS):
+                await response.write(data[start : start + PIECE_BYTES])
+    except TimeoutError:
+        if request.transport:
+            request.transport.abort()  # `close` would wait for the client to take what is buffered
+        raise ConnectionError("the client stopped reading") from None
+
+
+async def send_json(request: web.Request, data: bytes) -> web.StreamResponse:
+    if len(data) <= PIECE_BYTES:
+        return web.Response(body=data, content_type="application/json")
+    response = web.StreamResponse(headers={"Content-Type": "application/json", "Content-Length": str(len(data))})
+    await response.prepare(request)
+    await write(request, response, data)
+    return response

@@ -1,0 +1,127 @@
+"""Prompts and messages to tokens that fit the context."""
+
+from typing import Any
+
+from treadle.daemon.api.body import Json
+from treadle.daemon.api.errors import FieldError
+from treadle.daemon.api.fields import REQUIRED, BadValueError, Field, Table, text
+from treadle.daemon.api.lacking import lacking
+from treadle.daemon.served import ServedModel
+
+MAX_MESSAGES = 4096
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+
+Parts = list[str | int]
+
+
+def parts(value: Any) -> Parts:
+    """Text, or a list of token ids that may have text among them."""
+    if isinstance(value, str):
+        return [value]
+    if not isinstance(value, list) or not all(type(each) in (str, int) for each in value):
+        raise BadValueError("must be a string or a list of token ids")
+    return value
+
+
+def one_prompt(value: Any) -> Parts:
+    """To both peers, a list without a token id in it is a batch of prompts."""
+    if isinstance(value, list) and value and all(isinstance(each, str | list) for each in value):
+        if len(value) > 1:
+            raise BadValueError("asks for several prompts at once, which Treadle does not support")
+        value = value[0]
+    return parts(value)
+
+
+def encode_parts(field: str, given: Parts, model: ServedModel, add_special: bool, parse_special: bool) -> list[int]:
+    """BOS is added only where the parts open with text."""
+    tokens: list[int] = []
+    size = model.tokenizer.vocabulary.size
+    for index, part in enumerate(given):
+        if isinstance(part, str):
+            tokens += model.tokenizer.encode(part, add_special=add_special and not index, parse_special=parse_special)
+        elif 0 <= part < size:
+            tokens.append(part)
+        else:
+            raise FieldError(field, f"names token {part}, and ids run from 0 to {size - 1}")
+    return tokens
+
+
+def encode_prompt(given: Parts, model: ServedModel) -> tuple[int, ...]:
+    _refuse_hopeless("prompt", sum(len(part) for part in given if isinstance(part, str)), model)
+    return _fitting("prompt", encode_parts("prompt", given, model, add_special=True, parse_special=True), model)
+
+
+def _role(value: Any) -> str:
+    if value in ("tool", "function"):
+        raise BadValueError("asks for tool calls, which Treadle does not support")
+    if text(value) not in ROLES:
+        raise BadValueError(f"must be one of {', '.join(ROLES)}")
+    return ROLES[value]
+
+
+def _content(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, list):
+        raise BadValueError("must be a string or a list of parts")
+    texts = []
+    for part in value:
+        match part:
+            case {"type": "text", "text": str(words)}:
+                texts.append(words)
+            case {"type": str(kind)} if kind != "text":
+                raise BadValueError(f"has a part of type {kind[:64]!r}, which Treadle does not support")
+            case _:
+                raise BadValueError('must hold parts such as {"type": "text", "text": "Hello"}')
+    return "\n".join(texts)
+
+
+MESSAGE = Table(
+    Field("role", _role, REQUIRED),
+    Field("content", _content),
+    lacking("tool_calls", "tool calls"),
+    lacking("function_call", "tool calls"),
+)
+
+
+def messages(value: Any) -> list[Json]:
+    """Messages in the one form that templates see."""
+    if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
+        raise BadValueError("must be a list of objects")
+    if not 1 <= len(value) <= MAX_MESSAGES:
+        raise BadValueError(f"must hold from 1 to {MAX_MESSAGES} messages")
+    found = []
+    for index, each in enumerate(value):
+        message = MESSAGE.parse(each, f"messages[{index}].")
+        if message["content"] is None and message["role"] != "assistant":
+            raise FieldError(f"messages[{index}].content", "is required")
+        found.append({"role": message["role"], "content": message["content"] or ""})
+    return found
+
+
+def encode_messages(given: list[Json], model: ServedModel) -> tuple[int, ...]:
+    if model.template is None:
+        raise FieldError("messages", "cannot be used, since this model has no chat template: use /v1/completions")
+    _refuse_hopeless("messages", sum(len(message["content"]) for message in given), model)
+    return _fitting("messages", model.template.encode(given), model)
+
+
+def _refuse_hopeless(field: str, characters: int, model: ServedModel) -> None:
+    """Spares the seconds that it would take to tokenise megabytes, only to refuse them."""
+    least = characters // model.longest_piece_bytes
+    if least >= model.request_tokens:
+        raise _too_long(field, f"at least {least}", model)
+
+
+def _fitting(field: str, tokens: list[int], model: ServedModel) -> tuple[int, ...]:
+    if not tokens:
+        raise FieldError(field, "must not be empty")
+    if len(tokens) >= model.request_tokens:
+        raise _too_long(field, str(len(tokens)), model)
+    return tuple(tokens)
+
+
+def _too_long(field: str, count: str, model: ServedModel) -> FieldError:
+    return FieldError(
+        field, f"would take {count} tokens, which leaves no room for an answer in a context of {model.request_tokens}"
+    )

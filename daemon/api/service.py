@@ -1,0 +1,45 @@
+"""What every route works with once the model is loaded."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from aiohttp import web
+
+from treadle.daemon.api.body import Json, decode_body, read_body
+from treadle.daemon.api.fields import Table, UnknownFields
+from treadle.daemon.cluster.fleet import Fleet
+from treadle.daemon.served import ServedModel
+
+T = TypeVar("T")
+
+BULKY_BYTES = 64 << 10
+
+
+class Service:
+    def __init__(self, model: ServedModel, fleet: Fleet) -> None:
+        self.model = model
+        self.fleet = fleet
+        self.request_ids = itertools.count(1)
+        self._unknown = UnknownFields()
+        # Bulky jobs queue only behind each other, and take at most one core from the model.
+        self._quick = ThreadPoolExecutor(2, "quick")
+        self._bulky = ThreadPoolExecutor(1, "bulky")
+
+    async def off_loop(self, size_bytes: int, job: Callable[[], T]) -> T:
+        """Run a job that reads or writes about this many bytes."""
+        lane = self._bulky if size_bytes > BULKY_BYTES else self._quick
+        return await asyncio.get_running_loop().run_in_executor(lane, job)
+
+    async def prepare(self, request: web.Request, table: Table, build: Callable[[Json], T]) -> T:
+        """Parse the body by the table and hand its values to `build`, all off the event loop."""
+        raw = await read_body(request)
+
+        def job() -> T:
+            body = decode_body(raw)
+            self._unknown.note(body.keys() - table.spellings)
+            return build(table.parse(body))
+
+        return await self.off_loop(len(raw), job)

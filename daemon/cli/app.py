@@ -1,0 +1,39 @@
+"""The table of commands, and how a mistaken command line is reported."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from treadle import __version__
+from treadle.daemon.cli.serve import serve
+
+COMMANDS = (serve,)
+
+
+def run() -> int:
+    app = typer.Typer(
+        add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+    )
+    app.callback()(_treadle)
+    for command in COMMANDS:
+        app.command()(command)
+    try:
+        return app(sys.argv[1:] or ["--help"], prog_name="treadle", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        print("treadle:", *error.format_message().split(), file=sys.stderr)
+        return error.exit_code
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print("treadle", __version__)
+        raise typer.Exit
+
+
+def _treadle(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Serve GGUF language models to many people at once."""

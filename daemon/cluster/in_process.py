@@ -1,0 +1,45 @@
+"""Workers on threads of the daemon's own process, for debugging and tests."""
+
+import asyncio
+import socket
+from collections.abc import Iterator
+from typing import NoReturn
+
+from treadle.daemon.cluster.link import HEARTBEAT_SECONDS
+from treadle.workers.config import WorkerConfig
+from treadle.workers.worker import Worker
+
+
+class ThreadLink:
+    def __init__(self, config: WorkerConfig) -> None:
+        self.node = socket.gethostname()
+        self._worker = Worker(config)
+        self._closed = False
+
+    def send(self, frame: bytes) -> None:
+        self._worker.send(frame)
+
+    def frames(self) -> Iterator[bytes]:
+        while not self._closed:
+            yield self._worker.receive(HEARTBEAT_SECONDS)
+
+    def close(self) -> None:
+        self._closed = True
+        self._worker.close()
+
+
+class InProcess:
+    description = "in this process"
+
+    async def start(self) -> None:
+        pass
+
+    def connect(self, config: WorkerConfig) -> ThreadLink:
+        return ThreadLink(config)
+
+    async def watch(self) -> NoReturn:
+        await asyncio.Future()
+        raise AssertionError("a process cannot lose itself")
+
+    async def stop(self) -> None:
+        pass

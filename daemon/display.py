@@ -1,0 +1,72 @@
+"""What the operator sees on stderr: progress, a summary and the log."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from treadle import __version__
+from treadle.daemon.cluster.fleet import Fleet
+from treadle.daemon.served import ServedModel
+
+PLAIN_STEP_PERCENT = 25
+
+
+class Display:
+    """A bar on a terminal, and a few plain lines anywhere else."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+        self._bar = Progress(*columns, TimeElapsedColumn(), console=self._console, transient=True)
+        self._task = self._bar.add_task("")
+        self._steps: dict[str, int] = {}
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        """Safe from any thread. A total of 0 is unknown."""
+        if self._console.is_interactive:
+            self._bar.update(self._task, description=label, completed=done, total=total or None)
+            self._bar.start()
+            return
+        step = 100 * done // total // PLAIN_STEP_PERCENT if total else 0
+        if step > self._steps.get(label, -1):
+            self._steps[label] = step
+            self._console.print(f"{label}: {100 * done // total}%" if step else label)
+
+    def ready(self, model: ServedModel, fleet: Fleet, url: str) -> None:
+        self.close()
+        spec, config, status = model.spec, fleet.config, fleet.seats[0].status
+        pool_mib = config.pool_tokens * spec.kv_bytes_per_token / 2**20
+        self._console.print(
+            f"Treadle {__version__}\n"
+            f"  model    {model.name}: {spec.architecture}, {spec.parameters / 1e6:,.0f} M parameters, "
+            f"{spec.quantisation}, {spec.weight_bytes / 2**20:,.0f} MiB\n"
+            f"  workers  {len(fleet.seats)} {fleet.cluster.description}, {status.device} ({status.kernels}); "
+            f"for each, slots {config.slots} and threads {config.threads}\n"
+            f"  context  {config.request_tokens:,} tokens a request, "
+            f"from a pool of {config.pool_tokens:,} (up to {pool_mib:,.0f} MiB) for each worker"
+        )
+        self._console.print(f"Serving on {url}", style="bold")
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+
+@contextmanager
+def showing() -> Iterator[Display]:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    log = logging.getLogger("treadle")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    # aiohttp logs a traceback for every malformed request, with which anyone could fill the log.
+    logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)
+    display = Display()
+    try:
+        yield display
+    finally:
+        display.close()
