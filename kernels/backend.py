@@ -1,0 +1,189 @@
+"""The interface between the one forward pass and the devices that run it.
+
+Every backend but the reference keeps the seed's promise: a row's result depends, bit for bit, on that row's
+inputs alone, and never on the other rows, their number or the number of threads.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.kernels.rope import Rope
+
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int32]
+
+PAGE_TOKENS = 16
+MAX_HEAD_DIM = 512
+MAX_CANDIDATES = 1024  # the largest k of `Backend.top_k`; a wider row stays on the device, for `cut` and `draw`
+FORMATS = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K")
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+class Rows:
+    """How many rows of some buffers are in use. Operations read it when they run, not when they are recorded."""
+
+    def __init__(self, capacity: int, cell: Ints | None = None) -> None:
+        self.capacity = capacity
+        self.cell = np.full(1, capacity, np.int32) if cell is None else cell
+
+    @property
+    def count(self) -> int:
+        return int(self.cell[0])
+
+    @count.setter
+    def count(self, count: int) -> None:
+        if not 0 <= count <= self.capacity:
+            raise ValueError(f"{count} rows do not fit in {self.capacity}")
+        self.cell[0] = count
+
+
+class Batch:
+    """One step's tokens, flat, in arrays that stay in place so that a recorded step finds them again."""
+
+    def __init__(self, max_tokens: int, max_sequences: int, max_pages: int, max_outputs: int) -> None:
+        sizes = [1, 1, 1, max_tokens, max_tokens, max_tokens, max_outputs, max_sequences + 1, max_sequences * max_pages]
+        self.data = np.zeros(sum(sizes), np.int32)  # one block, which a device can take in one copy
+        parts = iter(np.split(self.data, np.cumsum(sizes)))
+        self.rows = Rows(max_tokens, next(parts))
+        self.sequences = Rows(max_sequences, next(parts))
+        self.outputs = Rows(max_outputs, next(parts))
+        self.tokens = next(parts)  # [rows]
+        self.positions = next(parts)  # [rows]
+        self.owners = next(parts)  # [rows] each row's sequence
+        self.output_rows = next(parts)  # [outputs] the rows that need logits
+        self.starts = next(parts)  # [sequences + 1] each sequence's first row
+        self.pages = next(parts).reshape(max_sequences, max_pages)  # [sequences, pages]
+
+    def clear(self) -> None:
+        self.data[:3] = 0
+
+    def add(self, tokens: Sequence[int], position: int, pages: Sequence[int], outputs: int) -> None:
+        """Append a sequence's `tokens`, the first at `position`, and ask for logits after its last `outputs`."""
+        start, sequence, output = self.data[:3].tolist()
+        end = start + len(tokens)
+        if len(pages) < pages_for(position + len(tokens)):
+            raise ValueError(f"{len(pages)} pages do not hold {position + len(tokens)} tokens")
+        self.rows.count, self.sequences.count, self.outputs.count = end, sequence + 1, output + outputs
+        self.tokens[start:end] = tokens
+        self.positions[start:end] = range(position, position + len(tokens))
+        self.owners[start:end] = sequence
+        self.output_rows[output : output + outputs] = range(end - outputs, end)
+        self.starts[sequence + 1] = end
+        self.pages[sequence, : len(pages)] = pages
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Buffer:
+    """float32 [rows, width] on a device. In this and the next three, `data` is the backend's own business."""
+
+    rows: Rows
+    width: int
+    data: Any
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Matrix:
+    """Weights [rows, columns], still in one of `FORMATS`."""
+
+    format: str
+    rows: int
+    columns: int
+    data: Any
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Norm:
+    """An RMS norm: x / sqrt(mean(x²) + epsilon) times the weights."""
+
+    epsilon: float
+    data: Any
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Cache:
+    """One layer's K and V in float16, in pages of `PAGE_TOKENS`."""
+
+    kv_heads: int
+    head_dim: int
+    data: Any
+
+
+class Backend(Protocol):
+    """One device's operations. They write into buffers that the caller owns. One thread uses a backend at a time."""
+
+    device: str
+    kernels: str
+
+    def close(self) -> None: ...
+
+    # Memory.
+
+    def matrix(self, format: str, shape: tuple[int, int], blocks: NDArray[np.uint8]) -> Matrix:
+        """Load weights from their bytes in a GGUF file. The result does not refer to `blocks`."""
+
+    def norm(self, weights: Floats, epsilon: float) -> Norm: ...
+
+    def cache(self, pages: int, kv_heads: int, head_dim: int) -> Cache: ...
+
+    def buffer(self, rows: Rows, width: int) -> Buffer: ...
+
+    def write(self, buffer: Buffer, values: Floats) -> None:
+        """Replace the buffer's first rows."""
+
+    def read(self, buffer: Buffer) -> Floats:
+        """Copy out the rows in use."""
+
+    # The forward pass. Each of these runs at once, unless it is being recorded.
+
+    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
+        """Return a function that repeats `operations` on what the buffers, `Rows` and `Batch` then hold."""
+
+    def embed(self, out: Buffer, table: Matrix, batch: Batch) -> None:
+        """out[row] = table[batch.tokens[row]]"""
+
+    def project(
+        self, out: Buffer, x: Buffer, matrices: Sequence[Matrix], norm: Norm | None = None, add: bool = False
+    ) -> None:
+        """Multiply norm(x) by up to three matrices, and write or add the products to `out`, side by side."""
+
+    def project_gated(self, out: Buffer, x: Buffer, gate: Matrix, up: Matrix, norm: Norm | None = None) -> None:
+        """out = silu(gate · norm(x)) * (up · norm(x))"""
+
+    def rope_store(self, qkv: Buffer, cache: Cache, rope: Rope, batch: Batch) -> None:
+        """Rotate Q in place, and write the rotated K, and V, to their pages. A row of `qkv` is Q, K, V by head."""
+
+    def attend(self, out: Buffer, qkv: Buffer, cache: Cache, scale: float, batch: Batch) -> None:
+        """Causal attention of each row's Q over its sequence's pages. Neighbouring heads share a KV head."""
+
+    def gather(self, out: Buffer, x: Buffer, batch: Batch) -> None:
+        """out[i] = x[batch.output_rows[i]]"""
+
+    # Sampling. `rows` [n] names distinct rows of `logits`, and every other array has one value for each of them.
+    # Tokens are ranked by logit, and the lower id wins a tie. NaN counts as -inf.
+
+    def copy_rows(self, out: Buffer, logits: Buffer, rows: Ints) -> None:
+        """out[rows] = logits[rows]"""
+
+    def edit(self, logits: Buffer, rows: Ints, tokens: Ints, divisors: Floats, biases: Floats) -> None:
+        """Divide single logits (multiply, if negative), then add a bias. Rows may repeat, but no (row, token)."""
+
+    def pick(self, logits: Buffer, rows: Ints, tokens: Ints) -> Floats:
+        """Return logits[rows, tokens]."""
+
+    def log_sum_exp(self, logits: Buffer, rows: Ints) -> Floats: ...
+
+    def top_k(self, logits: Buffer, rows: Ints, k: int) -> tuple[Ints, Floats]:
+        """Return the best tokens [n, k] in order, and their logits. Where finite ones run out: token 0 and -inf."""
+
+    def cut(self, logits: Buffer, rows: Ints, top_k: Ints, top_p: Floats, min_p: Floats) -> None:
+        """Set to -inf what top-k (off at 0), then top-p (off at 1), then min-p (off at 0) would drop."""
+
+    def draw(self, logits: Buffer, rows: Ints, temperatures: Floats, uniforms: Floats) -> Ints:
+        """Return the first token, by id, at which the softmax's running sum passes the uniform; -1 if none can."""

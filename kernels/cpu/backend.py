@@ -1,0 +1,215 @@
+"""`Backend` over the C kernels. A recorded step is one list of operations, run by one call without the GIL."""
+
+import os
+from collections.abc import Callable, Sequence
+from itertools import count, takewhile
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.kernels.backend import MAX_CANDIDATES, MAX_HEAD_DIM, Batch, Buffer, Cache, Floats, Ints, Matrix, Norm, Rows
+from treadle.kernels.cpu.library import load_library
+from treadle.kernels.cpu.memory import Arena, untouched
+from treadle.kernels.rope import Rope
+
+
+def instruction_sets() -> list[str]:
+    """Those that this processor runs, best first."""
+    ffi, library = load_library()
+    names = takewhile(bool, map(library.treadle_instruction_set, count()))
+    return [os.fsdecode(ffi.string(name)) for name in names]
+
+
+class CpuBackend:
+    device = "cpu"
+
+    def __init__(self, threads: int, kernels: str) -> None:
+        self.kernels = kernels
+        self._ffi, self._library = load_library()
+        if kernels not in instruction_sets():
+            raise ValueError(f"this processor cannot run the {kernels} kernels")
+        device = self._library.treadle_open(kernels.encode(), threads)
+        if not device:
+            raise OSError(f"cannot start {threads} threads")
+        self._device = self._ffi.gc(device, self._library.treadle_close)
+        self._weights = Arena()
+        self._recording: list[tuple[int, Any]] | None = None
+        self._in_use: list[object] = []  # the arrays that operations not yet run point into
+
+    def close(self) -> None:
+        self._ffi.release(self._device)
+
+    def matrix(self, format: str, shape: tuple[int, int], blocks: NDArray[np.uint8]) -> Matrix:
+        code, (rows, columns) = getattr(self._library, format), shape
+        size = self._library.treadle_matrix_bytes
+        if blocks.size * 16 != size(code, 16, columns) * rows:
+            raise ValueError(f"{blocks.size} bytes are not a {format} matrix of {rows} by {columns}")
+        matrix = Matrix(format, rows, columns, self._weights.take(size(code, rows, columns)))
+        self._submit("pack", out=self._matrix(matrix), blocks=self._pointer(blocks, "uint8_t"))
+        return matrix
+
+    def norm(self, weights: Floats, epsilon: float) -> Norm:
+        return Norm(epsilon, np.array(weights, np.float32))
+
+    def cache(self, pages: int, kv_heads: int, head_dim: int) -> Cache:
+        if head_dim > MAX_HEAD_DIM:
+            raise ValueError(f"a head of {head_dim} values is more than {MAX_HEAD_DIM}")
+        size = pages * self._library.treadle_page_bytes(kv_heads, head_dim)
+        return Cache(kv_heads, head_dim, untouched(size).view(np.uint16))
+
+    def buffer(self, rows: Rows, width: int) -> Buffer:
+        return Buffer(rows, width, untouched(4 * rows.capacity * width).view(np.float32).reshape(-1, width))
+
+    def write(self, buffer: Buffer, values: Floats) -> None:
+        buffer.data[: len(values)] = values
+
+    def read(self, buffer: Buffer) -> Floats:
+        return np.array(buffer.data[: buffer.rows.count])
+
+    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
+        self._recording = recorded = []
+        try:
+            operations()
+        finally:
+            self._recording = None
+        return self._program(recorded)
+
+    def embed(self, out: Buffer, table: Matrix, batch: Batch) -> None:
+        self._submit("embed", out=self._buffer(out), table=self._matrix(table), batch=self._batch(batch))
+
+    def project(
+        self, out: Buffer, x: Buffer, matrices: Sequence[Matrix], norm: Norm | None = None, add: bool = False
+    ) -> None:
+        self._project(out, x, matrices, norm, self._library.PROJECT_ADD if add else self._library.PROJECT_WRITE)
+
+    def project_gated(self, out: Buffer, x: Buffer, gate: Matrix, up: Matrix, norm: Norm | None = None) -> None:
+        self._project(out, x, [gate, up], norm, self._library.PROJECT_GATED)
+
+    def rope_store(self, qkv: Buffer, cache: Cache, rope: Rope, batch: Batch) -> None:
+        self._submit(
+            "rope_store",
+            qkv=self._buffer(qkv),
+            cache=self._cache(cache),
+            table=self._pointer(rope.table, "float"),
+            pairs=len(rope.frequencies),
+            batch=self._batch(batch),
+        )
+
+    def attend(self, out: Buffer, qkv: Buffer, cache: Cache, scale: float, batch: Batch) -> None:
+        self._submit(
+            "attend",
+            out=self._buffer(out),
+            qkv=self._buffer(qkv),
+            cache=self._cache(cache),
+            scale=scale,
+            batch=self._batch(batch),
+        )
+
+    def gather(self, out: Buffer, x: Buffer, batch: Batch) -> None:
+        self._submit("gather", out=self._buffer(out), x=self._buffer(x), batch=self._batch(batch))
+
+    def copy_rows(self, out: Buffer, logits: Buffer, rows: Ints) -> None:
+        for row in rows.tolist():
+            out.data[row] = logits.data[row]
+
+    def edit(self, logits: Buffer, rows: Ints, tokens: Ints, divisors: Floats, biases: Floats) -> None:
+        values = logits.data[rows, tokens]
+        logits.data[rows, tokens] = np.where(values > 0, values / divisors, values * divisors) + biases
+
+    def pick(self, logits: Buffer, rows: Ints, tokens: Ints) -> Floats:
+        return np.asarray(logits.data[rows, tokens])
+
+    def log_sum_exp(self, logits: Buffer, rows: Ints) -> Floats:
+        out = np.empty(len(rows), np.float32)
+        self._submit("log_sum_exp", logits=self._logits(logits, rows), out=self._pointer(out, "float"))
+        return out
+
+    def top_k(self, logits: Buffer, rows: Ints, k: int) -> tuple[Ints, Floats]:
+        if not 1 <= k <= MAX_CANDIDATES:
+            raise ValueError(f"k is {k}, but must be from 1 to {MAX_CANDIDATES}")
+        tokens, values = np.empty((len(rows), k), np.int32), np.empty((len(rows), k), np.float32)
+        self._submit(
+            "top_k",
+            logits=self._logits(logits, rows),
+            k=k,
+            tokens=self._pointer(tokens, "int32_t"),
+            values=self._pointer(values, "float"),
+        )
+        return tokens, values
+
+    def cut(self, logits: Buffer, rows: Ints, top_k: Ints, top_p: Floats, min_p: Floats) -> None:
+        self._submit(
+            "cut",
+            logits=self._logits(logits, rows),
+            top_k=self._pointer(top_k, "int32_t"),
+            top_p=self._pointer(top_p, "float"),
+            min_p=self._pointer(min_p, "float"),
+        )
+
+    def draw(self, logits: Buffer, rows: Ints, temperatures: Floats, uniforms: Floats) -> Ints:
+        tokens = np.empty(len(rows), np.int32)
+        self._submit(
+            "draw",
+            logits=self._logits(logits, rows),
+            temperatures=self._pointer(temperatures, "float"),
+            uniforms=self._pointer(uniforms, "float"),
+            tokens=self._pointer(tokens, "int32_t"),
+        )
+        return tokens
+
+    def _project(self, out: Buffer, x: Buffer, matrices: Sequence[Matrix], norm: Norm | None, mode: int) -> None:
+        self._submit(
+            "project",
+            out=self._buffer(out),
+            x=self._buffer(x),
+            matrices=[self._matrix(matrix) for matrix in matrices],
+            matrix_count=len(matrices),
+            norm=self._pointer(norm.data, "float") if norm else self._ffi.NULL,
+            epsilon=norm.epsilon if norm else 0,
+            mode=mode,
+        )
+
+    def _submit(self, name: str, **arguments: object) -> None:
+        operation = getattr(self._library, f"OP_{name.upper()}"), self._ffi.new(f"struct {name}_op *", arguments)
+        if self._recording is None:
+            self._program([operation])()
+        else:
+            self._recording.append(operation)
+
+    def _program(self, operations: list[tuple[int, Any]]) -> Callable[[], None]:
+        array = self._ffi.new("struct op[]", operations)
+        kept, self._in_use = (operations, self._in_use), []
+
+        def run(_kept: object = kept) -> None:
+            if not self._library.treadle_run(self._device, array, len(array)):
+                raise MemoryError("no memory for the kernels' scratch space")
+
+        return run
+
+    # The structs of api.h, as cffi takes them.
+
+    def _pointer(self, array: NDArray[Any], element: str) -> Any:
+        if array.dtype != _DTYPES[element]:
+            raise TypeError(f"the kernels need {element}, not {array.dtype}")
+        self._in_use.append(array)
+        return self._ffi.from_buffer(f"{element}[]", array)  # refuses an array with gaps
+
+    def _buffer(self, buffer: Buffer) -> tuple[object, ...]:
+        return self._pointer(buffer.data, "float"), self._pointer(buffer.rows.cell, "int32_t"), buffer.width
+
+    def _matrix(self, matrix: Matrix) -> tuple[object, ...]:
+        return self._pointer(matrix.data, "uint8_t"), getattr(self._library, matrix.format), matrix.rows, matrix.columns
+
+    def _cache(self, cache: Cache) -> tuple[object, ...]:
+        return self._pointer(cache.data, "uint16_t"), cache.kv_heads, cache.head_dim
+
+    def _batch(self, batch: Batch) -> tuple[object, ...]:
+        arrays = batch.tokens, batch.positions, batch.owners, batch.output_rows, batch.starts, batch.pages
+        return *(self._pointer(array, "int32_t") for array in (batch.sequences.cell, *arrays)), batch.pages.shape[1]
+
+    def _logits(self, logits: Buffer, rows: Ints) -> tuple[object, ...]:
+        return self._pointer(logits.data, "float"), logits.width, self._pointer(rows, "int32_t"), len(rows)
+
+
+_DTYPES = {"float": np.float32, "int32_t": np.int32, "uint16_t": np.uint16, "uint8_t": np.uint8}

@@ -1,0 +1,21 @@
+// The kernels for x86-64 with AVX2, FMA and F16C.
+#if defined(__x86_64__)
+#include <immintrin.h>
+#include <math.h>
+#include <string.h>
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,f16c")
+#endif
+
+#include "simd_avx2.h"
+#include "q8_tile_avx2.h"
+#define OPERATIONS avx2_operations
+#include "operations.h"
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+#endif

@@ -1,0 +1,5 @@
+// The kernels for any processor. Without vector registers to fill, unrolling them would only slow the build.
+#define UNROLL
+#include "simd_portable.h"
+#define OPERATIONS portable_operations
+#include "operations.h"

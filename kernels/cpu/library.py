@@ -1,0 +1,21 @@
+"""Loads the compiled kernels. They are a plain C library, which needs no Python headers to build."""
+
+import os
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from cffi import FFI
+
+
+@cache
+def load_library() -> tuple[FFI, Any]:
+    """TREADLE_CPU_LIBRARY names another build, such as one with sanitizers."""
+    spec = find_spec("treadle.kernels.cpu._native")
+    path = os.environ.get("TREADLE_CPU_LIBRARY") or (spec and spec.origin)
+    if not path:
+        raise ImportError("Treadle's CPU kernels are not built: install the package, or run make in a checkout")
+    ffi = FFI()
+    ffi.cdef(Path(__file__).with_name("api.h").read_text())
+    return ffi, ffi.dlopen(path)

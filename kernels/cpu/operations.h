@@ -1,0 +1,19 @@
+// Every kernel, compiled against the vectors that the including file chose, as the table named OPERATIONS.
+#include "attend.h"
+#include "project.h"
+#include "rope_store.h"
+#include "top_k.h"
+#include "wide_rows.h"
+
+operation *const OPERATIONS[OP_COUNT] = {
+    [OP_PACK] = run_pack,
+    [OP_EMBED] = run_embed,
+    [OP_GATHER] = run_gather,
+    [OP_PROJECT] = run_project,
+    [OP_ROPE_STORE] = run_rope_store,
+    [OP_ATTEND] = run_attend,
+    [OP_LOG_SUM_EXP] = run_log_sum_exp,
+    [OP_TOP_K] = run_top_k,
+    [OP_CUT] = run_cut,
+    [OP_DRAW] = run_draw,
+};

@@ -1,0 +1,54 @@
+// Activations as the quantised tiles want them: int8, with a scale for each block of the weights' own length.
+// A block lies within one row, so a row's quants never depend on the batch.
+#pragma once
+
+#include "formats.h"
+#include "vector_math.h"
+
+// 256 columns of one row. A batch is [panel][row], so a tile reads one run of memory.
+struct panel {
+    int8_t quants[PANEL_COLUMNS];
+    float scales[PANEL_UNITS];  // of each block
+    union {
+        int32_t biases[2 * PANEL_UNITS];  // of each span: what the weights' zero point adds to its sum, negated
+        float sums[PANEL_UNITS];          // of each unit's quants, for weights with mins
+    };
+};
+
+// Returns the block's scale, and sets what to multiply its values by. Infinity and NaN carry on into the scale.
+INLINE float block_scale(const float *x, int count, vfloat *inverse) {
+    vfloat sizes = f_all(0.0f);
+    for (int i = 0; i < count; i += 8) sizes = f_max_size(sizes, f_load(x + i));
+    float largest = f_largest_size(sizes);
+    *inverse = f_all(largest > 1e-30f ? 127 / largest : 0);
+    return largest * (1.0f / 127);
+}
+
+INLINE void round_unit(const float *x, vfloat inverse, vint quants[4]) {
+    UNROLL for (int i = 0; i < 4; i++) quants[i] = i_round(f_mul(f_load(x + 8 * i), inverse));
+}
+
+INLINE int32_t zero_point_bias(vint sums, uint32_t zero) {
+    uint32_t s[8];
+    i_store((int32_t *)s, sums);
+    return sum_bias(-zero * (s[0] + s[1] + s[4] + s[5]), -zero * (s[2] + s[3] + s[6] + s[7]));
+}
+
+INLINE void quantise_panel(struct layout f, const float *x, int units, struct panel *out) {
+    vfloat inverse = f_all(0.0f);
+    for (int u = 0; u < units; u++, x += UNIT_COLUMNS) {
+        if (u == 0 || f.scales == SCALES_PLAIN) out->scales[u] = block_scale(x, block_columns(f), &inverse);
+        vint quants[4];
+        round_unit(x, inverse, quants);
+        i_store_bytes(out->quants + u * UNIT_COLUMNS, quants);
+        vint first = i_add(quants[0], quants[1]), last = i_add(quants[2], quants[3]);
+        if (f.scales == SCALES_SIX_BIT) {
+            out->sums[u] = f_sum(f_from_int(i_add(first, last)));
+        } else if (f.zero && f.span == 16) {
+            out->biases[2 * u] = zero_point_bias(first, f.zero);
+            out->biases[2 * u + 1] = zero_point_bias(last, f.zero);
+        } else if (f.zero) {
+            out->biases[u] = zero_point_bias(i_add(first, last), f.zero);
+        }
+    }
+}

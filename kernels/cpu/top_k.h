@@ -1,0 +1,94 @@
+// Each row's k best logits, found in two passes without sorting the row.
+#pragma once
+
+#include <float.h>
+
+#include "vector_math.h"
+
+enum { MAX_CANDIDATES = 1024 };
+
+INLINE float *row_of(const struct logits *logits, int index) {
+    return logits->data + (size_t)logits->rows[index] * logits->width;
+}
+
+// An integer that orders as the logit does. Adding 0 makes -0 the same as 0.
+INLINE uint32_t rank_of(float logit) {
+    uint32_t bits = bits_of_float(logit + 0.0f);
+    return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+INLINE float logit_of(uint32_t rank) { return float_from_bits(rank >> 31 ? rank & 0x7fffffffu : ~rank); }
+
+// The better candidate has the larger key, and no two have the same.
+INLINE uint64_t key_of(float logit, int token) { return (uint64_t)rank_of(logit) << 32 | ~(uint32_t)token; }
+
+// Puts the k largest keys first, in order if `sorted`, and in any case with the smallest of them last.
+static void select_keys(uint64_t *keys, int count, int k, bool sorted) {
+    while (count > 1 && k > 0) {
+        uint64_t a = keys[0], b = keys[count / 2], c = keys[count - 1];
+        int middle = (a < b) == (b < c) ? count / 2 : (b < a) == (a < c) ? 0 : count - 1, larger = 0;
+        const uint64_t pivot = keys[middle];
+        keys[middle] = keys[count - 1];
+        for (int i = 0; i < count - 1; i++) {  // without a branch, which would be wrong half the time
+            uint64_t key = keys[i];
+            keys[i] = keys[larger];
+            keys[larger] = key;
+            larger += key > pivot;
+        }
+        keys[count - 1] = keys[larger];
+        keys[larger] = pivot;
+        if (larger >= k) {
+            count = larger;
+            continue;
+        }
+        if (sorted) select_keys(keys, larger, larger, true);
+        keys += larger + 1, count -= larger + 1, k -= larger + 1;
+    }
+}
+
+// Deals the row into groups. At least k logits reach the k-th best of the groups' maxima, and seldom many more.
+static float top_k_floor(const float *row, int width, int k, uint64_t *keys) {
+    const int groups = divide_up(2 * k, 64) * 64;
+    if (width < 2 * groups) return -FLT_MAX;
+    float maxima[2 * MAX_CANDIDATES];
+    for (int g = 0; g < groups; g += 8) f_store(maxima + g, f_all(-FLT_MAX));
+    for (int first = 0; first + groups <= width; first += groups)
+        for (int g = 0; g < groups; g += 8) f_store(maxima + g, f_max(f_load(row + first + g), f_load(maxima + g)));
+    for (int g = 0; g < groups; g++) keys[g] = key_of(maxima[g], g);
+    select_keys(keys, groups, k, false);
+    return logit_of(keys[k - 1] >> 32);
+}
+
+static void top_k_row(const void *context, int index) {
+    const struct top_k_op *op = context;
+    const float *row = row_of(&op->logits, index);
+    const int width = op->logits.width, k = op->k;
+    uint64_t keys[2 * MAX_CANDIDATES + 8];
+    float floor = top_k_floor(row, width, k, keys);
+    int count = 0;
+    for (int first = 0; first < width; first += 8) {
+        unsigned lanes = f_lanes_at_least(f_load_some(row + first, width - first, NAN), f_all(floor));
+        if (__builtin_expect(!lanes, 1)) continue;
+        for (; lanes; lanes &= lanes - 1) {
+            const int token = first + __builtin_ctz(lanes);
+            keys[count++] = key_of(row[token], token);
+        }
+        if (count >= 2 * MAX_CANDIDATES) {  // From here on, a logit must beat the k-th: it would lose a tie.
+            select_keys(keys, count, k, false);
+            count = k;
+            floor = nextafterf(logit_of(keys[k - 1] >> 32), INFINITY);
+        }
+    }
+    select_keys(keys, count, min_int(k, count), true);
+    for (int i = 0; i < k; i++) {
+        const int32_t token = i < count ? (int32_t)~(uint32_t)keys[i] : 0;
+        op->tokens[(size_t)index * k + i] = token;
+        op->values[(size_t)index * k + i] = i < count ? row[token] : -INFINITY;
+    }
+}
+
+static bool run_top_k(struct device *device, const void *args) {
+    const struct top_k_op *op = args;
+    pool_for(device->pool, op->logits.count, top_k_row, op);
+    return true;
+}
