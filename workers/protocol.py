@@ -11,6 +11,8 @@ import msgpack
 
 MAX_LOGPROBS = 128
 
+Reason = Literal["eos", "stop", "length", "cancelled", "error"]
+
 
 @dataclass(frozen=True, slots=True)
 class Setting:
@@ -83,7 +85,7 @@ class Logprobs:
 class Ending:
     """Why a request ended, and what it cost this worker."""
 
-    reason: Literal["eos", "stop", "length", "cancelled", "error"]
+    reason: Reason
     detail: str = ""  # the stop string, or the error's cause
     cached_tokens: int = 0  # prompt tokens that came from the cache
     prompt_seconds: float = 0.0  # from arrival at the worker to the first token
@@ -99,6 +101,11 @@ class Event:
     text: str = ""  # may lag behind the tokens while it could be the start of a stop string
     logprobs: tuple[Logprobs, ...] = ()  # one for each token, if asked for
     ending: Ending | None = None
+
+    def then(self, later: "Event") -> "Event":
+        """This event and the request's next, as one."""
+        tokens, logprobs = self.tokens + later.tokens, self.logprobs + later.logprobs
+        return Event(self.request_id, tokens, self.text + later.text, logprobs, later.ending)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,57 @@
+"""Gathers a worker's events into reports."""
+
+from collections.abc import Iterable
+from threading import Condition
+from time import monotonic
+
+from treadle.workers.protocol import Event, Report, Status
+
+# A frame costs the machine a few milliseconds whatever it holds, and that time is taken from the model.
+FRAME_SECONDS = 0.04
+
+
+class Outbox:
+    """The engine's thread puts, and another takes. A first token, an ending or a change of state is due at once."""
+
+    def __init__(self, status: Status) -> None:
+        self._changed = Condition()
+        self._status = status
+        self._events: dict[int, Event] = {}
+        self._streaming: set[int] = set()
+        self._is_due = False
+        self._taken_at = self._put_at = monotonic()
+
+    def put(self, status: Status, events: Iterable[Event] = ()) -> None:
+        with self._changed:
+            self._is_due |= status.state != self._status.state
+            is_loading = status.state == "loading"
+            self._status = status
+            for event in events:
+                earlier = self._events.get(event.request_id)
+                self._events[event.request_id] = earlier.then(event) if earlier else event
+                self._is_due |= event.ending is not None or event.request_id not in self._streaming
+                if event.ending:
+                    self._streaming.discard(event.request_id)
+                else:
+                    self._streaming.add(event.request_id)
+            # Deciding here, and not on a timer, wakes the other thread once for each frame. If the next step would
+            # bring the wait to more than a frame's time, it is this one that sends.
+            now = monotonic()
+            step_seconds, self._put_at = now - self._put_at, now
+            self._is_due |= (is_loading or bool(self._events)) and now + step_seconds >= self._taken_at + FRAME_SECONDS
+            if self._is_due:
+                self._changed.notify()
+
+    def hurry(self) -> None:
+        """Send what there is, since the next step will be a long one."""
+        with self._changed:
+            if self._events:
+                self._is_due = True
+                self._changed.notify()
+
+    def take(self, timeout: float) -> Report:
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_due, timeout)
+            report = Report(self._status, tuple(self._events.values()))
+            self._events, self._is_due, self._taken_at = {}, False, monotonic()
+        return report

@@ -1,0 +1,169 @@
+"""Who runs in each step, and with how many tokens. There are no phases: a sequence has tokens not yet computed."""
+
+from dataclasses import dataclass
+
+from treadle.kernels.backend import PAGE_TOKENS
+from treadle.workers.pages import PagePool
+from treadle.workers.slots import Sequence, Slot
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """The next `count` tokens of a sequence. If they are its last, its slot's other sequence ends in this step too."""
+
+    slot: Slot
+    sequence: Sequence
+    count: int
+    is_last: bool
+
+
+class Scheduler:
+    """Streams get their token in every step. Prompts share `idle_tokens`, or `busy_tokens` while anyone streams.
+
+    Every slot must fit in the pool by itself.
+    """
+
+    def __init__(self, pool: PagePool, slots: int, idle_tokens: int, busy_tokens: int) -> None:
+        self.pool = pool
+        self.running: list[Slot] = []  # oldest first
+        self.waiting: list[Slot] = []
+        self.preemptions = 0
+        self._slots = slots
+        self._idle_tokens, self._busy_tokens = idle_tokens, busy_tokens
+
+    def add(self, slot: Slot) -> None:
+        self.waiting.append(slot)
+
+    def remove(self, slot: Slot) -> None:
+        (self.running if slot in self.running else self.waiting).remove(slot)
+        self._release(slot)
+
+    def schedule(self) -> list[Chunk]:
+        self._grow()
+        self._admit()
+        chunks: list[Chunk] = []
+        prompts: list[Slot] = []
+        for slot in self.running:
+            if slot.pending > len(slot.sequences):
+                self._share_prefix(slot)
+            if slot.pending > len(slot.sequences):
+                prompts.append(slot)
+            else:
+                chunks += (Chunk(slot, sequence, 1, True) for sequence in slot.sequences)
+        if prompts:
+            for slot, tokens in _divide(prompts, self._busy_tokens if chunks else self._idle_tokens).items():
+                chunks += _chunks(slot, tokens)
+        return chunks
+
+    def commit(self, chunks: list[Chunk]) -> None:
+        """Note that the chunks were computed, and offer the pages that they filled to the cache."""
+        for chunk in chunks:
+            sequence = chunk.sequence
+            for index in range(sequence.computed // PAGE_TOKENS, (sequence.computed + chunk.count) // PAGE_TOKENS):
+                self.pool.publish(sequence.pages[index], sequence.key(index))
+            sequence.computed += chunk.count
+
+    def _grow(self) -> None:
+        """Find a page for each stream's new token, preempting the newest slots if there is none."""
+        for slot in self.running:
+            missing = sum(sequence.missing_pages for sequence in slot.sequences)
+            while missing > self.pool.available:
+                newest = self.running.pop()
+                self._release(newest)
+                self.waiting.insert(0, newest)
+                self.preemptions += 1
+                if newest is slot:
+                    return
+            if missing:
+                self._take_pages(slot)
+
+    def _admit(self) -> None:
+        """A slot that must wait for pages lets smaller ones pass, but only so many, or it might wait for ever."""
+        passed: list[Slot] = []
+        for slot in self.waiting.copy():
+            if len(self.running) == self._slots or any(other.overtaken >= self._slots for other in passed):
+                return
+            hits = [self._cached_prefix(sequence) if slot.reads_cache else [] for sequence in slot.sequences]
+            missing = sum(sequence.missing_pages for sequence in slot.sequences)
+            if missing - sum(self.pool.holders(page) > 0 for pages in hits for page in pages) > self.pool.available:
+                passed.append(slot)
+                continue
+            for sequence, pages in zip(slot.sequences, hits, strict=True):
+                for page in pages:
+                    self._adopt(sequence, page)
+            self._take_pages(slot)
+            self.waiting.remove(slot)
+            self.running.append(slot)
+            for other in passed:
+                other.overtaken += 1
+
+    def _share_prefix(self, slot: Slot) -> None:
+        """Take up what others have computed since the last step."""
+        for sequence in slot.sequences if slot.reads_cache else ():
+            for page in self._cached_prefix(sequence):
+                self._adopt(sequence, page)
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        """The published pages that carry on from what the sequence has computed."""
+        pages = []
+        for index in range(sequence.computed // PAGE_TOKENS, sequence.shareable_pages):
+            if (page := self.pool.find(sequence.key(index))) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def _adopt(self, sequence: Sequence, page: int) -> None:
+        index = sequence.computed // PAGE_TOKENS
+        self.pool.share(page)
+        self.pool.release(sequence.pages[index : index + 1])
+        sequence.pages[index : index + 1] = [page]
+        end = (index + 1) * PAGE_TOKENS
+        sequence.cached_tokens += max(0, end - max(sequence.computed, sequence.most_computed))
+        sequence.computed = end
+
+    def _take_pages(self, slot: Slot) -> None:
+        for sequence in slot.sequences:
+            sequence.pages += [self.pool.take() for _ in range(sequence.missing_pages)]
+
+    def _release(self, slot: Slot) -> None:
+        for sequence in slot.sequences:
+            self.pool.release(sequence.pages)
+            sequence.most_computed = max(sequence.most_computed, sequence.computed)
+            sequence.pages, sequence.computed = [], 0
+
+
+def _divide(prompts: list[Slot], budget: int) -> dict[Slot, int]:
+    """Half goes to the oldest prompt, so that none starves, and the rest to the shortest, so that none is held up.
+
+    Of prompts whose next page is the same, one computes it and the others wait to share it.
+    """
+    oldest, *others = prompts
+    claimed: set[bytes] = set()
+    shares: dict[Slot, int] = {}
+    for slot in [oldest, *sorted(others, key=lambda slot: slot.pending)]:
+        keys = {
+            sequence.key(sequence.computed // PAGE_TOKENS)
+            for sequence in slot.sequences
+            if sequence.computed // PAGE_TOKENS < sequence.shareable_pages
+        }
+        if not slot.reads_cache or claimed.isdisjoint(keys):
+            claimed |= keys
+            shares[slot] = 0
+    shares[oldest] = min(oldest.pending, (budget + 1) // 2)
+    budget -= shares[oldest]
+    for slot in sorted(shares, key=lambda slot: slot.pending - shares[slot]):
+        extra = min(slot.pending - shares[slot], budget)
+        shares[slot] += extra
+        budget -= extra
+    return shares
+
+
+def _chunks(slot: Slot, tokens: int) -> list[Chunk]:
+    if tokens == slot.pending:
+        return [Chunk(slot, sequence, sequence.pending, True) for sequence in slot.sequences]
+    chunks = []
+    for sequence in slot.sequences:
+        if count := min(tokens, sequence.pending - 1):
+            chunks.append(Chunk(slot, sequence, count, False))
+            tokens -= count
+    return chunks

@@ -1,0 +1,50 @@
+"""A running request, as the scheduler sees it."""
+
+from dataclasses import dataclass, field
+
+from treadle.kernels.backend import PAGE_TOKENS, pages_for
+from treadle.workers.pages import page_key
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    tokens: list[int]
+    root: bytes  # the key before its first page
+    computed: int = 0  # how many tokens have their K and V in `pages`
+    pages: list[int] = field(default_factory=list)
+    cached_tokens: int = 0  # how many it never had to compute
+    most_computed: int = 0  # so that its own pages, found again after a preemption, do not count as those
+    keys: list[bytes] = field(default_factory=list)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def missing_pages(self) -> int:
+        return pages_for(len(self.tokens)) - len(self.pages)
+
+    @property
+    def shareable_pages(self) -> int:
+        """The last token is always computed anew, since its logits are not kept."""
+        return (len(self.tokens) - 1) // PAGE_TOKENS
+
+    def key(self, page_index: int) -> bytes:
+        while (index := len(self.keys)) <= page_index:
+            tokens = self.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS]
+            self.keys.append(page_key(self.keys[-1] if index else self.root, tokens))
+        return self.keys[page_index]
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """One sequence, or two under guidance. They are admitted, given logits, preempted and freed together."""
+
+    request_id: int
+    sequences: tuple[Sequence, ...]
+    reads_cache: bool = True
+    overtaken: int = 0  # by later slots, while it waited for pages
+
+    @property
+    def pending(self) -> int:
+        return sum(sequence.pending for sequence in self.sequences)
