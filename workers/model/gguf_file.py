@@ -39,18 +39,18 @@ class ModelFile:
         tensor = self.tensors[name]
         return map_bytes(tensor.path, tensor.offset_bytes, tensor.size_bytes)
 
-    def integer(self, key: str, default: T | _NoDefault = _Required.KEY) -> int | T:
+    def integer(self, key: str, default: int | T | _NoDefault = _Required.KEY) -> int | T:
         return self._get(key, default, "an integer", int)
 
-    def number(self, key: str, default: T | _NoDefault = _Required.KEY) -> float | T:
+    def number(self, key: str, default: float | T | _NoDefault = _Required.KEY) -> float | T:
         if type(value := self.metadata.get(key)) is int:
             return float(value)
         return self._get(key, default, "a number", float)
 
-    def text(self, key: str, default: T | _NoDefault = _Required.KEY) -> str | T:
+    def text(self, key: str, default: str | T | _NoDefault = _Required.KEY) -> str | T:
         return self._get(key, default, "a string", str)
 
-    def flag(self, key: str, default: T | _NoDefault = _Required.KEY) -> bool | T:
+    def flag(self, key: str, default: bool | T | _NoDefault = _Required.KEY) -> bool | T:
         return self._get(key, default, "true or false", bool)
 
     def texts(self, key: str, default: T | _NoDefault = _Required.KEY) -> list[str] | T:

@@ -1,0 +1,161 @@
+import random
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support.models import SMOL_REPO, shared_data, smol_model, write_tiny_model
+from tests.support.texts import awkward_texts
+from treadle.workers.errors import InputError, ModelError
+from treadle.workers.model.gguf_file import open_gguf
+from treadle.workers.text.pretokenizers import PRETOKENIZERS
+from treadle.workers.text.tokenizer import Tokenizer
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return open_gguf(write_tiny_model(tmp_path_factory.mktemp("model") / "m.gguf"))
+
+
+def variant(file, **keys):
+    metadata = {**file.metadata, **{f"tokenizer.ggml.{key}": value for key, value in keys.items()}}
+    return Tokenizer.from_file(replace(file, metadata={k: v for k, v in metadata.items() if v is not None}))
+
+
+def plain(tokenizer, text):
+    return tokenizer.encode(text, add_special=False, parse_special=False)
+
+
+@pytest.mark.parametrize("name", ["deepseek-coder", "falcon", "gpt-2", "llama-spm", "phi-3", "starcoder"])
+def test_public_vectors_encode_to_their_ids_and_decode_back(name):
+    path = shared_data("vocabularies") / f"{name}.gguf"
+    tokenizer = Tokenizer.from_file(open_gguf(path))
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
+        ids = [int(each) for each in line.split()]
+        assert plain(tokenizer, text) == ids
+        assert tokenizer.decode(ids) == (" " + text if text and name in ("llama-spm", "phi-3") else text)
+
+
+@pytest.mark.tier2
+def test_smollm2_tokenises_as_in_transformers():
+    # AutoTokenizer picks GPT-2's class, which drops the digit splitting in the model's own tokenizer.json.
+    from transformers import PreTrainedTokenizerFast
+
+    ours, theirs = Tokenizer.from_file(open_gguf(smol_model())), PreTrainedTokenizerFast.from_pretrained(SMOL_REPO)
+    for text in [*awkward_texts(500), "In 2024 we'll\tpay  12345.60", "a<|im_end|>\n<|im_start|> b"]:
+        assert ours.encode(text, add_special=True, parse_special=True) == theirs.encode(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("gpt-2", "I'M 12345", ["I", "'", "M", " 12345"]),
+        ("smollm", "a 12", ["a", " ", "1", "2"]),
+        ("llama-bpe", "I'M 12345.\n", ["I", "'M", " ", "123", "45", ".\n"]),
+        ("qwen2", "(ab 12.\n/", ["(ab", " ", "1", "2", ".\n", "/"]),
+        ("tekken", "camelCase I'M.\n/", ["camel", "Case", " I", "'M", ".\n/"]),
+    ],
+)
+def test_a_family_cuts_text_where_its_models_were_trained_to(tiny, name, text, words):
+    # Every stretch of the text is a token and can be merged, so only the cuts between words remain.
+    spelled = text.replace(" ", "Ġ").replace("\n", "Ċ")
+    stretches = sorted({spelled[start:stop] for stop in range(len(text) + 1) for start in range(stop)})
+    merges = [f"{each[:cut]} {each[cut:]}" for each in stretches for cut in range(1, len(each))]
+    tokenizer = variant(tiny, pre=name, tokens=["<a>", "<b>", "<c>", *stretches], token_type=None, merges=merges)
+    assert [tokenizer.decode([id]) for id in plain(tokenizer, text)] == words
+
+
+@pytest.mark.parametrize("name", [each.names[0] for each in PRETOKENIZERS])
+def test_no_family_loses_text(tiny, name):
+    tokenizer = variant(tiny, pre=name)
+    for text in [*awkward_texts(50), "\0\4", " " * 5000]:
+        assert tokenizer.decode(plain(tokenizer, text)) == text
+
+
+def test_a_missing_family_is_a_warning_and_an_unknown_one_an_error(tiny, caplog):
+    assert plain(variant(tiny, pre=None), "!") == [3 + ord("!")]
+    assert "tokenizer.ggml.pre" in caplog.text
+    with pytest.raises(ModelError, match=r"tokenizer\.ggml\.pre is 'madeup'"):
+        variant(tiny, pre="madeup")
+
+
+def test_bos_is_added_only_where_wanted_and_never_twice(tiny):
+    adding, a = variant(tiny, add_bos_token=True), 3 + ord("a")
+    assert variant(tiny).encode("a", add_special=True, parse_special=True) == [a]
+    assert adding.encode("a", add_special=False, parse_special=True) == [a]
+    assert adding.encode("a", add_special=True, parse_special=True) == [1, a]
+    assert adding.encode("<|im_start|>a", add_special=True, parse_special=True) == [1, a]
+    assert adding.encode("", add_special=True, parse_special=True) == [1]
+
+
+def test_plain_text_cannot_merge_into_a_control_token(tiny):
+    tokens = ["<unk>", "<s>", "</s>", "▁", "<", "s", ">", "<s"]
+    kinds = np.array([2, 3, 3, 1, 1, 1, 1, 1])
+    tokenizer = variant(tiny, model="llama", tokens=tokens, token_type=kinds)
+    assert plain(tokenizer, "<s>?") == [3, 7, 6, 0]
+    assert tokenizer.encode("<s>s", add_special=False, parse_special=True) == [1, 3, 5]
+
+
+def test_the_longest_control_token_wins(tiny):
+    rng = random.Random(0)
+    for _ in range(30):
+        names = sorted(
+            {"".join(rng.choices("<|.", k=rng.randint(1, 5))) for _ in range(20)} | {"<" * n for n in range(1, 60)}
+        )
+        tokenizer = variant(tiny, tokens=names, token_type=np.full(len(names), 3))
+        text, ids = (rest := "".join(rng.choices("<|.", k=60)) + "<" * 100), []
+        while rest:
+            name = max((each for each in names if rest.startswith(each)), key=len, default="")
+            ids += [names.index(name)] if name else []
+            rest = rest[len(name) or 1 :]
+        assert tokenizer.encode(text, add_special=False, parse_special=True) == ids
+
+
+def test_a_user_defined_token_is_whole_even_in_plain_text(tiny):
+    tokens, kinds = tiny.texts("tokenizer.ggml.tokens"), tiny.numbers("tokenizer.ggml.token_type")
+    tokenizer = variant(tiny, tokens=[*tokens, "<think>"], token_type=np.append(kinds, 4))
+    assert plain(tokenizer, "!<think>!") == [3 + ord("!"), len(tokens), 3 + ord("!")]
+
+
+def test_phi3_drops_the_spaces_after_its_markup():
+    tokenizer = Tokenizer.from_file(open_gguf(shared_data("vocabularies") / "phi-3.gguf"))
+    assert tokenizer.encode("<|user|>\nHello<|end|>\n", add_special=True, parse_special=True) == [
+        1,
+        32010,
+        15043,
+        32007,
+    ]
+
+
+def test_bad_text_and_ids_are_input_errors(tiny):
+    tokenizer = variant(tiny)
+    with pytest.raises(InputError, match="U\\+D83E"):
+        plain(tokenizer, "a\ud83e")
+    with pytest.raises(InputError, match="384"):
+        tokenizer.decode([5, 384])
+    assert (tokenizer.decode([1, 3 + 0xE2]), tokenizer.decode([1], special=False)) == ("<|im_start|>\ufffd", "")
+
+
+def test_threads_share_a_tokenizer(tiny):
+    tokenizer, texts = variant(tiny), [text * 40 for text in awkward_texts(60)]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda text: tokenizer.decode(plain(tokenizer, text)), texts)) == texts
+
+
+def test_other_threads_run_while_a_long_text_is_encoded(tiny):
+    tokenizer, order = variant(tiny), []
+    thread = threading.Thread(target=lambda: (plain(tokenizer, "one two " * 200_000), order.append("encoded")))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # so that this thread resumes only when the other lets go of the GIL
+    try:
+        thread.start()
+        order.append("ran")
+        thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert order == ["ran", "encoded"]
