@@ -1,0 +1,192 @@
+import socket
+import subprocess
+import sys
+
+import pytest
+from huggingface_hub import constants
+
+from tests.support.checkpoints import write_checkpoint
+from tests.support.hub import REPO, serve_hub
+from tests.support.models import write_tiny_model
+from treadle.workers.errors import ModelError
+from treadle.workers.model.cache import cache_folder
+from treadle.workers.model.gguf_file import open_gguf
+from treadle.workers.model.repo_files import choose_parts
+from treadle.workers.model.source import resolve_model
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    monkeypatch.setenv("TREADLE_CACHE", str(tmp_path / "cache"))
+    look_up = socket.getaddrinfo
+
+    def loopback_only(host, *args, **options):
+        if host != "127.0.0.1":
+            pytest.fail(f"a request for the stand-in hub was about to go to {host}")
+        return look_up(host, *args, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    with serve_hub() as hub:
+        # The library reads its environment variables once, at import.
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        yield hub
+
+
+def resolve(model=None, hf=None, reports=None):
+    return resolve_model(model and str(model), hf, lambda *report: reports is None or reports.append(report))
+
+
+def files_in(folder):
+    return {each.name: each.read_bytes() for each in folder.iterdir()}
+
+
+def test_a_gguf_file_is_used_where_it_is(tmp_path):
+    path = write_tiny_model(tmp_path / "a:b.gguf")
+    assert resolve(path) == path
+
+
+@pytest.mark.parametrize(
+    ("model", "hf", "cause"),
+    [
+        (None, None, "no model"),
+        ("a", "b/c", "not both"),
+        ("absent.gguf", None, "absent.gguf does not exist"),
+        (".", None, "has no config.json"),
+        (None, "a/b/c", "OWNER/NAME"),
+        (None, "owner/absent", "no such repository"),
+        (None, REPO, "neither a GGUF"),
+    ],
+)
+def test_a_source_that_cannot_be_used_is_refused(tmp_path, monkeypatch, model, hf, cause):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ModelError, match=cause):
+        resolve(model, hf)
+
+
+def test_a_folder_is_converted_once_and_again_when_it_changes(tmp_path):
+    write_checkpoint(folder := tmp_path / "mine")
+    first, second = [], []
+    path = resolve(folder, reports=first)
+    assert (path.name, path.is_relative_to(tmp_path / "cache")) == ("mine-Q8_0.gguf", True)
+    assert first[-1][1] == first[-1][2] > first[0][1]
+    assert (resolve(folder, reports=second), second) == (path, [])
+    assert open_gguf(resolve(f"{folder}:f16")).tensors["output.weight"].type == "F16"
+    write_checkpoint(folder, max_position_embeddings=1024)
+    assert open_gguf(resolve(folder)).integer("llama.context_length") == 1024
+
+
+def test_of_two_processes_only_one_converts(tmp_path):
+    write_checkpoint(tmp_path / "mine")
+    code = (
+        "import sys; from treadle.workers.model.source import resolve_model;"
+        "resolve_model(sys.argv[1], None, lambda label, *_: (print(label, flush=True), sys.stdin.read()))"
+    )
+
+    def start():
+        command = [sys.executable, "-c", code, tmp_path / "mine"]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    with start() as first:
+        assert first.stdout.readline().startswith("Converting")  # and it stays there until its input is closed
+        with start() as second:
+            assert second.stdout.readline().startswith("Waiting")
+            first.communicate()
+            assert second.communicate()[0] == ""
+    assert (first.returncode, second.returncode) == (0, 0)
+
+
+def test_what_a_killed_conversion_left_is_cleared(tmp_path):
+    write_checkpoint(tmp_path / "mine")
+    path = resolve(tmp_path / "mine")
+    abandoned = path.rename(f"{path}.1234.partial")
+    assert open_gguf(resolve(tmp_path / "mine")).path == path
+    assert not abandoned.exists()
+
+
+def test_the_cache_follows_xdg_and_says_when_it_cannot_be_written(tmp_path, monkeypatch):
+    write_checkpoint(tmp_path / "mine")
+    (tmp_path / "cache").touch()
+    with pytest.raises(ModelError, match="TREADLE_CACHE"):
+        resolve(tmp_path / "mine")
+    monkeypatch.delenv("TREADLE_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert cache_folder() == tmp_path / "treadle"
+
+
+@pytest.mark.parametrize(
+    ("names", "quant", "chosen"),
+    [
+        ("m-Q8_0.gguf m-Q4_K_S.gguf m-Q4_K_M.gguf", None, "m-Q4_K_M.gguf"),
+        ("m-f16.gguf m.q8_0.gguf m-IQ2_XS.gguf", None, "m.q8_0.gguf"),
+        ("mmproj-Q4_K_M.gguf imatrix.gguf a-long-name.gguf", None, "a-long-name.gguf"),
+        ("mmproj-F16.gguf m-BF16.gguf model-name-fp16.gguf", "f16", "model-name-fp16.gguf"),
+        ("m-Q4_0_4_4.gguf m-IQ4_NL.gguf long_name_q4_0.gguf", "Q4_0", "long_name_q4_0.gguf"),
+        ("m-Q6_K_L.gguf qwen2-Q6_K.gguf", "q6_k", "qwen2-Q6_K.gguf"),
+        ("m-UD-Q4_K_XL.gguf m-Q4_K_M.gguf", "Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
+        ("m-Q8_0.gguf other-Q8_0.gguf", "other-Q8_0.gguf", "other-Q8_0.gguf"),
+        ("m-Q4_K_M-00001-of-00002.gguf m-Q8_0.gguf", None, "m-Q8_0.gguf"),
+    ],
+)
+def test_the_quantisation_is_chosen_by_its_whole_name(names, quant, chosen):
+    assert choose_parts(REPO, names.split(), quant) == [chosen]
+
+
+def test_only_the_chosen_quantisation_is_downloaded_with_all_its_parts(tmp_path, hub):
+    (tmp_path / "parts").mkdir()
+    write_tiny_model(tmp_path / "parts" / "m-Q8_0.gguf", quant="Q8_0", tensors_per_part=10)
+    parts = {f"Q8_0/{name}": data for name, data in files_in(tmp_path / "parts").items()}
+    hub.files = {"m-Q4_K_M.gguf": b"other", "mmproj-Q8_0.gguf": b"other", "model.safetensors": b"other", **parts}
+    reports = []
+    assert len(open_gguf(resolve(hf=f"{REPO}:q8_0", reports=reports)).tensors) == 20
+    resolve(hf=f"{REPO}:Q8_0")
+    assert hub.downloads == sorted(parts)
+    assert {(f"Downloading {name}", len(data), len(data)) for name, data in parts.items()} <= set(reports)
+
+
+def test_an_unknown_quantisation_lists_those_that_exist(hub):
+    hub.files = {"m-Q8_0.gguf": b"a", "m-f16.gguf": b"b", "m-Q4_0-00001-of-00002.gguf": b"c"}
+    with pytest.raises(ModelError, match=r"'Q9'; it has F16, Q4_0, Q8_0$"):
+        resolve(hf=f"{REPO}:Q9")
+    with pytest.raises(ModelError, match=r"lacks m-Q4_0-00002-of-00002\.gguf"):
+        resolve(hf=f"{REPO}:Q4_0")
+    assert hub.downloads == []
+
+
+def test_the_cache_serves_when_the_hub_is_down(hub):
+    hub.files = {"m-Q4_K_M.gguf": b"old", "m-Q8_0.gguf": b"big", "m-F16.gguf": b"never fetched"}
+    resolve(hf=f"{REPO}:Q8_0")
+    resolve(hf=REPO)
+    hub.files["m-Q4_K_M.gguf"] = b"new"
+    assert resolve(hf=REPO).read_bytes() == b"new"
+    hub.down = True
+    assert [resolve(hf=name).read_bytes() for name in (REPO, f"{REPO}:Q8_0")] == [b"new", b"big"]
+    with pytest.raises(ModelError, match=f"^{REPO} cannot be fetched: .*{hub.url}.*$"):
+        resolve(hf=f"{REPO}:F16")
+
+
+def test_a_safetensors_repository_is_converted_and_then_needs_no_hub(tmp_path, hub):
+    write_checkpoint(tmp_path / "upload", shards=2)
+    needed = files_in(tmp_path / "upload")
+    hub.files = {**needed, "consolidated.safetensors": b"a copy", "pytorch_model.bin": b"a copy"}
+    path = resolve(hf=REPO)
+    assert (path.name, open_gguf(path).text("general.name")) == ("tiny-Q8_0.gguf", "tiny")
+    assert sorted(hub.downloads) == sorted(needed)
+    hub.down = True
+    assert resolve(hf=REPO) == path
+    assert resolve(hf=f"{REPO}:Q4_0").name == "tiny-Q4_0.gguf"
+
+
+def test_what_cannot_be_converted_is_refused_before_the_weights_are_downloaded(tmp_path, hub):
+    write_checkpoint(tmp_path / "upload", model_type="bert")
+    hub.files = files_in(tmp_path / "upload")
+    with pytest.raises(ModelError, match="only to F32, F16, BF16, Q8_0, Q4_0, Q5_0"):
+        resolve(hf=f"{REPO}:Q4_K_M")
+    with pytest.raises(ModelError, match="'bert'"):
+        resolve(hf=REPO)
+    assert hub.downloads == ["config.json"]
