@@ -101,7 +101,7 @@ class ModelSpec:
             formats = FORMATS if len(tensor.shape) > 1 else VECTOR_FORMATS
             if tensor.type not in formats:
                 raise ModelError(
-                    f"{file.path}: the tensor {name} is {tensor.type}, which is not supported ({', '.join(formats)} are)"
+                    f"{file.path}: the tensor {name} is {tensor.type}, not a supported type ({', '.join(formats)})"
                 )
 
     def _required_shapes(self) -> dict[str, tuple[int, ...]]:

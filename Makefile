@@ -1,0 +1,48 @@
+PYTHON ?= python3
+ARGS ?= -hf HuggingFaceTB/SmolLM2-135M-Instruct
+
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+C_FILES := $(wildcard kernels/cpu/*.c kernels/cpu/*.h) kernels/cpu/compile_flags.txt
+
+.PHONY: serve install test test-tier2 lint lock
+
+serve: install
+	@exec $(BIN)/treadle serve $(ARGS)
+
+install: .venv/built
+
+test: .venv/built .venv/has-dev
+	$(BIN)/pytest -m "not tier2"
+
+# Also needs the programs that docs/development.md lists.
+test-tier2: .venv/built .venv/has-dev .venv/has-oracles
+	$(BIN)/pytest -m tier2
+
+lint: .venv/built .venv/has-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(CC) $$(cat kernels/cpu/compile_flags.txt) -Werror -fsyntax-only kernels/cpu/*.c
+
+# Needs uv. It keeps the versions that are locked, unless UPGRADE=--upgrade is given.
+COMPILE := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
+lock:
+	$(COMPILE) $(UPGRADE) --extra dev -o requirements/dev.txt
+	$(COMPILE) -c requirements/dev.txt -o requirements/serve.txt
+
+.venv/created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Treadle needs Python 3.11 or later: set PYTHON")'
+	$(PYTHON) -m venv .venv
+	@touch $@
+
+.PRECIOUS: .venv/has-%
+.venv/has-%: requirements/%.txt .venv/created
+	$(PIP) -r $<
+	@touch $@
+
+.venv/built: .venv/has-serve pyproject.toml setup.py $(C_FILES)
+	@echo "Compiling the kernels"
+	$(PIP) --no-deps --editable .
+	@touch $@

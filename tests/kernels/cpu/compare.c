@@ -1,0 +1,108 @@
+// Runs every operation on each instruction set that the processor has, and checks that the results have the very
+// bits of the portable kernels'. Needs no Python, so it runs cross-compiled under an emulator. Prints the sets' names.
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "device.h"
+
+enum { ROWS = 150, WIDTH = 512, OUT = 43, HEADS = 6, KV_HEADS = 2, DIM = 40, PAGES = 10, VOCAB = 5003, K = 40 };
+
+static uint64_t state;
+
+static uint32_t next(void) {
+    state = state * 6364136223846793005u + 1442695040888963407u;
+    return state >> 32;
+}
+
+static float *random_floats(size_t count, float size) {
+    float *values = malloc(count * sizeof *values);
+    for (size_t i = 0; i < count; i++) values[i] = (int32_t)next() * 0x1p-31f * size;
+    return values;
+}
+
+static void run(struct device *device, enum op_kind kind, const void *args) {
+    if (!treadle_run(device, &(struct op){kind, args}, 1)) abort();
+}
+
+// No byte has bit 6 set where a float or a scale keeps the top of its exponent, so every weight is finite.
+static struct matrix random_matrix(struct device *device, enum format format, int columns) {
+    const size_t row_bytes = treadle_matrix_bytes(format, 16, columns) / 16;
+    struct matrix matrix = {calloc(treadle_matrix_bytes(format, OUT, columns), 1), format, OUT, columns};
+    uint8_t *blocks = malloc(OUT * row_bytes);
+    const size_t block = treadle_matrix_bytes(format, 16, format < Q8_0 ? 1 : format < Q4_K ? 32 : 256) / 16;
+    for (size_t i = 0; i < OUT * row_bytes; i++) {
+        const size_t place = i % block;
+        blocks[i] = next() & (place == 1 || place == 3 || place == block - 1 ? 0xbf : 0xff);
+    }
+    run(device, OP_PACK, &(struct pack_op){matrix, blocks});
+    free(blocks);
+    return matrix;
+}
+
+static void matmul(struct device *device, FILE *results) {
+    float *x = random_floats(ROWS * WIDTH, 3), *norm = random_floats(WIDTH, 1), *out = random_floats(ROWS * OUT, 1);
+    for (enum format format = 0; format < FORMAT_COUNT; format++) {
+        const int columns = format < Q8_0 ? 77 : format < Q4_K ? 352 : WIDTH;
+        const struct matrix gate = random_matrix(device, format, columns), up = random_matrix(device, format, columns);
+        for (int32_t rows = 1; rows <= 11; rows++) {
+            run(device, OP_PROJECT, &(struct project_op){
+                .out = {out, &rows, OUT}, .x = {x, &rows, columns}, .matrices = {gate, up},
+                .matrix_count = rows % 3 == PROJECT_GATED ? 2 : 1, .norm = rows % 2 ? norm : NULL, .mode = rows % 3});
+            fwrite(out, sizeof *out, rows * OUT, results);
+        }
+    }
+}
+
+static void attention(struct device *device, FILE *results) {
+    const int width = (HEADS + 2 * KV_HEADS) * DIM;
+    int32_t rows = ROWS, one = 1, positions[ROWS], owners[ROWS] = {0}, starts[] = {0, ROWS}, pages[PAGES];
+    for (int i = 0; i < ROWS; i++) positions[i] = i;
+    for (int i = 0; i < PAGES; i++) pages[i] = i * 7 % PAGES;
+    const struct batch batch = {&one, NULL, positions, owners, NULL, starts, pages, PAGES};
+    const struct cache cache = {calloc(PAGES, treadle_page_bytes(KV_HEADS, DIM)), KV_HEADS, DIM};
+    const struct buffer qkv = {random_floats(ROWS * width, 2), &rows, width};
+    const struct buffer out = {random_floats(ROWS * HEADS * DIM, 1), &rows, HEADS * DIM};
+    run(device, OP_ROPE_STORE, &(struct rope_store_op){qkv, cache, random_floats(257 * DIM, 1), DIM / 2, batch});
+    run(device, OP_ATTEND, &(struct attend_op){out, qkv, cache, 0.3f, batch});
+    fwrite(out.data, sizeof(float), ROWS * HEADS * DIM, results);
+    rows = starts[1] = 1, positions[0] = ROWS - 1;
+    run(device, OP_ATTEND, &(struct attend_op){out, qkv, cache, 0.3f, batch});
+    fwrite(out.data, sizeof(float), HEADS * DIM, results);
+}
+
+static void sampling(struct device *device, FILE *results) {
+    const struct logits logits = {random_floats(2 * VOCAB, 9), VOCAB, (int32_t[]){1, 0}, 2};
+    logits.data[3] = NAN, logits.data[4] = -INFINITY;
+    struct { int32_t tokens[2 * K], drawn[2]; float values[2 * K], totals[2]; } out;
+    run(device, OP_TOP_K, &(struct top_k_op){logits, K, out.tokens, out.values});
+    run(device, OP_LOG_SUM_EXP, &(struct log_sum_exp_op){logits, out.totals});
+    run(device, OP_CUT, &(struct cut_op){logits, (int32_t[]){2000, 0}, (float[]){0.9f, 1}, (float[]){0, 0.01f}});
+    run(device, OP_DRAW, &(struct draw_op){logits, (float[]){0.7f, 2}, (float[]){0.3f, 0.9f}, out.drawn});
+    fwrite(&out, sizeof out, 1, results);
+    fwrite(logits.data, sizeof(float), 2 * VOCAB, results);
+}
+
+static char *results_of(const char *instruction_set, void (*work)(struct device *, FILE *), size_t *size) {
+    char *bytes;
+    FILE *results = open_memstream(&bytes, size);
+    struct device *device = treadle_open(instruction_set, 3);
+    state = 1;
+    work(device, results);
+    treadle_close(device);
+    fclose(results);
+    return bytes;
+}
+
+int main(void) {
+    void (*const works[])(struct device *, FILE *) = {matmul, attention, sampling};
+    const char *name;
+    for (int set = 0; strcmp(name = treadle_instruction_set(set), "portable"); set++) {
+        for (size_t w = 0, size; w < sizeof works / sizeof *works; w++) {
+            const char *expected = results_of("portable", works[w], &size), *got = results_of(name, works[w], &size);
+            for (size_t i = 0; i < size; i++)
+                if (got[i] != expected[i]) return fprintf(stderr, "%s differs in part %zu at byte %zu\n", name, w, i), 1;
+        }
+        puts(name);
+    }
+    return 0;
+}

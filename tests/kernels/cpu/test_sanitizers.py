@@ -1,0 +1,25 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.c_build import ROOT, build
+
+
+@pytest.mark.tier2
+@pytest.mark.timeout(900)
+def test_the_contract_suite_passes_under_asan_and_ubsan(tmp_path):
+    # Without unrolling, the same code is checked in a tenth of the time to compile.
+    flags = "-O1", "-g1", "-DUNROLL=", "-shared", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
+    library = build(tmp_path / "sanitized.so", *flags)
+    runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
+    settings = {"TREADLE_CPU_LIBRARY": str(library), "LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
+    suite = sorted((ROOT / "tests" / "kernels").glob("test_contract_*.py"))
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", *suite],
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]

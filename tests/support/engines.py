@@ -1,0 +1,23 @@
+"""Runs requests on an engine, with no thread or server around it."""
+
+from functools import reduce
+
+from treadle.kernels.choose import open_backend
+from treadle.workers.config import WorkerConfig
+from treadle.workers.loading import load_engine
+from treadle.workers.protocol import Event
+
+
+def start_engine(path, *, kernels="auto", threads=2, slots=16, pool_tokens=4096, request_tokens=512, batch_tokens=256):
+    config = WorkerConfig(str(path), slots, pool_tokens, request_tokens, threads, batch_tokens, kernels)
+    return load_engine(config, open_backend(kernels, threads))
+
+
+def run(engine, *requests):
+    """Each request's events, joined into one."""
+    for request in requests:
+        engine.submit(request)
+    events = []
+    while engine.generations:
+        events += engine.step()
+    return [reduce(Event.then, (e for e in events if e.request_id == request.id)) for request in requests]

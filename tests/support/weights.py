@@ -1,0 +1,42 @@
+"""Random weights in every format, as a GGUF file would hold them."""
+
+import gguf
+import numpy as np
+
+# Where each block keeps its float16 scales, and a size for them that makes the weights about 1.
+_SCALES = {
+    "Q8_0": {0: 1 / 74},
+    "Q4_0": {0: 1 / 4.6},
+    "Q5_0": {0: 1 / 9},
+    "Q4_K": {0: 1 / 300, 2: 1 / 40},
+    "Q5_K": {0: 1 / 600, 2: 1 / 40},
+    "Q6_K": {208: 1 / 1400},
+}
+
+
+def block_columns(format):
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]][0]
+
+
+def random_blocks(rng, format, rows, columns, byte=None):
+    """Random bytes are valid blocks, and reach values that a quantiser never writes. `byte` repeats one instead."""
+    kind = gguf.GGMLQuantizationType[format]
+    if format not in _SCALES:
+        weights = rng.standard_normal((rows, columns), np.float32) / np.float32(columns**0.5)
+        return gguf.quants.quantize(weights, kind).view(np.uint8).ravel()
+    size, size_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(0, 256, (rows * columns // size, size_bytes), np.uint8)
+    if byte is not None:
+        blocks[:] = byte
+    for offset, scale in _SCALES[format].items():
+        scales = rng.uniform(0.5, 1.5, (len(blocks), 1)) * rng.choice([-1, 1], (len(blocks), 1)) * scale
+        blocks[:, offset : offset + 2] = (scales / columns**0.5).astype("<f2").view(np.uint8)
+    return blocks.ravel()
+
+
+def exact_in_int8(rng, rows, columns):
+    """Activations that lose nothing to quantising, in blocks of 32 or of 256."""
+    values = rng.integers(-127, 128, (rows, columns)).astype(np.float32)
+    values[:, ::32] = 127
+    scales = 2.0 ** rng.integers(-9, -5, (rows, -(-columns // 256)))
+    return (values * scales.repeat(256, axis=1)[:, :columns]).astype(np.float32)

@@ -1,0 +1,49 @@
+from dataclasses import replace
+
+import pytest
+
+from tests.support.models import write_tiny_model
+from treadle.workers.errors import ModelError
+from treadle.workers.model.gguf_file import open_gguf
+from treadle.workers.model.spec import ModelSpec
+
+
+def spec_of(tmp_path, **options):
+    return ModelSpec.from_file(open_gguf(write_tiny_model(tmp_path / "m.gguf", **options)))
+
+
+def test_the_files_own_rope_base_and_sizes_are_used(tmp_path):
+    spec = spec_of(tmp_path, quant="Q8_0", layers=3, metadata={"llama.rope.freq_base": 5e5, "llama.vocab_size": None})
+    assert (spec.rope_base, spec.quantisation, spec.vocab_size) == (5e5, "Q8_0", 384)
+    assert spec.kv_bytes_per_token == 3 * 2 * (2 * 16) * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"metadata": {"general.architecture": "mamba"}}, "'mamba'"),
+        ({"metadata": {"llama.block_count": None}}, "llama.block_count"),
+        ({"metadata": {"llama.block_count": 3}}, "blk.2.attn_norm.weight is missing"),
+        ({"metadata": {"llama.block_count": 1}}, "blk.1.attn_norm.weight"),
+        ({"metadata": {"llama.block_count": 2**31}}, "llama.block_count"),
+        ({"metadata": {"llama.attention.head_count": 0}}, "head_count is 0"),
+        ({"metadata": {"llama.attention.head_count_kv": 3}}, "3 KV heads"),
+        ({"metadata": {"llama.feed_forward_length": 96}}, r"ffn_gate.weight has shape \(128, 64\)"),
+        ({"metadata": {"llama.rope.dimension_count": 32}}, "dimension_count"),
+        ({"metadata": {"llama.rope.freq_base": float("nan")}}, "freq_base"),
+        ({"metadata": {"llama.rope.scaling.type": "madeup"}}, "'madeup'"),
+        ({"metadata": {"tokenizer.ggml.tokens": ["a", "b"]}}, "2 tokens"),
+        ({"quant": "TQ1_0", "width": 256, "inner": 256}, "TQ1_0"),
+    ],
+)
+def test_a_model_that_cannot_be_served_is_refused_by_its_cause(tmp_path, options, cause):
+    with pytest.raises(ModelError, match=f"m.gguf.*{cause}"):
+        spec_of(tmp_path, **options)
+
+
+def test_a_tensor_that_would_be_passed_over_is_refused(tmp_path):
+    file = open_gguf(write_tiny_model(tmp_path / "m.gguf"))
+    with pytest.raises(ModelError, match=r"blk\.0\.attn_q\.surprise"):
+        ModelSpec.from_file(
+            replace(file, tensors={**file.tensors, "blk.0.attn_q.surprise": file.tensors["output_norm.weight"]})
+        )

@@ -1,0 +1,95 @@
+"""The same request and seed give the same tokens and logprobs, bit for bit, whatever else is going on."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from tests.support.engines import run, start_engine
+from tests.support.models import smol_model, write_tiny_model
+from treadle.workers.protocol import Request, Sampling
+
+SAMPLINGS = {
+    "top-k": Sampling(seed=11, temperature=1, top_k=40, repeat_penalty=1.2, dry_multiplier=0.5, ignore_eos=True),
+    "wide": Sampling(seed=11, temperature=1, top_k=0, min_p=0.001, frequency_penalty=0.2, ignore_eos=True),
+}
+
+
+@pytest.fixture(scope="module", params=["smol-Q8_0", "tiny-F16", "tiny-Q4_0"])
+def model(request, tmp_path_factory):
+    name, quant = request.param.split("-")
+    return (
+        smol_model(quant) if name == "smol" else write_tiny_model(tmp_path_factory.mktemp("m") / "m.gguf", quant=quant)
+    )
+
+
+@pytest.fixture(scope="module", params=SAMPLINGS)
+def asked(request):
+    prompt = tuple(random.Random(0).choices(range(3, 384), k=118))  # The answer crosses a split of attention.
+    return Request(0, prompt, 24, SAMPLINGS[request.param], stops=("never said",), logprobs=5)
+
+
+@pytest.fixture(scope="module")
+def alone(model, asked):
+    return answer(*run(start_engine(model), asked))
+
+
+def answer(event):
+    return event.tokens, event.text, event.logprobs
+
+
+def others(count, prompt_tokens):
+    rng = random.Random(1)
+    return [
+        Request(
+            id,
+            tuple(rng.choices(range(3, 384), k=rng.randint(*prompt_tokens))),
+            rng.randint(24, 32),
+            Sampling(seed=id, top_k=rng.choice([0, 3, 100, 300]), presence_penalty=id % 2, ignore_eos=True),
+            logprobs=rng.choice([None, 0, 20]),
+        )
+        for id in range(1, count + 1)
+    ]
+
+
+def test_among_fifteen_others(model, asked, alone):
+    crowd = others(15, (1, 20))
+    assert answer(run(start_engine(model), *crowd[:7], asked, *crowd[7:])[7]) == alone
+
+
+@pytest.mark.parametrize(("batch_tokens", "threads"), [(3, 2), (37, 1), (64, 3)])
+def test_with_other_chunk_sizes_and_thread_counts(model, asked, alone, batch_tokens, threads):
+    assert answer(*run(start_engine(model, batch_tokens=batch_tokens, threads=threads), asked)) == alone
+
+
+def test_from_the_cache(model, asked, alone):
+    engine = start_engine(model)
+    run(engine, Request(1, (*asked.prompt[:100], 5, 6), 1))
+    [event] = run(engine, asked)
+    assert event.ending.cached_tokens == 96
+    assert answer(event) == alone
+
+
+@pytest.mark.parametrize("cache_prompt", [True, False])
+def test_after_preemption(model, asked, alone, cache_prompt):
+    engine = start_engine(model, pool_tokens=176, request_tokens=176)
+    [older] = others(1, (40, 40))
+    _, event = run(engine, older, replace(asked, cache_prompt=cache_prompt))
+    assert engine.scheduler.preemptions > 0
+    assert answer(event) == alone
+
+
+def test_resumed_on_another_worker(model, asked, alone):
+    first = start_engine(model)
+    first.submit(asked)
+    [before] = first.step()
+    while len(before.tokens) < 13:
+        before = before.then(*first.step())
+    [after] = run(start_engine(model), replace(asked, resume=before.tokens))
+    assert answer(before.then(after)) == alone
+
+
+def test_another_seed_or_choice_gives_other_tokens(model, asked, alone):
+    reseeded = replace(asked, sampling=replace(asked.sampling, seed=12))
+    events = run(start_engine(model), reseeded, replace(asked, id=1, choice=1))
+    assert len({alone[0], *(event.tokens for event in events)}) == 3
