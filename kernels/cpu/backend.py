@@ -68,7 +68,8 @@ class CpuBackend:
         return np.array(buffer.data[: buffer.rows.count])
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
-        self._recording = recorded = []
+        recorded: list[tuple[int, Any]] = []
+        self._recording = recorded
         try:
             operations()
         finally:
