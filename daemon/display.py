@@ -44,8 +44,8 @@ class Display:
             f"Treadle {__version__}\n"
             f"  model    {model.name}: {spec.architecture}, {spec.parameters / 1e6:,.0f} M parameters, "
             f"{spec.quantisation}, {spec.weight_bytes / 2**20:,.0f} MiB\n"
-            f"  workers  {len(fleet.seats)} {fleet.cluster.description}, {status.device} ({status.kernels}); "
-            f"for each, slots {config.slots} and threads {config.threads}\n"
+            f"  workers  {len(fleet.seats)} {fleet.cluster.description}, {status.device} ({status.kernels}), "
+            f"each with {_count(config.slots, 'slot')} and {_count(config.threads, 'thread')}\n"
             f"  context  {config.request_tokens:,} tokens a request, "
             f"from a pool of {config.pool_tokens:,} (up to {pool_mib:,.0f} MiB) for each worker"
         )
@@ -54,6 +54,10 @@ class Display:
     def close(self) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 @contextmanager

@@ -3,9 +3,12 @@
 import ctypes
 import os
 import signal
+import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+
+from treadle.daemon.cluster import janitor
 
 PR_SET_CHILD_SUBREAPER = 36
 
@@ -16,11 +19,21 @@ class Children:
     def __init__(self) -> None:
         if sys.platform == "linux":  # orphans now become our children, where `kill` finds them, and not init's
             ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        self._inherited = _children()
+        self._inherited = _children_of({os.getpid()})
+
+    def insure(self, folder: str) -> None:
+        """If this process is killed, have a janitor end the present descendants and remove the folder."""
+        pids, generation = set[int](), self._ours()
+        while generation:
+            pids |= generation
+            generation = _children_of(generation)
+        command = [sys.executable, "-I", "-S", janitor.__file__, folder, *map(str, pids)]
+        # Kept, because the janitor acts when this pipe closes. Its own group spares it a signal meant for ours.
+        self._janitor = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
 
     def kill(self) -> None:
         """One generation at a time: a child's pid cannot pass to a stranger until we have waited for it."""
-        while pids := _children() - self._inherited:
+        while pids := self._ours():
             for pid in pids:
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
@@ -28,12 +41,15 @@ class Children:
                 with suppress(ChildProcessError):
                     os.waitpid(pid, 0)
 
+    def _ours(self) -> set[int]:
+        return _children_of({os.getpid()}) - self._inherited
 
-def _children() -> set[int]:
+
+def _children_of(parents: set[int]) -> set[int]:
     found = set()
-    for stat in Path("/proc").glob("[0-9]*/stat"):
+    for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):  # it has just ended
-            _state, parent, *_ = stat.read_bytes().rpartition(b")")[2].split()
-            if int(parent) == os.getpid():
-                found.add(int(stat.parent.name))
+            _state, parent, *_ = (process / "stat").read_bytes().rpartition(b")")[2].split()
+            if int(parent) in parents:
+                found.add(int(process.name))
     return found

@@ -34,7 +34,6 @@ BEHAVIOUR = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the working folder to itself
     "RAY_worker_niceness": "0",
     "RAY_memory_monitor_refresh_ms": "0",  # it would kill a worker whose model merely fills the machine
-    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # or agents outlive a killed daemon by a minute
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it prints a stack trace on SIGTERM
 }
 # Bookkeeping for dashboards, autoscalers and task scheduling, whose CPU time would come out of the model's.
@@ -76,6 +75,7 @@ class EmbeddedRay:
         except Exception as error:
             cause = " ".join(str(error).split()) or f"no answer in {START_SECONDS} seconds"
             raise TreadleError(f"Ray did not start (--in-process runs without it): {cause}") from error
+        self._children.insure(self._folder)
 
     def connect(self, config: WorkerConfig) -> Link:
         from treadle.daemon.cluster.actor import ActorLink

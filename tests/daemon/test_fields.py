@@ -1,0 +1,244 @@
+"""The many ways in which clients spell a request, and the ways in which they get it wrong."""
+
+import gzip
+import json
+import random
+
+import pytest
+
+from tests.daemon.calls import CHAT, COMP, FRUIT, NATIVE, STORY, whole_text
+from tests.support.models import TINY_VOCABULARY_SIZE, write_tiny_model
+from tests.support.server import eventually, serving
+from treadle.daemon.api import llama, openai
+from treadle.daemon.api.fields import MAX_LOGGED_NAMES, UnknownFields
+
+SEEDED = STORY | {"temperature": 1, "seed": 5, "ignore_eos": True}
+TABLES = {
+    COMP: (openai.COMPLETION, STORY),
+    CHAT: (openai.CHAT, FRUIT),
+    NATIVE: (llama.COMPLETION, STORY),
+    "/tokenize": (llama.TOKENIZE, {}),
+    "/detokenize": (llama.DETOKENIZE, {}),
+}
+
+
+def refusal(answer):
+    assert (answer.status, answer.headers.get_content_type()) == (400, "application/json"), answer.raw
+    return answer.json["error"]["message"]
+
+
+@pytest.mark.parametrize("path", [COMP, CHAT, NATIVE])
+def test_null_is_the_same_as_absent(tiny_server, path):
+    table, body = TABLES[path]
+    assert whole_text(tiny_server, path, dict.fromkeys(table.spellings) | body) == whole_text(tiny_server, path, body)
+
+
+@pytest.mark.parametrize(
+    ("usual", "other"),
+    [
+        ({"max_tokens": 5}, {"max_tokens": None, "n_predict": 5}),
+        ({"max_tokens": 5}, {"max_tokens": None, "max_completion_tokens": 5.0}),
+        ({"repeat_penalty": 1.5}, {"rep_pen": "1.5"}),
+        ({"top_k": 3, "ignore_eos": True}, {"top_k": "3", "ignore_eos": 1}),
+        ({"seed": 2**64 - 7}, {"seed": -7}),
+        ({"stop": ["e"]}, {"stop": "e"}),
+        ({}, {"stop": ""}),
+        ({}, {"stop": [], "store": False, "x_trace": {"id": 1}}),
+        ({"prompt": "!?"}, {"prompt": [3 + ord("!"), "?"]}),
+        ({"prompt": "!?"}, {"prompt": [[3 + ord("!"), 3 + ord("?")]]}),
+        ({"prompt": "!?"}, {"prompt": ["!?"]}),
+        (
+            {"dry_multiplier": 5, "dry_sequence_breakers": ["e"]},
+            {"dry_multiplier": 5, "dry_sequence_breakers": '["e"]'},
+        ),
+    ],
+)
+def test_another_spelling_gives_the_same_answer(tiny_server, usual, other):
+    assert whole_text(tiny_server, COMP, SEEDED | other) == whole_text(tiny_server, COMP, SEEDED | usual)
+
+
+def test_content_parts_and_the_developer_role_read_as_plain_messages(tiny_server):
+    parts = [{"type": "text", "text": "Name"}, {"type": "text", "text": "a fruit."}]
+    plain = [{"role": "system", "content": "Hello"}, {"role": "user", "content": "Name\na fruit."}]
+    other = [{"role": "developer", "content": "Hello"}, {"role": "user", "content": parts, "name": "tester"}]
+    first, second = (tiny_server.ask(CHAT, FRUIT | {"messages": each, "logprobs": True}) for each in (plain, other))
+    assert first["choices"] == second["choices"]
+
+
+def test_logit_bias_works_in_every_spelling(tiny_server):
+    (cat,) = tiny_server.ask("/tokenize", {"content": " cat"})["tokens"]
+    for bias in ({str(cat): 100}, {" cat": 100}, [[cat, 100]], [[" cat", 100]], [[cat, 50], [" cat", 50]]):
+        assert whole_text(tiny_server, COMP, STORY | {"logit_bias": bias}) == " cat" * 32
+    body = STORY | {"return_tokens": True, "n_probs": 2}
+    greedy = tiny_server.ask(NATIVE, body)["tokens"][0]
+    assert greedy not in tiny_server.ask(NATIVE, body | {"logit_bias": [[greedy, False]]})["tokens"]
+
+
+def test_features_that_arrive_switched_off_are_accepted(tiny_server):
+    body = SEEDED | {"top_k": 0, "rep_pen": 1.1}
+    off = {
+        "n": 1, "tools": [], "tool_choice": "none", "grammar": "", "json_schema": {}, "echo": False,
+        "response_format": {"type": "text"}, "guidance_scale": 1, "negative_prompt": "", "tfs": 1, "top_a": 0,
+        "typical_p": 1, "top_n_sigma": 0, "adaptive_target": -0.01, "mirostat": 0, "mirostat_tau": 5,
+        "xtc_probability": 0, "xtc_threshold": 0.1, "custom_token_bans": "", "banned_strings": [], "min_tokens": 0,
+        "samplers": ["penalties", "dry", "top_k", "typ_p", "xtc", "top_p", "adaptive_p", "min_p", "temperature"],
+        "sampler_order": [6, 0, 1, 3, 4, 2, 5],
+    }  # fmt: skip
+    assert whole_text(tiny_server, COMP, body | off) == whole_text(tiny_server, COMP, body)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"n": 2},
+        {"tools": [{"type": "function"}]},
+        {"tool_choice": "required"},
+        {"grammar": 'root ::= "a"'},
+        {"json_schema": {"type": "object"}},
+        {"response_format": {"type": "json_object"}},
+        {"mirostat_mode": 2, "mirostat": 0},
+        {"typical_p": 0.9},
+        {"xtc_probability": 0.5},
+        {"guidance_scale": 3},
+        {"echo": True},
+        {"samplers": ["temperature", "top_k", "top_p", "min_p"]},
+        {"samplers": "kpt"},
+        {"sampler_order": [6, 0, 1, 3, 4, 2, 5], "rep_pen": 1.1},
+        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
+        {"messages": [{"role": "tool", "content": "noon"}]},
+        {"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]},
+    ],
+    ids=str,
+)
+def test_a_feature_that_we_lack_is_refused_by_name(tiny_server, more):
+    message = refusal(tiny_server.post(CHAT, FRUIT | more))
+    assert message.startswith(next(iter(more)))
+    assert "does not support" in message
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "value"),
+    [
+        (COMP, "prompt", None),
+        (COMP, "prompt", ""),
+        (COMP, "prompt", [TINY_VOCABULARY_SIZE]),
+        (COMP, "prompt", [-1]),
+        (COMP, "prompt", [True]),
+        (COMP, "prompt", ["a", "b"]),
+        (COMP, "prompt", "half \ud83e"),
+        (COMP, "temperature", "warm"),
+        (COMP, "temperature", float("nan")),
+        (COMP, "temperature", True),
+        (COMP, "top_p", 1.5),
+        (COMP, "top_k", 2.5),
+        (COMP, "top_k", 10**20),
+        (COMP, "seed", 2**64),
+        (COMP, "max_tokens", -3),
+        (COMP, "stream", "yes"),
+        (COMP, "stream_options", {"include_usage": 7}),
+        (COMP, "logprobs", 129),
+        (COMP, "stop", ["x"] * 257),
+        (COMP, "stop", "x" * 1025),
+        (COMP, "stop", [1]),
+        (COMP, "logit_bias", {str(TINY_VOCABULARY_SIZE): 1}),
+        (COMP, "logit_bias", {"5": float("-inf")}),
+        (COMP, "logit_bias", [[5]]),
+        (COMP, "logit_bias", [[id, False] for id in range(TINY_VOCABULARY_SIZE)]),
+        (COMP, "dry_sequence_breakers", '["\\ud83e"]'),
+        (COMP, "unknown", json.loads("[" * 64 + "]" * 64)),
+        (CHAT, "messages", []),
+        (CHAT, "messages", [{"role": "narrator", "content": ""}]),
+        (CHAT, "messages", [{"role": "user"}]),
+        (CHAT, "messages", [{"role": "user", "content": ""}] * 4097),
+        (CHAT, "top_logprobs", 3),
+        ("/tokenize", "content", 5),
+        ("/detokenize", "tokens", [TINY_VOCABULARY_SIZE]),
+    ],
+    ids=lambda value: ascii(value)[:24],
+)
+def test_a_bad_field_gets_a_400_that_names_it(tiny_server, path, name, value):
+    assert refusal(tiny_server.post(path, TABLES[path][1] | {"stream": True, name: value})).startswith(name)
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [b"", b"{", b"[]", b"null", b"\xff\xfe\xfa", b"[" * 100_000, b'{"a":1e999}', b'{"a":%s}' % (b"9" * 5000)],
+    ids=lambda raw: ascii(raw[:12]),
+)
+def test_a_body_that_is_not_a_sound_object_gets_a_400(tiny_server, raw):
+    refusal(tiny_server.post(COMP, raw))
+
+
+def test_the_content_type_does_not_matter_but_the_encoding_does(tiny_server):
+    raw, expected = json.dumps(STORY).encode(), whole_text(tiny_server, NATIVE, STORY)
+    for kind in ("application/x-www-form-urlencoded", "application/json; charset=nonsense", None):
+        assert tiny_server.post(NATIVE, raw, {"Content-Type": kind} if kind else {}).json["content"] == expected
+    assert tiny_server.post(NATIVE, gzip.compress(raw), {"Content-Encoding": "gzip"}).json["content"] == expected
+    assert tiny_server.post(NATIVE, raw, {"Content-Encoding": "gzip"}).status == 400
+
+
+def test_errors_of_http_itself_are_json_too(tiny_server):
+    missing, wrong, large = tiny_server.get("/v2"), tiny_server.get(COMP), tiny_server.post(COMP, b" " * (2**23 + 1))
+    assert [(each.status, each.json["error"]["code"]) for each in (missing, wrong, large)] == [
+        (404, 404),
+        (405, 405),
+        (413, 413),
+    ]
+    assert wrong.headers["Allow"] == "POST"
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [(COMP, {"prompt": "word " * 10**6}), (CHAT, {"messages": [{"role": "user", "content": "word " * 10**6}]})],
+    ids=[COMP, CHAT],
+)
+def test_a_huge_prompt_is_refused_without_being_tokenised(tiny_server, path, body):
+    assert "at least" in refusal(tiny_server.post(path, body))
+
+
+def test_a_model_without_a_template_completes_text_and_refuses_chats(tmp_path):
+    model = write_tiny_model(tmp_path / "base.gguf", metadata={"tokenizer.chat_template": None})
+    with serving("-m", model, "--in-process") as server:
+        assert "no chat template" in refusal(server.post(CHAT, FRUIT))
+        server.ask(COMP, STORY)
+
+
+def test_an_unknown_field_is_logged_once(tiny_server):
+    for _ in range(2):
+        tiny_server.ask(COMP, STORY | {"temprature\n": 1})
+    assert tiny_server.log.count("'temprature\\n'") == 1
+
+
+def test_only_so_many_unknown_fields_are_logged(caplog):
+    caplog.set_level("INFO")
+    unknown = UnknownFields()
+    for index in range(2 * MAX_LOGGED_NAMES):
+        unknown.note([f"field{index}"])
+    assert len(caplog.records) == MAX_LOGGED_NAMES
+
+
+ODD_VALUES = [
+    None, True, False, 0, 1, -1, 2, 0.5, 1e-45, 1e-320, -1e30, 1e30, 1000, 2**31 - 1, 2**63, 10**29, float("inf"),
+    "", "a", "-1", "1e999", "\0", "\udc00", '["', "<|im_end|>", "text", "user", "٣",
+]  # fmt: skip
+
+
+def odd_value(rng, depth=0):
+    kind = rng.random()
+    if kind < 0.7 or depth == 2:
+        return rng.choice(ODD_VALUES)
+    items = [odd_value(rng, depth + 1) for _ in range(rng.randrange(3))]
+    keys = ["role", "content", "type", "text", "5", "-", "²", "include_usage"]
+    return items if kind < 0.88 else {rng.choice(keys): each for each in items}
+
+
+@pytest.mark.parametrize("path", TABLES)
+def test_no_input_gives_a_server_error_or_leaks_a_slot(tiny_server, path):
+    rng, (table, body) = random.Random(path), TABLES[path]
+    for name in sorted(table.spellings) * 8:
+        odd = {name: odd_value(rng), rng.choice(sorted(table.spellings)): rng.choice([None, odd_value(rng)])}
+        answer = tiny_server.post(path, body | {"max_tokens": 3, "temperature": 1, "seed": 1} | odd)
+        assert answer.status in (200, 400), (odd, answer.raw)
+        assert answer.status == 400 or not any("error" in each for each in answer.events or [answer.json]), odd
+    eventually(lambda: not tiny_server.busy_slots())
+    assert tiny_server.workers()[0]["restarts"] == 0

@@ -1,0 +1,126 @@
+"""The embedded Ray: workers that die, and daemons that end."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.daemon.calls import COMP, STORY, text_of, whole_text
+from tests.support.server import eventually, serving, starting
+
+LONG = STORY | {"temperature": 1, "seed": 3, "max_tokens": 4000, "ignore_eos": True, "stop": "e\0\0\0"}
+ENDLESS = LONG | {"max_tokens": -1}
+
+
+def named(server, name):
+    return [process for process in server.processes() if process.name() == name]
+
+
+def assert_nothing_is_left(server):
+    assert (server.processes(), list(server.temp.iterdir())) == ([], [])
+    assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="module")
+def server(tiny_file):
+    with serving("-m", tiny_file, "-t", 1) as server:
+        yield server
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_stream_outlives_its_only_worker_and_gives_the_undisturbed_text(server, blow):
+    expected, (worker,) = whole_text(server, COMP, LONG), server.workers()
+    victim = psutil.Process(worker["pid"])
+    assert victim in server.processes()
+    with server.stream(COMP, LONG) as stream:
+        first = next(stream)
+        victim.send_signal(blow)
+        eventually(lambda: server.health() == 503)
+        assert "".join(map(text_of, [first, *stream])) == expected
+    (replacement,) = server.workers()
+    assert (server.health(), replacement["restarts"]) == (200, worker["restarts"] + 1)
+    assert 0 < replacement["generated_tokens"] < LONG["max_tokens"]
+    eventually(lambda: victim not in server.processes())
+
+
+def test_a_request_that_two_workers_die_under_ends_with_an_error_event(server):
+    def working():
+        (worker,) = server.workers()
+        return worker["busy_slots"] and worker["pid"] not in killed and worker["pid"]
+
+    killed = []
+    with server.stream(COMP, ENDLESS) as stream:
+        for _ in range(2):
+            killed.append(eventually(working))
+            os.kill(killed[-1], signal.SIGKILL)
+        *_, last = stream
+    assert "2 workers died" in last["error"]["message"]
+    server.ask(COMP, STORY)
+
+
+def test_frames_too_large_for_a_ray_message_arrive_both_ways(server):
+    stops = [f"{index:1024}" for index in range(256)]
+    reply = server.ask(COMP, LONG | {"stop": stops, "logprobs": 128, "max_tokens": 500})
+    assert len(reply["choices"][0]["logprobs"]["top_logprobs"]) == 500
+
+
+def test_two_workers_share_the_requests_and_one_takes_over_from_the_other(tiny_file):
+    with serving("-m", tiny_file, "--workers", 2, "-t", 1) as server:
+        expected = whole_text(server, COMP, LONG)
+        with server.stream(COMP, LONG) as one, server.stream(COMP, LONG) as other:
+            firsts = next(one), next(other)
+            workers = server.workers()
+            assert [worker["busy_slots"] for worker in workers] == [1, 1]
+            os.kill(workers[0]["pid"], signal.SIGKILL)
+            for first, rest in zip(firsts, (one, other), strict=True):
+                assert "".join(map(text_of, [first, *rest])) == expected
+        assert server.workers()[1]["pid"] == workers[1]["pid"]
+
+
+def test_ctrl_c_ends_streams_with_an_error_and_leaves_nothing(tiny_file):
+    with serving("-m", tiny_file, "-t", 1) as server, server.stream(COMP, ENDLESS) as stream:
+        assert list(server.temp.iterdir())
+        os.killpg(server.process.pid, signal.SIGINT)  # as a terminal does
+        *_, last = stream
+        assert "shutting down" in last["error"]["message"]
+        assert server.process.wait(30) == 0
+        assert_nothing_is_left(server)
+
+
+@pytest.mark.parametrize(
+    ("number", "moment"),
+    [
+        (signal.SIGINT, lambda server: server.health() == 503),
+        (signal.SIGTERM, lambda server: named(server, "gcs_server")),
+        (signal.SIGTERM, lambda server: named(server, "raylet")),
+    ],
+    ids=["listening", "head started", "node started"],
+)
+def test_signals_during_the_start_leave_nothing(tiny_file, number, moment):
+    with starting("-m", tiny_file) as server:
+        eventually(lambda: moment(server))
+        server.process.send_signal(number)
+        time.sleep(0.05)
+        assert server.stop(number) == 0  # an impatient second one
+        assert_nothing_is_left(server)
+
+
+def test_a_killed_daemon_leaves_nothing_either(tiny_file):
+    with serving("-m", tiny_file) as server:
+        server.stop(signal.SIGKILL)
+        eventually(lambda: not server.processes(), seconds=30)
+        assert_nothing_is_left(server)
+
+
+def test_losing_rays_head_ends_the_requests_and_the_daemon(tiny_file):
+    with serving("-m", tiny_file, "-t", 1) as server, ThreadPoolExecutor(1) as client:
+        answer = client.submit(server.post, COMP, ENDLESS)
+        eventually(server.busy_slots)
+        named(server, "gcs_server")[0].kill()
+        assert answer.result(15).status == 503
+        assert server.process.wait(30) == 1
+        assert "gcs_server" in server.log.splitlines()[-1]
+        assert_nothing_is_left(server)
