@@ -1,6 +1,7 @@
 """The daemon from its first check to its last process: start, serve, and stop on one path."""
 
 import asyncio
+import gc
 import signal
 import socket
 import threading
@@ -60,6 +61,7 @@ async def _run(options: Options, display: Display, listener: socket.socket, stac
         while not fleet.started:
             display.progress(f"Loading {name}", round(100 * fleet.progress), 100)
             await fleet.changed()
+        gc.freeze()  # a full collection would walk every module and the vocabulary, and every stream would feel it
         door.service = Service(model, fleet)
         display.ready(model, fleet, url_of(listener))
         await asyncio.Future()

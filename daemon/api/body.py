@@ -14,6 +14,7 @@ Json = dict[str, Any]
 
 MAX_BODY_BYTES = 8 << 20
 MAX_DEPTH = 64
+MAX_STRUCTURES = 1 << 18  # the parser holds the GIL, and millions of lists or keys would stall every stream
 MAX_NUMBER = 1e30  # well inside float32, so that a few can be added
 UPLOAD_SECONDS = 60
 
@@ -32,6 +33,8 @@ async def read_body(request: web.Request) -> bytes:
 
 def decode_body(raw: bytes) -> Json:
     """The content type is not consulted: curl's default names a form."""
+    if sum(map(raw.count, b"[{:")) > MAX_STRUCTURES:
+        raise InputError(f"the body holds more than {MAX_STRUCTURES} opening brackets and colons")
     try:
         body = json.loads(raw)
     except RecursionError:

@@ -9,6 +9,8 @@ from treadle.daemon.api.lacking import lacking
 from treadle.daemon.served import ServedModel
 
 MAX_MESSAGES = 4096
+MAX_CHARACTERS = 1 << 20  # tokenising takes over a hundred bytes of memory for each
+CHARACTERS_PER_TOKEN = 16  # far more than in any real text: a large context raises the limit by this rate
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 Parts = list[str | int]
@@ -34,6 +36,7 @@ def one_prompt(value: Any) -> Parts:
 
 def encode_parts(field: str, given: Parts, model: ServedModel, add_special: bool, parse_special: bool) -> list[int]:
     """BOS is added only where the parts open with text."""
+    _refuse_unwieldy(field, _characters(given), model)
     tokens: list[int] = []
     size = model.tokenizer.vocabulary.size
     for index, part in enumerate(given):
@@ -47,7 +50,7 @@ def encode_parts(field: str, given: Parts, model: ServedModel, add_special: bool
 
 
 def encode_prompt(given: Parts, model: ServedModel) -> tuple[int, ...]:
-    _refuse_hopeless("prompt", sum(len(part) for part in given if isinstance(part, str)), model)
+    _refuse_hopeless("prompt", _characters(given), model)
     return _fitting("prompt", encode_parts("prompt", given, model, add_special=True, parse_special=True), model)
 
 
@@ -102,8 +105,20 @@ def messages(value: Any) -> list[Json]:
 def encode_messages(given: list[Json], model: ServedModel) -> tuple[int, ...]:
     if model.template is None:
         raise FieldError("messages", "cannot be used, since this model has no chat template: use /v1/completions")
-    _refuse_hopeless("messages", sum(len(message["content"]) for message in given), model)
+    characters = sum(len(message["content"]) for message in given)
+    _refuse_hopeless("messages", characters, model)
+    _refuse_unwieldy("messages", characters, model)
     return _fitting("messages", model.template.encode(given), model)
+
+
+def _characters(given: Parts) -> int:
+    return sum(len(part) for part in given if isinstance(part, str))
+
+
+def _refuse_unwieldy(field: str, characters: int, model: ServedModel) -> None:
+    most = max(MAX_CHARACTERS, CHARACTERS_PER_TOKEN * model.request_tokens)
+    if characters > most:
+        raise FieldError(field, f"may hold at most {most} characters, not {characters}")
 
 
 def _refuse_hopeless(field: str, characters: int, model: ServedModel) -> None:

@@ -30,10 +30,14 @@ def serve(
     alias: Annotated[
         str | None, typer.Option("-a", "--alias", metavar="NAME", help="The model's name in the API.")
     ] = None,
-    host: Annotated[str, typer.Option("--host", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option("--port", min=0, max=65535, help="0 picks a free one.")] = 8080,
-    workers: Annotated[int, typer.Option(min=1, max=256, help="Copies of the model, each in its own process.")] = 1,
-    max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait for a slot; more get 429.")] = 1024,
+    host: Annotated[str, typer.Option("--host", metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option("--port", metavar="N", min=0, max=65535, help="0 picks a free one.")] = 8080,
+    workers: Annotated[
+        int, typer.Option(metavar="N", min=1, max=256, help="Copies of the model, each in its own process.")
+    ] = 1,
+    max_queue: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Requests that may wait for a slot; more get 429.")
+    ] = 1024,
     in_process: Annotated[bool, typer.Option("--in-process", help="Run the workers here, without Ray.")] = False,
     parallel: Annotated[
         int, _size("-np", "--parallel", help="Requests that run at once.", default="16", most=4096)

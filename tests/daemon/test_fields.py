@@ -152,6 +152,7 @@ def test_a_feature_that_we_lack_is_refused_by_name(tiny_server, more):
         (CHAT, "messages", [{"role": "user", "content": ""}] * 4097),
         (CHAT, "top_logprobs", 3),
         ("/tokenize", "content", 5),
+        ("/tokenize", "content", "x" * (2**20 + 1)),
         ("/detokenize", "tokens", [TINY_VOCABULARY_SIZE]),
     ],
     ids=lambda value: ascii(value)[:24],
@@ -167,6 +168,10 @@ def test_a_bad_field_gets_a_400_that_names_it(tiny_server, path, name, value):
 )
 def test_a_body_that_is_not_a_sound_object_gets_a_400(tiny_server, raw):
     refusal(tiny_server.post(COMP, raw))
+
+
+def test_a_body_that_would_be_slow_to_parse_gets_a_400(tiny_server):
+    assert "brackets" in refusal(tiny_server.post(COMP, STORY | {"unknown": [[]] * 10**6}))
 
 
 def test_the_content_type_does_not_matter_but_the_encoding_does(tiny_server):
