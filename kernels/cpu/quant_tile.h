@@ -107,11 +107,12 @@ INLINE void quant_tile(struct layout f, int rows, bool is_open, const uint8_t *w
     if (f.scales == SCALES_PLAIN) return;
 
     vfloat mins[TILE_ROWS][2];  // whole numbers below 2^24, so exact
+    UNROLL for (int r = 0; r < rows; r++) mins[r][0] = mins[r][1] = f_all(0.0f);
     if (f.scales == SCALES_SIX_BIT)
-        UNROLL for (int u = 0; u < PANEL_UNITS; u++)
+        _Pragma("GCC unroll 2") for (int u = 0; u < PANEL_UNITS; u++)  // Any further, and GCC spills the sums.
             UNROLL for (int r = 0; r < rows; r++)
                 UNROLL for (int half = 0; half < 2; half++)
-                    mins[r][half] = f_fma(opened->mins[u][half], f_all(x[r].sums[u]), u ? mins[r][half] : f_all(0.0f));
+                    mins[r][half] = f_fma(opened->mins[u][half], f_all(x[r].sums[u]), mins[r][half]);
     UNROLL for (int half = 0; half < 2; half++)
         UNROLL for (int r = 0; r < rows; r++) {
             vfloat block = f_mul(f_from_int(scaled[r][half]), block_factor(weights, half));
