@@ -17,9 +17,11 @@ Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
 
 PAGE_TOKENS = 16
-MAX_HEAD_DIM = 512
+MAX_HEAD_DIM = 256
 MAX_CANDIDATES = 1024  # the largest k of `Backend.top_k`; a wider row stays on the device, for `cut` and `draw`
 FORMATS = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K")
+CACHE_TYPES = {"f16": 64, "q8_0": 34}  # the bytes of 32 values of one head, which in q8_0 share a scale
+MAX_LOGIT = 1e37  # where an edit stops a finite logit, so that the difference of two stays finite
 
 
 def pages_for(tokens: int) -> int:
@@ -108,10 +110,12 @@ class Norm:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Cache:
-    """One layer's K and V in float16, in pages of `PAGE_TOKENS`."""
+    """One layer's K and V, in pages of `PAGE_TOKENS`, each in one of `CACHE_TYPES`."""
 
     kv_heads: int
     head_dim: int
+    key_type: str
+    value_type: str
     data: Any
 
 
@@ -130,7 +134,9 @@ class Backend(Protocol):
 
     def norm(self, weights: Floats, epsilon: float) -> Norm: ...
 
-    def cache(self, pages: int, kv_heads: int, head_dim: int) -> Cache: ...
+    def cache(
+        self, pages: int, kv_heads: int, head_dim: int, key_type: str = "f16", value_type: str = "f16"
+    ) -> Cache: ...
 
     def buffer(self, rows: Rows, width: int) -> Buffer: ...
 
@@ -156,8 +162,13 @@ class Backend(Protocol):
     def project_gated(self, out: Buffer, x: Buffer, gate: Matrix, up: Matrix, norm: Norm | None = None) -> None:
         """out = silu(gate · norm(x)) * (up · norm(x))"""
 
-    def rope_store(self, qkv: Buffer, cache: Cache, rope: Rope, batch: Batch) -> None:
-        """Rotate Q in place, and write the rotated K, and V, to their pages. A row of `qkv` is Q, K, V by head."""
+    def rope_store(
+        self, qkv: Buffer, cache: Cache, rope: Rope, batch: Batch, norms: tuple[Norm, Norm] | None = None
+    ) -> None:
+        """Rotate Q in place, and write the rotated K, and V, to their pages. A row of `qkv` is Q, K, V by head.
+
+        `norms` are first applied to each head of Q and of K. They have one epsilon.
+        """
 
     def attend(self, out: Buffer, qkv: Buffer, cache: Cache, scale: float, batch: Batch) -> None:
         """Causal attention of each row's Q over its sequence's pages. Neighbouring heads share a KV head."""
@@ -171,19 +182,34 @@ class Backend(Protocol):
     def copy_rows(self, out: Buffer, logits: Buffer, rows: Ints) -> None:
         """out[rows] = logits[rows]"""
 
+    def read_row(self, logits: Buffer, row: int) -> Floats: ...
+
+    def guide(self, logits: Buffer, rows: Ints, negative_rows: Ints, scales: Floats) -> None:
+        """With both rows through log-softmax: row = negative + scale · (row - negative)."""
+
+    def mask(self, logits: Buffer, rows: Ints, allowed: Ints) -> None:
+        """Set to -inf each token t whose bit, allowed[i, t // 32] >> t % 32, is 0."""
+
     def edit(self, logits: Buffer, rows: Ints, tokens: Ints, divisors: Floats, biases: Floats) -> None:
         """Divide single logits (multiply, if negative), then add a bias. Rows may repeat, but no (row, token)."""
+
+    def divide(self, logits: Buffer, rows: Ints, divisors: Floats) -> None: ...
+
+    def cut(self, logits: Buffer, rows: Ints, top_k: Ints, top_p: Floats, depths: Floats, min_keep: Ints) -> None:
+        """Set to -inf what top-k (off at 0) drops, then what top-p (off at 1) drops or lies more than `depths` below
+        the best (off at inf). The last two spare the best `min_keep`.
+        """
 
     def pick(self, logits: Buffer, rows: Ints, tokens: Ints) -> Floats:
         """Return logits[rows, tokens]."""
 
     def log_sum_exp(self, logits: Buffer, rows: Ints) -> Floats: ...
 
+    def deviation(self, logits: Buffer, rows: Ints) -> Floats:
+        """Return the population standard deviation of each row's finite logits, or 0 if it has none."""
+
     def top_k(self, logits: Buffer, rows: Ints, k: int) -> tuple[Ints, Floats]:
         """Return the best tokens [n, k] in order, and their logits. Where finite ones run out: token 0 and -inf."""
 
-    def cut(self, logits: Buffer, rows: Ints, top_k: Ints, top_p: Floats, min_p: Floats) -> None:
-        """Set to -inf what top-k (off at 0), then top-p (off at 1), then min-p (off at 0) would drop."""
-
-    def draw(self, logits: Buffer, rows: Ints, temperatures: Floats, uniforms: Floats) -> Ints:
+    def draw(self, logits: Buffer, rows: Ints, uniforms: Floats) -> Ints:
         """Return the first token, by id, at which the softmax's running sum passes the uniform; -1 if none can."""

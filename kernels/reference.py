@@ -9,10 +9,10 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.kernels.backend import PAGE_TOKENS, Batch, Buffer, Cache, Floats, Ints, Matrix, Norm, Rows
+from treadle.kernels.backend import MAX_LOGIT, PAGE_TOKENS, Batch, Buffer, Cache, Floats, Ints, Matrix, Norm, Rows
 from treadle.kernels.rope import Rope
 
-_HALF_MAX = 65504.0
+_HALF_MAX, _Q8_MAX = 65504.0, 127 * 512.0
 
 
 class ReferenceBackend:
@@ -29,8 +29,9 @@ class ReferenceBackend:
     def norm(self, weights: Floats, epsilon: float) -> Norm:
         return Norm(epsilon, weights.copy())
 
-    def cache(self, pages: int, kv_heads: int, head_dim: int) -> Cache:
-        return Cache(kv_heads, head_dim, np.zeros((pages, PAGE_TOKENS, 2, kv_heads, head_dim), np.float16))
+    def cache(self, pages: int, kv_heads: int, head_dim: int, key_type: str = "f16", value_type: str = "f16") -> Cache:
+        stored = np.zeros((pages, PAGE_TOKENS, 2, kv_heads, head_dim), np.float32)
+        return Cache(kv_heads, head_dim, key_type, value_type, stored)
 
     def buffer(self, rows: Rows, width: int) -> Buffer:
         return Buffer(rows, width, np.zeros((rows.capacity, width), np.float32))
@@ -50,26 +51,32 @@ class ReferenceBackend:
     def project(
         self, out: Buffer, x: Buffer, matrices: Sequence[Matrix], norm: Norm | None = None, add: bool = False
     ) -> None:
-        inputs = _normed(x, norm)
+        inputs = _normed(_live(x), norm)
         products = np.concatenate([inputs @ matrix.data.T for matrix in matrices], axis=1)
         _live(out)[:] = _live(out) + products if add else products
 
     def project_gated(self, out: Buffer, x: Buffer, gate: Matrix, up: Matrix, norm: Norm | None = None) -> None:
-        inputs = _normed(x, norm)
+        inputs = _normed(_live(x), norm)
         gates = inputs @ gate.data.T
         _live(out)[:] = gates * np.exp(-np.logaddexp(0, -gates)) * (inputs @ up.data.T)
 
-    def rope_store(self, qkv: Buffer, cache: Cache, rope: Rope, batch: Batch) -> None:
+    def rope_store(
+        self, qkv: Buffer, cache: Cache, rope: Rope, batch: Batch, norms: tuple[Norm, Norm] | None = None
+    ) -> None:
         count, rotated = batch.rows.count, 2 * len(rope.frequencies)
         positions = batch.positions[:count]
         heads = _live(qkv).reshape(count, qkv.width // cache.head_dim, cache.head_dim)
         q_and_k = heads[:, : -cache.kv_heads]
+        if norms:
+            for some, norm in zip(np.split(q_and_k, [-cache.kv_heads], axis=1), norms, strict=True):
+                some[:] = _normed(some, norm)
         x, y = q_and_k[..., 0:rotated:2], q_and_k[..., 1:rotated:2]
         turned = (x + 1j * y) * np.exp(1j * np.outer(positions, rope.frequencies))[:, None]
         x[:], y[:] = turned.real, turned.imag
         k_and_v = heads[:, -2 * cache.kv_heads :].reshape(count, 2, cache.kv_heads, cache.head_dim)
         pages = batch.pages[batch.owners[:count], positions // PAGE_TOKENS]
-        cache.data[pages, positions % PAGE_TOKENS] = k_and_v.clip(-_HALF_MAX, _HALF_MAX)
+        for side, cache_type in enumerate((cache.key_type, cache.value_type)):
+            cache.data[pages, positions % PAGE_TOKENS, side] = _as_cached(k_and_v[:, side], cache_type)
 
     def attend(self, out: Buffer, qkv: Buffer, cache: Cache, scale: float, batch: Batch) -> None:
         for sequence in range(batch.sequences.count):
@@ -77,7 +84,7 @@ class ReferenceBackend:
             positions = batch.positions[rows]
             seen = np.arange(positions[-1] + 1)
             stored = cache.data[batch.pages[sequence, seen // PAGE_TOKENS], seen % PAGE_TOKENS]
-            k, v = stored.astype(np.float32).transpose(1, 2, 0, 3)  # each [kv_heads, seen, head_dim]
+            k, v = stored.transpose(1, 2, 0, 3)  # each [kv_heads, seen, head_dim]
             q = qkv.data[rows, : out.width].reshape(len(positions), cache.kv_heads, -1, cache.head_dim)
             scores = q.transpose(2, 1, 0, 3) @ k.swapaxes(1, 2) * scale  # [group, kv_heads, rows, seen]
             weights = _softmax(np.where(seen <= positions[:, None], scores, -np.inf))
@@ -89,9 +96,33 @@ class ReferenceBackend:
     def copy_rows(self, out: Buffer, logits: Buffer, rows: Ints) -> None:
         out.data[rows] = logits.data[rows]
 
+    def read_row(self, logits: Buffer, row: int) -> Floats:
+        return np.array(logits.data[row])
+
+    def guide(self, logits: Buffer, rows: Ints, negative_rows: Ints, scales: Floats) -> None:
+        positive, negative = (
+            logits.data[each] - self.log_sum_exp(logits, each)[:, None] for each in (rows, negative_rows)
+        )
+        logits.data[rows] = negative + scales[:, None] * (positive - negative)
+
+    def mask(self, logits: Buffer, rows: Ints, allowed: Ints) -> None:
+        bits = np.unpackbits(allowed.view(np.uint8), axis=1, count=logits.width, bitorder="little")
+        logits.data[rows] = np.where(bits, logits.data[rows], -np.inf)
+
     def edit(self, logits: Buffer, rows: Ints, tokens: Ints, divisors: Floats, biases: Floats) -> None:
         values = logits.data[rows, tokens]
-        logits.data[rows, tokens] = np.where(values > 0, values / divisors, values * divisors) + biases
+        with np.errstate(over="ignore"):
+            logits.data[rows, tokens] = (
+                _stopped(np.where(values > 0, values / divisors, values * divisors), values) + biases
+            )
+
+    def divide(self, logits: Buffer, rows: Ints, divisors: Floats) -> None:
+        with np.errstate(over="ignore"):
+            logits.data[rows] = _stopped(logits.data[rows] / divisors[:, None], logits.data[rows])
+
+    def deviation(self, logits: Buffer, rows: Ints) -> Floats:
+        finite = [values[np.isfinite(values)] for values in (_row(logits, row) for row in rows)]
+        return np.array([values.std() if len(values) else 0 for values in finite], np.float32)
 
     def pick(self, logits: Buffer, rows: Ints, tokens: Ints) -> Floats:
         return np.asarray(logits.data[rows, tokens])
@@ -106,23 +137,23 @@ class ReferenceBackend:
             tokens[index, : len(best)], values[index, : len(best)] = best, logits.data[row, best]
         return tokens, values
 
-    def cut(self, logits: Buffer, rows: Ints, top_k: Ints, top_p: Floats, min_p: Floats) -> None:
-        for row, k, mass, share in zip(rows, top_k, top_p, min_p, strict=True):
+    def cut(self, logits: Buffer, rows: Ints, top_k: Ints, top_p: Floats, depths: Floats, min_keep: Ints) -> None:
+        for row, k, mass, depth, least in zip(rows, top_k, top_p, depths, min_keep, strict=True):
             values = _row(logits, row)
             kept = _ranked(values)[: k or None]
+            count = np.count_nonzero(values[kept] >= np.float32(values.max() - depth))
             if len(kept) and mass < 1:
-                kept = kept[: np.searchsorted(np.cumsum(_softmax(values[kept])), mass) + 1]
-            if len(kept) and share > 0:
-                kept = kept[values[kept] >= values[kept[0]] + np.log(share)]
+                count = min(count, np.searchsorted(np.cumsum(_softmax(values[kept])), mass) + 1)
+            kept = kept[: max(count, least)]
             logits.data[row] = -np.inf
             logits.data[row, kept] = values[kept]
 
-    def draw(self, logits: Buffer, rows: Ints, temperatures: Floats, uniforms: Floats) -> Ints:
+    def draw(self, logits: Buffer, rows: Ints, uniforms: Floats) -> Ints:
         tokens = np.full(len(rows), -1, np.int32)
         for index, row in enumerate(rows):
             values = _row(logits, row)
             if np.isfinite(values.max()):
-                sums = np.cumsum(_softmax(values / temperatures[index]))
+                sums = np.cumsum(_softmax(values))
                 tokens[index] = np.searchsorted(sums, uniforms[index] * sums[-1], side="right")
         return tokens
 
@@ -131,11 +162,24 @@ def _live(buffer: Buffer) -> Floats:
     return np.asarray(buffer.data[: buffer.rows.count])
 
 
-def _normed(x: Buffer, norm: Norm | None) -> Floats:
-    values = _live(x)
+def _normed(values: Floats, norm: Norm | None) -> Floats:
     if norm is None:
         return values
-    return np.asarray(values / np.sqrt(np.mean(values**2, axis=1, keepdims=True) + norm.epsilon) * norm.data)
+    return np.asarray(values / np.sqrt(np.mean(values**2, axis=-1, keepdims=True) + norm.epsilon) * norm.data)
+
+
+def _as_cached(heads: Floats, cache_type: str) -> Floats:
+    """What [..., head_dim] reads back as. Values beyond the type's range stop at its end."""
+    if cache_type == "f16":
+        return heads.clip(-_HALF_MAX, _HALF_MAX).astype(np.float16).astype(np.float32)
+    padded = np.pad(heads.clip(-_Q8_MAX, _Q8_MAX), [(0, 0), (0, 0), (0, -heads.shape[-1] % 32)])
+    with np.errstate(invalid="ignore"):
+        blocks = gguf.quants.quantize(padded, gguf.GGMLQuantizationType.Q8_0)
+    return np.asarray(gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType.Q8_0)[..., : heads.shape[-1]])
+
+
+def _stopped(results: Floats, logits: Floats) -> Floats:
+    return np.where(np.isfinite(logits), results.clip(-MAX_LOGIT, MAX_LOGIT), logits)
 
 
 def _softmax(values: NDArray[np.floating]) -> NDArray[np.floating]:

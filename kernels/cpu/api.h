@@ -15,8 +15,9 @@ struct buffer {
 };
 
 struct cache {
-    uint16_t *data;  // laid out as cache.h says
+    uint8_t *data;  // laid out as cache.h says
     int kv_heads, head_dim;
+    enum format keys, values;  // F16 or Q8_0
 };
 
 // `Batch` in backend.py describes these.
@@ -28,7 +29,7 @@ struct batch {
 // The operations of `Backend`. The arguments of OP_NAME are a struct name_op.
 enum op_kind {
     OP_PACK, OP_EMBED, OP_GATHER, OP_PROJECT, OP_ROPE_STORE, OP_ATTEND,
-    OP_LOG_SUM_EXP, OP_TOP_K, OP_CUT, OP_DRAW, OP_COUNT
+    OP_GUIDE, OP_MASK, OP_EDIT, OP_DIVIDE, OP_CUT, OP_LOG_SUM_EXP, OP_DEVIATION, OP_TOP_K, OP_DRAW, OP_COUNT
 };
 
 struct op {
@@ -69,6 +70,8 @@ struct rope_store_op {
     const float *table;  // `Rope.table`
     int pairs;
     struct batch batch;
+    const float *q_norm, *k_norm;  // [head_dim], or NULL
+    float epsilon;
 };
 
 struct attend_op {
@@ -86,6 +89,33 @@ struct logits {
     int count;
 };
 
+struct guide_op {
+    struct logits logits;
+    const int32_t *negative_rows;
+    const float *scales;
+};
+
+struct mask_op {
+    struct logits logits;
+    const int32_t *allowed;  // [count, width / 32 rounded up]
+};
+
+struct edit_op {
+    struct logits logits;  // a row for each edit
+    const int32_t *tokens;
+    const float *divisors, *biases;
+};
+
+struct divide_op {
+    struct logits logits;
+    const float *divisors;
+};
+
+struct deviation_op {
+    struct logits logits;
+    float *out;
+};
+
 struct log_sum_exp_op {
     struct logits logits;
     float *out;
@@ -101,12 +131,13 @@ struct top_k_op {
 struct cut_op {
     struct logits logits;
     const int32_t *top_k;
-    const float *top_p, *min_p;
+    const float *top_p, *depths;
+    const int32_t *min_keep;
 };
 
 struct draw_op {
     struct logits logits;
-    const float *temperatures, *uniforms;
+    const float *uniforms;
     int32_t *tokens;
 };
 
@@ -118,7 +149,41 @@ struct device *treadle_open(const char *instruction_set, int threads);
 void treadle_close(struct device *device);
 
 size_t treadle_matrix_bytes(enum format format, int rows, int columns);
-size_t treadle_page_bytes(int kv_heads, int head_dim);
+size_t treadle_page_bytes(int kv_heads, int head_dim, enum format keys, enum format values);
 
 // Runs the operations in order. False if there was no memory for scratch space.
 bool treadle_run(struct device *device, const struct op *ops, int count);
+
+// A sequence's tokens, with what the penalties and DRY need to know of them. history.c describes it.
+struct history_settings {
+    int window;  // of the penalties; 0 is off
+    float repeat, older_repeat, frequency, presence;
+    int dry_window, dry_allowed;
+    double dry_multiplier, dry_base;
+};
+
+enum token_flags { ENDS_BREAKER = 1, IS_BREAKER = 2 };
+enum penalty { PENALTIES, DRY };
+
+// Arrays with room for treadle_history_edit_room more, as an edit_op takes them.
+struct edits {
+    int32_t *rows, *tokens;
+    float *divisors, *biases;
+};
+
+// NULL if there is no memory.
+struct history *treadle_history_open(const struct history_settings *settings, int vocab_size, int capacity);
+void treadle_history_close(struct history *history);
+
+// Both return false, and do nothing, beyond the capacity.
+bool treadle_history_extend(struct history *history, const int32_t *tokens, const uint8_t *flags, int count);
+bool treadle_history_push(struct history *history, int token, int flags);
+void treadle_history_rewind(struct history *history, int count);
+
+int treadle_history_edit_room(enum penalty penalty, struct history *const *histories, int count);
+// Lists the edits that each history makes to its row, and returns their number.
+int treadle_history_edits(enum penalty penalty, struct history *const *histories, int count, const int32_t *rows,
+                          const struct edits *out);
+// Makes the same edits to [count, width] candidates.
+void treadle_history_apply(enum penalty penalty, struct history *const *histories, int count, const int32_t *tokens,
+                           float *logits, int width);

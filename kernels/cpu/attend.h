@@ -49,6 +49,44 @@ INLINE void weigh(float *scores, int seen, int length, float scale, float *extra
     extra[PART_SUM] = f_sum(sums);
 }
 
+// The scores of a page's keys. `ahead` is fetched meanwhile, if set.
+INLINE void score_page(int count, vfloat sums[][2], const float *const queries[], const struct cache *cache,
+                       uint8_t *keys, const uint8_t *ahead) {
+    const int dim = cache->head_dim;
+    clear_sums(count, sums);
+    if (cache->keys == F16) {
+        float_tile(count, sums, queries, 0, F16, keys, dim, ahead);
+        return;
+    }
+    for (int d = 0; d < dim; d += SCALE_DIMS) {
+        vfloat some[FLOAT_TILE_ROWS][2];
+        clear_sums(count, some);
+        float_tile(count, some, queries, d, Q8_0, keys + d * PAGE_TOKENS, min_int(SCALE_DIMS, dim - d),
+                   ahead ? ahead + d * PAGE_TOKENS : NULL);
+        UNROLL for (int q = 0; q < count; q++)
+            UNROLL for (int half = 0; half < 2; half++)
+                sums[q][half] = f_fma(some[q][half], f_load_half(scales_of(keys, dim, d) + 8 * half), sums[q][half]);
+    }
+}
+
+// Adds dimensions d to d + 15 of a page's first `tokens` values, each times weights[q][first + token].
+INLINE void add_values(int count, vfloat sums[][2], const float *const weights[], int first, const struct cache *cache,
+                       uint8_t *values, int d, int tokens) {
+    if (cache->values == F16) {
+        float_tile(count, sums, weights, first, F16, values + 2 * d * PAGE_TOKENS, tokens, NULL);
+        return;
+    }
+    const uint16_t *scales = scales_of(values, padded_dim(cache->head_dim), d);
+    float scaled[FLOAT_TILE_ROWS][PAGE_TOKENS];
+    const float *rows[FLOAT_TILE_ROWS];
+    UNROLL for (int q = 0; q < count; q++) {
+        rows[q] = scaled[q];
+        UNROLL for (int i = 0; i < PAGE_TOKENS; i += 8)
+            f_store(scaled[q] + i, f_mul(f_load(weights[q] + first + i), f_load_half(scales + i)));
+    }
+    float_tile(count, sums, rows, 0, Q8_0, values + d * PAGE_TOKENS, tokens, NULL);
+}
+
 // The results of `count` queries for one split. The first tile to read a split fetches its pages ahead.
 INLINE void attend_tile(int count, const struct attention *job, const struct block *block, int first, int split,
                         float *parts) {
@@ -65,14 +103,12 @@ INLINE void attend_tile(int count, const struct attention *job, const struct blo
     UNROLL for (int q = 0; q < count; q++) queries[q] = head_of(job, &job->op->qkv, block, first + q), weights[q] = scores[q];
 
     for (int p = 0; p < page_count; p++) {
-        const uint16_t *keys = keys_of(cache, pages[p], head);
-        clear_sums(count, sums);
+        uint8_t *keys = keys_of(cache, pages[p], head);
         if (first == block->first) {
-            const uint16_t *next = keys_of(cache, pages[min_int(p + 1, last_page)], head);
-            for (int d = 0; d < dim; d += 2) prefetch(values_of(cache, pages[p], head), d * 32, 1);
-            float_tile(count, sums, queries, 0, F16, keys, dim, next);
+            for (int line = side_bytes(cache->keys, dim); line < head_bytes(cache); line += CACHE_LINE) prefetch(keys, line, 1);
+            score_page(count, sums, queries, cache, keys, keys_of(cache, pages[min_int(p + 1, last_page)], head));
         } else {
-            float_tile(count, sums, queries, 0, F16, keys, dim, NULL);
+            score_page(count, sums, queries, cache, keys, NULL);
         }
         UNROLL for (int q = 0; q < count; q++) {
             f_store(scores[q] + p * PAGE_TOKENS, sums[q][0]);
@@ -85,8 +121,8 @@ INLINE void attend_tile(int count, const struct attention *job, const struct blo
     for (int d = 0; d < dim; d += 16) {
         clear_sums(count, sums);
         for (int p = 0; p < page_count; p++)
-            float_tile(count, sums, weights, p * PAGE_TOKENS, F16, values_of(cache, pages[p], head) + d * PAGE_TOKENS,
-                       min_int(PAGE_TOKENS, length - p * PAGE_TOKENS), NULL);
+            add_values(count, sums, weights, p * PAGE_TOKENS, cache, values_of(cache, pages[p], head), d,
+                       min_int(PAGE_TOKENS, length - p * PAGE_TOKENS));
         UNROLL for (int q = 0; q < count; q++) {
             f_store(parts + q * job->part_floats + d, sums[q][0]);
             f_store(parts + q * job->part_floats + d + 8, sums[q][1]);

@@ -13,12 +13,25 @@ from treadle.kernels.cpu.library import load_library
 from treadle.kernels.cpu.memory import Arena, untouched
 from treadle.kernels.rope import Rope
 
+_ARRAY_TYPES: dict[object, str] = {np.dtype("f4"): "float[]", np.dtype("i4"): "int32_t[]", np.dtype("u1"): "uint8_t[]"}
+
 
 def instruction_sets() -> list[str]:
     """Those that this processor runs, best first."""
     ffi, library = load_library()
     names = takewhile(bool, map(library.treadle_instruction_set, count()))
     return [os.fsdecode(ffi.string(name)) for name in names]
+
+
+def matrix_bytes(format: str, rows: int, columns: int) -> int:
+    _, library = load_library()
+    return int(library.treadle_matrix_bytes(getattr(library, format), rows, columns))
+
+
+def page_bytes(kv_heads: int, head_dim: int, key_type: str, value_type: str) -> int:
+    _, library = load_library()
+    formats = (getattr(library, each.upper()) for each in (key_type, value_type))
+    return int(library.treadle_page_bytes(kv_heads, head_dim, *formats))
 
 
 class CpuBackend:
@@ -41,22 +54,21 @@ class CpuBackend:
         self._ffi.release(self._device)
 
     def matrix(self, format: str, shape: tuple[int, int], blocks: NDArray[np.uint8]) -> Matrix:
-        code, (rows, columns) = getattr(self._library, format), shape
-        size = self._library.treadle_matrix_bytes
-        if blocks.size * 16 != size(code, 16, columns) * rows:
+        rows, columns = shape
+        if blocks.size * 16 != matrix_bytes(format, 16, columns) * rows:
             raise ValueError(f"{blocks.size} bytes are not a {format} matrix of {rows} by {columns}")
-        matrix = Matrix(format, rows, columns, self._weights.take(size(code, rows, columns)))
-        self._submit("pack", out=self._matrix(matrix), blocks=self._pointer(blocks, "uint8_t"))
+        matrix = Matrix(format, rows, columns, self._weights.take(matrix_bytes(format, rows, columns)))
+        self._submit("pack", out=self._matrix(matrix), blocks=self._pointer(blocks))
         return matrix
 
     def norm(self, weights: Floats, epsilon: float) -> Norm:
         return Norm(epsilon, np.array(weights, np.float32))
 
-    def cache(self, pages: int, kv_heads: int, head_dim: int) -> Cache:
+    def cache(self, pages: int, kv_heads: int, head_dim: int, key_type: str = "f16", value_type: str = "f16") -> Cache:
         if head_dim > MAX_HEAD_DIM:
             raise ValueError(f"a head of {head_dim} values is more than {MAX_HEAD_DIM}")
-        size = pages * self._library.treadle_page_bytes(kv_heads, head_dim)
-        return Cache(kv_heads, head_dim, untouched(size).view(np.uint16))
+        size = pages * page_bytes(kv_heads, head_dim, key_type, value_type)
+        return Cache(kv_heads, head_dim, key_type, value_type, untouched(size))
 
     def buffer(self, rows: Rows, width: int) -> Buffer:
         return Buffer(rows, width, untouched(4 * rows.capacity * width).view(np.float32).reshape(-1, width))
@@ -87,13 +99,18 @@ class CpuBackend:
     def project_gated(self, out: Buffer, x: Buffer, gate: Matrix, up: Matrix, norm: Norm | None = None) -> None:
         self._project(out, x, [gate, up], norm, self._library.PROJECT_GATED)
 
-    def rope_store(self, qkv: Buffer, cache: Cache, rope: Rope, batch: Batch) -> None:
+    def rope_store(
+        self, qkv: Buffer, cache: Cache, rope: Rope, batch: Batch, norms: tuple[Norm, Norm] | None = None
+    ) -> None:
         self._submit(
             "rope_store",
             qkv=self._buffer(qkv),
             cache=self._cache(cache),
-            table=self._pointer(rope.table, "float"),
+            table=self._pointer(rope.table),
             pairs=len(rope.frequencies),
+            q_norm=self._pointer(norms[0].data) if norms else self._ffi.NULL,
+            k_norm=self._pointer(norms[1].data) if norms else self._ffi.NULL,
+            epsilon=norms[0].epsilon if norms else 0,
             batch=self._batch(batch),
         )
 
@@ -114,50 +131,54 @@ class CpuBackend:
         for row in rows.tolist():
             out.data[row] = logits.data[row]
 
+    def read_row(self, logits: Buffer, row: int) -> Floats:
+        return np.array(logits.data[row])
+
+    def guide(self, logits: Buffer, rows: Ints, negative_rows: Ints, scales: Floats) -> None:
+        self._for_rows("guide", logits, rows, negative_rows=negative_rows, scales=scales)
+
+    def mask(self, logits: Buffer, rows: Ints, allowed: Ints) -> None:
+        if allowed.shape != (len(rows), -(-logits.width // 32)):
+            raise ValueError(f"masks of shape {allowed.shape} do not fit {len(rows)} rows of {logits.width}")
+        self._for_rows("mask", logits, rows, allowed=allowed)
+
     def edit(self, logits: Buffer, rows: Ints, tokens: Ints, divisors: Floats, biases: Floats) -> None:
-        values = logits.data[rows, tokens]
-        logits.data[rows, tokens] = np.where(values > 0, values / divisors, values * divisors) + biases
+        self._for_rows("edit", logits, rows, tokens=tokens, divisors=divisors, biases=biases)
+
+    def divide(self, logits: Buffer, rows: Ints, divisors: Floats) -> None:
+        self._for_rows("divide", logits, rows, divisors=divisors)
+
+    def cut(self, logits: Buffer, rows: Ints, top_k: Ints, top_p: Floats, depths: Floats, min_keep: Ints) -> None:
+        self._for_rows("cut", logits, rows, top_k=top_k, top_p=top_p, depths=depths, min_keep=min_keep)
 
     def pick(self, logits: Buffer, rows: Ints, tokens: Ints) -> Floats:
         return np.asarray(logits.data[rows, tokens])
 
     def log_sum_exp(self, logits: Buffer, rows: Ints) -> Floats:
         out = np.empty(len(rows), np.float32)
-        self._submit("log_sum_exp", logits=self._logits(logits, rows), out=self._pointer(out, "float"))
+        self._for_rows("log_sum_exp", logits, rows, out=out)
+        return out
+
+    def deviation(self, logits: Buffer, rows: Ints) -> Floats:
+        out = np.empty(len(rows), np.float32)
+        self._for_rows("deviation", logits, rows, out=out)
         return out
 
     def top_k(self, logits: Buffer, rows: Ints, k: int) -> tuple[Ints, Floats]:
         if not 1 <= k <= MAX_CANDIDATES:
             raise ValueError(f"k is {k}, but must be from 1 to {MAX_CANDIDATES}")
         tokens, values = np.empty((len(rows), k), np.int32), np.empty((len(rows), k), np.float32)
-        self._submit(
-            "top_k",
-            logits=self._logits(logits, rows),
-            k=k,
-            tokens=self._pointer(tokens, "int32_t"),
-            values=self._pointer(values, "float"),
-        )
+        self._for_rows("top_k", logits, rows, k=k, tokens=tokens, values=values)
         return tokens, values
 
-    def cut(self, logits: Buffer, rows: Ints, top_k: Ints, top_p: Floats, min_p: Floats) -> None:
-        self._submit(
-            "cut",
-            logits=self._logits(logits, rows),
-            top_k=self._pointer(top_k, "int32_t"),
-            top_p=self._pointer(top_p, "float"),
-            min_p=self._pointer(min_p, "float"),
-        )
-
-    def draw(self, logits: Buffer, rows: Ints, temperatures: Floats, uniforms: Floats) -> Ints:
+    def draw(self, logits: Buffer, rows: Ints, uniforms: Floats) -> Ints:
         tokens = np.empty(len(rows), np.int32)
-        self._submit(
-            "draw",
-            logits=self._logits(logits, rows),
-            temperatures=self._pointer(temperatures, "float"),
-            uniforms=self._pointer(uniforms, "float"),
-            tokens=self._pointer(tokens, "int32_t"),
-        )
+        self._for_rows("draw", logits, rows, uniforms=uniforms, tokens=tokens)
         return tokens
+
+    def _for_rows(self, name: str, logits: Buffer, rows: Ints, **arguments: int | NDArray[Any]) -> None:
+        fields = {key: each if isinstance(each, int) else self._pointer(each) for key, each in arguments.items()}
+        self._submit(name, logits=(self._pointer(logits.data), logits.width, self._pointer(rows), len(rows)), **fields)
 
     def _project(self, out: Buffer, x: Buffer, matrices: Sequence[Matrix], norm: Norm | None, mode: int) -> None:
         self._submit(
@@ -166,7 +187,7 @@ class CpuBackend:
             x=self._buffer(x),
             matrices=[self._matrix(matrix) for matrix in matrices],
             matrix_count=len(matrices),
-            norm=self._pointer(norm.data, "float") if norm else self._ffi.NULL,
+            norm=self._pointer(norm.data) if norm else self._ffi.NULL,
             epsilon=norm.epsilon if norm else 0,
             mode=mode,
         )
@@ -190,27 +211,21 @@ class CpuBackend:
 
     # The structs of api.h, as cffi takes them.
 
-    def _pointer(self, array: NDArray[Any], element: str) -> Any:
-        if array.dtype != _DTYPES[element]:
-            raise TypeError(f"the kernels need {element}, not {array.dtype}")
+    def _pointer(self, array: NDArray[Any]) -> Any:
+        """cffi refuses an array with gaps, and a pointer of another type than the struct's."""
         self._in_use.append(array)
-        return self._ffi.from_buffer(f"{element}[]", array)  # refuses an array with gaps
+        return self._ffi.from_buffer(_ARRAY_TYPES[array.dtype], array)
 
     def _buffer(self, buffer: Buffer) -> tuple[object, ...]:
-        return self._pointer(buffer.data, "float"), self._pointer(buffer.rows.cell, "int32_t"), buffer.width
+        return self._pointer(buffer.data), self._pointer(buffer.rows.cell), buffer.width
 
     def _matrix(self, matrix: Matrix) -> tuple[object, ...]:
-        return self._pointer(matrix.data, "uint8_t"), getattr(self._library, matrix.format), matrix.rows, matrix.columns
+        return self._pointer(matrix.data), getattr(self._library, matrix.format), matrix.rows, matrix.columns
 
     def _cache(self, cache: Cache) -> tuple[object, ...]:
-        return self._pointer(cache.data, "uint16_t"), cache.kv_heads, cache.head_dim
+        formats = (getattr(self._library, each.upper()) for each in (cache.key_type, cache.value_type))
+        return self._pointer(cache.data), cache.kv_heads, cache.head_dim, *formats
 
     def _batch(self, batch: Batch) -> tuple[object, ...]:
         arrays = batch.tokens, batch.positions, batch.owners, batch.output_rows, batch.starts, batch.pages
-        return *(self._pointer(array, "int32_t") for array in (batch.sequences.cell, *arrays)), batch.pages.shape[1]
-
-    def _logits(self, logits: Buffer, rows: Ints) -> tuple[object, ...]:
-        return self._pointer(logits.data, "float"), logits.width, self._pointer(rows, "int32_t"), len(rows)
-
-
-_DTYPES = {"float": np.float32, "int32_t": np.int32, "uint16_t": np.uint16, "uint8_t": np.uint8}
+        return *(self._pointer(array) for array in (batch.sequences.cell, *arrays)), batch.pages.shape[1]

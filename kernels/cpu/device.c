@@ -55,7 +55,9 @@ size_t treadle_matrix_bytes(enum format format, int rows, int columns) {
     return divide_up(rows, STRIP_ROWS) * strip_bytes(layout_of(format), columns);
 }
 
-size_t treadle_page_bytes(int kv_heads, int head_dim) { return kv_heads * head_halves(head_dim) * sizeof(uint16_t); }
+size_t treadle_page_bytes(int kv_heads, int head_dim, enum format keys, enum format values) {
+    return (size_t)kv_heads * head_bytes(&(struct cache){NULL, kv_heads, head_dim, keys, values});
+}
 
 void *device_scratch(struct device *device, size_t bytes) {
     if (!device->scratch || bytes > device->scratch_bytes) {

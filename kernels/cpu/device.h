@@ -43,6 +43,13 @@ INLINE int max_int(int a, int b) { return a > b ? a : b; }
 INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
 INLINE size_t whole_lines(size_t bytes) { return (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE; }
 
+#define MAX_LOGIT 1e37f  // as in backend.py
+
+INLINE float edited_logit(float logit, float divisor, float bias) {
+    const float result = logit > 0 ? logit / divisor : logit * divisor;
+    return (!isfinite(logit) ? logit : result > MAX_LOGIT ? MAX_LOGIT : result < -MAX_LOGIT ? -MAX_LOGIT : result) + bias;
+}
+
 // The address may lie past the end of its array, which a prefetch allows and a pointer does not.
 INLINE void prefetch(const void *base, size_t offset, int bytes) {
     UNROLL for (int line = 0; line < bytes; line += CACHE_LINE)

@@ -8,8 +8,10 @@ enum { FLOAT_TILE_ROWS = 6 };
 
 #define EACH_FLOAT_TILE(X) X(1) X(2) X(3) X(4) X(5) X(6)
 
+// Q8_0 here means bare bytes, whose scales the caller applies.
 INLINE vfloat load_weights(enum format format, const void *matrix, size_t index) {
     if (format == F32) return f_load((const float *)matrix + index);
+    if (format == Q8_0) return f_load_bytes((const int8_t *)matrix + index);
     const uint16_t *halves = (const uint16_t *)matrix + index;
     return format == F16 ? f_load_half(halves) : f_load_bfloat(halves);
 }
@@ -18,7 +20,7 @@ INLINE vfloat load_weights(enum format format, const void *matrix, size_t index)
 INLINE void float_tile(int rows, vfloat sums[][2], const float *const x[], int first, enum format format,
                        const void *matrix, int count, const void *ahead) {
     _Pragma("GCC unroll 2") for (size_t k = 0; k < (size_t)count; k++) {
-        if (ahead) prefetch(ahead, k * block_bytes(layout_of(format)), 1);
+        if (ahead) prefetch(ahead, k * 2 * layout_of(format).low_bits, 1);
         vfloat low = load_weights(format, matrix, 16 * k), high = load_weights(format, matrix, 16 * k + 8);
         UNROLL for (int r = 0; r < rows; r++) {
             vfloat factor = f_all(x[r][first + k]);

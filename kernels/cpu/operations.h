@@ -2,6 +2,7 @@
 #include "attend.h"
 #include "project.h"
 #include "rope_store.h"
+#include "row_edits.h"
 #include "top_k.h"
 #include "wide_rows.h"
 
@@ -12,6 +13,11 @@ operation *const OPERATIONS[OP_COUNT] = {
     [OP_PROJECT] = run_project,
     [OP_ROPE_STORE] = run_rope_store,
     [OP_ATTEND] = run_attend,
+    [OP_GUIDE] = run_guide,
+    [OP_MASK] = run_mask,
+    [OP_EDIT] = run_edit,
+    [OP_DIVIDE] = run_divide,
+    [OP_DEVIATION] = run_deviation,
     [OP_LOG_SUM_EXP] = run_log_sum_exp,
     [OP_TOP_K] = run_top_k,
     [OP_CUT] = run_cut,

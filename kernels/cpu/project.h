@@ -3,6 +3,7 @@
 #pragma once
 
 #include "float_tile.h"
+#include "norm.h"
 #include "quant_tile.h"
 
 enum { CHUNK_ROWS = 128, MAX_MATRICES = 3 };
@@ -31,19 +32,6 @@ INLINE void quantise_row(enum format format, const float *x, int columns, uint8_
 #endif
             quantise_panel(layout_of(format), x + first, panel_units(columns, first), (struct panel *)out);
     }
-}
-
-static void rms_norm(float *out, const float *x, const float *weights, int width, float epsilon) {
-    vfloat squares[4] = {f_all(0.0f), f_all(0.0f), f_all(0.0f), f_all(0.0f)};
-    for (int i = 0; i < width; i += 32)
-        UNROLL for (int j = 0; j < 4; j++) {
-            if (i + 8 * j >= width) break;
-            vfloat values = f_load_some(x + i + 8 * j, width - i - 8 * j, 0);
-            squares[j] = f_fma(values, values, squares[j]);
-        }
-    float mean = f_sum(f_add(f_add(squares[0], squares[1]), f_add(squares[2], squares[3]))) / width;
-    float scale = 1 / sqrtf(mean + epsilon);
-    for (int i = 0; i < width; i++) out[i] = x[i] * scale * weights[i];
 }
 
 static void prepare_row(const void *context, int row) {

@@ -1,15 +1,38 @@
-// Rotates Q and K, and writes K and V to their pages, in one pass over each row of QKV.
+// Norms each head of Q and K if asked, rotates them, and writes K and V to their pages, in one pass over a row of QKV.
 #pragma once
 
 #include "cache.h"
-#include "vector_math.h"
+#include "norm.h"
+#include "quantise.h"
 
 enum { FINE_POSITIONS = 256 };  // as in rope.py
 
-// A value beyond float16's range becomes its largest, since infinity times a masked weight of 0 would be NaN.
-INLINE void store_halves(uint16_t *out, const float *x, int count) {
-    for (int i = 0; i < count; i += 8)
-        f_store_half(out + i, f_min(f_all(65504.0f), f_max(f_all(-65504.0f), f_load_some(x + i, count - i, 0))));
+// Writes one token's K or V, in which dimension d has the place d / run * run * 16 + token * run + d % run.
+// A value beyond the format's range stops at its end, since infinity times a masked weight of 0 would be NaN.
+INLINE void store_side(enum format format, uint8_t *side, int stored_dim, int run, int token, const float *x, int dim) {
+    const float limit = format == F16 ? 65504.0f : 127 * 512.0f;
+    for (int first = 0; first < dim; first += SCALE_DIMS) {
+        float values[SCALE_DIMS];
+        union { uint16_t halves[SCALE_DIMS]; int8_t bytes[SCALE_DIMS]; } rounded;
+        UNROLL for (int i = 0; i < SCALE_DIMS; i += 8) {
+            vfloat some = first + i < dim ? f_load_some(x + first + i, dim - first - i, 0) : f_all(0.0f);
+            some = f_min(f_all(limit), f_max(f_all(-limit), some));
+            if (format == F16) f_store_half(rounded.halves + i, some);
+            f_store(values + i, some);
+        }
+        if (format != F16) {
+            vfloat inverse;
+            vint quants[4];
+            scales_of(side, stored_dim, first)[token] = half_from_float(block_scale(values, SCALE_DIMS, &inverse));
+            round_unit(values, inverse, quants);
+            i_store_bytes(rounded.bytes, quants);
+        }
+        for (int i = 0; i < min_int(SCALE_DIMS, stored_dim - first); i += run) {
+            const int place = (first + i) * PAGE_TOKENS + token * run;
+            if (format == F16) memcpy(side + 2 * place, rounded.halves + i, 2 * run);
+            else memcpy(side + place, rounded.bytes + i, run);
+        }
+    }
 }
 
 static void rope_store_row(const void *context, int row) {
@@ -26,18 +49,18 @@ static void rope_store_row(const void *context, int row) {
         cosines[i] = fine[i] * coarse[i] - fine[pairs + i] * coarse[pairs + i];
         sines[i] = fine[pairs + i] * coarse[i] + fine[i] * coarse[pairs + i];
     }
-    for (float *head = q; head < v; head += dim)
+    for (float *head = q; head < v; head += dim) {
+        if (op->q_norm) rms_norm(head, head, head < k ? op->q_norm : op->k_norm, dim, op->epsilon);
         for (int i = 0; i < pairs; i++) {
             float x = head[2 * i], y = head[2 * i + 1];
             head[2 * i] = x * cosines[i] - y * sines[i];
             head[2 * i + 1] = x * sines[i] + y * cosines[i];
         }
+    }
 
     for (int h = 0; h < kv_heads; h++, k += dim, v += dim) {
-        uint16_t halves[MAX_HEAD_DIM], *keys = keys_of(&op->cache, page, h), *values = values_of(&op->cache, page, h);
-        store_halves(halves, k, dim);
-        for (int d = 0; d < dim; d++) keys[d * PAGE_TOKENS + slot] = halves[d];
-        for (int d = 0; d < dim; d += 16) store_halves(values + d * PAGE_TOKENS + slot * 16, v + d, min_int(16, dim - d));
+        store_side(op->cache.keys, keys_of(&op->cache, page, h), dim, 1, slot, k, dim);
+        store_side(op->cache.values, values_of(&op->cache, page, h), padded_dim(dim), 16, slot, v, dim);
     }
 }
 

@@ -20,6 +20,9 @@ INLINE vfloat f_load_half(const uint16_t *p) { return _mm256_cvtph_ps(_mm_loadu_
 INLINE vfloat f_load_bfloat(const uint16_t *p) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)p)), 16));
 }
+INLINE vfloat f_load_bytes(const int8_t *p) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)p)));
+}
 INLINE void f_store(float *p, vfloat a) { _mm256_storeu_ps(p, a); }
 INLINE void f_store_half(uint16_t *p, vfloat a) {
     _mm_storeu_si128((__m128i *)p, _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));

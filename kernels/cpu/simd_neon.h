@@ -24,6 +24,10 @@ INLINE vfloat f_load_bfloat(const uint16_t *p) {
     return (vfloat){vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(tops), 16)),
                     vreinterpretq_f32_u32(vshll_high_n_u16(tops, 16))};
 }
+INLINE vfloat f_load_bytes(const int8_t *p) {
+    int16x8_t wide = vmovl_s8(vld1_s8(p));
+    return (vfloat){vcvtq_f32_s32(vmovl_s16(vget_low_s16(wide))), vcvtq_f32_s32(vmovl_high_s16(wide))};
+}
 INLINE void f_store(float *p, vfloat a) {
     vst1q_f32(p, a.low);
     vst1q_f32(p + 4, a.high);

@@ -19,6 +19,7 @@ static inline vfloat f_all(float x) { EACH_LANE(vfloat, 8, x); }
 static inline vfloat f_load(const float *p) { EACH_LANE(vfloat, 8, p[i]); }
 static inline vfloat f_load_half(const uint16_t *p) { EACH_LANE(vfloat, 8, float_from_half(p[i])); }
 static inline vfloat f_load_bfloat(const uint16_t *p) { EACH_LANE(vfloat, 8, float_from_bfloat(p[i])); }
+static inline vfloat f_load_bytes(const int8_t *p) { EACH_LANE(vfloat, 8, p[i]); }
 static inline void f_store(float *p, vfloat a) { memcpy(p, &a, sizeof a); }
 static inline void f_store_half(uint16_t *p, vfloat a) {
     for (int i = 0; i < 8; i++) p[i] = half_from_float(a.lane[i]);

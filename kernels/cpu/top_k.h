@@ -11,6 +11,13 @@ INLINE float *row_of(const struct logits *logits, int index) {
     return logits->data + (size_t)logits->rows[index] * logits->width;
 }
 
+// Defines run_NAME, which shares the rows of a NAME_op among the threads and calls NAME_row for each.
+#define FOR_EACH_ROW(name)                                                                      \
+    static bool run_##name(struct device *device, const void *args) {                           \
+        pool_for(device->pool, ((const struct name##_op *)args)->logits.count, name##_row, args); \
+        return true;                                                                            \
+    }
+
 // An integer that orders as the logit does. Adding 0 makes -0 the same as 0.
 INLINE uint32_t rank_of(float logit) {
     uint32_t bits = bits_of_float(logit + 0.0f);
@@ -87,8 +94,4 @@ static void top_k_row(const void *context, int index) {
     }
 }
 
-static bool run_top_k(struct device *device, const void *args) {
-    const struct top_k_op *op = args;
-    pool_for(device->pool, op->logits.count, top_k_row, op);
-    return true;
-}
+FOR_EACH_ROW(top_k)

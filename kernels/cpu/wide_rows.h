@@ -36,17 +36,48 @@ static struct masses row_masses(const float *row, int width, float max, float fl
     return masses;
 }
 
-static void log_sum_exp_row(const void *context, int index) {
-    const struct log_sum_exp_op *op = context;
-    const float *row = row_of(&op->logits, index), max = row_max(row, op->logits.width);
-    op->out[index] = isinf(max) ? max : (float)(max + log(row_masses(row, op->logits.width, max, max).all));
+static float log_sum_exp(const float *row, int width) {
+    const float max = row_max(row, width);
+    return isinf(max) ? max : (float)(max + log(row_masses(row, width, max, max).all));
 }
 
-static bool run_log_sum_exp(struct device *device, const void *args) {
-    const struct log_sum_exp_op *op = args;
-    pool_for(device->pool, op->logits.count, log_sum_exp_row, op);
-    return true;
+static void log_sum_exp_row(const void *context, int index) {
+    const struct log_sum_exp_op *op = context;
+    op->out[index] = log_sum_exp(row_of(&op->logits, index), op->logits.width);
 }
+
+FOR_EACH_ROW(log_sum_exp)
+
+// The number of finite logits, and the sums of their distances from `centre` and of the squares of those.
+static void row_moments(const float *row, int width, float centre, float unit, double moments[3]) {
+    moments[0] = moments[1] = moments[2] = 0;
+    for (int run = 0; run < width; run += RUN_LOGITS) {
+        vfloat sums[3] = {f_all(0.0f), f_all(0.0f), f_all(0.0f)};
+        for (int first = run; first < min_int(run + RUN_LOGITS, width); first += 8) {
+            vfloat logits = logits_at(row, width, first), distances = f_mul(f_sub(logits, f_all(centre)), f_all(unit));
+            distances = f_if_at_least(logits, f_all(-FLT_MAX), distances, f_all(0.0f));
+            sums[0] = f_add(sums[0], f_if_at_least(logits, f_all(-FLT_MAX), f_all(1.0f), f_all(0.0f)));
+            sums[1] = f_add(sums[1], distances);
+            sums[2] = f_fma(distances, distances, sums[2]);
+        }
+        for (int i = 0; i < 3; i++) moments[i] += f_sum(sums[i]);
+    }
+}
+
+// The first pass finds the mean, in a unit so small that nothing overflows. The second measures from there.
+static void deviation_row(const void *context, int index) {
+    const struct deviation_op *op = context;
+    const float *row = row_of(&op->logits, index);
+    double m[3];
+    row_moments(row, op->logits.width, 0, 0x1p-64f, m);
+    op->out[index] = 0;
+    if (!m[0]) return;
+    const double unit = m[2] > 0x1p-40 ? 0x1p-64 : 1;
+    row_moments(row, op->logits.width, m[1] / m[0] * 0x1p64, unit, m);
+    op->out[index] = sqrt(fmax(0, m[2] / m[0] - m[1] / m[0] * (m[1] / m[0]))) / unit;
+}
+
+FOR_EACH_ROW(deviation)
 
 // What a cut keeps: the logits above `floor`, and the first `ties` of those equal to it.
 struct threshold {
@@ -97,34 +128,35 @@ static struct threshold find_threshold(const float *row, int width, float floor,
 static void cut_row(const void *context, int index) {
     const struct cut_op *op = context;
     const int width = op->logits.width, top_k = op->top_k[index];
-    const float top_p = op->top_p[index], min_p = op->min_p[index];
+    const float top_p = op->top_p[index], depth = op->depths[index];
     float *row = row_of(&op->logits, index);
     const float max = row_max(row, width);
     if (isinf(max)) return;
     if (top_k > 0 && top_k < width) keep(row, width, find_threshold(row, width, -FLT_MAX, max, false, top_k));
 
-    struct threshold threshold = {min_p > 0 ? (float)(max + log(min_p)) : -FLT_MAX, width};
+    struct threshold threshold = {larger_float(max - depth, -FLT_MAX), width};
     if (top_p < 1) {
         // Below this floor all the logits together weigh less than what top-p drops.
         const float floor = larger_float(threshold.floor, (float)(max + log((1.0 - top_p) / width)) - 1);
         const struct masses masses = row_masses(row, width, max, floor);
         if (masses.above >= top_p * masses.all) threshold = find_threshold(row, width, floor, max, true, top_p * masses.all);
     }
-    if (top_p < 1 || min_p > 0) keep(row, width, threshold);
+    if (top_p >= 1 && isinf(depth)) return;
+    if (op->min_keep[index] > 1) {
+        const struct threshold least = find_threshold(row, width, -FLT_MAX, max, false, op->min_keep[index]);
+        if (least.floor < threshold.floor || (least.floor == threshold.floor && least.ties > threshold.ties)) threshold = least;
+    }
+    keep(row, width, threshold);
 }
 
-static bool run_cut(struct device *device, const void *args) {
-    const struct cut_op *op = args;
-    pool_for(device->pool, op->logits.count, cut_row, op);
-    return true;
-}
+FOR_EACH_ROW(cut)
 
 // Writes the weights of a run's logits, and returns their sum. After a cut most vectors hold nothing.
-static double weigh_run(const float *row, int width, int run, float max, float coldness, float *weights) {
+static double weigh_run(const float *row, int width, int run, float max, float *weights) {
     vfloat sums = f_all(0.0f);
     for (int i = 0; i < RUN_LOGITS && run + i < width; i += 8) {
         vfloat logits = logits_at(row, width, run + i), some = f_all(0.0f);
-        if (f_lanes_at_least(logits, f_all(-FLT_MAX))) some = f_exp(f_mul(f_sub(logits, f_all(max)), f_all(coldness)));
+        if (f_lanes_at_least(logits, f_all(-FLT_MAX))) some = f_exp(f_sub(logits, f_all(max)));
         f_store(weights + i, some);
         sums = f_add(sums, some);
     }
@@ -134,17 +166,17 @@ static double weigh_run(const float *row, int width, int run, float max, float c
 static void draw_row(const void *context, int index) {
     const struct draw_op *op = context;
     const int width = op->logits.width, runs = divide_up(width, RUN_LOGITS);
-    const float *row = row_of(&op->logits, index), max = row_max(row, width), coldness = 1 / op->temperatures[index];
+    const float *row = row_of(&op->logits, index), max = row_max(row, width);
     op->tokens[index] = -1;
     if (isinf(max)) return;
 
     float weights[RUN_LOGITS];
     double sums[runs], total = 0;
-    for (int run = 0; run < runs; run++) sums[run] = total += weigh_run(row, width, run * RUN_LOGITS, max, coldness, weights);
+    for (int run = 0; run < runs; run++) sums[run] = total += weigh_run(row, width, run * RUN_LOGITS, max, weights);
     const double target = op->uniforms[index] * total;
     int run = 0;
     while (run < runs - 1 && sums[run] <= target) run++;
-    weigh_run(row, width, run * RUN_LOGITS, max, coldness, weights);
+    weigh_run(row, width, run * RUN_LOGITS, max, weights);
     // If rounding leaves the target just beyond the run, its last live token is drawn.
     double sum = run ? sums[run - 1] : 0;
     for (int i = 0; i < min_int(RUN_LOGITS, width - run * RUN_LOGITS) && sum <= target; i++) {
@@ -153,8 +185,4 @@ static void draw_row(const void *context, int index) {
     }
 }
 
-static bool run_draw(struct device *device, const void *args) {
-    const struct draw_op *op = args;
-    pool_for(device->pool, op->logits.count, draw_row, op);
-    return true;
-}
+FOR_EACH_ROW(draw)

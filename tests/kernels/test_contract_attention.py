@@ -17,12 +17,12 @@ def rope_for(rotated, positions=1024):
     return Rope(10000.0 ** -(np.arange(0, rotated, 2) / rotated), positions)
 
 
-def attention(backend, shape, sequences, steps, seed=0):
+def attention(backend, shape, sequences, steps, seed=0, types=("f16", "f16")):
     """Feed `sequences` of QKV rows in `steps`, each a count for every sequence, through shuffled and dirty pages."""
     heads, kv_heads, head_dim = shape
     needs = [pages_for(len(sequence)) for sequence in sequences]
     tables = np.split(np.random.default_rng(seed).permutation(sum(needs)), np.cumsum(needs))
-    cache, rope = backend.cache(sum(needs), kv_heads, head_dim), rope_for(head_dim)
+    cache, rope = backend.cache(sum(needs), kv_heads, head_dim, *types), rope_for(head_dim)
     batch = Batch(16 * sum(needs), len(sequences), sum(needs), 1)
     batch.add([0] * 16 * sum(needs), 0, range(sum(needs)), outputs=0)
     dirt = np.full((16 * sum(needs), sequences[0].shape[1]), np.nan)
@@ -63,14 +63,26 @@ def test_attention_over_a_mixed_ragged_batch_matches(backend, reference, shape):
     assert np.abs(got - expected).mean() < 1e-5
 
 
-@pytest.mark.parametrize("shape", SHAPES[:4])
-def test_attention_is_the_same_bits_however_it_is_chunked_batched_and_threaded(backend, shape):
+@pytest.mark.parametrize("types", [("q8_0", "q8_0"), ("q8_0", "f16"), ("f16", "q8_0")])
+@pytest.mark.parametrize("shape", [SHAPES[0], SHAPES[2]])
+def test_attention_over_a_quantised_cache_matches(backend, reference, shape, types):
+    sequences, steps = random_qkv(shape, 140, 19), [(139, 2), (1, 17)]
+    got, expected = (
+        np.concatenate(attention(each, shape, sequences, steps, types=types)) for each in (backend, reference)
+    )
+    np.testing.assert_allclose(got, expected, atol=3e-2)
+    assert np.abs(got - expected).mean() < 1e-5
+
+
+@pytest.mark.parametrize(("shape", "cache_type"), [*((shape, "f16") for shape in SHAPES[:4]), (SHAPES[2], "q8_0")])
+def test_attention_is_the_same_bits_however_it_is_chunked_batched_and_threaded(backend, shape, cache_type):
+    types = cache_type, cache_type
     long, other = random_qkv(shape, 400, 140)
-    [whole] = attention(backend, shape, [long], [(400,)])
+    [whole] = attention(backend, shape, [long], [(400,)], types=types)
     steps = [(1, 100), (126, 1), (1, 1), (1, 30), (2, 1), (124, 1), (3, 1), (137, 1), *[(1, 1)] * 4, (1, 0)]
     for threads in (1, 2, 5):
         with closing(open_backend(backend.kernels, threads)) as threaded:
-            np.testing.assert_array_equal(attention(threaded, shape, [long, other], steps, seed=threads)[0], whole)
+            np.testing.assert_array_equal(attention(threaded, shape, [long, other], steps, threads, types)[0], whole)
 
 
 def test_values_beyond_float16_and_huge_scores_stay_finite(backend, reference):
@@ -91,3 +103,16 @@ def test_rope_holds_float32s_precision_at_any_position(backend, reference, posit
         each.rope_store(qkv, each.cache(2, 1, 64), rope_for(rotated, 131_072), batch)
         results.append(each.read(qkv)[:, : 3 * 64])
     np.testing.assert_allclose(*results, atol=2e-6)
+
+
+def test_each_head_of_q_and_k_is_normed_before_it_turns(backend, reference):
+    batch, [rows] = Batch(20, 1, 2, 1), random_qkv((4, 2, 40), 20)
+    batch.add([0] * 20, 0, [1, 0], outputs=0)
+    weights, results = np.random.default_rng(0).uniform(0.5, 1.5, (2, 40)).astype(np.float32), []
+    for each in (backend, reference):
+        qkv, out, cache = filled(each, rows * 3, batch.rows), each.buffer(batch.rows, 160), each.cache(2, 2, 40)
+        each.rope_store(qkv, cache, rope_for(40), batch, (each.norm(weights[0], 1e-2), each.norm(weights[1], 1e-2)))
+        each.attend(out, qkv, cache, 0.15, batch)
+        results.append((each.read(qkv)[:, :160], each.read(out)))
+    np.testing.assert_allclose(results[0][0], results[1][0], atol=3e-6)
+    np.testing.assert_allclose(results[0][1], results[1][1], atol=2e-2)

@@ -53,16 +53,17 @@ static void matmul(struct device *device, FILE *results) {
     }
 }
 
-static void attention(struct device *device, FILE *results) {
+static void attend(struct device *device, FILE *results, enum format format) {
     const int width = (HEADS + 2 * KV_HEADS) * DIM;
     int32_t rows = ROWS, one = 1, positions[ROWS], owners[ROWS] = {0}, starts[] = {0, ROWS}, pages[PAGES];
     for (int i = 0; i < ROWS; i++) positions[i] = i;
     for (int i = 0; i < PAGES; i++) pages[i] = i * 7 % PAGES;
     const struct batch batch = {&one, NULL, positions, owners, NULL, starts, pages, PAGES};
-    const struct cache cache = {calloc(PAGES, treadle_page_bytes(KV_HEADS, DIM)), KV_HEADS, DIM};
+    const struct cache cache = {calloc(PAGES, treadle_page_bytes(KV_HEADS, DIM, format, format)), KV_HEADS, DIM, format, format};
     const struct buffer qkv = {random_floats(ROWS * width, 2), &rows, width};
     const struct buffer out = {random_floats(ROWS * HEADS * DIM, 1), &rows, HEADS * DIM};
-    run(device, OP_ROPE_STORE, &(struct rope_store_op){qkv, cache, random_floats(257 * DIM, 1), DIM / 2, batch});
+    const float *norm = random_floats(DIM, 2);
+    run(device, OP_ROPE_STORE, &(struct rope_store_op){qkv, cache, random_floats(257 * DIM, 1), DIM / 2, batch, norm, norm, 1e-5f});
     run(device, OP_ATTEND, &(struct attend_op){out, qkv, cache, 0.3f, batch});
     fwrite(out.data, sizeof(float), ROWS * HEADS * DIM, results);
     rows = starts[1] = 1, positions[0] = ROWS - 1;
@@ -70,14 +71,21 @@ static void attention(struct device *device, FILE *results) {
     fwrite(out.data, sizeof(float), HEADS * DIM, results);
 }
 
+static void attention(struct device *device, FILE *results) {
+    attend(device, results, F16);
+    attend(device, results, Q8_0);
+}
+
 static void sampling(struct device *device, FILE *results) {
     const struct logits logits = {random_floats(2 * VOCAB, 9), VOCAB, (int32_t[]){1, 0}, 2};
     logits.data[3] = NAN, logits.data[4] = -INFINITY;
-    struct { int32_t tokens[2 * K], drawn[2]; float values[2 * K], totals[2]; } out;
+    struct { int32_t tokens[2 * K], drawn[2]; float values[2 * K], totals[2], deviations[2]; } out;
     run(device, OP_TOP_K, &(struct top_k_op){logits, K, out.tokens, out.values});
     run(device, OP_LOG_SUM_EXP, &(struct log_sum_exp_op){logits, out.totals});
-    run(device, OP_CUT, &(struct cut_op){logits, (int32_t[]){2000, 0}, (float[]){0.9f, 1}, (float[]){0, 0.01f}});
-    run(device, OP_DRAW, &(struct draw_op){logits, (float[]){0.7f, 2}, (float[]){0.3f, 0.9f}, out.drawn});
+    run(device, OP_DEVIATION, &(struct deviation_op){logits, out.deviations});
+    run(device, OP_CUT, &(struct cut_op){logits, (int32_t[]){2000, 0}, (float[]){0.9f, 1}, (float[]){INFINITY, 4}, (int32_t[]){0, 3}});
+    run(device, OP_DIVIDE, &(struct divide_op){logits, (float[]){0.7f, 2}});
+    run(device, OP_DRAW, &(struct draw_op){logits, (float[]){0.3f, 0.9f}, out.drawn});
     fwrite(&out, sizeof out, 1, results);
     fwrite(logits.data, sizeof(float), 2 * VOCAB, results);
 }

@@ -1,0 +1,79 @@
+"""Token counts and repeated runs, in C on the host, whichever backend holds the logits. See history.c."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.kernels.backend import Floats, Ints
+from treadle.kernels.cpu.library import load_library
+
+ENDS_BREAKER, IS_BREAKER = 1, 2  # a token's flags
+
+Penalty = Literal["PENALTIES", "DRY"]
+
+
+class HistorySettings(NamedTuple):
+    window: int  # of the penalties; 0 is off
+    repeat: float
+    older_repeat: float  # for a token seen only in the older half of the window
+    frequency: float
+    presence: float
+    dry_window: int
+    dry_allowed: int
+    dry_multiplier: float
+    dry_base: float
+
+
+class History:
+    """Up to `capacity` tokens, each of which the caller has checked to be in the vocabulary."""
+
+    def __init__(self, settings: HistorySettings, vocab_size: int, capacity: int) -> None:
+        self._ffi, self._library = ffi, library = load_library()
+        opened = library.treadle_history_open(ffi.new("struct history_settings *", settings), vocab_size, capacity)
+        if not opened:
+            raise MemoryError("no memory for a request's token counts")
+        self.handle = ffi.gc(opened, library.treadle_history_close)
+
+    def extend(self, tokens: Ints, flags: NDArray[np.uint8]) -> None:
+        pointers = self._ffi.from_buffer("int32_t[]", tokens), self._ffi.from_buffer("uint8_t[]", flags)
+        if not self._library.treadle_history_extend(self.handle, *pointers, len(tokens)):
+            raise IndexError("the history is full")
+
+    def push(self, token: int, flags: int) -> None:
+        if not self._library.treadle_history_push(self.handle, token, flags):
+            raise IndexError("the history is full")
+
+    def rewind(self, count: int) -> None:
+        self._library.treadle_history_rewind(self.handle, count)
+
+
+class EditList:
+    """Room for a batch's sparse edits. It is kept between steps, since fresh memory would cost more than they do."""
+
+    def __init__(self) -> None:
+        self._room = np.empty((4, 0), np.int32)
+
+    def of(self, penalty: Penalty, histories: Sequence[History], rows: Ints) -> tuple[Ints, Ints, Floats, Floats]:
+        """The arguments of `Backend.edit`, valid until the next call."""
+        ffi, library, arguments = _arguments(penalty, histories)
+        if (needed := library.treadle_history_edit_room(*arguments)) > self._room.shape[1]:
+            self._room = np.empty((4, 2 * needed), np.int32)
+        start, stride = ffi.cast("char *", self._room.ctypes.data), self._room.strides[0]
+        out = ffi.new("struct edits *", [ffi.cast("void *", start + index * stride) for index in range(4)])
+        listed = self._room[:, : library.treadle_history_edits(*arguments, ffi.from_buffer("int32_t[]", rows), out)]
+        return listed[0], listed[1], listed[2].view(np.float32), listed[3].view(np.float32)
+
+
+def penalise(penalty: Penalty, histories: Sequence[History], tokens: Ints, logits: Floats) -> None:
+    """Make the same edits to candidates [histories, k]."""
+    ffi, library, arguments = _arguments(penalty, histories)
+    pointers = ffi.from_buffer("int32_t[]", tokens), ffi.from_buffer("float[]", logits)
+    library.treadle_history_apply(*arguments, *pointers, tokens.shape[1])
+
+
+def _arguments(penalty: Penalty, histories: Sequence[History]) -> tuple[Any, Any, tuple[object, ...]]:
+    ffi, library = load_library()
+    handles = ffi.new("struct history *[]", [history.handle for history in histories])
+    return ffi, library, (getattr(library, penalty), handles, len(histories))

@@ -1,0 +1,164 @@
+// Paged flash attention, and the writing of its pages. It is compiled for each size of head and type of cache.
+//
+// A query is one head of one row. A warp takes a tile of up to 16 queries of one sequence that share a KV head, and
+// runs over the pages on the tensor cores. Positions are split every 128: a query gets a softmax and an output for each
+// split alone, and these are merged in order. So its bits are the same whether one warp does all of its splits, as for a
+// prompt, or many do one each and `merge` joins them, as for a lone user's next token.
+#include "common.cuh"
+#include "cache.cuh"
+#include "rope_store.cuh"
+
+constexpr int SPLIT_TOKENS = 128, TILE_QUERIES = 16, WARPS = 4;
+constexpr int PART_FLOATS = DIM + 2;  // a query's output for one split, not yet divided, then its `Weights`
+constexpr float NO_SCORE = -1e30f;    // finite, so that a query which sees nothing of a split gives no NaN
+
+// attention_work.py lists these, after a first that holds their number and how many of them are single splits.
+struct Task {
+    int sequence, first, count;  // queries are numbered by row, and then by head within the group
+    int split;                   // or -1 for all
+};
+
+// A softmax so far: the best score, and the sum of the weights relative to it.
+struct Weights {
+    float best, sum;
+};
+
+// Joins a split's weights to the total's, and returns what the total's outputs and the split's are multiplied by.
+INLINE float2 join(Weights &total, Weights split, float scale) {
+    const float best = fmaxf(total.best, split.best);
+    const float2 shares = make_float2(exp2f((total.best - best) * scale), exp2f((split.best - best) * scale));
+    total = {best, fmaf(total.sum, shares.x, split.sum * shares.y)};
+    return shares;
+}
+
+INLINE float mix(float total, float split, float2 shares) { return fmaf(total, shares.x, split * shares.y); }
+
+// Where a query's head starts in a buffer whose rows are `width` long.
+INLINE u64 head_index(int query, int group, int dim, int width) {
+    return (u64)(query / group) * width + (blockIdx.y * group + query % group) * dim;
+}
+
+// Takes in one page. Lane (g, t) holds queries g and g + 8, and is dealt tokens 4 t to 4 t + 3: `seen` says how many of
+// the page's tokens each query may see, and `written` how many hold values at all.
+INLINE void attend_page(const u8 *head, const uint4 (&queries)[2 * CHUNKS][WARP], const int (&seen)[2], int written,
+                        float scale, Weights (&weights)[2], float (&outputs)[DIM / 8][4]) {
+    const int lane = threadIdx.x % WARP, g = lane / 4, t = lane % 4;
+    float scores[2][4] = {};
+    UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++)
+        UNROLL for (int j = 0; j < 2; j++) {
+            const uint4 keys = load_keys(head, g / 2 * 4 + 2 * j + g % 2, chunk, t);
+            mma_halves(scores[j], queries[2 * chunk][lane], keys.x, keys.y);
+            mma_halves(scores[j], queries[2 * chunk + 1][lane], keys.z, keys.w);
+        }
+
+    u32 pairs[2][2];
+    UNROLL for (int q = 0; q < 2; q++) {
+        float own[4], best = weights[q].best;
+        UNROLL for (int i = 0; i < 4; i++) {
+            own[i] = 4 * t + i < seen[q] ? scores[i / 2][2 * q + i % 2] : minus_infinity();
+            best = fmaxf(best, own[i]);
+        }
+        best = max_of_lanes(best, 4);
+        const float fade = exp2f((weights[q].best - best) * scale);
+        UNROLL for (int i = 0; i < 4; i++) own[i] = exp2f((own[i] - best) * scale);
+        weights[q] = {best, fmaf(weights[q].sum, fade, (own[0] + own[1]) + (own[2] + own[3]))};
+        UNROLL for (int j = 0; j < 2; j++) pairs[j][q] = pack_halves(own[2 * j], own[2 * j + 1]);
+        UNROLL for (int n = 0; n < DIM / 8; n++) outputs[n][2 * q] *= fade, outputs[n][2 * q + 1] *= fade;
+    }
+
+    // What an earlier request left in the page may be NaN, which a weight of 0 would not hide.
+    const int own_tokens = min(max(written - 4 * t, 0), 4);
+    const u64 mask = own_tokens == 4 ? ~0ull : (1ull << 16 * own_tokens) - 1;
+    const uint4 a = make_uint4(pairs[0][0], pairs[0][1], pairs[1][0], pairs[1][1]);
+    UNROLL for (int n = 0; n < DIM / 8; n++) {
+        const uint2 values = load_values(head, 8 * n + g, t);
+        mma_halves(outputs[n], a, values.x & (u32)mask, values.y & (u32)(mask >> 32));
+    }
+}
+
+// The order of the dimensions within a chunk is that of `load_keys`.
+INLINE void load_queries(uint4 (&queries)[2 * CHUNKS][WARP], const float *low, const float *high, int dim) {
+    const int lane = threadIdx.x % WARP;
+    for (int step = 0; step < 2 * CHUNKS; step++) {
+        u32 a[4];
+        UNROLL for (int i = 0; i < 4; i++) {
+            const int d = step / 2 * 32 + lane % 4 * 8 + step % 2 * 4 + i / 2 * 2;
+            const float *query = i % 2 ? high : low;
+            a[i] = pack_halves(d < dim ? clamp_size(query[d], HALF_MAX) : 0.0f, d + 1 < dim ? clamp_size(query[d + 1], HALF_MAX) : 0.0f);
+        }
+        queries[step][lane] = make_uint4(a[0], a[1], a[2], a[3]);
+    }
+}
+
+// The grid is (any, KV heads). `scale` includes log2 e. `parts` is [task][KV head][query][PART_FLOATS].
+extern "C" __global__ void __launch_bounds__(128, 1)
+attend(float *out, const float *qkv, int group, int dim, float scale, const u8 *cache, const int *positions,
+       const int *tables, const int *work, float *parts) {
+    __shared__ uint4 all_queries[WARPS][2 * CHUNKS][WARP];  // Each lane reads only its own: these spare registers.
+    const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, kv_heads = gridDim.y;
+    const int out_width = kv_heads * group * dim, qkv_width = out_width + 2 * kv_heads * dim;
+
+    for (int index = blockIdx.x * WARPS + warp; index < work[0]; index += gridDim.x * WARPS) {
+        const Task task = ((const Task *)work)[1 + index];
+        const int *pages = pages_of(tables, task.sequence), last = positions[(task.first + task.count - 1) / group];
+        // A lane beyond the tile's queries works on the last again, and writes nothing.
+        const int query[2] = {task.first + min(lane / 4, task.count - 1), task.first + min(lane / 4 + 8, task.count - 1)};
+        const int position[2] = {positions[query[0] / group], positions[query[1] / group]};
+        load_queries(all_queries[warp], qkv + head_index(query[0], group, dim, qkv_width),
+                     qkv + head_index(query[1], group, dim, qkv_width), dim);
+
+        Weights totals[2] = {{NO_SCORE, 0}, {NO_SCORE, 0}};
+        const int last_split = task.split < 0 ? last / SPLIT_TOKENS : task.split;
+        for (int split = max(task.split, 0); split <= last_split; split++) {
+            const int start = split * SPLIT_TOKENS, end = min(start + SPLIT_TOKENS, last + 1);
+            if (start + lane / 4 * PAGE_TOKENS < end) {
+                const u8 *head = cache + head_offset(pages[start / PAGE_TOKENS + lane / 4], kv_heads, blockIdx.y);
+                for (int offset = lane % 4 * 128; offset < HEAD_BYTES; offset += 4 * 128) prefetch_line(head + offset);
+            }
+            Weights weights[2] = {{NO_SCORE, 0}, {NO_SCORE, 0}};
+            float outputs[DIM / 8][4] = {};
+            for (int first = start; first < end; first += PAGE_TOKENS)
+                attend_page(cache + head_offset(pages[first / PAGE_TOKENS], kv_heads, blockIdx.y), all_queries[warp],
+                            {position[0] + 1 - first, position[1] + 1 - first}, end - first, scale, weights, outputs);
+
+            UNROLL for (int q = 0; q < 2; q++) {
+                weights[q].sum = sum_of_lanes(weights[q].sum, 4);
+                if (lane / 4 + 8 * q >= task.count) continue;
+                if (task.split >= 0) {
+                    float2 *part = (float2 *)(parts + (((u64)index * kv_heads + blockIdx.y) * TILE_QUERIES + lane / 4 + 8 * q) * PART_FLOATS);
+                    UNROLL for (int n = 0; n < DIM / 8; n++) part[4 * n + lane % 4] = make_float2(outputs[n][2 * q], outputs[n][2 * q + 1]);
+                    if (lane % 4 == 0) part[DIM / 2] = make_float2(weights[q].best, weights[q].sum);
+                    continue;
+                }
+                // Between splits the totals wait in `out`, where they take no registers.
+                const float2 shares = join(totals[q], weights[q], scale);
+                const float divisor = split == last_split ? 1 / totals[q].sum : 1.0f;
+                float *total = out + head_index(query[q], group, dim, out_width);
+                UNROLL for (int i = 0; i < DIM / 4; i++) {
+                    const int d = i / 2 * 8 + lane % 4 * 2 + i % 2;
+                    if (d < dim) total[d] = mix(split ? total[d] : 0.0f, outputs[i / 2][2 * q + i % 2], shares) * divisor;
+                }
+            }
+        }
+    }
+}
+
+// Joins the splits that were done apart, which are neighbours among the tasks. A thread takes a dimension, and the grid
+// is (any, KV heads, queries of a tile).
+extern "C" __global__ void __launch_bounds__(256)
+merge(float *out, int group, int dim, float scale, const int *positions, const int *work, const float *parts) {
+    const int kv_heads = gridDim.y, d = threadIdx.x;
+    for (int index = blockIdx.x; index < work[1] && d < dim; index += gridDim.x) {
+        const Task task = ((const Task *)work)[1 + index];
+        const int splits = task.split ? 0 : positions[(task.first + task.count - 1) / group] / SPLIT_TOKENS + 1;
+        for (int q = blockIdx.z; splits && q < task.count; q += gridDim.z) {
+            Weights weights = {NO_SCORE, 0};
+            float total = 0;
+            _Pragma("unroll 4") for (int split = 0; split < splits; split++) {
+                const float *part = parts + (((u64)(index + split) * kv_heads + blockIdx.y) * TILE_QUERIES + q) * PART_FLOATS;
+                total = mix(total, part[d], join(weights, {part[DIM], part[DIM + 1]}, scale));
+            }
+            out[head_index(task.first + q, group, dim, kv_heads * group * dim) + d] = total * (1 / weights.sum);
+        }
+    }
+}

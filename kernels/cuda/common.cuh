@@ -1,0 +1,68 @@
+// What every kernel shares. No system header is used, so NVRTC is all that compiling takes.
+//
+// Kernels read how many rows are in use from device memory, and their grids cover at least that many. So one
+// captured graph serves every batch up to its size.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+constexpr int WARP = 32;
+constexpr u32 ALL_LANES = 0xffffffffu;
+constexpr float HALF_MAX = 65504.0f, FLOAT_MAX = 3.402823466e38f, MAX_LOGIT = 1e37f;  // the last as in backend.py
+
+#include "ptx.cuh"
+
+INLINE float minus_infinity() { return __uint_as_float(0xff800000u); }
+INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
+INLINE u32 pack_halves(float low, float high) { return half_from_float(low) | (u32)half_from_float(high) << 16; }
+INLINE float half_of(u32 word, int index) { return float_from_half((u16)(word >> 16 * index)); }
+INLINE int byte_of(u32 word, int index) { return (signed char)(word >> 8 * index); }
+INLINE u32 word_of(const uint4 &words, int i) { return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w; }
+
+// NaN stays NaN.
+INLINE float clamp_size(float x, float limit) { return x > limit ? limit : x < -limit ? -limit : x; }
+
+// Orders as the magnitude does, with NaN above infinity.
+INLINE u32 size_bits(float x) { return __float_as_uint(x) & 0x7fffffffu; }
+
+INLINE bool is_finite(float x) { return size_bits(x) < 0x7f800000u; }
+
+// Over each run of `lanes` neighbouring lanes, which all get the same bits.
+template <typename T> INLINE T sum_of_lanes(T value, int lanes = WARP) {
+    UNROLL for (int step = 1; step < lanes; step *= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
+    return value;
+}
+
+template <typename T> INLINE T max_of_lanes(T value, int lanes = WARP) {
+    UNROLL for (int step = 1; step < lanes; step *= 2) {
+        const T other = __shfl_xor_sync(ALL_LANES, value, step);
+        value = other > value ? other : value;
+    }
+    return value;
+}
+
+// Over a whole block, in one fixed order. Every thread must call, and gets the result.
+template <typename T> INLINE T sum_of_block(T value) {
+    __shared__ T sums[WARP];
+    value = sum_of_lanes(value);
+    if (threadIdx.x % WARP == 0) sums[threadIdx.x / WARP] = value;
+    __syncthreads();
+    value = sum_of_lanes(threadIdx.x % WARP < blockDim.x / WARP ? sums[threadIdx.x % WARP] : T(0));
+    __syncthreads();
+    return value;
+}
+
+template <typename T> INLINE T max_of_block(T value) {
+    __shared__ T maxima[WARP];
+    value = max_of_lanes(value);
+    if (threadIdx.x % WARP == 0) maxima[threadIdx.x / WARP] = value;
+    __syncthreads();
+    value = max_of_lanes(maxima[threadIdx.x % WARP % (blockDim.x / WARP)]);
+    __syncthreads();
+    return value;
+}

@@ -1,0 +1,104 @@
+"""A real GPU. This is the only module that imports CuPy, and it uses no array arithmetic, cuBLAS or memory pool."""
+
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+from numpy.typing import NDArray
+
+from treadle.kernels.cuda.device import Argument, Dimensions
+from treadle.kernels.cuda.sources import COMPILE_OPTIONS
+
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+
+
+def gpu_count() -> int:
+    return int(runtime.getDeviceCount())
+
+
+class CupyDevice:
+    def __init__(self, index: int) -> None:
+        self._index = index
+        properties = runtime.getDeviceProperties(index)
+        self.name = bytes(properties["name"]).decode()
+        self.architecture = 10 * int(properties["major"]) + int(properties["minor"])
+        runtime.setDevice(index)
+        self._stream = cupy.cuda.Stream(non_blocking=True)  # The default stream cannot be captured.
+        self._allocations: list[int] = []
+
+    def free_bytes(self) -> int:
+        self._use()
+        return int(runtime.memGetInfo()[0])
+
+    def allocate(self, size_bytes: int) -> int:
+        self._use()
+        try:
+            address = int(runtime.malloc(size_bytes))
+        except runtime.CUDARuntimeError as error:
+            if error.status != _OUT_OF_MEMORY:
+                raise
+            raise MemoryError(f"{self.name} has no room for {size_bytes >> 20} MiB more") from None
+        self._allocations.append(address)
+        runtime.memsetAsync(address, 0, size_bytes, self._stream.ptr)
+        return address
+
+    def pinned(self, size_bytes: int) -> NDArray[np.uint8]:
+        self._use()
+        memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size_bytes), 0)
+        return np.frombuffer(memory, np.uint8, size_bytes)
+
+    def upload(self, address: int, host: NDArray[Any]) -> None:
+        self._use()
+        runtime.memcpyAsync(address, host.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, self._stream.ptr)
+
+    def download(self, host: NDArray[Any], address: int) -> None:
+        self._use()
+        runtime.memcpyAsync(host.ctypes.data, address, host.nbytes, runtime.memcpyDeviceToHost, self._stream.ptr)
+        self._stream.synchronize()
+
+    def synchronize(self) -> None:
+        self._use()
+        self._stream.synchronize()
+
+    def compile(self, source: str) -> Callable[[str], object]:
+        self._use()
+        module = cupy.RawModule(code=source, options=COMPILE_OPTIONS)
+        module.compile()
+
+        def find(name: str) -> object:
+            self._use()
+            kernel = module.get_function(name)
+            _ = kernel.num_regs  # Loads it now: the driver would wait for its first launch, perhaps within a capture.
+            return kernel
+
+        return find
+
+    def launch(self, kernel: Any, grid: Dimensions, threads: int, arguments: tuple[Argument, ...]) -> None:
+        self._use()
+        kernel(grid, (threads,), arguments)
+
+    def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
+        self._use()
+        self._stream.begin_capture()
+        try:
+            launches()
+        finally:
+            graph = self._stream.end_capture()
+
+        def replay() -> None:
+            self._use()
+            graph.launch(self._stream)
+
+        return replay
+
+    def close(self) -> None:
+        self.synchronize()
+        while self._allocations:
+            runtime.free(self._allocations.pop())
+
+    def _use(self) -> None:
+        """The current device and stream belong to the thread, and a worker may have several GPUs."""
+        runtime.setDevice(self._index)
+        self._stream.use()

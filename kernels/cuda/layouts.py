@@ -1,0 +1,109 @@
+"""What each thing takes in a GPU's memory, and which variant of the kernels serves it. Needs no GPU.
+
+formats.cuh and cache.cuh describe the layouts. The planner counts with these functions, and the backend allocates by
+them.
+"""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+from treadle.kernels.backend import CACHE_TYPES, PAGE_TOKENS
+from treadle.kernels.cuda.sources import Variant
+
+ALIGNMENT_BYTES = 256
+STAGING_BYTES = 16 << 20  # through which weights and the sampler's arrays pass
+STRIP_ROWS, PANEL_COLUMNS, TILE_ROWS = 16, 256, 8
+SPLIT_TOKENS, TILE_QUERIES = 128, 16
+MAX_SPLIT_TASKS = 512  # enough warps to fill any GPU; it bounds the memory for their results
+HEAD_DIMS = (32, 64, 96, 128, 256)  # a head is filled out to the next of these
+
+ROWS, LOGITS = Variant("rows.cu"), Variant("logits.cu")
+
+
+class Layout(NamedTuple):
+    scales: str
+    low_bits: int
+    high_bits: int
+    zero: int
+    file_columns: int  # a block in a GGUF file
+    file_bytes: int
+
+
+LAYOUTS = {
+    "F32": Layout("FLOAT", 16, 16, 0, 1, 4),
+    "F16": Layout("FLOAT", 16, 0, 0, 1, 2),
+    "BF16": Layout("FLOAT", 16, 0, 0, 1, 2),
+    "Q8_0": Layout("PLAIN", 8, 0, 0, 32, 34),
+    "Q4_0": Layout("PLAIN", 4, 0, 8, 32, 18),
+    "Q5_0": Layout("PLAIN", 4, 1, 16, 32, 22),
+    "Q4_K": Layout("SIX_BIT", 4, 0, 0, 256, 144),
+    "Q5_K": Layout("SIX_BIT", 4, 1, 0, 256, 176),
+    "Q6_K": Layout("BYTE", 4, 2, 32, 256, 210),
+}
+_SCALE_BYTES = {"FLOAT": 64, "PLAIN": 256, "SIX_BIT": 256, "BYTE": 288}
+
+
+def divide_up(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def aligned(size_bytes: int) -> int:
+    return divide_up(size_bytes, ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+
+
+def matrix_bytes(format: str, rows: int, columns: int) -> int:
+    layout = LAYOUTS[format]
+    panel = _SCALE_BYTES[layout.scales] + STRIP_ROWS * PANEL_COLUMNS * (layout.low_bits + layout.high_bits) // 8
+    return divide_up(rows, STRIP_ROWS) * divide_up(columns, PANEL_COLUMNS) * panel
+
+
+def inputs_bytes(format: str, rows: int, columns: int) -> int:
+    """The scratch space of a matmul."""
+    tile = 4096 + 32 + 128 if LAYOUTS[format].scales == "FLOAT" else 2048 + 256 + 128
+    return divide_up(rows, TILE_ROWS) * divide_up(columns, PANEL_COLUMNS) * tile
+
+
+def padded_dim(head_dim: int) -> int:
+    return next(size for size in HEAD_DIMS if size >= head_dim)
+
+
+def page_bytes(kv_heads: int, head_dim: int, key_type: str, value_type: str) -> int:
+    blocks = kv_heads * PAGE_TOKENS * padded_dim(head_dim) // 32
+    return blocks * (CACHE_TYPES[key_type] + CACHE_TYPES[value_type])
+
+
+def split_tasks(max_sequences: int, max_pages: int) -> int:
+    return min(MAX_SPLIT_TASKS, max_sequences * divide_up(max_pages * PAGE_TOKENS, SPLIT_TOKENS))
+
+
+def parts_bytes(kv_heads: int, head_dim: int, max_sequences: int, max_pages: int) -> int:
+    """The scratch space of attention."""
+    return split_tasks(max_sequences, max_pages) * kv_heads * TILE_QUERIES * (padded_dim(head_dim) + 2) * 4
+
+
+def work_ints(group: int, max_tokens: int, max_sequences: int, max_pages: int) -> int:
+    """The list of attention's tasks."""
+    return 4 * (1 + max_tokens * group // TILE_QUERIES + max_sequences + split_tasks(max_sequences, max_pages))
+
+
+def matmul_variant(format: str) -> Variant:
+    scales, low_bits, high_bits, zero, _, _ = LAYOUTS[format]
+    constants: dict[str, int | str] = {
+        "SCALES": f"SCALES_{scales}",
+        "LOW_BITS": low_bits,
+        "HIGH_BITS": high_bits,
+        "ZERO": zero,
+    }
+    return Variant("matmul.cu", (("FORMAT", format), *constants.items()))
+
+
+def attention_variant(head_dim: int, key_type: str, value_type: str) -> Variant:
+    quantised = ("QUANTISED_KEYS", int(key_type != "f16")), ("QUANTISED_VALUES", int(value_type != "f16"))
+    return Variant("attention.cu", (("DIM", padded_dim(head_dim)), *quantised))
+
+
+def every_variant() -> Iterator[Variant]:
+    yield from (ROWS, LOGITS)
+    yield from map(matmul_variant, LAYOUTS)
+    yield from (attention_variant(*each) for each in product(HEAD_DIMS, CACHE_TYPES, CACHE_TYPES))

@@ -1,0 +1,89 @@
+// Everything that depends on a format of weights. It is compiled once for each.
+//
+// An output is its panels' products, each worked out from zero, and added up from the first to the last. That order
+// leaves a block's 8 warps free to share the work in any way. For few rows they all take panels of one strip, so that
+// enough loads are in flight to fill the memory bus. For many, each takes a strip, and they share activations in L1.
+#include "common.cuh"
+#include "formats.cuh"
+#include "pack.cuh"
+#include "prepare.cuh"
+#include "panel.cuh"
+
+constexpr int WARPS = 8;
+
+enum Mode { WRITE, ADD, GATE };  // GATE multiplies by the SiLU of what the output holds
+
+// Up to three matrices, whose outputs lie side by side. The grid is (rows / (8 TILES), strips / (8 / SHARERS)).
+template <int TILES, int SHARERS>
+INLINE void matmul(float *out, int out_width, int mode, const uint4 *inputs, int rows, int panels,
+                   const uint4 *const (&matrices)[3], const int (&heights)[3]) {
+    const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, share = warp % SHARERS;
+    const int first_row = blockIdx.x * TILES * TILE_ROWS;
+    if (first_row >= rows) return;
+
+    int strip = blockIdx.y * (WARPS / SHARERS) + warp / SHARERS, height = heights[0];
+    const uint4 *weights = matrices[0];
+    UNROLL for (int next = 1; next < 3; next++)
+        if (strip * STRIP_ROWS >= height) {
+            strip -= divide_up(height, STRIP_ROWS), out += height;
+            weights = matrices[next], height = heights[next];
+        }
+    const int own_panels = strip * STRIP_ROWS < height ? panels : 0;  // A warp beyond the last strip keeps the barriers.
+    const u64 first_panel = (u64)strip * panels;
+
+    // Two rounds' worth, so that one barrier a round is enough.
+    __shared__ float4 products[2][SHARERS > 1 ? WARPS : 1][TILES][WARP];
+    float totals[TILES][4] = {};
+    Panel current = {}, next = {};
+    if (share < own_panels) next.load(weights + (first_panel + share) * PANEL_VECTORS, lane);
+    for (int first = 0; first < panels; first += SHARERS) {
+        const int panel = first + share, side = first / SHARERS % 2;
+        current = next;
+        if (panel + SHARERS < own_panels) next.load(weights + (first_panel + panel + SHARERS) * PANEL_VECTORS, lane);
+        float product[TILES][4] = {};
+        if (panel < own_panels) {
+            const Inputs *tile = (const Inputs *)inputs + (u64)blockIdx.x * TILES * panels + panel;
+            current.multiply(Tiles{tile, panels, rows - first_row, lane}, product);
+        }
+        if constexpr (SHARERS > 1) {
+            UNROLL for (int t = 0; t < TILES; t++)
+                products[side][warp][t][lane] = make_float4(product[t][0], product[t][1], product[t][2], product[t][3]);
+            __syncthreads();
+        }
+        if (share) continue;
+        UNROLL for (int t = 0; t < TILES; t++) {
+            UNROLL for (int i = 0; i < 4; i++) totals[t][i] += product[t][i];
+            UNROLL for (int other = 1; other < SHARERS; other++) {  // Past the last panel these are zeros.
+                const float4 more = products[side][warp + other][t][lane];
+                totals[t][0] += more.x, totals[t][1] += more.y, totals[t][2] += more.z, totals[t][3] += more.w;
+            }
+        }
+    }
+    if (share) return;
+
+    UNROLL for (int t = 0; t < TILES; t++)
+        UNROLL for (int i = 0; i < 4; i++) {
+            const int row = first_row + t * TILE_ROWS + lane % 4 * 2 + i % 2, column = strip * STRIP_ROWS + lane / 4 + 8 * (i / 2);
+            if (row >= rows || column >= height) continue;
+            float &value = out[(u64)row * out_width + column];
+            value = mode == WRITE ? totals[t][i] : mode == ADD ? value + totals[t][i] : value / (1 + expf(-value)) * totals[t][i];
+        }
+}
+
+extern "C" __global__ void __launch_bounds__(256)
+matmul_few(float *out, int out_width, int mode, const uint4 *inputs, const int *rows, int panels, const uint4 *first,
+           int first_height, const uint4 *second, int second_height, const uint4 *third, int third_height) {
+    matmul<1, 8>(out, out_width, mode, inputs, *rows, panels, {first, second, third}, {first_height, second_height, third_height});
+}
+
+extern "C" __global__ void __launch_bounds__(256)
+matmul_some(float *out, int out_width, int mode, const uint4 *inputs, const int *rows, int panels, const uint4 *first,
+            int first_height, const uint4 *second, int second_height, const uint4 *third, int third_height) {
+    matmul<4, 4>(out, out_width, mode, inputs, *rows, panels, {first, second, third}, {first_height, second_height, third_height});
+}
+
+extern "C" __global__ void __launch_bounds__(256)
+matmul_many(float *out, int out_width, int mode, const uint4 *inputs, const int *rows, int panels, const uint4 *first,
+            int first_height, const uint4 *second, int second_height, const uint4 *third, int third_height) {
+    matmul<8, 1>(out, out_width, mode, inputs, *rows, panels, {first, second, third}, {first_height, second_height, third_height});
+}
