@@ -11,6 +11,8 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn
 from treadle import __version__
 from treadle.daemon.cluster.fleet import Fleet
 from treadle.daemon.served import ServedModel
+from treadle.workers.protocol import Sampling
+from treadle.workers.sampling.order import describe_order
 
 PLAIN_STEP_PERCENT = 25
 
@@ -36,7 +38,7 @@ class Display:
             self._steps[label] = step
             self._console.print(f"{label}: {100 * done // total}%" if step else label)
 
-    def ready(self, model: ServedModel, fleet: Fleet, url: str) -> None:
+    def ready(self, model: ServedModel, fleet: Fleet, sampling: Sampling, url: str) -> None:
         self.close()
         spec, config, status = model.spec, fleet.config, fleet.seats[0].status
         pool_mib = config.pool_tokens * spec.kv_bytes_per_token / 2**20
@@ -47,7 +49,8 @@ class Display:
             f"  workers  {len(fleet.seats)} {fleet.cluster.description}, {status.device} ({status.kernels}), "
             f"each with {_count(config.slots, 'slot')} and {_count(config.threads, 'thread')}\n"
             f"  context  {config.request_tokens:,} tokens a request, "
-            f"from a pool of {config.pool_tokens:,} (up to {pool_mib:,.0f} MiB) for each worker"
+            f"from a pool of {config.pool_tokens:,} (up to {pool_mib:,.0f} MiB) for each worker\n"
+            f"  samplers {describe_order(sampling)}"
         )
         self._console.print(f"Serving on {url}", style="bold")
 

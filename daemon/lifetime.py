@@ -58,12 +58,14 @@ async def _run(options: Options, display: Display, listener: socket.socket, stac
 
     async def open_door() -> None:
         model = await in_thread("tokenizer", lambda: ServedModel.load(file, spec, name, config.request_tokens))
+        service = Service(model, fleet, options.sampling)
         while not fleet.started:
             display.progress(f"Loading {name}", round(100 * fleet.progress), 100)
             await fleet.changed()
         gc.freeze()  # a full collection would walk every module and the vocabulary, and every stream would feel it
-        door.service = Service(model, fleet)
-        display.ready(model, fleet, url_of(listener))
+        door.service = service
+        display.ready(model, fleet, service.sampling, url_of(listener))
+        service.whole_rows.check(service.sampling)
         await asyncio.Future()
 
     await _until_first(fleet.run(), open_door())

@@ -1,6 +1,7 @@
 """What the operator asked for, and the worker sizes that follow from it, the model and the machine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from treadle.daemon.machine import Machine
 from treadle.kernels.backend import PAGE_TOKENS
@@ -31,6 +32,7 @@ class Options:
     max_queue: int = 1024
     kernels: str = "auto"
     in_process: bool = False
+    sampling: dict[str, Any] = field(default_factory=dict)  # defaults, by the name of their request field
 
 
 def size_workers(options: Options, model_path: str, spec: ModelSpec, machine: Machine) -> WorkerConfig:

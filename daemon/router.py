@@ -30,6 +30,7 @@ class Ticket:
     request: Request
     sink: Callable[[Event], None]  # must not call the router
     tokens: list[int] = field(default_factory=list)  # reported so far, by any worker
+    state: float | None = None  # what the sampler carries on from the last of them
     lease: tuple[int, int] | None = None  # (worker, slot); the last one stays after the ending
     deaths: int = 0
     cancelled: bool = False
@@ -109,6 +110,7 @@ class Router:
                 continue
             ticket = self._tickets[event.request_id]
             ticket.tokens += event.tokens
+            ticket.state = event.state if event.tokens else ticket.state
             if event.ending:
                 worker.slots[worker.leases.pop(event.request_id)] = None
                 del self._tickets[event.request_id]
@@ -183,7 +185,9 @@ class Router:
         slot = worker.leases[request.id] = worker.slots.index(None)
         worker.slots[slot] = ticket
         worker.prefixes.remember(keys)
-        worker.submit.append(replace(request, resume=tuple(ticket.tokens)) if ticket.tokens else request)
+        worker.submit.append(
+            replace(request, resume=tuple(ticket.tokens), resume_state=ticket.state) if ticket.tokens else request
+        )
         ticket.lease = worker_id, slot
         self._due.add(worker_id)
 

@@ -3,11 +3,10 @@
 from treadle.workers.generation import Generation
 from treadle.workers.model.transformer import Transformer
 from treadle.workers.protocol import Event, Request
+from treadle.workers.sampling.row import Constraint
 from treadle.workers.sampling.sampler import Sampler
 from treadle.workers.scheduler import Scheduler
 from treadle.workers.text.vocabulary import Vocabulary
-
-_NOTHING_TO_CHOOSE = "no token can be chosen: all are banned, or the model's logits are not finite"
 
 
 class Engine:
@@ -17,18 +16,20 @@ class Engine:
         self.model, self.scheduler = model, scheduler
         self.generations: dict[int, Generation] = {}
         self.computed_tokens = self.generated_tokens = 0
-        self._vocabulary, self._request_tokens = vocabulary, request_tokens
+        self.vocabulary, self._request_tokens = vocabulary, request_tokens
         self._sampler = Sampler(model.backend, model.logits)
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: Request, constraint: Constraint | None = None) -> None:
         """Raises ValueError for what the door should have refused, which would take the kernels out of bounds."""
-        tokens = (*request.prompt, *request.resume)
-        if not request.prompt or len(tokens) > self._request_tokens:
-            raise ValueError(f"a prompt has from 1 to {self._request_tokens} tokens, not {len(tokens)}")
-        named = (*tokens, *(token for token, _ in request.sampling.logit_bias))
-        if min(named) < 0 or max(named) >= self._vocabulary.size:
-            raise ValueError(f"token ids are from 0 to {self._vocabulary.size - 1}")
-        generation = self.generations[request.id] = Generation(request, self._vocabulary, self._request_tokens)
+        room = request.room(self._request_tokens, self.scheduler.pool.total)
+        if not request.prompt or room < len(request.resume):
+            raise ValueError(f"the prompt is empty, or does not fit a context of {self._request_tokens} tokens")
+        biased = (token for token, _ in request.sampling.logit_bias)
+        named = (*request.prompt, *request.negative_prompt, *request.resume, *biased)
+        if min(named) < 0 or max(named) >= self.vocabulary.size:
+            raise ValueError(f"token ids are from 0 to {self.vocabulary.size - 1}")
+        generation = Generation(request, self.vocabulary, min(request.max_tokens, room), constraint)
+        self.generations[request.id] = generation
         self.scheduler.add(generation.slot)
 
     def cancel(self, request_id: int) -> list[Event]:
@@ -44,19 +45,16 @@ class Engine:
         self.model.forward()
         self.scheduler.commit(chunks)
 
-        ready = [self.generations[chunk.slot.request_id] for chunk in chunks if chunk.is_last]
-        choices = self._sampler.sample({index: each.row for index, each in enumerate(ready) if each.tokens_left > 0})
+        ready = {
+            index: self.generations[chunk.slot.request_id]
+            for index, chunk in enumerate(chunk for chunk in chunks if chunk.is_last)
+            if chunk.sequence is chunk.slot.sequences[0]
+        }
+        choices = self._sampler.sample({index: each.row for index, each in ready.items() if each.tokens_left > 0})
         self.computed_tokens += batch.rows.count
         self.generated_tokens += len(choices)
-        events = []
-        for index, generation in enumerate(ready):
-            if index in choices:
-                events.append(generation.accept(choices[index]))
-            elif generation.tokens_left > 0:
-                events.append(generation.end("error", _NOTHING_TO_CHOOSE))
-            else:
-                events.append(generation.end("length"))
-        return self._free_ended(events)
+        events = (generation.accept(choices.get(index), self.scheduler) for index, generation in ready.items())
+        return self._free_ended([event for event in events if event])
 
     def _free_ended(self, events: list[Event]) -> list[Event]:
         for event in events:

@@ -4,51 +4,93 @@ from time import perf_counter
 
 from treadle.workers.pages import root_key
 from treadle.workers.protocol import Ending, Event, Reason, Request
-from treadle.workers.sampling.row import Row
-from treadle.workers.sampling.sampler import Choice
+from treadle.workers.sampling.row import Choice, Constraint, Row
+from treadle.workers.scheduler import Scheduler
 from treadle.workers.slots import Sequence, Slot
+from treadle.workers.text.phrases import PhraseGuard
 from treadle.workers.text.stream import TextStream
 from treadle.workers.text.vocabulary import Vocabulary
 
+# Tokens taken back since the last was let out. Phrases that forbid nearly everything would otherwise never end.
+MAX_REWINDS = 2048
+
 
 class Generation:
-    """Owns all of a request's state. Every way of ending goes through `end`, which lets out the text held back."""
+    """Owns all of a request's state. Every way of ending goes through `end`, which lets out what is held back."""
 
-    def __init__(self, request: Request, vocabulary: Vocabulary, request_tokens: int) -> None:
+    def __init__(
+        self, request: Request, vocabulary: Vocabulary, max_tokens: int, constraint: Constraint | None = None
+    ) -> None:
         self._request, self._end_tokens = request, vocabulary.end_tokens
-        self._sequence = Sequence([*request.prompt, *request.resume], root_key(request.tenant))
-        self.slot = Slot(request.id, (self._sequence,), request.cache_prompt)
-        self.row = Row(request, vocabulary.pieces, vocabulary.end_tokens)
-        self.tokens_left = min(request.max_tokens, request_tokens - len(request.prompt)) - len(request.resume)
+        self.tokens_left = max_tokens - len(request.resume)
+        capacity = len(request.prompt) + max(max_tokens, len(request.resume))
+        self.row = Row(request, vocabulary.pieces, vocabulary.end_tokens, capacity, constraint)
+        sequences = tuple(Sequence([*prompt, *request.resume], root_key(request.tenant)) for prompt in request.prompts)
+        self.slot = Slot(request.id, sequences, request.cache_prompt)
+
+        phrases = request.sampling.banned_strings
+        self._guard = PhraseGuard(vocabulary.pieces, phrases) if phrases else None
+        self._held: list[Choice] = []  # chosen, but not yet safe from being taken back
+        self._rewinds = 0
         self._text = TextStream(vocabulary, request.stops)
         for token in request.resume:  # The client has this text, but for what the stream now holds back again.
             self._text.push(token)
         self._arrived = perf_counter()
         self._first_token: float | None = None
 
-    @property
-    def has_begun(self) -> bool:
-        return self._first_token is not None
-
-    def accept(self, choice: Choice) -> Event:
+    def accept(self, choice: Choice | None, scheduler: Scheduler) -> Event | None:
+        """Take what the sampler made of this request's logits, and return what there is to report."""
+        if self.tokens_left <= 0:
+            return self.end("length")
+        if choice is None:
+            cause = self.row.constraint.error if self.row.constraint else ""
+            return self.end("error", cause or "no token can be chosen: all are banned, or the logits are not finite")
         self._first_token = self._first_token or perf_counter()
         self.tokens_left -= 1
-        self.row.advance(choice.token)
+        self._held.append(choice)
+        self.row.advance(choice)
         for sequence in self.slot.sequences:
             sequence.tokens.append(choice.token)
-        is_end = choice.token in self._end_tokens
-        text = "" if is_end else self._text.push(choice.token)
-        event = Event(self._request.id, (choice.token,), text, (choice.logprobs,) if choice.logprobs else ())
-        if is_end or self._text.stopped is not None or self.tokens_left <= 0:
-            return event.then(self.end("eos" if is_end else "length"))
-        return event
+
+        if choice.token in self._end_tokens:
+            return self.end("eos")
+        if self._guard and (count := self._guard.push(choice.token)):
+            return self._take_back(count, scheduler)
+        if self.tokens_left <= 0:
+            return self.end("length")
+        if self._guard and self._guard.held:
+            return None
+        event = self._let_out()
+        return event if self._text.stopped is None else event.then(self.end("stop"))
 
     def end(self, reason: Reason, detail: str = "") -> Event:
-        text = self._text.flush()
+        event, text = self._let_out(), self._text.flush()
         if self._text.stopped is not None:
             reason, detail = "stop", self._text.stopped
         now = perf_counter()
         first_token = self._first_token or now
-        cached_tokens = min(self._sequence.cached_tokens, len(self._request.prompt))
+        cached_tokens = min(self.slot.sequences[0].cached_tokens, len(self._request.prompt))
         ending = Ending(reason, detail, cached_tokens, first_token - self._arrived, now - first_token)
-        return Event(self._request.id, text=text, ending=ending)
+        return event.then(Event(self._request.id, text=text, ending=ending))
+
+    def _take_back(self, count: int, scheduler: Scheduler) -> Event | None:
+        del self._held[-count:]
+        self.tokens_left += count
+        self.row.take_back(count)
+        scheduler.rewind(self.slot, count)
+        self._rewinds += 1
+        if self._rewinds > MAX_REWINDS:
+            return self.end("error", f"banned_strings left no way to go on after {MAX_REWINDS} tries")
+        return None
+
+    def _let_out(self) -> Event:
+        """The held tokens, as far as a stop string."""
+        choices, text = [], ""
+        for choice in self._held:
+            if self._text.stopped is None:
+                choices.append(choice)
+                text += "" if choice.token in self._end_tokens else self._text.push(choice.token)
+        self._held, self._rewinds = [], 0
+        logprobs = tuple([choice.logprobs for choice in choices if choice.logprobs])
+        state = choices[-1].state if choices else None
+        return Event(self._request.id, tuple([choice.token for choice in choices]), text, logprobs, None, state)

@@ -9,7 +9,13 @@ from typing import Any, Literal, Self
 
 import msgpack
 
+from treadle.kernels.backend import PAGE_TOKENS, pages_for
+
 MAX_LOGPROBS = 128
+DEFAULT_ORDER = (
+    *("top_k", "penalties", "dry", "top_n_sigma", "top_a", "tfs_z", "typ_p"),
+    *("top_p", "min_p", "xtc", "temperature", "adaptive_p"),
+)
 
 Reason = Literal["eos", "stop", "length", "cancelled", "error"]
 
@@ -33,16 +39,36 @@ class Sampling:
     """How a request's tokens are chosen. Each field is declared here once, with its default, range and aliases."""
 
     seed: int = _setting(0, "Fixes every random choice", 0, 2**64 - 1, "sampler_seed")
+    samplers: tuple[str, ...] = _setting(DEFAULT_ORDER, "The stages to run, in order")
     temperature: float = _setting(0.8, "Divides the logits; 0 or less is greedy")
+    dynatemp_range: float = _setting(0.0, "How far the temperature follows the entropy, either way; 0 is off")
+    dynatemp_exponent: float = _setting(1.0, "The power of the entropy that it follows", 0, 1e3)
+    smoothing_factor: float = _setting(0.0, "Bends the logits into a parabola below the best; 0 is off", 0, 1e3)
+    smoothing_curve: float = _setting(1.0, "Above 1, makes that a cubic", 0, 1e3)
     top_k: int = _setting(128, "Keep this many tokens; 0 or less is off")
     top_p: float = _setting(0.95, "Keep the likeliest tokens that hold this mass; 1 is off", 0, 1)
     min_p: float = _setting(0.05, "Keep tokens with this share of the top probability; 0 is off", 0, 1)
+    top_a: float = _setting(0.0, "Keep tokens with this share of the top probability's square; 0 is off")
+    top_n_sigma: float = _setting(
+        -1.0, "Keep logits within this many deviations of the best; 0 or less is off", None, None, "nsigma"
+    )
+    typical_p: float = _setting(1.0, "Keep the most typical tokens that hold this mass; 1 is off", 0, None, "typical")
+    tfs_z: float = _setting(1.0, "Tail-free: the share of the curvature to keep; 1 is off", 0, None, "tfs")
+    xtc_probability: float = _setting(0.0, "The chance of dropping the likeliest tokens; 0 is off", 0, 1)
+    xtc_threshold: float = _setting(0.1, "The probability from which a token is among them; above 0.5 is off", 0, 1)
+    min_keep: int = _setting(0, "The fewest tokens that top-p, min-p, typical, tail-free and XTC leave", 0)
+    mirostat: int = _setting(0, "Mirostat 1 or 2 in place of the cuts; 0 is off", 0, 2, "mirostat_mode")
+    mirostat_tau: float = _setting(5.0, "The surprise that it aims at, in bits", 0, 1e3)
+    mirostat_eta: float = _setting(0.1, "Its learning rate", 0, 1e3)
+    adaptive_target: float = _setting(-1.0, "Adaptive-p: the probability to aim at; below 0 is off", None, 1)
+    adaptive_decay: float = _setting(0.9, "How much of its running average it keeps at each token", 0, 1)
     repeat_penalty: float = _setting(
         1.0, "Divides the logits of recent tokens; 1 is off", 1e-3, 1e3, "repetition_penalty", "rep_pen"
     )
     repeat_last_n: int = _setting(
         64, "Tokens that the penalties look back; 0 is off, -1 is all", -1, None, "rep_pen_range"
     )
+    rep_pen_slope: float = _setting(1.0, "The share of that penalty for the older half of those; 0 and 1 are off")
     presence_penalty: float = _setting(0.0, "Subtracted from each recent token's logit", -1e3, 1e3)
     frequency_penalty: float = _setting(0.0, "Subtracted for each recent use of a token", -1e3, 1e3)
     dry_multiplier: float = _setting(0.0, "Penalty for extending a repeated run; 0 is off", 0, 1e3)
@@ -51,6 +77,10 @@ class Sampling:
     dry_penalty_last_n: int = _setting(-1, "Tokens that DRY looks back; 0 is off, -1 is all", -1)
     dry_sequence_breakers: tuple[str, ...] = _setting(("\n", ":", '"', "*"), "Strings that end a run")
     logit_bias: tuple[tuple[int, float], ...] = _setting((), "Added to logits: distinct ids; -inf bans one")
+    banned_strings: tuple[str, ...] = _setting(
+        (), "Phrases never to write, in any letter case", None, None, "banned_tokens"
+    )
+    cfg_scale: float = _setting(1.0, "Guidance away from the negative prompt; 1 is off", 0, 1e3, "guidance_scale")
     ignore_eos: bool = _setting(False, "Ban every token that ends a generation", None, None, "ban_eos_token")
 
 
@@ -71,11 +101,27 @@ class Request:
     tenant: str = ""  # cached pages are shared only within one
     choice: int = 0  # which of a prompt's n answers this is; it varies the random numbers
     resume: tuple[int, ...] = ()  # tokens that another worker already reported; only what follows is reported
+    resume_state: float | None = None  # the `state` of the event that brought the last of them
+    post_sampling: bool = False  # report logprobs of the distribution that was drawn from
+    negative_prompt: tuple[int, ...] = ()  # guides if `cfg_scale` is not 1; both sequences must fit the pool together
+    grammar: str = ""  # llguidance's form of what the answer must match, already checked
+
+    @property
+    def prompts(self) -> tuple[tuple[int, ...], ...]:
+        """One for each of the request's sequences."""
+        is_guided = self.negative_prompt and self.sampling.cfg_scale != 1
+        return (self.prompt, self.negative_prompt) if is_guided else (self.prompt,)
+
+    def room(self, request_tokens: int, pool_pages: int) -> int:
+        """The most tokens that can follow the prompt, on a worker of this size."""
+        room = request_tokens - max(map(len, self.prompts))
+        spare_pages = pool_pages - sum(pages_for(len(prompt)) for prompt in self.prompts)
+        return room if len(self.prompts) == 1 else min(room, spare_pages // 2 * PAGE_TOKENS)
 
 
 @dataclass(frozen=True, slots=True)
 class Logprobs:
-    """One generated token's log-probability under the model, before any sampler, and the likeliest alternatives."""
+    """One generated token's log-probability and the likeliest alternatives: after guidance, before any sampler."""
 
     logprob: float
     top: tuple[tuple[int, float], ...]  # (token, logprob), likeliest first
@@ -101,11 +147,13 @@ class Event:
     text: str = ""  # may lag behind the tokens while it could be the start of a stop string
     logprobs: tuple[Logprobs, ...] = ()  # one for each token, if asked for
     ending: Ending | None = None
+    state: float | None = None  # what mirostat or adaptive-p carries on from the last of the tokens
 
     def then(self, later: "Event") -> "Event":
         """This event and the request's next, as one."""
         tokens, logprobs = self.tokens + later.tokens, self.logprobs + later.logprobs
-        return Event(self.request_id, tokens, self.text + later.text, logprobs, later.ending)
+        state = later.state if later.tokens else self.state
+        return Event(self.request_id, tokens, self.text + later.text, logprobs, later.ending, state)
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,5 +218,7 @@ def _request(id: int, prompt: Any, max_tokens: int, sampling: Any, *rest: Any) -
     return Request(id, prompt, max_tokens, Sampling(*sampling), *rest)
 
 
-def _event(request_id: int, tokens: Any, text: str, logprobs: Any, ending: Any) -> Event:
-    return Event(request_id, tokens, text, tuple(Logprobs(*each) for each in logprobs), ending and Ending(*ending))
+def _event(request_id: int, tokens: Any, text: str, logprobs: Any, ending: Any, state: float | None) -> Event:
+    return Event(
+        request_id, tokens, text, tuple(Logprobs(*each) for each in logprobs), ending and Ending(*ending), state
+    )

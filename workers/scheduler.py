@@ -38,6 +38,17 @@ class Scheduler:
         (self.running if slot in self.running else self.waiting).remove(slot)
         self._release(slot)
 
+    def rewind(self, slot: Slot, count: int) -> None:
+        """Take back a running slot's last tokens. A full page may be shared, so it is given up, not written again."""
+        for sequence in slot.sequences:
+            del sequence.tokens[len(sequence.tokens) - count :]
+            whole_pages = sequence.shareable_pages
+            sequence.most_computed = max(sequence.most_computed, sequence.computed)
+            is_unfinished = sequence.computed // PAGE_TOKENS == whole_pages
+            sequence.computed = len(sequence.tokens) - 1 if is_unfinished else whole_pages * PAGE_TOKENS
+            self.pool.release(sequence.pages[whole_pages + is_unfinished :])
+            del sequence.pages[whole_pages + is_unfinished :], sequence.keys[whole_pages:]
+
     def schedule(self) -> list[Chunk]:
         self._grow()
         self._admit()

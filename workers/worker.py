@@ -12,9 +12,10 @@ from treadle.kernels.choose import open_backend
 from treadle.workers.config import WorkerConfig
 from treadle.workers.engine import Engine
 from treadle.workers.errors import TreadleError
+from treadle.workers.intake import Intake, Job
 from treadle.workers.loading import load_engine
 from treadle.workers.outbox import Outbox
-from treadle.workers.protocol import Commands, Ending, Event, Status
+from treadle.workers.protocol import Status
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ class Worker:
     def __init__(self, config: WorkerConfig) -> None:
         self._config = config
         self._status = Status(pid=os.getpid())
-        self._inbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Job | None] = SimpleQueue()
         self._outbox = Outbox(self._status)
         self._is_closed = False
         self._thread = Thread(target=self._run, name="treadle-engine", daemon=True)
@@ -37,7 +38,7 @@ class Worker:
 
     def send(self, frame: bytes) -> None:
         """Hand over packed `Commands`, which take effect before the next step."""
-        self._inbox.put(frame)
+        self._inbox.put(lambda intake: intake.obey(frame))
 
     def receive(self, timeout: float) -> bytes:
         """Wait until a packed `Report` is due, or for `timeout` seconds. One caller at a time."""
@@ -53,9 +54,10 @@ class Worker:
             with closing(open_backend(self._config.kernels, self._config.threads)) as backend:
                 self._status = replace(self._status, device=backend.device, kernels=backend.kernels)
                 engine = load_engine(self._config, backend, self._report_progress)
+                intake = Intake(engine, self._inbox)
                 gc.freeze()  # A full collection would walk the whole vocabulary, and every stream would feel it.
                 self._outbox.put(self._status_of(engine))
-                self._serve(engine)
+                self._serve(engine, intake)
         except _Closed:
             error = "the worker was closed"
         except (TreadleError, MemoryError, OSError) as failure:
@@ -70,12 +72,12 @@ class Worker:
             raise _Closed
         self._outbox.put(replace(self._status, progress=progress))
 
-    def _serve(self, engine: Engine) -> None:
+    def _serve(self, engine: Engine, intake: Intake) -> None:
         while True:
             while not self._inbox.empty() or not engine.generations:
-                if (frame := self._inbox.get()) is None:
+                if (job := self._inbox.get()) is None:
                     raise _Closed
-                events = _obey(engine, Commands.unpack(frame))
+                events = job(intake)
                 self._outbox.put(self._status_of(engine), events)
                 self._outbox.hurry()
             events = engine.step()
@@ -96,15 +98,3 @@ class Worker:
             generated_tokens=engine.generated_tokens,
             preemptions=engine.scheduler.preemptions,
         )
-
-
-def _obey(engine: Engine, commands: Commands) -> list[Event]:
-    events = []
-    for request in commands.submit:
-        try:
-            engine.submit(request)
-        except ValueError as error:
-            events.append(Event(request.id, ending=Ending("error", str(error))))
-    for request_id in commands.cancel:
-        events += engine.cancel(request_id)
-    return events

@@ -1,31 +1,30 @@
 """What an answer took, as OpenAI's `usage` and llama-server's `timings`."""
 
 from treadle.daemon.api.body import Json
-from treadle.workers.protocol import Ending, Event, Request
+from treadle.daemon.api.generation import Answer
 
 
-def usage(request: Request, answer: Event, ending: Ending) -> Json:
+def usage(answers: list[Answer]) -> Json:
+    """The choices share one prompt, and what any of them had to compute was not cached."""
+    prompt_tokens, completion_tokens = len(answers[0].request.prompt), sum(len(each.event.tokens) for each in answers)
     return {
-        "prompt_tokens": len(request.prompt),
-        "completion_tokens": len(answer.tokens),
-        "total_tokens": len(request.prompt) + len(answer.tokens),
-        "prompt_tokens_details": {"cached_tokens": _cached_tokens(request, ending)},
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": min(each.ending.cached_tokens for each in answers)},
     }
 
 
-def timings(request: Request, answer: Event, ending: Ending) -> Json:
-    cached = _cached_tokens(request, ending)
-    computed = len(request.prompt) - cached
+def timings(answer: Answer) -> Json:
+    ending, predicted = answer.ending, len(answer.event.tokens)
+    cached = ending.cached_tokens
+    computed = len(answer.request.prompt) - cached
     return {
         "cache_n": cached,
         **_rates("prompt", computed, computed, ending.prompt_seconds),
         # The first token comes out of the prompt's last step, and so out of the prompt's time.
-        **_rates("predicted", len(answer.tokens), len(answer.tokens) - 1, ending.generation_seconds),
+        **_rates("predicted", predicted, predicted - 1, ending.generation_seconds),
     }
-
-
-def _cached_tokens(request: Request, ending: Ending) -> int:
-    return min(ending.cached_tokens, len(request.prompt))
 
 
 def _rates(phase: str, tokens: int, timed_tokens: int, seconds: float) -> Json:

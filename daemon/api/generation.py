@@ -3,23 +3,29 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import Protocol
 
 from aiohttp import web
 
+from treadle.daemon.api import prompts
 from treadle.daemon.api.body import Json
-from treadle.daemon.api.errors import GenerationError, error_body, status_of
+from treadle.daemon.api.constraints import CONSTRAINT_FIELDS, chosen_grammar
+from treadle.daemon.api.errors import FieldError, GenerationError, error_body, status_of
 from treadle.daemon.api.fields import Field, Table, anything, flag, integer, strings
 from treadle.daemon.api.lacking import LACKING
 from treadle.daemon.api.output import STREAM_HEADERS, dump, send_json, sse, write
-from treadle.daemon.api.sampling import SAMPLING_FIELDS, build_sampling
+from treadle.daemon.api.sampling import SAMPLING_FIELDS, build_sampling, seeded
 from treadle.daemon.api.service import BULKY_BYTES, Service
 from treadle.daemon.cluster.fleet import Fleet
 from treadle.daemon.router import Ticket, UnavailableError
+from treadle.kernels.backend import pages_for
 from treadle.workers.errors import TreadleError
 from treadle.workers.protocol import Ending, Event, Request
 
+MAX_CHOICES = 128
 MAX_STOPS = 256
 MAX_STOP_CHARACTERS = 1024
 LOGPROB_BYTES = 80  # about what one takes in JSON
@@ -32,38 +38,72 @@ GENERATION_FIELDS = (
     ),
     Field("stop", strings(MAX_STOPS, MAX_STOP_CHARACTERS), (), ("stopping_strings",)),
     Field("cache_prompt", flag, True),
+    Field("n", integer(1, MAX_CHOICES), 1, ("n_cmpl",)),
+    Field("post_sampling_probs", flag, False),
     *SAMPLING_FIELDS,
+    *CONSTRAINT_FIELDS,
     *LACKING,
 )
 
 
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """One of a request's choices, once it has ended."""
+
+    request: Request
+    event: Event  # every piece joined
+    ending: Ending
+    slot: int
+
+
 class Reply(Protocol):
-    """One request's answer in one dialect: either `whole`, or `opening`, any number of `piece`s and `closing`."""
+    """An answer in one dialect: either `whole`, or `opening`, each choice's `piece`s and `finish`, and `closing`."""
 
     @property
-    def request(self) -> Request: ...
+    def requests(self) -> list[Request]:
+        """One for each choice."""
 
     def opening(self) -> str: ...
 
-    def piece(self, event: Event) -> str: ...
+    def piece(self, choice: int, event: Event) -> str: ...
 
-    def closing(self, answer: Event, ending: Ending, slot: int) -> str:
-        """`answer` is every piece joined."""
+    def finish(self, answer: Answer) -> str: ...
 
-    def whole(self, answer: Event, ending: Ending, slot: int) -> Json: ...
+    def closing(self, answers: list[Answer]) -> str: ...
+
+    def whole(self, answers: list[Answer]) -> Json | list[Json]: ...
 
 
-def build_request(service: Service, values: Json, prompt: tuple[int, ...], logprobs: int | None) -> Request:
-    room = service.model.request_tokens - len(prompt)
-    return Request(
-        id=next(service.request_ids),
+def build_requests(
+    service: Service, values: Json, prompt: tuple[int, ...], logprobs: int | None, chat: list[Json] | None = None
+) -> list[Request]:
+    """A request for each choice. They arrive together, so a worker computes their prompt once."""
+    model = service.model
+    sampling = seeded(build_sampling(values, service.sampling, model.tokenizer))
+    service.whole_rows.check(sampling)
+    negative = values["negative_prompt"] or service.defaults.get("negative_prompt", "")
+    request = Request(
+        id=0,
         prompt=prompt,
-        max_tokens=room if values["max_tokens"] < 0 else min(values["max_tokens"], room),
-        sampling=build_sampling(values, service.model.tokenizer),
+        max_tokens=0,
+        sampling=sampling,
         stops=values["stop"],
         logprobs=logprobs,
         cache_prompt=values["cache_prompt"],
+        post_sampling=values["post_sampling_probs"],
+        negative_prompt=() if sampling.cfg_scale == 1 else prompts.encode_negative(negative, prompt, chat, model),
+        grammar=chosen_grammar(values) or chosen_grammar(service.defaults),
     )
+    pool_tokens = service.fleet.config.pool_tokens
+    if (room := request.room(model.request_tokens, pages_for(pool_tokens))) < 1:
+        raise FieldError(
+            "negative_prompt", f"and the prompt leave no room for an answer in a pool of {pool_tokens} tokens"
+        )
+    max_tokens = room if values["max_tokens"] < 0 else min(values["max_tokens"], room)
+    return [
+        replace(request, id=next(service.request_ids), max_tokens=max_tokens, choice=each)
+        for each in range(values["n"])
+    ]
 
 
 async def generate(
@@ -71,78 +111,98 @@ async def generate(
 ) -> web.StreamResponse:
     """Whatever can be refused is refused before a header is sent."""
     reply, streamed = await service.prepare(http, table, lambda values: (make_reply(service, values), values["stream"]))
-    with _admitted(service.fleet, reply.request, streamed) as inbox:
+    with _admitted(service.fleet, reply.requests, streamed) as inbox:
         return await (_stream if streamed else _whole)(service, http, reply, inbox)
 
 
 class _Inbox:
-    """A request's events. Putting one never waits for the client; the context bounds how many there can be."""
-
-    ticket: Ticket
+    """The events of a request's choices. Putting one never waits for the client; the context bounds their number."""
 
     def __init__(self, streamed: bool) -> None:
-        self.events: list[Event] = []
+        self.tickets: dict[int, Ticket] = {}  # by request id, as are the next two
+        self._events: dict[int, list[Event]] = {}
+        self._untaken: dict[int, int] = {}  # where the new events begin
         self._streamed = streamed
-        self._taken = 0
         self._news = asyncio.Event()
 
     def put(self, event: Event) -> None:
-        self.events.append(event)
+        events = self._events.setdefault(event.request_id, [])
+        self._untaken.setdefault(event.request_id, len(events))
+        events.append(event)
         if self._streamed or event.ending:
             self._news.set()
 
-    async def take(self) -> Event:
-        """All that is new, as one event."""
+    async def take(self) -> list[Event]:
+        """All that is new, as one event for each choice."""
         await self._news.wait()
         self._news.clear()
-        start, self._taken = self._taken, len(self.events)
-        return _joined(self.events[start:])
+        untaken, self._untaken = self._untaken, {}
+        return [_joined(self._events[request_id][start:]) for request_id, start in untaken.items()]
+
+    def answer(self, service: Service, request_id: int, ending: Ending) -> Answer:
+        """Raises the failure, if it was one."""
+        ticket = self.tickets[request_id]
+        if error := _failure(ticket, ending):
+            raise error
+        return Answer(ticket.request, _joined(self._events[request_id]), ending, _slot(service, ticket))
 
 
 @contextmanager
-def _admitted(fleet: Fleet, request: Request, streamed: bool) -> Iterator[_Inbox]:
+def _admitted(fleet: Fleet, requests: list[Request], streamed: bool) -> Iterator[_Inbox]:
     """The one path on which a request is let go. A disconnect takes it too, since that cancels the handler."""
     inbox = _Inbox(streamed)
-    inbox.ticket = fleet.submit(request, inbox.put)
     try:
+        for request in requests:
+            inbox.tickets[request.id] = fleet.submit(request, inbox.put)
         yield inbox
     finally:
-        fleet.cancel(request.id)
+        for request_id in reversed(inbox.tickets):
+            fleet.cancel(request_id)
 
 
 async def _whole(service: Service, http: web.Request, reply: Reply, inbox: _Inbox) -> web.StreamResponse:
-    answer = await inbox.take()
-    ending = answer.ending
-    assert ending  # nothing else wakes an unstreamed inbox
-    if error := _failure(inbox.ticket, ending):
-        raise error
-    slot = _slot(service, inbox.ticket)
-    return await send_json(http, await _render(service, answer, lambda _: dump(reply.whole(answer, ending, slot))))
+    answers: list[Answer] = []
+    while len(answers) < len(reply.requests):
+        answers += [inbox.answer(service, each.request_id, each.ending) for each in await inbox.take() if each.ending]
+    answers.sort(key=lambda answer: answer.request.choice)
+    events = [answer.event for answer in answers]
+    return await send_json(http, await _render(service, events, lambda: dump(reply.whole(answers))))
 
 
 async def _stream(service: Service, http: web.Request, reply: Reply, inbox: _Inbox) -> web.StreamResponse:
     response = web.StreamResponse(headers=STREAM_HEADERS)
     await response.prepare(http)
     await write(http, response, reply.opening().encode())
-    while True:
-        event = await inbox.take()
-        data = await _render(service, event, reply.piece) if event.text or event.tokens else b""
-        if event.ending:
+    answers: list[Answer] = []
+
+    def pieces(events: list[Event]) -> str:
+        return "".join(
+            reply.piece(inbox.tickets[each.request_id].request.choice, each)
+            for each in events
+            if each.text or each.tokens
+        )
+
+    while len(answers) < len(reply.requests):
+        events = await inbox.take()
+        data = await _render(service, events, partial(pieces, events))
+        try:
+            ended = [inbox.answer(service, each.request_id, each.ending) for each in events if each.ending]
+        except TreadleError as error:
+            await write(http, response, data + sse(error_body(status_of(error), str(error))).encode())
             break
-        await write(http, response, data)
-    if error := _failure(inbox.ticket, event.ending):
-        last = sse(error_body(status_of(error), str(error)))
-    else:
-        last = reply.closing(_joined(inbox.events), event.ending, _slot(service, inbox.ticket))
-    await write(http, response, data + last.encode())
+        answers += ended
+        last = "".join(map(reply.finish, ended)) + (
+            reply.closing(answers) if len(answers) == len(reply.requests) else ""
+        )
+        await write(http, response, data + last.encode())
     return response
 
 
-async def _render(service: Service, event: Event, render: Callable[[Event], str]) -> bytes:
-    size_bytes = len(event.logprobs) * (1 + len(event.logprobs[0].top)) * LOGPROB_BYTES if event.logprobs else 0
-    if size_bytes > BULKY_BYTES:
-        return await service.off_loop(size_bytes, lambda: render(event).encode())
-    return render(event).encode()
+async def _render(service: Service, events: list[Event], render: Callable[[], str]) -> bytes:
+    entries = sum(len(each.logprobs) * (1 + len(each.logprobs[0].top)) for each in events if each.logprobs)
+    if entries * LOGPROB_BYTES > BULKY_BYTES:
+        return await service.off_loop(entries * LOGPROB_BYTES, lambda: render().encode())
+    return render().encode()
 
 
 def _joined(events: list[Event]) -> Event:

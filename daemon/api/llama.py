@@ -10,15 +10,14 @@ from treadle.daemon.api import prompts
 from treadle.daemon.api.body import Json
 from treadle.daemon.api.costs import timings
 from treadle.daemon.api.fields import REQUIRED, BadValueError, Field, Table, flag, integer
-from treadle.daemon.api.generation import GENERATION_FIELDS, build_request, generate
+from treadle.daemon.api.generation import GENERATION_FIELDS, Answer, build_requests, generate
 from treadle.daemon.api.logprobs import token_entries
-from treadle.daemon.api.order import STAGES
 from treadle.daemon.api.output import dump, dump_flat, send_json, sse
 from treadle.daemon.api.sampling import describe_sampling
 from treadle.daemon.api.service import Service
 from treadle.daemon.router import Ticket, UnavailableError
 from treadle.daemon.served import ServedModel
-from treadle.workers.protocol import MAX_LOGPROBS, Ending, Event, Request
+from treadle.workers.protocol import MAX_LOGPROBS, Event, Request
 from treadle.workers.text.vocabulary import Vocabulary
 
 STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit"}
@@ -49,41 +48,49 @@ class LlamaReply:
     def __init__(self, service: Service, values: Json) -> None:
         self._model = model = service.model
         prompt = prompts.encode_prompt(values["prompt"], model)
-        self.request = build_request(service, values, prompt, values["n_probs"] or None)
+        self.requests = build_requests(service, values, prompt, values["n_probs"] or None)
         self._prompt_text = model.tokenizer.decode(prompt)
         self._return_tokens = values["return_tokens"]
-        self._sent_tokens = 0
+        self._sent_tokens = [0] * len(self.requests)
 
     def opening(self) -> str:
         return ""
 
-    def piece(self, event: Event) -> str:
-        self._sent_tokens += len(event.tokens)
+    def piece(self, choice: int, event: Event) -> str:
+        self._sent_tokens[choice] += len(event.tokens)
         piece = {
-            "index": 0,
+            "index": choice,
             "content": event.text,
             "tokens": event.tokens,
             "stop": False,
             "id_slot": -1,
-            "tokens_predicted": self._sent_tokens,
-            "tokens_evaluated": len(self.request.prompt),
+            "tokens_predicted": self._sent_tokens[choice],
+            "tokens_evaluated": len(self.requests[0].prompt),
         }
         return sse(piece | self._probabilities(event)) if event.logprobs else f"data: {dump_flat(piece)}\n\n"
 
-    def closing(self, answer: Event, ending: Ending, slot: int) -> str:
-        return sse(self._final(answer, ending, slot))
+    def finish(self, answer: Answer) -> str:
+        return sse(self._final(answer))
 
-    def whole(self, answer: Event, ending: Ending, slot: int) -> Json:
-        content = {"content": answer.text, "tokens": answer.tokens if self._return_tokens else ()}
-        return self._final(answer, ending, slot) | content | self._probabilities(answer)
+    def closing(self, answers: list[Answer]) -> str:
+        return ""
 
-    def _final(self, answer: Event, ending: Ending, slot: int) -> Json:
-        request = self.request
+    def whole(self, answers: list[Answer]) -> Json | list[Json]:
+        replies = [
+            self._final(each)
+            | {"content": each.event.text, "tokens": each.event.tokens if self._return_tokens else ()}
+            | self._probabilities(each.event)
+            for each in answers
+        ]
+        return replies if len(replies) > 1 else replies[0]
+
+    def _final(self, ended: Answer) -> Json:
+        request, answer, ending = ended.request, ended.event, ended.ending
         return {
-            "index": 0,
+            "index": request.choice,
             "content": "",
             "tokens": (),
-            "id_slot": slot,
+            "id_slot": ended.slot,
             "stop": True,
             "model": self._model.name,
             "tokens_predicted": len(answer.tokens),
@@ -96,18 +103,18 @@ class LlamaReply:
             "stop_type": STOP_TYPES[ending.reason],
             "stopping_word": ending.detail if ending.reason == "stop" else "",
             "tokens_cached": len(request.prompt) + max(0, len(answer.tokens) - 1),  # the last is never computed
-            "timings": timings(request, answer, ending),
+            "timings": timings(ended),
         }
 
     def _probabilities(self, event: Event) -> Json:
-        if self.request.logprobs is None:
+        if self.requests[0].logprobs is None:
             return {}
-        return {"completion_probabilities": token_entries(event, self._model.tokenizer.vocabulary)}
+        entries = token_entries(event, self._model.tokenizer.vocabulary, as_chances=self.requests[0].post_sampling)
+        return {"completion_probabilities": entries}
 
 
 def _settings(request: Request) -> Json:
     return describe_sampling(request.sampling) | {
-        "samplers": tuple(STAGES),
         "n_predict": request.max_tokens,
         "max_tokens": request.max_tokens,
         "n_probs": request.logprobs or 0,
@@ -156,7 +163,7 @@ def _content(values: Json, model: ServedModel) -> Json:
 async def props(service: Service, request: web.Request) -> web.StreamResponse:
     model, fleet = service.model, service.fleet
     vocabulary = model.tokenizer.vocabulary
-    defaults = _settings(Request(0, (), max_tokens=-1)) | {"seed": -1}
+    defaults = _settings(Request(0, (), -1, service.sampling))
     return web.json_response(
         {
             "default_generation_settings": {"n_ctx": model.request_tokens, "params": defaults},

@@ -1,6 +1,7 @@
 """Log-probabilities in the dialects' shapes. Each entry depends only on the tokens up to it, never on the framing."""
 
 import codecs
+import math
 from collections.abc import Iterator
 
 from treadle.daemon.api.body import Json
@@ -10,15 +11,21 @@ from treadle.workers.text.vocabulary import Vocabulary
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
-def token_entries(event: Event, vocabulary: Vocabulary) -> Iterator[Json]:
-    """The shape of OpenAI's chats and of llama-server."""
+def token_entries(event: Event, vocabulary: Vocabulary, as_chances: bool = False) -> Iterator[Json]:
+    """The shape of OpenAI's chats and of llama-server, which gives plain probabilities after sampling."""
+    name, convert = ("prob", math.exp) if as_chances else ("logprob", float)
 
     def entry(token: int, logprob: float) -> Json:
         piece = vocabulary.piece(token, True)
-        return {"id": token, "token": piece.decode(errors="replace"), "bytes": list(piece), "logprob": _finite(logprob)}
+        return {
+            "id": token,
+            "token": piece.decode(errors="replace"),
+            "bytes": list(piece),
+            name: convert(_finite(logprob)),
+        }
 
     for token, logprobs in zip(event.tokens, event.logprobs, strict=True):
-        yield entry(token, logprobs.logprob) | {"top_logprobs": [entry(*each) for each in logprobs.top]}
+        yield entry(token, logprobs.logprob) | {f"top_{name}s": [entry(*each) for each in logprobs.top]}
 
 
 class TokenColumns:

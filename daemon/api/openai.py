@@ -14,7 +14,7 @@ from treadle.daemon.api.body import Json
 from treadle.daemon.api.costs import timings, usage
 from treadle.daemon.api.errors import FieldError
 from treadle.daemon.api.fields import REQUIRED, Field, Table, flag, integer, mapping
-from treadle.daemon.api.generation import GENERATION_FIELDS, build_request, generate
+from treadle.daemon.api.generation import GENERATION_FIELDS, Answer, build_requests, generate
 from treadle.daemon.api.logprobs import TokenColumns, token_entries
 from treadle.daemon.api.output import dump, dump_flat, sse
 from treadle.daemon.api.service import Service
@@ -76,9 +76,14 @@ MESSAGE = Kind(
 
 class OpenAiReply:
     def __init__(
-        self, kind: Kind, request: Request, model: str, logprobs: Callable[[Event], Json], include_usage: bool
+        self,
+        kind: Kind,
+        requests: list[Request],
+        model: str,
+        logprobs: Callable[[int, Event], Json],
+        include_usage: bool,
     ) -> None:
-        self.request = request
+        self.requests = requests
         self._kind = kind
         self._logprobs = logprobs
         self._include_usage = include_usage
@@ -89,37 +94,44 @@ class OpenAiReply:
             "model": model,
             "system_fingerprint": f"treadle-{__version__}",
         }
-        self._chunk_start = f'data: {dump_flat(self._head)[:-1]},"choices":[{{"index":0,'
+        self._chunk_start = f'data: {dump_flat(self._head)[:-1]},"choices":[{{"index":'
 
     def opening(self) -> str:
-        return self._chunk(self._kind.opening) if self._kind.opening else ""
+        opening = self._kind.opening
+        return "".join(self._chunk(each.choice, opening) for each in self.requests) if opening else ""
 
-    def piece(self, event: Event) -> str:
+    def piece(self, choice: int, event: Event) -> str:
         if not (event.text or event.logprobs):
             return ""
-        logprobs = dump(self._logprobs(event)) if event.logprobs else "null"
-        return self._chunk(self._kind.chunk_text % dump_flat(event.text), logprobs)
+        logprobs = dump(self._logprobs(choice, event)) if event.logprobs else "null"
+        return self._chunk(choice, self._kind.chunk_text % dump_flat(event.text), logprobs)
 
-    def closing(self, answer: Event, ending: Ending, slot: int) -> str:
-        events = self._chunk(self._kind.closing, finish_reason=dump_flat(_finish_reason(ending)))
-        if self._include_usage:
-            events += sse(self._head | {"choices": []} | self._costs(answer, ending))
-        return events + "data: [DONE]\n\n"
+    def finish(self, answer: Answer) -> str:
+        return self._chunk(
+            answer.request.choice, self._kind.closing, finish_reason=dump_flat(_finish_reason(answer.ending))
+        )
 
-    def whole(self, answer: Event, ending: Ending, slot: int) -> Json:
-        choice = {
-            "index": 0,
-            **self._kind.whole_text(answer.text),
-            "logprobs": None if self.request.logprobs is None else self._logprobs(answer),
-            "finish_reason": _finish_reason(ending),
-        }
-        return self._head | {"object": self._kind.whole_object, "choices": [choice]} | self._costs(answer, ending)
+    def closing(self, answers: list[Answer]) -> str:
+        return (sse(self._head | {"choices": []} | _costs(answers)) if self._include_usage else "") + "data: [DONE]\n\n"
 
-    def _chunk(self, members: str, logprobs: str = "null", finish_reason: str = "null") -> str:
-        return f'{self._chunk_start}{members},"logprobs":{logprobs},"finish_reason":{finish_reason}}}]}}\n\n'
+    def whole(self, answers: list[Answer]) -> Json:
+        choices = [
+            {
+                "index": index,
+                **self._kind.whole_text(answer.event.text),
+                "logprobs": None if answer.request.logprobs is None else self._logprobs(index, answer.event),
+                "finish_reason": _finish_reason(answer.ending),
+            }
+            for index, answer in enumerate(answers)
+        ]
+        return self._head | {"object": self._kind.whole_object, "choices": choices} | _costs(answers)
 
-    def _costs(self, answer: Event, ending: Ending) -> Json:
-        return {"usage": usage(self.request, answer, ending), "timings": timings(self.request, answer, ending)}
+    def _chunk(self, choice: int, members: str, logprobs: str = "null", finish_reason: str = "null") -> str:
+        return f'{self._chunk_start}{choice},{members},"logprobs":{logprobs},"finish_reason":{finish_reason}}}]}}\n\n'
+
+
+def _costs(answers: list[Answer]) -> Json:
+    return {"usage": usage(answers), "timings": timings(answers[0])}
 
 
 def _finish_reason(ending: Ending) -> str:
@@ -129,9 +141,11 @@ def _finish_reason(ending: Ending) -> str:
 def _completion_reply(service: Service, values: Json) -> OpenAiReply:
     model = service.model
     logprobs = (values["n_probs"] or None) if values["logprobs"] is None else values["logprobs"]
-    request = build_request(service, values, prompts.encode_prompt(values["prompt"], model), logprobs)
-    columns = TokenColumns(model.tokenizer.vocabulary)
-    return OpenAiReply(TEXT, request, model.name, columns.of, values["stream_options"])
+    requests = build_requests(service, values, prompts.encode_prompt(values["prompt"], model), logprobs)
+    columns = [TokenColumns(model.tokenizer.vocabulary) for _ in requests]
+    return OpenAiReply(
+        TEXT, requests, model.name, lambda choice, event: columns[choice].of(event), values["stream_options"]
+    )
 
 
 def _chat_reply(service: Service, values: Json) -> OpenAiReply:
@@ -139,12 +153,13 @@ def _chat_reply(service: Service, values: Json) -> OpenAiReply:
     if values["top_logprobs"] and not values["logprobs"]:
         raise FieldError("top_logprobs", "needs logprobs to be true")
     logprobs = values["top_logprobs"] if values["logprobs"] else None
-    request = build_request(service, values, prompts.encode_messages(values["messages"], model), logprobs)
+    chat = values["messages"]
+    requests = build_requests(service, values, prompts.encode_messages(chat, model), logprobs, chat)
 
-    def entries(event: Event) -> Json:
+    def entries(choice: int, event: Event) -> Json:
         return {"content": token_entries(event, model.tokenizer.vocabulary)}
 
-    return OpenAiReply(MESSAGE, request, model.name, entries, values["stream_options"])
+    return OpenAiReply(MESSAGE, requests, model.name, entries, values["stream_options"])
 
 
 async def completions(service: Service, request: web.Request) -> web.StreamResponse:

@@ -1,49 +1,72 @@
-"""Sampler order. Treadle has one, and accepts any other that would give this request the same tokens."""
+"""The order of the samplers, as names, letters or KoboldCpp's numbers."""
 
-from collections.abc import Callable, Sequence
+import logging
+import re
 from typing import Any
 
-from treadle.daemon.api.errors import FieldError
 from treadle.daemon.api.fields import BadValueError, Field, integer, strings
 from treadle.workers.protocol import Sampling
+from treadle.workers.sampling.order import SAMPLERS, describe_order, whole_row_stage
+
+log = logging.getLogger(__name__)
 
 MAX_STAGES = 64
-
-# The stages in order, each with the test of whether it does anything.
-STAGES: dict[str, Callable[[Sampling], bool]] = {
-    "top_k": lambda s: s.top_k > 0,
-    "penalties": lambda s: (
-        s.repeat_last_n != 0 and (s.repeat_penalty, s.presence_penalty, s.frequency_penalty) != (1, 0, 0)
-    ),
-    "dry": lambda s: s.dry_multiplier > 0 and s.dry_base >= 1 and s.dry_penalty_last_n != 0,
-    "top_p": lambda s: s.top_p < 1,
-    "min_p": lambda s: s.min_p > 0,
-    "temperature": lambda s: s.temperature != 1,
+LETTERS = {sampler.letter: name for name, sampler in SAMPLERS.items()}
+SPELLINGS = {
+    spelling: name
+    for name, sampler in SAMPLERS.items()
+    for spelling in (name, sampler.label, sampler.letter, *sampler.spellings)
 }
-LETTERS = {"k": "top_k", "e": "penalties", "d": "dry", "p": "top_p", "m": "min_p", "t": "temperature"}
-SPELLINGS = {"top-k": "top_k", "top-p": "top_p", "nucleus": "top_p", "min-p": "min_p", "temp": "temperature"}
-KOBOLD_NUMBERS = {0: ("top_k",), 2: ("top_p", "min_p"), 5: ("temperature",), 6: ("penalties", "dry")}
+KOBOLD_NUMBERS = {
+    0: ("top_k",),
+    1: ("top_a",),
+    2: ("top_p", "min_p"),
+    3: ("tfs_z",),
+    4: ("typ_p",),
+    5: ("temperature", "top_n_sigma"),
+    6: ("penalties",),
+}
 
 
-def _names(value: Any) -> list[str]:
-    if isinstance(value, str) and len(value) <= MAX_STAGES:
-        return [LETTERS.get(letter, letter) for letter in value]
+def spelt_out(value: Any) -> list[str]:
+    """A list of names, or one string of letters or of names with separators."""
+    if isinstance(value, str) and len(value) <= 32 * MAX_STAGES:
+        is_named = value in SPELLINGS or re.search("[;, ]", value)
+        value = re.findall("[^;, ]+", value) if is_named else list(value)
     strings(MAX_STAGES, 64)(value)  # only to check: it drops repeats, and a repeated stage runs again
-    return [SPELLINGS.get(name, name) for name in value]
+    return list(value)
 
 
-def _numbers(value: Any) -> list[str]:
-    if not isinstance(value, list) or len(value) > MAX_STAGES:
-        raise BadValueError(f"must be a list of at most {MAX_STAGES} numbers")
-    return [name for each in value for name in KOBOLD_NUMBERS.get(integer()(each), ("",))]
+def names(value: Any) -> tuple[str, ...] | None:
+    """Front ends list every sampler that they know of, some under two names: each runs under the first only."""
+    first_spellings: dict[str, str] = {}
+    known = [(SPELLINGS[each], each) for each in spelt_out(value) if each in SPELLINGS]
+    return tuple(name for name, spelling in known if first_spellings.setdefault(name, spelling) == spelling) or None
 
 
-ORDER_FIELDS = (Field("samplers", _names), Field("sampler_order", _numbers))
+def _numbers(value: Any) -> tuple[str, ...] | None:
+    """KoboldCpp gives DRY, XTC and adaptive-p no number, since their places are fixed."""
+    if not isinstance(value, list) or len(value) > MAX_STAGES // 2:
+        raise BadValueError(f"must be a list of at most {MAX_STAGES // 2} numbers")
+    listed = [name for each in value for name in KOBOLD_NUMBERS.get(integer()(each), ())]
+    return ("dry", *listed, "xtc", "adaptive_p") if listed else None
 
 
-def check_order(field: str, asked: Sequence[str], sampling: Sampling) -> None:
-    acting = [name for name, acts in STAGES.items() if acts(sampling)]
-    if [name for name in asked if name in acting] != acting:
-        raise FieldError(
-            field, f"asks for a custom order, which Treadle does not support: this request runs {', '.join(acting)}"
-        )
+KOBOLD_ORDER = Field("sampler_order", _numbers)
+
+
+class WholeRowNotice:
+    """Tells the operator, once for each stage, that some chain is slow and what would make it cheap."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        self._told: set[str] = set()
+
+    def check(self, sampling: Sampling) -> None:
+        if (name := whole_row_stage(sampling, self._vocab_size)) and name not in self._told:
+            self._told.add(name)
+            log.info(
+                "%s needs whole rows of logits in the order %s: a top-k of up to 1024, or min-p, before it is cheaper",
+                SAMPLERS[name].label,
+                describe_order(sampling),
+            )

@@ -1,5 +1,6 @@
 """Prompts and messages to tokens that fit the context."""
 
+from itertools import dropwhile
 from typing import Any
 
 from treadle.daemon.api.body import Json
@@ -49,9 +50,9 @@ def encode_parts(field: str, given: Parts, model: ServedModel, add_special: bool
     return tokens
 
 
-def encode_prompt(given: Parts, model: ServedModel) -> tuple[int, ...]:
-    _refuse_hopeless("prompt", _characters(given), model)
-    return _fitting("prompt", encode_parts("prompt", given, model, add_special=True, parse_special=True), model)
+def encode_prompt(given: Parts, model: ServedModel, field: str = "prompt") -> tuple[int, ...]:
+    _refuse_hopeless(field, _characters(given), model)
+    return _fitting(field, encode_parts(field, given, model, add_special=True, parse_special=True), model)
 
 
 def _role(value: Any) -> str:
@@ -102,13 +103,23 @@ def messages(value: Any) -> list[Json]:
     return found
 
 
-def encode_messages(given: list[Json], model: ServedModel) -> tuple[int, ...]:
+def encode_messages(given: list[Json], model: ServedModel, field: str = "messages") -> tuple[int, ...]:
     if model.template is None:
-        raise FieldError("messages", "cannot be used, since this model has no chat template: use /v1/completions")
+        raise FieldError(field, "cannot be used, since this model has no chat template: use /v1/completions")
     characters = sum(len(message["content"]) for message in given)
-    _refuse_hopeless("messages", characters, model)
-    _refuse_unwieldy("messages", characters, model)
-    return _fitting("messages", model.template.encode(given), model)
+    _refuse_hopeless(field, characters, model)
+    _refuse_unwieldy(field, characters, model)
+    return _fitting(field, model.template.encode(given), model)
+
+
+def encode_negative(
+    negative: str, prompt: tuple[int, ...], chat: list[Json] | None, model: ServedModel
+) -> tuple[int, ...]:
+    """In a chat it takes the system messages' place. Elsewhere it is a whole prompt, and if empty, the prompt's end."""
+    if chat is None:
+        return encode_prompt([negative], model, "negative_prompt") if negative else prompt[-1:]
+    others = dropwhile(lambda message: message["role"] == "system", chat)
+    return encode_messages([{"role": "system", "content": negative}, *others], model, "negative_prompt")
 
 
 def _characters(given: Parts) -> int:

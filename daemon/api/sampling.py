@@ -2,14 +2,15 @@
 
 import json
 import math
+import re
 import secrets
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from treadle.daemon.api.body import MAX_NUMBER, Json
 from treadle.daemon.api.errors import FieldError
-from treadle.daemon.api.fields import BadValueError, Field, Reader, flag, integer, number, strings
-from treadle.daemon.api.order import ORDER_FIELDS, check_order
+from treadle.daemon.api.fields import BadValueError, Field, Reader, flag, integer, number, strings, text
+from treadle.daemon.api.order import KOBOLD_ORDER, names
 from treadle.workers.protocol import SETTINGS, Sampling
 from treadle.workers.text.tokenizer import Tokenizer
 
@@ -17,12 +18,14 @@ MAX_BIASES = 4096
 MAX_BIAS_CHARACTERS = 256
 MAX_BREAKERS = 128
 MAX_BREAKER_CHARACTERS = 64
+MAX_PHRASES = 4096
+MAX_PHRASE_CHARACTERS = 256
 RANDOM_SEED_BITS = 48  # few enough to come back intact from a JavaScript client
 
 
-def _seed(value: Any) -> int | None:
+def _seed(value: Any) -> int:
     seed = integer(-(2**63), 2**64 - 1)(value)
-    return None if seed == -1 else seed % 2**64  # OpenAI's seeds are signed
+    return seed if seed == -1 else seed % 2**64  # OpenAI's seeds are signed
 
 
 def _breakers(value: Any) -> tuple[str, ...]:
@@ -58,51 +61,78 @@ def _is_id(key: str) -> bool:
     return len(key) <= 30 and key.isascii() and key.removeprefix("-").isdigit()
 
 
+def _token_bans(value: Any) -> list[tuple[int | str, float]]:
+    """KoboldCpp's ids, with commas between them."""
+    ids = re.findall(r"[^,\s]+", text(value))
+    if len(ids) > MAX_BIASES or not all(map(_is_id, ids)):
+        raise BadValueError(f"must be at most {MAX_BIASES} token ids, separated by commas")
+    return [(int(id), -math.inf) for id in ids]
+
+
 def _field(name: str, default: Any) -> Field:
     setting = SETTINGS[name]
-    by_name: dict[str, Reader] = {"seed": _seed, "logit_bias": _biases, "dry_sequence_breakers": _breakers}
+    by_name: dict[str, Reader] = {
+        "seed": _seed,
+        "samplers": names,
+        "logit_bias": _biases,
+        "dry_sequence_breakers": _breakers,
+        "banned_strings": strings(MAX_PHRASES, MAX_PHRASE_CHARACTERS),
+    }
     by_type: dict[type, Reader] = {
         bool: flag,
         int: integer(setting.low, setting.high),
         float: number(setting.low, setting.high),
     }
-    return Field(
-        name, by_name.get(name) or by_type[type(default)], None if name == "seed" else default, setting.aliases
-    )
+    return Field(name, by_name.get(name) or by_type[type(default)], None, setting.aliases)
 
 
-SAMPLING_FIELDS = (*(_field(each.name, each.default) for each in fields(Sampling)), *ORDER_FIELDS)
+# None of these has a default here, since the server's flags come first.
+SAMPLING_FIELDS = (
+    *(_field(each.name, each.default) for each in fields(Sampling)),
+    KOBOLD_ORDER,
+    Field("custom_token_bans", _token_bans),
+    Field("negative_prompt", text),
+)
 
 
-def build_sampling(values: Json, tokenizer: Tokenizer) -> Sampling:
-    settings = {name: values[name] for name in SETTINGS}
-    if settings["seed"] is None:  # chosen here, so that another worker can take the request over
-        settings["seed"] = secrets.randbits(RANDOM_SEED_BITS)
-    settings["logit_bias"] = _token_biases(settings["logit_bias"], tokenizer, settings["ignore_eos"])
-    sampling = Sampling(**settings)
-    for each in ORDER_FIELDS:
-        if values[each.name]:
-            check_order(each.name, values[each.name], sampling)
+def build_sampling(values: Json, defaults: Sampling, tokenizer: Tokenizer) -> Sampling:
+    """What the values leave out comes from `defaults`, as do the biases of tokens that they do not name."""
+    given = {name: values[name] for name in SETTINGS if values.get(name) is not None}
+    if order := values.get("samplers") or values.get("sampler_order"):
+        given["samplers"] = order
+    biases = dict(defaults.logit_bias)
+    for field in ("logit_bias", "custom_token_bans"):
+        biases |= _token_biases(field, values.get(field) or [], tokenizer)
+    given["logit_bias"] = tuple(biases.items())
+    sampling = replace(defaults, **given)
+
+    banned = {id for id, bias in biases.items() if bias == -math.inf}
+    if len(banned.union(tokenizer.vocabulary.end_tokens if sampling.ignore_eos else ())) == tokenizer.vocabulary.size:
+        raise FieldError("logit_bias", "bans every token")
     return sampling
 
 
-def _token_biases(
-    biases: list[tuple[int | str, float]], tokenizer: Tokenizer, ignore_eos: bool
-) -> tuple[tuple[int, float], ...]:
+def server_sampling(flags: Json, tokenizer: Tokenizer) -> Sampling:
+    return build_sampling(flags, Sampling(seed=-1), tokenizer)
+
+
+def seeded(sampling: Sampling) -> Sampling:
+    """A seed is chosen at the door, so that another worker can take the request over."""
+    return replace(sampling, seed=secrets.randbits(RANDOM_SEED_BITS)) if sampling.seed == -1 else sampling
+
+
+def _token_biases(field: str, biases: list[tuple[int | str, float]], tokenizer: Tokenizer) -> dict[int, float]:
     vocabulary = tokenizer.vocabulary
     sums: dict[int, float] = {}
     for target, bias in biases:
         ids = [target] if isinstance(target, int) else tokenizer.encode(target, add_special=False, parse_special=False)
         for id in ids:
             if not 0 <= id < vocabulary.size:
-                raise FieldError("logit_bias", f"names token {id}, and ids run from 0 to {vocabulary.size - 1}")
+                raise FieldError(field, f"names token {id}, and ids run from 0 to {vocabulary.size - 1}")
             sums[id] = sums.get(id, 0.0) + bias
     if len(sums) > MAX_BIASES:
-        raise FieldError("logit_bias", f"may name at most {MAX_BIASES} tokens")
-    banned = {id for id, bias in sums.items() if bias == -math.inf}
-    if len(banned.union(vocabulary.end_tokens if ignore_eos else ())) == vocabulary.size:
-        raise FieldError("logit_bias", "bans every token")
-    return tuple((id, bias if id in banned else max(-MAX_NUMBER, min(bias, MAX_NUMBER))) for id, bias in sums.items())
+        raise FieldError(field, f"may name at most {MAX_BIASES} tokens")
+    return {id: bias if bias == -math.inf else max(-MAX_NUMBER, min(bias, MAX_NUMBER)) for id, bias in sums.items()}
 
 
 def describe_sampling(sampling: Sampling) -> Json:

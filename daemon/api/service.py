@@ -10,6 +10,8 @@ from aiohttp import web
 
 from treadle.daemon.api.body import Json, decode_body, read_body
 from treadle.daemon.api.fields import Table, UnknownFields
+from treadle.daemon.api.order import WholeRowNotice
+from treadle.daemon.api.sampling import server_sampling
 from treadle.daemon.cluster.fleet import Fleet
 from treadle.daemon.served import ServedModel
 
@@ -19,9 +21,12 @@ BULKY_BYTES = 64 << 10
 
 
 class Service:
-    def __init__(self, model: ServedModel, fleet: Fleet) -> None:
+    def __init__(self, model: ServedModel, fleet: Fleet, defaults: Json) -> None:
         self.model = model
         self.fleet = fleet
+        self.defaults = defaults  # the sampling flags that were given, by the name of their request field
+        self.sampling = server_sampling(defaults, model.tokenizer)
+        self.whole_rows = WholeRowNotice(model.spec.vocab_size)
         self.request_ids = itertools.count(1)
         self._unknown = UnknownFields()
         # Bulky jobs queue only behind each other, and take at most one core from the model.

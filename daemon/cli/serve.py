@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
+from treadle.daemon.cli.sampling_flags import sampling_defaults, with_sampling_flags
 from treadle.workers.errors import TreadleError
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ def _size(*names: str, help: str, default: str, most: int = 2**31 - 1) -> Any:
     )
 
 
+@with_sampling_flags
 def serve(
     model: Annotated[
         str | None, typer.Option("-m", "--model", metavar="PATH", help="A GGUF file, or a folder of safetensors.")
@@ -57,6 +59,7 @@ def serve(
     kernels: Annotated[
         str, typer.Option(metavar="NAME", help="An instruction set, or reference.", rich_help_panel="Each worker")
     ] = "auto",
+    **sampling_flags: Any,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's routes and llama-server's."""
     from treadle.daemon.options import Options  # imported late, like the rest of the daemon, to keep --help quick
@@ -79,6 +82,7 @@ def serve(
         max_queue=max_queue,
         kernels=kernels,
         in_process=in_process,
+        sampling=sampling_defaults(sampling_flags),
     )
     asyncio.run(_serve_and_exit(options))
 

@@ -1,54 +1,112 @@
 """All that sampling knows about one request."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import inf
+from typing import Protocol
 
-from treadle.kernels.backend import MAX_CANDIDATES
-from treadle.workers.protocol import Request
-from treadle.workers.sampling.dry import Dry
-from treadle.workers.sampling.penalties import Edits, Penalties
+from treadle.kernels.backend import Ints
+from treadle.kernels.cpu.history import History
+from treadle.workers.protocol import Logprobs, Request
+from treadle.workers.sampling.order import plan_chain
 from treadle.workers.sampling.random import uniform
+from treadle.workers.sampling.repeats import Repeats
 
-# Within these, float32 holds a biased logit, and its quotient by the temperature is never NaN.
 _MAX_BIAS = 1e30
-_MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-20, 1e30
+_MAX_STAGES = 1 << 16  # random numbers are numbered by stage, and then by how often a token was taken back
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    token: int
+    logprobs: Logprobs | None = None
+    state: float | None = None  # of mirostat or adaptive-p, after this token
+
+
+class Constraint(Protocol):
+    """A grammar's place in the answer so far."""
+
+    @property
+    def error(self) -> str:
+        """Why it allows nothing more, if it has failed."""
+
+    def fill(self, allowed: Ints) -> None:
+        """Write the bits of `Backend.mask` for the next token."""
+
+    def advance(self, token: int) -> None: ...
+
+    def rewind(self, count: int) -> None: ...
 
 
 class Row:
-    """It is built from the request alone, so the cache, a preemption or a move to another worker cannot change it."""
+    """It is built from the request alone, so the cache, a preemption or a move to another worker cannot change it.
 
-    def __init__(self, request: Request, pieces: Sequence[bytes], end_tokens: frozenset[int]) -> None:
+    `constraint` has already been given the request's `resume`. At most `capacity` tokens are held, the prompt's too.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        pieces: Sequence[bytes],
+        end_tokens: frozenset[int],
+        capacity: int,
+        constraint: Constraint | None = None,
+    ) -> None:
         self.settings = settings = request.sampling
-        self.logprobs = request.logprobs
+        self.chain = plan_chain(settings, len(pieces))
+        self.logprobs, self.post_sampling = request.logprobs, request.post_sampling
+        self.is_guided = len(request.prompts) == 2
+        self.constraint = constraint
         self._choice, self._prompt_tokens = request.choice, len(request.prompt)
-        self._history = [*request.prompt, *request.resume]
+        self._tokens = [*request.prompt, *request.resume]
+        self._states = [request.resume_state]
+        self._taken_back: dict[int, list[int]] = {}  # by position
 
-        biases = {
+        self._biases = {
             token: bias if bias == -inf else min(max(bias, -_MAX_BIAS), _MAX_BIAS)
             for token, bias in settings.logit_bias
         }
-        if settings.ignore_eos:
-            biases |= dict.fromkeys(end_tokens, -inf)
-        self.bias = Edits.adding(biases) if biases else None
-        self.penalties = Penalties(settings, self._history, len(pieces)) if Penalties.is_on(settings) else None
-        self.dry = Dry(settings, self._history, pieces) if Dry.is_on(settings) else None
+        # Under a grammar the end tokens are all that is allowed at its end, so there they cannot be banned.
+        if settings.ignore_eos and not constraint:
+            self._biases |= dict.fromkeys(end_tokens, -inf)
+        is_counted = "penalties" in self.chain or "dry" in self.chain
+        self._repeats = Repeats(settings, self._tokens, capacity, pieces) if is_counted else None
 
-        self.is_greedy = settings.temperature <= 0
-        self.temperature = min(max(settings.temperature, _MIN_TEMPERATURE), _MAX_TEMPERATURE)
-        self.top_k = settings.top_k if 0 < settings.top_k < len(pieces) else 0
-        if self.is_greedy and not self.penalties and not self.dry:
-            self.top_k = 1
-        self.is_wide = not 0 < self.top_k <= MAX_CANDIDATES
+    @property
+    def history(self) -> History:
+        assert self._repeats
+        return self._repeats.history
 
-    def advance(self, token: int) -> None:
-        self._history.append(token)
-        if self.penalties:
-            self.penalties.advance()
-        if self.dry:
-            self.dry.advance()
+    @property
+    def state(self) -> float | None:
+        return self._states[-1]
 
-    def uniform(self) -> float:
-        """The random number for the next token. At 0, the draw takes the best candidate."""
-        if self.is_greedy:
-            return 0.0
-        return uniform(self.settings.seed, self._choice, len(self._history) - self._prompt_tokens)
+    @property
+    def biases(self) -> dict[int, float]:
+        taken_back = self._taken_back.get(len(self._tokens))
+        return self._biases | dict.fromkeys(taken_back, -inf) if taken_back else self._biases
+
+    def advance(self, choice: Choice) -> None:
+        self._tokens.append(choice.token)
+        self._states.append(choice.state)
+        if self._repeats:
+            self._repeats.advance()
+        if self.constraint:
+            self.constraint.advance(choice.token)
+
+    def take_back(self, count: int) -> None:
+        """Forget the last tokens, and ban the first of them from its place."""
+        position = len(self._tokens) - count
+        self._taken_back = {at: tokens for at, tokens in self._taken_back.items() if at <= position}
+        self._taken_back.setdefault(position, []).append(self._tokens[position])
+        del self._tokens[position:], self._states[-count:]
+        if self._repeats:
+            self.history.rewind(count)
+        if self.constraint:
+            self.constraint.rewind(count)
+
+    def uniform(self, stage: int = 0) -> float:
+        """A random number for the next token. Stage 0 is the draw. Each try at one place gets fresh ones."""
+        position = len(self._tokens)
+        stage += _MAX_STAGES * len(self._taken_back.get(position, ()))
+        return uniform(self.settings.seed, self._choice, position - self._prompt_tokens, stage)

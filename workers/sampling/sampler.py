@@ -1,108 +1,184 @@
-"""Turns a step's logits into tokens. Only the backend ever looks at a whole row."""
+"""Turns a step's logits into tokens: guidance, masks and biases, then each row's chain, and the draw.
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+A row stays on the backend until its chain comes to a top-k, or to a stage that needs candidates. Then only those
+leave. A row that comes to neither is drawn from where it lies.
+"""
+
+from collections.abc import Mapping
+from math import exp, inf, log
 
 import numpy as np
 
-from treadle.kernels.backend import Backend, Buffer, Ints
+from treadle.kernels.backend import MAX_CANDIDATES, Backend, Buffer, Floats, Ints
+from treadle.kernels.cpu.history import EditList
 from treadle.workers.protocol import Logprobs
-from treadle.workers.sampling.chain import Candidates, choose
-from treadle.workers.sampling.penalties import Edits
-from treadle.workers.sampling.row import Row
+from treadle.workers.sampling import narrow, wide
+from treadle.workers.sampling.narrow import Candidates
+from treadle.workers.sampling.row import Choice, Row
+from treadle.workers.sampling.stages import STAGES, turns
+from treadle.workers.sampling.wide import WideRows, add_biases, floats, ints
 
 _USUAL_CANDIDATES = 128  # rows that want more go apart, so that they do not widen everybody's
 
 Batched = Mapping[int, Row]  # by their index in the logits
 
 
-@dataclass(frozen=True, slots=True)
-class Choice:
-    token: int
-    logprobs: Logprobs | None
-
-
 class Sampler:
-    """The order is logit bias, top-k, penalties, DRY, top-p, min-p, temperature and the draw."""
-
     def __init__(self, backend: Backend, logits: Buffer) -> None:
         self._backend, self._logits = backend, logits
         self._unedited = backend.buffer(logits.rows, logits.width)
+        self._edit_list = EditList()
 
     def sample(self, rows: Batched) -> dict[int, Choice]:
-        """Overwrites the logits. A row with no finite logit to choose from is left out of the result."""
-        reported = {index: row for index, row in rows.items() if row.logprobs is not None}
-        if reported:
-            self._backend.copy_rows(self._unedited, self._logits, _ints(reported))
-        self._edit({index: row.bias for index, row in rows.items() if row.bias})
+        """Overwrites the logits. A guided row's negative follows it. One with no finite logit is left out."""
+        backend, logits = self._backend, self._logits
+        if guided := {index: row.settings.cfg_scale for index, row in rows.items() if row.is_guided}:
+            backend.guide(logits, ints(guided), ints(guided) + 1, floats(guided.values()))
+        if raw := [index for index, row in rows.items() if row.logprobs is not None and not row.post_sampling]:
+            backend.copy_rows(self._unedited, logits, ints(raw))
+        if constraints := {index: row.constraint for index, row in rows.items() if row.constraint}:
+            allowed = np.zeros((len(constraints), -(-logits.width // 32)), np.int32)
+            for constraint, bits in zip(constraints.values(), allowed, strict=True):
+                constraint.fill(bits)
+            backend.mask(logits, ints(constraints), allowed)
+        add_biases(backend, logits, list(rows), [row.biases for row in rows.values()])
 
-        tokens: dict[int, int] = {}
-        groups: dict[tuple[bool, bool], dict[int, Row]] = {}
-        for index, row in rows.items():
-            groups.setdefault((row.is_wide, not row.is_wide and row.top_k > _USUAL_CANDIDATES), {})[index] = row
-        for (is_wide, _), group in groups.items():
-            tokens |= self._sample_wide(group) if is_wide else self._sample_narrow(group)
+        with np.errstate(all="ignore"):  # Dropped candidates are -inf, and what comes of them is never read.
+            choices = self._run_chains(rows)
+        reported = {index: rows[index] for index in raw if index in choices}
+        for index, logprobs in self._logprobs(self._unedited, reported, choices).items():
+            choices[index] = Choice(choices[index].token, logprobs, choices[index].state)
+        return choices
 
-        logprobs = self._logprobs({index: row for index, row in reported.items() if index in tokens}, tokens)
-        return {index: Choice(token, logprobs.get(index)) for index, token in tokens.items()}
+    def _run_chains(self, batched: Batched) -> dict[int, Choice]:
+        indices, rows = ints(batched), list(batched.values())
+        places, ends = [0] * len(rows), [_end_on_backend(row) for row in rows]
+        for name, due in turns(rows, places, ends):
+            some = WideRows(self._backend, self._logits, self._edit_list, indices[due], *_pick(due, rows, places))
+            stage = STAGES[name].on_backend
+            assert stage
+            stage(some)
+            for index, place in zip(due, some.places, strict=True):
+                places[index] = place
 
-    def _sample_narrow(self, rows: Batched) -> dict[int, int]:
-        indices = _ints(rows)
-        tokens, logits = self._backend.top_k(self._logits, indices, max(row.top_k for row in rows.values()))
-        if not (sound := np.isfinite(logits[:, 0])).all():
-            indices, tokens, logits = indices[sound], tokens[sound], logits[sound]
-        kept = indices.tolist()
-        chosen = choose(Candidates([rows[index] for index in kept], tokens, logits)).tolist() if kept else []
-        return dict(zip(kept, chosen, strict=True))
+        drawn: dict[int, Row] = {}
+        groups: dict[bool, dict[int, tuple[Row, int, int]]] = {}
+        choices: dict[int, Choice] = {}
+        for index, row, place in zip(batched, rows, ends, strict=True):
+            if place == len(row.chain):
+                drawn[index] = row
+            else:
+                name = row.chain[place]
+                k = 1 if name == "greedy" else row.settings.top_k if name == "top_k" else 0
+                groups.setdefault(not 0 < k <= _USUAL_CANDIDATES, {})[index] = row, place, k
+        for group in groups.values():
+            choices |= self._sample_candidates(group)
+        return choices | self._draw_wide(drawn) if drawn else choices
 
-    def _sample_wide(self, rows: Batched) -> dict[int, int]:
-        """The same chain where too many tokens pass top-k to bring out: each stage is done on the backend."""
-        self._cut({index: (row.top_k, 1.0, 0.0) for index, row in rows.items() if row.top_k})
-        self._edit({index: row.penalties.edits() for index, row in rows.items() if row.penalties})
-        self._edit({index: Edits.adding(row.dry.biases()) for index, row in rows.items() if row.dry})
+    def _sample_candidates(self, group: Mapping[int, tuple[Row, int, int]]) -> dict[int, Choice]:
+        """Each row comes with its place in its chain, and how many candidates it wants there, or 0 for all."""
+        indices, (rows, places, wanted) = ints(group), map(list, zip(*group.values(), strict=True))
+        tokens, logits = self._backend.top_k(self._logits, indices, max(k or MAX_CANDIDATES for k in wanted))
+        choices: dict[int, Choice] = {}
+        usable = np.isfinite(logits[:, 0])
+        if not all(wanted):
+            for at in np.flatnonzero(usable & np.equal(wanted, 0) & (logits[:, -1] > -inf)).tolist():
+                choices[int(indices[at])] = _choose(self._whole_row(int(indices[at]), rows[at], places[at]))[0]
+                usable[at] = False
+        if not usable.all():
+            rows, places = _pick(np.flatnonzero(usable).tolist(), rows, places)
+            indices, tokens, logits = indices[usable], tokens[usable], logits[usable]
+        if rows:
+            choices |= zip(indices.tolist(), _choose(Candidates(rows, places, tokens, logits)), strict=True)
+        return choices
 
-        chosen: dict[int, int] = {}
-        if greedy := [index for index, row in rows.items() if row.is_greedy]:
-            tokens, logits = self._backend.top_k(self._logits, _ints(greedy), 1)
-            chosen |= zip(greedy, np.where(np.isfinite(logits), tokens, -1)[:, 0].tolist(), strict=True)
-        if drawn := {index: row for index, row in rows.items() if not row.is_greedy}:
-            self._cut({index: (0, row.settings.top_p, row.settings.min_p) for index, row in drawn.items()})
-            temperatures = np.array([row.temperature for row in drawn.values()], np.float32)
-            uniforms = np.array([row.uniform() for row in drawn.values()], np.float32)
-            tokens = self._backend.draw(self._logits, _ints(drawn), temperatures, uniforms)
-            chosen |= zip(drawn, tokens.tolist(), strict=True)
-        return {index: token for index, token in chosen.items() if token >= 0}
+    def _whole_row(self, index: int, row: Row, place: int) -> Candidates:
+        logits = self._backend.read_row(self._logits, index)
+        tokens = np.flatnonzero(logits > -inf).astype(np.int32)
+        candidates = Candidates([row], [place], tokens[None], logits[tokens][None])
+        candidates.sort()
+        return candidates
 
-    def _edit(self, edits: Mapping[int, Edits]) -> None:
-        if edits:
-            self._backend.edit(
-                self._logits,
-                _ints(edits).repeat([len(each.tokens) for each in edits.values()]),
-                np.concatenate([each.tokens for each in edits.values()]),
-                np.concatenate([each.divisors for each in edits.values()]),
-                np.concatenate([each.biases for each in edits.values()]),
-            )
+    def _draw_wide(self, rows: Batched) -> dict[int, Choice]:
+        tokens = self._backend.draw(self._logits, ints(rows), floats(map(Row.uniform, rows.values())))
+        choices = {index: Choice(token) for index, token in zip(rows, tokens.tolist(), strict=True) if token >= 0}
+        measured = {
+            index: rows[index] for index in choices if rows[index].post_sampling or rows[index].settings.mirostat
+        }
+        for index, logprobs in self._logprobs(self._logits, measured, choices).items():
+            row, state = rows[index], None
+            if row.settings.mirostat:
+                surprise = -logprobs.logprob / log(2)
+                state = wide.mirostat_mu(row) - row.settings.mirostat_eta * (surprise - row.settings.mirostat_tau)
+            choices[index] = Choice(choices[index].token, logprobs if _reports_drawn(row) else None, state)
+        return choices
 
-    def _cut(self, cuts: Mapping[int, tuple[int, float, float]]) -> None:
-        if cuts:
-            top_k, top_p, min_p = zip(*cuts.values(), strict=True)
-            self._backend.cut(
-                self._logits, _ints(cuts), _ints(top_k), np.array(top_p, np.float32), np.array(min_p, np.float32)
-            )
-
-    def _logprobs(self, rows: Batched, chosen: Mapping[int, int]) -> dict[int, Logprobs]:
+    def _logprobs(self, logits: Buffer, rows: Batched, choices: Mapping[int, Choice]) -> dict[int, Logprobs]:
         if not rows:
             return {}
-        backend, indices = self._backend, _ints(rows)
-        totals = backend.log_sum_exp(self._unedited, indices)
-        own = backend.pick(self._unedited, indices, _ints(chosen[index] for index in rows)) - totals
-        tokens, logits = backend.top_k(self._unedited, indices, max(row.logprobs or 1 for row in rows.values()))
-        results = zip(rows.items(), own.tolist(), tokens.tolist(), (logits - totals[:, None]).tolist(), strict=True)
-        return {
-            index: Logprobs(logprob, tuple(zip(top[: row.logprobs], top_logprobs, strict=False)))
-            for (index, row), logprob, top, top_logprobs in results
-        }
+        backend, indices = self._backend, ints(rows)
+        totals = backend.log_sum_exp(logits, indices)
+        own = backend.pick(logits, indices, ints(choices[index].token for index in rows)) - totals
+        tokens, best = backend.top_k(logits, indices, max(row.logprobs or 1 for row in rows.values()))
+        results = zip(rows.items(), own.tolist(), tokens, best - totals[:, None], strict=True)
+        return {index: Logprobs(logprob, _top(row, *top)) for (index, row), logprob, *top in results}
 
 
-def _ints(values: Iterable[int]) -> Ints:
-    return np.fromiter(values, np.int32)
+def _end_on_backend(row: Row) -> int:
+    """The place in the row's chain of the first stage that is done on candidates."""
+    for place, name in enumerate(row.chain):
+        if (
+            (name == "top_k" and row.settings.top_k <= MAX_CANDIDATES)
+            or (name == "xtc" and wide.xtc_tokens(row) > MAX_CANDIDATES)
+            or not STAGES[name].on_backend
+        ):
+            return place
+    return len(row.chain)
+
+
+def _choose(c: Candidates) -> list[Choice]:
+    """Run the rest of each row's chain, and draw."""
+    is_sorted = True
+    earlier_chances: dict[int, dict[int, float]] = {}
+    for name, due in turns(c.rows, c.places, [len(row.chain) for row in c.rows]):
+        stage = STAGES[name]
+        assert stage.on_candidates
+        if stage.minds_order and not is_sorted:
+            c.sort()
+        is_sorted = (is_sorted or stage.minds_order) and not stage.reorders
+        some = c if len(due) == len(c.rows) else Candidates(*_pick(due, c.rows, c.places), c.tokens[due], c.logits[due])
+        if name == "adaptive_p":
+            for index, tokens, chances in zip(due, some.tokens.tolist(), some.log_chances().tolist(), strict=True):
+                earlier_chances[index] = dict(zip(reversed(tokens), reversed(chances), strict=True))
+        stage.on_candidates(some)
+        if some is not c:
+            c.tokens[due], c.logits[due] = some.tokens, some.logits
+    if not is_sorted:
+        c.sort()
+
+    columns = narrow.draw(c)
+    choices = list(map(Choice, c.tokens[np.arange(len(columns)), columns].tolist()))
+    for index, chances in earlier_chances.items():
+        row, token = c.rows[index], choices[index].token
+        decay = min(row.settings.adaptive_decay, 0.99)
+        choices[index] = Choice(token, None, decay * narrow.adaptive_average(row) + (1 - decay) * exp(chances[token]))
+    if reported := [index for index, row in enumerate(c.rows) if _reports_drawn(row)]:
+        log_chances = c.log_chances()
+        for index in reported:
+            top = _top(c.rows[index], c.tokens[index], log_chances[index])
+            logprobs = Logprobs(float(log_chances[index, columns[index]]), top)
+            choices[index] = Choice(choices[index].token, logprobs, choices[index].state)
+    return choices
+
+
+def _reports_drawn(row: Row) -> bool:
+    return row.post_sampling and row.logprobs is not None
+
+
+def _top(row: Row, tokens: Ints, logprobs: Floats | narrow.Doubles) -> tuple[tuple[int, float], ...]:
+    pairs = zip(tokens[: row.logprobs].tolist(), logprobs[: row.logprobs].tolist(), strict=True)
+    return tuple(pair for pair in pairs if pair[1] > -inf)
+
+
+def _pick(indices: list[int], rows: list[Row], places: list[int]) -> tuple[list[Row], list[int]]:
+    return [rows[index] for index in indices], [places[index] for index in indices]

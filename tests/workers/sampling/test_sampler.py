@@ -1,20 +1,52 @@
 import random
 from contextlib import closing
+from dataclasses import replace
 from math import inf
 
 import numpy as np
 import pytest
 
 from tests.support.buffers import filled
-from tests.support.sampling import distribution, dry_penalties
+from tests.support.sampling import PlainChain
 from treadle.kernels.choose import open_backend
-from treadle.workers.protocol import Request, Sampling
-from treadle.workers.sampling.dry import Dry
+from treadle.workers.protocol import DEFAULT_ORDER, Request, Sampling
 from treadle.workers.sampling.row import Row
 from treadle.workers.sampling.sampler import Sampler
 
 VOCAB, ENDS = 1500, frozenset({9})
 PIECES = [b"a", b"b", b"c\n", b"ab", b"", *(b"w%d" % token for token in range(5, VOCAB))]
+# For each setting, values that do something. Thresholds avoid the round fractions on which ties would sit exactly.
+ACTING = {
+    "temperature": [0, 0.3, 0.7, 4],
+    "dynatemp_range": [0.25, 1],
+    "dynatemp_exponent": [0.5, 2],
+    "smoothing_factor": [0.05, 0.5],
+    "smoothing_curve": [0.5, 2],
+    "top_k": [-1, 1, 5, 128, 600, 1200, VOCAB, 10**12],
+    "top_p": [0.903, 0.413, 0],
+    "min_p": [0.0007, 0.021, 0.51, 1],
+    "top_a": [0.011, 0.71, 30],
+    "top_n_sigma": [0.53, 2.7],
+    "typical_p": [0, 0.313, 0.903],
+    "tfs_z": [0, 0.613, 0.953],
+    "xtc_probability": [0.5, 1],
+    "xtc_threshold": [0.0003, 0.013, 0.21, 0.6],
+    "min_keep": [2, 7, 1100],
+    "mirostat_tau": [2, 7],
+    "mirostat_eta": [0.5],
+    "adaptive_decay": [0, 0.5],
+    "repeat_penalty": [0.5, 2],
+    "repeat_last_n": [-1, 0, 1, 5, 6, 10**12],
+    "rep_pen_slope": [0.5, 0, 3],
+    "presence_penalty": [1.5],
+    "frequency_penalty": [-0.25, 0.5],
+    "dry_multiplier": [1],
+    "dry_base": [0.5, 1, 2],
+    "dry_allowed_length": [0, 1, 3],
+    "dry_penalty_last_n": [0, 2, 9],
+    "ignore_eos": [True],
+}
+PLAIN = Sampling(temperature=1, top_k=0, top_p=1, min_p=0, dry_base=2)
 
 
 @pytest.fixture(scope="module", params=["auto", "reference"])
@@ -23,108 +55,137 @@ def backend(request):
         yield opened
 
 
+def row_for(settings, prompt=(0,), pieces=PIECES, **options):
+    return Row(Request(0, tuple(prompt), 99, settings, **options), pieces, ENDS, len(prompt) + 99)
+
+
 def sample(backend, logits, rows):
     choices = Sampler(backend, filled(backend, logits)).sample(dict(enumerate(rows)))
     return [choices[index] for index in range(len(rows))]
 
 
-def random_settings(rng):
-    return Sampling(
+def random_settings(rng, values=ACTING):
+    order = rng.choice([DEFAULT_ORDER, rng.sample(DEFAULT_ORDER, 12), rng.choices(DEFAULT_ORDER, k=9)])
+    return replace(
+        PLAIN,
         seed=rng.getrandbits(64),
-        temperature=rng.choice([0, 0.3, 1, 4]),
-        top_k=rng.choice([-1, 0, 1, 5, 128, 600, 1200, VOCAB, 10**12]),
-        top_p=rng.choice([1, 0.9, 0.4, 0]),
-        min_p=rng.choice([0, 0.02, 0.5, 1]),
-        repeat_penalty=rng.choice([1, 1, 0.5, 2]),
-        repeat_last_n=rng.choice([-1, 0, 1, 6, 10**12]),
-        presence_penalty=rng.choice([0, 0, 1.5]),
-        frequency_penalty=rng.choice([0, 0, -0.25, 0.5]),
-        dry_multiplier=rng.choice([0, 1]),
-        dry_base=rng.choice([0.5, 1, 2]),
-        dry_allowed_length=rng.randrange(4),
-        dry_penalty_last_n=rng.choice([-1, 0, 2, 9]),
+        samplers=tuple(order),
+        mirostat=rng.choice([0] * 8 + [1, 2]),
+        adaptive_target=rng.choice([-1] * 6 + [0.1, 0.6]),
         logit_bias=tuple((token, rng.choice([-inf, -2, 3])) for token in rng.sample(range(12), rng.randrange(3))),
-        ignore_eos=rng.random() < 0.5,
+        **{name: rng.choice(each) for name, each in values.items() if rng.random() < 0.35},
     )
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_a_mixed_batch_draws_what_the_plain_definitions_would(backend, seed):
+def random_logits(numbers, rows):
+    logits = np.round(numbers.standard_normal((rows, VOCAB)) * 32) / 16  # exact in float32, and with ties
+    logits[:, :10] += 7
+    logits[numbers.random(logits.shape) < 0.01] = -inf
+    return logits
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_mixed_batch_in_any_orders_has_the_plain_definitions_distributions(backend, seed):
     rng, numbers = random.Random(seed), np.random.default_rng(seed)
-    histories = [rng.choices(range(6), k=rng.randint(1, 20)) for _ in range(32)]
-    rows = [Row(Request(0, tuple(history), 99, random_settings(rng)), PIECES, ENDS) for history in histories]
-    for _ in range(12):
-        logits = np.round(numbers.standard_normal((len(rows), VOCAB)) * 32) / 16  # exact in float32, and with ties
-        logits[:, :10] += 7
+    histories = [rng.choices(range(6), k=rng.randint(1, 20)) for _ in range(48)]
+    rows = [row_for(random_settings(rng), history, logprobs=128, post_sampling=True) for history in histories]
+    for _ in range(6):
+        logits = random_logits(numbers, len(rows))
         for row, history, values, choice in zip(rows, histories, logits, sample(backend, logits, rows), strict=True):
-            chances = distribution(values, row.settings, history, PIECES, ENDS)
-            # Whole rows are drawn from in the order of their ids, and candidates from the best down.
-            order = np.arange(VOCAB) if row.is_wide else np.argsort(-chances, kind="stable")
-            reached = chances[order].cumsum()[order == choice.token][0]
-            assert chances[choice.token] > 0
-            assert reached - chances[choice.token] - 1e-5 <= row.uniform() <= reached + 1e-5
-            row.advance(choice.token)
+            coins = [row.uniform(1 + place) for place, name in enumerate(row.chain) if name == "xtc"]
+            strikes = [coin < row.settings.xtc_probability for coin in coins]
+            plain = PlainChain(values, row.settings, history, PIECES, ENDS, row.state, strikes)
+            tokens, logprobs = map(
+                list, zip((choice.token, choice.logprobs.logprob), *choice.logprobs.top, strict=True)
+            )
+            assert len(tokens) - 1 == min(128, len(plain.ranked)), row.settings
+            assert plain.chances[choice.token] > 0
+            np.testing.assert_allclose(
+                np.exp(logprobs), plain.chances[tokens], rtol=2e-3, atol=1e-7, err_msg=str(row.settings)
+            )
+            np.testing.assert_allclose(np.exp(logprobs[1:]), plain.chances[plain.ranked[:128]], rtol=2e-3, atol=1e-7)
+            if choice.state is not None:
+                assert choice.state == pytest.approx(plain.state_after(choice.token), abs=1e-4)
+            row.advance(choice)
             history.append(choice.token)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_row_alone_gets_the_same_bits_as_in_a_mixed_batch(backend, seed):
+    rng = random.Random(seed)
+    rows = [row_for(random_settings(rng), [1, 0, 1], logprobs=9, post_sampling=rng.random() < 0.7) for _ in range(48)]
+    logits = random_logits(np.random.default_rng(seed), len(rows))
+    assert sample(backend, logits, rows) == [
+        sample(backend, [each], [row])[0] for each, row in zip(logits, rows, strict=True)
+    ]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("seed", range(6))
+def test_no_setting_gives_nan_or_leaves_nothing(backend, seed):
+    extremes = ACTING | {
+        "temperature": [-1e30, 1e-300, 1e30],
+        "dynatemp_range": [1e-300, 1e30],
+        "dynatemp_exponent": [0, 1e3],
+        "smoothing_factor": [1e-300, 1e3],
+        "smoothing_curve": [0, 1e3],
+        "top_p": [1e-300, 1 - 1e-16],
+        "min_p": [1e-300, 1],
+        "top_a": [1e-300, 1e30],
+        "top_n_sigma": [1e-300, 1e30],
+        "xtc_threshold": [0, 1e-300, 0.5],
+        "min_keep": [2**31 - 1],
+        "mirostat_tau": [0, 1e3],
+        "mirostat_eta": [0, 1e3],
+        "adaptive_decay": [1],
+        "repeat_penalty": [1e-3, 1e3],
+        "frequency_penalty": [-1e3, 1e3],
+        "dry_multiplier": [1e3],
+        "dry_base": [1 + 1e-15, 1e3],
+        "dry_allowed_length": [0, 2**31 - 1],
+    }
+    rng, rows = random.Random(seed), []
+    for _ in range(100):
+        settings = random_settings(rng, extremes)
+        biases = rng.choice([(), ((5, inf), (6, 1e300), (7, -1e300)), tuple((t, -inf) for t in range(3, VOCAB))])
+        rows.append(row_for(replace(settings, logit_bias=biases), (5, 6, 7) * 200, logprobs=3, post_sampling=True))
+    for step in range(3):
+        logits = np.random.default_rng(step).standard_normal((len(rows), VOCAB)) * [0, 1, 1e4][step]
+        for row, choice in zip(rows, sample(backend, logits, rows), strict=True):
+            assert np.isfinite(
+                [choice.logprobs.logprob, choice.state or 0, *(each for _, each in choice.logprobs.top)]
+            ).all()
+            row.advance(choice)
 
 
 @pytest.mark.parametrize("top_k", [0, 8])
 def test_draws_follow_the_softmax_across_seeds_and_along_a_sequence(backend, top_k):
     logits = np.array([[2, 1, 1, 0, -1, 0.5, 3, -0.5, -inf]] * 100)
-    rows = [Row(Request(0, (0,), 99, Sampling(seed, 1.5, top_k, 1, 0)), PIECES[:9], frozenset()) for seed in range(100)]
+    rows = [row_for(replace(PLAIN, seed=seed, temperature=1.5, top_k=top_k), pieces=PIECES[:9]) for seed in range(100)]
     counts = np.zeros(9)
     for _ in range(60):
         for row, choice in zip(rows, sample(backend, logits, rows), strict=True):
             counts[choice.token] += 1
-            row.advance(choice.token)
+            row.advance(choice)
     expected = np.exp(logits[0, :8] / 1.5) / np.exp(logits[0] / 1.5).sum() * 6000
     assert counts[8] == 0
     assert ((counts[:8] - expected) ** 2 / expected).sum() < 24.3  # chi-squared with 7 degrees, at 1 in 1,000
 
 
 @pytest.mark.parametrize("top_k", [0, 3])
+def test_xtcs_coin_has_its_probability_and_is_independent_of_the_draw(backend, top_k):
+    settings = replace(PLAIN, top_k=top_k, xtc_probability=0.3, xtc_threshold=0.25)
+    rows = [row_for(replace(settings, seed=seed), pieces=PIECES[:4]) for seed in range(3000)]
+    choices = sample(backend, [[*np.log([0.5, 0.3, 0.2]), -inf]] * len(rows), rows)
+    expected = (0.7 * np.array([0.5, 0.3, 0.2]) + 0.3 * np.array([0, 0.6, 0.4])) * len(rows)
+    assert ((np.bincount([choice.token for choice in choices]) - expected) ** 2 / expected).sum() < 13.8
+
+
+@pytest.mark.parametrize("top_k", [0, 3])
 def test_logprobs_are_the_models_own_whatever_the_samplers_did(backend, top_k):
     logits = np.random.default_rng(0).standard_normal((1, VOCAB)).astype(np.float32)
     settings = Sampling(top_k=top_k, temperature=0.2, logit_bias=((77, 100),), repeat_penalty=2)
-    [choice] = sample(backend, logits, [Row(Request(0, (77,), 9, settings, logprobs=4), PIECES, ENDS)])
+    [choice] = sample(backend, logits, [row_for(settings, [77], logprobs=4)])
     logprobs = logits[0] - np.log(np.exp(logits[0]).sum())
     assert (choice.token, choice.logprobs.logprob) == (77, pytest.approx(logprobs[77]))
     np.testing.assert_allclose(choice.logprobs.top, [(id, logprobs[id]) for id in np.argsort(-logprobs)[:4]], rtol=1e-6)
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("top_k", [0, 50])
-@pytest.mark.parametrize(
-    "extreme",
-    [
-        {"temperature": 1e-300},
-        {"temperature": 1e300},
-        {"logit_bias": ((5, inf), (6, 1e300), (7, -1e300)), "repeat_penalty": 1e-3},
-        {"logit_bias": ((5, -1e300),), "repeat_penalty": 1e3, "frequency_penalty": -1e3},
-        {"dry_multiplier": 1e3, "dry_base": 1e3},
-        {"dry_multiplier": 1e3, "dry_base": 1 + 1e-15},
-        {"min_p": 1e-300, "top_p": 1 - 1e-16},
-    ],
-)
-def test_extreme_settings_still_give_a_token(backend, top_k, extreme):
-    row = Row(Request(0, (5, 6, 7) * 500, 9, Sampling(top_k=top_k, **extreme)), PIECES, ENDS)
-    [choice] = sample(backend, np.random.default_rng(0).standard_normal((1, VOCAB)), [row])
-    assert 0 <= choice.token < VOCAB
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_dry_kept_token_by_token_equals_dry_worked_out_afresh(seed):
-    rng = random.Random(seed)
-    settings = Sampling(
-        dry_multiplier=0.8,
-        dry_allowed_length=rng.randrange(4),
-        dry_penalty_last_n=rng.choice([-1, 1, 2, 3, 7, 30]),
-        dry_sequence_breakers=rng.choice([(), ("\n",), ("bba", "c")]),
-    )
-    tokens = rng.choices(range(5), weights=[8, 8, 1, 1, 1], k=80)
-    history = tokens[: rng.randint(1, 40)]
-    dry = Dry(settings, history, PIECES)
-    for token in tokens[len(history) :]:
-        expected = {token: -penalty for token, penalty in dry_penalties(settings, history, PIECES).items()}
-        assert dry.biases() == pytest.approx(expected)
-        history.append(token)
-        dry.advance()

@@ -1,0 +1,118 @@
+"""A flag for each sampler setting, which sets the server's default. Values are read as a request's would be."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from treadle.workers.protocol import SETTINGS, Sampling
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+# Beside the setting's own name with dashes: llama-server's other spellings.
+SPELLINGS = {
+    "seed": ("-s",),
+    "samplers": ("--sampling-seq", "--sampler-seq"),
+    "temperature": ("--temp",),
+    "dynatemp_exponent": ("--dynatemp-exp",),
+    "top_n_sigma": ("--top-nsigma",),
+    "typical_p": ("--typical",),
+    "tfs_z": ("--tfs",),
+    "mirostat_tau": ("--mirostat-ent",),
+    "mirostat_eta": ("--mirostat-lr",),
+    "logit_bias": ("-l",),
+    "dry_sequence_breakers": ("--dry-sequence-breaker",),
+    "banned_strings": ("--banned-string",),
+    "negative_prompt": ("--cfg-negative-prompt",),
+    "json_schema": ("-j",),
+}
+REPEATED = {"logit_bias": "TOKEN+BIAS", "dry_sequence_breakers": "TEXT", "banned_strings": "TEXT"}
+TEXTS = {
+    "negative_prompt": "What guidance steers away from",
+    "grammar": "A GBNF grammar for every answer",
+    "grammar_file": "The same, from a file",
+    "json_schema": "A JSON schema for every answer",
+    "json_schema_file": "The same, from a file",
+    "regex": "A regular expression for every answer",
+}
+_PREFIX = "default_"
+
+
+def with_sampling_flags(command: Command) -> Command:
+    """Give a command the flags, as keyword arguments for `sampling_defaults`."""
+    own = [each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
+    added = [_parameter(each.name, SETTINGS[each.name].help, each.default) for each in fields(Sampling)]
+    added += [_parameter(name, help, "") for name, help in TEXTS.items()]
+    command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
+    return command
+
+
+def _parameter(name: str, help: str, default: Any) -> inspect.Parameter:
+    is_number = type(default) in (int, float)
+    option = typer.Option(
+        _flag(name),
+        *SPELLINGS.get(name, ()),
+        help=f"{help}.",
+        metavar=REPEATED.get(name, "N" if is_number else "PATH" if name.endswith("_file") else "TEXT"),
+        show_default="random" if name == "seed" else str(default) if is_number else False,
+        rich_help_panel="Sampling defaults",
+    )
+    kind = bool | None if isinstance(default, bool) else list[str] | None if name in REPEATED else str | None
+    return inspect.Parameter(
+        _PREFIX + name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option]
+    )
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def sampling_defaults(flags: dict[str, Any]) -> dict[str, Any]:
+    """The values of the flags that were given, by the name of their request field."""
+    from treadle.daemon.api.constraints import CONSTRAINT_FIELDS, chosen_grammar
+    from treadle.daemon.api.errors import FieldError
+    from treadle.daemon.api.fields import Table
+    from treadle.daemon.api.order import SPELLINGS as SAMPLER_SPELLINGS
+    from treadle.daemon.api.order import spelt_out
+    from treadle.daemon.api.sampling import SAMPLING_FIELDS
+
+    given = {name.removeprefix(_PREFIX): value for name, value in flags.items() if value not in (None, [], ())}
+    for name in ("grammar", "json_schema"):
+        if path := given.pop(f"{name}_file", None):
+            given[name] = _read(path, _flag(f"{name}_file"))
+    if "logit_bias" in given:
+        given["logit_bias"] = list(map(_bias, given["logit_bias"]))
+    if "dry_sequence_breakers" in given:
+        breakers = given["dry_sequence_breakers"]
+        given["dry_sequence_breakers"] = [] if "none" in breakers else [each.replace("\\n", "\n") for each in breakers]
+    try:
+        values = Table(*SAMPLING_FIELDS, *CONSTRAINT_FIELDS).parse(given)
+        chosen_grammar(values)
+    except FieldError as error:
+        raise typer.BadParameter(str(error), param_hint=_flag(error.field)) from None
+    if unknown := [name for name in spelt_out(given.get("samplers", [])) if name not in SAMPLER_SPELLINGS]:
+        raise typer.BadParameter(f"no sampler is called {unknown[0]!r}", param_hint="--samplers")
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _bias(given: str) -> list[Any]:
+    match = re.fullmatch(r"(.+?)([-+])(inf|[0-9.]+(?:e[-+]?[0-9]+)?)", given, re.DOTALL)
+    if not match:
+        raise typer.BadParameter(f"{given!r} is not like 15043+1.5 or 15043-inf", param_hint="--logit-bias")
+    target, sign, size = match.groups()
+    bias = (False if sign == "-" else "1e30") if size == "inf" else sign.strip("+") + size
+    return [int(target) if target.isascii() and target.isdigit() else target, bias]
+
+
+def _read(path: str, flag: str) -> str:
+    """As editors save text: UTF-8, with or without a BOM, or UTF-16 with one."""
+    try:
+        data = Path(path).read_bytes()
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace("\r\n", "\n")
+    except (OSError, UnicodeError) as error:
+        raise typer.BadParameter(f"cannot read {path}: {error}", param_hint=flag) from None

@@ -1,0 +1,43 @@
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tests.support.sampling import dry_penalties, window
+from treadle.kernels.cpu.history import EditList
+from treadle.workers.protocol import Sampling
+from treadle.workers.sampling.repeats import Repeats
+
+PIECES = [b"a", b"b", b"c\n", b"ab", b""]
+
+
+def biases(penalty, repeats):
+    _, tokens, _, amounts = EditList().of(penalty, [repeats.history], np.zeros(1, np.int32))
+    assert len(set(tokens.tolist())) == len(tokens)
+    return dict(zip(tokens.tolist(), (-amounts).tolist(), strict=True))
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_counts_and_runs_kept_token_by_token_and_wound_back_equal_those_worked_out_afresh(seed):
+    rng = random.Random(seed)
+    settings = Sampling(
+        frequency_penalty=1,
+        repeat_last_n=rng.choice([-1, 1, 2, 9]),
+        dry_multiplier=0.8,
+        dry_allowed_length=rng.randrange(4),
+        dry_penalty_last_n=rng.choice([-1, 1, 2, 3, 7, 30]),
+        dry_sequence_breakers=rng.choice([(), ("\n",), ("bba", "c")]),
+    )
+    history = rng.choices(range(5), weights=[8, 8, 1, 1, 1], k=rng.randint(1, 40))
+    repeats, prompt_tokens = Repeats(settings, history, 200, PIECES), len(history)
+    for _ in range(60):
+        assert biases("PENALTIES", repeats) == Counter(window(history, settings.repeat_last_n))
+        assert biases("DRY", repeats) == pytest.approx(dry_penalties(settings, history, PIECES))
+        if len(history) > prompt_tokens and rng.random() < 0.15:
+            count = rng.randint(1, len(history) - prompt_tokens)
+            del history[-count:]
+            repeats.history.rewind(count)
+        else:
+            history += rng.choices(range(5), weights=[8, 8, 1, 1, 1])
+            repeats.advance()

@@ -1,0 +1,52 @@
+"""Takes commands from any thread to the engine, between its steps."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from queue import SimpleQueue
+
+from treadle.workers.engine import Engine
+from treadle.workers.errors import InputError
+from treadle.workers.protocol import Commands, Ending, Event, Request
+from treadle.workers.sampling.grammars import Grammar, Grammars
+
+Job = Callable[["Intake"], list[Event]]  # run on the engine's thread
+
+
+class Intake:
+    """A request with a grammar waits outside the engine while that is compiled, so that no step waits for it."""
+
+    def __init__(self, engine: Engine, jobs: SimpleQueue[Job | None]) -> None:
+        self._engine, self._jobs = engine, jobs
+        self._grammars = Grammars(engine.vocabulary)
+        self._compiler = ThreadPoolExecutor(2, "treadle-grammar")
+        self._compiling: dict[int, Future[Grammar]] = {}
+
+    def obey(self, frame: bytes) -> list[Event]:
+        commands, events = Commands.unpack(frame), []
+        for request in commands.submit:
+            if request.grammar:
+                self._compile(request)
+            else:
+                events += self._submit(request)
+        for request_id in commands.cancel:
+            if compiling := self._compiling.pop(request_id, None):
+                compiling.cancel()
+                events.append(Event(request_id, ending=Ending("cancelled")))
+            events += self._engine.cancel(request_id)
+        return events
+
+    def _compile(self, request: Request) -> None:
+        compiling = self._compiler.submit(self._grammars.compile, request.grammar, request.resume)
+        self._compiling[request.id] = compiling
+        compiling.add_done_callback(lambda _: self._jobs.put(partial(Intake._compiled, request=request)))
+
+    def _compiled(self, request: Request) -> list[Event]:
+        return self._submit(request, self._compiling.pop(request.id)) if request.id in self._compiling else []
+
+    def _submit(self, request: Request, compiled: Future[Grammar] | None = None) -> list[Event]:
+        try:
+            self._engine.submit(request, compiled.result() if compiled else None)
+        except (ValueError, InputError) as error:
+            return [Event(request.id, ending=Ending("error", str(error)))]
+        return []
