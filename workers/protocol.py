@@ -77,9 +77,7 @@ class Sampling:
     dry_penalty_last_n: int = _setting(-1, "Tokens that DRY looks back; 0 is off, -1 is all", -1)
     dry_sequence_breakers: tuple[str, ...] = _setting(("\n", ":", '"', "*"), "Strings that end a run")
     logit_bias: tuple[tuple[int, float], ...] = _setting((), "Added to logits: distinct ids; -inf bans one")
-    banned_strings: tuple[str, ...] = _setting(
-        (), "Phrases never to write, in any letter case", None, None, "banned_tokens"
-    )
+    banned_strings: tuple[str, ...] = _setting((), "Phrases never to write, in any letter case")
     cfg_scale: float = _setting(1.0, "Guidance away from the negative prompt; 1 is off", 0, 1e3, "guidance_scale")
     ignore_eos: bool = _setting(False, "Ban every token that ends a generation", None, None, "ban_eos_token")
 
