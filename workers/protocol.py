@@ -160,8 +160,8 @@ class Status:
 
     state: Literal["loading", "ready", "failed"] = "loading"
     pid: int = 0
-    device: str = ""  # "cpu"
-    kernels: str = ""  # "avx2", "neon-dotprod", "neon", "portable" or "reference"
+    device: str = ""  # "cuda" if any layer is on a GPU, or else "cpu"
+    kernels: str = ""  # "avx2", "neon-dotprod", "neon", "portable", "reference", "cuda", or two as "avx2+cuda"
     progress: float = 0.0  # of loading, from 0 to 1
     error: str = ""  # why it failed; a failed worker does nothing more, and ends none of its requests
     used_pages: int = 0  # held by running requests
@@ -170,6 +170,11 @@ class Status:
     computed_tokens: int = 0  # this and the next two count from the worker's start
     generated_tokens: int = 0
     preemptions: int = 0
+    slots: int = 0  # this and the rest are what the worker settled on, once it is ready
+    request_tokens: int = 0
+    pool_bytes: int = 0
+    placement: tuple[tuple[str, str, int, int], ...] = ()  # for each run of layers: device, its name, layers, bytes
+    warning: str = ""  # why it is less than was asked for
 
 
 @dataclass(frozen=True, slots=True)
