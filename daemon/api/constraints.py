@@ -10,6 +10,7 @@ from treadle.workers.errors import InputError
 from treadle.workers.sampling.grammars import check_grammar
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10
+_EMPTY_SCHEMA = "{}"
 
 
 def _checked(kind: Any, source: Any) -> str:
@@ -22,7 +23,6 @@ def _checked(kind: Any, source: Any) -> str:
 
 
 def _schema(value: Any) -> str:
-    """An empty schema allows any JSON, as on llama-server."""
     if value == "":
         return ""
     if isinstance(value, str):
@@ -31,6 +31,10 @@ def _schema(value: Any) -> str:
         except (ValueError, RecursionError) as error:
             raise BadValueError(f"is not valid JSON: {error}") from None
     return _checked("json_schema", mapping(value))
+
+
+def _bare_schema(value: Any) -> str:
+    return _EMPTY_SCHEMA if value == {} else _schema(value)
 
 
 def _grammar(value: Any) -> str:
@@ -58,13 +62,16 @@ def _response_format(value: Any) -> str:
 
 CONSTRAINT_FIELDS = (
     Field("grammar", _grammar),
-    Field("json_schema", _schema),
+    Field("json_schema", _bare_schema),
     Field("regex", _regex),
     Field("response_format", _response_format),
 )
 
 
 def chosen_grammar(values: Json) -> str:
+    """As on llama-server, an empty schema allows any JSON, but beside a `grammar` field it is only a blank form."""
+    if values.get("json_schema") == _EMPTY_SCHEMA:
+        values = values | {"json_schema": "" if values.get("grammar") is not None else _schema({})}
     given = [each.name for each in CONSTRAINT_FIELDS if values.get(each.name)]
     if len({values[name] for name in given}) > 1:
         raise FieldError(given[1], f"cannot be used together with {given[0]}")

@@ -90,6 +90,7 @@ def _field(name: str, default: Any) -> Field:
 SAMPLING_FIELDS = (
     *(_field(each.name, each.default) for each in fields(Sampling)),
     KOBOLD_ORDER,
+    Field("banned_tokens", strings(MAX_PHRASES, MAX_PHRASE_CHARACTERS)),
     Field("custom_token_bans", _token_bans),
     Field("negative_prompt", text),
 )
@@ -100,6 +101,8 @@ def build_sampling(values: Json, defaults: Sampling, tokenizer: Tokenizer) -> Sa
     given = {name: values[name] for name in SETTINGS if values.get(name) is not None}
     if order := values.get("samplers") or values.get("sampler_order"):
         given["samplers"] = order
+    if more := values.get("banned_tokens"):  # KoboldCpp's name, which may come beside the other
+        given["banned_strings"] = (*given.get("banned_strings", ()), *more)
     biases = dict(defaults.logit_bias)
     for field in ("logit_bias", "custom_token_bans"):
         biases |= _token_biases(field, values.get(field) or [], tokenizer)

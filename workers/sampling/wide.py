@@ -32,7 +32,9 @@ class WideRows:
         return tokens, logits - self.backend.log_sum_exp(self.logits, self.indices).astype(np.float64)[:, None]
 
     def cut(self, top_k: ArrayLike = 0, top_p: ArrayLike = 1, depths: ArrayLike = inf, min_keep: ArrayLike = 0) -> None:
+        """A depth below 0 is one that even the best misses, which is then kept alone."""
         count, width = len(self.rows), self.logits.width
+        top_k = np.where(np.less(depths, 0), 1, top_k)
         self.backend.cut(
             self.logits,
             self.indices,

@@ -88,7 +88,13 @@ def random_logits(numbers, rows):
 def test_a_mixed_batch_in_any_orders_has_the_plain_definitions_distributions(backend, seed):
     rng, numbers = random.Random(seed), np.random.default_rng(seed)
     histories = [rng.choices(range(6), k=rng.randint(1, 20)) for _ in range(48)]
-    rows = [row_for(random_settings(rng), history, logprobs=128, post_sampling=True) for history in histories]
+    # A dynamic temperature that runs twice can fall so low that the plain definition overflows.
+    usable = (
+        s
+        for s in iter(lambda: random_settings(rng), None)
+        if not s.dynatemp_range or s.samplers.count("temperature") < 2
+    )
+    rows = [row_for(next(usable), history, logprobs=128, post_sampling=True) for history in histories]
     for _ in range(6):
         logits = random_logits(numbers, len(rows))
         for row, history, values, choice in zip(rows, histories, logits, sample(backend, logits, rows), strict=True):

@@ -1,0 +1,99 @@
+"""Answers under a schema, a grammar or a regular expression, checked by other libraries."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import pytest
+
+from tests.daemon.calls import CHAT, COMP, FRUIT, STORY, streamed_text, whole_text
+from tests.support.server import serving
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "fruit": {"type": "string", "maxLength": 12},
+        "colour": {"enum": ["red", "grün"]},
+        "count": {"type": "integer", "minimum": 3, "maximum": 40},
+    },
+    "required": ["fruit", "colour", "count"],
+    "additionalProperties": False,
+}
+GBNF = '# A list\nroot ::= item (", " item){2}\nitem ::= [a-c]{1,3} | "é"\n'
+LIST = r"([a-c]{1,3}|é)(, ([a-c]{1,3}|é)){2}"
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"json_schema": SCHEMA, "grammar": ""},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "fruit", "schema": SCHEMA}}},
+        {"response_format": {"type": "json_object", "schema": SCHEMA}},
+        {"grammar": json.dumps(SCHEMA)},
+    ],
+)
+def test_an_answer_follows_its_schema(smol_server, constraint):
+    [choice] = smol_server.ask(CHAT, FRUIT | constraint | {"max_tokens": 200})["choices"]
+    jsonschema.validate(json.loads(choice["message"]["content"]), SCHEMA)
+    assert choice["finish_reason"] == "stop"
+
+
+@pytest.mark.parametrize("constraint", [{"grammar": GBNF}, {"regex": LIST}])
+@pytest.mark.parametrize(
+    "sampling", [{"top_k": 1}, {"top_k": 0}, {"ignore_eos": True}, {"banned_strings": ["A, ", "bb"]}]
+)
+def test_even_a_random_model_follows_a_grammar_since_the_mask_comes_first(tiny_server, constraint, sampling):
+    for seed in range(6):
+        body = STORY | constraint | sampling | {"temperature": 2, "seed": seed}
+        text = whole_text(tiny_server, COMP, body)
+        assert re.fullmatch(LIST, text)
+        assert not any(phrase.lower() in text for phrase in sampling.get("banned_strings", ()))
+        assert streamed_text(tiny_server, COMP, body) == text
+
+
+def test_constrained_and_free_requests_in_one_batch_answer_as_they_do_alone(tiny_server):
+    seeded = STORY | {"temperature": 1, "seed": 1, "max_tokens": 64}
+    bodies = [
+        seeded,
+        seeded | {"regex": "[0-9]{40}"},
+        seeded | {"json_schema": SCHEMA},
+        seeded | {"regex": "[a-z ]{50}"},
+    ]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda body: whole_text(tiny_server, COMP, body), bodies))
+    assert together == [whole_text(tiny_server, COMP, body) for body in bodies]
+
+
+def test_an_empty_schema_alone_asks_for_any_json(smol_server):
+    assert (
+        whole_text(smol_server, COMP, STORY | {"json_schema": {}, "max_tokens": 2}).lstrip()[0] in '{["-0123456789tfn'
+    )
+
+
+@pytest.mark.parametrize(
+    ("constraint", "where"),
+    [
+        ({"grammar": 'root ::= "a"\nnext ::= ("b"'}, "line 2"),
+        ({"grammar": "root ::= absent"}, "absent"),
+        ({"regex": "ab[z-a]"}, "z-a"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"$ref": "#/$defs/nowhere"}}, "nowhere"),
+        ({"json_schema": '{"type": '}, "column 10"),
+        ({"grammar": "root ::= " + "(" * 5000}, "grammar"),
+        ({"regex": "a", "grammar": 'root ::= "b"'}, "together with grammar"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_constraint_is_a_400_that_says_where(tiny_server, constraint, where):
+    answer = tiny_server.post(COMP, STORY | constraint | {"stream": True})
+    assert (answer.status, answer.json["error"]["param"]) == (400, next(iter(constraint)))
+    assert where in answer.json["error"]["message"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_grammar_file_as_windows_saves_it_is_the_default(tiny_file, tmp_path, encoding):
+    (tmp_path / "list.gbnf").write_bytes(GBNF.replace("\n", "\r\n").encode(encoding))
+    with serving("-m", tiny_file, "--in-process", "--grammar-file", tmp_path / "list.gbnf") as server:
+        assert re.fullmatch(LIST, whole_text(server, COMP, STORY))
+        assert whole_text(server, COMP, STORY | {"regex": "own"}) == "own"
