@@ -1,0 +1,15 @@
+"""A GPU for tests: it runs the kernels' unchanged text on the CPU, and watches for what a real one would let slip.
+
+device.py        memory, copies and graphs
+build.py         g++, and a cache of what it made
+cuda.h           CUDA's keywords and intrinsics, and the twins of ptx.cuh
+launch.py        the call into runtime.cpp, which schedules threads on the fibers of fibers.h
+memory_checks.h  bounds, alignment and races
+tensor_cores.h   mma.sync
+"""
+
+from tests.support.emulator.build import build_ahead
+from tests.support.emulator.device import EmulatedDevice
+from tests.support.emulator.launch import ORDERS, DeviceFault
+
+__all__ = ["ORDERS", "DeviceFault", "EmulatedDevice", "build_ahead"]

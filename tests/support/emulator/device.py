@@ -1,0 +1,134 @@
+"""`Device` on the CPU. Work runs at once, but what would be wrong if it ran later is a fault."""
+
+import ctypes
+import mmap
+from bisect import bisect_right, insort
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tests.support.emulator.launch import ORDERS, DeviceFault, EmulatedKernel, library_for
+from treadle.kernels.cuda.device import Argument, Dimensions
+
+_HISTORY_BYTES = 4  # that memory_checks.h keeps for each byte
+_NO_RESERVE = 0x4000  # MAP_NORESERVE: a device may be larger than this machine, so long as little of it is touched
+
+
+class _Allocation:
+    """The memory, a page that belongs to nobody, and then the memory's history."""
+
+    def __init__(self, size_bytes: int) -> None:
+        span = (size_bytes // mmap.PAGESIZE + 2) * mmap.PAGESIZE
+        self._map = mmap.mmap(-1, span * (1 + _HISTORY_BYTES), mmap.MAP_PRIVATE | _NO_RESERVE)
+        self.address = np.frombuffer(self._map, np.uint8).ctypes.data
+        self.size_bytes, self.history = size_bytes, self.address + span
+
+
+class EmulatedDevice:
+    """`order` is that of blocks, warps and lanes. Without `checked`, loads and stores go unwatched, and faster."""
+
+    def __init__(self, memory_bytes: int = 8 << 30, order: str = "forward", checked: bool = True) -> None:
+        if order not in ORDERS:
+            raise ValueError(f"the order is {order!r}, and not one of {ORDERS}")
+        self.name = "Emulated GPU"
+        self.allocated_bytes = self.peak_bytes = 0
+        self.launches = self.captures = 0
+        self._memory_bytes, self._order, self._checked = memory_bytes, order, checked
+        self._allocations: list[_Allocation] = []  # by address
+        self._pinned: list[NDArray[np.uint8]] = []
+        self._in_flight: list[tuple[NDArray[Any], bytes]] = []  # pinned arrays, and what they held when uploaded
+        self._captured: list[Callable[[], None]] | None = None
+
+    def free_bytes(self) -> int:
+        return self._memory_bytes - self.allocated_bytes
+
+    def allocate(self, size_bytes: int) -> int:
+        self._refuse_while_capturing("an allocation")
+        if size_bytes > self.free_bytes():
+            raise MemoryError(f"{self.name} has no room for {size_bytes >> 20} MiB more")
+        allocation = _Allocation(size_bytes)
+        insort(self._allocations, allocation, key=lambda each: each.address)
+        self.allocated_bytes += size_bytes
+        self.peak_bytes = max(self.peak_bytes, self.allocated_bytes)
+        return allocation.address
+
+    def pinned(self, size_bytes: int) -> NDArray[np.uint8]:
+        self._refuse_while_capturing("an allocation")
+        self._pinned.append(np.empty(size_bytes, np.uint8))
+        return self._pinned[-1]
+
+    def upload(self, address: int, host: NDArray[Any]) -> None:
+        self._check_copy(address, host)
+        ctypes.memmove(address, host.ctypes.data, host.nbytes)
+        if any(np.may_share_memory(host, each) for each in self._pinned):
+            self._in_flight.append((host, host.tobytes()))
+
+    def download(self, host: NDArray[Any], address: int) -> None:
+        self._check_copy(address, host)
+        self.synchronize()
+        ctypes.memmove(host.ctypes.data, address, host.nbytes)
+
+    def synchronize(self) -> None:
+        self._refuse_while_capturing("a wait")
+        in_flight, self._in_flight = self._in_flight, []
+        if any(host.tobytes() != uploaded for host, uploaded in in_flight):
+            raise DeviceFault("pinned memory was rewritten while an upload might still have been reading it")
+
+    def compile(self, source: str) -> Callable[[str], object]:
+        self._refuse_while_capturing("compiling")
+        return partial(EmulatedKernel, library=library_for(source, self._checked), checked=self._checked)
+
+    def launch(self, kernel: Any, grid: Dimensions, threads: int, arguments: tuple[Argument, ...]) -> None:
+        if self._captured is None:
+            self._run(kernel, grid, threads, arguments)
+        else:
+            self._captured.append(partial(self._run, kernel, grid, threads, arguments))
+
+    def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
+        self._refuse_while_capturing("another capture")
+        graph: list[Callable[[], None]] = []
+        self._captured = graph
+        try:
+            launches()
+        finally:
+            self._captured = None
+        self.captures += 1
+
+        def replay() -> None:
+            self._refuse_while_capturing("a replay")
+            for launch in graph:
+                launch()
+
+        return replay
+
+    def close(self) -> None:
+        self.synchronize()
+        self._allocations, self._pinned, self.allocated_bytes = [], [], 0
+
+    def _run(self, kernel: EmulatedKernel, grid: Dimensions, threads: int, arguments: tuple[Argument, ...]) -> None:
+        if threads % 32 or not 0 < threads <= 1024:
+            raise DeviceFault(f"{kernel.name}: blocks of {threads} threads are not emulated")
+        reached = [self._holder(int(each), 0) for each in arguments if isinstance(each, np.uint64) and each]
+        self.launches += 1
+        bounds = [(each.address, each.size_bytes, each.history) for each in reached]
+        kernel.run(grid, threads, arguments, bounds, self._order, self.launches)
+
+    def _holder(self, address: int, size_bytes: int) -> _Allocation:
+        if count := bisect_right(self._allocations, address, key=lambda each: each.address):
+            allocation = self._allocations[count - 1]
+            if address + size_bytes <= allocation.address + allocation.size_bytes:
+                return allocation
+        raise DeviceFault(f"{size_bytes} bytes at {address:#x} are not within an allocation of this device")
+
+    def _check_copy(self, address: int, host: NDArray[Any]) -> None:
+        self._refuse_while_capturing("a copy")
+        self._holder(address, host.nbytes)
+        if not host.flags.c_contiguous:
+            raise DeviceFault("a copy would ignore this array's strides")
+
+    def _refuse_while_capturing(self, what: str) -> None:
+        if self._captured is not None:
+            raise DeviceFault(f"{what} cannot be part of a graph")
