@@ -1,6 +1,7 @@
 """Grammars, through llguidance: checking them at the door, and following them on a worker."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -16,6 +17,8 @@ MAX_CAUSE_CHARACTERS = 400
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 # Unbounded white space lets a small model fill its whole answer with it.
 _JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,24}"}
+# A comment, a string, a regular expression, or a name: rules have small letters, and lexemes capitals.
+_LARK_WORD = re.compile(r"""//.*|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/|%?\w+""")
 
 
 def check_grammar(kind: Literal["gbnf", "regex", "json_schema"], source: Any) -> str:
@@ -26,13 +29,24 @@ def check_grammar(kind: Literal["gbnf", "regex", "json_schema"], source: Any) ->
         elif kind == "regex":
             lark = json.loads(LLMatcher.grammar_from_regex(source))["grammars"][0]["lark_grammar"]
         else:
-            lark = source if is_lark_syntax(source) else gbnf_to_lark(source)
+            lark = source if is_lark_syntax(source) else _mended(gbnf_to_lark(source))
     except Exception as error:  # The converter raises plain exceptions, and recurses.
         raise InputError(_one_line(str(error))) from None
     grammar = LLMatcher.grammar_from_lark(f"{lark}\n{_OPTIONS}")
     if cause := LLMatcher.validate_grammar(grammar):
         raise InputError(_one_line(cause))
     return grammar
+
+
+def _mended(lark: str) -> str:
+    """Closes two gaps between GBNF and its translation.
+
+    A dot matches a newline too. And since lexemes are greedy, a grammar with no recursion becomes a single one.
+    """
+    lark = _LARK_WORD.sub(lambda word: "/(?s:.)/" if word[0] == "/./" else word[0], lark)
+    if [word for word in _LARK_WORD.findall(lark) if word[0].islower()] != ["start"]:
+        return lark
+    return _LARK_WORD.sub(lambda word: "start: WHOLE_ANSWER_\nWHOLE_ANSWER_" if word[0] == "start" else word[0], lark)
 
 
 def _one_line(cause: str) -> str:

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+from tests.support.models import TINY_VOCABULARY_SIZE, write_tiny_model
+from treadle.workers.model.gguf_file import open_gguf
+from treadle.workers.sampling.grammars import Grammars, check_grammar
+from treadle.workers.text.vocabulary import Vocabulary
+
+END = 2
+
+
+@pytest.fixture(scope="module")
+def grammars(tmp_path_factory):
+    return Grammars(Vocabulary.from_file(open_gguf(write_tiny_model(tmp_path_factory.mktemp("model") / "m.gguf"))))
+
+
+def accepts(grammar, tokens):
+    allowed = np.zeros(TINY_VOCABULARY_SIZE // 32, np.int32)
+    for token in tokens:
+        grammar.fill(allowed)
+        if not allowed[token // 32] >> token % 32 & 1:
+            return False
+        grammar.advance(token)
+    return True
+
+
+@pytest.mark.parametrize(
+    ("gbnf", "good", "bad"),
+    [
+        ('root ::= .* "!"', "a\nb!", "a\nb"),
+        ('root ::= line "."\nline ::= [^\\n]+', "One. Two.", "One. Two"),
+        ('# start here /./\nroot ::= "/./" "start" [/.]', "/./start/", "/x/start/"),
+        ('root ::= "(" root ")" | word\nword ::= [a-zé]+', "((é))", "((a)"),
+        ('root ::= ("a" | "b"){2,3}', "aba", "abab"),
+        ('root ::= "a"?', "", "aa"),
+    ],
+)
+def test_a_gbnf_grammar_means_what_gbnf_says(grammars, gbnf, good, bad):
+    grammar = check_grammar("gbnf", gbnf)
+    verdicts = [
+        accepts(grammars.compile(grammar, []), [*(3 + byte for byte in text.encode()), END]) for text in (good, bad)
+    ]
+    assert verdicts == [True, False]
+
+
+def test_text_in_a_grammar_never_allows_a_control_token(grammars):
+    assert not accepts(grammars.compile(check_grammar("gbnf", 'root ::= "<|im_start|>" | .+'), []), [1])
