@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn
 from treadle import __version__
 from treadle.daemon.cluster.fleet import Fleet
 from treadle.daemon.served import ServedModel
-from treadle.workers.protocol import Sampling
+from treadle.workers.protocol import Sampling, Status
 from treadle.workers.sampling.order import describe_order
 
 PLAIN_STEP_PERCENT = 25
@@ -40,15 +40,18 @@ class Display:
 
     def ready(self, model: ServedModel, fleet: Fleet, sampling: Sampling, url: str) -> None:
         self.close()
-        spec, config, status = model.spec, fleet.config, fleet.seats[0].status
-        pool_mib = config.pool_tokens * spec.kv_bytes_per_token / 2**20
+        spec, config, statuses = model.spec, fleet.config, [seat.status for seat in fleet.seats]
+        pool_mib = min(status.pool_bytes for status in statuses) / 2**20
+        devices = " and ".join(dict.fromkeys(f"{status.device} ({status.kernels})" for status in statuses))
+        placements = dict.fromkeys(map(_placement, statuses)) if config.gpus else {}
+        layers = "".join(f"  layers   {placement}\n" for placement in placements)
         self._console.print(
             f"Treadle {__version__}\n"
             f"  model    {model.name}: {spec.architecture}, {spec.parameters / 1e6:,.0f} M parameters, "
             f"{spec.quantisation}, {spec.weight_bytes / 2**20:,.0f} MiB\n"
-            f"  workers  {len(fleet.seats)} {fleet.cluster.description}, {status.device} ({status.kernels}), "
+            f"  workers  {len(fleet.seats)} {fleet.cluster.description}, {devices}, "
             f"each with {_count(config.slots, 'slot')} and {_count(config.threads, 'thread')}\n"
-            f"  context  {config.request_tokens:,} tokens a request, "
+            f"{layers}  context  {config.request_tokens:,} tokens a request, "
             f"from a pool of {config.pool_tokens:,} (up to {pool_mib:,.0f} MiB) for each worker\n"
             f"  samplers {describe_order(sampling)}"
         )
@@ -57,6 +60,13 @@ class Display:
     def close(self) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
+
+
+def _placement(status: Status) -> str:
+    return ", then ".join(
+        f"{layers} on {'the CPU' if device == 'cpu' else name} ({size_bytes / 2**20:,.0f} MiB)"
+        for device, name, layers, size_bytes in status.placement
+    )
 
 
 def _count(number: int, noun: str) -> str:

@@ -7,6 +7,7 @@ import socket
 import threading
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from aiohttp import web
@@ -16,15 +17,17 @@ from treadle.daemon.api.service import Service
 from treadle.daemon.cluster.fleet import Fleet
 from treadle.daemon.cluster.link import Cluster
 from treadle.daemon.display import Display
+from treadle.daemon.gpus import Allotment, allot
 from treadle.daemon.listener import BACKLOG, listen, url_of
 from treadle.daemon.machine import inspect_machine
-from treadle.daemon.options import Options, size_workers
+from treadle.daemon.options import Options, worker_config
 from treadle.daemon.served import ServedModel
 from treadle.daemon.threads import in_thread
 from treadle.workers.errors import TreadleError
 from treadle.workers.model.gguf_file import open_gguf
 from treadle.workers.model.source import resolve_model
 from treadle.workers.model.spec import ModelSpec
+from treadle.workers.planner import check_context
 
 FAREWELL_SECONDS = 0.5  # for streams to send their last event, and for a conversion to remove its half-made file
 
@@ -39,7 +42,8 @@ async def serve(options: Options, display: Display) -> None:
 
 
 async def _run(options: Options, display: Display, listener: socket.socket, stack: AsyncExitStack) -> None:
-    cluster = _cluster(options)
+    allotment = await in_thread("gpus", lambda: allot(options))
+    cluster = _cluster(options, allotment)
     stack.push_async_callback(cluster.stop)
     door = Door()
     runner = web.AppRunner(door.app(), handler_cancellation=True, access_log=None, shutdown_timeout=FAREWELL_SECONDS)
@@ -50,18 +54,22 @@ async def _run(options: Options, display: Display, listener: socket.socket, stac
     path = await _fetch(options, display)
     file = await in_thread("open", lambda: open_gguf(path))
     spec = ModelSpec.from_file(file)
-    config = size_workers(options, str(path.absolute()), spec, inspect_machine())
+    config = worker_config(
+        options, str(path.absolute()), inspect_machine(), allotment.workers, allotment.gpus_per_worker
+    )
+    check_context(config, spec)
     name = options.alias or options.hf_repo or path.name
 
-    fleet = Fleet(cluster, config, options.workers, options.max_queue)
+    fleet = Fleet(cluster, config, allotment.workers, options.max_queue)
     stack.callback(fleet.abandon, "the server is shutting down")
 
     async def open_door() -> None:
-        model = await in_thread("tokenizer", lambda: ServedModel.load(file, spec, name, config.request_tokens))
+        model = await in_thread("tokenizer", lambda: ServedModel.load(file, spec, name))
         service = Service(model, fleet, options.sampling)
         while not fleet.started:
             display.progress(f"Loading {name}", round(100 * fleet.progress), 100)
             await fleet.changed()
+        model = service.model = replace(model, request_tokens=fleet.config.request_tokens)
         gc.freeze()  # a full collection would walk every module and the vocabulary, and every stream would feel it
         door.service = service
         display.ready(model, fleet, service.sampling, url_of(listener))
@@ -71,7 +79,7 @@ async def _run(options: Options, display: Display, listener: socket.socket, stac
     await _until_first(fleet.run(), open_door())
 
 
-def _cluster(options: Options) -> Cluster:
+def _cluster(options: Options, allotment: Allotment) -> Cluster:
     # Imported here so that each way of running pays only for its own modules.
     if options.in_process:
         from treadle.daemon.cluster.in_process import InProcess
@@ -79,7 +87,7 @@ def _cluster(options: Options) -> Cluster:
         return InProcess()
     from treadle.daemon.cluster.embedded import EmbeddedRay
 
-    return EmbeddedRay(options.workers)
+    return EmbeddedRay(allotment.workers, allotment.gpus)
 
 
 async def _fetch(options: Options, display: Display) -> Path:

@@ -29,6 +29,16 @@ def inspect_machine(root: Path = Path("/")) -> Machine:
     return Machine(cores, total, max(0, free))
 
 
+def has_nvidia_hardware(root: Path = Path("/")) -> bool:
+    """By its driver's files, on Linux or WSL, or by the PCI bus, where a card shows even without a driver."""
+    if (root / "dev/nvidiactl").exists() or (root / "usr/lib/wsl/lib/libcuda.so.1").exists():
+        return True
+    return any(
+        _text(device / "vendor") == "0x10de" and _text(device / "class").startswith("0x03")
+        for device in (root / "sys/bus/pci/devices").glob("*")
+    )
+
+
 def _cpu_quotas(root: Path) -> Iterator[float]:
     for group in _cgroups(root, "cpu"):
         words = _text(group / "cpu.max") or f"{_text(group / 'cpu.cfs_quota_us')} {_text(group / 'cpu.cfs_period_us')}"

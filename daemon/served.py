@@ -23,8 +23,9 @@ class ServedModel:
     created: int  # Unix time
 
     @classmethod
-    def load(cls, file: ModelFile, spec: ModelSpec, name: str, request_tokens: int) -> Self:
+    def load(cls, file: ModelFile, spec: ModelSpec, name: str) -> Self:
+        """With the model's whole context for a request, until the workers say what they have room for."""
         tokenizer = Tokenizer.from_file(file)
         template = ChatTemplate.from_file(file, tokenizer)
         longest = max(map(len, tokenizer.vocabulary.pieces))
-        return cls(name, file.path, spec, tokenizer, template, request_tokens, longest, int(time.time()))
+        return cls(name, file.path, spec, tokenizer, template, spec.context_tokens, longest, int(time.time()))

@@ -1,14 +1,52 @@
-"""What a worker is told at its start."""
+"""What a worker is told at its start, and the sizes that it settles on."""
 
 from dataclasses import dataclass
+
+from treadle.kernels.backend import Batch, pages_for
+
+GPU_RESERVE_BYTES = 500_000_000
 
 
 @dataclass(frozen=True, slots=True)
 class WorkerConfig:
+    """A size of 0 is left to the planner."""
+
     model_path: str
-    slots: int  # requests that run at once
-    pool_tokens: int  # the KV pool that they share
-    request_tokens: int  # the most that one request may hold, prompt and answer together; at most the pool
-    threads: int
-    batch_tokens: int = 256  # the most prompt tokens in one step
-    kernels: str = "auto"  # or one of `treadle.kernels.choose.available_kernels()`
+    slots: int = 0  # requests that run at once
+    pool_tokens: int = 0  # the KV pool that they share
+    request_tokens: int = 0  # the most that one request may hold, prompt and answer together; at most the pool
+    threads: int = 1
+    batch_tokens: int = 0  # the most prompt tokens in one step
+    kernels: str = "auto"  # for layers on the CPU, or one of `treadle.kernels.choose.available_kernels()`
+    key_type: str = "f16"
+    value_type: str = "f16"
+    free_ram_bytes: int = 0  # this worker's share
+    total_ram_bytes: int | None = None  # likewise, if it is known
+    gpus: int = 0
+    first_gpu: int = 0  # among those that its process sees
+    needs_gpu: bool = False  # it fails where it would otherwise fall back to the CPU
+    gpu_layers: int | None = None  # None is as many as fit
+    tensor_split: tuple[float, ...] = ()  # each GPU's share of those layers
+    gpu_reserve_bytes: int = GPU_RESERVE_BYTES  # left free on each GPU
+
+
+@dataclass(frozen=True, slots=True)
+class Sizes:
+    """All that a loaded model's memory depends on, besides the model."""
+
+    slots: int
+    pool_tokens: int  # whole pages
+    request_tokens: int
+    batch_tokens: int
+    busy_tokens: int  # the prompt tokens in a step while anyone streams
+    key_type: str
+    value_type: str
+
+    @property
+    def pages(self) -> int:
+        return pages_for(self.pool_tokens)
+
+    def batch(self) -> Batch:
+        """Room for the largest step, in which every slot is guided and so has two sequences."""
+        sequences = 2 * self.slots
+        return Batch(self.batch_tokens + sequences, sequences, pages_for(self.request_tokens), sequences)

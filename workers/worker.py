@@ -3,25 +3,24 @@
 import gc
 import logging
 import os
-from contextlib import closing
 from dataclasses import replace
 from queue import SimpleQueue
 from threading import Thread
 
-from treadle.kernels.choose import open_backend
+from treadle.kernels.choose import GpuError
 from treadle.workers.config import WorkerConfig
 from treadle.workers.engine import Engine
 from treadle.workers.errors import TreadleError
 from treadle.workers.intake import Intake, Job
-from treadle.workers.loading import load_engine
 from treadle.workers.outbox import Outbox
 from treadle.workers.protocol import Status
+from treadle.workers.startup import Started, started
 
 _log = logging.getLogger(__name__)
 
 
-class _Closed(Exception):
-    """Unwinds the worker's thread."""
+class _Closed(BaseException):
+    """Unwinds the worker's thread, past everything that handles failures."""
 
 
 class Worker:
@@ -51,16 +50,15 @@ class Worker:
 
     def _run(self) -> None:
         try:
-            with closing(open_backend(self._config.kernels, self._config.threads)) as backend:
-                self._status = replace(self._status, device=backend.device, kernels=backend.kernels)
-                engine = load_engine(self._config, backend, self._report_progress)
+            with started(self._config, self._report_progress) as start:
+                engine, self._status = start.engine, _ready(start)
                 intake = Intake(engine, self._inbox)
                 gc.freeze()  # A full collection would walk the whole vocabulary, and every stream would feel it.
                 self._outbox.put(self._status_of(engine))
                 self._serve(engine, intake)
         except _Closed:
             error = "the worker was closed"
-        except (TreadleError, MemoryError, OSError) as failure:
+        except (TreadleError, GpuError, MemoryError, OSError) as failure:
             error = str(failure) or "out of memory"
         except Exception as failure:
             _log.exception("The worker failed")
@@ -85,16 +83,32 @@ class Worker:
 
     def _status_of(self, engine: Engine) -> Status:
         pool = engine.scheduler.pool
-        return Status(
-            state="ready",
-            pid=self._status.pid,
-            device=self._status.device,
-            kernels=self._status.kernels,
-            progress=1.0,
+        return replace(
+            self._status,
             used_pages=pool.total - pool.available,
             cached_pages=pool.cached,
-            total_pages=pool.total,
             computed_tokens=engine.computed_tokens,
             generated_tokens=engine.generated_tokens,
             preemptions=engine.scheduler.preemptions,
         )
+
+
+def _ready(start: Started) -> Status:
+    model, sizes = start.engine.model, start.plan.sizes
+    placement = []
+    for run, segment in zip(start.plan.runs, model.segments, strict=True):
+        name = segment.backend.kernels if run.gpu is None else start.gpu_names[run.gpu]
+        placement.append((segment.backend.device, name, len(run.layers), run.footprint.total_bytes))
+    return Status(
+        state="ready",
+        pid=os.getpid(),
+        device=model.backend.device,
+        kernels="+".join(dict.fromkeys(segment.backend.kernels for segment in model.segments)),
+        progress=1.0,
+        total_pages=sizes.pages,
+        slots=sizes.slots,
+        request_tokens=sizes.request_tokens,
+        pool_bytes=sum(run.footprint.pool_bytes for run in start.plan.runs),
+        placement=tuple(placement),
+        warning=start.warning,
+    )

@@ -26,11 +26,17 @@ def _worker(fleet: Fleet, seat: Seat) -> Json:
         "node": seat.link.node if seat.link else None,
         "device": status.device or None,
         "kernels": status.kernels or None,
+        "placement": [
+            {"device": device, "name": name, "layers": layers, "bytes": size_bytes}
+            for device, name, layers, size_bytes in status.placement
+        ],
         "state": status.state,
         "error": status.error or None,
+        "warning": status.warning or None,
         "restarts": seat.restarts,
         "slots": fleet.config.slots,
         "busy_slots": sum(ticket is not None for ticket in fleet.router.slots(seat.id)),
+        "request_tokens": status.request_tokens,
         "used_pages": status.used_pages,
         "cached_pages": status.cached_pages,
         "total_pages": status.total_pages,

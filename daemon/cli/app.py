@@ -6,9 +6,12 @@ from typing import Annotated
 import typer
 
 from treadle import __version__
+from treadle.daemon.cli.doctor import doctor
+from treadle.daemon.cli.plan import plan
 from treadle.daemon.cli.serve import serve
+from treadle.workers.errors import TreadleError
 
-COMMANDS = (serve,)
+COMMANDS = (serve, plan, doctor)
 
 
 def run() -> int:
@@ -23,6 +26,9 @@ def run() -> int:
     except typer.TyperException as error:
         print("treadle:", *error.format_message().split(), file=sys.stderr)
         return error.exit_code
+    except TreadleError as error:
+        print("treadle:", *str(error).splitlines(), file=sys.stderr)
+        return 1
 
 
 def _show_version(wanted: bool) -> None:

@@ -4,10 +4,12 @@ import asyncio
 import os
 import sys
 import traceback
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
+from treadle.daemon.cli import memory_flags as flags
 from treadle.daemon.cli.sampling_flags import sampling_defaults, with_sampling_flags
 from treadle.workers.errors import TreadleError
 
@@ -15,80 +17,95 @@ if TYPE_CHECKING:
     from treadle.daemon.options import Options
 
 
-def _size(*names: str, help: str, default: str, most: int = 2**31 - 1) -> Any:
-    return typer.Option(
-        *names, help=help, show_default=default, min=-1, max=most, metavar="N", rich_help_panel="Each worker"
-    )
-
-
 @with_sampling_flags
 def serve(
-    model: Annotated[
-        str | None, typer.Option("-m", "--model", metavar="PATH", help="A GGUF file, or a folder of safetensors.")
-    ] = None,
-    hf_repo: Annotated[
-        str | None, typer.Option("-hf", "--hf-repo", metavar="REPO[:QUANT]", help="A model on Hugging Face.")
-    ] = None,
+    model: flags.Model = None,
+    hf_repo: flags.HfRepo = None,
     alias: Annotated[
         str | None, typer.Option("-a", "--alias", metavar="NAME", help="The model's name in the API.")
     ] = None,
     host: Annotated[str, typer.Option("--host", metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option("--port", metavar="N", min=0, max=65535, help="0 picks a free one.")] = 8080,
     workers: Annotated[
-        int, typer.Option(metavar="N", min=1, max=256, help="Copies of the model, each in its own process.")
-    ] = 1,
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            max=256,
+            help="Copies of the model, each in its own process.",
+            show_default="1, or one for each GPU",
+        ),
+    ] = None,
     max_queue: Annotated[
         int, typer.Option(metavar="N", min=0, help="Requests that may wait for a slot; more get 429.")
     ] = 1024,
     in_process: Annotated[bool, typer.Option("--in-process", help="Run the workers here, without Ray.")] = False,
-    parallel: Annotated[
-        int, _size("-np", "--parallel", help="Requests that run at once.", default="16", most=4096)
-    ] = 0,
-    ctx_size: Annotated[
-        int, _size("-c", "--ctx-size", help="Tokens in the KV pool that they share.", default="from free memory")
-    ] = 0,
-    request_ctx: Annotated[
-        int, _size("--request-ctx", help="The most tokens in one request.", default="the model's context")
-    ] = 0,
+    parallel: flags.Parallel = 0,
+    ctx_size: flags.CtxSize = 0,
+    request_ctx: flags.RequestCtx = 0,
     threads: Annotated[
-        int, _size("-t", "--threads", help="Threads for arithmetic.", default="a share of the cores", most=1024)
+        int,
+        flags.size_flag("-t", "--threads", help="Threads for arithmetic.", default="a share of the cores", most=1024),
     ] = 0,
-    batch_size: Annotated[
-        int, _size("-b", "--batch-size", help="The most prompt tokens in one step.", default="256", most=65536)
-    ] = 0,
+    batch_size: flags.BatchSize = 0,
+    key_type: flags.KeyType = "f16",
+    value_type: flags.ValueType = "f16",
     kernels: Annotated[
-        str, typer.Option(metavar="NAME", help="An instruction set, or reference.", rich_help_panel="Each worker")
+        str,
+        typer.Option(
+            metavar="NAME", help="For the CPU: an instruction set, or reference.", rich_help_panel=flags.WORKER_PANEL
+        ),
     ] = "auto",
+    device: Annotated[
+        str, flags.gpu_flag("--device", metavar="NAME", help="auto, cpu or cuda.", default="a GPU if one works")
+    ] = "auto",
+    gpus_per_worker: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            help="GPUs for each copy of the model.",
+            show_default="1",
+            rich_help_panel=flags.GPU_PANEL,
+        ),
+    ] = None,
+    gpu_layers: flags.GpuLayers = "auto",
+    tensor_split: flags.TensorSplit = None,
+    gpu_reserve: flags.GpuReserve = None,
     **sampling_flags: Any,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's routes and llama-server's."""
-    from treadle.daemon.options import Options  # imported late, like the rest of the daemon, to keep --help quick
-
-    if (model is None) == (hf_repo is None):
-        raise typer.BadParameter("name one model, with either -m PATH or -hf REPO")
-    _check_kernels(kernels)
-    options = Options(
-        model=model,
-        hf_repo=hf_repo,
+    sizes = parallel, ctx_size, request_ctx, batch_size
+    options = replace(
+        flags.memory_options(model, hf_repo, *sizes, key_type, value_type, gpu_layers, tensor_split, gpu_reserve),
         alias=alias,
         host=host,
         port=port,
-        slots=_chosen(parallel),
-        pool_tokens=_chosen(ctx_size),
-        request_tokens=_chosen(request_ctx),
-        threads=_chosen(threads),
-        batch_tokens=_chosen(batch_size),
+        threads=flags.chosen(threads),
         workers=workers,
         max_queue=max_queue,
         kernels=kernels,
         in_process=in_process,
+        device=device,
+        gpus_per_worker=gpus_per_worker,
         sampling=sampling_defaults(sampling_flags),
     )
+    _check_kernels(kernels)
+    _check_device(options)
     asyncio.run(_serve_and_exit(options))
 
 
-def _chosen(size: int) -> int | None:
-    return size if size > 0 else None
+def _check_device(options: "Options") -> None:
+    if options.device not in ("auto", "cpu", "cuda"):
+        raise typer.BadParameter(f"it is auto, cpu or cuda, not {options.device}", param_hint="--device")
+    if options.device == "cpu" or options.gpu_layers == 0:
+        if unused := options.gpu_flags + ["--device cuda"] * (options.device == "cuda"):
+            cause = "--device cpu" if options.device == "cpu" else "-ngl 0"
+            raise typer.BadParameter(f"{unused[0]} needs a GPU, which {cause} rules out")
+    elif options.tensor_split and options.gpus_per_worker not in (None, len(options.tensor_split)):
+        raise typer.BadParameter(
+            f"it needs a share for each of --gpus-per-worker {options.gpus_per_worker}", param_hint="--tensor-split"
+        )
 
 
 def _check_kernels(name: str) -> None:

@@ -1,6 +1,7 @@
 """A worker as a Ray actor, and the daemon's end of it. Import this only once Ray has been started."""
 
 import itertools
+import logging
 import socket
 import threading
 from collections.abc import Iterator
@@ -13,6 +14,9 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 from treadle.daemon.cluster.link import HEARTBEAT_SECONDS, WorkerLostError
 from treadle.workers.config import WorkerConfig
 
+log = logging.getLogger(__name__)
+
+PENDING_SECONDS = 15  # how long a worker may wait for its GPUs before the operator is told
 FRAMES_PER_CALL = 2048  # Ray keeps a record of every item until its generator ends, so none may run for ever
 
 
@@ -41,14 +45,16 @@ class WorkerActor:
 class ActorLink:
     """Reports come through a streaming generator, which takes one message a frame where a poll takes two."""
 
-    def __init__(self, config: WorkerConfig) -> None:
+    def __init__(self, config: WorkerConfig, worker_id: int) -> None:
         self.node = socket.gethostname()
+        self._id, self._gpus = worker_id, config.gpus
         self._numbers = itertools.count()
         # The fleet restarts workers, not Ray. No CPU is reserved, or a hung worker would keep its replacement waiting.
         remote: Any = ray.remote(WorkerActor)
-        self._actor = remote.options(num_cpus=0, max_restarts=0, max_concurrency=2, enable_task_events=False).remote(
-            config
-        )
+        # Ray shows the actor only its own GPUs, through CUDA_VISIBLE_DEVICES.
+        self._actor = remote.options(
+            num_cpus=0, num_gpus=config.gpus, max_restarts=0, max_concurrency=2, enable_task_events=False
+        ).remote(config)
 
     def send(self, frame: bytes) -> None:
         with suppress(RayError):  # `frames` reports the loss
@@ -56,6 +62,8 @@ class ActorLink:
 
     def frames(self) -> Iterator[bytes]:
         try:
+            if self._gpus and not ray.wait([self._actor.__ray_ready__.remote()], timeout=PENDING_SECONDS)[0]:
+                log.warning("worker %d is still waiting for Ray to give it its GPUs (%d)", self._id, self._gpus)
             while True:
                 for reference in self._actor.frames.remote():
                     yield ray.get(reference)

@@ -55,8 +55,8 @@ UNWANTED_PROCESSES = ("start_api_server", "start_monitor", "start_log_monitor")
 class EmbeddedRay:
     description = "on Ray"
 
-    def __init__(self, workers: int) -> None:
-        self._workers = workers
+    def __init__(self, workers: int, gpus: int) -> None:
+        self._workers, self._gpus = workers, gpus
         self._children = Children()
         self._folder: str | None = None
         self._node: Future[Any] = Future()
@@ -68,6 +68,8 @@ class EmbeddedRay:
         self._folder = tempfile.mkdtemp(prefix="treadle-", dir=parent if short else "/tmp")
         os.environ.update(PRIVACY | BEHAVIOUR | THRIFT, RAY_AUTH_TOKEN=secrets.token_hex(32))
         os.environ.pop("RAY_REDIS_ADDRESS", None)
+        # With this set, every worker would see every GPU, and all would take the first.
+        os.environ.pop("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", None)
         self._node.set_running_or_notify_cancel()
         threading.Thread(target=self._host, name="ray", daemon=True).start()
         try:
@@ -77,10 +79,10 @@ class EmbeddedRay:
             raise TreadleError(f"Ray did not start (--in-process runs without it): {cause}") from error
         self._children.insure(self._folder)
 
-    def connect(self, config: WorkerConfig) -> Link:
+    def connect(self, config: WorkerConfig, worker_id: int) -> Link:
         from treadle.daemon.cluster.actor import ActorLink
 
-        return ActorLink(config)
+        return ActorLink(config, worker_id)
 
     async def watch(self) -> NoReturn:
         while not (dead := self._node.result().dead_processes()):  # noqa: ASYNC110 (Ray offers only a poll)
@@ -124,7 +126,7 @@ class EmbeddedRay:
                 include_dashboard=False,
                 _node_ip_address="127.0.0.1",
                 num_cpus=self._workers,  # Ray starts a process for each in advance, and those become the actors
-                num_gpus=0,
+                num_gpus=self._gpus,
                 resources={"TPU": 0},  # counting them would ask a metadata address
                 object_store_memory=OBJECT_STORE_BYTES,
                 _temp_dir=self._folder,

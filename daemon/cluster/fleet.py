@@ -4,12 +4,13 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from treadle.daemon.cluster.link import HEARTBEAT_SECONDS, Cluster, Link
 from treadle.daemon.router import Router, Ticket
 from treadle.daemon.threads import in_thread
+from treadle.kernels.backend import PAGE_TOKENS
 from treadle.workers.config import WorkerConfig
 from treadle.workers.errors import TreadleError
 from treadle.workers.protocol import Event, Report, Request, Status
@@ -46,7 +47,8 @@ class Fleet:
         self, cluster: Cluster, config: WorkerConfig, workers: int, max_queue: int, patience: Patience | None = None
     ) -> None:
         self.cluster = cluster
-        self.config = config
+        self.config = config  # once started, its slots, pool and request context are what every worker has room for
+        self._asked = config  # what a new worker is told
         self.seats = [Seat(index, Status()) for index in range(workers)]
         self.started = False  # every worker has been ready; until then, a failure ends the daemon
         self._patience = patience or Patience()
@@ -114,7 +116,7 @@ class Fleet:
         """Start a worker and serve through it until it is lost. Returns the cause."""
         seat.status, seat.silent_beats = Status(), 0
         try:
-            link = seat.link = await in_thread("connect", lambda: self.cluster.connect(self.config))
+            link = seat.link = await in_thread("connect", lambda: self.cluster.connect(self._asked, seat.id))
         except Exception as error:
             return _one_line(error)
         listening = in_thread(f"worker-{seat.id}", lambda: self._listen(seat, link))
@@ -123,7 +125,7 @@ class Fleet:
                 seat.silent_beats += 1
                 ready = seat.status.state == "ready"
                 if seat.silent_beats > (self._patience.silent_beats if ready else self._patience.loading_beats):
-                    cause = "it stopped sending heartbeats"
+                    cause = "it stopped sending heartbeats" if ready or seat.status.pid else "it was never started"
                     break
             else:
                 cause = listening.result()
@@ -151,14 +153,31 @@ class Fleet:
         was_loading = seat.status.state == "loading"
         seat.status, seat.silent_beats = report.status, 0
         if was_loading and report.status.state == "ready":
-            self.router.join(seat.id, self.config.slots, self.config.pool_tokens)
-            if self.started:
-                log.info("worker %d is ready again", seat.id)
+            self._welcome(seat)
         if not self.started:
-            self.started = all(each.status.state == "ready" for each in self.seats)
             self._changed.set()
         self.router.deliver(seat.id, report.events)
         self._flush_soon()
+
+    def _welcome(self, seat: Seat) -> None:
+        """Any request may go to any worker, so the door can promise only what the smallest has."""
+        if seat.status.warning:
+            log.warning("WARNING from worker %d: %s", seat.id, seat.status.warning)
+        ready = [each.status for each in self.seats if each.status.state == "ready"]
+        if self.started:
+            log.info("worker %d is ready again", seat.id)
+            joining = [seat]
+        elif len(ready) == len(self.seats):
+            # A replacement must keep that promise, whatever memory it finds. Only its pool may differ.
+            slots, request_tokens = min(each.slots for each in ready), min(each.request_tokens for each in ready)
+            self._asked = replace(self._asked, slots=slots, request_tokens=request_tokens)
+            self.started, joining = True, self.seats
+            self._changed.set()
+        else:
+            return
+        self.config = replace(self._asked, pool_tokens=min(each.total_pages for each in ready) * PAGE_TOKENS)
+        for each in joining:
+            self.router.join(each.id, self.config.slots, each.status.total_pages * PAGE_TOKENS)
 
     def _flush_soon(self) -> None:
         """A message costs the same whatever it holds, so the commands of one loop turn share a frame."""

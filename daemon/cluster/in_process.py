@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NoReturn
 
 from treadle.daemon.cluster.link import HEARTBEAT_SECONDS
@@ -34,8 +35,8 @@ class InProcess:
     async def start(self) -> None:
         pass
 
-    def connect(self, config: WorkerConfig) -> ThreadLink:
-        return ThreadLink(config)
+    def connect(self, config: WorkerConfig, worker_id: int) -> ThreadLink:
+        return ThreadLink(replace(config, first_gpu=worker_id * config.gpus))
 
     async def watch(self) -> NoReturn:
         await asyncio.Future()

@@ -35,8 +35,8 @@ class Cluster(Protocol):
 
     async def start(self) -> None: ...
 
-    def connect(self, config: WorkerConfig) -> Link:
-        """Start a worker. May block."""
+    def connect(self, config: WorkerConfig, worker_id: int) -> Link:
+        """Start a worker, with `config.gpus` that no other has. May block."""
 
     async def watch(self) -> NoReturn:
         """Raise `TreadleError` once the cluster can run no more workers."""

@@ -3,6 +3,7 @@
 import asyncio
 import queue
 import time
+from collections import Counter
 from contextlib import asynccontextmanager
 from itertools import pairwise
 
@@ -13,8 +14,9 @@ from treadle.workers.config import WorkerConfig
 from treadle.workers.errors import TreadleError
 from treadle.workers.protocol import Commands, Event, Report, Request, Status
 
-CONFIG = WorkerConfig("unused", slots=4, pool_tokens=64, request_tokens=64, threads=1)
-READY, FAILED = Status("ready"), Status("failed", error="out of memory")
+CONFIG = WorkerConfig("unused")
+READY = Status("ready", slots=4, total_pages=4, request_tokens=64)
+FAILED = Status("failed", error="out of memory")
 PATIENT = Patience(beat_seconds=0.01, silent_beats=10**6, loading_beats=10**6, first_delay_seconds=0.02)
 
 
@@ -43,14 +45,18 @@ class ScriptedCluster:
     """Each new worker reports the next status, and the last one repeats."""
 
     def __init__(self, *statuses):
-        self.statuses, self.links = statuses, []
+        self.statuses, self.links, self.configs = statuses, [], []
+        self.lives = Counter()
 
     async def start(self):
         pass
 
-    def connect(self, config):
-        self.links.append(ScriptedLink(self.statuses[min(len(self.links), len(self.statuses) - 1)]))
-        return self.links[-1]
+    def connect(self, config, worker_id):
+        link = ScriptedLink(self.statuses[min(self.lives[worker_id] + worker_id, len(self.statuses) - 1)])
+        self.lives[worker_id] += 1
+        self.links.append(link)
+        self.configs.append(config)
+        return link
 
     async def watch(self):
         await asyncio.Future()
@@ -63,8 +69,8 @@ async def until(condition):
 
 
 @asynccontextmanager
-async def running(cluster, patience=PATIENT):
-    fleet = Fleet(cluster, CONFIG, workers=1, max_queue=4, patience=patience)
+async def running(cluster, patience=PATIENT, workers=1):
+    fleet = Fleet(cluster, CONFIG, workers, max_queue=4, patience=patience)
     task = asyncio.create_task(fleet.run())
     try:
         await until(lambda: fleet.started)
@@ -122,3 +128,16 @@ async def test_requests_end_with_an_error_if_no_worker_returns_in_time():
         await until(lambda: events)
         assert [event.ending.reason for event in events] == ["error"]
         assert "no worker" in events[0].ending.detail
+
+
+async def test_the_door_is_told_what_the_smallest_worker_has_and_replacements_are_held_to_it(caplog):
+    large = Status("ready", slots=64, total_pages=900, request_tokens=8192)
+    small = Status("ready", slots=16, total_pages=100, request_tokens=1600, warning="it stepped down")
+    cluster = ScriptedCluster(large, small)
+    async with running(cluster, workers=2) as fleet:
+        assert (fleet.config.slots, fleet.config.pool_tokens, fleet.config.request_tokens) == (16, 1600, 1600)
+        assert [len(fleet.router.slots(worker)) for worker in range(2)] == [16, 16]
+        assert "worker 1: it stepped down" in caplog.text
+        cluster.links[0].say(FAILED)
+        await until(lambda: cluster.configs[2:])
+        assert cluster.configs[2] == WorkerConfig("unused", slots=16, request_tokens=1600)

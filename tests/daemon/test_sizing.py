@@ -1,17 +1,15 @@
-"""Defaults that come from the machine and the model."""
+"""What the machine has, and how the workers share it."""
 
 import os
-from types import SimpleNamespace
 
 import pytest
 
-from treadle.daemon.machine import Machine, inspect_machine
-from treadle.daemon.options import Options, size_workers
+from treadle.daemon import gpus
+from treadle.daemon.machine import Machine, has_nvidia_hardware, inspect_machine
+from treadle.daemon.options import Options, worker_config
 from treadle.workers.errors import TreadleError
 
 GIB, MIB = 2**30, 2**20
-SPEC = SimpleNamespace(context_tokens=8192, kv_bytes_per_token=32 << 10, weight_bytes=GIB)
-ROOMY = Machine(cores=8, total_bytes=128 * GIB, free_bytes=100 * GIB)
 
 
 @pytest.fixture
@@ -66,30 +64,83 @@ def test_without_limits_the_affinity_and_the_available_memory_count(machine_with
 
 
 @pytest.mark.parametrize(
-    ("options", "machine", "slots_pool_request_threads"),
+    ("files", "is_found"),
     [
-        (Options(), ROOMY, (16, 16 * 8192, 8192, 8)),
-        (Options(workers=3), ROOMY, (16, 16 * 8192, 8192, 2)),
-        (Options(workers=9, slots=2, request_tokens=100), ROOMY, (2, 208, 100, 1)),
-        (Options(pool_tokens=1000, threads=3), ROOMY, (16, 1008, 1000, 3)),
-        (Options(), Machine(2, 8 * GIB, 5 * GIB), (16, 32768, 8192, 2)),  # a quarter of 4 GiB
-        (Options(), Machine(2, 8 * GIB, GIB), (16, 1024, 1024, 2)),
-        (Options(request_tokens=4096), Machine(2, 8 * GIB, GIB), (16, 4096, 4096, 2)),
+        ({}, False),
+        ({"dev/nvidiactl": ""}, True),
+        ({"sys/bus/pci/devices/a/vendor": "0x10de", "sys/bus/pci/devices/a/class": "0x030200"}, True),
+        ({"sys/bus/pci/devices/a/vendor": "0x10de", "sys/bus/pci/devices/a/class": "0x060400"}, False),  # a bridge
+        ({"sys/bus/pci/devices/a/vendor": "0x8086", "sys/bus/pci/devices/a/class": "0x030000"}, False),
     ],
 )
-def test_sizes_follow_the_flags_then_the_model_and_the_machine(options, machine, slots_pool_request_threads):
-    config = size_workers(options, "model.gguf", SPEC, machine)
-    assert (config.slots, config.pool_tokens, config.request_tokens, config.threads) == slots_pool_request_threads
+def test_an_nvidia_card_is_noticed_with_or_without_its_driver(machine_with, tmp_path, files, is_found):
+    machine_with(files)
+    assert has_nvidia_hardware(tmp_path) == is_found
+
+
+@pytest.mark.parametrize(("workers", "threads"), [(1, 8), (3, 2), (9, 1)])
+def test_workers_share_the_cores_and_the_memory(workers, threads):
+    config = worker_config(Options(), "model.gguf", Machine(8, 18 * GIB, 9 * GIB), workers, gpus=0)
+    assert (config.threads, config.free_ram_bytes, config.total_ram_bytes) == (
+        threads,
+        9 * GIB / workers,
+        18 * GIB / workers,
+    )
+
+
+@pytest.fixture
+def with_gpus(monkeypatch):
+    def install(count):
+        monkeypatch.setattr(gpus, "expects_gpus", lambda: True)
+        monkeypatch.setattr(gpus, "_count_in_child", lambda: count)
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("options", "workers_and_gpus_each"),
+    [
+        (Options(), (5, 1)),
+        (Options(workers=2), (2, 1)),
+        (Options(gpus_per_worker=2), (2, 2)),
+        (Options(tensor_split=(1, 1, 2)), (1, 3)),
+        (Options(device="cpu", workers=7), (7, 0)),
+        (Options(gpu_layers=0), (1, 0)),
+    ],
+)
+def test_five_gpus_get_a_worker_each_unless_the_flags_say_otherwise(with_gpus, options, workers_and_gpus_each):
+    with_gpus(5)
+    allotment = gpus.allot(options)
+    assert (allotment.workers, allotment.gpus_per_worker) == workers_and_gpus_each
 
 
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        (Options(request_tokens=9000), "model's context of 8192"),
-        (Options(request_tokens=2048, pool_tokens=1024), "--ctx-size 1024"),
-        (Options(pool_tokens=2**23), "256.0 GiB"),
+        (Options(workers=3), "--workers 3 needs 3 GPUs"),
+        (Options(workers=2, gpus_per_worker=2), "--workers 2 needs 4 GPUs"),
+        (Options(gpus_per_worker=3), "--gpus-per-worker asks for 3 GPUs"),
+        (Options(tensor_split=(1, 1, 1)), "--tensor-split asks for 3 GPUs"),
     ],
 )
-def test_sizes_that_cannot_work_are_refused(options, words):
-    with pytest.raises(TreadleError, match=words):
-        size_workers(options, "model.gguf", SPEC, ROOMY)
+def test_workers_that_would_wait_for_ever_for_a_gpu_are_refused(with_gpus, options, words):
+    with_gpus(2)
+    with pytest.raises(TreadleError, match=f"{words}, and CUDA sees 2"):
+        gpus.allot(options)
+
+
+def test_a_machine_with_no_gpu_is_neither_probed_nor_warned_unless_a_flag_wants_one(monkeypatch, caplog):
+    monkeypatch.setattr(gpus, "has_nvidia_hardware", lambda: False)
+    monkeypatch.setattr(gpus, "_count_in_child", pytest.fail)
+    assert (gpus.allot(Options()), caplog.text) == (gpus.Allotment(1), "")
+    assert gpus.allot(Options(gpu_layers=99)) == gpus.Allotment(1)
+    assert "no NVIDIA GPU for -ngl" in caplog.text
+
+
+def test_a_card_that_cuda_cannot_reach_is_refused_by_cuda_and_loudly_left_by_auto(monkeypatch, caplog):
+    monkeypatch.setattr(gpus, "expects_gpus", lambda: True)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for a machine that has a working one
+    with pytest.raises(TreadleError, match=r"--device cuda: .*(install|nvidia-smi)"):
+        gpus.allot(Options(device="cuda"))
+    assert gpus.allot(Options()) == gpus.Allotment(1)
+    assert "WARNING: serving on the CPU" in caplog.text

@@ -35,6 +35,9 @@ def test_the_version_is_shown():
         (["-m", "a.gguf", "-np", "many"], "--parallel"),
         (["-m", "a.gguf", "--paralel", "2"], "--paralel"),
         (["-m", "a.gguf", "--kernels", "abacus"], "reference"),
+        (["-m", "a.gguf", "--device", "tpu"], "auto, cpu or cuda"),
+        (["-m", "a.gguf", "--device", "cpu", "-ngl", "9"], "-ngl needs a GPU"),
+        (["-m", "a.gguf", "-ts", "1,1", "--gpus-per-worker", "3"], "--tensor-split"),
     ],
 )
 def test_a_mistaken_command_line_is_refused_in_one_line(flags, words):

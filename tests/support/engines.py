@@ -8,8 +8,8 @@ from treadle.workers.loading import load_engine
 from treadle.workers.protocol import Event
 
 
-def start_engine(path, *, kernels="auto", threads=2, slots=16, pool_tokens=4096, request_tokens=512, batch_tokens=256):
-    config = WorkerConfig(str(path), slots, pool_tokens, request_tokens, threads, batch_tokens, kernels)
+def start_engine(path, *, kernels="auto", threads=2, slots=16, pool_tokens=4096, request_tokens=512, **settings):
+    config = WorkerConfig(str(path), slots, pool_tokens, request_tokens, threads, kernels=kernels, **settings)
     return load_engine(config, open_backend(kernels, threads))
 
 

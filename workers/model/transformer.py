@@ -1,11 +1,14 @@
 """The forward pass, written once against `Backend`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby, pairwise
 
 import numpy as np
 
 from treadle.kernels.backend import Backend, Batch, Buffer, Cache, Matrix, Norm, Rows
 from treadle.kernels.rope import Rope
+from treadle.workers.config import Sizes
 from treadle.workers.model.spec import ModelSpec
 from treadle.workers.model.weights import WeightLoader
 
@@ -29,44 +32,80 @@ class _Activations:
     inner: Buffer  # [rows, inner_width]
 
 
+@dataclass(frozen=True, slots=True)
+class _Head:
+    norm: Norm
+    output: Matrix
+    activations: _Activations  # of the rows that need logits
+    logits: Buffer
+
+
 class Transformer:
     """A model with its KV pages. Fill `batch`, call `forward`, and `logits` has a row for each of its outputs."""
 
-    def __init__(
-        self, spec: ModelSpec, weights: WeightLoader, backend: Backend, batch: Batch, pages: int, positions: int
-    ) -> None:
-        self.spec, self.backend, self.batch = spec, backend, batch
-        self._embedding = weights.matrix(backend, "token_embd")
-        self._layers = [self._load_layer(weights, f"blk.{index}.", pages) for index in range(spec.layers)]
-        self._output_norm = weights.norm(backend, "output_norm")
-        self._output = weights.matrix(backend, "output") if weights.has("output") else self._embedding
-
+    def __init__(self, spec: ModelSpec, weights: WeightLoader, backends: Sequence[Backend], sizes: Sizes) -> None:
+        """`backends` has one for each layer, and `backend` is the last, which holds the logits."""
+        self.spec, self.batch = spec, sizes.batch()
         frequencies = spec.rope_scale * spec.rope_base ** -(np.arange(0, spec.rope_dims, 2) / spec.rope_dims)
-        self._rope = Rope(frequencies / (weights.vector("rope_freqs") if weights.has("rope_freqs") else 1), positions)
+        divisors = weights.vector("rope_freqs") if weights.has("rope_freqs") else 1
+        rope = Rope(frequencies / divisors, sizes.request_tokens)
+        self.segments = [
+            Segment(spec, weights, backend, list(layers), self.batch, rope, sizes)
+            for backend, layers in groupby(range(spec.layers), backends.__getitem__)
+        ]
+        last = self.segments[-1]
+        assert last.head
+        self.backend, self.logits = last.backend, last.head.logits
 
+    def forward(self) -> None:
+        self.segments[0].run()
+        for done, segment in pairwise(self.segments):
+            segment.backend.write(segment.residual, done.backend.read(done.residual))
+            segment.run()
+
+
+class Segment:
+    """Consecutive layers on one backend, as one recorded program. workers/footprint.py counts what it allocates."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weights: WeightLoader,
+        backend: Backend,
+        layers: list[int],
+        batch: Batch,
+        rope: Rope,
+        sizes: Sizes,
+    ) -> None:
+        self._spec, self.backend, self._batch, self._rope = spec, backend, batch, rope
+        self._embedding = weights.matrix(backend, "token_embd") if layers[0] == 0 else None
+        self._layers = [self._load_layer(weights, f"blk.{index}.", sizes) for index in layers]
+        self.head = self._load_head(weights) if layers[-1] == spec.layers - 1 else None
         self._qkv = backend.buffer(batch.rows, spec.qkv_width)
-        self._all_rows, self._output_rows = self._activations(batch.rows), self._activations(batch.outputs)
-        self.logits = backend.buffer(batch.outputs, spec.vocab_size)
-        self.forward = backend.record(self._operations)
+        self._all_rows = self._activations(batch.rows)
+        self.residual = self._all_rows.residual  # what it takes from the segment before, and leaves for the next
+        self.run = backend.record(self._operations)
 
     def _operations(self) -> None:
-        backend, batch, x = self.backend, self.batch, self._all_rows
-        backend.embed(x.residual, self._embedding, batch)
+        backend, batch, head, x = self.backend, self._batch, self.head, self._all_rows
+        if self._embedding:
+            backend.embed(x.residual, self._embedding, batch)
         for layer in self._layers:
             backend.project(self._qkv, x.residual, layer.qkv, layer.attention_norm)
             backend.rope_store(self._qkv, layer.cache, self._rope, batch)
-            backend.attend(x.attended, self._qkv, layer.cache, self.spec.head_dim**-0.5, batch)
-            if layer is self._layers[-1]:  # Every K and V is stored, so only the rows that need logits go on.
-                backend.gather(self._output_rows.residual, x.residual, batch)
-                backend.gather(self._output_rows.attended, x.attended, batch)
-                x = self._output_rows
+            backend.attend(x.attended, self._qkv, layer.cache, self._spec.head_dim**-0.5, batch)
+            if head and layer is self._layers[-1]:  # Every K and V is stored, so only the rows that need logits go on.
+                backend.gather(head.activations.residual, x.residual, batch)
+                backend.gather(head.activations.attended, x.attended, batch)
+                x = head.activations
             backend.project(x.residual, x.attended, [layer.attention_output], add=True)
             backend.project_gated(x.inner, x.residual, layer.gate, layer.up, layer.ffn_norm)
             backend.project(x.residual, x.inner, [layer.down], add=True)
-        backend.project(self.logits, x.residual, [self._output], self._output_norm)
+        if head:
+            backend.project(head.logits, x.residual, [head.output], head.norm)
 
-    def _load_layer(self, weights: WeightLoader, prefix: str, pages: int) -> _Layer:
-        backend = self.backend
+    def _load_layer(self, weights: WeightLoader, prefix: str, sizes: Sizes) -> _Layer:
+        backend, spec = self.backend, self._spec
         return _Layer(
             attention_norm=weights.norm(backend, prefix + "attn_norm"),
             qkv=tuple(weights.matrix(backend, prefix + name) for name in ("attn_q", "attn_k", "attn_v")),
@@ -75,9 +114,18 @@ class Transformer:
             gate=weights.matrix(backend, prefix + "ffn_gate"),
             up=weights.matrix(backend, prefix + "ffn_up"),
             down=weights.matrix(backend, prefix + "ffn_down"),
-            cache=backend.cache(pages, self.spec.kv_heads, self.spec.head_dim),
+            cache=backend.cache(sizes.pages, spec.kv_heads, spec.head_dim, sizes.key_type, sizes.value_type),
         )
 
+    def _load_head(self, weights: WeightLoader) -> _Head:
+        backend, outputs = self.backend, self._batch.outputs
+        if weights.has("output"):
+            output = weights.matrix(backend, "output")
+        else:
+            output = self._embedding or weights.matrix(backend, "token_embd")
+        logits = backend.buffer(outputs, self._spec.vocab_size)
+        return _Head(weights.norm(backend, "output_norm"), output, self._activations(outputs), logits)
+
     def _activations(self, rows: Rows) -> _Activations:
-        widths = self.spec.width, self.spec.heads * self.spec.head_dim, self.spec.inner_width
+        widths = self._spec.width, self._spec.heads * self._spec.head_dim, self._spec.inner_width
         return _Activations(*(self.backend.buffer(rows, width) for width in widths))

@@ -1,0 +1,103 @@
+"""`treadle doctor`: what this machine has, whether the kernels are right on it, and how to mend what is missing."""
+
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import closing
+from importlib import metadata
+from itertools import chain
+from typing import TYPE_CHECKING, NamedTuple
+
+import typer
+
+from treadle import __version__
+
+if TYPE_CHECKING:
+    from treadle.kernels.backend import Backend
+
+_PACKAGES = ("numpy", "ray", "cupy-cuda12x", "cupy-cuda13x")
+
+
+class _Finding(NamedTuple):
+    subject: str
+    text: str
+    is_problem: bool = False
+
+
+def doctor() -> None:
+    """Report this machine, test the kernels on it, and say how to mend what is missing."""
+    problems = 0
+    for subject, text, is_problem in chain(_machine(), _cpu(), _gpus()):
+        print(f"{subject:<9}{'PROBLEM: ' * is_problem}{text}", flush=True)
+        problems += is_problem
+    if problems:
+        raise typer.Exit(1)
+
+
+def _machine() -> Iterator[_Finding]:
+    from treadle.daemon.machine import inspect_machine
+    from treadle.workers.planner import show_bytes
+
+    machine = inspect_machine()
+    yield _Finding("treadle", f"{__version__}, Python {platform.python_version()}, {platform.platform(terse=True)}")
+    installed = (f"{name} {each.version}" for name in _PACKAGES for each in metadata.distributions(name=name))
+    yield _Finding("packages", ", ".join(dict.fromkeys(installed)))
+    memory = f"{show_bytes(machine.free_bytes)} of {show_bytes(machine.total_bytes)} free"
+    yield _Finding("machine", f"cores: {machine.cores}, memory: {memory}")
+
+
+def _cpu() -> Iterator[_Finding]:
+    from treadle.kernels.choose import open_backend
+    from treadle.kernels.cpu.backend import instruction_sets
+    from treadle.kernels.selftest import SelfTestError
+
+    for name in instruction_sets():
+        try:
+            with closing(open_backend(name, threads=2)) as backend:
+                _test(backend)
+            yield _Finding("cpu", f"{name}: self-test passed")
+        except SelfTestError as error:
+            yield _Finding("cpu", f"{name}: {error}: choose other --kernels, and report this", is_problem=True)
+
+
+def _gpus() -> Iterator[_Finding]:
+    from treadle.daemon.gpus import expects_gpus
+    from treadle.kernels.choose import GpuError, count_gpus
+
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        yield _Finding("cuda", f"CUDA_VISIBLE_DEVICES is {visible!r}")
+    try:
+        count = count_gpus()
+    except GpuError as error:
+        if expects_gpus():
+            yield _Finding("cuda", str(error), is_problem=True)
+        else:
+            yield _Finding("cuda", "no NVIDIA GPU is visible, so models run on the CPU")
+            yield _Finding("", f"If there should be one, {error}")
+        return
+    yield from map(_gpu, range(count))
+
+
+def _gpu(index: int) -> _Finding:
+    from treadle.kernels.choose import GpuError, as_gpu_error, open_gpu
+    from treadle.kernels.cuda.backend import CudaBackend
+    from treadle.workers.planner import show_bytes
+
+    subject = f"cuda {index}"
+    try:
+        with closing(open_gpu(index)) as device, as_gpu_error(f"the self-test failed on {device.name}", "report this"):
+            free_bytes = device.free_bytes()
+            _test(CudaBackend(device))
+    except GpuError as error:
+        return _Finding(subject, str(error), is_problem=True)
+    except MemoryError:
+        return _Finding(subject, "too little memory is free to test it: nvidia-smi shows who has it", is_problem=True)
+    return _Finding(subject, f"{device.name}, {show_bytes(free_bytes)} free: self-test passed")
+
+
+def _test(backend: "Backend") -> None:
+    from treadle.kernels.backend import FORMATS
+    from treadle.kernels.selftest import check_kernels
+
+    check_kernels(backend, FORMATS, group=4, head_dim=128)
+    check_kernels(backend, (), group=3, head_dim=64, key_type="q8_0", value_type="q8_0")

@@ -1,0 +1,94 @@
+"""What a run of layers takes on a device, from the file's header alone.
+
+It follows what `Transformer`, `Sampler` and the backends allocate, array by array, and tests hold the two together.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from treadle.kernels.backend import Batch
+from treadle.kernels.cpu import backend as cpu
+from treadle.kernels.cuda import layouts
+from treadle.kernels.rope import FINE_POSITIONS
+from treadle.workers.config import Sizes
+from treadle.workers.model.gguf_file import TensorInfo
+from treadle.workers.model.spec import ModelSpec
+
+_BEFORE_ATTENTION = ("attn_q", "attn_k", "attn_v")
+_AFTER_ATTENTION = ("attn_output", "ffn_gate", "ffn_up", "ffn_down")
+# The C kernels keep twice the room of their widest input, as floats and quantised. Unlike the rest, it is a bound.
+_CPU_SCRATCH_BYTES_PER_VALUE = 2 * (4 + 2)
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    weight_bytes: int
+    pool_bytes: int
+    compute_bytes: int  # activations, logits, scratch space, staging and tables
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.pool_bytes + self.compute_bytes
+
+
+class Footprints:
+    """Of one model, on one kind of device."""
+
+    def __init__(self, spec: ModelSpec, tensors: Mapping[str, TensorInfo], on_gpu: bool) -> None:
+        self._spec, self._tensors, self._on_gpu = spec, tensors, on_gpu
+        self._output = "output" if "output.weight" in tensors else "token_embd"
+        names = "attn_norm", "ffn_norm", *_BEFORE_ATTENTION, *_AFTER_ATTENTION
+        self._layer_bytes = [
+            sum(self._tensor_bytes(f"blk.{layer}.{name}") for name in names) for layer in range(spec.layers)
+        ]
+
+    def of(self, layers: range, sizes: Sizes) -> Footprint:
+        spec = self._spec
+        page_bytes = layouts.page_bytes if self._on_gpu else cpu.page_bytes
+        cache_bytes = sizes.pages * page_bytes(spec.kv_heads, spec.head_dim, sizes.key_type, sizes.value_type)
+        pool_bytes = len(layers) * self._aligned(cache_bytes)
+        return Footprint(self._weight_bytes(layers), pool_bytes, self._compute_bytes(layers, sizes))
+
+    def _weight_bytes(self, layers: range) -> int:
+        ends = {"token_embd"} if layers.start == 0 else set()
+        if layers.stop == self._spec.layers:
+            ends |= {"output_norm", self._output}
+        return sum(self._layer_bytes[layers.start : layers.stop]) + sum(map(self._tensor_bytes, ends))
+
+    def _compute_bytes(self, layers: range, sizes: Sizes) -> int:
+        spec, batch = self._spec, sizes.batch()
+        rows, outputs = batch.rows.capacity, batch.outputs.capacity
+        widths = spec.width, spec.heads * spec.head_dim, spec.inner_width
+        words = [rows * width for width in (spec.qkv_width, *widths)]
+        words.append((FINE_POSITIONS + layouts.divide_up(sizes.request_tokens, FINE_POSITIONS)) * spec.rope_dims)
+        if layers.stop == spec.layers:  # The sampler keeps a second copy of the logits, for logprobs.
+            words += [outputs * width for width in (*widths, spec.vocab_size, spec.vocab_size)]
+        if not self._on_gpu:
+            return 4 * sum([*words, batch.data.size]) + rows * max(widths) * _CPU_SCRATCH_BYTES_PER_VALUE
+        # Each step uploads the batch, attention's list of tasks, and how many rows and outputs it has.
+        words += [batch.data.size + 1, layouts.work_ints(spec.heads // spec.kv_heads, rows, *batch.pages.shape), 1]
+        words += [1] * (layers.stop == spec.layers)
+        arrays = [4 * count for count in words] + [layouts.STAGING_BYTES, self._gpu_scratch_bytes(layers, batch)]
+        return sum(map(layouts.aligned, arrays))
+
+    def _gpu_scratch_bytes(self, layers: range, batch: Batch) -> int:
+        """Operations share it, so it is what the hungriest needs."""
+        spec, rows, outputs = self._spec, batch.rows.capacity, batch.outputs.capacity
+        uses = {self._output: outputs} if layers.stop == spec.layers else {}
+        for layer in layers:
+            uses |= {f"blk.{layer}.{name}": rows for name in _BEFORE_ATTENTION}
+            uses |= {f"blk.{layer}.{name}": outputs if layer == spec.layers - 1 else rows for name in _AFTER_ATTENTION}
+        tensors = ((self._tensors[f"{name}.weight"], count) for name, count in uses.items())
+        inputs = {(tensor.type, count, tensor.shape[1]) for tensor, count in tensors}
+        attention_bytes = layouts.parts_bytes(spec.kv_heads, spec.head_dim, *batch.pages.shape)
+        return max(attention_bytes, *(layouts.inputs_bytes(*each) for each in inputs))
+
+    def _tensor_bytes(self, name: str) -> int:
+        tensor = self._tensors[f"{name}.weight"]
+        if len(tensor.shape) == 1:
+            return self._aligned(4 * tensor.shape[0])
+        matrix_bytes = layouts.matrix_bytes if self._on_gpu else cpu.matrix_bytes
+        return self._aligned(matrix_bytes(tensor.type, *tensor.shape))
+
+    def _aligned(self, size_bytes: int) -> int:
+        return layouts.aligned(size_bytes) if self._on_gpu else size_bytes

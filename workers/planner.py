@@ -1,0 +1,232 @@
+"""Model and memory in; the layers on each device and the size of the KV pool out. It is a pure function.
+
+Layers are placed first, beside the least pool that is of use. The pool then grows into what they leave.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from treadle.kernels.backend import PAGE_TOKENS, pages_for
+from treadle.workers.config import Sizes, WorkerConfig
+from treadle.workers.errors import TreadleError
+from treadle.workers.footprint import Footprint, Footprints
+from treadle.workers.model.gguf_file import TensorInfo
+from treadle.workers.model.spec import ModelSpec
+
+RAM_SHARE = 0.25  # of the memory that is free once the weights are loaded: the prefix cache fills a pool in the end
+LEAST_CPU_POOL_TOKENS = 1024
+LEAST_GPU_POOL_TOKENS = 4096  # layers move to the CPU before a default pool gets smaller than this
+MOST_POOL_TOKENS = 1 << 22  # by default: a small model would fill a large GPU with more pages than are worth listing
+
+
+class Pace(NamedTuple):
+    """Defaults. Fewer `busy_tokens` would waste the matmul, and more would be felt as a pause."""
+
+    slots: int
+    batch_tokens: int
+    busy_tokens: int
+
+
+CPU_PACE, GPU_PACE = Pace(16, 256, 64), Pace(64, 2048, 512)
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """Consecutive layers on one device. The model's first brings the embedding, and its last the output."""
+
+    gpu: int | None  # among the worker's; None is the CPU
+    layers: range
+    footprint: Footprint
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    sizes: Sizes
+    runs: tuple[Run, ...]  # in the order of their layers: the CPU's, then each GPU's
+    reasons: tuple[str, ...]
+    problem: str  # why what was asked for cannot be had, or nothing
+
+    @property
+    def gpu_runs(self) -> list[Run]:
+        return [run for run in self.runs if run.gpu is not None]
+
+    @property
+    def gpu_layers(self) -> int:
+        return sum(len(run.layers) for run in self.gpu_runs)
+
+    @property
+    def gpu_bytes(self) -> int:
+        return sum(run.footprint.total_bytes for run in self.gpu_runs)
+
+
+def plan(config: WorkerConfig, spec: ModelSpec, tensors: Mapping[str, TensorInfo], free_bytes: Sequence[int]) -> Plan:
+    """`free_bytes` has what is free now on each of the worker's GPUs. Raises TreadleError for flags that disagree."""
+    check_context(config, spec)
+    if config.tensor_split and free_bytes and len(config.tensor_split) != len(free_bytes):
+        raise TreadleError(f"--tensor-split has {len(config.tensor_split)} shares for {len(free_bytes)} GPUs")
+    return _Planner(config, spec, tensors, free_bytes).plan()
+
+
+def check_context(config: WorkerConfig, spec: ModelSpec) -> None:
+    tokens = config.request_tokens
+    if tokens > spec.context_tokens:
+        raise TreadleError(f"--request-ctx {tokens} is more than the model's context of {spec.context_tokens}")
+    if tokens > config.pool_tokens > 0:
+        raise TreadleError(f"--request-ctx {tokens} is more than the pool of --ctx-size {config.pool_tokens}")
+
+
+def sizes_for(config: WorkerConfig, spec: ModelSpec, pool_tokens: int, pace: Pace) -> Sizes:
+    whole_pages = pages_for(pool_tokens) * PAGE_TOKENS
+    batch_tokens = min(config.batch_tokens or pace.batch_tokens, whole_pages)
+    return Sizes(
+        slots=config.slots or pace.slots,
+        pool_tokens=whole_pages,
+        request_tokens=min(config.request_tokens or spec.context_tokens, pool_tokens),
+        batch_tokens=batch_tokens,
+        busy_tokens=min(batch_tokens, pace.busy_tokens),
+        key_type=config.key_type,
+        value_type=config.value_type,
+    )
+
+
+def show_bytes(size_bytes: int) -> str:
+    return f"{size_bytes / 2**30:,.1f} GiB" if size_bytes >= 10 << 30 else f"{size_bytes / 2**20:,.0f} MiB"
+
+
+class _Planner:
+    def __init__(
+        self, config: WorkerConfig, spec: ModelSpec, tensors: Mapping[str, TensorInfo], free_bytes: Sequence[int]
+    ) -> None:
+        self._config, self._spec = config, spec
+        self._cpu, self._gpu = Footprints(spec, tensors, on_gpu=False), Footprints(spec, tensors, on_gpu=True)
+        self._budgets = [max(0, free - config.gpu_reserve_bytes) for free in free_bytes]
+        useful_tokens = config.request_tokens or min(spec.context_tokens, LEAST_GPU_POOL_TOKENS)
+        self._least_tokens = config.pool_tokens or useful_tokens
+
+    def plan(self) -> Plan:
+        layers, why_layers = self._gpu_layers()
+        is_brisk = layers == self._spec.layers and self._place(layers, self._sizes(self._least_tokens, GPU_PACE))
+        pace = GPU_PACE if is_brisk else CPU_PACE
+        pool_tokens, why_pool = self._pool_tokens(layers, pace)
+        sizes = self._sizes(pool_tokens, pace)
+        runs = self._place(layers, sizes) or self._runs(self._shared_out(layers), sizes)
+        reasons = [why_layers, why_pool]
+        if sizes.request_tokens < (self._config.request_tokens or self._spec.context_tokens):
+            reasons.append(f"The pool is smaller than the model's context of {self._spec.context_tokens:,}.")
+        if layers and not is_brisk:
+            cause = "the CPU sets the pace" if layers < self._spec.layers else "a GPU's larger ones would not fit"
+            reasons.append(f"Slots and steps have the CPU's defaults, since {cause}.")
+        return Plan(sizes, runs, tuple(reasons), self._problem(runs, sizes))
+
+    def _gpu_layers(self) -> tuple[int, str]:
+        asked, total = self._config.gpu_layers, self._spec.layers
+        if not self._budgets:
+            return 0, "There is no GPU to plan for, so every layer is on the CPU."
+        if asked is not None:
+            return min(asked, total), f"-ngl puts {min(asked, total)} of the {total} layers in GPU memory."
+        # These sizes do not depend on the budget, so a larger budget never gets fewer layers.
+        sizes = self._sizes(self._least_tokens, CPU_PACE)
+        if self._config.tensor_split:
+            layers = next(count for count in range(total, -1, -1) if self._place(count, sizes))
+        else:
+            layers = sum(self._packed(total, sizes))
+        why = (
+            f"{layers} of the {total} layers fit, beside a pool of {sizes.pool_tokens:,} tokens, in the "
+            f"{show_bytes(sum(self._budgets))} of GPU memory that is free beyond the reserve."
+        )
+        if layers < total:
+            needed = self._gpu.of(range(total), sizes).total_bytes + self._config.gpu_reserve_bytes
+            why += f" All would fit on one GPU with {show_bytes(needed)} free."
+        return layers, why
+
+    def _pool_tokens(self, layers: int, pace: Pace) -> tuple[int, str]:
+        config, spec = self._config, self._spec
+        if config.pool_tokens:
+            return config.pool_tokens, "-c sets the pool."
+        most, why = MOST_POOL_TOKENS, "The pool is as large as it gets without -c."
+        if layers < spec.layers:
+            most, why = self._ram_pool_tokens(range(spec.layers - layers))
+        if not layers:
+            return most, why
+        candidates = range(pages_for(self._least_tokens), pages_for(most) + 1)
+        fitting = _leading(candidates, lambda pages: bool(self._place(layers, self._sizes(pages * PAGE_TOKENS, pace))))
+        if not fitting:
+            return self._least_tokens, "The pool is as small as it gets without -c."
+        if fitting < len(candidates):
+            why = "The pool takes the GPU memory that remains."
+        return candidates[fitting - 1] * PAGE_TOKENS, why
+
+    def _ram_pool_tokens(self, layers: range) -> tuple[int, str]:
+        config = self._config
+        page = self._cpu.of(layers, self._sizes(PAGE_TOKENS, CPU_PACE))
+        affordable = int((config.free_ram_bytes - page.weight_bytes) * RAM_SHARE / page.pool_bytes) * PAGE_TOKENS
+        least = max(config.request_tokens, LEAST_CPU_POOL_TOKENS)
+        full = (config.slots or CPU_PACE.slots) * (config.request_tokens or self._spec.context_tokens)
+        if full <= max(affordable, least):
+            return full, "The pool holds a full context for every slot."
+        if affordable < least:
+            return least, "Little RAM is free, so the pool is as small as it gets without -c."
+        return affordable, f"The pool is held to {RAM_SHARE:.0%} of the RAM that the weights leave free."
+
+    def _place(self, layers: int, sizes: Sizes) -> tuple[Run, ...] | None:
+        """The last `layers` on the GPUs and the rest on the CPU, if the GPUs have room."""
+        counts = self._shared_out(layers) if self._config.tensor_split else self._packed(layers, sizes)
+        runs = self._runs(counts, sizes)
+        return runs if sum(counts) == layers and not any(map(self._excess_bytes, runs)) else None
+
+    def _packed(self, layers: int, sizes: Sizes) -> list[int]:
+        """How many of the last `layers` each GPU takes, when they are filled from the last."""
+        counts: list[int] = []
+        for budget in reversed(self._budgets):
+            counts.insert(0, self._most_layers(self._spec.layers - sum(counts), layers - sum(counts), budget, sizes))
+        return counts
+
+    def _most_layers(self, stop: int, most: int, budget: int, sizes: Sizes) -> int:
+        starts = range(stop - 1, stop - most - 1, -1)
+        return _leading(starts, lambda start: self._gpu.of(range(start, stop), sizes).total_bytes <= budget)
+
+    def _shared_out(self, layers: int) -> list[int]:
+        """In proportion to --tensor-split, or else to the budgets."""
+        if not self._budgets:
+            return []
+        sums = list(accumulate(self._config.tensor_split or [budget + 1.0 for budget in self._budgets], initial=0.0))
+        return [stop - start for start, stop in pairwise(round(layers * (each / sums[-1])) for each in sums)]
+
+    def _runs(self, counts: list[int], sizes: Sizes) -> tuple[Run, ...]:
+        bounds = accumulate([self._spec.layers - sum(counts), *counts], initial=0)
+        return tuple(
+            Run(gpu, range(start, stop), (self._cpu if gpu is None else self._gpu).of(range(start, stop), sizes))
+            for gpu, (start, stop) in zip([None, *range(len(counts))], pairwise(bounds), strict=True)
+            if start < stop
+        )
+
+    def _excess_bytes(self, run: Run) -> int:
+        return 0 if run.gpu is None else max(0, run.footprint.total_bytes - self._budgets[run.gpu])
+
+    def _problem(self, runs: tuple[Run, ...], sizes: Sizes) -> str:
+        ram_bytes = self._config.total_ram_bytes
+        for run in runs:
+            if run.gpu is not None and self._excess_bytes(run):
+                return (
+                    f"the {len(run.layers)} layers that -ngl puts on GPU {run.gpu} need "
+                    f"{show_bytes(run.footprint.total_bytes)} with a pool of {sizes.pool_tokens:,} tokens, and "
+                    f"{show_bytes(self._budgets[run.gpu])} are free beyond the reserve: use -ngl auto, or lower "
+                    "--ctx-size or --gpu-reserve"
+                )
+            if run.gpu is None and ram_bytes is not None and run.footprint.pool_bytes > ram_bytes:
+                return (
+                    f"a KV pool of {sizes.pool_tokens:,} tokens needs {show_bytes(run.footprint.pool_bytes)} of RAM, "
+                    f"and there are {show_bytes(ram_bytes)} for each worker: lower --ctx-size"
+                )
+        return ""
+
+    def _sizes(self, pool_tokens: int, pace: Pace) -> Sizes:
+        return sizes_for(self._config, self._spec, pool_tokens, pace)
+
+
+def _leading(candidates: range, fits: Callable[[int], bool]) -> int:
+    """How many candidates fit, given that all which do come first."""
+    return bisect_left(candidates, True, key=lambda each: not fits(each))
