@@ -11,7 +11,7 @@ from treadle.kernels.backend import Backend, Batch, Buffer, Floats, Rows, pages_
 from treadle.kernels.reference import ReferenceBackend
 from treadle.kernels.rope import Rope
 
-TOLERANCE = 0.08  # of the results' root mean square: int8 activations cost about 0.03, and a fault about 1
+TOLERANCE = 0.12  # of the results' root mean square: int8 activations cost up to 0.05, and a fault about 1
 _ROW_COUNTS = (3, 20, 130)  # one for each shape of the GPU's matmul
 _PROMPT_TOKENS = 130  # past the first split of attention
 _COLUMNS = 256

@@ -26,7 +26,7 @@ def run() -> int:
     except typer.TyperException as error:
         print("treadle:", *error.format_message().split(), file=sys.stderr)
         return error.exit_code
-    except TreadleError as error:
+    except (TreadleError, OSError) as error:
         print("treadle:", *str(error).splitlines(), file=sys.stderr)
         return 1
 

@@ -40,6 +40,7 @@ def plan(
     gpu_reserve: flags.GpuReserve = None,
 ) -> None:
     """Show where a model's layers would go, and why, without loading it."""
+    from treadle.daemon.display import showing
     from treadle.daemon.machine import inspect_machine
     from treadle.daemon.options import worker_config
     from treadle.workers import planner
@@ -53,7 +54,8 @@ def plan(
         free_bytes, notes = _free_here(options)
     else:
         free_bytes, notes = [flags.parse_bytes(each, "--gpu-memory") for each in gpu_memory.split(",")], []
-    file = open_gguf(resolve_model(model, hf_repo, lambda *_: None))
+    with showing() as display:
+        file = open_gguf(resolve_model(model, hf_repo, display.progress))
     config = worker_config(options, str(file.path), inspect_machine(), workers=1, gpus=len(free_bytes))
     chosen = planner.plan(config, ModelSpec.from_file(file), file.tensors, free_bytes)
     report = _report(chosen, free_bytes, config.gpu_reserve_bytes, notes)
