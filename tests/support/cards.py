@@ -1,0 +1,64 @@
+"""Emulated GPUs in CuPy's place, in this process or in a daemon and all that it starts."""
+
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+
+MODULE = "treadle.kernels.cuda.cupy_device"
+_AS_IF_A_CARD_WERE_FITTED = (
+    "from treadle.daemon import cli, machine; machine.has_nvidia_hardware = lambda: True; cli.main()"
+)
+
+
+@dataclass
+class Cards:
+    memory_bytes: list[int]
+    boast_bytes: int = 0  # reported as free, but not to be had
+    architecture: int = 90
+    is_faulty: bool = False  # kernels do nothing
+    opened: list = field(default_factory=list, repr=False)
+
+    def module(self):
+        module = ModuleType(MODULE)
+        module.gpu_count, module.CupyDevice = lambda: len(self._visible()), self._open
+        return module
+
+    def install(self, monkeypatch):
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.setitem(sys.modules, MODULE, self.module())
+        return self
+
+    def command(self, folder, visible=None):
+        """A `treadle` whose every Python process has these cards."""
+        lines = "import sys", "from tests.support.cards import MODULE, Cards", f"sys.modules[MODULE] = {self}.module()"
+        (folder / "sitecustomize.py").write_text("\n".join(lines))
+        path = os.pathsep.join(map(str, [folder, Path(__file__).parents[2]]))
+        shown = ["-u", "CUDA_VISIBLE_DEVICES"] if visible is None else [f"CUDA_VISIBLE_DEVICES={visible}"]
+        return "env", *shown, f"PYTHONPATH={path}", sys.executable, "-c", _AS_IF_A_CARD_WERE_FITTED
+
+    def _visible(self):
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return range(len(self.memory_bytes)) if visible is None else [int(each) for each in visible.split(",") if each]
+
+    def _open(self, index):
+        from tests.support.emulator import EmulatedDevice  # late, since Ray's own processes import this module too
+
+        card = self._visible()[index]
+        device = EmulatedDevice(self.memory_bytes[card], checked=False)
+        device.name, device.architecture = f"Card {card}", self.architecture
+        if self.boast_bytes:
+            allocate = device.allocate
+            device.free_bytes = lambda: self.memory_bytes[card] + self.boast_bytes - device.allocated_bytes
+
+            def allocate_what_there_is(size_bytes):
+                if size_bytes > device.free_bytes() - self.boast_bytes:
+                    raise MemoryError("out of memory")
+                return allocate(size_bytes)
+
+            device.allocate = allocate_what_there_is
+        if self.is_faulty:
+            device.launch = lambda *_: None
+        self.opened.append(device)
+        return device

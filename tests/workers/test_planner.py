@@ -1,0 +1,152 @@
+"""The planner alone, on the headers of models of real sizes."""
+
+import random
+from math import prod
+from pathlib import Path
+
+import pytest
+
+from treadle.workers.config import WorkerConfig
+from treadle.workers.errors import TreadleError
+from treadle.workers.model.gguf_file import TensorInfo
+from treadle.workers.model.spec import ModelSpec
+from treadle.workers.planner import plan
+
+MIB, GIB = 2**20, 2**30
+
+
+def header(layers, width, inner, heads, kv_heads, vocab, context, format, tied):
+    dim = width // heads
+    spec = ModelSpec("llama", layers, width, inner, heads, kv_heads, dim, vocab, context, 1e-5, dim, 1e4, 1, 0, 0, "")
+    shapes = spec._required_shapes() | ({} if tied else {"output.weight": (vocab, width)})
+    types = {name: format if len(shape) > 1 else "F32" for name, shape in shapes.items()}
+    return spec, {name: TensorInfo(name, types[name], shape, prod(shape), Path(), 0) for name, shape in shapes.items()}
+
+
+SMOL = header(30, 576, 1536, 9, 3, 49152, 8192, "Q8_0", tied=True)  # 22.5 KiB of f16 KV for each token
+LLAMA_8B = header(32, 4096, 14336, 32, 8, 128256, 131072, "Q4_K", tied=False)  # and 128 KiB
+
+
+def planned(model, *free_bytes, **settings):
+    settings = {"free_ram_bytes": 64 * GIB, "total_ram_bytes": 128 * GIB} | settings
+    return plan(WorkerConfig("unused", **settings), *model, free_bytes)
+
+
+@pytest.mark.parametrize("reserve", [{}, {"gpu_reserve_bytes": 0}])
+def test_a_larger_context_leaves_room_for_fewer_layers(reserve):
+    small = planned(SMOL, 600 * MIB, slots=1, pool_tokens=512, **reserve)
+    large = planned(SMOL, 600 * MIB, slots=4, pool_tokens=4 * 8192, **reserve)
+    assert small.gpu_layers > large.gpu_layers > 0
+    assert sum(run.footprint.pool_bytes for run in large.runs) == 720 * MIB
+    assert max(small.gpu_bytes, large.gpu_bytes) <= 600 * MIB
+
+
+@pytest.mark.parametrize("pool_tokens", [0, 512, 4 * 8192])
+def test_from_no_memory_to_a_gibibyte_the_plan_fits_and_layers_never_fall(pool_tokens):
+    budgets = range(0, GIB + 1, 16 * MIB)
+    plans = [planned(SMOL, budget, pool_tokens=pool_tokens, gpu_reserve_bytes=0) for budget in budgets]
+    layers = [each.gpu_layers for each in plans]
+    assert (layers[0], layers[-1], layers) == (0, 30, sorted(layers))
+    assert all(each.gpu_bytes <= budget and not each.problem for each, budget in zip(plans, budgets, strict=True))
+
+
+def test_a_quantised_cache_makes_room_for_more_layers():
+    settings = {"slots": 4, "pool_tokens": 4 * 8192}
+    halves = planned(SMOL, 980 * MIB, **settings)
+    quantised = planned(SMOL, 980 * MIB, key_type="q8_0", value_type="q8_0", **settings)
+    assert halves.gpu_layers == 15
+    assert quantised.gpu_layers > 22
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_plan_covers_each_layer_once_within_its_budgets_and_gains_from_more_memory(seed):
+    rng = random.Random(seed)
+    shape = rng.randint(1, 40), 256 * rng.randint(1, 8), 256 * rng.randint(1, 30), 8, rng.choice([1, 2, 8])
+    model = header(*shape, rng.randint(300, 99999), 2 ** rng.randint(8, 20), rng.choice(["F16", "Q4_K"]), seed % 2)
+    free = [int(2 ** rng.uniform(25, 33)) for _ in range(rng.randint(1, 4))]
+    settings = {
+        "slots": rng.choice([0, 1, 200]),
+        "pool_tokens": rng.choice([0, 0, 100, 30000]),
+        "key_type": rng.choice(["f16", "q8_0"]),
+        "gpu_reserve_bytes": rng.choice([0, 100 * MIB]),
+        "tensor_split": rng.choice([(), (), tuple(rng.randint(1, 5) for _ in free)]),
+    }
+    fewest = 0
+    for _ in range(4):
+        chosen = planned(model, *free, **settings)
+        assert not chosen.problem
+        assert [layer for run in chosen.runs for layer in run.layers] == list(range(shape[0]))
+        order = [-1 if run.gpu is None else run.gpu for run in chosen.runs]
+        assert order == sorted(set(order))
+        for run in chosen.gpu_runs:
+            assert run.footprint.total_bytes + settings["gpu_reserve_bytes"] <= free[run.gpu]
+        assert 0 < chosen.sizes.request_tokens <= min(chosen.sizes.pool_tokens, model[0].context_tokens)
+        assert fewest <= chosen.gpu_layers
+        fewest = chosen.gpu_layers
+        free[rng.randrange(len(free))] += int(2 ** rng.uniform(20, 31))
+
+
+def test_a_huge_context_is_cut_to_the_memory_that_the_layers_leave():
+    chosen = planned(LLAMA_8B, 8 * GIB)
+    assert chosen.gpu_layers == 32
+    assert (chosen.sizes.slots, chosen.sizes.batch_tokens, chosen.sizes.busy_tokens) == (64, 2048, 512)
+    assert 16384 < chosen.sizes.request_tokens == chosen.sizes.pool_tokens < 32768
+    assert 0 <= 8 * GIB - 500_000_000 - chosen.gpu_bytes < 3 * MIB  # a page is 2 MiB
+
+
+def test_a_model_too_large_for_one_gpu_spreads_over_two_before_it_takes_to_the_cpu():
+    one, two = planned(LLAMA_8B, 4 * GIB), planned(LLAMA_8B, 4 * GIB, 4 * GIB)
+    assert [run.gpu for run in one.runs] == [None, 0]
+    assert (one.sizes.slots, one.sizes.batch_tokens, one.sizes.busy_tokens) == (16, 256, 64)
+    assert [run.gpu for run in two.runs] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "layers"),
+    [
+        ({"gpu_layers": 999, "tensor_split": (3, 1)}, {0: 24, 1: 8}),
+        ({"gpu_layers": 8, "tensor_split": (1, 1)}, {None: 24, 0: 4, 1: 4}),
+        ({"tensor_split": (1, 0)}, {0: 32}),
+        ({"gpu_layers": 0}, {None: 32}),
+    ],
+)
+def test_the_flags_override_the_placement(settings, layers):
+    chosen = planned(LLAMA_8B, 24 * GIB, 24 * GIB, **settings)
+    assert {run.gpu: len(run.layers) for run in chosen.runs} == layers
+
+
+@pytest.mark.parametrize(
+    ("settings", "slots_pool_request"),
+    [
+        ({}, (16, 16 * 8192, 8192)),
+        ({"slots": 2, "request_tokens": 100}, (2, 208, 100)),
+        ({"pool_tokens": 1000}, (16, 1008, 1000)),
+        ({"free_ram_bytes": 0}, (16, 1024, 1024)),
+        ({"free_ram_bytes": 0, "request_tokens": 4096}, (16, 4096, 4096)),
+    ],
+)
+def test_on_the_cpu_sizes_follow_the_flags_then_the_model_and_the_memory(settings, slots_pool_request):
+    sizes = planned(SMOL, **settings).sizes
+    assert (sizes.slots, sizes.pool_tokens, sizes.request_tokens) == slots_pool_request
+
+
+def test_on_the_cpu_a_default_pool_takes_a_quarter_of_what_the_weights_leave():
+    assert planned(SMOL, free_ram_bytes=(137 + 4 * 720) * MIB).sizes.pool_tokens == pytest.approx(32768, abs=16)
+
+
+def test_what_cannot_fit_is_named():
+    assert "180.0 GiB of RAM" in planned(SMOL, pool_tokens=2**23).problem
+    assert "use -ngl auto" in planned(LLAMA_8B, 4 * GIB, gpu_layers=99).problem
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"request_tokens": 9000}, "model's context of 8192"),
+        ({"request_tokens": 2048, "pool_tokens": 1024}, "--ctx-size 1024"),
+        ({"tensor_split": (1, 1)}, "2 shares for 1 GPUs"),
+    ],
+)
+def test_flags_that_disagree_are_refused(settings, words):
+    with pytest.raises(TreadleError, match=words):
+        planned(SMOL, GIB, **settings)

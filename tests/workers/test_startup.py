@@ -1,0 +1,208 @@
+"""Plans made real on emulated GPUs: their bytes, their results, and what a worker does when one fails."""
+
+import random
+import sys
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+from tests.support.cards import MODULE, Cards
+from tests.support.emulator import EmulatedDevice
+from tests.support.engines import run, start_engine
+from tests.support.models import write_tiny_model
+from treadle.kernels import selftest
+from treadle.kernels.cpu import backend as cpu
+from treadle.workers.config import WorkerConfig
+from treadle.workers.errors import TreadleError
+from treadle.workers.model.gguf_file import open_gguf
+from treadle.workers.model.spec import ModelSpec
+from treadle.workers.planner import plan
+from treadle.workers.protocol import Request, Sampling
+from treadle.workers.startup import started
+
+MIB = 2**20
+ROOMY = 64 * MIB
+Q8 = {"key_type": "q8_0", "value_type": "q8_0"}
+PLACEMENTS = {
+    "one GPU": ({"gpus": 1}, ["cuda"]),
+    "CPU and GPU": ({"gpus": 1, "gpu_layers": 2}, ["cpu", "cuda"]),
+    "two GPUs": ({"gpus": 2, "tensor_split": (1, 3)}, ["cuda", "cuda"]),
+    "all three, q8_0": ({"gpus": 2, "gpu_layers": 2, "tensor_split": (1, 1), **Q8}, ["cpu", "cuda", "cuda"]),
+}
+SAMPLING = Sampling(seed=5, temperature=1, repeat_penalty=1.2, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("startup") / "tiny.gguf", layers=4)
+
+
+@pytest.fixture
+def untested(monkeypatch):
+    """The self-test takes the emulator longer than the tiny model does."""
+    monkeypatch.setattr(selftest, "check_kernels", lambda *_: None)
+
+
+def configured(path, **settings):
+    usual = {"slots": 2, "pool_tokens": 256, "batch_tokens": 32, "gpus": 1, "gpu_reserve_bytes": 0}
+    return WorkerConfig(str(path), **usual | settings)
+
+
+def start(path, **settings):
+    return started(configured(path, **settings), lambda _: None)
+
+
+def bytes_for(path, **settings):
+    file = open_gguf(path)
+    return plan(configured(path, **settings), ModelSpec.from_file(file), file.tensors, [2**40]).gpu_bytes
+
+
+def request(id, prompt_tokens, max_tokens=4):
+    prompt = tuple(random.Random(id).choices(range(3, 384), k=prompt_tokens))
+    return Request(id, prompt, max_tokens, SAMPLING, logprobs=3)
+
+
+def logits_of(model):
+    model.batch.clear()
+    model.batch.add(request(0, 20).prompt, 0, [3, 1], outputs=2)
+    model.batch.add(request(1, 5).prompt, 0, [2], outputs=1)
+    model.forward()
+    return model.backend.read(model.logits)
+
+
+@pytest.mark.parametrize("name", PLACEMENTS)
+def test_a_split_model_agrees_with_the_reference_and_keeps_the_seeds_promise(tiny, monkeypatch, untested, name):
+    Cards([ROOMY, ROOMY]).install(monkeypatch)
+    settings, devices = PLACEMENTS[name]
+    cache = Q8 if "key_type" in settings else {}
+    expected = logits_of(start_engine(tiny, kernels="reference", **cache).model)
+    with start(tiny, **settings) as ready:
+        engine = ready.engine
+        assert [segment.backend.device for segment in engine.model.segments] == devices
+        assert expected.std() > 1
+        np.testing.assert_allclose(logits_of(engine.model), expected, atol=0.1 if cache else 0.03)
+
+        asked = request(7, 45)
+        (alone,) = run(engine, asked)
+        (cached,) = run(engine, asked)
+        _, crowded = run(engine, request(8, 13), replace(asked, cache_prompt=False))
+        assert len(alone.tokens) == 4
+        assert {(each.tokens, each.logprobs) for each in (cached, crowded)} == {(alone.tokens, alone.logprobs)}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_each_gpu_allocates_what_was_planned_and_nothing_after_the_warm_up(tmp_path, monkeypatch, untested, seed):
+    Cards([ROOMY, ROOMY]).install(monkeypatch)
+    rng = random.Random(seed)
+    shape = {"layers": 3, "kv_heads": rng.choice([1, 2, 4]), "inner": rng.choice([96, 288]), "tied": seed < 4}
+    path = write_tiny_model(tmp_path / "m.gguf", quant=rng.choice(["F16", "Q8_0"]), **shape)
+    sizes = {"slots": rng.choice([1, 3]), "pool_tokens": rng.choice([40, 700]), "batch_tokens": rng.choice([1, 24])}
+    with start(path, **sizes, **list(PLACEMENTS.values())[seed % 4][0]) as ready:
+        guided = replace(request(0, 9, 2), negative_prompt=(5, 6), sampling=replace(SAMPLING, cfg_scale=2))
+        run(ready.engine, guided, request(1, 8, 2))
+        for planned, segment in zip(ready.plan.runs, ready.engine.model.segments, strict=True):
+            if planned.gpu is not None:
+                backend = segment.backend
+                assert backend.memory.used_bytes == planned.footprint.total_bytes == backend.gpu.peak_bytes
+
+
+def test_the_cpu_allocates_the_weights_and_pool_that_were_planned(tiny, monkeypatch):
+    sizes = []
+
+    def counted(size):
+        sizes.append(size)
+        return np.zeros(size, np.uint8)
+
+    monkeypatch.setattr(cpu, "untouched", counted)
+    monkeypatch.setattr(cpu.Arena, "take", staticmethod(counted))
+    with start(tiny, gpus=0, pool_tokens=8192, **Q8) as ready:
+        assert sum(sizes) <= ready.plan.runs[0].footprint.total_bytes <= 1.05 * sum(sizes)
+
+
+def test_the_warm_up_captures_every_graph_that_decoding_needs(tiny, monkeypatch, untested):
+    Cards([ROOMY]).install(monkeypatch)
+    with start(tiny, slots=10) as ready:
+        gpu = ready.engine.model.backend.gpu
+        captures = gpu.captures
+        run(ready.engine, *(request(id, 1, 1 + id % 3) for id in range(10)))
+        assert gpu.captures == captures > 0
+
+
+def test_within_one_budget_a_larger_pool_gets_fewer_layers_and_a_quantised_one_more(tiny, monkeypatch, untested):
+    large = {"slots": 4, "pool_tokens": 4 * 8192}
+    budget, layers = bytes_for(tiny, gpu_layers=2, **large), []
+    for settings in ({"slots": 1, "pool_tokens": 512}, large, large | Q8):
+        cards = Cards([budget]).install(monkeypatch)
+        with start(tiny, **settings) as ready:
+            ends = run(ready.engine, *(request(id, 12, 2) for id in range(ready.plan.sizes.slots)))
+            assert {each.ending.reason for each in ends} == {"length"}
+            assert not ready.warning
+            layers.append(ready.plan.gpu_layers)
+        assert max(device.peak_bytes for device in cards.opened) <= budget
+    assert layers == [4, 2, 3]
+
+
+def test_the_self_tests_memory_is_given_back_before_the_plan_is_made(tiny, monkeypatch):
+    cards = Cards([bytes_for(tiny, pool_tokens=4096)]).install(monkeypatch)
+    with start(tiny, pool_tokens=4096) as ready:
+        assert (ready.plan.gpu_layers, ready.warning) == (4, "")
+        assert cards.opened[0].launches > 0
+    assert [device.allocated_bytes for device in cards.opened] == [0] * len(cards.opened)
+
+
+@pytest.mark.parametrize(("pool_tokens", "layers"), [(0, 4), (32768, 2)])
+def test_a_worker_steps_down_when_its_plan_runs_out_of_memory(tiny, monkeypatch, untested, pool_tokens, layers):
+    cards = Cards([40 * MIB], boast_bytes=12 * MIB).install(monkeypatch)
+    with start(tiny, pool_tokens=pool_tokens) as ready:
+        assert "stepped down" in ready.warning
+        assert ready.plan.gpu_layers == layers
+        assert sum(device.allocated_bytes for device in cards.opened) == ready.plan.gpu_bytes <= 40 * MIB
+        assert len(run(ready.engine, request(0, 5))[0].tokens) == 4
+
+
+def test_a_worker_steps_down_when_the_driver_has_no_room_for_a_graph(tiny, monkeypatch, untested):
+    def capture(device, launches, real=EmulatedDevice.capture):
+        if device.free_bytes() < MIB:
+            raise RuntimeError("cudaErrorMemoryAllocation: out of memory")
+        return real(device, launches)
+
+    Cards([ROOMY]).install(monkeypatch)
+    monkeypatch.setattr(EmulatedDevice, "capture", capture)
+    with start(tiny, pool_tokens=0) as ready:
+        assert "stepped down" in ready.warning
+        assert 0.89 * ROOMY < ready.plan.gpu_bytes <= 0.9 * ROOMY
+
+
+def test_layers_that_were_asked_for_are_refused_if_they_do_not_fit(tiny, monkeypatch, untested):
+    Cards([20 * MIB]).install(monkeypatch)
+    with pytest.raises(TreadleError, match="use -ngl auto"), start(tiny, pool_tokens=32768, gpu_layers=99):
+        pass
+
+
+def without_cupy(monkeypatch):
+    monkeypatch.delitem(sys.modules, MODULE, raising=False)
+    monkeypatch.setitem(sys.modules, "cupy", None)
+
+
+@pytest.mark.parametrize(
+    ("arrange", "words"),
+    [
+        (Cards([ROOMY], is_faulty=True).install, "self-test (the F16 matmul differs from NumPy"),
+        (Cards([ROOMY], architecture=61).install, "Card 0 is sm_61"),
+        (Cards([MIB]).install, "too little for one layer"),
+        (without_cupy, "CuPy is not installed: install Treadle's cuda12 or cuda13 extra"),
+    ],
+    ids=["wrong kernels", "old card", "full card", "no CuPy"],
+)
+def test_an_unusable_gpu_is_refused_by_cuda_and_loudly_left_by_auto(tiny, monkeypatch, arrange, words):
+    arrange(monkeypatch)
+    starting = partial(start, tiny, gpu_reserve_bytes=MIB)
+    with pytest.raises(TreadleError, match=r"^--device cuda: .*$") as refusal, starting(needs_gpu=True):
+        pass
+    assert words in str(refusal.value)
+    with starting() as ready:
+        assert "serving on the CPU" in ready.warning
+        assert words in ready.warning
+        assert run(ready.engine, request(0, 5))[0].tokens == run(start_engine(tiny), request(0, 5))[0].tokens
