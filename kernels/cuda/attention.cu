@@ -2,8 +2,8 @@
 //
 // A query is one head of one row. A warp takes a tile of up to 16 queries of one sequence that share a KV head, and
 // runs over the pages on the tensor cores. Positions are split every 128: a query gets a softmax and an output for each
-// split alone, and these are merged in order. So its bits are the same whether one warp does all of its splits, as for a
-// prompt, or many do one each and `merge` joins them, as for a lone user's next token.
+// split alone, and these are merged in order. So its bits are the same whether one warp does all of its splits, as for
+// a prompt, or many do one each and `merge` joins them, as for a lone user's next token.
 #include "common.cuh"
 #include "cache.cuh"
 #include "rope_store.cuh"
@@ -23,6 +23,13 @@ struct Weights {
     float best, sum;
 };
 
+// What a warp keeps in shared memory. Each lane reads only what it wrote: these spare registers.
+struct Tile {
+    uint4 queries[2 * CHUNKS][WARP];  // as halves
+    float scales[2][WARP];            // what they were divided by
+    Weights totals[2][WARP];          // of the splits done so far
+};
+
 // Joins a split's weights to the total's, and returns what the total's outputs and the split's are multiplied by.
 INLINE float2 join(Weights &total, Weights split, float scale) {
     const float best = fmaxf(total.best, split.best);
@@ -38,24 +45,29 @@ INLINE u64 head_index(int query, int group, int dim, int width) {
     return (u64)(query / group) * width + (blockIdx.y * group + query % group) * dim;
 }
 
+// The parts are [task][KV head][query][PART_FLOATS].
+INLINE u64 part_index(int task, int query) {
+    return (((u64)task * gridDim.y + blockIdx.y) * TILE_QUERIES + query) * PART_FLOATS;
+}
+
 // Takes in one page. Lane (g, t) holds queries g and g + 8, and is dealt tokens 4 t to 4 t + 3: `seen` says how many of
 // the page's tokens each query may see, and `written` how many hold values at all.
-INLINE void attend_page(const u8 *head, const uint4 (&queries)[2 * CHUNKS][WARP], const int (&seen)[2], int written,
+INLINE void attend_page(const u8 *head, const Tile &tile, const int (&seen)[2], int written,
                         float scale, Weights (&weights)[2], float (&outputs)[DIM / 8][4]) {
     const int lane = threadIdx.x % WARP, g = lane / 4, t = lane % 4;
     float scores[2][4] = {};
     UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++)
         UNROLL for (int j = 0; j < 2; j++) {
             const uint4 keys = load_keys(head, g / 2 * 4 + 2 * j + g % 2, chunk, t);
-            mma_halves(scores[j], queries[2 * chunk][lane], keys.x, keys.y);
-            mma_halves(scores[j], queries[2 * chunk + 1][lane], keys.z, keys.w);
+            mma_halves(scores[j], tile.queries[2 * chunk][lane], keys.x, keys.y);
+            mma_halves(scores[j], tile.queries[2 * chunk + 1][lane], keys.z, keys.w);
         }
 
     u32 pairs[2][2];
     UNROLL for (int q = 0; q < 2; q++) {
         float own[4], best = weights[q].best;
         UNROLL for (int i = 0; i < 4; i++) {
-            own[i] = 4 * t + i < seen[q] ? scores[i / 2][2 * q + i % 2] : minus_infinity();
+            own[i] = 4 * t + i < seen[q] ? scores[i / 2][2 * q + i % 2] * tile.scales[q][lane] : minus_infinity();
             best = fmaxf(best, own[i]);
         }
         best = max_of_lanes(best, 4);
@@ -76,25 +88,42 @@ INLINE void attend_page(const u8 *head, const uint4 (&queries)[2 * CHUNKS][WARP]
     }
 }
 
-// The order of the dimensions within a chunk is that of `load_keys`.
-INLINE void load_queries(uint4 (&queries)[2 * CHUNKS][WARP], const float *low, const float *high, int dim) {
+// Returns the size of the largest value that each of the lane's two queries had. The order of the dimensions within a
+// chunk is that of `load_keys`.
+INLINE uint2 pack_queries(Tile &tile, const float *low, const float *high, int dim, float2 factors) {
     const int lane = threadIdx.x % WARP;
+    u32 largest[2] = {};
     for (int step = 0; step < 2 * CHUNKS; step++) {
         u32 a[4];
         UNROLL for (int i = 0; i < 4; i++) {
             const int d = step / 2 * 32 + lane % 4 * 8 + step % 2 * 4 + i / 2 * 2;
-            const float *query = i % 2 ? high : low;
-            a[i] = pack_halves(d < dim ? clamp_size(query[d], HALF_MAX) : 0.0f, d + 1 < dim ? clamp_size(query[d + 1], HALF_MAX) : 0.0f);
+            const float *query = i % 2 ? high : low, factor = i % 2 ? factors.y : factors.x;
+            const float x = d < dim ? query[d] : 0.0f, y = d + 1 < dim ? query[d + 1] : 0.0f;
+            largest[i % 2] = max(largest[i % 2], max(size_bits(x), size_bits(y)));
+            a[i] = pack_halves(x * factor, y * factor);
         }
-        queries[step][lane] = make_uint4(a[0], a[1], a[2], a[3]);
+        tile.queries[step][lane] = make_uint4(a[0], a[1], a[2], a[3]);
     }
+    return make_uint2(largest[0], largest[1]);
 }
 
-// The grid is (any, KV heads). `scale` includes log2 e. `parts` is [task][KV head][query][PART_FLOATS].
+// The power of two, seldom more than 1, that brings a query below 2^15. Cutting its values would turn it instead.
+INLINE float query_scale(u32 largest) {
+    return __uint_as_float((max(max_of_lanes(largest, 4) >> 23, 127u + 14) - 14) << 23);
+}
+
+INLINE void load_queries(Tile &tile, const float *low, const float *high, int dim) {
+    const uint2 largest = pack_queries(tile, low, high, dim, make_float2(1, 1));
+    const float2 scales = make_float2(query_scale(largest.x), query_scale(largest.y));
+    if (scales.x > 1 || scales.y > 1) pack_queries(tile, low, high, dim, make_float2(1 / scales.x, 1 / scales.y));
+    tile.scales[0][threadIdx.x % WARP] = scales.x, tile.scales[1][threadIdx.x % WARP] = scales.y;
+}
+
+// The grid is (any, KV heads). `scale` includes log2 e.
 extern "C" __global__ void __launch_bounds__(128, 1)
 attend(float *out, const float *qkv, int group, int dim, float scale, const u8 *cache, const int *positions,
        const int *tables, const int *work, float *parts) {
-    __shared__ uint4 all_queries[WARPS][2 * CHUNKS][WARP];  // Each lane reads only its own: these spare registers.
+    __shared__ Tile tiles[WARPS];
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, kv_heads = gridDim.y;
     const int out_width = kv_heads * group * dim, qkv_width = out_width + 2 * kv_heads * dim;
 
@@ -102,12 +131,13 @@ attend(float *out, const float *qkv, int group, int dim, float scale, const u8 *
         const Task task = ((const Task *)work)[1 + index];
         const int *pages = pages_of(tables, task.sequence), last = positions[(task.first + task.count - 1) / group];
         // A lane beyond the tile's queries works on the last again, and writes nothing.
-        const int query[2] = {task.first + min(lane / 4, task.count - 1), task.first + min(lane / 4 + 8, task.count - 1)};
+        const int query[2] = {task.first + min(lane / 4, task.count - 1),
+                              task.first + min(lane / 4 + 8, task.count - 1)};
         const int position[2] = {positions[query[0] / group], positions[query[1] / group]};
-        load_queries(all_queries[warp], qkv + head_index(query[0], group, dim, qkv_width),
+        load_queries(tiles[warp], qkv + head_index(query[0], group, dim, qkv_width),
                      qkv + head_index(query[1], group, dim, qkv_width), dim);
 
-        Weights totals[2] = {{NO_SCORE, 0}, {NO_SCORE, 0}};
+        UNROLL for (int q = 0; q < 2; q++) tiles[warp].totals[q][lane] = {NO_SCORE, 0};
         const int last_split = task.split < 0 ? last / SPLIT_TOKENS : task.split;
         for (int split = max(task.split, 0); split <= last_split; split++) {
             const int start = split * SPLIT_TOKENS, end = min(start + SPLIT_TOKENS, last + 1);
@@ -118,25 +148,27 @@ attend(float *out, const float *qkv, int group, int dim, float scale, const u8 *
             Weights weights[2] = {{NO_SCORE, 0}, {NO_SCORE, 0}};
             float outputs[DIM / 8][4] = {};
             for (int first = start; first < end; first += PAGE_TOKENS)
-                attend_page(cache + head_offset(pages[first / PAGE_TOKENS], kv_heads, blockIdx.y), all_queries[warp],
+                attend_page(cache + head_offset(pages[first / PAGE_TOKENS], kv_heads, blockIdx.y), tiles[warp],
                             {position[0] + 1 - first, position[1] + 1 - first}, end - first, scale, weights, outputs);
 
             UNROLL for (int q = 0; q < 2; q++) {
                 weights[q].sum = sum_of_lanes(weights[q].sum, 4);
                 if (lane / 4 + 8 * q >= task.count) continue;
                 if (task.split >= 0) {
-                    float2 *part = (float2 *)(parts + (((u64)index * kv_heads + blockIdx.y) * TILE_QUERIES + lane / 4 + 8 * q) * PART_FLOATS);
-                    UNROLL for (int n = 0; n < DIM / 8; n++) part[4 * n + lane % 4] = make_float2(outputs[n][2 * q], outputs[n][2 * q + 1]);
+                    float2 *part = (float2 *)(parts + part_index(index, lane / 4 + 8 * q));
+                    UNROLL for (int n = 0; n < DIM / 8; n++)
+                        part[4 * n + lane % 4] = make_float2(outputs[n][2 * q], outputs[n][2 * q + 1]);
                     if (lane % 4 == 0) part[DIM / 2] = make_float2(weights[q].best, weights[q].sum);
                     continue;
                 }
                 // Between splits the totals wait in `out`, where they take no registers.
-                const float2 shares = join(totals[q], weights[q], scale);
-                const float divisor = split == last_split ? 1 / totals[q].sum : 1.0f;
+                const float2 shares = join(tiles[warp].totals[q][lane], weights[q], scale);
+                const float divisor = split == last_split ? 1 / tiles[warp].totals[q][lane].sum : 1.0f;
                 float *total = out + head_index(query[q], group, dim, out_width);
                 UNROLL for (int i = 0; i < DIM / 4; i++) {
                     const int d = i / 2 * 8 + lane % 4 * 2 + i % 2;
-                    if (d < dim) total[d] = mix(split ? total[d] : 0.0f, outputs[i / 2][2 * q + i % 2], shares) * divisor;
+                    if (d < dim)
+                        total[d] = mix(split ? total[d] : 0.0f, outputs[i / 2][2 * q + i % 2], shares) * divisor;
                 }
             }
         }
@@ -155,7 +187,7 @@ merge(float *out, int group, int dim, float scale, const int *positions, const i
             Weights weights = {NO_SCORE, 0};
             float total = 0;
             _Pragma("unroll 4") for (int split = 0; split < splits; split++) {
-                const float *part = parts + (((u64)(index + split) * kv_heads + blockIdx.y) * TILE_QUERIES + q) * PART_FLOATS;
+                const float *part = parts + part_index(index + split, q);
                 total = mix(total, part[d], join(weights, {part[DIM], part[DIM + 1]}, scale));
             }
             out[head_index(task.first + q, group, dim, kv_heads * group * dim) + d] = total * (1 / weights.sum);

@@ -22,7 +22,9 @@ INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
 INLINE u32 pack_halves(float low, float high) { return half_from_float(low) | (u32)half_from_float(high) << 16; }
 INLINE float half_of(u32 word, int index) { return float_from_half((u16)(word >> 16 * index)); }
 INLINE int byte_of(u32 word, int index) { return (signed char)(word >> 8 * index); }
-INLINE u32 word_of(const uint4 &words, int i) { return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w; }
+INLINE u32 word_of(const uint4 &words, int i) {
+    return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
+}
 
 // NaN stays NaN.
 INLINE float clamp_size(float x, float limit) { return x > limit ? limit : x < -limit ? -limit : x; }

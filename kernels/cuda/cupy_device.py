@@ -1,6 +1,8 @@
 """A real GPU. This is the only module that imports CuPy, and it uses no array arithmetic, cuBLAS or memory pool."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import cupy
@@ -16,6 +18,18 @@ _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 def gpu_count() -> int:
     return int(runtime.getDeviceCount())
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Collecting an old backend frees its pinned memory, which waits for the device, and a wait can spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class CupyDevice:
@@ -81,11 +95,12 @@ class CupyDevice:
 
     def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
         self._use()
-        self._stream.begin_capture()
-        try:
-            launches()
-        finally:
-            graph = self._stream.end_capture()
+        with _without_collection():
+            self._stream.begin_capture()
+            try:
+                launches()
+            finally:
+                graph = self._stream.end_capture()
 
         def replay() -> None:
             self._use()

@@ -16,8 +16,9 @@ enum Format { F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K };
 enum Scales {
     SCALES_FLOAT,    // a float for each row
     SCALES_PLAIN,    // a uint4 for each row: a half d for each unit. weight = d (q - ZERO)
-    SCALES_SIX_BIT,  // a uint4 for each row: halves d and dmin, and 6-bit s and m for each unit. weight = d s q - dmin m
-    SCALES_BYTE,     // a uint4 for each row: a byte s for each 16 columns; then a half d for each. weight = d s (q - ZERO)
+    SCALES_SIX_BIT,  // a uint4 for each row: halves d and dmin, and each unit's 6-bit s and m. weight = d s q - dmin m
+    SCALES_BYTE,     // a uint4 for each row: a byte s for each 16 columns; then a half d for each row.
+                     // weight = d s (q - ZERO)
 };
 
 constexpr int STRIP_ROWS = 16, PANEL_COLUMNS = 256, UNITS = 8, TILE_ROWS = 8;
@@ -41,4 +42,6 @@ INLINE u32 six_bit_word(const uint4 &scales, int i) {
 }
 
 // The power of two by which a panel with this largest magnitude is divided to become halves.
-INLINE float half_scale(u32 largest) { return __uint_as_float((u32)(min(max((int)(largest >> 23), 30), 250) - 14) << 23); }
+INLINE float half_scale(u32 largest) {
+    return __uint_as_float((u32)(min(max((int)(largest >> 23), 30), 250) - 14) << 23);
+}

@@ -104,7 +104,8 @@ INLINE float log_sum_exp_of(const float *row, int width) {
     return is_finite(best) ? best + logf((float)sum / WHOLE_WEIGHT) : best;
 }
 
-extern "C" __global__ void __launch_bounds__(1024) log_sum_exp(const float *logits, int width, const int *rows, float *out) {
+extern "C" __global__ void __launch_bounds__(1024)
+log_sum_exp(const float *logits, int width, const int *rows, float *out) {
     const float total = log_sum_exp_of(logits + (u64)rows[blockIdx.x] * width, width);
     if (threadIdx.x == 0) out[blockIdx.x] = total;
 }
@@ -120,7 +121,8 @@ guide(float *logits, int width, const int *rows, const int *negative_rows, const
     }
 }
 
-extern "C" __global__ void __launch_bounds__(1024) deviation(const float *logits, int width, const int *rows, float *out) {
+extern "C" __global__ void __launch_bounds__(1024)
+deviation(const float *logits, int width, const int *rows, float *out) {
     const float *row = logits + (u64)rows[blockIdx.x] * width;
     int count = 0;
     double sum = 0, squares = 0;
@@ -145,7 +147,8 @@ INLINE u64 find_last_key(const float *row, int width, u64 floor, float best, boo
         __syncthreads();
         for (int i = threadIdx.x; i < width; i += THREADS) {
             const u64 key = key_of(row[i], i);
-            if (key >= low && key <= high) atomicAdd(&digits[(key - low) >> shift], by_mass ? weight_of(row[i], best) : 1ull);
+            if (key >= low && key <= high)
+                atomicAdd(&digits[(key - low) >> shift], by_mass ? weight_of(row[i], best) : 1ull);
         }
         if (threadIdx.x == 0) found[0] = DIGITS;
         __syncthreads();
@@ -163,7 +166,8 @@ INLINE u64 find_last_key(const float *row, int width, u64 floor, float best, boo
 }
 
 extern "C" __global__ void __launch_bounds__(1024)
-cut(float *logits, int width, const int *rows, const int *top_ks, const float *top_ps, const float *depths, const int *min_keeps) {
+cut(float *logits, int width, const int *rows, const int *top_ks,
+    const float *top_ps, const float *depths, const int *min_keeps) {
     float *row = logits + (u64)rows[blockIdx.x] * width;
     const float best = best_of(row, width), top_p = top_ps[blockIdx.x];
     if (!is_finite(best)) return;
@@ -180,7 +184,8 @@ cut(float *logits, int width, const int *rows, const int *top_ks, const float *t
         const u64 wanted = max((u64)ceil((double)top_p * sum_of_block(all)), 1ull);
         if (sum_of_block(kept) >= wanted) floor = find_last_key(row, width, floor, best, true, wanted);
     }
-    if (min_keeps[blockIdx.x] > 1) floor = min(floor, find_last_key(row, width, after_top_k, best, false, min_keeps[blockIdx.x]));
+    if (min_keeps[blockIdx.x] > 1)
+        floor = min(floor, find_last_key(row, width, after_top_k, best, false, min_keeps[blockIdx.x]));
     for (int i = threadIdx.x; i < width; i += THREADS)
         if (key_of(row[i], i) < floor) row[i] = minus_infinity();
 }

@@ -28,7 +28,8 @@ INLINE void matmul(float *out, int out_width, int mode, const uint4 *inputs, int
             strip -= divide_up(height, STRIP_ROWS), out += height;
             weights = matrices[next], height = heights[next];
         }
-    const int own_panels = strip * STRIP_ROWS < height ? panels : 0;  // A warp beyond the last strip keeps the barriers.
+    // A warp beyond the last strip keeps the barriers.
+    const int own_panels = strip * STRIP_ROWS < height ? panels : 0;
     const u64 first_panel = (u64)strip * panels;
 
     // Two rounds' worth, so that one barrier a round is enough.
@@ -63,27 +64,33 @@ INLINE void matmul(float *out, int out_width, int mode, const uint4 *inputs, int
 
     UNROLL for (int t = 0; t < TILES; t++)
         UNROLL for (int i = 0; i < 4; i++) {
-            const int row = first_row + t * TILE_ROWS + lane % 4 * 2 + i % 2, column = strip * STRIP_ROWS + lane / 4 + 8 * (i / 2);
+            const int row = first_row + t * TILE_ROWS + lane % 4 * 2 + i % 2;
+            const int column = strip * STRIP_ROWS + lane / 4 + 8 * (i / 2);
             if (row >= rows || column >= height) continue;
             float &value = out[(u64)row * out_width + column];
-            value = mode == WRITE ? totals[t][i] : mode == ADD ? value + totals[t][i] : value / (1 + expf(-value)) * totals[t][i];
+            value = mode == WRITE ? totals[t][i]
+                    : mode == ADD ? value + totals[t][i]
+                                  : value / (1 + expf(-value)) * totals[t][i];
         }
 }
 
 extern "C" __global__ void __launch_bounds__(256)
 matmul_few(float *out, int out_width, int mode, const uint4 *inputs, const int *rows, int panels, const uint4 *first,
            int first_height, const uint4 *second, int second_height, const uint4 *third, int third_height) {
-    matmul<1, 8>(out, out_width, mode, inputs, *rows, panels, {first, second, third}, {first_height, second_height, third_height});
+    matmul<1, 8>(out, out_width, mode, inputs, *rows, panels, {first, second, third},
+                 {first_height, second_height, third_height});
 }
 
 extern "C" __global__ void __launch_bounds__(256)
 matmul_some(float *out, int out_width, int mode, const uint4 *inputs, const int *rows, int panels, const uint4 *first,
             int first_height, const uint4 *second, int second_height, const uint4 *third, int third_height) {
-    matmul<4, 4>(out, out_width, mode, inputs, *rows, panels, {first, second, third}, {first_height, second_height, third_height});
+    matmul<4, 4>(out, out_width, mode, inputs, *rows, panels, {first, second, third},
+                 {first_height, second_height, third_height});
 }
 
 extern "C" __global__ void __launch_bounds__(256)
 matmul_many(float *out, int out_width, int mode, const uint4 *inputs, const int *rows, int panels, const uint4 *first,
             int first_height, const uint4 *second, int second_height, const uint4 *third, int third_height) {
-    matmul<8, 1>(out, out_width, mode, inputs, *rows, panels, {first, second, third}, {first_height, second_height, third_height});
+    matmul<8, 1>(out, out_width, mode, inputs, *rows, panels, {first, second, third},
+                 {first_height, second_height, third_height});
 }

@@ -33,7 +33,8 @@ struct FileRows {
         if (FORMAT == Q4_K) return field(row, column, 16 + i / 64 * 32, 32, 4, i % 64);
         if (FORMAT == Q5_K)
             return field(row, column, 48 + i / 64 * 32, 32, 4, i % 64) | field(row, column, 16, 32, 1, i) << 4;
-        return field(row, column, i / 128 * 64, 64, 4, i % 128) | field(row, column, 128 + i / 128 * 32, 32, 2, i % 128) << 4;
+        return field(row, column, i / 128 * 64, 64, 4, i % 128) |
+               field(row, column, 128 + i / 128 * 32, 32, 2, i % 128) << 4;
     }
 };
 
@@ -45,19 +46,22 @@ INLINE void pack_floats(const FileRows &file, int first_row, int first_column, u
     for (int half = 0; half < 2; half++) {
         const int row = first_row + lane / 4 + 8 * half;
         u32 largest = 0;
-        for (int i = lane % 4; i < PANEL_COLUMNS; i += 4) largest = max(largest, size_bits(file.weight(row, first_column + i)));
+        for (int i = lane % 4; i < PANEL_COLUMNS; i += 4)
+            largest = max(largest, size_bits(file.weight(row, first_column + i)));
         const float scale = half_scale(max_of_lanes(largest, 4));
         if (lane % 4 == 0) panel[row - first_row] = __float_as_uint(scale);
         for (int word = half; word < 64; word += 2) {
             const int column = first_column + word / 2 * 8 + lane % 4 * 2;
             const float x = file.weight(row, column) / scale, y = file.weight(row, column + 1) / scale;
             const u32 rounded = planes[plane_word(word, lane)] = pack_halves(x, y);
-            if (HIGH_BITS) planes[plane_word(64 + word, lane)] = pack_halves(x - half_of(rounded, 0), y - half_of(rounded, 1));
+            if (HIGH_BITS)
+                planes[plane_word(64 + word, lane)] = pack_halves(x - half_of(rounded, 0), y - half_of(rounded, 1));
         }
     }
 }
 
-INLINE void pack_plane(const FileRows &file, int first_row, int first_column, u32 *plane, int lane, int bits, int from) {
+INLINE void pack_plane(const FileRows &file, int first_row, int first_column, u32 *plane, int lane, int bits,
+                       int from) {
     u32 stored = 0;
     for (int word = 0; word < 32; word++) {
         const int row = first_row + lane / 4 + 8 * (word % 2), column = first_column + word / 2 * 16 + lane % 4 * 4;
@@ -82,7 +86,8 @@ INLINE void pack_scales(const FileRows &file, int first_row, int column, u32 *pa
 }
 
 // A warp for each panel: the grid is (strips, panels).
-extern "C" __global__ void __launch_bounds__(32) pack(uint4 *out, const u8 *blocks, int rows, int columns, int block_bytes) {
+extern "C" __global__ void __launch_bounds__(32)
+pack(uint4 *out, const u8 *blocks, int rows, int columns, int block_bytes) {
     const FileRows file = {blocks, rows, columns, block_bytes};
     const int row = blockIdx.x * STRIP_ROWS, column = blockIdx.y * PANEL_COLUMNS, lane = threadIdx.x;
     u32 *panel = (u32 *)(out + ((u64)blockIdx.x * gridDim.y + blockIdx.y) * PANEL_VECTORS);
@@ -91,7 +96,8 @@ extern "C" __global__ void __launch_bounds__(32) pack(uint4 *out, const u8 *bloc
     } else {
         pack_scales(file, row, column, panel, lane);
         pack_plane(file, row, column, panel + 4 * SCALE_VECTORS, lane, LOW_BITS, 0);
-        if (HIGH_BITS) pack_plane(file, row, column, panel + 4 * (SCALE_VECTORS + LOW_BITS * WARP), lane, HIGH_BITS, LOW_BITS);
+        if (HIGH_BITS)
+            pack_plane(file, row, column, panel + 4 * (SCALE_VECTORS + LOW_BITS * WARP), lane, HIGH_BITS, LOW_BITS);
     }
 }
 

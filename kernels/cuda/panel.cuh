@@ -10,11 +10,14 @@ struct Tiles {
 
     // A missing row is not fetched: a lone row would otherwise read as many bytes as the weights have.
     INLINE uint4 fragments(int tile, int index) const {
-        return tile * TILE_ROWS + lane / 4 < rows ? first[tile * stride].fragments[index][lane] : make_uint4(0, 0, 0, 0);
+        return tile * TILE_ROWS + lane / 4 < rows ? first[tile * stride].fragments[index][lane]
+                                                  : make_uint4(0, 0, 0, 0);
     }
 
     // Of the row that c[i] belongs to.
-    INLINE float scale(int tile, int unit, int i) const { return first[tile * stride].scales[unit][lane % 4 * 2 + i % 2]; }
+    INLINE float scale(int tile, int unit, int i) const {
+        return first[tile * stride].scales[unit][lane % 4 * 2 + i % 2];
+    }
 };
 
 #if LOW_BITS > 8
@@ -28,7 +31,8 @@ struct Panel {
         const uint4 *planes = data + SCALE_VECTORS + x.lane;
         _Pragma("unroll 4") for (int pair = 0; pair < 8; pair++)
             UNROLL for (int plane = 0; plane < (HIGH_BITS ? 2 : 1); plane++) {
-                const uint4 first = planes[(16 * plane + 2 * pair) * WARP], second = planes[(16 * plane + 2 * pair + 1) * WARP];
+                const uint4 first = planes[(16 * plane + 2 * pair) * WARP];
+                const uint4 second = planes[(16 * plane + 2 * pair + 1) * WARP];
                 UNROLL for (int tile = 0; tile < TILES; tile++) {
                     if (!x.has(tile)) continue;
                     const uint4 b = x.fragments(tile, pair);
@@ -38,7 +42,8 @@ struct Panel {
             }
         UNROLL for (int tile = 0; tile < TILES; tile++)
             UNROLL for (int i = 0; i < 4; i++)
-                if (x.has(tile)) out[tile][i] = out[tile][i] * ((const float *)data)[x.lane / 4 + 8 * (i / 2)] * x.scale(tile, 0, i);
+                if (x.has(tile))
+                    out[tile][i] = out[tile][i] * ((const float *)data)[x.lane / 4 + 8 * (i / 2)] * x.scale(tile, 0, i);
     }
 };
 
@@ -53,7 +58,8 @@ struct Panel {
         UNROLL for (int i = 0; i < LOW_BITS + HIGH_BITS; i++) planes[i] = panel[SCALE_VECTORS + i * WARP + lane];
         UNROLL for (int half = 0; half < 2; half++) {
             scales[half] = panel[lane / 4 + 8 * half];
-            d[half] = SCALES == SCALES_BYTE ? ((const u16 *)(panel + STRIP_ROWS))[lane / 4 + 8 * half] : (u16)scales[half].x;
+            d[half] =
+                SCALES == SCALES_BYTE ? ((const u16 *)(panel + STRIP_ROWS))[lane / 4 + 8 * half] : (u16)scales[half].x;
         }
     }
 
@@ -82,12 +88,14 @@ struct Panel {
         } else if constexpr (SCALES == SCALES_SIX_BIT) {
             int c[4] = {};
             mma_bytes_32(c, a, b0, b1);
-            UNROLL for (int i = 0; i < 4; i++) sums[i] += c[i] * byte_of(six_bit_word(scales[i / 2], unit / 4), unit % 4);
+            UNROLL for (int i = 0; i < 4; i++)
+                sums[i] += c[i] * byte_of(six_bit_word(scales[i / 2], unit / 4), unit % 4);
         } else {
             UNROLL for (int half = 0; half < 2; half++) {
                 int c[4] = {};
                 mma_bytes_16(c, a[2 * half], a[2 * half + 1], half ? b1 : b0);
-                UNROLL for (int i = 0; i < 4; i++) sums[i] += c[i] * byte_of(word_of(scales[i / 2], unit / 2), unit % 2 * 2 + half);
+                UNROLL for (int i = 0; i < 4; i++)
+                    sums[i] += c[i] * byte_of(word_of(scales[i / 2], unit / 2), unit % 2 * 2 + half);
             }
         }
     }
@@ -96,7 +104,8 @@ struct Panel {
     INLINE void multiply_mins(const Tiles &x, int tile, int (&c)[4]) const {
         const u32 sums = ((const u32 *)x.first[tile * x.stride].sums)[x.lane];
         u32 mins[2];
-        UNROLL for (int half = 0; half < 2; half++) mins[half] = x.lane % 2 ? six_bit_word(scales[half], 3) : six_bit_word(scales[half], 2);
+        UNROLL for (int half = 0; half < 2; half++)
+            mins[half] = x.lane % 2 ? six_bit_word(scales[half], 3) : six_bit_word(scales[half], 2);
         const bool is_high = x.lane % 4 < 2;
         mma_bytes_16(c, mins[0], mins[1], is_high ? sums : 0);
         UNROLL for (int i = 0; i < 4; i++) c[i] *= 32;

@@ -8,7 +8,8 @@ INLINE u32 *fragment_word(Inputs &out, int row, int t, int word) {
 INLINE void write_halves(Inputs &out, int row, int lane, const float (&x)[8], u32 largest) {
     const float scale = half_scale(max_of_lanes(largest)), inverse = 1 / scale;
     if (lane == 0) out.scales[0][row] = scale;
-    UNROLL for (int t = 0; t < 4; t++) *fragment_word(out, row, t, lane) = pack_halves(x[2 * t] * inverse, x[2 * t + 1] * inverse);
+    UNROLL for (int t = 0; t < 4; t++)
+        *fragment_word(out, row, t, lane) = pack_halves(x[2 * t] * inverse, x[2 * t + 1] * inverse);
 }
 
 INLINE void write_quants(Inputs &out, int row, int lane, const float (&x)[8], u32 largest) {

@@ -41,7 +41,8 @@ rope_store(float *qkv, const int *rows, int heads, int kv_heads, int dim, const 
             continue;
         }
         u8 *out = cache + head_offset(page, kv_heads, (head - heads) % kv_heads);
-        if (is_value) store_chunk<QUANTISED_VALUES>(out + KEY_BYTES, d * PAGE_TOKENS + token, chunk * PAGE_TOKENS + token, value);
+        if (is_value)
+            store_chunk<QUANTISED_VALUES>(out + KEY_BYTES, d * PAGE_TOKENS + token, chunk * PAGE_TOKENS + token, value);
         else store_chunk<QUANTISED_KEYS>(out, token * DIM + d, token * CHUNKS + chunk, value);
     }
 }

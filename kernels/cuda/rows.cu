@@ -8,7 +8,8 @@ gather(float *out, const int *count, int width, const float *x, const int *rows)
     if (index < *count && column < width) out[(u64)index * width + column] = x[(u64)rows[index] * width + column];
 }
 
-extern "C" __global__ void __launch_bounds__(256) copy_rows(float *out, const float *logits, int width, const int *rows) {
+extern "C" __global__ void __launch_bounds__(256)
+copy_rows(float *out, const float *logits, int width, const int *rows) {
     const int column = blockIdx.y * blockDim.x + threadIdx.x;
     const u64 index = (u64)rows[blockIdx.x] * width + column;
     if (column < width) out[index] = logits[index];
@@ -20,7 +21,8 @@ extern "C" __global__ void __launch_bounds__(256) mask(float *logits, int width,
         logits[(u64)rows[blockIdx.x] * width + column] = minus_infinity();
 }
 
-extern "C" __global__ void __launch_bounds__(256) divide(float *logits, int width, const int *rows, const float *divisors) {
+extern "C" __global__ void __launch_bounds__(256)
+divide(float *logits, int width, const int *rows, const float *divisors) {
     const int column = blockIdx.y * blockDim.x + threadIdx.x;
     if (column >= width) return;
     float &logit = logits[(u64)rows[blockIdx.x] * width + column];
@@ -29,11 +31,13 @@ extern "C" __global__ void __launch_bounds__(256) divide(float *logits, int widt
 
 // A thread for each value.
 extern "C" __global__ void __launch_bounds__(256)
-edit(float *logits, int width, int count, const int *rows, const int *tokens, const float *divisors, const float *biases) {
+edit(float *logits, int width, int count, const int *rows,
+     const int *tokens, const float *divisors, const float *biases) {
     const int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i >= count) return;
     float &logit = logits[(u64)rows[i] * width + tokens[i]];
-    logit = (is_finite(logit) ? clamp_size(logit > 0 ? logit / divisors[i] : logit * divisors[i], MAX_LOGIT) : logit) + biases[i];
+    logit = (is_finite(logit) ? clamp_size(logit > 0 ? logit / divisors[i] : logit * divisors[i], MAX_LOGIT) : logit) +
+            biases[i];
 }
 
 extern "C" __global__ void __launch_bounds__(256)
