@@ -2,14 +2,26 @@ from contextlib import closing
 
 import pytest
 
-from treadle.kernels.choose import available_kernels, open_backend
+from tests.kernels.devices import backend_names, cuda_names, open_device, open_named
 from treadle.kernels.reference import ReferenceBackend
 
 
-@pytest.fixture(scope="module", params=[name for name in available_kernels() if name != "reference"])
-def backend(request):
-    """Each backend that is held to the reference."""
-    with closing(open_backend(request.param, threads=3)) as opened:
+@pytest.fixture(params=backend_names())
+def backend_name(request):
+    return request.param
+
+
+@pytest.fixture
+def backend(backend_name):
+    """Each backend that is held to the reference. A GPU's memory lasts until it closes, so each test has its own."""
+    with closing(open_named(backend_name)) as opened:
+        yield opened
+
+
+@pytest.fixture(params=cuda_names(["shuffled"]))
+def gpu(request):
+    """The emulator, and a real GPU if there is one."""
+    with closing(open_device(request.param)) as opened:
         yield opened
 
 

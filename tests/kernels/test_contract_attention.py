@@ -5,9 +5,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from tests.kernels.devices import HALF_ERROR, open_named, rounds_to_half
 from tests.support.buffers import filled
 from treadle.kernels.backend import Batch, pages_for
-from treadle.kernels.choose import open_backend
 from treadle.kernels.rope import Rope
 
 SHAPES = [(9, 3, 64), (4, 4, 16), (7, 1, 40), (10, 2, 6), (50, 1, 8), (2, 1, 256)]  # heads, KV heads, head size
@@ -51,6 +51,19 @@ def random_qkv(shape, *lengths):
     return [rng.standard_normal((length, (heads + 2 * kv_heads) * head_dim), np.float32) * 1.5 for length in lengths]
 
 
+def mean_error(backend):
+    """Rounding Q, the softmax's weights and a dequantised K and V each moves a value by about 0.4 of `HALF_ERROR`.
+
+    They add as independent errors do, and both the scores and the values here have a spread of about 2.
+    """
+    return 4**0.5 * 0.4 * 2 * HALF_ERROR if rounds_to_half(backend) else 1e-5
+
+
+def largest_error(backend):
+    """A key on the edge between two float16 values may round the other way. A rare error is 8 times the mean."""
+    return 5e-3 + (8 * mean_error(backend) if rounds_to_half(backend) else 0)
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_attention_over_a_mixed_ragged_batch_matches(backend, reference, shape):
     sequences, steps = (
@@ -58,9 +71,8 @@ def test_attention_over_a_mixed_ragged_batch_matches(backend, reference, shape):
         [(120, 1, 127, 0), (153, 0, 1, 16), (1, 0, 1, 1), (1, 0, 1, 0)],
     )
     got, expected = (np.concatenate(attention(each, shape, sequences, steps)) for each in (backend, reference))
-    # A key on the edge between two float16 values may round the other way.
-    np.testing.assert_allclose(got, expected, atol=5e-3)
-    assert np.abs(got - expected).mean() < 1e-5
+    np.testing.assert_allclose(got, expected, atol=largest_error(backend))
+    assert np.abs(got - expected).mean() < mean_error(backend)
 
 
 @pytest.mark.parametrize("types", [("q8_0", "q8_0"), ("q8_0", "f16"), ("f16", "q8_0")])
@@ -71,17 +83,19 @@ def test_attention_over_a_quantised_cache_matches(backend, reference, shape, typ
         np.concatenate(attention(each, shape, sequences, steps, types=types)) for each in (backend, reference)
     )
     np.testing.assert_allclose(got, expected, atol=3e-2)
-    assert np.abs(got - expected).mean() < 1e-5
+    assert np.abs(got - expected).mean() < mean_error(backend)
 
 
 @pytest.mark.parametrize(("shape", "cache_type"), [*((shape, "f16") for shape in SHAPES[:4]), (SHAPES[2], "q8_0")])
-def test_attention_is_the_same_bits_however_it_is_chunked_batched_and_threaded(backend, shape, cache_type):
+def test_attention_is_the_same_bits_however_it_is_chunked_batched_and_threaded(
+    backend, backend_name, shape, cache_type
+):
     types = cache_type, cache_type
     long, other = random_qkv(shape, 400, 140)
     [whole] = attention(backend, shape, [long], [(400,)], types=types)
     steps = [(1, 100), (126, 1), (1, 1), (1, 30), (2, 1), (124, 1), (3, 1), (137, 1), *[(1, 1)] * 4, (1, 0)]
-    for threads in (1, 2, 5):
-        with closing(open_backend(backend.kernels, threads)) as threaded:
+    for threads in (1, 2, 5) if backend.device == "cpu" else (1,):
+        with closing(open_named(backend_name, threads)) as threaded:
             np.testing.assert_array_equal(attention(threaded, shape, [long, other], steps, threads, types)[0], whole)
 
 
@@ -89,7 +103,7 @@ def test_values_beyond_float16_and_huge_scores_stay_finite(backend, reference):
     [sequence] = random_qkv((2, 1, 16), 140)
     sequence[130] *= 1e6
     got, expected = (attention(each, (2, 1, 16), [sequence], [(140,)])[0] for each in (backend, reference))
-    np.testing.assert_allclose(got, expected, rtol=2e-3, atol=5e-3)
+    np.testing.assert_allclose(got, expected, rtol=2e-3, atol=largest_error(backend))
 
 
 @pytest.mark.parametrize("rotated", [64, 20])

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.kernels.devices import HALF_ERROR, rounds_to_half
 from tests.support.buffers import filled
 from tests.support.weights import block_columns, exact_in_int8, random_blocks
 from treadle.kernels.backend import FORMATS, Batch, Rows
@@ -24,6 +25,11 @@ def project(backend, weights, x, norm=None, start=None, gated=False):
     else:
         backend.project(out, inputs, matrices, norm, add=start is not None)
     return backend.read(out)
+
+
+def truncation_error(backend, formats):
+    """Tensor cores round a float sum toward zero: up to 32 times in a panel, each by up to 2^-23 of a sum below 8."""
+    return 32 * 8 * 2.0**-23 if rounds_to_half(backend) and 1 in map(block_columns, formats) else 0
 
 
 def weights_of(rng, columns, *shapes):
@@ -49,7 +55,8 @@ def test_an_embedding_is_the_dequantised_row(backend, reference, format):
 def test_matmul_is_exact_for_activations_that_int8_holds(backend, reference, format, rows):
     rng, columns = np.random.default_rng(rows), ragged_columns(format)
     weights, x = weights_of(rng, columns, (format, 43)), exact_in_int8(rng, rows, columns)
-    np.testing.assert_allclose(project(backend, weights, x), project(reference, weights, x), atol=2e-5)
+    tolerance = 2e-5 + truncation_error(backend, [format])
+    np.testing.assert_allclose(project(backend, weights, x), project(reference, weights, x), atol=tolerance)
 
 
 @every_format
@@ -69,7 +76,9 @@ def test_a_normed_matmul_adds_to_its_output_within_int8s_error(backend, referenc
     x, start = rng.standard_normal((9, columns)) * 50, rng.standard_normal((9, 21))
     norm = rng.uniform(0.5, 1.5, columns).astype(np.float32)
     results = [project(each, weights, x, norm, start) for each in (backend, reference)]
-    np.testing.assert_allclose(*results, atol=1e-5 if block_columns(format) == 1 else 0.05)
+    # A sum of about 1, whose terms are each rounded, errs by about 0.4 of `HALF_ERROR`. This is five times that.
+    float_error = 2 * HALF_ERROR if rounds_to_half(backend) else 1e-5
+    np.testing.assert_allclose(*results, atol=float_error if block_columns(format) == 1 else 0.05)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +87,8 @@ def test_a_normed_matmul_adds_to_its_output_within_int8s_error(backend, referenc
 def test_matrices_of_different_formats_write_side_by_side(backend, reference, formats):
     rng = np.random.default_rng(2)
     weights, x = weights_of(rng, 256, *zip(formats, (19, 5, 32), strict=False)), exact_in_int8(rng, 10, 256)
-    np.testing.assert_allclose(project(backend, weights, x), project(reference, weights, x), atol=2e-5)
+    tolerance = 2e-5 + truncation_error(backend, formats)
+    np.testing.assert_allclose(project(backend, weights, x), project(reference, weights, x), atol=tolerance)
 
 
 @pytest.mark.parametrize("formats", [*((format, format) for format in FORMATS), ("Q4_K", "Q8_0")])
@@ -87,7 +97,7 @@ def test_the_gated_matmul_applies_silu_even_to_huge_gates(backend, reference, fo
     weights, x = weights_of(rng, columns, *((format, 27) for format in formats)), exact_in_int8(rng, 11, columns)
     x[0] *= 1024
     got, expected = (project(each, weights, x, gated=True) for each in (backend, reference))
-    np.testing.assert_allclose(got[1:], expected[1:], atol=1e-4)
+    np.testing.assert_allclose(got[1:], expected[1:], atol=1e-4 + 4 * truncation_error(backend, formats))
     np.testing.assert_allclose(got[0], expected[0], atol=1e-5 * np.abs(expected[0]).max())
 
 

@@ -1,26 +1,44 @@
 """The same request and seed give the same tokens and logprobs, bit for bit, whatever else is going on."""
 
 import random
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import pytest
 
-from tests.support.engines import run, start_engine
+from tests.kernels.devices import open_named, wanted_devices
+from tests.support.engines import run
 from tests.support.models import smol_model, write_tiny_model
+from treadle.workers.config import WorkerConfig
+from treadle.workers.loading import load_engine
 from treadle.workers.protocol import Request, Sampling
 
 SAMPLINGS = {
     "top-k": Sampling(seed=11, temperature=1, top_k=40, repeat_penalty=1.2, dry_multiplier=0.5, ignore_eos=True),
     "wide": Sampling(seed=11, temperature=1, top_k=0, min_p=0.001, frequency_penalty=0.2, ignore_eos=True),
 }
+WORKERS = [
+    *("smol-Q8_0-auto", "tiny-F16-auto", "tiny-Q4_0-auto", "tiny-Q4_0-shuffled"),
+    pytest.param("tiny-F16-reversed", marks=pytest.mark.tier2),
+    *["tiny-F16-gpu", "smol-Q8_0-gpu"] * ("gpu" in wanted_devices()),
+]
 
 
-@pytest.fixture(scope="module", params=["smol-Q8_0", "tiny-F16", "tiny-Q4_0"])
-def model(request, tmp_path_factory):
-    name, quant = request.param.split("-")
-    return (
-        smol_model(quant) if name == "smol" else write_tiny_model(tmp_path_factory.mktemp("m") / "m.gguf", quant=quant)
-    )
+@pytest.fixture(scope="module", params=WORKERS)
+def start_engine(request, tmp_path_factory):
+    """Starts workers of one kind, on one model."""
+    name, quant, kernels = request.param.split("-")
+    folder = tmp_path_factory.mktemp("m")
+    path = smol_model(quant) if name == "smol" else write_tiny_model(folder / "m.gguf", quant=quant)
+
+    def start(threads=2, pool_tokens=4096, request_tokens=512, batch_tokens=256):
+        backend = open_named(kernels, threads)
+        if backend.device == "cuda":  # whose memory lasts until it is closed
+            opened.enter_context(closing(backend))
+        return load_engine(WorkerConfig(str(path), 16, pool_tokens, request_tokens, threads, batch_tokens), backend)
+
+    with ExitStack() as opened:
+        yield start
 
 
 @pytest.fixture(scope="module", params=SAMPLINGS)
@@ -30,8 +48,8 @@ def asked(request):
 
 
 @pytest.fixture(scope="module")
-def alone(model, asked):
-    return answer(*run(start_engine(model), asked))
+def alone(start_engine, asked):
+    return answer(*run(start_engine(), asked))
 
 
 def answer(event):
@@ -52,18 +70,18 @@ def others(count, prompt_tokens):
     ]
 
 
-def test_among_fifteen_others(model, asked, alone):
+def test_among_fifteen_others(start_engine, asked, alone):
     crowd = others(15, (1, 20))
-    assert answer(run(start_engine(model), *crowd[:7], asked, *crowd[7:])[7]) == alone
+    assert answer(run(start_engine(), *crowd[:7], asked, *crowd[7:])[7]) == alone
 
 
 @pytest.mark.parametrize(("batch_tokens", "threads"), [(3, 2), (37, 1), (64, 3)])
-def test_with_other_chunk_sizes_and_thread_counts(model, asked, alone, batch_tokens, threads):
-    assert answer(*run(start_engine(model, batch_tokens=batch_tokens, threads=threads), asked)) == alone
+def test_with_other_chunk_sizes_and_thread_counts(start_engine, asked, alone, batch_tokens, threads):
+    assert answer(*run(start_engine(batch_tokens=batch_tokens, threads=threads), asked)) == alone
 
 
-def test_from_the_cache(model, asked, alone):
-    engine = start_engine(model)
+def test_from_the_cache(start_engine, asked, alone):
+    engine = start_engine()
     run(engine, Request(1, (*asked.prompt[:100], 5, 6), 1))
     [event] = run(engine, asked)
     assert event.ending.cached_tokens == 96
@@ -71,25 +89,25 @@ def test_from_the_cache(model, asked, alone):
 
 
 @pytest.mark.parametrize("cache_prompt", [True, False])
-def test_after_preemption(model, asked, alone, cache_prompt):
-    engine = start_engine(model, pool_tokens=176, request_tokens=176)
+def test_after_preemption(start_engine, asked, alone, cache_prompt):
+    engine = start_engine(pool_tokens=176, request_tokens=176)
     [older] = others(1, (40, 40))
     _, event = run(engine, older, replace(asked, cache_prompt=cache_prompt))
     assert engine.scheduler.preemptions > 0
     assert answer(event) == alone
 
 
-def test_resumed_on_another_worker(model, asked, alone):
-    first = start_engine(model)
+def test_resumed_on_another_worker(start_engine, asked, alone):
+    first = start_engine()
     first.submit(asked)
     [before] = first.step()
     while len(before.tokens) < 13:
         before = before.then(*first.step())
-    [after] = run(start_engine(model), replace(asked, resume=before.tokens))
+    [after] = run(start_engine(), replace(asked, resume=before.tokens))
     assert answer(before.then(after)) == alone
 
 
-def test_another_seed_or_choice_gives_other_tokens(model, asked, alone):
+def test_another_seed_or_choice_gives_other_tokens(start_engine, asked, alone):
     reseeded = replace(asked, sampling=replace(asked.sampling, seed=12))
-    events = run(start_engine(model), reseeded, replace(asked, id=1, choice=1))
+    events = run(start_engine(), reseeded, replace(asked, id=1, choice=1))
     assert len({alone[0], *(event.tokens for event in events)}) == 3

@@ -8,8 +8,7 @@ memory_checks.h  bounds, alignment and races
 tensor_cores.h   mma.sync
 """
 
-from tests.support.emulator.build import build_ahead
 from tests.support.emulator.device import EmulatedDevice
 from tests.support.emulator.launch import ORDERS, DeviceFault
 
-__all__ = ["ORDERS", "DeviceFault", "EmulatedDevice", "build_ahead"]
+__all__ = ["ORDERS", "DeviceFault", "EmulatedDevice"]

@@ -1,12 +1,9 @@
 """Compiles the runtime, and kernels to run on it, with g++. The results are kept between runs."""
 
 import fcntl
-import os
 import platform
 import re
 import subprocess
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -39,13 +36,6 @@ def build_kernels(source: str, checked: bool) -> Path:
     # The C library's start files would put a variable of their own among those that stand for shared memory.
     linking = "-nostartfiles", "-Wl,-Bsymbolic,-z,defs", str(build_runtime())
     return _build(text, _KERNEL_FLAGS + _CHECK_FLAGS * checked, linking)
-
-
-def build_ahead(sources: Iterable[str], checked: bool = True) -> None:
-    """Use every core now, in place of one core when each is first launched."""
-    build_runtime()
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        list(pool.map(lambda source: build_kernels(source, checked), sources))
 
 
 def source_lines(library: Path, offset: int) -> list[str]:

@@ -5,7 +5,8 @@
 #define __device__
 #define __forceinline__ inline __attribute__((always_inline))
 #define __launch_bounds__(...)
-#define __shared__ static  // Blocks run one at a time. Nothing else in a module is static, so its .bss is shared memory.
+#define __shared__                                                                                                     \
+    static  // Blocks run one at a time. Nothing else in a module is static, so its .bss is shared memory.
 
 #define threadIdx (emulator::Dimensions{emulator::thread_index(), 0, 0})
 #define blockDim (emulator::Dimensions{emulator::block_threads(), 1, 1})

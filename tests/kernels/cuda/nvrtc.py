@@ -1,0 +1,56 @@
+"""Compiles as CuPy would for a GPU, with none. `RawModule.compile` needs a driver, so this uses CuPy's private API."""
+
+import re
+from typing import NamedTuple
+
+from treadle.kernels.cuda.launcher import signatures
+from treadle.kernels.cuda.sources import COMPILE_OPTIONS
+
+ARCHITECTURES = 75, 80, 89, 90
+STATIC_SHARED_BYTES, BLOCK_REGISTERS = 48 << 10, 64 << 10
+
+
+class Compiled(NamedTuple):
+    ptx: str
+    log: str
+
+
+def compile_for(architecture, source):
+    from cupy._core.core import assemble_cupy_compiler_options
+    from cupy.cuda import nvrtc
+
+    cupys = *assemble_cupy_compiler_options(COMPILE_OPTIONS), "-ftz=true", "--device-as-default-execution-space"
+    program = nvrtc.createProgram(source, "kernels.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, [*cupys, f"-arch=sm_{architecture}", "--ptxas-options=-v"])
+        return Compiled(nvrtc.getPTX(program).decode(), nvrtc.getProgramLog(program))
+    except nvrtc.NVRTCError as error:
+        raise AssertionError(nvrtc.getProgramLog(program)) from error
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def faults(architecture, source):
+    ptx, log = compile_for(architecture, source)
+    yield from re.findall(r".*warning.*", log)
+    entries = dict(re.findall(r"\.entry (\w+)\(([^)]*)\)", ptx))
+    if entries.keys() != signatures(source).keys():
+        yield f"the launcher finds {list(signatures(source))} among {list(entries)}"
+    for name, signature in signatures(source).items():
+        report = re.search(rf"properties for {name}\n.*?Used \d+ registers[^\n]*", log, re.DOTALL)[0]
+        numbers = {what: int(count) for count, what in re.findall(r"(\d+) (registers|bytes smem|bytes spill)", report)}
+        if numbers["bytes spill"]:
+            yield f"{name} spills"
+        if -(-numbers["registers"] // 8) * 8 * signature.max_threads > BLOCK_REGISTERS:
+            yield f"{name} has too many registers for a block"
+        if numbers.get("bytes smem", 0) > STATIC_SHARED_BYTES:
+            yield f"{name} has too much shared memory"
+        packed = [
+            "u64" if each.is_pointer else {"int": "u32", "float": "f32"}[each.type] for each in signature.parameters
+        ]
+        if re.findall(r"\.param \.(\w+)", entries[name]) != packed:
+            yield f"{name} does not take what the launcher packs"
+
+
+def faults_of(architecture, variant):
+    return [f"{variant}: {fault}" for fault in faults(architecture, variant.source())]

@@ -1,0 +1,60 @@
+"""How attention is cut into tasks, which must not show in its results."""
+
+import random
+
+import numpy as np
+import pytest
+
+from tests.kernels.test_contract_attention import attention, random_qkv
+from treadle.kernels.backend import Batch, pages_for
+from treadle.kernels.cuda import layouts
+from treadle.kernels.cuda.attention_work import list_work
+from treadle.kernels.cuda.backend import CudaBackend
+
+
+@pytest.mark.parametrize("types", [("f16", "f16"), ("q8_0", "q8_0")])
+def test_splits_done_apart_give_the_bits_of_splits_done_by_one_warp(gpu, monkeypatch, types):
+    shape, results = (4, 2, 16), []
+    for most in (1, 7, 512):  # None of the tiles, some of them, and as many as the batch has room for.
+        monkeypatch.setattr(layouts, "MAX_SPLIT_TASKS", most)
+        steps = [(280, 128), (1, 1), (19, 1)]
+        results.append(np.concatenate(attention(CudaBackend(gpu), shape, random_qkv(shape, 300, 130), steps, 0, types)))
+    np.testing.assert_array_equal(results[0], results[1])
+    np.testing.assert_array_equal(results[0], results[2])
+
+
+@pytest.mark.parametrize(("head_dim", "cache_type"), [(80, "f16"), (128, "f16"), (128, "q8_0"), (256, "q8_0")])
+def test_the_larger_heads_match_the_reference(gpu, reference, head_dim, cache_type):
+    shape, types = (4, 1, head_dim), (cache_type, cache_type)
+    sequences, steps = random_qkv(shape, 131), [(130,), (1,)]
+    got, expected = (attention(each, shape, sequences, steps, 0, types)[0] for each in (CudaBackend(gpu), reference))
+    np.testing.assert_allclose(got, expected, atol=3e-2)
+    assert np.abs(got - expected).mean() < 1e-3
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_tasks_fit_their_room_and_cover_each_query_and_split_once(seed):
+    rng = random.Random(seed)
+    group, context = rng.choice([1, 3, 4, 16, 50]), rng.choice([40, 300, 9000, 100_000])
+    counts = [rng.choice([1, 1, 2, 17, 40]) for _ in range(rng.randint(1, 40))]
+    batch = Batch(sum(counts), len(counts), pages_for(context), 1)
+    batch.clear()
+    for count in counts:
+        batch.add([0] * count, rng.choice([context - count, rng.randint(0, context - count)]), batch.pages[0], 0)
+    room = np.empty(layouts.work_ints(group, batch.rows.capacity, *batch.pages.shape), np.int32)
+    (total, apart, _, _), *tasks = room[: list_work(room, batch, group)].reshape(-1, 4).tolist()
+
+    assert total == len(tasks)
+    assert apart <= layouts.split_tasks(*batch.pages.shape)
+    assert [split >= 0 for *_, split in tasks] == [index < apart for index in range(total)]
+    queries = []
+    for index, (sequence, first, count, split) in enumerate(tasks):
+        assert 1 <= count <= 16
+        assert batch.owners[first // group] == batch.owners[(first + count - 1) // group] == sequence
+        if split == 0:
+            splits = batch.positions[(first + count - 1) // group] // 128 + 1
+            assert tasks[index : index + splits] == [[sequence, first, count, each] for each in range(splits)]
+            apart -= splits
+        queries += range(first, first + count) if split <= 0 else []
+    assert apart == 0
+    assert sorted(queries) == list(range(sum(counts) * group))

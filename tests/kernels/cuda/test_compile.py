@@ -1,0 +1,40 @@
+"""NVRTC, and not g++, decides what is valid CUDA."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import pytest
+
+from tests.kernels.cuda.nvrtc import ARCHITECTURES, faults, faults_of
+from treadle.kernels.cuda.layouts import every_variant
+from treadle.kernels.cuda.sources import Variant
+
+pytestmark = pytest.mark.tier2
+
+SPILLING = """
+extern "C" __global__ void __launch_bounds__(1024) spilling(float *x, int rounds) {
+    float held[100];
+    UNROLL for (int i = 0; i < 100; i++) held[i] = x[i + threadIdx.x];
+    while (rounds--) UNROLL for (int i = 0; i < 100; i++) held[i] *= held[(i + 1) % 100];
+    UNROLL for (int i = 0; i < 100; i++) x[i + threadIdx.x] = held[i];
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def pool():
+    """Of processes, because NVRTC compiles one program at a time in each."""
+    with ProcessPoolExecutor(min(8, len(os.sched_getaffinity(0))), multiprocessing.get_context("spawn")) as started:
+        yield started
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_variant_compiles_within_the_gpus_limits_and_takes_what_the_launcher_packs(pool, architecture):
+    found = pool.map(partial(faults_of, architecture), every_variant())
+    assert [fault for each in found for fault in each] == []
+
+
+def test_a_planted_spill_is_noticed():
+    assert list(faults(75, Variant("common.cuh").source() + SPILLING)) == ["spilling spills"]

@@ -1,0 +1,36 @@
+"""What the contract suite's small matrices do not reach."""
+
+import numpy as np
+import pytest
+
+from tests.kernels.test_contract_matmul import every_format, project, weights_of
+from tests.support.weights import exact_in_int8
+from treadle.kernels.cuda import layouts, memory
+from treadle.kernels.cuda.backend import CudaBackend
+
+
+@every_format
+def test_the_three_shapes_of_block_agree_bit_for_bit_over_several_rounds_of_panels(gpu, reference, format):
+    rng, backend, columns = np.random.default_rng(0), CudaBackend(gpu), 17 * 256
+    weights, x = weights_of(rng, columns, (format, 19)), exact_in_int8(rng, 129, columns)
+    many = project(backend, weights, x)
+    np.testing.assert_allclose(many, project(reference, weights, x), atol=1e-4)
+    for rows in (slice(128, 129), slice(3, 12), slice(50, 83)):
+        np.testing.assert_array_equal(project(backend, weights, x[rows]), many[rows])
+
+
+@pytest.mark.parametrize("rows", [2, 17, 129])
+def test_three_matrices_share_blocks_of_every_shape(gpu, reference, rows):
+    rng = np.random.default_rng(1)
+    weights, x = weights_of(rng, 256, ("Q4_K", 100), ("Q4_K", 7), ("Q4_K", 48)), exact_in_int8(rng, rows, 256)
+    np.testing.assert_allclose(project(CudaBackend(gpu), weights, x), project(reference, weights, x), atol=2e-5)
+
+
+@pytest.mark.parametrize("format", ["F16", "Q8_0", "Q6_K"])
+def test_weights_many_times_larger_than_the_staging_buffer_arrive_whole(gpu, monkeypatch, format):
+    rng = np.random.default_rng(2)
+    weights, x = weights_of(rng, 256, (format, 411)), exact_in_int8(rng, 1, 256)
+    at_once = project(CudaBackend(gpu), weights, x)
+    for module in (layouts, memory):
+        monkeypatch.setattr(module, "STAGING_BYTES", 20_480)
+    np.testing.assert_array_equal(project(CudaBackend(gpu), weights, x), at_once)
