@@ -5,7 +5,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 C_FILES := $(wildcard kernels/cpu/*.c kernels/cpu/*.h) kernels/cpu/compile_flags.txt
 
-.PHONY: serve install test test-tier2 lint lock
+.PHONY: serve install test test-tier2 gpu-check lint lock
 
 serve: install
 	@exec $(BIN)/treadle serve $(ARGS)
@@ -16,8 +16,12 @@ test: .venv/built .venv/has-dev
 	$(BIN)/pytest -m "not tier2"
 
 # Also needs the programs that docs/development.md lists.
-test-tier2: .venv/built .venv/has-dev .venv/has-oracles
+test-tier2: .venv/built .venv/has-dev .venv/has-oracles .venv/has-cuda
 	$(BIN)/pytest -m tier2
+
+# Installs nothing, so that it works with no network. docs/cuda.md says what it needs.
+gpu-check:
+	@$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py
 
 lint: .venv/built .venv/has-dev
 	$(BIN)/ruff check

@@ -1,0 +1,65 @@
+"""A model of Llama-3.1-8B's shape in Q4_K_M, with random weights that are never in a file."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tests.support.weights import random_blocks
+from treadle.kernels.backend import Backend, Matrix, Norm
+from treadle.workers.model.spec import ModelSpec
+
+LLAMA_8B = ModelSpec(
+    architecture="llama",
+    layers=32,
+    width=4096,
+    inner_width=14_336,
+    heads=32,
+    kv_heads=8,
+    head_dim=128,
+    vocab_size=128_256,
+    context_tokens=131_072,
+    norm_epsilon=1e-5,
+    rope_dims=128,
+    rope_base=500_000.0,
+    rope_scale=1.0,
+    weight_bytes=0,
+    parameters=0,
+    quantisation="Q4_K",
+)
+TOY = replace(LLAMA_8B, layers=2, width=256, inner_width=256, heads=2, kv_heads=1, vocab_size=300)
+
+
+def matrix_shapes(spec: ModelSpec) -> dict[str, tuple[int, int]]:
+    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    return {
+        **dict.fromkeys(["token_embd", "output"], (spec.vocab_size, spec.width)),
+        "attn_q": (queries, spec.width),
+        **dict.fromkeys(["attn_k", "attn_v"], (keys, spec.width)),
+        "attn_output": (spec.width, queries),
+        **dict.fromkeys(["ffn_gate", "ffn_up"], (spec.inner_width, spec.width)),
+        "ffn_down": (spec.width, spec.inner_width),
+    }
+
+
+class GeneratedWeights:
+    """Stands in for a `WeightLoader`. Matrices of one kind have the same values, but each has its own memory."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.step_bytes = 0  # what a file would hold of the matrices that every step reads whole
+        self._spec, self._blocks = spec, {}
+
+    def has(self, name: str) -> bool:
+        return name == "output"
+
+    def matrix(self, backend: Backend, name: str) -> Matrix:
+        kind = name.split(".")[-1]
+        # Q4_K_M spends six bits on the output, and on these two in half of the layers.
+        is_finer = kind == "output" or (kind in ("attn_v", "ffn_down") and int(name.split(".")[1]) % 2 == 0)
+        format, shape = "Q6_K" if is_finer else "Q4_K", matrix_shapes(self._spec)[kind]
+        if (format, shape) not in self._blocks:
+            self._blocks[format, shape] = random_blocks(np.random.default_rng(0), format, *shape)
+        self.step_bytes += self._blocks[format, shape].size * (kind != "token_embd")
+        return backend.matrix(format, shape, self._blocks[format, shape])
+
+    def norm(self, backend: Backend, name: str) -> Norm:
+        return backend.norm(np.ones(self._spec.width, np.float32), self._spec.norm_epsilon)
