@@ -43,8 +43,7 @@ class Generation:
         if self.tokens_left <= 0:
             return self.end("length")
         if choice is None:
-            cause = self.row.constraint.error if self.row.constraint else ""
-            return self.end("error", cause or "no token can be chosen: all are banned, or the logits are not finite")
+            return self._at_dead_end(scheduler)
         self._first_token = self._first_token or perf_counter()
         self.tokens_left -= 1
         self._held.append(choice)
@@ -73,6 +72,18 @@ class Generation:
         ending = Ending(reason, detail, cached_tokens, first_token - self._arrived, now - first_token)
         return event.then(Event(self._request.id, text=text, ending=ending))
 
+    def _at_dead_end(self, scheduler: Scheduler) -> Event | None:
+        if self.row.constraint and self.row.constraint.error:
+            return self.end("impossible", self.row.constraint.error)
+        if self._guard and self._guard.held:
+            self._guard.drop_last()
+            return self._take_back(1, scheduler)
+        if self.row.is_masked or self.row.biases:
+            return self.end(
+                "impossible", "the grammar, banned_strings and logit_bias leave no token that is not banned"
+            )
+        return self.end("error", "no token can be chosen, since the model's logits are not finite")
+
     def _take_back(self, count: int, scheduler: Scheduler) -> Event | None:
         del self._held[-count:]
         self.tokens_left += count
@@ -80,7 +91,7 @@ class Generation:
         scheduler.rewind(self.slot, count)
         self._rewinds += 1
         if self._rewinds > MAX_REWINDS:
-            return self.end("error", f"banned_strings left no way to go on after {MAX_REWINDS} tries")
+            return self.end("impossible", f"banned_strings left no way to go on after {MAX_REWINDS} tries")
         return None
 
     def _let_out(self) -> Event:

@@ -47,6 +47,8 @@ class Intake:
     def _submit(self, request: Request, compiled: Future[Grammar] | None = None) -> list[Event]:
         try:
             self._engine.submit(request, compiled.result() if compiled else None)
-        except (ValueError, InputError) as error:
+        except InputError as error:
+            return [Event(request.id, ending=Ending("impossible", str(error)))]
+        except (ValueError, MemoryError) as error:
             return [Event(request.id, ending=Ending("error", str(error)))]
         return []

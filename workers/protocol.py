@@ -17,7 +17,7 @@ DEFAULT_ORDER = (
     *("top_p", "min_p", "xtc", "temperature", "adaptive_p"),
 )
 
-Reason = Literal["eos", "stop", "length", "cancelled", "error"]
+Reason = Literal["eos", "stop", "length", "cancelled", "error", "impossible"]  # the last is the request's own fault
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +103,7 @@ class Request:
     post_sampling: bool = False  # report logprobs of the distribution that was drawn from
     negative_prompt: tuple[int, ...] = ()  # guides if `cfg_scale` is not 1; both sequences must fit the pool together
     grammar: str = ""  # llguidance's form of what the answer must match, already checked
+    allowed: bytes = b""  # the bits of `Backend.mask`, for every token of the answer; empty allows all
 
     @property
     def prompts(self) -> tuple[tuple[int, ...], ...]:

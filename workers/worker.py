@@ -60,7 +60,7 @@ class Worker:
             error = "the worker was closed"
         except (TreadleError, GpuError, MemoryError, OSError) as failure:
             error = str(failure) or "out of memory"
-        except Exception as failure:
+        except BaseException as failure:  # A panic in a Rust library is no Exception, and must not pass in silence.
             _log.exception("The worker failed")
             error = f"{type(failure).__name__}: {failure}"
         self._outbox.put(replace(self._status, state="failed", error=error))

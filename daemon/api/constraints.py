@@ -1,78 +1,106 @@
 """The fields that constrain an answer: a JSON schema, a GBNF grammar or a regular expression."""
 
 import json
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from treadle.daemon.api.body import Json
 from treadle.daemon.api.errors import FieldError
 from treadle.daemon.api.fields import BadValueError, Field, mapping, text
 from treadle.workers.errors import InputError
-from treadle.workers.sampling.grammars import check_grammar
+from treadle.workers.sandbox import Sandbox
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10
-_EMPTY_SCHEMA = "{}"
+REMEMBERED_GRAMMARS = 64
 
 
-def _checked(kind: Any, source: Any) -> str:
-    if len(source if isinstance(source, str) else json.dumps(source)) > MAX_GRAMMAR_CHARACTERS:
-        raise BadValueError(f"may hold at most {MAX_GRAMMAR_CHARACTERS} characters")
-    try:
-        return check_grammar(kind, source)
-    except InputError as error:
-        raise BadValueError(f"is not valid: {error}") from None
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A constraint as it was given, not yet checked. An empty one is a field that says to have none."""
+
+    kind: str = ""
+    text: str = ""
+
+    def __post_init__(self) -> None:
+        if len(self.text) > MAX_GRAMMAR_CHARACTERS:
+            raise BadValueError(f"may hold at most {MAX_GRAMMAR_CHARACTERS} characters")
 
 
-def _schema(value: Any) -> str:
+def _schema(value: Any) -> Source:
     if value == "":
-        return ""
+        return Source()
     if isinstance(value, str):
         try:
             value = json.loads(value)
         except (ValueError, RecursionError) as error:
             raise BadValueError(f"is not valid JSON: {error}") from None
-    return _checked("json_schema", mapping(value))
+    return Source("json_schema", json.dumps(mapping(value)))
 
 
-def _bare_schema(value: Any) -> str:
-    return _EMPTY_SCHEMA if value == {} else _schema(value)
-
-
-def _grammar(value: Any) -> str:
+def _grammar(value: Any) -> Source:
     """KoboldCpp's clients also send a schema here."""
     source = text(value).strip()
-    return _schema(source) if source.startswith("{") else source and _checked("gbnf", value)
+    return _schema(source) if source.startswith("{") else Source("gbnf", source and value)
 
 
-def _regex(value: Any) -> str:
-    return text(value) and _checked("regex", value)
-
-
-def _response_format(value: Any) -> str:
+def _response_format(value: Any) -> Source:
     match mapping(value):
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
             return _schema(schema)
         case {"type": "json_schema" | "json_object", "schema": dict(schema)}:
             return _schema(schema)
-        case {"type": "json_object"} | {"type": "json_schema", "json_schema": {}}:
+        case {"type": "json_object"} if value.get("schema") is None:
             return _schema({"type": "object"})
     if value.get("type", "text") != "text":
-        raise BadValueError("must have the type text, json_object, or json_schema with a json_schema object")
-    return ""
+        raise BadValueError("must have the type text, json_object, or json_schema with an object in json_schema.schema")
+    return Source()
 
 
 CONSTRAINT_FIELDS = (
     Field("grammar", _grammar),
-    Field("json_schema", _bare_schema),
-    Field("regex", _regex),
+    Field("json_schema", _schema),
+    Field("regex", lambda value: Source("regex", text(value))),
     Field("response_format", _response_format),
 )
 
 
-def chosen_grammar(values: Json) -> str:
+def given_sources(values: Json) -> dict[str, Source]:
     """As on llama-server, an empty schema allows any JSON, but beside a `grammar` field it is only a blank form."""
-    if values.get("json_schema") == _EMPTY_SCHEMA:
-        values = values | {"json_schema": "" if values.get("grammar") is not None else _schema({})}
-    given = [each.name for each in CONSTRAINT_FIELDS if values.get(each.name)]
-    if len({values[name] for name in given}) > 1:
-        raise FieldError(given[1], f"cannot be used together with {given[0]}")
-    return values[given[0]] if given else ""
+    given = {each.name: values[each.name] for each in CONSTRAINT_FIELDS if values.get(each.name) is not None}
+    if "grammar" in given and given.get("json_schema") == _schema({}):
+        del given["json_schema"]
+    return given
+
+
+def is_constrained(values: Json) -> bool:
+    return any(source.text for source in given_sources(values).values())
+
+
+class Constraints:
+    """Checks sources in a process of their own, and remembers the latest, since clients send theirs every time."""
+
+    def __init__(self) -> None:
+        self._sandbox = Sandbox("treadle.workers.sampling.translator:translate", "", cpu_seconds=3)
+        self._translate = lru_cache(REMEMBERED_GRAMMARS)(self._ask)
+
+    def grammar(self, values: Json) -> str | None:
+        """`Request.grammar`, or None if the values say nothing of one."""
+        given = given_sources(values)
+        acting = {source: name for name, source in given.items() if source.text}
+        if not acting:
+            return "" if given else None
+        (source, name), *others = acting.items()
+        if others:
+            raise FieldError(others[0][1], f"cannot be used together with {name}")
+        grammar, complaint = self._translate(source)
+        if complaint:
+            raise FieldError(name, complaint)
+        return grammar
+
+    def _ask(self, source: Source) -> tuple[str, str]:
+        given = json.loads(source.text) if source.kind == "json_schema" else source.text
+        try:
+            return self._sandbox.call(source.kind, given), ""
+        except InputError as error:
+            return "", str(error)

@@ -12,7 +12,7 @@ from aiohttp import web
 
 from treadle.daemon.api import prompts
 from treadle.daemon.api.body import Json
-from treadle.daemon.api.constraints import CONSTRAINT_FIELDS, chosen_grammar
+from treadle.daemon.api.constraints import CONSTRAINT_FIELDS
 from treadle.daemon.api.errors import FieldError, GenerationError, error_body, status_of
 from treadle.daemon.api.fields import Field, Table, anything, flag, integer, strings
 from treadle.daemon.api.lacking import LACKING
@@ -22,7 +22,7 @@ from treadle.daemon.api.service import BULKY_BYTES, Service
 from treadle.daemon.cluster.fleet import Fleet
 from treadle.daemon.router import Ticket, UnavailableError
 from treadle.kernels.backend import pages_for
-from treadle.workers.errors import TreadleError
+from treadle.workers.errors import InputError, TreadleError
 from treadle.workers.protocol import Ending, Event, Request
 
 MAX_CHOICES = 128
@@ -81,7 +81,11 @@ def build_requests(
     model = service.model
     sampling = seeded(build_sampling(values, service.sampling, model.tokenizer))
     service.whole_rows.check(sampling)
-    negative = values["negative_prompt"] or service.defaults.get("negative_prompt", "")
+    if values["n"] > (slots := len(service.fleet.seats) * service.fleet.config.slots):
+        raise FieldError("n", f"may be at most {slots}, the number of slots")
+    negative, grammar = values["negative_prompt"], service.constraints.grammar(values)
+    if negative is None:
+        negative = service.defaults.get("negative_prompt", "")
     request = Request(
         id=0,
         prompt=prompt,
@@ -92,7 +96,8 @@ def build_requests(
         cache_prompt=values["cache_prompt"],
         post_sampling=values["post_sampling_probs"],
         negative_prompt=() if sampling.cfg_scale == 1 else prompts.encode_negative(negative, prompt, chat, model),
-        grammar=chosen_grammar(values) or chosen_grammar(service.defaults),
+        grammar=service.grammar if grammar is None else grammar,
+        allowed=service.phrases.allowed(sampling.banned_strings),
     )
     pool_tokens = service.fleet.config.pool_tokens
     if (room := request.room(model.request_tokens, pages_for(pool_tokens))) < 1:
@@ -101,7 +106,13 @@ def build_requests(
         )
     max_tokens = room if values["max_tokens"] < 0 else min(values["max_tokens"], room)
     return [
-        replace(request, id=next(service.request_ids), max_tokens=max_tokens, choice=each)
+        replace(
+            request,
+            id=next(service.request_ids),
+            max_tokens=max_tokens,
+            choice=each,
+            cache_prompt=request.cache_prompt or each > 0,
+        )
         for each in range(values["n"])
     ]
 
@@ -218,6 +229,8 @@ def _joined(events: list[Event]) -> Event:
 
 
 def _failure(ticket: Ticket, ending: Ending) -> TreadleError | None:
+    if ending.reason == "impossible":
+        return InputError(ending.detail)
     if ending.reason not in ("error", "cancelled"):
         return None
     return (UnavailableError if ticket.unserved else GenerationError)(ending.detail or "the request was cancelled")

@@ -37,6 +37,7 @@ LACKING = (
     *_each("audio image_data images", "images or audio"),
     lacking("chat_template_kwargs", "template variables"),
     lacking("continue_final_message", "a message to be continued", flag),
+    lacking("add_generation_prompt", "a prompt that opens no new turn", flag, bool),
     lacking("lora", "an adapter"),
     lacking("min_tokens", "a least number of tokens", integer(), lambda count: count <= 0),
     lacking("n_indent", "a least indentation", integer(), lambda columns: columns <= 0),

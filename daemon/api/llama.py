@@ -17,6 +17,7 @@ from treadle.daemon.api.sampling import describe_sampling
 from treadle.daemon.api.service import Service
 from treadle.daemon.router import Ticket, UnavailableError
 from treadle.daemon.served import ServedModel
+from treadle.kernels.backend import pages_for
 from treadle.workers.protocol import MAX_LOGPROBS, Event, Request
 from treadle.workers.text.vocabulary import Vocabulary
 
@@ -49,6 +50,7 @@ class LlamaReply:
         self._model = model = service.model
         prompt = prompts.encode_prompt(values["prompt"], model)
         self.requests = build_requests(service, values, prompt, values["n_probs"] or None)
+        self._room = self.requests[0].room(model.request_tokens, pages_for(service.fleet.config.pool_tokens))
         self._prompt_text = model.tokenizer.decode(prompt)
         self._return_tokens = values["return_tokens"]
         self._sent_tokens = [0] * len(self.requests)
@@ -98,8 +100,7 @@ class LlamaReply:
             "generation_settings": _settings(request),
             "prompt": self._prompt_text,
             "has_new_line": "\n" in answer.text,
-            "truncated": ending.reason == "length"
-            and len(request.prompt) + len(answer.tokens) >= self._model.request_tokens,
+            "truncated": ending.reason == "length" and len(answer.tokens) >= self._room,
             "stop_type": STOP_TYPES[ending.reason],
             "stopping_word": ending.detail if ending.reason == "stop" else "",
             "tokens_cached": len(request.prompt) + max(0, len(answer.tokens) - 1),  # the last is never computed

@@ -45,6 +45,7 @@ CHAT = Table(
     Field("messages", prompts.messages, REQUIRED),
     Field("logprobs", flag, False),
     Field("top_logprobs", integer(0, MAX_LOGPROBS), 0),
+    Field("n_probs", integer(0, MAX_LOGPROBS), 0),
     *SHARED_FIELDS,
 )
 
@@ -152,7 +153,7 @@ def _chat_reply(service: Service, values: Json) -> OpenAiReply:
     model = service.model
     if values["top_logprobs"] and not values["logprobs"]:
         raise FieldError("top_logprobs", "needs logprobs to be true")
-    logprobs = values["top_logprobs"] if values["logprobs"] else None
+    logprobs = values["top_logprobs"] if values["logprobs"] else values["n_probs"] or None
     chat = values["messages"]
     requests = build_requests(service, values, prompts.encode_messages(chat, model), logprobs, chat)
 

@@ -11,11 +11,12 @@ from treadle.workers.sampling.order import SAMPLERS, describe_order, whole_row_s
 log = logging.getLogger(__name__)
 
 MAX_STAGES = 64
+MAX_REPEATS = 2  # of one sampler: on whole rows each turn takes milliseconds from everybody
 LETTERS = {sampler.letter: name for name, sampler in SAMPLERS.items()}
 SPELLINGS = {
     spelling: name
     for name, sampler in SAMPLERS.items()
-    for spelling in (name, sampler.label, sampler.letter, *sampler.spellings)
+    for spelling in (name, name.replace("_", ""), sampler.label, sampler.letter, *sampler.spellings)
 }
 KOBOLD_NUMBERS = {
     0: ("top_k",),
@@ -37,11 +38,17 @@ def spelt_out(value: Any) -> list[str]:
     return list(value)
 
 
-def names(value: Any) -> tuple[str, ...] | None:
+def _few_enough(order: tuple[str, ...]) -> tuple[str, ...]:
+    if any(order.count(name) > MAX_REPEATS for name in order):
+        raise BadValueError(f"may name a sampler at most {MAX_REPEATS} times")
+    return order
+
+
+def names(value: Any) -> tuple[str, ...]:
     """Front ends list every sampler that they know of, some under two names: each runs under the first only."""
     first_spellings: dict[str, str] = {}
     known = [(SPELLINGS[each], each) for each in spelt_out(value) if each in SPELLINGS]
-    return tuple(name for name, spelling in known if first_spellings.setdefault(name, spelling) == spelling) or None
+    return _few_enough(tuple(name for name, each in known if first_spellings.setdefault(name, each) == each))
 
 
 def _numbers(value: Any) -> tuple[str, ...] | None:
@@ -49,7 +56,7 @@ def _numbers(value: Any) -> tuple[str, ...] | None:
     if not isinstance(value, list) or len(value) > MAX_STAGES // 2:
         raise BadValueError(f"must be a list of at most {MAX_STAGES // 2} numbers")
     listed = [name for each in value for name in KOBOLD_NUMBERS.get(integer()(each), ())]
-    return ("dry", *listed, "xtc", "adaptive_p") if listed else None
+    return _few_enough(("dry", *listed, "xtc", "adaptive_p")) if listed else None
 
 
 KOBOLD_ORDER = Field("sampler_order", _numbers)

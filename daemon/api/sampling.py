@@ -20,6 +20,7 @@ MAX_BREAKERS = 128
 MAX_BREAKER_CHARACTERS = 64
 MAX_PHRASES = 4096
 MAX_PHRASE_CHARACTERS = 256
+MAX_PHRASES_CHARACTERS = 1 << 17
 RANDOM_SEED_BITS = 48  # few enough to come back intact from a JavaScript client
 
 
@@ -99,10 +100,12 @@ SAMPLING_FIELDS = (
 def build_sampling(values: Json, defaults: Sampling, tokenizer: Tokenizer) -> Sampling:
     """What the values leave out comes from `defaults`, as do the biases of tokens that they do not name."""
     given = {name: values[name] for name in SETTINGS if values.get(name) is not None}
-    if order := values.get("samplers") or values.get("sampler_order"):
-        given["samplers"] = order
+    if order := values.get("sampler_order"):
+        given.setdefault("samplers", order)
     if more := values.get("banned_tokens"):  # KoboldCpp's name, which may come beside the other
-        given["banned_strings"] = (*given.get("banned_strings", ()), *more)
+        given["banned_strings"] = (*given.get("banned_strings", defaults.banned_strings), *more)
+    if sum(map(len, given.get("banned_strings", ()))) > MAX_PHRASES_CHARACTERS:
+        raise FieldError("banned_strings", f"may hold at most {MAX_PHRASES_CHARACTERS} characters in all")
     biases = dict(defaults.logit_bias)
     for field in ("logit_bias", "custom_token_bans"):
         biases |= _token_biases(field, values.get(field) or [], tokenizer)

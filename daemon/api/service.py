@@ -9,8 +9,10 @@ from typing import TypeVar
 from aiohttp import web
 
 from treadle.daemon.api.body import Json, decode_body, read_body
+from treadle.daemon.api.constraints import Constraints, is_constrained
 from treadle.daemon.api.fields import Table, UnknownFields
 from treadle.daemon.api.order import WholeRowNotice
+from treadle.daemon.api.phrases import PhraseMasks
 from treadle.daemon.api.sampling import server_sampling
 from treadle.daemon.cluster.fleet import Fleet
 from treadle.daemon.served import ServedModel
@@ -27,11 +29,14 @@ class Service:
         self.defaults = defaults  # the sampling flags that were given, by the name of their request field
         self.sampling = server_sampling(defaults, model.tokenizer)
         self.whole_rows = WholeRowNotice(model.spec.vocab_size)
+        self.constraints, self.phrases = Constraints(), PhraseMasks(model.tokenizer.vocabulary)
+        self.grammar = self.constraints.grammar(defaults) or ""
         self.request_ids = itertools.count(1)
         self._unknown = UnknownFields()
         # Bulky jobs queue only behind each other, and take at most one core from the model.
         self._quick = ThreadPoolExecutor(2, "quick")
         self._bulky = ThreadPoolExecutor(1, "bulky")
+        self._constrained = ThreadPoolExecutor(2, "constrained")  # A small grammar can take seconds to check.
 
     async def off_loop(self, size_bytes: int, job: Callable[[], T]) -> T:
         """Run a job that reads or writes about this many bytes."""
@@ -42,9 +47,11 @@ class Service:
         """Parse the body by the table and hand its values to `build`, all off the event loop."""
         raw = await read_body(request)
 
-        def job() -> T:
+        def job() -> tuple[Json, list[T]]:
             body = decode_body(raw)
             self._unknown.note(body.keys() - table.spellings)
-            return build(table.parse(body))
+            values = table.parse(body)
+            return values, [] if is_constrained(values) else [build(values)]
 
-        return await self.off_loop(len(raw), job)
+        values, built = await self.off_loop(len(raw), job)
+        return built[0] if built else await asyncio.get_running_loop().run_in_executor(self._constrained, build, values)

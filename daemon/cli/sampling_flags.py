@@ -74,7 +74,7 @@ def _flag(name: str) -> str:
 
 def sampling_defaults(flags: dict[str, Any]) -> dict[str, Any]:
     """The values of the flags that were given, by the name of their request field."""
-    from treadle.daemon.api.constraints import CONSTRAINT_FIELDS, chosen_grammar
+    from treadle.daemon.api.constraints import CONSTRAINT_FIELDS, Constraints
     from treadle.daemon.api.errors import FieldError
     from treadle.daemon.api.fields import Table
     from treadle.daemon.api.order import SPELLINGS as SAMPLER_SPELLINGS
@@ -92,7 +92,7 @@ def sampling_defaults(flags: dict[str, Any]) -> dict[str, Any]:
         given["dry_sequence_breakers"] = [] if "none" in breakers else [each.replace("\\n", "\n") for each in breakers]
     try:
         values = Table(*SAMPLING_FIELDS, *CONSTRAINT_FIELDS).parse(given)
-        chosen_grammar(values)
+        Constraints().grammar(values)
     except FieldError as error:
         raise typer.BadParameter(str(error), param_hint=_flag(error.field)) from None
     if unknown := [name for name in spelt_out(given.get("samplers", [])) if name not in SAMPLER_SPELLINGS]:

@@ -20,6 +20,7 @@ SCHEMA = {
     "required": ["fruit", "colour", "count"],
     "additionalProperties": False,
 }
+CHAINED = {str(n): {"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(2000)} | {"2000": {}}
 GBNF = '# A list\nroot ::= item (", " item){2}\nitem ::= [a-c]{1,3} | "é"\n'
 LIST = r"([a-c]{1,3}|é)(, ([a-c]{1,3}|é)){2}"
 
@@ -81,6 +82,10 @@ def test_an_empty_schema_alone_asks_for_any_json(smol_server):
         ({"json_schema": {"$ref": "#/$defs/nowhere"}}, "nowhere"),
         ({"json_schema": '{"type": '}, "column 10"),
         ({"grammar": "root ::= " + "(" * 5000}, "grammar"),
+        ({"grammar": 'root ::= root "a"'}, "no text"),
+        ({"grammar": "start: /a/"}, "::="),
+        ({"json_schema": {"$ref": "#/$defs/0", "$defs": CHAINED}}, "nested"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"type": "integer"}}}, "json_schema.schema"),
         ({"regex": "a", "grammar": 'root ::= "b"'}, "together with grammar"),
     ],
     ids=lambda value: str(value)[:30],
@@ -97,3 +102,32 @@ def test_a_grammar_file_as_windows_saves_it_is_the_default(tiny_file, tmp_path, 
     with serving("-m", tiny_file, "--in-process", "--grammar-file", tmp_path / "list.gbnf") as server:
         assert re.fullmatch(LIST, whole_text(server, COMP, STORY))
         assert whole_text(server, COMP, STORY | {"regex": "own"}) == "own"
+        assert not re.fullmatch(LIST, whole_text(server, COMP, STORY | {"grammar": ""}))
+
+
+def test_slow_grammars_are_stopped_and_hold_up_no_other_request(tiny_server):
+    slow = "root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(2800)) + 'r2800 ::= "z"'
+    with ThreadPoolExecutor(2) as pool:
+        waiting = [pool.submit(tiny_server.post, COMP, STORY | {"grammar": slow + end}) for end in ("", "\n")]
+        for _ in range(5):
+            tiny_server.ask(COMP, STORY)
+        assert not any(each.done() for each in waiting)
+    assert all("more than 3 s" in each.result().json["error"]["message"] for each in waiting)
+
+
+def test_a_ban_backs_out_of_a_character_that_the_grammar_would_have_it_finish(tiny_server):
+    body = STORY | {"regex": "[龘a]{6}", "banned_strings": ["龘"], "logit_bias": [["龘", 50], [2, False], [0, False]]}
+    assert whole_text(tiny_server, COMP, body) == "aaaaaa"
+
+
+def test_a_grammar_and_bans_that_leave_no_answer_are_the_requests_fault(tiny_server):
+    answer = tiny_server.post(COMP, STORY | {"regex": "Yes, sorry", "banned_strings": ["sorry"]})
+    assert answer.status == 400
+    assert "banned_strings" in answer.json["error"]["message"]
+
+
+def test_tokens_that_hold_a_banned_phrase_whole_cost_no_step(tiny_server):
+    before = tiny_server.workers()[0]["generated_tokens"]
+    text = whole_text(tiny_server, COMP, STORY | {"regex": "[a-z ]{200}", "banned_strings": [" ", "E"]})
+    assert not {" ", "e"} & set(text)
+    assert tiny_server.workers()[0]["generated_tokens"] - before == STORY["max_tokens"]

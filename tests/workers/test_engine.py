@@ -70,7 +70,7 @@ def test_asking_for_no_tokens_only_fills_the_cache(tiny):
 def test_banning_every_token_fails_that_request_alone(tiny, top_k):
     banned = Sampling(top_k=top_k, logit_bias=tuple((token, -inf) for token in range(TINY_VOCABULARY_SIZE)))
     failed, other = run(start_engine(tiny), Request(1, (5,), 4, banned, logprobs=1), Request(2, (5,), 4, GREEDY))
-    assert failed.ending.reason == "error"
+    assert failed.ending.reason == "impossible"
     assert "banned" in failed.ending.detail
     assert len(other.tokens) == 4
 

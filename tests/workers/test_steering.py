@@ -12,7 +12,8 @@ from tests.support.engines import run, start_engine
 from tests.support.models import write_tiny_model
 from treadle.workers.model.convert import convert
 from treadle.workers.protocol import Event, Request, Sampling
-from treadle.workers.sampling.grammars import Grammars, check_grammar
+from treadle.workers.sampling.grammars import Grammars
+from treadle.workers.sampling.translator import translate
 
 RANDOM = Sampling(seed=4, temperature=1, ignore_eos=True)
 PROMPT, NEGATIVE = (tuple(random.Random(seed).choices(range(3, 384), k=count)) for seed, count in [(0, 43), (1, 21)])
@@ -26,7 +27,7 @@ STEERED = {
     "everything": {
         "sampling": replace(BANS, cfg_scale=1.5, mirostat=2),
         "negative_prompt": NEGATIVE,
-        "grammar": check_grammar("regex", "([a-z]{1,5} [0-9]){99}"),
+        "grammar": translate("regex", "([a-z]{1,5} [0-9]){99}")[0],
     },
 }
 
@@ -82,9 +83,9 @@ def test_tokens_after_a_rewind_have_the_logprobs_that_they_have_in_a_prompt(tiny
 
 
 def test_bans_that_leave_no_way_on_end_the_request_with_the_cause(tiny):
-    request = Request(1, PROMPT, 9, replace(RANDOM, banned_strings=("yes",)), grammar=check_grammar("regex", "yes"))
+    request = Request(1, PROMPT, 9, replace(RANDOM, banned_strings=("yes",)), grammar=translate("regex", "yes")[0])
     [event] = events_of(start_engine(tiny), request)
-    assert (event.ending.reason, event.text) == ("error", "")
+    assert (event.ending.reason, event.text) == ("impossible", "")
     assert "banned" in event.ending.detail
 
 

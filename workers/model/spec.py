@@ -34,10 +34,6 @@ class ModelSpec:
     quantisation: str  # the format that holds the most weights
 
     @property
-    def kv_bytes_per_token(self) -> int:
-        return self.layers * 2 * self.kv_heads * self.head_dim * 2
-
-    @property
     def qkv_width(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 

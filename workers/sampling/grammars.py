@@ -1,56 +1,13 @@
-"""Grammars, through llguidance: checking them at the door, and following them on a worker."""
+"""Follows grammars on a worker, through llguidance. translator.py has checked them."""
 
-import json
-import re
 from collections.abc import Sequence
-from typing import Any, Literal
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
-from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from treadle.kernels.backend import Ints
 from treadle.workers.errors import InputError
+from treadle.workers.sampling.translator import tidy_cause
 from treadle.workers.text.vocabulary import Vocabulary
-
-MAX_CAUSE_CHARACTERS = 400
-# Where a grammar leaves one way on, llguidance would insist on one spelling of it in tokens. We let the model choose.
-_OPTIONS = '%llguidance {"no_forcing": true}\n'
-# Unbounded white space lets a small model fill its whole answer with it.
-_JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,24}"}
-# A comment, a string, a regular expression, or a name: rules have small letters, and lexemes capitals.
-_LARK_WORD = re.compile(r"""//.*|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/|%?\w+""")
-
-
-def check_grammar(kind: Literal["gbnf", "regex", "json_schema"], source: Any) -> str:
-    """Returns `Request.grammar`. Raises `InputError`, which says where the source is wrong."""
-    try:
-        if kind == "json_schema":
-            lark = f"start: %json {json.dumps({**source, 'x-guidance': _JSON_OPTIONS})}"
-        elif kind == "regex":
-            lark = json.loads(LLMatcher.grammar_from_regex(source))["grammars"][0]["lark_grammar"]
-        else:
-            lark = source if is_lark_syntax(source) else _mended(gbnf_to_lark(source))
-    except Exception as error:  # The converter raises plain exceptions, and recurses.
-        raise InputError(_one_line(str(error))) from None
-    grammar = LLMatcher.grammar_from_lark(f"{lark}\n{_OPTIONS}")
-    if cause := LLMatcher.validate_grammar(grammar):
-        raise InputError(_one_line(cause))
-    return grammar
-
-
-def _mended(lark: str) -> str:
-    """Closes two gaps between GBNF and its translation.
-
-    A dot matches a newline too. And since lexemes are greedy, a grammar with no recursion becomes a single one.
-    """
-    lark = _LARK_WORD.sub(lambda word: "/(?s:.)/" if word[0] == "/./" else word[0], lark)
-    if [word for word in _LARK_WORD.findall(lark) if word[0].islower()] != ["start"]:
-        return lark
-    return _LARK_WORD.sub(lambda word: "start: WHOLE_ANSWER_\nWHOLE_ANSWER_" if word[0] == "start" else word[0], lark)
-
-
-def _one_line(cause: str) -> str:
-    return " ".join(cause.split())[:MAX_CAUSE_CHARACTERS]
 
 
 class Grammar:
@@ -61,7 +18,7 @@ class Grammar:
 
     @property
     def error(self) -> str:
-        return f"the grammar failed: {_one_line(self._matcher.get_error())}" if self._matcher.is_error() else ""
+        return f"the grammar failed: {tidy_cause(self._matcher.get_error())}" if self._matcher.is_error() else ""
 
     def fill(self, allowed: Ints) -> None:
         self._matcher.unsafe_compute_mask_ptr(allowed.ctypes.data, allowed.nbytes)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from math import inf
 from typing import Protocol
 
+import numpy as np
+
 from treadle.kernels.backend import Ints
 from treadle.kernels.cpu.history import History
 from treadle.workers.protocol import Logprobs, Request
@@ -56,7 +58,8 @@ class Row:
         self.chain = plan_chain(settings, len(pieces))
         self.logprobs, self.post_sampling = request.logprobs, request.post_sampling
         self.is_guided = len(request.prompts) == 2
-        self.constraint = constraint
+        self.constraint, self._allowed = constraint, np.frombuffer(request.allowed, np.int32)
+        self.is_masked = bool(constraint or request.allowed)
         self._choice, self._prompt_tokens = request.choice, len(request.prompt)
         self._tokens = [*request.prompt, *request.resume]
         self._states = [request.resume_state]
@@ -66,8 +69,9 @@ class Row:
             token: bias if bias == -inf else min(max(bias, -_MAX_BIAS), _MAX_BIAS)
             for token, bias in settings.logit_bias
         }
-        # Under a grammar the end tokens are all that is allowed at its end, so there they cannot be banned.
-        if settings.ignore_eos and not constraint:
+        if constraint:  # The end tokens are all that it allows at its end, so they cannot be banned.
+            self._biases = {id: bias for id, bias in self._biases.items() if bias > -inf or id not in end_tokens}
+        elif settings.ignore_eos:
             self._biases |= dict.fromkeys(end_tokens, -inf)
         is_counted = "penalties" in self.chain or "dry" in self.chain
         self._repeats = Repeats(settings, self._tokens, capacity, pieces) if is_counted else None
@@ -85,6 +89,13 @@ class Row:
     def biases(self) -> dict[int, float]:
         taken_back = self._taken_back.get(len(self._tokens))
         return self._biases | dict.fromkeys(taken_back, -inf) if taken_back else self._biases
+
+    def fill_mask(self, allowed: Ints) -> None:
+        """`allowed` comes with every bit set."""
+        if self.constraint:
+            self.constraint.fill(allowed)
+        if len(self._allowed):
+            allowed &= self._allowed
 
     def advance(self, choice: Choice) -> None:
         self._tokens.append(choice.token)

@@ -36,11 +36,11 @@ class Sampler:
             backend.guide(logits, ints(guided), ints(guided) + 1, floats(guided.values()))
         if raw := [index for index, row in rows.items() if row.logprobs is not None and not row.post_sampling]:
             backend.copy_rows(self._unedited, logits, ints(raw))
-        if constraints := {index: row.constraint for index, row in rows.items() if row.constraint}:
-            allowed = np.zeros((len(constraints), -(-logits.width // 32)), np.int32)
-            for constraint, bits in zip(constraints.values(), allowed, strict=True):
-                constraint.fill(bits)
-            backend.mask(logits, ints(constraints), allowed)
+        if masked := {index: row for index, row in rows.items() if row.is_masked}:
+            allowed = np.full((len(masked), -(-logits.width // 32)), -1, np.int32)
+            for row, bits in zip(masked.values(), allowed, strict=True):
+                row.fill_mask(bits)
+            backend.mask(logits, ints(masked), allowed)
         add_biases(backend, logits, list(rows), [row.biases for row in rows.values()])
 
         with np.errstate(all="ignore"):  # Dropped candidates are -inf, and what comes of them is never read.

@@ -11,13 +11,15 @@ from typing import Any, Self
 
 from treadle.workers.errors import InputError
 from treadle.workers.model.gguf_file import ModelFile
-from treadle.workers.text.sandbox import Sandbox
+from treadle.workers.sandbox import Sandbox
 from treadle.workers.text.tokenizer import Tokenizer, check_text
 
 Message = Mapping[str, Any]
 
 _MASKS = range(0xDC00, 0xE000)  # low surrogates alone, so that JSON never joins two into a character
 _MAX_DEPTH = 64
+
+RENDERER = "treadle.workers.text.renderer:render"
 
 
 class ChatTemplate:
@@ -26,7 +28,7 @@ class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source = source
         self._tokenizer = tokenizer
-        self._sandbox = Sandbox()
+        self._sandbox = Sandbox(RENDERER, "the chat template")
         vocabulary = tokenizer.vocabulary
         self._defaults = {
             "add_generation_prompt": True,
@@ -68,7 +70,7 @@ class ChatTemplate:
         return self._tokenizer.encode_parts(parts, add_special=True)
 
     def _render(self, variables: dict[str, Any]) -> str:
-        return self._sandbox.render(self.source, self._defaults | variables)
+        return self._sandbox.call(self.source, self._defaults | variables)
 
 
 def _variables(messages: Sequence[Message], options: Mapping[str, Any]) -> dict[str, Any]:

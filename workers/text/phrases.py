@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from codecs import utf_8_decode
 from collections.abc import Sequence
+from functools import lru_cache
 
 
 class PhraseGuard:
@@ -13,11 +14,7 @@ class PhraseGuard:
 
     def __init__(self, pieces: Sequence[bytes], phrases: Sequence[str]) -> None:
         self._pieces = pieces
-        # With none a prefix of another, the only one that a text can start with is its neighbour in the order.
-        self._phrases: list[str] = []
-        for phrase in sorted(phrase.casefold() for phrase in phrases if phrase):
-            if not (self._phrases and phrase.startswith(self._phrases[-1])):
-                self._phrases.append(phrase)
+        self._phrases = _shortest(tuple(phrases))
         self._text = ""  # of the held tokens
         self._ends: list[int] = []  # where each one's text ends
         self._after: list[tuple[bytes, list[int]]] = []  # each one's unfinished character, and where phrases may start
@@ -49,9 +46,24 @@ class PhraseGuard:
             self._text, self._ends, self._after = "", [], []
         return 0
 
+    def drop_last(self) -> None:
+        self._keep(self.held - 1)
+
     def _take_back(self, start: int) -> int:
-        kept = bisect_right(self._ends, start)
-        count = len(self._ends) + 1 - kept
-        del self._ends[kept:], self._after[kept:]
-        self._text = self._text[: self._ends[-1]] if kept else ""
-        return count
+        count = self.held + 1
+        self._keep(bisect_right(self._ends, start))
+        return count - self.held
+
+    def _keep(self, tokens: int) -> None:
+        del self._ends[tokens:], self._after[tokens:]
+        self._text = self._text[: self._ends[-1]] if tokens else ""
+
+
+@lru_cache(16)  # A user sends the same list every time, and once for each choice.
+def _shortest(phrases: tuple[str, ...]) -> list[str]:
+    """With none a prefix of another, the only one that a text can start with is its neighbour in the order."""
+    kept: list[str] = []
+    for phrase in sorted(phrase.casefold() for phrase in phrases if phrase):
+        if not (kept and phrase.startswith(kept[-1])):
+            kept.append(phrase)
+    return kept

@@ -1,15 +1,10 @@
-"""The program that renders a chat template, in a process of its own.
+"""Renders a chat template. It runs in a `Sandbox`.
 
 Jinja's sandbox keeps a template away from Python, but not from time and memory: `9 ** 9 ** 9` or `"x".ljust(10 ** 10)`
-is one uninterruptible call. So the operating system sets the limits. Each line in is a JSON `[source, variables]`, each
-line out is `[text, error]`, and the program ends with its input.
+is one uninterruptible call. So the operating system sets the limits.
 """
 
 import json
-import resource
-import signal
-import sys
-from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -19,7 +14,6 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
-MAX_MEMORY_BYTES = 1 << 30
 MAX_CHARACTERS = 32 << 20
 
 
@@ -59,9 +53,9 @@ def _compile(source: str) -> Template:
     return environment.from_string(source)
 
 
-def _answer(line: bytes) -> tuple[str, str]:
+def render(source: str, variables: dict[str, Any]) -> tuple[str, str]:
+    """The text, or else what is wrong."""
     try:
-        source, variables = json.loads(line)
         chunks, length = [], 0
         for chunk in _compile(source).generate(variables):
             chunks.append(chunk)
@@ -73,22 +67,6 @@ def _answer(line: bytes) -> tuple[str, str]:
     except TemplateSyntaxError as error:
         return "", f"is broken at line {error.lineno}: {error.message}"
     except MemoryError:
-        return "", f"needed more than {MAX_MEMORY_BYTES >> 20} MiB of memory"
+        raise
     except Exception as error:
         return "", f"failed on these messages: {type(error).__name__}: {error}"
-
-
-def main(cpu_seconds: float) -> None:
-    with suppress(ValueError, OSError):  # a lower limit is in force already, or the system has none to set
-        resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    for line in sys.stdin.buffer:
-        # Processor time, so that a busy machine fails nobody. The signal ends the process, even within a C call.
-        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-        text, error = _answer(line)
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps([text, " ".join(error[:500].split())]), flush=True)
-
-
-if __name__ == "__main__":
-    main(float(sys.argv[1]))

@@ -3,7 +3,8 @@ import pytest
 
 from tests.support.models import TINY_VOCABULARY_SIZE, write_tiny_model
 from treadle.workers.model.gguf_file import open_gguf
-from treadle.workers.sampling.grammars import Grammars, check_grammar
+from treadle.workers.sampling.grammars import Grammars
+from treadle.workers.sampling.translator import translate
 from treadle.workers.text.vocabulary import Vocabulary
 
 END = 2
@@ -32,11 +33,13 @@ def accepts(grammar, tokens):
         ('# start here /./\nroot ::= "/./" "start" [/.]', "/./start/", "/x/start/"),
         ('root ::= "(" root ")" | word\nword ::= [a-zé]+', "((é))", "((a)"),
         ('root ::= ("a" | "b"){2,3}', "aba", "abab"),
+        ('root ::= start a A a-b a_b\nstart ::= "s"\na ::= "1"\nA ::= "2"\na-b ::= "3"\na_b ::= "4"', "s1234", "s1133"),
+        ('root ::= "\\U0001F600" [\\U0001F600-\\U0001F602] "\\\\U"', "😀😁\\U", "😀😃\\U"),
         ('root ::= "a"?', "", "aa"),
     ],
 )
 def test_a_gbnf_grammar_means_what_gbnf_says(grammars, gbnf, good, bad):
-    grammar = check_grammar("gbnf", gbnf)
+    grammar, _ = translate("gbnf", gbnf)
     verdicts = [
         accepts(grammars.compile(grammar, []), [*(3 + byte for byte in text.encode()), END]) for text in (good, bad)
     ]
@@ -44,4 +47,4 @@ def test_a_gbnf_grammar_means_what_gbnf_says(grammars, gbnf, good, bad):
 
 
 def test_text_in_a_grammar_never_allows_a_control_token(grammars):
-    assert not accepts(grammars.compile(check_grammar("gbnf", 'root ::= "<|im_start|>" | .+'), []), [1])
+    assert not accepts(grammars.compile(translate("gbnf", 'root ::= "<|im_start|>" | .+')[0], []), [1])

@@ -1,4 +1,4 @@
-"""Runs untrusted chat templates in the child process of `renderer.py`."""
+"""Runs work on untrusted text, such as a chat template or a grammar, in the child process of `sandboxed.py`."""
 
 import json
 import signal
@@ -6,13 +6,13 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from treadle.workers.errors import InputError
 
-# A render takes well under a millisecond, so one child serves everybody. A caller that has waited this long is behind
+# A call takes about a millisecond, so one child serves everybody. A caller that has waited this long is behind
 # a runaway, and starts a child of its own.
 _PATIENCE_SECONDS = 0.5
 
@@ -20,34 +20,36 @@ _PATIENCE_SECONDS = 0.5
 class Sandbox:
     """Safe to share between threads. The child starts on first use, and ends with this object or this process."""
 
-    def __init__(self, cpu_seconds: float = 2.0) -> None:
-        self._cpu_seconds = cpu_seconds
+    def __init__(self, function: str, subject: str, cpu_seconds: float = 2.0) -> None:
+        """`function`, as MODULE:NAME, returns a text and a complaint. Errors open with `subject`."""
+        self._start = partial(_Child, function, subject, cpu_seconds)
         self._lock = threading.Lock()
         self._child: _Child | None = None
 
-    def render(self, source: str, variables: Mapping[str, Any]) -> str:
-        line = json.dumps([source, variables]).encode() + b"\n"
+    def call(self, *arguments: Any) -> str:
+        line = json.dumps(arguments).encode() + b"\n"
         if not self._lock.acquire(timeout=_PATIENCE_SECONDS):
-            spare = _Child(self._cpu_seconds)
+            spare = self._start()
             try:
                 return spare.ask(line)
             finally:
                 spare.close()
         try:
             if self._child is None or not self._child.alive():
-                self._child = _Child(self._cpu_seconds)
+                self._child = self._start()
             return self._child.ask(line)
         finally:
             self._lock.release()
 
 
 class _Child:
-    def __init__(self, cpu_seconds: float) -> None:
-        self._cpu_seconds = cpu_seconds
+    def __init__(self, function: str, subject: str, cpu_seconds: float) -> None:
+        self._subject, self._cpu_seconds = subject, cpu_seconds
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "treadle.workers.text.renderer", str(cpu_seconds)],
+            [sys.executable, "-P", "-m", "treadle.workers.sandboxed", function, str(cpu_seconds)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C is for the daemon to handle
         )
         self.close = weakref.finalize(self, _end, self._process)
@@ -66,13 +68,14 @@ class _Child:
         finally:
             if not reply.endswith(b"\n"):  # also when interrupted: a late reply must not reach the next caller
                 self.close()
-        if not reply.endswith(b"\n"):
-            if self._process.returncode == -signal.SIGPROF:
-                raise InputError(f"the chat template ran for more than {self._cpu_seconds:g} s")
-            raise InputError(f"the chat template's process ended with status {self._process.returncode}")
-        text, error = json.loads(reply)
+        if reply.endswith(b"\n"):
+            text, error = json.loads(reply)
+        elif self._process.returncode == -signal.SIGPROF:
+            text, error = "", f"ran for more than {self._cpu_seconds:g} s"
+        else:
+            text, error = "", f"is too large or too deeply nested: its process ended with {self._process.returncode}"
         if error:
-            raise InputError(f"the chat template {error}")
+            raise InputError(f"{self._subject} {error}".strip())
         return str(text)
 
 

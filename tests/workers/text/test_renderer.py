@@ -6,14 +6,15 @@ import psutil
 import pytest
 
 from treadle.workers.errors import InputError
-from treadle.workers.text.sandbox import Sandbox
+from treadle.workers.sandbox import Sandbox
+from treadle.workers.text.chat import RENDERER
 
 FOREVER = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 
 
 @pytest.fixture(scope="module")
 def sandbox():
-    return Sandbox(cpu_seconds=0.5)
+    return Sandbox(RENDERER, "the chat template", cpu_seconds=0.5)
 
 
 def test_templates_have_the_extras_that_published_ones_use(sandbox):
@@ -21,7 +22,7 @@ def test_templates_have_the_extras_that_published_ones_use(sandbox):
         "{% for x in xs %}{% generation %}{{ x | tojson }}{% endgeneration %}{% break %}{% endfor %}"
         "{% set seen = [] %}{% set _ = seen.append('[7]' | from_json) %}{{ seen }}{{ strftime_now('%%') }}"
     )
-    assert sandbox.render(source, {"xs": [{"z": "é<", "a": None}, 2]}) == '{"z": "é<", "a": null}[[7]]%'
+    assert sandbox.call(source, {"xs": [{"z": "é<", "a": None}, 2]}) == '{"z": "é<", "a": null}[[7]]%'
 
 
 @pytest.mark.parametrize(
@@ -39,27 +40,28 @@ def test_templates_have_the_extras_that_published_ones_use(sandbox):
 )
 def test_a_template_that_goes_too_far_is_stopped_and_the_next_one_renders(sandbox, source, cause):
     with pytest.raises(InputError, match=cause):
-        sandbox.render(source, {})
-    assert sandbox.render("{{ a }}", {"a": 1}) == "1"
+        sandbox.call(source, {})
+    assert sandbox.call("{{ a }}", {"a": 1}) == "1"
 
 
 def test_each_thread_gets_its_own_answer_beside_a_runaway():
-    sandbox = Sandbox(cpu_seconds=1)
+    sandbox = Sandbox(RENDERER, "the chat template", cpu_seconds=1)
     with ThreadPoolExecutor(4) as pool:
-        runaway = pool.submit(sandbox.render, FOREVER, {})
-        assert list(pool.map(lambda a: sandbox.render("{{ a }}", {"a": a}), range(40))) == [str(a) for a in range(40)]
+        runaway = pool.submit(sandbox.call, FOREVER, {})
+        assert list(pool.map(lambda a: sandbox.call("{{ a }}", {"a": a}), range(40))) == [str(a) for a in range(40)]
         assert isinstance(runaway.exception(), InputError)
 
 
 def test_the_child_ends_with_its_sandbox():
-    before, sandbox = set(psutil.Process().children()), Sandbox()
-    sandbox.render("", {})
+    before, sandbox = set(psutil.Process().children()), Sandbox(RENDERER, "")
+    sandbox.call("", {})
     (child,) = set(psutil.Process().children()) - before
     del sandbox
     assert not child.is_running()
 
 
 def test_the_child_ends_when_its_parent_dies_without_cleaning_up():
-    code = "import os; from treadle.workers.text.sandbox import *; s = Sandbox(); s.render('', {}); os._exit(0)"
+    code = f"from treadle.workers.sandbox import *; s = Sandbox({RENDERER!r}, ''); s.call('', {{}})"
+    code += "; import os; os._exit(0)"
     # The child inherits the pipe of standard error, which reaches its end only when both processes have gone.
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=60).stderr == b""

@@ -1,0 +1,76 @@
+"""Turns a schema, a GBNF grammar or a regular expression into llguidance's form, and checks it.
+
+It runs in a `Sandbox`: a long chain of rules can take minutes, or overflow the library's stack.
+"""
+
+import json
+import re
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+# Where a grammar leaves one way on, llguidance would insist on one spelling of it in tokens. We let the model choose.
+_OPTIONS = '%llguidance {"no_forcing": true}'
+# Unbounded white space lets a small model fill its whole answer with it. llama-server too reads oneOf as anyOf.
+_JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,24}", "coerce_one_of": True}
+# A comment, a string, a class or regular expression, a count, or a name.
+_GBNF_WORD = re.compile(r'#.*|"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|\{[^}]*\}|[\w-]+')
+_LARK_WORD = re.compile(r'//.*|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/|%?\w+')
+
+
+def translate(kind: str, source: Any) -> tuple[str, str]:
+    """`Request.grammar`, or else what is wrong and where."""
+    try:
+        if kind == "json_schema":
+            lark = f"start: %json {json.dumps({**source, 'x-guidance': _JSON_OPTIONS})}"
+        elif kind == "regex":
+            lark = json.loads(LLMatcher.grammar_from_regex(source))["grammars"][0]["lark_grammar"]
+        else:
+            lark = _mended(gbnf_to_lark(_GBNF_WORD.sub(_Names(), source)))
+    except MemoryError:
+        raise
+    except Exception as error:  # The converter raises plain exceptions, and recurses.
+        return "", f"is not valid: {error}"
+    grammar = LLMatcher.grammar_from_lark(f"{lark}\n{_OPTIONS}\n")
+    if cause := LLMatcher.validate_grammar(grammar):
+        return "", f"is not valid: {tidy_cause(cause)}"
+    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
+    matcher.compute_bitmask()
+    return ("", "matches no text at all") if matcher.is_error() else (grammar, "")
+
+
+def tidy_cause(cause: str) -> str:
+    """Without the parser's state, or lines and places in a translation that the user never saw."""
+    cause = re.sub(r"(?m)^ *\d+ \|.*$|^at \d+\(\d+\): ", "", cause.partition("<state>")[0])
+    return " ".join(cause.split())[:400]
+
+
+class _Names:
+    """Rewrites what the converter lacks: long escapes, and names that clash with its own or once their case is gone."""
+
+    def __init__(self) -> None:
+        self._given: dict[str, str] = {}
+        self._taken = {"start"}
+
+    def __call__(self, match: re.Match[str]) -> str:
+        word = match[0]
+        if word[0] in '#"[{':
+            return re.sub(r"\\U([0-9a-fA-F]{8})|\\.", lambda each: chr(int(each[1], 16)) if each[1] else each[0], word)
+        if word not in self._given:
+            plain = re.sub("[-_]", "", word).lower()
+            is_free = word == "root" or (plain not in self._taken and plain != "root" and word[0].isalpha())
+            self._given[word] = word if is_free else f"rule{len(self._given)}-{word}"
+            self._taken.add(plain)
+        return self._given[word]
+
+
+def _mended(lark: str) -> str:
+    """Closes two gaps between GBNF and its translation, in which rules have small letters and lexemes capitals.
+
+    A dot matches a newline too. And since lexemes are greedy, a grammar with no recursion becomes a single one.
+    """
+    lark = _LARK_WORD.sub(lambda word: "/(?s:.)/" if word[0] == "/./" else word[0], lark)
+    if [word for word in _LARK_WORD.findall(lark) if word[0].islower()] != ["start"]:
+        return lark
+    return _LARK_WORD.sub(lambda word: "start: WHOLE_ANSWER_\nWHOLE_ANSWER_" if word[0] == "start" else word[0], lark)
