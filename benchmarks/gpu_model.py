@@ -6,6 +6,7 @@ import numpy as np
 
 from tests.support.weights import random_blocks
 from treadle.kernels.backend import Backend, Matrix, Norm
+from treadle.workers.model.rope import RopeSettings
 from treadle.workers.model.spec import ModelSpec
 
 LLAMA_8B = ModelSpec(
@@ -17,11 +18,10 @@ LLAMA_8B = ModelSpec(
     kv_heads=8,
     head_dim=128,
     vocab_size=128_256,
-    context_tokens=131_072,
+    trained_tokens=131_072,
     norm_epsilon=1e-5,
     rope_dims=128,
-    rope_base=500_000.0,
-    rope_scale=1.0,
+    rope=RopeSettings(freq_base=500_000.0, context_tokens=131_072),
     weight_bytes=0,
     parameters=0,
     quantisation="Q4_K",

@@ -18,7 +18,7 @@ def decoder(spec: ModelSpec, streams: int, context_tokens: int, device: str) -> 
     shapes["cache"] = 2, streams, spec.kv_heads, context_tokens + 1, spec.head_dim
     layers = [{name: random(*shape) for name, shape in shapes.items()} for _ in range(spec.layers)]
     gains, tokens = random(spec.width).fill_(1), torch.randint(spec.vocab_size, (streams,), device=device)
-    angles = context_tokens * spec.rope_base ** -(torch.arange(0, spec.head_dim, 2) / spec.head_dim).repeat(2)
+    angles = context_tokens * spec.rope.freq_base ** -(torch.arange(0, spec.head_dim, 2) / spec.head_dim).repeat(2)
     cosines, sines = angles.cos().to(gains), angles.sin().to(gains)
 
     def norm(x: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn
 from treadle import __version__
 from treadle.daemon.cluster.fleet import Fleet
 from treadle.daemon.served import ServedModel
+from treadle.workers.model.rope import RopeSettings
 from treadle.workers.protocol import Sampling, Status
 from treadle.workers.sampling.order import describe_order
 
@@ -38,6 +39,9 @@ class Display:
             self._steps[label] = step
             self._console.print(f"{label}: {100 * done // total}%" if step else label)
 
+    def say(self, line: str) -> None:
+        self._console.print(line)
+
     def ready(self, model: ServedModel, fleet: Fleet, sampling: Sampling, url: str) -> None:
         self.close()
         spec, config, statuses = model.spec, fleet.config, [seat.status for seat in fleet.seats]
@@ -53,6 +57,7 @@ class Display:
             f"each with {_count(config.slots, 'slot')} and {_count(config.threads, 'thread')}\n"
             f"{layers}  context  {config.request_tokens:,} tokens a request, "
             f"from a pool of {config.pool_tokens:,} (up to {pool_mib:,.0f} MiB) for each worker\n"
+            f"  rope     {_rope(spec.rope)}\n"
             f"  samplers {describe_order(sampling)}"
         )
         self._console.print(f"Serving on {url}", style="bold")
@@ -67,6 +72,15 @@ def _placement(status: Status) -> str:
         f"{layers} on {'the CPU' if device == 'cpu' else name} ({size_bytes / 2**20:,.0f} MiB)"
         for device, name, layers, size_bytes in status.placement
     )
+
+
+def _rope(rope: RopeSettings) -> str:
+    shown = {"freq_base": f"{rope.freq_base:.7g}", "scaling": rope.scaling}
+    numbers = ["freq_scale"] * (rope.scaling != "none") + ["attn_factor"] * (rope.attn_factor != 1)
+    numbers += ["orig_tokens", "ext_factor", "beta_fast", "beta_slow"] * bool(rope.ext_factor)
+    shown |= {name: f"{getattr(rope, name):.7g}" for name in numbers}
+    line = ", ".join(f"{name} {value} ({rope.sources[name]})" for name, value in shown.items())
+    return f"{line}\n           {rope.note}" if rope.note else line
 
 
 def _count(number: int, noun: str) -> str:

@@ -53,7 +53,7 @@ async def _run(options: Options, display: Display, listener: socket.socket, stac
 
     path = await _fetch(options, display)
     file = await in_thread("open", lambda: open_gguf(path))
-    spec = ModelSpec.from_file(file)
+    spec = ModelSpec.from_file(file, options.rope, options.request_tokens or 0)
     config = worker_config(
         options, str(path.absolute()), inspect_machine(), allotment.workers, allotment.gpus_per_worker
     )
@@ -65,7 +65,7 @@ async def _run(options: Options, display: Display, listener: socket.socket, stac
 
     async def open_door() -> None:
         model = await in_thread("tokenizer", lambda: ServedModel.load(file, spec, name))
-        service = Service(model, fleet, options.sampling)
+        service = Service(model, fleet, options.sampling | {"n_keep": options.keep_tokens})
         while not fleet.started:
             display.progress(f"Loading {name}", round(100 * fleet.progress), 100)
             await fleet.changed()

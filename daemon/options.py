@@ -5,6 +5,7 @@ from typing import Any
 
 from treadle.daemon.machine import Machine
 from treadle.workers.config import GPU_RESERVE_BYTES, WorkerConfig
+from treadle.workers.model.rope import RopeChoices
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,9 @@ class Options:
     gpu_layers: int | None = None
     tensor_split: tuple[float, ...] = ()
     gpu_reserve_bytes: int | None = None
+    rope: RopeChoices = field(default_factory=RopeChoices)
+    context_shift: bool = False
+    keep_tokens: int = 0
     sampling: dict[str, Any] = field(default_factory=dict)  # defaults, by the name of their request field
 
     @property
@@ -65,4 +69,6 @@ def worker_config(options: Options, model_path: str, machine: Machine, workers: 
         gpu_layers=options.gpu_layers,
         tensor_split=options.tensor_split,
         gpu_reserve_bytes=GPU_RESERVE_BYTES if options.gpu_reserve_bytes is None else options.gpu_reserve_bytes,
+        rope=options.rope,
+        context_shift=options.context_shift,
     )

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.kernels.rope import Rope
+from treadle.kernels.rope import STREAMS, Rope
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
@@ -50,7 +50,16 @@ class Batch:
     """One step's tokens, flat, in arrays that stay in place so that a recorded step finds them again."""
 
     def __init__(self, max_tokens: int, max_sequences: int, max_pages: int, max_outputs: int) -> None:
-        sizes = [1, 1, 1, max_tokens, max_tokens, max_tokens, max_outputs, max_sequences + 1, max_sequences * max_pages]
+        sizes = [
+            1,
+            1,
+            1,
+            *[max_tokens] * 3,
+            STREAMS * max_tokens,
+            max_outputs,
+            max_sequences + 1,
+            max_sequences * max_pages,
+        ]
         self.data = np.zeros(sum(sizes), np.int32)  # one block, which a device can take in one copy
         parts = iter(np.split(self.data, np.cumsum(sizes)))
         self.rows = Rows(max_tokens, next(parts))
@@ -59,6 +68,7 @@ class Batch:
         self.tokens = next(parts)  # [rows]
         self.positions = next(parts)  # [rows]
         self.owners = next(parts)  # [rows] each row's sequence
+        self.streams = next(parts).reshape(STREAMS, max_tokens)  # for a `Rope` with streams; `add` leaves them
         self.output_rows = next(parts)  # [outputs] the rows that need logits
         self.starts = next(parts)  # [sequences + 1] each sequence's first row
         self.pages = next(parts).reshape(max_sequences, max_pages)  # [sequences, pages]
@@ -169,6 +179,9 @@ class Backend(Protocol):
 
         `norms` are first applied to each head of Q and of K. They have one epsilon.
         """
+
+    def fetch(self, qkv: Buffer, cache: Cache, source: Batch) -> None:
+        """Read back into `qkv` the K and V at each row's position in `source`, which has as many rows. Q stays."""
 
     def attend(self, out: Buffer, qkv: Buffer, cache: Cache, scale: float, batch: Batch) -> None:
         """Causal attention of each row's Q over its sequence's pages. Neighbouring heads share a KV head."""

@@ -63,20 +63,28 @@ class ReferenceBackend:
     def rope_store(
         self, qkv: Buffer, cache: Cache, rope: Rope, batch: Batch, norms: tuple[Norm, Norm] | None = None
     ) -> None:
-        count, rotated = batch.rows.count, 2 * len(rope.frequencies)
+        count, pairs = batch.rows.count, len(rope.frequencies)
         positions = batch.positions[:count]
         heads = _live(qkv).reshape(count, qkv.width // cache.head_dim, cache.head_dim)
         q_and_k = heads[:, : -cache.kv_heads]
         if norms:
             for some, norm in zip(np.split(q_and_k, [-cache.kv_heads], axis=1), norms, strict=True):
                 some[:] = _normed(some, norm)
-        x, y = q_and_k[..., 0:rotated:2], q_and_k[..., 1:rotated:2]
-        turned = (x + 1j * y) * np.exp(1j * np.outer(positions, rope.frequencies))[:, None]
+        rotated = q_and_k[..., : 2 * pairs]
+        x, y = np.split(rotated, 2, axis=-1) if rope.halves else (rotated[..., 0::2], rotated[..., 1::2])
+        places = positions[:, None] if rope.streams is None else batch.streams[rope.streams, :count].T
+        turned = (x + 1j * y) * (rope.gain * np.exp(1j * places * rope.frequencies))[:, None]
         x[:], y[:] = turned.real, turned.imag
         k_and_v = heads[:, -2 * cache.kv_heads :].reshape(count, 2, cache.kv_heads, cache.head_dim)
         pages = batch.pages[batch.owners[:count], positions // PAGE_TOKENS]
         for side, cache_type in enumerate((cache.key_type, cache.value_type)):
             cache.data[pages, positions % PAGE_TOKENS, side] = _as_cached(k_and_v[:, side], cache_type)
+
+    def fetch(self, qkv: Buffer, cache: Cache, source: Batch) -> None:
+        positions, owners = source.positions[: qkv.rows.count], source.owners[: qkv.rows.count]
+        stored = cache.data[source.pages[owners, positions // PAGE_TOKENS], positions % PAGE_TOKENS]
+        width = 2 * cache.kv_heads * cache.head_dim
+        _live(qkv)[:, -width:] = stored.reshape(-1, width)
 
     def attend(self, out: Buffer, qkv: Buffer, cache: Cache, scale: float, batch: Batch) -> None:
         for sequence in range(batch.sequences.count):

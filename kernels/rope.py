@@ -1,20 +1,28 @@
 """The rotation that gives Q and K their positions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 FINE_POSITIONS = 256
+STREAMS = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """Pair i of a head is values 2i and 2i + 1, and turns by position · frequencies[i]. Later values stay."""
+    """Pair i of a head turns by its position times frequencies[i], and grows by `gain`. Other values stay."""
 
     frequencies: NDArray[np.float64]  # [pairs] radians for each position
     positions: int  # one more than the last that will be asked for
+    halves: bool = False  # pair i is values i and i + pairs, and not 2i and 2i + 1
+    gain: float = 1.0
+    streams: NDArray[np.int32] | None = None  # [pairs] which of `Batch.streams` has its position, if not the token's
+
+    def inverse(self) -> "Rope":
+        """Turns the other way, with the same gain."""
+        return replace(self, frequencies=-self.frequencies)
 
     @cached_property
     def table(self) -> NDArray[np.float32]:
@@ -25,4 +33,6 @@ class Rope:
         """
         steps = np.concatenate([np.arange(FINE_POSITIONS), np.arange(0, self.positions, FINE_POSITIONS)])
         angles = np.outer(steps, self.frequencies)
-        return np.stack([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
+        turns = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+        turns[:FINE_POSITIONS] *= self.gain
+        return turns.astype(np.float32)

@@ -1,8 +1,9 @@
 """What a worker is told at its start, and the sizes that it settles on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from treadle.kernels.backend import Batch, pages_for
+from treadle.workers.model.rope import RopeChoices
 
 GPU_RESERVE_BYTES = 500_000_000
 
@@ -28,6 +29,8 @@ class WorkerConfig:
     gpu_layers: int | None = None  # None is as many as fit
     tensor_split: tuple[float, ...] = ()  # each GPU's share of those layers
     gpu_reserve_bytes: int = GPU_RESERVE_BYTES  # left free on each GPU
+    rope: RopeChoices = field(default_factory=RopeChoices)
+    context_shift: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +44,7 @@ class Sizes:
     busy_tokens: int  # the prompt tokens in a step while anyone streams
     key_type: str
     value_type: str
+    context_shift: bool = False
 
     @property
     def pages(self) -> int:

@@ -22,13 +22,13 @@ class Engine:
     def submit(self, request: Request, constraint: Constraint | None = None) -> None:
         """Raises ValueError for what the door should have refused, which would take the kernels out of bounds."""
         room = request.room(self._request_tokens, self.scheduler.pool.total)
-        if not request.prompt or room < len(request.resume):
+        if not request.prompt or room < (len(request.resume) if request.keep_tokens is None else 1):
             raise ValueError(f"the prompt is empty, or does not fit a context of {self._request_tokens} tokens")
         biased = (token for token, _ in request.sampling.logit_bias)
         named = (*request.prompt, *request.negative_prompt, *request.resume, *biased)
         if min(named) < 0 or max(named) >= self.vocabulary.size:
             raise ValueError(f"token ids are from 0 to {self.vocabulary.size - 1}")
-        generation = Generation(request, self.vocabulary, min(request.max_tokens, room), constraint)
+        generation = Generation(request, self.vocabulary, room, constraint)
         self.generations[request.id] = generation
         self.scheduler.add(generation.slot)
 
@@ -54,7 +54,16 @@ class Engine:
         self.computed_tokens += batch.rows.count
         self.generated_tokens += len(choices)
         events = (generation.accept(choices.get(index), self.scheduler) for index, generation in ready.items())
-        return self._free_ended([event for event in events if event])
+        reported = self._free_ended([event for event in events if event])
+        for generation in ready.values():
+            if generation.shifts and generation.slot.request_id in self.generations:
+                self._shift(generation)
+        return reported
+
+    def _shift(self, generation: Generation) -> None:
+        for sequence, shift in generation.shifts.items():
+            if len(sequence.tokens) >= shift.limit and (move := self.scheduler.shift(generation.slot, sequence, shift)):
+                self.model.move(move)
 
     def _free_ended(self, events: list[Event]) -> list[Event]:
         for event in events:

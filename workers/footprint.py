@@ -61,6 +61,8 @@ class Footprints:
         widths = spec.width, spec.heads * spec.head_dim, spec.inner_width
         words = [rows * width for width in (spec.qkv_width, *widths)]
         words.append((FINE_POSITIONS + layouts.divide_up(sizes.request_tokens, FINE_POSITIONS)) * spec.rope_dims)
+        if sizes.context_shift:  # It has a table for turning back, a stream for each pair, and a batch to read by.
+            words += [words[-1], spec.rope_dims // 2, batch.data.size + 1]
         if layers.stop == spec.layers:  # The sampler keeps a second copy of the logits, for logprobs.
             words += [outputs * width for width in (*widths, spec.vocab_size, spec.vocab_size)]
         if not self._on_gpu:

@@ -6,6 +6,7 @@ from treadle.workers.pages import root_key
 from treadle.workers.protocol import Ending, Event, Reason, Request
 from treadle.workers.sampling.row import Choice, Constraint, Row
 from treadle.workers.scheduler import Scheduler
+from treadle.workers.shifting import Shift
 from treadle.workers.slots import Sequence, Slot
 from treadle.workers.text.phrases import PhraseGuard
 from treadle.workers.text.stream import TextStream
@@ -19,14 +20,22 @@ class Generation:
     """Owns all of a request's state. Every way of ending goes through `end`, which lets out what is held back."""
 
     def __init__(
-        self, request: Request, vocabulary: Vocabulary, max_tokens: int, constraint: Constraint | None = None
+        self, request: Request, vocabulary: Vocabulary, room: int, constraint: Constraint | None = None
     ) -> None:
         self._request, self._end_tokens = request, vocabulary.end_tokens
+        max_tokens = min(request.max_tokens, room) if request.keep_tokens is None else request.max_tokens
         self.tokens_left = max_tokens - len(request.resume)
         capacity = len(request.prompt) + max(max_tokens, len(request.resume))
         self.row = Row(request, vocabulary.pieces, vocabulary.end_tokens, capacity, constraint)
         sequences = tuple(Sequence([*prompt, *request.resume], root_key(request.tenant)) for prompt in request.prompts)
         self.slot = Slot(request.id, sequences, request.cache_prompt)
+        self.shifts: dict[Sequence, Shift] = {}
+        for sequence, prompt in zip(sequences, request.prompts, strict=True) if max_tokens > room else ():
+            shift = self.shifts[sequence] = Shift.of(request, prompt, room, vocabulary.bos)
+            if not shift.is_workable:
+                raise ValueError(f"keeping {shift.keep} tokens of {shift.limit} leaves too few to shift")
+            sequence.is_shifted = len(sequence.tokens) >= shift.limit
+            shift.replay(sequence.tokens)
 
         phrases = request.sampling.banned_strings
         self._guard = PhraseGuard(vocabulary.pieces, phrases) if phrases else None
@@ -69,7 +78,8 @@ class Generation:
         now = perf_counter()
         first_token = self._first_token or now
         cached_tokens = min(self.slot.sequences[0].cached_tokens, len(self._request.prompt))
-        ending = Ending(reason, detail, cached_tokens, first_token - self._arrived, now - first_token)
+        shifted = any(sequence.is_shifted for sequence in self.slot.sequences)
+        ending = Ending(reason, detail, cached_tokens, first_token - self._arrived, now - first_token, shifted)
         return event.then(Event(self._request.id, text=text, ending=ending))
 
     def _at_dead_end(self, scheduler: Scheduler) -> Event | None:
@@ -86,6 +96,8 @@ class Generation:
 
     def _take_back(self, count: int, scheduler: Scheduler) -> Event | None:
         del self._held[-count:]
+        if any(each.is_shifted and len(each.tokens) - count <= shift.keep for each, shift in self.shifts.items()):
+            return self.end("length")  # The phrase began among tokens that a shift has dropped.
         self.tokens_left += count
         self.row.take_back(count)
         scheduler.rewind(self.slot, count)

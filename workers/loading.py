@@ -21,7 +21,7 @@ Progress = Callable[[float], None]  # from 0 to 1
 def load_engine(config: WorkerConfig, backend: Backend) -> Engine:
     """The whole model on one backend, with no plan: `config` must give the pool."""
     file = open_gguf(Path(config.model_path))
-    spec = ModelSpec.from_file(file)
+    spec = ModelSpec.from_file(file, config.rope, config.request_tokens)
     sizes = sizes_for(config, spec, config.pool_tokens, CPU_PACE if backend.device == "cpu" else GPU_PACE)
     return build_engine(file, spec, sizes, [backend] * spec.layers, lambda _: None)
 

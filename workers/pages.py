@@ -64,6 +64,11 @@ class PagePool:
         if self._page_of.setdefault(key, page) == page:
             self._key_of[page] = key
 
+    def withdraw(self, page: int) -> None:
+        """Take a page off offer, so that its only holder may write to it."""
+        if page in self._key_of:
+            del self._page_of[self._key_of.pop(page)]
+
     def release(self, pages: Sequence[int]) -> None:
         """Let go of a sequence's pages. Its last are evicted first, being of no use without its first."""
         for page in reversed(pages):

@@ -73,7 +73,7 @@ def plan(config: WorkerConfig, spec: ModelSpec, tensors: Mapping[str, TensorInfo
 def check_context(config: WorkerConfig, spec: ModelSpec) -> None:
     tokens = config.request_tokens
     if tokens > spec.context_tokens:
-        raise TreadleError(f"--request-ctx {tokens} is more than the model's context of {spec.context_tokens}")
+        raise TreadleError(f"--request-ctx {tokens} is more than the limit of {spec.context_tokens}")
     if tokens > config.pool_tokens > 0:
         raise TreadleError(f"--request-ctx {tokens} is more than the pool of --ctx-size {config.pool_tokens}")
 
@@ -89,6 +89,7 @@ def sizes_for(config: WorkerConfig, spec: ModelSpec, pool_tokens: int, pace: Pac
         busy_tokens=min(batch_tokens, pace.busy_tokens),
         key_type=config.key_type,
         value_type=config.value_type,
+        context_shift=config.context_shift,
     )
 
 

@@ -104,6 +104,8 @@ class Request:
     negative_prompt: tuple[int, ...] = ()  # guides if `cfg_scale` is not 1; both sequences must fit the pool together
     grammar: str = ""  # llguidance's form of what the answer must match, already checked
     allowed: bytes = b""  # the bits of `Backend.mask`, for every token of the answer; empty allows all
+    keep_tokens: int | None = None  # the context shifts when full, keeping this many; -1 is the prompt. None ends it
+    discard_tokens: int = 0  # at each shift; 0 is half of those not kept
 
     @property
     def prompts(self) -> tuple[tuple[int, ...], ...]:
@@ -135,6 +137,7 @@ class Ending:
     cached_tokens: int = 0  # prompt tokens that came from the cache
     prompt_seconds: float = 0.0  # from arrival at the worker to the first token
     generation_seconds: float = 0.0  # from the first token to the last
+    shifted: bool = False
 
 
 @dataclass(frozen=True, slots=True)

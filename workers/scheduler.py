@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from treadle.kernels.backend import PAGE_TOKENS
+from treadle.kernels.backend import PAGE_TOKENS, pages_for
 from treadle.workers.pages import PagePool
-from treadle.workers.slots import Sequence, Slot
+from treadle.workers.shifting import Shift
+from treadle.workers.slots import Move, Sequence, Slot
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,12 +43,37 @@ class Scheduler:
         """Take back a running slot's last tokens. A full page may be shared, so it is given up, not written again."""
         for sequence in slot.sequences:
             del sequence.tokens[len(sequence.tokens) - count :]
-            whole_pages = sequence.shareable_pages
+            whole_pages = (len(sequence.tokens) - 1) // PAGE_TOKENS
             sequence.most_computed = max(sequence.most_computed, sequence.computed)
             is_unfinished = sequence.computed // PAGE_TOKENS == whole_pages
             sequence.computed = len(sequence.tokens) - 1 if is_unfinished else whole_pages * PAGE_TOKENS
             self.pool.release(sequence.pages[whole_pages + is_unfinished :])
             del sequence.pages[whole_pages + is_unfinished :], sequence.keys[whole_pages:]
+
+    def shift(self, slot: Slot, sequence: Sequence, shift: Shift) -> Move | None:
+        """Drop tokens from a sequence. The move must be made at once, since its source pages are let go.
+
+        Pages that others hold are replaced. If there are none to be had, the slot is preempted instead.
+        """
+        keep, end = shift.keep, shift.keep + shift.discard
+        first, old = keep // PAGE_TOKENS, sequence.pages
+        sources = [*range(first * PAGE_TOKENS, keep), *range(end, sequence.computed)]
+        del sequence.tokens[keep:end]
+        sequence.is_shifted = True
+        if slot not in self.running:
+            return None
+        computed = sequence.computed - shift.discard
+        written = old[first : pages_for(computed)]
+        shared = [page for page in written if self.pool.holders(page) > 1]
+        if len(shared) > self.pool.available:
+            self._preempt(slot)
+            return None
+        fresh = {page: self.pool.take() for page in shared}
+        sequence.pages, sequence.computed = old[:first] + [fresh.get(page, page) for page in written], computed
+        for page in sequence.pages[first:]:
+            self.pool.withdraw(page)
+        self.pool.release(shared + old[len(sequence.pages) :])
+        return Move(old, sequence.pages, first * PAGE_TOKENS, sources)
 
     def schedule(self) -> list[Chunk]:
         self._grow()
@@ -71,7 +97,8 @@ class Scheduler:
         for chunk in chunks:
             sequence = chunk.sequence
             for index in range(sequence.computed // PAGE_TOKENS, (sequence.computed + chunk.count) // PAGE_TOKENS):
-                self.pool.publish(sequence.pages[index], sequence.key(index))
+                if not sequence.is_shifted:
+                    self.pool.publish(sequence.pages[index], sequence.key(index))
             sequence.computed += chunk.count
 
     def _grow(self) -> None:
@@ -79,14 +106,17 @@ class Scheduler:
         for slot in self.running:
             missing = sum(sequence.missing_pages for sequence in slot.sequences)
             while missing > self.pool.available:
-                newest = self.running.pop()
-                self._release(newest)
-                self.waiting.insert(0, newest)
-                self.preemptions += 1
+                self._preempt(newest := self.running[-1])
                 if newest is slot:
                     return
             if missing:
                 self._take_pages(slot)
+
+    def _preempt(self, slot: Slot) -> None:
+        self.running.remove(slot)
+        self._release(slot)
+        self.waiting.insert(0, slot)
+        self.preemptions += 1
 
     def _admit(self) -> None:
         """A slot that must wait for pages lets smaller ones pass, but only so many, or it might wait for ever."""

@@ -14,6 +14,7 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     cached_tokens: int = 0  # how many it never had to compute
     most_computed: int = 0  # so that its own pages, found again after a preemption, do not count as those
+    is_shifted: bool = False  # its K and V were then not computed from these tokens alone, so it shares no more
     keys: list[bytes] = field(default_factory=list)
 
     @property
@@ -27,7 +28,7 @@ class Sequence:
     @property
     def shareable_pages(self) -> int:
         """The last token is always computed anew, since its logits are not kept."""
-        return (len(self.tokens) - 1) // PAGE_TOKENS
+        return 0 if self.is_shifted else (len(self.tokens) - 1) // PAGE_TOKENS
 
     def key(self, page_index: int) -> bytes:
         while (index := len(self.keys)) <= page_index:
@@ -48,3 +49,13 @@ class Slot:
     @property
     def pending(self) -> int:
         return sum(sequence.pending for sequence in self.sequences)
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """K and V to copy, in order, to positions `first` onwards. Keys turn back by as far as they move."""
+
+    source_pages: list[int]
+    pages: list[int]
+    first: int
+    sources: list[int]  # positions

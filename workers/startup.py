@@ -34,7 +34,9 @@ def started(config: WorkerConfig, progress: Progress) -> Iterator[Started]:
     """The backends stay open for as long as the block."""
     file = open_gguf(Path(config.model_path))
     with ExitStack() as stack:
-        yield _Startup(config, file, ModelSpec.from_file(file), progress, stack).start()
+        yield _Startup(
+            config, file, ModelSpec.from_file(file, config.rope, config.request_tokens), progress, stack
+        ).start()
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,6 +24,7 @@ from treadle.daemon.router import Ticket, UnavailableError
 from treadle.kernels.backend import pages_for
 from treadle.workers.errors import InputError, TreadleError
 from treadle.workers.protocol import Ending, Event, Request
+from treadle.workers.shifting import MAX_CONTEXTS, Shift, least_free_tokens
 
 MAX_CHOICES = 128
 MAX_STOPS = 256
@@ -39,6 +40,8 @@ GENERATION_FIELDS = (
     Field("stop", strings(MAX_STOPS, MAX_STOP_CHARACTERS), (), ("stopping_strings",)),
     Field("cache_prompt", flag, True),
     Field("n", integer(1, MAX_CHOICES), 1, ("n_cmpl",)),
+    Field("n_keep", integer(-1)),
+    Field("n_discard", integer(0), 0),
     Field("post_sampling_probs", flag, False),
     *SAMPLING_FIELDS,
     *CONSTRAINT_FIELDS,
@@ -104,6 +107,8 @@ def build_requests(
         raise FieldError(
             "negative_prompt", f"and the prompt leave no room for an answer in a pool of {pool_tokens} tokens"
         )
+    if service.fleet.config.context_shift and not 0 <= values["max_tokens"] <= room:
+        request, room = _shifting(service, values, request, room), MAX_CONTEXTS * model.request_tokens
     max_tokens = room if values["max_tokens"] < 0 else min(values["max_tokens"], room)
     return [
         replace(
@@ -115,6 +120,19 @@ def build_requests(
         )
         for each in range(values["n"])
     ]
+
+
+def _shifting(service: Service, values: Json, request: Request, room: int) -> Request:
+    keep = service.defaults["n_keep"] if values["n_keep"] is None else values["n_keep"]
+    request = replace(request, keep_tokens=keep, discard_tokens=values["n_discard"])
+    for prompt in request.prompts:
+        shift = Shift.of(request, prompt, room, service.model.tokenizer.vocabulary.bos)
+        if not shift.is_workable:
+            most = shift.limit - least_free_tokens(shift.limit)
+            raise FieldError(
+                "n_keep", f"would keep {shift.keep} tokens, and a context of {shift.limit} can keep at most {most}"
+            )
+    return request
 
 
 async def generate(

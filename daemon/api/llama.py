@@ -18,6 +18,7 @@ from treadle.daemon.api.service import Service
 from treadle.daemon.router import Ticket, UnavailableError
 from treadle.daemon.served import ServedModel
 from treadle.kernels.backend import pages_for
+from treadle.workers.model.rope import RopeSettings
 from treadle.workers.protocol import MAX_LOGPROBS, Event, Request
 from treadle.workers.text.vocabulary import Vocabulary
 
@@ -100,7 +101,7 @@ class LlamaReply:
             "generation_settings": _settings(request),
             "prompt": self._prompt_text,
             "has_new_line": "\n" in answer.text,
-            "truncated": ending.reason == "length" and len(answer.tokens) >= self._room,
+            "truncated": ending.shifted or (ending.reason == "length" and len(answer.tokens) >= self._room),
             "stop_type": STOP_TYPES[ending.reason],
             "stopping_word": ending.detail if ending.reason == "stop" else "",
             "tokens_cached": len(request.prompt) + max(0, len(answer.tokens) - 1),  # the last is never computed
@@ -177,8 +178,14 @@ async def props(service: Service, request: web.Request) -> web.StreamResponse:
             "modalities": {"vision": False, "audio": False},
             "build_info": f"treadle-{__version__}",
             "is_sleeping": False,
+            "rope": _rope(model.spec.rope),
+            "context_shift": fleet.config.context_shift,
         }
     )
+
+
+def _rope(rope: RopeSettings) -> Json:
+    return {name: getattr(rope, name) for name in rope.sources} | {"sources": rope.sources, "note": rope.note}
 
 
 async def slots(service: Service, request: web.Request) -> web.StreamResponse:

@@ -176,7 +176,7 @@ async def models(service: Service, request: web.Request) -> web.StreamResponse:
     meta = {
         "n_vocab": spec.vocab_size,
         "n_ctx": model.request_tokens,
-        "n_ctx_train": spec.context_tokens,
+        "n_ctx_train": spec.trained_tokens,
         "n_embd": spec.width,
         "n_params": spec.parameters,
         "size": spec.weight_bytes,

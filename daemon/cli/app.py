@@ -7,11 +7,13 @@ import typer
 
 from treadle import __version__
 from treadle.daemon.cli.doctor import doctor
+from treadle.daemon.cli.perplexity import perplexity
 from treadle.daemon.cli.plan import plan
+from treadle.daemon.cli.rope import rope
 from treadle.daemon.cli.serve import serve
 from treadle.workers.errors import TreadleError
 
-COMMANDS = (serve, plan, doctor)
+COMMANDS = (serve, plan, rope, perplexity, doctor)
 
 
 def run() -> int:

@@ -45,13 +45,20 @@ CtxSize = Annotated[
     int, size_flag("-c", "--ctx-size", help="Tokens in the KV pool that they share.", default="from free memory")
 ]
 RequestCtx = Annotated[
-    int, size_flag("--request-ctx", help="The most tokens in one request.", default="the model's context")
+    int,
+    size_flag("--request-ctx", "--contextsize", help="The most tokens in one request.", default="the model's context"),
 ]
 BatchSize = Annotated[
     int,
     size_flag(
         "-b", "--batch-size", help="The most prompt tokens in one step.", default="256, or 2048 on a GPU", most=65536
     ),
+]
+Threads = Annotated[
+    int, size_flag("-t", "--threads", help="Threads for arithmetic.", default="a share of the cores", most=1024)
+]
+ContextShift = Annotated[
+    bool, typer.Option(help="When a context fills, drop some of its middle and go on.", rich_help_panel="RoPE")
 ]
 KeyType = Annotated[str, _cache_flag("-ctk", "--cache-type-k", of="keys")]
 ValueType = Annotated[str, _cache_flag("-ctv", "--cache-type-v", of="values")]
@@ -88,8 +95,7 @@ def memory_options(
 ) -> "Options":
     from treadle.daemon.options import Options  # imported late, like the rest of the daemon, to keep --help quick
 
-    if (model is None) == (hf_repo is None):
-        raise typer.BadParameter("name one model, with either -m PATH or -hf REPO")
+    check_one_model(model, hf_repo)
     return Options(
         model=model,
         hf_repo=hf_repo,
@@ -103,6 +109,11 @@ def memory_options(
         tensor_split=() if tensor_split is None else _shares(tensor_split),
         gpu_reserve_bytes=None if gpu_reserve is None else parse_bytes(gpu_reserve, "--gpu-reserve"),
     )
+
+
+def check_one_model(model: str | None, hf_repo: str | None) -> None:
+    if (model is None) == (hf_repo is None):
+        raise typer.BadParameter("name one model, with either -m PATH or -hf REPO")
 
 
 def chosen(size: int) -> int | None:

@@ -2,11 +2,13 @@
 
 import json
 from contextlib import closing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from treadle.daemon.cli import memory_flags as flags
+from treadle.daemon.cli.rope_flags import rope_choices, with_rope_flags
 
 if TYPE_CHECKING:
     from treadle.daemon.options import Options
@@ -16,6 +18,7 @@ JSON_VERSION = 1  # keys may be added within a version, and are never changed or
 _PARTS = ("weight_bytes", "pool_bytes", "compute_bytes")
 
 
+@with_rope_flags
 def plan(
     model: flags.Model = None,
     hf_repo: flags.HfRepo = None,
@@ -38,6 +41,8 @@ def plan(
     gpu_layers: flags.GpuLayers = "auto",
     tensor_split: flags.TensorSplit = None,
     gpu_reserve: flags.GpuReserve = None,
+    context_shift: flags.ContextShift = False,
+    **rope_flags: Any,
 ) -> None:
     """Show where a model's layers would go, and why, without loading it."""
     from treadle.daemon.display import showing
@@ -50,6 +55,7 @@ def plan(
 
     sizes = parallel, ctx_size, request_ctx, batch_size
     options = flags.memory_options(model, hf_repo, *sizes, key_type, value_type, gpu_layers, tensor_split, gpu_reserve)
+    options = replace(options, rope=rope_choices(rope_flags), context_shift=context_shift)
     if gpu_memory is None:
         free_bytes, notes = _free_here(options)
     else:
@@ -57,7 +63,9 @@ def plan(
     with showing() as display:
         file = open_gguf(resolve_model(model, hf_repo, display.progress))
     config = worker_config(options, str(file.path), inspect_machine(), workers=1, gpus=len(free_bytes))
-    chosen = planner.plan(config, ModelSpec.from_file(file), file.tensors, free_bytes)
+    chosen = planner.plan(
+        config, ModelSpec.from_file(file, config.rope, config.request_tokens), file.tensors, free_bytes
+    )
     report = _report(chosen, free_bytes, config.gpu_reserve_bytes, notes)
     print(json.dumps(report, indent=2) if as_json else _in_words(file.path.name, report))
 

@@ -2,16 +2,15 @@
 
 import inspect
 import re
-from collections.abc import Callable
 from dataclasses import fields
-from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
+from treadle.daemon.cli.flag_groups import flag_group, keyword
+from treadle.daemon.text_files import read_text
+from treadle.workers.errors import InputError
 from treadle.workers.protocol import SETTINGS, Sampling
-
-Command = TypeVar("Command", bound=Callable[..., None])
 
 # Beside the setting's own name with dashes: llama-server's other spellings.
 SPELLINGS = {
@@ -42,16 +41,6 @@ TEXTS = {
 _PREFIX = "default_"
 
 
-def with_sampling_flags(command: Command) -> Command:
-    """Give a command the flags, as keyword arguments for `sampling_defaults`."""
-    own = [each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
-    added = [_parameter(each.name, SETTINGS[each.name].help, each.default) for each in fields(Sampling)]
-    added += [_parameter(name, help, "") for name, help in TEXTS.items()]
-    command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-    command.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
-    return command
-
-
 def _parameter(name: str, help: str, default: Any) -> inspect.Parameter:
     is_number = type(default) in (int, float)
     option = typer.Option(
@@ -63,13 +52,17 @@ def _parameter(name: str, help: str, default: Any) -> inspect.Parameter:
         rich_help_panel="Sampling defaults",
     )
     kind = bool | None if isinstance(default, bool) else list[str] | None if name in REPEATED else str | None
-    return inspect.Parameter(
-        _PREFIX + name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option]
-    )
+    return keyword(_PREFIX + name, Annotated[kind, option])
 
 
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+with_sampling_flags = flag_group(
+    *(_parameter(each.name, SETTINGS[each.name].help, each.default) for each in fields(Sampling)),
+    *(_parameter(name, help, "") for name, help in TEXTS.items()),
+)
 
 
 def sampling_defaults(flags: dict[str, Any]) -> dict[str, Any]:
@@ -81,6 +74,7 @@ def sampling_defaults(flags: dict[str, Any]) -> dict[str, Any]:
     from treadle.daemon.api.order import spelt_out
     from treadle.daemon.api.sampling import SAMPLING_FIELDS
 
+    flags = {name: value for name, value in flags.items() if name.startswith(_PREFIX)}
     given = {name.removeprefix(_PREFIX): value for name, value in flags.items() if value not in (None, [], ())}
     for name in ("grammar", "json_schema"):
         if path := given.pop(f"{name}_file", None):
@@ -110,9 +104,7 @@ def _bias(given: str) -> list[Any]:
 
 
 def _read(path: str, flag: str) -> str:
-    """As editors save text: UTF-8, with or without a BOM, or UTF-16 with one."""
     try:
-        data = Path(path).read_bytes()
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace("\r\n", "\n")
-    except (OSError, UnicodeError) as error:
-        raise typer.BadParameter(f"cannot read {path}: {error}", param_hint=flag) from None
+        return read_text(path)
+    except InputError as error:
+        raise typer.BadParameter(str(error), param_hint=flag) from None

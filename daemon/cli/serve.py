@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 from treadle.daemon.cli import memory_flags as flags
+from treadle.daemon.cli.rope_flags import rope_choices, with_rope_flags
 from treadle.daemon.cli.sampling_flags import sampling_defaults, with_sampling_flags
 from treadle.workers.errors import TreadleError
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 
 @with_sampling_flags
+@with_rope_flags
 def serve(
     model: flags.Model = None,
     hf_repo: flags.HfRepo = None,
@@ -43,10 +45,7 @@ def serve(
     parallel: flags.Parallel = 0,
     ctx_size: flags.CtxSize = 0,
     request_ctx: flags.RequestCtx = 0,
-    threads: Annotated[
-        int,
-        flags.size_flag("-t", "--threads", help="Threads for arithmetic.", default="a share of the cores", most=1024),
-    ] = 0,
+    threads: flags.Threads = 0,
     batch_size: flags.BatchSize = 0,
     key_type: flags.KeyType = "f16",
     value_type: flags.ValueType = "f16",
@@ -72,7 +71,12 @@ def serve(
     gpu_layers: flags.GpuLayers = "auto",
     tensor_split: flags.TensorSplit = None,
     gpu_reserve: flags.GpuReserve = None,
-    **sampling_flags: Any,
+    context_shift: flags.ContextShift = False,
+    keep: Annotated[
+        int,
+        typer.Option(metavar="N", min=-1, help="Tokens that a shift keeps; -1 is the prompt.", rich_help_panel="RoPE"),
+    ] = 0,
+    **grouped_flags: Any,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's routes and llama-server's."""
     sizes = parallel, ctx_size, request_ctx, batch_size
@@ -88,8 +92,13 @@ def serve(
         in_process=in_process,
         device=device,
         gpus_per_worker=gpus_per_worker,
-        sampling=sampling_defaults(sampling_flags),
+        sampling=sampling_defaults(grouped_flags),
+        rope=rope_choices(grouped_flags),
+        context_shift=context_shift,
+        keep_tokens=keep,
     )
+    if keep and not context_shift:
+        raise typer.BadParameter("it needs --context-shift", param_hint="--keep")
     _check_kernels(kernels)
     _check_device(options)
     asyncio.run(_serve_and_exit(options))

@@ -24,11 +24,13 @@ struct cache {
 struct batch {
     const int32_t *sequences, *tokens, *positions, *owners, *output_rows, *starts, *pages;
     int max_pages;
+    const int32_t *streams;
+    int max_tokens;
 };
 
 // The operations of `Backend`. The arguments of OP_NAME are a struct name_op.
 enum op_kind {
-    OP_PACK, OP_EMBED, OP_GATHER, OP_PROJECT, OP_ROPE_STORE, OP_ATTEND,
+    OP_PACK, OP_EMBED, OP_GATHER, OP_PROJECT, OP_ROPE_STORE, OP_FETCH, OP_ATTEND,
     OP_GUIDE, OP_MASK, OP_EDIT, OP_DIVIDE, OP_CUT, OP_LOG_SUM_EXP, OP_DEVIATION, OP_TOP_K, OP_DRAW, OP_COUNT
 };
 
@@ -72,6 +74,14 @@ struct rope_store_op {
     struct batch batch;
     const float *q_norm, *k_norm;  // [head_dim], or NULL
     float epsilon;
+    bool halves;
+    const int32_t *streams;  // [pairs], or NULL
+};
+
+struct fetch_op {
+    struct buffer qkv;
+    struct cache cache;
+    struct batch source;
 };
 
 struct attend_op {

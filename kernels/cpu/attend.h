@@ -100,12 +100,16 @@ INLINE void attend_tile(int count, const struct attention *job, const struct blo
     float scores[FLOAT_TILE_ROWS][SPLIT_TOKENS];
     const float *queries[FLOAT_TILE_ROWS], *weights[FLOAT_TILE_ROWS];
     vfloat sums[FLOAT_TILE_ROWS][2];
-    UNROLL for (int q = 0; q < count; q++) queries[q] = head_of(job, &job->op->qkv, block, first + q), weights[q] = scores[q];
+    UNROLL for (int q = 0; q < count; q++) {
+        queries[q] = head_of(job, &job->op->qkv, block, first + q);
+        weights[q] = scores[q];
+    }
 
     for (int p = 0; p < page_count; p++) {
         uint8_t *keys = keys_of(cache, pages[p], head);
         if (first == block->first) {
-            for (int line = side_bytes(cache->keys, dim); line < head_bytes(cache); line += CACHE_LINE) prefetch(keys, line, 1);
+            for (int line = side_bytes(cache->keys, dim); line < head_bytes(cache); line += CACHE_LINE)
+                prefetch(keys, line, 1);
             score_page(count, sums, queries, cache, keys, keys_of(cache, pages[min_int(p + 1, last_page)], head));
         } else {
             score_page(count, sums, queries, cache, keys, NULL);
@@ -147,10 +151,12 @@ static void merge_split(const struct attention *job, const struct block *block, 
     const int dim = job->part_floats - PART_EXTRA;
     for (int q = 0; q < block->count; q++, totals += job->part_floats, parts += job->part_floats) {
         if (position_of(job, block->first + q) < split * SPLIT_TOKENS) continue;
-        const float rise = parts[dim + PART_MAX] - totals[dim + PART_MAX], lower = exp_of(-fabsf(rise) * job->op->scale);
+        const float rise = parts[dim + PART_MAX] - totals[dim + PART_MAX],
+                    lower = exp_of(-fabsf(rise) * job->op->scale);
         const float old_share = rise > 0 ? lower : 1, new_share = rise > 0 ? 1 : lower;
         for (int d = 0; d < dim; d += 8)
-            f_store(totals + d, f_fma(f_load(totals + d), f_all(old_share), f_mul(f_load(parts + d), f_all(new_share))));
+            f_store(totals + d,
+                    f_fma(f_load(totals + d), f_all(old_share), f_mul(f_load(parts + d), f_all(new_share))));
         totals[dim + PART_SUM] = totals[dim + PART_SUM] * old_share + parts[dim + PART_SUM] * new_share;
         if (rise > 0) totals[dim + PART_MAX] = parts[dim + PART_MAX];
     }

@@ -108,11 +108,16 @@ class CpuBackend:
             cache=self._cache(cache),
             table=self._pointer(rope.table),
             pairs=len(rope.frequencies),
+            halves=rope.halves,
+            streams=self._ffi.NULL if rope.streams is None else self._pointer(rope.streams),
             q_norm=self._pointer(norms[0].data) if norms else self._ffi.NULL,
             k_norm=self._pointer(norms[1].data) if norms else self._ffi.NULL,
             epsilon=norms[0].epsilon if norms else 0,
             batch=self._batch(batch),
         )
+
+    def fetch(self, qkv: Buffer, cache: Cache, source: Batch) -> None:
+        self._submit("fetch", qkv=self._buffer(qkv), cache=self._cache(cache), source=self._batch(source))
 
     def attend(self, out: Buffer, qkv: Buffer, cache: Cache, scale: float, batch: Batch) -> None:
         self._submit(
@@ -228,4 +233,5 @@ class CpuBackend:
 
     def _batch(self, batch: Batch) -> tuple[object, ...]:
         arrays = batch.tokens, batch.positions, batch.owners, batch.output_rows, batch.starts, batch.pages
-        return *(self._pointer(array) for array in (batch.sequences.cell, *arrays)), batch.pages.shape[1]
+        pointers = map(self._pointer, (batch.sequences.cell, *arrays))
+        return *pointers, batch.pages.shape[1], self._pointer(batch.streams), batch.rows.capacity

@@ -39,7 +39,8 @@ struct device *treadle_open(const char *instruction_set, int threads) {
     while (runnable(index).name && strcmp(runnable(index).name, instruction_set)) index++;
     struct device *device = runnable(index).name && threads > 0 ? malloc(sizeof *device) : NULL;
     if (!device) return NULL;
-    *device = (struct device){.pool = pool_start(threads), .threads = threads, .operations = runnable(index).operations};
+    *device =
+        (struct device){.pool = pool_start(threads), .threads = threads, .operations = runnable(index).operations};
     if (device->pool) return device;
     free(device);
     return NULL;

@@ -47,7 +47,11 @@ INLINE size_t whole_lines(size_t bytes) { return (bytes + CACHE_LINE - 1) / CACH
 
 INLINE float edited_logit(float logit, float divisor, float bias) {
     const float result = logit > 0 ? logit / divisor : logit * divisor;
-    return (!isfinite(logit) ? logit : result > MAX_LOGIT ? MAX_LOGIT : result < -MAX_LOGIT ? -MAX_LOGIT : result) + bias;
+    return (!isfinite(logit)      ? logit
+            : result > MAX_LOGIT  ? MAX_LOGIT
+            : result < -MAX_LOGIT ? -MAX_LOGIT
+                                  : result) +
+           bias;
 }
 
 // The address may lie past the end of its array, which a prefetch allows and a pointer does not.

@@ -54,7 +54,10 @@ INLINE int block_columns(struct layout f) {
 }
 
 INLINE int scale_bytes(struct layout f) {
-    return VECTOR_BYTES * (f.scales == SCALES_PLAIN ? 1 : f.scales == SCALES_BYTE ? 9 : f.scales == SCALES_SIX_BIT ? 8 : 0);
+    return VECTOR_BYTES * (f.scales == SCALES_PLAIN     ? 1
+                           : f.scales == SCALES_BYTE    ? 9
+                           : f.scales == SCALES_SIX_BIT ? 8
+                                                        : 0);
 }
 
 INLINE int plane_bytes(int bits) { return bits * STRIP_ROWS * UNIT_COLUMNS / 8; }
@@ -64,7 +67,9 @@ INLINE int block_bytes(struct layout f) {
     return scale_bytes(f) + block_columns(f) * STRIP_ROWS * (f.low_bits + f.high_bits) / 8;
 }
 
-INLINE size_t strip_bytes(struct layout f, int columns) { return (size_t)(columns / block_columns(f)) * block_bytes(f); }
+INLINE size_t strip_bytes(struct layout f, int columns) {
+    return (size_t)(columns / block_columns(f)) * block_bytes(f);
+}
 
 INLINE uint8_t *strip_of(const struct matrix *matrix, int strip) {
     return matrix->data + strip * strip_bytes(layout_of(matrix->format), matrix->columns);

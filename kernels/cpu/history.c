@@ -108,7 +108,8 @@ bool treadle_history_push(struct history *h, int token, int flags) {
     struct place *places = h->places;
     // From the latest back, so that each reads its neighbour's run from before this token.
     for (int at = places[h->count - 1].earlier, start = dry_start(h); at >= start; at = places[at].earlier)
-        places[at].run = 1 + (at > start && places[at - 1].token == places[h->count - 2].token ? places[at - 1].run : 0);
+        places[at].run =
+            1 + (at > start && places[at - 1].token == places[h->count - 2].token ? places[at - 1].run : 0);
     return true;
 }
 
@@ -127,7 +128,9 @@ INLINE float divisor_of(const struct history *h, int token) {
     return h->last_uses[token] > newer_from ? h->settings.repeat : h->settings.older_repeat;
 }
 
-INLINE float bias_of(const struct history *h, int count) { return -(count * h->settings.frequency + h->settings.presence); }
+INLINE float bias_of(const struct history *h, int count) {
+    return -(count * h->settings.frequency + h->settings.presence);
+}
 
 static int note_follower(struct history *h, int found, int position, int run) {
     if (run < h->settings.dry_allowed || h->places[position].flags & IS_BREAKER) return found;
@@ -160,7 +163,8 @@ static float take_dry_bias(struct history *h, int follower) {
 
 int treadle_history_edit_room(enum penalty penalty, struct history *const *histories, int count) {
     int room = 0;
-    for (int i = 0; i < count; i++) room += penalty == DRY ? histories[i]->count - dry_start(histories[i]) : histories[i]->distinct;
+    for (int i = 0; i < count; i++)
+        room += penalty == DRY ? histories[i]->count - dry_start(histories[i]) : histories[i]->distinct;
     return room;
 }
 
@@ -174,10 +178,14 @@ int treadle_history_edits(enum penalty penalty, struct history *const *histories
         float *restrict divisors = out->divisors + listed, *restrict biases = out->biases + listed;
         for (int j = 0; j < edits; j++) owners[j] = rows[i];
         if (penalty == DRY) {
-            for (int j = 0; j < edits; j++)
-                tokens[j] = h->places[h->followers[j]].token, divisors[j] = 1, biases[j] = take_dry_bias(h, h->followers[j]);
+            for (int j = 0; j < edits; j++) {
+                tokens[j] = h->places[h->followers[j]].token;
+                divisors[j] = 1;
+                biases[j] = take_dry_bias(h, h->followers[j]);
+            }
         } else {
-            for (int j = 0; j < edits; j++) tokens[j] = h->tallies[j].token, biases[j] = bias_of(h, h->tallies[j].count);
+            for (int j = 0; j < edits; j++)
+                tokens[j] = h->tallies[j].token, biases[j] = bias_of(h, h->tallies[j].count);
             for (int j = 0; j < edits; j++) divisors[j] = divisor_of(h, tokens[j]);
         }
         listed += edits;
@@ -189,14 +197,16 @@ static void apply_penalties(const struct history *h, const int32_t *tokens, floa
     for (int i = 0; i < width; i++) prefetch(h->tally_numbers + tokens[i], 0, 1);
     for (int i = 0; i < width; i++)
         if (h->tally_numbers[tokens[i]])
-            logits[i] = edited_logit(logits[i], divisor_of(h, tokens[i]), bias_of(h, h->tallies[h->tally_numbers[tokens[i]] - 1].count));
+            logits[i] = edited_logit(logits[i], divisor_of(h, tokens[i]),
+                                     bias_of(h, h->tallies[h->tally_numbers[tokens[i]] - 1].count));
 }
 
 static void apply_dry(struct history *h, const int32_t *tokens, float *logits, int width) {
     const int found = find_followers(h);
     for (int i = 0; found && i < width; i++) {
         const int last_use = logits[i] > -INFINITY ? h->last_uses[tokens[i]] - 1 : -1;
-        if (last_use >= 0 && h->places[last_use].longest) logits[i] = edited_logit(logits[i], 1, take_dry_bias(h, last_use));
+        if (last_use >= 0 && h->places[last_use].longest)
+            logits[i] = edited_logit(logits[i], 1, take_dry_bias(h, last_use));
     }
     for (int j = 0; j < found; j++) h->places[h->followers[j]].longest = 0;
 }

@@ -12,6 +12,7 @@ operation *const OPERATIONS[OP_COUNT] = {
     [OP_GATHER] = run_gather,
     [OP_PROJECT] = run_project,
     [OP_ROPE_STORE] = run_rope_store,
+    [OP_FETCH] = run_fetch,
     [OP_ATTEND] = run_attend,
     [OP_GUIDE] = run_guide,
     [OP_MASK] = run_mask,

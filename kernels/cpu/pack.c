@@ -113,7 +113,8 @@ INLINE void get_block(struct layout f, const uint8_t *in, int row, struct block 
         const uint8_t *unit = in + scale_bytes(f) + u * unit_bytes(f);
         for (int group = 0; group < 8; group++) {
             uint32_t quants = get_fields(unit, f.low_bits, 2 * group + half, row) |
-                              get_fields(unit + plane_bytes(f.low_bits), f.high_bits, 2 * group + half, row) << f.low_bits;
+                              get_fields(unit + plane_bytes(f.low_bits), f.high_bits, 2 * group + half, row)
+                                  << f.low_bits;
             memcpy(out->quants + u * UNIT_COLUMNS + 4 * group, &quants, 4);
         }
     }

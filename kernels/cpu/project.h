@@ -59,14 +59,16 @@ INLINE void multiply_float_tile(enum format format, int rows, const uint8_t *wei
     vfloat sums[FLOAT_TILE_ROWS][2];
     clear_sums(rows, sums);
     UNROLL for (int r = 0; r < rows; r++) inputs[r] = x + (size_t)r * columns;
-    float_tile(rows, sums, inputs, 0, format, weights, columns, (const void *)((uintptr_t)weights + STREAM_AHEAD_BYTES));
+    float_tile(rows, sums, inputs, 0, format, weights, columns,
+               (const void *)((uintptr_t)weights + STREAM_AHEAD_BYTES));
     UNROLL for (int r = 0; r < rows; r++) totals[r][0] = sums[r][0], totals[r][1] = sums[r][1];
 }
 
 INLINE void multiply_floats(enum format format, const uint8_t *weights, const float *x, int columns, int rows,
                             vfloat totals[][2]) {
     for (int r = 0, count; r < rows; r += count) switch (count = next_tile_rows(rows - r)) {
-#define FLOAT_TILE(n) case n: multiply_float_tile(format, n, weights, x + (size_t)r * columns, columns, totals + r); break;
+#define FLOAT_TILE(n) \
+    case n: multiply_float_tile(format, n, weights, x + (size_t)r * columns, columns, totals + r); break;
         EACH_FLOAT_TILE(FLOAT_TILE)
     }
 }

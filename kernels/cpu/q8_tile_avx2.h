@@ -79,7 +79,8 @@ INLINE void winograd_tile(const uint8_t *weights, const struct wide_opened *open
                 const int16_t *four = x[r].quants + u * UNIT_COLUMNS + 4 * group;
                 vint x_even = b_repeat(four), x_odd = b_repeat(four + 2);
                 UNROLL for (int half = 0; half < 2; half++) {
-                    vint product = _mm256_madd_epi16(_mm256_add_epi16(even[half], x_odd), _mm256_add_epi16(odd[half], x_even));
+                    vint product =
+                        _mm256_madd_epi16(_mm256_add_epi16(even[half], x_odd), _mm256_add_epi16(odd[half], x_even));
                     sums[r][half] = i_add(sums[r][half], product);
                     PIN(sums[r][half]);
                 }
@@ -106,7 +107,8 @@ INLINE void streaming_wide_tile(int rows, const uint8_t *weights, const struct w
             vint even = _mm256_slli_epi16(quants, 8), odd = _mm256_and_si256(quants, _mm256_set1_epi16(-256));
             UNROLL for (int r = 0; r < rows; r++) {
                 const int16_t *four = x[r].quants + u * UNIT_COLUMNS + vector / 2 * 4;
-                vint product = i_add(_mm256_madd_epi16(even, b_repeat(four)), _mm256_madd_epi16(odd, b_repeat(four + 2)));
+                vint product =
+                    i_add(_mm256_madd_epi16(even, b_repeat(four)), _mm256_madd_epi16(odd, b_repeat(four + 2)));
                 sums[r][vector % 2] = i_add(sums[r][vector % 2], product);
                 PIN(sums[r][vector % 2]);
             }

@@ -136,7 +136,8 @@ INLINE void multiply_panel(struct layout f, const uint8_t *weights, int units, c
                        strip_bytes(f, units * UNIT_COLUMNS) + (r ? panel_bytes / 2 : 0));
     }
     for (; r < rows; r += TILE_ROWS) switch (min_int(rows - r, TILE_ROWS)) {
-#define STREAM(n) case n: quant_tile(f, n, false, weights, &opened, x + r, units, totals + r, STREAM_AHEAD_BYTES); break;
+#define STREAM(n) \
+    case n: quant_tile(f, n, false, weights, &opened, x + r, units, totals + r, STREAM_AHEAD_BYTES); break;
         STREAM(1) STREAM(2) STREAM(3) STREAM(4)
     }
 }

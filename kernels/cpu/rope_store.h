@@ -35,6 +35,26 @@ INLINE void store_side(enum format format, uint8_t *side, int stored_dim, int ru
     }
 }
 
+// The turns of pairs `first` to `end`, for one position.
+INLINE void find_turns(const struct rope_store_op *op, int position, int first, int end, float *cosines, float *sines) {
+    const int pairs = op->pairs;
+    const float *fine = op->table + (size_t)(position % FINE_POSITIONS) * 2 * pairs;
+    const float *coarse = op->table + (size_t)(FINE_POSITIONS + position / FINE_POSITIONS) * 2 * pairs;
+    for (int i = first; i < end; i++) {
+        cosines[i] = fine[i] * coarse[i] - fine[pairs + i] * coarse[pairs + i];
+        sines[i] = fine[pairs + i] * coarse[i] + fine[i] * coarse[pairs + i];
+    }
+}
+
+// Pair i is head[i * stride] and the value `gap` after it.
+INLINE void turn(float *head, int pairs, int stride, int gap, const float *cosines, const float *sines) {
+    for (int i = 0; i < pairs; i++) {
+        const float x = head[i * stride], y = head[i * stride + gap];
+        head[i * stride] = x * cosines[i] - y * sines[i];
+        head[i * stride + gap] = x * sines[i] + y * cosines[i];
+    }
+}
+
 static void rope_store_row(const void *context, int row) {
     const struct rope_store_op *op = context;
     const int position = op->batch.positions[row], pairs = op->pairs;
@@ -42,20 +62,14 @@ static void rope_store_row(const void *context, int row) {
     const int page = pages_of(&op->batch, op->batch.owners[row])[position / PAGE_TOKENS], slot = position % PAGE_TOKENS;
     float *q = op->qkv.data + (size_t)row * op->qkv.width, *k = q + heads * dim, *v = k + kv_heads * dim;
 
-    const float *fine = op->table + (size_t)(position % FINE_POSITIONS) * 2 * pairs;
-    const float *coarse = op->table + (size_t)(FINE_POSITIONS + position / FINE_POSITIONS) * 2 * pairs;
     float cosines[MAX_HEAD_DIM / 2], sines[MAX_HEAD_DIM / 2];
-    for (int i = 0; i < pairs; i++) {
-        cosines[i] = fine[i] * coarse[i] - fine[pairs + i] * coarse[pairs + i];
-        sines[i] = fine[pairs + i] * coarse[i] + fine[i] * coarse[pairs + i];
-    }
+    if (!op->streams) find_turns(op, position, 0, pairs, cosines, sines);
+    for (int i = 0; op->streams && i < pairs; i++)
+        find_turns(op, op->batch.streams[op->streams[i] * op->batch.max_tokens + row], i, i + 1, cosines, sines);
     for (float *head = q; head < v; head += dim) {
         if (op->q_norm) rms_norm(head, head, head < k ? op->q_norm : op->k_norm, dim, op->epsilon);
-        for (int i = 0; i < pairs; i++) {
-            float x = head[2 * i], y = head[2 * i + 1];
-            head[2 * i] = x * cosines[i] - y * sines[i];
-            head[2 * i + 1] = x * sines[i] + y * cosines[i];
-        }
+        if (op->halves) turn(head, pairs, 1, pairs, cosines, sines);
+        else turn(head, pairs, 2, 1, cosines, sines);
     }
 
     for (int h = 0; h < kv_heads; h++, k += dim, v += dim) {
@@ -67,5 +81,32 @@ static void rope_store_row(const void *context, int row) {
 static bool run_rope_store(struct device *device, const void *args) {
     const struct rope_store_op *op = args;
     pool_for(device->pool, *op->qkv.rows, rope_store_row, op);
+    return true;
+}
+
+// The reverse of store_side.
+INLINE void load_side(enum format format, uint8_t *side, int stored_dim, int run, int token, float *x, int dim) {
+    for (int d = 0; d < dim; d++) {
+        const int place = d / run * run * PAGE_TOKENS + token * run + d % run;
+        x[d] = format == F16 ? float_from_half(((const uint16_t *)side)[place])
+                             : (int8_t)side[place] * float_from_half(scales_of(side, stored_dim, d)[token]);
+    }
+}
+
+static void fetch_row(const void *context, int row) {
+    const struct fetch_op *op = context;
+    const int position = op->source.positions[row], dim = op->cache.head_dim, kv_heads = op->cache.kv_heads;
+    const int page = pages_of(&op->source, op->source.owners[row])[position / PAGE_TOKENS],
+              slot = position % PAGE_TOKENS;
+    float *k = op->qkv.data + (size_t)(row + 1) * op->qkv.width - 2 * kv_heads * dim, *v = k + kv_heads * dim;
+    for (int h = 0; h < kv_heads; h++, k += dim, v += dim) {
+        load_side(op->cache.keys, keys_of(&op->cache, page, h), dim, 1, slot, k, dim);
+        load_side(op->cache.values, values_of(&op->cache, page, h), padded_dim(dim), 16, slot, v, dim);
+    }
+}
+
+static bool run_fetch(struct device *device, const void *args) {
+    const struct fetch_op *op = args;
+    pool_for(device->pool, *op->qkv.rows, fetch_row, op);
     return true;
 }

@@ -50,7 +50,8 @@ static void divide_row(const void *context, int index) {
     float *row = row_of(&op->logits, index);
     for (int first = 0; first < width; first += 8) {
         const vfloat logits = logits_at(row, width, first);
-        const vfloat stopped = f_min(f_all(MAX_LOGIT), f_max(f_all(-MAX_LOGIT), f_div(logits, f_all(op->divisors[index]))));
+        const vfloat stopped =
+            f_min(f_all(MAX_LOGIT), f_max(f_all(-MAX_LOGIT), f_div(logits, f_all(op->divisors[index]))));
         const vfloat sizes = f_max_size(f_all(0.0f), logits);
         f_store_some(row + first, width - first, f_if_at_least(f_all(FLT_MAX), sizes, stopped, logits));
     }

@@ -65,7 +65,9 @@ INLINE vbytes b_field(vbytes a, int bits, int from, int to) {
     if (from != to) a = from > to ? _mm256_srli_epi16(a, from - to) : _mm256_slli_epi16(a, to - from);
     return _mm256_and_si256(a, _mm256_set1_epi8((char)(((1 << bits) - 1) << to)));
 }
-INLINE vint b_pick(vbytes a, int byte) { return _mm256_srai_epi32(byte == 3 ? a : _mm256_slli_epi32(a, 24 - 8 * byte), 24); }
+INLINE vint b_pick(vbytes a, int byte) {
+    return _mm256_srai_epi32(byte == 3 ? a : _mm256_slli_epi32(a, 24 - 8 * byte), 24);
+}
 INLINE vscale b_pick_scale(vbytes a, int byte) {
     const int first = byte * 0x01010101, step = 0x04040404;
     __m128i everywhere = _mm_setr_epi32(first, first + step, first + 2 * step, first + 3 * step);

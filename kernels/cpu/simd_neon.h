@@ -78,7 +78,9 @@ INLINE void i_store_bytes(int8_t *p, const vint a[4]) {
     UNROLL for (int i = 0; i < 4; i++) vst1_s8(p + 8 * i, vmovn_s16(vmovn_high_s32(vmovn_s32(a[i].low), a[i].high)));
 }
 
-INLINE vbytes b_load(const uint8_t *p) { return (vbytes){vld1q_s8((const int8_t *)p), vld1q_s8((const int8_t *)p + 16)}; }
+INLINE vbytes b_load(const uint8_t *p) {
+    return (vbytes){vld1q_s8((const int8_t *)p), vld1q_s8((const int8_t *)p + 16)};
+}
 INLINE vbytes b_repeat(const int8_t *four) {
     int32_t word;
     memcpy(&word, four, sizeof word);
@@ -102,7 +104,9 @@ INLINE vscale b_pick_scale(vbytes a, int byte) { return b_pick(a, byte); }
 
 INLINE int32x4_t add_dots(int32x4_t sum, int8x16_t a, int8x16_t b) {
 #if defined(USE_DOTPROD)
-    return vdotq_s32(sum, a, b);
+    // Before version 16, clang hides the intrinsic unless the whole file is compiled for it.
+    __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+    return sum;
 #else  // No input is -128, so two products fit 16 bits.
     return vpadalq_s16(sum, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
 #endif

@@ -30,7 +30,9 @@ static inline vfloat f_sub(vfloat a, vfloat b) { EACH_LANE(vfloat, 8, a.lane[i] 
 static inline vfloat f_mul(vfloat a, vfloat b) { EACH_LANE(vfloat, 8, a.lane[i] * b.lane[i]); }
 static inline vfloat f_div(vfloat a, vfloat b) { EACH_LANE(vfloat, 8, a.lane[i] / b.lane[i]); }
 #if defined(FP_FAST_FMAF) || defined(__aarch64__) || defined(TREADLE_ALWAYS_FUSE)
-static inline vfloat f_fma(vfloat a, vfloat b, vfloat c) { EACH_LANE(vfloat, 8, fmaf(a.lane[i], b.lane[i], c.lane[i])); }
+static inline vfloat f_fma(vfloat a, vfloat b, vfloat c) {
+    EACH_LANE(vfloat, 8, fmaf(a.lane[i], b.lane[i], c.lane[i]));
+}
 #else  // Fusing in software would be a hundred times slower.
 static inline vfloat f_fma(vfloat a, vfloat b, vfloat c) { return f_add(f_mul(a, b), c); }
 #endif

@@ -5,7 +5,9 @@
 
 enum { RUN_LOGITS = 256, DIGIT_BITS = 11 };
 
-INLINE vfloat logits_at(const float *row, int width, int first) { return f_load_some(row + first, width - first, -INFINITY); }
+INLINE vfloat logits_at(const float *row, int width, int first) {
+    return f_load_some(row + first, width - first, -INFINITY);
+}
 
 static float row_max(const float *row, int width) {
     vfloat maxima[4] = {f_all(-INFINITY), f_all(-INFINITY), f_all(-INFINITY), f_all(-INFINITY)};
@@ -98,7 +100,8 @@ static void keep(float *row, int width, struct threshold threshold) {
 
 // The shortest run of best logits, none below `floor`, whose weights reach `wanted`. A weight is e^(logit - max) if
 // `by_mass`, and else 1. The last logit's rank is found a digit at a time, from the weight that each digit holds.
-static struct threshold find_threshold(const float *row, int width, float floor, float max, bool by_mass, double wanted) {
+static struct threshold find_threshold(const float *row, int width, float floor, float max, bool by_mass,
+                                       double wanted) {
     uint32_t low = rank_of(floor), high = rank_of(max);
     while (low < high) {
         const int shift = max_int(0, 32 - __builtin_clz(high - low) - DIGIT_BITS);
@@ -139,12 +142,14 @@ static void cut_row(const void *context, int index) {
         // Below this floor all the logits together weigh less than what top-p drops.
         const float floor = larger_float(threshold.floor, (float)(max + log((1.0 - top_p) / width)) - 1);
         const struct masses masses = row_masses(row, width, max, floor);
-        if (masses.above >= top_p * masses.all) threshold = find_threshold(row, width, floor, max, true, top_p * masses.all);
+        if (masses.above >= top_p * masses.all)
+            threshold = find_threshold(row, width, floor, max, true, top_p * masses.all);
     }
     if (top_p >= 1 && isinf(depth)) return;
     if (op->min_keep[index] > 1) {
         const struct threshold least = find_threshold(row, width, -FLT_MAX, max, false, op->min_keep[index]);
-        if (least.floor < threshold.floor || (least.floor == threshold.floor && least.ties > threshold.ties)) threshold = least;
+        if (least.floor < threshold.floor || (least.floor == threshold.floor && least.ties > threshold.ties))
+            threshold = least;
     }
     keep(row, width, threshold);
 }

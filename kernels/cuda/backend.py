@@ -36,7 +36,7 @@ class CudaBackend(CudaLogits):
         self._use_graphs = use_graphs
         self._program: Program | None = None
         self._mirrors: dict[Hashable, Mirror] = {}
-        self._tables: dict[Rope, Array] = {}
+        self._tables: dict[Rope, tuple[Array, Array | None]] = {}
         self._scratch = Array(0, np.dtype(np.uint8), 0)  # shared by all operations, which run one after another
         self._scratch_bytes = 0
 
@@ -111,15 +111,27 @@ class CudaBackend(CudaLogits):
     ) -> None:
         kernel, all_heads = self._attention_kernels(cache)["rope_store"], qkv.width // cache.head_dim
         if rope not in self._tables:
-            self._tables[rope] = self.memory.copy_of(rope.table)
+            streams = None if rope.streams is None else self.memory.copy_of(rope.streams)
+            self._tables[rope] = self.memory.copy_of(rope.table), streams
+        table, streams = self._tables[rope]
         with self._operation() as program:
             arguments = (
                 *(qkv.data, self._count(qkv.rows), all_heads - 2 * cache.kv_heads, cache.kv_heads, cache.head_dim),
                 *((norms[0].data, norms[1].data, norms[0].epsilon) if norms else (None, None, 0.0)),
-                *(self._tables[rope], len(rope.frequencies), cache.data),
+                *(table, len(rope.frequencies), int(rope.halves), streams),
+                *(self._part(batch, batch.streams), batch.rows.capacity, cache.data),
                 *(self._part(batch, part) for part in (batch.positions, batch.owners, batch.pages)),
             )
             program.add(qkv.rows, lambda rows: kernel((rows, divide_up(all_heads, 4)), *arguments))
+
+    def fetch(self, qkv: Buffer, cache: Cache, source: Batch) -> None:
+        kernel, threads = self._attention_kernels(cache)["fetch"], layouts.padded_dim(cache.head_dim)
+        with self._operation() as program:
+            arguments = (
+                *(qkv.data, self._count(qkv.rows), qkv.width, cache.head_dim, cache.data),
+                *(self._part(source, part) for part in (source.positions, source.owners, source.pages)),
+            )
+            program.add(qkv.rows, lambda rows: kernel((rows, cache.kv_heads), *arguments, threads=threads))
 
     def attend(self, out: Buffer, qkv: Buffer, cache: Cache, scale: float, batch: Batch) -> None:
         kernels, dim = self._attention_kernels(cache), cache.head_dim

@@ -28,6 +28,11 @@ template <bool QUANTISED> INLINE void store_chunk(u8 *out, int index, int scale_
     }
 }
 
+template <bool QUANTISED> INLINE float load_one(const u8 *in, int index, int scale_index) {
+    if constexpr (!QUANTISED) return float_from_half(((const u16 *)in)[index]);
+    return (signed char)in[index] * float_from_half(((const u16 *)(in + PAGE_VALUES))[scale_index]);
+}
+
 INLINE u32 dequantise_pair(u32 bytes, int first, float low_scale, float high_scale) {
     return pack_halves(byte_of(bytes, first) * low_scale, byte_of(bytes, first + 1) * high_scale);
 }

@@ -9,6 +9,7 @@ import pytest
 from treadle.workers.config import WorkerConfig
 from treadle.workers.errors import TreadleError
 from treadle.workers.model.gguf_file import TensorInfo
+from treadle.workers.model.rope import RopeSettings
 from treadle.workers.model.spec import ModelSpec
 from treadle.workers.planner import plan
 
@@ -17,7 +18,8 @@ MIB, GIB = 2**20, 2**30
 
 def header(layers, width, inner, heads, kv_heads, vocab, context, format, tied):
     dim = width // heads
-    spec = ModelSpec("llama", layers, width, inner, heads, kv_heads, dim, vocab, context, 1e-5, dim, 1e4, 1, 0, 0, "")
+    rope = RopeSettings(context_tokens=context)
+    spec = ModelSpec("llama", layers, width, inner, heads, kv_heads, dim, vocab, context, 1e-5, dim, rope, 0, 0, "")
     shapes = spec._required_shapes() | ({} if tied else {"output.weight": (vocab, width)})
     types = {name: format if len(shape) > 1 else "F32" for name, shape in shapes.items()}
     return spec, {name: TensorInfo(name, types[name], shape, prod(shape), Path(), 0) for name, shape in shapes.items()}
@@ -142,7 +144,7 @@ def test_what_cannot_fit_is_named():
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"request_tokens": 9000}, "model's context of 8192"),
+        ({"request_tokens": 9000}, "limit of 8192"),
         ({"request_tokens": 2048, "pool_tokens": 1024}, "--ctx-size 1024"),
         ({"tensor_split": (1, 1)}, "2 shares for 1 GPUs"),
     ],

@@ -8,10 +8,11 @@ from typing import Self
 from treadle.kernels.backend import FORMATS, MAX_HEAD_DIM
 from treadle.workers.errors import ModelError
 from treadle.workers.model.gguf_file import ModelFile
+from treadle.workers.model.rope import MAX_CONTEXT_TOKENS, RopeChoices, RopeSettings, declared_by, resolve
 
 ARCHITECTURES = ("llama",)
+ROPE_FACTORS = ("rope_freqs", "rope_factors_long", "rope_factors_short")
 VECTOR_FORMATS = ("F32", "F16", "BF16")
-_MAX_CONTEXT_TOKENS = 1 << 24
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,21 +25,25 @@ class ModelSpec:
     kv_heads: int
     head_dim: int
     vocab_size: int
-    context_tokens: int
+    trained_tokens: int  # the context that the file declares
     norm_epsilon: float
     rope_dims: int  # how many of a head's values rotate
-    rope_base: float
-    rope_scale: float  # multiplies every frequency
+    rope: RopeSettings
     weight_bytes: int
     parameters: int
     quantisation: str  # the format that holds the most weights
+
+    @property
+    def context_tokens(self) -> int:
+        """The most that a request may use."""
+        return self.rope.context_tokens
 
     @property
     def qkv_width(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
     @classmethod
-    def from_file(cls, file: ModelFile) -> Self:
+    def from_file(cls, file: ModelFile, rope: RopeChoices | None = None, request_tokens: int = 0) -> Self:
         """Read and check the header, so that loading cannot fail on it later."""
         architecture = file.text("general.architecture")
         if architecture not in ARCHITECTURES:
@@ -50,6 +55,7 @@ class ModelSpec:
             raise ModelError(f"{file.path}: mixtures of experts are not supported ({architecture}.expert_count)")
         width, heads = keys.count("embedding_length"), keys.count("attention.head_count")
         head_dim = keys.count("attention.key_length", width // heads, MAX_HEAD_DIM)
+        trained_tokens, rope_dims = rope_shape(file)
         weights: Counter[str] = Counter()
         for tensor in file.tensors.values():
             weights[tensor.type] += prod(tensor.shape)
@@ -64,11 +70,12 @@ class ModelSpec:
             kv_heads=keys.count("attention.head_count_kv", heads),
             head_dim=head_dim,
             vocab_size=file.tensors["token_embd.weight"].shape[0],
-            context_tokens=keys.count("context_length", most=_MAX_CONTEXT_TOKENS),
+            trained_tokens=trained_tokens,
             norm_epsilon=keys.positive("attention.layer_norm_rms_epsilon"),
-            rope_dims=keys.count("rope.dimension_count", head_dim, head_dim),
-            rope_base=keys.positive("rope.freq_base", 10000.0),
-            rope_scale=keys.rope_scale(),
+            rope_dims=rope_dims,
+            rope=resolve(
+                rope or RopeChoices(), declared_by(file, architecture), trained_tokens, rope_dims, request_tokens
+            ),
             weight_bytes=sum(tensor.size_bytes for tensor in file.tensors.values()),
             parameters=weights.total(),
             quantisation=weights.most_common(1)[0][0],
@@ -83,7 +90,10 @@ class ModelSpec:
             raise ModelError(f"{file.path}: RoPE turns pairs, but is to cover {self.rope_dims} values")
         if len(tokens := file.metadata.get("tokenizer.ggml.tokens", ())) != self.vocab_size:
             raise ModelError(f"{file.path}: {len(tokens)} tokens in the vocabulary, but {self.vocab_size} embeddings")
-        optional = {"output.weight": (self.vocab_size, self.width), "rope_freqs.weight": (self.rope_dims // 2,)}
+        optional = {
+            "output.weight": (self.vocab_size, self.width),
+            **{f"{name}.weight": (self.rope_dims // 2,) for name in ROPE_FACTORS},
+        }
         shapes = self._required_shapes()
         if missing := [name for name in shapes if name not in file.tensors]:
             raise ModelError(f"{file.path}: the tensor {missing[0]} is missing")
@@ -139,11 +149,9 @@ class _Keys:
             raise ModelError(f"{self.file.path}: {key} is {value}, but must be above 0")
         return value
 
-    def rope_scale(self) -> float:
-        kind = self.file.text(f"{self.prefix}.rope.scaling.type", "linear")
-        if kind not in ("none", "linear"):
-            raise ModelError(f"{self.file.path}: the RoPE scaling {kind!r} is not supported")
-        for name in ("rope.scaling.factor", "rope.scale_linear"):  # the second is the first's old name
-            if kind == "linear" and self.file.number(f"{self.prefix}.{name}", 0.0):
-                return 1 / self.positive(name)
-        return 1.0
+
+def rope_shape(file: ModelFile) -> tuple[int, int]:
+    """The context that a file declares, and how many of a head's values rotate, in any architecture."""
+    keys = _Keys(file, file.text("general.architecture"))
+    head_dim = keys.count("attention.key_length", keys.count("embedding_length") // keys.count("attention.head_count"))
+    return keys.count("context_length", most=MAX_CONTEXT_TOKENS), keys.count("rope.dimension_count", head_dim, head_dim)

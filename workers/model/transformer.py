@@ -1,7 +1,7 @@
 """The forward pass, written once against `Backend`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -9,8 +9,10 @@ import numpy as np
 from treadle.kernels.backend import Backend, Batch, Buffer, Cache, Matrix, Norm, Rows
 from treadle.kernels.rope import Rope
 from treadle.workers.config import Sizes
-from treadle.workers.model.spec import ModelSpec
+from treadle.workers.model.rope import RopeSettings
+from treadle.workers.model.spec import ROPE_FACTORS, ModelSpec
 from treadle.workers.model.weights import WeightLoader
+from treadle.workers.slots import Move
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,16 +48,41 @@ class Transformer:
     def __init__(self, spec: ModelSpec, weights: WeightLoader, backends: Sequence[Backend], sizes: Sizes) -> None:
         """`backends` has one for each layer, and `backend` is the last, which holds the logits."""
         self.spec, self.batch = spec, sizes.batch()
-        frequencies = spec.rope_scale * spec.rope_base ** -(np.arange(0, spec.rope_dims, 2) / spec.rope_dims)
-        divisors = weights.vector("rope_freqs") if weights.has("rope_freqs") else 1
-        rope = Rope(frequencies / divisors, sizes.request_tokens)
+        self._source = sizes.batch() if sizes.context_shift else None
+        self._positions = sizes.request_tokens
+        plain, long, short = ROPE_FACTORS
+        names = filter(weights.has, (plain, long if sizes.request_tokens > spec.rope.orig_tokens else short))
+        self._factors = next(map(weights.vector, names), np.ones(1, np.float32))
         self.segments = [
-            Segment(spec, weights, backend, list(layers), self.batch, rope, sizes)
+            Segment(spec, weights, backend, list(layers), self.batch, sizes)
             for backend, layers in groupby(range(spec.layers), backends.__getitem__)
         ]
         last = self.segments[-1]
         assert last.head
         self.backend, self.logits = last.backend, last.head.logits
+        self.use_rope(spec.rope)
+
+    def use_rope(self, settings: RopeSettings) -> None:
+        """Record the step. What the pages held under another setting is of no use afterwards."""
+        rope = settings.rope(self.spec.rope_dims, self._positions, factors=self._factors)
+        # Keys already have the gain. How far each turns back is in the batch's first stream.
+        back = replace(rope.inverse(), gain=1.0, streams=np.zeros(len(rope.frequencies), np.int32))
+        for segment in self.segments:
+            segment.record(rope, back, self._source)
+
+    def move(self, move: Move) -> None:
+        """In order of position, so nothing is written over before it is read."""
+        batch, source = self.batch, self._source
+        assert source
+        for done in range(0, len(move.sources), batch.rows.capacity):
+            sources = move.sources[done : done + batch.rows.capacity]
+            for each, pages in ((batch, move.pages), (source, move.source_pages)):
+                each.clear()
+                each.add([0] * len(sources), move.first + done, pages, outputs=0)
+            source.positions[: len(sources)] = sources
+            batch.streams[0, : len(sources)] = (source.positions - batch.positions)[: len(sources)]
+            for segment in self.segments:
+                segment.move()
 
     def forward(self) -> None:
         self.segments[0].run()
@@ -74,25 +101,33 @@ class Segment:
         backend: Backend,
         layers: list[int],
         batch: Batch,
-        rope: Rope,
         sizes: Sizes,
     ) -> None:
-        self._spec, self.backend, self._batch, self._rope = spec, backend, batch, rope
+        self._spec, self.backend, self._batch = spec, backend, batch
         self._embedding = weights.matrix(backend, "token_embd") if layers[0] == 0 else None
         self._layers = [self._load_layer(weights, f"blk.{index}.", sizes) for index in layers]
         self.head = self._load_head(weights) if layers[-1] == spec.layers - 1 else None
         self._qkv = backend.buffer(batch.rows, spec.qkv_width)
         self._all_rows = self._activations(batch.rows)
         self.residual = self._all_rows.residual  # what it takes from the segment before, and leaves for the next
-        self.run = backend.record(self._operations)
 
-    def _operations(self) -> None:
+    def record(self, rope: Rope, back: Rope, source: Batch | None) -> None:
+        self.run = self.backend.record(lambda: self._operations(rope))
+        if source:
+            self.move = self.backend.record(lambda: self._moves(back, source))
+
+    def _moves(self, back: Rope, source: Batch) -> None:
+        for layer in self._layers:
+            self.backend.fetch(self._qkv, layer.cache, source)
+            self.backend.rope_store(self._qkv, layer.cache, back, self._batch)
+
+    def _operations(self, rope: Rope) -> None:
         backend, batch, head, x = self.backend, self._batch, self.head, self._all_rows
         if self._embedding:
             backend.embed(x.residual, self._embedding, batch)
         for layer in self._layers:
             backend.project(self._qkv, x.residual, layer.qkv, layer.attention_norm)
-            backend.rope_store(self._qkv, layer.cache, self._rope, batch)
+            backend.rope_store(self._qkv, layer.cache, rope, batch)
             backend.attend(x.attended, self._qkv, layer.cache, self._spec.head_dim**-0.5, batch)
             if head and layer is self._layers[-1]:  # Every K and V is stored, so only the rows that need logits go on.
                 backend.gather(head.activations.residual, x.residual, batch)

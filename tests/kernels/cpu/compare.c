@@ -58,12 +58,15 @@ static void attend(struct device *device, FILE *results, enum format format) {
     int32_t rows = ROWS, one = 1, positions[ROWS], owners[ROWS] = {0}, starts[] = {0, ROWS}, pages[PAGES];
     for (int i = 0; i < ROWS; i++) positions[i] = i;
     for (int i = 0; i < PAGES; i++) pages[i] = i * 7 % PAGES;
-    const struct batch batch = {&one, NULL, positions, owners, NULL, starts, pages, PAGES};
-    const struct cache cache = {calloc(PAGES, treadle_page_bytes(KV_HEADS, DIM, format, format)), KV_HEADS, DIM, format, format};
+    const struct batch batch = {&one, NULL, positions, owners, NULL, starts, pages, PAGES, NULL, ROWS};
+    const struct cache cache = {calloc(PAGES, treadle_page_bytes(KV_HEADS, DIM, format, format)), KV_HEADS, DIM, format,
+                                format};
     const struct buffer qkv = {random_floats(ROWS * width, 2), &rows, width};
     const struct buffer out = {random_floats(ROWS * HEADS * DIM, 1), &rows, HEADS * DIM};
     const float *norm = random_floats(DIM, 2);
-    run(device, OP_ROPE_STORE, &(struct rope_store_op){qkv, cache, random_floats(257 * DIM, 1), DIM / 2, batch, norm, norm, 1e-5f});
+    run(device, OP_ROPE_STORE,
+        &(struct rope_store_op){qkv, cache, random_floats(257 * DIM, 1), DIM / 2, batch, norm, norm, 1e-5f,
+                                format != F16, NULL});
     run(device, OP_ATTEND, &(struct attend_op){out, qkv, cache, 0.3f, batch});
     fwrite(out.data, sizeof(float), ROWS * HEADS * DIM, results);
     rows = starts[1] = 1, positions[0] = ROWS - 1;
@@ -83,7 +86,8 @@ static void sampling(struct device *device, FILE *results) {
     run(device, OP_TOP_K, &(struct top_k_op){logits, K, out.tokens, out.values});
     run(device, OP_LOG_SUM_EXP, &(struct log_sum_exp_op){logits, out.totals});
     run(device, OP_DEVIATION, &(struct deviation_op){logits, out.deviations});
-    run(device, OP_CUT, &(struct cut_op){logits, (int32_t[]){2000, 0}, (float[]){0.9f, 1}, (float[]){INFINITY, 4}, (int32_t[]){0, 3}});
+    run(device, OP_CUT,
+        &(struct cut_op){logits, (int32_t[]){2000, 0}, (float[]){0.9f, 1}, (float[]){INFINITY, 4}, (int32_t[]){0, 3}});
     run(device, OP_DIVIDE, &(struct divide_op){logits, (float[]){0.7f, 2}});
     run(device, OP_DRAW, &(struct draw_op){logits, (float[]){0.3f, 0.9f}, out.drawn});
     fwrite(&out, sizeof out, 1, results);
@@ -108,7 +112,8 @@ int main(void) {
         for (size_t w = 0, size; w < sizeof works / sizeof *works; w++) {
             const char *expected = results_of("portable", works[w], &size), *got = results_of(name, works[w], &size);
             for (size_t i = 0; i < size; i++)
-                if (got[i] != expected[i]) return fprintf(stderr, "%s differs in part %zu at byte %zu\n", name, w, i), 1;
+                if (got[i] != expected[i])
+                    return fprintf(stderr, "%s differs in part %zu at byte %zu\n", name, w, i), 1;
         }
         puts(name);
     }

@@ -1,0 +1,55 @@
+"""`treadle perplexity`."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from treadle.daemon.cli import memory_flags as flags
+from treadle.daemon.cli.rope_flags import rope_choices, with_rope_flags
+
+JSON_VERSION = 1
+
+
+@with_rope_flags
+def perplexity(
+    text: Annotated[str, typer.Option("-f", "--file", metavar="TEXT", help="The text to predict.")],
+    model: flags.Model = None,
+    hf_repo: flags.HfRepo = None,
+    ctx: Annotated[
+        int, typer.Option("-c", "--ctx", "--ctx-size", metavar="N", min=4, max=1 << 24, help="Tokens in a chunk.")
+    ] = 512,
+    chunks: Annotated[int | None, typer.Option(metavar="N", min=1, help="Stop after this many.")] = None,
+    threads: flags.Threads = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+    **rope_flags: Any,
+) -> None:
+    """Measure how well a model predicts a text, by llama-perplexity's method."""
+    from treadle.daemon.display import showing
+    from treadle.daemon.measuring import advancing, loaded, text_tokens
+    from treadle.daemon.options import Options
+    from treadle.workers.measure.perplexity import chunked
+    from treadle.workers.model.gguf_file import open_gguf
+    from treadle.workers.model.source import resolve_model
+    from treadle.workers.text.tokenizer import Tokenizer
+
+    flags.check_one_model(model, hf_repo)
+    options = Options(threads=flags.chosen(threads), rope=rope_choices(rope_flags))
+    with showing() as display:
+        file = open_gguf(resolve_model(model, hf_repo, display.progress))
+        tokenizer = Tokenizer.from_file(file)
+        tokens = text_tokens(text, tokenizer, ctx, chunks and chunks * ctx)
+        count = min(len(tokens) // ctx, chunks or len(tokens))
+        bos = next(iter(tokenizer.encode("", add_special=True, parse_special=False)), None)
+        with loaded(options, file.path, ctx, display) as engine:
+            if engine.model.spec.rope.note:
+                display.say(engine.model.spec.rope.note)
+            result = chunked(engine.model, tokens, ctx, count, bos, advancing(display, "Measuring", count * (ctx - 1)))
+    if as_json:
+        print(json.dumps({"version": JSON_VERSION, "ctx": ctx} | asdict(result), indent=2))
+    else:
+        print(
+            f"Perplexity {result.perplexity:.4f} ± {result.error:.4f}, "
+            f"over {result.scored_tokens:,} tokens in {result.chunks} × {ctx:,}"  # noqa: RUF001
+        )

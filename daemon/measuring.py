@@ -1,0 +1,55 @@
+"""A model loaded in this process, for the commands that measure it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from treadle.daemon.display import Display
+from treadle.daemon.gpus import allot
+from treadle.daemon.machine import inspect_machine
+from treadle.daemon.options import Options, worker_config
+from treadle.daemon.text_files import read_text
+from treadle.workers.engine import Engine
+from treadle.workers.errors import InputError
+from treadle.workers.startup import started
+from treadle.workers.text.tokenizer import Tokenizer
+
+SLOTS = 64  # for their rows of logits, twice as many, since every token of a step is scored
+PIECE_CHARACTERS = 1 << 20
+
+
+def text_tokens(path: str, tokenizer: Tokenizer, least: int, most: int | None) -> list[int]:
+    """At least `least`, and not many more than `most`. A large file goes in pieces, to bound the memory."""
+    text = read_text(path)
+    tokens: list[int] = []
+    start = 0
+    while start < len(text) and (most is None or len(tokens) < most):
+        end = start + PIECE_CHARACTERS
+        end = len(text) if end >= len(text) else max(text.rfind("\n", start + 1, end), 0) or end
+        tokens += tokenizer.encode(text[start:end], add_special=not start, parse_special=False)
+        start = end
+    if len(tokens) < least:
+        raise InputError(f"{path} has {len(tokens):,} tokens, and a context of {least:,} needs as many")
+    return tokens
+
+
+@contextmanager
+def loaded(options: Options, path: Path, tokens: int, display: Display) -> Iterator[Engine]:
+    options = replace(options, slots=SLOTS, pool_tokens=tokens, request_tokens=tokens, workers=1, in_process=True)
+    config = worker_config(options, str(path), inspect_machine(), 1, allot(options).gpus_per_worker)
+    with started(config, lambda done: display.progress(f"Loading {path.name}", round(100 * done), 100)) as ready:
+        if ready.warning:
+            display.say(ready.warning)
+        yield ready.engine
+
+
+def advancing(display: Display, label: str, total: int) -> Callable[[int], None]:
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        display.progress(label, min(done, total), total)
+
+    return advance

@@ -1,0 +1,63 @@
+"""A run of the RoPE tuner on a real model, as a report."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from treadle.daemon.display import Display
+from treadle.daemon.measuring import advancing, loaded, text_tokens
+from treadle.daemon.options import Options
+from treadle.daemon.rope_advice import Subject, describe
+from treadle.workers.measure import passkey
+from treadle.workers.measure.perplexity import perplexity_of, surprises
+from treadle.workers.measure.tuner import FAMILIES, Scores, Trial, Tuner
+from treadle.workers.model.gguf_file import open_gguf
+from treadle.workers.model.rope import RopeChoices
+from treadle.workers.model.stretch import Stretch
+from treadle.workers.text.tokenizer import Tokenizer
+
+CURVE_POINTS = 16
+
+
+def tune(
+    subject: Subject, path: Path, text: str, tokens: int, seconds: float, options: Options, display: Display
+) -> dict[str, Any]:
+    tokenizer = Tokenizer.from_file(open_gguf(path))
+    sample = text_tokens(text, tokenizer, tokens, tokens)[:tokens]
+    tuner = Tuner(subject.own, subject.formulas(tokens))
+    with loaded(replace(options, rope=RopeChoices.of(subject.own)), path, tokens, display) as engine:
+
+        def use(stretch: Stretch) -> None:
+            engine.model.use_rope(subject.settings(RopeChoices.of(stretch)))
+
+        def measure(stretch: Stretch) -> Scores:
+            use(stretch)
+            label = f"{stretch.name}: base {stretch.freq_base:,.0f}, scale {stretch.freq_scale:.4g}"
+            values = surprises(engine.model, sample, 1, advancing(display, label, tokens - 1))
+            near, *_, far = map(perplexity_of, np.array_split(values, 4))
+            display.say(f"{label}: perplexity {near:,.2f} near the start, {far:,.2f} at the far end")
+            return Scores(
+                perplexity_of(values), near, far, tuple(map(perplexity_of, np.array_split(values, CURVE_POINTS)))
+            )
+
+        start = monotonic()
+        tuner.run(measure, lambda: (monotonic() - start) * (1 + 1 / len(tuner.trials)) <= seconds)
+        is_coherent, retrievals = tuner.is_coherent(tuner.best), []
+        use(tuner.best.stretch)
+        for depth in passkey.KEYS if is_coherent else ():
+            advance = advancing(display, f"Pass key at {depth:.0%}", tokens)
+            retrievals.append({"depth": depth, "found": passkey.retrieves(engine, tokenizer, tokens, depth, advance)})
+
+    def row(trial: Trial) -> dict[str, Any]:
+        families = [family for family in FAMILIES if any(each is trial for _, each in tuner.points(family))]
+        return describe(subject, trial.stretch, tokens) | asdict(trial.scores) | {"families": families}
+
+    return {
+        "best": row(tuner.best),
+        "coherent": is_coherent,
+        "passkey": retrievals[::-1],
+        "trials": [row(trial) for trial in tuner.trials],
+    }

@@ -1,0 +1,28 @@
+import pytest
+
+from treadle.daemon.text_files import read_text
+from treadle.workers.errors import InputError
+
+WESTERN = "The café by the river opens at nine, and “nobody” minds the wait.\nIt costs £3.\n" * 5
+RUSSIAN = "Старый смотритель маяка каждый вечер поднимался по лестнице и зажигал огонь.\n" * 5
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        *((WESTERN, each) for each in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")),
+        (RUSSIAN, "cp1251"),
+    ],
+    ids=lambda value: value[:9],
+)
+def test_a_text_reads_the_same_however_it_was_saved(tmp_path, text, encoding, ending):
+    (tmp_path / "t").write_bytes(text.replace("\n", ending).encode(encoding))
+    assert read_text(str(tmp_path / "t")) == text
+
+
+def test_what_is_not_text_is_refused_by_name(tmp_path):
+    (tmp_path / "binary").write_bytes(bytes(range(256)) * 20)
+    for name in ("binary", "absent"):
+        with pytest.raises(InputError, match=name):
+            read_text(str(tmp_path / name))

@@ -1,0 +1,99 @@
+"""Every mode and scaling of RoPE, on every backend, against the formulas in float64."""
+
+from math import ceil, cos, floor, log, pi, sin
+
+import numpy as np
+import pytest
+
+from tests.support.buffers import filled
+from treadle.kernels.backend import Batch
+from treadle.workers.model.rope import RopeSettings
+
+HEAD, LAST = 64, 131_072
+MODES = [
+    ("norm", 64, ()),
+    ("norm", 20, ()),
+    ("neox", 64, ()),
+    ("neox", 24, ()),
+    ("multi", 64, (8, 10, 11, 3)),
+    ("multi", 48, (3, 2, 2, 0)),
+    ("interleaved", 64, (12, 9, 8, 3)),
+    ("vision", 32, (16, 16)),
+]
+SCALINGS = {
+    "plain": RopeSettings(),
+    "base": RopeSettings(freq_base=5e5, attn_factor=1.2),
+    "linear": RopeSettings("linear", freq_scale=0.25),
+    "yarn": RopeSettings("yarn", 1e6, 0.25, 32768, ext_factor=1),
+    "half yarn": RopeSettings("yarn", 1e4, 0.125, 4096, ext_factor=0.5, attn_factor=0.9, beta_fast=16, beta_slow=2),
+}
+POSITIONS = np.array([[0, 1, 255, 256, 4097, 70_001, LAST]] * 4) // np.array([[1], [2], [3], [7]])  # [streams, rows]
+
+
+def turned(head, streams, s, mode, n, sections, factors):
+    out = head.astype(np.float64)
+    for i, factor in enumerate(factors):
+        j, stream, exponent = i % sum(sections) if sections else i, 0, i
+        if mode == "interleaved":
+            stream = j % 3 if j < 3 * sections[j % 3] else 3
+        elif sections:
+            stream = next(k for k in range(4) if j < sum(sections[: k + 1]))
+            exponent = j - sum(sections[:stream]) if mode == "vision" else i
+        raw = int(streams[stream]) * s.freq_base ** (-2 * exponent / n) / factor
+        angle, gain = s.freq_scale * raw, s.attn_factor
+        if s.ext_factor:
+            fast, slow = (
+                n * log(s.orig_tokens / (2 * pi * r)) / (2 * log(s.freq_base)) for r in (s.beta_fast, s.beta_slow)
+            )
+            low, high = max(0, floor(fast)), min(n - 1, ceil(slow))
+            mix = s.ext_factor * (1 - min(max((i - low) / max(0.001, high - low), 0), 1))
+            angle, gain = (1 - mix) * angle + mix * raw, gain * (1 + 0.1 * log(1 / s.freq_scale))
+        first, second = (2 * i, 2 * i + 1) if mode == "norm" else (i, i + len(factors))
+        x, y = out[first], out[second]
+        out[first], out[second] = gain * (x * cos(angle) - y * sin(angle)), gain * (x * sin(angle) + y * cos(angle))
+    return out
+
+
+def one_row_a_sequence():
+    batch = Batch(7, 7, LAST // 16 + 1, 1)
+    for page, position in enumerate(POSITIONS[0]):
+        batch.add([0], position, [page] * (position // 16 + 1), outputs=0)
+    batch.streams[:] = POSITIONS
+    return batch
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+@pytest.mark.parametrize(("mode", "dims", "sections"), MODES)
+def test_q_and_cached_k_turn_as_the_formulas_say_and_the_inverse_undoes_it(
+    backend, reference, mode, dims, sections, scaling
+):
+    rng, batch, settings = np.random.default_rng(0), one_row_a_sequence(), SCALINGS[scaling]
+    factors = rng.uniform(1, 8, dims if mode == "vision" else dims // 2)
+    rope, rows = settings.rope(dims, LAST + 1, mode, sections, factors), rng.standard_normal((7, 3, HEAD), np.float32)
+    expected = np.array(
+        [
+            [turned(h, at, settings, mode, dims, sections, factors) for h in row[:2]]
+            for row, at in zip(rows, POSITIONS.T, strict=True)
+        ]
+    )
+    for each in (backend, reference):
+        qkv, cache = filled(each, rows.reshape(7, -1), batch.rows), each.cache(7, 1, HEAD)
+        each.rope_store(qkv, cache, rope, batch)
+        each.fetch(qkv, cache, batch)
+        q, k, v = each.read(qkv).reshape(7, 3, HEAD).swapaxes(0, 1)
+        np.testing.assert_allclose(q, expected[:, 0], atol=3e-6)
+        np.testing.assert_allclose(k, expected[:, 1], rtol=1e-3, atol=3e-6)
+        np.testing.assert_array_equal(v, rows[:, 2].astype(np.float16))
+
+        each.rope_store(qkv, cache, rope.inverse(), batch)
+        gains = np.where(np.arange(HEAD) < 2 * len(factors), rope.gain**2, 1)
+        np.testing.assert_allclose(each.read(qkv)[:, :HEAD], rows[:, 0] * gains, atol=5e-6)
+
+
+def test_a_quantised_cache_reads_back_within_its_step(backend):
+    batch, rows = one_row_a_sequence(), np.random.default_rng(0).uniform(-1, 1, (7, 6 * 40))
+    qkv, cache = filled(backend, rows, batch.rows), backend.cache(7, 2, 40, "q8_0", "q8_0")
+    backend.rope_store(qkv, cache, RopeSettings(freq_scale=0).rope(40, LAST + 1), batch)
+    out = filled(backend, np.zeros_like(rows), batch.rows)
+    backend.fetch(out, cache, batch)
+    np.testing.assert_allclose(backend.read(out), rows * (np.arange(240) >= 80), atol=0.6 / 127)

@@ -1,0 +1,1 @@
+"""Measuring a model: perplexity, retrieval, and the search for the best RoPE setting."""
