@@ -50,6 +50,6 @@ def perplexity(
         print(json.dumps({"version": JSON_VERSION, "ctx": ctx} | asdict(result), indent=2))
     else:
         print(
-            f"Perplexity {result.perplexity:.4f} ± {result.error:.4f}, "
-            f"over {result.scored_tokens:,} tokens in {result.chunks} × {ctx:,}"  # noqa: RUF001
+            f"Perplexity {result.perplexity:.4f} +/- {result.error:.4f}, "
+            f"over {result.scored_tokens:,} tokens in {result.chunks} chunks of {ctx:,}"
         )

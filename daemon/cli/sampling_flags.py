@@ -105,6 +105,9 @@ def _bias(given: str) -> list[Any]:
 
 def _read(path: str, flag: str) -> str:
     try:
-        return read_text(path)
+        text = read_text(path)
     except InputError as error:
         raise typer.BadParameter(str(error), param_hint=flag) from None
+    if not text.strip():
+        raise typer.BadParameter(f"{path} is empty", param_hint=flag)
+    return text

@@ -154,6 +154,7 @@ def test_flags_set_the_defaults_and_the_order_is_logged(tiny_file, tiny_server):
         ("--logit-bias", "cat"),
         ("--grammar", "root ::= absent"),
         ("--grammar-file", "/"),
+        ("--json-schema-file", "/dev/null"),
     ],
 )
 def test_a_bad_sampling_flag_is_refused_in_one_line(tiny_file, flags):
