@@ -26,17 +26,25 @@ class Subject:
 
     def formulas(self, tokens: int) -> list[Stretch]:
         own = self.settings(RopeChoices())
-        return stretches(own.freq_base, self.dims, own.context_tokens, tokens, own.freq_scale)
+        return stretches(own.freq_base, self.dims, own.context_tokens, tokens, own.freq_scale, own.scaling == "yarn")
+
+    def choices(self, stretch: Stretch) -> RopeChoices:
+        """The flags that give a stretch. Its scale counts from the context that the model has without one."""
+        own = self.settings(RopeChoices())
+        unscaled_tokens = own.orig_tokens if own.ext_factor else round(own.context_tokens * own.freq_scale)
+        is_yarn = stretch.is_yarn and stretch.freq_scale != 1
+        return RopeChoices("yarn" if is_yarn else "linear", stretch.freq_base, stretch.freq_scale, unscaled_tokens)
 
 
 def describe(subject: Subject, stretch: Stretch, tokens: int) -> dict[str, Any]:
     """A setting, with the flags that give it on each server. KoboldCpp has none for YaRN."""
     base, scale = f"{stretch.freq_base:.7g}", f"{stretch.freq_scale:.7g}"
-    is_yarn, own = stretch.is_yarn and stretch.freq_scale != 1, subject.settings(RopeChoices())
+    choices = subject.choices(stretch)
+    is_yarn = choices.scaling == "yarn"
     flags = f"--rope-freq-base {base} --rope-freq-scale {scale}"
     if is_yarn:
-        flags += f" --rope-scaling yarn --yarn-orig-ctx {own.orig_tokens}"
-    elif stretch.freq_scale != 1 or own.scaling == "yarn":
+        flags += f" --rope-scaling yarn --yarn-orig-ctx {choices.orig_tokens}"
+    elif stretch.freq_scale != 1 or subject.own.is_yarn:
         flags += " --rope-scaling linear"
     return {
         "name": stretch.name,

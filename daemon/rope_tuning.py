@@ -15,7 +15,6 @@ from treadle.workers.measure import passkey
 from treadle.workers.measure.perplexity import perplexity_of, surprises
 from treadle.workers.measure.tuner import FAMILIES, Scores, Trial, Tuner
 from treadle.workers.model.gguf_file import open_gguf
-from treadle.workers.model.rope import RopeChoices
 from treadle.workers.model.stretch import Stretch
 from treadle.workers.text.tokenizer import Tokenizer
 
@@ -28,10 +27,10 @@ def tune(
     tokenizer = Tokenizer.from_file(open_gguf(path))
     sample = text_tokens(text, tokenizer, tokens, tokens)[:tokens]
     tuner = Tuner(subject.own, subject.formulas(tokens))
-    with loaded(replace(options, rope=RopeChoices.of(subject.own)), path, tokens, display) as engine:
+    with loaded(replace(options, rope=subject.choices(subject.own)), path, tokens, display) as engine:
 
         def use(stretch: Stretch) -> None:
-            engine.model.use_rope(subject.settings(RopeChoices.of(stretch)))
+            engine.model.use_rope(subject.settings(subject.choices(stretch)))
 
         def measure(stretch: Stretch) -> Scores:
             use(stretch)

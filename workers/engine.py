@@ -21,14 +21,15 @@ class Engine:
 
     def submit(self, request: Request, constraint: Constraint | None = None) -> None:
         """Raises ValueError for what the door should have refused, which would take the kernels out of bounds."""
-        room = request.room(self._request_tokens, self.scheduler.pool.total)
+        limits = request.limits(self._request_tokens, self.scheduler.pool.total)
+        room = request.room(limits)
         if not request.prompt or room < (len(request.resume) if request.keep_tokens is None else 1):
             raise ValueError(f"the prompt is empty, or does not fit a context of {self._request_tokens} tokens")
         biased = (token for token, _ in request.sampling.logit_bias)
         named = (*request.prompt, *request.negative_prompt, *request.resume, *biased)
         if min(named) < 0 or max(named) >= self.vocabulary.size:
             raise ValueError(f"token ids are from 0 to {self.vocabulary.size - 1}")
-        generation = Generation(request, self.vocabulary, room, constraint)
+        generation = Generation(request, self.vocabulary, limits, constraint)
         self.generations[request.id] = generation
         self.scheduler.add(generation.slot)
 

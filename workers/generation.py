@@ -6,7 +6,7 @@ from treadle.workers.pages import root_key
 from treadle.workers.protocol import Ending, Event, Reason, Request
 from treadle.workers.sampling.row import Choice, Constraint, Row
 from treadle.workers.scheduler import Scheduler
-from treadle.workers.shifting import Shift
+from treadle.workers.shifting import Shift, shifts_for
 from treadle.workers.slots import Sequence, Slot
 from treadle.workers.text.phrases import PhraseGuard
 from treadle.workers.text.stream import TextStream
@@ -20,9 +20,10 @@ class Generation:
     """Owns all of a request's state. Every way of ending goes through `end`, which lets out what is held back."""
 
     def __init__(
-        self, request: Request, vocabulary: Vocabulary, room: int, constraint: Constraint | None = None
+        self, request: Request, vocabulary: Vocabulary, limits: list[int], constraint: Constraint | None = None
     ) -> None:
         self._request, self._end_tokens = request, vocabulary.end_tokens
+        room = request.room(limits)
         max_tokens = min(request.max_tokens, room) if request.keep_tokens is None else request.max_tokens
         self.tokens_left = max_tokens - len(request.resume)
         capacity = len(request.prompt) + max(max_tokens, len(request.resume))
@@ -30,10 +31,9 @@ class Generation:
         sequences = tuple(Sequence([*prompt, *request.resume], root_key(request.tenant)) for prompt in request.prompts)
         self.slot = Slot(request.id, sequences, request.cache_prompt)
         self.shifts: dict[Sequence, Shift] = {}
-        for sequence, prompt in zip(sequences, request.prompts, strict=True) if max_tokens > room else ():
-            shift = self.shifts[sequence] = Shift.of(request, prompt, room, vocabulary.bos)
-            if not shift.is_workable:
-                raise ValueError(f"keeping {shift.keep} tokens of {shift.limit} leaves too few to shift")
+        if max_tokens > room:
+            self.shifts = dict(zip(sequences, shifts_for(request, limits, vocabulary.bos), strict=True))
+        for sequence, shift in self.shifts.items():
             sequence.is_shifted = len(sequence.tokens) >= shift.limit
             shift.replay(sequence.tokens)
 

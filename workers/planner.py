@@ -19,6 +19,7 @@ from treadle.workers.model.spec import ModelSpec
 RAM_SHARE = 0.25  # of the memory that is free once the weights are loaded: the prefix cache fills a pool in the end
 LEAST_CPU_POOL_TOKENS = 1024
 LEAST_GPU_POOL_TOKENS = 4096  # layers move to the CPU before a default pool gets smaller than this
+AMPLE_CONTEXT_TOKENS = 16384
 MOST_POOL_TOKENS = 1 << 22  # by default: a small model would fill a large GPU with more pages than are worth listing
 
 
@@ -109,7 +110,12 @@ class _Planner:
 
     def plan(self) -> Plan:
         layers, why_layers = self._gpu_layers()
-        is_brisk = layers == self._spec.layers and self._place(layers, self._sizes(self._least_tokens, GPU_PACE))
+        is_brisk = False
+        if layers == self._spec.layers:  # A GPU's larger steps must not be paid for with a context that is scarce.
+            context = self._sizes(self._pool_tokens(layers, CPU_PACE)[0], CPU_PACE).request_tokens
+            is_brisk = bool(
+                self._place(layers, self._sizes(max(self._least_tokens, min(context, AMPLE_CONTEXT_TOKENS)), GPU_PACE))
+            )
         pace = GPU_PACE if is_brisk else CPU_PACE
         pool_tokens, why_pool = self._pool_tokens(layers, pace)
         sizes = self._sizes(pool_tokens, pace)
@@ -117,6 +123,8 @@ class _Planner:
         reasons = [why_layers, why_pool]
         if sizes.request_tokens < (self._config.request_tokens or self._spec.context_tokens):
             reasons.append(f"The pool is smaller than the model's context of {self._spec.context_tokens:,}.")
+        if self._spec.rope.note:
+            reasons.append(f"RoPE: {self._spec.rope.note}.")
         if layers and not is_brisk:
             cause = "the CPU sets the pace" if layers < self._spec.layers else "a GPU's larger ones would not fit"
             reasons.append(f"Slots and steps have the CPU's defaults, since {cause}.")

@@ -113,11 +113,16 @@ class Request:
         is_guided = self.negative_prompt and self.sampling.cfg_scale != 1
         return (self.prompt, self.negative_prompt) if is_guided else (self.prompt,)
 
-    def room(self, request_tokens: int, pool_pages: int) -> int:
-        """The most tokens that can follow the prompt, on a worker of this size."""
-        room = request_tokens - max(map(len, self.prompts))
+    def limits(self, request_tokens: int, pool_pages: int) -> list[int]:
+        """How long each sequence can get, on a worker of this size. Two share what their prompts leave of the pool."""
+        if len(self.prompts) == 1:
+            return [request_tokens]
         spare_pages = pool_pages - sum(pages_for(len(prompt)) for prompt in self.prompts)
-        return room if len(self.prompts) == 1 else min(room, spare_pages // 2 * PAGE_TOKENS)
+        return [min(request_tokens, len(prompt) + spare_pages // 2 * PAGE_TOKENS) for prompt in self.prompts]
+
+    def room(self, limits: list[int]) -> int:
+        """The most tokens that can follow the prompt without a shift."""
+        return min(limit - len(prompt) for prompt, limit in zip(self.prompts, limits, strict=True))
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,11 +7,6 @@ from treadle.workers.protocol import Request
 MAX_CONTEXTS = 8  # an answer that may shift still ends, at this many times the context
 
 
-def least_free_tokens(limit: int) -> int:
-    """What the kept tokens must leave of a context. With less, it would shift every few tokens."""
-    return max(4, limit // 8)
-
-
 @dataclass(frozen=True, slots=True)
 class Shift:
     """The rule for one sequence."""
@@ -20,19 +15,28 @@ class Shift:
     keep: int
     discard: int
 
-    @classmethod
-    def of(cls, request: Request, prompt: tuple[int, ...], room: int, bos: int | None) -> "Shift":
-        assert request.keep_tokens is not None
-        limit, has_bos = len(prompt) + room, prompt[0] == bos
-        keep = len(prompt) if request.keep_tokens < 0 else min(request.keep_tokens + has_bos, limit)
-        movable = limit - keep - 1  # The newest token is not computed yet, and stays.
-        return cls(limit, keep, min(request.discard_tokens or (limit - keep) // 2, movable))
-
-    @property
-    def is_workable(self) -> bool:
-        return self.limit - self.keep >= least_free_tokens(self.limit)
-
     def replay(self, tokens: list[int]) -> None:
         """Drop what the shifts would have dropped by now."""
         if len(tokens) >= self.limit:
             del tokens[self.keep : self.keep + ((len(tokens) - self.limit) // self.discard + 1) * self.discard]
+
+
+def shifts_for(request: Request, limits: list[int], bos: int | None) -> list[Shift]:
+    """One for each sequence. Raises ValueError if the kept tokens would leave too few to shift.
+
+    Each shift costs a pass over the context and rounds the keys again, so none may be tiny. Nor does one take nearly
+    all, since a banned phrase may yet be wound back into the newest tokens.
+    """
+    assert request.keep_tokens is not None
+    shifts: list[Shift] = []
+    for prompt, limit in zip(request.prompts, limits, strict=True):
+        most = max(0, limit - max(4, limit // 8))
+        keep = len(prompt) if request.keep_tokens < 0 else request.keep_tokens + (prompt[0] == bos)
+        if shifts:  # Guidance would be gone with the negative prompt.
+            keep = min(len(prompt), most)
+        if keep > most or not most:
+            raise ValueError(f"would keep {min(keep, limit)} tokens, and a context of {limit} can keep at most {most}")
+        movable = limit - keep
+        discard = min(max(request.discard_tokens or movable // 2, limit // 16, 1), movable * 3 // 4)
+        shifts.append(Shift(limit, keep, discard))
+    return shifts

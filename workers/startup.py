@@ -79,7 +79,12 @@ class _Startup:
             for run in chosen.gpu_runs:
                 assert run.gpu is not None
                 limits[run.gpu] = int(share * run.footprint.total_bytes) + self.config.gpu_reserve_bytes
-            chosen, free_bytes = self._plan(limits), tuple(limits)
+            failed, free_bytes = chosen, tuple(limits)
+            chosen = plan(self.config, self.spec, self.file.tensors, limits)
+            if chosen.problem:
+                raise TreadleError(
+                    f"the GPU ran out of memory with {_outline(failed)}: use -ngl auto, or lower -ngl or --ctx-size"
+                )
             if not chosen.gpu_layers:
                 break
         raise GpuError("the GPU ran out of memory with every plan: see what else is using it, with nvidia-smi")

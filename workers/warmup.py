@@ -5,12 +5,14 @@ from itertools import cycle, islice
 import numpy as np
 
 from treadle.kernels.backend import pages_for
+from treadle.kernels.cuda.program import MAX_GRAPH_ROWS
 from treadle.workers.config import Sizes
 from treadle.workers.model.transformer import Transformer
+from treadle.workers.slots import Move
 
 
 def warm_up(model: Transformer, sizes: Sizes) -> None:
-    """Run the largest step, and then each size of decoding step, which captures its graph.
+    """Run the largest step, and then one of each size that has a graph, which captures it.
 
     Layers on the CPU are left out: they would prove nothing, and could take minutes. What this leaves in the pages
     is never read, since a sequence attends only to what it has written.
@@ -20,9 +22,20 @@ def warm_up(model: Transformer, sizes: Sizes) -> None:
     for _ in range(sequences):
         prompts.append(min(1 + spare, sizes.request_tokens))
         spare -= prompts[-1] - 1
-    _step(model, sizes, prompts, sizes.request_tokens - prompts[-1])
-    for count in sorted({min(1 << power, sequences) for power in range(sequences.bit_length() + 1)}):
-        _step(model, sizes, [1] * count, 0)
+    _step(model, sizes, prompts, sizes.request_tokens - prompts[-1], sequences)
+    for rows in _buckets(model.batch.rows.capacity):
+        for outputs in (0, *_buckets(sequences)):
+            lengths = [1] * max(outputs, 1)
+            for _ in range(len(lengths), rows):
+                if lengths[-1] < sizes.request_tokens:
+                    lengths[-1] += 1
+                elif len(lengths) < sequences:
+                    lengths.append(1)
+            if outputs <= rows:
+                _step(model, sizes, lengths, 0, outputs)
+        if sizes.context_shift and rows <= sizes.request_tokens:
+            pages = list(range(pages_for(rows)))
+            model.move(Move(pages, pages, 0, list(range(rows))))
 
     # These load the sampler's two modules.
     first = np.zeros(1, np.int32)
@@ -30,12 +43,20 @@ def warm_up(model: Transformer, sizes: Sizes) -> None:
     model.backend.pick(model.logits, first, first)
 
 
-def _step(model: Transformer, sizes: Sizes, lengths: list[int], last_position: int) -> None:
-    """A sequence of each length. All start at position 0, but the last."""
+def _buckets(capacity: int) -> list[int]:
+    """The fewest rows that use each graph."""
+    return [
+        count for count in (1, *(1 + (8 << power) for power in range(16))) if count <= min(capacity, MAX_GRAPH_ROWS)
+    ]
+
+
+def _step(model: Transformer, sizes: Sizes, lengths: list[int], last_position: int, outputs: int) -> None:
+    """A sequence of each length, the first `outputs` with logits. All start at position 0, but the last."""
     pages = cycle(range(sizes.pages))
     model.batch.clear()
-    for position, length in zip([0] * (len(lengths) - 1) + [last_position], lengths, strict=True):
-        model.batch.add([0] * length, position, list(islice(pages, pages_for(position + length))), outputs=1)
+    for index, length in enumerate(lengths):
+        position = last_position if index == len(lengths) - 1 else 0
+        model.batch.add([0] * length, position, list(islice(pages, pages_for(position + length))), index < outputs)
     for segment in model.segments:
         if segment.backend.device != "cpu":
             segment.run()

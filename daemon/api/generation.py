@@ -24,7 +24,7 @@ from treadle.daemon.router import Ticket, UnavailableError
 from treadle.kernels.backend import pages_for
 from treadle.workers.errors import InputError, TreadleError
 from treadle.workers.protocol import Ending, Event, Request
-from treadle.workers.shifting import MAX_CONTEXTS, Shift, least_free_tokens
+from treadle.workers.shifting import MAX_CONTEXTS, shifts_for
 
 MAX_CHOICES = 128
 MAX_STOPS = 256
@@ -103,12 +103,13 @@ def build_requests(
         allowed=service.phrases.allowed(sampling.banned_strings),
     )
     pool_tokens = service.fleet.config.pool_tokens
-    if (room := request.room(model.request_tokens, pages_for(pool_tokens))) < 1:
+    limits = request.limits(model.request_tokens, pages_for(pool_tokens))
+    if (room := request.room(limits)) < 1:
         raise FieldError(
             "negative_prompt", f"and the prompt leave no room for an answer in a pool of {pool_tokens} tokens"
         )
     if service.fleet.config.context_shift and not 0 <= values["max_tokens"] <= room:
-        request, room = _shifting(service, values, request, room), MAX_CONTEXTS * model.request_tokens
+        request, room = _shifting(service, values, request, limits), MAX_CONTEXTS * model.request_tokens
     max_tokens = room if values["max_tokens"] < 0 else min(values["max_tokens"], room)
     return [
         replace(
@@ -122,16 +123,13 @@ def build_requests(
     ]
 
 
-def _shifting(service: Service, values: Json, request: Request, room: int) -> Request:
+def _shifting(service: Service, values: Json, request: Request, limits: list[int]) -> Request:
     keep = service.defaults["n_keep"] if values["n_keep"] is None else values["n_keep"]
     request = replace(request, keep_tokens=keep, discard_tokens=values["n_discard"])
-    for prompt in request.prompts:
-        shift = Shift.of(request, prompt, room, service.model.tokenizer.vocabulary.bos)
-        if not shift.is_workable:
-            most = shift.limit - least_free_tokens(shift.limit)
-            raise FieldError(
-                "n_keep", f"would keep {shift.keep} tokens, and a context of {shift.limit} can keep at most {most}"
-            )
+    try:
+        shifts_for(request, limits, service.model.tokenizer.vocabulary.bos)
+    except ValueError as error:
+        raise FieldError("n_keep", str(error)) from None
     return request
 
 

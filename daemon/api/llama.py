@@ -51,7 +51,8 @@ class LlamaReply:
         self._model = model = service.model
         prompt = prompts.encode_prompt(values["prompt"], model)
         self.requests = build_requests(service, values, prompt, values["n_probs"] or None)
-        self._room = self.requests[0].room(model.request_tokens, pages_for(service.fleet.config.pool_tokens))
+        first = self.requests[0]
+        self._room = first.room(first.limits(model.request_tokens, pages_for(service.fleet.config.pool_tokens)))
         self._prompt_text = model.tokenizer.decode(prompt)
         self._return_tokens = values["return_tokens"]
         self._sent_tokens = [0] * len(self.requests)

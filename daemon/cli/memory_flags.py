@@ -62,6 +62,7 @@ ContextShift = Annotated[
 ]
 KeyType = Annotated[str, _cache_flag("-ctk", "--cache-type-k", of="keys")]
 ValueType = Annotated[str, _cache_flag("-ctv", "--cache-type-v", of="values")]
+Device = Annotated[str, gpu_flag("--device", metavar="NAME", help="auto, cpu or cuda.", default="a GPU if one works")]
 GpuLayers = Annotated[
     str,
     gpu_flag(
@@ -103,8 +104,8 @@ def memory_options(
         pool_tokens=chosen(ctx_size),
         request_tokens=chosen(request_ctx),
         batch_tokens=chosen(batch_size),
-        key_type=_cache_type(key_type, "--cache-type-k"),
-        value_type=_cache_type(value_type, "--cache-type-v"),
+        key_type=cache_type(key_type, "--cache-type-k"),
+        value_type=cache_type(value_type, "--cache-type-v"),
         gpu_layers=_layers(gpu_layers),
         tensor_split=() if tensor_split is None else _shares(tensor_split),
         gpu_reserve_bytes=None if gpu_reserve is None else parse_bytes(gpu_reserve, "--gpu-reserve"),
@@ -114,6 +115,12 @@ def memory_options(
 def check_one_model(model: str | None, hf_repo: str | None) -> None:
     if (model is None) == (hf_repo is None):
         raise typer.BadParameter("name one model, with either -m PATH or -hf REPO")
+
+
+def checked_device(name: str) -> str:
+    if name not in ("auto", "cpu", "cuda"):
+        raise typer.BadParameter(f"it is auto, cpu or cuda, not {name}", param_hint="--device")
+    return name
 
 
 def chosen(size: int) -> int | None:
@@ -128,7 +135,7 @@ def parse_bytes(text: str, flag: str) -> int:
     return int(float(match[1]) * _UNITS.get(match[2], 0))
 
 
-def _cache_type(name: str, flag: str) -> str:
+def cache_type(name: str, flag: str) -> str:
     from treadle.kernels.backend import CACHE_TYPES
 
     if name.lower() not in CACHE_TYPES:

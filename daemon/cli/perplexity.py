@@ -22,6 +22,9 @@ def perplexity(
     ] = 512,
     chunks: Annotated[int | None, typer.Option(metavar="N", min=1, help="Stop after this many.")] = None,
     threads: flags.Threads = 0,
+    device: flags.Device = "auto",
+    key_type: flags.KeyType = "f16",
+    value_type: flags.ValueType = "f16",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
     **rope_flags: Any,
 ) -> None:
@@ -35,7 +38,13 @@ def perplexity(
     from treadle.workers.text.tokenizer import Tokenizer
 
     flags.check_one_model(model, hf_repo)
-    options = Options(threads=flags.chosen(threads), rope=rope_choices(rope_flags))
+    options = Options(
+        threads=flags.chosen(threads),
+        device=flags.checked_device(device),
+        key_type=flags.cache_type(key_type, "--cache-type-k"),
+        value_type=flags.cache_type(value_type, "--cache-type-v"),
+        rope=rope_choices(rope_flags),
+    )
     with showing() as display:
         file = open_gguf(resolve_model(model, hf_repo, display.progress))
         tokenizer = Tokenizer.from_file(file)

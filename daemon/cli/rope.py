@@ -43,6 +43,7 @@ def rope(
     ] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the curves, as .svg or .png.")] = None,
     threads: flags.Threads = 0,
+    device: flags.Device = "auto",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
     **rope_flags: Any,
 ) -> None:
@@ -62,9 +63,13 @@ def rope(
     )
     _refuse(not ctx and given == RopeChoices(), "give the context that you want with --ctx, or a setting to judge")
     _refuse(
-        not tune and (bool(plot) or seconds is not None or threads > 0), "--plot, --seconds and --threads need --tune"
+        not tune and (bool(plot) or seconds is not None or threads > 0 or device != "auto"),
+        "--plot, --seconds, --threads and --device need --tune",
     )
     _refuse(isnan(base or 0) or isnan(seconds or 0), "--base and --seconds take numbers")
+    _refuse(
+        bool(tune) and given != RopeChoices(), "--tune chooses its own settings: `treadle perplexity` measures yours"
+    )
     if tune:
         _check_tuning(has_model, ctx, plot)
 
@@ -76,7 +81,8 @@ def rope(
             from treadle.daemon import rope_tuning
             from treadle.daemon.options import Options
 
-            budget, options = DEFAULT_SECONDS if seconds is None else seconds, Options(threads=flags.chosen(threads))
+            budget = DEFAULT_SECONDS if seconds is None else seconds
+            options = Options(threads=flags.chosen(threads), device=flags.checked_device(device))
             report |= rope_tuning.tune(subject, file.path, tune, ctx, budget, options, display)
     print(json.dumps(report, indent=2) if as_json else _measured(report) if tune else _calculated(report))
     if plot:

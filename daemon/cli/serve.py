@@ -55,9 +55,7 @@ def serve(
             metavar="NAME", help="For the CPU: an instruction set, or reference.", rich_help_panel=flags.WORKER_PANEL
         ),
     ] = "auto",
-    device: Annotated[
-        str, flags.gpu_flag("--device", metavar="NAME", help="auto, cpu or cuda.", default="a GPU if one works")
-    ] = "auto",
+    device: flags.Device = "auto",
     gpus_per_worker: Annotated[
         int | None,
         typer.Option(
@@ -90,7 +88,7 @@ def serve(
         max_queue=max_queue,
         kernels=kernels,
         in_process=in_process,
-        device=device,
+        device=flags.checked_device(device),
         gpus_per_worker=gpus_per_worker,
         sampling=sampling_defaults(grouped_flags),
         rope=rope_choices(grouped_flags),
@@ -105,8 +103,6 @@ def serve(
 
 
 def _check_device(options: "Options") -> None:
-    if options.device not in ("auto", "cpu", "cuda"):
-        raise typer.BadParameter(f"it is auto, cpu or cuda, not {options.device}", param_hint="--device")
     if options.device == "cpu" or options.gpu_layers == 0:
         if unused := options.gpu_flags + ["--device cuda"] * (options.device == "cuda"):
             cause = "--device cpu" if options.device == "cpu" else "-ngl 0"

@@ -102,7 +102,7 @@ def test_plan_asks_the_machines_gpu_what_is_free(model, tmp_path):
         (["-ngl", "most"], "-ngl"),
         (["-ts", "1,nan"], "--tensor-split"),
         (["-ctv", "q4_0"], "f16 or q8_0"),
-        (["--request-ctx", "99999"], "model's context"),
+        (["--request-ctx", "99999999"], "the limit"),
     ],
 )
 def test_plan_refuses_a_mistaken_flag_in_one_line(model, flags, words):

@@ -46,10 +46,22 @@ def test_the_calculator_needs_no_file_and_judges_a_setting():
 
 def test_the_calculator_notices_a_model_that_covers_the_context_or_has_a_scale(tmp_path):
     scaled = write_tiny_model(tmp_path / "m.gguf", metadata={"llama.rope.scaling.factor": 4.0})
-    assert "already covers" in treadle("rope", "-m", scaled, "--ctx", 300).stdout
-    words = treadle("rope", "-m", scaled, "--ctx", 1024).stdout
+    assert "already covers" in treadle("rope", "-m", scaled, "--ctx", 2048).stdout
+    words = treadle("rope", "-m", scaled, "--ctx", 4096).stdout
     assert "tuned with a linear scale of 0.25" in words
-    assert "--contextsize 1024 --ropeconfig 0.125 10000" in words
+    assert "--contextsize 4096 --ropeconfig 0.125 10000" in words
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"type": "yarn", "factor": 4.0}, {"factor": 2.0}, {"original_context_length": 128}],
+    ids=str,
+)
+def test_the_printed_flags_pasted_back_cover_the_context_that_was_asked_for(tmp_path, keys):
+    model = write_tiny_model(tmp_path / "m.gguf", metadata={f"llama.rope.scaling.{k}": v for k, v in keys.items()})
+    for method in report("rope", "-m", model, "--ctx", 4096)["methods"][2:]:
+        pasted = report("rope", "-m", model, *method["flags"]["llama-server"].split())
+        assert pasted["setting_ctx"] == pytest.approx(4096, abs=1)
 
 
 def test_perplexity_is_that_of_the_second_half_of_each_chunk(tiny_file, text):
@@ -81,6 +93,7 @@ def test_the_tuner_reports_its_best_draws_it_and_admits_that_a_random_model_is_i
         (("rope", "-m", "MODEL", "--ctx", 999, "--tune", "TEXT"), "has 600 tokens, and a context of 999"),
         (("rope", "-m", "MODEL", "--ctx", 300, "--tune", "TEXT", "--plot", "curves.bmp"), ".svg or .png"),
         (("rope", "--trained-ctx", 512, "--ctx", 999, "--base", "nan"), "--base"),
+        (("rope", "-m", "MODEL", "--ctx", 300, "--tune", "TEXT", "--rope-scale", 2), "its own settings"),
         (("perplexity", "-m", "MODEL", "-f", "/absent"), "/absent"),
         (("serve", "-m", "MODEL", "--rope-scale", 2, "--rope-freq-scale", 0.25), "two different scales"),
         (("serve", "-m", "MODEL", "--rope-freq-base", "nan"), "--rope-freq-base"),

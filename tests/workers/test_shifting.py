@@ -48,7 +48,9 @@ def test_shifted_keys_are_where_a_fresh_prompt_would_have_them(models, kernels, 
     assert (len(event.tokens), event.ending.shifted, engine.computed_tokens) == (150, True, 50 + 149)
     keep = 50 if keep < 0 else keep
     for count in range(45, 150, 13):
-        context = context_after(PROMPT, event.tokens[:count], 96, keep, min(discard, 95 - keep))
+        context = context_after(
+            PROMPT, event.tokens[:count], 96, keep, discard and min(max(discard, 6), (96 - keep) * 3 // 4)
+        )
         [fresh] = run(engine, Request(2, context, 1, logprobs=3, cache_prompt=False))
         np.testing.assert_allclose(
             [p for _, p in event.logprobs[count].top], [p for _, p in fresh.logprobs[0].top], atol=0.03
@@ -72,8 +74,8 @@ def test_a_shift_changes_nobody_elses_pages_and_offers_none_of_its_own(models):
 
 def test_both_sequences_shift_under_guidance(models):
     engine, negative, guided = engine_for(models[1]), PROMPT[:20:-1], replace(RANDOM, cfg_scale=2)
-    [event] = run(engine, Request(1, PROMPT, 100, guided, logprobs=1, negative_prompt=negative, keep_tokens=-1))
-    contexts = [context_after(each, event.tokens[:99], len(each) + 46, len(each), 0) for each in (PROMPT, negative)]
+    [event] = run(engine, Request(1, PROMPT, 100, guided, logprobs=1, negative_prompt=negative, keep_tokens=50))
+    contexts = [context_after(each, event.tokens[:99], 96, len(each), 0) for each in (PROMPT, negative)]
     [fresh] = run(engine, Request(2, contexts[0], 1, guided, logprobs=1, negative_prompt=contexts[1]))
     assert event.logprobs[99].top[0] == pytest.approx(fresh.logprobs[0].top[0], abs=0.03)
 

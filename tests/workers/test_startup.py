@@ -121,12 +121,13 @@ def test_the_cpu_allocates_the_weights_and_pool_that_were_planned(tiny, monkeypa
         assert sum(sizes) <= ready.plan.runs[0].footprint.total_bytes <= 1.05 * sum(sizes)
 
 
-def test_the_warm_up_captures_every_graph_that_decoding_needs(tiny, monkeypatch, untested):
+def test_the_warm_up_captures_every_graph_that_serving_needs(tiny, monkeypatch, untested):
     Cards([ROOMY]).install(monkeypatch)
     with start(tiny, slots=10) as ready:
         gpu = ready.engine.model.backend.gpu
         captures = gpu.captures
         run(ready.engine, *(request(id, 1, 1 + id % 3) for id in range(10)))
+        run(ready.engine, *(request(id, 1 + 9 * id, 1 + id % 4) for id in range(10)))
         assert gpu.captures == captures > 0
 
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from treadle.kernels.rope import STREAMS, Rope
 from treadle.workers.errors import ModelError
 from treadle.workers.model.gguf_file import ModelFile
-from treadle.workers.model.stretch import Stretch, stretches, tokens_covered
+from treadle.workers.model.stretch import stretches, tokens_covered
 
 Mode = Literal["norm", "neox", "multi", "interleaved", "vision"]
 
@@ -40,10 +40,6 @@ class RopeChoices:
     attn_factor: float | None = None
     beta_fast: float | None = None
     beta_slow: float | None = None
-
-    @classmethod
-    def of(cls, stretch: Stretch) -> "RopeChoices":
-        return cls("yarn" if stretch.is_yarn else "linear", stretch.freq_base, stretch.freq_scale)
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,28 +115,24 @@ def resolve(
     """`context_tokens` is the file's, and `wanted_tokens` what a request must be able to use."""
     values, sources = _merged(flags, declared, context_tokens)
     own, _ = _merged(RopeChoices(), declared, context_tokens)
-    # A file with a scale and no original length may have either length as its own. It is taken at its word.
-    own_tokens = max(context_tokens, round(declared.orig_tokens / own["freq_scale"]) if declared.orig_tokens else 0)
+    own_tokens = max(context_tokens, round(own["orig_tokens"] / own["freq_scale"]))
     unscaled_tokens = values["orig_tokens"] if values["ext_factor"] else max(1, round(own_tokens * own["freq_scale"]))
     covered = tokens_covered(own["freq_base"], unscaled_tokens, values["freq_base"], values["freq_scale"])
     if all(values[name] == own[name] for name in ("freq_base", "freq_scale", "orig_tokens")):
         covered = own_tokens
 
-    note = ""
-    if wanted_tokens > covered and flags == RopeChoices():
-        if own["freq_scale"] < 1 and wanted_tokens <= own["orig_tokens"] / own["freq_scale"]:
-            note = f"the file's own scale is taken to stretch its context of {context_tokens:,}"
+    note, is_scaled = "", values["scaling"] != "none"
+    if wanted_tokens > covered:
+        note = f"{wanted_tokens:,} tokens are more than the {covered:,} that the model and its settings cover"
+        if flags.freq_base or flags.freq_scale or flags.scaling == "none":
+            note += ", so long requests may be incoherent"
         else:
-            name = "yarn" if own["ext_factor"] else "linear" if own["freq_scale"] < 1 else AUTOMATIC
-            options = stretches(own["freq_base"], dims, own_tokens, wanted_tokens, own["freq_scale"])
-            picked = next(each for each in options if each.name == name)
-            changed = "freq_base" if name == AUTOMATIC else "freq_scale"
-            values[changed], sources[changed] = getattr(picked, changed), "automatic"
-            why = "as no RoPE flag was given" if name == AUTOMATIC else "which carries on the file's own scaling"
-            note = (
-                f"{wanted_tokens:,} tokens are more than the model's {own_tokens:,}, so it is stretched by the {name} "
-                f"rule, {why}; `treadle rope --tune` measures a better one"
-            )
+            name, changed = (values["scaling"], "freq_scale") if is_scaled else (AUTOMATIC, "freq_base")
+            options = stretches(values["freq_base"], dims, covered, wanted_tokens, values["freq_scale"])
+            values[changed] = next(getattr(each, changed) for each in options if each.name == name)
+            sources[changed] = "automatic"
+            why = "which is the scaling in force" if is_scaled else "as no flag gives a base or a scale"
+            note += f", so it is stretched by the {name} rule, {why}; `treadle rope --tune` measures a better one"
     return RopeSettings(
         **values, sources=sources, context_tokens=min(max(covered, wanted_tokens), MAX_CONTEXT_TOKENS), note=note
     )

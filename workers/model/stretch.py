@@ -12,14 +12,16 @@ class Stretch:
     is_yarn: bool = False
 
 
-def stretches(base: float, dims: int, trained_tokens: int, tokens: int, scale: float = 1.0) -> list[Stretch]:
-    """From a model that covers `trained_tokens` with `base` and `scale`. YaRN cannot go on top of a scale."""
+def stretches(
+    base: float, dims: int, trained_tokens: int, tokens: int, scale: float = 1.0, is_yarn: bool = False
+) -> list[Stretch]:
+    """From a model that covers `trained_tokens` with `base` and `scale`. A new base leaves its scaling as it is."""
     times = max(1.0, tokens / trained_tokens)
     turns = max(trained_tokens * scale / (2 * pi), 2.0)  # of the fastest pair, over the trained context
     return [
         Stretch("linear", base, scale / times),
-        Stretch("ntk", base * times ** (dims / max(dims - 2, 1)), scale),
-        Stretch("gradient", base ** min(log(times * turns) / log(turns), 30 / log(max(base, 10), 10)), scale),
+        Stretch("ntk", base * times ** (dims / max(dims - 2, 1)), scale, is_yarn),
+        Stretch("gradient", base ** min(log(times * turns) / log(turns), 30 / log(max(base, 10), 10)), scale, is_yarn),
         Stretch("yarn", base, scale / times, is_yarn=True),
     ]
 

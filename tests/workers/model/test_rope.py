@@ -27,8 +27,9 @@ LINEAR = RopeChoices(freq_scale=0.25)
         (RopeChoices("none"), YARN, 0, ("none", 1e5, 1, 0, 2048)),
         (RopeChoices("linear"), YARN, 0, ("linear", 1e5, 0.25, 0, 8192)),
         (RopeChoices(), RopeChoices("none", None, 0.5), 0, ("none", 1e4, 1, 0, 8192)),
-        (RopeChoices(), LINEAR, 0, ("linear", 1e4, 0.25, 0, 8192)),
-        (RopeChoices(), LINEAR, 32768, ("linear", 1e4, 0.25, 0, 32768)),
+        (RopeChoices(), LINEAR, 0, ("linear", 1e4, 0.25, 0, 32768)),
+        (RopeChoices(), LINEAR, 65536, ("linear", 1e4, 0.125, 0, 65536)),
+        (RopeChoices("yarn"), PLAIN, 32768, ("yarn", 1e5, 0.25, 1, 32768)),
         (RopeChoices(), YARN, 16384, ("yarn", 1e5, 0.125, 1, 16384)),
         (RopeChoices(), RopeChoices(freq_base=5e5), 16384, ("none", 1_776_948, 1, 0, 16384)),
         (RopeChoices(freq_base=1e5), PLAIN, 16384, ("none", 1e5, 1, 0, 16384)),
@@ -45,6 +46,7 @@ def test_each_value_says_where_it_came_from_and_a_picked_one_says_why():
     picked = resolve(RopeChoices(), PLAIN, 8192, 128, 16384)
     assert (mixed.note, picked.sources["freq_base"]) == ("", "automatic")
     assert "gradient" in picked.note
+    assert "may be incoherent" in resolve(RopeChoices(freq_scale=0.5), PLAIN, 8192, 128, 32768).note
 
 
 @pytest.mark.parametrize(
