@@ -150,7 +150,7 @@ def test_flags_set_the_defaults_and_the_order_is_logged(tiny_file, tiny_server):
     "flags",
     [
         ("--top-p", 2),
-        ("--samplers", "top_k;topp"),
+        ("--samplers", "top_k;top_q"),
         ("--logit-bias", "cat"),
         ("--grammar", "root ::= absent"),
         ("--grammar-file", "/"),
