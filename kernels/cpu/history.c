@@ -1,8 +1,9 @@
 // What the penalties and DRY know of a sequence, kept up token by token so that a step never walks the window.
 //
 // The penalties keep a list of the distinct tokens in their window, with counts. DRY keeps, for each earlier use of the
-// newest token, the length of the run ending there that equals the end of the sequence. A new token can only extend
-// runs at its own earlier uses, and `earlier` links those.
+// newest gram, the length of the run ending there that equals the end of the sequence. A gram is the shortest run that
+// matters: two tokens, or one if DRY allows less. A new token can only extend runs at its gram's earlier uses, and a
+// hash table links those. Every step finds all this out of the processor's cache, so misses are what it costs.
 #include <stdlib.h>
 
 #include "device.h"
@@ -14,8 +15,9 @@ struct tally {
 };
 
 struct place {
-    int32_t token, earlier;  // the position of that token's previous use, or -1
-    int32_t run;             // valid only at earlier uses of the newest token
+    int32_t token, earlier;  // the previous position whose gram has the same hash, or -1
+    int32_t previous_use;    // 1 + the position of this token's, or 0
+    int32_t run;             // valid only at earlier uses of the newest gram
     int32_t longest;         // scratch, at a token's last use: 1 + the longest run that it would extend
     int32_t unbroken_from;   // the position after the latest breaker up to here
     int32_t flags;
@@ -23,7 +25,8 @@ struct place {
 
 struct history {
     struct history_settings settings;
-    int capacity, count, distinct;
+    int capacity, count, distinct, gram, hash_bits;
+    int32_t *latest;          // [1 << hash_bits] 1 + the last position with each hash, or 0
     struct place *places;     // [capacity]
     struct tally *tallies;    // [distinct]
     int32_t *tally_numbers;   // [vocabulary] 1 + the index in `tallies`, or 0
@@ -34,7 +37,11 @@ struct history {
 struct history *treadle_history_open(const struct history_settings *settings, int vocab_size, int capacity) {
     struct history *h = malloc(sizeof *h);
     if (!h) return NULL;
+    const int hash_bits = 32 - __builtin_clz(min_int(capacity, settings->dry_window) | 1);
     *h = (struct history){
+        .gram = settings->dry_allowed >= 2 ? 2 : 1,
+        .hash_bits = hash_bits,
+        .latest = calloc((size_t)1 << hash_bits, sizeof(int32_t)),
         .settings = *settings,
         .capacity = capacity,
         .places = calloc(capacity, sizeof *h->places),
@@ -43,14 +50,14 @@ struct history *treadle_history_open(const struct history_settings *settings, in
         .last_uses = calloc(vocab_size, sizeof(int32_t)),
         .followers = calloc(capacity, sizeof(int32_t)),
     };
-    if (h->places && h->tallies && h->tally_numbers && h->last_uses && h->followers) return h;
+    if (h->latest && h->places && h->tallies && h->tally_numbers && h->last_uses && h->followers) return h;
     treadle_history_close(h);
     return NULL;
 }
 
 void treadle_history_close(struct history *h) {
     free(h->places), free(h->tallies), free(h->tally_numbers), free(h->last_uses), free(h->followers);
-    free(h);
+    free(h->latest), free(h);
 }
 
 static void count_token(struct history *h, int token, int change) {
@@ -73,11 +80,28 @@ static void slide_window(struct history *h, int direction) {
     if (newest >= window) count_token(h, h->places[newest - window].token, -direction);
 }
 
+// Of the gram that ends at a position.
+static int32_t *latest_like(const struct history *h, int position) {
+    const uint32_t before = h->gram == 2 && position ? h->places[position - 1].token : 0;
+    return &h->latest[(before * 0x85ebca6bu + h->places[position].token) * 0x9e3779b1u >> (32 - h->hash_bits)];
+}
+
+// Whether the `length` tokens that end at a position, all from `start` on, are the last ones of the sequence.
+static bool matches_end(const struct history *h, int position, int length, int start) {
+    for (int back = 0; back < length; back++)
+        if (position - back < start || h->places[position - back].token != h->places[h->count - 1 - back].token)
+            return false;
+    return true;
+}
+
 static void append(struct history *h, int token, int flags) {
     const int position = h->count++;
     const int unbroken_from = flags & ENDS_BREAKER ? h->count : position ? h->places[position - 1].unbroken_from : 0;
-    h->places[position] = (struct place){token, h->last_uses[token] - 1, 0, 0, unbroken_from, flags};
+    h->places[position] = (struct place){token, 0, h->last_uses[token], 0, 0, unbroken_from, flags};
     h->last_uses[token] = h->count;
+    int32_t *latest = latest_like(h, position);
+    h->places[position].earlier = *latest - 1;
+    *latest = h->count;
     slide_window(h, 1);
 }
 
@@ -108,15 +132,17 @@ bool treadle_history_push(struct history *h, int token, int flags) {
     struct place *places = h->places;
     // From the latest back, so that each reads its neighbour's run from before this token.
     for (int at = places[h->count - 1].earlier, start = dry_start(h); at >= start; at = places[at].earlier)
-        places[at].run =
-            1 + (at > start && places[at - 1].token == places[h->count - 2].token ? places[at - 1].run : 0);
+        if (matches_end(h, at, h->gram, start))
+            places[at].run = matches_end(h, at, h->gram + 1, start) ? 1 + places[at - 1].run : h->gram;
     return true;
 }
 
 void treadle_history_rewind(struct history *h, int count) {
     for (; count > 0 && h->count; count--, h->count--) {
         slide_window(h, -1);
-        h->last_uses[h->places[h->count - 1].token] = h->places[h->count - 1].earlier + 1;
+        const struct place *newest = &h->places[h->count - 1];
+        h->last_uses[newest->token] = newest->previous_use;
+        *latest_like(h, h->count - 1) = newest->earlier + 1;
     }
     find_runs(h);
 }
@@ -147,7 +173,8 @@ static int find_followers(struct history *h) {
     const int start = dry_start(h), limit = h->count - max_int(start, newest->unbroken_from);
     int found = 0;
     for (int at = newest->earlier; at >= start && limit >= h->settings.dry_allowed; at = h->places[at].earlier)
-        found = note_follower(h, found, at + 1, min_int(min_int(h->places[at].run, limit), at + 1 - start));
+        if (matches_end(h, at, h->gram, start))
+            found = note_follower(h, found, at + 1, min_int(min_int(h->places[at].run, limit), at + 1 - start));
     for (int at = start + 1; !h->settings.dry_allowed && at < h->count; at++) found = note_follower(h, found, at, 0);
     return found;
 }
@@ -184,9 +211,14 @@ int treadle_history_edits(enum penalty penalty, struct history *const *histories
                 biases[j] = take_dry_bias(h, h->followers[j]);
             }
         } else {
-            for (int j = 0; j < edits; j++)
-                tokens[j] = h->tallies[j].token, biases[j] = bias_of(h, h->tallies[j].count);
-            for (int j = 0; j < edits; j++) divisors[j] = divisor_of(h, tokens[j]);
+            // A copy, which the compiler knows that these stores cannot change.
+            const struct history own = *h;
+            const struct tally *restrict tallies = own.tallies;
+            for (int j = 0; j < edits; j++) tokens[j] = tallies[j].token;
+            for (int j = 0; j < edits; j++) biases[j] = bias_of(&own, tallies[j].count);
+            for (int j = 0; j < edits; j++) divisors[j] = own.settings.repeat;
+            if (own.settings.older_repeat != own.settings.repeat)
+                for (int j = 0; j < edits; j++) divisors[j] = divisor_of(h, tokens[j]);
         }
         listed += edits;
     }
@@ -194,7 +226,8 @@ int treadle_history_edits(enum penalty penalty, struct history *const *histories
 }
 
 static void apply_penalties(const struct history *h, const int32_t *tokens, float *logits, int width) {
-    for (int i = 0; i < width; i++) prefetch(h->tally_numbers + tokens[i], 0, 1);
+    // No branch in this first pass, so that its misses overlap.
+    for (int i = 0; i < width; i++) prefetch(h->tallies, (h->tally_numbers[tokens[i]] - 1) * sizeof *h->tallies, 1);
     for (int i = 0; i < width; i++)
         if (h->tally_numbers[tokens[i]])
             logits[i] = edited_logit(logits[i], divisor_of(h, tokens[i]),
@@ -203,8 +236,10 @@ static void apply_penalties(const struct history *h, const int32_t *tokens, floa
 
 static void apply_dry(struct history *h, const int32_t *tokens, float *logits, int width) {
     const int found = find_followers(h);
+    uint64_t sieve = 0;  // spares most candidates a miss in `last_uses`
+    for (int j = 0; j < found; j++) sieve |= 1ull << h->places[h->followers[j]].token % 64;
     for (int i = 0; found && i < width; i++) {
-        const int last_use = logits[i] > -INFINITY ? h->last_uses[tokens[i]] - 1 : -1;
+        const int last_use = sieve >> tokens[i] % 64 & 1 && logits[i] > -INFINITY ? h->last_uses[tokens[i]] - 1 : -1;
         if (last_use >= 0 && h->places[last_use].longest)
             logits[i] = edited_logit(logits[i], 1, take_dry_bias(h, last_use));
     }
