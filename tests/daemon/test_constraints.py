@@ -106,7 +106,7 @@ def test_a_grammar_file_as_windows_saves_it_is_the_default(tiny_file, tmp_path, 
 
 
 def test_slow_grammars_are_stopped_and_hold_up_no_other_request(tiny_server):
-    slow = "root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(2800)) + 'r2800 ::= "z"'
+    slow = "root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(5000)) + 'r5000 ::= "z"'
     with ThreadPoolExecutor(2) as pool:
         waiting = [pool.submit(tiny_server.post, COMP, STORY | {"grammar": slow + end}) for end in ("", "\n")]
         for _ in range(5):

@@ -108,6 +108,20 @@ def test_each_gpu_allocates_what_was_planned_and_nothing_after_the_warm_up(tmp_p
                 assert backend.memory.used_bytes == planned.footprint.total_bytes == backend.gpu.peak_bytes
 
 
+def test_a_context_shift_across_devices_matches_the_cpus_and_stays_within_the_plan(tiny, monkeypatch, untested):
+    Cards([ROOMY]).install(monkeypatch)
+    forced = replace(SAMPLING, logit_bias=((77, 100),))
+    asked, results = Request(1, tuple(range(3, 47)), 7, forced, logprobs=0, keep_tokens=3), []
+    for placement in ({"gpus": 0}, {"gpu_layers": 2}):
+        with start(tiny, request_tokens=48, context_shift=True, **placement) as ready:
+            [event] = run(ready.engine, asked)
+            results.append([each.logprob for each in event.logprobs])
+            assert event.ending.shifted
+            if ready.plan.gpu_layers:
+                assert ready.engine.model.backend.memory.used_bytes == ready.plan.gpu_bytes
+    np.testing.assert_allclose(*results, atol=0.03)
+
+
 def test_the_cpu_allocates_the_weights_and_pool_that_were_planned(tiny, monkeypatch):
     sizes = []
 
