@@ -117,7 +117,7 @@ def test_guidance_agrees_with_transformers(tmp_path, scale):
         return_dict_in_generate=True,
     )
     request = Request(1, PROMPT, 12, Sampling(temperature=0, cfg_scale=scale), logprobs=10, negative_prompt=NEGATIVE)
-    [event] = run(start_engine(tmp_path / "model.gguf"), request)
+    [event] = run(start_engine(tmp_path / "model.gguf", request_tokens=256), request)
     assert list(event.tokens) == expected.sequences[0, len(PROMPT) :].tolist()
     for logprobs, scores in zip(event.logprobs, expected.scores, strict=True):
         tokens, values = map(list, zip(*logprobs.top, strict=True))

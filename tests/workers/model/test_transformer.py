@@ -41,7 +41,7 @@ def model_and_logits(request, tmp_path_factory):
 @pytest.mark.parametrize("kernels", available_kernels())
 def test_the_logits_at_every_position_agree_with_transformers(model_and_logits, kernels):
     path, expected = model_and_logits
-    model, logits = start_engine(path, kernels=kernels).model, []
+    model, logits = start_engine(path, kernels=kernels, request_tokens=256).model, []
     for start in range(0, len(TOKENS), 25):
         model.batch.clear()
         model.batch.add(TOKENS[start : start + 25], start, range(13), outputs=25)
