@@ -7,15 +7,17 @@
 #include <string.h>
 #include <sys/mman.h>
 
-enum { BYTES = 1 << 30, AHEAD_VECTORS = 64, TRIES = 9, SUMS = 8, ROUNDS = 1 << 24 };
+enum { BYTES = 1 << 30, MOST_AHEAD = 128, TRIES = 9, SUMS = 8, ROUNDS = 1 << 24 };
+
+static int ahead;  // vectors
 
 static void read_all(const __m256i *data) {
 #pragma omp parallel
     {
         __m256i sum = _mm256_setzero_si256();
 #pragma omp for schedule(static)
-        for (long i = 0; i < BYTES / 32 - AHEAD_VECTORS; i += 2) {
-            __builtin_prefetch(data + i + AHEAD_VECTORS);
+        for (long i = 0; i < BYTES / 32 - MOST_AHEAD; i += 2) {
+            __builtin_prefetch(data + i + ahead);
             sum = _mm256_add_epi32(sum, _mm256_add_epi32(data[i], data[i + 1]));
         }
         __asm__ volatile("" : : "x"(sum));
@@ -53,6 +55,11 @@ int main(void) {
     if (!data) return 1;
     madvise(data, BYTES, MADV_HUGEPAGE);
     memset(data, 1, BYTES);
-    printf("Reading: %.1f GB/s\n", BYTES / best_seconds(read_all, data) / 1e9);
+    double least = 1e9;
+    for (ahead = 0; ahead <= MOST_AHEAD; ahead += 8) {
+        const double seconds = best_seconds(read_all, data);
+        least = seconds < least ? seconds : least;
+    }
+    printf("Reading: %.1f GB/s\n", BYTES / least / 1e9);
     printf("int8: %.0f G products/s\n", 32.0 * SUMS * ROUNDS * omp_get_max_threads() / best_seconds(multiply, data) / 1e9);
 }

@@ -15,6 +15,7 @@
 struct instruction_set {
     const char *name;
     operation *operations[OP_COUNT];
+    bool pairs_columns;
 };
 
 // Those that this processor runs, best first, and then one with no name. They are found once.
@@ -22,15 +23,16 @@ static struct instruction_set sets[5];
 static int set_count;
 
 // The set's own operations, and `base`'s where it has none.
-static void add_set(const char *name, operation *const own[], operation *const base[]) {
+static struct instruction_set *add_set(const char *name, operation *const own[], operation *const base[]) {
     struct instruction_set *set = &sets[set_count++];
     set->name = name;
     for (int kind = 0; kind < OP_COUNT; kind++) set->operations[kind] = own[kind] ? own[kind] : base[kind];
+    return set;
 }
 
 #if defined(__x86_64__)
 __attribute__((unused)) static void add_vnni_set(const char *name, operation *const own[]) {
-    if (projections_agree(own[OP_PROJECT], avx2_operations[OP_PROJECT])) add_set(name, own, avx2_operations);
+    if (agrees_with_avx2(own[OP_PROJECT])) add_set(name, own, avx2_operations);
     else fprintf(stderr, "treadle: the %s kernels failed their check against avx2, and are off: report this\n", name);
 }
 #endif
@@ -45,7 +47,7 @@ static void find_sets(void) {
 #ifndef TREADLE_NO_AVX512_VNNI
         if (has_avx512_vnni(read_x86_features())) add_vnni_set("avx512-vnni", avx512_vnni_operations);
 #endif
-        add_set("avx2", avx2_operations, portable_operations);
+        add_set("avx2", avx2_operations, portable_operations)->pairs_columns = true;
     }
 #elif defined(__aarch64__)
 #if defined(__linux__)
@@ -70,8 +72,8 @@ struct device *treadle_open(const char *instruction_set, int threads) {
     while (runnable(index)->name && strcmp(runnable(index)->name, instruction_set)) index++;
     struct device *device = runnable(index)->name && threads > 0 ? malloc(sizeof *device) : NULL;
     if (!device) return NULL;
-    *device =
-        (struct device){.pool = pool_start(threads), .threads = threads, .operations = runnable(index)->operations};
+    *device = (struct device){pool_start(threads), threads, runnable(index)->operations, runnable(index)->pairs_columns,
+                              .scratch = NULL};
     if (device->pool) return device;
     free(device);
     return NULL;

@@ -27,6 +27,7 @@ struct device {
     struct pool *pool;
     int threads;
     operation *const *operations;  // [OP_COUNT], compiled for one instruction set
+    bool pairs_columns;            // whether those want `pair_columns` in their weights
     void *scratch;
     size_t scratch_bytes;
 };
@@ -38,7 +39,8 @@ operation run_pack, run_embed, run_gather;
 extern operation *const avx_vnni_operations[], *const avx512_vnni_operations[], *const avx2_operations[],
     *const neon_dotprod_operations[], *const neon_operations[], *const portable_operations[];
 
-bool projections_agree(operation *one, operation *other);
+// Whether a set's quantised matmul gives the same bits as AVX2's.
+bool agrees_with_avx2(operation *project);
 
 INLINE int min_int(int a, int b) { return a < b ? a : b; }
 INLINE int max_int(int a, int b) { return a > b ? a : b; }

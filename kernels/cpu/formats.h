@@ -10,6 +10,8 @@
 //
 // Quants narrower than a byte share one: the unit is a plane of their low bits and then a plane of their high
 // bits. In a plane of n-bit fields, vector v is field v % (8 / n) of the bytes of stored vector v / (8 / n).
+//
+// For AVX2 alone, the columns of a format that `sums_panels` are first reordered by `pair_columns`.
 #pragma once
 
 #include "device.h"
@@ -30,7 +32,7 @@ struct layout {
     int columns;              // of a block
     int low_bits, high_bits;  // of each quant
     int zero;                 // the level that stands for 0. Levels that need eight bits are signed instead
-    int span;  // columns summed before a scale is applied: those that share it, or as many as fit 16-bit sums
+    int span;  // columns summed before a scale is applied: those that share it, or as many as always fit 16-bit sums
     const int8_t *levels;  // [16] what each quant stands for, if not itself
     bool has_min;
     bool has_exponent;  // d is a byte e, for 2^(e - 128)
@@ -69,6 +71,21 @@ INLINE bool has_byte_levels(struct layout f) { return f.low_bits == 8 || (f.leve
 
 // Whether a whole panel is summed in integers, under one scale. Otherwise each unit joins the total as a float.
 INLINE bool sums_panels(struct layout f) { return f.small_columns && !has_byte_levels(f); }
+
+// Interleaves each two groups of columns that have an s each, two columns at a time: a0 a1 b0 b1 a2 a3 b2 b3 ...
+// AVX2 keeps two 16-bit sums in a lane. This gives each a group of its own, and one instruction then scales both.
+INLINE void pair_columns(struct layout f, void *panel, bool undo) {
+    const int words = f.small_columns / 2;
+    uint16_t in[PANEL_COLUMNS / 2], out[PANEL_COLUMNS / 2];
+    memcpy(in, panel, sizeof in);
+    UNROLL for (int first = 0; first < PANEL_COLUMNS / 2; first += 2 * words)
+        for (int i = 0; i < words; i++)
+            for (int group = 0; group < 2; group++) {
+                const int plain = first + group * words + i, paired = first + 2 * i + group;
+                out[undo ? plain : paired] = in[undo ? paired : plain];
+            }
+    memcpy(panel, out, sizeof out);
+}
 
 INLINE int scale_count(struct layout f) { return f.small_columns ? PANEL_COLUMNS / f.small_columns : 0; }
 INLINE int small_count(struct layout f) { return scale_count(f) * (1 + f.has_min); }

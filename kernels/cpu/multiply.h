@@ -56,7 +56,7 @@ INLINE void multiply_float_tile(enum format format, int rows, const uint8_t *wei
     clear_sums(rows, sums);
     UNROLL for (int r = 0; r < rows; r++) inputs[r] = x + (size_t)r * columns;
     float_tile(rows, sums, inputs, 0, format, weights, columns,
-               (const void *)((uintptr_t)weights + STREAM_AHEAD_BYTES));
+               (const void *)((uintptr_t)weights + stream_ahead(rows)));
     UNROLL for (int r = 0; r < rows; r++) totals[r][0] = sums[r][0], totals[r][1] = sums[r][1];
 }
 

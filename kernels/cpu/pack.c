@@ -77,7 +77,13 @@ INLINE void get_block(struct layout f, const uint8_t *in, int row, struct block 
                     out->quants + u * UNIT_COLUMNS, UNIT_COLUMNS);
 }
 
-INLINE void pack_rows(enum format format, const struct pack_op *op, int strip) {
+// An operation's arguments, and the order of its weights' columns.
+struct job {
+    const void *op;
+    bool is_paired;
+};
+
+INLINE void pack_rows(enum format format, const struct pack_op *op, bool is_paired, int strip) {
     const struct layout f = layout_of(format);
     const int blocks = op->out.columns / block_columns(f), file_bytes = block_bytes(f) / STRIP_ROWS;
     const int rows = min_int(STRIP_ROWS, op->out.rows - strip * STRIP_ROWS);
@@ -91,15 +97,17 @@ INLINE void pack_rows(enum format format, const struct pack_op *op, int strip) {
             } else {
                 struct block block;
                 decode(format, in, &block);
+                if (sums_panels(f) && is_paired) pair_columns(f, block.quants, false);
                 put_block(f, &block, out, row);
             }
         }
 }
 
 static void pack_strip(const void *context, int strip) {
-    const struct pack_op *op = context;
+    const struct job *job = context;
+    const struct pack_op *op = job->op;
     switch (op->out.format) {
-#define PACK(format) case format: pack_rows(format, op, strip); break;
+#define PACK(format) case format: pack_rows(format, op, job->is_paired, strip); break;
         EACH_FLOAT_FORMAT(PACK) EACH_QUANTISED_FORMAT(PACK)
     default: break;
     }
@@ -107,7 +115,7 @@ static void pack_strip(const void *context, int strip) {
 
 bool run_pack(struct device *device, const void *args) {
     const struct pack_op *op = args;
-    pool_for(device->pool, divide_up(op->out.rows, STRIP_ROWS), pack_strip, op);
+    pool_for(device->pool, divide_up(op->out.rows, STRIP_ROWS), pack_strip, &(struct job){op, device->pairs_columns});
     return true;
 }
 
@@ -117,9 +125,10 @@ static float float_weight(enum format format, const uint8_t *column, int row) {
     return format == F16 ? float_from_half(bits) : float_from_bfloat(bits);
 }
 
-static void dequantise(struct layout f, const uint8_t *in, int row, float *out) {
+static void dequantise(struct layout f, bool is_paired, const uint8_t *in, int row, float *out) {
     struct block block = {0};
     get_block(f, in, row, &block);
+    if (sums_panels(f) && is_paired) pair_columns(f, block.quants, true);
     const float d = f.has_exponent ? ldexpf(1, block.d - 128) : float_from_half(block.d);
     const int zero = f.has_min ? 0 : f.zero;
     for (int first = 0; first < f.columns; first += 16) {
@@ -136,20 +145,21 @@ static void dequantise(struct layout f, const uint8_t *in, int row, float *out) 
 }
 
 static void embed_row(const void *context, int index) {
-    const struct embed_op *op = context;
+    const struct job *job = context;
+    const struct embed_op *op = job->op;
     const struct layout f = layout_of(op->table.format);
     const int token = op->batch.tokens[index], row = token % STRIP_ROWS;
     const uint8_t *block = strip_of(&op->table, token / STRIP_ROWS);
     float *out = op->out.data + (size_t)index * op->out.width;
     for (int column = 0; column < op->table.columns; column += block_columns(f), block += block_bytes(f)) {
         if (is_float(f)) out[column] = float_weight(op->table.format, block, row);
-        else dequantise(f, block, row, out + column);
+        else dequantise(f, job->is_paired, block, row, out + column);
     }
 }
 
 bool run_embed(struct device *device, const void *args) {
     const struct embed_op *op = args;
-    pool_for(device->pool, *op->out.rows, embed_row, op);
+    pool_for(device->pool, *op->out.rows, embed_row, &(struct job){op, device->pairs_columns});
     return true;
 }
 

@@ -100,7 +100,7 @@ INLINE void winograd_tile(struct layout f, const uint8_t *weights, const struct 
 INLINE void streaming_wide_tile(struct layout f, int rows, const uint8_t *weights, const struct wide_opened *opened,
                                 const struct wide_panel *x, int units, vfloat totals[][2]) {
     _Pragma("GCC unroll 1") for (int u = 0; u < units; u++) {
-        prefetch(weights, STREAM_AHEAD_BYTES + u * bytes_per_unit(f), bytes_per_unit(f));
+        prefetch(weights, stream_ahead(rows) + u * bytes_per_unit(f), bytes_per_unit(f));
         vint sums[TILE_ROWS][2];
         UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = i_zero();
         UNROLL for (int vector = 0; vector < 16; vector++) {

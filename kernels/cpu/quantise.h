@@ -1,23 +1,11 @@
-// Activations as the quantised tiles want them: int8, with a scale for each panel if `sums_panels`, or else each unit.
-// A block lies within one row, so a row's quants never depend on the batch.
+// Rounds activations into panels.
 #pragma once
 
-#include "formats.h"
+#include "panel.h"
 #include "vector_math.h"
-
-// 256 columns of one row. A batch is [panel][row], so a tile reads one run of memory.
-struct panel {
-    int8_t quants[PANEL_COLUMNS];
-    float scales[PANEL_UNITS];  // of each block
-    union {
-        int32_t biases[2 * PANEL_UNITS];  // of each span: what the weights' zero point adds to its sum, negated
-        float sums[2 * PANEL_UNITS];      // of the quants that share an m
-        struct {
-            int32_t unit_biases[PANEL_UNITS];  // the same as `biases`
-            float unit_sums[PANEL_UNITS];      // scaled, for blocks of 32 with a min
-        };
-    };
-};
+#ifdef PAIRED_COLUMNS
+#include "paired_avx2.h"
+#endif
 
 // Returns the block's scale, and sets what to multiply its values by. Infinity and NaN carry on into the scale.
 INLINE float block_scale(const float *x, int count, vfloat *inverse) {
@@ -50,7 +38,7 @@ INLINE void quantise_panel(struct layout f, const float *x, int units, struct pa
     vfloat inverse = f_all(0.0f);
     for (int u = 0; u < units; u++, x += UNIT_COLUMNS) {
         if (!sums_panels(f)) out->scales[u] = block_scale(x, UNIT_COLUMNS, &inverse);
-        else if (u == 0) out->scales[0] = block_scale(x, PANEL_COLUMNS, &inverse);
+        else if (u == 0) out->scale = block_scale(x, PANEL_COLUMNS, &inverse);
         vint quants[4];
         round_unit(x, inverse, quants);
         i_store_bytes(out->quants + u * UNIT_COLUMNS, quants);
@@ -63,6 +51,7 @@ INLINE void quantise_panel(struct layout f, const float *x, int units, struct pa
             if (f.small_columns) out->sums[u] = sum;
             else out->unit_sums[u] = sum * out->scales[u];
         }
+        if (SCALES_IN_SUM == 2 && sums_panels(f)) continue;
         if (f.zero && f.span == 16) {
             out->biases[2 * u] = zero_point_bias(first, f.zero);
             out->biases[2 * u + 1] = zero_point_bias(last, f.zero);
@@ -70,4 +59,7 @@ INLINE void quantise_panel(struct layout f, const float *x, int units, struct pa
             out->biases[u] = zero_point_bias(i_add(first, last), tile_zero(f));
         }
     }
+#ifdef PAIRED_COLUMNS
+    if (sums_panels(f)) pair_panel(f, out);
+#endif
 }

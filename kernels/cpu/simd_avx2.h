@@ -1,7 +1,7 @@
 // The vectors of simd_portable.h, in AVX2.
 //
 // A `vsum` is two 16-bit sums to a lane, one for each pair of its four columns, and its weights are unsigned.
-// The sums may wrap on the way, since the layouts' spans are chosen so that every true total fits.
+// The sums may wrap on the way, since spans are chosen so that every true total fits.
 #pragma once
 
 #include <immintrin.h>
@@ -13,6 +13,14 @@ typedef __m256i vint, vbytes, vsum, vscale;
 
 // Keeps a value in a register here. Left alone, GCC gathers a tile's additions at its end and spills every product.
 #define PIN(value) __asm__("" : "+x"(value))
+
+// Stores a variable here, so that it holds no register.
+#define SPILL(variable) __asm__ volatile("" : "+m"(variable))
+
+// Empties the registers before a loop that needs them all. GCC would keep constants for later, and spill the sums.
+#define FREE_REGISTERS()                                                                                            \
+    __asm__ volatile("" ::: "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10", \
+                     "xmm11", "xmm12", "xmm13", "xmm14", "xmm15")
 
 INLINE vfloat f_all(float x) { return _mm256_set1_ps(x); }
 INLINE vfloat f_load(const float *p) { return _mm256_loadu_ps(p); }
@@ -85,16 +93,19 @@ INLINE vint within_lanes(vbytes a, uint32_t indices) {
 INLINE vint b_pick_unsigned(vbytes a, int byte) { return within_lanes(a, 0x80808000 + byte); }
 
 #ifndef VNNI_ENCODING  // simd_vnni.h has its own sums.
-INLINE vscale b_pick_scale(vbytes a, int byte) { return _mm256_srai_epi16(within_lanes(a, byte * 0x01010101), 8); }
-INLINE vscale b_pick_unsigned_scale(vbytes a, int byte) { return within_lanes(a, 0x80008000 + byte * 0x00010001); }
+#define PAIRED_COLUMNS  // So a `vscale` is two scales: this byte's and the next one's.
+INLINE vscale b_pick_scale(vbytes a, int byte) {
+    return _mm256_srai_epi16(within_lanes(a, 0x01010000 + byte * 0x01010101), 8);
+}
+INLINE vscale b_pick_unsigned_scale(vbytes a, int byte) { return within_lanes(a, 0x80018000 + byte * 0x00010001); }
 
 INLINE int32_t sum_bias(uint32_t first, uint32_t last) { return (int32_t)((first & 0xffff) | last << 16); }
 INLINE vsum sum_start(const int32_t *bias) { return b_repeat(bias); }
 INLINE vsum sum_first(vbytes weights, vbytes inputs) { return _mm256_maddubs_epi16(weights, inputs); }
 INLINE vsum sum_add(vsum sum, vbytes weights, vbytes inputs) {
-    sum = _mm256_add_epi16(sum, sum_first(weights, inputs));
-    PIN(sum);
-    return sum;
+    vsum result;  // Written out to the same end as PIN, which here costs copies between registers.
+    __asm__("vpaddw %2, %1, %0" : "=x"(result) : "x"(sum), "x"(sum_first(weights, inputs)));
+    return result;
 }
 INLINE vint sum_scaled(vsum sum, vscale scale) { return _mm256_madd_epi16(sum, scale); }
 INLINE vint sum_total(vsum sum) { return sum_scaled(sum, _mm256_set1_epi16(1)); }

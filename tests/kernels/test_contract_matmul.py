@@ -1,5 +1,7 @@
 """Every backend's embedding and matmul against the reference, whose weights come from `gguf.quants`."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -52,9 +54,10 @@ def test_an_embedding_is_the_dequantised_row(backend, reference, format):
 
 @every_format
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 7, 8, 13, 133])
-def test_matmul_is_exact_for_activations_that_int8_holds(backend, reference, format, rows):
+@pytest.mark.parametrize("spread", [127, 60])  # On AVX2, K-quants take another tile for each.
+def test_matmul_is_exact_for_activations_that_int8_holds(backend, reference, format, rows, spread):
     rng, columns = np.random.default_rng(rows), ragged_columns(format)
-    weights, x = weights_of(rng, columns, (format, 43)), exact_in_int8(rng, rows, columns)
+    weights, x = weights_of(rng, columns, (format, 43)), exact_in_int8(rng, rows, columns, spread)
     tolerance = 2e-5 + truncation_error(backend, [format])
     np.testing.assert_allclose(project(backend, weights, x), project(reference, weights, x), atol=tolerance)
 
@@ -65,6 +68,26 @@ def test_the_largest_weights_and_activations_do_not_overflow(backend, reference,
     weights = [(format, 16, random_blocks(np.random.default_rng(0), format, 16, 256, byte))]
     x = np.array([[1], [-1]] * 5, np.float32).repeat(256, axis=1)
     x[2:4, ::2] *= -1
+    expected = project(reference, weights, x)
+    np.testing.assert_allclose(project(backend, weights, x), expected, atol=1e-5 * (1 + np.abs(expected).max()))
+
+
+@pytest.mark.parametrize("format", [format for format in FORMATS if format.endswith("_K")])
+@pytest.mark.parametrize("byte", [0x00, 0xFF])
+def test_sums_at_the_edge_of_16_bits_are_exact_anywhere_in_a_batch(backend, reference, format, byte):
+    rng, rows = np.random.default_rng(8), []
+    # The columns that share a scale, and their largest level, in Q4_K, Q5_K and Q6_K.
+    for width, level in [(32, 15), (32, 31), (16, 32)]:
+        for excess, sign in itertools.product([-1, 0, 1, 2], [1, -1]):
+            row = np.zeros((256 // width, width), np.float32)
+            row[0] = sign * ((32767 // level + excess + np.arange(width)) // width)
+            row[1, 0] = 127
+            rows.append(rng.permutation(row).ravel())
+    x = rng.permutation([*rows, *exact_in_int8(rng, 24, 256, spread=30) * 64])
+    blocks = random_blocks(rng, format, 16, 256, byte).reshape(16, -1)
+    if format == "Q6_K":
+        blocks[:, 192:208] = rng.integers(1, 128, (16, 16))  # Scales of 0 would hide the sums.
+    weights = [(format, 16, blocks.ravel())]
     expected = project(reference, weights, x)
     np.testing.assert_allclose(project(backend, weights, x), expected, atol=1e-5 * (1 + np.abs(expected).max()))
 

@@ -43,9 +43,9 @@ def random_blocks(rng, format, rows, columns, byte=None):
     return blocks.ravel()
 
 
-def exact_in_int8(rng, rows, columns):
+def exact_in_int8(rng, rows, columns, spread=127):
     """Activations that lose nothing to quantising, in blocks of 32 or of 256."""
-    values = rng.integers(-127, 128, (rows, columns)).astype(np.float32)
+    values = rng.integers(-spread, spread + 1, (rows, columns)).astype(np.float32)
     values[:, ::32] = 127
     scales = 2.0 ** rng.integers(-9, -5, (rows, -(-columns // 256)))
     return (values * scales.repeat(256, axis=1)[:, :columns]).astype(np.float32)

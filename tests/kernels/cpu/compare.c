@@ -42,6 +42,7 @@ static struct matrix random_matrix(struct device *device, enum format format, in
 
 static void matmul(struct device *device, FILE *results) {
     float *x = random_floats(ROWS * WIDTH, 3), *norm = random_floats(WIDTH, 1), *out = random_floats(ROWS * OUT, 1);
+    for (int i = 0; i < ROWS * WIDTH; i += 300) x[i] = 9;  // So that some panels are crowded, and some are not.
     for (enum format format = 0; format < FORMAT_COUNT; format++) {
         const int block = block_columns(layout_of(format)), columns = block == 1 ? 77 : block == 32 ? 352 : WIDTH;
         const struct matrix gate = random_matrix(device, format, OUT, columns);
