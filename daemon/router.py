@@ -65,6 +65,11 @@ class Router:
         return len(self._queue)
 
     @property
+    def shortfall(self) -> int:
+        """How many more slots are wanted. Where nobody may wait, that is one whenever none is free."""
+        return len(self._queue) or int(not self._max_queue and not self._open)
+
+    @property
     def running(self) -> int:
         return len(self._tickets) - len(self._queue)
 
@@ -158,7 +163,7 @@ class Router:
             if blame == "any" or (blame == "new" and not ticket.is_proven):
                 ticket.strikes, ticket.held_until = ticket.strikes + 1, self._clock() + self._suspect_seconds
             ticket.lease, ticket.events, ticket.waits_until = None, 0, None
-            ticket.moves += 1
+            ticket.moves, ticket.moved_at = ticket.moves + 1, self._clock()
             ticket.fruitless_moves += blame != "drain"
             if ticket.cancelled:
                 self._end(ticket, Ending("cancelled"))

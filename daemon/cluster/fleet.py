@@ -110,7 +110,7 @@ class Fleet:
                 # One that the operator has drained is not on its way, and so is not waited for.
                 ready = sum(seat.state == "ready" or seat.goal == "rest" for seat in seats)
                 self._scaler.update(
-                    self._loop.time(), self.router.queued, self.router.running, self.config.slots, ready
+                    self._loop.time(), self.router.shortfall, self.router.running, self.config.slots, ready
                 )
             self._flush_soon()
 

@@ -66,9 +66,9 @@ class FairQueue:
 
     def older_than(self, moment: float) -> list[Ticket]:
         found = []
-        for line in self._lines.values():
+        for line in (self._resuming, *self._lines.values()):
             for ticket in line.values():
-                if ticket.submitted_at > moment:
+                if (ticket.moved_at if ticket.moves else ticket.submitted_at) > moment:
                     break
                 found.append(ticket)
         return found

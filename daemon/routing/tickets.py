@@ -37,6 +37,7 @@ class Ticket:
     kind: str = ""  # of the worker that began its answer
     events: int = 0  # with tokens, from its present worker
     moves: int = 0  # from one worker to another
+    moved_at: float = 0.0  # the last time
     fruitless_moves: int = 0  # since it was last proven
     strikes: int = 0  # deaths that it may have caused. With any it is a suspect, and a worker runs one at a time
     held_until: float = 0.0  # after the last of them

@@ -83,8 +83,8 @@ async def until(condition):
 
 
 @asynccontextmanager
-async def running(cluster, patience=PATIENT, scaler=None):
-    fleet = Fleet(cluster, CONFIG, scaler, max_queue=4, patience=patience)
+async def running(cluster, patience=PATIENT, scaler=None, max_queue=4):
+    fleet = Fleet(cluster, CONFIG, scaler, max_queue=max_queue, patience=patience)
     task = asyncio.create_task(fleet.run())
     try:
         await until(lambda: fleet.started)
@@ -237,6 +237,15 @@ async def test_workers_come_with_a_queue_and_go_when_it_has_gone(monkeypatch, ca
             cluster.at[ticket.lease[0]].say(READY, Event(ticket.request.id, ending=Ending("length")))
         await until(lambda: cluster.at[1].closed and len(fleet.seats) == 1)
         assert not cluster.at[0].closed
+
+
+async def test_workers_come_when_every_slot_is_busy_and_nobody_may_wait(monkeypatch):
+    monkeypatch.setattr("treadle.daemon.cluster.scaling.QUEUE_SECONDS", 0.02)
+    async with running(ScriptedCluster(READY, nodes="abc"), scaler=Scaler(1, 3), max_queue=0) as fleet:
+        for id in range(4):
+            fleet.submit(Request(id, (1,), 5), print)
+        await until(lambda: fleet.total_slots == 8)
+        assert fleet.router.shortfall == 0
 
 
 async def test_a_long_prompt_outlives_any_number_of_replacements():

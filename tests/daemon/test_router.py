@@ -164,6 +164,17 @@ def test_a_request_waits_only_so_long_for_a_slot():
     assert bench.endings(0) == bench.endings(2) == []
 
 
+def test_a_moved_request_waits_as_long_again_and_no_longer():
+    bench = Bench(workers=2)
+    _, moved = bench.submit(0), bench.submit(1)
+    bench.wait(500)
+    bench.router.lose(moved.lease[0], "killed")
+    bench.wait(599)
+    assert bench.endings(1) == []
+    bench.wait(1)
+    assert (bench.endings(0), bench.events[1][0].ending.detail) == ([], "no slot came free in 600 seconds")
+
+
 @pytest.mark.parametrize("blame", ["new", "any"])
 def test_a_request_that_kills_two_workers_fails_by_itself(blame):
     """Whichever worker has the poison dies before it reports anything."""
