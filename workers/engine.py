@@ -10,7 +10,7 @@ from treadle.workers.sampling.row import Choice, Constraint
 from treadle.workers.sampling.sampler import Sampler
 from treadle.workers.scheduler import Chunk, Scheduler
 from treadle.workers.slots import Slot
-from treadle.workers.speculation import MAX_DRAFT_TOKENS, least_chance
+from treadle.workers.speculation import MAX_DRAFT_TOKENS, least_chance, shorten
 from treadle.workers.text.vocabulary import Vocabulary
 
 Drafts = dict[Slot, list[int]]
@@ -80,8 +80,9 @@ class Engine:
         if self._readings or not all(chunk.count == 1 and chunk.is_last for chunk in chunks):
             return {}
         drafts, most = {}, min(MAX_DRAFT_TOKENS, self.model.batch.outputs.capacity // max(1, len(chunks)) - 1)
-        for chunk in chunks:
-            draft = self.generations[chunk.slot.request_id].draft(most, least)
+        guesses = [self.generations[chunk.slot.request_id].draft(most, least) for chunk in chunks]
+        shorten(guesses, self._free_rows)
+        for chunk, draft in zip(chunks, guesses, strict=True):
             if draft and self.scheduler.reserve(chunk.sequence, len(draft)):
                 drafts[chunk.slot] = draft
                 self.drafted_tokens += len(draft)
@@ -137,8 +138,10 @@ class Engine:
 
     def _shift(self, generation: Generation) -> None:
         for sequence, shift in generation.shifts.items():
-            if len(sequence.tokens) >= shift.limit and (move := self.scheduler.shift(generation.slot, sequence, shift)):
-                self.model.move(move)
+            if len(sequence.tokens) >= shift.limit:
+                generation.drafter.forget()
+                if move := self.scheduler.shift(generation.slot, sequence, shift):
+                    self.model.move(move)
 
     def _free_ended(self, events: list[Event]) -> list[Event]:
         for event in events:

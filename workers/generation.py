@@ -47,7 +47,7 @@ class Generation:
             self._text.push(token)
         self.embedding = b""  # for its ending, once the prompt has been read
         self.newest_token: int | None = None  # the last that was chosen, unless it was taken back
-        self._drafter = Drafter()
+        self.drafter = Drafter()
         self._arrived = perf_counter()
         self._first_token: float | None = None
 
@@ -58,7 +58,7 @@ class Generation:
             return []
         if shift := self.shifts.get(sequence):
             most = min(most, shift.limit - len(sequence.tokens) - 1)
-        return self._drafter.draft(sequence.tokens, min(most, self.tokens_left - 1), least_chance)
+        return self.drafter.draft(sequence.tokens, min(most, self.tokens_left - 1), least_chance)
 
     def accept(self, choice: Choice | None, scheduler: Scheduler) -> Event | None:
         """Take what the sampler made of this request's logits, and return what there is to report."""

@@ -12,11 +12,20 @@ FIRST_CHANCES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
 LEARNING_RATE = 0.1
 FREE_ROWS = {"cpu": 5, "cuda": 32}  # The first is measured, and the second a cautious guess.
 MARGIN = 1.5  # by which a guess must be expected to pay, since its cost is only an estimate
+MAX_SLOWDOWN = 1.5  # of a stream, by the guesses of the others in its step
 
 
 def least_chance(streams: int, free_rows: float) -> float:
     """At which a guess is worth a row, if a step takes the time of its rows and of `free_rows` for reading weights."""
     return MARGIN * streams / (free_rows + streams)
+
+
+def shorten(drafts: list[list[int]], free_rows: float) -> None:
+    """Cut the longest of a step's drafts, one for each stream, since the stream with the shortest waits for them."""
+    fewest_tokens = 1 + min(map(len, drafts), default=0)
+    spare_rows = int((free_rows + len(drafts)) * (MAX_SLOWDOWN * fewest_tokens - 1))
+    for _ in range(sum(map(len, drafts)) - spare_rows):
+        max(drafts, key=len).pop()
 
 
 class Drafter:
@@ -43,9 +52,13 @@ class Drafter:
             draft.append(tokens[at] if at < len(tokens) else draft[at - len(tokens)])
         return draft
 
+    def forget(self) -> None:
+        """The text has moved, so it is indexed anew."""
+        self._follows, self._indexed, self._source = {}, GRAM_TOKENS, 0
+
     def _follow(self, tokens: list[int]) -> None:
         length = len(tokens)
-        if length <= self._seen:  # Tokens were taken back or shifted out. What is stale in the index fails its check.
+        if length <= self._seen:  # Tokens were taken back. What is stale in the index fails its check.
             self._source, self._indexed = 0, max(GRAM_TOKENS, min(self._indexed, length))
         for position in range(self._seen, min(length, self._seen + MAX_DRAFT_TOKENS + 1)) if self._source else ():
             is_right, level = tokens[position] == tokens[self._source], self._level(self._matched)

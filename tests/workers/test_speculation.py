@@ -15,6 +15,7 @@ from treadle.workers.text.tokenizer import Tokenizer
 
 # The tiny model repeats nothing by itself. Held to two or three tokens it does, but never for certain.
 NARROW = Sampling(temperature=1, ignore_eos=True, logit_bias=((260, 32), (300, 29), (40, 27)))
+LOOPING = Sampling(temperature=0, logit_bias=((260, 100),))
 SAMPLINGS = [
     NARROW,
     replace(NARROW, temperature=0),
@@ -70,6 +71,33 @@ def test_a_crowd_guesses_nothing(tiny):
     engine = start_engine(tiny)
     run(engine, *(Request(id, (260,) * 8, 40, SAMPLINGS[1]) for id in range(16)))
     assert engine.drafted_tokens == 0
+
+
+@pytest.mark.parametrize("looping", [1, 3])
+def test_streams_that_loop_add_few_rows_to_the_steps_of_one_that_does_not(tiny, looping):
+    engine, rows = start_engine(tiny, slots=32), []
+    engine.submit(Request(0, (9,), 30, Sampling(temperature=5, ignore_eos=True)))
+    for id in range(looping):
+        engine.submit(Request(1 + id, (260,) * 8, 500, LOOPING))
+    engine.step()
+    while 0 in engine.generations:
+        engine.step()
+        rows.append(engine.model.batch.rows.count)
+    # With the weights' five, a step of 2 streams costs 7 rows and one of 4 costs 9. Half as much again is 3 and 4.
+    assert max(rows) == {1: 2 + 3, 3: 4 + 4}[looping]
+    engine.step()
+    assert engine.model.batch.rows.count == 16 * looping
+
+
+def test_text_that_a_shift_has_moved_is_still_guessed_from(tiny):
+    engine = start_engine(tiny, request_tokens=64, context_shift=True)
+    prompt = (*range(10, 50), 1, 2, 3, 8, 9, *range(50, 60))
+    engine.submit(Request(0, prompt, 100, Sampling(temperature=5, ignore_eos=True), keep_tokens=0))
+    [sequence] = (generation := engine.generations[0]).slot.sequences
+    while not sequence.is_shifted:
+        engine.step()
+    sequence.tokens += [1, 2, 3]
+    assert generation.draft(2, 0.0) == [8, 9]
 
 
 def test_a_real_model_copies_a_passage_in_far_fewer_steps():
