@@ -32,7 +32,7 @@ struct layout {
     int columns;              // of a block
     int low_bits, high_bits;  // of each quant
     int zero;                 // the level that stands for 0. Levels that need eight bits are signed instead
-    int span;  // columns summed before a scale is applied: those that share it, or as many as always fit 16-bit sums
+    int span;  // columns that share a scale and always fit 16-bit sums. Tiles mostly take more: `with_long_spans`
     const int8_t *levels;  // [16] what each quant stands for, if not itself
     bool has_min;
     bool has_exponent;  // d is a byte e, for 2^(e - 128)

@@ -33,8 +33,8 @@ INLINE void pair_panel(struct layout f, struct panel *panel) {
     }
     const vsum limit = _mm256_set1_epi16(INT16_MAX / largest_level(f));
     panel->is_crowded = can_be_crowded(f) && _mm256_movemask_epi8(_mm256_cmpgt_epi16(most, limit));
-    if (f.zero)
-        UNROLL for (int i = 0; i < PANEL_UNITS; i++) {
+    if (f.zero)  // Then a long span is one vector, and a short one is half of it.
+        UNROLL for (int i = 0; i < PANEL_COLUMNS / span; i++) {
             const vsum halves = _mm256_mullo_epi16(sums[i], _mm256_set1_epi16(-f.zero));
             if (panel->is_crowded) {
                 panel->biases[2 * i] = _mm256_extract_epi32(halves, 0);

@@ -1,7 +1,7 @@
 // The vectors of simd_portable.h, in AVX2.
 //
 // A `vsum` is two 16-bit sums to a lane, one for each pair of its four columns, and its weights are unsigned.
-// The sums may wrap on the way, since spans are chosen so that every true total fits.
+// The sums may wrap on the way, since spans are chosen, in formats.h and paired_avx2.h, so that true totals fit.
 #pragma once
 
 #include <immintrin.h>

@@ -1,0 +1,34 @@
+"""The memory of a daemon, Ray and a worker after sixteen users: python -m benchmarks.memory MODEL.gguf ..."""
+
+import argparse
+import asyncio
+from pathlib import Path
+
+from tests.support.server import serving
+from treadle.daemon.loadtest.experiments import measure
+from treadle.daemon.loadtest.settings import Load, Workload
+from treadle.kernels.backend import PAGE_TOKENS
+from treadle.workers.model.gguf_file import open_gguf
+from treadle.workers.model.spec import ModelSpec
+
+USERS = 16
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", type=Path)
+    models = parser.parse_args().models
+    print("| Model | In all | The file | KV pages, used or cached | The rest |\n" + "|---" * 5 + "|")
+    for model in models:
+        spec = ModelSpec.from_file(open_gguf(model))
+        page_bytes = PAGE_TOKENS * spec.layers * spec.kv_heads * spec.head_dim * 2 * 2  # keys and values, in f16
+        with serving("-m", model, "-np", USERS, "-c", 2048 * USERS, "-t", 0) as server:
+            asyncio.run(measure(server.url, Load(users=USERS, requests=USERS), Workload("chat")))
+            total = sum(each.memory_full_info().pss for each in server.processes())
+            [worker] = server.workers()
+        parts = model.stat().st_size, page_bytes * (worker["used_pages"] + worker["cached_pages"])
+        print(f"| {model.name} |", *(f"{each / 1e6:,.0f} MB |" for each in (total, *parts, total - sum(parts))))
+
+
+if __name__ == "__main__":
+    main()
