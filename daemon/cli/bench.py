@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import secrets
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,6 +13,7 @@ from treadle.daemon.cli import bench_values as values
 from treadle.daemon.cli import memory_flags as flags
 from treadle.daemon.loadtest.replay import read_replay
 from treadle.daemon.loadtest.settings import MAX_TOKENS, MAX_USERS, Json, Load, Objective, Workload
+from treadle.workers.errors import TreadleError
 
 SERVERS, LOAD, WORK, JUDGING, OUTPUT = "Servers", "Load", "Workload", "Objective and experiments", "Output"
 DEFAULT_URL, SWEEP_OBJECTIVE, SWEEP_LIMIT = "http://127.0.0.1:8080", "first=2s,token=100ms", 4096
@@ -91,6 +91,7 @@ def bench(
     for is_wrong, cause in (
         (serve_flags and not source, "what follows the flags is for `treadle serve`, and needs -m or -hf"),
         (has_address, "the daemon of -m or -hf takes a free loopback port: leave out --host and --port"),
+        (any(mark in each for each in urls for mark in "?#"), "--url takes no query or fragment: a key is --api-key"),
         (len(api_key or ()) not in (0, 1, servers), "give --api-key once, or once for each server"),
         (len(model_name or ()) not in (0, 1, servers), "give --model-name once, or once for each server"),
         (users and rate is not None, "give either --users or --rate"),
@@ -109,7 +110,12 @@ def bench(
         (sweep and (rounds or penalty_cost), "--sweep goes with neither --rounds nor --penalty-cost"),
         (penalty_cost and rate is None and (users or 1) < 2, "--penalty-cost needs --rate, or --users 2 or more"),
         (penalty_cost and name in ("roleplay", "mix"), f"--penalty-cost needs plain users, and {name} has penalties"),
-        (html is not None and not _is_writable(Path(html)), f"cannot write the report to {html!r}"),
+        (html is not None and not values.is_writable(Path(html)), f"cannot write the report to {html!r}"),
+        (
+            html and any(values.is_same_file(html, each) for each in (replay, model)),
+            f"--html would overwrite the input {html!r}",
+        ),
+        (replay == "", "--replay needs a path"),
     ):
         if is_wrong:
             raise typer.BadParameter(cause)
@@ -125,6 +131,8 @@ def bench(
         None if duration is None else values.seconds(duration, "--duration"),
         values.seconds(timeout, "--timeout"),
     )
+    if load.times and (requests or 0) > len(load.times):
+        raise typer.BadParameter(f"the file has times for {len(load.times):,} requests: add --users or --rate for more")
     work = Workload(
         name,
         prompt_span,
@@ -138,7 +146,10 @@ def bench(
     objective = SWEEP_OBJECTIVE if objective is None and sweep else objective
     goal = None if objective is None else Objective(values.limits(objective), share / 100 if share else Objective.share)
     keys, names = _for_each(api_key, servers), _for_each(model_name, servers)
-    targets = [Target(*each) for each in zip(urls, keys[bool(source) :], names[bool(source) :], strict=True)]
+    try:
+        targets = [Target(*each) for each in zip(urls, keys[bool(source) :], names[bool(source) :], strict=True)]
+    except TreadleError as error:
+        raise typer.BadParameter(str(error)) from None
     check_room(load)  # before the daemon starts, which inherits the raised limit
     watcher = Watcher()
     with ExitStack() as stack:
@@ -150,33 +161,38 @@ def bench(
         experiment = Experiment(targets, load, work, goal, rounds, limit, penalty_cost)
         asyncio.run(watcher.watch(experiment))
     report = experiment.report()
-    if as_json:
-        print(json.dumps(report, indent=2))
-    else:
-        show(report)
-    for warning in report["warnings"] if as_json else ():
-        watcher.say(f"Warning: {warning}")
-    if html is not None:
-        from treadle.daemon.loadtest.page import page
-
-        Path(html).write_text(page(report), "utf-8", "replace")
+    try:
+        if as_json:
+            print(json.dumps(report, indent=2), flush=True)
+        else:
+            show(report)
+        for warning in report["warnings"] if as_json else ():
+            watcher.say(f"Warning: {warning}")
+    finally:  # a closed pipe must not cost the page too
+        if html is not None:
+            _write_page(report, html)
     raise typer.Exit(_status(report))
+
+
+def _write_page(report: Json, path: str) -> None:
+    from treadle.daemon.loadtest.page import page
+
+    try:
+        Path(path).write_text(page(report), "utf-8", "replace")
+    except OSError as error:
+        raise TreadleError(f"cannot write the report to {path!r}: {error.strerror}") from None
 
 
 def _for_each(given: list[str] | None, servers: int) -> list[str | None]:
     return [given[index % len(given)] or None if given else None for index in range(servers)]
 
 
-def _is_writable(path: Path) -> bool:
-    if path.exists():
-        return not path.is_dir() and os.access(path, os.W_OK)
-    return path.parent.is_dir() and os.access(path.parent, os.W_OK)
-
-
 def _status(report: Json) -> int:
+    from treadle.daemon.loadtest.figures import is_unreachable
+
     if report["interrupted"]:
         return INTERRUPTED
-    if report["met"] is False:
-        return MISSED
     answering = {run["server"] for run in report["runs"] if run["completed"]}
-    return 0 if len(answering) == len(report["servers"]) else FAILED
+    if len(answering) < len(report["servers"]) or any(map(is_unreachable, report["runs"])):
+        return FAILED
+    return MISSED if report["met"] is False else 0

@@ -1,6 +1,8 @@
 """The values of `treadle bench`'s flags, from their text."""
 
+import os
 import re
+from pathlib import Path
 
 import typer
 
@@ -42,6 +44,22 @@ def limits(text: str) -> dict[str, float]:
             raise typer.BadParameter(cause, param_hint="--objective")
         found[name] = seconds(value, "--objective", bare_unit=None)
     return found
+
+
+def is_writable(path: Path) -> bool:
+    try:
+        if path.exists():
+            return not path.is_dir() and os.access(path, os.W_OK)
+        return path.parent.is_dir() and os.access(path.parent, os.W_OK)
+    except OSError:  # a name that is too long, or a folder that may not be entered
+        return False
+
+
+def is_same_file(path: str, other: str | Path | None) -> bool:
+    try:
+        return other is not None and Path(path).samefile(other)
+    except OSError:
+        return False
 
 
 def extra_fields(text: str | None) -> Json:

@@ -1,7 +1,9 @@
 """What the operator sees: progress on stderr, and the tables on stdout."""
 
 import asyncio
+import io
 import signal
+import sys
 from contextlib import suppress
 
 from rich import box
@@ -19,6 +21,8 @@ PIPE_COLUMNS = 160
 
 
 def _console(stderr: bool) -> Console:
+    if isinstance(stream := sys.stderr if stderr else sys.stdout, io.TextIOWrapper):
+        stream.reconfigure(errors="replace")  # a server's words may not be in the terminal's encoding
     console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = PIPE_COLUMNS

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 
-from treadle.daemon.loadtest.figures import completed
+from treadle.daemon.loadtest.figures import completed, is_unreachable
 from treadle.daemon.loadtest.run import Run
 from treadle.daemon.loadtest.settings import Json
 
 BUSY_SHARE, LATE_MS = 0.85, 20
 PROMPT_TOLERANCE = 0.02
 LUMP_TOKENS, CACHED_SHARE = 32, 0.9
-REUSING_GROUPS = ("turns", "shared", "slow", "leaving")  # the last two can be of any kind
 
 
 def doubts(run: Run, figures: Json) -> Iterator[str]:
@@ -24,6 +23,15 @@ def doubts(run: Run, figures: Json) -> Iterator[str]:
         )
     if "harness" in figures["errors_by_cause"]:
         yield "The harness is the bottleneck: it ran out of open files or ports."
+    if is_unreachable(figures):
+        yield "The server took no connection, so it has most likely stopped, and this run says nothing of its speed."
+    if run.load.rate and figures["total_ms"] and not figures["interrupted"]:
+        sending_seconds = run.samples[-1].due - run.samples[0].due
+        if 0 < sending_seconds < figures["total_ms"]["p50"] / 1000:
+            yield (
+                f"All requests were sent within {sending_seconds:.2g} s, which is less than one takes, so this does "
+                "not show that the server keeps up with the rate. Give it a longer --duration."
+            )
     if count := figures["without_usage"]:
         yield f"{count:,} {of} had no usage, so their tokens are not counted and they have no per-token time."
     if count := figures["wrong_length"]:
@@ -38,7 +46,7 @@ def doubts(run: Run, figures: Json) -> Iterator[str]:
     lumps = sum(each.is_timed and not each.gaps and (each.output_tokens or 0) >= LUMP_TOKENS for each in counted)
     if lumps > len(done) / 2:
         yield f"{lumps:,} {of} came in one piece, as from a proxy that buffers, so per-token times mean little."
-    fresh = [each for each in counted if each.group not in REUSING_GROUPS]
+    fresh = [each for each in counted if each.is_fresh]
     cached, whole = sum(each.cached_tokens or 0 for each in fresh), sum(each.prompt_tokens or 0 for each in fresh)
     if whole and cached > CACHED_SHARE * whole:
         yield f"{cached / whole:.0%} of the prompts' tokens came from the server's cache, as when a run is repeated."

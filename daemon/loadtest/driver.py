@@ -1,9 +1,7 @@
 """One streamed request, timed on the event loop's clock. Every event passes through here, so it does little."""
 
 import asyncio
-import errno
 import json
-import os
 from array import array
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,12 +10,14 @@ from typing import Any
 
 import aiohttp
 
+from treadle.daemon.loadtest.faults import FaultError, complaint, explained, message_in
 from treadle.daemon.loadtest.settings import Json
 
 MAX_EVENT_BYTES = 16 << 20
 COMPLAINT_BYTES = 4096
 RECEIVE_BYTES = 32 << 10  # with asyncio's 256 KiB, malloc maps fresh pages for every read: a quarter of an event's cost
 SLOW_BYTES, SLOW_SECONDS = 512, 0.1  # a slow reader's mouthful, and its pause
+FAILED_FINISHES = ("error", "abort")  # as vLLM and SGLang end an answer that they gave up on
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -34,6 +34,7 @@ class Job:
     is_slow: bool = False
     follow: Callable[[str], "Job"] | None = None  # the next turn, given this one's answer
     line: int | None = None  # of a replay file
+    is_fresh: bool = True  # false where the prompt is meant to be in the server's cache
 
 
 @dataclass(slots=True)
@@ -46,6 +47,7 @@ class Sample:
     wanted_prompt: int | None = None
     wanted_output: int | None = None
     line: int | None = None
+    is_fresh: bool = True
     outcome: str = "cancelled"  # or "completed", "left" or "error"
     cause: str = ""
     message: str = ""
@@ -71,10 +73,6 @@ class Sample:
         }
 
 
-class _FaultError(Exception):
-    """A cause and a message."""
-
-
 async def stream(
     session: aiohttp.ClientSession,
     url: str,
@@ -92,15 +90,16 @@ async def stream(
             session.post(url, data=json.dumps(body).encode(), allow_redirects=False) as response,
         ):
             if response.status != 200:
-                raise _FaultError(f"http_{response.status}", await _complaint(response))
+                message = complaint(await read_up_to(response, COMPLAINT_BYTES))
+                raise FaultError(f"http_{response.status}", message or response.reason or "")
             if response.content_type != "text/event-stream":
-                raise _FaultError("bad_stream", f"the answer is {response.content_type}, not a stream of events")
+                raise FaultError("bad_stream", f"the answer is {response.content_type}, not a stream of events")
             with suppress(AttributeError):  # an answer that came whole has no connection left
                 response.connection.transport.max_size = RECEIVE_BYTES  # type: ignore[union-attr]
             sample.outcome = await _read(response.content, job, sample, pieces, may_dawdle)
-    except (_FaultError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, UnicodeError) as error:
+    except (FaultError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, UnicodeError) as error:
         sample.outcome = "error"
-        sample.cause, sample.message = _explained(error, timeout_seconds)
+        sample.cause, sample.message = explained(error, timeout_seconds)
     finally:
         sample.ended = asyncio.get_running_loop().time()
     return "".join(pieces or ())
@@ -114,9 +113,11 @@ async def _read(
         now, has_text, is_done = clock(), False, False
         *lines, rest = (rest + data).split(b"\n")
         if len(rest) > MAX_EVENT_BYTES:
-            raise _FaultError("bad_stream", f"an event is over {MAX_EVENT_BYTES >> 20} MiB")
+            raise FaultError("bad_stream", f"an event is over {MAX_EVENT_BYTES >> 20} MiB")
         for line in lines:
             if not line.startswith(b"data:") or not (payload := line[5:].strip()):
+                if line.startswith(b"error:"):  # as older llama-servers send it, before a [DONE]
+                    raise FaultError("stream_error", complaint(line[6:COMPLAINT_BYTES].strip()))
                 continue
             if payload == b"[DONE]":
                 is_done = True
@@ -131,13 +132,15 @@ async def _read(
                 sample.gaps.append(now - sample.latest)
             sample.latest = now
         if is_done:
+            if sample.first is None and sample.finished is None and not sample.output_tokens:
+                raise FaultError("cut_short", "the stream ended with no text, no tokens and no finish reason")
             return "completed"
         if has_text and job.leaves_after is not None and len(sample.gaps) + 1 >= job.leaves_after:
             return "left"
         if job.is_slow and may_dawdle():
             await asyncio.sleep(SLOW_SECONDS)
     if sample.finished is None:
-        raise _FaultError("cut_short", "the stream ended with no finish reason and no [DONE]")
+        raise FaultError("cut_short", "the stream ended with no finish reason and no [DONE]")
     return "completed"
 
 
@@ -146,7 +149,7 @@ def _take(payload: bytes, sample: Sample, now: float) -> str:
     try:
         event = _decode(payload.decode("utf-8", "replace"))[0]
         if event.get("error"):
-            raise _FaultError("stream_error", _message(event))
+            raise FaultError("stream_error", message_in(event))
         if usage := event.get("usage"):
             sample.prompt_tokens = _count(usage.get("prompt_tokens"))
             sample.output_tokens = _count(usage.get("completion_tokens"))
@@ -154,7 +157,9 @@ def _take(payload: bytes, sample: Sample, now: float) -> str:
         if not (choices := event.get("choices")):
             return ""
         choice = choices[0]
-        if choice.get("finish_reason"):
+        if reason := choice.get("finish_reason"):
+            if reason in FAILED_FINISHES:
+                raise FaultError("stream_error", f"the finish reason is {reason}")
             sample.finished = now
         if delta := choice.get("delta"):
             text = delta.get("content") or delta.get("reasoning_content") or delta.get("reasoning")
@@ -162,7 +167,7 @@ def _take(payload: bytes, sample: Sample, now: float) -> str:
         return str(choice.get("text") or "")
     except (ValueError, AttributeError, LookupError, TypeError, RecursionError):
         shown = payload[:COMPLAINT_BYTES].decode("utf-8", "replace")
-        raise _FaultError("bad_stream", f"an event is not in OpenAI's form: {shown}") from None
+        raise FaultError("bad_stream", f"an event is not in OpenAI's form: {shown}") from None
 
 
 def _count(value: Any) -> int | None:
@@ -174,32 +179,3 @@ async def read_up_to(response: aiohttp.ClientResponse, size_bytes: int) -> bytes
         return await response.content.readexactly(size_bytes)
     except asyncio.IncompleteReadError as short:
         return short.partial
-
-
-async def _complaint(response: aiohttp.ClientResponse) -> str:
-    text = (await read_up_to(response, COMPLAINT_BYTES)).decode("utf-8", "replace")
-    try:
-        return _message(json.loads(text))
-    except (ValueError, RecursionError):
-        return text or response.reason or ""
-
-
-def _message(body: Any) -> str:
-    match body:
-        case {"error": {"message": str(message)}} | {"error": str(message)} | {"message": str(message)}:
-            return message
-    return json.dumps(body)
-
-
-def _explained(error: Exception, timeout_seconds: float) -> tuple[str, str]:
-    if isinstance(error, _FaultError):
-        return error.args[0], error.args[1]
-    if isinstance(error, TimeoutError):
-        return "timeout", f"no end after {timeout_seconds:g} s"
-    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL):
-        return "harness", os.strerror(error.errno)
-    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.InvalidURL | UnicodeError):
-        return "connect", str(error)
-    if isinstance(error, aiohttp.ClientResponseError):
-        return "bad_stream", f"the answer is not HTTP: {error.message}"
-    return "cut_short", "the connection broke before the answer ended"

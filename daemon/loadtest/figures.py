@@ -54,6 +54,10 @@ def completed(samples: list[Sample]) -> list[Sample]:
     return [sample for sample in samples if sample.outcome == "completed"]
 
 
+def is_unreachable(run: Json) -> bool:
+    return bool(run["requests"] == run["errors_by_cause"].get("connect", {}).get("count"))
+
+
 def _figures(samples: list[Sample], seconds: float) -> Json:
     outcomes, done = Counter(sample.outcome for sample in samples), completed(samples)
     counted = [sample for sample in done if sample.output_tokens is not None]
@@ -89,13 +93,14 @@ def _goodput(samples: list[Sample], seconds: float, objective: Objective) -> Jso
     judged = [each for each in samples if each.outcome == "error" or (each.outcome == "completed" and each.is_timed)]
     misses = [_misses(sample, objective) for sample in judged]
     good = [sample for sample, missed in zip(judged, misses, strict=True) if not missed]
+    counts = [sample.output_tokens for sample in good if sample.output_tokens is not None]
     return {
         "requests": len(good),
         "judged": len(judged),
         "share": _ratio(len(good), len(judged)),
         "met": objective.is_met(len(good), len(judged)),
         "requests_per_second": _ratio(len(good), seconds),
-        "output_tokens_per_second": _ratio(sum(sample.output_tokens or 0 for sample in good), seconds),
+        "output_tokens_per_second": None if good and not counts else _ratio(sum(counts), seconds),
         "missed_by": dict(Counter(name for missed in misses for name in missed)),
     }
 

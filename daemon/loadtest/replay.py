@@ -9,7 +9,7 @@ from treadle.daemon.text_files import read_text
 from treadle.workers.errors import InputError
 
 FORMAT_VERSION = 1
-SHOWN_FAULTS, MAX_DEPTH = 10, 64
+SHOWN_FAULTS, MAX_DEPTH, MAX_DIGITS = 10, 64, 100
 LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "n_predict")
 MAX_SECONDS = 1e10  # leaves room for Unix times
 
@@ -42,7 +42,7 @@ def read_replay(path: str) -> tuple[Recorded, ...]:
 def json_object(text: str) -> Json:
     """One that can be sent on as JSON. Raises ValueError."""
     try:
-        found = json.loads(text, parse_constant=_finite, parse_float=_finite)
+        found = json.loads(text, parse_constant=_finite, parse_float=_finite, parse_int=_whole)
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         raise ValueError(f"it is not one whole JSON object ({cause})") from None
@@ -64,6 +64,12 @@ def _finite(text: str) -> float:
     return number
 
 
+def _whole(text: str) -> int:
+    if len(text) > MAX_DIGITS:
+        raise ValueError(f"a number has more than {MAX_DIGITS} digits")
+    return int(text)
+
+
 def _recorded(number: int, line: Json) -> Recorded:
     if line.pop("version", None) not in (None, FORMAT_VERSION, str(FORMAT_VERSION)):
         raise ValueError(f"this Treadle reads only version {FORMAT_VERSION}")
@@ -79,6 +85,8 @@ def _recorded(number: int, line: Json) -> Recorded:
             raise ValueError("`messages` must be a list of objects, each with a `role`")
         case {"prompt": prompt} if not (prompt and isinstance(prompt, str | list)):
             raise ValueError("`prompt` must be text or a list of tokens, and not empty")
+        case {"prompt": [_, _, *_] as several} if not any(isinstance(each, int) for each in several):
+            raise ValueError("`prompt` holds several prompts: give each a line, since one answer is timed")
     if body.get("n", 1) not in (1, "1"):
         raise ValueError("`n` must be 1, since one answer is timed")
     limits = [_number(body.pop(name), f"`{name}`", -2, MAX_TOKENS) for name in LIMIT_FIELDS if name in body]

@@ -88,7 +88,7 @@ class Run:
         is_timed = not job.is_slow and job.leaves_after is None
         wanted_output = job.output_tokens if job.is_exact else None
         due = self._clock() if due is None else due
-        sample = Sample(job.group, due, is_timed, job.prompt_tokens, wanted_output, job.line)
+        sample = Sample(job.group, due, is_timed, job.prompt_tokens, wanted_output, job.line, job.is_fresh)
         self.samples.append(sample)
         self.in_flight += 1
         self._timed_in_flight += is_timed

@@ -16,8 +16,11 @@ class Sweep:
     limit: float
     met: float | None = None  # the most that met it
     missed: float | None = None  # the least that did not
+    is_abandoned: bool = False
 
     def next_load(self) -> Load | None:
+        if self.is_abandoned:
+            return None
         first = self.start.rate or self.start.users
         if self.met is None:
             level = first if self.missed is None else self.missed / 2
@@ -32,6 +35,10 @@ class Sweep:
         if level == self.met or level < (first * LEAST_RATE_SHARE if self.start.rate else 1):
             return None
         return replace(self.start, rate=level) if self.start.rate else replace(self.start, users=int(level))
+
+    def abandon(self) -> None:
+        """A server that has gone would miss every further load, and the search would close in on a false limit."""
+        self.is_abandoned = True
 
     def record(self, load: Load, is_met: bool) -> None:
         if is_met:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from treadle.daemon.loadtest.figures import is_unreachable
 from treadle.daemon.loadtest.settings import Json
 
 TIME_NAMES = {"first_token_ms": "First token", "per_token_ms": "Per token", "gap_ms": "Gap", "total_ms": "Total"}
@@ -9,6 +10,7 @@ HEADLINES = {"output_tokens_per_second": "Output tokens/s", "requests_per_second
     f"{key}_{at}": f"{name} {at}, ms" for key, name in TIME_NAMES.items() for at in ("p50", "p95", "p99")
 }
 NONE = "-"
+GONE = ". It went down before the search was over"
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ def tables(report: Json) -> list[Table]:
             columns |= {f"{index} / 1": server["summary"]["ratio_to_first"]} if index > 1 else {}
         found.append(_spreads("Median of the rounds (least - most)", columns))
     for index, server in enumerate(report["servers"], 1):
-        if (cost := server["penalty_cost"]) and cost["ratio"]:
+        if (cost := server["penalty_cost"]) and any(cost["ratio"].values()):
             columns = {name.replace("_", " ").capitalize(): each for name, each in cost.items()}
             found.append(_spreads(f"Plain users of server {index}: median (least - most)", columns))
     errors = [
@@ -68,21 +70,25 @@ def tables(report: Json) -> list[Table]:
 
 def verdicts(report: Json) -> list[str]:
     lines = ["Interrupted: these figures are of the part that ran."] * report["interrupted"]
-    for server in report["servers"]:
+    urls = [server["url"] for server in report["servers"]]
+    for index, server in enumerate(report["servers"]):
+        name = server["url"] if urls.count(server["url"]) == 1 else f"Server {server_name(report, index)}"
         if capacity := server["capacity"]:
-            lines.append(f"{server['url']} {_capacity(capacity, report['interrupted'])}.")
-        elif server["met"] is not None and report["runs"]:
-            lines.append(f"{server['url']} {'met' if server['met'] else 'missed'} the objective.")
+            is_gone = any(run["server"] == index and is_unreachable(run) for run in report["runs"])
+            lines.append(f"{name} {_capacity(capacity, report['interrupted'] or is_gone)}{GONE * is_gone}.")
+        elif server["met"] is not None:
+            lines.append(f"{name} {'met' if server['met'] else 'missed'} the objective.")
         if ratio := (server["penalty_cost"] or {}).get("ratio", {}).get("per_token_ms_p50"):
-            lines.append(f"{server['url']}: penalised users change plain ones' per-token time by {_change(ratio)}.")
+            lines.append(f"{name}: penalised users change plain ones' per-token time by {_change(ratio)}.")
     return lines
 
 
-def _capacity(capacity: Json, is_interrupted: bool) -> str:
-    met, missed, unit = capacity["met"], capacity["missed"], capacity["unit"]
+def _capacity(capacity: Json, is_cut: bool) -> str:
+    met, missed = capacity["met"], capacity["missed"]
+    unit = "user" if capacity["unit"] == "users" and (met or missed) == 1 else capacity["unit"]
     if met is None:
         return "finished no step" if missed is None else f"misses the objective even at {missed:,g} {unit}"
-    end = "where the sweep stopped" if is_interrupted else "which is the sweep's limit"
+    end = "where the sweep stopped" if is_cut else "which is the sweep's limit"
     return f"meets the objective at {met:,g} {unit}, " + (end if missed is None else f"and misses it at {missed:,g}")
 
 

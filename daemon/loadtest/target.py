@@ -1,17 +1,20 @@
 """A server under test: how to reach it, which fields it takes, and how it counts tokens."""
 
 import asyncio
+import html
 import json
+import re
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
+from urllib.parse import quote
 
 import aiohttp
 
 from treadle.daemon.loadtest.driver import SLOW_BYTES, Job, Sample, read_up_to, stream
 from treadle.daemon.loadtest.filler import Filler, calibrated
-from treadle.daemon.loadtest.settings import Json
+from treadle.daemon.loadtest.settings import Json, Load
 from treadle.daemon.terminal.client import Client
 from treadle.daemon.terminal.screen import harmless
 from treadle.workers.errors import TreadleError
@@ -20,7 +23,7 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 USER_LEAD, SYSTEM_LEAD = "Continue:", "Notes:"  # filler follows a fixed start, which no template can trim
 OPTIONAL_FIELDS = ("stream_options", "ignore_eos", "min_tokens", "seed")
 REFUSALS = ("http_400", "http_404", "http_405", "http_422", "http_500", "http_501")
-PROBE_SECONDS, ASK_SECONDS = 300, 15  # the first request may have to load a model
+ASK_SECONDS = 15
 MAX_REPLY_BYTES, MESSAGE_CHARACTERS, SLOW_BUFFER_BYTES = 4 << 20, 300, 4096
 
 
@@ -38,6 +41,7 @@ class Target:
         self.filler = Filler()
         self.overhead_tokens = {False: 0, True: 0}  # of a prompt with no filler, by whether it has a system message
         self.warnings: list[str] = []
+        self._trial_seconds = Load.timeout_seconds
 
     def connector(self, is_slow: bool) -> aiohttp.BaseConnector:
         # A connection for each request: one that the server closed while it lay idle would be counted as an error.
@@ -67,8 +71,9 @@ class Target:
         sample.message = sample.message and self._shown(sample.message)
         return answer
 
-    async def discover(self) -> None:
+    async def discover(self, timeout_seconds: float) -> None:
         """Tries short requests, since servers differ in what they refuse."""
+        self._trial_seconds = timeout_seconds
         if self.model is None:
             match await self._ask("/v1/models"):
                 case {"data": [{"id": str(name)}, *_]}:
@@ -118,7 +123,7 @@ class Target:
     async def _try(self, body: Json | None = None) -> Sample:
         sample = Sample("trial", 0)
         job = Job({"messages": messages(""), "seed": 1} | (body or {}), 1, "trial")
-        await self.send(job, sample, PROBE_SECONDS, lambda: False)
+        await self.send(job, sample, self._trial_seconds, lambda: False)
         return sample
 
     async def _used(self, user: str, system: str | None = None) -> int:
@@ -138,7 +143,7 @@ class Target:
         method = "GET" if body is None else "POST"
         with suppress(aiohttp.ClientError, OSError, ValueError, RecursionError):
             async with (
-                asyncio.timeout(ASK_SECONDS),
+                asyncio.timeout(min(ASK_SECONDS, self._trial_seconds)),
                 self._session.request(method, self.url + path, json=body, allow_redirects=False) as response,
             ):
                 return json.loads(await read_up_to(response, MAX_REPLY_BYTES)) if response.status == 200 else None
@@ -156,8 +161,12 @@ class Target:
 
     def _shown(self, text: str) -> str:
         """The server's words, as one line that is safe to print and to share."""
-        text = text.replace(self._api_key, "[key]") if self._api_key else text
-        return harmless(" ".join(text.split())[:MESSAGE_CHARACTERS]).encode("utf-8", "replace").decode()
+        if key := self._api_key:
+            escaped = json.dumps(key)[1:-1]
+            spellings = escaped.replace("/", "\\/"), escaped, html.escape(key), quote(key, safe=""), key
+            text = re.sub("|".join(map(re.escape, spellings)), "[key]", text)
+        line = harmless(" ".join(text.split())[:MESSAGE_CHARACTERS])
+        return "".join(each if each.isprintable() else "?" for each in line)  # such as a mark that reverses the line
 
 
 def _narrow_socket(address: aiohttp.AddrInfoType) -> socket.socket:

@@ -49,8 +49,8 @@ def kinds_of(workload: Workload) -> list[str]:
     return [name for name in KINDS if workload.name in (name, "mix")]
 
 
-async def prepare(target: Target, workload: Workload) -> None:
-    await target.discover()
+async def prepare(target: Target, workload: Workload, timeout_seconds: float) -> None:
+    await target.discover(timeout_seconds)
     if kinds := kinds_of(workload):
         await target.calibrate(any(KINDS[name].has_system for name in kinds))
     if "guidance" in kinds:
@@ -77,12 +77,13 @@ class Jobs:
         shape, words = Random(f"{workload.seed} {index}"), Random(f"{workload.seed} {self._run} {index}")
         job = self._replayed(index, shape) if workload.recorded else self._made(shape, words)
         job.body = {"seed": shape.getrandbits(31)} | job.body | workload.extra_body
+        has_turns = job.group == "turns" and workload.turns > 1
         if self._neighbours is not None:
             job.group = "neighbours" if index % 2 else "plain"
             job.body |= self._neighbours if index % 2 else {}
         given = job.body if workload.recorded else workload.extra_body
         job.is_exact = given.get("ignore_eos", not any(given.get(name) for name in OWN_ENDINGS)) is True
-        if job.group == "turns" and workload.turns > 1:
+        if has_turns:
             job.follow = partial(self._next_turn, job, workload.turns - 1, shape, words)
         return job
 
@@ -104,7 +105,7 @@ class Jobs:
         body = {"messages": messages(text(words, room), system)} | kind.fields
         if name == "json":
             body["response_format"] = _endless_json((workload.output_tokens or kind.output_tokens)[1])
-        job = Job(body, self._output_tokens(shape, name), name, prompt_tokens)
+        job = Job(body, self._output_tokens(shape, name), name, prompt_tokens, is_fresh=name != "shared")
         if workload.name == "mix" and (draw := shape.random()) < 2 * UNRULY_SHARE:
             if draw < UNRULY_SHARE:
                 job.group, job.leaves_after = "leaving", shape.randint(1, LEAVES_WITHIN)
@@ -115,7 +116,7 @@ class Jobs:
     def _next_turn(self, last: Job, turns: int, shape: Random, words: Random, answer: str) -> Job:
         said = [{"role": "assistant", "content": answer}, *messages(self._target.filler.text(words, TURN_TOKENS))]
         body = last.body | {"messages": last.body["messages"] + said, "seed": shape.getrandbits(31)}
-        job = Job(body, self._output_tokens(shape, "turns"), last.group, is_exact=last.is_exact)
+        job = Job(body, self._output_tokens(shape, "turns"), last.group, is_exact=last.is_exact, is_fresh=False)
         if turns > 1:
             job.follow = partial(self._next_turn, job, turns - 1, shape, words)
         return job

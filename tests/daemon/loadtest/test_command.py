@@ -1,6 +1,7 @@
 """`treadle bench` over real sockets, where only lower bounds on time are certain; and its page and manual."""
 
 import asyncio
+import io
 import re
 import shlex
 import signal
@@ -16,6 +17,7 @@ import typer
 from tests.daemon.loadtest.mock import Mock, reply, report_on
 from tests.support.server import eventually, free_port, strict_json
 from treadle.daemon.cli.bench import bench
+from treadle.daemon.loadtest.console import show
 from treadle.daemon.loadtest.experiments import measure
 from treadle.daemon.loadtest.page import page
 from treadle.daemon.loadtest.settings import Load, Objective, Workload
@@ -64,6 +66,36 @@ def test_a_missed_objective_and_a_run_of_errors_exit_non_zero(command, tiny_serv
     assert "missed the objective" in capsys.readouterr().out
     assert status_of(command, f"{line} 9999") == 1
     assert "http_400" in capsys.readouterr().out
+    assert status_of(command, f"{line} 9999 --objective first=1s") == 1
+
+
+def test_a_page_that_cannot_be_written_is_named_and_the_tables_are_kept(command, tiny_server, capsys):
+    with pytest.raises(TreadleError, match="cannot write the report to '/dev/full': No space"):
+        status_of(command, f"--url {tiny_server.url} --requests 1 --output-tokens 2 --html /dev/full")
+    assert "First token" in capsys.readouterr().out
+
+
+def test_the_page_is_written_though_stdout_is_closed(command, tiny_server, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", closed := io.StringIO())
+    closed.close()
+    with pytest.raises(ValueError, match="closed"):
+        status_of(command, f"--url {tiny_server.url} --requests 1 --output-tokens 2 --json --html {tmp_path}/r.html")
+    assert "First token" in (tmp_path / "r.html").read_text()
+
+
+def test_a_replay_file_is_neither_overwritten_nor_quietly_cut_short(command, tmp_path):
+    (path := tmp_path / "r.jsonl").write_text('{"prompt": "a", "at": 0}')
+    for flags, words in ((f"--html {path}", "would overwrite"), ("--requests 2", "has times for 1")):
+        with pytest.raises(typer.BadParameter, match=words):
+            status_of(command, f"--url 127.0.0.1:{free_port()} --replay {path} {flags}")
+
+
+def test_a_servers_words_are_shown_in_any_encoding_and_cannot_reverse_the_line(monkeypatch):
+    report = report_on([Mock(name="a\u202eb\u4e2dc")], Load(requests=1), Workload(output_tokens=(2, 2)))
+    assert report["servers"][0]["model"] == "a?b\u4e2dc"
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "latin-1"))
+    show(report)
+    assert b"(a?b?c)" in out.buffer.getvalue()
 
 
 def test_a_signal_still_gives_a_report_and_ends_the_daemon(tiny_file):
@@ -100,6 +132,10 @@ def test_a_signal_still_gives_a_report_and_ends_the_daemon(tiny_file):
         ("--penalty-cost", "--users 2"),
         ("--extra-body '{\"stream\": false}'", "stream is set by the harness"),
         ("--html /nowhere/r.html", "cannot write"),
+        (f"--html {'x' * 300}", "cannot write"),
+        ("--replay ''", "needs a path"),
+        ("--url 127.0.0.1:1?key=a", "no query"),
+        ("--url http://me:word@127.0.0.1:1", "no user or password"),
         ("-- -np 4", "needs -m"),
         ("-m x.gguf -- --host=127.0.0.2", "loopback"),
     ],

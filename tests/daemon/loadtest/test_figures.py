@@ -87,6 +87,9 @@ def test_poisson_gaps_are_exponential_and_seeded():
         (STREAM_HEAD + chunk(TEXT + event(error={"message": "died"})) + chunk(b""), "stream_error", "died"),
         (STREAM_HEAD + chunk(TEXT) + chunk(b""), "cut_short", "no finish reason"),
         (STREAM_HEAD + chunk(TEXT), "cut_short", "broke"),
+        (STREAM_HEAD + chunk(b"data: [DONE]\n\n"), "cut_short", "no text"),
+        (STREAM_HEAD + chunk(TEXT + event(choices=[{"finish_reason": "abort"}])) + chunk(b""), "stream_error", "abort"),
+        (STREAM_HEAD + chunk(TEXT + b'error: {"message": "full"}\n\ndata: [DONE]\n\n'), "stream_error", "full"),
         (b"", "cut_short", "broke"),
     ],
 )
