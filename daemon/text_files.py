@@ -24,10 +24,23 @@ def read_text(path: str) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
+    if line := _damaged_line(data):
+        raise InputError(f"{path} is UTF-8, but line {line} has bytes that are not: mend it")
     text = _decode(data)
     if text is None or "\0" in text:
         raise InputError(f"{path} is not text in any encoding that is recognised: save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _damaged_line(data: bytes) -> int | None:
+    """The first bad line of what is mostly UTF-8. Reading it all in another encoding would spoil every good line."""
+    try:
+        data.decode()
+    except UnicodeDecodeError as error:
+        good = data.decode(errors="ignore")
+        if b"\0" not in data and len(good) - len(good.encode("ascii", "ignore")) >= len(data) - len(good.encode()):
+            return len(data[: error.start + 1].splitlines())
+    return None
 
 
 def _decode(data: bytes) -> str | None:

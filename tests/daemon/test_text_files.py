@@ -26,3 +26,10 @@ def test_what_is_not_text_is_refused_by_name(tmp_path):
     for name in ("binary", "absent"):
         with pytest.raises(InputError, match=name):
             read_text(str(tmp_path / name))
+
+
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n", b"\r"])
+def test_one_bad_byte_in_utf8_is_refused_by_its_line(tmp_path, ending):
+    (path := tmp_path / "text").write_bytes(ending.join(["café".encode(), b"plain", b"na\xefve", b"plain" * 20]))
+    with pytest.raises(InputError, match="line 3 has bytes that are not"):
+        read_text(str(path))
