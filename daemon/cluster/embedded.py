@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from treadle.daemon.cluster.children import Children
 from treadle.daemon.cluster.link import Link, Place, local_places
-from treadle.daemon.cluster.taming import OBJECT_STORE_BYTES, make_folder, one_line, prepare, tame
+from treadle.daemon.cluster.taming import OBJECT_STORE_BYTES, make_folder, one_line, prepare, rays_part, tame
 from treadle.workers.config import WorkerConfig
 from treadle.workers.errors import TreadleError
 
@@ -26,7 +26,7 @@ class EmbeddedRay:
     def __init__(self, workers: int, gpus: int) -> None:
         self._workers, self._gpus = workers, gpus
         self._children = Children()
-        self._folder: str | None = None
+        self._folder = ""
         self._node: Future[Any] = Future()
         self._starting = threading.Lock()  # held while Ray makes processes and files; `stop` takes it for good
 
@@ -88,7 +88,7 @@ class EmbeddedRay:
                 num_gpus=self._gpus,
                 resources={"TPU": 0},  # counting them would ask a metadata address
                 object_store_memory=OBJECT_STORE_BYTES,
-                _temp_dir=self._folder,
+                _temp_dir=rays_part(self._folder),
                 log_to_driver=False,
                 logging_level=logging.CRITICAL,
             )

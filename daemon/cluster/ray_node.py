@@ -19,7 +19,7 @@ from typing import Any
 from treadle.daemon.cluster.children import Children
 from treadle.daemon.cluster.head import Head
 from treadle.daemon.cluster.network import FIRST_WORKER_PORT, LAST_PORT, SERVICE_PORTS, check_ports, read_address
-from treadle.daemon.cluster.taming import OBJECT_STORE_BYTES, one_line, prepare, tame
+from treadle.daemon.cluster.taming import OBJECT_STORE_BYTES, one_line, prepare, rays_part, tame
 from treadle.workers.errors import TreadleError
 
 HEADLESS_SECONDS = 20
@@ -67,7 +67,7 @@ def _start(wishes: Wishes) -> tuple[Any, Head]:
         min_worker_port=address.port + FIRST_WORKER_PORT,
         max_worker_port=address.port + LAST_PORT,
         include_dashboard=False,
-        temp_dir=wishes.folder,
+        temp_dir=rays_part(wishes.folder),
         **settings,
     )
     node = Node(parameters, head=wishes.is_head, shutdown_at_exit=False)

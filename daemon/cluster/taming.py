@@ -3,11 +3,12 @@
 import os
 import tempfile
 import warnings
+from pathlib import Path
 
 from treadle.workers.errors import TreadleError
 
 OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray takes; nearly every frame is small enough to bypass it
-LONGEST_TEMP_PARENT_BYTES = 26  # Ray makes sockets deep inside its folder, and their paths may have 107 bytes
+LONGEST_TEMP_PARENT_BYTES = 22  # Ray makes sockets deep inside its folder, and their paths may have 107 bytes
 
 # Ray reads these when it is imported, and its processes inherit them.
 PRIVACY = {
@@ -68,7 +69,14 @@ def make_folder() -> str:
     """For Ray's sockets and logs."""
     parent = tempfile.gettempdir()
     short = len(os.fsencode(parent)) <= LONGEST_TEMP_PARENT_BYTES
-    return tempfile.mkdtemp(prefix="treadle-", dir=parent if short else "/tmp")
+    folder = tempfile.mkdtemp(prefix="treadle-", dir=parent if short else "/tmp")
+    Path(folder, "session_latest").symlink_to(Path(rays_part(""), "session_latest"))
+    return folder
+
+
+def rays_part(folder: str) -> str:
+    """Ray lets every user write to the folder that it is given, so it is given one inside our private one."""
+    return str(Path(folder, "ray"))
 
 
 def one_line(error: BaseException) -> str:

@@ -164,6 +164,7 @@ class Story:
             assert not any(self.token in " ".join(each.cmdline()) for each in machine.processes())
         logs = [each for each in TEMP.glob("treadle-*/session_latest/logs/*") if each.is_file()]
         assert logs
+        assert {each.stat().st_mode & 0o777 for each in TEMP.glob("treadle-*")} == {0o700}
         assert not any(self.token.encode() in each.read_bytes() for each in logs)
 
     def a_node_leaves_under_load(self):

@@ -90,7 +90,7 @@ def test_two_workers_share_the_requests_and_one_takes_over_from_the_other(tiny_f
 
 def test_ctrl_c_ends_streams_with_an_error_and_leaves_nothing(tiny_file):
     with serving("-m", tiny_file, "-t", 1) as server, server.stream(COMP, ENDLESS) as stream:
-        assert list(server.temp.iterdir())
+        assert [each.stat().st_mode & 0o777 for each in server.temp.iterdir()] == [0o700]
         os.killpg(server.process.pid, signal.SIGINT)  # as a terminal does
         *_, last = stream
         assert "shutting down" in last["error"]["message"]
