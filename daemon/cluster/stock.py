@@ -97,7 +97,7 @@ def _fetch(target: Path, index: int, part: Part, expected: str) -> Steps[None]:
     """It goes on where an interrupted transfer stopped, and only a checked file gets the target's name."""
     digest = hashlib.sha256()
     with _draft(target).open("a+b") as file:
-        done_bytes = synced_bytes = yield from _taking_time(index, absorb(file.fileno(), digest))
+        done_bytes = synced_bytes = kept_bytes = yield from _taking_time(index, absorb(file.fileno(), digest))
         while done_bytes < part.size_bytes and (chunk := (yield Want("chunk", index, done_bytes))):
             digest.update(chunk)
             done_bytes += file.write(chunk)
@@ -106,6 +106,9 @@ def _fetch(target: Path, index: int, part: Part, expected: str) -> Steps[None]:
                 os.fsync(file.fileno())
                 synced_bytes = done_bytes
     if digest.hexdigest() != expected:
+        if kept_bytes:  # a machine that lost power may have kept the draft's length, but not its last bytes
+            _draft(target).unlink()
+            return (yield from _fetch(target, index, part, expected))
         raise ModelError(f"the copy of {target.name} does not have the original's SHA-256, and was deleted")
     _draft(target).replace(target)
     remember(target, stamp_of(target.stat()), expected)

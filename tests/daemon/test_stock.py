@@ -113,6 +113,17 @@ def test_two_workers_share_one_transfer_and_either_can_finish_it(source):
     assert other.finish()["chunk"] == 11
 
 
+@pytest.mark.parametrize(
+    ("left", "chunks"), [(bytes(3072), 7 + 14), (CONTENTS[0] + b"more", 14)], ids=["zeros", "long"]
+)
+def test_a_half_sent_part_that_was_damaged_is_begun_again(source, left, chunks):
+    (first := Fetch(source, source / "nowhere")).finish()
+    for name in NAMES:
+        (first.folder / name).unlink()
+    (first.folder / f"{NAMES[0]}.partial").write_bytes(left)
+    assert (Fetch(source, source / "nowhere").finish()["chunk"], held(source)) == (chunks, NAMES)
+
+
 @pytest.mark.parametrize("tamper", [lambda chunk: chunk[::-1], lambda chunk: b"", lambda chunk: chunk * 3])
 def test_a_corrupted_transfer_is_an_error_and_leaves_nothing(source, tamper):
     with pytest.raises(ModelError, match="SHA-256"):
