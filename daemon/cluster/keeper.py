@@ -109,7 +109,11 @@ def _keep_alive(wishes: Wishes, token: Token, children: Children, welcome: Calla
         if cause != told:
             _say(f"{cause}. The node will be started again every few seconds")
         time.sleep(RETRY_SECONDS)
-        told, cause = cause, _live(wishes, token, lambda: _say("the node is back in the cluster"))
+        told = cause
+        try:
+            cause = _live(wishes, token, lambda: _say("the node is back in the cluster"))
+        except OSError as error:  # a want of memory or processes, which may be what ended the node, and may pass
+            cause = f"the node's process could not be started ({error.strerror})"
 
 
 def _live(wishes: Wishes, token: Token, on_up: Callable[[], None], must_start: bool = False) -> str:
@@ -149,7 +153,13 @@ def _only_keeper() -> Iterator[None]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise TreadleError("this machine already runs a node: see `treadle cluster status`, or `stop` it") from None
+            if Record.running():
+                raise TreadleError(
+                    "this machine already runs a node: see `treadle cluster status`, or `stop` it"
+                ) from None
+            raise TreadleError(
+                f"another node is using {state_folder()}: if machines share it, give each its own XDG_STATE_HOME"
+            ) from None
         yield
 
 
@@ -160,4 +170,5 @@ def _stop(*_: object) -> NoReturn:
 
 
 def _say(words: str) -> None:
-    print(time.strftime("%Y-%m-%d %H:%M:%S"), words, file=sys.stderr, flush=True)
+    with suppress(OSError):  # the node matters more than its log, whose disk may be full
+        os.write(2, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {words}\n".encode(errors="replace"))

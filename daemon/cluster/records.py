@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Self
+from typing import Self, get_type_hints
 
 from treadle.daemon.text_files import read_text
 from treadle.workers.errors import TreadleError
@@ -37,6 +37,8 @@ class Record:
             if (version := fields.pop("version")) != VERSION:
                 raise TreadleError(f"{path} has version {version}, not {VERSION}: use the Treadle that wrote it")
             record = cls(**fields)
+            if any(type(fields[name]) is not kind for name, kind in get_type_hints(cls).items()):
+                raise TypeError  # with no birth, a pid that names no process, or a group of them, would seem alive
         except FileNotFoundError:
             return None
         except (ValueError, TypeError, KeyError, AttributeError):
@@ -91,7 +93,11 @@ def _checked(text: str, source: str) -> Token:
 def _write(name: str, text: str) -> None:
     draft = state_folder() / f"{name}.partial"
     draft.unlink(missing_ok=True)
-    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-        print(text, end="", file=file, flush=True)
-        os.fsync(file.fileno())
-    draft.replace(state_folder() / name)
+    try:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            print(text, end="", file=file, flush=True)
+            os.fsync(file.fileno())
+        draft.replace(state_folder() / name)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise TreadleError(f"cannot write {state_folder() / name}: {error.strerror}") from None

@@ -1,0 +1,64 @@
+"""A node's keeper and its records when the machine is in trouble. Nothing here starts Ray."""
+
+import errno
+import fcntl
+import json
+import os
+import subprocess
+import sys
+from dataclasses import asdict
+from unittest.mock import Mock
+
+import pytest
+
+from treadle.daemon.cluster import keeper
+from treadle.daemon.cluster.records import Record, Token, birth_of, state_folder
+from treadle.workers.errors import TreadleError
+
+OURS = Record("head", "head:6379", "head", "", os.getpid(), birth_of(os.getpid()))
+
+
+@pytest.fixture(autouse=True)
+def _state(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    state_folder().mkdir(parents=True)
+
+
+def test_a_log_on_a_full_disk_does_not_end_the_keeper():
+    script = "from treadle.daemon.cluster import keeper; keeper._say('the node fell out')"
+    with open("/dev/full", "w") as full:  # noqa: PTH123
+        assert subprocess.run([sys.executable, "-c", script], stderr=full).returncode == 0
+
+
+def test_a_node_whose_process_cannot_be_started_is_tried_again(monkeypatch, capfd):
+    lives = Mock(side_effect=["it died", OSError(errno.ENOMEM, "no memory"), keeper._Stopped()])
+    monkeypatch.setattr(keeper, "_live", lives)
+    monkeypatch.setattr(keeper, "RETRY_SECONDS", 0)
+    with pytest.raises(keeper._Stopped):
+        keeper._keep_alive(None, None, Mock(), None)
+    assert "could not be started (no memory)" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("damage", [{"pid": 0, "birth": None}, {"pid": "self"}, {"address": 6379}])
+def test_a_record_with_a_field_of_the_wrong_kind_names_no_process(damage):
+    (state_folder() / "node.json").write_text(json.dumps({"version": 1} | asdict(OURS) | damage))
+    with pytest.raises(TreadleError, match="is damaged"):
+        Record.running()
+
+
+def test_a_file_that_cannot_be_stored_is_named_and_the_old_one_stays(monkeypatch):
+    Token("old", "").save()
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=OSError(errno.ENOSPC, "no space")))
+    with pytest.raises(TreadleError, match="cluster/token: no space"):
+        Token("new", "").save()
+    assert [each.read_text() for each in state_folder().iterdir()] == ["old\n"]
+
+
+def test_another_machines_node_in_a_shared_home_is_not_called_ours():
+    with (state_folder() / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with pytest.raises(TreadleError, match="its own XDG_STATE_HOME"), keeper._only_keeper():
+            pass
+        OURS.save()
+        with pytest.raises(TreadleError, match="already runs a node"), keeper._only_keeper():
+            pass
