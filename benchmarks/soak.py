@@ -51,7 +51,7 @@ def soak(server: Server, seconds: float) -> int:
         print(
             "|",
             " | ".join(cells),
-            f"| {worker['cached_pages'] / worker['total_pages']:.0%} | {megabytes(server):,.0f} |",
+            f"| {worker['cached_pages'] / worker['total_pages']:.0%} | {megabytes(server):,.1f} |",
             flush=True,
         )
     return totals["errors"] + worker["restarts"]

@@ -20,6 +20,7 @@ from treadle.daemon.cluster.hosting import Hosting, choose_hosting
 from treadle.daemon.cluster.seat import Patience
 from treadle.daemon.credentials import Credentials
 from treadle.daemon.display import Display
+from treadle.daemon.heap import keep_trimmed
 from treadle.daemon.listener import BACKLOG, listen, url_of
 from treadle.daemon.open_files import raise_file_limit
 from treadle.daemon.options import Options
@@ -130,7 +131,7 @@ async def _run(
         service.whole_rows.check(service.sampling)
         await door.site.meter.keep_sampling(fleet)
 
-    await _until_first(fleet.run(), open_door())
+    await _until_first(fleet.run(), open_door(), keep_trimmed())
 
 
 async def _fetch(options: Options, display: Display) -> Path:

@@ -1,0 +1,20 @@
+"""Returns the heap's free pages to the system.
+
+Under load, glibc's heap grows by about 50 bytes of holes for each request, though what is in use stays the same.
+"""
+
+import asyncio
+import ctypes
+from typing import NoReturn
+
+from treadle.daemon.threads import in_thread
+
+TRIM_SECONDS = 30
+
+
+async def keep_trimmed() -> NoReturn:
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
+    while True:
+        await asyncio.sleep(TRIM_SECONDS)
+        if trim:
+            await in_thread("trim", lambda: trim(ctypes.c_size_t(0)))
