@@ -16,7 +16,13 @@ from tests.support.gate import gated
 from tests.support.server import PATIENCE_SECONDS, TREADLE, eventually, serving
 
 UP, LEFT, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\x03", "\x04"
-TAKE_TERMINAL = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
+# A shell's background job ignores SIGINT, and so would the chat if the tests ran in one.
+TAKE_TERMINAL = """
+import os, signal, sys
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+os.login_tty(0)
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 
 
 @pytest.fixture
