@@ -7,7 +7,7 @@ from pathlib import Path
 from tests.support.server import serving
 from treadle.daemon.loadtest.experiments import measure
 from treadle.daemon.loadtest.settings import Load, Workload
-from treadle.kernels.backend import PAGE_TOKENS
+from treadle.kernels.cpu.backend import page_bytes
 from treadle.workers.model.gguf_file import open_gguf
 from treadle.workers.model.spec import ModelSpec
 
@@ -21,12 +21,12 @@ def main() -> None:
     print("| Model | In all | The file | KV pages, used or cached | The rest |\n" + "|---" * 5 + "|")
     for model in models:
         spec = ModelSpec.from_file(open_gguf(model))
-        page_bytes = PAGE_TOKENS * spec.layers * spec.kv_heads * spec.head_dim * 2 * 2  # keys and values, in f16
+        each_page = spec.layers * page_bytes(spec.kv_heads, spec.head_dim, "f16", "f16")
         with serving("-m", model, "-np", USERS, "-c", 2048 * USERS, "-t", 0) as server:
             asyncio.run(measure(server.url, Load(users=USERS, requests=USERS), Workload("chat")))
             total = sum(each.memory_full_info().pss for each in server.processes())
             [worker] = server.workers()
-        parts = model.stat().st_size, page_bytes * (worker["used_pages"] + worker["cached_pages"])
+        parts = model.stat().st_size, each_page * (worker["used_pages"] + worker["cached_pages"])
         print(f"| {model.name} |", *(f"{each / 1e6:,.0f} MB |" for each in (total, *parts, total - sum(parts))))
 
 
