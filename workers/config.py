@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from treadle.kernels.backend import Batch, pages_for
 from treadle.workers.model.overrides import Overrides
 from treadle.workers.model.rope import RopeChoices
+from treadle.workers.pinning import Pinning
 
 GPU_RESERVE_BYTES = 500_000_000
 LEAST_OUTPUTS = 16  # rows of logits, so that even a lone slot can check a draft or score a prompt
@@ -36,6 +37,7 @@ class WorkerConfig:
     context_shift: bool = False
     speculation: bool = True
     is_context_settled: bool = False  # `request_tokens` is what the first workers had room for, and no flag's
+    pinning: Pinning = field(default_factory=Pinning)
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,10 +11,10 @@ from treadle.workers.model.overrides import open_overridden
 from treadle.workers.model.spec import ModelSpec
 from treadle.workers.model.transformer import Transformer
 from treadle.workers.model.weights import WeightLoader
+from treadle.workers.pace import BASE_THREADS, GPU_PACE, cpu_free_rows, cpu_pace
 from treadle.workers.pages import PagePool
-from treadle.workers.planner import CPU_PACE, GPU_PACE, sizes_for
+from treadle.workers.planner import sizes_for
 from treadle.workers.scheduler import Scheduler
-from treadle.workers.speculation import FREE_ROWS
 from treadle.workers.text.vocabulary import Vocabulary
 
 Progress = Callable[[float], None]  # from 0 to 1
@@ -24,16 +24,27 @@ def load_engine(config: WorkerConfig, backend: Backend) -> Engine:
     """The whole model on one backend, with no plan: `config` must give the pool."""
     file = open_overridden(Path(config.model_path), config.overrides)
     spec = ModelSpec.from_file(file, config.rope, config.request_tokens)
-    sizes = sizes_for(config, spec, config.pool_tokens, CPU_PACE if backend.device == "cpu" else GPU_PACE)
-    return build_engine(file, spec, sizes, [backend] * spec.layers, lambda _: None)
+    pace = cpu_pace(config.threads, spec) if backend.device == "cpu" else GPU_PACE
+    sizes = sizes_for(config, spec, config.pool_tokens, pace)
+    return build_engine(file, spec, sizes, [backend] * spec.layers, lambda _: None, config.threads)
 
 
 def build_engine(
-    file: ModelFile, spec: ModelSpec, sizes: Sizes, backends: Sequence[Backend], progress: Progress
+    file: ModelFile,
+    spec: ModelSpec,
+    sizes: Sizes,
+    backends: Sequence[Backend],
+    progress: Progress,
+    threads: int = BASE_THREADS,
 ) -> Engine:
-    """`backends` has one for each layer."""
+    """`backends` has one for each layer, and `threads` is how many those on the CPU have."""
     model = Transformer(spec, WeightLoader(file, spec.norm_epsilon, progress), backends, sizes)
     scheduler = Scheduler(PagePool(sizes.pages), sizes.slots, sizes.batch_tokens, sizes.busy_tokens)
-    # A row of a mixture brings its own experts to be read, so next to none is free.
-    free_rows = sizes.speculation * (1 if spec.traits.experts else min(FREE_ROWS[each.device] for each in backends))
+    free_rows = _free_rows(spec, backends, threads) if sizes.speculation else 0
     return Engine(model, Vocabulary.from_file(file), scheduler, sizes.request_tokens, free_rows)
+
+
+def _free_rows(spec: ModelSpec, backends: Sequence[Backend], threads: int) -> int:
+    if spec.traits.experts:  # A row of a mixture brings its own experts to be read, so next to none is free.
+        return 1
+    return min(cpu_free_rows(threads) if backend.device == "cpu" else GPU_PACE.free_rows for backend in backends)

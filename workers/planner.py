@@ -7,7 +7,6 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import NamedTuple
 
 from treadle.kernels.backend import PAGE_TOKENS, pages_for
 from treadle.workers.config import Sizes, WorkerConfig
@@ -15,23 +14,16 @@ from treadle.workers.errors import TreadleError
 from treadle.workers.footprint import Footprint, Footprints
 from treadle.workers.model.gguf_file import TensorInfo
 from treadle.workers.model.spec import ModelSpec
+from treadle.workers.pace import BASE_THREADS, CPU_PACE, GPU_PACE, Pace, cpu_pace
 
 RAM_SHARE = 0.25  # of the memory that is free once the weights are loaded: the prefix cache fills a pool in the end
 LEAST_CPU_POOL_TOKENS = 1024
 LEAST_GPU_POOL_TOKENS = 4096  # layers move to the CPU before a default pool gets smaller than this
 AMPLE_CONTEXT_TOKENS = 16384
 MOST_POOL_TOKENS = 1 << 22  # by default: a small model would fill a large GPU with more pages than are worth listing
-
-
-class Pace(NamedTuple):
-    """Defaults. Fewer `busy_tokens` would waste the matmul, and more would be felt as a pause."""
-
-    slots: int
-    batch_tokens: int
-    busy_tokens: int
-
-
-CPU_PACE, GPU_PACE = Pace(16, 256, 64), Pace(64, 2048, 512)
+COMPUTE_SHARE = 0.05  # of the RAM that the weights leave free: the most that the steps of many threads may take
+LEAST_SLOT_TOKENS = 1024  # of the pool for each slot, if threads are to add slots: more would preempt one another
+PROCESS_BYTES = 256 << 20  # an allowance for a worker's Python, Ray and tokenizer
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +61,15 @@ def plan(config: WorkerConfig, spec: ModelSpec, tensors: Mapping[str, TensorInfo
     if config.tensor_split and free_bytes and len(config.tensor_split) != len(free_bytes):
         raise TreadleError(f"--tensor-split has {len(config.tensor_split)} shares for {len(free_bytes)} GPUs")
     return _Planner(config, spec, tensors, free_bytes).plan()
+
+
+def useful_ram_bytes(config: WorkerConfig, spec: ModelSpec, tensors: Mapping[str, TensorInfo]) -> int:
+    """The free RAM with which a worker on the CPU gets the pool that the flags ask for, or else an ample context."""
+    asked_tokens = config.pool_tokens or config.request_tokens
+    sizes = sizes_for(config, spec, asked_tokens or min(spec.context_tokens, AMPLE_CONTEXT_TOKENS), CPU_PACE)
+    footprint = Footprints(spec, tensors, on_gpu=False).of(range(spec.layers), sizes)
+    pool_room_bytes = footprint.pool_bytes if asked_tokens else int(footprint.pool_bytes / RAM_SHARE)
+    return footprint.weight_bytes + footprint.compute_bytes + pool_room_bytes + PROCESS_BYTES
 
 
 def check_context(config: WorkerConfig, spec: ModelSpec) -> None:
@@ -121,6 +122,10 @@ class _Planner:
             )
         pace = GPU_PACE if is_brisk else CPU_PACE
         pool_tokens, why_pool = self._pool_tokens(layers, pace)
+        # Threads set the pace only now, and only with no layer on a GPU. If they could move a layer or change a
+        # request's context, they could change a seeded result.
+        if not layers:
+            pace = self._affordable_cpu_pace(pool_tokens)
         sizes = self._sizes(pool_tokens, pace)
         runs = self._place(layers, sizes) or self._runs(self._shared_out(layers), sizes)
         reasons = [why_layers, why_pool]
@@ -132,6 +137,19 @@ class _Planner:
             cause = "the CPU sets the pace" if layers < self._spec.layers else "a GPU's larger ones would not fit"
             reasons.append(f"Slots and steps have the CPU's defaults, since {cause}.")
         return Plan(sizes, runs, tuple(reasons), self._problem(runs, sizes))
+
+    def _affordable_cpu_pace(self, pool_tokens: int) -> Pace:
+        """The pace for the worker's threads, or for fewer if its buffers would take too much of the RAM."""
+        most_slots = max(CPU_PACE.slots, pool_tokens // LEAST_SLOT_TOKENS)
+        threads = self._config.threads
+        while threads > BASE_THREADS:
+            pace = cpu_pace(threads, self._spec)
+            pace = pace._replace(slots=min(pace.slots, most_slots))
+            footprint = self._cpu.of(range(self._spec.layers), self._sizes(pool_tokens, pace))
+            if footprint.compute_bytes <= COMPUTE_SHARE * (self._config.free_ram_bytes - footprint.weight_bytes):
+                return pace
+            threads //= 2
+        return CPU_PACE
 
     def _gpu_layers(self) -> tuple[int, str]:
         asked, total = self._config.gpu_layers, self._spec.layers
@@ -176,9 +194,11 @@ class _Planner:
         page = self._cpu.of(layers, self._sizes(PAGE_TOKENS, CPU_PACE))
         affordable = int((config.free_ram_bytes - page.weight_bytes) * RAM_SHARE / page.pool_bytes) * PAGE_TOKENS
         least = max(config.request_tokens, LEAST_CPU_POOL_TOKENS)
-        full = (config.slots or CPU_PACE.slots) * (config.request_tokens or self._spec.context_tokens)
+        contexts = config.slots or CPU_PACE.slots  # The slots that threads add share the pool, and do not enlarge it.
+        full = contexts * (config.request_tokens or self._spec.context_tokens)
         if full <= max(affordable, least):
-            return full, "The pool holds a full context for every slot."
+            holders = "every slot" if config.slots else f"each of {contexts} slots"
+            return full, f"The pool holds a full context for {holders}."
         if affordable < least:
             return least, "Little RAM is free, so the pool is as small as it gets without -c."
         return affordable, f"The pool is held to {RAM_SHARE:.0%} of the RAM that the weights leave free."

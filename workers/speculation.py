@@ -1,7 +1,7 @@
 """Guesses at a request's next tokens, from its own text, to be checked in the step that makes the first of them.
 
 A guess only decides which rows are computed. Each token is still drawn from its own logits by its own random number,
-so the output is what it would have been.
+so the output is what it would have been. `pace.py` says how many rows a step has to spare.
 """
 
 GRAM_TOKENS = 3
@@ -10,7 +10,6 @@ INDEXED_AT_ONCE = 1024  # of a prompt's tokens, so that a long one adds little t
 # The chance that a repeat of 3, 4, … tokens goes on for one more, until the request's own text has taught better.
 FIRST_CHANCES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
 LEARNING_RATE = 0.1
-FREE_ROWS = {"cpu": 5, "cuda": 32}  # The first is measured, and the second a cautious guess.
 MARGIN = 1.5  # by which a guess must be expected to pay, since its cost is only an estimate
 MAX_SLOWDOWN = 1.5  # of a stream, by the guesses of the others in its step
 

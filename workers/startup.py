@@ -1,4 +1,4 @@
-"""From a configuration to a proven engine: test the GPUs, plan, load, warm up, and step down until it holds."""
+"""From a configuration to a proven engine: pin, test the GPUs, plan, load, warm up, and step down until it holds."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -16,6 +16,7 @@ from treadle.workers.model.gguf_file import ModelFile
 from treadle.workers.model.overrides import open_overridden
 from treadle.workers.model.spec import ModelSpec
 from treadle.workers.model.tensors import arrange
+from treadle.workers.pinning import pin_this_thread
 from treadle.workers.planner import Plan, plan, show_bytes
 from treadle.workers.warmup import warm_up
 
@@ -33,12 +34,13 @@ class Started:
 
 @contextmanager
 def started(config: WorkerConfig, progress: Progress) -> Iterator[Started]:
-    """The backends stay open for as long as the block."""
+    """The backends stay open for as long as the block. The calling thread stays pinned as `config` says."""
+    warnings = pin_this_thread(config.pinning)  # first, so that the kernels' threads and the weights' pages follow it
     file = open_overridden(Path(config.model_path), config.overrides)
     with ExitStack() as stack:
-        yield _Startup(
-            config, file, ModelSpec.from_file(file, config.rope, config.request_tokens), progress, stack
-        ).start()
+        spec = ModelSpec.from_file(file, config.rope, config.request_tokens)
+        result = _Startup(config, file, spec, progress, stack).start()
+        yield replace(result, warning="; ".join(filter(None, [result.warning, *warnings])))
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,7 +132,7 @@ class _Startup:
                     device = attempt.enter_context(closing(open_gpu(self.config.first_gpu + run.gpu)))
                     backend = CudaBackend(device, run.footprint.total_bytes)
                 backends += [backend] * len(run.layers)
-            engine = build_engine(self.file, self.spec, chosen.sizes, backends, self.progress)
+            engine = build_engine(self.file, self.spec, chosen.sizes, backends, self.progress, self.config.threads)
             if chosen.gpu_layers:
                 warm_up(engine.model, chosen.sizes)
             self.stack.push(attempt.pop_all())

@@ -9,10 +9,12 @@ import pytest
 
 from treadle.workers.config import WorkerConfig
 from treadle.workers.errors import TreadleError
+from treadle.workers.model.architectures import Traits
 from treadle.workers.model.gguf_file import TensorInfo
 from treadle.workers.model.rope import RopeSettings
 from treadle.workers.model.spec import ModelSpec
-from treadle.workers.planner import plan
+from treadle.workers.pace import active_parameters, cpu_free_rows
+from treadle.workers.planner import plan, useful_ram_bytes
 
 MIB, GIB = 2**20, 2**30
 
@@ -173,3 +175,53 @@ def test_only_a_flag_chooses_between_longropes_factors(settings, is_long):
 def test_flags_that_disagree_are_refused(settings, words):
     with pytest.raises(TreadleError, match=words):
         planned(SMOL, GIB, **settings)
+
+
+@pytest.mark.parametrize(
+    ("model", "threads", "slots_batch_busy"),
+    [
+        (SMOL, 1, (16, 256, 64)),
+        (SMOL, 2, (16, 256, 64)),
+        (LLAMA_8B, 2, (16, 256, 64)),
+        (SMOL, 4, (32, 512, 128)),
+        (SMOL, 128, (64, 2048, 512)),
+        (LLAMA_8B, 16, (16, 256, 64)),
+        (LLAMA_8B, 32, (32, 512, 128)),
+    ],
+)
+def test_more_threads_take_larger_steps_and_sooner_with_a_small_model(model, threads, slots_batch_busy):
+    sizes = planned(model, threads=threads).sizes
+    assert (sizes.slots, sizes.batch_tokens, sizes.busy_tokens) == slots_batch_busy
+
+
+def test_drafts_grow_only_once_threads_outrun_the_memory():
+    assert [cpu_free_rows(threads) for threads in (1, 2, 8, 32, 128)] == [5, 5, 5, 10, 20]
+
+
+def test_only_the_experts_that_a_token_uses_count_as_active():
+    mixtral = replace(LLAMA_8B[0], traits=Traits(experts=8, used_experts=2))
+    assert active_parameters(mixtral) == pytest.approx(12.9e9 - 2 * 32000 * 4096, rel=0.01)
+
+
+def test_flags_beat_the_threads_and_a_small_pool_gets_no_more_slots():
+    sizes = planned(SMOL, threads=64, slots=3, batch_tokens=100).sizes
+    assert (sizes.slots, sizes.batch_tokens, sizes.busy_tokens) == (3, 100, 100)
+    assert planned(SMOL, threads=64, pool_tokens=4096).sizes.slots == 16
+
+
+@pytest.mark.parametrize("model", [SMOL, LLAMA_8B])
+@pytest.mark.parametrize("ram_gib", [1, 6, 16, 256])
+@pytest.mark.parametrize("gpus", [(), (600 * MIB,), (4 * GIB,)])
+def test_threads_change_no_layer_or_context_and_add_little_memory(model, ram_gib, gpus):
+    few, many = (planned(model, *gpus, threads=threads, free_ram_bytes=ram_gib * GIB) for threads in (2, 128))
+    assert [run.layers for run in many.runs] == [run.layers for run in few.runs]
+    assert (many.sizes.pool_tokens, many.sizes.request_tokens) == (few.sizes.pool_tokens, few.sizes.request_tokens)
+    assert many.runs[0].footprint.total_bytes - few.runs[0].footprint.total_bytes <= ram_gib * GIB / 20
+
+
+@pytest.mark.parametrize(("settings", "tokens"), [({}, 16384), ({"pool_tokens": 50000}, 50000)])
+def test_the_ram_that_is_called_useful_gives_an_ample_context(settings, tokens):
+    ram_bytes = useful_ram_bytes(WorkerConfig("unused", **settings), *LLAMA_8B)
+    chosen = planned(LLAMA_8B, free_ram_bytes=ram_bytes, **settings)
+    assert tokens <= chosen.sizes.request_tokens < 1.1 * tokens
+    assert chosen.runs[0].footprint.total_bytes < ram_bytes

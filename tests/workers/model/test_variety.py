@@ -17,7 +17,8 @@ from treadle.workers.errors import ModelError
 from treadle.workers.loading import build_engine
 from treadle.workers.model.gguf_file import open_gguf
 from treadle.workers.model.spec import ModelSpec
-from treadle.workers.planner import CPU_PACE, plan, sizes_for
+from treadle.workers.pace import CPU_PACE
+from treadle.workers.planner import plan, sizes_for
 from treadle.workers.protocol import Request, Sampling
 from treadle.workers.startup import started
 

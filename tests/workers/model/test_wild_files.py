@@ -14,7 +14,8 @@ from treadle.workers.errors import ModelError
 from treadle.workers.loading import build_engine
 from treadle.workers.model.gguf_file import open_gguf
 from treadle.workers.model.spec import ModelSpec
-from treadle.workers.planner import CPU_PACE, sizes_for
+from treadle.workers.pace import CPU_PACE
+from treadle.workers.planner import sizes_for
 from treadle.workers.text.tokenizer import Tokenizer
 
 NAMES = ["llama", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text", "phi3", "smollm3", "qwen3_vl"]
