@@ -105,12 +105,12 @@ async def _run(
     path = await _fetch(options, display)
     file = await in_thread("open", lambda: open_overridden(path, options.overrides))
     spec = ModelSpec.from_file(file, options.rope, options.request_tokens or 0)
-    config = hosting.config(str(path.absolute()))
+    config, scaler = hosting.prepare(file, spec)
     check_context(config, spec)
     name = options.alias or options.hf_repo or path.name
 
     patience = Patience(queue_seconds=options.queue_seconds, drain_seconds=options.drain_seconds)
-    fleet = Fleet(hosting.cluster, config, hosting.scaler, options.max_queue, patience)
+    fleet = Fleet(hosting.cluster, config, scaler, options.max_queue, patience)
     stack.callback(fleet.abandon, "the server is shutting down")
     stack.callback(door.site.close)
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 from treadle.daemon.display import Display
 from treadle.daemon.gpus import allot
 from treadle.daemon.machine import inspect_machine
-from treadle.daemon.options import Options, worker_config
+from treadle.daemon.options import Options, placement_request, worker_config
+from treadle.daemon.placement.policy import place_workers
 from treadle.daemon.text_files import read_text
 from treadle.workers.engine import Engine
 from treadle.workers.errors import InputError
@@ -38,8 +39,11 @@ def text_tokens(path: str, tokenizer: Tokenizer, least: int, most: int | None) -
 @contextmanager
 def loaded(options: Options, file: ModelFile, tokens: int, display: Display) -> Iterator[Engine]:
     options = replace(options, slots=SLOTS, pool_tokens=tokens, request_tokens=tokens, workers=1, in_process=True)
-    config = worker_config(options, str(file.path), inspect_machine(), 1, allot(options).gpus_per_worker)
-    ModelSpec.from_file(file, config.rope, tokens)  # reads the keys that the engine will
+    gpus = allot(options).gpus_per_worker
+    spec = ModelSpec.from_file(file, options.rope, tokens)  # reads the keys that the engine will
+    request = replace(placement_request(options, file, spec), uses_gpus=bool(gpus))
+    [placement] = place_workers(inspect_machine(), request).placements
+    config = placement.applied_to(worker_config(options, str(file.path), gpus))
     display.say(*idle_overrides(file))
     with started(config, lambda done: display.progress(f"Loading {file.path.name}", round(100 * done), 100)) as ready:
         if ready.warning:

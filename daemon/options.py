@@ -4,10 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.daemon.access import Access
-from treadle.daemon.machine import Machine
+from treadle.daemon.placement.policy import PlacementRequest
 from treadle.workers.config import GPU_RESERVE_BYTES, WorkerConfig
+from treadle.workers.model.gguf_file import ModelFile
 from treadle.workers.model.overrides import Overrides
 from treadle.workers.model.rope import RopeChoices
+from treadle.workers.model.spec import ModelSpec
+from treadle.workers.planner import useful_ram_bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +35,7 @@ class Options:
     pool_tokens: int | None = None
     request_tokens: int | None = None
     threads: int | None = None
+    numa: str = "auto"
     batch_tokens: int | None = None
     key_type: str = "f16"
     value_type: str = "f16"
@@ -70,20 +74,24 @@ class Options:
         return [flag for flag, value in given.items() if value]
 
 
-def worker_config(options: Options, model_path: str, machine: Machine, workers: int, gpus: int) -> WorkerConfig:
-    """For one of `workers` that share the machine, each with `gpus` of its own."""
+def placement_request(options: Options, file: ModelFile, spec: ModelSpec) -> PlacementRequest:
+    """What workers on the CPU would ask of a machine."""
+    copy_bytes = useful_ram_bytes(worker_config(options, str(file.path), gpus=0), spec, file.tensors)
+    return PlacementRequest(copy_bytes, options.numa, options.workers, options.threads)
+
+
+def worker_config(options: Options, model_path: str, gpus: int) -> WorkerConfig:
+    """What every worker is told, each with `gpus` of its own. A `Placement` adds what depends on the machine."""
     return WorkerConfig(
         model_path,
         slots=options.slots or 0,
         pool_tokens=options.pool_tokens or 0,
         request_tokens=options.request_tokens or 0,
-        threads=options.threads or max(1, machine.cores // workers),
+        threads=options.threads or 0,
         batch_tokens=options.batch_tokens or 0,
         kernels=options.kernels,
         key_type=options.key_type,
         value_type=options.value_type,
-        free_ram_bytes=machine.free_bytes // workers,
-        total_ram_bytes=machine.total_bytes // workers,
         gpus=gpus,
         needs_gpu=options.device == "cuda",
         gpu_layers=options.gpu_layers,

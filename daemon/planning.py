@@ -1,10 +1,13 @@
 """The result of `treadle plan --json`, from plain values."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from treadle.daemon.machine import Machine
-from treadle.daemon.options import Options, worker_config
+from treadle.daemon.options import Options, placement_request, worker_config
+from treadle.daemon.placement.policy import place_workers
+from treadle.daemon.placement.wording import describe_layout
 from treadle.workers.model.gguf_file import ModelFile
 from treadle.workers.model.spec import ModelSpec
 from treadle.workers.planner import plan
@@ -16,9 +19,11 @@ _PARTS = ("weight_bytes", "pool_bytes", "compute_bytes")
 def plan_report(
     file: ModelFile, options: Options, machine: Machine, free_bytes: Sequence[int], notes: Sequence[str] = ()
 ) -> dict[str, Any]:
-    """For one worker, with `free_bytes` free on each of its GPUs. Raises TreadleError for options that disagree."""
-    config = worker_config(options, str(file.path), machine, workers=1, gpus=len(free_bytes))
-    spec = ModelSpec.from_file(file, config.rope, config.request_tokens)
+    """For the first worker, with `free_bytes` free on each of its GPUs. Raises TreadleError if options disagree."""
+    spec = ModelSpec.from_file(file, options.rope, options.request_tokens or 0)
+    uses_gpus = bool(free_bytes) and options.gpu_layers != 0
+    layout = place_workers(machine, replace(placement_request(options, file, spec), uses_gpus=uses_gpus))
+    config = layout.placements[0].applied_to(worker_config(options, str(file.path), gpus=len(free_bytes)))
     chosen = plan(config, spec, file.tensors, free_bytes)
     sizes = chosen.sizes
     return {
@@ -34,6 +39,7 @@ def plan_report(
         "pool_tokens": sizes.pool_tokens,
         "request_tokens": sizes.request_tokens,
         "batch_tokens": sizes.batch_tokens,
+        "busy_tokens": sizes.busy_tokens,
         "cache_type_k": sizes.key_type,
         "cache_type_v": sizes.value_type,
         "placement": [
@@ -48,5 +54,14 @@ def plan_report(
             }
             for run in chosen.runs
         ],
-        "reasons": [*chosen.reasons, *filter(None, [spec.conversion_notice]), *notes],
+        "workers": [
+            {
+                "threads": placement.threads,
+                "cpus": list(placement.pinning.cpus) or None,
+                "memory_policy": placement.pinning.memory_policy,
+                "memory_nodes": list(placement.pinning.memory_nodes),
+            }
+            for placement in layout.placements
+        ],
+        "reasons": [*chosen.reasons, *describe_layout(layout), *filter(None, [spec.conversion_notice]), *notes],
     }

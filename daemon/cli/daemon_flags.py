@@ -27,6 +27,7 @@ def daemon_group(
 
 def device_group(
     threads: flags.Threads = 0,
+    numa: flags.Numa = "auto",
     kernels: Annotated[
         str,
         typer.Option(
@@ -53,6 +54,7 @@ def device_group(
 ) -> Fields:
     return {
         "threads": flags.chosen(threads),
+        "numa": flags.checked_numa(numa),
         "kernels": kernels,
         "device": flags.checked_device(device),
         "gpus_per_worker": gpus_per_worker,

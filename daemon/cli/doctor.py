@@ -36,6 +36,8 @@ def doctor() -> None:
 
 def _machine() -> Iterator[_Finding]:
     from treadle.daemon.machine import inspect_machine
+    from treadle.daemon.placement.policy import PlacementRequest, place_workers
+    from treadle.daemon.placement.wording import describe_layout, describe_nodes
     from treadle.workers.planner import show_bytes
 
     machine = inspect_machine()
@@ -44,6 +46,11 @@ def _machine() -> Iterator[_Finding]:
     yield _Finding("packages", ", ".join(dict.fromkeys(installed)))
     memory = f"{show_bytes(machine.free_bytes)} of {show_bytes(machine.total_bytes)} free"
     yield _Finding("machine", f"cores: {machine.cores}, memory: {memory}")
+    for line in describe_nodes(machine.topology):
+        yield _Finding("numa", line)
+    yield _Finding("workers", "on the CPU, with a small model (`treadle plan` shows them for yours):")
+    for line in describe_layout(place_workers(machine, PlacementRequest(copy_bytes=0))):
+        yield _Finding("", line)
 
 
 def _cpu() -> Iterator[_Finding]:

@@ -31,7 +31,7 @@ def fleet_group(
             "--workers",
             "N|MIN:MAX",
             "Copies of the model. A range follows the queue.",
-            show_default="one for each GPU, or each node without one",
+            show_default="one for each GPU, or else each NUMA node",
         ),
     ] = None,
     scale_down_after: Annotated[float, _seconds("--scale-down-after", "How long a spare worker stays.")] = 60,

@@ -9,6 +9,7 @@ import typer
 from treadle.daemon.cli.flag_groups import Fields
 
 WORKER_PANEL, GPU_PANEL = "Each worker", "GPUs"
+NUMA_MODES = ("auto", "distribute", "isolate", "numactl")
 ALL_LAYERS = 2**31 - 1
 _UNITS = {"b": 1} | {
     prefix + suffix: base**power
@@ -38,7 +39,10 @@ HfRepo = Annotated[
     str | None, typer.Option("-hf", "-hfr", "--hf-repo", metavar="REPO[:QUANT]", help="A model on Hugging Face.")
 ]
 Parallel = Annotated[
-    int, size_flag("-np", "--parallel", help="Requests that run at once.", default="16, or 64 on a GPU", most=4096)
+    int,
+    size_flag(
+        "-np", "--parallel", help="Requests that run at once.", default="from the threads, or 64 on a GPU", most=4096
+    ),
 ]
 CtxSize = Annotated[
     int, size_flag("-c", "--ctx-size", help="Tokens in the KV pool that they share.", default="from free memory")
@@ -50,11 +54,25 @@ RequestCtx = Annotated[
 BatchSize = Annotated[
     int,
     size_flag(
-        "-b", "--batch-size", help="The most prompt tokens in one step.", default="256, or 2048 on a GPU", most=65536
+        "-b",
+        "--batch-size",
+        help="The most prompt tokens in one step.",
+        default="from the threads, or 2048 on a GPU",
+        most=65536,
     ),
 ]
 Threads = Annotated[
     int, size_flag("-t", "--threads", help="Threads for arithmetic.", default="a share of the cores", most=1024)
+]
+Numa = Annotated[
+    str,
+    typer.Option(
+        "--numa",
+        metavar="MODE",
+        help="How to use NUMA nodes: auto, distribute, isolate or numactl.",
+        show_default="a worker on each, if the model fits",
+        rich_help_panel=WORKER_PANEL,
+    ),
 ]
 ContextShift = Annotated[
     bool, typer.Option(help="When a context fills, drop some of its middle and go on.", rich_help_panel="RoPE")
@@ -119,6 +137,12 @@ def checked_device(name: str) -> str:
             f"it is auto, cpu or cuda, not {name}. CUDA_VISIBLE_DEVICES picks the cards", param_hint="--device"
         )
     return name
+
+
+def checked_numa(mode: str) -> str:
+    if mode not in NUMA_MODES:
+        raise typer.BadParameter(f"it is auto, distribute, isolate or numactl, not {mode[:40]!r}", param_hint="--numa")
+    return mode
 
 
 def chosen(size: int) -> int | None:

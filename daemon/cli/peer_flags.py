@@ -32,8 +32,8 @@ LLAMA_SERVER: tuple[Row, ...] = (
     (
         "ignored",
         "-C --cpu-mask N, -Cr --cpu-range N, --cpu-strict N, --prio N, --poll N, -Cb --cpu-mask-batch N, "
-        "-Crb --cpu-range-batch N, --cpu-strict-batch N, --prio-batch N, --poll-batch N, --numa N",
-        "taskset, nice and numactl place the daemon and its workers",
+        "-Crb --cpu-range-batch N, --cpu-strict-batch N, --prio-batch N, --poll-batch N",
+        "--numa, taskset and nice place the daemon and its workers",
     ),
     (
         "ignored",

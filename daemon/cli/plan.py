@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from treadle.daemon.cli import memory_flags as flags
-from treadle.daemon.cli.flag_groups import options_from, with_groups
+from treadle.daemon.cli.flag_groups import Fields, options_from, with_groups
+from treadle.daemon.cli.fleet_flags import MAX_WORKERS
 from treadle.daemon.cli.model_flags import model_group
 from treadle.daemon.cli.rope_flags import rope_group
 
@@ -16,7 +17,18 @@ if TYPE_CHECKING:
     from treadle.daemon.options import Options
 
 
-GROUPS = (model_group, flags.memory_group, rope_group)
+def _placement_group(
+    workers: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, max=MAX_WORKERS, help="Copies of the model that share this machine."),
+    ] = None,
+    threads: flags.Threads = 0,
+    numa: flags.Numa = "auto",
+) -> Fields:
+    return {"workers": workers, "threads": flags.chosen(threads), "numa": flags.checked_numa(numa)}
+
+
+GROUPS = (model_group, flags.memory_group, _placement_group, rope_group)
 
 
 @with_groups(GROUPS)
@@ -34,7 +46,7 @@ def plan(
     context_shift: flags.ContextShift = False,
     **grouped: Any,
 ) -> None:
-    """Show where a model's layers would go, and why, without loading it."""
+    """Show where a model's layers and workers would go, and why, without loading it."""
     from treadle.daemon.display import showing
     from treadle.daemon.machine import inspect_machine
     from treadle.daemon.planning import plan_report

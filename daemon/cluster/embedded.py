@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from treadle.daemon.cluster.children import Children
 from treadle.daemon.cluster.link import Link, Place, local_places
 from treadle.daemon.cluster.taming import OBJECT_STORE_BYTES, make_folder, one_line, prepare, rays_part, tame
+from treadle.daemon.placement.policy import Placement
 from treadle.workers.config import WorkerConfig
 from treadle.workers.errors import TreadleError
 
@@ -23,8 +24,9 @@ WATCH_SECONDS = 0.5
 class EmbeddedRay:
     description = "on Ray"
 
-    def __init__(self, workers: int, gpus: int) -> None:
-        self._workers, self._gpus = workers, gpus
+    def __init__(self, gpus: int) -> None:
+        self.placements: tuple[Placement, ...] = ()  # one for each place, to be set before the start
+        self._gpus = gpus
         self._children = Children()
         self._folder = ""
         self._node: Future[Any] = Future()
@@ -43,12 +45,12 @@ class EmbeddedRay:
         self._children.insure(self._folder)
 
     async def places(self, wanted: int | None) -> list[Place]:
-        return local_places(self._workers)
+        return local_places(len(self.placements))
 
     def connect(self, config: WorkerConfig, place: Place) -> Link:
         from treadle.daemon.cluster.actor import LocalLink
 
-        return LocalLink(config, place.index)
+        return LocalLink(self.placements[place.index].applied_to(config), place.index)
 
     async def watch(self) -> NoReturn:
         while not (dead := self._node.result().dead_processes()):  # noqa: ASYNC110 (Ray offers only a poll)
@@ -84,7 +86,7 @@ class EmbeddedRay:
                 address="local",
                 include_dashboard=False,
                 _node_ip_address="127.0.0.1",
-                num_cpus=self._workers,  # Ray starts a process for each in advance, and those become the actors
+                num_cpus=len(self.placements),  # Ray starts a process for each in advance, to become the actors
                 num_gpus=self._gpus,
                 resources={"TPU": 0},  # counting them would ask a metadata address
                 object_store_memory=OBJECT_STORE_BYTES,

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from treadle.daemon.cluster.link import HEARTBEAT_SECONDS, Place, local_places
+from treadle.daemon.placement.policy import Placement
 from treadle.workers.config import WorkerConfig
 from treadle.workers.worker import Worker
 
@@ -30,16 +31,17 @@ class ThreadLink:
 class InProcess:
     description = "in this process"
 
-    def __init__(self, workers: int) -> None:
-        self._places = local_places(workers)
+    def __init__(self) -> None:
+        self.placements: tuple[Placement, ...] = ()  # one for each place, to be set before the start
 
     async def places(self, wanted: int | None) -> list[Place]:
-        return self._places
+        return local_places(len(self.placements))
 
     async def start(self) -> None:
         pass
 
     def connect(self, config: WorkerConfig, place: Place) -> ThreadLink:
+        config = self.placements[place.index].applied_to(config)
         return ThreadLink(replace(config, first_gpu=place.index * config.gpus))
 
     async def watch(self) -> NoReturn:

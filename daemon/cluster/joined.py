@@ -6,6 +6,7 @@ import os
 import threading
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 from weakref import WeakSet
@@ -14,6 +15,7 @@ from treadle.daemon.cluster.edition import edition
 from treadle.daemon.cluster.head import ASKING_SECONDS, Head, Node
 from treadle.daemon.cluster.link import Link, NodeLostError, Place
 from treadle.daemon.cluster.network import Address, is_ours, read_address
+from treadle.daemon.cluster.node_layouts import NodeLayouts
 from treadle.daemon.cluster.offer import Offer
 from treadle.daemon.cluster.placing import Bundle, Placing
 from treadle.daemon.cluster.records import Record, find_token, state_folder
@@ -52,8 +54,9 @@ class JoinedRay:
                 "--ray-address needs the cluster's token: run `treadle cluster start` or `join` on this machine, "
                 "or give --ray-token-file or RAY_AUTH_TOKEN"
             )
-        self._placing = Placing(gpus_for_each(options), needs_gpu=options.device == "cuda")
-        self._most, self._gpu_flags = options.workers, options.gpu_flags
+        self.layouts = NodeLayouts()
+        self._placing = Placing(gpus_for_each(options), options.device == "cuda", self.layouts.cpu_workers)
+        self._gpu_flags = options.gpu_flags
         self._nodes: list[Node] = []
         self._wanted: int | None = None
         self._demand: list[Bundle] = []
@@ -85,11 +88,12 @@ class JoinedRay:
 
         if not (node := next((each for each in self._nodes if each.id == place.node_id), None)):
             raise NodeLostError(f"its node {place.node} has left the cluster")
-        room = self._placing.room_on(node)
+        gpu_workers = self._placing.room_on(node) if self._placing.gpus_on(node) else 0
+        placement_on = partial(self.layouts.placement, node, place.index, gpu_workers)
         with self._lock:
             self._shipping = self._shipping or Shipping(Offer(Path(config.model_path)), self._edition)
             config = replace(config, gpus=self._placing.gpus_on(node))
-            self._links.add(link := NodeLink(config, node, min(room, self._most or room), self._shipping))
+            self._links.add(link := NodeLink(config, node, placement_on, self._shipping))
         return link
 
     async def watch(self) -> NoReturn:

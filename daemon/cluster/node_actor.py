@@ -1,4 +1,4 @@
-"""A worker on a node of someone's cluster, which finds its model and sizes itself before it starts."""
+"""A worker on a node of someone's cluster, which reports its machine and finds its model before it starts."""
 
 import os
 import threading
@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle.daemon.cluster.actor import WorkerActor
 from treadle.daemon.cluster.stock import Part, Want, obtain
-from treadle.daemon.machine import inspect_machine
+from treadle.daemon.machine import Machine, inspect_machine
 from treadle.workers.config import WorkerConfig
 from treadle.workers.errors import TreadleError
 
@@ -18,12 +18,17 @@ LEASE_SECONDS = 30
 
 
 class NodeActor(WorkerActor):
-    def __init__(self, config: WorkerConfig, parts: list[Part], cpus: float, sharers: int) -> None:
-        """`sharers` workers divide the node, of which Ray was offered `cpus`."""
-        self._config, self._cpus, self._sharers = config, cpus, sharers
+    def __init__(self, parts: list[Part]) -> None:
         self._steps = obtain(parts)
         self._idle_seconds = 0
         threading.Thread(target=self._expire, name="lease", daemon=True).start()
+
+    def machine(self) -> Machine:
+        return inspect_machine()
+
+    def configure(self, config: WorkerConfig) -> None:
+        """Call it before the first `step`."""
+        self._config = config
 
     def step(self, answer: Any) -> Want | str | None:
         """Returns what it wants next, or why it cannot start, or None once the worker is loading."""
@@ -44,14 +49,7 @@ class NodeActor(WorkerActor):
         os._exit(0)
 
     def _settled(self, folder: Path) -> WorkerConfig:
-        config, machine = self._config, inspect_machine()
-        return replace(
-            config,
-            model_path=str(folder / Path(config.model_path).name),
-            threads=config.threads or max(1, int(min(machine.cores, self._cpus or machine.cores)) // self._sharers),
-            free_ram_bytes=machine.free_bytes // self._sharers,
-            total_ram_bytes=machine.total_bytes // self._sharers,
-        )
+        return replace(self._config, model_path=str(folder / Path(self._config.model_path).name))
 
     def _expire(self) -> None:
         while self._idle_seconds < LEASE_SECONDS:  # counted, so that a machine which was paused blames nobody

@@ -4,7 +4,7 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +28,8 @@ from treadle.daemon.cluster.network import Address, knock
 from treadle.daemon.cluster.node_actor import LEASE_SECONDS, NodeActor
 from treadle.daemon.cluster.offer import Offer
 from treadle.daemon.cluster.stock import Want
+from treadle.daemon.machine import Machine
+from treadle.daemon.placement.policy import Placement
 from treadle.workers.config import WorkerConfig
 from treadle.workers.planner import show_bytes
 from treadle.workers.protocol import Report, Status
@@ -52,9 +54,11 @@ class Shipping:
 class NodeLink(ActorLink):
     """Everything slow happens in `frames`, on the seat's thread."""
 
-    def __init__(self, config: WorkerConfig, node: Node, sharers: int, shipping: Shipping) -> None:
+    def __init__(
+        self, config: WorkerConfig, node: Node, placement_on: Callable[[Machine], Placement], shipping: Shipping
+    ) -> None:
         super().__init__()
-        self._config, self._node, self._sharers, self._shipping = config, node, sharers, shipping
+        self._config, self._node, self._placement_on, self._shipping = config, node, placement_on, shipping
         self._is_closed = False
         self._pid, self._progress = 0, 0.0
 
@@ -62,6 +66,7 @@ class NodeLink(ActorLink):
         try:
             self._check_edition()
             self._place()
+            self._configure()
             renewed_at = time.monotonic()
             for frame in self._life():
                 if self._is_closed:
@@ -100,9 +105,8 @@ class NodeLink(ActorLink):
     def _place(self) -> None:
         node, gpus, deadline = self._node, self._config.gpus, time.monotonic() + RELEASE_SECONDS
         pinned = NodeAffinitySchedulingStrategy(node.id, soft=False, _fail_on_unavailable=bool(gpus))
-        arguments = self._config, self._shipping.offer.parts, node.cpus, self._sharers
         while not self._pid:
-            self._create(NodeActor, gpus, *arguments, scheduling_strategy=pinned)
+            self._create(NodeActor, gpus, self._shipping.offer.parts, scheduling_strategy=pinned)
             try:
                 self._pid = self._get(self._actor.renew.remote())
             except ActorUnschedulableError:
@@ -113,6 +117,10 @@ class NodeLink(ActorLink):
                         f"it needs {gpus} of the {node.gpus} GPUs on {node.ip}, which Ray has given to others"
                     ) from None
                 time.sleep(1)
+
+    def _configure(self) -> None:
+        placement = self._placement_on(self._get(self._actor.machine.remote()))
+        self._get(self._actor.configure.remote(placement.applied_to(self._config)))
 
     def _life(self) -> Iterator[bytes]:
         yield self._loading(0)

@@ -1,6 +1,6 @@
 """From a cluster's nodes to places for workers, and to what an autoscaler should add. No I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from treadle.daemon.cluster.head import Node
@@ -13,6 +13,7 @@ Bundle = dict[str, float]  # of Ray's resources
 class Placing:
     gpus: int  # for each worker where there are enough; 0 if they are ruled out
     needs_gpu: bool = False
+    cpu_workers: Callable[[Node], int] = lambda _: 1  # on a node that serves on its CPU
 
     def gpus_on(self, node: Node) -> int:
         """What one worker takes there."""
@@ -21,7 +22,7 @@ class Placing:
     def room_on(self, node: Node) -> int:
         if self.gpus_on(node):
             return node.gpus // self.gpus
-        return int(node.cpus > 0 and not self.needs_gpu)
+        return self.cpu_workers(node) if node.cpus > 0 and not self.needs_gpu else 0
 
     def places(self, nodes: Sequence[Node]) -> list[Place]:
         """A node is filled before the next is used, so that an autoscaler can take the spare ones away."""

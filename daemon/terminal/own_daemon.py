@@ -15,6 +15,7 @@ from treadle.workers.errors import TreadleError
 
 DYING_SECONDS = 5
 OWN_FLAGS = ("--host", "127.0.0.1", "--port", "0", "--log-format", "plain")
+DEFAULT_VARIABLES = {"TREADLE_WORKERS": "1"}  # One stream has no use for a copy of the model on each NUMA node or GPU.
 NOT_INHERITED = ("TREADLE_API_KEY_FILE", "TREADLE_ADMIN_KEY", "TREADLE_SSL_")  # Its client could not get in.
 
 
@@ -22,12 +23,13 @@ NOT_INHERITED = ("TREADLE_API_KEY_FILE", "TREADLE_ADMIN_KEY", "TREADLE_SSL_")  #
 def own_daemon(flags: list[str], say: Callable[[str], None]) -> Iterator[str]:
     """Its URL, once it serves. `say` gets what it prints until then."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}
+    plain_lines = {"TTY_COMPATIBLE": "0", "PYTHONIOENCODING": "utf-8"}  # despite FORCE_COLOR
     with subprocess.Popen(
         [sys.executable, "-P", "-m", __name__, "serve", *OWN_FLAGS, *flags],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env=inherited | {"TTY_COMPATIBLE": "0", "PYTHONIOENCODING": "utf-8"},  # plain lines, despite FORCE_COLOR
+        env=DEFAULT_VARIABLES | inherited | plain_lines,
         encoding="utf-8",
         errors="replace",
         start_new_session=True,  # Ctrl-C is for the answer

@@ -7,6 +7,8 @@ import pytest
 from treadle.daemon import gpus
 from treadle.daemon.machine import Machine, has_nvidia_hardware, inspect_machine
 from treadle.daemon.options import Options, worker_config
+from treadle.daemon.placement.policy import PlacementRequest, place_workers
+from treadle.daemon.placement.topology import Core, Topology
 from treadle.workers.errors import TreadleError
 
 GIB, MIB = 2**30, 2**20
@@ -42,7 +44,7 @@ def test_the_tightest_cgroup_v2_limit_counts_even_on_an_ancestor(machine_with):
             "sys/fs/cgroup/pod/memory.stat": f"anon {100 * MIB}\ninactive_file {200 * MIB}",
         }
     )
-    assert machine == Machine(cores=3, total_bytes=512 * MIB, free_bytes=412 * MIB)
+    assert (machine.cores, machine.total_bytes, machine.free_bytes) == (3, 512 * MIB, 412 * MIB)
 
 
 def test_cgroup_v1_limits_count_where_a_container_mounts_its_own_group_as_the_root(machine_with):
@@ -55,7 +57,7 @@ def test_cgroup_v1_limits_count_where_a_container_mounts_its_own_group_as_the_ro
             "sys/fs/cgroup/memory/memory.usage_in_bytes": 56 * MIB,
         }
     )
-    assert machine == Machine(cores=1, total_bytes=256 * MIB, free_bytes=200 * MIB)
+    assert (machine.cores, machine.total_bytes, machine.free_bytes) == (1, 256 * MIB, 200 * MIB)
 
 
 def test_without_limits_the_affinity_and_the_available_memory_count(machine_with):
@@ -80,7 +82,9 @@ def test_an_nvidia_card_is_noticed_with_or_without_its_driver(machine_with, tmp_
 
 @pytest.mark.parametrize(("workers", "threads"), [(1, 8), (3, 2), (9, 1)])
 def test_workers_share_the_cores_and_the_memory(workers, threads):
-    config = worker_config(Options(), "model.gguf", Machine(8, 18 * GIB, 9 * GIB), workers, gpus=0)
+    machine = Machine(8, 18 * GIB, 9 * GIB, Topology(tuple(Core((cpu,)) for cpu in range(8))))
+    layout = place_workers(machine, PlacementRequest(copy_bytes=GIB, workers=workers))
+    config = layout.placements[-1].applied_to(worker_config(Options(), "model.gguf", gpus=0))
     assert (config.threads, config.free_ram_bytes, config.total_ram_bytes) == (
         threads,
         9 * GIB / workers,

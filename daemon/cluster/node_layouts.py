@@ -1,0 +1,52 @@
+"""The layout of workers on each node of a joined cluster. No I/O."""
+
+import logging
+import threading
+from dataclasses import replace
+
+from treadle.daemon.cluster.head import Node
+from treadle.daemon.machine import Machine
+from treadle.daemon.placement.policy import MachineLayout, Placement, PlacementRequest, place_workers
+from treadle.daemon.placement.wording import describe_layout
+
+log = logging.getLogger(__name__)
+
+
+class NodeLayouts:
+    """Ray knows nothing of NUMA, so a node has one CPU place until its first worker has reported the machine.
+
+    The layout that follows is kept. Worked out again, it would count the memory of the workers that are running as
+    taken, and a replacement could get another placement. Safe to share between threads.
+    """
+
+    def __init__(self) -> None:
+        self.request = PlacementRequest(copy_bytes=0)  # to be set once the model is known
+        self._layouts: dict[str, MachineLayout] = {}  # by the node's id, which is new when a node comes back
+        self._lock = threading.Lock()
+
+    def cpu_workers(self, node: Node) -> int:
+        """How many workers a node has room for if they use no GPU."""
+        layout = self._layouts.get(node.id)
+        return len(layout.placements) if layout else 1
+
+    def placement(self, node: Node, index: int, gpu_workers: int, machine: Machine) -> Placement:
+        """That of the node's place `index`. `gpu_workers` is 0 on a node that serves on its CPU."""
+        with self._lock:
+            if node.id not in self._layouts:
+                self._layouts[node.id] = self._lay_out(node, gpu_workers, machine)
+            placements = self._layouts[node.id].placements
+        # A GPU place beyond --workers is used when an earlier one keeps failing, and takes over a share.
+        return placements[index % len(placements)]
+
+    def _lay_out(self, node: Node, gpu_workers: int, machine: Machine) -> MachineLayout:
+        request = self.request
+        if gpu_workers:
+            request = replace(request, workers=min(gpu_workers, request.workers or gpu_workers), uses_gpus=True)
+        elif request.workers:  # --workers counts over the cluster, where a CPU worker then has a whole machine
+            request = replace(request, workers=1)
+        if node.cpus:  # what Ray was offered counts as a quota
+            machine = replace(machine, cores=max(1, min(machine.cores, int(node.cpus))))
+        layout = place_workers(machine, request)
+        if layout.reasons:
+            log.info("on %s: %s", node.ip, " ".join(describe_layout(layout)))
+        return layout
