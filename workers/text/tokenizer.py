@@ -1,7 +1,7 @@
 """Text to token ids and back."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from os.path import commonprefix
 from typing import Self
@@ -9,10 +9,14 @@ from typing import Self
 from treadle.workers.errors import InputError
 from treadle.workers.model.gguf_file import ModelFile
 from treadle.workers.text.merging import byte_level_model, read_pretokenizer, sentencepiece_model
-from treadle.workers.text.vocabulary import Vocabulary, is_sentencepiece
+from treadle.workers.text.vocabulary import UnknownTokenError, Vocabulary, is_sentencepiece
 
 # Getting the GIL back can take a whole switch interval, which is longer than a short text takes to encode.
 _LONG_CHARACTERS = 1024
+# The library's working copy of a text is dozens of times its size, and is quickest while it fits the CPU's cache.
+_CHUNK_CHARACTERS = 2048
+# Every pre-tokenizer ends a word here, so the two sides give the same tokens apart as together.
+_WORD_BREAK = re.compile(r"(?<=[A-Za-z]) (?=[A-Za-z])")
 
 
 class Tokenizer:
@@ -24,6 +28,10 @@ class Tokenizer:
         self._control_ids = {name: id for id, name in controls.items() if name}
         self.control_pattern = re.compile(f"({_any_of(sorted(self._control_ids)) or '(?!)'})")
         self._swallows_spaces: set[int] = set()
+        self._can_chunk = False  # SentencePiece has no pre-tokenizer, so its tokens may span words
+        self._written_pieces = list(self.vocabulary.pieces)  # with control tokens written out
+        for id in controls:
+            self._written_pieces[id] = self.vocabulary.piece(id, special=True)
         if is_sentencepiece(file):
             # Phi-3 is also published rearranged as a llama, and then only its name tells.
             names = f"{file.metadata.get('general.architecture')} {file.metadata.get('general.name')}"
@@ -34,6 +42,8 @@ class Tokenizer:
         else:
             split = read_pretokenizer(file)
             self._model, adds_bos = byte_level_model(file, controls, split), split.adds_bos
+            literals = self._model.get_added_tokens_decoder().values()  # matched before the text is cut into words
+            self._can_chunk = not any(re.search("[A-Za-z] ", literal.content) for literal in literals)
         # What `add_special` puts before and after a text.
         self.added_bos = self.vocabulary.bos if file.flag("tokenizer.ggml.add_bos_token", adds_bos) else None
         self.added_eos = self.vocabulary.eos if file.flag("tokenizer.ggml.add_eos_token", False) else None
@@ -73,14 +83,34 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
         """The tokens' bytes joined, with nothing tidied. With `special`, control tokens are written out."""
-        return b"".join([self.vocabulary.piece(id, special) for id in ids]).decode("utf-8", "replace")
+        pieces = self._written_pieces if special else self.vocabulary.pieces
+        size, text = len(pieces), bytearray()
+        for id in ids:
+            if not 0 <= id < size:
+                raise UnknownTokenError(id, size)
+            text += pieces[id]
+        return text.decode("utf-8", "replace")
 
     def _encode_plain(self, text: str) -> list[int]:
         check_text(text)
         if len(text) < _LONG_CHARACTERS:
             return list(self._model.encode(text, add_special_tokens=False).ids)
-        # Only the batch calls release the GIL. A batch of one stays on this thread, and so waits for nobody.
-        return list(self._model.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        # Only the batch calls release the GIL. The command turns the library's thread pool off, so a batch stays on
+        # this thread and waits for nobody.
+        chunks = list(_chunks(text)) if self._can_chunk else [text]
+        ids: list[int] = []
+        for encoding in self._model.encode_batch_fast(chunks, add_special_tokens=False):
+            ids += encoding.ids
+        return ids
+
+
+def _chunks(text: str) -> Iterator[str]:
+    """Consecutive parts of a text, each cut at the first word break after `_CHUNK_CHARACTERS`."""
+    start = 0
+    while word_break := _WORD_BREAK.search(text, start + _CHUNK_CHARACTERS):
+        yield text[start : word_break.start()]
+        start = word_break.start()
+    yield text[start:]
 
 
 def check_text(text: str) -> None:

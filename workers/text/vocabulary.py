@@ -44,6 +44,14 @@ _TURN_STARTS = frozenset(
 _ENDS_IF_CONTROL = frozenset({"</s>", "<eos>", "<EOT>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"})
 
 
+class UnknownTokenError(InputError):
+    """A token id that is outside the vocabulary."""
+
+    def __init__(self, token_id: int, vocabulary_size: int) -> None:
+        super().__init__(f"the token id {token_id} is outside the vocabulary of {vocabulary_size} tokens")
+        self.token_id = token_id
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Vocabulary:
     pieces: list[bytes] = field(repr=False)  # what each id adds to generated text
@@ -59,7 +67,7 @@ class Vocabulary:
     def piece(self, id: int, special: bool) -> bytes:
         """One token's bytes. With `special`, a control token is written out."""
         if not 0 <= id < len(self.pieces):
-            raise InputError(f"the token id {id} is outside the vocabulary of {len(self.pieces)} tokens")
+            raise UnknownTokenError(id, self.size)
         return self.controls[id].encode() if special and id in self.controls else self.pieces[id]
 
     @classmethod

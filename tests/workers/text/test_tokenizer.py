@@ -15,6 +15,7 @@ from treadle.workers.model.gguf_file import open_gguf
 from treadle.workers.text.chat import ChatTemplate
 from treadle.workers.text.pretokenizers import PRETOKENIZERS
 from treadle.workers.text.tokenizer import Tokenizer
+from treadle.workers.text.vocabulary import Kind, byte_alphabet
 
 
 @pytest.fixture(scope="module")
@@ -181,3 +182,32 @@ def test_other_threads_run_while_a_long_text_is_encoded(tiny):
     finally:
         sys.setswitchinterval(interval)
     assert order == ["ran", "encoded"]
+
+
+def pairwise_tokenizer(tiny, family, *literals):
+    """Any two neighbouring bytes can merge, so a cut that the family would not make changes the tokens."""
+    letters = byte_alphabet()
+    merges = [f"{left} {right}" for left in letters for right in letters]
+    tokens = ["<a>", "<b>", "<c>", *letters, *(merge.replace(" ", "") for merge in merges)]
+    kinds = np.array([Kind.NORMAL] * len(tokens) + [Kind.USER_DEFINED] * len(literals))
+    return variant(tiny, pre=family, tokens=[*tokens, *literals], token_type=kinds, merges=merges)
+
+
+@pytest.mark.parametrize("family", [each.names[0] for each in PRETOKENIZERS])
+def test_a_long_text_gives_the_same_tokens_in_chunks_as_whole(tiny, family, monkeypatch):
+    tokenizer, text = pairwise_tokenizer(tiny, family, "<think>", " world"), " ".join(awkward_texts(600))
+    monkeypatch.setattr("treadle.workers.text.tokenizer._CHUNK_CHARACTERS", len(text))
+    whole = plain(tokenizer, text)
+    monkeypatch.setattr("treadle.workers.text.tokenizer._CHUNK_CHARACTERS", 1)
+    assert plain(tokenizer, text) == whole
+
+
+def test_a_user_defined_token_of_two_words_stays_whole_in_a_long_text(tiny):
+    tokenizer = pairwise_tokenizer(tiny, "gpt-2", "New York")
+    (city,) = plain(tokenizer, "New York")
+    assert plain(tokenizer, "New York" * 2000) == [city] * 2000
+
+
+def test_a_negative_id_is_not_counted_from_the_end_of_the_vocabulary(tiny):
+    with pytest.raises(InputError, match="token id -1 "):
+        variant(tiny).decode([5, -1])
