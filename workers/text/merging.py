@@ -85,9 +85,10 @@ def _plain_tokens(
 ) -> tuple[dict[str, int], list[AddedToken]]:
     """The ids that text may become, and those among them that are matched literally before any merging."""
     ids, literals = {}, []
+    unused, user_defined = Kind.UNUSED, Kind.USER_DEFINED  # looking these up for each token would double the time
     for id, (token, kind) in enumerate(zip(file.texts("tokenizer.ggml.tokens"), token_kinds(file), strict=True)):
-        if token and id not in controls and kind != Kind.UNUSED:
+        if token and id not in controls and kind != unused:
             ids[token] = id
-            if kind == Kind.USER_DEFINED:
+            if kind == user_defined:
                 literals.append(AddedToken(token, normalized=False, rstrip=swallow_spaces))
     return ids, literals

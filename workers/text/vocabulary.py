@@ -1,8 +1,10 @@
 """What each token id means. Workers need only this, so it does without the tokenizers library."""
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from typing import Self
 
 from treadle.workers.errors import InputError, ModelError
@@ -84,19 +86,19 @@ class Vocabulary:
         ends = {id for id in (eos, *others) if id is not None and 0 <= id < len(tokens)}
 
         alphabet = {ord(letter): byte for byte, letter in enumerate(byte_alphabet())}
-        pieces, controls = [], {}
-        for id, (token, kind) in enumerate(zip(tokens, kinds, strict=True)):
+        spell = _sentencepiece_bytes if sentencepiece else partial(_spelled_bytes, alphabet)
+        pieces, controls = list(map(spell, tokens)), {}
+        for id in _unusual_ids(tokens, kinds, {*ends, bos}):
+            token, kind = tokens[id], kinds[id]
             if token in _TURN_ENDS or (kind == Kind.CONTROL and token in _ENDS_IF_CONTROL):
                 ends.add(id)
             if kind in (Kind.CONTROL, Kind.UNKNOWN) or id in ends or id == bos or token in _TURN_STARTS:
                 controls[id] = token
-                pieces.append(b"")
-            elif kind == Kind.NORMAL:
-                pieces.append(token.replace("▁", " ").encode() if sentencepiece else _spelled_bytes(token, alphabet))
+                pieces[id] = b""
             elif kind == Kind.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", token):
-                pieces.append(bytes.fromhex(token[3:5]))
+                pieces[id] = bytes.fromhex(token[3:5])
             else:
-                pieces.append(b"" if kind == Kind.UNUSED else token.encode())
+                pieces[id] = b"" if kind == Kind.UNUSED else token.encode()
         return cls(pieces, bos, eos, frozenset(ends), controls)
 
 
@@ -127,7 +129,21 @@ def byte_alphabet() -> str:
     return "".join(chr(byte if chr(byte).isprintable() and byte != 32 else next(spare)) for byte in range(256))
 
 
-def _spelled_bytes(token: str, alphabet: dict[int, int]) -> bytes:
+def _unusual_ids(tokens: list[str], kinds: list[int], named_ids: Container[int | None]) -> list[int]:
+    """The few ids that are not ordinary text: by their kind, by their name, or because the file names them."""
+    normal, markup = Kind.NORMAL, _TURN_ENDS | _TURN_STARTS
+    return [id for id, token in enumerate(tokens) if kinds[id] != normal or token in markup or id in named_ids]
+
+
+def _sentencepiece_bytes(token: str) -> bytes:
+    return token.replace("▁", " ").encode()
+
+
+def _spelled_bytes(alphabet: dict[int, int], token: str) -> bytes:
+    # Most tokens are ASCII but for the letter that stands for a space, and `translate` is slow.
+    spaced = token.replace("Ġ", " ")
+    if spaced.isascii():
+        return spaced.encode()
     try:
         return token.translate(alphabet).encode("latin-1")
     except UnicodeEncodeError:  # added after training, as plain text

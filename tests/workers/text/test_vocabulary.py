@@ -71,3 +71,9 @@ def test_what_workers_and_the_command_line_import_stays_light():
         "print({'tokenizers', 'jinja2', 'gguf', 'huggingface_hub'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_token_of_several_bytes_is_spelled_alike_with_and_without_bytes_outside_ascii(tmp_path):
+    added = [("ĠĠcat", 1), ("ĠcafÃ©", 1), ("ĠĊ", 1), ("Ġ你", 1), ("Ġcat", 4)]
+    texts = ["  cat", " café", " \n", "Ġ你", "Ġcat"]  # the last two are plain text, added after training
+    assert vocabulary_with(tmp_path, added).pieces[384:] == [text.encode() for text in texts]
