@@ -52,6 +52,8 @@ class Service:
         self._quick = ThreadPoolExecutor(2, "quick")
         self._bulky = ThreadPoolExecutor(1, "bulky")
         self._constrained = ThreadPoolExecutor(2, "constrained")  # A small grammar can take seconds to check.
+        # Start the template's sandbox and compile the template while the workers load, so that no chat waits for it.
+        self._quick.submit(model.template_faults)
 
     def activity(self, http: web.Request) -> Activity:
         return self._activities[http[CALL].tenant.name]
