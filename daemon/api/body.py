@@ -17,6 +17,7 @@ MAX_DEPTH = 64
 MAX_STRUCTURES = 1 << 18  # the parser holds the GIL, and millions of lists or keys would stall every stream
 MAX_NUMBER = 1e30  # well inside float32, so that a few can be added
 UPLOAD_SECONDS = 60
+LONG_LIST_ITEMS = 64  # worth checking all at once, as for a prompt's token ids
 
 
 async def read_body(request: web.Request) -> bytes:
@@ -51,7 +52,17 @@ def decode_body(raw: bytes) -> Json:
     return body
 
 
+def _are_small_numbers(values: list[Any]) -> bool:
+    """Whether all are numbers, and so small that even the sum of their sizes is within the limit."""
+    try:
+        return bool(sum(map(abs, values)) < MAX_NUMBER)
+    except (TypeError, OverflowError):
+        return False
+
+
 def _fault(values: list[Any], depth: int) -> str | None:
+    if len(values) > LONG_LIST_ITEMS and _are_small_numbers(values):
+        return None
     for value in values:
         if isinstance(value, str):
             try:

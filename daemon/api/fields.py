@@ -95,7 +95,7 @@ def short_text(longest: int) -> Callable[[Any], str]:
 
 
 def token_ids(value: Any) -> list[int]:
-    if not isinstance(value, list) or not all(type(each) is int for each in value):
+    if not isinstance(value, list) or not set(map(type, value)) <= {int}:
         raise BadValueError("must be a list of token ids")
     return value
 

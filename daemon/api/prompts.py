@@ -11,6 +11,7 @@ from treadle.daemon.served import ServedModel
 from treadle.workers.text.chat import ChatTemplate
 from treadle.workers.text.fitting import Chat, fit
 from treadle.workers.text.tool_formats import ToolFormat
+from treadle.workers.text.vocabulary import UnknownTokenError
 
 MAX_CHARACTERS = 1 << 20  # tokenising takes over a hundred bytes of memory for each
 CHARACTERS_PER_TOKEN = 16  # far more than in any real text: a large context raises the limit by this rate
@@ -22,7 +23,7 @@ def parts(value: Any) -> Parts:
     """Text, or a list of token ids that may have text among them."""
     if isinstance(value, str):
         return [value]
-    if not isinstance(value, list) or not all(type(each) in (str, int) for each in value):
+    if not isinstance(value, list) or not set(map(type, value)) <= {str, int}:
         raise BadValueError("must be a string or a list of token ids")
     return value
 
@@ -38,8 +39,15 @@ def encode_parts(field: str, given: Parts, model: ServedModel, add_special: bool
         elif 0 <= part < size:
             tokens.append(part)
         else:
-            raise FieldError(field, f"names token {part}, and ids run from 0 to {size - 1}")
+            raise _unknown_token(field, part, model)
     return tokens
+
+
+def decode_tokens(field: str, ids: list[int], model: ServedModel) -> str:
+    try:
+        return model.tokenizer.decode(ids)
+    except UnknownTokenError as error:
+        raise _unknown_token(field, error.token_id, model) from None
 
 
 def encode_prompt(given: Parts, model: ServedModel, field: str = "prompt") -> tuple[int, ...]:
@@ -80,6 +88,10 @@ def encode_negative(negative: str, prompt: tuple[int, ...], chat: Chat | None, m
     others = dropwhile(lambda message: message["role"] == "system", chat.messages)
     opposite = replace(chat, messages=[{"role": "system", "content": negative}, *others])
     return encode_chat(opposite, model, "negative_prompt")[0]
+
+
+def _unknown_token(field: str, token_id: int, model: ServedModel) -> FieldError:
+    return FieldError(field, f"names token {token_id}, and ids run from 0 to {model.tokenizer.vocabulary.size - 1}")
 
 
 def _chat_characters(chat: Chat) -> int:

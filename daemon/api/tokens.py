@@ -41,8 +41,7 @@ def _with_piece(id: int, vocabulary: Vocabulary) -> Json:
 
 
 def _content(values: Json, model: ServedModel) -> Json:
-    ids = prompts.encode_parts("tokens", values["tokens"], model, add_special=False, parse_special=False)
-    return {"content": model.tokenizer.decode(ids)}
+    return {"content": prompts.decode_tokens("tokens", values["tokens"], model)}
 
 
 ROUTES = (("POST", "/tokenize", tokenize), ("POST", "/detokenize", detokenize))

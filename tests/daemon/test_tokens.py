@@ -1,0 +1,41 @@
+"""/tokenize and /detokenize, and the check of a body's long lists of numbers."""
+
+import json
+
+import pytest
+
+from tests.support.models import TINY_VOCABULARY_SIZE
+from treadle.daemon.api.body import decode_body
+from treadle.daemon.api.errors import FieldError
+
+BANG = 3 + ord("!")  # the tiny vocabulary has three control tokens, and then the bytes
+SHORT_AND_LONG = pytest.mark.parametrize("count", [1, 5000])
+
+
+@SHORT_AND_LONG
+def test_text_becomes_tokens_and_comes_back(tiny_server, count):
+    text, tokens = "<|im_start|>" + "!" * count, [1] + [BANG] * count
+    assert tiny_server.ask("/tokenize", {"content": text}) == {"tokens": tokens}
+    assert tiny_server.ask("/detokenize", {"tokens": tokens}) == {"content": text}
+
+
+@SHORT_AND_LONG
+@pytest.mark.parametrize(
+    ("stray", "complaint"),
+    [(-1, "names token -1,"), (TINY_VOCABULARY_SIZE, "ids run from 0 to"), (True, "token ids"), (1.0, "token ids")],
+)
+def test_what_is_not_a_token_id_is_refused_by_its_field(tiny_server, count, stray, complaint):
+    answer = tiny_server.post("/detokenize", {"tokens": [BANG] * count + [stray]})
+    assert (answer.status, answer.json["error"]["param"]) == (400, "tokens")
+    assert complaint in answer.json["error"]["message"]
+
+
+@pytest.mark.parametrize("faults", [[float("nan")], [1e31, -1e31], [0.5, 10**400], ["\ud800"], [[float("inf")]]])
+def test_a_fault_is_found_at_the_end_of_a_long_list_of_numbers(faults):
+    with pytest.raises(FieldError, match="holds"):
+        decode_body(json.dumps({"tokens": [1] * 1000 + faults}).encode())
+
+
+def test_numbers_may_add_up_to_more_than_the_limit_on_each():
+    body = {"values": [1e29] * 1000}
+    assert decode_body(json.dumps(body).encode()) == body
