@@ -70,7 +70,7 @@ def running(side: str, args: argparse.Namespace, model: Path, feature: Feature |
     """A ready server with the flags that the feature needs. Yields its URL."""
     flags = ["-m", model, "-t", args.threads, "-np", SLOTS, "-c", CONTEXT_TOKENS, *(feature.flags if feature else ())]
     if side == "treadle":
-        with serving(*flags) as server:
+        with serving(*flags, *(["--in-process"] if args.in_process else [])) as server:
             yield server.url
     else:
         with llama_server(args.programs, *flags, "--jinja", *(feature.peer_flags if feature else ())) as url:
@@ -225,6 +225,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--checkpoint", type=Path, help="a folder with model.safetensors, for converting")
     parser.add_argument("--peer-converter", type=shlex.split, help="such as 'venv/bin/python convert_hf_to_gguf.py'")
     parser.add_argument("--only", choices=SIDES, help="time one side alone")
+    parser.add_argument("--in-process", action="store_true", help="run Treadle without Ray")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_intermixed_args()
@@ -240,6 +241,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each start would compile its modules, as no user's does
     results: Results = defaultdict(dict)
     try:
         time_routes(args, results)
