@@ -4,7 +4,7 @@ ARGS ?= -hf HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
-C_FILES := $(wildcard kernels/cpu/*.c kernels/cpu/*.h) kernels/cpu/compile_flags.txt
+C_FILES := $(wildcard kernels/cpu/*/*.[ch]) kernels/cpu/api.h kernels/cpu/compile_flags.txt
 
 .PHONY: serve install test test-tier2 gpu-check lint lock
 
@@ -29,7 +29,7 @@ lint: .venv/built .venv/has-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(CC) $$(cat kernels/cpu/compile_flags.txt) -Werror -fsyntax-only kernels/cpu/*.c
+	$(CC) $$(cat kernels/cpu/compile_flags.txt) -Werror -fsyntax-only -Ikernels/cpu kernels/cpu/*/*.c
 
 # Needs uv. It keeps the versions that are locked, unless UPGRADE=--upgrade is given.
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml

@@ -38,8 +38,9 @@ setup(
     ext_modules=[
         Extension(
             "treadle.kernels.cpu._native",
-            sources=sorted(map(str, SOURCE.glob("*.c"))),
-            depends=sorted(map(str, SOURCE.glob("*.h"))),
+            sources=sorted(map(str, SOURCE.rglob("*.c"))),
+            depends=sorted(map(str, SOURCE.rglob("*.h"))),
+            include_dirs=[str(SOURCE)],
             extra_compile_args=(SOURCE / "compile_flags.txt").read_text().split(),
             extra_link_args=["-pthread"],
             libraries=["m"],

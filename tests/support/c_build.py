@@ -11,7 +11,7 @@ KERNELS = ROOT / "kernels" / "cpu"
 def build(target, *flags, compiler="cc", extra_sources=(), link_flags=()):
     """Compile with the package's own flags, then `flags`, and with warnings as errors."""
     command = [compiler, *(KERNELS / "compile_flags.txt").read_text().split(), "-Werror", f"-I{KERNELS}", *flags]
-    sources = [*sorted(KERNELS.glob("*.c")), *extra_sources]
+    sources = [*sorted(KERNELS.rglob("*.c")), *extra_sources]
     objects = [target.with_name(f"{source.stem}.o") for source in sources]
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda source, out: _run(*command, "-c", source, "-o", out), sources, objects))

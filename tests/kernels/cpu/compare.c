@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "formats.h"
+#include "formats/layout.h"
 
 enum { ROWS = 150, WIDTH = 512, OUT = 43, HEADS = 6, KV_HEADS = 2, DIM = 40, PAGES = 10, VOCAB = 5003, K = 40 };
 

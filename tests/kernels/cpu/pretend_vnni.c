@@ -10,7 +10,7 @@
 #include <string.h>
 #include <ucontext.h>
 
-#include "x86_features.h"
+#include "isa/x86_features.h"
 
 // Offsets in the XSAVE area that a signal's context points to.
 enum { LOW_HALVES = 160, IN_USE = 512, HIGH_HALVES = 576 };

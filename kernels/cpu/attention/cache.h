@@ -1,0 +1,39 @@
+// One layer's KV cache: [page][kv head], each holding
+//
+//   K  [head_dim][16 tokens]                      so that a dimension of 16 keys is one load, and
+//   V  [head_dim / 16][16 tokens][16 dimensions]  so that 16 dimensions of a value are.
+//
+// Both are then matrices 16 wide, like a strip of weights, and float_tile.h multiplies by all three.
+// Each is float16, or else bytes followed by float16 scales [head_dim / 32][16 tokens].
+#pragma once
+
+#include "runtime/device.h"
+
+enum { PAGE_TOKENS = 16, MAX_HEAD_DIM = 256, SCALE_DIMS = 32 };
+
+INLINE int padded_dim(int head_dim) { return divide_up(head_dim, 16) * 16; }
+
+INLINE int side_bytes(enum format format, int dim) {
+    return PAGE_TOKENS * (format == F16 ? 2 * dim : dim + 2 * divide_up(dim, SCALE_DIMS));
+}
+
+INLINE int head_bytes(const struct cache *cache) {
+    return side_bytes(cache->keys, cache->head_dim) + side_bytes(cache->values, padded_dim(cache->head_dim));
+}
+
+INLINE uint8_t *keys_of(const struct cache *cache, int page, int kv_head) {
+    return cache->data + ((size_t)page * cache->kv_heads + kv_head) * head_bytes(cache);
+}
+
+INLINE uint8_t *values_of(const struct cache *cache, int page, int kv_head) {
+    return keys_of(cache, page, kv_head) + side_bytes(cache->keys, cache->head_dim);
+}
+
+// Each token's scale for dimension d, in quantised K or V that has `dim` of them.
+INLINE uint16_t *scales_of(uint8_t *side, int dim, int d) {
+    return (uint16_t *)(side + PAGE_TOKENS * dim) + d / SCALE_DIMS * PAGE_TOKENS;
+}
+
+INLINE const int32_t *pages_of(const struct batch *batch, int sequence) {
+    return batch->pages + (size_t)sequence * batch->max_pages;
+}

@@ -1,0 +1,112 @@
+// Norms each head of Q and K if asked, rotates them, and writes K and V to their pages, in one pass over a row of QKV.
+#pragma once
+
+#include "attention/cache.h"
+#include "matmul/norm.h"
+#include "matmul/quantise.h"
+
+enum { FINE_POSITIONS = 256 };  // as in rope.py
+
+// Writes one token's K or V, in which dimension d has the place d / run * run * 16 + token * run + d % run.
+// A value beyond the format's range stops at its end, since infinity times a masked weight of 0 would be NaN.
+INLINE void store_side(enum format format, uint8_t *side, int stored_dim, int run, int token, const float *x, int dim) {
+    const float limit = format == F16 ? 65504.0f : 127 * 512.0f;
+    for (int first = 0; first < dim; first += SCALE_DIMS) {
+        float values[SCALE_DIMS];
+        union { uint16_t halves[SCALE_DIMS]; int8_t bytes[SCALE_DIMS]; } rounded;
+        UNROLL for (int i = 0; i < SCALE_DIMS; i += 8) {
+            vfloat some = first + i < dim ? f_load_some(x + first + i, dim - first - i, 0) : f_all(0.0f);
+            some = f_min(f_all(limit), f_max(f_all(-limit), some));
+            if (format == F16) f_store_half(rounded.halves + i, some);
+            f_store(values + i, some);
+        }
+        if (format != F16) {
+            vfloat inverse;
+            vint quants[4];
+            scales_of(side, stored_dim, first)[token] = half_from_float(block_scale(values, SCALE_DIMS, &inverse));
+            round_unit(values, inverse, quants);
+            i_store_bytes(rounded.bytes, quants);
+        }
+        for (int i = 0; i < min_int(SCALE_DIMS, stored_dim - first); i += run) {
+            const int place = (first + i) * PAGE_TOKENS + token * run;
+            if (format == F16) memcpy(side + 2 * place, rounded.halves + i, 2 * run);
+            else memcpy(side + place, rounded.bytes + i, run);
+        }
+    }
+}
+
+// The turns of pairs `first` to `end`, for one position.
+INLINE void find_turns(const struct rope_store_op *op, int position, int first, int end, float *cosines, float *sines) {
+    const int pairs = op->pairs;
+    const float *fine = op->table + (size_t)(position % FINE_POSITIONS) * 2 * pairs;
+    const float *coarse = op->table + (size_t)(FINE_POSITIONS + position / FINE_POSITIONS) * 2 * pairs;
+    for (int i = first; i < end; i++) {
+        cosines[i] = fine[i] * coarse[i] - fine[pairs + i] * coarse[pairs + i];
+        sines[i] = fine[pairs + i] * coarse[i] + fine[i] * coarse[pairs + i];
+    }
+}
+
+// Pair i is head[i * stride] and the value `gap` after it.
+INLINE void turn(float *head, int pairs, int stride, int gap, const float *cosines, const float *sines) {
+    for (int i = 0; i < pairs; i++) {
+        const float x = head[i * stride], y = head[i * stride + gap];
+        head[i * stride] = x * cosines[i] - y * sines[i];
+        head[i * stride + gap] = x * sines[i] + y * cosines[i];
+    }
+}
+
+static void rope_store_row(const void *context, int row) {
+    const struct rope_store_op *op = context;
+    const int position = op->batch.positions[row], pairs = op->pairs;
+    const int dim = op->cache.head_dim, kv_heads = op->cache.kv_heads, heads = op->qkv.width / dim - 2 * kv_heads;
+    const int page = pages_of(&op->batch, op->batch.owners[row])[position / PAGE_TOKENS], slot = position % PAGE_TOKENS;
+    float *q = op->qkv.data + (size_t)row * op->qkv.width, *k = q + heads * dim, *v = k + kv_heads * dim;
+
+    float cosines[MAX_HEAD_DIM / 2], sines[MAX_HEAD_DIM / 2];
+    if (!op->streams) find_turns(op, position, 0, pairs, cosines, sines);
+    for (int i = 0; op->streams && i < pairs; i++)
+        find_turns(op, op->batch.streams[op->streams[i] * op->batch.max_tokens + row], i, i + 1, cosines, sines);
+    for (float *head = q; head < v; head += dim) {
+        if (op->q_norm) rms_norm(head, head, head < k ? op->q_norm : op->k_norm, dim, op->epsilon);
+        if (op->halves) turn(head, pairs, 1, pairs, cosines, sines);
+        else turn(head, pairs, 2, 1, cosines, sines);
+    }
+
+    for (int h = 0; h < kv_heads; h++, k += dim, v += dim) {
+        store_side(op->cache.keys, keys_of(&op->cache, page, h), dim, 1, slot, k, dim);
+        store_side(op->cache.values, values_of(&op->cache, page, h), padded_dim(dim), 16, slot, v, dim);
+    }
+}
+
+static bool run_rope_store(struct device *device, const void *args) {
+    const struct rope_store_op *op = args;
+    pool_for(device->pool, *op->qkv.rows, rope_store_row, op);
+    return true;
+}
+
+// The reverse of store_side.
+INLINE void load_side(enum format format, uint8_t *side, int stored_dim, int run, int token, float *x, int dim) {
+    for (int d = 0; d < dim; d++) {
+        const int place = d / run * run * PAGE_TOKENS + token * run + d % run;
+        x[d] = format == F16 ? float_from_half(((const uint16_t *)side)[place])
+                             : (int8_t)side[place] * float_from_half(scales_of(side, stored_dim, d)[token]);
+    }
+}
+
+static void fetch_row(const void *context, int row) {
+    const struct fetch_op *op = context;
+    const int position = op->source.positions[row], dim = op->cache.head_dim, kv_heads = op->cache.kv_heads;
+    const int page = pages_of(&op->source, op->source.owners[row])[position / PAGE_TOKENS],
+              slot = position % PAGE_TOKENS;
+    float *k = op->qkv.data + (size_t)(row + 1) * op->qkv.width - 2 * kv_heads * dim, *v = k + kv_heads * dim;
+    for (int h = 0; h < kv_heads; h++, k += dim, v += dim) {
+        load_side(op->cache.keys, keys_of(&op->cache, page, h), dim, 1, slot, k, dim);
+        load_side(op->cache.values, values_of(&op->cache, page, h), padded_dim(dim), 16, slot, v, dim);
+    }
+}
+
+static bool run_fetch(struct device *device, const void *args) {
+    const struct fetch_op *op = args;
+    pool_for(device->pool, *op->qkv.rows, fetch_row, op);
+    return true;
+}

@@ -1,0 +1,173 @@
+// Moves weights from a GGUF file's order into that of formats.h, and reads single rows back out.
+#include "formats/file_blocks.h"
+#include "simd/half.h"
+
+// Where a row keeps its four bytes of a vector.
+INLINE int lane_offset(int vector, int row) { return vector * VECTOR_BYTES + row % 8 * 4; }
+
+INLINE uint32_t load_word(const uint8_t *bytes) {
+    uint32_t word;
+    memcpy(&word, bytes, 4);
+    return word;
+}
+
+INLINE void merge_word(uint8_t *bytes, uint32_t word) {
+    word |= load_word(bytes);
+    memcpy(bytes, &word, 4);
+}
+
+INLINE uint32_t field_mask(int bits) { return ((1u << bits) - 1) * 0x01010101u; }
+
+INLINE void put_fields(uint8_t *plane, int bits, int vector, int row, uint32_t fields) {
+    if (bits) merge_word(plane + lane_offset(vector * bits / 8, row), (fields & field_mask(bits)) << vector * bits % 8);
+}
+
+INLINE uint32_t get_fields(const uint8_t *plane, int bits, int vector, int row) {
+    return bits ? load_word(plane + lane_offset(vector * bits / 8, row)) >> vector * bits % 8 & field_mask(bits) : 0;
+}
+
+// Stores `count` of a row's numbers as a plane of their low bits and a plane of their high bits.
+INLINE void put_numbers(uint8_t *planes, int low_bits, int high_bits, int row, const uint8_t *numbers, int count) {
+    UNROLL for (int i = 0; i < count / 4; i++) {
+        const uint32_t four = load_word(numbers + 4 * i);
+        put_fields(planes, low_bits, 2 * i + row / 8, row, four);
+        put_fields(planes + low_bits * count * STRIP_ROWS / 8, high_bits, 2 * i + row / 8, row, four >> low_bits);
+    }
+}
+
+INLINE void get_numbers(const uint8_t *planes, int low_bits, int high_bits, int row, uint8_t *numbers, int count) {
+    for (int i = 0; i < count / 4; i++) {
+        const uint32_t high = get_fields(planes + low_bits * count * STRIP_ROWS / 8, high_bits, 2 * i + row / 8, row);
+        const uint32_t four = get_fields(planes, low_bits, 2 * i + row / 8, row) | high << low_bits;
+        memcpy(numbers + 4 * i, &four, 4);
+    }
+}
+
+INLINE void put_block(struct layout f, const struct block *in, uint8_t *out, int row) {
+    if (f.has_exponent) memcpy(out + row, &in->d, 1);
+    else memcpy(out + 2 * row, &in->d, 2);
+    if (f.has_min) memcpy(out + VECTOR_BYTES + 2 * row, &in->min, 2);
+    uint8_t *small = out + small_offset(f);
+    if (f.small_low_bits == 6)
+        for (int i = 0; i < 3; i++) {
+            uint32_t top = load_word(in->small + 12) >> 2 * i & field_mask(2);
+            merge_word(small + lane_offset(2 * i + row / 8, row), load_word(in->small + 4 * i) | top << 6);
+        }
+    else put_numbers(small, f.small_low_bits, f.small_high_bits, row, in->small, small_count(f));
+    for (int u = 0; u < f.columns / UNIT_COLUMNS; u++)
+        put_numbers(out + scale_bytes(f) + u * unit_bytes(f), f.low_bits, f.high_bits, row,
+                    in->quants + u * UNIT_COLUMNS, UNIT_COLUMNS);
+}
+
+// `out` starts as zeros.
+INLINE void get_block(struct layout f, const uint8_t *in, int row, struct block *out) {
+    if (f.has_exponent) out->d = in[row];
+    else memcpy(&out->d, in + 2 * row, 2);
+    if (f.has_min) memcpy(&out->min, in + VECTOR_BYTES + 2 * row, 2);
+    const uint8_t *small = in + small_offset(f);
+    if (f.small_low_bits == 6)
+        for (int i = 0; i < 3; i++) {
+            uint32_t word = load_word(small + lane_offset(2 * i + row / 8, row));
+            merge_word(out->small + 4 * i, word & field_mask(6));
+            merge_word(out->small + 12, (word >> 6 & field_mask(2)) << 2 * i);
+        }
+    else get_numbers(small, f.small_low_bits, f.small_high_bits, row, out->small, small_count(f));
+    for (int u = 0; u < f.columns / UNIT_COLUMNS; u++)
+        get_numbers(in + scale_bytes(f) + u * unit_bytes(f), f.low_bits, f.high_bits, row,
+                    out->quants + u * UNIT_COLUMNS, UNIT_COLUMNS);
+}
+
+// An operation's arguments, and the order of its weights' columns.
+struct job {
+    const void *op;
+    bool is_paired;
+};
+
+INLINE void pack_rows(enum format format, const struct pack_op *op, bool is_paired, int strip) {
+    const struct layout f = layout_of(format);
+    const int blocks = op->out.columns / block_columns(f), file_bytes = block_bytes(f) / STRIP_ROWS;
+    const int rows = min_int(STRIP_ROWS, op->out.rows - strip * STRIP_ROWS);
+    const uint8_t *first = op->blocks + (size_t)strip * STRIP_ROWS * blocks * file_bytes;
+    uint8_t *out = strip_of(&op->out, strip);
+    for (int index = 0; index < blocks; index++, out += block_bytes(f))
+        for (int row = 0; row < rows; row++) {
+            const uint8_t *in = first + ((size_t)row * blocks + index) * file_bytes;
+            if (is_float(f)) {
+                memcpy(out + row * file_bytes, in, file_bytes);
+            } else {
+                struct block block;
+                decode(format, in, &block);
+                if (sums_panels(f) && is_paired) pair_columns(f, block.quants, false);
+                put_block(f, &block, out, row);
+            }
+        }
+}
+
+static void pack_strip(const void *context, int strip) {
+    const struct job *job = context;
+    const struct pack_op *op = job->op;
+    switch (op->out.format) {
+#define PACK(format) case format: pack_rows(format, op, job->is_paired, strip); break;
+        EACH_FLOAT_FORMAT(PACK) EACH_QUANTISED_FORMAT(PACK)
+    default: break;
+    }
+}
+
+bool run_pack(struct device *device, const void *args) {
+    const struct pack_op *op = args;
+    pool_for(device->pool, divide_up(op->out.rows, STRIP_ROWS), pack_strip, &(struct job){op, device->pairs_columns});
+    return true;
+}
+
+static float float_weight(enum format format, const uint8_t *column, int row) {
+    if (format == F32) return ((const float *)column)[row];
+    uint16_t bits = ((const uint16_t *)column)[row];
+    return format == F16 ? float_from_half(bits) : float_from_bfloat(bits);
+}
+
+static void dequantise(struct layout f, bool is_paired, const uint8_t *in, int row, float *out) {
+    struct block block = {0};
+    get_block(f, in, row, &block);
+    if (sums_panels(f) && is_paired) pair_columns(f, block.quants, true);
+    const float d = f.has_exponent ? ldexpf(1, block.d - 128) : float_from_half(block.d);
+    const int zero = f.has_min ? 0 : f.zero;
+    for (int first = 0; first < f.columns; first += 16) {
+        float scale = d, min = float_from_half(block.min);
+        if (f.small_columns) {
+            const uint8_t *small = block.small + first / f.small_columns;
+            scale *= (int8_t)small[0] - f.small_zero;
+            min *= -small[scale_count(f)];
+        }
+        if (f.levels)
+            for (int i = first; i < first + 16; i++) block.quants[i] = f.levels[block.quants[i]];
+        for (int i = first; i < first + 16; i++) out[i] = scale * ((int8_t)block.quants[i] - zero) + min;
+    }
+}
+
+static void embed_row(const void *context, int index) {
+    const struct job *job = context;
+    const struct embed_op *op = job->op;
+    const struct layout f = layout_of(op->table.format);
+    const int token = op->batch.tokens[index], row = token % STRIP_ROWS;
+    const uint8_t *block = strip_of(&op->table, token / STRIP_ROWS);
+    float *out = op->out.data + (size_t)index * op->out.width;
+    for (int column = 0; column < op->table.columns; column += block_columns(f), block += block_bytes(f)) {
+        if (is_float(f)) out[column] = float_weight(op->table.format, block, row);
+        else dequantise(f, job->is_paired, block, row, out + column);
+    }
+}
+
+bool run_embed(struct device *device, const void *args) {
+    const struct embed_op *op = args;
+    pool_for(device->pool, *op->out.rows, embed_row, &(struct job){op, device->pairs_columns});
+    return true;
+}
+
+bool run_gather(struct device *device, const void *args) {
+    (void)device;
+    const struct gather_op *op = args;
+    const size_t width = op->out.width;
+    for (int i = 0; i < *op->out.rows; i++)
+        memcpy(op->out.data + i * width, op->x.data + op->batch.output_rows[i] * width, width * sizeof(float));
+    return true;
+}

@@ -1,0 +1,118 @@
+// Each row's k best logits, found in two passes without sorting the row.
+#pragma once
+
+#include <float.h>
+
+#include "sampling/penalties.h"
+
+enum { MAX_CANDIDATES = 1024 };
+
+INLINE float *row_of(const struct logits *logits, int index) {
+    return logits->data + (size_t)logits->rows[index] * logits->width;
+}
+
+// Defines run_NAME, which shares the rows of a NAME_op among the threads and calls NAME_row for each.
+#define FOR_EACH_ROW(name)                                                                      \
+    static bool run_##name(struct device *device, const void *args) {                           \
+        pool_for(device->pool, ((const struct name##_op *)args)->logits.count, name##_row, args); \
+        return true;                                                                            \
+    }
+
+// An integer that orders as the logit does. Adding 0 makes -0 the same as 0.
+INLINE uint32_t rank_of(float logit) {
+    uint32_t bits = bits_of_float(logit + 0.0f);
+    return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+INLINE float logit_of(uint32_t rank) { return float_from_bits(rank >> 31 ? rank & 0x7fffffffu : ~rank); }
+
+// The better candidate has the larger key, and no two have the same.
+INLINE uint64_t key_of(float logit, int token) { return (uint64_t)rank_of(logit) << 32 | ~(uint32_t)token; }
+
+// Puts the k largest keys first, in order if `sorted`, and in any case with the smallest of them last.
+static void select_keys(uint64_t *keys, int count, int k, bool sorted) {
+    while (count > 1 && k > 0) {
+        uint64_t a = keys[0], b = keys[count / 2], c = keys[count - 1];
+        int middle = (a < b) == (b < c) ? count / 2 : (b < a) == (a < c) ? 0 : count - 1, larger = 0;
+        const uint64_t pivot = keys[middle];
+        keys[middle] = keys[count - 1];
+        for (int i = 0; i < count - 1; i++) {  // without a branch, which would be wrong half the time
+            uint64_t key = keys[i];
+            keys[i] = keys[larger];
+            keys[larger] = key;
+            larger += key > pivot;
+        }
+        keys[count - 1] = keys[larger];
+        keys[larger] = pivot;
+        if (larger >= k) {
+            count = larger;
+            continue;
+        }
+        if (sorted) select_keys(keys, larger, larger, true);
+        keys += larger + 1, count -= larger + 1, k -= larger + 1;
+    }
+}
+
+// Deals the row into groups. At least k logits reach the k-th best of the groups' maxima, and seldom many more.
+static float top_k_floor(struct penaliser *penaliser, int width, int k, uint64_t *keys) {
+    const float *row = penaliser->row;
+    const int groups = divide_up(2 * k, 64) * 64;
+    if (width < 2 * groups) return -FLT_MAX;
+    float maxima[2 * MAX_CANDIDATES];
+    for (int g = 0; g < groups; g += 8) f_store(maxima + g, f_all(-FLT_MAX));
+    for (int first = 0, penalised = 0; first + groups <= width; first += groups) {
+        if (penaliser->end) {  // Edits run ahead of the processor's own prefetching.
+            if (first + groups > penalised) penalise_until(penaliser, penalised = first + 2 * groups);
+            for (int g = 0; g < groups; g += 16) prefetch(row + first + g, 4 * groups * sizeof *row, 1);
+        }
+        for (int g = 0; g < groups; g += 8) f_store(maxima + g, f_max(f_load(row + first + g), f_load(maxima + g)));
+    }
+    for (int g = 0; g < groups; g++) keys[g] = key_of(maxima[g], g);
+    select_keys(keys, groups, k, false);
+    return logit_of(keys[k - 1] >> 32);
+}
+
+// Gives the unsorted candidates the stages that follow the cut.
+static void penalise_keys(struct history *h, uint64_t *keys, int count, int32_t *tokens, float *logits) {
+    for (int i = 0; i < count; i++) tokens[i] = ~(uint32_t)keys[i], logits[i] = logit_of(keys[i] >> 32);
+    for (int stage = 0; stage < 2; stage++) history_apply(h->settings.after[stage], h, tokens, logits, count);
+    for (int i = 0; i < count; i++) keys[i] = key_of(logits[i], tokens[i]);
+}
+
+static void top_k_row(const void *context, int index) {
+    const struct top_k_op *op = context;
+    struct history *h = op->histories ? op->histories[index] : NULL;
+    float *row = row_of(&op->logits, index), *values = op->values + (size_t)index * op->k;
+    int32_t *tokens = op->tokens + (size_t)index * op->k;
+    const int width = op->logits.width, k = h && h->settings.top_k ? min_int(h->settings.top_k, op->k) : op->k;
+    uint64_t keys[2 * MAX_CANDIDATES + 8];
+    struct penaliser penaliser = start_penalties(h, row);
+    float floor = top_k_floor(&penaliser, width, k, keys);
+    finish_penalties(&penaliser);
+    int count = 0;
+    for (int first = 0; first < width; first += 8) {
+        unsigned lanes = f_lanes_at_least(f_load_some(row + first, width - first, NAN), f_all(floor));
+        if (__builtin_expect(!lanes, 1)) continue;
+        for (; lanes; lanes &= lanes - 1) {
+            const int token = first + __builtin_ctz(lanes);
+            keys[count++] = key_of(row[token], token);
+        }
+        if (count >= 2 * MAX_CANDIDATES) {  // From here on, a logit must beat the k-th: it would lose a tie.
+            select_keys(keys, count, k, false);
+            count = k;
+            floor = nextafterf(logit_of(keys[k - 1] >> 32), INFINITY);
+        }
+    }
+    const int kept = min_int(k, count);
+    if (h && h->settings.after[0]) {
+        select_keys(keys, count, kept, false);
+        penalise_keys(h, keys, count = kept, tokens, values);
+    }
+    select_keys(keys, count, kept, true);
+    for (int i = 0; i < op->k; i++) {
+        tokens[i] = i < kept ? (int32_t)~(uint32_t)keys[i] : 0;
+        values[i] = i < kept ? logit_of(keys[i] >> 32) : -INFINITY;
+    }
+}
+
+FOR_EACH_ROW(top_k)
