@@ -9,15 +9,16 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 SOURCE = Path("src/treadle/kernels/cpu")
-VNNI_ENCODINGS = {"AVX_VNNI": "vex", "AVX512_VNNI": "evex"} if platform.machine() == "x86_64" else {}
+# An instruction of each set that an older assembler may not know.
+NEW_INSTRUCTIONS = {"AVX_VNNI": "{vex} vpdpbusd %ymm0, %ymm0, %ymm0", "AVX512_VNNI": "vpdpbusd %zmm0, %zmm0, %zmm0"}
 
 
 class BuildKernels(build_ext):
     """Leaves out the kernels that the assembler is too old for, as binutils before 2.36 is for AVX-VNNI."""
 
     def build_extension(self, ext: Extension) -> None:
-        for name, encoding in VNNI_ENCODINGS.items():
-            if not self.assembles(f"{{{encoding}}} vpdpbusd %ymm0, %ymm0, %ymm0"):
+        for name, instruction in NEW_INSTRUCTIONS.items():
+            if platform.machine() == "x86_64" and not self.assembles(instruction):
                 self.warn(f"the assembler does not know {name}, so those kernels are left out")
                 ext.define_macros.append((f"TREADLE_NO_{name}", None))
         super().build_extension(ext)

@@ -21,6 +21,7 @@ from tests.support.models import write_tiny_model
 from tests.support.weights import block_columns, exact_in_int8
 from treadle.kernels.backend import FORMATS, Backend, Batch, pages_for
 from treadle.kernels.choose import open_backend
+from treadle.kernels.codebooks import CODEBOOK_FORMATS
 from treadle.kernels.cpu.backend import instruction_sets
 
 QUANTISED = [format for format in FORMATS if block_columns(format) > 1]
@@ -46,12 +47,36 @@ def random_model(folder: Path) -> Path:
     return path
 
 
+def flat_importance_matrix(model: Path, folder: Path) -> Path:
+    """An importance matrix that weighs all columns alike. The quantiser refuses most codebook formats without one."""
+    path = folder / f"{model.stem}-imatrix.gguf"
+    if path.exists():
+        return path
+    writer = gguf.GGUFWriter(path.with_suffix(".partial"), model.stem)
+    writer.add_type("imatrix")
+    writer.add_array("imatrix.datasets", ["flat"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 1)
+    for tensor in gguf.GGUFReader(model).tensors:
+        if len(tensor.shape) > 1:
+            columns, experts = int(tensor.shape[0]), int(np.prod(tensor.shape[2:]))
+            writer.add_tensor(f"{tensor.name}.in_sum2", np.ones((experts, columns), np.float32))
+            writer.add_tensor(f"{tensor.name}.counts", np.ones((experts, 1), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path.with_suffix(".partial").rename(path)
+
+
 def quantised(peer: Path, model: Path, folder: Path, format: str) -> Path:
     """Overrides reach every matrix, and also MXFP4, which the quantiser otherwise gives only to experts."""
     path, name = folder / f"{model.stem}-{format}.gguf", format.lower()
     if not path.exists():
-        overrides = "--tensor-type", f".={name}", "--token-embedding-type", name, "--output-tensor-type", name
-        output_of(peer / "llama-quantize", *overrides, model, path.with_suffix(".partial"), "Q8_0")
+        flags = ["--tensor-type", f".={name}", "--token-embedding-type", name, "--output-tensor-type", name]
+        if format in CODEBOOK_FORMATS:
+            flags += ["--imatrix", str(flat_importance_matrix(model, folder))]
+        output_of(peer / "llama-quantize", *flags, model, path.with_suffix(".partial"), "Q8_0")
         path.with_suffix(".partial").rename(path)
     return path
 

@@ -23,6 +23,7 @@ MAX_CANDIDATES = 1024  # the largest k of `Backend.top_k`; a wider row stays on 
 FORMATS = (
     *("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"),
     *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"),
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0"),
 )
 MAX_EXPERTS, MAX_USED_EXPERTS = 512, 16
 EXPERT_ALIGNMENT = 16  # of the rows of each of an expert's matrices

@@ -11,7 +11,7 @@ from treadle.kernels.backend import Backend, Batch, Buffer, Experts, Floats, Row
 from treadle.kernels.reference import ReferenceBackend
 from treadle.kernels.rope import Rope
 
-TOLERANCE = 0.2  # of the results' root mean square: int8 activations cost up to 0.09, and a fault about 1
+TOLERANCE = 0.2  # of the results' root mean square: int8 activations cost up to 0.13, and a fault about 1
 _ROW_COUNTS = (3, 20, 130)  # one for each shape of the GPU's matmul
 _PROMPT_TOKENS = 130  # past the first split of attention
 _COLUMNS = 256
@@ -20,6 +20,8 @@ _SCALE_OFFSETS = dict.fromkeys(["Q4_1", "Q5_1", "Q4_K", "Q5_K"], (0, 2)) | {
     "Q2_K": (80, 82),
     "Q3_K": (108,),
     "Q6_K": (208,),
+    "TQ1_0": (52,),
+    "TQ2_0": (64,),
 }
 
 Trial = Callable[[Backend, np.random.Generator], list[Floats]]
@@ -146,6 +148,15 @@ def _random_blocks(rng: np.random.Generator, format: str, rows: int) -> NDArray[
     if format == "MXFP4":  # whose scale is a power of two
         blocks[:, 0] = rng.integers(117, 120, len(blocks))
         return blocks.ravel()
+    if format == "IQ1_M":  # whose float16 is the top 4 bits of each of the last four 16-bit words
+        nibbles = _random_scales(rng, len(blocks)).view("<u2") >> np.array([0, 4, 8, 12]) & 0x0F
+        blocks[:, 49::2] = blocks[:, 49::2] & 0x0F | nibbles << 4
+        return blocks.ravel()
     for offset in _SCALE_OFFSETS.get(format, (0,)):
-        blocks[:, offset : offset + 2] = rng.uniform(1e-4, 2e-4, (len(blocks), 1)).astype("<f2").view(np.uint8)
+        blocks[:, offset : offset + 2] = _random_scales(rng, len(blocks)).view(np.uint8)
     return blocks.ravel()
+
+
+def _random_scales(rng: np.random.Generator, blocks: int) -> NDArray[np.float16]:
+    """[blocks, 1] of about one size, so that no few results outweigh the rest."""
+    return rng.uniform(1e-4, 2e-4, (blocks, 1)).astype("<f2")

@@ -48,6 +48,7 @@ class Footprints:
             sum(map(self._tensor_bytes, parts.values())) + self._bias_bytes(layer)
             for layer, parts in enumerate(self._layers)
         ]
+        self._layer_formats = [{tensor.format for tensor in parts.values()} for parts in self._layers]
 
     def of(self, layers: range, sizes: Sizes) -> Footprint:
         spec = self._spec
@@ -60,9 +61,12 @@ class Footprints:
         ends = {"token_embd"} if layers.start == 0 else set()
         if layers.stop == self._spec.layers:
             ends |= {"output_norm", self._output}
-        return sum(self._layer_bytes[layers.start : layers.stop]) + sum(
-            self._tensor_bytes(self._tensors[name]) for name in ends
-        )
+        end_tensors = [self._tensors[name] for name in ends]
+        tensor_bytes = sum(self._layer_bytes[layers.start : layers.stop]) + sum(map(self._tensor_bytes, end_tensors))
+        if not self._on_gpu:
+            return tensor_bytes
+        formats = {tensor.format for tensor in end_tensors}.union(*self._layer_formats[layers.start : layers.stop])
+        return tensor_bytes + sum(layouts.aligned(layouts.codebook_bytes(format)) for format in formats)
 
     def _compute_bytes(self, layers: range, sizes: Sizes) -> int:
         spec, batch = self._spec, sizes.batch()

@@ -1,13 +1,15 @@
 // All that Python sees of the library. cffi reads this very file, so it holds plain declarations only.
 
 enum format {
-    F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4, FORMAT_COUNT
+    F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4,
+    IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, TQ1_0, TQ2_0, FORMAT_COUNT
 };
 
 struct matrix {
-    uint8_t *data;  // packed as formats.h says, and aligned to 64 bytes
+    uint8_t *data;  // packed as formats/strip.h says, and aligned to 64 bytes
     enum format format;
     int rows, columns;
+    const uint16_t *codebook;  // for a format that has one, as formats/decoded.h says
 };
 
 struct buffer {
@@ -17,7 +19,7 @@ struct buffer {
 };
 
 struct cache {
-    uint8_t *data;  // laid out as cache.h says
+    uint8_t *data;  // laid out as attention/cache.h says
     int kv_heads, head_dim;
     enum format keys, values;  // F16 or Q8_0
 };
@@ -184,6 +186,7 @@ const char *treadle_instruction_set(int index);
 struct device *treadle_open(const char *instruction_set, int threads);
 void treadle_close(struct device *device);
 
+size_t treadle_row_bytes(enum format format, int columns);  // in a file
 size_t treadle_matrix_bytes(enum format format, int rows, int columns);
 size_t treadle_page_bytes(int kv_heads, int head_dim, enum format keys, enum format values);
 

@@ -23,12 +23,19 @@ from treadle.kernels.backend import (
     Norm,
     Rows,
 )
+from treadle.kernels.codebooks import CODEBOOK_FORMATS
+from treadle.kernels.cpu.codebooks import packed_codebook
 from treadle.kernels.cpu.history import History
 from treadle.kernels.cpu.library import load_library
 from treadle.kernels.cpu.memory import Arena, untouched
 from treadle.kernels.rope import Rope
 
-_ARRAY_TYPES: dict[object, str] = {np.dtype("f4"): "float[]", np.dtype("i4"): "int32_t[]", np.dtype("u1"): "uint8_t[]"}
+_ARRAY_TYPES: dict[object, str] = {
+    np.dtype("f4"): "float[]",
+    np.dtype("i4"): "int32_t[]",
+    np.dtype("u2"): "uint16_t[]",
+    np.dtype("u1"): "uint8_t[]",
+}
 
 
 def instruction_sets() -> list[str]:
@@ -70,7 +77,7 @@ class CpuBackend:
 
     def matrix(self, format: str, shape: tuple[int, int], blocks: NDArray[np.uint8]) -> Matrix:
         rows, columns = shape
-        if blocks.size * 16 != matrix_bytes(format, 16, columns) * rows:
+        if blocks.size != rows * self._library.treadle_row_bytes(getattr(self._library, format), columns):
             raise ValueError(f"{blocks.size} bytes are not a {format} matrix of {rows} by {columns}")
         matrix = Matrix(format, rows, columns, self._weights.take(matrix_bytes(format, rows, columns)))
         self._submit("pack", out=self._matrix(matrix), blocks=self._pointer(blocks))
@@ -284,7 +291,9 @@ class CpuBackend:
         return self._pointer(buffer.data), self._pointer(buffer.rows.cell), buffer.width
 
     def _matrix(self, matrix: Matrix) -> tuple[object, ...]:
-        return self._pointer(matrix.data), getattr(self._library, matrix.format), matrix.rows, matrix.columns
+        format = matrix.format
+        codebook = self._pointer(packed_codebook(format)) if format in CODEBOOK_FORMATS else self._ffi.NULL
+        return self._pointer(matrix.data), getattr(self._library, format), matrix.rows, matrix.columns, codebook
 
     def _cache(self, cache: Cache) -> tuple[object, ...]:
         formats = (getattr(self._library, each.upper()) for each in (cache.key_type, cache.value_type))

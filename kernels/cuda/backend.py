@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.kernels.backend import Activation, Batch, Bias, Buffer, Cache, Experts, Floats, Ints, Matrix, Norm, Rows
+from treadle.kernels.codebooks import CODEBOOK_FORMATS, codebook
 from treadle.kernels.cuda import layouts
 from treadle.kernels.cuda.attention_work import list_work
 from treadle.kernels.cuda.device import Device
@@ -37,6 +38,7 @@ class CudaBackend(CudaLogits):
         self._program: Program | None = None
         self._mirrors: dict[Hashable, Mirror] = {}
         self._tables: dict[Rope, tuple[Array, Array | None]] = {}
+        self._codebooks: dict[str, Array] = {}  # by format
         self._scratch = Array(0, np.dtype(np.uint8), 0)  # shared by all operations, which run one after another
         self._scratch_bytes = 0
 
@@ -48,6 +50,8 @@ class CudaBackend(CudaLogits):
         row_bytes = columns // layout.block_columns * layout.block_bytes
         if blocks.size != rows * row_bytes:
             raise ValueError(f"{blocks.size} bytes are not a {format} matrix of {rows} by {columns}")
+        if format in CODEBOOK_FORMATS and format not in self._codebooks:
+            self._codebooks[format] = self.memory.copy_of(codebook(format).view(np.uint32))
         packed = self.memory.zeros(layouts.matrix_bytes(format, rows, columns), np.uint8)
         pack = self._kernels[layouts.matmul_variant(format)]["pack"]
         step = max(1, layouts.STAGING_BYTES // 2 // (STRIP_ROWS * row_bytes)) * STRIP_ROWS
@@ -93,6 +97,7 @@ class CudaBackend(CudaLogits):
                 self._count(out.rows),
                 out.width,
                 table.data,
+                self._codebooks.get(table.format),
                 self._part(batch, batch.tokens),
                 float(scale),
             )
@@ -139,7 +144,7 @@ class CudaBackend(CudaLogits):
 
     def add_experts(self, x: Buffer, experts: Experts, norm: Norm) -> None:
         with self._operation() as program:
-            mixture = Mixture(self._kernels, self._table(x), x.rows.capacity, experts, norm)
+            mixture = Mixture(self._kernels, self._codebooks, self._table(x), x.rows.capacity, experts, norm)
             self._need_scratch(mixture.scratch_bytes)
             program.add(x.rows, lambda rows: mixture.launch(self._scratch, rows))
 
@@ -200,7 +205,7 @@ class CudaBackend(CudaLogits):
             program.add(out.rows, lambda rows: kernel((rows, divide_up(out.width, 256)), *arguments))
 
     def _prepare(self, program: Program, format: str, x: Buffer, norm: Norm | None) -> None:
-        matmul, table = Matmul(self._kernels, format), self._table(x)
+        matmul, table = self._matmul(format), self._table(x)
         self._need_scratch(layouts.inputs_bytes(format, x.rows.capacity, x.width))
         program.add(x.rows, lambda rows: matmul.prepare(self._scratch, rows, table, norm))
 
@@ -215,9 +220,12 @@ class CudaBackend(CudaLogits):
         cap: float = 0.0,
     ) -> None:
         """Multiply what was last prepared by matrices of one format."""
-        matmul, table = Matmul(self._kernels, matrices[0].format), self._table(out, column)
+        matmul, table = self._matmul(matrices[0].format), self._table(out, column)
         added = bias.data.after(column) if bias else None
         program.add(out.rows, lambda rows: matmul.multiply(table, rows, self._scratch, matrices, mode, added, cap))
+
+    def _matmul(self, format: str) -> Matmul:
+        return Matmul(self._kernels, format, self._codebooks.get(format))
 
     def _table(self, buffer: Buffer, column: int = 0) -> Table:
         return Table(buffer.data.after(column), buffer.width, self._count(buffer.rows))

@@ -1,5 +1,6 @@
 """The launches of one layer's experts. Their grids cover any routing, so the host never needs to learn it."""
 
+from collections.abc import Mapping
 from itertools import accumulate
 
 import numpy as np
@@ -15,10 +16,12 @@ from treadle.kernels.cuda.memory import Array
 class Mixture:
     """`Backend.add_experts` for up to `max_rows` of `x`."""
 
-    def __init__(self, kernels: Kernels, x: Table, max_rows: int, experts: Experts, norm: Norm) -> None:
+    def __init__(
+        self, kernels: Kernels, codebooks: Mapping[str, Array], x: Table, max_rows: int, experts: Experts, norm: Norm
+    ) -> None:
         matrices = experts.router, experts.gate, experts.up, experts.down
         self._kernels, self._x, self._experts, self._norm = kernels[layouts.EXPERTS], x, experts, norm
-        self._matmuls = [Matmul(kernels, matrix.format) for matrix in matrices]
+        self._matmuls = [Matmul(kernels, matrix.format, codebooks.get(matrix.format)) for matrix in matrices]
         formats = [matrix.format for matrix in matrices]
         sizes = layouts.experts_parts(
             formats, max_rows, x.width, experts.down.columns, experts.router.rows, experts.used

@@ -9,15 +9,28 @@
 // their bytes' low bits and one of their high bits. With n bits, word w is field w % (8 / n) of word w / (8 / n).
 // A row's scales are the rest of its blocks' bytes, so a panel is as large as in the file. See quants.cuh.
 //
+// The codebook formats and TQ1_0 have no bit fields. Their one plane holds bytes that each stand for several weights,
+// and LOW_BITS says only how large it is. See codes.cuh.
+//
 // Floats become halves, times a power of two for each row of a panel. That holds every F16 and BF16 weight within 2^-28
 // of its neighbours exactly, on sm_75 too. F32 adds a second plane, with what the first rounded off.
 
-enum Format { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, MXFP4, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS };
+enum Format {
+    F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, MXFP4, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS,
+    IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, TQ1_0, TQ2_0
+};
 
 constexpr int STRIP_ROWS = 16, PANEL_COLUMNS = 256, UNITS = 8, BITS = LOW_BITS + HIGH_BITS;
 constexpr bool IS_FLOAT = BLOCK_COLUMNS == 1, HAS_UNIT_BLOCKS = BLOCK_COLUMNS == 32;
 constexpr int SCALE_BYTES = IS_FLOAT ? 4 : PANEL_COLUMNS / BLOCK_COLUMNS * BLOCK_BYTES - PANEL_COLUMNS * BITS / 8;
 constexpr int SCALE_VECTORS = STRIP_ROWS * SCALE_BYTES / 16, PANEL_VECTORS = SCALE_VECTORS + BITS * WARP;
+
+constexpr bool IS_IQ1 = FORMAT == IQ1_S || FORMAT == IQ1_M, IS_IQ3 = FORMAT == IQ3_XXS || FORMAT == IQ3_S;
+constexpr bool IS_IQ2 = FORMAT == IQ2_XXS || FORMAT == IQ2_XS || FORMAT == IQ2_S;
+constexpr bool HAS_CODEBOOK = IS_IQ1 || IS_IQ2 || IS_IQ3, HAS_CODES = HAS_CODEBOOK || FORMAT == TQ1_0;
+
+// A codebook's entry of 8 weights spans two neighbouring lanes. They read the same vectors, which are stored once.
+constexpr int ENTRY_LANES = IS_IQ1 || IS_IQ2 ? 2 : 1, LANE_VECTORS = BITS * ENTRY_LANES;
 
 // 256 columns of 8 rows of activations. A batch is [tile of rows][panel].
 struct Inputs {
@@ -27,6 +40,9 @@ struct Inputs {
 };
 
 INLINE u32 field_mask(int bits) { return ((1u << bits) - 1) * 0x01010101u; }
+
+// Where vector `index` of a lane lies in a plane.
+INLINE int plane_vector(int index, int lane) { return index * (WARP / ENTRY_LANES) + lane / ENTRY_LANES; }
 
 // A row's scales are cut into pieces whose sizes are falling powers of two, and each piece is stored [row][its bytes],
 // so that one aligned load fetches it. This is where byte `index` of a row's scales lies.

@@ -11,7 +11,13 @@ from treadle.kernels.cuda.sources import Variant
 
 _KERNEL = re.compile(r'extern "C" __global__ void __launch_bounds__\((\d+)(?:, \d+)?\)\s+(\w+)\(([^)]*)\)')
 _PARAMETER = re.compile(r"\s*(?:const )?(\w+) (\*?)(\w+)\s*")
-_POINTERS = {"float": (np.float32, 4), "int": (np.int32, 4), "u8": (np.uint8, 1), "uint4": (np.uint8, 16)}
+_POINTERS = {
+    "float": (np.float32, 4),
+    "int": (np.int32, 4),
+    "u8": (np.uint8, 1),
+    "u32": (np.uint32, 4),
+    "uint4": (np.uint8, 16),
+}
 _MAX_GRID = 2**31 - 1, 65535, 65535
 
 

@@ -9,6 +9,7 @@ from itertools import product
 from typing import NamedTuple
 
 from treadle.kernels.backend import CACHE_TYPES, PAGE_TOKENS
+from treadle.kernels.codebooks import CODEBOOK_FORMATS, codebook
 from treadle.kernels.cuda.sources import Variant
 
 ALIGNMENT_BYTES = 256
@@ -22,7 +23,7 @@ ROWS, LOGITS, EXPERTS = Variant("rows.cu"), Variant("logits.cu"), Variant("exper
 
 
 class Layout(NamedTuple):
-    low_bits: int
+    low_bits: int  # that a weight has in each of the two planes; the rest of a block is kept as its scales
     high_bits: int
     block_columns: int  # in a GGUF file
     block_bytes: int
@@ -45,6 +46,15 @@ LAYOUTS = {
     "Q5_K": Layout(4, 1, 256, 176),
     "Q6_K": Layout(4, 2, 256, 210),
     "IQ4_XS": Layout(4, 0, 256, 136),
+    "IQ1_S": Layout(1, 0, 256, 50),
+    "IQ1_M": Layout(1, 0, 256, 56),
+    "IQ2_XXS": Layout(1, 0, 256, 66),
+    "IQ2_XS": Layout(1, 0, 256, 74),
+    "IQ2_S": Layout(1, 0, 256, 82),
+    "IQ3_XXS": Layout(2, 0, 256, 98),
+    "IQ3_S": Layout(2, 0, 256, 110),
+    "TQ1_0": Layout(1, 0, 256, 54),
+    "TQ2_0": Layout(2, 0, 256, 66),
 }
 
 
@@ -60,6 +70,11 @@ def matrix_bytes(format: str, rows: int, columns: int) -> int:
     layout = LAYOUTS[format]
     row_bytes = PANEL_COLUMNS // layout.block_columns * layout.block_bytes + 4 * (layout.block_columns == 1)
     return divide_up(rows, STRIP_ROWS) * STRIP_ROWS * divide_up(columns, PANEL_COLUMNS) * row_bytes
+
+
+def codebook_bytes(format: str) -> int:
+    """The format's codebook, if it has one. A backend holds one copy for all its matrices of that format."""
+    return codebook(format).nbytes if format in CODEBOOK_FORMATS else 0
 
 
 def inputs_bytes(format: str, rows: int, columns: int) -> int:

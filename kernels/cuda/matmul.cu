@@ -31,11 +31,11 @@ __device__ __noinline__ void call_finish(float *out, float product, int mode, fl
 
 // Up to three matrices, whose outputs lie side by side. The grid is (rows / (8 TILES), strips / (8 / SHARERS)).
 // `work` holds the number of rows. Or, if `is_routed`, it is a list of `Run`s, a block takes one of them, and the first
-// matrix is followed by those of the other experts.
+// matrix is followed by those of the other experts. `codebook` is null for a format that has none.
 template <int TILES, int SHARERS>
 INLINE void matmul(float *out, int out_width, int mode, const float *bias, float cap, const uint4 *inputs,
                    const int *work, bool is_routed, int panels, const uint4 *const (&matrices)[3],
-                   const int (&heights)[3]) {
+                   const int (&heights)[3], const u32 *codebook) {
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, share = warp % SHARERS;
     Run run = {0, (int)blockIdx.x * TILES * TILE_ROWS, *work};
     if ((is_routed ? (int)blockIdx.x : run.first) >= *work) return;
@@ -65,7 +65,7 @@ INLINE void matmul(float *out, int out_width, int mode, const float *bias, float
         float product[TILES][4] = {};
         if (panel < own_panels) {
             const Inputs *tile = (const Inputs *)inputs + (u64)(first_row / TILE_ROWS) * panels + panel;
-            current.multiply(Tiles{tile, panels, rows - first_row, lane}, product);
+            current.multiply(Tiles{tile, panels, rows - first_row, lane}, codebook, product);
         }
         if constexpr (SHARERS > 1) {
             UNROLL for (int t = 0; t < TILES; t++)
@@ -99,23 +99,23 @@ INLINE void matmul(float *out, int out_width, int mode, const float *bias, float
 extern "C" __global__ void __launch_bounds__(256, 2)
 matmul_few(float *out, int out_width, int mode, const float *bias, float cap, const uint4 *inputs, const int *work,
            int is_routed, int panels, const uint4 *first, int first_height, const uint4 *second, int second_height,
-           const uint4 *third, int third_height) {
+           const uint4 *third, int third_height, const u32 *codebook) {
     matmul<1, 8>(out, out_width, mode, bias, cap, inputs, work, is_routed, panels, {first, second, third},
-                 {first_height, second_height, third_height});
+                 {first_height, second_height, third_height}, codebook);
 }
 
 extern "C" __global__ void __launch_bounds__(256)
 matmul_some(float *out, int out_width, int mode, const float *bias, float cap, const uint4 *inputs, const int *work,
             int is_routed, int panels, const uint4 *first, int first_height, const uint4 *second, int second_height,
-            const uint4 *third, int third_height) {
+            const uint4 *third, int third_height, const u32 *codebook) {
     matmul<4, 4>(out, out_width, mode, bias, cap, inputs, work, is_routed, panels, {first, second, third},
-                 {first_height, second_height, third_height});
+                 {first_height, second_height, third_height}, codebook);
 }
 
 extern "C" __global__ void __launch_bounds__(256)
 matmul_many(float *out, int out_width, int mode, const float *bias, float cap, const uint4 *inputs, const int *work,
             int is_routed, int panels, const uint4 *first, int first_height, const uint4 *second, int second_height,
-            const uint4 *third, int third_height) {
+            const uint4 *third, int third_height, const u32 *codebook) {
     matmul<8, 1>(out, out_width, mode, bias, cap, inputs, work, is_routed, panels, {first, second, third},
-                 {first_height, second_height, third_height});
+                 {first_height, second_height, third_height}, codebook);
 }

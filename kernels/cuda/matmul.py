@@ -47,8 +47,9 @@ class Routes(NamedTuple):
 class Matmul:
     """Of one format. `rows` is at least the count of the tables."""
 
-    def __init__(self, kernels: Kernels, format: str) -> None:
+    def __init__(self, kernels: Kernels, format: str, codebook: Array | None) -> None:
         self._kernels = kernels[matmul_variant(format)]
+        self._codebook = codebook
 
     def prepare(
         self, inputs: Array, rows: int, x: Table, norm: Norm | None, routes: Routes | None = None, placed: bool = False
@@ -76,6 +77,7 @@ class Matmul:
             (divide_up(rows, shape.block_rows), divide_up(strips, shape.block_strips)),
             *(out.values, out.width, _MODES.index(mode), bias, float(cap)),
             *(inputs, out.count, 0, divide_up(matrices[0].columns, PANEL_COLUMNS), *weights),
+            self._codebook,
         )
 
     def multiply_routed(self, out: Table, inputs: Array, stack: Matrix, routes: Routes, mode: Mode = "write") -> None:
@@ -84,4 +86,5 @@ class Matmul:
             (routes.max_runs, divide_up(out.width, STRIP_ROWS * routes.shape.block_strips)),
             *(out.values, out.width, _MODES.index(mode), None, 0.0),
             *(inputs, routes.runs, 1, divide_up(stack.columns, PANEL_COLUMNS), stack.data, out.width, None, 0, None, 0),
+            self._codebook,
         )

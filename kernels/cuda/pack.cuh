@@ -13,7 +13,7 @@ struct FileRows {
 };
 
 // Where word `index` of a lane lies in a plane.
-INLINE int plane_word(int index, int lane) { return (index / 4 * WARP + lane) * 4 + index % 4; }
+INLINE int plane_word(int index, int lane) { return plane_vector(index / 4, lane) * 4 + index % 4; }
 
 #if LOW_BITS > 8
 
@@ -42,7 +42,7 @@ INLINE void pack_panel(const FileRows &file, int first_row, int first_column, u3
     }
 }
 
-INLINE float weight_in_panel(const uint4 *panel, int row, int column) {
+INLINE float weight_in_panel(const uint4 *panel, int row, int column, const u32 *) {
     const u32 *planes = (const u32 *)(panel + SCALE_VECTORS);
     const int word = column / 8 * 2 + row / 8, lane = row % 8 * 4 + column % 8 / 2;
     const float rest = HIGH_BITS ? half_of(planes[plane_word(64 + word, lane)], column % 2) : 0.0f;
@@ -51,13 +51,25 @@ INLINE float weight_in_panel(const uint4 *panel, int row, int column) {
 
 #else
 
-INLINE void pack_panel(const FileRows &file, int first_row, int first_column, u32 *panel, int lane) {
-    for (int index = 0; index < SCALE_BYTES && lane < STRIP_ROWS; index++) {
-        const u8 *block = file.block(first_row + lane, first_column + index / BLOCK_SCALE_BYTES * BLOCK_COLUMNS);
-        ((u8 *)panel)[scale_offset(lane, index)] =
-            block ? block[(SCALES_START + index % BLOCK_SCALE_BYTES) % BLOCK_BYTES] : 0;
+// Fills a lane's share of the plane of a format that has codes. See codes.cuh.
+INLINE void pack_codes(const FileRows &file, int first_row, int first_column, u32 *plane, int lane) {
+    if (lane % ENTRY_LANES) return;
+    for (int index = 0; index < 4 * LANE_VECTORS; index++) {
+        u32 codes = 0;
+        for (int i = 0; i < 4; i++) {
+            const int word = HAS_CODEBOOK ? 4 * index + i : index;  // the first that this code has weights of
+            const int column = word / 2 * 16 + lane % 4 * 4;
+            const int position = HAS_CODEBOOK ? code_position(column / (4 * ENTRY_LANES)) : column + i;
+            const u8 *block = file.block(first_row + lane / 4 + 8 * (word % 2), first_column);
+            if (block) codes |= (u32)block[position] << 8 * i;
+        }
+        plane[plane_word(index, lane)] = codes;
     }
-    u32 *low_plane = panel + 4 * SCALE_VECTORS, *high_plane = low_plane + 4 * LOW_BITS * WARP, low = 0, high = 0;
+}
+
+// Fills a lane's share of the planes of a format that has bit fields.
+INLINE void pack_fields(const FileRows &file, int first_row, int first_column, u32 *low_plane, int lane) {
+    u32 *high_plane = low_plane + 4 * LOW_BITS * WARP, low = 0, high = 0;
     for (int word = 0; word < 32; word++) {
         const int column = first_column + word / 2 * 16 + lane % 4 * 4;
         const u8 *block = file.block(first_row + lane / 4 + 8 * (word % 2), column);
@@ -71,13 +83,23 @@ INLINE void pack_panel(const FileRows &file, int first_row, int first_column, u3
     }
 }
 
-INLINE float weight_in_panel(const uint4 *panel, int row, int column) {
+INLINE void pack_panel(const FileRows &file, int first_row, int first_column, u32 *panel, int lane) {
+    for (int index = 0; index < SCALE_BYTES && lane < STRIP_ROWS; index++) {
+        const u8 *block = file.block(first_row + lane, first_column + index / BLOCK_SCALE_BYTES * BLOCK_COLUMNS);
+        ((u8 *)panel)[scale_offset(lane, index)] = block ? block[scale_position(index % BLOCK_SCALE_BYTES)] : 0;
+    }
+    if constexpr (HAS_CODES) pack_codes(file, first_row, first_column, panel + 4 * SCALE_VECTORS, lane);
+    else pack_fields(file, first_row, first_column, panel + 4 * SCALE_VECTORS, lane);
+}
+
+INLINE float weight_in_panel(const uint4 *panel, int row, int column, const u32 *codebook) {
     const u32 *low_plane = (const u32 *)(panel + SCALE_VECTORS), *high_plane = low_plane + 4 * LOW_BITS * WARP;
     const int word = column / 16 * 2 + row / 8, lane = row % 8 * 4 + column % 16 / 4;
-    const u32 quants = quants_of(low_plane[plane_word(word * LOW_BITS / 8, lane)],
-                                 HIGH_BITS ? high_plane[plane_word(word * HIGH_BITS / 8, lane)] : 0, word);
+    const u32 low = low_plane[plane_word(low_holder(word), lane)];
+    const u32 high = HIGH_BITS ? high_plane[plane_word(word * HIGH_BITS / 8, lane)] : 0;
     Scales scales;
     scales.load(panel, row);
+    const u32 quants = quants_of(low, high, word, lane, scales, codebook);
     const float weight = scales.d(column / 32) * scales.s(column / 16) * byte_of(quants, column % 4);
     return HAS_MINS ? weight + scales.e(column / 32) * scales.m(column / 16) : weight;
 }
@@ -92,9 +114,9 @@ extern "C" __global__ void __launch_bounds__(32) pack(uint4 *out, const u8 *bloc
 
 // A thread for each value: the grid is (rows, panels).
 extern "C" __global__ void __launch_bounds__(256)
-embed(float *out, const int *rows, int width, const uint4 *table, const int *tokens, float scale) {
+embed(float *out, const int *rows, int width, const uint4 *table, const u32 *codebook, const int *tokens, float scale) {
     const int row = blockIdx.x, column = blockIdx.y * PANEL_COLUMNS + threadIdx.x;
     if (row >= *rows || column >= width) return;
     const uint4 *panel = table + ((u64)(tokens[row] / STRIP_ROWS) * gridDim.y + blockIdx.y) * PANEL_VECTORS;
-    out[(u64)row * width + column] = scale * weight_in_panel(panel, tokens[row] % STRIP_ROWS, threadIdx.x);
+    out[(u64)row * width + column] = scale * weight_in_panel(panel, tokens[row] % STRIP_ROWS, threadIdx.x, codebook);
 }

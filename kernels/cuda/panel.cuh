@@ -27,7 +27,7 @@ struct Panel {
 
     INLINE void load(const uint4 *panel, int) { data = panel; }
 
-    template <int TILES> INLINE void multiply(const Tiles &x, float (&out)[TILES][4]) const {
+    template <int TILES> INLINE void multiply(const Tiles &x, const u32 *, float (&out)[TILES][4]) const {
         const uint4 *planes = data + SCALE_VECTORS + x.lane;
         _Pragma("unroll 4") for (int pair = 0; pair < 8; pair++)
             UNROLL for (int plane = 0; plane < (HIGH_BITS ? 2 : 1); plane++) {
@@ -51,15 +51,17 @@ struct Panel {
 
 // A lane's share of a panel, in registers, so that the next can be on its way while this one is multiplied.
 struct Panel {
-    uint4 planes[BITS];
+    uint4 planes[LANE_VECTORS];
     Scales scales[2];  // of rows g and g + 8
     const uint4 *data;
 
-    // Two panels' offsets are more than the registers hold, so those wait in the cache until they are needed.
+    // In these formats two panels' scales are more than the registers hold. They wait in the cache until needed.
+    static constexpr bool DEFERS_SCALES = HAS_OFFSETS || IS_IQ2 || IS_IQ3 || FORMAT == IQ1_M;
+
     INLINE void load(const uint4 *panel, int lane) {
         data = panel;
-        UNROLL for (int i = 0; i < BITS; i++) planes[i] = panel[SCALE_VECTORS + i * WARP + lane];
-        if constexpr (HAS_OFFSETS) prefetch_line(panel + lane);
+        UNROLL for (int i = 0; i < LANE_VECTORS; i++) planes[i] = panel[SCALE_VECTORS + plane_vector(i, lane)];
+        if constexpr (DEFERS_SCALES) prefetch_line(panel + lane * SCALE_VECTORS / WARP);
         else load_scales(lane);
     }
 
@@ -67,13 +69,12 @@ struct Panel {
         UNROLL for (int half = 0; half < 2; half++) scales[half].load(data, lane / 4 + 8 * half);
     }
 
-    INLINE u32 holder(int first, int bits, int word) const {
-        return bits ? word_of(planes[first + word * bits / 32], word * bits / 8 % 4) : 0;
-    }
+    INLINE u32 held_word(int index) const { return word_of(planes[index / 4], index % 4); }
 
     // Q2_K's s · q fits a byte, so it is multiplied once here, and not for each tile.
-    INLINE u32 quants(int word) const {
-        const u32 value = quants_of(holder(0, LOW_BITS, word), holder(LOW_BITS, HIGH_BITS, word), word);
+    INLINE u32 quants(int word, int lane, const u32 *codebook) const {
+        const u32 high = HIGH_BITS ? held_word(4 * LOW_BITS + word * HIGH_BITS / 8) : 0;
+        const u32 value = quants_of(held_word(low_holder(word)), high, word, lane, scales[word % 2], codebook);
         return FORMAT == Q2_K ? value * scales[word % 2].s(word / 2) : value;
     }
 
@@ -104,6 +105,8 @@ struct Panel {
             UNROLL for (int i = 0; i < 4; i++) m[i] = ONES * scales[i % 2].m(2 * unit + i / 2);
             mma_bytes_32(sums, a, b0, b1);
             mma_bytes_32(mins, m, b0, b1);
+        } else if constexpr (IS_TERNARY) {
+            mma_bytes_32(sums, a, b0, b1);
         } else if constexpr (HAS_UNIT_STEPS) {
             int c[4] = {};
             mma_bytes_32(c, a, b0, b1);
@@ -129,10 +132,11 @@ struct Panel {
         mma_bytes_16(c, mins[0], mins[1], is_high ? 0 : sums);
     }
 
-    template <int TILES> INLINE void multiply(const Tiles &x, float (&out)[TILES][4]) {
-        if constexpr (HAS_OFFSETS) load_scales(x.lane);
+    template <int TILES> INLINE void multiply(const Tiles &x, const u32 *codebook, float (&out)[TILES][4]) {
+        if constexpr (DEFERS_SCALES) load_scales(x.lane);
         u32 a[UNITS][4];
-        UNROLL for (int word = 0; word < 4 * UNITS; word++) a[word / 4][word % 4] = quants(word);
+        UNROLL for (int word = 0; word < 4 * UNITS; word++) a[word / 4][word % 4] = quants(word, x.lane, codebook);
+        if (HAS_CODEBOOK && TILES == 1) hold_back_loads();  // The lookups in flight leave no room for activations.
         UNROLL for (int tile = 0; tile < TILES; tile++) {
             if (!x.has(tile)) continue;
             int sums[4] = {}, mins[4] = {};

@@ -5,16 +5,29 @@
 //
 // where d and e are floats, and s, m and q are small integers. Where a block is a unit, s and m are 1. Where it is a
 // panel, d and e are the same throughout.
+#include "codes.cuh"
 
 constexpr bool HAS_OFFSETS = FORMAT == Q4_1 || FORMAT == Q5_1, HAS_SIX_BIT_MINS = FORMAT == Q4_K || FORMAT == Q5_K;
 constexpr bool HAS_MINS = HAS_OFFSETS || HAS_SIX_BIT_MINS || FORMAT == Q2_K;  // Otherwise e is 0.
-constexpr bool HAS_UNIT_STEPS = HAS_SIX_BIT_MINS || FORMAT == IQ4_XS;         // A unit's two groups have one s.
+constexpr bool IS_TERNARY = FORMAT == TQ1_0 || FORMAT == TQ2_0;               // There, s is 1.
+// A unit's two groups have one s.
+constexpr bool HAS_UNIT_STEPS = HAS_SIX_BIT_MINS || IS_IQ3 || FORMAT == IQ4_XS || FORMAT == IQ1_S || FORMAT == IQ2_XXS;
 constexpr bool HAS_LEVELS = FORMAT == IQ4_NL || FORMAT == IQ4_XS || FORMAT == MXFP4;
-constexpr int ZERO = FORMAT == Q4_0 || FORMAT == Q5_0 || FORMAT == Q3_K || FORMAT == Q6_K ? 1 << (BITS - 1) : 0;
+constexpr bool IS_CENTRED = FORMAT == Q4_0 || FORMAT == Q5_0 || FORMAT == Q3_K || FORMAT == Q6_K;
+constexpr int ZERO = IS_TERNARY ? 1 : IS_CENTRED ? 1 << (BITS - 1) : 0;
 
-// A block's scales begin here, and go on at its start if they reach its end.
-constexpr int SCALES_START = FORMAT == Q2_K ? 80 : FORMAT == Q3_K ? 96 : FORMAT == Q6_K ? 192 : 0;
 constexpr int BLOCK_SCALE_BYTES = HAS_UNIT_BLOCKS ? SCALE_BYTES / UNITS : SCALE_BYTES;
+
+// Where a file's block keeps byte `index` of its scales. They go on at the block's start if they reach its end.
+INLINE int scale_position(int index) {
+    // In these two, the first 32 bytes take turns with the codes.
+    if (FORMAT == IQ2_XXS && index < 32) return code_position(index) + 4;
+    if (FORMAT == IQ2_XS && index < 32) return code_position(index) + 1;
+    int start = FORMAT == Q2_K ? 80 : FORMAT == Q3_K ? 96 : FORMAT == Q6_K ? 192 : 0;
+    if constexpr (HAS_CODEBOOK) start = (FORMAT == IQ1_M ? 0 : 2) + PANEL_COLUMNS * BITS / 8;
+    if constexpr (IS_TERNARY) start = PANEL_COLUMNS * BITS / 8;
+    return (start + index) % BLOCK_BYTES;
+}
 
 // Value i of those that `bytes` hold in fields of `bits`. Each `run` of bytes has its first values in its lowest bits.
 INLINE u32 field(const u8 *bytes, int run, int bits, int i) {
@@ -31,6 +44,7 @@ INLINE u32 stored_quant(const u8 *block, int i) {
     if constexpr (FORMAT == Q4_K) return field(rest, 32, 4, i);
     if constexpr (FORMAT == Q5_K) return field(rest + 32, 32, 4, i) | field(rest, 32, 1, i) << 4;
     if constexpr (FORMAT == Q6_K) return field(block, 64, 4, i) | field(block + 128, 32, 2, i) << 4;
+    if constexpr (FORMAT == TQ2_0) return field(block, 32, 2, i);
     return field(rest, 16, BITS, i);
 }
 
@@ -47,14 +61,6 @@ INLINE u32 levels(u32 nibbles) {
     const u32 high = __byte_perm(IS_FP4 ? four_bytes(0, -1, -2, -3) : four_bytes(1, 13, 25, 38),
                                  IS_FP4 ? four_bytes(-4, -6, -8, -12) : four_bytes(53, 69, 89, 113), nibbles & 0x7777);
     return __byte_perm(low, high, 0x3210 | (nibbles >> 1 & 0x4444));
-}
-
-// The four q of a lane's word, as signed bytes, from the words of the two planes that hold their bits.
-INLINE u32 quants_of(u32 low, u32 high, int word) {
-    if constexpr (HAS_LEVELS) return __byte_perm(levels(low), levels(low >> 16), word % 2 ? 0x7531 : 0x6420);
-    low = low >> word * LOW_BITS % 8 & field_mask(LOW_BITS);
-    high = high >> word * HIGH_BITS % 8 & field_mask(HIGH_BITS);
-    return centred(low | high << LOW_BITS, ZERO);
 }
 
 // Those of one row of a panel.
@@ -81,7 +87,8 @@ struct Scales {
         if constexpr (FORMAT == MXFP4) return __int_as_float(max((u8)byte_of(words[u / 4], u % 4) - 1, 0) << 23);
         if constexpr (HAS_OFFSETS) return half_of(words[u], 0);
         if constexpr (HAS_UNIT_BLOCKS) return half_of(words[u / 2], u % 2);
-        return half_of(words[FORMAT == Q3_K || FORMAT == Q6_K ? SCALE_BYTES / 4 : 0], 0);
+        if constexpr (HAS_CODEBOOK) return codebook_scale(words);
+        return half_of(words[FORMAT == Q3_K || FORMAT == Q6_K || IS_TERNARY ? SCALE_BYTES / 4 : 0], 0);
     }
 
     INLINE float e(int u) const { return HAS_OFFSETS ? half_of(words[u], 1) : -half_of(words[0], 1); }
@@ -96,6 +103,7 @@ struct Scales {
         if constexpr (FORMAT == Q6_K) return byte_of(words[i / 4], i % 4);
         if constexpr (FORMAT == IQ4_XS)
             return (int)((words[1] >> i / 2 * 4 & 15) | (words[0] >> (16 + i / 2 * 2) & 3) << 4) - 32;
+        if constexpr (HAS_CODEBOOK) return 2 * codebook_step(words, i) + 1;
         return 1;
     }
 
@@ -110,3 +118,18 @@ struct Scales {
         return j % 2 ? (later & field_mask(4)) | (first >> 6 & field_mask(2)) << 4 : first & field_mask(6);
     }
 };
+
+// Which of a lane's words in the low plane holds the bits, or the codes, of its word `word`.
+INLINE int low_holder(int word) { return HAS_CODEBOOK ? word / 4 : FORMAT == TQ1_0 ? word % 4 : word * LOW_BITS / 8; }
+
+// The four q of a lane's word, as signed bytes, from the words of the two planes that hold them.
+INLINE u32 quants_of(u32 low, u32 high, int word, int lane, const Scales &scales, const u32 *codebook) {
+    const int group = word / 2, quarter = lane % 4;
+    if constexpr (HAS_CODEBOOK)
+        return codebook_quants(codebook, (u8)byte_of(low, word % 4), scales.words, group, quarter);
+    if constexpr (FORMAT == TQ1_0) return centred(ternary_quants(low, scales.words, group, quarter), ZERO);
+    if constexpr (HAS_LEVELS) return __byte_perm(levels(low), levels(low >> 16), word % 2 ? 0x7531 : 0x6420);
+    low = low >> word * LOW_BITS % 8 & field_mask(LOW_BITS);
+    high = high >> word * HIGH_BITS % 8 & field_mask(HIGH_BITS);
+    return centred(low | high << LOW_BITS, ZERO);
+}

@@ -46,12 +46,12 @@ def test_a_file_is_described_as_the_gguf_package_reads_it(inspect, tmp_path):
 
 
 def test_the_cost_of_a_format_without_a_kernel_is_stated(inspect, tmp_path):
-    path = write_tiny_model(tmp_path / "m.gguf", quant="TQ2_0", width=256, inner=256, layers=1)
+    path = write_tiny_model(tmp_path / "m.gguf", quant="NVFP4", width=256, inner=256, layers=1)
     _, text, report = inspect(path)
     weights = sum(each.n_elements for each in gguf.GGUFReader(path).tensors if len(each.shape) == 2)
-    sizes = {"file_bytes": weights // 256 * 66, "memory_bytes": weights // 32 * 34}
-    assert report["conversion"] == {"from": ["TQ2_0"], "to": "Q8_0", **sizes}
-    assert "TQ2_0 to Q8_0" in text
+    sizes = {"file_bytes": weights // 64 * 36, "memory_bytes": weights // 32 * 34}
+    assert report["conversion"] == {"from": ["NVFP4"], "to": "Q8_0", **sizes}
+    assert "NVFP4 to Q8_0" in text
 
 
 def test_an_unsupported_file_is_described_with_every_reason(inspect, tmp_path):

@@ -96,8 +96,8 @@ def test_a_terminal_gets_a_progress_bar_and_its_cursor_back(tiny_file):
 
 
 def test_the_cost_of_converting_a_format_is_shown_by_plan_and_at_the_start(tmp_path):
-    path = write_tiny_model(tmp_path / "ternary.gguf", quant="TQ2_0", width=256, inner=256, layers=1)
+    path = write_tiny_model(tmp_path / "nvfp4.gguf", quant="NVFP4", width=256, inner=256, layers=1)
     planned = subprocess.check_output([*TREADLE, "plan", "-m", path, "-c", "64"], text=True)
-    (notice,) = [line for line in planned.splitlines() if "TQ2_0" in line and "Q8_0" in line]
+    (notice,) = [line for line in planned.splitlines() if "NVFP4" in line and "Q8_0" in line]
     with serving("-m", path, "--in-process", "-c", 64, "-t", 1) as server:
         assert notice in server.log

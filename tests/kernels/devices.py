@@ -35,12 +35,16 @@ def cuda_names(orders=ORDERS):
     return emulated * ("emulator" in wanted_devices()) + ["gpu"] * ("gpu" in wanted_devices())
 
 
-def backend_names():
+def cpu_names():
     if "cpu" not in wanted_devices():
-        return cuda_names()
+        return []
     from treadle.kernels.choose import available_kernels  # The C library need not be built for the others.
 
-    return [name for name in available_kernels() if name != "reference"] + cuda_names()
+    return [name for name in available_kernels() if name != "reference"]
+
+
+def backend_names():
+    return cpu_names() + cuda_names()
 
 
 def open_device(name):

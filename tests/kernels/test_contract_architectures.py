@@ -115,6 +115,7 @@ def mixture(backend, formats, count, used, width, inner, router=None):
         (("F16", "BF16", "F32"), (70, 8, 32, 16), 9, 1e-5),
         (("Q8_0", "Q8_0", "Q8_0"), (8, 3, 96, 64), 21, 0.08),
         (("Q4_K", "Q5_0", "Q6_K"), (3, 1, 256, 256), 7, 0.15),
+        (("IQ2_XXS", "IQ1_M", "IQ3_S"), (3, 2, 256, 256), 7, 0.15),
     ],
 )
 def test_each_row_adds_its_best_experts_by_their_shares(backend, reference, formats, sizes, rows, error):

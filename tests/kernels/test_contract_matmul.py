@@ -2,13 +2,16 @@
 
 import itertools
 
+import gguf
 import numpy as np
 import pytest
 
-from tests.kernels.devices import HALF_ERROR, rounds_to_half
+from tests.kernels.devices import HALF_ERROR, rounds_to_half, wanted_devices
 from tests.support.buffers import filled
 from tests.support.weights import block_columns, exact_in_int8, random_blocks
 from treadle.kernels.backend import FORMATS, Batch, Rows
+from treadle.kernels.codebooks import codebook
+from treadle.kernels.cuda import layouts
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 
@@ -39,6 +42,20 @@ def weights_of(rng, columns, *shapes):
 
 
 @every_format
+@pytest.mark.parametrize("device", ["cuda", *["cpu"] * ("cpu" in wanted_devices())])
+def test_a_matrix_takes_within_two_percent_of_its_bytes_in_a_file(device, format):
+    rows, columns = 14_336, 4096  # Llama-3.1-8B's gate
+    if device == "cuda":
+        size_bytes = layouts.matrix_bytes(format, rows, columns) + layouts.codebook_bytes(format)
+    else:
+        from treadle.kernels.cpu.backend import matrix_bytes  # The C library need not be built for the others.
+
+        size_bytes = matrix_bytes(format, rows, columns)
+    block_weights, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
+    assert size_bytes == pytest.approx(rows * columns // block_weights * block_bytes, rel=0.02)
+
+
+@every_format
 def test_an_embedding_is_the_dequantised_row(backend, reference, format):
     columns = ragged_columns(format)
     blocks = random_blocks(np.random.default_rng(0), format, 37, columns)
@@ -53,7 +70,7 @@ def test_an_embedding_is_the_dequantised_row(backend, reference, format):
 
 
 @every_format
-@pytest.mark.parametrize("rows", [1, 2, 3, 4, 7, 8, 13, 133])
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 7, 8, 13, 133])
 @pytest.mark.parametrize("spread", [127, 60])  # On AVX2, K-quants take another tile for each.
 def test_matmul_is_exact_for_activations_that_int8_holds(backend, reference, format, rows, spread):
     rng, columns = np.random.default_rng(rows), ragged_columns(format)
@@ -90,6 +107,20 @@ def test_sums_at_the_edge_of_16_bits_are_exact_anywhere_in_a_batch(backend, refe
     weights = [(format, 16, blocks.ravel())]
     expected = project(reference, weights, x)
     np.testing.assert_allclose(project(backend, weights, x), expected, atol=1e-5 * (1 + np.abs(expected).max()))
+
+
+@pytest.mark.parametrize("format", [format for format in FORMATS if format.startswith(("IQ2", "IQ3"))])
+def test_a_codebooks_sums_are_exact_on_both_sides_of_16_bits(backend, reference, format):
+    rng, levels = np.random.default_rng(9), codebook(format)
+    blocks = random_blocks(rng, format, 32, 256).reshape(32, -1)
+    weights = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[format])
+    # Each row of activations has the signs of one row of weights, so that none of its products cancel.
+    sizes = np.linspace(32767 / 8 / levels.max() - 8, 127, 32).clip(max=127).round()
+    x = np.sign(weights) * sizes[:, None]
+    x[:, 0] = 127
+    expected = project(reference, [(format, 32, blocks.ravel())], x)
+    got = project(backend, [(format, 32, blocks.ravel())], x)
+    np.testing.assert_allclose(got, expected, atol=1e-5 * (1 + np.abs(expected).max()))
 
 
 @pytest.mark.parametrize("format", [format for format in FORMATS if format == "MXFP4"])

@@ -1,4 +1,4 @@
-"""Other builds of the CPU kernels."""
+"""Other builds of the CPU kernels, with the package's own flags and with warnings as errors."""
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -8,17 +8,23 @@ ROOT = Path(__file__).resolve().parents[2]
 KERNELS = ROOT / "kernels" / "cpu"
 
 
-def build(target, *flags, compiler="cc", extra_sources=(), link_flags=()):
-    """Compile with the package's own flags, then `flags`, and with warnings as errors."""
-    command = [compiler, *(KERNELS / "compile_flags.txt").read_text().split(), "-Werror", f"-I{KERNELS}", *flags]
-    sources = [*sorted(KERNELS.rglob("*.c")), *extra_sources]
-    objects = [target.with_name(f"{source.stem}.o") for source in sources]
+def compile_kernels(folder, *flags, compiler="cc"):
+    """Returns the library's object files."""
+    sources = sorted(KERNELS.rglob("*.c"))
+    objects = [folder / f"{source.stem}.o" for source in sources]
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda source, out: _run(*command, "-c", source, "-o", out), sources, objects))
-    _run(*command, *objects, *link_flags, "-lm", "-o", target)
+        list(pool.map(lambda source, out: _compile(compiler, *flags, "-c", source, "-o", out), sources, objects))
+    return objects
+
+
+def build_program(target, sources, *flags, compiler="cc"):
+    """Compiles and links C and object files."""
+    _compile(compiler, *flags, *sources, "-lm", "-o", target)
     return target
 
 
-def _run(*command):
+def _compile(compiler, *arguments):
+    own_flags = (KERNELS / "compile_flags.txt").read_text().split()
+    command = [compiler, *own_flags, "-Werror", f"-I{KERNELS}", *arguments]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

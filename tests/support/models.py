@@ -9,6 +9,8 @@ import gguf
 import numpy as np
 import pytest
 
+from tests.support.weights import random_blocks
+
 SMOL_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -71,6 +73,7 @@ def write_tiny_model(
     """Write a random model of any architecture. `metadata` adds or replaces keys, and None removes one.
 
     A seed gives the same weights, before rounding, in every type that the gguf package can quantise to.
+    Any other type gets random blocks.
     With `tensors_per_part` the model is split, and the first part's path is returned.
     """
     tokens, merges = tiny_vocabulary()
@@ -106,11 +109,16 @@ def write_tiny_model(
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
     rng, kind = np.random.default_rng(seed), gguf.GGMLQuantizationType[quant]
+    blocks_rng = np.random.default_rng([seed, 1])  # apart, so that a seed gives the same norms in every type
 
     def matrix(name: str, rows: int, columns: int, gain: float = 1.0) -> None:
         stack = [experts] * name.endswith("_exps")
         weight = rng.standard_normal((*stack, rows, columns), np.float32) * np.float32(gain / columns**0.5)
-        writer.add_tensor(f"{name}.weight", gguf.quants.quantize(weight, kind), raw_dtype=kind)
+        try:
+            blocks = gguf.quants.quantize(weight, kind)
+        except NotImplementedError:
+            blocks = random_blocks(blocks_rng, quant, weight.size // columns, columns).reshape(*stack, rows, -1)
+        writer.add_tensor(f"{name}.weight", blocks, raw_dtype=kind)
 
     def norm(name: str, size: int = width) -> None:
         writer.add_tensor(f"{name}.weight", rng.uniform(0.8, 1.2, size).astype(np.float32))

@@ -18,6 +18,16 @@ _SCALES = {
     "IQ4_NL": {0: 1 / 68},
     "IQ4_XS": {0: 1 / 1260},
     "MXFP4": {},  # Its scale is one byte e, for 2^(e - 128).
+    "IQ1_S": {0: 1 / 7.5},
+    "IQ1_M": {},  # Its float16 is spread over four words.
+    "IQ2_XXS": {0: 1 / 53},
+    "IQ2_XS": {0: 1 / 56},
+    "IQ2_S": {0: 1 / 58},
+    "IQ3_XXS": {0: 1 / 150},
+    "IQ3_S": {0: 1 / 145},
+    "TQ1_0": {52: 1 / 0.82},
+    "TQ2_0": {64: 1 / 1.22},
+    "NVFP4": {},  # Its scales are four 8-bit floats. It has no kernel.
 }
 
 
@@ -35,9 +45,18 @@ def random_blocks(rng, format, rows, columns, byte=None):
     blocks = rng.integers(0, 256, (rows * columns // size, size_bytes), np.uint8)
     if byte is not None:
         blocks[:] = byte
-    for offset, scale in _SCALES[format].items():
+
+    def float16_scales(scale):
         scales = rng.uniform(0.5, 1.5, (len(blocks), 1)) * rng.choice([-1, 1], (len(blocks), 1)) * scale
-        blocks[:, offset : offset + 2] = (scales / columns**0.5).astype("<f2").view(np.uint8)
+        return (scales / columns**0.5).astype("<f2")
+
+    for offset, scale in _SCALES[format].items():
+        blocks[:, offset : offset + 2] = float16_scales(scale).view(np.uint8)
+    if format == "IQ1_M":  # The top 4 bits of each of the last four 16-bit words, from the lowest to the highest.
+        nibbles = float16_scales(1 / 7.5).view("<u2") >> np.array([0, 4, 8, 12]) & 0x0F
+        blocks[:, 49::2] = blocks[:, 49::2] & 0x0F | nibbles << 4
+    if format == "NVFP4":  # The exponent has a bias of 7, and lies above 3 bits of mantissa.
+        blocks[:, :4] = round(8 * (7 - np.log2(3 * columns**0.5))) + rng.integers(-2, 3, (len(blocks), 4))
     if format == "MXFP4":
         blocks[:, 0] = round(128 - np.log2(8 * columns**0.5)) + rng.integers(-1, 2, len(blocks))
     return blocks.ravel()

@@ -108,6 +108,15 @@ def test_each_gpu_allocates_what_was_planned_and_nothing_after_the_warm_up(tmp_p
                 assert backend.memory.used_bytes == planned.footprint.total_bytes == backend.gpu.peak_bytes
 
 
+def test_each_gpu_allocates_the_one_copy_of_a_codebook_that_was_planned(tmp_path, monkeypatch, untested):
+    Cards([ROOMY, ROOMY]).install(monkeypatch)
+    path = write_tiny_model(tmp_path / "m.gguf", quant="IQ1_S", width=256, inner=256)
+    with start(path, gpus=2, tensor_split=(1, 1), slots=1, batch_tokens=1) as ready:
+        allocated = [segment.backend.memory.used_bytes for segment in ready.engine.model.segments]
+        assert len(allocated) == 2
+        assert allocated == [planned.footprint.total_bytes for planned in ready.plan.runs]
+
+
 def test_a_context_shift_across_devices_matches_the_cpus_and_stays_within_the_plan(tiny, monkeypatch, untested):
     Cards([ROOMY]).install(monkeypatch)
     forced = replace(SAMPLING, logit_bias=((77, 100),))

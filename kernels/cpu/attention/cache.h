@@ -3,11 +3,11 @@
 //   K  [head_dim][16 tokens]                      so that a dimension of 16 keys is one load, and
 //   V  [head_dim / 16][16 tokens][16 dimensions]  so that 16 dimensions of a value are.
 //
-// Both are then matrices 16 wide, like a strip of weights, and float_tile.h multiplies by all three.
+// Both are then matrices 16 wide, and matmul/float_tile.h multiplies by them as it does by weights.
 // Each is float16, or else bytes followed by float16 scales [head_dim / 32][16 tokens].
 #pragma once
 
-#include "runtime/device.h"
+#include "runtime/base.h"
 
 enum { PAGE_TOKENS = 16, MAX_HEAD_DIM = 256, SCALE_DIMS = 32 };
 

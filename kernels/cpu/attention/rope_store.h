@@ -14,7 +14,7 @@ INLINE void store_side(enum format format, uint8_t *side, int stored_dim, int ru
     for (int first = 0; first < dim; first += SCALE_DIMS) {
         float values[SCALE_DIMS];
         union { uint16_t halves[SCALE_DIMS]; int8_t bytes[SCALE_DIMS]; } rounded;
-        UNROLL for (int i = 0; i < SCALE_DIMS; i += 8) {
+        UNROLL for (int i = 0; i < SCALE_DIMS; i += LANES) {
             vfloat some = first + i < dim ? f_load_some(x + first + i, dim - first - i, 0) : f_all(0.0f);
             some = f_min(f_all(limit), f_max(f_all(-limit), some));
             if (format == F16) f_store_half(rounded.halves + i, some);
@@ -22,7 +22,7 @@ INLINE void store_side(enum format format, uint8_t *side, int stored_dim, int ru
         }
         if (format != F16) {
             vfloat inverse;
-            vint quants[4];
+            vint quants[UNIT_VECTORS];
             scales_of(side, stored_dim, first)[token] = half_from_float(block_scale(values, SCALE_DIMS, &inverse));
             round_unit(values, inverse, quants);
             i_store_bytes(rounded.bytes, quants);
@@ -55,32 +55,45 @@ INLINE void turn(float *head, int pairs, int stride, int gap, const float *cosin
     }
 }
 
-static void rope_store_row(const void *context, int row) {
-    const struct rope_store_op *op = context;
-    const int position = op->batch.positions[row], pairs = op->pairs;
+struct rotation {
+    const struct rope_store_op *op;
+    int pieces;  // of a row. Each is some of its KV heads, with the query heads that share them
+};
+
+INLINE void rotate_head(const struct rope_store_op *op, float *head, const float *norm, const float *cosines,
+                        const float *sines) {
+    if (norm) rms_norm(head, head, norm, op->cache.head_dim, op->epsilon, 0, op->cache.head_dim);
+    if (op->halves) turn(head, op->pairs, 1, op->pairs, cosines, sines);
+    else turn(head, op->pairs, 2, 1, cosines, sines);
+}
+
+static void rope_store_piece(const void *context, int index) {
+    const struct rotation *job = context;
+    const struct rope_store_op *op = job->op;
+    const int row = index / job->pieces, piece = index % job->pieces, position = op->batch.positions[row];
     const int dim = op->cache.head_dim, kv_heads = op->cache.kv_heads, heads = op->qkv.width / dim - 2 * kv_heads;
     const int page = pages_of(&op->batch, op->batch.owners[row])[position / PAGE_TOKENS], slot = position % PAGE_TOKENS;
     float *q = op->qkv.data + (size_t)row * op->qkv.width, *k = q + heads * dim, *v = k + kv_heads * dim;
 
     float cosines[MAX_HEAD_DIM / 2], sines[MAX_HEAD_DIM / 2];
-    if (!op->streams) find_turns(op, position, 0, pairs, cosines, sines);
-    for (int i = 0; op->streams && i < pairs; i++)
+    if (!op->streams) find_turns(op, position, 0, op->pairs, cosines, sines);
+    for (int i = 0; op->streams && i < op->pairs; i++)
         find_turns(op, op->batch.streams[op->streams[i] * op->batch.max_tokens + row], i, i + 1, cosines, sines);
-    for (float *head = q; head < v; head += dim) {
-        if (op->q_norm) rms_norm(head, head, head < k ? op->q_norm : op->k_norm, dim, op->epsilon);
-        if (op->halves) turn(head, pairs, 1, pairs, cosines, sines);
-        else turn(head, pairs, 2, 1, cosines, sines);
-    }
 
-    for (int h = 0; h < kv_heads; h++, k += dim, v += dim) {
-        store_side(op->cache.keys, keys_of(&op->cache, page, h), dim, 1, slot, k, dim);
-        store_side(op->cache.values, values_of(&op->cache, page, h), padded_dim(dim), 16, slot, v, dim);
+    const int first = share_start(kv_heads, job->pieces, piece), end = share_start(kv_heads, job->pieces, piece + 1);
+    for (int h = share_start(heads, kv_heads, first); h < share_start(heads, kv_heads, end); h++)
+        rotate_head(op, q + h * dim, op->q_norm, cosines, sines);
+    for (int h = first; h < end; h++) {
+        rotate_head(op, k + h * dim, op->k_norm, cosines, sines);
+        store_side(op->cache.keys, keys_of(&op->cache, page, h), dim, 1, slot, k + h * dim, dim);
+        store_side(op->cache.values, values_of(&op->cache, page, h), padded_dim(dim), 16, slot, v + h * dim, dim);
     }
 }
 
 static bool run_rope_store(struct device *device, const void *args) {
     const struct rope_store_op *op = args;
-    pool_for(device->pool, *op->qkv.rows, rope_store_row, op);
+    const struct rotation job = {op, pieces_per_row(device, *op->qkv.rows, op->cache.kv_heads)};
+    pool_for(device->pool, *op->qkv.rows * job.pieces, rope_store_piece, &job);
     return true;
 }
 

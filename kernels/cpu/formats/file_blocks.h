@@ -1,10 +1,10 @@
-// Quantised blocks as a GGUF file holds them.
+// Quantised blocks as a GGUF file holds them, but for those of pack_decoded.h.
 #pragma once
 
 #include "formats/layout.h"
 
 // One row's block, with every number in a byte of its own.
-struct block {
+struct row_block {
     uint8_t quants[PANEL_COLUMNS];
     uint8_t small[32];  // every s, and then every m
     uint16_t d, min;
@@ -16,9 +16,14 @@ INLINE void spread(uint8_t *restrict quants, const uint8_t *restrict bytes, int 
         for (int i = 0; i < count; i++) quants[run * count + i] |= (bytes[i] >> run * bits & ((1 << bits) - 1)) << at;
 }
 
-INLINE void decode(enum format format, const uint8_t *in, struct block *out) {
+// Where a block keeps its d.
+INLINE int d_offset(enum format format) {
+    return format == Q2_K ? 80 : format == Q3_K ? 108 : format == Q6_K ? 208 : format == TQ2_0 ? 64 : 0;
+}
+
+INLINE void read_block(enum format format, const uint8_t *in, struct row_block *out) {
     const struct layout f = layout_of(format);
-    const uint8_t *d = in + (format == Q2_K ? 80 : format == Q3_K ? 108 : format == Q6_K ? 208 : 0);
+    const uint8_t *d = in + d_offset(format);
     const uint8_t *rest = in + (f.has_exponent ? 1 : f.has_min ? 4 : 2);  // where d comes first
     memset(out->quants, 0, f.columns);
     memset(out->small, 0, small_count(f));
@@ -38,6 +43,9 @@ INLINE void decode(enum format format, const uint8_t *in, struct block *out) {
     case Q2_K:
         spread(out->small, in, 16, 4, 0);
         for (int i = 0; i < 2; i++) spread(out->quants + 128 * i, in + 16 + 32 * i, 32, 2, 0);
+        break;
+    case TQ2_0:
+        for (int i = 0; i < 2; i++) spread(out->quants + 128 * i, in + 32 * i, 32, 2, 0);
         break;
     case Q3_K:
         spread(out->quants, in, 32, 1, 2);

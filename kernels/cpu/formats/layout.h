@@ -1,50 +1,61 @@
-// How weights lie in memory. They take exactly as many bytes as in the file, but in another order.
-//
-// A matrix is a series of strips of 16 rows, the last filled out with zeros.
-//
-// A strip of floats is [column][16 rows].
-//
-// A quantised strip is a series of blocks of 32 or 256 columns. A block is its scales, and then a unit for each
-// 32 columns. A unit is 16 vectors of 32 quants: vector 2g + h has columns 4g to 4g + 3 of rows 8h to 8h + 7, with
-// each row in a 32-bit lane of its own. So a row's sum stays in its lane, and its order cannot depend on the batch.
-//
-// Quants narrower than a byte share one: the unit is a plane of their low bits and then a plane of their high
-// bits. In a plane of n-bit fields, vector v is field v % (8 / n) of the bytes of stored vector v / (8 / n).
-//
-// For AVX2 alone, the columns of a format that `sums_panels` are first reordered by `pair_columns`.
+// What a block of weights holds in each format. strip.h says how blocks lie in memory.
 #pragma once
 
-#include "runtime/device.h"
+#include "runtime/base.h"
 
-enum { STRIP_ROWS = 16, UNIT_COLUMNS = 32, PANEL_COLUMNS = 256, PANEL_UNITS = 8, VECTOR_BYTES = 32 };
+// A unit is the columns of the smallest block, and a panel those of the largest.
+enum { UNIT_COLUMNS = 32, PANEL_COLUMNS = 256, PANEL_UNITS = 8 };
+
+enum { MAX_STRIP_ROWS = 32 };  // of any instruction set. A matrix has room for a multiple of them
 
 #define EACH_FLOAT_FORMAT(X) X(F32) X(F16) X(BF16)
-#define EACH_QUANTISED_FORMAT(X) \
-    X(Q8_0) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_NL) X(IQ4_XS) X(MXFP4)
+#define EACH_UNPACKED_FORMAT(X) \
+    X(Q8_0) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(IQ4_NL) X(MXFP4) \
+    X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_XS) X(TQ2_0)
+#define EACH_DECODED_FORMAT(X) X(IQ1_S) X(IQ1_M) X(IQ2_XXS) X(IQ2_XS) X(IQ2_S) X(IQ3_XXS) X(IQ3_S) X(TQ1_0)
+#define EACH_QUANTISED_FORMAT(X) EACH_UNPACKED_FORMAT(X) EACH_DECODED_FORMAT(X)
+
+// The bytes of a row's block that hold its signs, in each way of keeping them that decoded.h describes.
+enum { UNIT_SIGNS = 1, GROUP_SIGNS = 4, PARITY_SIGNS = 28, COLUMN_SIGNS = 32 };
+enum { DECODED_ZERO = 64, TERNARY_BYTES = 52 };
 
 // In a block of 32 columns, weight = d (level - zero). With a min it is d level + min: `zero` only centres the sums.
 // In a block of 256, weight = d (s - small_zero) (level - zero) - min m, where s and m are small integers.
-//
-// The scales are d [16 rows], then min [16 rows], both float16, and then every s followed by every m. Those lie
-// as quants do, with numbers 4i to 4i + 3 in vector 2i + h. But three vectors of 6-bit fields, [3][2 halves],
-// keep the fourth in their top bits.
 struct layout {
     int columns;              // of a block
     int low_bits, high_bits;  // of each quant
     int zero;                 // the level that stands for 0. Levels that need eight bits are signed instead
-    int span;  // columns that share a scale and always fit 16-bit sums. Tiles mostly take more: `with_long_spans`
+    int span;  // columns that share a scale and always fit 16-bit sums. Tiles mostly take more: `with_fast_sums`
     const int8_t *levels;  // [16] what each quant stands for, if not itself
     bool has_min;
     bool has_exponent;  // d is a byte e, for 2^(e - 128)
     int small_columns;  // that share an s and an m
     int small_low_bits, small_high_bits, small_zero;
+
+    // For the formats of decoded.h, in which weight = d / 2^d_shift (2 s + 1) level.
+    bool is_decoded;
+    bool needs_wide_sums;  // of 32 bits, since some activations would overflow 16
+    int d_shift;
+    int index_bits, entry_columns, sign_bytes;  // with a codebook
 };
 
 static const int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 static const int8_t FP4_LEVELS[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};  // 12 + 2 E2M1
 
+// What a codebook's fields stand for, and from 8 on, with the other sign.
+// IQ1's are 8 times -1, 0 or 1, plus or minus 1.
+static const int8_t IQ1_LEVELS[16] = {-7, 1, 9, [8] = -9, -1, 7};
+static const int8_t IQ2_LEVELS[16] = {8, 25, 43, [8] = -8, -25, -43};
+static const int8_t IQ3_XXS_LEVELS[16] = {4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62};
+static const int8_t IQ3_S_LEVELS[16] = {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15};
+
 INLINE struct layout layout_of(enum format format) {
 #define LAYOUT(...) return (struct layout){.columns = __VA_ARGS__}
+#define DECODED(scale_columns, scale_bits, ...)                                                                  \
+    LAYOUT(256, .zero = DECODED_ZERO, .span = scale_columns, .small_columns = scale_columns, scale_bits,         \
+           .is_decoded = true, .needs_wide_sums = true, __VA_ARGS__)
+#define CODEBOOK(table, bits, columns, signs) \
+    .levels = table, .index_bits = bits, .entry_columns = columns, .sign_bytes = signs
     switch (format) {
     case Q8_0: LAYOUT(32, 8, .span = 32);
     case Q4_0: LAYOUT(32, 4, .zero = 8, .span = 32);
@@ -59,55 +70,41 @@ INLINE struct layout layout_of(enum format format) {
     case Q5_K: LAYOUT(256, 4, 1, .span = 16, .has_min = true, .small_columns = 32, 6);
     case Q6_K: LAYOUT(256, 4, 2, .zero = 32, .span = 16, .small_columns = 16, 8);
     case IQ4_XS: LAYOUT(256, 4, .span = 32, .levels = IQ4_LEVELS, .small_columns = 32, 4, 2, .small_zero = 32);
+    case TQ2_0: LAYOUT(256, 2, .zero = 1, .span = 16, .small_columns = 16, 0, .small_zero = -1);  // Every s is 1.
+    case TQ1_0: DECODED(32, 0, .d_shift = 0);
+    case IQ1_S: DECODED(32, 3, .d_shift = 3, CODEBOOK(IQ1_LEVELS, 11, 8, UNIT_SIGNS));
+    case IQ1_M: DECODED(16, 3, .d_shift = 3, CODEBOOK(IQ1_LEVELS, 11, 8, GROUP_SIGNS));
+    case IQ2_XXS: DECODED(32, 4, .d_shift = 3, CODEBOOK(IQ2_LEVELS, 8, 8, PARITY_SIGNS));
+    case IQ2_XS: DECODED(16, 4, .d_shift = 3, CODEBOOK(IQ2_LEVELS, 9, 8, PARITY_SIGNS));
+    case IQ2_S: DECODED(16, 4, .d_shift = 3, CODEBOOK(IQ2_LEVELS, 10, 8, COLUMN_SIGNS));
+    case IQ3_XXS: DECODED(32, 4, .d_shift = 2, CODEBOOK(IQ3_XXS_LEVELS, 8, 4, PARITY_SIGNS));
+    case IQ3_S: DECODED(32, 4, .d_shift = 0, CODEBOOK(IQ3_S_LEVELS, 9, 4, COLUMN_SIGNS));
     case F32: LAYOUT(1, 32);
     default: LAYOUT(1, 16);
     }
+#undef CODEBOOK
+#undef DECODED
 #undef LAYOUT
 }
 
-INLINE int block_columns(struct layout f) { return f.columns; }
 INLINE bool is_float(struct layout f) { return f.columns == 1; }
 INLINE bool has_byte_levels(struct layout f) { return f.low_bits == 8 || (f.levels && !f.zero); }
 
 // Whether a whole panel is summed in integers, under one scale. Otherwise each unit joins the total as a float.
 INLINE bool sums_panels(struct layout f) { return f.small_columns && !has_byte_levels(f); }
 
-// Interleaves each two groups of columns that have an s each, two columns at a time: a0 a1 b0 b1 a2 a3 b2 b3 ...
-// AVX2 keeps two 16-bit sums in a lane. This gives each a group of its own, and one instruction then scales both.
-INLINE void pair_columns(struct layout f, void *panel, bool undo) {
-    const int words = f.small_columns / 2;
-    uint16_t in[PANEL_COLUMNS / 2], out[PANEL_COLUMNS / 2];
-    memcpy(in, panel, sizeof in);
-    UNROLL for (int first = 0; first < PANEL_COLUMNS / 2; first += 2 * words)
-        for (int i = 0; i < words; i++)
-            for (int group = 0; group < 2; group++) {
-                const int plain = first + group * words + i, paired = first + 2 * i + group;
-                out[undo ? plain : paired] = in[undo ? paired : plain];
-            }
-    memcpy(panel, out, sizeof out);
-}
-
+// How many s a block has, and how many s and m together.
 INLINE int scale_count(struct layout f) { return f.small_columns ? PANEL_COLUMNS / f.small_columns : 0; }
 INLINE int small_count(struct layout f) { return scale_count(f) * (1 + f.has_min); }
-INLINE int small_plane_bytes(struct layout f, int bits) { return bits * STRIP_ROWS * small_count(f) / 8; }
-INLINE int small_offset(struct layout f) { return VECTOR_BYTES * (1 + f.has_min); }
 
-INLINE int scale_bytes(struct layout f) {
-    if (is_float(f)) return 0;
-    return f.has_exponent ? STRIP_ROWS : small_offset(f) + small_plane_bytes(f, f.small_low_bits + f.small_high_bits);
+// The bytes that one row has in a block: of its d and min, of all its scales, and in all.
+INLINE int row_factor_bytes(struct layout f) { return is_float(f) ? 0 : f.has_exponent ? 1 : 2 * (1 + f.has_min); }
+INLINE int row_scale_bytes(struct layout f) {
+    return row_factor_bytes(f) + small_count(f) * (f.small_low_bits + f.small_high_bits) / 8;
+}
+INLINE int row_block_bytes(struct layout f) {
+    if (f.index_bits) return row_scale_bytes(f) + f.columns / f.entry_columns * f.index_bits / 8 + f.sign_bytes;
+    return row_scale_bytes(f) + (f.is_decoded ? TERNARY_BYTES : f.columns * (f.low_bits + f.high_bits) / 8);
 }
 
-INLINE int plane_bytes(int bits) { return bits * STRIP_ROWS * UNIT_COLUMNS / 8; }
-INLINE int unit_bytes(struct layout f) { return plane_bytes(f.low_bits + f.high_bits); }
-
-INLINE int block_bytes(struct layout f) {
-    return scale_bytes(f) + f.columns * STRIP_ROWS * (f.low_bits + f.high_bits) / 8;
-}
-
-INLINE size_t strip_bytes(struct layout f, int columns) {
-    return (size_t)(columns / block_columns(f)) * block_bytes(f);
-}
-
-INLINE uint8_t *strip_of(const struct matrix *matrix, int strip) {
-    return matrix->data + strip * strip_bytes(layout_of(matrix->format), matrix->columns);
-}
+INLINE size_t row_bytes(struct layout f, int columns) { return (size_t)(columns / f.columns) * row_block_bytes(f); }

@@ -1,60 +1,87 @@
-// Whether a build of the quantised matmul gives the same bits as AVX2's on this processor, in every format and tile.
-#if defined(__x86_64__)
+// Whether two instruction sets give the same bits on this processor: in matmul, for every format and size of tile,
+// and in attention. It guards against a faulty compiler or processor, and takes a few milliseconds.
 #include <stdlib.h>
 
+#include "attention/cache.h"
 #include "formats/layout.h"
+#include "isa/sets.h"
 
-enum { MAX_ROWS = 11, ALL_ROWS = 2 + 5 + MAX_ROWS, STRIP_BYTES = 2 * STRIP_ROWS * PANEL_COLUMNS };
-static const int32_t BATCHES[] = {2, 5, MAX_ROWS};
+enum { MAX_ROWS = 11, MATRIX_BYTES = MAX_STRIP_ROWS * PANEL_COLUMNS * sizeof(float) };
+enum { HEADS = 2, HEAD_DIM = 64, QKV_WIDTH = (HEADS + 2) * HEAD_DIM, PAGE_BYTES = 4 * PAGE_TOKENS * HEAD_DIM };
+static const int32_t BATCHES[] = {1, 2, 3, 4, MAX_ROWS};
 
 struct trial {
-    _Alignas(CACHE_LINE) uint8_t blocks[STRIP_BYTES], weights[STRIP_BYTES];
-    float x[MAX_ROWS * PANEL_COLUMNS], out[2][ALL_ROWS * STRIP_ROWS];
+    _Alignas(CACHE_LINE) uint8_t blocks[MATRIX_BYTES], weights[MATRIX_BYTES], page[PAGE_BYTES];
+    float x[MAX_ROWS * PANEL_COLUMNS], out[MAX_ROWS * HEADS * HEAD_DIM];
+    uint16_t codebook[2048];
     uint32_t noise;
+    uint64_t digest;  // of every output so far
 };
 
 static int32_t next_noise(struct trial *trial) { return (int32_t)(trial->noise = trial->noise * 1664525 + 1013904223); }
 
-// Any bytes make a file's blocks, so long as their scales are finite. A float16 has its exponent in an odd byte.
+static bool run(struct device *device, enum op_kind kind, const void *args) {
+    return treadle_run(device, &(struct op){kind, args}, 1);
+}
+
+static void digest_outputs(struct trial *trial, int count) {
+    for (int i = 0; i < count; i++) trial->digest = (trial->digest ^ ((uint32_t *)trial->out)[i]) * 0x100000001b3;
+}
+
+// Any bytes make a file's blocks, so long as their floats are finite. A float has its exponent's top in an odd byte.
 static void fill_blocks(struct trial *trial, struct layout f) {
-    for (size_t i = 0; i < strip_bytes(f, PANEL_COLUMNS); i++) {
+    for (size_t i = 0; i < MAX_STRIP_ROWS * row_bytes(f, PANEL_COLUMNS); i++) {
         const uint8_t noise = next_noise(trial) >> 24;
-        if (f.has_exponent) trial->blocks[i] = i % (block_bytes(f) / STRIP_ROWS) ? noise : 128;
+        if (f.has_exponent) trial->blocks[i] = i % row_block_bytes(f) ? noise : 128;
         else trial->blocks[i] = i % 2 ? noise & 0xbf : noise;
     }
 }
 
-// Fills `out` with the products of batches of each size, one after another.
-static bool multiply(struct device *device, operation *project, struct trial *trial, enum format format, float *out) {
-    const struct matrix matrix = {memset(trial->weights, 0, STRIP_BYTES), format, STRIP_ROWS, PANEL_COLUMNS};
-    run_pack(device, &(struct pack_op){matrix, trial->blocks});
-    for (size_t i = 0; i < sizeof BATCHES / sizeof *BATCHES; out += BATCHES[i++] * STRIP_ROWS) {
-        const struct project_op op = {.out = {out, &BATCHES[i], STRIP_ROWS},
+static bool multiply(struct device *device, struct trial *trial, enum format format) {
+    memset(trial->weights, 0, MATRIX_BYTES);
+    const struct matrix matrix = {trial->weights, format, MAX_STRIP_ROWS, PANEL_COLUMNS, trial->codebook};
+    fill_blocks(trial, layout_of(format));
+    bool ran = run(device, OP_PACK, &(struct pack_op){matrix, trial->blocks});
+    for (size_t i = 0; i < sizeof BATCHES / sizeof *BATCHES; i++) {
+        const struct project_op op = {.out = {trial->out, &BATCHES[i], MAX_STRIP_ROWS},
                                       .x = {trial->x, &BATCHES[i], PANEL_COLUMNS},
                                       .matrices = {matrix},
                                       .matrix_count = 1};
-        if (!project(device, &op)) return false;
+        ran &= run(device, OP_PROJECT, &op);
+        digest_outputs(trial, BATCHES[i] * MAX_STRIP_ROWS);
     }
-    return true;
+    return ran;
 }
 
-bool agrees_with_avx2(operation *project) {
-    struct device device = {.pool = pool_start(1), .threads = 1};
-    if (!device.pool) return false;
+static bool attend(struct device *device, struct trial *trial) {
+    _Static_assert((int)QKV_WIDTH == PANEL_COLUMNS, "the rows of x serve as Q, K and V");
+    const int32_t rows = MAX_ROWS, one = 1, zeros[MAX_ROWS] = {0}, starts[] = {0, MAX_ROWS};
+    int32_t positions[MAX_ROWS];
+    for (int i = 0; i < MAX_ROWS; i++) positions[i] = i;
+    const struct batch batch = {&one, .positions = positions, .owners = zeros, .starts = starts, .pages = zeros};
+    const struct cache cache = {trial->page, 1, HEAD_DIM, F16, F16};
+    const struct buffer qkv = {trial->x, &rows, QKV_WIDTH}, out = {trial->out, &rows, HEADS * HEAD_DIM};
+    const bool ran = run(device, OP_ROPE_STORE, &(struct rope_store_op){qkv, cache, trial->x, .batch = batch}) &&
+                     run(device, OP_ATTEND, &(struct attend_op){out, qkv, cache, 0.5f, .batch = batch});
+    digest_outputs(trial, MAX_ROWS * HEADS * HEAD_DIM);
+    return ran;
+}
+
+// False if there was no memory to run the trial.
+static bool digest_of(operation *const operations[OP_COUNT], uint64_t *digest) {
+    struct device *device = device_open(operations, 1);
+    if (!device) return false;
     struct trial trial = {.noise = 1};
     for (int i = 0; i < MAX_ROWS * PANEL_COLUMNS; i++) trial.x[i] = next_noise(&trial) * 0x1p-31f;
-    bool agree = true;
-    for (enum format format = 0; agree && format < FORMAT_COUNT; format++) {
-        if (is_float(layout_of(format))) continue;
-        fill_blocks(&trial, layout_of(format));
-        for (int i = 0; i < 2; i++) {
-            device.pairs_columns = i;
-            agree &= multiply(&device, i ? avx2_operations[OP_PROJECT] : project, &trial, format, trial.out[i]);
-        }
-        agree &= !memcmp(trial.out[0], trial.out[1], sizeof trial.out[0]);
-    }
-    pool_stop(device.pool);
-    free(device.scratch);
-    return agree;
+    for (size_t i = 0; i < sizeof trial.codebook / 2; i++) trial.codebook[i] = next_noise(&trial) >> 16;
+    bool ran = attend(device, &trial);
+    for (enum format format = 0; format < FORMAT_COUNT; format++) ran &= multiply(device, &trial, format);
+    treadle_close(device);
+    *digest = trial.digest;
+    return ran;
 }
-#endif
+
+bool sets_agree(operation *const one[OP_COUNT], operation *const other[OP_COUNT]) {
+    uint64_t digests[2];
+    return digest_of(one, &digests[0]) && digest_of(other, &digests[1]) && digests[0] == digests[1];
+}

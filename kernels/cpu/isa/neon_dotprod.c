@@ -1,21 +1,17 @@
-// The kernels for 64-bit Arm with the dot product instructions.
+// The matmul for 64-bit Arm with the dot product instructions.
 #if defined(__aarch64__)
-#include <arm_neon.h>
-#include <math.h>
-#include <string.h>
-
-#if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("dotprod"))), apply_to = function)
-#else
-#pragma GCC target("arch=armv8.2-a+dotprod")
-#endif
-
+#define VECTORS "simd/neon.h"
 #define USE_DOTPROD
-#include "simd/neon.h"
-#define OPERATIONS neon_dotprod_operations
-#include "isa/operations.h"
 
+#include "isa/target.h"
 #if defined(__clang__)
-#pragma clang attribute pop
+BEGIN_TARGET("dotprod")
+#else
+BEGIN_TARGET("arch=armv8.2-a+dotprod")
 #endif
+#include "isa/sets.h"
+#include "matmul/operations.h"
+
+operation *const neon_dotprod_operations[OP_COUNT] = {MATMUL_OPERATIONS};
+END_TARGET
 #endif

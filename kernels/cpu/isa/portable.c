@@ -1,13 +1,15 @@
-// The kernels for any processor. Without vector registers to fill, unrolling them or having every size of tile would
-// do little but slow the build.
+// The kernels for any processor. Without vector registers to fill, unrolling them or having large tiles would do
+// little but slow the build.
+#define VECTORS "simd/portable.h"
 #undef UNROLL
 #define UNROLL _Pragma("GCC unroll 1")
-#include "simd/portable.h"
+#define QUANT_TILE_ROWS 1
+#define FLOAT_TILE_ROWS 2
+#define ATTENTION_TILE_ROWS 2
 
-#include "matmul/float_tile.h"
-#undef EACH_FLOAT_TILE
-#define EACH_FLOAT_TILE(X) X(1) X(3)
-#define next_tile_rows(left) ((left) < 3 ? 1 : 3)
+#include "attention/operations.h"
+#include "isa/sets.h"
+#include "matmul/operations.h"
+#include "sampling/operations.h"
 
-#define OPERATIONS portable_operations
-#include "isa/operations.h"
+operation *const portable_operations[OP_COUNT] = {MATMUL_OPERATIONS, ATTENTION_OPERATIONS, SAMPLING_OPERATIONS};

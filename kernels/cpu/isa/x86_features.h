@@ -19,9 +19,9 @@ static inline bool has_avx_vnni(struct x86_features x) {
     return has_bits(x.leaf7_1_eax, vnni) && has_bits(x.saved_state, ymm_state);
 }
 
-// An EVEX instruction faults unless all of AVX-512's state is kept, however narrow its registers.
 static inline bool has_avx512_vnni(struct x86_features x) {
-    const uint32_t foundation = 1u << 16, vector_lengths = 1u << 31, vnni = 1u << 11, zmm_state = 0xe6;
-    return has_bits(x.leaf7_ebx, foundation | vector_lengths) && has_bits(x.leaf7_ecx, vnni) &&
+    const uint32_t foundation = 1u << 16, doublewords = 1u << 17, bytes = 1u << 30, vector_lengths = 1u << 31;
+    const uint32_t vnni = 1u << 11, zmm_state = 0xe6;
+    return has_bits(x.leaf7_ebx, foundation | doublewords | bytes | vector_lengths) && has_bits(x.leaf7_ecx, vnni) &&
            has_bits(x.saved_state, zmm_state);
 }

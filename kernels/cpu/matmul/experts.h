@@ -13,6 +13,7 @@ struct visits {
 struct mixture {
     const struct experts_op *op;
     int experts, inner_width;
+    const float *normed;      // [rows, width]
     float *scores;            // [rows, experts]
     int32_t *chosen, *places; // [rows, used] the expert, and the visit's place in the sorted order
     float *shares;            // [rows, used]
@@ -52,42 +53,70 @@ static int sort_visits(const struct mixture *job, int visits) {
     return chunks;
 }
 
-static void prepare_visit(const void *context, int visit) {
+// Quantises a row once, for its first visit, and copies that to its others.
+static void prepare_visits(const void *context, int row) {
     const struct mixture *job = context;
     const struct experts_op *op = job->op;
-    const size_t width = op->x.width, place = job->places[visit];
-    float *normed = job->wide + place * width;
-    rms_norm(normed, op->x.data + visit / op->used * width, op->norm, width, op->epsilon);
-    prepare_input(op->gate.format, &job->gate, place, normed);
-    if (op->up.format != op->gate.format) prepare_input(op->up.format, &job->up, place, normed);
+    const int32_t *places = job->places + row * op->used;
+    const size_t width = op->x.width;
+    const float *normed = job->normed + row * width;
+    const enum format formats[] = {op->gate.format, op->up.format};
+    for (int m = 0; m < (formats[0] == formats[1] ? 1 : 2); m++) {
+        const struct inputs *x = m ? &job->up : &job->gate;
+        if (is_float(layout_of(formats[m]))) memcpy(x->floats + places[0] * width, normed, width * sizeof(float));
+        else prepare_input(formats[m], x, places[0], normed, 0, width);
+        for (int rank = 1; rank < op->used; rank++) copy_input(formats[m], x, places[rank], places[0]);
+    }
+}
+
+// One task of a loop over the experts' matrices: a chunk of visits, and a strip of the rows of their expert.
+struct expert_strip {
+    struct visits visits;
+    int strip;
+    int column;  // that the strip's first row gives, among the expert's outputs. Negative if the strip begins earlier
+};
+
+// How many strips hold one expert's `rows`, which are whole halves. An expert may share a strip with its neighbour.
+INLINE int expert_strips(int rows) { return divide_up(rows, STRIP_ROWS); }
+
+INLINE struct expert_strip expert_strip_of(const struct mixture *job, int index, int rows) {
+    const struct visits visits = job->chunks[index / expert_strips(rows)];
+    const int strip = visits.expert * rows / STRIP_ROWS + index % expert_strips(rows);
+    return (struct expert_strip){visits, strip, strip * STRIP_ROWS - visits.expert * rows};
+}
+
+// Writes the halves of a strip's products that are the expert's own, to `out` [visits, width].
+INLINE void store_products(struct expert_strip task, vfloat products[][HALVES], float *out, int width) {
+    UNROLL for (int half = 0; half < HALVES; half++) {
+        const int column = task.column + half * LANES;
+        for (int r = 0; column >= 0 && column < width && r < task.visits.count; r++)
+            f_store(out + (size_t)(task.visits.first + r) * width + column, products[r][half]);
+    }
 }
 
 static void gate_visits(const void *context, int index) {
     const struct mixture *job = context;
-    const int strips = job->inner_width / STRIP_ROWS, strip = index % strips;
-    const struct visits some = job->chunks[index / strips];
-    vfloat gates[CHUNK_ROWS][2], ups[CHUNK_ROWS][2];
-    multiply_strip(&job->op->gate, some.expert * strips + strip, &job->gate, some.first, some.count, gates);
-    multiply_strip(&job->op->up, some.expert * strips + strip, &job->up, some.first, some.count, ups);
-    float *out = job->inner + (size_t)some.first * job->inner_width + strip * STRIP_ROWS;
-    for (int r = 0; r < some.count; r++, out += job->inner_width)
-        UNROLL for (int half = 0; half < 2; half++)
-            f_store(out + 8 * half, f_mul(f_silu(gates[r][half]), ups[r][half]));
+    const struct expert_strip task = expert_strip_of(job, index, job->inner_width);
+    vfloat gates[CHUNK_ROWS][HALVES], ups[CHUNK_ROWS][HALVES];
+    multiply_strip(&job->op->gate, task.strip, &job->gate, task.visits.first, task.visits.count, gates);
+    multiply_strip(&job->op->up, task.strip, &job->up, task.visits.first, task.visits.count, ups);
+    for (int r = 0; r < task.visits.count; r++)
+        UNROLL for (int half = 0; half < HALVES; half++) gates[r][half] = f_mul(f_silu(gates[r][half]), ups[r][half]);
+    store_products(task, gates, job->inner, job->inner_width);
 }
 
 static void prepare_inner(const void *context, int place) {
     const struct mixture *job = context;
-    prepare_input(job->op->down.format, &job->down, place, job->inner + (size_t)place * job->inner_width);
+    const float *values = job->inner + (size_t)place * job->inner_width;
+    prepare_input(job->op->down.format, &job->down, place, values, 0, job->inner_width);
 }
 
 static void finish_visits(const void *context, int index) {
     const struct mixture *job = context;
-    const int width = job->op->x.width, strips = width / STRIP_ROWS, strip = index % strips;
-    const struct visits some = job->chunks[index / strips];
-    vfloat totals[CHUNK_ROWS][2];
-    multiply_strip(&job->op->down, some.expert * strips + strip, &job->down, some.first, some.count, totals);
-    float *out = job->wide + (size_t)some.first * width + strip * STRIP_ROWS;
-    for (int r = 0; r < some.count; r++, out += width) f_store(out, totals[r][0]), f_store(out + 8, totals[r][1]);
+    const struct expert_strip task = expert_strip_of(job, index, job->op->x.width);
+    vfloat totals[CHUNK_ROWS][HALVES];
+    multiply_strip(&job->op->down, task.strip, &job->down, task.visits.first, task.visits.count, totals);
+    store_products(task, totals, job->wide, job->op->x.width);
 }
 
 static void add_visits(const void *context, int row) {
@@ -96,7 +125,7 @@ static void add_visits(const void *context, int row) {
     float *x = job->op->x.data + row * width;
     for (int visit = row * job->op->used; visit < (row + 1) * job->op->used; visit++) {
         const float *out = job->wide + job->places[visit] * width;
-        for (size_t i = 0; i < width; i += 8)
+        for (size_t i = 0; i < width; i += LANES)
             f_store(x + i, f_fma(f_load(out + i), f_all(job->shares[visit]), f_load(x + i)));
     }
 }
@@ -108,41 +137,42 @@ static bool run_experts(struct device *device, const void *args) {
     if (!rows) return true;
     struct project_op route = {{NULL, op->x.rows, experts}, op->x, {op->router}, 1, op->norm, op->epsilon, .cap = 0};
 
+    // The router's parts of the scratch space come first, and the first of those is the normed rows.
+    enum { NORMED, SCORES = PROJECTION_PARTS, CHOSEN, PLACES, SHARES, CHUNKS, WIDE, INNER, GATE, UP, DOWN, PARTS };
     const bool is_mixed = op->up.format != op->gate.format;
-    const size_t sizes[] = {
-        projection_bytes(&route),
-        sizeof(float) * rows * experts,
-        3 * sizeof(int32_t) * visits,
-        sizeof(struct visits) * (experts + visits / CHUNK_ROWS),
-        sizeof(float) * visits * width,
-        sizeof(float) * visits * inner_width,
-        panels_bytes(op->down.format, visits, inner_width),
-        panels_bytes(op->gate.format, visits, width),
-        is_mixed ? panels_bytes(op->up.format, visits, width) : 0,
+    size_t sizes[PARTS] = {
+        [SCORES] = sizeof(float) * rows * experts,
+        [CHOSEN] = sizeof(int32_t) * visits,
+        [PLACES] = sizeof(int32_t) * visits,
+        [SHARES] = sizeof(float) * visits,
+        [CHUNKS] = sizeof(struct visits) * (experts + visits / CHUNK_ROWS),
+        [WIDE] = sizeof(float) * visits * width,
+        [INNER] = sizeof(float) * visits * inner_width,
+        [GATE] = panels_bytes(op->gate.format, visits, width),
+        [UP] = is_mixed ? panels_bytes(op->up.format, visits, width) : 0,
+        [DOWN] = panels_bytes(op->down.format, visits, inner_width),
     };
-    enum { PARTS = sizeof sizes / sizeof *sizes };
-    size_t bytes = 0;
-    for (int i = 0; i < PARTS; i++) bytes += whole_lines(sizes[i]);
-    void *parts[PARTS] = {device_scratch(device, bytes)};
-    if (!parts[0]) return false;
-    for (int i = 1; i < PARTS; i++) parts[i] = (uint8_t *)parts[i - 1] + whole_lines(sizes[i - 1]);
+    void *parts[PARTS];
+    projection_sizes(&route, sizes);
+    if (!device_scratch(device, PARTS, sizes, parts)) return false;
+    route.out.data = parts[SCORES];
     const struct mixture job = {
         op, experts, inner_width,
-        .scores = route.out.data = parts[1],
-        .chosen = parts[2], .places = (int32_t *)parts[2] + visits, .shares = (float *)parts[2] + 2 * visits,
-        .chunks = parts[3], .wide = parts[4], .inner = parts[5],
-        .down = {parts[5], parts[6], visits, inner_width},
-        .gate = {parts[4], parts[7], visits, width},
-        .up = {parts[4], parts[7 + is_mixed], visits, width},
+        .normed = parts[NORMED], .scores = parts[SCORES],
+        .chosen = parts[CHOSEN], .places = parts[PLACES], .shares = parts[SHARES], .chunks = parts[CHUNKS],
+        .wide = parts[WIDE], .inner = parts[INNER],
+        .gate = {parts[WIDE], parts[GATE], visits, width},
+        .up = {parts[WIDE], parts[is_mixed ? UP : GATE], visits, width},
+        .down = {parts[INNER], parts[DOWN], visits, inner_width},
     };
 
-    project_in(device, &route, parts[0]);
+    project_in(device, &route, parts);
     pool_for(device->pool, rows, choose_experts, &job);
     const int chunks = sort_visits(&job, visits);
-    pool_for(device->pool, visits, prepare_visit, &job);
-    pool_for(device->pool, chunks * (inner_width / STRIP_ROWS), gate_visits, &job);
+    pool_for(device->pool, rows, prepare_visits, &job);
+    pool_for(device->pool, chunks * expert_strips(inner_width), gate_visits, &job);
     pool_for(device->pool, visits, prepare_inner, &job);
-    pool_for(device->pool, chunks * (width / STRIP_ROWS), finish_visits, &job);
+    pool_for(device->pool, chunks * expert_strips(width), finish_visits, &job);
     pool_for(device->pool, rows, add_visits, &job);
     return true;
 }

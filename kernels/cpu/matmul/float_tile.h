@@ -1,38 +1,56 @@
-// The one inner loop of float matmul and of attention: up to 6 rows of floats times a matrix 16 wide.
-// Each of the 16 sums takes its terms in order, one fused multiply-add each, however many rows there are.
+// The one inner loop of float matmul and of attention: a few rows of floats times a few vectors' width of a matrix.
+// Each sum takes its terms in order, one fused multiply-add each, whatever the tile's size.
 #pragma once
 
 #include "formats/layout.h"
+#include "simd/vectors.h"
 
-enum { FLOAT_TILE_ROWS = 6 };
+enum { MAX_TILE_VECTORS = 4 };
 
-#define EACH_FLOAT_TILE(X) X(1) X(2) X(3) X(4) X(5) X(6)
+// The right-hand side of a tile: matrices [k][width] side by side, which together are `vectors` wide.
+struct float_operand {
+    enum format format;  // Q8_0 here means bare bytes, whose scales the caller applies
+    int width, vectors;
+    const uint8_t *matrices[MAX_TILE_VECTORS];
+    size_t ahead;  // What lies this many bytes on from each value is prefetched as the value is read.
+};
 
-// Q8_0 here means bare bytes, whose scales the caller applies.
-INLINE vfloat load_weights(enum format format, const void *matrix, size_t index) {
-    if (format == F32) return f_load((const float *)matrix + index);
-    if (format == Q8_0) return f_load_bytes((const int8_t *)matrix + index);
-    const uint16_t *halves = (const uint16_t *)matrix + index;
-    return format == F16 ? f_load_half(halves) : f_load_bfloat(halves);
+INLINE int value_bytes(enum format format) { return layout_of(format).low_bits / 8; }
+
+INLINE vfloat load_values(enum format format, const void *values) {
+    if (format == F32) return f_load(values);
+    if (format == Q8_0) return f_load_bytes(values);
+    return format == F16 ? f_load_half(values) : f_load_bfloat(values);
 }
 
-// sums[r] += x[r][first + k] * matrix[k], for k below count. Meanwhile as much again is fetched from `ahead`, if set.
-INLINE void float_tile(int rows, vfloat sums[][2], const float *const x[], int first, enum format format,
-                       const void *matrix, int count, const void *ahead) {
-    _Pragma("GCC unroll 2") for (size_t k = 0; k < (size_t)count; k++) {
-        if (ahead) prefetch(ahead, k * 2 * layout_of(format).low_bits, 1);
-        vfloat low = load_weights(format, matrix, 16 * k), high = load_weights(format, matrix, 16 * k + 8);
-        UNROLL for (int r = 0; r < rows; r++) {
-            vfloat factor = f_all(x[r][first + k]);
-            sums[r][0] = f_fma(factor, low, sums[r][0]);
-            sums[r][1] = f_fma(factor, high, sums[r][1]);
-        }
+INLINE void add_term(int rows, vfloat *sums, const float *x, size_t stride, struct float_operand right, size_t k) {
+    vfloat values[MAX_TILE_VECTORS];
+    UNROLL for (int v = 0; v < right.vectors; v++) {
+        const size_t index = k * right.width + v * LANES % right.width;
+        const uint8_t *matrix = right.matrices[v * LANES / right.width];
+        values[v] = load_values(right.format, matrix + index * value_bytes(right.format));
+    }
+    UNROLL for (int r = 0; r < rows; r++) {
+        const vfloat factor = f_all(x[r * stride + k]);
+        UNROLL for (int v = 0; v < right.vectors; v++)
+            sums[r * right.vectors + v] = f_fma(factor, values[v], sums[r * right.vectors + v]);
     }
 }
 
-INLINE void clear_sums(int rows, vfloat sums[][2]) {
-    UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = f_all(0.0f);
+// sums[r][v] += x[r * stride + k] * right[k][v], for k below `count`.
+INLINE void float_tile(int rows, vfloat *sums, const float *x, size_t stride, struct float_operand right, int count) {
+    const int term_bytes = right.width * value_bytes(right.format);
+    size_t k = 0;
+    NO_UNROLL for (; k + 2 <= (size_t)count; k += 2) {
+        UNROLL for (int m = 0; m < right.vectors * LANES / right.width; m++)
+            prefetch(right.matrices[m], k * term_bytes + right.ahead, 2 * term_bytes);
+        add_term(rows, sums, x, stride, right, k);
+        add_term(rows, sums, x, stride, right, k + 1);
+    }
+    if (count % 2) add_term(rows, sums, x, stride, right, k);
 }
 
-// Cuts `left` rows into tiles of nearly one size, since a tile of one or two cannot keep the multipliers busy.
-INLINE int next_tile_rows(int left) { return divide_up(left, divide_up(left, FLOAT_TILE_ROWS)); }
+INLINE void clear_sums(vfloat *sums, int rows, int vectors) {
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < vectors; v++) sums[r * vectors + v] = f_all(0.0f);
+}

@@ -1,119 +1,103 @@
 // A strip of weights times some rows of activations, in every format.
 #pragma once
 
+#include "formats/decoded.h"
 #include "matmul/float_tile.h"
+#include "matmul/inputs.h"
 #include "matmul/quant_tile.h"
 
-enum { CHUNK_ROWS = 128 };  // the most that are multiplied at once: few enough to stay in the processor's cache
+enum { CHUNK_ROWS = 256 };  // the most that are multiplied at once
 
-// Rows of activations, as weights of one format take them.
-struct inputs {
-    const float *floats;  // [rows, columns], for float weights
-    uint8_t *panels;      // [columns / PANEL_COLUMNS, rows], for quantised ones
-    int rows, columns;
-};
-
-INLINE size_t panel_size(enum format format) {
-#ifdef WIDE_BYTE_LEVELS
-    if (has_byte_levels(layout_of(format))) return sizeof(struct wide_panel);
-#endif
-    return is_float(layout_of(format)) ? 0 : sizeof(struct panel);
-}
-
-INLINE int panel_units(int columns, int first) { return min_int(PANEL_COLUMNS, columns - first) / UNIT_COLUMNS; }
-
-INLINE void quantise_row(enum format format, const float *x, int columns, uint8_t *out, size_t stride) {
-    for (int first = 0; first < columns; first += PANEL_COLUMNS, out += stride) {
-#ifdef WIDE_BYTE_LEVELS
-        if (has_byte_levels(layout_of(format)))
-            quantise_wide_panel(x + first, panel_units(columns, first), (struct wide_panel *)out);
-        else
-#endif
-            quantise_panel(layout_of(format), x + first, panel_units(columns, first), (struct panel *)out);
-    }
-}
-
-INLINE size_t panels_bytes(enum format format, int rows, int columns) {
-    return whole_lines(panel_size(format) * rows * divide_up(columns, PANEL_COLUMNS));
-}
-
-// Writes one row's panels, if the format takes any.
-static void prepare_input(enum format format, const struct inputs *x, int row, const float *values) {
-    switch (format) {
-#define QUANTISE(format)                                                                                              \
-    case format:                                                                                                      \
-        quantise_row(format, values, x->columns, x->panels + row * panel_size(format), x->rows * panel_size(format)); \
-        break;
-        EACH_QUANTISED_FORMAT(QUANTISE)
-    default: break;
-    }
-}
+// How many rows should share one pass over a matrix. Half of CHUNK_ROWS stay in a small second-level cache, but
+// decoding the weights twice costs more than that saves.
+INLINE int best_chunk_rows(enum format format) { return layout_of(format).is_decoded ? CHUNK_ROWS : CHUNK_ROWS / 2; }
 
 INLINE void multiply_float_tile(enum format format, int rows, const uint8_t *weights, const float *x, int columns,
-                                vfloat totals[][2]) {
-    const float *inputs[FLOAT_TILE_ROWS];
-    vfloat sums[FLOAT_TILE_ROWS][2];
-    clear_sums(rows, sums);
-    UNROLL for (int r = 0; r < rows; r++) inputs[r] = x + (size_t)r * columns;
-    float_tile(rows, sums, inputs, 0, format, weights, columns,
-               (const void *)((uintptr_t)weights + stream_ahead(rows)));
-    UNROLL for (int r = 0; r < rows; r++) totals[r][0] = sums[r][0], totals[r][1] = sums[r][1];
+                                vfloat totals[][HALVES]) {
+    vfloat sums[FLOAT_TILE_ROWS * HALVES];
+    clear_sums(sums, rows, HALVES);
+    const struct float_operand strip = {format, STRIP_ROWS, HALVES, {weights}, stream_ahead(rows)};
+    float_tile(rows, sums, x, columns, strip, columns);
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int half = 0; half < HALVES; half++) totals[r][half] = sums[r * HALVES + half];
 }
 
-INLINE void multiply_floats(enum format format, const uint8_t *weights, const float *x, int columns, int rows,
-                            vfloat totals[][2]) {
-    for (int r = 0, count; r < rows; r += count) switch (count = next_tile_rows(rows - r)) {
-#define FLOAT_TILE(n) \
-    case n: multiply_float_tile(format, n, weights, x + (size_t)r * columns, columns, totals + r); break;
-        EACH_FLOAT_TILE(FLOAT_TILE)
+INLINE void multiply_floats(enum format format, const uint8_t *weights, const struct inputs *x, int first, int rows,
+                            vfloat totals[][HALVES]) {
+    for (int r = 0, count; r < rows; r += count) {
+        const float *values = x->floats + (size_t)(first + r) * x->columns;
+        count = next_tile_rows(rows - r, FLOAT_TILE_ROWS);
+        WITH_CONSTANT_ROWS(count, FLOAT_TILE_ROWS,
+                           multiply_float_tile(format, ROWS, weights, values, x->columns, totals + r))
     }
 }
 
-INLINE void multiply_quants(enum format format, const uint8_t *weights, const uint8_t *x, size_t stride, int columns,
-                            int rows, vfloat totals[][2]) {
+INLINE void multiply_quants(enum format format, const uint8_t *weights, const struct inputs *inputs, int first,
+                            int rows, vfloat totals[][HALVES]) {
     const struct layout f = layout_of(format);
-    for (int r = 0; r < rows; r++) totals[r][0] = totals[r][1] = f_all(0.0f);
-    for (int first = 0; first < columns; first += PANEL_COLUMNS) {
-        const uint8_t *panel = weights + strip_bytes(f, first), *inputs = x + first / PANEL_COLUMNS * stride;
-        const int units = f.small_columns ? PANEL_UNITS : panel_units(columns, first);
-#ifdef WIDE_BYTE_LEVELS
-        if (has_byte_levels(f)) multiply_wide_panel(f, panel, units, (const struct wide_panel *)inputs, rows, totals);
+    const struct inputs x = *inputs;
+    for (int r = 0; r < rows; r++) clear_sums(totals[r], 1, HALVES);
+    for (int column = 0; column < x.columns; column += PANEL_COLUMNS, weights += strip_bytes(f, PANEL_COLUMNS)) {
+        const int units = f.small_columns ? PANEL_UNITS : panel_units(x.columns, column);
+        const void *panels = panel_at(format, &x, first, column);
+#if PAIR_SUMS
+        if (has_byte_levels(f)) multiply_wide_panel(f, weights, units, panels, rows, totals);
         else
 #endif
-            multiply_panel(f, panel, units, (const struct panel *)inputs, rows, totals);
+            multiply_panel(f, weights, units, panels, rows, totals);
     }
+}
+
+// Once a block is decoded, all that differs between formats is how many columns share a scale. So the tiles of one
+// format, whose levels are the largest among those `like` it, serve them all.
+INLINE void multiply_opened(enum format like, const uint8_t *weights, struct opened *opened, const struct panel *x,
+                            int rows, vfloat totals[][HALVES]) {
+    const struct layout safe = layout_of(like), f = with_fast_sums(safe);
+#define TILE(f, rows) quant_tile(f, rows, OPENED, weights, opened, x + r, PANEL_UNITS, totals + r, (struct fetch){0})
+    for (int r = 0, count; r < rows; r += max_int(count, 1)) {
+        count = next_tile(f, x + r, rows - r);
+        if (can_be_crowded(f) && !count) TILE(safe, 1);
+        else WITH_CONSTANT_ROWS(count, QUANT_TILE_ROWS, TILE(f, ROWS))
+    }
+#undef TILE
 }
 
 // One function a format, kept apart so that each has the registers to itself.
-typedef void strip_multiplier(const uint8_t *weights, const struct inputs *x, int first, int rows, vfloat totals[][2]);
+typedef void strip_multiplier(const struct matrix *matrix, int strip, const struct inputs *x, int first, int rows,
+                              vfloat totals[][HALVES]);
 
-#define DEFINE_MULTIPLIER(format)                                                                                  \
-    static void multiply_##format(const uint8_t *weights, const struct inputs *x, int first, int rows,             \
-                                  vfloat totals[][2]) {                                                            \
-        if (is_float(layout_of(format)))                                                                           \
-            multiply_floats(format, weights, x->floats + (size_t)first * x->columns, x->columns, rows, totals);    \
-        else                                                                                                       \
-            multiply_quants(format, weights, x->panels + first * panel_size(format), x->rows * panel_size(format), \
-                            x->columns, rows, totals);                                                             \
+static void multiply_decoded(const struct matrix *matrix, int strip, const struct inputs *x, int first, int rows,
+                             vfloat totals[][HALVES]) {
+    const struct layout f = layout_of(matrix->format);
+    const int bytes = block_bytes(f);
+    const uint8_t *weights = strip_of(matrix, strip);
+    for (int r = 0; r < rows; r++) clear_sums(totals[r], 1, HALVES);
+    for (int column = 0; column < x->columns; column += PANEL_COLUMNS, weights += bytes) {
+        struct opened opened;
+        decode_any_block(matrix, weights, bytes, opened.quants, opened.scales);
+        const struct panel *panels = panel_at(IQ2_XS, x, first, column);
+        if (f.small_columns == 16) multiply_opened(IQ2_XS, weights, &opened, panels, rows, totals);
+        else multiply_opened(IQ3_XXS, weights, &opened, panels, rows, totals);
     }
-#ifdef VNNI_ENCODING  // It has nothing for floats, and leaves them to isa_avx2.c.
-#define EACH_OWN_FORMAT(X) EACH_QUANTISED_FORMAT(X)
-#else
-#define EACH_OWN_FORMAT(X) EACH_FLOAT_FORMAT(X) EACH_QUANTISED_FORMAT(X)
-#endif
-EACH_OWN_FORMAT(DEFINE_MULTIPLIER)
+}
 
-void avx2_multiply_strip(const struct matrix *matrix, int strip, const struct inputs *x, int first, int rows,
-                         vfloat totals[][2]);
+#define DEFINE_MULTIPLIER(format, multiply)                                                                   \
+    static void multiply_##format(const struct matrix *matrix, int strip, const struct inputs *x, int first,  \
+                                  int rows, vfloat totals[][HALVES]) {                                        \
+        const uint8_t *weights = matrix->data + strip * strip_bytes(layout_of(format), matrix->columns);      \
+        multiply(format, weights, x, first, rows, totals);                                                    \
+    }
+#define DEFINE_FLOAT_MULTIPLIER(format) DEFINE_MULTIPLIER(format, multiply_floats)
+#define DEFINE_QUANT_MULTIPLIER(format) DEFINE_MULTIPLIER(format, multiply_quants)
+EACH_FLOAT_FORMAT(DEFINE_FLOAT_MULTIPLIER)
+EACH_UNPACKED_FORMAT(DEFINE_QUANT_MULTIPLIER)
 
-// totals[r] = the 16 products of a strip with row first + r.
+// totals[r] = the products of a strip's rows with row first + r.
 static void multiply_strip(const struct matrix *matrix, int strip, const struct inputs *x, int first, int rows,
-                           vfloat totals[][2]) {
-#define MULTIPLIER(format) [format] = multiply_##format,
-    static strip_multiplier *const multipliers[] = {EACH_OWN_FORMAT(MULTIPLIER)};
-#ifdef VNNI_ENCODING
-    if (!multipliers[matrix->format]) avx2_multiply_strip(matrix, strip, x, first, rows, totals);
-    else
-#endif
-        multipliers[matrix->format](strip_of(matrix, strip), x, first, rows, totals);
+                           vfloat totals[][HALVES]) {
+#define OWN(format) [format] = multiply_##format,
+#define SHARED(format) [format] = multiply_decoded,
+    static strip_multiplier *const multipliers[] = {
+        EACH_FLOAT_FORMAT(OWN) EACH_UNPACKED_FORMAT(OWN) EACH_DECODED_FORMAT(SHARED)};
+    multipliers[matrix->format](matrix, strip, x, first, rows, totals);
 }

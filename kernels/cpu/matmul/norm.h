@@ -1,24 +1,27 @@
-// The RMS norm, and the other operations that scale rows.
+// The RMS norm, and the other operations that take a row at a time.
 #pragma once
 
+#include "runtime/device.h"
 #include "simd/vector_math.h"
 
 static float inverse_rms(const float *x, int width, float epsilon) {
-    vfloat squares[4] = {f_all(0.0f), f_all(0.0f), f_all(0.0f), f_all(0.0f)};
-    for (int i = 0; i < width; i += 32)
-        UNROLL for (int j = 0; j < 4; j++) {
-            if (i + 8 * j >= width) break;
-            vfloat values = f_load_some(x + i + 8 * j, width - i - 8 * j, 0);
-            squares[j] = f_fma(values, values, squares[j]);
+    enum { SUMS = 32, VECTORS_OF_SUMS = SUMS / LANES };
+    vfloat squares[VECTORS_OF_SUMS];
+    UNROLL for (int v = 0; v < VECTORS_OF_SUMS; v++) squares[v] = f_all(0.0f);
+    for (int i = 0; i < width; i += SUMS)
+        UNROLL for (int v = 0; v < VECTORS_OF_SUMS; v++) {
+            const int first = i + v * LANES;
+            if (first >= width) break;
+            const vfloat values = f_load_some(x + first, width - first, 0);
+            squares[v] = f_fma(values, values, squares[v]);
         }
-    float mean = f_sum(f_add(f_add(squares[0], squares[1]), f_add(squares[2], squares[3]))) / width;
-    return 1 / sqrtf(mean + epsilon);
+    return 1 / sqrtf(f_sum_of(squares, VECTORS_OF_SUMS) / width + epsilon);
 }
 
-// Of one row or head, in place if need be.
-static void rms_norm(float *out, const float *x, const float *weights, int width, float epsilon) {
+// Columns `first` to `end` of the norm of one row or head. The whole of one may be normed in place.
+static void rms_norm(float *out, const float *x, const float *weights, int width, float epsilon, int first, int end) {
     const float scale = inverse_rms(x, width, epsilon);
-    for (int i = 0; i < width; i++) out[i] = x[i] * scale * weights[i];
+    for (int i = first; i < end; i++) out[i] = x[i] * scale * weights[i];
 }
 
 static void add_normed_row(const void *context, int row) {
@@ -38,5 +41,14 @@ static bool run_scale(struct device *device, const void *args) {
     (void)device;
     const struct scale_op op = *(const struct scale_op *)args;
     for (size_t i = 0, count = (size_t)*op.x.rows * op.x.width; i < count; i++) op.x.data[i] *= op.factor;
+    return true;
+}
+
+static bool run_gather(struct device *device, const void *args) {
+    (void)device;
+    const struct gather_op *op = args;
+    const size_t width = op->out.width;
+    for (int i = 0; i < *op->out.rows; i++)
+        memcpy(op->out.data + i * width, op->x.data + op->batch.output_rows[i] * width, width * sizeof(float));
     return true;
 }

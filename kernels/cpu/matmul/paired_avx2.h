@@ -1,41 +1,50 @@
-// Activations for weights whose columns are paired (formats.h).
+// Activations for tiles that keep two 16-bit sums in a lane.
 //
-// A long span's 16-bit sums hold any true total unless its quants are nearly all large. That depends on the activations
-// alone, and is found here. Such a row takes short spans for that panel, which are slower and give the same bits.
+// A span's sums hold any true total unless its quants are nearly all large. That depends on the activations alone, and
+// is found here. Such a row takes shorter spans or wider sums for that panel, which are slower and give the same bits.
 #pragma once
 
 #include "matmul/panel.h"
+#include "simd/vectors.h"
+
+// What a unit's two sums start from, given the lanes' sums of its quants, in formats whose columns are not paired.
+INLINE int32_t pair_bias(vint sums, uint32_t zero) {
+    uint32_t s[LANES];
+    i_store((int32_t *)s, sums);
+    const uint32_t first = -zero * (s[0] + s[1] + s[4] + s[5]), last = -zero * (s[2] + s[3] + s[6] + s[7]);
+    return (int32_t)((first & 0xffff) | last << 16);
+}
 
 // Each half of the result has the sums of its own four lanes, in all four.
-INLINE vsum add_four_lanes(vsum sums) {
+INLINE vint add_four_lanes(vint sums) {
     sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0x4e));
     return _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0xb1));
 }
 
-INLINE vsum add_halves(vsum sums) { return _mm256_add_epi16(sums, _mm256_permute2x128_si256(sums, sums, 1)); }
+INLINE vint add_halves(vint sums) { return _mm256_add_epi16(sums, _mm256_permute2x128_si256(sums, sums, 1)); }
 
 // Reorders the quants, and sets `is_crowded` and the biases.
 INLINE void pair_panel(struct layout f, struct panel *panel) {
-    pair_columns(f, panel->quants, false);
-    const int span = with_long_spans(f).span;
+    pair_columns(f.small_columns, panel->quants, false);
+    const int span = with_fast_sums(f).span;
     const vbytes ones = _mm256_set1_epi8(1);
-    vsum sums[PANEL_UNITS], most = i_zero();
+    vint sums[PANEL_UNITS], most = i_all(0);
     UNROLL for (int i = 0; i < PANEL_COLUMNS / span; i++) {
-        vsum sum = i_zero(), size = i_zero();
+        vint sum = i_all(0), size = i_all(0);
         UNROLL for (int first = i * span; first < (i + 1) * span; first += VECTOR_BYTES) {
             const vbytes quants = b_load((const uint8_t *)panel->quants + first);
-            sum = sum_add(sum, ones, quants), size = sum_add(size, ones, _mm256_abs_epi8(quants));
+            sum = pair_dot(sum, ones, quants), size = pair_dot(size, ones, _mm256_abs_epi8(quants));
         }
         sums[i] = add_four_lanes(sum), size = add_halves(add_four_lanes(size));
         // Levels that are never negative meet either all the positive quants at worst, or all the negative ones.
         if (!f.zero) size = _mm256_avg_epu16(size, _mm256_abs_epi16(add_halves(sums[i])));
         most = _mm256_max_epi16(most, size);
     }
-    const vsum limit = _mm256_set1_epi16(INT16_MAX / largest_level(f));
+    const vint limit = _mm256_set1_epi16(INT16_MAX / largest_level(f));
     panel->is_crowded = can_be_crowded(f) && _mm256_movemask_epi8(_mm256_cmpgt_epi16(most, limit));
     if (f.zero)  // Then a long span is one vector, and a short one is half of it.
         UNROLL for (int i = 0; i < PANEL_COLUMNS / span; i++) {
-            const vsum halves = _mm256_mullo_epi16(sums[i], _mm256_set1_epi16(-f.zero));
+            const vint halves = _mm256_mullo_epi16(sums[i], _mm256_set1_epi16(-f.zero));
             if (panel->is_crowded) {
                 panel->biases[2 * i] = _mm256_extract_epi32(halves, 0);
                 panel->biases[2 * i + 1] = _mm256_extract_epi32(halves, 4);
@@ -43,4 +52,22 @@ INLINE void pair_panel(struct layout f, struct panel *panel) {
                 panel->biases[i] = _mm256_extract_epi32(add_halves(halves), 0);
             }
         }
+}
+
+// For decoded weights, whose spans are half a vector. Sets `is_crowded`, and unless it is, replaces the 32-bit biases.
+INLINE void narrow_biases(struct layout f, struct panel *panel) {
+    const vbytes ones = _mm256_set1_epi8(1);
+    vint sums[PANEL_UNITS], most = i_all(0);
+    UNROLL for (int u = 0; u < PANEL_UNITS; u++) {
+        const vbytes quants = b_load((const uint8_t *)panel->quants + u * UNIT_COLUMNS);
+        sums[u] = _mm256_mullo_epi16(add_four_lanes(pair_products(ones, quants)), _mm256_set1_epi16(-f.zero));
+        most = _mm256_max_epi16(most, add_four_lanes(pair_products(ones, _mm256_abs_epi8(quants))));
+    }
+    const vint limit = _mm256_set1_epi16(INT16_MAX / largest_level(f));
+    panel->is_crowded = _mm256_movemask_epi8(_mm256_cmpgt_epi16(most, limit));
+    if (panel->is_crowded) return;
+    UNROLL for (int u = 0; u < PANEL_UNITS; u++) {
+        panel->biases[2 * u] = _mm256_extract_epi32(sums[u], 0);
+        panel->biases[2 * u + 1] = _mm256_extract_epi32(sums[u], 4);
+    }
 }

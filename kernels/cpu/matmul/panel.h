@@ -2,7 +2,14 @@
 // A block lies within one row, so a row's quants never depend on the batch.
 #pragma once
 
-#include "formats/layout.h"
+#include "formats/strip.h"
+
+// The sum of the quants that share an m. It is a whole number that fits 16 bits.
+#if WORD_DOTS
+typedef int16_t quant_sum;
+#else
+typedef float quant_sum;
+#endif
 
 // 256 columns of one row. A batch is [panel][row], so a tile reads one run of memory.
 struct panel {
@@ -11,12 +18,12 @@ struct panel {
         float scales[PANEL_UNITS];  // of each unit
         struct {
             float scale;      // or of the whole
-            bool is_crowded;  // with large quants, so that it needs the layout's own, shorter spans
+            bool is_crowded;  // with large quants, so that it needs the layout's own, slower sums
         };
     };
     union {
         int32_t biases[2 * PANEL_UNITS];  // of each span: what the weights' zero point adds to its sum, negated
-        float sums[2 * PANEL_UNITS];      // of the quants that share an m
+        quant_sum sums[2 * PANEL_UNITS];
         struct {
             int32_t unit_biases[PANEL_UNITS];  // the same as `biases`
             float unit_sums[PANEL_UNITS];      // scaled, for blocks of 32 with a min
@@ -24,21 +31,26 @@ struct panel {
     };
 };
 
-#ifdef PAIRED_COLUMNS
-enum { SCALES_IN_SUM = 2 };
-#else
-enum { SCALES_IN_SUM = 1 };
-#endif
+// How many groups of columns, each with an s of its own, one long span covers.
+INLINE int scales_in_span(struct layout f) { return pairs_columns(f) ? 2 : 1; }
 
-// The longest spans that the scales allow.
-INLINE struct layout with_long_spans(struct layout f) {
-    if (sums_panels(f)) f.span = SCALES_IN_SUM * f.small_columns;
+// The layout as tiles take it for a panel that is not crowded: with the longest spans that the scales allow, and with
+// 16-bit sums wherever the instruction set has those.
+INLINE struct layout with_fast_sums(struct layout f) {
+    if (PAIR_SUMS && f.is_decoded) f.span = 16, f.needs_wide_sums = false;
+    else if (sums_panels(f)) f.span = scales_in_span(f) * f.small_columns;
     return f;
 }
 
-INLINE int largest_level(struct layout f) { return f.zero ? f.zero : (1 << (f.low_bits + f.high_bits)) - 1; }
+// In size, once the zero point is taken off.
+INLINE int largest_level(struct layout f) {
+    if (!f.is_decoded) return max_int(f.zero, (1 << (f.low_bits + f.high_bits)) - 1 - f.zero);
+    int largest = 1;
+    for (int i = 0; f.levels && i < 8; i++) largest = max_int(largest, f.levels[i]);
+    return largest;
+}
 
-// Whether any activations could overflow a long span's sums.
+// Whether any activations could overflow those sums.
 INLINE bool can_be_crowded(struct layout f) {
-    return SCALES_IN_SUM == 2 && sums_panels(f) && f.small_columns * largest_level(f) * 127 > INT16_MAX;
+    return PAIR_SUMS && sums_panels(f) && with_fast_sums(f).span / 2 * largest_level(f) * 127 > INT16_MAX;
 }

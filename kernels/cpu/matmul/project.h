@@ -5,12 +5,11 @@
 #include "matmul/multiply.h"
 #include "matmul/norm.h"
 
-enum { MAX_MATRICES = 3 };
+enum { MAX_MATRICES = 3, PROJECTION_PARTS = 1 + MAX_MATRICES };
 
 struct projection {
     const struct project_op *op;
-    int rows, chunk_rows, strips;
-    float *floats;                       // [rows, columns] after the norm
+    int rows, pieces, chunk_rows, strips;
     struct inputs inputs[MAX_MATRICES];  // what each matrix multiplies. Neighbours of one format share theirs
 };
 
@@ -20,14 +19,18 @@ INLINE bool shares_inputs(const struct project_op *op, int m) {
     return m && op->matrices[m].format == op->matrices[m - 1].format;
 }
 
-static void prepare_row(const void *context, int row) {
+// A piece is some whole panels of one row.
+static void prepare_piece(const void *context, int index) {
     const struct projection *job = context;
     const struct project_op *op = job->op;
-    const int columns = op->x.width;
-    float *x = job->floats + (size_t)row * columns;
-    if (op->norm) rms_norm(x, op->x.data + (size_t)row * columns, op->norm, columns, op->epsilon);
+    const int row = index / job->pieces, piece = index % job->pieces;
+    const int columns = op->x.width, panels = divide_up(columns, PANEL_COLUMNS);
+    const int first = share_start(panels, job->pieces, piece) * PANEL_COLUMNS;
+    const int end = min_int(columns, share_start(panels, job->pieces, piece + 1) * PANEL_COLUMNS);
+    float *x = job->inputs[0].floats + (size_t)row * columns;
+    if (op->norm) rms_norm(x, op->x.data + (size_t)row * columns, op->norm, columns, op->epsilon, first, end);
     for (int m = 0; m < op->matrix_count; m++)
-        if (!shares_inputs(op, m)) prepare_input(op->matrices[m].format, &job->inputs[m], row, x);
+        if (!shares_inputs(op, m)) prepare_input(op->matrices[m].format, &job->inputs[m], row, x, first, end);
 }
 
 static void project_strip(const void *context, int index) {
@@ -44,58 +47,56 @@ static void project_strip(const void *context, int index) {
     const int width = op->matrices[m].rows - strip * STRIP_ROWS;
 
     // Each row's outputs are in another line, which is likely another thread's or in no cache at all.
-    for (int r = 0; r < rows; r++) __builtin_prefetch(out + (size_t)r * op->out.width, 1);
-    vfloat totals[CHUNK_ROWS][2], ups[CHUNK_ROWS][2];
+    for (int r = 0; r < rows; r++) prefetch(out, sizeof(float) * r * op->out.width, sizeof(float) * STRIP_ROWS);
+    vfloat totals[CHUNK_ROWS][HALVES], ups[CHUNK_ROWS][HALVES];
     multiply_strip(&op->matrices[m], strip, &job->inputs[m], first, rows, totals);
     if (is_gated(op)) multiply_strip(&op->matrices[1], strip, &job->inputs[1], first, rows, ups);
     const struct project_op own = *op;  // a copy, which the compiler knows that these stores cannot change
     op = &own;
     for (int r = 0; r < rows; r++, out += op->out.width)
-        UNROLL for (int half = 0; half < 2; half++) {
-            if (8 * half >= width) break;
+        UNROLL for (int half = 0; half < HALVES; half++) {
+            const int lane = LANES * half, left = width - lane;
+            if (left <= 0) break;
             vfloat value = totals[r][half];
-            if (op->bias) value = f_add(value, f_load_some(op->bias + column + 8 * half, width - 8 * half, 0));
+            if (op->bias) value = f_add(value, f_load_some(op->bias + column + lane, left, 0));
             if (op->cap) value = f_mul(f_all(op->cap), f_tanh(f_mul(value, f_all(1 / op->cap))));
             if (op->mode == PROJECT_GATED) value = f_mul(f_silu(value), ups[r][half]);
             if (op->mode == PROJECT_GATED_GELU) value = f_mul(f_gelu(value), ups[r][half]);
-            if (op->mode == PROJECT_ADD) value = f_add(value, f_load_some(out + 8 * half, width - 8 * half, 0));
-            f_store_some(out + 8 * half, width - 8 * half, value);
+            if (op->mode == PROJECT_ADD) value = f_add(value, f_load_some(out + lane, left, 0));
+            f_store_some(out + lane, left, value);
         }
 }
 
-INLINE size_t normed_bytes(const struct project_op *op) {
-    return op->norm ? whole_lines(sizeof(float) * *op->x.rows * op->x.width) : 0;
+// The parts of its scratch space: the normed rows, and then each matrix's panels.
+static void projection_sizes(const struct project_op *op, size_t sizes[PROJECTION_PARTS]) {
+    sizes[0] = op->norm ? sizeof(float) * *op->x.rows * op->x.width : 0;
+    for (int m = 0; m < MAX_MATRICES; m++) {
+        const bool has_panels = m < op->matrix_count && !shares_inputs(op, m);
+        sizes[1 + m] = has_panels ? panels_bytes(op->matrices[m].format, *op->x.rows, op->x.width) : 0;
+    }
 }
 
-static size_t projection_bytes(const struct project_op *op) {
-    size_t bytes = normed_bytes(op);
-    for (int m = 0; m < op->matrix_count; m++)
-        if (!shares_inputs(op, m)) bytes += panels_bytes(op->matrices[m].format, *op->x.rows, op->x.width);
-    return bytes;
-}
-
-static void project_in(struct device *device, const struct project_op *op, uint8_t *scratch) {
-    struct projection job = {.op = op, .rows = *op->x.rows, .floats = op->norm ? (float *)scratch : op->x.data};
-    scratch += normed_bytes(op);
+static void project_in(struct device *device, const struct project_op *op, void *const parts[PROJECTION_PARTS]) {
+    struct projection job = {.op = op, .rows = *op->x.rows};
     for (int m = 0; m < op->matrix_count; m++) {
-        if (shares_inputs(op, m)) {
-            job.inputs[m] = job.inputs[m - 1];
-        } else {
-            job.inputs[m] = (struct inputs){job.floats, scratch, job.rows, op->x.width};
-            scratch += panels_bytes(op->matrices[m].format, job.rows, op->x.width);
-        }
+        const struct inputs own = {op->norm ? parts[0] : op->x.data, parts[1 + m], job.rows, op->x.width};
+        job.inputs[m] = shares_inputs(op, m) ? job.inputs[m - 1] : own;
         if (m == 0 || !is_gated(op)) job.strips += divide_up(op->matrices[m].rows, STRIP_ROWS);
     }
-    const int chunks = divide_up(job.rows, CHUNK_ROWS);
-    job.chunk_rows = divide_up(job.rows, chunks * TILE_ROWS) * TILE_ROWS;
-    pool_for(device->pool, job.rows, prepare_row, &job);
+    const int chunks = divide_up(job.rows, best_chunk_rows(op->matrices[0].format));
+    job.chunk_rows = min_int(CHUNK_ROWS, divide_up(job.rows, chunks * QUANT_TILE_ROWS) * QUANT_TILE_ROWS);
+    job.pieces = pieces_per_row(device, job.rows, divide_up(op->x.width, PANEL_COLUMNS));
+    pool_for(device->pool, job.rows * job.pieces, prepare_piece, &job);
     pool_for(device->pool, divide_up(job.rows, job.chunk_rows) * job.strips, project_strip, &job);
 }
 
 static bool run_project(struct device *device, const void *args) {
     const struct project_op *op = args;
     if (!*op->x.rows) return true;
-    uint8_t *scratch = device_scratch(device, projection_bytes(op));
-    if (scratch) project_in(device, op, scratch);
-    return scratch;
+    size_t sizes[PROJECTION_PARTS];
+    void *parts[PROJECTION_PARTS];
+    projection_sizes(op, sizes);
+    if (!device_scratch(device, PROJECTION_PARTS, sizes, parts)) return false;
+    project_in(device, op, parts);
+    return true;
 }

@@ -11,8 +11,6 @@
 
 #include "matmul/quant_tile.h"
 
-#define WIDE_BYTE_LEVELS
-
 struct wide_panel {
     int16_t quants[PANEL_COLUMNS];  // each four columns in the order 0, 2, 1, 3
     float scales[PANEL_UNITS];
@@ -29,7 +27,7 @@ INLINE void quantise_wide_panel(const float *x, int units, struct wide_panel *ou
     const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15);
     for (int u = 0; u < units; u++, x += UNIT_COLUMNS) {
         vfloat inverse;
-        vint quants[4], products = i_zero();
+        vint quants[4], products = i_all(0);
         out->scales[u] = block_scale(x, UNIT_COLUMNS, &inverse);
         round_unit(x, inverse, quants);
         UNROLL for (int i = 0; i < 2; i++) {
@@ -48,7 +46,7 @@ INLINE void quantise_wide_panel(const float *x, int units, struct wide_panel *ou
 INLINE void open_wide(struct layout f, const uint8_t *weights, int units, struct wide_opened *out) {
     for (int u = 0; u < units; u++)
         UNROLL for (int half = 0; half < 2; half++) {
-            vint bias = i_zero();
+            vint bias = i_all(0);
             UNROLL for (int vector = half; vector < 16; vector += 2) {
                 vbytes quants = unpack_quants(f, unit_of(f, weights, u), vector);
                 vint even = _mm256_xor_si256(_mm256_and_si256(quants, _mm256_set1_epi16(255)), _mm256_set1_epi16(128));
@@ -67,17 +65,17 @@ INLINE void winograd_tile(struct layout f, const uint8_t *weights, const struct 
     const int fetch_bytes = bytes_per_unit(f) / 2;
     _Pragma("GCC unroll 1") for (int u = 0; u < units; u++) {
         prefetch(weights, ahead + u * fetch_bytes, fetch_bytes);
-        vint sums[TILE_ROWS][2];
-        UNROLL for (int r = 0; r < TILE_ROWS; r++)
+        vint sums[QUANT_TILE_ROWS][2];
+        UNROLL for (int r = 0; r < QUANT_TILE_ROWS; r++)
             UNROLL for (int half = 0; half < 2; half++)
-                sums[r][half] = i_add(opened->biases[u][half], b_repeat(&x[r].biases[u]));
+                sums[r][half] = i_add(opened->biases[u][half], i_repeat(&x[r].biases[u]));
         UNROLL for (int group = 0; group < 8; group++) {
             vint even[2], odd[2];
             UNROLL for (int half = 0; half < 2; half++) {
                 even[half] = opened->even[u][2 * group + half];
                 odd[half] = opened->odd[u][2 * group + half];
             }
-            UNROLL for (int r = 0; r < TILE_ROWS; r++) {
+            UNROLL for (int r = 0; r < QUANT_TILE_ROWS; r++) {
                 const int16_t *four = x[r].quants + u * UNIT_COLUMNS + 4 * group;
                 vint x_even = b_repeat(four), x_odd = b_repeat(four + 2);
                 UNROLL for (int half = 0; half < 2; half++) {
@@ -88,7 +86,7 @@ INLINE void winograd_tile(struct layout f, const uint8_t *weights, const struct 
                 }
             }
         }
-        UNROLL for (int r = 0; r < TILE_ROWS; r++)
+        UNROLL for (int r = 0; r < QUANT_TILE_ROWS; r++)
             UNROLL for (int half = 0; half < 2; half++) {
                 vfloat factor = f_mul(opened->scales[u][half], f_all(x[r].scales[u]));
                 totals[r][half] = f_fma(f_from_int(sums[r][half]), factor, totals[r][half]);
@@ -101,8 +99,8 @@ INLINE void streaming_wide_tile(struct layout f, int rows, const uint8_t *weight
                                 const struct wide_panel *x, int units, vfloat totals[][2]) {
     _Pragma("GCC unroll 1") for (int u = 0; u < units; u++) {
         prefetch(weights, stream_ahead(rows) + u * bytes_per_unit(f), bytes_per_unit(f));
-        vint sums[TILE_ROWS][2];
-        UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = i_zero();
+        vint sums[QUANT_TILE_ROWS][2];
+        UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = i_all(0);
         UNROLL for (int vector = 0; vector < 16; vector++) {
             vbytes quants = unpack_quants(f, unit_of(f, weights, u), vector);
             vint even = _mm256_slli_epi16(quants, 8), odd = _mm256_and_si256(quants, _mm256_set1_epi16(-256));
@@ -125,15 +123,15 @@ INLINE void streaming_wide_tile(struct layout f, int rows, const uint8_t *weight
 INLINE void multiply_wide_panel(struct layout f, const uint8_t *weights, int units, const struct wide_panel *x,
                                 int rows, vfloat totals[][2]) {
     struct wide_opened opened;
-    open_scales(f, weights, NULL, opened.scales);
+    open_unit_factors(f, weights, opened.scales);
     int r = 0;
-    if (rows >= 2 * TILE_ROWS) {
+    if (rows >= 2 * QUANT_TILE_ROWS) {
         open_wide(f, weights, units, &opened);
-        for (; r + TILE_ROWS <= rows; r += TILE_ROWS)
+        for (; r + QUANT_TILE_ROWS <= rows; r += QUANT_TILE_ROWS)
             winograd_tile(f, weights, &opened, x + r, units, totals + r,
                           bytes_per_unit(f) * (2 * PANEL_UNITS + (r ? units : 0)) / 2);
     }
-    for (; r < rows; r += TILE_ROWS) switch (min_int(rows - r, TILE_ROWS)) {
+    for (; r < rows; r += QUANT_TILE_ROWS) switch (min_int(rows - r, QUANT_TILE_ROWS)) {
 #define STREAM_WIDE(n) case n: streaming_wide_tile(f, n, weights, &opened, x + r, units, totals + r); break;
         STREAM_WIDE(1) STREAM_WIDE(2) STREAM_WIDE(3) STREAM_WIDE(4)
     }

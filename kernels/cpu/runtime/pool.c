@@ -1,17 +1,19 @@
 // Each thread is dealt a run of a loop's indices. It takes them one at a time from the front, so that it reads
-// memory in one stream, and then takes from the back of the others' runs. A loop ends when its indices are done,
+// memory in one stream, and then steals from the back of its neighbours' runs. A loop ends when its indices are done,
 // not when every thread has come by, so a thread that is asleep or descheduled holds up nobody.
+//
+// A thread stops looking after a few empty runs, so the pool's own work for a loop grows only as its threads do.
+// The caller alone looks at every run, which makes sure that none is left.
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <time.h>
 
-#include "runtime/device.h"
+#include "runtime/event.h"
+#include "runtime/pool.h"
 
-// Longer than the gaps within a step, and short enough to hand the core to the daemon between steps.
-enum { SPIN_NANOSECONDS = 60000, STACK_BYTES = 2 << 20 };
+enum { EMPTY_RUNS_TRIED = 4, STACK_BYTES = 2 << 20 };
 
 struct member {
     _Alignas(CACHE_LINE) _Atomic uint64_t run;  // first index | end << 32
@@ -24,15 +26,13 @@ struct pool {
     pool_task *task;
     const void *context;
     int threads, started;
-    _Alignas(CACHE_LINE) atomic_int unfinished;
-    _Alignas(CACHE_LINE) atomic_uint loops;  // how many have begun
-    atomic_int sleepers;
     atomic_bool stopping;
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
+    _Alignas(CACHE_LINE) atomic_int unfinished;
+    struct event loop_began, loop_ended;
     struct member members[];
 };
 
+// A run's first or last index, or -1 if it is empty.
 static int take(struct member *member, bool from_front) {
     uint64_t run = atomic_load(&member->run);
     while ((uint32_t)run < run >> 32)
@@ -41,67 +41,27 @@ static int take(struct member *member, bool from_front) {
     return -1;
 }
 
-static void wake(struct pool *pool) {
-    if (!atomic_load(&pool->sleepers)) return;
-    pthread_mutex_lock(&pool->lock);
-    pthread_mutex_unlock(&pool->lock);
-    pthread_cond_broadcast(&pool->changed);
-}
-
+// Empties a thread's own run and then those after it, until `patience` in a row had nothing to take.
 // True if this thread finished the loop.
-static bool work(struct pool *pool, int self) {
+static bool work(struct pool *pool, int self, int patience) {
     int done = 0;
-    for (int step = 0; step < pool->threads; step++) {
+    for (int step = 0, empty_runs = 0; step < pool->threads && empty_runs < patience; step++) {
         struct member *member = &pool->members[(self + step) % pool->threads];
+        const int done_before = done;
         for (int index; (index = take(member, step == 0)) >= 0; done++) pool->task(pool->context, index);
+        empty_runs = done > done_before ? 0 : empty_runs + 1;
     }
     return done && atomic_fetch_sub(&pool->unfinished, done) == done;
-}
-
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000ll + now.tv_nsec;
-}
-
-INLINE void relax(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-}
-
-INLINE void wait_until(struct pool *pool, bool (*ready)(struct pool *, unsigned), unsigned seen) {
-    int64_t deadline = 0;
-    for (int spins = 1; !ready(pool, seen); spins++) {
-        relax();
-        if (spins % 64) continue;
-        if (!deadline) deadline = nanoseconds() + SPIN_NANOSECONDS;
-        if (nanoseconds() < deadline) continue;
-        pthread_mutex_lock(&pool->lock);
-        atomic_fetch_add(&pool->sleepers, 1);
-        while (!ready(pool, seen)) pthread_cond_wait(&pool->changed, &pool->lock);
-        atomic_fetch_sub(&pool->sleepers, 1);
-        pthread_mutex_unlock(&pool->lock);
-    }
-}
-
-static bool has_new_loop(struct pool *pool, unsigned seen) { return atomic_load(&pool->loops) != seen; }
-
-static bool is_finished(struct pool *pool, unsigned seen) {
-    (void)seen;
-    return !atomic_load(&pool->unfinished);
 }
 
 static void *serve(void *argument) {
     struct member *member = argument;
     struct pool *pool = member->pool;
     for (;;) {
-        unsigned seen = atomic_load(&pool->loops);
+        const unsigned seen = event_count(&pool->loop_began);
         if (atomic_load(&pool->stopping)) return NULL;
-        if (work(pool, member - pool->members)) wake(pool);
-        wait_until(pool, has_new_loop, seen);
+        if (work(pool, member - pool->members, EMPTY_RUNS_TRIED)) announce(&pool->loop_ended);
+        await_event(&pool->loop_began, seen);
     }
 }
 
@@ -110,16 +70,17 @@ void pool_for(struct pool *pool, int count, pool_task *task, const void *context
         for (int index = 0; index < count; index++) task(context, index);
         return;
     }
+    const unsigned seen = event_count(&pool->loop_ended);
     pool->task = task;
     pool->context = context;
     atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
+    // Rounding up gives the caller the first index, even of a loop that has fewer than the pool has threads.
     for (uint64_t i = 0, threads = pool->threads; i < threads; i++) {
-        uint64_t first = count * i / threads, end = count * (i + 1) / threads;
+        const uint64_t first = (count * i + threads - 1) / threads, end = (count * (i + 1) + threads - 1) / threads;
         atomic_store_explicit(&pool->members[i].run, first | end << 32, memory_order_release);
     }
-    atomic_fetch_add(&pool->loops, 1);
-    wake(pool);
-    if (!work(pool, 0)) wait_until(pool, is_finished, 0);
+    announce(&pool->loop_began);
+    if (!work(pool, 0, pool->threads)) await_event(&pool->loop_ended, seen);
 }
 
 struct pool *pool_start(int threads) {
@@ -128,8 +89,6 @@ struct pool *pool_start(int threads) {
     if (!pool) return NULL;
     memset(pool, 0, bytes);
     pool->threads = threads;
-    pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->changed, NULL);
 
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
@@ -155,10 +114,7 @@ struct pool *pool_start(int threads) {
 
 void pool_stop(struct pool *pool) {
     atomic_store(&pool->stopping, true);
-    atomic_fetch_add(&pool->loops, 1);
-    wake(pool);
+    announce(&pool->loop_began);
     for (int i = 1; i < pool->started; i++) pthread_join(pool->members[i].thread, NULL);
-    pthread_cond_destroy(&pool->changed);
-    pthread_mutex_destroy(&pool->lock);
     free(pool);
 }

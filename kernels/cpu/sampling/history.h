@@ -7,7 +7,18 @@
 // is why a pushed token is only taken in by whichever thread next reads the history.
 #pragma once
 
-#include "runtime/device.h"
+#include "runtime/base.h"
+
+#define MAX_LOGIT 1e37f  // as in backend.py
+
+INLINE float edited_logit(float logit, float divisor, float bias) {
+    const float result = logit > 0 ? logit / divisor : logit * divisor;
+    return (!isfinite(logit)      ? logit
+            : result > MAX_LOGIT  ? MAX_LOGIT
+            : result < -MAX_LOGIT ? -MAX_LOGIT
+                                  : result) +
+           bias;
+}
 
 struct place {
     int32_t token, earlier;  // the previous position whose gram has the same hash, or -1

@@ -3,9 +3,10 @@
 
 #include <float.h>
 
+#include "runtime/device.h"
 #include "sampling/penalties.h"
 
-enum { MAX_CANDIDATES = 1024 };
+enum { MAX_CANDIDATES = 1024, KEY_ROOM = 2 * MAX_CANDIDATES + 8 };
 
 INLINE float *row_of(const struct logits *logits, int index) {
     return logits->data + (size_t)logits->rows[index] * logits->width;
@@ -79,14 +80,10 @@ static void penalise_keys(struct history *h, uint64_t *keys, int count, int32_t 
     for (int i = 0; i < count; i++) keys[i] = key_of(logits[i], tokens[i]);
 }
 
-static void top_k_row(const void *context, int index) {
-    const struct top_k_op *op = context;
-    struct history *h = op->histories ? op->histories[index] : NULL;
-    float *row = row_of(&op->logits, index), *values = op->values + (size_t)index * op->k;
-    int32_t *tokens = op->tokens + (size_t)index * op->k;
-    const int width = op->logits.width, k = h && h->settings.top_k ? min_int(h->settings.top_k, op->k) : op->k;
-    uint64_t keys[2 * MAX_CANDIDATES + 8];
-    struct penaliser penaliser = start_penalties(h, row);
+// Lists keys that include the k best of the penaliser's `width` logits, whose tokens begin at `first_token`.
+// Returns their number, which is less than k only where finite logits run out.
+static int find_best(struct penaliser penaliser, int first_token, int width, int k, uint64_t keys[KEY_ROOM]) {
+    const float *row = penaliser.row;
     float floor = top_k_floor(&penaliser, width, k, keys);
     finish_penalties(&penaliser);
     int count = 0;
@@ -94,8 +91,8 @@ static void top_k_row(const void *context, int index) {
         unsigned lanes = f_lanes_at_least(f_load_some(row + first, width - first, NAN), f_all(floor));
         if (__builtin_expect(!lanes, 1)) continue;
         for (; lanes; lanes &= lanes - 1) {
-            const int token = first + __builtin_ctz(lanes);
-            keys[count++] = key_of(row[token], token);
+            const int place = first + __builtin_ctz(lanes);
+            keys[count++] = key_of(row[place], first_token + place);
         }
         if (count >= 2 * MAX_CANDIDATES) {  // From here on, a logit must beat the k-th: it would lose a tie.
             select_keys(keys, count, k, false);
@@ -103,8 +100,25 @@ static void top_k_row(const void *context, int index) {
             floor = nextafterf(logit_of(keys[k - 1] >> 32), INFINITY);
         }
     }
-    const int kept = min_int(k, count);
+    return count;
+}
+
+INLINE struct history *history_of(const struct top_k_op *op, int index) {
+    return op->histories ? op->histories[index] : NULL;
+}
+
+INLINE int k_of(const struct top_k_op *op, const struct history *h) {
+    return h && h->settings.top_k ? min_int(h->settings.top_k, op->k) : op->k;
+}
+
+// Writes a row's results, from `count` keys that hold its best.
+static void write_best(const struct top_k_op *op, int index, uint64_t *keys, int count) {
+    struct history *h = history_of(op, index);
+    float *values = op->values + (size_t)index * op->k;
+    int32_t *tokens = op->tokens + (size_t)index * op->k;
+    const int kept = min_int(k_of(op, h), count);
     if (h && h->settings.after[0]) {
+        history_catch_up(h);
         select_keys(keys, count, kept, false);
         penalise_keys(h, keys, count = kept, tokens, values);
     }
@@ -115,4 +129,69 @@ static void top_k_row(const void *context, int index) {
     }
 }
 
-FOR_EACH_ROW(top_k)
+static void top_k_row(const void *context, int index) {
+    const struct top_k_op *op = context;
+    struct history *h = history_of(op, index);
+    uint64_t keys[KEY_ROOM];
+    const int count = find_best(start_penalties(h, row_of(&op->logits, index)), 0, op->logits.width, k_of(op, h), keys);
+    write_best(op, index, keys, count);
+}
+
+// Where threads far outnumber rows, each finds the best of a piece of a row, and the row's best are among those.
+struct divided_top_k {
+    const struct top_k_op *op;
+    int pieces;      // of each row
+    uint64_t *keys;  // [row][piece][op->k]
+    int *counts;     // [row][piece]
+};
+
+// Penalties that come before the cut pass over a row in order, so such a row stays whole.
+INLINE bool stays_whole(const struct history *h) { return h && h->settings.before[0]; }
+
+static void top_k_piece(const void *context, int index) {
+    const struct divided_top_k *job = context;
+    const struct top_k_op *op = job->op;
+    const int row = index / job->pieces, piece = index % job->pieces, k = k_of(op, history_of(op, row));
+    if (stays_whole(history_of(op, row))) {
+        if (piece == 0) top_k_row(op, row);
+        return;
+    }
+    const int first = share_start(op->logits.width, job->pieces, piece);
+    const int width = share_start(op->logits.width, job->pieces, piece + 1) - first;
+    uint64_t keys[KEY_ROOM];
+    const int count = find_best(start_penalties(NULL, row_of(&op->logits, row) + first), first, width, k, keys);
+    job->counts[index] = min_int(count, k);
+    select_keys(keys, count, job->counts[index], false);
+    memcpy(job->keys + (size_t)index * op->k, keys, job->counts[index] * sizeof *keys);
+}
+
+static void join_pieces(const void *context, int row) {
+    const struct divided_top_k *job = context;
+    if (stays_whole(history_of(job->op, row))) return;
+    uint64_t *keys = job->keys + (size_t)row * job->pieces * job->op->k;
+    int count = 0;
+    for (int piece = 0; piece < job->pieces; piece++) {
+        const int found = job->counts[row * job->pieces + piece];
+        memmove(keys + count, keys + piece * job->op->k, found * sizeof *keys);
+        count += found;
+    }
+    write_best(job->op, row, keys, count);
+}
+
+static bool run_top_k(struct device *device, const void *args) {
+    enum { LOGITS_PER_CANDIDATE = 32, LEAST_PIECE_LOGITS = 1024 };  // In less, joining would cost more than it saves.
+    const struct top_k_op *op = args;
+    const int rows = op->logits.count, least = max_int(LOGITS_PER_CANDIDATE * op->k, LEAST_PIECE_LOGITS);
+    const int pieces = pieces_per_row(device, rows, op->logits.width / least);
+    if (pieces <= 1) {
+        pool_for(device->pool, rows, top_k_row, op);
+        return true;
+    }
+    const size_t sizes[] = {sizeof(uint64_t) * rows * pieces * op->k, sizeof(int) * rows * pieces};
+    void *parts[2];
+    if (!device_scratch(device, 2, sizes, parts)) return false;
+    const struct divided_top_k job = {op, pieces, parts[0], parts[1]};
+    pool_for(device->pool, rows * pieces, top_k_piece, &job);
+    pool_for(device->pool, rows, join_pieces, &job);
+    return true;
+}

@@ -1,7 +1,7 @@
 // float16 and bfloat16, one value at a time, for any processor.
 #pragma once
 
-#include "runtime/device.h"
+#include "runtime/base.h"
 
 INLINE float float_from_bits(uint32_t bits) {
     float value;

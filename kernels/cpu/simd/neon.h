@@ -1,14 +1,13 @@
-// The vectors of simd_portable.h, each as two NEON registers. With USE_DOTPROD, byte products are one instruction.
+// The vectors of portable.h, each as two NEON registers. With USE_DOTPROD, byte products are one instruction.
 #pragma once
 
 #include <arm_neon.h>
 
-#include "runtime/device.h"
+#include "runtime/base.h"
 
 typedef struct { float32x4_t low, high; } vfloat;
 typedef struct { int32x4_t low, high; } vint;
 typedef struct { int8x16_t low, high; } vbytes;
-typedef vint vsum, vscale;
 
 #define BOTH_1(type, function, a) ((type){function(a.low), function(a.high)})
 #define BOTH_2(type, function, a, b) ((type){function(a.low, b.low), function(a.high, b.high)})
@@ -69,18 +68,36 @@ INLINE float32x4_t power_of_two(int32x4_t n) {
     return vreinterpretq_f32_s32(vshlq_n_s32(vaddq_s32(n, vdupq_n_s32(127)), 23));
 }
 INLINE vfloat f_power_of_two(vint n) { return BOTH_1(vfloat, power_of_two, n); }
+INLINE vfloat f_swap(vfloat a, int distance) {
+    if (distance == 4) return (vfloat){a.high, a.low};
+    if (distance == 2) return (vfloat){vextq_f32(a.low, a.low, 2), vextq_f32(a.high, a.high, 2)};
+    return BOTH_1(vfloat, vrev64q_f32, a);
+}
+INLINE float f_first(vfloat a) { return vgetq_lane_f32(a.low, 0); }
 
 INLINE vint i_round(vfloat a) { return BOTH_1(vint, vcvtnq_s32_f32, a); }
-INLINE vint i_zero(void) { return (vint){vdupq_n_s32(0), vdupq_n_s32(0)}; }
+INLINE vint i_all(int32_t x) { return (vint){vdupq_n_s32(x), vdupq_n_s32(x)}; }
+INLINE vint i_repeat(const void *word) { return (vint){vld1q_dup_s32(word), vld1q_dup_s32(word)}; }
 INLINE vint i_add(vint a, vint b) { return BOTH_2(vint, vaddq_s32, a, b); }
-INLINE void i_store(int32_t *p, vint a) {
-    vst1q_s32(p, a.low);
-    vst1q_s32(p + 4, a.high);
+INLINE vint i_mul(vint a, vint b) { return BOTH_2(vint, vmulq_s32, a, b); }
+INLINE vint i_and(vint a, vint b) { return BOTH_2(vint, vandq_s32, a, b); }
+INLINE vint i_or(vint a, vint b) { return BOTH_2(vint, vorrq_s32, a, b); }
+INLINE vint i_xor(vint a, vint b) { return BOTH_2(vint, veorq_s32, a, b); }
+INLINE int32x4_t shifted(int32x4_t a, int32x4_t n) {
+    return vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(a), n));
+}
+INLINE vint i_shift(vint a, int n) { return BOTH_2(vint, shifted, a, i_all(n)); }
+INLINE vint i_load(const void *p) { return (vint){vld1q_s32(p), vld1q_s32((const int32_t *)p + 4)}; }
+INLINE vint i_load_bytes(const uint8_t *p) {
+    int16x8_t wide = vreinterpretq_s16_u16(vmovl_u8(vld1_u8(p)));
+    return (vint){vmovl_s16(vget_low_s16(wide)), vmovl_high_s16(wide)};
 }
 INLINE void i_store_bytes(int8_t *p, const vint a[4]) {
     UNROLL for (int i = 0; i < 4; i++) vst1_s8(p + 8 * i, vmovn_s16(vmovn_high_s32(vmovn_s32(a[i].low), a[i].high)));
 }
 
+INLINE vbytes b_all(int x) { return (vbytes){vdupq_n_s8((int8_t)x), vdupq_n_s8((int8_t)x)}; }
+INLINE vbytes b_of_words(vint a) { return BOTH_1(vbytes, vreinterpretq_s8_s32, a); }
 INLINE vbytes b_load(const uint8_t *p) {
     return (vbytes){vld1q_s8((const int8_t *)p), vld1q_s8((const int8_t *)p + 16)};
 }
@@ -90,12 +107,11 @@ INLINE vbytes b_repeat(const int8_t *four) {
     return (vbytes){vreinterpretq_s8_s32(vdupq_n_s32(word)), vreinterpretq_s8_s32(vdupq_n_s32(word))};
 }
 INLINE vbytes b_or(vbytes a, vbytes b) { return BOTH_2(vbytes, vorrq_s8, a, b); }
-INLINE vbytes b_minus(vbytes a, int n) {
-    return (vbytes){vsubq_s8(a.low, vdupq_n_s8(n)), vsubq_s8(a.high, vdupq_n_s8(n))};
-}
-INLINE vbytes b_look_up(const int8_t table[16], vbytes a) {
-    return (vbytes){vqtbl1q_s8(vld1q_s8(table), vreinterpretq_u8_s8(a.low)),
-                    vqtbl1q_s8(vld1q_s8(table), vreinterpretq_u8_s8(a.high))};
+INLINE vbytes b_add(vbytes a, vbytes b) { return BOTH_2(vbytes, vaddq_s8, a, b); }
+INLINE vbytes b_table(const int8_t table[16]) { return (vbytes){vld1q_s8(table), vld1q_s8(table)}; }
+INLINE vbytes b_look_up(vbytes table, vbytes a) {
+    return (vbytes){vqtbl1q_s8(table.low, vreinterpretq_u8_s8(a.low)),
+                    vqtbl1q_s8(table.low, vreinterpretq_u8_s8(a.high))};
 }
 INLINE int8x16_t field_of(int8x16_t bytes, int bits, int from, int to) {
     uint8x16_t moved = vreinterpretq_u8_s8(bytes);
@@ -110,9 +126,7 @@ INLINE int32x4_t byte_of(int8x16_t bytes, int byte) {
     return vshrq_n_s32(vreinterpretq_s32_u32(vreinterpretq_u32_s8(bytes) << (24 - 8 * byte)), 24);
 }
 INLINE vint b_pick(vbytes a, int byte) { return (vint){byte_of(a.low, byte), byte_of(a.high, byte)}; }
-INLINE vscale b_pick_scale(vbytes a, int byte) { return b_pick(a, byte); }
-INLINE vint b_pick_unsigned(vbytes a, int byte) { return b_pick(a, byte); }
-INLINE vscale b_pick_unsigned_scale(vbytes a, int byte) { return b_pick(a, byte); }
+INLINE vint b_pick_unsigned(vbytes a, int byte) { return i_and(b_pick(a, byte), i_all(255)); }
 
 INLINE int32x4_t add_dots(int32x4_t sum, int8x16_t a, int8x16_t b) {
 #if defined(USE_DOTPROD)
@@ -124,11 +138,6 @@ INLINE int32x4_t add_dots(int32x4_t sum, int8x16_t a, int8x16_t b) {
 #endif
 }
 
-INLINE int32_t sum_bias(uint32_t first, uint32_t last) { return (int32_t)(first + last); }
-INLINE vsum sum_start(const int32_t *bias) { return (vsum){vld1q_dup_s32(bias), vld1q_dup_s32(bias)}; }
-INLINE vsum sum_add(vsum sum, vbytes weights, vbytes inputs) {
-    return (vsum){add_dots(sum.low, weights.low, inputs.low), add_dots(sum.high, weights.high, inputs.high)};
+INLINE vint i_dot(vint sum, vbytes weights, vbytes inputs) {
+    return (vint){add_dots(sum.low, weights.low, inputs.low), add_dots(sum.high, weights.high, inputs.high)};
 }
-INLINE vsum sum_first(vbytes weights, vbytes inputs) { return sum_add(i_zero(), weights, inputs); }
-INLINE vint sum_total(vsum sum) { return sum; }
-INLINE vint sum_scaled(vsum sum, vscale scale) { return BOTH_2(vint, vmulq_s32, sum, scale); }

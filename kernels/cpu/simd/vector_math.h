@@ -2,47 +2,46 @@
 #pragma once
 
 #include "simd/half.h"
+#include "simd/vectors.h"
 
-// The first `count` floats at p, if fewer than 8, and then `filler`.
+// The first `count` floats at p, if fewer than a vector, and then `filler`.
 INLINE vfloat f_load_some(const float *p, int count, float filler) {
-    if (__builtin_expect(count >= 8, 1)) return f_load(p);
-    float lanes[8];
-    for (int i = 0; i < 8; i++) lanes[i] = i < count ? p[i] : filler;
+    if (__builtin_expect(count >= LANES, 1)) return f_load(p);
+    float lanes[LANES];
+    for (int i = 0; i < LANES; i++) lanes[i] = i < count ? p[i] : filler;
     return f_load(lanes);
 }
 
 INLINE void f_store_some(float *p, int count, vfloat a) {
-    if (__builtin_expect(count >= 8, 1)) {
+    if (__builtin_expect(count >= LANES, 1)) {
         f_store(p, a);
         return;
     }
-    float lanes[8];
+    float lanes[LANES];
     f_store(lanes, a);
     for (int i = 0; i < count; i++) p[i] = lanes[i];
 }
 
-INLINE float f_sum(vfloat a) {
-    float x[8];
-    f_store(x, a);
-    return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
+// Combines the second half of the lanes with the first, again and again, and returns the one that is left.
+#define FOLD_LANES(combine, a)                           \
+    if (LANES > 8) a = combine(a, f_swap(a, LANES / 2)); \
+    a = combine(a, f_swap(a, 4));                        \
+    a = combine(a, f_swap(a, 2));                        \
+    return f_first(combine(a, f_swap(a, 1)))
+
+INLINE float f_sum(vfloat a) { FOLD_LANES(f_add, a); }
+INLINE float f_largest(vfloat a) { FOLD_LANES(f_max, a); }
+INLINE float f_largest_size(vfloat sizes) { FOLD_LANES(f_max_size, sizes); }
+
+// The sum of the lanes of `count` vectors, a power of two, which it overwrites. It folds them in half as `f_sum` goes
+// on to do, so a given number of floats is added in the same order whatever the vectors' width.
+INLINE float f_sum_of(vfloat vectors[], int count) {
+    UNROLL for (int half = count / 2; half; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) vectors[i] = f_add(vectors[i], vectors[half + i]);
+    return f_sum(vectors[0]);
 }
 
 INLINE float larger_float(float a, float b) { return a > b ? a : b; }
-
-INLINE float f_largest(vfloat a) {
-    float x[8];
-    f_store(x, a);
-    return larger_float(larger_float(larger_float(x[0], x[4]), larger_float(x[2], x[6])),
-                        larger_float(larger_float(x[1], x[5]), larger_float(x[3], x[7])));
-}
-
-INLINE float f_largest_size(vfloat sizes) {
-    float x[8];
-    f_store(x, sizes);
-    int32_t bits = 0;
-    for (int i = 0; i < 8; i++) bits = max_int(bits, bits_of_float(x[i]));
-    return float_from_bits(bits);
-}
 
 // e^x for x up to 88, within 3 parts in 10^7. It is exactly 1 at 0, and exactly 0 below -87.7 and for NaN.
 INLINE vfloat f_exp(vfloat x) {
@@ -61,12 +60,22 @@ INLINE vfloat f_exp(vfloat x) {
     return f_mul(series, f_power_of_two(n));
 }
 
-// The C library's expf differs between systems, and a seed's promise must not.
-INLINE float exp_of(float x) {
-    float lanes[8];
-    f_store(lanes, f_exp(f_all(x)));
-    return lanes[0];
+// 2^x for x up to 0, as closely, in two thirds of the multiplications. It is exactly 1 at 0, and exactly 0 below
+// -126.5 and for NaN. The coefficients are a minimax fit from -1/2 to 1/2.
+INLINE vfloat f_exp2(vfloat x) {
+    x = f_max(x, f_all(-127.0f));
+    const vint n = i_round(x);
+    const vfloat r = f_sub(x, f_from_int(n));
+    vfloat series = f_fma(f_all(0.00132647273f), r, f_all(0.00967151299f));
+    series = f_fma(series, r, f_all(0.0555073358f));
+    series = f_fma(series, r, f_all(0.240222424f));
+    series = f_fma(series, r, f_all(0.693147004f));
+    series = f_fma(series, r, f_all(1.0f));
+    return f_mul(series, f_power_of_two(n));
 }
+
+// The C library's expf differs between systems, and a seed's promise must not.
+INLINE float exp_of(float x) { return f_first(f_exp(f_all(x))); }
 
 // x / (1 + e^-opening)
 INLINE vfloat f_gate(vfloat x, vfloat opening) {

@@ -1,9 +1,14 @@
 // Runs every operation on each instruction set that the processor has, and checks that the results have the very
-// bits of the portable kernels'. Needs no Python, so it runs cross-compiled under an emulator. Prints the sets' names.
+// bits of the portable kernels' on one thread. Needs no Python, so it runs cross-compiled under an emulator.
+//
+//     compare [THREADS ...]
+//
+// It prints the sets' names, and with no THREADS does nothing more.
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "formats/layout.h"
+#include "isa/sets.h"
 
 enum { ROWS = 150, WIDTH = 512, OUT = 43, HEADS = 6, KV_HEADS = 2, DIM = 40, PAGES = 10, VOCAB = 5003, K = 40 };
 
@@ -24,30 +29,38 @@ static void run(struct device *device, enum op_kind kind, const void *args) {
     if (!treadle_run(device, &(struct op){kind, args}, 1)) abort();
 }
 
+// Random blocks, or with `extreme`, blocks whose quants are all alike and at one end of their range.
 // No byte has bit 6 set where a float or a scale keeps the top of its exponent, so every weight is finite.
-static struct matrix random_matrix(struct device *device, enum format format, int rows, int columns) {
-    const size_t row_bytes = treadle_matrix_bytes(format, 16, columns) / 16;
-    struct matrix matrix = {calloc(treadle_matrix_bytes(format, rows, columns), 1), format, rows, columns};
+static struct matrix matrix_of(struct device *device, enum format format, int rows, int columns, bool extreme) {
+    static uint16_t codebook[2048];
+    for (int i = 0; i < 2048; i++) codebook[i] = i * 40503;
+    const size_t row_bytes = treadle_row_bytes(format, columns), block = row_block_bytes(layout_of(format));
+    struct matrix matrix = {calloc(treadle_matrix_bytes(format, rows, columns), 1), format, rows, columns, codebook};
     uint8_t *blocks = malloc(rows * row_bytes);
-    const size_t block = block_bytes(layout_of(format)) / STRIP_ROWS;
     for (size_t i = 0; i < rows * row_bytes; i++) {
         const size_t place = i % block;
         const bool is_top = place == 1 || place == 3 || place == block - 1 || (format == Q2_K && place == block - 3);
-        blocks[i] = next() & (format == MXFP4 ? (place ? 0xff : 0x87) : is_top ? 0xbf : 0xff);
+        const bool is_alike = extreme && place > 3 && place < block - (format == Q6_K ? 18 : 4);
+        const uint8_t byte = is_alike ? (uint8_t[]){0x00, 0xff, 0x7f, 0x80}[i / row_bytes % 4] : next();
+        blocks[i] = byte & (format == MXFP4 ? (place ? 0xff : 0x87) : is_top ? 0xbf : 0xff);
     }
     run(device, OP_PACK, &(struct pack_op){matrix, blocks});
     free(blocks);
     return matrix;
 }
 
+static struct matrix random_matrix(struct device *device, enum format format, int rows, int columns) {
+    return matrix_of(device, format, rows, columns, false);
+}
+
 static void matmul(struct device *device, FILE *results) {
     float *x = random_floats(ROWS * WIDTH, 3), *norm = random_floats(WIDTH, 1), *out = random_floats(ROWS * OUT, 1);
     for (int i = 0; i < ROWS * WIDTH; i += 300) x[i] = 9;  // So that some panels are crowded, and some are not.
     for (enum format format = 0; format < FORMAT_COUNT; format++) {
-        const int block = block_columns(layout_of(format)), columns = block == 1 ? 77 : block == 32 ? 352 : WIDTH;
+        const int block = layout_of(format).columns, columns = block == 1 ? 77 : block == 32 ? 352 : WIDTH;
         const struct matrix gate = random_matrix(device, format, OUT, columns);
         const struct matrix up = random_matrix(device, format, OUT, columns);
-        for (int32_t rows = 1; rows <= 11; rows++) {
+        for (int32_t rows = 1; rows <= 19; rows++) {
             run(device, OP_PROJECT, &(struct project_op){
                 .out = {out, &rows, OUT}, .x = {x, &rows, columns}, .matrices = {gate, up},
                 .matrix_count = rows % 3 == PROJECT_GATED ? 2 : 1, .norm = rows % 2 ? norm : NULL, .mode = rows % 3});
@@ -59,30 +72,25 @@ static void matmul(struct device *device, FILE *results) {
 // The largest sums: each row's quants are all alike and at one end of their range, and so are the activations.
 static void extremes(struct device *device, FILE *results) {
     int32_t rows = 9;
-    float x[9 * PANEL_COLUMNS], out[9 * STRIP_ROWS];
+    float x[9 * PANEL_COLUMNS], out[9 * OUT];
     for (int i = 0; i < rows * PANEL_COLUMNS; i++) x[i] = i / PANEL_COLUMNS % 2 ? 1 : -1;
     for (enum format format = Q8_0; format < FORMAT_COUNT; format++) {
-        const struct layout f = layout_of(format);
-        const struct matrix matrix = random_matrix(device, format, STRIP_ROWS, PANEL_COLUMNS);
-        for (size_t i = 0; i < strip_bytes(f, PANEL_COLUMNS); i++) {
-            const int place = i % block_bytes(f) - scale_bytes(f);
-            if (place >= 0) matrix.data[i] = (uint8_t[]){0x00, 0xff, 0x7f, 0x80}[place / 4 % 4];
-        }
+        const struct matrix matrix = matrix_of(device, format, OUT, PANEL_COLUMNS, true);
         run(device, OP_PROJECT, &(struct project_op){
-            .out = {out, &rows, STRIP_ROWS}, .x = {x, &rows, PANEL_COLUMNS}, .matrices = {matrix}, .matrix_count = 1});
+            .out = {out, &rows, OUT}, .x = {x, &rows, PANEL_COLUMNS}, .matrices = {matrix}, .matrix_count = 1});
         fwrite(out, sizeof out, 1, results);
     }
 }
 
 static void experts(struct device *device, FILE *results) {
-    enum { EXPERTS = 3, INNER = 32 };
+    enum { EXPERTS = 3, INNER = 48 };  // So two experts share a strip of 32 rows.
     int32_t rows = 13;
     const struct experts_op op = {
         .x = {random_floats(rows * PANEL_COLUMNS, 1), &rows, PANEL_COLUMNS},
-        .router = {(uint8_t *)random_floats(STRIP_ROWS * PANEL_COLUMNS, 1), F32, EXPERTS, PANEL_COLUMNS},
+        .router = random_matrix(device, F32, EXPERTS, PANEL_COLUMNS),
         .gate = random_matrix(device, Q4_K, EXPERTS * INNER, PANEL_COLUMNS),
         .up = random_matrix(device, IQ4_XS, EXPERTS * INNER, PANEL_COLUMNS),
-        .down = random_matrix(device, Q8_0, EXPERTS * PANEL_COLUMNS, INNER),
+        .down = random_matrix(device, F16, EXPERTS * PANEL_COLUMNS, INNER),
         .used = 2,
         .norm = random_floats(PANEL_COLUMNS, 1),
     };
@@ -136,30 +144,53 @@ static void sampling(struct device *device, FILE *results) {
     fwrite(logits.data, sizeof(float), 2 * VOCAB, results);
 }
 
-static char *results_of(const char *instruction_set, void (*work)(struct device *, FILE *), size_t *size) {
+static void (*const WORKS[])(struct device *, FILE *) = {matmul, extremes, experts, attention, sampling};
+enum { WORK_COUNT = sizeof WORKS / sizeof *WORKS };
+
+// AVX-512's traits over the portable vectors, if portable_16.c is linked in.
+extern operation *const portable_16_operations[OP_COUNT] __attribute__((weak));
+
+static struct device *open_set(const char *name, int threads) {
+    if (strcmp(name, "portable-16")) return treadle_open(name, threads);
+    static operation *operations[OP_COUNT];
+    for (int kind = 0; kind < OP_COUNT; kind++)
+        operations[kind] = portable_16_operations[kind] ? portable_16_operations[kind] : portable_operations[kind];
+    return device_open(operations, threads);
+}
+
+static char *results_of(const char *name, int threads, int work, size_t *size) {
     char *bytes;
     FILE *results = open_memstream(&bytes, size);
-    struct device *device = treadle_open(instruction_set, 3);
+    struct device *device = open_set(name, threads);
     state = 1;
-    work(device, results);
+    WORKS[work](device, results);
     treadle_close(device);
     fclose(results);
     return bytes;
 }
 
+static void check(const char *name, int threads) {
+    static const char *expected[WORK_COUNT];
+    for (int work = 0; work < WORK_COUNT; work++) {
+        size_t size;
+        if (!expected[work]) expected[work] = results_of("portable", 1, work, &size);
+        const char *got = results_of(name, threads, work, &size);
+        for (size_t i = 0; i < size; i++)
+            if (got[i] != expected[work][i]) {
+                fprintf(stderr, "%s on %d threads differs in part %d at byte %zu\n", name, threads, work, i);
+                exit(1);
+            }
+    }
+}
+
 int main(int argc, char **argv) {
-    void (*const works[])(struct device *, FILE *) = {matmul, extremes, experts, attention, sampling};
-    const bool only_lists = argc > 1 && !strcmp(argv[1], "--list");
-    int sets = 0;
-    while (strcmp(treadle_instruction_set(sets), "portable")) puts(treadle_instruction_set(sets++));
-    for (size_t w = 0, size; sets && !only_lists && w < sizeof works / sizeof *works; w++) {
-        const char *expected = results_of("portable", works[w], &size);
-        for (int set = 0; set < sets; set++) {
-            const char *name = treadle_instruction_set(set), *got = results_of(name, works[w], &size);
-            for (size_t i = 0; i < size; i++)
-                if (got[i] != expected[i])
-                    return fprintf(stderr, "%s differs in part %zu at byte %zu\n", name, w, i), 1;
-        }
+    for (int set = 0, is_last = false; !is_last; set++) {
+        const char *name = treadle_instruction_set(set);
+        is_last = !strcmp(name, "portable");
+        if (is_last && !portable_16_operations) break;
+        if (is_last) name = "portable-16";
+        puts(name);
+        for (int i = 1; i < argc; i++) check(name, atoi(argv[i]));
     }
     return 0;
 }

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support.c_build import ROOT, build
+from tests.support.c_build import ROOT, build_program, compile_kernels
 from treadle.kernels.cpu.backend import instruction_sets
 
 
@@ -12,10 +12,11 @@ from treadle.kernels.cpu.backend import instruction_sets
 @pytest.mark.timeout(900)
 def test_the_contract_suite_passes_under_asan_and_ubsan(tmp_path):
     # Without unrolling, the same code is checked in a tenth of the time to compile.
-    flags = "-O1", "-g1", "-DUNROLL=", "-shared", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
+    flags = "-O1", "-g1", "-DUNROLL=", "-DNO_UNROLL="
+    flags += "-shared", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
     unrun = [name for name in ("avx-vnni", "avx512-vnni") if name not in instruction_sets()]
     left_out = [f"-DTREADLE_NO_{name.upper().replace('-', '_')}" for name in unrun]
-    library = build(tmp_path / "sanitized.so", *flags, *left_out)
+    library = build_program(tmp_path / "sanitized.so", compile_kernels(tmp_path, *flags, *left_out), *flags)
     runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
     settings = {"TREADLE_CPU_LIBRARY": str(library), "LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
     suite = sorted((ROOT / "tests" / "kernels").glob("test_contract_*.py"))

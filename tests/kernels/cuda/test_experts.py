@@ -10,6 +10,7 @@ from tests.kernels.devices import HALF_ERROR
 from tests.kernels.test_contract_architectures import mixture
 from tests.support.buffers import filled, floats
 from treadle.kernels.backend import MAX_EXPERTS, MAX_USED_EXPERTS, Matrix, Rows
+from treadle.kernels.codebooks import CODEBOOK_FORMATS
 from treadle.kernels.cuda import layouts
 from treadle.kernels.cuda.backend import CudaBackend
 
@@ -49,6 +50,16 @@ def test_every_shape_of_block_gives_a_row_the_same_bits_over_several_panels(gpu)
     many = run(x)
     for rows in (slice(259, 260), slice(100, 170)):
         np.testing.assert_array_equal(run(x[rows]), many[rows])
+
+
+@pytest.mark.parametrize("first", [0, 3, 6])
+def test_experts_in_three_small_formats_match_the_reference_and_give_a_row_the_same_bits_alone(gpu, reference, first):
+    formats = (*CODEBOOK_FORMATS, "TQ1_0", "TQ2_0")[first : first + 3]
+    x = np.random.default_rng(0).standard_normal((35, 256))
+    run, run_reference = (mixture(each, formats, 3, 2, 256, 256) for each in (CudaBackend(gpu), reference))
+    together = run(x)
+    np.testing.assert_allclose(together, run_reference(x), atol=0.15)
+    np.testing.assert_array_equal(run(x[34:]), together[34:])
 
 
 @pytest.mark.tier2

@@ -27,7 +27,7 @@ def test_three_matrices_share_blocks_of_every_shape(gpu, reference, rows):
     np.testing.assert_allclose(project(CudaBackend(gpu), weights, x), project(reference, weights, x), atol=2e-5)
 
 
-@pytest.mark.parametrize("format", ["F16", "Q8_0", "Q6_K"])
+@pytest.mark.parametrize("format", ["F16", "Q8_0", "Q6_K", "IQ2_XS"])
 def test_weights_many_times_larger_than_the_staging_buffer_arrive_whole(gpu, monkeypatch, format):
     rng = np.random.default_rng(2)
     weights, x = weights_of(rng, 256, (format, 411)), exact_in_int8(rng, 1, 256)

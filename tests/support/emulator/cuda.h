@@ -46,6 +46,7 @@ template <typename T> TWIN T max(T a, T b) { return a > b ? a : b; }
 TWIN float __fdividef(float x, float y) { return x * (1 / y); }
 TWIN int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 TWIN int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
+TWIN int __popc(unsigned x) { return __builtin_popcount(x); }
 TWIN float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
 TWIN float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 TWIN unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }

@@ -109,17 +109,19 @@ def test_experts_in_a_tensor_each_are_those_of_one_stack(tmp_path):
 
 def test_a_format_with_no_kernel_is_served_as_its_q8_0_copy_would_be_and_planned_so(tmp_path, monkeypatch):
     shape, kinds, quantize = {"width": 256, "inner": 256, "layers": 1}, gguf.GGMLQuantizationType, gguf.quants.quantize
-    ternary = open_gguf(write_tiny_model(tmp_path / "t.gguf", quant="TQ2_0", **shape))
-    with monkeypatch.context() as patch:
-        rounded = lambda weights: gguf.quants.dequantize(quantize(weights, kinds.TQ2_0), kinds.TQ2_0)  # noqa: E731
-        patch.setattr(gguf.quants, "quantize", lambda weights, kind: quantize(rounded(weights), kind))
+    original_path = write_tiny_model(tmp_path / "nvfp4.gguf", quant="NVFP4", **shape)
+    matrices = (each.data for each in gguf.GGUFReader(original_path).tensors if len(each.shape) == 2)
+    decoded = (gguf.quants.dequantize(blocks, kinds.NVFP4) for blocks in matrices)
+    with monkeypatch.context() as patch:  # The copy has the original's matrices, in the order that they were written.
+        patch.setattr(gguf.quants, "quantize", lambda _, kind: quantize(next(decoded), kind))
         copy = open_gguf(write_tiny_model(tmp_path / "q.gguf", quant="Q8_0", **shape))
-    assert answer_from(ternary) == answer_from(copy)
+    original = open_gguf(original_path)
+    assert answer_from(original) == answer_from(copy)
     config = WorkerConfig("", free_ram_bytes=1 << 30)
-    planned = [plan(config, ModelSpec.from_file(each), each.tensors, []).runs for each in (ternary, copy)]
+    planned = [plan(config, ModelSpec.from_file(each), each.tensors, []).runs for each in (original, copy)]
     assert planned[0] == planned[1]
-    assert "TQ2_0 weights" in (notice := ModelSpec.from_file(ternary).conversion_notice)
-    assert "0.1 MiB of the file take 0.5 MiB" in notice
+    assert "NVFP4 weights" in (notice := ModelSpec.from_file(original).conversion_notice)
+    assert "0.3 MiB of the file take 0.5 MiB" in notice
     assert not ModelSpec.from_file(copy).conversion_notice
 
 

@@ -1,9 +1,13 @@
-// Moves weights from a GGUF file's order into that of formats.h, and reads single rows back out.
+// Moves weights from a GGUF file's order into that of strip.h, and reads single rows back out.
+#pragma once
+
 #include "formats/file_blocks.h"
+#include "formats/pack_decoded.h"
+#include "runtime/device.h"
 #include "simd/half.h"
 
 // Where a row keeps its four bytes of a vector.
-INLINE int lane_offset(int vector, int row) { return vector * VECTOR_BYTES + row % 8 * 4; }
+INLINE int lane_offset(int vector, int row) { return vector * VECTOR_BYTES + row % LANES * 4; }
 
 INLINE uint32_t load_word(const uint8_t *bytes) {
     uint32_t word;
@@ -30,28 +34,29 @@ INLINE uint32_t get_fields(const uint8_t *plane, int bits, int vector, int row) 
 INLINE void put_numbers(uint8_t *planes, int low_bits, int high_bits, int row, const uint8_t *numbers, int count) {
     UNROLL for (int i = 0; i < count / 4; i++) {
         const uint32_t four = load_word(numbers + 4 * i);
-        put_fields(planes, low_bits, 2 * i + row / 8, row, four);
-        put_fields(planes + low_bits * count * STRIP_ROWS / 8, high_bits, 2 * i + row / 8, row, four >> low_bits);
+        put_fields(planes, low_bits, 2 * i + row / LANES, row, four);
+        put_fields(planes + low_bits * count * STRIP_ROWS / 8, high_bits, 2 * i + row / LANES, row, four >> low_bits);
     }
 }
 
 INLINE void get_numbers(const uint8_t *planes, int low_bits, int high_bits, int row, uint8_t *numbers, int count) {
     for (int i = 0; i < count / 4; i++) {
-        const uint32_t high = get_fields(planes + low_bits * count * STRIP_ROWS / 8, high_bits, 2 * i + row / 8, row);
-        const uint32_t four = get_fields(planes, low_bits, 2 * i + row / 8, row) | high << low_bits;
+        const int vector = 2 * i + row / LANES;
+        const uint32_t high = get_fields(planes + low_bits * count * STRIP_ROWS / 8, high_bits, vector, row);
+        const uint32_t four = get_fields(planes, low_bits, vector, row) | high << low_bits;
         memcpy(numbers + 4 * i, &four, 4);
     }
 }
 
-INLINE void put_block(struct layout f, const struct block *in, uint8_t *out, int row) {
+INLINE void put_block(struct layout f, const struct row_block *in, uint8_t *out, int row) {
     if (f.has_exponent) memcpy(out + row, &in->d, 1);
     else memcpy(out + 2 * row, &in->d, 2);
-    if (f.has_min) memcpy(out + VECTOR_BYTES + 2 * row, &in->min, 2);
+    if (f.has_min) memcpy(out + FACTOR_BYTES + 2 * row, &in->min, 2);
     uint8_t *small = out + small_offset(f);
     if (f.small_low_bits == 6)
         for (int i = 0; i < 3; i++) {
             uint32_t top = load_word(in->small + 12) >> 2 * i & field_mask(2);
-            merge_word(small + lane_offset(2 * i + row / 8, row), load_word(in->small + 4 * i) | top << 6);
+            merge_word(small + lane_offset(2 * i + row / LANES, row), load_word(in->small + 4 * i) | top << 6);
         }
     else put_numbers(small, f.small_low_bits, f.small_high_bits, row, in->small, small_count(f));
     for (int u = 0; u < f.columns / UNIT_COLUMNS; u++)
@@ -60,14 +65,14 @@ INLINE void put_block(struct layout f, const struct block *in, uint8_t *out, int
 }
 
 // `out` starts as zeros.
-INLINE void get_block(struct layout f, const uint8_t *in, int row, struct block *out) {
+INLINE void get_block(struct layout f, const uint8_t *in, int row, struct row_block *out) {
     if (f.has_exponent) out->d = in[row];
     else memcpy(&out->d, in + 2 * row, 2);
-    if (f.has_min) memcpy(&out->min, in + VECTOR_BYTES + 2 * row, 2);
+    if (f.has_min) memcpy(&out->min, in + FACTOR_BYTES + 2 * row, 2);
     const uint8_t *small = in + small_offset(f);
     if (f.small_low_bits == 6)
         for (int i = 0; i < 3; i++) {
-            uint32_t word = load_word(small + lane_offset(2 * i + row / 8, row));
+            uint32_t word = load_word(small + lane_offset(2 * i + row / LANES, row));
             merge_word(out->small + 4 * i, word & field_mask(6));
             merge_word(out->small + 12, (word >> 6 & field_mask(2)) << 2 * i);
         }
@@ -77,15 +82,9 @@ INLINE void get_block(struct layout f, const uint8_t *in, int row, struct block 
                     out->quants + u * UNIT_COLUMNS, UNIT_COLUMNS);
 }
 
-// An operation's arguments, and the order of its weights' columns.
-struct job {
-    const void *op;
-    bool is_paired;
-};
-
-INLINE void pack_rows(enum format format, const struct pack_op *op, bool is_paired, int strip) {
+INLINE void pack_rows(enum format format, const struct pack_op *op, int strip) {
     const struct layout f = layout_of(format);
-    const int blocks = op->out.columns / block_columns(f), file_bytes = block_bytes(f) / STRIP_ROWS;
+    const int blocks = op->out.columns / f.columns, file_bytes = row_block_bytes(f);
     const int rows = min_int(STRIP_ROWS, op->out.rows - strip * STRIP_ROWS);
     const uint8_t *first = op->blocks + (size_t)strip * STRIP_ROWS * blocks * file_bytes;
     uint8_t *out = strip_of(&op->out, strip);
@@ -94,28 +93,29 @@ INLINE void pack_rows(enum format format, const struct pack_op *op, bool is_pair
             const uint8_t *in = first + ((size_t)row * blocks + index) * file_bytes;
             if (is_float(f)) {
                 memcpy(out + row * file_bytes, in, file_bytes);
+            } else if (f.is_decoded) {
+                pack_decoded(format, in, out, row);
             } else {
-                struct block block;
-                decode(format, in, &block);
-                if (sums_panels(f) && is_paired) pair_columns(f, block.quants, false);
+                struct row_block block;
+                read_block(format, in, &block);
+                if (pairs_columns(f)) pair_columns(f.small_columns, block.quants, false);
                 put_block(f, &block, out, row);
             }
         }
 }
 
 static void pack_strip(const void *context, int strip) {
-    const struct job *job = context;
-    const struct pack_op *op = job->op;
+    const struct pack_op *op = context;
     switch (op->out.format) {
-#define PACK(format) case format: pack_rows(format, op, job->is_paired, strip); break;
+#define PACK(format) case format: pack_rows(format, op, strip); break;
         EACH_FLOAT_FORMAT(PACK) EACH_QUANTISED_FORMAT(PACK)
     default: break;
     }
 }
 
-bool run_pack(struct device *device, const void *args) {
+static bool run_pack(struct device *device, const void *args) {
     const struct pack_op *op = args;
-    pool_for(device->pool, divide_up(op->out.rows, STRIP_ROWS), pack_strip, &(struct job){op, device->pairs_columns});
+    pool_for(device->pool, divide_up(op->out.rows, STRIP_ROWS), pack_strip, op);
     return true;
 }
 
@@ -125,10 +125,10 @@ static float float_weight(enum format format, const uint8_t *column, int row) {
     return format == F16 ? float_from_half(bits) : float_from_bfloat(bits);
 }
 
-static void dequantise(struct layout f, bool is_paired, const uint8_t *in, int row, float *out) {
-    struct block block = {0};
+static void dequantise(struct layout f, const uint8_t *in, int row, float *out) {
+    struct row_block block = {0};
     get_block(f, in, row, &block);
-    if (sums_panels(f) && is_paired) pair_columns(f, block.quants, true);
+    if (pairs_columns(f)) pair_columns(f.small_columns, block.quants, true);
     const float d = f.has_exponent ? ldexpf(1, block.d - 128) : float_from_half(block.d);
     const int zero = f.has_min ? 0 : f.zero;
     for (int first = 0; first < f.columns; first += 16) {
@@ -145,29 +145,20 @@ static void dequantise(struct layout f, bool is_paired, const uint8_t *in, int r
 }
 
 static void embed_row(const void *context, int index) {
-    const struct job *job = context;
-    const struct embed_op *op = job->op;
+    const struct embed_op *op = context;
     const struct layout f = layout_of(op->table.format);
     const int token = op->batch.tokens[index], row = token % STRIP_ROWS;
     const uint8_t *block = strip_of(&op->table, token / STRIP_ROWS);
     float *out = op->out.data + (size_t)index * op->out.width;
-    for (int column = 0; column < op->table.columns; column += block_columns(f), block += block_bytes(f)) {
+    for (int column = 0; column < op->table.columns; column += f.columns, block += block_bytes(f)) {
         if (is_float(f)) out[column] = float_weight(op->table.format, block, row);
-        else dequantise(f, job->is_paired, block, row, out + column);
+        else if (f.is_decoded) dequantise_decoded(&op->table, block, row, out + column);
+        else dequantise(f, block, row, out + column);
     }
 }
 
-bool run_embed(struct device *device, const void *args) {
+static bool run_embed(struct device *device, const void *args) {
     const struct embed_op *op = args;
-    pool_for(device->pool, *op->out.rows, embed_row, &(struct job){op, device->pairs_columns});
-    return true;
-}
-
-bool run_gather(struct device *device, const void *args) {
-    (void)device;
-    const struct gather_op *op = args;
-    const size_t width = op->out.width;
-    for (int i = 0; i < *op->out.rows; i++)
-        memcpy(op->out.data + i * width, op->x.data + op->batch.output_rows[i] * width, width * sizeof(float));
+    pool_for(device->pool, *op->out.rows, embed_row, op);
     return true;
 }

@@ -1,0 +1,59 @@
+// How weights lie in memory. They take exactly as many bytes as in the file, but in another order.
+//
+// A matrix is a series of strips, the last filled out with zeros. A strip has two halves, each of as many rows as a
+// vector has lanes. So a row's sum stays in a lane of its own, and its order cannot depend on the batch.
+//
+// A strip of floats is [column][row].
+//
+// A quantised strip is a series of blocks of 32 or 256 columns. A block is its scales, and then a unit for each
+// 32 columns. A unit is 16 vectors of quants: vector 2g + h has columns 4g to 4g + 3 of half h's rows.
+//
+// Quants narrower than a byte share one: the unit is a plane of their low bits and then a plane of their high
+// bits. In a plane of n-bit fields, vector v is field v % (8 / n) of the bytes of stored vector v / (8 / n).
+//
+// The scales are d [row], then min [row], both float16, and then every s followed by every m. Those lie as quants
+// do, with numbers 4i to 4i + 3 in vector 2i + h. But three vectors of 6-bit fields, [3][half], keep the fourth in
+// their top bits.
+//
+// decoded.h describes the blocks of its own formats.
+#pragma once
+
+#include "formats/layout.h"
+#include "simd/traits.h"
+
+enum { HALVES = 2, STRIP_ROWS = HALVES * LANES, UNIT_GROUPS = UNIT_COLUMNS / 4, FACTOR_BYTES = 2 * STRIP_ROWS };
+_Static_assert(MAX_STRIP_ROWS % STRIP_ROWS == 0, "a matrix must have room for whole strips");
+
+INLINE int small_offset(struct layout f) { return STRIP_ROWS * row_factor_bytes(f); }
+INLINE int scale_bytes(struct layout f) { return STRIP_ROWS * row_scale_bytes(f); }
+INLINE int unit_bytes(struct layout f) { return STRIP_ROWS * UNIT_COLUMNS * (f.low_bits + f.high_bits) / 8; }
+INLINE int block_bytes(struct layout f) { return STRIP_ROWS * row_block_bytes(f); }
+INLINE size_t strip_bytes(struct layout f, int columns) { return STRIP_ROWS * row_bytes(f, columns); }
+
+// A unit's share of its block, scales included.
+INLINE int bytes_per_unit(struct layout f) { return block_bytes(f) * UNIT_COLUMNS / f.columns; }
+
+INLINE uint8_t *strip_of(const struct matrix *matrix, int strip) {
+    return matrix->data + strip * strip_bytes(layout_of(matrix->format), matrix->columns);
+}
+
+// Whether products are added up in two 16-bit sums a lane.
+INLINE bool has_pair_sums(struct layout f) { return PAIR_SUMS && !f.needs_wide_sums; }
+
+// Whether a panel's columns are first reordered by `pair_columns`, in the weights and the activations alike.
+INLINE bool pairs_columns(struct layout f) { return PAIR_SUMS && sums_panels(f) && !f.is_decoded; }
+
+// Interleaves each two groups of columns, two columns at a time: a0 a1 b0 b1 a2 a3 b2 b3 ...
+// With two 16-bit sums in a lane, this gives each sum the columns of one s, and one instruction then scales both.
+INLINE void pair_columns(int group_columns, void *panel, bool undo) {
+    const int words = group_columns / 2;
+    uint16_t in[PANEL_COLUMNS / 2], out[PANEL_COLUMNS / 2];
+    memcpy(in, panel, sizeof in);
+    UNROLL for (int first = 0; first < PANEL_COLUMNS / 2; first += 2 * words)
+        for (int i = 0; i < words; i++)
+            for (int group = 0; group < 2; group++) {
+                const int plain = first + group * words + i, paired = first + 2 * i + group;
+                out[undo ? plain : paired] = in[undo ? paired : plain];
+            }
+    memcpy(panel, out, sizeof out);
+}

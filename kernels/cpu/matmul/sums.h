@@ -1,0 +1,75 @@
+// The integer sums of a quantised tile, in whichever way the instruction set keeps them. All the ways are exact.
+//
+// With PAIR_SUMS a lane has two sums of 16 bits. They may wrap on the way, since spans are chosen, in
+// formats/layout.h and paired_avx2.h, so that the true totals fit. Otherwise a lane has one sum of 32 bits.
+#pragma once
+
+#include "matmul/panel.h"
+#include "simd/vectors.h"
+
+INLINE vint sum_add(struct layout f, vint sum, vbytes weights, vbytes inputs) {
+#if PAIR_SUMS
+    if (has_pair_sums(f)) return pair_dot(sum, weights, inputs);
+#endif
+    (void)f;
+    return i_dot(sum, weights, inputs);
+}
+
+INLINE vint sum_first(struct layout f, vbytes weights, vbytes inputs) {
+#if PAIR_SUMS
+    if (has_pair_sums(f)) return pair_products(weights, inputs);
+#endif
+    return sum_add(f, i_all(0), weights, inputs);
+}
+
+INLINE vfloat sum_as_float(vint sum) {
+#if PAIR_SUMS
+    sum = pair_total(sum, i_all(0x00010001));
+#endif
+    return f_from_int(sum);
+}
+
+// Whether a span's sum is always a signed 16-bit word, so that one instruction can scale it and add it up.
+INLINE bool has_word_sums(struct layout f) {
+    return WORD_DOTS && !f.is_decoded && f.span * largest_level(f) * 127 <= INT16_MAX;
+}
+
+// A long span's scale as `add_scaled` takes it, from the byte that holds its first s.
+INLINE vint span_scale(struct layout f, vbytes four, int byte) {
+#if PAIR_SUMS
+    if (pairs_columns(f)) return f.has_min ? b_pick_unsigned_pair(four, byte) : b_pick_pair(four, byte);
+#endif
+    if (f.has_min) return b_pick_unsigned(four, byte);
+    return has_word_sums(f) ? i_and(b_pick(four, byte), i_all(0xffff)) : b_pick(four, byte);
+}
+
+INLINE vint add_scaled(struct layout f, vint total, vint sum, vint scale) {
+#if PAIR_SUMS
+    if (pairs_columns(f)) return i_add(total, pair_total(sum, scale));
+    if (has_pair_sums(f)) return i_add(total, pair_total(sum, i_or(scale, i_shift(scale, 16))));
+#elif WORD_DOTS
+    if (has_word_sums(f)) return i_dot_words(total, sum, scale);
+#endif
+    (void)f;
+    return i_add(total, i_mul(sum, scale));
+}
+
+// A panel's mins are the sum of each m times its quants' sum: a whole number below 2^24, and so exact as a float.
+// A `vmins` is that sum so far, or the next MINS_AT_ONCE of the m.
+#if WORD_DOTS
+enum { MINS_AT_ONCE = 2 };
+typedef vint vmins;
+INLINE vmins no_mins(void) { return i_all(0); }
+INLINE vmins pick_mins(vbytes four, int byte) { return b_pick_unsigned_pair(four, byte); }
+INLINE vmins add_min_terms(vmins total, vmins m, const quant_sum *sums) {
+    return i_dot_words(total, m, i_repeat(sums));
+}
+INLINE vfloat mins_as_float(vmins total) { return f_from_int(total); }
+#else
+enum { MINS_AT_ONCE = 1 };
+typedef vfloat vmins;
+INLINE vmins no_mins(void) { return f_all(0.0f); }
+INLINE vmins pick_mins(vbytes four, int byte) { return f_from_int(b_pick_unsigned(four, byte)); }
+INLINE vmins add_min_terms(vmins total, vmins m, const quant_sum *sums) { return f_fma(m, f_all(*sums), total); }
+INLINE vfloat mins_as_float(vmins total) { return total; }
+#endif

@@ -1,0 +1,10 @@
+// The AVX-512 kernels' code, tiles and layout over plain C vectors of 16 lanes, so that any processor can test them.
+#define VECTORS "simd/portable.h"
+#undef UNROLL
+#define UNROLL _Pragma("GCC unroll 1")
+#include "isa/avx512_traits.h"
+
+#include "attention/operations.h"
+#include "matmul/operations.h"
+
+operation *const portable_16_operations[OP_COUNT] = {MATMUL_OPERATIONS, ATTENTION_OPERATIONS};
