@@ -228,6 +228,31 @@ int treadle_history_edit_room(enum penalty penalty, struct history *const *histo
 // Lists the edits that each history makes to its row, and returns their number.
 int treadle_history_edits(enum penalty penalty, struct history *const *histories, int count, const int32_t *rows,
                           const struct edits *out);
-// Makes the same edits to [count, width] candidates.
-void treadle_history_apply(enum penalty penalty, struct history *const *histories, int count, const int32_t *tokens,
-                           float *logits, int width);
+
+// The sampler's stages on a row's candidates, which end in a draw. `Sampling` in workers/protocol.py has the settings.
+enum stage {
+    STAGE_TOP_K, STAGE_PENALTIES, STAGE_DRY, STAGE_TOP_N_SIGMA, STAGE_TOP_A, STAGE_TFS_Z, STAGE_TYP_P, STAGE_TOP_P,
+    STAGE_MIN_P, STAGE_XTC, STAGE_TEMPERATURE, STAGE_SHAPED_TEMPERATURE, STAGE_GREEDY, STAGE_ADAPTIVE_P, STAGE_END
+};
+
+struct stage_settings {
+    double top_k, top_n_sigma, top_a, tfs_z, typical_p, top_p, min_p, min_keep, xtc_threshold;
+    double temperature, dynatemp_range, dynatemp_exponent, smoothing_factor, smoothing_curve;
+    double adaptive_target, adaptive_decay;
+};
+
+struct draw {
+    const enum stage *stages;  // up to STAGE_END
+    const struct stage_settings *settings;
+    struct history *history;  // for the penalties and DRY
+    double uniform;
+    double average;  // adaptive-p's, which it updates
+    int token;       // that was drawn, or -1 if no logit was finite
+};
+
+// Makes a draw from each row of candidates [count, width], which come best first. It leaves those that were drawn from,
+// also best first, and then -inf. False if there is no memory.
+bool treadle_draw_candidates(struct draw *draws, int count, int32_t *tokens, float *logits, int width);
+
+// Puts one row of candidates best first. False if there is no memory.
+bool treadle_sort_candidates(int32_t *tokens, float *logits, int count);

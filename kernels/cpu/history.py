@@ -1,8 +1,8 @@
-"""Token counts and repeated runs, in C on the host, whichever backend holds the logits. See history.h."""
+"""Token counts and repeated runs, in C on the host, whichever backend holds the logits. See sampling/history.h."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,23 +66,12 @@ class EditList:
 
     def of(self, penalty: Penalty, histories: Sequence[History], rows: Ints) -> tuple[Ints, Ints, Floats, Floats]:
         """The arguments of `Backend.edit`, valid until the next call."""
-        ffi, library, arguments = _arguments(penalty, histories)
+        ffi, library = load_library()
+        handles = ffi.new("struct history *[]", [history.handle for history in histories])
+        arguments = getattr(library, penalty), handles, len(histories)
         if (needed := library.treadle_history_edit_room(*arguments)) > self._room.shape[1]:
             self._room = np.empty((4, 2 * needed), np.int32)
         start, stride = ffi.cast("char *", self._room.ctypes.data), self._room.strides[0]
         out = ffi.new("struct edits *", [ffi.cast("void *", start + index * stride) for index in range(4)])
         listed = self._room[:, : library.treadle_history_edits(*arguments, ffi.from_buffer("int32_t[]", rows), out)]
         return listed[0], listed[1], listed[2].view(np.float32), listed[3].view(np.float32)
-
-
-def penalise(penalty: Penalty, histories: Sequence[History], tokens: Ints, logits: Floats) -> None:
-    """Make the same edits to candidates [histories, k]."""
-    ffi, library, arguments = _arguments(penalty, histories)
-    pointers = ffi.from_buffer("int32_t[]", tokens), ffi.from_buffer("float[]", logits)
-    library.treadle_history_apply(*arguments, *pointers, tokens.shape[1])
-
-
-def _arguments(penalty: Penalty, histories: Sequence[History]) -> tuple[Any, Any, tuple[object, ...]]:
-    ffi, library = load_library()
-    handles = ffi.new("struct history *[]", [history.handle for history in histories])
-    return ffi, library, (getattr(library, penalty), handles, len(histories))

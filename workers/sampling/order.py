@@ -47,7 +47,7 @@ _PENALTIES: dict[str, Penalty] = {"penalties": "PENALTIES", "dry": "DRY"}
 
 
 def plan_chain(settings: Sampling, vocab_size: int) -> tuple[str, ...]:
-    """The names in `stages.STAGES` that give this request's distribution, with no idle one among them."""
+    """The names of the stages that give this request's distribution, with no idle one among them."""
     names = [name for name in settings.samplers if SAMPLERS[name].is_on(settings)]
     if settings.top_k >= vocab_size:
         names = [name for name in names if name != "top_k"]

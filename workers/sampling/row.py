@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from treadle.kernels.backend import Ints
+from treadle.kernels.cpu.candidates import CandidateStages, Draw
 from treadle.kernels.cpu.history import History
 from treadle.workers.protocol import Logprobs, Request
 from treadle.workers.sampling.order import end_on_backend, plan_chain, plan_fusion
@@ -81,6 +82,7 @@ class Row:
         self.fused = self.history if fusion.before or fusion.after else None
         self.fused_from = self.end_on_backend - len(fusion.before)
         self.fused_to = self.end_on_backend + bool(fusion.after) + len(fusion.after)
+        self._candidate_stages = CandidateStages(settings, self.history if is_counted else None)
 
     @property
     def history(self) -> History:
@@ -121,6 +123,18 @@ class Row:
             self.history.rewind(count)
         if self.constraint:
             self.constraint.rewind(count)
+
+    def draw_from(self, place: int) -> Draw:
+        """The draw of the next token from candidates, after the stages from `place` on in the chain."""
+        stages = self.chain[place:]
+        if "xtc" in stages:
+            stages = tuple(name for at, name in enumerate(stages, place) if name != "xtc" or self.xtc_strikes(at))
+        average = self.settings.adaptive_target if self.state is None else self.state
+        return self._candidate_stages.draw(stages, self.uniform(), average)
+
+    def xtc_strikes(self, place: int) -> bool:
+        """Whether the XTC at this place in the chain acts on the next token."""
+        return self.uniform(stage=1 + place) < self.settings.xtc_probability
 
     def uniform(self, stage: int = 0) -> float:
         """A random number for the next token. Stage 0 is the draw. Each try at one place gets fresh ones."""

@@ -5,17 +5,17 @@ leave. A row that comes to neither is drawn from where it lies.
 """
 
 from collections.abc import Mapping
-from math import exp, inf, log
+from math import inf, log
 
 import numpy as np
 
-from treadle.kernels.backend import MAX_CANDIDATES, Backend, Buffer
+from treadle.kernels.backend import MAX_CANDIDATES, Backend, Buffer, Floats, Ints
 from treadle.kernels.cpu.backend import CpuBackend
+from treadle.kernels.cpu.candidates import draw_candidates, sort_candidates
 from treadle.kernels.cpu.history import EditList
 from treadle.workers.protocol import Logprobs
-from treadle.workers.sampling import narrow, wide
-from treadle.workers.sampling.logprobs import read_logprobs, top
-from treadle.workers.sampling.narrow import Candidates
+from treadle.workers.sampling import wide
+from treadle.workers.sampling.logprobs import candidate_logprobs, read_logprobs
 from treadle.workers.sampling.row import Choice, Row
 from treadle.workers.sampling.stages import STAGES, turns
 from treadle.workers.sampling.wide import WideRows, add_biases, floats, ints
@@ -46,66 +46,69 @@ class Sampler:
             backend.mask(logits, ints(masked), allowed)
         add_biases(backend, logits, list(rows), [row.biases for row in rows.values()])
 
-        with np.errstate(all="ignore"):  # Dropped candidates are -inf, and what comes of them is never read.
-            choices = self._run_chains(rows)
+        self._run_on_backend(rows)
+        choices = self._draw(rows)
         reported = {index: rows[index] for index in raw if index in choices}
         for index, logprobs in self._logprobs(self._unedited, reported, choices).items():
             choices[index] = Choice(choices[index].token, logprobs, choices[index].state)
         return choices
 
-    def _run_chains(self, batched: Batched) -> dict[int, Choice]:
-        indices, rows = ints(batched), list(batched.values())
-        places, ends = [0] * len(rows), [row.fused_from if self._fuser else row.end_on_backend for row in rows]
-        for name, due in turns(rows, places, ends):
-            some = WideRows(self._backend, self._logits, self._edit_list, indices[due], *_pick(due, rows, places))
-            stage = STAGES[name].on_backend
-            assert stage
-            stage(some)
-            for index, place in zip(due, some.places, strict=True):
-                places[index] = place
+    def _run_on_backend(self, batched: Batched) -> None:
+        """Run the stages that come before each row leaves the backend."""
+        ends = [row.fused_from if self._fuser else row.end_on_backend for row in batched.values()]
+        if not any(ends):
+            return
+        indices, rows, places = ints(batched), list(batched.values()), [0] * len(batched)
+        with np.errstate(all="ignore"):  # Dropped tokens are -inf, and what comes of them is never read.
+            for name, due in turns(rows, places, ends):
+                due_rows, due_places = [rows[index] for index in due], [places[index] for index in due]
+                STAGES[name](WideRows(self._backend, self._logits, self._edit_list, indices[due], due_rows, due_places))
+                for index, place in zip(due, due_places, strict=True):
+                    places[index] = place
 
-        drawn: dict[int, Row] = {}
-        groups: dict[bool, dict[int, tuple[Row, int, int]]] = {}
-        choices: dict[int, Choice] = {}
+    def _draw(self, batched: Batched) -> dict[int, Choice]:
+        whole: dict[int, Row] = {}
+        groups: dict[bool, dict[int, Row]] = {}
         for index, row in batched.items():
-            if (place := row.end_on_backend) == len(row.chain):
-                drawn[index] = row
+            if row.end_on_backend == len(row.chain):
+                whole[index] = row
             else:
-                name = row.chain[place]
-                k = 1 if name == "greedy" else row.settings.top_k if name == "top_k" else 0
-                groups.setdefault(not 0 < k <= _USUAL_CANDIDATES, {})[index] = row, place, k
+                groups.setdefault(0 < _candidates_wanted(row) <= _USUAL_CANDIDATES, {})[index] = row
+        choices = self._draw_wide(whole) if whole else {}
         for group in groups.values():
             choices |= self._sample_candidates(group)
-        return choices | self._draw_wide(drawn) if drawn else choices
-
-    def _sample_candidates(self, group: Mapping[int, tuple[Row, int, int]]) -> dict[int, Choice]:
-        """Each row comes with its place in its chain, and how many candidates it wants there, or 0 for all."""
-        indices, (rows, places, wanted) = ints(group), map(list, zip(*group.values(), strict=True))
-        k = max(k or MAX_CANDIDATES for k in wanted)
-        if self._fuser:
-            tokens, logits = self._fuser.top_k(self._logits, indices, k, [row.fused for row in rows])
-            places = [row.fused_to for row in rows]
-        else:
-            tokens, logits = self._backend.top_k(self._logits, indices, k)
-        choices: dict[int, Choice] = {}
-        usable = np.isfinite(logits[:, 0])
-        if not all(wanted):
-            for at in np.flatnonzero(usable & np.equal(wanted, 0) & (logits[:, -1] > -inf)).tolist():
-                choices[int(indices[at])] = _choose(self._whole_row(int(indices[at]), rows[at], places[at]))[0]
-                usable[at] = False
-        if not usable.all():
-            rows, places = _pick(np.flatnonzero(usable).tolist(), rows, places)
-            indices, tokens, logits = indices[usable], tokens[usable], logits[usable]
-        if rows:
-            choices |= zip(indices.tolist(), _choose(Candidates(rows, places, tokens, logits)), strict=True)
         return choices
 
-    def _whole_row(self, index: int, row: Row, place: int) -> Candidates:
+    def _sample_candidates(self, rows: Batched) -> dict[int, Choice]:
+        k = max(_candidates_wanted(row) or MAX_CANDIDATES for row in rows.values())
+        if self._fuser:
+            tokens, logits = self._fuser.top_k(self._logits, ints(rows), k, [row.fused for row in rows.values()])
+        else:
+            tokens, logits = self._backend.top_k(self._logits, ints(rows), k)
+        choices: dict[int, Choice] = {}
+        for at, (index, row) in enumerate(rows.items()):
+            if not _candidates_wanted(row) and logits[at, -1] > -inf:  # It has more survivors than were fetched.
+                choices |= self._choose({index: row}, *self._whole_row(index))
+                logits[at] = -inf
+        return choices | self._choose(rows, tokens, logits)
+
+    def _whole_row(self, index: int) -> tuple[Ints, Floats]:
+        """All of a row's finite logits as candidates [1, survivors]."""
         logits = self._backend.read_row(self._logits, index)
         tokens = np.flatnonzero(logits > -inf).astype(np.int32)
-        candidates = Candidates([row], [place], tokens[None], logits[tokens][None])
-        candidates.sort()
-        return candidates
+        return sort_candidates(tokens[None], logits[tokens][None])
+
+    def _choose(self, rows: Batched, tokens: Ints, logits: Floats) -> dict[int, Choice]:
+        """Run the rest of each row's chain on its candidates [rows, k], and draw."""
+        draws = [row.draw_from(row.fused_to if self._fuser else row.end_on_backend) for row in rows.values()]
+        results = draw_candidates(draws, tokens, logits)
+        choices = {}
+        for at, ((index, row), (token, average)) in enumerate(zip(rows.items(), results, strict=True)):
+            if token >= 0:
+                count = row.logprobs or 0
+                logprobs = candidate_logprobs(tokens[at], logits[at], token, count) if _reports_drawn(row) else None
+                choices[index] = Choice(token, logprobs, average if row.chain[-1] == "adaptive_p" else None)
+        return choices
 
     def _draw_wide(self, rows: Batched) -> dict[int, Choice]:
         tokens = self._backend.draw(self._logits, ints(rows), floats(map(Row.uniform, rows.values())))
@@ -128,44 +131,11 @@ class Sampler:
         return dict(zip(rows, read_logprobs(self._backend, logits, ints(rows), tokens, counts), strict=True))
 
 
-def _choose(c: Candidates) -> list[Choice]:
-    """Run the rest of each row's chain, and draw."""
-    is_sorted = True
-    earlier_chances: dict[int, dict[int, float]] = {}
-    for name, due in turns(c.rows, c.places, [len(row.chain) for row in c.rows]):
-        stage = STAGES[name]
-        assert stage.on_candidates
-        if stage.minds_order and not is_sorted:
-            c.sort()
-        is_sorted = (is_sorted or stage.minds_order) and not stage.reorders
-        some = c if len(due) == len(c.rows) else Candidates(*_pick(due, c.rows, c.places), c.tokens[due], c.logits[due])
-        if name == "adaptive_p":
-            for index, tokens, chances in zip(due, some.tokens.tolist(), some.log_chances().tolist(), strict=True):
-                earlier_chances[index] = dict(zip(reversed(tokens), reversed(chances), strict=True))
-        stage.on_candidates(some)
-        if some is not c:
-            c.tokens[due], c.logits[due] = some.tokens, some.logits
-    if not is_sorted:
-        c.sort()
-
-    columns = narrow.draw(c)
-    choices = list(map(Choice, c.tokens[np.arange(len(columns)), columns].tolist()))
-    for index, chances in earlier_chances.items():
-        row, token = c.rows[index], choices[index].token
-        decay = min(row.settings.adaptive_decay, 0.99)
-        choices[index] = Choice(token, None, decay * narrow.adaptive_average(row) + (1 - decay) * exp(chances[token]))
-    if reported := [index for index, row in enumerate(c.rows) if _reports_drawn(row)]:
-        log_chances = c.log_chances()
-        for index in reported:
-            likeliest = top(c.tokens[index], log_chances[index], c.rows[index].logprobs or 0)
-            logprobs = Logprobs(float(log_chances[index, columns[index]]), likeliest)
-            choices[index] = Choice(choices[index].token, logprobs, choices[index].state)
-    return choices
+def _candidates_wanted(row: Row) -> int:
+    """How many the row needs where it leaves the backend, or 0 for all that survive."""
+    stage = row.chain[row.end_on_backend]
+    return 1 if stage == "greedy" else row.settings.top_k if stage == "top_k" else 0
 
 
 def _reports_drawn(row: Row) -> bool:
     return row.post_sampling and row.logprobs is not None
-
-
-def _pick(indices: list[int], rows: list[Row], places: list[int]) -> tuple[list[Row], list[int]]:
-    return [rows[index] for index in indices], [places[index] for index in indices]

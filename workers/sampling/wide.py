@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from math import inf, log
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from treadle.kernels.backend import Backend, Buffer, Floats, Ints
 from treadle.kernels.cpu.history import EditList, Penalty
-from treadle.workers.sampling.narrow import MAX_TEMPERATURE, MIN_TEMPERATURE, Doubles, xtc_strikes
 from treadle.workers.sampling.order import xtc_tokens
 from treadle.workers.sampling.row import Row
 
+Doubles = NDArray[np.float64]
+
+MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-20, 1e30  # as in candidates.c
 _MIROSTAT_TOKENS = 100
 
 
@@ -104,7 +106,7 @@ def min_p(w: WideRows) -> None:
 
 
 def xtc(w: WideRows) -> None:
-    struck = [index for index, pair in enumerate(zip(w.rows, w.places, strict=True)) if xtc_strikes(*pair)]
+    struck = [index for index, row in enumerate(w.rows) if row.xtc_strikes(w.places[index])]
     if not struck:
         return
     w = WideRows(w.backend, w.logits, w.edit_list, w.indices[struck], [w.rows[index] for index in struck], [])

@@ -248,11 +248,3 @@ void history_apply(enum penalty penalty, struct history *h, const int32_t *token
     if (penalty == DRY) apply_dry(h, tokens, logits, count);
     if (penalty == PENALTIES) apply_penalties(h, tokens, logits, count);
 }
-
-void treadle_history_apply(enum penalty penalty, struct history *const *histories, int count, const int32_t *tokens,
-                           float *logits, int width) {
-    for (int i = 0; i < count; i++, tokens += width, logits += width) {
-        history_catch_up(histories[i]);
-        history_apply(penalty, histories[i], tokens, logits, width);
-    }
-}

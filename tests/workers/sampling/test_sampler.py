@@ -153,6 +153,26 @@ def test_a_row_alone_gets_the_same_bits_as_in_a_mixed_batch(backend, seed):
     ]
 
 
+def test_logits_that_a_temperature_rounds_into_ties_are_drawn_alike_beside_a_row_that_sorts(backend):
+    logits = np.full((65, VOCAB), -inf, np.float32)
+    logits[:, :64] = (np.float32(1.9).view(np.int32) + np.arange(64, dtype=np.int32)).view(np.float32)
+    rows = [row_for(replace(PLAIN, top_k=128, temperature=0.7, seed=seed)) for seed in range(64)]
+    neighbour = row_for(replace(PLAIN, top_k=128, dynatemp_range=0.5))
+    assert sample(backend, logits, [*rows, neighbour])[:64] == sample(backend, logits[:64], rows)
+
+
+def test_threads_that_share_each_rows_top_k_choose_what_one_thread_does():
+    results, pieces = [], [*PIECES, *[b"w"] * 20_000]
+    logits = np.round(np.random.default_rng(0).standard_normal((48, len(pieces))) * 32) / 16
+    logits[:, :10] += 7
+    for threads in (1, 128):
+        rng, values = random.Random(0), ACTING | {"top_k": [1, 5, 128], "repeat_penalty": [2], "dry_multiplier": [1]}
+        rows = [row_for(random_settings(rng, values), [1, 0, 1, 0], pieces, logprobs=9) for _ in logits]
+        with closing(open_backend("auto", threads)) as threaded:
+            results.append(sample(threaded, logits, rows))
+    assert results[0] == results[1]
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("seed", range(6))
 def test_no_setting_gives_nan_or_leaves_nothing(backend, seed):
