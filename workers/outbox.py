@@ -1,6 +1,6 @@
 """Gathers a worker's events into reports."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from threading import Condition
 from time import monotonic
 
@@ -21,30 +21,40 @@ class Outbox:
         self._events: dict[int, Event] = {}
         self._streaming: set[int] = set()
         self._is_due = self._is_busy = False
-        self._taken_at = self._put_at = monotonic()
+        self._taken_at = self._put_at = self._status_at = monotonic()
 
     def put(self, status: Status, events: Iterable[Event] = ()) -> None:
         with self._changed:
             self._is_due |= status.state != self._status.state
-            is_loading = status.state == "loading"
-            self._status = status
-            for event in events:
-                earlier = self._events.get(event.request_id)
-                self._events[event.request_id] = earlier.then(event) if earlier else event
-                if event.ending:
-                    self._streaming.discard(event.request_id)
-                    self._is_due = True
-                elif event.tokens and event.request_id not in self._streaming:
-                    self._streaming.add(event.request_id)
-                    self._is_due = True
-            # Deciding here, and not on a timer, wakes the other thread once for each frame. If the next step would
-            # bring the wait to more than a frame's time, it is this one that sends.
-            now = monotonic()
-            step_seconds, self._put_at = now - self._put_at, now
-            frame_seconds = min(FRAME_SECONDS + SECONDS_A_STREAM * len(self._streaming), LONGEST_FRAME_SECONDS)
-            self._is_due |= (is_loading or bool(self._events)) and now + step_seconds >= self._taken_at + frame_seconds
-            if self._is_due:
-                self._changed.notify()
+            self._status, self._status_at = status, monotonic()
+            self._gather(events)
+
+    def put_step(self, status: Callable[[], Status], events: Iterable[Event]) -> None:
+        """Take a step's events. Most steps send no frame, so the status is only worked out if it could be read."""
+        with self._changed:
+            self._gather(events)
+            if self._is_due or self._put_at >= self._status_at + FRAME_SECONDS:
+                self._status, self._status_at = status(), self._put_at
+
+    def _gather(self, events: Iterable[Event]) -> None:
+        for event in events:
+            earlier = self._events.get(event.request_id)
+            self._events[event.request_id] = earlier.then(event) if earlier else event
+            if event.ending:
+                self._streaming.discard(event.request_id)
+                self._is_due = True
+            elif event.tokens and event.request_id not in self._streaming:
+                self._streaming.add(event.request_id)
+                self._is_due = True
+        # Deciding here, and not on a timer, wakes the other thread once for each frame. If the next step would
+        # bring the wait to more than a frame's time, it is this one that sends.
+        now = monotonic()
+        step_seconds, self._put_at = now - self._put_at, now
+        frame_seconds = min(FRAME_SECONDS + SECONDS_A_STREAM * len(self._streaming), LONGEST_FRAME_SECONDS)
+        has_news = self._status.state == "loading" or bool(self._events)
+        self._is_due |= has_news and now + step_seconds >= self._taken_at + frame_seconds
+        if self._is_due:
+            self._changed.notify()
 
     def hurry(self) -> None:
         """Send what there is, since the next step will be a long one."""

@@ -87,7 +87,7 @@ class Worker:
                 self._outbox.hurry()
             with pulse.step():
                 events = engine.step()
-            self._outbox.put(self._status_of(engine, pulse), events)
+            self._outbox.put_step(lambda: self._status_of(engine, pulse), events)
 
     def _status_of(self, engine: Engine, pulse: Pulse) -> Status:
         pool = engine.scheduler.pool

@@ -57,14 +57,15 @@ def floats(values: Iterable[float]) -> Floats:
 
 
 def add_biases(backend: Backend, logits: Buffer, indices: Sequence[int], biases: Sequence[dict[int, float]]) -> None:
+    rows: list[int] = []
     tokens: list[int] = []
     amounts: list[float] = []
-    for each in biases:
+    for index, each in zip(indices, biases, strict=True):
+        rows += [index] * len(each)
         tokens += each
         amounts += each.values()
     if tokens:
-        rows = ints(indices).repeat([len(each) for each in biases])
-        backend.edit(logits, rows, ints(tokens), np.ones(len(tokens), np.float32), floats(amounts))
+        backend.edit(logits, ints(rows), ints(tokens), floats([1.0] * len(tokens)), floats(amounts))
 
 
 def top_k(w: WideRows) -> None:
