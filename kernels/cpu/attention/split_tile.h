@@ -57,8 +57,8 @@ NOT_INLINE void weigh_scores(int count, const struct attention *job, const struc
     }
 }
 
-INLINE struct float_operand cache_operand(enum format format, size_t ahead) {
-    return (struct float_operand){format, PAGE_TOKENS, ATTENTION_TILE_VECTORS, .ahead = ahead};
+INLINE struct float_operand cache_operand(enum format format, int vectors, size_t ahead) {
+    return (struct float_operand){format, PAGE_TOKENS, vectors, .ahead = ahead, PAGE_TOKENS * value_bytes(format)};
 }
 
 // The scores of the keys of TILE_MATRICES pages. `heads` is [count][MAX_HEAD_DIM].
@@ -66,13 +66,13 @@ INLINE void score_pages(enum format format, int count, vfloat *sums, const float
                         size_t ahead) {
     clear_sums(sums, count, ATTENTION_TILE_VECTORS);
     if (format == F16) {
-        struct float_operand halves = cache_operand(F16, ahead);
+        struct float_operand halves = cache_operand(F16, ATTENTION_TILE_VECTORS, ahead);
         UNROLL for (int m = 0; m < TILE_MATRICES; m++) halves.matrices[m] = keys[m];
         float_tile(count, sums, heads, MAX_HEAD_DIM, halves, dim);
         return;
     }
     for (int d = 0; d < dim; d += SCALE_DIMS) {
-        struct float_operand bytes = cache_operand(Q8_0, ahead);
+        struct float_operand bytes = cache_operand(Q8_0, ATTENTION_TILE_VECTORS, ahead);
         UNROLL for (int m = 0; m < TILE_MATRICES; m++) bytes.matrices[m] = keys[m] + d * PAGE_TOKENS;
         vfloat some[TILE_SUMS];
         clear_sums(some, count, ATTENTION_TILE_VECTORS);
@@ -108,7 +108,7 @@ INLINE int dimension_of(const struct cache *cache, int d, int m) {
 // `weights` is [count][SPLIT_TOKENS].
 INLINE void add_values(enum format format, int count, vfloat *sums, const float *weights, const struct cache *cache,
                        uint8_t *values, int d, int tokens, size_t ahead) {
-    struct float_operand right = cache_operand(format, ahead);
+    struct float_operand right = cache_operand(format, ATTENTION_TILE_VECTORS, ahead);
     UNROLL for (int m = 0; m < TILE_MATRICES; m++)
         right.matrices[m] = values + dimension_of(cache, d, m) * PAGE_TOKENS * value_bytes(format);
     if (format == F16) {
@@ -120,7 +120,7 @@ INLINE void add_values(enum format format, int count, vfloat *sums, const float 
     enum { WIDTH = MATRICES * PAGE_VECTORS };
     UNROLL for (int first = 0; first < TILE_MATRICES; first += MATRICES) {
         const uint16_t *scales = scales_of(values, padded_dim(cache->head_dim), dimension_of(cache, d, first));
-        struct float_operand part = {format, PAGE_TOKENS, WIDTH, .ahead = ahead};
+        struct float_operand part = cache_operand(format, WIDTH, ahead);
         UNROLL for (int m = 0; m < MATRICES; m++) part.matrices[m] = right.matrices[first + m];
         float scaled[ATTENTION_TILE_ROWS][PAGE_TOKENS];
         vfloat some[ATTENTION_TILE_ROWS * WIDTH], *own = sums + first * PAGE_VECTORS;

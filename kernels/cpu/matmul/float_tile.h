@@ -12,7 +12,9 @@ struct float_operand {
     enum format format;  // Q8_0 here means bare bytes, whose scales the caller applies
     int width, vectors;
     const uint8_t *matrices[MAX_TILE_VECTORS];
-    size_t ahead;  // What lies this many bytes on from each value is prefetched as the value is read.
+
+    // As each matrix is read, what lies `ahead` bytes on from it is prefetched, `pace` bytes for each k.
+    size_t ahead, pace;
 };
 
 INLINE int value_bytes(enum format format) { return layout_of(format).low_bits / 8; }
@@ -43,7 +45,7 @@ INLINE void float_tile(int rows, vfloat *sums, const float *x, size_t stride, st
     size_t k = 0;
     NO_UNROLL for (; k + 2 <= (size_t)count; k += 2) {
         UNROLL for (int m = 0; m < right.vectors * LANES / right.width; m++)
-            prefetch(right.matrices[m], k * term_bytes + right.ahead, 2 * term_bytes);
+            prefetch(right.matrices[m], right.ahead + k * right.pace, 2 * term_bytes);
         add_term(rows, sums, x, stride, right, k);
         add_term(rows, sums, x, stride, right, k + 1);
     }

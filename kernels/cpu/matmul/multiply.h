@@ -12,23 +12,33 @@ enum { CHUNK_ROWS = 256 };  // the most that are multiplied at once
 // decoding the weights twice costs more than that saves.
 INLINE int best_chunk_rows(enum format format) { return layout_of(format).is_decoded ? CHUNK_ROWS : CHUNK_ROWS / 2; }
 
-INLINE void multiply_float_tile(enum format format, int rows, const uint8_t *weights, const float *x, int columns,
+INLINE void multiply_float_tile(int rows, struct float_operand weights, const float *x, size_t stride, int columns,
                                 vfloat totals[][HALVES]) {
     vfloat sums[FLOAT_TILE_ROWS * HALVES];
-    clear_sums(sums, rows, HALVES);
-    const struct float_operand strip = {format, STRIP_ROWS, HALVES, {weights}, stream_ahead(rows)};
-    float_tile(rows, sums, x, columns, strip, columns);
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int half = 0; half < HALVES; half++) totals[r][half] = sums[r * HALVES + half];
+    UNROLL for (int i = 0; i < rows * HALVES; i++) sums[i] = totals[i / HALVES][i % HALVES];
+    float_tile(rows, sums, x, stride, weights, columns);
+    UNROLL for (int i = 0; i < rows * HALVES; i++) totals[i / HALVES][i % HALVES] = sums[i];
 }
 
+// A panel of weights stays in the nearest cache for all its tiles, which share the prefetching of the next.
 INLINE void multiply_floats(enum format format, const uint8_t *weights, const struct inputs *x, int first, int rows,
                             vfloat totals[][HALVES]) {
-    for (int r = 0, count; r < rows; r += count) {
-        const float *values = x->floats + (size_t)(first + r) * x->columns;
-        count = next_tile_rows(rows - r, FLOAT_TILE_ROWS);
-        WITH_CONSTANT_ROWS(count, FLOAT_TILE_ROWS,
-                           multiply_float_tile(format, ROWS, weights, values, x->columns, totals + r))
+    const int tiles = divide_up(rows, FLOAT_TILE_ROWS), column_bytes = STRIP_ROWS * value_bytes(format);
+    const int step = tiles == 1 ? x->columns : divide_up(x->columns, divide_up(x->columns, PANEL_COLUMNS));
+    for (int r = 0; r < rows; r++) clear_sums(totals[r], 1, HALVES);
+    for (int column = 0; column < x->columns; column += step) {
+        const int columns = min_int(step, x->columns - column);
+        struct float_operand panel = {
+            format, STRIP_ROWS, HALVES, {weights + (size_t)column * column_bytes},
+            .ahead = tiles == 1 ? stream_ahead(rows) : columns * column_bytes,
+            .pace = divide_up(column_bytes, tiles),
+        };
+        for (int r = 0, count; r < rows; r += count, panel.ahead += columns * panel.pace) {
+            const float *values = x->floats + (size_t)(first + r) * x->columns + column;
+            count = next_tile_rows(rows - r, FLOAT_TILE_ROWS);
+            WITH_CONSTANT_ROWS(count, FLOAT_TILE_ROWS,
+                               multiply_float_tile(ROWS, panel, values, x->columns, columns, totals + r))
+        }
     }
 }
 
