@@ -11,7 +11,15 @@ from typing import Any, NoReturn
 
 from treadle.daemon.cluster.children import Children
 from treadle.daemon.cluster.link import Link, Place, local_places
-from treadle.daemon.cluster.taming import OBJECT_STORE_BYTES, make_folder, one_line, prepare, rays_part, tame
+from treadle.daemon.cluster.taming import (
+    OBJECT_STORE_BYTES,
+    make_folder,
+    one_line,
+    prepare,
+    rays_part,
+    skip_agents,
+    tame,
+)
 from treadle.daemon.placement.policy import Placement
 from treadle.workers.config import WorkerConfig
 from treadle.workers.errors import TreadleError
@@ -81,6 +89,7 @@ class EmbeddedRay:
         from ray._private import worker
 
         tame()
+        skip_agents()
         with self._starting:
             ray.init(
                 address="local",

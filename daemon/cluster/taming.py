@@ -4,6 +4,7 @@ import os
 import tempfile
 import warnings
 from pathlib import Path
+from typing import Any
 
 from treadle.workers.errors import TreadleError
 
@@ -41,6 +42,18 @@ HARMFUL = ("RAY_REDIS_ADDRESS", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES")
 # The two monitors only cost memory.
 UNWANTED_PROCESSES = ("start_api_server", "start_monitor", "start_log_monitor")
 
+# The raylet insists on two agents, and waits for each to report its ports. Each takes half a second to import Ray, and
+# serves only dashboards or runtime environments. `cat` lives as long as the raylet's pipe does, the shell swallows
+# the flags that the raylet adds, and -1 is no port. Coming last, these replace Ray's own.
+IDLE_AGENT_FLAGS = (
+    "--dashboard_agent_command=sh -c cat",
+    "--runtime_env_agent_command=sh -c cat",
+    "--metrics_agent_port=-1",
+    "--metrics_export_port=-1",
+    "--dashboard_agent_listen_port=-1",
+    "--runtime_env_agent_port=-1",
+)
+
 
 def prepare(token: str | None) -> None:
     """Before Ray is imported. No token means no authentication."""
@@ -63,6 +76,20 @@ def tame() -> None:
         setattr(node.Node, name, lambda *_, **__: None)
     # It prints a paragraph for each dead worker, where the fleet logs a line.
     setattr(worker, "listen_error_messages", lambda *_: None)  # noqa: B010
+
+
+def skip_agents() -> None:
+    """For a private Ray, on which no other program can ask for a runtime environment. Imports Ray."""
+    from ray._private import ray_constants, services
+
+    start_process = services.start_ray_process
+
+    def start_without_agents(command: list[str], process_type: str, *rest: Any, **options: Any) -> Any:
+        if process_type == ray_constants.PROCESS_TYPE_RAYLET:
+            command = [*command, *IDLE_AGENT_FLAGS]
+        return start_process(command, process_type, *rest, **options)
+
+    setattr(services, "start_ray_process", start_without_agents)  # noqa: B010
 
 
 def make_folder() -> str:
