@@ -21,11 +21,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.daemon.loadtest.mock import Mock
+from tests.support.server import serving
 from treadle.daemon.loadtest.experiments import measure
 from treadle.daemon.loadtest.run import most_connections
 from treadle.daemon.loadtest.settings import Json, Load, Workload
 from treadle.daemon.terminal.client import Client
-from treadle.daemon.terminal.own_daemon import own_daemon
 
 Row = tuple[str, float, float, float]  # a figure's name, the expected value, ours, and the tolerance as a share
 
@@ -112,7 +112,8 @@ def slots(url: str) -> list[Json]:
 def against_guidellm(executable: str, model: str, tokenizer: str) -> Iterator[Row]:
     """Both tools run at once, so that whatever slows the server slows it for both."""
     flags = ["-m", model, "-np", str(2 * USERS), "-t", "1"]  # one thread leaves a core for the tools
-    with own_daemon(flags, lambda line: None) as url, tempfile.TemporaryDirectory() as folder:
+    with serving(*flags) as server, tempfile.TemporaryDirectory() as folder:
+        url = server.url
         client, output = Client(url), Path(folder, "report.json")
         empty = client.ask("/v1/chat/completions", {"messages": [{"role": "user", "content": ""}], "max_tokens": 1})
         prompt_tokens = PROMPT_TOKENS + empty["usage"]["prompt_tokens"]  # guidellm's lengths leave out the template

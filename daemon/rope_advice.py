@@ -15,6 +15,7 @@ class Subject:
     context_tokens: int
     dims: int
     has_factors: bool = False  # its file brings a factor for each frequency, as Llama 3.1's does
+    architecture: str = "ARCHITECTURE"  # which begins its keys in a GGUF file
 
     def settings(self, flags: RopeChoices, tokens: int = 0) -> RopeSettings:
         return resolve(flags, self.declared, self.context_tokens, self.dims, tokens)
@@ -46,6 +47,9 @@ def describe(subject: Subject, stretch: Stretch, tokens: int) -> dict[str, Any]:
         flags += f" --rope-scaling yarn --yarn-orig-ctx {choices.orig_tokens}"
     elif stretch.freq_scale != 1 or subject.own.is_yarn:
         flags += " --rope-scaling linear"
+    # llama-server caps a slot at the file's context, and of the stretches only YaRN raises that cap.
+    is_capped = tokens > subject.context_tokens and not is_yarn
+    uncap = f" --override-kv {subject.architecture}.context_length=int:{tokens}" * is_capped
     return {
         "name": stretch.name,
         "freq_base": stretch.freq_base,
@@ -53,7 +57,7 @@ def describe(subject: Subject, stretch: Stretch, tokens: int) -> dict[str, Any]:
         "yarn": is_yarn,
         "flags": {
             "treadle": f"--request-ctx {tokens} {flags}",
-            "llama-server": f"-c {tokens} {flags}",
+            "llama-server": f"-c {tokens} {flags}{uncap}",
             "koboldcpp": None if is_yarn else f"--contextsize {tokens} --ropeconfig {scale} {base}",
         },
     }
@@ -98,7 +102,7 @@ def _recommendation(own: RopeSettings, tokens: int) -> tuple[str | None, str]:
     if own.freq_scale != 1:
         name, why = own.scaling, "since the model already knows that kind of scaling"
     else:
-        name, why = AUTOMATIC, "which needs no fine-tuning and works on all three servers"
+        name, why = AUTOMATIC, "which needs no fine-tuning"
     words = f"For {times:.3g} times the model's context, start with {name}, {why}."
     if times > 4:
         words += " Few models stay coherent beyond 4 times their context without fine-tuning."

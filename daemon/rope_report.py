@@ -18,7 +18,8 @@ def rope_report(subject: Subject, tokens: int | None, given: RopeChoices | None 
 def subject_of(file: ModelFile) -> Subject:
     """From the header alone, so it serves architectures that Treadle cannot run."""
     factors = any(name.startswith(("rope_freqs", "rope_factors")) for name in file.tensors)
-    return Subject(declared_by(file, file.text("general.architecture")), *rope_shape(file), factors)
+    architecture = file.text("general.architecture")
+    return Subject(declared_by(file, architecture), *rope_shape(file), factors, architecture)
 
 
 def described_subject(trained_tokens: int, base: float | None = None, head_dim: int | None = None) -> Subject:

@@ -11,12 +11,14 @@ import typer
 
 from treadle.daemon.cli import bench_values as values
 from treadle.daemon.cli import memory_flags as flags
+from treadle.daemon.cli.client_keys import DEFAULT_URL, default_daemon_key
 from treadle.daemon.loadtest.replay import read_replay
 from treadle.daemon.loadtest.settings import MAX_TOKENS, MAX_USERS, Json, Load, Objective, Workload
 from treadle.workers.errors import TreadleError
 
 SERVERS, LOAD, WORK, JUDGING, OUTPUT = "Servers", "Load", "Workload", "Objective and experiments", "Output"
-DEFAULT_URL, SWEEP_OBJECTIVE, SWEEP_LIMIT = "http://127.0.0.1:8080", "first=2s,token=100ms", 4096
+SWEEP_OBJECTIVE, SWEEP_LIMIT = "first=2s,token=100ms", 4096
+KEY_FLAGS = ("--api-key", "--admin-key", "--config")  # which can give the daemon of -m keys besides its random one
 FAILED, MISSED, INTERRUPTED = 1, 3, 130
 
 
@@ -36,8 +38,7 @@ def bench(
     model: flags.Model = None,
     hf_repo: flags.HfRepo = None,
     api_key: Annotated[
-        list[str] | None,
-        _flag(SERVERS, "--api-key", "KEY", "A bearer token for all servers, or one each.", envvar="TREADLE_API_KEY"),
+        list[str] | None, _flag(SERVERS, "--api-key", "KEY", "A bearer token for all servers, or one each.")
     ] = None,
     model_name: Annotated[
         list[str] | None, _flag(SERVERS, "--model-name", "NAME", "For all servers, or one each.", "the first listed")
@@ -111,10 +112,7 @@ def bench(
         (penalty_cost and rate is None and (users or 1) < 2, "--penalty-cost needs --rate, or --users 2 or more"),
         (penalty_cost and name in ("roleplay", "mix"), f"--penalty-cost needs plain users, and {name} has penalties"),
         (html is not None and not values.is_writable(Path(html)), f"cannot write the report to {html!r}"),
-        (
-            html and any(values.is_same_file(html, each) for each in (replay, model)),
-            f"--html would overwrite the input {html!r}",
-        ),
+        (html and values.holds_other_data(Path(html)), f"--html would overwrite {html!r}, which is not an HTML page"),
         (replay == "", "--replay needs a path"),
     ):
         if is_wrong:
@@ -146,6 +144,8 @@ def bench(
     objective = SWEEP_OBJECTIVE if objective is None and sweep else objective
     goal = None if objective is None else Objective(values.limits(objective), share / 100 if share else Objective.share)
     keys, names = _for_each(api_key, servers), _for_each(model_name, servers)
+    if not (url or source or api_key):
+        keys = [default_daemon_key()]
     try:
         targets = [Target(*each) for each in zip(urls, keys[bool(source) :], names[bool(source) :], strict=True)]
     except TreadleError as error:
@@ -155,7 +155,8 @@ def bench(
     with ExitStack() as stack:
         if source:
             own = stack.enter_context(own_daemon([*source, *(serve_flags or ())], watcher.say))
-            targets.insert(0, Target(own, keys[0], names[0]))
+            has_users_keys = any(word.startswith(KEY_FLAGS) for word in serve_flags or ())
+            targets.insert(0, Target(own.url, keys[0] if has_users_keys and keys[0] else own.key, names[0]))
         rounds = rounds or (3 if not sweep and (servers > 1 or penalty_cost) else 1)
         limit = (sweep_limit or SWEEP_LIMIT) if sweep else None
         experiment = Experiment(targets, load, work, goal, rounds, limit, penalty_cost)

@@ -10,6 +10,7 @@ from treadle.daemon.loadtest.replay import LIMIT_FIELDS, json_object
 from treadle.daemon.loadtest.settings import MAX_TOKENS, Json, Span
 
 LIMIT_NAMES = ("first", "token", "gap", "total")
+PAGE_START = b"<!doctype html"
 OWN_FIELDS = ("messages", "prompt", "model", "stream", "stream_options", "n", *LIMIT_FIELDS)
 MAX_SECONDS = 30 * 86400
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
@@ -55,9 +56,13 @@ def is_writable(path: Path) -> bool:
         return False
 
 
-def is_same_file(path: str, other: str | Path | None) -> bool:
+def holds_other_data(path: Path) -> bool:
+    """Whether a file is there that is neither empty nor an HTML page. Any input of the run would be such a file."""
     try:
-        return other is not None and Path(path).samefile(other)
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return file.read(len(PAGE_START)).lower() not in (b"", PAGE_START)
     except OSError:
         return False
 

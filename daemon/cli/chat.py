@@ -9,12 +9,12 @@ from typing import Annotated, Any
 import typer
 
 from treadle.daemon.cli import memory_flags as flags
+from treadle.daemon.cli.client_keys import DEFAULT_URL, default_daemon_key
 from treadle.daemon.cli.rope_flags import with_rope_flags
 from treadle.daemon.cli.sampling_flags import sampling_defaults, with_sampling_flags
 from treadle.daemon.text_files import read_text
 from treadle.workers.errors import TreadleError
 
-DEFAULT_URL = "http://127.0.0.1:8080"
 RAW_PANEL, OWN_PANEL = "Raw mode", "With -m or -hf"
 ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 # Two slots make the pool large enough for a negative prompt beside a full context.
@@ -37,9 +37,7 @@ def _own(*names: str, help: str, metavar: str = "N") -> Any:
 @with_rope_flags
 def chat(
     url: Annotated[str | None, _flag("--url", metavar="URL", help=f"A daemon: {DEFAULT_URL} if left out.")] = None,
-    api_key: Annotated[
-        str | None, _flag("--api-key", metavar="KEY", help="Sent as a bearer token.", envvar="TREADLE_API_KEY")
-    ] = None,
+    api_key: Annotated[str | None, _flag("--api-key", metavar="KEY", help="Sent as a bearer token.")] = None,
     model: flags.Model = None,
     hf_repo: flags.HfRepo = None,
     system: Annotated[str | None, _flag("-sys", "--system-prompt", help="The system message.")] = None,
@@ -93,6 +91,7 @@ def chat(
     raw = raw or bool(reverse_prompt) or (prompt, file, in_prefix, in_suffix, keep) != (None,) * 5
     for is_wrong, cause in (
         (has_model and url is not None, "give either --url or a model"),
+        (has_model and api_key is not None, "the daemon of -m or -hf has a random key: leave out --api-key"),
         (for_daemon and not has_model, "-c, -t, --device, -ngl and the RoPE flags need -m or -hf"),
         (prompt is not None and file is not None, "give either --prompt or --file"),
         (raw and system is not None, "raw mode has no system message: put it in --prompt"),
@@ -118,8 +117,10 @@ def chat(
     try:
         with ExitStack() as stack:
             if has_model:
-                url = stack.enter_context(own_daemon([*SMALL_DAEMON, *for_daemon], screen.note))
-            Session(Client(DEFAULT_URL if url is None else url, api_key), screen, wishes).run()
+                url, api_key = stack.enter_context(own_daemon([*SMALL_DAEMON, *for_daemon], screen.note))
+            elif url is None:
+                url, api_key = DEFAULT_URL, api_key or default_daemon_key()
+            Session(Client(url, api_key), screen, wishes).run()
     except KeyboardInterrupt:
         raise typer.Exit(130) from None
     except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes at exit

@@ -7,7 +7,6 @@ from treadle.daemon.loadtest.run import Run
 from treadle.daemon.loadtest.settings import Json
 
 BUSY_SHARE, LATE_MS = 0.85, 20
-PROMPT_TOLERANCE = 0.02
 LUMP_TOKENS, CACHED_SHARE = 32, 0.9
 
 
@@ -40,9 +39,9 @@ def doubts(run: Run, figures: Json) -> Iterator[str]:
     # One more, since text that was held back may come out by itself at the end.
     if count := sum(len(sample.gaps) > (sample.output_tokens or 0) for sample in counted):
         yield f"{count:,} {of} came in more pieces than their usage has tokens, so usage is likely wrong."
-    lengths = [(each.prompt_tokens, each.wanted_prompt) for each in done if each.prompt_tokens and each.wanted_prompt]
-    if off := [(got, wanted) for got, wanted in lengths if abs(got - wanted) > max(2, PROMPT_TOLERANCE * wanted)]:
-        yield f"{len(off):,} prompts were not of the length asked for: one had {off[0][0]:,} tokens for {off[0][1]:,}."
+    if off := [each for each in done if each.prompt_excess]:
+        got, wanted = off[0].prompt_tokens, off[0].wanted_prompt
+        yield f"{len(off):,} prompts were not of the length asked for: one had {got:,} tokens for {wanted:,}."
     lumps = sum(each.is_timed and not each.gaps and (each.output_tokens or 0) >= LUMP_TOKENS for each in counted)
     if lumps > len(done) / 2:
         yield f"{lumps:,} {of} came in one piece, as from a proxy that buffers, so per-token times mean little."

@@ -17,6 +17,7 @@ MAX_EVENT_BYTES = 16 << 20
 COMPLAINT_BYTES = 4096
 RECEIVE_BYTES = 32 << 10  # with asyncio's 256 KiB, malloc maps fresh pages for every read: a quarter of an event's cost
 SLOW_BYTES, SLOW_SECONDS = 512, 0.1  # a slow reader's mouthful, and its pause
+PROMPT_TOLERANCE = 0.02
 FAILED_FINISHES = ("error", "abort")  # as vLLM and SGLang end an answer that they gave up on
 _decode = json.JSONDecoder().raw_decode
 
@@ -59,6 +60,19 @@ class Sample:
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None
+
+    @property
+    def has_wrong_length(self) -> bool:
+        """Whether the server's usage shows an answer of another length than was asked for."""
+        return None not in (self.wanted_output, self.output_tokens) and self.output_tokens != self.wanted_output
+
+    @property
+    def prompt_excess(self) -> int:
+        """The tokens by which the server's count of the prompt is over or under what was meant, or 0 if it is close."""
+        if not (self.prompt_tokens and self.wanted_prompt):
+            return 0
+        excess = self.prompt_tokens - self.wanted_prompt
+        return excess if abs(excess) > max(2, PROMPT_TOLERANCE * self.wanted_prompt) else 0
 
     def times(self) -> dict[str, float | None]:
         """Of a completed request, by the names of an objective's limits. None where there is nothing to measure."""
@@ -116,8 +130,6 @@ async def _read(
             raise FaultError("bad_stream", f"an event is over {MAX_EVENT_BYTES >> 20} MiB")
         for line in lines:
             if not line.startswith(b"data:") or not (payload := line[5:].strip()):
-                if line.startswith(b"error:"):  # as older llama-servers send it, before a [DONE]
-                    raise FaultError("stream_error", complaint(line[6:COMPLAINT_BYTES].strip()))
                 continue
             if payload == b"[DONE]":
                 is_done = True

@@ -78,7 +78,7 @@ def _figures(samples: list[Sample], seconds: float) -> Json:
         "left": outcomes["left"],
         "cancelled": outcomes["cancelled"],
         "without_usage": len(done) - len(counted),
-        "wrong_length": sum(sample.wanted_output not in (None, sample.output_tokens) for sample in counted),
+        "wrong_length": sum(sample.has_wrong_length for sample in counted),
         "prompt_tokens": prompt_tokens,
         "cached_tokens": sum(sample.cached_tokens or 0 for sample in counted),
         "output_tokens": output_tokens,
@@ -110,6 +110,8 @@ def _misses(sample: Sample, objective: Objective) -> list[str]:
         return ["error"]
     times = sample.times()
     missed = [name for name, limit in objective.limits.items() if (times[name] or 0) > limit]
+    # A request that was cut down was quick only because it was not the one that was meant.
+    missed += ["wrong_length"] * sample.has_wrong_length + ["short_prompt"] * (sample.prompt_excess < 0)
     return missed + ["no_usage"] * ("token" in objective.limits and sample.output_tokens is None)
 
 

@@ -15,7 +15,7 @@ import aiohttp
 from treadle.daemon.loadtest.driver import SLOW_BYTES, Job, Sample, read_up_to, stream
 from treadle.daemon.loadtest.filler import Filler, calibrated
 from treadle.daemon.loadtest.settings import Json, Load
-from treadle.daemon.terminal.client import Client
+from treadle.daemon.terminal.client import KEY_HINT, Client
 from treadle.daemon.terminal.screen import harmless
 from treadle.workers.errors import TreadleError
 
@@ -85,7 +85,7 @@ class Target:
             if refusals[-1].cause not in REFUSALS:
                 break
         if refusals[-1].cause:
-            hint = "; check --api-key" * (refusals[0].cause in ("http_401", "http_403"))
+            hint = KEY_HINT * (refusals[0].cause in ("http_401", "http_403"))
             raise TreadleError(f"{self.url} failed a first request ({refusals[0].cause}): {refusals[0].message}{hint}")
         if self.route == COMPLETIONS:
             self.warnings.append(f"It refuses chats ({refusals[0].message}), so it gets them as plain prompts.")

@@ -22,6 +22,7 @@ PENALTIES = {
 GUIDANCE = {"cfg_scale": 1.5, "negative_prompt": "Be dull and brief."}
 TURN_TOKENS, LEAVES_WITHIN, UNRULY_SHARE = 24, 8, 0.1
 PREFIX_SHARE = 7 / 8  # of the shortest prompt
+MARK_TOKENS, MARK_TOKEN_IDS = 3, (100, 200)  # for a prompt of token ids. Every vocabulary has these
 OWN_ENDINGS = ("stop", "response_format", "json_schema", "grammar", "regex", "tools")
 
 
@@ -122,16 +123,37 @@ class Jobs:
         return job
 
     def _replayed(self, index: int, shape: Random) -> Job:
-        recorded = self._workload.recorded[index % len(self._workload.recorded)]
+        lap, place = divmod(index, len(self._workload.recorded))
+        recorded = self._workload.recorded[place]
+        is_repeat = self._run or lap
+        body = _marked(recorded.body, Random(f"{self._workload.seed} {self._run} {lap} mark")) if is_repeat else None
         is_own = recorded.output_tokens and not self._workload.output_tokens
         output_tokens = (is_own and recorded.output_tokens) or self._output_tokens(shape, "chat")
-        return Job(recorded.body, output_tokens, "replay", line=recorded.line)
+        return Job(body or recorded.body, output_tokens, "replay", line=recorded.line)
 
     def _output_tokens(self, shape: Random, name: str) -> int:
         return shape.randint(*self._workload.output_tokens or KINDS[name].output_tokens)
 
     def _overhead(self, has_system: bool) -> int:
         return self._target.overhead_tokens[has_system]
+
+
+def _marked(body: Json, random: Random) -> Json:
+    """A recorded request behind a random mark, so that the server has not cached it from an earlier pass.
+
+    Every line of a pass gets the same mark, so those that share a prefix still do.
+    """
+    tokens = [random.randrange(*MARK_TOKEN_IDS) for _ in range(MARK_TOKENS)]
+    text = f"{random.randrange(10**6):06} "
+    match body:
+        case {"prompt": str(prompt)} | {"prompt": [str(prompt)]}:
+            return body | {"prompt": text + prompt}
+        case {"prompt": [list(prompt)]} | {"prompt": list(prompt)}:
+            return body | {"prompt": tokens + prompt}
+    first, *others = body["messages"]
+    content = first.get("content") or ""
+    content = [{"type": "text", "text": text}, *content] if isinstance(content, list) else f"{text}{content}"
+    return body | {"messages": [first | {"content": content}, *others]}
 
 
 def _endless_json(output_tokens: int) -> Json:

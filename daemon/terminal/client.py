@@ -12,6 +12,7 @@ from treadle.workers.errors import TreadleError
 Json = dict[str, Any]
 
 CONNECT_SECONDS = 10
+KEY_HINT = "; check --api-key, since TREADLE_API_KEY is sent to no --url"
 MAX_REPLY_BYTES = 64 << 20  # of a whole reply, or of one event
 
 
@@ -99,7 +100,7 @@ class Client:
 
     def _refusal(self, response: http.client.HTTPResponse, raw: bytes) -> RefusalError:
         message = _message(_json_object(raw)) or f"{self.url} answered {response.status} {response.reason}"
-        return RefusalError(response.status, message + "; check --api-key" * (response.status in (401, 403)))
+        return RefusalError(response.status, message + KEY_HINT * (response.status in (401, 403)))
 
 
 def _json_object(raw: bytes) -> Json | None:

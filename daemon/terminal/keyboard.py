@@ -42,8 +42,9 @@ class Keyboard:
         if self._history and line.strip():
             import readline
 
-            with suppress(OSError):
-                readline.write_history_file(self._history)  # at each line, since a chat may be killed
+            # Each line is added at once, since this chat may be killed and another may be adding its own.
+            with suppress(OSError, AttributeError):  # An old libedit cannot append.
+                readline.append_history_file(1, self._history)
         return line
 
     def _start_readline(self, keeps_history: bool) -> None:

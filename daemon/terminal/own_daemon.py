@@ -1,7 +1,8 @@
-"""A daemon that belongs to one chat. It stops when its stdin closes, so it ends even if the chat is killed outright."""
+"""A daemon that belongs to one chat or benchmark. It stops when its stdin closes, so even if its owner is killed."""
 
 import os
 import re
+import secrets
 import signal
 import subprocess
 import sys
@@ -10,26 +11,33 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from treadle.workers.errors import TreadleError
 
 DYING_SECONDS = 5
 OWN_FLAGS = ("--host", "127.0.0.1", "--port", "0", "--log-format", "plain")
-DEFAULT_VARIABLES = {"TREADLE_WORKERS": "1"}  # One stream has no use for a copy of the model on each NUMA node or GPU.
-NOT_INHERITED = ("TREADLE_API_KEY_FILE", "TREADLE_ADMIN_KEY", "TREADLE_SSL_")  # Its client could not get in.
+# These are for another daemon, and would keep this one's client out.
+NOT_INHERITED = ("TREADLE_API_KEY", "TREADLE_SSL_", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY", "LLAMA_ARG_SSL_")
+
+
+class OwnDaemon(NamedTuple):
+    url: str
+    key: str  # a random admin key, so that the machine's other users cannot call it
 
 
 @contextmanager
-def own_daemon(flags: list[str], say: Callable[[str], None]) -> Iterator[str]:
-    """Its URL, once it serves. `say` gets what it prints until then."""
+def own_daemon(flags: list[str], say: Callable[[str], None]) -> Iterator[OwnDaemon]:
+    """Start a daemon, and yield once it serves. `say` gets what it prints until then."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}
     plain_lines = {"TTY_COMPATIBLE": "0", "PYTHONIOENCODING": "utf-8"}  # despite FORCE_COLOR
+    key = secrets.token_hex(24)
     with subprocess.Popen(
         [sys.executable, "-P", "-m", __name__, "serve", *OWN_FLAGS, *flags],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env=DEFAULT_VARIABLES | inherited | plain_lines,
+        env=inherited | plain_lines | {"TREADLE_ADMIN_KEY": key},  # anyone can read a command line
         encoding="utf-8",
         errors="replace",
         start_new_session=True,  # Ctrl-C is for the answer
@@ -38,7 +46,7 @@ def own_daemon(flags: list[str], say: Callable[[str], None]) -> Iterator[str]:
         try:
             url = _await_url(process.stdout, say)
             threading.Thread(target=deque, args=(process.stdout, 0), daemon=True).start()  # a full pipe would stall it
-            yield url
+            yield OwnDaemon(url, key)
         finally:
             process.stdin.close()
             try:

@@ -83,6 +83,8 @@ class Transcript:
         from_head = min(dropped, len(self._head) - self._keep)
         self._head = self._head[: self._keep] + self._head[self._keep + from_head :]
         self._rest = self._rest[dropped - from_head :]
+        if dropped:
+            self.link.screen.note(f"[the context is full: leaving out {dropped:,} earlier tokens]")
 
     def _answer(self) -> Json:
         left = self.link.max_tokens

@@ -60,8 +60,11 @@ def test_the_calculator_notices_a_model_that_covers_the_context_or_has_a_scale(t
 def test_the_printed_flags_pasted_back_cover_the_context_that_was_asked_for(tmp_path, keys):
     model = write_tiny_model(tmp_path / "m.gguf", metadata={f"llama.rope.scaling.{k}": v for k, v in keys.items()})
     for method in report("rope", "-m", model, "--ctx", 4096)["methods"][2:]:
-        pasted = report("rope", "-m", model, *method["flags"]["llama-server"].split())
+        rope_flags, _, override = method["flags"]["llama-server"].partition(" --override-kv ")
+        pasted = report("rope", "-m", model, *rope_flags.split())
         assert pasted["setting_ctx"] == pytest.approx(4096, abs=1)
+        # llama-server caps a slot at the file's context unless YaRN is on.
+        assert override == ("" if method["yarn"] else "llama.context_length=int:4096")
 
 
 def test_perplexity_is_that_of_the_second_half_of_each_chunk(tiny_file, text):

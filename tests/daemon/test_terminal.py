@@ -14,6 +14,7 @@ import pytest
 
 from tests.support.gate import gated
 from tests.support.server import PATIENCE_SECONDS, TREADLE, eventually, serving
+from treadle.daemon.cli.client_keys import default_daemon_key
 
 UP, LEFT, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\x03", "\x04"
 # A shell's background job ignores SIGINT, and so would the chat if the tests ran in one.
@@ -140,10 +141,10 @@ def test_raw_mode_keeps_one_transcript_and_hands_back_at_the_reverse_prompt(gate
 
 
 def test_raw_mode_writes_past_the_context_and_keeps_the_start(gate, tiny_server):
-    status, out, _ = piped("", "--url", gate.url, "-p", "QWXYZ" * 40, "--keep", 7, "-n", 700, "--regex", "[0-9]{999}")
+    status, out, log = piped("", "--url", gate.url, "-p", "QWXYZ" * 40, "--keep", 7, "-n", 700, "--regex", "[0-9]{999}")
     assert status == 0 and re.fullmatch(r"[0-9]{700}\n", out)
     _, *later = gate.bodies("/completion")
-    assert later
+    assert later and "the context is full: leaving out" in log
     for body in later:
         text = tiny_server.ask("/detokenize", {"tokens": body["prompt"]})["content"]
         assert re.fullmatch("QWXYZQW[0-9]+", text) and text[7:] in out
@@ -197,7 +198,9 @@ def test_a_daemon_of_its_own_survives_ctrl_c_and_ends_with_the_chat(tiny_file, t
         tty.until("you: ")
         children = psutil.Process(tty.process.pid).children(recursive=True)
         [daemon] = [each for each in children if "serve" in each.cmdline()]
-        assert {each.laddr.ip for each in daemon.net_connections() if each.status == "LISTEN"} == {"127.0.0.1"}
+        [(ip, port)] = [each.laddr for each in daemon.net_connections() if each.status == "LISTEN"]
+        assert ip == "127.0.0.1"
+        assert "check --api-key" in piped("Hi", "--url", f"{ip}:{port}")[2]
         tty.type("go\r", "777")
         tty.type(CTRL_C, "[stopped]", "you: ")
         tty.type("/set regex (ab){3}END\r", "you: ")
@@ -206,6 +209,27 @@ def test_a_daemon_of_its_own_survives_ctrl_c_and_ends_with_the_chat(tiny_file, t
         assert tty.process.wait(PATIENCE_SECONDS) == (0 if ending == "quit" else -signal.SIGKILL)
     eventually(lambda: all(map(has_ended, children)))
     assert not (tmp_path / "treadle").exists()
+
+
+def test_two_chats_at_once_both_keep_their_history(gate, tmp_path):
+    flags = "--url", gate.url, "--regex", "fine"
+    with terminal(tmp_path, *flags) as one, terminal(tmp_path, *flags) as other:
+        for tty in (one, other):
+            tty.until("> ")
+        for tty, line in ((one, "first"), (other, "second"), (one, "third")):
+            tty.type(f"{line}\r", "answer: ", "> ")
+    assert (tmp_path / "treadle" / "chat_history").read_text().split() == ["first", "second", "third"]
+
+
+def test_the_daemons_keys_go_only_to_the_default_address(gate, monkeypatch):
+    monkeypatch.setenv("TREADLE_API_KEY", "sesame, second")
+    assert default_daemon_key() == "sesame"
+    monkeypatch.setenv("TREADLE_PORT", "9000")
+    assert default_daemon_key() is None
+    monkeypatch.delenv("TREADLE_PORT")
+    monkeypatch.setenv("TREADLE_API_KEY", "sesame")
+    gate.key = "sesame"
+    assert "TREADLE_API_KEY is sent to no --url" in piped("Hi", "--url", gate.url)[2]
 
 
 def test_mistakes_are_named_in_one_line(gate, tmp_path):

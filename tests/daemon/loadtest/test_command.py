@@ -15,6 +15,7 @@ import pytest
 import typer
 
 from tests.daemon.loadtest.mock import Mock, reply, report_on
+from tests.support.gate import gated
 from tests.support.server import eventually, free_port, strict_json
 from treadle.daemon.cli.bench import bench
 from treadle.daemon.loadtest.console import show
@@ -88,6 +89,22 @@ def test_a_replay_file_is_neither_overwritten_nor_quietly_cut_short(command, tmp
     for flags, words in ((f"--html {path}", "would overwrite"), ("--requests 2", "has times for 1")):
         with pytest.raises(typer.BadParameter, match=words):
             status_of(command, f"--url 127.0.0.1:{free_port()} --replay {path} {flags}")
+
+
+def test_a_page_replaces_only_a_page(command, tiny_server, tiny_file, tmp_path):
+    (config := tmp_path / "c.toml").write_text("parallel = 2\n")
+    with pytest.raises(typer.BadParameter, match="would overwrite"):
+        status_of(command, f"-m {tiny_file} --html {config} -- --config {config}")
+    for _ in range(2):
+        assert status_of(command, f"--url {tiny_server.url} --requests 1 --output-tokens 2 --html {tmp_path}/r") == 0
+
+
+def test_the_daemons_keys_are_not_sent_to_a_url(command, tiny_server, monkeypatch):
+    monkeypatch.setenv("TREADLE_API_KEY", "sesame")
+    with gated(tiny_server) as gate:
+        gate.key = "sesame"
+        with pytest.raises(TreadleError, match="TREADLE_API_KEY is sent to no --url"):
+            status_of(command, f"--url {gate.url} --requests 1 --output-tokens 2")
 
 
 def test_a_servers_words_are_shown_in_any_encoding_and_cannot_reverse_the_line(monkeypatch):

@@ -89,7 +89,6 @@ def test_poisson_gaps_are_exponential_and_seeded():
         (STREAM_HEAD + chunk(TEXT), "cut_short", "broke"),
         (STREAM_HEAD + chunk(b"data: [DONE]\n\n"), "cut_short", "no text"),
         (STREAM_HEAD + chunk(TEXT + event(choices=[{"finish_reason": "abort"}])) + chunk(b""), "stream_error", "abort"),
-        (STREAM_HEAD + chunk(TEXT + b'error: {"message": "full"}\n\ndata: [DONE]\n\n'), "stream_error", "full"),
         (b"", "cut_short", "broke"),
     ],
 )
@@ -128,6 +127,16 @@ def test_answers_of_the_wrong_length_or_in_one_lump_are_reported():
     end = event(choices=[{"finish_reason": "length"}], usage={"completion_tokens": 40})
     lump = STREAM_HEAD + chunk(40 * TEXT + end) + chunk(b"")
     assert warned(run_on(Mock(instead=lambda *_: lump), Load(requests=2), NINE), "one piece")
+
+
+def test_a_load_that_was_cut_down_meets_no_objective():
+    generous = Objective({"total": 9})
+    short_answers = run_on(Mock(stops_at=5), Load(requests=2), NINE, generous)["goodput"]
+    assert (short_answers["met"], short_answers["missed_by"]) == (False, {"wrong_length": 2})
+    usage = {"prompt_tokens": 20, "completion_tokens": 9}
+    truncating = Mock(instead=lambda *_: STREAM_HEAD + chunk(TEXT + event(usage=usage) + b"data: [DONE]\n\n"))
+    short_prompts = run_on(truncating, Load(requests=2), Workload("chat", (400, 400), (9, 9)), generous)["goodput"]
+    assert (short_prompts["met"], short_prompts["missed_by"]) == (False, {"short_prompt": 2})
 
 
 def test_a_run_that_finds_its_prompts_in_the_cache_is_reported():

@@ -97,6 +97,20 @@ def test_a_replay_is_sent_as_written_at_its_own_times(tmp_path, encoding, ending
     assert (mock.arrivals[1] - mock.arrivals[0], run["wrong_length"]) == (approx(2.5), 0)
 
 
+def test_no_pass_over_a_replay_file_finds_an_earlier_one_in_the_cache(tmp_path):
+    parts = {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]}
+    recorded = replay_of(tmp_path, {"prompt": "One two"}, {"prompt": "One three"}, {"prompt": [7, 8]}, CHAT, parts)
+    mock = Mock(instead=lambda *_: reply(400, {"error": "only the requests matter"}))
+    report_on([mock], Load(requests=10), Workload("replay", recorded=recorded, **SHORT), rounds=2)
+    prompts = [body.get("prompt") or body["messages"][0]["content"] for body in mock.bodies]
+    passes = [prompts[first : first + 5] for first in range(0, 20, 5)]
+    assert passes[0][:3] == ["One two", "One three", [7, 8]]
+    for line in range(5):
+        assert len({json.dumps(each[line])[:33] for each in passes}) == 4
+    for two, three, tokens, *_ in passes:
+        assert two.removesuffix("two") == three.removesuffix("three") and tokens[-2:] == [7, 8]
+
+
 def test_lines_that_the_server_refuses_are_named(tmp_path):
     recorded = replay_of(tmp_path, CHAT, "", CHAT | {"top_p": 7})
     mock = Mock(instead=lambda _, body: reply(400, {"error": "bad top_p"}) if "top_p" in body else None)

@@ -1,0 +1,18 @@
+"""The key that `treadle chat` and `treadle bench` may send without being given one."""
+
+import csv
+import os
+
+DEFAULT_URL = "http://127.0.0.1:8080"
+
+
+def default_daemon_key() -> str | None:
+    """The first key in TREADLE_API_KEY, for `DEFAULT_URL` alone.
+
+    That variable holds the keys of the daemon that this environment starts, so they go to no other address.
+    """
+    port = os.environ.get("TREADLE_PORT") or os.environ.get("LLAMA_ARG_PORT") or "8080"
+    if not DEFAULT_URL.endswith(f":{port}"):
+        return None
+    rows = csv.reader(os.environ.get("TREADLE_API_KEY", "").splitlines(), skipinitialspace=True)
+    return next((key for row in rows for key in map(str.strip, row) if key), None)
