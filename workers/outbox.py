@@ -6,7 +6,8 @@ from time import monotonic
 
 from treadle.workers.protocol import Event, Report, Status
 
-# A frame costs the machine a few milliseconds whatever it holds, and the daemon and the client a little more for each
+# A frame is one packed report to the daemon.
+# It costs the machine a few milliseconds whatever it holds, and the daemon and the client a little more for each
 # stream in it. On a shared machine that time is taken from the model.
 FRAME_SECONDS, SECONDS_A_STREAM, LONGEST_FRAME_SECONDS = 0.04, 0.003, 0.1
 BUSY_HEARTBEAT_SECONDS = 0.2  # so that a busy worker's silence is soon noticed
@@ -30,7 +31,7 @@ class Outbox:
             self._gather(events)
 
     def put_step(self, status: Callable[[], Status], events: Iterable[Event]) -> None:
-        """Take a step's events. Most steps send no frame, so the status is only worked out if it could be read."""
+        """Take a step's events. The status is worked out only when a frame is due, or it is a frame's time old."""
         with self._changed:
             self._gather(events)
             if self._is_due or self._put_at >= self._status_at + FRAME_SECONDS:

@@ -24,11 +24,11 @@ struct cache {
     enum format keys, values;  // F16 or Q8_0
 };
 
-// `Batch` in backend.py describes these.
+// `Batch` in kernels/backend.py describes these.
 struct batch {
     const int32_t *sequences, *tokens, *positions, *owners, *output_rows, *starts, *pages;
     int max_pages;
-    const int32_t *streams;
+    const int32_t *streams;  // [axes, max_tokens] M-RoPE's positions
     int max_tokens;
 };
 
@@ -201,7 +201,7 @@ struct history_settings {
     float repeat, older_repeat, frequency, presence;
     int dry_window, dry_allowed;
     double dry_multiplier, dry_base;
-    // What a top_k_op does: these stages to the whole row, then a cut to `top_k` (0 is the operation's k), then those.
+    // A top_k_op applies `before` to the whole row, keeps the best `top_k` (0 is its own k), and then applies `after`.
     enum penalty before[2];
     int top_k;
     enum penalty after[2];
@@ -250,8 +250,8 @@ struct draw {
     int token;       // that was drawn, or -1 if no logit was finite
 };
 
-// Makes a draw from each row of candidates [count, width], which come best first. It leaves those that were drawn from,
-// also best first, and then -inf. False if there is no memory.
+// Makes a draw from each row of candidates [count, width], which come best first. On return a row holds its survivors,
+// best first and padded with -inf. False if there is no memory.
 bool treadle_draw_candidates(struct draw *draws, int count, int32_t *tokens, float *logits, int width);
 
 // Puts one row of candidates best first. False if there is no memory.

@@ -6,7 +6,7 @@ from treadle.workers.sampling import wide
 from treadle.workers.sampling.row import Row
 from treadle.workers.sampling.wide import WideRows
 
-# The stages that are missing here need candidates, and kernels/cpu/sampling/candidates.c has all but mirostat on those.
+# kernels/cpu/sampling/candidates.c has the versions for top-k candidates, and the stages that exist only for those.
 STAGES: dict[str, Callable[[WideRows], None]] = {
     "top_k": wide.top_k,
     "penalties": wide.penalties,
@@ -25,7 +25,7 @@ STAGES: dict[str, Callable[[WideRows], None]] = {
 def turns(rows: list[Row], places: list[int], ends: list[int]) -> Iterator[tuple[str, list[int]]]:
     """Yield each stage with the rows that are due for it, and move them on, until all reach their `ends`.
 
-    The table's first goes first, so rows whose chains differ only by what is switched off stay together.
+    Waiting stages run in the table's order, so rows whose chains differ only by what is switched off stay together.
     """
     due: dict[str, list[int]] = {}
     moved: range | list[int] = range(len(rows))

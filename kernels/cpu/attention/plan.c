@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 enum {
-    TASKS_PER_THREAD = 8,   // A block is cut if it is more than one such share of a round.
+    TASKS_PER_THREAD = 8,   // A block that costs more than a task's share of the round is cut along the context.
     MOST_TASK_SPLITS = 4,   // in each task of a block that is cut
     READING_COST = 8,       // Reading a split takes about as long as the arithmetic of this many queries.
     CUTS_PER_THREAD = 64,   // These two bound a round's memory, whatever the context's length.
@@ -18,11 +18,11 @@ struct progress {
     int past_splits;       // those that end before its first row, and so can be shared
     const int32_t *pages;  // its page table
 
-    // For the first of a team, which is the sequences that share this round's blocks:
+    // A team is the sequences that read the same pages in this round. Its first, the leader, holds its totals:
     int team_size, team_rows, team_end_split;
 };
 
-// What is left of a round's room.
+// What is left of a round's scratch space: for tasks beyond each block's first, and for their results.
 struct room {
     int cuts;
     float *parts;

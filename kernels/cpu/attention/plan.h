@@ -1,7 +1,7 @@
 // Divides a step's attention into tasks. It does no arithmetic, so one build serves every instruction set.
 //
 // A query is one head of one row. Positions are split every 128: a query gets a softmax and an output for each split
-// alone, and these are merged in order. So its bits are the same however the work is divided.
+// alone, and these are merged in order. So its bits are the same however the work is divided (split-KV).
 //
 // A block is a list of queries that read the same pages of one KV head, and a range of splits. It reads each page once
 // for all of them. Sequences with a common prefix share blocks as far as its pages go.

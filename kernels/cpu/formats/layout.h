@@ -25,7 +25,7 @@ struct layout {
     int columns;              // of a block
     int low_bits, high_bits;  // of each quant
     int zero;                 // the level that stands for 0. Levels that need eight bits are signed instead
-    int span;  // columns that share a scale and always fit 16-bit sums. Tiles mostly take more: `with_fast_sums`
+    int span;  // columns that are summed in integers before a scale, whatever the activations. See `with_fast_sums`
     const int8_t *levels;  // [16] what each quant stands for, if not itself
     bool has_min;
     bool has_exponent;  // d is a byte e, for 2^(e - 128)
@@ -34,7 +34,7 @@ struct layout {
 
     // For the formats of decoded.h, in which weight = d / 2^d_shift (2 s + 1) level.
     bool is_decoded;
-    bool needs_wide_sums;  // of 32 bits, since some activations would overflow 16
+    bool needs_32bit_sums;  // of 32 bits, since some activations would overflow 16
     int d_shift;
     int index_bits, entry_columns, sign_bytes;  // with a codebook
 };
@@ -53,7 +53,7 @@ INLINE struct layout layout_of(enum format format) {
 #define LAYOUT(...) return (struct layout){.columns = __VA_ARGS__}
 #define DECODED(scale_columns, scale_bits, ...)                                                                  \
     LAYOUT(256, .zero = DECODED_ZERO, .span = scale_columns, .small_columns = scale_columns, scale_bits,         \
-           .is_decoded = true, .needs_wide_sums = true, __VA_ARGS__)
+           .is_decoded = true, .needs_32bit_sums = true, __VA_ARGS__)
 #define CODEBOOK(table, bits, columns, signs) \
     .levels = table, .index_bits = bits, .entry_columns = columns, .sign_bytes = signs
     switch (format) {
@@ -80,8 +80,11 @@ INLINE struct layout layout_of(enum format format) {
     case IQ3_XXS: DECODED(32, 4, .d_shift = 2, CODEBOOK(IQ3_XXS_LEVELS, 8, 4, PARITY_SIGNS));
     case IQ3_S: DECODED(32, 4, .d_shift = 0, CODEBOOK(IQ3_S_LEVELS, 9, 4, COLUMN_SIGNS));
     case F32: LAYOUT(1, 32);
-    default: LAYOUT(1, 16);
+    case F16:
+    case BF16: LAYOUT(1, 16);
+    case FORMAT_COUNT: break;
     }
+    __builtin_unreachable();
 #undef CODEBOOK
 #undef DECODED
 #undef LAYOUT

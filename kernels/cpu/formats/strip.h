@@ -38,7 +38,7 @@ INLINE uint8_t *strip_of(const struct matrix *matrix, int strip) {
 }
 
 // Whether products are added up in two 16-bit sums a lane.
-INLINE bool has_pair_sums(struct layout f) { return PAIR_SUMS && !f.needs_wide_sums; }
+INLINE bool has_pair_sums(struct layout f) { return PAIR_SUMS && !f.needs_32bit_sums; }
 
 // Whether a panel's columns are first reordered by `pair_columns`, in the weights and the activations alike.
 INLINE bool pairs_columns(struct layout f) { return PAIR_SUMS && sums_panels(f) && !f.is_decoded; }

@@ -52,7 +52,7 @@ INLINE vfloat block_factor(const uint8_t *factors, int half) {
 }
 
 // Each unit's d s, for a block of 256 columns that is not summed as a whole. Other formats need none.
-INLINE void open_unit_factors(struct layout f, const uint8_t *weights, vfloat factors[][HALVES]) {
+INLINE void unpack_unit_factors(struct layout f, const uint8_t *weights, vfloat factors[][HALVES]) {
     UNROLL for (int half = 0; half < HALVES; half++)
         UNROLL for (int u = 0; u < scale_count(f); u++) {
             const vint scale = b_pick(unpack_small(f, weights, u / 4, half), u % 4);

@@ -1,5 +1,5 @@
 // Whether two instruction sets give the same bits on this processor: in matmul, for every format and size of tile,
-// and in attention. It guards against a faulty compiler or processor, and takes a few milliseconds.
+// and in attention over one page. It guards against a faulty compiler or processor, and takes a few milliseconds.
 #include <stdlib.h>
 
 #include "attention/cache.h"
@@ -8,7 +8,7 @@
 
 enum { MAX_ROWS = 11, MATRIX_BYTES = MAX_STRIP_ROWS * PANEL_COLUMNS * sizeof(float) };
 enum { HEADS = 2, HEAD_DIM = 64, QKV_WIDTH = (HEADS + 2) * HEAD_DIM, PAGE_BYTES = 4 * PAGE_TOKENS * HEAD_DIM };
-static const int32_t BATCHES[] = {1, 2, 3, 4, MAX_ROWS};
+static const int32_t BATCHES[] = {1, 2, 3, 4, 7, 8, MAX_ROWS};
 
 struct trial {
     _Alignas(CACHE_LINE) uint8_t blocks[MATRIX_BYTES], weights[MATRIX_BYTES], page[PAGE_BYTES];
@@ -53,17 +53,17 @@ static bool multiply(struct device *device, struct trial *trial, enum format for
     return ran;
 }
 
-static bool attend(struct device *device, struct trial *trial) {
+static bool attend(struct device *device, struct trial *trial, enum format format, int32_t rows) {
     _Static_assert((int)QKV_WIDTH == PANEL_COLUMNS, "the rows of x serve as Q, K and V");
-    const int32_t rows = MAX_ROWS, one = 1, zeros[MAX_ROWS] = {0}, starts[] = {0, MAX_ROWS};
+    const int32_t one = 1, zeros[MAX_ROWS] = {0}, starts[] = {0, rows};
     int32_t positions[MAX_ROWS];
     for (int i = 0; i < MAX_ROWS; i++) positions[i] = i;
     const struct batch batch = {&one, .positions = positions, .owners = zeros, .starts = starts, .pages = zeros};
-    const struct cache cache = {trial->page, 1, HEAD_DIM, F16, F16};
+    const struct cache cache = {trial->page, 1, HEAD_DIM, format, format};
     const struct buffer qkv = {trial->x, &rows, QKV_WIDTH}, out = {trial->out, &rows, HEADS * HEAD_DIM};
     const bool ran = run(device, OP_ROPE_STORE, &(struct rope_store_op){qkv, cache, trial->x, .batch = batch}) &&
                      run(device, OP_ATTEND, &(struct attend_op){out, qkv, cache, 0.5f, .batch = batch});
-    digest_outputs(trial, MAX_ROWS * HEADS * HEAD_DIM);
+    digest_outputs(trial, rows * HEADS * HEAD_DIM);
     return ran;
 }
 
@@ -74,7 +74,9 @@ static bool digest_of(operation *const operations[OP_COUNT], uint64_t *digest) {
     struct trial trial = {.noise = 1};
     for (int i = 0; i < MAX_ROWS * PANEL_COLUMNS; i++) trial.x[i] = next_noise(&trial) * 0x1p-31f;
     for (size_t i = 0; i < sizeof trial.codebook / 2; i++) trial.codebook[i] = next_noise(&trial) >> 16;
-    bool ran = attend(device, &trial);
+    bool ran = true;
+    for (size_t i = 0; i < sizeof BATCHES / sizeof *BATCHES; i++)
+        ran &= attend(device, &trial, F16, BATCHES[i]) && attend(device, &trial, Q8_0, BATCHES[i]);
     for (enum format format = 0; format < FORMAT_COUNT; format++) ran &= multiply(device, &trial, format);
     treadle_close(device);
     *digest = trial.digest;

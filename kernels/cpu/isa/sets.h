@@ -1,4 +1,4 @@
-// The instruction sets. Each NAME.c here states its traits (simd/vectors.h), and compiles the kernels for them into
+// The instruction sets. Each NAME.c here states its traits (simd/traits.h), and compiles the kernels for them into
 // a table of operations. A set leaves out what a narrower one does as well, and sets.c fills those gaps.
 #pragma once
 

@@ -4,7 +4,7 @@
 
 #include "matmul/project.h"
 
-enum { MAX_EXPERTS = 512, MAX_USED_EXPERTS = 16 };  // as in backend.py
+enum { MAX_EXPERTS = 512, MAX_USED_EXPERTS = 16 };  // as in kernels/backend.py
 
 struct visits {
     int expert, first, count;  // at most CHUNK_ROWS of them

@@ -60,13 +60,14 @@ INLINE void multiply_quants(enum format format, const uint8_t *weights, const st
 
 // Once a block is decoded, all that differs between formats is how many columns share a scale. So the tiles of one
 // format, whose levels are the largest among those `like` it, serve them all.
-INLINE void multiply_opened(enum format like, const uint8_t *weights, struct opened *opened, const struct panel *x,
-                            int rows, vfloat totals[][HALVES]) {
+INLINE void multiply_unpacked(enum format like, const uint8_t *weights, struct unpacked *unpacked,
+                              const struct panel *x, int rows, vfloat totals[][HALVES]) {
     const struct layout safe = layout_of(like), f = with_fast_sums(safe);
-#define TILE(f, rows) quant_tile(f, rows, OPENED, weights, opened, x + r, PANEL_UNITS, totals + r, (struct fetch){0})
+#define TILE(f, rows) \
+    quant_tile(f, rows, REUSE, weights, unpacked, x + r, PANEL_UNITS, totals + r, (struct prefetch_plan){0})
     for (int r = 0, count; r < rows; r += max_int(count, 1)) {
         count = next_tile(f, x + r, rows - r);
-        if (can_be_crowded(f) && !count) TILE(safe, 1);
+        if (can_overflow(f) && !count) TILE(safe, 1);
         else WITH_CONSTANT_ROWS(count, QUANT_TILE_ROWS, TILE(f, ROWS))
     }
 #undef TILE
@@ -83,11 +84,11 @@ static void multiply_decoded(const struct matrix *matrix, int strip, const struc
     const uint8_t *weights = strip_of(matrix, strip);
     for (int r = 0; r < rows; r++) clear_sums(totals[r], 1, HALVES);
     for (int column = 0; column < x->columns; column += PANEL_COLUMNS, weights += bytes) {
-        struct opened opened;
-        decode_any_block(matrix, weights, bytes, opened.quants, opened.scales);
+        struct unpacked unpacked;
+        decode_any_block(matrix, weights, bytes, unpacked.quants, unpacked.scales);
         const struct panel *panels = panel_at(IQ2_XS, x, first, column);
-        if (f.small_columns == 16) multiply_opened(IQ2_XS, weights, &opened, panels, rows, totals);
-        else multiply_opened(IQ3_XXS, weights, &opened, panels, rows, totals);
+        if (f.small_columns == 16) multiply_unpacked(IQ2_XS, weights, &unpacked, panels, rows, totals);
+        else multiply_unpacked(IQ3_XXS, weights, &unpacked, panels, rows, totals);
     }
 }
 

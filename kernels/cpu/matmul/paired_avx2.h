@@ -23,7 +23,7 @@ INLINE vint add_four_lanes(vint sums) {
 
 INLINE vint add_halves(vint sums) { return _mm256_add_epi16(sums, _mm256_permute2x128_si256(sums, sums, 1)); }
 
-// Reorders the quants, and sets `is_crowded` and the biases.
+// Reorders the quants, and sets `may_overflow` and the biases.
 INLINE void pair_panel(struct layout f, struct panel *panel) {
     pair_columns(f.small_columns, panel->quants, false);
     const int span = with_fast_sums(f).span;
@@ -41,11 +41,11 @@ INLINE void pair_panel(struct layout f, struct panel *panel) {
         most = _mm256_max_epi16(most, size);
     }
     const vint limit = _mm256_set1_epi16(INT16_MAX / largest_level(f));
-    panel->is_crowded = can_be_crowded(f) && _mm256_movemask_epi8(_mm256_cmpgt_epi16(most, limit));
+    panel->may_overflow = can_overflow(f) && _mm256_movemask_epi8(_mm256_cmpgt_epi16(most, limit));
     if (f.zero)  // Then a long span is one vector, and a short one is half of it.
         UNROLL for (int i = 0; i < PANEL_COLUMNS / span; i++) {
             const vint halves = _mm256_mullo_epi16(sums[i], _mm256_set1_epi16(-f.zero));
-            if (panel->is_crowded) {
+            if (panel->may_overflow) {
                 panel->biases[2 * i] = _mm256_extract_epi32(halves, 0);
                 panel->biases[2 * i + 1] = _mm256_extract_epi32(halves, 4);
             } else {
@@ -54,7 +54,7 @@ INLINE void pair_panel(struct layout f, struct panel *panel) {
         }
 }
 
-// For decoded weights, whose spans are half a vector. Sets `is_crowded`, and unless it is, replaces the 32-bit biases.
+// For decoded weights, whose spans are half a vector. Sets `may_overflow`, or else narrows the biases to pairs.
 INLINE void narrow_biases(struct layout f, struct panel *panel) {
     const vbytes ones = _mm256_set1_epi8(1);
     vint sums[PANEL_UNITS], most = i_all(0);
@@ -64,8 +64,8 @@ INLINE void narrow_biases(struct layout f, struct panel *panel) {
         most = _mm256_max_epi16(most, add_four_lanes(pair_products(ones, _mm256_abs_epi8(quants))));
     }
     const vint limit = _mm256_set1_epi16(INT16_MAX / largest_level(f));
-    panel->is_crowded = _mm256_movemask_epi8(_mm256_cmpgt_epi16(most, limit));
-    if (panel->is_crowded) return;
+    panel->may_overflow = _mm256_movemask_epi8(_mm256_cmpgt_epi16(most, limit));
+    if (panel->may_overflow) return;
     UNROLL for (int u = 0; u < PANEL_UNITS; u++) {
         panel->biases[2 * u] = _mm256_extract_epi32(sums[u], 0);
         panel->biases[2 * u + 1] = _mm256_extract_epi32(sums[u], 4);

@@ -18,14 +18,14 @@ struct panel {
         float scales[PANEL_UNITS];  // of each unit
         struct {
             float scale;      // or of the whole
-            bool is_crowded;  // with large quants, so that it needs the layout's own, slower sums
+            bool may_overflow;  // its quants could overflow 16-bit sums, so it takes the layout's slower ones
         };
     };
     union {
         int32_t biases[2 * PANEL_UNITS];  // of each span: what the weights' zero point adds to its sum, negated
         quant_sum sums[2 * PANEL_UNITS];
         struct {
-            int32_t unit_biases[PANEL_UNITS];  // the same as `biases`
+            int32_t unit_biases[PANEL_UNITS];  // only makes room for `biases`
             float unit_sums[PANEL_UNITS];      // scaled, for blocks of 32 with a min
         };
     };
@@ -34,10 +34,10 @@ struct panel {
 // How many groups of columns, each with an s of its own, one long span covers.
 INLINE int scales_in_span(struct layout f) { return pairs_columns(f) ? 2 : 1; }
 
-// The layout as tiles take it for a panel that is not crowded: with the longest spans that the scales allow, and with
+// The layout as tiles take it for a panel that cannot overflow: with the longest spans that the scales allow, and with
 // 16-bit sums wherever the instruction set has those.
 INLINE struct layout with_fast_sums(struct layout f) {
-    if (PAIR_SUMS && f.is_decoded) f.span = 16, f.needs_wide_sums = false;
+    if (PAIR_SUMS && f.is_decoded) f.span = 16, f.needs_32bit_sums = false;
     else if (sums_panels(f)) f.span = scales_in_span(f) * f.small_columns;
     return f;
 }
@@ -51,6 +51,6 @@ INLINE int largest_level(struct layout f) {
 }
 
 // Whether any activations could overflow those sums.
-INLINE bool can_be_crowded(struct layout f) {
+INLINE bool can_overflow(struct layout f) {
     return PAIR_SUMS && sums_panels(f) && with_fast_sums(f).span / 2 * largest_level(f) * 127 > INT16_MAX;
 }

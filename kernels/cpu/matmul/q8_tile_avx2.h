@@ -17,7 +17,7 @@ struct wide_panel {
     int32_t biases[PANEL_UNITS];  // minus the sum of x0 (x1 + 128)
 };
 
-struct wide_opened {
+struct widened {
     vint even[PANEL_UNITS][16], odd[PANEL_UNITS][16];  // each vector's columns 0 and 2, and 1 and 3
     vint biases[PANEL_UNITS][2];                       // minus the sum of w0 w1
     vfloat scales[PANEL_UNITS][2];
@@ -43,7 +43,7 @@ INLINE void quantise_wide_panel(const float *x, int units, struct wide_panel *ou
     }
 }
 
-INLINE void open_wide(struct layout f, const uint8_t *weights, int units, struct wide_opened *out) {
+INLINE void widen_weights(struct layout f, const uint8_t *weights, int units, struct widened *out) {
     for (int u = 0; u < units; u++)
         UNROLL for (int half = 0; half < 2; half++) {
             vint bias = i_all(0);
@@ -60,7 +60,7 @@ INLINE void open_wide(struct layout f, const uint8_t *weights, int units, struct
         }
 }
 
-INLINE void winograd_tile(struct layout f, const uint8_t *weights, const struct wide_opened *opened,
+INLINE void winograd_tile(struct layout f, const uint8_t *weights, const struct widened *unpacked,
                           const struct wide_panel *x, int units, vfloat totals[][2], size_t ahead) {
     const int fetch_bytes = bytes_per_unit(f) / 2;
     _Pragma("GCC unroll 1") for (int u = 0; u < units; u++) {
@@ -68,12 +68,12 @@ INLINE void winograd_tile(struct layout f, const uint8_t *weights, const struct 
         vint sums[QUANT_TILE_ROWS][2];
         UNROLL for (int r = 0; r < QUANT_TILE_ROWS; r++)
             UNROLL for (int half = 0; half < 2; half++)
-                sums[r][half] = i_add(opened->biases[u][half], i_repeat(&x[r].biases[u]));
+                sums[r][half] = i_add(unpacked->biases[u][half], i_repeat(&x[r].biases[u]));
         UNROLL for (int group = 0; group < 8; group++) {
             vint even[2], odd[2];
             UNROLL for (int half = 0; half < 2; half++) {
-                even[half] = opened->even[u][2 * group + half];
-                odd[half] = opened->odd[u][2 * group + half];
+                even[half] = unpacked->even[u][2 * group + half];
+                odd[half] = unpacked->odd[u][2 * group + half];
             }
             UNROLL for (int r = 0; r < QUANT_TILE_ROWS; r++) {
                 const int16_t *four = x[r].quants + u * UNIT_COLUMNS + 4 * group;
@@ -88,14 +88,14 @@ INLINE void winograd_tile(struct layout f, const uint8_t *weights, const struct 
         }
         UNROLL for (int r = 0; r < QUANT_TILE_ROWS; r++)
             UNROLL for (int half = 0; half < 2; half++) {
-                vfloat factor = f_mul(opened->scales[u][half], f_all(x[r].scales[u]));
+                vfloat factor = f_mul(unpacked->scales[u][half], f_all(x[r].scales[u]));
                 totals[r][half] = f_fma(f_from_int(sums[r][half]), factor, totals[r][half]);
             }
     }
 }
 
 // A few rows multiply plainly. The weights are left in the high byte, so the sums are 256 times too large.
-INLINE void streaming_wide_tile(struct layout f, int rows, const uint8_t *weights, const struct wide_opened *opened,
+INLINE void streaming_wide_tile(struct layout f, int rows, const uint8_t *weights, const struct widened *unpacked,
                                 const struct wide_panel *x, int units, vfloat totals[][2]) {
     _Pragma("GCC unroll 1") for (int u = 0; u < units; u++) {
         prefetch(weights, stream_ahead(rows) + u * bytes_per_unit(f), bytes_per_unit(f));
@@ -114,7 +114,7 @@ INLINE void streaming_wide_tile(struct layout f, int rows, const uint8_t *weight
         }
         UNROLL for (int half = 0; half < 2; half++)
             UNROLL for (int r = 0; r < rows; r++) {
-                vfloat factor = f_mul(unit_factor(f, weights, opened->scales, u, half), f_all(x[r].scales[u]));
+                vfloat factor = f_mul(unit_factor(f, weights, unpacked->scales, u, half), f_all(x[r].scales[u]));
                 totals[r][half] = f_fma(f_from_int(_mm256_srai_epi32(sums[r][half], 8)), factor, totals[r][half]);
             }
     }
@@ -122,17 +122,17 @@ INLINE void streaming_wide_tile(struct layout f, int rows, const uint8_t *weight
 
 INLINE void multiply_wide_panel(struct layout f, const uint8_t *weights, int units, const struct wide_panel *x,
                                 int rows, vfloat totals[][2]) {
-    struct wide_opened opened;
-    open_unit_factors(f, weights, opened.scales);
+    struct widened unpacked;
+    unpack_unit_factors(f, weights, unpacked.scales);
     int r = 0;
     if (rows >= 2 * QUANT_TILE_ROWS) {
-        open_wide(f, weights, units, &opened);
+        widen_weights(f, weights, units, &unpacked);
         for (; r + QUANT_TILE_ROWS <= rows; r += QUANT_TILE_ROWS)
-            winograd_tile(f, weights, &opened, x + r, units, totals + r,
+            winograd_tile(f, weights, &unpacked, x + r, units, totals + r,
                           bytes_per_unit(f) * (2 * PANEL_UNITS + (r ? units : 0)) / 2);
     }
     for (; r < rows; r += QUANT_TILE_ROWS) switch (min_int(rows - r, QUANT_TILE_ROWS)) {
-#define STREAM_WIDE(n) case n: streaming_wide_tile(f, n, weights, &opened, x + r, units, totals + r); break;
+#define STREAM_WIDE(n) case n: streaming_wide_tile(f, n, weights, &unpacked, x + r, units, totals + r); break;
         STREAM_WIDE(1) STREAM_WIDE(2) STREAM_WIDE(3) STREAM_WIDE(4)
     }
 }

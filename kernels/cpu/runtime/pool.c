@@ -1,9 +1,9 @@
 // Each thread is dealt a run of a loop's indices. It takes them one at a time from the front, so that it reads
 // memory in one stream, and then steals from the back of its neighbours' runs. A loop ends when its indices are done,
-// not when every thread has come by, so a thread that is asleep or descheduled holds up nobody.
+// not when every thread has come by, so it waits for a descheduled thread only if that one has taken an index.
 //
-// A thread stops looking after a few empty runs, so the pool's own work for a loop grows only as its threads do.
-// The caller alone looks at every run, which makes sure that none is left.
+// A thread gives up after a few empty runs in a row, so stealing costs O(threads) a loop, and not their square.
+// The caller looks at every run, so no index is missed.
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <signal.h>

@@ -1,6 +1,7 @@
 // The sampler's stages on one row's candidates, and the draw that ends them. Nothing here depends on another row.
 //
-// Between stages the survivors are best first. Chances are doubles, and are summed from the best on.
+// Between stages the survivors are best first. Chances are doubles, and are summed from the best on. They come from
+// the C library, whose last bit may differ between systems: that moves one draw in about 10^15.
 #include <stdlib.h>
 
 #include "sampling/history.h"

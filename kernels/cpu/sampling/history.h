@@ -9,7 +9,7 @@
 
 #include "runtime/base.h"
 
-#define MAX_LOGIT 1e37f  // as in backend.py
+#define MAX_LOGIT 1e37f  // as in kernels/backend.py
 
 INLINE float edited_logit(float logit, float divisor, float bias) {
     const float result = logit > 0 ? logit / divisor : logit * divisor;

@@ -1,5 +1,5 @@
 // The vectors that the kernels are written in, in plain C. This file is their definition: the others in this folder
-// give the same names, and the same bits wherever this one has a fused multiply-add.
+// give those that their kernels use, with the same bits wherever this one has a fused multiply-add.
 #pragma once
 
 #include "simd/half.h"

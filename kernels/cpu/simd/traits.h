@@ -1,4 +1,5 @@
-// What the kernels know of an instruction set. Its file in isa/ defines the traits that differ from these defaults.
+// What the kernels know of an instruction set. Its file in isa/ defines the traits that differ from these defaults,
+// before it includes any kernel.
 // No trait changes a result: lanes are outputs, integer sums are exact, and a sum across lanes has one order.
 #pragma once
 
@@ -49,6 +50,8 @@
 // slower at 2,048 bytes, and four rows at 512.
 #ifndef STREAM_AHEAD_BYTES
 #define STREAM_AHEAD_BYTES 768
+#endif
+#ifndef STREAM_AHEAD_ROW_BYTES
 #define STREAM_AHEAD_ROW_BYTES 256
 #endif
 
