@@ -22,8 +22,8 @@ def main() -> None:
         places = [index + 0.4 * column - 0.2 for index in range(len(rows))]
         bars = axes.barh(places, [each - 1 for each in ratios], 0.38, left=1, color=colour, label=model)
         axes.bar_label(bars, [row[1 + column] for row in rows], padding=3)
-    axes.set(xscale="log", xlim=(1, 40), xlabel="Treadle's speed, as a multiple of llama-server's")
-    axes.set_xticks([1, 2, 5, 10, 20], ["1", "2", "5", "10", "20"])
+    axes.set(xscale="log", xlim=(1, 60), xlabel="Treadle's speed, as a multiple of llama-server's")
+    axes.set_xticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
     axes.set_yticks(range(len(rows)), [row[0] for row in rows])
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
