@@ -56,6 +56,7 @@ class Keyboard:
             path = history_path()
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             path.touch(mode=0o600)
+            path.chmod(0o600)  # if it was there already
             readline.set_history_length(HISTORY_LINES)
             self._history = path
             readline.read_history_file(path)
