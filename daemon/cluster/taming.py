@@ -45,9 +45,11 @@ UNWANTED_PROCESSES = ("start_api_server", "start_monitor", "start_log_monitor")
 # The raylet insists on two agents, and waits for each to report its ports. Each takes half a second to import Ray, and
 # serves only dashboards or runtime environments. `cat` lives as long as the raylet's pipe does, the shell swallows
 # the flags that the raylet adds, and -1 is no port. Coming last, these replace Ray's own.
+# The shell unblocks SIGTERM, so it is told to ignore it: the raylet ends with its agents, and a drain needs the raylet.
+IDLE_AGENT = "sh -c \"trap '' TERM; exec cat\""
 IDLE_AGENT_FLAGS = (
-    "--dashboard_agent_command=sh -c cat",
-    "--runtime_env_agent_command=sh -c cat",
+    f"--dashboard_agent_command={IDLE_AGENT}",
+    f"--runtime_env_agent_command={IDLE_AGENT}",
     "--metrics_agent_port=-1",
     "--metrics_export_port=-1",
     "--dashboard_agent_listen_port=-1",
