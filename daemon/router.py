@@ -97,7 +97,7 @@ class Router:
         if self._queue.new >= self._max_queue and not self._open:
             if not (surplus := self._queue.surplus(request.tenant)):
                 raise QueueFullError(f"every slot is busy and the queue of {self._max_queue} is full")
-            self._give_up(surplus, "the queue is full, and this key holds more than its share of it")
+            self._give_up(surplus, "the queue is full, and this tenant holds more than its share of it")
         ticket = self._tickets[request.id] = Ticket(request, sink, self._clock(), prefix_keys(request))
         self._queue.add(ticket)
         self._dispatch()

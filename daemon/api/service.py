@@ -4,10 +4,10 @@ import asyncio
 import itertools
 import logging
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 from aiohttp import web
 
@@ -23,6 +23,7 @@ from treadle.daemon.api.phrases import PhraseMasks
 from treadle.daemon.api.sampling import server_sampling
 from treadle.daemon.cluster.fleet import Fleet
 from treadle.daemon.served import ServedModel
+from treadle.daemon.tenants import Tenant
 from treadle.workers.protocol import Request
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class Service:
         self.request_ids = itertools.count(1)
         self.started = time.monotonic()
         self.replacing: asyncio.Task[str] | None = None  # every worker, one after another
-        self._activities = defaultdict[str, Activity](lambda: Activity(self.started))
+        self._activities = WeakKeyDictionary[Tenant, Activity]()  # each goes when its tenant is forgotten
         self._logs_prompts = logs_prompts
         self._unknown = UnknownFields()
         # Bulky jobs queue only behind each other, and take at most one core from the model.
@@ -56,7 +57,7 @@ class Service:
         self._quick.submit(model.template_faults)
 
     def activity(self, http: web.Request) -> Activity:
-        return self._activities[http[CALL].tenant.name]
+        return self._activities.setdefault(http[CALL].tenant, Activity(self.started))
 
     def inbox(self, http: web.Request, requests: list[Request], streamed: bool, at_once: int) -> Inbox:
         if self._logs_prompts:

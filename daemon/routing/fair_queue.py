@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from treadle.daemon.routing.tickets import Ticket
 
 DEPOSIT_TOKENS = 256  # charged ahead for an answer, so that a tenant cannot take every free slot before it pays
+MAX_IDLE_ACCOUNTS = 4096  # any address can be a tenant, so there is no end to them
 
 
 class FairQueue:
@@ -30,6 +31,7 @@ class FairQueue:
             return
         tenant = ticket.request.tenant
         if tenant not in self._lines:  # Time spent idle earns nothing.
+            self._forget_idle_accounts()
             level = min(map(self._served.__getitem__, self._lines), default=self._level)
             self._served[tenant] = max(self._served.get(tenant, 0), level)
         self._lines.setdefault(tenant, OrderedDict())[ticket.request.id] = ticket
@@ -56,7 +58,8 @@ class FairQueue:
             owed = len(request.prompt) + max(answered, min(request.max_tokens, DEPOSIT_TOKENS))
         else:
             owed = len(request.prompt) - cached_tokens + answered
-        self._served[request.tenant] += owed - ticket.charged_tokens
+        served = self._served.get(request.tenant, self._level)
+        self._served[request.tenant] = served + owed - ticket.charged_tokens
         ticket.charged_tokens = owed
 
     def surplus(self, tenant: str) -> Ticket | None:
@@ -72,3 +75,10 @@ class FairQueue:
                     break
                 found.append(ticket)
         return found
+
+    def _forget_idle_accounts(self) -> None:
+        """When there are too many, drop the half that have been served least. They return as newcomers do."""
+        if len(self._served) - len(self._lines) >= MAX_IDLE_ACCOUNTS:
+            idle = sorted(self._served.keys() - self._lines.keys(), key=self._served.__getitem__)
+            for tenant in idle[: len(idle) // 2]:
+                del self._served[tenant]

@@ -1,0 +1,19 @@
+"""The queue's accounts, when there is no end to the tenants."""
+
+from treadle.daemon.routing import fair_queue
+from treadle.daemon.routing.tickets import Ticket
+from treadle.workers.protocol import Request
+
+
+def test_accounts_stay_bounded_and_a_running_request_can_still_be_charged(monkeypatch):
+    monkeypatch.setattr(fair_queue, "MAX_IDLE_ACCOUNTS", 8)
+    queue = fair_queue.FairQueue()
+    waiting, *running = (Ticket(Request(id, (1,), 1, tenant=f"ip:{id}"), print, 0, []) for id in range(100))
+    queue.add(waiting)
+    for ticket in running:
+        queue.add(ticket)
+        queue.choose(ticket)
+    assert len(queue._served) <= 9
+    for ticket in running:
+        queue.charge(ticket, cached_tokens=0)
+    assert list(queue) == [waiting]
