@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from treadle.daemon.cluster.private_files import make_private_folder, open_private
 from treadle.workers.model.cache import cache_folder
 
 BLOCK_BYTES = 8 << 20
@@ -44,9 +45,14 @@ def digest_of(path: Path, descriptor: int) -> Generator[int, None, str]:
 
 def remember(path: Path, stamp: Stamp, digest: str) -> None:
     with suppress(OSError):  # it only saves time
-        _note(path).parent.mkdir(parents=True, exist_ok=True)
-        _note(path).write_text(f"{stamp!r}\n{digest}")
+        make_private_folder(notes_folder())
+        with open(_note(path), "w", opener=open_private) as note:
+            note.write(f"{stamp!r}\n{digest}")
+
+
+def notes_folder() -> Path:
+    return cache_folder() / "digests-v1"
 
 
 def _note(path: Path) -> Path:
-    return cache_folder() / "digests-v1" / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+    return notes_folder() / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]

@@ -15,7 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal, TypeVar
 
-from treadle.daemon.cluster.digests import Stamp, absorb, digest_of, remember, stamp_of
+from treadle.daemon.cluster.digests import Stamp, absorb, digest_of, notes_folder, remember, stamp_of
+from treadle.daemon.cluster.private_files import make_private, make_private_folder, open_private
 from treadle.workers.errors import ModelError
 from treadle.workers.model.cache import cache_folder
 from treadle.workers.planner import show_bytes
@@ -49,6 +50,9 @@ Steps = Generator[Want, Any, T]
 
 def obtain(parts: Sequence[Part]) -> Steps[Path]:
     """Returns the folder that holds every part under its own name."""
+    copies = cache_folder() / f"models-v{VERSION}"
+    make_private(copies)
+    make_private(notes_folder())
     stamps = [_stamp(part.path) for part in parts]
     if stamps == [part.stamp for part in parts]:
         return parts[0].path.parent
@@ -58,7 +62,7 @@ def obtain(parts: Sequence[Part]) -> Steps[Path]:
             break
     else:
         return parts[0].path.parent
-    folder = cache_folder() / f"models-v{VERSION}" / hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32]
+    folder = copies / hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32]
     try:
         yield from _fill(folder, parts, digests)
     except OSError as error:
@@ -72,9 +76,10 @@ def obtain(parts: Sequence[Part]) -> Steps[Path]:
 
 
 def _fill(folder: Path, parts: Sequence[Part], digests: Sequence[str]) -> Steps[None]:
-    folder.mkdir(parents=True, exist_ok=True)
+    make_private_folder(folder.parent)
+    make_private_folder(folder)
     targets = [folder / part.path.name for part in parts]
-    with (folder / "lock").open("w") as lock:
+    with open(folder / "lock", "w", opener=open_private) as lock:
         while not _take(lock):  # another worker of this node is fetching it
             time.sleep(TURN_SECONDS)
             index = next((index for index, target in enumerate(targets) if not target.exists()), 0)
@@ -96,7 +101,7 @@ def _fill(folder: Path, parts: Sequence[Part], digests: Sequence[str]) -> Steps[
 def _fetch(target: Path, index: int, part: Part, expected: str) -> Steps[None]:
     """It goes on where an interrupted transfer stopped, and only a checked file gets the target's name."""
     digest = hashlib.sha256()
-    with _draft(target).open("a+b") as file:
+    with open(_draft(target), "a+b", opener=open_private) as file:
         done_bytes = synced_bytes = kept_bytes = yield from _taking_time(index, absorb(file.fileno(), digest))
         while done_bytes < part.size_bytes and (chunk := (yield Want("chunk", index, done_bytes))):
             digest.update(chunk)

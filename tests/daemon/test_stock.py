@@ -87,6 +87,21 @@ def test_a_missing_model_is_sent_and_hashed_once(source):
     assert held(source) == NAMES
 
 
+def test_copies_are_private_and_those_that_an_earlier_release_cached_become_so(source):
+    def modes():
+        return {(path.is_dir(), path.stat().st_mode & 0o777) for path in source.parent.glob("cache/*-v1/**/*")} | {
+            (True, folder.stat().st_mode & 0o777) for folder in source.parent.glob("cache/*-v1")
+        }
+
+    (first := Fetch(source, source / "nowhere")).finish()
+    assert modes() == {(True, 0o700), (False, 0o600)}
+    shutil.copytree(first.folder, first.folder.with_name("another-model"))
+    for path in source.parent.glob("cache/**/*"):
+        path.chmod(0o755 if path.is_dir() else 0o644)
+    assert "chunk" not in Fetch(source, source / "nowhere").finish()
+    assert modes() == {(True, 0o700), (False, 0o600)}
+
+
 def test_a_copy_at_the_same_path_is_hashed_once_and_used_only_while_it_is_equal(source, tmp_path):
     copy = shutil.copytree(source, tmp_path / "node")
     assert Fetch(source, copy).finish() == {"digests": 1, "hashing": 14, "time": 14}

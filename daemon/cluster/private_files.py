@@ -1,0 +1,32 @@
+"""Files that only their owner can read: mode 0600, in folders of mode 0700."""
+
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+FILE_MODE, FOLDER_MODE = 0o600, 0o700
+
+
+def open_private(path: str, flags: int) -> int:
+    """An `opener` for the built-in `open`, with which a new file is private from its first byte."""
+    return os.open(path, flags, FILE_MODE)
+
+
+def make_private_folder(folder: Path) -> None:
+    folder.mkdir(FOLDER_MODE, parents=True, exist_ok=True)
+
+
+def make_private(folder: Path) -> None:
+    """Close a folder that may exist already, with all that is in it. What is not ours to change is passed over."""
+    with suppress(OSError):
+        _set_mode(folder, FOLDER_MODE)
+        for path in folder.rglob("*"):
+            if not path.is_symlink():
+                with suppress(OSError):
+                    _set_mode(path, FOLDER_MODE if path.is_dir() else FILE_MODE)
+
+
+def _set_mode(path: Path, mode: int) -> None:
+    if stat.S_IMODE(path.stat().st_mode) != mode:  # even an idle chmod marks a file as changed, and so to be hashed
+        path.chmod(mode)
