@@ -5,12 +5,13 @@ import secrets
 import shlex
 import sys
 from ipaddress import IPv4Address
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from treadle.daemon.cli.flag_groups import notice
 from treadle.daemon.cluster import network
+from treadle.daemon.cluster.private_files import make_private_folder
 from treadle.daemon.cluster.records import Record, Token, find_token, state_folder
 from treadle.workers.errors import TreadleError
 
@@ -30,7 +31,7 @@ Foreground = Annotated[bool, typer.Option("--foreground", help="Stay until stopp
 
 def cluster_commands() -> typer.Typer:
     commands = typer.Typer(name="cluster", help="Make several machines one cluster for `serve --ray-address`.")
-    for command in (start, join, status, stop):
+    for command in (start, join, status, stop, certify):
         commands.command()(command)
     return commands
 
@@ -44,7 +45,7 @@ def start(
     no_workers: NoWorkers = False,
     foreground: Foreground = False,
 ) -> None:
-    """Begin a cluster, with this machine as its head. Keep its ports on a private network."""
+    """Begin a cluster, with this machine as its head. Its traffic is encrypted."""
     _check_system()
     path = state_folder() / "token"
     token = find_token(token_file, path) or Token(secrets.token_hex(32), "the new token")
@@ -119,9 +120,26 @@ def stop() -> None:
         print(f"This machine has left the cluster. To return: treadle cluster join {record.address}")
 
 
+def certify(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where to write ca.crt, node.crt and node.key.")],
+    token_file: TokenFile = None,
+) -> None:
+    """Write this machine's TLS files, for a node that `ray start` is to begin. `start` and `join` need none."""
+    from treadle.daemon.cluster.certificates import CertificateAuthority
+    from treadle.daemon.cluster.tls import FILE_NAMES, write_files
+
+    _check_system()
+    if not (token := find_token(token_file, state_folder() / "token")):
+        raise TreadleError("give the cluster's token with --token-file")
+    issued = CertificateAuthority(token.secret).issue(list(network.interface_ips().values()))
+    make_private_folder(folder)
+    write_files(issued, [folder / name for name in FILE_NAMES.values()])
+
+
 def _survey(record: Record | None) -> dict[str, Any]:
     from treadle.daemon.cluster.head import Head
     from treadle.daemon.cluster.taming import prepare
+    from treadle.daemon.cluster.tls import secure_ray
 
     report: dict[str, Any] = {"version": 1, "state": "stopped"}
     if not record:
@@ -131,7 +149,7 @@ def _survey(record: Record | None) -> dict[str, Any]:
         token = find_token(str(path))
         assert token
         prepare(token.secret)
-        nodes = Head(network.read_address(record.address), token.source).nodes()
+        nodes = Head(network.read_address(record.address), token.source, secure_ray(token)).nodes()
     except TreadleError as failure:
         error = str(failure) if path.exists() else "the node is still starting"
     return report | {
@@ -159,8 +177,6 @@ def _checked_ip(text: str) -> str:
         raise typer.BadParameter(f"{text[:80]!r} is not an IPv4 address", param_hint="--node-ip") from None
     if ip.is_unspecified or not network.is_ours(text):
         raise typer.BadParameter(f"{text} is not an address of this machine", param_hint="--node-ip")
-    if ip.is_global:
-        notice(f"{ip} is a public address, and Ray's traffic is not encrypted. Prefer a private one, with --node-ip.")
     return text
 
 

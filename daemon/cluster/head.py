@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from treadle.daemon.cluster.network import Address, knock
 from treadle.daemon.cluster.taming import one_line
+from treadle.daemon.cluster.tls import ClusterTls
 from treadle.workers.errors import TreadleError
 
 T = TypeVar("T")
@@ -32,17 +33,18 @@ class Node:
 
 
 class Head:
-    """Call `taming.prepare` first."""
+    """A connection to Ray's head. Call `taming.prepare` and `tls.secure_ray` first."""
 
-    def __init__(self, address: Address, token_source: str) -> None:
+    def __init__(self, address: Address, token_source: str, tls: ClusterTls | None) -> None:
         reach(address)
+        self.address = tls.find_head(address) if tls else address  # the one to give Ray
         import ray
         from ray._common.usage.usage_lib import get_cluster_metadata
         from ray._raylet import GcsClient  # type: ignore[attr-defined]
         from ray.exceptions import AuthenticationError
 
         def greet() -> Any:
-            self._client = GcsClient(address=str(address))
+            self._client = GcsClient(address=str(self.address))
             return get_cluster_metadata(self._client)
 
         try:

@@ -20,6 +20,7 @@ from treadle.daemon.cluster.offer import Offer
 from treadle.daemon.cluster.placing import Bundle, Placing
 from treadle.daemon.cluster.records import Record, find_token, state_folder
 from treadle.daemon.cluster.taming import one_line, prepare, tame
+from treadle.daemon.cluster.tls import secure_ray
 from treadle.daemon.gpus import gpus_for_each
 from treadle.daemon.options import Options
 from treadle.daemon.threads import in_thread
@@ -54,6 +55,7 @@ class JoinedRay:
                 "--ray-address needs the cluster's token: run `treadle cluster start` or `join` on this machine, "
                 "or give --ray-token-file or RAY_AUTH_TOKEN"
             )
+        self._tls = secure_ray(self._token)
         self.layouts = NodeLayouts()
         self._placing = Placing(gpus_for_each(options), options.device == "cuda", self.layouts.cpu_workers)
         self._gpu_flags = options.gpu_flags
@@ -127,7 +129,7 @@ class JoinedRay:
 
         services: Any = ray._private.services
         self._address = self._address or _local_cluster(set(services.find_gcs_addresses()))
-        self._head = Head(self._address, self._token.source if self._token else "a daemon with no token")
+        self._head = Head(self._address, self._token.source if self._token else "a daemon with no token", self._tls)
         nodes, local_ids = self._head.nodes(), services.find_node_ids()
         if not (own := next((node for node in nodes if node.id in local_ids and is_ours(node.ip)), None)):
             raise TreadleError(
@@ -135,8 +137,10 @@ class JoinedRay:
                 f"run `treadle cluster join {self._address} --no-workers` here"
             )
         self._own, self._edition = own, edition()[0]
+        if self._tls:
+            self._tls.certify(own.ip)  # workers call the daemon there
         tame()
-        ray.init(str(self._address), _node_ip_address=own.ip, log_to_driver=False, logging_level=logging.CRITICAL)
+        ray.init(str(self._head.address), _node_ip_address=own.ip, log_to_driver=False, logging_level=logging.CRITICAL)
         self._meet(nodes)
 
     def _meet(self, nodes: list[Node]) -> None:

@@ -57,14 +57,20 @@ def is_ours(ip: str) -> bool:
     return False
 
 
-def own_ip() -> str:
-    """That of the interface with the default route, or else of the only one."""
+def interface_ips() -> dict[str, str]:
+    """The IPv4 address of each network interface but loopback, by the interface's name."""
     ips: dict[str, str] = {}
     with socket.socket() as probe:
         for _, name in socket.if_nameindex():
             with suppress(OSError):  # it has no address
                 ip = socket.inet_ntoa(fcntl.ioctl(probe, SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24])
                 ips |= {} if ip.startswith("127.") else {name: ip}
+    return ips
+
+
+def own_ip() -> str:
+    """That of the interface with the default route, or else of the only one."""
+    ips = interface_ips()
     routes = map(str.split, Path("/proc/net/route").read_text().splitlines()[1:])
     defaults = sorted((int(each[6]), each[0]) for each in routes if each[7] == "00000000" and each[0] in ips)
     if defaults:

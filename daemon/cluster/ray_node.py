@@ -19,7 +19,9 @@ from typing import Any
 from treadle.daemon.cluster.children import Children
 from treadle.daemon.cluster.head import Head
 from treadle.daemon.cluster.network import FIRST_WORKER_PORT, LAST_PORT, SERVICE_PORTS, check_ports, read_address
+from treadle.daemon.cluster.records import Token
 from treadle.daemon.cluster.taming import OBJECT_STORE_BYTES, one_line, prepare, rays_part, tame
+from treadle.daemon.cluster.tls import secure_ray
 from treadle.workers.errors import TreadleError
 
 HEADLESS_SECONDS = 20
@@ -46,9 +48,12 @@ class Wishes:
 
 def _start(wishes: Wishes) -> tuple[Any, Head]:
     address = read_address(wishes.address)
-    prepare(os.environ["RAY_AUTH_TOKEN"])
+    token = Token(os.environ["RAY_AUTH_TOKEN"], wishes.token_source)
+    prepare(token.secret)
+    if tls := secure_ray(token, wishes.is_head):
+        tls.certify(wishes.node_ip)
     os.environ.update(DEFAULTS | dict(os.environ))
-    head = None if wishes.is_head else Head(address, wishes.token_source)
+    head = None if wishes.is_head else Head(address, token.source, tls)
     check_ports(address.port, wishes.is_head)
     tame()
     logging.getLogger("ray").setLevel(logging.CRITICAL)
@@ -56,7 +61,7 @@ def _start(wishes: Wishes) -> tuple[Any, Head]:
     from ray._private.parameter import RayParams
 
     settings: dict[str, Any] = {name: address.port + offset for offset, name in enumerate(SERVICE_PORTS, 1)}
-    settings |= {"gcs_server_port": address.port} if wishes.is_head else {"gcs_address": wishes.address}
+    settings |= {"gcs_address": str(head.address)} if head else {"gcs_server_port": address.port}
     parameters = RayParams(
         node_ip_address=wishes.node_ip,
         node_name=wishes.node_ip,
@@ -71,7 +76,7 @@ def _start(wishes: Wishes) -> tuple[Any, Head]:
         **settings,
     )
     node = Node(parameters, head=wishes.is_head, shutdown_at_exit=False)
-    return node, head or Head(address, wishes.token_source)
+    return node, head or Head(address, token.source, tls)
 
 
 def _run(node: Any, head: Head) -> None:

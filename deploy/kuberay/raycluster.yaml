@@ -1,3 +1,5 @@
+# The operator must run with ENABLE_INIT_CONTAINER_INJECTION=false. The container that it would add to each worker's
+# pod has no certificate, so it would wait for the head for ever.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
@@ -26,7 +28,6 @@ spec:
           - name: ray
             image: treadle-cpu
             args: [cluster, start, --foreground, --no-workers]
-            # KubeRay's init container, which waits for the head, is given these and the mounts too.
             env: &env
               - { name: RAY_AUTH_MODE, value: token }
               - { name: RAY_AUTH_TOKEN_PATH, value: /run/ray/token }

@@ -26,12 +26,14 @@ setup_commands:
 # Counting TPUs would ask a cloud's metadata address.
 head_start_ray_commands:
   - ray stop
+  - treadle cluster certify ~/.ray/tls --token-file ~/.ray/auth_token
   - >-
     ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml --include-dashboard=false
     --disable-usage-stats --resources='{"TPU":0}' --object-store-memory=83886080
 
 worker_start_ray_commands:
   - ray stop
+  - treadle cluster certify ~/.ray/tls --token-file ~/.ray/auth_token
   - >-
     ray start --address=$RAY_HEAD_IP:6379
     --disable-usage-stats --resources='{"TPU":0}' --object-store-memory=83886080

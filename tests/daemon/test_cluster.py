@@ -21,6 +21,8 @@ from tests.support.cards import Cards
 from tests.support.machines import TEMP, Machine, run_sealed
 from tests.support.models import write_tiny_model
 from tests.support.server import eventually, starting
+from treadle.daemon.cluster.records import Token
+from treadle.daemon.cluster.tls import secure_ray
 
 HEAD = "10.77.0.1:6379"
 ACTOR = "ray::NodeActor"
@@ -144,9 +146,12 @@ class Story:
         self.texts = [whole_text(self.server, COMP, request) for request in REQUESTS]
 
     def a_node_joins_under_load_and_is_sent_the_model(self):
-        with self.load():
+        with self.load(), self.far.traffic() as packets:
             self.keeper = self.far.spawn(*self.join, "--foreground")
             eventually(lambda: self.is_busy(self.far))
+        assert len(packets) > 50_000
+        # In the clear, Ray's calls name the actor, and the model's parts name their tensors.
+        assert not [text for text in (self.token, "NodeActor", "attn_q.weight") if text.encode() in packets]
         copies = sorted(self.far.home.glob("cache/models-v1/*/*.gguf*"))
         assert len(self.parts) > 1
         assert list(map(Path.read_bytes, copies)) == list(map(Path.read_bytes, self.parts))
@@ -243,6 +248,7 @@ class Story:
     def demand(self):
         """What an autoscaler would read."""
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=self.token)
+        secure_ray(Token(self.token, "the head's token"))
         from ray._raylet import GcsClient
 
         return json.loads(GcsClient(address=HEAD).internal_kv_get(b"autoscaler_resource_request", None) or "[]")

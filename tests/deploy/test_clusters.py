@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from tests.deploy.files import DEPLOY, ROOT, STOP_MARGIN_SECONDS, call, cluster_flags, image, load, serve_options
-from treadle.daemon.cluster import ray_node, taming
+from treadle.daemon.cluster import ray_node, taming, tls
 from treadle.daemon.cluster.network import SERVICE_PORTS
 
 pytestmark = pytest.mark.tier2
@@ -153,8 +153,9 @@ def test_ray_accepts_the_launcher_file_and_the_flags_of_its_commands():
         config = yaml.safe_load(open(sys.argv[1]))
         validate_config(prepare_config(config))
         for line in config["head_start_ray_commands"] + config["worker_start_ray_commands"]:
-            _, name, *flags = shlex.split(line)
-            cli.commands[name].make_context(name, flags)
+            program, name, *flags = shlex.split(line)
+            if program != "treadle":
+                cli.commands[name].make_context(name, flags)
     """
     call(sys.executable, "-c", check, DEPLOY / "ray/cluster.yaml")
 
@@ -164,6 +165,13 @@ def test_the_launchers_nodes_are_tamed_like_our_own():
     given = dict(re.findall(r"^export (RAY_\w+)=(.*)", (DEPLOY / "ray/environment").read_text(), re.MULTILINE))
     assert given.pop("RAY_AUTH_MODE") == config["auth_mode"] == "token"
     assert "://" not in given.pop("RAY_USAGE_STATS_REPORT_URL")
+    assert given.pop("RAY_USE_TLS") == "1"
+    for role in ("head", "worker"):
+        program, *words = shlex.split(config[f"{role}_start_ray_commands"][-2])
+        assert (program, words[1]) == ("treadle", "certify")
+        folder = str(cluster_flags(words)["folder"]).replace("~", "$HOME")
+        assert all(given[variable] == f'"{folder}/{name}"' for variable, name in tls.FILE_NAMES.items())
+    given = {name: value for name, value in given.items() if name not in tls.FILE_NAMES}
     assert given.items() <= (taming.PRIVACY | taming.BEHAVIOUR | ray_node.DEFAULTS).items()
     wanted = {"--disable-usage-stats", '--resources={"TPU":0}', f"--object-store-memory={taming.OBJECT_STORE_BYTES}"}
     for role in ("head", "worker"):

@@ -2,9 +2,11 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
-from contextlib import suppress
+import threading
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -14,6 +16,7 @@ from tests.support.server import TREADLE, eventually
 # When the first process of a pid namespace ends, so does every other.
 SEALED = ("unshare", "--map-root-user", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc")
 TEMP = Path("/mnt")  # a private disk, with a path that is short enough for Ray's sockets
+ETH_P_ALL = 3
 
 
 def run_sealed(module, *arguments, wrapper=()):
@@ -84,6 +87,26 @@ class Machine:
     def plug(self, is_in):
         """Unplugged, its packets vanish with no word to either end."""
         ip(f"link set {self._port} {'master hub' if is_in else 'nomaster'}")
+
+    @contextmanager
+    def traffic(self):
+        """Records the packets on this machine's link to the bridge, into the bytearray that it yields."""
+        packets, is_over = bytearray(), threading.Event()
+
+        def record():
+            while not is_over.is_set():
+                with suppress(TimeoutError):
+                    packets.extend(link.recv(1 << 17))
+
+        with socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as link:
+            link.bind((self._port, ETH_P_ALL))
+            link.settimeout(0.1)
+            (recorder := threading.Thread(target=record)).start()
+            try:
+                yield packets
+            finally:
+                is_over.set()
+                recorder.join()
 
     def ports(self):
         lines = subprocess.check_output([*self.inside, "ss", "-Hltun"], text=True).splitlines()

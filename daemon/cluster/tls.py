@@ -1,0 +1,97 @@
+"""Turns on Ray's mutual TLS, with the certificates that follow from the cluster's token."""
+
+import os
+import socket
+import ssl
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from treadle.daemon.cluster.certificates import CertificateAuthority, NodeCertificate
+from treadle.daemon.cluster.network import KNOCK_SECONDS, Address
+from treadle.daemon.cluster.private_files import open_private
+from treadle.daemon.cluster.records import Token
+from treadle.workers.errors import TreadleError
+
+SWITCH = "RAY_USE_TLS"
+# Ray's variables that name the authority, the certificate and the key, and what `cluster certify` calls those files.
+FILE_NAMES = {"RAY_TLS_CA_CERT": "ca.crt", "RAY_TLS_SERVER_CERT": "node.crt", "RAY_TLS_SERVER_KEY": "node.key"}
+
+
+class ClusterTls:
+    """This process's certificate, which the Ray processes that it starts use too.
+
+    Ray wants paths. These are of files in memory, so that no key is ever on a disk or outlives the process.
+    """
+
+    def __init__(self, token: Token) -> None:
+        if sys.platform != "linux":
+            raise TreadleError(f"TLS from the token needs Linux: set {SWITCH} as the cluster's own nodes have it")
+        self._token_source = token.source
+        self._authority = CertificateAuthority(token.secret)
+        self.paths = [f"/proc/{os.getpid()}/fd/{os.memfd_create(name)}" for name in FILE_NAMES.values()]
+        self.certify()
+
+    def certify(self, *ips: str) -> None:
+        """Replace the certificate with one for these addresses. It takes effect in servers that start afterwards."""
+        write_files(self._authority.issue(ips), self.paths)
+
+    def find_head(self, address: Address) -> Address:
+        """Check that the head has our token, without sending it, and return the address that its certificate names.
+
+        Ray insists on that address, and the head cannot know every name or forwarded address that leads to it.
+        """
+        authority, certificate, key = self.paths
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = False
+        context.load_verify_locations(authority)
+        context.load_cert_chain(certificate, key)
+        context.set_alpn_protocols(["h2"])
+        try:
+            with context.wrap_socket(socket.socket()) as connection:
+                connection.settimeout(KNOCK_SECONDS)
+                connection.connect((address.host, address.port))
+                theirs: Any = connection.getpeercert()
+        except ssl.SSLCertVerificationError:
+            raise TreadleError(
+                f"Ray's head at {address} refused {self._token_source}: give the cluster's own"
+            ) from None
+        except OSError:
+            raise TreadleError(
+                f"what listens at {address} does not answer in TLS, so it was not sent the token. If an older Treadle "
+                "started it, upgrade every machine, and run `treadle cluster stop` and `start` or `join` on each. "
+                f"For a Ray cluster of your own that has no TLS, set {SWITCH}=0"
+            ) from None
+        _, head_ip = theirs["subjectAltName"][0]
+        return Address(head_ip, address.port)
+
+
+def secure_ray(token: Token | None, is_head: bool = False) -> ClusterTls | None:
+    """Call it before Ray is imported. Returns None for a cluster whose TLS is its operator's to arrange.
+
+    That is one with no token, or where RAY_USE_TLS is set. There is no falling back to plain text unasked, since
+    whoever could provoke that would be sent the token.
+    """
+    chosen = os.environ.get(SWITCH, "").lower()
+    if chosen in ("1", "true"):
+        if missing := [name for name in FILE_NAMES if not os.path.isfile(os.environ.get(name, ""))]:  # noqa: PTH113
+            raise TreadleError(f"{missing[0]} names no file: mend it, or unset {SWITCH} to get TLS from the token")
+        return None
+    if chosen and is_head:
+        raise TreadleError(f"a cluster that Treadle starts is always encrypted: unset {SWITCH}")
+    if chosen not in ("", "0", "false"):
+        raise TreadleError(f"{SWITCH} is 1 or 0, not {chosen!r}")
+    if chosen or not token:
+        return None
+    tls = ClusterTls(token)
+    os.environ.update(zip(FILE_NAMES, tls.paths, strict=True))
+    os.environ[SWITCH] = "1"
+    return tls
+
+
+def write_files(issued: NodeCertificate, paths: Sequence[str | Path]) -> None:
+    """`paths` are in the order of `FILE_NAMES`."""
+    for path, content in zip(paths, (issued.authority, issued.certificate, issued.key), strict=True):
+        with open(path, "wb", opener=open_private) as file:
+            file.write(content)
