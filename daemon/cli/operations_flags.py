@@ -8,7 +8,7 @@ import typer
 from treadle.daemon.cli.flag_groups import Fields
 from treadle.daemon.key_file import KEY_RULE, is_key
 
-LOG_FORMATS = {"plain": False, "text": False, "json": True}  # older llama-servers say text
+LOG_FORMATS = ("plain", "json")
 LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
@@ -32,7 +32,7 @@ def keys_group(
     paths = {"--api-key-file": api_key_file, "--ssl-cert-file": ssl_cert_file, "--ssl-key-file": ssl_key_file}
     for flag, path in paths.items():
         if path == "":  # most likely from an unset shell variable, which must not leave the server open
-            raise typer.BadParameter("it is empty", param_hint=flag)
+            raise typer.BadParameter("it is empty. Give a path, or remove this setting", param_hint=flag)
     if bool(ssl_cert_file) != bool(ssl_key_file):
         raise typer.BadParameter("TLS needs both --ssl-cert-file and --ssl-key-file, which may name the same file")
     return {
@@ -51,7 +51,7 @@ def _keys(given: list[str] | None, flag: str) -> tuple[str, ...]:
         raise typer.BadParameter("it has a line break, or a quote that is not closed", param_hint=flag) from None
     keys = tuple(key for row in rows for key in map(str.strip, row) if key)
     if given and not (keys and all(map(is_key, keys))):
-        raise typer.BadParameter(KEY_RULE, param_hint=flag)
+        raise typer.BadParameter(f"{KEY_RULE}. Give one, or remove this setting", param_hint=flag)
     return keys
 
 
@@ -61,9 +61,9 @@ def log_group(
     log_prompts: Annotated[bool, _flag("--log-prompts", None, "Log the text of users' prompts.")] = False,
 ) -> Fields:
     if log_format not in LOG_FORMATS:
-        raise typer.BadParameter(f"it is plain or json, not {log_format!r}", param_hint="--log-format")
+        raise typer.BadParameter(f"give plain or json, not {log_format!r}", param_hint="--log-format")
     if (level := log_level.lower()) not in LOG_LEVELS:
         raise typer.BadParameter(f"it is one of {', '.join(LOG_LEVELS)}, not {log_level!r}", param_hint="--log-level")
     if log_prompts and level not in LOG_LEVELS[:2]:
         raise typer.BadParameter(f"prompts are logged as info, which --log-level {level} hides")
-    return {"logs_json": LOG_FORMATS[log_format], "log_level": level, "logs_prompts": log_prompts}
+    return {"logs_json": log_format == "json", "log_level": level, "logs_prompts": log_prompts}

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -14,6 +14,7 @@ from typer.core import TyperCommand, TyperOption
 
 from treadle.daemon.cli.flag_groups import notice
 from treadle.daemon.cli.peer_flags import find_peer_flag, peer_flags
+from treadle.daemon.cli.peer_variables import peer_arguments
 from treadle.daemon.cli.settings import SECRET_FLAG, Setting, SettingError, from_file, from_variables, long_flags
 from treadle.daemon.logs import JsonLines, json_line
 
@@ -33,7 +34,7 @@ class ServeCommand(TyperCommand):
         line = _CommandLine(options, ctx.help_option_names)
         with _reporting(_wants_json(args, [])):
             line.read(args)
-            settings = [] if line.wants_help else _settings(options, line.given)
+            settings = [] if line.wants_help else _settings(line)
         if line.wants_help:
             return super().parse_args(ctx, ["--help"])
         ctx.meta[_SOURCES], ctx.meta[_IS_JSON] = settings, _wants_json(args, settings)
@@ -41,8 +42,6 @@ class ServeCommand(TyperCommand):
             rest = super().parse_args(ctx, [*(word for each in settings for word in each.arguments), *line.arguments])
             for words, flags in line.ignored.items():
                 notice(f"ignoring {', '.join(flags)}: {words}.")
-            if unread := sorted(name for name in os.environ if re.match("LLAMA_(ARG_|API_KEY$)", name)):
-                notice(f"ignoring {', '.join(unread)}: Treadle reads TREADLE_* variables.")
         return rest
 
     def invoke(self, ctx: Any) -> Any:
@@ -101,6 +100,20 @@ class _CommandLine:
                 raise SettingError(f"{flag} does not take the value {attached[0]!r}")
             del rest[:taken]
 
+    def read_peer_variables(self, variables: Mapping[str, str]) -> list[Setting]:
+        """Each of llama-server's variables is read as its flag would be. Those that are ignored join `ignored`."""
+        settings = []
+        for name, word in peer_arguments(variables, self._ours):
+            line = _CommandLine(self.options, help_flags=())
+            try:
+                line.read([word])
+            except SettingError as error:
+                raise SettingError(f"unset {name}, because {error.format_message()}") from None
+            settings += [Setting(option, name, arguments) for option, arguments in line.given.items()]
+            for reason in line.ignored:
+                self.ignored.setdefault(reason, []).append(name)
+        return settings
+
     def _split(self, word: str) -> tuple[str, list[str]]:
         if re.fullmatch(r"-[a-z]-?[0-9]+", word):
             return word[:2], [word[2:]]
@@ -138,14 +151,19 @@ class _CommandLine:
         return count
 
 
-def _settings(options: Sequence[TyperOption], given: dict[TyperOption, list[str]]) -> list[Setting]:
-    """Those of the variables and the file that no higher source hides."""
+def _settings(line: _CommandLine) -> list[Setting]:
+    """The settings that no higher source hides: of our variables, then the file, then llama-server's variables."""
+    options, given = line.options, line.given
     variables = from_variables(options, os.environ)
     config = next(each for each in options if "--config" in each.opts)
     paths = [each.arguments[0].partition("=")[2] for each in variables if each.option is config]
     paths += given.get(config, [])[1::2]
+    if paths and not paths[-1]:
+        source_name = "--config" if config in given else "TREADLE_CONFIG"
+        raise SettingError(f"{source_name} is empty. Give a path, or remove this setting")
+    in_file = from_file(options, paths[-1]) if paths else []
     settings: list[Setting] = []
-    for source in (variables, from_file(options, paths[-1]) if paths else []):
+    for source in (variables, in_file, line.read_peer_variables(os.environ)):
         above = {flag for option in (*given, *(each.option for each in settings)) for flag in option.opts}
         hidden = above.union(*(rivals for rivals in RIVALS if rivals & (above - {"--hf-file"})))
         settings += [each for each in source if hidden.isdisjoint(each.option.opts)]

@@ -20,9 +20,13 @@ CONFIG_VERSION = 1
 MAX_CONFIG_CHARACTERS = 1 << 20
 PREFIX = "TREADLE_"
 SECRET_FLAG = r"(?i)(api|admin).?keys?"
+# An empty value usually means "not set". For these that would open the server, so it is passed on as the flag's own.
+FAIL_CLOSED_FLAGS = frozenset(
+    {"--api-key", "--admin-key", "--api-key-file", "--ssl-cert-file", "--ssl-key-file", "--cors-origin", "--config"}
+)
 # Ours for other purposes, and what Kubernetes sets for any Service whose name starts with treadle.
 _NOT_SETTINGS = r"CACHE|CPU_LIBRARY|TEST_\w+|(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP|SCTP)\w*)"
-_TRUTHS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
+TRUTHS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 
 
 class SettingError(typer.TyperException):
@@ -40,13 +44,19 @@ def long_flags(option: TyperOption) -> list[str]:
     return [flag for flag in option.opts if flag.startswith("--")]
 
 
+def fails_closed(option: TyperOption | None) -> bool:
+    return option is not None and not FAIL_CLOSED_FLAGS.isdisjoint(option.opts)
+
+
 def from_variables(options: Sequence[TyperOption], variables: Mapping[str, str]) -> list[Setting]:
     names = {PREFIX + flag[2:].replace("-", "_").upper(): option for option in options for flag in long_flags(option)}
     settings = []
     for name, text in sorted(variables.items()):
         text = text.removesuffix("\r")  # from an environment file that was saved on Windows
         is_link = name.endswith("_PORT") and re.match("(tcp|udp|sctp)://", text)
-        if not name.startswith(PREFIX) or not text or is_link or re.fullmatch(f"{PREFIX}({_NOT_SETTINGS})", name):
+        if not name.startswith(PREFIX) or is_link or re.fullmatch(f"{PREFIX}({_NOT_SETTINGS})", name):
+            continue
+        if not text and not fails_closed(names.get(name)):
             continue
         if name not in names:
             raise _unknown(name, name.removeprefix(PREFIX), [*names, f"{PREFIX}CACHE"], PREFIX)
@@ -63,7 +73,7 @@ def from_file(options: Sequence[TyperOption], path: str) -> list[Setting]:
             if isinstance(value, dict):
                 raise SettingError(f"[{key}] in {path} is not a setting: keys go at the top, under no heading")
             raise _unknown(source, key, [*names, "version"])
-        if option.metavar == "PATH" and isinstance(value, str):
+        if option.metavar == "PATH" and isinstance(value, str) and value:
             value = str(Path(path).parent / os.path.expanduser(value))  # noqa: PTH111 (Path's raises on ~nobody)
         settings.append(_setting(option, source, value))
     return _each_once(settings)
@@ -118,13 +128,15 @@ def _setting(option: TyperOption, source: str, value: Any) -> Setting:
 def _arguments(option: TyperOption, value: Any) -> Iterator[str]:
     flag = long_flags(option)[0]
     if option.is_flag:
-        if (truth := _TRUTHS.get(str(value).strip().lower())) is None:
+        if (truth := TRUTHS.get(str(value).strip().lower())) is None:
             raise ValueError(f"it is true or false, not {value!r}")
         yield from [flag] if truth else option.secondary_opts[:1]
     elif option.nargs > 1:
         if not isinstance(value, list) or len(value) != option.nargs:
             raise ValueError(f"it takes {option.nargs} values: {option.metavar}")
         yield from (flag, *(_spelt(option, each) for each in value))
+    elif value == [] and fails_closed(option):
+        yield f"{flag}="
     elif isinstance(value, list) and option.multiple:
         yield from (f"{flag}={_spelt(option, each)}" for each in value)
     elif isinstance(value, list) and "," in (option.metavar or ""):

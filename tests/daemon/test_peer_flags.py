@@ -37,12 +37,12 @@ def test_a_peers_command_line_means_the_same_as_ours(theirs, ours):
 
 
 def test_each_ignored_flag_is_named_with_its_reason(capsys):
-    options_of("-m a.gguf --mlock -fa off --no-mmap --keep 9", LLAMA_ARG_PORT="1")
+    options_of("-m a.gguf --mlock -fa off --no-mmap --keep 9", LLAMA_ARG_JINJA="1")
     lines = capsys.readouterr().err.splitlines()
     assert [line.split(":")[1] for line in lines] == [
         " ignoring --mlock, --no-mmap",
         " ignoring -fa",
-        " ignoring LLAMA_ARG_PORT",
+        " ignoring LLAMA_ARG_JINJA",
         " --keep has no effect without --context-shift.",
     ]
 
@@ -66,6 +66,7 @@ def test_a_value_that_looks_like_a_flag_stays_a_value(capsys):
         ("--api-key ''", "--api-key: a key is 1 to"),
         ("--api-key-file ''", "--api-key-file: it is empty"),
         ("--log-format xml", "plain or json"),
+        ("--log-format text", "give plain"),
         ("--log-level loud", "debug, info"),
         ("--ssl-cert-file c.pem", "TLS"),
         ("-mg 1", "CUDA_VISIBLE_DEVICES"),
