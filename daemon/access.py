@@ -1,8 +1,11 @@
-"""Which web pages and host names may use the daemon, and which of its routes are closed."""
+"""Who may reach the daemon: from which networks, web pages and host names, and which of its routes are closed."""
 
 import ipaddress
 import re
 from dataclasses import dataclass
+
+from treadle.daemon.proxies import Network
+from treadle.workers.errors import TreadleError
 
 LOCAL = "localhost"  # among the origins: every page and desktop app of the browser's own machine
 METHODS = "GET, POST, DELETE, OPTIONS"
@@ -14,6 +17,18 @@ _AUTHORITY = r"(\[[0-9a-f:.]+\]|[\w.-]+)(?::([0-9]{1,5}))?"
 _USUAL_PORTS = {"http": "80", "https": "443"}
 
 
+class OpenServerError(TreadleError):
+    """The settings would open the daemon to the network, and the operator has not asked for that."""
+
+
+@dataclass(frozen=True, slots=True)
+class Exposure:
+    """What follows from the address that the daemon listens on and from its keys. `Access.exposure` decides it."""
+
+    checks_host: bool  # whether a request's Host header must be one of the daemon's names
+    is_private: bool  # whether only this machine can reach the daemon, as far as it knows
+
+
 @dataclass(frozen=True, slots=True)
 class Access:
     origins: tuple[str, ...] = (LOCAL,)  # each as `plain_origin` gives it, or LOCAL, or *
@@ -23,6 +38,22 @@ class Access:
     credentials: bool = True
     console: bool = True
     slots: bool = True
+    allow_anonymous: bool = False  # serve clients that have no key, beyond loopback too
+    trusted_proxies: tuple[Network, ...] = ()
+
+    def exposure(self, address: str, needs_key: bool) -> Exposure:
+        """The one check of who may reach the daemon, made before it listens on this IP address."""
+        on_loopback = is_loopback(address)
+        if not (on_loopback or needs_key or self.allow_anonymous):
+            raise OpenServerError(
+                f"anyone who can reach {address} could use this server, because it has no API key. "
+                "Give --api-key or --api-key-file, or --allow-anonymous to serve without one"
+            )
+        # On a network the daemon has names that it cannot know. It answers to them all only where a key keeps out
+        # the pages that would use DNS rebinding.
+        checks_host = on_loopback or bool(self.hosts) or not needs_key
+        has_proxy = bool(self.hosts or self.trusted_proxies)  # another name is a proxy's
+        return Exposure(checks_host, is_private=on_loopback and not has_proxy)
 
     def allows_origin(self, origin: str, host: str) -> bool:
         """`host` is the request's Host header, which a page of our own shares with its origin."""

@@ -7,9 +7,10 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import NoReturn
 
-from treadle.daemon.key_file import read_keys
+from treadle.daemon.key_file import parse_keys, read_keys, standing_keys
 from treadle.daemon.options import Options
 from treadle.daemon.tenants import Keyring
+from treadle.daemon.text_files import read_text
 from treadle.workers.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,10 @@ Stamp = list[tuple[int, ...]]
 
 class Credentials:
     def __init__(self, options: Options) -> None:
-        self.keyring = Keyring(options.api_keys, options.admin_keys)
+        # Any key closes the server, except that --allow-anonymous confines admin keys to the admin routes.
+        needs_key = options.has_client_keys or (bool(options.admin_keys) and not options.access.allow_anonymous)
+        self.keyring = Keyring(options.api_keys, options.admin_keys, admits_anonymous=not needs_key)
+        self._read_error = ""  # why the key file could not be read at the last try
         self.tls: ssl.SSLContext | None = None
         self._watched: list[_Watched] = []
         if path := options.key_file:
@@ -34,44 +38,57 @@ class Credentials:
     async def watch(self) -> NoReturn:
         while True:
             await asyncio.sleep(WATCH_SECONDS)
-            for each in self._watched:
-                await each.look()
+            for watched in self._watched:
+                await watched.look()
 
-    async def _reload_keys(self, path: str) -> None:
+    async def _reload_keys(self, path: str) -> bool:
+        """Returns whether the file could be read. A key that is no longer seen in it is revoked, whatever the cause."""
         try:
-            keys = await asyncio.to_thread(read_keys, path)
+            text = await asyncio.to_thread(read_text, path)
         except InputError as error:
-            self.keyring.is_stale = True
-            log.error("keeping the old keys: %s", error)
-            return
-        self.keyring.load(keys)
-        self.keyring.is_stale = False
-        log.info("reloaded %s: it holds %d keys", path, len(keys))
-
-    async def _reload_certificate(self, certificate: str, key: str) -> None:
+            self.keyring.keep_only({})
+            if str(error) != self._read_error:
+                log.error("%s. None of its keys is admitted", error)
+            self._read_error = str(error)
+            return False
+        self._read_error = ""
         try:
-            await asyncio.to_thread(
-                _certified, certificate, key
-            )  # A failure would leave the live context half changed.
+            keys = await asyncio.to_thread(parse_keys, text, path)
+        except InputError as error:
+            kept = self.keyring.keep_only(await asyncio.to_thread(standing_keys, text))
+            log.error("%s. Keeping the %d old keys that still stand in it", error, kept)
+        else:
+            self.keyring.load(keys)
+            log.info("reloaded %s: it holds %d keys", path, len(keys))
+        return True
+
+    async def _reload_certificate(self, certificate: str, key: str) -> bool:
+        try:
+            # Tried on a context of its own first, since a failure would leave the live one half changed.
+            await asyncio.to_thread(_certified, certificate, key)
             _certified(certificate, key, self.tls)
         except InputError as error:
             log.error("keeping the old certificate: %s", error)
-            return
-        log.info("reloaded %s", certificate)
+        else:
+            log.info("reloaded %s", certificate)
+        return True
 
 
 class _Watched:
-    """Polls through the paths, which sees a swapped symlink on any file system."""
+    """Files that are reloaded when they change. `reload` returns False to be tried again at the next look.
 
-    def __init__(self, paths: list[str], reload: Callable[[], Awaitable[None]]) -> None:
+    It polls through the paths, which sees a swapped symlink on any file system.
+    """
+
+    def __init__(self, paths: list[str], reload: Callable[[], Awaitable[bool]]) -> None:
         self._paths, self._reload = [Path(each) for each in paths], reload
-        self._loaded = self._seen = self._stamp()
+        self._seen = self._stamp()
+        self._loaded: Stamp | None = self._seen
 
     async def look(self) -> None:
         before, self._seen = self._seen, await asyncio.to_thread(self._stamp)
         if before == self._seen != self._loaded:  # Only once it has settled: half a line would be a shorter key.
-            self._loaded = self._seen
-            await self._reload()
+            self._loaded = self._seen if await self._reload() else None
 
     def _stamp(self) -> Stamp:
         try:

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,14 @@ KEY_RULE = f"a key is 1 to {MAX_KEY_CHARACTERS:,} printable ASCII characters, wi
 FIELDS = ("key", "admin", "max-concurrent", "tokens-per-minute")
 # Read as a list, a TOML file that is faulty or cut short would turn its well-known lines into keys.
 _TOML_LINE = r"(?i)\[.*\]|\[+keys|(version|name|admin|keys?|max.concurrent|tokens.per.minute) *[=:]"
+# Lines that a spreadsheet, an editor or a failed script leaves in a list. Anybody could guess them.
+_NOT_SECRETS = (
+    r"([a-z]+_(?=api))?((api|access)[-_.]?)?(keys?|tokens?)|[\w-]+:",  # a heading: api_key, OPENAI_API_KEY, staff:
+    r"[\W_]+|```\w+",  # a rule, a bracket or a fence
+    r"null|none|nil|undefined",  # a missing value
+    r"\$\{\w+\}|(?-i:\$[A-Z_]+)|\{\{.*\}\}|<[\w-]+>",  # a placeholder that was never filled in
+)
+_TOML_STRING = r""""(?:[^"\\\n]|\\.)*"|'[^'\n]*'"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,8 +41,12 @@ def is_key(text: object) -> bool:
 
 
 def read_keys(path: str) -> dict[str, Grant]:
-    """At least one."""
-    text = read_text(path)
+    """The keys of a sound file, which has at least one."""
+    return parse_keys(read_text(path), path)
+
+
+def parse_keys(text: str, path: str) -> dict[str, Grant]:
+    """The same, from the file's text. `path` is for messages."""
     numbered = enumerate(map(str.strip, text.split("\n")), 1)
     try:
         if len(text) > MAX_FILE_CHARACTERS:
@@ -47,6 +60,23 @@ def read_keys(path: str) -> dict[str, Grant]:
     return keys
 
 
+def standing_keys(text: str) -> dict[str, Grant]:
+    """What a faulty file still shows as keys, outside comments. Of each grant, only `is_admin` is read.
+
+    It is a guess at what was meant, so it may be used to take rights away and never to give them.
+    """
+    text = text[:MAX_FILE_CHARACTERS]
+    standing = {line.strip(): Grant() for line in text.split("\n") if not line.lstrip().startswith("#")}
+    uncommented = re.sub(rf"({_TOML_STRING})|#.*", lambda match: match[1] or "", text)
+    for table in re.split(r"(?m)^[ \t]*\[", uncommented):
+        grant = Grant(is_admin=bool(re.search(r"(?<![\w-])admin[ \t]*=[ \t]*true\b", table)))
+        for value in re.findall(rf"(?<![\w-])key[ \t]*=[ \t]*({_TOML_STRING}|\[(?:[\s,]|{_TOML_STRING})*)", table):
+            for string in re.findall(_TOML_STRING, value):
+                with suppress(ValueError):
+                    standing[tomllib.loads(f"key = {string}")["key"]] = grant
+    return standing
+
+
 def _from_list(lines: dict[int, str]) -> dict[str, Grant]:
     for number, line in lines.items():
         if re.search(r"""[\s,;"']""", line):
@@ -55,6 +85,8 @@ def _from_list(lines: dict[int, str]) -> dict[str, Grant]:
             )
         if not is_key(line):
             raise ValueError(f"line {number} is not a key: {KEY_RULE}")
+        if any(re.fullmatch(pattern, line, re.IGNORECASE) for pattern in _NOT_SECRETS):
+            raise ValueError(f"line {number} is a heading or a placeholder, not a key: delete it, or start it with #")
     return dict.fromkeys(lines.values(), Grant())
 
 

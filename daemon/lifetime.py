@@ -11,7 +11,6 @@ from pathlib import Path
 
 from aiohttp import web
 
-from treadle.daemon.access import is_loopback
 from treadle.daemon.api.app import Door
 from treadle.daemon.api.calls import Site
 from treadle.daemon.api.service import Service
@@ -21,12 +20,11 @@ from treadle.daemon.cluster.seat import Patience
 from treadle.daemon.credentials import Credentials
 from treadle.daemon.display import Display
 from treadle.daemon.heap import keep_trimmed
-from treadle.daemon.listener import BACKLOG, listen, url_of
+from treadle.daemon.listener import BACKLOG, listen, resolve, url_of
 from treadle.daemon.open_files import raise_file_limit
 from treadle.daemon.options import Options
 from treadle.daemon.served import ServedModel
 from treadle.daemon.signals import Signals
-from treadle.daemon.tenants import Keyring
 from treadle.daemon.threads import in_thread
 from treadle.workers.errors import TreadleError
 from treadle.workers.model.overrides import idle_overrides, open_overridden
@@ -44,11 +42,14 @@ async def serve(options: Options, display: Display) -> None:
     """Serve until a signal asks us to stop. Raises `TreadleError` if the daemon cannot start or go on."""
     raise_file_limit()
     signals, credentials = Signals(), Credentials(options)
-    with listen(options.host, options.port) as listener:
-        on_loopback = is_loopback(listener.getsockname()[0])
+    keyring, address = credentials.keyring, resolve(options.host)
+    exposure = options.access.exposure(address, needs_key=not keyring.admits_anonymous)
+    with listen(address, options.port) as listener:
         url = url_of(listener, "https" if credentials.tls else "http")
-        _warn_of_keys(credentials.keyring, url, on_loopback)
-        door = Door(options.access, options.host, on_loopback, credentials.keyring)
+        has_admin = any(tenant.grant.is_admin for tenant in keyring.tenants)
+        if not has_admin and (keyring.has_keys or not exposure.is_private):
+            log.info("no key is an admin key, so /metrics, /workers and /slots are closed: see --admin-key")
+        door = Door(options.access, options.host, exposure, keyring)
         runner = web.AppRunner(
             door.app(), handler_cancellation=True, access_log=None, shutdown_timeout=FAREWELL_SECONDS
         )
@@ -65,17 +66,6 @@ async def serve(options: Options, display: Display) -> None:
         async with AsyncExitStack() as stack:
             drained = _drain(signals, door.site, runner, options.drain_seconds)
             await _until_first(run(stack), credentials.watch(), signals.insisted.wait(), drained)
-
-
-def _warn_of_keys(keyring: Keyring, url: str, on_loopback: bool) -> None:
-    if not keyring.has_keys and not on_loopback:
-        log.warning(
-            "WARNING: %s is open to the network with NO API KEY. Anyone who can reach it can use the model, and watch "
-            "and hold up its other users. Give --api-key or --api-key-file",
-            url,
-        )
-    elif keyring.has_keys and not any(each.grant.is_admin for each in keyring.tenants):
-        log.info("no key is an admin key, so /metrics, /workers and /slots are closed: see --admin-key")
 
 
 async def _drain(signals: Signals, site: Site, runner: web.AppRunner, seconds: float) -> None:

@@ -6,19 +6,27 @@ import socket
 from treadle.workers.errors import TreadleError
 
 BACKLOG = 4096
-SEND_BUFFER_BYTES = (
-    128 << 10
-)  # the kernel's own choice grows to megabytes, which hides a client that has stopped reading
+# The kernel's own choice grows to megabytes, which hides a client that has stopped reading.
+SEND_BUFFER_BYTES = 128 << 10
 DEAD_PEER_MS = 60_000
 
 
-def listen(host: str, port: int) -> socket.socket:
+def resolve(host: str) -> str:
+    """The IP address to listen on. A name with both kinds gets the IPv4 one, which is what most clients try."""
     try:
-        # A name with both kinds of address gets the IPv4 one, which is what most clients try.
-        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda each: each[0])
-        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+        found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
     except (socket.gaierror, UnicodeError):
         raise TreadleError(f"cannot listen on {host!r}: it is not an address or a known host name") from None
+    *_, address = min(found, key=lambda entry: entry[0])
+    _, has_zone, zone = host.partition("%")  # the interface of a link-local IPv6 address
+    return f"{address[0]}%{zone}" if has_zone else str(address[0])
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """`host` is an IP address, as `resolve` gives it."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
     except OSError as error:
         raise TreadleError(f"cannot listen on {host} port {port}: {os.strerror(error.errno or 0).lower()}") from None
     # Connections inherit both options.

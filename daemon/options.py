@@ -63,6 +63,11 @@ class Options:
     chat_template: str | None = None  # Jinja, in place of the file's
 
     @property
+    def has_client_keys(self) -> bool:
+        """Whether the operator gave keys for clients. A key file counts even while it holds none."""
+        return bool(self.api_keys or self.key_file)
+
+    @property
     def gpu_flags(self) -> list[str]:
         """Those given that mean nothing without a GPU."""
         given = {

@@ -1,13 +1,22 @@
-"""Whose key a request bears, and how much more that tenant may use. No I/O."""
+"""Which tenant a request belongs to, and how much more that tenant may use. No I/O.
+
+A tenant is the unit of privacy and fairness: it has its own prefix cache, line in the queue and limits. A key is a
+tenant. Where no key is needed, each client address is one.
+"""
 
 import hmac
 import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from weakref import WeakValueDictionary
 
 from treadle.daemon.key_file import Grant
 from treadle.daemon.routing.tickets import Ticket
 from treadle.workers.errors import TreadleError
+
+MAX_IDLE_ADDRESSES = 4096
 
 
 class LimitError(TreadleError):
@@ -64,32 +73,79 @@ class Tenant:
         self.prompt_tokens += 0 if ticket.queued_seconds is None else tokens
 
 
-class Keyring:
-    """Holds only salted hashes. Nobody outside can work one out, so the time of a look-up says nothing of any key."""
+class AddressTenants:
+    """The tenants of clients with no key. Each is kept while a call holds it, or it is among the latest to be seen.
 
-    def __init__(self, keys: Iterable[str] = (), admin_keys: Iterable[str] = ()) -> None:
+    One that was forgotten returns under the same name, and so still finds its cached pages.
+    """
+
+    def __init__(self) -> None:
+        self._alive = WeakValueDictionary[str, Tenant]()
+        self.find = lru_cache(MAX_IDLE_ADDRESSES)(self._find)
+
+    def _find(self, address: str) -> Tenant:
+        return self._alive.setdefault(address, Tenant(f"ip:{address}", Grant()))  # no key's name has a colon
+
+
+class Keyring:
+    """Finds each request's tenant, by its key or else by its address.
+
+    It holds only salted hashes of the keys. Nobody outside can work one out, so the time of a look-up says nothing.
+    """
+
+    def __init__(
+        self, keys: Iterable[str] = (), admin_keys: Iterable[str] = (), admits_anonymous: bool = False
+    ) -> None:
+        self.admits_anonymous = admits_anonymous  # fixed at the start, so that losing every key opens nothing
         self._salt = secrets.token_bytes(32)
         self._below = {self._hash(key): Grant() for key in keys}
         self._above = {self._hash(key): Grant(is_admin=True) for key in admin_keys}
+        self._from_file: dict[bytes, Grant] = {}  # as it was when it was last sound
         self._numbers: dict[bytes, int] = {}  # never reused, or a new key would inherit an old one's cache
         self._known: dict[str, Tenant] = {}  # past ones too, so that a key which returns has its debt
         self._tenants: dict[bytes, Tenant] = {}
-        self.nobody = Tenant("", Grant())  # everybody, while there are no keys
+        self._addresses = AddressTenants()
+        self.nobody = Tenant("", Grant())  # stands for a client that needs a key and has no valid one
         self.is_stale = False  # the file has changed, and cannot be used
         self.load({})
 
     @property
     def has_keys(self) -> bool:
-        return bool(self._tenants)
+        """Whether the daemon was started with keys of any kind."""
+        return not self.admits_anonymous or bool(self._above)
 
     @property
     def tenants(self) -> list[Tenant]:
+        """Those of the present keys. Addresses are left out, since there is no end to them."""
         return list(dict.fromkeys(self._tenants.values()))
 
+    def identify(self, keys: Iterable[str], address: str) -> Tenant:
+        """The tenant of a request that bears these keys and comes from this address, or `nobody`."""
+        for key in keys:
+            if tenant := self.find(key):
+                return tenant
+        return self._addresses.find(address) if self.admits_anonymous else self.nobody
+
     def load(self, from_file: Mapping[str, Grant]) -> None:
-        grants = self._below | {self._hash(key): grant for key, grant in from_file.items()} | self._above
+        """Take up the keys of a sound key file."""
+        self._from_file = {self._hash(key): grant for key, grant in from_file.items()}
+        self.is_stale = False
+        self._admit(self._from_file)
+
+    def keep_only(self, standing: Mapping[str, Grant]) -> int:
+        """Revoke the file's keys and admin rights but for these. It grants nothing new. Returns how many keys stay."""
+        kept = {}
+        for key, written in standing.items():
+            digest = self._hash(key)
+            if old := self._from_file.get(digest):
+                kept[digest] = replace(old, is_admin=old.is_admin and written.is_admin)
+        self.is_stale = True
+        self._admit(kept)
+        return len(kept)
+
+    def _admit(self, from_file: dict[bytes, Grant]) -> None:
         self._tenants = {}
-        for digest, grant in grants.items():
+        for digest, grant in (self._below | from_file | self._above).items():
             name = grant.name or f"key#{self._numbers.setdefault(digest, len(self._numbers) + 1)}"
             self._tenants[digest] = tenant = self._known.setdefault(name, Tenant(name, grant))
             tenant.regrant(grant)

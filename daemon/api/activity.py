@@ -3,38 +3,75 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Self
 
 from aiohttp import web
 
+from treadle.daemon.api.calls import CALL
 from treadle.daemon.api.inbox import Answer, Inbox
 
 
+@dataclass(frozen=True, slots=True)
+class AnswerFigures:
+    """The size and speed of an answer. They outlast it, so they hold none of its text."""
+
+    reason: str = ""
+    generated_tokens: int = 0
+    prompt_ms_per_token: float = 0.0
+    generation_ms_per_token: float = 0.0
+
+    @classmethod
+    def of(cls, answer: Answer) -> Self:
+        ending, generated_tokens = answer.ending, len(answer.event.tokens)
+        return cls(
+            ending.reason,
+            generated_tokens,
+            prompt_ms_per_token=1000 * ending.prompt_seconds / len(answer.request.prompt),
+            generation_ms_per_token=1000 * ending.generation_seconds / max(1, generated_tokens - 1),
+        )
+
+
+@dataclass(slots=True)
+class _Claim:
+    """The calls under way that have one genkey. `inbox` is None once there have been two."""
+
+    inbox: Inbox | None
+    calls: int = 0
+
+
 class Activity:
-    """Clients choose short genkeys, and many people may share an API key. So a `genkey` counts only at one address."""
+    """One tenant's generations. Many people may share its API key, so a `genkey` counts only at one address.
+
+    Clients choose short genkeys, so two people may choose the same. It then fits neither until both have ended:
+    the one who ends first may still be polling, and would read the other's text.
+    """
 
     def __init__(self, started: float) -> None:
         self.last_active = started
         self.answers = 0
-        self.last: Answer | None = None
-        self._keyed: dict[tuple[str | None, str], list[Inbox]] = {}
+        self.last = AnswerFigures()
+        self._claims: dict[tuple[str, str], _Claim] = {}  # by address and genkey
 
     @contextmanager
     def watching(self, http: web.Request, genkey: str, inbox: Inbox) -> Iterator[None]:
-        key = http.remote, genkey
-        if genkey:
-            self._keyed.setdefault(key, []).append(inbox)
+        key = http[CALL].client, genkey
+        claim = self._claims.setdefault(key, _Claim(inbox))
+        claim.calls += 1
+        if claim.calls > 1:
+            claim.inbox = None
         try:
             yield
         finally:
+            claim.calls -= 1
+            if not claim.calls:
+                del self._claims[key]
             self.last_active = time.monotonic()
             self.answers += len(inbox.answers)
-            self.last = inbox.answers[-1] if inbox.answers else self.last
-            if genkey:
-                self._keyed[key].remove(inbox)
-                if not self._keyed[key]:
-                    del self._keyed[key]
+            if inbox.answers:
+                self.last = AnswerFigures.of(inbox.answers[-1])
 
     def find(self, http: web.Request, genkey: str) -> Inbox | None:
-        """The asker's newest generation with this key. No key finds nothing, since it might be anybody's."""
-        found = self._keyed.get((http.remote, genkey))
-        return found[-1] if found else None
+        """The asker's one generation with this genkey. An empty one finds nothing, since it might be anybody's."""
+        claim = self._claims.get((http[CALL].client, genkey))
+        return claim.inbox if claim and genkey else None

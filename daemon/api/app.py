@@ -7,7 +7,7 @@ from typing import cast
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from treadle.daemon.access import Access
+from treadle.daemon.access import Access, Exposure
 from treadle.daemon.api import completions, console, embeddings, kobold, llama, metrics, openai, status, steering
 from treadle.daemon.api.body import MAX_BODY_BYTES
 from treadle.daemon.api.calls import CALL, CLIENT_LEFT, Site, add_id, recording, route_of
@@ -48,13 +48,11 @@ class Door:
     A route whose function has `needs_model = False` is called meanwhile too, with None for the service.
     """
 
-    def __init__(self, access: Access, host: str, on_loopback: bool, keyring: Keyring) -> None:
+    def __init__(self, access: Access, host: str, exposure: Exposure, keyring: Keyring) -> None:
         self.service: Service | None = None
-        self.site = Site(keyring, is_private=on_loopback and not access.hosts)  # another name is a proxy's
+        self.site = Site(keyring, is_private=exposure.is_private, trusted_proxies=access.trusted_proxies)
         self._access = access
-        # On other addresses the daemon has names that it cannot know, unless the operator lists them.
-        checks_host = on_loopback or bool(access.hosts)
-        self._cors = Cors(access, host, checks_host)
+        self._cors = Cors(access, host, exposure.checks_host)
 
     def app(self) -> web.Application:
         middlewares = [recording(self.site), _json_errors, self._cors.middleware(), guard]

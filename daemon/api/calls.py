@@ -11,6 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from treadle.daemon.api.meter import Meter
+from treadle.daemon.proxies import Network, client_address
 from treadle.daemon.routing.tickets import Ticket
 from treadle.daemon.tenants import Keyring, Tenant
 
@@ -29,6 +30,7 @@ class Site:
     keyring: Keyring = field(default_factory=Keyring)
     meter: Meter = field(default_factory=Meter)
     is_private: bool = False  # only this machine can reach the daemon, as far as it knows
+    trusted_proxies: tuple[Network, ...] = ()
     is_draining: bool = False
     open_calls: int = 0  # that a drain waits for
     is_closed: bool = False  # the drain is over, and the fleet refuses every request
@@ -42,6 +44,7 @@ class Call:
     site: Site
     tenant: Tenant
     id: str = ""
+    client: str = ""  # its IP address, from behind any trusted proxies
     started_at: float = field(default_factory=time.monotonic)
     tickets: list[Ticket] = field(default_factory=list)
     cached_tokens: int = 0
@@ -50,7 +53,7 @@ class Call:
 
     @property
     def is_stranger(self) -> bool:
-        return self.site.keyring.has_keys and self.tenant is self.site.keyring.nobody
+        return self.tenant is self.site.keyring.nobody
 
 
 CALL = web.RequestKey("call", Call)
@@ -67,7 +70,9 @@ def recording(site: Site) -> Middleware:
     async def record(request: web.Request, handler: Handler) -> web.StreamResponse:
         given = request.headers.get(ID_HEADER, "")
         id = given if re.fullmatch(r"[\w.:/+=@-]{1,128}", given, re.ASCII) else secrets.token_hex(8)
-        call = request[CALL] = Call(site, site.keyring.nobody, id)
+        forwarded_for = request.headers.getall("X-Forwarded-For", ())
+        client = client_address(request.remote or "", forwarded_for, site.trusted_proxies)
+        call = request[CALL] = Call(site, site.keyring.nobody, id, client)
         status = 500
         try:
             response = await handler(request)
@@ -99,7 +104,7 @@ def _record(request: web.Request, call: Call, status: int) -> None:
     fields = {
         "request_id": call.id,
         "tenant": call.tenant.name or None,
-        "client": request.remote,
+        "client": call.client,
         "method": request.method,
         "route": route or request.path[:100],
         "status": status,

@@ -3,7 +3,7 @@
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from treadle.daemon.api.calls import CALL, PROBES, Site, route_of
+from treadle.daemon.api.calls import CALL, PROBES, route_of
 from treadle.daemon.api.errors import ForbiddenError, UnknownKeyError
 from treadle.daemon.api.kobold import spellings
 from treadle.daemon.router import UnavailableError
@@ -14,8 +14,8 @@ OPEN = (*PROBES, "/", "/console/static/{name}", *(each for path in GREETINGS for
 ADMIN = ("/workers", "/slots", "/metrics", "/console/activity", "/console/plan")  # and all that is below them
 STEERING = "/workers/"
 OF_OTHER_CALLS = ("/api/extra/generate/check", "/api/extra/abort")
-# A browser adds one of the first two to every POST, and most proxies add one of the others.
-_RELAYED = ("Origin", "Sec-Fetch-Site", "Forwarded", "X-Forwarded-For", "X-Real-IP", "Via")
+_BROWSER_HEADERS = ("Origin", "Sec-Fetch-Site")  # a browser adds one of them to every POST
+_PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP", "Via")
 
 
 @web.middleware
@@ -24,17 +24,15 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     site = call.site
     # Either header will do, since a proxy may use Authorization for a login of its own.
     given = [key for name in ("Authorization", "X-Api-Key") if (key := _bare(request.headers.get(name, "")))]
-    call.tenant = next(filter(None, map(site.keyring.find, given)), site.keyring.nobody)
+    call.tenant = site.keyring.identify(given, call.client)
     if route in OPEN:
         return await handler(request)
-    if not site.keyring.has_keys:
-        _check_keyless(request, site, route)
-    elif call.is_stranger:
+    if call.is_stranger:
         raise UnknownKeyError(
             "the API key is not valid" if given else "this server needs an API key, as Authorization: Bearer KEY"
         )
-    elif route.startswith(ADMIN) and not call.tenant.grant.is_admin:
-        raise ForbiddenError("this route needs an admin key")
+    if route.startswith(ADMIN) and not call.tenant.grant.is_admin:
+        _check_local_operator(request, route)
     is_onlooker = route.startswith((*ADMIN, *OF_OTHER_CALLS))
     if site.is_draining and (route.startswith(STEERING) or not is_onlooker):
         raise UnavailableError("the server is shutting down")
@@ -45,12 +43,18 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         site.open_calls -= not is_onlooker
 
 
-def _check_keyless(request: web.Request, site: Site, route: str) -> None:
-    if route.startswith(STEERING) and (not site.is_private or any(name in request.headers for name in _RELAYED)):
+def _check_local_operator(request: web.Request, route: str) -> None:
+    """The admin routes show every tenant's activity. With no keys at all, they are for this machine's own users."""
+    site = request[CALL].site
+    if site.keyring.has_keys:
+        raise ForbiddenError("this route needs an admin key")
+    if not site.is_private or any(name in request.headers for name in _PROXY_HEADERS):
         raise ForbiddenError(
-            "without keys, only a program on this machine may steer workers, and only while the server listens on "
-            "loopback with no proxy: start it with --admin-key"
+            "this route needs an admin key, unless the server listens on loopback with no proxy: "
+            "start it with --admin-key, and with --allow-anonymous if other clients are to need no key"
         )
+    if route.startswith(STEERING) and any(name in request.headers for name in _BROWSER_HEADERS):
+        raise ForbiddenError("a web page needs an admin key to steer workers: start the server with --admin-key")
 
 
 def _bare(value: str) -> str:

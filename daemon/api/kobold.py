@@ -107,12 +107,12 @@ async def perf(service: Service, request: web.Request) -> web.StreamResponse:
     activity, tickets, now = service.activity(request), request[CALL].tenant.tickets, time.monotonic()
     last = activity.last
     facts = {
-        "last_process": 1000 * last.ending.prompt_seconds / len(last.request.prompt) if last else 0.0,
-        "last_eval": 1000 * last.ending.generation_seconds / max(1, len(last.event.tokens) - 1) if last else 0.0,
-        "last_token_count": len(last.event.tokens) if last else 0,
+        "last_process": last.prompt_ms_per_token,
+        "last_eval": last.generation_ms_per_token,
+        "last_token_count": last.generated_tokens,
         "last_seed": -1,
         "total_gens": activity.answers,
-        "stop_reason": STOP_REASONS.get(last.ending.reason, -1) if last else -1,
+        "stop_reason": STOP_REASONS.get(last.reason, -1),
         "queue": sum(each.lease is None for each in tickets),
         "idle": int(not tickets),
         "uptime": now - service.started,
@@ -126,7 +126,7 @@ async def model(service: Service, request: web.Request) -> web.StreamResponse:
 
 
 async def version(service: Service, request: web.Request) -> web.StreamResponse:
-    protected = request[CALL].site.keyring.has_keys
+    protected = not request[CALL].site.keyring.admits_anonymous
     return web.json_response(VERSION | {"protected": protected} | dict.fromkeys(ABSENT_FEATURES, False))
 
 

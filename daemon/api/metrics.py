@@ -94,9 +94,8 @@ def _of_fleet(site: Site, fleet: Fleet) -> Iterator[Metric]:
 
 
 def _of_llama_server(meter: Meter, fleet: Fleet) -> Iterator[Metric]:
-    router, statuses = fleet.router, [seat.status for seat in fleet.seats]
+    router = fleet.router
     computed = router.prompt_tokens - router.cached_tokens
-    used, total = sum(each.used_pages for each in statuses), sum(each.total_pages for each in statuses)
     prompt_speed = _speed(meter, "prompt", computed, meter.prompt_seconds)
     answer_speed = _speed(meter, "answer", meter.later_tokens, meter.generation_seconds)
     for name, help, value in (
@@ -116,8 +115,6 @@ def _of_llama_server(meter: Meter, fleet: Fleet) -> Iterator[Metric]:
             "The mean number of running slots in one",
             meter.workers["slot_steps"] / (steps or 1),
         ),
-        ("kv_cache_usage_ratio", "The share of the KV pools that running requests hold", used / max(1, total)),
-        ("kv_cache_tokens", "The tokens that those pages can hold", used * PAGE_TOKENS),
     ):
         yield _plain(f"llamacpp:{name}", help, value)
 

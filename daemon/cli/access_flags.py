@@ -1,12 +1,14 @@
-"""The flags for which pages and names may use the daemon."""
+"""The flags for which clients, pages, names and proxies may use the daemon."""
 
 import re
+from ipaddress import ip_network
 from typing import Annotated, Any
 
 import typer
 
 from treadle.daemon.access import LOCAL, METHODS, Access, host_name, plain_origin
 from treadle.daemon.cli.flag_groups import Fields
+from treadle.daemon.proxies import Network
 
 
 def _flag(*names: str, **more: Any) -> Any:
@@ -14,6 +16,13 @@ def _flag(*names: str, **more: Any) -> Any:
 
 
 def access_group(
+    allow_anonymous: Annotated[
+        bool, _flag("--allow-anonymous", help="Serve clients that have no key, even beyond loopback.")
+    ] = False,
+    trusted_proxy: Annotated[
+        list[str] | None,
+        _flag(metavar="ADDRESS", help="A proxy, or a network of them, whose X-Forwarded-For names the client."),
+    ] = None,
     cors_origin: Annotated[
         list[str] | None,
         _flag(
@@ -43,6 +52,8 @@ def access_group(
         credentials="*" not in origins if cors_credentials is None else cors_credentials,
         console=ui,
         slots=slots,
+        allow_anonymous=allow_anonymous,
+        trusted_proxies=tuple(map(_proxy_network, _split(trusted_proxy))),
     )
     return {"access": access}
 
@@ -64,6 +75,18 @@ def _host(text: str) -> str:
     if name := text if text == "*" else host_name(text):
         return name
     raise typer.BadParameter(f"{text!r} is not * or a host name, such as llm.example.com", param_hint="--allowed-host")
+
+
+def _proxy_network(text: str) -> Network:
+    try:
+        network = ip_network(text)
+    except ValueError:
+        complaint = f"{text!r} is not an IP address or a network, such as 10.0.0.5 or 10.0.0.0/24"
+        raise typer.BadParameter(complaint, param_hint="--trusted-proxy") from None
+    if network.prefixlen == 0:
+        complaint = f"{text} would let every client pass for any other: name only the proxies"
+        raise typer.BadParameter(complaint, param_hint="--trusted-proxy")
+    return network
 
 
 def _names(text: str, flag: str) -> str:

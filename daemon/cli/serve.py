@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
+from treadle.daemon.access import OpenServerError
 from treadle.daemon.cli.access_flags import access_group
 from treadle.daemon.cli.daemon_flags import check_device, daemon_group, device_group, keep_group
-from treadle.daemon.cli.flag_groups import options_from, with_groups
+from treadle.daemon.cli.flag_groups import notice, options_from, with_groups
 from treadle.daemon.cli.fleet_flags import fleet_group
 from treadle.daemon.cli.memory_flags import memory_group
 from treadle.daemon.cli.model_flags import model_group
@@ -58,6 +59,8 @@ def serve(
 def serve_options(flags: dict[str, Any]) -> "Options":
     options = options_from(GROUPS, flags)
     check_device(options)
+    if options.access.allow_anonymous and options.has_client_keys:
+        notice("--allow-anonymous has no effect with --api-key or --api-key-file: every client needs a key.")
     return options
 
 
@@ -87,6 +90,8 @@ async def _serve(options: "Options") -> int:
             log.error("%s", error)
         else:
             print("treadle:", *str(error).splitlines(), file=sys.stderr)
+        if isinstance(error, OpenServerError):
+            return 2  # as for any other bad setting, so that a supervisor does not try again
     except Exception:
         log.exception("the daemon failed")
     return 1

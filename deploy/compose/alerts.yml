@@ -31,4 +31,4 @@ groups:
         expr: treadle_key_file_stale == 1
         for: 1m
         annotations:
-          summary: The key file cannot be used, so the keys from before its last change still hold
+          summary: The key file cannot be used, so only the old keys that still stand in it are admitted

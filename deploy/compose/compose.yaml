@@ -32,7 +32,7 @@ services:
   prometheus:
     <<: *confined
     image: prom/prometheus:v3.5.0
-    ports: ["127.0.0.1:9090:9090"]
+    expose: ["9090"]  # to Grafana only: it has no login, and holds what only an admin key may read
     secrets: [metrics-key]
     volumes:
       - prometheus:/prometheus

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -143,17 +142,6 @@ def test_a_users_text_cannot_forge_a_plain_line(pair):
     eventually(lambda: 'text="mine\\r\\nFORGED' in pair.log)
     assert "\x1b" not in pair.log
     assert not any(line.startswith("FORGED") for line in pair.log.splitlines())
-
-
-@pytest.mark.tier2
-def test_beyond_loopback_with_no_key_the_daemon_warns_and_nobody_may_steer(tiny_file):
-    script = f"""
-from tests.support.server import serving
-with serving("-m", {str(tiny_file)!r}, "--in-process", "--host", "0.0.0.0") as server:
-    assert "NO API KEY" in server.log and server.post("/workers/0/drain", None).status == 403
-"""
-    command = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && "$@"', "sh", sys.executable, "-c", script]
-    subprocess.run(command, check=True, timeout=180)
 
 
 def test_a_stderr_that_nobody_reads_loses_lines_and_nothing_else(tiny_file, tmp_path):

@@ -1,11 +1,16 @@
 """The key file, a tenant's limits, and the keyring, with no server."""
 
+import errno
 import json
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from tests.support.command_lines import complaint_about, options_of, serve_command
+from treadle.daemon import credentials
 from treadle.daemon.key_file import Grant, read_keys
+from treadle.daemon.options import Options
 from treadle.daemon.routing.tickets import Ticket
 from treadle.daemon.tenants import Keyring, LimitError, Tenant
 from treadle.workers.errors import InputError
@@ -72,6 +77,77 @@ def test_a_faulty_file_is_refused_without_being_quoted(tmp_path, text, words):
     message = str(caught.value).replace(str(tmp_path), "")
     assert words in message
     assert "secret" not in message
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("api_key", "API-KEYS", "key", "token", "OPENAI_API_KEY", "staff:"),
+        *("---", "```", "null", "None", "${KEY}", "$API_KEY", "{{key}}", "<your-key>"),
+    ],
+)
+def test_a_heading_or_a_placeholder_is_refused_by_its_line(tmp_path, line):
+    with pytest.raises(InputError, match="line 1 is a heading or a placeholder, not a key: delete it"):
+        read(tmp_path, f"{line}\nsk-one")
+    with pytest.raises(InputError, match="line 3 is a heading"):
+        read(tmp_path, f"sk-one\n\n{line}")
+
+
+async def look_at_files(held):
+    """Twice, since a change counts only once it has settled."""
+    for watched in held._watched * 2:
+        await watched.look()
+
+
+LIST = "old\nnew\nroot\n"
+TYPO = RICH.replace("max-concurrent", "max-concurent")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "admitted", "admins"),
+    [
+        (LIST, "", "", ""),
+        (LIST, "# old\n#new\n", "", ""),
+        (LIST, None, "", ""),
+        (LIST, "new\nroot # mine\nadded\n", "new", ""),
+        (LIST, "older\nnew\ntwo words\n", "new", ""),
+        (RICH, "version = 1", "", ""),
+        (RICH, TYPO, "new root", "root"),
+        (RICH, TYPO.replace('"new"', '"added"'), "root", "root"),
+        (RICH, TYPO.replace('key = "root"', '# key = "root"'), "new", ""),
+        (RICH, TYPO.replace('key = "root"', 'key = "added"  # was key = "root"'), "new", ""),
+        (RICH, TYPO.replace('key = "root"', 'old-key = "root"'), "new", ""),
+        (RICH, TYPO.replace("admin = true", "admin = false"), "new root", ""),
+        (RICH, TYPO.replace("[keys.alice]", "[keys.alice]\nadmin = true"), "new root", "root"),
+        (RICH, RICH.replace('", "new"]', '",\n  "new",\n').replace('"root"', "root"), "new", ""),
+    ],
+    ids=range(14),
+)
+async def test_a_changed_file_keeps_only_the_old_rights_that_still_stand(tmp_path, before, after, admitted, admins):
+    (path := tmp_path / "keys").write_text(before)
+    held = credentials.Credentials(Options(key_file=str(path)))
+    path.unlink()
+    if after is not None:
+        path.write_text(after)
+    await look_at_files(held)
+    keyring = held.keyring
+    found = {key: keyring.find(key) for key in ("old", "new", "root", "added") if keyring.find(key)}
+    assert list(found) == admitted.split()
+    assert [key for key, tenant in found.items() if tenant.grant.is_admin] == admins.split()
+    assert keyring.identify([], "127.0.0.1") is keyring.nobody
+    assert keyring.is_stale
+
+
+async def test_a_file_that_could_not_be_read_is_tried_again_without_another_change(tmp_path):
+    (path := tmp_path / "keys").write_text("old")
+    held = credentials.Credentials(Options(key_file=str(path)))
+    path.write_text("newer")
+    with patch.object(Path, "open", side_effect=OSError(errno.EMFILE, "too many open files")):
+        await look_at_files(held)
+    assert not held.keyring.find("old")
+    await look_at_files(held)
+    assert held.keyring.find("newer")
+    assert not held.keyring.is_stale
 
 
 def test_a_toml_file_that_is_cut_short_anywhere_yields_no_key_of_its_own_words(tmp_path):

@@ -186,7 +186,7 @@ def test_a_batch_waits_for_its_tokens_and_a_new_call_is_told_how_long(of):
         assert f"{spent} 600.0" in of("root").get("/metrics").raw.decode()
 
 
-def test_files_are_reloaded_and_a_bad_one_changes_nothing(server, of, folder):
+def test_files_are_reloaded_and_a_bad_one_keeps_the_certificate_and_no_removed_key(server, of, folder):
     def common_name():
         with server.sending("GET", "/livez") as connection:
             return connection.sock.getpeercert()["subject"][0][0][1]
@@ -197,12 +197,15 @@ def test_files_are_reloaded_and_a_bad_one_changes_nothing(server, of, folder):
     assert of("bob").get("/props").status == 401
     (folder / "mixed.crt").write_bytes((folder / "first.crt").read_bytes())
     (folder / "mixed.key").write_bytes((folder / "second.key").read_bytes())
+    mount(folder, KEYS.replace("sesame-bob", "sesame-dave").replace('"sesame-carol"', "oops"), "mixed")
+    eventually(lambda: "Keeping the 5 old keys" in server.log)
+    assert [of(name).get("/props").status for name in ("dave", "carol")] == [200, 401]
+    assert b"treadle_key_file_stale 1" in of("root").get("/metrics").raw
     for keys, words in (("", "it holds no key"), (None, "No such file")):
         mount(folder, keys, "mixed")
         eventually(lambda words=words: words in server.log and "keeping the old certificate" in server.log)
-        assert [each.get("/props").status for each in (server, of("dave"), of("bob"))] == [401, 200, 401]
+        assert [each.get("/props").status for each in (server, of("dave"), of("bob"), of("1"))] == [401, 401, 401, 200]
         assert common_name() == "second"
-        assert b"treadle_key_file_stale 1" in of("root").get("/metrics").raw
     mount(folder)
     eventually(lambda: of("bob").get("/props").status == 200)
 

@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 
 from tests.deploy.files import DEPLOY, ROOT, STOP_MARGIN_SECONDS, call, image, load, serve_options, stages
 from tests.support.server import free_port
+from treadle.daemon.access import OpenServerError
 
 pytestmark = pytest.mark.tier2
 
@@ -39,6 +40,8 @@ def test_an_image_serves_on_its_port_as_a_plain_user_with_no_compiler(target):
     built = image(target)
     options = serve_options([*built["CMD"], "-hf", "a/b"], built["ENV"])
     assert (options.host, str(options.port)) == ("0.0.0.0", built["EXPOSE"])
+    with pytest.raises(OpenServerError):
+        options.access.exposure(options.host, options.has_client_keys)
     assert built["ENTRYPOINT"][-1] == "treadle"
     assert int(built["USER"].split(":")[0]) > 0
     assert built["ENV"]["HOME"] == built["ENV"]["XDG_CACHE_HOME"] == built["VOLUME"]
@@ -111,8 +114,9 @@ def test_compose_files_fit_the_specification_and_name_a_stage(name):
 def test_compose_publishes_only_on_loopback_and_mounts_what_exists(secrets):
     compose = load("compose/compose.yaml")
     assert all(each == {"file": f"../secrets/{name}"} for name, each in compose["secrets"].items())
+    assert "ports" not in compose["services"]["prometheus"], "it has no login"
     for service in compose["services"].values():
-        assert all(port.startswith(("127.0.0.1:", "${API_ADDRESS:-127.0.0.1}:")) for port in service["ports"])
+        assert all(port.startswith(("127.0.0.1:", "${API_ADDRESS:-127.0.0.1}:")) for port in service.get("ports", []))
         assert (service["read_only"], service["cap_drop"]) == (True, ["ALL"])
         for source in mounts(service).values():
             path = DEPLOY / "compose" / source.replace("../secrets", str(secrets))
@@ -139,7 +143,7 @@ def test_the_services_of_compose_find_each_other_and_their_files():
         load("compose/grafana/datasource.yml")["datasources"],
         load("compose/grafana/provider.yml")["providers"],
     )
-    assert source["url"] == f"http://prometheus:{prometheus['ports'][0].rpartition(':')[2]}"
+    assert source["url"] == f"http://prometheus:{prometheus['expose'][0]}"
     assert source["jsonData"]["timeInterval"] == load("compose/prometheus.yml")["global"]["scrape_interval"]
     paths = [Path(value) for value in grafana["environment"].values() if value.startswith("/")]
     assert set(map(str, paths)) <= set(mounts(grafana))

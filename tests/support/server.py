@@ -86,6 +86,7 @@ class Server:
         self.url = f"http://127.0.0.1:{port}"
         self.key: str | None = None  # sent with every request that has no headers of its own
         self.tls: ssl.SSLContext | None = None
+        self.source_address: tuple[str, int] | None = None
         self.temp = folder / "t"
         self.temp.mkdir()
         self._log = folder / "log"
@@ -107,6 +108,12 @@ class Server:
         """The same daemon, as the holder of this key calls it."""
         other = copy.copy(self)
         other.key = key
+        return other
+
+    def from_address(self, ip: str) -> "Server":
+        """The same daemon, as a client at another loopback address calls it."""
+        other = copy.copy(self)
+        other.source_address = ip, 0
         return other
 
     def processes(self) -> list[psutil.Process]:
@@ -170,7 +177,8 @@ class Server:
         """A request that has been sent, and whose answer is not yet read."""
         connect = partial(http.client.HTTPSConnection, context=self.tls) if self.tls else http.client.HTTPConnection
         usual = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
-        with closing(connect("127.0.0.1", self.port, timeout=PATIENCE_SECONDS)) as connection:
+        connection = connect("127.0.0.1", self.port, timeout=PATIENCE_SECONDS, source_address=self.source_address)
+        with closing(connection):
             data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
             connection.request(method, path, data, usual if headers is None else headers)
             yield connection

@@ -1,0 +1,37 @@
+"""A client's address, which a trusted reverse proxy reports in X-Forwarded-For."""
+
+import re
+from collections.abc import Sequence
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
+
+Network = IPv4Network | IPv6Network
+
+
+def client_address(peer: str, forwarded_for: Sequence[str], trusted_proxies: Sequence[Network]) -> str:
+    """The nearest address that is not a trusted proxy's, starting from `peer`, the other end of the socket.
+
+    `forwarded_for` holds the request's X-Forwarded-For headers. Each proxy appends the address that called it, so they
+    are read from the right. Whatever stands further left was written by the client, and proves nothing.
+    """
+    if not trusted_proxies or not (address := _parse(peer)):
+        return peer
+    for entry in reversed(",".join(forwarded_for).split(",")):
+        is_trusted = any(address in network for network in trusted_proxies)
+        if not is_trusted or not (caller := _parse(entry)):
+            break
+        address = caller
+    return str(address)
+
+
+def _parse(entry: str) -> IPv4Address | IPv6Address | None:
+    """One address in its plainest form. Some proxies add the port, or write an IPv4 address as an IPv6 one."""
+    text = entry.strip()
+    if with_port := re.fullmatch(r"\[(.*)\](?::\d+)?|([\d.]+):\d+", text):
+        text = with_port[1] or with_port[2] or ""
+    try:
+        address = ip_address(text.partition("%")[0])
+    except ValueError:
+        return None
+    if isinstance(address, IPv6Address) and address.ipv4_mapped:
+        return address.ipv4_mapped
+    return address
