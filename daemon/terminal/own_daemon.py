@@ -16,7 +16,7 @@ from typing import NamedTuple
 from treadle.workers.errors import TreadleError
 
 DYING_SECONDS = 5
-OWN_FLAGS = ("--host", "127.0.0.1", "--port", "0", "--log-format", "plain")
+OWN_FLAGS = ("--host", "127.0.0.1", "--port", "0", "--log-format", "plain", "--no-allow-anonymous")
 # These are for another daemon, and would keep this one's client out.
 NOT_INHERITED = ("TREADLE_API_KEY", "TREADLE_SSL_", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY", "LLAMA_ARG_SSL_")
 
