@@ -1,5 +1,5 @@
 PYTHON ?= python3
-ARGS ?= -hf HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?= -hf HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check

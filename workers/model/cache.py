@@ -3,16 +3,17 @@
 import fcntl
 import hashlib
 import os
+import stat
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from treadle.workers.errors import ModelError
-from treadle.workers.model.checkpoint import SETTINGS_FILES, weight_names
+from treadle.workers.model.checkpoint import SETTINGS_FILES, SETTINGS_PATTERNS, own_precision, weight_names
 from treadle.workers.model.convert_layout import read_layout
 
-DEFAULT_QUANT = "Q8_0"
 # Raise this whenever the converter would write something different for the same checkpoint.
-_VERSION = 2
+_VERSION = 3
 
 
 def cache_folder() -> Path:
@@ -21,18 +22,46 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "treadle"
 
 
-def converted(folder: Path, name: str, quant: str, progress: Callable[[str, int, int], None]) -> Path:
-    """The checkpoint as a GGUF file. Of several processes that ask at once, one converts and the rest wait."""
-    target = cache_folder() / f"converted-v{_VERSION}" / _fingerprint(folder) / f"{name}-{quant.upper()}.gguf"
+def make_private_folder(folder: Path) -> None:
+    """Make a folder within the cache. It and those that lead to it from the cache's root get the mode 0700."""
+    root = cache_folder()
+    for step in (*reversed(folder.relative_to(root).parents), folder):
+        (root / step).mkdir(0o700, parents=True, exist_ok=True)
+
+
+def protect_conversions() -> None:
+    """Close every cached conversion to other users, since older releases left theirs readable by all."""
+    with suppress(OSError):
+        for version_folder in cache_folder().glob("converted-v*"):
+            _close_to_others(version_folder)
+            for path in version_folder.rglob("*"):
+                _close_to_others(path)
+
+
+def _close_to_others(path: Path) -> None:
+    with suppress(OSError):  # The cache may be read-only, or another user's.
+        mode = path.lstat().st_mode
+        if mode & 0o077 and not stat.S_ISLNK(mode):
+            path.chmod(mode & 0o700)
+
+
+def converted(folder: Path, name: str, quant: str | None, progress: Callable[[str, int, int], None]) -> Path:
+    """The checkpoint as a GGUF file, in its own precision unless `quant` is given.
+
+    Of several processes that ask at once, one converts and the rest wait.
+    """
+    read_layout(folder)  # refuse before making anything in the cache
+    quant = quant or own_precision(folder)
+    target = cache_folder() / f"converted-v{_VERSION}" / _inputs_key(folder) / f"{name}-{quant.upper()}.gguf"
     if os.path.exists(target):  # noqa: PTH110 (Path.exists raises where the cache is unreadable)
         return target
 
     from treadle.workers.model.convert import check_quant, convert  # the gguf package is slow to import
 
     check_quant(quant)
-    read_layout(folder)  # refuse before making anything in the cache
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
+        make_private_folder(target.parent)
+        (target.parent / "lock").touch(0o600)
         with (target.parent / "lock").open("w") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -48,10 +77,11 @@ def converted(folder: Path, name: str, quant: str, progress: Callable[[str, int,
     return target
 
 
-def _fingerprint(folder: Path) -> str:
+def _inputs_key(folder: Path) -> str:
     """Changes when any input does. Hashing the weights themselves would take as long as converting them."""
     digest = hashlib.sha256()
-    for name in (*SETTINGS_FILES, *weight_names(folder)):
+    nested = sorted(str(path.relative_to(folder)) for pattern in SETTINGS_PATTERNS for path in folder.glob(pattern))
+    for name in (*SETTINGS_FILES, *nested, *weight_names(folder)):
         path = (folder / name).resolve()  # the hub's revisions link to the files that they share
         if path.exists():
             status = path.stat()

@@ -5,7 +5,9 @@ A safetensors file is the length of a JSON directory in 8 bytes, that directory,
 
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +20,23 @@ from treadle.workers.model.gguf_file import map_bytes
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
-# Everything that a conversion reads, apart from the weights.
+GENERATION_CONFIG = "generation_config.json"
+MODULES = "modules.json"  # This and the next two are sentence-transformers' files.
+SENTENCE_CONFIG = "sentence_bert_config.json"
+SENTENCE_PROMPTS = "config_sentence_transformers.json"
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+# Everything that a conversion reads, apart from the weights: files in subfolders by pattern, and the others by name.
+SETTINGS_PATTERNS = (NAMED_TEMPLATES, "*Pooling/config.json")
 SETTINGS_FILES = (
     CONFIG,
     INDEX,
+    GENERATION_CONFIG,
+    MODULES,
+    SENTENCE_CONFIG,
+    SENTENCE_PROMPTS,
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
-    "generation_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer.model",
@@ -34,6 +45,7 @@ SETTINGS_FILES = (
 
 _DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _MAX_DIRECTORY_BYTES = 100 << 20
+_COMPARED_ROWS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,20 +64,41 @@ class Weight:
             stored = (stored.astype(np.uint32) << 16).view(np.float32)
         return stored.astype(np.float32, copy=False).reshape(stop - start, *self.shape[1:])
 
+    def equals(self, other: "Weight") -> bool:
+        """Whether the two have the same values."""
+        if self.shape != other.shape:
+            return False
+        for start in range(0, self.shape[0], _COMPARED_ROWS):
+            stop = min(start + _COMPARED_ROWS, self.shape[0])
+            if not np.array_equal(self.rows(start, stop), other.rows(start, stop)):
+                return False
+        return True
+
     def cut(self, shape: tuple[int, ...], count: int) -> list["Weight"]:
         """The same bytes as consecutive weights of one shape."""
         step = math.prod(shape) * np.dtype(_DTYPES[self.dtype]).itemsize
         return [replace(self, shape=shape, offset_bytes=self.offset_bytes + index * step) for index in range(count)]
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    """A JSON file's object, which is empty if there is no such file."""
+def settings_among(names: Iterable[str]) -> list[str]:
+    """Those of a repository's files that a conversion reads, apart from the weights."""
+    patterns = (*SETTINGS_FILES, *SETTINGS_PATTERNS)
+    return sorted(name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns))
+
+
+def read_json(path: Path) -> Any:
+    """A JSON file's value, or an empty object if there is no such file."""
     try:
-        settings = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, RecursionError) as error:
         raise ModelError(f"{path} cannot be read as JSON: {error}") from None
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """A JSON file's object, which is empty if there is no such file."""
+    settings = read_json(path)
     if not isinstance(settings, dict):
         raise ModelError(f"{path} does not hold a JSON object")
     return settings
@@ -73,7 +106,8 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 def weight_names(folder: Path) -> list[str]:
     """The files that should hold the weights."""
-    if not (index := read_settings(folder / INDEX)):
+    # As in transformers, a single file wins over an index, which an earlier save may have left.
+    if (folder / WEIGHTS).is_file() or not (index := read_settings(folder / INDEX)):
         return [WEIGHTS]
     shards = index.get("weight_map")
     if not isinstance(shards, dict) or not all(type(name) is str and "/" not in name for name in shards.values()):
@@ -82,7 +116,21 @@ def weight_names(folder: Path) -> list[str]:
 
 
 def read_weights(folder: Path) -> dict[str, Weight]:
-    return {name: weight for file in weight_names(folder) for name, weight in _read_directory(folder / file).items()}
+    weights: dict[str, Weight] = {}
+    for name in weight_names(folder):
+        try:
+            weights |= _read_directory(folder / name)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise ModelError(f"{folder / name} is malformed: {type(error).__name__}: {error}") from error
+    return weights
+
+
+def own_precision(folder: Path) -> str:
+    """The smallest of F16, BF16 and F32 that holds all of the checkpoint's matrices exactly."""
+    weights = read_weights(folder).items()
+    # Vectors and experts' routers are stored as F32 whatever is chosen.
+    dtypes = {weight.dtype for name, weight in weights if len(weight.shape) > 1 and not name.endswith(".gate.weight")}
+    return dtypes.pop() if len(dtypes) == 1 else "F32"
 
 
 def _read_directory(path: Path) -> dict[str, Weight]:

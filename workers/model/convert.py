@@ -4,6 +4,7 @@ import math
 import os
 import struct
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.workers.errors import ModelError
+from treadle.workers.model import own_keys
 from treadle.workers.model.checkpoint import Weight
-from treadle.workers.model.convert_layout import Layout, Mapped, matching_weights, read_layout
+from treadle.workers.model.convert_generation import generation_metadata
+from treadle.workers.model.convert_layout import Layout, Mapped, match_weights, read_layout
+from treadle.workers.model.convert_pooling import pooling_type
 from treadle.workers.model.convert_tokenizer import tokenizer_metadata
 
 QUANTS = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0")
@@ -36,9 +40,15 @@ def convert(folder: Path, target: Path, quant: str, progress: Callable[[str, int
     name = name or folder.resolve().name
     partial = target.with_name(f"{target.name}.{os.urandom(4).hex()}.partial")
     try:
-        weights = matching_weights(folder, layout)
+        metadata = _general_metadata(name, quant) | model_metadata(folder, layout)
+        embeds = f"{layout.kind.architecture}.pooling_type" in metadata
+        layout, weights = match_weights(folder, layout, embeds)
+        if not layout.has_head:
+            metadata[own_keys.HAS_OUTPUT_HEAD] = False
         types = _types(layout, quant)
-        _write_header(partial, layout, types, _metadata(folder, layout, name, quant))
+        partial.touch(0o600)  # The checkpoint may be private.
+        with _blaming_checkpoint(folder):
+            _write_header(partial, layout, types, metadata)
         done, total = 0, sum(_size_bytes(each.shape, types[each.name]) for each in layout.tensors)
         with partial.open("ab") as out:
             for values in layout.computed.values():
@@ -54,11 +64,31 @@ def convert(folder: Path, target: Path, quant: str, progress: Callable[[str, int
         partial.replace(target)
     except OSError as error:
         raise ModelError(f"{folder} cannot be converted to {target}: {error}") from None
-    except (LookupError, TypeError, ValueError, AttributeError, struct.error) as error:
-        # The checkpoint's JSON can hold anything anywhere.
-        raise ModelError(f"{folder} holds a malformed checkpoint: {type(error).__name__}: {error}") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def model_metadata(folder: Path, layout: Layout) -> dict[str, Any]:
+    """The keys that the checkpoint's settings become. It reads no weights, and refuses what cannot be honoured."""
+    with _blaming_checkpoint(folder):
+        own = dict(layout.metadata)
+        if pooling := pooling_type(folder):
+            own["pooling_type"] = pooling
+        metadata = {
+            **{f"{layout.kind.architecture}.{key}": value for key, value in own.items()},
+            **generation_metadata(folder, own["context_length"]),
+            **tokenizer_metadata(folder, own["vocab_size"]),
+        }
+    return {key: value for key, value in metadata.items() if value != []}  # An empty list has no type to write.
+
+
+@contextmanager
+def _blaming_checkpoint(folder: Path) -> Iterator[None]:
+    """The checkpoint's JSON can hold anything anywhere."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, struct.error) as error:
+        raise ModelError(f"{folder} holds a malformed checkpoint: {type(error).__name__}: {error}") from error
 
 
 def _types(layout: Layout, quant: str) -> dict[str, _Type]:
@@ -78,21 +108,20 @@ def _types(layout: Layout, quant: str) -> dict[str, _Type]:
     return types
 
 
-def _metadata(folder: Path, layout: Layout, name: str, quant: str) -> dict[str, Any]:
+def _general_metadata(name: str, quant: str) -> dict[str, Any]:
     return {
         "general.type": "model",
         "general.name": name,
         "general.file_type": int(gguf.LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"]),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
-        **{f"{layout.kind.architecture}.{key}": value for key, value in layout.metadata.items()},
-        **tokenizer_metadata(folder, layout.metadata["vocab_size"]),
     }
 
 
 def _write_header(path: Path, layout: Layout, types: dict[str, _Type], metadata: dict[str, Any]) -> None:
     writer = gguf.GGUFWriter(path, layout.kind.architecture)
     for key, value in metadata.items():
-        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        is_count = type(value) is int and value >= 0
+        kind = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
     for name, values in layout.computed.items():
         writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)

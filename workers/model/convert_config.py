@@ -16,9 +16,13 @@ def text_config(whole: Config, kind: ModelType) -> Config:
     own = dict((kind.multimodal and whole.get("text_config")) or whole)
     if "tie_word_embeddings" in whole:  # Multimodal checkpoints state it at either level.
         own["tie_word_embeddings"] = whole["tie_word_embeddings"] or own.get("tie_word_embeddings", False)
+    if whole.get("is_causal") is False:
+        own["is_causal"] = False
     config = {key: value for key, value in {**kind.defaults, **own}.items() if value is not None}
 
-    implied = {"mlp_bias": False, **kind.implied} | ({} if kind.gemma else {"hidden_act": "silu"})
+    implied = {"mlp_bias": False, "is_causal": True, "per_layer_config": {}, **kind.implied}
+    if not kind.gemma:
+        implied["hidden_act"] = "silu"
     if not (kind.biases or kind.optional_biases):
         implied["attention_bias"] = False
     for key, value in implied.items():

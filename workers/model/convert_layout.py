@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from treadle.workers.errors import ModelError
-from treadle.workers.model.checkpoint import CONFIG, Weight, read_settings, read_weights
+from treadle.workers.model.checkpoint import CONFIG, INDEX, WEIGHTS, Weight, read_settings, read_weights
 from treadle.workers.model.convert_architectures import MODEL_TYPES, ModelType
 from treadle.workers.model.convert_config import Config, model_keys, text_config
 from treadle.workers.model.convert_rope import rope_settings
@@ -18,12 +18,14 @@ from treadle.workers.model.convert_rope import rope_settings
 _RENAMES = (
     (r"^(model\.)?language_model\.(?=lm_head)", ""),
     (r"^(model\.)?language_model\.(model\.)?", "model."),
+    (r"^(?=(embed_tokens|layers|norm)\.)", "model."),  # a model that was saved without its head
     (r"\.block_sparse_moe\.", ".mlp."),
     (r"\.w1\.", ".gate_proj."),
     (r"\.w2\.", ".down_proj."),
     (r"\.w3\.", ".up_proj."),
 )
 _VISION = r"(model\.)?(visual|vision_tower|multi_modal_projector)\."
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +49,7 @@ class Layout:
     metadata: dict[str, Any]  # without the architecture's prefix
     tensors: list[Mapped]
     computed: dict[str, NDArray[Any]]  # tensors that come from the settings
+    has_head: bool = True  # its own or a tied one. Only a model that embeds may have none
 
 
 def read_layout(folder: Path) -> Layout:
@@ -59,6 +62,8 @@ def read_layout(folder: Path) -> Layout:
         raise ModelError(f"{path}: the model_type {name[:80]!r} cannot be converted, only {', '.join(MODEL_TYPES)}")
     if whole.get("quantization_config"):
         raise ModelError(f"{path}: weights that are already quantised cannot be converted; use a GGUF copy")
+    if whole.get("transformers_weights") not in (None, WEIGHTS, INDEX):
+        raise ModelError(f"{path}: transformers_weights is not supported: name the weights {WEIGHTS}")
     try:
         config = text_config(whole, kind)
         keys = model_keys(config, kind)
@@ -77,7 +82,7 @@ def _tensors(config: Config, kind: ModelType, keys: Mapping[str, Any]) -> Iterat
     table = keys["vocab_size"], keys["embedding_length"]
     biased = kind.biases + (kind.optional_biases if config.get("attention_bias") else ())
     block = list(_block(kind, keys))
-    yield Mapped("token_embd.weight", "model.embed_tokens.weight", table)
+    yield Mapped("token_embd.weight", _EMBEDDING, table)
     for layer in range(keys["block_count"]):
         for each in block:
             name, source = f"blk.{layer}.{each.name}", f"model.layers.{layer}.{each.source}"
@@ -86,7 +91,7 @@ def _tensors(config: Config, kind: ModelType, keys: Mapping[str, Any]) -> Iterat
                 yield replace(each, name=f"{name}.bias", source=f"{source}.bias", shape=each.shape[:1])
     yield Mapped("output_norm.weight", "model.norm.weight", table[1:], added=kind.gemma)
     if not config.get("tie_word_embeddings"):
-        yield Mapped("output.weight", "lm_head.weight", table)
+        yield Mapped("output.weight", _HEAD, table)
 
 
 def _block(kind: ModelType, keys: Mapping[str, Any]) -> Iterator[Mapped]:
@@ -125,14 +130,30 @@ def _block(kind: ModelType, keys: Mapping[str, Any]) -> Iterator[Mapped]:
         yield from (Mapped(f"ffn_{name}", f"mlp.{name}_proj", shape) for name, shape in shapes.items())
 
 
-def matching_weights(folder: Path, layout: Layout) -> dict[str, Weight]:
-    """Every source of the layout, checked against it."""
+def match_weights(folder: Path, layout: Layout, embeds: bool) -> tuple[Layout, dict[str, Weight]]:
+    """The layout with the output head that the weights call for, and every source of it, checked against it."""
     weights: dict[str, Weight] = {}
     for name, weight in read_weights(folder).items():
         if not (layout.kind.multimodal and re.match(_VISION, name)):
             for pattern, plain in _RENAMES:
                 name = re.sub(pattern, plain, name)
             weights |= _unstacked(name, weight, layout.metadata.get("expert_count"))
+    is_tied = all(tensor.source != _HEAD for tensor in layout.tensors)
+    if is_tied and _HEAD in weights:
+        head = weights.pop(_HEAD)
+        embedding = weights.setdefault(_EMBEDDING, head)  # Either name may be the one that was saved.
+        if head is not embedding and not head.equals(embedding):  # It was trained apart, and transformers uses it.
+            weights[_HEAD] = head
+            layout = replace(layout, tensors=[*layout.tensors, Mapped("output.weight", _HEAD, layout.tensors[0].shape)])
+    elif not is_tied and embeds and _HEAD not in weights:
+        layout = replace(
+            layout, tensors=[tensor for tensor in layout.tensors if tensor.source != _HEAD], has_head=False
+        )
+    _check_weights(folder, layout, weights)
+    return layout, weights
+
+
+def _check_weights(folder: Path, layout: Layout, weights: Mapping[str, Weight]) -> None:
     unused = set(weights)
     for tensor in layout.tensors:
         for source in tensor.sources:
@@ -141,11 +162,10 @@ def matching_weights(folder: Path, layout: Layout) -> dict[str, Weight]:
             if (shape := weights[source].shape) != (implied := tensor.shape[-2:]):
                 raise ModelError(f"{folder}: {source} has the shape {shape}, and config.json implies {implied}")
             unused.remove(source)
-    # Dropping a weight would change the model. Old checkpoints do hold RoPE's table, and tied ones a second copy.
-    if extra := sorted(name for name in unused if not name.endswith(("inv_freq", "lm_head.weight"))):
+    # Dropping a weight would change the model. Old checkpoints do hold RoPE's table.
+    if extra := sorted(name for name in unused if not name.endswith("inv_freq")):
         architecture = layout.kind.architecture
         raise ModelError(f"{folder} has the weight {extra[0]!r}, which {architecture} models have no place for")
-    return weights
 
 
 def _unstacked(name: str, weight: Weight, experts: int | None) -> dict[str, Weight]:

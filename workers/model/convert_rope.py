@@ -14,6 +14,7 @@ Converted = tuple[dict[str, Any], dict[str, NDArray[Any]]]  # keys without `ARCH
 
 _ORIGINAL = "original_max_position_embeddings"
 _SHARED = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
+_NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section")
 # Dynamic scaling does nothing within the stated context.
 _UNSCALED = ("default", "dynamic", "mrope")
 
@@ -21,7 +22,9 @@ _UNSCALED = ("default", "dynamic", "mrope")
 def rope_settings(config: Config, kind: ModelType, head_size: int) -> Converted:
     # transformers 5 gathers everything in rope_parameters, with a set for each type of layer in Gemma 3.
     stated = config.get("rope_parameters", {})
-    own = stated.get("full_attention", stated) | config.get("rope_scaling", {})
+    own = stated.get("full_attention", stated)
+    if added := config.get("rope_scaling"):  # It replaces the scaling there, whichever way each spells its type.
+        own = {key: own[key] for key in _NOT_SCALING if key in own} | added
     rope = {key: config[key] for key in _SHARED if key in config} | {k: v for k, v in own.items() if v is not None}
     rope[_ORIGINAL] = config.get(_ORIGINAL, rope.get(_ORIGINAL, rope.get("max_position_embeddings")))
 

@@ -10,6 +10,7 @@ from treadle.workers.errors import InputError, ModelError
 from treadle.workers.model.gguf_file import ModelFile, open_gguf, part_names
 from treadle.workers.model.gguf_header import read_header
 from treadle.workers.model.overrides import Overrides, apply_overrides, idle_overrides
+from treadle.workers.model.sampling_defaults import sampling_defaults
 from treadle.workers.model.spec import ModelSpec
 from treadle.workers.model.tensors import arrange
 from treadle.workers.text.chat import ChatTemplate
@@ -33,6 +34,7 @@ def describe(path: Path, overrides: Overrides = ()) -> dict[str, Any]:
             problems.append(str(error))
         try:
             tokenizer = Tokenizer.from_file(file)
+            sampling_defaults(file)
         except ModelError as error:
             problems.append(str(error))
     template_problem = tokenizer and _template_problem(file, tokenizer)

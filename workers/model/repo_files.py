@@ -2,12 +2,16 @@
 
 import re
 from collections.abc import Collection
+from math import inf, log
 
 from treadle.workers.errors import ModelError
 from treadle.workers.model.gguf_file import part_names
 
-# The usual balance of size and quality, then its neighbours, among the types that have tuned kernels.
-_PREFERRED = ("Q4_K_M", "Q4_K", "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q4_0", "Q5_0", "Q6_K", "Q8_0", "F16", "BF16", "F32")
+_USUAL_BITS = 4.85  # for each weight in Q4_K_M, the usual balance of size and quality
+# Roughly the bits that a quantisation's last suffix adds to the digit in its name.
+_SUFFIX_BITS = {"XXS": 0.1, "XS": 0.3, "K": 0.6, "M": 0.85, "L": 0.95, "XL": 1.0}
+# Files that go with a model: importance matrices, and the heads and draft models for speculation.
+_SIDE_FILE = r"(?<![A-Z0-9])(IMATRIX|MTP|EAGLE3|DFLASH|DSPARK)(?![A-Z0-9])"
 _QUANT = r"(?<![A-Z0-9])((?:UD-)?[IT]?Q\d(?:_(?:\d|K|XXS|XS|XL|NL|S|M|L))*|B?FP?(?:16|32)|MXFP4)(?![A-Z0-9])"
 
 
@@ -15,15 +19,38 @@ def models_by_quant(names: Collection[str]) -> dict[str, list[str]]:
     """Each quantisation's parts, in order. A file whose name shows no quantisation goes by its stem."""
     models: dict[str, list[str]] = {}
     # Of two files with one quantisation, the shorter name is the plain model, and the longer a variant.
-    for name in sorted(names, key=lambda each: (len(each), each)):
+    for name in sorted(_model_files(names), key=lambda each: (len(each), each)):
+        upper = name.upper()
+        if found := re.findall(_QUANT, upper):
+            models.setdefault(found[-1].replace("FP16", "F16").replace("FP32", "F32"), part_names(name))
+        else:
+            models.setdefault(re.sub(r"(-\d{5}-OF-\d{5})?\.GGUF$", "", upper), part_names(name))
+    return models
+
+
+def _model_files(names: Collection[str]) -> list[str]:
+    """The GGUF files that hold the model itself."""
+    plain, marked = [], []
+    for name in names:
         upper = name.upper()
         if not upper.endswith(".GGUF") or "MMPROJ" in upper:
             continue
-        if found := re.findall(_QUANT, upper):
-            models.setdefault(found[-1].replace("FP16", "F16").replace("FP32", "F32"), part_names(name))
-        elif "IMATRIX" not in upper:
-            models.setdefault(re.sub(r"(-\d{5}-OF-\d{5})?\.GGUF$", "", upper), part_names(name))
-    return models
+        if not re.search(_SIDE_FILE, upper):
+            plain.append(name)
+        elif re.search(_QUANT, upper) and not re.match(_SIDE_FILE, upper.rpartition("/")[2]):
+            marked.append(name)
+    # Where every file has such a word within its name, the word is part of the model's name.
+    return plain or marked
+
+
+def _distance_from_usual(label: str) -> tuple[float, bool]:
+    """How far a quantisation's size is from Q4_K_M's, as a ratio. Of two that are as far, a K-quant comes first."""
+    digits = re.search(r"\d+", label)
+    # Q4_0_4_4 and its like are laid out for one kind of CPU, and cannot be read.
+    if not digits or not re.fullmatch(_QUANT, label) or re.search(r"_\d_\d_\d$", label):
+        return inf, True
+    bits = int(digits[0]) + _SUFFIX_BITS.get(label.rpartition("_")[2], 0.5)
+    return abs(log(bits / _USUAL_BITS)), "_K" not in label
 
 
 def choose_parts(repo: str, names: Collection[str], quant: str | None) -> list[str]:
@@ -31,7 +58,7 @@ def choose_parts(repo: str, names: Collection[str], quant: str | None) -> list[s
     models = models_by_quant(names)
     if quant is None:
         whole = [label for label, parts in models.items() if all(part in names for part in parts)] or list(models)
-        parts = models[next((label for label in _PREFERRED if label in whole), whole[0])]
+        parts = models[min(whole, key=_distance_from_usual)]
     elif quant in names and quant.lower().endswith(".gguf"):
         parts = part_names(quant)
     else:

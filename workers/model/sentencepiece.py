@@ -1,4 +1,4 @@
-"""Reads SentencePiece's `tokenizer.model`, a protocol buffer of which we need five fields."""
+"""Reads SentencePiece's `tokenizer.model`, a protocol buffer of which we need a few fields."""
 
 import struct
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from treadle.workers.errors import ModelError
 _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3  # fields of the model
 _TEXT, _SCORE, _KIND = 1, 2, 3  # of a piece
 _ALGORITHM, _BPE = 3, 2  # of the trainer, and the value that we can serve
-_ADDS_SPACE = 3  # of the normalizer
+_CHARACTER_MAP, _ADDS_SPACE, _SQUEEZES_SPACES = 2, 3, 4  # of the normalizer
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,12 @@ def read_sentencepiece(path: Path) -> SentencePieceModel:
         raise ModelError(f"{path} is cut short or is not a SentencePiece model") from None
     if settings.get(_TRAINER, {}).get(_ALGORITHM) != _BPE:
         raise ModelError(f"{path} is not a SentencePiece BPE model, and no other kind can be converted")
-    return SentencePieceModel(pieces, bool(settings.get(_NORMALIZER, {}).get(_ADDS_SPACE, True)))
+    normalizer = settings.get(_NORMALIZER, {})
+    if normalizer.get(_CHARACTER_MAP):
+        raise ModelError(f"{path}: a normalizer with a precompiled_charsmap is not supported")
+    if normalizer and normalizer.get(_SQUEEZES_SPACES, True):
+        raise ModelError(f"{path}: a normalizer with remove_extra_whitespaces is not supported")
+    return SentencePieceModel(pieces, bool(normalizer.get(_ADDS_SPACE, True)))
 
 
 def _fields(data: bytes) -> Iterator[tuple[int, Any]]:

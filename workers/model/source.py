@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from treadle.workers.errors import ModelError
-from treadle.workers.model.cache import DEFAULT_QUANT, converted
-from treadle.workers.model.checkpoint import CONFIG, INDEX, SETTINGS_FILES, WEIGHTS, weight_names
+from treadle.workers.model.cache import converted, protect_conversions
+from treadle.workers.model.checkpoint import CONFIG, INDEX, WEIGHTS, settings_among, weight_names
 from treadle.workers.model.convert_layout import read_layout
 from treadle.workers.model.repo_files import choose_parts, models_by_quant
 
@@ -21,6 +21,7 @@ Progress = Callable[[str, int, int], None]  # a label, the bytes done and the by
 
 def resolve_model(model: str | None, hf: str | None, progress: Progress) -> Path:
     """Download and convert as needed. `model` is a GGUF file or a safetensors folder, and `hf` is REPO[:QUANT]."""
+    protect_conversions()
     if model and hf:
         raise ModelError("give the model with either -m or -hf, not both")
     if model:
@@ -31,7 +32,8 @@ def resolve_model(model: str | None, hf: str | None, progress: Progress) -> Path
 
 
 def _local(model: str, progress: Progress) -> Path:
-    path, quant = Path(os.path.expanduser(model)).absolute(), DEFAULT_QUANT  # noqa: PTH111 (Path's raises on ~nobody)
+    path = Path(os.path.expanduser(model)).absolute()  # noqa: PTH111 (Path's raises on ~nobody)
+    quant = None
     try:
         stem, _, suffix = str(path).rpartition(":")
         if stem and not path.exists() and Path(stem).is_dir():
@@ -74,16 +76,18 @@ def _fetch(revision: "Revision", quant: str | None, progress: Progress) -> Path:
     if CONFIG not in revision.names or not revision.names & {WEIGHTS, INDEX}:
         raise ModelError(f"{revision.repo} holds neither a GGUF model nor one in safetensors")
 
-    from treadle.workers.model.convert import check_quant
+    from treadle.workers.model.convert import check_quant, model_metadata
 
     # Whatever can be refused is refused before the weights are downloaded.
-    quant = check_quant(quant or DEFAULT_QUANT)
+    quant = quant and check_quant(quant)
     folder = revision.fetch(CONFIG, progress).parent
-    read_layout(folder)
-    for name in SETTINGS_FILES:
-        if name in revision.names:
-            revision.fetch(name, progress)
-    for name in weight_names(folder):
+    layout = read_layout(folder)
+    for name in settings_among(revision.names):
+        revision.fetch(name, progress)
+    names = [WEIGHTS] if WEIGHTS in revision.names else weight_names(folder)
+    if not all((folder / name).exists() for name in names):
+        model_metadata(folder, layout)
+    for name in names:
         if name not in revision.names:
             raise ModelError(f"{revision.repo} lacks {name}")
         revision.fetch(name, progress)

@@ -45,7 +45,7 @@ PRETOKENIZERS = (
     Pretokenizer(
         ("deepseek-coder",), ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", DIGIT)
     ),
-    # For files from before the key existed.
+    # llama-server's guess for a file from before the key existed. Here it has to be asked for.
     Pretokenizer(("default",), (r"[\p{P}$+<=>^~|]+", GPT2_WORDS, r"\p{N}+", "[0-9][0-9][0-9]")),
 )
 

@@ -7,9 +7,10 @@ from os.path import commonprefix
 from typing import Self
 
 from treadle.workers.errors import InputError
+from treadle.workers.model import own_keys
 from treadle.workers.model.gguf_file import ModelFile
-from treadle.workers.text.merging import byte_level_model, read_pretokenizer, sentencepiece_model
-from treadle.workers.text.vocabulary import UnknownTokenError, Vocabulary, is_sentencepiece
+from treadle.workers.text.merging import byte_level_model, read_pretokenizer, sentencepiece_models, token_strips
+from treadle.workers.text.vocabulary import UnknownTokenError, Vocabulary, is_sentencepiece, token_id
 
 # Getting the GIL back can take a whole switch interval, which is longer than a short text takes to encode.
 _LONG_CHARACTERS = 1024
@@ -17,6 +18,10 @@ _LONG_CHARACTERS = 1024
 _CHUNK_CHARACTERS = 2048
 # Every pre-tokenizer ends a word here, so the two sides give the same tokens apart as together.
 _WORD_BREAK = re.compile(r"(?<=[A-Za-z]) (?=[A-Za-z])")
+_ASCII_SPACES = " \t\n\r\v\f"
+_UNICODE_SPACES = (
+    _ASCII_SPACES + "\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+)
 
 
 class Tokenizer:
@@ -27,26 +32,29 @@ class Tokenizer:
         controls = self.vocabulary.controls
         self._control_ids = {name: id for id, name in controls.items() if name}
         self.control_pattern = re.compile(f"({_any_of(sorted(self._control_ids)) or '(?!)'})")
-        self._swallows_spaces: set[int] = set()
+        self._strips = token_strips(file, controls)
+        # A checkpoint's tokens strip what transformers strips, and other files' what llama-server does.
+        self._spaces = _UNICODE_SPACES if own_keys.TOKEN_STRIPS in file.metadata else _ASCII_SPACES
         self._can_chunk = False  # SentencePiece has no pre-tokenizer, so its tokens may span words
         self._written_pieces = list(self.vocabulary.pieces)  # with control tokens written out
         for id in controls:
             self._written_pieces[id] = self.vocabulary.piece(id, special=True)
         if is_sentencepiece(file):
-            # Phi-3 is also published rearranged as a llama, and then only its name tells.
-            names = f"{file.metadata.get('general.architecture')} {file.metadata.get('general.name')}"
-            is_phi3 = bool(re.search("phi-?3", names, re.IGNORECASE))
-            self._model, adds_bos = sentencepiece_model(file, controls, is_phi3), True
-            if is_phi3:  # how it was trained, which GGUF has no key for
-                self._swallows_spaces = {id for id in controls if controls[id] not in ("<unk>", "<s>", "<|endoftext|>")}
+            self._model, self._later_model = sentencepiece_models(file, controls, self._strips)
+            adds_bos = True
         else:
             split = read_pretokenizer(file)
-            self._model, adds_bos = byte_level_model(file, controls, split), split.adds_bos
+            self._model = self._later_model = byte_level_model(file, controls, self._strips, split)
+            adds_bos = split.adds_bos
             literals = self._model.get_added_tokens_decoder().values()  # matched before the text is cut into words
-            self._can_chunk = not any(re.search("[A-Za-z] ", literal.content) for literal in literals)
+            self._can_chunk = not any(
+                literal.lstrip or literal.rstrip or re.search("[A-Za-z] ", literal.content) for literal in literals
+            )
         # What `add_special` puts before and after a text.
-        self.added_bos = self.vocabulary.bos if file.flag("tokenizer.ggml.add_bos_token", adds_bos) else None
-        self.added_eos = self.vocabulary.eos if file.flag("tokenizer.ggml.add_eos_token", False) else None
+        bos = token_id(file, own_keys.ADDED_BOS_ID, self.vocabulary.bos)
+        eos = token_id(file, own_keys.ADDED_EOS_ID, self.vocabulary.eos)
+        self.added_bos = bos if file.flag("tokenizer.ggml.add_bos_token", adds_bos) else None
+        self.added_eos = eos if file.flag("tokenizer.ggml.add_eos_token", False) else None
 
     @classmethod
     def from_file(cls, file: ModelFile) -> Self:
@@ -73,10 +81,8 @@ class Tokenizer:
         for index, part in enumerate(parts):
             if index % 2:
                 ids.append(self._control_ids[part])
-            elif index and ids[-1] in self._swallows_spaces:
-                ids += self._encode_plain(part.lstrip(" \t\n\r\v\f"))
-            elif part:
-                ids += self._encode_plain(part)
+            elif text := self._stripped(parts, index) if self._strips else part:
+                ids += self._encode_plain(text, is_opening=index == 0)
         if add_special and self.added_bos is not None and ids[:1] != [self.added_bos]:
             ids.insert(0, self.added_bos)
         return ids
@@ -91,15 +97,25 @@ class Tokenizer:
             text += pieces[id]
         return text.decode("utf-8", "replace")
 
-    def _encode_plain(self, text: str) -> list[int]:
+    def _stripped(self, parts: Sequence[str], index: int) -> str:
+        """A plain part, without the white space that the control tokens on either side of it take."""
+        text = parts[index]
+        if index > 0 and self._strips.get(self._control_ids[parts[index - 1]], 0) & own_keys.STRIPS_RIGHT:
+            text = text.lstrip(self._spaces)
+        if index + 1 < len(parts) and self._strips.get(self._control_ids[parts[index + 1]], 0) & own_keys.STRIPS_LEFT:
+            text = text.rstrip(self._spaces)
+        return text
+
+    def _encode_plain(self, text: str, is_opening: bool) -> list[int]:
         check_text(text)
+        model = self._model if is_opening else self._later_model
         if len(text) < _LONG_CHARACTERS:
-            return list(self._model.encode(text, add_special_tokens=False).ids)
+            return list(model.encode(text, add_special_tokens=False).ids)
         # Only the batch calls release the GIL. The command turns the library's thread pool off, so a batch stays on
         # this thread and waits for nobody.
         chunks = list(_chunks(text)) if self._can_chunk else [text]
         ids: list[int] = []
-        for encoding in self._model.encode_batch_fast(chunks, add_special_tokens=False):
+        for encoding in model.encode_batch_fast(chunks, add_special_tokens=False):
             ids += encoding.ids
         return ids
 

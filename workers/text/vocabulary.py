@@ -8,6 +8,7 @@ from functools import partial
 from typing import Self
 
 from treadle.workers.errors import InputError, ModelError
+from treadle.workers.model import own_keys
 from treadle.workers.model.gguf_file import ModelFile
 
 
@@ -79,8 +80,8 @@ class Vocabulary:
         if not tokens:
             raise ModelError(f"{file.path}: tokenizer.ggml.tokens is empty")
         kinds = token_kinds(file)
-        bos = _token_id(file, "bos", 1 if sentencepiece else None)
-        eos = _token_id(file, "eos", 2 if sentencepiece else None)
+        bos = token_id(file, "tokenizer.ggml.bos_token_id", 1 if sentencepiece else None)
+        eos = token_id(file, "tokenizer.ggml.eos_token_id", 2 if sentencepiece else None)
         # Converters have copied these two from a sibling model with more tokens, so a stray one is passed over.
         others = (file.integer(f"tokenizer.ggml.{role}_token_id", None) for role in ("eot", "eom"))
         ends = {id for id in (eos, *others) if id is not None and 0 <= id < len(tokens)}
@@ -99,6 +100,9 @@ class Vocabulary:
                 pieces[id] = bytes.fromhex(token[3:5])
             else:
                 pieces[id] = b"" if kind == Kind.UNUSED else token.encode()
+        # These end a generation without becoming markup, so a prompt's text may still hold them.
+        if (listed := file.numbers(own_keys.END_TOKEN_IDS, None)) is not None:
+            ends.update(int(id) for id in listed.tolist() if 0 <= id < len(tokens))
         return cls(pieces, bos, eos, frozenset(ends), controls)
 
 
@@ -121,6 +125,15 @@ def token_kinds(file: ModelFile) -> list[int]:
     if len(kinds) != count:
         raise ModelError(f"{file.path}: tokenizer.ggml.token_type has {len(kinds)} entries for {count} tokens")
     return list(kinds.tolist())
+
+
+def looks_like_phi3(file: ModelFile) -> bool:
+    """Whether it has Phi-3's tokenizer, whose tokens take the white space after them, and has no key that says so."""
+    if own_keys.TOKEN_STRIPS in file.metadata or file.metadata.get("tokenizer.ggml.model") != "llama":
+        return False
+    # Phi-3 is also published rearranged as a llama, and then only its name tells.
+    names = f"{file.metadata.get('general.architecture')} {file.metadata.get('general.name')}"
+    return bool(re.search("phi-?3", names, re.IGNORECASE))
 
 
 def byte_alphabet() -> str:
@@ -150,8 +163,8 @@ def _spelled_bytes(alphabet: dict[int, int], token: str) -> bytes:
         return token.encode()
 
 
-def _token_id(file: ModelFile, role: str, default: int | None) -> int | None:
-    key = f"tokenizer.ggml.{role}_token_id"
+def token_id(file: ModelFile, key: str, default: int | None) -> int | None:
+    """The token that a key names, if it names one."""
     id = file.integer(key, default)
     if id is None or id in (-1, 2**32 - 1):  # how some writers say "none"
         return None

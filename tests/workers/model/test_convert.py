@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tokenizers
 
-from tests.support.checkpoints import CONFIG, write_checkpoint, write_json
+from tests.support.checkpoints import CONFIG, write_checkpoint, write_json, write_safetensors
 from tests.support.models import CHATML, shared_data
 from tests.support.texts import awkward_texts
 from treadle.workers.errors import ModelError
@@ -66,7 +66,9 @@ def test_quantised_weights_are_within_a_step_of_the_originals(tmp_path, quant, e
 
 
 def test_settings_become_the_standard_keys(tmp_path):
-    write_checkpoint(tmp_path, tie_word_embeddings=True, rope_scaling={"type": "linear", "factor": 2})
+    weights = write_checkpoint(tmp_path, tie_word_embeddings=True, rope_scaling={"type": "linear", "factor": 2})
+    tied = weights | {"lm_head.weight": weights["model.embed_tokens.weight"]}
+    write_safetensors(tmp_path / "model.safetensors", tied, "F32")
     file = converted(tmp_path)
     assert "output.weight" not in file.tensors
     assert file.text("tokenizer.chat_template") == CHATML
@@ -145,7 +147,9 @@ def test_llama2s_tokenizer_survives_conversion_from_either_form(tmp_path, form):
         ]
         pairs.sort(key=lambda pair: -scores[ids["".join(pair)]])
         original = tokenizers.Tokenizer(tokenizers.models.BPE(ids, pairs, unk_token="<unk>", byte_fallback=True))
-        original.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        steps = tokenizers.normalizers
+        original.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])  # as Llama 2 publishes it
+        original.post_processor = tokenizers.processors.TemplateProcessing("B $A", special_tokens=[("B", 1)])
         original.add_special_tokens(tokens[:3])
         original.save(str(tmp_path / form))
     ours, theirs = Tokenizer.from_file(converted(tmp_path)), Tokenizer.from_file(source)
@@ -190,6 +194,17 @@ def test_settings_that_cannot_be_honoured_are_refused(tmp_path, changes, cause):
 def test_damaged_and_unsupported_files_are_refused(tmp_path, name, damage, cause):
     write_checkpoint(tmp_path)
     (tmp_path / name).write_bytes(damage((tmp_path / name).read_bytes()))
+    assert cause in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("normalizer", "cause"),
+    [(message(2, b"rules"), "precompiled_charsmap"), (bytes([4 << 3, 1]), "remove_extra_whitespaces")],
+)
+def test_a_sentencepiece_model_that_rewrites_text_is_refused(tmp_path, normalizer, cause):
+    write_checkpoint(tmp_path)
+    (tmp_path / "tokenizer.json").unlink()
+    (tmp_path / "tokenizer.model").write_bytes(message(2, bytes([3 << 3, 2])) + message(3, normalizer))
     assert cause in refusal(tmp_path)
 
 

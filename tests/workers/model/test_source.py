@@ -1,3 +1,5 @@
+import json
+import os
 import socket
 import subprocess
 import sys
@@ -5,7 +7,7 @@ import sys
 import pytest
 from huggingface_hub import constants
 
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import write_checkpoint, write_safetensors
 from tests.support.hub import REPO, serve_hub
 from tests.support.models import write_tiny_model
 from treadle.workers.errors import ModelError
@@ -73,12 +75,56 @@ def test_a_folder_is_converted_once_and_again_when_it_changes(tmp_path):
     write_checkpoint(folder := tmp_path / "mine")
     first, second = [], []
     path = resolve(folder, reports=first)
-    assert (path.name, path.is_relative_to(tmp_path / "cache")) == ("mine-Q8_0.gguf", True)
+    assert (path.name, path.is_relative_to(tmp_path / "cache")) == ("mine-F32.gguf", True)
     assert first[-1][1] == first[-1][2] > first[0][1]
     assert (resolve(folder, reports=second), second) == (path, [])
     assert open_gguf(resolve(f"{folder}:f16")).tensors["output.weight"].type == "F16"
     write_checkpoint(folder, max_position_embeddings=1024)
     assert open_gguf(resolve(folder)).integer("llama.context_length") == 1024
+
+
+@pytest.mark.parametrize("dtype", ["F32", "F16", "BF16"])
+def test_a_checkpoint_keeps_its_precision_unless_a_quantisation_is_named(tmp_path, dtype):
+    write_checkpoint(tmp_path / "mine", dtype=dtype)
+    for suffix, expected in (("", dtype), (":Q8_0", "Q8_0")):
+        tensors = open_gguf(resolve(f"{tmp_path}/mine{suffix}")).tensors.values()
+        assert {tensor.type for tensor in tensors if len(tensor.shape) > 1} == {expected}
+
+
+def test_a_checkpoint_of_two_precisions_loses_neither(tmp_path):
+    weights = write_checkpoint(tmp_path / "mine", dtype="BF16", shards=2)
+    shard = {name: weights[name] for name in list(weights)[::2]}
+    write_safetensors(tmp_path / "mine" / "model-00001-of-00002.safetensors", shard, "F16")
+    assert {tensor.type for tensor in open_gguf(resolve(tmp_path / "mine")).tensors.values()} == {"F32"}
+
+
+def modes_under(folder):
+    return {(path.is_dir(), path.stat().st_mode & 0o777) for path in (folder, *folder.rglob("*"))}
+
+
+def test_only_its_owner_can_read_a_conversion_even_while_it_is_written(tmp_path):
+    write_checkpoint(tmp_path / "mine")
+    seen, umask = set(), os.umask(0)
+    try:
+        resolve_model(str(tmp_path / "mine"), None, lambda *_: seen.update(modes_under(tmp_path / "cache")))
+    finally:
+        os.umask(umask)
+    assert seen | modes_under(tmp_path / "cache") == {(True, 0o700), (False, 0o600)}
+
+
+def test_an_older_releases_conversion_stays_and_opens_but_is_made_private_and_not_reused(tmp_path):
+    write_checkpoint(tmp_path / "mine")
+    new = resolve(f"{tmp_path}/mine:Q8_0")
+    old_cache = new.parents[1].rename(tmp_path / "cache" / "converted-v2")
+    old = write_tiny_model(old_cache / new.parent.name / new.name, quant="Q8_0")
+    before = old.read_bytes()
+    for path in (old_cache, *old_cache.rglob("*")):
+        path.chmod(0o755 if path.is_dir() else 0o644)
+
+    assert resolve(f"{tmp_path}/mine:Q8_0") == new
+    assert (new.parents[1].name, old.read_bytes()) == ("converted-v3", before)
+    assert modes_under(old_cache) == {(True, 0o700), (False, 0o600)}
+    assert open_gguf(resolve(old)).text("general.name") == "tiny"
 
 
 def test_of_two_processes_only_one_converts(tmp_path):
@@ -131,6 +177,13 @@ def test_the_cache_follows_xdg_and_says_when_it_cannot_be_written(tmp_path, monk
         ("m-UD-Q4_K_XL.gguf m-Q4_K_M.gguf", "Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
         ("m-Q8_0.gguf other-Q8_0.gguf", "other-Q8_0.gguf", "other-Q8_0.gguf"),
         ("m-Q4_K_M-00001-of-00002.gguf m-Q8_0.gguf", None, "m-Q8_0.gguf"),
+        ("m-F16.gguf m-IQ4_XS.gguf m-IQ1_S.gguf", None, "m-IQ4_XS.gguf"),
+        ("m-IQ1_S.gguf m-IQ2_M.gguf m-UD-Q4_K_XL.gguf m-BF16.gguf", None, "m-UD-Q4_K_XL.gguf"),
+        ("m-Q2_K.gguf m-Q3_K_L.gguf m-F16.gguf m-Q4_0_4_4.gguf", None, "m-Q3_K_L.gguf"),
+        ("m-Q4_0.gguf m-Q4_K_S.gguf m-Q6_K.gguf", None, "m-Q4_K_S.gguf"),
+        ("mtp-m-Q4_K_M.gguf eagle3-m-Q4_K_M.gguf m-Q4_K_M.imatrix.gguf m-Q8_0.gguf", None, "m-Q8_0.gguf"),
+        ("mtp-Q8_0.gguf m-eagle3-Q8_0.gguf a-much-longer-name-Q8_0.gguf", "Q8_0", "a-much-longer-name-Q8_0.gguf"),
+        ("mtp-m-Q4_K_M.gguf m-MTP-Q8_0.gguf", None, "m-MTP-Q8_0.gguf"),
     ],
 )
 def test_the_quantisation_is_chosen_by_its_whole_name(names, quant, chosen):
@@ -175,11 +228,31 @@ def test_a_safetensors_repository_is_converted_and_then_needs_no_hub(tmp_path, h
     needed = files_in(tmp_path / "upload")
     hub.files = {**needed, "consolidated.safetensors": b"a copy", "pytorch_model.bin": b"a copy"}
     path = resolve(hf=REPO)
-    assert (path.name, open_gguf(path).text("general.name")) == ("tiny-Q8_0.gguf", "tiny")
+    assert (path.name, open_gguf(path).text("general.name")) == ("tiny-F32.gguf", "tiny")
     assert sorted(hub.downloads) == sorted(needed)
     hub.down = True
     assert resolve(hf=REPO) == path
     assert resolve(hf=f"{REPO}:Q4_0").name == "tiny-Q4_0.gguf"
+
+
+def test_a_repositorys_pooling_and_named_templates_are_fetched_and_a_stale_index_is_passed_over(tmp_path, hub):
+    write_checkpoint(tmp_path / "upload")
+    hub.files = files_in(tmp_path / "upload") | {
+        "modules.json": json.dumps([{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]).encode(),
+        "1_Pooling/config.json": b'{"pooling_mode_lasttoken": true, "pooling_mode_mean_tokens": false}',
+        "additional_chat_templates/tool_use.jinja": b"with tools",
+        "model.safetensors.index.json": b'{"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}',
+    }
+    file = open_gguf(resolve(hf=REPO))
+    assert (file.integer("llama.pooling_type"), file.text("tokenizer.chat_template.tool_use")) == (3, "with tools")
+
+
+def test_a_generation_setting_that_we_lack_is_refused_before_the_weights_are_downloaded(tmp_path, hub):
+    write_checkpoint(tmp_path / "upload")
+    hub.files = files_in(tmp_path / "upload") | {"generation_config.json": b'{"num_beams": 4}'}
+    with pytest.raises(ModelError, match="num_beams"):
+        resolve(hf=REPO)
+    assert "model.safetensors" not in hub.downloads
 
 
 def test_what_cannot_be_converted_is_refused_before_the_weights_are_downloaded(tmp_path, hub):

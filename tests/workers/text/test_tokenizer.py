@@ -80,9 +80,10 @@ def test_no_family_loses_text(tiny, name):
         assert tokenizer.decode(plain(tokenizer, text)) == text
 
 
-def test_a_missing_family_is_a_warning_and_an_unknown_one_an_error(tiny, caplog):
-    assert plain(variant(tiny, pre=None), "!") == [3 + ord("!")]
-    assert "tokenizer.ggml.pre" in caplog.text
+def test_a_missing_family_is_refused_as_an_unknown_one_is(tiny):
+    with pytest.raises(ModelError, match=r"pre is missing.* --override-kv tokenizer\.ggml\.pre=str:NAME"):
+        variant(tiny, pre=None)
+    assert plain(variant(tiny, pre="default"), "!") == [3 + ord("!")]
     with pytest.raises(ModelError, match=r"tokenizer\.ggml\.pre is 'madeup'"):
         variant(tiny, pre="madeup")
 

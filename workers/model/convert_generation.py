@@ -1,0 +1,64 @@
+"""A checkpoint's generation_config.json as GGUF's keys for sampling defaults."""
+
+from pathlib import Path
+from typing import Any
+
+from treadle.workers.errors import ModelError
+from treadle.workers.model import own_keys
+from treadle.workers.model.checkpoint import CONFIG, GENERATION_CONFIG, read_settings
+from treadle.workers.model.sampling_defaults import KEYS, SUPPRESSED_TOKENS
+
+# For each of transformers' settings that we have too, our key and its type.
+_HONOURED: dict[str, tuple[str, type]] = {
+    "temperature": (KEYS["temperature"], float),
+    "top_k": (KEYS["top_k"], int),
+    "top_p": (KEYS["top_p"], float),
+    "min_p": (KEYS["min_p"], float),
+    "typical_p": (KEYS["typical_p"], float),
+    "repetition_penalty": (KEYS["repeat_penalty"], float),
+    "max_new_tokens": (own_keys.MAX_TOKENS, int),
+}
+# Settings that would change a token or an ending, and that we lack. They pass while they are off.
+_OFF_AT_ONE = ("num_beams", "num_beam_groups", "guidance_scale", "encoder_repetition_penalty")
+_OFF_WHEN_EMPTY = (
+    *("min_length", "min_new_tokens", "max_time", "stop_strings", "exponential_decay_length_penalty"),
+    *("top_h", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"),
+    *("bad_words_ids", "begin_suppress_tokens", "sequence_bias", "force_words_ids", "constraints"),
+    *("penalty_alpha", "dola_layers", "token_healing", "watermarking_config"),
+)
+_OFF_WHEN_NULL = ("forced_bos_token_id", "forced_eos_token_id")
+# Old versions of transformers wrote these into config.json whether or not anybody chose them.
+_BOILERPLATE = {"do_sample": False, "temperature": 1, "top_k": 50, "top_p": 1, "typical_p": 1, "repetition_penalty": 1}
+
+
+def generation_metadata(folder: Path, context_tokens: int) -> dict[str, Any]:
+    path, settings = _read(folder)
+    lacking = [
+        *(name for name in _OFF_AT_ONE if settings.get(name, 1) != 1),
+        *(name for name in _OFF_WHEN_EMPTY if settings.get(name)),
+        *(name for name in _OFF_WHEN_NULL if name in settings),
+    ]
+    if lacking:
+        raise ModelError(f"{path}: {lacking[0]} is not supported; remove it from a local copy to serve without it")
+
+    metadata: dict[str, Any] = {}
+    for name, (key, kind) in _HONOURED.items():
+        if name in settings:
+            if type(settings[name]) not in (int, kind) or not -1 <= settings[name] < 2**31:
+                raise ModelError(f"{path}: {name} should be a number, from 0 up")
+            metadata[key] = kind(settings[name])
+    if settings.get("do_sample") is False:
+        metadata[KEYS["temperature"]] = 0.0
+    if settings.get("repetition_penalty", 1) != 1:  # transformers looks back over the whole text
+        metadata[KEYS["repeat_last_n"]] = context_tokens
+    if suppressed := settings.get("suppress_tokens"):
+        metadata[SUPPRESSED_TOKENS] = [int(id) for id in suppressed]
+    return metadata
+
+
+def _read(folder: Path) -> tuple[Path, dict[str, Any]]:
+    """The file that transformers takes the settings from, and those that are set in it."""
+    path, unset = folder / GENERATION_CONFIG, {}
+    if not path.exists():
+        path, unset = folder / CONFIG, _BOILERPLATE
+    return path, {name: value for name, value in read_settings(path).items() if value not in (None, unset.get(name))}
