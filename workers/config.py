@@ -3,12 +3,24 @@
 from dataclasses import dataclass, field
 
 from treadle.kernels.backend import Batch, pages_for
+from treadle.workers.model.gguf_file import FileStamp
 from treadle.workers.model.overrides import Overrides
 from treadle.workers.model.rope import RopeChoices
+from treadle.workers.model.spec import ModelSpec
 from treadle.workers.pinning import Pinning
 
 GPU_RESERVE_BYTES = 500_000_000
 LEAST_OUTPUTS = 16  # rows of logits, so that even a lone slot can check a draft or score a prompt
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprint:
+    """What a deployment serves. workers/fingerprint.py takes and checks it."""
+
+    digest: str
+    # A worker that finds the very files which the daemon hashed need not read the weights to know their digest.
+    weights_digest: str
+    stamps: tuple[FileStamp | None, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +50,13 @@ class WorkerConfig:
     speculation: bool = True
     is_context_settled: bool = False  # `request_tokens` is what the first workers had room for, and no flag's
     pinning: Pinning = field(default_factory=Pinning)
+    fingerprint: Fingerprint | None = None  # the deployment's, which the worker must match
+
+    def uses_long_rope(self, spec: ModelSpec) -> bool:
+        """Whether the flags let a request pass the original context, so that LongRoPE's long factors apply."""
+        asked_tokens = 0 if self.is_context_settled else self.request_tokens
+        request_tokens = asked_tokens or spec.context_tokens
+        return min(request_tokens, self.pool_tokens or request_tokens) > spec.rope.orig_tokens
 
 
 @dataclass(frozen=True, slots=True)

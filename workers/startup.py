@@ -11,6 +11,7 @@ from treadle.kernels.cuda.backend import CudaBackend
 from treadle.workers.config import WorkerConfig
 from treadle.workers.engine import Engine
 from treadle.workers.errors import TreadleError
+from treadle.workers.fingerprint import check_fingerprint
 from treadle.workers.loading import Progress, build_engine
 from treadle.workers.model.gguf_file import ModelFile
 from treadle.workers.model.overrides import open_overridden
@@ -39,7 +40,9 @@ def started(config: WorkerConfig, progress: Progress) -> Iterator[Started]:
     file = open_overridden(Path(config.model_path), config.overrides)
     with ExitStack() as stack:
         spec = ModelSpec.from_file(file, config.rope, config.request_tokens)
+        check_fingerprint(file, spec, config)
         result = _Startup(config, file, spec, progress, stack).start()
+        file.check_unchanged()
         yield replace(result, warning="; ".join(filter(None, [result.warning, *warnings])))
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -14,7 +14,7 @@ from treadle.daemon.cluster.seat import Goal, Patience, Seat, Verdict
 from treadle.daemon.router import Router
 from treadle.daemon.routing.tickets import Ticket
 from treadle.kernels.backend import PAGE_TOKENS
-from treadle.workers.config import WorkerConfig
+from treadle.workers.config import Fingerprint, WorkerConfig
 from treadle.workers.errors import TreadleError
 from treadle.workers.protocol import Event, Report, Request, Status
 
@@ -38,6 +38,7 @@ class Fleet:
         self._seats: dict[int, Seat] = {}
         self.started = False  # every first worker has been ready or has failed
         self.most_slots = 0  # that there have been at once: a limit on calls, which must not fall as workers go
+        self.kinds: frozenset[str] = frozenset()  # the kernels and placement of each worker that has served
         self._patience = patience = patience or Patience()
         self.router = Router(
             max_queue, patience.outage_seconds, patience.queue_seconds, suspect_seconds=2 * patience.beat_seconds
@@ -88,9 +89,14 @@ class Fleet:
                 return
             await self.changed()
 
-    async def run(self) -> None:
-        """Runs until cancelled. Raises `TreadleError` if no node can start its workers, or the cluster is lost."""
+    async def run(self, fingerprint: Awaitable[Fingerprint] | None = None) -> None:
+        """Runs until cancelled. Raises `TreadleError` if no node can start its workers, or the cluster is lost.
+
+        Every worker must match `fingerprint`, which may still be being taken while the cluster starts.
+        """
         await self.cluster.start()
+        if fingerprint:
+            self.config = self._asked = replace(self._asked, fingerprint=await fingerprint)
         try:
             async with asyncio.TaskGroup() as tasks:
                 for job in (self.cluster.watch(), self._keep_time(), self._keep_seats(tasks)):
@@ -234,6 +240,7 @@ class Fleet:
         for seat in joining:
             status = seat.status
             kind = repr([status.kernels, *((device, name, layers) for device, name, layers, _ in status.placement)])
+            self.kinds |= {kind}
             self.router.join(seat.id, status.slots, status.total_pages * PAGE_TOKENS, kind)
             self.router.accept(seat.id, seat.goal == "serve")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from math import inf
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,13 +15,22 @@ from numpy.typing import NDArray
 from treadle.workers.errors import ModelError
 from treadle.workers.model.gguf_header import TensorInfo, read_header
 
-__all__ = ["ModelFile", "TensorInfo", "map_bytes", "open_gguf", "part_names"]
+__all__ = ["FileStamp", "ModelFile", "TensorInfo", "map_bytes", "open_gguf", "part_names"]
 
 T = TypeVar("T")
 V = TypeVar("V")
 _Required = Enum("_Required", "KEY")
 _NoDefault = Literal[_Required.KEY]
 _PART = r"(.*)-(\d{5})-of-(\d{5})\.gguf"
+
+
+class FileStamp(NamedTuple):
+    """What the file system says of a file. While it stays the same, so do the file's bytes."""
+
+    size_bytes: int
+    inode: int
+    written_ns: int
+    changed_ns: int  # which a new mode or link moves too
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -32,6 +41,14 @@ class ModelFile:
     size_bytes: int  # of all parts
     metadata: Mapping[str, Any] = field(repr=False)  # arrays of numbers are NumPy arrays, and other arrays lists
     tensors: Mapping[str, TensorInfo] = field(repr=False)
+    stamps: Mapping[Path, FileStamp | None] = field(default_factory=dict, repr=False)  # of each part, when opened
+
+    def check_unchanged(self) -> None:
+        """Raises if a part has been replaced or written to. Call it after reading weights, which are read by path."""
+        for path, before in self.stamps.items():
+            now = _stamp(path)
+            if not (now and before) or now._replace(changed_ns=before.changed_ns) != before:
+                raise ModelError(f"{path} was replaced or written to while it was being read")
 
     def read(self, name: str) -> NDArray[np.uint8]:
         """A tensor's bytes, flat and read-only. The mapping is the array's own, so dropping it frees the pages."""
@@ -90,7 +107,8 @@ def open_gguf(path: Path) -> ModelFile:
         raise ModelError(f"{first.path} is damaged: two of its parts hold the same tensor")
     if count > 1 and (expected := first.integer("split.tensors.count", len(tensors))) != len(tensors):
         raise ModelError(f"{first.path} should have {expected} tensors in its parts, which hold {len(tensors)}")
-    return ModelFile(first.path, sum(part.size_bytes for part in parts), first.metadata, tensors)
+    stamps = {path: stamp for part in parts for path, stamp in part.stamps.items()}
+    return ModelFile(first.path, sum(part.size_bytes for part in parts), first.metadata, tensors, stamps)
 
 
 def part_names(name: str) -> list[str]:
@@ -111,13 +129,22 @@ def map_bytes(path: Path, offset_bytes: int, size_bytes: int) -> NDArray[np.uint
     return np.frombuffer(data, np.uint8, offset=lead)
 
 
+def _stamp(path: Path) -> FileStamp | None:
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return FileStamp(status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+
+
 def _open_part(path: Path) -> ModelFile:
+    stamp = _stamp(path)  # before the header, so that any later change shows
     header = read_header(path)
     tensors: dict[str, TensorInfo] = {}
     for tensor in header.tensors:
         if tensors.setdefault(tensor.name, tensor) is not tensor:
             raise ModelError(f"{path} is damaged: the tensor {tensor.name} occurs twice")
-    return ModelFile(path, header.size_bytes, header.metadata, tensors)
+    return ModelFile(path, header.size_bytes, header.metadata, tensors, {path: stamp})
 
 
 def _open_parts(given: ModelFile, count: int) -> list[ModelFile]:

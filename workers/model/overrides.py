@@ -37,6 +37,12 @@ def apply_overrides(file: ModelFile, overrides: Overrides) -> ModelFile:
     return replace(file, metadata=_Overridden(file.metadata, dict(overrides))) if overrides else file
 
 
+def effective_metadata(file: ModelFile) -> Mapping[str, Any]:
+    """All the keys with their overrides, for a reader whose look should not count as a use of them."""
+    metadata = file.metadata
+    return {**metadata.own, **metadata.given} if isinstance(metadata, _Overridden) else metadata
+
+
 def idle_overrides(file: ModelFile) -> list[str]:
     """A warning for each override that changed nothing. Ask once all that reads the file has done so."""
     if not isinstance(metadata := file.metadata, _Overridden):

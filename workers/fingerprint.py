@@ -1,0 +1,53 @@
+"""A deployment's fingerprint: one digest of the model and of the settings that change its logits.
+
+The daemon takes it once, at its start. Every worker takes it again from the file that it opened, and does not serve
+unless the two agree. No path, file name or time goes into it.
+"""
+
+import hashlib
+from dataclasses import astuple, replace
+
+import msgpack
+import numpy as np
+
+from treadle.workers.config import Fingerprint, WorkerConfig
+from treadle.workers.errors import ModelError
+from treadle.workers.model.gguf_file import ModelFile
+from treadle.workers.model.overrides import effective_metadata
+from treadle.workers.model.spec import ModelSpec
+from treadle.workers.model.weights_digest import weights_digest
+from treadle.workers.text.vocabulary import looks_like_phi3
+
+# Keys that tell of the files and not of the model. A converted checkpoint is named after its folder.
+_STORAGE_KEYS = ("general.name", "split.no", "split.count", "split.tensors.count")
+
+
+def take_fingerprint(file: ModelFile, spec: ModelSpec, config: WorkerConfig) -> Fingerprint:
+    """Reads all the weights, unless these very files have been hashed before."""
+    stamps, known = tuple(file.stamps.values()), config.fingerprint
+    weights = known.weights_digest if known and known.stamps == stamps else weights_digest(file)
+    metadata = effective_metadata(file)
+    contents = {
+        "weights": weights,
+        "metadata": {key: metadata[key] for key in sorted(metadata) if key not in _STORAGE_KEYS},
+        "looks_like_phi3": looks_like_phi3(file),  # the one effect that a model's name has
+        "rope": astuple(replace(spec.rope, sources={}, context_tokens=0, note="")),
+        "long_rope": "rope_factors_long.weight" in file.tensors and config.uses_long_rope(spec),
+        "kv_types": (config.key_type, config.value_type),
+    }
+    packed = msgpack.packb(contents, default=_packable, unicode_errors="surrogatepass")
+    return Fingerprint(hashlib.sha256(packed).hexdigest(), weights, stamps)
+
+
+def check_fingerprint(file: ModelFile, spec: ModelSpec, config: WorkerConfig) -> None:
+    """Raises `ModelError` unless the file is the deployment's model. A worker that serves no daemon has none."""
+    if config.fingerprint and take_fingerprint(file, spec, config).digest != config.fingerprint.digest:
+        raise ModelError(
+            f"{file.path} is no longer the model that the daemon started with: "
+            "put the original back, or restart the daemon to serve the new one"
+        )
+
+
+def _packable(value: object) -> object:
+    """For arrays of numbers, and for integers of more than 64 bits, which an override may give."""
+    return value.tolist() if isinstance(value, np.ndarray) else repr(value)
