@@ -3,10 +3,12 @@
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from treadle.workers.errors import InputError
+from treadle.workers.model import own_keys
 from treadle.workers.model.gguf_file import ModelFile
+from treadle.workers.model.sampling_defaults import sampling_defaults
 from treadle.workers.model.spec import ModelSpec
 from treadle.workers.text.chat import ChatTemplate
 from treadle.workers.text.tokenizer import Tokenizer
@@ -23,14 +25,39 @@ class ServedModel:
     request_tokens: int
     longest_piece_bytes: int
     created: int  # Unix time
+    tool_template: ChatTemplate | None  # the file's other template, for chats that offer tools
+    sampling_defaults: dict[str, Any]  # the file's, by the name of their request field
+    pooling_type: int  # GGUF's number for it. 0 is none, as in a model that is made to generate
+    can_generate: bool
 
     @classmethod
     def load(cls, file: ModelFile, spec: ModelSpec, name: str, template_source: str | None = None) -> Self:
         """With the model's whole context for a request, until the workers say what they have room for."""
         tokenizer = Tokenizer.from_file(file)
         template = ChatTemplate.from_file(file, tokenizer, template_source)
-        longest = max(map(len, tokenizer.vocabulary.pieces))
-        return cls(name, file.path, file, spec, tokenizer, template, spec.context_tokens, longest, int(time.time()))
+        tool_source = "" if template_source else file.text("tokenizer.chat_template.tool_use", "")
+        tool_template = ChatTemplate(tool_source, tokenizer) if tool_source.strip() else None
+        return cls(
+            name=name,
+            path=file.path,
+            file=file,
+            spec=spec,
+            tokenizer=tokenizer,
+            template=template or tool_template,
+            request_tokens=spec.context_tokens,
+            longest_piece_bytes=max(map(len, tokenizer.vocabulary.pieces)),
+            created=int(time.time()),
+            tool_template=tool_template,
+            sampling_defaults=sampling_defaults(file),
+            pooling_type=file.integer(f"{spec.architecture}.pooling_type", 0),
+            can_generate=file.flag(own_keys.HAS_OUTPUT_HEAD, True),
+        )
+
+    def template_for(self, offers_tools: bool) -> ChatTemplate | None:
+        """A tool_use template is passed over if it would teach the model a format of calls that we cannot read."""
+        if offers_tools and self.tool_template and self.tool_template.tool_format:
+            return self.tool_template
+        return self.template
 
     def template_faults(self) -> list[str]:
         """Only a warning, since a template may rightly demand more than this one message."""

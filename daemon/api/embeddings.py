@@ -9,7 +9,7 @@ from aiohttp import web
 
 from treadle.daemon.api.batches import each_built, prompt_list
 from treadle.daemon.api.body import Json
-from treadle.daemon.api.errors import FieldError, GenerationError
+from treadle.daemon.api.errors import FieldError, GenerationError, error_response
 from treadle.daemon.api.fields import REQUIRED, BadValueError, Field, Reader, Table, anything, integer
 from treadle.daemon.api.generation import Answer, answer_all
 from treadle.daemon.api.output import dump, send_json
@@ -19,9 +19,13 @@ from treadle.daemon.served import ServedModel
 from treadle.kernels.backend import Floats
 from treadle.workers.protocol import Pooling, Request
 
-FILE_POOLINGS = {0: "mean", 1: "mean", 2: "cls", 3: "last", 4: "rank"}  # 0 is none, as in a model made to generate
+FILE_POOLINGS = {0: "mean", 1: "mean", 2: "cls", 3: "last", 4: "rank"}  # by the file's pooling_type, in which 0 is none
 LARGEST = 32760  # what llama-server scales the largest value to, for 16-bit integers
 NUMBER_BYTES = 22  # about what one takes in JSON
+NOT_AN_EMBEDDER = (
+    "this model's file does not say that it makes embeddings: serve an embedding model, "
+    "or start the server with --embeddings to pool this one's states all the same"
+)
 
 Vector = list[float] | str
 
@@ -49,7 +53,8 @@ def _requests(service: Service, values: Json) -> list[Request]:
     model = service.model
     if (values["dimensions"] or 0) > model.spec.width:
         raise FieldError("dimensions", f"may be at most {model.spec.width}, the model's width")
-    pooling = values["pooling"] or service.defaults.get("pooling") or _file_pooling(model)
+    file_pooling: Any = FILE_POOLINGS.get(model.pooling_type, model.pooling_type)
+    pooling = values["pooling"] or service.defaults.get("pooling") or file_pooling
     if pooling not in get_args(Pooling):
         raise FieldError("pooling", f"must be given as mean or last, since Treadle does not support {pooling!r}")
 
@@ -59,19 +64,13 @@ def _requests(service: Service, values: Json) -> list[Request]:
     return each_built("input", values["input"], build)
 
 
-def _file_pooling(model: ServedModel) -> Any:
-    kind = model.file.integer(f"{model.spec.architecture}.pooling_type", 0)
-    return FILE_POOLINGS.get(kind, kind)
-
-
 def _encode(given: Parts, field: str, model: ServedModel) -> tuple[int, ...]:
     """It may fill the context, since nothing follows it."""
     if not any(part != "" for part in given):
         raise FieldError(field, "must not be empty")
-    tokens, eos = encode_parts(field, given, model, True, True), model.tokenizer.vocabulary.eos
+    tokens, eos = encode_parts(field, given, model, True, True), model.tokenizer.added_eos
     # A model that pools the last token was trained with its EOS there.
-    wants_eos = isinstance(given[-1], str) and model.file.flag("tokenizer.ggml.add_eos_token", False)
-    if wants_eos and eos is not None and tokens[-1:] != [eos]:
+    if isinstance(given[-1], str) and eos is not None and tokens[-1:] != [eos]:
         tokens.append(eos)
     if not 0 < len(tokens) <= model.request_tokens:
         raise FieldError(field, f"would take {len(tokens)} tokens, and the context holds 1 to {model.request_tokens}")
@@ -111,6 +110,8 @@ def _llama_reply(model: ServedModel, vectors: Iterator[Vector], tokens: int) -> 
 async def _embed(
     service: Service, http: web.Request, reply: Callable[[ServedModel, Iterator[Vector], int], object]
 ) -> web.StreamResponse:
+    if not (service.model.pooling_type or service.defaults.get("pooling") or service.defaults.get("embeddings")):
+        return error_response(501, NOT_AN_EMBEDDER, path=http.path, type="not_supported_error")
     values, requests = await service.prepare(http, EMBEDDING, lambda values: (values, _requests(service, values)))
     answers, model = await answer_all(service, http, requests), service.model
     body = reply(model, _vectors(values, answers), sum(len(each.prompt) for each in requests))

@@ -1,6 +1,7 @@
 """What every route works with once the model is loaded."""
 
 import asyncio
+import hashlib
 import itertools
 import logging
 import time
@@ -11,12 +12,14 @@ from weakref import WeakKeyDictionary
 
 from aiohttp import web
 
+from treadle import __version__
 from treadle.daemon.api.activity import Activity
 from treadle.daemon.api.body import Json, decode_body, read_body
 from treadle.daemon.api.calls import CALL, Call
 from treadle.daemon.api.constraints import Constraints, is_constrained
 from treadle.daemon.api.fields import Table, UnknownFields
 from treadle.daemon.api.inbox import Inbox
+from treadle.daemon.api.model_defaults import request_defaults
 from treadle.daemon.api.order import WholeRowNotice
 from treadle.daemon.api.output import dump, send_json
 from treadle.daemon.api.phrases import PhraseMasks
@@ -24,6 +27,7 @@ from treadle.daemon.api.sampling import server_sampling
 from treadle.daemon.cluster.fleet import Fleet
 from treadle.daemon.served import ServedModel
 from treadle.daemon.tenants import Tenant
+from treadle.workers.errors import InputError
 from treadle.workers.protocol import Request
 
 log = logging.getLogger(__name__)
@@ -38,8 +42,8 @@ class Service:
     def __init__(self, model: ServedModel, fleet: Fleet, defaults: Json, logs_prompts: bool = False) -> None:
         self.model = model
         self.fleet = fleet
-        self.defaults = defaults  # the sampling flags that were given, by the name of their request field
-        self.sampling = server_sampling(defaults, model.tokenizer)
+        self.defaults = request_defaults(model, defaults)  # the flags' and the file's, by their request field's name
+        self.sampling = server_sampling(self.defaults, model.tokenizer)
         self.whole_rows = WholeRowNotice(model.spec.vocab_size)
         self.constraints, self.phrases = Constraints(), PhraseMasks(model.tokenizer.vocabulary)
         self.grammar = self.constraints.grammar(defaults) or ""
@@ -60,6 +64,8 @@ class Service:
         return self._activities.setdefault(http[CALL].tenant, Activity(self.started))
 
     def inbox(self, http: web.Request, requests: list[Request], streamed: bool, at_once: int) -> Inbox:
+        if not self.model.can_generate and not all(request.pooling for request in requests):
+            raise InputError("this model gives only embeddings: its checkpoint has no lm_head to generate with")
         if self._logs_prompts:
             prompts = [each.prompt[-LOGGED_TOKENS:] for each in requests if not each.choice][:LOGGED_PROMPTS]
             self._quick.submit(self._log_prompts, http[CALL], prompts)
@@ -68,6 +74,15 @@ class Service:
     def _log_prompts(self, call: Call, prompts: list[tuple[int, ...]]) -> None:
         for prompt in prompts:
             log.info("prompt", extra={"fields": {"request_id": call.id, "text": self.model.tokenizer.decode(prompt)}})
+
+    @property
+    def system_fingerprint(self) -> str:
+        """It changes with the deployment's fingerprint, the chat templates and the kinds of worker that have served."""
+        fingerprint = self.fleet.config.fingerprint
+        assert fingerprint
+        templates = [template.source for template in (self.model.template, self.model.tool_template) if template]
+        parts = "\0".join([fingerprint.digest, *sorted(self.fleet.kinds), *templates])
+        return f"treadle-{__version__}-{hashlib.sha256(parts.encode(errors='surrogatepass')).hexdigest()[:12]}"
 
     def negative_prompt(self, values: Json) -> str:
         given: str | None = values["negative_prompt"]

@@ -31,7 +31,13 @@ def reply_group(
     reasoning_format: Annotated[
         str | None, _flag(metavar="NAME", help=f"Where thoughts go in a reply: {', '.join(REASONING_FORMATS)}.")
     ] = None,
-    pooling: Annotated[str | None, _flag(metavar="NAME", help="For embeddings: mean or last.")] = None,
+    embeddings: Annotated[
+        bool,
+        _flag("--embeddings", "--embedding", metavar="", help="Serve embeddings, though the file names no pooling."),
+    ] = False,
+    pooling: Annotated[
+        str | None, _flag(metavar="NAME", help="For embeddings: mean or last. It implies --embeddings.")
+    ] = None,
     predict: Annotated[
         int,
         _flag(
@@ -53,6 +59,7 @@ def reply_group(
     defaults = _given(
         chat_template_kwargs=variables or None,
         reasoning_format=reasoning_format,
+        embeddings=True if embeddings and not pooling else None,  # A pooling says as much.
         pooling=pooling,
         max_tokens=None if predict < 0 else predict,
     )
