@@ -1,7 +1,7 @@
 """Send llama-server and Treadle the same requests: python benchmarks/compatibility.py PEER_URL TREADLE_URL
 
-It prints where the statuses, keys and JSON types of their replies differ. Start both on the same chat model, and the
-peer with `--embeddings --pooling mean`. No client misses a key that only Treadle has, so those need --extras.
+It prints where the statuses, keys and JSON types of their replies differ. Start both on the same chat model,
+with `--embeddings --pooling mean`. No client misses a key that only Treadle has, so those need --extras.
 """
 
 import argparse

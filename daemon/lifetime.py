@@ -27,6 +27,7 @@ from treadle.daemon.served import ServedModel
 from treadle.daemon.signals import Signals
 from treadle.daemon.threads import in_thread
 from treadle.workers.errors import TreadleError
+from treadle.workers.fingerprint import take_fingerprint
 from treadle.workers.model.overrides import idle_overrides, open_overridden
 from treadle.workers.model.source import resolve_model
 from treadle.workers.model.spec import ModelSpec
@@ -121,7 +122,9 @@ async def _run(
         service.whole_rows.check(service.sampling)
         await door.site.meter.keep_sampling(fleet)
 
-    await _until_first(fleet.run(), open_door(), keep_trimmed())
+    fingerprint = in_thread("fingerprint", lambda: take_fingerprint(file, spec, config))
+    stack.callback(fingerprint.cancel)
+    await _until_first(fleet.run(fingerprint), open_door(), keep_trimmed())
 
 
 async def _fetch(options: Options, display: Display) -> Path:

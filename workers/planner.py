@@ -81,7 +81,6 @@ def check_context(config: WorkerConfig, spec: ModelSpec) -> None:
 
 
 def sizes_for(config: WorkerConfig, spec: ModelSpec, pool_tokens: int, pace: Pace) -> Sizes:
-    asked_tokens = 0 if config.is_context_settled else config.request_tokens
     whole_pages = pages_for(pool_tokens) * PAGE_TOKENS
     batch_tokens = min(config.batch_tokens or pace.batch_tokens, whole_pages)
     return Sizes(
@@ -94,7 +93,7 @@ def sizes_for(config: WorkerConfig, spec: ModelSpec, pool_tokens: int, pace: Pac
         value_type=config.value_type,
         context_shift=config.context_shift,
         speculation=config.speculation,
-        has_long_rope=(asked_tokens or spec.context_tokens) > spec.rope.orig_tokens,
+        has_long_rope=config.uses_long_rope(spec),
     )
 
 
@@ -251,7 +250,8 @@ class _Planner:
             if run.gpu is None and ram_bytes is not None and run.footprint.weight_bytes > ram_bytes:
                 return (
                     f"the weights on the CPU need {show_bytes(run.footprint.weight_bytes)} of RAM, and there are "
-                    f"{show_bytes(ram_bytes)} for each worker: use a smaller file, or fewer workers"
+                    f"{show_bytes(ram_bytes)} for each worker: use a smaller file, or fewer workers. "
+                    "A checkpoint is quantised only if its name ends in a type, such as :Q8_0"
                 )
             if run.gpu is None and ram_bytes is not None and run.footprint.pool_bytes > ram_bytes:
                 return (

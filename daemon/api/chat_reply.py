@@ -86,11 +86,13 @@ class _Message:
 
 
 class ChatReply(OpenAiReply):
-    def __init__(self, requests: list[Request], model: ServedModel, reading: Reading, values: Json) -> None:
+    def __init__(
+        self, requests: list[Request], model: ServedModel, system_fingerprint: str, reading: Reading, values: Json
+    ) -> None:
         def entries(index: int, event: Event) -> Json:
             return {"content": token_entries(event, model.tokenizer.vocabulary)}
 
-        super().__init__(MESSAGE, requests, model.name, entries, values)
+        super().__init__(MESSAGE, requests, model.name, system_fingerprint, entries, values)
         self._messages = [_Message(reading) for _ in requests]
 
     def piece(self, index: int, event: Event) -> str:

@@ -68,7 +68,7 @@ def reasoning_format(service: Service, values: Json) -> str:
 
 def chat_requests(service: Service, values: Json, chat: Chat, logprobs: int | None) -> tuple[list[Request], Shape]:
     model, choice = service.model, values["tool_choice"]
-    template, tools = prompts.template_of(model), choice.among(values["tools"])
+    template, tools = prompts.template_of(model, chat), choice.among(values["tools"])
     prompt, form = prompts.encode_chat(chat, model)
     requests = build_requests(service, values, prompt, logprobs, chat)
     content = "" if choice.required else requests[0].grammar

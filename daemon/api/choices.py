@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from treadle import __version__
 from treadle.daemon.api.body import Json
 from treadle.daemon.api.costs import Pace, timings, usage
 from treadle.daemon.api.fields import Field, Table, flag, mapping
@@ -42,6 +41,7 @@ class OpenAiReply:
         kind: Kind,
         requests: list[Request],
         model: str,
+        system_fingerprint: str,
         logprobs: Callable[[int, Event], Json],
         values: Json,
     ) -> None:
@@ -55,7 +55,7 @@ class OpenAiReply:
             "object": kind.chunk_object,
             "created": int(time.time()),
             "model": model,
-            "system_fingerprint": f"treadle-{__version__}",
+            "system_fingerprint": system_fingerprint,
         }
         self._chunk_start = f'data: {dump_flat(self._head)[:-1]},"choices":[{{"index":'
 

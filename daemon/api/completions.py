@@ -45,7 +45,7 @@ TEXT = Kind("cmpl", "text_completion", "text_completion", lambda text: {"text": 
 class TextReply(OpenAiReply):
     def __init__(self, service: Service, values: Json) -> None:
         model, requests = service.model, _requests(service, values)
-        super().__init__(TEXT, requests, model.name, self._logprobs_of, values)
+        super().__init__(TEXT, requests, model.name, service.system_fingerprint, self._logprobs_of, values)
         self._values, self._vocabulary = values, model.tokenizer.vocabulary
         self._echoes, self._columns = [], []
         for index, each in enumerate(requests):

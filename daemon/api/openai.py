@@ -38,7 +38,7 @@ def _chat_reply(service: Service, values: Json) -> ChatReply:
         requests = [replace(each, reports_progress=True) for each in requests]
     echoed = chat.messages[-1]["content"] if values["echo"] and chat.continues else ""
     reading = Reading(shape, reasoning_format(service, values), echoed)
-    return ChatReply(requests, service.model, reading, values)
+    return ChatReply(requests, service.model, service.system_fingerprint, reading, values)
 
 
 async def chat_completions(service: Service, request: web.Request) -> web.StreamResponse:

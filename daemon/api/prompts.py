@@ -55,18 +55,19 @@ def encode_prompt(given: Parts, model: ServedModel, field: str = "prompt") -> tu
     return _fitting(field, encode_parts(field, given, model, add_special=True, parse_special=True), model)
 
 
-def template_of(model: ServedModel) -> ChatTemplate:
-    if model.template is None:
+def template_of(model: ServedModel, chat: Chat) -> ChatTemplate:
+    template = model.template_for(offers_tools=bool(chat.tools))
+    if template is None:
         raise FieldError(
             "messages",
             "cannot be used, since this model has no chat template: start the server with --chat-template NAME or "
             "--chat-template-file PATH",
         )
-    return model.template
+    return template
 
 
 def render_chat(chat: Chat, model: ServedModel) -> str:
-    template = template_of(model)
+    template = template_of(model, chat)
     _refuse_unwieldy("messages", _chat_characters(chat), model)
     fitted, _ = fit(chat, template)
     return template.render(fitted.messages, **fitted.options)
@@ -74,7 +75,7 @@ def render_chat(chat: Chat, model: ServedModel) -> str:
 
 def encode_chat(chat: Chat, model: ServedModel, field: str = "messages") -> tuple[tuple[int, ...], ToolFormat | None]:
     """The prompt, and the format in which it asks for calls, if it offers tools."""
-    template = template_of(model)
+    template = template_of(model, chat)
     _refuse_hopeless(field, sum(len(message["content"]) for message in chat.messages), model)
     _refuse_unwieldy(field, _chat_characters(chat), model)
     fitted, form = fit(chat, template)

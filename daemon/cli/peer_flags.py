@@ -59,7 +59,7 @@ LLAMA_SERVER: tuple[Row, ...] = (
         "-ctxcp --ctx-checkpoints --swa-checkpoints N, -cms --checkpoint-min-step N, -sps --slot-prompt-similarity N",
         "all slots share one pool of -c tokens, which is also the prompt cache",
     ),
-    ("ignored", "--embedding --embeddings, --metrics", "embeddings and metrics are always served"),
+    ("ignored", "--metrics", "metrics are always served"),
     (
         "ignored",
         "--embd-normalize 2, --reasoning-budget -1, --prefill-assistant, --no-skip-chat-parsing, "

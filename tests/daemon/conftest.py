@@ -14,14 +14,15 @@ def tiny_file(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_server(tiny_file):
-    with serving("-m", tiny_file, "--in-process", "-a", "tiny", "-np", 4, "--request-ctx", 512, "-t", 1) as server:
+    flags = "--in-process", "-a", "tiny", "-np", 4, "--request-ctx", 512, "-t", 1, "--embeddings"
+    with serving("-m", tiny_file, *flags) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
 def smol_server():
-    """The real model with every default, and so through Ray."""
-    with serving("-m", smol_model()) as server:
+    """The real model with every default, and so through Ray, but with its embeddings switched on."""
+    with serving("-m", smol_model(), "--embeddings") as server:
         yield server
 
 

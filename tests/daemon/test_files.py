@@ -25,11 +25,11 @@ def test_a_split_model_without_its_optional_keys_answers_as_the_whole_one(tiny_s
         assert whole_text(server, COMP, COUNT) == whole_text(tiny_server, COMP, COUNT) != ""
 
 
-def test_the_second_part_serves_too_and_a_missing_pre_tokenizer_is_a_warning(tiny_server, tmp_path):
+def test_the_second_part_serves_too_and_a_missing_pre_tokenizer_must_be_named(tiny_server, tmp_path):
     _, second, _ = split(tmp_path, **{"tokenizer.ggml.pre": None})
-    with serving("-m", second, *SMALL) as server:
+    assert "--override-kv tokenizer.ggml.pre" in refusal("-m", second, *SMALL)
+    with serving("-m", second, *SMALL, "--override-kv", "tokenizer.ggml.pre=str:smollm") as server:
         assert whole_text(server, COMP, COUNT) == whole_text(tiny_server, COMP, COUNT)
-        assert "tokenizer.ggml.pre" in server.log
 
 
 def test_a_missing_part_is_named_and_so_is_the_one_after_joined_parts(tmp_path):

@@ -60,7 +60,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(tiny_file, folder):
     flags = "--api-key-file", folder / "keys", "--ssl-cert-file", folder / "crt", "--ssl-key-file", folder / "key"
-    more = "--api-key", "sesame-1,sesame-2", "--log-format", "json", "--mlock", "--keep", 1
+    more = "--api-key", "sesame-1,sesame-2", "--log-format", "json", "--mlock", "--keep", 1, "--embeddings"
     with starting("-m", tiny_file, "--in-process", "-a", "tiny", "-np", 4, "-t", 1, *flags, *more) as server:
         server.tls = ssl.create_default_context(cafile=folder / "first.crt")
         server.tls.load_verify_locations(folder / "second.crt")

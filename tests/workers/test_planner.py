@@ -156,6 +156,9 @@ def test_what_cannot_fit_is_named():
         ({"request_tokens": 2048, "is_context_settled": True}, True),
         ({"request_tokens": 4096}, False),
         ({"request_tokens": 4097}, True),
+        ({"pool_tokens": 4096}, False),  # as llama-server's -c 4096
+        ({"pool_tokens": 4096, "request_tokens": 4096, "is_context_settled": True}, False),
+        ({"pool_tokens": 4097}, True),
     ],
 )
 def test_only_a_flag_chooses_between_longropes_factors(settings, is_long):
