@@ -81,7 +81,8 @@ def test_the_newer_name_for_the_length_limit_acts_in_a_chat(tiny_server):
 
 
 def test_empty_stops_and_extra_fields_leave_a_chat_as_it_is(smol_server):
-    body = FRUIT | {"messages": [say("user", "What is the capital of France?")]}
+    # The model answers this by wide margins, so no change in the kernels' rounding keeps it from ending.
+    body = FRUIT | {"messages": [say("user", "What is the capital of France? Answer in one word.")]}
     expected = smol_server.ask(CHAT, body)["choices"]
     assert expected[0]["finish_reason"] == "stop"
     named = [body["messages"][0] | {"name": "tester", "x_trace": 1}]
