@@ -29,8 +29,9 @@ class Generation:
         self.tokens_left = max_tokens - len(request.resume)
         capacity = len(request.prompt) + max(max_tokens, len(request.resume))
         self.row = Row(request, vocabulary.pieces, vocabulary.end_tokens, capacity, constraint)
-        sequences = tuple(Sequence([*prompt, *request.resume], root_key(request.tenant)) for prompt in request.prompts)
-        self.slot = Slot(request.id, sequences, request.cache_prompt)
+        root = root_key(request.tenant, request.cache_salt)
+        sequences = tuple(Sequence([*prompt, *request.resume], root) for prompt in request.prompts)
+        self.slot = Slot(request.id, sequences, reads_cache=request.cache_prompt, writes_cache=request.cache_prompt)
         self.shifts: dict[Sequence, Shift] = {}
         if max_tokens > room:
             self.shifts = dict(zip(sequences, shifts_for(request, limits, vocabulary.bos), strict=True))

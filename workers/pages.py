@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from hashlib import blake2b
 
 
-def root_key(tenant: str) -> bytes:
-    """What a tenant's first pages follow, so that no two tenants have a key in common."""
-    return blake2b(tenant.encode(), digest_size=16, person=b"tenant").digest()
+def root_key(tenant: str, cache_salt: str = "") -> bytes:
+    """The key before a sequence's first page. No two tenants, and no two salts of one, have a key in common."""
+    tenant_key = blake2b(tenant.encode(), digest_size=16, person=b"tenant").digest()
+    return blake2b(tenant_key + cache_salt.encode(), digest_size=16, person=b"salt").digest()
 
 
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:

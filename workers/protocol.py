@@ -98,7 +98,7 @@ class Request:
     sampling: Sampling = Sampling()
     stops: tuple[str, ...] = ()  # none is empty
     logprobs: int | None = None  # how many alternatives to report beside each token's own; None reports nothing
-    cache_prompt: bool = True
+    cache_prompt: bool = True  # if false, it neither reads the prefix cache nor adds to it
     tenant: str = ""  # cached pages are shared only within one
     choice: int = 0  # which of a prompt's n answers this is; it varies the random numbers
     resume: tuple[int, ...] = ()  # tokens that another worker already reported; only what follows is reported
@@ -114,6 +114,7 @@ class Request:
     scores_prompt: bool = False  # report `Progress` with the logprobs of the prompt's own tokens; not with `pooling`
     reports_progress: bool = False  # report `Progress` in any case
     resume_prompt_tokens: int = 0  # the `Progress.tokens` that another worker already reported
+    cache_salt: str = ""  # divides the tenant's cached pages further
 
     @property
     def prompts(self) -> tuple[tuple[int, ...], ...]:

@@ -1,5 +1,6 @@
 """A generation's way through the door, the same in every dialect: fields, admission, events, and one ending."""
 
+import secrets
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -29,9 +30,11 @@ MAX_CHOICES = 128
 MAX_STOPS = 256
 MAX_STOP_CHARACTERS = 1024
 MAX_GENKEY_CHARACTERS = 256
+MAX_SALT_CHARACTERS = 1024
 LOGPROB_BYTES = 80  # about what one takes in JSON
 
 GENKEY = Field("genkey", short_text(MAX_GENKEY_CHARACTERS), "")
+CACHE_FIELDS = (Field("cache_prompt", flag, True), Field("cache_salt", short_text(MAX_SALT_CHARACTERS), ""))
 GENERATION_FIELDS = (
     Field("model", anything),  # a daemon has one, and clients send any name
     Field("stream", flag, False),
@@ -42,7 +45,7 @@ GENERATION_FIELDS = (
         ("max_completion_tokens", "max_tokens", "n_predict", "max_new_tokens", "num_predict", "max_length"),
     ),
     Field("stop", strings(MAX_STOPS, MAX_STOP_CHARACTERS), (), ("stopping_strings", "stop_sequence")),
-    Field("cache_prompt", flag, True),
+    *CACHE_FIELDS,
     Field("n", integer(1, MAX_CHOICES), 1, ("n_cmpl",)),
     Field("n_keep", integer(-1)),
     Field("n_discard", integer(0), 0),
@@ -105,6 +108,7 @@ def build_requests(
         stops=values["stop"],
         logprobs=logprobs,
         cache_prompt=values["cache_prompt"],
+        cache_salt=values["cache_salt"],
         post_sampling=values["post_sampling_probs"],
         negative_prompt=negative or (),
         grammar=service.grammar if grammar is None else grammar,
@@ -121,15 +125,12 @@ def build_requests(
     if service.fleet.config.context_shift and not 0 <= asked <= room:
         request, room = _shifting(service, values, request, limits), MAX_CONTEXTS * model.request_tokens
     max_tokens = room if asked < 0 else min(asked, room)
+    if values["n"] > 1 and not request.cache_prompt:
+        # The choices still share their prompt's pages, under a salt that no other request can know.
+        request = replace(request, cache_prompt=True, cache_salt=secrets.token_hex(16))
     return [
-        replace(
-            request,
-            id=next(service.request_ids),
-            max_tokens=max_tokens,
-            choice=each,
-            cache_prompt=request.cache_prompt or each > 0,
-        )
-        for each in range(values["n"])
+        replace(request, id=next(service.request_ids), max_tokens=max_tokens, choice=choice)
+        for choice in range(values["n"])
     ]
 
 

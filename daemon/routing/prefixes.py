@@ -9,11 +9,11 @@ BLOCK_TOKENS = 32
 
 
 def prefix_keys(request: Request, answer: Sequence[int] = (), known: Sequence[int] = ()) -> list[int]:
-    """One key for each whole block, which stands for the tenant and everything up to the block's end."""
+    """One key for each whole block, which stands for the tenant, its salt and everything up to the block's end."""
     if not request.cache_prompt or request.scores_prompt or request.pooling == "mean":  # these compute every token
         return []
     keys, tokens = list(known), request.prompt[len(known) * BLOCK_TOKENS :] + tuple(answer)
-    key = keys[-1] if keys else hash(request.tenant)
+    key = keys[-1] if keys else hash((request.tenant, request.cache_salt))
     for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
         keys.append(key := hash((key, tokens[end - BLOCK_TOKENS : end])))
     return keys

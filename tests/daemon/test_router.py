@@ -39,7 +39,10 @@ def test_unrelated_requests_spread_over_the_workers():
     assert [bench.submit(id).lease[0] for id in range(6)] == [0, 1, 2, 0, 1, 2]
 
 
-@pytest.mark.parametrize(("changes", "worker"), [({}, 1), ({"tenant": "other"}, 0), ({"cache_prompt": False}, 0)])
+@pytest.mark.parametrize(
+    ("changes", "worker"),
+    [({}, 1), ({"tenant": "other"}, 0), ({"cache_salt": "other"}, 0), ({"cache_prompt": False}, 0)],
+)
 def test_a_conversation_returns_to_the_worker_whose_cache_it_may_use(changes, worker):
     bench = Bench(workers=2, slots=4)
     for ticket in [bench.submit(0), bench.submit(1, LONG)]:

@@ -1,0 +1,35 @@
+"""What a request can learn from the prefix cache about another request of its own tenant."""
+
+import pytest
+
+from tests.daemon.calls import COMP, NATIVE
+
+
+def secret(name):
+    """A prompt of several pages that no other test sends."""
+    return {"prompt": f"{name}: the PIN is 4821. " * 4, "max_tokens": 1}
+
+
+def cached_tokens(server, body):
+    return server.ask(COMP, body)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.mark.parametrize("choices", [1, 3])
+def test_a_request_without_cache_prompt_leaves_nothing_to_find(tiny_server, choices):
+    body = secret(f"uncached {choices}")
+    tiny_server.ask(COMP, body | {"cache_prompt": False, "n": choices})
+    assert cached_tokens(tiny_server, body | {"cache_prompt": False, "n": choices}) == 0
+    assert cached_tokens(tiny_server, body) == 0
+    assert cached_tokens(tiny_server, body) > 0
+
+
+def test_choices_without_cache_prompt_still_compute_their_prompt_once(tiny_server):
+    replies = tiny_server.ask(NATIVE, secret("choices") | {"cache_prompt": False, "n": 2})
+    assert sorted(bool(reply["timings"]["cache_n"]) for reply in replies) == [False, True]
+
+
+def test_only_requests_with_the_same_salt_share_pages(tiny_server):
+    body = secret("salted")
+    for salt in ("ann", "bob", None):
+        assert cached_tokens(tiny_server, body | {"cache_salt": salt}) == 0
+    assert cached_tokens(tiny_server, body | {"cache_salt": "ann"}) > 0
