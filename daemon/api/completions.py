@@ -103,7 +103,7 @@ def _requests(service: Service, values: Json) -> list[Request]:
         raise FieldError("memory", "cannot be used with several prompts")
     values = values | {"stop": stops(values)}
     encode = partial(encode_with_memory, values, model=service.model)
-    logprobs = (values["n_probs"] or None) if values["logprobs"] is None else values["logprobs"]
+    logprobs = values["logprobs"] or values["n_probs"] or values["logprobs"]  # 0 and None differ, and yield to a count
     scores = values["echo"] and logprobs is not None
     return build_batch(service, values, encode, logprobs, scores_prompt=scores, reports_progress=wants_progress(values))
 

@@ -31,33 +31,63 @@ class Field:
     name: str
     read: Reader
     default: Any = None
-    # Of several spellings that arrive together, the first that is not the default wins. The name is first, if not here.
+    # Of several spellings that arrive together, the first that asks for something wins. The name is first, if not here.
     aliases: tuple[str, ...] = ()
+    is_neutral: Callable[[Any], bool] | None = None  # whether a value asks for nothing, as the default does
+    merges: bool = False  # it is a list, and holds the items of all its spellings
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        return self.aliases if self.name in self.aliases else (self.name, *self.aliases)
 
 
 class Table:
-    def __init__(self, *fields: Field) -> None:
+    def __init__(self, *fields: Field, refuses_others: bool = False) -> None:
         """A field replaces an earlier one of its name, so a route lists its own after those that it shares."""
+        self._refuses_others = refuses_others
         self.fields = tuple({each.name: each for each in fields}.values())
-        self.spellings = frozenset(spelling for each in self.fields for spelling in (each.name, *each.aliases))
+        self._places = {spelling: place for place, field in enumerate(self.fields) for spelling in field.spellings}
+        self.spellings = frozenset(self._places)
+        # A body holds a few of some two hundred fields, so only those are read.
+        self._defaults = {field.name: field.default for field in self.fields}
+        self._required = {place for place, field in enumerate(self.fields) if field.default is REQUIRED}
 
     def parse(self, body: Json, path: str = "") -> Json:
         """Every field's value, by its name. `path` leads to `body` when that lies inside a request."""
-        return {each.name: _value(each, body, path) for each in self.fields}
+        if self._refuses_others and (others := body.keys() - self.spellings):
+            known = ", ".join(sorted(self.spellings))
+            raise FieldError(path + min(others)[:64], f"is not a field of this route, which takes only {known}")
+        values = dict(self._defaults)
+        given = {self._places[spelling] for spelling in body.keys() & self.spellings}
+        for place in sorted(given | self._required):
+            field = self.fields[place]
+            values[field.name] = _value(field, body, path)
+        return values
 
 
 def _value(field: Field, body: Json, path: str) -> Any:
-    for spelling in field.aliases if field.name in field.aliases else (field.name, *field.aliases):
-        if (value := body.get(spelling)) is not None:
-            try:
-                found = field.read(value)
-            except BadValueError as error:
-                raise FieldError(path + spelling, str(error)) from None
-            if found != field.default:
-                return found
-    if field.default is REQUIRED:
-        raise FieldError(path + field.name, "is required")
-    return field.default
+    given = [spelling for spelling in field.spellings if body.get(spelling) is not None]
+    if not given:
+        if field.default is REQUIRED:
+            raise FieldError(path + field.name, "is required")
+        return field.default
+    if field.merges and len(given) > 1:
+        items = [item for spelling in given for item in _read(field, body[spelling], path + spelling)]
+        return _read(field, list(dict.fromkeys(items)), path + given[0])  # so that the limits hold for them together
+    neutral_values = []
+    for spelling in given:
+        value = _read(field, body[spelling], path + spelling)
+        if value != field.default and not (field.is_neutral and field.is_neutral(value)):
+            return value
+        neutral_values.append(value)
+    return neutral_values[0]
+
+
+def _read(field: Field, value: Any, name: str) -> Any:
+    try:
+        return field.read(value)
+    except BadValueError as error:
+        raise FieldError(name, str(error)) from None
 
 
 class UnknownFields:

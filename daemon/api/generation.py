@@ -18,7 +18,7 @@ from treadle.daemon.api.inbox import Answer as Answer
 from treadle.daemon.api.inbox import Inbox
 from treadle.daemon.api.lacking import LACKING, lacking
 from treadle.daemon.api.output import STREAM_HEADERS, KeepAlive, dump, send_json, write
-from treadle.daemon.api.sampling import SAMPLING_FIELDS, build_sampling, seeded
+from treadle.daemon.api.sampling import SAMPLING_FIELDS, build_sampling, seeded, without_default_top_k
 from treadle.daemon.api.service import BULKY_BYTES, Service
 from treadle.kernels.backend import pages_for
 from treadle.workers.errors import TreadleError
@@ -44,7 +44,7 @@ GENERATION_FIELDS = (
         -1,
         ("max_completion_tokens", "max_tokens", "n_predict", "max_new_tokens", "num_predict", "max_length"),
     ),
-    Field("stop", strings(MAX_STOPS, MAX_STOP_CHARACTERS), (), ("stopping_strings", "stop_sequence")),
+    Field("stop", strings(MAX_STOPS, MAX_STOP_CHARACTERS), (), ("stopping_strings", "stop_sequence"), merges=True),
     *CACHE_FIELDS,
     Field("n", integer(1, MAX_CHOICES), 1, ("n_cmpl",)),
     Field("n_keep", integer(-1)),
@@ -94,6 +94,7 @@ def build_requests(
     """
     model = service.model
     sampling = seeded(build_sampling(values, service.sampling, model.tokenizer))
+    sampling = without_default_top_k(sampling, values, service.defaults)
     service.whole_rows.check(sampling)
     if values["n"] > (slots := service.fleet.most_slots):
         raise FieldError("n", f"may be at most {slots}, the number of slots")

@@ -1,6 +1,7 @@
 """A chat's messages, in the one form that templates see."""
 
 from itertools import groupby
+from operator import not_
 from typing import Any
 
 from treadle.daemon.api.body import Json, decode_body
@@ -65,9 +66,9 @@ def _arguments(value: Any) -> Json | str:
 
 MESSAGE = Table(
     Field("role", _role, REQUIRED),
-    Field("content", _content, aliases=("refusal",)),
+    Field("content", _content, aliases=("refusal",), is_neutral=not_),
     Field("name", text),
-    Field("reasoning_content", text, aliases=("reasoning",)),
+    Field("reasoning_content", text, aliases=("reasoning",), is_neutral=not_),
     Field("tool_calls", lambda value: objects(value, MAX_CALLS)),
     Field("tool_call_id", text),
     lacking("function_call", OLD_FUNCTIONS),

@@ -31,7 +31,7 @@ CHAT = Table(
 def _chat_reply(service: Service, values: Json) -> ChatReply:
     if values["top_logprobs"] and not values["logprobs"]:
         raise FieldError("top_logprobs", "needs logprobs to be true")
-    logprobs = values["top_logprobs"] if values["logprobs"] else values["n_probs"] or None
+    logprobs = values["top_logprobs"] or values["n_probs"] or (0 if values["logprobs"] else None)
     chat = read_chat(service, values)
     requests, shape = chat_requests(service, values, chat, logprobs)
     if wants_progress(values):

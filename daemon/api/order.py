@@ -16,7 +16,16 @@ SPELLINGS = {
     spelling: name
     for name, sampler in SAMPLERS.items()
     for spelling in (name, name.replace("_", ""), sampler.label, sampler.letter, *sampler.spellings)
+} | {
+    # text-generation-webui's names for parts of our stages, which front ends copy
+    "repetition_penalty": "penalties",
+    "presence_penalty": "penalties",
+    "frequency_penalty": "penalties",
+    "dynamic_temperature": "temperature",
+    "quadratic_sampling": "temperature",
 }
+# Front ends list these too. Mirostat has a fixed place, and `peer_fields` refuses the others' settings unless off.
+PASSED_OVER = frozenset({"mirostat", "epsilon_cutoff", "eta_cutoff", "encoder_repetition_penalty", "no_repeat_ngram"})
 KOBOLD_NUMBERS = {
     0: ("top_k",),
     1: ("top_a",),
@@ -46,7 +55,10 @@ def _few_enough(order: tuple[str, ...]) -> tuple[str, ...]:
 def names(value: Any) -> tuple[str, ...]:
     """Front ends list every sampler that they know of, some under two names: each runs under the first only."""
     first_spellings: dict[str, str] = {}
-    known = [(SPELLINGS[each], each) for each in spelt_out(value) if each in SPELLINGS]
+    listed = [name for name in spelt_out(value) if name and name not in PASSED_OVER]
+    if unknown := [name for name in listed if name not in SPELLINGS]:
+        raise BadValueError(f"names {unknown[0]!r}, which is none of {', '.join(SAMPLERS)}")
+    known = [(SPELLINGS[each], each) for each in listed]
     return _few_enough(tuple(name for name, each in known if first_spellings.setdefault(name, each) == each))
 
 
@@ -54,7 +66,7 @@ def _numbers(value: Any) -> tuple[str, ...] | None:
     """KoboldCpp gives DRY, XTC and adaptive-p no number, since their places are fixed."""
     if not isinstance(value, list) or len(value) > MAX_STAGES // 2:
         raise BadValueError(f"must be a list of at most {MAX_STAGES // 2} numbers")
-    listed = [name for each in value for name in KOBOLD_NUMBERS.get(integer()(each), ())]
+    listed = [name for each in value for name in KOBOLD_NUMBERS[integer(0, max(KOBOLD_NUMBERS))(each)]]
     return _few_enough(("dry", *listed, "xtc", "adaptive_p")) if listed else None
 
 

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import secrets
+from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
@@ -23,6 +24,18 @@ MAX_PHRASE_CHARACTERS = 256
 MAX_PHRASES_CHARACTERS = 1 << 17
 RANDOM_SEED_BITS = 48  # few enough to come back intact from a JavaScript client
 FRONT_END_ALIASES = {"ignore_eos": ("use_default_badwordsids",), "repeat_last_n": ("repetition_penalty_range",)}
+# For each setting with several spellings, the values that switch it off. These yield to another spelling's value.
+_IS_NEUTRAL: dict[str, Callable[[Any], bool]] = {
+    "seed": lambda seed: seed == -1,
+    "top_n_sigma": lambda deviations: deviations <= 0,
+    "typical_p": lambda mass: mass >= 1,
+    "tfs_z": lambda share: share >= 1,
+    "mirostat": lambda version: version == 0,
+    "repeat_penalty": lambda penalty: penalty == 1,
+    "repeat_last_n": lambda tokens: tokens == 0,
+    "cfg_scale": lambda scale: scale == 1,
+    "ignore_eos": lambda ignores: not ignores,
+}
 
 
 def _seed(value: Any) -> int:
@@ -87,9 +100,8 @@ def _field(name: str, default: Any) -> Field:
         int: integer(setting.low, setting.high),
         float: number(setting.low, setting.high),
     }
-    return Field(
-        name, by_name.get(name) or by_type[type(default)], None, setting.aliases + FRONT_END_ALIASES.get(name, ())
-    )
+    aliases = setting.aliases + FRONT_END_ALIASES.get(name, ())
+    return Field(name, by_name.get(name) or by_type[type(default)], None, aliases, _IS_NEUTRAL.get(name))
 
 
 # None of these has a default here, since the server's flags come first.
@@ -125,6 +137,13 @@ def build_sampling(values: Json, defaults: Sampling, tokenizer: Tokenizer) -> Sa
 
 def server_sampling(flags: Json, tokenizer: Tokenizer) -> Sampling:
     return build_sampling(flags, Sampling(seed=-1), tokenizer)
+
+
+def without_default_top_k(sampling: Sampling, values: Json, server_defaults: Json) -> Sampling:
+    """Top-n-sigma measures the whole vocabulary, so a top-k runs beside it only if somebody asked for one."""
+    measures_all = sampling.top_n_sigma > 0 and "top_n_sigma" in sampling.samplers
+    is_asked_for = values["top_k"] is not None or "top_k" in server_defaults
+    return replace(sampling, top_k=0) if measures_all and not is_asked_for else sampling
 
 
 def seeded(sampling: Sampling) -> Sampling:

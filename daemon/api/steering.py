@@ -17,7 +17,7 @@ from treadle.workers.errors import TreadleError
 log = logging.getLogger(__name__)
 
 GOALS: dict[str, Goal] = {"drain": "rest", "resume": "serve", "replace": "replace"}
-STEER = Table(Field("drain_timeout", number(0, 86_400)))
+STEER = Table(Field("drain_timeout", number(0, 86_400)), refuses_others=True)
 
 
 async def steer(service: Service, request: web.Request) -> web.StreamResponse:

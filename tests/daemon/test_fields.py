@@ -43,7 +43,13 @@ def test_null_is_the_same_as_absent(tiny_server, path):
         ({"repeat_penalty": 1.5}, {"rep_pen": "1.5"}),
         ({"top_k": 3, "ignore_eos": True}, {"top_k": "3", "ignore_eos": 1}),
         ({"seed": 2**64 - 7}, {"seed": -7}),
-        ({"samplers": "tkp"}, {"samplers": ["temperature", "top-k", "madeup", "nucleus"]}),
+        ({"samplers": "tkp"}, {"samplers": ["temperature", "top-k", "eta_cutoff", "nucleus"], "eta_cutoff": 0}),
+        ({"samplers": "et", "rep_pen": 5}, {"samplers": ["repetition_penalty", "temperature"], "rep_pen": 5}),
+        ({"repeat_penalty": 5}, {"repeat_penalty": 1, "repetition_penalty": 5}),
+        ({"top_n_sigma": 0.5}, {"top_n_sigma": 0, "nsigma": 0.5}),
+        ({"seed": 9}, {"seed": -1, "sampler_seed": 9}),
+        ({"stop": ["e"]}, {"stop": ["zzz"], "stop_sequence": ["e"]}),
+        ({"stop": ["e"]}, {"stop": "e", "stopping_strings": ["zzz"]}),
         ({"samplers": "k"}, {"samplers": "topk"}),
         ({"top_k": 0, "top_p": 1, "min_p": 0}, {"samplers": []}),
         ({"samplers": "tkp"}, {"samplers": "temp;top_k;top_p"}),
@@ -65,6 +71,16 @@ def test_null_is_the_same_as_absent(tiny_server, path):
 )
 def test_another_spelling_gives_the_same_answer(tiny_server, usual, other):
     assert whole_text(tiny_server, COMP, SEEDED | other) == whole_text(tiny_server, COMP, SEEDED | usual)
+
+
+def test_an_empty_spelling_of_a_messages_text_hides_no_other(tiny_server):
+    given = [say("user", "Hi"), say("assistant", "", refusal="Never"), say("user", "Why?")]
+    assert "Never" in tiny_server.ask("/apply-template", {"messages": given})["prompt"]
+
+
+@pytest.mark.parametrize("path", ["/workers/replace", "/workers/0/replace"])
+def test_replacing_workers_refuses_to_change_the_model(tiny_server, path):
+    assert refusal(tiny_server.post(path, {"model": "other.gguf"})).startswith("model")
 
 
 def test_content_parts_and_the_developer_role_read_as_plain_messages(tiny_server):
@@ -169,6 +185,9 @@ def test_a_feature_that_we_lack_is_refused_by_name(tiny_server, more):
         (COMP, "samplers", "yyy"),
         (COMP, "mirostat", 3),
         (COMP, "samplers", [5]),
+        (COMP, "samplers", ["top_k", "temprature"]),
+        (COMP, "samplers", "kz"),
+        (COMP, "sampler_order", [0, 7]),
         (COMP, "custom_token_bans", "5,cat"),
         (COMP, "grammar", "root ::= missing"),
         (COMP, "regex", "(a"),

@@ -123,6 +123,15 @@ def test_probabilities_after_sampling_are_those_of_the_survivors(smol_server):
     assert [each["prob"] for each in after["top_probs"]] == pytest.approx([w / sum(weights) for w in weights], rel=1e-4)
 
 
+def test_top_n_sigma_is_changed_only_by_a_top_k_that_was_asked_for(tiny_server):
+    def candidates(**more):
+        body = STORY | {"max_tokens": 1, "temperature": 1.5, "top_n_sigma": 1, "top_p": 1, "min_p": 0}
+        reply = tiny_server.ask(NATIVE, body | {"n_probs": 128, "post_sampling_probs": True} | more)
+        return [entry["id"] for entry in reply["completion_probabilities"][0]["top_probs"]]
+
+    assert candidates() == candidates(top_k=0) != candidates(top_k=128)
+
+
 def test_flags_set_the_defaults_and_the_order_is_logged(tiny_file, tiny_server):
     flags = "--sampling-seq", "kep", "--top-k", 5, "--repeat-penalty", 1.5, "-s", 7, "--ignore-eos", "-l", "300+4"
     fields = {
