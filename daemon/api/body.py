@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from typing import Any
+import re
+from typing import Any, TypeVar
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -11,6 +12,7 @@ from treadle.daemon.api.errors import FieldError
 from treadle.workers.errors import InputError
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 MAX_BODY_BYTES = 8 << 20
 MAX_DEPTH = 64
@@ -18,6 +20,10 @@ MAX_STRUCTURES = 1 << 18  # the parser holds the GIL, and millions of lists or k
 MAX_NUMBER = 1e30  # well inside float32, so that a few can be added
 UPLOAD_SECONDS = 60
 LONG_LIST_ITEMS = 64  # worth checking all at once, as for a prompt's token ids
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# How a body can spell one: as an escape, in UTF-8's pattern, or in UTF-16 or UTF-32, whose bodies hold zero bytes.
+_SURROGATE_SIGNS = (b"\\ud", b"\\uD", b"\xed", b"\0")
 
 
 async def read_body(request: web.Request) -> bytes:
@@ -49,7 +55,13 @@ def decode_body(raw: bytes) -> Json:
     for name, value in body.items():
         if complaint := _fault([name, value], 1):
             raise FieldError(ascii(name[:64])[1:-1], complaint)
-    return body
+    return with_whole_characters(body) if any(sign in raw for sign in _SURROGATE_SIGNS) else body
+
+
+def with_whole_characters(value: T) -> T:
+    """JSON data with U+FFFD for each lone surrogate, such as a client leaves when it cuts a string within an emoji."""
+    text, count = _SURROGATE.subn("\ufffd", json.dumps(value, ensure_ascii=False))
+    return json.loads(text) if count else value
 
 
 def _are_small_numbers(values: list[Any]) -> bool:
@@ -64,15 +76,10 @@ def _fault(values: list[Any], depth: int) -> str | None:
     if len(values) > LONG_LIST_ITEMS and _are_small_numbers(values):
         return None
     for value in values:
-        if isinstance(value, str):
-            try:
-                value.encode()
-            except UnicodeEncodeError:
-                return "holds half of a surrogate pair, which is not text"
-        elif isinstance(value, int | float):
+        if isinstance(value, int | float):
             if not abs(value) <= MAX_NUMBER:  # NaN fails every comparison
                 return f"holds a number that is not finite, or is beyond {MAX_NUMBER:g}"
-        elif value is not None:
+        elif isinstance(value, list | dict):
             if depth == MAX_DEPTH:
                 return f"is nested more than {MAX_DEPTH} deep"
             if complaint := _fault(value if isinstance(value, list) else [*value, *value.values()], depth + 1):

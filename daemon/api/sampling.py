@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
-from treadle.daemon.api.body import MAX_NUMBER, Json
+from treadle.daemon.api.body import MAX_NUMBER, Json, with_whole_characters
 from treadle.daemon.api.errors import FieldError
 from treadle.daemon.api.fields import BadValueError, Field, Reader, flag, integer, number, strings, text
 from treadle.daemon.api.order import KOBOLD_ORDER, names
@@ -48,8 +48,7 @@ def _seed(value: Any) -> int:
 def _breakers(value: Any) -> tuple[str, ...]:
     if isinstance(value, str) and (value == "[]" or value.startswith('["')):  # SillyTavern's list in a string
         try:
-            value = json.loads(value)
-            json.dumps(value, ensure_ascii=False).encode()  # its escapes have not been checked for surrogates
+            value = with_whole_characters(json.loads(value))
         except (ValueError, RecursionError):
             raise BadValueError("must be a list of strings") from None
     return strings(MAX_BREAKERS, MAX_BREAKER_CHARACTERS)(value)

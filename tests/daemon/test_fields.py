@@ -63,6 +63,8 @@ def test_null_is_the_same_as_absent(tiny_server, path):
         ({"prompt": "!?"}, {"prompt": [3 + ord("!"), "?"]}),
         ({"prompt": "!?"}, {"prompt": [[3 + ord("!"), 3 + ord("?")]]}),
         ({"prompt": "!?"}, {"prompt": ["!?"]}),
+        ({"prompt": "half \ufffd"}, {"prompt": "half \ud83e"}),
+        ({"dry_multiplier": 5, "dry_sequence_breakers": ["\ufffd"]}, {"dry_multiplier": 5, "dry_sequence_breakers": '["\\ud83e"]'}),
         (
             {"dry_multiplier": 5, "dry_sequence_breakers": ["e"]},
             {"dry_multiplier": 5, "dry_sequence_breakers": '["e"]'},
@@ -71,6 +73,14 @@ def test_null_is_the_same_as_absent(tiny_server, path):
 )
 def test_another_spelling_gives_the_same_answer(tiny_server, usual, other):
     assert whole_text(tiny_server, COMP, SEEDED | other) == whole_text(tiny_server, COMP, SEEDED | usual)
+
+
+@pytest.mark.parametrize("encoding", [None, "utf-8", "utf-16"])
+def test_half_of_an_emoji_in_an_earlier_message_reads_as_the_replacement_character(tiny_server, encoding):
+    body = {"messages": [say("user", "Cut \ud83c, whole \U0001f34e"), say("assistant", "\udf4e"), say("user", "Hi")]}
+    raw = json.dumps(body, ensure_ascii=not encoding).encode(encoding or "ascii", "surrogatepass")
+    text = tiny_server.ask("/apply-template", raw)["prompt"]
+    assert "Cut \ufffd, whole \U0001f34e<|im_end|>\n<|im_start|>assistant\n\ufffd<" in text
 
 
 def test_an_empty_spelling_of_a_messages_text_hides_no_other(tiny_server):
@@ -161,7 +171,6 @@ def test_a_feature_that_we_lack_is_refused_by_name(tiny_server, more):
         (COMP, "prompt", [-1]),
         (COMP, "prompt", [True]),
         (COMP, "prompt", ["a", {}]),
-        (COMP, "prompt", "half \ud83e"),
         (COMP, "temperature", "warm"),
         (COMP, "temperature", float("nan")),
         (COMP, "temperature", True),
@@ -180,7 +189,6 @@ def test_a_feature_that_we_lack_is_refused_by_name(tiny_server, more):
         (COMP, "logit_bias", {"5": float("-inf")}),
         (COMP, "logit_bias", [[5]]),
         (COMP, "logit_bias", [[id, False] for id in range(TINY_VOCABULARY_SIZE)]),
-        (COMP, "dry_sequence_breakers", '["\\ud83e"]'),
         (COMP, "n", 5),
         (COMP, "samplers", "yyy"),
         (COMP, "mirostat", 3),
