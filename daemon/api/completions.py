@@ -51,7 +51,7 @@ class TextReply(OpenAiReply):
         for index, each in enumerate(requests):
             echo, hidden = _echo(each, values["prompt"][index // values["n"]], model) if values["echo"] else ("", 0)
             self._echoes.append(echo)
-            self._columns.append(TokenColumns(self._vocabulary, each.prompt if each.scores_prompt else (), hidden))
+            self._columns.append(TokenColumns(self._vocabulary, each, hidden))
         self._ended: list[Answer] = []
 
     def opening(self) -> str:

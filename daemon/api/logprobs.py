@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from treadle.daemon.api.body import Json
-from treadle.workers.protocol import Event, Logprobs
+from treadle.workers.protocol import Event, Logprobs, Request
 from treadle.workers.text.vocabulary import Vocabulary
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -31,11 +31,14 @@ def token_entries(event: Event, vocabulary: Vocabulary, as_chances: bool = False
 class TokenColumns:
     """The shape of OpenAI's text completions, for one answer's events in order.
 
-    It opens with `prompt`, as far as their progress has scored it. Its first `hidden` characters are not in the text.
+    It opens with a prompt that is being scored, as far as that has come. Its first `hidden` characters are not in the
+    text.
     """
 
-    def __init__(self, vocabulary: Vocabulary, prompt: tuple[int, ...] = (), hidden: int = 0) -> None:
-        self._vocabulary, self._prompt = vocabulary, prompt
+    def __init__(self, vocabulary: Vocabulary, request: Request, hidden: int = 0) -> None:
+        self._vocabulary = vocabulary
+        self._prompt = request.prompt if request.scores_prompt else ()
+        self._shows_controls = bool(request.shown_tokens)  # a text completion shows all or none
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._characters = -hidden
         self._echoed = 0
@@ -53,12 +56,13 @@ class TokenColumns:
         self._echoed += len(echoed)
         if echoed and self._echoed == len(self._prompt):  # The answer's text does not finish a character of the prompt.
             self._characters += len(self._decoder.decode(b"", final=True))
-        offsets += [self._pass(self._vocabulary.pieces[token]) for token in event.tokens]
+        offsets += [self._pass(self._vocabulary.piece(token, self._shows_controls)) for token in event.tokens]
         scores += event.logprobs
+        tokens = echoed + event.tokens
         return {
-            "tokens": tuple(map(self._name, echoed + event.tokens)),
+            "tokens": tuple(map(self._name, tokens)),
             "token_logprobs": (each and _finite(each.logprob) for each in scores),
-            "top_logprobs": (each and self._alternatives(each.top) for each in scores),
+            "top_logprobs": map(self._alternatives, tokens, scores),
             "text_offset": tuple(offsets),
         }
 
@@ -68,9 +72,12 @@ class TokenColumns:
         self._characters += len(self._decoder.decode(piece))
         return offset
 
-    def _alternatives(self, top: tuple[tuple[int, float], ...]) -> dict[str, float]:
+    def _alternatives(self, chosen: int, scores: Logprobs | None) -> dict[str, float] | None:
+        """The likeliest tokens and, as OpenAI specifies, the chosen one even if it is not among them."""
+        if scores is None:
+            return None
         alternatives: dict[str, float] = {}
-        for token, logprob in top:
+        for token, logprob in (*scores.top, (chosen, scores.logprob)):
             alternatives.setdefault(self._name(token), _finite(logprob))  # of two that read alike, the likelier
         return alternatives
 

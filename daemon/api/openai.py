@@ -32,6 +32,8 @@ def _chat_reply(service: Service, values: Json) -> ChatReply:
     if values["top_logprobs"] and not values["logprobs"]:
         raise FieldError("top_logprobs", "needs logprobs to be true")
     logprobs = values["top_logprobs"] or values["n_probs"] or (0 if values["logprobs"] else None)
+    if values["echo"] and logprobs is not None:
+        raise FieldError("echo", "cannot be used with logprobs in a chat: /v1/completions scores a prompt")
     chat = read_chat(service, values)
     requests, shape = chat_requests(service, values, chat, logprobs)
     if wants_progress(values):

@@ -127,3 +127,24 @@ def test_a_batch_that_cannot_be_served_is_refused_by_name(tiny_server, name, bod
 def test_large_settings_are_not_repeated_for_thousands_of_prompts(tiny_server):
     answer = tiny_server.post(NATIVE, {"prompt": ["a"] * 100, "stop": [f"{index:1024}" for index in range(256)]})
     assert (answer.status, answer.json["error"]["param"]) == (400, "prompt")
+
+
+@pytest.mark.parametrize("alternatives", [0, 2])
+def test_top_logprobs_hold_the_chosen_token_even_when_it_is_unlikely(tiny_server, alternatives):
+    body = {"prompt": "Hello world", "max_tokens": 3, "echo": True, "logprobs": alternatives}
+    logprobs = tiny_server.ask(COMP, body | {"logit_bias": [["~", 100]]})["choices"][0]["logprobs"]
+    columns = zip(logprobs["tokens"], logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)
+    for token, logprob, top in list(columns)[1:]:
+        assert top[token] == logprob
+    assert len(logprobs["top_logprobs"][-1]) == alternatives + 1
+
+
+def test_each_text_offset_leads_to_its_token_when_control_tokens_are_written(tiny_server):
+    body = {"prompt": "Hello", "max_tokens": 3, "logprobs": 0, "render_special": True, "logit_bias": [[1, 100]]}
+    (choice,) = tiny_server.ask(COMP, body)["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("<|im_start|>" * 3, [0, 12, 24])
+
+
+def test_a_chat_refuses_to_score_its_echo(tiny_server):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "echo": True, "logprobs": True}
+    assert tiny_server.post("/v1/chat/completions", body).json["error"]["param"] == "echo"
