@@ -9,6 +9,7 @@ from treadle.workers.scheduler import Scheduler
 from treadle.workers.shifting import Shift, shifts_for
 from treadle.workers.slots import Sequence, Slot
 from treadle.workers.speculation import Drafter
+from treadle.workers.text.answers import Shape
 from treadle.workers.text.phrases import PhraseGuard
 from treadle.workers.text.stream import TextStream
 from treadle.workers.text.vocabulary import Vocabulary
@@ -23,12 +24,14 @@ class Generation:
     def __init__(
         self, request: Request, vocabulary: Vocabulary, limits: list[int], constraint: Constraint | None = None
     ) -> None:
-        self._request, self._end_tokens = request, vocabulary.end_tokens
+        self._request = request
+        self._end_tokens = vocabulary.end_tokens.union(request.stop_tokens)
         room = request.room(limits)
         max_tokens = min(request.max_tokens, room) if request.keep_tokens is None else request.max_tokens
         self.tokens_left = max_tokens - len(request.resume)
         capacity = len(request.prompt) + max(max_tokens, len(request.resume))
-        self.row = Row(request, vocabulary.pieces, vocabulary.end_tokens, capacity, constraint)
+        pieces = _pieces_for(request.sampling.dry_sequence_breakers, request, vocabulary)
+        self.row = Row(request, pieces, vocabulary.end_tokens, capacity, constraint)
         root = root_key(request.tenant, request.cache_salt)
         sequences = tuple(Sequence([*prompt, *request.resume], root) for prompt in request.prompts)
         self.slot = Slot(request.id, sequences, reads_cache=request.cache_prompt, writes_cache=request.cache_prompt)
@@ -40,10 +43,12 @@ class Generation:
             shift.replay(sequence.tokens)
 
         phrases = request.sampling.banned_strings
-        self._guard = PhraseGuard(vocabulary.pieces, phrases) if phrases else None
+        self._guard = PhraseGuard(_pieces_for(phrases, request, vocabulary), phrases) if phrases else None
         self._held: list[Choice] = []  # chosen, but not yet safe from being taken back
         self._rewinds = 0
-        self._text = TextStream(vocabulary, request.stops, request.shown_tokens)
+        reasoning = None if request.thinking == "never" else Shape(request.thinking, request.thought_tags)
+        stop_controls = _controls_in(request.stops, request, vocabulary)
+        self._text = TextStream(vocabulary, request.stops, request.shown_tokens, stop_controls, reasoning)
         for token in request.resume:  # The client has this text, but for what the stream now holds back again.
             self._text.push(token)
         self.embedding = b""  # for its ending, once the prompt has been read
@@ -105,9 +110,8 @@ class Generation:
             self._guard.drop_last()
             return self._take_back(1, scheduler)
         if self.row.is_masked or self.row.biases:
-            return self.end(
-                "impossible", "the grammar, banned_strings and logit_bias leave no token that is not banned"
-            )
+            causes = "the grammar, allowed_token_ids, banned_strings and logit_bias"
+            return self.end("impossible", f"{causes} leave no token that is not banned")
         return self.end("error", "no token can be chosen, since the model's logits are not finite")
 
     def _take_back(self, count: int, scheduler: Scheduler) -> Event | None:
@@ -134,3 +138,21 @@ class Generation:
         logprobs = tuple([choice.logprobs for choice in choices if choice.logprobs])
         state = choices[-1].state if choices else None
         return Event(self._request.id, tuple([choice.token for choice in choices]), text, logprobs, None, state)
+
+
+def _controls_in(texts: tuple[str, ...], request: Request, vocabulary: Vocabulary) -> list[int]:
+    """The control tokens that one of the request's lists of strings names."""
+    if not request.named_controls:
+        return []
+    joined = "\0".join(texts)
+    return [token for token in request.named_controls if vocabulary.controls[token] in joined]
+
+
+def _pieces_for(texts: tuple[str, ...], request: Request, vocabulary: Vocabulary) -> list[bytes]:
+    """Each token's bytes, for a search for `texts`. The control tokens that those name are written out."""
+    if not (controls := _controls_in(texts, request, vocabulary)):
+        return vocabulary.pieces
+    pieces = vocabulary.pieces.copy()
+    for token in controls:
+        pieces[token] = vocabulary.piece(token, special=True)
+    return pieces

@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 import msgpack
 
 from treadle.kernels.backend import PAGE_TOKENS, pages_for
+from treadle.workers.text.answers import THOUGHT_TAGS, Tags, Thinking
 
 MAX_LOGPROBS = 128
 DEFAULT_ORDER = (
@@ -115,6 +116,10 @@ class Request:
     reports_progress: bool = False  # report `Progress` in any case
     resume_prompt_tokens: int = 0  # the `Progress.tokens` that another worker already reported
     cache_salt: str = ""  # divides the tenant's cached pages further
+    stop_tokens: tuple[int, ...] = ()  # these end the answer as the model's own end tokens do
+    named_controls: tuple[int, ...] = ()  # control tokens whose text is in a stop string, DRY breaker or banned phrase
+    thinking: Thinking = "never"  # where the answer starts, if stop strings are to pass over its reasoning
+    thought_tags: Tags = THOUGHT_TAGS[0]
 
     @property
     def prompts(self) -> tuple[tuple[int, ...], ...]:

@@ -16,7 +16,7 @@ MAX_ANSWERS = 2048
 MAX_TOKENS = 1 << 21  # of several prompts together
 MAX_LOGPROB_ENTRIES = 1 << 22  # the daemon holds them all until the call ends
 # These can be large, and come out the same for every prompt.
-_BUILT_ONCE = ("logit_bias", "custom_token_bans", "banned_strings", "banned_tokens")
+_BUILT_ONCE = ("logit_bias", "custom_token_bans", "banned_strings", "banned_tokens", "allowed_token_ids")
 
 
 def prompt_list(value: Any) -> list[Parts]:
@@ -55,7 +55,8 @@ def build_batch(
         built = build_requests(service, rest, encode(given, field), logprobs)
         first = first or built[0]
         sampling = replace(first.sampling, seed=built[0].sampling.seed)
-        return [replace(each, sampling=sampling, allowed=first.allowed, **more) for each in built]
+        shared: Json = {"sampling": sampling, "allowed": first.allowed, "named_controls": first.named_controls}
+        return [replace(each, **shared, **more) for each in built]
 
     requests = each_built("prompt", values["prompt"], build)
     if logprobs is not None and sum(_logprob_tokens(requests, values["n"])) * (1 + logprobs) > MAX_LOGPROB_ENTRIES:

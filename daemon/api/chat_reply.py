@@ -39,6 +39,7 @@ class Reading:
     shape: Shape
     reasoning_format: str
     echoed: str = ""  # content that comes before the model's
+    includes_reasoning: bool = True
 
 
 class _Message:
@@ -47,6 +48,8 @@ class _Message:
     def __init__(self, reading: Reading) -> None:
         self._reader = AnswerReader(reading.shape)
         self._fields = REASONING_FORMATS[reading.reasoning_format]
+        if not reading.includes_reasoning:
+            self._fields = self._fields | {"markup": (), "reasoning": ()}
         self._echoed = reading.echoed
         self._calls = 0
 

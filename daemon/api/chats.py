@@ -9,8 +9,10 @@ from treadle.daemon.api.chat_reply import REASONING_FORMATS
 from treadle.daemon.api.errors import FieldError
 from treadle.daemon.api.fields import REQUIRED, BadValueError, Field, flag, mapping, text
 from treadle.daemon.api.generation import build_requests
+from treadle.daemon.api.lacking import lacking
 from treadle.daemon.api.messages import messages
 from treadle.daemon.api.service import Service
+from treadle.daemon.api.token_lists import control_ids
 from treadle.daemon.api.tools import TOOL_FIELDS
 from treadle.workers.protocol import Request
 from treadle.workers.sampling.answer_grammar import Calls, answer_grammar
@@ -37,6 +39,8 @@ CHAT_FIELDS = (
     Field("chat_template_kwargs", lambda value: mapping(value or {}), {}),
     Field("reasoning_effort", text),
     Field("reasoning_format", _reasoning_format),
+    Field("include_reasoning", flag, True),
+    lacking("add_special_tokens", "special tokens beside the template's own", flag),
     *TOOL_FIELDS,
 )
 
@@ -86,7 +90,7 @@ def chat_requests(service: Service, values: Json, chat: Chat, logprobs: int | No
     shape = Shape(thinking, tags, form, tuple(tool.name for tool in tools), bool(content))
 
     words = {*(() if thinking == "never" else tags), *(form.words if form else ())}
-    controls = _controls(model.tokenizer, words)
+    controls = control_ids(words, model.tokenizer)
     grammar = requests[0].grammar
     if form:
         parallel = values["parallel_tool_calls"]
@@ -100,7 +104,10 @@ def chat_requests(service: Service, values: Json, chat: Chat, logprobs: int | No
     elif content and thinking != "never" and not covers_thought:
         grammar = finished(answer_grammar(shape, Calls(), content, controls))
     shown = tuple(sorted({*controls.values(), *requests[0].shown_tokens}))
-    return [replace(each, grammar=grammar, shown_tokens=shown) for each in requests], shape
+    changes: Json = {"grammar": grammar, "shown_tokens": shown}
+    if reasoning_format(service, values) != "none":
+        changes |= {"thinking": thinking, "thought_tags": tags}
+    return [replace(each, **changes) for each in requests], shape
 
 
 def _thinking(chat: Chat, tail: str, tags: Tags, is_forced: bool) -> Thinking:
@@ -118,8 +125,3 @@ def _thinks(template: ChatTemplate, tokenizer: Tokenizer, chat: Chat) -> bool:
     tag = template.thought_tags[0]
     is_known = tag in template.source or len(tokenizer.encode(tag, add_special=False, parse_special=True)) == 1
     return is_known and bool(chat.variables["enable_thinking"])
-
-
-def _controls(tokenizer: Tokenizer, words: set[str]) -> dict[str, int]:
-    found = filter(tokenizer.control_pattern.fullmatch, words)
-    return {word: tokenizer.encode(word, add_special=False, parse_special=True)[0] for word in found}

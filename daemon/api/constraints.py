@@ -1,6 +1,7 @@
 """The fields that constrain an answer: a JSON schema, a GBNF grammar or a regular expression."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,6 +16,8 @@ from treadle.workers.sandbox import Sandbox
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10
 REMEMBERED_GRAMMARS = 64
+
+_ASCII_SYMBOL = re.compile(r"[^A-Za-z0-9\x80-\U0010ffff]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,11 +62,49 @@ def _response_format(value: Any) -> Source:
     return Source()
 
 
+def _regex(value: Any) -> Source:
+    return Source("regex", text(value))
+
+
+def _choice(value: Any) -> Source:
+    """One of some strings, as a regular expression."""
+    if not isinstance(value, list) or not all(isinstance(choice, str) for choice in value):
+        raise BadValueError("must be a list of strings")
+    if not value:
+        return Source()
+    if sum(map(len, value)) + len(value) > MAX_GRAMMAR_CHARACTERS:
+        raise BadValueError(f"may hold at most {MAX_GRAMMAR_CHARACTERS} characters")
+    escaped = (_ASCII_SYMBOL.sub(lambda symbol: f"\\x{ord(symbol[0]):02x}", choice) for choice in value)
+    return Source("regex", f"({'|'.join(escaped)})")
+
+
+def _json_object(value: Any) -> Source:
+    return _schema({"type": "object"}) if flag(value) else Source()
+
+
+def _structured_outputs(value: Any) -> Source:
+    """vLLM's object, which holds one constraint."""
+    readers = {"json": _schema, "regex": _regex, "choice": _choice, "grammar": _grammar, "json_object": _json_object}
+    given = {key: setting for key, setting in mapping(value).items() if setting is not None and setting is not False}
+    given.pop("disable_fallback", None)  # there is one backend
+    if others := given.keys() - readers.keys():
+        raise BadValueError(f"asks for {min(others)[:64]!r}, which Treadle does not support")
+    if len(given) > 1:
+        raise BadValueError(f"may hold only one of {', '.join(readers)}")
+    return next((readers[key](setting) for key, setting in given.items()), Source())
+
+
 CONSTRAINT_FIELDS = (
     Field("grammar", _grammar),
     Field("json_schema", _schema),
-    Field("regex", lambda value: Source("regex", text(value))),
+    Field("regex", _regex),
     Field("response_format", _response_format),
+    # vLLM's. They are not aliases, so that two constraints which differ are refused, and neither is lost.
+    Field("guided_grammar", _grammar),
+    Field("guided_json", _schema),
+    Field("guided_regex", _regex),
+    Field("guided_choice", _choice),
+    Field("structured_outputs", _structured_outputs),
 )
 RETAIN_STATE = Field("grammar_retain_state", flag, False)  # SillyTavern sets it on every Continue, grammar or none
 

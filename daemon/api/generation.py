@@ -11,15 +11,16 @@ from aiohttp import web
 from treadle.daemon.api import prompts
 from treadle.daemon.api.body import Json
 from treadle.daemon.api.calls import CALL
-from treadle.daemon.api.constraints import CONSTRAINT_FIELDS
+from treadle.daemon.api.constraints import CONSTRAINT_FIELDS, RETAIN_STATE
 from treadle.daemon.api.errors import FieldError, error_event, status_of
 from treadle.daemon.api.fields import Field, Table, anything, flag, integer, short_text, strings
 from treadle.daemon.api.inbox import Answer as Answer
 from treadle.daemon.api.inbox import Inbox
-from treadle.daemon.api.lacking import LACKING, lacking
 from treadle.daemon.api.output import STREAM_HEADERS, KeepAlive, dump, send_json, write
+from treadle.daemon.api.peer_fields import REFUSALS
 from treadle.daemon.api.sampling import SAMPLING_FIELDS, build_sampling, seeded, without_default_top_k
 from treadle.daemon.api.service import BULKY_BYTES, Service
+from treadle.daemon.api.token_lists import TOKEN_LIST_FIELDS, allowing_only, known_ids, named_controls
 from treadle.kernels.backend import pages_for
 from treadle.workers.errors import TreadleError
 from treadle.workers.protocol import Event, Request
@@ -51,12 +52,13 @@ GENERATION_FIELDS = (
     Field("n_discard", integer(0), 0),
     Field("post_sampling_probs", flag, False),
     Field("render_special", flag, False),
+    Field("skip_special_tokens", flag, True),  # vLLM's word for the opposite
     GENKEY,
+    *TOKEN_LIST_FIELDS,
     *SAMPLING_FIELDS,
     *CONSTRAINT_FIELDS,
-    *LACKING,
-    lacking("trim_stop", "the stop string to be kept on this route", flag, bool),
-    lacking("bypass_eos", "an answer that goes on past an end token", flag),
+    RETAIN_STATE,
+    *REFUSALS,
 )
 
 
@@ -101,6 +103,9 @@ def build_requests(
     grammar = service.constraints.grammar(values)
     if negative is None and sampling.cfg_scale != 1:
         negative = prompts.encode_negative(service.negative_prompt(values), prompt, chat, model)
+    vocabulary = model.tokenizer.vocabulary
+    allowed = service.phrases.allowed(sampling.banned_strings)
+    shows_controls = values["render_special"] or not values["skip_special_tokens"]
     request = Request(
         id=0,
         prompt=prompt,
@@ -113,8 +118,10 @@ def build_requests(
         post_sampling=values["post_sampling_probs"],
         negative_prompt=negative or (),
         grammar=service.grammar if grammar is None else grammar,
-        allowed=service.phrases.allowed(sampling.banned_strings),
-        shown_tokens=tuple(model.tokenizer.vocabulary.controls) if values["render_special"] else (),
+        allowed=allowing_only(values["allowed_token_ids"], allowed, vocabulary),
+        shown_tokens=tuple(vocabulary.controls) if shows_controls else (),
+        stop_tokens=known_ids("stop_token_ids", values["stop_token_ids"], vocabulary),
+        named_controls=named_controls(values["stop"], sampling, model.tokenizer),
     )
     pool_tokens = service.fleet.config.pool_tokens
     limits = request.limits(model.request_tokens, pages_for(pool_tokens))

@@ -45,7 +45,7 @@ def generation_table(streamed: bool) -> Table:
         Field("stream", lambda _: streamed, streamed),  # the route decides
         Field("max_tokens", length.read, None, length.aliases, is_neutral=lambda count: count == -1),
         *(Field(name, shared["repeat_penalty"].read) for name in PENALTY_NAMES),
-        Field("n", lacking("n", "several answers", integer(1), lambda count: count == 1).read),
+        Field("n", lacking("n", "several answers", integer(1), lambda count: count == 1).read, aliases=("n_cmpl",)),
         lacking("logprobs", "logprobs on this route", flag),
         *STORY_FIELDS,
     )

@@ -1,5 +1,7 @@
 """llama-server's own completions."""
 
+from typing import Any
+
 from aiohttp import web
 
 from treadle.daemon.api import prompts, tokens, unserved
@@ -20,10 +22,16 @@ STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit"}
 MAX_RESPONSE_FIELDS = 256
 MAX_SETTINGS_BYTES = 16 << 20  # each answer repeats them
 
+
+def _alternatives(value: Any) -> int:
+    """Clients also send a chat's true and false."""
+    return int(value) if isinstance(value, bool) else integer(0, MAX_LOGPROBS)(value)
+
+
 COMPLETION = Table(
     *GENERATION_FIELDS,
     Field("prompt", prompt_list, REQUIRED),
-    Field("n_probs", integer(0, MAX_LOGPROBS), 0),
+    Field("n_probs", _alternatives, 0, ("logprobs",)),
     Field("return_tokens", flag, False),
     Field("response_fields", strings(MAX_RESPONSE_FIELDS, 256), ()),
     *PACE_FIELDS,

@@ -39,7 +39,7 @@ def _chat_reply(service: Service, values: Json) -> ChatReply:
     if wants_progress(values):
         requests = [replace(each, reports_progress=True) for each in requests]
     echoed = chat.messages[-1]["content"] if values["echo"] and chat.continues else ""
-    reading = Reading(shape, reasoning_format(service, values), echoed)
+    reading = Reading(shape, reasoning_format(service, values), echoed, values["include_reasoning"])
     return ChatReply(requests, service.model, service.system_fingerprint, reading, values)
 
 

@@ -12,6 +12,7 @@ from treadle.daemon.api.body import MAX_NUMBER, Json, with_whole_characters
 from treadle.daemon.api.errors import FieldError
 from treadle.daemon.api.fields import BadValueError, Field, Reader, flag, integer, number, strings, text
 from treadle.daemon.api.order import KOBOLD_ORDER, names
+from treadle.daemon.api.token_lists import control_ids
 from treadle.workers.protocol import SETTINGS, Sampling
 from treadle.workers.text.tokenizer import Tokenizer
 
@@ -107,7 +108,7 @@ def _field(name: str, default: Any) -> Field:
 SAMPLING_FIELDS = (
     *(_field(each.name, each.default) for each in fields(Sampling)),
     KOBOLD_ORDER,
-    Field("banned_tokens", strings(MAX_PHRASES, MAX_PHRASE_CHARACTERS)),
+    Field("banned_tokens", strings(MAX_PHRASES, MAX_PHRASE_CHARACTERS), aliases=("bad_words",), merges=True),
     Field("custom_token_bans", _token_bans),
     Field("negative_prompt", text),
 )
@@ -118,13 +119,15 @@ def build_sampling(values: Json, defaults: Sampling, tokenizer: Tokenizer) -> Sa
     given = {name: values[name] for name in SETTINGS if values.get(name) is not None}
     if order := values.get("sampler_order"):
         given.setdefault("samplers", order)
-    if more := values.get("banned_tokens"):  # KoboldCpp's name, which may come beside the other
+    if more := values.get("banned_tokens"):  # KoboldCpp's and vLLM's names, which may come beside the other
         given["banned_strings"] = (*given.get("banned_strings", defaults.banned_strings), *more)
     if sum(map(len, given.get("banned_strings", ()))) > MAX_PHRASES_CHARACTERS:
         raise FieldError("banned_strings", f"may hold at most {MAX_PHRASES_CHARACTERS} characters in all")
     biases = dict(defaults.logit_bias)
     for field in ("logit_bias", "custom_token_bans"):
         biases |= _token_biases(field, values.get(field) or [], tokenizer)
+    banned_controls = control_ids(given.get("banned_strings", ()), tokenizer)
+    biases |= dict.fromkeys(banned_controls.values(), -math.inf)
     given["logit_bias"] = tuple(biases.items())
     sampling = replace(defaults, **given)
 
@@ -154,7 +157,7 @@ def _token_biases(field: str, biases: list[tuple[int | str, float]], tokenizer: 
     vocabulary = tokenizer.vocabulary
     sums: dict[int, float] = {}
     for target, bias in biases:
-        ids = [target] if isinstance(target, int) else tokenizer.encode(target, add_special=False, parse_special=False)
+        ids = [target] if isinstance(target, int) else tokenizer.encode(target, add_special=False, parse_special=True)
         for id in ids:
             if not 0 <= id < vocabulary.size:
                 raise FieldError(field, f"names token {id}, and ids run from 0 to {vocabulary.size - 1}")

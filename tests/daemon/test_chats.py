@@ -141,6 +141,21 @@ def test_a_thought_goes_where_its_format_says(tiny_server, format, reasoning, co
     assert answers(tiny_server, body) == [[reasoning, content, [], "stop"]]
 
 
+@pytest.mark.parametrize(
+    ("more", "reasoning", "content"),
+    [
+        ({"stop": ["one:"]}, "Step one: add.", "It is "),
+        ({"stop": ["\n"]}, "Step one: add.", "It is one: 1"),
+        ({"stop": ["one:", "</think>"]}, "Step one: add.\n", ""),
+        ({"stop": ["one:"], "reasoning_format": "none"}, "", "<think>\nStep "),
+        ({"include_reasoning": False}, "", "It is one: 1"),
+    ],
+)
+def test_stop_strings_pass_over_reasoning_that_is_parsed_apart(tiny_server, more, reasoning, content):
+    body = RANDOM | {"regex": "<think>\nStep one: add[.]\n</think>\n\nIt is one: 1"}
+    assert answers(tiny_server, body | more) == [[reasoning, content, [], "stop"]]
+
+
 def test_a_thought_that_the_template_opens_is_split_off_even_when_cut_short(server):
     ((reasoning, content, _, reason),) = answers(server, FRUIT | OPENED | keen_on(" cat"))
     assert (reasoning, content, reason) == ("cat" + " cat" * 31, "", "length")

@@ -1,77 +1,68 @@
 """Generated tokens to text that is safe to send."""
 
-from bisect import bisect_left, bisect_right
 from codecs import utf_8_decode
 from collections.abc import Sequence
 
+from treadle.workers.text.answers import Shape
+from treadle.workers.text.stops import AnswerStopFinder, StopFinder
 from treadle.workers.text.vocabulary import Vocabulary
+
+_FIRST_MARK = 0xD800  # a lone surrogate, which no decoded text holds
 
 
 class TextStream:
     """Holds text back only while it could be the start of a stop string or of a UTF-8 character.
 
-    Stops are found by bisecting sorted lists. An automaton would be as quick for each token, but building one for
-    hundreds of long stops would stall every other stream.
+    A control token adds no text. So that a stop string can still hold one, the search sees a mark in its place.
     """
 
-    __slots__ = ("_firsts", "_held", "_lasts", "_partial", "_pieces", "_reversed", "_shown", "_stops", "stopped")
+    __slots__ = ("_finder", "_marks", "_names", "_partial", "_pieces", "_shown", "stopped")
 
-    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str], shown: Sequence[int] = ()) -> None:
-        """`shown` are control tokens whose text is wanted."""
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        stops: Sequence[str],
+        shown: Sequence[int] = (),
+        stop_controls: Sequence[int] = (),
+        reasoning: Shape | None = None,
+    ) -> None:
+        """`shown` are control tokens whose text is wanted, and `stop_controls` those whose text is in a stop string.
+
+        With `reasoning`, the stop strings pass over reasoning of that shape.
+        """
         self.stopped: str | None = None  # the stop string that matched; nothing more comes out after it
         self._pieces = vocabulary.pieces
         self._shown = {token: vocabulary.piece(token, True) for token in shown}
         self._partial = b""
-        self._held = ""
-        self._stops = sorted({stop for stop in stops if stop})
-        self._firsts = {stop[0] for stop in self._stops}
-        self._lasts = {stop[-1] for stop in self._stops}
-        # With none a prefix of another, the only one that can start a string is its neighbour in the order.
-        self._reversed: list[str] = []
-        for stop in sorted(stop[::-1] for stop in self._stops):
-            if not (self._reversed and stop.startswith(self._reversed[-1])):
-                self._reversed.append(stop)
+        hidden = [token for token in stop_controls if token not in self._shown]
+        self._marks = {token: chr(code) for code, token in enumerate(hidden, _FIRST_MARK)}
+        self._names = {ord(mark): vocabulary.controls[token] for token, mark in self._marks.items()}
+        self._finder: StopFinder | AnswerStopFinder | None = None
+        if stops:
+            both_ways = [*stops, *map(self._marked, stops)] if hidden else stops  # a model may also spell one out
+            self._finder = AnswerStopFinder(both_ways, reasoning) if reasoning else StopFinder(both_ways)
 
     def push(self, token: int) -> str:
         """Add a token, and return the text that is now safe to send."""
         data = self._partial + (self._pieces[token] or self._shown.get(token, b""))
         text, used = utf_8_decode(data, "replace", False)
         self._partial = data[used:]
-        return self._release(text) if self._stops else text
+        if self._finder is None:
+            return text
+        return self._release(self._finder, text + self._marks.get(token, ""), last=False)
 
     def flush(self) -> str:
         """Return all that is held, for any kind of ending. A cut character becomes U+FFFD."""
-        text = self._release(self._partial.decode("utf-8", "replace")) + self._held
-        self._partial, self._held = b"", ""
-        return text
+        text, self._partial = self._partial.decode("utf-8", "replace"), b""
+        return self._release(self._finder, text, last=True) if self._finder else text
 
-    def _release(self, new: str) -> str:
-        if self.stopped is not None:
-            return ""
-        text = self._held + new
-        if not self._lasts.isdisjoint(new) and self._stop_ends_in_last(len(new), text):
-            start, self.stopped = min((at, stop) for stop in self._stops if (at := text.find(stop)) >= 0)
-            self._held = ""
-            return text[:start]
-        start = len(text) if self._firsts.isdisjoint(text) else self._first_possible_start(text)
-        self._held = text[start:]
-        return text[:start]
+    def _marked(self, stop: str) -> str:
+        for code, name in self._names.items():
+            stop = stop.replace(name, chr(code))
+        return stop
 
-    def _stop_ends_in_last(self, count: int, text: str) -> bool:
-        backwards = text[::-1]
-        for skip in range(count):
-            if backwards[skip] in self._lasts:
-                rest = backwards[skip:]
-                if rest.startswith(self._reversed[bisect_right(self._reversed, rest) - 1]):
-                    return True
-        return False
-
-    def _first_possible_start(self, text: str) -> int:
-        """A position that fails here is sent, so over a whole stream each is ruled out once."""
-        for start, character in enumerate(text):
-            if character in self._firsts:
-                rest = text[start:]
-                index = bisect_left(self._stops, rest)
-                if index < len(self._stops) and self._stops[index].startswith(rest):
-                    return start
-        return len(text)
+    def _release(self, finder: StopFinder | AnswerStopFinder, new: str, last: bool) -> str:
+        text = finder.push(new, last)
+        if finder.stopped is not None:
+            self.stopped = finder.stopped.translate(self._names)
+        return text.translate(dict.fromkeys(self._names)) if self._names else text

@@ -1,0 +1,147 @@
+"""The generation fields of llama-server, KoboldCpp, vLLM and OpenAI, and what Treadle does with each.
+
+The rule: a field that would change the answer on one of those servers is honoured, or refused by name. Every generation
+route starts from this table's refusals, and replaces one only by reading that field itself.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from treadle.daemon.api.fields import Field, Reader, anything, flag, integer, number, text
+from treadle.daemon.api.lacking import OLD_FUNCTIONS, lacking
+
+Verdict = Literal[
+    "honoured",  # on every generation route
+    "honoured on some routes",  # on the others it is refused, if the row names a feature, or else means nothing
+    "refused",  # unless its value switches it off
+    "changes no answer",
+]
+IsOff = Callable[[Any], bool]
+
+
+@dataclass(frozen=True, slots=True)
+class PeerFields:
+    """A row of the table: fields that are treated alike."""
+
+    verdict: Verdict
+    names: list[str]
+    feature: str = ""  # completes a refusal's "asks for ..."
+    read: Reader = anything
+    is_off: IsOff | None = None  # by default, any empty value is off
+
+    def refusals(self) -> list[Field]:
+        """A field for each name, and not aliases: one spelling that is off must not hide another that is on."""
+        return [lacking(name, self.feature, self.read, self.is_off) for name in self.names] if self.feature else []
+
+
+def _honoured(names: str) -> PeerFields:
+    return PeerFields("honoured", names.split())
+
+
+def _on_some_routes(names: str, feature: str = "", read: Reader = anything, is_off: IsOff | None = None) -> PeerFields:
+    return PeerFields("honoured on some routes", names.split(), feature, read, is_off)
+
+
+def _refused(names: str, feature: str, read: Reader = anything, is_off: IsOff | None = None) -> PeerFields:
+    return PeerFields("refused", names.split(), feature, read, is_off)
+
+
+def _harmless(names: str) -> PeerFields:
+    return PeerFields("changes no answer", names.split())
+
+
+def _is_idle(choice: Any) -> bool:
+    return choice in ("none", "auto", "")
+
+
+# A field stands under the first of these servers that has it.
+PEER_FIELDS: dict[str, tuple[PeerFields, ...]] = {
+    "OpenAI": (
+        _honoured("stream max_tokens max_completion_tokens stop seed temperature top_p response_format"),
+        _honoured("presence_penalty frequency_penalty logit_bias"),
+        _on_some_routes("prompt messages n echo logprobs top_logprobs stream_options"),
+        _on_some_routes("parallel_tool_calls reasoning_effort"),
+        _on_some_routes("tools", "tool calls outside a chat"),
+        _on_some_routes("tool_choice", "tool calls outside a chat", is_off=_is_idle),
+        _refused("best_of", "the best of several answers", integer(1), lambda count: count == 1),
+        _refused("functions", OLD_FUNCTIONS),
+        _refused("function_call", OLD_FUNCTIONS, is_off=_is_idle),
+        _refused("suffix", "infill", text),
+        _refused("modalities", "output other than text", is_off=lambda kinds: kinds in ([], ["text"])),
+        _refused("audio", "images or audio"),
+        _refused("verbosity", "a level of detail", text, lambda level: level in ("", "medium")),
+        _refused("web_search_options", "a web search", is_off=lambda options: options is False),
+        _harmless("model user safety_identifier metadata store service_tier prediction"),
+        _harmless("prompt_cache_key prompt_cache_retention"),
+    ),
+    "llama-server": (
+        _honoured("n_predict n_keep n_discard ignore_eos cache_prompt post_sampling_probs grammar json_schema"),
+        _honoured("samplers top_k min_p typical_p top_n_sigma min_keep dynatemp_range dynatemp_exponent"),
+        _honoured("repeat_penalty repeat_last_n xtc_probability xtc_threshold adaptive_target adaptive_decay"),
+        _honoured("dry_multiplier dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers"),
+        _honoured("mirostat mirostat_tau mirostat_eta"),
+        _on_some_routes("n_cmpl n_probs return_tokens return_progress timings_per_token reasoning_format"),
+        _on_some_routes("response_fields", "a choice of reply fields"),
+        _on_some_routes("chat_template_kwargs", "a template outside a chat"),
+        _on_some_routes("continue_final_message", "messages outside a chat", flag),
+        _on_some_routes("add_generation_prompt", "messages outside a chat", flag, bool),
+        _refused("grammar_lazy", "a lazy grammar", flag),
+        _refused("preserved_tokens", "only some control tokens to be written"),
+        _refused("generation_prompt chat_parser", "a parser of its own for the answer"),
+        _refused("parse_tool_calls", "tool calls that are left unparsed", flag, bool),
+        _refused("thinking_budget_tokens reasoning_budget_tokens", "a limit on thinking", integer(), lambda n: n < 0),
+        _refused("reasoning_control", "reasoning that can be ended from outside", flag),
+        _refused("image_data", "images or audio"),
+        _refused("lora", "an adapter"),
+        _refused("n_indent", "a least indentation", integer(), lambda columns: columns <= 0),
+        _refused("t_max_predict_ms", "a time limit", number(), lambda milliseconds: milliseconds <= 0),
+        _harmless("id_slot n_cache_reuse backend_sampling sse_ping_interval t_max_prompt_ms verbose"),
+        _harmless("grammar_triggers reasoning_budget_message"),  # they act only beside a field that is refused
+    ),
+    "KoboldCpp": (
+        _honoured("max_length stop_sequence genkey render_special ban_eos_token use_default_badwordsids"),
+        _honoured("sampler_order sampler_seed top_a typical tfs nsigma smoothing_factor smoothing_curve mirostat_mode"),
+        _honoured("rep_pen rep_pen_range rep_pen_slope repetition_penalty negative_prompt guidance_scale"),
+        _honoured("banned_tokens banned_strings custom_token_bans"),
+        _on_some_routes("max_context_length"),
+        _on_some_routes("memory", "a memory on this route", text),
+        _on_some_routes("singleline", "a single line on this route", flag),
+        _on_some_routes("trim_stop", "the stop string to be kept on this route", flag, bool),
+        PeerFields("refused", ["grammar_retain_state"]),  # by `Constraints`, and only beside a grammar
+        _refused("bypass_eos", "an answer that goes on past an end token", flag),
+        _refused("images", "images or audio"),
+        _refused("adapter", "a chat adapter"),
+        _refused("replace_instruct_placeholders", "placeholders in the prompt", flag),
+        _harmless("quiet"),
+    ),
+    "vLLM": (
+        _honoured("guided_choice guided_json guided_regex guided_grammar structured_outputs"),
+        _honoured("stop_token_ids bad_words allowed_token_ids skip_special_tokens cache_salt"),
+        _on_some_routes("include_reasoning"),
+        _refused("add_special_tokens", "a prompt without the model's BOS", flag, bool),  # a chat's is off at false
+        _refused("chat_template", "a template other than the server's", text),
+        _refused("documents", "documents outside chat_template_kwargs"),
+        _refused("prompt_logprobs", "a prompt's logprobs without echo", is_off=lambda count: count is False),
+        _refused("logprob_token_ids", "the logprobs of chosen tokens"),
+        _refused("return_token_ids return_tokens_as_token_ids", "token ids in the reply", flag),
+        _refused("min_tokens", "a least number of tokens", integer(), lambda count: count <= 0),
+        _refused("thinking_token_budget", "a limit on thinking", integer(), lambda count: count < 0),
+        _refused("use_beam_search", "beam search", flag),
+        _refused("include_stop_str_in_output", "the stop string to be kept", flag),
+        _refused("truncate_prompt_tokens", "a prompt that is cut to fit", integer()),
+        _refused("structural_tag", "a structural tag"),
+        _refused("guided_whitespace_pattern", "a pattern for JSON's white space"),
+        _refused("repetition_detection", "an answer that ends when it repeats itself"),
+        _refused("logits_processors vllm_xargs", "a plug-in"),
+        _refused("prompt_embeds", "a prompt of embeddings"),
+        _harmless("request_id priority guided_decoding_backend kv_transfer_params spaces_between_special_tokens"),
+        _harmless("length_penalty mm_processor_kwargs"),  # they act only beside a field that is refused
+    ),
+    # No server above has these samplers, but an order may name them.
+    "text-generation-webui": (
+        _refused("epsilon_cutoff eta_cutoff no_repeat_ngram_size", "a sampler", number()),
+        _refused("encoder_repetition_penalty", "a sampler", number(), lambda penalty: penalty == 1),
+    ),
+}
+REFUSALS = tuple(field for rows in PEER_FIELDS.values() for row in rows for field in row.refusals())
