@@ -2,8 +2,10 @@
 
 import secrets
 import string
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 
 from treadle.daemon.api.body import Json
 from treadle.daemon.api.choices import Kind, OpenAiReply
@@ -13,6 +15,7 @@ from treadle.daemon.api.output import dump, dump_flat
 from treadle.daemon.served import ServedModel
 from treadle.workers.protocol import Event, Request
 from treadle.workers.text.answers import AnswerReader, Part, Shape
+from treadle.workers.text.vocabulary import Vocabulary
 
 _SPLIT: dict[Part, tuple[str, ...]] = {"markup": (), "reasoning": ("reasoning_content",), "content": ("content",)}
 # For each `reasoning_format`, the fields of a message that get each part of the text.
@@ -47,6 +50,7 @@ class _Message:
 
     def __init__(self, reading: Reading) -> None:
         self._reader = AnswerReader(reading.shape)
+        self._closing_tag = reading.shape.tags[1].encode()
         self._fields = REASONING_FORMATS[reading.reasoning_format]
         if not reading.includes_reasoning:
             self._fields = self._fields | {"markup": (), "reasoning": ()}
@@ -82,6 +86,16 @@ class _Message:
             message |= {name: message.get(name, "") + words for name, words in delta.items()}
         return message | {"content": message["content"] or None, "tool_calls": calls} if calls else message
 
+    def reasoning_tokens(self, tokens: tuple[int, ...], vocabulary: Vocabulary) -> int:
+        """How many of the answer's tokens its reasoning took, with its tags. The answer must have been read."""
+        if not self._reader.has_thought:
+            return 0
+        pieces = [vocabulary.pieces[token] or vocabulary.piece(token, special=True) for token in tokens]
+        start = b"".join(pieces).find(self._closing_tag)
+        if start < 0:
+            return len(tokens)
+        return 1 + bisect_left(list(accumulate(map(len, pieces))), start + len(self._closing_tag))
+
     def finish_reason(self, answer: Answer) -> str:
         if answer.ending.reason == "length":
             return "length"
@@ -97,6 +111,7 @@ class ChatReply(OpenAiReply):
 
         super().__init__(MESSAGE, requests, model.name, system_fingerprint, entries, values)
         self._messages = [_Message(reading) for _ in requests]
+        self._vocabulary = model.tokenizer.vocabulary
 
     def piece(self, index: int, event: Event) -> str:
         """Logprobs come with their tokens, even while the text of those is held back."""
@@ -116,11 +131,22 @@ class ChatReply(OpenAiReply):
         return held + self._chunk(answer.index, MESSAGE.closing, reason=reason, more=self._last_words(answer))
 
     def whole(self, answers: list[Answer]) -> Json:
+        read = [
+            {"message": message.whole(answer.event.text), "finish_reason": message.finish_reason(answer)}
+            for message, answer in zip(self._messages, answers, strict=True)
+        ]
         reply = super().whole(answers)
-        for choice, message, answer in zip(reply["choices"], self._messages, answers, strict=True):
-            choice["message"] = message.whole(answer.event.text)
-            choice["finish_reason"] = message.finish_reason(answer)
+        for choice, members in zip(reply["choices"], read, strict=True):
+            choice.update(members)
         return reply
+
+    def _costs(self, answers: list[Answer]) -> Json:
+        counts = (
+            self._messages[answer.index].reasoning_tokens(answer.event.tokens, self._vocabulary) for answer in answers
+        )
+        costs = super()._costs(answers)
+        costs["usage"]["completion_tokens_details"] = {"reasoning_tokens": sum(counts)}
+        return costs
 
     def _deltas(self, index: int, deltas: list[Json]) -> str:
         return "".join([self._chunk(index, f'"delta":{dump_flat(delta)}') for delta in deltas])

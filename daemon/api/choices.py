@@ -68,7 +68,8 @@ class OpenAiReply:
         return self._chunk(answer.index, self._kind.closing, reason=reason, more=self._last_words(answer))
 
     def closing(self, answers: list[Answer]) -> str:
-        return (sse(self._head | {"choices": []} | _costs(answers)) if self._include_usage else "") + "data: [DONE]\n\n"
+        costs = sse(self._head | {"choices": []} | self._costs(answers)) if self._include_usage else ""
+        return costs + "data: [DONE]\n\n"
 
     def whole(self, answers: list[Answer]) -> Json:
         choices = [
@@ -80,7 +81,10 @@ class OpenAiReply:
             }
             for index, answer in enumerate(answers)
         ]
-        return self._head | {"object": self._kind.whole_object, "choices": choices} | _costs(answers)
+        return self._head | {"object": self._kind.whole_object, "choices": choices} | self._costs(answers)
+
+    def _costs(self, answers: list[Answer]) -> Json:
+        return {"usage": usage(answers), "timings": timings(answers[0])}
 
     def _progress(self, index: int, event: Event) -> str:
         progress = self._paces[index].progress(event)
@@ -96,10 +100,6 @@ class OpenAiReply:
         """`members` go in the choice, and `more` beside the list of choices."""
         end = f",{dump_flat(more)[1:]}" if more else "}"
         return f'{self._chunk_start}{choice},{members},"logprobs":{logprobs},"finish_reason":{reason}}}]{end}\n\n'
-
-
-def _costs(answers: list[Answer]) -> Json:
-    return {"usage": usage(answers), "timings": timings(answers[0])}
 
 
 def finish_reason(ending: Ending) -> str:

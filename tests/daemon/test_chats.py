@@ -156,6 +156,14 @@ def test_stop_strings_pass_over_reasoning_that_is_parsed_apart(tiny_server, more
     assert answers(tiny_server, body | more) == [[reasoning, content, [], "stop"]]
 
 
+@pytest.mark.parametrize(("pattern", "count"), [("<think>##</think>###", 17), ("<think>##", 9), ("###", 0)])
+def test_usage_counts_the_tokens_of_reasoning_whole_and_streamed(tiny_server, pattern, count):
+    single_bytes = {"allowed_token_ids": list(range(3, 259)), "max_tokens": len(pattern), "n": 2}
+    body = RANDOM | single_bytes | {"regex": f"{pattern}(</think>)?", "stream_options": {"include_usage": True}}
+    for reply in (tiny_server.ask(CHAT, body), streamed(tiny_server, CHAT, body).events[-1]):
+        assert reply["usage"]["completion_tokens_details"] == {"reasoning_tokens": 2 * count}
+
+
 def test_a_thought_that_the_template_opens_is_split_off_even_when_cut_short(server):
     ((reasoning, content, _, reason),) = answers(server, FRUIT | OPENED | keen_on(" cat"))
     assert (reasoning, content, reason) == ("cat" + " cat" * 31, "", "length")

@@ -41,6 +41,7 @@ class AnswerReader:
         self._parts: list[tuple[Part, str]] = []
         self._calls = self._finished_calls = self._depth = 0
         self._in_string = False
+        self.has_thought = shape.thinking in ("opened", "begun")
         states: dict[Thinking, Callable[[], object]] = {
             "never": self._answer,
             "maybe": self._opening,
@@ -89,6 +90,7 @@ class AnswerReader:
         tag = self._shape.tags[0]
         if self._held.startswith(tag, white := self._white()):
             self._take("markup", white + len(tag))
+            self.has_thought = True
             return self._before_thought
         return None if self._may_become(tag) else self._answer
 
