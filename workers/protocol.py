@@ -120,6 +120,7 @@ class Request:
     named_controls: tuple[int, ...] = ()  # control tokens whose text is in a stop string, DRY breaker or banned phrase
     thinking: Thinking = "never"  # where the answer starts, if stop strings are to pass over its reasoning
     thought_tags: Tags = THOUGHT_TAGS[0]
+    grammar_prefix: str = ""  # the end of the prompt, where that is the start of what `grammar` must match
 
     @property
     def prompts(self) -> tuple[tuple[int, ...], ...]:

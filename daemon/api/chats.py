@@ -1,6 +1,7 @@
 """A chat's fields to its prompt, and to the requests that keep its answer in shape."""
 
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from treadle.daemon.api import prompts
@@ -45,7 +46,7 @@ CHAT_FIELDS = (
 )
 
 
-def read_chat(service: Service, values: Json) -> Chat:
+def read_chat(server_defaults: Json, values: Json) -> Chat:
     given, opens, continues = values["messages"], values["add_generation_prompt"], values["continue_final_message"]
     can_continue = given[-1]["role"] == "assistant" and "tool_calls" not in given[-1]
     if continues and opens:
@@ -56,14 +57,33 @@ def read_chat(service: Service, values: Json) -> Chat:
         continues = can_continue and opens is None
     if continues and not (given[-1]["content"] or "reasoning_content" in given[-1]):
         given, opens, continues = given[:-1] or given, True, False  # only the template knows how a turn opens
-    variables = {"enable_thinking": True} | service.defaults.get("chat_template_kwargs", {})
+    tools = [tool.shown for tool in values["tools"]]
+    variables = _template_variables(server_defaults, values)
+    return Chat(given, tools, variables, opens_turn=opens is not False and not continues, continues=continues)
+
+
+def _template_variables(server_defaults: Json, values: Json) -> Json:
+    """The variables that llama-server gives a template, under the server's own and then the request's."""
+    now = datetime.now()
+    variables: Json = {
+        "enable_thinking": True,
+        "preserve_reasoning": True,
+        "date_string": now.strftime("%d %b %Y"),
+        "datetime": now.strftime("%b %d %Y"),
+    }
+    variables |= server_defaults.get("chat_template_kwargs", {})
     if effort := values["reasoning_effort"]:
         variables |= {"enable_thinking": effort != "none", "reasoning_effort": effort}
     variables |= values["chat_template_kwargs"]
     if reserved := [name for name in RESERVED if name in variables]:
         raise FieldError("chat_template_kwargs", f"may not set {reserved[0]}")
-    tools = [tool.shown for tool in values["tools"]]
-    return Chat(given, tools, variables, opens_turn=opens is not False and not continues, continues=continues)
+
+    # Templates have several names for these two settings.
+    synonyms: Json = {"reasoning_strength": variables.get("reasoning_effort")}
+    if isinstance(preserves := variables["preserve_reasoning"], bool):
+        synonyms["preserve_thinking"] = preserves
+        synonyms |= dict.fromkeys(("clear_thinking", "drop_thinking", "truncate_history_thinking"), not preserves)
+    return synonyms | variables
 
 
 def reasoning_format(service: Service, values: Json) -> str:
@@ -105,9 +125,17 @@ def chat_requests(service: Service, values: Json, chat: Chat, logprobs: int | No
         grammar = finished(answer_grammar(shape, Calls(), content, controls))
     shown = tuple(sorted({*controls.values(), *requests[0].shown_tokens}))
     changes: Json = {"grammar": grammar, "shown_tokens": shown}
+    if chat.continues and thinking == "never" and content.startswith(SCHEMA_START):
+        changes["grammar_prefix"] = _answer_so_far(chat.messages[-1]["content"], tags)
     if reasoning_format(service, values) != "none":
         changes |= {"thinking": thinking, "thought_tags": tags}
     return [replace(each, **changes) for each in requests], shape
+
+
+def _answer_so_far(content: str, tags: Tags) -> str:
+    """A continued message's content, without the reasoning and the white space that open it."""
+    content = content.lstrip()
+    return content.partition(tags[1])[2].lstrip() if content.startswith(tags[0]) else content
 
 
 def _thinking(chat: Chat, tail: str, tags: Tags, is_forced: bool) -> Thinking:

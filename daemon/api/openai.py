@@ -34,7 +34,7 @@ def _chat_reply(service: Service, values: Json) -> ChatReply:
     logprobs = values["top_logprobs"] or values["n_probs"] or (0 if values["logprobs"] else None)
     if values["echo"] and logprobs is not None:
         raise FieldError("echo", "cannot be used with logprobs in a chat: /v1/completions scores a prompt")
-    chat = read_chat(service, values)
+    chat = read_chat(service.defaults, values)
     requests, shape = chat_requests(service, values, chat, logprobs)
     if wants_progress(values):
         requests = [replace(each, reports_progress=True) for each in requests]
@@ -49,7 +49,7 @@ async def chat_completions(service: Service, request: web.Request) -> web.Stream
 
 async def apply_template(service: Service, request: web.Request) -> web.StreamResponse:
     def prompt(values: Json) -> Json:
-        return {"prompt": prompts.render_chat(read_chat(service, values), service.model)}
+        return {"prompt": prompts.render_chat(read_chat(service.defaults, values), service.model)}
 
     return await service.answer(request, CHAT, prompt)
 

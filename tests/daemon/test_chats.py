@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from datetime import date
 
 import pytest
 
@@ -112,6 +113,20 @@ def test_a_final_assistant_message_is_continued_unless_a_field_says_otherwise(ti
     rest = whole_text(tiny_server, NATIVE, FRUIT | {"prompt": start + "The "})
     assert answers(tiny_server, body)[0][1] == whole_text(tiny_server, "/chat/completions", body) == rest
     assert answers(tiny_server, body | {"echo": True})[0][1] == "The " + rest
+
+
+@pytest.mark.parametrize("reasoning", ["", "<think>Which?</think>\n\n"])
+def test_a_message_that_is_continued_under_a_schema_is_valid_as_a_whole(tiny_server, reasoning):
+    schema = tool("any", town={"enum": ["Köln"]})["function"]["parameters"] | {"additionalProperties": False}
+    body = RANDOM | {"json_schema": schema, "messages": [say("user", "Hi"), say("assistant", reasoning + '{"town": "')]}
+    assert json.loads('{"town": "' + answers(tiny_server, body)[0][1]) == {"town": "Köln"}
+    body["messages"][-1] = say("assistant", '{"city": "')
+    assert "continued" in refusal(tiny_server.post(CHAT, body))
+
+
+def test_a_choice_or_a_grammar_applies_to_what_follows_a_continued_message(tiny_server):
+    body = RANDOM | {"guided_choice": ["yes"], "messages": [say("user", "Hi"), say("assistant", "I say ")]}
+    assert answers(tiny_server, body)[0][1] == "yes"
 
 
 def test_a_repeated_chat_reports_its_cached_tokens(tiny_server):
@@ -294,6 +309,15 @@ def test_no_damage_to_a_chat_with_tools_gives_a_server_error_or_leaks_a_slot(ser
         answer = server.post(rng.choice([CHAT, CHAT, "/apply-template"]), body | {"max_tokens": 2})
         assert answer.status in (200, 400), (body, answer.raw)
     eventually(lambda: not server.busy_slots())
+
+
+def test_a_template_gets_the_date_and_answers_with_a_reasoning_budget_of_zero(tmp_path):
+    template = "{{ date_string }}|{{ datetime }}|{{ clear_thinking }}|{{ messages[0].content }}<think>"
+    model = write_marked_model(tmp_path / "marked.gguf", CONTROL, template)
+    with serving("-m", model, "--in-process", "-t", 1, "--reasoning-budget", 0) as server:
+        before, text, after = date.today(), prompt(server, FRUIT), date.today()
+        assert text.startswith(tuple(f"{day:%d %b %Y|%b %d %Y}|False|" for day in (before, after)))
+        assert answers(server, FRUIT | keen_on(" cat") | {"max_tokens": 1})[0][:2] == ["", " cat"]
 
 
 def test_the_flags_give_a_template_its_variables_and_a_reasoning_format(tmp_path):

@@ -39,10 +39,13 @@ class Grammars:
         ends = sorted(vocabulary.end_tokens)
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Pieces(vocabulary)), eos_token=ends) if ends else None
 
-    def compile(self, grammar: str, resume: Sequence[int]) -> Grammar:
+    def compile(self, grammar: str, resume: Sequence[int], prefix: str = "") -> Grammar:
+        """The grammar as it stands after the text `prefix` and then the tokens `resume`."""
         if not self._tokenizer:
             raise InputError("a grammar needs a model with an end token")
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        if prefix and not matcher.is_error() and not matcher.consume_tokens(self._tokenizer.greedy_tokenize(prefix)):
+            raise InputError("the message that is to be continued is not the start of any JSON that the schema allows")
         matcher.consume_tokens(list(resume))
         compiled = Grammar(matcher)
         if compiled.error:

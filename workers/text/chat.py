@@ -21,7 +21,8 @@ Message = Mapping[str, Any]
 
 _MASKS = range(0xDC00, 0xE000)  # low surrogates alone, so that JSON never joins two into a character
 _MAX_DEPTH = 64
-_CUT = "\ud800"  # where a continued message ends. A space follows it, to show whether the template trims
+_CUT = "\ud800"  # where a continued message ends. It keeps a template from trimming the white space before it
+_THOUGHT_MARK = "\ud801"  # shows whether a template keeps the reasoning of that message
 _JSON_ESCAPE = re.compile(r"\\\\|\\u([0-9a-fA-F]{4})")
 
 RENDERER = "treadle.workers.text.renderer:render"
@@ -106,14 +107,55 @@ class ChatTemplate:
         return _JSON_ESCAPE.sub(masked, text).translate(self._mask_symbols)
 
     def _render(self, variables: dict[str, Any]) -> str:
-        if not variables.get("continue_final_message"):
-            return self._sandbox.call(self.source, self._defaults | variables)
+        variables = self._defaults | variables
+        if variables.get("continue_final_message"):
+            return self._render_continued(variables)
+        text = self._sandbox.call(self.source, variables)
+        opening, closing = self.thought_tags
+        is_thinking_off = variables.get("enable_thinking") is False and variables["add_generation_prompt"]
+        if is_thinking_off and text.rstrip().endswith(opening):  # the template has no switch, and always opens one
+            return f"{text}{closing}\n\n"
+        return text
+
+    def _render_continued(self, variables: dict[str, Any]) -> str:
+        """The prompt ends as the last message does, and keeps that message's reasoning."""
         *earlier, last = variables["messages"]
-        open_ended = {"messages": [*earlier, self._with_cut(last)], "add_generation_prompt": False}
-        text, cut, rest = self._sandbox.call(self.source, self._defaults | variables | open_ended).rpartition(_CUT)
-        if not cut:
-            raise InputError("the chat template leaves out the end of the last message, so it cannot be continued")
-        return (text if rest.startswith(" ") else text.rstrip()).replace(_CUT, "")
+
+        def up_to_cut(message: Message) -> str:
+            open_ended = {"messages": [*earlier, message], "add_generation_prompt": False}
+            text, cut, _ = self._sandbox.call(self.source, variables | open_ended).rpartition(_CUT)
+            if not cut:
+                raise InputError("the chat template leaves out the end of the last message, so it cannot be continued")
+            return text.replace(_CUT, "")
+
+        marked = self._with_thought_marked(last)
+        text = up_to_cut(self._with_cut(marked or last))
+        if marked is None or _THOUGHT_MARK in text:
+            return text.replace(_THOUGHT_MARK, "")
+
+        # The template drops finished reasoning, as is right for earlier turns. So it only opens this one.
+        (opening, closing), written = self.thought_tags, last["content"]
+        if closing not in written:
+            written = f"{opening}\n{last['reasoning_content']}\n{closing}\n\n{written}"
+        turn_start = up_to_cut({"role": last["role"], "content": _CUT})
+        for tag in (closing, opening):  # of an empty thought, which some templates write in its place
+            if turn_start.rstrip().endswith(tag):
+                turn_start = turn_start.rstrip().removesuffix(tag)
+        return f"{turn_start}{written}"
+
+    def _with_thought_marked(self, message: Message) -> Message | None:
+        """The message with a mark at the end of its finished thought, or None if it has none."""
+
+        def marked(thought: str) -> str:
+            end = len(thought.rstrip())  # templates trim the rest
+            return thought[:end] + _THOUGHT_MARK + thought[end:]
+
+        thought, closing, answer = message["content"].partition(self.thought_tags[1])
+        if closing:
+            return {**message, "content": marked(thought) + closing + answer}
+        if message["content"] and message.get("reasoning_content"):
+            return {**message, "reasoning_content": marked(message["reasoning_content"])}
+        return None
 
     def _with_cut(self, message: Message) -> Message:
         """An unfinished thought goes where this template looks for one."""
@@ -122,10 +164,10 @@ class ChatTemplate:
         if content.lstrip().startswith(opening) and closing not in content:
             thought = content.lstrip().removeprefix(opening)
         if thought is None:
-            return {**message, "content": f"{content}{_CUT} "}
+            return {**message, "content": f"{content}{_CUT}"}
         if "reasoning_content" in self.source:
-            return {**message, "content": "", "reasoning_content": f"{thought}{_CUT} "}
-        return {**message, "content": (content or f"{opening}\n{thought}") + f"{_CUT} "}
+            return {**message, "content": "", "reasoning_content": f"{thought}{_CUT}"}
+        return {**message, "content": (content or f"{opening}\n{thought}") + _CUT}
 
 
 def _variables(messages: Sequence[Message], options: Mapping[str, Any]) -> dict[str, Any]:

@@ -124,7 +124,7 @@ def test_public_templates_render_and_refuse_as_in_transformers(tokenizer):
         (system + user("When?") + called + answer + user("Again"), {"tools": tools}),
         ([*user("When?"), called[0] | {"tool_calls": [call, call]}, called[1], called[1]], {"tools": tools}),
         (
-            [*user("Hi"), answer[0] | {"content": "Well, "}],
+            [*user("Hi"), answer[0] | {"content": "Well,"}],
             {"continue_final_message": True, "add_generation_prompt": False},
         ),
     ]

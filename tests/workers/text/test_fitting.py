@@ -148,6 +148,35 @@ def test_an_unfinished_thought_is_continued(public, name, last):
     assert text.count("think>") == 1
 
 
+def continued(template, **last):
+    return prompt(template, [say("user", "Hi"), {"role": "assistant"} | last], opens_turn=False, continues=True)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_continued_prompt_ends_as_its_message_does(public, name):
+    assert continued(public[name], content="def twice(x):\n    ").endswith("def twice(x):\n    ")
+
+
+@pytest.mark.parametrize("name", ["Qwen3", "DeepSeek", "SmolLM3", "Llama"])
+@pytest.mark.parametrize(
+    "last",
+    [
+        {"content": "<think>Six and one.</think>That makes"},
+        {"content": "That makes", "reasoning_content": "Six and one."},
+    ],
+)
+def test_a_continued_message_keeps_its_finished_reasoning(public, name, last):
+    _, turn = continued(public[name], **last).rsplit("Hi", 1)
+    assert re.search(r"<think>\s*Six and one\.\s*</think>\s*That makes\Z", turn)
+    assert turn.count("think>") == 2
+
+
+def test_with_thinking_off_a_thought_that_the_template_always_opens_is_closed(tokenizer):
+    template = ChatTemplate("{{ messages[0].content }}<think>\n\n", tokenizer)
+    for is_on, text in [(True, "Hi<think>\n"), (False, "Hi<think>\n</think>\n\n")]:
+        assert prompt(template, [say("user", "Hi")], variables={"enable_thinking": is_on}) == text
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [  # What llama-server gives, with this vocabulary's end token.

@@ -1,0 +1,89 @@
+"""Compares the prompts of plain chats with llama-server's, for every public chat template.
+
+    python benchmarks/templates_peer.py PATH/TO/llama.cpp/bin [PART_OF_A_NAME]
+
+It exits with 1 if a prompt differs and docs/chat.md does not name that template among the differences.
+"""
+
+import difflib
+import sys
+import tempfile
+import urllib.error
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from benchmarks.peer_server import llama_server, post
+from tests.support.chats import say
+from tests.support.models import shared_data, write_tiny_model
+from treadle.daemon.api.chats import read_chat
+from treadle.daemon.api.openai import CHAT
+from treadle.workers.errors import InputError
+from treadle.workers.model.gguf_file import open_gguf
+from treadle.workers.text.chat import ChatTemplate
+from treadle.workers.text.fitting import fit
+from treadle.workers.text.tokenizer import Tokenizer
+
+TURNS = [say("user", "Name a fruit."), say("assistant", "A fig."), say("user", "And another?")]
+CHATS = {
+    "one message": TURNS[:1],
+    "a system message": [say("system", "Be brief."), TURNS[0]],
+    "three turns": TURNS,
+    "a system message and three turns": [say("system", "Be brief."), *TURNS],
+}
+REFUSED = "(refused)"
+
+
+def our_prompt(template: ChatTemplate, messages: list[dict[str, str]]) -> str:
+    """As /apply-template makes it, without a server to start for each template."""
+    try:
+        chat, _ = fit(read_chat({}, CHAT.parse({"messages": messages})), template)
+        return template.render(chat.messages, **chat.options)
+    except InputError as error:
+        return f"{REFUSED} {error}"
+
+
+def peer_prompt(url: str, messages: list[dict[str, str]]) -> str:
+    try:
+        return str(post(f"{url}/apply-template", {"messages": messages})["prompt"])
+    except urllib.error.HTTPError as error:
+        return f"{REFUSED} {error.read().decode()[:200]}"
+
+
+def differences(programs: Path, model: Path, path: Path, tokenizer: Tokenizer) -> list[str]:
+    template, found = ChatTemplate(path.read_text(), tokenizer), []
+    try:
+        with llama_server(programs, "-m", model, "--chat-template-file", path, "-t", 1, "--no-warmup") as url:
+            theirs = {name: peer_prompt(url, messages) for name, messages in CHATS.items()}
+    except SystemExit:
+        return ["llama-server does not start with it"]
+    for name, messages in CHATS.items():
+        ours = our_prompt(template, messages)
+        if ours != theirs[name]:
+            lines = difflib.ndiff(theirs[name].splitlines(keepends=True), ours.splitlines(keepends=True))
+            found += [f"{name} (- llama-server, + Treadle):", *(repr(line) for line in lines if line[0] in "+-")]
+    return found
+
+
+def main(programs: Path, part_of_name: str = "") -> int:
+    manual = (Path(__file__).resolve().parents[1] / "docs" / "chat.md").read_text()
+    folders = shared_data("chat-templates"), shared_data("more-chat-templates")
+    paths = [path for folder in folders for path in sorted(folder.glob("*.jinja")) if part_of_name in path.name]
+    same = unexplained = 0
+    with tempfile.TemporaryDirectory() as folder:
+        model = write_tiny_model(Path(folder) / "tiny.gguf")
+        tokenizer = Tokenizer.from_file(open_gguf(model))
+        for path in paths:
+            found = differences(programs, model, path, tokenizer)
+            same += not found
+            unexplained += bool(found) and f"`{path.stem}`" not in manual
+            if found:
+                print(path.stem, *found, sep="\n    ", flush=True)
+    print(f"{same} of {len(paths)} templates give the same prompts. The manual lacks {unexplained} of the others.")
+    return int(unexplained > 0)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) not in (2, 3):
+        sys.exit(__doc__)
+    sys.exit(main(Path(sys.argv[1]), *sys.argv[2:]))
