@@ -11,7 +11,8 @@ from treadle.daemon.api.body import Json
 from treadle.daemon.api.errors import FieldError
 from treadle.daemon.api.fields import BadValueError, Field, flag, mapping, text
 from treadle.workers.errors import InputError
-from treadle.workers.sampling.translator import schema_rule
+from treadle.workers.sampling.argument_order import any_order_rule
+from treadle.workers.sampling.translator import SCHEMA_KINDS, schema_rule
 from treadle.workers.sandbox import Sandbox
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10
@@ -51,8 +52,9 @@ def _grammar(value: Any) -> Source:
 
 def _response_format(value: Any) -> Source:
     match mapping(value):
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return _schema(schema)
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)} as wrapper}:
+            is_strict = wrapper.get("strict") in (True, "true")
+            return Source("strict_json_schema", json.dumps(schema)) if is_strict else _schema(schema)
         case {"type": "json_schema" | "json_object", "schema": dict(schema)}:
             return _schema(schema)
         case {"type": "json_object"} if value.get("schema") is None:
@@ -155,8 +157,14 @@ class Constraints:
         """
 
         def translated(tools: dict[str, tuple[Json, bool]]) -> tuple[str, str]:
-            rules = {name: schema_rule(schema, lenient=not strict) for name, (schema, strict) in tools.items()}
-            return self._translate("tools", json.dumps([lark(tuple(rules.values())), rules]))
+            in_order = {name: schema_rule(schema, not strict, strict) for name, (schema, strict) in tools.items()}
+            any_order = {name: any_order_rule(*tools[name]) or rule for name, rule in in_order.items()}
+            # Taken apart, a schema can fail that works whole, as when nothing matches one optional argument.
+            for rules in (any_order, in_order):
+                grammar, complaint = self._translate("tools", json.dumps([lark(tuple(rules.values())), rules]))
+                if not complaint:
+                    break
+            return grammar, complaint
 
         grammar, complaint = translated(tools)
         loose = {name: schema for name, (schema, strict) in tools.items() if not strict}
@@ -171,7 +179,7 @@ class Constraints:
         return grammar
 
     def _ask(self, kind: str, text: str) -> tuple[str, str]:
-        given = json.loads(text) if kind in ("json_schema", "tools") else text
+        given = json.loads(text) if kind in (*SCHEMA_KINDS, "tools") else text
         try:
             return self._sandbox.call(kind, given), ""
         except InputError as error:

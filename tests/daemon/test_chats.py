@@ -276,6 +276,33 @@ def test_a_tool_whose_schema_cannot_be_compiled_keeps_its_outline_and_the_others
         assert called["name"] == name and re.sub(r"\s", "", called["arguments"]).startswith(opening)
 
 
+@pytest.mark.parametrize(
+    ("branches", "status"),
+    [([{"type": "integer"}, {"type": "number"}], 400), ([{"type": "integer"}, {"type": "string"}], 200)],
+)
+def test_a_strict_one_of_is_refused_if_a_value_could_match_two_branches(server, branches, status):
+    def fields(strict):
+        schema = {"schema": {"oneOf": branches}, "strict": strict}
+        yield {"response_format": {"type": "json_schema", "json_schema": schema}}
+        yield {"tools": [tool("pick", strict=strict, it={"oneOf": branches})]}
+
+    for more in fields(strict=True):
+        answer = server.post(CHAT, FRUIT | more | {"max_tokens": 1})
+        assert answer.status == status
+        assert status == 200 or "oneOf" in refusal(answer)
+    for more in fields(strict=False):
+        server.ask(CHAT, FRUIT | more | {"max_tokens": 1})
+
+
+def test_a_tools_optional_arguments_may_come_in_the_other_order(server):
+    read = tool("read", offset={"const": 1}, limit={"const": 2})
+    read["function"]["parameters"]["required"] = []
+    wishes = [["l", 100], ["o", 90], [",", 80], ['"', 70]]
+    body = RANDOM | NO_THOUGHT | {"tools": [read], "tool_choice": "required", "parallel_tool_calls": False}
+    ((_, _, [(_, arguments)], _),) = answers(server, body | {"logit_bias": wishes})
+    assert list(json.loads(arguments).items()) == [("limit", 2), ("offset", 1)]
+
+
 def test_an_agent_may_repeat_a_tool_offer_a_broken_one_and_give_an_empty_result(server):
     history = [say("user", "When?"), say("assistant", None, tool_calls=[call("a", "get_time", "{}")])]
     body = FRUIT | {"tools": [TIME, tool("pick", it={"$ref": "#/nowhere"}, kind={"type": "any"}), TIME]}

@@ -12,18 +12,23 @@ from llguidance import LLMatcher, LLTokenizer
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 SCHEMA_START = "start: %json"
+SCHEMA_KINDS = ("json_schema", "strict_json_schema")
 # Where a grammar leaves one way on, llguidance would insist on one spelling of it in tokens. We let the model choose.
 _OPTIONS = '%llguidance {"no_forcing": true}'
-# Unbounded white space lets a small model fill its whole answer with it. llama-server too reads oneOf as anyOf.
-_JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,24}", "coerce_one_of": True}
+# Unbounded white space lets a small model fill its whole answer with it.
+JSON_WHITE_SPACE = r"[\x20\x0A\x0D\x09]{1,24}"
 # A comment, a string, a class or regular expression, a count, or a name.
 _GBNF_WORD = re.compile(r'#.*|"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|\{[^}]*\}|[\w-]+')
 _LARK_WORD = re.compile(r'//.*|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/|%?\w+')
 
 
-def schema_rule(schema: dict[str, Any], lenient: bool = False) -> str:
-    """With `lenient`, a keyword that cannot be enforced is passed over."""
-    return f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS | {'lenient': lenient}})}"
+def schema_rule(schema: dict[str, Any], lenient: bool = False, strict: bool = False) -> str:
+    """A Lark expression for the schema. With `lenient`, a keyword that cannot be enforced is passed over.
+
+    oneOf is read as anyOf, as on llama-server. With `strict` it is refused, unless no value can match two branches.
+    """
+    options = {"whitespace_pattern": JSON_WHITE_SPACE, "coerce_one_of": not strict, "lenient": lenient}
+    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
 
 
 def finished(lark: str) -> str:
@@ -35,8 +40,8 @@ def translate(kind: str, source: Any) -> tuple[str, str]:
     if kind == "tools":
         return _with_tools(*source)
     try:
-        if kind == "json_schema":
-            lark = f"start: {schema_rule(source)}"
+        if kind in SCHEMA_KINDS:
+            lark = f"start: {schema_rule(source, strict=kind == 'strict_json_schema')}"
         elif kind == "regex":
             lark = json.loads(LLMatcher.grammar_from_regex(source))["grammars"][0]["lark_grammar"]
         else:
@@ -74,6 +79,8 @@ def _checked(lark: str) -> tuple[str, str]:
 
 def tidy_cause(cause: str) -> str:
     """Without the parser's state, or lines and places in a translation that the user never saw."""
+    if "coerce_one_of" in cause:
+        return "a value could match several branches of a oneOf, which cannot be enforced: use anyOf, or drop strict"
     cause = re.sub(r"(?m)^ *\d+ \|.*$|^at \d+\(\d+\): ", "", cause.partition("<state>")[0])
     return " ".join(cause.split())[:400]
 

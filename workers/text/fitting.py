@@ -20,6 +20,7 @@ from treadle.workers.text.tool_formats import FORMATS, ID, ToolFormat
 Json = dict[str, Any]
 
 _MARK = re.compile(r"@\d+@")
+# It shows no example of a call: a small model copies an example's values into its own arguments.
 _TOOLS_NOTE = """# Tools
 
 You can call these functions:
@@ -27,10 +28,7 @@ You can call these functions:
 {}
 </tools>
 
-To call one, write its name and its arguments as JSON, like this:
-<tool_call>
-{{"name": "the_function", "arguments": {{"a_parameter": "its value"}}}}
-</tool_call>
+To call one, write a JSON object with the keys "name" and "arguments" between <tool_call> and </tool_call>.
 Its result comes back inside <tool_response> tags."""
 
 

@@ -125,6 +125,12 @@ def test_a_template_without_tools_gets_a_round_of_calls_as_qwens_writes_it(publi
     assert re.findall("<tools>\n.*\n</tools>", ours) == re.findall("<tools>\n.*\n</tools>", qwens)
 
 
+def test_the_note_that_teaches_calls_holds_no_value_to_copy(tokenizer):
+    text = prompt(ChatTemplate(CHATML, tokenizer), [say("user", "When?")], [TIME])
+    note = re.sub("<tools>\n.*\n</tools>", "", text)
+    assert re.findall('"(.*?)"', note) == ["name", "arguments"]
+
+
 def test_gemma_takes_system_messages_and_an_opening_answer(public):
     given = [say("system", "A"), say("system", "B"), say("assistant", "C"), say("user", "D"), say("system", "E")]
     turns = re.findall("<start_of_turn>(.*?)<end_of_turn>", prompt(public["gemma"], given), re.DOTALL)
