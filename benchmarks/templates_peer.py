@@ -1,8 +1,8 @@
 """Compares the prompts of plain chats with llama-server's, for every public chat template.
 
-    python benchmarks/templates_peer.py PATH/TO/llama.cpp/bin [PART_OF_A_NAME]
+    python -m benchmarks.templates_peer FOLDER [PART_OF_A_NAME]
 
-It exits with 1 if a prompt differs and docs/chat.md does not name that template among the differences.
+FOLDER holds llama-server. It fails if a prompt differs and docs/chat.md does not name that template.
 """
 
 import difflib
@@ -10,8 +10,6 @@ import sys
 import tempfile
 import urllib.error
 from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.peer_server import llama_server, post
 from tests.support.chats import say

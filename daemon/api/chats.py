@@ -126,7 +126,8 @@ def chat_requests(service: Service, values: Json, chat: Chat, logprobs: int | No
     shown = tuple(sorted({*controls.values(), *requests[0].shown_tokens}))
     changes: Json = {"grammar": grammar, "shown_tokens": shown}
     if chat.continues and thinking == "never" and content.startswith(SCHEMA_START):
-        changes["grammar_prefix"] = _answer_so_far(chat.messages[-1]["content"], tags)
+        so_far = _answer_so_far(chat.messages[-1]["content"], tags)
+        changes["grammar_prefix"] = service.constraints.checked_prefix(content, so_far)
     if reasoning_format(service, values) != "none":
         changes |= {"thinking": thinking, "thought_tags": tags}
     return [replace(each, **changes) for each in requests], shape

@@ -150,6 +150,14 @@ class Constraints:
             raise FieldError(name, complaint)
         return grammar
 
+    def checked_prefix(self, grammar: str, prefix: str) -> str:
+        """`Request.grammar_prefix` for a message that is continued under a schema's grammar."""
+        try:
+            self._sandbox.call("prefix", [grammar, prefix])
+        except InputError as error:
+            raise FieldError("messages", f"end in one to be continued, which {error}") from None
+        return prefix
+
     def with_tools(self, lark: Callable[[tuple[str, ...]], str], tools: dict[str, tuple[Json, bool]]) -> str:
         """`Request.grammar` for an answer's Lark, which is made from a rule for each tool's arguments.
 

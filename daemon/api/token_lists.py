@@ -12,7 +12,7 @@ from treadle.workers.text.tokenizer import Tokenizer
 from treadle.workers.text.vocabulary import Vocabulary
 
 MAX_STOP_TOKENS = 256
-MAX_NAMED_CONTROLS = 256  # a worker looks for each in the request's strings, between two steps
+MAX_NAMED_CONTROLS = 64  # a worker looks for each in the request's strings, between two steps
 
 
 def _stop_tokens(value: Any) -> list[int]:

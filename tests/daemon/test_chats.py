@@ -121,7 +121,7 @@ def test_a_message_that_is_continued_under_a_schema_is_valid_as_a_whole(tiny_ser
     body = RANDOM | {"json_schema": schema, "messages": [say("user", "Hi"), say("assistant", reasoning + '{"town": "')]}
     assert json.loads('{"town": "' + answers(tiny_server, body)[0][1]) == {"town": "Köln"}
     body["messages"][-1] = say("assistant", '{"city": "')
-    assert "continued" in refusal(tiny_server.post(CHAT, body))
+    assert "continued" in refusal(tiny_server.post(CHAT, body | {"stream": True}))
 
 
 def test_a_choice_or_a_grammar_applies_to_what_follows_a_continued_message(tiny_server):

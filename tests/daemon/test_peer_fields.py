@@ -38,6 +38,7 @@ def in_turn(*tokens):
 def test_the_table_says_what_the_routes_do():
     names = [name for rows in PEER_FIELDS.values() for row in rows for name in row.names]
     assert len(names) == len(set(names))
+    assert all(sum(len(field.spellings) for field in table.fields) == len(table.spellings) for table in TABLES)
     assert [name for name in names_with("honoured") if len(tables_that_read(name)) < len(TABLES)] == []
     assert [name for name in names_with("honoured on some routes") if not tables_that_read(name)] == []
     assert [name for name in names_with("refused") if not all(name in table.spellings for table in TABLES)] == []

@@ -44,9 +44,7 @@ class Grammars:
         if not self._tokenizer:
             raise InputError("a grammar needs a model with an end token")
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
-        if prefix and not matcher.is_error() and not matcher.consume_tokens(self._tokenizer.greedy_tokenize(prefix)):
-            raise InputError("the message that is to be continued is not the start of any JSON that the schema allows")
-        matcher.consume_tokens(list(resume))
+        matcher.consume_tokens([*self._tokenizer.greedy_tokenize(prefix), *resume])
         compiled = Grammar(matcher)
         if compiled.error:
             raise InputError(compiled.error)

@@ -39,6 +39,8 @@ def translate(kind: str, source: Any) -> tuple[str, str]:
     """`Request.grammar`, or else what is wrong and where."""
     if kind == "tools":
         return _with_tools(*source)
+    if kind == "prefix":
+        return _after_prefix(*source)
     try:
         if kind in SCHEMA_KINDS:
             lark = f"start: {schema_rule(source, strict=kind == 'strict_json_schema')}"
@@ -61,6 +63,13 @@ def _with_tools(lark: str, rules: dict[str, str]) -> tuple[str, str]:
     # It may name tokens, so only a worker can try it.
     cause = LLMatcher.validate_grammar(grammar := finished(lark))
     return ("", f"make a grammar that is not valid: {tidy_cause(cause)}") if cause else (grammar, "")
+
+
+def _after_prefix(grammar: str, prefix: str) -> tuple[str, str]:
+    """Checks that a text which the grammar matches can begin so."""
+    matcher = LLMatcher(_byte_tokenizer(), grammar, log_level=0)
+    is_start = matcher.consume_tokens(list(prefix.encode()))
+    return (grammar, "") if is_start else ("", "is not the start of any JSON that the schema allows")
 
 
 @cache
