@@ -11,7 +11,7 @@ from treadle.daemon.api.batches import each_built, prompt_list
 from treadle.daemon.api.body import Json
 from treadle.daemon.api.errors import FieldError, GenerationError, error_response
 from treadle.daemon.api.fields import REQUIRED, BadValueError, Field, Reader, Table, anything, integer
-from treadle.daemon.api.generation import Answer, answer_all
+from treadle.daemon.api.generation import CACHE_FIELDS, Answer, answer_all
 from treadle.daemon.api.output import dump, send_json
 from treadle.daemon.api.prompts import Parts, encode_parts
 from treadle.daemon.api.service import Service
@@ -46,6 +46,7 @@ EMBEDDING = Table(
     Field("encoding_format", _one_of("float", "base64"), "float"),
     Field("dimensions", integer(1)),
     Field("embd_normalize", integer(-1), 2),
+    *CACHE_FIELDS,
 )
 
 
@@ -59,7 +60,8 @@ def _requests(service: Service, values: Json) -> list[Request]:
         raise FieldError("pooling", f"must be given as mean or last, since Treadle does not support {pooling!r}")
 
     def build(given: Parts, field: str) -> list[Request]:
-        return [Request(next(service.request_ids), _encode(given, field, model), 0, pooling=pooling)]
+        caching = {each.name: values[each.name] for each in CACHE_FIELDS}
+        return [Request(next(service.request_ids), _encode(given, field, model), 0, pooling=pooling, **caching)]
 
     return each_built("input", values["input"], build)
 

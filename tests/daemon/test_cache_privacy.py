@@ -33,3 +33,10 @@ def test_only_requests_with_the_same_salt_share_pages(tiny_server):
     for salt in ("ann", "bob", None):
         assert cached_tokens(tiny_server, body | {"cache_salt": salt}) == 0
     assert cached_tokens(tiny_server, body | {"cache_salt": "ann"}) > 0
+
+
+@pytest.mark.parametrize("field", [{"cache_salt": "ann"}, {"cache_prompt": False}], ids=str)
+def test_an_embeddings_input_is_kept_as_private_as_a_prompt(tiny_server, field):
+    body = secret(f"embedded {next(iter(field))}")
+    tiny_server.ask("/v1/embeddings", {"input": body["prompt"], "pooling": "last"} | field)
+    assert cached_tokens(tiny_server, body) == 0
