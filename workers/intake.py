@@ -41,7 +41,9 @@ class Intake:
         return events
 
     def _compile(self, request: Request) -> None:
-        compiling = self._compiler.submit(self._grammars.compile, request.grammar, request.resume, request.grammar_prefix)
+        compiling = self._compiler.submit(
+            self._grammars.compile, request.grammar, request.resume, request.grammar_prefix
+        )
         self._compiling[request.id] = compiling
         compiling.add_done_callback(lambda done: self._jobs.put(partial(Intake._compiled, request=request, done=done)))
 

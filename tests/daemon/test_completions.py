@@ -136,7 +136,7 @@ def test_top_logprobs_hold_the_chosen_token_even_when_it_is_unlikely(tiny_server
     columns = zip(logprobs["tokens"], logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)
     for token, logprob, top in list(columns)[1:]:
         assert top[token] == logprob
-    assert len(logprobs["top_logprobs"][-1]) == alternatives + 1
+    assert max(map(len, logprobs["top_logprobs"][1:])) == alternatives + 1
 
 
 def test_each_text_offset_leads_to_its_token_when_control_tokens_are_written(tiny_server):

@@ -64,7 +64,10 @@ def test_null_is_the_same_as_absent(tiny_server, path):
         ({"prompt": "!?"}, {"prompt": [[3 + ord("!"), 3 + ord("?")]]}),
         ({"prompt": "!?"}, {"prompt": ["!?"]}),
         ({"prompt": "half \ufffd"}, {"prompt": "half \ud83e"}),
-        ({"dry_multiplier": 5, "dry_sequence_breakers": ["\ufffd"]}, {"dry_multiplier": 5, "dry_sequence_breakers": '["\\ud83e"]'}),
+        (
+            {"dry_multiplier": 5, "dry_sequence_breakers": ["\ufffd"]},
+            {"dry_multiplier": 5, "dry_sequence_breakers": '["\\ud83e"]'},
+        ),
         (
             {"dry_multiplier": 5, "dry_sequence_breakers": ["e"]},
             {"dry_multiplier": 5, "dry_sequence_breakers": '["e"]'},

@@ -103,7 +103,7 @@ def test_an_id_outside_the_vocabulary_is_refused(tiny_server, name, id):
 
 
 def test_a_stop_token_ends_the_answer_even_when_end_tokens_are_ignored(tiny_server):
-    body = in_turn(" cat", " dog", " red") | {"stop_token_ids": [token(tiny_server, " dog")], "ignore_eos": True}
+    body = in_turn(" cat", " dog", " two") | {"stop_token_ids": [token(tiny_server, " dog")], "ignore_eos": True}
     (choice,) = tiny_server.ask(COMP, body)["choices"]
     assert (choice["text"], choice["finish_reason"]) == (" cat", "stop")
 
@@ -114,11 +114,11 @@ def test_a_stop_token_ends_the_answer_even_when_end_tokens_are_ignored(tiny_serv
         (START, " cat", "word"),
         (f"{START} dog", " cat", "word"),
         (f"at{START}", " c", "word"),
-        (f"{START} red", " cat dog red", "limit"),
+        (f"{START} two", " cat dog two", "limit"),
     ],
 )
 def test_a_control_tokens_text_in_a_stop_string_means_that_token(tiny_server, stop, text, stop_type):
-    body = in_turn(" cat", 1, " dog", " red") | {"stop": [stop]}
+    body = in_turn(" cat", 1, " dog", " two") | {"stop": [stop]}
     reply = tiny_server.ask(NATIVE, body)
     assert (reply["content"], reply["stop_type"]) == (text, stop_type)
     assert reply["stopping_word"] == (stop if stop_type == "word" else "")

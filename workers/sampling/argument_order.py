@@ -1,7 +1,7 @@
 """A grammar for a tool's arguments in which the optional ones come in any order.
 
-llguidance's JSON keeps the schema's order, so a model that writes a later argument first can never go back to an earlier
-one. Here the object is written as Lark, whose rules carry a bit for each argument that has been written.
+llguidance's JSON keeps the schema's order, so a model that writes a later argument first can never go back to an
+earlier one. Here the object is written as Lark, whose rules carry a bit for each argument that has been written.
 """
 
 import json

@@ -88,9 +88,9 @@ def _checked(lark: str) -> tuple[str, str]:
 
 def tidy_cause(cause: str) -> str:
     """Without the parser's state, or lines and places in a translation that the user never saw."""
-    if "coerce_one_of" in cause:
-        return "a value could match several branches of a oneOf, which cannot be enforced: use anyOf, or drop strict"
     cause = re.sub(r"(?m)^ *\d+ \|.*$|^at \d+\(\d+\): ", "", cause.partition("<state>")[0])
+    if "oneOf constraints are not supported" in cause:
+        return "a value could match several branches of a oneOf, which cannot be enforced: use anyOf, or drop strict"
     return " ".join(cause.split())[:400]
 
 

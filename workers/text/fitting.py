@@ -171,6 +171,11 @@ def _one_system(messages: list[Json]) -> list[Json]:
 
 def _no_system(messages: list[Json], opened: bool = False) -> list[Json]:
     """Turns that alternate, and unless something has `opened` the chat, begin with the user's."""
+    leading = _leading_system(messages)
+    rest = messages[len(leading) :]
+    if leading and rest and rest[0]["role"] == "user":  # joined by one newline, as on llama-server
+        texts = _merged(leading)[0]["content"], rest[0]["content"]
+        messages = [rest[0] | {"content": "\n".join(filter(None, texts))}, *rest[1:]]
     turns = _merged([each | {"role": "user"} if each["role"] == "system" else each for each in messages])
     return turns if opened or turns[0]["role"] == "user" else [{"role": "user", "content": ""}, *turns]
 

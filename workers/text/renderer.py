@@ -9,10 +9,11 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateSyntaxError, nodes
+from jinja2 import Template, TemplateSyntaxError, Undefined, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
+from jinja2.utils import Namespace
 
 MAX_CHARACTERS = 32 << 20
 
@@ -31,6 +32,23 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Missing(Undefined):
+    """A variable that was not given. Joined to a string it adds nothing, as on llama-server, where Jinja would fail."""
+
+    __slots__ = ()
+
+    def __add__(self, other: object) -> str:  # type: ignore[override]
+        return other if isinstance(other, str) else self._fail_with_undefined_error()
+
+    __radd__ = __add__  # type: ignore[assignment]
+
+
+class _Message(dict[str, Any], Namespace):  # type: ignore[misc]
+    """A message that a template may change with `set message.content = ...`, which Jinja allows only on a namespace."""
+
+    __getattribute__ = object.__getattribute__
+
+
 def _refuse(message: object) -> NoReturn:
     raise _RefusalError(message)
 
@@ -46,7 +64,7 @@ def _to_json(
 def _compile(source: str) -> Template:
     # Some templates append to lists. That is harmless here, where every call has its own copy of the variables.
     environment = SandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation], undefined=_Missing
     )
     environment.filters.update(tojson=_to_json, from_json=json.loads)
     environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
@@ -57,6 +75,8 @@ def render(source: str, variables: dict[str, Any]) -> tuple[str, str]:
     """The text, or else what is wrong."""
     try:
         chunks, length = [], 0
+        if "messages" in variables:
+            variables = variables | {"messages": list(map(_Message, variables["messages"]))}
         for chunk in _compile(source).generate(variables):
             chunks.append(chunk)
             if (length := length + len(chunk)) > MAX_CHARACTERS:

@@ -85,6 +85,15 @@ def test_a_prompt_opens_with_one_bos_whether_or_not_the_template_writes_it(file,
     assert ChatTemplate(source, adding).encode([]) == [1, 3 + ord("!")]
 
 
+def test_a_missing_variable_adds_nothing_to_a_string(tokenizer):
+    assert ChatTemplate("{{ 'a' + functions }}{{ functions + 'b' }}", tokenizer).render([]) == "ab"
+
+
+def test_a_template_may_change_its_copy_of_a_message(tokenizer):
+    source = "{% for m in messages %}{% set m.content = m.content + '!' %}{{ m | tojson }}{% endfor %}"
+    assert ChatTemplate(source, tokenizer).render(user("Hi")) == '{"role": "user", "content": "Hi!"}'
+
+
 def test_a_broken_template_loads_and_is_reported_on_use(tokenizer):
     template = ChatTemplate("\n{% for %}", tokenizer)
     with pytest.raises(InputError, match="chat template is broken at line 2"):

@@ -131,6 +131,10 @@ def test_the_note_that_teaches_calls_holds_no_value_to_copy(tokenizer):
     assert re.findall('"(.*?)"', note) == ["name", "arguments"]
 
 
+def test_gemma_gets_a_system_message_where_llama_server_puts_it(public):
+    assert "<start_of_turn>user\nBe brief.\nHi<end_of_turn>" in prompt(public["gemma"], TALK)
+
+
 def test_gemma_takes_system_messages_and_an_opening_answer(public):
     given = [say("system", "A"), say("system", "B"), say("assistant", "C"), say("user", "D"), say("system", "E")]
     turns = re.findall("<start_of_turn>(.*?)<end_of_turn>", prompt(public["gemma"], given), re.DOTALL)
