@@ -54,7 +54,7 @@ def fit(chat: Chat, template: ChatTemplate) -> tuple[Chat, ToolFormat | None]:
     outline, marks = _outline(chat)
     failure = None
     for form, prepare in _styles(chat, template):
-        for arrange in (list, _one_system, _no_system):
+        for arrange in (list, _one_system, _no_system if form else _system_in_first_turn):
             tried = prepare(outline)
             try:
                 shown = set(_MARK.findall(template.render(arrange(tried.messages), **tried.options)))
@@ -171,13 +171,18 @@ def _one_system(messages: list[Json]) -> list[Json]:
 
 def _no_system(messages: list[Json], opened: bool = False) -> list[Json]:
     """Turns that alternate, and unless something has `opened` the chat, begin with the user's."""
-    leading = _leading_system(messages)
-    rest = messages[len(leading) :]
-    if leading and rest and rest[0]["role"] == "user":  # joined by one newline, as on llama-server
-        texts = _merged(leading)[0]["content"], rest[0]["content"]
-        messages = [rest[0] | {"content": "\n".join(filter(None, texts))}, *rest[1:]]
     turns = _merged([each | {"role": "user"} if each["role"] == "system" else each for each in messages])
     return turns if opened or turns[0]["role"] == "user" else [{"role": "user", "content": ""}, *turns]
+
+
+def _system_in_first_turn(messages: list[Json]) -> list[Json]:
+    """`_no_system` for a chat without tools. As on llama-server, one newline joins the system's text to the user's."""
+    leading = _leading_system(messages)
+    rest = messages[len(leading) :]
+    if leading and rest and rest[0]["role"] == "user":
+        texts = _merged(leading)[0]["content"], rest[0]["content"]
+        messages = [rest[0] | {"content": "\n".join(filter(None, texts))}, *rest[1:]]
+    return _no_system(messages)
 
 
 def _merged(messages: list[Json]) -> list[Json]:

@@ -43,7 +43,7 @@ class _Missing(Undefined):
     __radd__ = __add__  # type: ignore[assignment]
 
 
-class _Message(dict[str, Any], Namespace):  # type: ignore[misc]
+class _Message(dict[str, Any], Namespace):
     """A message that a template may change with `set message.content = ...`, which Jinja allows only on a namespace."""
 
     __getattribute__ = object.__getattribute__
