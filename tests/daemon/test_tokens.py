@@ -30,10 +30,14 @@ def test_what_is_not_a_token_id_is_refused_by_its_field(tiny_server, count, stra
     assert complaint in answer.json["error"]["message"]
 
 
-@pytest.mark.parametrize("faults", [[float("nan")], [1e31, -1e31], [0.5, 10**400], ["\ud800"], [[float("inf")]]])
+@pytest.mark.parametrize("faults", [[float("nan")], [1e31, -1e31], [0.5, 10**400], [[float("inf")]]])
 def test_a_fault_is_found_at_the_end_of_a_long_list_of_numbers(faults):
     with pytest.raises(FieldError, match="holds"):
         decode_body(json.dumps({"tokens": [1] * 1000 + faults}).encode())
+
+
+def test_a_lone_surrogate_is_found_at_the_end_of_a_long_list_of_numbers():
+    assert decode_body(json.dumps({"tokens": [1] * 1000 + ["\ud800"]}).encode())["tokens"][-1] == "\ufffd"
 
 
 def test_numbers_may_add_up_to_more_than_the_limit_on_each():
