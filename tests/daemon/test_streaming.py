@@ -6,7 +6,8 @@ import pytest
 
 from tests.daemon.calls import CHAT, COMP, COUNT, FRUIT, STORY, filler, streamed, streamed_text, text_of, whole_text
 
-BRIEF = FRUIT | {"messages": [{"role": "user", "content": "What is the capital of France?"}]}  # ends on EOS
+# Its answer ends on EOS, with no near tie that another instruction set could break the other way.
+BRIEF = FRUIT | {"messages": [{"role": "user", "content": "What is the capital of France? Answer in one word."}]}
 
 
 @pytest.fixture(scope="module")
