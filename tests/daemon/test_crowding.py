@@ -7,14 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.daemon.calls import COMP, STORY
+from tests.support.models import write_tiny_model
 from tests.support.server import eventually, serving
 
 ENDLESS = STORY | {"max_tokens": -1, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def server(tiny_file):
-    with serving("-m", tiny_file, "--in-process", "-np", 2, "--max-queue", 1, "-t", 1) as server:
+def server(tmp_path_factory):
+    """An answer that fills its context outlasts the 10 s after which a client that does not read is dropped."""
+    model = write_tiny_model(tmp_path_factory.mktemp("crowding") / "tiny.gguf", context=131072)
+    with serving("-m", model, "--in-process", "-np", 2, "--max-queue", 1, "-t", 1) as server:
         yield server
 
 
