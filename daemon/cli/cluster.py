@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from treadle.daemon.cluster import network
-from treadle.daemon.cluster.private_files import make_private_folder
 from treadle.daemon.cluster.records import Record, Token, find_token, state_folder
 from treadle.workers.errors import TreadleError
+from treadle.workers.private_files import make_private_folder
 
 if TYPE_CHECKING:
     from treadle.daemon.cluster.ray_node import Wishes

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import IO, Any, Literal, TypeVar
 
 from treadle.daemon.cluster.digests import Stamp, absorb, digest_of, notes_folder, remember, stamp_of
-from treadle.daemon.cluster.private_files import make_private, make_private_folder, open_private
 from treadle.workers.errors import ModelError
 from treadle.workers.model.cache import cache_folder
 from treadle.workers.planner import show_bytes
+from treadle.workers.private_files import make_private, make_private_folder, open_private
 
 T = TypeVar("T")
 

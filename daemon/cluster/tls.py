@@ -10,9 +10,9 @@ from typing import Any
 
 from treadle.daemon.cluster.certificates import CertificateAuthority, NodeCertificate
 from treadle.daemon.cluster.network import KNOCK_SECONDS, Address
-from treadle.daemon.cluster.private_files import open_private
 from treadle.daemon.cluster.records import Token
 from treadle.workers.errors import TreadleError
+from treadle.workers.private_files import open_private
 
 SWITCH = "RAY_USE_TLS"
 # Ray's variables that name the authority, the certificate and the key, and what `cluster certify` calls those files.

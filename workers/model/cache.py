@@ -3,7 +3,6 @@
 import fcntl
 import hashlib
 import os
-import stat
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 from treadle.workers.errors import ModelError
 from treadle.workers.model.checkpoint import SETTINGS_FILES, SETTINGS_PATTERNS, own_precision, weight_names
 from treadle.workers.model.convert_layout import read_layout
+from treadle.workers.private_files import make_private, make_private_folder
 
 # Raise this whenever the converter would write something different for the same checkpoint.
 _VERSION = 3
@@ -22,27 +22,18 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "treadle"
 
 
-def make_private_folder(folder: Path) -> None:
-    """Make a folder within the cache. It and those that lead to it from the cache's root get the mode 0700."""
+def make_cache_folder(folder: Path) -> None:
+    """Make a private folder within the cache. So are those that lead to it from the cache's root."""
     root = cache_folder()
     for step in (*reversed(folder.relative_to(root).parents), folder):
-        (root / step).mkdir(0o700, parents=True, exist_ok=True)
+        make_private_folder(root / step)
 
 
 def protect_conversions() -> None:
     """Close every cached conversion to other users, since older releases left theirs readable by all."""
     with suppress(OSError):
         for version_folder in cache_folder().glob("converted-v*"):
-            _close_to_others(version_folder)
-            for path in version_folder.rglob("*"):
-                _close_to_others(path)
-
-
-def _close_to_others(path: Path) -> None:
-    with suppress(OSError):  # The cache may be read-only, or another user's.
-        mode = path.lstat().st_mode
-        if mode & 0o077 and not stat.S_ISLNK(mode):
-            path.chmod(mode & 0o700)
+            make_private(version_folder)
 
 
 def converted(folder: Path, name: str, quant: str | None, progress: Callable[[str, int, int], None]) -> Path:
@@ -60,7 +51,7 @@ def converted(folder: Path, name: str, quant: str | None, progress: Callable[[st
 
     check_quant(quant)
     try:
-        make_private_folder(target.parent)
+        make_cache_folder(target.parent)
         (target.parent / "lock").touch(0o600)
         with (target.parent / "lock").open("w") as lock:
             try:

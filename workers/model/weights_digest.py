@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from treadle.workers.errors import ModelError
-from treadle.workers.model.cache import cache_folder, make_private_folder
+from treadle.workers.model.cache import cache_folder, make_cache_folder
 from treadle.workers.model.gguf_file import ModelFile, TensorInfo
 
 BLOCK_BYTES = 4 << 20  # Blocks are hashed apart, so that all cores can share the work.
@@ -28,7 +28,7 @@ def weights_digest(file: ModelFile) -> str:
     file.check_unchanged()
     if file.size_bytes >= LEAST_REMEMBERED_BYTES:
         with suppress(OSError):  # The note only saves time.
-            make_private_folder(note.parent)
+            make_cache_folder(note.parent)
             note.write_text(f"{stamps}\n{digest}")
     return digest
 
