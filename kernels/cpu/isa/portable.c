@@ -1,8 +1,9 @@
 // The kernels for any processor. Without vector registers to fill, unrolling them or having large tiles would do
 // little but slow the build.
 #define VECTORS "simd/portable.h"
-#undef UNROLL
+#ifndef UNROLL
 #define UNROLL _Pragma("GCC unroll 1")
+#endif
 #define QUANT_TILE_ROWS 1
 #define FLOAT_TILE_ROWS 2
 #define ATTENTION_TILE_ROWS 2

@@ -1,7 +1,8 @@
 // The AVX-512 kernels' code, tiles and layout over plain C vectors of 16 lanes, so that any processor can test them.
 #define VECTORS "simd/portable.h"
-#undef UNROLL
+#ifndef UNROLL
 #define UNROLL _Pragma("GCC unroll 1")
+#endif
 #include "isa/avx512_traits.h"
 
 #include "attention/operations.h"
