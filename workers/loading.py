@@ -11,7 +11,7 @@ from treadle.workers.model.overrides import open_overridden
 from treadle.workers.model.spec import ModelSpec
 from treadle.workers.model.transformer import Transformer
 from treadle.workers.model.weights import WeightLoader
-from treadle.workers.pace import BASE_THREADS, GPU_PACE, cpu_free_rows, cpu_pace
+from treadle.workers.pace import BASE_THREADS, GPU_PACE, cpu_pace
 from treadle.workers.pages import PagePool
 from treadle.workers.planner import sizes_for
 from treadle.workers.scheduler import Scheduler
@@ -47,4 +47,4 @@ def build_engine(
 def _free_rows(spec: ModelSpec, backends: Sequence[Backend], threads: int) -> int:
     if spec.traits.experts:  # A row of a mixture brings its own experts to be read, so next to none is free.
         return 1
-    return min(cpu_free_rows(threads) if backend.device == "cpu" else GPU_PACE.free_rows for backend in backends)
+    return min((cpu_pace(threads, spec) if backend.device == "cpu" else GPU_PACE).free_rows for backend in backends)
