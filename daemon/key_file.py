@@ -16,12 +16,20 @@ KEY_RULE = f"a key is 1 to {MAX_KEY_CHARACTERS:,} printable ASCII characters, wi
 FIELDS = ("key", "admin", "max-concurrent", "tokens-per-minute")
 # Read as a list, a TOML file that is faulty or cut short would turn its well-known lines into keys.
 _TOML_LINE = r"(?i)\[.*\]|\[+keys|(version|name|admin|keys?|max.concurrent|tokens.per.minute) *[=:]"
-# Lines that a spreadsheet, an editor or a failed script leaves in a list. Anybody could guess them.
-_NOT_SECRETS = (
+PLACEHOLDER_COMPLAINT = (
+    "a key is a placeholder that anybody could guess, such as ${KEY}, null or the next flag. "
+    "Give the key itself, or make one with `openssl rand -hex 24`"
+)
+# What a failed script or template leaves where a key was meant, in any source of keys.
+_PLACEHOLDERS = (
+    r"null|none|nil|undefined",  # a missing value
+    r"\$\{.*\}|\$\(.*\)|(?-i:\$[A-Z_]+|%[A-Z_]+%)|\{\{.*\}\}|<[\w -]+>",  # a variable that was never filled in
+    r"(?-i:--[a-z]+(-[a-z]+)*)",  # the next flag, after `--api-key $UNSET`
+)
+# Lines that a spreadsheet or an editor leaves in a list. Anybody could guess them too.
+_HEADINGS = (
     r"([a-z]+_(?=api))?((api|access)[-_.]?)?(keys?|tokens?)|[\w-]+:",  # a heading: api_key, OPENAI_API_KEY, staff:
     r"[\W_]+|```\w+",  # a rule, a bracket or a fence
-    r"null|none|nil|undefined",  # a missing value
-    r"\$\{\w+\}|(?-i:\$[A-Z_]+)|\{\{.*\}\}|<[\w-]+>",  # a placeholder that was never filled in
 )
 _TOML_STRING = r""""(?:[^"\\\n]|\\.)*"|'[^'\n]*'"""
 
@@ -38,6 +46,10 @@ class Grant:
 
 def is_key(text: object) -> bool:
     return isinstance(text, str) and len(text) <= MAX_KEY_CHARACTERS and bool(re.fullmatch("[!-~]([ -~]*[!-~])?", text))
+
+
+def is_placeholder(key: str) -> bool:
+    return any(re.fullmatch(pattern, key, re.IGNORECASE) for pattern in _PLACEHOLDERS)
 
 
 def read_keys(path: str) -> dict[str, Grant]:
@@ -85,7 +97,7 @@ def _from_list(lines: dict[int, str]) -> dict[str, Grant]:
             )
         if not is_key(line):
             raise ValueError(f"line {number} is not a key: {KEY_RULE}")
-        if any(re.fullmatch(pattern, line, re.IGNORECASE) for pattern in _NOT_SECRETS):
+        if is_placeholder(line) or any(re.fullmatch(pattern, line, re.IGNORECASE) for pattern in _HEADINGS):
             raise ValueError(f"line {number} is a heading or a placeholder, not a key: delete it, or start it with #")
     return dict.fromkeys(lines.values(), Grant())
 
@@ -122,6 +134,8 @@ def _tenant(name: str, given: dict[str, Any]) -> tuple[list[str], Grant]:
     secrets: list[Any] = fields["key"] if isinstance(fields.get("key"), list) else [fields.get("key")]
     if not secrets or not all(map(is_key, secrets)):
         raise ValueError(f"key must be a string or a list of them: {KEY_RULE}")
+    if any(map(is_placeholder, secrets)):
+        raise ValueError(PLACEHOLDER_COMPLAINT)
     if not isinstance(is_admin := fields.get("admin", False), bool):
         raise ValueError("admin must be true or false")
     return secrets, Grant(name, is_admin, *(_limit(field, fields.get(field)) for field in FIELDS[2:]))

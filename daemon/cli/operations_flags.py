@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from treadle.daemon.cli.flag_groups import Fields
-from treadle.daemon.key_file import KEY_RULE, is_key
+from treadle.daemon.key_file import KEY_RULE, PLACEHOLDER_COMPLAINT, is_key, is_placeholder
 
 LOG_FORMATS = ("plain", "json")
 LOG_LEVELS = ("debug", "info", "warning", "error")
@@ -52,6 +52,8 @@ def _keys(given: list[str] | None, flag: str) -> tuple[str, ...]:
     keys = tuple(key for row in rows for key in map(str.strip, row) if key)
     if given and not (keys and all(map(is_key, keys))):
         raise typer.BadParameter(f"{KEY_RULE}. Give one, or remove this setting", param_hint=flag)
+    if any(map(is_placeholder, keys)):
+        raise typer.BadParameter(PLACEHOLDER_COMPLAINT, param_hint=flag)
     return keys
 
 

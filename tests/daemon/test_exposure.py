@@ -48,6 +48,19 @@ def test_an_empty_list_in_a_variable_is_refused_unless_a_flag_replaces_it():
     assert options_of("-m a --api-key k", TREADLE_API_KEY="").api_keys == ("k",)
 
 
+@pytest.mark.parametrize("name", ["TREADLE_API_KEY", "TREADLE_ADMIN_KEY", "LLAMA_API_KEY"])
+@pytest.mark.parametrize("key", ["${KEY}", "${KEY:-}", "$(KEY)", "%KEY%", "{{ key }}", "<no value>", "sk-one,null"])
+def test_a_placeholder_in_a_variable_is_not_a_key(name, key):
+    complaint = complaint_about("-m a", **{name: key})
+    assert name in complaint
+    assert "Give the key itself" in complaint
+
+
+def test_the_next_flag_is_not_a_key_but_a_random_one_with_its_symbols_is():
+    assert "placeholder" in complaint_about("-m a --api-key --no-slots")
+    assert options_of("-m a --api-key '--x7Qp,$2b$9z,nullx'").api_keys == ("--x7Qp", "$2b$9z", "nullx")
+
+
 def test_an_empty_list_of_origins_allows_none(tmp_path):
     (tmp_path / "c").write_text("cors-origin = []")
     assert options_of(f"-m a --config {tmp_path}/c").access.origins == ()

@@ -93,6 +93,12 @@ def test_a_heading_or_a_placeholder_is_refused_by_its_line(tmp_path, line):
         read(tmp_path, f"sk-one\n\n{line}")
 
 
+@pytest.mark.parametrize("key", ['"${ALICE_KEY}"', '["sk-one", "null"]'])
+def test_a_placeholder_in_a_table_is_refused(tmp_path, key):
+    with pytest.raises(InputError, match="a key is a placeholder"):
+        read(tmp_path, f"version = 1\n[keys.alice]\nkey = {key}")
+
+
 async def look_at_files(held):
     """Twice, since a change counts only once it has settled."""
     for watched in held._watched * 2:
