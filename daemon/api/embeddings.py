@@ -13,6 +13,7 @@ from treadle.daemon.api.errors import FieldError, GenerationError, error_respons
 from treadle.daemon.api.fields import REQUIRED, BadValueError, Field, Reader, Table, anything, integer
 from treadle.daemon.api.generation import CACHE_FIELDS, Answer, answer_all
 from treadle.daemon.api.output import dump, send_json
+from treadle.daemon.api.peer_fields import EMBEDDING_REFUSALS
 from treadle.daemon.api.prompts import Parts, encode_parts
 from treadle.daemon.api.service import Service
 from treadle.daemon.served import ServedModel
@@ -47,6 +48,7 @@ EMBEDDING = Table(
     Field("dimensions", integer(1)),
     Field("embd_normalize", integer(-1), 2),
     *CACHE_FIELDS,
+    *EMBEDDING_REFUSALS,
 )
 
 

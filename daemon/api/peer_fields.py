@@ -145,3 +145,12 @@ PEER_FIELDS: dict[str, tuple[PeerFields, ...]] = {
     ),
 }
 REFUSALS = tuple(field for rows in PEER_FIELDS.values() for row in rows for field in row.refusals())
+
+# vLLM's fields that would change an embedding, or the bytes that it is sent as.
+EMBEDDING_REFUSALS = (
+    lacking("normalize", "a vector that is not normalised, without embd_normalize -1", flag, bool),
+    lacking("use_activation", "a vector that is not normalised, without embd_normalize -1", flag, bool),
+    lacking("embed_dtype", "numbers other than float32", text, lambda name: name == "float32"),
+    lacking("endianness", "bytes that are not little-endian", text, lambda order: order in ("native", "little")),
+    *(field for field in REFUSALS if field.name in ("add_special_tokens", "truncate_prompt_tokens", "lora")),
+)

@@ -47,6 +47,11 @@ def test_a_vector_is_cut_to_its_dimensions_and_then_normalised(tiny_server):
         np.testing.assert_allclose(got, raw / divisor, rtol=1e-6)
 
 
+def test_vllms_fields_pass_at_their_defaults(tiny_server):
+    defaults = {"normalize": True, "add_special_tokens": True, "embed_dtype": "float32", "endianness": "native"}
+    assert vectors(tiny_server, TEXT, **defaults) == vectors(tiny_server, TEXT)
+
+
 def test_an_input_may_fill_the_context(tiny_server):
     assert len(vectors(tiny_server, [5] * 512)[0]) == 64
 
@@ -60,6 +65,11 @@ def test_an_input_may_fill_the_context(tiny_server):
         *(("dimensions", {"dimensions": bad}) for bad in (0, 65)),
         *(("pooling", {"pooling": bad}) for bad in ("cls", [], {})),
         ("encoding_format", {"encoding_format": "hex"}),
+        *((name, {name: False}) for name in ("normalize", "use_activation", "add_special_tokens")),
+        ("embed_dtype", {"embed_dtype": "float16"}),
+        ("endianness", {"endianness": "big"}),
+        ("truncate_prompt_tokens", {"truncate_prompt_tokens": 2}),
+        ("lora", {"lora": [{"id": 0, "scale": 1}]}),
     ],
     ids=lambda value: str(value)[:40],
 )
