@@ -15,6 +15,7 @@ from treadle.daemon.api.inbox import Answer, Inbox
 from treadle.daemon.api.kobold_fields import build_request, default, generation_table, kept_stop
 from treadle.daemon.api.output import dump, dump_flat, send_json, sse
 from treadle.daemon.api.service import Service
+from treadle.daemon.api.tokens import CHAT_TO_TOKENIZE
 from treadle.workers.protocol import Event
 
 Route = Callable[[Service, web.Request], Awaitable[web.StreamResponse]]
@@ -27,7 +28,7 @@ STOP_REASONS = {"length": 0, "eos": 1, "stop": 2}
 
 GENERATE, STREAM = generation_table(streamed=False), generation_table(streamed=True)
 KEYED = Table(GENKEY)
-TOKEN_COUNT = Table(Field("prompt", prompts.parts, ("",)), Field("special", flag, True))
+TOKEN_COUNT = Table(Field("prompt", prompts.parts, ("",)), Field("special", flag, True), CHAT_TO_TOKENIZE)
 DETOKENIZE = Table(Field("ids", token_ids, ()))
 
 

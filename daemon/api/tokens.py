@@ -4,14 +4,19 @@ from aiohttp import web
 
 from treadle.daemon.api import prompts
 from treadle.daemon.api.body import Json
-from treadle.daemon.api.fields import Field, Table, flag, token_ids
+from treadle.daemon.api.errors import FieldError
+from treadle.daemon.api.fields import Field, Table, anything, flag, token_ids
+from treadle.daemon.api.lacking import lacking
 from treadle.daemon.api.service import Service
 from treadle.daemon.served import ServedModel
 from treadle.workers.text.vocabulary import Vocabulary
 
+CHAT_TO_TOKENIZE = lacking("messages", "the tokens of a chat that /apply-template has not rendered")
 TOKENIZE = Table(
     Field("content", prompts.parts, ()),
-    Field("add_special", flag, False),
+    Field("prompt", anything),  # vLLM's, which a client of several servers sends beside `content`
+    CHAT_TO_TOKENIZE,
+    Field("add_special", flag, False, ("add_special_tokens",)),
     Field("parse_special", flag, True),
     Field("with_pieces", flag, False),
 )
@@ -27,6 +32,8 @@ async def detokenize(service: Service, request: web.Request) -> web.StreamRespon
 
 
 def _tokens(values: Json, model: ServedModel) -> Json:
+    if values["prompt"] and not values["content"]:  # not an alias, since vLLM adds BOS by default and we do not
+        raise FieldError("prompt", "is not read on this route: send the text as content")
     ids = prompts.encode_parts("content", values["content"], model, values["add_special"], values["parse_special"])
     vocabulary = model.tokenizer.vocabulary
     return {"tokens": (_with_piece(id, vocabulary) for id in ids) if values["with_pieces"] else tuple(ids)}

@@ -30,6 +30,23 @@ def test_what_is_not_a_token_id_is_refused_by_its_field(tiny_server, count, stra
     assert complaint in answer.json["error"]["message"]
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/tokenize", {"prompt": "!"}),
+        ("/tokenize", {"messages": [{"role": "user", "content": "!"}]}),
+        ("/api/extra/tokencount", {"messages": [{"role": "user", "content": "!"}]}),
+    ],
+)
+def test_text_in_a_field_that_is_not_read_is_refused_and_not_counted_as_empty(tiny_server, path, body):
+    answer = tiny_server.post(path, body)
+    assert (answer.status, answer.json["error"]["param"]) == (400, next(iter(body)))
+
+
+def test_a_prompt_may_stand_beside_the_content(tiny_server):
+    assert tiny_server.ask("/tokenize", {"content": "!", "prompt": "!"}) == {"tokens": [BANG]}
+
+
 @pytest.mark.parametrize("faults", [[float("nan")], [1e31, -1e31], [0.5, 10**400], [[float("inf")]]])
 def test_a_fault_is_found_at_the_end_of_a_long_list_of_numbers(faults):
     with pytest.raises(FieldError, match="holds"):
