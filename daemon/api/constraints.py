@@ -52,16 +52,21 @@ def _grammar(value: Any) -> Source:
 
 def _response_format(value: Any) -> Source:
     match mapping(value):
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)} as wrapper}:
-            is_strict = wrapper.get("strict") in (True, "true")
-            return Source("strict_json_schema", json.dumps(schema)) if is_strict else _schema(schema)
+        case {"type": "json_schema" | "json_object", "json_schema": {"schema": dict(schema)} as wrapper}:
+            return _wrapped_schema(schema, wrapper)
         case {"type": "json_schema" | "json_object", "schema": dict(schema)}:
-            return _schema(schema)
-        case {"type": "json_object"} if value.get("schema") is None:
+            return _wrapped_schema(schema, value)
+        case {"type": "json_object"} if value.get("schema") is None and not value.get("json_schema"):
             return _schema({"type": "object"})
-    if value.get("type", "text") != "text":
+    has_schema = bool(value.get("schema") or value.get("json_schema"))
+    if value.get("type", "json_schema" if has_schema else "text") != "text":
         raise BadValueError("must have the type text, json_object, or json_schema with an object in json_schema.schema")
     return Source()
+
+
+def _wrapped_schema(schema: Json, wrapper: Json) -> Source:
+    is_strict = wrapper.get("strict") in (True, "true")
+    return Source("strict_json_schema", json.dumps(schema)) if is_strict else _schema(schema)
 
 
 def _regex(value: Any) -> Source:

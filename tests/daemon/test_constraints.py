@@ -31,6 +31,7 @@ LIST = r"([a-c]{1,3}|é)(, ([a-c]{1,3}|é)){2}"
         {"json_schema": SCHEMA, "grammar": ""},
         {"response_format": {"type": "json_schema", "json_schema": {"name": "fruit", "schema": SCHEMA}}},
         {"response_format": {"type": "json_object", "schema": SCHEMA}},
+        {"response_format": {"type": "json_object", "json_schema": {"schema": SCHEMA}}},
         {"grammar": json.dumps(SCHEMA)},
     ],
 )
@@ -86,6 +87,8 @@ def test_an_empty_schema_alone_asks_for_any_json(smol_server):
         ({"grammar": "start: /a/"}, "::="),
         ({"json_schema": {"$ref": "#/$defs/0", "$defs": CHAINED}}, "nested"),
         ({"response_format": {"type": "json_schema", "json_schema": {"type": "integer"}}}, "json_schema.schema"),
+        ({"response_format": {"json_schema": {"schema": SCHEMA}}}, "must have the type"),
+        ({"response_format": {"type": "json_schema", "strict": True, "schema": {"oneOf": [{}, {}]}}}, "oneOf"),
         ({"regex": "a", "grammar": 'root ::= "b"'}, "together with grammar"),
     ],
     ids=lambda value: str(value)[:30],
