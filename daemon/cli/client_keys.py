@@ -3,6 +3,8 @@
 import csv
 import os
 
+from treadle.daemon.cli.settings import repeated_values
+
 DEFAULT_URL = "http://127.0.0.1:8080"
 
 
@@ -14,5 +16,6 @@ def default_daemon_key() -> str | None:
     port = os.environ.get("TREADLE_PORT") or os.environ.get("LLAMA_ARG_PORT") or "8080"
     if not DEFAULT_URL.endswith(f":{port}"):
         return None
-    rows = csv.reader(os.environ.get("TREADLE_API_KEY", "").splitlines(), skipinitialspace=True)
+    values = repeated_values(os.environ.get("TREADLE_API_KEY", ""))
+    rows = csv.reader((line for value in values for line in str(value).splitlines()), skipinitialspace=True)
     return next((key for row in rows for key in map(str.strip, row) if key), None)

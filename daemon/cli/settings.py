@@ -108,13 +108,19 @@ def _unknown(source: str, name: str, known: Iterable[str], prefix: str = "") -> 
     return SettingError(f"{source} is not a setting{guess}")
 
 
-def _from_text(option: TyperOption, text: str) -> Any:
+def repeated_values(text: str) -> list[Any]:
     """A variable gives a repeated flag one value, or several as a JSON list."""
-    if option.multiple and re.match(r'\[\s*["\]]', text):
+    if re.match(r'\[\s*["\]]', text):
         try:
-            return json.loads(text)
+            return list(json.loads(text))
         except (ValueError, RecursionError):
             pass
+    return [text]
+
+
+def _from_text(option: TyperOption, text: str) -> Any:
+    if option.multiple:
+        return repeated_values(text)
     return text.replace(",", " ").split() if option.nargs > 1 else text
 
 

@@ -224,6 +224,8 @@ def test_two_chats_at_once_both_keep_their_history(gate, tmp_path):
 def test_the_daemons_keys_go_only_to_the_default_address(gate, monkeypatch):
     monkeypatch.setenv("TREADLE_API_KEY", "sesame, second")
     assert default_daemon_key() == "sesame"
+    monkeypatch.setenv("TREADLE_API_KEY", '["sesame", "second"]')
+    assert default_daemon_key() == "sesame"
     monkeypatch.setenv("TREADLE_PORT", "9000")
     assert default_daemon_key() is None
     monkeypatch.delenv("TREADLE_PORT")
