@@ -66,13 +66,15 @@ def _arguments(value: Any) -> Json | str:
 
 MESSAGE = Table(
     Field("role", _role, REQUIRED),
-    Field("content", _content, aliases=("refusal",), is_neutral=not_),
+    Field("content", _content),
+    Field("refusal", _content),
     Field("name", text),
     Field("reasoning_content", text, aliases=("reasoning",), is_neutral=not_),
     Field("tool_calls", lambda value: objects(value, MAX_CALLS)),
     Field("tool_call_id", text),
     lacking("function_call", OLD_FUNCTIONS),
     lacking("audio", "images or audio"),
+    lacking("images", "images or audio"),  # as Ollama's clients attach them
 )
 CALL = Table(Field("id", text), Field("type", function_type, "function"), Field("function", mapping, REQUIRED))
 CALLED = Table(Field("name", text, REQUIRED), Field("arguments", _arguments, {}))
@@ -94,6 +96,8 @@ def _message(given: Json, index: int) -> Json:
     path = f"messages[{index}]."
     values = MESSAGE.parse(given, path)
     role = values["role"]
+    if refusal := values.pop("refusal"):
+        values["content"] = f"{values['content']}\n{refusal}" if values["content"] else refusal
     if values["content"] is None and role not in ("assistant", "tool"):  # a function may return nothing
         raise FieldError(f"{path}content", "is required")
     if values["tool_calls"] and role != "assistant":

@@ -81,6 +81,13 @@ def test_a_part_reads_as_its_string_in_any_message(tiny_server):
     assert (first["choices"], first["usage"]["prompt_tokens"]) == (second["choices"], second["usage"]["prompt_tokens"])
 
 
+def test_a_refusal_beside_content_is_kept_and_attached_images_are_refused(tiny_server):
+    chat = [say("user", "Two things."), say("assistant", "First.", refusal="Not that."), say("user", "Why?")]
+    assert "First.\nNot that." in prompt(tiny_server, {"messages": chat})
+    with_image = {"messages": [say("user", "What is this?", images=["aGk="])]}
+    assert refusal(tiny_server.post(CHAT, with_image)).startswith("messages[0].images")
+
+
 def test_a_call_may_come_with_null_absent_or_empty_content(tiny_server):
     prompts = set()
     for content in ({"content": None}, {}, {"content": ""}):
