@@ -13,7 +13,7 @@ from treadle.workers.model.convert_layout import read_layout
 from treadle.workers.private_files import make_private, make_private_folder
 
 # Raise this whenever the converter would write something different for the same checkpoint.
-_VERSION = 3
+_VERSION = 4
 
 
 def cache_folder() -> Path:

@@ -14,6 +14,7 @@ class ModelType:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     # Settings that GGUF has no key for, with the value that the architecture's files imply.
     implied: Mapping[str, Any] = field(default_factory=dict)
+    ignored: tuple[str, ...] = ()  # settings that transformers reads for similar types, and not for this one
     scalings: tuple[str, ...] = _SCALINGS
     # Which layers have the sliding window. "switched" is those that the config picks, if use_sliding_window is set.
     windows: Literal["none", "all", "switched", "periodic"] = "none"
@@ -67,6 +68,7 @@ MODEL_TYPES = {
     "mixtral": replace(
         _LLAMA,
         defaults={"max_position_embeddings": 131072, "rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_experts_per_tok": 2},
+        ignored=("layer_types",),
         windows="all",
         experts=True,
     ),
@@ -89,10 +91,11 @@ MODEL_TYPES = {
         gemma=True,
     ),
     "gemma3_text": _GEMMA3,
-    "gemma3": replace(_GEMMA3, multimodal=True),
+    "gemma3": replace(_GEMMA3, ignored=("final_logit_softcapping",), multimodal=True),
     "phi3": ModelType(
         "phi3",
         {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5},
+        ignored=("layer_types",),
         scalings=("longrope",),
         windows="all",
         fused=True,

@@ -18,7 +18,8 @@ def text_config(whole: Config, kind: ModelType) -> Config:
         own["tie_word_embeddings"] = whole["tie_word_embeddings"] or own.get("tie_word_embeddings", False)
     if whole.get("is_causal") is False:
         own["is_causal"] = False
-    config = {key: value for key, value in {**kind.defaults, **own}.items() if value is not None}
+    filled = {**kind.defaults, **own}
+    config = {key: value for key, value in filled.items() if value is not None and key not in kind.ignored}
 
     implied = {"mlp_bias": False, "is_causal": True, "per_layer_config": {}, **kind.implied}
     if not kind.gemma:
@@ -70,6 +71,8 @@ def model_keys(config: Config, kind: ModelType) -> dict[str, Any]:
 
 
 def _window_keys(config: Config, kind: ModelType, layers: int) -> dict[str, Any]:
+    if kind.windows == "none" and "sliding_window" in config and "sliding_attention" in config.get("layer_types", ()):
+        raise inexpressible(kind, "sliding_attention in layer_types")
     is_off = kind.windows == "none" or (kind.windows == "switched" and not config.get("use_sliding_window"))
     if is_off or "sliding_window" not in config:
         if kind.windows == "periodic":

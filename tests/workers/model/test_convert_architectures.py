@@ -83,6 +83,7 @@ def test_a_null_window_is_none_and_an_absent_one_is_the_default(tmp_path):
         ("phi3", {"partial_rotary_factor": 1.0}, "long_factor"),
         ("smollm3", {"no_rope_layer_interval": 2}, "no_rope_layer_interval"),
         ("smollm3", {"no_rope_layers": [1] * 5}, "no_rope_layers"),
+        ("smollm3", {"sliding_window": 8, "layer_types": ["sliding_attention"] * 5}, "layer_types"),
         ("qwen2_vl", {"rope_scaling": {"mrope_section": [1, 1, 1]}}, "mrope_section"),
     ],
 )

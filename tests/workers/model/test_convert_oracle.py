@@ -39,9 +39,13 @@ def amend(path, **changes):
 
 
 def loaded(folder):
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
+    is_multimodal = "vision_config" in json.loads((folder / "config.json").read_text())
+    maker = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+    model, report = maker.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
+    assert not report["missing_keys"]  # which it would fill at random
+    return model.eval()
 
 
 def their_logits(model):
@@ -121,42 +125,74 @@ def other_values(key, value):
         return [value / 4 if value > 0.1 else 0.25]
     if isinstance(value, list):
         return [value[::-1] if value else [0]]
-    if isinstance(value, dict):
-        return [value | {name: other} for name in value for other in other_values(name, value[name])]
     if value is None:
-        return [8]
+        return [8, 2.0]  # transformers takes no integer for a float
     return ["relu"] if key.startswith("hidden_act") else []
 
 
-TEXT_MODELS = ["llama-llama3", "mistral", "mixtral", "qwen2-window", "qwen3", "qwen3_moe"]
-TEXT_MODELS += ["gemma2", "gemma3_text", "phi3-short", "smollm3"]
-
-
-def test_the_sweep_covers_every_model_type_of_text_alone():
-    wanted = {name for name, kind in MODEL_TYPES.items() if not kind.multimodal}
-    assert {CONFIGS[name]["model_type"] for name in TEXT_MODELS} == wanted
-
-
-@pytest.mark.parametrize("name", TEXT_MODELS)
-def test_each_key_of_config_json_is_changed_as_in_transformers_or_refused(tmp_path, name):
-    saved_model(tmp_path, CONFIGS[name])
-    saved = json.loads((tmp_path / "config.json").read_text()) | {"is_causal": True}
-    agreed, differing = 0, []
-    for key, value in saved.items():
+def edited_configs(settings):
+    """Each edit in words, and the settings after it: one key is changed or left out, at any depth."""
+    for key, value in settings.items():
+        if key == "vision_config":  # which has no part in a text's logits
+            continue
+        yield f"{key} left out", {name: kept for name, kept in settings.items() if name != key}
         for other in other_values(key, value):
-            write_json(tmp_path / "config.json", saved | {key: other})
-            try:
-                ours = our_logits(tmp_path)
-            except ModelError:
-                continue
-            try:
-                theirs = their_logits(loaded(tmp_path))
-            except Exception:  # transformers refuses it, each fault with a class of its own
-                continue
-            # Near a tie between two experts, the rounding of K and V can choose the other for a position.
-            if (abs(ours - theirs).max(axis=1) > ERROR).sum() > (2 if "experts" in str(saved) else 0):
-                differing.append((key, other))
-            agreed += 1
+            yield f"{key} = {other}", settings | {key: other}
+        if isinstance(value, dict):
+            for edit, inner in edited_configs(value):
+                yield f"{key}.{edit}", settings | {key: inner}
+
+
+def extended_configs(settings):
+    """As `edited_configs`, with keys that other model types read: at the top, and among the language model's own."""
+    text = settings.get("text_config")
+    layers = (text or settings)["num_hidden_layers"]
+    layer_types = ["full_attention" if layer % 2 else "sliding_attention" for layer in range(layers)]
+    for added in (
+        {"is_causal": False},
+        {"tie_word_embeddings": True},
+        {"sliding_window": 8},
+        {"sliding_window": 8, "layer_types": layer_types},
+        {"sliding_window": 8, "layer_types": layer_types, "use_sliding_window": True},
+        {"rope_theta": 100.0},
+        {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+        {"original_max_position_embeddings": 16},
+        {"final_logit_softcapping": 2.0},
+    ):
+        yield f"{added} added", settings | added
+        if text:
+            yield f"{added} added to text_config", settings | {"text_config": text | added}
+
+
+SWEPT_MODELS = ["llama-llama3", "mistral", "mixtral", "qwen2-window", "qwen3", "qwen3_moe"]
+SWEPT_MODELS += ["gemma2", "gemma3_text", "phi3-short", "smollm3", "gemma3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
+
+
+def test_the_sweep_covers_every_model_type():
+    assert {CONFIGS[name]["model_type"] for name in SWEPT_MODELS} == set(MODEL_TYPES)
+
+
+@pytest.mark.parametrize("form", ["saved", "published"])
+@pytest.mark.parametrize("name", SWEPT_MODELS)
+def test_each_key_of_config_json_is_changed_as_in_transformers_or_refused(tmp_path, name, form):
+    saved_model(tmp_path, CONFIGS[name])
+    # Published checkpoints have an older form, in which Qwen2-VL's keys all lie at the top.
+    saved = CONFIGS[name] if form == "published" else json.loads((tmp_path / "config.json").read_text())
+    agreed, differing = 0, []
+    for edit, settings in (*edited_configs(saved), *extended_configs(saved)):
+        write_json(tmp_path / "config.json", settings)
+        try:
+            ours = our_logits(tmp_path)
+        except ModelError:
+            continue
+        try:
+            theirs = their_logits(loaded(tmp_path))
+        except Exception:  # transformers refuses it, each fault with a class of its own
+            continue
+        # Near a tie between two experts, the rounding of K and V can choose the other for a position.
+        if (abs(ours - theirs).max(axis=1) > ERROR).sum() > (2 if "experts" in str(saved) else 0):
+            differing.append(edit)
+        agreed += 1
     assert differing == []
     assert agreed >= 8
 

@@ -122,7 +122,7 @@ def test_an_older_releases_conversion_stays_and_opens_but_is_made_private_and_no
         path.chmod(0o755 if path.is_dir() else 0o644)
 
     assert resolve(f"{tmp_path}/mine:Q8_0") == new
-    assert (new.parents[1].name, old.read_bytes()) == ("converted-v3", before)
+    assert (new.parents[1].name, old.read_bytes()) == ("converted-v4", before)
     assert modes_under(old_cache) == {(True, 0o700), (False, 0o600)}
     assert open_gguf(resolve(old)).text("general.name") == "tiny"
 
