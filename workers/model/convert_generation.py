@@ -58,7 +58,9 @@ def generation_metadata(folder: Path, context_tokens: int) -> dict[str, Any]:
 
 def _read(folder: Path) -> tuple[Path, dict[str, Any]]:
     """The file that transformers takes the settings from, and those that are set in it."""
-    path, unset = folder / GENERATION_CONFIG, {}
-    if not path.exists():
-        path, unset = folder / CONFIG, _BOILERPLATE
-    return path, {name: value for name, value in read_settings(path).items() if value not in (None, unset.get(name))}
+    if (path := folder / GENERATION_CONFIG).exists():
+        return path, {name: value for name, value in read_settings(path).items() if value is not None}
+    config = read_settings(folder / CONFIG)
+    # A multimodal checkpoint may have them at either level, and the top one wins.
+    stated = [*(config.get("text_config") or {}).items(), *config.items()]
+    return folder / CONFIG, {name: value for name, value in stated if value not in (None, _BOILERPLATE.get(name))}

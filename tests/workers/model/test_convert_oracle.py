@@ -247,6 +247,15 @@ def test_a_greedy_answer_and_its_ending_follow_generation_config_json(tmp_path, 
     assert list(answer.tokens) == expected
 
 
+def test_without_generation_config_json_a_multimodal_models_text_config_counts(tmp_path):
+    saved_model(tmp_path, CONFIGS["gemma3"])
+    (tmp_path / "generation_config.json").unlink()
+    text = CONFIGS["gemma3"]["text_config"] | {"repetition_penalty": 1.5, "max_new_tokens": 5}
+    amend(tmp_path / "config.json", text_config=text, max_new_tokens=9)
+    theirs, ours = loaded(tmp_path).generation_config, sampling_defaults(open_gguf(converted(tmp_path)))
+    assert (ours["repeat_penalty"], ours["max_tokens"]) == (theirs.repetition_penalty, theirs.max_new_tokens)
+
+
 TEXTS = [
     *awkward_texts(60),
     "<turn>go",
