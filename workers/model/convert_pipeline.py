@@ -24,6 +24,11 @@ def is_byte_level(fast: Json) -> bool:
     return any(step["type"] == "ByteLevel" for step in _steps(fast.get("pre_tokenizer")))
 
 
+def prepends_space(fast: Json) -> bool:
+    """Whether the normalizer puts a space in front of each text between two added tokens."""
+    return _PREPENDS_SPACE in _steps(fast.get("normalizer"))
+
+
 def byte_level_keys(fast: Json) -> dict[str, Any]:
     """Names the pre-tokenizer that cuts text as this file does. A guess would quietly worsen every answer."""
     patterns = [pattern for step in _steps(fast["pre_tokenizer"]) for pattern in _patterns(step)]
@@ -44,11 +49,11 @@ def sentencepiece_keys(fast: Json) -> dict[str, Any]:
         raise UnsupportedStepError("ignore_merges in a SentencePiece vocabulary")
     normalizers = list(_steps(fast.get("normalizer")))
     keys = _normalizer_keys(fast, known=(_MARKS_SPACES, _PREPENDS_SPACE))
-    keys["tokenizer.ggml.add_space_prefix"] = _PREPENDS_SPACE in normalizers
+    keys["tokenizer.ggml.add_space_prefix"] = prepends_space(fast)
     for step in _steps(fast.get("pre_tokenizer")):
         # Gemma's tokenizer splits at spaces when none is left.
         is_idle = step["type"] == "Split" and step["pattern"] == {"String": " "} and _MARKS_SPACES in normalizers
-        if step["type"] == "Metaspace" and step["replacement"] == "▁" and _PREPENDS_SPACE not in normalizers:
+        if step["type"] == "Metaspace" and step["replacement"] == "▁" and not prepends_space(fast):
             scheme = step.get("prepend_scheme", "always") if step.get("add_prefix_space", True) else "never"
             keys |= metaspace_keys(scheme, step.get("split", True))
         elif not is_idle or step.get("invert"):

@@ -14,6 +14,7 @@ from treadle.workers.model.convert_pipeline import (
     framing_ids,
     is_byte_level,
     metaspace_keys,
+    prepends_space,
     sentencepiece_keys,
 )
 from treadle.workers.model.sentencepiece import read_sentencepiece
@@ -42,7 +43,10 @@ def _tokenizer_metadata(folder: Path, vocabulary_size: int) -> dict[str, Any]:
     pieces, keys = _read_tokenizer_json(fast) if fast else _read_tokenizer_model(folder)
     is_sentencepiece = keys["tokenizer.ggml.model"] == "llama"
     keys |= _settings_keys(folder, settings, is_sentencepiece, has_json=bool(fast))
-    _add_tokens(pieces, _added_tokens(folder, fast, settings))
+    added = _added_tokens(folder, fast, settings)
+    if prepends_space(fast) and own_keys.METASPACE_SCHEME not in keys:
+        _refuse_normalized(added)
+    _add_tokens(pieces, added)
     _add_named_tokens(pieces, _special_texts(settings))
 
     # The embedding often has more rows than there are tokens, and GGUF wants a token for each row.
@@ -125,6 +129,13 @@ def _added_tokens(folder: Path, fast: Json, settings: Json) -> dict[int, Json]:
         **{token["id"]: token for token in fast.get("added_tokens") or ()},
         **{int(id): token for id, token in (settings.get("added_tokens_decoder") or {}).items()},
     }
+
+
+def _refuse_normalized(added: dict[int, Json]) -> None:
+    """A normalizer that prepends a space does so to these tokens too, which then match only after a space."""
+    for token in added.values():
+        if token.get("normalized"):
+            raise UnsupportedStepError(f"normalized = true for the token {token['content']!r:.80}")
 
 
 def _special_texts(settings: Json) -> list[str]:

@@ -380,3 +380,21 @@ def test_a_sentencepiece_tokenizer_gives_transformers_tokens(
     )
     tokenizer.save_pretrained(tmp_path)
     assert_same_tokens(tmp_path)
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+@pytest.mark.parametrize("model", ["llama", "mistral"])
+def test_a_normalized_token_gives_transformers_tokens_or_is_refused(tmp_path, llama2_vocabulary, model, normalized):
+    from transformers import PreTrainedTokenizerFast
+
+    saved_model(tmp_path, CONFIGS[model] | {"vocab_size": len(llama2_vocabulary["vocab"]) + 8})
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(**llama2_vocabulary, unk_token="<unk>", byte_fallback=True))
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.add_special_tokens(["<unk>", "<s>", "</s>", AddedToken("<turn>", normalized=normalized)])
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(tmp_path)
+    amend(tmp_path / "tokenizer_config.json", tokenizer_class="LlamaTokenizer")
+    if normalized and model == "mistral":  # For Llama, transformers replaces the normalizer.
+        with pytest.raises(ModelError, match="normalized = true for the token '<turn>'"):
+            converted(tmp_path)
+    else:
+        assert_same_tokens(tmp_path)
