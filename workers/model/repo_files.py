@@ -39,6 +39,10 @@ def _model_files(names: Collection[str]) -> list[str]:
             plain.append(name)
         elif re.search(_QUANT, upper) and not re.match(_SIDE_FILE, upper.rpartition("/")[2]):
             marked.append(name)
+    # A repository has one importance matrix. Where several quantisations bear that word, they were made with it.
+    calibrated = [name for name in marked if re.findall(_SIDE_FILE, name.upper()) == ["IMATRIX"]]
+    if len({re.findall(_QUANT, name.upper())[-1] for name in calibrated}) > 1:
+        plain += calibrated
     # Where every file has such a word within its name, the word is part of the model's name.
     return plain or marked
 

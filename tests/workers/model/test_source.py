@@ -183,6 +183,8 @@ def test_the_cache_follows_xdg_and_says_when_it_cannot_be_written(tmp_path, monk
         ("m-Q4_0.gguf m-Q4_K_S.gguf m-Q6_K.gguf", None, "m-Q4_K_S.gguf"),
         ("mtp-m-Q4_K_M.gguf eagle3-m-Q4_K_M.gguf m-Q4_K_M.imatrix.gguf m-Q8_0.gguf", None, "m-Q8_0.gguf"),
         ("mtp-Q8_0.gguf m-eagle3-Q8_0.gguf a-much-longer-name-Q8_0.gguf", "Q8_0", "a-much-longer-name-Q8_0.gguf"),
+        ("m-F16.gguf m-Q4_K_M-imatrix.gguf m-Q6_K-imatrix.gguf imatrix.gguf", None, "m-Q4_K_M-imatrix.gguf"),
+        ("m-Q8_0.gguf m-mtp-Q4_K_M.gguf m-mtp-Q6_K.gguf", None, "m-Q8_0.gguf"),
         ("mtp-m-Q4_K_M.gguf m-MTP-Q8_0.gguf", None, "m-MTP-Q8_0.gguf"),
     ],
 )
