@@ -72,8 +72,9 @@ PEER_FIELDS: dict[str, tuple[PeerFields, ...]] = {
         _refused("audio", "images or audio"),
         _refused("verbosity", "a level of detail", text, lambda level: level in ("", "medium")),
         _refused("web_search_options", "a web search", is_off=lambda options: options is False),
+        _refused("moderation", "moderation"),
         _harmless("model user safety_identifier metadata store service_tier prediction"),
-        _harmless("prompt_cache_key prompt_cache_retention"),
+        _harmless("prompt_cache_key prompt_cache_retention prompt_cache_options"),
     ),
     "llama-server": (
         _honoured("n_predict n_keep n_discard ignore_eos cache_prompt post_sampling_probs grammar json_schema"),
@@ -125,6 +126,7 @@ PEER_FIELDS: dict[str, tuple[PeerFields, ...]] = {
         _refused("prompt_logprobs", "a prompt's logprobs without echo", is_off=lambda count: count is False),
         _refused("logprob_token_ids", "the logprobs of chosen tokens"),
         _refused("return_token_ids return_tokens_as_token_ids", "token ids in the reply", flag),
+        _refused("return_prompt_text", "the prompt's text in the reply", flag),
         _refused("min_tokens", "a least number of tokens", integer(), lambda count: count <= 0),
         _refused("thinking_token_budget", "a limit on thinking", integer(), lambda count: count < 0),
         _refused("use_beam_search", "beam search", flag),
@@ -136,7 +138,10 @@ PEER_FIELDS: dict[str, tuple[PeerFields, ...]] = {
         _refused("logits_processors vllm_xargs", "a plug-in"),
         _refused("prompt_embeds", "a prompt of embeddings"),
         _harmless("request_id priority guided_decoding_backend kv_transfer_params spaces_between_special_tokens"),
-        _harmless("length_penalty mm_processor_kwargs"),  # they act only beside a field that is refused
+        _harmless("session_id stream_interval ec_transfer_params routed_experts_prompt_start"),
+        _harmless("return_token_offsets return_assistant_tokens_mask"),  # vLLM's generation routes ignore them too
+        # These act only beside a field that is refused.
+        _harmless("length_penalty truncation_side mm_processor_kwargs media_io_kwargs"),
     ),
     # No server above has these samplers, but an order may name them.
     "text-generation-webui": (

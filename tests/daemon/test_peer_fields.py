@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 
 import pytest
+from openai.types import completion_create_params as text_params
+from openai.types.chat import completion_create_params as chat_params
 
 from tests.daemon.calls import CHAT, COMP, FRUIT, KOBOLD, NATIVE, STORY, streamed_text, whole_text
 from tests.daemon.test_fields import refusal
@@ -44,6 +46,12 @@ def test_the_table_says_what_the_routes_do():
     assert [name for name in names_with("refused") if not all(name in table.spellings for table in TABLES)] == []
 
 
+@pytest.mark.parametrize("params", [text_params, chat_params], ids=["text", "chat"])
+def test_the_table_has_every_field_of_openais_sdk(params):
+    names = {name for rows in PEER_FIELDS.values() for row in rows for name in row.names}
+    assert params.CompletionCreateParamsStreaming.__annotations__.keys() - names == set()
+
+
 def test_the_manual_names_every_field_that_is_refused():
     manual = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
     assert [name for name in names_with("refused") if f"`{name}`" not in manual] == []
@@ -59,6 +67,8 @@ def test_the_manual_names_every_field_that_is_refused():
         {"use_beam_search": True},
         {"truncate_prompt_tokens": 4},
         {"web_search_options": {}},
+        {"moderation": {"model": "omni-moderation-latest"}},
+        {"return_prompt_text": True},
         {"eta_cutoff": 3},
         {"structured_outputs": {"json": {}, "whitespace_pattern": " "}},
     ],
