@@ -1,6 +1,8 @@
 """A client's address, which a trusted reverse proxy reports in X-Forwarded-For."""
 
+import hashlib
 import re
+import secrets
 from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
 
@@ -21,6 +23,19 @@ def client_address(peer: str, forwarded_for: Sequence[str], trusted_proxies: Seq
             break
         address = caller
     return str(address)
+
+
+def forwarding_digest(forwarded_for: Sequence[str], other_headers: Sequence[str]) -> str:
+    """What tells apart the clients of a proxy that was not named as trusted. It is empty if nothing was forwarded.
+
+    Unproven headers cannot choose a tenant, but they can divide one's cache: the proxy adds the client's address to
+    them, so no client can make its own equal to another's. A proxy that names no address, as with "unknown", gives
+    each request a digest of its own.
+    """
+    if forwarded_for and not _parse(forwarded_for[-1].rpartition(",")[2]):
+        return secrets.token_hex(16)
+    headers = "\n".join([*forwarded_for, *other_headers])
+    return hashlib.sha256(headers.encode(errors="surrogatepass")).hexdigest()[:32] if headers else ""
 
 
 def _parse(entry: str) -> IPv4Address | IPv6Address | None:

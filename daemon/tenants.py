@@ -17,6 +17,7 @@ from treadle.daemon.routing.tickets import Ticket
 from treadle.workers.errors import TreadleError
 
 MAX_IDLE_ADDRESSES = 4096
+ADDRESS_PREFIX = "ip:"  # no key's name has a colon
 
 
 class LimitError(TreadleError):
@@ -35,6 +36,11 @@ class Tenant:
         self.prompt_tokens = self.generated_tokens = 0
         self.pending_tokens = 0  # of the prompts of its tickets, which count for good only if they get a slot
         self._credit, self._credited_at = float("inf"), clock()  # the allowance, before all that was ever used
+
+    @property
+    def is_address(self) -> bool:
+        """Whether it stands for a client with no key."""
+        return self.name.startswith(ADDRESS_PREFIX)
 
     def regrant(self, grant: Grant) -> None:
         self.wait_seconds()
@@ -84,7 +90,7 @@ class AddressTenants:
         self.find = lru_cache(MAX_IDLE_ADDRESSES)(self._find)
 
     def _find(self, address: str) -> Tenant:
-        return self._alive.setdefault(address, Tenant(f"ip:{address}", Grant()))  # no key's name has a colon
+        return self._alive.setdefault(address, Tenant(ADDRESS_PREFIX + address, Grant()))
 
 
 class Keyring:
@@ -139,6 +145,9 @@ class Keyring:
             digest = self._hash(key)
             if old := self._from_file.get(digest):
                 kept[digest] = replace(old, is_admin=old.is_admin and written.is_admin)
+        # A tenant's keys share its rights, so it stays an admin only if all of them do.
+        demoted = {grant.name for grant in kept.values() if grant.name and not grant.is_admin}
+        kept = {digest: replace(old, is_admin=False) if old.name in demoted else old for digest, old in kept.items()}
         self.is_stale = True
         self._admit(kept)
         return len(kept)

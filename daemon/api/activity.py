@@ -40,6 +40,10 @@ class _Claim:
     calls: int = 0
 
 
+def _claim_key(http: web.Request, genkey: str) -> tuple[str, str]:
+    return http[CALL].client + http[CALL].forwarding_digest, genkey
+
+
 class Activity:
     """One tenant's generations. Many people may share its API key, so a `genkey` counts only at one address.
 
@@ -55,7 +59,7 @@ class Activity:
 
     @contextmanager
     def watching(self, http: web.Request, genkey: str, inbox: Inbox) -> Iterator[None]:
-        key = http[CALL].client, genkey
+        key = _claim_key(http, genkey)
         claim = self._claims.setdefault(key, _Claim(inbox))
         claim.calls += 1
         if claim.calls > 1:
@@ -73,5 +77,5 @@ class Activity:
 
     def find(self, http: web.Request, genkey: str) -> Inbox | None:
         """The asker's one generation with this genkey. An empty one finds nothing, since it might be anybody's."""
-        claim = self._claims.get((http[CALL].client, genkey))
+        claim = self._claims.get(_claim_key(http, genkey))
         return claim.inbox if claim and genkey else None

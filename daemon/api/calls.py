@@ -45,6 +45,7 @@ class Call:
     tenant: Tenant
     id: str = ""
     client: str = ""  # its IP address, from behind any trusted proxies
+    forwarding_digest: str = ""  # divides an address's tenant among the clients of a proxy there
     started_at: float = field(default_factory=time.monotonic)
     tickets: list[Ticket] = field(default_factory=list)
     cached_tokens: int = 0

@@ -6,6 +6,7 @@ from aiohttp.typedefs import Handler
 from treadle.daemon.api.calls import CALL, PROBES, route_of
 from treadle.daemon.api.errors import ForbiddenError, UnknownKeyError
 from treadle.daemon.api.kobold import spellings
+from treadle.daemon.proxies import forwarding_digest
 from treadle.daemon.router import UnavailableError
 
 # KoboldCpp's clients greet a server without their key. `kobold.ROUTES` has each under several spellings.
@@ -25,6 +26,9 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     # Either header will do, since a proxy may use Authorization for a login of its own.
     given = [key for name in ("Authorization", "X-Api-Key") if (key := _bare(request.headers.get(name, "")))]
     call.tenant = site.keyring.identify(given, call.client)
+    if call.tenant.is_address:
+        others = [*request.headers.getall("Forwarded", ()), *request.headers.getall("X-Real-IP", ())]
+        call.forwarding_digest = forwarding_digest(request.headers.getall("X-Forwarded-For", ()), others)
     if route in OPEN:
         return await handler(request)
     if call.is_stranger:

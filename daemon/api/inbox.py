@@ -108,7 +108,8 @@ class Inbox:
         for request in self._requests[len(self._tickets) : self._ended + self._places]:
             if tenant.wait_seconds() and not (self._is_stopped or self._call.site.is_closed):
                 return False
-            ticket = self._fleet.submit(replace(request, tenant=tenant.name) if tenant.name else request, self._put)
+            salt = self._call.forwarding_digest + request.cache_salt
+            ticket = self._fleet.submit(replace(request, tenant=tenant.name, cache_salt=salt), self._put)
             self._tickets.append(ticket)
             self._call.tickets.append(ticket)
             tenant.admit(ticket)

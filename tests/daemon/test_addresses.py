@@ -36,6 +36,20 @@ def test_a_prompt_is_cached_only_for_its_own_address_whatever_a_client_claims(ti
     assert cached_tokens(owner, 41) > 0
 
 
+@pytest.mark.parametrize(("token", "header"), [(43, "X-Forwarded-For"), (44, "X-Real-IP"), (45, "Forwarded")])
+def test_the_clients_of_a_proxy_that_nobody_named_share_no_cached_prompt(tiny_server, token, header):
+    def cached_for(client):
+        body = {"prompt": [token] * 100, "n_predict": 1}
+        return tiny_server.post(NATIVE, body, {header: client}).json["timings"]["cache_n"]
+
+    assert [cached_for(client) > 0 for client in ("192.0.2.1", "192.0.2.2", "192.0.2.1")] == [False, False, True]
+
+
+def test_clients_whose_proxy_does_not_know_their_address_share_no_cached_prompt(proxied):
+    proxy = proxied.from_address(PROXY)
+    assert [cached_tokens(proxy, 46, "unknown") for _ in range(2)] == [0, 0]
+
+
 def test_behind_a_trusted_proxy_each_forwarded_address_is_a_tenant(proxied):
     proxy = proxied.from_address(PROXY)
     assert cached_tokens(proxy, 42, "192.0.2.1") == 0

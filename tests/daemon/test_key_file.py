@@ -212,3 +212,11 @@ def test_an_allowance_refills_evenly_saves_up_one_minute_and_is_repaid_for_a_pro
 def test_a_complaint_about_a_flag_is_json_too(flags, capsys):
     assert serve_command().main(["-m", "a", *flags.split()], standalone_mode=False) == 2
     assert json.loads(capsys.readouterr().err)["level"] == "error"
+
+
+@pytest.mark.parametrize("demoted", ["first", "second"])
+def test_a_faulty_file_that_demotes_one_of_a_tenants_keys_leaves_that_key_no_admin(demoted):
+    keyring, admin = Keyring(), Grant(name="ops", is_admin=True)
+    keyring.load({"first": admin, "second": admin})
+    keyring.keep_only({"first": admin, "second": admin} | {demoted: Grant()})
+    assert not keyring.find(demoted).grant.is_admin
