@@ -3,10 +3,13 @@
 python -m benchmarks.front_end --streams 2000 --rate 11 --workers 4
 
 Every token is an event of its own, which is the dearest way for them to come.
+With --against OTHER_TREE, it compares the daemon's CPU time for a token in the two trees. Choose a load that leaves the
+daemon well under a core: a daemon that falls behind joins tokens into fewer events, and so seems cheaper.
 """
 
 import argparse
 import asyncio
+import json
 import os
 import tempfile
 import time
@@ -14,9 +17,10 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.pairs import add_comparison_flags, compare_trees
 from tests.support.altered import altered_workers
 from tests.support.models import write_tiny_model
-from tests.support.server import serving
+from tests.support.server import Server, serving
 from treadle.daemon.loadtest.experiments import measure
 from treadle.daemon.loadtest.settings import Load, Workload
 
@@ -37,13 +41,29 @@ async def watched(server, load: Load, workload: Workload) -> dict:
     return run.result()
 
 
+def cpu_microseconds_a_token(server: Server, load: Load, workload: Workload) -> float:
+    """The daemon's CPU time over a whole run, for each token. The run is the same work in any tree."""
+    daemon = psutil.Process(server.process.pid)
+    before = daemon.cpu_times()
+    asyncio.run(measure(server.url, load, workload))
+    after = daemon.cpu_times()
+    cpu_seconds = (after.user - before.user) + (after.system - before.system)
+    tokens = sum(worker["generated_tokens"] for worker in server.workers())
+    return 1e6 * cpu_seconds / tokens
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--streams", type=int, default=2000)
     parser.add_argument("--rate", type=float, default=11, help="tokens a second in each stream")
     parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--seconds", type=float, default=20, help="of each stream")
+    add_comparison_flags(parser)
     args = parser.parse_args()
+    if args.against:
+        flags = [f"--{name}={getattr(args, name)}" for name in ("streams", "rate", "workers", "seconds")]
+        compare_trees("benchmarks.front_end", flags, args.against, args.pairs)
+        return
     os.environ["PACED_TOKENS_A_SECOND"], tokens = str(args.rate), round(args.rate * args.seconds)
     with tempfile.TemporaryDirectory() as folder:
         model, command = (
@@ -53,7 +73,11 @@ def main() -> None:
         flags = "--workers", args.workers, "-np", -(-args.streams // args.workers), "--max-queue", args.streams
         with serving("-m", model, *flags, command=command) as server:
             workload = Workload(prompt_tokens=(40, 40), output_tokens=(tokens, tokens))
-            figures = asyncio.run(watched(server, Load(args.streams, requests=args.streams), workload))
+            load = Load(args.streams, requests=args.streams)
+            if args.json:
+                print(json.dumps({"daemon CPU, µs a token": cpu_microseconds_a_token(server, load, workload)}))
+                return
+            figures = asyncio.run(watched(server, load, workload))
     for name, value in figures.items():
         if name.endswith("_ms") or name in ("completed", "errors", "output_tokens", "warnings"):
             print(name, value)

@@ -135,7 +135,7 @@ def our_speeds(path: Path, threads: int) -> list[float]:
     context = CONTEXT_TOKENS + NEW_TOKENS // 2
     cases = f"1x1@{context}", f"{USERS}x1@{context}", f"1x{PROMPT_TOKENS}@0"
     steps = Path(__file__).with_name("steps.py")
-    text = output_of(sys.executable, steps, path, *cases, "--threads", threads, "--seconds", 0.7)
+    text = output_of(sys.executable, steps, path, *cases, "--threads", threads, "--seconds", 0.7, "--forward-only")
     return [float(speed) for speed in re.findall(r"(\S+) tokens/s", text)]
 
 
