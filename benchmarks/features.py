@@ -31,7 +31,7 @@ import psutil
 from benchmarks.feature_cases import CHAT_ROUTE, FEATURES, Case, Feature, chat_body, encoded_bodies, used_tokens
 from benchmarks.peer_server import llama_server
 from tests.support.server import TREADLE, serving
-from treadle.workers.model.checkpoint import CONFIG, INDEX, SETTINGS_FILES, WEIGHTS, read_settings
+from treadle.workers.files.convert.checkpoint import CONFIG, INDEX, SETTINGS_FILES, WEIGHTS, read_settings
 
 SIDES = ("treadle", "peer")
 FEATURE_NAMES = (*FEATURES, "loading", "converting")

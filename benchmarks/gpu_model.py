@@ -6,8 +6,8 @@ import numpy as np
 
 from tests.support.weights import random_blocks
 from treadle.kernels.backend import Backend, Matrix, Norm
-from treadle.workers.model.rope import RopeSettings
-from treadle.workers.model.spec import ModelSpec
+from treadle.workers.models.rope import RopeSettings
+from treadle.workers.models.spec import ModelSpec
 
 LLAMA_8B = ModelSpec(
     architecture="llama",

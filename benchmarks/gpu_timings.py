@@ -16,9 +16,9 @@ from benchmarks.gpu_model import LLAMA_8B, TOY, GeneratedWeights
 from tests.kernels.devices import open_device
 from treadle.kernels.backend import PAGE_TOKENS, pages_for
 from treadle.kernels.cuda.backend import CudaBackend
-from treadle.workers.config import Sizes
-from treadle.workers.model.spec import ModelSpec
-from treadle.workers.model.transformer import Transformer
+from treadle.workers.config.worker_config import Sizes
+from treadle.workers.models.spec import ModelSpec
+from treadle.workers.models.transformer import Transformer
 
 TOP_K = 128
 

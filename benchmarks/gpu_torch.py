@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
 from benchmarks.gpu_model import matrix_shapes
-from treadle.workers.model.spec import ModelSpec
+from treadle.workers.models.spec import ModelSpec
 
 
 def decoder(spec: ModelSpec, streams: int, context_tokens: int, device: str) -> Callable[[], object]:

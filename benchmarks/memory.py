@@ -8,8 +8,8 @@ from tests.support.server import serving
 from treadle.daemon.loadtest.experiments import measure
 from treadle.daemon.loadtest.settings import Load, Workload
 from treadle.kernels.cpu.backend import page_bytes
-from treadle.workers.model.gguf_file import open_gguf
-from treadle.workers.model.spec import ModelSpec
+from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.models.spec import ModelSpec
 
 USERS = 16
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from threading import Lock
 
 from treadle.kernels.backend import pages_for
-from treadle.workers import worker
-from treadle.workers.config import WorkerConfig
-from treadle.workers.outbox import FRAME_SECONDS
-from treadle.workers.protocol import Commands, Ending, Event, Report, Status
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.protocol.messages import Commands, Ending, Event, Report, Status
+from treadle.workers.runtime import worker
+from treadle.workers.runtime.report_buffer import FRAME_SECONDS
 
 
 class PacedWorker:

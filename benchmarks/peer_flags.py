@@ -10,8 +10,8 @@ from collections import Counter
 
 import typer
 
-from treadle.daemon.cli.peer_flags import find_peer_flag
-from treadle.daemon.cli.serve import serve
+from treadle.daemon.cli.commands.serve import serve
+from treadle.daemon.settings.peer_flags import find_peer_flag
 
 
 def main(peer: str) -> int:

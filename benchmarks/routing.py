@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, cycle
 
-from treadle.daemon.router import Router
+from treadle.daemon.routing.router import Router
 from treadle.kernels.backend import pages_for
-from treadle.workers.pages import PagePool, root_key
-from treadle.workers.protocol import Ending, Event, Request
-from treadle.workers.scheduler import Scheduler
-from treadle.workers.slots import Sequence, Slot
+from treadle.workers.engine.scheduler import Scheduler
+from treadle.workers.engine.sequences import Sequence, Slot
+from treadle.workers.kv_cache.page_pool import PagePool, root_key
+from treadle.workers.protocol.messages import Ending, Event, Request
 
 STEP_SECONDS, ROW_SECONDS, SLOTS = 0.007, 0.0015, 16  # about a 135M model on two cores
 

@@ -13,9 +13,9 @@ import numpy as np
 
 from treadle.kernels.backend import Backend, Rows
 from treadle.kernels.choose import open_backend
-from treadle.workers.protocol import DEFAULT_ORDER, Request, Sampling
-from treadle.workers.sampling.row import Row
+from treadle.workers.protocol.messages import DEFAULT_ORDER, Request, Sampling
 from treadle.workers.sampling.sampler import Sampler
+from treadle.workers.sampling.state import Row
 
 PLAIN = Sampling()
 PENALISED = replace(

@@ -9,12 +9,12 @@ import random
 import time
 from itertools import count
 
-from treadle.daemon.router import Router
+from treadle.daemon.routing.router import Router
 from treadle.kernels.backend import Batch, pages_for
-from treadle.workers.pages import PagePool, root_key
-from treadle.workers.protocol import Ending, Event, Request
-from treadle.workers.scheduler import Scheduler
-from treadle.workers.slots import Sequence, Slot
+from treadle.workers.engine.scheduler import Scheduler
+from treadle.workers.engine.sequences import Sequence, Slot
+from treadle.workers.kv_cache.page_pool import PagePool, root_key
+from treadle.workers.protocol.messages import Ending, Event, Request
 
 ANSWER_TOKENS = 200
 CASES = {

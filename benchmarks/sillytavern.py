@@ -4,7 +4,7 @@
     unshare -rn sh -c 'ip link set lo up; python benchmarks/sillytavern.py node_modules/sillytavern MODEL.gguf'
 
 SillyTavern reaches for the internet, so this runs only where there is nothing but loopback. With --record it writes
-what SillyTavern sent, less its prompts, in the form that tests/daemon/test_sillytavern.py replays.
+what SillyTavern sent, less its prompts, in the form that tests/daemon/dialects/test_sillytavern.py replays.
 """
 
 import argparse
@@ -26,7 +26,7 @@ TREADLE, TAVERN = "http://127.0.0.1:8080", "http://127.0.0.1:8000"
 RECORDING_TREADLE = """
 import json, runpy, sys
 from aiohttp import web
-from treadle.daemon.api import output
+from treadle.daemon.http import responses as output
 
 output.KEEP_ALIVE_SECONDS = 0.01  # so that every stream has comments in it
 log, handle = open(sys.argv.pop(1), "w", buffering=1), web.Application._handle

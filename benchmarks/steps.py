@@ -23,10 +23,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also 
 from benchmarks.pairs import add_comparison_flags, compare_trees
 from treadle.kernels.backend import PAGE_TOKENS
 from treadle.kernels.choose import open_backend
-from treadle.workers.config import WorkerConfig
-from treadle.workers.engine import Engine
-from treadle.workers.loading import load_engine
-from treadle.workers.protocol import Request, Sampling
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.runtime.loading import load_engine
 
 CASES = ["1x1@64", "4x1@64", "16x1@128", "1x64@0", "1x256@0", "1x256@768", "1x1@8000"]
 DECODE_STEPS = 16  # then the requests start again, so that their context stays near the case's

@@ -14,12 +14,12 @@ from pathlib import Path
 from benchmarks.peer_server import llama_server, post
 from tests.support.chats import say
 from tests.support.models import shared_data, write_tiny_model
-from treadle.daemon.api.chats import read_chat
-from treadle.daemon.api.openai import CHAT
-from treadle.workers.errors import InputError
-from treadle.workers.model.gguf_file import open_gguf
-from treadle.workers.text.chat import ChatTemplate
-from treadle.workers.text.fitting import fit
+from treadle.daemon.chat.prompt import read_chat
+from treadle.daemon.dialects.openai.chat_completions import CHAT
+from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.protocol.errors import InputError
+from treadle.workers.text.chat.fitting import fit
+from treadle.workers.text.chat.template import ChatTemplate
 from treadle.workers.text.tokenizer import Tokenizer
 
 TURNS = [say("user", "Name a fruit."), say("assistant", "A fig."), say("user", "And another?")]

@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks.peer_server import llama_server, post
 from tests.support.texts import awkward_texts
-from treadle.workers.model.gguf_file import open_gguf
+from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.text.pretokenizers import PRETOKENIZERS
 from treadle.workers.text.tokenizer import Tokenizer
 from treadle.workers.text.vocabulary import Kind

@@ -3,16 +3,16 @@
 from aiohttp import web
 
 from treadle import __version__
-from treadle.daemon.api.body import Json
-from treadle.daemon.api.calls import CALL
-from treadle.daemon.api.llama import settings
-from treadle.daemon.api.service import Service
-from treadle.daemon.cluster.fleet import Fleet
-from treadle.daemon.cluster.seat import Seat
-from treadle.daemon.router import UnavailableError
-from treadle.daemon.routing.tickets import Ticket
-from treadle.workers.model.rope import RopeSettings
-from treadle.workers.protocol import Request
+from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.deployments.supervisor import Seat
+from treadle.daemon.deployments.worker_pool import Fleet
+from treadle.daemon.dialects.llama.completion import settings
+from treadle.daemon.http.body import Json
+from treadle.daemon.http.request_context import CALL
+from treadle.daemon.routing.routed_request import Ticket
+from treadle.daemon.routing.router import UnavailableError
+from treadle.workers.models.rope import RopeSettings
+from treadle.workers.protocol.messages import Request
 
 
 async def health(service: Service, request: web.Request) -> web.StreamResponse:

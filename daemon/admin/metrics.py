@@ -11,11 +11,11 @@ from prometheus_client import PROCESS_COLLECTOR, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from treadle import __version__
-from treadle.daemon.api.calls import CALL, Site
-from treadle.daemon.api.meter import Histogram, Meter
-from treadle.daemon.api.service import Service
-from treadle.daemon.cluster.fleet import Fleet
-from treadle.daemon.logs import dropped_lines
+from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.deployments.request_metrics import Histogram, Meter
+from treadle.daemon.deployments.worker_pool import Fleet
+from treadle.daemon.http.request_context import CALL, Site
+from treadle.daemon.system.logs import dropped_lines
 from treadle.kernels.backend import PAGE_TOKENS
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

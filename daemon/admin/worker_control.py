@@ -6,13 +6,13 @@ from operator import itemgetter
 
 from aiohttp import web
 
-from treadle.daemon.api.errors import NotFoundError
-from treadle.daemon.api.fields import Field, Table, number
-from treadle.daemon.api.service import Service
-from treadle.daemon.api.status import describe_worker
-from treadle.daemon.cluster.fleet import Fleet
-from treadle.daemon.cluster.seat import Goal, Seat
-from treadle.workers.errors import TreadleError
+from treadle.daemon.admin.health import describe_worker
+from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.deployments.supervisor import Goal, Seat
+from treadle.daemon.deployments.worker_pool import Fleet
+from treadle.daemon.fields.model import Field, Table, number
+from treadle.daemon.http.errors import NotFoundError
+from treadle.workers.protocol.errors import TreadleError
 
 log = logging.getLogger(__name__)
 

@@ -4,23 +4,23 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from treadle.daemon.api import prompts
-from treadle.daemon.api.body import Json
-from treadle.daemon.api.chat_reply import REASONING_FORMATS
-from treadle.daemon.api.errors import FieldError
-from treadle.daemon.api.fields import REQUIRED, BadValueError, Field, flag, mapping, text
-from treadle.daemon.api.generation import build_requests
-from treadle.daemon.api.lacking import lacking
-from treadle.daemon.api.messages import messages
-from treadle.daemon.api.service import Service
-from treadle.daemon.api.token_lists import control_ids
-from treadle.daemon.api.tools import TOOL_FIELDS
-from treadle.workers.protocol import Request
-from treadle.workers.sampling.answer_grammar import Calls, answer_grammar
-from treadle.workers.sampling.translator import SCHEMA_START, finished
-from treadle.workers.text.answers import Shape, Tags, Thinking
-from treadle.workers.text.chat import ChatTemplate
-from treadle.workers.text.fitting import Chat
+from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.dialects.openai.chat_formatter import REASONING_FORMATS
+from treadle.daemon.dialects.openai.messages import messages
+from treadle.daemon.dialects.openai.tools import TOOL_FIELDS
+from treadle.daemon.fields.model import REQUIRED, BadValueError, Field, flag, mapping, text
+from treadle.daemon.fields.unsupported import lacking
+from treadle.daemon.generation.builder import build_requests
+from treadle.daemon.http.body import Json
+from treadle.daemon.http.errors import FieldError
+from treadle.daemon.preprocessing import prompts
+from treadle.daemon.preprocessing.token_lists import control_ids
+from treadle.workers.constraints.answer_grammar import Calls, answer_grammar
+from treadle.workers.constraints.translator import SCHEMA_START, finished
+from treadle.workers.protocol.messages import Request
+from treadle.workers.text.chat.answer_parser import Shape, Tags, Thinking
+from treadle.workers.text.chat.fitting import Chat
+from treadle.workers.text.chat.template import ChatTemplate
 from treadle.workers.text.tokenizer import Tokenizer
 
 RESERVED = ("messages", "tools", "add_generation_prompt", "continue_final_message", "bos_token", "eos_token")

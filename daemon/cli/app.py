@@ -6,17 +6,17 @@ from typing import Annotated
 import typer
 
 from treadle import __version__
-from treadle.daemon.cli.bench import bench
-from treadle.daemon.cli.chat import chat
-from treadle.daemon.cli.cluster import cluster_commands
-from treadle.daemon.cli.doctor import doctor
-from treadle.daemon.cli.inspect import inspect
-from treadle.daemon.cli.perplexity import perplexity
-from treadle.daemon.cli.plan import plan
-from treadle.daemon.cli.rope import rope
-from treadle.daemon.cli.serve import serve
+from treadle.daemon.cli.commands.bench import bench
+from treadle.daemon.cli.commands.chat import chat
+from treadle.daemon.cli.commands.cluster import cluster_commands
+from treadle.daemon.cli.commands.doctor import doctor
+from treadle.daemon.cli.commands.inspect import inspect
+from treadle.daemon.cli.commands.perplexity import perplexity
+from treadle.daemon.cli.commands.plan import plan
+from treadle.daemon.cli.commands.rope import rope
+from treadle.daemon.cli.commands.serve import serve
 from treadle.daemon.cli.serve_command import ServeCommand
-from treadle.workers.errors import TreadleError
+from treadle.workers.protocol.errors import TreadleError
 
 COMMANDS = (serve, chat, bench, inspect, plan, rope, perplexity, doctor)
 

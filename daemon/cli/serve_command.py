@@ -12,11 +12,11 @@ from typing import Any, TextIO, cast
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from treadle.daemon.cli.flag_groups import notice
-from treadle.daemon.cli.peer_flags import find_peer_flag, peer_flags
-from treadle.daemon.cli.peer_variables import peer_arguments
-from treadle.daemon.cli.settings import SECRET_FLAG, Setting, SettingError, from_file, from_variables, long_flags
-from treadle.daemon.logs import JsonLines, json_line
+from treadle.daemon.cli.flags.groups import notice
+from treadle.daemon.settings.peer_flags import find_peer_flag, peer_flags
+from treadle.daemon.settings.peer_variables import peer_arguments
+from treadle.daemon.settings.sources import SECRET_FLAG, Setting, SettingError, from_file, from_variables, long_flags
+from treadle.daemon.system.logs import JsonLines, json_line
 
 # Ways to say one thing. Any of them hides them all in the sources below its own.
 RIVALS = (

@@ -10,8 +10,8 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from treadle.daemon.cluster.link import HEARTBEAT_SECONDS, WorkerLostError
-from treadle.workers.config import WorkerConfig
+from treadle.daemon.cluster.interface import HEARTBEAT_SECONDS, WorkerLostError
+from treadle.workers.config.worker_config import WorkerConfig
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,9 @@ FRAMES_PER_CALL = 2048  # Ray keeps a record of every item until its generator e
 
 class WorkerActor:
     def __init__(self, config: WorkerConfig) -> None:
-        from treadle.workers.worker import Worker  # the daemon imports this module too, and has no use for an engine
+        from treadle.workers.runtime.worker import (
+            Worker,  # the daemon imports this module too, and has no use for an engine
+        )
 
         self._worker = Worker(config)
         self._lock = threading.Lock()

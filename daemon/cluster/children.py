@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from treadle.daemon.cluster import janitor
+from treadle.daemon.cluster import reaper as janitor
 
 PR_SET_CHILD_SUBREAPER = 36
 

@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from treadle.daemon.cluster.children import Children
-from treadle.daemon.cluster.link import Link, Place, local_places
-from treadle.daemon.cluster.taming import (
+from treadle.daemon.cluster.interface import Link, Place, local_places
+from treadle.daemon.cluster.isolation import (
     OBJECT_STORE_BYTES,
     make_folder,
     one_line,
@@ -21,8 +21,8 @@ from treadle.daemon.cluster.taming import (
     tame,
 )
 from treadle.daemon.placement.policy import Placement
-from treadle.workers.config import WorkerConfig
-from treadle.workers.errors import TreadleError
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.protocol.errors import TreadleError
 
 START_SECONDS = 120
 SETTLE_SECONDS = 5  # how long a stop waits for a start that is under way

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NoReturn
 
-from treadle.daemon.cluster.link import HEARTBEAT_SECONDS, Place, local_places
+from treadle.daemon.cluster.interface import HEARTBEAT_SECONDS, Place, local_places
 from treadle.daemon.placement.policy import Placement
-from treadle.workers.config import WorkerConfig
-from treadle.workers.worker import Worker
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.runtime.worker import Worker
 
 
 class ThreadLink:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NoReturn, Protocol
 
-from treadle.workers.config import WorkerConfig
+from treadle.workers.config.worker_config import WorkerConfig
 
 HEARTBEAT_SECONDS = 1.0  # an idle worker sends a frame this often, and a busy one more often
 

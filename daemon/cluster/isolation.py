@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from treadle.workers.errors import TreadleError
+from treadle.workers.protocol.errors import TreadleError
 
 OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray takes; nearly every frame is small enough to bypass it
 LONGEST_TEMP_PARENT_BYTES = 22  # Ray makes sockets deep inside its folder, and their paths may have 107 bytes

@@ -12,21 +12,21 @@ from typing import Any
 import typer
 from aiohttp import web
 
-from treadle.daemon.api.body import Json
-from treadle.daemon.api.errors import FieldError
-from treadle.daemon.api.fields import REQUIRED, BadValueError, Field, Table, integer, number, text
-from treadle.daemon.api.output import dump_flat, send_json
-from treadle.daemon.api.service import BULKY_BYTES, Service
-from treadle.daemon.cli.memory_flags import memory_group, parse_bytes
-from treadle.daemon.cli.rope_flags import rope_choices
-from treadle.daemon.machine import inspect_machine
-from treadle.daemon.options import Options
-from treadle.daemon.planning import plan_report
-from treadle.daemon.rope_advice import Subject
-from treadle.daemon.rope_report import described_subject, rope_report, subject_of
-from treadle.daemon.served import ServedModel
-from treadle.workers.errors import InputError, TreadleError
-from treadle.workers.model.rope import MAX_CONTEXT_TOKENS, RopeChoices
+from treadle.daemon.cli.flags.memory import memory_group, parse_bytes
+from treadle.daemon.cli.flags.rope import rope_choices
+from treadle.daemon.deployments.deployment import BULKY_BYTES, Service
+from treadle.daemon.deployments.plan_report import plan_report
+from treadle.daemon.fields.model import REQUIRED, BadValueError, Field, Table, integer, number, text
+from treadle.daemon.http.body import Json
+from treadle.daemon.http.errors import FieldError
+from treadle.daemon.http.responses import dump_flat, send_json
+from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.daemon.rope.calculator import Subject
+from treadle.daemon.rope.report import described_subject, rope_report, subject_of
+from treadle.daemon.settings.serve import Options
+from treadle.daemon.system.machine import inspect_machine
+from treadle.workers.models.rope import MAX_CONTEXT_TOKENS, RopeChoices
+from treadle.workers.protocol.errors import InputError, TreadleError
 
 MAX_GPUS = 16
 MAX_HEAD_DIM = 4096

@@ -6,12 +6,12 @@ from importlib import resources
 
 from aiohttp import web
 
-from treadle.daemon.api import console_forms
-from treadle.daemon.api.sampling import describe_sampling
-from treadle.daemon.api.service import Service
-from treadle.daemon.routing.tickets import Ticket
-from treadle.daemon.threads import in_thread
-from treadle.workers.protocol import SETTINGS
+from treadle.daemon.console import forms as console_forms
+from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.fields.sampling import describe_sampling
+from treadle.daemon.routing.routed_request import Ticket
+from treadle.daemon.system.threads import in_thread
+from treadle.workers.protocol.messages import SETTINGS
 from treadle.workers.sampling.order import SAMPLERS
 
 TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -31,7 +31,7 @@ HEADERS = {
 def _files() -> dict[str, tuple[bytes, str, str]]:
     """Each one's bytes, type and tag. A name from a request is only ever a key here, and never a path."""
     found = {}
-    for file in resources.files("treadle.daemon.web").iterdir():
+    for file in resources.files("treadle.daemon.console.static").iterdir():
         if kind := TYPES.get(file.name.rpartition(".")[2]):
             data = file.read_bytes()
             found[file.name] = data, kind, hashlib.sha256(data).hexdigest()[:16]

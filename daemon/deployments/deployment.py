@@ -13,22 +13,22 @@ from weakref import WeakKeyDictionary
 from aiohttp import web
 
 from treadle import __version__
-from treadle.daemon.api.activity import Activity
-from treadle.daemon.api.body import Json, decode_body, read_body
-from treadle.daemon.api.calls import CALL, Call
-from treadle.daemon.api.constraints import Constraints, is_constrained
-from treadle.daemon.api.fields import Table, UnknownFields
-from treadle.daemon.api.inbox import Inbox
-from treadle.daemon.api.model_defaults import request_defaults
-from treadle.daemon.api.order import WholeRowNotice
-from treadle.daemon.api.output import dump, send_json
-from treadle.daemon.api.phrases import PhraseMasks
-from treadle.daemon.api.sampling import server_sampling
-from treadle.daemon.cluster.fleet import Fleet
-from treadle.daemon.served import ServedModel
-from treadle.daemon.tenants import Tenant
-from treadle.workers.errors import InputError
-from treadle.workers.protocol import Request
+from treadle.daemon.deployments.worker_pool import Fleet
+from treadle.daemon.fields.constraints import Constraints, is_constrained
+from treadle.daemon.fields.model import Table, UnknownFields
+from treadle.daemon.fields.sampler_order import WholeRowNotice
+from treadle.daemon.fields.sampling import server_sampling
+from treadle.daemon.generation.activity import Activity
+from treadle.daemon.generation.request_group import Inbox
+from treadle.daemon.http.body import Json, decode_body, read_body
+from treadle.daemon.http.request_context import CALL, Call
+from treadle.daemon.http.responses import dump, send_json
+from treadle.daemon.preprocessing.banned_phrases import PhraseMasks
+from treadle.daemon.preprocessing.defaults import request_defaults
+from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.daemon.tenants.keyring import Tenant
+from treadle.workers.protocol.errors import InputError
+from treadle.workers.protocol.messages import Request
 
 log = logging.getLogger(__name__)
 

@@ -5,17 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from treadle.daemon.cluster.link import Cluster
-from treadle.daemon.cluster.scaling import Scaler
-from treadle.daemon.gpus import allot
-from treadle.daemon.machine import inspect_machine
-from treadle.daemon.options import Options, placement_request, worker_config
+from treadle.daemon.cluster.interface import Cluster
+from treadle.daemon.placement.description import describe_layout
 from treadle.daemon.placement.policy import Placement, place_workers
-from treadle.daemon.placement.wording import describe_layout
-from treadle.daemon.threads import in_thread
-from treadle.workers.config import WorkerConfig
-from treadle.workers.model.gguf_file import ModelFile
-from treadle.workers.model.spec import ModelSpec
+from treadle.daemon.routing.autoscaler import Scaler
+from treadle.daemon.settings.serve import Options, placement_request, worker_config
+from treadle.daemon.system.gpus import allot
+from treadle.daemon.system.machine import inspect_machine
+from treadle.daemon.system.threads import in_thread
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ async def choose_hosting(options: Options) -> Hosting:
 
 
 def _on_cluster(options: Options, address: str) -> Hosting:
-    from treadle.daemon.cluster.joined import JoinedRay
+    from treadle.daemon.cluster.joined.joined_ray import JoinedRay
 
     cluster = JoinedRay(address, options)
 

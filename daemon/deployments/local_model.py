@@ -4,18 +4,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from treadle.daemon.display import Display
-from treadle.daemon.gpus import allot
-from treadle.daemon.machine import inspect_machine
-from treadle.daemon.options import Options, placement_request, worker_config
 from treadle.daemon.placement.policy import place_workers
-from treadle.daemon.text_files import read_text
-from treadle.workers.engine import Engine
-from treadle.workers.errors import InputError
-from treadle.workers.model.gguf_file import ModelFile
-from treadle.workers.model.overrides import idle_overrides
-from treadle.workers.model.spec import ModelSpec
-from treadle.workers.startup import started
+from treadle.daemon.settings.serve import Options, placement_request, worker_config
+from treadle.daemon.system.gpus import allot
+from treadle.daemon.system.machine import inspect_machine
+from treadle.daemon.system.text_files import read_text
+from treadle.daemon.terminal.progress import Display
+from treadle.workers.engine.engine import Engine
+from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.files.gguf.overrides import idle_overrides
+from treadle.workers.models.spec import ModelSpec
+from treadle.workers.protocol.errors import InputError
+from treadle.workers.runtime.startup import started
 from treadle.workers.text.tokenizer import Tokenizer
 
 SLOTS = 64  # for their rows of logits, twice as many, since every token of a step is scored

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from treadle.daemon.machine import Machine
-from treadle.daemon.options import Options, placement_request, worker_config
+from treadle.daemon.placement.description import describe_layout
 from treadle.daemon.placement.policy import place_workers
-from treadle.daemon.placement.wording import describe_layout
-from treadle.workers.model.gguf_file import ModelFile
-from treadle.workers.model.spec import ModelSpec
-from treadle.workers.planner import plan
+from treadle.daemon.settings.serve import Options, placement_request, worker_config
+from treadle.daemon.system.machine import Machine
+from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.memory.planner import plan
+from treadle.workers.models.spec import ModelSpec
 
 JSON_VERSION = 1  # keys may be added within a version, and are never changed or removed
 _PARTS = ("weight_bytes", "pool_bytes", "compute_bytes")

@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from treadle.daemon.cluster.link import Link, NodeLostError, Place
-from treadle.daemon.router import Blame, Router
-from treadle.daemon.threads import in_thread
-from treadle.workers.protocol import Report, Status
+from treadle.daemon.cluster.interface import Link, NodeLostError, Place
+from treadle.daemon.routing.router import Blame, Router
+from treadle.daemon.system.threads import in_thread
+from treadle.workers.protocol.messages import Report, Status
 
 log = logging.getLogger(__name__)
 

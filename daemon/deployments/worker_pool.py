@@ -8,15 +8,15 @@ from dataclasses import replace
 from itertools import count
 from typing import NoReturn
 
-from treadle.daemon.cluster.link import Cluster, Place
-from treadle.daemon.cluster.scaling import Scaler
-from treadle.daemon.cluster.seat import Goal, Patience, Seat, Verdict
-from treadle.daemon.router import Router
-from treadle.daemon.routing.tickets import Ticket
+from treadle.daemon.cluster.interface import Cluster, Place
+from treadle.daemon.deployments.supervisor import Goal, Patience, Seat, Verdict
+from treadle.daemon.routing.autoscaler import Scaler
+from treadle.daemon.routing.routed_request import Ticket
+from treadle.daemon.routing.router import Router
 from treadle.kernels.backend import PAGE_TOKENS
-from treadle.workers.config import Fingerprint, WorkerConfig
-from treadle.workers.errors import TreadleError
-from treadle.workers.protocol import Event, Report, Request, Status
+from treadle.workers.config.worker_config import Fingerprint, WorkerConfig
+from treadle.workers.protocol.errors import TreadleError
+from treadle.workers.protocol.messages import Event, Report, Request, Status
 
 log = logging.getLogger(__name__)
 

@@ -7,18 +7,18 @@ from typing import Any, get_args
 import numpy as np
 from aiohttp import web
 
-from treadle.daemon.api.batches import each_built, prompt_list
-from treadle.daemon.api.body import Json
-from treadle.daemon.api.errors import FieldError, GenerationError, error_response
-from treadle.daemon.api.fields import REQUIRED, BadValueError, Field, Reader, Table, anything, integer
-from treadle.daemon.api.generation import CACHE_FIELDS, Answer, answer_all
-from treadle.daemon.api.output import dump, send_json
-from treadle.daemon.api.peer_fields import EMBEDDING_REFUSALS
-from treadle.daemon.api.prompts import Parts, encode_parts
-from treadle.daemon.api.service import Service
-from treadle.daemon.served import ServedModel
+from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.dialects.peer_fields import EMBEDDING_REFUSALS
+from treadle.daemon.fields.model import REQUIRED, BadValueError, Field, Reader, Table, anything, integer
+from treadle.daemon.generation.builder import CACHE_FIELDS, Answer, answer_all
+from treadle.daemon.generation.limits import each_built, prompt_list
+from treadle.daemon.http.body import Json
+from treadle.daemon.http.errors import FieldError, GenerationError, error_response
+from treadle.daemon.http.responses import dump, send_json
+from treadle.daemon.preprocessing.prompts import Parts, encode_parts
+from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.kernels.backend import Floats
-from treadle.workers.protocol import Pooling, Request
+from treadle.workers.protocol.messages import Pooling, Request
 
 FILE_POOLINGS = {0: "mean", 1: "mean", 2: "cls", 3: "last", 4: "rank"}  # by the file's pooling_type, in which 0 is none
 LARGEST = 32760  # what llama-server scales the largest value to, for 16-bit integers

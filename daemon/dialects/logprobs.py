@@ -4,8 +4,8 @@ import codecs
 import math
 from collections.abc import Iterator
 
-from treadle.daemon.api.body import Json
-from treadle.workers.protocol import Event, Logprobs, Request
+from treadle.daemon.http.body import Json
+from treadle.workers.protocol.messages import Event, Logprobs, Request
 from treadle.workers.text.vocabulary import Vocabulary
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from treadle.daemon.api.fields import Field, Reader, anything, flag, integer, number, text
-from treadle.daemon.api.lacking import OLD_FUNCTIONS, lacking
+from treadle.daemon.fields.model import Field, Reader, anything, flag, integer, number, text
+from treadle.daemon.fields.unsupported import OLD_FUNCTIONS, lacking
 
 Verdict = Literal[
     "honoured",  # on every generation route

@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from treadle.daemon.api.errors import error_response
-from treadle.daemon.api.service import Service
+from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.http.errors import error_response
 
 FEATURES = {
     "infill: put the model's own fill-in tokens in a prompt for /completion": ("/infill",),

@@ -2,10 +2,10 @@
 
 from time import perf_counter
 
-from treadle.daemon.api.body import Json
-from treadle.daemon.api.fields import Field, flag
-from treadle.daemon.api.inbox import Answer
-from treadle.workers.protocol import Event, Progress, Request
+from treadle.daemon.fields.model import Field, flag
+from treadle.daemon.generation.request_group import Answer
+from treadle.daemon.http.body import Json
+from treadle.workers.protocol.messages import Event, Progress, Request
 
 PACE_FIELDS = (Field("return_progress", flag, False), Field("timings_per_token", flag, False))
 

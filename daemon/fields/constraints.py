@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from treadle.daemon.api.body import Json
-from treadle.daemon.api.errors import FieldError
-from treadle.daemon.api.fields import BadValueError, Field, flag, mapping, text
-from treadle.workers.errors import InputError
-from treadle.workers.sampling.argument_order import any_order_rule
-from treadle.workers.sampling.translator import SCHEMA_KINDS, schema_rule
-from treadle.workers.sandbox import Sandbox
+from treadle.daemon.fields.model import BadValueError, Field, flag, mapping, text
+from treadle.daemon.http.body import Json
+from treadle.daemon.http.errors import FieldError
+from treadle.workers.constraints.argument_order import any_order_rule
+from treadle.workers.constraints.translator import SCHEMA_KINDS, schema_rule
+from treadle.workers.protocol.errors import InputError
+from treadle.workers.sandbox.parent import Sandbox
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10
 REMEMBERED_GRAMMARS = 64
@@ -132,9 +132,9 @@ class Constraints:
     """Checks sources in a process of their own, and remembers the latest, since clients send theirs every time."""
 
     def __init__(self) -> None:
-        self._sandbox = Sandbox("treadle.workers.sampling.translator:translate", "", cpu_seconds=3)
+        self._sandbox = Sandbox("treadle.workers.constraints.translator:translate", "", cpu_seconds=3)
         self._translate = lru_cache(REMEMBERED_GRAMMARS)(self._ask)
-        loosener = Sandbox("treadle.workers.sampling.loose_schemas:enforceable", "the tools' schemas", cpu_seconds=3)
+        loosener = Sandbox("treadle.workers.constraints.loose_schemas:enforceable", "the tools' schemas", cpu_seconds=3)
         self._loosen = lru_cache(REMEMBERED_GRAMMARS)(loosener.call)
 
     def grammar(self, values: Json) -> str | None:

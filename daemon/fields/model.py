@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.daemon.api.body import MAX_NUMBER, Json
-from treadle.daemon.api.errors import FieldError
+from treadle.daemon.http.body import MAX_NUMBER, Json
+from treadle.daemon.http.errors import FieldError
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ import logging
 import re
 from typing import Any
 
-from treadle.daemon.api.fields import BadValueError, Field, integer, strings
-from treadle.workers.protocol import Sampling
+from treadle.daemon.fields.model import BadValueError, Field, integer, strings
+from treadle.workers.protocol.messages import Sampling
 from treadle.workers.sampling.order import SAMPLERS, describe_order, whole_row_stage
 
 log = logging.getLogger(__name__)

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
-from treadle.daemon.api.body import MAX_NUMBER, Json, with_whole_characters
-from treadle.daemon.api.errors import FieldError
-from treadle.daemon.api.fields import BadValueError, Field, Reader, flag, integer, number, strings, text
-from treadle.daemon.api.order import KOBOLD_ORDER, names
-from treadle.daemon.api.token_lists import control_ids
-from treadle.workers.protocol import SETTINGS, Sampling
+from treadle.daemon.fields.model import BadValueError, Field, Reader, flag, integer, number, strings, text
+from treadle.daemon.fields.sampler_order import KOBOLD_ORDER, names
+from treadle.daemon.http.body import MAX_NUMBER, Json, with_whole_characters
+from treadle.daemon.http.errors import FieldError
+from treadle.daemon.preprocessing.token_lists import control_ids
+from treadle.workers.protocol.messages import SETTINGS, Sampling
 from treadle.workers.text.tokenizer import Tokenizer
 
 MAX_BIASES = 4096

@@ -6,7 +6,7 @@ Front ends send such fields with every request, so each is accepted at the value
 from collections.abc import Callable
 from typing import Any
 
-from treadle.daemon.api.fields import BadValueError, Field, Reader, anything
+from treadle.daemon.fields.model import BadValueError, Field, Reader, anything
 
 OLD_FUNCTIONS = "the function calling that `tools` replaced"
 

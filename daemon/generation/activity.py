@@ -8,8 +8,8 @@ from typing import Self
 
 from aiohttp import web
 
-from treadle.daemon.api.calls import CALL
-from treadle.daemon.api.inbox import Answer, Inbox
+from treadle.daemon.generation.request_group import Answer, Inbox
+from treadle.daemon.http.request_context import CALL
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,24 +8,24 @@ from typing import Protocol
 
 from aiohttp import web
 
-from treadle.daemon.api import prompts
-from treadle.daemon.api.body import Json
-from treadle.daemon.api.calls import CALL
-from treadle.daemon.api.constraints import CONSTRAINT_FIELDS, RETAIN_STATE
-from treadle.daemon.api.errors import FieldError, error_event, status_of
-from treadle.daemon.api.fields import Field, Table, anything, flag, integer, short_text, strings
-from treadle.daemon.api.inbox import Answer as Answer
-from treadle.daemon.api.inbox import Inbox
-from treadle.daemon.api.output import STREAM_HEADERS, KeepAlive, dump, send_json, write
-from treadle.daemon.api.peer_fields import REFUSALS
-from treadle.daemon.api.sampling import SAMPLING_FIELDS, build_sampling, seeded, without_default_top_k
-from treadle.daemon.api.service import BULKY_BYTES, Service
-from treadle.daemon.api.token_lists import TOKEN_LIST_FIELDS, allowing_only, known_ids, named_controls
+from treadle.daemon.deployments.deployment import BULKY_BYTES, Service
+from treadle.daemon.dialects.peer_fields import REFUSALS
+from treadle.daemon.fields.constraints import CONSTRAINT_FIELDS, RETAIN_STATE
+from treadle.daemon.fields.model import Field, Table, anything, flag, integer, short_text, strings
+from treadle.daemon.fields.sampling import SAMPLING_FIELDS, build_sampling, seeded, without_default_top_k
+from treadle.daemon.generation.request_group import Answer as Answer
+from treadle.daemon.generation.request_group import Inbox
+from treadle.daemon.http.body import Json
+from treadle.daemon.http.errors import FieldError, error_event, status_of
+from treadle.daemon.http.request_context import CALL
+from treadle.daemon.http.responses import STREAM_HEADERS, KeepAlive, dump, send_json, write
+from treadle.daemon.preprocessing import prompts
+from treadle.daemon.preprocessing.token_lists import TOKEN_LIST_FIELDS, allowing_only, known_ids, named_controls
 from treadle.kernels.backend import pages_for
-from treadle.workers.errors import TreadleError
-from treadle.workers.protocol import Event, Request
-from treadle.workers.shifting import MAX_CONTEXTS, shifts_for
-from treadle.workers.text.fitting import Chat
+from treadle.workers.kv_cache.context_shift import MAX_CONTEXTS, shifts_for
+from treadle.workers.protocol.errors import TreadleError
+from treadle.workers.protocol.messages import Event, Request
+from treadle.workers.text.chat.fitting import Chat
 
 MAX_CHOICES = 128
 MAX_STOPS = 256

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from treadle.daemon.api.body import Json
-from treadle.daemon.api.errors import FieldError
-from treadle.daemon.api.fields import BadValueError
-from treadle.daemon.api.generation import build_requests
-from treadle.daemon.api.prompts import Parts, parts
-from treadle.daemon.api.service import Service
-from treadle.workers.protocol import Request
+from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.fields.model import BadValueError
+from treadle.daemon.generation.builder import build_requests
+from treadle.daemon.http.body import Json
+from treadle.daemon.http.errors import FieldError
+from treadle.daemon.preprocessing.prompts import Parts, parts
+from treadle.workers.protocol.messages import Request
 
 MAX_ANSWERS = 2048
 MAX_TOKENS = 1 << 21  # of several prompts together

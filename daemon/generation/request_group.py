@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Self
 
-from treadle.daemon.api.calls import Call
-from treadle.daemon.api.errors import GenerationError
-from treadle.daemon.cluster.fleet import Fleet
-from treadle.daemon.router import QueueFullError, UnavailableError
-from treadle.daemon.routing.tickets import Ticket
-from treadle.workers.errors import InputError, TreadleError
-from treadle.workers.protocol import Ending, Event, Request
+from treadle.daemon.deployments.worker_pool import Fleet
+from treadle.daemon.http.errors import GenerationError
+from treadle.daemon.http.request_context import Call
+from treadle.daemon.routing.routed_request import Ticket
+from treadle.daemon.routing.router import QueueFullError, UnavailableError
+from treadle.workers.protocol.errors import InputError, TreadleError
+from treadle.workers.protocol.messages import Ending, Event, Request
 
 RETRY_SECONDS = 0.05  # for a call that has begun, and whose next request finds the queue full or its tokens used up
 

@@ -7,17 +7,25 @@ from typing import cast
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from treadle.daemon.access import Access, Exposure
-from treadle.daemon.api import completions, console, embeddings, kobold, llama, metrics, openai, status, steering
-from treadle.daemon.api.body import MAX_BODY_BYTES
-from treadle.daemon.api.calls import CALL, CLIENT_LEFT, Site, add_id, recording, route_of
-from treadle.daemon.api.cors import Cors
-from treadle.daemon.api.errors import error_response, refusal, status_of
-from treadle.daemon.api.guard import guard
-from treadle.daemon.api.service import Service
-from treadle.daemon.router import UnavailableError
-from treadle.daemon.tenants import Keyring
-from treadle.workers.errors import TreadleError
+from treadle.daemon.admin import health as status
+from treadle.daemon.admin import metrics
+from treadle.daemon.admin import worker_control as steering
+from treadle.daemon.console import routes as console
+from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.dialects import embeddings
+from treadle.daemon.dialects.kobold import routes as kobold
+from treadle.daemon.dialects.llama import completion as llama
+from treadle.daemon.dialects.openai import chat_completions as openai
+from treadle.daemon.dialects.openai import completions
+from treadle.daemon.http.authorisation import guard
+from treadle.daemon.http.body import MAX_BODY_BYTES
+from treadle.daemon.http.cors import Cors
+from treadle.daemon.http.errors import error_response, refusal, status_of
+from treadle.daemon.http.request_context import CALL, CLIENT_LEFT, Site, add_id, recording, route_of
+from treadle.daemon.routing.router import UnavailableError
+from treadle.daemon.tenants.access import Access, Exposure
+from treadle.daemon.tenants.keyring import Keyring
+from treadle.workers.protocol.errors import TreadleError
 
 log = logging.getLogger(__name__)
 

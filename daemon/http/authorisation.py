@@ -3,11 +3,11 @@
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from treadle.daemon.api.calls import CALL, PROBES, route_of
-from treadle.daemon.api.errors import ForbiddenError, UnknownKeyError
-from treadle.daemon.api.kobold import spellings
-from treadle.daemon.proxies import forwarding_digest
-from treadle.daemon.router import UnavailableError
+from treadle.daemon.dialects.kobold.routes import spellings
+from treadle.daemon.http.errors import ForbiddenError, UnknownKeyError
+from treadle.daemon.http.request_context import CALL, PROBES, route_of
+from treadle.daemon.routing.router import UnavailableError
+from treadle.daemon.tenants.proxies import forwarding_digest
 
 # KoboldCpp's clients greet a server without their key. `kobold.ROUTES` has each under several spellings.
 GREETINGS = ("/api/v1/info/version", "/api/extra/version", "/api/v1/model")

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from treadle.daemon.api.errors import FieldError
-from treadle.workers.errors import InputError
+from treadle.daemon.http.errors import FieldError
+from treadle.workers.protocol.errors import InputError
 
 Json = dict[str, Any]
 T = TypeVar("T")

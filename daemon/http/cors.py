@@ -8,9 +8,9 @@ import logging
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from treadle.daemon.access import Access, host_name
-from treadle.daemon.api.calls import ID_HEADER
-from treadle.daemon.api.errors import error_response
+from treadle.daemon.http.errors import error_response
+from treadle.daemon.http.request_context import ID_HEADER
+from treadle.daemon.tenants.access import Access, host_name
 
 log = logging.getLogger(__name__)
 

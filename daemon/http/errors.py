@@ -5,10 +5,10 @@ from typing import Any
 
 from aiohttp import web
 
-from treadle.daemon.api.output import sse
-from treadle.daemon.router import QueueFullError, UnavailableError
-from treadle.daemon.tenants import LimitError
-from treadle.workers.errors import InputError, TreadleError
+from treadle.daemon.http.responses import sse
+from treadle.daemon.routing.router import QueueFullError, UnavailableError
+from treadle.daemon.tenants.keyring import LimitError
+from treadle.workers.protocol.errors import InputError, TreadleError
 
 RETRY_SECONDS = 1
 TYPES = {

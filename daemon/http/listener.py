@@ -3,7 +3,7 @@
 import os
 import socket
 
-from treadle.workers.errors import TreadleError
+from treadle.workers.protocol.errors import TreadleError
 
 BACKLOG = 4096
 # The kernel's own choice grows to megabytes, which hides a client that has stopped reading.

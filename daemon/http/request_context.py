@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from treadle.daemon.api.meter import Meter
-from treadle.daemon.proxies import Network, client_address
-from treadle.daemon.routing.tickets import Ticket
-from treadle.daemon.tenants import Keyring, Tenant
+from treadle.daemon.deployments.request_metrics import Meter
+from treadle.daemon.routing.routed_request import Ticket
+from treadle.daemon.tenants.keyring import Keyring, Tenant
+from treadle.daemon.tenants.proxies import Network, client_address
 
 log = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ from datetime import UTC, datetime
 from typing import Any
 
 from treadle import __version__
-from treadle.daemon.loadtest.doubts import doubts
 from treadle.daemon.loadtest.figures import TIMES, is_unreachable, run_figures, spread
 from treadle.daemon.loadtest.run import Run, most_connections
 from treadle.daemon.loadtest.settings import Json, Load, Objective, Workload
 from treadle.daemon.loadtest.sweep import Sweep
 from treadle.daemon.loadtest.target import Target
+from treadle.daemon.loadtest.warnings import doubts
 from treadle.daemon.loadtest.workloads import PENALTIES, Jobs, prepare
 
 JSON_VERSION = 1

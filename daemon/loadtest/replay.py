@@ -5,8 +5,8 @@ from math import isfinite
 from typing import Any
 
 from treadle.daemon.loadtest.settings import MAX_TOKENS, Json, Recorded
-from treadle.daemon.text_files import read_text
-from treadle.workers.errors import InputError
+from treadle.daemon.system.text_files import read_text
+from treadle.workers.protocol.errors import InputError
 
 FORMAT_VERSION = 1
 SHOWN_FAULTS, MAX_DEPTH, MAX_DIGITS = 10, 64, 100

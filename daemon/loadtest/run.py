@@ -11,8 +11,8 @@ from treadle.daemon.loadtest.driver import Sample
 from treadle.daemon.loadtest.settings import Load
 from treadle.daemon.loadtest.target import Target
 from treadle.daemon.loadtest.workloads import Jobs
-from treadle.daemon.open_files import raise_file_limit
-from treadle.workers.errors import TreadleError
+from treadle.daemon.system.open_files import raise_file_limit
+from treadle.workers.protocol.errors import TreadleError
 
 TICK_SECONDS = 0.02
 RETRY_SECONDS = 0.1  # a user's pause after an error, without which a dead server would be asked in a tight loop

@@ -17,7 +17,7 @@ from treadle.daemon.loadtest.filler import Filler, calibrated
 from treadle.daemon.loadtest.settings import Json, Load
 from treadle.daemon.terminal.client import KEY_HINT, Client
 from treadle.daemon.terminal.screen import harmless
-from treadle.workers.errors import TreadleError
+from treadle.workers.protocol.errors import TreadleError
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 USER_LEAD, SYSTEM_LEAD = "Continue:", "Notes:"  # filler follows a fixed start, which no template can trim

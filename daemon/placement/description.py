@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from treadle.daemon.placement.policy import MachineLayout, Placement
-from treadle.daemon.placement.topology import Topology
-from treadle.workers.planner import show_bytes
+from treadle.daemon.system.topology import Topology
+from treadle.workers.memory.planner import show_bytes
 
 
 def describe_layout(layout: MachineLayout) -> list[str]:

@@ -8,11 +8,11 @@ it at least draws on every node's bandwidth.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from treadle.daemon.machine import Machine
-from treadle.daemon.placement.topology import Core, NodeMemory
-from treadle.workers.config import WorkerConfig
-from treadle.workers.pinning import MemoryPolicy, Pinning
-from treadle.workers.planner import show_bytes
+from treadle.daemon.system.machine import Machine
+from treadle.daemon.system.topology import Core, NodeMemory
+from treadle.workers.config.pinning import MemoryPolicy, Pinning
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.memory.planner import show_bytes
 
 # Each of the kernels' loops waits for its last task, and a step has hundreds of loops. An efficiency core that holds
 # that task delays all the others, so they are left out unless they outnumber the performance cores by more than this.

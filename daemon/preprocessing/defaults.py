@@ -1,11 +1,11 @@
 """The server's defaults for requests: its flags, laid over what the model's file recommends."""
 
-from treadle.daemon.api.body import Json
-from treadle.daemon.api.fields import BadValueError
-from treadle.daemon.api.order import SPELLINGS, names, spelt_out
-from treadle.daemon.served import ServedModel
-from treadle.workers.errors import ModelError
-from treadle.workers.model.sampling_defaults import SEQUENCE
+from treadle.daemon.fields.model import BadValueError
+from treadle.daemon.fields.sampler_order import SPELLINGS, names, spelt_out
+from treadle.daemon.http.body import Json
+from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.workers.files.gguf.sampling_defaults import SEQUENCE
+from treadle.workers.protocol.errors import ModelError
 
 
 def request_defaults(model: ServedModel, flags: Json) -> Json:

@@ -5,12 +5,12 @@ from dataclasses import replace
 from itertools import dropwhile
 from typing import Any
 
-from treadle.daemon.api.errors import FieldError
-from treadle.daemon.api.fields import BadValueError
-from treadle.daemon.served import ServedModel
-from treadle.workers.text.chat import ChatTemplate
-from treadle.workers.text.fitting import Chat, fit
-from treadle.workers.text.tool_formats import ToolFormat
+from treadle.daemon.fields.model import BadValueError
+from treadle.daemon.http.errors import FieldError
+from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.workers.text.chat.fitting import Chat, fit
+from treadle.workers.text.chat.template import ChatTemplate
+from treadle.workers.text.chat.tool_formats import ToolFormat
 from treadle.workers.text.vocabulary import UnknownTokenError
 
 MAX_CHARACTERS = 1 << 20  # tokenising takes over a hundred bytes of memory for each

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from treadle.workers.errors import InputError
-from treadle.workers.model import own_keys
-from treadle.workers.model.gguf_file import ModelFile
-from treadle.workers.model.sampling_defaults import sampling_defaults
-from treadle.workers.model.spec import ModelSpec
-from treadle.workers.text.chat import ChatTemplate
+from treadle.workers.files.gguf import own_keys
+from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.files.gguf.sampling_defaults import sampling_defaults
+from treadle.workers.models.spec import ModelSpec
+from treadle.workers.protocol.errors import InputError
+from treadle.workers.text.chat.template import ChatTemplate
 from treadle.workers.text.tokenizer import Tokenizer
 
 

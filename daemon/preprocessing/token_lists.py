@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from treadle.daemon.api.errors import FieldError
-from treadle.daemon.api.fields import BadValueError, Field, token_ids
-from treadle.workers.protocol import Sampling
+from treadle.daemon.fields.model import BadValueError, Field, token_ids
+from treadle.daemon.http.errors import FieldError
+from treadle.workers.protocol.messages import Sampling
 from treadle.workers.text.tokenizer import Tokenizer
 from treadle.workers.text.vocabulary import Vocabulary
 

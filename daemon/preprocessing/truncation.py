@@ -1,10 +1,10 @@
 """KoboldCpp's `memory`: text that stays in front of a prompt whose oldest tokens are dropped to make room."""
 
-from treadle.daemon.api.body import Json
-from treadle.daemon.api.errors import FieldError
-from treadle.daemon.api.fields import Field, integer, text
-from treadle.daemon.api.prompts import Parts, encode_parts, encode_prompt
-from treadle.daemon.served import ServedModel
+from treadle.daemon.fields.model import Field, integer, text
+from treadle.daemon.http.body import Json
+from treadle.daemon.http.errors import FieldError
+from treadle.daemon.preprocessing.prompts import Parts, encode_parts, encode_prompt
+from treadle.daemon.preprocessing.served_model import ServedModel
 
 LAST_TOKENS = 4  # of the prompt, which are kept even at the memory's expense
 

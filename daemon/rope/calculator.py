@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.workers.model.rope import AUTOMATIC, RopeChoices, RopeSettings, resolve
-from treadle.workers.model.stretch import Stretch, stretches
+from treadle.workers.models.rope import AUTOMATIC, RopeChoices, RopeSettings, resolve
+from treadle.workers.models.rope_scaling import Stretch, stretches
 
 
 @dataclass(frozen=True, slots=True)

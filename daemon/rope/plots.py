@@ -4,7 +4,7 @@ from math import log, sqrt
 from pathlib import Path
 from typing import Any
 
-from treadle.workers.measure.tuner import FAMILIES
+from treadle.workers.evaluation.rope_tuner import FAMILIES
 
 BAR_COLUMNS = 36
 Report = dict[str, Any]

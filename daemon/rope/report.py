@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from treadle.daemon.rope_advice import Subject, advise
-from treadle.workers.model.gguf_file import ModelFile
-from treadle.workers.model.rope import RopeChoices, declared_by
-from treadle.workers.model.spec import rope_shape
+from treadle.daemon.rope.calculator import Subject, advise
+from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.models.rope import RopeChoices, declared_by
+from treadle.workers.models.spec import rope_shape
 
 JSON_VERSION = 1
 

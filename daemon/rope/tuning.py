@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from treadle.daemon.display import Display
-from treadle.daemon.measuring import advancing, loaded, text_tokens
-from treadle.daemon.options import Options
-from treadle.daemon.rope_advice import Subject, describe
-from treadle.workers.measure import passkey
-from treadle.workers.measure.perplexity import perplexity_of, surprises
-from treadle.workers.measure.tuner import FAMILIES, Scores, Trial, Tuner
-from treadle.workers.model.gguf_file import ModelFile
-from treadle.workers.model.stretch import Stretch
+from treadle.daemon.deployments.local_model import advancing, loaded, text_tokens
+from treadle.daemon.rope.calculator import Subject, describe
+from treadle.daemon.settings.serve import Options
+from treadle.daemon.terminal.progress import Display
+from treadle.workers.evaluation import passkey
+from treadle.workers.evaluation.perplexity import perplexity_of, surprises
+from treadle.workers.evaluation.rope_tuner import FAMILIES, Scores, Trial, Tuner
+from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.models.rope_scaling import Stretch
 from treadle.workers.text.tokenizer import Tokenizer
 
 CURVE_POINTS = 16

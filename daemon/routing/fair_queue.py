@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 
-from treadle.daemon.routing.tickets import Ticket
+from treadle.daemon.routing.routed_request import Ticket
 
 DEPOSIT_TOKENS = 256  # charged ahead for an answer, so that a tenant cannot take every free slot before it pays
 MAX_IDLE_ACCOUNTS = 4096  # any address can be a tenant, so there is no end to them

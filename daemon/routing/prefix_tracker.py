@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
-from treadle.workers.protocol import Request
+from treadle.workers.protocol.messages import Request
 
 BLOCK_TOKENS = 32
 

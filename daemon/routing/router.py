@@ -10,12 +10,12 @@ from heapq import heappop, heappush
 from itertools import islice
 from typing import Literal
 
-from treadle.daemon.routing.choice import Host, choose, compare_speeds
 from treadle.daemon.routing.fair_queue import FairQueue
-from treadle.daemon.routing.prefixes import Prefixes, prefix_keys
-from treadle.daemon.routing.tickets import FATAL_STRIKES, MAX_FRUITLESS_MOVES, Ticket
-from treadle.workers.errors import TreadleError
-from treadle.workers.protocol import Commands, Ending, Event, Request
+from treadle.daemon.routing.prefix_tracker import Prefixes, prefix_keys
+from treadle.daemon.routing.routed_request import FATAL_STRIKES, MAX_FRUITLESS_MOVES, Ticket
+from treadle.daemon.routing.worker_choice import Host, choose, compare_speeds
+from treadle.workers.protocol.errors import TreadleError
+from treadle.workers.protocol.messages import Commands, Ending, Event, Request
 
 LOOKAHEAD = 64  # how many requests that wait for another worker may be passed, to fill a free slot
 

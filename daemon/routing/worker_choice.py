@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from treadle.daemon.routing.tickets import Ticket
-from treadle.workers.protocol import Request
+from treadle.daemon.routing.routed_request import Ticket
+from treadle.workers.protocol.messages import Request
 
 # Costs are in prompt tokens at the fastest worker's speed.
 BUSY_SLOT_TOKENS = 12

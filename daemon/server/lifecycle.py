@@ -11,27 +11,27 @@ from pathlib import Path
 
 from aiohttp import web
 
-from treadle.daemon.api.app import Door
-from treadle.daemon.api.calls import Site
-from treadle.daemon.api.service import Service
-from treadle.daemon.cluster.fleet import Fleet
-from treadle.daemon.cluster.hosting import Hosting, choose_hosting
-from treadle.daemon.cluster.seat import Patience
-from treadle.daemon.credentials import Credentials
-from treadle.daemon.display import Display
-from treadle.daemon.heap import keep_trimmed
-from treadle.daemon.listener import BACKLOG, listen, resolve, url_of
-from treadle.daemon.open_files import raise_file_limit
-from treadle.daemon.options import Options
-from treadle.daemon.served import ServedModel
-from treadle.daemon.signals import Signals
-from treadle.daemon.threads import in_thread
-from treadle.workers.errors import TreadleError
-from treadle.workers.fingerprint import take_fingerprint
-from treadle.workers.model.overrides import idle_overrides, open_overridden
-from treadle.workers.model.source import resolve_model
-from treadle.workers.model.spec import ModelSpec
-from treadle.workers.planner import check_context
+from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.deployments.hosting import Hosting, choose_hosting
+from treadle.daemon.deployments.supervisor import Patience
+from treadle.daemon.deployments.worker_pool import Fleet
+from treadle.daemon.http.app import Door
+from treadle.daemon.http.listener import BACKLOG, listen, resolve, url_of
+from treadle.daemon.http.request_context import Site
+from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.daemon.settings.serve import Options
+from treadle.daemon.system.heap import keep_trimmed
+from treadle.daemon.system.open_files import raise_file_limit
+from treadle.daemon.system.signals import Signals
+from treadle.daemon.system.threads import in_thread
+from treadle.daemon.tenants.credentials import Credentials
+from treadle.daemon.terminal.progress import Display
+from treadle.workers.config.fingerprint import take_fingerprint
+from treadle.workers.files.gguf.overrides import idle_overrides, open_overridden
+from treadle.workers.files.sources.resolve import resolve_model
+from treadle.workers.memory.planner import check_context
+from treadle.workers.models.spec import ModelSpec
+from treadle.workers.protocol.errors import TreadleError
 
 log = logging.getLogger(__name__)
 

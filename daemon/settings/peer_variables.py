@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from typer.core import TyperOption
 
-from treadle.daemon.cli.peer_flags import find_peer_flag
-from treadle.daemon.cli.settings import TRUTHS, SettingError, fails_closed
+from treadle.daemon.settings.peer_flags import find_peer_flag
+from treadle.daemon.settings.sources import TRUTHS, SettingError, fails_closed
 
 PREFIX = "LLAMA_ARG_"
 API_KEY_VARIABLE = "LLAMA_API_KEY"

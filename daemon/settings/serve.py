@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from treadle.daemon.access import Access
 from treadle.daemon.placement.policy import PlacementRequest
-from treadle.workers.config import GPU_RESERVE_BYTES, WorkerConfig
-from treadle.workers.model.gguf_file import ModelFile
-from treadle.workers.model.overrides import Overrides
-from treadle.workers.model.rope import RopeChoices
-from treadle.workers.model.spec import ModelSpec
-from treadle.workers.planner import useful_ram_bytes
+from treadle.daemon.tenants.access import Access
+from treadle.workers.config.worker_config import GPU_RESERVE_BYTES, WorkerConfig
+from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.files.gguf.overrides import Overrides
+from treadle.workers.memory.planner import useful_ram_bytes
+from treadle.workers.models.rope import RopeChoices
+from treadle.workers.models.spec import ModelSpec
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,8 +13,8 @@ from typing import Any
 import typer
 from typer.core import TyperOption
 
-from treadle.daemon.cli.flag_groups import read_flag_file
-from treadle.daemon.cli.peer_flags import find_peer_flag
+from treadle.daemon.cli.flags.groups import read_flag_file
+from treadle.daemon.settings.peer_flags import find_peer_flag
 
 CONFIG_VERSION = 1
 MAX_CONFIG_CHARACTERS = 1 << 20

@@ -6,10 +6,10 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-from treadle.daemon.machine import has_nvidia_hardware
-from treadle.daemon.options import Options
+from treadle.daemon.settings.serve import Options
+from treadle.daemon.system.machine import has_nvidia_hardware
 from treadle.kernels.choose import GpuError, count_gpus
-from treadle.workers.errors import TreadleError
+from treadle.workers.protocol.errors import TreadleError
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import asyncio
 import ctypes
 from typing import NoReturn
 
-from treadle.daemon.threads import in_thread
+from treadle.daemon.system.threads import in_thread
 
 TRIM_SECONDS = 30
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from treadle.daemon.placement.topology import Topology, file_text, read_topology
+from treadle.daemon.system.topology import Topology, file_text, read_topology
 
 
 @dataclass(frozen=True, slots=True)

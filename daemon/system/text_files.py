@@ -3,7 +3,7 @@
 import codecs
 from pathlib import Path
 
-from treadle.workers.errors import InputError
+from treadle.workers.protocol.errors import InputError
 
 MAX_BYTES = 64 << 20
 _MARKS = {

@@ -4,8 +4,8 @@ import ipaddress
 import re
 from dataclasses import dataclass
 
-from treadle.daemon.proxies import Network
-from treadle.workers.errors import TreadleError
+from treadle.daemon.tenants.proxies import Network
+from treadle.workers.protocol.errors import TreadleError
 
 LOCAL = "localhost"  # among the origins: every page and desktop app of the browser's own machine
 METHODS = "GET, POST, DELETE, OPTIONS"

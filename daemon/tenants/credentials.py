@@ -7,11 +7,11 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import NoReturn
 
-from treadle.daemon.key_file import parse_keys, read_keys, standing_keys
-from treadle.daemon.options import Options
-from treadle.daemon.tenants import Keyring
-from treadle.daemon.text_files import read_text
-from treadle.workers.errors import InputError
+from treadle.daemon.settings.serve import Options
+from treadle.daemon.system.text_files import read_text
+from treadle.daemon.tenants.key_file import parse_keys, read_keys, standing_keys
+from treadle.daemon.tenants.keyring import Keyring
+from treadle.workers.protocol.errors import InputError
 
 log = logging.getLogger(__name__)
 

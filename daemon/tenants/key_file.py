@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.daemon.text_files import read_text
-from treadle.workers.errors import InputError
+from treadle.daemon.system.text_files import read_text
+from treadle.workers.protocol.errors import InputError
 
 VERSION = 1
 MAX_FILE_CHARACTERS = 1 << 20

@@ -12,9 +12,9 @@ from dataclasses import replace
 from functools import lru_cache
 from weakref import WeakValueDictionary
 
-from treadle.daemon.key_file import Grant
-from treadle.daemon.routing.tickets import Ticket
-from treadle.workers.errors import TreadleError
+from treadle.daemon.routing.routed_request import Ticket
+from treadle.daemon.tenants.key_file import Grant
+from treadle.workers.protocol.errors import TreadleError
 
 MAX_IDLE_ADDRESSES = 4096
 ADDRESS_PREFIX = "ip:"  # no key's name has a colon

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
-from treadle.workers.errors import TreadleError
+from treadle.workers.protocol.errors import TreadleError
 
 Json = dict[str, Any]
 

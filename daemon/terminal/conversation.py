@@ -6,7 +6,7 @@ from itertools import dropwhile
 
 from treadle.daemon.terminal.client import Client, Json
 from treadle.daemon.terminal.screen import Screen
-from treadle.workers.errors import TreadleError
+from treadle.workers.protocol.errors import TreadleError
 
 
 @dataclass(slots=True)

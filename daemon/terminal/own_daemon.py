@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from treadle.workers.errors import TreadleError
+from treadle.workers.protocol.errors import TreadleError
 
 DYING_SECONDS = 5
 OWN_FLAGS = ("--host", "127.0.0.1", "--port", "0", "--log-format", "plain", "--no-allow-anonymous")

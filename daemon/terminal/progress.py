@@ -9,10 +9,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from treadle import __version__
-from treadle.daemon.cluster.fleet import Fleet
-from treadle.daemon.served import ServedModel
-from treadle.workers.model.rope import RopeSettings
-from treadle.workers.protocol import Sampling, Status
+from treadle.daemon.deployments.worker_pool import Fleet
+from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.workers.models.rope import RopeSettings
+from treadle.workers.protocol.messages import Sampling, Status
 from treadle.workers.sampling.order import describe_order
 
 PLAIN_STEP_PERCENT = 25

@@ -12,7 +12,7 @@ from treadle.daemon.terminal.conversation import Conversation, Link
 from treadle.daemon.terminal.keyboard import Keyboard
 from treadle.daemon.terminal.screen import Screen, harmless
 from treadle.daemon.terminal.transcript import Script, Transcript
-from treadle.workers.errors import InputError, TreadleError
+from treadle.workers.protocol.errors import InputError, TreadleError
 
 LOADING_SECONDS = 600
 HELP = """\

@@ -4,11 +4,11 @@ import json
 import math
 from typing import Any
 
-from treadle.daemon.api.constraints import CONSTRAINT_FIELDS, Source
-from treadle.daemon.api.fields import Field, Table, integer
-from treadle.daemon.api.sampling import SAMPLING_FIELDS
+from treadle.daemon.fields.constraints import CONSTRAINT_FIELDS, Source
+from treadle.daemon.fields.model import Field, Table, integer
+from treadle.daemon.fields.sampling import SAMPLING_FIELDS
 from treadle.daemon.terminal.client import Json
-from treadle.workers.errors import InputError
+from treadle.workers.protocol.errors import InputError
 
 FIELDS = (*SAMPLING_FIELDS, *CONSTRAINT_FIELDS, Field("max_tokens", integer(-1), None, ("n_predict",)))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from treadle.daemon.terminal.client import Json
 from treadle.daemon.terminal.conversation import Link
-from treadle.workers.errors import InputError, TreadleError
+from treadle.workers.protocol.errors import InputError, TreadleError
 
 MAX_CUTS = 16  # in one answer, so that a model which never ends is ended after about eight contexts
 

@@ -25,9 +25,9 @@ from treadle.kernels.backend import (
 )
 from treadle.kernels.codebooks import CODEBOOK_FORMATS
 from treadle.kernels.cpu.codebooks import packed_codebook
-from treadle.kernels.cpu.history import History
 from treadle.kernels.cpu.library import load_library
 from treadle.kernels.cpu.memory import Arena, untouched
+from treadle.kernels.host.history import History
 from treadle.kernels.rope import Rope
 
 _ARRAY_TYPES: dict[object, str] = {

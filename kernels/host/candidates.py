@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from treadle.kernels.backend import Floats, Ints
-from treadle.kernels.cpu.history import History
 from treadle.kernels.cpu.library import load_library
+from treadle.kernels.host.history import History
 
 
 class Draw(NamedTuple):

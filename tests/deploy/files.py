@@ -11,7 +11,7 @@ import typer
 import yaml
 
 from tests.support.command_lines import options_of
-from treadle.daemon.cli.cluster import cluster_commands
+from treadle.daemon.cli.commands.cluster import cluster_commands
 
 ROOT = Path(__file__).resolve().parents[2]
 DEPLOY = ROOT / "deploy"

@@ -13,8 +13,9 @@ import pytest
 import yaml
 
 from tests.deploy.files import DEPLOY, ROOT, STOP_MARGIN_SECONDS, call, cluster_flags, image, load, serve_options
-from treadle.daemon.cluster import ray_node, taming, tls
-from treadle.daemon.cluster.network import SERVICE_PORTS
+from treadle.daemon.cluster import isolation as taming
+from treadle.daemon.cluster.nodes import ray_node, tls
+from treadle.daemon.cluster.nodes.addresses import SERVICE_PORTS
 
 pytestmark = pytest.mark.tier2
 

@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 
 from tests.deploy.files import DEPLOY, ROOT, STOP_MARGIN_SECONDS, call, image, load, serve_options, stages
 from tests.support.server import free_port
-from treadle.daemon.access import OpenServerError
+from treadle.daemon.tenants.access import OpenServerError
 
 pytestmark = pytest.mark.tier2
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.buffers import filled
 from treadle.kernels.backend import Batch
-from treadle.workers.model.rope import RopeSettings
+from treadle.workers.models.rope import RopeSettings
 
 HEAD, LAST = 64, 131_072
 MODES = [

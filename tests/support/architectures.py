@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from tests.support.checkpoints import write_json, write_safetensors, write_tokenizer
-from treadle.workers.model.convert import convert
-from treadle.workers.model.convert_layout import read_layout
+from treadle.workers.files.convert.converter import convert
+from treadle.workers.files.convert.layout import read_layout
 
 CONTEXT, WINDOW = 256, 24
 TOKENS = np.random.default_rng(0).integers(3, 384, 200).tolist()

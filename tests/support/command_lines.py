@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import typer
 
-from treadle.daemon.cli import serve
+from treadle.daemon.cli.commands import serve
 from treadle.daemon.cli.serve_command import ServeCommand
 
 

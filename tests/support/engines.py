@@ -3,9 +3,9 @@
 from functools import reduce
 
 from treadle.kernels.choose import open_backend
-from treadle.workers.config import WorkerConfig
-from treadle.workers.loading import load_engine
-from treadle.workers.protocol import Event
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.protocol.messages import Event
+from treadle.workers.runtime.loading import load_engine
 
 
 def start_engine(path, *, kernels="auto", threads=2, slots=16, pool_tokens=4096, request_tokens=512, **settings):

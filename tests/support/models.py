@@ -34,7 +34,7 @@ def shared_data(name: str) -> Path:
 
 def smol_model(quant: str = "Q8_0") -> Path:
     """SmolLM2-135M-Instruct, downloaded and converted on first use."""
-    from treadle.workers.model.source import resolve_model
+    from treadle.workers.files.sources.resolve import resolve_model
 
     return resolve_model(None, f"{SMOL_REPO}:{quant}", lambda label, done, total: None)
 

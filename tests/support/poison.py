@@ -4,7 +4,7 @@ import os
 import time
 
 from tests.support.altered import altered_workers
-from treadle.workers.errors import TreadleError
+from treadle.workers.protocol.errors import TreadleError
 
 POISONS = {"crash": 381, "error": 382, "hang": 383}  # as the second of a prompt's two tokens
 
@@ -14,8 +14,8 @@ def poisonable_command(folder):
 
 
 def install():
-    from treadle.workers import pulse
-    from treadle.workers.model.transformer import Transformer
+    from treadle.workers.models.transformer import Transformer
+    from treadle.workers.runtime import watchdog as pulse
 
     forward, pulse.LEAST_HANG_SECONDS = Transformer.forward, 1
 

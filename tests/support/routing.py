@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from treadle.daemon.router import Router
-from treadle.workers.protocol import Ending, Event, Request
+from treadle.daemon.routing.router import Router
+from treadle.workers.protocol.messages import Ending, Event, Request
 
 POOL_TOKENS = 4096
 LONG = tuple(range(512))

@@ -8,7 +8,7 @@ GIB = 2**30
 
 _AT_START = """
 from pathlib import Path
-from treadle.daemon.machine import inspect_machine
+from treadle.daemon.system.machine import inspect_machine
 inspect_machine.__defaults__ = (Path({root!r}),)
 """
 

@@ -10,12 +10,12 @@ from dataclasses import astuple, replace
 import msgpack
 import numpy as np
 
-from treadle.workers.config import Fingerprint, WorkerConfig
-from treadle.workers.errors import ModelError
-from treadle.workers.model.gguf_file import ModelFile
-from treadle.workers.model.overrides import effective_metadata
-from treadle.workers.model.spec import ModelSpec
-from treadle.workers.model.weights_digest import weights_digest
+from treadle.workers.config.worker_config import Fingerprint, WorkerConfig
+from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.files.gguf.overrides import effective_metadata
+from treadle.workers.files.sources.weights_digest import weights_digest
+from treadle.workers.models.spec import ModelSpec
+from treadle.workers.protocol.errors import ModelError
 from treadle.workers.text.vocabulary import looks_like_phi3
 
 # Keys that tell of the files and not of the model. A converted checkpoint is named after its folder.

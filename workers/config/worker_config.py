@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from treadle.kernels.backend import Batch, pages_for
-from treadle.workers.model.gguf_file import FileStamp
-from treadle.workers.model.overrides import Overrides
-from treadle.workers.model.rope import RopeChoices
-from treadle.workers.model.spec import ModelSpec
-from treadle.workers.pinning import Pinning
+from treadle.workers.config.pinning import Pinning
+from treadle.workers.files.gguf.model_file import FileStamp
+from treadle.workers.files.gguf.overrides import Overrides
+from treadle.workers.models.rope import RopeChoices
+from treadle.workers.models.spec import ModelSpec
 
 GPU_RESERVE_BYTES = 500_000_000
 LEAST_OUTPUTS = 16  # rows of logits, so that even a lone slot can check a draft or score a prompt
@@ -15,7 +15,7 @@ LEAST_OUTPUTS = 16  # rows of logits, so that even a lone slot can check a draft
 
 @dataclass(frozen=True, slots=True)
 class Fingerprint:
-    """What a deployment serves. workers/fingerprint.py takes and checks it."""
+    """What a deployment serves. workers/config/fingerprint.py takes and checks it."""
 
     digest: str
     # A worker that finds the very files which the daemon hashed need not read the weights to know their digest.

@@ -8,8 +8,8 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from treadle.workers.text.answers import Shape
-from treadle.workers.text.tool_formats import ID, ToolFormat
+from treadle.workers.text.chat.answer_parser import Shape
+from treadle.workers.text.chat.tool_formats import ID, ToolFormat
 
 _COMMON = {
     "ANY": "/(?s:.*)/",

@@ -8,7 +8,7 @@ import json
 import re
 from typing import Any
 
-from treadle.workers.sampling.translator import JSON_WHITE_SPACE, schema_rule
+from treadle.workers.constraints.translator import JSON_WHITE_SPACE, schema_rule
 
 Json = dict[str, Any]
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from treadle.kernels.backend import Ints
-from treadle.workers.errors import InputError
-from treadle.workers.sampling.translator import tidy_cause
+from treadle.workers.constraints.translator import tidy_cause
+from treadle.workers.protocol.errors import InputError
 from treadle.workers.text.vocabulary import Vocabulary
 
 

@@ -6,7 +6,7 @@ Agents offer dozens of tools that others wrote. One look-ahead or dangling refer
 import json
 from typing import Any
 
-from treadle.workers.sampling.translator import schema_rule, translate
+from treadle.workers.constraints.translator import schema_rule, translate
 
 Json = dict[str, Any]
 

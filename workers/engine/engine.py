@@ -2,15 +2,15 @@
 
 from time import perf_counter
 
-from treadle.workers.generation import Generation
-from treadle.workers.model.transformer import Transformer
-from treadle.workers.protocol import Event, Request
-from treadle.workers.reading import Reading, read_prompts
-from treadle.workers.sampling.row import Choice, Constraint
+from treadle.workers.engine.prompt_outputs import Reading, read_prompts
+from treadle.workers.engine.request_state import Generation
+from treadle.workers.engine.scheduler import Chunk, Scheduler
+from treadle.workers.engine.sequences import Slot
+from treadle.workers.engine.speculation import MAX_DRAFT_TOKENS, least_chance, shorten
+from treadle.workers.models.transformer import Transformer
+from treadle.workers.protocol.messages import Event, Request
 from treadle.workers.sampling.sampler import Sampler
-from treadle.workers.scheduler import Chunk, Scheduler
-from treadle.workers.slots import Slot
-from treadle.workers.speculation import MAX_DRAFT_TOKENS, least_chance, shorten
+from treadle.workers.sampling.state import Choice, Constraint
 from treadle.workers.text.vocabulary import Vocabulary
 
 Drafts = dict[Slot, list[int]]

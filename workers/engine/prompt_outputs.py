@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from treadle.kernels.backend import Floats, Ints
-from treadle.workers.model.transformer import Transformer
-from treadle.workers.protocol import Event, Logprobs, Progress, Request
+from treadle.workers.engine.scheduler import Chunk
+from treadle.workers.engine.sequences import Slot
+from treadle.workers.models.transformer import Transformer
+from treadle.workers.protocol.messages import Event, Logprobs, Progress, Request
 from treadle.workers.sampling.logprobs import read_logprobs
-from treadle.workers.scheduler import Chunk
-from treadle.workers.slots import Slot
 
 
 class Reading:

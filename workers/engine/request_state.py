@@ -2,16 +2,16 @@
 
 from time import perf_counter
 
-from treadle.workers.pages import root_key
-from treadle.workers.protocol import Ending, Event, Reason, Request
-from treadle.workers.sampling.row import Choice, Constraint, Row
-from treadle.workers.scheduler import Scheduler
-from treadle.workers.shifting import Shift, shifts_for
-from treadle.workers.slots import Sequence, Slot
-from treadle.workers.speculation import Drafter
-from treadle.workers.text.answers import Shape
-from treadle.workers.text.phrases import PhraseGuard
-from treadle.workers.text.stream import TextStream
+from treadle.workers.constraints.banned_phrases import PhraseGuard
+from treadle.workers.engine.scheduler import Scheduler
+from treadle.workers.engine.sequences import Sequence, Slot
+from treadle.workers.engine.speculation import Drafter
+from treadle.workers.kv_cache.context_shift import Shift, shifts_for
+from treadle.workers.kv_cache.page_pool import root_key
+from treadle.workers.protocol.messages import Ending, Event, Reason, Request
+from treadle.workers.sampling.state import Choice, Constraint, Row
+from treadle.workers.text.chat.answer_parser import Shape
+from treadle.workers.text.detokenizer import TextStream
 from treadle.workers.text.vocabulary import Vocabulary
 
 # Tokens taken back since the last was let out. Phrases that forbid nearly everything would otherwise never end.

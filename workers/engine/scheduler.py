@@ -4,9 +4,9 @@ from array import array
 from dataclasses import dataclass
 
 from treadle.kernels.backend import PAGE_TOKENS, pages_for
-from treadle.workers.pages import PagePool
-from treadle.workers.shifting import Shift
-from treadle.workers.slots import Move, Sequence, Slot
+from treadle.workers.engine.sequences import Move, Sequence, Slot
+from treadle.workers.kv_cache.context_shift import Shift
+from treadle.workers.kv_cache.page_pool import PagePool
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from collections import abc
 from dataclasses import dataclass, field
 
 from treadle.kernels.backend import PAGE_TOKENS, pages_for
-from treadle.workers.pages import page_key
+from treadle.workers.kv_cache.page_pool import page_key
 
 
 @dataclass(eq=False, slots=True)

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from treadle.workers.engine import Engine
-from treadle.workers.protocol import Request, Sampling
+from treadle.workers.engine.engine import Engine
+from treadle.workers.protocol.messages import Request, Sampling
 from treadle.workers.text.tokenizer import Tokenizer
 
 KEYS = {0.9: "48213", 0.5: "90571", 0.1: "36724"}  # by depth: the deepest first, so the others find their start cached

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.kernels.backend import pages_for
-from treadle.workers.model.transformer import Transformer
+from treadle.workers.models.transformer import Transformer
 
 Advance = Callable[[int], None]  # told how many more tokens are done
 WORST_SURPRISE = 700.0  # in nats, where a logit was not finite

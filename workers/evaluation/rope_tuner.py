@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import cycle
 from math import exp, log
 
-from treadle.workers.model.stretch import Stretch
+from treadle.workers.models.rope_scaling import Stretch
 
 FAMILIES = ("base", "yarn", "linear")
 TOLERANCE = 0.06  # in the logarithm of a setting

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from treadle.workers.protocol import Request
+from treadle.workers.protocol.messages import Request
 
 MAX_CONTEXTS = 8  # an answer that may shift still ends, at this many times the context
 

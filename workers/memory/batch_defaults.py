@@ -7,7 +7,7 @@ The rules that scale it are estimates, and lean towards keeping it.
 from math import sqrt
 from typing import NamedTuple
 
-from treadle.workers.model.spec import ModelSpec
+from treadle.workers.models.spec import ModelSpec
 
 
 class Pace(NamedTuple):

@@ -10,10 +10,10 @@ from treadle.kernels.backend import Batch
 from treadle.kernels.cpu import backend as cpu
 from treadle.kernels.cuda import layouts
 from treadle.kernels.rope import FINE_POSITIONS
-from treadle.workers.config import Sizes
-from treadle.workers.model.gguf_file import TensorInfo
-from treadle.workers.model.spec import ModelSpec
-from treadle.workers.model.tensors import Tensor, arrange
+from treadle.workers.config.worker_config import Sizes
+from treadle.workers.files.gguf.model_file import TensorInfo
+from treadle.workers.models.spec import ModelSpec
+from treadle.workers.models.tensors import Tensor, arrange
 
 _BEFORE_ATTENTION = ("attn_q", "attn_k", "attn_v", "attn_qkv")
 _EXPERTS = ("ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from treadle.kernels.backend import PAGE_TOKENS, pages_for
-from treadle.workers.config import Sizes, WorkerConfig
-from treadle.workers.errors import TreadleError
-from treadle.workers.footprint import Footprint, Footprints
-from treadle.workers.model.gguf_file import TensorInfo
-from treadle.workers.model.spec import ModelSpec
-from treadle.workers.pace import BASE_THREADS, CPU_PACE, GPU_PACE, Pace, cpu_pace
+from treadle.workers.config.worker_config import Sizes, WorkerConfig
+from treadle.workers.files.gguf.model_file import TensorInfo
+from treadle.workers.memory.batch_defaults import BASE_THREADS, CPU_PACE, GPU_PACE, Pace, cpu_pace
+from treadle.workers.memory.footprint import Footprint, Footprints
+from treadle.workers.models.spec import ModelSpec
+from treadle.workers.protocol.errors import TreadleError
 
 RAM_SHARE = 0.25  # of the memory that is free once the weights are loaded: the prefix cache fills a pool in the end
 LEAST_CPU_POOL_TOKENS = 1024

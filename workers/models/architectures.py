@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from treadle.kernels.backend import MAX_EXPERTS, MAX_USED_EXPERTS, Activation
-from treadle.workers.errors import ModelError
-from treadle.workers.model.keys import Keys
+from treadle.workers.models.keys import Keys
+from treadle.workers.protocol.errors import ModelError
 
 EVERY_LAYER = 0  # as a period of windows
 

@@ -6,14 +6,14 @@ from math import isfinite, prod
 from pathlib import Path
 from typing import Any
 
-from treadle.workers.errors import InputError, ModelError
-from treadle.workers.model.gguf_file import ModelFile, open_gguf, part_names
-from treadle.workers.model.gguf_header import read_header
-from treadle.workers.model.overrides import Overrides, apply_overrides, idle_overrides
-from treadle.workers.model.sampling_defaults import sampling_defaults
-from treadle.workers.model.spec import ModelSpec
-from treadle.workers.model.tensors import arrange
-from treadle.workers.text.chat import ChatTemplate
+from treadle.workers.files.gguf.header import read_header
+from treadle.workers.files.gguf.model_file import ModelFile, open_gguf, part_names
+from treadle.workers.files.gguf.overrides import Overrides, apply_overrides, idle_overrides
+from treadle.workers.files.gguf.sampling_defaults import sampling_defaults
+from treadle.workers.models.spec import ModelSpec
+from treadle.workers.models.tensors import arrange
+from treadle.workers.protocol.errors import InputError, ModelError
+from treadle.workers.text.chat.template import ChatTemplate
 from treadle.workers.text.tokenizer import Tokenizer
 
 

@@ -5,8 +5,8 @@ from math import isfinite
 
 import numpy as np
 
-from treadle.workers.errors import ModelError
-from treadle.workers.model.gguf_file import ModelFile
+from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.protocol.errors import ModelError
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,9 +5,9 @@ from typing import Self
 
 from treadle.kernels.backend import Backend, Batch, Bias, Buffer, Experts, Matrix, Norm, Rows
 from treadle.kernels.rope import Rope
-from treadle.workers.config import Sizes
-from treadle.workers.model.spec import ModelSpec
-from treadle.workers.model.weights import WeightLoader
+from treadle.workers.config.worker_config import Sizes
+from treadle.workers.models.spec import ModelSpec
+from treadle.workers.models.weights import WeightLoader
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from treadle.kernels.rope import STREAMS, Rope
-from treadle.workers.errors import ModelError
-from treadle.workers.model.architectures import ARCHITECTURES
-from treadle.workers.model.gguf_file import ModelFile
-from treadle.workers.model.keys import Keys
-from treadle.workers.model.stretch import stretches, tokens_covered
+from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.models.architectures import ARCHITECTURES
+from treadle.workers.models.keys import Keys
+from treadle.workers.models.rope_scaling import stretches, tokens_covered
+from treadle.workers.protocol.errors import ModelError
 
 Mode = Literal["norm", "neox", "multi", "interleaved", "vision"]
 

@@ -6,12 +6,12 @@ from math import prod
 from typing import Literal, Self
 
 from treadle.kernels.backend import EXPERT_ALIGNMENT, MAX_HEAD_DIM
-from treadle.workers.errors import ModelError
-from treadle.workers.model.architectures import ARCHITECTURES, Architecture, Traits, read_traits
-from treadle.workers.model.gguf_file import ModelFile
-from treadle.workers.model.keys import Keys
-from treadle.workers.model.rope import MAX_CONTEXT_TOKENS, RopeChoices, RopeSettings, declared_by, resolve
-from treadle.workers.model.tensors import Tensor, arrange, conversion_notice, is_loadable
+from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.models.architectures import ARCHITECTURES, Architecture, Traits, read_traits
+from treadle.workers.models.keys import Keys
+from treadle.workers.models.rope import MAX_CONTEXT_TOKENS, RopeChoices, RopeSettings, declared_by, resolve
+from treadle.workers.models.tensors import Tensor, arrange, conversion_notice, is_loadable
+from treadle.workers.protocol.errors import ModelError
 
 RopeKind = Literal["own", "window", "none"]  # by the model's settings, by the base for windows, or not at all
 Shapes = dict[str, tuple[int, ...]]

@@ -9,12 +9,12 @@ from numpy.typing import ArrayLike
 
 from treadle.kernels.backend import Backend, Batch, Buffer, Floats, Matrix, Norm
 from treadle.kernels.rope import Rope
-from treadle.workers.config import Sizes
-from treadle.workers.model.layers import Activations, Layer
-from treadle.workers.model.rope import Mode, RopeSettings
-from treadle.workers.model.spec import ROPE_FACTORS, ModelSpec, RopeKind
-from treadle.workers.model.weights import WeightLoader
-from treadle.workers.slots import Move
+from treadle.workers.config.worker_config import Sizes
+from treadle.workers.engine.sequences import Move
+from treadle.workers.models.layers import Activations, Layer
+from treadle.workers.models.rope import Mode, RopeSettings
+from treadle.workers.models.spec import ROPE_FACTORS, ModelSpec, RopeKind
+from treadle.workers.models.weights import WeightLoader
 
 Ropes = dict[RopeKind, Rope]
 
@@ -106,7 +106,7 @@ class Transformer:
 
 
 class Segment:
-    """Consecutive layers on one backend, as one recorded program. workers/footprint.py counts what it allocates."""
+    """Consecutive layers on one backend, as one recorded program. footprint.py counts what it allocates."""
 
     def __init__(
         self,

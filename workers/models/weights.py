@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.kernels.backend import Backend, Bias, Floats, Matrix, Norm
-from treadle.workers.model.gguf_file import ModelFile, map_bytes
-from treadle.workers.model.tensors import Tensor, arrange
+from treadle.workers.files.gguf.model_file import ModelFile, map_bytes
+from treadle.workers.models.tensors import Tensor, arrange
 
 _CONVERSION_THREADS = 8
 _WEIGHTS_A_TASK = 1 << 19

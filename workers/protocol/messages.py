@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 import msgpack
 
 from treadle.kernels.backend import PAGE_TOKENS, pages_for
-from treadle.workers.text.answers import THOUGHT_TAGS, Tags, Thinking
+from treadle.workers.text.chat.answer_parser import THOUGHT_TAGS, Tags, Thinking
 
 MAX_LOGPROBS = 128
 DEFAULT_ORDER = (

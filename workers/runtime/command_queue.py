@@ -5,10 +5,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 
-from treadle.workers.engine import Engine
-from treadle.workers.errors import InputError
-from treadle.workers.protocol import Commands, Ending, Event, Request
-from treadle.workers.sampling.grammars import Grammar, Grammars
+from treadle.workers.constraints.grammars import Grammar, Grammars
+from treadle.workers.engine.engine import Engine
+from treadle.workers.protocol.errors import InputError
+from treadle.workers.protocol.messages import Commands, Ending, Event, Request
 
 Job = Callable[["Intake"], list[Event]]  # run on the engine's thread
 

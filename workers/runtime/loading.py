@@ -4,17 +4,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from treadle.kernels.backend import Backend
-from treadle.workers.config import Sizes, WorkerConfig
-from treadle.workers.engine import Engine
-from treadle.workers.model.gguf_file import ModelFile
-from treadle.workers.model.overrides import open_overridden
-from treadle.workers.model.spec import ModelSpec
-from treadle.workers.model.transformer import Transformer
-from treadle.workers.model.weights import WeightLoader
-from treadle.workers.pace import BASE_THREADS, GPU_PACE, cpu_pace
-from treadle.workers.pages import PagePool
-from treadle.workers.planner import sizes_for
-from treadle.workers.scheduler import Scheduler
+from treadle.workers.config.worker_config import Sizes, WorkerConfig
+from treadle.workers.engine.engine import Engine
+from treadle.workers.engine.scheduler import Scheduler
+from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.files.gguf.overrides import open_overridden
+from treadle.workers.kv_cache.page_pool import PagePool
+from treadle.workers.memory.batch_defaults import BASE_THREADS, GPU_PACE, cpu_pace
+from treadle.workers.memory.planner import sizes_for
+from treadle.workers.models.spec import ModelSpec
+from treadle.workers.models.transformer import Transformer
+from treadle.workers.models.weights import WeightLoader
 from treadle.workers.text.vocabulary import Vocabulary
 
 Progress = Callable[[float], None]  # from 0 to 1

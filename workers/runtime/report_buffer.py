@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from threading import Condition
 from time import monotonic
 
-from treadle.workers.protocol import Event, Report, Status
+from treadle.workers.protocol.messages import Event, Report, Status
 
 # A frame is one packed report to the daemon.
 # It costs the machine a few milliseconds whatever it holds, and the daemon and the client a little more for each

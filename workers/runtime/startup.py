@@ -8,18 +8,18 @@ from pathlib import Path
 from treadle.kernels.backend import Backend
 from treadle.kernels.choose import GpuError, as_gpu_error, open_backend, open_gpu
 from treadle.kernels.cuda.backend import CudaBackend
-from treadle.workers.config import WorkerConfig
-from treadle.workers.engine import Engine
-from treadle.workers.errors import TreadleError
-from treadle.workers.fingerprint import check_fingerprint
-from treadle.workers.loading import Progress, build_engine
-from treadle.workers.model.gguf_file import ModelFile
-from treadle.workers.model.overrides import open_overridden
-from treadle.workers.model.spec import ModelSpec
-from treadle.workers.model.tensors import arrange
-from treadle.workers.pinning import pin_this_thread
-from treadle.workers.planner import Plan, plan, show_bytes
-from treadle.workers.warmup import warm_up
+from treadle.workers.config.fingerprint import check_fingerprint
+from treadle.workers.config.pinning import pin_this_thread
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.engine.engine import Engine
+from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.files.gguf.overrides import open_overridden
+from treadle.workers.memory.planner import Plan, plan, show_bytes
+from treadle.workers.models.spec import ModelSpec
+from treadle.workers.models.tensors import arrange
+from treadle.workers.protocol.errors import TreadleError
+from treadle.workers.runtime.loading import Progress, build_engine
+from treadle.workers.runtime.warmup import warm_up
 
 # After each failure, the share of the failed plan's GPU memory that the next may take. Each try loads the weights.
 STEPS_DOWN = (0.9, 0.8, 0.7, 0.5, 0.5, 0.5, 0.0)

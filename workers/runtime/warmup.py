@@ -6,9 +6,9 @@ import numpy as np
 
 from treadle.kernels.backend import pages_for
 from treadle.kernels.cuda.program import MAX_GRAPH_ROWS
-from treadle.workers.config import Sizes
-from treadle.workers.model.transformer import Transformer
-from treadle.workers.slots import Move
+from treadle.workers.config.worker_config import Sizes
+from treadle.workers.engine.sequences import Move
+from treadle.workers.models.transformer import Transformer
 
 
 def warm_up(model: Transformer, sizes: Sizes) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
 
-from treadle.workers.model.transformer import Transformer
-from treadle.workers.outbox import BUSY_HEARTBEAT_SECONDS
+from treadle.workers.models.transformer import Transformer
+from treadle.workers.runtime.report_buffer import BUSY_HEARTBEAT_SECONDS
 
 MEASURED_ROWS = 32  # A smaller step shows the memory's speed, and not how soon a prompt is done.
 LEAST_HANG_SECONDS = 20.0

@@ -8,14 +8,14 @@ from queue import SimpleQueue
 from threading import Thread
 
 from treadle.kernels.choose import GpuError
-from treadle.workers.config import WorkerConfig
-from treadle.workers.engine import Engine
-from treadle.workers.errors import TreadleError
-from treadle.workers.intake import Intake, Job
-from treadle.workers.outbox import Outbox
-from treadle.workers.protocol import Status
-from treadle.workers.pulse import Pulse
-from treadle.workers.startup import Started, started
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.engine.engine import Engine
+from treadle.workers.protocol.errors import TreadleError
+from treadle.workers.protocol.messages import Status
+from treadle.workers.runtime.command_queue import Intake, Job
+from treadle.workers.runtime.report_buffer import Outbox
+from treadle.workers.runtime.startup import Started, started
+from treadle.workers.runtime.watchdog import Pulse
 
 _log = logging.getLogger(__name__)
 

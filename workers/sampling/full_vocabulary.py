@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from treadle.kernels.backend import Backend, Buffer, Floats, Ints
-from treadle.kernels.cpu.history import EditList, Penalty
+from treadle.kernels.host.history import EditList, Penalty
 from treadle.workers.sampling.order import xtc_tokens
-from treadle.workers.sampling.row import Row
+from treadle.workers.sampling.state import Row
 
 Doubles = NDArray[np.float64]
 

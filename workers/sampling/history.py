@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.kernels.backend import Ints
-from treadle.kernels.cpu.history import ENDS_BREAKER, IS_BREAKER, Fusion, History, HistorySettings
-from treadle.workers.protocol import Sampling
+from treadle.kernels.host.history import ENDS_BREAKER, IS_BREAKER, Fusion, History, HistorySettings
+from treadle.workers.protocol.messages import Sampling
 
 _MAX_BREAKER_CHARACTERS = 40
 _MAX_BREAKER_TOKENS = 20

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.kernels.backend import Backend, Buffer, Floats, Ints
-from treadle.workers.protocol import Logprobs
+from treadle.workers.protocol.messages import Logprobs
 
 
 def read_logprobs(backend: Backend, logits: Buffer, rows: Ints, tokens: Ints, counts: Sequence[int]) -> list[Logprobs]:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from treadle.kernels.backend import MAX_CANDIDATES
-from treadle.kernels.cpu.history import Fusion, Penalty
-from treadle.workers.protocol import Sampling
-from treadle.workers.sampling.repeats import has_dry, has_penalties
+from treadle.kernels.host.history import Fusion, Penalty
+from treadle.workers.protocol.messages import Sampling
+from treadle.workers.sampling.history import has_dry, has_penalties
 
 
 @dataclass(frozen=True, slots=True)

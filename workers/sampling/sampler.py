@@ -11,14 +11,14 @@ import numpy as np
 
 from treadle.kernels.backend import MAX_CANDIDATES, Backend, Buffer, Floats, Ints
 from treadle.kernels.cpu.backend import CpuBackend
-from treadle.kernels.cpu.candidates import draw_candidates, sort_candidates
-from treadle.kernels.cpu.history import EditList
-from treadle.workers.protocol import Logprobs
-from treadle.workers.sampling import wide
+from treadle.kernels.host.candidates import draw_candidates, sort_candidates
+from treadle.kernels.host.history import EditList
+from treadle.workers.protocol.messages import Logprobs
+from treadle.workers.sampling import full_vocabulary as wide
+from treadle.workers.sampling.full_vocabulary import WideRows, add_biases, floats, ints
 from treadle.workers.sampling.logprobs import candidate_logprobs, read_logprobs
-from treadle.workers.sampling.row import Choice, Row
 from treadle.workers.sampling.stages import STAGES, turns
-from treadle.workers.sampling.wide import WideRows, add_biases, floats, ints
+from treadle.workers.sampling.state import Choice, Row
 
 _USUAL_CANDIDATES = 128  # rows that want more go apart, so that they do not widen everybody's
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
-from treadle.workers.sampling import wide
-from treadle.workers.sampling.row import Row
-from treadle.workers.sampling.wide import WideRows
+from treadle.workers.sampling import full_vocabulary as wide
+from treadle.workers.sampling.full_vocabulary import WideRows
+from treadle.workers.sampling.state import Row
 
 # kernels/cpu/sampling/candidates.c has the versions for top-k candidates, and the stages that exist only for those.
 STAGES: dict[str, Callable[[WideRows], None]] = {

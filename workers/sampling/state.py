@@ -8,12 +8,12 @@ from typing import Protocol
 import numpy as np
 
 from treadle.kernels.backend import Ints
-from treadle.kernels.cpu.candidates import CandidateStages, Draw
-from treadle.kernels.cpu.history import History
-from treadle.workers.protocol import Logprobs, Request
+from treadle.kernels.host.candidates import CandidateStages, Draw
+from treadle.kernels.host.history import History
+from treadle.workers.protocol.messages import Logprobs, Request
+from treadle.workers.sampling.history import Repeats
 from treadle.workers.sampling.order import end_on_backend, plan_chain, plan_fusion
 from treadle.workers.sampling.random import uniform
-from treadle.workers.sampling.repeats import Repeats
 
 _MAX_BIAS = 1e30
 _MAX_STAGES = 1 << 16  # random numbers are numbered by stage, and then by how often a token was taken back

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from treadle.workers.errors import InputError
+from treadle.workers.protocol.errors import InputError
 
 # A call takes about a millisecond, so one child serves everybody. A caller that has waited this long is behind
 # a runaway, and starts a child of its own.
@@ -50,7 +50,7 @@ class _Child:
     def __init__(self, function: str, subject: str, cpu_seconds: float) -> None:
         self._subject, self._cpu_seconds = subject, cpu_seconds
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "treadle.workers.sandboxed", function, str(cpu_seconds)],
+            [sys.executable, "-P", "-m", "treadle.workers.sandbox.child", function, str(cpu_seconds)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

@@ -3,7 +3,7 @@
 from codecs import utf_8_decode
 from collections.abc import Sequence
 
-from treadle.workers.text.answers import Shape
+from treadle.workers.text.chat.answer_parser import Shape
 from treadle.workers.text.stops import AnswerStopFinder, StopFinder
 from treadle.workers.text.vocabulary import Vocabulary
 

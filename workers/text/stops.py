@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 
-from treadle.workers.text.answers import AnswerReader, Shape
+from treadle.workers.text.chat.answer_parser import AnswerReader, Shape
 
 
 class StopFinder:

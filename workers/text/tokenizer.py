@@ -6,10 +6,15 @@ from itertools import groupby
 from os.path import commonprefix
 from typing import Self
 
-from treadle.workers.errors import InputError
-from treadle.workers.model import own_keys
-from treadle.workers.model.gguf_file import ModelFile
-from treadle.workers.text.merging import byte_level_model, read_pretokenizer, sentencepiece_models, token_strips
+from treadle.workers.files.gguf import own_keys
+from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.protocol.errors import InputError
+from treadle.workers.text.tokenizer_models import (
+    byte_level_model,
+    read_pretokenizer,
+    sentencepiece_models,
+    token_strips,
+)
 from treadle.workers.text.vocabulary import UnknownTokenError, Vocabulary, is_sentencepiece, token_id
 
 # Getting the GIL back can take a whole switch interval, which is longer than a short text takes to encode.

@@ -8,9 +8,9 @@ from collections.abc import Container, Mapping
 import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
-from treadle.workers.errors import ModelError
-from treadle.workers.model import own_keys
-from treadle.workers.model.gguf_file import ModelFile
+from treadle.workers.files.gguf import own_keys
+from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.protocol.errors import ModelError
 from treadle.workers.text.pretokenizers import PRETOKENIZERS, Pretokenizer, find_pretokenizer
 from treadle.workers.text.vocabulary import Kind, looks_like_phi3, token_kinds
 

@@ -7,9 +7,9 @@ from enum import IntEnum
 from functools import partial
 from typing import Self
 
-from treadle.workers.errors import InputError, ModelError
-from treadle.workers.model import own_keys
-from treadle.workers.model.gguf_file import ModelFile
+from treadle.workers.files.gguf import own_keys
+from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.protocol.errors import InputError, ModelError
 
 
 class Kind(IntEnum):

@@ -9,12 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle.daemon.cli import bench_values as values
-from treadle.daemon.cli import memory_flags as flags
-from treadle.daemon.cli.client_keys import DEFAULT_URL, default_daemon_key
+from treadle.daemon.cli.flags import bench_values as values
+from treadle.daemon.cli.flags import memory as flags
+from treadle.daemon.cli.flags.client_keys import DEFAULT_URL, default_daemon_key
 from treadle.daemon.loadtest.replay import read_replay
 from treadle.daemon.loadtest.settings import MAX_TOKENS, MAX_USERS, Json, Load, Objective, Workload
-from treadle.workers.errors import TreadleError
+from treadle.workers.protocol.errors import TreadleError
 
 SERVERS, LOAD, WORK, JUDGING, OUTPUT = "Servers", "Load", "Workload", "Objective and experiments", "Output"
 SWEEP_OBJECTIVE, SWEEP_LIMIT = "first=2s,token=100ms", 4096

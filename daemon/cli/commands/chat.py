@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle.daemon.cli import memory_flags as flags
-from treadle.daemon.cli.client_keys import DEFAULT_URL, default_daemon_key
-from treadle.daemon.cli.rope_flags import with_rope_flags
-from treadle.daemon.cli.sampling_flags import sampling_defaults, with_sampling_flags
-from treadle.daemon.text_files import read_text
-from treadle.workers.errors import TreadleError
+from treadle.daemon.cli.flags import memory as flags
+from treadle.daemon.cli.flags.client_keys import DEFAULT_URL, default_daemon_key
+from treadle.daemon.cli.flags.rope import with_rope_flags
+from treadle.daemon.cli.flags.sampling import sampling_defaults, with_sampling_flags
+from treadle.daemon.system.text_files import read_text
+from treadle.workers.protocol.errors import TreadleError
 
 RAW_PANEL, OWN_PANEL = "Raw mode", "With -m or -hf"
 ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from treadle.daemon.cluster import network
-from treadle.daemon.cluster.records import Record, Token, find_token, state_folder
-from treadle.workers.errors import TreadleError
-from treadle.workers.private_files import make_private_folder
+from treadle.daemon.cluster.nodes import addresses as network
+from treadle.daemon.cluster.nodes.records import Record, Token, find_token, state_folder
+from treadle.workers.files.private_files import make_private_folder
+from treadle.workers.protocol.errors import TreadleError
 
 if TYPE_CHECKING:
-    from treadle.daemon.cluster.ray_node import Wishes
+    from treadle.daemon.cluster.nodes.ray_node import Wishes
 
 SHORTEST_TOKEN = 16
 NO_NODE = "This machine runs no node. `treadle cluster start` begins a cluster, and `treadle cluster join` joins one."
@@ -72,7 +72,7 @@ def join(
     foreground: Foreground = False,
 ) -> None:
     """Add this machine to a cluster."""
-    from treadle.daemon.cluster.head import reach
+    from treadle.daemon.cluster.nodes.head import reach
 
     _check_system()
     head = network.read_address(address)
@@ -108,7 +108,7 @@ def status(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] 
 
 def stop() -> None:
     """End the node that `start` or `join` began on this machine, and nothing else."""
-    from treadle.daemon.cluster import keeper
+    from treadle.daemon.cluster.nodes import node_supervisor as keeper
 
     if not (record := Record.running()):
         print(NO_NODE)
@@ -125,8 +125,8 @@ def certify(
     token_file: TokenFile = None,
 ) -> None:
     """Write this machine's TLS files, for a node that `ray start` is to begin. `start` and `join` need none."""
-    from treadle.daemon.cluster.certificates import CertificateAuthority
-    from treadle.daemon.cluster.tls import FILE_NAMES, write_files
+    from treadle.daemon.cluster.nodes.certificates import CertificateAuthority
+    from treadle.daemon.cluster.nodes.tls import FILE_NAMES, write_files
 
     _check_system()
     if not (token := find_token(token_file, state_folder() / "token")):
@@ -137,9 +137,9 @@ def certify(
 
 
 def _survey(record: Record | None) -> dict[str, Any]:
-    from treadle.daemon.cluster.head import Head
-    from treadle.daemon.cluster.taming import prepare
-    from treadle.daemon.cluster.tls import secure_ray
+    from treadle.daemon.cluster.isolation import prepare
+    from treadle.daemon.cluster.nodes.head import Head
+    from treadle.daemon.cluster.nodes.tls import secure_ray
 
     report: dict[str, Any] = {"version": 1, "state": "stopped"}
     if not record:
@@ -181,17 +181,17 @@ def _checked_ip(text: str) -> str:
 
 
 def _wishes(is_head: bool, address: str, ip: str, token: Token, no_workers: bool) -> "Wishes":
-    from treadle.daemon.cluster.ray_node import Wishes
-    from treadle.daemon.gpus import find_gpus
-    from treadle.daemon.machine import inspect_machine
-    from treadle.daemon.options import Options
+    from treadle.daemon.cluster.nodes.ray_node import Wishes
+    from treadle.daemon.settings.serve import Options
+    from treadle.daemon.system.gpus import find_gpus
+    from treadle.daemon.system.machine import inspect_machine
 
     cpus, gpus = (0, 0) if no_workers else (inspect_machine().cores, find_gpus(Options()))
     return Wishes(is_head, address, ip, cpus, gpus, token.source)
 
 
 def _run(wishes: "Wishes", token: Token, foreground: bool, words: str) -> None:
-    from treadle.daemon.cluster import keeper
+    from treadle.daemon.cluster.nodes import node_supervisor as keeper
 
     if foreground:
         keeper.keep(wishes, token, lambda: print(words, flush=True))

@@ -35,10 +35,10 @@ def doctor() -> None:
 
 
 def _machine() -> Iterator[_Finding]:
-    from treadle.daemon.machine import inspect_machine
+    from treadle.daemon.placement.description import describe_layout, describe_nodes
     from treadle.daemon.placement.policy import PlacementRequest, place_workers
-    from treadle.daemon.placement.wording import describe_layout, describe_nodes
-    from treadle.workers.planner import show_bytes
+    from treadle.daemon.system.machine import inspect_machine
+    from treadle.workers.memory.planner import show_bytes
 
     machine = inspect_machine()
     yield _Finding("treadle", f"{__version__}, Python {platform.python_version()}, {platform.platform(terse=True)}")
@@ -68,7 +68,7 @@ def _cpu() -> Iterator[_Finding]:
 
 
 def _gpus() -> Iterator[_Finding]:
-    from treadle.daemon.gpus import expects_gpus
+    from treadle.daemon.system.gpus import expects_gpus
     from treadle.kernels.choose import GpuError, count_gpus
 
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
@@ -88,7 +88,7 @@ def _gpus() -> Iterator[_Finding]:
 def _gpu(index: int) -> _Finding:
     from treadle.kernels.choose import GpuError, as_gpu_error, open_gpu
     from treadle.kernels.cuda.backend import CudaBackend
-    from treadle.workers.planner import show_bytes
+    from treadle.workers.memory.planner import show_bytes
 
     subject = f"cuda {index}"
     try:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle.daemon.cli.model_flags import OverrideKv, parse_overrides
+from treadle.daemon.cli.flags.model import OverrideKv, parse_overrides
 
 JSON_VERSION = 1  # keys may be added within a version, and are never changed or removed
 _MAX_LINE_CHARACTERS = 1000
@@ -20,7 +20,7 @@ def inspect(
     override_kv: OverrideKv = None,
 ) -> None:
     """Show what a GGUF file is. The exit status is 0 if it can be served, and 1 if not."""
-    from treadle.workers.model.description import describe
+    from treadle.workers.models.description import describe
 
     report = {"version": JSON_VERSION, **describe(Path(file), parse_overrides(override_kv))}
     print(json.dumps(report, indent=2) if as_json else "\n".join(map(_harmless, _in_words(report))))
@@ -28,7 +28,7 @@ def inspect(
 
 
 def _in_words(report: dict[str, Any]) -> list[str]:
-    from treadle.workers.planner import show_bytes
+    from treadle.workers.memory.planner import show_bytes
 
     rope, tokenizer, template, parts = (report[key] for key in ("rope", "tokenizer", "chat_template", "parts"))
     cost = report["conversion"]

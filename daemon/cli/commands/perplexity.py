@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle.daemon.cli import memory_flags as flags
-from treadle.daemon.cli.model_flags import OverrideKv, parse_overrides
-from treadle.daemon.cli.rope_flags import rope_choices, with_rope_flags
+from treadle.daemon.cli.flags import memory as flags
+from treadle.daemon.cli.flags.model import OverrideKv, parse_overrides
+from treadle.daemon.cli.flags.rope import rope_choices, with_rope_flags
 
 JSON_VERSION = 1
 
@@ -31,12 +31,12 @@ def perplexity(
     **rope_flags: Any,
 ) -> None:
     """Measure how well a model predicts a text, by llama-perplexity's method."""
-    from treadle.daemon.display import showing
-    from treadle.daemon.measuring import advancing, loaded, text_tokens
-    from treadle.daemon.options import Options
-    from treadle.workers.measure.perplexity import chunked
-    from treadle.workers.model.overrides import open_overridden
-    from treadle.workers.model.source import resolve_model
+    from treadle.daemon.deployments.local_model import advancing, loaded, text_tokens
+    from treadle.daemon.settings.serve import Options
+    from treadle.daemon.terminal.progress import showing
+    from treadle.workers.evaluation.perplexity import chunked
+    from treadle.workers.files.gguf.overrides import open_overridden
+    from treadle.workers.files.sources.resolve import resolve_model
     from treadle.workers.text.tokenizer import Tokenizer
 
     flags.check_one_model(model, hf_repo)

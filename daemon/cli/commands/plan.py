@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from treadle.daemon.cli import memory_flags as flags
-from treadle.daemon.cli.flag_groups import Fields, options_from, with_groups
-from treadle.daemon.cli.fleet_flags import MAX_WORKERS
-from treadle.daemon.cli.model_flags import model_group
-from treadle.daemon.cli.rope_flags import rope_group
+from treadle.daemon.cli.flags import memory as flags
+from treadle.daemon.cli.flags.groups import Fields, options_from, with_groups
+from treadle.daemon.cli.flags.model import model_group
+from treadle.daemon.cli.flags.rope import rope_group
+from treadle.daemon.cli.flags.workers import MAX_WORKERS
 
 if TYPE_CHECKING:
-    from treadle.daemon.options import Options
+    from treadle.daemon.settings.serve import Options
 
 
 def _placement_group(
@@ -47,11 +47,11 @@ def plan(
     **grouped: Any,
 ) -> None:
     """Show where a model's layers and workers would go, and why, without loading it."""
-    from treadle.daemon.display import showing
-    from treadle.daemon.machine import inspect_machine
-    from treadle.daemon.planning import plan_report
-    from treadle.workers.model.overrides import idle_overrides, open_overridden
-    from treadle.workers.model.source import resolve_model
+    from treadle.daemon.deployments.plan_report import plan_report
+    from treadle.daemon.system.machine import inspect_machine
+    from treadle.daemon.terminal.progress import showing
+    from treadle.workers.files.gguf.overrides import idle_overrides, open_overridden
+    from treadle.workers.files.sources.resolve import resolve_model
 
     options = replace(options_from(GROUPS, grouped), context_shift=context_shift)
     if gpu_memory is None:
@@ -67,7 +67,7 @@ def plan(
 
 def _free_here(options: "Options") -> tuple[list[int], list[str]]:
     """What is free on the GPUs that the first worker would get, or else why it would get none."""
-    from treadle.daemon.gpus import expects_gpus
+    from treadle.daemon.system.gpus import expects_gpus
     from treadle.kernels.choose import GpuError, as_gpu_error, count_gpus, open_gpu
 
     hint = "--gpu-memory 8GiB plans for a GPU that is not here."
@@ -84,7 +84,7 @@ def _free_here(options: "Options") -> tuple[list[int], list[str]]:
 
 
 def _in_words(name: str, report: dict[str, Any]) -> str:
-    from treadle.workers.planner import show_bytes
+    from treadle.workers.memory.planner import show_bytes
 
     table = [["", "layers", "weights", "KV pool", "compute", "total", "free"]]
     for run in report["placement"]:

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle.daemon.cli import memory_flags as flags
-from treadle.daemon.cli.model_flags import OverrideKv, parse_overrides
-from treadle.daemon.cli.rope_flags import rope_choices, with_rope_flags
+from treadle.daemon.cli.flags import memory as flags
+from treadle.daemon.cli.flags.model import OverrideKv, parse_overrides
+from treadle.daemon.cli.flags.rope import rope_choices, with_rope_flags
 
 DEFAULT_SECONDS = 180
 
@@ -45,11 +45,11 @@ def rope(
     **rope_flags: Any,
 ) -> None:
     """Work out, or measure, the RoPE setting that stretches a model's context."""
-    from treadle.daemon.display import showing
-    from treadle.daemon.rope_report import described_subject, rope_report, subject_of
-    from treadle.workers.model.overrides import idle_overrides, open_overridden
-    from treadle.workers.model.rope import RopeChoices
-    from treadle.workers.model.source import resolve_model
+    from treadle.daemon.rope.report import described_subject, rope_report, subject_of
+    from treadle.daemon.terminal.progress import showing
+    from treadle.workers.files.gguf.overrides import idle_overrides, open_overridden
+    from treadle.workers.files.sources.resolve import resolve_model
+    from treadle.workers.models.rope import RopeChoices
 
     given, has_model = rope_choices(rope_flags), bool(model or hf_repo)
     overrides = parse_overrides(override_kv)
@@ -77,8 +77,8 @@ def rope(
         subject = subject_of(file) if file else described_subject(trained_ctx or 0, base, head_dim)
         report = rope_report(subject, ctx, given)
         if file and tune and ctx:
-            from treadle.daemon import rope_tuning
-            from treadle.daemon.options import Options
+            from treadle.daemon.rope import tuning as rope_tuning
+            from treadle.daemon.settings.serve import Options
 
             budget = DEFAULT_SECONDS if seconds is None else seconds
             options = Options(threads=flags.chosen(threads), device=flags.checked_device(device), overrides=overrides)
@@ -87,7 +87,7 @@ def rope(
             display.say(*idle_overrides(file))
     print(json.dumps(report, indent=2) if as_json else _measured(report) if tune else _calculated(report))
     if plot:
-        from treadle.daemon.rope_curves import save_plot
+        from treadle.daemon.rope.plots import save_plot
 
         save_plot(report, plot)
 
@@ -99,7 +99,7 @@ def _refuse(is_wrong: bool, cause: str) -> None:
 
 def _check_tuning(has_model: bool, ctx: int | None, plot: Path | None) -> None:
     """Before minutes are spent."""
-    from treadle.workers.measure.passkey import LEAST_TOKENS
+    from treadle.workers.evaluation.passkey import LEAST_TOKENS
 
     _refuse(not has_model or (ctx or 0) < LEAST_TOKENS, f"--tune needs a model, and a --ctx of at least {LEAST_TOKENS}")
     if plot:
@@ -122,7 +122,7 @@ def _calculated(report: dict[str, Any]) -> str:
 
 
 def _measured(report: dict[str, Any]) -> str:
-    from treadle.daemon.rope_curves import in_terminal
+    from treadle.daemon.rope.plots import in_terminal
 
     best, curves = report["best"], in_terminal(report)
     ends = f"{best['near']:,.2f} near the start and {best['far']:,.2f} at the far end"

@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from treadle.daemon.access import OpenServerError
-from treadle.daemon.cli.access_flags import access_group
-from treadle.daemon.cli.daemon_flags import check_device, daemon_group, device_group, keep_group
-from treadle.daemon.cli.flag_groups import notice, options_from, with_groups
-from treadle.daemon.cli.fleet_flags import fleet_group
-from treadle.daemon.cli.memory_flags import memory_group
-from treadle.daemon.cli.model_flags import model_group
-from treadle.daemon.cli.operations_flags import keys_group, log_group
-from treadle.daemon.cli.reply_flags import reply_group
-from treadle.daemon.cli.rope_flags import rope_group
-from treadle.daemon.cli.sampling_flags import sampling_group
-from treadle.daemon.logs import logging_to_stderr
-from treadle.workers.errors import TreadleError
+from treadle.daemon.cli.flags.access import access_group
+from treadle.daemon.cli.flags.daemon import check_device, daemon_group, device_group, keep_group
+from treadle.daemon.cli.flags.groups import notice, options_from, with_groups
+from treadle.daemon.cli.flags.memory import memory_group
+from treadle.daemon.cli.flags.model import model_group
+from treadle.daemon.cli.flags.operations import keys_group, log_group
+from treadle.daemon.cli.flags.replies import reply_group
+from treadle.daemon.cli.flags.rope import rope_group
+from treadle.daemon.cli.flags.sampling import sampling_group
+from treadle.daemon.cli.flags.workers import fleet_group
+from treadle.daemon.system.logs import logging_to_stderr
+from treadle.daemon.tenants.access import OpenServerError
+from treadle.workers.protocol.errors import TreadleError
 
 if TYPE_CHECKING:
-    from treadle.daemon.options import Options
+    from treadle.daemon.settings.serve import Options
 
 # A flag in any of these is also a TREADLE_* variable and a key of the --config file.
 GROUPS = (
@@ -77,8 +77,8 @@ async def _serve_and_exit(options: "Options") -> NoReturn:
 async def _serve(options: "Options") -> int:
     log = logging.getLogger("treadle")
     try:
-        from treadle.daemon import lifetime
-        from treadle.daemon.display import showing
+        from treadle.daemon.server import lifecycle as lifetime
+        from treadle.daemon.terminal.progress import showing
 
         with showing() as display:
             log.handlers.clear()  # the root's takes its place

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle.daemon.access import LOCAL, METHODS, Access, host_name, plain_origin
-from treadle.daemon.cli.flag_groups import Fields
-from treadle.daemon.proxies import Network
+from treadle.daemon.cli.flags.groups import Fields
+from treadle.daemon.tenants.access import LOCAL, METHODS, Access, host_name, plain_origin
+from treadle.daemon.tenants.proxies import Network
 
 
 def _flag(*names: str, **more: Any) -> Any:

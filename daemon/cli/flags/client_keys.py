@@ -3,7 +3,7 @@
 import csv
 import os
 
-from treadle.daemon.cli.settings import repeated_values
+from treadle.daemon.settings.sources import repeated_values
 
 DEFAULT_URL = "http://127.0.0.1:8080"
 

@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from treadle.daemon.cli import memory_flags as flags
-from treadle.daemon.cli.flag_groups import Fields, notice
+from treadle.daemon.cli.flags import memory as flags
+from treadle.daemon.cli.flags.groups import Fields, notice
 
 if TYPE_CHECKING:
-    from treadle.daemon.options import Options
+    from treadle.daemon.settings.serve import Options
 
 
 def daemon_group(

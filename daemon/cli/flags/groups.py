@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import typer
 
-from treadle.daemon.text_files import read_text
-from treadle.workers.errors import InputError
+from treadle.daemon.system.text_files import read_text
+from treadle.workers.protocol.errors import InputError
 
 if TYPE_CHECKING:
-    from treadle.daemon.options import Options
+    from treadle.daemon.settings.serve import Options
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Fields = dict[str, Any]
@@ -43,7 +43,9 @@ def with_groups(groups: Iterable[Group]) -> Callable[[Command], Command]:
 
 
 def options_from(groups: Iterable[Group], flags: dict[str, Any]) -> "Options":
-    from treadle.daemon.options import Options  # imported late, like the rest of the daemon, to keep --help quick
+    from treadle.daemon.settings.serve import (
+        Options,  # imported late, like the rest of the daemon, to keep --help quick
+    )
 
     fields: Fields = {}
     for group in groups:

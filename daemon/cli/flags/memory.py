@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle.daemon.cli.flag_groups import Fields
+from treadle.daemon.cli.flags.groups import Fields
 
 WORKER_PANEL, GPU_PANEL = "Each worker", "GPUs"
 NUMA_MODES = ("auto", "distribute", "isolate", "numactl")

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from treadle.daemon.cli.flag_groups import Fields
-from treadle.daemon.cli.memory_flags import HfRepo, Model, check_one_model
-from treadle.workers.errors import InputError
+from treadle.daemon.cli.flags.groups import Fields
+from treadle.daemon.cli.flags.memory import HfRepo, Model, check_one_model
+from treadle.workers.protocol.errors import InputError
 
 if TYPE_CHECKING:
-    from treadle.workers.model.overrides import Overrides
+    from treadle.workers.files.gguf.overrides import Overrides
 
 OverrideKv = Annotated[
     list[str] | None,
@@ -42,7 +42,7 @@ def model_group(
 
 
 def parse_overrides(texts: list[str] | None) -> "Overrides":
-    from treadle.workers.model.overrides import read_overrides
+    from treadle.workers.files.gguf.overrides import read_overrides
 
     try:
         return read_overrides(texts or ())

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle.daemon.cli.flag_groups import Fields
-from treadle.daemon.key_file import KEY_RULE, PLACEHOLDER_COMPLAINT, is_key, is_placeholder
+from treadle.daemon.cli.flags.groups import Fields
+from treadle.daemon.tenants.key_file import KEY_RULE, PLACEHOLDER_COMPLAINT, is_key, is_placeholder
 
 LOG_FORMATS = ("plain", "json")
 LOG_LEVELS = ("debug", "info", "warning", "error")

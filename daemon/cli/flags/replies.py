@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle.daemon.cli.flag_groups import Fields, read_flag_file
-from treadle.workers.errors import TreadleError
+from treadle.daemon.cli.flags.groups import Fields, read_flag_file
+from treadle.workers.protocol.errors import TreadleError
 
 REASONING_FORMATS = ("auto", "none", "deepseek", "deepseek-legacy")
 POOLINGS = ("mean", "last")
@@ -76,7 +76,7 @@ def _check_choice(value: str | None, choices: tuple[str, ...], flag: str) -> Non
 
 
 def _variables(text: str | None) -> dict[str, Any]:
-    from treadle.daemon.api.body import decode_body
+    from treadle.daemon.http.body import decode_body
 
     try:
         return {} if text is None else decode_body(text.encode(errors="surrogateescape"))
@@ -85,7 +85,7 @@ def _variables(text: str | None) -> dict[str, Any]:
 
 
 def _template(name_or_jinja: str | None, path: str | None) -> str | None:
-    from treadle.workers.text.named_templates import named_template
+    from treadle.workers.text.chat.named_templates import named_template
 
     if name_or_jinja is not None and path is not None:
         raise typer.BadParameter("give either --chat-template or --chat-template-file")

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from treadle.daemon.cli.flag_groups import Fields, flag_group, keyword
+from treadle.daemon.cli.flags.groups import Fields, flag_group, keyword
 
 if TYPE_CHECKING:
-    from treadle.workers.model.rope import RopeChoices
+    from treadle.workers.models.rope import RopeChoices
 
 # Each flag's help, its range, and the value that llama-server takes to mean unset.
 _NUMBERS = {
@@ -49,7 +49,7 @@ def rope_group(**flags: Any) -> Fields:
 
 
 def rope_choices(flags: dict[str, Any]) -> "RopeChoices":
-    from treadle.workers.model.rope import SCALINGS, RopeChoices
+    from treadle.workers.models.rope import SCALINGS, RopeChoices
 
     def checked(name: str, value: float | None, flag: str) -> float | None:
         _, least, most, unset = _NUMBERS[name]

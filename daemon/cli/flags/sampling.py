@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle.daemon.cli.flag_groups import Fields, flag_group, keyword, read_flag_file
-from treadle.workers.protocol import SETTINGS, Sampling
+from treadle.daemon.cli.flags.groups import Fields, flag_group, keyword, read_flag_file
+from treadle.workers.protocol.messages import SETTINGS, Sampling
 
 # Beside the setting's own name with dashes: llama-server's other spellings.
 SPELLINGS = {
@@ -73,12 +73,12 @@ def sampling_group(**flags: Any) -> Fields:
 
 def sampling_defaults(flags: dict[str, Any]) -> dict[str, Any]:
     """The values of the flags that were given, by the name of their request field."""
-    from treadle.daemon.api.constraints import CONSTRAINT_FIELDS, Constraints
-    from treadle.daemon.api.errors import FieldError
-    from treadle.daemon.api.fields import Table
-    from treadle.daemon.api.order import SPELLINGS as SAMPLER_SPELLINGS
-    from treadle.daemon.api.order import spelt_out
-    from treadle.daemon.api.sampling import SAMPLING_FIELDS
+    from treadle.daemon.fields.constraints import CONSTRAINT_FIELDS, Constraints
+    from treadle.daemon.fields.model import Table
+    from treadle.daemon.fields.sampler_order import SPELLINGS as SAMPLER_SPELLINGS
+    from treadle.daemon.fields.sampler_order import spelt_out
+    from treadle.daemon.fields.sampling import SAMPLING_FIELDS
+    from treadle.daemon.http.errors import FieldError
 
     flags = {name: value for name, value in flags.items() if name.startswith(_PREFIX)}
     given = {name.removeprefix(_PREFIX): value for name, value in flags.items() if value not in (None, [], ())}

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle.daemon.cli.flag_groups import Fields
+from treadle.daemon.cli.flags.groups import Fields
 
 MAX_WORKERS = 256
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from treadle.workers.model.cache import cache_folder
-from treadle.workers.private_files import make_private_folder, open_private
+from treadle.workers.files.private_files import make_private_folder, open_private
+from treadle.workers.files.sources.conversion_cache import cache_folder
 
 BLOCK_BYTES = 8 << 20
 

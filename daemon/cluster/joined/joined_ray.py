@@ -11,24 +11,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 from weakref import WeakSet
 
-from treadle.daemon.cluster.edition import edition
-from treadle.daemon.cluster.head import ASKING_SECONDS, Head, Node
-from treadle.daemon.cluster.link import Link, NodeLostError, Place
-from treadle.daemon.cluster.network import Address, is_ours, read_address
-from treadle.daemon.cluster.node_layouts import NodeLayouts
-from treadle.daemon.cluster.offer import Offer
-from treadle.daemon.cluster.placing import Bundle, Placing
-from treadle.daemon.cluster.records import Record, find_token, state_folder
-from treadle.daemon.cluster.taming import one_line, prepare, tame
-from treadle.daemon.cluster.tls import secure_ray
-from treadle.daemon.gpus import gpus_for_each
-from treadle.daemon.options import Options
-from treadle.daemon.threads import in_thread
-from treadle.workers.config import WorkerConfig
-from treadle.workers.errors import TreadleError
+from treadle.daemon.cluster.interface import Link, NodeLostError, Place
+from treadle.daemon.cluster.isolation import one_line, prepare, tame
+from treadle.daemon.cluster.joined.model_transfer import Offer
+from treadle.daemon.cluster.joined.node_layouts import NodeLayouts
+from treadle.daemon.cluster.joined.resources import Bundle, Placing
+from treadle.daemon.cluster.nodes.addresses import Address, is_ours, read_address
+from treadle.daemon.cluster.nodes.head import ASKING_SECONDS, Head, Node
+from treadle.daemon.cluster.nodes.records import Record, find_token, state_folder
+from treadle.daemon.cluster.nodes.tls import secure_ray
+from treadle.daemon.cluster.nodes.version import edition
+from treadle.daemon.settings.serve import Options
+from treadle.daemon.system.gpus import gpus_for_each
+from treadle.daemon.system.threads import in_thread
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.protocol.errors import TreadleError
 
 if TYPE_CHECKING:
-    from treadle.daemon.cluster.node_link import NodeLink, Shipping
+    from treadle.daemon.cluster.joined.node_connection import NodeLink, Shipping
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class JoinedRay:
         return self._placing.places(self._nodes)
 
     def connect(self, config: WorkerConfig, place: Place) -> Link:
-        from treadle.daemon.cluster.node_link import NodeLink, Shipping
+        from treadle.daemon.cluster.joined.node_connection import NodeLink, Shipping
 
         if not (node := next((each for each in self._nodes if each.id == place.node_id), None)):
             raise NodeLostError(f"its node {place.node} has left the cluster")

@@ -15,11 +15,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal, TypeVar
 
-from treadle.daemon.cluster.digests import Stamp, absorb, digest_of, notes_folder, remember, stamp_of
-from treadle.workers.errors import ModelError
-from treadle.workers.model.cache import cache_folder
-from treadle.workers.planner import show_bytes
-from treadle.workers.private_files import make_private, make_private_folder, open_private
+from treadle.daemon.cluster.joined.digests import Stamp, absorb, digest_of, notes_folder, remember, stamp_of
+from treadle.workers.files.private_files import make_private, make_private_folder, open_private
+from treadle.workers.files.sources.conversion_cache import cache_folder
+from treadle.workers.memory.planner import show_bytes
+from treadle.workers.protocol.errors import ModelError
 
 T = TypeVar("T")
 

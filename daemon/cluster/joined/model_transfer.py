@@ -5,10 +5,10 @@ import threading
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
-from treadle.daemon.cluster.digests import digest_of, stamp_of
-from treadle.daemon.cluster.stock import Part, Want
-from treadle.workers.errors import ModelError
-from treadle.workers.model.gguf_file import part_names
+from treadle.daemon.cluster.joined.digests import digest_of, stamp_of
+from treadle.daemon.cluster.joined.model_cache import Part, Want
+from treadle.workers.files.gguf.model_file import part_names
+from treadle.workers.protocol.errors import ModelError
 
 CHUNK_BYTES = 8 << 20
 

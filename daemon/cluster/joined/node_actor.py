@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from treadle.daemon.cluster.actor import WorkerActor
-from treadle.daemon.cluster.stock import Part, Want, obtain
-from treadle.daemon.machine import Machine, inspect_machine
-from treadle.workers.config import WorkerConfig
-from treadle.workers.errors import TreadleError
+from treadle.daemon.cluster.joined.model_cache import Part, Want, obtain
+from treadle.daemon.system.machine import Machine, inspect_machine
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.protocol.errors import TreadleError
 
 # Ray ends a dead daemon's actors, but only while its head is alive and can reach them.
 LEASE_SECONDS = 30

@@ -20,19 +20,19 @@ from ray.exceptions import (
 )
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from treadle.daemon.cluster import edition
 from treadle.daemon.cluster.actor import ActorLink, cause_of
-from treadle.daemon.cluster.head import Node
-from treadle.daemon.cluster.link import NodeLostError, WorkerLostError
-from treadle.daemon.cluster.network import Address, knock
-from treadle.daemon.cluster.node_actor import LEASE_SECONDS, NodeActor
-from treadle.daemon.cluster.offer import Offer
-from treadle.daemon.cluster.stock import Want
-from treadle.daemon.machine import Machine
+from treadle.daemon.cluster.interface import NodeLostError, WorkerLostError
+from treadle.daemon.cluster.joined.model_cache import Want
+from treadle.daemon.cluster.joined.model_transfer import Offer
+from treadle.daemon.cluster.joined.node_actor import LEASE_SECONDS, NodeActor
+from treadle.daemon.cluster.nodes import version as edition
+from treadle.daemon.cluster.nodes.addresses import Address, knock
+from treadle.daemon.cluster.nodes.head import Node
 from treadle.daemon.placement.policy import Placement
-from treadle.workers.config import WorkerConfig
-from treadle.workers.planner import show_bytes
-from treadle.workers.protocol import Report, Status
+from treadle.daemon.system.machine import Machine
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.memory.planner import show_bytes
+from treadle.workers.protocol.messages import Report, Status
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ import logging
 import threading
 from dataclasses import replace
 
-from treadle.daemon.cluster.head import Node
-from treadle.daemon.machine import Machine
+from treadle.daemon.cluster.nodes.head import Node
+from treadle.daemon.placement.description import describe_layout
 from treadle.daemon.placement.policy import MachineLayout, Placement, PlacementRequest, place_workers
-from treadle.daemon.placement.wording import describe_layout
+from treadle.daemon.system.machine import Machine
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from treadle.daemon.cluster.head import Node
-from treadle.daemon.cluster.link import Place
+from treadle.daemon.cluster.interface import Place
+from treadle.daemon.cluster.nodes.head import Node
 
 Bundle = dict[str, float]  # of Ray's resources
 

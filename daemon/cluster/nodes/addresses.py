@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from treadle.workers.errors import TreadleError
+from treadle.workers.protocol.errors import TreadleError
 
 HEAD_PORT = 6379
 # A node's other ports count from its head's. The last three are used only if `ray[default]` is installed.

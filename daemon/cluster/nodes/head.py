@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from treadle.daemon.cluster.network import Address, knock
-from treadle.daemon.cluster.taming import one_line
-from treadle.daemon.cluster.tls import ClusterTls
-from treadle.workers.errors import TreadleError
+from treadle.daemon.cluster.isolation import one_line
+from treadle.daemon.cluster.nodes.addresses import Address, knock
+from treadle.daemon.cluster.nodes.tls import ClusterTls
+from treadle.workers.protocol.errors import TreadleError
 
 T = TypeVar("T")
 

@@ -14,12 +14,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import NoReturn
 
-from treadle.daemon.cluster import ray_node
 from treadle.daemon.cluster.children import Children
-from treadle.daemon.cluster.ray_node import Wishes
-from treadle.daemon.cluster.records import Record, Token, birth_of, state_folder
-from treadle.daemon.cluster.taming import make_folder, one_line
-from treadle.workers.errors import TreadleError
+from treadle.daemon.cluster.isolation import make_folder, one_line
+from treadle.daemon.cluster.nodes import ray_node
+from treadle.daemon.cluster.nodes.ray_node import Wishes
+from treadle.daemon.cluster.nodes.records import Record, Token, birth_of, state_folder
+from treadle.workers.protocol.errors import TreadleError
 
 START_SECONDS = 90
 RETRY_SECONDS = 2

@@ -17,12 +17,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.daemon.cluster.children import Children
-from treadle.daemon.cluster.head import Head
-from treadle.daemon.cluster.network import FIRST_WORKER_PORT, LAST_PORT, SERVICE_PORTS, check_ports, read_address
-from treadle.daemon.cluster.records import Token
-from treadle.daemon.cluster.taming import OBJECT_STORE_BYTES, one_line, prepare, rays_part, tame
-from treadle.daemon.cluster.tls import secure_ray
-from treadle.workers.errors import TreadleError
+from treadle.daemon.cluster.isolation import OBJECT_STORE_BYTES, one_line, prepare, rays_part, tame
+from treadle.daemon.cluster.nodes.addresses import (
+    FIRST_WORKER_PORT,
+    LAST_PORT,
+    SERVICE_PORTS,
+    check_ports,
+    read_address,
+)
+from treadle.daemon.cluster.nodes.head import Head
+from treadle.daemon.cluster.nodes.records import Token
+from treadle.daemon.cluster.nodes.tls import secure_ray
+from treadle.workers.protocol.errors import TreadleError
 
 HEADLESS_SECONDS = 20
 LEAVING_SECONDS = 5

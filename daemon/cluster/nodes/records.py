@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self, get_type_hints
 
-from treadle.daemon.text_files import read_text
-from treadle.workers.errors import TreadleError
+from treadle.daemon.system.text_files import read_text
+from treadle.workers.protocol.errors import TreadleError
 
 VERSION = 1
 LONGEST_TOKEN = 4096

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from treadle.daemon.cluster.certificates import CertificateAuthority, NodeCertificate
-from treadle.daemon.cluster.network import KNOCK_SECONDS, Address
-from treadle.daemon.cluster.records import Token
-from treadle.workers.errors import TreadleError
-from treadle.workers.private_files import open_private
+from treadle.daemon.cluster.nodes.addresses import KNOCK_SECONDS, Address
+from treadle.daemon.cluster.nodes.certificates import CertificateAuthority, NodeCertificate
+from treadle.daemon.cluster.nodes.records import Token
+from treadle.workers.files.private_files import open_private
+from treadle.workers.protocol.errors import TreadleError
 
 SWITCH = "RAY_USE_TLS"
 # Ray's variables that name the authority, the certificate and the key, and what `cluster certify` calls those files.

@@ -3,17 +3,17 @@
 import math
 from typing import Any
 
-from treadle.daemon.api import prompts
-from treadle.daemon.api.body import Json
-from treadle.daemon.api.errors import FieldError
-from treadle.daemon.api.fields import Field, Table, flag, integer
-from treadle.daemon.api.generation import GENERATION_FIELDS, build_requests
-from treadle.daemon.api.lacking import lacking
-from treadle.daemon.api.memory import LAST_TOKENS, MEMORY_FIELDS, context_tokens, prompt_room, trimmed
-from treadle.daemon.api.order import KOBOLD_ORDER
-from treadle.daemon.api.service import Service
+from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.fields.model import Field, Table, flag, integer
+from treadle.daemon.fields.sampler_order import KOBOLD_ORDER
+from treadle.daemon.fields.unsupported import lacking
+from treadle.daemon.generation.builder import GENERATION_FIELDS, build_requests
+from treadle.daemon.http.body import Json
+from treadle.daemon.http.errors import FieldError
+from treadle.daemon.preprocessing import prompts
+from treadle.daemon.preprocessing.truncation import LAST_TOKENS, MEMORY_FIELDS, context_tokens, prompt_room, trimmed
 from treadle.kernels.backend import PAGE_TOKENS
-from treadle.workers.protocol import SETTINGS, Ending, Request
+from treadle.workers.protocol.messages import SETTINGS, Ending, Request
 
 MAX_BIAS = 100.0
 PENALTY_NAMES = ("repeat_penalty", *SETTINGS["repeat_penalty"].aliases)

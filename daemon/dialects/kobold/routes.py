@@ -5,18 +5,18 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from treadle.daemon.api import prompts
-from treadle.daemon.api.body import Json
-from treadle.daemon.api.calls import CALL
-from treadle.daemon.api.choices import finish_reason
-from treadle.daemon.api.fields import Field, Table, flag, token_ids
-from treadle.daemon.api.generation import GENKEY, generate
-from treadle.daemon.api.inbox import Answer, Inbox
-from treadle.daemon.api.kobold_fields import build_request, default, generation_table, kept_stop
-from treadle.daemon.api.output import dump, dump_flat, send_json, sse
-from treadle.daemon.api.service import Service
-from treadle.daemon.api.tokens import CHAT_TO_TOKENIZE
-from treadle.workers.protocol import Event
+from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.dialects.kobold.generate import build_request, default, generation_table, kept_stop
+from treadle.daemon.dialects.llama.tokenize import CHAT_TO_TOKENIZE
+from treadle.daemon.dialects.openai.choices import finish_reason
+from treadle.daemon.fields.model import Field, Table, flag, token_ids
+from treadle.daemon.generation.builder import GENKEY, generate
+from treadle.daemon.generation.request_group import Answer, Inbox
+from treadle.daemon.http.body import Json
+from treadle.daemon.http.request_context import CALL
+from treadle.daemon.http.responses import dump, dump_flat, send_json, sse
+from treadle.daemon.preprocessing import prompts
+from treadle.workers.protocol.messages import Event
 
 Route = Callable[[Service, web.Request], Awaitable[web.StreamResponse]]
 

@@ -4,19 +4,21 @@ from typing import Any
 
 from aiohttp import web
 
-from treadle.daemon.api import prompts, tokens, unserved
-from treadle.daemon.api.batches import build_batch, prompt_list
-from treadle.daemon.api.body import Json
-from treadle.daemon.api.costs import PACE_FIELDS, Pace, timings, wants_progress
-from treadle.daemon.api.errors import FieldError
-from treadle.daemon.api.fields import REQUIRED, Field, Table, flag, integer, strings
-from treadle.daemon.api.generation import GENERATION_FIELDS, Answer, generate
-from treadle.daemon.api.logprobs import token_entries
-from treadle.daemon.api.output import dump_flat, sse
-from treadle.daemon.api.sampling import describe_sampling
-from treadle.daemon.api.service import Service
+from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.dialects import unsupported_routes as unserved
+from treadle.daemon.dialects.llama import tokenize as tokens
+from treadle.daemon.dialects.logprobs import token_entries
+from treadle.daemon.dialects.usage import PACE_FIELDS, Pace, timings, wants_progress
+from treadle.daemon.fields.model import REQUIRED, Field, Table, flag, integer, strings
+from treadle.daemon.fields.sampling import describe_sampling
+from treadle.daemon.generation.builder import GENERATION_FIELDS, Answer, generate
+from treadle.daemon.generation.limits import build_batch, prompt_list
+from treadle.daemon.http.body import Json
+from treadle.daemon.http.errors import FieldError
+from treadle.daemon.http.responses import dump_flat, sse
+from treadle.daemon.preprocessing import prompts
 from treadle.kernels.backend import pages_for
-from treadle.workers.protocol import MAX_LOGPROBS, Event, Request
+from treadle.workers.protocol.messages import MAX_LOGPROBS, Event, Request
 
 STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit"}
 MAX_RESPONSE_FIELDS = 256

@@ -2,13 +2,13 @@
 
 from aiohttp import web
 
-from treadle.daemon.api import prompts
-from treadle.daemon.api.body import Json
-from treadle.daemon.api.errors import FieldError
-from treadle.daemon.api.fields import Field, Table, anything, flag, token_ids
-from treadle.daemon.api.lacking import lacking
-from treadle.daemon.api.service import Service
-from treadle.daemon.served import ServedModel
+from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.fields.model import Field, Table, anything, flag, token_ids
+from treadle.daemon.fields.unsupported import lacking
+from treadle.daemon.http.body import Json
+from treadle.daemon.http.errors import FieldError
+from treadle.daemon.preprocessing import prompts
+from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.workers.text.vocabulary import Vocabulary
 
 CHAT_TO_TOKENIZE = lacking("messages", "the tokens of a chat that /apply-template has not rendered")

@@ -4,18 +4,18 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from treadle.daemon.api import prompts
-from treadle.daemon.api.body import Json
-from treadle.daemon.api.chat_reply import ChatReply, Reading
-from treadle.daemon.api.chats import CHAT_FIELDS, chat_requests, read_chat, reasoning_format
-from treadle.daemon.api.choices import SHARED_FIELDS
-from treadle.daemon.api.costs import PACE_FIELDS, wants_progress
-from treadle.daemon.api.errors import FieldError, error_response
-from treadle.daemon.api.fields import Field, Table, flag, integer
-from treadle.daemon.api.generation import generate
-from treadle.daemon.api.service import Service
-from treadle.daemon.served import ServedModel
-from treadle.workers.protocol import MAX_LOGPROBS
+from treadle.daemon.chat.prompt import CHAT_FIELDS, chat_requests, read_chat, reasoning_format
+from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.dialects.openai.chat_formatter import ChatReply, Reading
+from treadle.daemon.dialects.openai.choices import SHARED_FIELDS
+from treadle.daemon.dialects.usage import PACE_FIELDS, wants_progress
+from treadle.daemon.fields.model import Field, Table, flag, integer
+from treadle.daemon.generation.builder import generate
+from treadle.daemon.http.body import Json
+from treadle.daemon.http.errors import FieldError, error_response
+from treadle.daemon.preprocessing import prompts
+from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.workers.protocol.messages import MAX_LOGPROBS
 
 CHAT = Table(
     *SHARED_FIELDS,

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
-from treadle.daemon.api.body import Json
-from treadle.daemon.api.choices import Kind, OpenAiReply
-from treadle.daemon.api.generation import Answer
-from treadle.daemon.api.logprobs import token_entries
-from treadle.daemon.api.output import dump, dump_flat
-from treadle.daemon.served import ServedModel
-from treadle.workers.protocol import Event, Request
-from treadle.workers.text.answers import AnswerReader, Part, Shape
+from treadle.daemon.dialects.logprobs import token_entries
+from treadle.daemon.dialects.openai.choices import Kind, OpenAiReply
+from treadle.daemon.generation.builder import Answer
+from treadle.daemon.http.body import Json
+from treadle.daemon.http.responses import dump, dump_flat
+from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.workers.protocol.messages import Event, Request
+from treadle.workers.text.chat.answer_parser import AnswerReader, Part, Shape
 from treadle.workers.text.vocabulary import Vocabulary
 
 _SPLIT: dict[Part, tuple[str, ...]] = {"markup": (), "reasoning": ("reasoning_content",), "content": ("content",)}

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.daemon.api.body import Json
-from treadle.daemon.api.costs import Pace, timings, usage
-from treadle.daemon.api.fields import Field, Table, flag, mapping
-from treadle.daemon.api.generation import GENERATION_FIELDS, Answer
-from treadle.daemon.api.output import dump_flat, sse
-from treadle.workers.protocol import Ending, Event, Request
+from treadle.daemon.dialects.usage import Pace, timings, usage
+from treadle.daemon.fields.model import Field, Table, flag, mapping
+from treadle.daemon.generation.builder import GENERATION_FIELDS, Answer
+from treadle.daemon.http.body import Json
+from treadle.daemon.http.responses import dump_flat, sse
+from treadle.workers.protocol.messages import Ending, Event, Request
 
 STREAM_OPTIONS = Table(Field("include_usage", flag, False))
 

@@ -6,21 +6,21 @@ from typing import Any
 
 from aiohttp import web
 
-from treadle.daemon.api import prompts
-from treadle.daemon.api.batches import build_batch, prompt_list
-from treadle.daemon.api.body import Json
-from treadle.daemon.api.choices import SHARED_FIELDS, Kind, OpenAiReply
-from treadle.daemon.api.costs import PACE_FIELDS, usage, wants_progress
-from treadle.daemon.api.errors import FieldError
-from treadle.daemon.api.fields import REQUIRED, Field, Table, flag, integer
-from treadle.daemon.api.generation import Answer, generate
-from treadle.daemon.api.kobold_fields import STORY_FIELDS, kept_stop, stops
-from treadle.daemon.api.logprobs import TokenColumns, token_entries
-from treadle.daemon.api.memory import encode_with_memory
-from treadle.daemon.api.output import dump, dump_flat
-from treadle.daemon.api.service import Service
-from treadle.daemon.served import ServedModel
-from treadle.workers.protocol import MAX_LOGPROBS, Event, Request
+from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.dialects.kobold.generate import STORY_FIELDS, kept_stop, stops
+from treadle.daemon.dialects.logprobs import TokenColumns, token_entries
+from treadle.daemon.dialects.openai.choices import SHARED_FIELDS, Kind, OpenAiReply
+from treadle.daemon.dialects.usage import PACE_FIELDS, usage, wants_progress
+from treadle.daemon.fields.model import REQUIRED, Field, Table, flag, integer
+from treadle.daemon.generation.builder import Answer, generate
+from treadle.daemon.generation.limits import build_batch, prompt_list
+from treadle.daemon.http.body import Json
+from treadle.daemon.http.errors import FieldError
+from treadle.daemon.http.responses import dump, dump_flat
+from treadle.daemon.preprocessing import prompts
+from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.daemon.preprocessing.truncation import encode_with_memory
+from treadle.workers.protocol.messages import MAX_LOGPROBS, Event, Request
 
 
 def _alternatives(value: Any) -> int | None:

@@ -4,11 +4,11 @@ from itertools import groupby
 from operator import not_
 from typing import Any
 
-from treadle.daemon.api.body import Json, decode_body
-from treadle.daemon.api.errors import FieldError
-from treadle.daemon.api.fields import REQUIRED, BadValueError, Field, Table, mapping, text
-from treadle.daemon.api.lacking import OLD_FUNCTIONS, lacking
-from treadle.workers.errors import InputError
+from treadle.daemon.fields.model import REQUIRED, BadValueError, Field, Table, mapping, text
+from treadle.daemon.fields.unsupported import OLD_FUNCTIONS, lacking
+from treadle.daemon.http.body import Json, decode_body
+from treadle.daemon.http.errors import FieldError
+from treadle.workers.protocol.errors import InputError
 
 MAX_MESSAGES = 4096
 MAX_CALLS = 128  # in one message

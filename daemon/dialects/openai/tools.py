@@ -5,12 +5,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.daemon.api.body import Json
-from treadle.daemon.api.constraints import MAX_GRAMMAR_CHARACTERS
-from treadle.daemon.api.errors import FieldError
-from treadle.daemon.api.fields import REQUIRED, BadValueError, Field, Table, flag, mapping, text
-from treadle.daemon.api.messages import function_type, objects
-from treadle.workers.text.tool_formats import NAME
+from treadle.daemon.dialects.openai.messages import function_type, objects
+from treadle.daemon.fields.constraints import MAX_GRAMMAR_CHARACTERS
+from treadle.daemon.fields.model import REQUIRED, BadValueError, Field, Table, flag, mapping, text
+from treadle.daemon.http.body import Json
+from treadle.daemon.http.errors import FieldError
+from treadle.workers.text.chat.tool_formats import NAME
 
 MAX_TOOLS = 256
 _OPENERS = {"additionalProperties", "patternProperties", "anyOf", "oneOf", "allOf", "$ref"}

@@ -7,7 +7,7 @@
 #include "sampling/history.h"
 #include "sampling/keys.h"
 
-static const double MIN_TEMPERATURE = 1e-20, MAX_TEMPERATURE = 1e30;  // as in workers/sampling/wide.py
+static const double MIN_TEMPERATURE = 1e-20, MAX_TEMPERATURE = 1e30;  // as in workers/sampling/full_vocabulary.py
 
 // A candidate's place, with a number to order it by.
 struct ranked {

@@ -10,7 +10,7 @@ import pytest
 from tests.support.engines import run, start_engine
 from tests.support.models import write_tiny_model
 from tests.support.server import TREADLE
-from treadle.workers.protocol import Request, Sampling
+from treadle.workers.protocol.messages import Request, Sampling
 
 TEXT = "".join(np.random.default_rng(0).choice(list("#$%&*+;<=>?@"), 600))  # a token each
 

@@ -16,13 +16,13 @@ import pytest
 
 import treadle
 from tests.daemon.calls import COMP, STORY, streamed_text, whole_text
-from tests.daemon.test_isolation import ADDRESS, is_loopback
+from tests.daemon.cluster.test_isolation import ADDRESS, is_loopback
 from tests.support.cards import Cards
 from tests.support.machines import TEMP, Machine, run_sealed
 from tests.support.models import write_tiny_model
 from tests.support.server import eventually, starting
-from treadle.daemon.cluster.records import Token
-from treadle.daemon.cluster.tls import secure_ray
+from treadle.daemon.cluster.nodes.records import Token
+from treadle.daemon.cluster.nodes.tls import secure_ray
 
 HEAD = "10.77.0.1:6379"
 ACTOR = "ray::NodeActor"
@@ -36,7 +36,7 @@ REQUESTS = [STORY | {"temperature": 1, "seed": seed, "max_tokens": 1500, "ignore
 def test_a_cluster_grows_shrinks_and_breaks_under_streams_that_never_change(tmp_path):
     trace = tmp_path / "trace"
     strace = ["strace", "-f", "--seccomp-bpf", "-o", trace, "-e", "trace=connect,sendmmsg", "-e", "signal=none"]
-    print(run_sealed("tests.daemon.test_cluster", tmp_path, wrapper=strace))
+    print(run_sealed("tests.daemon.cluster.test_cluster", tmp_path, wrapper=strace))
     calls = trace.read_text()
     addressed = {"".join(found) for found in ADDRESS.findall(calls)}
     assert {each.removeprefix("::ffff:") for each in addressed if not is_loopback(each)} == {

@@ -10,11 +10,11 @@ from unittest.mock import patch
 
 import pytest
 
-from treadle.daemon.cli.cluster import certify
-from treadle.daemon.cluster.network import Address
-from treadle.daemon.cluster.records import Token
-from treadle.daemon.cluster.tls import FILE_NAMES, ClusterTls, secure_ray
-from treadle.workers.errors import TreadleError
+from treadle.daemon.cli.commands.cluster import certify
+from treadle.daemon.cluster.nodes.addresses import Address
+from treadle.daemon.cluster.nodes.records import Token
+from treadle.daemon.cluster.nodes.tls import FILE_NAMES, ClusterTls, secure_ray
+from treadle.workers.protocol.errors import TreadleError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray joins machines only on Linux")
 

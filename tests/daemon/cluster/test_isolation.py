@@ -24,9 +24,9 @@ def is_loopback(text):
 @pytest.mark.tier2
 def test_the_daemon_listens_on_loopback_only_and_contacts_nothing_else(tiny_file, tmp_path):
     trace = tmp_path / "trace"
-    inside = [sys.executable, "-m", "tests.daemon.test_isolation", tiny_file, trace]
+    inside = [sys.executable, "-m", "tests.daemon.cluster.test_isolation", tiny_file, trace]
     namespace = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    listening = json.loads(subprocess.check_output([*namespace, *inside], cwd=Path(__file__).parents[2]))
+    listening = json.loads(subprocess.check_output([*namespace, *inside], cwd=Path(__file__).parents[3]))
     assert len(listening) > 3
     assert [each for each in listening if not is_loopback(each)] == []
 

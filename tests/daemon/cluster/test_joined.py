@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import pytest
 
-from treadle.daemon.cluster import edition
-from treadle.daemon.cluster.head import Node, check_versions
-from treadle.daemon.cluster.network import read_address
-from treadle.daemon.cluster.placing import Placing
-from treadle.daemon.cluster.records import Record, birth_of, find_token, state_folder
-from treadle.workers.errors import TreadleError
+from treadle.daemon.cluster.joined.resources import Placing
+from treadle.daemon.cluster.nodes import version as edition
+from treadle.daemon.cluster.nodes.addresses import read_address
+from treadle.daemon.cluster.nodes.head import Node, check_versions
+from treadle.daemon.cluster.nodes.records import Record, birth_of, find_token, state_folder
+from treadle.workers.protocol.errors import TreadleError
 
 SHAPES = {"head": (0, 0), "small": (4, 0), "three": (8, 3), "large": (32, 0), "one": (8, 1)}
 NODES = [Node(name, name, 0, name == "head", cpus, gpus) for name, (cpus, gpus) in SHAPES.items()]

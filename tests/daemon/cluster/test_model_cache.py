@@ -12,10 +12,11 @@ from pathlib import Path
 import pytest
 
 from tests.support.machines import run_sealed
-from treadle.daemon.cluster import digests, offer
-from treadle.daemon.cluster.offer import Offer
-from treadle.daemon.cluster.stock import obtain
-from treadle.workers.errors import ModelError
+from treadle.daemon.cluster.joined import digests
+from treadle.daemon.cluster.joined import model_transfer as offer
+from treadle.daemon.cluster.joined.model_cache import obtain
+from treadle.daemon.cluster.joined.model_transfer import Offer
+from treadle.workers.protocol.errors import ModelError
 
 NAMES = ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"]
 CONTENTS = [random.Random(seed).randbytes(size) for seed, size in enumerate((10_000, 4_096))]
@@ -165,7 +166,7 @@ def test_a_cache_that_cannot_be_written_is_named(source, monkeypatch):
 
 @pytest.mark.tier2
 def test_a_disk_that_is_full_or_fills_up_is_named_and_left_as_it_was(tmp_path):
-    run_sealed("tests.daemon.test_stock", tmp_path)
+    run_sealed("tests.daemon.cluster.test_model_cache", tmp_path)
 
 
 def fill_a_disk(folder):

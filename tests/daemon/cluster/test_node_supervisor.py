@@ -11,9 +11,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from treadle.daemon.cluster import keeper
-from treadle.daemon.cluster.records import Record, Token, birth_of, state_folder
-from treadle.workers.errors import TreadleError
+from treadle.daemon.cluster.nodes import node_supervisor as keeper
+from treadle.daemon.cluster.nodes.records import Record, Token, birth_of, state_folder
+from treadle.workers.protocol.errors import TreadleError
 
 OURS = Record("head", "head:6379", "head", "", os.getpid(), birth_of(os.getpid()))
 

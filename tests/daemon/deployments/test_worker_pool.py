@@ -10,13 +10,13 @@ from itertools import pairwise
 
 import pytest
 
-from treadle.daemon.cluster.fleet import Fleet
-from treadle.daemon.cluster.link import Place
-from treadle.daemon.cluster.scaling import Scaler
-from treadle.daemon.cluster.seat import Patience
-from treadle.workers.config import WorkerConfig
-from treadle.workers.errors import TreadleError
-from treadle.workers.protocol import Commands, Ending, Event, Report, Request, Status
+from treadle.daemon.cluster.interface import Place
+from treadle.daemon.deployments.supervisor import Patience
+from treadle.daemon.deployments.worker_pool import Fleet
+from treadle.daemon.routing.autoscaler import Scaler
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.protocol.errors import TreadleError
+from treadle.workers.protocol.messages import Commands, Ending, Event, Report, Request, Status
 
 CONFIG = WorkerConfig("unused")
 READY = Status("ready", slots=4, total_pages=4, request_tokens=64)
@@ -225,7 +225,7 @@ async def test_the_only_worker_is_replaced_and_what_outlasts_the_deadline_resume
 
 
 async def test_workers_come_with_a_queue_and_go_when_it_has_gone(monkeypatch, caplog):
-    monkeypatch.setattr("treadle.daemon.cluster.scaling.QUEUE_SECONDS", 0.02)
+    monkeypatch.setattr("treadle.daemon.routing.autoscaler.QUEUE_SECONDS", 0.02)
     cluster = ScriptedCluster(READY, nodes="a")
     async with running(cluster, scaler=Scaler(1, 3, idle_seconds=0.05)) as fleet:
         tickets = [fleet.submit(Request(id, (1,), 5), print) for id in range(7)]
@@ -240,7 +240,7 @@ async def test_workers_come_with_a_queue_and_go_when_it_has_gone(monkeypatch, ca
 
 
 async def test_workers_come_when_every_slot_is_busy_and_nobody_may_wait(monkeypatch):
-    monkeypatch.setattr("treadle.daemon.cluster.scaling.QUEUE_SECONDS", 0.02)
+    monkeypatch.setattr("treadle.daemon.routing.autoscaler.QUEUE_SECONDS", 0.02)
     async with running(ScriptedCluster(READY, nodes="abc"), scaler=Scaler(1, 3), max_queue=0) as fleet:
         for id in range(4):
             fleet.submit(Request(id, (1,), 5), print)
@@ -258,7 +258,7 @@ async def test_a_long_prompt_outlives_any_number_of_replacements():
 
 
 async def test_a_drained_worker_does_not_keep_more_from_coming(monkeypatch):
-    monkeypatch.setattr("treadle.daemon.cluster.scaling.QUEUE_SECONDS", 0.02)
+    monkeypatch.setattr("treadle.daemon.routing.autoscaler.QUEUE_SECONDS", 0.02)
     async with running(ScriptedCluster(READY, nodes="abc"), scaler=Scaler(2, 3)) as fleet:
         await fleet.steer(fleet.seats[0], "rest")
         for id in range(6):

@@ -10,8 +10,11 @@ from tests.daemon.calls import CHAT, COMP, COUNT, FRUIT, NATIVE, STORY, whole_te
 from tests.support.chats import TIME, call, say, tool
 from tests.support.models import TINY_VOCABULARY_SIZE, write_tiny_model
 from tests.support.server import eventually, serving
-from treadle.daemon.api import completions, llama, openai, tokens
-from treadle.daemon.api.fields import MAX_LOGGED_NAMES, UnknownFields
+from treadle.daemon.dialects.llama import completion as llama
+from treadle.daemon.dialects.llama import tokenize as tokens
+from treadle.daemon.dialects.openai import chat_completions as openai
+from treadle.daemon.dialects.openai import completions
+from treadle.daemon.fields.model import MAX_LOGGED_NAMES, UnknownFields
 
 SEEDED = STORY | {"temperature": 1, "seed": 5, "ignore_eos": True}
 TABLES = {

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.daemon.calls import CHAT, COMP, FRUIT, NATIVE, streamed, whole_text
-from tests.daemon.test_fields import refusal
+from tests.daemon.dialects.test_fields import refusal
 
 HELLO = {"prompt": "Hello", "max_tokens": 8, "temperature": 0, "ignore_eos": True}
 LINES = {"prompt": "Hello", "max_tokens": 40, "grammar": 'root ::= "one two\\nthree"'}

@@ -8,9 +8,12 @@ from openai.types import completion_create_params as text_params
 from openai.types.chat import completion_create_params as chat_params
 
 from tests.daemon.calls import CHAT, COMP, FRUIT, KOBOLD, NATIVE, STORY, streamed_text, whole_text
-from tests.daemon.test_fields import refusal
-from treadle.daemon.api import completions, kobold, llama, openai
-from treadle.daemon.api.peer_fields import PEER_FIELDS, REFUSALS
+from tests.daemon.dialects.test_fields import refusal
+from treadle.daemon.dialects.kobold import routes as kobold
+from treadle.daemon.dialects.llama import completion as llama
+from treadle.daemon.dialects.openai import chat_completions as openai
+from treadle.daemon.dialects.openai import completions
+from treadle.daemon.dialects.peer_fields import PEER_FIELDS, REFUSALS
 
 TABLES = (completions.COMPLETION, openai.CHAT, llama.COMPLETION, kobold.GENERATE)
 BODIES = {COMP: STORY, CHAT: FRUIT, NATIVE: STORY, KOBOLD: STORY}
@@ -53,7 +56,7 @@ def test_the_table_has_every_field_of_openais_sdk(params):
 
 
 def test_the_manual_names_every_field_that_is_refused():
-    manual = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "api.md").read_text()
     assert [name for name in names_with("refused") if f"`{name}`" not in manual] == []
 
 

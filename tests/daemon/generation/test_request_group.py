@@ -5,14 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from treadle.daemon.api.calls import Call, Site
-from treadle.daemon.api.errors import GenerationError
-from treadle.daemon.api.generation import answer_all
-from treadle.daemon.api.inbox import Inbox
-from treadle.daemon.key_file import Grant
-from treadle.daemon.router import QueueFullError, Router, UnavailableError
-from treadle.daemon.tenants import Tenant
-from treadle.workers.protocol import Ending, Event, Request
+from treadle.daemon.generation.builder import answer_all
+from treadle.daemon.generation.request_group import Inbox
+from treadle.daemon.http.errors import GenerationError
+from treadle.daemon.http.request_context import Call, Site
+from treadle.daemon.routing.router import QueueFullError, Router, UnavailableError
+from treadle.daemon.tenants.key_file import Grant
+from treadle.daemon.tenants.keyring import Tenant
+from treadle.workers.protocol.messages import Ending, Event, Request
 
 
 class Floor:

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.server import serving
-from treadle.daemon.access import Access
+from treadle.daemon.tenants.access import Access
 
 ASK = {"prompt": "a", "n_predict": 2}
 ALLOW = "Access-Control-Allow-Origin"

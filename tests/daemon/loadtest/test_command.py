@@ -17,12 +17,12 @@ import typer
 from tests.daemon.loadtest.mock import Mock, reply, report_on
 from tests.support.gate import gated
 from tests.support.server import eventually, free_port, strict_json
-from treadle.daemon.cli.bench import bench
+from treadle.daemon.cli.commands.bench import bench
 from treadle.daemon.loadtest.console import show
 from treadle.daemon.loadtest.experiments import measure
 from treadle.daemon.loadtest.page import page
 from treadle.daemon.loadtest.settings import Load, Objective, Workload
-from treadle.workers.errors import TreadleError
+from treadle.workers.protocol.errors import TreadleError
 
 BENCH = (sys.executable, "-m", "treadle.daemon.cli", "bench")
 MANUAL = (Path(__file__).parents[3] / "docs/bench.md").read_text()

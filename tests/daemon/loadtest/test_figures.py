@@ -10,7 +10,7 @@ from tests.daemon.loadtest.mock import STREAM_HEAD, Mock, chunk, event, reply, r
 from treadle.daemon.loadtest.run import arrivals
 from treadle.daemon.loadtest.settings import Load, Objective, Workload
 from treadle.daemon.loadtest.tables import verdicts
-from treadle.workers.errors import TreadleError
+from treadle.workers.protocol.errors import TreadleError
 
 NINE = Workload(prompt_tokens=(50, 50), output_tokens=(9, 9))  # 200 + 8 x 50 = 600 ms
 TEXT = event(choices=[{"delta": {"content": "a"}}])

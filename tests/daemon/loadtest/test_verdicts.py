@@ -13,7 +13,7 @@ from treadle.daemon.loadtest.page import page
 from treadle.daemon.loadtest.settings import Load, Objective, Workload
 from treadle.daemon.loadtest.tables import verdicts
 from treadle.daemon.loadtest.target import Target
-from treadle.workers.errors import TreadleError
+from treadle.workers.protocol.errors import TreadleError
 
 QUICK = Objective({"first": 0.25})
 

@@ -8,7 +8,7 @@ from pytest import approx
 from tests.daemon.loadtest.mock import Mock, prompt_tokens, reply, report_on, run_on
 from treadle.daemon.loadtest.replay import read_replay
 from treadle.daemon.loadtest.settings import Load, Workload
-from treadle.workers.errors import InputError
+from treadle.workers.protocol.errors import InputError
 
 SHORT = {"output_tokens": (2, 4)}
 CHAT = {"messages": [{"role": "user", "content": "Café\u2028?"}]}

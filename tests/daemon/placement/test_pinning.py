@@ -87,7 +87,7 @@ def test_doctor_shows_the_nodes_and_their_workers(tmp_path):
 @pytest.mark.tier2
 @pytest.mark.timeout(300)
 def test_a_joined_machine_gets_a_pinned_worker_for_each_node(tiny_file, tmp_path):
-    run_sealed("tests.daemon.test_pinning", tiny_file, tmp_path)
+    run_sealed("tests.daemon.placement.test_pinning", tiny_file, tmp_path)
 
 
 def serve_on_a_cluster(model, folder):

@@ -6,12 +6,12 @@ import pytest
 
 from tests.support.command_lines import complaint_about, options_of
 from tests.support.topologies import GIB, numa_files, smt_files, write_tree
-from treadle.daemon.cluster.head import Node
-from treadle.daemon.cluster.node_layouts import NodeLayouts
-from treadle.daemon.cluster.placing import Placing
-from treadle.daemon.machine import inspect_machine
+from treadle.daemon.cluster.joined.node_layouts import NodeLayouts
+from treadle.daemon.cluster.joined.resources import Placing
+from treadle.daemon.cluster.nodes.head import Node
+from treadle.daemon.placement.description import describe_layout, describe_nodes
 from treadle.daemon.placement.policy import PlacementRequest, place_workers
-from treadle.daemon.placement.wording import describe_layout, describe_nodes
+from treadle.daemon.system.machine import inspect_machine
 
 # 8 cores and 64 GiB in each, and CPU n + 16 is the second thread of core n.
 TWO_SOCKETS = numa_files(("0-7,16-23", 64), ("8-15,24-31", 64)) | smt_files((n, n + 16) for n in range(16))

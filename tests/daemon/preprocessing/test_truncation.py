@@ -7,8 +7,8 @@ import pytest
 
 from tests.daemon.calls import COMP, KOBOLD, filler, text_of
 from tests.support.models import write_tiny_model
-from treadle.daemon.api.memory import prompt_room, trimmed
-from treadle.workers.model.gguf_file import open_gguf
+from treadle.daemon.preprocessing.truncation import prompt_room, trimmed
+from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.text.tokenizer import Tokenizer
 
 

@@ -1,8 +1,8 @@
 """The queue's accounts, when there is no end to the tenants."""
 
 from treadle.daemon.routing import fair_queue
-from treadle.daemon.routing.tickets import Ticket
-from treadle.workers.protocol import Request
+from treadle.daemon.routing.routed_request import Ticket
+from treadle.workers.protocol.messages import Request
 
 
 def test_accounts_stay_bounded_and_a_running_request_can_still_be_charged(monkeypatch):

@@ -4,8 +4,8 @@ from collections import Counter
 import pytest
 
 from tests.support.routing import LONG, POOL_TOKENS, Bench
-from treadle.daemon.router import QueueFullError, UnavailableError
-from treadle.workers.protocol import Ending, Event, Progress
+from treadle.daemon.routing.router import QueueFullError, UnavailableError
+from treadle.workers.protocol.messages import Ending, Event, Progress
 
 
 def test_waiting_requests_get_slots_in_the_order_that_they_came():

@@ -6,8 +6,8 @@ from collections import defaultdict
 import pytest
 
 from tests.support.routing import LONG, POOL_TOKENS, Bench
-from treadle.daemon.router import QueueFullError, UnavailableError
-from treadle.workers.protocol import Ending, Event
+from treadle.daemon.routing.router import QueueFullError, UnavailableError
+from treadle.workers.protocol.messages import Ending, Event
 
 
 class Chaos:

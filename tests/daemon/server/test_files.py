@@ -7,7 +7,7 @@ import tokenizers
 from huggingface_hub import hf_hub_download
 
 from tests.daemon.calls import CHAT, COMP, COUNT, FRUIT, whole_text
-from tests.daemon.test_start import refusal
+from tests.daemon.cli.test_start import refusal
 from tests.support.models import SMOL_REPO, write_tiny_model
 from tests.support.server import serving
 

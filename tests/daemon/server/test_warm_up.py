@@ -1,7 +1,7 @@
 import psutil
 
 from tests.support.server import eventually, serving
-from treadle.workers.text.chat import RENDERER
+from treadle.workers.text.chat.template import RENDERER
 
 
 def test_the_templates_sandbox_starts_before_any_chat_asks_for_it(tiny_file):

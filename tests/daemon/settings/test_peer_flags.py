@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.command_lines import complaint_about, options_of, serve_command
-from treadle.daemon.cli.peer_flags import KOBOLDCPP, LLAMA_SERVER, peer_flags
+from treadle.daemon.settings.peer_flags import KOBOLDCPP, LLAMA_SERVER, peer_flags
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[3] / "docs"
 
 
 @pytest.mark.parametrize(

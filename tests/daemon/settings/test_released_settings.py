@@ -3,8 +3,8 @@
 import os
 
 from tests.support.command_lines import options_of
-from treadle.daemon.cluster.records import Record, birth_of, find_token, state_folder
-from treadle.daemon.key_file import Grant, read_keys
+from treadle.daemon.cluster.nodes.records import Record, birth_of, find_token, state_folder
+from treadle.daemon.tenants.key_file import Grant, read_keys
 
 CONFIG = """\
 version = 1                  # of this format; optional

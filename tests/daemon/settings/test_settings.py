@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.command_lines import complaint_about, options_of, serve_command
-from treadle.daemon.cli.settings import from_file, from_variables, long_flags
+from treadle.daemon.settings.sources import from_file, from_variables, long_flags
 
 CONFIG = """\
 # The café's server

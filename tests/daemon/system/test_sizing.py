@@ -4,12 +4,12 @@ import os
 
 import pytest
 
-from treadle.daemon import gpus
-from treadle.daemon.machine import Machine, has_nvidia_hardware, inspect_machine
-from treadle.daemon.options import Options, worker_config
 from treadle.daemon.placement.policy import PlacementRequest, place_workers
-from treadle.daemon.placement.topology import Core, Topology
-from treadle.workers.errors import TreadleError
+from treadle.daemon.settings.serve import Options, worker_config
+from treadle.daemon.system import gpus
+from treadle.daemon.system.machine import Machine, has_nvidia_hardware, inspect_machine
+from treadle.daemon.system.topology import Core, Topology
+from treadle.workers.protocol.errors import TreadleError
 
 GIB, MIB = 2**30, 2**20
 

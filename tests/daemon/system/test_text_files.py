@@ -1,7 +1,7 @@
 import pytest
 
-from treadle.daemon.text_files import read_text
-from treadle.workers.errors import InputError
+from treadle.daemon.system.text_files import read_text
+from treadle.workers.protocol.errors import InputError
 
 WESTERN = "The café by the river opens at nine, and “nobody” minds the wait.\nIt costs £3.\n" * 5
 RUSSIAN = "Старый смотритель маяка каждый вечер поднимался по лестнице и зажигал огонь.\n" * 5

@@ -9,8 +9,8 @@ import pytest
 from tests.daemon.calls import COMP, NATIVE, text_of
 from tests.support.command_lines import complaint_about
 from tests.support.server import eventually, serving
-from treadle.daemon.proxies import client_address
-from treadle.daemon.tenants import MAX_IDLE_ADDRESSES, Keyring
+from treadle.daemon.tenants.keyring import MAX_IDLE_ADDRESSES, Keyring
+from treadle.daemon.tenants.proxies import client_address
 
 PROXY = "127.0.0.9"
 CHECK, ABORT = "/api/extra/generate/check", "/api/extra/abort"

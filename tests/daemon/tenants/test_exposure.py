@@ -9,8 +9,8 @@ from tests.daemon.calls import COMP
 from tests.support.command_lines import complaint_about, options_of
 from tests.support.machines import ip, run_sealed
 from tests.support.server import TREADLE, serving
-from treadle.daemon.access import Exposure, OpenServerError
-from treadle.daemon.credentials import Credentials
+from treadle.daemon.tenants.access import Exposure, OpenServerError
+from treadle.daemon.tenants.credentials import Credentials
 
 ASK = {"prompt": "a", "max_tokens": 1}
 
@@ -104,7 +104,7 @@ def test_without_keys_the_admin_routes_are_closed_to_a_proxys_clients(tiny_serve
 
 @pytest.mark.tier2
 def test_a_daemon_on_every_address_starts_only_when_told_and_still_keeps_pages_out(tiny_file):
-    run_sealed("tests.daemon.test_exposure", tiny_file)
+    run_sealed("tests.daemon.tenants.test_exposure", tiny_file)
 
 
 def serve_on_every_address(model):

@@ -8,13 +8,13 @@ from unittest.mock import patch
 import pytest
 
 from tests.support.command_lines import complaint_about, options_of, serve_command
-from treadle.daemon import credentials
-from treadle.daemon.key_file import Grant, read_keys
-from treadle.daemon.options import Options
-from treadle.daemon.routing.tickets import Ticket
-from treadle.daemon.tenants import Keyring, LimitError, Tenant
-from treadle.workers.errors import InputError
-from treadle.workers.protocol import Request
+from treadle.daemon.routing.routed_request import Ticket
+from treadle.daemon.settings.serve import Options
+from treadle.daemon.tenants import credentials
+from treadle.daemon.tenants.key_file import Grant, read_keys
+from treadle.daemon.tenants.keyring import Keyring, LimitError, Tenant
+from treadle.workers.protocol.errors import InputError
+from treadle.workers.protocol.messages import Request
 
 RICH = """# Café's keys
 version = 1

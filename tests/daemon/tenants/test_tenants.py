@@ -12,12 +12,12 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.daemon.calls import CHAT, COMP, FRUIT, KOBOLD, KOBOLD_STREAM, NATIVE, text_of
-from tests.daemon.test_sillytavern import SENT
+from tests.daemon.dialects.test_sillytavern import SENT
 from tests.support.server import eventually, starting, strict_json
-from treadle.daemon.api.app import ROUTES
-from treadle.daemon.credentials import Credentials
-from treadle.daemon.options import Options
-from treadle.workers.errors import InputError
+from treadle.daemon.http.app import ROUTES
+from treadle.daemon.settings.serve import Options
+from treadle.daemon.tenants.credentials import Credentials
+from treadle.workers.protocol.errors import InputError
 
 LIMITS = {"root": "admin = true", "pair": "max-concurrent = 2", "slow": "tokens-per-minute = 60"}
 NAMES = ("alice", "bob", "carol", *LIMITS)
@@ -275,6 +275,6 @@ def test_metrics_add_up_what_the_answers_report_and_match_the_manual(of):
     assert 0 < gained["treadle_sampling_seconds_total"] < gained["treadle_busy_seconds_total"]
     assert after["llamacpp:predicted_tokens_seconds"] == pytest.approx(598_000 / total["predicted_ms"], rel=0.01)
     assert (after["treadle_workers ready"], after["treadle_slots"], after["treadle_ready"]) == (1, 4, 1)
-    manual = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/operations.md").read_text()
     served = {each.name + "_total" * (each.type == "counter") for each in families if "process_" not in each.name[:8]}
     assert set(re.findall(r"`((?:treadle_|llamacpp:)\w+)`", manual)) == served

@@ -14,7 +14,7 @@ import pytest
 
 from tests.support.gate import gated
 from tests.support.server import PATIENCE_SECONDS, TREADLE, eventually, serving
-from treadle.daemon.cli.client_keys import default_daemon_key
+from treadle.daemon.cli.flags.client_keys import default_daemon_key
 
 UP, LEFT, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\x03", "\x04"
 # A shell's background job ignores SIGINT, and so would the chat if the tests ran in one.

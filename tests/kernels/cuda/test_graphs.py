@@ -7,11 +7,11 @@ import pytest
 
 from tests.support.models import write_tiny_model
 from treadle.kernels.cuda.backend import CudaBackend
-from treadle.workers.config import Sizes
-from treadle.workers.model.gguf_file import open_gguf
-from treadle.workers.model.spec import ModelSpec
-from treadle.workers.model.transformer import Transformer
-from treadle.workers.model.weights import WeightLoader
+from treadle.workers.config.worker_config import Sizes
+from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.models.spec import ModelSpec
+from treadle.workers.models.transformer import Transformer
+from treadle.workers.models.weights import WeightLoader
 
 SEQUENCES, PAGES = 20, 10
 # The tokens of each sequence in each step. Buckets come back with other counts, and contexts that cross a split.

@@ -8,16 +8,16 @@ import pytest
 
 from tests.support.checkpoints import write_checkpoint
 from tests.support.models import write_tiny_model
-from treadle.workers.config import WorkerConfig
-from treadle.workers.errors import ModelError
-from treadle.workers.fingerprint import take_fingerprint
-from treadle.workers.model import weights_digest
-from treadle.workers.model.gguf_file import open_gguf
-from treadle.workers.model.overrides import open_overridden
-from treadle.workers.model.rope import RopeChoices
-from treadle.workers.model.source import resolve_model
-from treadle.workers.model.spec import ModelSpec
-from treadle.workers.startup import started
+from treadle.workers.config.fingerprint import take_fingerprint
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.files.gguf.overrides import open_overridden
+from treadle.workers.files.sources import weights_digest
+from treadle.workers.files.sources.resolve import resolve_model
+from treadle.workers.models.rope import RopeChoices
+from treadle.workers.models.spec import ModelSpec
+from treadle.workers.protocol.errors import ModelError
+from treadle.workers.runtime.startup import started
 
 
 @pytest.fixture

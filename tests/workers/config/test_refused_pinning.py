@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from tests.support.models import write_tiny_model
-from treadle.workers.config import WorkerConfig
-from treadle.workers.pinning import Pinning
-from treadle.workers.startup import started
+from treadle.workers.config.pinning import Pinning
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.runtime.startup import started
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux pins")

@@ -6,8 +6,8 @@ from itertools import product
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from treadle.workers.sampling.argument_order import any_order_rule
-from treadle.workers.sampling.translator import finished
+from treadle.workers.constraints.argument_order import any_order_rule
+from treadle.workers.constraints.translator import finished
 
 SCHEMA = {
     "type": "object",

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from treadle.workers.text.phrases import PhraseGuard
+from treadle.workers.constraints.banned_phrases import PhraseGuard
 
 PIECES = [b"a", b"B", b"c", b"Ab", b"bca", b"", b"\xc3", b"\x89", b"\xc3\xa9", b" "]
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from tests.support.models import TINY_VOCABULARY_SIZE, write_tiny_model
-from treadle.workers.model.gguf_file import open_gguf
-from treadle.workers.sampling.grammars import Grammars
-from treadle.workers.sampling.translator import translate
+from treadle.workers.constraints.grammars import Grammars
+from treadle.workers.constraints.translator import translate
+from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.text.vocabulary import Vocabulary
 
 END = 2

@@ -6,9 +6,9 @@ import pytest
 from tests.support.engines import run, start_engine
 from tests.support.models import TINY_VOCABULARY_SIZE, tiny_vocabulary, write_tiny_model
 from treadle.kernels.choose import available_kernels
-from treadle.workers.config import WorkerConfig
-from treadle.workers.protocol import Commands, Report, Request, Sampling
-from treadle.workers.worker import Worker
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.protocol.messages import Commands, Report, Request, Sampling
+from treadle.workers.runtime.worker import Worker
 
 GREEDY = Sampling(temperature=0, ignore_eos=True)
 PLE, AS, END = *(tiny_vocabulary()[0].index(word) for word in ("ple", "as")), 2

@@ -10,9 +10,9 @@ import pytest
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import run, start_engine
 from tests.support.models import write_tiny_model
-from treadle.workers.model.convert import convert
-from treadle.workers.outbox import Outbox
-from treadle.workers.protocol import Event, Progress, Report, Request, Sampling, Status
+from treadle.workers.files.convert.converter import convert
+from treadle.workers.protocol.messages import Event, Progress, Report, Request, Sampling, Status
+from treadle.workers.runtime.report_buffer import Outbox
 
 PROMPT = tuple(random.Random(0).choices(range(3, 384), k=150))
 ENDLESS = Sampling(seed=3, ignore_eos=True)
@@ -144,7 +144,7 @@ def test_means_leave_nothing_in_the_cache_and_cancelling_one_frees_it(tiny):
 
 
 def test_progress_survives_its_frame_and_does_not_delay_the_first_token(tiny, monkeypatch):
-    monkeypatch.setattr("treadle.workers.outbox.FRAME_SECONDS", 1e6)
+    monkeypatch.setattr("treadle.workers.runtime.report_buffer.FRAME_SECONDS", 1e6)
     status, (event,) = Status("ready"), run(start_engine(tiny), KINDS["scored, then answered"])
     assert Report.unpack(Report(status, (event,)).pack()).events == (event,)
     outbox = Outbox(status)

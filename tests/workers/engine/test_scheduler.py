@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 from treadle.kernels.backend import PAGE_TOKENS
-from treadle.workers.pages import PagePool, root_key
-from treadle.workers.scheduler import Scheduler
-from treadle.workers.slots import Sequence, Slot
+from treadle.workers.engine.scheduler import Scheduler
+from treadle.workers.engine.sequences import Sequence, Slot
+from treadle.workers.kv_cache.page_pool import PagePool, root_key
 
 
 class Simulation:

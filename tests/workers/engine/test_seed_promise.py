@@ -9,9 +9,9 @@ import pytest
 from tests.kernels.devices import open_named, wanted_devices
 from tests.support.engines import run
 from tests.support.models import smol_model, write_tiny_model
-from treadle.workers.config import WorkerConfig
-from treadle.workers.loading import load_engine
-from treadle.workers.protocol import Request, Sampling
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.protocol.messages import Request, Sampling
+from treadle.workers.runtime.loading import load_engine
 
 SAMPLINGS = {
     "top-k": Sampling(seed=11, temperature=1, top_k=40, repeat_penalty=1.2, dry_multiplier=0.5, ignore_eos=True),

@@ -8,9 +8,9 @@ import pytest
 
 from tests.support.engines import run, start_engine
 from tests.support.models import smol_model, write_tiny_model
-from treadle.workers.model.gguf_file import open_gguf
-from treadle.workers.protocol import Request, Sampling
-from treadle.workers.speculation import Drafter
+from treadle.workers.engine.speculation import Drafter
+from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.protocol.messages import Request, Sampling
 from treadle.workers.text.tokenizer import Tokenizer
 
 # The tiny model repeats nothing by itself. Held to two or three tokens it does, but never for certain.

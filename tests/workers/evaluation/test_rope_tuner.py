@@ -4,8 +4,8 @@ from math import exp, log, sin
 
 import pytest
 
-from treadle.workers.measure.tuner import Scores, Tuner
-from treadle.workers.model.stretch import Stretch, stretches
+from treadle.workers.evaluation.rope_tuner import Scores, Tuner
+from treadle.workers.models.rope_scaling import Stretch, stretches
 
 
 def tuned(base, tokens, perplexity, trials=60):

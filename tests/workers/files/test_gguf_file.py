@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from tests.support.models import write_tiny_model
-from treadle.workers.errors import ModelError
-from treadle.workers.model.gguf_file import open_gguf
-from treadle.workers.model.gguf_header import TENSOR_TYPES
+from treadle.workers.files.gguf.header import TENSOR_TYPES
+from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.protocol.errors import ModelError
 from treadle.workers.text.tokenizer import Tokenizer
 
 

@@ -1,9 +1,9 @@
 import pytest
 
 from tests.support.models import write_tiny_model
-from treadle.workers.errors import InputError, ModelError
-from treadle.workers.model.overrides import idle_overrides, open_overridden, read_overrides
-from treadle.workers.model.spec import ModelSpec
+from treadle.workers.files.gguf.overrides import idle_overrides, open_overridden, read_overrides
+from treadle.workers.models.spec import ModelSpec
+from treadle.workers.protocol.errors import InputError, ModelError
 
 
 @pytest.fixture(scope="module")

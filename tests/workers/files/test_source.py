@@ -10,11 +10,11 @@ from huggingface_hub import constants
 from tests.support.checkpoints import write_checkpoint, write_safetensors
 from tests.support.hub import REPO, serve_hub
 from tests.support.models import write_tiny_model
-from treadle.workers.errors import ModelError
-from treadle.workers.model.cache import cache_folder
-from treadle.workers.model.gguf_file import open_gguf
-from treadle.workers.model.repo_files import choose_parts
-from treadle.workers.model.source import resolve_model
+from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.files.sources.conversion_cache import cache_folder
+from treadle.workers.files.sources.repo_files import choose_parts
+from treadle.workers.files.sources.resolve import resolve_model
+from treadle.workers.protocol.errors import ModelError
 
 
 @pytest.fixture(autouse=True)
@@ -130,7 +130,7 @@ def test_an_older_releases_conversion_stays_and_opens_but_is_made_private_and_no
 def test_of_two_processes_only_one_converts(tmp_path):
     write_checkpoint(tmp_path / "mine")
     code = (
-        "import sys; from treadle.workers.model.source import resolve_model;"
+        "import sys; from treadle.workers.files.sources.resolve import resolve_model;"
         "resolve_model(sys.argv[1], None, lambda label, *_: (print(label, flush=True), sys.stdin.read()))"
     )
 

@@ -9,13 +9,13 @@ import pytest
 
 from tests.support.architectures import CONFIGS, TOKENS, converted, write_without_torch
 from treadle.kernels.choose import open_backend
-from treadle.workers.config import WorkerConfig
-from treadle.workers.errors import ModelError
-from treadle.workers.loading import build_engine
-from treadle.workers.model.gguf_file import open_gguf
-from treadle.workers.model.spec import ModelSpec
-from treadle.workers.pace import CPU_PACE
-from treadle.workers.planner import sizes_for
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.memory.batch_defaults import CPU_PACE
+from treadle.workers.memory.planner import sizes_for
+from treadle.workers.models.spec import ModelSpec
+from treadle.workers.protocol.errors import ModelError
+from treadle.workers.runtime.loading import build_engine
 from treadle.workers.text.tokenizer import Tokenizer
 
 NAMES = ["llama", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text", "phi3", "smollm3", "qwen3_vl"]

@@ -9,10 +9,10 @@ import pytest
 from tests.support.engines import run
 from tests.support.models import write_tiny_model
 from treadle.kernels.choose import open_backend
-from treadle.workers.config import WorkerConfig
-from treadle.workers.loading import load_engine
-from treadle.workers.model.rope import RopeChoices
-from treadle.workers.protocol import Request, Sampling
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.models.rope import RopeChoices
+from treadle.workers.protocol.messages import Request, Sampling
+from treadle.workers.runtime.loading import load_engine
 
 RANDOM = Sampling(seed=1, temperature=1.5, ignore_eos=True)
 PROMPT = tuple(random.Random(0).choices(range(3, 384), k=50))

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from treadle.workers.config import WorkerConfig
-from treadle.workers.errors import TreadleError
-from treadle.workers.model.architectures import Traits
-from treadle.workers.model.gguf_file import TensorInfo
-from treadle.workers.model.rope import RopeSettings
-from treadle.workers.model.spec import ModelSpec
-from treadle.workers.pace import active_parameters, cpu_free_rows
-from treadle.workers.planner import plan, useful_ram_bytes
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.files.gguf.model_file import TensorInfo
+from treadle.workers.memory.batch_defaults import active_parameters, cpu_free_rows
+from treadle.workers.memory.planner import plan, useful_ram_bytes
+from treadle.workers.models.architectures import Traits
+from treadle.workers.models.rope import RopeSettings
+from treadle.workers.models.spec import ModelSpec
+from treadle.workers.protocol.errors import TreadleError
 
 MIB, GIB = 2**20, 2**30
 

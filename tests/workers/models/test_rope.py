@@ -4,8 +4,8 @@ import pytest
 from tests.support.buffers import filled
 from treadle.kernels.backend import Batch
 from treadle.kernels.choose import open_backend
-from treadle.workers.model.rope import RopeChoices, RopeSettings, resolve
-from treadle.workers.model.stretch import stretches, tokens_covered
+from treadle.workers.models.rope import RopeChoices, RopeSettings, resolve
+from treadle.workers.models.rope_scaling import stretches, tokens_covered
 
 PLAIN = RopeChoices(freq_base=1e5)
 YARN = RopeChoices("yarn", 1e5, 0.25, 2048)

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from tests.support.models import write_tiny_model
-from treadle.workers.errors import ModelError
-from treadle.workers.model.gguf_file import open_gguf
-from treadle.workers.model.spec import ModelSpec
+from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.models.spec import ModelSpec
+from treadle.workers.protocol.errors import ModelError
 
 
 def spec_of(tmp_path, **options):

@@ -10,10 +10,10 @@ from tests.kernels.devices import open_named, wanted_devices
 from tests.support.architectures import CONFIGS, CONTEXT, TOKENS, converted, write_random_model
 from tests.support.checkpoints import write_tokenizer
 from treadle.kernels.choose import available_kernels
-from treadle.workers.config import WorkerConfig
-from treadle.workers.loading import load_engine
-from treadle.workers.model.convert_architectures import MODEL_TYPES
-from treadle.workers.model.gguf_file import open_gguf
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.files.convert.model_types import MODEL_TYPES
+from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.runtime.loading import load_engine
 
 pytestmark = pytest.mark.tier2
 
@@ -115,5 +115,5 @@ def test_these_models_would_show_a_missed_key(made, name, key, monkeypatch):
     path, _, expected = made(name)
     file = open_gguf(path)
     without = replace(file, metadata={each: value for each, value in file.metadata.items() if each != key})
-    monkeypatch.setattr("treadle.workers.loading.open_overridden", lambda *_: without)
+    monkeypatch.setattr("treadle.workers.runtime.loading.open_overridden", lambda *_: without)
     assert abs(our_logits(path, "auto") - expected).max() > 3 * CUDA_ERROR

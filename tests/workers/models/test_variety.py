@@ -12,15 +12,15 @@ from tests.support.engines import run, start_engine
 from tests.support.models import write_tiny_model
 from treadle.kernels import selftest
 from treadle.kernels.choose import open_backend
-from treadle.workers.config import WorkerConfig
-from treadle.workers.errors import ModelError
-from treadle.workers.loading import build_engine
-from treadle.workers.model.gguf_file import open_gguf
-from treadle.workers.model.spec import ModelSpec
-from treadle.workers.pace import CPU_PACE
-from treadle.workers.planner import plan, sizes_for
-from treadle.workers.protocol import Request, Sampling
-from treadle.workers.startup import started
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.memory.batch_defaults import CPU_PACE
+from treadle.workers.memory.planner import plan, sizes_for
+from treadle.workers.models.spec import ModelSpec
+from treadle.workers.protocol.errors import ModelError
+from treadle.workers.protocol.messages import Request, Sampling
+from treadle.workers.runtime.loading import build_engine
+from treadle.workers.runtime.startup import started
 
 KINDS = {
     "qwen2": {},

@@ -3,8 +3,8 @@ from queue import SimpleQueue
 
 from tests.support.engines import start_engine
 from tests.support.models import write_tiny_model
-from treadle.workers.intake import Intake
-from treadle.workers.protocol import Commands, Request
+from treadle.workers.protocol.messages import Commands, Request
+from treadle.workers.runtime.command_queue import Intake
 
 
 def test_a_request_that_comes_back_while_its_old_grammar_waits_goes_on_from_its_newer_tokens(tmp_path):

@@ -10,10 +10,10 @@ import pytest
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import run, start_engine
 from tests.support.models import write_tiny_model
-from treadle.workers.model.convert import convert
-from treadle.workers.protocol import Event, Request, Sampling
-from treadle.workers.sampling.grammars import Grammars
-from treadle.workers.sampling.translator import translate
+from treadle.workers.constraints.grammars import Grammars
+from treadle.workers.constraints.translator import translate
+from treadle.workers.files.convert.converter import convert
+from treadle.workers.protocol.messages import Event, Request, Sampling
 
 RANDOM = Sampling(seed=4, temperature=1, ignore_eos=True)
 PROMPT, NEGATIVE = (tuple(random.Random(seed).choices(range(3, 384), k=count)) for seed, count in [(0, 43), (1, 21)])

@@ -14,13 +14,13 @@ from tests.support.engines import run, start_engine
 from tests.support.models import write_tiny_model
 from treadle.kernels import selftest
 from treadle.kernels.cpu import backend as cpu
-from treadle.workers.config import WorkerConfig
-from treadle.workers.errors import TreadleError
-from treadle.workers.model.gguf_file import open_gguf
-from treadle.workers.model.spec import ModelSpec
-from treadle.workers.planner import plan
-from treadle.workers.protocol import Request, Sampling
-from treadle.workers.startup import started
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.memory.planner import plan
+from treadle.workers.models.spec import ModelSpec
+from treadle.workers.protocol.errors import TreadleError
+from treadle.workers.protocol.messages import Request, Sampling
+from treadle.workers.runtime.startup import started
 
 MIB = 2**20
 ROOMY = 64 * MIB

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from tests.support.sampling import dry_penalties, window
-from treadle.kernels.cpu.history import EditList, Fusion
-from treadle.workers.protocol import Sampling
-from treadle.workers.sampling.repeats import Repeats
+from treadle.kernels.host.history import EditList, Fusion
+from treadle.workers.protocol.messages import Sampling
+from treadle.workers.sampling.history import Repeats
 
 PIECES = [b"a", b"b", b"c\n", b"ab", b""]
 

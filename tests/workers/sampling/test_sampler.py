@@ -10,9 +10,9 @@ import pytest
 from tests.support.buffers import filled
 from tests.support.sampling import PlainChain
 from treadle.kernels.choose import open_backend
-from treadle.workers.protocol import DEFAULT_ORDER, Request, Sampling
-from treadle.workers.sampling.row import Row
+from treadle.workers.protocol.messages import DEFAULT_ORDER, Request, Sampling
 from treadle.workers.sampling.sampler import Sampler
+from treadle.workers.sampling.state import Row
 
 VOCAB, ENDS = 1500, frozenset({9})
 PIECES = [b"a", b"b", b"c\n", b"ab", b"", *(b"w%d" % token for token in range(5, VOCAB))]

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from treadle.workers.text.stream import TextStream
+from treadle.workers.text.detokenizer import TextStream
 from treadle.workers.text.vocabulary import Vocabulary
 
 

@@ -2,7 +2,7 @@
 
 import random
 
-from treadle.workers.text.answers import Shape
+from treadle.workers.text.chat.answer_parser import Shape
 from treadle.workers.text.stops import AnswerStopFinder
 
 

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from tests.support.models import shared_data, tiny_vocabulary, write_tiny_model
-from treadle.workers.errors import InputError, ModelError
-from treadle.workers.model.gguf_file import open_gguf
+from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.protocol.errors import InputError, ModelError
 from treadle.workers.text.vocabulary import Vocabulary
 
 
@@ -67,7 +67,7 @@ def test_a_bad_key_is_named(tmp_path, key, value):
 
 def test_what_workers_and_the_command_line_import_stays_light():
     code = (
-        "import sys, treadle.workers.text.stream, treadle.workers.model.source;"
+        "import sys, treadle.workers.text.detokenizer, treadle.workers.files.sources.resolve;"
         "print({'tokenizers', 'jinja2', 'gguf', 'huggingface_hub'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.workers.errors import ModelError
-from treadle.workers.model.gguf_file import map_bytes
+from treadle.workers.files.gguf.model_file import map_bytes
+from treadle.workers.protocol.errors import ModelError
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from treadle.workers.model.convert_architectures import ModelType
+from treadle.workers.files.convert.model_types import ModelType
 
 Config = Mapping[str, Any]
 

@@ -12,13 +12,13 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.workers.errors import ModelError
-from treadle.workers.model import own_keys
-from treadle.workers.model.checkpoint import Weight
-from treadle.workers.model.convert_generation import generation_metadata
-from treadle.workers.model.convert_layout import Layout, Mapped, match_weights, read_layout
-from treadle.workers.model.convert_pooling import pooling_type
-from treadle.workers.model.convert_tokenizer import tokenizer_metadata
+from treadle.workers.files.convert.checkpoint import Weight
+from treadle.workers.files.convert.generation_config import generation_metadata
+from treadle.workers.files.convert.layout import Layout, Mapped, match_weights, read_layout
+from treadle.workers.files.convert.pooling import pooling_type
+from treadle.workers.files.convert.tokenizer import tokenizer_metadata
+from treadle.workers.files.gguf import own_keys
+from treadle.workers.protocol.errors import ModelError
 
 QUANTS = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0")
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from treadle.workers.errors import ModelError
-from treadle.workers.model import own_keys
-from treadle.workers.model.checkpoint import CONFIG, GENERATION_CONFIG, read_settings
-from treadle.workers.model.sampling_defaults import KEYS, SUPPRESSED_TOKENS
+from treadle.workers.files.convert.checkpoint import CONFIG, GENERATION_CONFIG, read_settings
+from treadle.workers.files.gguf import own_keys
+from treadle.workers.files.gguf.sampling_defaults import KEYS, SUPPRESSED_TOKENS
+from treadle.workers.protocol.errors import ModelError
 
 # For each of transformers' settings that we have too, our key and its type.
 _HONOURED: dict[str, tuple[str, type]] = {

@@ -8,11 +8,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from treadle.workers.errors import ModelError
-from treadle.workers.model.checkpoint import CONFIG, INDEX, WEIGHTS, Weight, read_settings, read_weights
-from treadle.workers.model.convert_architectures import MODEL_TYPES, ModelType
-from treadle.workers.model.convert_config import Config, model_keys, text_config
-from treadle.workers.model.convert_rope import rope_settings
+from treadle.workers.files.convert.checkpoint import CONFIG, INDEX, WEIGHTS, Weight, read_settings, read_weights
+from treadle.workers.files.convert.config import Config, model_keys, text_config
+from treadle.workers.files.convert.model_types import MODEL_TYPES, ModelType
+from treadle.workers.files.convert.rope import rope_settings
+from treadle.workers.protocol.errors import ModelError
 
 # Published checkpoints and transformers 5 name some weights differently. Each of these leads to the name in `_block`.
 _RENAMES = (

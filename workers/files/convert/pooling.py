@@ -3,8 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from treadle.workers.errors import ModelError
-from treadle.workers.model.checkpoint import MODULES, SENTENCE_CONFIG, SENTENCE_PROMPTS, read_json, read_settings
+from treadle.workers.files.convert.checkpoint import (
+    MODULES,
+    SENTENCE_CONFIG,
+    SENTENCE_PROMPTS,
+    read_json,
+    read_settings,
+)
+from treadle.workers.protocol.errors import ModelError
 
 _POOLING_TYPES = {"mean": 1, "mean_tokens": 1, "lasttoken": 3}
 _KNOWN_MODULES = ("Transformer", "Pooling", "Normalize")  # A request says how its vectors are normalised.

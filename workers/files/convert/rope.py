@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.workers.model.convert_architectures import ModelType
-from treadle.workers.model.convert_config import MAX_TOKENS, Config, inexpressible, positive, size
+from treadle.workers.files.convert.config import MAX_TOKENS, Config, inexpressible, positive, size
+from treadle.workers.files.convert.model_types import ModelType
 
 Converted = tuple[dict[str, Any], dict[str, NDArray[Any]]]  # keys without `ARCH.rope.`, and tensors
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treadle.workers.errors import ModelError
+from treadle.workers.protocol.errors import ModelError
 
 _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3  # fields of the model
 _TEXT, _SCORE, _KIND = 1, 2, 3  # of a piece

@@ -4,10 +4,9 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from treadle.workers.errors import ModelError
-from treadle.workers.model import own_keys
-from treadle.workers.model.checkpoint import CONFIG, GENERATION_CONFIG, NAMED_TEMPLATES, read_settings
-from treadle.workers.model.convert_pipeline import (
+from treadle.workers.files.convert.checkpoint import CONFIG, GENERATION_CONFIG, NAMED_TEMPLATES, read_settings
+from treadle.workers.files.convert.sentencepiece import read_sentencepiece
+from treadle.workers.files.convert.tokenizer_pipeline import (
     Json,
     UnsupportedStepError,
     byte_level_keys,
@@ -17,7 +16,8 @@ from treadle.workers.model.convert_pipeline import (
     prepends_space,
     sentencepiece_keys,
 )
-from treadle.workers.model.sentencepiece import read_sentencepiece
+from treadle.workers.files.gguf import own_keys
+from treadle.workers.protocol.errors import ModelError
 from treadle.workers.text.vocabulary import Kind
 
 # Added tokens that are markup, though checkpoints often do not call them special.

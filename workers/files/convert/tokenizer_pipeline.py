@@ -6,7 +6,7 @@ Each function raises `UnsupportedStepError` for a step that would change a token
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from treadle.workers.model import own_keys
+from treadle.workers.files.gguf import own_keys
 from treadle.workers.text.pretokenizers import DIGIT, GPT2_WORDS, PRETOKENIZERS
 
 Json = Mapping[str, Any]

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.workers.errors import ModelError
+from treadle.workers.protocol.errors import ModelError
 
 # Number in the file: (name, values in a block, bytes in a block).
 TENSOR_TYPES = {

@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.workers.errors import ModelError
-from treadle.workers.model.gguf_header import TensorInfo, read_header
+from treadle.workers.files.gguf.header import TensorInfo, read_header
+from treadle.workers.protocol.errors import ModelError
 
 __all__ = ["FileStamp", "ModelFile", "TensorInfo", "map_bytes", "open_gguf", "part_names"]
 

@@ -8,8 +8,8 @@ from math import isfinite
 from pathlib import Path
 from typing import Any
 
-from treadle.workers.errors import InputError, ModelError
-from treadle.workers.model.gguf_file import ModelFile, open_gguf
+from treadle.workers.files.gguf.model_file import ModelFile, open_gguf
+from treadle.workers.protocol.errors import InputError, ModelError
 
 Value = int | float | bool | str
 Overrides = tuple[tuple[str, Value], ...]

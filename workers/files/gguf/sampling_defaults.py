@@ -3,10 +3,10 @@
 from math import inf, isfinite
 from typing import Any
 
-from treadle.workers.errors import ModelError
-from treadle.workers.model import own_keys
-from treadle.workers.model.gguf_file import ModelFile
-from treadle.workers.protocol import SETTINGS, Sampling
+from treadle.workers.files.gguf import own_keys
+from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.protocol.errors import ModelError
+from treadle.workers.protocol.messages import SETTINGS, Sampling
 
 SEQUENCE = "general.sampling.sequence"
 SUPPRESSED_TOKENS = "tokenizer.ggml.suppress_tokens"

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from treadle.workers.errors import ModelError
-from treadle.workers.model.checkpoint import SETTINGS_FILES, SETTINGS_PATTERNS, own_precision, weight_names
-from treadle.workers.model.convert_layout import read_layout
-from treadle.workers.private_files import make_private, make_private_folder
+from treadle.workers.files.convert.checkpoint import SETTINGS_FILES, SETTINGS_PATTERNS, own_precision, weight_names
+from treadle.workers.files.convert.layout import read_layout
+from treadle.workers.files.private_files import make_private, make_private_folder
+from treadle.workers.protocol.errors import ModelError
 
 # Raise this whenever the converter would write something different for the same checkpoint.
 _VERSION = 4
@@ -47,7 +47,7 @@ def converted(folder: Path, name: str, quant: str | None, progress: Callable[[st
     if os.path.exists(target):  # noqa: PTH110 (Path.exists raises where the cache is unreadable)
         return target
 
-    from treadle.workers.model.convert import check_quant, convert  # the gguf package is slow to import
+    from treadle.workers.files.convert.converter import check_quant, convert  # the gguf package is slow to import
 
     check_quant(quant)
     try:

@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import HfApi, constants, errors
 from huggingface_hub.utils.tqdm import tqdm
 
-from treadle.workers.errors import ModelError
+from treadle.workers.protocol.errors import ModelError
 
 _LISTING_SECONDS = 5
 

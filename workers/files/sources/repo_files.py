@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection
 from math import inf, log
 
-from treadle.workers.errors import ModelError
-from treadle.workers.model.gguf_file import part_names
+from treadle.workers.files.gguf.model_file import part_names
+from treadle.workers.protocol.errors import ModelError
 
 _USUAL_BITS = 4.85  # for each weight in Q4_K_M, the usual balance of size and quality
 # Roughly the bits that a quantisation's last suffix adds to the digit in its name.

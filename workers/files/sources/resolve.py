@@ -7,14 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from treadle.workers.errors import ModelError
-from treadle.workers.model.cache import converted, protect_conversions
-from treadle.workers.model.checkpoint import CONFIG, INDEX, WEIGHTS, settings_among, weight_names
-from treadle.workers.model.convert_layout import read_layout
-from treadle.workers.model.repo_files import choose_parts, models_by_quant
+from treadle.workers.files.convert.checkpoint import CONFIG, INDEX, WEIGHTS, settings_among, weight_names
+from treadle.workers.files.convert.layout import read_layout
+from treadle.workers.files.sources.conversion_cache import converted, protect_conversions
+from treadle.workers.files.sources.repo_files import choose_parts, models_by_quant
+from treadle.workers.protocol.errors import ModelError
 
 if TYPE_CHECKING:
-    from treadle.workers.model.hub import Revision
+    from treadle.workers.files.sources.hub import Revision
 
 Progress = Callable[[str, int, int], None]  # a label, the bytes done and the bytes in all
 
@@ -53,7 +53,7 @@ def _remote(hf: str, progress: Progress) -> Path:
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo):
         raise ModelError(f"-hf takes OWNER/NAME or OWNER/NAME:QUANT, not {hf!r}")
 
-    from treadle.workers.model.hub import cached_revisions, latest_revision  # huggingface_hub is slow to import
+    from treadle.workers.files.sources.hub import cached_revisions, latest_revision  # huggingface_hub is slow to import
 
     try:
         latest = latest_revision(repo)
@@ -76,7 +76,7 @@ def _fetch(revision: "Revision", quant: str | None, progress: Progress) -> Path:
     if CONFIG not in revision.names or not revision.names & {WEIGHTS, INDEX}:
         raise ModelError(f"{revision.repo} holds neither a GGUF model nor one in safetensors")
 
-    from treadle.workers.model.convert import check_quant, model_metadata
+    from treadle.workers.files.convert.converter import check_quant, model_metadata
 
     # Whatever can be refused is refused before the weights are downloaded.
     quant = quant and check_quant(quant)

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from treadle.workers.errors import ModelError
-from treadle.workers.model.cache import cache_folder, make_cache_folder
-from treadle.workers.model.gguf_file import ModelFile, TensorInfo
+from treadle.workers.files.gguf.model_file import ModelFile, TensorInfo
+from treadle.workers.files.sources.conversion_cache import cache_folder, make_cache_folder
+from treadle.workers.protocol.errors import ModelError
 
 BLOCK_BYTES = 4 << 20  # Blocks are hashed apart, so that all cores can share the work.
 MOST_THREADS = 32

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from treadle.workers.text.tool_formats import WHITE, ToolFormat
+from treadle.workers.text.chat.tool_formats import WHITE, ToolFormat
 
 Tags = tuple[str, str]
 # "markup" is a thought's tags and the white space around them. A "name" begins a call.

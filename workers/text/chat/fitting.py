@@ -12,10 +12,10 @@ from dataclasses import dataclass, field, replace
 from itertools import count, takewhile
 from typing import Any
 
-from treadle.workers.errors import InputError
-from treadle.workers.sandbox import RunawayError
-from treadle.workers.text.chat import ChatTemplate
-from treadle.workers.text.tool_formats import FORMATS, ID, ToolFormat
+from treadle.workers.protocol.errors import InputError
+from treadle.workers.sandbox.parent import RunawayError
+from treadle.workers.text.chat.template import ChatTemplate
+from treadle.workers.text.chat.tool_formats import FORMATS, ID, ToolFormat
 
 Json = dict[str, Any]
 

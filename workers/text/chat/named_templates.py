@@ -2,7 +2,7 @@
 
 import json
 
-from treadle.workers.errors import InputError
+from treadle.workers.protocol.errors import InputError
 
 Turn = tuple[str, str]  # what comes before a message's text, and what after
 _ROLES = "system user assistant"

@@ -10,12 +10,12 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
-from treadle.workers.errors import InputError
-from treadle.workers.model.gguf_file import ModelFile
-from treadle.workers.sandbox import RunawayError, Sandbox
-from treadle.workers.text.answers import THOUGHT_TAGS
+from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.protocol.errors import InputError
+from treadle.workers.sandbox.parent import RunawayError, Sandbox
+from treadle.workers.text.chat.answer_parser import THOUGHT_TAGS
+from treadle.workers.text.chat.tool_formats import FORMATS, ToolFormat
 from treadle.workers.text.tokenizer import Tokenizer, check_text
-from treadle.workers.text.tool_formats import FORMATS, ToolFormat
 
 Message = Mapping[str, Any]
 
@@ -25,7 +25,7 @@ _CUT = "\ud800"  # where a continued message ends. It keeps a template from trim
 _THOUGHT_MARK = "\ud801"  # shows whether a template keeps the reasoning of that message
 _JSON_ESCAPE = re.compile(r"\\\\|\\u([0-9a-fA-F]{4})")
 
-RENDERER = "treadle.workers.text.renderer:render"
+RENDERER = "treadle.workers.text.chat.renderer:render"
 
 
 class ChatTemplate:

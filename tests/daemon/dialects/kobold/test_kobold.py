@@ -10,7 +10,7 @@ import pytest
 from tests.daemon.calls import COMP, KOBOLD, KOBOLD_STREAM, NATIVE, text_of, whole_text
 from tests.support.models import TINY_VOCABULARY_SIZE, write_tiny_model
 from tests.support.server import eventually, serving
-from treadle.daemon.api.kobold import GENERATE
+from treadle.daemon.dialects.kobold.routes import GENERATE
 
 ABORT, CHECK, COUNT, PERF = "/api/extra/abort", "/api/extra/generate/check", "/api/extra/tokencount", "/api/extra/perf"
 PROMPT = "The old lighthouse keeper"

@@ -8,7 +8,7 @@ from datetime import date
 import pytest
 
 from tests.daemon.calls import CHAT, FRUIT, NATIVE, streamed, whole_text
-from tests.daemon.test_fields import odd_value, refusal
+from tests.daemon.dialects.test_fields import odd_value, refusal
 from tests.support.chats import CONTROL, TIME, call, say, tool, write_marked_model
 from tests.support.server import eventually, serving
 

@@ -8,10 +8,10 @@ import tokenizers
 from tests.support.checkpoints import CONFIG, write_checkpoint, write_json, write_safetensors
 from tests.support.models import CHATML, shared_data
 from tests.support.texts import awkward_texts
-from treadle.workers.errors import ModelError
-from treadle.workers.model import convert as converter
-from treadle.workers.model.convert import convert
-from treadle.workers.model.gguf_file import open_gguf
+from treadle.workers.files.convert import converter
+from treadle.workers.files.convert.converter import convert
+from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.protocol.errors import ModelError
 from treadle.workers.text.tokenizer import Tokenizer
 
 LLAMA3 = {

@@ -11,10 +11,10 @@ import tokenizers
 
 from tests.support.architectures import CONFIGS, converted, write_without_torch
 from tests.support.checkpoints import write_json
-from treadle.workers.errors import ModelError
-from treadle.workers.model import convert as converter
-from treadle.workers.model.convert_layout import read_layout
-from treadle.workers.model.gguf_file import open_gguf
+from treadle.workers.files.convert import converter
+from treadle.workers.files.convert.layout import read_layout
+from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.protocol.errors import ModelError
 from treadle.workers.text.tokenizer import Tokenizer
 
 

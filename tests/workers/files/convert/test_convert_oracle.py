@@ -12,12 +12,12 @@ from tests.support.checkpoints import write_json, write_tokenizer
 from tests.support.engines import run, start_engine
 from tests.support.models import CHATML, shared_data
 from tests.support.texts import awkward_texts
-from treadle.workers.errors import ModelError
-from treadle.workers.model.convert_architectures import MODEL_TYPES
-from treadle.workers.model.convert_generation import generation_metadata
-from treadle.workers.model.gguf_file import open_gguf
-from treadle.workers.model.sampling_defaults import sampling_defaults
-from treadle.workers.protocol import Request, Sampling
+from treadle.workers.files.convert.generation_config import generation_metadata
+from treadle.workers.files.convert.model_types import MODEL_TYPES
+from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.files.gguf.sampling_defaults import sampling_defaults
+from treadle.workers.protocol.errors import ModelError
+from treadle.workers.protocol.messages import Request, Sampling
 from treadle.workers.text.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.tier2

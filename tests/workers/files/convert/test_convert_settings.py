@@ -8,10 +8,10 @@ import tokenizers
 from tests.support.architectures import converted
 from tests.support.checkpoints import write_checkpoint, write_json
 from tests.support.models import write_tiny_model
-from treadle.workers.errors import ModelError
-from treadle.workers.model.description import describe
-from treadle.workers.model.gguf_file import open_gguf
-from treadle.workers.model.sampling_defaults import sampling_defaults
+from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.files.gguf.sampling_defaults import sampling_defaults
+from treadle.workers.models.description import describe
+from treadle.workers.protocol.errors import ModelError
 from treadle.workers.text.tokenizer import Tokenizer
 
 POOLING = {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}

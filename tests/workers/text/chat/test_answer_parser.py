@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 
 from tests.support.chats import CONTROL, MARKERS, USER_DEFINED, write_marked_model
-from treadle.daemon.api.tools import MAX_TOOLS
-from treadle.workers.model.gguf_file import open_gguf
-from treadle.workers.sampling.answer_grammar import Calls, answer_grammar
-from treadle.workers.sampling.grammars import Grammars
-from treadle.workers.sampling.translator import finished, schema_rule, translate
-from treadle.workers.text.answers import AnswerReader, Shape
-from treadle.workers.text.stream import TextStream
+from treadle.daemon.dialects.openai.tools import MAX_TOOLS
+from treadle.workers.constraints.answer_grammar import Calls, answer_grammar
+from treadle.workers.constraints.grammars import Grammars
+from treadle.workers.constraints.translator import finished, schema_rule, translate
+from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.text.chat.answer_parser import AnswerReader, Shape
+from treadle.workers.text.chat.tool_formats import FORMATS
+from treadle.workers.text.detokenizer import TextStream
 from treadle.workers.text.tokenizer import Tokenizer
-from treadle.workers.text.tool_formats import FORMATS
 
 SCHEMAS = {
     "get": {"type": "object", "additionalProperties": False},

@@ -7,15 +7,15 @@ import pytest
 
 from tests.support.chats import CONTROL, TIME, call, public_template, say, tool, write_marked_model
 from tests.support.models import CHATML
-from treadle.daemon.api.messages import messages
-from treadle.workers.errors import InputError, TreadleError
-from treadle.workers.model.gguf_file import open_gguf
-from treadle.workers.text.chat import ChatTemplate
-from treadle.workers.text.fitting import Chat, fit
-from treadle.workers.text.named_templates import TEMPLATES, named_template
-from treadle.workers.text.renderer import render
+from treadle.daemon.dialects.openai.messages import messages
+from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.protocol.errors import InputError, TreadleError
+from treadle.workers.text.chat.fitting import Chat, fit
+from treadle.workers.text.chat.named_templates import TEMPLATES, named_template
+from treadle.workers.text.chat.renderer import render
+from treadle.workers.text.chat.template import ChatTemplate
+from treadle.workers.text.chat.tool_formats import FORMATS
 from treadle.workers.text.tokenizer import Tokenizer
-from treadle.workers.text.tool_formats import FORMATS
 
 PUBLIC = {
     "SmolLM3": None, "Qwen2.5": "hermes", "Qwen3": "hermes", "DeepSeek": None, "gemma": None, "Llama": "llama3",

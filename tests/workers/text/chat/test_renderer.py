@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from treadle.workers.errors import InputError
-from treadle.workers.sandbox import Sandbox
-from treadle.workers.text.chat import RENDERER
+from treadle.workers.protocol.errors import InputError
+from treadle.workers.sandbox.parent import Sandbox
+from treadle.workers.text.chat.template import RENDERER
 
 FOREVER = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 
@@ -61,7 +61,7 @@ def test_the_child_ends_with_its_sandbox():
 
 
 def test_the_child_ends_when_its_parent_dies_without_cleaning_up():
-    code = f"from treadle.workers.sandbox import *; s = Sandbox({RENDERER!r}, ''); s.call('', {{}})"
+    code = f"from treadle.workers.sandbox.parent import *; s = Sandbox({RENDERER!r}, ''); s.call('', {{}})"
     code += "; import os; os._exit(0)"
     # The child inherits the pipe of standard error, which reaches its end only when both processes have gone.
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=60).stderr == b""

@@ -4,9 +4,9 @@ import pytest
 
 from tests.support.models import CHATML, SMOL_REPO, shared_data, smol_model, write_tiny_model
 from tests.support.texts import awkward_texts
-from treadle.workers.errors import InputError
-from treadle.workers.model.gguf_file import open_gguf
-from treadle.workers.text.chat import ChatTemplate
+from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.protocol.errors import InputError
+from treadle.workers.text.chat.template import ChatTemplate
 from treadle.workers.text.tokenizer import Tokenizer
 
 
