@@ -12,7 +12,7 @@ from treadle.workers.models.spec import ModelSpec
 LLAMA_8B = ModelSpec(
     architecture="llama",
     layers=32,
-    width=4096,
+    hidden_size=4096,
     inner_width=14_336,
     heads=32,
     kv_heads=8,
@@ -26,18 +26,18 @@ LLAMA_8B = ModelSpec(
     parameters=0,
     quantisation="Q4_K",
 )
-TOY = replace(LLAMA_8B, layers=2, width=256, inner_width=256, heads=2, kv_heads=1, vocab_size=300)
+TOY = replace(LLAMA_8B, layers=2, hidden_size=256, inner_width=256, heads=2, kv_heads=1, vocab_size=300)
 
 
 def matrix_shapes(spec: ModelSpec) -> dict[str, tuple[int, int]]:
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     return {
-        **dict.fromkeys(["token_embd", "output"], (spec.vocab_size, spec.width)),
-        "attn_q": (queries, spec.width),
-        **dict.fromkeys(["attn_k", "attn_v"], (keys, spec.width)),
-        "attn_output": (spec.width, queries),
-        **dict.fromkeys(["ffn_gate", "ffn_up"], (spec.inner_width, spec.width)),
-        "ffn_down": (spec.width, spec.inner_width),
+        **dict.fromkeys(["token_embd", "output"], (spec.vocab_size, spec.hidden_size)),
+        "attn_q": (queries, spec.hidden_size),
+        **dict.fromkeys(["attn_k", "attn_v"], (keys, spec.hidden_size)),
+        "attn_output": (spec.hidden_size, queries),
+        **dict.fromkeys(["ffn_gate", "ffn_up"], (spec.inner_width, spec.hidden_size)),
+        "ffn_down": (spec.hidden_size, spec.inner_width),
     }
 
 
@@ -65,4 +65,4 @@ class GeneratedWeights:
         return backend.norm(self.vector(name), self._spec.norm_epsilon)
 
     def vector(self, name: str) -> np.ndarray:
-        return np.ones(self._spec.width, np.float32)
+        return np.ones(self._spec.hidden_size, np.float32)

@@ -16,7 +16,7 @@ from benchmarks.gpu_model import LLAMA_8B, TOY, GeneratedWeights
 from tests.kernels.devices import open_device
 from treadle.kernels.backend import PAGE_TOKENS, pages_for
 from treadle.kernels.cuda.backend import CudaBackend
-from treadle.workers.config.worker_config import Sizes
+from treadle.workers.config.worker_config import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.transformer import Transformer
 
@@ -65,7 +65,7 @@ def time_treadle(backend: CudaBackend, workload: Workload) -> Iterator[tuple[str
     spec, streams, context, prompt, repeats = workload
     stream_pages, weights = pages_for(context + 1), GeneratedWeights(spec)
     pool_tokens = max(streams * stream_pages, pages_for(prompt)) * PAGE_TOKENS
-    sizes = Sizes(streams, pool_tokens, prompt, prompt, prompt, "f16", "f16")
+    sizes = WorkerSizes(streams, pool_tokens, prompt, prompt, prompt, "f16", "f16")
     model, rng = Transformer(spec, weights, [backend] * spec.layers, sizes), np.random.default_rng(0)
     yield "weight_bytes_per_step", weights.step_bytes
 

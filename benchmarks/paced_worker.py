@@ -7,7 +7,7 @@ from threading import Lock
 
 from treadle.kernels.backend import pages_for
 from treadle.workers.config.worker_config import WorkerConfig
-from treadle.workers.protocol.messages import Commands, Ending, Event, Report, Status
+from treadle.workers.protocol.messages import CommandFrame, Finish, GenerationEvent, ReportFrame, WorkerStatus
 from treadle.workers.runtime import worker
 from treadle.workers.runtime.report_buffer import FRAME_SECONDS
 
@@ -18,12 +18,12 @@ class PacedWorker:
     def __init__(self, config: WorkerConfig) -> None:
         self._step_seconds = 1 / float(os.environ["PACED_TOKENS_A_SECOND"])
         sizes = {"slots": config.slots, "request_tokens": 512, "total_pages": pages_for(512) * config.slots}
-        self._status = Status("ready", os.getpid(), "cpu", "paced", 1.0, **sizes)
+        self._status = WorkerStatus("ready", os.getpid(), "cpu", "paced", 1.0, **sizes)
         self._left: dict[int, int] = {}
         self._lock, self._next_step, self._generated = Lock(), time.monotonic(), 0
 
     def send(self, frame: bytes) -> None:
-        commands = Commands.unpack(frame)
+        commands = CommandFrame.unpack(frame)
         with self._lock:
             self._left |= {request.id: request.max_tokens for request in commands.submit}
             self._left |= {id: 0 for id in commands.cancel if id in self._left}
@@ -33,12 +33,12 @@ class PacedWorker:
         self._next_step = max(self._next_step + self._step_seconds, time.monotonic() - 1)
         with self._lock:
             events = [
-                Event(id, (300,), " word", (), Ending("length") if left <= 1 else None)
+                GenerationEvent(id, (300,), " word", (), Finish("length") if left <= 1 else None)
                 for id, left in self._left.items()
             ]
             self._left = {id: left - 1 for id, left in self._left.items() if left > 1}
         self._generated += len(events)
-        return Report(replace(self._status, generated_tokens=self._generated), tuple(events)).pack()
+        return ReportFrame(replace(self._status, generated_tokens=self._generated), tuple(events)).pack()
 
 
 def install() -> None:

@@ -18,7 +18,7 @@ from treadle.kernels.backend import pages_for
 from treadle.workers.engine.scheduler import Scheduler
 from treadle.workers.engine.sequences import Sequence, Slot
 from treadle.workers.kv_cache.page_pool import PagePool, root_key
-from treadle.workers.protocol.messages import Ending, Event, Request
+from treadle.workers.protocol.messages import EngineRequest, Finish, GenerationEvent
 
 STEP_SECONDS, ROW_SECONDS, SLOTS = 0.007, 0.0015, 16  # about a 135M model on two cores
 
@@ -41,11 +41,11 @@ class SimulatedWorker:
     left: dict[int, int] = field(default_factory=dict)  # tokens, by request id
     is_stepping: bool = False
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: EngineRequest) -> None:
         self.left[request.id] = request.max_tokens
         self.scheduler.add(Slot(request.id, (Sequence(list(request.prompt), root_key("")),)))
 
-    def step(self) -> tuple[float, list[Event]]:
+    def step(self) -> tuple[float, list[GenerationEvent]]:
         chunks, events = self.scheduler.schedule(), []
         self.scheduler.commit(chunks)
         for chunk in (each for each in chunks if each.is_last):
@@ -53,10 +53,10 @@ class SimulatedWorker:
             chunk.sequence.tokens.append(token := 3 + len(chunk.sequence.tokens) % 300)
             self.left[id] -= 1
             if not self.left[id]:
-                ending = Ending("length", cached_tokens=chunk.sequence.cached_tokens)
+                ending = Finish("length", cached_tokens=chunk.sequence.cached_tokens)
                 self.scheduler.remove(chunk.slot)
                 del self.left[id]
-            events.append(Event(id, (token,), ending=ending))
+            events.append(GenerationEvent(id, (token,), finish=ending))
         return STEP_SECONDS + ROW_SECONDS * sum(chunk.count for chunk in chunks), events
 
 
@@ -75,7 +75,7 @@ class Simulation:
             SimulatedWorker(Scheduler(PagePool(pages_for(pool_tokens)), slots, 256, 64)) for _ in range(workers)
         ]
         self._turns = cycle(range(workers)) if in_turn else None
-        self._sinks: dict[int, Callable[[Event], None]] = {}
+        self._sinks: dict[int, Callable[[GenerationEvent], None]] = {}
         self._router = Router(10**6, 60, clock=lambda: self.now)
         for id in range(workers):
             self._router.join(id, slots, pool_tokens)
@@ -114,17 +114,21 @@ class Simulation:
                 self._speak(rng, chats - 1, conversation(rng, self._prompts), [])
             return
         text += turn[0]
-        request, sent, think_seconds = Request(next(self._numbers), tuple(text), turn[1]), self.now, rng.uniform(0, 4)
+        request, sent, think_seconds = (
+            EngineRequest(next(self._numbers), tuple(text), turn[1]),
+            self.now,
+            rng.uniform(0, 4),
+        )
 
-        def sink(event: Event) -> None:
+        def sink(event: GenerationEvent) -> None:
             if len(text) == len(request.prompt):
                 self.first_token_seconds.append(self.now - sent)
             text.extend(event.tokens)
             self.tokens += 1
-            if event.ending:
+            if event.finish:
                 self.requests += 1
                 self.prompt_tokens += len(request.prompt)
-                self.cached_tokens += event.ending.cached_tokens
+                self.cached_tokens += event.finish.cached_tokens
                 self._at(think_seconds, lambda: self._speak(rng, chats, turns, text))
 
         if self._turns:
@@ -133,7 +137,7 @@ class Simulation:
         else:
             self._route(lambda: self._router.submit(request, sink))
 
-    def _hand(self, id: int, request: Request) -> None:
+    def _hand(self, id: int, request: EngineRequest) -> None:
         worker = self._workers[id]
         worker.submit(request)
         if not worker.is_stepping:
@@ -147,7 +151,7 @@ class Simulation:
             seconds, events = worker.step()
             self._at(seconds, lambda: self._report(id, events))
 
-    def _report(self, id: int, events: list[Event]) -> None:
+    def _report(self, id: int, events: list[GenerationEvent]) -> None:
         if self._turns:
             for event in events:
                 self._sinks[event.request_id](event)

@@ -13,11 +13,11 @@ import numpy as np
 
 from treadle.kernels.backend import Backend, Rows
 from treadle.kernels.choose import open_backend
-from treadle.workers.protocol.messages import DEFAULT_ORDER, Request, Sampling
+from treadle.workers.protocol.messages import DEFAULT_ORDER, EngineRequest, SamplingParams
 from treadle.workers.sampling.sampler import Sampler
-from treadle.workers.sampling.state import Row
+from treadle.workers.sampling.state import SamplingState
 
-PLAIN = Sampling()
+PLAIN = SamplingParams()
 PENALISED = replace(
     PLAIN, repeat_penalty=1.1, frequency_penalty=0.1, repeat_last_n=4096, dry_multiplier=0.8, dry_penalty_last_n=4096
 )
@@ -39,7 +39,9 @@ def step_seconds(backend: Backend, vocab: int, count: int, steps: int) -> dict[s
     prompts = [tuple(by_rank[rng.choice(vocab, 4096, p=chances / chances.sum())].tolist()) for _ in range(count)]
     batches = {
         name: {
-            index: Row(Request(0, prompt, steps, replace(settings, seed=index)), pieces, frozenset(), 4096 + steps)
+            index: SamplingState(
+                EngineRequest(0, prompt, steps, replace(settings, seed=index)), pieces, frozenset(), 4096 + steps
+            )
             for index, prompt in enumerate(prompts)
         }
         for name, settings in CHAINS.items()

@@ -14,7 +14,7 @@ from treadle.kernels.backend import Batch, pages_for
 from treadle.workers.engine.scheduler import Scheduler
 from treadle.workers.engine.sequences import Sequence, Slot
 from treadle.workers.kv_cache.page_pool import PagePool, root_key
-from treadle.workers.protocol.messages import Ending, Event, Request
+from treadle.workers.protocol.messages import EngineRequest, Finish, GenerationEvent
 
 ANSWER_TOKENS = 200
 CASES = {
@@ -35,7 +35,7 @@ def microseconds(queue: int, prompt_tokens: int, slots: int) -> tuple[float, flo
 
     def submit() -> None:
         id = next(ids)
-        router.submit(Request(id, (id, *filler), ANSWER_TOKENS, tenant=f"t{id % 4}"), lambda event: None)
+        router.submit(EngineRequest(id, (id, *filler), ANSWER_TOKENS, tenant=f"t{id % 4}"), lambda event: None)
 
     for _ in range(queue + slots):
         submit()
@@ -60,10 +60,10 @@ def microseconds(queue: int, prompt_tokens: int, slots: int) -> tuple[float, flo
         for chunk in (each for each in chunks if each.is_last):
             chunk.sequence.tokens.append(5)
             left[id := chunk.slot.request_id] -= 1
-            events.append(Event(id, (5,), ending=None if left[id] else Ending("length")))
+            events.append(GenerationEvent(id, (5,), finish=None if left[id] else Finish("length")))
             if not left[id]:
                 scheduler.remove(chunk.slot)
-        start, endings = time.perf_counter(), sum(bool(each.ending) for each in events)
+        start, endings = time.perf_counter(), sum(bool(each.finish) for each in events)
         router.deliver(0, events)
         for _ in range(endings):
             submit()

@@ -3,19 +3,19 @@
 from aiohttp import web
 
 from treadle import __version__
-from treadle.daemon.deployments.deployment import Service
-from treadle.daemon.deployments.supervisor import Seat
-from treadle.daemon.deployments.worker_pool import Fleet
+from treadle.daemon.deployments.deployment import Deployment
+from treadle.daemon.deployments.supervisor import WorkerSupervisor
+from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.dialects.llama.completion import settings
 from treadle.daemon.http.body import Json
 from treadle.daemon.http.request_context import CALL
-from treadle.daemon.routing.routed_request import Ticket
+from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.routing.router import UnavailableError
 from treadle.workers.models.rope import RopeSettings
-from treadle.workers.protocol.messages import Request
+from treadle.workers.protocol.messages import EngineRequest
 
 
-async def health(service: Service, request: web.Request) -> web.StreamResponse:
+async def health(service: Deployment, request: web.Request) -> web.StreamResponse:
     if request[CALL].site.is_draining:
         raise UnavailableError("the server is shutting down")
     if not service.fleet.router.ready:
@@ -23,7 +23,7 @@ async def health(service: Service, request: web.Request) -> web.StreamResponse:
     return web.json_response({"status": "ok"})
 
 
-async def alive(service: Service | None, request: web.Request) -> web.StreamResponse:
+async def alive(service: Deployment | None, request: web.Request) -> web.StreamResponse:
     """A daemon that cannot recover exits by itself, so all that is left to show is that its event loop turns."""
     return web.json_response({"status": "ok"})
 
@@ -31,16 +31,16 @@ async def alive(service: Service | None, request: web.Request) -> web.StreamResp
 alive.needs_model = False  # type: ignore[attr-defined]
 
 
-async def workers(service: Service, request: web.Request) -> web.StreamResponse:
-    return web.json_response([describe_worker(service.fleet, seat) for seat in service.fleet.seats])
+async def workers(service: Deployment, request: web.Request) -> web.StreamResponse:
+    return web.json_response([describe_worker(service.fleet, seat) for seat in service.fleet.workers])
 
 
-def describe_worker(fleet: Fleet, seat: Seat) -> Json:
+def describe_worker(fleet: WorkerPool, seat: WorkerSupervisor) -> Json:
     status = seat.status
     return {
         "id": seat.id,
         "pid": status.pid or None,
-        "node": seat.place.node,
+        "node": seat.resources.node,
         "device": status.device or None,
         "kernels": status.kernels or None,
         "placement": [
@@ -66,11 +66,13 @@ def describe_worker(fleet: Fleet, seat: Seat) -> Json:
     }
 
 
-async def props(service: Service, request: web.Request) -> web.StreamResponse:
+async def props(service: Deployment, request: web.Request) -> web.StreamResponse:
     model, fleet = service.model, service.fleet
     vocabulary = model.tokenizer.vocabulary
     keep = service.defaults["n_keep"] if fleet.config.context_shift else None
-    defaults = settings(Request(0, (), service.defaults.get("max_tokens", -1), service.sampling, keep_tokens=keep))
+    defaults = settings(
+        EngineRequest(0, (), service.defaults.get("max_tokens", -1), service.sampling, keep_tokens=keep)
+    )
     return web.json_response(
         {
             "default_generation_settings": {"n_ctx": model.request_tokens, "params": defaults},
@@ -98,13 +100,13 @@ def _rope(rope: RopeSettings) -> Json:
     return {name: getattr(rope, name) for name in rope.sources} | {"sources": rope.sources, "note": rope.note}
 
 
-async def slots(service: Service, request: web.Request) -> web.StreamResponse:
+async def slots(service: Deployment, request: web.Request) -> web.StreamResponse:
     fleet = service.fleet
     found = [
         {"id": seat.id * fleet.config.slots + index, "n_ctx": service.model.request_tokens}
         | {"speculative": fleet.config.speculation}
         | _slot(ticket)
-        for seat in fleet.seats
+        for seat in fleet.workers
         for index, ticket in enumerate(fleet.router.slots(seat.id))
     ]
     if request.query.get("fail_on_no_slot", "0") not in ("0", "false", "") and all(
@@ -114,7 +116,7 @@ async def slots(service: Service, request: web.Request) -> web.StreamResponse:
     return web.json_response(found)
 
 
-def _slot(ticket: Ticket | None) -> Json:
+def _slot(ticket: RoutedRequest | None) -> Json:
     """Without keys anyone may ask, so it shows nothing that a user wrote: no prompt, stop string, bias or seed."""
     if ticket is None:
         return {"is_processing": False}

@@ -11,10 +11,10 @@ from prometheus_client import PROCESS_COLLECTOR, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from treadle import __version__
-from treadle.daemon.deployments.deployment import Service
-from treadle.daemon.deployments.request_metrics import Histogram, Meter
-from treadle.daemon.deployments.worker_pool import Fleet
-from treadle.daemon.http.request_context import CALL, Site
+from treadle.daemon.deployments.deployment import Deployment
+from treadle.daemon.deployments.request_metrics import Histogram, RequestMetrics
+from treadle.daemon.deployments.worker_pool import WorkerPool
+from treadle.daemon.http.request_context import CALL, ServerState
 from treadle.daemon.system.logs import dropped_lines
 from treadle.kernels.backend import PAGE_TOKENS
 
@@ -31,7 +31,7 @@ class _Snapshot:
         return [*self.families, *PROCESS_COLLECTOR.collect()]
 
 
-async def metrics(service: Service, request: web.Request) -> web.StreamResponse:
+async def metrics(service: Deployment, request: web.Request) -> web.StreamResponse:
     site, fleet = request[CALL].site, service.fleet
     site.meter.sample(fleet)
     families = [*_of_requests(site, fleet), *_of_fleet(site, fleet), *_of_llama_server(site.meter, fleet)]
@@ -40,7 +40,7 @@ async def metrics(service: Service, request: web.Request) -> web.StreamResponse:
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
 
 
-def _of_requests(site: Site, fleet: Fleet) -> Iterator[Metric]:
+def _of_requests(site: ServerState, fleet: WorkerPool) -> Iterator[Metric]:
     meter, router = site.meter, fleet.router
     yield _histogram("treadle_queue_seconds", "Waits for a slot", meter.queue)
     yield _histogram("treadle_first_token_seconds", "From joining the queue to the first token", meter.first_token)
@@ -63,8 +63,8 @@ def _of_requests(site: Site, fleet: Fleet) -> Iterator[Metric]:
     yield _labelled("treadle_tenant_tokens_total", "Tokens, as a key's limit counts them", "tenant kind", used)
 
 
-def _of_fleet(site: Site, fleet: Fleet) -> Iterator[Metric]:
-    totals, seats = site.meter.workers, fleet.seats
+def _of_fleet(site: ServerState, fleet: WorkerPool) -> Iterator[Metric]:
+    totals, seats = site.meter.workers, fleet.workers
     states = Counter(seat.state for seat in seats)
     pages = {
         (seat.id, state): count
@@ -93,7 +93,7 @@ def _of_fleet(site: Site, fleet: Fleet) -> Iterator[Metric]:
     yield _labelled("treadle_build_info", "Always 1", "version", {(__version__,): 1})
 
 
-def _of_llama_server(meter: Meter, fleet: Fleet) -> Iterator[Metric]:
+def _of_llama_server(meter: RequestMetrics, fleet: WorkerPool) -> Iterator[Metric]:
     router = fleet.router
     computed = router.prompt_tokens - router.cached_tokens
     prompt_speed = _speed(meter, "prompt", computed, meter.prompt_seconds)
@@ -119,7 +119,7 @@ def _of_llama_server(meter: Meter, fleet: Fleet) -> Iterator[Metric]:
         yield _plain(f"llamacpp:{name}", help, value)
 
 
-def _speed(meter: Meter, name: str, tokens: float, seconds: float) -> float:
+def _speed(meter: RequestMetrics, name: str, tokens: float, seconds: float) -> float:
     (old_tokens, old_seconds), meter.scraped[name] = meter.scraped.get(name, (0, 0)), (tokens, seconds)
     return (tokens - old_tokens) / (seconds - old_seconds) if seconds > old_seconds else 0.0
 

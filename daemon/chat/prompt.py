@@ -4,7 +4,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.dialects.openai.chat_formatter import REASONING_FORMATS
 from treadle.daemon.dialects.openai.messages import messages
 from treadle.daemon.dialects.openai.tools import TOOL_FIELDS
@@ -15,11 +15,11 @@ from treadle.daemon.http.body import Json
 from treadle.daemon.http.errors import FieldError
 from treadle.daemon.preprocessing import prompts
 from treadle.daemon.preprocessing.token_lists import control_ids
-from treadle.workers.constraints.answer_grammar import Calls, answer_grammar
+from treadle.workers.constraints.answer_grammar import ToolCallRules, answer_grammar
 from treadle.workers.constraints.translator import SCHEMA_START, finished
-from treadle.workers.protocol.messages import Request
-from treadle.workers.text.chat.answer_parser import Shape, Tags, Thinking
-from treadle.workers.text.chat.fitting import Chat
+from treadle.workers.protocol.messages import EngineRequest
+from treadle.workers.text.chat.answer_parser import AnswerFormat, ReasoningStart, ReasoningTags
+from treadle.workers.text.chat.fitting import ChatInput
 from treadle.workers.text.chat.template import ChatTemplate
 from treadle.workers.text.tokenizer import Tokenizer
 
@@ -46,7 +46,7 @@ CHAT_FIELDS = (
 )
 
 
-def read_chat(server_defaults: Json, values: Json) -> Chat:
+def read_chat(server_defaults: Json, values: Json) -> ChatInput:
     given, opens, continues = values["messages"], values["add_generation_prompt"], values["continue_final_message"]
     can_continue = given[-1]["role"] == "assistant" and "tool_calls" not in given[-1]
     if continues and opens:
@@ -59,7 +59,7 @@ def read_chat(server_defaults: Json, values: Json) -> Chat:
         given, opens, continues = given[:-1] or given, True, False  # only the template knows how a turn opens
     tools = [tool.shown for tool in values["tools"]]
     variables = _template_variables(server_defaults, values)
-    return Chat(given, tools, variables, opens_turn=opens is not False and not continues, continues=continues)
+    return ChatInput(given, tools, variables, opens_turn=opens is not False and not continues, continues=continues)
 
 
 def _template_variables(server_defaults: Json, values: Json) -> Json:
@@ -86,11 +86,13 @@ def _template_variables(server_defaults: Json, values: Json) -> Json:
     return synonyms | variables
 
 
-def reasoning_format(service: Service, values: Json) -> str:
+def reasoning_format(service: Deployment, values: Json) -> str:
     return str(values["reasoning_format"] or service.defaults.get("reasoning_format", "auto"))
 
 
-def chat_requests(service: Service, values: Json, chat: Chat, logprobs: int | None) -> tuple[list[Request], Shape]:
+def chat_requests(
+    service: Deployment, values: Json, chat: ChatInput, logprobs: int | None
+) -> tuple[list[EngineRequest], AnswerFormat]:
     model, choice = service.model, values["tool_choice"]
     template, tools = prompts.template_of(model, chat), choice.among(values["tools"])
     prompt, form = prompts.encode_chat(chat, model)
@@ -107,7 +109,7 @@ def chat_requests(service: Service, values: Json, chat: Chat, logprobs: int | No
         is_unparsed = not form and reasoning_format(service, values) == "none"
         if is_unparsed or (thinking == "maybe" and not _thinks(template, model.tokenizer, chat)):
             thinking = "never"
-    shape = Shape(thinking, tags, form, tuple(tool.name for tool in tools), bool(content))
+    shape = AnswerFormat(thinking, tags, form, tuple(tool.name for tool in tools), bool(content))
 
     words = {*(() if thinking == "never" else tags), *(form.words if form else ())}
     controls = control_ids(words, model.tokenizer)
@@ -116,13 +118,13 @@ def chat_requests(service: Service, values: Json, chat: Chat, logprobs: int | No
         parallel = values["parallel_tool_calls"]
         if parallel is None:  # a model that never learnt to call tools repeats its call without end
             parallel = template.tool_format is not None
-        calls = Calls((), choice.required, parallel and not choice.single)
+        calls = ToolCallRules((), choice.required, parallel and not choice.single)
         grammar = service.constraints.with_tools(
             lambda rules: answer_grammar(shape, replace(calls, arguments=rules), content, controls),
             {tool.name: (tool.schema, tool.strict) for tool in tools},
         )
     elif content and thinking != "never" and not covers_thought:
-        grammar = finished(answer_grammar(shape, Calls(), content, controls))
+        grammar = finished(answer_grammar(shape, ToolCallRules(), content, controls))
     shown = tuple(sorted({*controls.values(), *requests[0].shown_tokens}))
     changes: Json = {"grammar": grammar, "shown_tokens": shown}
     if chat.continues and thinking == "never" and content.startswith(SCHEMA_START):
@@ -133,13 +135,13 @@ def chat_requests(service: Service, values: Json, chat: Chat, logprobs: int | No
     return [replace(each, **changes) for each in requests], shape
 
 
-def _answer_so_far(content: str, tags: Tags) -> str:
+def _answer_so_far(content: str, tags: ReasoningTags) -> str:
     """A continued message's content, without the reasoning and the white space that open it."""
     content = content.lstrip()
     return content.partition(tags[1])[2].lstrip() if content.startswith(tags[0]) else content
 
 
-def _thinking(chat: Chat, tail: str, tags: Tags, is_forced: bool) -> Thinking:
+def _thinking(chat: ChatInput, tail: str, tags: ReasoningTags, is_forced: bool) -> ReasoningStart:
     """What the prompt, which ends in `tail`, has left of a thought."""
     if chat.continues:
         content = chat.messages[-1]["content"].lstrip()
@@ -149,7 +151,7 @@ def _thinking(chat: Chat, tail: str, tags: Tags, is_forced: bool) -> Thinking:
     return "never" if is_forced and tail.endswith(tags[1]) else "maybe"
 
 
-def _thinks(template: ChatTemplate, tokenizer: Tokenizer, chat: Chat) -> bool:
+def _thinks(template: ChatTemplate, tokenizer: Tokenizer, chat: ChatInput) -> bool:
     """Whether a grammar should leave room for a thought."""
     tag = template.thought_tags[0]
     is_known = tag in template.source or len(tokenizer.encode(tag, add_special=False, parse_special=True)) == 1

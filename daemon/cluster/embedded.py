@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from treadle.daemon.cluster.children import Children
-from treadle.daemon.cluster.interface import Link, Place, local_places
+from treadle.daemon.cluster.interface import WorkerConnection, WorkerResources, local_places
 from treadle.daemon.cluster.isolation import (
     OBJECT_STORE_BYTES,
     make_folder,
@@ -52,10 +52,10 @@ class EmbeddedRay:
             raise TreadleError(f"Ray did not start (--in-process runs without it): {cause}") from error
         self._children.insure(self._folder)
 
-    async def places(self, wanted: int | None) -> list[Place]:
+    async def places(self, wanted: int | None) -> list[WorkerResources]:
         return local_places(len(self.placements))
 
-    def connect(self, config: WorkerConfig, place: Place) -> Link:
+    def connect(self, config: WorkerConfig, place: WorkerResources) -> WorkerConnection:
         from treadle.daemon.cluster.actor import LocalLink
 
         return LocalLink(self.placements[place.index].applied_to(config), place.index)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NoReturn
 
-from treadle.daemon.cluster.interface import HEARTBEAT_SECONDS, Place, local_places
+from treadle.daemon.cluster.interface import HEARTBEAT_SECONDS, WorkerResources, local_places
 from treadle.daemon.placement.policy import Placement
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.runtime.worker import Worker
@@ -34,13 +34,13 @@ class InProcess:
     def __init__(self) -> None:
         self.placements: tuple[Placement, ...] = ()  # one for each place, to be set before the start
 
-    async def places(self, wanted: int | None) -> list[Place]:
+    async def places(self, wanted: int | None) -> list[WorkerResources]:
         return local_places(len(self.placements))
 
     async def start(self) -> None:
         pass
 
-    def connect(self, config: WorkerConfig, place: Place) -> ThreadLink:
+    def connect(self, config: WorkerConfig, place: WorkerResources) -> ThreadLink:
         config = self.placements[place.index].applied_to(config)
         return ThreadLink(replace(config, first_gpu=place.index * config.gpus))
 

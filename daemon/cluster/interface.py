@@ -19,7 +19,7 @@ class NodeLostError(WorkerLostError):
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class WorkerResources:
     """Room for one worker."""
 
     node: str  # as the operator knows it
@@ -27,11 +27,11 @@ class Place:
     node_id: str = ""  # differs when a node comes back
 
 
-def local_places(count: int) -> list[Place]:
-    return [Place(socket.gethostname(), index) for index in range(count)]
+def local_places(count: int) -> list[WorkerResources]:
+    return [WorkerResources(socket.gethostname(), index) for index in range(count)]
 
 
-class Link(Protocol):
+class WorkerConnection(Protocol):
     """The way to one worker."""
 
     def send(self, frame: bytes) -> None:
@@ -51,10 +51,10 @@ class Cluster(Protocol):
 
     async def start(self) -> None: ...
 
-    async def places(self, wanted: int | None) -> list[Place]:
+    async def places(self, wanted: int | None) -> list[WorkerResources]:
         """All that there are now, best first. Asked every second. `wanted` is for an autoscaler, if it is a number."""
 
-    def connect(self, config: WorkerConfig, place: Place) -> Link:
+    def connect(self, config: WorkerConfig, place: WorkerResources) -> WorkerConnection:
         """Start a worker, with GPUs that no other has. May block."""
 
     async def watch(self) -> NoReturn:

@@ -14,7 +14,7 @@ from aiohttp import web
 
 from treadle.daemon.cli.flags.memory import memory_group, parse_bytes
 from treadle.daemon.cli.flags.rope import rope_choices
-from treadle.daemon.deployments.deployment import BULKY_BYTES, Service
+from treadle.daemon.deployments.deployment import BULKY_BYTES, Deployment
 from treadle.daemon.deployments.plan_report import plan_report
 from treadle.daemon.fields.model import REQUIRED, BadValueError, Field, Table, integer, number, text
 from treadle.daemon.http.body import Json
@@ -23,7 +23,7 @@ from treadle.daemon.http.responses import dump_flat, send_json
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.rope.calculator import Subject
 from treadle.daemon.rope.report import described_subject, rope_report, subject_of
-from treadle.daemon.settings.serve import Options
+from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.system.machine import inspect_machine
 from treadle.workers.models.rope import MAX_CONTEXT_TOKENS, RopeChoices
 from treadle.workers.protocol.errors import InputError, TreadleError
@@ -64,16 +64,16 @@ PLAN = Table(  # named after their flags, and but for the last in the order of `
 )
 
 
-async def rope(service: Service, request: web.Request) -> web.StreamResponse:
+async def rope(service: Deployment, request: web.Request) -> web.StreamResponse:
     return await _answer(service, request, ROPE, _rope)
 
 
-async def plan(service: Service, request: web.Request) -> web.StreamResponse:
+async def plan(service: Deployment, request: web.Request) -> web.StreamResponse:
     return await _answer(service, request, PLAN, _plan)
 
 
 async def _answer(
-    service: Service, request: web.Request, table: Table, work: Callable[[Json, ServedModel], Json]
+    service: Deployment, request: web.Request, table: Table, work: Callable[[Json, ServedModel], Json]
 ) -> web.StreamResponse:
     values = await service.prepare(request, table, lambda values: values)
 
@@ -117,7 +117,7 @@ def _slowdowns(subject: Subject, tokens: int) -> dict[str, list[float]]:
 
 def _plan(values: Json, model: ServedModel) -> Json:
     *for_serve, _ = PLAN.fields
-    options = Options(**memory_group(*(values[each.name] for each in for_serve)))
+    options = ServeSettings(**memory_group(*(values[each.name] for each in for_serve)))
     sizes = values["gpu_memory"].split(",") if values["gpu_memory"] else []
     if len(sizes) > MAX_GPUS:
         raise FieldError("gpu_memory", f"may name at most {MAX_GPUS} GPUs")

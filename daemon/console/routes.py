@@ -7,11 +7,11 @@ from importlib import resources
 from aiohttp import web
 
 from treadle.daemon.console import forms as console_forms
-from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.fields.sampling import describe_sampling
-from treadle.daemon.routing.routed_request import Ticket
+from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.system.threads import in_thread
-from treadle.workers.protocol.messages import SETTINGS
+from treadle.workers.protocol.messages import SAMPLING_PARAMS
 from treadle.workers.sampling.order import SAMPLERS
 
 TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -38,7 +38,7 @@ def _files() -> dict[str, tuple[bytes, str, str]]:
     return found
 
 
-async def static(service: Service | None, request: web.Request) -> web.StreamResponse:
+async def static(service: Deployment | None, request: web.Request) -> web.StreamResponse:
     files = _files() if _files.cache_info().currsize else await in_thread("console", _files)
     if (found := files.get(request.match_info.get("name", "index.html"))) is None:
         raise web.HTTPNotFound
@@ -52,7 +52,7 @@ async def static(service: Service | None, request: web.Request) -> web.StreamRes
 static.needs_model = False  # type: ignore[attr-defined]
 
 
-async def about(service: Service, request: web.Request) -> web.StreamResponse:
+async def about(service: Deployment, request: web.Request) -> web.StreamResponse:
     model, defaults = service.model, describe_sampling(service.sampling)
     return web.json_response(
         {
@@ -64,14 +64,14 @@ async def about(service: Service, request: web.Request) -> web.StreamResponse:
             "settings": {
                 name: {"default": defaults[name], "help": setting.help, "low": setting.low, "high": setting.high}
                 | {"whole": type(defaults[name]) is int}
-                for name, setting in SETTINGS.items()
+                for name, setting in SAMPLING_PARAMS.items()
                 if type(defaults[name]) in (int, float) and name != "seed"
             },
         }
     )
 
 
-async def activity(service: Service, request: web.Request) -> web.StreamResponse:
+async def activity(service: Deployment, request: web.Request) -> web.StreamResponse:
     """What /workers lacks."""
     fleet = service.fleet
     return web.json_response(
@@ -79,12 +79,12 @@ async def activity(service: Service, request: web.Request) -> web.StreamResponse
             "queued": fleet.router.queued,
             "prompt_tokens": fleet.router.prompt_tokens,
             "cached_tokens": fleet.router.cached_tokens,
-            "slots": {seat.id: list(map(_slot, fleet.router.slots(seat.id))) for seat in fleet.seats},
+            "slots": {seat.id: list(map(_slot, fleet.router.slots(seat.id))) for seat in fleet.workers},
         }
     )
 
 
-def _slot(ticket: Ticket | None) -> str:
+def _slot(ticket: RoutedRequest | None) -> str:
     return "idle" if ticket is None else "generating" if ticket.tokens else "prompt"
 
 

@@ -13,22 +13,22 @@ from weakref import WeakKeyDictionary
 from aiohttp import web
 
 from treadle import __version__
-from treadle.daemon.deployments.worker_pool import Fleet
+from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.fields.constraints import Constraints, is_constrained
 from treadle.daemon.fields.model import Table, UnknownFields
 from treadle.daemon.fields.sampler_order import WholeRowNotice
 from treadle.daemon.fields.sampling import server_sampling
 from treadle.daemon.generation.activity import Activity
-from treadle.daemon.generation.request_group import Inbox
+from treadle.daemon.generation.request_group import RequestGroup
 from treadle.daemon.http.body import Json, decode_body, read_body
-from treadle.daemon.http.request_context import CALL, Call
+from treadle.daemon.http.request_context import CALL, RequestContext
 from treadle.daemon.http.responses import dump, send_json
 from treadle.daemon.preprocessing.banned_phrases import PhraseMasks
 from treadle.daemon.preprocessing.defaults import request_defaults
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.tenants.keyring import Tenant
 from treadle.workers.protocol.errors import InputError
-from treadle.workers.protocol.messages import Request
+from treadle.workers.protocol.messages import EngineRequest
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +38,8 @@ BULKY_BYTES = 64 << 10
 LOGGED_PROMPTS, LOGGED_TOKENS = 16, 8192  # a call's first, and each one's last
 
 
-class Service:
-    def __init__(self, model: ServedModel, fleet: Fleet, defaults: Json, logs_prompts: bool = False) -> None:
+class Deployment:
+    def __init__(self, model: ServedModel, fleet: WorkerPool, defaults: Json, logs_prompts: bool = False) -> None:
         self.model = model
         self.fleet = fleet
         self.defaults = request_defaults(model, defaults)  # the flags' and the file's, by their request field's name
@@ -63,15 +63,15 @@ class Service:
     def activity(self, http: web.Request) -> Activity:
         return self._activities.setdefault(http[CALL].tenant, Activity(self.started))
 
-    def inbox(self, http: web.Request, requests: list[Request], streamed: bool, at_once: int) -> Inbox:
+    def inbox(self, http: web.Request, requests: list[EngineRequest], streamed: bool, at_once: int) -> RequestGroup:
         if not self.model.can_generate and not all(request.pooling for request in requests):
             raise InputError("this model gives only embeddings: its checkpoint has no lm_head to generate with")
         if self._logs_prompts:
             prompts = [each.prompt[-LOGGED_TOKENS:] for each in requests if not each.choice][:LOGGED_PROMPTS]
             self._quick.submit(self._log_prompts, http[CALL], prompts)
-        return Inbox(self.fleet, http[CALL], requests, streamed, at_once)
+        return RequestGroup(self.fleet, http[CALL], requests, streamed, at_once)
 
-    def _log_prompts(self, call: Call, prompts: list[tuple[int, ...]]) -> None:
+    def _log_prompts(self, call: RequestContext, prompts: list[tuple[int, ...]]) -> None:
         for prompt in prompts:
             log.info("prompt", extra={"fields": {"request_id": call.id, "text": self.model.tokenizer.decode(prompt)}})
 

@@ -8,8 +8,8 @@ from typing import Protocol
 from treadle.daemon.cluster.interface import Cluster
 from treadle.daemon.placement.description import describe_layout
 from treadle.daemon.placement.policy import Placement, place_workers
-from treadle.daemon.routing.autoscaler import Scaler
-from treadle.daemon.settings.serve import Options, placement_request, worker_config
+from treadle.daemon.routing.autoscaler import Autoscaler
+from treadle.daemon.settings.serve import ServeSettings, placement_request, worker_config
 from treadle.daemon.system.gpus import allot
 from treadle.daemon.system.machine import inspect_machine
 from treadle.daemon.system.threads import in_thread
@@ -28,14 +28,14 @@ class Hosting:
     """
 
     cluster: Cluster  # not yet started
-    prepare: Callable[[ModelFile, ModelSpec], tuple[WorkerConfig, Scaler | None]]
+    prepare: Callable[[ModelFile, ModelSpec], tuple[WorkerConfig, Autoscaler | None]]
 
 
 class _LocalCluster(Cluster, Protocol):
     placements: tuple[Placement, ...]
 
 
-async def choose_hosting(options: Options) -> Hosting:
+async def choose_hosting(options: ServeSettings) -> Hosting:
     if options.ray_address:
         return _on_cluster(options, options.ray_address)
     allotment = await in_thread("gpus", lambda: allot(options))
@@ -50,7 +50,7 @@ async def choose_hosting(options: Options) -> Hosting:
 
         cluster = EmbeddedRay(allotment.gpus)
 
-    def prepare(file: ModelFile, spec: ModelSpec) -> tuple[WorkerConfig, Scaler]:
+    def prepare(file: ModelFile, spec: ModelSpec) -> tuple[WorkerConfig, Autoscaler]:
         request = placement_request(options, file, spec)
         if allotment.gpus_per_worker:
             request = replace(request, workers=allotment.workers, uses_gpus=True)
@@ -64,20 +64,20 @@ async def choose_hosting(options: Options) -> Hosting:
         if len(thread_counts) == 1:  # for the summary
             config = replace(config, threads=thread_counts.pop())
         workers = len(layout.placements)
-        return config, Scaler(options.least_workers or workers, workers, options.scale_down_seconds)
+        return config, Autoscaler(options.least_workers or workers, workers, options.scale_down_seconds)
 
     return Hosting(cluster, prepare)
 
 
-def _on_cluster(options: Options, address: str) -> Hosting:
+def _on_cluster(options: ServeSettings, address: str) -> Hosting:
     from treadle.daemon.cluster.joined.joined_ray import JoinedRay
 
     cluster = JoinedRay(address, options)
 
-    def prepare(file: ModelFile, spec: ModelSpec) -> tuple[WorkerConfig, Scaler | None]:
+    def prepare(file: ModelFile, spec: ModelSpec) -> tuple[WorkerConfig, Autoscaler | None]:
         cluster.layouts.request = placement_request(options, file, spec)
         most = options.workers
-        scaler = Scaler(options.least_workers or most, most, options.scale_down_seconds) if most else None
+        scaler = Autoscaler(options.least_workers or most, most, options.scale_down_seconds) if most else None
         return worker_config(options, str(file.path.absolute()), gpus=0), scaler
 
     return Hosting(cluster, prepare)

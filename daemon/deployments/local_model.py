@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from treadle.daemon.placement.policy import place_workers
-from treadle.daemon.settings.serve import Options, placement_request, worker_config
+from treadle.daemon.settings.serve import ServeSettings, placement_request, worker_config
 from treadle.daemon.system.gpus import allot
 from treadle.daemon.system.machine import inspect_machine
 from treadle.daemon.system.text_files import read_text
@@ -37,7 +37,7 @@ def text_tokens(path: str, tokenizer: Tokenizer, least: int, most: int | None) -
 
 
 @contextmanager
-def loaded(options: Options, file: ModelFile, tokens: int, display: Display) -> Iterator[Engine]:
+def loaded(options: ServeSettings, file: ModelFile, tokens: int, display: Display) -> Iterator[Engine]:
     options = replace(options, slots=SLOTS, pool_tokens=tokens, request_tokens=tokens, workers=1, in_process=True)
     gpus = allot(options).gpus_per_worker
     spec = ModelSpec.from_file(file, options.rope, tokens)  # reads the keys that the engine will

@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.daemon.placement.description import describe_layout
 from treadle.daemon.placement.policy import place_workers
-from treadle.daemon.settings.serve import Options, placement_request, worker_config
+from treadle.daemon.settings.serve import ServeSettings, placement_request, worker_config
 from treadle.daemon.system.machine import Machine
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.memory.planner import plan
@@ -17,7 +17,7 @@ _PARTS = ("weight_bytes", "pool_bytes", "compute_bytes")
 
 
 def plan_report(
-    file: ModelFile, options: Options, machine: Machine, free_bytes: Sequence[int], notes: Sequence[str] = ()
+    file: ModelFile, options: ServeSettings, machine: Machine, free_bytes: Sequence[int], notes: Sequence[str] = ()
 ) -> dict[str, Any]:
     """For the first worker, with `free_bytes` free on each of its GPUs. Raises TreadleError if options disagree."""
     spec = ModelSpec.from_file(file, options.rope, options.request_tokens or 0)

@@ -5,10 +5,10 @@ from bisect import bisect_left
 from collections import Counter
 from typing import NoReturn, get_args
 
-from treadle.daemon.deployments.supervisor import Seat
-from treadle.daemon.deployments.worker_pool import Fleet
-from treadle.daemon.routing.routed_request import Ticket
-from treadle.workers.protocol.messages import Ending, Reason
+from treadle.daemon.deployments.supervisor import WorkerSupervisor
+from treadle.daemon.deployments.worker_pool import WorkerPool
+from treadle.daemon.routing.routed_request import RoutedRequest
+from treadle.workers.protocol.messages import Finish, FinishReason
 
 WAIT_BOUNDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 TOKEN_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -30,11 +30,11 @@ class Histogram:
         self.seconds += seconds
 
 
-class Meter:
+class RequestMetrics:
     def __init__(self) -> None:
         self.queue, self.first_token = Histogram(WAIT_BOUNDS), Histogram(WAIT_BOUNDS)
         self.inter_token = Histogram(TOKEN_BOUNDS)
-        self.outcomes = dict.fromkeys((*get_args(Reason), "unserved"), 0)
+        self.outcomes = dict.fromkeys((*get_args(FinishReason), "unserved"), 0)
         self.responses: Counter[tuple[str, int]] = Counter()  # by route and status
         self.generated_tokens = 0
         # These are of the requests that have ended. An answer's first token comes with its prompt, and the rest later.
@@ -42,9 +42,9 @@ class Meter:
         self.prompt_seconds = self.generation_seconds = 0.0
         self.scraped: dict[str, tuple[float, float]] = {}  # tokens and seconds, for the speeds since the last scrape
         self.workers = dict.fromkeys((*WORKER_COUNTERS, "restarts"), 0.0)  # of all that there have ever been
-        self._counted: dict[Seat, dict[str, float]] = {}
+        self._counted: dict[WorkerSupervisor, dict[str, float]] = {}
 
-    def ended(self, ticket: Ticket, ending: Ending, now: float) -> None:
+    def ended(self, ticket: RoutedRequest, ending: Finish, now: float) -> None:
         self.outcomes["unserved" if ticket.unserved else ending.reason] += 1
         self.queue.add(now - ticket.submitted_at if ticket.queued_seconds is None else ticket.queued_seconds)
         self.answered_tokens += len(ticket.tokens)
@@ -54,10 +54,10 @@ class Meter:
         if ticket.lease:
             self.longest_tokens = max(self.longest_tokens, len(ticket.request.prompt) + later)
 
-    def sample(self, fleet: Fleet) -> None:
+    def sample(self, fleet: WorkerPool) -> None:
         """A worker counts from its own start, so only what each has added since the last sample is taken."""
         before, self._counted = self._counted, {}
-        for seat in fleet.seats:
+        for seat in fleet.workers:
             counted = self._counted[seat] = before.get(seat) or dict.fromkeys(self.workers, 0.0)
             if seat.restarts != counted["restarts"]:
                 counted.update(dict.fromkeys(WORKER_COUNTERS, 0.0))
@@ -66,7 +66,7 @@ class Meter:
                     counted[name] += gain
                     self.workers[name] += gain
 
-    async def keep_sampling(self, fleet: Fleet) -> NoReturn:
+    async def keep_sampling(self, fleet: WorkerPool) -> NoReturn:
         """A worker's counts go with it, which may be long before the next scrape."""
         while True:
             await asyncio.sleep(SAMPLE_SECONDS)

@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from treadle.daemon.cluster.interface import Link, NodeLostError, Place
+from treadle.daemon.cluster.interface import NodeLostError, WorkerConnection, WorkerResources
 from treadle.daemon.routing.router import Blame, Router
 from treadle.daemon.system.threads import in_thread
-from treadle.workers.protocol.messages import Report, Status
+from treadle.workers.protocol.messages import ReportFrame, WorkerStatus
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ Goal = Literal["serve", "replace", "rest", "leave"]  # all but the first drain t
 
 
 @dataclass(frozen=True, slots=True)
-class Patience:
+class HealthTimeouts:
     """Silence is counted in beats of the event loop, so that a daemon which was itself paused blames nobody."""
 
     beat_seconds: float = 0.1
@@ -41,11 +41,11 @@ class Verdict:
     is_of_node: bool = False
 
 
-class Seat:
-    def __init__(self, id: int, place: Place, router: Router, patience: Patience) -> None:
-        self.id, self.place, self._router, self._patience = id, place, router, patience
-        self.status = Status()
-        self.link: Link | None = None
+class WorkerSupervisor:
+    def __init__(self, id: int, place: WorkerResources, router: Router, patience: HealthTimeouts) -> None:
+        self.id, self.resources, self._router, self._patience = id, place, router, patience
+        self.status = WorkerStatus()
+        self.link: WorkerConnection | None = None
         self.restarts = 0
         self.is_failing = False  # its last worker never became ready
         self.goal: Goal = "serve"
@@ -72,9 +72,11 @@ class Seat:
         if self._verdict and not self._verdict.done():
             self._verdict.set_result(verdict)
 
-    async def live(self, connect: Callable[[], Link], receive: Callable[["Seat", Report], None]) -> Verdict:
+    async def live(
+        self, connect: Callable[[], WorkerConnection], receive: Callable[["WorkerSupervisor", ReportFrame], None]
+    ) -> Verdict:
         """Start a worker, and pass on its reports until it is lost or drained."""
-        self.status, self._silent_beats, self._is_quiet = Status(), 0, False
+        self.status, self._silent_beats, self._is_quiet = WorkerStatus(), 0, False
         verdict: asyncio.Future[Verdict] = self._loop.create_future()
         self._verdict = verdict
         in_thread(f"worker-{self.id}", lambda: self._listen(verdict, connect, receive)).cancel()
@@ -106,14 +108,17 @@ class Seat:
             self._quiet_beats = patience.quiet_beats
 
     def _listen(
-        self, verdict: asyncio.Future[Verdict], connect: Callable[[], Link], receive: Callable[["Seat", Report], None]
+        self,
+        verdict: asyncio.Future[Verdict],
+        connect: Callable[[], WorkerConnection],
+        receive: Callable[["WorkerSupervisor", ReportFrame], None],
     ) -> None:
         """On a thread of its own. Once the verdict is in, the worker's requests may be running elsewhere."""
 
         def on_loop(action: Callable[..., None], *arguments: object) -> None:
             self._loop.call_soon_threadsafe(lambda: None if verdict.done() else action(*arguments))
 
-        def adopt(link: Link) -> None:
+        def adopt(link: WorkerConnection) -> None:
             if verdict.done():
                 _close_soon(link)
             else:
@@ -124,7 +129,7 @@ class Seat:
             self._loop.call_soon_threadsafe(adopt, link)
             end = Verdict("it was closed")
             for frame in link.frames():
-                report = Report.unpack(frame)
+                report = ReportFrame.unpack(frame)
                 on_loop(self._hear, report, receive)
                 if report.status.state == "failed":  # It has reported every token before the step that failed.
                     end = Verdict(report.status.error, "any")
@@ -134,7 +139,7 @@ class Seat:
             end = Verdict(cause, is_of_node=True) if isinstance(error, NodeLostError) else Verdict(cause, "new")
         on_loop(self.end, end)
 
-    def _hear(self, report: Report, receive: Callable[["Seat", Report], None]) -> None:
+    def _hear(self, report: ReportFrame, receive: Callable[["WorkerSupervisor", ReportFrame], None]) -> None:
         self._silent_beats = self._busy_beats = 0
         if report.status.state == "failed":  # Its free slots are of no use.
             self._router.accept(self.id, False)
@@ -145,7 +150,7 @@ class Seat:
         receive(self, report)
 
 
-def _close_soon(link: Link) -> None:
+def _close_soon(link: WorkerConnection) -> None:
     def close() -> None:
         with suppress(Exception):  # it is dead already, or the cluster is
             link.close()

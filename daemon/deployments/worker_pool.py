@@ -8,38 +8,38 @@ from dataclasses import replace
 from itertools import count
 from typing import NoReturn
 
-from treadle.daemon.cluster.interface import Cluster, Place
-from treadle.daemon.deployments.supervisor import Goal, Patience, Seat, Verdict
-from treadle.daemon.routing.autoscaler import Scaler
-from treadle.daemon.routing.routed_request import Ticket
+from treadle.daemon.cluster.interface import Cluster, WorkerResources
+from treadle.daemon.deployments.supervisor import Goal, HealthTimeouts, Verdict, WorkerSupervisor
+from treadle.daemon.routing.autoscaler import Autoscaler
+from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.routing.router import Router
 from treadle.kernels.backend import PAGE_TOKENS
 from treadle.workers.config.worker_config import Fingerprint, WorkerConfig
 from treadle.workers.protocol.errors import TreadleError
-from treadle.workers.protocol.messages import Event, Report, Request, Status
+from treadle.workers.protocol.messages import EngineRequest, GenerationEvent, ReportFrame, WorkerStatus
 
 log = logging.getLogger(__name__)
 
 
-class Fleet:
+class WorkerPool:
     """Without a `scaler`, every place gets a worker."""
 
     def __init__(
         self,
         cluster: Cluster,
         config: WorkerConfig,
-        scaler: Scaler | None,
+        scaler: Autoscaler | None,
         max_queue: int,
-        patience: Patience | None = None,
+        patience: HealthTimeouts | None = None,
     ) -> None:
         self.cluster, self._scaler = cluster, scaler
         self.config = config  # once started: the pool and context that every worker has, and the most slots of any
         self._asked = config  # what a new worker is told
-        self._seats: dict[int, Seat] = {}
+        self._seats: dict[int, WorkerSupervisor] = {}
         self.started = False  # every first worker has been ready or has failed
         self.most_slots = 0  # that there have been at once: a limit on calls, which must not fall as workers go
         self.kinds: frozenset[str] = frozenset()  # the kernels and placement of each worker that has served
-        self._patience = patience = patience or Patience()
+        self._patience = patience = patience or HealthTimeouts()
         self.router = Router(
             max_queue, patience.outage_seconds, patience.queue_seconds, suspect_seconds=2 * patience.beat_seconds
         )
@@ -50,7 +50,7 @@ class Fleet:
         self._shortfall = 0  # the wanted workers that have no place
 
     @property
-    def seats(self) -> list[Seat]:
+    def workers(self) -> list[WorkerSupervisor]:
         return [self._seats[id] for id in sorted(self._seats)]
 
     @property
@@ -60,13 +60,13 @@ class Fleet:
 
     @property
     def progress(self) -> float:
-        return sum(seat.status.progress for seat in self.seats) / max(1, len(self._seats))
+        return sum(seat.status.progress for seat in self.workers) / max(1, len(self._seats))
 
     async def changed(self) -> None:
         """Wait for news of a worker's loading, or of its coming or going."""
         await self._changed.wait()
 
-    def submit(self, request: Request, sink: Callable[[Event], None]) -> Ticket:
+    def submit(self, request: EngineRequest, sink: Callable[[GenerationEvent], None]) -> RoutedRequest:
         ticket = self.router.submit(request, sink)
         self._flush_soon()
         return ticket
@@ -78,11 +78,11 @@ class Fleet:
     def abandon(self, cause: str) -> None:
         self.router.abandon(cause)
 
-    async def steer(self, seat: Seat, goal: Goal, drain_seconds: float | None = None) -> None:
+    async def steer(self, seat: WorkerSupervisor, goal: Goal, drain_seconds: float | None = None) -> None:
         """Returns once the seat is drained, or for "serve" and "replace" once its worker is ready or has failed."""
         seat.aim(goal, drain_seconds)
         if goal == "serve" and seat.status.state == "failed":
-            seat.status = Status()
+            seat.status = WorkerStatus()
         self._announce()
         while seat.state in ("draining", "loading") or seat.goal == "replace":
             if self._seats.get(seat.id) is not seat:
@@ -126,7 +126,7 @@ class Fleet:
             places = await self.cluster.places(wanted)
             self._nodes = {place.node for place in places}
             self._shed({place: rank for rank, place in enumerate(places)}, wanted)
-            taken = {seat.place for seat in self._seats.values()}
+            taken = {seat.resources for seat in self._seats.values()}
             free = [place for place in places if place not in taken]
             # One that keeps failing holds its place, and another is tried beside it.
             sound = sum(seat.goal != "leave" and not seat.is_failing for seat in self._seats.values())
@@ -135,23 +135,23 @@ class Fleet:
             self._note_shortfall(wanted or 1, len(places))
             await asyncio.sleep(self._patience.survey_beats * self._patience.beat_seconds)
 
-    def _shed(self, ranks: dict[Place, int], wanted: int | None) -> None:
+    def _shed(self, ranks: dict[WorkerResources, int], wanted: int | None) -> None:
         """Let go of the seats whose place is gone, and of one that is more than is wanted."""
-        for seat in self.seats:
-            if seat.place not in ranks:
+        for seat in self.workers:
+            if seat.resources not in ranks:
                 seat.aim("leave", 0)
-                seat.end(Verdict(f"its node {seat.place.node} has left the cluster"))
+                seat.end(Verdict(f"its node {seat.resources.node} has left the cluster"))
                 self._announce()
-        serving = [seat for seat in self.seats if seat.goal == "serve"]
+        serving = [seat for seat in self.workers if seat.goal == "serve"]
         if wanted and len(serving) > wanted and sum(seat.state == "ready" for seat in serving) >= wanted:
-            spare = max(serving, key=lambda seat: (seat.state != "ready", ranks[seat.place]))
+            spare = max(serving, key=lambda seat: (seat.state != "ready", ranks[seat.resources]))
             log.info("worker %d is no longer needed", spare.id)
             spare.aim("leave")
             self._announce()
 
-    def _add_seat(self, place: Place) -> Seat:
+    def _add_seat(self, place: WorkerResources) -> WorkerSupervisor:
         id = next(id for id in count() if id not in self._seats)
-        self._seats[id] = Seat(id, place, self.router, self._patience)
+        self._seats[id] = WorkerSupervisor(id, place, self.router, self._patience)
         if self.started:
             log.info("worker %d is starting on %s", id, place.node)
         return self._seats[id]
@@ -161,15 +161,15 @@ class Fleet:
             log.warning("the cluster has room for %d of %d workers: waiting for more nodes", places, wanted)
         self._shortfall = shortfall
 
-    async def _keep_filled(self, seat: Seat) -> None:
+    async def _keep_filled(self, seat: WorkerSupervisor) -> None:
         patience, delay = self._patience, 0.0
         while seat.goal != "leave":
             born = self._loop.time()
-            verdict = await seat.live(lambda: self.cluster.connect(self._asked, seat.place), self._receive)
+            verdict = await seat.live(lambda: self.cluster.connect(self._asked, seat.resources), self._receive)
             if seat.status.generated_tokens or self._loop.time() - born >= patience.steady_seconds or not verdict.cause:
                 delay = 0.0
             seat.is_failing = bool(verdict.cause) and not seat.status.slots
-            seat.status = Status("failed", error=verdict.cause) if verdict.cause else Status()
+            seat.status = WorkerStatus("failed", error=verdict.cause) if verdict.cause else WorkerStatus()
             self.router.lose(seat.id, verdict.cause or "it was drained", verdict.blame)
             self._flush_soon()
             if not self.started:
@@ -179,7 +179,7 @@ class Fleet:
             if verdict.cause:
                 when = f"will be replaced in {delay:g} s" if delay else "will be replaced now"
                 fate = when if seat.goal in ("serve", "replace") else "is not replaced"
-                log.warning("worker %d on %s is lost, and %s: %s", seat.id, seat.place.node, fate, verdict.cause)
+                log.warning("worker %d on %s is lost, and %s: %s", seat.id, seat.resources.node, fate, verdict.cause)
             self._announce()
             await self._rest(seat, delay)
             if verdict.cause:
@@ -188,7 +188,7 @@ class Fleet:
         del self._seats[seat.id]
         self._announce()
 
-    async def _rest(self, seat: Seat, seconds: float) -> None:
+    async def _rest(self, seat: WorkerSupervisor, seconds: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while seat.goal == "serve" and seat.status.state == "failed":
@@ -198,7 +198,7 @@ class Fleet:
         if seat.goal == "replace":
             seat.aim("serve")
 
-    def _receive(self, seat: Seat, report: Report) -> None:
+    def _receive(self, seat: WorkerSupervisor, report: ReportFrame) -> None:
         was_loading, seat.status = seat.status.state == "loading", report.status
         if was_loading:
             if report.status.state == "ready":
@@ -207,22 +207,22 @@ class Fleet:
         self.router.deliver(seat.id, report.events, report.status.speed)
         self._flush_soon()
 
-    def _welcome(self, seat: Seat) -> None:
+    def _welcome(self, seat: WorkerSupervisor) -> None:
         seat.is_failing = False
         if seat.status.warning:
             log.warning("WARNING from worker %d: %s", seat.id, seat.status.warning)
         if self.started:
-            log.info("worker %d on %s is ready", seat.id, seat.place.node)
+            log.info("worker %d on %s is ready", seat.id, seat.resources.node)
             self._admit([seat])
         else:
             self._start_if_settled()
 
     def _start_if_settled(self) -> None:
         """A node that cannot start a worker is no reason to do without the others."""
-        seats = self.seats
+        seats = self.workers
         failed = [seat for seat in seats if seat.status.state == "failed" or seat.restarts]
         ready = [seat for seat in seats if seat.status.state == "ready"]
-        if failed and self._nodes <= {seat.place.node for seat in failed} and (not ready or len(self._nodes) == 1):
+        if failed and self._nodes <= {seat.resources.node for seat in failed} and (not ready or len(self._nodes) == 1):
             seat = max(failed, key=lambda each: bool(each.status.error))
             raise TreadleError(f"worker {seat.id} did not start: {seat.status.error}")
         if ready and len({*failed, *ready}) == len(seats):
@@ -232,7 +232,7 @@ class Fleet:
             self.started = True
             self._admit(ready)
 
-    def _admit(self, joining: list[Seat]) -> None:
+    def _admit(self, joining: list[WorkerSupervisor]) -> None:
         ready = [seat.status for seat in self._seats.values() if seat.status.state == "ready"]
         slots, pages = max(self.config.slots, *(each.slots for each in ready)), min(each.total_pages for each in ready)
         self.config = replace(self._asked, slots=slots, pool_tokens=pages * PAGE_TOKENS)

@@ -7,7 +7,7 @@ from typing import Any, get_args
 import numpy as np
 from aiohttp import web
 
-from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.dialects.peer_fields import EMBEDDING_REFUSALS
 from treadle.daemon.fields.model import REQUIRED, BadValueError, Field, Reader, Table, anything, integer
 from treadle.daemon.generation.builder import CACHE_FIELDS, Answer, answer_all
@@ -18,7 +18,7 @@ from treadle.daemon.http.responses import dump, send_json
 from treadle.daemon.preprocessing.prompts import Parts, encode_parts
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.kernels.backend import Floats
-from treadle.workers.protocol.messages import Pooling, Request
+from treadle.workers.protocol.messages import EngineRequest, Pooling
 
 FILE_POOLINGS = {0: "mean", 1: "mean", 2: "cls", 3: "last", 4: "rank"}  # by the file's pooling_type, in which 0 is none
 LARGEST = 32760  # what llama-server scales the largest value to, for 16-bit integers
@@ -52,18 +52,18 @@ EMBEDDING = Table(
 )
 
 
-def _requests(service: Service, values: Json) -> list[Request]:
+def _requests(service: Deployment, values: Json) -> list[EngineRequest]:
     model = service.model
-    if (values["dimensions"] or 0) > model.spec.width:
-        raise FieldError("dimensions", f"may be at most {model.spec.width}, the model's width")
+    if (values["dimensions"] or 0) > model.spec.hidden_size:
+        raise FieldError("dimensions", f"may be at most {model.spec.hidden_size}, the model's width")
     file_pooling: Any = FILE_POOLINGS.get(model.pooling_type, model.pooling_type)
     pooling = values["pooling"] or service.defaults.get("pooling") or file_pooling
     if pooling not in get_args(Pooling):
         raise FieldError("pooling", f"must be given as mean or last, since Treadle does not support {pooling!r}")
 
-    def build(given: Parts, field: str) -> list[Request]:
+    def build(given: Parts, field: str) -> list[EngineRequest]:
         caching = {each.name: values[each.name] for each in CACHE_FIELDS}
-        return [Request(next(service.request_ids), _encode(given, field, model), 0, pooling=pooling, **caching)]
+        return [EngineRequest(next(service.request_ids), _encode(given, field, model), 0, pooling=pooling, **caching)]
 
     return each_built("input", values["input"], build)
 
@@ -83,7 +83,7 @@ def _encode(given: Parts, field: str, model: ServedModel) -> tuple[int, ...]:
 
 def _vectors(values: Json, answers: list[Answer]) -> Iterator[Vector]:
     for each in answers:
-        vector = np.frombuffer(each.ending.embedding, "<f4")[: values["dimensions"]]
+        vector = np.frombuffer(each.finish.embedding, "<f4")[: values["dimensions"]]
         if not np.isfinite(vector).all():
             raise GenerationError("there is no embedding, since the model's states are not finite")
         vector = _normalised(vector, values["embd_normalize"])
@@ -112,22 +112,22 @@ def _llama_reply(model: ServedModel, vectors: Iterator[Vector], tokens: int) -> 
 
 
 async def _embed(
-    service: Service, http: web.Request, reply: Callable[[ServedModel, Iterator[Vector], int], object]
+    service: Deployment, http: web.Request, reply: Callable[[ServedModel, Iterator[Vector], int], object]
 ) -> web.StreamResponse:
     if not (service.model.pooling_type or service.defaults.get("pooling") or service.defaults.get("embeddings")):
         return error_response(501, NOT_AN_EMBEDDER, path=http.path, type="not_supported_error")
     values, requests = await service.prepare(http, EMBEDDING, lambda values: (values, _requests(service, values)))
     answers, model = await answer_all(service, http, requests), service.model
     body = reply(model, _vectors(values, answers), sum(len(each.prompt) for each in requests))
-    size_bytes = len(answers) * model.spec.width * NUMBER_BYTES
+    size_bytes = len(answers) * model.spec.hidden_size * NUMBER_BYTES
     return await send_json(http, await service.off_loop(size_bytes, lambda: dump(body).encode()))
 
 
-async def openai_embeddings(service: Service, request: web.Request) -> web.StreamResponse:
+async def openai_embeddings(service: Deployment, request: web.Request) -> web.StreamResponse:
     return await _embed(service, request, _openai_reply)
 
 
-async def llama_embeddings(service: Service, request: web.Request) -> web.StreamResponse:
+async def llama_embeddings(service: Deployment, request: web.Request) -> web.StreamResponse:
     return await _embed(service, request, _llama_reply)
 
 

@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterator
 
 from treadle.daemon.http.body import Json
-from treadle.workers.protocol.messages import Event, Logprobs, Request
+from treadle.workers.protocol.messages import EngineRequest, GenerationEvent, TokenLogprobs
 from treadle.workers.text.vocabulary import Vocabulary
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
-def token_entries(event: Event, vocabulary: Vocabulary, as_chances: bool = False) -> Iterator[Json]:
+def token_entries(event: GenerationEvent, vocabulary: Vocabulary, as_chances: bool = False) -> Iterator[Json]:
     """The shape of OpenAI's chats and of llama-server, which gives plain probabilities after sampling."""
     name, convert = ("prob", math.exp) if as_chances else ("logprob", float)
 
@@ -35,7 +35,7 @@ class TokenColumns:
     text.
     """
 
-    def __init__(self, vocabulary: Vocabulary, request: Request, hidden: int = 0) -> None:
+    def __init__(self, vocabulary: Vocabulary, request: EngineRequest, hidden: int = 0) -> None:
         self._vocabulary = vocabulary
         self._prompt = request.prompt if request.scores_prompt else ()
         self._shows_controls = bool(request.shown_tokens)  # a text completion shows all or none
@@ -47,8 +47,8 @@ class TokenColumns:
     def scored_tokens(self) -> int:
         return max(0, self._echoed - 1)
 
-    def of(self, event: Event) -> Json:
-        scores: list[Logprobs | None] = []
+    def of(self, event: GenerationEvent) -> Json:
+        scores: list[TokenLogprobs | None] = []
         if self._prompt and event.progress:
             scores = [*event.progress.logprobs] if self._echoed else [None, *event.progress.logprobs]
         echoed = self._prompt[self._echoed : self._echoed + len(scores)]
@@ -72,7 +72,7 @@ class TokenColumns:
         self._characters += len(self._decoder.decode(piece))
         return offset
 
-    def _alternatives(self, chosen: int, scores: Logprobs | None) -> dict[str, float] | None:
+    def _alternatives(self, chosen: int, scores: TokenLogprobs | None) -> dict[str, float] | None:
         """The likeliest tokens and, as OpenAI specifies, the chosen one even if it is not among them."""
         if scores is None:
             return None

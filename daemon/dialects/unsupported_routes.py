@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.http.errors import error_response
 
 FEATURES = {
@@ -17,14 +17,14 @@ FEATURES = {
 }
 
 
-def _refusing(feature: str) -> Callable[[Service, web.Request], Awaitable[web.StreamResponse]]:
-    async def route(service: Service, request: web.Request) -> web.StreamResponse:
+def _refusing(feature: str) -> Callable[[Deployment, web.Request], Awaitable[web.StreamResponse]]:
+    async def route(service: Deployment, request: web.Request) -> web.StreamResponse:
         return error_response(501, f"Treadle does not support {feature}", type="not_supported_error")
 
     return route
 
 
-async def adapters(service: Service, request: web.Request) -> web.StreamResponse:
+async def adapters(service: Deployment, request: web.Request) -> web.StreamResponse:
     return web.json_response([])
 
 

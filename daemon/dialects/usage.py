@@ -5,7 +5,7 @@ from time import perf_counter
 from treadle.daemon.fields.model import Field, flag
 from treadle.daemon.generation.request_group import Answer
 from treadle.daemon.http.body import Json
-from treadle.workers.protocol.messages import Event, Progress, Request
+from treadle.workers.protocol.messages import EngineRequest, GenerationEvent, PromptProgress
 
 PACE_FIELDS = (Field("return_progress", flag, False), Field("timings_per_token", flag, False))
 
@@ -16,8 +16,8 @@ def usage(answers: list[Answer]) -> Json:
     for each in answers:
         if each.request.choice == 0:
             prompt_tokens += len(each.request.prompt)
-            cached.append(each.ending.cached_tokens)
-        cached[-1] = min(cached[-1], each.ending.cached_tokens)
+            cached.append(each.finish.cached_tokens)
+        cached[-1] = min(cached[-1], each.finish.cached_tokens)
     completion_tokens = sum(len(each.event.tokens) for each in answers)
     return {
         "prompt_tokens": prompt_tokens,
@@ -28,27 +28,27 @@ def usage(answers: list[Answer]) -> Json:
 
 
 def timings(answer: Answer) -> Json:
-    ending = answer.ending
-    prompt = Progress(len(answer.request.prompt), ending.cached_tokens, ending.prompt_seconds)
+    ending = answer.finish
+    prompt = PromptProgress(len(answer.request.prompt), ending.cached_tokens, ending.prompt_seconds)
     return _timings(prompt, len(answer.event.tokens), ending.generation_seconds)
 
 
 def wants_progress(values: Json) -> bool:
-    """For `Request.reports_progress`, which `Pace` needs."""
+    """For `EngineRequest.reports_progress`, which `Pace` needs."""
     return bool(values["stream"] and (values["return_progress"] or values["timings_per_token"]))
 
 
 class Pace:
     """The members that `PACE_FIELDS` add to one request's stream. Each event goes to `progress`, then to `timings`."""
 
-    def __init__(self, request: Request, values: Json) -> None:
+    def __init__(self, request: EngineRequest, values: Json) -> None:
         self._total = len(request.prompt)
         self._shows_progress, self._shows_timings = values["return_progress"], values["timings_per_token"]
-        self._prompt = Progress(0, 0, 0.0)
+        self._prompt = PromptProgress(0, 0, 0.0)
         self._predicted = 0
         self._first_token: float | None = None
 
-    def progress(self, event: Event) -> Json:
+    def progress(self, event: GenerationEvent) -> Json:
         """For an event of its own, if there are any."""
         if not (prompt := event.progress) or prompt.tokens <= self._prompt.tokens:
             return {}
@@ -62,9 +62,9 @@ class Pace:
             "processed": prompt.tokens,
             "time_ms": milliseconds,
         }
-        return {"prompt_progress": done} | self.timings(Event(event.request_id))
+        return {"prompt_progress": done} | self.timings(GenerationEvent(event.request_id))
 
-    def timings(self, event: Event) -> Json:
+    def timings(self, event: GenerationEvent) -> Json:
         """Generation is timed as it reaches the daemon, so that workers need not time each token."""
         if not self._shows_timings:
             return {}
@@ -75,7 +75,7 @@ class Pace:
         return {"timings": _timings(self._prompt, self._predicted, now - (self._first_token or now))}
 
 
-def _timings(prompt: Progress, predicted: int, seconds: float) -> Json:
+def _timings(prompt: PromptProgress, predicted: int, seconds: float) -> Json:
     computed = prompt.tokens - prompt.cached_tokens
     return {
         "cache_n": prompt.cached_tokens,

@@ -138,7 +138,7 @@ class Constraints:
         self._loosen = lru_cache(REMEMBERED_GRAMMARS)(loosener.call)
 
     def grammar(self, values: Json) -> str | None:
-        """`Request.grammar`, or None if the values say nothing of one."""
+        """`EngineRequest.grammar`, or None if the values say nothing of one."""
         given = given_sources(values)
         acting = {source: name for name, source in given.items() if source.text}
         if not acting:
@@ -156,7 +156,7 @@ class Constraints:
         return grammar
 
     def checked_prefix(self, grammar: str, prefix: str) -> str:
-        """`Request.grammar_prefix` for a message that is continued under a schema's grammar."""
+        """`EngineRequest.grammar_prefix` for a message that is continued under a schema's grammar."""
         try:
             self._sandbox.call("prefix", [grammar, prefix])
         except InputError as error:
@@ -164,7 +164,7 @@ class Constraints:
         return prefix
 
     def with_tools(self, lark: Callable[[tuple[str, ...]], str], tools: dict[str, tuple[Json, bool]]) -> str:
-        """`Request.grammar` for an answer's Lark, which is made from a rule for each tool's arguments.
+        """`EngineRequest.grammar` for an answer's Lark, which is made from a rule for each tool's arguments.
 
         `tools` has each one's schema, and whether it is strict.
         """

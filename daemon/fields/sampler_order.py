@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from treadle.daemon.fields.model import BadValueError, Field, integer, strings
-from treadle.workers.protocol.messages import Sampling
+from treadle.workers.protocol.messages import SamplingParams
 from treadle.workers.sampling.order import SAMPLERS, describe_order, whole_row_stage
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class WholeRowNotice:
         self._vocab_size = vocab_size
         self._told: set[str] = set()
 
-    def check(self, sampling: Sampling) -> None:
+    def check(self, sampling: SamplingParams) -> None:
         if (name := whole_row_stage(sampling, self._vocab_size)) and name not in self._told:
             self._told.add(name)
             log.info(

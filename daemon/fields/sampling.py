@@ -1,4 +1,4 @@
-"""Request fields to a `Sampling`. The table is made from the protocol's own declarations."""
+"""Request fields to a `SamplingParams`. The table is made from the protocol's own declarations."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from treadle.daemon.fields.sampler_order import KOBOLD_ORDER, names
 from treadle.daemon.http.body import MAX_NUMBER, Json, with_whole_characters
 from treadle.daemon.http.errors import FieldError
 from treadle.daemon.preprocessing.token_lists import control_ids
-from treadle.workers.protocol.messages import SETTINGS, Sampling
+from treadle.workers.protocol.messages import SAMPLING_PARAMS, SamplingParams
 from treadle.workers.text.tokenizer import Tokenizer
 
 MAX_BIASES = 4096
@@ -87,7 +87,7 @@ def _token_bans(value: Any) -> list[tuple[int | str, float]]:
 
 
 def _field(name: str, default: Any) -> Field:
-    setting = SETTINGS[name]
+    setting = SAMPLING_PARAMS[name]
     by_name: dict[str, Reader] = {
         "seed": _seed,
         "samplers": names,
@@ -106,7 +106,7 @@ def _field(name: str, default: Any) -> Field:
 
 # None of these has a default here, since the server's flags come first.
 SAMPLING_FIELDS = (
-    *(_field(each.name, each.default) for each in fields(Sampling)),
+    *(_field(each.name, each.default) for each in fields(SamplingParams)),
     KOBOLD_ORDER,
     Field("banned_tokens", strings(MAX_PHRASES, MAX_PHRASE_CHARACTERS), aliases=("bad_words",), merges=True),
     Field("custom_token_bans", _token_bans),
@@ -114,9 +114,9 @@ SAMPLING_FIELDS = (
 )
 
 
-def build_sampling(values: Json, defaults: Sampling, tokenizer: Tokenizer) -> Sampling:
+def build_sampling(values: Json, defaults: SamplingParams, tokenizer: Tokenizer) -> SamplingParams:
     """What the values leave out comes from `defaults`, as do the biases of tokens that they do not name."""
-    given = {name: values[name] for name in SETTINGS if values.get(name) is not None}
+    given = {name: values[name] for name in SAMPLING_PARAMS if values.get(name) is not None}
     if order := values.get("sampler_order"):
         given.setdefault("samplers", order)
     if more := values.get("banned_tokens"):  # KoboldCpp's and vLLM's names, which may come beside the other
@@ -137,18 +137,18 @@ def build_sampling(values: Json, defaults: Sampling, tokenizer: Tokenizer) -> Sa
     return sampling
 
 
-def server_sampling(flags: Json, tokenizer: Tokenizer) -> Sampling:
-    return build_sampling(flags, Sampling(seed=-1), tokenizer)
+def server_sampling(flags: Json, tokenizer: Tokenizer) -> SamplingParams:
+    return build_sampling(flags, SamplingParams(seed=-1), tokenizer)
 
 
-def without_default_top_k(sampling: Sampling, values: Json, server_defaults: Json) -> Sampling:
+def without_default_top_k(sampling: SamplingParams, values: Json, server_defaults: Json) -> SamplingParams:
     """Top-n-sigma measures the whole vocabulary, so a top-k runs beside it only if somebody asked for one."""
     measures_all = sampling.top_n_sigma > 0 and "top_n_sigma" in sampling.samplers
     is_asked_for = values["top_k"] is not None or "top_k" in server_defaults
     return replace(sampling, top_k=0) if measures_all and not is_asked_for else sampling
 
 
-def seeded(sampling: Sampling) -> Sampling:
+def seeded(sampling: SamplingParams) -> SamplingParams:
     """A seed is chosen at the door, so that another worker can take the request over."""
     return replace(sampling, seed=secrets.randbits(RANDOM_SEED_BITS)) if sampling.seed == -1 else sampling
 
@@ -167,7 +167,7 @@ def _token_biases(field: str, biases: list[tuple[int | str, float]], tokenizer: 
     return {id: bias if bias == -math.inf else max(-MAX_NUMBER, min(bias, MAX_NUMBER)) for id, bias in sums.items()}
 
 
-def describe_sampling(sampling: Sampling) -> Json:
+def describe_sampling(sampling: SamplingParams) -> Json:
     """The settings as a request would give them."""
     biases = [[id, False if bias == -math.inf else bias] for id, bias in sampling.logit_bias]
-    return {name: getattr(sampling, name) for name in SETTINGS} | {"logit_bias": tuple(biases)}
+    return {name: getattr(sampling, name) for name in SAMPLING_PARAMS} | {"logit_bias": tuple(biases)}

@@ -8,7 +8,7 @@ from typing import Self
 
 from aiohttp import web
 
-from treadle.daemon.generation.request_group import Answer, Inbox
+from treadle.daemon.generation.request_group import Answer, RequestGroup
 from treadle.daemon.http.request_context import CALL
 
 
@@ -23,7 +23,7 @@ class AnswerFigures:
 
     @classmethod
     def of(cls, answer: Answer) -> Self:
-        ending, generated_tokens = answer.ending, len(answer.event.tokens)
+        ending, generated_tokens = answer.finish, len(answer.event.tokens)
         return cls(
             ending.reason,
             generated_tokens,
@@ -36,7 +36,7 @@ class AnswerFigures:
 class _Claim:
     """The calls under way that have one genkey. `inbox` is None once there have been two."""
 
-    inbox: Inbox | None
+    inbox: RequestGroup | None
     calls: int = 0
 
 
@@ -58,7 +58,7 @@ class Activity:
         self._claims: dict[tuple[str, str], _Claim] = {}  # by address and genkey
 
     @contextmanager
-    def watching(self, http: web.Request, genkey: str, inbox: Inbox) -> Iterator[None]:
+    def watching(self, http: web.Request, genkey: str, inbox: RequestGroup) -> Iterator[None]:
         key = _claim_key(http, genkey)
         claim = self._claims.setdefault(key, _Claim(inbox))
         claim.calls += 1
@@ -75,7 +75,7 @@ class Activity:
             if inbox.answers:
                 self.last = AnswerFigures.of(inbox.answers[-1])
 
-    def find(self, http: web.Request, genkey: str) -> Inbox | None:
+    def find(self, http: web.Request, genkey: str) -> RequestGroup | None:
         """The asker's one generation with this genkey. An empty one finds nothing, since it might be anybody's."""
         claim = self._claims.get(_claim_key(http, genkey))
         return claim.inbox if claim and genkey else None

@@ -8,13 +8,13 @@ from typing import Protocol
 
 from aiohttp import web
 
-from treadle.daemon.deployments.deployment import BULKY_BYTES, Service
+from treadle.daemon.deployments.deployment import BULKY_BYTES, Deployment
 from treadle.daemon.dialects.peer_fields import REFUSALS
 from treadle.daemon.fields.constraints import CONSTRAINT_FIELDS, RETAIN_STATE
 from treadle.daemon.fields.model import Field, Table, anything, flag, integer, short_text, strings
 from treadle.daemon.fields.sampling import SAMPLING_FIELDS, build_sampling, seeded, without_default_top_k
 from treadle.daemon.generation.request_group import Answer as Answer
-from treadle.daemon.generation.request_group import Inbox
+from treadle.daemon.generation.request_group import RequestGroup
 from treadle.daemon.http.body import Json
 from treadle.daemon.http.errors import FieldError, error_event, status_of
 from treadle.daemon.http.request_context import CALL
@@ -24,8 +24,8 @@ from treadle.daemon.preprocessing.token_lists import TOKEN_LIST_FIELDS, allowing
 from treadle.kernels.backend import pages_for
 from treadle.workers.kv_cache.context_shift import MAX_CONTEXTS, shifts_for
 from treadle.workers.protocol.errors import TreadleError
-from treadle.workers.protocol.messages import Event, Request
-from treadle.workers.text.chat.fitting import Chat
+from treadle.workers.protocol.messages import EngineRequest, GenerationEvent
+from treadle.workers.text.chat.fitting import ChatInput
 
 MAX_CHOICES = 128
 MAX_STOPS = 256
@@ -66,12 +66,12 @@ class Reply(Protocol):
     """An answer in one dialect: either `whole`, or `opening`, each request's `piece`s and `finish`, and `closing`."""
 
     @property
-    def requests(self) -> list[Request]:
+    def requests(self) -> list[EngineRequest]:
         """Their places here are the indices of pieces and answers, and the order of a list of answers."""
 
     def opening(self) -> str: ...
 
-    def piece(self, index: int, event: Event, /) -> str:
+    def piece(self, index: int, event: GenerationEvent, /) -> str:
         """For every event, even one without text or tokens, unless it holds nothing but an ending."""
 
     def finish(self, answer: Answer) -> str: ...
@@ -82,14 +82,14 @@ class Reply(Protocol):
 
 
 def build_requests(
-    service: Service,
+    service: Deployment,
     values: Json,
     prompt: tuple[int, ...],
     logprobs: int | None,
-    chat: Chat | None = None,
+    chat: ChatInput | None = None,
     *,
     negative: tuple[int, ...] | None = None,
-) -> list[Request]:
+) -> list[EngineRequest]:
     """A request for each choice. They arrive together, so a worker computes their prompt once.
 
     `negative` is for a dialect that has its own meaning of `negative_prompt`.
@@ -106,7 +106,7 @@ def build_requests(
     vocabulary = model.tokenizer.vocabulary
     allowed = service.phrases.allowed(sampling.banned_strings)
     shows_controls = values["render_special"] or not values["skip_special_tokens"]
-    request = Request(
+    request = EngineRequest(
         id=0,
         prompt=prompt,
         max_tokens=0,
@@ -118,14 +118,14 @@ def build_requests(
         post_sampling=values["post_sampling_probs"],
         negative_prompt=negative or (),
         grammar=service.grammar if grammar is None else grammar,
-        allowed=allowing_only(values["allowed_token_ids"], allowed, vocabulary),
+        allowed_mask=allowing_only(values["allowed_token_ids"], allowed, vocabulary),
         shown_tokens=tuple(vocabulary.controls) if shows_controls else (),
         stop_tokens=known_ids("stop_token_ids", values["stop_token_ids"], vocabulary),
         named_controls=named_controls(values["stop"], sampling, model.tokenizer),
     )
     pool_tokens = service.fleet.config.pool_tokens
-    limits = request.limits(model.request_tokens, pages_for(pool_tokens))
-    if (room := request.room(limits)) < 1:
+    limits = request.sequence_limits(model.request_tokens, pages_for(pool_tokens))
+    if (room := request.max_new_tokens(limits)) < 1:
         raise FieldError(
             "negative_prompt", f"and the prompt leave no room for an answer in a pool of {pool_tokens} tokens"
         )
@@ -142,7 +142,7 @@ def build_requests(
     ]
 
 
-def _shifting(service: Service, values: Json, request: Request, limits: list[int]) -> Request:
+def _shifting(service: Deployment, values: Json, request: EngineRequest, limits: list[int]) -> EngineRequest:
     keep = service.defaults["n_keep"] if values["n_keep"] is None else values["n_keep"]
     request = replace(request, keep_tokens=keep, discard_tokens=values["n_discard"])
     try:
@@ -153,7 +153,7 @@ def _shifting(service: Service, values: Json, request: Request, limits: list[int
 
 
 async def generate(
-    service: Service, http: web.Request, table: Table, make_reply: Callable[[Service, Json], Reply]
+    service: Deployment, http: web.Request, table: Table, make_reply: Callable[[Deployment, Json], Reply]
 ) -> web.StreamResponse:
     """Whatever can be refused is refused before a header is sent."""
     reply, streamed, genkey = await service.prepare(
@@ -166,25 +166,25 @@ async def generate(
         return await (_stream if streamed else _whole)(service, http, reply, inbox)
 
 
-async def answer_all(service: Service, http: web.Request, requests: list[Request]) -> list[Answer]:
+async def answer_all(service: Deployment, http: web.Request, requests: list[EngineRequest]) -> list[Answer]:
     """For any number of requests, in their order. They leave a quarter of the slots to others."""
     with service.inbox(http, requests, streamed=False, at_once=max(1, service.fleet.total_slots * 3 // 4)) as inbox:
         return await inbox.all_answers()
 
 
-async def _whole(service: Service, http: web.Request, reply: Reply, inbox: Inbox) -> web.StreamResponse:
+async def _whole(service: Deployment, http: web.Request, reply: Reply, inbox: RequestGroup) -> web.StreamResponse:
     answers = await inbox.all_answers()
     events = [answer.event for answer in answers]
     return await send_json(http, await _render(service, events, lambda: dump(reply.whole(answers))))
 
 
-async def _stream(service: Service, http: web.Request, reply: Reply, inbox: Inbox) -> web.StreamResponse:
+async def _stream(service: Deployment, http: web.Request, reply: Reply, inbox: RequestGroup) -> web.StreamResponse:
     response = web.StreamResponse(headers=STREAM_HEADERS)
     await response.prepare(http)
     await write(http, response, reply.opening().encode())
 
-    def pieces(news: list[tuple[int, Event]]) -> str:
-        return "".join(reply.piece(index, each) for index, each in news if each.text or each.tokens or not each.ending)
+    def pieces(news: list[tuple[int, GenerationEvent]]) -> str:
+        return "".join(reply.piece(index, each) for index, each in news if each.text or each.tokens or not each.finish)
 
     with KeepAlive(inbox.wake) as keep_alive:
         while not inbox.is_done:
@@ -203,7 +203,7 @@ async def _stream(service: Service, http: web.Request, reply: Reply, inbox: Inbo
     return response
 
 
-async def _render(service: Service, events: list[Event], render: Callable[[], str]) -> bytes:
+async def _render(service: Deployment, events: list[GenerationEvent], render: Callable[[], str]) -> bytes:
     entries = sum(each.logprob_entries + 10 for each in events)  # an answer's wrapping weighs about ten
     if entries * LOGPROB_BYTES > BULKY_BYTES:
         return await service.off_loop(entries * LOGPROB_BYTES, lambda: render().encode())

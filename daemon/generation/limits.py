@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.fields.model import BadValueError
 from treadle.daemon.generation.builder import build_requests
 from treadle.daemon.http.body import Json
 from treadle.daemon.http.errors import FieldError
 from treadle.daemon.preprocessing.prompts import Parts, parts
-from treadle.workers.protocol.messages import Request
+from treadle.workers.protocol.messages import EngineRequest
 
 MAX_ANSWERS = 2048
 MAX_TOKENS = 1 << 21  # of several prompts together
@@ -28,9 +28,11 @@ def prompt_list(value: Any) -> list[Parts]:
     return [parts(each) for each in value]
 
 
-def each_built(field: str, given: list[Parts], build: Callable[[Parts, str], list[Request]]) -> list[Request]:
+def each_built(
+    field: str, given: list[Parts], build: Callable[[Parts, str], list[EngineRequest]]
+) -> list[EngineRequest]:
     """`build` is given each prompt, and the name by which to refuse it."""
-    requests: list[Request] = []
+    requests: list[EngineRequest] = []
     tokens = 0
     for index, prompt in enumerate(given):
         built = build(prompt, f"{field}[{index}]" if len(given) > 1 else field)
@@ -42,20 +44,24 @@ def each_built(field: str, given: list[Parts], build: Callable[[Parts, str], lis
 
 
 def build_batch(
-    service: Service, values: Json, encode: Callable[[Parts, str], tuple[int, ...]], logprobs: int | None, **more: Any
-) -> list[Request]:
-    """Each prompt's choices in turn, with `more` fields of `Request` set."""
+    service: Deployment,
+    values: Json,
+    encode: Callable[[Parts, str], tuple[int, ...]],
+    logprobs: int | None,
+    **more: Any,
+) -> list[EngineRequest]:
+    """Each prompt's choices in turn, with `more` fields of `EngineRequest` set."""
     if len(values["prompt"]) * values["n"] > MAX_ANSWERS:
         raise FieldError("n", f"times the number of prompts may be at most {MAX_ANSWERS}")
-    first: Request | None = None
+    first: EngineRequest | None = None
 
-    def build(given: Parts, field: str) -> list[Request]:
+    def build(given: Parts, field: str) -> list[EngineRequest]:
         nonlocal first
         rest = values | dict.fromkeys(_BUILT_ONCE) if first else values
         built = build_requests(service, rest, encode(given, field), logprobs)
         first = first or built[0]
         sampling = replace(first.sampling, seed=built[0].sampling.seed)
-        shared: Json = {"sampling": sampling, "allowed": first.allowed, "named_controls": first.named_controls}
+        shared: Json = {"sampling": sampling, "allowed": first.allowed_mask, "named_controls": first.named_controls}
         return [replace(each, **shared, **more) for each in built]
 
     requests = each_built("prompt", values["prompt"], build)
@@ -66,7 +72,7 @@ def build_batch(
     return requests
 
 
-def _logprob_tokens(requests: list[Request], choices: int) -> Iterator[int]:
+def _logprob_tokens(requests: list[EngineRequest], choices: int) -> Iterator[int]:
     """The answers to one prompt are already bounded by the slots and the context."""
     for each in requests:
         yield len(each.prompt) * each.scores_prompt + each.max_tokens * (len(requests) > choices)

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Self
 
-from treadle.daemon.deployments.worker_pool import Fleet
+from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.http.errors import GenerationError
-from treadle.daemon.http.request_context import Call
-from treadle.daemon.routing.routed_request import Ticket
+from treadle.daemon.http.request_context import RequestContext
+from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.routing.router import QueueFullError, UnavailableError
 from treadle.workers.protocol.errors import InputError, TreadleError
-from treadle.workers.protocol.messages import Ending, Event, Request
+from treadle.workers.protocol.messages import EngineRequest, Finish, GenerationEvent
 
 RETRY_SECONDS = 0.05  # for a call that has begun, and whose next request finds the queue full or its tokens used up
 
@@ -20,14 +20,14 @@ RETRY_SECONDS = 0.05  # for a call that has begun, and whose next request finds 
 class Answer:
     """One of a call's requests, once it has ended."""
 
-    request: Request
-    event: Event  # every piece joined
-    ending: Ending
+    request: EngineRequest
+    event: GenerationEvent  # every piece joined
+    finish: Finish
     slot: int  # as /slots numbers them; -1 if it never had one
     index: int  # the request's place among the call's
 
 
-class Inbox:
+class RequestGroup:
     """Keeps `at_once` requests admitted. Each later one joins the back of the queue, so other callers get their turn.
 
     Every request passes here, so this is where each gets its tenant, keeps to that one's limits, and is counted.
@@ -35,12 +35,14 @@ class Inbox:
     not ended. A disconnect leaves it too, since that cancels the handler.
     """
 
-    def __init__(self, fleet: Fleet, call: Call, requests: list[Request], streamed: bool, at_once: int) -> None:
+    def __init__(
+        self, fleet: WorkerPool, call: RequestContext, requests: list[EngineRequest], streamed: bool, at_once: int
+    ) -> None:
         self._fleet, self._requests, self._streamed, self._at_once = fleet, requests, streamed, at_once
         self._call, self._tenant, self._meter = call, call.tenant, call.site.meter
         self._indices = {each.id: index for index, each in enumerate(requests)}
-        self._tickets: list[Ticket] = []  # by index, as are the next three
-        self._events: list[list[Event]] = [[] for _ in requests]
+        self._tickets: list[RoutedRequest] = []  # by index, as are the next three
+        self._events: list[list[GenerationEvent]] = [[] for _ in requests]
         self._heard_at = [0.0] * len(requests)  # when its latest tokens came
         self._untaken: dict[int, int] = {}  # where the new events begin
         self._ended = self._places = 0
@@ -50,7 +52,7 @@ class Inbox:
         self.answers: list[Answer] = []  # so far, in the order of their endings
 
     def __enter__(self) -> Self:
-        self._places = self._tenant.take_places(min(self._at_once, len(self._requests)))
+        self._places = self._tenant.reserve_requests(min(self._at_once, len(self._requests)))
         try:
             self._admit()
         except TreadleError:
@@ -75,7 +77,7 @@ class Inbox:
     def text(self, index: int) -> str:
         return "".join(each.text for each in self._events[index])
 
-    async def take(self) -> list[tuple[int, Event]]:
+    async def take(self) -> list[tuple[int, GenerationEvent]]:
         """All that is new, as an index and one event for each request. It may be nothing."""
         if len(self._tickets) < len(self._requests) and not self._admit_more():
             if self._retry:
@@ -84,11 +86,11 @@ class Inbox:
         await self._news.wait()
         self._news.clear()
         untaken, self._untaken = self._untaken, {}
-        return [(index, Event.joined(self._events[index][start:])) for index, start in untaken.items()]
+        return [(index, GenerationEvent.joined(self._events[index][start:])) for index, start in untaken.items()]
 
-    def ended(self, news: list[tuple[int, Event]]) -> list[Answer]:
+    def ended(self, news: list[tuple[int, GenerationEvent]]) -> list[Answer]:
         """The answers that these events complete. Raises the failure, if there was one."""
-        ended = [self._answer(index, event.ending) for index, event in news if event.ending]
+        ended = [self._answer(index, event.finish) for index, event in news if event.finish]
         self.answers += ended
         return ended
 
@@ -129,10 +131,10 @@ class Inbox:
             self._fleet.cancel(ticket.request.id)
 
     def _keep_places(self, most: int) -> None:
-        self._tenant.places -= max(0, self._places - most)
+        self._tenant.reserved_requests -= max(0, self._places - most)
         self._places = min(self._places, most)
 
-    def _put(self, event: Event) -> None:
+    def _put(self, event: GenerationEvent) -> None:
         index = self._indices[event.request_id]
         self._untaken.setdefault(index, len(self._events[index]))
         self._events[index].append(event)
@@ -145,23 +147,23 @@ class Inbox:
             self._heard_at[index] = now
             meter.generated_tokens += count
             self._tenant.generated_tokens += count
-        if event.ending:
-            self._count_ending(self._tickets[index], event.ending)
-        if self._streamed or event.ending:
+        if event.finish:
+            self._count_ending(self._tickets[index], event.finish)
+        if self._streamed or event.finish:
             self._news.set()
 
-    def _count_first(self, ticket: Ticket, now: float) -> None:
+    def _count_first(self, ticket: RoutedRequest, now: float) -> None:
         self._meter.first_token.add(now - ticket.submitted_at)
         self._call.first_token_at = self._call.first_token_at or now
 
-    def _count_ending(self, ticket: Ticket, ending: Ending) -> None:
+    def _count_ending(self, ticket: RoutedRequest, ending: Finish) -> None:
         self._ended += 1
         self._keep_places(len(self._requests) - self._ended)
         self._tenant.settle(ticket)
         self._meter.ended(ticket, ending, monotonic())
         self._call.cached_tokens += ending.cached_tokens
 
-    def _answer(self, index: int, ending: Ending) -> Answer:
+    def _answer(self, index: int, ending: Finish) -> Answer:
         ticket = self._tickets[index]
         if ending.reason == "impossible":
             raise InputError(ending.detail)
@@ -171,4 +173,4 @@ class Inbox:
             kind = UnavailableError if ticket.unserved else GenerationError
             raise kind(ending.detail or "the request was cancelled")
         slot = ticket.lease[0] * self._fleet.config.slots + ticket.lease[1] if ticket.lease else -1
-        return Answer(ticket.request, Event.joined(self._events[index]), ending, slot, index)
+        return Answer(ticket.request, GenerationEvent.joined(self._events[index]), ending, slot, index)

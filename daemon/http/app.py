@@ -11,7 +11,7 @@ from treadle.daemon.admin import health as status
 from treadle.daemon.admin import metrics
 from treadle.daemon.admin import worker_control as steering
 from treadle.daemon.console import routes as console
-from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.dialects import embeddings
 from treadle.daemon.dialects.kobold import routes as kobold
 from treadle.daemon.dialects.llama import completion as llama
@@ -21,7 +21,7 @@ from treadle.daemon.http.authorisation import guard
 from treadle.daemon.http.body import MAX_BODY_BYTES
 from treadle.daemon.http.cors import Cors
 from treadle.daemon.http.errors import error_response, refusal, status_of
-from treadle.daemon.http.request_context import CALL, CLIENT_LEFT, Site, add_id, recording, route_of
+from treadle.daemon.http.request_context import CALL, CLIENT_LEFT, ServerState, add_id, recording, route_of
 from treadle.daemon.routing.router import UnavailableError
 from treadle.daemon.tenants.access import Access, Exposure
 from treadle.daemon.tenants.keyring import Keyring
@@ -29,7 +29,7 @@ from treadle.workers.protocol.errors import TreadleError
 
 log = logging.getLogger(__name__)
 
-Route = Callable[[Service, web.Request], Awaitable[web.StreamResponse]]
+Route = Callable[[Deployment, web.Request], Awaitable[web.StreamResponse]]
 
 ROUTES = (
     *openai.ROUTES,
@@ -50,15 +50,15 @@ EXPLANATIONS = {
 }
 
 
-class Door:
+class HttpServer:
     """Answers from the moment that the port is bound: with 503 until it is given a service.
 
     A route whose function has `needs_model = False` is called meanwhile too, with None for the service.
     """
 
     def __init__(self, access: Access, host: str, exposure: Exposure, keyring: Keyring) -> None:
-        self.service: Service | None = None
-        self.site = Site(keyring, is_private=exposure.is_private, trusted_proxies=access.trusted_proxies)
+        self.service: Deployment | None = None
+        self.site = ServerState(keyring, is_private=exposure.is_private, trusted_proxies=access.trusted_proxies)
         self._access = access
         self._cors = Cors(access, host, exposure.checks_host)
 
@@ -75,7 +75,7 @@ class Door:
         async def handle(request: web.Request) -> web.StreamResponse:
             if self.service is None and getattr(route, "needs_model", True):
                 raise UnavailableError("the model is loading")
-            return await route(cast(Service, self.service), request)
+            return await route(cast(Deployment, self.service), request)
 
         return handle
 

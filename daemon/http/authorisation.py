@@ -35,7 +35,7 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         raise UnknownKeyError(
             "the API key is not valid" if given else "this server needs an API key, as Authorization: Bearer KEY"
         )
-    if route.startswith(ADMIN) and not call.tenant.grant.is_admin:
+    if route.startswith(ADMIN) and not call.tenant.policy.is_admin:
         _check_local_operator(request, route)
     is_onlooker = route.startswith((*ADMIN, *OF_OTHER_CALLS))
     if site.is_draining and (route.startswith(STEERING) or not is_onlooker):

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from treadle.daemon.deployments.request_metrics import Meter
-from treadle.daemon.routing.routed_request import Ticket
+from treadle.daemon.deployments.request_metrics import RequestMetrics
+from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.tenants.keyring import Keyring, Tenant
 from treadle.daemon.tenants.proxies import Network, client_address
 
@@ -24,11 +24,11 @@ POLLED = ("/metrics", "/workers", "/slots", "/console/", "/api/extra/perf", "/ap
 
 
 @dataclass(slots=True)
-class Site:
+class ServerState:
     """What all calls share, even before there is a model."""
 
     keyring: Keyring = field(default_factory=Keyring)
-    meter: Meter = field(default_factory=Meter)
+    meter: RequestMetrics = field(default_factory=RequestMetrics)
     is_private: bool = False  # only this machine can reach the daemon, as far as it knows
     trusted_proxies: tuple[Network, ...] = ()
     is_draining: bool = False
@@ -40,24 +40,24 @@ class Site:
 
 
 @dataclass(slots=True)
-class Call:
-    site: Site
+class RequestContext:
+    site: ServerState
     tenant: Tenant
     id: str = ""
     client: str = ""  # its IP address, from behind any trusted proxies
     forwarding_digest: str = ""  # divides an address's tenant among the clients of a proxy there
     started_at: float = field(default_factory=time.monotonic)
-    tickets: list[Ticket] = field(default_factory=list)
+    tickets: list[RoutedRequest] = field(default_factory=list)
     cached_tokens: int = 0
     first_token_at: float | None = None
     failure: tuple[int, str] | None = None  # a status and its cause, which for a stream comes after a 200
 
     @property
     def is_stranger(self) -> bool:
-        return self.tenant is self.site.keyring.nobody
+        return self.tenant is self.site.keyring.unauthenticated
 
 
-CALL = web.RequestKey("call", Call)
+CALL = web.RequestKey("call", RequestContext)
 
 
 def route_of(request: web.Request) -> str:
@@ -66,14 +66,14 @@ def route_of(request: web.Request) -> str:
     return resource.canonical if resource else ""
 
 
-def recording(site: Site) -> Middleware:
+def recording(site: ServerState) -> Middleware:
     @web.middleware
     async def record(request: web.Request, handler: Handler) -> web.StreamResponse:
         given = request.headers.get(ID_HEADER, "")
         id = given if re.fullmatch(r"[\w.:/+=@-]{1,128}", given, re.ASCII) else secrets.token_hex(8)
         forwarded_for = request.headers.getall("X-Forwarded-For", ())
         client = client_address(request.remote or "", forwarded_for, site.trusted_proxies)
-        call = request[CALL] = Call(site, site.keyring.nobody, id, client)
+        call = request[CALL] = RequestContext(site, site.keyring.unauthenticated, id, client)
         status = 500
         try:
             response = await handler(request)
@@ -95,7 +95,7 @@ async def add_id(request: web.Request, response: web.StreamResponse) -> None:
         response.headers[ID_HEADER] = call.id
 
 
-def _record(request: web.Request, call: Call, status: int) -> None:
+def _record(request: web.Request, call: RequestContext, status: int) -> None:
     route = route_of(request)
     call.site.meter.responses[route or "other", status] += 1
     is_poll = status < 400 and route.startswith(POLLED) and not (request.method == "POST" and "/workers" in route)

@@ -19,7 +19,7 @@ class PhraseMasks:
         self._remembered = lru_cache(REMEMBERED_LISTS)(self._search)
 
     def allowed(self, phrases: Sequence[str]) -> bytes:
-        """`Request.allowed`."""
+        """`EngineRequest.allowed_mask`."""
         folded = sorted({phrase.casefold() for phrase in phrases}, key=lambda phrase: (len(phrase), phrase))
         return self._remembered(tuple(folded[:SEARCHED_PHRASES])) if phrases else b""
 

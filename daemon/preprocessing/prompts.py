@@ -8,7 +8,7 @@ from typing import Any
 from treadle.daemon.fields.model import BadValueError
 from treadle.daemon.http.errors import FieldError
 from treadle.daemon.preprocessing.served_model import ServedModel
-from treadle.workers.text.chat.fitting import Chat, fit
+from treadle.workers.text.chat.fitting import ChatInput, fit
 from treadle.workers.text.chat.template import ChatTemplate
 from treadle.workers.text.chat.tool_formats import ToolFormat
 from treadle.workers.text.vocabulary import UnknownTokenError
@@ -55,7 +55,7 @@ def encode_prompt(given: Parts, model: ServedModel, field: str = "prompt") -> tu
     return _fitting(field, encode_parts(field, given, model, add_special=True, parse_special=True), model)
 
 
-def template_of(model: ServedModel, chat: Chat) -> ChatTemplate:
+def template_of(model: ServedModel, chat: ChatInput) -> ChatTemplate:
     template = model.template_for(offers_tools=bool(chat.tools))
     if template is None:
         raise FieldError(
@@ -66,14 +66,16 @@ def template_of(model: ServedModel, chat: Chat) -> ChatTemplate:
     return template
 
 
-def render_chat(chat: Chat, model: ServedModel) -> str:
+def render_chat(chat: ChatInput, model: ServedModel) -> str:
     template = template_of(model, chat)
     _refuse_unwieldy("messages", _chat_characters(chat), model)
     fitted, _ = fit(chat, template)
     return template.render(fitted.messages, **fitted.options)
 
 
-def encode_chat(chat: Chat, model: ServedModel, field: str = "messages") -> tuple[tuple[int, ...], ToolFormat | None]:
+def encode_chat(
+    chat: ChatInput, model: ServedModel, field: str = "messages"
+) -> tuple[tuple[int, ...], ToolFormat | None]:
     """The prompt, and the format in which it asks for calls, if it offers tools."""
     template = template_of(model, chat)
     _refuse_hopeless(field, sum(len(message["content"]) for message in chat.messages), model)
@@ -82,7 +84,9 @@ def encode_chat(chat: Chat, model: ServedModel, field: str = "messages") -> tupl
     return _fitting(field, template.encode(fitted.messages, **fitted.options), model), form
 
 
-def encode_negative(negative: str, prompt: tuple[int, ...], chat: Chat | None, model: ServedModel) -> tuple[int, ...]:
+def encode_negative(
+    negative: str, prompt: tuple[int, ...], chat: ChatInput | None, model: ServedModel
+) -> tuple[int, ...]:
     """In a chat it takes the system messages' place. Elsewhere it is a whole prompt, and if empty, the prompt's end."""
     if chat is None:
         return encode_prompt([negative], model, "negative_prompt") if negative else prompt[-1:]
@@ -95,7 +99,7 @@ def _unknown_token(field: str, token_id: int, model: ServedModel) -> FieldError:
     return FieldError(field, f"names token {token_id}, and ids run from 0 to {model.tokenizer.vocabulary.size - 1}")
 
 
-def _chat_characters(chat: Chat) -> int:
+def _chat_characters(chat: ChatInput) -> int:
     rest = [[value for key, value in each.items() if key not in ("role", "content")] for each in chat.messages]
     others = json.dumps([chat.tools, chat.variables, *filter(None, rest)], ensure_ascii=False)
     return len(others) + sum(len(message["content"]) for message in chat.messages)

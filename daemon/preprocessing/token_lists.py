@@ -7,7 +7,7 @@ import numpy as np
 
 from treadle.daemon.fields.model import BadValueError, Field, token_ids
 from treadle.daemon.http.errors import FieldError
-from treadle.workers.protocol.messages import Sampling
+from treadle.workers.protocol.messages import SamplingParams
 from treadle.workers.text.tokenizer import Tokenizer
 from treadle.workers.text.vocabulary import Vocabulary
 
@@ -34,7 +34,7 @@ def known_ids(field: str, ids: list[int] | None, vocabulary: Vocabulary) -> tupl
 
 
 def allowing_only(ids: list[int] | None, allowed: bytes, vocabulary: Vocabulary) -> bytes:
-    """`Request.allowed`, narrowed to `allowed_token_ids` if there are any."""
+    """`EngineRequest.allowed_mask`, narrowed to `allowed_token_ids` if there are any."""
     if not ids:
         return allowed
     is_listed = np.zeros(-(-vocabulary.size // 32) * 32, np.bool_)
@@ -45,8 +45,8 @@ def allowing_only(ids: list[int] | None, allowed: bytes, vocabulary: Vocabulary)
     return bits.tobytes()
 
 
-def named_controls(stops: tuple[str, ...], sampling: Sampling, tokenizer: Tokenizer) -> tuple[int, ...]:
-    """`Request.named_controls`."""
+def named_controls(stops: tuple[str, ...], sampling: SamplingParams, tokenizer: Tokenizer) -> tuple[int, ...]:
+    """`EngineRequest.named_controls`."""
     lists = {
         "stop": stops,
         "dry_sequence_breakers": sampling.dry_sequence_breakers if sampling.dry_multiplier else (),

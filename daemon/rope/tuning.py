@@ -8,7 +8,7 @@ import numpy as np
 
 from treadle.daemon.deployments.local_model import advancing, loaded, text_tokens
 from treadle.daemon.rope.calculator import Subject, describe
-from treadle.daemon.settings.serve import Options
+from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.terminal.progress import Display
 from treadle.workers.evaluation import passkey
 from treadle.workers.evaluation.perplexity import perplexity_of, surprises
@@ -21,7 +21,7 @@ CURVE_POINTS = 16
 
 
 def tune(
-    subject: Subject, file: ModelFile, text: str, tokens: int, seconds: float, options: Options, display: Display
+    subject: Subject, file: ModelFile, text: str, tokens: int, seconds: float, options: ServeSettings, display: Display
 ) -> dict[str, Any]:
     tokenizer = Tokenizer.from_file(file)
     sample = text_tokens(text, tokenizer, tokens, tokens)[:tokens]

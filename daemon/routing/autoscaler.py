@@ -7,7 +7,7 @@ SPARE_SHARE = 0.5  # a worker may go when the others would be no fuller than thi
 
 
 @dataclass(slots=True)
-class Scaler:
+class Autoscaler:
     least: int
     most: int
     idle_seconds: float = 60.0  # how long a worker must have been spare

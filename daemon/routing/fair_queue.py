@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 
-from treadle.daemon.routing.routed_request import Ticket
+from treadle.daemon.routing.routed_request import RoutedRequest
 
 DEPOSIT_TOKENS = 256  # charged ahead for an answer, so that a tenant cannot take every free slot before it pays
 MAX_IDLE_ACCOUNTS = 4096  # any address can be a tenant, so there is no end to them
@@ -11,8 +11,8 @@ MAX_IDLE_ACCOUNTS = 4096  # any address can be a tenant, so there is no end to t
 
 class FairQueue:
     def __init__(self) -> None:
-        self._resuming: OrderedDict[int, Ticket] = OrderedDict()  # moved off a worker; they go before everybody
-        self._lines: dict[str, OrderedDict[int, Ticket]] = {}  # none is empty
+        self._resuming: OrderedDict[int, RoutedRequest] = OrderedDict()  # moved off a worker; they go before everybody
+        self._lines: dict[str, OrderedDict[int, RoutedRequest]] = {}  # none is empty
         self._served: dict[str, int] = {}
         self._level = 0  # what the tenant last chosen had been served
         self.new = 0  # how many are in the lines
@@ -20,12 +20,12 @@ class FairQueue:
     def __len__(self) -> int:
         return self.new + len(self._resuming)
 
-    def __iter__(self) -> Iterator[Ticket]:
+    def __iter__(self) -> Iterator[RoutedRequest]:
         yield from self._resuming.values()
         for tenant in sorted(self._lines, key=self._served.__getitem__):
             yield from self._lines[tenant].values()
 
-    def add(self, ticket: Ticket) -> None:
+    def add(self, ticket: RoutedRequest) -> None:
         if ticket.moves:
             self._resuming[ticket.request.id] = ticket
             return
@@ -37,7 +37,7 @@ class FairQueue:
         self._lines.setdefault(tenant, OrderedDict())[ticket.request.id] = ticket
         self.new += 1
 
-    def discard(self, ticket: Ticket) -> None:
+    def discard(self, ticket: RoutedRequest) -> None:
         request = ticket.request
         self._resuming.pop(request.id, None)
         if (line := self._lines.get(request.tenant)) and line.pop(request.id, None):
@@ -45,13 +45,13 @@ class FairQueue:
             if not line:
                 del self._lines[request.tenant]
 
-    def choose(self, ticket: Ticket) -> None:
+    def choose(self, ticket: RoutedRequest) -> None:
         if not ticket.moves:
             self._level = self._served[ticket.request.tenant]
         self.discard(ticket)
         self.charge(ticket)
 
-    def charge(self, ticket: Ticket, cached_tokens: int | None = None) -> None:
+    def charge(self, ticket: RoutedRequest, cached_tokens: int | None = None) -> None:
         """Bring its tenant's account up to date. `cached_tokens` comes with its ending, and settles it."""
         request, answered = ticket.request, len(ticket.tokens)
         if cached_tokens is None:
@@ -62,12 +62,12 @@ class FairQueue:
         self._served[request.tenant] = served + owed - ticket.charged_tokens
         ticket.charged_tokens = owed
 
-    def surplus(self, tenant: str) -> Ticket | None:
+    def surplus(self, tenant: str) -> RoutedRequest | None:
         """The newest of the longest line, if that would stay longer than this tenant's with one more."""
         longest = max(self._lines.values(), key=len, default=OrderedDict())
         return next(reversed(longest.values())) if len(longest) > len(self._lines.get(tenant, ())) + 1 else None
 
-    def older_than(self, moment: float) -> list[Ticket]:
+    def older_than(self, moment: float) -> list[RoutedRequest]:
         found = []
         for line in (self._resuming, *self._lines.values()):
             for ticket in line.values():

@@ -3,12 +3,12 @@
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
-from treadle.workers.protocol.messages import Request
+from treadle.workers.protocol.messages import EngineRequest
 
 BLOCK_TOKENS = 32
 
 
-def prefix_keys(request: Request, answer: Sequence[int] = (), known: Sequence[int] = ()) -> list[int]:
+def prefix_keys(request: EngineRequest, answer: Sequence[int] = (), known: Sequence[int] = ()) -> list[int]:
     """One key for each whole block, which stands for the tenant, its salt and everything up to the block's end."""
     if not request.cache_prompt or request.scores_prompt or request.pooling == "mean":  # these compute every token
         return []

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from treadle.workers.protocol.messages import Event, Request
+from treadle.workers.protocol.messages import EngineRequest, GenerationEvent
 
 # A request that kills a worker does so again where it resumes, which is within a frame of its last reported token.
 # So one that has sent this many frames of tokens from a worker is not why the one before died.
@@ -13,11 +13,11 @@ MAX_FRUITLESS_MOVES = 8
 
 
 @dataclass(slots=True, eq=False)
-class Ticket:
+class RoutedRequest:
     """Only the router changes it."""
 
-    request: Request
-    sink: Callable[[Event], None]  # must not call the router
+    request: EngineRequest
+    sink: Callable[[GenerationEvent], None]  # must not call the router
     submitted_at: float
     keys: list[int]  # of its prompt's prefixes
     tokens: list[int] = field(default_factory=list)  # reported so far, by any worker
@@ -46,27 +46,29 @@ class Ticket:
     def is_proven(self) -> bool:
         return self.events >= PROVEN_EVENTS
 
-    def take(self, event: Event, clock: Callable[[], float]) -> Event:
+    def take(self, event: GenerationEvent, clock: Callable[[], float]) -> GenerationEvent:
         """Returns the event as the sink is to have it: a worker has timed only its own part of a moved request."""
         if event.tokens:
             self.first_token_at = self.first_token_at if self.tokens else clock()
             self.tokens += event.tokens
-            self.state = event.state
+            self.state = event.sampler_state
             self.events += 1
             if self.events == PROVEN_EVENTS:
                 self.strikes = self.fruitless_moves = 0
         if event.progress:
             self.prompt_tokens = event.progress.tokens
-        if not (event.ending and self.moves):
+        if not (event.finish and self.moves):
             return event
         now, began = clock(), self.submitted_at + (self.queued_seconds or 0)
         first = now if self.first_token_at is None else self.first_token_at
-        generation_seconds = max(now - first, event.ending.generation_seconds)
-        ending = replace(event.ending, prompt_seconds=first - began, generation_seconds=generation_seconds)
-        return replace(event, ending=ending)
+        generation_seconds = max(now - first, event.finish.generation_seconds)
+        ending = replace(event.finish, prompt_seconds=first - began, generation_seconds=generation_seconds)
+        return replace(event, finish=ending)
 
-    def remainder(self) -> Request:
+    def remainder(self) -> EngineRequest:
         if not self.moves:
             return self.request
         resume = tuple(self.tokens)
-        return replace(self.request, resume=resume, resume_state=self.state, resume_prompt_tokens=self.prompt_tokens)
+        return replace(
+            self.request, resume_tokens=resume, resume_sampler_state=self.state, resume_prompt_tokens=self.prompt_tokens
+        )

@@ -12,10 +12,10 @@ from typing import Literal
 
 from treadle.daemon.routing.fair_queue import FairQueue
 from treadle.daemon.routing.prefix_tracker import Prefixes, prefix_keys
-from treadle.daemon.routing.routed_request import FATAL_STRIKES, MAX_FRUITLESS_MOVES, Ticket
-from treadle.daemon.routing.worker_choice import Host, choose, compare_speeds
+from treadle.daemon.routing.routed_request import FATAL_STRIKES, MAX_FRUITLESS_MOVES, RoutedRequest
+from treadle.daemon.routing.worker_choice import WorkerLoad, choose, compare_speeds
 from treadle.workers.protocol.errors import TreadleError
-from treadle.workers.protocol.messages import Commands, Ending, Event, Request
+from treadle.workers.protocol.messages import CommandFrame, EngineRequest, Finish, GenerationEvent
 
 LOOKAHEAD = 64  # how many requests that wait for another worker may be passed, to fill a free slot
 
@@ -43,12 +43,12 @@ class Router:
         """A suspect waits `suspect_seconds` after a death, so as not to be blamed for another of the same moment."""
         self._max_queue, self._outage_seconds, self._queue_seconds = max_queue, outage_seconds, queue_seconds
         self._clock, self._suspect_seconds = clock, suspect_seconds
-        self._hosts: dict[int, Host] = {}
-        self._open: dict[int, Host] = {}
+        self._hosts: dict[int, WorkerLoad] = {}
+        self._open: dict[int, WorkerLoad] = {}
         self._open_bits = 0
         self._kinds: Counter[str] = Counter()  # of the hosts that accept requests
         self._fastest = 0.0
-        self._tickets: dict[int, Ticket] = {}
+        self._tickets: dict[int, RoutedRequest] = {}
         self._queue, self._prefixes = FairQueue(), Prefixes()
         self._due: set[int] = set()  # workers with commands waiting
         self._outage_start: float | None = None
@@ -77,7 +77,7 @@ class Router:
     def has_commands(self) -> bool:
         return bool(self._due)
 
-    def slots(self, worker_id: int) -> list[Ticket | None]:
+    def slots(self, worker_id: int) -> list[RoutedRequest | None]:
         """Who holds each of a worker's slots; empty unless the worker has joined."""
         host = self._hosts.get(worker_id)
         return list(host.slots) if host else []
@@ -91,14 +91,14 @@ class Router:
         host = self._hosts[worker_id]
         return self._kinds[host.kind] > host.is_accepting
 
-    def submit(self, request: Request, sink: Callable[[Event], None]) -> Ticket:
+    def submit(self, request: EngineRequest, sink: Callable[[GenerationEvent], None]) -> RoutedRequest:
         if self._refusal:
             raise UnavailableError(self._refusal)
         if self._queue.new >= self._max_queue and not self._open:
             if not (surplus := self._queue.surplus(request.tenant)):
                 raise QueueFullError(f"every slot is busy and the queue of {self._max_queue} is full")
             self._give_up(surplus, "the queue is full, and this tenant holds more than its share of it")
-        ticket = self._tickets[request.id] = Ticket(request, sink, self._clock(), prefix_keys(request))
+        ticket = self._tickets[request.id] = RoutedRequest(request, sink, self._clock(), prefix_keys(request))
         self._queue.add(ticket)
         self._dispatch()
         return ticket
@@ -110,13 +110,15 @@ class Router:
             return
         ticket.cancelled = True
         if ticket.lease is None:
-            self._end(ticket, Ending("cancelled"))
+            self._end(ticket, Finish("cancelled"))
         else:
             self._hosts[ticket.lease[0]].cancel.append(request_id)
             self._due.add(ticket.lease[0])
 
     def join(self, worker_id: int, slots: int, pool_tokens: int, kind: str = "") -> None:
-        self._hosts[worker_id] = Host(worker_id, kind, [None] * slots, is_accepting=False, free_slots=[*range(slots)])
+        self._hosts[worker_id] = WorkerLoad(
+            worker_id, kind, [None] * slots, is_accepting=False, free_slots=[*range(slots)]
+        )
         self._hosts[worker_id].leased_at = self._clock()
         self._prefixes.join(worker_id, pool_tokens)
         self._outage_start, self._refusal = None, ""
@@ -130,7 +132,7 @@ class Router:
             self._review(host)
             self._dispatch()
 
-    def deliver(self, worker_id: int, events: Iterable[Event], speed: float = 0.0) -> None:
+    def deliver(self, worker_id: int, events: Iterable[GenerationEvent], speed: float = 0.0) -> None:
         """`speed` is the worker's own measure of its prompt tokens a second."""
         if not (host := self._hosts.get(worker_id)):
             return
@@ -138,7 +140,7 @@ class Router:
         for event in events:
             if ticket := host.leases.get(event.request_id):
                 is_changed |= self._take(host, ticket, event)
-            elif event.ending and event.request_id in host.ghosts:
+            elif event.finish and event.request_id in host.ghosts:
                 host.ghosts.remove(event.request_id)
                 # An unsent cancellation would hit the request if it came straight back.
                 host.cancel = [each for each in host.cancel if each != event.request_id]
@@ -166,9 +168,9 @@ class Router:
             ticket.moves, ticket.moved_at = ticket.moves + 1, self._clock()
             ticket.fruitless_moves += blame != "drain"
             if ticket.cancelled:
-                self._end(ticket, Ending("cancelled"))
+                self._end(ticket, Finish("cancelled"))
             elif ticket.strikes >= FATAL_STRIKES + is_in_doubt or ticket.fruitless_moves > MAX_FRUITLESS_MOVES:
-                self._end(ticket, Ending("error", f"{ticket.moves} workers died while serving this request: {cause}"))
+                self._end(ticket, Finish("error", f"{ticket.moves} workers died while serving this request: {cause}"))
             else:
                 self.failovers += 1
                 self._queue.add(ticket)
@@ -203,33 +205,33 @@ class Router:
         for ticket in list(self._tickets.values()):
             self._give_up(ticket, cause)
 
-    def take_commands(self) -> dict[int, Commands]:
+    def take_commands(self) -> dict[int, CommandFrame]:
         """What each worker must be told since the last call."""
         commands = {}
         while self._due:
             host = self._hosts[self._due.pop()]
-            commands[host.id] = Commands(tuple(host.submit), tuple(host.cancel))
+            commands[host.id] = CommandFrame(tuple(host.submit), tuple(host.cancel))
             host.submit, host.cancel = [], []
         return commands
 
-    def _take(self, host: Host, ticket: Ticket, event: Event) -> bool:
+    def _take(self, host: WorkerLoad, ticket: RoutedRequest, event: GenerationEvent) -> bool:
         """Returns whether the worker can now take a request that it could not before."""
         event = ticket.take(event, self._clock)
         if event.tokens and ticket.backlog_tokens:
             host.backlog_tokens, ticket.backlog_tokens = host.backlog_tokens - ticket.backlog_tokens, 0
         if is_cleared := host.suspect is ticket and not ticket.strikes:
             host.suspect = None
-        self._queue.charge(ticket, event.ending.cached_tokens if event.ending else None)
-        if event.ending:
+        self._queue.charge(ticket, event.finish.cached_tokens if event.finish else None)
+        if event.finish:
             self._release(host, ticket)
             self._prefixes.remember(host.id, prefix_keys(ticket.request, ticket.tokens, ticket.keys))
             self.prompt_tokens += len(ticket.request.prompt)
-            self.cached_tokens += event.ending.cached_tokens
+            self.cached_tokens += event.finish.cached_tokens
             del self._tickets[event.request_id]
         ticket.sink(event)
-        return is_cleared or event.ending is not None
+        return is_cleared or event.finish is not None
 
-    def _review(self, host: Host) -> None:
+    def _review(self, host: WorkerLoad) -> None:
         if host.is_open:
             self._open[host.id], self._open_bits = host, self._open_bits | 1 << host.id
         elif self._open.pop(host.id, None):
@@ -239,12 +241,12 @@ class Router:
         while self._open and (match := self._next_match()):
             self._lease(*match)
 
-    def _next_match(self) -> tuple[Ticket, Host, int] | None:
+    def _next_match(self) -> tuple[RoutedRequest, WorkerLoad, int] | None:
         now, is_roomy = self._clock(), self._queue.new <= min(self._max_queue, LOOKAHEAD)
         for ticket in islice(self._queue, len(self._queue) - self._queue.new + LOOKAHEAD):
             if ticket.waits_until and now < ticket.waits_until and not ticket.homes & self._open_bits:
                 continue
-            candidates: Iterable[Host] = self._open.values()
+            candidates: Iterable[WorkerLoad] = self._open.values()
             if ticket.moves:
                 if now < ticket.held_until:
                     continue
@@ -259,7 +261,7 @@ class Router:
             return None
         return first, min(self._open.values(), key=lambda host: len(host.leases)), len(first.request.prompt)
 
-    def _lease(self, ticket: Ticket, host: Host, backlog_tokens: int) -> None:
+    def _lease(self, ticket: RoutedRequest, host: WorkerLoad, backlog_tokens: int) -> None:
         self._queue.choose(ticket)
         slot = heappop(host.free_slots)
         host.slots[slot] = host.leases[ticket.request.id] = ticket
@@ -276,7 +278,7 @@ class Router:
         self._due.add(host.id)
         self._review(host)
 
-    def _release(self, host: Host, ticket: Ticket) -> None:
+    def _release(self, host: WorkerLoad, ticket: RoutedRequest) -> None:
         assert ticket.lease
         del host.leases[ticket.request.id]
         host.slots[ticket.lease[1]] = None
@@ -285,11 +287,11 @@ class Router:
         host.suspect = None if host.suspect is ticket else host.suspect
         self._prefixes.release(ticket.keys)
 
-    def _give_up(self, ticket: Ticket, cause: str) -> None:
+    def _give_up(self, ticket: RoutedRequest, cause: str) -> None:
         ticket.unserved = True
-        self._end(ticket, Ending("error", cause))
+        self._end(ticket, Finish("error", cause))
 
-    def _end(self, ticket: Ticket, ending: Ending) -> None:
+    def _end(self, ticket: RoutedRequest, ending: Finish) -> None:
         del self._tickets[ticket.request.id]
         self._queue.discard(ticket)
-        ticket.sink(Event(ticket.request.id, ending=ending))
+        ticket.sink(GenerationEvent(ticket.request.id, finish=ending))

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from treadle.daemon.routing.routed_request import Ticket
-from treadle.workers.protocol.messages import Request
+from treadle.daemon.routing.routed_request import RoutedRequest
+from treadle.workers.protocol.messages import EngineRequest
 
 # Costs are in prompt tokens at the fastest worker's speed.
 BUSY_SLOT_TOKENS = 12
@@ -16,22 +16,22 @@ USUAL_SPEED = 500.0  # prompt tokens a second, until any is measured
 
 
 @dataclass(slots=True, eq=False)
-class Host:
+class WorkerLoad:
     """A worker, as the router knows it."""
 
     id: int
     kind: str  # Workers of one kind give the same bits.
-    slots: list[Ticket | None]
+    slots: list[RoutedRequest | None]
     speed: float = 0.0  # 0 until it is measured
     leased_at: float = 0.0
     is_on_trial: bool = False  # its speed is not held against it
     is_accepting: bool = True
-    leases: dict[int, Ticket] = field(default_factory=dict)  # by request id
+    leases: dict[int, RoutedRequest] = field(default_factory=dict)  # by request id
     free_slots: list[int] = field(default_factory=list)  # a heap
     ghosts: set[int] = field(default_factory=set)  # requests moved away, whose cancellation it has yet to confirm
-    suspect: Ticket | None = None
+    suspect: RoutedRequest | None = None
     backlog_tokens: int = 0
-    submit: list[Request] = field(default_factory=list)
+    submit: list[EngineRequest] = field(default_factory=list)
     cancel: list[int] = field(default_factory=list)
 
     @property
@@ -39,7 +39,7 @@ class Host:
         return self.is_accepting and bool(self.free_slots) and not self.ghosts
 
 
-def compare_speeds(hosts: Collection[Host], now: float) -> float:
+def compare_speeds(hosts: Collection[WorkerLoad], now: float) -> float:
     """Returns the best. Only work measures a speed, so a worker that was slow for a moment must be tried again."""
     if not (fastest := max(hosts, key=lambda host: host.speed, default=None)):
         return 0.0
@@ -49,22 +49,22 @@ def compare_speeds(hosts: Collection[Host], now: float) -> float:
 
 
 def choose(
-    ticket: Ticket,
+    ticket: RoutedRequest,
     costs: list[tuple[int, float]],
-    candidates: Iterable[Host],
-    hosts: Mapping[int, Host],
+    candidates: Iterable[WorkerLoad],
+    hosts: Mapping[int, WorkerLoad],
     fastest: float,
     now: float,
-) -> tuple[Host, int] | None:
+) -> tuple[WorkerLoad, int] | None:
     """The best candidate and the tokens that it must compute, or None while a full worker is worth waiting for."""
 
-    def missing(host: Host) -> float:
+    def missing(host: WorkerLoad) -> float:
         for workers, tokens in costs:
             if workers >> host.id & 1:
                 return tokens
         raise AssertionError("the last set holds every worker")
 
-    def cost(host: Host) -> float:
+    def cost(host: WorkerLoad) -> float:
         tokens = missing(host)
         # A worker shares its steps among prompts, so a backlog delays one by no more than its own length.
         tokens += min(tokens, host.backlog_tokens) + BUSY_SLOT_TOKENS * len(host.leases) + ANSWER_TOKENS

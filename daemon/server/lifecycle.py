@@ -11,15 +11,15 @@ from pathlib import Path
 
 from aiohttp import web
 
-from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.deployments.hosting import Hosting, choose_hosting
-from treadle.daemon.deployments.supervisor import Patience
-from treadle.daemon.deployments.worker_pool import Fleet
-from treadle.daemon.http.app import Door
+from treadle.daemon.deployments.supervisor import HealthTimeouts
+from treadle.daemon.deployments.worker_pool import WorkerPool
+from treadle.daemon.http.app import HttpServer
 from treadle.daemon.http.listener import BACKLOG, listen, resolve, url_of
-from treadle.daemon.http.request_context import Site
+from treadle.daemon.http.request_context import ServerState
 from treadle.daemon.preprocessing.served_model import ServedModel
-from treadle.daemon.settings.serve import Options
+from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.system.heap import keep_trimmed
 from treadle.daemon.system.open_files import raise_file_limit
 from treadle.daemon.system.signals import Signals
@@ -39,7 +39,7 @@ DRAIN_POLL_SECONDS = 0.02
 FAREWELL_SECONDS = 0.5  # for streams to send their last event, and for a conversion to remove its half-made file
 
 
-async def serve(options: Options, display: Display) -> None:
+async def serve(options: ServeSettings, display: Display) -> None:
     """Serve until a signal asks us to stop. Raises `TreadleError` if the daemon cannot start or go on."""
     raise_file_limit()
     signals, credentials = Signals(), Credentials(options)
@@ -47,10 +47,10 @@ async def serve(options: Options, display: Display) -> None:
     exposure = options.access.exposure(address, needs_key=not keyring.admits_anonymous)
     with listen(address, options.port) as listener:
         url = url_of(listener, "https" if credentials.tls else "http")
-        has_admin = any(tenant.grant.is_admin for tenant in keyring.tenants)
+        has_admin = any(tenant.policy.is_admin for tenant in keyring.tenants)
         if not has_admin and (keyring.has_keys or not exposure.is_private):
             log.info("no key is an admin key, so /metrics, /workers and /slots are closed: see --admin-key")
-        door = Door(options.access, options.host, exposure, keyring)
+        door = HttpServer(options.access, options.host, exposure, keyring)
         runner = web.AppRunner(
             door.app(), handler_cancellation=True, access_log=None, shutdown_timeout=FAREWELL_SECONDS
         )
@@ -69,7 +69,7 @@ async def serve(options: Options, display: Display) -> None:
             await _until_first(run(stack), credentials.watch(), signals.insisted.wait(), drained)
 
 
-async def _drain(signals: Signals, site: Site, runner: web.AppRunner, seconds: float) -> None:
+async def _drain(signals: Signals, site: ServerState, runner: web.AppRunner, seconds: float) -> None:
     """Returns once a signal has come, and the calls under way have been answered or have run out of time."""
 
     def is_sending() -> bool:
@@ -91,7 +91,7 @@ async def _drain(signals: Signals, site: Site, runner: web.AppRunner, seconds: f
 
 
 async def _run(
-    options: Options, display: Display, hosting: Hosting, door: Door, url: str, stack: AsyncExitStack
+    options: ServeSettings, display: Display, hosting: Hosting, door: HttpServer, url: str, stack: AsyncExitStack
 ) -> None:
     path = await _fetch(options, display)
     file = await in_thread("open", lambda: open_overridden(path, options.overrides))
@@ -100,8 +100,8 @@ async def _run(
     check_context(config, spec)
     name = options.alias or options.hf_repo or path.name
 
-    patience = Patience(queue_seconds=options.queue_seconds, drain_seconds=options.drain_seconds)
-    fleet = Fleet(hosting.cluster, config, scaler, options.max_queue, patience)
+    patience = HealthTimeouts(queue_seconds=options.queue_seconds, drain_seconds=options.drain_seconds)
+    fleet = WorkerPool(hosting.cluster, config, scaler, options.max_queue, patience)
     stack.callback(fleet.abandon, "the server is shutting down")
     stack.callback(door.site.close)
 
@@ -111,7 +111,7 @@ async def _run(
         if options.chat_template:
             display.say(*await in_thread("template", model.template_faults))
         defaults = options.sampling | options.replies | {"n_keep": options.keep_tokens}
-        service = Service(model, fleet, defaults, options.logs_prompts)
+        service = Deployment(model, fleet, defaults, options.logs_prompts)
         while not fleet.started:
             display.progress(f"Loading {name}", round(100 * fleet.progress), 100)
             await fleet.changed()
@@ -127,7 +127,7 @@ async def _run(
     await _until_first(fleet.run(fingerprint), open_door(), keep_trimmed())
 
 
-async def _fetch(options: Options, display: Display) -> Path:
+async def _fetch(options: ServeSettings, display: Display) -> Path:
     abandoned = threading.Event()
 
     def progress(label: str, done: int, total: int) -> None:

@@ -14,7 +14,7 @@ from treadle.workers.models.spec import ModelSpec
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class ServeSettings:
     """The flags of `treadle serve`. Sizes are for one worker, and None leaves the choice to the planner."""
 
     model: str | None = None
@@ -79,13 +79,13 @@ class Options:
         return [flag for flag, value in given.items() if value]
 
 
-def placement_request(options: Options, file: ModelFile, spec: ModelSpec) -> PlacementRequest:
+def placement_request(options: ServeSettings, file: ModelFile, spec: ModelSpec) -> PlacementRequest:
     """What workers on the CPU would ask of a machine."""
     copy_bytes = useful_ram_bytes(worker_config(options, str(file.path), gpus=0), spec, file.tensors)
     return PlacementRequest(copy_bytes, options.numa, options.workers, options.threads)
 
 
-def worker_config(options: Options, model_path: str, gpus: int) -> WorkerConfig:
+def worker_config(options: ServeSettings, model_path: str, gpus: int) -> WorkerConfig:
     """What every worker is told, each with `gpus` of its own. A `Placement` adds what depends on the machine."""
     return WorkerConfig(
         model_path,

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-from treadle.daemon.settings.serve import Options
+from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.system.machine import has_nvidia_hardware
 from treadle.kernels.choose import GpuError, count_gpus
 from treadle.workers.protocol.errors import TreadleError
@@ -23,7 +23,7 @@ class Allotment:
     gpus: int = 0  # all that are visible
 
 
-def allot(options: Options) -> Allotment:
+def allot(options: ServeSettings) -> Allotment:
     """Blocks while the GPUs are counted."""
     gpus = find_gpus(options)
     if not gpus:
@@ -39,14 +39,14 @@ def allot(options: Options) -> Allotment:
     return Allotment(workers, each, gpus)
 
 
-def gpus_for_each(options: Options) -> int:
+def gpus_for_each(options: ServeSettings) -> int:
     """What a worker takes where there are GPUs: 0 if they are ruled out."""
     if options.device == "cpu" or options.gpu_layers == 0:
         return 0
     return options.gpus_per_worker or len(options.tensor_split) or 1
 
 
-def find_gpus(options: Options) -> int:
+def find_gpus(options: ServeSettings) -> int:
     """How many may be used. To find none is an error under `cuda`, and under `auto` a warning if any was expected."""
     if not gpus_for_each(options):
         return 0

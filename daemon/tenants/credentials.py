@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import NoReturn
 
-from treadle.daemon.settings.serve import Options
+from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.system.text_files import read_text
 from treadle.daemon.tenants.key_file import parse_keys, read_keys, standing_keys
 from treadle.daemon.tenants.keyring import Keyring
@@ -21,7 +21,7 @@ Stamp = list[tuple[int, ...]]
 
 
 class Credentials:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ServeSettings) -> None:
         # Any key closes the server, except that --allow-anonymous confines admin keys to the admin routes.
         needs_key = options.has_client_keys or (bool(options.admin_keys) and not options.access.allow_anonymous)
         self.keyring = Keyring(options.api_keys, options.admin_keys, admits_anonymous=not needs_key)

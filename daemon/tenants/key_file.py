@@ -35,7 +35,7 @@ _TOML_STRING = r""""(?:[^"\\\n]|\\.)*"|'[^'\n]*'"""
 
 
 @dataclass(frozen=True, slots=True)
-class Grant:
+class KeyPolicy:
     """What a key allows."""
 
     name: str = ""  # of its tenant; a key with none is a tenant by itself
@@ -52,12 +52,12 @@ def is_placeholder(key: str) -> bool:
     return any(re.fullmatch(pattern, key, re.IGNORECASE) for pattern in _PLACEHOLDERS)
 
 
-def read_keys(path: str) -> dict[str, Grant]:
+def read_keys(path: str) -> dict[str, KeyPolicy]:
     """The keys of a sound file, which has at least one."""
     return parse_keys(read_text(path), path)
 
 
-def parse_keys(text: str, path: str) -> dict[str, Grant]:
+def parse_keys(text: str, path: str) -> dict[str, KeyPolicy]:
     """The same, from the file's text. `path` is for messages."""
     numbered = enumerate(map(str.strip, text.split("\n")), 1)
     try:
@@ -72,16 +72,16 @@ def parse_keys(text: str, path: str) -> dict[str, Grant]:
     return keys
 
 
-def standing_keys(text: str) -> dict[str, Grant]:
+def standing_keys(text: str) -> dict[str, KeyPolicy]:
     """What a faulty file still shows as keys, outside comments. Of each grant, only `is_admin` is read.
 
     It is a guess at what was meant, so it may be used to take rights away and never to give them.
     """
     text = text[:MAX_FILE_CHARACTERS]
-    standing = {line.strip(): Grant() for line in text.split("\n") if not line.lstrip().startswith("#")}
+    standing = {line.strip(): KeyPolicy() for line in text.split("\n") if not line.lstrip().startswith("#")}
     uncommented = re.sub(rf"({_TOML_STRING})|#.*", lambda match: match[1] or "", text)
     for table in re.split(r"(?m)^[ \t]*\[", uncommented):
-        grant = Grant(is_admin=bool(re.search(r"(?<![\w-])admin[ \t]*=[ \t]*true\b", table)))
+        grant = KeyPolicy(is_admin=bool(re.search(r"(?<![\w-])admin[ \t]*=[ \t]*true\b", table)))
         for value in re.findall(rf"(?<![\w-])key[ \t]*=[ \t]*({_TOML_STRING}|\[(?:[\s,]|{_TOML_STRING})*)", table):
             for string in re.findall(_TOML_STRING, value):
                 with suppress(ValueError):
@@ -89,7 +89,7 @@ def standing_keys(text: str) -> dict[str, Grant]:
     return standing
 
 
-def _from_list(lines: dict[int, str]) -> dict[str, Grant]:
+def _from_list(lines: dict[int, str]) -> dict[str, KeyPolicy]:
     for number, line in lines.items():
         if re.search(r"""[\s,;"']""", line):
             raise ValueError(
@@ -99,10 +99,10 @@ def _from_list(lines: dict[int, str]) -> dict[str, Grant]:
             raise ValueError(f"line {number} is not a key: {KEY_RULE}")
         if is_placeholder(line) or any(re.fullmatch(pattern, line, re.IGNORECASE) for pattern in _HEADINGS):
             raise ValueError(f"line {number} is a heading or a placeholder, not a key: delete it, or start it with #")
-    return dict.fromkeys(lines.values(), Grant())
+    return dict.fromkeys(lines.values(), KeyPolicy())
 
 
-def _from_toml(text: str) -> dict[str, Grant]:
+def _from_toml(text: str) -> dict[str, KeyPolicy]:
     try:
         values = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -113,7 +113,7 @@ def _from_toml(text: str) -> dict[str, Grant]:
     tenants = values.pop("keys", {})
     if values or not isinstance(tenants, dict) or not all(isinstance(each, dict) for each in tenants.values()):
         raise ValueError("after its version it may hold only [keys.NAME] tables, with quotes round a name with a dot")
-    keys: dict[str, Grant] = {}
+    keys: dict[str, KeyPolicy] = {}
     for number, (name, fields) in enumerate(tenants.items(), 1):
         try:
             secrets, grant = _tenant(name, fields)
@@ -125,7 +125,7 @@ def _from_toml(text: str) -> dict[str, Grant]:
     return keys
 
 
-def _tenant(name: str, given: dict[str, Any]) -> tuple[list[str], Grant]:
+def _tenant(name: str, given: dict[str, Any]) -> tuple[list[str], KeyPolicy]:
     fields = {field.replace("_", "-"): value for field, value in given.items()}
     if not re.fullmatch(r"[\w.@-]{1,64}", name):
         raise ValueError("the name must be up to 64 letters, digits and . @ _ -")
@@ -138,7 +138,7 @@ def _tenant(name: str, given: dict[str, Any]) -> tuple[list[str], Grant]:
         raise ValueError(PLACEHOLDER_COMPLAINT)
     if not isinstance(is_admin := fields.get("admin", False), bool):
         raise ValueError("admin must be true or false")
-    return secrets, Grant(name, is_admin, *(_limit(field, fields.get(field)) for field in FIELDS[2:]))
+    return secrets, KeyPolicy(name, is_admin, *(_limit(field, fields.get(field)) for field in FIELDS[2:]))
 
 
 def _limit(field: str, value: Any) -> int | None:

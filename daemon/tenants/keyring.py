@@ -12,8 +12,8 @@ from dataclasses import replace
 from functools import lru_cache
 from weakref import WeakValueDictionary
 
-from treadle.daemon.routing.routed_request import Ticket
-from treadle.daemon.tenants.key_file import Grant
+from treadle.daemon.routing.routed_request import RoutedRequest
+from treadle.daemon.tenants.key_file import KeyPolicy
 from treadle.workers.protocol.errors import TreadleError
 
 MAX_IDLE_ADDRESSES = 4096
@@ -29,10 +29,10 @@ class LimitError(TreadleError):
 class Tenant:
     """Its allowance holds a minute's tokens at most, and refills evenly. Answers under way may overdraw it."""
 
-    def __init__(self, name: str, grant: Grant, clock: Callable[[], float] = time.monotonic) -> None:
-        self.name, self.grant, self._clock = name, grant, clock
-        self.places = 0  # that its calls hold, each for one request at a time
-        self.tickets: set[Ticket] = set()  # queued or running
+    def __init__(self, name: str, grant: KeyPolicy, clock: Callable[[], float] = time.monotonic) -> None:
+        self.name, self.policy, self._clock = name, grant, clock
+        self.reserved_requests = 0  # that its calls hold, each for one request at a time
+        self.requests: set[RoutedRequest] = set()  # queued or running
         self.prompt_tokens = self.generated_tokens = 0
         self.pending_tokens = 0  # of the prompts of its tickets, which count for good only if they get a slot
         self._credit, self._credited_at = float("inf"), clock()  # the allowance, before all that was ever used
@@ -42,13 +42,13 @@ class Tenant:
         """Whether it stands for a client with no key."""
         return self.name.startswith(ADDRESS_PREFIX)
 
-    def regrant(self, grant: Grant) -> None:
+    def regrant(self, grant: KeyPolicy) -> None:
         self.wait_seconds()
-        self.grant = grant
+        self.policy = grant
 
     def wait_seconds(self) -> float:
         """Until a request may start. Call it before counting a prompt, so that the time before earns no excess."""
-        now, rate = self._clock(), self.grant.tokens_per_minute
+        now, rate = self._clock(), self.policy.tokens_per_minute
         elapsed, self._credited_at = now - self._credited_at, now
         if rate is None:
             self._credit = float("inf")
@@ -57,24 +57,24 @@ class Tenant:
         self._credit = min(self._credit + elapsed * rate / 60, used + rate)
         return max(0.0, used + 1 - self._credit) * 60 / rate
 
-    def take_places(self, wanted: int) -> int:
+    def reserve_requests(self, wanted: int) -> int:
         """For a new call: at least one, and as many as are free."""
-        rate, most = self.grant.tokens_per_minute, self.grant.max_concurrent
+        rate, most = self.policy.tokens_per_minute, self.policy.max_concurrent
         if seconds := self.wait_seconds():
             raise LimitError(f"this key has used up its {rate} tokens a minute", seconds)
-        if most is not None and self.places >= most:
+        if most is not None and self.reserved_requests >= most:
             raise LimitError(f"this key may have {most} requests at once, and has that many", 0)
-        taken = wanted if most is None else min(wanted, most - self.places)
-        self.places += taken
+        taken = wanted if most is None else min(wanted, most - self.reserved_requests)
+        self.reserved_requests += taken
         return taken
 
-    def admit(self, ticket: Ticket) -> None:
-        self.tickets.add(ticket)
+    def admit(self, ticket: RoutedRequest) -> None:
+        self.requests.add(ticket)
         self.pending_tokens += sum(map(len, ticket.request.prompts))
 
-    def settle(self, ticket: Ticket) -> None:
+    def settle(self, ticket: RoutedRequest) -> None:
         tokens = sum(map(len, ticket.request.prompts))
-        self.tickets.remove(ticket)
+        self.requests.remove(ticket)
         self.pending_tokens -= tokens
         self.prompt_tokens += 0 if ticket.queued_seconds is None else tokens
 
@@ -90,7 +90,7 @@ class AddressTenants:
         self.find = lru_cache(MAX_IDLE_ADDRESSES)(self._find)
 
     def _find(self, address: str) -> Tenant:
-        return self._alive.setdefault(address, Tenant(ADDRESS_PREFIX + address, Grant()))
+        return self._alive.setdefault(address, Tenant(ADDRESS_PREFIX + address, KeyPolicy()))
 
 
 class Keyring:
@@ -104,14 +104,14 @@ class Keyring:
     ) -> None:
         self.admits_anonymous = admits_anonymous  # fixed at the start, so that losing every key opens nothing
         self._salt = secrets.token_bytes(32)
-        self._below = {self._hash(key): Grant() for key in keys}
-        self._above = {self._hash(key): Grant(is_admin=True) for key in admin_keys}
-        self._from_file: dict[bytes, Grant] = {}  # as it was when it was last sound
+        self._below = {self._hash(key): KeyPolicy() for key in keys}
+        self._above = {self._hash(key): KeyPolicy(is_admin=True) for key in admin_keys}
+        self._from_file: dict[bytes, KeyPolicy] = {}  # as it was when it was last sound
         self._numbers: dict[bytes, int] = {}  # never reused, or a new key would inherit an old one's cache
         self._known: dict[str, Tenant] = {}  # past ones too, so that a key which returns has its debt
         self._tenants: dict[bytes, Tenant] = {}
         self._addresses = AddressTenants()
-        self.nobody = Tenant("", Grant())  # stands for a client that needs a key and has no valid one
+        self.unauthenticated = Tenant("", KeyPolicy())  # stands for a client that needs a key and has no valid one
         self.is_stale = False  # the file has changed, and cannot be used
         self.load({})
 
@@ -130,15 +130,15 @@ class Keyring:
         for key in keys:
             if tenant := self.find(key):
                 return tenant
-        return self._addresses.find(address) if self.admits_anonymous else self.nobody
+        return self._addresses.find(address) if self.admits_anonymous else self.unauthenticated
 
-    def load(self, from_file: Mapping[str, Grant]) -> None:
+    def load(self, from_file: Mapping[str, KeyPolicy]) -> None:
         """Take up the keys of a sound key file."""
         self._from_file = {self._hash(key): grant for key, grant in from_file.items()}
         self.is_stale = False
         self._admit(self._from_file)
 
-    def keep_only(self, standing: Mapping[str, Grant]) -> int:
+    def keep_only(self, standing: Mapping[str, KeyPolicy]) -> int:
         """Revoke the file's keys and admin rights but for these. It grants nothing new. Returns how many keys stay."""
         kept = {}
         for key, written in standing.items():
@@ -152,7 +152,7 @@ class Keyring:
         self._admit(kept)
         return len(kept)
 
-    def _admit(self, from_file: dict[bytes, Grant]) -> None:
+    def _admit(self, from_file: dict[bytes, KeyPolicy]) -> None:
         self._tenants = {}
         for digest, grant in (self._below | from_file | self._above).items():
             name = grant.name or f"key#{self._numbers.setdefault(digest, len(self._numbers) + 1)}"

@@ -9,10 +9,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from treadle import __version__
-from treadle.daemon.deployments.worker_pool import Fleet
+from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.workers.models.rope import RopeSettings
-from treadle.workers.protocol.messages import Sampling, Status
+from treadle.workers.protocol.messages import SamplingParams, WorkerStatus
 from treadle.workers.sampling.order import describe_order
 
 PLAIN_STEP_PERCENT = 25
@@ -43,9 +43,9 @@ class Display:
         for line in lines:
             self._console.print(line)
 
-    def ready(self, model: ServedModel, fleet: Fleet, sampling: Sampling, url: str) -> None:
+    def ready(self, model: ServedModel, fleet: WorkerPool, sampling: SamplingParams, url: str) -> None:
         self.close()
-        spec, config, statuses = model.spec, fleet.config, [seat.status for seat in fleet.seats if seat.status.slots]
+        spec, config, statuses = model.spec, fleet.config, [seat.status for seat in fleet.workers if seat.status.slots]
         pool_mib = min(status.pool_bytes for status in statuses) / 2**20
         devices = " and ".join(dict.fromkeys(f"{status.device} ({status.kernels})" for status in statuses))
         has_gpus = config.gpus or any(status.device != "cpu" for status in statuses)
@@ -72,7 +72,7 @@ class Display:
             self._bar.stop()
 
 
-def _placement(status: Status) -> str:
+def _placement(status: WorkerStatus) -> str:
     return ", then ".join(
         f"{layers} on {'the CPU' if device == 'cpu' else name} ({size_bytes / 2**20:,.0f} MiB)"
         for device, name, layers, size_bytes in status.placement

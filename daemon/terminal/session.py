@@ -26,7 +26,7 @@ Ctrl-C stops an answer. End a line with \\ to continue it, and start one with //
 
 
 @dataclass(frozen=True, slots=True)
-class Wishes:
+class ChatOptions:
     fields: Json
     system: str | None
     script: Script | None  # for raw mode
@@ -37,7 +37,7 @@ class Wishes:
 
 
 class Session:
-    def __init__(self, client: Client, screen: Screen, wishes: Wishes) -> None:
+    def __init__(self, client: Client, screen: Screen, wishes: ChatOptions) -> None:
         self._screen, self._wishes = screen, wishes
         self._keyboard = Keyboard(wishes.keeps_history)
         match _props(client, screen):

@@ -120,7 +120,7 @@ async def _strike(server, session, rng, kinds, gap_seconds, blows):
                 try:
                     await asyncio.sleep(rng.uniform(0.2, 2))
                 finally:
-                    victim.resume()
+                    victim.resume_tokens()
 
 
 async def run_chaos(server, bodies, kinds, seed=0, users=18, gap_seconds=(0.5, 2.5)):

@@ -4,7 +4,7 @@ from functools import reduce
 
 from treadle.kernels.choose import open_backend
 from treadle.workers.config.worker_config import WorkerConfig
-from treadle.workers.protocol.messages import Event
+from treadle.workers.protocol.messages import GenerationEvent
 from treadle.workers.runtime.loading import load_engine
 
 
@@ -20,4 +20,6 @@ def run(engine, *requests):
     events = []
     while engine.generations:
         events += engine.step()
-    return [reduce(Event.then, (e for e in events if e.request_id == request.id)) for request in requests]
+    return [
+        reduce(GenerationEvent.followed_by, (e for e in events if e.request_id == request.id)) for request in requests
+    ]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from treadle.daemon.routing.router import Router
-from treadle.workers.protocol.messages import Ending, Event, Request
+from treadle.workers.protocol.messages import EngineRequest, Finish, GenerationEvent
 
 POOL_TOKENS = 4096
 LONG = tuple(range(512))
@@ -20,10 +20,10 @@ class Bench:
             self.router.join(worker_id, slots, POOL_TOKENS)
 
     def submit(self, id, prompt=(1,), max_tokens=10, **more):
-        return self.router.submit(Request(id, prompt, max_tokens, **more), self.events[id].append)
+        return self.router.submit(EngineRequest(id, prompt, max_tokens, **more), self.events[id].append)
 
     def finish(self, ticket):
-        self.router.deliver(ticket.lease[0], [Event(ticket.request.id, ending=Ending("length"))])
+        self.router.deliver(ticket.lease[0], [GenerationEvent(ticket.request.id, finish=Finish("length"))])
 
     def wait(self, seconds, **more):
         self.now += seconds
@@ -32,10 +32,10 @@ class Bench:
     def stream(self, *tickets, events=3):
         for _ in range(events):
             for ticket in tickets:
-                self.router.deliver(ticket.lease[0], [Event(ticket.request.id, (7,))])
+                self.router.deliver(ticket.lease[0], [GenerationEvent(ticket.request.id, (7,))])
 
     def sent(self):
         return {worker: [each.id for each in frame.submit] for worker, frame in self.router.take_commands().items()}
 
     def endings(self, id):
-        return [event.ending.reason for event in self.events[id] if event.ending]
+        return [event.finish.reason for event in self.events[id] if event.finish]

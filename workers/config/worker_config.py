@@ -60,7 +60,7 @@ class WorkerConfig:
 
 
 @dataclass(frozen=True, slots=True)
-class Sizes:
+class WorkerSizes:
     """All that a loaded model's memory depends on, besides the model."""
 
     slots: int

@@ -8,7 +8,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from treadle.workers.text.chat.answer_parser import Shape
+from treadle.workers.text.chat.answer_parser import AnswerFormat
 from treadle.workers.text.chat.tool_formats import ID, ToolFormat
 
 _COMMON = {
@@ -20,13 +20,13 @@ _COMMON = {
 
 
 @dataclass(frozen=True, slots=True)
-class Calls:
+class ToolCallRules:
     arguments: tuple[str, ...] = ()  # a Lark expression for each of the shape's names
     required: bool = False
     parallel: bool = True
 
 
-def answer_grammar(shape: Shape, calls: Calls, content: str, controls: Mapping[str, int]) -> str:
+def answer_grammar(shape: AnswerFormat, calls: ToolCallRules, content: str, controls: Mapping[str, int]) -> str:
     """`content` is the content's own grammar, if it has one. `controls` are the words that are control tokens."""
     return _Writer(shape, calls, controls).write(content)
 
@@ -36,7 +36,7 @@ def _literal(word: str) -> str:
 
 
 class _Writer:
-    def __init__(self, shape: Shape, calls: Calls, controls: Mapping[str, int]) -> None:
+    def __init__(self, shape: AnswerFormat, calls: ToolCallRules, controls: Mapping[str, int]) -> None:
         self._shape, self._calls, self._controls = shape, calls, controls
         self._rules = dict(_COMMON)
 

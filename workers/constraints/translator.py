@@ -36,7 +36,7 @@ def finished(lark: str) -> str:
 
 
 def translate(kind: str, source: Any) -> tuple[str, str]:
-    """`Request.grammar`, or else what is wrong and where."""
+    """`EngineRequest.grammar`, or else what is wrong and where."""
     if kind == "tools":
         return _with_tools(*source)
     if kind == "prefix":

@@ -2,19 +2,19 @@
 
 from time import perf_counter
 
-from treadle.workers.engine.prompt_outputs import Reading, read_prompts
-from treadle.workers.engine.request_state import Generation
+from treadle.workers.engine.prompt_outputs import PromptOutputs, read_prompts
+from treadle.workers.engine.request_state import RequestState
 from treadle.workers.engine.scheduler import Chunk, Scheduler
 from treadle.workers.engine.sequences import Slot
 from treadle.workers.engine.speculation import MAX_DRAFT_TOKENS, least_chance, shorten
 from treadle.workers.models.transformer import Transformer
-from treadle.workers.protocol.messages import Event, Request
+from treadle.workers.protocol.messages import EngineRequest, GenerationEvent
 from treadle.workers.sampling.sampler import Sampler
 from treadle.workers.sampling.state import Choice, Constraint
 from treadle.workers.text.vocabulary import Vocabulary
 
 Drafts = dict[Slot, list[int]]
-Ready = dict[int, Generation]  # by their row of the logits
+Ready = dict[int, RequestState]  # by their row of the logits
 
 
 class Engine:
@@ -30,36 +30,36 @@ class Engine:
     ) -> None:
         """Reading the weights takes as long as `free_rows` more rows would. With none, it does not speculate."""
         self.model, self.scheduler = model, scheduler
-        self.generations: dict[int, Generation] = {}
+        self.generations: dict[int, RequestState] = {}
         self.computed_tokens = self.generated_tokens = self.drafted_tokens = self.accepted_tokens = 0
         self.steps = self.slot_steps = 0
         self.sampling_seconds = 0.0  # On a GPU this includes the wait for the forward pass.
         self.vocabulary, self._request_tokens = vocabulary, request_tokens
         self._free_rows = free_rows
-        self._readings: dict[int, Reading] = {}
+        self._readings: dict[int, PromptOutputs] = {}
         self._sampler = Sampler(model.backend, model.logits)
 
-    def submit(self, request: Request, constraint: Constraint | None = None) -> None:
+    def submit(self, request: EngineRequest, constraint: Constraint | None = None) -> None:
         """Raises ValueError for what the door should have refused, which would take the kernels out of bounds."""
-        limits = request.limits(self._request_tokens, self.scheduler.pool.total)
-        room = request.room(limits)
-        if not request.prompt or room < (len(request.resume) if request.keep_tokens is None else 1):
+        limits = request.sequence_limits(self._request_tokens, self.scheduler.pool.total)
+        room = request.max_new_tokens(limits)
+        if not request.prompt or room < (len(request.resume_tokens) if request.keep_tokens is None else 1):
             raise ValueError(f"the prompt is empty, or does not fit a context of {self._request_tokens} tokens")
         biased = (token for token, _ in request.sampling.logit_bias)
-        named = (*request.prompt, *request.negative_prompt, *request.resume, *biased)
+        named = (*request.prompt, *request.negative_prompt, *request.resume_tokens, *biased)
         if min(named) < 0 or max(named) >= self.vocabulary.size:
             raise ValueError(f"token ids are from 0 to {self.vocabulary.size - 1}")
-        generation = Generation(request, self.vocabulary, limits, constraint)
+        generation = RequestState(request, self.vocabulary, limits, constraint)
         self.generations[request.id] = generation
-        if (request.pooling or request.scores_prompt or request.reports_progress) and not request.resume:
-            self._readings[request.id] = Reading(request, generation.slot, self.model)
+        if (request.pooling or request.scores_prompt or request.reports_progress) and not request.resume_tokens:
+            self._readings[request.id] = PromptOutputs(request, generation.slot, self.model)
         self.scheduler.add(generation.slot)
 
-    def cancel(self, request_id: int) -> list[Event]:
+    def cancel(self, request_id: int) -> list[GenerationEvent]:
         generation = self.generations.get(request_id)
         return self._free_ended([generation.end("cancelled")] if generation else [])
 
-    def step(self) -> list[Event]:
+    def step(self) -> list[GenerationEvent]:
         chunks = self.scheduler.schedule()
         drafts = self._draft(chunks)
         ready = self._forward(chunks, drafts)
@@ -110,7 +110,7 @@ class Engine:
         self.generated_tokens += len(choices)
         return choices
 
-    def _accept(self, ready: Ready, choices: dict[int, Choice]) -> list[Event]:
+    def _accept(self, ready: Ready, choices: dict[int, Choice]) -> list[GenerationEvent]:
         events = (generation.accept(choices.get(index), self.scheduler) for index, generation in ready.items())
         reported = self._free_ended([event for event in events if event])
         for generation in ready.values():
@@ -130,22 +130,22 @@ class Engine:
         self.accepted_tokens += len(confirmed)
         return confirmed
 
-    def _read(self, chunks: list[Chunk]) -> list[Event]:
+    def _read(self, chunks: list[Chunk]) -> list[GenerationEvent]:
         events = read_prompts(self.model, chunks, self._readings)
         for request_id in [id for id, reading in self._readings.items() if reading.is_done]:
             self.generations[request_id].embedding = self._readings.pop(request_id).embedding
         return events
 
-    def _shift(self, generation: Generation) -> None:
+    def _shift(self, generation: RequestState) -> None:
         for sequence, shift in generation.shifts.items():
             if len(sequence.tokens) >= shift.limit:
                 generation.drafter.forget()
                 if move := self.scheduler.shift(generation.slot, sequence, shift):
                     self.model.move(move)
 
-    def _free_ended(self, events: list[Event]) -> list[Event]:
+    def _free_ended(self, events: list[GenerationEvent]) -> list[GenerationEvent]:
         for event in events:
-            if event.ending:
+            if event.finish:
                 self.scheduler.remove(self.generations.pop(event.request_id).slot)
                 self._readings.pop(event.request_id, None)
         return events

@@ -14,17 +14,17 @@ from treadle.kernels.backend import Floats, Ints
 from treadle.workers.engine.scheduler import Chunk
 from treadle.workers.engine.sequences import Slot
 from treadle.workers.models.transformer import Transformer
-from treadle.workers.protocol.messages import Event, Logprobs, Progress, Request
+from treadle.workers.protocol.messages import EngineRequest, GenerationEvent, PromptProgress, TokenLogprobs
 from treadle.workers.sampling.logprobs import read_logprobs
 
 
-class Reading:
+class PromptOutputs:
     """One request's. It holds its slot back from cached pages for as long as it needs their rows."""
 
-    def __init__(self, request: Request, slot: Slot, model: Transformer) -> None:
+    def __init__(self, request: EngineRequest, slot: Slot, model: Transformer) -> None:
         self.request, self._slot, self._sequence = request, slot, slot.sequences[0]
-        self.logprobs: list[Logprobs] = []  # not yet reported
-        self._sum = np.zeros(model.spec.width if request.pooling else 0)
+        self.logprobs: list[TokenLogprobs] = []  # not yet reported
+        self._sum = np.zeros(model.spec.hidden_size if request.pooling else 0)
         self._reported = request.resume_prompt_tokens
         self._arrived = perf_counter()
         length = len(request.prompt)
@@ -58,7 +58,7 @@ class Reading:
     def add(self, state: Floats) -> None:
         self._sum += state
 
-    def report(self) -> Event | None:
+    def report(self) -> GenerationEvent | None:
         """Nothing is said twice, though a preemption or a lost worker makes it be computed twice."""
         request, tokens = self.request, min(self._sequence.computed, len(self.request.prompt))
         if tokens <= self._reported:
@@ -67,7 +67,9 @@ class Reading:
         if not (request.scores_prompt or request.reports_progress):
             return None
         cached_tokens = min(self._sequence.cached_tokens, tokens)
-        return Event(request.id, progress=Progress(tokens, cached_tokens, perf_counter() - self._arrived, logprobs))
+        return GenerationEvent(
+            request.id, progress=PromptProgress(tokens, cached_tokens, perf_counter() - self._arrived, logprobs)
+        )
 
     def _advance(self, computed: int) -> None:
         self._next = max(self._next, computed)
@@ -78,11 +80,13 @@ class Reading:
 
 class _Row(NamedTuple):
     batch_row: int
-    reading: Reading
+    reading: PromptOutputs
     position: int
 
 
-def read_prompts(model: Transformer, chunks: list[Chunk], readings: Mapping[int, Reading]) -> list[Event]:
+def read_prompts(
+    model: Transformer, chunks: list[Chunk], readings: Mapping[int, PromptOutputs]
+) -> list[GenerationEvent]:
     """After the chunks are committed and their logits sampled, since it writes over those."""
     pooled: list[_Row] = []
     scored: list[_Row] = []
@@ -121,5 +125,5 @@ def _scoring_cost(model: Transformer) -> int:
     """In plain prompt tokens, which skip the output matrix."""
     spec = model.spec
     inner_width = spec.inner_width * max(1, spec.traits.used_experts)
-    layer = spec.width * (spec.qkv_width + spec.heads * spec.head_dim + 3 * inner_width)
-    return 1 + ceil((spec.vocab_size * spec.width + layer) / (spec.layers * layer))
+    layer = spec.hidden_size * (spec.qkv_width + spec.heads * spec.head_dim + 3 * inner_width)
+    return 1 + ceil((spec.vocab_size * spec.hidden_size + layer) / (spec.layers * layer))

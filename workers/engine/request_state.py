@@ -8,32 +8,32 @@ from treadle.workers.engine.sequences import Sequence, Slot
 from treadle.workers.engine.speculation import Drafter
 from treadle.workers.kv_cache.context_shift import Shift, shifts_for
 from treadle.workers.kv_cache.page_pool import root_key
-from treadle.workers.protocol.messages import Ending, Event, Reason, Request
-from treadle.workers.sampling.state import Choice, Constraint, Row
-from treadle.workers.text.chat.answer_parser import Shape
-from treadle.workers.text.detokenizer import TextStream
+from treadle.workers.protocol.messages import EngineRequest, Finish, FinishReason, GenerationEvent
+from treadle.workers.sampling.state import Choice, Constraint, SamplingState
+from treadle.workers.text.chat.answer_parser import AnswerFormat
+from treadle.workers.text.detokenizer import Detokenizer
 from treadle.workers.text.vocabulary import Vocabulary
 
 # Tokens taken back since the last was let out. Phrases that forbid nearly everything would otherwise never end.
 MAX_REWINDS = 2048
 
 
-class Generation:
+class RequestState:
     """Owns all of a request's state. Every way of ending goes through `end`, which lets out what is held back."""
 
     def __init__(
-        self, request: Request, vocabulary: Vocabulary, limits: list[int], constraint: Constraint | None = None
+        self, request: EngineRequest, vocabulary: Vocabulary, limits: list[int], constraint: Constraint | None = None
     ) -> None:
         self._request = request
         self._end_tokens = vocabulary.end_tokens.union(request.stop_tokens)
-        room = request.room(limits)
+        room = request.max_new_tokens(limits)
         max_tokens = min(request.max_tokens, room) if request.keep_tokens is None else request.max_tokens
-        self.tokens_left = max_tokens - len(request.resume)
-        capacity = len(request.prompt) + max(max_tokens, len(request.resume))
+        self.tokens_left = max_tokens - len(request.resume_tokens)
+        capacity = len(request.prompt) + max(max_tokens, len(request.resume_tokens))
         pieces = _pieces_for(request.sampling.dry_sequence_breakers, request, vocabulary)
-        self.row = Row(request, pieces, vocabulary.end_tokens, capacity, constraint)
+        self.row = SamplingState(request, pieces, vocabulary.end_tokens, capacity, constraint)
         root = root_key(request.tenant, request.cache_salt)
-        sequences = tuple(Sequence([*prompt, *request.resume], root) for prompt in request.prompts)
+        sequences = tuple(Sequence([*prompt, *request.resume_tokens], root) for prompt in request.prompts)
         self.slot = Slot(request.id, sequences, reads_cache=request.cache_prompt, writes_cache=request.cache_prompt)
         self.shifts: dict[Sequence, Shift] = {}
         if max_tokens > room:
@@ -46,10 +46,14 @@ class Generation:
         self._guard = PhraseGuard(_pieces_for(phrases, request, vocabulary), phrases) if phrases else None
         self._held: list[Choice] = []  # chosen, but not yet safe from being taken back
         self._rewinds = 0
-        reasoning = None if request.thinking == "never" else Shape(request.thinking, request.thought_tags)
+        reasoning = (
+            None
+            if request.reasoning_start == "never"
+            else AnswerFormat(request.reasoning_start, request.reasoning_tags)
+        )
         stop_controls = _controls_in(request.stops, request, vocabulary)
-        self._text = TextStream(vocabulary, request.stops, request.shown_tokens, stop_controls, reasoning)
-        for token in request.resume:  # The client has this text, but for what the stream now holds back again.
+        self._text = Detokenizer(vocabulary, request.stops, request.shown_tokens, stop_controls, reasoning)
+        for token in request.resume_tokens:  # The client has this text, but for what the stream now holds back again.
             self._text.push(token)
         self.embedding = b""  # for its ending, once the prompt has been read
         self.newest_token: int | None = None  # the last that was chosen, unless it was taken back
@@ -66,7 +70,7 @@ class Generation:
             most = min(most, shift.limit - len(sequence.tokens) - 1)
         return self.drafter.draft(sequence.tokens, min(most, self.tokens_left - 1), least_chance)
 
-    def accept(self, choice: Choice | None, scheduler: Scheduler) -> Event | None:
+    def accept(self, choice: Choice | None, scheduler: Scheduler) -> GenerationEvent | None:
         """Take what the sampler made of this request's logits, and return what there is to report."""
         if self.tokens_left <= 0:
             return self.end("length")
@@ -89,9 +93,9 @@ class Generation:
         if self._guard and self._guard.held:
             return None
         event = self._let_out()
-        return event if self._text.stopped is None else event.then(self.end("stop"))
+        return event if self._text.stopped is None else event.followed_by(self.end("stop"))
 
-    def end(self, reason: Reason, detail: str = "") -> Event:
+    def end(self, reason: FinishReason, detail: str = "") -> GenerationEvent:
         event, text = self._let_out(), self._text.flush()
         if self._text.stopped is not None:
             reason, detail = "stop", self._text.stopped
@@ -100,10 +104,10 @@ class Generation:
         cached_tokens = min(self.slot.sequences[0].cached_tokens, len(self._request.prompt))
         shifted = any(sequence.is_shifted for sequence in self.slot.sequences)
         seconds = first_token - self._arrived, now - first_token
-        ending = Ending(reason, detail, cached_tokens, *seconds, shifted, self.embedding)
-        return event.then(Event(self._request.id, text=text, ending=ending))
+        ending = Finish(reason, detail, cached_tokens, *seconds, shifted, self.embedding)
+        return event.followed_by(GenerationEvent(self._request.id, text=text, finish=ending))
 
-    def _at_dead_end(self, scheduler: Scheduler) -> Event | None:
+    def _at_dead_end(self, scheduler: Scheduler) -> GenerationEvent | None:
         if self.row.constraint and self.row.constraint.error:
             return self.end("impossible", self.row.constraint.error)
         if self._guard and self._guard.held:
@@ -114,7 +118,7 @@ class Generation:
             return self.end("impossible", f"{causes} leave no token that is not banned")
         return self.end("error", "no token can be chosen, since the model's logits are not finite")
 
-    def _take_back(self, count: int, scheduler: Scheduler) -> Event | None:
+    def _take_back(self, count: int, scheduler: Scheduler) -> GenerationEvent | None:
         del self._held[-count:]
         self.newest_token = None
         if any(each.is_shifted and len(each.tokens) - count <= shift.keep for each, shift in self.shifts.items()):
@@ -127,7 +131,7 @@ class Generation:
             return self.end("impossible", f"banned_strings left no way to go on after {MAX_REWINDS} tries")
         return None
 
-    def _let_out(self) -> Event:
+    def _let_out(self) -> GenerationEvent:
         """The held tokens, as far as a stop string."""
         choices, text = [], ""
         for choice in self._held:
@@ -137,10 +141,12 @@ class Generation:
         self._held, self._rewinds = [], 0
         logprobs = tuple([choice.logprobs for choice in choices if choice.logprobs])
         state = choices[-1].state if choices else None
-        return Event(self._request.id, tuple([choice.token for choice in choices]), text, logprobs, None, state)
+        return GenerationEvent(
+            self._request.id, tuple([choice.token for choice in choices]), text, logprobs, None, state
+        )
 
 
-def _controls_in(texts: tuple[str, ...], request: Request, vocabulary: Vocabulary) -> list[int]:
+def _controls_in(texts: tuple[str, ...], request: EngineRequest, vocabulary: Vocabulary) -> list[int]:
     """The control tokens that one of the request's lists of strings names."""
     if not request.named_controls:
         return []
@@ -148,7 +154,7 @@ def _controls_in(texts: tuple[str, ...], request: Request, vocabulary: Vocabular
     return [token for token in request.named_controls if vocabulary.controls[token] in joined]
 
 
-def _pieces_for(texts: tuple[str, ...], request: Request, vocabulary: Vocabulary) -> list[bytes]:
+def _pieces_for(texts: tuple[str, ...], request: EngineRequest, vocabulary: Vocabulary) -> list[bytes]:
     """Each token's bytes, for a search for `texts`. The control tokens that those name are written out."""
     if not (controls := _controls_in(texts, request, vocabulary)):
         return vocabulary.pieces

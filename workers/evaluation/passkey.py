@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from treadle.workers.engine.engine import Engine
-from treadle.workers.protocol.messages import Request, Sampling
+from treadle.workers.protocol.messages import EngineRequest, SamplingParams
 from treadle.workers.text.tokenizer import Tokenizer
 
 KEYS = {0.9: "48213", 0.5: "90571", 0.1: "36724"}  # by depth: the deepest first, so the others find their start cached
@@ -25,7 +25,7 @@ def retrieves(engine: Engine, tokenizer: Tokenizer, tokens: int, depth: float, a
     before = round(depth * repeats)
     prompt = (*opening, *filler * before, *needle, *filler * (repeats - before), *question)
 
-    engine.submit(Request(0, prompt, ANSWER_TOKENS, Sampling(temperature=0)))
+    engine.submit(EngineRequest(0, prompt, ANSWER_TOKENS, SamplingParams(temperature=0)))
     answer = ""
     while engine.generations:
         computed = engine.computed_tokens

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from treadle.workers.protocol.messages import Request
+from treadle.workers.protocol.messages import EngineRequest
 
 MAX_CONTEXTS = 8  # an answer that may shift still ends, at this many times the context
 
@@ -21,7 +21,7 @@ class Shift:
             del tokens[self.keep : self.keep + ((len(tokens) - self.limit) // self.discard + 1) * self.discard]
 
 
-def shifts_for(request: Request, limits: list[int], bos: int | None) -> list[Shift]:
+def shifts_for(request: EngineRequest, limits: list[int], bos: int | None) -> list[Shift]:
     """One for each sequence. Raises ValueError if the kept tokens would leave too few to shift.
 
     Each shift costs a pass over the context and rounds the keys again, so none may be tiny. Nor does one take nearly

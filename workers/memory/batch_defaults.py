@@ -10,7 +10,7 @@ from typing import NamedTuple
 from treadle.workers.models.spec import ModelSpec
 
 
-class Pace(NamedTuple):
+class BatchDefaults(NamedTuple):
     """How much work a step takes on by default."""
 
     slots: int
@@ -20,15 +20,15 @@ class Pace(NamedTuple):
 
 
 # The figures to retune. Every default on the CPU follows from the first line, and is exactly that at two threads.
-CPU_PACE = Pace(slots=16, batch_tokens=256, busy_tokens=64, free_rows=5)
-GPU_PACE = Pace(slots=64, batch_tokens=2048, busy_tokens=512, free_rows=32)  # a cautious guess
+CPU_PACE = BatchDefaults(slots=16, batch_tokens=256, busy_tokens=64, free_rows=5)
+GPU_PACE = BatchDefaults(slots=64, batch_tokens=2048, busy_tokens=512, free_rows=32)  # a cautious guess
 
 BASE_THREADS = 2  # that `CPU_PACE` is for
 BRISK_PARAMETERS = 1_000_000_000  # the largest model whose steps at `CPU_PACE` are short enough on those threads
 SATURATING_THREADS = 8  # about as many as use up a desktop's memory bandwidth
 
 
-def cpu_pace(threads: int, spec: ModelSpec) -> Pace:
+def cpu_pace(threads: int, spec: ModelSpec) -> BatchDefaults:
     """The defaults of a worker that has every layer on the CPU.
 
     A full step is bound by arithmetic, so it lasts as long as rows * active parameters / threads. With n times the
@@ -37,7 +37,7 @@ def cpu_pace(threads: int, spec: ModelSpec) -> Pace:
     """
     slowness = max(1.0, active_parameters(spec) / BRISK_PARAMETERS)
     growth = max(1, int(threads / BASE_THREADS / slowness))
-    return Pace(
+    return BatchDefaults(
         slots=_grown(CPU_PACE.slots, growth, GPU_PACE.slots),
         batch_tokens=_grown(CPU_PACE.batch_tokens, growth, GPU_PACE.batch_tokens),
         busy_tokens=_grown(CPU_PACE.busy_tokens, growth, GPU_PACE.busy_tokens),
@@ -57,8 +57,8 @@ def cpu_free_rows(threads: int) -> int:
 
 def active_parameters(spec: ModelSpec) -> int:
     """The weights that each token is multiplied by in the layers. Of a mixture's experts, only those used count."""
-    attention = spec.width * (spec.qkv_width + spec.heads * spec.head_dim)
-    feed_forward = 3 * spec.width * spec.inner_width * (spec.traits.used_experts or 1)
+    attention = spec.hidden_size * (spec.qkv_width + spec.heads * spec.head_dim)
+    feed_forward = 3 * spec.hidden_size * spec.inner_width * (spec.traits.used_experts or 1)
     return spec.layers * (attention + feed_forward)
 
 

@@ -10,7 +10,7 @@ from treadle.kernels.backend import Batch
 from treadle.kernels.cpu import backend as cpu
 from treadle.kernels.cuda import layouts
 from treadle.kernels.rope import FINE_POSITIONS
-from treadle.workers.config.worker_config import Sizes
+from treadle.workers.config.worker_config import WorkerSizes
 from treadle.workers.files.gguf.model_file import TensorInfo
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.tensors import Tensor, arrange
@@ -50,7 +50,7 @@ class Footprints:
         ]
         self._layer_formats = [{tensor.format for tensor in parts.values()} for parts in self._layers]
 
-    def of(self, layers: range, sizes: Sizes) -> Footprint:
+    def of(self, layers: range, sizes: WorkerSizes) -> Footprint:
         spec = self._spec
         page_bytes = layouts.page_bytes if self._on_gpu else cpu.page_bytes
         cache_bytes = sizes.pages * page_bytes(spec.kv_heads, spec.head_dim, sizes.key_type, sizes.value_type)
@@ -68,7 +68,7 @@ class Footprints:
         formats = {tensor.format for tensor in end_tensors}.union(*self._layer_formats[layers.start : layers.stop])
         return tensor_bytes + sum(layouts.aligned(layouts.codebook_bytes(format)) for format in formats)
 
-    def _compute_bytes(self, layers: range, sizes: Sizes) -> int:
+    def _compute_bytes(self, layers: range, sizes: WorkerSizes) -> int:
         spec, batch = self._spec, sizes.batch()
         rows, outputs = batch.rows.capacity, batch.outputs.capacity
         widths = spec.activation_widths
@@ -82,7 +82,9 @@ class Footprints:
             words += [outputs * width for width in (*widths, spec.vocab_size, spec.vocab_size)]
         if not self._on_gpu:
             traits = spec.traits
-            widest = max(*widths, traits.used_experts * (spec.width + spec.inner_width) + spec.width + traits.experts)
+            widest = max(
+                *widths, traits.used_experts * (spec.hidden_size + spec.inner_width) + spec.hidden_size + traits.experts
+            )
             return 4 * sum([*words, batch.data.size]) + rows * widest * _CPU_SCRATCH_BYTES_PER_VALUE
         # Each step uploads the batch, attention's list of tasks, and how many rows and outputs it has.
         words += [batch.data.size + 1, layouts.work_ints(spec.heads // spec.kv_heads, rows, *batch.pages.shape), 1]
@@ -101,7 +103,7 @@ class Footprints:
             uses += [(each, rows if name in _BEFORE_ATTENTION else later_rows) for name, each in matrices]
             if spec.traits.experts:
                 formats = [self._layers[layer][name].format for name in _EXPERTS]
-                shape = spec.width, spec.inner_width, spec.traits.experts, spec.traits.used_experts
+                shape = spec.hidden_size, spec.inner_width, spec.traits.experts, spec.traits.used_experts
                 needs.append(layouts.experts_bytes(formats, later_rows, *shape))
         inputs = {(tensor.format, count, tensor.shape[1]) for tensor, count in uses}
         return max(*needs, *(layouts.inputs_bytes(*each) for each in inputs))
@@ -110,7 +112,7 @@ class Footprints:
         spec = self._spec
         return sum(
             self._aligned(4 * width)
-            for names, width in ((_BEFORE_ATTENTION, spec.qkv_width), (["attn_output"], spec.width))
+            for names, width in ((_BEFORE_ATTENTION, spec.qkv_width), (["attn_output"], spec.hidden_size))
             if any(f"blk.{layer}.{name}" in spec.biased for name in names)
         )
 

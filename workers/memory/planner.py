@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from treadle.kernels.backend import PAGE_TOKENS, pages_for
-from treadle.workers.config.worker_config import Sizes, WorkerConfig
+from treadle.workers.config.worker_config import WorkerConfig, WorkerSizes
 from treadle.workers.files.gguf.model_file import TensorInfo
-from treadle.workers.memory.batch_defaults import BASE_THREADS, CPU_PACE, GPU_PACE, Pace, cpu_pace
+from treadle.workers.memory.batch_defaults import BASE_THREADS, CPU_PACE, GPU_PACE, BatchDefaults, cpu_pace
 from treadle.workers.memory.footprint import Footprint, Footprints
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import TreadleError
@@ -27,7 +27,7 @@ PROCESS_BYTES = 256 << 20  # an allowance for a worker's Python, Ray and tokeniz
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class DeviceLayers:
     """Consecutive layers on one device. The model's first brings the embedding, and its last the output."""
 
     gpu: int | None  # among the worker's; None is the CPU
@@ -36,14 +36,14 @@ class Run:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
-    sizes: Sizes
-    runs: tuple[Run, ...]  # in the order of their layers: the CPU's, then each GPU's
+class MemoryPlan:
+    sizes: WorkerSizes
+    runs: tuple[DeviceLayers, ...]  # in the order of their layers: the CPU's, then each GPU's
     reasons: tuple[str, ...]
     problem: str  # why what was asked for cannot be had, or nothing
 
     @property
-    def gpu_runs(self) -> list[Run]:
+    def gpu_runs(self) -> list[DeviceLayers]:
         return [run for run in self.runs if run.gpu is not None]
 
     @property
@@ -55,7 +55,9 @@ class Plan:
         return sum(run.footprint.total_bytes for run in self.gpu_runs)
 
 
-def plan(config: WorkerConfig, spec: ModelSpec, tensors: Mapping[str, TensorInfo], free_bytes: Sequence[int]) -> Plan:
+def plan(
+    config: WorkerConfig, spec: ModelSpec, tensors: Mapping[str, TensorInfo], free_bytes: Sequence[int]
+) -> MemoryPlan:
     """`free_bytes` has what is free now on each of the worker's GPUs. Raises TreadleError for flags that disagree."""
     check_context(config, spec)
     if config.tensor_split and free_bytes and len(config.tensor_split) != len(free_bytes):
@@ -80,10 +82,10 @@ def check_context(config: WorkerConfig, spec: ModelSpec) -> None:
         raise TreadleError(f"--request-ctx {tokens} is more than the pool of --ctx-size {config.pool_tokens}")
 
 
-def sizes_for(config: WorkerConfig, spec: ModelSpec, pool_tokens: int, pace: Pace) -> Sizes:
+def sizes_for(config: WorkerConfig, spec: ModelSpec, pool_tokens: int, pace: BatchDefaults) -> WorkerSizes:
     whole_pages = pages_for(pool_tokens) * PAGE_TOKENS
     batch_tokens = min(config.batch_tokens or pace.batch_tokens, whole_pages)
-    return Sizes(
+    return WorkerSizes(
         slots=config.slots or pace.slots,
         pool_tokens=whole_pages,
         request_tokens=min(config.request_tokens or spec.context_tokens, pool_tokens),
@@ -111,7 +113,7 @@ class _Planner:
         useful_tokens = config.request_tokens or min(spec.context_tokens, LEAST_GPU_POOL_TOKENS)
         self._least_tokens = config.pool_tokens or useful_tokens
 
-    def plan(self) -> Plan:
+    def plan(self) -> MemoryPlan:
         layers, why_layers = self._gpu_layers()
         is_brisk = False
         if layers == self._spec.layers:  # A GPU's larger steps must not be paid for with a context that is scarce.
@@ -135,9 +137,9 @@ class _Planner:
         if layers and not is_brisk:
             cause = "the CPU sets the pace" if layers < self._spec.layers else "a GPU's larger ones would not fit"
             reasons.append(f"Slots and steps have the CPU's defaults, since {cause}.")
-        return Plan(sizes, runs, tuple(reasons), self._problem(runs, sizes))
+        return MemoryPlan(sizes, runs, tuple(reasons), self._problem(runs, sizes))
 
-    def _affordable_cpu_pace(self, pool_tokens: int) -> Pace:
+    def _affordable_cpu_pace(self, pool_tokens: int) -> BatchDefaults:
         """The pace for the worker's threads, or for fewer if its buffers would take too much of the RAM."""
         most_slots = max(CPU_PACE.slots, pool_tokens // LEAST_SLOT_TOKENS)
         threads = self._config.threads
@@ -171,7 +173,7 @@ class _Planner:
             why += f" All would fit on one GPU with {show_bytes(needed)} free."
         return layers, why
 
-    def _pool_tokens(self, layers: int, pace: Pace) -> tuple[int, str]:
+    def _pool_tokens(self, layers: int, pace: BatchDefaults) -> tuple[int, str]:
         config, spec = self._config, self._spec
         if config.pool_tokens:
             return config.pool_tokens, "-c sets the pool."
@@ -202,20 +204,20 @@ class _Planner:
             return least, "Little RAM is free, so the pool is as small as it gets without -c."
         return affordable, f"The pool is held to {RAM_SHARE:.0%} of the RAM that the weights leave free."
 
-    def _place(self, layers: int, sizes: Sizes) -> tuple[Run, ...] | None:
+    def _place(self, layers: int, sizes: WorkerSizes) -> tuple[DeviceLayers, ...] | None:
         """The last `layers` on the GPUs and the rest on the CPU, if the GPUs have room."""
         counts = self._shared_out(layers) if self._config.tensor_split else self._packed(layers, sizes)
         runs = self._runs(counts, sizes)
         return runs if sum(counts) == layers and not any(map(self._excess_bytes, runs)) else None
 
-    def _packed(self, layers: int, sizes: Sizes) -> list[int]:
+    def _packed(self, layers: int, sizes: WorkerSizes) -> list[int]:
         """How many of the last `layers` each GPU takes, when they are filled from the last."""
         counts: list[int] = []
         for budget in reversed(self._budgets):
             counts.insert(0, self._most_layers(self._spec.layers - sum(counts), layers - sum(counts), budget, sizes))
         return counts
 
-    def _most_layers(self, stop: int, most: int, budget: int, sizes: Sizes) -> int:
+    def _most_layers(self, stop: int, most: int, budget: int, sizes: WorkerSizes) -> int:
         starts = range(stop - 1, stop - most - 1, -1)
         return _leading(starts, lambda start: self._gpu.of(range(start, stop), sizes).total_bytes <= budget)
 
@@ -226,18 +228,20 @@ class _Planner:
         sums = list(accumulate(self._config.tensor_split or [budget + 1.0 for budget in self._budgets], initial=0.0))
         return [stop - start for start, stop in pairwise(round(layers * (each / sums[-1])) for each in sums)]
 
-    def _runs(self, counts: list[int], sizes: Sizes) -> tuple[Run, ...]:
+    def _runs(self, counts: list[int], sizes: WorkerSizes) -> tuple[DeviceLayers, ...]:
         bounds = accumulate([self._spec.layers - sum(counts), *counts], initial=0)
         return tuple(
-            Run(gpu, range(start, stop), (self._cpu if gpu is None else self._gpu).of(range(start, stop), sizes))
+            DeviceLayers(
+                gpu, range(start, stop), (self._cpu if gpu is None else self._gpu).of(range(start, stop), sizes)
+            )
             for gpu, (start, stop) in zip([None, *range(len(counts))], pairwise(bounds), strict=True)
             if start < stop
         )
 
-    def _excess_bytes(self, run: Run) -> int:
+    def _excess_bytes(self, run: DeviceLayers) -> int:
         return 0 if run.gpu is None else max(0, run.footprint.total_bytes - self._budgets[run.gpu])
 
-    def _problem(self, runs: tuple[Run, ...], sizes: Sizes) -> str:
+    def _problem(self, runs: tuple[DeviceLayers, ...], sizes: WorkerSizes) -> str:
         ram_bytes = self._config.total_ram_bytes
         for run in runs:
             if run.gpu is not None and self._excess_bytes(run):
@@ -260,7 +264,7 @@ class _Planner:
                 )
         return ""
 
-    def _sizes(self, pool_tokens: int, pace: Pace) -> Sizes:
+    def _sizes(self, pool_tokens: int, pace: BatchDefaults) -> WorkerSizes:
         return sizes_for(self._config, self._spec, pool_tokens, pace)
 
 

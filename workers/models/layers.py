@@ -5,7 +5,7 @@ from typing import Self
 
 from treadle.kernels.backend import Backend, Batch, Bias, Buffer, Experts, Matrix, Norm, Rows
 from treadle.kernels.rope import Rope
-from treadle.workers.config.worker_config import Sizes
+from treadle.workers.config.worker_config import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.weights import WeightLoader
 
@@ -23,7 +23,9 @@ class Activations:
 
 
 class Layer:
-    def __init__(self, spec: ModelSpec, weights: WeightLoader, backend: Backend, index: int, sizes: Sizes) -> None:
+    def __init__(
+        self, spec: ModelSpec, weights: WeightLoader, backend: Backend, index: int, sizes: WorkerSizes
+    ) -> None:
         self._spec, self._backend, self.index = spec, backend, index
         prefix, row = f"blk.{index}.", spec.row
 

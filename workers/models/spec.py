@@ -24,7 +24,7 @@ VECTOR_FORMATS = ("F32", "F16", "BF16")
 class ModelSpec:
     architecture: str
     layers: int
-    width: int
+    hidden_size: int
     inner_width: int  # of the feed-forward block, or of one expert
     heads: int
     kv_heads: int
@@ -57,8 +57,8 @@ class ModelSpec:
     @property
     def activation_widths(self) -> list[int]:
         """The residual, attention's result, then without experts the feed-forward block's, then any post-norm's."""
-        inner, added = [self.inner_width] * (not self.traits.experts), [self.width] * self.row.post_norms
-        return [self.width, self.heads * self.head_dim, *inner, *added]
+        inner, added = [self.inner_width] * (not self.traits.experts), [self.hidden_size] * self.row.post_norms
+        return [self.hidden_size, self.heads * self.head_dim, *inner, *added]
 
     def window(self, layer: int) -> int:
         """0 if the layer sees every position."""
@@ -92,7 +92,7 @@ class ModelSpec:
         spec = cls(
             architecture=architecture,
             layers=layers,
-            width=width,
+            hidden_size=width,
             inner_width=keys.count("expert_feed_forward_length" if has_expert_width else "feed_forward_length"),
             heads=heads,
             kv_heads=keys.count("attention.head_count_kv", heads),
@@ -121,14 +121,17 @@ class ModelSpec:
             raise ModelError(f"{file.path}: RoPE turns pairs, but is to cover {self.rope_dims} values")
         if len(tokens := file.texts("tokenizer.ggml.tokens", ())) != self.vocab_size:
             raise ModelError(f"{file.path}: {len(tokens)} tokens in the vocabulary, but {self.vocab_size} embeddings")
-        if self.traits.experts and (self.width % EXPERT_ALIGNMENT or self.inner_width % EXPERT_ALIGNMENT):
+        if self.traits.experts and (self.hidden_size % EXPERT_ALIGNMENT or self.inner_width % EXPERT_ALIGNMENT):
             raise ModelError(
-                f"{file.path}: experts of {self.inner_width} by {self.width} are not supported, "
+                f"{file.path}: experts of {self.inner_width} by {self.hidden_size} are not supported, "
                 f"only multiples of {EXPERT_ALIGNMENT}"
             )
 
     def _check_tensors(self, file: ModelFile, tensors: dict[str, Tensor]) -> None:
-        required: Shapes = {"token_embd.weight": (self.vocab_size, self.width), "output_norm.weight": (self.width,)}
+        required: Shapes = {
+            "token_embd.weight": (self.vocab_size, self.hidden_size),
+            "output_norm.weight": (self.hidden_size,),
+        }
         known: Shapes = {f"{name}.weight": (self.rope_dims // 2,) for name in ROPE_FACTORS}
         known["output.weight"] = required["token_embd.weight"]
         for layer in range(self.layers):
@@ -150,7 +153,7 @@ class ModelSpec:
                 raise ModelError(f"{file.path}: the tensor {name} is {tensor.type}, a type that is not supported")
 
     def _layer_shapes(self, is_fused: bool) -> Shapes:
-        width, inner, experts = self.width, self.inner_width, self.traits.experts
+        width, inner, experts = self.hidden_size, self.inner_width, self.traits.experts
         q_width, kv_width = self.heads * self.head_dim, self.kv_heads * self.head_dim
         qkv = {"qkv": self.qkv_width} if is_fused else {"q": q_width, "k": kv_width, "v": kv_width}
         ffn: Shapes = {"ffn_gate": (inner, width), "ffn_up": (inner, width), "ffn_down": (width, inner)}

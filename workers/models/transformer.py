@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from treadle.kernels.backend import Backend, Batch, Buffer, Floats, Matrix, Norm
 from treadle.kernels.rope import Rope
-from treadle.workers.config.worker_config import Sizes
+from treadle.workers.config.worker_config import WorkerSizes
 from treadle.workers.engine.sequences import Move
 from treadle.workers.models.layers import Activations, Layer
 from treadle.workers.models.rope import Mode, RopeSettings
@@ -30,7 +30,7 @@ class _Head:
 class Transformer:
     """A model with its KV pages. Fill `batch`, call `forward`, and `logits` has a row for each of its outputs."""
 
-    def __init__(self, spec: ModelSpec, weights: WeightLoader, backends: Sequence[Backend], sizes: Sizes) -> None:
+    def __init__(self, spec: ModelSpec, weights: WeightLoader, backends: Sequence[Backend], sizes: WorkerSizes) -> None:
         """`backends` has one for each layer, and `backend` is the last, which holds the logits."""
         self.spec, self.batch = spec, sizes.batch()
         self._source = sizes.batch() if sizes.context_shift else None
@@ -93,7 +93,7 @@ class Transformer:
         """[rows, width] after the final norm."""
         residual = self.backend.read(self._finish(rows).residual)
         squares = np.square(residual, dtype=np.float64).cumsum(axis=1)[:, -1:]  # in one order, for any number of rows
-        scales = (squares / self.spec.width + self.spec.norm_epsilon) ** -0.5
+        scales = (squares / self.spec.hidden_size + self.spec.norm_epsilon) ** -0.5
         return np.asarray(residual * scales * self._final_weights, np.float32)
 
     def _finish(self, rows: ArrayLike) -> Activations:
@@ -115,7 +115,7 @@ class Segment:
         backend: Backend,
         layers: list[int],
         batch: Batch,
-        sizes: Sizes,
+        sizes: WorkerSizes,
     ) -> None:
         self._spec, self.backend, self._batch = spec, backend, batch
         self._embedding = weights.matrix(backend, "token_embd") if layers[0] == 0 else None
@@ -141,7 +141,7 @@ class Segment:
     def _step(self, ropes: Ropes) -> None:
         spec, x = self._spec, self._all_rows
         if self._embedding:
-            scale = spec.width**0.5 if spec.row.scales_embedding else 1.0
+            scale = spec.hidden_size**0.5 if spec.row.scales_embedding else 1.0
             self.backend.embed(x.residual, self._embedding, self._batch, scale)
         for layer in self._layers:
             layer.attend(x, self._qkv, ropes[spec.rope_kind(layer.index)], self._batch)

@@ -1,6 +1,6 @@
 """What the daemon and a worker say to each other, and its msgpack form.
 
-The daemon sends `Commands` and a worker answers with `Report`s. Both sides run the same release, so the
+The daemon sends `CommandFrame` and a worker answers with `ReportFrame`s. Both sides run the same release, so the
 form is private: each record travels as the list of its fields.
 """
 
@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 import msgpack
 
 from treadle.kernels.backend import PAGE_TOKENS, pages_for
-from treadle.workers.text.chat.answer_parser import THOUGHT_TAGS, Tags, Thinking
+from treadle.workers.text.chat.answer_parser import REASONING_TAGS, ReasoningStart, ReasoningTags
 
 MAX_LOGPROBS = 128
 DEFAULT_ORDER = (
@@ -20,13 +20,15 @@ DEFAULT_ORDER = (
     *("top_p", "min_p", "xtc", "temperature", "adaptive_p"),
 )
 
-Reason = Literal["eos", "stop", "length", "cancelled", "error", "impossible"]  # the last is the request's own fault
+FinishReason = Literal[
+    "eos", "stop", "length", "cancelled", "error", "impossible"
+]  # the last is the request's own fault
 Pooling = Literal["mean", "last"]
 
 
 @dataclass(frozen=True, slots=True)
-class Setting:
-    """What the door needs to know about a field of `Sampling`. The bounds are inclusive."""
+class SamplingParamInfo:
+    """What the door needs to know about a field of `SamplingParams`. The bounds are inclusive."""
 
     help: str
     low: float | None = None
@@ -35,11 +37,11 @@ class Setting:
 
 
 def _setting(default: Any, help: str, low: float | None = None, high: float | None = None, *aliases: str) -> Any:
-    return field(default=default, metadata={"setting": Setting(help, low, high, aliases)})
+    return field(default=default, metadata={"setting": SamplingParamInfo(help, low, high, aliases)})
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
+class SamplingParams:
     """How a request's tokens are chosen. Each field is declared here once, with its default, range and aliases."""
 
     seed: int = _setting(0, "Fixes every random choice", 0, 2**64 - 1, "sampler_seed")
@@ -86,40 +88,42 @@ class Sampling:
     ignore_eos: bool = _setting(False, "Ban every token that ends a generation", None, None, "ban_eos_token")
 
 
-SETTINGS: dict[str, Setting] = {each.name: each.metadata["setting"] for each in fields(Sampling)}
+SAMPLING_PARAMS: dict[str, SamplingParamInfo] = {each.name: each.metadata["setting"] for each in fields(SamplingParams)}
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class EngineRequest:
     """One generation. The door has checked it: every id is in the vocabulary and every number in its range."""
 
     id: int
     prompt: tuple[int, ...]  # not empty, and shorter than the context that a request may use
     max_tokens: int  # in all, `resume` included; 0 only fills the cache. A full context ends it too
-    sampling: Sampling = Sampling()
+    sampling: SamplingParams = SamplingParams()
     stops: tuple[str, ...] = ()  # none is empty
     logprobs: int | None = None  # how many alternatives to report beside each token's own; None reports nothing
     cache_prompt: bool = True  # if false, it neither reads the prefix cache nor adds to it
     tenant: str = ""  # cached pages are shared only within one
     choice: int = 0  # which of a prompt's n answers this is; it varies the random numbers
-    resume: tuple[int, ...] = ()  # tokens that another worker already reported; only what follows is reported
-    resume_state: float | None = None  # the `state` of the event that brought the last of them
+    resume_tokens: tuple[int, ...] = ()  # tokens that another worker already reported; only what follows is reported
+    resume_sampler_state: float | None = None  # the `state` of the event that brought the last of them
     post_sampling: bool = False  # report logprobs of the distribution that was drawn from
     negative_prompt: tuple[int, ...] = ()  # guides if `cfg_scale` is not 1; both sequences must fit the pool together
     grammar: str = ""  # llguidance's form of what the answer must match, already checked
-    allowed: bytes = b""  # the bits of `Backend.mask`, for every token of the answer; empty allows all
+    allowed_mask: bytes = b""  # the bits of `Backend.mask`, for every token of the answer; empty allows all
     keep_tokens: int | None = None  # the context shifts when full, keeping this many; -1 is the prompt. None ends it
     discard_tokens: int = 0  # at each shift; 0 is half of those not kept
     shown_tokens: tuple[int, ...] = ()  # control tokens whose text is to appear in the events' text
     pooling: Pooling | None = None  # its ending brings the prompt's embedding; `max_tokens` is then 0
-    scores_prompt: bool = False  # report `Progress` with the logprobs of the prompt's own tokens; not with `pooling`
-    reports_progress: bool = False  # report `Progress` in any case
-    resume_prompt_tokens: int = 0  # the `Progress.tokens` that another worker already reported
+    scores_prompt: bool = (
+        False  # report `PromptProgress` with the logprobs of the prompt's own tokens; not with `pooling`
+    )
+    reports_progress: bool = False  # report `PromptProgress` in any case
+    resume_prompt_tokens: int = 0  # the `PromptProgress.tokens` that another worker already reported
     cache_salt: str = ""  # divides the tenant's cached pages further
     stop_tokens: tuple[int, ...] = ()  # these end the answer as the model's own end tokens do
     named_controls: tuple[int, ...] = ()  # control tokens whose text is in a stop string, DRY breaker or banned phrase
-    thinking: Thinking = "never"  # where the answer starts, if stop strings are to pass over its reasoning
-    thought_tags: Tags = THOUGHT_TAGS[0]
+    reasoning_start: ReasoningStart = "never"  # where the answer starts, if stop strings are to pass over its reasoning
+    reasoning_tags: ReasoningTags = REASONING_TAGS[0]
     grammar_prefix: str = ""  # the end of the prompt, where that is the start of what `grammar` must match
 
     @property
@@ -128,20 +132,20 @@ class Request:
         is_guided = self.negative_prompt and self.sampling.cfg_scale != 1
         return (self.prompt, self.negative_prompt) if is_guided else (self.prompt,)
 
-    def limits(self, request_tokens: int, pool_pages: int) -> list[int]:
+    def sequence_limits(self, request_tokens: int, pool_pages: int) -> list[int]:
         """How long each sequence can get, on a worker of this size. Two share what their prompts leave of the pool."""
         if len(self.prompts) == 1:
             return [request_tokens]
         spare_pages = pool_pages - sum(pages_for(len(prompt)) for prompt in self.prompts)
         return [min(request_tokens, len(prompt) + spare_pages // 2 * PAGE_TOKENS) for prompt in self.prompts]
 
-    def room(self, limits: list[int]) -> int:
+    def max_new_tokens(self, limits: list[int]) -> int:
         """The most tokens that can follow the prompt without a shift."""
         return min(limit - len(prompt) for prompt, limit in zip(self.prompts, limits, strict=True))
 
 
 @dataclass(frozen=True, slots=True)
-class Logprobs:
+class TokenLogprobs:
     """One token's log-probability and the likeliest alternatives: after guidance, before any sampler."""
 
     logprob: float
@@ -149,26 +153,26 @@ class Logprobs:
 
 
 @dataclass(frozen=True, slots=True)
-class Progress:
+class PromptProgress:
     """How far a prompt has come. It only ever grows, and is complete before the first token is reported."""
 
     tokens: int  # computed or cached
     cached_tokens: int
     seconds: float  # since arrival at the worker
-    logprobs: tuple[Logprobs, ...] = ()  # of the next prompt tokens not yet scored. The very first token has none
+    logprobs: tuple[TokenLogprobs, ...] = ()  # of the next prompt tokens not yet scored. The very first token has none
 
     @staticmethod
-    def joined(events: Iterable["Event"]) -> "Progress | None":
+    def joined(events: Iterable["GenerationEvent"]) -> "PromptProgress | None":
         if not (parts := [each.progress for each in events if each.progress]):
             return None
         return replace(parts[-1], logprobs=tuple(chain.from_iterable(each.logprobs for each in parts)))
 
 
 @dataclass(frozen=True, slots=True)
-class Ending:
+class Finish:
     """Why a request ended, and what it cost this worker."""
 
-    reason: Reason
+    reason: FinishReason
     detail: str = ""  # the stop string, or the error's cause
     cached_tokens: int = 0  # prompt tokens that came from the cache
     prompt_seconds: float = 0.0  # from arrival at the worker to the first token
@@ -178,46 +182,46 @@ class Ending:
 
 
 @dataclass(frozen=True, slots=True)
-class Event:
+class GenerationEvent:
     """A request's progress since its last event. Each request gets exactly one event with an ending, its last."""
 
     request_id: int
     tokens: tuple[int, ...] = ()  # the token that ends a generation is among them
     text: str = ""  # may lag behind the tokens while it could be the start of a stop string
-    logprobs: tuple[Logprobs, ...] = ()  # one for each token, if asked for
-    ending: Ending | None = None
-    state: float | None = None  # what mirostat or adaptive-p carries on from the last of the tokens
-    progress: Progress | None = None  # comes before the tokens
+    logprobs: tuple[TokenLogprobs, ...] = ()  # one for each token, if asked for
+    finish: Finish | None = None
+    sampler_state: float | None = None  # what mirostat or adaptive-p carries on from the last of the tokens
+    progress: PromptProgress | None = None  # comes before the tokens
 
     @property
     def logprob_entries(self) -> int:
         runs = self.logprobs, self.progress.logprobs if self.progress else ()
         return sum(len(run) * (1 + len(run[0].top)) for run in runs if run)
 
-    def then(self, later: "Event") -> "Event":
+    def followed_by(self, later: "GenerationEvent") -> "GenerationEvent":
         """This event and the request's next, as one."""
         tokens, logprobs = self.tokens + later.tokens, self.logprobs + later.logprobs
-        state = later.state if later.tokens else self.state
-        progress = Progress.joined((self, later)) if later.progress else self.progress
-        return Event(self.request_id, tokens, self.text + later.text, logprobs, later.ending, state, progress)
+        state = later.sampler_state if later.tokens else self.sampler_state
+        progress = PromptProgress.joined((self, later)) if later.progress else self.progress
+        return GenerationEvent(self.request_id, tokens, self.text + later.text, logprobs, later.finish, state, progress)
 
     @staticmethod
-    def joined(events: list["Event"]) -> "Event":
+    def joined(events: list["GenerationEvent"]) -> "GenerationEvent":
         """Any number of one request's events, as its client is to see them, in linear time."""
         if len(events) == 1:
             return events[0]
-        return Event(
+        return GenerationEvent(
             events[-1].request_id,
             tuple(chain.from_iterable(each.tokens for each in events)),
             "".join(each.text for each in events),
             tuple(chain.from_iterable(each.logprobs for each in events)),
-            events[-1].ending,
-            progress=Progress.joined(events),
+            events[-1].finish,
+            progress=PromptProgress.joined(events),
         )
 
 
 @dataclass(frozen=True, slots=True)
-class Status:
+class WorkerStatus:
     """A worker's condition."""
 
     state: Literal["loading", "ready", "failed"] = "loading"
@@ -247,10 +251,10 @@ class Status:
 
 
 @dataclass(frozen=True, slots=True)
-class Commands:
+class CommandFrame:
     """A frame to a worker, which takes the submissions first. Cancelling a request that has ended does nothing."""
 
-    submit: tuple[Request, ...] = ()
+    submit: tuple[EngineRequest, ...] = ()
     cancel: tuple[int, ...] = ()
 
     def pack(self) -> bytes:
@@ -263,11 +267,11 @@ class Commands:
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class ReportFrame:
     """A frame from a worker, with at most one event for each request."""
 
-    status: Status
-    events: tuple[Event, ...] = ()
+    status: WorkerStatus
+    events: tuple[GenerationEvent, ...] = ()
 
     def pack(self) -> bytes:
         return _pack(self)
@@ -275,7 +279,7 @@ class Report:
     @classmethod
     def unpack(cls, frame: bytes) -> Self:
         status, events = _unpack(frame)
-        return cls(Status(*status), tuple(_event(*each) for each in events))
+        return cls(WorkerStatus(*status), tuple(_event(*each) for each in events))
 
 
 def _pack(record: object) -> bytes:
@@ -286,18 +290,20 @@ def _unpack(frame: bytes) -> Any:
     return msgpack.unpackb(frame, use_list=False)
 
 
-def _request(id: int, prompt: Any, max_tokens: int, sampling: Any, *rest: Any) -> Request:
-    return Request(id, prompt, max_tokens, Sampling(*sampling), *rest)
+def _request(id: int, prompt: Any, max_tokens: int, sampling: Any, *rest: Any) -> EngineRequest:
+    return EngineRequest(id, prompt, max_tokens, SamplingParams(*sampling), *rest)
 
 
-def _event(id: int, tokens: Any, text: str, logprobs: Any, ending: Any, state: float | None, progress: Any) -> Event:
-    ending, progress = ending and Ending(*ending), progress and _progress(*progress)
-    return Event(id, tokens, text, _logprobs(logprobs), ending, state, progress)
+def _event(
+    id: int, tokens: Any, text: str, logprobs: Any, ending: Any, state: float | None, progress: Any
+) -> GenerationEvent:
+    ending, progress = ending and Finish(*ending), progress and _progress(*progress)
+    return GenerationEvent(id, tokens, text, _logprobs(logprobs), ending, state, progress)
 
 
-def _progress(tokens: int, cached_tokens: int, seconds: float, logprobs: Any) -> Progress:
-    return Progress(tokens, cached_tokens, seconds, _logprobs(logprobs))
+def _progress(tokens: int, cached_tokens: int, seconds: float, logprobs: Any) -> PromptProgress:
+    return PromptProgress(tokens, cached_tokens, seconds, _logprobs(logprobs))
 
 
-def _logprobs(records: Any) -> tuple[Logprobs, ...]:
-    return tuple(Logprobs(*each) for each in records)
+def _logprobs(records: Any) -> tuple[TokenLogprobs, ...]:
+    return tuple(TokenLogprobs(*each) for each in records)

@@ -8,12 +8,12 @@ from queue import SimpleQueue
 from treadle.workers.constraints.grammars import Grammar, Grammars
 from treadle.workers.engine.engine import Engine
 from treadle.workers.protocol.errors import InputError
-from treadle.workers.protocol.messages import Commands, Ending, Event, Request
+from treadle.workers.protocol.messages import CommandFrame, EngineRequest, Finish, GenerationEvent
 
-Job = Callable[["Intake"], list[Event]]  # run on the engine's thread
+Job = Callable[["CommandQueue"], list[GenerationEvent]]  # run on the engine's thread
 
 
-class Intake:
+class CommandQueue:
     """A request with a grammar waits outside the engine while that is compiled, so that no step waits for it."""
 
     def __init__(self, engine: Engine, jobs: SimpleQueue[Job | None]) -> None:
@@ -26,8 +26,8 @@ class Intake:
     def is_compiling(self) -> bool:
         return bool(self._compiling)
 
-    def obey(self, frame: bytes) -> list[Event]:
-        commands, events = Commands.unpack(frame), []
+    def obey(self, frame: bytes) -> list[GenerationEvent]:
+        commands, events = CommandFrame.unpack(frame), []
         for request in commands.submit:
             if request.grammar:
                 self._compile(request)
@@ -36,27 +36,29 @@ class Intake:
         for request_id in commands.cancel:
             if compiling := self._compiling.pop(request_id, None):
                 compiling.cancel()
-                events.append(Event(request_id, ending=Ending("cancelled")))
+                events.append(GenerationEvent(request_id, finish=Finish("cancelled")))
             events += self._engine.cancel(request_id)
         return events
 
-    def _compile(self, request: Request) -> None:
+    def _compile(self, request: EngineRequest) -> None:
         compiling = self._compiler.submit(
-            self._grammars.compile, request.grammar, request.resume, request.grammar_prefix
+            self._grammars.compile, request.grammar, request.resume_tokens, request.grammar_prefix
         )
         self._compiling[request.id] = compiling
-        compiling.add_done_callback(lambda done: self._jobs.put(partial(Intake._compiled, request=request, done=done)))
+        compiling.add_done_callback(
+            lambda done: self._jobs.put(partial(CommandQueue._compiled, request=request, done=done))
+        )
 
-    def _compiled(self, request: Request, done: Future[Grammar]) -> list[Event]:
+    def _compiled(self, request: EngineRequest, done: Future[Grammar]) -> list[GenerationEvent]:
         """It may have been cancelled meanwhile, and even have come back with more of its answer."""
         is_current = self._compiling.get(request.id) is done
         return self._submit(request, self._compiling.pop(request.id)) if is_current else []
 
-    def _submit(self, request: Request, compiled: Future[Grammar] | None = None) -> list[Event]:
+    def _submit(self, request: EngineRequest, compiled: Future[Grammar] | None = None) -> list[GenerationEvent]:
         try:
             self._engine.submit(request, compiled.result() if compiled else None)
         except InputError as error:
-            return [Event(request.id, ending=Ending("impossible", str(error)))]
+            return [GenerationEvent(request.id, finish=Finish("impossible", str(error)))]
         except (ValueError, MemoryError) as error:
-            return [Event(request.id, ending=Ending("error", str(error)))]
+            return [GenerationEvent(request.id, finish=Finish("error", str(error)))]
         return []

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from treadle.kernels.backend import Backend
-from treadle.workers.config.worker_config import Sizes, WorkerConfig
+from treadle.workers.config.worker_config import WorkerConfig, WorkerSizes
 from treadle.workers.engine.engine import Engine
 from treadle.workers.engine.scheduler import Scheduler
 from treadle.workers.files.gguf.model_file import ModelFile
@@ -32,7 +32,7 @@ def load_engine(config: WorkerConfig, backend: Backend) -> Engine:
 def build_engine(
     file: ModelFile,
     spec: ModelSpec,
-    sizes: Sizes,
+    sizes: WorkerSizes,
     backends: Sequence[Backend],
     progress: Progress,
     threads: int = BASE_THREADS,

@@ -14,7 +14,7 @@ from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.engine.engine import Engine
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.files.gguf.overrides import open_overridden
-from treadle.workers.memory.planner import Plan, plan, show_bytes
+from treadle.workers.memory.planner import MemoryPlan, plan, show_bytes
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.tensors import arrange
 from treadle.workers.protocol.errors import TreadleError
@@ -28,7 +28,7 @@ STEPS_DOWN = (0.9, 0.8, 0.7, 0.5, 0.5, 0.5, 0.0)
 @dataclass(frozen=True, slots=True)
 class Started:
     engine: Engine
-    plan: Plan
+    plan: MemoryPlan
     gpu_names: tuple[str, ...] = ()
     warning: str = ""  # why it is less than was asked for
 
@@ -115,13 +115,13 @@ class _Startup:
         except MemoryError:
             return "", 0
 
-    def _plan(self, free_bytes: list[int]) -> Plan:
+    def _plan(self, free_bytes: list[int]) -> MemoryPlan:
         chosen = plan(self.config, self.spec, self.file.tensors, free_bytes)
         if chosen.problem:
             raise TreadleError(chosen.problem)
         return chosen
 
-    def _load(self, chosen: Plan) -> Engine:
+    def _load(self, chosen: MemoryPlan) -> Engine:
         """If it fails, all that it took is given back."""
         with ExitStack() as attempt:
             if chosen.gpu_layers:
@@ -142,5 +142,5 @@ class _Startup:
         return engine
 
 
-def _outline(chosen: Plan) -> str:
+def _outline(chosen: MemoryPlan) -> str:
     return f"{chosen.gpu_layers} layers in GPU memory and a pool of {chosen.sizes.pool_tokens:,} tokens"

@@ -6,12 +6,12 @@ import numpy as np
 
 from treadle.kernels.backend import pages_for
 from treadle.kernels.cuda.program import MAX_GRAPH_ROWS
-from treadle.workers.config.worker_config import Sizes
+from treadle.workers.config.worker_config import WorkerSizes
 from treadle.workers.engine.sequences import Move
 from treadle.workers.models.transformer import Transformer
 
 
-def warm_up(model: Transformer, sizes: Sizes) -> None:
+def warm_up(model: Transformer, sizes: WorkerSizes) -> None:
     """Run the largest step, and then one of each size that has a graph, which captures it.
 
     Layers on the CPU are left out: they would prove nothing, and could take minutes. What this leaves in the pages
@@ -54,7 +54,7 @@ def _buckets(capacity: int) -> list[int]:
     ]
 
 
-def _step(model: Transformer, sizes: Sizes, lengths: list[int], last_position: int, outputs: int) -> None:
+def _step(model: Transformer, sizes: WorkerSizes, lengths: list[int], last_position: int, outputs: int) -> None:
     """A sequence of each length, the first `outputs` with logits. All start at position 0, but the last."""
     pages = cycle(range(sizes.pages))
     model.batch.clear()

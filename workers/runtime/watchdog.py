@@ -12,7 +12,7 @@ LEAST_HANG_SECONDS = 20.0
 SLOWEST_FLOPS = {"cpu": 1e9, "cuda": 1e11}  # far below any device that is still working
 
 
-class Pulse:
+class StepWatchdog:
     def __init__(self, model: Transformer) -> None:
         self._model = model
         self.speed = self.busy_seconds = 0.0

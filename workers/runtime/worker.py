@@ -11,11 +11,11 @@ from treadle.kernels.choose import GpuError
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.engine.engine import Engine
 from treadle.workers.protocol.errors import TreadleError
-from treadle.workers.protocol.messages import Status
-from treadle.workers.runtime.command_queue import Intake, Job
-from treadle.workers.runtime.report_buffer import Outbox
+from treadle.workers.protocol.messages import WorkerStatus
+from treadle.workers.runtime.command_queue import CommandQueue, Job
+from treadle.workers.runtime.report_buffer import ReportBuffer
 from treadle.workers.runtime.startup import Started, started
-from treadle.workers.runtime.watchdog import Pulse
+from treadle.workers.runtime.watchdog import StepWatchdog
 
 _log = logging.getLogger(__name__)
 
@@ -29,20 +29,20 @@ class Worker:
 
     def __init__(self, config: WorkerConfig) -> None:
         self._config = config
-        self._status = Status(pid=os.getpid())
+        self._status = WorkerStatus(pid=os.getpid())
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()
-        self._outbox = Outbox(self._status)
+        self._outbox = ReportBuffer(self._status)
         self._is_closed = False
-        self._pulse: Pulse | None = None
+        self._pulse: StepWatchdog | None = None
         self._thread = Thread(target=self._run, name="treadle-engine", daemon=True)
         self._thread.start()
 
     def send(self, frame: bytes) -> None:
-        """Hand over packed `Commands`, which take effect before the next step."""
+        """Hand over packed `CommandFrame`, which take effect before the next step."""
         self._inbox.put(lambda intake: intake.obey(frame))
 
     def receive(self, timeout: float) -> bytes:
-        """Wait until a packed `Report` is due, or for at most `timeout` seconds. One caller at a time."""
+        """Wait until a packed `ReportFrame` is due, or for at most `timeout` seconds. One caller at a time."""
         report = self._outbox.take(timeout)
         if self._pulse and report.status.state == "ready" and (hang := self._pulse.hang()):
             report = replace(report, status=replace(report.status, state="failed", error=hang))
@@ -57,7 +57,7 @@ class Worker:
         try:
             with started(self._config, self._report_progress) as start:
                 engine, self._status = start.engine, _ready(start)
-                intake, self._pulse = Intake(engine, self._inbox), Pulse(engine.model)
+                intake, self._pulse = CommandQueue(engine, self._inbox), StepWatchdog(engine.model)
                 gc.freeze()  # A full collection would walk the whole vocabulary, and every stream would feel it.
                 self._serve(engine, intake, self._pulse)
         except _Closed:
@@ -74,7 +74,7 @@ class Worker:
             raise _Closed
         self._outbox.put(replace(self._status, progress=progress))
 
-    def _serve(self, engine: Engine, intake: Intake, pulse: Pulse) -> None:
+    def _serve(self, engine: Engine, intake: CommandQueue, pulse: StepWatchdog) -> None:
         self._outbox.put(self._status_of(engine, pulse))
         while True:
             while not self._inbox.empty() or not engine.generations:
@@ -89,7 +89,7 @@ class Worker:
                 events = engine.step()
             self._outbox.put_step(lambda: self._status_of(engine, pulse), events)
 
-    def _status_of(self, engine: Engine, pulse: Pulse) -> Status:
+    def _status_of(self, engine: Engine, pulse: StepWatchdog) -> WorkerStatus:
         pool = engine.scheduler.pool
         return replace(
             self._status,
@@ -108,13 +108,13 @@ class Worker:
         )
 
 
-def _ready(start: Started) -> Status:
+def _ready(start: Started) -> WorkerStatus:
     model, sizes = start.engine.model, start.plan.sizes
     placement = []
     for run, segment in zip(start.plan.runs, model.segments, strict=True):
         name = segment.backend.kernels if run.gpu is None else start.gpu_names[run.gpu]
         placement.append((segment.backend.device, name, len(run.layers), run.footprint.total_bytes))
-    return Status(
+    return WorkerStatus(
         state="ready",
         pid=os.getpid(),
         device=model.backend.device,

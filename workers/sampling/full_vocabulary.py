@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from treadle.kernels.backend import Backend, Buffer, Floats, Ints
 from treadle.kernels.host.history import EditList, Penalty
 from treadle.workers.sampling.order import xtc_tokens
-from treadle.workers.sampling.state import Row
+from treadle.workers.sampling.state import SamplingState
 
 Doubles = NDArray[np.float64]
 
@@ -24,7 +24,7 @@ class WideRows:
     logits: Buffer
     edit_list: EditList
     indices: Ints
-    rows: list[Row]
+    rows: list[SamplingState]
     places: list[int]  # how far each row is along its chain
 
     def setting(self, name: str) -> Doubles:
@@ -124,7 +124,7 @@ def temperature(w: WideRows) -> None:
     )
 
 
-def mirostat_mu(row: Row) -> float:
+def mirostat_mu(row: SamplingState) -> float:
     return 2 * row.settings.mirostat_tau if row.state is None else row.state
 
 

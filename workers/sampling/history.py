@@ -8,18 +8,18 @@ from numpy.typing import NDArray
 
 from treadle.kernels.backend import Ints
 from treadle.kernels.host.history import ENDS_BREAKER, IS_BREAKER, Fusion, History, HistorySettings
-from treadle.workers.protocol.messages import Sampling
+from treadle.workers.protocol.messages import SamplingParams
 
 _MAX_BREAKER_CHARACTERS = 40
 _MAX_BREAKER_TOKENS = 20
 
 
-def has_penalties(settings: Sampling) -> bool:
+def has_penalties(settings: SamplingParams) -> bool:
     strengths = settings.repeat_penalty, settings.frequency_penalty, settings.presence_penalty
     return settings.repeat_last_n != 0 and strengths != (1, 0, 0)
 
 
-def has_dry(settings: Sampling) -> bool:
+def has_dry(settings: SamplingParams) -> bool:
     return settings.dry_multiplier > 0 and settings.dry_base >= 1 and settings.dry_penalty_last_n != 0
 
 
@@ -27,7 +27,7 @@ class Repeats:
     """Follows `tokens`, a list that its owner changes."""
 
     def __init__(
-        self, settings: Sampling, tokens: list[int], capacity: int, pieces: Sequence[bytes], fusion: Fusion
+        self, settings: SamplingParams, tokens: list[int], capacity: int, pieces: Sequence[bytes], fusion: Fusion
     ) -> None:
         self._tokens, self._pieces = tokens, pieces
         texts = settings.dry_sequence_breakers if has_dry(settings) else ()

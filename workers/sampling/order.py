@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from treadle.kernels.backend import MAX_CANDIDATES
 from treadle.kernels.host.history import Fusion, Penalty
-from treadle.workers.protocol.messages import Sampling
+from treadle.workers.protocol.messages import SamplingParams
 from treadle.workers.sampling.history import has_dry, has_penalties
 
 
@@ -15,7 +15,7 @@ class Sampler:
 
     letter: str
     label: str  # in the log, as llama-server writes it
-    is_on: Callable[[Sampling], bool]
+    is_on: Callable[[SamplingParams], bool]
     spares_best: bool = False  # it only ever drops tokens, and never the best
     spellings: tuple[str, ...] = ()
 
@@ -46,7 +46,7 @@ NEED_CANDIDATES = frozenset({"tfs_z", "typ_p", "shaped_temperature", "adaptive_p
 _PENALTIES: dict[str, Penalty] = {"penalties": "PENALTIES", "dry": "DRY"}
 
 
-def plan_chain(settings: Sampling, vocab_size: int) -> tuple[str, ...]:
+def plan_chain(settings: SamplingParams, vocab_size: int) -> tuple[str, ...]:
     """The names of the stages that give this request's distribution, with no idle one among them."""
     names = [name for name in settings.samplers if SAMPLERS[name].is_on(settings)]
     if settings.top_k >= vocab_size:
@@ -66,7 +66,7 @@ def plan_chain(settings: Sampling, vocab_size: int) -> tuple[str, ...]:
     return tuple(names)
 
 
-def end_on_backend(chain: tuple[str, ...], settings: Sampling) -> int:
+def end_on_backend(chain: tuple[str, ...], settings: SamplingParams) -> int:
     """The place in the chain of the first stage that is done on candidates."""
     for place, name in enumerate(chain):
         if (
@@ -79,12 +79,12 @@ def end_on_backend(chain: tuple[str, ...], settings: Sampling) -> int:
     return len(chain)
 
 
-def xtc_tokens(settings: Sampling) -> float:
+def xtc_tokens(settings: SamplingParams) -> float:
     """How many of the best tokens tell what XTC drops: all that can reach its threshold, and those it must leave."""
     return 1 / max(settings.xtc_threshold, 1 / MAX_CANDIDATES) + 1 + settings.min_keep
 
 
-def plan_fusion(chain: tuple[str, ...], end: int, settings: Sampling) -> Fusion:
+def plan_fusion(chain: tuple[str, ...], end: int, settings: SamplingParams) -> Fusion:
     """The penalties next to the place where a row leaves the backend."""
     if end == len(chain):
         return Fusion()
@@ -103,7 +103,7 @@ def _leading_penalties(names: Iterable[str]) -> tuple[Penalty, ...]:
     return tuple(found)
 
 
-def whole_row_stage(settings: Sampling, vocab_size: int) -> str | None:
+def whole_row_stage(settings: SamplingParams, vocab_size: int) -> str | None:
     """The stage, if any, that needs candidates before anything has cut the vocabulary down."""
     for name in plan_chain(settings, vocab_size):
         if name in NEED_CANDIDATES:
@@ -113,7 +113,7 @@ def whole_row_stage(settings: Sampling, vocab_size: int) -> str | None:
     return None
 
 
-def describe_order(settings: Sampling) -> str:
+def describe_order(settings: SamplingParams) -> str:
     names = [name for name in settings.samplers if name != "adaptive_p"]
     last = "adaptive-p" if "adaptive_p" in settings.samplers and settings.adaptive_target >= 0 else "dist"
     if settings.mirostat:

@@ -13,16 +13,16 @@ from treadle.kernels.backend import MAX_CANDIDATES, Backend, Buffer, Floats, Int
 from treadle.kernels.cpu.backend import CpuBackend
 from treadle.kernels.host.candidates import draw_candidates, sort_candidates
 from treadle.kernels.host.history import EditList
-from treadle.workers.protocol.messages import Logprobs
+from treadle.workers.protocol.messages import TokenLogprobs
 from treadle.workers.sampling import full_vocabulary as wide
 from treadle.workers.sampling.full_vocabulary import WideRows, add_biases, floats, ints
 from treadle.workers.sampling.logprobs import candidate_logprobs, read_logprobs
 from treadle.workers.sampling.stages import STAGES, turns
-from treadle.workers.sampling.state import Choice, Row
+from treadle.workers.sampling.state import Choice, SamplingState
 
 _USUAL_CANDIDATES = 128  # rows that want more go apart, so that they do not widen everybody's
 
-Batched = Mapping[int, Row]  # by their index in the logits
+Batched = Mapping[int, SamplingState]  # by their index in the logits
 
 
 class Sampler:
@@ -67,8 +67,8 @@ class Sampler:
                     places[index] = place
 
     def _draw(self, batched: Batched) -> dict[int, Choice]:
-        whole: dict[int, Row] = {}
-        groups: dict[bool, dict[int, Row]] = {}
+        whole: dict[int, SamplingState] = {}
+        groups: dict[bool, dict[int, SamplingState]] = {}
         for index, row in batched.items():
             if row.end_on_backend == len(row.chain):
                 whole[index] = row
@@ -111,7 +111,7 @@ class Sampler:
         return choices
 
     def _draw_wide(self, rows: Batched) -> dict[int, Choice]:
-        tokens = self._backend.draw(self._logits, ints(rows), floats(map(Row.uniform, rows.values())))
+        tokens = self._backend.draw(self._logits, ints(rows), floats(map(SamplingState.uniform, rows.values())))
         choices = {index: Choice(token) for index, token in zip(rows, tokens.tolist(), strict=True) if token >= 0}
         measured = {
             index: rows[index] for index in choices if rows[index].post_sampling or rows[index].settings.mirostat
@@ -124,18 +124,18 @@ class Sampler:
             choices[index] = Choice(choices[index].token, logprobs if _reports_drawn(row) else None, state)
         return choices
 
-    def _logprobs(self, logits: Buffer, rows: Batched, choices: Mapping[int, Choice]) -> dict[int, Logprobs]:
+    def _logprobs(self, logits: Buffer, rows: Batched, choices: Mapping[int, Choice]) -> dict[int, TokenLogprobs]:
         if not rows:
             return {}
         tokens, counts = ints(choices[index].token for index in rows), [row.logprobs or 0 for row in rows.values()]
         return dict(zip(rows, read_logprobs(self._backend, logits, ints(rows), tokens, counts), strict=True))
 
 
-def _candidates_wanted(row: Row) -> int:
+def _candidates_wanted(row: SamplingState) -> int:
     """How many the row needs where it leaves the backend, or 0 for all that survive."""
     stage = row.chain[row.end_on_backend]
     return 1 if stage == "greedy" else row.settings.top_k if stage == "top_k" else 0
 
 
-def _reports_drawn(row: Row) -> bool:
+def _reports_drawn(row: SamplingState) -> bool:
     return row.post_sampling and row.logprobs is not None

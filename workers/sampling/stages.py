@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from treadle.workers.sampling import full_vocabulary as wide
 from treadle.workers.sampling.full_vocabulary import WideRows
-from treadle.workers.sampling.state import Row
+from treadle.workers.sampling.state import SamplingState
 
 # kernels/cpu/sampling/candidates.c has the versions for top-k candidates, and the stages that exist only for those.
 STAGES: dict[str, Callable[[WideRows], None]] = {
@@ -22,7 +22,7 @@ STAGES: dict[str, Callable[[WideRows], None]] = {
 }
 
 
-def turns(rows: list[Row], places: list[int], ends: list[int]) -> Iterator[tuple[str, list[int]]]:
+def turns(rows: list[SamplingState], places: list[int], ends: list[int]) -> Iterator[tuple[str, list[int]]]:
     """Yield each stage with the rows that are due for it, and move them on, until all reach their `ends`.
 
     Waiting stages run in the table's order, so rows whose chains differ only by what is switched off stay together.

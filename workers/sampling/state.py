@@ -10,7 +10,7 @@ import numpy as np
 from treadle.kernels.backend import Ints
 from treadle.kernels.host.candidates import CandidateStages, Draw
 from treadle.kernels.host.history import History
-from treadle.workers.protocol.messages import Logprobs, Request
+from treadle.workers.protocol.messages import EngineRequest, TokenLogprobs
 from treadle.workers.sampling.history import Repeats
 from treadle.workers.sampling.order import end_on_backend, plan_chain, plan_fusion
 from treadle.workers.sampling.random import uniform
@@ -22,7 +22,7 @@ _MAX_STAGES = 1 << 16  # random numbers are numbered by stage, and then by how o
 @dataclass(frozen=True, slots=True)
 class Choice:
     token: int
-    logprobs: Logprobs | None = None
+    logprobs: TokenLogprobs | None = None
     state: float | None = None  # of mirostat or adaptive-p, after this token
 
 
@@ -41,7 +41,7 @@ class Constraint(Protocol):
     def rewind(self, count: int) -> None: ...
 
 
-class Row:
+class SamplingState:
     """It is built from the request alone, so the cache, a preemption or a move to another worker cannot change it.
 
     `constraint` has already been given the request's `resume`. At most `capacity` tokens are held, the prompt's too.
@@ -49,7 +49,7 @@ class Row:
 
     def __init__(
         self,
-        request: Request,
+        request: EngineRequest,
         pieces: Sequence[bytes],
         end_tokens: frozenset[int],
         capacity: int,
@@ -60,11 +60,11 @@ class Row:
         self.end_on_backend = end_on_backend(self.chain, settings)
         self.logprobs, self.post_sampling = request.logprobs, request.post_sampling
         self.is_guided = len(request.prompts) == 2
-        self.constraint, self._allowed = constraint, np.frombuffer(request.allowed, np.int32)
-        self.is_masked = bool(constraint or request.allowed)
+        self.constraint, self._allowed = constraint, np.frombuffer(request.allowed_mask, np.int32)
+        self.is_masked = bool(constraint or request.allowed_mask)
         self._choice, self._prompt_tokens = request.choice, len(request.prompt)
-        self._tokens = [*request.prompt, *request.resume]
-        self._states = [request.resume_state]
+        self._tokens = [*request.prompt, *request.resume_tokens]
+        self._states = [request.resume_sampler_state]
         self._taken_back: dict[int, list[int]] = {}  # by position
 
         self._biases = {

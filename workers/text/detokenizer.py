@@ -3,14 +3,14 @@
 from codecs import utf_8_decode
 from collections.abc import Sequence
 
-from treadle.workers.text.chat.answer_parser import Shape
+from treadle.workers.text.chat.answer_parser import AnswerFormat
 from treadle.workers.text.stops import AnswerStopFinder, StopFinder
 from treadle.workers.text.vocabulary import Vocabulary
 
 _FIRST_MARK = 0xD800  # a lone surrogate, which no decoded text holds
 
 
-class TextStream:
+class Detokenizer:
     """Holds text back only while it could be the start of a stop string or of a UTF-8 character.
 
     A control token adds no text. So that a stop string can still hold one, the search sees a mark in its place.
@@ -24,7 +24,7 @@ class TextStream:
         stops: Sequence[str],
         shown: Sequence[int] = (),
         stop_controls: Sequence[int] = (),
-        reasoning: Shape | None = None,
+        reasoning: AnswerFormat | None = None,
     ) -> None:
         """`shown` are control tokens whose text is wanted, and `stop_controls` those whose text is in a stop string.
 

@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 
-from treadle.workers.text.chat.answer_parser import AnswerReader, Shape
+from treadle.workers.text.chat.answer_parser import AnswerFormat, AnswerParser
 
 
 class StopFinder:
@@ -66,12 +66,12 @@ class AnswerStopFinder:
     One that holds the closing tag is meant to end the reasoning, so it applies everywhere.
     """
 
-    def __init__(self, stops: Sequence[str], shape: Shape) -> None:
+    def __init__(self, stops: Sequence[str], shape: AnswerFormat) -> None:
         closing_tag = shape.tags[1]
         self.stopped: str | None = None
         self._everywhere = StopFinder(stop for stop in stops if closing_tag in stop)
         self._in_answer = StopFinder(stop for stop in stops if closing_tag not in stop)
-        self._reader: AnswerReader | None = AnswerReader(shape)  # until the answer has begun
+        self._reader: AnswerParser | None = AnswerParser(shape)  # until the answer has begun
 
     def push(self, new: str, last: bool = False) -> str:
         if self.stopped is not None:

@@ -80,7 +80,7 @@ def chat(
     from treadle.daemon.terminal.client import Client
     from treadle.daemon.terminal.own_daemon import own_daemon
     from treadle.daemon.terminal.screen import Screen, harmless
-    from treadle.daemon.terminal.session import Session, Wishes
+    from treadle.daemon.terminal.session import ChatOptions, Session
     from treadle.daemon.terminal.transcript import Script
 
     rope = {name: value for name, value in grouped_flags.items() if name.startswith(("rope", "yarn"))}
@@ -112,7 +112,7 @@ def chat(
         -1 if keep is None else keep,
     )
     system = system and _unescaped(system)
-    wishes = Wishes(fields, system, script if raw else None, single_turn, verbose_prompt, timings, history)
+    wishes = ChatOptions(fields, system, script if raw else None, single_turn, verbose_prompt, timings, history)
     screen = Screen()
     try:
         with ExitStack() as stack:

@@ -16,7 +16,7 @@ from treadle.workers.files.private_files import make_private_folder
 from treadle.workers.protocol.errors import TreadleError
 
 if TYPE_CHECKING:
-    from treadle.daemon.cluster.nodes.ray_node import Wishes
+    from treadle.daemon.cluster.nodes.ray_node import NodeConfig
 
 SHORTEST_TOKEN = 16
 NO_NODE = "This machine runs no node. `treadle cluster start` begins a cluster, and `treadle cluster join` joins one."
@@ -180,17 +180,17 @@ def _checked_ip(text: str) -> str:
     return text
 
 
-def _wishes(is_head: bool, address: str, ip: str, token: Token, no_workers: bool) -> "Wishes":
-    from treadle.daemon.cluster.nodes.ray_node import Wishes
-    from treadle.daemon.settings.serve import Options
+def _wishes(is_head: bool, address: str, ip: str, token: Token, no_workers: bool) -> "NodeConfig":
+    from treadle.daemon.cluster.nodes.ray_node import NodeConfig
+    from treadle.daemon.settings.serve import ServeSettings
     from treadle.daemon.system.gpus import find_gpus
     from treadle.daemon.system.machine import inspect_machine
 
-    cpus, gpus = (0, 0) if no_workers else (inspect_machine().cores, find_gpus(Options()))
-    return Wishes(is_head, address, ip, cpus, gpus, token.source)
+    cpus, gpus = (0, 0) if no_workers else (inspect_machine().cores, find_gpus(ServeSettings()))
+    return NodeConfig(is_head, address, ip, cpus, gpus, token.source)
 
 
-def _run(wishes: "Wishes", token: Token, foreground: bool, words: str) -> None:
+def _run(wishes: "NodeConfig", token: Token, foreground: bool, words: str) -> None:
     from treadle.daemon.cluster.nodes import node_supervisor as keeper
 
     if foreground:

@@ -32,7 +32,7 @@ def perplexity(
 ) -> None:
     """Measure how well a model predicts a text, by llama-perplexity's method."""
     from treadle.daemon.deployments.local_model import advancing, loaded, text_tokens
-    from treadle.daemon.settings.serve import Options
+    from treadle.daemon.settings.serve import ServeSettings
     from treadle.daemon.terminal.progress import showing
     from treadle.workers.evaluation.perplexity import chunked
     from treadle.workers.files.gguf.overrides import open_overridden
@@ -40,7 +40,7 @@ def perplexity(
     from treadle.workers.text.tokenizer import Tokenizer
 
     flags.check_one_model(model, hf_repo)
-    options = Options(
+    options = ServeSettings(
         threads=flags.chosen(threads),
         device=flags.checked_device(device),
         key_type=flags.cache_type(key_type, "--cache-type-k"),

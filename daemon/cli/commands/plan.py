@@ -14,7 +14,7 @@ from treadle.daemon.cli.flags.rope import rope_group
 from treadle.daemon.cli.flags.workers import MAX_WORKERS
 
 if TYPE_CHECKING:
-    from treadle.daemon.settings.serve import Options
+    from treadle.daemon.settings.serve import ServeSettings
 
 
 def _placement_group(
@@ -65,7 +65,7 @@ def plan(
     print(json.dumps(report, indent=2) if as_json else _in_words(file.path.name, report))
 
 
-def _free_here(options: "Options") -> tuple[list[int], list[str]]:
+def _free_here(options: "ServeSettings") -> tuple[list[int], list[str]]:
     """What is free on the GPUs that the first worker would get, or else why it would get none."""
     from treadle.daemon.system.gpus import expects_gpus
     from treadle.kernels.choose import GpuError, as_gpu_error, count_gpus, open_gpu

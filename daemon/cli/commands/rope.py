@@ -78,10 +78,12 @@ def rope(
         report = rope_report(subject, ctx, given)
         if file and tune and ctx:
             from treadle.daemon.rope import tuning as rope_tuning
-            from treadle.daemon.settings.serve import Options
+            from treadle.daemon.settings.serve import ServeSettings
 
             budget = DEFAULT_SECONDS if seconds is None else seconds
-            options = Options(threads=flags.chosen(threads), device=flags.checked_device(device), overrides=overrides)
+            options = ServeSettings(
+                threads=flags.chosen(threads), device=flags.checked_device(device), overrides=overrides
+            )
             report |= rope_tuning.tune(subject, file, tune, ctx, budget, options, display)
         elif file:
             display.say(*idle_overrides(file))

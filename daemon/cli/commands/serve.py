@@ -23,7 +23,7 @@ from treadle.daemon.tenants.access import OpenServerError
 from treadle.workers.protocol.errors import TreadleError
 
 if TYPE_CHECKING:
-    from treadle.daemon.settings.serve import Options
+    from treadle.daemon.settings.serve import ServeSettings
 
 # A flag in any of these is also a TREADLE_* variable and a key of the --config file.
 GROUPS = (
@@ -56,7 +56,7 @@ def serve(
     asyncio.run(_serve_and_exit(serve_options(flags)))
 
 
-def serve_options(flags: dict[str, Any]) -> "Options":
+def serve_options(flags: dict[str, Any]) -> "ServeSettings":
     options = options_from(GROUPS, flags)
     check_device(options)
     if options.access.allow_anonymous and options.has_client_keys:
@@ -64,7 +64,7 @@ def serve_options(flags: dict[str, Any]) -> "Options":
     return options
 
 
-async def _serve_and_exit(options: "Options") -> NoReturn:
+async def _serve_and_exit(options: "ServeSettings") -> NoReturn:
     status = 1
     try:
         with logging_to_stderr(options.logs_json):
@@ -74,7 +74,7 @@ async def _serve_and_exit(options: "Options") -> NoReturn:
         os._exit(status)
 
 
-async def _serve(options: "Options") -> int:
+async def _serve(options: "ServeSettings") -> int:
     log = logging.getLogger("treadle")
     try:
         from treadle.daemon.server import lifecycle as lifetime

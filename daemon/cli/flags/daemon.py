@@ -8,7 +8,7 @@ from treadle.daemon.cli.flags import memory as flags
 from treadle.daemon.cli.flags.groups import Fields, notice
 
 if TYPE_CHECKING:
-    from treadle.daemon.settings.serve import Options
+    from treadle.daemon.settings.serve import ServeSettings
 
 
 def daemon_group(
@@ -74,7 +74,7 @@ def keep_group(
     return {"context_shift": context_shift, "keep_tokens": keep}
 
 
-def check_device(options: "Options") -> None:
+def check_device(options: "ServeSettings") -> None:
     if options.kernels != "auto" and not options.ray_address:  # On a cluster each node says what it runs.
         from treadle.kernels.choose import available_kernels
 

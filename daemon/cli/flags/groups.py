@@ -1,6 +1,6 @@
 """Sets of flags that a command takes as `**flags`.
 
-A group is a function whose parameters are flags, and which returns the fields of `Options` that they set.
+A group is a function whose parameters are flags, and which returns the fields of `ServeSettings` that they set.
 """
 
 import inspect
@@ -14,7 +14,7 @@ from treadle.daemon.system.text_files import read_text
 from treadle.workers.protocol.errors import InputError
 
 if TYPE_CHECKING:
-    from treadle.daemon.settings.serve import Options
+    from treadle.daemon.settings.serve import ServeSettings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Fields = dict[str, Any]
@@ -42,15 +42,15 @@ def with_groups(groups: Iterable[Group]) -> Callable[[Command], Command]:
     return flag_group(*(each.replace(kind=each.KEYWORD_ONLY) for each in parameters))
 
 
-def options_from(groups: Iterable[Group], flags: dict[str, Any]) -> "Options":
+def options_from(groups: Iterable[Group], flags: dict[str, Any]) -> "ServeSettings":
     from treadle.daemon.settings.serve import (
-        Options,  # imported late, like the rest of the daemon, to keep --help quick
+        ServeSettings,  # imported late, like the rest of the daemon, to keep --help quick
     )
 
     fields: Fields = {}
     for group in groups:
         fields |= group(**{name: flags[name] for name in inspect.signature(group).parameters})
-    return Options(**fields)
+    return ServeSettings(**fields)
 
 
 def read_flag_file(path: str, flag: str, may_be_empty: bool = False) -> str:

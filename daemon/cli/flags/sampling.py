@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from treadle.daemon.cli.flags.groups import Fields, flag_group, keyword, read_flag_file
-from treadle.workers.protocol.messages import SETTINGS, Sampling
+from treadle.workers.protocol.messages import SAMPLING_PARAMS, SamplingParams
 
 # Beside the setting's own name with dashes: llama-server's other spellings.
 SPELLINGS = {
@@ -61,7 +61,7 @@ def _flag(name: str) -> str:
 
 
 with_sampling_flags = flag_group(
-    *(_parameter(each.name, SETTINGS[each.name].help, each.default) for each in fields(Sampling)),
+    *(_parameter(each.name, SAMPLING_PARAMS[each.name].help, each.default) for each in fields(SamplingParams)),
     *(_parameter(name, help, "") for name, help in TEXTS.items()),
 )
 

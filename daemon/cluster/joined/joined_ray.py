@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 from weakref import WeakSet
 
-from treadle.daemon.cluster.interface import Link, NodeLostError, Place
+from treadle.daemon.cluster.interface import NodeLostError, WorkerConnection, WorkerResources
 from treadle.daemon.cluster.isolation import one_line, prepare, tame
 from treadle.daemon.cluster.joined.model_transfer import Offer
 from treadle.daemon.cluster.joined.node_layouts import NodeLayouts
@@ -21,7 +21,7 @@ from treadle.daemon.cluster.nodes.head import ASKING_SECONDS, Head, Node
 from treadle.daemon.cluster.nodes.records import Record, find_token, state_folder
 from treadle.daemon.cluster.nodes.tls import secure_ray
 from treadle.daemon.cluster.nodes.version import edition
-from treadle.daemon.settings.serve import Options
+from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.system.gpus import gpus_for_each
 from treadle.daemon.system.threads import in_thread
 from treadle.workers.config.worker_config import WorkerConfig
@@ -39,7 +39,7 @@ LEAVING_SECONDS = 2
 
 
 class JoinedRay:
-    def __init__(self, address: str, options: Options) -> None:
+    def __init__(self, address: str, options: ServeSettings) -> None:
         """Whatever can be refused without asking the cluster is refused here, before a model is downloaded."""
         record = Record.running()
         self._address = read_address(record.address) if address == "auto" and record else None
@@ -81,11 +81,11 @@ class JoinedRay:
             cause = one_line(error) or f"no answer in {START_SECONDS} seconds"
             raise TreadleError(f"the Ray cluster of {self._address} could not be joined: {cause}") from error
 
-    async def places(self, wanted: int | None) -> list[Place]:
+    async def places(self, wanted: int | None) -> list[WorkerResources]:
         self._wanted = wanted
         return self._placing.places(self._nodes)
 
-    def connect(self, config: WorkerConfig, place: Place) -> Link:
+    def connect(self, config: WorkerConfig, place: WorkerResources) -> WorkerConnection:
         from treadle.daemon.cluster.joined.node_connection import NodeLink, Shipping
 
         if not (node := next((each for each in self._nodes if each.id == place.node_id), None)):

@@ -32,7 +32,7 @@ from treadle.daemon.placement.policy import Placement
 from treadle.daemon.system.machine import Machine
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.memory.planner import show_bytes
-from treadle.workers.protocol.messages import Report, Status
+from treadle.workers.protocol.messages import ReportFrame, WorkerStatus
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +127,7 @@ class NodeLink(ActorLink):
         yield from self._supply()
         reports, start = self._reports(), self._progress
         for frame in reports:
-            if (report := Report.unpack(frame)).status.state != "loading":
+            if (report := ReportFrame.unpack(frame)).status.state != "loading":
                 yield frame
                 break
             yield self._loading(start + (1 - start) * report.status.progress)
@@ -167,7 +167,7 @@ class NodeLink(ActorLink):
 
     def _loading(self, progress: float) -> bytes:
         self._progress = max(self._progress, progress)
-        return Report(Status(pid=self._pid, progress=self._progress)).pack()
+        return ReportFrame(WorkerStatus(pid=self._pid, progress=self._progress)).pack()
 
     def _get(self, reference: Any) -> Any:
         for _ in range(ANSWER_SECONDS):

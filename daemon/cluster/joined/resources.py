@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from treadle.daemon.cluster.interface import Place
+from treadle.daemon.cluster.interface import WorkerResources
 from treadle.daemon.cluster.nodes.head import Node
 
 Bundle = dict[str, float]  # of Ray's resources
@@ -24,9 +24,13 @@ class Placing:
             return node.gpus // self.gpus
         return self.cpu_workers(node) if node.cpus > 0 and not self.needs_gpu else 0
 
-    def places(self, nodes: Sequence[Node]) -> list[Place]:
+    def places(self, nodes: Sequence[Node]) -> list[WorkerResources]:
         """A node is filled before the next is used, so that an autoscaler can take the spare ones away."""
-        return [Place(node.ip, index, node.id) for node in self._ranked(nodes) for index in range(self.room_on(node))]
+        return [
+            WorkerResources(node.ip, index, node.id)
+            for node in self._ranked(nodes)
+            for index in range(self.room_on(node))
+        ]
 
     def demand(self, nodes: Sequence[Node], wanted: int) -> list[Bundle]:
         """Those that have a place, and more like the best. A CPU worker claims a whole node."""

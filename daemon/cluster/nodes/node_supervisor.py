@@ -17,7 +17,7 @@ from typing import NoReturn
 from treadle.daemon.cluster.children import Children
 from treadle.daemon.cluster.isolation import make_folder, one_line
 from treadle.daemon.cluster.nodes import ray_node
-from treadle.daemon.cluster.nodes.ray_node import Wishes
+from treadle.daemon.cluster.nodes.ray_node import NodeConfig
 from treadle.daemon.cluster.nodes.records import Record, Token, birth_of, state_folder
 from treadle.workers.protocol.errors import TreadleError
 
@@ -31,7 +31,7 @@ class _Stopped(BaseException):
     pass
 
 
-def keep(wishes: Wishes, token: Token, announce: Callable[[], None]) -> None:
+def keep(wishes: NodeConfig, token: Token, announce: Callable[[], None]) -> None:
     """Returns once a signal has stopped it. Raises `TreadleError` only if the node never was up."""
     with _only_keeper(), suppress(_Stopped):
         children, wishes = Children(), replace(wishes, folder=make_folder())
@@ -54,7 +54,7 @@ def keep(wishes: Wishes, token: Token, announce: Callable[[], None]) -> None:
             record.remove()
 
 
-def keep_in_background(wishes: Wishes, token: Token) -> None:
+def keep_in_background(wishes: NodeConfig, token: Token) -> None:
     """Returns once the node is up."""
     state_folder().mkdir(0o700, parents=True, exist_ok=True)
     reading, writing = os.pipe()
@@ -82,7 +82,7 @@ def stop(record: Record) -> None:
             time.sleep(0.05)
 
 
-def _detach(wishes: Wishes, token: Token, pipe: int) -> NoReturn:
+def _detach(wishes: NodeConfig, token: Token, pipe: int) -> NoReturn:
     try:
         os.setsid()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -101,7 +101,7 @@ def _detach(wishes: Wishes, token: Token, pipe: int) -> NoReturn:
         os._exit(0)
 
 
-def _keep_alive(wishes: Wishes, token: Token, children: Children, welcome: Callable[[], None]) -> NoReturn:
+def _keep_alive(wishes: NodeConfig, token: Token, children: Children, welcome: Callable[[], None]) -> NoReturn:
     cause = _live(wishes, token, welcome, must_start=True)
     told = ""
     while True:
@@ -116,7 +116,7 @@ def _keep_alive(wishes: Wishes, token: Token, children: Children, welcome: Calla
             cause = f"the node's process could not be started ({error.strerror})"
 
 
-def _live(wishes: Wishes, token: Token, on_up: Callable[[], None], must_start: bool = False) -> str:
+def _live(wishes: NodeConfig, token: Token, on_up: Callable[[], None], must_start: bool = False) -> str:
     """Returns why the node ended."""
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", ray_node.__name__],

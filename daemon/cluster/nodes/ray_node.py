@@ -42,7 +42,7 @@ DEFAULTS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Wishes:
+class NodeConfig:
     is_head: bool
     address: str  # the head's
     node_ip: str
@@ -52,7 +52,7 @@ class Wishes:
     folder: str = ""
 
 
-def _start(wishes: Wishes) -> tuple[Any, Head]:
+def _start(wishes: NodeConfig) -> tuple[Any, Head]:
     address = read_address(wishes.address)
     token = Token(os.environ["RAY_AUTH_TOKEN"], wishes.token_source)
     prepare(token.secret)
@@ -111,7 +111,7 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     try:
-        wishes = Wishes(**json.loads(sys.stdin.readline()))
+        wishes = NodeConfig(**json.loads(sys.stdin.readline()))
         node, head = _start(wishes)
         print(file=answers)
         _run(node, head)

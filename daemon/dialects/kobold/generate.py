@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.fields.model import Field, Table, flag, integer
 from treadle.daemon.fields.sampler_order import KOBOLD_ORDER
 from treadle.daemon.fields.unsupported import lacking
@@ -13,10 +13,10 @@ from treadle.daemon.http.errors import FieldError
 from treadle.daemon.preprocessing import prompts
 from treadle.daemon.preprocessing.truncation import LAST_TOKENS, MEMORY_FIELDS, context_tokens, prompt_room, trimmed
 from treadle.kernels.backend import PAGE_TOKENS
-from treadle.workers.protocol.messages import SETTINGS, Ending, Request
+from treadle.workers.protocol.messages import SAMPLING_PARAMS, EngineRequest, Finish
 
 MAX_BIAS = 100.0
-PENALTY_NAMES = ("repeat_penalty", *SETTINGS["repeat_penalty"].aliases)
+PENALTY_NAMES = ("repeat_penalty", *SAMPLING_PARAMS["repeat_penalty"].aliases)
 
 # Those that differ from Treadle's own. The server's flags come before them.
 DEFAULTS: Json = {
@@ -56,16 +56,16 @@ def stops(values: Json) -> tuple[str, ...]:
     return tuple(dict.fromkeys((*values["stop"], *"\n" * values["singleline"])))
 
 
-def kept_stop(values: Json, ending: Ending) -> str:
+def kept_stop(values: Json, ending: Finish) -> str:
     """What goes after an answer's text."""
     return ending.detail if ending.reason == "stop" and not values["trim_stop"] else ""
 
 
-def default(service: Service, name: str) -> Any:
+def default(service: Deployment, name: str) -> Any:
     return service.defaults.get(name, DEFAULTS[name])
 
 
-def build_request(service: Service, given: Json) -> Request:
+def build_request(service: Deployment, given: Json) -> EngineRequest:
     values = _settled(service, given)
     model = service.model
     context, prefix = context_tokens(values, model), _negative_prefix(service, values)
@@ -84,7 +84,7 @@ def build_request(service: Service, given: Json) -> Request:
     return build_requests(service, values, prompt, None, negative=negative)[0]
 
 
-def _settled(service: Service, given: Json) -> Json:
+def _settled(service: Deployment, given: Json) -> Json:
     """The values, as the other dialects would say the same."""
     values = given | {name: meaning for name, meaning in ZEROS.items() if given[name] == 0} | {"n": 1}
     values["samplers"] = given["sampler_order"] if given["samplers"] is None else given["samplers"]
@@ -97,7 +97,7 @@ def _settled(service: Service, given: Json) -> Json:
     return values | {name: default(service, name) for name in DEFAULTS if values[name] is None}
 
 
-def _negative_prefix(service: Service, values: Json) -> list[int]:
+def _negative_prefix(service: Deployment, values: Json) -> list[int]:
     """What goes before the whole prompt to make the negative sequence. Empty if there is no guidance."""
     scale = service.sampling.cfg_scale if values["cfg_scale"] is None else values["cfg_scale"]
     negative = service.negative_prompt(values)

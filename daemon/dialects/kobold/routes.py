@@ -5,20 +5,20 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.dialects.kobold.generate import build_request, default, generation_table, kept_stop
 from treadle.daemon.dialects.llama.tokenize import CHAT_TO_TOKENIZE
 from treadle.daemon.dialects.openai.choices import finish_reason
 from treadle.daemon.fields.model import Field, Table, flag, token_ids
 from treadle.daemon.generation.builder import GENKEY, generate
-from treadle.daemon.generation.request_group import Answer, Inbox
+from treadle.daemon.generation.request_group import Answer, RequestGroup
 from treadle.daemon.http.body import Json
 from treadle.daemon.http.request_context import CALL
 from treadle.daemon.http.responses import dump, dump_flat, send_json, sse
 from treadle.daemon.preprocessing import prompts
-from treadle.workers.protocol.messages import Event
+from treadle.workers.protocol.messages import GenerationEvent
 
-Route = Callable[[Service, web.Request], Awaitable[web.StreamResponse]]
+Route = Callable[[Deployment, web.Request], Awaitable[web.StreamResponse]]
 
 # Clients choose what to send by these, so they are the versions whose fields Treadle takes.
 API_VERSION = {"result": "1.2.5"}
@@ -33,20 +33,20 @@ DETOKENIZE = Table(Field("ids", token_ids, ()))
 
 
 class KoboldReply:
-    def __init__(self, service: Service, values: Json) -> None:
+    def __init__(self, service: Deployment, values: Json) -> None:
         self.requests = [build_request(service, values)]
         self._values = values
 
     def opening(self) -> str:
         return ""
 
-    def piece(self, index: int, event: Event) -> str:
+    def piece(self, index: int, event: GenerationEvent) -> str:
         if not event.text:
             return ""
         return f'event: message\ndata: {{"token":{dump_flat(event.text)},"finish_reason":null}}\n\n'
 
     def finish(self, answer: Answer) -> str:
-        last = {"token": kept_stop(self._values, answer.ending), "finish_reason": finish_reason(answer.ending)}
+        last = {"token": kept_stop(self._values, answer.finish), "finish_reason": finish_reason(answer.finish)}
         return sse(last, "message")
 
     def closing(self, answers: list[Answer]) -> str:
@@ -55,39 +55,39 @@ class KoboldReply:
     def whole(self, answers: list[Answer]) -> Json:
         (answer,) = answers
         result = {
-            "text": answer.event.text + kept_stop(self._values, answer.ending),
-            "finish_reason": finish_reason(answer.ending),
+            "text": answer.event.text + kept_stop(self._values, answer.finish),
+            "finish_reason": finish_reason(answer.finish),
             "prompt_tokens": len(answer.request.prompt),
             "completion_tokens": len(answer.event.tokens),
         }
         return {"results": [result]}
 
 
-async def whole(service: Service, request: web.Request) -> web.StreamResponse:
+async def whole(service: Deployment, request: web.Request) -> web.StreamResponse:
     return await generate(service, request, GENERATE, KoboldReply)
 
 
-async def stream(service: Service, request: web.Request) -> web.StreamResponse:
+async def stream(service: Deployment, request: web.Request) -> web.StreamResponse:
     return await generate(service, request, STREAM, KoboldReply)
 
 
-async def check(service: Service, request: web.Request) -> web.StreamResponse:
+async def check(service: Deployment, request: web.Request) -> web.StreamResponse:
     inbox = await _keyed(service, request)
     return await send_json(request, dump({"results": [{"text": inbox.text(0) if inbox else ""}]}).encode())
 
 
-async def abort(service: Service, request: web.Request) -> web.StreamResponse:
+async def abort(service: Deployment, request: web.Request) -> web.StreamResponse:
     if inbox := await _keyed(service, request):
         inbox.stop()
     return web.json_response(dict.fromkeys(("success", "done"), "true" if inbox else "false"))
 
 
-async def _keyed(service: Service, request: web.Request) -> Inbox | None:
+async def _keyed(service: Deployment, request: web.Request) -> RequestGroup | None:
     genkey = await service.prepare(request, KEYED, lambda values: values["genkey"], may_be_empty=True)
     return service.activity(request).find(request, genkey or request.query.get("genkey", ""))
 
 
-async def token_count(service: Service, request: web.Request) -> web.StreamResponse:
+async def token_count(service: Deployment, request: web.Request) -> web.StreamResponse:
     def answer(values: Json) -> Json:
         ids = prompts.encode_parts("prompt", values["prompt"], service.model, values["special"], parse_special=True)
         return {"value": len(ids), "ids": tuple(ids)}
@@ -95,7 +95,7 @@ async def token_count(service: Service, request: web.Request) -> web.StreamRespo
     return await service.answer(request, TOKEN_COUNT, answer)
 
 
-async def detokenize(service: Service, request: web.Request) -> web.StreamResponse:
+async def detokenize(service: Deployment, request: web.Request) -> web.StreamResponse:
     def answer(values: Json) -> Json:
         ids = prompts.encode_parts("ids", values["ids"], service.model, add_special=False, parse_special=False)
         return {"result": service.model.tokenizer.decode(ids), "success": True}
@@ -103,9 +103,9 @@ async def detokenize(service: Service, request: web.Request) -> web.StreamRespon
     return await service.answer(request, DETOKENIZE, answer)
 
 
-async def perf(service: Service, request: web.Request) -> web.StreamResponse:
+async def perf(service: Deployment, request: web.Request) -> web.StreamResponse:
     """Of the asker's tenant. That may be many people, so the seed is withheld."""
-    activity, tickets, now = service.activity(request), request[CALL].tenant.tickets, time.monotonic()
+    activity, tickets, now = service.activity(request), request[CALL].tenant.requests, time.monotonic()
     last = activity.last
     facts = {
         "last_process": last.prompt_ms_per_token,
@@ -122,17 +122,17 @@ async def perf(service: Service, request: web.Request) -> web.StreamResponse:
     return web.json_response(facts)
 
 
-async def model(service: Service, request: web.Request) -> web.StreamResponse:
+async def model(service: Deployment, request: web.Request) -> web.StreamResponse:
     return web.json_response({"result": "protected-model" if request[CALL].is_stranger else service.model.name})
 
 
-async def version(service: Service, request: web.Request) -> web.StreamResponse:
+async def version(service: Deployment, request: web.Request) -> web.StreamResponse:
     protected = not request[CALL].site.keyring.admits_anonymous
     return web.json_response(VERSION | {"protected": protected} | dict.fromkeys(ABSENT_FEATURES, False))
 
 
-def _telling(facts: Callable[[Service], Json]) -> Route:
-    async def route(service: Service, request: web.Request) -> web.StreamResponse:
+def _telling(facts: Callable[[Deployment], Json]) -> Route:
+    async def route(service: Deployment, request: web.Request) -> web.StreamResponse:
         return web.json_response(facts(service))
 
     return route

@@ -4,7 +4,7 @@ from typing import Any
 
 from aiohttp import web
 
-from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.dialects import unsupported_routes as unserved
 from treadle.daemon.dialects.llama import tokenize as tokens
 from treadle.daemon.dialects.logprobs import token_entries
@@ -18,7 +18,7 @@ from treadle.daemon.http.errors import FieldError
 from treadle.daemon.http.responses import dump_flat, sse
 from treadle.daemon.preprocessing import prompts
 from treadle.kernels.backend import pages_for
-from treadle.workers.protocol.messages import MAX_LOGPROBS, Event, Request
+from treadle.workers.protocol.messages import MAX_LOGPROBS, EngineRequest, GenerationEvent
 
 STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit"}
 MAX_RESPONSE_FIELDS = 256
@@ -41,7 +41,7 @@ COMPLETION = Table(
 
 
 class LlamaReply:
-    def __init__(self, service: Service, values: Json) -> None:
+    def __init__(self, service: Deployment, values: Json) -> None:
         self._model = model = service.model
         self._values, self._pool_pages = values, pages_for(service.fleet.config.pool_tokens)
         self.requests = build_batch(
@@ -63,7 +63,7 @@ class LlamaReply:
     def opening(self) -> str:
         return ""
 
-    def piece(self, index: int, event: Event) -> str:
+    def piece(self, index: int, event: GenerationEvent) -> str:
         before = self._progress(index, event)
         if not (event.text or event.tokens):
             return before
@@ -87,11 +87,11 @@ class LlamaReply:
         ]
         return replies if len(replies) > 1 else replies[0]
 
-    def _progress(self, index: int, event: Event) -> str:
+    def _progress(self, index: int, event: GenerationEvent) -> str:
         progress = self._paces[index].progress(event)
-        return sse(self._piece(index, Event(event.request_id)) | progress) if progress else ""
+        return sse(self._piece(index, GenerationEvent(event.request_id)) | progress) if progress else ""
 
-    def _piece(self, index: int, event: Event) -> Json:
+    def _piece(self, index: int, event: GenerationEvent) -> Json:
         self._sent_tokens[index] += len(event.tokens)
         return {
             "index": index,
@@ -104,8 +104,8 @@ class LlamaReply:
         }
 
     def _final(self, ended: Answer) -> Json:
-        request, answer, ending = ended.request, ended.event, ended.ending
-        room = request.room(request.limits(self._model.request_tokens, self._pool_pages))
+        request, answer, ending = ended.request, ended.event, ended.finish
+        room = request.max_new_tokens(request.sequence_limits(self._model.request_tokens, self._pool_pages))
         asked = {name: self._values[name] for name in ("stream", "timings_per_token")}
         return {
             "index": ended.index,
@@ -126,7 +126,7 @@ class LlamaReply:
             "timings": timings(ended),
         }
 
-    def _chances(self, event: Event) -> Json:
+    def _chances(self, event: GenerationEvent) -> Json:
         if self.requests[0].logprobs is None:
             return {}
         entries = token_entries(event, self._model.tokenizer.vocabulary, as_chances=self.requests[0].post_sampling)
@@ -143,7 +143,7 @@ class LlamaReply:
         return {name: known[name] for name in names if name in known}
 
 
-def settings(request: Request) -> Json:
+def settings(request: EngineRequest) -> Json:
     return describe_sampling(request.sampling) | {
         "n_predict": request.max_tokens,
         "max_tokens": request.max_tokens,
@@ -155,7 +155,7 @@ def settings(request: Request) -> Json:
     }
 
 
-async def completion(service: Service, request: web.Request) -> web.StreamResponse:
+async def completion(service: Deployment, request: web.Request) -> web.StreamResponse:
     return await generate(service, request, COMPLETION, LlamaReply)
 
 

@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.fields.model import Field, Table, anything, flag, token_ids
 from treadle.daemon.fields.unsupported import lacking
 from treadle.daemon.http.body import Json
@@ -23,11 +23,11 @@ TOKENIZE = Table(
 DETOKENIZE = Table(Field("tokens", token_ids, ()))
 
 
-async def tokenize(service: Service, request: web.Request) -> web.StreamResponse:
+async def tokenize(service: Deployment, request: web.Request) -> web.StreamResponse:
     return await service.answer(request, TOKENIZE, lambda values: _tokens(values, service.model))
 
 
-async def detokenize(service: Service, request: web.Request) -> web.StreamResponse:
+async def detokenize(service: Deployment, request: web.Request) -> web.StreamResponse:
     return await service.answer(request, DETOKENIZE, lambda values: _content(values, service.model))
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from aiohttp import web
 
 from treadle.daemon.chat.prompt import CHAT_FIELDS, chat_requests, read_chat, reasoning_format
-from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.dialects.openai.chat_formatter import ChatReply, Reading
 from treadle.daemon.dialects.openai.choices import SHARED_FIELDS
 from treadle.daemon.dialects.usage import PACE_FIELDS, wants_progress
@@ -28,7 +28,7 @@ CHAT = Table(
 )
 
 
-def _chat_reply(service: Service, values: Json) -> ChatReply:
+def _chat_reply(service: Deployment, values: Json) -> ChatReply:
     if values["top_logprobs"] and not values["logprobs"]:
         raise FieldError("top_logprobs", "needs logprobs to be true")
     logprobs = values["top_logprobs"] or values["n_probs"] or (0 if values["logprobs"] else None)
@@ -43,11 +43,11 @@ def _chat_reply(service: Service, values: Json) -> ChatReply:
     return ChatReply(requests, service.model, service.system_fingerprint, reading, values)
 
 
-async def chat_completions(service: Service, request: web.Request) -> web.StreamResponse:
+async def chat_completions(service: Deployment, request: web.Request) -> web.StreamResponse:
     return await generate(service, request, CHAT, _chat_reply)
 
 
-async def apply_template(service: Service, request: web.Request) -> web.StreamResponse:
+async def apply_template(service: Deployment, request: web.Request) -> web.StreamResponse:
     def prompt(values: Json) -> Json:
         return {"prompt": prompts.render_chat(read_chat(service.defaults, values), service.model)}
 
@@ -59,7 +59,7 @@ def _entry(model: ServedModel) -> Json:
         "n_vocab": model.spec.vocab_size,
         "n_ctx": model.request_tokens,
         "n_ctx_train": model.spec.trained_tokens,
-        "n_embd": model.spec.width,
+        "n_embd": model.spec.hidden_size,
         "n_params": model.spec.parameters,
         "size": model.spec.weight_bytes,
         "ftype": model.spec.quantisation,
@@ -68,11 +68,11 @@ def _entry(model: ServedModel) -> Json:
     return names | {"object": "model", "created": model.created, "owned_by": "treadle", "meta": meta}
 
 
-async def models(service: Service, request: web.Request) -> web.StreamResponse:
+async def models(service: Deployment, request: web.Request) -> web.StreamResponse:
     return web.json_response({"object": "list", "data": [_entry(service.model)]})
 
 
-async def one_model(service: Service, request: web.Request) -> web.StreamResponse:
+async def one_model(service: Deployment, request: web.Request) -> web.StreamResponse:
     if request.match_info["id"] != service.model.name:
         return error_response(404, f"there is no such model: this server has {service.model.name}", "model")
     return web.json_response(_entry(service.model))

@@ -13,13 +13,13 @@ from treadle.daemon.generation.builder import Answer
 from treadle.daemon.http.body import Json
 from treadle.daemon.http.responses import dump, dump_flat
 from treadle.daemon.preprocessing.served_model import ServedModel
-from treadle.workers.protocol.messages import Event, Request
-from treadle.workers.text.chat.answer_parser import AnswerReader, Part, Shape
+from treadle.workers.protocol.messages import EngineRequest, GenerationEvent
+from treadle.workers.text.chat.answer_parser import AnswerFormat, AnswerParser, AnswerPart
 from treadle.workers.text.vocabulary import Vocabulary
 
-_SPLIT: dict[Part, tuple[str, ...]] = {"markup": (), "reasoning": ("reasoning_content",), "content": ("content",)}
+_SPLIT: dict[AnswerPart, tuple[str, ...]] = {"markup": (), "reasoning": ("reasoning_content",), "content": ("content",)}
 # For each `reasoning_format`, the fields of a message that get each part of the text.
-REASONING_FORMATS: dict[str, dict[Part, tuple[str, ...]]] = {
+REASONING_FORMATS: dict[str, dict[AnswerPart, tuple[str, ...]]] = {
     "auto": _SPLIT,
     "none": _SPLIT | {"markup": ("content",), "reasoning": ("content",)},
     "deepseek": _SPLIT,
@@ -39,7 +39,7 @@ MESSAGE = Kind(
 class Reading:
     """How a chat's answers are to be read."""
 
-    shape: Shape
+    shape: AnswerFormat
     reasoning_format: str
     echoed: str = ""  # content that comes before the model's
     includes_reasoning: bool = True
@@ -49,7 +49,7 @@ class _Message:
     """One choice."""
 
     def __init__(self, reading: Reading) -> None:
-        self._reader = AnswerReader(reading.shape)
+        self._reader = AnswerParser(reading.shape)
         self._closing_tag = reading.shape.tags[1].encode()
         self._fields = REASONING_FORMATS[reading.reasoning_format]
         if not reading.includes_reasoning:
@@ -97,23 +97,23 @@ class _Message:
         return 1 + bisect_left(list(accumulate(map(len, pieces))), start + len(self._closing_tag))
 
     def finish_reason(self, answer: Answer) -> str:
-        if answer.ending.reason == "length":
+        if answer.finish.reason == "length":
             return "length"
         return "tool_calls" if self._reader.called else "stop"
 
 
 class ChatReply(OpenAiReply):
     def __init__(
-        self, requests: list[Request], model: ServedModel, system_fingerprint: str, reading: Reading, values: Json
+        self, requests: list[EngineRequest], model: ServedModel, system_fingerprint: str, reading: Reading, values: Json
     ) -> None:
-        def entries(index: int, event: Event) -> Json:
+        def entries(index: int, event: GenerationEvent) -> Json:
             return {"content": token_entries(event, model.tokenizer.vocabulary)}
 
         super().__init__(MESSAGE, requests, model.name, system_fingerprint, entries, values)
         self._messages = [_Message(reading) for _ in requests]
         self._vocabulary = model.tokenizer.vocabulary
 
-    def piece(self, index: int, event: Event) -> str:
+    def piece(self, index: int, event: GenerationEvent) -> str:
         """Logprobs come with their tokens, even while the text of those is held back."""
         deltas, before = list(self._messages[index].deltas(event.text)), self._progress(index, event)
         timings = self._paces[index].timings(event)

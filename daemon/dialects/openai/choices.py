@@ -11,7 +11,7 @@ from treadle.daemon.fields.model import Field, Table, flag, mapping
 from treadle.daemon.generation.builder import GENERATION_FIELDS, Answer
 from treadle.daemon.http.body import Json
 from treadle.daemon.http.responses import dump_flat, sse
-from treadle.workers.protocol.messages import Ending, Event, Request
+from treadle.workers.protocol.messages import EngineRequest, Finish, GenerationEvent
 
 STREAM_OPTIONS = Table(Field("include_usage", flag, False))
 
@@ -39,10 +39,10 @@ class OpenAiReply:
     def __init__(
         self,
         kind: Kind,
-        requests: list[Request],
+        requests: list[EngineRequest],
         model: str,
         system_fingerprint: str,
-        logprobs: Callable[[int, Event], Json],
+        logprobs: Callable[[int, GenerationEvent], Json],
         values: Json,
     ) -> None:
         self.requests = requests
@@ -64,7 +64,7 @@ class OpenAiReply:
         return "".join(self._chunk(each.choice, opening) for each in self.requests) if opening else ""
 
     def finish(self, answer: Answer) -> str:
-        reason = dump_flat(finish_reason(answer.ending))
+        reason = dump_flat(finish_reason(answer.finish))
         return self._chunk(answer.index, self._kind.closing, reason=reason, more=self._last_words(answer))
 
     def closing(self, answers: list[Answer]) -> str:
@@ -77,7 +77,7 @@ class OpenAiReply:
                 "index": index,
                 **self._kind.whole_text(answer.event.text),
                 "logprobs": None if answer.request.logprobs is None else self._logprobs(index, answer.event),
-                "finish_reason": finish_reason(answer.ending),
+                "finish_reason": finish_reason(answer.finish),
             }
             for index, answer in enumerate(answers)
         ]
@@ -86,7 +86,7 @@ class OpenAiReply:
     def _costs(self, answers: list[Answer]) -> Json:
         return {"usage": usage(answers), "timings": timings(answers[0])}
 
-    def _progress(self, index: int, event: Event) -> str:
+    def _progress(self, index: int, event: GenerationEvent) -> str:
         progress = self._paces[index].progress(event)
         return self._chunk(index, self._kind.closing, more=progress) if progress else ""
 
@@ -102,5 +102,5 @@ class OpenAiReply:
         return f'{self._chunk_start}{choice},{members},"logprobs":{logprobs},"finish_reason":{reason}}}]{end}\n\n'
 
 
-def finish_reason(ending: Ending) -> str:
+def finish_reason(ending: Finish) -> str:
     return "length" if ending.reason == "length" else "stop"

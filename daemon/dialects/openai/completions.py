@@ -6,7 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
-from treadle.daemon.deployments.deployment import Service
+from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.dialects.kobold.generate import STORY_FIELDS, kept_stop, stops
 from treadle.daemon.dialects.logprobs import TokenColumns, token_entries
 from treadle.daemon.dialects.openai.choices import SHARED_FIELDS, Kind, OpenAiReply
@@ -20,7 +20,7 @@ from treadle.daemon.http.responses import dump, dump_flat
 from treadle.daemon.preprocessing import prompts
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.preprocessing.truncation import encode_with_memory
-from treadle.workers.protocol.messages import MAX_LOGPROBS, Event, Request
+from treadle.workers.protocol.messages import MAX_LOGPROBS, EngineRequest, GenerationEvent
 
 
 def _alternatives(value: Any) -> int | None:
@@ -43,7 +43,7 @@ TEXT = Kind("cmpl", "text_completion", "text_completion", lambda text: {"text": 
 
 
 class TextReply(OpenAiReply):
-    def __init__(self, service: Service, values: Json) -> None:
+    def __init__(self, service: Deployment, values: Json) -> None:
         model, requests = service.model, _requests(service, values)
         super().__init__(TEXT, requests, model.name, service.system_fingerprint, self._logprobs_of, values)
         self._values, self._vocabulary = values, model.tokenizer.vocabulary
@@ -58,7 +58,7 @@ class TextReply(OpenAiReply):
         echoes = enumerate(self._echoes)
         return "".join(self._chunk(index, _text(echo)) for index, echo in echoes if echo)
 
-    def piece(self, index: int, event: Event) -> str:
+    def piece(self, index: int, event: GenerationEvent) -> str:
         before, timings = self._progress(index, event), self._paces[index].timings(event)
         has_logprobs = event.logprobs or (event.progress and self.requests[index].scores_prompt)
         if not (event.text or has_logprobs):
@@ -71,13 +71,13 @@ class TextReply(OpenAiReply):
         unsent = ""
         if (progress := answer.event.progress) and not answer.event.tokens:
             rest = replace(progress, logprobs=progress.logprobs[self._columns[answer.index].scored_tokens :])
-            unsent = self.piece(answer.index, Event(answer.request.id, progress=rest))
-        if stop := kept_stop(self._values, answer.ending):
+            unsent = self.piece(answer.index, GenerationEvent(answer.request.id, progress=rest))
+        if stop := kept_stop(self._values, answer.finish):
             unsent += self._chunk(answer.index, _text(stop))
         return unsent + super().finish(answer)
 
     def whole(self, answers: list[Answer]) -> Json:
-        texts = (self._echoes[each.index] + each.event.text + kept_stop(self._values, each.ending) for each in answers)
+        texts = (self._echoes[each.index] + each.event.text + kept_stop(self._values, each.finish) for each in answers)
         return super().whole(
             [replace(each, event=replace(each.event, text=text)) for each, text in zip(answers, texts, strict=True)]
         )
@@ -89,7 +89,7 @@ class TextReply(OpenAiReply):
             return super()._last_words(answer)
         return super()._last_words(answer) | {"usage": usage(sorted(self._ended, key=lambda each: each.index))}
 
-    def _logprobs_of(self, index: int, event: Event) -> Json:
+    def _logprobs_of(self, index: int, event: GenerationEvent) -> Json:
         """OpenAI's shape, and llama-server's beside it."""
         return self._columns[index].of(event) | {"content": token_entries(event, self._vocabulary)}
 
@@ -98,7 +98,7 @@ def _text(text: str) -> str:
     return f'"text":{dump_flat(text)}'
 
 
-def _requests(service: Service, values: Json) -> list[Request]:
+def _requests(service: Deployment, values: Json) -> list[EngineRequest]:
     if values["memory"] and len(values["prompt"]) > 1:
         raise FieldError("memory", "cannot be used with several prompts")
     values = values | {"stop": stops(values)}
@@ -108,7 +108,7 @@ def _requests(service: Service, values: Json) -> list[Request]:
     return build_batch(service, values, encode, logprobs, scores_prompt=scores, reports_progress=wants_progress(values))
 
 
-def _echo(request: Request, given: prompts.Parts, model: ServedModel) -> tuple[str, int]:
+def _echo(request: EngineRequest, given: prompts.Parts, model: ServedModel) -> tuple[str, int]:
     """The prompt's text, and how many characters before it are left out: the BOS and space that tokenising added."""
     text = model.tokenizer.decode(request.prompt)
     match given:
@@ -117,7 +117,7 @@ def _echo(request: Request, given: prompts.Parts, model: ServedModel) -> tuple[s
     return text, 0
 
 
-async def completions(service: Service, request: web.Request) -> web.StreamResponse:
+async def completions(service: Deployment, request: web.Request) -> web.StreamResponse:
     return await generate(service, request, COMPLETION, TextReply)
 
 

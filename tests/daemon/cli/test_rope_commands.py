@@ -10,7 +10,7 @@ import pytest
 from tests.support.engines import run, start_engine
 from tests.support.models import write_tiny_model
 from tests.support.server import TREADLE
-from treadle.workers.protocol.messages import Request, Sampling
+from treadle.workers.protocol.messages import EngineRequest, SamplingParams
 
 TEXT = "".join(np.random.default_rng(0).choice(list("#$%&*+;<=>?@"), 600))  # a token each
 
@@ -71,9 +71,9 @@ def test_perplexity_is_that_of_the_second_half_of_each_chunk(tiny_file, text):
     engine, tokens, logprobs = start_engine(tiny_file, kernels="reference"), [3 + ord(each) for each in TEXT], []
     for start in (0, 40):
         for end in range(start + 21, start + 40):
-            forced = Sampling(logit_bias=((tokens[end], 1000),))
+            forced = SamplingParams(logit_bias=((tokens[end], 1000),))
             logprobs.append(
-                run(engine, Request(1, tuple(tokens[start:end]), 1, forced, logprobs=0))[0].logprobs[0].logprob
+                run(engine, EngineRequest(1, tuple(tokens[start:end]), 1, forced, logprobs=0))[0].logprobs[0].logprob
             )
     got = report("perplexity", "-m", tiny_file, "-f", text, "-c", 40, "--chunks", 2)
     assert (got["perplexity"], got["scored_tokens"]) == (pytest.approx(np.exp(-np.mean(logprobs)), rel=1e-3), 38)

@@ -10,18 +10,25 @@ from itertools import pairwise
 
 import pytest
 
-from treadle.daemon.cluster.interface import Place
-from treadle.daemon.deployments.supervisor import Patience
-from treadle.daemon.deployments.worker_pool import Fleet
-from treadle.daemon.routing.autoscaler import Scaler
+from treadle.daemon.cluster.interface import WorkerResources
+from treadle.daemon.deployments.supervisor import HealthTimeouts
+from treadle.daemon.deployments.worker_pool import WorkerPool
+from treadle.daemon.routing.autoscaler import Autoscaler
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.errors import TreadleError
-from treadle.workers.protocol.messages import Commands, Ending, Event, Report, Request, Status
+from treadle.workers.protocol.messages import (
+    CommandFrame,
+    EngineRequest,
+    Finish,
+    GenerationEvent,
+    ReportFrame,
+    WorkerStatus,
+)
 
 CONFIG = WorkerConfig("unused")
-READY = Status("ready", slots=4, total_pages=4, request_tokens=64)
-FAILED = Status("failed", error="out of memory")
-PATIENT = Patience(
+READY = WorkerStatus("ready", slots=4, total_pages=4, request_tokens=64)
+FAILED = WorkerStatus("failed", error="out of memory")
+PATIENT = HealthTimeouts(
     beat_seconds=0.01,
     survey_beats=1,
     quiet_beats=10**6,
@@ -38,10 +45,10 @@ class ScriptedLink:
         self.say(status)
 
     def say(self, status, *events):
-        self.reports.put(Report(status, events).pack())
+        self.reports.put(ReportFrame(status, events).pack())
 
     def send(self, frame):
-        self.commands.append(Commands.unpack(frame))
+        self.commands.append(CommandFrame.unpack(frame))
 
     def frames(self):
         return iter(self.reports.get, None)
@@ -62,7 +69,7 @@ class ScriptedCluster:
 
     async def places(self, wanted):
         self.wanted = wanted
-        return [Place(node, index) for index, node in enumerate(self.nodes) if node != " "]
+        return [WorkerResources(node, index) for index, node in enumerate(self.nodes) if node != " "]
 
     def connect(self, config, place):
         status = self.statuses[min(self.lives[place] + place.index, len(self.statuses) - 1)]
@@ -84,7 +91,7 @@ async def until(condition):
 
 @asynccontextmanager
 async def running(cluster, patience=PATIENT, scaler=None, max_queue=4):
-    fleet = Fleet(cluster, CONFIG, scaler, max_queue=max_queue, patience=patience)
+    fleet = WorkerPool(cluster, CONFIG, scaler, max_queue=max_queue, patience=patience)
     task = asyncio.create_task(fleet.run())
     try:
         await until(lambda: fleet.started)
@@ -98,29 +105,29 @@ async def running(cluster, patience=PATIENT, scaler=None, max_queue=4):
 async def test_commands_of_one_loop_turn_travel_in_one_frame():
     cluster = ScriptedCluster(READY)
     async with running(cluster) as fleet:
-        requests = tuple(Request(id, (1,), 5) for id in range(3))
+        requests = tuple(EngineRequest(id, (1,), 5) for id in range(3))
         for request in requests:
             fleet.submit(request, lambda event: None)
         fleet.cancel(1)
         await until(lambda: cluster.links[0].commands)
-        assert cluster.links[0].commands == [Commands(requests, (1,))]
+        assert cluster.links[0].commands == [CommandFrame(requests, (1,))]
 
 
 async def test_a_worker_that_fails_before_the_daemon_is_ready_ends_the_start():
     with pytest.raises(TreadleError, match="out of memory"):
-        await Fleet(ScriptedCluster(FAILED), CONFIG, None, max_queue=4).run()
+        await WorkerPool(ScriptedCluster(FAILED), CONFIG, None, max_queue=4).run()
 
 
 async def test_a_silent_worker_is_replaced_and_what_it_says_later_is_not_heard():
     cluster, events = ScriptedCluster(READY), []
-    async with running(cluster, Patience(beat_seconds=0.01, silent_beats=30, loading_beats=10**6)) as fleet:
-        fleet.submit(Request(7, (1,), 5), events.append)
-        cluster.links[0].say(READY, Event(7, (3,), "a"))
+    async with running(cluster, HealthTimeouts(beat_seconds=0.01, silent_beats=30, loading_beats=10**6)) as fleet:
+        fleet.submit(EngineRequest(7, (1,), 5), events.append)
+        cluster.links[0].say(READY, GenerationEvent(7, (3,), "a"))
         await until(lambda: cluster.links[0].closed and cluster.links[1:] and cluster.links[1].commands)
-        assert cluster.links[1].commands[0].submit[0].resume == (3,)
-        cluster.links[0].say(READY, Event(7, (4,), "stale"))
+        assert cluster.links[1].commands[0].submit[0].resume_tokens == (3,)
+        cluster.links[0].say(READY, GenerationEvent(7, (4,), "stale"))
         await until(cluster.links[0].reports.empty)
-        cluster.links[1].say(READY, Event(7, (4,), "b"))
+        cluster.links[1].say(READY, GenerationEvent(7, (4,), "b"))
         await until(lambda: len(events) > 1)
         assert [event.text for event in events] == ["a", "b"]
 
@@ -136,17 +143,17 @@ async def test_replacements_that_keep_failing_come_ever_more_slowly():
 
 async def test_requests_end_with_an_error_if_no_worker_returns_in_time():
     cluster, events = ScriptedCluster(READY, FAILED), []
-    async with running(cluster, Patience(beat_seconds=0.01, silent_beats=10**6, outage_seconds=0.1)) as fleet:
-        fleet.submit(Request(7, (1,), 5), events.append)
+    async with running(cluster, HealthTimeouts(beat_seconds=0.01, silent_beats=10**6, outage_seconds=0.1)) as fleet:
+        fleet.submit(EngineRequest(7, (1,), 5), events.append)
         cluster.links[0].say(FAILED)
         await until(lambda: events)
-        assert [event.ending.reason for event in events] == ["error"]
-        assert "no worker" in events[0].ending.detail
+        assert [event.finish.reason for event in events] == ["error"]
+        assert "no worker" in events[0].finish.detail
 
 
 async def test_the_door_is_told_the_least_context_and_pool_and_replacements_are_held_to_it(caplog):
-    large = Status("ready", slots=64, total_pages=900, request_tokens=8192)
-    small = Status("ready", slots=16, total_pages=100, request_tokens=1600, warning="it stepped down")
+    large = WorkerStatus("ready", slots=64, total_pages=900, request_tokens=8192)
+    small = WorkerStatus("ready", slots=16, total_pages=100, request_tokens=1600, warning="it stepped down")
     cluster = ScriptedCluster(large, small, nodes="ab")
     async with running(cluster) as fleet:
         assert (fleet.total_slots, fleet.config.pool_tokens, fleet.config.request_tokens) == (80, 1600, 1600)
@@ -159,52 +166,52 @@ async def test_the_door_is_told_the_least_context_and_pool_and_replacements_are_
 
 async def test_a_node_that_cannot_start_a_worker_is_named_and_the_others_serve(caplog):
     async with running(ScriptedCluster(READY, FAILED, nodes="ab")) as fleet:
-        assert fleet.submit(Request(0, (1,), 5), print).lease == (0, 0)
+        assert fleet.submit(EngineRequest(0, (1,), 5), print).lease == (0, 0)
         assert "worker 1 on b is lost" in caplog.text
     with pytest.raises(TreadleError, match="worker 1 did not start: out of memory"):
-        await Fleet(ScriptedCluster(READY, FAILED, nodes="aa"), CONFIG, None, max_queue=4).run()
+        await WorkerPool(ScriptedCluster(READY, FAILED, nodes="aa"), CONFIG, None, max_queue=4).run()
 
 
 async def test_another_node_is_tried_for_a_worker_that_the_best_cannot_start():
     cluster = ScriptedCluster(READY, nodes="ab")
     cluster.connect = lambda config, place, real=cluster.connect: real(config, place) if place.index else 1 / 0
-    async with running(cluster, scaler=Scaler(1, 1)) as fleet:
-        await until(lambda: [(seat.place.node, seat.state) for seat in fleet.seats] == [("b", "ready")])
+    async with running(cluster, scaler=Autoscaler(1, 1)) as fleet:
+        await until(lambda: [(seat.resources.node, seat.state) for seat in fleet.workers] == [("b", "ready")])
 
 
 async def test_workers_follow_the_nodes():
     cluster = ScriptedCluster(READY)
     async with running(cluster) as fleet:
-        ticket = fleet.submit(Request(7, (1,), 5), print)
+        ticket = fleet.submit(EngineRequest(7, (1,), 5), print)
         cluster.nodes = "ab"
         await until(lambda: fleet.total_slots == 8)
         cluster.nodes = " b"
-        await until(lambda: cluster.at[1].commands and cluster.at[0].closed and len(fleet.seats) == 1)
-        assert (ticket.lease, ticket.strikes, fleet.seats[0].place.node) == ((1, 0), 0, "b")
+        await until(lambda: cluster.at[1].commands and cluster.at[0].closed and len(fleet.workers) == 1)
+        assert (ticket.lease, ticket.strikes, fleet.workers[0].resources.node) == ((1, 0), 0, "b")
 
 
 async def test_a_silent_workers_requests_move_to_its_twin_long_before_it_is_given_up():
     cluster, events = ScriptedCluster(READY, nodes="aa"), []
     async with running(cluster, replace(PATIENT, quiet_beats=20)) as fleet:
-        fleet.submit(Request(7, (1,), 5), events.append)
+        fleet.submit(EngineRequest(7, (1,), 5), events.append)
         await until(lambda: cluster.at[1].commands and len(cluster.at[0].commands) == 2)
-        assert ([seat.state for seat in fleet.seats], cluster.at[0].commands[1].cancel) == (["silent", "ready"], (7,))
-        cluster.at[0].say(READY, Event(7, (3,), "stale", ending=Ending("cancelled")))
-        cluster.at[1].say(READY, Event(7, (3,), "a", ending=Ending("length")))
-        await until(lambda: events and fleet.seats[0].state == "ready")
+        assert ([seat.state for seat in fleet.workers], cluster.at[0].commands[1].cancel) == (["silent", "ready"], (7,))
+        cluster.at[0].say(READY, GenerationEvent(7, (3,), "stale", finish=Finish("cancelled")))
+        cluster.at[1].say(READY, GenerationEvent(7, (3,), "a", finish=Finish("length")))
+        await until(lambda: events and fleet.workers[0].state == "ready")
         assert ([event.text for event in events], len(cluster.links)) == (["a"], 2)
-        assert fleet.submit(Request(8, (1,), 5), print).lease == (0, 0)
+        assert fleet.submit(EngineRequest(8, (1,), 5), print).lease == (0, 0)
 
 
 async def test_a_drained_worker_finishes_what_it_has_and_stays_away_until_it_is_wanted():
     cluster = ScriptedCluster(READY, nodes="aa")
     async with running(cluster) as fleet:
-        seat, link = fleet.seats[0], cluster.at[0]
-        fleet.submit(Request(7, (1,), 5), print)
+        seat, link = fleet.workers[0], cluster.at[0]
+        fleet.submit(EngineRequest(7, (1,), 5), print)
         draining = asyncio.create_task(fleet.steer(seat, "rest"))
         await until(lambda: seat.state == "draining")
-        assert [fleet.submit(Request(id, (1,), 5), print).lease[0] for id in (8, 9)] == [1, 1]
-        link.say(READY, Event(7, ending=Ending("length")))
+        assert [fleet.submit(EngineRequest(id, (1,), 5), print).lease[0] for id in (8, 9)] == [1, 1]
+        link.say(READY, GenerationEvent(7, finish=Finish("length")))
         await draining
         await until(lambda: link.closed)
         assert (seat.state, fleet.router.failovers, len(cluster.links)) == ("drained", 0, 2)
@@ -215,35 +222,35 @@ async def test_a_drained_worker_finishes_what_it_has_and_stays_away_until_it_is_
 async def test_the_only_worker_is_replaced_and_what_outlasts_the_deadline_resumes_on_the_next():
     cluster, events = ScriptedCluster(READY), []
     async with running(cluster) as fleet:
-        fleet.submit(Request(7, (1,), 5), events.append)
-        cluster.at[0].say(READY, Event(7, (3,), "a"))
+        fleet.submit(EngineRequest(7, (1,), 5), events.append)
+        cluster.at[0].say(READY, GenerationEvent(7, (3,), "a"))
         await until(lambda: events)
-        await fleet.steer(fleet.seats[0], "replace", drain_seconds=0.05)
-        assert (fleet.seats[0].state, len(cluster.links)) == ("ready", 2)
+        await fleet.steer(fleet.workers[0], "replace", drain_seconds=0.05)
+        assert (fleet.workers[0].state, len(cluster.links)) == ("ready", 2)
         await until(lambda: cluster.at[0].commands)
-        assert cluster.at[0].commands[0].submit[0].resume == (3,)
+        assert cluster.at[0].commands[0].submit[0].resume_tokens == (3,)
 
 
 async def test_workers_come_with_a_queue_and_go_when_it_has_gone(monkeypatch, caplog):
     monkeypatch.setattr("treadle.daemon.routing.autoscaler.QUEUE_SECONDS", 0.02)
     cluster = ScriptedCluster(READY, nodes="a")
-    async with running(cluster, scaler=Scaler(1, 3, idle_seconds=0.05)) as fleet:
-        tickets = [fleet.submit(Request(id, (1,), 5), print) for id in range(7)]
+    async with running(cluster, scaler=Autoscaler(1, 3, idle_seconds=0.05)) as fleet:
+        tickets = [fleet.submit(EngineRequest(id, (1,), 5), print) for id in range(7)]
         await until(lambda: cluster.wanted == 2 and "room for 1 of 2 workers" in caplog.text)
         cluster.nodes = "abc"
         await until(lambda: not fleet.router.queued)
-        assert len(fleet.seats) == 2
+        assert len(fleet.workers) == 2
         for ticket in tickets:
-            cluster.at[ticket.lease[0]].say(READY, Event(ticket.request.id, ending=Ending("length")))
-        await until(lambda: cluster.at[1].closed and len(fleet.seats) == 1)
+            cluster.at[ticket.lease[0]].say(READY, GenerationEvent(ticket.request.id, finish=Finish("length")))
+        await until(lambda: cluster.at[1].closed and len(fleet.workers) == 1)
         assert not cluster.at[0].closed
 
 
 async def test_workers_come_when_every_slot_is_busy_and_nobody_may_wait(monkeypatch):
     monkeypatch.setattr("treadle.daemon.routing.autoscaler.QUEUE_SECONDS", 0.02)
-    async with running(ScriptedCluster(READY, nodes="abc"), scaler=Scaler(1, 3), max_queue=0) as fleet:
+    async with running(ScriptedCluster(READY, nodes="abc"), scaler=Autoscaler(1, 3), max_queue=0) as fleet:
         for id in range(4):
-            fleet.submit(Request(id, (1,), 5), print)
+            fleet.submit(EngineRequest(id, (1,), 5), print)
         await until(lambda: fleet.total_slots == 8)
         assert fleet.router.shortfall == 0
 
@@ -251,23 +258,23 @@ async def test_workers_come_when_every_slot_is_busy_and_nobody_may_wait(monkeypa
 async def test_a_long_prompt_outlives_any_number_of_replacements():
     cluster, events = ScriptedCluster(READY), []
     async with running(cluster) as fleet:
-        ticket = fleet.submit(Request(7, (1,), 5), events.append)
+        ticket = fleet.submit(EngineRequest(7, (1,), 5), events.append)
         for _ in range(12):
-            await fleet.steer(fleet.seats[0], "replace", drain_seconds=0)
+            await fleet.steer(fleet.workers[0], "replace", drain_seconds=0)
         assert (events, ticket.moves) == ([], 12)
 
 
 async def test_a_drained_worker_does_not_keep_more_from_coming(monkeypatch):
     monkeypatch.setattr("treadle.daemon.routing.autoscaler.QUEUE_SECONDS", 0.02)
-    async with running(ScriptedCluster(READY, nodes="abc"), scaler=Scaler(2, 3)) as fleet:
-        await fleet.steer(fleet.seats[0], "rest")
+    async with running(ScriptedCluster(READY, nodes="abc"), scaler=Autoscaler(2, 3)) as fleet:
+        await fleet.steer(fleet.workers[0], "rest")
         for id in range(6):
-            fleet.submit(Request(id, (1,), 5), print)
+            fleet.submit(EngineRequest(id, (1,), 5), print)
         await until(lambda: not fleet.router.queued)
-        assert [seat.state for seat in fleet.seats] == ["drained", "ready", "ready"]
+        assert [seat.state for seat in fleet.workers] == ["drained", "ready", "ready"]
 
 
 async def test_the_slots_that_a_call_may_count_on_outlast_a_worker():
     async with running(ScriptedCluster(READY, nodes="aa")) as fleet:
-        await fleet.steer(fleet.seats[0], "rest")
+        await fleet.steer(fleet.workers[0], "rest")
         assert (fleet.total_slots, fleet.most_slots) == (4, 8)

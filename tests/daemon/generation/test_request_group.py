@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 
 from treadle.daemon.generation.builder import answer_all
-from treadle.daemon.generation.request_group import Inbox
+from treadle.daemon.generation.request_group import RequestGroup
 from treadle.daemon.http.errors import GenerationError
-from treadle.daemon.http.request_context import Call, Site
+from treadle.daemon.http.request_context import RequestContext, ServerState
 from treadle.daemon.routing.router import QueueFullError, Router, UnavailableError
-from treadle.daemon.tenants.key_file import Grant
+from treadle.daemon.tenants.key_file import KeyPolicy
 from treadle.daemon.tenants.keyring import Tenant
-from treadle.workers.protocol.messages import Ending, Event, Request
+from treadle.workers.protocol.messages import EngineRequest, Finish, GenerationEvent
 
 
 class Floor:
@@ -24,22 +24,28 @@ class Floor:
         self.fleet = SimpleNamespace(
             total_slots=slots, config=SimpleNamespace(slots=slots), submit=self.router.submit, cancel=self.router.cancel
         )
-        self.site = Site()
+        self.site = ServerState()
 
     def inbox(self, tenant, requests, streamed, at_once):
-        return Inbox(self.fleet, Call(self.site, tenant or self.site.keyring.nobody), requests, streamed, at_once)
+        return RequestGroup(
+            self.fleet,
+            RequestContext(self.site, tenant or self.site.keyring.unauthenticated),
+            requests,
+            streamed,
+            at_once,
+        )
 
     def running(self):
         return sorted(ticket.request.id for ticket in self.router.slots(0) if ticket)
 
     def end(self, id, reason="eos"):
-        self.router.deliver(0, [Event(id, (id,), str(id), ending=Ending(reason))])
+        self.router.deliver(0, [GenerationEvent(id, (id,), str(id), finish=Finish(reason))])
 
     def intrude(self, id):
-        self.router.submit(Request(id, (1,), 1), lambda event: None)
+        self.router.submit(EngineRequest(id, (1,), 1), lambda event: None)
 
     async def call(self, count, tenant=None):
-        task = asyncio.create_task(answer_all(self, tenant, [Request(id, (1,), 1) for id in range(count)]))
+        task = asyncio.create_task(answer_all(self, tenant, [EngineRequest(id, (1,), 1) for id in range(count)]))
         await self.until(lambda: task.done() or self.running())
         return task
 
@@ -97,7 +103,7 @@ def test_one_failure_cancels_the_rest_and_admits_no_more():
 def test_a_call_that_waits_for_its_tenants_tokens_goes_on_with_time_and_ends_with_the_daemon():
     async def scene():
         floor, now = Floor(slots=4, max_queue=8), 0
-        tenant = Tenant("t", Grant(tokens_per_minute=2), lambda: now)
+        tenant = Tenant("t", KeyPolicy(tokens_per_minute=2), lambda: now)
         call = await floor.call(5, tenant)
         assert floor.running() == [0, 1]  # of one prompt token each
         floor.end(0)
@@ -114,4 +120,9 @@ def test_a_call_that_waits_for_its_tenants_tokens_goes_on_with_time_and_ends_wit
         return tenant
 
     tenant = asyncio.run(scene())
-    assert (tenant.places, tenant.tickets, tenant.prompt_tokens, tenant.generated_tokens) == (0, set(), 3, 3)
+    assert (tenant.reserved_requests, tenant.requests, tenant.prompt_tokens, tenant.generated_tokens) == (
+        0,
+        set(),
+        3,
+        3,
+    )

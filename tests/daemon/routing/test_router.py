@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.routing import LONG, POOL_TOKENS, Bench
 from treadle.daemon.routing.router import QueueFullError, UnavailableError
-from treadle.workers.protocol.messages import Ending, Event, Progress
+from treadle.workers.protocol.messages import Finish, GenerationEvent, PromptProgress
 
 
 def test_waiting_requests_get_slots_in_the_order_that_they_came():
@@ -70,22 +70,22 @@ def test_a_dead_workers_request_resumes_ahead_of_the_queue_with_its_tokens():
     bench = Bench()
     bench.submit(0)
     bench.submit(1)
-    bench.router.deliver(0, [Event(0, (5, 6), "ab")])
+    bench.router.deliver(0, [GenerationEvent(0, (5, 6), "ab")])
     bench.router.lose(0, "it died")
     bench.router.join(0, 1, POOL_TOKENS)
     (request,) = bench.router.take_commands()[0].submit
-    assert (request.id, request.resume) == (0, (5, 6))
+    assert (request.id, request.resume_tokens) == (0, (5, 6))
 
 
 def test_a_dead_workers_prompt_resumes_its_reports_where_they_were():
     bench = Bench()
     bench.submit(0, LONG, scores_prompt=True)
     for tokens in (64, 128):
-        bench.router.deliver(0, [Event(0, progress=Progress(tokens, 0, 0.1))])
+        bench.router.deliver(0, [GenerationEvent(0, progress=PromptProgress(tokens, 0, 0.1))])
     bench.router.lose(0, "it died")
     bench.router.join(0, 1, POOL_TOKENS)
     (request,) = bench.router.take_commands()[0].submit
-    assert (request.resume, request.resume_prompt_tokens) == ((), 128)
+    assert (request.resume_tokens, request.resume_prompt_tokens) == ((), 128)
 
 
 def test_a_conversation_waits_a_little_for_its_full_worker_and_lets_others_pass():
@@ -124,7 +124,7 @@ def test_tenants_are_served_equal_tokens_whatever_they_queue():
     while served.total() < 60_000:
         ticket = rng.choice(bench.router.slots(0))
         request = ticket.request
-        bench.router.deliver(0, [Event(request.id, (1,) * request.max_tokens, ending=Ending("length"))])
+        bench.router.deliver(0, [GenerationEvent(request.id, (1,) * request.max_tokens, finish=Finish("length"))])
         served[request.tenant] += len(request.prompt) + request.max_tokens
     assert max(served.values()) - min(served[tenant] for tenant in sizes) <= 2 * 1200
 
@@ -163,7 +163,7 @@ def test_a_request_waits_only_so_long_for_a_slot():
     bench.wait(599)
     bench.submit(2)
     bench.wait(1)
-    assert (early.unserved, bench.events[1][0].ending.detail) == (True, "no slot came free in 600 seconds")
+    assert (early.unserved, bench.events[1][0].finish.detail) == (True, "no slot came free in 600 seconds")
     assert bench.endings(0) == bench.endings(2) == []
 
 
@@ -175,7 +175,7 @@ def test_a_moved_request_waits_as_long_again_and_no_longer():
     bench.wait(599)
     assert bench.endings(1) == []
     bench.wait(1)
-    assert (bench.endings(0), bench.events[1][0].ending.detail) == ([], "no slot came free in 600 seconds")
+    assert (bench.endings(0), bench.events[1][0].finish.detail) == ([], "no slot came free in 600 seconds")
 
 
 @pytest.mark.parametrize("blame", ["new", "any"])
@@ -190,7 +190,7 @@ def test_a_request_that_kills_two_workers_fails_by_itself(blame):
             bench.router.lose(poison.lease[0], "it crashed", blame)
             deaths += 1
         bench.stream(*(each for each in others if each.lease))
-    assert (deaths, bench.events[99][-1].ending.detail) == (2, "2 workers died while serving this request: it crashed")
+    assert (deaths, bench.events[99][-1].finish.detail) == (2, "2 workers died while serving this request: it crashed")
     for _ in others:
         bench.stream(*(each for each in others if each.lease))
     assert not any(map(bench.endings, range(9)))
@@ -248,7 +248,7 @@ def test_a_worker_whose_requests_were_moved_gets_none_until_it_has_dropped_them(
     bench.router.evacuate(0, "it is silent")
     bench.router.accept(0, True)
     assert (bench.router.take_commands()[0].cancel, ticket.lease) == ((0,), None)
-    bench.router.deliver(0, [Event(0, (5,), ending=Ending("cancelled"))])
+    bench.router.deliver(0, [GenerationEvent(0, (5,), finish=Finish("cancelled"))])
     assert (bench.sent(), bench.events[0]) == ({0: [0]}, [])
 
 
@@ -258,7 +258,7 @@ def test_a_request_that_returns_at_once_is_not_hit_by_the_cancellation_of_its_la
     bench.sent()
     bench.router.evacuate(0, "it is silent")
     bench.router.accept(0, True)
-    bench.router.deliver(0, [Event(0, (5,), ending=Ending("length"))])
+    bench.router.deliver(0, [GenerationEvent(0, (5,), finish=Finish("length"))])
     commands = bench.router.take_commands()[0]
     assert ([each.id for each in commands.submit], commands.cancel) == ([0], ())
 
@@ -272,8 +272,12 @@ def test_a_moved_answer_is_timed_over_all_its_workers():
     bench.wait(10)
     bench.router.lose(0, "it died")
     bench.wait(1)
-    bench.router.deliver(1, [Event(0, (7,), ending=Ending("length", prompt_seconds=0.9, generation_seconds=0.1))])
-    assert bench.events[0][-1] == Event(0, (7,), ending=Ending("length", prompt_seconds=2, generation_seconds=11))
+    bench.router.deliver(
+        1, [GenerationEvent(0, (7,), finish=Finish("length", prompt_seconds=0.9, generation_seconds=0.1))]
+    )
+    assert bench.events[0][-1] == GenerationEvent(
+        0, (7,), finish=Finish("length", prompt_seconds=2, generation_seconds=11)
+    )
 
 
 @pytest.mark.parametrize(("kind", "workers"), [("cuda", [0, 1, 0, 0]), ("avx2", [0, 0, 0, 0])])

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.routing import LONG, POOL_TOKENS, Bench
 from treadle.daemon.routing.router import QueueFullError, UnavailableError
-from treadle.workers.protocol.messages import Ending, Event
+from treadle.workers.protocol.messages import Finish, GenerationEvent
 
 
 class Chaos:
@@ -39,7 +39,7 @@ class Chaos:
             for request in commands.submit:
                 assert request.id not in self.running[worker]
                 self.cancelled[worker].discard(request.id)
-                self.running[worker][request.id] = len(request.resume)
+                self.running[worker][request.id] = len(request.resume_tokens)
             self.cancelled[worker].update(commands.cancel)
             assert len(self.running[worker]) <= self.SLOTS
 
@@ -49,16 +49,18 @@ class Chaos:
         for id, made in list(self.running.get(worker, {}).items()):
             self.running[worker][id] += 1
             full = made + 1 == self.tickets[id].request.max_tokens
-            ending = Ending("cancelled") if id in self.cancelled[worker] else Ending("length") if full else None
+            ending = Finish("cancelled") if id in self.cancelled[worker] else Finish("length") if full else None
             if ending:
                 del self.running[worker][id]
-            events.append(Event(id, (made,), ending=ending))
+            events.append(GenerationEvent(id, (made,), finish=ending))
         self.router.deliver(worker, events)
 
     def kill(self):
         worker = self.rng.randrange(self.WORKERS)
         self.router.lose(worker, "killed")
-        self.router.deliver(worker, [Event(id, (-1,)) for id in self.running.pop(worker, {})])  # a frame in flight
+        self.router.deliver(
+            worker, [GenerationEvent(id, (-1,)) for id in self.running.pop(worker, {})]
+        )  # a frame in flight
 
     def pause(self):
         self.router.evacuate(self.rng.randrange(self.WORKERS), "silent")
@@ -105,7 +107,7 @@ def test_under_any_traffic_and_deaths_each_request_ends_once_with_no_token_lost_
     for id, ticket in chaos.tickets.items():
         events = chaos.bench.events[id]
         tokens = [token for event in events for token in event.tokens]
-        assert [bool(event.ending) for event in events] == [False] * (len(events) - 1) + [True]
+        assert [bool(event.finish) for event in events] == [False] * (len(events) - 1) + [True]
         assert tokens == list(range(len(tokens)))
-        assert events[-1].ending.reason != "cancelled" or ticket.cancelled
-        assert events[-1].ending.reason != "length" or len(tokens) == ticket.request.max_tokens
+        assert events[-1].finish.reason != "cancelled" or ticket.cancelled
+        assert events[-1].finish.reason != "length" or len(tokens) == ticket.request.max_tokens

@@ -4,7 +4,7 @@ import os
 
 from tests.support.command_lines import options_of
 from treadle.daemon.cluster.nodes.records import Record, birth_of, find_token, state_folder
-from treadle.daemon.tenants.key_file import Grant, read_keys
+from treadle.daemon.tenants.key_file import KeyPolicy, read_keys
 
 CONFIG = """\
 version = 1                  # of this format; optional
@@ -45,8 +45,12 @@ def test_its_config_file_opens(tmp_path):
 
 def test_both_forms_of_its_key_file_open(tmp_path):
     (path := tmp_path / "keys").write_text(KEYS)
-    admin = Grant("monitoring", is_admin=True)
-    assert read_keys(str(path)) == {"4f9c2e": Grant("alice", False, 4, 60_000), "old-a71b": admin, "new-0d3e": admin}
+    admin = KeyPolicy("monitoring", is_admin=True)
+    assert read_keys(str(path)) == {
+        "4f9c2e": KeyPolicy("alice", False, 4, 60_000),
+        "old-a71b": admin,
+        "new-0d3e": admin,
+    }
     keys = [TOKEN, "sk-one", "alice-key", "key1", "secret", "YWJj+/=="]
     path.write_text("# staff\n" + "\n".join(keys))
     assert list(read_keys(str(path))) == keys

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from treadle.daemon.placement.policy import PlacementRequest, place_workers
-from treadle.daemon.settings.serve import Options, worker_config
+from treadle.daemon.settings.serve import ServeSettings, worker_config
 from treadle.daemon.system import gpus
 from treadle.daemon.system.machine import Machine, has_nvidia_hardware, inspect_machine
 from treadle.daemon.system.topology import Core, Topology
@@ -84,7 +84,7 @@ def test_an_nvidia_card_is_noticed_with_or_without_its_driver(machine_with, tmp_
 def test_workers_share_the_cores_and_the_memory(workers, threads):
     machine = Machine(8, 18 * GIB, 9 * GIB, Topology(tuple(Core((cpu,)) for cpu in range(8))))
     layout = place_workers(machine, PlacementRequest(copy_bytes=GIB, workers=workers))
-    config = layout.placements[-1].applied_to(worker_config(Options(), "model.gguf", gpus=0))
+    config = layout.placements[-1].applied_to(worker_config(ServeSettings(), "model.gguf", gpus=0))
     assert (config.threads, config.free_ram_bytes, config.total_ram_bytes) == (
         threads,
         9 * GIB / workers,
@@ -104,12 +104,12 @@ def with_gpus(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "workers_and_gpus_each"),
     [
-        (Options(), (5, 1)),
-        (Options(workers=2), (2, 1)),
-        (Options(gpus_per_worker=2), (2, 2)),
-        (Options(tensor_split=(1, 1, 2)), (1, 3)),
-        (Options(device="cpu", workers=7), (7, 0)),
-        (Options(gpu_layers=0), (1, 0)),
+        (ServeSettings(), (5, 1)),
+        (ServeSettings(workers=2), (2, 1)),
+        (ServeSettings(gpus_per_worker=2), (2, 2)),
+        (ServeSettings(tensor_split=(1, 1, 2)), (1, 3)),
+        (ServeSettings(device="cpu", workers=7), (7, 0)),
+        (ServeSettings(gpu_layers=0), (1, 0)),
     ],
 )
 def test_five_gpus_get_a_worker_each_unless_the_flags_say_otherwise(with_gpus, options, workers_and_gpus_each):
@@ -121,10 +121,10 @@ def test_five_gpus_get_a_worker_each_unless_the_flags_say_otherwise(with_gpus, o
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        (Options(workers=3), "--workers 3 needs 3 GPUs"),
-        (Options(workers=2, gpus_per_worker=2), "--workers 2 needs 4 GPUs"),
-        (Options(gpus_per_worker=3), "--gpus-per-worker asks for 3 GPUs"),
-        (Options(tensor_split=(1, 1, 1)), "--tensor-split asks for 3 GPUs"),
+        (ServeSettings(workers=3), "--workers 3 needs 3 GPUs"),
+        (ServeSettings(workers=2, gpus_per_worker=2), "--workers 2 needs 4 GPUs"),
+        (ServeSettings(gpus_per_worker=3), "--gpus-per-worker asks for 3 GPUs"),
+        (ServeSettings(tensor_split=(1, 1, 1)), "--tensor-split asks for 3 GPUs"),
     ],
 )
 def test_workers_that_would_wait_for_ever_for_a_gpu_are_refused(with_gpus, options, words):
@@ -136,8 +136,8 @@ def test_workers_that_would_wait_for_ever_for_a_gpu_are_refused(with_gpus, optio
 def test_a_machine_with_no_gpu_is_neither_probed_nor_warned_unless_a_flag_wants_one(monkeypatch, caplog):
     monkeypatch.setattr(gpus, "has_nvidia_hardware", lambda: False)
     monkeypatch.setattr(gpus, "_count_in_child", pytest.fail)
-    assert (gpus.allot(Options()), caplog.text) == (gpus.Allotment(1), "")
-    assert gpus.allot(Options(gpu_layers=99)) == gpus.Allotment(1)
+    assert (gpus.allot(ServeSettings()), caplog.text) == (gpus.Allotment(1), "")
+    assert gpus.allot(ServeSettings(gpu_layers=99)) == gpus.Allotment(1)
     assert "no NVIDIA GPU for -ngl" in caplog.text
 
 
@@ -145,6 +145,6 @@ def test_a_card_that_cuda_cannot_reach_is_refused_by_cuda_and_loudly_left_by_aut
     monkeypatch.setattr(gpus, "expects_gpus", lambda: True)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for a machine that has a working one
     with pytest.raises(TreadleError, match=r"--device cuda: .*(install|nvidia-smi)"):
-        gpus.allot(Options(device="cuda"))
-    assert gpus.allot(Options()) == gpus.Allotment(1)
+        gpus.allot(ServeSettings(device="cuda"))
+    assert gpus.allot(ServeSettings()) == gpus.Allotment(1)
     assert "WARNING: serving on the CPU" in caplog.text

@@ -93,7 +93,7 @@ def test_any_host_name_is_answered_only_behind_a_key(line, address, checks_host,
 @pytest.mark.parametrize("line", ["--api-key k --allow-anonymous", "--admin-key k"])
 def test_a_key_closes_the_server_unless_it_is_an_admin_key_beside_allow_anonymous(line):
     keyring = Credentials(options_of(f"-m a {line}")).keyring
-    assert keyring.identify([], "127.0.0.1") is keyring.nobody
+    assert keyring.identify([], "127.0.0.1") is keyring.unauthenticated
 
 
 @pytest.mark.parametrize("path", ["/metrics", "/slots", "/workers", "/console/activity"])

@@ -8,13 +8,13 @@ from unittest.mock import patch
 import pytest
 
 from tests.support.command_lines import complaint_about, options_of, serve_command
-from treadle.daemon.routing.routed_request import Ticket
-from treadle.daemon.settings.serve import Options
+from treadle.daemon.routing.routed_request import RoutedRequest
+from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.tenants import credentials
-from treadle.daemon.tenants.key_file import Grant, read_keys
+from treadle.daemon.tenants.key_file import KeyPolicy, read_keys
 from treadle.daemon.tenants.keyring import Keyring, LimitError, Tenant
 from treadle.workers.protocol.errors import InputError
-from treadle.workers.protocol.messages import Request
+from treadle.workers.protocol.messages import EngineRequest
 
 RICH = """# Café's keys
 version = 1
@@ -37,9 +37,9 @@ def read(folder, text, encoding="utf-8", newline="\n"):
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_both_forms_read_the_same_however_they_were_saved(tmp_path, encoding, newline):
     plain = "# café\n\n sk-one \nYWJj+/==\n#sk-old\nkey3"
-    assert read(tmp_path, plain, encoding, newline) == dict.fromkeys(["sk-one", "YWJj+/==", "key3"], Grant())
-    alice = Grant("alice", False, 4, 60_000)
-    expected = {"old, secret": alice, "new": alice, "root": Grant("ops@example.com", True)}
+    assert read(tmp_path, plain, encoding, newline) == dict.fromkeys(["sk-one", "YWJj+/==", "key3"], KeyPolicy())
+    alice = KeyPolicy("alice", False, 4, 60_000)
+    expected = {"old, secret": alice, "new": alice, "root": KeyPolicy("ops@example.com", True)}
     assert read(tmp_path, RICH, encoding, newline) == expected
 
 
@@ -131,7 +131,7 @@ TYPO = RICH.replace("max-concurrent", "max-concurent")
 )
 async def test_a_changed_file_keeps_only_the_old_rights_that_still_stand(tmp_path, before, after, admitted, admins):
     (path := tmp_path / "keys").write_text(before)
-    held = credentials.Credentials(Options(key_file=str(path)))
+    held = credentials.Credentials(ServeSettings(key_file=str(path)))
     path.unlink()
     if after is not None:
         path.write_text(after)
@@ -139,14 +139,14 @@ async def test_a_changed_file_keeps_only_the_old_rights_that_still_stand(tmp_pat
     keyring = held.keyring
     found = {key: keyring.find(key) for key in ("old", "new", "root", "added") if keyring.find(key)}
     assert list(found) == admitted.split()
-    assert [key for key, tenant in found.items() if tenant.grant.is_admin] == admins.split()
-    assert keyring.identify([], "127.0.0.1") is keyring.nobody
+    assert [key for key, tenant in found.items() if tenant.policy.is_admin] == admins.split()
+    assert keyring.identify([], "127.0.0.1") is keyring.unauthenticated
     assert keyring.is_stale
 
 
 async def test_a_file_that_could_not_be_read_is_tried_again_without_another_change(tmp_path):
     (path := tmp_path / "keys").write_text("old")
-    held = credentials.Credentials(Options(key_file=str(path)))
+    held = credentials.Credentials(ServeSettings(key_file=str(path)))
     path.write_text("newer")
     with patch.object(Path, "open", side_effect=OSError(errno.EMFILE, "too many open files")):
         await look_at_files(held)
@@ -175,27 +175,27 @@ def test_keys_stay_out_of_the_options_repr_and_a_bad_configs_error(tmp_path):
 
 def test_a_reload_keeps_each_tenant_and_never_passes_one_to_a_new_key():
     keyring = Keyring(["flag"], ["root"])
-    keyring.load({"a": Grant(), "b": Grant(), "c": Grant("carol"), "root": Grant("other")})
+    keyring.load({"a": KeyPolicy(), "b": KeyPolicy(), "c": KeyPolicy("carol"), "root": KeyPolicy("other")})
     before = {key: keyring.find(key) for key in ("flag", "a", "b", "c")}
-    assert keyring.find("root").grant.is_admin
-    keyring.load({"new": Grant(), "b": Grant(), "c2": Grant("carol", max_concurrent=1)})
+    assert keyring.find("root").policy.is_admin
+    keyring.load({"new": KeyPolicy(), "b": KeyPolicy(), "c2": KeyPolicy("carol", max_concurrent=1)})
     assert [keyring.find(key) for key in ("a", "c", "", "fla")] == [None] * 4
     assert [keyring.find(key) for key in ("flag", "b", "c2")] == [before["flag"], before["b"], before["c"]]
-    assert before["c"].grant.max_concurrent == 1
+    assert before["c"].policy.max_concurrent == 1
     assert keyring.find("new").name not in [each.name for each in before.values()]
 
 
 def test_an_allowance_refills_evenly_saves_up_one_minute_and_is_repaid_for_a_prompt_that_never_ran():
     now = 0.0
-    tenant = Tenant("t", Grant(tokens_per_minute=600), lambda: now)
+    tenant = Tenant("t", KeyPolicy(tokens_per_minute=600), lambda: now)
     now = 1000.0
-    assert tenant.take_places(3) == 3
-    ran, never = (Ticket(Request(id, (1,) * 400, 1), print, now, []) for id in range(2))
+    assert tenant.reserve_requests(3) == 3
+    ran, never = (RoutedRequest(EngineRequest(id, (1,) * 400, 1), print, now, []) for id in range(2))
     tenant.admit(ran)
     tenant.admit(never)
     tenant.generated_tokens += 299
     with pytest.raises(LimitError) as caught:
-        tenant.take_places(1)
+        tenant.reserve_requests(1)
     assert caught.value.retry_seconds == 50  # 499 owed and one to start with, at ten a second
     ran.queued_seconds = 0.0
     tenant.settle(ran)
@@ -216,7 +216,7 @@ def test_a_complaint_about_a_flag_is_json_too(flags, capsys):
 
 @pytest.mark.parametrize("demoted", ["first", "second"])
 def test_a_faulty_file_that_demotes_one_of_a_tenants_keys_leaves_that_key_no_admin(demoted):
-    keyring, admin = Keyring(), Grant(name="ops", is_admin=True)
+    keyring, admin = Keyring(), KeyPolicy(name="ops", is_admin=True)
     keyring.load({"first": admin, "second": admin})
-    keyring.keep_only({"first": admin, "second": admin} | {demoted: Grant()})
-    assert not keyring.find(demoted).grant.is_admin
+    keyring.keep_only({"first": admin, "second": admin} | {demoted: KeyPolicy()})
+    assert not keyring.find(demoted).policy.is_admin

@@ -15,7 +15,7 @@ from tests.daemon.calls import CHAT, COMP, FRUIT, KOBOLD, KOBOLD_STREAM, NATIVE,
 from tests.daemon.dialects.test_sillytavern import SENT
 from tests.support.server import eventually, starting, strict_json
 from treadle.daemon.http.app import ROUTES
-from treadle.daemon.settings.serve import Options
+from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.tenants.credentials import Credentials
 from treadle.workers.protocol.errors import InputError
 
@@ -225,7 +225,7 @@ def test_a_bad_certificate_or_key_is_named(folder):
         (locked, "is encrypted"),
     ):
         with pytest.raises(InputError, match=words):
-            Credentials(Options(tls_files=tuple(map(str, files))))
+            Credentials(ServeSettings(tls_files=tuple(map(str, files))))
 
 
 def test_each_call_is_logged_with_its_id_and_counts_and_without_its_text(server, of):

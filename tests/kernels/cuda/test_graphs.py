@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.models import write_tiny_model
 from treadle.kernels.cuda.backend import CudaBackend
-from treadle.workers.config.worker_config import Sizes
+from treadle.workers.config.worker_config import WorkerSizes
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.transformer import Transformer
@@ -20,7 +20,10 @@ STEPS = [[126, 120, 11], [1], [1, 1, 1], [1] * 9, [1] * 16, [1] * 17, [1] * 20, 
 
 def load(path, backend):
     file = open_gguf(path)
-    spec, sizes = ModelSpec.from_file(file), Sizes(SEQUENCES, SEQUENCES * PAGES * 16, PAGES * 16, 256, 64, "f16", "f16")
+    spec, sizes = (
+        ModelSpec.from_file(file),
+        WorkerSizes(SEQUENCES, SEQUENCES * PAGES * 16, PAGES * 16, 256, 64, "f16", "f16"),
+    )
     return Transformer(spec, WeightLoader(file, spec.norm_epsilon, lambda _: None), [backend] * spec.layers, sizes)
 
 

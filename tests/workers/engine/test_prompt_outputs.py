@@ -11,17 +11,24 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import run, start_engine
 from tests.support.models import write_tiny_model
 from treadle.workers.files.convert.converter import convert
-from treadle.workers.protocol.messages import Event, Progress, Report, Request, Sampling, Status
-from treadle.workers.runtime.report_buffer import Outbox
+from treadle.workers.protocol.messages import (
+    EngineRequest,
+    GenerationEvent,
+    PromptProgress,
+    ReportFrame,
+    SamplingParams,
+    WorkerStatus,
+)
+from treadle.workers.runtime.report_buffer import ReportBuffer
 
 PROMPT = tuple(random.Random(0).choices(range(3, 384), k=150))
-ENDLESS = Sampling(seed=3, ignore_eos=True)
+ENDLESS = SamplingParams(seed=3, ignore_eos=True)
 KINDS = {
-    "mean": Request(0, PROMPT, 0, pooling="mean"),
-    "last": Request(0, PROMPT, 0, pooling="last"),
-    "scored": Request(0, PROMPT, 0, logprobs=3, scores_prompt=True),
-    "scored, then answered": Request(0, PROMPT, 5, ENDLESS, logprobs=3, scores_prompt=True),
-    "scored and guided": Request(
+    "mean": EngineRequest(0, PROMPT, 0, pooling="mean"),
+    "last": EngineRequest(0, PROMPT, 0, pooling="last"),
+    "scored": EngineRequest(0, PROMPT, 0, logprobs=3, scores_prompt=True),
+    "scored, then answered": EngineRequest(0, PROMPT, 5, ENDLESS, logprobs=3, scores_prompt=True),
+    "scored and guided": EngineRequest(
         0, PROMPT, 5, replace(ENDLESS, cfg_scale=2), logprobs=0, negative_prompt=PROMPT[-20:], scores_prompt=True
     ),
 }
@@ -45,7 +52,7 @@ def alone(tiny, asked):
 
 
 def result(event):
-    return event.ending.embedding, event.progress and event.progress.logprobs, event.tokens, event.logprobs
+    return event.finish.embedding, event.progress and event.progress.logprobs, event.tokens, event.logprobs
 
 
 def drain(engine):
@@ -56,7 +63,7 @@ def drain(engine):
 
 
 def own(events):
-    return reduce(Event.then, (event for event in events if event.request_id == 0))
+    return reduce(GenerationEvent.followed_by, (event for event in events if event.request_id == 0))
 
 
 @pytest.mark.parametrize(("batch_tokens", "slots"), [(1, 1), (7, 2), (33, 16)])
@@ -66,14 +73,14 @@ def test_chunking_changes_no_bit(tiny, asked, alone, batch_tokens, slots):
 
 def test_a_cached_prompt_changes_no_bit(tiny, asked, alone):
     engine = start_engine(tiny)
-    run(engine, Request(1, PROMPT, 0))
+    run(engine, EngineRequest(1, PROMPT, 0))
     (event,) = run(engine, asked)
     assert result(event) == alone
-    assert event.ending.cached_tokens == (144 if asked.pooling == "last" else 0)
+    assert event.finish.cached_tokens == (144 if asked.pooling == "last" else 0)
 
 
 def test_neighbours_change_no_bit_and_are_not_changed(tiny, asked, alone):
-    streams = [Request(id, PROMPT[: 10 * id], 20, ENDLESS, logprobs=2) for id in (1, 2, 15)]
+    streams = [EngineRequest(id, PROMPT[: 10 * id], 20, ENDLESS, logprobs=2) for id in (1, 2, 15)]
     readers = [replace(each, id=20 + id, prompt=PROMPT[: 40 + id]) for id, each in enumerate(KINDS.values())]
     events = run(start_engine(tiny), *streams, *readers, asked)
     assert result(events[-1]) == alone
@@ -83,7 +90,7 @@ def test_neighbours_change_no_bit_and_are_not_changed(tiny, asked, alone):
 def test_preemption_half_way_changes_no_bit_and_repeats_nothing(tiny, asked, alone):
     pool_tokens = 16 * (14 if asked.negative_prompt else 12)
     engine = start_engine(tiny, batch_tokens=16, pool_tokens=pool_tokens, request_tokens=176)
-    engine.submit(Request(1, (5,) * 27, 40, ENDLESS))
+    engine.submit(EngineRequest(1, (5,) * 27, 40, ENDLESS))
     engine.submit(asked)
     events, sequence = [], engine.generations[0].slot.sequences[0]
     while engine.generations and not engine.scheduler.preemptions:
@@ -100,21 +107,21 @@ def test_another_worker_carries_on_without_repeating_anything(tiny, asked, alone
     first, second = start_engine(tiny, batch_tokens=30), start_engine(tiny)
     first.submit(replace(asked, reports_progress=asked.pooling is None))
     events = [event for _ in range(steps) for event in first.step()]
-    run(second, Request(1, PROMPT, 0))
+    run(second, EngineRequest(1, PROMPT, 0))
     second.submit(replace(asked, resume_prompt_tokens=events[-1].progress.tokens if events else 0))
     assert result(own(events + drain(second))) == alone
 
 
 def test_a_prompts_logprobs_are_those_that_generating_it_reported(tiny):
-    (written,) = run(start_engine(tiny), Request(0, (5,), 60, ENDLESS, logprobs=4))
-    (scored,) = run(start_engine(tiny), Request(0, (5, *written.tokens), 0, logprobs=4, scores_prompt=True))
+    (written,) = run(start_engine(tiny), EngineRequest(0, (5,), 60, ENDLESS, logprobs=4))
+    (scored,) = run(start_engine(tiny), EngineRequest(0, (5, *written.tokens), 0, logprobs=4, scores_prompt=True))
     assert scored.progress.logprobs == written.logprobs
 
 
 def test_progress_counts_what_was_cached_and_ends_with_the_prompt(tiny):
     engine = start_engine(tiny, batch_tokens=40)
-    run(engine, Request(1, PROMPT[:50], 0))
-    engine.submit(Request(0, PROMPT, 2, ENDLESS, reports_progress=True))
+    run(engine, EngineRequest(1, PROMPT[:50], 0))
+    engine.submit(EngineRequest(0, PROMPT, 2, ENDLESS, reports_progress=True))
     steps = [event.progress and (event.progress.tokens, event.progress.cached_tokens) for event in drain(engine)]
     assert steps == [(88, 48), (128, 48), (150, 48), None, None]
 
@@ -123,13 +130,13 @@ def test_progress_counts_what_was_cached_and_ends_with_the_prompt(tiny):
 def test_a_stream_gets_its_token_in_each_step_beside_fewer_of_these_prompts_tokens(tiny, kind):
     def rows_beside(request):
         engine = start_engine(tiny)
-        engine.submit(Request(1, (5,), 100, ENDLESS))
+        engine.submit(EngineRequest(1, (5,), 100, ENDLESS))
         engine.step()
         engine.submit(request)
         assert [len(event.tokens) for event in engine.step() if event.request_id == 1] == [1]
         return engine.computed_tokens - 2
 
-    assert 0 < rows_beside(KINDS[kind]) <= rows_beside(Request(0, PROMPT, 0)) // 2
+    assert 0 < rows_beside(KINDS[kind]) <= rows_beside(EngineRequest(0, PROMPT, 0)) // 2
 
 
 def test_means_leave_nothing_in_the_cache_and_cancelling_one_frees_it(tiny):
@@ -139,18 +146,18 @@ def test_means_leave_nothing_in_the_cache_and_cancelling_one_frees_it(tiny):
     engine.step()
     (event,) = engine.cancel(0)
     pool = engine.scheduler.pool
-    assert (event.ending.embedding, pool.cached, pool.available) == (b"", 0, pool.total)
-    assert len(run(engine, Request(0, PROMPT, 1))[0].tokens) == 1
+    assert (event.finish.embedding, pool.cached, pool.available) == (b"", 0, pool.total)
+    assert len(run(engine, EngineRequest(0, PROMPT, 1))[0].tokens) == 1
 
 
 def test_progress_survives_its_frame_and_does_not_delay_the_first_token(tiny, monkeypatch):
     monkeypatch.setattr("treadle.workers.runtime.report_buffer.FRAME_SECONDS", 1e6)
-    status, (event,) = Status("ready"), run(start_engine(tiny), KINDS["scored, then answered"])
-    assert Report.unpack(Report(status, (event,)).pack()).events == (event,)
-    outbox = Outbox(status)
-    outbox.put(status, [Event(0, progress=Progress(1, 0, 0.0))])
+    status, (event,) = WorkerStatus("ready"), run(start_engine(tiny), KINDS["scored, then answered"])
+    assert ReportFrame.unpack(ReportFrame(status, (event,)).pack()).events == (event,)
+    outbox = ReportBuffer(status)
+    outbox.put(status, [GenerationEvent(0, progress=PromptProgress(1, 0, 0.0))])
     outbox.take(0)
-    outbox.put(status, [Event(0, (5,))])
+    outbox.put(status, [GenerationEvent(0, (5,))])
     assert outbox._is_due
 
 
@@ -169,8 +176,8 @@ def test_embeddings_and_logprobs_agree_with_transformers(tmp_path):
     mean, last, scored = run(
         engine, *(replace(KINDS[kind], id=id) for id, kind in enumerate(["mean", "last", "scored"]))
     )
-    np.testing.assert_allclose(np.frombuffer(mean.ending.embedding, "<f4"), states.mean(0), atol=2e-3)
-    np.testing.assert_allclose(np.frombuffer(last.ending.embedding, "<f4"), states[-1], atol=1e-2)
+    np.testing.assert_allclose(np.frombuffer(mean.finish.embedding, "<f4"), states.mean(0), atol=2e-3)
+    np.testing.assert_allclose(np.frombuffer(last.finish.embedding, "<f4"), states[-1], atol=1e-2)
     got = scored.progress.logprobs
     np.testing.assert_allclose([each.logprob for each in got], logprobs[range(len(got)), PROMPT[1:]], atol=2e-2)
     np.testing.assert_allclose([[pair[1] for pair in each.top] for each in got], logprobs.topk(3).values, atol=2e-2)

@@ -10,12 +10,12 @@ from tests.kernels.devices import open_named, wanted_devices
 from tests.support.engines import run
 from tests.support.models import smol_model, write_tiny_model
 from treadle.workers.config.worker_config import WorkerConfig
-from treadle.workers.protocol.messages import Request, Sampling
+from treadle.workers.protocol.messages import EngineRequest, SamplingParams
 from treadle.workers.runtime.loading import load_engine
 
 SAMPLINGS = {
-    "top-k": Sampling(seed=11, temperature=1, top_k=40, repeat_penalty=1.2, dry_multiplier=0.5, ignore_eos=True),
-    "wide": Sampling(seed=11, temperature=1, top_k=0, min_p=0.001, frequency_penalty=0.2, ignore_eos=True),
+    "top-k": SamplingParams(seed=11, temperature=1, top_k=40, repeat_penalty=1.2, dry_multiplier=0.5, ignore_eos=True),
+    "wide": SamplingParams(seed=11, temperature=1, top_k=0, min_p=0.001, frequency_penalty=0.2, ignore_eos=True),
 }
 WORKERS = [
     *("smol-Q8_0-auto", "tiny-F16-auto", "tiny-Q4_0-auto", "tiny-Q4_0-shuffled"),
@@ -44,7 +44,7 @@ def start_engine(request, tmp_path_factory):
 @pytest.fixture(scope="module", params=SAMPLINGS)
 def asked(request):
     prompt = tuple(random.Random(0).choices(range(3, 384), k=118))  # The answer crosses a split of attention.
-    return Request(0, prompt, 24, SAMPLINGS[request.param], stops=("never said",), logprobs=5)
+    return EngineRequest(0, prompt, 24, SAMPLINGS[request.param], stops=("never said",), logprobs=5)
 
 
 @pytest.fixture(scope="module")
@@ -59,11 +59,11 @@ def answer(event):
 def others(count, prompt_tokens):
     rng = random.Random(1)
     return [
-        Request(
+        EngineRequest(
             id,
             tuple(rng.choices(range(3, 384), k=rng.randint(*prompt_tokens))),
             rng.randint(24, 32),
-            Sampling(seed=id, top_k=rng.choice([0, 3, 100, 300]), presence_penalty=id % 2, ignore_eos=True),
+            SamplingParams(seed=id, top_k=rng.choice([0, 3, 100, 300]), presence_penalty=id % 2, ignore_eos=True),
             logprobs=rng.choice([None, 0, 20]),
         )
         for id in range(1, count + 1)
@@ -82,9 +82,9 @@ def test_with_other_chunk_sizes_and_thread_counts(start_engine, asked, alone, ba
 
 def test_from_the_cache(start_engine, asked, alone):
     engine = start_engine()
-    run(engine, Request(1, (*asked.prompt[:100], 5, 6), 1))
+    run(engine, EngineRequest(1, (*asked.prompt[:100], 5, 6), 1))
     [event] = run(engine, asked)
-    assert event.ending.cached_tokens == 96
+    assert event.finish.cached_tokens == 96
     assert answer(event) == alone
 
 
@@ -102,9 +102,9 @@ def test_resumed_on_another_worker(start_engine, asked, alone):
     first.submit(asked)
     [before] = first.step()
     while len(before.tokens) < 13:
-        before = before.then(*first.step())
-    [after] = run(start_engine(), replace(asked, resume=before.tokens))
-    assert answer(before.then(after)) == alone
+        before = before.followed_by(*first.step())
+    [after] = run(start_engine(), replace(asked, resume_tokens=before.tokens))
+    assert answer(before.followed_by(after)) == alone
 
 
 def test_another_seed_or_choice_gives_other_tokens(start_engine, asked, alone):

@@ -10,12 +10,12 @@ from tests.support.engines import run, start_engine
 from tests.support.models import smol_model, write_tiny_model
 from treadle.workers.engine.speculation import Drafter
 from treadle.workers.files.gguf.model_file import open_gguf
-from treadle.workers.protocol.messages import Request, Sampling
+from treadle.workers.protocol.messages import EngineRequest, SamplingParams
 from treadle.workers.text.tokenizer import Tokenizer
 
 # The tiny model repeats nothing by itself. Held to two or three tokens it does, but never for certain.
-NARROW = Sampling(temperature=1, ignore_eos=True, logit_bias=((260, 32), (300, 29), (40, 27)))
-LOOPING = Sampling(temperature=0, logit_bias=((260, 100),))
+NARROW = SamplingParams(temperature=1, ignore_eos=True, logit_bias=((260, 32), (300, 29), (40, 27)))
+LOOPING = SamplingParams(temperature=0, logit_bias=((260, 100),))
 SAMPLINGS = [
     NARROW,
     replace(NARROW, temperature=0),
@@ -34,7 +34,7 @@ def tiny(tmp_path_factory):
 def test_every_bit_is_as_without_it_whatever_the_samplers_limits_and_pool(tiny, seed):
     rng = random.Random(seed)
     requests = [
-        Request(
+        EngineRequest(
             id,
             tuple(rng.choices([260, 260, 300, 9], k=rng.randint(1, 40))),
             rng.choice([1, 2, 30, 150]),
@@ -50,7 +50,7 @@ def test_every_bit_is_as_without_it_whatever_the_samplers_limits_and_pool(tiny, 
     sizes = {"slots": 1 + seed % 3, "pool_tokens": 1024 if seed % 2 else 160, "request_tokens": 96}
     engines = [start_engine(tiny, **sizes, context_shift=True, speculation=is_on) for is_on in (True, False)]
     got, expected = (
-        [(e.tokens, e.text, e.logprobs, e.ending.reason) for e in run(each, *requests)] for each in engines
+        [(e.tokens, e.text, e.logprobs, e.finish.reason) for e in run(each, *requests)] for each in engines
     )
     assert got == expected
     assert engines[0].drafted_tokens > engines[0].accepted_tokens > 10
@@ -59,26 +59,26 @@ def test_every_bit_is_as_without_it_whatever_the_samplers_limits_and_pool(tiny, 
 
 
 def test_pages_filled_by_guesses_serve_a_later_prompt(tiny):
-    engine, first = start_engine(tiny), Request(0, (9, 260), 100, NARROW)
+    engine, first = start_engine(tiny), EngineRequest(0, (9, 260), 100, NARROW)
     [answer] = run(engine, first)
-    later = Request(1, first.prompt + answer.tokens, 1, logprobs=3)
+    later = EngineRequest(1, first.prompt + answer.tokens, 1, logprobs=3)
     [cached], [fresh] = run(engine, later), run(engine, replace(later, cache_prompt=False))
-    assert (engine.accepted_tokens > 20, cached.ending.cached_tokens) == (True, 96)
+    assert (engine.accepted_tokens > 20, cached.finish.cached_tokens) == (True, 96)
     assert cached.logprobs == fresh.logprobs
 
 
 def test_a_crowd_guesses_nothing(tiny):
     engine = start_engine(tiny)
-    run(engine, *(Request(id, (260,) * 8, 40, SAMPLINGS[1]) for id in range(16)))
+    run(engine, *(EngineRequest(id, (260,) * 8, 40, SAMPLINGS[1]) for id in range(16)))
     assert engine.drafted_tokens == 0
 
 
 @pytest.mark.parametrize("looping", [1, 3])
 def test_streams_that_loop_add_few_rows_to_the_steps_of_one_that_does_not(tiny, looping):
     engine, rows = start_engine(tiny, slots=32), []
-    engine.submit(Request(0, (9,), 30, Sampling(temperature=5, ignore_eos=True)))
+    engine.submit(EngineRequest(0, (9,), 30, SamplingParams(temperature=5, ignore_eos=True)))
     for id in range(looping):
-        engine.submit(Request(1 + id, (260,) * 8, 500, LOOPING))
+        engine.submit(EngineRequest(1 + id, (260,) * 8, 500, LOOPING))
     engine.step()
     while 0 in engine.generations:
         engine.step()
@@ -92,7 +92,7 @@ def test_streams_that_loop_add_few_rows_to_the_steps_of_one_that_does_not(tiny, 
 def test_text_that_a_shift_has_moved_is_still_guessed_from(tiny):
     engine = start_engine(tiny, request_tokens=64, context_shift=True)
     prompt = (*range(10, 50), 1, 2, 3, 8, 9, *range(50, 60))
-    engine.submit(Request(0, prompt, 100, Sampling(temperature=5, ignore_eos=True), keep_tokens=0))
+    engine.submit(EngineRequest(0, prompt, 100, SamplingParams(temperature=5, ignore_eos=True), keep_tokens=0))
     [sequence] = (generation := engine.generations[0]).slot.sequences
     while not sequence.is_shifted:
         engine.step()
@@ -109,7 +109,7 @@ def test_a_real_model_copies_a_passage_in_far_fewer_steps():
         passage * 2 + "The", add_special=True, parse_special=False
     )
     engine = start_engine(smol_model())
-    [event] = run(engine, Request(0, tuple(prompt), 36, Sampling(temperature=0)))
+    [event] = run(engine, EngineRequest(0, tuple(prompt), 36, SamplingParams(temperature=0)))
     assert (2 * passage).startswith("The" + event.text)
     assert engine.accepted_tokens >= 24
 

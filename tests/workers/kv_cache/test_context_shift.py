@@ -11,10 +11,10 @@ from tests.support.models import write_tiny_model
 from treadle.kernels.choose import open_backend
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.models.rope import RopeChoices
-from treadle.workers.protocol.messages import Request, Sampling
+from treadle.workers.protocol.messages import EngineRequest, SamplingParams
 from treadle.workers.runtime.loading import load_engine
 
-RANDOM = Sampling(seed=1, temperature=1.5, ignore_eos=True)
+RANDOM = SamplingParams(seed=1, temperature=1.5, ignore_eos=True)
 PROMPT = tuple(random.Random(0).choices(range(3, 384), k=50))
 YARN = RopeChoices("yarn", freq_scale=0.125, orig_tokens=64)
 
@@ -44,22 +44,22 @@ def context_after(prompt, generated, limit, keep, discard):
 )
 def test_shifted_keys_are_where_a_fresh_prompt_would_have_them(models, kernels, keep, discard, options):
     engine = engine_for(models[1], kernels, **options)
-    [event] = run(engine, Request(1, PROMPT, 150, RANDOM, logprobs=3, keep_tokens=keep, discard_tokens=discard))
-    assert (len(event.tokens), event.ending.shifted, engine.computed_tokens) == (150, True, 50 + 149)
+    [event] = run(engine, EngineRequest(1, PROMPT, 150, RANDOM, logprobs=3, keep_tokens=keep, discard_tokens=discard))
+    assert (len(event.tokens), event.finish.shifted, engine.computed_tokens) == (150, True, 50 + 149)
     keep = 50 if keep < 0 else keep
     for count in range(45, 150, 13):
         context = context_after(
             PROMPT, event.tokens[:count], 96, keep, discard and min(max(discard, 6), (96 - keep) * 3 // 4)
         )
-        [fresh] = run(engine, Request(2, context, 1, logprobs=3, cache_prompt=False))
+        [fresh] = run(engine, EngineRequest(2, context, 1, logprobs=3, cache_prompt=False))
         np.testing.assert_allclose(
             [p for _, p in event.logprobs[count].top], [p for _, p in fresh.logprobs[0].top], atol=0.03
         )
 
 
 def test_a_shift_changes_nobody_elses_pages_and_offers_none_of_its_own(models):
-    shifting = Request(1, PROMPT, 120, RANDOM, logprobs=1, keep_tokens=3)
-    slower = Request(2, PROMPT[:49], 46, replace(RANDOM, seed=2), logprobs=1)
+    shifting = EngineRequest(1, PROMPT, 120, RANDOM, logprobs=1, keep_tokens=3)
+    slower = EngineRequest(2, PROMPT[:49], 46, replace(RANDOM, seed=2), logprobs=1)
     engine = engine_for(models[2], threads=3, batch_tokens=7)
     ahead = replace(shifting, id=3, prompt=PROMPT + (9,) * 30)
     together = run(engine, ahead, shifting, slower)
@@ -67,24 +67,24 @@ def test_a_shift_changes_nobody_elses_pages_and_offers_none_of_its_own(models):
         [alone] = run(engine_for(models[2]), request)
         assert (event.tokens, event.logprobs) == (alone.tokens, alone.logprobs)
     for context in (context_after(PROMPT, together[1].tokens, 96, 3, 0), PROMPT + together[1].tokens[:40]):
-        again = Request(4, context, 1, logprobs=3)
+        again = EngineRequest(4, context, 1, logprobs=3)
         assert run(engine, again)[0].logprobs == run(engine_for(models[2]), again)[0].logprobs
     assert engine.scheduler.pool.available == engine.scheduler.pool.total
 
 
 def test_both_sequences_shift_under_guidance(models):
     engine, negative, guided = engine_for(models[1]), PROMPT[:20:-1], replace(RANDOM, cfg_scale=2)
-    [event] = run(engine, Request(1, PROMPT, 100, guided, logprobs=1, negative_prompt=negative, keep_tokens=50))
+    [event] = run(engine, EngineRequest(1, PROMPT, 100, guided, logprobs=1, negative_prompt=negative, keep_tokens=50))
     contexts = [context_after(each, event.tokens[:99], 96, len(each), 0) for each in (PROMPT, negative)]
-    [fresh] = run(engine, Request(2, contexts[0], 1, guided, logprobs=1, negative_prompt=contexts[1]))
+    [fresh] = run(engine, EngineRequest(2, contexts[0], 1, guided, logprobs=1, negative_prompt=contexts[1]))
     assert event.logprobs[99].top[0] == pytest.approx(fresh.logprobs[0].top[0], abs=0.03)
 
 
 def test_a_resumed_request_carries_on_from_the_shifted_context(models):
-    request = Request(1, PROMPT, 140, RANDOM, logprobs=1, keep_tokens=10, discard_tokens=30)
+    request = EngineRequest(1, PROMPT, 140, RANDOM, logprobs=1, keep_tokens=10, discard_tokens=30)
     [whole] = run(engine_for(models[1]), request)
     for count in (45, 46, 47, 76, 139):
-        [rest] = run(engine_for(models[1]), replace(request, resume=whole.tokens[:count]))
+        [rest] = run(engine_for(models[1]), replace(request, resume_tokens=whole.tokens[:count]))
         assert len(rest.tokens) == 140 - count
         assert rest.logprobs[0].top[0] == pytest.approx(whole.logprobs[count].top[0], abs=0.03)
 
@@ -93,7 +93,7 @@ def test_a_resumed_request_carries_on_from_the_shifted_context(models):
 def test_shifts_bans_and_preemption_in_a_full_pool_all_end_and_leak_nothing(models, seed):
     rng, engine = random.Random(seed), engine_for(models[2], pool_tokens=208, key_type="q8_0")
     requests = [
-        Request(
+        EngineRequest(
             id,
             PROMPT[: rng.choice([33, 50])],
             150,

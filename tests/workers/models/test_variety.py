@@ -18,7 +18,7 @@ from treadle.workers.memory.batch_defaults import CPU_PACE
 from treadle.workers.memory.planner import plan, sizes_for
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import ModelError
-from treadle.workers.protocol.messages import Request, Sampling
+from treadle.workers.protocol.messages import EngineRequest, SamplingParams
 from treadle.workers.runtime.loading import build_engine
 from treadle.workers.runtime.startup import started
 
@@ -32,7 +32,7 @@ KINDS = {
         "metadata": {"gemma3.attention.sliding_window": 9, "gemma3.attention.sliding_window_pattern": 3},
     },
 }
-SAMPLING = Sampling(seed=5, temperature=1.5, ignore_eos=True)
+SAMPLING = SamplingParams(seed=5, temperature=1.5, ignore_eos=True)
 
 
 @pytest.fixture(scope="module", params=KINDS)
@@ -42,7 +42,7 @@ def path(request, tmp_path_factory):
 
 
 def request(id, prompt_tokens, max_tokens=6):
-    return Request(
+    return EngineRequest(
         id, tuple(random.Random(id).choices(range(3, 384), k=prompt_tokens)), max_tokens, SAMPLING, logprobs=3
     )
 
@@ -62,7 +62,7 @@ def test_a_seed_gives_the_same_bits_alone_cached_and_in_a_crowd(path):
     engine = start_engine(path, threads=3, batch_tokens=19)
     *_, crowded = run(engine, request(1, 33, 40), request(2, 5, 30), asked)
     [cached] = run(engine, asked)
-    assert cached.ending.cached_tokens > 100
+    assert cached.finish.cached_tokens > 100
     assert {(each.tokens, each.logprobs) for each in (crowded, cached)} == {(alone.tokens, alone.logprobs)}
 
 
@@ -75,7 +75,7 @@ def test_half_on_a_gpu_it_agrees_with_the_cpu_through_a_shift_and_allocates_what
         with started(replace(config, **placement), lambda _: None) as ready:
             [event] = run(ready.engine, asked)
             results.append([each.logprob for each in event.logprobs])
-            assert event.ending.shifted
+            assert event.finish.shifted
             if ready.plan.gpu_layers:
                 assert ready.engine.model.backend.memory.used_bytes == ready.plan.gpu_bytes
     np.testing.assert_allclose(*results, atol=0.03)
@@ -89,7 +89,7 @@ def test_a_shift_turns_keys_back_by_their_own_layers_rope(tmp_path, pattern):
     path = write_tiny_model(tmp_path / "m.gguf", architecture="gemma3", layers=1, metadata=metadata)
     engine, asked = start_engine(path, request_tokens=48, context_shift=True), request(0, 47, 3)
     [event] = run(engine, replace(asked, keep_tokens=0))
-    [fresh] = run(engine, Request(1, (asked.prompt + event.tokens[:2])[24:], 1, logprobs=3))
+    [fresh] = run(engine, EngineRequest(1, (asked.prompt + event.tokens[:2])[24:], 1, logprobs=3))
     np.testing.assert_allclose(event.logprobs[2].top, fresh.logprobs[0].top, atol=0.01)
 
 

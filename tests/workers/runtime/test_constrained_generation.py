@@ -13,9 +13,9 @@ from tests.support.models import write_tiny_model
 from treadle.workers.constraints.grammars import Grammars
 from treadle.workers.constraints.translator import translate
 from treadle.workers.files.convert.converter import convert
-from treadle.workers.protocol.messages import Event, Request, Sampling
+from treadle.workers.protocol.messages import EngineRequest, GenerationEvent, SamplingParams
 
-RANDOM = Sampling(seed=4, temperature=1, ignore_eos=True)
+RANDOM = SamplingParams(seed=4, temperature=1, ignore_eos=True)
 PROMPT, NEGATIVE = (tuple(random.Random(seed).choices(range(3, 384), k=count)) for seed, count in [(0, 43), (1, 21)])
 BANS = replace(RANDOM, banned_strings=("e", "A ", "th", "o", "s"), repeat_penalty=1.3, dry_multiplier=1)
 STEERED = {
@@ -39,7 +39,9 @@ def tiny(tmp_path_factory):
 
 def events_of(engine, request, *earlier):
     for each in (*earlier, request):
-        engine.submit(each, Grammars(engine.vocabulary).compile(each.grammar, each.resume) if each.grammar else None)
+        engine.submit(
+            each, Grammars(engine.vocabulary).compile(each.grammar, each.resume_tokens) if each.grammar else None
+        )
     events = []
     while engine.generations:
         events += engine.step()
@@ -48,49 +50,51 @@ def events_of(engine, request, *earlier):
 
 
 def answer(events):
-    whole = reduce(Event.then, events)
-    assert whole.ending.reason == "length"
+    whole = reduce(GenerationEvent.followed_by, events)
+    assert whole.finish.reason == "length"
     return whole.tokens, whole.text, whole.logprobs
 
 
 @pytest.mark.parametrize("name", STEERED)
 def test_the_seeds_promise_holds_in_small_chunks_from_cache_after_preemption_and_resumed(tiny, name):
-    request = Request(1, PROMPT, 60, logprobs=2, **STEERED[name])
+    request = EngineRequest(1, PROMPT, 60, logprobs=2, **STEERED[name])
     engine = start_engine(tiny)
     events = events_of(engine, request)
     assert answer(events_of(engine, request)) == answer(events)
 
     cramped = start_engine(tiny, batch_tokens=5, threads=1, pool_tokens=240, request_tokens=240)
-    assert answer(events_of(cramped, request, Request(2, (7,) * 100, 130, RANDOM))) == answer(events)
+    assert answer(events_of(cramped, request, EngineRequest(2, (7,) * 100, 130, RANDOM))) == answer(events)
     assert cramped.scheduler.preemptions
 
     for count in (3, len(events) // 2):
-        before = reduce(Event.then, events[:count])
-        resumed = replace(request, resume=before.tokens, resume_state=before.state)
+        before = reduce(GenerationEvent.followed_by, events[:count])
+        resumed = replace(request, resume_tokens=before.tokens, resume_sampler_state=before.sampler_state)
         assert answer([before, *events_of(start_engine(tiny), resumed)]) == answer(events)
 
 
 def test_tokens_after_a_rewind_have_the_logprobs_that_they_have_in_a_prompt(tiny):
     """So no K or V of a token that was taken back is left behind, in the sequence or in the cache."""
     engine = start_engine(tiny)
-    [banned] = run(engine, Request(1, PROMPT, 80, BANS, logprobs=3))
+    [banned] = run(engine, EngineRequest(1, PROMPT, 80, BANS, logprobs=3))
     assert engine.generated_tokens > 100
     assert not any(phrase.lower() in banned.text.lower() for phrase in BANS.banned_strings)
     for count in range(0, 80, 7):
         for each in (engine, start_engine(tiny)):
-            [plain] = run(each, Request(2, PROMPT + banned.tokens[:count], 1, logprobs=3))
+            [plain] = run(each, EngineRequest(2, PROMPT + banned.tokens[:count], 1, logprobs=3))
             assert plain.logprobs[0].top == banned.logprobs[count].top
 
 
 def test_bans_that_leave_no_way_on_end_the_request_with_the_cause(tiny):
-    request = Request(1, PROMPT, 9, replace(RANDOM, banned_strings=("yes",)), grammar=translate("regex", "yes")[0])
+    request = EngineRequest(
+        1, PROMPT, 9, replace(RANDOM, banned_strings=("yes",)), grammar=translate("regex", "yes")[0]
+    )
     [event] = events_of(start_engine(tiny), request)
-    assert (event.ending.reason, event.text) == ("impossible", "")
-    assert "banned" in event.ending.detail
+    assert (event.finish.reason, event.text) == ("impossible", "")
+    assert "banned" in event.finish.detail
 
 
 def test_the_negative_prompt_uses_the_cache_and_scale_one_computes_nothing_for_it(tiny):
-    guided = Request(1, PROMPT, 1, replace(RANDOM, cfg_scale=2), negative_prompt=NEGATIVE)
+    guided = EngineRequest(1, PROMPT, 1, replace(RANDOM, cfg_scale=2), negative_prompt=NEGATIVE)
     engine, counts = start_engine(tiny), []
     for request in (replace(guided, sampling=RANDOM), guided, guided):
         before = engine.computed_tokens
@@ -116,7 +120,9 @@ def test_guidance_agrees_with_transformers(tmp_path, scale):
         output_scores=True,
         return_dict_in_generate=True,
     )
-    request = Request(1, PROMPT, 12, Sampling(temperature=0, cfg_scale=scale), logprobs=10, negative_prompt=NEGATIVE)
+    request = EngineRequest(
+        1, PROMPT, 12, SamplingParams(temperature=0, cfg_scale=scale), logprobs=10, negative_prompt=NEGATIVE
+    )
     [event] = run(start_engine(tmp_path / "model.gguf", request_tokens=256), request)
     assert list(event.tokens) == expected.sequences[0, len(PROMPT) :].tolist()
     for logprobs, scores in zip(event.logprobs, expected.scores, strict=True):

@@ -19,7 +19,7 @@ from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.memory.planner import plan
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import TreadleError
-from treadle.workers.protocol.messages import Request, Sampling
+from treadle.workers.protocol.messages import EngineRequest, SamplingParams
 from treadle.workers.runtime.startup import started
 
 MIB = 2**20
@@ -31,7 +31,7 @@ PLACEMENTS = {
     "two GPUs": ({"gpus": 2, "tensor_split": (1, 3)}, ["cuda", "cuda"]),
     "all three, q8_0": ({"gpus": 2, "gpu_layers": 2, "tensor_split": (1, 1), **Q8}, ["cpu", "cuda", "cuda"]),
 }
-SAMPLING = Sampling(seed=5, temperature=1, repeat_penalty=1.2, ignore_eos=True)
+SAMPLING = SamplingParams(seed=5, temperature=1, repeat_penalty=1.2, ignore_eos=True)
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +61,7 @@ def bytes_for(path, **settings):
 
 def request(id, prompt_tokens, max_tokens=4):
     prompt = tuple(random.Random(id).choices(range(3, 384), k=prompt_tokens))
-    return Request(id, prompt, max_tokens, SAMPLING, logprobs=3)
+    return EngineRequest(id, prompt, max_tokens, SAMPLING, logprobs=3)
 
 
 def logits_of(model):
@@ -120,12 +120,12 @@ def test_each_gpu_allocates_the_one_copy_of_a_codebook_that_was_planned(tmp_path
 def test_a_context_shift_across_devices_matches_the_cpus_and_stays_within_the_plan(tiny, monkeypatch, untested):
     Cards([ROOMY]).install(monkeypatch)
     forced = replace(SAMPLING, logit_bias=((77, 100),))
-    asked, results = Request(1, tuple(range(3, 47)), 7, forced, logprobs=0, keep_tokens=3), []
+    asked, results = EngineRequest(1, tuple(range(3, 47)), 7, forced, logprobs=0, keep_tokens=3), []
     for placement in ({"gpus": 0}, {"gpu_layers": 2}):
         with start(tiny, request_tokens=48, context_shift=True, **placement) as ready:
             [event] = run(ready.engine, asked)
             results.append([each.logprob for each in event.logprobs])
-            assert event.ending.shifted
+            assert event.finish.shifted
             if ready.plan.gpu_layers:
                 assert ready.engine.model.backend.memory.used_bytes == ready.plan.gpu_bytes
     np.testing.assert_allclose(*results, atol=0.03)
@@ -162,7 +162,7 @@ def test_within_one_budget_a_larger_pool_gets_fewer_layers_and_a_quantised_one_m
         cards = Cards([budget]).install(monkeypatch)
         with start(tiny, **settings) as ready:
             ends = run(ready.engine, *(request(id, 12, 2) for id in range(ready.plan.sizes.slots)))
-            assert {each.ending.reason for each in ends} == {"length"}
+            assert {each.finish.reason for each in ends} == {"length"}
             assert not ready.warning
             layers.append(ready.plan.gpu_layers)
         assert max(device.peak_bytes for device in cards.opened) <= budget

@@ -1,11 +1,11 @@
 from types import SimpleNamespace
 
 from treadle.daemon.routing.worker_choice import SAME_SPEED
-from treadle.workers.runtime.watchdog import Pulse
+from treadle.workers.runtime.watchdog import StepWatchdog
 
 
 def test_a_speed_soon_gets_over_one_stalled_step_and_is_little_moved_by_another(monkeypatch):
-    pulse = Pulse(SimpleNamespace(batch=SimpleNamespace(rows=SimpleNamespace(count=100))))
+    pulse = StepWatchdog(SimpleNamespace(batch=SimpleNamespace(rows=SimpleNamespace(count=100))))
 
     def step(seconds):
         monkeypatch.setattr("treadle.workers.runtime.watchdog.perf_counter", iter([0, seconds]).__next__)

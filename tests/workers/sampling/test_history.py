@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.sampling import dry_penalties, window
 from treadle.kernels.host.history import EditList, Fusion
-from treadle.workers.protocol.messages import Sampling
+from treadle.workers.protocol.messages import SamplingParams
 from treadle.workers.sampling.history import Repeats
 
 PIECES = [b"a", b"b", b"c\n", b"ab", b""]
@@ -21,7 +21,7 @@ def biases(penalty, repeats):
 @pytest.mark.parametrize("seed", range(80))
 def test_counts_and_runs_kept_token_by_token_and_wound_back_equal_those_worked_out_afresh(seed):
     rng = random.Random(seed)
-    settings = Sampling(
+    settings = SamplingParams(
         frequency_penalty=1,
         repeat_last_n=rng.choice([-1, 1, 2, 9]),
         dry_multiplier=0.8,

@@ -10,9 +10,9 @@ import pytest
 from tests.support.buffers import filled
 from tests.support.sampling import PlainChain
 from treadle.kernels.choose import open_backend
-from treadle.workers.protocol.messages import DEFAULT_ORDER, Request, Sampling
+from treadle.workers.protocol.messages import DEFAULT_ORDER, EngineRequest, SamplingParams
 from treadle.workers.sampling.sampler import Sampler
-from treadle.workers.sampling.state import Row
+from treadle.workers.sampling.state import SamplingState
 
 VOCAB, ENDS = 1500, frozenset({9})
 PIECES = [b"a", b"b", b"c\n", b"ab", b"", *(b"w%d" % token for token in range(5, VOCAB))]
@@ -47,7 +47,7 @@ ACTING = {
     "dry_penalty_last_n": [0, 2, 9],
     "ignore_eos": [True],
 }
-PLAIN = Sampling(temperature=1, top_k=0, top_p=1, min_p=0, dry_base=2)
+PLAIN = SamplingParams(temperature=1, top_k=0, top_p=1, min_p=0, dry_base=2)
 
 
 @pytest.fixture(scope="module", params=["auto", "reference"])
@@ -57,7 +57,7 @@ def backend(request):
 
 
 def row_for(settings, prompt=(0,), pieces=PIECES, **options):
-    return Row(Request(0, tuple(prompt), 99, settings, **options), pieces, ENDS, len(prompt) + 99)
+    return SamplingState(EngineRequest(0, tuple(prompt), 99, settings, **options), pieces, ENDS, len(prompt) + 99)
 
 
 def sample(backend, logits, rows):
@@ -237,7 +237,7 @@ def test_xtcs_coin_has_its_probability_and_is_independent_of_the_draw(backend, t
 @pytest.mark.parametrize("top_k", [0, 3])
 def test_logprobs_are_the_models_own_whatever_the_samplers_did(backend, top_k):
     logits = np.random.default_rng(0).standard_normal((1, VOCAB)).astype(np.float32)
-    settings = Sampling(top_k=top_k, temperature=0.2, logit_bias=((77, 100),), repeat_penalty=2)
+    settings = SamplingParams(top_k=top_k, temperature=0.2, logit_bias=((77, 100),), repeat_penalty=2)
     [choice] = sample(backend, logits, [row_for(settings, [77], logprobs=4)])
     logprobs = logits[0] - np.log(np.exp(logits[0]).sum())
     assert (choice.token, choice.logprobs.logprob) == (77, pytest.approx(logprobs[77]))

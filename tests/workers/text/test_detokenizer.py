@@ -3,12 +3,12 @@ import random
 
 import pytest
 
-from treadle.workers.text.detokenizer import TextStream
+from treadle.workers.text.detokenizer import Detokenizer
 from treadle.workers.text.vocabulary import Vocabulary
 
 
 def stream_of(pieces, stops):
-    return TextStream(Vocabulary([each.encode() if isinstance(each, str) else each for each in pieces]), stops)
+    return Detokenizer(Vocabulary([each.encode() if isinstance(each, str) else each for each in pieces]), stops)
 
 
 def expected(data, stops, ended):

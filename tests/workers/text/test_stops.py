@@ -2,7 +2,7 @@
 
 import random
 
-from treadle.workers.text.chat.answer_parser import Shape
+from treadle.workers.text.chat.answer_parser import AnswerFormat
 from treadle.workers.text.stops import AnswerStopFinder
 
 
@@ -14,7 +14,7 @@ def test_however_text_arrives_only_the_answer_is_cut():
             [("maybe", ""), ("maybe", f"<think>{thought}</think>\n"), ("opened", f"{thought}</think>")]
         )
         answer, stop = "x" + answer, "".join(rng.choices("ab<\n", k=rng.randint(1, 2)))
-        finder, rest, sent = AnswerStopFinder([stop], Shape(thinking)), before + answer, ""
+        finder, rest, sent = AnswerStopFinder([stop], AnswerFormat(thinking)), before + answer, ""
         while rest:
             count = rng.randint(1, 6)
             sent, rest = sent + finder.push(rest[:count]), rest[count:]

@@ -6,7 +6,7 @@ from typing import Any
 from treadle.workers.files.gguf import own_keys
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.protocol.errors import ModelError
-from treadle.workers.protocol.messages import SETTINGS, Sampling
+from treadle.workers.protocol.messages import SAMPLING_PARAMS, SamplingParams
 
 SEQUENCE = "general.sampling.sequence"
 SUPPRESSED_TOKENS = "tokenizer.ggml.suppress_tokens"
@@ -41,10 +41,10 @@ def sampling_defaults(file: ModelFile) -> dict[str, Any]:
 
 
 def _number(file: ModelFile, name: str, key: str) -> float:
-    is_integer = type(getattr(Sampling(), name)) is int
+    is_integer = type(getattr(SamplingParams(), name)) is int
     # The file holds float32, in which 0.6 reads back as 0.60000002.
     value = file.integer(key) if is_integer else float(f"{file.number(key):.7g}")
-    setting = SETTINGS[name]
+    setting = SAMPLING_PARAMS[name]
     low = -inf if setting.low is None else setting.low
     high = inf if setting.high is None else setting.high
     if not (isfinite(value) and low <= value <= high):

@@ -7,42 +7,42 @@ from typing import Literal
 
 from treadle.workers.text.chat.tool_formats import WHITE, ToolFormat
 
-Tags = tuple[str, str]
+ReasoningTags = tuple[str, str]
 # "markup" is a thought's tags and the white space around them. A "name" begins a call.
-Part = Literal["markup", "reasoning", "content", "name", "arguments"]
+AnswerPart = Literal["markup", "reasoning", "content", "name", "arguments"]
 # The prompt has left a thought "opened" and empty, or "begun" with some words of it.
-Thinking = Literal["never", "maybe", "opened", "begun"]
+ReasoningStart = Literal["never", "maybe", "opened", "begun"]
 
-THOUGHT_TAGS: tuple[Tags, ...] = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+REASONING_TAGS: tuple[ReasoningTags, ...] = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 _STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
 _SQUEEZE = str.maketrans("", "", WHITE)
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
+class AnswerFormat:
     """What an answer may hold: a thought, then content, then calls."""
 
-    thinking: Thinking = "maybe"
-    tags: Tags = THOUGHT_TAGS[0]
+    thinking: ReasoningStart = "maybe"
+    tags: ReasoningTags = REASONING_TAGS[0]
     format: ToolFormat | None = None
     names: tuple[str, ...] = ()  # of the tools that may be called
     constrained: bool = False  # the content follows a grammar, so calls come in its place, and behind their marker
 
 
-class AnswerReader:
+class AnswerParser:
     """Each state takes what it can from the held text, and returns the next state, or None to wait for more."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: AnswerFormat) -> None:
         self._shape = shape
         self._format = shape.format if shape.names else None
         self._held = ""
         self._ended = False
-        self._parts: list[tuple[Part, str]] = []
+        self._parts: list[tuple[AnswerPart, str]] = []
         self._calls = self._finished_calls = self._depth = 0
         self._in_string = False
         self.has_thought = shape.thinking in ("opened", "begun")
-        states: dict[Thinking, Callable[[], object]] = {
+        states: dict[ReasoningStart, Callable[[], object]] = {
             "never": self._answer,
             "maybe": self._opening,
             "opened": self._before_thought,
@@ -55,7 +55,7 @@ class AnswerReader:
         """There are calls, and none was cut short."""
         return 0 < self._calls == self._finished_calls
 
-    def push(self, text: str, last: bool = False) -> list[tuple[Part, str]]:
+    def push(self, text: str, last: bool = False) -> list[tuple[AnswerPart, str]]:
         """What is now certain. With `last`, nothing is held back."""
         self._held += text
         self._ended, self._parts = last, []
@@ -63,7 +63,7 @@ class AnswerReader:
             self._state = following
         return self._parts
 
-    def _take(self, part: Part, count: int) -> None:
+    def _take(self, part: AnswerPart, count: int) -> None:
         if count:
             self._parts.append((part, self._held[:count]))
             self._held = self._held[count:]
@@ -74,7 +74,7 @@ class AnswerReader:
     def _may_become(self, word: str) -> bool:
         return not self._ended and word.startswith(self._held.lstrip(WHITE))
 
-    def _take_before(self, part: Part, word: str) -> int:
+    def _take_before(self, part: AnswerPart, word: str) -> int:
         """Takes all but the word and the white space before it. Returns where it then is, or -1."""
         held = self._held
         if (start := held.find(word)) < 0:

@@ -33,7 +33,7 @@ Its result comes back inside <tool_response> tags."""
 
 
 @dataclass(frozen=True, slots=True)
-class Chat:
+class ChatInput:
     """Messages and tools in transformers' form. Content is always a string, and every call has an id."""
 
     messages: list[Json]
@@ -49,7 +49,7 @@ class Chat:
         return self.variables | own | {"tools": self.tools or None}
 
 
-def fit(chat: Chat, template: ChatTemplate) -> tuple[Chat, ToolFormat | None]:
+def fit(chat: ChatInput, template: ChatTemplate) -> tuple[ChatInput, ToolFormat | None]:
     """The chat as the template takes it, and the format in which its tools are then called."""
     outline, marks = _outline(chat)
     failure = None
@@ -72,7 +72,7 @@ def fit(chat: Chat, template: ChatTemplate) -> tuple[Chat, ToolFormat | None]:
     raise failure
 
 
-def _outline(chat: Chat) -> tuple[Chat, dict[str, str]]:
+def _outline(chat: ChatInput) -> tuple[ChatInput, dict[str, str]]:
     """The chat with marks for its texts, and the place of each mark."""
     marks: dict[str, str] = {}
     numbers = count()
@@ -96,7 +96,9 @@ def _outline(chat: Chat) -> tuple[Chat, dict[str, str]]:
     return replace(chat, messages=messages, tools=tools, continues=False), marks
 
 
-def _styles(chat: Chat, template: ChatTemplate) -> Iterator[tuple[ToolFormat | None, Callable[[Chat], Chat]]]:
+def _styles(
+    chat: ChatInput, template: ChatTemplate
+) -> Iterator[tuple[ToolFormat | None, Callable[[ChatInput], ChatInput]]]:
     if not chat.tools and not any(each["role"] == "tool" or "tool_calls" in each for each in chat.messages):
         yield None, lambda chat: chat
         return
@@ -136,7 +138,7 @@ def _one_call_a_turn(messages: list[Json]) -> Iterator[Json]:
     yield from waiting
 
 
-def _spelled_out(chat: Chat) -> Chat:
+def _spelled_out(chat: ChatInput) -> ChatInput:
     """Tools, calls and results as the text of plain messages, in the Hermes format."""
     messages: list[Json] = []
     for index, message in enumerate(chat.messages):

@@ -13,7 +13,7 @@ from typing import Any, Self
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.sandbox.parent import RunawayError, Sandbox
-from treadle.workers.text.chat.answer_parser import THOUGHT_TAGS
+from treadle.workers.text.chat.answer_parser import REASONING_TAGS
 from treadle.workers.text.chat.tool_formats import FORMATS, ToolFormat
 from treadle.workers.text.tokenizer import Tokenizer, check_text
 
@@ -33,7 +33,7 @@ class ChatTemplate:
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source = source
-        self.thought_tags = next((tags for tags in THOUGHT_TAGS if tags[0] in source), THOUGHT_TAGS[0])
+        self.thought_tags = next((tags for tags in REASONING_TAGS if tags[0] in source), REASONING_TAGS[0])
         self._tokenizer = tokenizer
         self._sandbox = Sandbox(RENDERER, "the chat template")
         vocabulary = tokenizer.vocabulary

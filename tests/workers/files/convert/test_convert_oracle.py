@@ -17,7 +17,7 @@ from treadle.workers.files.convert.model_types import MODEL_TYPES
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.files.gguf.sampling_defaults import sampling_defaults
 from treadle.workers.protocol.errors import ModelError
-from treadle.workers.protocol.messages import Request, Sampling
+from treadle.workers.protocol.messages import EngineRequest, SamplingParams
 from treadle.workers.text.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.tier2
@@ -243,7 +243,7 @@ def test_a_greedy_answer_and_its_ending_follow_generation_config_json(tmp_path, 
     path = converted(tmp_path)
     defaults = sampling_defaults(open_gguf(path))
     max_tokens = defaults.pop("max_tokens")
-    (answer,) = run(our_engine(path), Request(1, tuple(PROMPT), max_tokens, Sampling(**defaults)))
+    (answer,) = run(our_engine(path), EngineRequest(1, tuple(PROMPT), max_tokens, SamplingParams(**defaults)))
     assert list(answer.tokens) == expected
 
 

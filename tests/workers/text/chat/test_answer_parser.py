@@ -10,13 +10,13 @@ import pytest
 
 from tests.support.chats import CONTROL, MARKERS, USER_DEFINED, write_marked_model
 from treadle.daemon.dialects.openai.tools import MAX_TOOLS
-from treadle.workers.constraints.answer_grammar import Calls, answer_grammar
+from treadle.workers.constraints.answer_grammar import ToolCallRules, answer_grammar
 from treadle.workers.constraints.grammars import Grammars
 from treadle.workers.constraints.translator import finished, schema_rule, translate
 from treadle.workers.files.gguf.model_file import open_gguf
-from treadle.workers.text.chat.answer_parser import AnswerReader, Shape
+from treadle.workers.text.chat.answer_parser import AnswerFormat, AnswerParser
 from treadle.workers.text.chat.tool_formats import FORMATS
-from treadle.workers.text.detokenizer import TextStream
+from treadle.workers.text.detokenizer import Detokenizer
 from treadle.workers.text.tokenizer import Tokenizer
 
 SCHEMAS = {
@@ -60,12 +60,12 @@ THOUGHT = "Is <tool_call> </thin due?"
 
 
 def shape_of(form, **more):
-    return Shape(format=FORMATS[form], names=tuple(SCHEMAS), **more)
+    return AnswerFormat(format=FORMATS[form], names=tuple(SCHEMAS), **more)
 
 
 def read(shape, pieces):
     """The reasoning, content and calls, whether the calls are whole, and all the text that is not a call."""
-    reader, texts, calls, prose = AnswerReader(shape), {"reasoning": "", "content": "", "markup": ""}, [], ""
+    reader, texts, calls, prose = AnswerParser(shape), {"reasoning": "", "content": "", "markup": ""}, [], ""
     for index, piece in enumerate([*pieces, ""]):
         for part, text in reader.push(piece, last=index == len(pieces)):
             assert text
@@ -88,7 +88,7 @@ class Model:
 
     def grammar(self, shape, content="", **options):
         rules = {name: schema_rule(SCHEMAS[name]) for name in shape.names}
-        lark = answer_grammar(shape, Calls(tuple(rules.values()), **options), content, self.controls)
+        lark = answer_grammar(shape, ToolCallRules(tuple(rules.values()), **options), content, self.controls)
         grammar, complaint = translate("tools", (lark, rules))
         assert not complaint, lark
         return grammar
@@ -166,7 +166,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(model, form):
         for _ in range(5):
             state, stream, pieces = (
                 model.start(grammar),
-                TextStream(model.vocabulary, (), [*model.controls.values()]),
+                Detokenizer(model.vocabulary, (), [*model.controls.values()]),
                 [],
             )
             while True:
@@ -193,7 +193,7 @@ def test_any_split_of_any_text_reads_as_the_whole_does(form):
     scraps = [*MARKERS, *texts, *texts, " ", "\n", "<", "</thi", "{", "}", '"', "\\", "[", "a", '{"name": "get"']
     for _ in range(400):
         thinking, constrained = rng.choice(["never", "maybe", "maybe", "opened", "begun"]), rng.random() < 0.2
-        shape = shape_of(form, thinking=thinking, constrained=constrained) if form else Shape(thinking)
+        shape = shape_of(form, thinking=thinking, constrained=constrained) if form else AnswerFormat(thinking)
         text = rng.choice(["", "<think>", "<think> a </think>"]) + "".join(rng.choices(scraps, k=rng.randrange(6)))
         text = text[: rng.choice([None, rng.randrange(len(text) + 1)])]
         cuts = [0, *sorted(rng.choices(range(len(text) + 1), k=rng.choice([1, 5, 60]))), len(text)]
@@ -205,13 +205,13 @@ def test_any_split_of_any_text_reads_as_the_whole_does(form):
 @pytest.mark.parametrize("model", [CONTROL], indirect=True)
 def test_the_most_tools_that_a_request_may_have_fit_the_hardest_grammar(model):
     names = tuple(f"{verb}_{index}_in_the_repository" for verb in ("get", "list") for index in range(MAX_TOOLS // 2))
-    shape, calls = Shape(format=FORMATS["llama3"], names=names), Calls(("%json {}",) * len(names))
+    shape, calls = AnswerFormat(format=FORMATS["llama3"], names=names), ToolCallRules(("%json {}",) * len(names))
     grammar = finished(answer_grammar(shape, calls, "", model.controls))
     assert model.accepts(grammar, f'<think>{THOUGHT}</think>\n{{"name": "{names[-1]}", "parameters": {{}}}}')
 
 
 def test_arguments_come_out_as_they_arrive_and_a_cut_call_is_not_whole():
-    reader = AnswerReader(shape_of("hermes"))
+    reader = AnswerParser(shape_of("hermes"))
     assert reader.push('<tool_call>{"name": "get_time", "arguments": {"zo') == [
         ("name", "get_time"),
         ("arguments", '{"zo'),

@@ -10,7 +10,7 @@ from tests.support.models import CHATML
 from treadle.daemon.dialects.openai.messages import messages
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.protocol.errors import InputError, TreadleError
-from treadle.workers.text.chat.fitting import Chat, fit
+from treadle.workers.text.chat.fitting import ChatInput, fit
 from treadle.workers.text.chat.named_templates import TEMPLATES, named_template
 from treadle.workers.text.chat.renderer import render
 from treadle.workers.text.chat.template import ChatTemplate
@@ -47,7 +47,7 @@ def public(tokenizer):
 
 
 def prompt(template, given, tools=(), **more):
-    fitted, _ = fit(Chat(messages(given), list(tools), **more), template)
+    fitted, _ = fit(ChatInput(messages(given), list(tools), **more), template)
     return template.render(fitted.messages, **fitted.options)
 
 
@@ -79,7 +79,7 @@ def random_chat(seed, extra):
         else:
             given.append(say(role, word() + extra))
     tools = [tool(word(), a={"description": word() + extra}) for _ in range(rng.randrange(3))]
-    return Chat(messages(given), tools), set(words)
+    return ChatInput(messages(given), tools), set(words)
 
 
 @pytest.mark.parametrize("name", PUBLIC)
