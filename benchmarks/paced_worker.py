@@ -7,7 +7,9 @@ from threading import Lock
 
 from treadle.kernels.backend import pages_for
 from treadle.workers.config.worker_config import WorkerConfig
-from treadle.workers.protocol.messages import CommandFrame, Finish, GenerationEvent, ReportFrame, WorkerStatus
+from treadle.workers.protocol.events import Finish, GenerationEvent
+from treadle.workers.protocol.frames import CommandFrame, ReportFrame
+from treadle.workers.protocol.status import WorkerStatus
 from treadle.workers.runtime import worker
 from treadle.workers.runtime.report_buffer import FRAME_SECONDS
 

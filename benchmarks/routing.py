@@ -18,7 +18,8 @@ from treadle.kernels.backend import pages_for
 from treadle.workers.engine.scheduler import Scheduler
 from treadle.workers.engine.sequences import Sequence, Slot
 from treadle.workers.kv_cache.page_pool import PagePool, root_key
-from treadle.workers.protocol.messages import EngineRequest, Finish, GenerationEvent
+from treadle.workers.protocol.events import Finish, GenerationEvent
+from treadle.workers.protocol.requests import EngineRequest
 
 STEP_SECONDS, ROW_SECONDS, SLOTS = 0.007, 0.0015, 16  # about a 135M model on two cores
 

@@ -13,7 +13,8 @@ import numpy as np
 
 from treadle.kernels.backend import Backend, Rows
 from treadle.kernels.choose import open_backend
-from treadle.workers.protocol.messages import DEFAULT_ORDER, EngineRequest, SamplingParams
+from treadle.workers.protocol.requests import EngineRequest
+from treadle.workers.protocol.sampling_params import DEFAULT_ORDER, SamplingParams
 from treadle.workers.sampling.sampler import Sampler
 from treadle.workers.sampling.state import SamplingState
 

@@ -14,7 +14,8 @@ from treadle.kernels.backend import Batch, pages_for
 from treadle.workers.engine.scheduler import Scheduler
 from treadle.workers.engine.sequences import Sequence, Slot
 from treadle.workers.kv_cache.page_pool import PagePool, root_key
-from treadle.workers.protocol.messages import EngineRequest, Finish, GenerationEvent
+from treadle.workers.protocol.events import Finish, GenerationEvent
+from treadle.workers.protocol.requests import EngineRequest
 
 ANSWER_TOKENS = 200
 CASES = {

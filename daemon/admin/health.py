@@ -12,7 +12,7 @@ from treadle.daemon.http.request_context import CALL
 from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.routing.router import UnavailableError
 from treadle.workers.models.rope import RopeSettings
-from treadle.workers.protocol.messages import EngineRequest
+from treadle.workers.protocol.requests import EngineRequest
 
 
 async def health(service: Deployment, request: web.Request) -> web.StreamResponse:
@@ -44,8 +44,8 @@ def describe_worker(fleet: WorkerPool, seat: WorkerSupervisor) -> Json:
         "device": status.device or None,
         "kernels": status.kernels or None,
         "placement": [
-            {"device": device, "name": name, "layers": layers, "bytes": size_bytes}
-            for device, name, layers, size_bytes in status.placement
+            {"device": run.device, "name": run.name, "layers": run.layers, "bytes": run.size_bytes}
+            for run in status.placement
         ],
         "state": seat.state,
         "progress": status.progress,

@@ -17,8 +17,9 @@ from treadle.daemon.preprocessing import prompts
 from treadle.daemon.preprocessing.token_lists import control_ids
 from treadle.workers.constraints.answer_grammar import ToolCallRules, answer_grammar
 from treadle.workers.constraints.translator import SCHEMA_START, finished
-from treadle.workers.protocol.messages import EngineRequest
-from treadle.workers.text.chat.answer_parser import AnswerFormat, ReasoningStart, ReasoningTags
+from treadle.workers.protocol.reasoning import ReasoningStart, ReasoningTags
+from treadle.workers.protocol.requests import EngineRequest
+from treadle.workers.text.chat.answer_parser import AnswerFormat
 from treadle.workers.text.chat.fitting import ChatInput
 from treadle.workers.text.chat.template import ChatTemplate
 from treadle.workers.text.tokenizer import Tokenizer
@@ -131,7 +132,7 @@ def chat_requests(
         so_far = _answer_so_far(chat.messages[-1]["content"], tags)
         changes["grammar_prefix"] = service.constraints.checked_prefix(content, so_far)
     if reasoning_format(service, values) != "none":
-        changes |= {"thinking": thinking, "thought_tags": tags}
+        changes |= {"reasoning_start": thinking, "reasoning_tags": tags}
     return [replace(each, **changes) for each in requests], shape
 
 

@@ -11,7 +11,7 @@ from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.fields.sampling import describe_sampling
 from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.system.threads import in_thread
-from treadle.workers.protocol.messages import SAMPLING_PARAMS
+from treadle.workers.protocol.sampling_params import SAMPLING_PARAMS
 from treadle.workers.sampling.order import SAMPLERS
 
 TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}

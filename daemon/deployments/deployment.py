@@ -28,7 +28,7 @@ from treadle.daemon.preprocessing.defaults import request_defaults
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.tenants.keyring import Tenant
 from treadle.workers.protocol.errors import InputError
-from treadle.workers.protocol.messages import EngineRequest
+from treadle.workers.protocol.requests import EngineRequest
 
 log = logging.getLogger(__name__)
 

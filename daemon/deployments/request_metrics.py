@@ -8,7 +8,7 @@ from typing import NoReturn, get_args
 from treadle.daemon.deployments.supervisor import WorkerSupervisor
 from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.routing.routed_request import RoutedRequest
-from treadle.workers.protocol.messages import Finish, FinishReason
+from treadle.workers.protocol.events import Finish, FinishReason
 
 WAIT_BOUNDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 TOKEN_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30)

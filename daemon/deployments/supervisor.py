@@ -10,7 +10,8 @@ from typing import Literal
 from treadle.daemon.cluster.interface import NodeLostError, WorkerConnection, WorkerResources
 from treadle.daemon.routing.router import Blame, Router
 from treadle.daemon.system.threads import in_thread
-from treadle.workers.protocol.messages import ReportFrame, WorkerStatus
+from treadle.workers.protocol.frames import ReportFrame
+from treadle.workers.protocol.status import WorkerStatus
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,10 @@ from treadle.daemon.routing.router import Router
 from treadle.kernels.backend import PAGE_TOKENS
 from treadle.workers.config.worker_config import Fingerprint, WorkerConfig
 from treadle.workers.protocol.errors import TreadleError
-from treadle.workers.protocol.messages import EngineRequest, GenerationEvent, ReportFrame, WorkerStatus
+from treadle.workers.protocol.events import GenerationEvent
+from treadle.workers.protocol.frames import ReportFrame
+from treadle.workers.protocol.requests import EngineRequest
+from treadle.workers.protocol.status import WorkerStatus
 
 log = logging.getLogger(__name__)
 
@@ -239,7 +242,7 @@ class WorkerPool:
         self.most_slots = max(self.most_slots, self.total_slots)
         for seat in joining:
             status = seat.status
-            kind = repr([status.kernels, *((device, name, layers) for device, name, layers, _ in status.placement)])
+            kind = repr([status.kernels, *((run.device, run.name, run.layers) for run in status.placement)])
             self.kinds |= {kind}
             self.router.join(seat.id, status.slots, status.total_pages * PAGE_TOKENS, kind)
             self.router.accept(seat.id, seat.goal == "serve")

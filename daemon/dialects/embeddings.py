@@ -10,15 +10,16 @@ from aiohttp import web
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.dialects.peer_fields import EMBEDDING_REFUSALS
 from treadle.daemon.fields.model import REQUIRED, BadValueError, Field, Reader, Table, anything, integer
-from treadle.daemon.generation.builder import CACHE_FIELDS, Answer, answer_all
+from treadle.daemon.generation.builder import CACHE_FIELDS, answer_all
 from treadle.daemon.generation.limits import each_built, prompt_list
+from treadle.daemon.generation.request_group import Answer
 from treadle.daemon.http.body import Json
 from treadle.daemon.http.errors import FieldError, GenerationError, error_response
 from treadle.daemon.http.responses import dump, send_json
 from treadle.daemon.preprocessing.prompts import Parts, encode_parts
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.kernels.backend import Floats
-from treadle.workers.protocol.messages import EngineRequest, Pooling
+from treadle.workers.protocol.requests import EngineRequest, Pooling
 
 FILE_POOLINGS = {0: "mean", 1: "mean", 2: "cls", 3: "last", 4: "rank"}  # by the file's pooling_type, in which 0 is none
 LARGEST = 32760  # what llama-server scales the largest value to, for 16-bit integers

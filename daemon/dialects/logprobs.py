@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterator
 
 from treadle.daemon.http.body import Json
-from treadle.workers.protocol.messages import EngineRequest, GenerationEvent, TokenLogprobs
+from treadle.workers.protocol.events import GenerationEvent, TokenLogprobs
+from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.text.vocabulary import Vocabulary
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks

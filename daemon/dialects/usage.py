@@ -5,7 +5,8 @@ from time import perf_counter
 from treadle.daemon.fields.model import Field, flag
 from treadle.daemon.generation.request_group import Answer
 from treadle.daemon.http.body import Json
-from treadle.workers.protocol.messages import EngineRequest, GenerationEvent, PromptProgress
+from treadle.workers.protocol.events import GenerationEvent, PromptProgress
+from treadle.workers.protocol.requests import EngineRequest
 
 PACE_FIELDS = (Field("return_progress", flag, False), Field("timings_per_token", flag, False))
 

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from treadle.daemon.fields.model import BadValueError, Field, integer, strings
-from treadle.workers.protocol.messages import SamplingParams
+from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.sampling.order import SAMPLERS, describe_order, whole_row_stage
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from treadle.daemon.fields.sampler_order import KOBOLD_ORDER, names
 from treadle.daemon.http.body import MAX_NUMBER, Json, with_whole_characters
 from treadle.daemon.http.errors import FieldError
 from treadle.daemon.preprocessing.token_lists import control_ids
-from treadle.workers.protocol.messages import SAMPLING_PARAMS, SamplingParams
+from treadle.workers.protocol.sampling_params import SAMPLING_PARAMS, SamplingParams
 from treadle.workers.text.tokenizer import Tokenizer
 
 MAX_BIASES = 4096

@@ -24,7 +24,8 @@ from treadle.daemon.preprocessing.token_lists import TOKEN_LIST_FIELDS, allowing
 from treadle.kernels.backend import pages_for
 from treadle.workers.kv_cache.context_shift import MAX_CONTEXTS, shifts_for
 from treadle.workers.protocol.errors import TreadleError
-from treadle.workers.protocol.messages import EngineRequest, GenerationEvent
+from treadle.workers.protocol.events import GenerationEvent
+from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.text.chat.fitting import ChatInput
 
 MAX_CHOICES = 128

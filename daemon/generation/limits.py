@@ -10,7 +10,7 @@ from treadle.daemon.generation.builder import build_requests
 from treadle.daemon.http.body import Json
 from treadle.daemon.http.errors import FieldError
 from treadle.daemon.preprocessing.prompts import Parts, parts
-from treadle.workers.protocol.messages import EngineRequest
+from treadle.workers.protocol.requests import EngineRequest
 
 MAX_ANSWERS = 2048
 MAX_TOKENS = 1 << 21  # of several prompts together
@@ -61,7 +61,7 @@ def build_batch(
         built = build_requests(service, rest, encode(given, field), logprobs)
         first = first or built[0]
         sampling = replace(first.sampling, seed=built[0].sampling.seed)
-        shared: Json = {"sampling": sampling, "allowed": first.allowed_mask, "named_controls": first.named_controls}
+        shared: Json = {"sampling": sampling, "allowed_mask": first.allowed_mask, "named_controls": first.named_controls}
         return [replace(each, **shared, **more) for each in built]
 
     requests = each_built("prompt", values["prompt"], build)

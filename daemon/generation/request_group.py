@@ -11,7 +11,8 @@ from treadle.daemon.http.request_context import RequestContext
 from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.routing.router import QueueFullError, UnavailableError
 from treadle.workers.protocol.errors import InputError, TreadleError
-from treadle.workers.protocol.messages import EngineRequest, Finish, GenerationEvent
+from treadle.workers.protocol.events import Finish, GenerationEvent
+from treadle.workers.protocol.requests import EngineRequest
 
 RETRY_SECONDS = 0.05  # for a call that has begun, and whose next request finds the queue full or its tokens used up
 

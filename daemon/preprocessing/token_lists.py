@@ -7,7 +7,7 @@ import numpy as np
 
 from treadle.daemon.fields.model import BadValueError, Field, token_ids
 from treadle.daemon.http.errors import FieldError
-from treadle.workers.protocol.messages import SamplingParams
+from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.text.tokenizer import Tokenizer
 from treadle.workers.text.vocabulary import Vocabulary
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from treadle.workers.protocol.messages import EngineRequest, GenerationEvent
+from treadle.workers.protocol.events import GenerationEvent
+from treadle.workers.protocol.requests import EngineRequest
 
 # A request that kills a worker does so again where it resumes, which is within a frame of its last reported token.
 # So one that has sent this many frames of tokens from a worker is not why the one before died.

@@ -15,7 +15,9 @@ from treadle.daemon.routing.prefix_tracker import Prefixes, prefix_keys
 from treadle.daemon.routing.routed_request import FATAL_STRIKES, MAX_FRUITLESS_MOVES, RoutedRequest
 from treadle.daemon.routing.worker_choice import WorkerLoad, choose, compare_speeds
 from treadle.workers.protocol.errors import TreadleError
-from treadle.workers.protocol.messages import CommandFrame, EngineRequest, Finish, GenerationEvent
+from treadle.workers.protocol.events import Finish, GenerationEvent
+from treadle.workers.protocol.frames import CommandFrame
+from treadle.workers.protocol.requests import EngineRequest
 
 LOOKAHEAD = 64  # how many requests that wait for another worker may be passed, to fill a free slot
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from treadle.daemon.routing.routed_request import RoutedRequest
-from treadle.workers.protocol.messages import EngineRequest
+from treadle.workers.protocol.requests import EngineRequest
 
 # Costs are in prompt tokens at the fastest worker's speed.
 BUSY_SLOT_TOKENS = 12

@@ -12,7 +12,8 @@ from treadle import __version__
 from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.workers.models.rope import RopeSettings
-from treadle.workers.protocol.messages import SamplingParams, WorkerStatus
+from treadle.workers.protocol.sampling_params import SamplingParams
+from treadle.workers.protocol.status import WorkerStatus
 from treadle.workers.sampling.order import describe_order
 
 PLAIN_STEP_PERCENT = 25
@@ -74,8 +75,8 @@ class Display:
 
 def _placement(status: WorkerStatus) -> str:
     return ", then ".join(
-        f"{layers} on {'the CPU' if device == 'cpu' else name} ({size_bytes / 2**20:,.0f} MiB)"
-        for device, name, layers, size_bytes in status.placement
+        f"{run.layers} on {'the CPU' if run.device == 'cpu' else run.name} ({run.size_bytes / 2**20:,.0f} MiB)"
+        for run in status.placement
     )
 
 

@@ -229,7 +229,7 @@ int treadle_history_edit_room(enum penalty penalty, struct history *const *histo
 int treadle_history_edits(enum penalty penalty, struct history *const *histories, int count, const int32_t *rows,
                           const struct edits *out);
 
-// The sampler's stages on a row's candidates, which end in a draw. `SamplingParams` in workers/protocol/messages.py has the settings.
+// The sampler's stages on a row's candidates, which end in a draw. `SamplingParams` has the settings.
 enum stage {
     STAGE_TOP_K, STAGE_PENALTIES, STAGE_DRY, STAGE_TOP_N_SIGMA, STAGE_TOP_A, STAGE_TFS_Z, STAGE_TYP_P, STAGE_TOP_P,
     STAGE_MIN_P, STAGE_XTC, STAGE_TEMPERATURE, STAGE_SHAPED_TEMPERATURE, STAGE_GREEDY, STAGE_ADAPTIVE_P, STAGE_END

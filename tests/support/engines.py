@@ -4,7 +4,7 @@ from functools import reduce
 
 from treadle.kernels.choose import open_backend
 from treadle.workers.config.worker_config import WorkerConfig
-from treadle.workers.protocol.messages import GenerationEvent
+from treadle.workers.protocol.events import GenerationEvent
 from treadle.workers.runtime.loading import load_engine
 
 

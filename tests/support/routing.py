@@ -3,7 +3,8 @@
 from collections import defaultdict
 
 from treadle.daemon.routing.router import Router
-from treadle.workers.protocol.messages import EngineRequest, Finish, GenerationEvent
+from treadle.workers.protocol.events import Finish, GenerationEvent
+from treadle.workers.protocol.requests import EngineRequest
 
 POOL_TOKENS = 4096
 LONG = tuple(range(512))

@@ -8,7 +8,8 @@ from treadle.workers.engine.scheduler import Chunk, Scheduler
 from treadle.workers.engine.sequences import Slot
 from treadle.workers.engine.speculation import MAX_DRAFT_TOKENS, least_chance, shorten
 from treadle.workers.models.transformer import Transformer
-from treadle.workers.protocol.messages import EngineRequest, GenerationEvent
+from treadle.workers.protocol.events import GenerationEvent
+from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.sampling.sampler import Sampler
 from treadle.workers.sampling.state import Choice, Constraint
 from treadle.workers.text.vocabulary import Vocabulary

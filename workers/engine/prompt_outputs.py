@@ -14,7 +14,8 @@ from treadle.kernels.backend import Floats, Ints
 from treadle.workers.engine.scheduler import Chunk
 from treadle.workers.engine.sequences import Slot
 from treadle.workers.models.transformer import Transformer
-from treadle.workers.protocol.messages import EngineRequest, GenerationEvent, PromptProgress, TokenLogprobs
+from treadle.workers.protocol.events import GenerationEvent, PromptProgress, TokenLogprobs
+from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.sampling.logprobs import read_logprobs
 
 

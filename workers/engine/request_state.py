@@ -8,7 +8,8 @@ from treadle.workers.engine.sequences import Sequence, Slot
 from treadle.workers.engine.speculation import Drafter
 from treadle.workers.kv_cache.context_shift import Shift, shifts_for
 from treadle.workers.kv_cache.page_pool import root_key
-from treadle.workers.protocol.messages import EngineRequest, Finish, FinishReason, GenerationEvent
+from treadle.workers.protocol.events import Finish, FinishReason, GenerationEvent
+from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.sampling.state import Choice, Constraint, SamplingState
 from treadle.workers.text.chat.answer_parser import AnswerFormat
 from treadle.workers.text.detokenizer import Detokenizer

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from treadle.workers.engine.engine import Engine
-from treadle.workers.protocol.messages import EngineRequest, SamplingParams
+from treadle.workers.protocol.requests import EngineRequest
+from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.text.tokenizer import Tokenizer
 
 KEYS = {0.9: "48213", 0.5: "90571", 0.1: "36724"}  # by depth: the deepest first, so the others find their start cached

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from treadle.workers.protocol.messages import EngineRequest
+from treadle.workers.protocol.requests import EngineRequest
 
 MAX_CONTEXTS = 8  # an answer that may shift still ends, at this many times the context
 

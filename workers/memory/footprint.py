@@ -11,7 +11,7 @@ from treadle.kernels.cpu import backend as cpu
 from treadle.kernels.cuda import layouts
 from treadle.kernels.rope import FINE_POSITIONS
 from treadle.workers.config.worker_config import WorkerSizes
-from treadle.workers.files.gguf.model_file import TensorInfo
+from treadle.workers.files.gguf.header import TensorInfo
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.tensors import Tensor, arrange
 

@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 
 from treadle.kernels.backend import PAGE_TOKENS, pages_for
 from treadle.workers.config.worker_config import WorkerConfig, WorkerSizes
-from treadle.workers.files.gguf.model_file import TensorInfo
+from treadle.workers.files.gguf.header import TensorInfo
 from treadle.workers.memory.batch_defaults import BASE_THREADS, CPU_PACE, GPU_PACE, BatchDefaults, cpu_pace
 from treadle.workers.memory.footprint import Footprint, Footprints
 from treadle.workers.models.spec import ModelSpec

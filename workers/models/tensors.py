@@ -11,7 +11,7 @@ import gguf
 import numpy as np
 
 from treadle.kernels.backend import FORMATS
-from treadle.workers.files.gguf.model_file import TensorInfo
+from treadle.workers.files.gguf.header import TensorInfo
 
 FALLBACK = "Q8_0"  # for a matrix in a format that no kernel reads
 

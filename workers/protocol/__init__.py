@@ -1,1 +1,5 @@
-"""protocol."""
+"""What the daemon and a worker say to each other.
+
+The daemon sends an `EngineRequest` (requests.py), and gets `GenerationEvent`s back (events.py). They travel in the
+frames of frames.py.
+"""

@@ -8,7 +8,9 @@ from queue import SimpleQueue
 from treadle.workers.constraints.grammars import Grammar, Grammars
 from treadle.workers.engine.engine import Engine
 from treadle.workers.protocol.errors import InputError
-from treadle.workers.protocol.messages import CommandFrame, EngineRequest, Finish, GenerationEvent
+from treadle.workers.protocol.events import Finish, GenerationEvent
+from treadle.workers.protocol.frames import CommandFrame
+from treadle.workers.protocol.requests import EngineRequest
 
 Job = Callable[["CommandQueue"], list[GenerationEvent]]  # run on the engine's thread
 

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable
 from threading import Condition
 from time import monotonic
 
-from treadle.workers.protocol.messages import GenerationEvent, ReportFrame, WorkerStatus
+from treadle.workers.protocol.events import GenerationEvent
+from treadle.workers.protocol.frames import ReportFrame
+from treadle.workers.protocol.status import WorkerStatus
 
 # A frame is one packed report to the daemon.
 # It costs the machine a few milliseconds whatever it holds, and the daemon and the client a little more for each

@@ -11,7 +11,7 @@ from treadle.kernels.choose import GpuError
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.engine.engine import Engine
 from treadle.workers.protocol.errors import TreadleError
-from treadle.workers.protocol.messages import WorkerStatus
+from treadle.workers.protocol.status import DevicePlacement, WorkerStatus
 from treadle.workers.runtime.command_queue import CommandQueue, Job
 from treadle.workers.runtime.report_buffer import ReportBuffer
 from treadle.workers.runtime.startup import Started, started
@@ -113,7 +113,7 @@ def _ready(start: Started) -> WorkerStatus:
     placement = []
     for run, segment in zip(start.plan.runs, model.segments, strict=True):
         name = segment.backend.kernels if run.gpu is None else start.gpu_names[run.gpu]
-        placement.append((segment.backend.device, name, len(run.layers), run.footprint.total_bytes))
+        placement.append(DevicePlacement(segment.backend.device, name, len(run.layers), run.footprint.total_bytes))
     return WorkerStatus(
         state="ready",
         pid=os.getpid(),

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from treadle.kernels.backend import Ints
 from treadle.kernels.host.history import ENDS_BREAKER, IS_BREAKER, Fusion, History, HistorySettings
-from treadle.workers.protocol.messages import SamplingParams
+from treadle.workers.protocol.sampling_params import SamplingParams
 
 _MAX_BREAKER_CHARACTERS = 40
 _MAX_BREAKER_TOKENS = 20

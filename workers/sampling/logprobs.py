@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.kernels.backend import Backend, Buffer, Floats, Ints
-from treadle.workers.protocol.messages import TokenLogprobs
+from treadle.workers.protocol.events import TokenLogprobs
 
 
 def read_logprobs(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from treadle.kernels.backend import MAX_CANDIDATES
 from treadle.kernels.host.history import Fusion, Penalty
-from treadle.workers.protocol.messages import SamplingParams
+from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.sampling.history import has_dry, has_penalties
 
 

@@ -13,7 +13,7 @@ from treadle.kernels.backend import MAX_CANDIDATES, Backend, Buffer, Floats, Int
 from treadle.kernels.cpu.backend import CpuBackend
 from treadle.kernels.host.candidates import draw_candidates, sort_candidates
 from treadle.kernels.host.history import EditList
-from treadle.workers.protocol.messages import TokenLogprobs
+from treadle.workers.protocol.events import TokenLogprobs
 from treadle.workers.sampling import full_vocabulary as wide
 from treadle.workers.sampling.full_vocabulary import WideRows, add_biases, floats, ints
 from treadle.workers.sampling.logprobs import candidate_logprobs, read_logprobs

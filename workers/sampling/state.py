@@ -10,7 +10,8 @@ import numpy as np
 from treadle.kernels.backend import Ints
 from treadle.kernels.host.candidates import CandidateStages, Draw
 from treadle.kernels.host.history import History
-from treadle.workers.protocol.messages import EngineRequest, TokenLogprobs
+from treadle.workers.protocol.events import TokenLogprobs
+from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.sampling.history import Repeats
 from treadle.workers.sampling.order import end_on_backend, plan_chain, plan_fusion
 from treadle.workers.sampling.random import uniform

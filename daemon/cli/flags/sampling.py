@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from treadle.daemon.cli.flags.groups import Fields, flag_group, keyword, read_flag_file
-from treadle.workers.protocol.messages import SAMPLING_PARAMS, SamplingParams
+from treadle.workers.protocol.sampling_params import SAMPLING_PARAMS, SamplingParams
 
 # Beside the setting's own name with dashes: llama-server's other spellings.
 SPELLINGS = {

@@ -32,7 +32,8 @@ from treadle.daemon.placement.policy import Placement
 from treadle.daemon.system.machine import Machine
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.memory.planner import show_bytes
-from treadle.workers.protocol.messages import ReportFrame, WorkerStatus
+from treadle.workers.protocol.frames import ReportFrame
+from treadle.workers.protocol.status import WorkerStatus
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,9 @@ from treadle.daemon.http.errors import FieldError
 from treadle.daemon.preprocessing import prompts
 from treadle.daemon.preprocessing.truncation import LAST_TOKENS, MEMORY_FIELDS, context_tokens, prompt_room, trimmed
 from treadle.kernels.backend import PAGE_TOKENS
-from treadle.workers.protocol.messages import SAMPLING_PARAMS, EngineRequest, Finish
+from treadle.workers.protocol.events import Finish
+from treadle.workers.protocol.requests import EngineRequest
+from treadle.workers.protocol.sampling_params import SAMPLING_PARAMS
 
 MAX_BIAS = 100.0
 PENALTY_NAMES = ("repeat_penalty", *SAMPLING_PARAMS["repeat_penalty"].aliases)

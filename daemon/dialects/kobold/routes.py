@@ -16,7 +16,7 @@ from treadle.daemon.http.body import Json
 from treadle.daemon.http.request_context import CALL
 from treadle.daemon.http.responses import dump, dump_flat, send_json, sse
 from treadle.daemon.preprocessing import prompts
-from treadle.workers.protocol.messages import GenerationEvent
+from treadle.workers.protocol.events import GenerationEvent
 
 Route = Callable[[Deployment, web.Request], Awaitable[web.StreamResponse]]
 

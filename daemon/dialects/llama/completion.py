@@ -11,14 +11,16 @@ from treadle.daemon.dialects.logprobs import token_entries
 from treadle.daemon.dialects.usage import PACE_FIELDS, Pace, timings, wants_progress
 from treadle.daemon.fields.model import REQUIRED, Field, Table, flag, integer, strings
 from treadle.daemon.fields.sampling import describe_sampling
-from treadle.daemon.generation.builder import GENERATION_FIELDS, Answer, generate
+from treadle.daemon.generation.builder import GENERATION_FIELDS, generate
 from treadle.daemon.generation.limits import build_batch, prompt_list
+from treadle.daemon.generation.request_group import Answer
 from treadle.daemon.http.body import Json
 from treadle.daemon.http.errors import FieldError
 from treadle.daemon.http.responses import dump_flat, sse
 from treadle.daemon.preprocessing import prompts
 from treadle.kernels.backend import pages_for
-from treadle.workers.protocol.messages import MAX_LOGPROBS, EngineRequest, GenerationEvent
+from treadle.workers.protocol.events import GenerationEvent
+from treadle.workers.protocol.requests import MAX_LOGPROBS, EngineRequest
 
 STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit"}
 MAX_RESPONSE_FIELDS = 256

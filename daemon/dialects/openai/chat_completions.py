@@ -15,7 +15,7 @@ from treadle.daemon.http.body import Json
 from treadle.daemon.http.errors import FieldError, error_response
 from treadle.daemon.preprocessing import prompts
 from treadle.daemon.preprocessing.served_model import ServedModel
-from treadle.workers.protocol.messages import MAX_LOGPROBS
+from treadle.workers.protocol.requests import MAX_LOGPROBS
 
 CHAT = Table(
     *SHARED_FIELDS,

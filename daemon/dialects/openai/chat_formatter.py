@@ -9,11 +9,12 @@ from itertools import accumulate
 
 from treadle.daemon.dialects.logprobs import token_entries
 from treadle.daemon.dialects.openai.choices import Kind, OpenAiReply
-from treadle.daemon.generation.builder import Answer
+from treadle.daemon.generation.request_group import Answer
 from treadle.daemon.http.body import Json
 from treadle.daemon.http.responses import dump, dump_flat
 from treadle.daemon.preprocessing.served_model import ServedModel
-from treadle.workers.protocol.messages import EngineRequest, GenerationEvent
+from treadle.workers.protocol.events import GenerationEvent
+from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.text.chat.answer_parser import AnswerFormat, AnswerParser, AnswerPart
 from treadle.workers.text.vocabulary import Vocabulary
 

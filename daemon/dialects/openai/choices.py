@@ -8,10 +8,12 @@ from typing import Any
 
 from treadle.daemon.dialects.usage import Pace, timings, usage
 from treadle.daemon.fields.model import Field, Table, flag, mapping
-from treadle.daemon.generation.builder import GENERATION_FIELDS, Answer
+from treadle.daemon.generation.builder import GENERATION_FIELDS
+from treadle.daemon.generation.request_group import Answer
 from treadle.daemon.http.body import Json
 from treadle.daemon.http.responses import dump_flat, sse
-from treadle.workers.protocol.messages import EngineRequest, Finish, GenerationEvent
+from treadle.workers.protocol.events import Finish, GenerationEvent
+from treadle.workers.protocol.requests import EngineRequest
 
 STREAM_OPTIONS = Table(Field("include_usage", flag, False))
 

@@ -12,15 +12,17 @@ from treadle.daemon.dialects.logprobs import TokenColumns, token_entries
 from treadle.daemon.dialects.openai.choices import SHARED_FIELDS, Kind, OpenAiReply
 from treadle.daemon.dialects.usage import PACE_FIELDS, usage, wants_progress
 from treadle.daemon.fields.model import REQUIRED, Field, Table, flag, integer
-from treadle.daemon.generation.builder import Answer, generate
+from treadle.daemon.generation.builder import generate
 from treadle.daemon.generation.limits import build_batch, prompt_list
+from treadle.daemon.generation.request_group import Answer
 from treadle.daemon.http.body import Json
 from treadle.daemon.http.errors import FieldError
 from treadle.daemon.http.responses import dump, dump_flat
 from treadle.daemon.preprocessing import prompts
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.preprocessing.truncation import encode_with_memory
-from treadle.workers.protocol.messages import MAX_LOGPROBS, EngineRequest, GenerationEvent
+from treadle.workers.protocol.events import GenerationEvent
+from treadle.workers.protocol.requests import MAX_LOGPROBS, EngineRequest
 
 
 def _alternatives(value: Any) -> int | None:

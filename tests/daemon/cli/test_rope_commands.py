@@ -10,7 +10,8 @@ import pytest
 from tests.support.engines import run, start_engine
 from tests.support.models import write_tiny_model
 from tests.support.server import TREADLE
-from treadle.workers.protocol.messages import EngineRequest, SamplingParams
+from treadle.workers.protocol.requests import EngineRequest
+from treadle.workers.protocol.sampling_params import SamplingParams
 
 TEXT = "".join(np.random.default_rng(0).choice(list("#$%&*+;<=>?@"), 600))  # a token each
 

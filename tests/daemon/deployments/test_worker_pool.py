@@ -16,14 +16,10 @@ from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.routing.autoscaler import Autoscaler
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.errors import TreadleError
-from treadle.workers.protocol.messages import (
-    CommandFrame,
-    EngineRequest,
-    Finish,
-    GenerationEvent,
-    ReportFrame,
-    WorkerStatus,
-)
+from treadle.workers.protocol.events import Finish, GenerationEvent
+from treadle.workers.protocol.frames import CommandFrame, ReportFrame
+from treadle.workers.protocol.requests import EngineRequest
+from treadle.workers.protocol.status import WorkerStatus
 
 CONFIG = WorkerConfig("unused")
 READY = WorkerStatus("ready", slots=4, total_pages=4, request_tokens=64)

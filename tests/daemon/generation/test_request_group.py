@@ -12,7 +12,8 @@ from treadle.daemon.http.request_context import RequestContext, ServerState
 from treadle.daemon.routing.router import QueueFullError, Router, UnavailableError
 from treadle.daemon.tenants.key_file import KeyPolicy
 from treadle.daemon.tenants.keyring import Tenant
-from treadle.workers.protocol.messages import EngineRequest, Finish, GenerationEvent
+from treadle.workers.protocol.events import Finish, GenerationEvent
+from treadle.workers.protocol.requests import EngineRequest
 
 
 class Floor:

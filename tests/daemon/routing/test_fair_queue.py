@@ -2,7 +2,7 @@
 
 from treadle.daemon.routing import fair_queue
 from treadle.daemon.routing.routed_request import RoutedRequest
-from treadle.workers.protocol.messages import EngineRequest
+from treadle.workers.protocol.requests import EngineRequest
 
 
 def test_accounts_stay_bounded_and_a_running_request_can_still_be_charged(monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.routing import LONG, POOL_TOKENS, Bench
 from treadle.daemon.routing.router import QueueFullError, UnavailableError
-from treadle.workers.protocol.messages import Finish, GenerationEvent, PromptProgress
+from treadle.workers.protocol.events import Finish, GenerationEvent, PromptProgress
 
 
 def test_waiting_requests_get_slots_in_the_order_that_they_came():

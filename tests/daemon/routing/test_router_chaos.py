@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.routing import LONG, POOL_TOKENS, Bench
 from treadle.daemon.routing.router import QueueFullError, UnavailableError
-from treadle.workers.protocol.messages import Finish, GenerationEvent
+from treadle.workers.protocol.events import Finish, GenerationEvent
 
 
 class Chaos:

@@ -14,7 +14,7 @@ from treadle.daemon.tenants import credentials
 from treadle.daemon.tenants.key_file import KeyPolicy, read_keys
 from treadle.daemon.tenants.keyring import Keyring, LimitError, Tenant
 from treadle.workers.protocol.errors import InputError
-from treadle.workers.protocol.messages import EngineRequest
+from treadle.workers.protocol.requests import EngineRequest
 
 RICH = """# Café's keys
 version = 1

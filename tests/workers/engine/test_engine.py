@@ -7,7 +7,9 @@ from tests.support.engines import run, start_engine
 from tests.support.models import TINY_VOCABULARY_SIZE, tiny_vocabulary, write_tiny_model
 from treadle.kernels.choose import available_kernels
 from treadle.workers.config.worker_config import WorkerConfig
-from treadle.workers.protocol.messages import CommandFrame, EngineRequest, ReportFrame, SamplingParams
+from treadle.workers.protocol.frames import CommandFrame, ReportFrame
+from treadle.workers.protocol.requests import EngineRequest
+from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.runtime.worker import Worker
 
 GREEDY = SamplingParams(temperature=0, ignore_eos=True)

@@ -11,14 +11,11 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import run, start_engine
 from tests.support.models import write_tiny_model
 from treadle.workers.files.convert.converter import convert
-from treadle.workers.protocol.messages import (
-    EngineRequest,
-    GenerationEvent,
-    PromptProgress,
-    ReportFrame,
-    SamplingParams,
-    WorkerStatus,
-)
+from treadle.workers.protocol.events import GenerationEvent, PromptProgress
+from treadle.workers.protocol.frames import ReportFrame
+from treadle.workers.protocol.requests import EngineRequest
+from treadle.workers.protocol.sampling_params import SamplingParams
+from treadle.workers.protocol.status import WorkerStatus
 from treadle.workers.runtime.report_buffer import ReportBuffer
 
 PROMPT = tuple(random.Random(0).choices(range(3, 384), k=150))

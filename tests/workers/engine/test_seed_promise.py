@@ -10,7 +10,8 @@ from tests.kernels.devices import open_named, wanted_devices
 from tests.support.engines import run
 from tests.support.models import smol_model, write_tiny_model
 from treadle.workers.config.worker_config import WorkerConfig
-from treadle.workers.protocol.messages import EngineRequest, SamplingParams
+from treadle.workers.protocol.requests import EngineRequest
+from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.runtime.loading import load_engine
 
 SAMPLINGS = {

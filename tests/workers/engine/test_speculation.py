@@ -10,7 +10,8 @@ from tests.support.engines import run, start_engine
 from tests.support.models import smol_model, write_tiny_model
 from treadle.workers.engine.speculation import Drafter
 from treadle.workers.files.gguf.model_file import open_gguf
-from treadle.workers.protocol.messages import EngineRequest, SamplingParams
+from treadle.workers.protocol.requests import EngineRequest
+from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.text.tokenizer import Tokenizer
 
 # The tiny model repeats nothing by itself. Held to two or three tokens it does, but never for certain.

@@ -11,7 +11,8 @@ from tests.support.models import write_tiny_model
 from treadle.kernels.choose import open_backend
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.models.rope import RopeChoices
-from treadle.workers.protocol.messages import EngineRequest, SamplingParams
+from treadle.workers.protocol.requests import EngineRequest
+from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.runtime.loading import load_engine
 
 RANDOM = SamplingParams(seed=1, temperature=1.5, ignore_eos=True)

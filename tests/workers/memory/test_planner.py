@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from treadle.workers.config.worker_config import WorkerConfig
-from treadle.workers.files.gguf.model_file import TensorInfo
+from treadle.workers.files.gguf.header import TensorInfo
 from treadle.workers.memory.batch_defaults import active_parameters, cpu_free_rows
 from treadle.workers.memory.planner import plan, useful_ram_bytes
 from treadle.workers.models.architectures import Traits

@@ -18,7 +18,8 @@ from treadle.workers.memory.batch_defaults import CPU_PACE
 from treadle.workers.memory.planner import plan, sizes_for
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import ModelError
-from treadle.workers.protocol.messages import EngineRequest, SamplingParams
+from treadle.workers.protocol.requests import EngineRequest
+from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.runtime.loading import build_engine
 from treadle.workers.runtime.startup import started
 

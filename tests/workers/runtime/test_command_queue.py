@@ -3,7 +3,8 @@ from queue import SimpleQueue
 
 from tests.support.engines import start_engine
 from tests.support.models import write_tiny_model
-from treadle.workers.protocol.messages import CommandFrame, EngineRequest
+from treadle.workers.protocol.frames import CommandFrame
+from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.runtime.command_queue import CommandQueue
 
 

@@ -13,7 +13,9 @@ from tests.support.models import write_tiny_model
 from treadle.workers.constraints.grammars import Grammars
 from treadle.workers.constraints.translator import translate
 from treadle.workers.files.convert.converter import convert
-from treadle.workers.protocol.messages import EngineRequest, GenerationEvent, SamplingParams
+from treadle.workers.protocol.events import GenerationEvent
+from treadle.workers.protocol.requests import EngineRequest
+from treadle.workers.protocol.sampling_params import SamplingParams
 
 RANDOM = SamplingParams(seed=4, temperature=1, ignore_eos=True)
 PROMPT, NEGATIVE = (tuple(random.Random(seed).choices(range(3, 384), k=count)) for seed, count in [(0, 43), (1, 21)])

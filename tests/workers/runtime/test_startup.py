@@ -19,7 +19,8 @@ from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.memory.planner import plan
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import TreadleError
-from treadle.workers.protocol.messages import EngineRequest, SamplingParams
+from treadle.workers.protocol.requests import EngineRequest
+from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.runtime.startup import started
 
 MIB = 2**20

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.sampling import dry_penalties, window
 from treadle.kernels.host.history import EditList, Fusion
-from treadle.workers.protocol.messages import SamplingParams
+from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.sampling.history import Repeats
 
 PIECES = [b"a", b"b", b"c\n", b"ab", b""]

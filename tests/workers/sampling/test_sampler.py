@@ -10,7 +10,8 @@ import pytest
 from tests.support.buffers import filled
 from tests.support.sampling import PlainChain
 from treadle.kernels.choose import open_backend
-from treadle.workers.protocol.messages import DEFAULT_ORDER, EngineRequest, SamplingParams
+from treadle.workers.protocol.requests import EngineRequest
+from treadle.workers.protocol.sampling_params import DEFAULT_ORDER, SamplingParams
 from treadle.workers.sampling.sampler import Sampler
 from treadle.workers.sampling.state import SamplingState
 

@@ -6,7 +6,7 @@ from typing import Any
 from treadle.workers.files.gguf import own_keys
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.protocol.errors import ModelError
-from treadle.workers.protocol.messages import SAMPLING_PARAMS, SamplingParams
+from treadle.workers.protocol.sampling_params import SAMPLING_PARAMS, SamplingParams
 
 SEQUENCE = "general.sampling.sequence"
 SUPPRESSED_TOKENS = "tokenizer.ggml.suppress_tokens"

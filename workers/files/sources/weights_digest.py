@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from treadle.workers.files.gguf.model_file import ModelFile, TensorInfo
+from treadle.workers.files.gguf.header import TensorInfo
+from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.files.sources.conversion_cache import cache_folder, make_cache_folder
 from treadle.workers.protocol.errors import ModelError
 

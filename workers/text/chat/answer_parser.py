@@ -5,15 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from treadle.workers.protocol.reasoning import REASONING_TAGS, ReasoningStart, ReasoningTags
 from treadle.workers.text.chat.tool_formats import WHITE, ToolFormat
 
-ReasoningTags = tuple[str, str]
 # "markup" is a thought's tags and the white space around them. A "name" begins a call.
 AnswerPart = Literal["markup", "reasoning", "content", "name", "arguments"]
-# The prompt has left a thought "opened" and empty, or "begun" with some words of it.
-ReasoningStart = Literal["never", "maybe", "opened", "begun"]
-
-REASONING_TAGS: tuple[ReasoningTags, ...] = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 _STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
 _SQUEEZE = str.maketrans("", "", WHITE)

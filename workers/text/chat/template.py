@@ -12,8 +12,8 @@ from typing import Any, Self
 
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.protocol.errors import InputError
+from treadle.workers.protocol.reasoning import REASONING_TAGS
 from treadle.workers.sandbox.parent import RunawayError, Sandbox
-from treadle.workers.text.chat.answer_parser import REASONING_TAGS
 from treadle.workers.text.chat.tool_formats import FORMATS, ToolFormat
 from treadle.workers.text.tokenizer import Tokenizer, check_text
 

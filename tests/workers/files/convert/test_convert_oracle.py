@@ -17,7 +17,8 @@ from treadle.workers.files.convert.model_types import MODEL_TYPES
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.files.gguf.sampling_defaults import sampling_defaults
 from treadle.workers.protocol.errors import ModelError
-from treadle.workers.protocol.messages import EngineRequest, SamplingParams
+from treadle.workers.protocol.requests import EngineRequest
+from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.text.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.tier2

@@ -1,0 +1,51 @@
+"""What a worker reports of itself, with every frame."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class DevicePlacement:
+    """Consecutive layers of the model, and the device that holds them."""
+
+    device: str  # "cuda" or "cpu"
+    name: str  # the device's own
+    layers: int
+    size_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStatus:
+    """A worker's condition."""
+
+    state: Literal["loading", "ready", "failed"] = "loading"
+    pid: int = 0
+    device: str = ""  # "cuda" if any layer is on a GPU, or else "cpu"
+    kernels: str = ""  # an instruction set, "reference", "cuda", or two as "avx2+cuda"
+    progress: float = 0.0  # of loading, from 0 to 1
+    error: str = ""  # why it failed; a failed worker does nothing more, and ends none of its requests
+
+    # The KV pool.
+    used_pages: int = 0  # held by running requests
+    cached_pages: int = 0  # held only by the prefix cache
+    total_pages: int = 0
+
+    # Counters, from the worker's start.
+    computed_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of the drafted ones
+    steps: int = 0
+    slot_steps: int = 0  # the running slots, summed over the steps
+    preemptions: int = 0
+    busy_seconds: float = 0.0  # in steps
+    sampling_seconds: float = 0.0
+
+    speed: float = 0.0  # tokens a second in its recent large steps; 0 until it has had one
+
+    # What the worker settled on, once it is ready.
+    slots: int = 0
+    request_tokens: int = 0
+    pool_bytes: int = 0
+    placement: tuple[DevicePlacement, ...] = ()
+    warning: str = ""  # why that is less than was asked for
