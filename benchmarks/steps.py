@@ -24,6 +24,9 @@ from benchmarks.pairs import add_comparison_flags, compare_trees
 from treadle.kernels.backend import PAGE_TOKENS
 from treadle.kernels.choose import open_backend
 from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.engine.engine import Engine
+from treadle.workers.protocol.requests import EngineRequest
+from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.runtime.loading import load_engine
 
 CASES = ["1x1@64", "4x1@64", "16x1@128", "1x64@0", "1x256@0", "1x256@768", "1x1@8000"]
@@ -108,7 +111,9 @@ class StepTimer:
 
     def _submit(self, prompt: tuple[int, ...], max_tokens: int) -> int:
         request_id = next(self._request_ids)
-        self._engine.submit(Request(request_id, prompt, max_tokens, Sampling(seed=request_id, ignore_eos=True)))
+        self._engine.submit(
+            EngineRequest(request_id, prompt, max_tokens, SamplingParams(seed=request_id, ignore_eos=True))
+        )
         return request_id
 
     def _new_tokens(self, length: int) -> tuple[int, ...]:

@@ -61,7 +61,11 @@ def build_batch(
         built = build_requests(service, rest, encode(given, field), logprobs)
         first = first or built[0]
         sampling = replace(first.sampling, seed=built[0].sampling.seed)
-        shared: Json = {"sampling": sampling, "allowed_mask": first.allowed_mask, "named_controls": first.named_controls}
+        shared: Json = {
+            "sampling": sampling,
+            "allowed_mask": first.allowed_mask,
+            "named_controls": first.named_controls,
+        }
         return [replace(each, **shared, **more) for each in built]
 
     requests = each_built("prompt", values["prompt"], build)
