@@ -1,1 +1,1 @@
-"""admin."""
+"""The operator's routes: health probes (health.py), /metrics (metrics.py), and /workers (worker_control.py)."""

@@ -12,74 +12,131 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from treadle import __version__
 from treadle.daemon.deployments.deployment import Deployment
-from treadle.daemon.deployments.request_metrics import Histogram, RequestMetrics
-from treadle.daemon.deployments.worker_pool import WorkerPool
-from treadle.daemon.http.request_context import CALL, ServerState
+from treadle.daemon.deployments.request_metrics import LatencyHistogram
+from treadle.daemon.http.request_context import CONTEXT, ServerState, deployment_of
+from treadle.daemon.http.routes import Route
 from treadle.daemon.system.logs import dropped_lines
 from treadle.kernels.backend import PAGE_TOKENS
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 WORKER_STATES = ("loading", "ready", "silent", "draining", "drained", "failed")
-SERIES_BYTES = 80
+SERIES_BYTES = 80  # about what one takes in the reply
 
 
 @dataclass(frozen=True, slots=True)
 class _Snapshot:
+    """A prometheus_client collector of metrics that were read on the event loop, to be formatted off it."""
+
     families: list[Metric]
 
     def collect(self) -> Iterable[Metric]:
         return [*self.families, *PROCESS_COLLECTOR.collect()]
 
 
-async def metrics(service: Deployment, request: web.Request) -> web.StreamResponse:
-    site, fleet = request[CALL].site, service.fleet
-    site.meter.sample(fleet)
-    families = [*_of_requests(site, fleet), *_of_fleet(site, fleet), *_of_llama_server(site.meter, fleet)]
-    size_bytes = SERIES_BYTES * sum(len(each.samples) for each in families)
-    body = await service.off_loop(size_bytes, lambda: generate_latest(_Snapshot(families)))
-    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
+class _SpeedSinceScrape:
+    """Tokens a second, between one scrape and the next."""
+
+    def __init__(self) -> None:
+        self._tokens = 0.0
+        self._seconds = 0.0
+
+    def update(self, total_tokens: float, total_seconds: float) -> float:
+        tokens = total_tokens - self._tokens
+        seconds = total_seconds - self._seconds
+        self._tokens = total_tokens
+        self._seconds = total_seconds
+        return tokens / seconds if seconds > 0 else 0.0
 
 
-def _of_requests(site: ServerState, fleet: WorkerPool) -> Iterator[Metric]:
-    meter, router = site.meter, fleet.router
-    yield _histogram("treadle_queue_seconds", "Waits for a slot", meter.queue)
-    yield _histogram("treadle_first_token_seconds", "From joining the queue to the first token", meter.first_token)
-    yield _histogram("treadle_inter_token_seconds", "From each token to the next", meter.inter_token)
-    outcomes = {(name,): count for name, count in meter.outcomes.items()}
-    yield _labelled("treadle_requests_total", "Requests that have ended", "outcome", outcomes)
-    yield _labelled("treadle_http_responses_total", "HTTP calls that have ended", "route status", meter.responses)
+class MetricsEndpoint:
+    """The handler of /metrics, with what it remembers between scrapes."""
+
+    def __init__(self) -> None:
+        self._prompt_speed = _SpeedSinceScrape()
+        self._answer_speed = _SpeedSinceScrape()
+
+    async def handle(self, request: web.Request) -> web.StreamResponse:
+        server = request[CONTEXT].server
+        deployment = deployment_of(request)
+        deployment.metrics.collect(deployment.pool)
+        families = [
+            *_request_metrics(server, deployment),
+            *_worker_metrics(server, deployment),
+            *self._llama_server_metrics(deployment),
+        ]
+        size_bytes = SERIES_BYTES * sum(len(family.samples) for family in families)
+        body = await server.threads.run(size_bytes, lambda: generate_latest(_Snapshot(families)))
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
+
+    def _llama_server_metrics(self, deployment: Deployment) -> Iterator[Metric]:
+        """Those that dashboards made for llama-server read."""
+        metrics, router = deployment.metrics, deployment.pool.router
+        computed_tokens = router.prompt_tokens - router.cached_tokens
+        prompt_speed = self._prompt_speed.update(computed_tokens, metrics.prompt_seconds)
+        answer_speed = self._answer_speed.update(metrics.decode_tokens, metrics.generation_seconds)
+        steps = metrics.worker_totals["steps"]
+        mean_slots = metrics.worker_totals["slot_steps"] / max(1, steps)
+        for name, help, value in (
+            ("prompt_tokens_total", "Prompt tokens that were not in the cache", computed_tokens),
+            ("prompt_tokens_cached_total", "Prompt tokens that were", router.cached_tokens),
+            ("prompt_seconds_total", "Requests' time on their prompts", metrics.prompt_seconds),
+            ("prompt_tokens_seconds", "A prompt's tokens a second, since the last scrape", prompt_speed),
+            ("tokens_predicted_total", "Tokens of ended answers", metrics.answer_tokens),
+            ("tokens_predicted_seconds_total", "Requests' time on those", metrics.generation_seconds),
+            ("predicted_tokens_seconds", "An answer's tokens a second, since the last scrape", answer_speed),
+            ("requests_processing", "Requests that hold a slot", router.running),
+            ("requests_deferred", "Requests that wait for one", router.queued),
+            ("n_tokens_max", "The most tokens that one request has had in the cache", metrics.longest_sequence_tokens),
+            ("n_decode_total", "Steps", steps),
+            ("n_busy_slots_per_decode", "The mean number of running slots in one", mean_slots),
+        ):
+            yield _plain(f"llamacpp:{name}", help, value)
+
+
+def _request_metrics(server: ServerState, deployment: Deployment) -> Iterator[Metric]:
+    metrics, router = deployment.metrics, deployment.pool.router
+    yield _histogram("treadle_queue_seconds", "Waits for a slot", metrics.queue_time)
+    yield _histogram(
+        "treadle_first_token_seconds", "From joining the queue to the first token", metrics.time_to_first_token
+    )
+    yield _histogram("treadle_inter_token_seconds", "From each token to the next", metrics.inter_token_latency)
+    outcomes = {(name,): count for name, count in metrics.outcomes.items()}
+    yield _labelled("treadle_requests_total", "Requests that have ended", ["outcome"], outcomes)
+    yield _labelled(
+        "treadle_http_responses_total", "HTTP calls that have ended", ["route", "status"], server.response_counts
+    )
     yield _plain("treadle_queued_requests", "Requests that wait for a slot", router.queued)
     yield _plain("treadle_running_requests", "Requests that hold a slot", router.running)
     yield _plain("treadle_prompt_tokens_total", "Prompt tokens of ended requests", router.prompt_tokens)
     yield _plain("treadle_cached_tokens_total", "Those of them that came from the cache", router.cached_tokens)
-    yield _plain("treadle_generated_tokens_total", "Tokens of answers", meter.generated_tokens)
+    yield _plain("treadle_generated_tokens_total", "Tokens of answers", metrics.generated_tokens)
     yield _plain("treadle_failovers_total", "Requests moved off a worker", router.failovers)
     used = {
         (tenant.name, kind): count
-        for tenant in site.keyring.tenants
+        for tenant in server.keyring.tenants
         for kind, count in (("prompt", tenant.prompt_tokens), ("generated", tenant.generated_tokens))
         if count
     }
-    yield _labelled("treadle_tenant_tokens_total", "Tokens, as a key's limit counts them", "tenant kind", used)
+    yield _labelled("treadle_tenant_tokens_total", "Tokens, as a key's limit counts them", ["tenant", "kind"], used)
 
 
-def _of_fleet(site: ServerState, fleet: WorkerPool) -> Iterator[Metric]:
-    totals, seats = site.meter.workers, fleet.workers
-    states = Counter(seat.state for seat in seats)
-    pages = {
-        (seat.id, state): count
-        for seat in seats
-        for state, count in (
-            ("used", seat.status.used_pages),
-            ("cached", seat.status.cached_pages),
-            ("free", seat.status.total_pages - seat.status.used_pages - seat.status.cached_pages),
-        )
-    }
-    yield _labelled("treadle_workers", "Workers", "state", {(name,): states[name] for name in WORKER_STATES})
-    yield _labelled("treadle_kv_pages", f"Pages of the KV pools, of {PAGE_TOKENS} tokens each", "worker state", pages)
-    yield _plain(
-        "treadle_slots", "Slots of the ready workers", sum(s.status.slots for s in seats if s.state == "ready")
+def _worker_metrics(server: ServerState, deployment: Deployment) -> Iterator[Metric]:
+    totals, workers = deployment.metrics.worker_totals, deployment.pool.workers
+    states = Counter(worker.state for worker in workers)
+    pages = {}
+    for worker in workers:
+        status = worker.status
+        pages[worker.id, "used"] = status.used_pages
+        pages[worker.id, "cached"] = status.cached_pages
+        pages[worker.id, "free"] = status.total_pages - status.used_pages - status.cached_pages
+    ready_slots = sum(worker.status.slots for worker in workers if worker.state == "ready")
+    is_ready = deployment.pool.router.ready and not server.is_draining
+
+    yield _labelled("treadle_workers", "Workers", ["state"], {(name,): states[name] for name in WORKER_STATES})
+    yield _labelled(
+        "treadle_kv_pages", f"Pages of the KV pools, of {PAGE_TOKENS} tokens each", ["worker", "state"], pages
     )
+    yield _plain("treadle_slots", "Slots of the ready workers", ready_slots)
     yield _plain("treadle_computed_tokens_total", "Tokens passed through the model", totals["computed_tokens"])
     yield _plain("treadle_drafted_tokens_total", "Tokens that speculation guessed", totals["drafted_tokens"])
     yield _plain("treadle_accepted_tokens_total", "Those of them that were right", totals["accepted_tokens"])
@@ -87,57 +144,30 @@ def _of_fleet(site: ServerState, fleet: WorkerPool) -> Iterator[Metric]:
     yield _plain("treadle_busy_seconds_total", "Workers' time in steps", totals["busy_seconds"])
     yield _plain("treadle_sampling_seconds_total", "The part of it spent sampling", totals["sampling_seconds"])
     yield _plain("treadle_worker_restarts_total", "Workers started in place of others", totals["restarts"])
-    yield _plain("treadle_ready", "1 while /readyz is 200", fleet.router.ready and not site.is_draining)
-    yield _plain("treadle_key_file_stale", "1 while the key file cannot be used", site.keyring.is_stale)
+    yield _plain("treadle_ready", "1 while /readyz is 200", 1 if is_ready else 0)
+    yield _plain("treadle_key_file_stale", "1 while the key file cannot be used", 1 if server.keyring.is_stale else 0)
     yield _plain("treadle_log_dropped_lines_total", "Lines that stderr did not take", dropped_lines())
-    yield _labelled("treadle_build_info", "Always 1", "version", {(__version__,): 1})
-
-
-def _of_llama_server(meter: RequestMetrics, fleet: WorkerPool) -> Iterator[Metric]:
-    router = fleet.router
-    computed = router.prompt_tokens - router.cached_tokens
-    prompt_speed = _speed(meter, "prompt", computed, meter.prompt_seconds)
-    answer_speed = _speed(meter, "answer", meter.later_tokens, meter.generation_seconds)
-    for name, help, value in (
-        ("prompt_tokens_total", "Prompt tokens that were not in the cache", computed),
-        ("prompt_tokens_cached_total", "Prompt tokens that were", router.cached_tokens),
-        ("prompt_seconds_total", "Requests' time on their prompts", meter.prompt_seconds),
-        ("prompt_tokens_seconds", "A prompt's tokens a second, since the last scrape", prompt_speed),
-        ("tokens_predicted_total", "Tokens of ended answers", meter.answered_tokens),
-        ("tokens_predicted_seconds_total", "Requests' time on those", meter.generation_seconds),
-        ("predicted_tokens_seconds", "An answer's tokens a second, since the last scrape", answer_speed),
-        ("requests_processing", "Requests that hold a slot", router.running),
-        ("requests_deferred", "Requests that wait for one", router.queued),
-        ("n_tokens_max", "The most tokens that one request has had in the cache", meter.longest_tokens),
-        ("n_decode_total", "Steps", steps := meter.workers["steps"]),
-        (
-            "n_busy_slots_per_decode",
-            "The mean number of running slots in one",
-            meter.workers["slot_steps"] / (steps or 1),
-        ),
-    ):
-        yield _plain(f"llamacpp:{name}", help, value)
-
-
-def _speed(meter: RequestMetrics, name: str, tokens: float, seconds: float) -> float:
-    (old_tokens, old_seconds), meter.scraped[name] = meter.scraped.get(name, (0, 0)), (tokens, seconds)
-    return (tokens - old_tokens) / (seconds - old_seconds) if seconds > old_seconds else 0.0
+    yield _labelled("treadle_build_info", "Always 1", ["version"], {(__version__,): 1})
 
 
 def _plain(name: str, help: str, value: float) -> Metric:
-    return _labelled(name, help, "", {(): value})
+    return _labelled(name, help, [], {(): value})
 
 
-def _labelled(name: str, help: str, labels: str, values: Mapping[Any, float]) -> Metric:
-    family = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, help, labels=labels.split())
-    for key, value in values.items():
-        family.add_metric([*map(str, key)], value)
+def _labelled(name: str, help: str, labels: list[str], values: Mapping[Any, float]) -> Metric:
+    """A counter if its name ends in _total, or else a gauge. `values` goes by tuples of the labels' values."""
+    family_type = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = family_type(name, help, labels=labels)
+    for label_values, value in values.items():
+        family.add_metric([*map(str, label_values)], value)
     return family
 
 
-def _histogram(name: str, help: str, histogram: Histogram) -> Metric:
+def _histogram(name: str, help: str, histogram: LatencyHistogram) -> Metric:
     buckets = zip((*map(str, histogram.bounds), "+Inf"), accumulate(histogram.counts), strict=True)
-    return HistogramMetricFamily(name, help, [*buckets], histogram.seconds)
+    return HistogramMetricFamily(name, help, [*buckets], histogram.total_seconds)
 
 
-ROUTES = (("GET", "/metrics", metrics),)
+def routes() -> list[Route]:
+    """The route, for one server."""
+    return [Route("GET", "/metrics", MetricsEndpoint().handle, access="admin", logging="polled")]

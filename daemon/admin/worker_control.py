@@ -1,72 +1,141 @@
-"""The routes that drain, resume and replace workers."""
+"""The routes that list, drain, resume and replace workers."""
 
 import asyncio
 import logging
-from operator import itemgetter
+from functools import partial
+from typing import Annotated
 
 from aiohttp import web
 
-from treadle.daemon.admin.health import describe_worker
-from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.deployments.supervisor import Goal, WorkerSupervisor
 from treadle.daemon.deployments.worker_pool import WorkerPool
-from treadle.daemon.fields.model import Field, Table, number
+from treadle.daemon.fields.errors import FieldError
+from treadle.daemon.fields.json_body import Json
+from treadle.daemon.fields.model import RequestFields
+from treadle.daemon.fields.types import number
+from treadle.daemon.http.body import parse_body
 from treadle.daemon.http.errors import NotFoundError
+from treadle.daemon.http.request_context import deployment_of
+from treadle.daemon.http.routes import Route
 from treadle.workers.protocol.errors import TreadleError
 
 log = logging.getLogger(__name__)
 
-GOALS: dict[str, Goal] = {"drain": "rest", "resume": "serve", "replace": "replace"}
-STEER = Table(Field("drain_timeout", number(0, 86_400)), refuses_others=True)
+GOALS: dict[str, Goal] = {"drain": "rest", "resume": "serve", "replace": "replace"}  # for each action in a path
 
 
-async def steer(service: Deployment, request: web.Request) -> web.StreamResponse:
-    seconds = await _drain_seconds(service, request)
-    fleet, id, action = service.fleet, request.match_info["id"], request.path.rpartition("/")[2]
-    if not (seat := next((each for each in fleet.workers if str(each.id) == id and each.goal != "leave"), None)):
+class WorkerControlFields(RequestFields):
+    drain_timeout: Annotated[float | None, number(0, 86_400)] = None
+
+
+async def list_workers(request: web.Request) -> web.StreamResponse:
+    pool = deployment_of(request).pool
+    return web.json_response([_describe(pool, worker) for worker in pool.workers])
+
+
+async def control_worker(action: str, request: web.Request) -> web.StreamResponse:
+    """Drain, resume or replace one worker, and reply when that is done."""
+    drain_seconds = await _read_drain_seconds(request)
+    pool = deployment_of(request).pool
+    workers = {str(worker.id): worker for worker in pool.workers if worker.goal != "leave"}
+    worker = workers.get(request.match_info["id"])
+    if worker is None:
         raise NotFoundError("there is no such worker: /workers lists them")
-    log.info("worker %d is to %s", seat.id, action)
-    if fault := await _steered(fleet, seat, GOALS[action], seconds):
+    log.info("worker %d is to %s", worker.id, action)
+    if fault := await _reach_goal(pool, worker, GOALS[action], drain_seconds):
         raise TreadleError(fault)
-    return web.json_response(describe_worker(fleet, seat))
+    return web.json_response(_describe(pool, worker))
 
 
-async def replace_all(service: Deployment, request: web.Request) -> web.StreamResponse:
-    """A call that comes while they are being replaced waits for that same round."""
-    seconds = await _drain_seconds(service, request)
-    if service.replacing is None or service.replacing.done():
-        service.replacing = asyncio.create_task(_replace_each(service.fleet, seconds))
-    if fault := await asyncio.shield(service.replacing):
-        raise TreadleError(fault)
-    return web.json_response([describe_worker(service.fleet, seat) for seat in service.fleet.workers])
+class RollingReplacement:
+    """Replaces every worker, one after another. A call that comes meanwhile waits for the same round."""
+
+    def __init__(self) -> None:
+        self._round: asyncio.Task[str | None] | None = None
+
+    async def handle(self, request: web.Request) -> web.StreamResponse:
+        drain_seconds = await _read_drain_seconds(request)
+        if self._round is None or self._round.done():
+            self._round = asyncio.create_task(_replace_all(deployment_of(request).pool, drain_seconds))
+        if fault := await asyncio.shield(self._round):
+            raise TreadleError(fault)
+        return await list_workers(request)
 
 
-async def _replace_each(fleet: WorkerPool, seconds: float | None) -> str:
+async def _replace_all(pool: WorkerPool, drain_seconds: float | None) -> str | None:
+    """Returns what went wrong, if anything."""
     # Those in trouble go first, so that a fault which keeps workers from starting costs no sound one.
-    for seat in sorted(fleet.workers, key=lambda each: each.state == "ready"):
-        if seat.goal in ("serve", "replace"):
-            log.info("worker %d is to be replaced", seat.id)
-            if fault := await _steered(fleet, seat, "replace", seconds):
+    for worker in sorted(pool.workers, key=lambda worker: worker.state == "ready"):
+        if worker.goal in ("serve", "replace"):
+            log.info("worker %d is to be replaced", worker.id)
+            if fault := await _reach_goal(pool, worker, "replace", drain_seconds):
                 log.error("no more workers are replaced, because %s", fault)
                 return f"{fault}; the workers after it were left alone"
     log.info("every worker has been replaced")
-    return ""
+    return None
 
 
-async def _steered(fleet: WorkerPool, seat: WorkerSupervisor, goal: Goal, seconds: float | None) -> str:
-    """What went wrong, if anything."""
-    await fleet.steer(seat, goal, seconds)
-    if seat.state == (wanted := "drained" if goal == "rest" else "ready"):
-        return ""
-    return f"worker {seat.id} is not {wanted}: {seat.status.error or f'it is now {seat.state}'}"
+async def _reach_goal(
+    pool: WorkerPool, worker: WorkerSupervisor, goal: Goal, drain_seconds: float | None
+) -> str | None:
+    """Returns what went wrong, if anything."""
+    await pool.steer(worker, goal, drain_seconds)
+    wanted_state = "drained" if goal == "rest" else "ready"
+    if worker.state == wanted_state:
+        return None
+    cause = worker.status.error or f"it is now {worker.state}"
+    return f"worker {worker.id} is not {wanted_state}: {cause}"
 
 
-async def _drain_seconds(service: Deployment, request: web.Request) -> float | None:
-    seconds: float | None = await service.prepare(request, STEER, itemgetter("drain_timeout"), may_be_empty=True)
-    return seconds
+async def _read_drain_seconds(request: web.Request) -> float | None:
+    def parse(body: Json) -> float | None:
+        # A field such as `model` would look as if it had worked, so these routes ignore none.
+        if others := body.keys() - WorkerControlFields.spellings():
+            raise FieldError(min(others)[:64], "is not a field of this route, which takes only drain_timeout")
+        return WorkerControlFields.parse(body).drain_timeout
+
+    return await parse_body(request, parse, may_be_empty=True)
 
 
-ROUTES = (
-    *(("POST", f"/workers/{{id}}/{action}", steer) for action in GOALS),
-    ("POST", "/workers/replace", replace_all),
-)
+def _describe(pool: WorkerPool, worker: WorkerSupervisor) -> Json:
+    status = worker.status
+    return {
+        "id": worker.id,
+        "pid": status.pid or None,
+        "node": worker.resources.node,
+        "device": status.device or None,
+        "kernels": status.kernels or None,
+        "placement": [
+            {"device": run.device, "name": run.name, "layers": run.layers, "bytes": run.size_bytes}
+            for run in status.placement
+        ],
+        "state": worker.state,
+        "progress": status.progress,
+        "error": status.error or None,
+        "warning": status.warning or None,
+        "restarts": worker.restarts,
+        "slots": status.slots,
+        "busy_slots": pool.router.busy_slots(worker.id),
+        "request_tokens": status.request_tokens,
+        "used_pages": status.used_pages,
+        "cached_pages": status.cached_pages,
+        "total_pages": status.total_pages,
+        "computed_tokens": status.computed_tokens,
+        "generated_tokens": status.generated_tokens,
+        "drafted_tokens": status.drafted_tokens,
+        "accepted_tokens": status.accepted_tokens,
+        "preemptions": status.preemptions,
+    }
+
+
+def routes() -> list[Route]:
+    """The routes, for one server."""
+    field_names = WorkerControlFields.spellings()
+    return [
+        Route("GET", "/workers", list_workers, access="admin", logging="polled"),
+        Route("POST", "/workers/replace", RollingReplacement().handle, field_names, access="control"),
+        *(
+            Route("POST", f"/workers/{{id}}/{action}", partial(control_worker, action), field_names, access="control")
+            for action in GOALS
+        ),
+    ]

@@ -7,19 +7,23 @@ import shlex
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Annotated, Any
 
 import typer
 from aiohttp import web
+from pydantic import Field
 
 from treadle.daemon.cli.flags.memory import memory_group, parse_bytes
 from treadle.daemon.cli.flags.rope import rope_choices
-from treadle.daemon.deployments.deployment import BULKY_BYTES, Deployment
 from treadle.daemon.deployments.plan_report import plan_report
-from treadle.daemon.fields.model import REQUIRED, BadValueError, Field, Table, integer, number, text
-from treadle.daemon.http.body import Json
-from treadle.daemon.http.errors import FieldError
-from treadle.daemon.http.responses import dump_flat, send_json
+from treadle.daemon.fields.errors import FieldError
+from treadle.daemon.fields.json_body import Json
+from treadle.daemon.fields.model import RequestFields
+from treadle.daemon.fields.types import integer, number
+from treadle.daemon.http.body import parse_body
+from treadle.daemon.http.request_context import CONTEXT, deployment_of
+from treadle.daemon.http.responses import dump_plain, send_json
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.rope.calculator import Subject
 from treadle.daemon.rope.report import described_subject, rope_report, subject_of
@@ -35,51 +39,52 @@ PLOTTED_POOLS = tuple(1 << power for power in range(9, 19))
 PLOTTED_CONTEXTS = 25
 
 
-def _short(value: Any) -> str:
-    if len(text(value)) > MAX_CHARACTERS:
-        raise BadValueError(f"may hold at most {MAX_CHARACTERS} characters")
-    return str(value)
+ShortText = Annotated[str, Field(max_length=MAX_CHARACTERS)]
 
 
-ROPE = Table(
-    Field("ctx", integer(1, MAX_CONTEXT_TOKENS), REQUIRED),
-    Field("trained_ctx", integer(16, MAX_CONTEXT_TOKENS)),
-    Field("base", number(2)),
-    Field("head_dim", integer(4, MAX_HEAD_DIM)),
-    Field("rope_scaling", _short),
-    Field("rope_freq_base", number()),
-    Field("rope_freq_scale", number()),
-)
-PLAN = Table(  # named after their flags, and but for the last in the order of `memory_group`
-    Field("parallel", integer(1, 4096), 0),
-    Field("ctx_size", integer(1, MAX_CONTEXT_TOKENS), 0),
-    Field("request_ctx", integer(1, MAX_CONTEXT_TOKENS), 0),
-    Field("batch_size", integer(1, 65536), 0),
-    Field("cache_type_k", _short, "f16"),
-    Field("cache_type_v", _short, "f16"),
-    Field("gpu_layers", _short, "auto"),
-    Field("tensor_split", _short),
-    Field("gpu_reserve", _short),
-    Field("gpu_memory", _short),
-)
+class RopeForm(RequestFields):
+    """The RoPE calculator's form. Its fields are named after the flags of `treadle rope`."""
+
+    ctx: Annotated[int, integer(1, MAX_CONTEXT_TOKENS)]
+    trained_ctx: Annotated[int | None, integer(16, MAX_CONTEXT_TOKENS)] = None
+    base: Annotated[float | None, number(2)] = None
+    head_dim: Annotated[int | None, integer(4, MAX_HEAD_DIM)] = None
+    rope_scaling: ShortText | None = None
+    rope_freq_base: Annotated[float | None, number()] = None
+    rope_freq_scale: Annotated[float | None, number()] = None
 
 
-async def rope(service: Deployment, request: web.Request) -> web.StreamResponse:
-    return await _answer(service, request, ROPE, _rope)
+class PlanForm(RequestFields):
+    """The memory planner's form. Its fields are named after the flags of `treadle plan`."""
+
+    parallel: Annotated[int, integer(1, 4096)] = 0
+    ctx_size: Annotated[int, integer(1, MAX_CONTEXT_TOKENS)] = 0
+    request_ctx: Annotated[int, integer(1, MAX_CONTEXT_TOKENS)] = 0
+    batch_size: Annotated[int, integer(1, 65536)] = 0
+    cache_type_k: ShortText = "f16"
+    cache_type_v: ShortText = "f16"
+    gpu_layers: ShortText = "auto"
+    tensor_split: ShortText | None = None
+    gpu_reserve: ShortText | None = None
+    gpu_memory: ShortText | None = None
 
 
-async def plan(service: Deployment, request: web.Request) -> web.StreamResponse:
-    return await _answer(service, request, PLAN, _plan)
+async def rope(request: web.Request) -> web.StreamResponse:
+    form = await parse_body(request, RopeForm.parse)
+    return await _answer(request, partial(_rope, form, deployment_of(request).model))
 
 
-async def _answer(
-    service: Deployment, request: web.Request, table: Table, work: Callable[[Json, ServedModel], Json]
-) -> web.StreamResponse:
-    values = await service.prepare(request, table, lambda values: values)
+async def plan(request: web.Request) -> web.StreamResponse:
+    form = await parse_body(request, PlanForm.parse)
+    return await _answer(request, partial(_plan, form, deployment_of(request).model))
+
+
+async def _answer(request: web.Request, calculate: Callable[[], Json]) -> web.StreamResponse:
+    """Reply with what `calculate` gives. Whatever it refuses is the form's fault."""
 
     def job() -> bytes:
         try:
-            return dump_flat(work(values, service.model)).encode()
+            return dump_plain(calculate()).encode()
         except typer.BadParameter as error:
             raise InputError(error.format_message()) from None
         except InputError:
@@ -87,22 +92,23 @@ async def _answer(
         except TreadleError as error:
             raise InputError(str(error)) from None
 
-    return await send_json(request, await service.off_loop(BULKY_BYTES + 1, job))  # never ahead of a prompt
+    threads = request[CONTEXT].server.threads
+    return await send_json(request, await threads.run_in(threads.large, job))  # never ahead of a prompt
 
 
-def _rope(values: Json, model: ServedModel) -> Json:
-    if values["trained_ctx"]:
-        subject = described_subject(values["trained_ctx"], values["base"], values["head_dim"])
-    elif values["base"] or values["head_dim"]:
+def _rope(form: RopeForm, model: ServedModel) -> Json:
+    if form.trained_ctx:
+        subject = described_subject(form.trained_ctx, form.base, form.head_dim)
+    elif form.base or form.head_dim:
         raise FieldError("trained_ctx", "is required to describe another model")
     else:
         subject = subject_of(model.file)
-    report = rope_report(subject, values["ctx"], rope_choices(defaultdict(lambda: None, values)))
+    report = rope_report(subject, form.ctx, rope_choices(defaultdict(lambda: None, form)))
     first = report["trained_ctx"]
-    step = (max(2 * values["ctx"], 4 * first) - first) / (PLOTTED_CONTEXTS - 1)
+    step = (max(2 * form.ctx, 4 * first) - first) / (PLOTTED_CONTEXTS - 1)
     contexts = [round(first + index * step) for index in range(PLOTTED_CONTEXTS)]
     bases = [{"ctx": tokens} | {each.name: each.freq_base for each in subject.formulas(tokens)} for tokens in contexts]
-    return {"report": report, "slowdowns": _slowdowns(subject, values["ctx"]), "bases": bases}
+    return {"report": report, "slowdowns": _slowdowns(subject, form.ctx), "bases": bases}
 
 
 def _slowdowns(subject: Subject, tokens: int) -> dict[str, list[float]]:
@@ -115,10 +121,9 @@ def _slowdowns(subject: Subject, tokens: int) -> dict[str, list[float]]:
     return {each.name: (own / frequencies(subject.choices(each))).tolist() for each in subject.formulas(tokens)}
 
 
-def _plan(values: Json, model: ServedModel) -> Json:
-    *for_serve, _ = PLAN.fields
-    options = ServeSettings(**memory_group(*(values[each.name] for each in for_serve)))
-    sizes = values["gpu_memory"].split(",") if values["gpu_memory"] else []
+def _plan(form: PlanForm, model: ServedModel) -> Json:
+    options = ServeSettings(**memory_group(*form.model_dump(exclude={"gpu_memory"}).values()))
+    sizes = form.gpu_memory.split(",") if form.gpu_memory else []
     if len(sizes) > MAX_GPUS:
         raise FieldError("gpu_memory", f"may name at most {MAX_GPUS} GPUs")
     free_bytes, machine = [parse_bytes(each, "--gpu-memory") for each in sizes], inspect_machine()
@@ -131,11 +136,7 @@ def _plan(values: Json, model: ServedModel) -> Json:
         return {"bytes": total_bytes} | {key: varied[key] for key in ("pool_tokens", "gpu_layers", "gpu_bytes")}
 
     report = plan_report(model.file, options, machine, free_bytes)
-    words = [
-        word
-        for each in for_serve
-        if values[each.name] != each.default
-        for word in (f"--{each.name.replace('_', '-')}", str(values[each.name]))
-    ]
+    changed = form.model_dump(exclude={"gpu_memory"}, exclude_defaults=True)
+    words = [word for name, value in changed.items() for word in (f"--{name.replace('_', '-')}", str(value))]
     words += ["--gpus-per-worker", str(len(sizes))] * (len(sizes) > 1) + ["--device", "cpu"] * (not sizes)
     return {"report": report, "flags": shlex.join(words), "pools": list(map(point, PLOTTED_POOLS))}

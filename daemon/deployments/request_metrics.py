@@ -1,8 +1,7 @@
-"""The numbers behind /metrics, as plain sums: the library's own types take a lock for each of a stream's events."""
+"""The numbers behind /metrics, as plain sums. prometheus_client's own types would take a lock for every event."""
 
 import asyncio
 from bisect import bisect_left
-from collections import Counter
 from typing import NoReturn, get_args
 
 from treadle.daemon.deployments.supervisor import WorkerSupervisor
@@ -10,64 +9,86 @@ from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.workers.protocol.events import Finish, FinishReason
 
-WAIT_BOUNDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
-TOKEN_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+WAIT_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+# The fields of `WorkerStatus` that count up from a worker's start.
 WORKER_COUNTERS = (
-    *("computed_tokens", "drafted_tokens", "accepted_tokens", "steps", "slot_steps"),
-    *("preemptions", "busy_seconds", "sampling_seconds"),
+    "computed_tokens",
+    "drafted_tokens",
+    "accepted_tokens",
+    "steps",
+    "slot_steps",
+    "preemptions",
+    "busy_seconds",
+    "sampling_seconds",
 )
-SAMPLE_SECONDS = 0.1
+COLLECT_SECONDS = 0.1
 
 
-class Histogram:
+class LatencyHistogram:
+    """Counts of durations, in buckets with these upper bounds and one for all that are longer."""
+
     def __init__(self, bounds: tuple[float, ...]) -> None:
         self.bounds = tuple(map(float, bounds))
-        self.counts, self.seconds = [0] * (len(bounds) + 1), 0.0
+        self.counts = [0] * (len(bounds) + 1)
+        self.total_seconds = 0.0
 
     def add(self, seconds: float, count: int = 1) -> None:
-        """`count` things that took this long together."""
+        """Count `count` things that took this long together."""
         self.counts[bisect_left(self.bounds, seconds / count)] += count
-        self.seconds += seconds
+        self.total_seconds += seconds
 
 
 class RequestMetrics:
+    """Sums over one deployment's requests and workers."""
+
     def __init__(self) -> None:
-        self.queue, self.first_token = Histogram(WAIT_BOUNDS), Histogram(WAIT_BOUNDS)
-        self.inter_token = Histogram(TOKEN_BOUNDS)
-        self.outcomes = dict.fromkeys((*get_args(FinishReason), "unserved"), 0)
-        self.responses: Counter[tuple[str, int]] = Counter()  # by route and status
+        self.queue_time = LatencyHistogram(WAIT_BUCKETS)
+        self.time_to_first_token = LatencyHistogram(WAIT_BUCKETS)
+        self.inter_token_latency = LatencyHistogram(TOKEN_BUCKETS)
         self.generated_tokens = 0
-        # These are of the requests that have ended. An answer's first token comes with its prompt, and the rest later.
-        self.answered_tokens = self.later_tokens = self.longest_tokens = 0
-        self.prompt_seconds = self.generation_seconds = 0.0
-        self.scraped: dict[str, tuple[float, float]] = {}  # tokens and seconds, for the speeds since the last scrape
-        self.workers = dict.fromkeys((*WORKER_COUNTERS, "restarts"), 0.0)  # of all that there have ever been
-        self._counted: dict[WorkerSupervisor, dict[str, float]] = {}
 
-    def ended(self, ticket: RoutedRequest, ending: Finish, now: float) -> None:
-        self.outcomes["unserved" if ticket.unserved else ending.reason] += 1
-        self.queue.add(now - ticket.submitted_at if ticket.queued_seconds is None else ticket.queued_seconds)
-        self.answered_tokens += len(ticket.tokens)
-        self.later_tokens += (later := max(0, len(ticket.tokens) - 1))
-        self.prompt_seconds += ending.prompt_seconds
-        self.generation_seconds += ending.generation_seconds
-        if ticket.lease:
-            self.longest_tokens = max(self.longest_tokens, len(ticket.request.prompt) + later)
+        # These count only the requests that have finished.
+        self.outcomes = dict.fromkeys((*get_args(FinishReason), "unserved"), 0)
+        self.answer_tokens = 0
+        self.decode_tokens = 0  # all but each answer's first token, which comes with the prefill
+        self.longest_sequence_tokens = 0
+        self.prompt_seconds = 0.0
+        self.generation_seconds = 0.0
 
-    def sample(self, fleet: WorkerPool) -> None:
-        """A worker counts from its own start, so only what each has added since the last sample is taken."""
-        before, self._counted = self._counted, {}
-        for seat in fleet.workers:
-            counted = self._counted[seat] = before.get(seat) or dict.fromkeys(self.workers, 0.0)
-            if seat.restarts != counted["restarts"]:
-                counted.update(dict.fromkeys(WORKER_COUNTERS, 0.0))
-            for name in counted:
-                if (gain := getattr(seat if name == "restarts" else seat.status, name) - counted[name]) > 0:
-                    counted[name] += gain
-                    self.workers[name] += gain
+        # These count every worker that there has ever been.
+        self.worker_totals = dict.fromkeys((*WORKER_COUNTERS, "restarts"), 0.0)
+        self._collected: dict[WorkerSupervisor, dict[str, float]] = {}
 
-    async def keep_sampling(self, fleet: WorkerPool) -> NoReturn:
-        """A worker's counts go with it, which may be long before the next scrape."""
+    def count_finished(self, routed: RoutedRequest, finish: Finish, now: float) -> None:
+        decode_tokens = max(0, len(routed.tokens) - 1)
+        self.outcomes["unserved" if routed.unserved else finish.reason] += 1
+        self.queue_time.add(now - routed.submitted_at if routed.queued_seconds is None else routed.queued_seconds)
+        self.answer_tokens += len(routed.tokens)
+        self.decode_tokens += decode_tokens
+        self.prompt_seconds += finish.prompt_seconds
+        self.generation_seconds += finish.generation_seconds
+        if routed.lease:
+            sequence_tokens = len(routed.request.prompt) + decode_tokens
+            self.longest_sequence_tokens = max(self.longest_sequence_tokens, sequence_tokens)
+
+    def collect(self, pool: WorkerPool) -> None:
+        """Add to `worker_totals` what each worker has counted since the last time."""
+        previous = self._collected
+        self._collected = {}
+        for worker in pool.workers:
+            collected = previous.get(worker) or dict.fromkeys(self.worker_totals, 0.0)
+            self._collected[worker] = collected
+            if worker.restarts != collected["restarts"]:  # A new process counts from zero.
+                collected.update(dict.fromkeys(WORKER_COUNTERS, 0.0))
+            current = {name: getattr(worker.status, name) for name in WORKER_COUNTERS} | {"restarts": worker.restarts}
+            for name, count in current.items():
+                if count > collected[name]:
+                    self.worker_totals[name] += count - collected[name]
+                    collected[name] = count
+
+    async def keep_collecting(self, pool: WorkerPool) -> NoReturn:
+        """Collect often, since a worker's counts die with it, which may be long before the next scrape."""
         while True:
-            await asyncio.sleep(SAMPLE_SECONDS)
-            self.sample(fleet)
+            await asyncio.sleep(COLLECT_SECONDS)
+            self.collect(pool)

@@ -1,1 +1,6 @@
-"""HTTP: one module a dialect, over shared parsing and streaming."""
+"""The wire formats of the servers that Treadle stands in for: openai/, llama/ and kobold/.
+
+A dialect only parses a body to a `GenerationRequest`, and formats the events that come back. Start at endpoint.py,
+which defines that contract and runs it for every generation route. shared_fields.py has the fields that all of them
+take, and peer_fields.py says which of the other servers' fields are honoured or refused.
+"""

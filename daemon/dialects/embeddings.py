@@ -1,140 +1,114 @@
-"""Embeddings, in every dialect."""
+"""The embedding routes of every dialect. They take the same fields, and differ only in the shape of the reply."""
 
 import base64
 from collections.abc import Callable, Iterator
-from typing import Any, get_args
+from functools import partial
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from aiohttp import web
+from numpy.typing import NDArray
 
-from treadle.daemon.deployments.deployment import Deployment
-from treadle.daemon.dialects.peer_fields import EMBEDDING_REFUSALS
-from treadle.daemon.fields.model import REQUIRED, BadValueError, Field, Reader, Table, anything, integer
-from treadle.daemon.generation.builder import CACHE_FIELDS, answer_all
-from treadle.daemon.generation.limits import each_built, prompt_list
+from treadle.daemon.dialects.peer_fields import UNSUPPORTED_EMBEDDING_FIELDS
+from treadle.daemon.dialects.shared_fields import CacheSalt
+from treadle.daemon.fields.errors import FieldError
+from treadle.daemon.fields.json_body import Json
+from treadle.daemon.fields.model import RequestFields, spelt
+from treadle.daemon.fields.prompts import PromptList
+from treadle.daemon.fields.types import Flag, integer
+from treadle.daemon.generation.embeddings import embedding_of, serves_embeddings
+from treadle.daemon.generation.request import CacheOptions, EmbeddingRequest
 from treadle.daemon.generation.request_group import Answer
-from treadle.daemon.http.body import Json
-from treadle.daemon.http.errors import FieldError, GenerationError, error_response
-from treadle.daemon.http.responses import dump, send_json
-from treadle.daemon.preprocessing.prompts import Parts, encode_parts
-from treadle.daemon.preprocessing.served_model import ServedModel
-from treadle.kernels.backend import Floats
+from treadle.daemon.http.body import parse_body
+from treadle.daemon.http.errors import error_response
+from treadle.daemon.http.request_context import CONTEXT, engine_client_of
+from treadle.daemon.http.responses import dump_json, send_json
+from treadle.daemon.http.routes import Route
 from treadle.workers.protocol.requests import EngineRequest, Pooling
 
-FILE_POOLINGS = {0: "mean", 1: "mean", 2: "cls", 3: "last", 4: "rank"}  # by the file's pooling_type, in which 0 is none
-LARGEST = 32760  # what llama-server scales the largest value to, for 16-bit integers
+INT16_PEAK = 32760  # what llama-server scales the largest value to, for `embd_normalize` 0
 NUMBER_BYTES = 22  # about what one takes in JSON
 NOT_AN_EMBEDDER = (
     "this model's file does not say that it makes embeddings: serve an embedding model, "
     "or start the server with --embeddings to pool this one's states all the same"
 )
 
-Vector = list[float] | str
+EncodedVector = list[float] | str
+# Makes a reply from the model's name, the vectors, and the number of tokens in the inputs.
+ReplyMaker = Callable[[str, Iterator[EncodedVector], int], object]
 
 
-def _one_of(*names: str) -> Reader:
-    def read(value: Any) -> Any:
-        if value not in names:
-            raise BadValueError(f"must be {' or '.join(names)}")
-        return value
+class EmbeddingFields(RequestFields):
+    unsupported = UNSUPPORTED_EMBEDDING_FIELDS
 
-    return read
-
-
-EMBEDDING = Table(
-    Field("input", prompt_list, REQUIRED, ("content",)),
-    Field("model", anything),
-    Field("pooling", _one_of(*get_args(Pooling))),
-    Field("encoding_format", _one_of("float", "base64"), "float"),
-    Field("dimensions", integer(1)),
-    Field("embd_normalize", integer(-1), 2),
-    *CACHE_FIELDS,
-    *EMBEDDING_REFUSALS,
-)
+    input: Annotated[PromptList, spelt("input", "content")]
+    model: Any = None
+    pooling: Pooling | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Annotated[int | None, integer(1)] = None
+    embd_normalize: Annotated[int, integer(-1)] = 2  # the p of a p-norm; 0 scales to 16-bit integers, and -1 is none
+    cache_prompt: Flag = True
+    cache_salt: CacheSalt = ""
 
 
-def _requests(service: Deployment, values: Json) -> list[EngineRequest]:
-    model = service.model
-    if (values["dimensions"] or 0) > model.spec.hidden_size:
-        raise FieldError("dimensions", f"may be at most {model.spec.hidden_size}, the model's width")
-    file_pooling: Any = FILE_POOLINGS.get(model.pooling_type, model.pooling_type)
-    pooling = values["pooling"] or service.defaults.get("pooling") or file_pooling
-    if pooling not in get_args(Pooling):
-        raise FieldError("pooling", f"must be given as mean or last, since Treadle does not support {pooling!r}")
+async def _serve_embeddings(make_reply: ReplyMaker, request: web.Request) -> web.StreamResponse:
+    client = engine_client_of(request)
+    model = client.deployment.model
+    if not serves_embeddings(client.deployment):
+        return error_response(501, NOT_AN_EMBEDDER, path=request.path, type="not_supported_error")
 
-    def build(given: Parts, field: str) -> list[EngineRequest]:
-        caching = {each.name: values[each.name] for each in CACHE_FIELDS}
-        return [EngineRequest(next(service.request_ids), _encode(given, field, model), 0, pooling=pooling, **caching)]
+    def prepare(body: Json) -> tuple[EmbeddingFields, list[EngineRequest]]:
+        fields = EmbeddingFields.parse(body)
+        if fields.dimensions and fields.dimensions > model.spec.hidden_size:
+            raise FieldError("dimensions", f"may be at most {model.spec.hidden_size}, the model's width")
+        cache = CacheOptions(fields.cache_prompt, fields.cache_salt)
+        return fields, client.prepare_embeddings(EmbeddingRequest(fields.input, fields.pooling, cache))
 
-    return each_built("input", values["input"], build)
-
-
-def _encode(given: Parts, field: str, model: ServedModel) -> tuple[int, ...]:
-    """It may fill the context, since nothing follows it."""
-    if not any(part != "" for part in given):
-        raise FieldError(field, "must not be empty")
-    tokens, eos = encode_parts(field, given, model, True, True), model.tokenizer.added_eos
-    # A model that pools the last token was trained with its EOS there.
-    if isinstance(given[-1], str) and eos is not None and tokens[-1:] != [eos]:
-        tokens.append(eos)
-    if not 0 < len(tokens) <= model.request_tokens:
-        raise FieldError(field, f"would take {len(tokens)} tokens, and the context holds 1 to {model.request_tokens}")
-    return tuple(tokens)
+    fields, requests = await parse_body(request, prepare)
+    context = request[CONTEXT]
+    answers = await client.embed(requests, context.caller)
+    vectors = (_encoded_vector(answer, fields) for answer in answers)
+    reply = make_reply(model.name, vectors, sum(len(answer.request.prompt) for answer in answers))
+    size_bytes = len(answers) * model.spec.hidden_size * NUMBER_BYTES
+    return await send_json(request, await context.server.threads.run(size_bytes, lambda: dump_json(reply).encode()))
 
 
-def _vectors(values: Json, answers: list[Answer]) -> Iterator[Vector]:
-    for each in answers:
-        vector = np.frombuffer(each.finish.embedding, "<f4")[: values["dimensions"]]
-        if not np.isfinite(vector).all():
-            raise GenerationError("there is no embedding, since the model's states are not finite")
-        vector = _normalised(vector, values["embd_normalize"])
-        yield base64.b64encode(vector.tobytes()).decode() if values["encoding_format"] == "base64" else vector.tolist()
+def _encoded_vector(answer: Answer, fields: EmbeddingFields) -> EncodedVector:
+    vector = _normalised(embedding_of(answer, fields.dimensions), fields.embd_normalize)
+    if fields.encoding_format == "base64":
+        return base64.b64encode(vector.tobytes()).decode()
+    numbers: list[float] = vector.tolist()
+    return numbers
 
 
-def _normalised(vector: Floats, power: int) -> Floats:
+def _normalised(vector: NDArray[np.float32], power: int) -> NDArray[np.float32]:
     if power < 0 or not vector.any():
         return vector
     scaled = vector.astype(np.float64) / np.abs(vector).max()  # so that no power overflows
-    return np.asarray(scaled / np.linalg.norm(scaled, power) if power else scaled * LARGEST, "<f4")
+    return np.asarray(scaled * INT16_PEAK if power == 0 else scaled / np.linalg.norm(scaled, power), "<f4")
 
 
-def _openai_reply(model: ServedModel, vectors: Iterator[Vector], tokens: int) -> Json:
-    data = (
-        {"object": "embedding", "index": index, "embedding": each}
-        | ({"encoding_format": "base64"} if isinstance(each, str) else {})
-        for index, each in enumerate(vectors)
-    )
+def _openai_reply(model_name: str, vectors: Iterator[EncodedVector], tokens: int) -> Json:
+    def item(index: int, vector: EncodedVector) -> Json:
+        encoding = {"encoding_format": "base64"} if isinstance(vector, str) else {}
+        return {"object": "embedding", "index": index, "embedding": vector} | encoding
+
+    data = (item(index, vector) for index, vector in enumerate(vectors))
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return {"object": "list", "model": model.name, "data": data, "usage": usage}
+    return {"object": "list", "model": model_name, "data": data, "usage": usage}
 
 
-def _llama_reply(model: ServedModel, vectors: Iterator[Vector], tokens: int) -> Iterator[Json]:
-    return ({"index": index, "embedding": [each]} for index, each in enumerate(vectors))
+def _llama_reply(model_name: str, vectors: Iterator[EncodedVector], tokens: int) -> Iterator[Json]:
+    return ({"index": index, "embedding": [vector]} for index, vector in enumerate(vectors))
 
 
-async def _embed(
-    service: Deployment, http: web.Request, reply: Callable[[ServedModel, Iterator[Vector], int], object]
-) -> web.StreamResponse:
-    if not (service.model.pooling_type or service.defaults.get("pooling") or service.defaults.get("embeddings")):
-        return error_response(501, NOT_AN_EMBEDDER, path=http.path, type="not_supported_error")
-    values, requests = await service.prepare(http, EMBEDDING, lambda values: (values, _requests(service, values)))
-    answers, model = await answer_all(service, http, requests), service.model
-    body = reply(model, _vectors(values, answers), sum(len(each.prompt) for each in requests))
-    size_bytes = len(answers) * model.spec.hidden_size * NUMBER_BYTES
-    return await send_json(http, await service.off_loop(size_bytes, lambda: dump(body).encode()))
-
-
-async def openai_embeddings(service: Deployment, request: web.Request) -> web.StreamResponse:
-    return await _embed(service, request, _openai_reply)
-
-
-async def llama_embeddings(service: Deployment, request: web.Request) -> web.StreamResponse:
-    return await _embed(service, request, _llama_reply)
+def _route(path: str, make_reply: ReplyMaker) -> Route:
+    return Route("POST", path, partial(_serve_embeddings, make_reply), EmbeddingFields.spellings())
 
 
 ROUTES = (
-    ("POST", "/v1/embeddings", openai_embeddings),
-    ("POST", "/api/extra/embeddings", openai_embeddings),  # KoboldCpp's
-    ("POST", "/embedding", llama_embeddings),
-    ("POST", "/embeddings", llama_embeddings),
+    _route("/v1/embeddings", _openai_reply),
+    _route("/api/extra/embeddings", _openai_reply),  # KoboldCpp's
+    _route("/embedding", _llama_reply),
+    _route("/embeddings", _llama_reply),
 )

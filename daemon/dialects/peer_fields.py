@@ -6,44 +6,50 @@ route starts from this table's refusals, and replaces one only by reading that f
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from operator import not_
+from typing import Annotated, Any, Literal
 
-from treadle.daemon.fields.model import Field, Reader, anything, flag, integer, number, text
-from treadle.daemon.fields.unsupported import OLD_FUNCTIONS, lacking
+from treadle.daemon.fields.types import integer, read_flag, read_integer, read_number, read_text, reader
+from treadle.daemon.fields.unsupported import LEGACY_FUNCTIONS, UnsupportedField, as_given
 
-Verdict = Literal[
+FieldVerdict = Literal[
     "honoured",  # on every generation route
     "honoured on some routes",  # on the others it is refused, if the row names a feature, or else means nothing
     "refused",  # unless its value switches it off
     "changes no answer",
 ]
+ValueReader = Callable[[Any], Any]
 IsOff = Callable[[Any], bool]
+
+read_count = reader(Annotated[int, integer(1)])
 
 
 @dataclass(frozen=True, slots=True)
 class PeerFields:
-    """A row of the table: fields that are treated alike."""
+    """A row of the table: fields that are treated alike. `UnsupportedField` explains the last three members."""
 
-    verdict: Verdict
+    verdict: FieldVerdict
     names: list[str]
-    feature: str = ""  # completes a refusal's "asks for ..."
-    read: Reader = anything
-    is_off: IsOff | None = None  # by default, any empty value is off
+    feature: str = ""
+    read: ValueReader = as_given
+    is_off: IsOff = not_
 
-    def refusals(self) -> list[Field]:
-        """A field for each name, and not aliases: one spelling that is off must not hide another that is on."""
-        return [lacking(name, self.feature, self.read, self.is_off) for name in self.names] if self.feature else []
+    def refusals(self) -> list[UnsupportedField]:
+        """A refusal for each name. They are not aliases: one spelling that is off must not hide another that is on."""
+        if not self.feature:
+            return []
+        return [UnsupportedField(name, self.feature, self.read, self.is_off) for name in self.names]
 
 
 def _honoured(names: str) -> PeerFields:
     return PeerFields("honoured", names.split())
 
 
-def _on_some_routes(names: str, feature: str = "", read: Reader = anything, is_off: IsOff | None = None) -> PeerFields:
+def _on_some_routes(names: str, feature: str = "", read: ValueReader = as_given, is_off: IsOff = not_) -> PeerFields:
     return PeerFields("honoured on some routes", names.split(), feature, read, is_off)
 
 
-def _refused(names: str, feature: str, read: Reader = anything, is_off: IsOff | None = None) -> PeerFields:
+def _refused(names: str, feature: str, read: ValueReader = as_given, is_off: IsOff = not_) -> PeerFields:
     return PeerFields("refused", names.split(), feature, read, is_off)
 
 
@@ -51,8 +57,13 @@ def _harmless(names: str) -> PeerFields:
     return PeerFields("changes no answer", names.split())
 
 
-def _is_idle(choice: Any) -> bool:
+def _forces_no_call(choice: Any) -> bool:
     return choice in ("none", "auto", "")
+
+
+def _is_true(value: bool) -> bool:
+    """The `is_off` of a flag whose default is true."""
+    return value
 
 
 # A field stands under the first of these servers that has it.
@@ -63,14 +74,14 @@ PEER_FIELDS: dict[str, tuple[PeerFields, ...]] = {
         _on_some_routes("prompt messages n echo logprobs top_logprobs stream_options"),
         _on_some_routes("parallel_tool_calls reasoning_effort"),
         _on_some_routes("tools", "tool calls outside a chat"),
-        _on_some_routes("tool_choice", "tool calls outside a chat", is_off=_is_idle),
-        _refused("best_of", "the best of several answers", integer(1), lambda count: count == 1),
-        _refused("functions", OLD_FUNCTIONS),
-        _refused("function_call", OLD_FUNCTIONS, is_off=_is_idle),
-        _refused("suffix", "infill", text),
+        _on_some_routes("tool_choice", "tool calls outside a chat", is_off=_forces_no_call),
+        _refused("best_of", "the best of several answers", read_count, lambda count: count == 1),
+        _refused("functions", LEGACY_FUNCTIONS),
+        _refused("function_call", LEGACY_FUNCTIONS, is_off=_forces_no_call),
+        _refused("suffix", "infill", read_text),
         _refused("modalities", "output other than text", is_off=lambda kinds: kinds in ([], ["text"])),
         _refused("audio", "images or audio"),
-        _refused("verbosity", "a level of detail", text, lambda level: level in ("", "medium")),
+        _refused("verbosity", "a level of detail", read_text, lambda level: level in ("", "medium")),
         _refused("web_search_options", "a web search", is_off=lambda options: options is False),
         _refused("moderation", "moderation"),
         _harmless("model user safety_identifier metadata store service_tier prediction"),
@@ -85,18 +96,23 @@ PEER_FIELDS: dict[str, tuple[PeerFields, ...]] = {
         _on_some_routes("n_cmpl n_probs return_tokens return_progress timings_per_token reasoning_format"),
         _on_some_routes("response_fields", "a choice of reply fields"),
         _on_some_routes("chat_template_kwargs", "a template outside a chat"),
-        _on_some_routes("continue_final_message", "messages outside a chat", flag),
-        _on_some_routes("add_generation_prompt", "messages outside a chat", flag, bool),
-        _refused("grammar_lazy", "a lazy grammar", flag),
+        _on_some_routes("continue_final_message", "messages outside a chat", read_flag),
+        _on_some_routes("add_generation_prompt", "messages outside a chat", read_flag, _is_true),
+        _refused("grammar_lazy", "a lazy grammar", read_flag),
         _refused("preserved_tokens", "only some control tokens to be written"),
         _refused("generation_prompt chat_parser", "a parser of its own for the answer"),
-        _refused("parse_tool_calls", "tool calls that are left unparsed", flag, bool),
-        _refused("thinking_budget_tokens reasoning_budget_tokens", "a limit on thinking", integer(), lambda n: n < 0),
-        _refused("reasoning_control", "reasoning that can be ended from outside", flag),
+        _refused("parse_tool_calls", "tool calls that are left unparsed", read_flag, _is_true),
+        _refused(
+            "thinking_budget_tokens reasoning_budget_tokens",
+            "a limit on thinking",
+            read_integer,
+            lambda count: count < 0,
+        ),
+        _refused("reasoning_control", "reasoning that can be ended from outside", read_flag),
         _refused("image_data", "images or audio"),
         _refused("lora", "an adapter"),
-        _refused("n_indent", "a least indentation", integer(), lambda columns: columns <= 0),
-        _refused("t_max_predict_ms", "a time limit", number(), lambda milliseconds: milliseconds <= 0),
+        _refused("n_indent", "a least indentation", read_integer, lambda columns: columns <= 0),
+        _refused("t_max_predict_ms", "a time limit", read_number, lambda milliseconds: milliseconds <= 0),
         _harmless("id_slot n_cache_reuse backend_sampling sse_ping_interval t_max_prompt_ms verbose"),
         _harmless("grammar_triggers reasoning_budget_message"),  # they act only beside a field that is refused
     ),
@@ -106,32 +122,34 @@ PEER_FIELDS: dict[str, tuple[PeerFields, ...]] = {
         _honoured("rep_pen rep_pen_range rep_pen_slope repetition_penalty negative_prompt guidance_scale"),
         _honoured("banned_tokens banned_strings custom_token_bans"),
         _on_some_routes("max_context_length"),
-        _on_some_routes("memory", "a memory on this route", text),
-        _on_some_routes("singleline", "a single line on this route", flag),
-        _on_some_routes("trim_stop", "the stop string to be kept on this route", flag, bool),
-        PeerFields("refused", ["grammar_retain_state"]),  # by `Constraints`, and only beside a grammar
-        _refused("bypass_eos", "an answer that goes on past an end token", flag),
+        _on_some_routes("memory", "a memory on this route", read_text),
+        _on_some_routes("singleline", "a single line on this route", read_flag),
+        _on_some_routes("trim_stop", "the stop string to be kept on this route", read_flag, _is_true),
+        PeerFields("refused", ["grammar_retain_state"]),  # by `ConstraintFields`, and only beside a grammar
+        _refused("bypass_eos", "an answer that goes on past an end token", read_flag),
         _refused("images", "images or audio"),
         _refused("adapter", "a chat adapter"),
-        _refused("replace_instruct_placeholders", "placeholders in the prompt", flag),
+        _refused("replace_instruct_placeholders", "placeholders in the prompt", read_flag),
         _harmless("quiet"),
     ),
     "vLLM": (
         _honoured("guided_choice guided_json guided_regex guided_grammar structured_outputs"),
         _honoured("stop_token_ids bad_words allowed_token_ids skip_special_tokens cache_salt"),
         _on_some_routes("include_reasoning"),
-        _refused("add_special_tokens", "a prompt without the model's BOS", flag, bool),  # a chat's is off at false
-        _refused("chat_template", "a template other than the server's", text),
+        _refused(
+            "add_special_tokens", "a prompt without the model's BOS", read_flag, _is_true
+        ),  # a chat's is off at false
+        _refused("chat_template", "a template other than the server's", read_text),
         _refused("documents", "documents outside chat_template_kwargs"),
         _refused("prompt_logprobs", "a prompt's logprobs without echo", is_off=lambda count: count is False),
         _refused("logprob_token_ids", "the logprobs of chosen tokens"),
-        _refused("return_token_ids return_tokens_as_token_ids", "token ids in the reply", flag),
-        _refused("return_prompt_text", "the prompt's text in the reply", flag),
-        _refused("min_tokens", "a least number of tokens", integer(), lambda count: count <= 0),
-        _refused("thinking_token_budget", "a limit on thinking", integer(), lambda count: count < 0),
-        _refused("use_beam_search", "beam search", flag),
-        _refused("include_stop_str_in_output", "the stop string to be kept", flag),
-        _refused("truncate_prompt_tokens", "a prompt that is cut to fit", integer()),
+        _refused("return_token_ids return_tokens_as_token_ids", "token ids in the reply", read_flag),
+        _refused("return_prompt_text", "the prompt's text in the reply", read_flag),
+        _refused("min_tokens", "a least number of tokens", read_integer, lambda count: count <= 0),
+        _refused("thinking_token_budget", "a limit on thinking", read_integer, lambda count: count < 0),
+        _refused("use_beam_search", "beam search", read_flag),
+        _refused("include_stop_str_in_output", "the stop string to be kept", read_flag),
+        _refused("truncate_prompt_tokens", "a prompt that is cut to fit", read_integer),
         _refused("structural_tag", "a structural tag"),
         _refused("guided_whitespace_pattern", "a pattern for JSON's white space"),
         _refused("repetition_detection", "an answer that ends when it repeats itself"),
@@ -145,17 +163,24 @@ PEER_FIELDS: dict[str, tuple[PeerFields, ...]] = {
     ),
     # No server above has these samplers, but an order may name them.
     "text-generation-webui": (
-        _refused("epsilon_cutoff eta_cutoff no_repeat_ngram_size", "a sampler", number()),
-        _refused("encoder_repetition_penalty", "a sampler", number(), lambda penalty: penalty == 1),
+        _refused("epsilon_cutoff eta_cutoff no_repeat_ngram_size", "a sampler", read_number),
+        _refused("encoder_repetition_penalty", "a sampler", read_number, lambda penalty: penalty == 1),
     ),
 }
-REFUSALS = tuple(field for rows in PEER_FIELDS.values() for row in rows for field in row.refusals())
+UNSUPPORTED_FIELDS = tuple(field for rows in PEER_FIELDS.values() for row in rows for field in row.refusals())
 
 # vLLM's fields that would change an embedding, or the bytes that it is sent as.
-EMBEDDING_REFUSALS = (
-    lacking("normalize", "a vector that is not normalised, without embd_normalize -1", flag, bool),
-    lacking("use_activation", "a vector that is not normalised, without embd_normalize -1", flag, bool),
-    lacking("embed_dtype", "numbers other than float32", text, lambda name: name == "float32"),
-    lacking("endianness", "bytes that are not little-endian", text, lambda order: order in ("native", "little")),
-    *(field for field in REFUSALS if field.name in ("add_special_tokens", "truncate_prompt_tokens", "lora")),
+UNSUPPORTED_EMBEDDING_FIELDS = (
+    UnsupportedField("normalize", "a vector that is not normalised, without embd_normalize -1", read_flag, _is_true),
+    UnsupportedField(
+        "use_activation", "a vector that is not normalised, without embd_normalize -1", read_flag, _is_true
+    ),
+    UnsupportedField("embed_dtype", "numbers other than float32", read_text, lambda name: name == "float32"),
+    UnsupportedField(
+        "endianness", "bytes that are not little-endian", read_text, lambda order: order in ("native", "little")
+    ),
+    *(field for field in UNSUPPORTED_FIELDS if field.name in ("add_special_tokens", "truncate_prompt_tokens", "lora")),
 )
+
+# vLLM and KoboldCpp tokenise a chat's messages. Ours take only text.
+CHAT_TO_TOKENIZE = UnsupportedField("messages", "the tokens of a chat that /apply-template has not rendered")

@@ -1,34 +1,28 @@
-"""Routes of other servers that Treadle lacks. A bare 404 would look like a mistake in the address."""
-
-from collections.abc import Awaitable, Callable
+"""Routes of other servers that Treadle lacks. They answer 501, since a 404 would look like a mistake in the address."""
 
 from aiohttp import web
 
-from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.http.errors import error_response
-
-FEATURES = {
-    "infill: put the model's own fill-in tokens in a prompt for /completion": ("/infill",),
-    "reranking": ("/rerank", "/reranking", "/v1/rerank", "/v1/reranking"),
-    "adapters": ("/lora-adapters",),
-    "saving, restoring or erasing a slot": ("/slots/{id}",),
-    "OpenAI's Responses API: use /v1/chat/completions": ("/v1/responses",),
-    "Anthropic's Messages API: use /v1/chat/completions": ("/v1/messages", "/v1/messages/count_tokens"),
-}
+from treadle.daemon.http.routes import Route, RouteAccess
 
 
-def _refusing(feature: str) -> Callable[[Deployment, web.Request], Awaitable[web.StreamResponse]]:
-    async def route(service: Deployment, request: web.Request) -> web.StreamResponse:
+def _refused(feature: str, *paths: str, access: RouteAccess = "key") -> list[Route]:
+    async def refuse(request: web.Request) -> web.StreamResponse:
         return error_response(501, f"Treadle does not support {feature}", type="not_supported_error")
 
-    return route
+    return [Route("POST", path, refuse, access=access) for path in paths]
 
 
-async def adapters(service: Deployment, request: web.Request) -> web.StreamResponse:
+async def list_adapters(request: web.Request) -> web.StreamResponse:
     return web.json_response([])
 
 
 ROUTES = (
-    ("GET", "/lora-adapters", adapters),
-    *(("POST", path, _refusing(feature)) for feature, paths in FEATURES.items() for path in paths),
+    Route("GET", "/lora-adapters", list_adapters),
+    *_refused("adapters", "/lora-adapters"),
+    *_refused("infill: put the model's own fill-in tokens in a prompt for /completion", "/infill"),
+    *_refused("reranking", "/rerank", "/reranking", "/v1/rerank", "/v1/reranking"),
+    *_refused("saving, restoring or erasing a slot", "/slots/{id}", access="admin"),
+    *_refused("OpenAI's Responses API: use /v1/chat/completions", "/v1/responses"),
+    *_refused("Anthropic's Messages API: use /v1/chat/completions", "/v1/messages", "/v1/messages/count_tokens"),
 )

@@ -1,96 +1,109 @@
-"""What an answer takes, as OpenAI's `usage` and llama-server's `timings` and `prompt_progress`."""
+"""Formats what an answer cost: OpenAI's `usage`, and llama-server's `timings` and `prompt_progress`."""
 
 from time import perf_counter
 
-from treadle.daemon.fields.model import Field, flag
+from treadle.daemon.fields.json_body import Json
+from treadle.daemon.fields.model import RequestFields
+from treadle.daemon.fields.types import Flag
 from treadle.daemon.generation.request_group import Answer
-from treadle.daemon.http.body import Json
 from treadle.workers.protocol.events import GenerationEvent, PromptProgress
 from treadle.workers.protocol.requests import EngineRequest
 
-PACE_FIELDS = (Field("return_progress", flag, False), Field("timings_per_token", flag, False))
+
+class ProgressFields(RequestFields):
+    """llama-server's fields that add progress and timings to a stream."""
+
+    return_progress: Flag = False
+    timings_per_token: Flag = False
+
+    @property
+    def needs_progress(self) -> bool:
+        """Whether a stream needs the worker to report its prompt's progress."""
+        return self.return_progress or self.timings_per_token
 
 
 def usage(answers: list[Answer]) -> Json:
-    """A prompt counts once for all its choices, and what any of them had to compute was not cached."""
-    prompt_tokens, cached = 0, []
-    for each in answers:
-        if each.request.choice == 0:
-            prompt_tokens += len(each.request.prompt)
-            cached.append(each.finish.cached_tokens)
-        cached[-1] = min(cached[-1], each.finish.cached_tokens)
-    completion_tokens = sum(len(each.event.tokens) for each in answers)
+    """OpenAI's `usage`. A prompt counts once for all its choices, and what any of them computed was not cached."""
+    prompt_tokens = 0
+    cached_by_prompt: list[int] = []
+    for answer in answers:
+        if answer.request.choice == 0:
+            prompt_tokens += len(answer.request.prompt)
+            cached_by_prompt.append(answer.finish.cached_tokens)
+        cached_by_prompt[-1] = min(cached_by_prompt[-1], answer.finish.cached_tokens)
+    completion_tokens = sum(len(answer.event.tokens) for answer in answers)
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": sum(cached)},
+        "prompt_tokens_details": {"cached_tokens": sum(cached_by_prompt)},
     }
 
 
 def timings(answer: Answer) -> Json:
-    ending = answer.finish
-    prompt = PromptProgress(len(answer.request.prompt), ending.cached_tokens, ending.prompt_seconds)
-    return _timings(prompt, len(answer.event.tokens), ending.generation_seconds)
+    """llama-server's `timings` of a finished answer."""
+    finish = answer.finish
+    prompt = PromptProgress(len(answer.request.prompt), finish.cached_tokens, finish.prompt_seconds)
+    return _timings(prompt, len(answer.event.tokens), finish.generation_seconds)
 
 
-def wants_progress(values: Json) -> bool:
-    """For `EngineRequest.reports_progress`, which `Pace` needs."""
-    return bool(values["stream"] and (values["return_progress"] or values["timings_per_token"]))
+class StreamProgress:
+    """The JSON members that `ProgressFields` add to one request's stream.
 
+    Give each event to `progress_members`, and then to `timing_members`.
+    """
 
-class Pace:
-    """The members that `PACE_FIELDS` add to one request's stream. Each event goes to `progress`, then to `timings`."""
+    def __init__(self, request: EngineRequest, fields: ProgressFields) -> None:
+        self._prompt_tokens = len(request.prompt)
+        self._shows_progress = fields.return_progress
+        self._shows_timings = fields.timings_per_token
+        self._progress = PromptProgress(0, 0, 0.0)
+        self._generated_tokens = 0
+        self._first_token_at: float | None = None
 
-    def __init__(self, request: EngineRequest, values: Json) -> None:
-        self._total = len(request.prompt)
-        self._shows_progress, self._shows_timings = values["return_progress"], values["timings_per_token"]
-        self._prompt = PromptProgress(0, 0, 0.0)
-        self._predicted = 0
-        self._first_token: float | None = None
-
-    def progress(self, event: GenerationEvent) -> Json:
-        """For an event of its own, if there are any."""
-        if not (prompt := event.progress) or prompt.tokens <= self._prompt.tokens:
+    def progress_members(self, event: GenerationEvent) -> Json:
+        """The members of a chunk of its own, if the prompt has advanced and the client asked to know."""
+        progress = event.progress
+        if not progress or progress.tokens <= self._progress.tokens:
             return {}
-        self._prompt = prompt
+        self._progress = progress
         if not self._shows_progress:
             return {}
-        milliseconds = round(1000 * prompt.seconds)
-        done = {
-            "total": self._total,
-            "cache": prompt.cached_tokens,
-            "processed": prompt.tokens,
-            "time_ms": milliseconds,
+        prompt_progress = {
+            "total": self._prompt_tokens,
+            "cache": progress.cached_tokens,
+            "processed": progress.tokens,
+            "time_ms": round(1000 * progress.seconds),
         }
-        return {"prompt_progress": done} | self.timings(GenerationEvent(event.request_id))
+        return {"prompt_progress": prompt_progress} | self.timing_members(GenerationEvent(event.request_id))
 
-    def timings(self, event: GenerationEvent) -> Json:
-        """Generation is timed as it reaches the daemon, so that workers need not time each token."""
+    def timing_members(self, event: GenerationEvent) -> Json:
+        """The timings so far. Tokens are timed as they reach the daemon, so that workers need not time each one."""
         if not self._shows_timings:
             return {}
         now = perf_counter()
-        self._predicted += len(event.tokens)
-        if event.tokens and self._first_token is None:
-            self._first_token = now
-        return {"timings": _timings(self._prompt, self._predicted, now - (self._first_token or now))}
+        self._generated_tokens += len(event.tokens)
+        if event.tokens and self._first_token_at is None:
+            self._first_token_at = now
+        seconds = 0.0 if self._first_token_at is None else now - self._first_token_at
+        return {"timings": _timings(self._progress, self._generated_tokens, seconds)}
 
 
-def _timings(prompt: PromptProgress, predicted: int, seconds: float) -> Json:
-    computed = prompt.tokens - prompt.cached_tokens
+def _timings(prompt: PromptProgress, generated_tokens: int, generation_seconds: float) -> Json:
+    computed_tokens = prompt.tokens - prompt.cached_tokens
     return {
         "cache_n": prompt.cached_tokens,
-        **_rates("prompt", computed, computed, prompt.seconds),
+        **_rates("prompt", computed_tokens, computed_tokens, prompt.seconds),
         # The first token comes out of the prompt's last step, and so out of the prompt's time.
-        **_rates("predicted", predicted, predicted - 1, seconds),
+        **_rates("predicted", generated_tokens, generated_tokens - 1, generation_seconds),
     }
 
 
 def _rates(phase: str, tokens: int, timed_tokens: int, seconds: float) -> Json:
-    measurable = timed_tokens > 0 and seconds > 0
+    is_measurable = timed_tokens > 0 and seconds > 0
     return {
         f"{phase}_n": tokens,
         f"{phase}_ms": 1000 * seconds,
-        f"{phase}_per_token_ms": 1000 * seconds / timed_tokens if measurable else 0.0,
-        f"{phase}_per_second": timed_tokens / seconds if measurable else 0.0,
+        f"{phase}_per_token_ms": 1000 * seconds / timed_tokens if is_measurable else 0.0,
+        f"{phase}_per_second": timed_tokens / seconds if is_measurable else 0.0,
     }

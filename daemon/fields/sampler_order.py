@@ -1,18 +1,17 @@
-"""The order of the samplers, as names, letters or KoboldCpp's numbers."""
+"""Reads the order of the samplers, from names, letters or KoboldCpp's numbers."""
 
-import logging
 import re
-from typing import Any
+from typing import Annotated, Any
 
-from treadle.daemon.fields.model import BadValueError, Field, integer, strings
-from treadle.workers.protocol.sampling_params import SamplingParams
-from treadle.workers.sampling.order import SAMPLERS, describe_order, whole_row_stage
-
-log = logging.getLogger(__name__)
+from treadle.daemon.fields.types import integer, read_strings, reader
+from treadle.workers.sampling.order import SAMPLERS
 
 MAX_STAGES = 64
-MAX_REPEATS = 2  # of one sampler: on whole rows each turn takes milliseconds from everybody
-SPELLINGS = {
+MAX_NAME_CHARACTERS = 64
+MAX_REPEATS = 2  # of one sampler: over the full vocabulary, each turn takes milliseconds from everybody
+
+# Each way to write a sampler, and its own name.
+SAMPLER_SPELLINGS = {
     spelling: name
     for name, sampler in SAMPLERS.items()
     for spelling in (name, name.replace("_", ""), sampler.label, sampler.letter, *sampler.spellings)
@@ -24,8 +23,8 @@ SPELLINGS = {
     "dynamic_temperature": "temperature",
     "quadratic_sampling": "temperature",
 }
-# Front ends list these too. Mirostat has a fixed place, and `peer_fields` refuses the others' settings unless off.
-PASSED_OVER = frozenset({"mirostat", "epsilon_cutoff", "eta_cutoff", "encoder_repetition_penalty", "no_repeat_ngram"})
+# Front ends list these too. Mirostat has a fixed place, and the others' settings are refused unless they are off.
+IGNORED_NAMES = frozenset({"mirostat", "epsilon_cutoff", "eta_cutoff", "encoder_repetition_penalty", "no_repeat_ngram"})
 KOBOLD_NUMBERS = {
     0: ("top_k",),
     1: ("top_a",),
@@ -36,55 +35,47 @@ KOBOLD_NUMBERS = {
     6: ("penalties",),
 }
 
+_read_kobold_number = reader(Annotated[int, integer(0, max(KOBOLD_NUMBERS))])
 
-def spelt_out(value: Any) -> list[str]:
-    """A list of names, or one string of letters or of names with separators."""
+
+def read_sampler_names(value: Any) -> tuple[str, ...]:
+    """The order that `samplers` gives. Front ends list some samplers under two names: only the first name counts."""
+    order = []
+    first_spellings: dict[str, str] = {}
+    for spelling in _listed_spellings(value):
+        if not spelling or spelling in IGNORED_NAMES:
+            continue
+        if spelling not in SAMPLER_SPELLINGS:
+            raise ValueError(f"names {spelling!r}, which is none of {', '.join(SAMPLERS)}")
+        name = SAMPLER_SPELLINGS[spelling]
+        if first_spellings.setdefault(name, spelling) == spelling:
+            order.append(name)
+    return _within_repeats(order)
+
+
+def read_kobold_order(value: Any) -> tuple[str, ...] | None:
+    """The order that `sampler_order` gives, if any. DRY, XTC and adaptive-p have no number, and fixed places."""
+    if not isinstance(value, list) or len(value) > MAX_STAGES // 2:
+        raise ValueError(f"must be a list of at most {MAX_STAGES // 2} numbers")
+    listed = [name for number in value for name in KOBOLD_NUMBERS[_read_kobold_number(number)]]
+    return _within_repeats(["dry", *listed, "xtc", "adaptive_p"]) if listed else None
+
+
+def unknown_samplers(value: Any) -> list[str]:
+    """The names in `value` that are no sampler of ours. A flag or a file may not hold even the ignored ones."""
+    return [spelling for spelling in _listed_spellings(value) if spelling not in SAMPLER_SPELLINGS]
+
+
+def _listed_spellings(value: Any) -> list[str]:
+    """The items of a list, or of one string of letters or of names with separators."""
     if isinstance(value, str) and len(value) <= 32 * MAX_STAGES:
-        is_named = value in SPELLINGS or re.search("[;, ]", value)
-        value = re.findall("[^;, ]+", value) if is_named else list(value)
-    strings(MAX_STAGES, 64)(value)  # only to check: it drops repeats, and a repeated stage runs again
+        has_names = value in SAMPLER_SPELLINGS or re.search("[;, ]", value)
+        value = re.findall("[^;, ]+", value) if has_names else list(value)
+    read_strings(value, MAX_STAGES, MAX_NAME_CHARACTERS)  # Only to check: it drops repeats, and those run again.
     return list(value)
 
 
-def _few_enough(order: tuple[str, ...]) -> tuple[str, ...]:
+def _within_repeats(order: list[str]) -> tuple[str, ...]:
     if any(order.count(name) > MAX_REPEATS for name in order):
-        raise BadValueError(f"may name a sampler at most {MAX_REPEATS} times")
-    return order
-
-
-def names(value: Any) -> tuple[str, ...]:
-    """Front ends list every sampler that they know of, some under two names: each runs under the first only."""
-    first_spellings: dict[str, str] = {}
-    listed = [name for name in spelt_out(value) if name and name not in PASSED_OVER]
-    if unknown := [name for name in listed if name not in SPELLINGS]:
-        raise BadValueError(f"names {unknown[0]!r}, which is none of {', '.join(SAMPLERS)}")
-    known = [(SPELLINGS[each], each) for each in listed]
-    return _few_enough(tuple(name for name, each in known if first_spellings.setdefault(name, each) == each))
-
-
-def _numbers(value: Any) -> tuple[str, ...] | None:
-    """KoboldCpp gives DRY, XTC and adaptive-p no number, since their places are fixed."""
-    if not isinstance(value, list) or len(value) > MAX_STAGES // 2:
-        raise BadValueError(f"must be a list of at most {MAX_STAGES // 2} numbers")
-    listed = [name for each in value for name in KOBOLD_NUMBERS[integer(0, max(KOBOLD_NUMBERS))(each)]]
-    return _few_enough(("dry", *listed, "xtc", "adaptive_p")) if listed else None
-
-
-KOBOLD_ORDER = Field("sampler_order", _numbers)
-
-
-class WholeRowNotice:
-    """Tells the operator, once for each stage, that some chain is slow and what would make it cheap."""
-
-    def __init__(self, vocab_size: int) -> None:
-        self._vocab_size = vocab_size
-        self._told: set[str] = set()
-
-    def check(self, sampling: SamplingParams) -> None:
-        if (name := whole_row_stage(sampling, self._vocab_size)) and name not in self._told:
-            self._told.add(name)
-            log.info(
-                "%s needs whole rows of logits in the order %s: a top-k of up to 1024, or min-p, before it is cheaper",
-                SAMPLERS[name].label,
-                describe_order(sampling),
-            )
+        raise ValueError(f"may name a sampler at most {MAX_REPEATS} times")
+    return tuple(order)

@@ -1,211 +1,198 @@
-"""A generation's way through the door, the same in every dialect: fields, admission, events, and one ending."""
+"""Builds the `EngineRequest`s of a `GenerationRequest`: one for each choice of each prompt."""
 
 import secrets
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from typing import Protocol
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from aiohttp import web
-
-from treadle.daemon.deployments.deployment import BULKY_BYTES, Deployment
-from treadle.daemon.dialects.peer_fields import REFUSALS
-from treadle.daemon.fields.constraints import CONSTRAINT_FIELDS, RETAIN_STATE
-from treadle.daemon.fields.model import Field, Table, anything, flag, integer, short_text, strings
-from treadle.daemon.fields.sampling import SAMPLING_FIELDS, build_sampling, seeded, without_default_top_k
-from treadle.daemon.generation.request_group import Answer as Answer
-from treadle.daemon.generation.request_group import RequestGroup
-from treadle.daemon.http.body import Json
-from treadle.daemon.http.errors import FieldError, error_event, status_of
-from treadle.daemon.http.request_context import CALL
-from treadle.daemon.http.responses import STREAM_HEADERS, KeepAlive, dump, send_json, write
-from treadle.daemon.preprocessing import prompts
-from treadle.daemon.preprocessing.token_lists import TOKEN_LIST_FIELDS, allowing_only, known_ids, named_controls
-from treadle.kernels.backend import pages_for
+from treadle.daemon.chat.answer_format import ExpectedAnswer, PreparedChat
+from treadle.daemon.chat.prompt import ChatPrompt, encode_negative_chat
+from treadle.daemon.deployments.deployment import Deployment
+from treadle.daemon.fields.errors import FieldError
+from treadle.daemon.fields.prompts import MAX_ANSWERS, PromptParts
+from treadle.daemon.generation.limits import build_for_each_prompt, check_logprob_entries
+from treadle.daemon.generation.request import NO_LIMIT, GenerationRequest, StoryPrompt, TextPrompts
+from treadle.daemon.preprocessing.prompts import encode_parts, encode_prompt
+from treadle.daemon.preprocessing.sampling import apply_overrides, with_seed, without_default_top_k
+from treadle.daemon.preprocessing.token_lists import checked_ids, named_controls, narrowed_mask
+from treadle.daemon.preprocessing.truncation import LAST_TOKENS, encode_truncated, prompt_room
+from treadle.kernels.backend import PAGE_TOKENS
 from treadle.workers.kv_cache.context_shift import MAX_CONTEXTS, shifts_for
-from treadle.workers.protocol.errors import TreadleError
-from treadle.workers.protocol.events import GenerationEvent
 from treadle.workers.protocol.requests import EngineRequest
-from treadle.workers.text.chat.fitting import ChatInput
-
-MAX_CHOICES = 128
-MAX_STOPS = 256
-MAX_STOP_CHARACTERS = 1024
-MAX_GENKEY_CHARACTERS = 256
-MAX_SALT_CHARACTERS = 1024
-LOGPROB_BYTES = 80  # about what one takes in JSON
-
-GENKEY = Field("genkey", short_text(MAX_GENKEY_CHARACTERS), "")
-CACHE_FIELDS = (Field("cache_prompt", flag, True), Field("cache_salt", short_text(MAX_SALT_CHARACTERS), ""))
-GENERATION_FIELDS = (
-    Field("model", anything),  # a daemon has one, and clients send any name
-    Field("stream", flag, False),
-    Field(
-        "max_tokens",
-        integer(-2, 2**63),
-        -1,
-        ("max_completion_tokens", "max_tokens", "n_predict", "max_new_tokens", "num_predict", "max_length"),
-    ),
-    Field("stop", strings(MAX_STOPS, MAX_STOP_CHARACTERS), (), ("stopping_strings", "stop_sequence"), merges=True),
-    *CACHE_FIELDS,
-    Field("n", integer(1, MAX_CHOICES), 1, ("n_cmpl",)),
-    Field("n_keep", integer(-1)),
-    Field("n_discard", integer(0), 0),
-    Field("post_sampling_probs", flag, False),
-    Field("render_special", flag, False),
-    Field("skip_special_tokens", flag, True),  # vLLM's word for the opposite
-    GENKEY,
-    *TOKEN_LIST_FIELDS,
-    *SAMPLING_FIELDS,
-    *CONSTRAINT_FIELDS,
-    RETAIN_STATE,
-    *REFUSALS,
-)
 
 
-class Reply(Protocol):
-    """An answer in one dialect: either `whole`, or `opening`, each request's `piece`s and `finish`, and `closing`."""
+@dataclass(frozen=True, slots=True)
+class PreparedGeneration:
+    """A request that has passed every check, and is ready to be submitted."""
+
+    source: GenerationRequest
+    requests: list[EngineRequest]  # each prompt's choices in turn
+    expected_answer: ExpectedAnswer | None = None  # for a chat
+
+
+class RequestBuilder:
+    """Builds the engine requests of one `GenerationRequest`. It raises `InputError` if they could never be served."""
+
+    def __init__(self, source: GenerationRequest, deployment: Deployment, request_ids: Iterator[int]) -> None:
+        self._source = source
+        self._deployment = deployment
+        self._model = deployment.model
+        self._request_ids = request_ids
+
+    def build(self) -> PreparedGeneration:
+        match self._source.prompt:
+            case TextPrompts() as prompts:
+                return PreparedGeneration(self._source, self._build_text(prompts))
+            case StoryPrompt() as story:
+                return PreparedGeneration(self._source, self._build_story(story))
+            case ChatPrompt() as chat:
+                return self._build_chat(chat)
+
+    def _build_text(self, text: TextPrompts) -> list[EngineRequest]:
+        if text.memory and len(text.prompts) > 1:
+            raise FieldError("memory", "cannot be used with several prompts")
+        if len(text.prompts) * self._source.choices > MAX_ANSWERS:
+            raise FieldError("n", f"times the number of prompts may be at most {MAX_ANSWERS}")
+
+        def build_prompt(field: str, parts: PromptParts) -> list[EngineRequest]:
+            if text.memory:
+                max_tokens = NO_LIMIT if self._source.max_tokens is None else self._source.max_tokens
+                room = prompt_room(self._context_tokens(text.context_tokens), max_tokens)
+                prompt = encode_truncated(text.memory, parts, room, self._model)
+            else:
+                prompt = encode_prompt(field, parts, self._model)
+            request = replace(self._shared, prompt=prompt, negative_prompt=self._negative_of_text(prompt))
+            return self._choices(self._fitted(request, self._max_tokens))
+
+        requests = build_for_each_prompt("prompt", text.prompts, build_prompt)
+        check_logprob_entries(requests, len(text.prompts))
+        return requests
+
+    def _negative_of_text(self, prompt: tuple[int, ...]) -> tuple[int, ...]:
+        """The negative prompt is a whole prompt of its own. An empty one is the prompt's last token."""
+        if self._shared.sampling.cfg_scale == 1:
+            return ()
+        if not self._negative_text:
+            return prompt[-1:]
+        return encode_prompt("negative_prompt", [self._negative_text], self._model)
+
+    def _build_story(self, story: StoryPrompt) -> list[EngineRequest]:
+        context_tokens = self._context_tokens(story.context_tokens)
+        prefix = self._negative_prefix()
+        if prefix:  # The two sequences share the pool, and each rounds its prompt and its answer up to a page.
+            context_tokens = min(context_tokens, self._deployment.pool.config.pool_tokens // 2 - 2 * PAGE_TOKENS)
+        room = prompt_room(context_tokens, self._max_tokens) - len(prefix)
+        if prefix and room < LAST_TOKENS:
+            raise FieldError(
+                "negative_prompt", f"leaves no room for the prompt in a context of {context_tokens} tokens"
+            )
+        prompt = encode_truncated(story.memory, story.parts, room, self._model)
+
+        request = replace(self._shared, prompt=prompt)
+        if prefix:
+            bos = self._model.tokenizer.vocabulary.bos
+            both_have_bos = prompt[0] == bos and prefix[0] == bos
+            request = replace(request, negative_prompt=(*prefix, *(prompt[1:] if both_have_bos else prompt)))
+        else:
+            request = replace(request, sampling=replace(request.sampling, cfg_scale=1.0))
+        tokens_left = context_tokens - max(len(prompt), len(request.negative_prompt))
+        max_tokens = tokens_left if self._max_tokens == NO_LIMIT else min(self._max_tokens, tokens_left)
+        return self._choices(self._fitted(request, max_tokens))
+
+    def _negative_prefix(self) -> list[int]:
+        """What goes in front of a story to make its negative sequence. It is empty if there is no guidance."""
+        cfg_scale = self._source.sampling.params.get("cfg_scale", self._deployment.default_sampling.cfg_scale)
+        if cfg_scale == 1 or not self._negative_text:
+            return []
+        return encode_parts("negative_prompt", [self._negative_text + "\n"], self._model, add_special=True)
+
+    def _build_chat(self, prompt: ChatPrompt) -> PreparedGeneration:
+        chat = PreparedChat(prompt, self._model, self._deployment.defaults)
+        request = replace(self._shared, prompt=chat.tokens)
+        if request.sampling.cfg_scale != 1:
+            negative = encode_negative_chat(self._negative_text, chat.input, self._model)
+            request = replace(request, negative_prompt=negative)
+        request, expected_answer = chat.constrain(self._fitted(request, self._max_tokens), self._deployment.grammars)
+        return PreparedGeneration(self._source, self._choices(request), expected_answer)
+
+    @cached_property
+    def _shared(self) -> EngineRequest:
+        """A request with all that is the same for every prompt. Masks and grammars are costly, so it is built once."""
+        source, deployment = self._source, self._deployment
+        tokenizer = self._model.tokenizer
+        vocabulary = tokenizer.vocabulary
+
+        sampling = apply_overrides(deployment.default_sampling, source.sampling, tokenizer)
+        if "top_k" not in source.sampling.params and "top_k" not in deployment.defaults.sampling.params:
+            sampling = without_default_top_k(sampling)
+        deployment.slow_order_log.check(sampling)
+        if source.choices > deployment.pool.most_slots:
+            raise FieldError("n", f"may be at most {deployment.pool.most_slots}, the number of slots")
+        grammar = deployment.grammars.compile(source.constraint) if source.constraint else deployment.default_grammar
+        phrase_mask = deployment.phrase_masks.allowed_mask(sampling.banned_strings)
+        return EngineRequest(
+            id=0,
+            prompt=(),
+            max_tokens=0,
+            sampling=sampling,
+            stops=source.stops,
+            logprobs=source.logprobs,
+            post_sampling=source.post_sampling_logprobs,
+            cache_prompt=source.cache.cache_prompt,
+            cache_salt=source.cache.cache_salt,
+            grammar=grammar,
+            allowed_mask=narrowed_mask(phrase_mask, source.allowed_tokens, vocabulary),
+            stop_tokens=checked_ids("stop_token_ids", source.stop_tokens, vocabulary),
+            shown_tokens=tuple(vocabulary.controls) if source.shows_control_tokens else (),
+            named_controls=named_controls(source.stops, sampling, tokenizer),
+            scores_prompt=source.scores_prompt,
+            reports_progress=source.reports_progress,
+        )
 
     @property
-    def requests(self) -> list[EngineRequest]:
-        """Their places here are the indices of pieces and answers, and the order of a list of answers."""
+    def _max_tokens(self) -> int:
+        candidates = (self._source.max_tokens, self._deployment.defaults.max_tokens)
+        return next((tokens for tokens in candidates if tokens is not None), NO_LIMIT)
 
-    def opening(self) -> str: ...
+    @property
+    def _negative_text(self) -> str:
+        given = self._source.sampling.negative_prompt
+        return (self._deployment.defaults.sampling.negative_prompt or "") if given is None else given
 
-    def piece(self, index: int, event: GenerationEvent, /) -> str:
-        """For every event, even one without text or tokens, unless it holds nothing but an ending."""
+    def _context_tokens(self, asked_tokens: int) -> int:
+        return min(asked_tokens, self._model.request_tokens) if asked_tokens > 0 else self._model.request_tokens
 
-    def finish(self, answer: Answer) -> str: ...
+    def _fitted(self, request: EngineRequest, max_tokens: int) -> EngineRequest:
+        """The request with a `max_tokens` that its context can hold, or can reach by context shift if that is on."""
+        config = self._deployment.pool.config
+        limits = self._deployment.sequence_limits(request)
+        room = request.max_new_tokens(limits)
+        if room < 1:
+            raise FieldError(
+                "negative_prompt",
+                f"and the prompt leave no room for an answer in a pool of {config.pool_tokens} tokens",
+            )
+        if config.context_shift and (max_tokens == NO_LIMIT or max_tokens > room):
+            request = self._with_context_shift(request, limits)
+            room = MAX_CONTEXTS * self._model.request_tokens
+        return replace(request, max_tokens=room if max_tokens == NO_LIMIT else min(max_tokens, room))
 
-    def closing(self, answers: list[Answer]) -> str: ...
+    def _with_context_shift(self, request: EngineRequest, limits: list[int]) -> EngineRequest:
+        keep_tokens = self._source.keep_tokens
+        if keep_tokens is None:
+            keep_tokens = self._deployment.defaults.keep_tokens
+        request = replace(request, keep_tokens=keep_tokens, discard_tokens=self._source.discard_tokens)
+        try:
+            shifts_for(request, limits, self._model.tokenizer.vocabulary.bos)
+        except ValueError as error:
+            raise FieldError("n_keep", str(error)) from None
+        return request
 
-    def whole(self, answers: list[Answer]) -> Json | list[Json]: ...
-
-
-def build_requests(
-    service: Deployment,
-    values: Json,
-    prompt: tuple[int, ...],
-    logprobs: int | None,
-    chat: ChatInput | None = None,
-    *,
-    negative: tuple[int, ...] | None = None,
-) -> list[EngineRequest]:
-    """A request for each choice. They arrive together, so a worker computes their prompt once.
-
-    `negative` is for a dialect that has its own meaning of `negative_prompt`.
-    """
-    model = service.model
-    sampling = seeded(build_sampling(values, service.sampling, model.tokenizer))
-    sampling = without_default_top_k(sampling, values, service.defaults)
-    service.whole_rows.check(sampling)
-    if values["n"] > (slots := service.fleet.most_slots):
-        raise FieldError("n", f"may be at most {slots}, the number of slots")
-    grammar = service.constraints.grammar(values)
-    if negative is None and sampling.cfg_scale != 1:
-        negative = prompts.encode_negative(service.negative_prompt(values), prompt, chat, model)
-    vocabulary = model.tokenizer.vocabulary
-    allowed = service.phrases.allowed(sampling.banned_strings)
-    shows_controls = values["render_special"] or not values["skip_special_tokens"]
-    request = EngineRequest(
-        id=0,
-        prompt=prompt,
-        max_tokens=0,
-        sampling=sampling,
-        stops=values["stop"],
-        logprobs=logprobs,
-        cache_prompt=values["cache_prompt"],
-        cache_salt=values["cache_salt"],
-        post_sampling=values["post_sampling_probs"],
-        negative_prompt=negative or (),
-        grammar=service.grammar if grammar is None else grammar,
-        allowed_mask=allowing_only(values["allowed_token_ids"], allowed, vocabulary),
-        shown_tokens=tuple(vocabulary.controls) if shows_controls else (),
-        stop_tokens=known_ids("stop_token_ids", values["stop_token_ids"], vocabulary),
-        named_controls=named_controls(values["stop"], sampling, model.tokenizer),
-    )
-    pool_tokens = service.fleet.config.pool_tokens
-    limits = request.sequence_limits(model.request_tokens, pages_for(pool_tokens))
-    if (room := request.max_new_tokens(limits)) < 1:
-        raise FieldError(
-            "negative_prompt", f"and the prompt leave no room for an answer in a pool of {pool_tokens} tokens"
-        )
-    asked = service.defaults.get("max_tokens", -1) if values["max_tokens"] == -1 else values["max_tokens"]
-    if service.fleet.config.context_shift and not 0 <= asked <= room:
-        request, room = _shifting(service, values, request, limits), MAX_CONTEXTS * model.request_tokens
-    max_tokens = room if asked < 0 else min(asked, room)
-    if values["n"] > 1 and not request.cache_prompt:
-        # The choices still share their prompt's pages, under a salt that no other request can know.
-        request = replace(request, cache_prompt=True, cache_salt=secrets.token_hex(16))
-    return [
-        replace(request, id=next(service.request_ids), max_tokens=max_tokens, choice=choice)
-        for choice in range(values["n"])
-    ]
-
-
-def _shifting(service: Deployment, values: Json, request: EngineRequest, limits: list[int]) -> EngineRequest:
-    keep = service.defaults["n_keep"] if values["n_keep"] is None else values["n_keep"]
-    request = replace(request, keep_tokens=keep, discard_tokens=values["n_discard"])
-    try:
-        shifts_for(request, limits, service.model.tokenizer.vocabulary.bos)
-    except ValueError as error:
-        raise FieldError("n_keep", str(error)) from None
-    return request
-
-
-async def generate(
-    service: Deployment, http: web.Request, table: Table, make_reply: Callable[[Deployment, Json], Reply]
-) -> web.StreamResponse:
-    """Whatever can be refused is refused before a header is sent."""
-    reply, streamed, genkey = await service.prepare(
-        http, table, lambda values: (make_reply(service, values), values["stream"], values.get("genkey", ""))
-    )
-    with (
-        service.inbox(http, reply.requests, streamed, service.fleet.total_slots) as inbox,
-        service.activity(http).watching(http, genkey, inbox),
-    ):
-        return await (_stream if streamed else _whole)(service, http, reply, inbox)
-
-
-async def answer_all(service: Deployment, http: web.Request, requests: list[EngineRequest]) -> list[Answer]:
-    """For any number of requests, in their order. They leave a quarter of the slots to others."""
-    with service.inbox(http, requests, streamed=False, at_once=max(1, service.fleet.total_slots * 3 // 4)) as inbox:
-        return await inbox.all_answers()
-
-
-async def _whole(service: Deployment, http: web.Request, reply: Reply, inbox: RequestGroup) -> web.StreamResponse:
-    answers = await inbox.all_answers()
-    events = [answer.event for answer in answers]
-    return await send_json(http, await _render(service, events, lambda: dump(reply.whole(answers))))
-
-
-async def _stream(service: Deployment, http: web.Request, reply: Reply, inbox: RequestGroup) -> web.StreamResponse:
-    response = web.StreamResponse(headers=STREAM_HEADERS)
-    await response.prepare(http)
-    await write(http, response, reply.opening().encode())
-
-    def pieces(news: list[tuple[int, GenerationEvent]]) -> str:
-        return "".join(reply.piece(index, each) for index, each in news if each.text or each.tokens or not each.finish)
-
-    with KeepAlive(inbox.wake) as keep_alive:
-        while not inbox.is_done:
-            data = b""
-            try:
-                news = await inbox.take()
-                data = await _render(service, [each for _, each in news], partial(pieces, news))
-                data += "".join(map(reply.finish, inbox.ended(news))).encode()
-                if inbox.is_done:
-                    data += reply.closing(await inbox.all_answers()).encode()
-            except TreadleError as error:
-                http[CALL].failure = status_of(error), str(error)
-                await write(http, response, data + error_event(error, http.path).encode())
-                break
-            await write(http, response, keep_alive.or_comment(data))
-    return response
-
-
-async def _render(service: Deployment, events: list[GenerationEvent], render: Callable[[], str]) -> bytes:
-    entries = sum(each.logprob_entries + 10 for each in events)  # an answer's wrapping weighs about ten
-    if entries * LOGPROB_BYTES > BULKY_BYTES:
-        return await service.off_loop(entries * LOGPROB_BYTES, lambda: render().encode())
-    return render().encode()
+    def _choices(self, request: EngineRequest) -> list[EngineRequest]:
+        """A request for each choice of one prompt. They arrive together, so a worker computes their prompt once."""
+        count = self._source.choices
+        if count > 1 and not request.cache_prompt:
+            # The choices still share their prompt's pages, under a salt that no other request can know.
+            request = replace(request, cache_prompt=True, cache_salt=secrets.token_hex(16))
+        sampling = with_seed(request.sampling)
+        return [replace(request, id=next(self._request_ids), sampling=sampling, choice=index) for index in range(count)]

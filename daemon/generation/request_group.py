@@ -1,177 +1,213 @@
-"""One call's requests on their way through the fleet: admission, events, and the one path that lets them go."""
+"""The engine requests of one call, from their admission to their answers."""
 
 import asyncio
 from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Self
 
-from treadle.daemon.deployments.worker_pool import WorkerPool
-from treadle.daemon.http.errors import GenerationError
-from treadle.daemon.http.request_context import RequestContext
+from treadle.daemon.deployments.deployment import Deployment
+from treadle.daemon.generation.caller import Caller
 from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.routing.router import QueueFullError, UnavailableError
 from treadle.workers.protocol.errors import InputError, TreadleError
 from treadle.workers.protocol.events import Finish, GenerationEvent
 from treadle.workers.protocol.requests import EngineRequest
 
-RETRY_SECONDS = 0.05  # for a call that has begun, and whose next request finds the queue full or its tokens used up
+# How soon a group that has begun tries again, when the queue is full or its tenant's tokens are used up.
+RETRY_SECONDS = 0.05
+NO_SLOT = -1
+
+# A request's index in its group, and one of its events.
+IndexedEvent = tuple[int, GenerationEvent]
+
+
+class GenerationError(TreadleError):
+    """A worker could not finish a request that was in order."""
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """One of a call's requests, once it has ended."""
+    """One request of a group, once it has finished."""
 
+    index: int  # in its group
     request: EngineRequest
-    event: GenerationEvent  # every piece joined
+    event: GenerationEvent  # all of its events, joined
     finish: Finish
-    slot: int  # as /slots numbers them; -1 if it never had one
-    index: int  # the request's place among the call's
+    slot_id: int  # as /slots numbers them, or `NO_SLOT` if it never had one
 
 
 class RequestGroup:
-    """Keeps `at_once` requests admitted. Each later one joins the back of the queue, so other callers get their turn.
+    """Submits one call's requests to the router, and gathers their events.
 
-    Every request passes here, so this is where each gets its tenant, keeps to that one's limits, and is counted.
-    Putting an event never waits for the client; the context bounds their number. Leaving the block cancels what has
-    not ended. A disconnect leaves it too, since that cancels the handler.
+    Entering the `with` block submits the first `max_running` of them. Each later one joins the back of the queue when
+    an earlier one finishes, so that other callers get their turn. Leaving the block cancels what has not finished, and
+    a client's disconnect leaves it too, since that cancels the handler.
+
+    Every request passes here, so this is where it gets its tenant, keeps to that tenant's limits, and is counted.
+    Receiving an event never waits for the client: the context's size bounds how many can pile up.
     """
 
     def __init__(
-        self, fleet: WorkerPool, call: RequestContext, requests: list[EngineRequest], streamed: bool, at_once: int
+        self,
+        deployment: Deployment,
+        caller: Caller,
+        requests: list[EngineRequest],
+        *,
+        max_running: int,
+        is_streamed: bool,
+        shutdown: asyncio.Event,
     ) -> None:
-        self._fleet, self._requests, self._streamed, self._at_once = fleet, requests, streamed, at_once
-        self._call, self._tenant, self._meter = call, call.tenant, call.site.meter
-        self._indices = {each.id: index for index, each in enumerate(requests)}
-        self._tickets: list[RoutedRequest] = []  # by index, as are the next three
+        self.answers: list[Answer] = []  # so far, in the order in which they finished
+        self._deployment = deployment
+        self._metrics = deployment.metrics
+        self._caller = caller
+        self._tenant = caller.tenant
+        self._requests = requests
+        self._max_running = max_running
+        self._is_streamed = is_streamed
+        self._shutdown = shutdown
+        self._index_by_id = {request.id: index for index, request in enumerate(requests)}
+
+        # These go by the request's index.
+        self._submitted: list[RoutedRequest] = []
         self._events: list[list[GenerationEvent]] = [[] for _ in requests]
-        self._heard_at = [0.0] * len(requests)  # when its latest tokens came
-        self._untaken: dict[int, int] = {}  # where the new events begin
-        self._ended = self._places = 0
-        self._news = asyncio.Event()
-        self._retry: asyncio.TimerHandle | None = None
+        self._last_token_at = [0.0] * len(requests)
+        self._first_unread: dict[int, int] = {}  # the position in `_events`, for requests with unread events
+
+        self._finished_count = 0
+        self._reserved_count = 0  # how many of its tenant's concurrent requests the group holds
+        self._wakeup = asyncio.Event()
+        self._retry_timer: asyncio.TimerHandle | None = None
         self._is_stopped = False
-        self.answers: list[Answer] = []  # so far, in the order of their endings
 
     def __enter__(self) -> Self:
-        self._places = self._tenant.reserve_requests(min(self._at_once, len(self._requests)))
+        self._reserved_count = self._tenant.reserve_requests(min(self._max_running, len(self._requests)))
         try:
-            self._admit()
+            self._submit_more()
         except TreadleError:
             self.__exit__()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._cancel()
-        self._keep_places(0)
-
-    def stop(self) -> None:
-        """End the requests early, as an empty stop string would, with what they have so far as their answers."""
-        self._is_stopped = True
-        self.wake()
-        self._cancel()
-
-    def wake(self) -> None:
-        """Make `take` return, if need be with nothing."""
-        self._news.set()
-
-    def text(self, index: int) -> str:
-        return "".join(each.text for each in self._events[index])
-
-    async def take(self) -> list[tuple[int, GenerationEvent]]:
-        """All that is new, as an index and one event for each request. It may be nothing."""
-        if len(self._tickets) < len(self._requests) and not self._admit_more():
-            if self._retry:
-                self._retry.cancel()
-            self._retry = asyncio.get_running_loop().call_later(RETRY_SECONDS, self.wake)
-        await self._news.wait()
-        self._news.clear()
-        untaken, self._untaken = self._untaken, {}
-        return [(index, GenerationEvent.joined(self._events[index][start:])) for index, start in untaken.items()]
-
-    def ended(self, news: list[tuple[int, GenerationEvent]]) -> list[Answer]:
-        """The answers that these events complete. Raises the failure, if there was one."""
-        ended = [self._answer(index, event.finish) for index, event in news if event.finish]
-        self.answers += ended
-        return ended
+        self._cancel_all()
+        self._release_reservations(keep=0)
 
     @property
     def is_done(self) -> bool:
         return len(self.answers) == len(self._requests)
 
+    async def next_events(self) -> list[IndexedEvent]:
+        """Wait for news, and return one joined event for each request that has any. There may be none after `wake`."""
+        if len(self._submitted) < len(self._requests):
+            self._submit_or_retry_later()
+        await self._wakeup.wait()
+        self._wakeup.clear()
+        first_unread = self._first_unread
+        self._first_unread = {}
+        return [(index, GenerationEvent.joined(self._events[index][start:])) for index, start in first_unread.items()]
+
+    def collect_answers(self, events: list[IndexedEvent]) -> list[Answer]:
+        """The answers that these events complete. Raises a request's failure, if one has failed."""
+        answers = [self._answer(index, event.finish) for index, event in events if event.finish]
+        self.answers += answers
+        return answers
+
     async def all_answers(self) -> list[Answer]:
-        """In the order of the requests."""
+        """Wait for every answer, and return them in the order of the requests."""
         while not self.is_done:
-            self.ended(await self.take())
+            self.collect_answers(await self.next_events())
         return sorted(self.answers, key=lambda answer: answer.index)
 
-    def _admit(self) -> bool:
-        """Whether the tenant's tokens sufficed for all that have a place."""
-        tenant = self._tenant
-        for request in self._requests[len(self._tickets) : self._ended + self._places]:
-            if tenant.wait_seconds() and not (self._is_stopped or self._call.site.is_closed):
+    def text_so_far(self, index: int) -> str:
+        return "".join(event.text for event in self._events[index])
+
+    def stop(self) -> None:
+        """End the requests early, as an empty stop string would. What they have so far is their answer."""
+        self._is_stopped = True
+        self.wake()
+        self._cancel_all()
+
+    def wake(self) -> None:
+        """Make `next_events` return, with no events if need be."""
+        self._wakeup.set()
+
+    def _submit_more(self) -> bool:
+        """Submit the requests that have a reservation. Returns False if the tenant's tokens ran out first."""
+        is_ending = self._is_stopped or self._shutdown.is_set()  # These must get their last event without a wait.
+        for request in self._requests[len(self._submitted) : self._finished_count + self._reserved_count]:
+            if self._tenant.wait_seconds() and not is_ending:
                 return False
-            salt = self._call.forwarding_digest + request.cache_salt
-            ticket = self._fleet.submit(replace(request, tenant=tenant.name, cache_salt=salt), self._put)
-            self._tickets.append(ticket)
-            self._call.tickets.append(ticket)
-            tenant.admit(ticket)
+            cache_salt = self._caller.forwarding_digest + request.cache_salt
+            request = replace(request, tenant=self._tenant.name, cache_salt=cache_salt)
+            routed = self._deployment.pool.submit(request, self._receive)
+            self._submitted.append(routed)
+            self._caller.requests.append(routed)
+            self._tenant.admit(routed)
             if self._is_stopped:
-                self._fleet.cancel(request.id)
+                self._deployment.pool.cancel(request.id)
         return True
 
-    def _admit_more(self) -> bool:
-        """Whether an event will tell when to try again. A full queue or a limit refuses only a call not yet begun."""
+    def _submit_or_retry_later(self) -> None:
+        """A full queue or a rate limit refuses only a group that has not begun. One that has begun waits."""
         try:
-            return self._admit()
+            will_be_woken = self._submit_more()
         except QueueFullError:
-            return self._ended < len(self._tickets)
+            will_be_woken = self._finished_count < len(self._submitted)
+        if not will_be_woken:
+            if self._retry_timer:
+                self._retry_timer.cancel()
+            self._retry_timer = asyncio.get_running_loop().call_later(RETRY_SECONDS, self.wake)
 
-    def _cancel(self) -> None:
-        for ticket in reversed(self._tickets):
-            self._fleet.cancel(ticket.request.id)
+    def _cancel_all(self) -> None:
+        for routed in reversed(self._submitted):
+            self._deployment.pool.cancel(routed.request.id)
 
-    def _keep_places(self, most: int) -> None:
-        self._tenant.reserved_requests -= max(0, self._places - most)
-        self._places = min(self._places, most)
+    def _release_reservations(self, keep: int) -> None:
+        released = max(0, self._reserved_count - keep)
+        self._tenant.reserved_requests -= released
+        self._reserved_count -= released
 
-    def _put(self, event: GenerationEvent) -> None:
-        index = self._indices[event.request_id]
-        self._untaken.setdefault(index, len(self._events[index]))
+    def _receive(self, event: GenerationEvent) -> None:
+        """Take an event from the router."""
+        index = self._index_by_id[event.request_id]
+        self._first_unread.setdefault(index, len(self._events[index]))
         self._events[index].append(event)
-        if count := len(event.tokens):
-            now, meter = monotonic(), self._meter
-            if before := self._heard_at[index]:
-                meter.inter_token.add(now - before, count)
+        if event.tokens:
+            token_count = len(event.tokens)
+            now = monotonic()
+            if self._last_token_at[index]:
+                self._metrics.inter_token_latency.add(now - self._last_token_at[index], token_count)
             else:
-                self._count_first(self._tickets[index], now)
-            self._heard_at[index] = now
-            meter.generated_tokens += count
-            self._tenant.generated_tokens += count
+                self._count_first_token(self._submitted[index], now)
+            self._last_token_at[index] = now
+            self._metrics.generated_tokens += token_count
+            self._tenant.generated_tokens += token_count
         if event.finish:
-            self._count_ending(self._tickets[index], event.finish)
-        if self._streamed or event.finish:
-            self._news.set()
+            self._count_finish(self._submitted[index], event.finish)
+        if self._is_streamed or event.finish:
+            self._wakeup.set()
 
-    def _count_first(self, ticket: RoutedRequest, now: float) -> None:
-        self._meter.first_token.add(now - ticket.submitted_at)
-        self._call.first_token_at = self._call.first_token_at or now
+    def _count_first_token(self, routed: RoutedRequest, now: float) -> None:
+        self._metrics.time_to_first_token.add(now - routed.submitted_at)
+        if self._caller.first_token_at is None:
+            self._caller.first_token_at = now
 
-    def _count_ending(self, ticket: RoutedRequest, ending: Finish) -> None:
-        self._ended += 1
-        self._keep_places(len(self._requests) - self._ended)
-        self._tenant.settle(ticket)
-        self._meter.ended(ticket, ending, monotonic())
-        self._call.cached_tokens += ending.cached_tokens
+    def _count_finish(self, routed: RoutedRequest, finish: Finish) -> None:
+        self._finished_count += 1
+        self._release_reservations(keep=len(self._requests) - self._finished_count)
+        self._tenant.settle(routed)
+        self._metrics.count_finished(routed, finish, monotonic())
+        self._caller.cached_tokens += finish.cached_tokens
 
-    def _answer(self, index: int, ending: Finish) -> Answer:
-        ticket = self._tickets[index]
-        if ending.reason == "impossible":
-            raise InputError(ending.detail)
-        if ending.reason == "cancelled" and self._is_stopped:
-            ending = replace(ending, reason="stop", detail="")
-        if ending.reason in ("error", "cancelled"):
-            kind = UnavailableError if ticket.unserved else GenerationError
-            raise kind(ending.detail or "the request was cancelled")
-        slot = ticket.lease[0] * self._fleet.config.slots + ticket.lease[1] if ticket.lease else -1
-        return Answer(ticket.request, GenerationEvent.joined(self._events[index]), ending, slot, index)
+    def _answer(self, index: int, finish: Finish) -> Answer:
+        routed = self._submitted[index]
+        if finish.reason == "impossible":
+            raise InputError(finish.detail)
+        if finish.reason == "cancelled" and self._is_stopped:
+            finish = replace(finish, reason="stop", detail="")
+        if finish.reason in ("error", "cancelled"):
+            error_type = UnavailableError if routed.unserved else GenerationError
+            raise error_type(finish.detail or "the request was cancelled")
+        slot_id = self._deployment.slot_id(*routed.lease) if routed.lease else NO_SLOT
+        return Answer(index, routed.request, GenerationEvent.joined(self._events[index]), finish, slot_id)

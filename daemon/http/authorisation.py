@@ -1,66 +1,76 @@
-"""Which key each route needs, and what is still answered during a drain. A route that is not named needs a key."""
+"""The middleware that finds a request's tenant, checks that it may call the route, and refuses new work in a drain."""
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from treadle.daemon.dialects.kobold.routes import spellings
 from treadle.daemon.http.errors import ForbiddenError, UnknownKeyError
-from treadle.daemon.http.request_context import CALL, PROBES, route_of
+from treadle.daemon.http.request_context import CONTEXT
 from treadle.daemon.routing.router import UnavailableError
 from treadle.daemon.tenants.proxies import forwarding_digest
 
-# KoboldCpp's clients greet a server without their key. `kobold.ROUTES` has each under several spellings.
-GREETINGS = ("/api/v1/info/version", "/api/extra/version", "/api/v1/model")
-OPEN = (*PROBES, "/", "/console/static/{name}", *(each for path in GREETINGS for each in spellings(path)))
-ADMIN = ("/workers", "/slots", "/metrics", "/console/activity", "/console/plan")  # and all that is below them
-STEERING = "/workers/"
-OF_OTHER_CALLS = ("/api/extra/generate/check", "/api/extra/abort")
-_BROWSER_HEADERS = ("Origin", "Sec-Fetch-Site")  # a browser adds one of them to every POST
+# Either header may hold the key, since a proxy may use Authorization for a login of its own.
+_KEY_HEADERS = ("Authorization", "X-Api-Key")
+_BROWSER_HEADERS = ("Origin", "Sec-Fetch-Site")  # A browser adds one of them to every POST.
 _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP", "Via")
 
 
 @web.middleware
-async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-    call, route = request[CALL], route_of(request)
-    site = call.site
-    # Either header will do, since a proxy may use Authorization for a login of its own.
-    given = [key for name in ("Authorization", "X-Api-Key") if (key := _bare(request.headers.get(name, "")))]
-    call.tenant = site.keyring.identify(given, call.client)
-    if call.tenant.is_address:
-        others = [*request.headers.getall("Forwarded", ()), *request.headers.getall("X-Real-IP", ())]
-        call.forwarding_digest = forwarding_digest(request.headers.getall("X-Forwarded-For", ()), others)
-    if route in OPEN:
+async def authorise(request: web.Request, handler: Handler) -> web.StreamResponse:
+    context = request[CONTEXT]
+    keys = _given_keys(request)
+    _identify(request, keys)
+    access = context.route.access if context.route else "key"
+    if access == "open":
         return await handler(request)
-    if call.is_stranger:
+    if not context.is_authenticated:
         raise UnknownKeyError(
-            "the API key is not valid" if given else "this server needs an API key, as Authorization: Bearer KEY"
+            "the API key is not valid" if keys else "this server needs an API key, as Authorization: Bearer KEY"
         )
-    if route.startswith(ADMIN) and not call.tenant.policy.is_admin:
-        _check_local_operator(request, route)
-    is_onlooker = route.startswith((*ADMIN, *OF_OTHER_CALLS))
-    if site.is_draining and (route.startswith(STEERING) or not is_onlooker):
+    if access in ("admin", "control") and not context.caller.tenant.policy.is_admin:
+        _check_local_operator(request, changes_server=access == "control")
+
+    # A drain refuses new work, and waits for what has begun. Calls that only look on are answered to the end.
+    server = context.server
+    starts_work = access == "key" and not (context.route and context.route.follows_generation)
+    if server.is_draining and (starts_work or access == "control"):
         raise UnavailableError("the server is shutting down")
-    site.open_calls += not is_onlooker
+    if not starts_work:
+        return await handler(request)
+    server.open_calls += 1
     try:
         return await handler(request)
     finally:
-        site.open_calls -= not is_onlooker
+        server.open_calls -= 1
 
 
-def _check_local_operator(request: web.Request, route: str) -> None:
-    """The admin routes show every tenant's activity. With no keys at all, they are for this machine's own users."""
-    site = request[CALL].site
-    if site.keyring.has_keys:
+def _given_keys(request: web.Request) -> list[str]:
+    keys = []
+    for header in _KEY_HEADERS:
+        value = request.headers.get(header, "").strip()
+        scheme, _, credentials = value.partition(" ")
+        keys.append(credentials.strip() if scheme.lower() == "bearer" else value)
+    return [key for key in keys if key]
+
+
+def _identify(request: web.Request, keys: list[str]) -> None:
+    """Set the caller's tenant: its key's, or where no key is needed, its address's."""
+    context = request[CONTEXT]
+    caller = context.caller
+    caller.tenant = context.server.keyring.identify(keys, caller.address)
+    if caller.tenant.is_address:
+        other_headers = [*request.headers.getall("Forwarded", ()), *request.headers.getall("X-Real-IP", ())]
+        caller.forwarding_digest = forwarding_digest(request.headers.getall("X-Forwarded-For", ()), other_headers)
+
+
+def _check_local_operator(request: web.Request, changes_server: bool) -> None:
+    """Refuse an admin route to a caller with no admin key, unless there are no keys and it is on this machine."""
+    server = request[CONTEXT].server
+    if server.keyring.has_keys:
         raise ForbiddenError("this route needs an admin key")
-    if not site.is_private or any(name in request.headers for name in _PROXY_HEADERS):
+    if not server.is_private or any(name in request.headers for name in _PROXY_HEADERS):
         raise ForbiddenError(
             "this route needs an admin key, unless the server listens on loopback with no proxy: "
             "start it with --admin-key, and with --allow-anonymous if other clients are to need no key"
         )
-    if route.startswith(STEERING) and any(name in request.headers for name in _BROWSER_HEADERS):
-        raise ForbiddenError("a web page needs an admin key to steer workers: start the server with --admin-key")
-
-
-def _bare(value: str) -> str:
-    scheme, _, rest = value.strip().partition(" ")
-    return (rest if scheme.lower() == "bearer" else value).strip()
+    if changes_server and any(name in request.headers for name in _BROWSER_HEADERS):
+        raise ForbiddenError("a web page needs an admin key to control workers: start the server with --admin-key")

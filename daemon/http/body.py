@@ -1,32 +1,46 @@
-"""A request's bytes to a JSON object that holds nothing to trip later code."""
+"""Reads a request's JSON body, within limits on its size and on the time that it takes to arrive."""
 
 import asyncio
-import json
-import re
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from treadle.daemon.http.errors import FieldError
+from treadle.daemon.fields.json_body import Json, decode_body
+from treadle.daemon.http.request_context import CONTEXT
+from treadle.daemon.http.responses import dump_json, send_json
 from treadle.workers.protocol.errors import InputError
 
-Json = dict[str, Any]
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 8 << 20
-MAX_DEPTH = 64
-MAX_STRUCTURES = 1 << 18  # the parser holds the GIL, and millions of lists or keys would stall every stream
-MAX_NUMBER = 1e30  # well inside float32, so that a few can be added
 UPLOAD_SECONDS = 60
-LONG_LIST_ITEMS = 64  # worth checking all at once, as for a prompt's token ids
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
-# How a body can spell one: as an escape, in UTF-8's pattern, or in UTF-16 or UTF-32, whose bodies hold zero bytes.
-_SURROGATE_SIGNS = (b"\\ud", b"\\uD", b"\xed", b"\0")
 
 
-async def read_body(request: web.Request) -> bytes:
+async def parse_body(request: web.Request, parse: Callable[[Json], T], may_be_empty: bool = False) -> T:
+    """Decode the body and hand it to `parse`, both off the event loop.
+
+    The content type is not consulted, since curl's default names a form.
+    """
+    context = request[CONTEXT]
+    known_names = context.route.field_names if context.route else frozenset()
+    raw = await _read(request)
+
+    def job() -> T:
+        body = {} if may_be_empty and not raw else decode_body(raw)
+        context.server.unknown_fields.note(body.keys() - known_names)
+        return parse(body)
+
+    return await context.server.threads.run(len(raw), job)
+
+
+async def answer_from_body(request: web.Request, answer: Callable[[Json], Json]) -> web.StreamResponse:
+    """Reply with the JSON that `answer` makes of the body, off the event loop. It is for routes that need no slot."""
+    return await send_json(request, await parse_body(request, lambda body: dump_json(answer(body)).encode()))
+
+
+async def _read(request: web.Request) -> bytes:
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
     try:
@@ -36,52 +50,3 @@ async def read_body(request: web.Request) -> bytes:
         raise web.HTTPRequestTimeout from None
     except (web.RequestPayloadError, HttpProcessingError):
         raise InputError("the body is cut short, or does not match its Content-Encoding") from None
-
-
-def decode_body(raw: bytes) -> Json:
-    """The content type is not consulted: curl's default names a form."""
-    if sum(map(raw.count, b"[{:")) > MAX_STRUCTURES:
-        raise InputError(f"the body holds more than {MAX_STRUCTURES} opening brackets and colons")
-    try:
-        body = json.loads(raw)
-    except RecursionError:
-        raise InputError(f"the body is nested more than {MAX_DEPTH} deep") from None
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"the body is not JSON: {error}") from None
-    except ValueError:
-        raise InputError("the body holds a number with too many digits") from None
-    if not isinstance(body, dict):
-        raise InputError("the body must be a JSON object")
-    for name, value in body.items():
-        if complaint := _fault([name, value], 1):
-            raise FieldError(ascii(name[:64])[1:-1], complaint)
-    return with_whole_characters(body) if any(sign in raw for sign in _SURROGATE_SIGNS) else body
-
-
-def with_whole_characters(value: T) -> T:
-    """JSON data with U+FFFD for each lone surrogate, such as a client leaves when it cuts a string within an emoji."""
-    text, count = _SURROGATE.subn("\ufffd", json.dumps(value, ensure_ascii=False))
-    return json.loads(text) if count else value
-
-
-def _are_small_numbers(values: list[Any]) -> bool:
-    """Whether all are numbers, and so small that even the sum of their sizes is within the limit."""
-    try:
-        return bool(sum(map(abs, values)) < MAX_NUMBER)
-    except (TypeError, OverflowError):
-        return False
-
-
-def _fault(values: list[Any], depth: int) -> str | None:
-    if len(values) > LONG_LIST_ITEMS and _are_small_numbers(values):
-        return None
-    for value in values:
-        if isinstance(value, int | float):
-            if not abs(value) <= MAX_NUMBER:  # NaN fails every comparison
-                return f"holds a number that is not finite, or is beyond {MAX_NUMBER:g}"
-        elif isinstance(value, list | dict):
-            if depth == MAX_DEPTH:
-                return f"is nested more than {MAX_DEPTH} deep"
-            if complaint := _fault(value if isinstance(value, list) else [*value, *value.values()], depth + 1):
-                return complaint
-    return None

@@ -1,4 +1,4 @@
-"""Keeps other sites' pages out, and tells browsers which pages may read a reply.
+"""The CORS and Host checks: they keep other sites' pages out, and tell browsers which pages may read a reply.
 
 A browser sends a "simple" POST without asking first, and only hides the reply. So a foreign origin is refused outright.
 """
@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from treadle.daemon.http.errors import error_response
-from treadle.daemon.http.request_context import ID_HEADER
+from treadle.daemon.http.request_log import ID_HEADER
 from treadle.daemon.tenants.access import Access, host_name
 
 log = logging.getLogger(__name__)
@@ -19,13 +19,17 @@ MAX_LOGGED_REFUSALS = 32
 
 
 class Cors:
+    """The middleware and response headers for one server. `own_name` is the host that it was told to listen on."""
+
     def __init__(self, access: Access, own_name: str, checks_host: bool) -> None:
-        self._access, self._own_name, self._checks_host = access, own_name.lower(), checks_host
+        self._access = access
+        self._own_name = own_name.lower()
+        self._checks_host = checks_host
         self._logged: set[str] = set()
 
     def middleware(self) -> Middleware:
         @web.middleware
-        async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        async def check_origin(request: web.Request, handler: Handler) -> web.StreamResponse:
             if refusal := self._refusal(request):
                 # A page cannot read the refusal, so the log is where its user finds the cause.
                 if refusal not in self._logged and len(self._logged) < MAX_LOGGED_REFUSALS:
@@ -35,10 +39,10 @@ class Cors:
             preflight = self._preflight(request)
             return await handler(request) if preflight is None else preflight
 
-        return guard
+        return check_origin
 
     def _preflight(self, request: web.Request) -> web.Response | None:
-        """The answer, if the request is one."""
+        """The response to a browser's preflight request, or None if the request is not one."""
         asked = request.headers
         if request.method != "OPTIONS" or "Origin" not in asked or "Access-Control-Request-Method" not in asked:
             return None
@@ -55,7 +59,7 @@ class Cors:
         return web.Response(status=204, headers=headers)
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        """Called as any response starts, so that streams and errors have them too."""
+        """Add the CORS headers as any response starts, so that streams and errors have them too."""
         response.headers.add("Vary", "Origin")
         origin = request.headers.get("Origin", "")
         if origin and origin.isascii() and origin.isprintable() and not self._refusal(request):
@@ -65,7 +69,9 @@ class Cors:
                 response.headers["Access-Control-Allow-Credentials"] = "true"
 
     def _refusal(self, request: web.Request) -> str | None:
-        host, origin = request.headers.get("Host", ""), request.headers.get("Origin")
+        """Why the request's Host or Origin is not allowed, if it is not."""
+        host = request.headers.get("Host", "")
+        origin = request.headers.get("Origin")
         if self._checks_host and host and host_name(host) != self._own_name and not self._access.allows_host(host):
             return f"this server does not answer to the name {host[:200]!a}: start it with --allowed-host NAME"
         # No page can forge Sec-Fetch-Site, which tells our own pages apart behind a proxy that rewrites Host.

@@ -1,17 +1,41 @@
-"""How a refusal reaches a client. OpenAI's clients and llama-server's read `error`, and KoboldCpp's `detail`."""
+"""Turns errors into statuses and JSON. OpenAI's clients and llama-server's read `error`, and KoboldCpp's `detail`."""
 
 from math import ceil
 from typing import Any
 
 from aiohttp import web
 
-from treadle.daemon.http.responses import sse
+from treadle.daemon.fields.errors import FieldError
+from treadle.daemon.fields.json_body import Json
+from treadle.daemon.http.responses import sse_event
 from treadle.daemon.routing.router import QueueFullError, UnavailableError
 from treadle.daemon.tenants.keyring import LimitError
 from treadle.workers.protocol.errors import InputError, TreadleError
 
+
+class UnknownKeyError(TreadleError):
+    """The request has no key, or a wrong one."""
+
+
+class ForbiddenError(TreadleError):
+    """The caller may not use this route."""
+
+
+class NotFoundError(TreadleError):
+    """The route exists, and what it names does not."""
+
+
 RETRY_SECONDS = 1
-TYPES = {
+STATUSES = {
+    InputError: 400,
+    UnknownKeyError: 401,
+    ForbiddenError: 403,
+    NotFoundError: 404,
+    QueueFullError: 429,
+    LimitError: 429,
+    UnavailableError: 503,
+}
+OPENAI_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
@@ -19,6 +43,7 @@ TYPES = {
     500: "server_error",
     503: "unavailable_error",
 }
+# The shape goes by the path and not by the route, so that a path which has no route is refused in its client's shape.
 KOBOLD_PATHS = ("/api/v1/", "/api/latest/", "/api/extra/")
 KOBOLD_TYPES = {
     401: "unauthorized",
@@ -30,73 +55,43 @@ KOBOLD_TYPES = {
 }
 
 
-class FieldError(InputError):
-    """`more` goes into the error's body, where `type` replaces the usual one."""
-
-    def __init__(self, field: str, complaint: str, **more: Any) -> None:
-        super().__init__(f"{field} {complaint}")
-        self.field, self.more = field, more
-
-
-class GenerationError(TreadleError):
-    """A worker could not finish a request that was in order."""
-
-
-class UnknownKeyError(TreadleError):
-    """The call has no key, or a wrong one."""
-
-
-class ForbiddenError(TreadleError):
-    """The caller may not use this route."""
-
-
-class NotFoundError(TreadleError):
-    """The route exists, and what it names does not."""
-
-
-STATUSES = {
-    InputError: 400,
-    UnknownKeyError: 401,
-    ForbiddenError: 403,
-    NotFoundError: 404,
-    QueueFullError: 429,
-    LimitError: 429,
-    UnavailableError: 503,
-}
-
-
 def status_of(error: Exception) -> int:
-    return next((status for kind, status in STATUSES.items() if isinstance(error, kind)), 500)
+    return next((status for error_type, status in STATUSES.items() if isinstance(error, error_type)), 500)
 
 
-def error_body(status: int, message: str, field: str | None = None, path: str = "", **more: Any) -> dict[str, Any]:
-    """KoboldCpp's routes give both shapes, since SillyTavern shows only `error.message`."""
-    kind = TYPES.get(status, "invalid_request_error")
-    body: dict[str, Any] = {"error": {"code": status, "message": message, "type": kind, "param": field} | more}
-    if path.startswith(KOBOLD_PATHS):
-        body["detail"] = {"msg": message, "type": KOBOLD_TYPES.get(status, "bad_input")}
-    return body
-
-
-def error_response(status: int, message: str, field: str | None = None, path: str = "", **more: Any) -> web.Response:
+def error_response(status: int, message: str, field: str | None = None, path: str = "", **details: Any) -> web.Response:
+    """The response to a request for `path` that has failed. `details` go into the body's `error`."""
     if status == 429 and path.startswith(KOBOLD_PATHS):
-        status = 503  # which is what its clients take to mean busy
-    headers = {"Retry-After": str(RETRY_SECONDS)} if status in (429, 503) else {}
-    headers |= {"WWW-Authenticate": "Bearer"} if status == 401 else {}
-    return web.json_response(error_body(status, message, field, path, **more), status=status, headers=headers)
+        status = 503  # which is what KoboldCpp's clients take to mean busy
+    headers = {}
+    if status in (429, 503):
+        headers["Retry-After"] = str(RETRY_SECONDS)
+    if status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    return web.json_response(_error_body(status, message, field, path, details), status=status, headers=headers)
 
 
-def refusal(error: TreadleError, path: str) -> web.Response:
-    field, more = (error.field, error.more) if isinstance(error, FieldError) else (None, {})
-    response = error_response(status_of(error), str(error), field, path, **more)
+def response_for(error: TreadleError, path: str) -> web.Response:
+    if isinstance(error, FieldError):
+        return error_response(status_of(error), str(error), error.field, path, **error.details)
+    response = error_response(status_of(error), str(error), path=path)
     if isinstance(error, LimitError):
         response.headers["Retry-After"] = str(max(RETRY_SECONDS, ceil(error.retry_seconds)))
     return response
 
 
 def error_event(error: TreadleError, path: str) -> str:
-    """The end of a stream that has failed."""
-    body = error_body(status_of(error), str(error), path=path)
+    """The last event of a stream that has failed."""
+    body = _error_body(status_of(error), str(error), None, path, {})
     if path.startswith(KOBOLD_PATHS):
-        return sse(body | {"token": "", "finish_reason": "error"}, "message")
-    return sse(body)
+        return sse_event(body | {"token": "", "finish_reason": "error"}, "message")
+    return sse_event(body)
+
+
+def _error_body(status: int, message: str, field: str | None, path: str, details: Json) -> Json:
+    """KoboldCpp's paths get both shapes, since SillyTavern shows only `error.message`."""
+    error_type = OPENAI_TYPES.get(status, "invalid_request_error")
+    body: Json = {"error": {"code": status, "message": message, "type": error_type, "param": field} | details}
+    if path.startswith(KOBOLD_PATHS):
+        body["detail"] = {"msg": message, "type": KOBOLD_TYPES.get(status, "bad_input")}
+    return body

@@ -1,39 +1,45 @@
-"""Finds the tokens that hold a banned phrase whole, so that a worker need not meet them one rewind at a time."""
+"""Masks the tokens that hold a whole banned phrase, so that a worker need not meet them one rewind at a time."""
 
 import re
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 
-from treadle.kernels.backend import Ints
+from treadle.daemon.preprocessing.token_lists import token_flags
 from treadle.workers.text.vocabulary import Vocabulary
 
-SEARCHED_PHRASES = 64  # the shortest. Few tokens hold a longer one, and rewinding still catches those
-REMEMBERED_LISTS = 32
+SEARCHED_PHRASES = 64  # The shortest are searched. Few tokens hold a longer one, and rewinding still catches those.
+CACHED_MASKS = 32
+_SEPARATOR = "\ud800"  # a lone surrogate, which no request can hold
 
 
 class PhraseMasks:
+    """Makes the masks for one vocabulary, and caches the latest."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._remembered = lru_cache(REMEMBERED_LISTS)(self._search)
+        self._cached_search = lru_cache(CACHED_MASKS)(self._search)
 
-    def allowed(self, phrases: Sequence[str]) -> bytes:
-        """`EngineRequest.allowed_mask`."""
-        folded = sorted({phrase.casefold() for phrase in phrases}, key=lambda phrase: (len(phrase), phrase))
-        return self._remembered(tuple(folded[:SEARCHED_PHRASES])) if phrases else b""
+    def allowed_mask(self, phrases: Sequence[str]) -> bytes:
+        """The `EngineRequest.allowed_mask` for these phrases, in any letter case."""
+        if not phrases:
+            return b""
+        shortest_first = sorted({phrase.casefold() for phrase in phrases}, key=lambda phrase: (len(phrase), phrase))
+        return self._cached_search(tuple(shortest_first[:SEARCHED_PHRASES]))
 
     @cached_property
-    def _joined(self) -> tuple[str, Ints]:
-        """Every token's text, each followed by a character that no request can hold, and where each ends."""
-        texts = [piece.decode(errors="surrogateescape").casefold() + "\ud800" for piece in self._vocabulary.pieces]
-        return "".join(texts), np.cumsum([len(each) for each in texts], dtype=np.int32)
+    def _all_token_texts(self) -> tuple[str, NDArray[np.int32]]:
+        """Every token's text in one string, and the offset at which each ends."""
+        texts = [piece.decode(errors="surrogateescape").casefold() + _SEPARATOR for piece in self._vocabulary.pieces]
+        return "".join(texts), np.cumsum([len(text) for text in texts], dtype=np.int32)
 
     def _search(self, phrases: tuple[str, ...]) -> bytes:
-        text, ends = self._joined
-        allowed = np.ones(-(-len(ends) // 32) * 32, np.bool_)
+        text, token_ends = self._all_token_texts
+        is_allowed = token_flags(self._vocabulary, True)
         for phrase in phrases:
             starts = [match.start() for match in re.finditer(re.escape(phrase), text)]
-            allowed[np.searchsorted(ends, starts, side="right")] = False
-        allowed[list(self._vocabulary.end_tokens)] = True
-        return b"" if allowed.all() else np.packbits(allowed, bitorder="little").tobytes()
+            is_allowed[np.searchsorted(token_ends, starts, side="right")] = False
+        is_allowed[list(self._vocabulary.end_tokens)] = True
+        return b"" if is_allowed.all() else np.packbits(is_allowed, bitorder="little").tobytes()

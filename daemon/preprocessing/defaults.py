@@ -1,32 +1,33 @@
-"""The server's defaults for requests: its flags, laid over what the model's file recommends."""
+"""Lays the operator's defaults for requests over those that the model's file recommends."""
 
-from treadle.daemon.fields.model import BadValueError
-from treadle.daemon.fields.sampler_order import SPELLINGS, names, spelt_out
-from treadle.daemon.http.body import Json
+from dataclasses import replace
+
+from treadle.daemon.fields.logit_bias import TokenBias
+from treadle.daemon.fields.sampler_order import read_sampler_names, unknown_samplers
 from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.daemon.settings.request_defaults import RequestDefaults
 from treadle.workers.files.gguf.sampling_defaults import SEQUENCE
 from treadle.workers.protocol.errors import ModelError
 
 
-def request_defaults(model: ServedModel, flags: Json) -> Json:
-    """Both `flags` and the result go by the names of the request fields."""
-    recommended = model.sampling_defaults
-    defaults = recommended | flags
-    if "samplers" in recommended and "samplers" not in flags:
-        defaults["samplers"] = _sampler_order(model, recommended["samplers"])
-    if "logit_bias" in recommended and "logit_bias" in flags:  # A flag replaces the file's bias token by token.
-        biased = {target for target, _ in flags["logit_bias"]}
-        kept = [(id, bias) for id, bias in recommended["logit_bias"] if id not in biased]
-        defaults["logit_bias"] = [*kept, *flags["logit_bias"]]
-    return defaults
+def with_model_defaults(flags: RequestDefaults, model: ServedModel) -> RequestDefaults:
+    """`flags`, and the file's recommendation for whatever they leave open. Biases are replaced token by token."""
+    params = dict(model.sampling_defaults)
+    max_tokens = params.pop("max_tokens", None)
+    biased_by_flags = {bias.target for bias in flags.sampling.logit_bias}
+    biases = [TokenBias(token, bias) for token, bias in params.pop("logit_bias", ()) if token not in biased_by_flags]
+    if "samplers" in params and "samplers" not in flags.sampling.params:
+        params["samplers"] = _sampler_order(model, params["samplers"])
+    params.update(flags.sampling.params)
+
+    sampling = replace(flags.sampling, params=params, logit_bias=(*biases, *flags.sampling.logit_bias))
+    return replace(flags, sampling=sampling, max_tokens=max_tokens if flags.max_tokens is None else flags.max_tokens)
 
 
 def _sampler_order(model: ServedModel, sequence: str) -> tuple[str, ...]:
     try:
-        unknown = [name for name in spelt_out(sequence) if name not in SPELLINGS]
-        if not unknown:
-            return names(sequence)
-        fault = f"names the unknown sampler {unknown[0]!r}"
-    except BadValueError as error:
-        fault = str(error)
-    raise ModelError(f"{model.path}: {SEQUENCE} {fault}: give --samplers in its place")
+        if unknown := unknown_samplers(sequence):
+            raise ValueError(f"names the unknown sampler {unknown[0]!r}")
+        return read_sampler_names(sequence)
+    except ValueError as error:
+        raise ModelError(f"{model.path}: {SEQUENCE} {error}: give --samplers in its place") from None

@@ -1,4 +1,4 @@
-"""The model as the front of the house knows it: a name, limits and text, but no weights."""
+"""The model as the daemon knows it: its name, limits, tokenizer and chat templates, but no weights."""
 
 import time
 from dataclasses import dataclass
@@ -16,13 +16,15 @@ from treadle.workers.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True, slots=True)
 class ServedModel:
+    """What the daemon reads from a model's file."""
+
     name: str
     path: Path
     file: ModelFile  # with its overrides
     spec: ModelSpec
     tokenizer: Tokenizer
     template: ChatTemplate | None
-    request_tokens: int
+    request_tokens: int  # the context of one request
     longest_piece_bytes: int
     created: int  # Unix time
     tool_template: ChatTemplate | None  # the file's other template, for chats that offer tools
@@ -32,7 +34,7 @@ class ServedModel:
 
     @classmethod
     def load(cls, file: ModelFile, spec: ModelSpec, name: str, template_source: str | None = None) -> Self:
-        """With the model's whole context for a request, until the workers say what they have room for."""
+        """Read the file. A request has the model's whole context, until the workers say what they have room for."""
         tokenizer = Tokenizer.from_file(file)
         template = ChatTemplate.from_file(file, tokenizer, template_source)
         tool_source = "" if template_source else file.text("tokenizer.chat_template.tool_use", "")
@@ -53,14 +55,18 @@ class ServedModel:
             can_generate=file.flag(own_keys.HAS_OUTPUT_HEAD, True),
         )
 
+    def token_bytes(self, token: int, shows_control: bool = True) -> bytes:
+        """A token's text, which may be part of a character. A control token has none unless `shows_control`."""
+        return self.tokenizer.vocabulary.piece(token, shows_control)
+
     def template_for(self, offers_tools: bool) -> ChatTemplate | None:
-        """A tool_use template is passed over if it would teach the model a format of calls that we cannot read."""
+        """The template for a chat. A tool_use template is passed over if we cannot parse the calls that it teaches."""
         if offers_tools and self.tool_template and self.tool_template.tool_format:
             return self.tool_template
         return self.template
 
     def template_faults(self) -> list[str]:
-        """Only a warning, since a template may rightly demand more than this one message."""
+        """Warnings from trying the template. They are not errors: a template may rightly demand more than this."""
         try:
             if self.template and "Hello" not in self.template.render([{"role": "user", "content": "Hello"}]):
                 return ["WARNING: the chat template leaves out the user's message"]

@@ -1,52 +1,51 @@
-"""The fields that name tokens: by their ids, or by a control token's text in a list of strings."""
+"""Checks and converts the fields that name tokens: by their ids, or by a control token's text in a list of strings."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from treadle.daemon.fields.model import BadValueError, Field, token_ids
-from treadle.daemon.http.errors import FieldError
+from treadle.daemon.fields.errors import FieldError
 from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.text.tokenizer import Tokenizer
 from treadle.workers.text.vocabulary import Vocabulary
 
-MAX_STOP_TOKENS = 256
-MAX_NAMED_CONTROLS = 64  # a worker looks for each in the request's strings, between two steps
+MAX_NAMED_CONTROLS = 64  # A worker looks for each in the request's strings, between two steps.
+MASK_WORD_BITS = 32
 
 
-def _stop_tokens(value: Any) -> list[int]:
-    if len(token_ids(value)) > MAX_STOP_TOKENS:
-        raise BadValueError(f"may hold at most {MAX_STOP_TOKENS} token ids")
-    return list(value)
+def unknown_token_error(field: str, token: int, vocabulary: Vocabulary) -> FieldError:
+    return FieldError(field, f"names token {token}, and ids run from 0 to {vocabulary.size - 1}")
 
 
-TOKEN_LIST_FIELDS = (Field("stop_token_ids", _stop_tokens), Field("allowed_token_ids", token_ids))
-
-
-def known_ids(field: str, ids: list[int] | None, vocabulary: Vocabulary) -> tuple[int, ...]:
-    if not ids:
-        return ()
-    for id in (min(ids), max(ids)):
+def checked_ids(field: str, ids: tuple[int, ...], vocabulary: Vocabulary) -> tuple[int, ...]:
+    """The ids, if all are in the vocabulary."""
+    for id in (min(ids), max(ids)) if ids else ():
         if not 0 <= id < vocabulary.size:
-            raise FieldError(field, f"names token {id}, and ids run from 0 to {vocabulary.size - 1}")
-    return tuple(ids)
+            raise unknown_token_error(field, id, vocabulary)
+    return ids
 
 
-def allowing_only(ids: list[int] | None, allowed: bytes, vocabulary: Vocabulary) -> bytes:
-    """`EngineRequest.allowed_mask`, narrowed to `allowed_token_ids` if there are any."""
-    if not ids:
-        return allowed
-    is_listed = np.zeros(-(-vocabulary.size // 32) * 32, np.bool_)
-    is_listed[list(known_ids("allowed_token_ids", ids, vocabulary))] = True
+def token_flags(vocabulary: Vocabulary, value: bool) -> NDArray[np.bool_]:
+    """A flag for each token, padded to the whole words of a mask."""
+    words = (vocabulary.size + MASK_WORD_BITS - 1) // MASK_WORD_BITS
+    return np.full(words * MASK_WORD_BITS, value)
+
+
+def narrowed_mask(mask: bytes, allowed_ids: tuple[int, ...], vocabulary: Vocabulary) -> bytes:
+    """An `EngineRequest.allowed_mask`, narrowed to `allowed_token_ids` if there are any."""
+    if not allowed_ids:
+        return mask
+    is_listed = token_flags(vocabulary, False)
+    is_listed[list(checked_ids("allowed_token_ids", allowed_ids, vocabulary))] = True
     bits = np.packbits(is_listed, bitorder="little")
-    if allowed:
-        bits &= np.frombuffer(allowed, np.uint8)
+    if mask:
+        bits &= np.frombuffer(mask, np.uint8)
     return bits.tobytes()
 
 
 def named_controls(stops: tuple[str, ...], sampling: SamplingParams, tokenizer: Tokenizer) -> tuple[int, ...]:
-    """`EngineRequest.named_controls`."""
+    """The control tokens whose text is in a stop string, a DRY breaker or a banned phrase."""
     lists = {
         "stop": stops,
         "dry_sequence_breakers": sampling.dry_sequence_breakers if sampling.dry_multiplier else (),

@@ -1,50 +1,43 @@
-"""KoboldCpp's `memory`: text that stays in front of a prompt whose oldest tokens are dropped to make room."""
+"""Truncates a prompt as KoboldCpp does: its oldest tokens are dropped, and a `memory` stays in front of it."""
 
-from treadle.daemon.fields.model import Field, integer, text
-from treadle.daemon.http.body import Json
-from treadle.daemon.http.errors import FieldError
-from treadle.daemon.preprocessing.prompts import Parts, encode_parts, encode_prompt
+from treadle.daemon.fields.errors import FieldError
+from treadle.daemon.fields.prompts import PromptParts
+from treadle.daemon.preprocessing.prompts import encode_parts
 from treadle.daemon.preprocessing.served_model import ServedModel
 
 LAST_TOKENS = 4  # of the prompt, which are kept even at the memory's expense
 
-MEMORY_FIELDS = (Field("memory", text, ""), Field("max_context_length", integer(), 0))
+
+def prompt_room(context_tokens: int, max_tokens: int) -> int:
+    """How many tokens an answer leaves for the prompt.
+
+    The answer gets at most three quarters of the context, and one quarter if `max_tokens` is negative, for no limit.
+    """
+    answer_tokens = context_tokens // 4 if max_tokens < 0 else min(max_tokens, context_tokens * 3 // 4)
+    return context_tokens - max(1, answer_tokens)
 
 
-def encode_with_memory(values: Json, prompt: Parts, field: str, model: ServedModel) -> tuple[int, ...]:
-    """Only a client that sends a memory expects trimming. Any other prompt must fit."""
-    if not values["memory"]:
-        return encode_prompt(prompt, model, field)
-    room = prompt_room(context_tokens(values, model), values["max_tokens"])
-    return trimmed(values["memory"], prompt, room, model)
-
-
-def context_tokens(values: Json, model: ServedModel) -> int:
-    asked: int = values["max_context_length"]
-    return min(asked, model.request_tokens) if asked > 0 else model.request_tokens
-
-
-def prompt_room(context: int, max_tokens: int) -> int:
-    """What an answer leaves of the context. It gets at most three quarters, and one if its length is open."""
-    return context - max(1, context // 4 if max_tokens < 0 else min(max_tokens, context * 3 // 4))
-
-
-def trimmed(memory: str, prompt: Parts, room: int, model: ServedModel) -> tuple[int, ...]:
-    """At least one token and at most `room`: BOS, the memory, and as much of the prompt's end as fits."""
+def encode_truncated(memory: str, prompt: PromptParts, room: int, model: ServedModel) -> tuple[int, ...]:
+    """From one to `room` tokens: BOS, the memory, and as much of the prompt's end as fits."""
     vocabulary = model.tokenizer.vocabulary
-    pinned = [*model.tokenizer.opening, *encode_parts("memory", [memory], model, add_special=False, parse_special=True)]
-    # As one text, so that the seam is tokenised as the model is used to.
+    pinned = [*model.tokenizer.opening, *encode_parts("memory", [memory], model, add_special=False)]
+    # The two are tokenised as one text, so that the tokens where they meet are those that the model is used to.
     joined = [memory + prompt[0], *prompt[1:]] if prompt and isinstance(prompt[0], str) else [memory, *prompt]
-    tokens = encode_parts("prompt", joined, model, add_special=True, parse_special=True)
-    opening = tokens[:1] if tokens[:1] == [vocabulary.bos] else []
-    if room <= len(opening):
+    tokens = encode_parts("prompt", joined, model, add_special=True)
+    bos = tokens[:1] if tokens[:1] == [vocabulary.bos] else []
+    if room <= len(bos):
         raise FieldError("max_context_length", "leaves no room for a prompt")
-    if not tokens:  # a story may begin with nothing
-        if (start := vocabulary.eos if vocabulary.bos is None else vocabulary.bos) is None:
+    if not tokens:  # A story may begin with nothing.
+        start = vocabulary.eos if vocabulary.bos is None else vocabulary.bos
+        if start is None:
             raise FieldError("prompt", "must not be empty")
         return (start,)
     if len(tokens) <= room:
         return tuple(tokens)
-    remembered, room = pinned[len(opening) :], room - len(opening)
-    recent = max(room - len(remembered), min(LAST_TOKENS, len(tokens) - len(pinned), room), 0)
-    return (*opening, *remembered[len(remembered) - (room - recent) :], *tokens[len(tokens) - recent :])
+
+    room -= len(bos)
+    memory_tokens = pinned[len(bos) :]
+    always_kept = min(LAST_TOKENS, len(tokens) - len(pinned), room)
+    kept_of_prompt = max(room - len(memory_tokens), always_kept, 0)
+    kept_of_memory = room - kept_of_prompt
+    return (*bos, *memory_tokens[len(memory_tokens) - kept_of_memory :], *tokens[len(tokens) - kept_of_prompt :])

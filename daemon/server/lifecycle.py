@@ -15,10 +15,12 @@ from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.deployments.hosting import Hosting, choose_hosting
 from treadle.daemon.deployments.supervisor import HealthTimeouts
 from treadle.daemon.deployments.worker_pool import WorkerPool
+from treadle.daemon.generation.engine_client import EngineClient
 from treadle.daemon.http.app import HttpServer
 from treadle.daemon.http.listener import BACKLOG, listen, resolve, url_of
 from treadle.daemon.http.request_context import ServerState
 from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.daemon.server.routes import all_routes
 from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.system.heap import keep_trimmed
 from treadle.daemon.system.open_files import raise_file_limit
@@ -50,10 +52,9 @@ async def serve(options: ServeSettings, display: Display) -> None:
         has_admin = any(tenant.policy.is_admin for tenant in keyring.tenants)
         if not has_admin and (keyring.has_keys or not exposure.is_private):
             log.info("no key is an admin key, so /metrics, /workers and /slots are closed: see --admin-key")
-        door = HttpServer(options.access, options.host, exposure, keyring)
-        runner = web.AppRunner(
-            door.app(), handler_cancellation=True, access_log=None, shutdown_timeout=FAREWELL_SECONDS
-        )
+        routes = all_routes(with_console=options.access.console, with_slots=options.access.slots)
+        door = HttpServer(routes, options.access, options.host, exposure, keyring)
+        runner = web.AppRunner(door.app, handler_cancellation=True, access_log=None, shutdown_timeout=FAREWELL_SECONDS)
 
         async def run(stack: AsyncExitStack) -> None:
             hosting = await choose_hosting(options)
@@ -65,7 +66,7 @@ async def serve(options: ServeSettings, display: Display) -> None:
 
         # The stack outlives the cancellation, so that no signal can interrupt the tidying up.
         async with AsyncExitStack() as stack:
-            drained = _drain(signals, door.site, runner, options.drain_seconds)
+            drained = _drain(signals, door.state, runner, options.drain_seconds)
             await _until_first(run(stack), credentials.watch(), signals.insisted.wait(), drained)
 
 
@@ -103,24 +104,34 @@ async def _run(
     patience = HealthTimeouts(queue_seconds=options.queue_seconds, drain_seconds=options.drain_seconds)
     fleet = WorkerPool(hosting.cluster, config, scaler, options.max_queue, patience)
     stack.callback(fleet.abandon, "the server is shutting down")
-    stack.callback(door.site.close)
 
     async def open_door() -> None:
         model = await in_thread("tokenizer", lambda: ServedModel.load(file, spec, name, options.chat_template))
         display.say(*idle_overrides(file))
         if options.chat_template:
             display.say(*await in_thread("template", model.template_faults))
-        defaults = options.sampling | options.replies | {"n_keep": options.keep_tokens}
-        service = Deployment(model, fleet, defaults, options.logs_prompts)
+        service = Deployment(
+            model,
+            fleet,
+            replace(
+                options.replies,
+                sampling=options.sampling.sampling,
+                constraint=options.sampling.constraint,
+                keep_tokens=options.keep_tokens,
+            ),
+        )
+        # Start the template's sandbox and compile the template while the workers load, so that no chat waits for it.
+        door.state.threads.small.submit(model.template_faults)
         while not fleet.started:
             display.progress(f"Loading {name}", round(100 * fleet.progress), 100)
             await fleet.changed()
         model = service.model = replace(model, request_tokens=fleet.config.request_tokens)
         gc.freeze()  # a full collection would walk every module and the vocabulary, and every stream would feel it
-        door.service = service
-        display.ready(model, fleet, service.sampling, url)
-        service.whole_rows.check(service.sampling)
-        await door.site.meter.keep_sampling(fleet)
+        door.state.client = EngineClient(service, door.state.threads.small if options.logs_prompts else None)
+        stack.callback(door.state.client.shut_down)
+        display.ready(model, fleet, service.default_sampling, url)
+        service.slow_order_log.check(service.default_sampling)
+        await service.metrics.keep_collecting(fleet)
 
     fingerprint = in_thread("fingerprint", lambda: take_fingerprint(file, spec, config))
     stack.callback(fingerprint.cancel)

@@ -1,9 +1,9 @@
 """What the operator asked for, and what each worker is told of it."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from treadle.daemon.placement.policy import PlacementRequest
+from treadle.daemon.settings.request_defaults import RequestDefaults
 from treadle.daemon.tenants.access import Access
 from treadle.workers.config.worker_config import GPU_RESERVE_BYTES, WorkerConfig
 from treadle.workers.files.gguf.model_file import ModelFile
@@ -58,8 +58,8 @@ class ServeSettings:
     context_shift: bool = False
     speculation: bool = True
     keep_tokens: int = 0
-    sampling: dict[str, Any] = field(default_factory=dict)  # defaults, by the name of their request field
-    replies: dict[str, Any] = field(default_factory=dict)  # likewise, for what is not a sampler's
+    sampling: RequestDefaults = field(default_factory=RequestDefaults)
+    replies: RequestDefaults = field(default_factory=RequestDefaults)
     chat_template: str | None = None  # Jinja, in place of the file's
 
     @property

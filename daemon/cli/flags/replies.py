@@ -2,11 +2,12 @@
 
 import json
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
 from treadle.daemon.cli.flags.groups import Fields, read_flag_file
+from treadle.daemon.settings.request_defaults import RequestDefaults
 from treadle.workers.protocol.errors import TreadleError
 
 REASONING_FORMATS = ("auto", "none", "deepseek", "deepseek-legacy")
@@ -56,11 +57,11 @@ def reply_group(
         enable_thinking=_THINKING[reasoning],
         reasoning_effort=None if reasoning_effort == "default" else reasoning_effort,
     )
-    defaults = _given(
-        chat_template_kwargs=variables or None,
-        reasoning_format=reasoning_format,
-        embeddings=True if embeddings and not pooling else None,  # A pooling says as much.
-        pooling=pooling,
+    defaults = RequestDefaults(
+        template_variables=variables,
+        reasoning_format=cast(Any, reasoning_format or "auto"),
+        serves_embeddings=embeddings,
+        pooling=cast(Any, pooling),
         max_tokens=None if predict < 0 else predict,
     )
     return {"chat_template": _template(chat_template, chat_template_file), "replies": defaults}
@@ -76,7 +77,7 @@ def _check_choice(value: str | None, choices: tuple[str, ...], flag: str) -> Non
 
 
 def _variables(text: str | None) -> dict[str, Any]:
-    from treadle.daemon.http.body import decode_body
+    from treadle.daemon.fields.json_body import decode_body
 
     try:
         return {} if text is None else decode_body(text.encode(errors="surrogateescape"))

@@ -8,6 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from treadle.daemon.cli.flags.groups import Fields, flag_group, keyword, read_flag_file
+from treadle.daemon.fields.constraints import ConstraintFields
+from treadle.daemon.fields.errors import FieldError
+from treadle.daemon.fields.sampler_order import unknown_samplers
+from treadle.daemon.fields.sampling import SamplingFields
+from treadle.daemon.settings.request_defaults import RequestDefaults
 from treadle.workers.protocol.sampling_params import SAMPLING_PARAMS, SamplingParams
 
 # Beside the setting's own name with dashes: llama-server's other spellings.
@@ -71,14 +76,9 @@ def sampling_group(**flags: Any) -> Fields:
     return {"sampling": sampling_defaults(flags)}
 
 
-def sampling_defaults(flags: dict[str, Any]) -> dict[str, Any]:
+def sampling_defaults(flags: dict[str, Any]) -> RequestDefaults:
     """The values of the flags that were given, by the name of their request field."""
-    from treadle.daemon.fields.constraints import CONSTRAINT_FIELDS, Constraints
-    from treadle.daemon.fields.model import Table
-    from treadle.daemon.fields.sampler_order import SPELLINGS as SAMPLER_SPELLINGS
-    from treadle.daemon.fields.sampler_order import spelt_out
-    from treadle.daemon.fields.sampling import SAMPLING_FIELDS
-    from treadle.daemon.http.errors import FieldError
+    from treadle.daemon.preprocessing.grammars import GrammarCompiler
 
     flags = {name: value for name, value in flags.items() if name.startswith(_PREFIX)}
     given = {name.removeprefix(_PREFIX): value for name, value in flags.items() if value not in (None, [], ())}
@@ -91,13 +91,15 @@ def sampling_defaults(flags: dict[str, Any]) -> dict[str, Any]:
         breakers = given["dry_sequence_breakers"]
         given["dry_sequence_breakers"] = [] if "none" in breakers else [each.replace("\\n", "\n") for each in breakers]
     try:
-        values = Table(*SAMPLING_FIELDS, *CONSTRAINT_FIELDS).parse(given)
-        Constraints().grammar(values)
+        sampling = SamplingFields.parse(given).overrides()
+        constraint = ConstraintFields.parse(given).constraint()
+        if constraint:
+            GrammarCompiler().compile(constraint)
     except FieldError as error:
         raise typer.BadParameter(str(error), param_hint=_flag(error.field)) from None
-    if unknown := [name for name in spelt_out(given.get("samplers", [])) if name not in SAMPLER_SPELLINGS]:
+    if unknown := unknown_samplers(given.get("samplers", [])):
         raise typer.BadParameter(f"no sampler is called {unknown[0]!r}", param_hint="--samplers")
-    return {name: value for name, value in values.items() if value is not None}
+    return RequestDefaults(sampling, constraint)
 
 
 def _bias(given: str) -> list[Any]:

@@ -1,28 +1,32 @@
-"""A generation on KoboldCpp's own routes: its fields, defaults and meanings, to a request."""
+"""KoboldCpp's generation routes, which have defaults and meanings of their own for some of the shared fields."""
 
-import math
-from typing import Any
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
 
 from treadle.daemon.deployments.deployment import Deployment
-from treadle.daemon.fields.model import Field, Table, flag, integer
-from treadle.daemon.fields.sampler_order import KOBOLD_ORDER
-from treadle.daemon.fields.unsupported import lacking
-from treadle.daemon.generation.builder import GENERATION_FIELDS, build_requests
-from treadle.daemon.http.body import Json
-from treadle.daemon.http.errors import FieldError
-from treadle.daemon.preprocessing import prompts
-from treadle.daemon.preprocessing.truncation import LAST_TOKENS, MEMORY_FIELDS, context_tokens, prompt_room, trimmed
-from treadle.kernels.backend import PAGE_TOKENS
-from treadle.workers.protocol.events import Finish
-from treadle.workers.protocol.requests import EngineRequest
-from treadle.workers.protocol.sampling_params import SAMPLING_PARAMS
+from treadle.daemon.dialects.openai.choices import finish_reason
+from treadle.daemon.dialects.peer_fields import read_count
+from treadle.daemon.dialects.shared_fields import SharedFields
+from treadle.daemon.dialects.story_fields import StoryFields
+from treadle.daemon.fields.json_body import Json
+from treadle.daemon.fields.logit_bias import BAN, TokenBias
+from treadle.daemon.fields.prompts import OnePrompt
+from treadle.daemon.fields.sampler_order import read_kobold_order
+from treadle.daemon.fields.sampling import RANDOM_SEED, SamplingOverrides, param_annotation
+from treadle.daemon.fields.types import read_flag
+from treadle.daemon.fields.unsupported import UnsupportedField
+from treadle.daemon.generation.builder import PreparedGeneration
+from treadle.daemon.generation.request import NO_LIMIT, StoryPrompt
+from treadle.daemon.generation.request_group import Answer
+from treadle.daemon.http.responses import dump_plain, sse_event
+from treadle.workers.protocol.events import GenerationEvent
 
 MAX_BIAS = 100.0
-PENALTY_NAMES = ("repeat_penalty", *SAMPLING_PARAMS["repeat_penalty"].aliases)
-
-# Those that differ from Treadle's own. The server's flags come before them.
-DEFAULTS: Json = {
-    "max_tokens": 180,
+DEFAULT_MAX_TOKENS = 180
+# KoboldCpp's defaults, where they differ from Treadle's. The server's flags and the model's file come before them.
+DEFAULT_PARAMS: dict[str, Any] = {
     "temperature": 0.75,
     "top_k": 100,
     "top_p": 0.92,
@@ -31,80 +35,111 @@ DEFAULTS: Json = {
     "dry_penalty_last_n": 320,
     "dry_sequence_breakers": (),
     "xtc_threshold": 0.2,
-    "samplers": KOBOLD_ORDER.read([6, 0, 1, 3, 4, 2, 5]),
+    "samplers": read_kobold_order([6, 0, 1, 3, 4, 2, 5]),
 }
 # What KoboldCpp takes a zero to mean: a random seed, the last token, and the whole context.
-ZEROS = {"seed": -1, "repeat_last_n": 1, "dry_penalty_last_n": -1}
-# /v1/completions takes these too.
-STORY_FIELDS = (*MEMORY_FIELDS, Field("trim_stop", flag, True), Field("singleline", flag, False))
+MEANINGS_OF_ZERO = {"seed": RANDOM_SEED, "repeat_last_n": 1, "dry_penalty_last_n": -1}
+# The shared fields that mean nothing here. The route decides whether to stream, and there is one answer.
+_IGNORED_SHARED_FIELDS = ("stream", "n", "n_cmpl")
+
+_Penalty = Annotated[float | None, *param_annotation("repeat_penalty")]
 
 
-def generation_table(streamed: bool) -> Table:
-    shared = {each.name: each for each in GENERATION_FIELDS}
-    length = shared["max_tokens"]
-    own = (
-        Field("prompt", prompts.parts, ()),
-        Field("stream", lambda _: streamed, streamed),  # the route decides
-        Field("max_tokens", length.read, None, length.aliases, is_neutral=lambda count: count == -1),
-        *(Field(name, shared["repeat_penalty"].read) for name in PENALTY_NAMES),
-        Field("n", lacking("n", "several answers", integer(1), lambda count: count == 1).read, aliases=("n_cmpl",)),
-        lacking("logprobs", "logprobs on this route", flag),
-        *STORY_FIELDS,
+class KoboldFields(StoryFields):
+    """The own fields of KoboldCpp's generation routes."""
+
+    unsupported = (
+        UnsupportedField("n", "several answers", read_count, lambda count: count == 1),
+        UnsupportedField("n_cmpl", "several answers", read_count, lambda count: count == 1),
+        UnsupportedField("logprobs", "logprobs on this route", read_flag),
     )
-    return Table(*GENERATION_FIELDS, *own)
+
+    prompt: OnePrompt = Field(default_factory=list)
+    # These are not aliases here: the largest of them counts.
+    repeat_penalty: _Penalty = None
+    repetition_penalty: _Penalty = None
+    rep_pen: _Penalty = None
 
 
-def stops(values: Json) -> tuple[str, ...]:
-    return tuple(dict.fromkeys((*values["stop"], *"\n" * values["singleline"])))
+def default_max_tokens(deployment: Deployment) -> int:
+    return DEFAULT_MAX_TOKENS if deployment.defaults.max_tokens is None else deployment.defaults.max_tokens
 
 
-def kept_stop(values: Json, ending: Finish) -> str:
-    """What goes after an answer's text."""
-    return ending.detail if ending.reason == "stop" and not values["trim_stop"] else ""
+class KoboldGeneration:
+    """The `Dialect` of /api/v1/generate."""
+
+    field_names: ClassVar[frozenset[str]] = SharedFields.names_with(KoboldFields)
+    is_streamed: ClassVar[bool] = False
+
+    def __init__(self, body: Json, deployment: Deployment) -> None:
+        shared = SharedFields.parse(body | dict.fromkeys(_IGNORED_SHARED_FIELDS), KoboldFields)
+        fields = KoboldFields.parse(body)
+        max_tokens = default_max_tokens(deployment) if shared.general.max_tokens is None else shared.general.max_tokens
+        self.request = replace(
+            shared.request(StoryPrompt(fields.prompt, fields.memory, fields.max_context_length)),
+            stream=self.is_streamed,
+            max_tokens=NO_LIMIT if max_tokens < 0 else max_tokens,
+            stops=fields.with_line_stop(shared.general.stop),
+            sampling=_with_kobold_meanings(shared.sampling, fields, deployment),
+        )
+        self._fields = fields
+
+    def formatter(self, prepared: PreparedGeneration) -> "KoboldFormatter":
+        return KoboldFormatter(self._fields)
 
 
-def default(service: Deployment, name: str) -> Any:
-    return service.defaults.get(name, DEFAULTS[name])
+class KoboldStream(KoboldGeneration):
+    """The `Dialect` of /api/extra/generate/stream."""
+
+    is_streamed = True
 
 
-def build_request(service: Deployment, given: Json) -> EngineRequest:
-    values = _settled(service, given)
-    model = service.model
-    context, prefix = context_tokens(values, model), _negative_prefix(service, values)
-    if prefix:  # the two sequences share the pool, and each rounds its prompt and its answer up to a page
-        context = min(context, service.fleet.config.pool_tokens // 2 - 2 * PAGE_TOKENS)
-    else:
-        values["cfg_scale"] = 1.0
-    room = prompt_room(context, values["max_tokens"]) - len(prefix)
-    if prefix and room < LAST_TOKENS:
-        raise FieldError("negative_prompt", f"leaves no room for the prompt in a context of {context} tokens")
-    prompt = trimmed(values["memory"], values["prompt"], room, model)
-    # The prefix brings a BOS of its own if the model wants one.
-    negative = (*prefix, *prompt[prompt[0] == prefix[0] == model.tokenizer.vocabulary.bos :]) if prefix else ()
-    left = context - max(len(prompt), len(negative))
-    values["max_tokens"] = left if values["max_tokens"] < 0 else min(values["max_tokens"], left)
-    return build_requests(service, values, prompt, None, negative=negative)[0]
+def _with_kobold_meanings(given: SamplingOverrides, fields: KoboldFields, deployment: Deployment) -> SamplingOverrides:
+    """The overrides that say in the other dialects' terms what KoboldCpp would take these to mean."""
+    server_params = deployment.defaults.sampling.params
+    params = {name: default for name, default in DEFAULT_PARAMS.items() if name not in server_params}
+    params.update(given.params)
+    for name, meaning in MEANINGS_OF_ZERO.items():
+        if given.params.get(name) == 0:
+            params[name] = meaning
+    penalties = (fields.repeat_penalty, fields.repetition_penalty, fields.rep_pen)
+    if "repeat_penalty" in given.params:
+        params["repeat_penalty"] = max(penalty for penalty in penalties if penalty is not None)
 
-
-def _settled(service: Deployment, given: Json) -> Json:
-    """The values, as the other dialects would say the same."""
-    values = given | {name: meaning for name, meaning in ZEROS.items() if given[name] == 0} | {"n": 1}
-    values["samplers"] = given["sampler_order"] if given["samplers"] is None else given["samplers"]
-    values["repeat_penalty"] = max((given[name] for name in PENALTY_NAMES if given[name] is not None), default=None)
-    values["logit_bias"] = [
-        (target, bias if bias == -math.inf else max(-MAX_BIAS, min(bias, MAX_BIAS)))
-        for target, bias in given["logit_bias"] or ()
-    ]
-    values["stop"] = stops(given)
-    return values | {name: default(service, name) for name in DEFAULTS if values[name] is None}
-
-
-def _negative_prefix(service: Deployment, values: Json) -> list[int]:
-    """What goes before the whole prompt to make the negative sequence. Empty if there is no guidance."""
-    scale = service.sampling.cfg_scale if values["cfg_scale"] is None else values["cfg_scale"]
-    negative = service.negative_prompt(values)
-    if scale == 1 or not negative:
-        return []
-    return prompts.encode_parts(
-        "negative_prompt", [negative + "\n"], service.model, add_special=True, parse_special=True
+    biases = tuple(
+        TokenBias(target, bias if bias == BAN else max(-MAX_BIAS, min(bias, MAX_BIAS)))
+        for target, bias in given.logit_bias
     )
+    return replace(given, params=params, logit_bias=biases)
+
+
+class KoboldFormatter:
+    """The `ReplyFormatter` of both routes."""
+
+    def __init__(self, fields: KoboldFields) -> None:
+        self._fields = fields
+
+    def whole_reply(self, answers: list[Answer]) -> Json:
+        (answer,) = answers
+        result = {
+            "text": answer.event.text + self._fields.kept_stop(answer.finish),
+            "finish_reason": finish_reason(answer.finish),
+            "prompt_tokens": len(answer.request.prompt),
+            "completion_tokens": len(answer.event.tokens),
+        }
+        return {"results": [result]}
+
+    def stream_start(self) -> str:
+        return ""
+
+    def stream_event(self, index: int, event: GenerationEvent) -> str:
+        if not event.text:
+            return ""
+        return f'event: message\ndata: {{"token":{dump_plain(event.text)},"finish_reason":null}}\n\n'
+
+    def stream_finish(self, answer: Answer) -> str:
+        last = {"token": self._fields.kept_stop(answer.finish), "finish_reason": finish_reason(answer.finish)}
+        return sse_event(last, "message")
+
+    def stream_end(self, answers: list[Answer]) -> str:
+        return ""

@@ -1,166 +1,170 @@
-"""KoboldCpp's dialect."""
+"""KoboldCpp's routes: the table of them all, and those that do not generate."""
 
 import time
-from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic import Field
 
-from treadle.daemon.deployments.deployment import Deployment
-from treadle.daemon.dialects.kobold.generate import build_request, default, generation_table, kept_stop
-from treadle.daemon.dialects.llama.tokenize import CHAT_TO_TOKENIZE
-from treadle.daemon.dialects.openai.choices import finish_reason
-from treadle.daemon.fields.model import Field, Table, flag, token_ids
-from treadle.daemon.generation.builder import GENKEY, generate
-from treadle.daemon.generation.request_group import Answer, RequestGroup
-from treadle.daemon.http.body import Json
-from treadle.daemon.http.request_context import CALL
-from treadle.daemon.http.responses import dump, dump_flat, send_json, sse
-from treadle.daemon.preprocessing import prompts
-from treadle.workers.protocol.events import GenerationEvent
-
-Route = Callable[[Deployment, web.Request], Awaitable[web.StreamResponse]]
+from treadle.daemon.dialects.endpoint import generation_route
+from treadle.daemon.dialects.kobold.generate import KoboldGeneration, KoboldStream, default_max_tokens
+from treadle.daemon.dialects.peer_fields import CHAT_TO_TOKENIZE
+from treadle.daemon.dialects.shared_fields import Genkey
+from treadle.daemon.fields.json_body import Json
+from treadle.daemon.fields.model import RequestFields
+from treadle.daemon.fields.prompts import OnePrompt
+from treadle.daemon.fields.types import Flag, TokenIds
+from treadle.daemon.generation.request_group import RequestGroup
+from treadle.daemon.http.body import answer_from_body, parse_body
+from treadle.daemon.http.request_context import CONTEXT, deployment_of, engine_client_of
+from treadle.daemon.http.responses import dump_json, send_json
+from treadle.daemon.http.routes import Route, RouteLogging
+from treadle.daemon.preprocessing.prompts import encode_parts
 
 # Clients choose what to send by these, so they are the versions whose fields Treadle takes.
-API_VERSION = {"result": "1.2.5"}
-VERSION = {"result": "KoboldCpp", "version": "1.76"}
+API_VERSION = "1.2.5"
+KOBOLDCPP_VERSION = "1.76"
 ABSENT_FEATURES = ("txt2img", "vision", "transcribe")
-STOP_REASONS = {"length": 0, "eos": 1, "stop": 2}
-
-GENERATE, STREAM = generation_table(streamed=False), generation_table(streamed=True)
-KEYED = Table(GENKEY)
-TOKEN_COUNT = Table(Field("prompt", prompts.parts, ("",)), Field("special", flag, True), CHAT_TO_TOKENIZE)
-DETOKENIZE = Table(Field("ids", token_ids, ()))
+STOP_REASONS = {"length": 0, "eos": 1, "stop": 2}  # for each finish reason
 
 
-class KoboldReply:
-    def __init__(self, service: Deployment, values: Json) -> None:
-        self.requests = [build_request(service, values)]
-        self._values = values
+class GenkeyFields(RequestFields):
+    genkey: Genkey = ""
 
-    def opening(self) -> str:
-        return ""
 
-    def piece(self, index: int, event: GenerationEvent) -> str:
-        if not event.text:
-            return ""
-        return f'event: message\ndata: {{"token":{dump_flat(event.text)},"finish_reason":null}}\n\n'
+class TokenCountFields(RequestFields):
+    unsupported = (CHAT_TO_TOKENIZE,)
 
-    def finish(self, answer: Answer) -> str:
-        last = {"token": kept_stop(self._values, answer.finish), "finish_reason": finish_reason(answer.finish)}
-        return sse(last, "message")
+    prompt: OnePrompt = Field(default=[""])
+    special: Flag = True
 
-    def closing(self, answers: list[Answer]) -> str:
-        return ""
 
-    def whole(self, answers: list[Answer]) -> Json:
-        (answer,) = answers
-        result = {
-            "text": answer.event.text + kept_stop(self._values, answer.finish),
-            "finish_reason": finish_reason(answer.finish),
-            "prompt_tokens": len(answer.request.prompt),
-            "completion_tokens": len(answer.event.tokens),
+class TokenIdFields(RequestFields):
+    ids: TokenIds = ()
+
+
+async def check_generation(request: web.Request) -> web.StreamResponse:
+    """The text so far of the caller's generation with this genkey."""
+    group = await _find_generation(request)
+    text = group.text_so_far(0) if group else ""
+    return await send_json(request, dump_json({"results": [{"text": text}]}).encode())
+
+
+async def abort_generation(request: web.Request) -> web.StreamResponse:
+    group = await _find_generation(request)
+    if group:
+        group.stop()
+    outcome = "true" if group else "false"  # KoboldCpp's are strings.
+    return web.json_response({"success": outcome, "done": outcome})
+
+
+async def _find_generation(request: web.Request) -> RequestGroup | None:
+    fields = await parse_body(request, GenkeyFields.parse, may_be_empty=True)
+    caller = request[CONTEXT].caller
+    activity = engine_client_of(request).activity_of(caller.tenant)
+    return activity.find(caller, fields.genkey or request.query.get("genkey", ""))
+
+
+async def count_tokens(request: web.Request) -> web.StreamResponse:
+    model = deployment_of(request).model
+
+    def answer(body: Json) -> Json:
+        fields = TokenCountFields.parse(body)
+        tokens = encode_parts("prompt", fields.prompt, model, add_special=fields.special)
+        return {"value": len(tokens), "ids": tuple(tokens)}
+
+    return await answer_from_body(request, answer)
+
+
+async def detokenize(request: web.Request) -> web.StreamResponse:
+    model = deployment_of(request).model
+
+    def answer(body: Json) -> Json:
+        tokens = encode_parts("ids", TokenIdFields.parse(body).ids, model, add_special=False)  # which checks them
+        return {"result": model.tokenizer.decode(tokens), "success": True}
+
+    return await answer_from_body(request, answer)
+
+
+async def performance(request: web.Request) -> web.StreamResponse:
+    """The figures of the caller's tenant. That may be many people, so the seed is withheld."""
+    client = engine_client_of(request)
+    tenant = request[CONTEXT].caller.tenant
+    activity = client.activity_of(tenant)
+    last = activity.last_answer
+    now = time.monotonic()
+    return web.json_response(
+        {
+            "last_process": last.prompt_ms_per_token,
+            "last_eval": last.generation_ms_per_token,
+            "last_token_count": last.generated_tokens,
+            "last_seed": -1,
+            "total_gens": activity.answer_count,
+            "stop_reason": STOP_REASONS.get(last.finish_reason, -1),
+            "queue": len([routed for routed in tenant.requests if routed.lease is None]),
+            "idle": 0 if tenant.requests else 1,
+            "uptime": now - client.deployment.started_at,
+            "idletime": 0.0 if tenant.requests else now - activity.last_active_at,
         }
-        return {"results": [result]}
+    )
 
 
-async def whole(service: Deployment, request: web.Request) -> web.StreamResponse:
-    return await generate(service, request, GENERATE, KoboldReply)
+async def model_name(request: web.Request) -> web.StreamResponse:
+    name = deployment_of(request).model.name if request[CONTEXT].is_authenticated else "protected-model"
+    return web.json_response({"result": name})
 
 
-async def stream(service: Deployment, request: web.Request) -> web.StreamResponse:
-    return await generate(service, request, STREAM, KoboldReply)
+async def version(request: web.Request) -> web.StreamResponse:
+    is_protected = not request[CONTEXT].server.keyring.admits_anonymous
+    identity = {"result": "KoboldCpp", "version": KOBOLDCPP_VERSION, "protected": is_protected}
+    return web.json_response(identity | dict.fromkeys(ABSENT_FEATURES, False))
 
 
-async def check(service: Deployment, request: web.Request) -> web.StreamResponse:
-    inbox = await _keyed(service, request)
-    return await send_json(request, dump({"results": [{"text": inbox.text(0) if inbox else ""}]}).encode())
+async def max_length(request: web.Request) -> web.StreamResponse:
+    return web.json_response({"value": default_max_tokens(deployment_of(request))})
 
 
-async def abort(service: Deployment, request: web.Request) -> web.StreamResponse:
-    if inbox := await _keyed(service, request):
-        inbox.stop()
-    return web.json_response(dict.fromkeys(("success", "done"), "true" if inbox else "false"))
+async def max_context_length(request: web.Request) -> web.StreamResponse:
+    return web.json_response({"value": deployment_of(request).model.request_tokens})
 
 
-async def _keyed(service: Deployment, request: web.Request) -> RequestGroup | None:
-    genkey = await service.prepare(request, KEYED, lambda values: values["genkey"], may_be_empty=True)
-    return service.activity(request).find(request, genkey or request.query.get("genkey", ""))
+def _constant(reply: Json) -> Handler:
+    async def handler(request: web.Request) -> web.StreamResponse:
+        return web.json_response(reply)
+
+    return handler
 
 
-async def token_count(service: Deployment, request: web.Request) -> web.StreamResponse:
-    def answer(values: Json) -> Json:
-        ids = prompts.encode_parts("prompt", values["prompt"], service.model, values["special"], parse_special=True)
-        return {"value": len(ids), "ids": tuple(ids)}
-
-    return await service.answer(request, TOKEN_COUNT, answer)
+def _path_spellings(path: str) -> list[str]:
+    """KoboldCpp takes each path with a trailing slash too, and /api/latest/ for /api/v1/."""
+    paths = dict.fromkeys((path, path.replace("/v1/", "/latest/")))
+    return [spelling + slash for spelling in paths for slash in ("", "/")]
 
 
-async def detokenize(service: Deployment, request: web.Request) -> web.StreamResponse:
-    def answer(values: Json) -> Json:
-        ids = prompts.encode_parts("ids", values["ids"], service.model, add_special=False, parse_special=False)
-        return {"result": service.model.tokenizer.decode(ids), "success": True}
-
-    return await service.answer(request, DETOKENIZE, answer)
+def _genkey_route(method: str, path: str, handler: Handler, is_polled: bool) -> Route:
+    logging: RouteLogging = "polled" if is_polled else "always"
+    return Route(method, path, handler, GenkeyFields.spellings(), logging=logging, follows_generation=True)
 
 
-async def perf(service: Deployment, request: web.Request) -> web.StreamResponse:
-    """Of the asker's tenant. That may be many people, so the seed is withheld."""
-    activity, tickets, now = service.activity(request), request[CALL].tenant.requests, time.monotonic()
-    last = activity.last
-    facts = {
-        "last_process": last.prompt_ms_per_token,
-        "last_eval": last.generation_ms_per_token,
-        "last_token_count": last.generated_tokens,
-        "last_seed": -1,
-        "total_gens": activity.answers,
-        "stop_reason": STOP_REASONS.get(last.reason, -1),
-        "queue": sum(each.lease is None for each in tickets),
-        "idle": int(not tickets),
-        "uptime": now - service.started,
-        "idletime": 0.0 if tickets else now - activity.last_active,
-    }
-    return web.json_response(facts)
-
-
-async def model(service: Deployment, request: web.Request) -> web.StreamResponse:
-    return web.json_response({"result": "protected-model" if request[CALL].is_stranger else service.model.name})
-
-
-async def version(service: Deployment, request: web.Request) -> web.StreamResponse:
-    protected = not request[CALL].site.keyring.admits_anonymous
-    return web.json_response(VERSION | {"protected": protected} | dict.fromkeys(ABSENT_FEATURES, False))
-
-
-def _telling(facts: Callable[[Deployment], Json]) -> Route:
-    async def route(service: Deployment, request: web.Request) -> web.StreamResponse:
-        return web.json_response(facts(service))
-
-    return route
-
-
-def spellings(path: str) -> list[str]:
-    return [each + slash for each in dict.fromkeys((path, path.replace("/v1/", "/latest/"))) for slash in ("", "/")]
-
-
-_context = _telling(lambda service: {"value": service.model.request_tokens})
-
-PLAIN_ROUTES: tuple[tuple[str, str, Route], ...] = (
-    ("POST", "/api/v1/generate", whole),
-    ("POST", "/api/extra/generate/stream", stream),
-    ("GET", "/api/extra/generate/check", check),
-    ("POST", "/api/extra/generate/check", check),
-    ("POST", "/api/extra/abort", abort),
-    ("POST", "/api/extra/tokencount", token_count),
-    ("POST", "/api/extra/tokenize", token_count),
-    ("POST", "/api/extra/detokenize", detokenize),
-    ("GET", "/api/v1/model", model),
-    ("GET", "/api/v1/info/version", _telling(lambda _: API_VERSION)),
-    ("GET", "/api/extra/version", version),
-    ("GET", "/api/v1/config/max_length", _telling(lambda service: {"value": default(service, "max_tokens")})),
-    ("GET", "/api/v1/config/max_context_length", _context),
-    ("GET", "/api/extra/true_max_context_length", _context),
-    ("GET", "/api/v1/config/soft_prompt", _telling(lambda _: {"value": ""})),
-    ("GET", "/api/v1/config/soft_prompts_list", _telling(lambda _: {"values": []})),
-    ("GET", "/api/extra/perf", perf),
+_ROUTES = (
+    generation_route("/api/v1/generate", KoboldGeneration),
+    generation_route("/api/extra/generate/stream", KoboldStream),
+    _genkey_route("GET", "/api/extra/generate/check", check_generation, is_polled=True),
+    _genkey_route("POST", "/api/extra/generate/check", check_generation, is_polled=True),
+    _genkey_route("POST", "/api/extra/abort", abort_generation, is_polled=False),
+    Route("POST", "/api/extra/tokencount", count_tokens, TokenCountFields.spellings()),
+    Route("POST", "/api/extra/tokenize", count_tokens, TokenCountFields.spellings()),
+    Route("POST", "/api/extra/detokenize", detokenize, TokenIdFields.spellings()),
+    # KoboldCpp's clients call these three without their key, to learn what the server is.
+    Route("GET", "/api/v1/model", model_name, access="open"),
+    Route("GET", "/api/v1/info/version", _constant({"result": API_VERSION}), access="open"),
+    Route("GET", "/api/extra/version", version, access="open"),
+    Route("GET", "/api/v1/config/max_length", max_length),
+    Route("GET", "/api/v1/config/max_context_length", max_context_length),
+    Route("GET", "/api/extra/true_max_context_length", max_context_length),
+    Route("GET", "/api/v1/config/soft_prompt", _constant({"value": ""})),
+    Route("GET", "/api/v1/config/soft_prompts_list", _constant({"values": []})),
+    Route("GET", "/api/extra/perf", performance, logging="polled"),
 )
-ROUTES = tuple((method, each, route) for method, path, route in PLAIN_ROUTES for each in spellings(path))
+ROUTES = tuple(replace(route, path=path) for route in _ROUTES for path in _path_spellings(route.path))

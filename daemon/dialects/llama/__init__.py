@@ -1,1 +1,1 @@
-"""llama."""
+"""llama-server's own API: /completion, /tokenize, /props and /slots. Start at completion.py."""

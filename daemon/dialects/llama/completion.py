@@ -1,164 +1,164 @@
-"""llama-server's own completions."""
+"""llama-server's own /completion."""
 
-from typing import Any
+from typing import Annotated, Any, ClassVar
 
-from aiohttp import web
+from pydantic import BeforeValidator
 
 from treadle.daemon.deployments.deployment import Deployment
-from treadle.daemon.dialects import unsupported_routes as unserved
-from treadle.daemon.dialects.llama import tokenize as tokens
-from treadle.daemon.dialects.logprobs import token_entries
-from treadle.daemon.dialects.usage import PACE_FIELDS, Pace, timings, wants_progress
-from treadle.daemon.fields.model import REQUIRED, Field, Table, flag, integer, strings
-from treadle.daemon.fields.sampling import describe_sampling
-from treadle.daemon.generation.builder import GENERATION_FIELDS, generate
-from treadle.daemon.generation.limits import build_batch, prompt_list
-from treadle.daemon.generation.request_group import Answer
-from treadle.daemon.http.body import Json
-from treadle.daemon.http.errors import FieldError
-from treadle.daemon.http.responses import dump_flat, sse
-from treadle.daemon.preprocessing import prompts
-from treadle.kernels.backend import pages_for
+from treadle.daemon.dialects.endpoint import generation_route
+from treadle.daemon.dialects.llama.props import generation_settings
+from treadle.daemon.dialects.logprobs import AlternativeCount, logprob_entries
+from treadle.daemon.dialects.shared_fields import SharedFields
+from treadle.daemon.dialects.usage import ProgressFields, StreamProgress, timings
+from treadle.daemon.fields.errors import FieldError
+from treadle.daemon.fields.json_body import Json
+from treadle.daemon.fields.model import spelt
+from treadle.daemon.fields.prompts import PromptList
+from treadle.daemon.fields.types import Flag, strings
+from treadle.daemon.generation.builder import PreparedGeneration
+from treadle.daemon.generation.request import TextPrompts
+from treadle.daemon.generation.request_group import NO_SLOT, Answer
+from treadle.daemon.http.responses import dump_plain, sse_event
 from treadle.workers.protocol.events import GenerationEvent
-from treadle.workers.protocol.requests import MAX_LOGPROBS, EngineRequest
 
-STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit"}
+STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit"}  # for each finish reason
 MAX_RESPONSE_FIELDS = 256
-MAX_SETTINGS_BYTES = 16 << 20  # each answer repeats them
+MAX_SETTINGS_BYTES = 16 << 20  # in all, since each answer repeats them
 
 
-def _alternatives(value: Any) -> int:
-    """Clients also send a chat's true and false."""
-    return int(value) if isinstance(value, bool) else integer(0, MAX_LOGPROBS)(value)
+def _flag_as_count(value: Any) -> Any:
+    """Clients also send a chat's true and false for `logprobs`."""
+    return int(value) if isinstance(value, bool) else value
 
 
-COMPLETION = Table(
-    *GENERATION_FIELDS,
-    Field("prompt", prompt_list, REQUIRED),
-    Field("n_probs", _alternatives, 0, ("logprobs",)),
-    Field("return_tokens", flag, False),
-    Field("response_fields", strings(MAX_RESPONSE_FIELDS, 256), ()),
-    *PACE_FIELDS,
-)
+class LlamaFields(ProgressFields):
+    """The own fields of /completion."""
+
+    prompt: PromptList
+    n_probs: Annotated[AlternativeCount, BeforeValidator(_flag_as_count), spelt("n_probs", "logprobs")] = 0
+    return_tokens: Flag = False
+    response_fields: Annotated[tuple[str, ...], strings(MAX_RESPONSE_FIELDS, 256)] = ()
 
 
-class LlamaReply:
-    def __init__(self, service: Deployment, values: Json) -> None:
-        self._model = model = service.model
-        self._values, self._pool_pages = values, pages_for(service.fleet.config.pool_tokens)
-        self.requests = build_batch(
-            service,
-            values,
-            lambda given, field: prompts.encode_prompt(given, model, field),
-            values["n_probs"] or None,
-            reports_progress=wants_progress(values),
+class LlamaCompletion:
+    """The `Dialect` of /completion."""
+
+    field_names: ClassVar[frozenset[str]] = SharedFields.names_with(LlamaFields)
+
+    def __init__(self, body: Json, deployment: Deployment) -> None:
+        shared = SharedFields.parse(body, LlamaFields)
+        fields = LlamaFields.parse(body)
+        self.request = shared.request(
+            TextPrompts(fields.prompt), logprobs=fields.n_probs or None, reports_progress=fields.needs_progress
         )
-        prompt_count = len(values["prompt"])
-        if prompt_count > 1 and len(dump_flat(settings(self.requests[0]))) * len(self.requests) > MAX_SETTINGS_BYTES:
-            raise FieldError(
-                "prompt", f"is a list whose answers would repeat over {MAX_SETTINGS_BYTES} bytes of settings"
-            )
-        self._prompt_texts = [model.tokenizer.decode(each.prompt) for each in self.requests[:: values["n"]]]
-        self._paces = [Pace(each, values) for each in self.requests]
-        self._sent_tokens = [0] * len(self.requests)
+        self._fields = fields
+        self._deployment = deployment
 
-    def opening(self) -> str:
-        return ""
+    def formatter(self, prepared: PreparedGeneration) -> "LlamaFormatter":
+        if len(self._fields.prompt) > 1:
+            settings_bytes = len(dump_plain(generation_settings(prepared.requests[0])))
+            if settings_bytes * len(prepared.requests) > MAX_SETTINGS_BYTES:
+                raise FieldError(
+                    "prompt", f"is a list whose answers would repeat over {MAX_SETTINGS_BYTES} bytes of settings"
+                )
+        return LlamaFormatter(self._deployment, prepared, self._fields)
 
-    def piece(self, index: int, event: GenerationEvent) -> str:
-        before = self._progress(index, event)
-        if not (event.text or event.tokens):
-            return before
-        piece = self._piece(index, event) | self._paces[index].timings(event)
-        return before + (sse(piece | self._chances(event)) if event.logprobs else f"data: {dump_flat(piece)}\n\n")
 
-    def finish(self, answer: Answer) -> str:
-        return self._progress(answer.index, answer.event) + sse(self._chosen(self._final(answer)))
+class LlamaFormatter:
+    """The `ReplyFormatter` of /completion."""
 
-    def closing(self, answers: list[Answer]) -> str:
-        return ""
+    def __init__(self, deployment: Deployment, prepared: PreparedGeneration, fields: LlamaFields) -> None:
+        self._deployment = deployment
+        self._source = prepared.source
+        self._requests = prepared.requests
+        self._fields = fields
+        first_choices = prepared.requests[:: prepared.source.choices]
+        self._prompt_texts = [deployment.model.tokenizer.decode(request.prompt) for request in first_choices]
+        # These go by the request's index.
+        self._progress = [StreamProgress(request, fields) for request in prepared.requests]
+        self._sent_tokens = [0] * len(prepared.requests)
 
-    def whole(self, answers: list[Answer]) -> Json | list[Json]:
-        replies = [
-            self._chosen(
-                self._final(each)
-                | {"content": each.event.text, "tokens": each.event.tokens if self._values["return_tokens"] else ()}
-                | self._chances(each.event)
-            )
-            for each in answers
-        ]
+    def whole_reply(self, answers: list[Answer]) -> Json | list[Json]:
+        replies = []
+        for answer in answers:
+            text = {"content": answer.event.text, "tokens": answer.event.tokens if self._fields.return_tokens else ()}
+            replies.append(self._selected(self._summary(answer) | text | self._probabilities(answer.event)))
         return replies if len(replies) > 1 else replies[0]
 
-    def _progress(self, index: int, event: GenerationEvent) -> str:
-        progress = self._paces[index].progress(event)
-        return sse(self._piece(index, GenerationEvent(event.request_id)) | progress) if progress else ""
+    def stream_start(self) -> str:
+        return ""
 
-    def _piece(self, index: int, event: GenerationEvent) -> Json:
+    def stream_event(self, index: int, event: GenerationEvent) -> str:
+        progress = self._progress_event(index, event)
+        if not (event.text or event.tokens):
+            return progress
+        chunk = self._chunk(index, event) | self._progress[index].timing_members(event)
+        if event.logprobs:
+            return progress + sse_event(chunk | self._probabilities(event))
+        return f"{progress}data: {dump_plain(chunk)}\n\n"  # the same, encoded in one call
+
+    def stream_finish(self, answer: Answer) -> str:
+        return self._progress_event(answer.index, answer.event) + sse_event(self._selected(self._summary(answer)))
+
+    def stream_end(self, answers: list[Answer]) -> str:
+        return ""
+
+    def _progress_event(self, index: int, event: GenerationEvent) -> str:
+        progress = self._progress[index].progress_members(event)
+        return sse_event(self._chunk(index, GenerationEvent(event.request_id)) | progress) if progress else ""
+
+    def _chunk(self, index: int, event: GenerationEvent) -> Json:
         self._sent_tokens[index] += len(event.tokens)
         return {
             "index": index,
             "content": event.text,
             "tokens": event.tokens,
             "stop": False,
-            "id_slot": -1,
+            "id_slot": NO_SLOT,
             "tokens_predicted": self._sent_tokens[index],
-            "tokens_evaluated": len(self.requests[index].prompt),
+            "tokens_evaluated": len(self._requests[index].prompt),
         }
 
-    def _final(self, ended: Answer) -> Json:
-        request, answer, ending = ended.request, ended.event, ended.finish
-        room = request.max_new_tokens(request.sequence_limits(self._model.request_tokens, self._pool_pages))
-        asked = {name: self._values[name] for name in ("stream", "timings_per_token")}
+    def _summary(self, answer: Answer) -> Json:
+        """All that is told of a finished answer but its text."""
+        request, finish = answer.request, answer.finish
+        generated_tokens = len(answer.event.tokens)
+        room = request.max_new_tokens(self._deployment.sequence_limits(request))
+        filled_context = finish.reason == "length" and generated_tokens >= room
+        stream_settings = {"stream": self._source.stream, "timings_per_token": self._fields.timings_per_token}
         return {
-            "index": ended.index,
+            "index": answer.index,
             "content": "",
             "tokens": (),
-            "id_slot": ended.slot,
+            "id_slot": answer.slot_id,
             "stop": True,
-            "model": self._model.name,
-            "tokens_predicted": len(answer.tokens),
+            "model": self._deployment.model.name,
+            "tokens_predicted": generated_tokens,
             "tokens_evaluated": len(request.prompt),
-            "generation_settings": settings(request) | asked,
-            "prompt": self._prompt_texts[ended.index // self._values["n"]],
-            "has_new_line": "\n" in answer.text,
-            "truncated": ending.shifted or (ending.reason == "length" and len(answer.tokens) >= room),
-            "stop_type": STOP_TYPES[ending.reason],
-            "stopping_word": ending.detail if ending.reason == "stop" else "",
-            "tokens_cached": len(request.prompt) + max(0, len(answer.tokens) - 1),  # the last is never computed
-            "timings": timings(ended),
+            "generation_settings": generation_settings(request) | stream_settings,
+            "prompt": self._prompt_texts[answer.index // self._source.choices],
+            "has_new_line": "\n" in answer.event.text,
+            "truncated": finish.shifted or filled_context,
+            "stop_type": STOP_TYPES[finish.reason],
+            "stopping_word": finish.detail if finish.reason == "stop" else "",
+            "tokens_cached": len(request.prompt) + max(0, generated_tokens - 1),  # The last is never computed.
+            "timings": timings(answer),
         }
 
-    def _chances(self, event: GenerationEvent) -> Json:
-        if self.requests[0].logprobs is None:
+    def _probabilities(self, event: GenerationEvent) -> Json:
+        if self._source.logprobs is None:
             return {}
-        entries = token_entries(event, self._model.tokenizer.vocabulary, as_chances=self.requests[0].post_sampling)
+        entries = logprob_entries(event, self._deployment.model, as_probabilities=self._source.post_sampling_logprobs)
         return {"completion_probabilities": entries}
 
-    def _chosen(self, reply: Json) -> Json:
+    def _selected(self, reply: Json) -> Json:
         """Only the `response_fields`, where a slash leads into an object. Those that do not exist are left out."""
-        if not (names := self._values["response_fields"]):
+        if not self._fields.response_fields:
             return reply
-        inner = {
-            f"{key}/{name}": value for key in ("generation_settings", "timings") for name, value in reply[key].items()
-        }
-        known = reply | inner
-        return {name: known[name] for name in names if name in known}
+        available = dict(reply)
+        for key in ("generation_settings", "timings"):
+            available |= {f"{key}/{name}": value for name, value in reply[key].items()}
+        return {name: available[name] for name in self._fields.response_fields if name in available}
 
 
-def settings(request: EngineRequest) -> Json:
-    return describe_sampling(request.sampling) | {
-        "n_predict": request.max_tokens,
-        "max_tokens": request.max_tokens,
-        "n_keep": request.keep_tokens or 0,
-        "n_discard": request.discard_tokens,
-        "n_probs": request.logprobs or 0,
-        "post_sampling_probs": request.post_sampling,
-        "stop": request.stops,
-    }
-
-
-async def completion(service: Deployment, request: web.Request) -> web.StreamResponse:
-    return await generate(service, request, COMPLETION, LlamaReply)
-
-
-ROUTES = (("POST", "/completion", completion), ("POST", "/completions", completion), *tokens.ROUTES, *unserved.ROUTES)
+ROUTES = (generation_route("/completion", LlamaCompletion), generation_route("/completions", LlamaCompletion))

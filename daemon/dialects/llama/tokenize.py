@@ -1,54 +1,72 @@
-"""llama-server's routes between text and tokens. They need no slot."""
+"""llama-server's /tokenize and /detokenize."""
+
+from typing import Annotated, Any
 
 from aiohttp import web
+from pydantic import Field
 
-from treadle.daemon.deployments.deployment import Deployment
-from treadle.daemon.fields.model import Field, Table, anything, flag, token_ids
-from treadle.daemon.fields.unsupported import lacking
-from treadle.daemon.http.body import Json
-from treadle.daemon.http.errors import FieldError
-from treadle.daemon.preprocessing import prompts
+from treadle.daemon.dialects.peer_fields import CHAT_TO_TOKENIZE
+from treadle.daemon.fields.errors import FieldError
+from treadle.daemon.fields.json_body import Json
+from treadle.daemon.fields.model import RequestFields, spelt
+from treadle.daemon.fields.prompts import OnePrompt
+from treadle.daemon.fields.types import Flag, TokenIds
+from treadle.daemon.http.body import answer_from_body
+from treadle.daemon.http.request_context import deployment_of
+from treadle.daemon.http.routes import Route
+from treadle.daemon.preprocessing.prompts import decode_tokens, encode_parts
 from treadle.daemon.preprocessing.served_model import ServedModel
-from treadle.workers.text.vocabulary import Vocabulary
-
-CHAT_TO_TOKENIZE = lacking("messages", "the tokens of a chat that /apply-template has not rendered")
-TOKENIZE = Table(
-    Field("content", prompts.parts, ()),
-    Field("prompt", anything),  # vLLM's, which a client of several servers sends beside `content`
-    CHAT_TO_TOKENIZE,
-    Field("add_special", flag, False, ("add_special_tokens",)),
-    Field("parse_special", flag, True),
-    Field("with_pieces", flag, False),
-)
-DETOKENIZE = Table(Field("tokens", token_ids, ()))
 
 
-async def tokenize(service: Deployment, request: web.Request) -> web.StreamResponse:
-    return await service.answer(request, TOKENIZE, lambda values: _tokens(values, service.model))
+class TokenizeFields(RequestFields):
+    unsupported = (CHAT_TO_TOKENIZE,)
+
+    content: OnePrompt = Field(default_factory=list)
+    # vLLM's name, which a client of several servers sends beside `content`. It is no alias, since vLLM adds BOS.
+    prompt: Any = None
+    add_special: Annotated[Flag, spelt("add_special", "add_special_tokens")] = False
+    parse_special: Flag = True
+    with_pieces: Flag = False
 
 
-async def detokenize(service: Deployment, request: web.Request) -> web.StreamResponse:
-    return await service.answer(request, DETOKENIZE, lambda values: _content(values, service.model))
+class DetokenizeFields(RequestFields):
+    tokens: TokenIds = ()
 
 
-def _tokens(values: Json, model: ServedModel) -> Json:
-    if values["prompt"] and not values["content"]:  # not an alias, since vLLM adds BOS by default and we do not
-        raise FieldError("prompt", "is not read on this route: send the text as content")
-    ids = prompts.encode_parts("content", values["content"], model, values["add_special"], values["parse_special"])
-    vocabulary = model.tokenizer.vocabulary
-    return {"tokens": (_with_piece(id, vocabulary) for id in ids) if values["with_pieces"] else tuple(ids)}
+async def tokenize(request: web.Request) -> web.StreamResponse:
+    model = deployment_of(request).model
+
+    def answer(body: Json) -> Json:
+        fields = TokenizeFields.parse(body)
+        if fields.prompt and not fields.content:
+            raise FieldError("prompt", "is not read on this route: send the text as content")
+        tokens = encode_parts(
+            "content", fields.content, model, add_special=fields.add_special, parse_special=fields.parse_special
+        )
+        return {"tokens": (_with_piece(token, model) for token in tokens) if fields.with_pieces else tuple(tokens)}
+
+    return await answer_from_body(request, answer)
 
 
-def _with_piece(id: int, vocabulary: Vocabulary) -> Json:
-    piece = vocabulary.piece(id, True)
+async def detokenize(request: web.Request) -> web.StreamResponse:
+    model = deployment_of(request).model
+
+    def answer(body: Json) -> Json:
+        return {"content": decode_tokens("tokens", DetokenizeFields.parse(body).tokens, model)}
+
+    return await answer_from_body(request, answer)
+
+
+def _with_piece(token: int, model: ServedModel) -> Json:
+    """A token with its text, or with its bytes if they are not whole characters."""
+    piece = model.token_bytes(token)
     try:
-        return {"id": id, "piece": piece.decode()}
+        return {"id": token, "piece": piece.decode()}
     except UnicodeDecodeError:
-        return {"id": id, "piece": list(piece)}
+        return {"id": token, "piece": list(piece)}
 
 
-def _content(values: Json, model: ServedModel) -> Json:
-    return {"content": prompts.decode_tokens("tokens", values["tokens"], model)}
-
-
-ROUTES = (("POST", "/tokenize", tokenize), ("POST", "/detokenize", detokenize))
+ROUTES = (
+    Route("POST", "/tokenize", tokenize, TokenizeFields.spellings()),
+    Route("POST", "/detokenize", detokenize, DetokenizeFields.spellings()),
+)

@@ -1,1 +1,1 @@
-"""openai."""
+"""OpenAI's API: chat completions, text completions and the list of models. Start at chat_completions.py."""

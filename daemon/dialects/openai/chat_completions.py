@@ -1,88 +1,114 @@
-"""OpenAI's chats and list of models, and llama-server's view of a chat's prompt."""
+"""OpenAI's chat completions, and llama-server's /apply-template, which shows a chat's prompt."""
 
-from dataclasses import replace
+from typing import Annotated, ClassVar
 
 from aiohttp import web
+from pydantic import BeforeValidator, Field
 
-from treadle.daemon.chat.prompt import CHAT_FIELDS, chat_requests, read_chat, reasoning_format
+from treadle.daemon.chat.prompt import ChatPrompt, chat_input, render_chat
+from treadle.daemon.chat.tools import ToolChoice
 from treadle.daemon.deployments.deployment import Deployment
-from treadle.daemon.dialects.openai.chat_formatter import ChatReply, Reading
-from treadle.daemon.dialects.openai.choices import SHARED_FIELDS
-from treadle.daemon.dialects.usage import PACE_FIELDS, wants_progress
-from treadle.daemon.fields.model import Field, Table, flag, integer
-from treadle.daemon.generation.builder import generate
-from treadle.daemon.http.body import Json
-from treadle.daemon.http.errors import FieldError, error_response
-from treadle.daemon.preprocessing import prompts
-from treadle.daemon.preprocessing.served_model import ServedModel
-from treadle.workers.protocol.requests import MAX_LOGPROBS
-
-CHAT = Table(
-    *SHARED_FIELDS,
-    *CHAT_FIELDS,
-    *PACE_FIELDS,
-    Field("echo", flag, False),
-    Field("logprobs", flag, False),
-    Field("top_logprobs", integer(0, MAX_LOGPROBS), 0),
-    Field("n_probs", integer(0, MAX_LOGPROBS), 0),
-)
+from treadle.daemon.dialects.endpoint import generation_route
+from treadle.daemon.dialects.logprobs import AlternativeCount
+from treadle.daemon.dialects.openai.chat_formatter import ChatFormatter
+from treadle.daemon.dialects.openai.choices import OpenAiFields
+from treadle.daemon.dialects.openai.messages import MessageList
+from treadle.daemon.dialects.openai.tools import ToolChoiceField, ToolList, distinct_tools
+from treadle.daemon.dialects.shared_fields import SharedFields
+from treadle.daemon.fields.errors import FieldError
+from treadle.daemon.fields.json_body import Json
+from treadle.daemon.fields.types import Flag, OptionalFlag, read_flag
+from treadle.daemon.fields.unsupported import UnsupportedField
+from treadle.daemon.generation.builder import PreparedGeneration
+from treadle.daemon.http.body import answer_from_body
+from treadle.daemon.http.request_context import deployment_of
+from treadle.daemon.http.routes import Route
+from treadle.daemon.settings.request_defaults import ReasoningFormat
 
 
-def _chat_reply(service: Deployment, values: Json) -> ChatReply:
-    if values["top_logprobs"] and not values["logprobs"]:
-        raise FieldError("top_logprobs", "needs logprobs to be true")
-    logprobs = values["top_logprobs"] or values["n_probs"] or (0 if values["logprobs"] else None)
-    if values["echo"] and logprobs is not None:
-        raise FieldError("echo", "cannot be used with logprobs in a chat: /v1/completions scores a prompt")
-    chat = read_chat(service.defaults, values)
-    requests, shape = chat_requests(service, values, chat, logprobs)
-    if wants_progress(values):
-        requests = [replace(each, reports_progress=True) for each in requests]
-    echoed = chat.messages[-1]["content"] if values["echo"] and chat.continues else ""
-    reading = Reading(shape, reasoning_format(service, values), echoed, values["include_reasoning"])
-    return ChatReply(requests, service.model, service.system_fingerprint, reading, values)
+class ChatFields(OpenAiFields):
+    """A chat's own fields."""
+
+    unsupported = (UnsupportedField("add_special_tokens", "special tokens beside the template's own", read_flag),)
+
+    messages: MessageList
+    add_generation_prompt: OptionalFlag = None
+    continue_final_message: OptionalFlag = None
+    chat_template_kwargs: Annotated[Json, BeforeValidator(lambda given: given or {})] = Field(default_factory=dict)
+    reasoning_effort: str | None = None
+    reasoning_format: ReasoningFormat | None = None
+    include_reasoning: Flag = True
+    tools: ToolList = Field(default_factory=list)
+    tool_choice: ToolChoiceField = ToolChoice()
+    parallel_tool_calls: OptionalFlag = None
+    echo: Flag = False
+    logprobs: Flag = False
+    top_logprobs: AlternativeCount = 0
+    n_probs: AlternativeCount = 0
+
+    def prompt(self) -> ChatPrompt:
+        return ChatPrompt(
+            messages=tuple(fields.message() for fields in self.messages),
+            tools=distinct_tools(self.tools),
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            template_variables=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort,
+            reasoning_format=self.reasoning_format,
+        )
+
+    def alternative_count(self) -> int | None:
+        """`GenerationRequest.logprobs`."""
+        if self.top_logprobs and not self.logprobs:
+            raise FieldError("top_logprobs", "needs logprobs to be true")
+        if not (self.logprobs or self.n_probs):
+            return None
+        if self.echo:
+            raise FieldError("echo", "cannot be used with logprobs in a chat: /v1/completions scores a prompt")
+        return self.top_logprobs or self.n_probs
 
 
-async def chat_completions(service: Deployment, request: web.Request) -> web.StreamResponse:
-    return await generate(service, request, CHAT, _chat_reply)
+class ChatCompletion:
+    """The `Dialect` of /v1/chat/completions."""
+
+    field_names: ClassVar[frozenset[str]] = SharedFields.names_with(ChatFields)
+
+    def __init__(self, body: Json, deployment: Deployment) -> None:
+        shared = SharedFields.parse(body, ChatFields)
+        fields = ChatFields.parse(body)
+        self.request = shared.request(
+            fields.prompt(), logprobs=fields.alternative_count(), reports_progress=fields.needs_progress
+        )
+        self._fields = fields
+        self._deployment = deployment
+
+    def formatter(self, prepared: PreparedGeneration) -> ChatFormatter:
+        assert prepared.expected_answer
+        return ChatFormatter(
+            self._deployment,
+            prepared.requests,
+            prepared.expected_answer,
+            self._fields,
+            includes_reasoning=self._fields.include_reasoning,
+            echoes=self._fields.echo,
+        )
 
 
-async def apply_template(service: Deployment, request: web.Request) -> web.StreamResponse:
-    def prompt(values: Json) -> Json:
-        return {"prompt": prompts.render_chat(read_chat(service.defaults, values), service.model)}
+async def apply_template(request: web.Request) -> web.StreamResponse:
+    deployment = deployment_of(request)
 
-    return await service.answer(request, CHAT, prompt)
+    def render(body: Json) -> Json:
+        SharedFields.parse(body, ChatFields)  # Only to refuse what a chat would.
+        chat = chat_input(ChatFields.parse(body).prompt(), deployment.defaults.template_variables)
+        return {"prompt": render_chat(chat, deployment.model)}
 
-
-def _entry(model: ServedModel) -> Json:
-    meta = {
-        "n_vocab": model.spec.vocab_size,
-        "n_ctx": model.request_tokens,
-        "n_ctx_train": model.spec.trained_tokens,
-        "n_embd": model.spec.hidden_size,
-        "n_params": model.spec.parameters,
-        "size": model.spec.weight_bytes,
-        "ftype": model.spec.quantisation,
-    }
-    names = {"id": model.name, "aliases": [model.name], "tags": []}
-    return names | {"object": "model", "created": model.created, "owned_by": "treadle", "meta": meta}
-
-
-async def models(service: Deployment, request: web.Request) -> web.StreamResponse:
-    return web.json_response({"object": "list", "data": [_entry(service.model)]})
-
-
-async def one_model(service: Deployment, request: web.Request) -> web.StreamResponse:
-    if request.match_info["id"] != service.model.name:
-        return error_response(404, f"there is no such model: this server has {service.model.name}", "model")
-    return web.json_response(_entry(service.model))
+    return await answer_from_body(request, render)
 
 
 ROUTES = (
-    ("POST", "/v1/chat/completions", chat_completions),
-    ("POST", "/chat/completions", chat_completions),
-    ("POST", "/apply-template", apply_template),
-    ("GET", "/v1/models", models),
-    ("GET", "/models", models),
-    ("GET", "/v1/models/{id:.+}", one_model),  # a name may hold slashes
+    generation_route("/v1/chat/completions", ChatCompletion),
+    generation_route("/chat/completions", ChatCompletion),
+    Route("POST", "/apply-template", apply_template, ChatCompletion.field_names),
 )

@@ -1,108 +1,64 @@
-"""What OpenAI's chats and text completions share: their common fields, and a reply made of choices."""
+"""What OpenAI's chats and text completions share: their stream options, and the envelope around a reply's choices."""
 
 import secrets
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
-from treadle.daemon.dialects.usage import Pace, timings, usage
-from treadle.daemon.fields.model import Field, Table, flag, mapping
-from treadle.daemon.generation.builder import GENERATION_FIELDS
+from pydantic import Field
+
+from treadle.daemon.deployments.deployment import Deployment
+from treadle.daemon.dialects.usage import ProgressFields, timings
+from treadle.daemon.fields.json_body import Json
+from treadle.daemon.fields.model import RequestFields
+from treadle.daemon.fields.types import Flag
 from treadle.daemon.generation.request_group import Answer
-from treadle.daemon.http.body import Json
-from treadle.daemon.http.responses import dump_flat, sse
-from treadle.workers.protocol.events import Finish, GenerationEvent
-from treadle.workers.protocol.requests import EngineRequest
-
-STREAM_OPTIONS = Table(Field("include_usage", flag, False))
+from treadle.daemon.http.responses import dump_plain, sse_event
+from treadle.workers.protocol.events import Finish
 
 
-def _include_usage(value: Any) -> bool:
-    return bool(STREAM_OPTIONS.parse(mapping(value), "stream_options.")["include_usage"])
+class _StreamOptions(RequestFields):
+    include_usage: Flag = False
 
 
-SHARED_FIELDS = (*GENERATION_FIELDS, Field("stream_options", _include_usage, False))
+class OpenAiFields(ProgressFields):
+    """The fields of both routes, beyond those of every dialect."""
+
+    stream_options: _StreamOptions = Field(default_factory=_StreamOptions)
 
 
-@dataclass(frozen=True, slots=True)
-class Kind:
-    """Where a chat's replies differ from a text completion's."""
-
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
-    whole_text: Callable[[str], Json]
-    opening: str | None
-    closing: str
+def finish_reason(finish: Finish) -> str:
+    return "length" if finish.reason == "length" else "stop"
 
 
-class OpenAiReply:
-    def __init__(
-        self,
-        kind: Kind,
-        requests: list[EngineRequest],
-        model: str,
-        system_fingerprint: str,
-        logprobs: Callable[[int, GenerationEvent], Json],
-        values: Json,
-    ) -> None:
-        self.requests = requests
-        self._kind = kind
-        self._logprobs = logprobs
-        self._include_usage = values["stream_options"]
-        self._paces = [Pace(each, values) for each in requests]
+class ChoicesEnvelope:
+    """Wraps one reply's choices in its id, model and usage, whole or as the chunks of a stream."""
+
+    def __init__(self, deployment: Deployment, id_prefix: str, whole_object: str, chunk_object: str) -> None:
+        self._whole_object = whole_object
         self._head = {
-            "id": f"{kind.id_prefix}-{secrets.token_hex(12)}",
-            "object": kind.chunk_object,
+            "id": f"{id_prefix}-{secrets.token_hex(12)}",
+            "object": chunk_object,
             "created": int(time.time()),
-            "model": model,
-            "system_fingerprint": system_fingerprint,
+            "model": deployment.model.name,
+            "system_fingerprint": deployment.system_fingerprint,
         }
-        self._chunk_start = f'data: {dump_flat(self._head)[:-1]},"choices":[{{"index":'
+        # Every token makes a chunk, so the JSON that they share is encoded once.
+        open_head = dump_plain(self._head).removesuffix("}")
+        self._chunk_start = f'data: {open_head},"choices":[{{"index":'
 
-    def opening(self) -> str:
-        opening = self._kind.opening
-        return "".join(self._chunk(each.choice, opening) for each in self.requests) if opening else ""
+    def whole(self, choices: list[Json], answers: list[Answer], usage: Json) -> Json:
+        body = {"object": self._whole_object, "choices": choices, "usage": usage, "timings": timings(answers[0])}
+        return self._head | body
 
-    def finish(self, answer: Answer) -> str:
-        reason = dump_flat(finish_reason(answer.finish))
-        return self._chunk(answer.index, self._kind.closing, reason=reason, more=self._last_words(answer))
-
-    def closing(self, answers: list[Answer]) -> str:
-        costs = sse(self._head | {"choices": []} | self._costs(answers)) if self._include_usage else ""
-        return costs + "data: [DONE]\n\n"
-
-    def whole(self, answers: list[Answer]) -> Json:
-        choices = [
-            {
-                "index": index,
-                **self._kind.whole_text(answer.event.text),
-                "logprobs": None if answer.request.logprobs is None else self._logprobs(index, answer.event),
-                "finish_reason": finish_reason(answer.finish),
-            }
-            for index, answer in enumerate(answers)
-        ]
-        return self._head | {"object": self._kind.whole_object, "choices": choices} | self._costs(answers)
-
-    def _costs(self, answers: list[Answer]) -> Json:
-        return {"usage": usage(answers), "timings": timings(answers[0])}
-
-    def _progress(self, index: int, event: GenerationEvent) -> str:
-        progress = self._paces[index].progress(event)
-        return self._chunk(index, self._kind.closing, more=progress) if progress else ""
-
-    def _last_words(self, answer: Answer) -> Json:
-        """What comes beside a choice's `finish_reason`."""
-        return {"timings": timings(answer)}
-
-    def _chunk(
-        self, choice: int, members: str, logprobs: str = "null", reason: str = "null", more: Json | None = None
+    def chunk(
+        self, index: int, members: str, logprobs: str = "null", reason: str = "null", extras: Json | None = None
     ) -> str:
-        """`members` go in the choice, and `more` beside the list of choices."""
-        end = f",{dump_flat(more)[1:]}" if more else "}"
-        return f'{self._chunk_start}{choice},{members},"logprobs":{logprobs},"finish_reason":{reason}}}]{end}\n\n'
+        """A chunk for one choice. The three strings are JSON already, and `extras` go beside the list of choices."""
+        end = "," + dump_plain(extras).removeprefix("{") if extras else "}"
+        return f'{self._chunk_start}{index},{members},"logprobs":{logprobs},"finish_reason":{reason}}}]{end}\n\n'
 
-
-def finish_reason(ending: Finish) -> str:
-    return "length" if ending.reason == "length" else "stop"
+    def stream_end(self, answers: list[Answer], usage: Json | None) -> str:
+        """The chunk with the usage, if the client asked for one, and the end marker."""
+        done = "data: [DONE]\n\n"
+        if usage is None:
+            return done
+        return sse_event(self._head | {"choices": [], "usage": usage, "timings": timings(answers[0])}) + done

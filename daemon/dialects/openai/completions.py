@@ -1,126 +1,155 @@
 """OpenAI's text completions."""
 
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Annotated, Any, ClassVar
 
-from aiohttp import web
+from pydantic import PlainValidator
 
 from treadle.daemon.deployments.deployment import Deployment
-from treadle.daemon.dialects.kobold.generate import STORY_FIELDS, kept_stop, stops
-from treadle.daemon.dialects.logprobs import TokenColumns, token_entries
-from treadle.daemon.dialects.openai.choices import SHARED_FIELDS, Kind, OpenAiReply
-from treadle.daemon.dialects.usage import PACE_FIELDS, usage, wants_progress
-from treadle.daemon.fields.model import REQUIRED, Field, Table, flag, integer
-from treadle.daemon.generation.builder import generate
-from treadle.daemon.generation.limits import build_batch, prompt_list
+from treadle.daemon.dialects.endpoint import generation_route
+from treadle.daemon.dialects.logprobs import AlternativeCount, LogprobColumns, logprob_entries
+from treadle.daemon.dialects.openai.choices import ChoicesEnvelope, OpenAiFields, finish_reason
+from treadle.daemon.dialects.shared_fields import SharedFields
+from treadle.daemon.dialects.story_fields import StoryFields
+from treadle.daemon.dialects.usage import StreamProgress, timings, usage
+from treadle.daemon.fields.json_body import Json
+from treadle.daemon.fields.prompts import PromptList, PromptParts
+from treadle.daemon.fields.types import Flag, reader
+from treadle.daemon.generation.builder import PreparedGeneration
+from treadle.daemon.generation.request import TextPrompts
 from treadle.daemon.generation.request_group import Answer
-from treadle.daemon.http.body import Json
-from treadle.daemon.http.errors import FieldError
-from treadle.daemon.http.responses import dump, dump_flat
-from treadle.daemon.preprocessing import prompts
+from treadle.daemon.http.responses import dump_json, dump_plain
 from treadle.daemon.preprocessing.served_model import ServedModel
-from treadle.daemon.preprocessing.truncation import encode_with_memory
 from treadle.workers.protocol.events import GenerationEvent
-from treadle.workers.protocol.requests import MAX_LOGPROBS, EngineRequest
+from treadle.workers.protocol.requests import EngineRequest
+
+_NO_TEXT = '"text":""'
+_read_alternative_count = reader(AlternativeCount)
 
 
-def _alternatives(value: Any) -> int | None:
-    """Text completions count alternatives, but clients also send a chat's true and false."""
+def _read_logprobs(value: Any) -> int | None:
+    """A count of alternatives. Clients also send a chat's true and false."""
     if isinstance(value, bool):
         return 0 if value else None
-    return integer(0, MAX_LOGPROBS)(value)
+    return int(_read_alternative_count(value))
 
 
-COMPLETION = Table(
-    *SHARED_FIELDS,
-    Field("prompt", prompt_list, REQUIRED),
-    Field("logprobs", _alternatives),
-    Field("n_probs", integer(0, MAX_LOGPROBS), 0),
-    Field("echo", flag, False),
-    *PACE_FIELDS,
-    *STORY_FIELDS,
-)
-TEXT = Kind("cmpl", "text_completion", "text_completion", lambda text: {"text": text}, None, '"text":""')
+class CompletionFields(StoryFields, OpenAiFields):
+    """A text completion's own fields."""
+
+    prompt: PromptList
+    logprobs: Annotated[int | None, PlainValidator(_read_logprobs)] = None
+    n_probs: AlternativeCount = 0
+    echo: Flag = False
+
+    def alternative_count(self) -> int | None:
+        """`GenerationRequest.logprobs`. A `logprobs` of 0 asks for no alternatives, and yields to `n_probs`."""
+        return self.n_probs if self.n_probs and not self.logprobs else self.logprobs
 
 
-class TextReply(OpenAiReply):
-    def __init__(self, service: Deployment, values: Json) -> None:
-        model, requests = service.model, _requests(service, values)
-        super().__init__(TEXT, requests, model.name, service.system_fingerprint, self._logprobs_of, values)
-        self._values, self._vocabulary = values, model.tokenizer.vocabulary
-        self._echoes, self._columns = [], []
-        for index, each in enumerate(requests):
-            echo, hidden = _echo(each, values["prompt"][index // values["n"]], model) if values["echo"] else ("", 0)
-            self._echoes.append(echo)
-            self._columns.append(TokenColumns(self._vocabulary, each, hidden))
-        self._ended: list[Answer] = []
+class TextCompletion:
+    """The `Dialect` of /v1/completions."""
 
-    def opening(self) -> str:
-        echoes = enumerate(self._echoes)
-        return "".join(self._chunk(index, _text(echo)) for index, echo in echoes if echo)
+    field_names: ClassVar[frozenset[str]] = SharedFields.names_with(CompletionFields)
 
-    def piece(self, index: int, event: GenerationEvent) -> str:
-        before, timings = self._progress(index, event), self._paces[index].timings(event)
-        has_logprobs = event.logprobs or (event.progress and self.requests[index].scores_prompt)
-        if not (event.text or has_logprobs):
-            return before
-        logprobs = dump(self._logprobs_of(index, event)) if has_logprobs else "null"
-        return before + self._chunk(index, _text(event.text), logprobs, more=timings)
-
-    def finish(self, answer: Answer) -> str:
-        """With no token to generate, the last of a prompt's progress comes with the ending."""
-        unsent = ""
-        if (progress := answer.event.progress) and not answer.event.tokens:
-            rest = replace(progress, logprobs=progress.logprobs[self._columns[answer.index].scored_tokens :])
-            unsent = self.piece(answer.index, GenerationEvent(answer.request.id, progress=rest))
-        if stop := kept_stop(self._values, answer.finish):
-            unsent += self._chunk(answer.index, _text(stop))
-        return unsent + super().finish(answer)
-
-    def whole(self, answers: list[Answer]) -> Json:
-        texts = (self._echoes[each.index] + each.event.text + kept_stop(self._values, each.finish) for each in answers)
-        return super().whole(
-            [replace(each, event=replace(each.event, text=text)) for each, text in zip(answers, texts, strict=True)]
+    def __init__(self, body: Json, deployment: Deployment) -> None:
+        shared = SharedFields.parse(body, CompletionFields)
+        fields = CompletionFields.parse(body)
+        logprobs = fields.alternative_count()
+        request = shared.request(
+            TextPrompts(fields.prompt, fields.memory, fields.max_context_length),
+            logprobs=logprobs,
+            scores_prompt=fields.echo and logprobs is not None,
+            reports_progress=fields.needs_progress,
         )
+        self.request = replace(request, stops=fields.with_line_stop(request.stops))
+        self._fields = fields
+        self._deployment = deployment
 
-    def _last_words(self, answer: Answer) -> Json:
-        """llama-server's clients get `usage` here without asking."""
-        self._ended.append(answer)
-        if self._include_usage or len(self._ended) < len(self.requests):
-            return super()._last_words(answer)
-        return super()._last_words(answer) | {"usage": usage(sorted(self._ended, key=lambda each: each.index))}
+    def formatter(self, prepared: PreparedGeneration) -> "TextFormatter":
+        return TextFormatter(self._deployment, prepared, self._fields)
 
-    def _logprobs_of(self, index: int, event: GenerationEvent) -> Json:
+
+class TextFormatter:
+    """The `ReplyFormatter` of /v1/completions."""
+
+    def __init__(self, deployment: Deployment, prepared: PreparedGeneration, fields: CompletionFields) -> None:
+        self._model = deployment.model
+        self._fields = fields
+        self._requests = prepared.requests
+        self._envelope = ChoicesEnvelope(deployment, "cmpl", "text_completion", "text_completion")
+        self._finished: list[Answer] = []
+        # These go by the choice's index.
+        self._progress = [StreamProgress(request, fields) for request in prepared.requests]
+        self._echoes: list[str] = []
+        self._columns: list[LogprobColumns] = []
+        for index, request in enumerate(prepared.requests):
+            given = fields.prompt[index // prepared.source.choices]
+            echo, hidden_characters = _echo(request, given, self._model) if fields.echo else ("", 0)
+            self._echoes.append(echo)
+            self._columns.append(LogprobColumns(self._model, request, hidden_characters))
+
+    def whole_reply(self, answers: list[Answer]) -> Json:
+        choices = [
+            {
+                "index": answer.index,
+                "text": self._echoes[answer.index] + answer.event.text + self._fields.kept_stop(answer.finish),
+                "logprobs": None if answer.request.logprobs is None else self._logprobs(answer.index, answer.event),
+                "finish_reason": finish_reason(answer.finish),
+            }
+            for answer in answers
+        ]
+        return self._envelope.whole(choices, answers, usage(answers))
+
+    def stream_start(self) -> str:
+        return "".join(self._envelope.chunk(index, _text(echo)) for index, echo in enumerate(self._echoes) if echo)
+
+    def stream_event(self, index: int, event: GenerationEvent) -> str:
+        progress = self._progress[index].progress_members(event)
+        timing = self._progress[index].timing_members(event)
+        chunks = self._envelope.chunk(index, _NO_TEXT, extras=progress) if progress else ""
+        has_logprobs = event.logprobs or (event.progress and self._requests[index].scores_prompt)
+        if not (event.text or has_logprobs):
+            return chunks
+        logprobs = dump_json(self._logprobs(index, event)) if has_logprobs else "null"
+        return chunks + self._envelope.chunk(index, _text(event.text), logprobs, extras=timing)
+
+    def stream_finish(self, answer: Answer) -> str:
+        chunks = ""
+        progress = answer.event.progress
+        if progress and not answer.event.tokens:  # With no token to generate, the last progress comes with the finish.
+            unsent = replace(progress, logprobs=progress.logprobs[self._columns[answer.index].scored_tokens :])
+            chunks += self.stream_event(answer.index, GenerationEvent(answer.request.id, progress=unsent))
+        if stop := self._fields.kept_stop(answer.finish):
+            chunks += self._envelope.chunk(answer.index, _text(stop))
+
+        extras = {"timings": timings(answer)}
+        self._finished.append(answer)
+        is_last = len(self._finished) == len(self._requests)
+        if is_last and not self._fields.stream_options.include_usage:  # llama-server's clients expect it here unasked.
+            extras["usage"] = usage(sorted(self._finished, key=lambda finished: finished.index))
+        reason = dump_plain(finish_reason(answer.finish))
+        return chunks + self._envelope.chunk(answer.index, _NO_TEXT, reason=reason, extras=extras)
+
+    def stream_end(self, answers: list[Answer]) -> str:
+        return self._envelope.stream_end(answers, usage(answers) if self._fields.stream_options.include_usage else None)
+
+    def _logprobs(self, index: int, event: GenerationEvent) -> Json:
         """OpenAI's shape, and llama-server's beside it."""
-        return self._columns[index].of(event) | {"content": token_entries(event, self._vocabulary)}
+        return self._columns[index].format(event) | {"content": logprob_entries(event, self._model)}
 
 
 def _text(text: str) -> str:
-    return f'"text":{dump_flat(text)}'
+    return f'"text":{dump_plain(text)}'
 
 
-def _requests(service: Deployment, values: Json) -> list[EngineRequest]:
-    if values["memory"] and len(values["prompt"]) > 1:
-        raise FieldError("memory", "cannot be used with several prompts")
-    values = values | {"stop": stops(values)}
-    encode = partial(encode_with_memory, values, model=service.model)
-    logprobs = values["logprobs"] or values["n_probs"] or values["logprobs"]  # 0 and None differ, and yield to a count
-    scores = values["echo"] and logprobs is not None
-    return build_batch(service, values, encode, logprobs, scores_prompt=scores, reports_progress=wants_progress(values))
-
-
-def _echo(request: EngineRequest, given: prompts.Parts, model: ServedModel) -> tuple[str, int]:
+def _echo(request: EngineRequest, given: PromptParts, model: ServedModel) -> tuple[str, int]:
     """The prompt's text, and how many characters before it are left out: the BOS and space that tokenising added."""
-    text = model.tokenizer.decode(request.prompt)
+    decoded = model.tokenizer.decode(request.prompt)
     match given:
-        case [str(words)] if text.endswith(words):
-            return words, len(text) - len(words)
-    return text, 0
+        case [str(text)] if decoded.endswith(text):
+            return text, len(decoded) - len(text)
+    return decoded, 0
 
 
-async def completions(service: Deployment, request: web.Request) -> web.StreamResponse:
-    return await generate(service, request, COMPLETION, TextReply)
-
-
-ROUTES = (("POST", "/v1/completions", completions),)
+ROUTES = (generation_route("/v1/completions", TextCompletion),)

@@ -1,112 +1,87 @@
-"""The fields that offer a chat its tools."""
+"""Parses the `tools` and `tool_choice` of OpenAI's chats."""
 
 import json
-import re
-from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from treadle.daemon.dialects.openai.messages import function_type, objects
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
+
+from treadle.daemon.chat.tools import MAX_TOOLS, Tool, ToolChoice, checked_tool_name
 from treadle.daemon.fields.constraints import MAX_GRAMMAR_CHARACTERS
-from treadle.daemon.fields.model import REQUIRED, BadValueError, Field, Table, flag, mapping, text
-from treadle.daemon.http.body import Json
-from treadle.daemon.http.errors import FieldError
-from treadle.workers.text.chat.tool_formats import NAME
-
-MAX_TOOLS = 256
-_OPENERS = {"additionalProperties", "patternProperties", "anyOf", "oneOf", "allOf", "$ref"}
+from treadle.daemon.fields.errors import FieldError
+from treadle.daemon.fields.json_body import Json
+from treadle.daemon.fields.model import RequestFields
+from treadle.daemon.fields.types import Flag
+from treadle.daemon.fields.unsupported import asks_for
 
 
-@dataclass(frozen=True, slots=True)
-class Tool:
-    name: str
-    description: str
-    parameters: Json
-    strict: bool
-
-    @property
-    def shown(self) -> Json:
-        """As templates see it."""
-        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
-        return {"type": "function", "function": function}
-
-    @property
-    def schema(self) -> Json:
-        """A function takes no argument that it does not name, unless its schema speaks of others."""
-        is_closed = "properties" in self.parameters and _OPENERS.isdisjoint(self.parameters)
-        return self.parameters | {"type": "object"} | ({"additionalProperties": False} if is_closed else {})
+def _check_function_type(tool_type: str) -> str:
+    if tool_type != "function":
+        raise ValueError(asks_for(f"a tool of type {tool_type[:64]!r}"))
+    return tool_type
 
 
-@dataclass(frozen=True, slots=True)
-class ToolChoice:
-    required: bool = False
-    names: tuple[str, ...] | None = None  # None allows all
-    single: bool = False
-
-    def among(self, tools: list[Tool]) -> list[Tool]:
-        """Those that may be called."""
-        if unknown := set(self.names or ()) - {tool.name for tool in tools}:
-            raise FieldError("tool_choice", f"names {min(unknown)[:128]!r}, which is not among the tools")
-        allowed = [tool for tool in tools if self.names is None or tool.name in self.names]
-        if self.required and not allowed:
-            raise FieldError("tool_choice", "requires a call, but there are no tools")
-        return allowed
+def _check_object_schema(parameters: Json) -> Json:
+    if parameters.get("type", "object") != "object":
+        raise ValueError("must be a schema of type object")
+    return parameters
 
 
-def _name(value: Any) -> str:
-    if not re.fullmatch(NAME, text(value)):
-        raise BadValueError("must be from 1 to 128 ASCII letters, digits and the characters _ - . : /")
-    return str(value)
+FunctionType = Annotated[str, AfterValidator(_check_function_type)]
 
 
-def _parameters(value: Any) -> Json:
-    if mapping(value).get("type", "object") != "object":
-        raise BadValueError("must be a schema of type object")
-    return value or _NO_PARAMETERS
+class _FunctionFields(RequestFields):
+    name: Annotated[str, AfterValidator(checked_tool_name)]
+    description: str = ""
+    parameters: Annotated[Json, AfterValidator(_check_object_schema)] = Field(default_factory=dict)
+    strict: Flag = False
 
 
-_NO_PARAMETERS: Json = {"type": "object", "properties": {}}
-TOOL = Table(Field("type", function_type), Field("function", mapping, REQUIRED))
-FUNCTION = Table(
-    Field("name", _name, REQUIRED),
-    Field("description", text, ""),
-    Field("parameters", _parameters, _NO_PARAMETERS),
-    Field("strict", flag, False),
-)
+class ToolFields(RequestFields):
+    type: FunctionType = "function"
+    function: _FunctionFields
+
+    def tool(self) -> Tool:
+        function = self.function
+        parameters = function.parameters or {"type": "object", "properties": {}}
+        return Tool(function.name, function.description, parameters, function.strict)
 
 
-def _tools(value: Any) -> list[Tool]:
+def distinct_tools(listed: list[ToolFields]) -> tuple[Tool, ...]:
+    """The tools, each once. One that is listed twice is no fault, but two different ones with one name are."""
     tools: dict[str, Tool] = {}
-    for index, each in enumerate(objects(value or [], MAX_TOOLS)):
-        tool = Tool(**FUNCTION.parse(TOOL.parse(each, f"tools[{index}].")["function"], f"tools[{index}].function."))
+    for index, fields in enumerate(listed):
+        tool = fields.tool()
         if tools.setdefault(tool.name, tool) != tool:
             raise FieldError(f"tools[{index}].function.name", f"repeats {tool.name!r} for another tool")
     if len(json.dumps([tool.parameters for tool in tools.values()], ensure_ascii=False)) > MAX_GRAMMAR_CHARACTERS:
-        raise BadValueError(f"may hold at most {MAX_GRAMMAR_CHARACTERS} characters of parameters")
-    return list(tools.values())
+        raise FieldError("tools", f"may hold at most {MAX_GRAMMAR_CHARACTERS} characters of parameters")
+    return tuple(tools.values())
 
 
-def _tool_choice(value: Any) -> ToolChoice:
+def _read_tool_choice(value: Any) -> ToolChoice:
     match value:
         case "auto" | "":
             return ToolChoice()
         case "none":
             return ToolChoice(names=())
         case "required" | "any":
-            return ToolChoice(required=True)
+            return ToolChoice(is_required=True)
         case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(named)}}:
-            return ToolChoice(mode == "required", tuple(map(_chosen_name, objects(named, MAX_TOOLS))))
-    return ToolChoice(True, (_chosen_name(value),), single=True)
+            if len(named) > MAX_TOOLS:
+                raise ValueError(f"may name at most {MAX_TOOLS} tools")
+            return ToolChoice(is_required=mode == "required", names=tuple(map(_chosen_name, named)))
+    return ToolChoice(is_required=True, names=(_chosen_name(value),), is_single=True)
 
 
 def _chosen_name(value: Any) -> str:
     match value:
         case {"function": {"name": str(name)}}:
             return name
-    raise BadValueError('must be none, auto, required, or like {"type": "function", "function": {"name": "get_time"}}')
+    raise ValueError('must be none, auto, required, or like {"type": "function", "function": {"name": "get_time"}}')
 
 
-TOOL_FIELDS = (
-    Field("tools", _tools, []),
-    Field("tool_choice", _tool_choice, ToolChoice()),
-    Field("parallel_tool_calls", flag),
-)
+# Front ends send any empty value for no tools.
+ToolList = Annotated[
+    list[ToolFields], Field(max_length=MAX_TOOLS, fail_fast=True), BeforeValidator(lambda tools: tools or [])
+]
+ToolChoiceField = Annotated[ToolChoice, PlainValidator(_read_tool_choice)]

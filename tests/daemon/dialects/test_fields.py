@@ -14,7 +14,8 @@ from treadle.daemon.dialects.llama import completion as llama
 from treadle.daemon.dialects.llama import tokenize as tokens
 from treadle.daemon.dialects.openai import chat_completions as openai
 from treadle.daemon.dialects.openai import completions
-from treadle.daemon.fields.model import MAX_LOGGED_NAMES, UnknownFields
+from treadle.daemon.fields.model import UnknownFields
+from treadle.daemon.http.unknown_fields import MAX_LOGGED_NAMES
 
 SEEDED = STORY | {"temperature": 1, "seed": 5, "ignore_eos": True}
 TABLES = {

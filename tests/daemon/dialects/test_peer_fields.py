@@ -13,7 +13,8 @@ from treadle.daemon.dialects.kobold import routes as kobold
 from treadle.daemon.dialects.llama import completion as llama
 from treadle.daemon.dialects.openai import chat_completions as openai
 from treadle.daemon.dialects.openai import completions
-from treadle.daemon.dialects.peer_fields import PEER_FIELDS, REFUSALS
+from treadle.daemon.dialects.peer_fields import PEER_FIELDS
+from treadle.daemon.loadtest.target import REFUSALS
 
 TABLES = (completions.COMPLETION, openai.CHAT, llama.COMPLETION, kobold.GENERATE)
 BODIES = {COMP: STORY, CHAT: FRUIT, NATIVE: STORY, KOBOLD: STORY}

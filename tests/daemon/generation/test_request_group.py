@@ -6,8 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from treadle.daemon.generation.builder import answer_all
-from treadle.daemon.generation.request_group import RequestGroup
-from treadle.daemon.http.errors import GenerationError
+from treadle.daemon.generation.request_group import GenerationError, RequestGroup
 from treadle.daemon.http.request_context import RequestContext, ServerState
 from treadle.daemon.routing.router import QueueFullError, Router, UnavailableError
 from treadle.daemon.tenants.key_file import KeyPolicy

@@ -13,9 +13,9 @@ from urllib.parse import quote
 import pytest
 
 from tests.support.server import eventually, serving
-from treadle.daemon.fields.model import Table
 from treadle.daemon.http.app import ROUTES
 from treadle.daemon.http.errors import KOBOLD_PATHS
+from treadle.daemon.loadtest.tables import Table
 
 pytestmark = pytest.mark.tier2
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.support.models import TINY_VOCABULARY_SIZE
-from treadle.daemon.http.body import decode_body
-from treadle.daemon.http.errors import FieldError
+from treadle.daemon.fields.errors import FieldError
+from treadle.daemon.fields.json_body import decode_body
 
 BANG = 3 + ord("!")  # the tiny vocabulary has three control tokens, and then the bytes
 SHORT_AND_LONG = pytest.mark.parametrize("count", [1, 5000])

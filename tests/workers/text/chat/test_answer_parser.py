@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.support.chats import CONTROL, MARKERS, USER_DEFINED, write_marked_model
-from treadle.daemon.dialects.openai.tools import MAX_TOOLS
+from treadle.daemon.chat.tools import MAX_TOOLS
 from treadle.workers.constraints.answer_grammar import ToolCallRules, answer_grammar
 from treadle.workers.constraints.grammars import Grammars
 from treadle.workers.constraints.translator import finished, schema_rule, translate

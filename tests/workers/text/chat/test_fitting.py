@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.chats import CONTROL, TIME, call, public_template, say, tool, write_marked_model
 from tests.support.models import CHATML
-from treadle.daemon.dialects.openai.messages import messages
+from treadle.daemon.dialects.openai import messages
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.protocol.errors import InputError, TreadleError
 from treadle.workers.text.chat.fitting import ChatInput, fit

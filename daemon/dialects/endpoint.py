@@ -1,0 +1,136 @@
+"""The contract of a dialect, and the handler that serves every generation route through it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar, Protocol
+
+from aiohttp import web
+
+from treadle.daemon.deployments.deployment import Deployment
+from treadle.daemon.fields.json_body import Json
+from treadle.daemon.generation.builder import PreparedGeneration
+from treadle.daemon.generation.request import GenerationRequest
+from treadle.daemon.generation.request_group import Answer, IndexedEvent, RequestGroup
+from treadle.daemon.http.body import parse_body
+from treadle.daemon.http.errors import error_event, status_of
+from treadle.daemon.http.request_context import CONTEXT, CallFailure, engine_client_of
+from treadle.daemon.http.responses import STREAM_HEADERS, KeepAlive, dump_json, send_json, write
+from treadle.daemon.http.routes import Route
+from treadle.daemon.system.thread_pools import LARGE_JOB_BYTES
+from treadle.workers.protocol.errors import TreadleError
+from treadle.workers.protocol.events import GenerationEvent
+
+# Rough sizes in JSON, by which a large reply is formatted off the event loop.
+LOGPROB_BYTES = 80
+EVENT_BYTES = 800
+
+
+class ReplyFormatter(Protocol):
+    """Formats the reply to one call, either whole or as a stream. The stream's methods return server-sent events."""
+
+    def whole_reply(self, answers: list[Answer]) -> Json | list[Json]: ...
+
+    def stream_start(self) -> str: ...
+
+    def stream_event(self, index: int, event: GenerationEvent, /) -> str:
+        """For each event of the request at `index`, unless it holds nothing but the finish."""
+
+    def stream_finish(self, answer: Answer) -> str:
+        """For each request, after its last event."""
+
+    def stream_end(self, answers: list[Answer]) -> str: ...
+
+
+class Dialect(Protocol):
+    """One call to a generation route, parsed. Making it raises `FieldError` for a body that is at fault."""
+
+    field_names: ClassVar[frozenset[str]]  # all that it reads or refuses
+    request: GenerationRequest
+
+    def __init__(self, body: Json, deployment: Deployment) -> None: ...
+
+    def formatter(self, prepared: PreparedGeneration) -> ReplyFormatter: ...
+
+
+@dataclass(frozen=True, slots=True)
+class _PreparedCall:
+    generation: PreparedGeneration
+    formatter: ReplyFormatter
+
+
+def generation_route(path: str, dialect: type[Dialect]) -> Route:
+    return Route("POST", path, partial(_serve_generation, dialect), dialect.field_names)
+
+
+async def _serve_generation(dialect: type[Dialect], request: web.Request) -> web.StreamResponse:
+    """Parse, submit and reply. Whatever can be refused is refused before a header is sent."""
+    call = await _prepare(dialect, request)
+    with engine_client_of(request).generate(call.generation, request[CONTEXT].caller) as group:
+        if call.generation.source.stream:
+            return await _send_stream(request, call.formatter, group)
+        return await _send_whole(request, call.formatter, group)
+
+
+async def _prepare(dialect: type[Dialect], request: web.Request) -> _PreparedCall:
+    """Parse and tokenise off the event loop: in one job, unless there is a grammar, which has threads of its own."""
+    client = engine_client_of(request)
+    threads = request[CONTEXT].server.threads
+
+    def prepare(parsed: Dialect) -> _PreparedCall:
+        generation = client.prepare(parsed.request)
+        return _PreparedCall(generation, parsed.formatter(generation))
+
+    def parse_and_prepare(body: Json) -> _PreparedCall | Dialect:
+        parsed = dialect(body, client.deployment)
+        return parsed if parsed.request.needs_grammar else prepare(parsed)
+
+    result = await parse_body(request, parse_and_prepare)
+    if isinstance(result, _PreparedCall):
+        return result
+    return await threads.run_in(threads.grammars, partial(prepare, result))
+
+
+async def _send_whole(request: web.Request, formatter: ReplyFormatter, group: RequestGroup) -> web.StreamResponse:
+    answers = await group.all_answers()
+    events = [(answer.index, answer.event) for answer in answers]
+    return await send_json(request, await _format(request, events, lambda: dump_json(formatter.whole_reply(answers))))
+
+
+async def _send_stream(request: web.Request, formatter: ReplyFormatter, group: RequestGroup) -> web.StreamResponse:
+    response = web.StreamResponse(headers=STREAM_HEADERS)
+    await response.prepare(request)
+    await write(request, response, formatter.stream_start().encode())
+
+    def format_events(events: list[IndexedEvent]) -> str:
+        return "".join(
+            [
+                formatter.stream_event(index, event)
+                for index, event in events
+                if event.text or event.tokens or not event.finish
+            ]
+        )
+
+    with KeepAlive(group.wake) as keep_alive:
+        while not group.is_done:
+            data = b""
+            try:
+                events = await group.next_events()
+                data = await _format(request, events, partial(format_events, events))
+                data += "".join(map(formatter.stream_finish, group.collect_answers(events))).encode()
+                if group.is_done:
+                    data += formatter.stream_end(await group.all_answers()).encode()
+            except TreadleError as error:
+                request[CONTEXT].failure = CallFailure(status_of(error), str(error))
+                await write(request, response, data + error_event(error, request.path).encode())
+                break
+            await write(request, response, keep_alive.data_or_comment(data))
+    return response
+
+
+async def _format(request: web.Request, events: list[IndexedEvent], format: Callable[[], str]) -> bytes:
+    """Run `format`, off the event loop if these events will make a lot of JSON."""
+    size_bytes = sum([EVENT_BYTES + LOGPROB_BYTES * event.logprob_entries for _, event in events])
+    if size_bytes > LARGE_JOB_BYTES:
+        return await request[CONTEXT].server.threads.run(size_bytes, lambda: format().encode())
+    return format().encode()

@@ -1,0 +1,51 @@
+"""llama-server's /slots: what each slot of each worker is doing."""
+
+from aiohttp import web
+
+from treadle.daemon.dialects.llama.props import generation_settings
+from treadle.daemon.fields.json_body import Json
+from treadle.daemon.http.request_context import deployment_of
+from treadle.daemon.http.routes import Route
+from treadle.daemon.routing.routed_request import RoutedRequest
+from treadle.daemon.routing.router import UnavailableError
+
+
+async def list_slots(request: web.Request) -> web.StreamResponse:
+    deployment = deployment_of(request)
+    pool = deployment.pool
+    slots = [
+        {
+            "id": deployment.slot_id(worker.id, index),
+            "n_ctx": deployment.model.request_tokens,
+            "speculative": pool.config.speculation,
+            **_describe_work(routed),
+        }
+        for worker in pool.workers
+        for index, routed in enumerate(pool.router.slots(worker.id))
+    ]
+    fails_if_full = request.query.get("fail_on_no_slot", "0") not in ("0", "false", "")
+    if fails_if_full and all(slot["is_processing"] for slot in slots):
+        raise UnavailableError("every slot is busy")
+    return web.json_response(slots)
+
+
+def _describe_work(routed: RoutedRequest | None) -> Json:
+    """A slot's request. It shows nothing that a user wrote: no prompt, stop string, bias or seed."""
+    if routed is None:
+        return {"is_processing": False}
+    request = routed.request
+    generated_tokens = len(routed.tokens)
+    params = {name: value for name, value in generation_settings(request).items() if not isinstance(value, tuple)}
+    del params["seed"]
+    return {
+        "is_processing": True,
+        "id_task": request.id,
+        "n_prompt_tokens": len(request.prompt),
+        "params": params,
+        "next_token": [
+            {"has_next_token": True, "n_remain": request.max_tokens - generated_tokens, "n_decoded": generated_tokens}
+        ],
+    }
+
+
+ROUTES = (Route("GET", "/slots", list_slots, access="admin", logging="polled"),)

@@ -1,0 +1,118 @@
+"""The fields that every generation route takes, whatever its dialect, and their way into a `GenerationRequest`."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
+
+from pydantic import Field
+
+from treadle.daemon.dialects.peer_fields import UNSUPPORTED_FIELDS
+from treadle.daemon.fields.constraints import ConstraintFields
+from treadle.daemon.fields.json_body import Json
+from treadle.daemon.fields.model import Merged, Neutral, RequestFields, spelt
+from treadle.daemon.fields.sampling import SamplingFields, SamplingOverrides
+from treadle.daemon.fields.types import Flag, TokenIds, integer, strings
+from treadle.daemon.fields.unsupported import refuse_unsupported
+from treadle.daemon.generation.request import NO_LIMIT, CacheOptions, GenerationRequest, Prompt
+
+MAX_CHOICES = 128
+MAX_STOPS = 256
+MAX_STOP_CHARACTERS = 1024
+MAX_STOP_TOKENS = 256
+MAX_GENKEY_CHARACTERS = 256
+MAX_SALT_CHARACTERS = 1024
+
+# llama-server's values of `max_tokens` that are not counts.
+SERVER_DEFAULT = -1
+UNTIL_CONTEXT_IS_FULL = -2
+
+Genkey = Annotated[str, Field(max_length=MAX_GENKEY_CHARACTERS)]
+CacheSalt = Annotated[str, Field(max_length=MAX_SALT_CHARACTERS)]
+
+
+class GenerationFields(RequestFields):
+    """The shared fields that are neither a sampler's nor a constraint's."""
+
+    model: Any = None  # A daemon has one model, and clients send any name.
+    stream: Flag = False
+    max_tokens: Annotated[
+        int | None,
+        integer(UNTIL_CONTEXT_IS_FULL, 2**63),
+        spelt("max_completion_tokens", "max_tokens", "n_predict", "max_new_tokens", "num_predict", "max_length"),
+        Neutral(lambda count: count == SERVER_DEFAULT),
+    ] = None
+    stop: Annotated[
+        tuple[str, ...],
+        strings(MAX_STOPS, MAX_STOP_CHARACTERS),
+        spelt("stop", "stopping_strings", "stop_sequence"),
+        Merged,
+    ] = ()
+    cache_prompt: Flag = True
+    cache_salt: CacheSalt = ""
+    n: Annotated[int, integer(1, MAX_CHOICES), spelt("n", "n_cmpl")] = 1
+    n_keep: Annotated[int | None, integer(-1)] = None
+    n_discard: Annotated[int, integer(0)] = 0
+    post_sampling_probs: Flag = False
+    render_special: Flag = False
+    skip_special_tokens: Flag = True  # vLLM's word for the opposite of `render_special`
+    genkey: Genkey = ""
+    stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_STOP_TOKENS)] = ()
+    allowed_token_ids: TokenIds = ()
+
+
+@dataclass(frozen=True, slots=True)
+class SharedFields:
+    """A body's shared fields, parsed."""
+
+    general: GenerationFields
+    sampling: SamplingOverrides
+    constraints: ConstraintFields
+
+    @classmethod
+    def parse(cls, body: Json, route_fields: type[RequestFields]) -> Self:
+        """Also refuses the other servers' fields that Treadle lacks, unless `route_fields` reads them."""
+        shared = cls(GenerationFields.parse(body), SamplingFields.parse(body).overrides(), ConstraintFields.parse(body))
+        route_names = route_fields.spellings()
+        refuse_unsupported(body, [field for field in UNSUPPORTED_FIELDS if field.name not in route_names])
+        return shared
+
+    @staticmethod
+    def names_with(route_fields: type[RequestFields]) -> frozenset[str]:
+        """Every name that a route with these fields of its own reads or refuses."""
+        groups = (GenerationFields, SamplingFields, ConstraintFields, route_fields)
+        refused = frozenset(field.name for field in UNSUPPORTED_FIELDS)
+        return refused.union(*(group.spellings() for group in groups))
+
+    def request(
+        self,
+        prompt: Prompt,
+        *,
+        logprobs: int | None = None,
+        scores_prompt: bool = False,
+        reports_progress: bool = False,
+    ) -> GenerationRequest:
+        general = self.general
+        max_tokens = general.max_tokens
+        if max_tokens == SERVER_DEFAULT:
+            max_tokens = None
+        elif max_tokens == UNTIL_CONTEXT_IS_FULL:
+            max_tokens = NO_LIMIT
+        return GenerationRequest(
+            prompt,
+            choices=general.n,
+            max_tokens=max_tokens,
+            sampling=self.sampling,
+            constraint=self.constraints.constraint(),
+            allowed_tokens=general.allowed_token_ids,
+            stops=general.stop,
+            stop_tokens=general.stop_token_ids,
+            cache=CacheOptions(general.cache_prompt, general.cache_salt),
+            keep_tokens=general.n_keep,
+            discard_tokens=general.n_discard,
+            stream=general.stream,
+            shows_control_tokens=general.render_special or not general.skip_special_tokens,
+            logprobs=logprobs,
+            post_sampling_logprobs=general.post_sampling_probs,
+            scores_prompt=scores_prompt,
+            reports_progress=reports_progress and general.stream,
+            genkey=general.genkey,
+        )

@@ -1,0 +1,19 @@
+"""Who is asking, and what has been done for them."""
+
+from dataclasses import dataclass, field
+
+from treadle.daemon.routing.routed_request import RoutedRequest
+from treadle.daemon.tenants.keyring import Tenant
+
+
+@dataclass(slots=True)
+class Caller:
+    """The client of one call to the daemon. A `RequestGroup` fills in the last three fields, for the log."""
+
+    tenant: Tenant
+    request_id: str = ""  # of the call, as the log shows it
+    address: str = ""  # the client's IP address, from behind any trusted proxies
+    forwarding_digest: str = ""  # divides an address's tenant among the clients of a proxy there
+    requests: list[RoutedRequest] = field(default_factory=list)
+    cached_tokens: int = 0
+    first_token_at: float | None = None

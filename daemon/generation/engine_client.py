@@ -1,0 +1,93 @@
+"""The way to ask a deployment for text or embeddings."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from weakref import WeakKeyDictionary
+
+from treadle.daemon.deployments.deployment import Deployment
+from treadle.daemon.generation.activity import TenantActivity
+from treadle.daemon.generation.builder import PreparedGeneration, RequestBuilder
+from treadle.daemon.generation.caller import Caller
+from treadle.daemon.generation.embeddings import build_embedding_requests
+from treadle.daemon.generation.request import EmbeddingRequest, GenerationRequest
+from treadle.daemon.generation.request_group import Answer, RequestGroup
+from treadle.daemon.tenants.keyring import Tenant
+from treadle.workers.protocol.errors import InputError
+from treadle.workers.protocol.requests import EngineRequest
+
+log = logging.getLogger(__name__)
+
+# --log-prompts shows the first prompts of a call, and the last tokens of each.
+LOGGED_PROMPTS = 16
+LOGGED_TOKENS = 8192
+
+
+class EngineClient:
+    """Prepares requests for one deployment, submits them, and gives their events.
+
+    A request takes two steps. `prepare` tokenises and checks it, and blocks, so call it off the event loop. `generate`
+    then submits it, on the loop:
+
+        with client.generate(client.prepare(request), caller) as group:
+            answers = await group.all_answers()
+    """
+
+    def __init__(self, deployment: Deployment, prompt_logger: Executor | None = None) -> None:
+        """With a `prompt_logger`, prompts are detokenised on it and logged."""
+        self.deployment = deployment
+        self._prompt_logger = prompt_logger
+        self._request_ids = itertools.count(1)
+        self._activities = WeakKeyDictionary[Tenant, TenantActivity]()  # Each goes when its tenant is forgotten.
+        self._shutdown = asyncio.Event()
+
+    def prepare(self, request: GenerationRequest) -> PreparedGeneration:
+        """Raises `InputError` if the request could never be served."""
+        return RequestBuilder(request, self.deployment, self._request_ids).build()
+
+    @contextmanager
+    def generate(self, prepared: PreparedGeneration, caller: Caller) -> Iterator[RequestGroup]:
+        """Submit the request. Leaving the block cancels whatever has not finished."""
+        if not self.deployment.model.can_generate:
+            raise InputError("this model gives only embeddings: its checkpoint has no lm_head to generate with")
+        source = prepared.source
+        group = self._group(prepared.requests, caller, self.deployment.pool.total_slots, is_streamed=source.stream)
+        with group, self.activity_of(caller.tenant).tracking(caller, source.genkey, group):
+            yield group
+
+    def prepare_embeddings(self, request: EmbeddingRequest) -> list[EngineRequest]:
+        """Like `prepare`, for `embed`."""
+        return build_embedding_requests(request, self.deployment, self._request_ids)
+
+    async def embed(self, requests: list[EngineRequest], caller: Caller) -> list[Answer]:
+        """The answers to any number of requests, in their order. They leave a quarter of the slots to others."""
+        max_running = max(1, self.deployment.pool.total_slots * 3 // 4)
+        with self._group(requests, caller, max_running, is_streamed=False) as group:
+            return await group.all_answers()
+
+    def activity_of(self, tenant: Tenant) -> TenantActivity:
+        if tenant not in self._activities:
+            self._activities[tenant] = TenantActivity(self.deployment.started_at)
+        return self._activities[tenant]
+
+    def shut_down(self) -> None:
+        """Stop waiting for tenants' rate limits. The router is about to refuse every request, which ends each group."""
+        self._shutdown.set()
+
+    def _group(
+        self, requests: list[EngineRequest], caller: Caller, max_running: int, is_streamed: bool
+    ) -> RequestGroup:
+        if self._prompt_logger:
+            prompts = [request.prompt[-LOGGED_TOKENS:] for request in requests if request.choice == 0]
+            self._prompt_logger.submit(self._log_prompts, caller.request_id, prompts[:LOGGED_PROMPTS])
+        return RequestGroup(
+            self.deployment, caller, requests, max_running=max_running, is_streamed=is_streamed, shutdown=self._shutdown
+        )
+
+    def _log_prompts(self, request_id: str, prompts: list[tuple[int, ...]]) -> None:
+        for prompt in prompts:
+            text = self.deployment.model.tokenizer.decode(prompt)
+            log.info("prompt", extra={"fields": {"request_id": request_id, "text": text}})

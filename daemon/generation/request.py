@@ -1,0 +1,87 @@
+"""What a client asks for, in the same types whichever dialect it spoke."""
+
+from dataclasses import dataclass, field
+
+from treadle.daemon.chat.prompt import ChatPrompt
+from treadle.daemon.fields.constraints import AnswerConstraint
+from treadle.daemon.fields.prompts import PromptParts
+from treadle.daemon.fields.sampling import SamplingOverrides
+from treadle.workers.protocol.requests import Pooling
+
+NO_LIMIT = -1  # as `max_tokens`: until the context is full
+
+
+@dataclass(frozen=True, slots=True)
+class TextPrompts:
+    """One or more plain prompts. Each must fit the context, unless there is a `memory`, which asks for truncation."""
+
+    prompts: list[PromptParts]
+    memory: str = ""  # stays in front of the one prompt, whose oldest tokens are dropped to make room
+    context_tokens: int = 0  # to truncate to, if that is less than the server's; 0 is the server's
+
+
+@dataclass(frozen=True, slots=True)
+class StoryPrompt:
+    """A prompt with KoboldCpp's meanings: it is always truncated to fit, and a negative prompt goes in front of it."""
+
+    parts: PromptParts
+    memory: str = ""
+    context_tokens: int = 0
+
+
+Prompt = TextPrompts | StoryPrompt | ChatPrompt
+
+
+@dataclass(frozen=True, slots=True)
+class CacheOptions:
+    """How a request uses the prefix cache. `EngineRequest` explains the fields."""
+
+    cache_prompt: bool = True
+    cache_salt: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class GenerationRequest:
+    """A request for text. Its values have the right types and ranges, but have not met the model yet.
+
+    None leaves a setting to the deployment's default.
+    """
+
+    prompt: Prompt
+    choices: int = 1  # answers to each prompt
+    max_tokens: int | None = None
+    sampling: SamplingOverrides = field(default_factory=SamplingOverrides)
+    constraint: AnswerConstraint | None = None
+    allowed_tokens: tuple[int, ...] = ()  # empty allows all
+    stops: tuple[str, ...] = ()
+    stop_tokens: tuple[int, ...] = ()
+    cache: CacheOptions = field(default_factory=CacheOptions)
+
+    # Context shift.
+    keep_tokens: int | None = None
+    discard_tokens: int = 0
+
+    # What is reported.
+    stream: bool = False
+    shows_control_tokens: bool = False
+    logprobs: int | None = None  # how many alternatives beside each token's own; None reports no logprobs
+    post_sampling_logprobs: bool = False
+    scores_prompt: bool = False
+    reports_progress: bool = False
+
+    genkey: str = ""  # a name by which the client's other connections can read or abort the generation
+
+    @property
+    def needs_grammar(self) -> bool:
+        """Whether preparing it may have to compile a grammar, which can take seconds."""
+        has_tools = isinstance(self.prompt, ChatPrompt) and bool(self.prompt.tools)
+        return has_tools or bool(self.constraint and self.constraint.source.text)
+
+
+@dataclass(frozen=True, slots=True)
+class EmbeddingRequest:
+    """A request for one embedding of each input."""
+
+    inputs: list[PromptParts]
+    pooling: Pooling | None = None
+    cache: CacheOptions = field(default_factory=CacheOptions)

@@ -1,0 +1,27 @@
+"""The description of a route: its path and handler, and who may call it when."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from aiohttp.typedefs import Handler
+
+RouteAccess = Literal[
+    "open",  # needs no key
+    "key",  # needs a key, if the server has any
+    "admin",  # needs an admin key, since it shows every tenant's activity
+    "control",  # likewise, and it changes the server
+]
+# "polled" routes are logged only at the debug level unless they fail, and "probe" routes even then.
+RouteLogging = Literal["always", "polled", "probe"]
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    method: str
+    path: str
+    handler: Handler
+    field_names: frozenset[str] = frozenset()  # of its JSON body. Any other name is ignored, and logged once
+    access: RouteAccess = "key"
+    logging: RouteLogging = "always"
+    needs_model: bool = True  # it answers 503 while the model loads
+    follows_generation: bool = False  # it reads or aborts another call's generation, so it works during a drain

@@ -1,0 +1,33 @@
+"""The table of every route that the daemon serves."""
+
+from treadle.daemon.admin import health, metrics, worker_control
+from treadle.daemon.console import routes as console
+from treadle.daemon.dialects import embeddings, unsupported_routes
+from treadle.daemon.dialects.kobold import routes as kobold
+from treadle.daemon.dialects.llama import completion, props, slots, tokenize
+from treadle.daemon.dialects.openai import chat_completions, completions, models
+from treadle.daemon.http.routes import Route
+
+
+def all_routes(*, with_console: bool = True, with_slots: bool = True) -> list[Route]:
+    return [
+        # OpenAI
+        *chat_completions.ROUTES,
+        *completions.ROUTES,
+        *models.ROUTES,
+        # llama-server
+        *completion.ROUTES,
+        *tokenize.ROUTES,
+        *props.ROUTES,
+        *(slots.ROUTES if with_slots else ()),
+        # KoboldCpp
+        *kobold.ROUTES,
+        # All three
+        *embeddings.ROUTES,
+        *unsupported_routes.ROUTES,
+        # The operator's
+        *health.ROUTES,
+        *metrics.routes(),
+        *worker_control.routes(),
+        *(console.ROUTES if with_console else ()),
+    ]
