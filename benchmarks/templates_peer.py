@@ -14,8 +14,8 @@ from pathlib import Path
 from benchmarks.peer_server import llama_server, post
 from tests.support.chats import say
 from tests.support.models import shared_data, write_tiny_model
-from treadle.daemon.chat.prompt import read_chat
-from treadle.daemon.loadtest.target import CHAT
+from treadle.daemon.chat.prompt import chat_input
+from treadle.daemon.loadtest.target import ChatFields
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.text.chat.fitting import fit
@@ -35,7 +35,7 @@ REFUSED = "(refused)"
 def our_prompt(template: ChatTemplate, messages: list[dict[str, str]]) -> str:
     """As /apply-template makes it, without a server to start for each template."""
     try:
-        chat, _ = fit(read_chat({}, CHAT.parse({"messages": messages})), template)
+        chat, _ = fit(chat_input(ChatFields.parse({"messages": messages}).prompt(), {}), template)
         return template.render(chat.messages, **chat.options)
     except InputError as error:
         return f"{REFUSED} {error}"

@@ -10,21 +10,12 @@ from tests.daemon.calls import CHAT, COMP, COUNT, FRUIT, NATIVE, STORY, whole_te
 from tests.support.chats import TIME, call, say, tool
 from tests.support.models import TINY_VOCABULARY_SIZE, write_tiny_model
 from tests.support.server import eventually, serving
-from treadle.daemon.dialects.llama import completion as llama
-from treadle.daemon.dialects.llama import tokenize as tokens
-from treadle.daemon.dialects.openai import chat_completions as openai
-from treadle.daemon.dialects.openai import completions
-from treadle.daemon.fields.model import UnknownFields
-from treadle.daemon.http.unknown_fields import MAX_LOGGED_NAMES
+from treadle.daemon.http.unknown_fields import MAX_LOGGED_NAMES, UnknownFieldLog
+from treadle.daemon.server.routes import all_routes
 
 SEEDED = STORY | {"temperature": 1, "seed": 5, "ignore_eos": True}
-TABLES = {
-    COMP: (completions.COMPLETION, STORY),
-    CHAT: (openai.CHAT, FRUIT),
-    NATIVE: (llama.COMPLETION, STORY),
-    "/tokenize": (tokens.TOKENIZE, {}),
-    "/detokenize": (tokens.DETOKENIZE, {}),
-}
+FIELD_NAMES = {route.path: route.field_names for route in all_routes()}
+BODIES = {COMP: STORY, CHAT: FRUIT, NATIVE: STORY, "/tokenize": {}, "/detokenize": {}}
 
 
 def refusal(answer):
@@ -34,8 +25,8 @@ def refusal(answer):
 
 @pytest.mark.parametrize("path", [COMP, CHAT, NATIVE])
 def test_null_is_the_same_as_absent(tiny_server, path):
-    table, body = TABLES[path]
-    assert whole_text(tiny_server, path, dict.fromkeys(table.spellings) | body) == whole_text(tiny_server, path, body)
+    names, body = FIELD_NAMES[path], BODIES[path]
+    assert whole_text(tiny_server, path, dict.fromkeys(names) | body) == whole_text(tiny_server, path, body)
 
 
 @pytest.mark.parametrize(
@@ -235,7 +226,7 @@ def test_a_feature_that_we_lack_is_refused_by_name(tiny_server, more):
     ids=lambda value: ascii(value)[:24],
 )
 def test_a_bad_field_gets_a_400_that_names_it(tiny_server, path, name, value):
-    assert refusal(tiny_server.post(path, TABLES[path][1] | {"stream": True, name: value})).startswith(name)
+    assert refusal(tiny_server.post(path, BODIES[path][1] | {"stream": True, name: value})).startswith(name)
 
 
 @pytest.mark.parametrize(
@@ -294,7 +285,7 @@ def test_an_unknown_field_is_logged_once(tiny_server):
 
 def test_only_so_many_unknown_fields_are_logged(caplog):
     caplog.set_level("INFO")
-    unknown = UnknownFields()
+    unknown = UnknownFieldLog()
     for index in range(2 * MAX_LOGGED_NAMES):
         unknown.note([f"field{index}"])
     assert len(caplog.records) == MAX_LOGGED_NAMES
@@ -315,11 +306,11 @@ def odd_value(rng, depth=0):
     return items if kind < 0.88 else {rng.choice(keys): each for each in items}
 
 
-@pytest.mark.parametrize("path", TABLES)
+@pytest.mark.parametrize("path", BODIES)
 def test_no_input_gives_a_server_error_or_leaks_a_slot(tiny_server, path):
-    rng, (table, body) = random.Random(path), TABLES[path]
-    for name in sorted(table.spellings) * 8:
-        odd = {name: odd_value(rng), rng.choice(sorted(table.spellings)): rng.choice([None, odd_value(rng)])}
+    rng, names, body = random.Random(path), FIELD_NAMES[path], BODIES[path]
+    for name in sorted(names) * 8:
+        odd = {name: odd_value(rng), rng.choice(sorted(names)): rng.choice([None, odd_value(rng)])}
         answer = tiny_server.post(path, body | {"max_tokens": 3, "temperature": 1, "seed": 1} | odd)
         assert answer.status in (200, 400), (odd, answer.raw)
         assert answer.status == 400 or not any("error" in each for each in answer.events or [answer.json]), odd

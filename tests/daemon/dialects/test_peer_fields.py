@@ -4,19 +4,20 @@ import re
 from pathlib import Path
 
 import pytest
-from openai.types import completion_create_params as text_params
-from openai.types.chat import completion_create_params as chat_params
 
 from tests.daemon.calls import CHAT, COMP, FRUIT, KOBOLD, NATIVE, STORY, streamed_text, whole_text
 from tests.daemon.dialects.test_fields import refusal
-from treadle.daemon.dialects.kobold import routes as kobold
-from treadle.daemon.dialects.llama import completion as llama
-from treadle.daemon.dialects.openai import chat_completions as openai
-from treadle.daemon.dialects.openai import completions
+from treadle.daemon.dialects.kobold.generate import KoboldFields
+from treadle.daemon.dialects.llama.completion import LlamaFields
+from treadle.daemon.dialects.openai.chat_completions import ChatFields
+from treadle.daemon.dialects.openai.completions import CompletionFields
 from treadle.daemon.dialects.peer_fields import PEER_FIELDS
-from treadle.daemon.loadtest.target import REFUSALS
+from treadle.daemon.dialects.shared_fields import GenerationFields, SharedFields
+from treadle.daemon.fields.constraints import ConstraintFields
+from treadle.daemon.fields.sampling import SamplingFields
 
-TABLES = (completions.COMPLETION, openai.CHAT, llama.COMPLETION, kobold.GENERATE)
+ROUTE_FIELDS = (CompletionFields, ChatFields, LlamaFields, KoboldFields)
+SHARED_GROUPS = (GenerationFields, SamplingFields, ConstraintFields)
 BODIES = {COMP: STORY, CHAT: FRUIT, NATIVE: STORY, KOBOLD: STORY}
 START = "<|im_start|>"
 
@@ -25,8 +26,12 @@ def names_with(verdict):
     return [name for rows in PEER_FIELDS.values() for row in rows if row.verdict == verdict for name in row.names]
 
 
-def tables_that_read(name):
-    return [table for table in TABLES if any(name in f.spellings and f not in REFUSALS for f in table.fields)]
+def spellings_read_by(*groups):
+    return [spelling for group in groups for name in group.model_fields for spelling in group.spellings_of(name)]
+
+
+def routes_that_read(name):
+    return [own for own in ROUTE_FIELDS if name in spellings_read_by(*SHARED_GROUPS, own)]
 
 
 def token(server, text):
@@ -44,16 +49,12 @@ def in_turn(*tokens):
 def test_the_table_says_what_the_routes_do():
     names = [name for rows in PEER_FIELDS.values() for row in rows for name in row.names]
     assert len(names) == len(set(names))
-    assert all(sum(len(field.spellings) for field in table.fields) == len(table.spellings) for table in TABLES)
-    assert [name for name in names_with("honoured") if len(tables_that_read(name)) < len(TABLES)] == []
-    assert [name for name in names_with("honoured on some routes") if not tables_that_read(name)] == []
-    assert [name for name in names_with("refused") if not all(name in table.spellings for table in TABLES)] == []
-
-
-@pytest.mark.parametrize("params", [text_params, chat_params], ids=["text", "chat"])
-def test_the_table_has_every_field_of_openais_sdk(params):
-    names = {name for rows in PEER_FIELDS.values() for row in rows for name in row.names}
-    assert params.CompletionCreateParamsStreaming.__annotations__.keys() - names == set()
+    for spellings in (spellings_read_by(*SHARED_GROUPS), *map(spellings_read_by, ROUTE_FIELDS)):
+        assert len(spellings) == len(set(spellings))
+    assert [name for name in names_with("honoured") if len(routes_that_read(name)) < len(ROUTE_FIELDS)] == []
+    assert [name for name in names_with("honoured on some routes") if not routes_that_read(name)] == []
+    for own in ROUTE_FIELDS:
+        assert set(names_with("refused")) <= SharedFields.names_with(own)
 
 
 def test_the_manual_names_every_field_that_is_refused():

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from treadle.daemon.generation.builder import answer_all
-from treadle.daemon.generation.request_group import GenerationError, RequestGroup
-from treadle.daemon.http.request_context import RequestContext, ServerState
+from treadle.daemon.deployments.request_metrics import RequestMetrics
+from treadle.daemon.generation.caller import Caller
+from treadle.daemon.generation.engine_client import EngineClient
+from treadle.daemon.generation.request_group import GenerationError
 from treadle.daemon.routing.router import QueueFullError, Router, UnavailableError
 from treadle.daemon.tenants.key_file import KeyPolicy
 from treadle.daemon.tenants.keyring import Tenant
@@ -15,28 +16,21 @@ from treadle.workers.protocol.events import Finish, GenerationEvent
 from treadle.workers.protocol.requests import EngineRequest
 
 
-class Floor:
-    """Stands in for the service and its fleet."""
+class ScriptedDeployment:
+    """A real `EngineClient` and router, with one worker that the test plays."""
 
     def __init__(self, slots, max_queue):
         self.router = Router(max_queue, 60)
         self.router.join(0, slots, 1024)
-        self.fleet = SimpleNamespace(
-            total_slots=slots, config=SimpleNamespace(slots=slots), submit=self.router.submit, cancel=self.router.cancel
-        )
-        self.site = ServerState()
+        self.pool = SimpleNamespace(total_slots=slots, submit=self.router.submit, cancel=self.router.cancel)
+        self.metrics = RequestMetrics()
+        self.client = EngineClient(self)
 
-    def inbox(self, tenant, requests, streamed, at_once):
-        return RequestGroup(
-            self.fleet,
-            RequestContext(self.site, tenant or self.site.keyring.unauthenticated),
-            requests,
-            streamed,
-            at_once,
-        )
+    def slot_id(self, worker_id, slot_index):
+        return slot_index
 
     def running(self):
-        return sorted(ticket.request.id for ticket in self.router.slots(0) if ticket)
+        return sorted(routed.request.id for routed in self.router.slots(0) if routed)
 
     def end(self, id, reason="eos"):
         self.router.deliver(0, [GenerationEvent(id, (id,), str(id), finish=Finish(reason))])
@@ -45,7 +39,8 @@ class Floor:
         self.router.submit(EngineRequest(id, (1,), 1), lambda event: None)
 
     async def call(self, count, tenant=None):
-        task = asyncio.create_task(answer_all(self, tenant, [EngineRequest(id, (1,), 1) for id in range(count)]))
+        requests = [EngineRequest(id, (1,), 1) for id in range(count)]
+        task = asyncio.create_task(self.client.embed(requests, Caller(tenant or Tenant("", KeyPolicy()))))
         await self.until(lambda: task.done() or self.running())
         return task
 
@@ -59,12 +54,12 @@ class Floor:
 
 def test_many_requests_need_no_queue_leave_a_slot_free_and_come_back_in_order():
     async def scene():
-        floor = Floor(slots=4, max_queue=0)
-        call = await floor.call(20)
+        deployment = ScriptedDeployment(slots=4, max_queue=0)
+        call = await deployment.call(20)
         for _ in range(20):
-            await floor.until(floor.running)
-            assert len(floor.running()) <= 3
-            floor.end(floor.running()[-1])
+            await deployment.until(deployment.running)
+            assert len(deployment.running()) <= 3
+            deployment.end(deployment.running()[-1])
         return await call
 
     assert [(each.index, each.event.text) for each in asyncio.run(scene())] == [(id, str(id)) for id in range(20)]
@@ -72,16 +67,16 @@ def test_many_requests_need_no_queue_leave_a_slot_free_and_come_back_in_order():
 
 def test_a_call_that_has_begun_waits_its_turn_when_the_queue_is_full_and_a_new_one_is_refused():
     async def scene():
-        floor = Floor(slots=1, max_queue=1)
-        call = await floor.call(2)
-        floor.intrude(100)
-        floor.end(0)
-        floor.intrude(101)
+        deployment = ScriptedDeployment(slots=1, max_queue=1)
+        call = await deployment.call(2)
+        deployment.intrude(100)
+        deployment.end(0)
+        deployment.intrude(101)
         with pytest.raises(QueueFullError):
-            await (await floor.call(1))
+            await (await deployment.call(1))
         for id in (100, 101, 1):
-            await floor.until(lambda id=id: floor.running() == [id])
-            floor.end(id)
+            await deployment.until(lambda id=id: deployment.running() == [id])
+            deployment.end(id)
         return await call
 
     assert [each.event.text for each in asyncio.run(scene())] == ["0", "1"]
@@ -89,12 +84,12 @@ def test_a_call_that_has_begun_waits_its_turn_when_the_queue_is_full_and_a_new_o
 
 def test_one_failure_cancels_the_rest_and_admits_no_more():
     async def scene():
-        floor = Floor(slots=4, max_queue=8)
-        call = await floor.call(20)
-        floor.end(1, "error")
+        deployment = ScriptedDeployment(slots=4, max_queue=8)
+        call = await deployment.call(20)
+        deployment.end(1, "error")
         with pytest.raises(GenerationError):
             await call
-        return floor.router.take_commands()[0]
+        return deployment.router.take_commands()[0]
 
     commands = asyncio.run(scene())
     assert ([each.id for each in commands.submit], sorted(commands.cancel)) == ([0, 1, 2], [0, 2])
@@ -102,19 +97,19 @@ def test_one_failure_cancels_the_rest_and_admits_no_more():
 
 def test_a_call_that_waits_for_its_tenants_tokens_goes_on_with_time_and_ends_with_the_daemon():
     async def scene():
-        floor, now = Floor(slots=4, max_queue=8), 0
+        deployment, now = ScriptedDeployment(slots=4, max_queue=8), 0
         tenant = Tenant("t", KeyPolicy(tokens_per_minute=2), lambda: now)
-        call = await floor.call(5, tenant)
-        assert floor.running() == [0, 1]  # of one prompt token each
-        floor.end(0)
-        floor.end(1)
+        call = await deployment.call(5, tenant)
+        assert deployment.running() == [0, 1]  # of one prompt token each
+        deployment.end(0)
+        deployment.end(1)
         await asyncio.sleep(0.06)
-        assert not floor.running()
+        assert not deployment.running()
         now = 90  # for the two answers' tokens, and one more
-        await floor.until(lambda: floor.running() == [2])
-        floor.end(2)
-        floor.site.close()
-        floor.router.abandon("shutting down")
+        await deployment.until(lambda: deployment.running() == [2])
+        deployment.end(2)
+        deployment.client.shut_down()
+        deployment.router.abandon("shutting down")
         with pytest.raises(UnavailableError):
             await call
         return tenant

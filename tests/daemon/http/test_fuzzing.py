@@ -6,16 +6,14 @@ import random
 import re
 import socket
 import struct
-import sys
 from types import FunctionType
 from urllib.parse import quote
 
 import pytest
 
 from tests.support.server import eventually, serving
-from treadle.daemon.http.app import ROUTES
 from treadle.daemon.http.errors import KOBOLD_PATHS
-from treadle.daemon.loadtest.tables import Table
+from treadle.daemon.server.routes import all_routes
 
 pytestmark = pytest.mark.tier2
 
@@ -53,14 +51,10 @@ TEXTS = [
 KEYS = ["role", "content", "type", "text", "function", "name", "schema", "5", "-", "²", '"', ""]
 
 
-def fields_of(route):
-    """The words in its code, and the spellings in the tables that it or its callees name, or else in its module's."""
-    module, code = vars(sys.modules[route.__module__]), route.__code__
-    tables = {name: each for name, each in module.items() if isinstance(each, Table)}
-    called = [module[name].__code__ for name in code.co_names if isinstance(module.get(name), FunctionType)]
-    named = [tables[name] for each in (code, *called) for name in each.co_names if name in tables]
-    words = {each for each in code.co_consts if isinstance(each, str) and each.isidentifier()}
-    return words.union(*(table.spellings for table in named or tables.values())), bool(named)
+def names_for(route):
+    """The route's fields, and the words in its handler's code, which may name query parameters."""
+    constants = route.handler.__code__.co_consts if isinstance(route.handler, FunctionType) else ()
+    return route.field_names | {word for word in constants if isinstance(word, str) and word.isidentifier()}
 
 
 def odd_value(rng, depth=0):
@@ -134,17 +128,24 @@ def server(tiny_file):
         yield server
 
 
-def first_of_its_kind(method, path, route):
-    return path == next(each for how, each, handler in ROUTES if (how, handler) == (method, route))
+ROUTES = all_routes()
+FUZZED = [route for route in ROUTES if not route.path.startswith("/workers/")]  # those end workers on purpose
 
 
-FUZZED = [each for each in ROUTES if not each[1].startswith("/workers/")]  # those end workers on purpose
+def is_first_of_its_kind(route):
+    """Several paths can share a handler, and one of them is enough to fuzz thoroughly."""
+
+    def kind(route):
+        return route.method, getattr(route.handler, "args", route.handler)
+
+    return route is next(other for other in ROUTES if kind(other) == kind(route))
 
 
-@pytest.mark.parametrize(("method", "path", "route"), FUZZED, ids=[f"{method} {path}" for method, path, _ in FUZZED])
-def test_no_request_gives_a_server_error_or_leaks_a_slot(server, method, path, route):
-    rng, (names, has_table) = random.Random(f"{SEED} {method} {path}"), fields_of(route)
-    is_thorough = first_of_its_kind(method, path, route) and (has_table or method != "GET")
+@pytest.mark.parametrize("route", FUZZED, ids=[f"{route.method} {route.path}" for route in FUZZED])
+def test_no_request_gives_a_server_error_or_leaks_a_slot(server, route):
+    method, path, names = route.method, route.path, names_for(route)
+    rng = random.Random(f"{SEED} {method} {path}")
+    is_thorough = is_first_of_its_kind(route) and (route.field_names or method != "GET")
     tries = list(bodies(rng, names, 3))
     for raw in tries if is_thorough else rng.sample(tries, min(len(tries), 6)):
         url = target(rng, path, names)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.daemon.calls import COMP, KOBOLD, filler, text_of
 from tests.support.models import write_tiny_model
-from treadle.daemon.preprocessing.truncation import prompt_room, trimmed
+from treadle.daemon.preprocessing.truncation import encode_truncated, prompt_room
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.text.tokenizer import Tokenizer
 
@@ -22,7 +22,7 @@ def test_bos_stays_then_the_memory_then_the_prompts_end(tmp_path, opening):
             "".join(rng.choices(each, k=rng.randrange(low, 30))) for each, low in [("0123", 0), ("789", 1)]
         )
         room = rng.randrange(2, 70)
-        found = trimmed(memory, [prompt], room, model)
+        found = encode_truncated(memory, [prompt], room, model)
         while len(opening) + len(memory + prompt) > room:
             if len(prompt) > 4 or not memory:
                 prompt = prompt[1:]

@@ -10,7 +10,7 @@ import pytest
 from tests.daemon.calls import COMP, KOBOLD, KOBOLD_STREAM, NATIVE, text_of, whole_text
 from tests.support.models import TINY_VOCABULARY_SIZE, write_tiny_model
 from tests.support.server import eventually, serving
-from treadle.daemon.dialects.kobold.routes import GENERATE
+from treadle.daemon.dialects.kobold.generate import KoboldGeneration
 
 ABORT, CHECK, COUNT, PERF = "/api/extra/abort", "/api/extra/generate/check", "/api/extra/tokencount", "/api/extra/perf"
 PROMPT = "The old lighthouse keeper"
@@ -162,7 +162,7 @@ def test_an_overflow_drops_the_prompts_oldest_tokens_and_keeps_bos_and_the_memor
 
 
 def test_every_field_may_be_null(tiny_server):
-    nulls = dict.fromkeys(GENERATE.spellings)
+    nulls = dict.fromkeys(KoboldGeneration.field_names)
     assert whole_text(tiny_server, KOBOLD, nulls | SEEDED) == whole_text(tiny_server, KOBOLD, SEEDED)
 
 
