@@ -7,7 +7,7 @@ from tests.support.models import CONTROLS, shared_data, tiny_vocabulary, write_t
 MARKERS = [
     "<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>",
 ]  # fmt: skip
-CONTROL, USER_DEFINED = 3, 4
+NORMAL, CONTROL, USER_DEFINED = 1, 3, 4  # GGUF's token types
 
 
 def tool(name, strict=None, **properties):
@@ -35,11 +35,13 @@ def public_template(part_of_name: str) -> str:
 def write_marked_model(path: Path, kind: int, template: str | None = None) -> Path:
     """A tiny model whose last tokens are the MARKERS, of this kind."""
     tokens, merges = tiny_vocabulary()
-    replaced, tokens = tokens[-len(MARKERS) :], tokens[: -len(MARKERS)] + MARKERS
+    replaced = tokens[-len(MARKERS) :]
+    tokens = tokens[: -len(MARKERS)] + MARKERS
+    types = dict.fromkeys(CONTROLS, CONTROL) | dict.fromkeys(MARKERS, kind)
     metadata = {
         "tokenizer.ggml.tokens": tokens,
-        "tokenizer.ggml.merges": [each for each in merges if each.replace(" ", "") not in replaced],
-        "tokenizer.ggml.token_type": [kind if each in MARKERS else 3 if each in CONTROLS else 1 for each in tokens],
+        "tokenizer.ggml.merges": [merge for merge in merges if merge.replace(" ", "") not in replaced],
+        "tokenizer.ggml.token_type": [types.get(text, NORMAL) for text in tokens],
     }
     return write_tiny_model(
         path, context=4096, metadata=metadata | ({"tokenizer.chat_template": template} if template else {})

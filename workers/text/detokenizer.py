@@ -1,22 +1,33 @@
-"""Generated tokens to text that is safe to send."""
+"""Turns generated tokens into text that is safe to send, one token at a time."""
 
 from codecs import utf_8_decode
 from collections.abc import Sequence
 
 from treadle.workers.text.chat.answer_parser import AnswerFormat
-from treadle.workers.text.stops import AnswerStopFinder, StopFinder
+from treadle.workers.text.stops import ReasoningAwareStopMatcher, StopStringMatcher
 from treadle.workers.text.vocabulary import Vocabulary
 
-_FIRST_MARK = 0xD800  # a lone surrogate, which no decoded text holds
+_FIRST_PLACEHOLDER = 0xD800  # a lone surrogate, which no decoded text holds
 
 
 class Detokenizer:
-    """Holds text back only while it could be the start of a stop string or of a UTF-8 character.
+    """Decodes one sequence's tokens as they come, and ends its text at the first stop string.
 
-    A control token adds no text. So that a stop string can still hold one, the search sees a mark in its place.
+    It holds text back only while that could be the start of a stop string or of a UTF-8 character.
+
+    A control token adds no text. So that a stop string can still hold one, the matcher is given a placeholder
+    character for it, which is removed again from what comes out.
     """
 
-    __slots__ = ("_finder", "_marks", "_names", "_partial", "_pieces", "_shown", "stopped")
+    __slots__ = (
+        "_control_texts",
+        "_partial_character",
+        "_pieces",
+        "_placeholders",
+        "_shown_pieces",
+        "_stop_matcher",
+        "stopped",
+    )
 
     def __init__(
         self,
@@ -28,41 +39,55 @@ class Detokenizer:
     ) -> None:
         """`shown` are control tokens whose text is wanted, and `stop_controls` those whose text is in a stop string.
 
-        With `reasoning`, the stop strings pass over reasoning of that shape.
+        With `reasoning`, stop strings do not apply within reasoning of that format.
         """
-        self.stopped: str | None = None  # the stop string that matched; nothing more comes out after it
+        self.stopped: str | None = None  # the stop string that matched; no more text comes out after it
         self._pieces = vocabulary.pieces
-        self._shown = {token: vocabulary.piece(token, True) for token in shown}
-        self._partial = b""
-        hidden = [token for token in stop_controls if token not in self._shown]
-        self._marks = {token: chr(code) for code, token in enumerate(hidden, _FIRST_MARK)}
-        self._names = {ord(mark): vocabulary.controls[token] for token, mark in self._marks.items()}
-        self._finder: StopFinder | AnswerStopFinder | None = None
+        self._shown_pieces = {token: vocabulary.piece(token, special=True) for token in shown}
+        self._partial_character = b""
+
+        hidden_controls = [token for token in stop_controls if token not in self._shown_pieces]
+        self._placeholders = {token: chr(code) for code, token in enumerate(hidden_controls, _FIRST_PLACEHOLDER)}
+        # A table for `str.translate`, from each placeholder to the text of its control token.
+        self._control_texts = {
+            ord(placeholder): vocabulary.controls[token] for token, placeholder in self._placeholders.items()
+        }
+
+        self._stop_matcher: StopStringMatcher | ReasoningAwareStopMatcher | None = None
         if stops:
-            both_ways = [*stops, *map(self._marked, stops)] if hidden else stops  # a model may also spell one out
-            self._finder = AnswerStopFinder(both_ways, reasoning) if reasoning else StopFinder(both_ways)
+            if hidden_controls:
+                # Both spellings are matched, since a model may also write a control token's text in plain tokens.
+                stops = [*stops, *map(self._with_placeholders, stops)]
+            self._stop_matcher = ReasoningAwareStopMatcher(stops, reasoning) if reasoning else StopStringMatcher(stops)
 
     def push(self, token: int) -> str:
         """Add a token, and return the text that is now safe to send."""
-        data = self._partial + (self._pieces[token] or self._shown.get(token, b""))
-        text, used = utf_8_decode(data, "replace", False)
-        self._partial = data[used:]
-        if self._finder is None:
+        piece = self._pieces[token] or self._shown_pieces.get(token, b"")
+        data = self._partial_character + piece
+        text, decoded_bytes = utf_8_decode(data, "replace", False)
+        self._partial_character = data[decoded_bytes:]
+        if self._stop_matcher is None:
             return text
-        return self._release(self._finder, text + self._marks.get(token, ""), last=False)
+        return self._match_stops(self._stop_matcher, text + self._placeholders.get(token, ""), last=False)
 
     def flush(self) -> str:
-        """Return all that is held, for any kind of ending. A cut character becomes U+FFFD."""
-        text, self._partial = self._partial.decode("utf-8", "replace"), b""
-        return self._release(self._finder, text, last=True) if self._finder else text
+        """Return all the text that is held back, however the sequence ended. A cut character becomes U+FFFD."""
+        text = self._partial_character.decode("utf-8", "replace")
+        self._partial_character = b""
+        if self._stop_matcher is None:
+            return text
+        return self._match_stops(self._stop_matcher, text, last=True)
 
-    def _marked(self, stop: str) -> str:
-        for code, name in self._names.items():
-            stop = stop.replace(name, chr(code))
+    def _with_placeholders(self, stop: str) -> str:
+        for code, control_text in self._control_texts.items():
+            stop = stop.replace(control_text, chr(code))
         return stop
 
-    def _release(self, finder: StopFinder | AnswerStopFinder, new: str, last: bool) -> str:
-        text = finder.push(new, last)
-        if finder.stopped is not None:
-            self.stopped = finder.stopped.translate(self._names)
-        return text.translate(dict.fromkeys(self._names)) if self._names else text
+    def _match_stops(self, matcher: StopStringMatcher | ReasoningAwareStopMatcher, new_text: str, last: bool) -> str:
+        """Pass text through the matcher, and return what it lets out, without placeholders."""
+        text = matcher.push(new_text, last)
+        if matcher.matched_stop is not None:
+            self.stopped = matcher.matched_stop.translate(self._control_texts)
+        if self._control_texts:
+            return text.translate(dict.fromkeys(self._control_texts))  # None deletes a character
+        return text

@@ -1,4 +1,4 @@
-"""Text to token ids and back."""
+"""Encodes text as token ids, and decodes whole lists of ids."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,51 +15,63 @@ from treadle.workers.text.tokenizer_models import (
     sentencepiece_models,
     token_strips,
 )
-from treadle.workers.text.vocabulary import UnknownTokenError, Vocabulary, is_sentencepiece, token_id
+from treadle.workers.text.vocabulary import UnknownTokenError, Vocabulary, is_sentencepiece, read_token_id
 
-# Getting the GIL back can take a whole switch interval, which is longer than a short text takes to encode.
-_LONG_CHARACTERS = 1024
-# The library's working copy of a text is dozens of times its size, and is quickest while it fits the CPU's cache.
+# A shorter text is encoded without releasing the GIL. Getting it back can take a whole switch interval, which is longer
+# than such a text takes to encode.
+_LONG_TEXT_CHARACTERS = 1024
+# A long text is encoded in chunks of about this size. The library's working copy of a text is dozens of times its size,
+# and is quickest while it fits the CPU's cache.
 _CHUNK_CHARACTERS = 2048
 # Every pre-tokenizer ends a word here, so the two sides give the same tokens apart as together.
 _WORD_BREAK = re.compile(r"(?<=[A-Za-z]) (?=[A-Za-z])")
-_ASCII_SPACES = " \t\n\r\v\f"
-_UNICODE_SPACES = (
-    _ASCII_SPACES + "\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+_ASCII_WHITESPACE = " \t\n\r\v\f"
+_UNICODE_WHITESPACE = (
+    _ASCII_WHITESPACE + "\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 )
+_MATCH_NOTHING = "(?!)"
+_MAX_TRIE_DEPTH = 32  # the pattern compiler recurses into each nested group
 
 
 class Tokenizer:
-    """Never changes once built, so any number of threads may use it."""
+    """A model's tokenizer. It never changes once built, so any number of threads may use it.
+
+    Control tokens are found here, with `control_pattern`. The tokenizers library encodes the plain text between them.
+    """
 
     def __init__(self, file: ModelFile) -> None:
         self.vocabulary = Vocabulary.from_file(file)
-        controls = self.vocabulary.controls
-        self._control_ids = {name: id for id, name in controls.items() if name}
-        self.control_pattern = re.compile(f"({_any_of(sorted(self._control_ids)) or '(?!)'})")
-        self._strips = token_strips(file, controls)
-        # A checkpoint's tokens strip what transformers strips, and other files' what llama-server does.
-        self._spaces = _UNICODE_SPACES if own_keys.TOKEN_STRIPS in file.metadata else _ASCII_SPACES
-        self._can_chunk = False  # SentencePiece has no pre-tokenizer, so its tokens may span words
-        self._written_pieces = list(self.vocabulary.pieces)  # with control tokens written out
-        for id in controls:
-            self._written_pieces[id] = self.vocabulary.piece(id, special=True)
+        control_tokens = self.vocabulary.controls
+        self._control_ids = {text: token for token, text in control_tokens.items() if text}
+        self.control_pattern = re.compile(f"({_longest_match_pattern(sorted(self._control_ids)) or _MATCH_NOTHING})")
+        self._pieces_with_controls = list(self.vocabulary.pieces)
+        for token in control_tokens:
+            self._pieces_with_controls[token] = self.vocabulary.piece(token, special=True)
+
+        self._strips = token_strips(file, control_tokens)
+        # A converted checkpoint's tokens strip what transformers strips, and other files' what llama-server does.
+        self._whitespace = _UNICODE_WHITESPACE if own_keys.TOKEN_STRIPS in file.metadata else _ASCII_WHITESPACE
+
         if is_sentencepiece(file):
-            self._model, self._later_model = sentencepiece_models(file, controls, self._strips)
-            adds_bos = True
+            self._start_model, self._after_control_model = sentencepiece_models(file, control_tokens, self._strips)
+            self._can_chunk = False  # SentencePiece has no pre-tokenizer, so its tokens may span words
+            adds_bos_by_default = True
         else:
-            split = read_pretokenizer(file)
-            self._model = self._later_model = byte_level_model(file, controls, self._strips, split)
-            adds_bos = split.adds_bos
-            literals = self._model.get_added_tokens_decoder().values()  # matched before the text is cut into words
+            pretokenizer = read_pretokenizer(file)
+            self._start_model = byte_level_model(file, control_tokens, self._strips, pretokenizer)
+            self._after_control_model = self._start_model
+            # Added tokens are matched before the text is cut into words, so they may reach across a word break.
             self._can_chunk = not any(
-                literal.lstrip or literal.rstrip or re.search("[A-Za-z] ", literal.content) for literal in literals
+                added.lstrip or added.rstrip or re.search("[A-Za-z] ", added.content)
+                for added in self._start_model.get_added_tokens_decoder().values()
             )
-        # What `add_special` puts before and after a text.
-        bos = token_id(file, own_keys.ADDED_BOS_ID, self.vocabulary.bos)
-        eos = token_id(file, own_keys.ADDED_EOS_ID, self.vocabulary.eos)
-        self.added_bos = bos if file.flag("tokenizer.ggml.add_bos_token", adds_bos) else None
-        self.added_eos = eos if file.flag("tokenizer.ggml.add_eos_token", False) else None
+            adds_bos_by_default = pretokenizer.adds_bos
+
+        # The tokens that `add_special` puts before and after a text, if any.
+        bos_id = read_token_id(file, own_keys.ADDED_BOS_ID, self.vocabulary.bos)
+        eos_id = read_token_id(file, own_keys.ADDED_EOS_ID, self.vocabulary.eos)
+        self.added_bos = bos_id if file.flag("tokenizer.ggml.add_bos_token", adds_bos_by_default) else None
+        self.added_eos = eos_id if file.flag("tokenizer.ggml.add_eos_token", False) else None
 
     @classmethod
     def from_file(cls, file: ModelFile) -> Self:
@@ -67,12 +79,16 @@ class Tokenizer:
 
     @property
     def opening(self) -> tuple[int, ...]:
-        """What `add_special` puts before a text."""
+        """The tokens that `add_special` puts before a text: BOS, or none."""
         return () if self.added_bos is None else (self.added_bos,)
 
     def encode(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
-        """`add_special` adds BOS and EOS if the model wants them. `parse_special` reads control tokens in the text."""
-        ids = self.encode_parts(self.control_pattern.split(text) if parse_special else [text], add_special=add_special)
+        """Encode a text.
+
+        `add_special` adds BOS and EOS if the model wants them. `parse_special` lets the text spell control tokens.
+        """
+        parts = self.control_pattern.split(text) if parse_special else [text]
+        ids = self.encode_parts(parts, add_special=add_special)
         if add_special and self.added_eos is not None and ids[-1:] != [self.added_eos]:
             ids.append(self.added_eos)
         return ids
@@ -84,45 +100,62 @@ class Tokenizer:
         """
         ids: list[int] = []
         for index, part in enumerate(parts):
-            if index % 2:
+            is_control = index % 2 == 1
+            if is_control:
                 ids.append(self._control_ids[part])
-            elif text := self._stripped(parts, index) if self._strips else part:
-                ids += self._encode_plain(text, is_opening=index == 0)
+                continue
+            text = self._strip_beside_controls(parts, index) if self._strips else part
+            if text:
+                ids += self._encode_plain(text, is_at_start=index == 0)
         if add_special and self.added_bos is not None and ids[:1] != [self.added_bos]:
             ids.insert(0, self.added_bos)
         return ids
 
     def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
-        """The tokens' bytes joined, with nothing tidied. With `special`, control tokens are written out."""
-        pieces = self._written_pieces if special else self.vocabulary.pieces
-        size, text = len(pieces), bytearray()
-        for id in ids:
-            if not 0 <= id < size:
-                raise UnknownTokenError(id, size)
-            text += pieces[id]
-        return text.decode("utf-8", "replace")
+        """Join the tokens' bytes into text, with nothing tidied. With `special`, control tokens are written out."""
+        pieces = self._pieces_with_controls if special else self.vocabulary.pieces
+        vocabulary_size = len(pieces)
+        data = bytearray()
+        for token in ids:
+            if not 0 <= token < vocabulary_size:
+                raise UnknownTokenError(token, vocabulary_size)
+            data += pieces[token]
+        return data.decode("utf-8", "replace")
 
-    def _stripped(self, parts: Sequence[str], index: int) -> str:
-        """A plain part, without the white space that the control tokens on either side of it take."""
+    def _strip_beside_controls(self, parts: Sequence[str], index: int) -> str:
+        """The plain part at `index`, without the white space that the control tokens on either side of it absorb."""
         text = parts[index]
-        if index > 0 and self._strips.get(self._control_ids[parts[index - 1]], 0) & own_keys.STRIPS_RIGHT:
-            text = text.lstrip(self._spaces)
-        if index + 1 < len(parts) and self._strips.get(self._control_ids[parts[index + 1]], 0) & own_keys.STRIPS_LEFT:
-            text = text.rstrip(self._spaces)
+        if index > 0:
+            token_before = self._control_ids[parts[index - 1]]
+            if self._strips.get(token_before, 0) & own_keys.STRIPS_RIGHT:
+                text = text.lstrip(self._whitespace)
+        if index + 1 < len(parts):
+            token_after = self._control_ids[parts[index + 1]]
+            if self._strips.get(token_after, 0) & own_keys.STRIPS_LEFT:
+                text = text.rstrip(self._whitespace)
         return text
 
-    def _encode_plain(self, text: str, is_opening: bool) -> list[int]:
+    def _encode_plain(self, text: str, is_at_start: bool) -> list[int]:
+        """Encode a text in which nothing becomes a control token."""
         check_text(text)
-        model = self._model if is_opening else self._later_model
-        if len(text) < _LONG_CHARACTERS:
+        model = self._start_model if is_at_start else self._after_control_model
+        if len(text) < _LONG_TEXT_CHARACTERS:
             return list(model.encode(text, add_special_tokens=False).ids)
-        # Only the batch calls release the GIL. The command turns the library's thread pool off, so a batch stays on
-        # this thread and waits for nobody.
+        # Only the batch calls release the GIL. The `treadle` command turns the library's thread pool off, so a batch
+        # stays on this thread and waits for nobody.
         chunks = list(_chunks(text)) if self._can_chunk else [text]
         ids: list[int] = []
         for encoding in model.encode_batch_fast(chunks, add_special_tokens=False):
             ids += encoding.ids
         return ids
+
+
+def check_text(text: str) -> None:
+    """Refuse a string that is not valid Unicode. JSON can carry half of a surrogate pair."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the text holds the lone surrogate U+{ord(text[error.start]):04X}") from None
 
 
 def _chunks(text: str) -> Iterator[str]:
@@ -134,21 +167,18 @@ def _chunks(text: str) -> Iterator[str]:
     yield text[start:]
 
 
-def check_text(text: str) -> None:
-    """JSON can carry half of a surrogate pair, which is not text."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"the text holds the lone surrogate U+{ord(text[error.start]):04X}") from None
+def _longest_match_pattern(sorted_words: list[str], depth: int = 0) -> str:
+    """A regular expression that matches the longest of some words.
 
-
-def _any_of(words: list[str], depth: int = 0) -> str:
-    """A pattern for the longest of some sorted words, shaped as a trie so that a thousand cost little more than one."""
-    if len(words) <= 1 or depth == 32:  # the pattern compiler recurses
-        return "|".join(re.escape(word) for word in reversed(words))
+    It is shaped as a trie, so that a thousand words cost little more than one. Alternatives are listed in reverse,
+    since a word sorts before its own extensions and must be tried after them.
+    """
+    if len(sorted_words) <= 1 or depth == _MAX_TRIE_DEPTH:
+        return "|".join(re.escape(word) for word in reversed(sorted_words))
     branches = []
-    for _, group in groupby(words, key=lambda word: word[:1]):
-        alike = list(group)
-        shared = commonprefix(alike)  # noqa: RUF071 (these are not paths)
-        branches.append(f"{re.escape(shared)}(?:{_any_of([word[len(shared) :] for word in alike], depth + 1)})")
-    return "|".join(reversed(branches))  # the empty word sorts first, and must be tried last
+    for _, same_initial in groupby(sorted_words, key=lambda word: word[:1]):
+        words = list(same_initial)
+        prefix = commonprefix(words)  # noqa: RUF071 (these are not paths)
+        endings = _longest_match_pattern([word.removeprefix(prefix) for word in words], depth + 1)
+        branches.append(f"{re.escape(prefix)}(?:{endings})")
+    return "|".join(reversed(branches))

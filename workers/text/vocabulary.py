@@ -1,10 +1,12 @@
-"""What each token id means. Workers need only this, so it does without the tokenizers library."""
+"""What each token id means: its bytes, and whether it is a control token or ends a generation.
+
+Workers need only this and not the tokenizer, so it does without the tokenizers library.
+"""
 
 import re
 from collections.abc import Container
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import partial
 from typing import Self
 
 from treadle.workers.files.gguf import own_keys
@@ -13,7 +15,7 @@ from treadle.workers.protocol.errors import InputError, ModelError
 
 
 class Kind(IntEnum):
-    """GGUF's token types."""
+    """The values of tokenizer.ggml.token_type."""
 
     NORMAL = 1
     UNKNOWN = 2
@@ -23,7 +25,7 @@ class Kind(IntEnum):
     BYTE = 6
 
 
-# Files often name only one of the tokens that end a turn, and often mistype the others, so they are known by name.
+# Files often name only one of the tokens that end a turn, and give the others a wrong type, so they are known by text.
 _TURN_ENDS = frozenset(
     {
         "<|endoftext|>",
@@ -45,6 +47,7 @@ _TURN_STARTS = frozenset(
 )
 # These end a generation only where the file calls them control tokens: to Gemma and Qwen, </s> is an HTML tag.
 _ENDS_IF_CONTROL = frozenset({"</s>", "<eos>", "<EOT>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"})
+_NO_TOKEN_IDS = (-1, 2**32 - 1)  # how some writers say "none"
 
 
 class UnknownTokenError(InputError):
@@ -57,57 +60,72 @@ class UnknownTokenError(InputError):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Vocabulary:
-    pieces: list[bytes] = field(repr=False)  # what each id adds to generated text
+    """A model's tokens, by id."""
+
+    pieces: list[bytes] = field(repr=False)  # what each token adds to generated text: nothing, for a control token
     bos: int | None = None
     eos: int | None = None
-    end_tokens: frozenset[int] = frozenset()
-    controls: dict[int, str] = field(default_factory=dict, repr=False)  # how control tokens are written
+    end_tokens: frozenset[int] = frozenset()  # any of these ends a generation
+    controls: dict[int, str] = field(default_factory=dict, repr=False)  # the text of each control token
 
     @property
     def size(self) -> int:
         return len(self.pieces)
 
-    def piece(self, id: int, special: bool) -> bytes:
+    def piece(self, token: int, special: bool) -> bytes:
         """One token's bytes. With `special`, a control token is written out."""
-        if not 0 <= id < len(self.pieces):
-            raise UnknownTokenError(id, self.size)
-        return self.controls[id].encode() if special and id in self.controls else self.pieces[id]
+        if not 0 <= token < len(self.pieces):
+            raise UnknownTokenError(token, self.size)
+        if special and token in self.controls:
+            return self.controls[token].encode()
+        return self.pieces[token]
 
     @classmethod
     def from_file(cls, file: ModelFile) -> Self:
         sentencepiece = is_sentencepiece(file)
-        tokens = file.texts("tokenizer.ggml.tokens")
-        if not tokens:
+        texts = file.texts("tokenizer.ggml.tokens")
+        if not texts:
             raise ModelError(f"{file.path}: tokenizer.ggml.tokens is empty")
-        kinds = token_kinds(file)
-        bos = token_id(file, "tokenizer.ggml.bos_token_id", 1 if sentencepiece else None)
-        eos = token_id(file, "tokenizer.ggml.eos_token_id", 2 if sentencepiece else None)
-        # Converters have copied these two from a sibling model with more tokens, so a stray one is passed over.
-        others = (file.integer(f"tokenizer.ggml.{role}_token_id", None) for role in ("eot", "eom"))
-        ends = {id for id in (eos, *others) if id is not None and 0 <= id < len(tokens)}
+        token_types = read_token_types(file)
+        bos_id = read_token_id(file, "tokenizer.ggml.bos_token_id", 1 if sentencepiece else None)
+        eos_id = read_token_id(file, "tokenizer.ggml.eos_token_id", 2 if sentencepiece else None)
+        # Converters have copied these two from a sibling model with more tokens, so one out of range is ignored.
+        eot_id = file.integer("tokenizer.ggml.eot_token_id", None)
+        eom_id = file.integer("tokenizer.ggml.eom_token_id", None)
+        end_ids = {token for token in (eos_id, eot_id, eom_id) if token is not None and 0 <= token < len(texts)}
 
-        alphabet = {ord(letter): byte for byte, letter in enumerate(byte_alphabet())}
-        spell = _sentencepiece_bytes if sentencepiece else partial(_spelled_bytes, alphabet)
-        pieces, controls = list(map(spell, tokens)), {}
-        for id in _unusual_ids(tokens, kinds, {*ends, bos}):
-            token, kind = tokens[id], kinds[id]
-            if token in _TURN_ENDS or (kind == Kind.CONTROL and token in _ENDS_IF_CONTROL):
-                ends.add(id)
-            if kind in (Kind.CONTROL, Kind.UNKNOWN) or id in ends or id == bos or token in _TURN_STARTS:
-                controls[id] = token
-                pieces[id] = b""
-            elif kind == Kind.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", token):
-                pieces[id] = bytes.fromhex(token[3:5])
+        # Decode every token as ordinary text first, and then correct the few that are not.
+        pieces = _sentencepiece_pieces(texts) if sentencepiece else _byte_level_pieces(texts)
+        control_tokens = {}
+        for token in _special_ids(texts, token_types, {*end_ids, bos_id}):
+            text = texts[token]
+            token_type = token_types[token]
+            if text in _TURN_ENDS or (token_type == Kind.CONTROL and text in _ENDS_IF_CONTROL):
+                end_ids.add(token)
+            if (
+                token_type in (Kind.CONTROL, Kind.UNKNOWN)
+                or token in end_ids
+                or token == bos_id
+                or text in _TURN_STARTS
+            ):
+                control_tokens[token] = text
+                pieces[token] = b""
+            elif token_type == Kind.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", text):
+                pieces[token] = bytes.fromhex(text[3:5])
+            elif token_type == Kind.UNUSED:
+                pieces[token] = b""
             else:
-                pieces[id] = b"" if kind == Kind.UNUSED else token.encode()
-        # These end a generation without becoming markup, so a prompt's text may still hold them.
-        if (listed := file.numbers(own_keys.END_TOKEN_IDS, None)) is not None:
-            ends.update(int(id) for id in listed.tolist() if 0 <= id < len(tokens))
-        return cls(pieces, bos, eos, frozenset(ends), controls)
+                pieces[token] = text.encode()
+
+        # These end a generation without becoming control tokens, so a prompt's text may still hold them.
+        more_end_ids = file.numbers(own_keys.END_TOKEN_IDS, None)
+        if more_end_ids is not None:
+            end_ids.update(int(token) for token in more_end_ids.tolist() if 0 <= token < len(texts))
+        return cls(pieces, bos_id, eos_id, frozenset(end_ids), control_tokens)
 
 
 def is_sentencepiece(file: ModelFile) -> bool:
-    """Which of the two supported families the file's tokenizer is in. The other is byte-level BPE."""
+    """Whether the file's tokenizer is SentencePiece. The only other kind that is supported is byte-level BPE."""
     family = file.text("tokenizer.ggml.model")
     if family not in ("llama", "gpt2"):
         raise ModelError(
@@ -117,18 +135,31 @@ def is_sentencepiece(file: ModelFile) -> bool:
     return family == "llama"
 
 
-def token_kinds(file: ModelFile) -> list[int]:
-    count = len(file.texts("tokenizer.ggml.tokens"))
-    kinds = file.numbers("tokenizer.ggml.token_type", None)
-    if kinds is None:
-        return [Kind.NORMAL] * count
-    if len(kinds) != count:
-        raise ModelError(f"{file.path}: tokenizer.ggml.token_type has {len(kinds)} entries for {count} tokens")
-    return list(kinds.tolist())
+def read_token_types(file: ModelFile) -> list[int]:
+    """The `TokenType` of each token, as a plain integer. In a file that gives none, all are normal."""
+    num_tokens = len(file.texts("tokenizer.ggml.tokens"))
+    token_types = file.numbers("tokenizer.ggml.token_type", None)
+    if token_types is None:
+        return [Kind.NORMAL] * num_tokens
+    if len(token_types) != num_tokens:
+        raise ModelError(
+            f"{file.path}: tokenizer.ggml.token_type has {len(token_types)} entries for {num_tokens} tokens"
+        )
+    return list(token_types.tolist())
+
+
+def read_token_id(file: ModelFile, key: str, default: int | None) -> int | None:
+    """The token that a key names, if it names one."""
+    token = file.integer(key, default)
+    if token is None or token in _NO_TOKEN_IDS:
+        return None
+    if not 0 <= token < len(file.texts("tokenizer.ggml.tokens")):
+        raise ModelError(f"{file.path}: {key} is {token}, which is outside the vocabulary")
+    return token
 
 
 def looks_like_phi3(file: ModelFile) -> bool:
-    """Whether it has Phi-3's tokenizer, whose tokens take the white space after them, and has no key that says so."""
+    """Whether it has Phi-3's tokenizer, whose tokens absorb the white space after them, and no key that says so."""
     if own_keys.TOKEN_STRIPS in file.metadata or file.metadata.get("tokenizer.ggml.model") != "llama":
         return False
     # Phi-3 is also published rearranged as a llama, and then only its name tells.
@@ -138,36 +169,39 @@ def looks_like_phi3(file: ModelFile) -> bool:
 
 def byte_alphabet() -> str:
     """The letter that stands for each byte in byte-level BPE: itself where visible, else the next from U+0100."""
-    spare = iter(range(256, 512))
-    return "".join(chr(byte if chr(byte).isprintable() and byte != 32 else next(spare)) for byte in range(256))
+    substitutes = map(chr, range(256, 512))
+    letters = map(chr, range(256))
+    return "".join(letter if letter.isprintable() and letter != " " else next(substitutes) for letter in letters)
 
 
-def _unusual_ids(tokens: list[str], kinds: list[int], named_ids: Container[int | None]) -> list[int]:
-    """The few ids that are not ordinary text: by their kind, by their name, or because the file names them."""
-    normal, markup = Kind.NORMAL, _TURN_ENDS | _TURN_STARTS
-    return [id for id, token in enumerate(tokens) if kinds[id] != normal or token in markup or id in named_ids]
+def _special_ids(texts: list[str], token_types: list[int], named_ids: Container[int | None]) -> list[int]:
+    """The few tokens that are not ordinary text: by their type, by their text, or because the file names them."""
+    normal = Kind.NORMAL  # looked up once, for speed
+    turn_markup = _TURN_ENDS | _TURN_STARTS
+    return [
+        token
+        for token, text in enumerate(texts)
+        if token_types[token] != normal or text in turn_markup or token in named_ids
+    ]
 
 
-def _sentencepiece_bytes(token: str) -> bytes:
-    return token.replace("▁", " ").encode()
+def _sentencepiece_pieces(texts: list[str]) -> list[bytes]:
+    """The bytes of each SentencePiece token, in whose text "▁" stands for a space."""
+    return [text.replace("▁", " ").encode() for text in texts]
 
 
-def _spelled_bytes(alphabet: dict[int, int], token: str) -> bytes:
-    # Most tokens are ASCII but for the letter that stands for a space, and `translate` is slow.
-    spaced = token.replace("Ġ", " ")
-    if spaced.isascii():
-        return spaced.encode()
-    try:
-        return token.translate(alphabet).encode("latin-1")
-    except UnicodeEncodeError:  # added after training, as plain text
-        return token.encode()
+def _byte_level_pieces(texts: list[str]) -> list[bytes]:
+    """The bytes of each byte-level BPE token, whose text is written in `byte_alphabet`."""
+    byte_of_letter = {ord(letter): byte for byte, letter in enumerate(byte_alphabet())}
 
+    def decode(text: str) -> bytes:
+        # Most tokens are ASCII but for the letter that stands for a space, and `translate` is slow.
+        with_spaces = text.replace("Ġ", " ")
+        if with_spaces.isascii():
+            return with_spaces.encode()
+        try:
+            return text.translate(byte_of_letter).encode("latin-1")
+        except UnicodeEncodeError:  # added after training, as plain text
+            return text.encode()
 
-def token_id(file: ModelFile, key: str, default: int | None) -> int | None:
-    """The token that a key names, if it names one."""
-    id = file.integer(key, default)
-    if id is None or id in (-1, 2**32 - 1):  # how some writers say "none"
-        return None
-    if not 0 <= id < len(file.texts("tokenizer.ggml.tokens")):
-        raise ModelError(f"{file.path}: {key} is {id}, which is outside the vocabulary")
-    return id
+    return list(map(decode, texts))

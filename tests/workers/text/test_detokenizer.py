@@ -8,7 +8,7 @@ from treadle.workers.text.vocabulary import Vocabulary
 
 
 def stream_of(pieces, stops):
-    return Detokenizer(Vocabulary([each.encode() if isinstance(each, str) else each for each in pieces]), stops)
+    return Detokenizer(Vocabulary([piece.encode() if isinstance(piece, str) else piece for piece in pieces]), stops)
 
 
 def expected(data, stops, ended):

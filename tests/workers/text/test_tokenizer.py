@@ -38,7 +38,7 @@ def test_public_vectors_encode_to_their_ids_and_decode_back(name):
     tokenizer = Tokenizer.from_file(open_gguf(path))
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
-        ids = [int(each) for each in line.split()]
+        ids = [int(word) for word in line.split()]
         assert plain(tokenizer, text) == ids
         assert tokenizer.decode(ids) == (" " + text if text and name in ("llama-spm", "phi-3") else text)
 
@@ -68,12 +68,12 @@ def test_a_family_cuts_text_where_its_models_were_trained_to(tiny, name, text, w
     # Every stretch of the text is a token and can be merged, so only the cuts between words remain.
     spelled = text.replace(" ", "Ġ").replace("\n", "Ċ")
     stretches = sorted({spelled[start:stop] for stop in range(len(text) + 1) for start in range(stop)})
-    merges = [f"{each[:cut]} {each[cut:]}" for each in stretches for cut in range(1, len(each))]
+    merges = [f"{stretch[:cut]} {stretch[cut:]}" for stretch in stretches for cut in range(1, len(stretch))]
     tokenizer = variant(tiny, pre=name, tokens=["<a>", "<b>", "<c>", *stretches], token_type=None, merges=merges)
     assert [tokenizer.decode([id]) for id in plain(tokenizer, text)] == words
 
 
-@pytest.mark.parametrize("name", [each.names[0] for each in PRETOKENIZERS])
+@pytest.mark.parametrize("name", [family.names[0] for family in PRETOKENIZERS])
 def test_no_family_loses_text(tiny, name):
     tokenizer = variant(tiny, pre=name)
     for text in [*awkward_texts(50), "\0\4", " " * 5000]:
@@ -127,7 +127,7 @@ def test_the_longest_control_token_wins(tiny):
         tokenizer = variant(tiny, tokens=names, token_type=np.full(len(names), 3))
         text, ids = (rest := "".join(rng.choices("<|.", k=60)) + "<" * 100), []
         while rest:
-            name = max((each for each in names if rest.startswith(each)), key=len, default="")
+            name = max((control for control in names if rest.startswith(control)), key=len, default="")
             ids += [names.index(name)] if name else []
             rest = rest[len(name) or 1 :]
         assert tokenizer.encode(text, add_special=False, parse_special=True) == ids
@@ -194,7 +194,7 @@ def pairwise_tokenizer(tiny, family, *literals):
     return variant(tiny, pre=family, tokens=[*tokens, *literals], token_type=kinds, merges=merges)
 
 
-@pytest.mark.parametrize("family", [each.names[0] for each in PRETOKENIZERS])
+@pytest.mark.parametrize("family", [family.names[0] for family in PRETOKENIZERS])
 def test_a_long_text_gives_the_same_tokens_in_chunks_as_whole(tiny, family, monkeypatch):
     tokenizer, text = pairwise_tokenizer(tiny, family, "<think>", " world"), " ".join(awkward_texts(600))
     monkeypatch.setattr("treadle.workers.text.tokenizer._CHUNK_CHARACTERS", len(text))

@@ -1,4 +1,7 @@
-"""Splits a chat's answer into its thought, its content and its tool calls, alike however the text arrives."""
+"""Splits a chat's answer into its reasoning, its content and its tool calls, as it streams.
+
+The result is the same however the text is cut into pieces.
+"""
 
 import re
 from collections.abc import Callable
@@ -6,155 +9,196 @@ from dataclasses import dataclass
 from typing import Literal
 
 from treadle.workers.protocol.reasoning import REASONING_TAGS, ReasoningStart, ReasoningTags
-from treadle.workers.text.chat.tool_formats import WHITE, ToolFormat
+from treadle.workers.text.chat.tool_formats import JSON_WHITESPACE, ToolFormat, matched_tool_name
 
-# "markup" is a thought's tags and the white space around them. A "name" begins a call.
-AnswerPart = Literal["markup", "reasoning", "content", "name", "arguments"]
+# What a stretch of an answer is.
+AnswerPart = Literal[
+    "markup",  # the reasoning's tags, and the white space around them
+    "reasoning",
+    "content",
+    "name",  # of a tool. It begins a call
+    "arguments",  # of the latest call, as JSON text
+]
 
-_STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
-_SQUEEZE = str.maketrans("", "", WHITE)
+# A state of the parser consumes what it can of the held text. It returns the next state, or None to wait for more text.
+_ParserState = Callable[[], "_ParserState | None"]
+
+_JSON_STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)  # an escape, a quote or a brace
+_DELETE_WHITESPACE = str.maketrans("", "", JSON_WHITESPACE)
 
 
 @dataclass(frozen=True, slots=True)
 class AnswerFormat:
-    """What an answer may hold: a thought, then content, then calls."""
+    """What an answer may hold, in this order: reasoning, content and tool calls."""
 
     thinking: ReasoningStart = "maybe"
     tags: ReasoningTags = REASONING_TAGS[0]
     format: ToolFormat | None = None
     names: tuple[str, ...] = ()  # of the tools that may be called
-    constrained: bool = False  # the content follows a grammar, so calls come in its place, and behind their marker
+    constrained: bool = False  # If so, calls come in place of the content, and always behind their marker.
 
 
 class AnswerParser:
-    """Each state takes what it can from the held text, and returns the next state, or None to wait for more."""
+    """A state machine that parses one answer. It holds text back only until it is certain which part that is."""
 
-    def __init__(self, shape: AnswerFormat) -> None:
-        self._shape = shape
-        self._format = shape.format if shape.names else None
+    def __init__(self, answer_format: AnswerFormat) -> None:
+        self.has_thought = answer_format.thinking in ("opened", "begun")
+        self._answer_format = answer_format
+        self._opening_tag, self._closing_tag = answer_format.tags
+        self._tool_format = answer_format.format if answer_format.names else None
         self._held = ""
-        self._ended = False
-        self._parts: list[tuple[AnswerPart, str]] = []
-        self._calls = self._finished_calls = self._depth = 0
-        self._in_string = False
-        self.has_thought = shape.thinking in ("opened", "begun")
-        states: dict[ReasoningStart, Callable[[], object]] = {
-            "never": self._answer,
-            "maybe": self._opening,
-            "opened": self._before_thought,
-            "begun": self._thought,
+        self._has_ended = False
+        self._parts: list[tuple[AnswerPart, str]] = []  # what the current `push` will return
+        self._started_calls = 0
+        self._finished_calls = 0
+        self._brace_depth = 0  # within a call's arguments
+        self._in_json_string = False
+        first_states: dict[ReasoningStart, _ParserState] = {
+            "never": self._at_content_start,
+            "maybe": self._at_answer_start,
+            "opened": self._before_reasoning,
+            "begun": self._in_reasoning,
         }
-        self._state = states[shape.thinking]
+        self._state = first_states[answer_format.thinking]
 
     @property
     def called(self) -> bool:
-        """There are calls, and none was cut short."""
-        return 0 < self._calls == self._finished_calls
+        """Whether there are tool calls, and none was cut short."""
+        return self._started_calls > 0 and self._finished_calls == self._started_calls
 
     def push(self, text: str, last: bool = False) -> list[tuple[AnswerPart, str]]:
-        """What is now certain. With `last`, nothing is held back."""
+        """Add text, and return the parts that are now certain. With `last`, nothing is held back."""
         self._held += text
-        self._ended, self._parts = last, []
-        while callable(following := self._state()):
-            self._state = following
+        self._has_ended = last
+        self._parts = []
+        while next_state := self._state():
+            self._state = next_state
         return self._parts
 
-    def _take(self, part: AnswerPart, count: int) -> None:
-        if count:
-            self._parts.append((part, self._held[:count]))
-            self._held = self._held[count:]
+    # The states, in the order in which an answer passes through them.
 
-    def _white(self) -> int:
-        return len(self._held) - len(self._held.lstrip(WHITE))
-
-    def _may_become(self, word: str) -> bool:
-        return not self._ended and word.startswith(self._held.lstrip(WHITE))
-
-    def _take_before(self, part: AnswerPart, word: str) -> int:
-        """Takes all but the word and the white space before it. Returns where it then is, or -1."""
-        held = self._held
-        if (start := held.find(word)) < 0:
-            if self._ended:
-                self._take(part, len(held))
-                return -1
-            starts = range(max(0, len(held) - len(word)), len(held) + 1)
-            start = next(each for each in starts if word.startswith(held[each:]))
-        self._take(part, len(held[:start].rstrip(WHITE)))
-        return self._held.find(word)
-
-    def _opening(self) -> object:
-        tag = self._shape.tags[0]
-        if self._held.startswith(tag, white := self._white()):
-            self._take("markup", white + len(tag))
+    def _at_answer_start(self) -> _ParserState | None:
+        """Decide whether the answer opens with reasoning."""
+        tag_start = self._leading_whitespace()
+        if self._held.startswith(self._opening_tag, tag_start):
+            self._emit("markup", tag_start + len(self._opening_tag))
             self.has_thought = True
-            return self._before_thought
-        return None if self._may_become(tag) else self._answer
+            return self._before_reasoning
+        return None if self._may_become(self._opening_tag) else self._at_content_start
 
-    def _before_thought(self) -> object:
-        self._take("markup", self._white())
-        return self._thought if self._held else None
+    def _before_reasoning(self) -> _ParserState | None:
+        self._emit("markup", self._leading_whitespace())
+        return self._in_reasoning if self._held else None
 
-    def _thought(self) -> object:
-        tag = self._shape.tags[1]
-        if (start := self._take_before("reasoning", tag)) < 0:
+    def _in_reasoning(self) -> _ParserState | None:
+        tag_start = self._emit_until("reasoning", self._closing_tag)
+        if tag_start is None:
             return None
-        self._take("markup", start + len(tag))
-        return self._after_thought
+        self._emit("markup", tag_start + len(self._closing_tag))
+        return self._after_reasoning
 
-    def _after_thought(self) -> object:
-        self._take("markup", self._white())
-        return self._answer if self._held else None
+    def _after_reasoning(self) -> _ParserState | None:
+        self._emit("markup", self._leading_whitespace())
+        return self._at_content_start if self._held else None
 
-    def _answer(self) -> object:
-        form, names = self._format, self._shape.names
-        if form is None:
-            return self._content
-        if self._shape.constrained:
-            if self._held.startswith(form.marker, self._white()):
-                return self._head
-            return None if self._may_become(form.marker) else self._content
-        if form.bare:
-            if (found := form.head.match(self._held, self._white())) and found[found.lastindex or 0] in names:
-                return self._head
-            squeezed, heads = self._held.translate(_SQUEEZE), [head.translate(_SQUEEZE) for head in form.heads]
-            possible = (head.replace("NAME", name).startswith(squeezed) for head in heads for name in names)
-            if not self._ended and any(possible):
+    def _at_content_start(self) -> _ParserState | None:
+        """Decide whether a tool call comes at once, may come after some content, or cannot come."""
+        tool_format = self._tool_format
+        if tool_format is None:
+            return self._in_content
+        if self._answer_format.constrained:
+            if self._held.startswith(tool_format.marker, self._leading_whitespace()):
+                return self._before_call
+            return None if self._may_become(tool_format.marker) else self._in_content
+        if tool_format.bare:
+            call_prefix = tool_format.call_prefix_pattern.match(self._held, self._leading_whitespace())
+            if call_prefix and matched_tool_name(call_prefix) in self._answer_format.names:
+                return self._before_call
+            if self._may_become_call_prefix(tool_format):
                 return None
-        return self._prose
+        return self._in_content_before_marker
 
-    def _content(self) -> None:
-        self._take("content", len(self._held))
+    def _in_content(self) -> None:
+        """All the rest is content."""
+        self._emit("content", len(self._held))
 
-    def _prose(self) -> object:
-        assert self._format
-        return None if self._take_before("content", self._format.marker) < 0 else self._head
+    def _in_content_before_marker(self) -> _ParserState | None:
+        assert self._tool_format
+        marker_start = self._emit_until("content", self._tool_format.marker)
+        return None if marker_start is None else self._before_call
 
-    def _head(self) -> object:
-        """The grammar allows only markup from here to the next arguments."""
-        assert self._format
-        if not (found := self._format.head.search(self._held)):
-            return self._content if self._ended and not self._calls else None
-        self._parts.append(("name", found[found.lastindex or 0]))
-        self._held = self._held[found.end() :]
-        self._calls += 1
+    def _before_call(self) -> _ParserState | None:
+        """Skip to the end of the next call's prefix. The grammar allows only markup on the way."""
+        assert self._tool_format
+        call_prefix = self._tool_format.call_prefix_pattern.search(self._held)
+        if call_prefix is None:
+            never_called = self._has_ended and self._started_calls == 0
+            return self._in_content if never_called else None
+        self._parts.append(("name", matched_tool_name(call_prefix)))
+        self._held = self._held[call_prefix.end() :]
+        self._started_calls += 1
         return self._before_arguments
 
-    def _before_arguments(self) -> object:
-        self._held = self._held.lstrip(WHITE)
-        return self._arguments if self._held else None
+    def _before_arguments(self) -> _ParserState | None:
+        self._held = self._held.lstrip(JSON_WHITESPACE)
+        return self._in_arguments if self._held else None
 
-    def _arguments(self) -> object:
-        end = len(self._held)
-        for found in _STRUCTURE.finditer(self._held):
-            if found[0] == "\\" and not self._ended:  # what it escapes is still to come
-                end -= 1
-            elif found[0] == '"':
-                self._in_string = not self._in_string
-            elif found[0] in "{}" and not self._in_string:
-                self._depth += 1 if found[0] == "{" else -1
-                if not self._depth:
-                    self._take("arguments", found.end())
+    def _in_arguments(self) -> _ParserState | None:
+        """Emit the arguments up to the brace that closes their object."""
+        certain_characters = len(self._held)
+        for match in _JSON_STRUCTURE.finditer(self._held):
+            symbol = match[0]
+            if symbol == "\\" and not self._has_ended:  # what it escapes is still to come
+                certain_characters -= 1
+            elif symbol == '"':
+                self._in_json_string = not self._in_json_string
+            elif symbol in ("{", "}") and not self._in_json_string:
+                self._brace_depth += 1 if symbol == "{" else -1
+                if self._brace_depth == 0:
+                    self._emit("arguments", match.end())
                     self._finished_calls += 1
-                    return self._head
-        self._take("arguments", end)
+                    return self._before_call
+        self._emit("arguments", certain_characters)
         return None
+
+    # What the states do with the held text.
+
+    def _emit(self, part: AnswerPart, num_characters: int) -> None:
+        """Move the start of the held text to the output."""
+        if num_characters:
+            self._parts.append((part, self._held[:num_characters]))
+            self._held = self._held[num_characters:]
+
+    def _emit_until(self, part: AnswerPart, delimiter: str) -> int | None:
+        """Emit the text before a delimiter, or before what may become one, but for the white space just before it.
+
+        Returns the delimiter's position in what is still held, or None if it has not come.
+        """
+        held = self._held
+        end = held.find(delimiter)
+        if end < 0:
+            if self._has_ended:
+                self._emit(part, len(held))
+                return None
+            tail_starts = range(max(0, len(held) - len(delimiter)), len(held) + 1)
+            end = next(start for start in tail_starts if delimiter.startswith(held[start:]))
+        self._emit(part, len(held[:end].rstrip(JSON_WHITESPACE)))
+        position = self._held.find(delimiter)
+        return None if position < 0 else position
+
+    def _leading_whitespace(self) -> int:
+        """How many characters of white space the held text starts with."""
+        return len(self._held) - len(self._held.lstrip(JSON_WHITESPACE))
+
+    def _may_become(self, word: str) -> bool:
+        """Whether more text could turn the held text into this word, after any white space."""
+        return not self._has_ended and word.startswith(self._held.lstrip(JSON_WHITESPACE))
+
+    def _may_become_call_prefix(self, tool_format: ToolFormat) -> bool:
+        """Whether more text could turn the held text into the prefix of a call to one of the tools."""
+        if self._has_ended:
+            return False
+        held = self._held.translate(_DELETE_WHITESPACE)
+        prefixes = [prefix.translate(_DELETE_WHITESPACE) for prefix in tool_format.heads]
+        tool_names = self._answer_format.names
+        return any(prefix.replace("NAME", name).startswith(held) for prefix in prefixes for name in tool_names)

@@ -1,197 +1,147 @@
 """Fits a chat to a template, so that no message, tool or call is left out of the prompt.
 
-Published templates refuse or skip what they were not written for. So a chat is rendered with a mark for each of its
-texts, and rearranged, from the least change to the most, until every mark comes out.
+Published templates refuse or skip what they were not written for. So a probe of the chat is rendered, with a
+placeholder for each of its texts. It is rewritten (rewrites.py), from the least change to the most, until every
+placeholder comes out. The chat itself then gets the same rewrite.
 """
 
-import hashlib
-import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import count, takewhile
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.sandbox.parent import RunawayError
+from treadle.workers.text.chat import rewrites
+from treadle.workers.text.chat.rewrites import MessageDict, ToolDict
 from treadle.workers.text.chat.template import ChatTemplate
-from treadle.workers.text.chat.tool_formats import FORMATS, ID, ToolFormat
+from treadle.workers.text.chat.tool_formats import TOOL_FORMATS, ToolFormat
 
-Json = dict[str, Any]
-
-_MARK = re.compile(r"@\d+@")
-# It shows no example of a call: a small model copies an example's values into its own arguments.
-_TOOLS_NOTE = """# Tools
-
-You can call these functions:
-<tools>
-{}
-</tools>
-
-To call one, write a JSON object with the keys "name" and "arguments" between <tool_call> and </tool_call>.
-Its result comes back inside <tool_response> tags."""
+_PLACEHOLDER = re.compile(r"@\d+@")
 
 
 @dataclass(frozen=True, slots=True)
 class ChatInput:
-    """Messages and tools in transformers' form. Content is always a string, and every call has an id."""
+    """What a chat template is given: messages and tools in transformers' form, and the template's options.
 
-    messages: list[Json]
-    tools: list[Json] = field(default_factory=list)
-    variables: Json = field(default_factory=dict)
-    opens_turn: bool = True
+    A message's content is always a string, and every tool call has an id.
+    """
+
+    messages: list[MessageDict]
+    tools: list[ToolDict] = field(default_factory=list)
+    variables: dict[str, Any] = field(default_factory=dict)  # any others that the template may read
+    opens_turn: bool = True  # the prompt ends by opening the assistant's turn
     continues: bool = False  # the prompt ends within the last message
 
     @property
-    def options(self) -> Json:
-        """For a `ChatTemplate`."""
-        own = {"add_generation_prompt": self.opens_turn, "continue_final_message": self.continues}
-        return self.variables | own | {"tools": self.tools or None}
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments for `ChatTemplate.render` and `ChatTemplate.encode`."""
+        return self.variables | {
+            "add_generation_prompt": self.opens_turn,
+            "continue_final_message": self.continues,
+            "tools": self.tools or None,
+        }
+
+
+class _ChatRewrite(NamedTuple):
+    """One way to present a chat to a template."""
+
+    tool_format: ToolFormat | None  # in which the model will then write its calls
+    rewrite_tools: Callable[[ChatInput], ChatInput]
+    rewrite_roles: Callable[[list[MessageDict]], list[MessageDict]]
+
+    def apply(self, chat: ChatInput) -> ChatInput:
+        chat = self.rewrite_tools(chat)
+        return replace(chat, messages=self.rewrite_roles(chat.messages))
 
 
 def fit(chat: ChatInput, template: ChatTemplate) -> tuple[ChatInput, ToolFormat | None]:
-    """The chat as the template takes it, and the format in which its tools are then called."""
-    outline, marks = _outline(chat)
-    failure = None
-    for form, prepare in _styles(chat, template):
-        for arrange in (list, _one_system, _no_system if form else _system_in_first_turn):
-            tried = prepare(outline)
-            try:
-                shown = set(_MARK.findall(template.render(arrange(tried.messages), **tried.options)))
-            except RunawayError:
-                raise
-            except InputError as error:
-                failure = failure or error
-                continue
-            if missing := [place for mark, place in marks.items() if mark not in shown]:
-                failure = failure or InputError(f"the chat template leaves out {missing[0]}")
-                continue
-            fitted = prepare(chat)
-            return replace(fitted, messages=arrange(fitted.messages)), form if chat.tools else None
-    assert failure
-    raise failure
+    """Return the chat as the template takes it, and the format in which its tools are then called.
+
+    If no rewrite fits, the error is that of the first, which is closest to what the user sent.
+    """
+    probe, origins = _make_probe(chat)
+    failures = []
+    for rewrite in _candidate_rewrites(chat, template):
+        try:
+            _check_renders_everything(template, rewrite.apply(probe), origins)
+        except RunawayError:
+            raise
+        except InputError as error:
+            failures.append(error)
+            continue
+        tool_format = rewrite.tool_format if chat.tools else None
+        return rewrite.apply(chat), tool_format
+    raise failures[0]
 
 
-def _outline(chat: ChatInput) -> tuple[ChatInput, dict[str, str]]:
-    """The chat with marks for its texts, and the place of each mark."""
-    marks: dict[str, str] = {}
-    numbers = count()
+def _make_probe(chat: ChatInput) -> tuple[ChatInput, dict[str, str]]:
+    """Return the chat with placeholders for its texts, and each placeholder's origin, such as "messages[2]"."""
+    origins: dict[str, str] = {}
 
-    def mark(place: str) -> str:
-        marks[made := f"@{next(numbers)}@"] = place
-        return made
-
-    def function(holder: Json, place: str, **rest: Any) -> Json:
-        return holder | {"function": {"name": mark(place), **rest}}
+    def new_placeholder(origin: str) -> str:
+        placeholder = f"@{len(origins)}@"
+        origins[placeholder] = origin
+        return placeholder
 
     messages = []
     for index, message in enumerate(chat.messages):
-        place = f"messages[{index}]"
-        message = message | {"content": message["content"] and mark(place)}
+        origin = f"messages[{index}]"
+        message = dict(message)
+        if message["content"]:
+            message["content"] = new_placeholder(origin)
         if "tool_calls" in message:
-            message["tool_calls"] = [function(call, place, arguments={}) for call in message["tool_calls"]]
+            message["tool_calls"] = [
+                call | {"function": {"name": new_placeholder(origin), "arguments": {}}}
+                for call in message["tool_calls"]
+            ]
         messages.append(message)
-    blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
-    tools = [function(tool, f"tools[{index}]", **blank) for index, tool in enumerate(chat.tools)]
-    return replace(chat, messages=messages, tools=tools, continues=False), marks
+
+    tools = []
+    for index, tool in enumerate(chat.tools):
+        name = new_placeholder(f"tools[{index}]")
+        function = {"name": name, "description": "", "parameters": {"type": "object", "properties": {}}}
+        tools.append(tool | {"function": function})
+    return ChatInput(messages, tools, chat.variables, chat.opens_turn, continues=False), origins
 
 
-def _styles(
-    chat: ChatInput, template: ChatTemplate
-) -> Iterator[tuple[ToolFormat | None, Callable[[ChatInput], ChatInput]]]:
-    if not chat.tools and not any(each["role"] == "tool" or "tool_calls" in each for each in chat.messages):
-        yield None, lambda chat: chat
+def _check_renders_everything(template: ChatTemplate, probe: ChatInput, origins: dict[str, str]) -> None:
+    """Raise InputError if the template refuses the probe, or leaves out one of its placeholders."""
+    prompt = template.render(probe.messages, **probe.options)
+    rendered = set(_PLACEHOLDER.findall(prompt))
+    for placeholder, origin in origins.items():
+        if placeholder not in rendered:
+            raise InputError(f"the chat template leaves out {origin}")
+
+
+def _candidate_rewrites(chat: ChatInput, template: ChatTemplate) -> Iterator[_ChatRewrite]:
+    """The rewrites to try, from the least change to the most."""
+    has_tool_messages = any(message["role"] == "tool" or "tool_calls" in message for message in chat.messages)
+    if not chat.tools and not has_tool_messages:
+        for rewrite_roles in (
+            rewrites.keep_roles,
+            rewrites.merge_system_messages,
+            rewrites.fold_system_into_first_turn,
+        ):
+            yield _ChatRewrite(None, _keep_tools, rewrite_roles)
         return
-    if form := template.tool_format:
-        yield form, lambda chat: replace(chat, messages=_native(chat.messages, form))
-    yield FORMATS["hermes"], _spelled_out
+
+    role_rewrites = (rewrites.keep_roles, rewrites.merge_system_messages, rewrites.system_as_user)
+    if native_format := template.tool_format:
+        for rewrite_roles in role_rewrites:
+            yield _ChatRewrite(native_format, partial(_with_native_calls, native_format), rewrite_roles)
+    for rewrite_roles in role_rewrites:
+        yield _ChatRewrite(TOOL_FORMATS["hermes"], _with_tools_as_text, rewrite_roles)
 
 
-def _native(messages: list[Json], form: ToolFormat) -> list[Json]:
-    if form.short_ids:
-        messages = [_with_short_ids(each) for each in messages]
-    return messages if form.joint else list(_one_call_a_turn(messages))
+def _keep_tools(chat: ChatInput) -> ChatInput:
+    return chat
 
 
-def _with_short_ids(message: Json) -> Json:
-    def short(id: str) -> str:
-        return id if re.fullmatch(ID, id) else hashlib.sha256(id.encode()).hexdigest()[:9]
-
-    if "tool_calls" in message:
-        return message | {"tool_calls": [call | {"id": short(call["id"])} for call in message["tool_calls"]]}
-    return message | {"tool_call_id": short(message["tool_call_id"])} if "tool_call_id" in message else message
+def _with_native_calls(tool_format: ToolFormat, chat: ChatInput) -> ChatInput:
+    return replace(chat, messages=rewrites.adapt_calls(chat.messages, tool_format))
 
 
-def _one_call_a_turn(messages: list[Json]) -> Iterator[Json]:
-    """Words get a turn of their own, and each call comes just before its result."""
-    waiting: list[Json] = []
-    for message in messages:
-        is_result = message["role"] == "tool"
-        if is_result and not (waiting and waiting[0]["tool_calls"][0]["id"] == message["tool_call_id"]):
-            is_result = False
-        yield from waiting[:1] if is_result else waiting
-        waiting = waiting[1:] if is_result else []
-        if calls := message.get("tool_calls"):
-            waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
-        if message["content"] or not calls:
-            yield {key: value for key, value in message.items() if key != "tool_calls"}
-    yield from waiting
-
-
-def _spelled_out(chat: ChatInput) -> ChatInput:
-    """Tools, calls and results as the text of plain messages, in the Hermes format."""
-    messages: list[Json] = []
-    for index, message in enumerate(chat.messages):
-        if message["role"] == "tool":
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if index and chat.messages[index - 1]["role"] == "tool":
-                result = f"{messages.pop()['content']}\n{result}"
-            messages.append({"role": "user", "content": result})
-        else:
-            calls = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())]
-            plain = {key: value for key, value in message.items() if key != "tool_calls"}
-            messages.append(plain | {"content": "\n".join(filter(None, [message["content"], *calls]))})
-    if chat.tools:
-        note = {"role": "system", "content": _TOOLS_NOTE.format("\n".join(map(_json, chat.tools)))}
-        leading = _leading_system(messages)
-        messages = _merged([*leading, note]) + messages[len(leading) :]
-    return replace(chat, messages=messages, tools=[])
-
-
-def _json(value: Json) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _leading_system(messages: list[Json]) -> list[Json]:
-    return list(takewhile(lambda each: each["role"] == "system", messages))
-
-
-def _one_system(messages: list[Json]) -> list[Json]:
-    leading = _leading_system(messages)
-    return _merged(leading) + _no_system(messages[len(leading) :], opened=bool(leading))
-
-
-def _no_system(messages: list[Json], opened: bool = False) -> list[Json]:
-    """Turns that alternate, and unless something has `opened` the chat, begin with the user's."""
-    turns = _merged([each | {"role": "user"} if each["role"] == "system" else each for each in messages])
-    return turns if opened or turns[0]["role"] == "user" else [{"role": "user", "content": ""}, *turns]
-
-
-def _system_in_first_turn(messages: list[Json]) -> list[Json]:
-    """`_no_system` for a chat without tools. As on llama-server, one newline joins the system's text to the user's."""
-    leading = _leading_system(messages)
-    rest = messages[len(leading) :]
-    if leading and rest and rest[0]["role"] == "user":
-        texts = _merged(leading)[0]["content"], rest[0]["content"]
-        messages = [rest[0] | {"content": "\n".join(filter(None, texts))}, *rest[1:]]
-    return _no_system(messages)
-
-
-def _merged(messages: list[Json]) -> list[Json]:
-    runs: list[list[Json]] = []
-    for message in messages:
-        if runs and runs[-1][-1]["role"] == message["role"] != "tool" and "tool_calls" not in runs[-1][-1]:
-            runs[-1].append(message)
-        else:
-            runs.append([message])
-    return [run[-1] | {"content": "\n\n".join(each["content"] for each in run if each["content"])} for run in runs]
+def _with_tools_as_text(chat: ChatInput) -> ChatInput:
+    return replace(chat, messages=rewrites.tools_as_text(chat.messages, chat.tools), tools=[])

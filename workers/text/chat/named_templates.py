@@ -1,84 +1,126 @@
-"""Chat templates by llama-server's names, for files that have none or a wrong one."""
+"""Built-in chat templates, by llama-server's names, for files that have none or a wrong one."""
 
 import json
+from typing import NamedTuple
 
 from treadle.workers.protocol.errors import InputError
 
-Turn = tuple[str, str]  # what comes before a message's text, and what after
-_ROLES = "system user assistant"
+_ALL_ROLES = ("system", "user", "assistant")
 
 
-def _write(markup: str) -> str:
-    """Jinja that writes this markup, in which `</s>` is the model's own end token."""
-    return "{{ " + " + eos_token + ".join(json.dumps(each, ensure_ascii=False) for each in markup.split("</s>")) + " }}"
+class _Turn(NamedTuple):
+    """The markup around the text of one role's messages. In it, `</s>` stands for the model's own EOS token."""
+
+    prefix: str
+    suffix: str
 
 
-def _template(system: Turn, user: Turn, assistant: Turn, *, shared: bool = False, trim: str = "") -> str:
-    """With `shared`, system messages lie at the start of a user's turn. `trim` lists roles."""
-    turns = {"system": system, "user": user, "assistant": assistant}
-    text = {role: "{{ message.content | trim }}" if role in trim else "{{ message.content }}" for role in turns}
-    written = {role: _write(before) + text[role] + _write(after) for role, (before, after) in turns.items()}
-    if shared:
-        opening = "{% if loop.first or loop.previtem.role != 'system' %}" + _write(user[0]) + "{% endif %}"
-        closing = "{% if loop.last or loop.nextitem.role == 'assistant' %}" + _write(user[1]) + "{% endif %}"
-        written |= {"system": opening + written["system"] + closing, "user": opening + text["user"] + _write(user[1])}
-    branches = "{% el".join(f"if message.role == '{role}' %}}{body}" for role, body in written.items())
-    return (
-        "{% for message in messages %}{% " + branches + "{% else %}"
-        "{{ raise_exception('the roles are system, user and assistant') }}{% endif %}{% endfor %}"
-        # A space belongs to the answer's first token.
-        "{% if add_generation_prompt %}" + _write(assistant[0].rstrip(" ")) + "{% endif %}"
+def _jinja_for(markup: str) -> str:
+    """The Jinja expression that writes this markup."""
+    literals = (json.dumps(text, ensure_ascii=False) for text in markup.split("</s>"))
+    return "{{ " + " + eos_token + ".join(literals) + " }}"
+
+
+def _template(
+    system: _Turn, user: _Turn, assistant: _Turn, *, system_in_user_turn: bool = False, trimmed: tuple[str, ...] = ()
+) -> str:
+    """The Jinja source of a template with these turns.
+
+    With `system_in_user_turn`, system messages lie at the start of a user's turn. The messages of the `trimmed` roles
+    lose the white space around them.
+    """
+
+    def content(role: str) -> str:
+        return "{{ message.content | trim }}" if role in trimmed else "{{ message.content }}"
+
+    def whole_turn(role: str, turn: _Turn) -> str:
+        return _jinja_for(turn.prefix) + content(role) + _jinja_for(turn.suffix)
+
+    system_jinja = whole_turn("system", system)
+    user_jinja = whole_turn("user", user)
+    if system_in_user_turn:
+        open_turn = "{% if loop.first or loop.previtem.role != 'system' %}" + _jinja_for(user.prefix) + "{% endif %}"
+        close_turn = "{% if loop.last or loop.nextitem.role == 'assistant' %}" + _jinja_for(user.suffix) + "{% endif %}"
+        system_jinja = open_turn + system_jinja + close_turn
+        user_jinja = open_turn + content("user") + _jinja_for(user.suffix)
+    generation_prompt = assistant.prefix.rstrip(" ")  # A space belongs to the answer's first token.
+    return "".join(
+        [
+            "{% for message in messages %}",
+            "{% if message.role == 'system' %}" + system_jinja,
+            "{% elif message.role == 'user' %}" + user_jinja,
+            "{% elif message.role == 'assistant' %}" + whole_turn("assistant", assistant),
+            "{% else %}{{ raise_exception('the roles are system, user and assistant') }}{% endif %}",
+            "{% endfor %}",
+            "{% if add_generation_prompt %}" + _jinja_for(generation_prompt) + "{% endif %}",
+        ]
     )
 
 
-def _alike(before: str, after: str, roles: str = _ROLES, trim: str = "") -> str:
-    """Turns that differ only in the word for ROLE."""
-    system, user, assistant = ((before.replace("ROLE", role), after) for role in roles.split())
-    return _template(system, user, assistant, trim=trim)
+def _uniform_template(
+    prefix: str, suffix: str, *, role_names: tuple[str, str, str] = _ALL_ROLES, trimmed: tuple[str, ...] = ()
+) -> str:
+    """The Jinja source of a template whose turns differ only in the name that replaces ROLE in the prefix."""
+    system, user, assistant = (_Turn(prefix.replace("ROLE", name), suffix) for name in role_names)
+    return _template(system, user, assistant, trimmed=trimmed)
 
 
-_INST, _SYS, _PARAGRAPH = ("[INST] ", " [/INST]"), ("<<SYS>>\n", "\n<</SYS>>\n\n"), ("", "\n\n")
-_VICUNA = ("USER: ", "\n"), ("ASSISTANT: ", "</s>\n")
-_SENTENCE_END = "<\uff5cend▁of▁sentence\uff5c>"
-_MISTRAL = _template(_PARAGRAPH, ("[INST] ", "[/INST]"), (" ", "</s>"), shared=True, trim="assistant")
+_PARAGRAPH = _Turn("", "\n\n")
+_UNTIL_EOS = _Turn("", "</s>")
+_SPACE_UNTIL_EOS = _Turn(" ", "</s>")
+_LLAMA2_SYSTEM = _Turn("<<SYS>>\n", "\n<</SYS>>\n\n")
+_LLAMA2_USER = _Turn("[INST] ", " [/INST]")
+_MISTRAL_USER = _Turn("[INST] ", "[/INST]")
+_TEKKEN_USER = _Turn("[INST]", "[/INST]")
+_VICUNA_USER = _Turn("USER: ", "\n")
+_VICUNA_ASSISTANT = _Turn("ASSISTANT: ", "</s>\n")
+_DEEPSEEK_EOS = "<\uff5cend▁of▁sentence\uff5c>"
+_MISTRAL_V3 = _template(_PARAGRAPH, _MISTRAL_USER, _SPACE_UNTIL_EOS, system_in_user_turn=True, trimmed=("assistant",))
 
 TEMPLATES = {
-    "chatml": _alike("<|im_start|>ROLE\n", "<|im_end|>\n"),
-    "command-r": _alike(
-        "<|START_OF_TURN_TOKEN|><|ROLE_TOKEN|>", "<|END_OF_TURN_TOKEN|>", "SYSTEM USER CHATBOT", trim=_ROLES
+    "chatml": _uniform_template("<|im_start|>ROLE\n", "<|im_end|>\n"),
+    "command-r": _uniform_template(
+        "<|START_OF_TURN_TOKEN|><|ROLE_TOKEN|>",
+        "<|END_OF_TURN_TOKEN|>",
+        role_names=("SYSTEM", "USER", "CHATBOT"),
+        trimmed=_ALL_ROLES,
     ),
-    "deepseek": _template(("", ""), ("### Instruction:\n", "\n"), ("### Response:\n", "\n<|EOT|>\n")),
-    "deepseek2": _template(_PARAGRAPH, ("User: ", "\n\n"), ("Assistant: ", _SENTENCE_END)),
-    "deepseek3": _template(_PARAGRAPH, ("<\uff5cUser\uff5c>", ""), ("<\uff5cAssistant\uff5c>", _SENTENCE_END)),
-    "falcon3": _alike("<|ROLE|>\n", "\n"),
+    "deepseek": _template(_Turn("", ""), _Turn("### Instruction:\n", "\n"), _Turn("### Response:\n", "\n<|EOT|>\n")),
+    "deepseek2": _template(_PARAGRAPH, _Turn("User: ", "\n\n"), _Turn("Assistant: ", _DEEPSEEK_EOS)),
+    "deepseek3": _template(
+        _PARAGRAPH, _Turn("<\uff5cUser\uff5c>", ""), _Turn("<\uff5cAssistant\uff5c>", _DEEPSEEK_EOS)
+    ),
+    "falcon3": _uniform_template("<|ROLE|>\n", "\n"),
     "gemma": _template(
         _PARAGRAPH,
-        ("<start_of_turn>user\n", "<end_of_turn>\n"),
-        ("<start_of_turn>model\n", "<end_of_turn>\n"),
-        shared=True,
-        trim=_ROLES,
+        _Turn("<start_of_turn>user\n", "<end_of_turn>\n"),
+        _Turn("<start_of_turn>model\n", "<end_of_turn>\n"),
+        system_in_user_turn=True,
+        trimmed=_ALL_ROLES,
     ),
-    "granite": _alike("<|start_of_role|>ROLE<|end_of_role|>", "<|end_of_text|>\n"),
-    "llama2": _template(("", "\n"), _INST, ("", "</s>"), shared=True),
-    "llama2-sys": _template(_SYS, _INST, ("", "</s>"), shared=True),
-    "llama2-sys-strip": _template(_SYS, _INST, ("", "</s>"), shared=True, trim=_ROLES),
-    "llama3": _alike("<|start_header_id|>ROLE<|end_header_id|>\n\n", "<|eot_id|>", trim=_ROLES),
-    "mistral": _MISTRAL,
-    "mistral-v1": _template(_PARAGRAPH, (" [INST] ", " [/INST]"), (" ", "</s>"), shared=True),
-    "mistral-v3": _MISTRAL,
-    "mistral-v3-tekken": _template(_PARAGRAPH, ("[INST]", "[/INST]"), ("", "</s>"), shared=True),
-    "mistral-v7": _template(("[SYSTEM_PROMPT] ", "[/SYSTEM_PROMPT]"), ("[INST] ", "[/INST]"), (" ", "</s>")),
-    "mistral-v7-tekken": _template(("[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"), ("[INST]", "[/INST]"), ("", "</s>")),
+    "granite": _uniform_template("<|start_of_role|>ROLE<|end_of_role|>", "<|end_of_text|>\n"),
+    "llama2": _template(_Turn("", "\n"), _LLAMA2_USER, _UNTIL_EOS, system_in_user_turn=True),
+    "llama2-sys": _template(_LLAMA2_SYSTEM, _LLAMA2_USER, _UNTIL_EOS, system_in_user_turn=True),
+    "llama2-sys-strip": _template(
+        _LLAMA2_SYSTEM, _LLAMA2_USER, _UNTIL_EOS, system_in_user_turn=True, trimmed=_ALL_ROLES
+    ),
+    "llama3": _uniform_template("<|start_header_id|>ROLE<|end_header_id|>\n\n", "<|eot_id|>", trimmed=_ALL_ROLES),
+    "mistral": _MISTRAL_V3,
+    "mistral-v1": _template(_PARAGRAPH, _Turn(" [INST] ", " [/INST]"), _SPACE_UNTIL_EOS, system_in_user_turn=True),
+    "mistral-v3": _MISTRAL_V3,
+    "mistral-v3-tekken": _template(_PARAGRAPH, _TEKKEN_USER, _UNTIL_EOS, system_in_user_turn=True),
+    "mistral-v7": _template(_Turn("[SYSTEM_PROMPT] ", "[/SYSTEM_PROMPT]"), _MISTRAL_USER, _SPACE_UNTIL_EOS),
+    "mistral-v7-tekken": _template(_Turn("[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"), _TEKKEN_USER, _UNTIL_EOS),
     "openchat": _template(
-        ("", "<|end_of_turn|>"),
-        ("GPT4 Correct User: ", "<|end_of_turn|>"),
-        ("GPT4 Correct Assistant: ", "<|end_of_turn|>"),
+        _Turn("", "<|end_of_turn|>"),
+        _Turn("GPT4 Correct User: ", "<|end_of_turn|>"),
+        _Turn("GPT4 Correct Assistant: ", "<|end_of_turn|>"),
     ),
-    "phi3": _alike("<|ROLE|>\n", "<|end|>\n"),
-    "phi4": _alike("<|im_start|>ROLE<|im_sep|>", "<|im_end|>"),
-    "vicuna": _template(_PARAGRAPH, *_VICUNA),
-    "vicuna-orca": _template(("SYSTEM: ", "\n"), *_VICUNA),
-    "zephyr": _alike("<|ROLE|>\n", "</s>\n"),
+    "phi3": _uniform_template("<|ROLE|>\n", "<|end|>\n"),
+    "phi4": _uniform_template("<|im_start|>ROLE<|im_sep|>", "<|im_end|>"),
+    "vicuna": _template(_PARAGRAPH, _VICUNA_USER, _VICUNA_ASSISTANT),
+    "vicuna-orca": _template(_Turn("SYSTEM: ", "\n"), _VICUNA_USER, _VICUNA_ASSISTANT),
+    "zephyr": _uniform_template("<|ROLE|>\n", "</s>\n"),
 }
 
 
@@ -86,7 +128,8 @@ def named_template(name_or_jinja: str) -> str:
     """The source of the template with this name. Jinja is returned as it is."""
     if "{{" in name_or_jinja or "{%" in name_or_jinja:
         return name_or_jinja
-    if (source := TEMPLATES.get(name_or_jinja.strip().lower())) is None:
+    source = TEMPLATES.get(name_or_jinja.strip().lower())
+    if source is None:
         raise InputError(
             f"no chat template is named {name_or_jinja[:64]!r}: give Jinja, or one of {', '.join(TEMPLATES)}"
         )

@@ -1,4 +1,4 @@
-"""Renders a chat template. It runs in a `Sandbox`.
+"""Renders a chat template with Jinja. This module runs in a `Sandbox`'s child process.
 
 Jinja's sandbox keeps a template away from Python, but not from time and memory: `9 ** 9 ** 9` or `"x".ljust(10 ** 10)`
 is one uninterruptible call. So the operating system sets the limits.
@@ -15,15 +15,15 @@ from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import Namespace
 
-MAX_CHARACTERS = 32 << 20
+MAX_PROMPT_CHARACTERS = 32 << 20
 
 
-class _RefusalError(Exception):
-    pass
+class _TemplateRefusalError(Exception):
+    """The template called `raise_exception`, as templates do for messages that they do not support."""
 
 
-class _Generation(Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+class _GenerationTag(Extension):
+    """Accepts `{% generation %}`, which marks the assistant's words for training, and changes no text."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -32,7 +32,7 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-class _Missing(Undefined):
+class _LenientUndefined(Undefined):
     """A variable that was not given. Joined to a string it adds nothing, as on llama-server, where Jinja would fail."""
 
     __slots__ = ()
@@ -43,50 +43,59 @@ class _Missing(Undefined):
     __radd__ = __add__  # type: ignore[assignment]
 
 
-class _Message(dict[str, Any], Namespace):
+class _AssignableMessage(dict[str, Any], Namespace):
     """A message that a template may change with `set message.content = ...`, which Jinja allows only on a namespace."""
 
     __getattribute__ = object.__getattribute__
 
 
-def _refuse(message: object) -> NoReturn:
-    raise _RefusalError(message)
+def _raise_exception(message: object) -> NoReturn:
+    raise _TemplateRefusalError(message)
 
 
 def _to_json(
     value: object, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
+    """transformers' `tojson`. Jinja's own sorts keys and escapes HTML, which is not what models were trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _strftime_now(date_format: str) -> str:
+    return datetime.now().strftime(date_format)
 
 
 @lru_cache(maxsize=1)
 def _compile(source: str) -> Template:
     # Some templates append to lists. That is harmless here, where every call has its own copy of the variables.
     environment = SandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation], undefined=_Missing
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=["jinja2.ext.loopcontrols", _GenerationTag],
+        undefined=_LenientUndefined,
     )
     environment.filters.update(tojson=_to_json, from_json=json.loads)
-    environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
     return environment.from_string(source)
 
 
 def render(source: str, variables: dict[str, Any]) -> tuple[str, str]:
-    """The text, or else what is wrong."""
+    """Render a template, and return the text and the fault, as a `Sandbox` expects. A success has an empty fault."""
     try:
-        chunks, length = [], 0
         if "messages" in variables:
-            variables = variables | {"messages": list(map(_Message, variables["messages"]))}
+            variables = variables | {"messages": list(map(_AssignableMessage, variables["messages"]))}
+        chunks = []
+        num_characters = 0
         for chunk in _compile(source).generate(variables):
             chunks.append(chunk)
-            if (length := length + len(chunk)) > MAX_CHARACTERS:
-                return "", f"wrote more than {MAX_CHARACTERS:,} characters"
+            num_characters += len(chunk)
+            if num_characters > MAX_PROMPT_CHARACTERS:
+                return "", f"wrote more than {MAX_PROMPT_CHARACTERS:,} characters"
         return "".join(chunks), ""
-    except _RefusalError as error:
+    except _TemplateRefusalError as error:
         return "", f"refused these messages: {error}"
     except TemplateSyntaxError as error:
         return "", f"is broken at line {error.lineno}: {error.message}"
-    except MemoryError:
+    except MemoryError:  # the sandbox reports it
         raise
     except Exception as error:
         return "", f"failed on these messages: {type(error).__name__}: {error}"

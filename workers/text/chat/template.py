@@ -1,11 +1,9 @@
-"""Messages to a prompt, such that only the template's own markup can become control tokens.
+"""Applies a model's chat template to messages, which gives the prompt as text or as tokens.
 
-Before rendering, the characters that open a control token in a message are swapped for lone surrogates, which no valid
-text holds. The result is cut at its control tokens, and the characters are swapped back in what lies between. So plain
-text is tokenised in the same runs as in the whole rendered string.
+The template is untrusted, so it runs in a sandbox (renderer.py). The messages are untrusted too, so their text never
+becomes a control token (masking.py).
 """
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
@@ -14,169 +12,121 @@ from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.protocol.reasoning import REASONING_TAGS
 from treadle.workers.sandbox.parent import RunawayError, Sandbox
-from treadle.workers.text.chat.tool_formats import FORMATS, ToolFormat
+from treadle.workers.text.chat.continuation import TemplateMessage, render_continuation
+from treadle.workers.text.chat.masking import ControlTokenMasker
+from treadle.workers.text.chat.tool_formats import TOOL_FORMATS, ToolFormat
 from treadle.workers.text.tokenizer import Tokenizer, check_text
 
-Message = Mapping[str, Any]
+RENDERER = "treadle.workers.text.chat.renderer:render"  # what the sandbox runs
 
-_MASKS = range(0xDC00, 0xE000)  # low surrogates alone, so that JSON never joins two into a character
-_MAX_DEPTH = 64
-_CUT = "\ud800"  # where a continued message ends. It keeps a template from trimming the white space before it
-_THOUGHT_MARK = "\ud801"  # shows whether a template keeps the reasoning of that message
-_JSON_ESCAPE = re.compile(r"\\\\|\\u([0-9a-fA-F]{4})")
-
-RENDERER = "treadle.workers.text.chat.renderer:render"
+_MAX_NESTING_DEPTH = 64
 
 
 class ChatTemplate:
-    """Safe to share between threads. Every fault, a broken template's too, is an InputError when it is used."""
+    """A Jinja chat template with its model's tokenizer. It is safe to share between threads.
+
+    Every fault, a broken template's too, is an InputError when the template is used.
+    """
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source = source
-        self.thought_tags = next((tags for tags in REASONING_TAGS if tags[0] in source), REASONING_TAGS[0])
+        mentioned_tags = ((opening, closing) for opening, closing in REASONING_TAGS if opening in source)
+        self.thought_tags = next(mentioned_tags, REASONING_TAGS[0])
         self._tokenizer = tokenizer
+        self._masker = ControlTokenMasker(tokenizer)
         self._sandbox = Sandbox(RENDERER, "the chat template")
         vocabulary = tokenizer.vocabulary
-        self._defaults = {
+        self._default_variables = {
             "add_generation_prompt": True,
             "bos_token": "" if vocabulary.bos is None else vocabulary.controls[vocabulary.bos],
             "eos_token": "" if vocabulary.eos is None else vocabulary.controls[vocabulary.eos],
         }
-        openers = sorted({ord(name[0]) for name in vocabulary.controls.values() if name})
-        self._mask = dict(zip(openers, _MASKS, strict=False))
-        self._unmask = {mask: opener for opener, mask in self._mask.items()}
-        # Templates compare words and trim spaces, so those cannot be masked wherever they occur.
-        self._mask_symbols = {code: mask for code, mask in self._mask.items() if not re.match(r"[\w\s]", chr(code))}
 
     @classmethod
     def from_file(cls, file: ModelFile, tokenizer: Tokenizer, source: str | None = None) -> Self | None:
-        """`source` overrides the file's own."""
+        """The file's template, or None if it has none. `source` overrides the file's own."""
         source = source or file.metadata.get("tokenizer.chat_template")
-        return cls(source, tokenizer) if isinstance(source, str) and source.strip() else None
+        if isinstance(source, str) and source.strip():
+            return cls(source, tokenizer)
+        return None
 
     @cached_property
     def tool_format(self) -> ToolFormat | None:
-        """The format in which it writes a call, if that is one that we know."""
-        id, name = "a1b2c3d4e", "find"
-        call = {"id": id, "type": "function", "function": {"name": name, "arguments": {"sought": "it"}}}
+        """The format in which the template writes a tool call, if it is a known one. A sample call shows which."""
+        call_id = "a1b2c3d4e"
+        name = "find"
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": {"sought": "it"}}}
         parameters = {"type": "object", "properties": {"sought": {"type": "string", "description": "What"}}}
         tool = {"type": "function", "function": {"name": name, "description": "Finds", "parameters": parameters}}
-        messages: list[Message] = [
+        messages: list[TemplateMessage] = [
             {"role": "user", "content": "Find it"},
             {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": "Found", "tool_call_id": id, "name": name},
+            {"role": "tool", "content": "Found", "tool_call_id": call_id, "name": name},
         ]
         try:
-            text = self.render(messages, tools=[tool])
+            prompt = self.render(messages, tools=[tool])
         except RunawayError:
             raise
         except InputError:
             return None
-        return next((each for each in FORMATS.values() if each.is_in(text, '{ "sought" : "it"')), None)
+        for tool_format in TOOL_FORMATS.values():
+            if tool_format.has_call(prompt, '{ "sought" : "it"'):
+                return tool_format
+        return None
 
-    def render(self, messages: Sequence[Message], /, **options: Any) -> str:
+    def render(self, messages: Sequence[TemplateMessage], /, **options: Any) -> str:
         """The prompt as text. The options are `continue_final_message` and variables for the template."""
-        return self._render(_variables(messages, options))
+        return self._render(_template_variables(messages, options))
 
-    def encode(self, messages: Sequence[Message], /, **options: Any) -> list[int]:
+    def encode(self, messages: Sequence[TemplateMessage], /, **options: Any) -> list[int]:
         """The prompt as tokens, opening with one BOS if the model or the template wants it."""
-        pattern = self._tokenizer.control_pattern
-        variables = _map_strings(
-            _variables(messages, options), lambda text: pattern.sub(lambda found: found[0].translate(self._mask), text)
-        )
-        parts = pattern.split(self._render(variables))
+        split_at_controls = self._tokenizer.control_pattern.split  # gives plain texts at the even indices
+        masked = _map_strings(_template_variables(messages, options), self._masker.mask_control_tokens)
+        parts = split_at_controls(self._render(masked))
 
-        # A template that joins or edits messages can splice a control token from harmless halves. Masking every opener
-        # rules that out, but also hides tags such as </think> that templates look for, so it is only the fallback.
-        blind = _map_strings(variables, self._blinded)
-        if blind != variables:
-            safe_parts = pattern.split(self._render(blind))
+        # A template that joins or edits messages can splice a control token from harmless fragments. Masking every
+        # opener rules that out, but also hides tags such as </think> that templates look for. So it is the fallback,
+        # for when the two renderings differ in their control tokens.
+        fully_masked = _map_strings(masked, self._masker.mask_all_openers)
+        if fully_masked != masked:
+            safe_parts = split_at_controls(self._render(fully_masked))
             if safe_parts[1::2] != parts[1::2]:
                 parts = safe_parts
 
-        parts[::2] = [part.translate(self._unmask) for part in parts[::2]]
+        parts[::2] = [self._masker.unmask(text) for text in parts[::2]]
         return self._tokenizer.encode_parts(parts, add_special=True)
 
-    def _blinded(self, text: str) -> str:
-        """JSON's escapes of the openers are masked too, since a template may decode them."""
-
-        def masked(escape: re.Match[str]) -> str:
-            mask = self._mask_symbols.get(int(escape[1] or "0", 16))
-            return chr(mask) if mask else escape[0]
-
-        return _JSON_ESCAPE.sub(masked, text).translate(self._mask_symbols)
-
     def _render(self, variables: dict[str, Any]) -> str:
-        variables = self._defaults | variables
+        variables = self._default_variables | variables
         if variables.get("continue_final_message"):
-            return self._render_continued(variables)
-        text = self._sandbox.call(self.source, variables)
-        opening, closing = self.thought_tags
-        is_thinking_off = variables.get("enable_thinking") is False and variables["add_generation_prompt"]
-        if is_thinking_off and text.rstrip().endswith(opening):  # the template has no switch, and always opens one
-            return f"{text}{closing}\n\n"
-        return text
+            return self._render_continuation(variables)
+        prompt = self._sandbox.call(self.source, variables)
+        opening_tag, closing_tag = self.thought_tags
+        is_reasoning_off = variables.get("enable_thinking") is False and variables["add_generation_prompt"]
+        if is_reasoning_off and prompt.rstrip().endswith(opening_tag):
+            # The template has no switch, and always opens the reasoning. So it is closed at once.
+            return f"{prompt}{closing_tag}\n\n"
+        return prompt
 
-    def _render_continued(self, variables: dict[str, Any]) -> str:
-        """The prompt ends as the last message does, and keeps that message's reasoning."""
-        *earlier, last = variables["messages"]
+    def _render_continuation(self, variables: dict[str, Any]) -> str:
+        *earlier_messages, last_message = variables["messages"]
 
-        def up_to_cut(message: Message) -> str:
-            open_ended = {"messages": [*earlier, message], "add_generation_prompt": False}
-            text, cut, _ = self._sandbox.call(self.source, variables | open_ended).rpartition(_CUT)
-            if not cut:
-                raise InputError("the chat template leaves out the end of the last message, so it cannot be continued")
-            return text.replace(_CUT, "")
+        def render_ending_with(message: TemplateMessage) -> str:
+            changes = {"messages": [*earlier_messages, message], "add_generation_prompt": False}
+            return self._sandbox.call(self.source, variables | changes)
 
-        marked = self._with_thought_marked(last)
-        text = up_to_cut(self._with_cut(marked or last))
-        if marked is None or _THOUGHT_MARK in text:
-            return text.replace(_THOUGHT_MARK, "")
-
-        # The template drops finished reasoning, as is right for earlier turns. So it only opens this one.
-        (opening, closing), written = self.thought_tags, last["content"]
-        if closing not in written:
-            written = f"{opening}\n{last['reasoning_content']}\n{closing}\n\n{written}"
-        turn_start = up_to_cut({"role": last["role"], "content": _CUT})
-        for tag in (closing, opening):  # of an empty thought, which some templates write in its place
-            if turn_start.rstrip().endswith(tag):
-                turn_start = turn_start.rstrip().removesuffix(tag)
-        return f"{turn_start}{written}"
-
-    def _with_thought_marked(self, message: Message) -> Message | None:
-        """The message with a mark at the end of its finished thought, or None if it has none."""
-
-        def marked(thought: str) -> str:
-            end = len(thought.rstrip())  # templates trim the rest
-            return thought[:end] + _THOUGHT_MARK + thought[end:]
-
-        thought, closing, answer = message["content"].partition(self.thought_tags[1])
-        if closing:
-            return {**message, "content": marked(thought) + closing + answer}
-        if message["content"] and message.get("reasoning_content"):
-            return {**message, "reasoning_content": marked(message["reasoning_content"])}
-        return None
-
-    def _with_cut(self, message: Message) -> Message:
-        """An unfinished thought goes where this template looks for one."""
-        (opening, closing), content = self.thought_tags, message["content"]
-        thought = None if content else message.get("reasoning_content")
-        if content.lstrip().startswith(opening) and closing not in content:
-            thought = content.lstrip().removeprefix(opening)
-        if thought is None:
-            return {**message, "content": f"{content}{_CUT}"}
-        if "reasoning_content" in self.source:
-            return {**message, "content": "", "reasoning_content": f"{thought}{_CUT}"}
-        return {**message, "content": (content or f"{opening}\n{thought}") + _CUT}
+        reads_reasoning_field = "reasoning_content" in self.source
+        return render_continuation(last_message, render_ending_with, self.thought_tags, reads_reasoning_field)
 
 
-def _variables(messages: Sequence[Message], options: Mapping[str, Any]) -> dict[str, Any]:
+def _template_variables(messages: Sequence[TemplateMessage], options: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of the messages and options, in which every string has been checked to be valid text."""
     # Templates ask whether `tools` is defined, and then fail on a None.
     given = {name: value for name, value in options.items() if value is not None}
-    return dict(_map_strings({**given, "messages": messages}, _checked))
+    return dict(_map_strings({**given, "messages": messages}, _checked_text))
 
 
-def _checked(text: str) -> str:
+def _checked_text(text: str) -> str:
     check_text(text)
     return text
 
@@ -185,10 +135,10 @@ def _map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> An
     """A copy of JSON-like data with every string changed, keys included."""
     if isinstance(value, str):
         return change(value)
-    if depth == _MAX_DEPTH:
-        raise InputError(f"the messages are nested more than {_MAX_DEPTH} deep")
+    if depth == _MAX_NESTING_DEPTH:
+        raise InputError(f"the messages are nested more than {_MAX_NESTING_DEPTH} deep")
     if isinstance(value, Mapping):
-        return {change(str(key)): _map_strings(each, change, depth + 1) for key, each in value.items()}
+        return {change(str(key)): _map_strings(item, change, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_map_strings(each, change, depth + 1) for each in value]
+        return [_map_strings(item, change, depth + 1) for item in value]
     return value

@@ -1,63 +1,97 @@
-"""How models write tool calls. The grammar that enforces a format and the reader that parses it both come from here.
+"""How each family of models writes tool calls. The grammar that enforces a format and its parser both come from here.
 
-Calls are written as: marker, start, then head, arguments and tail for each with a joint between two, and end. In these
-spellings a space stands for any white space or none, NAME for a tool's name, and ID for nine letters and digits.
+A turn's calls are written as
+
+    marker  list_start  CALL  separator  CALL ...  list_end
+
+and each CALL as one of the `call_prefixes`, the arguments as a JSON object, and one of the `call_suffixes`.
+
+Each of these fields is a spelling. In it a space stands for any white space or none, NAME for a tool's name, and ID for
+a call's id of nine letters and digits.
 """
 
 import re
 from dataclasses import dataclass
 from functools import cached_property
 
-WHITE = " \t\r\n"
+JSON_WHITESPACE = " \t\r\n"
 NAME = "[A-Za-z0-9_.:/-]{1,128}"
 ID = "[A-Za-z0-9]{9}"
 
 
 @dataclass(frozen=True)
 class ToolFormat:
-    marker: str
-    heads: tuple[str, ...]
-    tails: tuple[str, ...]
-    joint: str | None  # None where a turn holds one call at most
+    """One way to write tool calls."""
+
+    marker: str  # announces the calls
+    heads: tuple[str, ...]  # the ways to write what comes before a call's arguments
+    tails: tuple[str, ...]  # and what comes after them
+    joint: str | None  # between two calls. None where a turn holds one call at most
     start: str = ""
     end: str = ""
     bare: bool = False  # a call that opens the answer needs no marker
-    short_ids: bool = False  # the template accepts only ids that match ID
+    needs_short_ids: bool = False  # the template accepts only ids that match CALL_ID_PATTERN
 
     @property
     def words(self) -> set[str]:
-        """Any of them may be a control token."""
-        return set(" ".join([self.marker, self.start, *self.heads, *self.tails, self.joint or "", self.end]).split())
+        """Every word of the spellings. Any of them may be a control token."""
+        spellings = [self.marker, self.start, *self.heads, *self.tails, self.joint or "", self.end]
+        return {word for spelling in spellings for word in spelling.split()}
 
     @cached_property
-    def head(self) -> re.Pattern[str]:
-        """Its last group to match is the name."""
-        return re.compile("|".join(map(_pattern, self.heads)))
+    def call_prefix_pattern(self) -> re.Pattern[str]:
+        """Matches any of the `call_prefixes`. `matched_tool_name` gets the name from a match."""
+        return re.compile("|".join(map(_spelling_pattern, self.heads)))
 
-    def is_in(self, text: str, arguments: str) -> bool:
-        """Whether the text holds a call whose arguments open with these words."""
-        opening = "" if self.bare else _pattern(f"{self.marker} {self.start} ")
-        return bool(re.search(f"{opening}(?:{self.head.pattern}){_pattern(f' {arguments}')}", text))
+    def has_call(self, text: str, arguments_start: str) -> bool:
+        """Whether the text holds a call in this format, whose arguments open with the spelling `arguments_start`."""
+        opening = "" if self.bare else _spelling_pattern(f"{self.marker} {self.start} ")
+        arguments = _spelling_pattern(f" {arguments_start}")
+        return bool(re.search(f"{opening}(?:{self.call_prefix_pattern.pattern}){arguments}", text))
 
 
-def _pattern(spelling: str) -> str:
+def matched_tool_name(call_prefix: re.Match[str]) -> str:
+    """The tool's name in a match of `call_prefix_pattern`, which has one group for each way to write the prefix."""
+    return call_prefix[call_prefix.lastindex or 0]
+
+
+def _spelling_pattern(spelling: str) -> str:
+    """The regular expression for a spelling, with a group around the tool's name."""
     words = (ID if word == "ID" else re.escape(word) for word in re.split(" +", spelling))
-    return f"[{WHITE}]*".join(words).replace('"ID"', f'"{ID}"').replace("NAME", f"({NAME})")
+    pattern = f"[{JSON_WHITESPACE}]*".join(words)
+    return pattern.replace('"ID"', f'"{ID}"').replace("NAME", f"({NAME})")
 
 
-_JSON_HEAD = '{ "name" : "NAME" , "arguments" :'
+_JSON_CALL_PREFIX = '{ "name" : "NAME" , "arguments" :'
 
-FORMATS = {
-    "hermes": ToolFormat("<tool_call>", (_JSON_HEAD,), ("} </tool_call>",), "<tool_call>"),
-    "mistral": ToolFormat("[TOOL_CALLS]", (_JSON_HEAD,), ("}", ', "id" : "ID" }'), ",", "[", "]", short_ids=True),
+TOOL_FORMATS = {
+    "hermes": ToolFormat(
+        marker="<tool_call>",
+        heads=(_JSON_CALL_PREFIX,),
+        tails=("} </tool_call>",),
+        joint="<tool_call>",
+    ),
+    "mistral": ToolFormat(
+        marker="[TOOL_CALLS]",
+        heads=(_JSON_CALL_PREFIX,),
+        tails=("}", ', "id" : "ID" }'),
+        joint=",",
+        start="[",
+        end="]",
+        needs_short_ids=True,
+    ),
     "mistral-args": ToolFormat(
-        "[TOOL_CALLS]", ("NAME [ARGS]", "NAME [CALL_ID] ID [ARGS]"), ("",), "[TOOL_CALLS]", short_ids=True
+        marker="[TOOL_CALLS]",
+        heads=("NAME [ARGS]", "NAME [CALL_ID] ID [ARGS]"),
+        tails=("",),
+        joint="[TOOL_CALLS]",
+        needs_short_ids=True,
     ),
     "llama3": ToolFormat(
-        "<|python_tag|>",
-        ('{ "name" : "NAME" , "parameters" :', '{ "type" : "function" , "name" : "NAME" , "parameters" :'),
-        ("}",),
-        None,
+        marker="<|python_tag|>",
+        heads=('{ "name" : "NAME" , "parameters" :', '{ "type" : "function" , "name" : "NAME" , "parameters" :'),
+        tails=("}",),
+        joint=None,
         bare=True,
     ),
 }

@@ -1,4 +1,4 @@
-"""The reader of answers and their grammar, which must agree on every format."""
+"""The parser of answers and their grammar, which must agree on every format."""
 
 import json
 import random
@@ -15,7 +15,7 @@ from treadle.workers.constraints.grammars import Grammars
 from treadle.workers.constraints.translator import finished, schema_rule, translate
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.text.chat.answer_parser import AnswerFormat, AnswerParser
-from treadle.workers.text.chat.tool_formats import FORMATS
+from treadle.workers.text.chat.tool_formats import TOOL_FORMATS
 from treadle.workers.text.detokenizer import Detokenizer
 from treadle.workers.text.tokenizer import Tokenizer
 
@@ -56,18 +56,20 @@ WRITTEN = [
     ("llama3", '{"name": "Bob", "parameters": {}}', '{"name": "Bob", "parameters": {}}', []),
     ("llama3", 'As in {"name": "get", "parameters": 1}', 'As in {"name": "get", "parameters": 1}', []),
 ]
-THOUGHT = "Is <tool_call> </thin due?"
+REASONING = "Is <tool_call> </thin due?"
 
 
-def shape_of(form, **more):
-    return AnswerFormat(format=FORMATS[form], names=tuple(SCHEMAS), **more)
+def answer_format_of(format_name, reasoning_start="maybe", has_grammar=False):
+    return AnswerFormat(
+        reasoning_start, format=TOOL_FORMATS[format_name], names=tuple(SCHEMAS), constrained=has_grammar
+    )
 
 
-def read(shape, pieces):
+def read(answer_format, pieces):
     """The reasoning, content and calls, whether the calls are whole, and all the text that is not a call."""
-    reader, texts, calls, prose = AnswerParser(shape), {"reasoning": "", "content": "", "markup": ""}, [], ""
+    parser, texts, calls, prose = AnswerParser(answer_format), {"reasoning": "", "content": "", "markup": ""}, [], ""
     for index, piece in enumerate([*pieces, ""]):
-        for part, text in reader.push(piece, last=index == len(pieces)):
+        for part, text in parser.push(piece, last=index == len(pieces)):
             assert text
             if part == "name":
                 calls.append((text, ""))
@@ -76,7 +78,7 @@ def read(shape, pieces):
             else:
                 texts[part] += text
                 prose += text
-    return texts["reasoning"], texts["content"], calls, reader.called, prose
+    return texts["reasoning"], texts["content"], calls, parser.called, prose
 
 
 class Model:
@@ -86,9 +88,9 @@ class Model:
         self.controls = {word: id for id, word in self.vocabulary.controls.items() if word in MARKERS}
         self._grammars = Grammars(self.vocabulary)
 
-    def grammar(self, shape, content="", **options):
-        rules = {name: schema_rule(SCHEMAS[name]) for name in shape.names}
-        lark = answer_grammar(shape, ToolCallRules(tuple(rules.values()), **options), content, self.controls)
+    def grammar(self, answer_format, content="", **options):
+        rules = {name: schema_rule(SCHEMAS[name]) for name in answer_format.names}
+        lark = answer_grammar(answer_format, ToolCallRules(tuple(rules.values()), **options), content, self.controls)
         grammar, complaint = translate("tools", (lark, rules))
         assert not complaint, lark
         return grammar
@@ -102,11 +104,11 @@ class Model:
         return np.flatnonzero(np.unpackbits(bits.view(np.uint8), bitorder="little")).tolist()
 
     def accepts(self, grammar, text):
-        """Markers are tokens, but for those inside a thought or a string."""
-        inner = text.replace(THOUGHT, "\0").replace(TRICKY, "\1")
+        """Markers are tokens, but for those inside reasoning or a string."""
+        inner = text.replace(REASONING, "\0").replace(TRICKY, "\1")
         tokens = []
         for token in self.tokenizer.encode(inner, add_special=False, parse_special=True):
-            tokens += [3 + byte for byte in {3: THOUGHT, 4: TRICKY}[token].encode()] if token in (3, 4) else [token]
+            tokens += [3 + byte for byte in {3: REASONING, 4: TRICKY}[token].encode()] if token in (3, 4) else [token]
         state = self.start(grammar)
         for token in [*tokens, self.vocabulary.eos]:
             if token not in self.allowed(state):
@@ -120,49 +122,51 @@ def model(request, tmp_path_factory):
     return Model(tmp_path_factory.mktemp("model") / "m.gguf", request.param)
 
 
-@pytest.mark.parametrize(("form", "text", "content", "calls"), WRITTEN)
-def test_what_models_write_is_allowed_and_read_with_and_without_a_thought(model, form, text, content, calls):
-    for thinking, before in [("maybe", ""), ("maybe", "\n<think>\n"), ("opened", "\n"), ("begun", "")]:
-        thought = THOUGHT if before or thinking == "begun" else ""
-        whole = f"{before}{thought}\n</think>\n\n{text}" if thought else text
-        shape = shape_of(form, thinking=thinking)
-        assert model.accepts(model.grammar(shape), whole)
-        expected = (thought, content.lstrip() if thought else content, calls, bool(calls))
-        assert read(shape, [whole])[:4] == read(shape, whole)[:4] == expected
+@pytest.mark.parametrize(("format_name", "text", "content", "calls"), WRITTEN)
+def test_what_models_write_is_allowed_and_read_with_and_without_reasoning(model, format_name, text, content, calls):
+    for reasoning_start, before in [("maybe", ""), ("maybe", "\n<think>\n"), ("opened", "\n"), ("begun", "")]:
+        reasoning = REASONING if before or reasoning_start == "begun" else ""
+        whole = f"{before}{reasoning}\n</think>\n\n{text}" if reasoning else text
+        answer_format = answer_format_of(format_name, reasoning_start)
+        assert model.accepts(model.grammar(answer_format), whole)
+        expected = (reasoning, content.lstrip() if reasoning else content, calls, bool(calls))
+        assert read(answer_format, [whole])[:4] == read(answer_format, whole)[:4] == expected
 
 
-@pytest.mark.parametrize(("form", "text", "content", "calls"), WRITTEN)
-def test_tool_choice_and_parallel_calls_narrow_the_grammar(model, form, text, content, calls):
-    shape, text = shape_of(form), text.lstrip("\n")
-    assert model.accepts(model.grammar(shape, required=True), text) == (bool(calls) and not content)
-    assert model.accepts(model.grammar(shape, parallel=False), text) == (len(calls) < 2)
+@pytest.mark.parametrize(("format_name", "text", "content", "calls"), WRITTEN)
+def test_tool_choice_and_parallel_calls_restrict_the_grammar(model, format_name, text, content, calls):
+    answer_format, text = answer_format_of(format_name), text.lstrip("\n")
+    assert model.accepts(model.grammar(answer_format, required=True), text) == (bool(calls) and not content)
+    assert model.accepts(model.grammar(answer_format, parallel=False), text) == (len(calls) < 2)
     if calls:
-        assert not model.accepts(model.grammar(replace(shape, names=())), text)
-        assert not model.accepts(model.grammar(shape), text.replace('"zone"', '"area"').replace("{}", "[]"))
-        assert not model.accepts(model.grammar(shape), text[:-1])
+        assert not model.accepts(model.grammar(replace(answer_format, names=())), text)
+        assert not model.accepts(model.grammar(answer_format), text.replace('"zone"', '"area"').replace("{}", "[]"))
+        assert not model.accepts(model.grammar(answer_format), text[:-1])
 
 
-@pytest.mark.parametrize("form", FORMATS)
-def test_content_under_a_schema_is_never_taken_for_a_call(model, form):
+@pytest.mark.parametrize("format_name", TOOL_FORMATS)
+def test_content_under_a_schema_is_never_taken_for_a_call(model, format_name):
     content, _ = translate("json_schema", {"type": "object"})
-    shape = shape_of(form, constrained=True)
-    grammar = model.grammar(shape, content)
+    answer_format = answer_format_of(format_name, has_grammar=True)
+    grammar = model.grammar(answer_format, content)
     text = f'{{"name": "get", "parameters": {TRICKY}}}'
-    for whole in (text, f"<think>{THOUGHT}</think>\n\n{text}"):
+    for whole in (text, f"<think>{REASONING}</think>\n\n{text}"):
         assert model.accepts(grammar, whole)
-        assert read(shape, whole)[1:3] == (text, [])
+        assert read(answer_format, whole)[1:3] == (text, [])
     assert not model.accepts(grammar, "Hello")
-    _, called, _, calls = next(each for each in WRITTEN if each[0] == form and each[1].startswith(shape.format.marker))
+    _, called, _, calls = next(
+        case for case in WRITTEN if case[0] == format_name and case[1].startswith(answer_format.format.marker)
+    )
     assert model.accepts(grammar, called)
-    assert read(shape, called)[1:3] == ("", calls)
+    assert read(answer_format, called)[1:3] == ("", calls)
 
 
-@pytest.mark.parametrize("form", FORMATS)
-def test_whatever_the_grammar_allows_is_read_as_valid_calls(model, form):
-    rng, shape, called = random.Random(form), shape_of(form), 0
+@pytest.mark.parametrize("format_name", TOOL_FORMATS)
+def test_whatever_the_grammar_allows_is_read_as_valid_calls(model, format_name):
+    rng, answer_format, called = random.Random(format_name), answer_format_of(format_name), 0
     keen = {*range(model.vocabulary.size - len(MARKERS), model.vocabulary.size), model.vocabulary.eos, 3 + ord('"')}
     for required in (True, False):
-        grammar = model.grammar(shape, required=required)
+        grammar = model.grammar(answer_format, required=required)
         for _ in range(5):
             state, stream, pieces = (
                 model.start(grammar),
@@ -171,14 +175,14 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(model, form):
             )
             while True:
                 allowed = model.allowed(state)
-                token = rng.choice((rng.random() < 0.4 and [each for each in allowed if each in keen]) or allowed)
+                token = rng.choice((rng.random() < 0.4 and [choice for choice in allowed if choice in keen]) or allowed)
                 if token in model.vocabulary.end_tokens:
                     break
                 state.advance(token)
                 pieces.append(stream.push(token))
-            _, content, calls, whole, _ = read(shape, pieces)
+            _, content, calls, whole, _ = read(answer_format, pieces)
             assert whole == bool(calls)
-            assert FORMATS[form].marker not in content
+            assert TOOL_FORMATS[format_name].marker not in content
             assert not required or (calls and not content), pieces
             for name, arguments in calls:
                 jsonschema.validate(json.loads(arguments), SCHEMAS[name])
@@ -186,35 +190,42 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(model, form):
     assert called > 5
 
 
-@pytest.mark.parametrize("form", [None, *FORMATS])
-def test_any_split_of_any_text_reads_as_the_whole_does(form):
-    rng = random.Random(form)
-    texts = [each[1] for each in WRITTEN if each[0] == form] or ["Hello"]
+@pytest.mark.parametrize("format_name", [None, *TOOL_FORMATS])
+def test_any_split_of_any_text_reads_as_the_whole_does(format_name):
+    rng = random.Random(format_name)
+    texts = [case[1] for case in WRITTEN if case[0] == format_name] or ["Hello"]
     scraps = [*MARKERS, *texts, *texts, " ", "\n", "<", "</thi", "{", "}", '"', "\\", "[", "a", '{"name": "get"']
     for _ in range(400):
-        thinking, constrained = rng.choice(["never", "maybe", "maybe", "opened", "begun"]), rng.random() < 0.2
-        shape = shape_of(form, thinking=thinking, constrained=constrained) if form else AnswerFormat(thinking)
+        reasoning_start, has_grammar = rng.choice(["never", "maybe", "maybe", "opened", "begun"]), rng.random() < 0.2
+        answer_format = (
+            answer_format_of(format_name, reasoning_start, has_grammar)
+            if format_name
+            else AnswerFormat(reasoning_start)
+        )
         text = rng.choice(["", "<think>", "<think> a </think>"]) + "".join(rng.choices(scraps, k=rng.randrange(6)))
         text = text[: rng.choice([None, rng.randrange(len(text) + 1)])]
         cuts = [0, *sorted(rng.choices(range(len(text) + 1), k=rng.choice([1, 5, 60]))), len(text)]
-        whole = read(shape, [text])
-        assert read(shape, [text[cuts[at] : cuts[at + 1]] for at in range(len(cuts) - 1)]) == whole, text
+        whole = read(answer_format, [text])
+        assert read(answer_format, [text[cuts[at] : cuts[at + 1]] for at in range(len(cuts) - 1)]) == whole, text
         assert whole[2] or whole[4] == text
 
 
 @pytest.mark.parametrize("model", [CONTROL], indirect=True)
 def test_the_most_tools_that_a_request_may_have_fit_the_hardest_grammar(model):
     names = tuple(f"{verb}_{index}_in_the_repository" for verb in ("get", "list") for index in range(MAX_TOOLS // 2))
-    shape, calls = AnswerFormat(format=FORMATS["llama3"], names=names), ToolCallRules(("%json {}",) * len(names))
-    grammar = finished(answer_grammar(shape, calls, "", model.controls))
-    assert model.accepts(grammar, f'<think>{THOUGHT}</think>\n{{"name": "{names[-1]}", "parameters": {{}}}}')
+    answer_format, calls = (
+        AnswerFormat(format=TOOL_FORMATS["llama3"], names=names),
+        ToolCallRules(("%json {}",) * len(names)),
+    )
+    grammar = finished(answer_grammar(answer_format, calls, "", model.controls))
+    assert model.accepts(grammar, f'<think>{REASONING}</think>\n{{"name": "{names[-1]}", "parameters": {{}}}}')
 
 
 def test_arguments_come_out_as_they_arrive_and_a_cut_call_is_not_whole():
-    reader = AnswerParser(shape_of("hermes"))
-    assert reader.push('<tool_call>{"name": "get_time", "arguments": {"zo') == [
+    parser = AnswerParser(answer_format_of("hermes"))
+    assert parser.push('<tool_call>{"name": "get_time", "arguments": {"zo') == [
         ("name", "get_time"),
         ("arguments", '{"zo'),
     ]
-    assert reader.push('ne": "U', last=True) == [("arguments", 'ne": "U')]
-    assert not reader.called
+    assert parser.push('ne": "U', last=True) == [("arguments", 'ne": "U')]
+    assert not parser.called

@@ -14,7 +14,7 @@ from treadle.workers.text.chat.fitting import ChatInput, fit
 from treadle.workers.text.chat.named_templates import TEMPLATES, named_template
 from treadle.workers.text.chat.renderer import render
 from treadle.workers.text.chat.template import ChatTemplate
-from treadle.workers.text.chat.tool_formats import FORMATS
+from treadle.workers.text.chat.tool_formats import TOOL_FORMATS
 from treadle.workers.text.tokenizer import Tokenizer
 
 PUBLIC = {
@@ -52,12 +52,12 @@ def prompt(template, given, tools=(), **more):
 
 
 def test_a_templates_format_is_found_from_what_it_writes(public, tokenizer):
-    assert {name: each.tool_format for name, each in public.items()} == {
-        name: FORMATS.get(form) for name, form in PUBLIC.items()
+    assert {name: template.tool_format for name, template in public.items()} == {
+        name: TOOL_FORMATS.get(form) for name, form in PUBLIC.items()
     }
     calls = "{% for m in messages %}{% for c in m.tool_calls %}" + "%s" + "{% endfor %}{% endfor %}"
     newer = "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}"
-    assert ChatTemplate(calls.replace("%s", newer), tokenizer).tool_format == FORMATS["mistral-args"]
+    assert ChatTemplate(calls.replace("%s", newer), tokenizer).tool_format == TOOL_FORMATS["mistral-args"]
     assert (
         ChatTemplate(calls.replace("%s", "<tool_call><function={{ c.function.name }}>"), tokenizer).tool_format is None
     )
@@ -75,7 +75,7 @@ def random_chat(seed, extra):
         if role == "call":
             calls = [call(f"id{len(words)}", word(), {word(): extra}) for _ in range(rng.randint(1, 2))]
             given.append(say("assistant", word() if rng.random() < 0.3 else None, tool_calls=calls))
-            given += [say("tool", word() + extra, tool_call_id=each["id"]) for each in calls]
+            given += [say("tool", word() + extra, tool_call_id=made["id"]) for made in calls]
         else:
             given.append(say(role, word() + extra))
     tools = [tool(word(), a={"description": word() + extra}) for _ in range(rng.randrange(3))]
@@ -120,7 +120,7 @@ def test_llama_gets_one_call_a_turn_each_before_its_result(public):
 
 
 def test_a_template_without_tools_gets_a_round_of_calls_as_qwens_writes_it(public, tokenizer):
-    ours, qwens = (prompt(each, ROUND, [TIME]) for each in (ChatTemplate(CHATML, tokenizer), public["Qwen2.5"]))
+    ours, qwens = (prompt(template, ROUND, [TIME]) for template in (ChatTemplate(CHATML, tokenizer), public["Qwen2.5"]))
     assert ours.partition("<|im_end|>")[2] == qwens.partition("<|im_end|>")[2]
     assert re.findall("<tools>\n.*\n</tools>", ours) == re.findall("<tools>\n.*\n</tools>", qwens)
 
@@ -152,7 +152,7 @@ def test_a_chat_that_cannot_be_shown_whole_is_refused(tokenizer, source, cause):
 
 @pytest.mark.parametrize("name", ["Qwen3", "DeepSeek"])
 @pytest.mark.parametrize("last", [{"content": "<think>\nSo"}, {"reasoning_content": "So"}])
-def test_an_unfinished_thought_is_continued(public, name, last):
+def test_unfinished_reasoning_is_continued(public, name, last):
     text = prompt(public[name], [say("user", "Hi"), {"role": "assistant"} | last], opens_turn=False, continues=True)
     assert text.endswith("<think>\nSo")
     assert text.count("think>") == 1
@@ -181,7 +181,7 @@ def test_a_continued_message_keeps_its_finished_reasoning(public, name, last):
     assert turn.count("think>") == 2
 
 
-def test_with_thinking_off_a_thought_that_the_template_always_opens_is_closed(tokenizer):
+def test_with_thinking_off_reasoning_that_the_template_always_opens_is_closed(tokenizer):
     template = ChatTemplate("{{ messages[0].content }}<think>\n\n", tokenizer)
     for is_on, text in [(True, "Hi<think>\n"), (False, "Hi<think>\n</think>\n\n")]:
         assert prompt(template, [say("user", "Hi")], variables={"enable_thinking": is_on}) == text
@@ -208,7 +208,7 @@ def test_every_named_template_shows_each_message_in_order():
     given = [say(role, f"w{index}w") for index, role in enumerate(["system", "system", "assistant", "user", "system"])]
     for source in TEMPLATES.values():
         text, _ = render(source, {"messages": given, "eos_token": ""})
-        assert re.findall(r"w\dw", text) == [each["content"] for each in given]
+        assert re.findall(r"w\dw", text) == [message["content"] for message in given]
 
 
 def test_jinja_passes_for_itself_and_an_unknown_name_lists_the_known():
