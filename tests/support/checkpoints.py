@@ -28,29 +28,35 @@ CONFIG = {
 
 
 def write_checkpoint(folder: Path, *, shards: int = 1, dtype: str = "F32", **config: Any) -> dict[str, NDArray[Any]]:
-    """Returns the weights, whose values every `dtype` holds exactly."""
+    """Write a checkpoint, and return its weights, whose values every `dtype` holds exactly."""
     folder.mkdir(parents=True, exist_ok=True)
     config = CONFIG | config
     write_json(folder / "config.json", config)
     write_tokenizer(folder)
 
-    width, inner, tokens = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    hidden_size = config["hidden_size"]
+    intermediate_size = config["intermediate_size"]
+    vocab_size = config["vocab_size"]
     block = {
-        "input_layernorm": (width,),
-        "self_attn.q_proj": (width, width),
-        "self_attn.k_proj": (width // 2, width),
-        "self_attn.v_proj": (width // 2, width),
-        "self_attn.o_proj": (width, width),
-        "post_attention_layernorm": (width,),
-        "mlp.gate_proj": (inner, width),
-        "mlp.up_proj": (inner, width),
-        "mlp.down_proj": (width, inner),
+        "input_layernorm": (hidden_size,),
+        "self_attn.q_proj": (hidden_size, hidden_size),
+        "self_attn.k_proj": (hidden_size // 2, hidden_size),
+        "self_attn.v_proj": (hidden_size // 2, hidden_size),
+        "self_attn.o_proj": (hidden_size, hidden_size),
+        "post_attention_layernorm": (hidden_size,),
+        "mlp.gate_proj": (intermediate_size, hidden_size),
+        "mlp.up_proj": (intermediate_size, hidden_size),
+        "mlp.down_proj": (hidden_size, intermediate_size),
     }
     shapes = {f"model.layers.{layer}.{name}": shape for layer in range(2) for name, shape in block.items()}
-    shapes |= {"model.embed_tokens": (tokens, width), "model.norm": (width,), "lm_head": (tokens, width)}
+    shapes |= {
+        "model.embed_tokens": (vocab_size, hidden_size),
+        "model.norm": (hidden_size,),
+        "lm_head": (vocab_size, hidden_size),
+    }
     rng = np.random.default_rng(0)
     weights = {
-        f"{name}.weight": (rng.integers(-64, 64, shape) / 256 + (len(shape) == 1)).astype(np.float32)
+        f"{name}.weight": (rng.integers(-64, 64, shape) / 256 + (1 if len(shape) == 1 else 0)).astype(np.float32)
         for name, shape in shapes.items()
     }
     weights = {name: (weight.view("u4") & 0xFFFF0000).view("f4") for name, weight in weights.items()}
@@ -58,11 +64,11 @@ def write_checkpoint(folder: Path, *, shards: int = 1, dtype: str = "F32", **con
     names = (
         [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)] if shards > 1 else ["model.safetensors"]
     )
-    homes = {weight: names[index % shards] for index, weight in enumerate(weights)}
+    weight_map = {weight: names[index % shards] for index, weight in enumerate(weights)}
     for name in names:
-        write_safetensors(folder / name, {key: weights[key] for key in weights if homes[key] == name}, dtype)
+        write_safetensors(folder / name, {key: weights[key] for key in weights if weight_map[key] == name}, dtype)
     if shards > 1:
-        write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": homes})
+        write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
     return weights
 
 
@@ -72,7 +78,9 @@ def write_json(path: Path, value: object) -> None:
 
 def write_tokenizer(folder: Path) -> None:
     tokens, merges = tiny_vocabulary()
-    tokenizer = Tokenizer(models.BPE({text: id for id, text in enumerate(tokens)}, [tuple(m.split()) for m in merges]))
+    tokenizer = Tokenizer(
+        models.BPE({text: id for id, text in enumerate(tokens)}, [tuple(merge.split()) for merge in merges])
+    )
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)])
     tokenizer.add_special_tokens(CONTROLS)
     tokenizer.add_tokens(["<think>"])

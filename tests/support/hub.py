@@ -35,7 +35,7 @@ def serve_hub() -> Iterator[Hub]:
             if hub.down:
                 return
             if path == f"/api/models/{REPO}":
-                listing = {"id": REPO, "sha": hub.commit, "siblings": [{"rfilename": each} for each in hub.files]}
+                listing = {"id": REPO, "sha": hub.commit, "siblings": [{"rfilename": file} for file in hub.files]}
                 self.answer(200, json.dumps(listing).encode())
             elif name in hub.files:
                 hub.downloads += [name] if self.command == "GET" else []

@@ -1,11 +1,12 @@
-"""Files that only their owner can read: mode 0600, in folders of mode 0700."""
+"""Makes files that only their owner can read: mode 0600, in folders of mode 0700."""
 
 import os
 import stat
 from contextlib import suppress
 from pathlib import Path
 
-FILE_MODE, FOLDER_MODE = 0o600, 0o700
+FILE_MODE = 0o600
+FOLDER_MODE = 0o700
 
 
 def open_private(path: str, flags: int) -> int:
@@ -18,7 +19,7 @@ def make_private_folder(folder: Path) -> None:
 
 
 def make_private(folder: Path) -> None:
-    """Close a folder that may exist already, with all that is in it. What is not ours to change is passed over."""
+    """Make an existing folder private, with all that is in it. What is missing or not ours to change is skipped."""
     with suppress(OSError):
         _set_mode(folder, FOLDER_MODE)
         for path in folder.rglob("*"):
@@ -28,5 +29,6 @@ def make_private(folder: Path) -> None:
 
 
 def _set_mode(path: Path, mode: int) -> None:
-    if stat.S_IMODE(path.stat().st_mode) != mode:  # even an idle chmod marks a file as changed, and so to be hashed
+    # Even a chmod that changes nothing moves the file's ctime, and a model would then be hashed again.
+    if stat.S_IMODE(path.stat().st_mode) != mode:
         path.chmod(mode)

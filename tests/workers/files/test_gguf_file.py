@@ -45,15 +45,15 @@ def test_a_file_reads_as_the_gguf_package_reads_it(tmp_path, quant):
     assert {
         name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in file.metadata.items()
     } == {name: field.contents() for name, field in reference.fields.items() if not name.startswith("GGUF.")}
-    assert list(file.tensors) == [each.name for each in reference.tensors]
-    for each in reference.tensors:
-        info, data = file.tensors[each.name], file.read(each.name)
+    assert list(file.tensors) == [expected.name for expected in reference.tensors]
+    for expected in reference.tensors:
+        info, data = file.tensors[expected.name], file.read(expected.name)
         assert (info.type, info.shape, info.size_bytes) == (
-            each.tensor_type.name,
-            tuple(each.shape[::-1]),
-            each.n_bytes,
+            expected.tensor_type.name,
+            tuple(expected.shape[::-1]),
+            expected.n_bytes,
         )
-        assert data.tobytes() == each.data.tobytes()
+        assert data.tobytes() == expected.data.tobytes()
         assert (data.dtype, data.ndim, data.flags.writeable) == (np.uint8, 1, False)
 
 
@@ -67,7 +67,7 @@ def test_dropping_a_tensor_unmaps_it(tmp_path):
     file = open_gguf(write_tiny_model(tmp_path / "m.gguf"))
 
     def mapped():
-        return str(file.path) in {each.path for each in psutil.Process().memory_maps()}
+        return str(file.path) in {mapping.path for mapping in psutil.Process().memory_maps()}
 
     data = file.read("token_embd.weight")
     assert mapped()
@@ -180,7 +180,7 @@ def test_a_split_model_loads_from_any_part(tmp_path, parts):
     for part in parts:
         file = open_gguf(part)
         assert (file.path, file.integer("llama.block_count")) == (parts[0], 2)
-        assert file.size_bytes == sum(each.stat().st_size for each in parts)
+        assert file.size_bytes == sum(part.stat().st_size for part in parts)
         assert all(np.array_equal(file.read(name), whole.read(name)) for name in whole.tensors)
 
 
@@ -195,13 +195,13 @@ def test_a_part_under_another_parts_name_is_refused(parts):
 
 
 def test_joined_parts_are_refused_naming_the_next_part(tmp_path, parts):
-    (path := tmp_path / "joined.gguf").write_bytes(b"".join(each.read_bytes() for each in parts))
+    (path := tmp_path / "joined.gguf").write_bytes(b"".join(part.read_bytes() for part in parts))
     assert "00002-of-00003.gguf" in refusal(path)
 
 
 def test_damaged_headers_load_or_are_refused_without_large_allocations(tmp_path):
     whole = (path := write_tiny_model(tmp_path / "m.gguf", layers=1, width=32, inner=32)).read_bytes()
-    header_bytes = min(each.offset_bytes for each in open_gguf(path).tensors.values())
+    header_bytes = min(info.offset_bytes for info in open_gguf(path).tensors.values())
     rng, refused = random.Random(0), 0
     tracemalloc.start()
     try:

@@ -45,7 +45,7 @@ def resolve(model=None, hf=None, reports=None):
 
 
 def files_in(folder):
-    return {each.name: each.read_bytes() for each in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def test_a_gguf_file_is_used_where_it_is(tmp_path):
@@ -223,6 +223,14 @@ def test_the_cache_serves_when_the_hub_is_down(hub):
     assert [resolve(hf=name).read_bytes() for name in (REPO, f"{REPO}:Q8_0")] == [b"new", b"big"]
     with pytest.raises(ModelError, match=f"^{REPO} cannot be fetched: .*{hub.url}.*$"):
         resolve(hf=f"{REPO}:F16")
+
+
+def test_the_cache_serves_what_is_left_after_a_file_was_deleted_by_hand(hub):
+    hub.files = {"m-Q4_K_M.gguf": b"small", "m-Q8_0.gguf": b"big"}
+    resolve(hf=REPO)
+    resolve(hf=f"{REPO}:Q8_0").resolve().unlink()
+    hub.down = True
+    assert resolve(hf=REPO).read_bytes() == b"small"
 
 
 def test_a_safetensors_repository_is_converted_and_then_needs_no_hub(tmp_path, hub):

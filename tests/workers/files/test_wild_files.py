@@ -43,7 +43,7 @@ UNWRITTEN = (
 def damage_keys(file, rng):
     metadata, own = dict(file.metadata), file.text("general.architecture")
     for _ in range(rng.randint(1, 2)):
-        key = rng.choice([*metadata, *(f"{own}.{each}" for each in UNWRITTEN.split())])
+        key = rng.choice([*metadata, *(f"{own}.{suffix}" for suffix in UNWRITTEN.split())])
         metadata[key] = rng.choice(rng.choice([NUMBERS, NUMBERS, OTHERS]))
         if rng.random() < 0.15:
             del metadata[key]
@@ -52,7 +52,7 @@ def damage_keys(file, rng):
 
 def damage_bytes(file, rng):
     data = bytearray(file.path.read_bytes())
-    end = min(each.offset_bytes for each in file.tensors.values())
+    end = min(tensor.offset_bytes for tensor in file.tensors.values())
     at = rng.choice([rng.randrange(1000), end - rng.randrange(1500)])  # the model's keys, and the tensors' directory
     data[at] = rng.choice([0, 1, 255, data[at] ^ 1, rng.randrange(256)])
     (path := file.path.with_name("damaged.gguf")).write_bytes(data)

@@ -3,109 +3,112 @@
 import math
 import os
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import gguf
 import numpy as np
+from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
-from treadle.workers.files.convert.checkpoint import Weight
 from treadle.workers.files.convert.generation_config import generation_metadata
-from treadle.workers.files.convert.layout import Layout, Mapped, match_weights, read_layout
+from treadle.workers.files.convert.layout import GgufLayout, TensorMapping, read_layout
 from treadle.workers.files.convert.pooling import pooling_type
 from treadle.workers.files.convert.tokenizer import tokenizer_metadata
+from treadle.workers.files.convert.weights import CheckpointWeight, match_weights
 from treadle.workers.files.gguf import own_keys
+from treadle.workers.files.private_files import FILE_MODE
+from treadle.workers.files.progress import ProgressCallback
 from treadle.workers.protocol.errors import ModelError
 
 QUANTS = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0")
 
-_CHUNK_VALUES = 1 << 20
-_ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
-_Type = gguf.GGMLQuantizationType
+_CHUNK_VALUES = 1 << 20  # about how many of a tensor's values are in memory at once
 
 
 def check_quant(quant: str) -> str:
-    """The type's name as we spell it."""
+    """Refuse a type that a checkpoint cannot be converted to, and return its name in capitals."""
     if quant.upper() not in QUANTS:
         raise ModelError(f"safetensors cannot be converted to {quant!r}, only to {', '.join(QUANTS)}")
     return quant.upper()
 
 
-def convert(folder: Path, target: Path, quant: str, progress: Callable[[str, int, int], None], name: str = "") -> None:
-    """Write `target` whole or not at all. Progress is in bytes, and `name` is the model's, by default the folder's."""
-    quant, layout = check_quant(quant), read_layout(folder)
+def convert(folder: Path, target: Path, quant: str, progress: ProgressCallback, name: str = "") -> None:
+    """Convert the checkpoint in `folder`, and write `target` whole or not at all.
+
+    `name` is the model's name, which by default is the folder's.
+    """
+    quant = check_quant(quant)
+    layout = read_layout(folder)
     name = name or folder.resolve().name
-    partial = target.with_name(f"{target.name}.{os.urandom(4).hex()}.partial")
+    partial_file = target.with_name(f"{target.name}.{os.urandom(4).hex()}.partial")
     try:
         metadata = _general_metadata(name, quant) | model_metadata(folder, layout)
-        embeds = f"{layout.kind.architecture}.pooling_type" in metadata
-        layout, weights = match_weights(folder, layout, embeds)
-        if not layout.has_head:
+        is_embedding_model = f"{layout.model_type.architecture}.pooling_type" in metadata
+        layout, weights = match_weights(folder, layout, is_embedding_model)
+        if not layout.has_output_head:
             metadata[own_keys.HAS_OUTPUT_HEAD] = False
-        types = _types(layout, quant)
-        partial.touch(0o600)  # The checkpoint may be private.
-        with _blaming_checkpoint(folder):
-            _write_header(partial, layout, types, metadata)
-        done, total = 0, sum(_size_bytes(each.shape, types[each.name]) for each in layout.tensors)
-        with partial.open("ab") as out:
-            for values in layout.computed.values():
-                out.write(bytes(-out.tell() % _ALIGNMENT) + values.tobytes())
-            for tensor in layout.tensors:
-                out.write(bytes(-out.tell() % _ALIGNMENT))
-                for rows in _chunks(tensor, weights):
-                    done += out.write(gguf.quants.quantize(rows, types[tensor.name]).tobytes())
-                    progress(f"Converting {name} to {quant}", done, total)
-            out.write(bytes(-out.tell() % _ALIGNMENT))
-            out.flush()
-            os.fsync(out.fileno())  # or a power cut could leave the name without the data
-        partial.replace(target)
+        tensor_types = _choose_tensor_types(layout, quant)
+        total_bytes = sum(_size_bytes(tensor.shape, tensor_types[tensor.name]) for tensor in layout.tensors)
+
+        partial_file.touch(FILE_MODE)  # The checkpoint may be private.
+        with _as_malformed_checkpoint(folder):
+            _write_header(partial_file, layout, tensor_types, metadata)
+        with partial_file.open("ab") as stream:
+            for done_bytes in _write_tensors(stream, layout, weights, tensor_types):
+                progress(f"Converting {name} to {quant}", done_bytes, total_bytes)
+            stream.flush()
+            os.fsync(stream.fileno())  # or a power cut could leave the name without the data
+        partial_file.replace(target)
     except OSError as error:
         raise ModelError(f"{folder} cannot be converted to {target}: {error}") from None
     finally:
-        partial.unlink(missing_ok=True)
+        partial_file.unlink(missing_ok=True)
 
 
-def model_metadata(folder: Path, layout: Layout) -> dict[str, Any]:
+def model_metadata(folder: Path, layout: GgufLayout) -> dict[str, Any]:
     """The keys that the checkpoint's settings become. It reads no weights, and refuses what cannot be honoured."""
-    with _blaming_checkpoint(folder):
-        own = dict(layout.metadata)
+    with _as_malformed_checkpoint(folder):
+        architecture_keys = dict(layout.metadata)
         if pooling := pooling_type(folder):
-            own["pooling_type"] = pooling
+            architecture_keys["pooling_type"] = pooling
         metadata = {
-            **{f"{layout.kind.architecture}.{key}": value for key, value in own.items()},
-            **generation_metadata(folder, own["context_length"]),
-            **tokenizer_metadata(folder, own["vocab_size"]),
+            **{f"{layout.model_type.architecture}.{key}": value for key, value in architecture_keys.items()},
+            **generation_metadata(folder, architecture_keys["context_length"]),
+            **tokenizer_metadata(folder, architecture_keys["vocab_size"]),
         }
     return {key: value for key, value in metadata.items() if value != []}  # An empty list has no type to write.
 
 
 @contextmanager
-def _blaming_checkpoint(folder: Path) -> Iterator[None]:
-    """The checkpoint's JSON can hold anything anywhere."""
+def _as_malformed_checkpoint(folder: Path) -> Iterator[None]:
+    """Report an unexpected value as the checkpoint's fault, since its JSON can hold anything anywhere."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, struct.error) as error:
         raise ModelError(f"{folder} holds a malformed checkpoint: {type(error).__name__}: {error}") from error
 
 
-def _types(layout: Layout, quant: str) -> dict[str, _Type]:
-    types, wanted = {}, gguf.GGMLQuantizationType[quant]
+def _choose_tensor_types(layout: GgufLayout, quant: str) -> dict[str, GGMLQuantizationType]:
+    """The type in which to store each tensor: `quant`, but for those that it would harm or cannot hold."""
+    wanted_type = GGMLQuantizationType[quant]
+    block_values, _ = gguf.GGML_QUANT_SIZES[wanted_type]
+    tensor_types = {}
     for tensor in layout.tensors:
-        # Rounding in a router would choose other experts.
-        if len(tensor.shape) == 1 or tensor.name.endswith("ffn_gate_inp.weight"):
-            types[tensor.name] = _Type.F32
-        elif tensor.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:
-            types[tensor.name] = _Type.F16
+        is_router = tensor.name.endswith("ffn_gate_inp.weight")  # Rounding in it would choose other experts.
+        if len(tensor.shape) == 1 or is_router:
+            tensor_types[tensor.name] = GGMLQuantizationType.F32
+        elif tensor.shape[-1] % block_values != 0:
+            tensor_types[tensor.name] = GGMLQuantizationType.F16
         else:
-            types[tensor.name] = wanted
-    # Rounding in the last matrix goes straight into the logits.
-    last = "output.weight" if "output.weight" in types else "token_embd.weight"
-    if types[last] in (_Type.Q4_0, _Type.Q5_0):
-        types[last] = _Type.Q8_0
-    return types
+            tensor_types[tensor.name] = wanted_type
+    # Rounding in the output head goes straight into the logits.
+    output_head = "output.weight" if "output.weight" in tensor_types else "token_embd.weight"
+    if tensor_types[output_head] in (GGMLQuantizationType.Q4_0, GGMLQuantizationType.Q5_0):
+        tensor_types[output_head] = GGMLQuantizationType.Q8_0
+    return tensor_types
 
 
 def _general_metadata(name: str, quant: str) -> dict[str, Any]:
@@ -117,17 +120,21 @@ def _general_metadata(name: str, quant: str) -> dict[str, Any]:
     }
 
 
-def _write_header(path: Path, layout: Layout, types: dict[str, _Type], metadata: dict[str, Any]) -> None:
-    writer = gguf.GGUFWriter(path, layout.kind.architecture)
+def _write_header(
+    path: Path, layout: GgufLayout, tensor_types: dict[str, GGMLQuantizationType], metadata: dict[str, Any]
+) -> None:
+    """Write the metadata and the tensor directory."""
+    writer = gguf.GGUFWriter(path, layout.model_type.architecture)
     for key, value in metadata.items():
-        is_count = type(value) is int and value >= 0
-        kind = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(key, value, kind)
-    for name, values in layout.computed.items():
+        is_unsigned = type(value) is int and value >= 0
+        value_type = gguf.GGUFValueType.UINT32 if is_unsigned else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, value_type)
+    for name, values in layout.computed_tensors.items():
         writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
     for tensor in layout.tensors:
-        stored = types[tensor.name]
-        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), _size_bytes(tensor.shape, stored), stored)
+        tensor_type = tensor_types[tensor.name]
+        size_bytes = _size_bytes(tensor.shape, tensor_type)
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), size_bytes, tensor_type)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -136,17 +143,53 @@ def _write_header(path: Path, layout: Layout, types: dict[str, _Type], metadata:
         writer.close()
 
 
-def _chunks(tensor: Mapped, weights: dict[str, Weight]) -> Iterator[NDArray[np.float32]]:
-    group = tensor.rotary_head_size or 1
-    for weight in map(weights.__getitem__, tensor.sources):
-        step = max(1, _CHUNK_VALUES // (group * math.prod(weight.shape[1:]))) * group
-        for start in range(0, weight.shape[0], step):
-            rows = weight.rows(start, min(start + step, weight.shape[0]))
-            if tensor.rotary_head_size:
-                rows = rows[np.arange(len(rows)).reshape(-1, 2, group // 2).transpose(0, 2, 1).ravel()]
-            yield rows + np.float32(tensor.added) if tensor.added else rows
+def _write_tensors(
+    stream: BinaryIO,
+    layout: GgufLayout,
+    weights: dict[str, CheckpointWeight],
+    tensor_types: dict[str, GGMLQuantizationType],
+) -> Iterator[int]:
+    """Append the tensors' data. After each chunk of weights, it yields how many bytes of weights it has written."""
+    for values in layout.computed_tensors.values():
+        _pad_to_alignment(stream)
+        stream.write(values.tobytes())
+    done_bytes = 0
+    for tensor in layout.tensors:
+        _pad_to_alignment(stream)
+        for rows in _row_chunks(tensor, weights):
+            quantized = gguf.quants.quantize(rows, tensor_types[tensor.name])
+            done_bytes += stream.write(quantized.tobytes())
+            yield done_bytes
+    _pad_to_alignment(stream)
 
 
-def _size_bytes(shape: tuple[int, ...], kind: _Type) -> int:
-    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+def _pad_to_alignment(stream: BinaryIO) -> None:
+    stream.write(bytes(-stream.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+
+
+def _row_chunks(tensor: TensorMapping, weights: dict[str, CheckpointWeight]) -> Iterator[NDArray[np.float32]]:
+    """A tensor's values as the GGUF file has them, a few rows at a time."""
+    group_rows = tensor.interleaved_head_dim or 1  # A head that is to be interleaved must lie within one chunk.
+    for source in tensor.sources:
+        weight = weights[source]
+        num_rows = weight.shape[0]
+        group_values = group_rows * math.prod(weight.shape[1:])
+        chunk_rows = max(1, _CHUNK_VALUES // group_values) * group_rows
+        for start in range(0, num_rows, chunk_rows):
+            rows = weight.read_rows(start, min(start + chunk_rows, num_rows))
+            if tensor.interleaved_head_dim:
+                rows = _interleave_heads(rows, tensor.interleaved_head_dim)
+            if tensor.addend:
+                rows = rows + np.float32(tensor.addend)
+            yield rows
+
+
+def _interleave_heads(rows: NDArray[np.float32], head_dim: int) -> NDArray[np.float32]:
+    """Reorder [heads * head_dim, ...] so that rows i and i + head_dim / 2 of each head become neighbours."""
+    order = np.arange(len(rows)).reshape(-1, 2, head_dim // 2).transpose(0, 2, 1).ravel()
+    return rows[order]
+
+
+def _size_bytes(shape: tuple[int, ...], tensor_type: GGMLQuantizationType) -> int:
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[tensor_type]
     return math.prod(shape) // block_values * block_bytes

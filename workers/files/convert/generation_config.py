@@ -1,21 +1,21 @@
-"""A checkpoint's generation_config.json as GGUF's keys for sampling defaults."""
+"""Converts a checkpoint's generation_config.json to GGUF's keys for sampling defaults."""
 
 from pathlib import Path
 from typing import Any
 
-from treadle.workers.files.convert.checkpoint import CONFIG, GENERATION_CONFIG, read_settings
+from treadle.workers.files.convert.checkpoint import CONFIG, GENERATION_CONFIG_FILE, read_settings
 from treadle.workers.files.gguf import own_keys
-from treadle.workers.files.gguf.sampling_defaults import KEYS, SUPPRESSED_TOKENS
+from treadle.workers.files.gguf.sampling_defaults import SAMPLING_KEYS, SUPPRESSED_TOKENS_KEY
 from treadle.workers.protocol.errors import ModelError
 
 # For each of transformers' settings that we have too, our key and its type.
-_HONOURED: dict[str, tuple[str, type]] = {
-    "temperature": (KEYS["temperature"], float),
-    "top_k": (KEYS["top_k"], int),
-    "top_p": (KEYS["top_p"], float),
-    "min_p": (KEYS["min_p"], float),
-    "typical_p": (KEYS["typical_p"], float),
-    "repetition_penalty": (KEYS["repeat_penalty"], float),
+_SUPPORTED: dict[str, tuple[str, type]] = {
+    "temperature": (SAMPLING_KEYS["temperature"], float),
+    "top_k": (SAMPLING_KEYS["top_k"], int),
+    "top_p": (SAMPLING_KEYS["top_p"], float),
+    "min_p": (SAMPLING_KEYS["min_p"], float),
+    "typical_p": (SAMPLING_KEYS["typical_p"], float),
+    "repetition_penalty": (SAMPLING_KEYS["repeat_penalty"], float),
     "max_new_tokens": (own_keys.MAX_TOKENS, int),
 }
 # Settings that would change a token or an ending, and that we lack. They pass while they are off.
@@ -32,33 +32,35 @@ _BOILERPLATE = {"do_sample": False, "temperature": 1, "top_k": 50, "top_p": 1, "
 
 
 def generation_metadata(folder: Path, context_tokens: int) -> dict[str, Any]:
-    path, settings = _read(folder)
-    lacking = [
+    """The keys for the checkpoint's sampling defaults. A setting that we cannot honour is refused."""
+    path, settings = _read_generation_settings(folder)
+    unsupported = [
         *(name for name in _OFF_AT_ONE if settings.get(name, 1) != 1),
         *(name for name in _OFF_WHEN_EMPTY if settings.get(name)),
         *(name for name in _OFF_WHEN_NULL if name in settings),
     ]
-    if lacking:
-        raise ModelError(f"{path}: {lacking[0]} is not supported; remove it from a local copy to serve without it")
+    if unsupported:
+        raise ModelError(f"{path}: {unsupported[0]} is not supported; remove it from a local copy to serve without it")
 
     metadata: dict[str, Any] = {}
-    for name, (key, kind) in _HONOURED.items():
+    for name, (key, value_type) in _SUPPORTED.items():
         if name in settings:
-            if type(settings[name]) not in (int, kind) or not -1 <= settings[name] < 2**31:
+            if type(settings[name]) not in (int, value_type) or not -1 <= settings[name] < 2**31:
                 raise ModelError(f"{path}: {name} should be a number, from 0 up")
-            metadata[key] = kind(settings[name])
+            metadata[key] = value_type(settings[name])
     if settings.get("do_sample") is False:
-        metadata[KEYS["temperature"]] = 0.0
+        metadata[SAMPLING_KEYS["temperature"]] = 0.0
     if settings.get("repetition_penalty", 1) != 1:  # transformers looks back over the whole text
-        metadata[KEYS["repeat_last_n"]] = context_tokens
+        metadata[SAMPLING_KEYS["repeat_last_n"]] = context_tokens
     if suppressed := settings.get("suppress_tokens"):
-        metadata[SUPPRESSED_TOKENS] = [int(id) for id in suppressed]
+        metadata[SUPPRESSED_TOKENS_KEY] = [int(token) for token in suppressed]
     return metadata
 
 
-def _read(folder: Path) -> tuple[Path, dict[str, Any]]:
+def _read_generation_settings(folder: Path) -> tuple[Path, dict[str, Any]]:
     """The file that transformers takes the settings from, and those that are set in it."""
-    if (path := folder / GENERATION_CONFIG).exists():
+    path = folder / GENERATION_CONFIG_FILE
+    if path.exists():
         return path, {name: value for name, value in read_settings(path).items() if value is not None}
     config = read_settings(folder / CONFIG)
     # A multimodal checkpoint may have them at either level, and the top one wins.

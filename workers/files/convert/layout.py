@@ -1,6 +1,5 @@
-"""The GGUF file that a checkpoint's config.json implies, and which of the checkpoint's weights fill it."""
+"""Plans the GGUF file that a checkpoint's config.json implies: its keys, and where each of its tensors comes from."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,171 +7,152 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from treadle.workers.files.convert.checkpoint import CONFIG, INDEX, WEIGHTS, Weight, read_settings, read_weights
-from treadle.workers.files.convert.config import Config, model_keys, text_config
-from treadle.workers.files.convert.model_types import MODEL_TYPES, ModelType
-from treadle.workers.files.convert.rope import rope_settings
+from treadle.workers.files.convert.checkpoint import CONFIG, INDEX, WEIGHTS, read_settings
+from treadle.workers.files.convert.config import HfConfig, model_keys, text_config
+from treadle.workers.files.convert.model_types import MODEL_TYPES, HfModelType
+from treadle.workers.files.convert.rope import convert_rope
 from treadle.workers.protocol.errors import ModelError
 
-# Published checkpoints and transformers 5 name some weights differently. Each of these leads to the name in `_block`.
-_RENAMES = (
-    (r"^(model\.)?language_model\.(?=lm_head)", ""),
-    (r"^(model\.)?language_model\.(model\.)?", "model."),
-    (r"^(?=(embed_tokens|layers|norm)\.)", "model."),  # a model that was saved without its head
-    (r"\.block_sparse_moe\.", ".mlp."),
-    (r"\.w1\.", ".gate_proj."),
-    (r"\.w2\.", ".down_proj."),
-    (r"\.w3\.", ".up_proj."),
-)
-_VISION = r"(model\.)?(visual|vision_tower|multi_modal_projector)\."
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING_WEIGHT = "model.embed_tokens.weight"
+LM_HEAD_WEIGHT = "lm_head.weight"
 
 
 @dataclass(frozen=True, slots=True)
-class Mapped:
-    """One tensor of the GGUF file, and where it comes from."""
+class TensorMapping:
+    """One tensor of the GGUF file, and the checkpoint's weight that it comes from."""
 
     name: str
     source: str  # with {} for an expert's number, if the tensor stacks them
-    shape: tuple[int, ...]
-    rotary_head_size: int = 0  # if not 0, the two halves of each head of this many rows are interleaved
-    added: float = 0  # to each value
+    shape: tuple[int, ...]  # [size], [rows, columns] or [experts, rows, columns]
+    interleaved_head_dim: int = (
+        0  # If not 0, each head of this many rows has its first half interleaved with its second.
+    )
+    addend: float = 0  # added to each value
 
     @property
-    def sources(self) -> Iterator[str]:
-        return map(self.source.format, range(self.shape[0] if len(self.shape) == 3 else 1))
+    def sources(self) -> list[str]:
+        """The names of the weights whose rows fill the tensor, in order."""
+        num_weights = self.shape[0] if len(self.shape) == 3 else 1
+        return [self.source.format(expert) for expert in range(num_weights)]
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
-    kind: ModelType
+class GgufLayout:
+    """What a converted file holds, apart from its tokenizer and its sampling defaults."""
+
+    model_type: HfModelType
     metadata: dict[str, Any]  # without the architecture's prefix
-    tensors: list[Mapped]
-    computed: dict[str, NDArray[Any]]  # tensors that come from the settings
-    has_head: bool = True  # its own or a tied one. Only a model that embeds may have none
+    tensors: list[TensorMapping]  # the token embedding first
+    computed_tensors: dict[str, NDArray[Any]]  # those that come from the settings, and not from weights
+    has_output_head: bool = True  # its own or a tied one. Only an embedding model may have none
 
 
-def read_layout(folder: Path) -> Layout:
-    """Needs only config.json, so that a model which cannot be converted is refused before its weights are fetched."""
+def read_layout(folder: Path) -> GgufLayout:
+    """Plan the file from config.json alone, so that a model can be refused before its weights are downloaded."""
     path = folder / CONFIG
-    if not (whole := read_settings(path)):
+    full_config = read_settings(path)
+    if not full_config:
         raise ModelError(f"{folder} has no {CONFIG}: give a GGUF file, or a folder with a model in safetensors")
-    name = str(whole.get("model_type"))
-    if not (kind := MODEL_TYPES.get(name)):
-        raise ModelError(f"{path}: the model_type {name[:80]!r} cannot be converted, only {', '.join(MODEL_TYPES)}")
-    if whole.get("quantization_config"):
+    type_name = str(full_config.get("model_type"))
+    if type_name not in MODEL_TYPES:
+        raise ModelError(
+            f"{path}: the model_type {type_name[:80]!r} cannot be converted, only {', '.join(MODEL_TYPES)}"
+        )
+    if full_config.get("quantization_config"):
         raise ModelError(f"{path}: weights that are already quantised cannot be converted; use a GGUF copy")
-    if whole.get("transformers_weights") not in (None, WEIGHTS, INDEX):
+    if full_config.get("transformers_weights") not in (None, WEIGHTS, INDEX):
         raise ModelError(f"{path}: transformers_weights is not supported: name the weights {WEIGHTS}")
     try:
-        config = text_config(whole, kind)
-        keys = model_keys(config, kind)
-        rope, computed = rope_settings(config, kind, keys["attention.key_length"])
-        keys |= {f"rope.{key}": value for key, value in rope.items()}
-        if layers := (whole.get("vision_config") or {}).get("deepstack_visual_indexes"):
-            keys["n_deepstack_layers"] = len(layers)  # for servers that pair the file with its projector
-        return Layout(kind, keys, list(_tensors(config, kind, keys)), computed)
+        return _plan_layout(full_config, MODEL_TYPES[type_name])
     except KeyError as error:
         raise ModelError(f"{path} lacks the key {error.args[0]}") from None
     except (ValueError, TypeError, AttributeError, OverflowError) as error:
         raise ModelError(f"{path}: {error}") from None
 
 
-def _tensors(config: Config, kind: ModelType, keys: Mapping[str, Any]) -> Iterator[Mapped]:
-    table = keys["vocab_size"], keys["embedding_length"]
-    biased = kind.biases + (kind.optional_biases if config.get("attention_bias") else ())
-    block = list(_block(kind, keys))
-    yield Mapped("token_embd.weight", _EMBEDDING, table)
+def _plan_layout(full_config: HfConfig, model_type: HfModelType) -> GgufLayout:
+    config = text_config(full_config, model_type)
+    keys = model_keys(config, model_type)
+    rope = convert_rope(config, model_type, keys["attention.key_length"])
+    keys |= {f"rope.{key}": value for key, value in rope.keys.items()}
+    vision_config = full_config.get("vision_config") or {}
+    if deepstack_layers := vision_config.get("deepstack_visual_indexes"):
+        keys["n_deepstack_layers"] = len(deepstack_layers)  # for servers that pair the file with its projector
+    return GgufLayout(model_type, keys, list(_model_tensors(config, model_type, keys)), rope.tensors)
+
+
+def _model_tensors(config: HfConfig, model_type: HfModelType, keys: Mapping[str, Any]) -> Iterator[TensorMapping]:
+    """Every tensor, in the file's order."""
+    hidden_size = keys["embedding_length"]
+    embedding_shape = (keys["vocab_size"], hidden_size)
+    with_bias = model_type.biases + (model_type.optional_biases if config.get("attention_bias") else ())
+    layer_tensors = [*_attention_tensors(model_type, keys), *_feed_forward_tensors(model_type, keys)]
+
+    yield TensorMapping("token_embd.weight", EMBEDDING_WEIGHT, embedding_shape)
     for layer in range(keys["block_count"]):
-        for each in block:
-            name, source = f"blk.{layer}.{each.name}", f"model.layers.{layer}.{each.source}"
-            yield replace(each, name=f"{name}.weight", source=f"{source}.weight")
-            if each.name in biased:
-                yield replace(each, name=f"{name}.bias", source=f"{source}.bias", shape=each.shape[:1])
-    yield Mapped("output_norm.weight", "model.norm.weight", table[1:], added=kind.gemma)
+        for tensor in layer_tensors:
+            name = f"blk.{layer}.{tensor.name}"
+            source = f"model.layers.{layer}.{tensor.source}"
+            yield replace(tensor, name=f"{name}.weight", source=f"{source}.weight")
+            if tensor.name in with_bias:
+                yield replace(tensor, name=f"{name}.bias", source=f"{source}.bias", shape=tensor.shape[:1])
+    yield _norm(model_type, "output_norm.weight", "model.norm.weight", hidden_size)
     if not config.get("tie_word_embeddings"):
-        yield Mapped("output.weight", _HEAD, table)
+        yield TensorMapping("output.weight", LM_HEAD_WEIGHT, embedding_shape)
 
 
-def _block(kind: ModelType, keys: Mapping[str, Any]) -> Iterator[Mapped]:
-    width, head = keys["embedding_length"], keys["attention.key_length"]
-    queries, values = head * keys["attention.head_count"], head * keys["attention.head_count_kv"]
-    inner = keys.get("expert_feed_forward_length", keys["feed_forward_length"])
+def _attention_tensors(model_type: HfModelType, keys: Mapping[str, Any]) -> Iterator[TensorMapping]:
+    """The tensors of a layer's attention, named without the layer's prefix and without ".weight"."""
+    hidden_size = keys["embedding_length"]
+    head_dim = keys["attention.key_length"]
+    q_size = head_dim * keys["attention.head_count"]
+    kv_size = head_dim * keys["attention.head_count_kv"]
 
-    def norm(name: str, source: str, size: int = width) -> Mapped:
-        return Mapped(name, source, (size,), added=kind.gemma)
-
-    yield norm("attn_norm", "input_layernorm")
-    if kind.fused:
-        yield Mapped("attn_qkv", "self_attn.qkv_proj", (queries + 2 * values, width))
+    yield _norm(model_type, "attn_norm", "input_layernorm", hidden_size)
+    if model_type.has_fused_projections:
+        yield TensorMapping("attn_qkv", "self_attn.qkv_proj", (q_size + 2 * kv_size, hidden_size))
     else:
-        yield Mapped("attn_q", "self_attn.q_proj", (queries, width), head * kind.rotates_neighbours)
-        yield Mapped("attn_k", "self_attn.k_proj", (values, width), head * kind.rotates_neighbours)
-        yield Mapped("attn_v", "self_attn.v_proj", (values, width))
-    if kind.head_norms:
-        yield norm("attn_q_norm", "self_attn.q_norm", head)
-        yield norm("attn_k_norm", "self_attn.k_norm", head)
-    yield Mapped("attn_output", "self_attn.o_proj", (width, queries))
-    if kind.gemma:
-        yield norm("post_attention_norm", "post_attention_layernorm")
-        yield norm("post_ffw_norm", "post_feedforward_layernorm")
-    yield norm("ffn_norm", "pre_feedforward_layernorm" if kind.gemma else "post_attention_layernorm")
+        interleaved_head_dim = head_dim if model_type.has_interleaved_rope else 0
+        yield TensorMapping("attn_q", "self_attn.q_proj", (q_size, hidden_size), interleaved_head_dim)
+        yield TensorMapping("attn_k", "self_attn.k_proj", (kv_size, hidden_size), interleaved_head_dim)
+        yield TensorMapping("attn_v", "self_attn.v_proj", (kv_size, hidden_size))
+    if model_type.has_qk_norm:
+        yield _norm(model_type, "attn_q_norm", "self_attn.q_norm", head_dim)
+        yield _norm(model_type, "attn_k_norm", "self_attn.k_norm", head_dim)
+    yield TensorMapping("attn_output", "self_attn.o_proj", (hidden_size, q_size))
+    if model_type.is_gemma:
+        yield _norm(model_type, "post_attention_norm", "post_attention_layernorm", hidden_size)
 
-    shapes = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
-    if kind.experts:
-        yield Mapped("ffn_gate_inp", "mlp.gate", (keys["expert_count"], width))
+
+def _feed_forward_tensors(model_type: HfModelType, keys: Mapping[str, Any]) -> Iterator[TensorMapping]:
+    """The tensors of a layer's feed-forward block, named without the layer's prefix and without ".weight"."""
+    hidden_size = keys["embedding_length"]
+    intermediate_size = keys.get("expert_feed_forward_length", keys["feed_forward_length"])
+
+    if model_type.is_gemma:
+        yield _norm(model_type, "post_ffw_norm", "post_feedforward_layernorm", hidden_size)
+        yield _norm(model_type, "ffn_norm", "pre_feedforward_layernorm", hidden_size)
+    else:
+        yield _norm(model_type, "ffn_norm", "post_attention_layernorm", hidden_size)
+
+    shapes = {
+        "gate": (intermediate_size, hidden_size),
+        "up": (intermediate_size, hidden_size),
+        "down": (hidden_size, intermediate_size),
+    }
+    if model_type.has_experts:
+        num_experts = keys["expert_count"]
+        yield TensorMapping("ffn_gate_inp", "mlp.gate", (num_experts, hidden_size))
         for name, shape in shapes.items():
-            yield Mapped(f"ffn_{name}_exps", f"mlp.experts.{{}}.{name}_proj", (keys["expert_count"], *shape))
-    elif kind.fused:
-        yield Mapped("ffn_up", "mlp.gate_up_proj", (2 * inner, width))
-        yield Mapped("ffn_down", "mlp.down_proj", shapes["down"])
+            yield TensorMapping(f"ffn_{name}_exps", f"mlp.experts.{{}}.{name}_proj", (num_experts, *shape))
+    elif model_type.has_fused_projections:
+        yield TensorMapping("ffn_up", "mlp.gate_up_proj", (2 * intermediate_size, hidden_size))
+        yield TensorMapping("ffn_down", "mlp.down_proj", shapes["down"])
     else:
-        yield from (Mapped(f"ffn_{name}", f"mlp.{name}_proj", shape) for name, shape in shapes.items())
+        for name, shape in shapes.items():
+            yield TensorMapping(f"ffn_{name}", f"mlp.{name}_proj", shape)
 
 
-def match_weights(folder: Path, layout: Layout, embeds: bool) -> tuple[Layout, dict[str, Weight]]:
-    """The layout with the output head that the weights call for, and every source of it, checked against it."""
-    weights: dict[str, Weight] = {}
-    for name, weight in read_weights(folder).items():
-        if not (layout.kind.multimodal and re.match(_VISION, name)):
-            for pattern, plain in _RENAMES:
-                name = re.sub(pattern, plain, name)
-            weights |= _unstacked(name, weight, layout.metadata.get("expert_count"))
-    is_tied = all(tensor.source != _HEAD for tensor in layout.tensors)
-    if is_tied and _HEAD in weights:
-        head = weights.pop(_HEAD)
-        embedding = weights.setdefault(_EMBEDDING, head)  # Either name may be the one that was saved.
-        if head is not embedding and not head.equals(embedding):  # It was trained apart, and transformers uses it.
-            weights[_HEAD] = head
-            layout = replace(layout, tensors=[*layout.tensors, Mapped("output.weight", _HEAD, layout.tensors[0].shape)])
-    elif not is_tied and embeds and _HEAD not in weights:
-        layout = replace(
-            layout, tensors=[tensor for tensor in layout.tensors if tensor.source != _HEAD], has_head=False
-        )
-    _check_weights(folder, layout, weights)
-    return layout, weights
-
-
-def _check_weights(folder: Path, layout: Layout, weights: Mapping[str, Weight]) -> None:
-    unused = set(weights)
-    for tensor in layout.tensors:
-        for source in tensor.sources:
-            if source not in weights:
-                raise ModelError(f"{folder} lacks the weight {source}")
-            if (shape := weights[source].shape) != (implied := tensor.shape[-2:]):
-                raise ModelError(f"{folder}: {source} has the shape {shape}, and config.json implies {implied}")
-            unused.remove(source)
-    # Dropping a weight would change the model. Old checkpoints do hold RoPE's table.
-    if extra := sorted(name for name in unused if not name.endswith("inv_freq")):
-        architecture = layout.kind.architecture
-        raise ModelError(f"{folder} has the weight {extra[0]!r}, which {architecture} models have no place for")
-
-
-def _unstacked(name: str, weight: Weight, experts: int | None) -> dict[str, Weight]:
-    """transformers 5 can keep a layer's experts in two weights, with each expert's gate before its up."""
-    stem, _, last = name.rpartition(".")
-    parts = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}.get(last)
-    if not parts or len(weight.shape) != 3 or weight.shape[0] != experts or weight.shape[1] % len(parts):
-        return {name: weight}
-    names = [f"{stem}.{expert}.{part}_proj.weight" for expert in range(weight.shape[0]) for part in parts]
-    return dict(zip(names, weight.cut((weight.shape[1] // len(parts), weight.shape[2]), len(names)), strict=True))
+def _norm(model_type: HfModelType, name: str, source: str, size: int) -> TensorMapping:
+    """A norm's weight. Gemma's checkpoints store it less 1, and GGUF files do not."""
+    return TensorMapping(name, source, (size,), addend=1 if model_type.is_gemma else 0)

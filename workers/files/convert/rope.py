@@ -1,118 +1,157 @@
-"""A checkpoint's RoPE settings as GGUF's keys, and as the tensors of factors that stand for some scalings."""
+"""Converts a checkpoint's RoPE settings to GGUF's keys, and to the tensors of factors that stand for some scalings."""
 
 from collections.abc import Callable
 from math import log, sqrt
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.workers.files.convert.config import MAX_TOKENS, Config, inexpressible, positive, size
-from treadle.workers.files.convert.model_types import ModelType
+from treadle.workers.files.convert.config import (
+    MAX_CONTEXT_TOKENS,
+    HfConfig,
+    inexpressible_error,
+    read_positive,
+    read_size,
+)
+from treadle.workers.files.convert.model_types import HfModelType
 
-Converted = tuple[dict[str, Any], dict[str, NDArray[Any]]]  # keys without `ARCH.rope.`, and tensors
-
-_ORIGINAL = "original_max_position_embeddings"
-_SHARED = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
-_NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section")
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
+_TOP_LEVEL_SETTINGS = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
+_NON_SCALING_SETTINGS = ("rope_theta", "partial_rotary_factor", "mrope_section")
 # Dynamic scaling does nothing within the stated context.
-_UNSCALED = ("default", "dynamic", "mrope")
+_UNSCALED_TYPES = ("default", "dynamic", "mrope")
 
 
-def rope_settings(config: Config, kind: ModelType, head_size: int) -> Converted:
+class ConvertedRope(NamedTuple):
+    keys: dict[str, Any]  # without the prefix `ARCH.rope.`, and for a scaling without `scaling.` too
+    tensors: dict[str, NDArray[Any]]  # each [rotary_dim / 2]
+
+
+def convert_rope(config: HfConfig, model_type: HfModelType, head_dim: int) -> ConvertedRope:
+    """The keys and tensors that state the checkpoint's RoPE. It raises as the functions of config.py do."""
+    rope = _gather_settings(config)
+    rotary_factor = read_positive(rope, "partial_rotary_factor", default=1)
+    if rotary_factor > 1 or (rotary_factor < 1 and not model_type.allows_partial_rope):
+        raise inexpressible_error(model_type, f"partial_rotary_factor = {rotary_factor:g}")
+    rotary_dim = int(head_dim * rotary_factor)
+    base = read_positive(rope, "rope_theta", default=10000)
+
+    keys: dict[str, Any] = {"freq_base": base, "dimension_count": rotary_dim}
+    if "rope_local_base_freq" in model_type.defaults:
+        keys["freq_base_swa"] = _sliding_window_base(config, model_type)
+    if model_type.mrope_sections:
+        keys["dimension_sections"] = _mrope_sections(rope, model_type, rotary_dim)
+
+    scaling_type = _scaling_type(rope)
+    if "longrope" in model_type.rope_scalings and scaling_type in ("su", "yarn") and "long_factor" in rope:
+        scaling_type = "longrope"  # Those were its first names.
+    if scaling_type in _UNSCALED_TYPES:
+        return ConvertedRope(keys, {})
+    if scaling_type not in model_type.rope_scalings:
+        known = ", ".join(model_type.rope_scalings)
+        raise inexpressible_error(model_type, f"the RoPE scaling {scaling_type!r:.80}", f"only {known}")
+    scaling = _SCALING_CONVERTERS[scaling_type](rope, base, rotary_dim)
+    keys |= {f"scaling.{key}": value for key, value in scaling.keys.items()}
+    return ConvertedRope(keys, scaling.tensors)
+
+
+def _gather_settings(config: HfConfig) -> HfConfig:
+    """The RoPE settings of the layers with full attention, from wherever config.json has them."""
     # transformers 5 gathers everything in rope_parameters, with a set for each type of layer in Gemma 3.
-    stated = config.get("rope_parameters", {})
-    own = stated.get("full_attention", stated)
-    if added := config.get("rope_scaling"):  # It replaces the scaling there, whichever way each spells its type.
-        own = {key: own[key] for key in _NOT_SCALING if key in own} | added
-    rope = {key: config[key] for key in _SHARED if key in config} | {k: v for k, v in own.items() if v is not None}
-    rope[_ORIGINAL] = config.get(_ORIGINAL, rope.get(_ORIGINAL, rope.get("max_position_embeddings")))
-
-    share = positive(rope, "partial_rotary_factor", 1)
-    if share > 1 or (share < 1 and not kind.partial_rope):
-        raise inexpressible(kind, f"partial_rotary_factor = {share:g}")
-    dims = int(head_size * share)
-    keys: dict[str, Any] = {"freq_base": positive(rope, "rope_theta", 10000), "dimension_count": dims}
-    if "rope_local_base_freq" in kind.defaults:
-        local = stated.get("sliding_attention") or {}
-        if _scaling(local) not in _UNSCALED:
-            raise inexpressible(kind, "RoPE scaling in sliding_attention layers")
-        keys["freq_base_swa"] = positive(local, "rope_theta", positive(config, "rope_local_base_freq"))
-    if kind.sections:
-        sections = list(rope.get("mrope_section", kind.sections))
-        if (
-            len(sections) != 3
-            or any(type(each) is not int or each < 0 for each in sections)
-            or 2 * sum(sections) != dims
-        ):
-            raise ValueError(f"mrope_section should be three integers that add up to {dims // 2}")
-        keys["dimension_sections"] = [*sections, 0]
-
-    name = _scaling(rope)
-    if "longrope" in kind.scalings and name in ("su", "yarn") and "long_factor" in rope:  # its first names
-        name = "longrope"
-    if name in _UNSCALED:
-        return keys, {}
-    if name not in kind.scalings:
-        raise inexpressible(kind, f"the RoPE scaling {name!r:.80}", f"only {', '.join(kind.scalings)}")
-    scaling, tensors = _SCALINGS[name](rope, keys["freq_base"], dims)
-    return keys | {f"scaling.{key}": value for key, value in scaling.items()}, tensors
+    all_parameters = config.get("rope_parameters", {})
+    parameters = all_parameters.get("full_attention", all_parameters)
+    if rope_scaling := config.get("rope_scaling"):  # It replaces the scaling there, whichever way each spells its type.
+        parameters = {key: parameters[key] for key in _NON_SCALING_SETTINGS if key in parameters} | rope_scaling
+    rope = {key: config[key] for key in _TOP_LEVEL_SETTINGS if key in config}
+    rope |= {key: value for key, value in parameters.items() if value is not None}
+    if _ORIGINAL_CONTEXT in config:
+        rope[_ORIGINAL_CONTEXT] = config[_ORIGINAL_CONTEXT]
+    rope.setdefault(_ORIGINAL_CONTEXT, rope.get("max_position_embeddings"))
+    return rope
 
 
-def _scaling(rope: Config) -> Any:
+def _sliding_window_base(config: HfConfig, model_type: HfModelType) -> float:
+    """The frequency base of the layers with a sliding window, where that is not the other layers'."""
+    parameters = config.get("rope_parameters", {}).get("sliding_attention") or {}
+    if _scaling_type(parameters) not in _UNSCALED_TYPES:
+        raise inexpressible_error(model_type, "RoPE scaling in sliding_attention layers")
+    return read_positive(parameters, "rope_theta", default=read_positive(config, "rope_local_base_freq"))
+
+
+def _mrope_sections(rope: HfConfig, model_type: HfModelType, rotary_dim: int) -> list[int]:
+    """How many pairs M-RoPE rotates by time, height and width. GGUF has a fourth section, which is empty."""
+    sections = list(rope.get("mrope_section", model_type.mrope_sections))
+    are_counts = all(type(section) is int and section >= 0 for section in sections)
+    if len(sections) != 3 or not are_counts or 2 * sum(sections) != rotary_dim:
+        raise ValueError(f"mrope_section should be three integers that add up to {rotary_dim // 2}")
+    return [*sections, 0]
+
+
+def _scaling_type(rope: HfConfig) -> Any:
     return rope.get("rope_type", rope.get("type", "default"))
 
 
-def _linear(rope: Config, base: float, dims: int) -> Converted:
-    return {"type": "linear", "factor": positive(rope, "factor")}, {}
+def _original_context_and_factor(rope: HfConfig) -> tuple[int, float]:
+    """The context in tokens before scaling, and how many times longer it is made."""
+    original_tokens = read_size(rope, _ORIGINAL_CONTEXT, limit=MAX_CONTEXT_TOKENS)
+    scaled_tokens = rope.get("max_position_embeddings", original_tokens)
+    return original_tokens, read_positive(rope, "factor", default=scaled_tokens / original_tokens)
 
 
-def _yarn(rope: Config, base: float, dims: int) -> Converted:
-    original, factor = _stretch(rope)
+def _convert_linear(rope: HfConfig, base: float, rotary_dim: int) -> ConvertedRope:
+    return ConvertedRope({"type": "linear", "factor": read_positive(rope, "factor")}, {})
+
+
+def _convert_yarn(rope: HfConfig, base: float, rotary_dim: int) -> ConvertedRope:
+    original_tokens, factor = _original_context_and_factor(rope)
     if factor < 1 or not rope.get("truncate", True):
         raise ValueError("GGUF cannot express YaRN with a factor below 1 or with truncate = false")
-    keys: dict[str, Any] = {"type": "yarn", "factor": factor, "original_context_length": original}
-    keys |= {f"yarn_{name}": positive(rope, name) for name in ("beta_fast", "beta_slow") if rope.get(name)}
+    keys: dict[str, Any] = {"type": "yarn", "factor": factor, "original_context_length": original_tokens}
+    keys |= {f"yarn_{name}": read_positive(rope, name) for name in ("beta_fast", "beta_slow") if rope.get(name)}
 
-    def gain(strength: float = 1) -> float:
-        return 1 + 0.1 * strength * log(factor)
+    def gain(mscale: float = 1) -> float:
+        return 1 + 0.1 * mscale * log(factor)
 
     # GGUF's attn_factor multiplies YaRN's own gain, which transformers' settings replace.
     if "attention_factor" in rope:
-        keys["attn_factor"] = positive(rope, "attention_factor") / gain()
+        keys["attn_factor"] = read_positive(rope, "attention_factor") / gain()
     elif rope.get("mscale") and rope.get("mscale_all_dim"):
-        keys["attn_factor"] = gain(positive(rope, "mscale")) / gain(positive(rope, "mscale_all_dim")) / gain()
-    return keys, {}
+        attention_factor = gain(read_positive(rope, "mscale")) / gain(read_positive(rope, "mscale_all_dim"))
+        keys["attn_factor"] = attention_factor / gain()
+    return ConvertedRope(keys, {})
 
 
-def _llama3(rope: Config, base: float, dims: int) -> Converted:
-    # Pairs that turn often within the trained context are left alone, and the slowest are slowed by the factor.
-    original, factor = _stretch(rope)
-    turns = original / (2 * np.pi * base ** (np.arange(0, dims, 2) / dims))
-    kept = np.interp(turns, [positive(rope, "low_freq_factor"), positive(rope, "high_freq_factor")], [0.0, 1.0])
-    return {}, {"rope_freqs.weight": (1 / (kept + (1 - kept) / factor)).astype(np.float32)}
+def _convert_llama3(rope: HfConfig, base: float, rotary_dim: int) -> ConvertedRope:
+    """Llama 3's scaling, as a divisor for each pair's frequency.
+
+    Pairs that rotate often within the original context are left alone, and the slowest are slowed by the factor.
+    """
+    original_tokens, factor = _original_context_and_factor(rope)
+    wavelengths = 2 * np.pi * base ** (np.arange(0, rotary_dim, 2) / rotary_dim)
+    rotations = original_tokens / wavelengths
+    blended_range = [read_positive(rope, "low_freq_factor"), read_positive(rope, "high_freq_factor")]
+    unscaled_share = np.interp(rotations, blended_range, [0.0, 1.0])
+    divisors = 1 / (unscaled_share + (1 - unscaled_share) / factor)
+    return ConvertedRope({}, {"rope_freqs.weight": divisors.astype(np.float32)})
 
 
-def _longrope(rope: Config, base: float, dims: int) -> Converted:
-    original, factor = _stretch(rope)
+def _convert_longrope(rope: HfConfig, base: float, rotary_dim: int) -> ConvertedRope:
+    original_tokens, factor = _original_context_and_factor(rope)
     tensors = {}
     for name in ("long", "short"):
-        factors = tensors[f"rope_factors_{name}.weight"] = np.array(rope[f"{name}_factor"], np.float32)
-        if factors.shape != (dims // 2,) or not (factors > 0).all():
-            raise ValueError(f"{name}_factor should be {dims // 2} numbers above 0")
-    gain = positive(rope, "attention_factor", sqrt(1 + log(max(factor, 1)) / log(max(original, 2))))
-    return {"type": "longrope", "original_context_length": original, "attn_factor": gain}, tensors
+        factors = np.array(rope[f"{name}_factor"], np.float32)
+        if factors.shape != (rotary_dim // 2,) or not (factors > 0).all():
+            raise ValueError(f"{name}_factor should be {rotary_dim // 2} numbers above 0")
+        tensors[f"rope_factors_{name}.weight"] = factors
+    default_gain = sqrt(1 + log(max(factor, 1)) / log(max(original_tokens, 2)))
+    gain = read_positive(rope, "attention_factor", default=default_gain)
+    return ConvertedRope({"type": "longrope", "original_context_length": original_tokens, "attn_factor": gain}, tensors)
 
 
-def _stretch(rope: Config) -> tuple[int, float]:
-    """The context before scaling, and how many times longer it is made."""
-    original = size(rope, _ORIGINAL, limit=MAX_TOKENS)
-    return original, positive(rope, "factor", rope.get("max_position_embeddings", original) / original)
-
-
-_SCALINGS: dict[str, Callable[[Config, float, int], Converted]] = {
-    "linear": _linear,
-    "yarn": _yarn,
-    "llama3": _llama3,
-    "longrope": _longrope,
+_SCALING_CONVERTERS: dict[str, Callable[[HfConfig, float, int], ConvertedRope]] = {
+    "linear": _convert_linear,
+    "yarn": _convert_yarn,
+    "llama3": _convert_llama3,
+    "longrope": _convert_longrope,
 }

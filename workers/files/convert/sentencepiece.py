@@ -1,67 +1,49 @@
-"""Reads SentencePiece's `tokenizer.model`, a protocol buffer of which we need a few fields."""
+"""Reads SentencePiece's `tokenizer.model`, and refuses one whose tokenisation GGUF cannot express."""
 
-import struct
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from sentencepiece import sentencepiece_model_pb2
 
 from treadle.workers.protocol.errors import ModelError
 
-_PIECE, _TRAINER, _NORMALIZER = 1, 2, 3  # fields of the model
-_TEXT, _SCORE, _KIND = 1, 2, 3  # of a piece
-_ALGORITHM, _BPE = 3, 2  # of the trainer, and the value that we can serve
-_CHARACTER_MAP, _ADDS_SPACE, _SQUEEZES_SPACES = 2, 3, 4  # of the normalizer
+
+class SentencePieceToken(NamedTuple):
+    text: str
+    score: float
+    token_type: int  # numbered as in GGUF
 
 
 @dataclass(frozen=True, slots=True)
-class SentencePieceModel:
-    pieces: list[tuple[str, float, int]]  # text, score and kind, which is numbered as in GGUF
-    adds_space: bool
+class SentencePieceVocabulary:
+    tokens: list[SentencePieceToken]  # by id
+    adds_space_prefix: bool
 
 
-def read_sentencepiece(path: Path) -> SentencePieceModel:
-    pieces, settings = [], {}
-    try:
-        for number, value in _fields(path.read_bytes()):
-            if number == _PIECE:
-                piece = dict(_fields(value))
-                (score,) = struct.unpack("<f", piece.get(_SCORE, bytes(4)))
-                pieces.append((piece[_TEXT].decode(), score, piece.get(_KIND, 1)))
-            elif number in (_TRAINER, _NORMALIZER):
-                settings[number] = dict(_fields(value))
-    except (LookupError, ValueError, TypeError, AttributeError, struct.error):
-        raise ModelError(f"{path} is cut short or is not a SentencePiece model") from None
-    if settings.get(_TRAINER, {}).get(_ALGORITHM) != _BPE:
+def read_sentencepiece(path: Path) -> SentencePieceVocabulary:
+    model = _parse_model(path)
+    if model.trainer_spec.model_type != model.trainer_spec.BPE:
         raise ModelError(f"{path} is not a SentencePiece BPE model, and no other kind can be converted")
-    normalizer = settings.get(_NORMALIZER, {})
-    if normalizer.get(_CHARACTER_MAP):
+    normalizer = model.normalizer_spec
+    if normalizer.precompiled_charsmap:
         raise ModelError(f"{path}: a normalizer with a precompiled_charsmap is not supported")
-    if normalizer and normalizer.get(_SQUEEZES_SPACES, True):
+    has_normalizer = normalizer.ByteSize() > 0
+    if has_normalizer and normalizer.remove_extra_whitespaces:
         raise ModelError(f"{path}: a normalizer with remove_extra_whitespaces is not supported")
-    return SentencePieceModel(pieces, bool(normalizer.get(_ADDS_SPACE, True)))
+    tokens = [SentencePieceToken(piece.piece, piece.score, piece.type) for piece in model.pieces]
+    return SentencePieceVocabulary(tokens, normalizer.add_dummy_prefix)
 
 
-def _fields(data: bytes) -> Iterator[tuple[int, Any]]:
-    """Each field's number, with an int or bytes."""
-    at = 0
-    while at < len(data):
-        tag, at = _varint(data, at)
-        if tag & 7 == 0:
-            value, at = _varint(data, at)
-            yield tag >> 3, value
-            continue
-        size, at = _varint(data, at) if tag & 7 == 2 else ({1: 8, 5: 4}[tag & 7], at)
-        if at + size > len(data):
-            raise ValueError("a field runs past the end")
-        yield tag >> 3, data[at : at + size]
-        at += size
-
-
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    value = 0
-    for index in range(10):
-        value |= (data[at + index] & 127) << 7 * index
-        if data[at + index] < 128:
-            return value, at + index + 1
-    raise ValueError("a number is too long")
+def _parse_model(path: Path) -> Any:
+    """The file's `ModelProto`."""
+    damaged = ModelError(f"{path} is cut short or is not a SentencePiece model")
+    try:
+        model = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
+    except (DecodeError, UnicodeDecodeError):
+        raise damaged from None
+    # protobuf gives a text that is not UTF-8 as bytes.
+    if not all(piece.HasField("piece") and isinstance(piece.piece, str) for piece in model.pieces):
+        raise damaged
+    return model

@@ -1,16 +1,21 @@
-"""A checkpoint's tokenizer files as GGUF's keys: the vocabulary, the special tokens and the chat templates."""
+"""Converts a checkpoint's tokenizer files to GGUF's keys: the vocabulary, the special tokens and the chat templates."""
 
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from treadle.workers.files.convert.checkpoint import CONFIG, GENERATION_CONFIG, NAMED_TEMPLATES, read_settings
+from treadle.workers.files.convert.checkpoint import (
+    CONFIG,
+    GENERATION_CONFIG_FILE,
+    NAMED_TEMPLATES_PATTERN,
+    read_settings,
+)
 from treadle.workers.files.convert.sentencepiece import read_sentencepiece
 from treadle.workers.files.convert.tokenizer_pipeline import (
-    Json,
+    TokenizerJson,
     UnsupportedStepError,
+    added_bos_and_eos,
     byte_level_keys,
-    framing_ids,
     is_byte_level,
     metaspace_keys,
     prepends_space,
@@ -21,17 +26,20 @@ from treadle.workers.protocol.errors import ModelError
 from treadle.workers.text.vocabulary import Kind
 
 # Added tokens that are markup, though checkpoints often do not call them special.
-_MARKUP = r"<[|\uff5c].*[|\uff5c]>|<unused\d+>|<(pad|mask|2mass)>|\[@BOS@]"
+_MARKUP_PATTERN = r"<[|\uff5c].*[|\uff5c]>|<unused\d+>|<(pad|mask|2mass)>|\[@BOS@]"
 
 
-class _Piece(NamedTuple):
+class _VocabularyEntry(NamedTuple):
+    """One token, as the GGUF file will state it."""
+
     text: str
     score: float
-    kind: int
+    token_type: int
     strips: int = 0  # the bits of `own_keys.TOKEN_STRIPS`
 
 
 def tokenizer_metadata(folder: Path, vocabulary_size: int) -> dict[str, Any]:
+    """All the tokenizer's keys, for an embedding of `vocabulary_size` rows."""
     try:
         return _tokenizer_metadata(folder, vocabulary_size)
     except UnsupportedStepError as error:
@@ -39,50 +47,76 @@ def tokenizer_metadata(folder: Path, vocabulary_size: int) -> dict[str, Any]:
 
 
 def _tokenizer_metadata(folder: Path, vocabulary_size: int) -> dict[str, Any]:
-    fast, settings = read_settings(folder / "tokenizer.json"), _read_tokenizer_settings(folder)
-    pieces, keys = _read_tokenizer_json(fast) if fast else _read_tokenizer_model(folder)
+    tokenizer_json = read_settings(folder / "tokenizer.json")
+    settings = _read_tokenizer_settings(folder)
+    entries, keys = _read_tokenizer_json(tokenizer_json) if tokenizer_json else _read_tokenizer_model(folder)
     is_sentencepiece = keys["tokenizer.ggml.model"] == "llama"
-    keys |= _settings_keys(folder, settings, is_sentencepiece, has_json=bool(fast))
-    added = _added_tokens(folder, fast, settings)
-    if prepends_space(fast) and own_keys.METASPACE_SCHEME not in keys:
+    keys |= _settings_keys(folder, settings, is_sentencepiece, has_json=bool(tokenizer_json))
+    added = _added_tokens(folder, tokenizer_json, settings)
+    if prepends_space(tokenizer_json) and own_keys.METASPACE_SCHEME not in keys:
         _refuse_normalized(added)
-    _add_tokens(pieces, added)
-    _add_named_tokens(pieces, _special_texts(settings))
+    _apply_added_tokens(entries, added)
+    _apply_special_tokens(entries, _special_texts(settings))
 
     # The embedding often has more rows than there are tokens, and GGUF wants a token for each row.
-    rows = [pieces.get(id) or _Piece(f"[PAD{id}]", 0.0, Kind.UNUSED) for id in range(vocabulary_size)]
-    if is_sentencepiece:  # User-defined tokens are matched before spaces are marked, and Gemma's hold spaces.
-        rows = [row._replace(text=row.text.replace("▁", " ")) if row.kind == Kind.USER_DEFINED else row for row in rows]
-        keys["tokenizer.ggml.scores"] = [row.score for row in rows]
-    keys["tokenizer.ggml.tokens"] = [row.text for row in rows]
-    keys["tokenizer.ggml.token_type"] = [int(row.kind) for row in rows]
-    # Without this key, a SentencePiece model whose name holds "phi3" would be taken to strip as Phi-3 does.
-    if is_sentencepiece or any(row.strips for row in rows):
-        keys[own_keys.TOKEN_STRIPS] = [row.strips for row in rows]
-
+    rows = [
+        entries.get(token_id) or _VocabularyEntry(f"[PAD{token_id}]", 0.0, Kind.UNUSED)
+        for token_id in range(vocabulary_size)
+    ]
+    if is_sentencepiece:
+        rows = [_with_plain_spaces(row) for row in rows]
+    keys |= _vocabulary_keys(rows, is_sentencepiece)
     keys |= _special_id_keys(folder, settings, rows)
-    keys |= _framing_keys(fast, settings, keys)
+    keys |= _add_bos_and_eos_keys(tokenizer_json, settings, keys)
     return keys | _template_keys(folder, settings)
 
 
-def _read_tokenizer_settings(folder: Path) -> Json:
-    """As in transformers, special_tokens_map.json wins only in checkpoints from before `added_tokens_decoder`."""
+def _with_plain_spaces(row: _VocabularyEntry) -> _VocabularyEntry:
+    """Write a user-defined token's "▁" as a space. It is matched before spaces are marked, and Gemma's hold spaces."""
+    if row.token_type == Kind.USER_DEFINED:
+        return row._replace(text=row.text.replace("▁", " "))
+    return row
+
+
+def _vocabulary_keys(rows: list[_VocabularyEntry], is_sentencepiece: bool) -> dict[str, Any]:
+    """The keys that have an item for each token."""
+    keys: dict[str, Any] = {}
+    if is_sentencepiece:
+        keys["tokenizer.ggml.scores"] = [row.score for row in rows]
+    keys["tokenizer.ggml.tokens"] = [row.text for row in rows]
+    keys["tokenizer.ggml.token_type"] = [int(row.token_type) for row in rows]
+    # Without this key, a SentencePiece model whose name holds "phi3" would be taken to strip as Phi-3 does.
+    if is_sentencepiece or any(row.strips for row in rows):
+        keys[own_keys.TOKEN_STRIPS] = [row.strips for row in rows]
+    return keys
+
+
+def _read_tokenizer_settings(folder: Path) -> TokenizerJson:
+    """tokenizer_config.json merged with special_tokens_map.json.
+
+    As in transformers, the latter wins only in checkpoints from before `added_tokens_decoder`.
+    """
     config = read_settings(folder / "tokenizer_config.json")
     special = read_settings(folder / "special_tokens_map.json")
     return special | config if "added_tokens_decoder" in config else config | special
 
 
-def _read_tokenizer_model(folder: Path) -> tuple[dict[int, _Piece], dict[str, Any]]:
+def _read_tokenizer_model(folder: Path) -> tuple[dict[int, _VocabularyEntry], dict[str, Any]]:
+    """The tokens by id and the keys that SentencePiece's tokenizer.model gives."""
     if not (folder / "tokenizer.model").exists():
         raise ModelError(f"{folder} has neither tokenizer.json nor tokenizer.model")
     original = read_sentencepiece(folder / "tokenizer.model")
-    pieces = {id: _Piece(*piece) for id, piece in enumerate(original.pieces)}
-    return pieces, {"tokenizer.ggml.model": "llama", "tokenizer.ggml.add_space_prefix": original.adds_space}
+    entries = {
+        token_id: _VocabularyEntry(token.text, token.score, token.token_type)
+        for token_id, token in enumerate(original.tokens)
+    }
+    return entries, {"tokenizer.ggml.model": "llama", "tokenizer.ggml.add_space_prefix": original.adds_space_prefix}
 
 
-def _read_tokenizer_json(fast: Json) -> tuple[dict[int, _Piece], dict[str, Any]]:
-    model = fast["model"]
-    if model.get("type", "BPE") != "BPE" or not (is_byte_level(fast) or model.get("byte_fallback")):
+def _read_tokenizer_json(tokenizer_json: TokenizerJson) -> tuple[dict[int, _VocabularyEntry], dict[str, Any]]:
+    """The tokens by id and the keys that tokenizer.json gives."""
+    model = tokenizer_json["model"]
+    if model.get("type", "BPE") != "BPE" or not (is_byte_level(tokenizer_json) or model.get("byte_fallback")):
         raise UnsupportedStepError("a model of another kind (only byte-level BPE and SentencePiece BPE are known)")
     for name in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(name):
@@ -90,21 +124,31 @@ def _read_tokenizer_json(fast: Json) -> tuple[dict[int, _Piece], dict[str, Any]]
 
     pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     merges = [" ".join(pair) for pair in pairs]
-    if is_byte_level(fast):
-        pieces = {id: _Piece(text, 0.0, Kind.NORMAL) for text, id in model["vocab"].items()}
-        return pieces, {"tokenizer.ggml.model": "gpt2", **byte_level_keys(fast), "tokenizer.ggml.merges": merges}
+    if is_byte_level(tokenizer_json):
+        entries = {token_id: _VocabularyEntry(text, 0.0, Kind.NORMAL) for text, token_id in model["vocab"].items()}
+        return entries, {
+            "tokenizer.ggml.model": "gpt2",
+            **byte_level_keys(tokenizer_json),
+            "tokenizer.ggml.merges": merges,
+        }
 
-    # Other programs go by scores. The merges were listed in the order of the lost ones, so their ranks serve as well.
+    # Other programs go by SentencePiece's scores, which tokenizer.json lacks. Its merges are in the order of those
+    # scores, so a token's first merge serves as well.
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(pairs)))}
-    pieces = {}
-    for text, id in model["vocab"].items():
-        kind = Kind.BYTE if re.fullmatch("<0x[0-9A-F]{2}>", text) else Kind.NORMAL
+    entries = {}
+    for text, token_id in model["vocab"].items():
+        if text == model["unk_token"]:
+            token_type = Kind.UNKNOWN
+        elif re.fullmatch("<0x[0-9A-F]{2}>", text):
+            token_type = Kind.BYTE
+        else:
+            token_type = Kind.NORMAL
         score = -float(ranks.get(text, len(pairs)))
-        pieces[id] = _Piece(text, score, Kind.UNKNOWN if text == model["unk_token"] else kind)
-    return pieces, {"tokenizer.ggml.model": "llama", **sentencepiece_keys(fast), own_keys.MERGES: merges}
+        entries[token_id] = _VocabularyEntry(text, score, token_type)
+    return entries, {"tokenizer.ggml.model": "llama", **sentencepiece_keys(tokenizer_json), own_keys.MERGES: merges}
 
 
-def _settings_keys(folder: Path, settings: Json, is_sentencepiece: bool, has_json: bool) -> dict[str, Any]:
+def _settings_keys(folder: Path, settings: TokenizerJson, is_sentencepiece: bool, has_json: bool) -> dict[str, Any]:
     """What tokenizer_config.json changes in how text is split. That depends on the class which transformers picks."""
     tokenizer_class = str(settings.get("tokenizer_class")).removesuffix("Fast")
     adds_space = settings.get("add_prefix_space")
@@ -123,22 +167,26 @@ def _settings_keys(folder: Path, settings: Json, is_sentencepiece: bool, has_jso
     return {}
 
 
-def _added_tokens(folder: Path, fast: Json, settings: Json) -> dict[int, Json]:
+def _added_tokens(folder: Path, tokenizer_json: TokenizerJson, settings: TokenizerJson) -> dict[int, TokenizerJson]:
+    """The added tokens by id, from the three files that may list them. A later one wins."""
     return {
-        **{id: {"content": text} for text, id in read_settings(folder / "added_tokens.json").items()},
-        **{token["id"]: token for token in fast.get("added_tokens") or ()},
-        **{int(id): token for id, token in (settings.get("added_tokens_decoder") or {}).items()},
+        **{token_id: {"content": text} for text, token_id in read_settings(folder / "added_tokens.json").items()},
+        **{token["id"]: token for token in tokenizer_json.get("added_tokens") or ()},
+        **{int(token_id): token for token_id, token in (settings.get("added_tokens_decoder") or {}).items()},
     }
 
 
-def _refuse_normalized(added: dict[int, Json]) -> None:
-    """A normalizer that prepends a space does so to these tokens too, which then match only after a space."""
+def _refuse_normalized(added: dict[int, TokenizerJson]) -> None:
+    """Refuse added tokens that are normalized.
+
+    A normalizer that prepends a space does so to them too, so they match only after one.
+    """
     for token in added.values():
         if token.get("normalized"):
             raise UnsupportedStepError(f"normalized = true for the token {token['content']!r:.80}")
 
 
-def _special_texts(settings: Json) -> list[str]:
+def _special_texts(settings: TokenizerJson) -> list[str]:
     """The tokens that the settings name in any role, in the order in which transformers adds them."""
     roles = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
     tokens = [settings.get(key) for key in (*roles, *settings) if key.endswith("_token")]
@@ -149,37 +197,39 @@ def _special_texts(settings: Json) -> list[str]:
 
 
 def _text_of(token: Any) -> Any:
+    """The text of a token that the settings give either as a string or as an object."""
     return token["content"] if isinstance(token, dict) else token
 
 
-def _add_tokens(pieces: dict[int, _Piece], added: dict[int, Json]) -> None:
+def _apply_added_tokens(entries: dict[int, _VocabularyEntry], added: dict[int, TokenizerJson]) -> None:
     """Mark the tokens that are matched whole, before any merging."""
-    for id, token in added.items():
+    for token_id, token in added.items():
         text = token["content"]
         if token.get("single_word"):
             raise UnsupportedStepError(f"single_word = true for the token {text!r:.80}")
-        piece = pieces.get(id) or _Piece("", 0.0, Kind.UNUSED)
-        if piece.text != text or piece.kind not in (Kind.UNKNOWN, Kind.CONTROL, Kind.BYTE):
-            is_control = token.get("special") or re.fullmatch(_MARKUP, text)
-            piece = _Piece(text, piece.score, Kind.CONTROL if is_control else Kind.USER_DEFINED)
+        entry = entries.get(token_id) or _VocabularyEntry("", 0.0, Kind.UNUSED)
+        if entry.text != text or entry.token_type not in (Kind.UNKNOWN, Kind.CONTROL, Kind.BYTE):
+            is_control = token.get("special") or re.fullmatch(_MARKUP_PATTERN, text)
+            entry = _VocabularyEntry(text, entry.score, Kind.CONTROL if is_control else Kind.USER_DEFINED)
         left = own_keys.STRIPS_LEFT if token.get("lstrip") else 0
         right = own_keys.STRIPS_RIGHT if token.get("rstrip") else 0
-        pieces[id] = piece._replace(strips=left | right)
+        entries[token_id] = entry._replace(strips=left | right)
 
 
-def _add_named_tokens(pieces: dict[int, _Piece], texts: list[str]) -> None:
-    """A token that has a role is matched whole too, and gets the next id if the vocabulary lacks it."""
-    ids = {piece.text: id for id, piece in pieces.items()}
+def _apply_special_tokens(entries: dict[int, _VocabularyEntry], texts: list[str]) -> None:
+    """Mark the tokens that have a role, which are matched whole too. One that is not there yet gets the next id."""
+    ids = {entry.text: token_id for token_id, entry in entries.items()}
     for text in texts:
         if text not in ids:
-            pieces[max(pieces) + 1] = _Piece(text, 0.0, Kind.CONTROL)
-        elif pieces[ids[text]].kind == Kind.NORMAL:
-            pieces[ids[text]] = pieces[ids[text]]._replace(kind=Kind.USER_DEFINED)
+            entries[max(entries) + 1] = _VocabularyEntry(text, 0.0, Kind.CONTROL)
+        elif entries[ids[text]].token_type == Kind.NORMAL:
+            entries[ids[text]] = entries[ids[text]]._replace(token_type=Kind.USER_DEFINED)
 
 
-def _special_id_keys(folder: Path, settings: Json, rows: list[_Piece]) -> dict[str, Any]:
+def _special_id_keys(folder: Path, settings: TokenizerJson, rows: list[_VocabularyEntry]) -> dict[str, Any]:
+    """The keys that name BOS, EOS and the other tokens with a role."""
     config = read_settings(folder / CONFIG)
-    configs = [read_settings(folder / GENERATION_CONFIG), config, config.get("text_config") or {}]
+    configs = [read_settings(folder / GENERATION_CONFIG_FILE), config, config.get("text_config") or {}]
     texts = [row.text for row in rows]
 
     def ids_of(role: str) -> list[int]:
@@ -189,7 +239,7 @@ def _special_id_keys(folder: Path, settings: Json, rows: list[_Piece]) -> dict[s
         stated: Any = next((source[key] for source in configs if source.get(key) is not None), [])
         ids = [texts.index(text)] if text in texts else []
         ids += stated if isinstance(stated, list) else [stated]
-        return [id for id in dict.fromkeys(ids) if type(id) is int and 0 <= id < len(rows)]
+        return [token_id for token_id in dict.fromkeys(ids) if type(token_id) is int and 0 <= token_id < len(rows)]
 
     keys: dict[str, Any] = {}
     for role, name in {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}.items():
@@ -198,29 +248,33 @@ def _special_id_keys(folder: Path, settings: Json, rows: list[_Piece]) -> dict[s
 
     # GGUF has keys for two more end tokens, and readers take those for markup, which plain text never becomes.
     more_ends = ids_of("eos")[1:]
-    markup = [id for id in more_ends if rows[id].kind == Kind.CONTROL][:2]
-    keys |= {f"tokenizer.ggml.{name}_token_id": id for name, id in zip(("eot", "eom"), markup, strict=False)}
-    keys[own_keys.END_TOKEN_IDS] = [id for id in more_ends if id not in markup]
+    markup = [token_id for token_id in more_ends if rows[token_id].token_type == Kind.CONTROL][:2]
+    keys |= {
+        f"tokenizer.ggml.{name}_token_id": token_id for name, token_id in zip(("eot", "eom"), markup, strict=False)
+    }
+    keys[own_keys.END_TOKEN_IDS] = [token_id for token_id in more_ends if token_id not in markup]
     return keys
 
 
-def _framing_keys(fast: Json, settings: Json, keys: Json) -> dict[str, Any]:
-    """Whether BOS and EOS are added to a text. Where there is a tokenizer.json it alone decides, as in transformers."""
-    if not fast:
+def _add_bos_and_eos_keys(
+    tokenizer_json: TokenizerJson, settings: TokenizerJson, keys: TokenizerJson
+) -> dict[str, Any]:
+    """The keys for whether BOS and EOS are added to a text. As in transformers, a tokenizer.json alone decides."""
+    if not tokenizer_json:
         return {
             "tokenizer.ggml.add_bos_token": bool(settings.get("add_bos_token", True)),
             "tokenizer.ggml.add_eos_token": bool(settings.get("add_eos_token")),
         }
-    framing: dict[str, Any] = {}
-    own = {"bos": own_keys.ADDED_BOS_ID, "eos": own_keys.ADDED_EOS_ID}
-    for (role, own_key), id in zip(own.items(), framing_ids(fast), strict=True):
-        framing[f"tokenizer.ggml.add_{role}_token"] = id is not None
-        if id not in (None, keys.get(f"tokenizer.ggml.{role}_token_id")):
-            framing[own_key] = id
-    return framing
+    added_keys: dict[str, Any] = {}
+    own_key_by_role = {"bos": own_keys.ADDED_BOS_ID, "eos": own_keys.ADDED_EOS_ID}
+    for (role, own_key), token_id in zip(own_key_by_role.items(), added_bos_and_eos(tokenizer_json), strict=True):
+        added_keys[f"tokenizer.ggml.add_{role}_token"] = token_id is not None
+        if token_id not in (None, keys.get(f"tokenizer.ggml.{role}_token_id")):
+            added_keys[own_key] = token_id
+    return added_keys
 
 
-def _template_keys(folder: Path, settings: Json) -> dict[str, Any]:
+def _template_keys(folder: Path, settings: TokenizerJson) -> dict[str, Any]:
     """The default chat template, and those with a name, such as tool_use. Files win over tokenizer_config.json."""
     processor = read_settings(folder / "chat_template.json")
     listed = settings.get("chat_template") or processor.get("chat_template")
@@ -229,7 +283,7 @@ def _template_keys(folder: Path, settings: Json) -> dict[str, Any]:
     templates = {"default": listed} if isinstance(listed, str) else dict(listed or {})
     if (folder / "chat_template.jinja").exists():
         templates = {"default": (folder / "chat_template.jinja").read_text("utf-8")}
-    templates |= {path.stem: path.read_text("utf-8") for path in sorted(folder.glob(NAMED_TEMPLATES))}
+    templates |= {path.stem: path.read_text("utf-8") for path in sorted(folder.glob(NAMED_TEMPLATES_PATTERN))}
 
     keys: dict[str, Any] = {}
     if default := templates.pop("default", None):

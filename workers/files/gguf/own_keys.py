@@ -1,4 +1,4 @@
-"""Treadle's own GGUF keys, for what a checkpoint says and the standard keys cannot. Other programs pass over them."""
+"""Treadle's own GGUF keys, for what a checkpoint says and the standard keys cannot. Other programs ignore them."""
 
 HAS_OUTPUT_HEAD = "treadle.has_output_head"  # false for an embedding model that was saved without one
 
@@ -7,12 +7,14 @@ TYPICAL_P = "treadle.sampling.typical_p"
 
 END_TOKEN_IDS = "treadle.tokenizer.end_token_ids"  # beyond the three that GGUF has keys for
 ADDED_BOS_ID = "treadle.tokenizer.added_bos_id"  # what add_bos_token adds, if that is not the BOS token
-ADDED_EOS_ID = "treadle.tokenizer.added_eos_id"  # likewise
+ADDED_EOS_ID = "treadle.tokenizer.added_eos_id"  # what add_eos_token adds, if that is not the EOS token
 NFC = "treadle.tokenizer.nfc"  # text is Unicode-normalised first
 IGNORE_MERGES = "treadle.tokenizer.ignore_merges"  # in place of what tokenizer.ggml.pre implies
 MERGES = "treadle.tokenizer.merges"  # of a SentencePiece vocabulary, in place of those that its scores imply
 METASPACE_SCHEME = "treadle.tokenizer.metaspace.prepend_scheme"  # first, always or never, as in tokenizers' Metaspace
-METASPACE_SPLIT = "treadle.tokenizer.metaspace.split"
-TOKEN_STRIPS = "treadle.tokenizer.token_strips"  # for each token, the sides on which it takes the white space beside it
+METASPACE_SPLIT = "treadle.tokenizer.metaspace.split"  # text is cut at spaces before merging
+TOKEN_STRIPS = "treadle.tokenizer.token_strips"  # for each token, the sides on which it absorbs white space
 
-STRIPS_LEFT, STRIPS_RIGHT = 1, 2  # the bits of TOKEN_STRIPS
+# The bits of TOKEN_STRIPS, which are tokenizers' `lstrip` and `rstrip`.
+STRIPS_LEFT = 1
+STRIPS_RIGHT = 2

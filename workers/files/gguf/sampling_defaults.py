@@ -9,9 +9,9 @@ from treadle.workers.protocol.errors import ModelError
 from treadle.workers.protocol.sampling_params import SAMPLING_PARAMS, SamplingParams
 
 SEQUENCE = "general.sampling.sequence"
-SUPPRESSED_TOKENS = "tokenizer.ggml.suppress_tokens"
+SUPPRESSED_TOKENS_KEY = "tokenizer.ggml.suppress_tokens"
 # For each request field that takes a number, the key that gives its default.
-KEYS = {
+SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
     "top_k": "general.sampling.top_k",
     "top_p": "general.sampling.top_p",
@@ -28,19 +28,27 @@ KEYS = {
 
 
 def sampling_defaults(file: ModelFile) -> dict[str, Any]:
-    """By the name of their request field. `samplers` is the file's own text, and `logit_bias` a list of pairs."""
-    defaults: dict[str, Any] = {name: _number(file, name, key) for name, key in KEYS.items() if key in file.metadata}
-    if sequence := file.text(SEQUENCE, ""):
-        defaults["samplers"] = sequence
-    if (max_tokens := file.integer(own_keys.MAX_TOKENS, 0)) > 0:
+    """The file's defaults, by the name of their request field.
+
+    `samplers` is the file's own text, and `logit_bias` is a list of pairs of a token and its bias.
+    """
+    defaults: dict[str, Any] = {
+        name: _read_number(file, name, key) for name, key in SAMPLING_KEYS.items() if key in file.metadata
+    }
+    if sampler_order := file.text(SEQUENCE, ""):
+        defaults["samplers"] = sampler_order
+    max_tokens = file.integer(own_keys.MAX_TOKENS, 0)
+    if max_tokens > 0:
         defaults["max_tokens"] = max_tokens
-    if (suppressed := file.numbers(SUPPRESSED_TOKENS, None)) is not None:
-        size = len(file.texts("tokenizer.ggml.tokens"))
-        defaults["logit_bias"] = [(int(id), -inf) for id in suppressed.tolist() if 0 <= id < size]
+    suppressed = file.numbers(SUPPRESSED_TOKENS_KEY, None)
+    if suppressed is not None:
+        vocabulary_size = len(file.texts("tokenizer.ggml.tokens"))
+        defaults["logit_bias"] = [(int(token), -inf) for token in suppressed.tolist() if 0 <= token < vocabulary_size]
     return defaults
 
 
-def _number(file: ModelFile, name: str, key: str) -> float:
+def _read_number(file: ModelFile, name: str, key: str) -> float:
+    """The value of `key`, checked against the type and the range of the request field `name`."""
     is_integer = type(getattr(SamplingParams(), name)) is int
     # The file holds float32, in which 0.6 reads back as 0.60000002.
     value = file.integer(key) if is_integer else float(f"{file.number(key):.7g}")

@@ -1,1 +1,5 @@
-"""sources."""
+"""Gets the model that the user named onto this machine, as a GGUF file.
+
+Start at resolve.py. It downloads from the Hugging Face hub (hub.py) the files that repo_files.py chooses, and converts
+a checkpoint once (conversion_cache.py). weights_digest.py tells whether two machines have the same weights.
+"""

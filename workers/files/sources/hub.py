@@ -1,6 +1,5 @@
-"""One revision of a Hugging Face repository, on the hub or in huggingface_hub's cache."""
+"""Lists and downloads the files of a Hugging Face repository, through huggingface_hub and its cache."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,44 +7,57 @@ from typing import Any
 from huggingface_hub import HfApi, constants, errors
 from huggingface_hub.utils.tqdm import tqdm
 
+from treadle.workers.files.progress import ProgressCallback
 from treadle.workers.protocol.errors import ModelError
 
-_LISTING_SECONDS = 5
+_LISTING_TIMEOUT_SECONDS = 5
 
 
 @dataclass(frozen=True, slots=True)
-class Revision:
+class RepoRevision:
+    """One commit of a repository."""
+
     repo: str
     commit: str
-    names: frozenset[str]
+    file_names: frozenset[str]
 
-    def fetch(self, name: str, progress: Callable[[str, int, int], None]) -> Path:
-        """A file's place in the cache. One that is already there costs no request, since a commit never changes."""
-        bar = _reporting_bar(f"Downloading {name}", progress)
+    def fetch(self, name: str, progress: ProgressCallback) -> Path:
+        """Download a file, and return its path in the cache.
+
+        One that is already there costs no request, since a commit never changes.
+        """
+        bar = _reporting_bar_class(f"Downloading {name}", progress)
         try:
             return Path(HfApi().hf_hub_download(self.repo, name, revision=self.commit, tqdm_class=bar))
         except Exception as error:  # the library passes on the errors of whichever HTTP client it uses
-            raise ModelError(f"{name} cannot be downloaded from {self.repo}: {_cause(error)}") from None
+            raise ModelError(f"{name} cannot be downloaded from {self.repo}: {_describe_error(error)}") from None
 
 
-def latest_revision(repo: str) -> Revision:
+def latest_revision(repo: str) -> RepoRevision:
+    """Ask the hub for the newest revision."""
     try:
-        info = HfApi().model_info(repo, timeout=_LISTING_SECONDS)
+        info = HfApi().model_info(repo, timeout=_LISTING_TIMEOUT_SECONDS)
     except Exception as error:
-        raise ModelError(f"{repo} cannot be fetched: {_cause(error)}") from None
-    return Revision(repo, info.sha or "main", frozenset(each.rfilename for each in info.siblings or ()))
+        raise ModelError(f"{repo} cannot be fetched: {_describe_error(error)}") from None
+    return RepoRevision(repo, info.sha or "main", frozenset(file.rfilename for file in info.siblings or ()))
 
 
-def cached_revisions(repo: str) -> list[Revision]:
-    """What earlier downloads left, newest first. Each lists only the files that are wholly here."""
-    snapshots = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
-    return [
-        Revision(repo, each.name, frozenset(str(file.relative_to(each)) for file in each.rglob("*") if file.is_file()))
-        for each in sorted(snapshots.glob("*"), key=lambda each: -each.stat().st_mtime_ns)
-    ]
+def cached_revisions(repo: str) -> list[RepoRevision]:
+    """The revisions that earlier downloads left, newest first. Each lists only the files that are wholly here.
+
+    huggingface_hub's `scan_cache_dir` does not serve here: it drops a whole repository once one of its files has been
+    deleted by hand, and fails if any other repository in the cache is unreadable.
+    """
+    snapshots_folder = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
+    revisions = []
+    for snapshot in sorted(snapshots_folder.glob("*"), key=lambda snapshot: -snapshot.stat().st_mtime_ns):
+        file_names = frozenset(str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file())
+        revisions.append(RepoRevision(repo, snapshot.name, file_names))
+    return revisions
 
 
-def _cause(error: BaseException) -> str:
+def _describe_error(error: BaseException) -> str:
+    """Why a request to the hub failed, in one line for the user."""
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
     if isinstance(error, errors.GatedRepoError):
@@ -59,29 +71,31 @@ def _cause(error: BaseException) -> str:
     return f"{type(error).__name__} with {constants.ENDPOINT}: {' '.join(str(error).split())[:200]}"
 
 
-def _reporting_bar(label: str, progress: Callable[[str, int, int], None]) -> type[tqdm]:
-    """The library reports progress only to a class shaped like tqdm. This one draws nothing."""
+def _reporting_bar_class(label: str, progress: ProgressCallback) -> type[tqdm]:
+    """A tqdm class that draws nothing and calls `progress`. The library reports progress only to such a class."""
 
-    class Bar(tqdm):
+    class ReportingBar(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
-            self._written = self._received = options.get("initial") or 0
+            resumed_bytes = options.get("initial") or 0
+            self._written_bytes = resumed_bytes
+            self._received_bytes = resumed_bytes
 
         def update(self, n: float | None = 1) -> None:
-            self._written += int(n or 0)
+            self._written_bytes += int(n or 0)
             self._report()
 
         def update_transfer(self, n: int = 1) -> None:
             """Xet downloads count the bytes received apart from the bytes written, which come in large steps."""
-            self._received += n
+            self._received_bytes += n
             self._report()
 
         def set_transfer_postfix_str(self, *args: Any, **options: Any) -> None:
             pass
 
         def _report(self) -> None:
-            done = max(self._written, self._received)
-            total = int(self.total or done)
-            progress(label, min(done, total), total)
+            done_bytes = max(self._written_bytes, self._received_bytes)
+            total_bytes = int(self.total or done_bytes)
+            progress(label, min(done_bytes, total_bytes), total_bytes)
 
-    return Bar
+    return ReportingBar

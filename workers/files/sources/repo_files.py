@@ -1,4 +1,4 @@
-"""Which of a repository's GGUF files to fetch, judged by their names."""
+"""Chooses which of a repository's GGUF files to download, by their names."""
 
 import re
 from collections.abc import Collection
@@ -7,62 +7,69 @@ from math import inf, log
 from treadle.workers.files.gguf.model_file import part_names
 from treadle.workers.protocol.errors import ModelError
 
-_USUAL_BITS = 4.85  # for each weight in Q4_K_M, the usual balance of size and quality
+_DEFAULT_BITS_PER_WEIGHT = 4.85  # Q4_K_M's, which is the usual balance of size and quality
 # Roughly the bits that a quantisation's last suffix adds to the digit in its name.
 _SUFFIX_BITS = {"XXS": 0.1, "XS": 0.3, "K": 0.6, "M": 0.85, "L": 0.95, "XL": 1.0}
-# Files that go with a model: importance matrices, and the heads and draft models for speculation.
-_SIDE_FILE = r"(?<![A-Z0-9])(IMATRIX|MTP|EAGLE3|DFLASH|DSPARK)(?![A-Z0-9])"
-_QUANT = r"(?<![A-Z0-9])((?:UD-)?[IT]?Q\d(?:_(?:\d|K|XXS|XS|XL|NL|S|M|L))*|B?FP?(?:16|32)|MXFP4)(?![A-Z0-9])"
+# A word in the names of files that only go with a model: importance matrices, and heads and drafts for speculation.
+_SIDE_FILE_WORD = r"(?<![A-Z0-9])(IMATRIX|MTP|EAGLE3|DFLASH|DSPARK)(?![A-Z0-9])"
+_QUANT_LABEL = r"(?<![A-Z0-9])((?:UD-)?[IT]?Q\d(?:_(?:\d|K|XXS|XS|XL|NL|S|M|L))*|B?FP?(?:16|32)|MXFP4)(?![A-Z0-9])"
 
 
 def models_by_quant(names: Collection[str]) -> dict[str, list[str]]:
-    """Each quantisation's parts, in order. A file whose name shows no quantisation goes by its stem."""
+    """For each quantisation, the names of its parts in order. A file whose name shows none goes by its stem."""
     models: dict[str, list[str]] = {}
     # Of two files with one quantisation, the shorter name is the plain model, and the longer a variant.
-    for name in sorted(_model_files(names), key=lambda each: (len(each), each)):
-        upper = name.upper()
-        if found := re.findall(_QUANT, upper):
-            models.setdefault(found[-1].replace("FP16", "F16").replace("FP32", "F32"), part_names(name))
-        else:
-            models.setdefault(re.sub(r"(-\d{5}-OF-\d{5})?\.GGUF$", "", upper), part_names(name))
+    for name in sorted(_model_files(names), key=lambda name: (len(name), name)):
+        models.setdefault(_quant_label(name), part_names(name))
     return models
+
+
+def _quant_label(name: str) -> str:
+    """The last quantisation that a file's name mentions, or else its stem, in capitals."""
+    if labels := re.findall(_QUANT_LABEL, name.upper()):
+        return str(labels[-1]).replace("FP16", "F16").replace("FP32", "F32")
+    return re.sub(r"(-\d{5}-OF-\d{5})?\.GGUF$", "", name.upper())
 
 
 def _model_files(names: Collection[str]) -> list[str]:
     """The GGUF files that hold the model itself."""
-    plain, marked = [], []
+    plain = []
+    with_side_word = []  # quantised files with such a word inside their name, which may be either kind
     for name in names:
-        upper = name.upper()
-        if not upper.endswith(".GGUF") or "MMPROJ" in upper:
+        upper_name = name.upper()
+        if not upper_name.endswith(".GGUF") or "MMPROJ" in upper_name:
             continue
-        if not re.search(_SIDE_FILE, upper):
+        if not re.search(_SIDE_FILE_WORD, upper_name):
             plain.append(name)
-        elif re.search(_QUANT, upper) and not re.match(_SIDE_FILE, upper.rpartition("/")[2]):
-            marked.append(name)
+        elif re.search(_QUANT_LABEL, upper_name) and not re.match(_SIDE_FILE_WORD, upper_name.rpartition("/")[2]):
+            with_side_word.append(name)
     # A repository has one importance matrix. Where several quantisations bear that word, they were made with it.
-    calibrated = [name for name in marked if re.findall(_SIDE_FILE, name.upper()) == ["IMATRIX"]]
-    if len({re.findall(_QUANT, name.upper())[-1] for name in calibrated}) > 1:
+    calibrated = [name for name in with_side_word if re.findall(_SIDE_FILE_WORD, name.upper()) == ["IMATRIX"]]
+    if len({re.findall(_QUANT_LABEL, name.upper())[-1] for name in calibrated}) > 1:
         plain += calibrated
     # Where every file has such a word within its name, the word is part of the model's name.
-    return plain or marked
+    return plain or with_side_word
 
 
-def _distance_from_usual(label: str) -> tuple[float, bool]:
+def _distance_from_default(label: str) -> tuple[float, bool]:
     """How far a quantisation's size is from Q4_K_M's, as a ratio. Of two that are as far, a K-quant comes first."""
     digits = re.search(r"\d+", label)
     # Q4_0_4_4 and its like are laid out for one kind of CPU, and cannot be read.
-    if not digits or not re.fullmatch(_QUANT, label) or re.search(r"_\d_\d_\d$", label):
+    if not digits or not re.fullmatch(_QUANT_LABEL, label) or re.search(r"_\d_\d_\d$", label):
         return inf, True
     bits = int(digits[0]) + _SUFFIX_BITS.get(label.rpartition("_")[2], 0.5)
-    return abs(log(bits / _USUAL_BITS)), "_K" not in label
+    return abs(log(bits / _DEFAULT_BITS_PER_WEIGHT)), "_K" not in label
 
 
 def choose_parts(repo: str, names: Collection[str], quant: str | None) -> list[str]:
-    """The files to fetch, for a quantisation or a file's name. `names` holds at least one model."""
+    """The files to download. `quant` is a quantisation, a file's name, or None for the one nearest to Q4_K_M.
+
+    `names` are the repository's files, among which is at least one model.
+    """
     models = models_by_quant(names)
     if quant is None:
-        whole = [label for label, parts in models.items() if all(part in names for part in parts)] or list(models)
-        parts = models[min(whole, key=_distance_from_usual)]
+        complete = [label for label, parts in models.items() if all(part in names for part in parts)]
+        parts = models[min(complete or models, key=_distance_from_default)]
     elif quant in names and quant.lower().endswith(".gguf"):
         parts = part_names(quant)
     else:

@@ -1,37 +1,38 @@
-"""From what the user named, with `-m` or `-hf`, to a GGUF file on this machine."""
+"""Resolves what the user named with `-m` or `-hf` to a GGUF file on this machine."""
 
 import logging
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from treadle.workers.files.convert.checkpoint import CONFIG, INDEX, WEIGHTS, settings_among, weight_names
+from treadle.workers.files.convert.checkpoint import CONFIG, INDEX, WEIGHTS, settings_files_among, weight_file_names
 from treadle.workers.files.convert.layout import read_layout
-from treadle.workers.files.sources.conversion_cache import converted, protect_conversions
+from treadle.workers.files.progress import ProgressCallback
+from treadle.workers.files.sources.conversion_cache import convert_cached, protect_conversions
 from treadle.workers.files.sources.repo_files import choose_parts, models_by_quant
 from treadle.workers.protocol.errors import ModelError
 
 if TYPE_CHECKING:
-    from treadle.workers.files.sources.hub import Revision
-
-Progress = Callable[[str, int, int], None]  # a label, the bytes done and the bytes in all
+    from treadle.workers.files.sources.hub import RepoRevision
 
 
-def resolve_model(model: str | None, hf: str | None, progress: Progress) -> Path:
-    """Download and convert as needed. `model` is a GGUF file or a safetensors folder, and `hf` is REPO[:QUANT]."""
+def resolve_model(model: str | None, hf: str | None, progress: ProgressCallback) -> Path:
+    """Return the path of the model's GGUF file, after any download and conversion that it needs.
+
+    `model` is a GGUF file or a safetensors FOLDER[:QUANT], and `hf` is REPO[:QUANT].
+    """
     protect_conversions()
     if model and hf:
         raise ModelError("give the model with either -m or -hf, not both")
     if model:
-        return _local(model, progress)
+        return _resolve_local(model, progress)
     if hf:
-        return _remote(hf, progress)
+        return _resolve_remote(hf, progress)
     raise ModelError("no model was given: use -m FILE or -hf REPO[:QUANT]")
 
 
-def _local(model: str, progress: Progress) -> Path:
+def _resolve_local(model: str, progress: ProgressCallback) -> Path:
     path = Path(os.path.expanduser(model)).absolute()  # noqa: PTH111 (Path's raises on ~nobody)
     quant = None
     try:
@@ -39,8 +40,8 @@ def _local(model: str, progress: Progress) -> Path:
         if stem and not path.exists() and Path(stem).is_dir():
             path, quant = Path(stem), suffix
         if path.is_dir():
-            return converted(path, path.resolve().name, quant, progress)
-        path.stat()
+            return convert_cached(path, path.resolve().name, quant, progress)
+        path.stat()  # raises if the file is not there
     except FileNotFoundError:
         raise ModelError(f"{path} does not exist") from None
     except OSError as error:
@@ -48,7 +49,8 @@ def _local(model: str, progress: Progress) -> Path:
     return path
 
 
-def _remote(hf: str, progress: Progress) -> Path:
+def _resolve_remote(hf: str, progress: ProgressCallback) -> Path:
+    """Fetch the newest revision's model. If the hub cannot be asked, take the newest that is wholly in the cache."""
     repo, _, quant = hf.partition(":")
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo):
         raise ModelError(f"-hf takes OWNER/NAME or OWNER/NAME:QUANT, not {hf!r}")
@@ -60,35 +62,40 @@ def _remote(hf: str, progress: Progress) -> Path:
     except ModelError as unreachable:
         for revision in cached_revisions(repo):
             try:
-                path = _fetch(revision, quant or None, progress)
+                path = _fetch_model(revision, quant or None, progress)
             except ModelError:
                 continue
             logging.getLogger(__name__).info("Using the cached copy, because %s", unreachable)
             return path
         raise
-    return _fetch(latest, quant or None, progress)
+    return _fetch_model(latest, quant or None, progress)
 
 
-def _fetch(revision: "Revision", quant: str | None, progress: Progress) -> Path:
-    if models_by_quant(revision.names):
-        paths = [revision.fetch(part, progress) for part in choose_parts(revision.repo, revision.names, quant)]
+def _fetch_model(revision: "RepoRevision", quant: str | None, progress: ProgressCallback) -> Path:
+    """Fetch a revision's GGUF model, or else its checkpoint."""
+    if models_by_quant(revision.file_names):
+        paths = [revision.fetch(part, progress) for part in choose_parts(revision.repo, revision.file_names, quant)]
         return paths[0]
-    if CONFIG not in revision.names or not revision.names & {WEIGHTS, INDEX}:
+    if CONFIG not in revision.file_names or not revision.file_names & {WEIGHTS, INDEX}:
         raise ModelError(f"{revision.repo} holds neither a GGUF model nor one in safetensors")
+    return _fetch_and_convert(revision, quant, progress)
 
-    from treadle.workers.files.convert.converter import check_quant, model_metadata
 
-    # Whatever can be refused is refused before the weights are downloaded.
-    quant = quant and check_quant(quant)
+def _fetch_and_convert(revision: "RepoRevision", quant: str | None, progress: ProgressCallback) -> Path:
+    """Download and convert a checkpoint. Whatever can be refused is refused before the weights are downloaded."""
+    from treadle.workers.files.convert.converter import check_quant, model_metadata  # gguf is slow to import
+
+    if quant:
+        quant = check_quant(quant)
     folder = revision.fetch(CONFIG, progress).parent
     layout = read_layout(folder)
-    for name in settings_among(revision.names):
+    for name in settings_files_among(revision.file_names):
         revision.fetch(name, progress)
-    names = [WEIGHTS] if WEIGHTS in revision.names else weight_names(folder)
-    if not all((folder / name).exists() for name in names):
-        model_metadata(folder, layout)
-    for name in names:
-        if name not in revision.names:
+    weight_files = [WEIGHTS] if WEIGHTS in revision.file_names else weight_file_names(folder)
+    if not all((folder / name).exists() for name in weight_files):
+        model_metadata(folder, layout)  # raises for settings that cannot be converted
+    for name in weight_files:
+        if name not in revision.file_names:
             raise ModelError(f"{revision.repo} lacks {name}")
         revision.fetch(name, progress)
-    return converted(folder, revision.repo.rpartition("/")[2], quant, progress)
+    return convert_cached(folder, revision.repo.rpartition("/")[2], quant, progress)

@@ -12,46 +12,47 @@ from treadle.workers.files.sources.conversion_cache import cache_folder, make_ca
 from treadle.workers.protocol.errors import ModelError
 
 BLOCK_BYTES = 4 << 20  # Blocks are hashed apart, so that all cores can share the work.
-MOST_THREADS = 32
+MAX_THREADS = 32
 LEAST_REMEMBERED_BYTES = 32 << 20  # A smaller model is hashed in a few milliseconds.
 
 
 def weights_digest(file: ModelFile) -> str:
-    """SHA-256 in hex. It is worked out once, and remembered for as long as the model's files are untouched."""
+    """The tensors' SHA-256, in hex. It is cached on disk for as long as the model's files are untouched."""
     stamps = repr(list(file.stamps.values()))
-    note = cache_folder() / "weight-digests-v1" / hashlib.sha256(os.fsencode(file.path)).hexdigest()[:32]
+    cache_file = cache_folder() / "weight-digests-v1" / hashlib.sha256(os.fsencode(file.path)).hexdigest()[:32]
     with suppress(OSError, ValueError):
-        noted_stamps, _, noted_digest = note.read_text().partition("\n")
-        if noted_stamps == stamps and len(bytes.fromhex(noted_digest)) == 32:
-            return noted_digest
+        cached_stamps, _, cached_digest = cache_file.read_text().partition("\n")
+        if cached_stamps == stamps and len(bytes.fromhex(cached_digest)) == 32:
+            return cached_digest
 
     digest = _hash_tensors(file)
     file.check_unchanged()
     if file.size_bytes >= LEAST_REMEMBERED_BYTES:
-        with suppress(OSError):  # The note only saves time.
-            make_cache_folder(note.parent)
-            note.write_text(f"{stamps}\n{digest}")
+        with suppress(OSError):  # The cache only saves time.
+            make_cache_folder(cache_file.parent)
+            cache_file.write_text(f"{stamps}\n{digest}")
     return digest
 
 
 def _hash_tensors(file: ModelFile) -> str:
     tensors = sorted(file.tensors.values(), key=lambda tensor: tensor.name)
     digest = hashlib.sha256(repr([(tensor.name, tensor.type, tensor.shape) for tensor in tensors]).encode())
-    blocks = [(tensor, start) for tensor in tensors for start in range(0, tensor.size_bytes, BLOCK_BYTES)]
-    with ThreadPoolExecutor(min(MOST_THREADS, len(os.sched_getaffinity(0))), "digest") as threads:
+    blocks = [(tensor, start_bytes) for tensor in tensors for start_bytes in range(0, tensor.size_bytes, BLOCK_BYTES)]
+    with ThreadPoolExecutor(min(MAX_THREADS, len(os.sched_getaffinity(0))), "digest") as threads:
         for block_digest in threads.map(_hash_block, blocks):
             digest.update(block_digest)
     return digest.hexdigest()
 
 
 def _hash_block(block: tuple[TensorInfo, int]) -> bytes:
-    tensor, start = block
-    size_bytes = min(BLOCK_BYTES, tensor.size_bytes - start)
-    return hashlib.sha256(_read(tensor.path, tensor.offset_bytes + start, size_bytes)).digest()
+    """The digest of one block, which is given as a tensor and an offset within it."""
+    tensor, start_bytes = block
+    size_bytes = min(BLOCK_BYTES, tensor.size_bytes - start_bytes)
+    return hashlib.sha256(_read_range(tensor.path, tensor.offset_bytes + start_bytes, size_bytes)).digest()
 
 
-def _read(path: Path, offset_bytes: int, size_bytes: int) -> bytes:
-    """Not mapped, since a mapped file that is cut short meanwhile would kill the process."""
+def _read_range(path: Path, offset_bytes: int, size_bytes: int) -> bytes:
+    """Read part of a file. It is not mapped, since a mapped file that is cut short would kill the process."""
     try:
         with path.open("rb") as stream:
             stream.seek(offset_bytes)

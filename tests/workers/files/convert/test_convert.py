@@ -40,7 +40,7 @@ def refusal(folder):
 def test_every_weight_arrives_under_its_standard_name(tmp_path, monkeypatch, dtype, shards):
     monkeypatch.setattr(converter, "_CHUNK_VALUES", 1500)
     weights = write_checkpoint(tmp_path, dtype=dtype, shards=shards)
-    written = {each.name: each.data for each in gguf.GGUFReader(converted(tmp_path).path).tensors}
+    written = {tensor.name: tensor.data for tensor in gguf.GGUFReader(converted(tmp_path).path).tensors}
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
     assert len(written) == len(weights)
     for name, weight in weights.items():
@@ -155,7 +155,10 @@ def test_llama2s_tokenizer_survives_conversion_from_either_form(tmp_path, form):
     ours, theirs = Tokenizer.from_file(converted(tmp_path)), Tokenizer.from_file(source)
     assert ours.vocabulary.pieces == theirs.vocabulary.pieces
     for text in awkward_texts(200):
-        assert len({tuple(each.encode(text, add_special=True, parse_special=True)) for each in (ours, theirs)}) == 1
+        assert (
+            len({tuple(tokenizer.encode(text, add_special=True, parse_special=True)) for tokenizer in (ours, theirs)})
+            == 1
+        )
 
 
 @pytest.mark.parametrize(
@@ -182,6 +185,8 @@ def test_settings_that_cannot_be_honoured_are_refused(tmp_path, changes, cause):
     ("name", "damage", "cause"),
     [
         ("model.safetensors", lambda data: data[:-1], "cut short: it should have"),
+        ("model.safetensors", lambda data: b"<html></html>", "not a safetensors file"),
+        ("model.safetensors", lambda data: data.replace(b"[64]", b"[65]"), "does not match its shape"),
         ("model.safetensors", lambda data: data[:100], "cut short"),
         ("model.safetensors", lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         ("model.safetensors", lambda data: data.replace(b'"F32"', b'"I32"'), "'I32'"),
@@ -208,6 +213,16 @@ def test_a_sentencepiece_model_that_rewrites_text_is_refused(tmp_path, normalize
     assert cause in refusal(tmp_path)
 
 
+@pytest.mark.parametrize(
+    "data", [message(1, message(1, b"the"))[:-1], message(1, message(1, b"\xff")), message(1, b""), b"<html></html>"]
+)
+def test_a_damaged_sentencepiece_model_is_refused(tmp_path, data):
+    write_checkpoint(tmp_path)
+    (tmp_path / "tokenizer.json").unlink()
+    (tmp_path / "tokenizer.model").write_bytes(message(2, bytes([3 << 3, 2])) + data)
+    assert "cut short or is not a SentencePiece model" in refusal(tmp_path)
+
+
 def test_an_interrupted_conversion_leaves_nothing(tmp_path):
     write_checkpoint(tmp_path / "in")
 
@@ -218,4 +233,4 @@ def test_an_interrupted_conversion_leaves_nothing(tmp_path):
 
     with pytest.raises(KeyboardInterrupt):
         convert(tmp_path / "in", tmp_path / "out.gguf", "Q8_0", interrupt)
-    assert [each.name for each in tmp_path.iterdir()] == ["in"]
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]

@@ -26,9 +26,13 @@ def layout_of(folder, settings):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_tensor_has_a_name_that_the_gguf_package_lists_for_its_architecture(tmp_path, name):
     layout = layout_of(tmp_path, CONFIGS[name])
-    [architecture] = [each for each, text in gguf.MODEL_ARCH_NAMES.items() if text == layout.kind.architecture]
-    known = {gguf.TENSOR_NAMES[each].format(bid=n) for each in gguf.MODEL_TENSORS[architecture] for n in range(6)}
-    assert {each.rpartition(".")[0] for each in (*layout.computed, *(t.name for t in layout.tensors))} <= known
+    [architecture] = [
+        member for member, text in gguf.MODEL_ARCH_NAMES.items() if text == layout.model_type.architecture
+    ]
+    known = {gguf.TENSOR_NAMES[tensor].format(bid=n) for tensor in gguf.MODEL_TENSORS[architecture] for n in range(6)}
+    assert {
+        name.rpartition(".")[0] for name in (*layout.computed_tensors, *(tensor.name for tensor in layout.tensors))
+    } <= known
 
 
 def test_experts_are_stacked_a_few_rows_at_a_time_and_their_router_stays_exact(tmp_path, monkeypatch):
@@ -40,7 +44,7 @@ def test_experts_are_stacked_a_few_rows_at_a_time_and_their_router_stays_exact(t
         assert tracemalloc.get_traced_memory()[1] < 64 * 128 * 64 * 2  # less than one stack
     finally:
         tracemalloc.stop()
-    written = {each.name: each.data for each in gguf.GGUFReader(path).tensors}
+    written = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
     stack = [weights[f"model.layers.1.mlp.experts.{number}.down_proj.weight"] for number in range(64)]
     np.testing.assert_array_equal(written["blk.1.ffn_down_exps.weight"], np.array(stack, "f2"))
     np.testing.assert_array_equal(written["blk.1.ffn_gate_inp.weight"], weights["model.layers.1.mlp.gate.weight"])
@@ -116,7 +120,7 @@ def test_a_tokenizer_like_gemmas_keeps_its_ids_and_its_runs_of_spaces(tmp_path):
     original = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, unk_token="<unk>", byte_fallback=True))
     original.normalizer = tokenizers.normalizers.Replace(" ", "▁")
     original.add_special_tokens(tokens[:5])
-    original.add_tokens([tokenizers.AddedToken(each, normalized=False) for each in tokens[5:8]])
+    original.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in tokens[5:8]])
     original.post_processor = tokenizers.processors.TemplateProcessing("B $A E", special_tokens=[("B", 1), ("E", 2)])
     original.save(str(tmp_path / "tokenizer.json"))
     write_json(tmp_path / "tokenizer_config.json", {})
