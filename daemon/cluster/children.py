@@ -1,4 +1,4 @@
-"""The processes below this one, so that none outlives it. Ray's own shutdown leaves its agents running."""
+"""Ends the processes below this one, so that none outlives it. Ray's own shutdown leaves its agents running."""
 
 import ctypes
 import os
@@ -6,34 +6,39 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
-from pathlib import Path
 
-from treadle.daemon.cluster import reaper as janitor
+import psutil
+
+from treadle.daemon.cluster import reaper
 
 PR_SET_CHILD_SUBREAPER = 36
 
 
-class Children:
+class ChildProcesses:
     """Every descendant started from now on. Earlier ones are not ours: a shell's `2> >(tee log)` makes one."""
 
     def __init__(self) -> None:
-        if sys.platform == "linux":  # orphans now become our children, where `kill` finds them, and not init's
+        if sys.platform == "linux":  # Orphans now become our children, where `kill` finds them, and not init's.
             ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        self._inherited = _children_of({os.getpid()})
+        self._inherited_pids = _children_of({os.getpid()})
 
-    def insure(self, folder: str) -> None:
-        """If this process is killed, have a janitor end the present descendants and remove the folder."""
-        pids, generation = set[int](), self._ours()
+    def start_reaper(self, folder: str) -> None:
+        """Start a process that ends the present descendants and removes the folder, should this one be killed."""
+        descendants: set[int] = set()
+        generation = self._own_children()
         while generation:
-            pids |= generation
+            descendants |= generation
             generation = _children_of(generation)
-        command = [sys.executable, "-I", "-S", janitor.__file__, folder, *map(str, pids)]
-        # Kept, because the janitor acts when this pipe closes. Its own group spares it a signal meant for ours.
-        self._janitor = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
+        command = [sys.executable, "-I", "-S", reaper.__file__, folder, *map(str, descendants)]
+        # Kept, because the reaper acts when this pipe closes. Its own group spares it a signal meant for ours.
+        self._reaper = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
 
     def kill(self) -> None:
-        """One generation at a time: a child's pid cannot pass to a stranger until we have waited for it."""
-        while pids := self._ours():
+        """Kill every descendant, and wait for it.
+
+        It takes one generation at a time, since a child's pid cannot pass to a stranger until we have waited for it.
+        """
+        while pids := self._own_children():
             for pid in pids:
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
@@ -41,15 +46,15 @@ class Children:
                 with suppress(ChildProcessError):
                     os.waitpid(pid, 0)
 
-    def _ours(self) -> set[int]:
-        return _children_of({os.getpid()}) - self._inherited
+    def _own_children(self) -> set[int]:
+        return _children_of({os.getpid()}) - self._inherited_pids
 
 
-def _children_of(parents: set[int]) -> set[int]:
-    found = set()
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):  # it has just ended
-            _state, parent, *_ = (process / "stat").read_bytes().rpartition(b")")[2].split()
-            if int(parent) in parents:
-                found.add(int(process.name))
-    return found
+def _children_of(parent_pids: set[int]) -> set[int]:
+    """The pids of these processes' children, zombies included."""
+    children = set()
+    for pid in psutil.pids():  # `Process.children` would give up at the first process that it may not read.
+        with suppress(psutil.Error):
+            if psutil.Process(pid).ppid() in parent_pids:
+                children.add(pid)
+    return children

@@ -9,88 +9,86 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from treadle.daemon.cluster.children import Children
-from treadle.daemon.cluster.interface import WorkerConnection, WorkerResources, local_places
-from treadle.daemon.cluster.isolation import (
-    OBJECT_STORE_BYTES,
-    make_folder,
-    one_line,
-    prepare,
-    rays_part,
-    skip_agents,
-    tame,
-)
+from treadle.daemon.cluster.children import ChildProcesses
+from treadle.daemon.cluster.errors import one_line
+from treadle.daemon.cluster.interface import WorkerConnection, WorkerResources, local_resources
+from treadle.daemon.cluster.isolation import OBJECT_STORE_BYTES, disable_agents, disable_unwanted_services, prepare
+from treadle.daemon.cluster.temp_folder import make_temp_folder, ray_temp_dir
 from treadle.daemon.placement.policy import Placement
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.errors import TreadleError
 
 START_SECONDS = 120
-SETTLE_SECONDS = 5  # how long a stop waits for a start that is under way
-WATCH_SECONDS = 0.5
+STOP_WAIT_SECONDS = 5  # how long a stop waits for a start that is under way
+POLL_SECONDS = 0.5  # between looks at Ray's processes
 
 
 class EmbeddedRay:
+    """The `Cluster` that the daemon starts for itself, and takes with it when it ends."""
+
     description = "on Ray"
 
     def __init__(self, gpus: int) -> None:
-        self.placements: tuple[Placement, ...] = ()  # one for each place, to be set before the start
+        self.placements: tuple[Placement, ...] = ()  # one for each worker, to be set before the start
         self._gpus = gpus
-        self._children = Children()
-        self._folder = ""
-        self._node: Future[Any] = Future()
-        self._starting = threading.Lock()  # held while Ray makes processes and files; `stop` takes it for good
+        self._children = ChildProcesses()
+        self._temp_folder = ""
+        self._ray_node: Future[Any] = Future()  # Ray's own `Node` object, once it is up
+        self._start_lock = threading.Lock()  # held while Ray makes processes and files; `stop` takes it for good
 
     async def start(self) -> None:
-        self._folder = make_folder()
+        self._temp_folder = make_temp_folder()
         prepare(secrets.token_hex(32))
-        self._node.set_running_or_notify_cancel()
-        threading.Thread(target=self._host, name="ray", daemon=True).start()
+        self._ray_node.set_running_or_notify_cancel()
+        threading.Thread(target=self._run_ray_thread, name="ray", daemon=True).start()
         try:
-            await asyncio.wait_for(asyncio.wrap_future(self._node), START_SECONDS)
+            await asyncio.wait_for(asyncio.wrap_future(self._ray_node), START_SECONDS)
         except Exception as error:
             cause = one_line(error) or f"no answer in {START_SECONDS} seconds"
             raise TreadleError(f"Ray did not start (--in-process runs without it): {cause}") from error
-        self._children.insure(self._folder)
+        self._children.start_reaper(self._temp_folder)
 
-    async def places(self, wanted: int | None) -> list[WorkerResources]:
-        return local_places(len(self.placements))
+    async def allocatable(self, wanted_workers: int | None) -> list[WorkerResources]:
+        return local_resources(len(self.placements))
 
-    def connect(self, config: WorkerConfig, place: WorkerResources) -> WorkerConnection:
-        from treadle.daemon.cluster.actor import LocalLink
+    def connect(self, config: WorkerConfig, resources: WorkerResources) -> WorkerConnection:
+        from treadle.daemon.cluster.actor import LocalActorConnection
 
-        return LocalLink(self.placements[place.index].applied_to(config), place.index)
+        return LocalActorConnection(self.placements[resources.index].applied_to(config), resources.index)
 
     async def watch(self) -> NoReturn:
-        while not (dead := self._node.result().dead_processes()):  # noqa: ASYNC110 (Ray offers only a poll)
-            await asyncio.sleep(WATCH_SECONDS)
-        raise TreadleError(f"Ray's {dead[0][0]} process died, and no worker can run without it")
+        while True:  # Ray offers only a poll.
+            if dead_processes := self._ray_node.result().dead_processes():
+                name, _ = dead_processes[0]
+                raise TreadleError(f"Ray's {name} process died, and no worker can run without it")
+            await asyncio.sleep(POLL_SECONDS)
 
     async def stop(self) -> None:
-        """Nothing in a private Ray is worth saving, so its processes are killed, which is quick and cannot hang."""
+        """Kill Ray's processes, which is quick and cannot hang. Nothing in a private Ray is worth saving."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(SETTLE_SECONDS):
-                while not self._starting.acquire(blocking=False):  # noqa: ASYNC110 (another thread holds it)
+            async with asyncio.timeout(STOP_WAIT_SECONDS):
+                while not self._start_lock.acquire(blocking=False):  # noqa: ASYNC110 (another thread holds it)
                     await asyncio.sleep(0.02)
         self._children.kill()
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        if self._temp_folder:
+            shutil.rmtree(self._temp_folder, ignore_errors=True)
 
-    def _host(self) -> None:
-        """Off the main thread, Ray leaves our signal handlers alone."""
+    def _run_ray_thread(self) -> None:
+        """Start Ray, and never return. Off the main thread, Ray leaves our signal handlers alone."""
         try:
-            self._node.set_result(self._init())
+            self._ray_node.set_result(self._start_ray())
         except BaseException as error:
-            self._node.set_exception(error)
+            self._ray_node.set_exception(error)
         # Linux kills Ray's processes when the thread that started them ends, which covers a daemon that is killed.
         threading.Event().wait()
 
-    def _init(self) -> Any:
+    def _start_ray(self) -> Any:
         import ray
         from ray._private import worker
 
-        tame()
-        skip_agents()
-        with self._starting:
+        disable_unwanted_services()
+        disable_agents()
+        with self._start_lock:
             ray.init(
                 address="local",
                 include_dashboard=False,
@@ -99,7 +97,7 @@ class EmbeddedRay:
                 num_gpus=self._gpus,
                 resources={"TPU": 0},  # counting them would ask a metadata address
                 object_store_memory=OBJECT_STORE_BYTES,
-                _temp_dir=rays_part(self._folder),
+                _temp_dir=ray_temp_dir(self._temp_folder),
                 log_to_driver=False,
                 logging_level=logging.CRITICAL,
             )

@@ -5,44 +5,49 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NoReturn
 
-from treadle.daemon.cluster.interface import HEARTBEAT_SECONDS, WorkerResources, local_places
+from treadle.daemon.cluster.interface import HEARTBEAT_SECONDS, WorkerResources, local_resources
 from treadle.daemon.placement.policy import Placement
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.runtime.worker import Worker
 
 
-class ThreadLink:
+class InProcessConnection:
+    """A `WorkerConnection` to a worker that it starts in this process."""
+
     def __init__(self, config: WorkerConfig) -> None:
         self._worker = Worker(config)
-        self._closed = False
+        self._is_closed = False
 
     def send(self, frame: bytes) -> None:
         self._worker.send(frame)
 
     def frames(self) -> Iterator[bytes]:
-        while not self._closed:
+        while not self._is_closed:
             yield self._worker.receive(HEARTBEAT_SECONDS)
 
     def close(self) -> None:
-        self._closed = True
+        self._is_closed = True
         self._worker.close()
 
 
-class InProcess:
+class InProcessCluster:
+    """The `Cluster` that is only this process."""
+
     description = "in this process"
 
     def __init__(self) -> None:
-        self.placements: tuple[Placement, ...] = ()  # one for each place, to be set before the start
-
-    async def places(self, wanted: int | None) -> list[WorkerResources]:
-        return local_places(len(self.placements))
+        self.placements: tuple[Placement, ...] = ()  # one for each worker, to be set before the start
 
     async def start(self) -> None:
         pass
 
-    def connect(self, config: WorkerConfig, place: WorkerResources) -> ThreadLink:
-        config = self.placements[place.index].applied_to(config)
-        return ThreadLink(replace(config, first_gpu=place.index * config.gpus))
+    async def allocatable(self, wanted_workers: int | None) -> list[WorkerResources]:
+        return local_resources(len(self.placements))
+
+    def connect(self, config: WorkerConfig, resources: WorkerResources) -> InProcessConnection:
+        config = self.placements[resources.index].applied_to(config)
+        # Every worker here sees every GPU, so each is told where its own begin.
+        return InProcessConnection(replace(config, first_gpu=resources.index * config.gpus))
 
     async def watch(self) -> NoReturn:
         await asyncio.Future()

@@ -1,4 +1,4 @@
-"""What the fleet needs from a place where workers run."""
+"""What the worker pool needs from whatever runs its workers."""
 
 import socket
 from collections.abc import Iterator
@@ -10,55 +10,54 @@ from treadle.workers.config.worker_config import WorkerConfig
 HEARTBEAT_SECONDS = 1.0  # an idle worker sends a frame this often, and a busy one more often
 
 
-class WorkerLostError(Exception):
-    """A worker is gone. The message is one line that says how."""
-
-
-class NodeLostError(WorkerLostError):
-    """It went with its node or the way to it, for which no request is to blame."""
-
-
 @dataclass(frozen=True, slots=True)
 class WorkerResources:
-    """Room for one worker."""
+    """One worker's share of a node. It only names the share: the cluster knows which cores and GPUs belong to it."""
 
     node: str  # as the operator knows it
-    index: int  # among the node's places
+    index: int  # among the node's shares
     node_id: str = ""  # differs when a node comes back
 
 
-def local_places(count: int) -> list[WorkerResources]:
-    return [WorkerResources(socket.gethostname(), index) for index in range(count)]
-
-
 class WorkerConnection(Protocol):
-    """The way to one worker."""
+    """The daemon's end of one worker. It carries packed frames both ways."""
 
     def send(self, frame: bytes) -> None:
-        """Never blocks, and frames arrive in order. A frame for a dead worker is dropped."""
+        """Send a frame, without blocking. Frames arrive in order, and one for a dead worker is dropped."""
 
     def frames(self) -> Iterator[bytes]:
-        """Blocks for each frame, until the link is closed or `WorkerLostError` is raised."""
+        """The worker's frames. It blocks for each, until the connection is closed or `WorkerLostError` is raised."""
 
     def close(self) -> None:
         """End the worker, whatever state it is in. May block."""
 
 
 class Cluster(Protocol):
+    """The machines that workers run on, and the means to start one there."""
+
     @property
     def description(self) -> str:
-        """Completes "workers run …"."""
+        """Words for the operator that complete "workers run …"."""
 
-    async def start(self) -> None: ...
+    async def start(self) -> None:
+        """Get ready to run workers, or raise `TreadleError`."""
 
-    async def places(self, wanted: int | None) -> list[WorkerResources]:
-        """All that there are now, best first. Asked every second. `wanted` is for an autoscaler, if it is a number."""
+    async def allocatable(self, wanted_workers: int | None) -> list[WorkerResources]:
+        """The resources of every worker that there is room for now, in use or not, best first.
 
-    def connect(self, config: WorkerConfig, place: WorkerResources) -> WorkerConnection:
+        It is asked every second. `wanted_workers` is passed on to the cluster's own autoscaler, if it is a number.
+        """
+
+    def connect(self, config: WorkerConfig, resources: WorkerResources) -> WorkerConnection:
         """Start a worker, with GPUs that no other has. May block."""
 
     async def watch(self) -> NoReturn:
-        """Raise `TreadleError` once the cluster can run no more workers."""
+        """Wait until the cluster can run no more workers, and then raise `TreadleError`."""
 
     async def stop(self) -> None:
         """Leave no process or file behind, however far `start` got. The process must exit next."""
+
+
+def local_resources(workers: int) -> list[WorkerResources]:
+    """The resources of this many workers on this machine."""
+    return [WorkerResources(socket.gethostname(), index) for index in range(workers)]

@@ -1,17 +1,17 @@
-"""What keeps Ray from contacting anything, and from taking the model's CPU time."""
+"""What keeps Ray from contacting anything, and from taking the model's CPU time.
+
+Part of it patches Ray's private API. tests/daemon/cluster/test_ray_private_api.py fails if an upgrade moves that.
+"""
 
 import os
-import tempfile
 import warnings
-from pathlib import Path
 from typing import Any
 
 from treadle.workers.protocol.errors import TreadleError
 
 OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray takes; nearly every frame is small enough to bypass it
-LONGEST_TEMP_PARENT_BYTES = 22  # Ray makes sockets deep inside its folder, and their paths may have 107 bytes
 
-# Ray reads these when it is imported, and its processes inherit them.
+# Ray reads the variables of these three tables when it is imported, and its processes inherit them.
 PRIVACY = {
     # On every system, a process that was given no address then takes loopback. It would otherwise find one by aiming
     # a socket at a public name server, as each node's runtime agent does. Nodes are given theirs, and work as ever.
@@ -26,7 +26,7 @@ BEHAVIOUR = {
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it prints a stack trace on SIGTERM
 }
 # Bookkeeping for dashboards, autoscalers and task scheduling, whose CPU time would come out of the model's.
-THRIFT = {
+LOW_OVERHEAD_ENV = {
     "RAY_enable_metrics_collection": "0",
     "RAY_event_stats": "0",
     "RAY_task_events_report_interval_ms": "0",
@@ -35,12 +35,13 @@ THRIFT = {
     "RAY_local_fs_monitor_interval_ms": "5000",
     "RAY_kill_idle_workers_interval_ms": "2000",
 }
-# With the second, every worker would see every GPU, and all would take the first.
-HARMFUL = ("RAY_REDIS_ADDRESS", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES")
+# These are unset. With the second, every worker would see every GPU, and all would take the first.
+HARMFUL_VARIABLES = ("RAY_REDIS_ADDRESS", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES")
 
+# Methods of Ray's `Node` that are made to do nothing.
 # The API server asks cloud metadata addresses who we are, even with the dashboard and usage statistics off.
 # The two monitors only cost memory.
-UNWANTED_PROCESSES = ("start_api_server", "start_monitor", "start_log_monitor")
+UNWANTED_NODE_METHODS = ("start_api_server", "start_monitor", "start_log_monitor")
 
 # The raylet insists on two agents, and waits for each to report its ports. Each takes half a second to import Ray, and
 # serves only dashboards or runtime environments. `cat` lives as long as the raylet's pipe does, the shell swallows
@@ -58,30 +59,34 @@ IDLE_AGENT_FLAGS = (
 
 
 def prepare(token: str | None) -> None:
-    """Before Ray is imported. No token means no authentication."""
-    os.environ.update(PRIVACY | BEHAVIOUR | THRIFT, RAY_AUTH_MODE="token" if token else "disabled")
+    """Set Ray's environment variables, which must be done before it is imported. No token means no authentication."""
+    os.environ.update(PRIVACY | BEHAVIOUR | LOW_OVERHEAD_ENV)
+    os.environ["RAY_AUTH_MODE"] = "token" if token else "disabled"
     os.environ["RAY_AUTH_TOKEN"] = token or ""
     os.environ.setdefault("RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL", "minor")
-    for name in HARMFUL:
+    for name in HARMFUL_VARIABLES:
         os.environ.pop(name, None)
     warnings.filterwarnings("ignore", module=r"ray\b")
 
 
-def tame() -> None:
-    """Imports Ray."""
+def disable_unwanted_services() -> None:
+    """Patch Ray so that it starts no API server and no monitors, and does not print errors. It imports Ray."""
     import ray
     from ray._private import node, worker
 
-    for name in UNWANTED_PROCESSES:
+    for name in UNWANTED_NODE_METHODS:
         if not hasattr(node.Node, name):
             raise TreadleError(f"Ray {ray.__version__} is not the release that Treadle knows how to keep private")
         setattr(node.Node, name, lambda *_, **__: None)
-    # It prints a paragraph for each dead worker, where the fleet logs a line.
+    # It prints a paragraph for each dead worker, where the worker pool logs a line.
     setattr(worker, "listen_error_messages", lambda *_: None)  # noqa: B010
 
 
-def skip_agents() -> None:
-    """For a private Ray, on which no other program can ask for a runtime environment. Imports Ray."""
+def disable_agents() -> None:
+    """Patch Ray so that the raylet starts idle stand-ins for its two agents. It imports Ray.
+
+    This is only for a private Ray, on which no other program can ask for a runtime environment.
+    """
     from ray._private import ray_constants, services
 
     start_process = services.start_ray_process
@@ -92,21 +97,3 @@ def skip_agents() -> None:
         return start_process(command, process_type, *rest, **options)
 
     setattr(services, "start_ray_process", start_without_agents)  # noqa: B010
-
-
-def make_folder() -> str:
-    """For Ray's sockets and logs."""
-    parent = tempfile.gettempdir()
-    short = len(os.fsencode(parent)) <= LONGEST_TEMP_PARENT_BYTES
-    folder = tempfile.mkdtemp(prefix="treadle-", dir=parent if short else "/tmp")
-    Path(folder, "session_latest").symlink_to(Path(rays_part(""), "session_latest"))
-    return folder
-
-
-def rays_part(folder: str) -> str:
-    """Ray lets every user write to the folder that it is given, so it is given one inside our private one."""
-    return str(Path(folder, "ray"))
-
-
-def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())

@@ -22,9 +22,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Hosting:
-    """It is chosen before the model is fetched, so that a bad flag costs no download.
+    """Where the workers are to run: in this process, on an embedded Ray, or on a joined cluster.
 
-    `prepare` then fits the cluster to the model. It returns what all workers are told, and the scaler if there is one.
+    It is chosen before the model is fetched, so that a bad flag costs no download. `prepare` then fits the cluster to
+    the model. It returns what all workers are told, and the autoscaler if there is one.
     """
 
     cluster: Cluster  # not yet started
@@ -32,26 +33,32 @@ class Hosting:
 
 
 class _LocalCluster(Cluster, Protocol):
+    """A cluster on this machine alone, which is told each worker's cores before it starts."""
+
     placements: tuple[Placement, ...]
 
 
-async def choose_hosting(options: ServeSettings) -> Hosting:
-    if options.ray_address:
-        return _on_cluster(options, options.ray_address)
-    allotment = await in_thread("gpus", lambda: allot(options))
-    cluster: _LocalCluster
-    # Imported here so that each way of running pays only for its own modules.
-    if options.in_process:
-        from treadle.daemon.cluster.in_process import InProcess
+async def choose_hosting(settings: ServeSettings) -> Hosting:
+    """The hosting that the settings ask for. Only its modules are imported, so that each pays for its own alone."""
+    if settings.ray_address:
+        return _on_joined_cluster(settings, settings.ray_address)
+    return await _on_this_machine(settings)
 
-        cluster = InProcess()
+
+async def _on_this_machine(settings: ServeSettings) -> Hosting:
+    allotment = await in_thread("gpus", lambda: allot(settings))
+    cluster: _LocalCluster
+    if settings.in_process:
+        from treadle.daemon.cluster.in_process import InProcessCluster
+
+        cluster = InProcessCluster()
     else:
         from treadle.daemon.cluster.embedded import EmbeddedRay
 
         cluster = EmbeddedRay(allotment.gpus)
 
     def prepare(file: ModelFile, spec: ModelSpec) -> tuple[WorkerConfig, Autoscaler]:
-        request = placement_request(options, file, spec)
+        request = placement_request(settings, file, spec)
         if allotment.gpus_per_worker:
             request = replace(request, workers=allotment.workers, uses_gpus=True)
         layout = place_workers(inspect_machine(), request)
@@ -59,25 +66,28 @@ async def choose_hosting(options: ServeSettings) -> Hosting:
             log.info("%s", " ".join(describe_layout(layout)))
         cluster.placements = layout.placements
 
-        config = worker_config(options, str(file.path.absolute()), allotment.gpus_per_worker)
+        config = worker_config(settings, str(file.path.absolute()), allotment.gpus_per_worker)
         thread_counts = {placement.threads for placement in layout.placements}
-        if len(thread_counts) == 1:  # for the summary
+        if len(thread_counts) == 1:  # The start-up summary shows it.
             config = replace(config, threads=thread_counts.pop())
-        workers = len(layout.placements)
-        return config, Autoscaler(options.least_workers or workers, workers, options.scale_down_seconds)
+        return config, _autoscaler(settings, max_workers=len(layout.placements))
 
     return Hosting(cluster, prepare)
 
 
-def _on_cluster(options: ServeSettings, address: str) -> Hosting:
+def _on_joined_cluster(settings: ServeSettings, address: str) -> Hosting:
     from treadle.daemon.cluster.joined.joined_ray import JoinedRay
 
-    cluster = JoinedRay(address, options)
+    cluster = JoinedRay(address, settings)
 
     def prepare(file: ModelFile, spec: ModelSpec) -> tuple[WorkerConfig, Autoscaler | None]:
-        cluster.layouts.request = placement_request(options, file, spec)
-        most = options.workers
-        scaler = Autoscaler(options.least_workers or most, most, options.scale_down_seconds) if most else None
-        return worker_config(options, str(file.path.absolute()), gpus=0), scaler
+        cluster.layouts.request = placement_request(settings, file, spec)
+        autoscaler = _autoscaler(settings, max_workers=settings.workers) if settings.workers else None
+        return worker_config(settings, str(file.path.absolute()), gpus=0), autoscaler
 
     return Hosting(cluster, prepare)
+
+
+def _autoscaler(settings: ServeSettings, max_workers: int) -> Autoscaler:
+    min_workers = settings.least_workers or max_workers
+    return Autoscaler(min_workers, max_workers, settings.scale_down_seconds)

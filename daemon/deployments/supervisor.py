@@ -1,159 +1,159 @@
-"""One place's workers, one after another: starting each, listening to it, and noticing its end."""
+"""Runs one worker at a time on one share of the cluster: starts it, listens to it, and notices its end."""
 
 import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Literal
 
-from treadle.daemon.cluster.interface import NodeLostError, WorkerConnection, WorkerResources
-from treadle.daemon.routing.router import Blame, Router
+from treadle.daemon.cluster.errors import NodeLostError, one_line
+from treadle.daemon.cluster.interface import WorkerConnection, WorkerResources
+from treadle.daemon.routing.failover import NO_HEARTBEAT, HealthTimeouts, HeartbeatMonitor, WorkerExit
+from treadle.daemon.routing.router import Router
 from treadle.daemon.system.threads import in_thread
 from treadle.workers.protocol.frames import ReportFrame
 from treadle.workers.protocol.status import WorkerStatus
 
 log = logging.getLogger(__name__)
 
-Goal = Literal["serve", "replace", "rest", "leave"]  # all but the first drain the worker that is there
+# What a supervisor is to bring about. All but the first begin by draining the worker that is there.
+Goal = Literal[
+    "serve",  # keep a worker running
+    "replace",  # start a new worker, and then serve
+    "rest",  # stay drained until told otherwise
+    "leave",  # leave the pool for good
+]
 
-
-@dataclass(frozen=True, slots=True)
-class HealthTimeouts:
-    """Silence is counted in beats of the event loop, so that a daemon which was itself paused blames nobody."""
-
-    beat_seconds: float = 0.1
-    quiet_beats: int = 7  # then a busy worker's requests move to a twin. It doubles after each false alarm
-    silent_beats: int = 100  # then a ready worker is replaced
-    loading_beats: int = 1200  # and one that is starting or loading
-    survey_beats: int = 10  # between looks at the cluster's nodes
-    outage_seconds: float = 60  # how long requests wait while no worker is ready or loading
-    queue_seconds: float = float("inf")  # how long one waits for a slot
-    drain_seconds: float = 30  # how long a draining worker's requests have to finish, before they are moved
-    first_delay_seconds: float = 0.5  # before the second replacement in a row; it doubles from there
-    longest_delay_seconds: float = 30
-    steady_seconds: float = 60  # ends a run of false alarms, or of failures, as a generated token also does
-
-
-@dataclass(frozen=True, slots=True)
-class Verdict:
-    cause: str  # empty if the worker was drained
-    blame: Blame = "none"
-    is_of_node: bool = False
+ReportHandler = Callable[["WorkerSupervisor", ReportFrame], None]
 
 
 class WorkerSupervisor:
-    def __init__(self, id: int, place: WorkerResources, router: Router, patience: HealthTimeouts) -> None:
-        self.id, self.resources, self._router, self._patience = id, place, router, patience
-        self.status = WorkerStatus()
-        self.link: WorkerConnection | None = None
-        self.restarts = 0
-        self.is_failing = False  # its last worker never became ready
+    """What the operator sees as one worker: an id that stays while the processes behind it are replaced.
+
+    The pool calls `run_worker` again and again. When a worker counts as lost is decided in routing/failover.py.
+    """
+
+    def __init__(self, id: int, resources: WorkerResources, router: Router, timeouts: HealthTimeouts) -> None:
+        self.id = id
+        self.resources = resources
+        self.status = WorkerStatus()  # the latest
+        self.connection: WorkerConnection | None = None
         self.goal: Goal = "serve"
+        self.restarts = 0
+        self.is_crash_looping = False  # its last worker failed before it was ready
+        self._router = router
+        self._timeouts = timeouts
         self._loop = asyncio.get_running_loop()
-        self._verdict: asyncio.Future[Verdict] | None = None  # while a worker lives
-        self._silent_beats = self._busy_beats = 0  # since its last frame; the second counts those with requests
-        self._quiet_beats, self._alarm_at = patience.quiet_beats, float("-inf")
-        self._is_quiet = False
-        self._drain_by = 0.0
+        self._exit: asyncio.Future[WorkerExit] | None = None  # None while there is no worker
+        self._heartbeats = HeartbeatMonitor(timeouts)
+        self._is_silent = False  # its requests were moved away, and it has not been heard since
+        self._drain_deadline = 0.0
 
     @property
     def state(self) -> str:
-        """loading, ready, silent, draining, drained or failed."""
+        """One of loading, ready, silent, draining, drained and failed."""
         if self.goal != "serve":
-            return "draining" if self._verdict else "drained"
-        return "silent" if self._is_quiet else self.status.state
+            return "draining" if self._exit else "drained"
+        return "silent" if self._is_silent else self.status.state
 
-    def aim(self, goal: Goal, seconds: float | None = None) -> None:
+    def set_goal(self, goal: Goal, drain_seconds: float | None = None) -> None:
+        """Change the goal. Requests that outlast `drain_seconds` are moved; None is the usual timeout."""
+        if drain_seconds is None:
+            drain_seconds = self._timeouts.drain_seconds
         self.goal = goal
-        self._drain_by = self._loop.time() + (self._patience.drain_seconds if seconds is None else seconds)
-        self._router.accept(self.id, goal == "serve" and not self._is_quiet)
+        self._drain_deadline = self._loop.time() + drain_seconds
+        self._router.set_accepting(self.id, goal == "serve" and not self._is_silent)
 
-    def end(self, verdict: Verdict) -> None:
-        if self._verdict and not self._verdict.done():
-            self._verdict.set_result(verdict)
-
-    async def live(
-        self, connect: Callable[[], WorkerConnection], receive: Callable[["WorkerSupervisor", ReportFrame], None]
-    ) -> Verdict:
+    async def run_worker(self, connect: Callable[[], WorkerConnection], on_report: ReportHandler) -> WorkerExit:
         """Start a worker, and pass on its reports until it is lost or drained."""
-        self.status, self._silent_beats, self._is_quiet = WorkerStatus(), 0, False
-        verdict: asyncio.Future[Verdict] = self._loop.create_future()
-        self._verdict = verdict
-        in_thread(f"worker-{self.id}", lambda: self._listen(verdict, connect, receive)).cancel()
+        self.status = WorkerStatus()
+        self._heartbeats.reset()
+        exited: asyncio.Future[WorkerExit] = self._loop.create_future()
+        self._exit = exited
+        listening = in_thread(f"worker-{self.id}", lambda: self._listen(exited, connect, on_report))
+        listening.cancel()  # The thread goes on, and nothing waits for it.
         try:
-            return await verdict
+            return await exited
         finally:
-            link, self.link, self._verdict, self._is_quiet = self.link, None, None, False
-            if link and not verdict.cancelled():
-                _close_soon(link)
+            if self.connection and not exited.cancelled():  # At shutdown, the cluster ends its workers.
+                _close_in_background(self.connection)
+            self.connection = None
+            self._exit = None
+            self._is_silent = False
 
-    def beat(self) -> None:
-        if not self._verdict:
+    def end_worker(self, worker_exit: WorkerExit) -> None:
+        """Make `run_worker` return this. Only a worker's first exit counts."""
+        if self._exit and not self._exit.done():
+            self._exit.set_result(worker_exit)
+
+    def tick(self) -> None:
+        """Check the worker's heartbeat and its drain. Call it every `HealthTimeouts.tick_seconds`."""
+        if not self._exit:
             return
-        patience, busy_slots = self._patience, self._router.busy_slots(self.id)
-        is_ready = self.status.state == "ready"
-        was_heard = is_ready or self.status.pid
-        self._silent_beats += 1
-        self._busy_beats = self._busy_beats + 1 if busy_slots else 0
-        if self._silent_beats > (patience.silent_beats if is_ready else patience.loading_beats):
-            self.end(Verdict("it stopped sending heartbeats" if was_heard else "it was never started"))
-        elif self.goal != "serve" and (not busy_slots or self._loop.time() >= self._drain_by):
-            self.end(Verdict("", "drain"))
-        elif self._busy_beats > self._quiet_beats and self._router.has_twin(self.id):
-            # The twin gives the same bytes, so all that a false alarm costs is computing the prompts again.
+        now = self._loop.time()
+        busy_slots = self._router.busy_slots(self.id)
+        self._heartbeats.tick(is_busy=busy_slots > 0)
+        if loss := self._heartbeats.loss(self.status):
+            self.end_worker(loss)
+        elif self.goal != "serve" and (not busy_slots or now >= self._drain_deadline):
+            self.end_worker(WorkerExit.drained())
+        elif self._heartbeats.should_fail_over(self._router.has_peer_of_same_kind(self.id)):
             log.warning("worker %d is silent, so its %d requests go on elsewhere", self.id, busy_slots)
-            self._is_quiet = True
-            self._router.evacuate(self.id, "it stopped sending heartbeats")
-        elif self._loop.time() - self._alarm_at > patience.steady_seconds:
-            self._quiet_beats = patience.quiet_beats
+            self._is_silent = True
+            self._router.evacuate(self.id, NO_HEARTBEAT)
+        else:
+            self._heartbeats.forget_old_false_alarms(now)
 
     def _listen(
-        self,
-        verdict: asyncio.Future[Verdict],
-        connect: Callable[[], WorkerConnection],
-        receive: Callable[["WorkerSupervisor", ReportFrame], None],
+        self, exited: asyncio.Future[WorkerExit], connect: Callable[[], WorkerConnection], on_report: ReportHandler
     ) -> None:
-        """On a thread of its own. Once the verdict is in, the worker's requests may be running elsewhere."""
+        """Connect, and hand each report to the event loop. It runs on a thread of its own.
 
-        def on_loop(action: Callable[..., None], *arguments: object) -> None:
-            self._loop.call_soon_threadsafe(lambda: None if verdict.done() else action(*arguments))
+        Whatever comes after the worker's exit is dropped, since its requests may be running elsewhere by then.
+        """
 
-        def adopt(link: WorkerConnection) -> None:
-            if verdict.done():
-                _close_soon(link)
+        def call_on_loop(action: Callable[..., None], *arguments: object) -> None:
+            self._loop.call_soon_threadsafe(lambda: None if exited.done() else action(*arguments))
+
+        def adopt(connection: WorkerConnection) -> None:
+            if exited.done():
+                _close_in_background(connection)
             else:
-                self.link = link
+                self.connection = connection
 
         try:
-            link = connect()
-            self._loop.call_soon_threadsafe(adopt, link)
-            end = Verdict("it was closed")
-            for frame in link.frames():
+            connection = connect()
+            self._loop.call_soon_threadsafe(adopt, connection)
+            worker_exit = WorkerExit("it was closed")
+            for frame in connection.frames():
                 report = ReportFrame.unpack(frame)
-                on_loop(self._hear, report, receive)
-                if report.status.state == "failed":  # It has reported every token before the step that failed.
-                    end = Verdict(report.status.error, "any")
+                call_on_loop(self._handle_report, report, on_report)
+                if report.status.state == "failed":
+                    worker_exit = WorkerExit.reported_fault(report.status.error)
                     break
         except Exception as error:
-            cause = " ".join(str(error).split()) or type(error).__name__
-            end = Verdict(cause, is_of_node=True) if isinstance(error, NodeLostError) else Verdict(cause, "new")
-        on_loop(self.end, end)
+            cause = one_line(error) or type(error).__name__
+            is_node_lost = isinstance(error, NodeLostError)
+            worker_exit = WorkerExit.node_unreachable(cause) if is_node_lost else WorkerExit.crashed(cause)
+        call_on_loop(self.end_worker, worker_exit)
 
-    def _hear(self, report: ReportFrame, receive: Callable[["WorkerSupervisor", ReportFrame], None]) -> None:
-        self._silent_beats = self._busy_beats = 0
+    def _handle_report(self, report: ReportFrame, on_report: ReportHandler) -> None:
+        self._heartbeats.reset()
         if report.status.state == "failed":  # Its free slots are of no use.
-            self._router.accept(self.id, False)
-        elif self._is_quiet:
+            self._router.set_accepting(self.id, False)
+        elif self._is_silent:
             log.info("worker %d is heard again", self.id)
-            self._is_quiet, self._quiet_beats, self._alarm_at = False, 2 * self._quiet_beats, self._loop.time()
-            self._router.accept(self.id, self.goal == "serve")
-        receive(self, report)
+            self._is_silent = False
+            self._heartbeats.record_false_alarm(self._loop.time())
+            self._router.set_accepting(self.id, self.goal == "serve")
+        on_report(self, report)
 
 
-def _close_soon(link: WorkerConnection) -> None:
+def _close_in_background(connection: WorkerConnection) -> None:
+    """End a worker without waiting for it, since a hung one may take its time."""
+
     def close() -> None:
-        with suppress(Exception):  # it is dead already, or the cluster is
-            link.close()
+        with suppress(Exception):  # It is dead already, or the cluster is.
+            connection.close()
 
-    in_thread("close", close).cancel()  # nothing waits for it: a hung worker may take its time
+    in_thread("close", close).cancel()

@@ -1,4 +1,4 @@
-"""Keeps the wanted workers alive on the cluster's places, and carries frames between them and the router."""
+"""Keeps the wanted number of workers running on the cluster, and carries frames between them and the router."""
 
 import asyncio
 import logging
@@ -8,9 +8,10 @@ from dataclasses import replace
 from itertools import count
 from typing import NoReturn
 
-from treadle.daemon.cluster.interface import Cluster, WorkerResources
-from treadle.daemon.deployments.supervisor import Goal, HealthTimeouts, Verdict, WorkerSupervisor
+from treadle.daemon.cluster.interface import Cluster, WorkerConnection, WorkerResources
+from treadle.daemon.deployments.supervisor import Goal, WorkerSupervisor
 from treadle.daemon.routing.autoscaler import Autoscaler
+from treadle.daemon.routing.failover import HealthTimeouts, RestartBackoff, WorkerExit
 from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.routing.router import Router
 from treadle.kernels.backend import PAGE_TOKENS
@@ -25,240 +26,319 @@ log = logging.getLogger(__name__)
 
 
 class WorkerPool:
-    """Without a `scaler`, every place gets a worker."""
+    """One model's workers, each under a `WorkerSupervisor`, and the router in front of them.
+
+    Without an autoscaler, it runs as many workers as the cluster has room for.
+    """
 
     def __init__(
         self,
         cluster: Cluster,
         config: WorkerConfig,
-        scaler: Autoscaler | None,
+        autoscaler: Autoscaler | None,
         max_queue: int,
-        patience: HealthTimeouts | None = None,
+        timeouts: HealthTimeouts | None = None,
     ) -> None:
-        self.cluster, self._scaler = cluster, scaler
-        self.config = config  # once started: the pool and context that every worker has, and the most slots of any
-        self._asked = config  # what a new worker is told
-        self._seats: dict[int, WorkerSupervisor] = {}
-        self.started = False  # every first worker has been ready or has failed
-        self.most_slots = 0  # that there have been at once: a limit on calls, which must not fall as workers go
-        self.kinds: frozenset[str] = frozenset()  # the kernels and placement of each worker that has served
-        self._patience = patience = patience or HealthTimeouts()
+        timeouts = timeouts or HealthTimeouts()
+        self.cluster = cluster
         self.router = Router(
-            max_queue, patience.outage_seconds, patience.queue_seconds, suspect_seconds=2 * patience.beat_seconds
+            max_queue,
+            timeouts.outage_seconds,
+            timeouts.queue_seconds,
+            suspect_hold_seconds=timeouts.suspect_hold_seconds,
         )
+        self.config = config  # once started: the KV pool and context that every worker has, and the most slots of any
+        self.started = False  # each of the first workers has been ready or has failed
+        self.most_slots = 0  # that there have been at once: a limit on calls, which must not fall as workers go
+        self.kinds: frozenset[str] = frozenset()  # of every worker that has served
+
+        self._new_worker_config = config
+        self._autoscaler = autoscaler
+        self._timeouts = timeouts
+        self._supervisors: dict[int, WorkerSupervisor] = {}  # by id
+        self._nodes: set[str] = set()  # that have room for a worker
+        self._unschedulable_workers = 0  # wanted, but the cluster has no room for them
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
-        self._flush_due = False
-        self._nodes: set[str] = set()  # that have a place
-        self._shortfall = 0  # the wanted workers that have no place
+        self._is_flush_scheduled = False
 
     @property
     def workers(self) -> list[WorkerSupervisor]:
-        return [self._seats[id] for id in sorted(self._seats)]
+        """The supervisors, in the order of their ids."""
+        return [self._supervisors[worker_id] for worker_id in sorted(self._supervisors)]
 
     @property
     def total_slots(self) -> int:
-        """While no worker is ready, those that one will have."""
-        return sum(seat.status.slots for seat in self._seats.values()) or self.config.slots
+        """The slots of all workers. While none is ready, those that one will have."""
+        return sum(worker.status.slots for worker in self._supervisors.values()) or self.config.slots
 
     @property
     def progress(self) -> float:
-        return sum(seat.status.progress for seat in self.workers) / max(1, len(self._seats))
+        """How far the workers have come in loading, on average, from 0 to 1."""
+        return sum(worker.status.progress for worker in self.workers) / max(1, len(self._supervisors))
 
     async def changed(self) -> None:
         """Wait for news of a worker's loading, or of its coming or going."""
         await self._changed.wait()
 
     def submit(self, request: EngineRequest, sink: Callable[[GenerationEvent], None]) -> RoutedRequest:
-        ticket = self.router.submit(request, sink)
+        """Hand a request to the router, as `Router.submit` does, and send it on once it has a slot."""
+        routed = self.router.submit(request, sink)
         self._flush_soon()
-        return ticket
+        return routed
 
     def cancel(self, request_id: int) -> None:
         self.router.cancel(request_id)
         self._flush_soon()
 
     def abandon(self, cause: str) -> None:
+        """End every request with this error, and refuse new ones."""
         self.router.abandon(cause)
 
-    async def steer(self, seat: WorkerSupervisor, goal: Goal, drain_seconds: float | None = None) -> None:
-        """Returns once the seat is drained, or for "serve" and "replace" once its worker is ready or has failed."""
-        seat.aim(goal, drain_seconds)
-        if goal == "serve" and seat.status.state == "failed":
-            seat.status = WorkerStatus()
-        self._announce()
-        while seat.state in ("draining", "loading") or seat.goal == "replace":
-            if self._seats.get(seat.id) is not seat:
+    async def steer(self, worker: WorkerSupervisor, goal: Goal, drain_seconds: float | None = None) -> None:
+        """Set a worker's goal, and wait until it is drained, or for "serve" and "replace" is ready or has failed."""
+        worker.set_goal(goal, drain_seconds)
+        if goal == "serve" and worker.status.state == "failed":
+            worker.status = WorkerStatus()  # This cuts its restart delay short.
+        self._notify_changed()
+        while worker.state in ("draining", "loading") or worker.goal == "replace":
+            if self._supervisors.get(worker.id) is not worker:
                 return
             await self.changed()
 
     async def run(self, fingerprint: Awaitable[Fingerprint] | None = None) -> None:
-        """Runs until cancelled. Raises `TreadleError` if no node can start its workers, or the cluster is lost.
+        """Start the cluster and its workers, and keep them running until cancelled.
 
         Every worker must match `fingerprint`, which may still be being taken while the cluster starts.
+        Raises `TreadleError` if no node can start its workers, or the cluster is lost.
         """
         await self.cluster.start()
         if fingerprint:
-            self.config = self._asked = replace(self._asked, fingerprint=await fingerprint)
+            self._new_worker_config = replace(self._new_worker_config, fingerprint=await fingerprint)
+            self.config = self._new_worker_config
         try:
             async with asyncio.TaskGroup() as tasks:
-                for job in (self.cluster.watch(), self._keep_time(), self._keep_seats(tasks)):
-                    tasks.create_task(job)
+                tasks.create_task(self.cluster.watch())
+                tasks.create_task(self._tick_forever())
+                tasks.create_task(self._reconcile_forever(tasks))
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
 
-    async def _keep_time(self) -> NoReturn:
+    # The clock.
+
+    async def _tick_forever(self) -> NoReturn:
         while True:
-            await asyncio.sleep(self._patience.beat_seconds)
-            seats = self._seats.values()
-            for seat in seats:
-                seat.beat()
+            await asyncio.sleep(self._timeouts.tick_seconds)
+            workers = self._supervisors.values()
+            for worker in workers:
+                worker.tick()
             if self.started:
-                self.router.tick(any(seat.state == "loading" and seat.status.progress for seat in seats))
-            if self.started and self._scaler:
-                # One that the operator has drained is not on its way, and so is not waited for.
-                ready = sum(seat.state == "ready" or seat.goal == "rest" for seat in seats)
-                self._scaler.update(
-                    self._loop.time(), self.router.shortfall, self.router.running, self.config.slots, ready
-                )
+                is_worker_loading = any(worker.state == "loading" and worker.status.progress for worker in workers)
+                self.router.tick(is_worker_loading)
+                self._update_autoscaler()
             self._flush_soon()
 
-    async def _keep_seats(self, tasks: asyncio.TaskGroup) -> NoReturn:
+    def _update_autoscaler(self) -> None:
+        if not self._autoscaler:
+            return
+        # One that the operator has drained is not on its way, and so is not waited for.
+        settled = [worker for worker in self._supervisors.values() if worker.state == "ready" or worker.goal == "rest"]
+        self._autoscaler.update(
+            self._loop.time(),
+            missing_slots=self.router.missing_slots,
+            busy_slots=self.router.running,
+            worker_slots=self.config.slots,
+            ready_workers=len(settled),
+        )
+
+    # Matching the supervisors to the cluster's nodes and to the wanted number.
+
+    async def _reconcile_forever(self, tasks: asyncio.TaskGroup) -> NoReturn:
         while True:
-            wanted = self._scaler.wanted if self._scaler else None
-            places = await self.cluster.places(wanted)
-            self._nodes = {place.node for place in places}
-            self._shed({place: rank for rank, place in enumerate(places)}, wanted)
-            taken = {seat.resources for seat in self._seats.values()}
-            free = [place for place in places if place not in taken]
-            # One that keeps failing holds its place, and another is tried beside it.
-            sound = sum(seat.goal != "leave" and not seat.is_failing for seat in self._seats.values())
-            for place in free if wanted is None else free[: max(0, wanted - sound)]:
-                tasks.create_task(self._keep_filled(self._add_seat(place)))
-            self._note_shortfall(wanted or 1, len(places))
-            await asyncio.sleep(self._patience.survey_beats * self._patience.beat_seconds)
+            wanted_workers = self._autoscaler.wanted_workers if self._autoscaler else None
+            allocatable = await self.cluster.allocatable(wanted_workers)
+            self._nodes = {resources.node for resources in allocatable}
+            ranks = {resources: rank for rank, resources in enumerate(allocatable)}
+            self._remove_workers_of_lost_nodes(ranks)
+            if wanted_workers:
+                self._remove_a_surplus_worker(ranks, wanted_workers)
+            for resources in self._resources_to_fill(allocatable, wanted_workers):
+                tasks.create_task(self._supervise(self._add_supervisor(resources)))
+            self._warn_of_missing_room(wanted_workers or 1, len(allocatable))
+            await asyncio.sleep(self._timeouts.node_poll_seconds)
 
-    def _shed(self, ranks: dict[WorkerResources, int], wanted: int | None) -> None:
-        """Let go of the seats whose place is gone, and of one that is more than is wanted."""
-        for seat in self.workers:
-            if seat.resources not in ranks:
-                seat.aim("leave", 0)
-                seat.end(Verdict(f"its node {seat.resources.node} has left the cluster"))
-                self._announce()
-        serving = [seat for seat in self.workers if seat.goal == "serve"]
-        if wanted and len(serving) > wanted and sum(seat.state == "ready" for seat in serving) >= wanted:
-            spare = max(serving, key=lambda seat: (seat.state != "ready", ranks[seat.resources]))
-            log.info("worker %d is no longer needed", spare.id)
-            spare.aim("leave")
-            self._announce()
+    def _remove_workers_of_lost_nodes(self, ranks: dict[WorkerResources, int]) -> None:
+        for worker in self.workers:
+            if worker.resources not in ranks:
+                worker.set_goal("leave", drain_seconds=0)
+                worker.end_worker(WorkerExit(f"its node {worker.resources.node} has left the cluster"))
+                self._notify_changed()
 
-    def _add_seat(self, place: WorkerResources) -> WorkerSupervisor:
-        id = next(id for id in count() if id not in self._seats)
-        self._seats[id] = WorkerSupervisor(id, place, self.router, self._patience)
+    def _remove_a_surplus_worker(self, ranks: dict[WorkerResources, int], wanted_workers: int) -> None:
+        """Drain one worker if enough others are ready: one that is not ready, or else the worst placed."""
+        serving = [worker for worker in self.workers if worker.goal == "serve"]
+        ready = [worker for worker in serving if worker.state == "ready"]
+        if len(serving) > wanted_workers and len(ready) >= wanted_workers:
+            surplus = max(serving, key=lambda worker: (worker.state != "ready", ranks[worker.resources]))
+            log.info("worker %d is no longer needed", surplus.id)
+            surplus.set_goal("leave")
+            self._notify_changed()
+
+    def _resources_to_fill(
+        self, allocatable: list[WorkerResources], wanted_workers: int | None
+    ) -> list[WorkerResources]:
+        """Where to start more workers. One that keeps failing holds on to its own, and another is tried beside it."""
+        workers = self._supervisors.values()
+        taken = {worker.resources for worker in workers}
+        free = [resources for resources in allocatable if resources not in taken]
+        if wanted_workers is None:
+            return free
+        healthy = [worker for worker in workers if worker.goal != "leave" and not worker.is_crash_looping]
+        return free[: max(0, wanted_workers - len(healthy))]
+
+    def _add_supervisor(self, resources: WorkerResources) -> WorkerSupervisor:
+        worker_id = next(number for number in count() if number not in self._supervisors)
+        self._supervisors[worker_id] = WorkerSupervisor(worker_id, resources, self.router, self._timeouts)
         if self.started:
-            log.info("worker %d is starting on %s", id, place.node)
-        return self._seats[id]
+            log.info("worker %d is starting on %s", worker_id, resources.node)
+        return self._supervisors[worker_id]
 
-    def _note_shortfall(self, wanted: int, places: int) -> None:
-        if (shortfall := max(0, wanted - places)) > self._shortfall:
-            log.warning("the cluster has room for %d of %d workers: waiting for more nodes", places, wanted)
-        self._shortfall = shortfall
+    def _warn_of_missing_room(self, wanted_workers: int, room: int) -> None:
+        unschedulable_workers = max(0, wanted_workers - room)
+        if unschedulable_workers > self._unschedulable_workers:
+            log.warning("the cluster has room for %d of %d workers: waiting for more nodes", room, wanted_workers)
+        self._unschedulable_workers = unschedulable_workers
 
-    async def _keep_filled(self, seat: WorkerSupervisor) -> None:
-        patience, delay = self._patience, 0.0
-        while seat.goal != "leave":
-            born = self._loop.time()
-            verdict = await seat.live(lambda: self.cluster.connect(self._asked, seat.resources), self._receive)
-            if seat.status.generated_tokens or self._loop.time() - born >= patience.steady_seconds or not verdict.cause:
-                delay = 0.0
-            seat.is_failing = bool(verdict.cause) and not seat.status.slots
-            seat.status = WorkerStatus("failed", error=verdict.cause) if verdict.cause else WorkerStatus()
-            self.router.lose(seat.id, verdict.cause or "it was drained", verdict.blame)
-            self._flush_soon()
-            if not self.started:
-                self._start_if_settled()
-            if verdict.is_of_node:  # A replacement waits until the cluster can have seen whether the node is gone.
-                delay = max(delay, 2 * patience.survey_beats * patience.beat_seconds)
-            if verdict.cause:
-                when = f"will be replaced in {delay:g} s" if delay else "will be replaced now"
-                fate = when if seat.goal in ("serve", "replace") else "is not replaced"
-                log.warning("worker %d on %s is lost, and %s: %s", seat.id, seat.resources.node, fate, verdict.cause)
-            self._announce()
-            await self._rest(seat, delay)
-            if verdict.cause:
-                delay = min(max(2 * delay, patience.first_delay_seconds), patience.longest_delay_seconds)
-            seat.restarts += 1
-        del self._seats[seat.id]
-        self._announce()
+    # Replacing workers.
 
-    async def _rest(self, seat: WorkerSupervisor, seconds: float) -> None:
+    async def _supervise(self, worker: WorkerSupervisor) -> None:
+        """Run one worker after another under this supervisor, until it is to leave."""
+
+        def connect() -> WorkerConnection:
+            return self.cluster.connect(self._new_worker_config, worker.resources)
+
+        backoff = RestartBackoff(self._timeouts)
+        while worker.goal != "leave":
+            started_at = self._loop.time()
+            worker_exit = await worker.run_worker(connect, self._handle_report)
+            lifetime_seconds = self._loop.time() - started_at
+            delay_seconds = backoff.delay_after(worker_exit, lifetime_seconds, worker.status.generated_tokens)
+            self._handle_exit(worker, worker_exit)
+            if worker_exit.is_failure:
+                _log_loss(worker, worker_exit.cause, delay_seconds)
+            self._notify_changed()
+            await self._wait_to_restart(worker, delay_seconds)
+            worker.restarts += 1
+        del self._supervisors[worker.id]
+        self._notify_changed()
+
+    def _handle_exit(self, worker: WorkerSupervisor, worker_exit: WorkerExit) -> None:
+        worker.is_crash_looping = worker_exit.is_failure and not worker.status.slots
+        worker.status = WorkerStatus("failed", error=worker_exit.cause) if worker_exit.is_failure else WorkerStatus()
+        self.router.remove_worker(worker.id, worker_exit.cause or "it was drained", worker_exit.blame)
+        self._flush_soon()
+        if not self.started:
+            self._start_if_settled()
+
+    async def _wait_to_restart(self, worker: WorkerSupervisor, delay_seconds: float) -> None:
+        """Wait out the restart delay, unless the operator cuts it short, and then for as long as it is to rest."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while seat.goal == "serve" and seat.status.state == "failed":
+            async with asyncio.timeout(delay_seconds):
+                while worker.goal == "serve" and worker.status.state == "failed":
                     await self.changed()
-        while seat.goal == "rest":
+        while worker.goal == "rest":
             await self.changed()
-        if seat.goal == "replace":
-            seat.aim("serve")
+        if worker.goal == "replace":
+            worker.set_goal("serve")
 
-    def _receive(self, seat: WorkerSupervisor, report: ReportFrame) -> None:
-        was_loading, seat.status = seat.status.state == "loading", report.status
+    # Reports from workers.
+
+    def _handle_report(self, worker: WorkerSupervisor, report: ReportFrame) -> None:
+        was_loading = worker.status.state == "loading"
+        worker.status = report.status
         if was_loading:
             if report.status.state == "ready":
-                self._welcome(seat)
-            self._announce()
-        self.router.deliver(seat.id, report.events, report.status.speed)
+                self._handle_ready(worker)
+            self._notify_changed()
+        self.router.deliver(worker.id, report.events, report.status.speed)
         self._flush_soon()
 
-    def _welcome(self, seat: WorkerSupervisor) -> None:
-        seat.is_failing = False
-        if seat.status.warning:
-            log.warning("WARNING from worker %d: %s", seat.id, seat.status.warning)
+    def _handle_ready(self, worker: WorkerSupervisor) -> None:
+        worker.is_crash_looping = False
+        if worker.status.warning:
+            log.warning("WARNING from worker %d: %s", worker.id, worker.status.warning)
         if self.started:
-            log.info("worker %d on %s is ready", seat.id, seat.resources.node)
-            self._admit([seat])
+            log.info("worker %d on %s is ready", worker.id, worker.resources.node)
+            self._add_to_router([worker])
         else:
             self._start_if_settled()
 
     def _start_if_settled(self) -> None:
-        """A node that cannot start a worker is no reason to do without the others."""
-        seats = self.workers
-        failed = [seat for seat in seats if seat.status.state == "failed" or seat.restarts]
-        ready = [seat for seat in seats if seat.status.state == "ready"]
-        if failed and self._nodes <= {seat.resources.node for seat in failed} and (not ready or len(self._nodes) == 1):
-            seat = max(failed, key=lambda each: bool(each.status.error))
-            raise TreadleError(f"worker {seat.id} did not start: {seat.status.error}")
-        if ready and len({*failed, *ready}) == len(seats):
-            # Any request may go to any worker, so the door promises only the least context, and later ones keep to it.
-            tokens = min(seat.status.request_tokens for seat in ready)
-            self._asked = replace(self._asked, request_tokens=tokens, is_context_settled=not self._asked.request_tokens)
+        """Begin to serve once each of the first workers is ready or has failed. Raises `TreadleError` if it cannot.
+
+        A failure on the only node ends the start. Among several, it is no reason to do without the others.
+        """
+        workers = self.workers
+        failed = [worker for worker in workers if worker.status.state == "failed" or worker.restarts]
+        ready = [worker for worker in workers if worker.status.state == "ready"]
+        has_every_node_failed = self._nodes <= {worker.resources.node for worker in failed}
+        if failed and has_every_node_failed and (not ready or len(self._nodes) == 1):
+            example = next((worker for worker in failed if worker.status.error), failed[0])
+            raise TreadleError(f"worker {example.id} did not start: {example.status.error}")
+        if ready and len({*failed, *ready}) == len(workers):
+            # Any request may go to any worker, so clients are promised the least context, and later workers keep to it.
+            self._new_worker_config = replace(
+                self._new_worker_config,
+                request_tokens=min(worker.status.request_tokens for worker in ready),
+                is_context_settled=not self._new_worker_config.request_tokens,
+            )
             self.started = True
-            self._admit(ready)
+            self._add_to_router(ready)
 
-    def _admit(self, joining: list[WorkerSupervisor]) -> None:
-        ready = [seat.status for seat in self._seats.values() if seat.status.state == "ready"]
-        slots, pages = max(self.config.slots, *(each.slots for each in ready)), min(each.total_pages for each in ready)
-        self.config = replace(self._asked, slots=slots, pool_tokens=pages * PAGE_TOKENS)
+    def _add_to_router(self, joining: list[WorkerSupervisor]) -> None:
+        ready = [worker.status for worker in self._supervisors.values() if worker.status.state == "ready"]
+        self.config = replace(
+            self._new_worker_config,
+            slots=max(self.config.slots, *(status.slots for status in ready)),
+            pool_tokens=min(status.total_pages for status in ready) * PAGE_TOKENS,
+        )
         self.most_slots = max(self.most_slots, self.total_slots)
-        for seat in joining:
-            status = seat.status
-            kind = repr([status.kernels, *((run.device, run.name, run.layers) for run in status.placement)])
+        for worker in joining:
+            kind = _worker_kind(worker.status)
             self.kinds |= {kind}
-            self.router.join(seat.id, status.slots, status.total_pages * PAGE_TOKENS, kind)
-            self.router.accept(seat.id, seat.goal == "serve")
+            self.router.join(worker.id, worker.status.slots, worker.status.total_pages * PAGE_TOKENS, kind)
+            self.router.set_accepting(worker.id, worker.goal == "serve")
 
-    def _announce(self) -> None:
+    def _notify_changed(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 
+    # Commands to workers.
+
     def _flush_soon(self) -> None:
-        """A message costs the same whatever it holds, so the commands of one loop turn share a frame."""
-        if self.router.has_commands and not self._flush_due:
-            self._flush_due = True
+        """Have the router's commands sent. A message costs the same whatever it holds, so a loop turn's share one."""
+        if self.router.has_commands and not self._is_flush_scheduled:
+            self._is_flush_scheduled = True
             self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
-        self._flush_due = False
+        self._is_flush_scheduled = False
         for worker_id, commands in self.router.take_commands().items():
-            if link := self._seats[worker_id].link:
-                link.send(commands.pack())
+            if connection := self._supervisors[worker_id].connection:
+                connection.send(commands.pack())
+
+
+def _worker_kind(status: WorkerStatus) -> str:
+    """A worker's kernels and the placement of its layers, as text. Workers of one kind give the same bits."""
+    devices = [(placement.device, placement.name, placement.layers) for placement in status.placement]
+    return repr([status.kernels, *devices])
+
+
+def _log_loss(worker: WorkerSupervisor, cause: str, delay_seconds: float) -> None:
+    if worker.goal not in ("serve", "replace"):
+        outlook = "is not replaced"
+    elif delay_seconds:
+        outlook = f"will be replaced in {delay_seconds:g} s"
+    else:
+        outlook = "will be replaced now"
+    log.warning("worker %d on %s is lost, and %s: %s", worker.id, worker.resources.node, outlook, cause)

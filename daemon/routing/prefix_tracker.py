@@ -1,75 +1,109 @@
-"""The router's guess at which prompts each worker still holds in its cache. A wrong guess costs only time."""
+"""The router's estimate of what each worker's prefix cache holds. A wrong estimate costs only time."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from treadle.workers.protocol.requests import EngineRequest
 
 BLOCK_TOKENS = 32
 
+WorkerMask = int  # a set of workers, in which bit n stands for the worker with id n
+ALL_WORKERS: WorkerMask = -1
 
-def prefix_keys(request: EngineRequest, answer: Sequence[int] = (), known: Sequence[int] = ()) -> list[int]:
-    """One key for each whole block, which stands for the tenant, its salt and everything up to the block's end."""
-    if not request.cache_prompt or request.scores_prompt or request.pooling == "mean":  # these compute every token
+
+class PrefillCost(NamedTuple):
+    """What a prompt would cost on some workers, given the blocks of it that they hold."""
+
+    workers: WorkerMask
+    tokens: float
+
+
+def block_hashes(request: EngineRequest, answer: Sequence[int] = (), known: Sequence[int] = ()) -> list[int]:
+    """A hash for each whole block of the prompt and its answer. `known` are the first ones, if they are at hand.
+
+    Each hash covers the tenant, the cache salt, and every token up to its block's end.
+    """
+    computes_every_token = not request.cache_prompt or request.scores_prompt or request.pooling == "mean"
+    if computes_every_token:
         return []
-    keys, tokens = list(known), request.prompt[len(known) * BLOCK_TOKENS :] + tuple(answer)
-    key = keys[-1] if keys else hash((request.tenant, request.cache_salt))
+    hashes = list(known)
+    tokens = request.prompt[len(known) * BLOCK_TOKENS :] + tuple(answer)
+    block_hash = hashes[-1] if hashes else hash((request.tenant, request.cache_salt))
     for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
-        keys.append(key := hash((key, tokens[end - BLOCK_TOKENS : end])))
-    return keys
+        block_hash = hash((block_hash, tokens[end - BLOCK_TOKENS : end]))
+        hashes.append(block_hash)
+    return hashes
 
 
-class Prefixes:
-    """The blocks last sent to each worker, as many as its pool could hold. A set of workers is a bit for each id."""
+class PrefixTracker:
+    """The blocks last sent to each worker, as many as its KV pool could hold."""
 
     def __init__(self) -> None:
-        self._holders: dict[int, int] = {}
-        self._held: dict[int, tuple[OrderedDict[int, None], int]] = {}  # by worker: its keys, and room for how many
-        self._users: Counter[int] = Counter()  # running requests
+        self._holders: dict[int, WorkerMask] = {}  # by block hash
+        self._blocks: dict[int, OrderedDict[int, None]] = {}  # by worker: its hashes, least recently used first
+        self._capacity_blocks: dict[int, int] = {}  # by worker
+        self._ref_counts: Counter[int] = Counter()  # by block hash: the running requests that use it
 
-    def join(self, worker_id: int, pool_tokens: int) -> None:
-        self._held[worker_id] = OrderedDict(), pool_tokens // BLOCK_TOKENS
+    def add_worker(self, worker_id: int, pool_tokens: int) -> None:
+        self._blocks[worker_id] = OrderedDict()
+        self._capacity_blocks[worker_id] = pool_tokens // BLOCK_TOKENS
 
-    def leave(self, worker_id: int) -> None:
-        for key in self._held.pop(worker_id)[0]:
-            self._forget(worker_id, key)
+    def remove_worker(self, worker_id: int) -> None:
+        del self._capacity_blocks[worker_id]
+        for block_hash in self._blocks.pop(worker_id):
+            self._forget(worker_id, block_hash)
 
-    def remember(self, worker_id: int, keys: Sequence[int]) -> None:
-        held, capacity = self._held[worker_id]
-        for key in reversed(keys):  # a prompt's tail is forgotten before its head, without which it is useless
-            if key in held:
-                held.move_to_end(key)
+    def remember(self, worker_id: int, hashes: Sequence[int]) -> None:
+        """Note that the worker holds these blocks, and has evicted its oldest to make room."""
+        blocks = self._blocks[worker_id]
+        worker_bit = 1 << worker_id
+        # A prompt's tail is forgotten before its head, without which it is useless.
+        for block_hash in reversed(hashes):
+            if block_hash in blocks:
+                blocks.move_to_end(block_hash)
             else:
-                held[key] = None
-                self._holders[key] = self._holders.get(key, 0) | 1 << worker_id
-        while len(held) > capacity:
-            self._forget(worker_id, held.popitem(last=False)[0])
+                blocks[block_hash] = None
+                self._holders[block_hash] = self._holders.get(block_hash, 0) | worker_bit
+        while len(blocks) > self._capacity_blocks[worker_id]:
+            oldest, _ = blocks.popitem(last=False)
+            self._forget(worker_id, oldest)
 
-    def use(self, keys: Sequence[int]) -> None:
-        self._users.update(keys)
+    def acquire(self, hashes: Sequence[int]) -> None:
+        """Note that a running request uses these blocks, until `release`."""
+        self._ref_counts.update(hashes)
 
-    def release(self, keys: Sequence[int]) -> None:
-        users = self._users
-        for key in keys:
-            if (count := users.pop(key)) > 1:
-                users[key] = count - 1
+    def release(self, hashes: Sequence[int]) -> None:
+        ref_counts = self._ref_counts
+        for block_hash in hashes:
+            count = ref_counts.pop(block_hash)
+            if count > 1:
+                ref_counts[block_hash] = count - 1
 
-    def costs(self, keys: Sequence[int], prompt_tokens: int) -> list[tuple[int, float]]:
-        """Sets of workers, each within the next, and the tokens that the prompt would cost there. The last is all.
+    def prefill_costs(self, hashes: Sequence[int], prompt_tokens: int) -> list[PrefillCost]:
+        """What a prompt would cost where, cheapest first. Each set of workers is within the next, and the last is all.
 
         A block that others are using counts for its share among them, since a new copy will serve as many again.
         That is what spreads a hot prefix, while a conversation, whose history is its own, stays.
         """
-        steps, workers, saved, blocks = [], -1, 0.0, 0
-        for key in keys:
-            if not (holders := workers & self._holders.get(key, 0)):
+        savings: list[tuple[WorkerMask, float]] = []  # the tokens saved on ever fewer workers
+        workers = ALL_WORKERS  # those that hold every block so far
+        saved_tokens = 0.0
+        matched_tokens = 0
+        for block_hash in hashes:
+            holders = workers & self._holders.get(block_hash, 0)
+            if not holders:
                 break
             if holders != workers:
-                steps.append((workers, saved))
-            workers, saved, blocks = holders, saved + BLOCK_TOKENS / (1 + self._users.get(key, 0)), blocks + 1
-        whole = saved + prompt_tokens - blocks * BLOCK_TOKENS
-        return [(some, whole - less) for some, less in reversed([*steps, (workers, saved)])]
+                savings.append((workers, saved_tokens))
+                workers = holders
+            saved_tokens += BLOCK_TOKENS / (1 + self._ref_counts.get(block_hash, 0))
+            matched_tokens += BLOCK_TOKENS
+        savings.append((workers, saved_tokens))
+        uncached_cost = saved_tokens + prompt_tokens - matched_tokens
+        return [PrefillCost(mask, uncached_cost - saving) for mask, saving in reversed(savings)]
 
-    def _forget(self, worker_id: int, key: int) -> None:
-        if others := self._holders.pop(key) & ~(1 << worker_id):
-            self._holders[key] = others
+    def _forget(self, worker_id: int, block_hash: int) -> None:
+        other_holders = self._holders.pop(block_hash) & ~(1 << worker_id)
+        if other_holders:
+            self._holders[block_hash] = other_holders

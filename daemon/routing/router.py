@@ -1,28 +1,32 @@
-"""Who waits, who holds which slot, and where a lost worker's requests go. No I/O.
+"""The router: who waits, who holds which slot, and where a lost worker's requests go.
 
-Every admitted request is either queued or holds one lease, until its sink has had exactly one ending.
+Every admitted request is either queued or holds one lease, until its sink has had exactly one finish. The order of the
+queue is in fair_queue.py, the choice of a worker in worker_choice.py, and the policy for lost workers in failover.py.
 """
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
-from heapq import heappop, heappush
+from collections.abc import Callable, Collection, Iterable
 from itertools import islice
-from typing import Literal
 
+from treadle.daemon.routing.failover import Blame
 from treadle.daemon.routing.fair_queue import FairQueue
-from treadle.daemon.routing.prefix_tracker import Prefixes, prefix_keys
-from treadle.daemon.routing.routed_request import FATAL_STRIKES, MAX_FRUITLESS_MOVES, RoutedRequest
-from treadle.daemon.routing.worker_choice import WorkerLoad, choose, compare_speeds
+from treadle.daemon.routing.prefix_tracker import PrefixTracker, WorkerMask, block_hashes
+from treadle.daemon.routing.routed_request import RoutedRequest
+from treadle.daemon.routing.worker_choice import (
+    WorkerChoice,
+    candidates_after_move,
+    choose_least_busy,
+    choose_worker,
+    compare_speeds,
+)
+from treadle.daemon.routing.worker_load import WorkerLoad
 from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.protocol.events import Finish, GenerationEvent
 from treadle.workers.protocol.frames import CommandFrame
 from treadle.workers.protocol.requests import EngineRequest
 
-LOOKAHEAD = 64  # how many requests that wait for another worker may be passed, to fill a free slot
-
-# Who may have caused a worker's end: whoever drained it, none of its requests, those that were new to it, or any.
-Blame = Literal["drain", "none", "new", "any"]
+LOOKAHEAD_REQUESTS = 64  # how many that wait for another worker may be passed, to fill a free slot
 
 
 class QueueFullError(TreadleError):
@@ -34,266 +38,319 @@ class UnavailableError(TreadleError):
 
 
 class Router:
+    """Queues requests, leases them the workers' slots, and passes the workers' events to their sinks.
+
+    It sends nothing itself: after any call, `take_commands` has what the workers must be told.
+    The three times are those of `HealthTimeouts`.
+    """
+
     def __init__(
         self,
         max_queue: int,
         outage_seconds: float,
         queue_seconds: float = float("inf"),
         clock: Callable[[], float] = time.monotonic,
-        suspect_seconds: float = 0.0,
+        suspect_hold_seconds: float = 0.0,
     ) -> None:
-        """A suspect waits `suspect_seconds` after a death, so as not to be blamed for another of the same moment."""
-        self._max_queue, self._outage_seconds, self._queue_seconds = max_queue, outage_seconds, queue_seconds
-        self._clock, self._suspect_seconds = clock, suspect_seconds
-        self._hosts: dict[int, WorkerLoad] = {}
-        self._open: dict[int, WorkerLoad] = {}
-        self._open_bits = 0
-        self._kinds: Counter[str] = Counter()  # of the hosts that accept requests
-        self._fastest = 0.0
-        self._tickets: dict[int, RoutedRequest] = {}
-        self._queue, self._prefixes = FairQueue(), Prefixes()
-        self._due: set[int] = set()  # workers with commands waiting
-        self._outage_start: float | None = None
-        self._refusal = ""  # why nothing is admitted
+        self._max_queue = max_queue
+        self._outage_seconds = outage_seconds
+        self._queue_seconds = queue_seconds
+        self._clock = clock
+        self._suspect_hold_seconds = suspect_hold_seconds
+
+        self._requests: dict[int, RoutedRequest] = {}  # queued or running, by id
+        self._queue = FairQueue()
+        self._prefixes = PrefixTracker()
+
+        self._workers: dict[int, WorkerLoad] = {}
+        self._available: dict[int, WorkerLoad] = {}  # those that can take a request now
+        self._available_mask: WorkerMask = 0  # the same set
+        self._accepting_by_kind: Counter[str] = Counter()
+        self._workers_with_commands: set[int] = set()
+        self._top_speed = 0.0
+
+        self._outage_since: float | None = None
+        self._refusal = ""  # why nothing is admitted, if that is so
+
+        # Counters, for the metrics.
         self.failovers = 0  # requests moved off a worker
-        self.prompt_tokens = self.cached_tokens = 0  # of the requests that a worker has ended
+        self.prompt_tokens = 0  # of the requests that a worker has finished
+        self.cached_tokens = 0  # of those prompt tokens
+
+    # What others may ask.
 
     @property
     def ready(self) -> bool:
-        return self._kinds.total() > 0
+        """Whether any worker accepts requests."""
+        return self._accepting_by_kind.total() > 0
 
     @property
     def queued(self) -> int:
         return len(self._queue)
 
     @property
-    def shortfall(self) -> int:
-        """How many more slots are wanted. Where nobody may wait, that is one whenever none is free."""
-        return len(self._queue) or int(not self._max_queue and not self._open)
+    def running(self) -> int:
+        return len(self._requests) - len(self._queue)
 
     @property
-    def running(self) -> int:
-        return len(self._tickets) - len(self._queue)
+    def missing_slots(self) -> int:
+        """How many more slots are wanted. Where nobody may wait, that is one whenever none is free."""
+        if self._queue:
+            return len(self._queue)
+        return 1 if self._max_queue == 0 and not self._available else 0
 
     @property
     def has_commands(self) -> bool:
-        return bool(self._due)
+        return bool(self._workers_with_commands)
 
     def slots(self, worker_id: int) -> list[RoutedRequest | None]:
-        """Who holds each of a worker's slots; empty unless the worker has joined."""
-        host = self._hosts.get(worker_id)
-        return list(host.slots) if host else []
+        """Who holds each of a worker's slots. It is empty unless the worker has been added."""
+        worker = self._workers.get(worker_id)
+        return list(worker.slots) if worker else []
 
     def busy_slots(self, worker_id: int) -> int:
-        host = self._hosts.get(worker_id)
-        return len(host.leases) if host else 0
+        worker = self._workers.get(worker_id)
+        return len(worker.running) if worker else 0
 
-    def has_twin(self, worker_id: int) -> bool:
+    def has_peer_of_same_kind(self, worker_id: int) -> bool:
         """Whether another worker that gives the same bits accepts requests."""
-        host = self._hosts[worker_id]
-        return self._kinds[host.kind] > host.is_accepting
+        worker = self._workers.get(worker_id)
+        if worker is None:
+            return False
+        itself = 1 if worker.is_accepting else 0
+        return self._accepting_by_kind[worker.kind] > itself
+
+    # Requests.
 
     def submit(self, request: EngineRequest, sink: Callable[[GenerationEvent], None]) -> RoutedRequest:
+        """Admit a request, whose events then go to `sink`, or raise `QueueFullError` or `UnavailableError`."""
         if self._refusal:
             raise UnavailableError(self._refusal)
-        if self._queue.new >= self._max_queue and not self._open:
-            if not (surplus := self._queue.surplus(request.tenant)):
+        if self._queue.new_requests >= self._max_queue and not self._available:
+            displaced = self._queue.displaced_by(request.tenant)
+            if displaced is None:
                 raise QueueFullError(f"every slot is busy and the queue of {self._max_queue} is full")
-            self._give_up(surplus, "the queue is full, and this tenant holds more than its share of it")
-        ticket = self._tickets[request.id] = RoutedRequest(request, sink, self._clock(), prefix_keys(request))
-        self._queue.add(ticket)
+            self._finish_unserved(displaced, "the queue is full, and this tenant holds more than its share of it")
+        routed = RoutedRequest(request, sink, self._clock(), block_hashes(request))
+        self._requests[request.id] = routed
+        self._queue.add(routed)
         self._dispatch()
-        return ticket
+        return routed
 
     def cancel(self, request_id: int) -> None:
-        """A running request keeps its lease until the worker confirms, so that a worker is never oversubscribed."""
-        ticket = self._tickets.get(request_id)
-        if ticket is None or ticket.cancelled:
+        """End a request early. A running one keeps its slot until its worker confirms, so none is oversubscribed."""
+        routed = self._requests.get(request_id)
+        if routed is None or routed.is_cancelled:
             return
-        ticket.cancelled = True
-        if ticket.lease is None:
-            self._end(ticket, Finish("cancelled"))
+        routed.is_cancelled = True
+        if routed.lease is None:
+            self._finish(routed, Finish("cancelled"))
         else:
-            self._hosts[ticket.lease[0]].cancel.append(request_id)
-            self._due.add(ticket.lease[0])
+            self._send_cancel(self._workers[routed.lease.worker_id], request_id)
+
+    def abandon(self, cause: str) -> None:
+        """Forget every worker, end every request with this error, and admit no more until a worker is added."""
+        self._refusal = cause
+        self._prefixes = PrefixTracker()
+        self._workers.clear()
+        self._available.clear()
+        self._available_mask = 0
+        self._accepting_by_kind.clear()
+        self._workers_with_commands.clear()
+        for routed in list(self._requests.values()):
+            self._finish_unserved(routed, cause)
+
+    def tick(self, is_worker_loading: bool = False) -> None:
+        """Act on whatever has waited long enough. Call it several times a second."""
+        now = self._clock()
+        self._top_speed = compare_speeds(self._workers.values(), now)
+        for routed in self._queue.queued_by(now - self._queue_seconds):
+            self._finish_unserved(routed, f"no slot came free in {self._queue_seconds:g} seconds")
+        self._dispatch()
+
+        if self._workers or self._refusal:
+            return
+        if self._outage_since is None:
+            self._outage_since = now
+        elif now - self._outage_since >= self._outage_seconds and not is_worker_loading:
+            self.abandon(f"no worker has been ready for {self._outage_seconds:g} seconds")
+
+    # Workers.
 
     def join(self, worker_id: int, slots: int, pool_tokens: int, kind: str = "") -> None:
-        self._hosts[worker_id] = WorkerLoad(
-            worker_id, kind, [None] * slots, is_accepting=False, free_slots=[*range(slots)]
-        )
-        self._hosts[worker_id].leased_at = self._clock()
-        self._prefixes.join(worker_id, pool_tokens)
-        self._outage_start, self._refusal = None, ""
-        self.accept(worker_id, True)
+        """Add a worker that is ready. Workers of one `kind` give the same bits."""
+        self._workers[worker_id] = WorkerLoad(worker_id, kind, slots, self._clock())
+        self._prefixes.add_worker(worker_id, pool_tokens)
+        self._outage_since = None
+        self._refusal = ""
+        self.set_accepting(worker_id, True)
 
-    def accept(self, worker_id: int, is_accepting: bool) -> None:
-        """Whether the worker is to get new requests."""
-        if host := self._hosts.get(worker_id):
-            self._kinds[host.kind] += is_accepting - host.is_accepting
-            host.is_accepting = is_accepting
-            self._review(host)
-            self._dispatch()
+    def set_accepting(self, worker_id: int, is_accepting: bool) -> None:
+        """Say whether a worker is to get new requests. Those that it has go on either way."""
+        worker = self._workers.get(worker_id)
+        if worker is None:
+            return
+        if is_accepting != worker.is_accepting:
+            self._accepting_by_kind[worker.kind] += 1 if is_accepting else -1
+            worker.is_accepting = is_accepting
+        self._update_availability(worker)
+        self._dispatch()
+
+    def take_commands(self) -> dict[int, CommandFrame]:
+        """What each worker must be told since the last call, by its id."""
+        commands = {}
+        while self._workers_with_commands:
+            worker_id = self._workers_with_commands.pop()
+            commands[worker_id] = self._workers[worker_id].take_commands()
+        return commands
 
     def deliver(self, worker_id: int, events: Iterable[GenerationEvent], speed: float = 0.0) -> None:
-        """`speed` is the worker's own measure of its prompt tokens a second."""
-        if not (host := self._hosts.get(worker_id)):
+        """Pass a worker's events to their sinks. `speed` is its own measure of its prompt tokens a second."""
+        worker = self._workers.get(worker_id)
+        if worker is None:
             return
-        host.speed, is_changed = speed, False
+        worker.tokens_per_second = speed
+        has_more_room = False
         for event in events:
-            if ticket := host.leases.get(event.request_id):
-                is_changed |= self._take(host, ticket, event)
-            elif event.finish and event.request_id in host.ghosts:
-                host.ghosts.remove(event.request_id)
-                # An unsent cancellation would hit the request if it came straight back.
-                host.cancel = [each for each in host.cancel if each != event.request_id]
-                is_changed = True
-        if is_changed:
-            self._review(host)
+            if routed := worker.running.get(event.request_id):
+                has_more_room |= self._deliver_event(worker, routed, event)
+            elif event.finish and event.request_id in worker.unconfirmed_cancels:
+                worker.confirm_cancel(event.request_id)
+                has_more_room = True
+        if has_more_room:
+            self._update_availability(worker)
             self._dispatch()
 
     def evacuate(self, worker_id: int, cause: str, blame: Blame = "none") -> None:
-        """Send the worker's requests to the front of the queue, past its bound, to resume where they were."""
-        if not (host := self._hosts.get(worker_id)):
+        """Send a worker's requests to the front of the queue, past its bound, to resume where they were.
+
+        The worker stops accepting requests, and is told to cancel these, in case it is still alive.
+        """
+        worker = self._workers.get(worker_id)
+        if worker is None:
             return
-        self.accept(worker_id, False)
-        tickets = list(host.leases.values())
-        # A newcomer is as likely a culprit as the suspect, which then gets one more try.
-        is_in_doubt = any(not (each.moves or each.is_proven) for each in tickets)
-        for ticket in tickets:
-            self._release(host, ticket)
-            host.ghosts.add(ticket.request.id)
-            host.cancel.append(ticket.request.id)
-            self._due.add(worker_id)
-            if blame == "any" or (blame == "new" and not ticket.is_proven):
-                ticket.strikes, ticket.held_until = ticket.strikes + 1, self._clock() + self._suspect_seconds
-            ticket.lease, ticket.events, ticket.waits_until = None, 0, None
-            ticket.moves, ticket.moved_at = ticket.moves + 1, self._clock()
-            ticket.fruitless_moves += blame != "drain"
-            if ticket.cancelled:
-                self._end(ticket, Finish("cancelled"))
-            elif ticket.strikes >= FATAL_STRIKES + is_in_doubt or ticket.fruitless_moves > MAX_FRUITLESS_MOVES:
-                self._end(ticket, Finish("error", f"{ticket.moves} workers died while serving this request: {cause}"))
+        self.set_accepting(worker_id, False)
+        moving = list(worker.running.values())
+        had_newcomer = any(routed.failover.is_newcomer for routed in moving)
+        for routed in moving:
+            self._release(worker, routed)
+            worker.unconfirmed_cancels.add(routed.request.id)
+            self._send_cancel(worker, routed.request.id)
+            routed.lease = None
+            routed.waits_until = None
+            routed.failover.record_move(blame, self._clock(), self._suspect_hold_seconds)
+            if routed.is_cancelled:
+                self._finish(routed, Finish("cancelled"))
+            elif routed.failover.must_fail(had_newcomer):
+                detail = f"{routed.failover.moves} workers died while serving this request: {cause}"
+                self._finish(routed, Finish("error", detail))
             else:
                 self.failovers += 1
-                self._queue.add(ticket)
+                self._queue.add(routed)
         self._dispatch()
 
-    def lose(self, worker_id: int, cause: str, blame: Blame = "new") -> None:
-        if worker_id in self._hosts:
-            self.evacuate(worker_id, cause, blame)
-            del self._hosts[worker_id]
-            self._prefixes.leave(worker_id)
-            self._due.discard(worker_id)
-
-    def tick(self, is_worker_coming: bool = False) -> None:
-        """Called several times a second, for whatever has waited long enough."""
-        now = self._clock()
-        self._fastest = compare_speeds(self._hosts.values(), now)
-        for ticket in self._queue.older_than(now - self._queue_seconds):
-            self._give_up(ticket, f"no slot came free in {self._queue_seconds:g} seconds")
-        self._dispatch()
-        if self._hosts or self._refusal:
+    def remove_worker(self, worker_id: int, cause: str, blame: Blame = "unproven") -> None:
+        """Evacuate a worker that has ended, and forget it."""
+        if worker_id not in self._workers:
             return
-        if self._outage_start is None:
-            self._outage_start = now
-        elif now - self._outage_start >= self._outage_seconds and not is_worker_coming:
-            self.abandon(f"no worker has been ready for {self._outage_seconds:g} seconds")
+        self.evacuate(worker_id, cause, blame)
+        del self._workers[worker_id]
+        self._prefixes.remove_worker(worker_id)
+        self._workers_with_commands.discard(worker_id)
 
-    def abandon(self, cause: str) -> None:
-        """Forget every worker, end every request with this error, and admit no more until a worker joins."""
-        self._refusal, self._open_bits, self._prefixes = cause, 0, Prefixes()
-        for table in (self._hosts, self._open, self._kinds, self._due):
-            table.clear()
-        for ticket in list(self._tickets.values()):
-            self._give_up(ticket, cause)
-
-    def take_commands(self) -> dict[int, CommandFrame]:
-        """What each worker must be told since the last call."""
-        commands = {}
-        while self._due:
-            host = self._hosts[self._due.pop()]
-            commands[host.id] = CommandFrame(tuple(host.submit), tuple(host.cancel))
-            host.submit, host.cancel = [], []
-        return commands
-
-    def _take(self, host: WorkerLoad, ticket: RoutedRequest, event: GenerationEvent) -> bool:
-        """Returns whether the worker can now take a request that it could not before."""
-        event = ticket.take(event, self._clock)
-        if event.tokens and ticket.backlog_tokens:
-            host.backlog_tokens, ticket.backlog_tokens = host.backlog_tokens - ticket.backlog_tokens, 0
-        if is_cleared := host.suspect is ticket and not ticket.strikes:
-            host.suspect = None
-        self._queue.charge(ticket, event.finish.cached_tokens if event.finish else None)
-        if event.finish:
-            self._release(host, ticket)
-            self._prefixes.remember(host.id, prefix_keys(ticket.request, ticket.tokens, ticket.keys))
-            self.prompt_tokens += len(ticket.request.prompt)
-            self.cached_tokens += event.finish.cached_tokens
-            del self._tickets[event.request_id]
-        ticket.sink(event)
-        return is_cleared or event.finish is not None
-
-    def _review(self, host: WorkerLoad) -> None:
-        if host.is_open:
-            self._open[host.id], self._open_bits = host, self._open_bits | 1 << host.id
-        elif self._open.pop(host.id, None):
-            self._open_bits &= ~(1 << host.id)
+    # Matching requests with slots.
 
     def _dispatch(self) -> None:
-        while self._open and (match := self._next_match()):
+        """Lease free slots to waiting requests, for as long as any can be."""
+        while self._available:
+            match = self._next_match()
+            if match is None:
+                return
             self._lease(*match)
 
-    def _next_match(self) -> tuple[RoutedRequest, WorkerLoad, int] | None:
-        now, is_roomy = self._clock(), self._queue.new <= min(self._max_queue, LOOKAHEAD)
-        for ticket in islice(self._queue, len(self._queue) - self._queue.new + LOOKAHEAD):
-            if ticket.waits_until and now < ticket.waits_until and not ticket.homes & self._open_bits:
+    def _next_match(self) -> tuple[RoutedRequest, WorkerChoice] | None:
+        """The first request in the queue that takes one of the free slots, and the worker that it chose."""
+        now = self._clock()
+        for routed in islice(self._queue, self._queue.moved_requests + LOOKAHEAD_REQUESTS):
+            is_waiting_for_cache = routed.waits_until is not None and now < routed.waits_until
+            if is_waiting_for_cache and not routed.preferred_workers & self._available_mask:
                 continue
-            candidates: Iterable[WorkerLoad] = self._open.values()
-            if ticket.moves:
-                if now < ticket.held_until:
-                    continue
-                kind = ticket.kind if ticket.tokens and self._kinds[ticket.kind] else None
-                candidates = [h for h in candidates if kind in (None, h.kind) and not (ticket.strikes and h.suspect)]
-            if candidates:
-                costs = self._prefixes.costs(ticket.keys, len(ticket.request.prompt))
-                if choice := choose(ticket, costs, candidates, self._hosts, self._fastest, now):
-                    return ticket, *choice
+            if choice := self._choose_worker(routed, now):
+                return routed, choice
+
         # No slot stays empty while the queue is long.
-        if is_roomy or not (first := next((each for each in self._queue if not each.moves), None)):
+        if self._queue.new_requests <= min(self._max_queue, LOOKAHEAD_REQUESTS):
             return None
-        return first, min(self._open.values(), key=lambda host: len(host.leases)), len(first.request.prompt)
+        first_new = next(routed for routed in self._queue if not routed.failover.moves)
+        return first_new, choose_least_busy(first_new, self._available.values())
 
-    def _lease(self, ticket: RoutedRequest, host: WorkerLoad, backlog_tokens: int) -> None:
-        self._queue.choose(ticket)
-        slot = heappop(host.free_slots)
-        host.slots[slot] = host.leases[ticket.request.id] = ticket
-        host.submit.append(ticket.remainder())
-        host.backlog_tokens += backlog_tokens
-        host.leased_at, host.is_on_trial = self._clock(), False
-        host.suspect = ticket if ticket.strikes else host.suspect
-        ticket.lease, ticket.backlog_tokens = (host.id, slot), backlog_tokens
-        ticket.kind = ticket.kind if ticket.tokens else host.kind
-        if ticket.queued_seconds is None:
-            ticket.queued_seconds = self._clock() - ticket.submitted_at
-        self._prefixes.remember(host.id, ticket.keys)
-        self._prefixes.use(ticket.keys)
-        self._due.add(host.id)
-        self._review(host)
+    def _choose_worker(self, routed: RoutedRequest, now: float) -> WorkerChoice | None:
+        candidates: Collection[WorkerLoad] = self._available.values()
+        if routed.failover.moves:
+            is_own_kind_accepting = self._accepting_by_kind[routed.worker_kind] > 0
+            candidates = candidates_after_move(routed, candidates, is_own_kind_accepting, now)
+        if not candidates:
+            return None
+        prefill_costs = self._prefixes.prefill_costs(routed.block_hashes, len(routed.request.prompt))
+        return choose_worker(routed, prefill_costs, candidates, self._workers.values(), self._top_speed, now)
 
-    def _release(self, host: WorkerLoad, ticket: RoutedRequest) -> None:
-        assert ticket.lease
-        del host.leases[ticket.request.id]
-        host.slots[ticket.lease[1]] = None
-        heappush(host.free_slots, ticket.lease[1])
-        host.backlog_tokens -= ticket.backlog_tokens
-        host.suspect = None if host.suspect is ticket else host.suspect
-        self._prefixes.release(ticket.keys)
+    def _lease(self, routed: RoutedRequest, choice: WorkerChoice) -> None:
+        now = self._clock()
+        worker = choice.worker
+        self._queue.take(routed)
+        worker.lease(routed, choice.prefill_tokens, now)
+        if not routed.tokens:
+            routed.worker_kind = worker.kind
+        if routed.queued_seconds is None:
+            routed.queued_seconds = now - routed.submitted_at
+        self._prefixes.remember(worker.id, routed.block_hashes)
+        self._prefixes.acquire(routed.block_hashes)
+        self._workers_with_commands.add(worker.id)
+        self._update_availability(worker)
 
-    def _give_up(self, ticket: RoutedRequest, cause: str) -> None:
-        ticket.unserved = True
-        self._end(ticket, Finish("error", cause))
+    def _release(self, worker: WorkerLoad, routed: RoutedRequest) -> None:
+        worker.release(routed)
+        self._prefixes.release(routed.block_hashes)
 
-    def _end(self, ticket: RoutedRequest, ending: Finish) -> None:
-        del self._tickets[ticket.request.id]
-        self._queue.discard(ticket)
-        ticket.sink(GenerationEvent(ticket.request.id, finish=ending))
+    def _update_availability(self, worker: WorkerLoad) -> None:
+        if worker.is_available:
+            self._available[worker.id] = worker
+            self._available_mask |= 1 << worker.id
+        else:
+            self._available.pop(worker.id, None)
+            self._available_mask &= ~(1 << worker.id)
+
+    # Events and finishes.
+
+    def _deliver_event(self, worker: WorkerLoad, routed: RoutedRequest, event: GenerationEvent) -> bool:
+        """Pass on one event. Returns whether the worker can now take a request that it could not before."""
+        event = routed.record(event, self._clock)
+        if event.tokens and routed.backlog_tokens:  # Its prefill is over.
+            worker.backlog_tokens -= routed.backlog_tokens
+            routed.backlog_tokens = 0
+        is_suspect_cleared = worker.suspect is routed and not routed.failover.is_suspect
+        if is_suspect_cleared:
+            worker.suspect = None
+        self._queue.charge(routed, event.finish.cached_tokens if event.finish else None)
+        if event.finish:
+            self._release(worker, routed)
+            self._prefixes.remember(worker.id, block_hashes(routed.request, routed.tokens, routed.block_hashes))
+            self.prompt_tokens += len(routed.request.prompt)
+            self.cached_tokens += event.finish.cached_tokens
+            del self._requests[event.request_id]
+        routed.sink(event)
+        return is_suspect_cleared or event.finish is not None
+
+    def _send_cancel(self, worker: WorkerLoad, request_id: int) -> None:
+        worker.cancel(request_id)
+        self._workers_with_commands.add(worker.id)
+
+    def _finish_unserved(self, routed: RoutedRequest, cause: str) -> None:
+        routed.unserved = True
+        self._finish(routed, Finish("error", cause))
+
+    def _finish(self, routed: RoutedRequest, finish: Finish) -> None:
+        """End a request for which no worker will report a finish."""
+        del self._requests[routed.request.id]
+        self._queue.discard(routed)
+        routed.sink(GenerationEvent(routed.request.id, finish=finish))

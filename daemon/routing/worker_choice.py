@@ -1,82 +1,109 @@
-"""Which worker a request should go to: the prefix that each holds, against its load and its speed."""
+"""Which worker a request goes to: the prefix that each has cached, weighed against its load and its speed.
 
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+The router calls `choose_worker` for each waiting request in turn, whenever some worker has a free slot.
+"""
 
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from treadle.daemon.routing.prefix_tracker import PrefillCost
 from treadle.daemon.routing.routed_request import RoutedRequest
-from treadle.workers.protocol.requests import EngineRequest
+from treadle.daemon.routing.worker_load import WorkerLoad
 
 # Costs are in prompt tokens at the fastest worker's speed.
-BUSY_SLOT_TOKENS = 12
-ANSWER_TOKENS = 64
+BUSY_SLOT_TOKENS = 12  # the cost of each request that a worker is running
+ANSWER_TOKENS = 64  # the cost of the answer, through which speed counts even for a cached prompt
+
 SAME_SPEED = 1.5  # Speeds within this ratio differ by their traffic, more likely than by their hardware.
-TRIAL_SECONDS = 60.0  # without a request, after which a slow twin of the fastest worker is given one
-LONGEST_WAIT_SECONDS = 5.0  # for a slot beside a request's cache, while another worker has one free
-USUAL_SPEED = 500.0  # prompt tokens a second, until any is measured
+DEFAULT_TOKENS_PER_SECOND = 500.0  # the prefill speed that is assumed until any is measured
+PROBE_SECONDS = 60.0  # without a request, after which a slow worker of the fastest one's kind is given one
+MAX_CACHE_WAIT_SECONDS = 5.0  # for a slot beside a request's cached prefix, while another worker has one free
 
 
-@dataclass(slots=True, eq=False)
-class WorkerLoad:
-    """A worker, as the router knows it."""
+class WorkerChoice(NamedTuple):
+    """A worker for a request, and the prompt tokens that it is expected to compute."""
 
-    id: int
-    kind: str  # Workers of one kind give the same bits.
-    slots: list[RoutedRequest | None]
-    speed: float = 0.0  # 0 until it is measured
-    leased_at: float = 0.0
-    is_on_trial: bool = False  # its speed is not held against it
-    is_accepting: bool = True
-    leases: dict[int, RoutedRequest] = field(default_factory=dict)  # by request id
-    free_slots: list[int] = field(default_factory=list)  # a heap
-    ghosts: set[int] = field(default_factory=set)  # requests moved away, whose cancellation it has yet to confirm
-    suspect: RoutedRequest | None = None
-    backlog_tokens: int = 0
-    submit: list[EngineRequest] = field(default_factory=list)
-    cancel: list[int] = field(default_factory=list)
-
-    @property
-    def is_open(self) -> bool:
-        return self.is_accepting and bool(self.free_slots) and not self.ghosts
+    worker: WorkerLoad
+    prefill_tokens: int
 
 
-def compare_speeds(hosts: Collection[WorkerLoad], now: float) -> float:
-    """Returns the best. Only work measures a speed, so a worker that was slow for a moment must be tried again."""
-    if not (fastest := max(hosts, key=lambda host: host.speed, default=None)):
-        return 0.0
-    for host in hosts:
-        host.is_on_trial = host.kind == fastest.kind and now - host.leased_at >= TRIAL_SECONDS
-    return fastest.speed
-
-
-def choose(
-    ticket: RoutedRequest,
-    costs: list[tuple[int, float]],
+def choose_worker(
+    routed: RoutedRequest,
+    prefill_costs: list[PrefillCost],
     candidates: Iterable[WorkerLoad],
-    hosts: Mapping[int, WorkerLoad],
-    fastest: float,
+    all_workers: Iterable[WorkerLoad],
+    top_speed: float,
     now: float,
-) -> tuple[WorkerLoad, int] | None:
-    """The best candidate and the tokens that it must compute, or None while a full worker is worth waiting for."""
+) -> WorkerChoice | None:
+    """The candidate on which the request costs least. The candidates have free slots, and there is at least one.
 
-    def missing(host: WorkerLoad) -> float:
-        for workers, tokens in costs:
-            if workers >> host.id & 1:
-                return tokens
-        raise AssertionError("the last set holds every worker")
+    Returns None if a full worker that has the request's prefix cached is worth waiting for, and notes in the request
+    for how long. A request waits like that only once, and never after a move.
+    """
 
-    def cost(host: WorkerLoad) -> float:
-        tokens = missing(host)
+    def cost(worker: WorkerLoad) -> float:
+        tokens = _prefill_tokens(worker, prefill_costs)
         # A worker shares its steps among prompts, so a backlog delays one by no more than its own length.
-        tokens += min(tokens, host.backlog_tokens) + BUSY_SLOT_TOKENS * len(host.leases) + ANSWER_TOKENS
-        is_slow = 0 < host.speed * SAME_SPEED < fastest and not host.is_on_trial
-        return tokens * fastest / host.speed if is_slow else tokens
+        tokens += min(tokens, worker.backlog_tokens) + BUSY_SLOT_TOKENS * len(worker.running) + ANSWER_TOKENS
+        speed = worker.tokens_per_second
+        is_slow = speed > 0 and speed * SAME_SPEED < top_speed and not worker.is_due_for_probe
+        return tokens * top_speed / speed if is_slow else tokens
 
-    best, homes = min(candidates, key=lambda host: (cost(host), host.id)), costs[0][0]
-    if not homes >> best.id & 1 and not ticket.moves and ticket.waits_until is None:
-        full = [host for host in hosts.values() if homes >> host.id & 1 and host.is_accepting and not host.free_slots]
-        # Computing a prompt again delays every stream beside it.
-        if full and (saved := cost(best) - min(map(cost, full))) > 0:
-            seconds = saved * (1 + len(best.leases)) / (fastest or USUAL_SPEED)
-            ticket.homes, ticket.waits_until = homes, now + min(seconds, LONGEST_WAIT_SECONDS)
+    best = min(candidates, key=lambda worker: (cost(worker), worker.id))
+
+    best_cached = prefill_costs[0].workers
+    may_wait = not routed.failover.moves and routed.waits_until is None
+    if may_wait and not best_cached & (1 << best.id):
+        full_costs = [
+            cost(worker)
+            for worker in all_workers
+            if best_cached & (1 << worker.id) and worker.is_accepting and not worker.free_slots
+        ]
+        saved_tokens = cost(best) - min(full_costs) if full_costs else 0
+        if saved_tokens > 0:
+            # Computing a prompt again delays every stream beside it.
+            saved_seconds = saved_tokens * (1 + len(best.running)) / (top_speed or DEFAULT_TOKENS_PER_SECOND)
+            routed.preferred_workers = best_cached
+            routed.waits_until = now + min(saved_seconds, MAX_CACHE_WAIT_SECONDS)
             return None
-    return best, round(missing(best))
+    return WorkerChoice(best, round(_prefill_tokens(best, prefill_costs)))
+
+
+def choose_least_busy(routed: RoutedRequest, candidates: Iterable[WorkerLoad]) -> WorkerChoice:
+    """The candidate with the fewest requests, whatever is cached where. It is for when no request may wait."""
+    return WorkerChoice(min(candidates, key=lambda worker: len(worker.running)), len(routed.request.prompt))
+
+
+def candidates_after_move(
+    routed: RoutedRequest, available: Iterable[WorkerLoad], is_own_kind_accepting: bool, now: float
+) -> list[WorkerLoad]:
+    """Those of the available workers on which a moved request may resume now.
+
+    An answer that has begun keeps to its kind of worker while there is one, since only that gives the same bits.
+    """
+    if now < routed.failover.held_until:
+        return []
+    if routed.tokens and is_own_kind_accepting:
+        available = (worker for worker in available if worker.kind == routed.worker_kind)
+    return [worker for worker in available if routed.failover.may_run_on_worker(worker.suspect is not None)]
+
+
+def compare_speeds(workers: Collection[WorkerLoad], now: float) -> float:
+    """Return the top speed, and mark the workers that are due for a probe.
+
+    Only work measures a speed, so a worker that was slow for a moment must be tried again.
+    """
+    if not workers:
+        return 0.0
+    fastest = max(workers, key=lambda worker: worker.tokens_per_second)
+    for worker in workers:
+        worker.is_due_for_probe = worker.kind == fastest.kind and now - worker.last_leased_at >= PROBE_SECONDS
+    return fastest.tokens_per_second
+
+
+def _prefill_tokens(worker: WorkerLoad, prefill_costs: list[PrefillCost]) -> float:
+    worker_bit = 1 << worker.id
+    for prefill_cost in prefill_costs:
+        if prefill_cost.workers & worker_bit:
+            return prefill_cost.tokens
+    raise AssertionError("the last set holds every worker")

@@ -32,6 +32,8 @@ BLOWS = ("kill", "freeze", "pause", "drain")
 
 @dataclass
 class Outcome:
+    """What one stream's client saw."""
+
     answer: list = field(default_factory=list)  # its text, tokens and logprobs
     seed: int | None = None
     error: str = ""
@@ -40,21 +42,21 @@ class Outcome:
 
 @dataclass
 class Chaos:
+    """A run's streams, the same requests undisturbed, and the faults that were injected."""
+
     outcomes: list[Outcome]
     expected: list[Outcome]
     blows: list[tuple[float, str]]  # when, and what
 
     @property
     def differing(self):
-        return [
-            index
-            for index, pair in enumerate(zip(self.outcomes, self.expected, strict=True))
-            if pair[0].answer != pair[1].answer
-        ]
+        """The indices of the requests whose answer is not the undisturbed one."""
+        pairs = zip(self.outcomes, self.expected, strict=True)
+        return [index for index, (outcome, expected) in enumerate(pairs) if outcome.answer != expected.answer]
 
     @property
     def errors(self):
-        return Counter(each.error for each in self.outcomes if each.error)
+        return Counter(outcome.error for outcome in self.outcomes if outcome.error)
 
 
 def bodies(count, seed, most_tokens):
@@ -78,7 +80,9 @@ async def _stream(session, body):
             event, now = json.loads(line[6:]), time.monotonic()
             if "error" in event:
                 return Outcome(error=event["error"]["message"])
-            outcome.pause, last = max(outcome.pause, (now - (last or now), last or now)), now
+            pause_began = last or now
+            outcome.pause = max(outcome.pause, (now - pause_began, pause_began))
+            last = now
             text += event["content"]
             if event["stop"]:
                 outcome.answer, outcome.seed = [text, tokens, logprobs], event["generation_settings"]["seed"]
@@ -89,22 +93,23 @@ async def _stream(session, body):
 
 
 async def _streams(session, bodies, users):
-    room = asyncio.Semaphore(users)
+    permits = asyncio.Semaphore(users)
 
     async def one(body):
-        async with room:
+        async with permits:
             return await _stream(session, body)
 
     return await asyncio.gather(*map(one, bodies))
 
 
-async def _strike(server, session, rng, kinds, gap_seconds, blows):
-    """Each blow lands on a busy worker while another is ready, whether or not the last has been got over."""
+async def _inject_faults(server, session, rng, kinds, gap_seconds, blows):
+    """Each fault hits a busy worker while another is ready, whether or not the last has been got over."""
     while True:
         await asyncio.sleep(rng.uniform(*gap_seconds))
         async with session.get("/workers") as response:
-            ready = [each for each in await response.json() if each["state"] == "ready"]
-        if len(ready) < 2 or not (busy := [each for each in ready if each["busy_slots"]]):
+            ready = [worker for worker in await response.json() if worker["state"] == "ready"]
+        busy = [worker for worker in ready if worker["busy_slots"]]
+        if len(ready) < 2 or not busy:
             continue
         worker, kind = rng.choice(busy), next(kinds)
         blows.append((time.monotonic(), kind))
@@ -120,21 +125,23 @@ async def _strike(server, session, rng, kinds, gap_seconds, blows):
                 try:
                     await asyncio.sleep(rng.uniform(0.2, 2))
                 finally:
-                    victim.resume_tokens()
+                    victim.resume()
 
 
 async def run_chaos(server, bodies, kinds, seed=0, users=18, gap_seconds=(0.5, 2.5)):
-    """`kinds` is an endless iterator over `BLOWS`. Afterwards each request is sent again, undisturbed."""
+    """Stream the bodies under faults, and then again undisturbed. `kinds` is an endless iterator over `FAULTS`."""
     blows = []
     async with aiohttp.ClientSession(server.url, read_bufsize=1 << 22, timeout=aiohttp.ClientTimeout()) as session:
         async with asyncio.TaskGroup() as tasks:
-            striking = tasks.create_task(_strike(server, session, random.Random(seed), kinds, gap_seconds, blows))
+            injecting = tasks.create_task(
+                _inject_faults(server, session, random.Random(seed), kinds, gap_seconds, blows)
+            )
             outcomes = await _streams(session, bodies, users)
-            striking.cancel()
-        await asyncio.to_thread(eventually, lambda: all(each["state"] == "ready" for each in server.workers()))
+            injecting.cancel()
+        await asyncio.to_thread(eventually, lambda: all(worker["state"] == "ready" for worker in server.workers()))
         again = [body | {"seed": outcome.seed} for body, outcome in zip(bodies, outcomes, strict=True)]
         return Chaos(outcomes, await _streams(session, again, users), blows)
 
 
 def is_leaking(server):
-    return any(each["busy_slots"] or each["used_pages"] for each in server.workers())
+    return any(worker["busy_slots"] or worker["used_pages"] for worker in server.workers())

@@ -10,7 +10,7 @@ POOL_TOKENS = 4096
 LONG = tuple(range(512))
 
 
-class Bench:
+class RouterHarness:
     """A router, and everything that its sinks were told."""
 
     def __init__(self, workers=1, slots=1, max_queue=8, **more):
@@ -23,20 +23,22 @@ class Bench:
     def submit(self, id, prompt=(1,), max_tokens=10, **more):
         return self.router.submit(EngineRequest(id, prompt, max_tokens, **more), self.events[id].append)
 
-    def finish(self, ticket):
-        self.router.deliver(ticket.lease[0], [GenerationEvent(ticket.request.id, finish=Finish("length"))])
+    def finish(self, routed):
+        self.router.deliver(routed.lease.worker_id, [GenerationEvent(routed.request.id, finish=Finish("length"))])
 
     def wait(self, seconds, **more):
         self.now += seconds
         self.router.tick(**more)
 
-    def stream(self, *tickets, events=3):
+    def stream(self, *requests, events=3):
         for _ in range(events):
-            for ticket in tickets:
-                self.router.deliver(ticket.lease[0], [GenerationEvent(ticket.request.id, (7,))])
+            for routed in requests:
+                self.router.deliver(routed.lease.worker_id, [GenerationEvent(routed.request.id, (7,))])
 
     def sent(self):
-        return {worker: [each.id for each in frame.submit] for worker, frame in self.router.take_commands().items()}
+        return {
+            worker: [request.id for request in frame.submit] for worker, frame in self.router.take_commands().items()
+        }
 
     def endings(self, id):
         return [event.finish.reason for event in self.events[id] if event.finish]

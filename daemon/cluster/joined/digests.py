@@ -1,27 +1,44 @@
-"""Files' SHA-256, each worked out once and remembered for as long as the file is untouched."""
+"""The SHA-256 of whole files, worked out a block at a time so that the caller can report progress."""
 
 import hashlib
 import os
 from collections.abc import Generator
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-from treadle.workers.files.private_files import make_private_folder, open_private
+from treadle.workers.files.digest_notes import recall_digest, remember_digest
 from treadle.workers.files.sources.conversion_cache import cache_folder
 
 BLOCK_BYTES = 8 << 20
 
-# Size, inode, and the times of the last write and change. No copy has them all, and a shared volume shows the same.
-Stamp = tuple[int, int, int, int]
+
+class FileIdentity(NamedTuple):
+    """What tells a file from its copies and from its later self. A shared volume shows the same on every machine."""
+
+    size_bytes: int
+    inode: int
+    modified_ns: int
+    changed_ns: int  # moves too when the file is deleted, renamed or given another mode
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Self:
+        return cls(status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+
+    @property
+    def stamp(self) -> str:
+        """The form in which a digest's note stores it."""
+        return repr(tuple(self))
+
+    def was_written_since(self, earlier: Self) -> bool:
+        return self._replace(changed_ns=earlier.changed_ns) != earlier
 
 
-def stamp_of(status: os.stat_result) -> Stamp:
-    return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+def notes_folder() -> Path:
+    return cache_folder() / "digests-v1"
 
 
-def absorb(descriptor: int, digest: Any) -> Generator[int, None, int]:
-    """Feed a whole file to the digest. Yields, and then returns, the bytes so far."""
+def feed_file(descriptor: int, digest: Any) -> Generator[int, None, int]:
+    """Feed a whole file to a hashlib object. Yields the bytes read so far, and returns the total."""
     done_bytes = 0
     while block := os.pread(descriptor, BLOCK_BYTES, done_bytes):
         digest.update(block)
@@ -30,29 +47,12 @@ def absorb(descriptor: int, digest: Any) -> Generator[int, None, int]:
     return done_bytes
 
 
-def digest_of(path: Path, descriptor: int) -> Generator[int, None, str]:
-    """Yields the bytes read so far."""
-    stamp = stamp_of(os.fstat(descriptor))
-    with suppress(OSError, ValueError):
-        known, _, text = _note(path).read_text().partition("\n")
-        if known == repr(stamp) and len(bytes.fromhex(text)) == 32:
-            return text
+def file_digest(path: Path, descriptor: int) -> Generator[int, None, str]:
+    """Return an open file's SHA-256 in hex. Unless that is remembered, it reads the file, yielding the bytes so far."""
+    stamp = FileIdentity.of(os.fstat(descriptor)).stamp
+    if remembered := recall_digest(notes_folder(), path, stamp):
+        return remembered
     digest = hashlib.sha256()
-    yield from absorb(descriptor, digest)
-    remember(path, stamp, digest.hexdigest())
+    yield from feed_file(descriptor, digest)
+    remember_digest(notes_folder(), path, stamp, digest.hexdigest())
     return digest.hexdigest()
-
-
-def remember(path: Path, stamp: Stamp, digest: str) -> None:
-    with suppress(OSError):  # it only saves time
-        make_private_folder(notes_folder())
-        with open(_note(path), "w", opener=open_private) as note:
-            note.write(f"{stamp!r}\n{digest}")
-
-
-def notes_folder() -> Path:
-    return cache_folder() / "digests-v1"
-
-
-def _note(path: Path) -> Path:
-    return notes_folder() / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]

@@ -11,16 +11,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 from weakref import WeakSet
 
-from treadle.daemon.cluster.interface import NodeLostError, WorkerConnection, WorkerResources
-from treadle.daemon.cluster.isolation import one_line, prepare, tame
-from treadle.daemon.cluster.joined.model_transfer import Offer
+from treadle.daemon.cluster.errors import NodeLostError, one_line
+from treadle.daemon.cluster.interface import WorkerConnection, WorkerResources
+from treadle.daemon.cluster.isolation import disable_unwanted_services, prepare
+from treadle.daemon.cluster.joined.model_transfer import ModelSender
 from treadle.daemon.cluster.joined.node_layouts import NodeLayouts
-from treadle.daemon.cluster.joined.resources import Bundle, Placing
+from treadle.daemon.cluster.joined.resources import Placing, ResourceBundle
 from treadle.daemon.cluster.nodes.addresses import Address, is_ours, read_address
-from treadle.daemon.cluster.nodes.head import ASKING_SECONDS, Head, Node
-from treadle.daemon.cluster.nodes.records import Record, find_token, state_folder
+from treadle.daemon.cluster.nodes.cluster_token import Token, find_token
+from treadle.daemon.cluster.nodes.head import QUERY_SECONDS, Head, Node
+from treadle.daemon.cluster.nodes.records import Record
+from treadle.daemon.cluster.nodes.state_files import state_folder
 from treadle.daemon.cluster.nodes.tls import secure_ray
-from treadle.daemon.cluster.nodes.version import edition
+from treadle.daemon.cluster.nodes.version import installed_version
 from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.system.gpus import gpus_for_each
 from treadle.daemon.system.threads import in_thread
@@ -28,44 +31,44 @@ from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.errors import TreadleError
 
 if TYPE_CHECKING:
-    from treadle.daemon.cluster.joined.node_connection import NodeLink, Shipping
+    from treadle.daemon.cluster.joined.node_connection import NodeConnection, NodeProvisioning
 
 log = logging.getLogger(__name__)
 
 START_SECONDS = 60
-SURVEY_SECONDS = 0.5
-HEADLESS_SECONDS = 10
-LEAVING_SECONDS = 2
+POLL_SECONDS = 0.5  # between questions to the head about its nodes
+HEAD_LOST_SECONDS = 10  # without an answer, after which the daemon ends
+STOP_SECONDS = 2
 
 
 class JoinedRay:
-    def __init__(self, address: str, options: ServeSettings) -> None:
+    """The `Cluster` that the daemon joins. Its nodes may come and go, and it goes on when the daemon has ended."""
+
+    def __init__(self, address: str, settings: ServeSettings) -> None:
         """Whatever can be refused without asking the cluster is refused here, before a model is downloaded."""
         record = Record.running()
-        self._address = read_address(record.address) if address == "auto" and record else None
+        self._address: Address | None = None  # the head's; if it is not known yet, Ray is asked for it at the start
         if address != "auto":
             self._address = read_address(address)
-        stored = [state_folder() / "token", Path.home() / ".ray/auth_token"]
-        self._token = find_token(options.ray_token_file, *(stored if record else stored[::-1]))
-        if os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled" and not (options.ray_token_file or record):
-            log.warning("WARNING: RAY_AUTH_MODE is disabled, so whoever reaches Ray's ports can run code on its nodes")
-            self._token = None
-        elif not self._token:
-            raise TreadleError(
-                "--ray-address needs the cluster's token: run `treadle cluster start` or `join` on this machine, "
-                "or give --ray-token-file or RAY_AUTH_TOKEN"
-            )
+        elif record:
+            self._address = read_address(record.address)
+        self._token = _choose_token(settings, runs_treadle_node=record is not None)
         self._tls = secure_ray(self._token)
+
         self.layouts = NodeLayouts()
-        self._placing = Placing(gpus_for_each(options), options.device == "cuda", self.layouts.cpu_workers)
-        self._gpu_flags = options.gpu_flags
+        self._requirements = Placing(gpus_for_each(settings), settings.device == "cuda", self.layouts.cpu_workers)
+        self._gpu_flags = settings.gpu_flags
         self._nodes: list[Node] = []
-        self._wanted: int | None = None
-        self._demand: list[Bundle] = []
-        self._asked: list[Bundle] = []  # what the autoscaler has been told of it
-        self._links: WeakSet[NodeLink] = WeakSet()
-        self._shipping: Shipping | None = None
-        self._lock, self._asking = threading.Lock(), threading.Lock()
+
+        # For Ray's autoscaler.
+        self._wanted_workers: int | None = None
+        self._demand: list[ResourceBundle] = []
+        self._sent_demand: list[ResourceBundle] = []
+        self._demand_lock = threading.Lock()  # held while it is being sent
+
+        self._connections: WeakSet[NodeConnection] = WeakSet()
+        self._provisioning: NodeProvisioning | None = None
+        self._connections_lock = threading.Lock()
 
     @property
     def description(self) -> str:
@@ -81,100 +84,150 @@ class JoinedRay:
             cause = one_line(error) or f"no answer in {START_SECONDS} seconds"
             raise TreadleError(f"the Ray cluster of {self._address} could not be joined: {cause}") from error
 
-    async def places(self, wanted: int | None) -> list[WorkerResources]:
-        self._wanted = wanted
-        return self._placing.places(self._nodes)
+    async def allocatable(self, wanted_workers: int | None) -> list[WorkerResources]:
+        self._wanted_workers = wanted_workers
+        return self._requirements.places(self._nodes)
 
-    def connect(self, config: WorkerConfig, place: WorkerResources) -> WorkerConnection:
-        from treadle.daemon.cluster.joined.node_connection import NodeLink, Shipping
+    def connect(self, config: WorkerConfig, resources: WorkerResources) -> WorkerConnection:
+        from treadle.daemon.cluster.joined.node_connection import NodeConnection, NodeProvisioning
 
-        if not (node := next((each for each in self._nodes if each.id == place.node_id), None)):
-            raise NodeLostError(f"its node {place.node} has left the cluster")
-        gpu_workers = self._placing.room_on(node) if self._placing.gpus_on(node) else 0
-        placement_on = partial(self.layouts.placement, node, place.index, gpu_workers)
-        with self._lock:
-            self._shipping = self._shipping or Shipping(Offer(Path(config.model_path)), self._edition)
-            config = replace(config, gpus=self._placing.gpus_on(node))
-            self._links.add(link := NodeLink(config, node, placement_on, self._shipping))
-        return link
+        node = next((node for node in self._nodes if node.id == resources.node_id), None)
+        if node is None:
+            raise NodeLostError(f"its node {resources.node} has left the cluster")
+        gpus = self._requirements.worker_gpus_on(node)
+        gpu_workers = self._requirements.max_workers_on(node) if gpus else 0
+        placement_on = partial(self.layouts.placement, node, resources.index, gpu_workers)
+        with self._connections_lock:
+            if self._provisioning is None:
+                self._provisioning = NodeProvisioning(ModelSender(Path(config.model_path)), self._version)
+            connection = NodeConnection(replace(config, gpus=gpus), node, placement_on, self._provisioning)
+            self._connections.add(connection)
+        return connection
 
     async def watch(self) -> NoReturn:
-        loop, silent_seconds = asyncio.get_running_loop(), 0.0
-        while silent_seconds < HEADLESS_SECONDS:
-            asked_at = loop.time()
-            await asyncio.sleep(SURVEY_SECONDS)
+        """Follow the cluster's nodes, and keep its autoscaler informed, until the head or our own node is lost."""
+        loop = asyncio.get_running_loop()
+        silent_seconds = 0.0
+        while silent_seconds < HEAD_LOST_SECONDS:
+            round_started_at = loop.time()
+            await asyncio.sleep(POLL_SECONDS)
             try:
-                self._meet(await in_thread("nodes", self._head.nodes))
-            except TreadleError:  # Capped, so that a daemon which was itself paused blames nobody.
-                silent_seconds += min(loop.time() - asked_at, SURVEY_SECONDS + ASKING_SECONDS)
+                nodes = await in_thread("nodes", self._head.nodes)
+            except TreadleError:
+                # Capped, so that a daemon which was itself paused blames nobody.
+                silent_seconds += min(loop.time() - round_started_at, POLL_SECONDS + QUERY_SECONDS)
                 continue
             silent_seconds = 0
-            if self._own not in self._nodes:
+            self._update_nodes(nodes)
+            if self._own_node not in self._nodes:
                 raise TreadleError("this machine's node has left the cluster, and the daemon cannot go on without it")
-            self._demand = self._placing.demand(self._nodes, self._wanted or 0)
-            if self._demand != self._asked and not self._asking.locked():
-                in_thread("demand", self._ask).cancel()  # if it fails, the next round tries again
-        raise TreadleError(f"Ray's head at {self._address} has not answered for {HEADLESS_SECONDS} seconds")
+            self._demand = self._requirements.demand(self._nodes, self._wanted_workers or 0)
+            if self._demand != self._sent_demand and not self._demand_lock.locked():
+                # Nothing waits for it. If it fails, the next round tries again.
+                in_thread("demand", self._send_demand).cancel()
+        raise TreadleError(f"Ray's head at {self._address} has not answered for {HEAD_LOST_SECONDS} seconds")
 
     async def stop(self) -> None:
-        jobs = [self._dismiss] * bool(self._links) + [self._ask] * bool(self._demand)
-        self._demand = []
+        """End our workers and withdraw our demand, as far as that can be done in `STOP_SECONDS`."""
+        jobs = []
+        if self._connections:
+            jobs.append(in_thread("leave", self._end_workers))
+        if self._demand:
+            self._demand = []
+            jobs.append(in_thread("leave", self._send_demand))
         with suppress(TimeoutError):
-            async with asyncio.timeout(LEAVING_SECONDS):
-                await asyncio.gather(*(in_thread("leave", job) for job in jobs), return_exceptions=True)
+            async with asyncio.timeout(STOP_SECONDS):
+                await asyncio.gather(*jobs, return_exceptions=True)
 
     def _join(self) -> None:
-        """Off the main thread, Ray leaves our signal handlers alone."""
+        """Connect to the cluster. It runs off the main thread, where Ray leaves our signal handlers alone."""
         import ray
 
         services: Any = ray._private.services
-        self._address = self._address or _local_cluster(set(services.find_gcs_addresses()))
-        self._head = Head(self._address, self._token.source if self._token else "a daemon with no token", self._tls)
-        nodes, local_ids = self._head.nodes(), services.find_node_ids()
-        if not (own := next((node for node in nodes if node.id in local_ids and is_ours(node.ip)), None)):
+        if self._address is None:
+            self._address = _only_address(set(services.find_gcs_addresses()))
+        token_source = self._token.source if self._token else "a daemon with no token"
+        self._head = Head(self._address, token_source, self._tls)
+        nodes = self._head.nodes()
+        local_node_ids = services.find_node_ids()
+        own_node = next((node for node in nodes if node.id in local_node_ids and is_ours(node.ip)), None)
+        if own_node is None:
             raise TreadleError(
                 f"this machine is not a node of the cluster, as the daemon's must be: "
                 f"run `treadle cluster join {self._address} --no-workers` here"
             )
-        self._own, self._edition = own, edition()[0]
+        self._own_node = own_node
+        self._version, _python = installed_version()
         if self._tls:
-            self._tls.certify(own.ip)  # workers call the daemon there
-        tame()
-        ray.init(str(self._head.address), _node_ip_address=own.ip, log_to_driver=False, logging_level=logging.CRITICAL)
-        self._meet(nodes)
+            self._tls.certify(own_node.ip)  # Workers call the daemon there.
+        disable_unwanted_services()
+        ray.init(
+            str(self._head.address), _node_ip_address=own_node.ip, log_to_driver=False, logging_level=logging.CRITICAL
+        )
+        self._update_nodes(nodes)
 
-    def _meet(self, nodes: list[Node]) -> None:
-        known, self._nodes = set(self._nodes), nodes
+    def _update_nodes(self, nodes: list[Node]) -> None:
+        known_nodes = set(self._nodes)
+        self._nodes = nodes
         for node in nodes:
-            if node in known or not (node.cpus or node.gpus) or self._placing.gpus_on(node):
-                continue
-            if self._placing.needs_gpu or (self._placing.gpus and (node.gpus or self._gpu_flags)):
-                fate = "serves on the CPU" if self._placing.room_on(node) else "gets no worker"
-                log.warning(
-                    "%s has %d of the %d GPUs for a worker, so it %s", node.ip, node.gpus, self._placing.gpus, fate
-                )
+            if node not in known_nodes:
+                self._warn_if_short_of_gpus(node)
 
-    def _ask(self) -> None:
-        """It stands until the next, and a cluster with no autoscaler ignores it."""
+    def _warn_if_short_of_gpus(self, node: Node) -> None:
+        """Tell the operator of a node that has too few GPUs for a worker, if they can have expected it to use some."""
+        requirements = self._requirements
+        is_for_workers = node.cpus or node.gpus
+        if not is_for_workers or requirements.worker_gpus_on(node):
+            return
+        gpus = requirements.gpus_per_worker
+        are_gpus_expected = gpus and (node.gpus or self._gpu_flags)
+        if requirements.needs_gpu or are_gpus_expected:
+            outcome = "serves on the CPU" if requirements.max_workers_on(node) else "gets no worker"
+            log.warning("%s has %d of the %d GPUs for a worker, so it %s", node.ip, node.gpus, gpus, outcome)
+
+    def _send_demand(self) -> None:
+        """Tell Ray's autoscaler what we want. That stands until the next call, and a cluster with none ignores it."""
         from ray.autoscaler.sdk import request_resources
 
-        with self._asking:
-            request_resources(bundles=(demand := self._demand))
-            self._asked = demand
+        with self._demand_lock:
+            demand = self._demand
+            request_resources(bundles=demand)
+            self._sent_demand = demand
 
-    def _dismiss(self) -> None:
+    def _end_workers(self) -> None:
         import ray
 
-        with self._lock:
-            endings = [ending for link in self._links if (ending := link.dismiss())]
-        ray.wait(endings, num_returns=len(endings), timeout=LEAVING_SECONDS / 2)
+        with self._connections_lock:
+            replies = [connection.ask_to_quit() for connection in self._connections]
+        pending = [reply for reply in replies if reply]
+        ray.wait(pending, num_returns=len(pending), timeout=STOP_SECONDS / 2)
 
 
-def _local_cluster(addresses: set[str]) -> Address:
-    if not addresses:
+def _choose_token(settings: ServeSettings, runs_treadle_node: bool) -> Token | None:
+    """The token to show the cluster, or None if the operator has turned authentication off."""
+    treadle_file = state_folder() / "token"
+    ray_file = Path.home() / ".ray/auth_token"
+    stored_files = (treadle_file, ray_file) if runs_treadle_node else (ray_file, treadle_file)
+    token = find_token(settings.ray_token_file, *stored_files)
+    is_auth_disabled = os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled"
+    if is_auth_disabled and not settings.ray_token_file and not runs_treadle_node:
+        log.warning("WARNING: RAY_AUTH_MODE is disabled, so whoever reaches Ray's ports can run code on its nodes")
+        return None
+    if not token:
+        raise TreadleError(
+            "--ray-address needs the cluster's token: run `treadle cluster start` or `join` on this machine, "
+            "or give --ray-token-file or RAY_AUTH_TOKEN"
+        )
+    return token
+
+
+def _only_address(head_addresses: set[str]) -> Address:
+    """The head that `--ray-address auto` means, given those of the Ray nodes that run on this machine."""
+    if not head_addresses:
         raise TreadleError(
             "--ray-address auto found no Ray node on this machine: run `treadle cluster start` or `join`"
         )
-    if len(addresses) > 1:
-        raise TreadleError(f"this machine is in several clusters: give --ray-address {' or '.join(sorted(addresses))}")
-    return read_address(addresses.pop())
+    if len(head_addresses) > 1:
+        choices = " or ".join(sorted(head_addresses))
+        raise TreadleError(f"this machine is in several clusters: give --ray-address {choices}")
+    return read_address(head_addresses.pop())

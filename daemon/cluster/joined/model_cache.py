@@ -1,6 +1,7 @@
-"""A node's way to the daemon's model: the same file, an equal one, a cached copy, or a new copy. It knows no Ray.
+"""How a node gets the daemon's model: as the same file, an equal one, a cached copy, or a new copy. It knows no Ray.
 
-`obtain` works in short steps, and between them yields what it wants from the daemon, whose `Offer` answers.
+`obtain_model` works in short steps. Between them it yields a `TransferRequest`, which the daemon's `ModelSender`
+answers.
 """
 
 import errno
@@ -12,10 +13,13 @@ import time
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, Literal, TypeVar
 
-from treadle.daemon.cluster.joined.digests import Stamp, absorb, digest_of, notes_folder, remember, stamp_of
+from treadle.daemon.cluster.joined.digests import FileIdentity, feed_file, file_digest, notes_folder
+from treadle.daemon.cluster.joined.progress import map_progress
+from treadle.workers.files.digest_notes import remember_digest
 from treadle.workers.files.private_files import make_private, make_private_folder, open_private
 from treadle.workers.files.sources.conversion_cache import cache_folder
 from treadle.workers.memory.planner import show_bytes
@@ -23,48 +27,55 @@ from treadle.workers.protocol.errors import ModelError
 
 T = TypeVar("T")
 
-VERSION = 1
+FORMAT_VERSION = 1
 SYNC_BYTES = 128 << 20  # so that no one step has gigabytes to flush
-TURN_SECONDS = 0.2
+LOCK_POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
-    path: Path  # on the daemon's machine
-    stamp: Stamp
+class TransferPart:
+    """One of the model's GGUF files, as it is on the daemon's machine."""
+
+    path: Path
+    identity: FileIdentity
 
     @property
     def size_bytes(self) -> int:
-        return self.stamp[0]
+        return self.identity.size_bytes
 
 
 @dataclass(frozen=True, slots=True)
-class Want:
-    what: Literal["digests", "chunk", "time"]  # answered with each part's SHA-256, with bytes, and with None
-    part: int = 0
-    offset_bytes: int = 0  # how far it has come in that part
+class TransferRequest:
+    """What a node needs from the daemon for its next step, and how far it has come."""
+
+    kind: Literal[
+        "digests",  # answered with each part's SHA-256
+        "chunk",  # answered with the part's bytes from the offset
+        "progress",  # answered with None: the node only needs more time
+    ]
+    part_index: int = 0
+    offset_bytes: int = 0
 
 
-Steps = Generator[Want, Any, T]
+TransferSteps = Generator[TransferRequest, Any, T]
 
 
-def obtain(parts: Sequence[Part]) -> Steps[Path]:
-    """Returns the folder that holds every part under its own name."""
-    copies = cache_folder() / f"models-v{VERSION}"
-    make_private(copies)
+def obtain_model(parts: Sequence[TransferPart]) -> TransferSteps[Path]:
+    """Return a folder on this machine that holds every part under its own name, fetching them if need be."""
+    copies_folder = cache_folder() / f"models-v{FORMAT_VERSION}"
+    make_private(copies_folder)  # Older releases left these readable by all.
     make_private(notes_folder())
-    stamps = [_stamp(part.path) for part in parts]
-    if stamps == [part.stamp for part in parts]:
-        return parts[0].path.parent
-    digests: list[str] = yield Want("digests")
-    for index, part in enumerate(parts):
-        if not (yield from _holds(part.path, index, part, digests[index])):
-            break
-    else:
-        return parts[0].path.parent
-    folder = copies / hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32]
+
+    daemons_folder = parts[0].path.parent
+    if all(_identity(part.path) == part.identity for part in parts):
+        return daemons_folder
+    digests: list[str] = yield TransferRequest("digests")
+    if (yield from _has_equal_files_at_same_paths(parts, digests)):
+        return daemons_folder
+
+    folder = copies_folder / hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32]
     try:
-        yield from _fill(folder, parts, digests)
+        yield from _fill_folder(folder, parts, digests)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise ModelError(f"{folder} cannot be written ({error.strerror}): set TREADLE_CACHE there") from None
@@ -75,82 +86,100 @@ def obtain(parts: Sequence[Part]) -> Steps[Path]:
     return folder
 
 
-def _fill(folder: Path, parts: Sequence[Part], digests: Sequence[str]) -> Steps[None]:
+def _has_equal_files_at_same_paths(parts: Sequence[TransferPart], digests: Sequence[str]) -> TransferSteps[bool]:
+    for index, part in enumerate(parts):
+        if not (yield from _is_copy_of_part(part.path, index, part, digests[index])):
+            return False
+    return True
+
+
+def _fill_folder(folder: Path, parts: Sequence[TransferPart], digests: Sequence[str]) -> TransferSteps[None]:
+    """Fetch the parts that the folder lacks, or holds damaged."""
     make_private_folder(folder.parent)
     make_private_folder(folder)
     targets = [folder / part.path.name for part in parts]
     with open(folder / "lock", "w", opener=open_private) as lock:
-        while not _take(lock):  # another worker of this node is fetching it
-            time.sleep(TURN_SECONDS)
+        while not _try_lock(lock):  # Another worker of this node is fetching them, and its progress is ours.
+            time.sleep(LOCK_POLL_SECONDS)
             index = next((index for index, target in enumerate(targets) if not target.exists()), 0)
-            yield Want("time", index, _size(_draft(targets[index])))
+            yield TransferRequest("progress", index, _size_bytes(_partial_path(targets[index])))
         for index, (part, target) in enumerate(zip(parts, targets, strict=True)):
-            if (yield from _holds(target, index, part, digests[index])):
+            if (yield from _is_copy_of_part(target, index, part, digests[index])):
                 continue
             target.unlink(missing_ok=True)
             try:
-                held_bytes = sum(_size(each) + _size(_draft(each)) for each in targets)
-                if sum(each.size_bytes for each in parts) - held_bytes > shutil.disk_usage(folder).free:
-                    raise OSError(errno.ENOSPC, "full")
-                yield from _fetch(target, index, part, digests[index])
+                _check_disk_space(folder, parts, targets)
+                yield from _fetch_part(target, index, part, digests[index])
             except (OSError, ModelError):
-                _draft(target).unlink(missing_ok=True)
+                _partial_path(target).unlink(missing_ok=True)
                 raise
 
 
-def _fetch(target: Path, index: int, part: Part, expected: str) -> Steps[None]:
-    """It goes on where an interrupted transfer stopped, and only a checked file gets the target's name."""
+def _check_disk_space(folder: Path, parts: Sequence[TransferPart], targets: Sequence[Path]) -> None:
+    held_bytes = sum(_size_bytes(target) + _size_bytes(_partial_path(target)) for target in targets)
+    missing_bytes = sum(part.size_bytes for part in parts) - held_bytes
+    if missing_bytes > shutil.disk_usage(folder).free:
+        raise OSError(errno.ENOSPC, "full")
+
+
+def _fetch_part(target: Path, index: int, part: TransferPart, expected_digest: str) -> TransferSteps[None]:
+    """Fetch one part, going on where an interrupted transfer stopped. Only a checked file gets the target's name."""
     digest = hashlib.sha256()
-    with open(_draft(target), "a+b", opener=open_private) as file:
-        done_bytes = synced_bytes = kept_bytes = yield from _taking_time(index, absorb(file.fileno(), digest))
-        while done_bytes < part.size_bytes and (chunk := (yield Want("chunk", index, done_bytes))):
+    with open(_partial_path(target), "a+b", opener=open_private) as file:
+        resumed_bytes = yield from _with_progress(index, feed_file(file.fileno(), digest))
+        done_bytes = synced_bytes = resumed_bytes
+        while done_bytes < part.size_bytes:
+            chunk = yield TransferRequest("chunk", index, done_bytes)
+            if not chunk:
+                break
             digest.update(chunk)
             done_bytes += file.write(chunk)
             if done_bytes >= min(synced_bytes + SYNC_BYTES, part.size_bytes):
                 file.flush()
                 os.fsync(file.fileno())
                 synced_bytes = done_bytes
-    if digest.hexdigest() != expected:
-        if kept_bytes:  # a machine that lost power may have kept the draft's length, but not its last bytes
-            _draft(target).unlink()
-            return (yield from _fetch(target, index, part, expected))
+
+    if digest.hexdigest() == expected_digest:
+        _partial_path(target).replace(target)
+        remember_digest(notes_folder(), target, FileIdentity.of(target.stat()).stamp, expected_digest)
+    elif resumed_bytes:  # A machine that lost power may have kept the partial file's length, but not its last bytes.
+        _partial_path(target).unlink()
+        yield from _fetch_part(target, index, part, expected_digest)
+    else:
         raise ModelError(f"the copy of {target.name} does not have the original's SHA-256, and was deleted")
-    _draft(target).replace(target)
-    remember(target, stamp_of(target.stat()), expected)
 
 
-def _holds(path: Path, index: int, part: Part, expected: str) -> Steps[bool]:
-    if _size(path) == part.size_bytes:
+def _is_copy_of_part(path: Path, index: int, part: TransferPart, expected_digest: str) -> TransferSteps[bool]:
+    if _size_bytes(path) == part.size_bytes:
         with suppress(OSError), path.open("rb") as file:
-            return (yield from _taking_time(index, digest_of(path, file.fileno()))) == expected
+            digest = yield from _with_progress(index, file_digest(path, file.fileno()))
+            return digest == expected_digest
     return False
 
 
-def _taking_time(index: int, reading: Generator[int, None, T]) -> Steps[T]:
-    try:
-        while True:
-            yield Want("time", index, next(reading))
-    except StopIteration as end:
-        result: T = end.value
-        return result
+def _with_progress(index: int, reading: Generator[int, None, T]) -> TransferSteps[T]:
+    """Run a job that yields the bytes it has read of a part, telling the daemon of each step."""
+    return map_progress(reading, partial(TransferRequest, "progress", index))
 
 
-def _take(lock: IO[str]) -> bool:
+def _try_lock(lock: IO[str]) -> bool:
     with suppress(BlockingIOError):
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return True
     return False
 
 
-def _draft(target: Path) -> Path:
+def _partial_path(target: Path) -> Path:
     return target.with_name(f"{target.name}.partial")
 
 
-def _size(path: Path) -> int:
-    return stamp[0] if (stamp := _stamp(path)) else 0
+def _size_bytes(path: Path) -> int:
+    """The file's size, or 0 if it is missing or cannot be read."""
+    identity = _identity(path)
+    return identity.size_bytes if identity else 0
 
 
-def _stamp(path: Path) -> Stamp | None:
+def _identity(path: Path) -> FileIdentity | None:
     with suppress(OSError):
-        return stamp_of(path.stat()) if os.access(path, os.R_OK) else None
+        return FileIdentity.of(path.stat()) if os.access(path, os.R_OK) else None
     return None

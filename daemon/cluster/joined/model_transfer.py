@@ -1,59 +1,69 @@
-"""The daemon's end of `stock.obtain`: its model's files, held open, for any number of threads to read."""
+"""The daemon's end of sending its model to a node. The node's end is in model_cache.py."""
 
 import os
 import threading
 from collections.abc import Generator, Iterator
+from functools import partial
 from pathlib import Path
 
-from treadle.daemon.cluster.joined.digests import digest_of, stamp_of
-from treadle.daemon.cluster.joined.model_cache import Part, Want
+from treadle.daemon.cluster.joined.digests import FileIdentity, file_digest
+from treadle.daemon.cluster.joined.model_cache import TransferPart, TransferRequest
+from treadle.daemon.cluster.joined.progress import map_progress
 from treadle.workers.files.gguf.model_file import part_names
 from treadle.workers.protocol.errors import ModelError
 
 CHUNK_BYTES = 8 << 20
 
 
-class Offer:
-    """A file that is deleted or replaced while the daemon runs is still given as it was."""
+class ModelSender:
+    """Answers nodes' `TransferRequest`s, on any number of threads.
+
+    It holds the model's files open, so one that is deleted or replaced while the daemon runs is still sent as it was.
+    """
 
     def __init__(self, model: Path) -> None:
         paths = [model.with_name(name) for name in part_names(model.name)]
-        paths = paths if all(path.exists() for path in paths) else [model]  # its name only looks like a part's
+        if not all(path.exists() for path in paths):  # Its name only looks like a part's.
+            paths = [model]
         self._descriptors = [os.open(path, os.O_RDONLY) for path in paths]
-        self.parts = [Part(path, stamp_of(os.fstat(each))) for path, each in zip(paths, self._descriptors, strict=True)]
+        self.parts = [
+            TransferPart(path, FileIdentity.of(os.fstat(descriptor)))
+            for path, descriptor in zip(paths, self._descriptors, strict=True)
+        ]
         self.size_bytes = sum(part.size_bytes for part in self.parts)
-        self._digests: list[str] = []
+        self._digests: list[str] = []  # of the parts that are hashed so far
         self._hashing: Iterator[float] | None = None
-        self._lock = threading.Lock()
+        self._hashing_lock = threading.Lock()
 
     def digests(self) -> Generator[float, None, list[str]]:
-        """Yields its progress. All who ask take turns at one pass over the files."""
+        """Return each part's SHA-256, yielding the progress from 0 to 1. All who ask take turns at one pass."""
         while len(self._digests) < len(self.parts):
-            with self._lock:
-                hashing, self._hashing = self._hashing or self._hash(), None  # one that raises is begun again
-                progress, self._hashing = next(hashing, 1.0), hashing
+            with self._hashing_lock:
+                hashing = self._hashing or self._hash_remaining_parts()
+                self._hashing = None  # so that a pass which raises is begun again
+                progress = next(hashing, 1.0)
+                self._hashing = hashing
             yield progress
         return self._digests
 
-    def chunk(self, want: Want) -> bytes:
-        self._check(want.part)
-        return os.pread(self._descriptors[want.part], CHUNK_BYTES, want.offset_bytes)
+    def chunk(self, request: TransferRequest) -> bytes:
+        self._check_unwritten(request.part_index)
+        return os.pread(self._descriptors[request.part_index], CHUNK_BYTES, request.offset_bytes)
 
-    def progress(self, want: Want) -> float:
-        return (sum(part.size_bytes for part in self.parts[: want.part]) + want.offset_bytes) / self.size_bytes
+    def progress(self, part_index: int, offset_bytes: int) -> float:
+        """The share of the whole model that lies before this position."""
+        earlier_bytes = sum(part.size_bytes for part in self.parts[:part_index])
+        return (earlier_bytes + offset_bytes) / self.size_bytes
 
-    def _hash(self) -> Iterator[float]:
+    def _hash_remaining_parts(self) -> Iterator[float]:
         for index in range(len(self._digests), len(self.parts)):
-            self._check(index)
-            reading = digest_of(self.parts[index].path, self._descriptors[index])
-            try:
-                while True:
-                    yield self.progress(Want("time", index, next(reading)))
-            except StopIteration as end:
-                self._check(index)
-                self._digests.append(end.value)
+            self._check_unwritten(index)
+            reading = file_digest(self.parts[index].path, self._descriptors[index])
+            digest = yield from map_progress(reading, partial(self.progress, index))
+            self._check_unwritten(index)
+            self._digests.append(digest)
 
-    def _check(self, index: int) -> None:
+    def _check_unwritten(self, index: int) -> None:
         part = self.parts[index]
-        if stamp_of(os.fstat(self._descriptors[index]))[:3] != part.stamp[:3]:
+        if FileIdentity.of(os.fstat(self._descriptors[index])).was_written_since(part.identity):
             raise ModelError(f"{part.path} has been written to since the daemon started: restart the daemon")

@@ -1,4 +1,4 @@
-"""A worker on a node of someone's cluster, which reports its machine and finds its model before it starts."""
+"""A worker on a node of a joined cluster, which reports its machine and obtains its model before it starts."""
 
 import os
 import threading
@@ -8,51 +8,59 @@ from pathlib import Path
 from typing import Any
 
 from treadle.daemon.cluster.actor import WorkerActor
-from treadle.daemon.cluster.joined.model_cache import Part, Want, obtain
+from treadle.daemon.cluster.joined.model_cache import TransferPart, TransferRequest, obtain_model
 from treadle.daemon.system.machine import Machine, inspect_machine
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.errors import TreadleError
 
-# Ray ends a dead daemon's actors, but only while its head is alive and can reach them.
+# An actor whose lease is not renewed for this long ends itself.
+# Ray ends a dead daemon's actors too, but only while its head is alive and can reach them.
 LEASE_SECONDS = 30
 
 
 class NodeActor(WorkerActor):
-    def __init__(self, parts: list[Part]) -> None:
-        self._steps = obtain(parts)
-        self._idle_seconds = 0
-        threading.Thread(target=self._expire, name="lease", daemon=True).start()
+    """A `WorkerActor` that has no worker at first.
+
+    The daemon calls `machine`, then `configure`, and then `transfer_step` until the model is here and is loading.
+    """
+
+    def __init__(self, parts: list[TransferPart]) -> None:
+        self._transfer = obtain_model(parts)
+        self._seconds_since_renewal = 0
+        threading.Thread(target=self._quit_when_lease_expires, name="lease", daemon=True).start()
 
     def machine(self) -> Machine:
         return inspect_machine()
 
     def configure(self, config: WorkerConfig) -> None:
-        """Call it before the first `step`."""
         self._config = config
 
-    def step(self, answer: Any) -> Want | str | None:
-        """Returns what it wants next, or why it cannot start, or None once the worker is loading."""
-        self.renew()
+    def transfer_step(self, answer: Any) -> TransferRequest | str | None:
+        """Take the answer to the last request. Returns the next request, an error, or None once the worker loads."""
+        self.renew_lease()
         try:
-            return self._steps.send(answer)
+            return self._transfer.send(answer)
         except StopIteration as end:
-            super().__init__(self._settled(end.value))
+            self._start_worker(model_folder=end.value)
             return None
         except TreadleError as error:
             return str(error)
 
-    def renew(self) -> int:
-        self._idle_seconds = 0
+    def renew_lease(self) -> int:
+        """Keep the actor alive for another `LEASE_SECONDS`. Returns its pid."""
+        self._seconds_since_renewal = 0
         return os.getpid()
 
     def quit(self) -> None:
         os._exit(0)
 
-    def _settled(self, folder: Path) -> WorkerConfig:
-        return replace(self._config, model_path=str(folder / Path(self._config.model_path).name))
+    def _start_worker(self, model_folder: Path) -> None:
+        model_path = model_folder / Path(self._config.model_path).name
+        super().__init__(replace(self._config, model_path=str(model_path)))
 
-    def _expire(self) -> None:
-        while self._idle_seconds < LEASE_SECONDS:  # counted, so that a machine which was paused blames nobody
+    def _quit_when_lease_expires(self) -> None:
+        # The seconds are counted, not read from a clock, so that a machine which was paused blames nobody.
+        while self._seconds_since_renewal < LEASE_SECONDS:
             time.sleep(1)
-            self._idle_seconds += 1
+            self._seconds_since_renewal += 1
         self.quit()

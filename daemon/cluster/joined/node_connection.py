@@ -1,10 +1,10 @@
-"""The daemon's end of a worker on a node. Import this only once Ray has been joined."""
+"""The daemon's end of a worker on a node of a joined cluster. Import this only once Ray has been joined."""
 
 import logging
 import re
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,13 +20,14 @@ from ray.exceptions import (
 )
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from treadle.daemon.cluster.actor import ActorLink, cause_of
-from treadle.daemon.cluster.interface import NodeLostError, WorkerLostError
-from treadle.daemon.cluster.joined.model_cache import Want
-from treadle.daemon.cluster.joined.model_transfer import Offer
+from treadle.daemon.cluster.actor import ActorConnection, describe_ray_error
+from treadle.daemon.cluster.errors import NodeLostError, WorkerLostError
+from treadle.daemon.cluster.joined.model_cache import TransferRequest
+from treadle.daemon.cluster.joined.model_transfer import ModelSender
 from treadle.daemon.cluster.joined.node_actor import LEASE_SECONDS, NodeActor
-from treadle.daemon.cluster.nodes import version as edition
-from treadle.daemon.cluster.nodes.addresses import Address, knock
+from treadle.daemon.cluster.joined.progress import map_progress
+from treadle.daemon.cluster.nodes import version
+from treadle.daemon.cluster.nodes.addresses import Address, probe_tcp
 from treadle.daemon.cluster.nodes.head import Node
 from treadle.daemon.placement.policy import Placement
 from treadle.daemon.system.machine import Machine
@@ -37,81 +38,108 @@ from treadle.workers.protocol.status import WorkerStatus
 
 log = logging.getLogger(__name__)
 
-ANSWER_SECONDS = 60  # for a process to start there, or a chunk to be stored
-RELEASE_SECONDS = 8  # for the GPUs of a worker that has just ended to come free
-CHUNKS_AT_ONCE = 4  # to all nodes together: they pass through the object store, which must keep room for frames
-HASHED, FETCHED = 0.1, 0.6  # the progress by then, of a worker whose node does not share the daemon's file
+CALL_SECONDS = 60  # for a process to start on the node, or a chunk to be stored
+GPU_RELEASE_SECONDS = 8  # for the GPUs of a worker that has just ended to come free
+RENEW_SECONDS = LEASE_SECONDS / 6
+MAX_CHUNKS_IN_FLIGHT = 4  # to all nodes together: they pass through the object store, which must keep room for frames
+
+# The loading progress that these stages end at, for a worker whose node does not share the daemon's file.
+PROGRESS_WHEN_HASHED = 0.1
+PROGRESS_WHEN_FETCHED = 0.6
 
 
 @dataclass(frozen=True, slots=True)
-class Shipping:
-    """What all of a daemon's links share."""
+class NodeProvisioning:
+    """What all of a daemon's `NodeConnection`s share, to get their nodes ready."""
 
-    offer: Offer
-    edition: str | None
-    turns: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(CHUNKS_AT_ONCE))
+    sender: ModelSender
+    daemon_version: str | None  # which every node must have
+    chunk_permits: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(MAX_CHUNKS_IN_FLIGHT))
 
 
-class NodeLink(ActorLink):
-    """Everything slow happens in `frames`, on the seat's thread."""
+class NodeConnection(ActorConnection):
+    """A `WorkerConnection` to a worker that it starts on one node.
+
+    Everything slow happens in `frames`, on the supervisor's thread. Until the worker can report for itself, the frames
+    are made here, and show the progress of the model's transfer.
+    """
 
     def __init__(
-        self, config: WorkerConfig, node: Node, placement_on: Callable[[Machine], Placement], shipping: Shipping
+        self,
+        config: WorkerConfig,
+        node: Node,
+        placement_on: Callable[[Machine], Placement],
+        provisioning: NodeProvisioning,
     ) -> None:
         super().__init__()
-        self._config, self._node, self._placement_on, self._shipping = config, node, placement_on, shipping
+        self._config = config
+        self._node = node
+        self._placement_on = placement_on
+        self._provisioning = provisioning
         self._is_closed = False
-        self._pid, self._progress = 0, 0.0
+        self._pid = 0  # the actor's, once it runs
+        self._progress = 0.0
 
     def frames(self) -> Iterator[bytes]:
         try:
-            self._check_edition()
-            self._place()
-            self._configure()
+            self._check_version()
+            self._start_actor()
+            self._configure_actor()
             renewed_at = time.monotonic()
-            for frame in self._life():
+            for frame in self._load_and_serve():
                 if self._is_closed:
                     break
-                if time.monotonic() - renewed_at > LEASE_SECONDS / 6:
+                if time.monotonic() - renewed_at > RENEW_SECONDS:
                     renewed_at = time.monotonic()
-                    self._actor.renew.remote()
+                    self._actor.renew_lease.remote()
                 yield frame
         except RayError as error:
-            raise self._loss(error) from None
+            raise self._explain_loss(error) from None
         finally:
-            if self._is_closed:  # perhaps before there was an actor
+            if self._is_closed:  # perhaps before there was an actor to end
                 self.close()
 
     def close(self) -> None:
-        self.dismiss()
+        self.ask_to_quit()
         if self._actor:
             ray.kill(self._actor)
 
-    def dismiss(self) -> Any:
-        """Unlike a kill, this needs no head. Returns a reference that fails once the worker is gone, if it has one."""
+    def ask_to_quit(self) -> Any:
+        """Tell the actor to exit, which unlike a kill needs no head.
+
+        Returns a Ray reference that fails once the actor is gone, or None if there is none to wait for.
+        """
         self._is_closed = True
-        with suppress(RayError):
-            return self._actor and self._actor.quit.remote()
+        if self._actor:
+            with suppress(RayError):
+                return self._actor.quit.remote()
         return None
 
-    def _check_edition(self) -> None:
-        ray.cloudpickle.register_pickle_by_value(edition)  # type: ignore[no-untyped-call]
-        task: Any = ray.remote(edition.edition)
-        pinned = NodeAffinitySchedulingStrategy(self._node.id, soft=False)
-        theirs, python = self._get(task.options(num_cpus=0, max_retries=0, scheduling_strategy=pinned).remote())
-        if theirs != (ours := self._shipping.edition):
-            has = f"Treadle {theirs}" if theirs else "no Treadle"
-            raise WorkerLostError(f"{python} on {self._node.ip} has {has}, and the daemon {ours}: install the same")
+    def _check_version(self) -> None:
+        """Raise `WorkerLostError` unless the node has the very Treadle that the daemon has."""
+        ray.cloudpickle.register_pickle_by_value(version)  # type: ignore[no-untyped-call]
+        task: Any = ray.remote(version.installed_version)
+        on_node = NodeAffinitySchedulingStrategy(self._node.id, soft=False)
+        node_version, python = self._get(task.options(num_cpus=0, max_retries=0, scheduling_strategy=on_node).remote())
+        daemon_version = self._provisioning.daemon_version
+        if node_version != daemon_version:
+            installed = f"Treadle {node_version}" if node_version else "no Treadle"
+            raise WorkerLostError(
+                f"{python} on {self._node.ip} has {installed}, and the daemon {daemon_version}: install the same"
+            )
 
-    def _place(self) -> None:
-        node, gpus, deadline = self._node, self._config.gpus, time.monotonic() + RELEASE_SECONDS
-        pinned = NodeAffinitySchedulingStrategy(node.id, soft=False, _fail_on_unavailable=bool(gpus))
+    def _start_actor(self) -> None:
+        """Start the actor on the node, trying again for a while if its GPUs are not free."""
+        node = self._node
+        gpus = self._config.gpus
+        deadline = time.monotonic() + GPU_RELEASE_SECONDS
+        on_node = NodeAffinitySchedulingStrategy(node.id, soft=False, _fail_on_unavailable=gpus > 0)
         while not self._pid:
-            self._create(NodeActor, gpus, self._shipping.offer.parts, scheduling_strategy=pinned)
+            self._create_actor(NodeActor, gpus, self._provisioning.sender.parts, scheduling_strategy=on_node)
             try:
-                self._pid = self._get(self._actor.renew.remote())
+                self._pid = self._get(self._actor.renew_lease.remote())
             except ActorUnschedulableError:
-                if not gpus or not self._is_reachable():
+                if not gpus or not self._is_node_reachable():
                     raise
                 if time.monotonic() > deadline:
                     raise WorkerLostError(
@@ -119,76 +147,88 @@ class NodeLink(ActorLink):
                     ) from None
                 time.sleep(1)
 
-    def _configure(self) -> None:
-        placement = self._placement_on(self._get(self._actor.machine.remote()))
-        self._get(self._actor.configure.remote(placement.applied_to(self._config)))
+    def _configure_actor(self) -> None:
+        machine = self._get(self._actor.machine.remote())
+        config = self._placement_on(machine).applied_to(self._config)
+        self._get(self._actor.configure.remote(config))
 
-    def _life(self) -> Iterator[bytes]:
-        yield self._loading(0)
-        yield from self._supply()
-        reports, start = self._reports(), self._progress
-        for frame in reports:
-            if (report := ReportFrame.unpack(frame)).status.state != "loading":
+    def _load_and_serve(self) -> Iterator[bytes]:
+        """Every frame of the worker's life. Its own loading fills what the transfer left of the progress."""
+        yield self._loading_frame(0)
+        yield from self._transfer_model()
+        transfer_share = self._progress
+        worker_frames = self._actor_frames()
+        for frame in worker_frames:
+            status = ReportFrame.unpack(frame).status
+            if status.state != "loading":
                 yield frame
                 break
-            yield self._loading(start + (1 - start) * report.status.progress)
-        yield from reports
+            yield self._loading_frame(transfer_share + (1 - transfer_share) * status.progress)
+        yield from worker_frames
 
-    def _supply(self) -> Iterator[bytes]:
-        offer, turns, is_told = self._shipping.offer, self._shipping.turns, False
-        want = self._step(None)
-        while want:
-            if want.what == "digests":
-                want = self._step((yield from self._hashing()))
+    def _transfer_model(self) -> Iterator[bytes]:
+        """Answer the node's requests until it has the model, yielding frames that show the progress."""
+        sender = self._provisioning.sender
+        chunk_permits = self._provisioning.chunk_permits
+        is_logged = False
+        request = self._transfer_step(None)
+        while request:
+            if request.kind == "digests":
+                digests = yield from map_progress(sender.digests(), self._hashing_frame)
+                request = self._transfer_step(digests)
                 continue
-            yield self._loading(HASHED + (FETCHED - HASHED) * offer.progress(want))
-            if want.what == "time":
-                want = self._step(None)
-            elif turns.acquire(timeout=1):
+            yield self._fetching_frame(sender.progress(request.part_index, request.offset_bytes))
+            if request.kind == "progress":
+                request = self._transfer_step(None)
+            elif chunk_permits.acquire(timeout=1):  # Without one, the next round's frame is a heartbeat.
                 try:
-                    if not is_told:
-                        log.info("sending the model (%s) to %s", show_bytes(offer.size_bytes), self._node.ip)
-                    is_told, want = True, self._step(offer.chunk(want))
+                    if not is_logged:
+                        log.info("sending the model (%s) to %s", show_bytes(sender.size_bytes), self._node.ip)
+                        is_logged = True
+                    request = self._transfer_step(sender.chunk(request))
                 finally:
-                    turns.release()
+                    chunk_permits.release()
 
-    def _hashing(self) -> Generator[bytes, None, list[str]]:
-        hashing = self._shipping.offer.digests()
-        try:
-            while True:
-                yield self._loading(HASHED * next(hashing))
-        except StopIteration as end:
-            return list(end.value)
+    def _transfer_step(self, answer: object) -> TransferRequest | None:
+        reply: TransferRequest | str | None = self._get(self._actor.transfer_step.remote(answer))
+        if isinstance(reply, str):
+            raise WorkerLostError(f"on {self._node.ip}, {reply}")
+        return reply
 
-    def _step(self, answer: object) -> Want | None:
-        want: Want | str | None = self._get(self._actor.step.remote(answer))
-        if isinstance(want, str):
-            raise WorkerLostError(f"on {self._node.ip}, {want}")
-        return want
+    def _hashing_frame(self, hashed_share: float) -> bytes:
+        return self._loading_frame(PROGRESS_WHEN_HASHED * hashed_share)
 
-    def _loading(self, progress: float) -> bytes:
+    def _fetching_frame(self, fetched_share: float) -> bytes:
+        fetching_progress = (PROGRESS_WHEN_FETCHED - PROGRESS_WHEN_HASHED) * fetched_share
+        return self._loading_frame(PROGRESS_WHEN_HASHED + fetching_progress)
+
+    def _loading_frame(self, progress: float) -> bytes:
+        """A frame that says that the worker is loading. The progress that it shows never falls."""
         self._progress = max(self._progress, progress)
         return ReportFrame(WorkerStatus(pid=self._pid, progress=self._progress)).pack()
 
     def _get(self, reference: Any) -> Any:
-        for _ in range(ANSWER_SECONDS):
+        """`ray.get`, which gives up after `CALL_SECONDS`, or within a second of the connection being closed."""
+        for _ in range(CALL_SECONDS):
             if self._is_closed:
                 raise WorkerLostError("it was closed")
             with suppress(GetTimeoutError):
                 return ray.get(reference, timeout=1)
-        raise NodeLostError(
-            f"{self._node.ip} gave no answer in {ANSWER_SECONDS} seconds: check the firewalls both ways"
-        )
+        raise NodeLostError(f"{self._node.ip} gave no answer in {CALL_SECONDS} seconds: check the firewalls both ways")
 
-    def _loss(self, error: RayError) -> WorkerLostError:
-        is_gone = isinstance(error, ActorUnschedulableError | TaskUnschedulableError | NodeDiedError)
-        if is_gone or re.search("node (has died|was terminated)", str(error)) or not self._is_reachable():
+    def _explain_loss(self, error: RayError) -> WorkerLostError:
+        """Tell the loss of the node from that of the worker alone, for which a request may be to blame."""
+        is_node_error = isinstance(error, ActorUnschedulableError | TaskUnschedulableError | NodeDiedError)
+        names_dead_node = re.search("node (has died|was terminated)", str(error))
+        if is_node_error or names_dead_node or not self._is_node_reachable():
             return NodeLostError(f"its node {self._node.ip} has stopped or cannot be reached")
         if isinstance(error, ActorUnavailableError):
             return NodeLostError(f"the connection to it on {self._node.ip} broke")
-        return WorkerLostError(cause_of(error))
+        return WorkerLostError(describe_ray_error(error))
 
-    def _is_reachable(self) -> bool:
-        with suppress(OSError):
-            return bool(knock(Address(self._node.ip, self._node.port), seconds=0.5))
-        return False
+    def _is_node_reachable(self) -> bool:
+        try:
+            probe_tcp(Address(self._node.ip, self._node.port), timeout_seconds=0.5)
+        except OSError:
+            return False
+        return True

@@ -13,10 +13,11 @@ log = logging.getLogger(__name__)
 
 
 class NodeLayouts:
-    """Ray knows nothing of NUMA, so a node has one CPU place until its first worker has reported the machine.
+    """Shares each node's cores and memory among its workers. It is safe to share between threads.
 
+    Ray knows nothing of NUMA, so a node has room for one CPU worker until its first worker has reported the machine.
     The layout that follows is kept. Worked out again, it would count the memory of the workers that are running as
-    taken, and a replacement could get another placement. Safe to share between threads.
+    taken, and a replacement could get another placement.
     """
 
     def __init__(self) -> None:
@@ -30,12 +31,12 @@ class NodeLayouts:
         return len(layout.placements) if layout else 1
 
     def placement(self, node: Node, index: int, gpu_workers: int, machine: Machine) -> Placement:
-        """That of the node's place `index`. `gpu_workers` is 0 on a node that serves on its CPU."""
+        """The placement of the node's worker `index`. `gpu_workers` is 0 on a node that serves on its CPU."""
         with self._lock:
             if node.id not in self._layouts:
                 self._layouts[node.id] = self._lay_out(node, gpu_workers, machine)
             placements = self._layouts[node.id].placements
-        # A GPU place beyond --workers is used when an earlier one keeps failing, and takes over a share.
+        # GPUs beyond --workers are used when an earlier worker keeps failing, and take over its cores.
         return placements[index % len(placements)]
 
     def _lay_out(self, node: Node, gpu_workers: int, machine: Machine) -> MachineLayout:

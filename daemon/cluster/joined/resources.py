@@ -1,4 +1,4 @@
-"""From a cluster's nodes to places for workers, and to what an autoscaler should add. No I/O."""
+"""How many workers a cluster's nodes have room for, and what Ray's autoscaler should add. No I/O."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,41 +6,49 @@ from dataclasses import dataclass
 from treadle.daemon.cluster.interface import WorkerResources
 from treadle.daemon.cluster.nodes.head import Node
 
-Bundle = dict[str, float]  # of Ray's resources
+ResourceBundle = dict[str, float]  # amounts of Ray's resources, such as {"GPU": 2}
 
 
 @dataclass(frozen=True, slots=True)
 class Placing:
-    gpus: int  # for each worker where there are enough; 0 if they are ruled out
+    """What a worker needs of a node. On one with too few GPUs it serves on the CPU, unless it `needs_gpu`."""
+
+    gpus_per_worker: int  # 0 if GPUs are ruled out
     needs_gpu: bool = False
-    cpu_workers: Callable[[Node], int] = lambda _: 1  # on a node that serves on its CPU
+    cpu_workers: Callable[[Node], int] = lambda _: 1  # how many fit on a node that serves on its CPU
 
-    def gpus_on(self, node: Node) -> int:
-        """What one worker takes there."""
-        return self.gpus if node.gpus >= self.gpus else 0
+    def worker_gpus_on(self, node: Node) -> int:
+        """The GPUs that one worker takes on this node."""
+        return self.gpus_per_worker if node.gpus >= self.gpus_per_worker else 0
 
-    def room_on(self, node: Node) -> int:
-        if self.gpus_on(node):
-            return node.gpus // self.gpus
+    def max_workers_on(self, node: Node) -> int:
+        if self.worker_gpus_on(node):
+            return node.gpus // self.gpus_per_worker
         return self.cpu_workers(node) if node.cpus > 0 and not self.needs_gpu else 0
 
     def places(self, nodes: Sequence[Node]) -> list[WorkerResources]:
-        """A node is filled before the next is used, so that an autoscaler can take the spare ones away."""
+        """The resources of every worker that these nodes have room for, best first.
+
+        A node is filled before the next is used, so that an autoscaler can take the spare ones away.
+        """
         return [
             WorkerResources(node.ip, index, node.id)
-            for node in self._ranked(nodes)
-            for index in range(self.room_on(node))
+            for node in self._gpu_nodes_first(nodes)
+            for index in range(self.max_workers_on(node))
         ]
 
-    def demand(self, nodes: Sequence[Node], wanted: int) -> list[Bundle]:
-        """Those that have a place, and more like the best. A CPU worker claims a whole node."""
-        bundles = [self._bundle(node) for node in self._ranked(nodes) for _ in range(self.room_on(node))]
-        first: Bundle = {"GPU": self.gpus} if self.needs_gpu else {"CPU": 1}
-        best = max(bundles, key=lambda bundle: (bundle.get("GPU", 0), bundle.get("CPU", 0)), default=first)
-        return (bundles + [best] * wanted)[:wanted]
+    def demand(self, nodes: Sequence[Node], wanted_workers: int) -> list[ResourceBundle]:
+        """What to ask of Ray's autoscaler: a bundle for each worker that has room, and more like the best of those."""
+        bundles = [
+            self._bundle(node) for node in self._gpu_nodes_first(nodes) for _ in range(self.max_workers_on(node))
+        ]
+        smallest: ResourceBundle = {"GPU": self.gpus_per_worker} if self.needs_gpu else {"CPU": 1}
+        best = max(bundles, key=lambda bundle: (bundle.get("GPU", 0), bundle.get("CPU", 0)), default=smallest)
+        return (bundles + [best] * wanted_workers)[:wanted_workers]
 
-    def _bundle(self, node: Node) -> Bundle:
-        return {"GPU": self.gpus} if self.gpus_on(node) else {"CPU": node.cpus}
+    def _bundle(self, node: Node) -> ResourceBundle:
+        """What one worker claims on this node. A CPU worker claims all of it."""
+        return {"GPU": self.gpus_per_worker} if self.worker_gpus_on(node) else {"CPU": node.cpus}
 
-    def _ranked(self, nodes: Sequence[Node]) -> list[Node]:
-        return sorted(nodes, key=lambda node: not self.gpus_on(node))
+    def _gpu_nodes_first(self, nodes: Sequence[Node]) -> list[Node]:
+        return sorted(nodes, key=lambda node: not self.worker_gpus_on(node))

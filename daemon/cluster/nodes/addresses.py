@@ -1,17 +1,18 @@
 """A cluster's addresses and ports. Nothing here names an address outside it."""
 
-import fcntl
 import re
 import socket
-import struct
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from treadle.workers.protocol.errors import TreadleError
 
 HEAD_PORT = 6379
-# A node's other ports count from its head's. The last three are used only if `ray[default]` is installed.
+# A node's other ports count from its head's. First come these, by their names in Ray's parameters.
+# The last three are used only if `ray[default]` is installed.
 SERVICE_PORTS = (
     "node_manager_port",
     "object_manager_port",
@@ -20,14 +21,18 @@ SERVICE_PORTS = (
     "metrics_agent_port",
     "metrics_export_port",
 )
-FIRST_WORKER_PORT, LAST_PORT = 21, 120
+# Ray's worker processes take the rest. These two are offsets from the head's port as well.
+FIRST_WORKER_PORT_OFFSET = 21
+LAST_PORT = 120
 HIGHEST_HEAD_PORT = 65535 - LAST_PORT
-KNOCK_SECONDS = 5
-SIOCGIFADDR = 0x8915
+
+CONNECT_SECONDS = 5
 
 
 @dataclass(frozen=True, slots=True)
 class Address:
+    """A host and a TCP port."""
+
     host: str
     port: int
 
@@ -36,53 +41,61 @@ class Address:
 
 
 def read_address(text: str) -> Address:
-    match = re.fullmatch(r"([\w-]{1,63}(?:\.[\w-]{1,63})*\.?)(?::(\d{1,5}))?", text.strip(), re.ASCII)
-    if not match or not 0 < (port := int(match[2] or HEAD_PORT)) <= 65535:
-        raise TreadleError(f"the address of Ray's head is HOST:PORT, such as 10.0.0.1:{HEAD_PORT}, not {text[:80]!r}")
-    return Address(match[1], port)
+    """Parse the head's address, HOST or HOST:PORT."""
+    match = re.fullmatch(r"(?P<host>[\w-]{1,63}(?:\.[\w-]{1,63})*\.?)(?::(?P<port>\d{1,5}))?", text.strip(), re.ASCII)
+    if match:
+        port = int(match["port"] or HEAD_PORT)
+        if 1 <= port <= 65535:
+            return Address(match["host"], port)
+    raise TreadleError(f"the address of Ray's head is HOST:PORT, such as 10.0.0.1:{HEAD_PORT}, not {text[:80]!r}")
 
 
-def knock(address: Address, seconds: float = KNOCK_SECONDS) -> str:
-    """Returns our own address on the way there. Raises `OSError` if nothing listens."""
+def probe_tcp(address: Address, timeout_seconds: float = CONNECT_SECONDS) -> str:
+    """Connect to the address, and return our own IP on the way there. Raises `OSError` if nothing listens."""
     with socket.socket() as probe:
-        probe.settimeout(seconds)
+        probe.settimeout(timeout_seconds)
         probe.connect((address.host, address.port))
-        return str(probe.getsockname()[0])
+        local_ip, _ = probe.getsockname()
+        return str(local_ip)
 
 
 def is_ours(ip: str) -> bool:
-    with suppress(OSError), socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET) as probe:
+    """Whether this machine has that IP address."""
+    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+    with suppress(OSError), socket.socket(family) as probe:
         probe.bind((ip, 0))
         return True
     return False
 
 
 def interface_ips() -> dict[str, str]:
-    """The IPv4 address of each network interface but loopback, by the interface's name."""
-    ips: dict[str, str] = {}
-    with socket.socket() as probe:
-        for _, name in socket.if_nameindex():
-            with suppress(OSError):  # it has no address
-                ip = socket.inet_ntoa(fcntl.ioctl(probe, SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24])
-                ips |= {} if ip.startswith("127.") else {name: ip}
+    """The first IPv4 address of each network interface but loopback, by the interface's name."""
+    addresses = psutil.net_if_addrs()
+    ips = {}
+    for _, name in socket.if_nameindex():  # psutil lists aliases such as eth0:1 too.
+        ip = next((entry.address for entry in addresses.get(name, ()) if entry.family == socket.AF_INET), None)
+        if ip and not ip.startswith("127."):
+            ips[name] = ip
     return ips
 
 
 def own_ip() -> str:
-    """That of the interface with the default route, or else of the only one."""
+    """This machine's IP address: that of the interface with the default route, or else of the only one."""
     ips = interface_ips()
-    routes = map(str.split, Path("/proc/net/route").read_text().splitlines()[1:])
-    defaults = sorted((int(each[6]), each[0]) for each in routes if each[7] == "00000000" and each[0] in ips)
-    if defaults:
-        return ips[defaults[0][1]]
+    for interface in _default_route_interfaces():
+        if interface in ips:
+            return ips[interface]
     if len(ips) != 1:
         found = f"the addresses {', '.join(ips.values())}" if ips else "no network address"
         raise TreadleError(f"this machine has {found}: say with --node-ip where the other nodes can reach it")
-    return ips.popitem()[1]
+    (only_ip,) = ips.values()
+    return only_ip
 
 
-def check_ports(head_port: int, is_head: bool) -> None:
-    for port in range(head_port + (not is_head), head_port + len(SERVICE_PORTS) + 1):
+def check_ports_are_free(head_port: int, is_head: bool) -> None:
+    """Raise `TreadleError` if this machine cannot listen on a port that its node needs."""
+    first_port = head_port if is_head else head_port + 1
+    for port in range(first_port, head_port + len(SERVICE_PORTS) + 1):
         try:
             with socket.socket() as probe:
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -91,3 +104,14 @@ def check_ports(head_port: int, is_head: bool) -> None:
             raise TreadleError(
                 f"port {port} cannot be used ({error.strerror}): free it, or start the cluster with another --port"
             ) from None
+
+
+def _default_route_interfaces() -> list[str]:
+    """The interfaces that have a default route, the preferred one first. psutil knows nothing of routes."""
+    _header, *lines = Path("/proc/net/route").read_text().splitlines()
+    routes = []
+    for line in lines:
+        interface, _destination, _gateway, _flags, _references, _uses, metric, mask, *_ = line.split()
+        if mask == "00000000":
+            routes.append((int(metric), interface))
+    return [interface for _, interface in sorted(routes)]

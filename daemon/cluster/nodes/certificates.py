@@ -19,7 +19,8 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 _SALT = b"treadle cluster certificate authority, version 1"
 _AUTHORITY_NAME = "Treadle cluster"
 # A certificate is good for as long as the token is, whatever a machine's clock says.
-_VALID_FROM, _VALID_UNTIL = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC)
+_VALID_FROM = datetime(1970, 1, 1, tzinfo=UTC)
+_VALID_UNTIL = datetime(9999, 12, 31, tzinfo=UTC)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -32,6 +33,8 @@ class NodeCertificate:
 
 
 class CertificateAuthority:
+    """The authority that a token stands for. It issues the certificates of the cluster's machines."""
+
     def __init__(self, token: str) -> None:
         # scrypt, because whoever connects sees a signature against which to try guesses at the token.
         seed = Scrypt(_SALT, length=31, n=1 << 14, r=8, p=1).derive(token.encode())
@@ -51,10 +54,11 @@ class CertificateAuthority:
         )
 
     def _sign(self, subject: str, key: ec.EllipticCurvePrivateKey, extension: x509.ExtensionType) -> bytes:
+        """A certificate for this key, in PEM, signed by the authority."""
         builder = (
             x509.CertificateBuilder()
-            .issuer_name(_name(_AUTHORITY_NAME))
-            .subject_name(_name(subject))
+            .issuer_name(_x509_name(_AUTHORITY_NAME))
+            .subject_name(_x509_name(subject))
             .public_key(key.public_key())
             .serial_number(x509.random_serial_number())
             .not_valid_before(_VALID_FROM)
@@ -64,5 +68,5 @@ class CertificateAuthority:
         return builder.sign(self._key, hashes.SHA256()).public_bytes(Encoding.PEM)
 
 
-def _name(common_name: str) -> x509.Name:
+def _x509_name(common_name: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, common_name)])

@@ -11,29 +11,35 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from treadle.daemon.cluster.isolation import one_line
-from treadle.daemon.cluster.nodes.addresses import Address, knock
+from treadle.daemon.cluster.errors import one_line
+from treadle.daemon.cluster.nodes.addresses import Address, probe_tcp
 from treadle.daemon.cluster.nodes.tls import ClusterTls
 from treadle.workers.protocol.errors import TreadleError
 
 T = TypeVar("T")
 
-GREETING_SECONDS = 10
-ASKING_SECONDS = 2
+HANDSHAKE_SECONDS = 10
+QUERY_SECONDS = 2
+RAY_LOG_LINE = rb"\[[\d-]+ [\d:,]+ \w \d+ \d+\] .*\n"  # [date time level pid thread] message
 
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """A live machine of the cluster, as the head knows it."""
+
     id: str
     ip: str
     port: int  # its raylet's
     is_head: bool
-    cpus: float
+    cpus: float  # offered to Ray
     gpus: int
 
 
 class Head:
-    """A connection to Ray's head. Call `taming.prepare` and `tls.secure_ray` first."""
+    """A client of Ray's head, whose token and versions it has checked. Raises `TreadleError` if they do not match.
+
+    It imports Ray, so call `isolation.set_ray_environment` and `tls.enable_ray_tls` first.
+    """
 
     def __init__(self, address: Address, token_source: str, tls: ClusterTls | None) -> None:
         reach(address)
@@ -43,36 +49,38 @@ class Head:
         from ray._raylet import GcsClient  # type: ignore[attr-defined]
         from ray.exceptions import AuthenticationError
 
-        def greet() -> Any:
+        def handshake() -> Any:
             self._client = GcsClient(address=str(self.address))
             return get_cluster_metadata(self._client)
 
         try:
-            with _without_rays_log():
-                theirs = _within(GREETING_SECONDS, greet)
+            with _ray_log_filtered_from_stderr():
+                metadata = _call_with_timeout(HANDSHAKE_SECONDS, handshake)
         except AuthenticationError:
             raise TreadleError(f"Ray's head at {address} refused {token_source}: give the cluster's own") from None
         except Exception as error:
-            cause = one_line(error) or f"no answer in {GREETING_SECONDS} seconds"
+            cause = one_line(error) or f"no answer in {HANDSHAKE_SECONDS} seconds"
             raise TreadleError(f"what listens at {address} does not answer as Ray's head does: {cause}") from None
-        if theirs:
-            check_versions(theirs["ray_version"], theirs["python_version"], ray.__version__, platform.python_version())
+        if metadata:
+            check_versions(
+                metadata["ray_version"], metadata["python_version"], ray.__version__, platform.python_version()
+            )
 
     def nodes(self) -> list[Node]:
-        """The live ones, oldest first."""
+        """The cluster's live nodes, oldest first."""
         try:
-            infos = self._client.get_all_node_info(timeout=ASKING_SECONDS).values()
+            infos = self._client.get_all_node_info(timeout=QUERY_SECONDS).values()
         except Exception as error:
             cause = "it has restarted" if "WrongClusterID" in str(error) else one_line(error).partition(". ")[0]
             raise TreadleError(f"Ray's head does not answer: {cause}") from None
         return [
             Node(
-                info.node_id.hex(),
-                info.node_manager_address,
-                info.node_manager_port,
-                info.is_head_node,
-                info.resources_total.get("CPU", 0),
-                int(info.resources_total.get("GPU", 0)),
+                id=info.node_id.hex(),
+                ip=info.node_manager_address,
+                port=info.node_manager_port,
+                is_head=info.is_head_node,
+                cpus=info.resources_total.get("CPU", 0),
+                gpus=int(info.resources_total.get("GPU", 0)),
             )
             for info in sorted(infos, key=lambda info: (info.start_time_ms, info.node_id))
             if info.state == info.ALIVE
@@ -80,9 +88,9 @@ class Head:
 
 
 def reach(address: Address) -> str:
-    """Returns our own address on the way to the head."""
+    """Check that something listens at the head's address, and return our own IP on the way there."""
     try:
-        return knock(address)
+        return probe_tcp(address)
     except OSError as error:
         raise TreadleError(
             f"Ray's head at {address} cannot be reached ({error.strerror or error}): "
@@ -90,28 +98,37 @@ def reach(address: Address) -> str:
         ) from None
 
 
-def check_versions(their_ray: str, their_python: str, ray: str, python: str) -> None:
-    if their_ray != ray:
-        raise TreadleError(f"the cluster runs Ray {their_ray} and this machine {ray}: install the same everywhere")
-    if their_python.split(".")[:2] != python.split(".")[:2]:
-        raise TreadleError(f"the cluster runs Python {their_python} and this machine {python}: use the same everywhere")
+def check_versions(their_ray: str, their_python: str, our_ray: str, our_python: str) -> None:
+    """Raise `TreadleError` unless the cluster has our Ray, and our Python up to its patch number."""
+    if their_ray != our_ray:
+        raise TreadleError(f"the cluster runs Ray {their_ray} and this machine {our_ray}: install the same everywhere")
+    if their_python.split(".")[:2] != our_python.split(".")[:2]:
+        raise TreadleError(
+            f"the cluster runs Python {their_python} and this machine {our_python}: use the same everywhere"
+        )
 
 
 @contextmanager
-def _without_rays_log() -> Iterator[None]:
-    """Until it has a log file, Ray's C++ prints to stderr what our errors say. Other lines are only delayed."""
-    with tempfile.TemporaryFile() as held, os.fdopen(os.dup(2), "wb") as stderr:
-        os.dup2(held.fileno(), 2)
+def _ray_log_filtered_from_stderr() -> Iterator[None]:
+    """Drop Ray's log lines from stderr meanwhile. Other lines are only delayed.
+
+    Until it has a log file, Ray's C++ prints there what our own errors say.
+    """
+    with tempfile.TemporaryFile() as captured, os.fdopen(os.dup(2), "wb") as stderr:
+        os.dup2(captured.fileno(), 2)
         try:
             yield
         finally:
             os.dup2(stderr.fileno(), 2)
-            held.seek(0)
-            stderr.write(re.sub(rb"\[[\d-]+ [\d:,]+ \w \d+ \d+\] .*\n", b"", held.read()))
+            captured.seek(0)
+            stderr.write(re.sub(RAY_LOG_LINE, b"", captured.read()))
 
 
-def _within(seconds: float, call: Callable[[], T]) -> T:
-    """For calls of Ray's that retry for minutes. One that raises `TimeoutError` here goes on until the process ends."""
+def _call_with_timeout(seconds: float, call: Callable[[], T]) -> T:
+    """Make a call, or raise `TimeoutError` if it takes longer. It then goes on until the process ends.
+
+    This is for calls of Ray's that retry for minutes.
+    """
     future: Future[T] = Future()
 
     def run() -> None:

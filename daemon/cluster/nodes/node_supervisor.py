@@ -3,7 +3,6 @@
 import fcntl
 import json
 import os
-import select
 import shutil
 import signal
 import subprocess
@@ -14,66 +13,79 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import NoReturn
 
-from treadle.daemon.cluster.children import Children
-from treadle.daemon.cluster.isolation import make_folder, one_line
+from treadle.daemon.cluster.children import ChildProcesses
+from treadle.daemon.cluster.errors import one_line
 from treadle.daemon.cluster.nodes import ray_node
-from treadle.daemon.cluster.nodes.ray_node import NodeConfig
-from treadle.daemon.cluster.nodes.records import Record, Token, birth_of, state_folder
+from treadle.daemon.cluster.nodes.cluster_token import Token
+from treadle.daemon.cluster.nodes.ray_node import READY_LINE, NodeConfig, is_readable
+from treadle.daemon.cluster.nodes.records import Record, birth_of
+from treadle.daemon.cluster.nodes.state_files import state_folder
+from treadle.daemon.cluster.temp_folder import make_temp_folder
+from treadle.workers.files.private_files import make_private_folder
 from treadle.workers.protocol.errors import TreadleError
 
 START_SECONDS = 90
 RETRY_SECONDS = 2
-STOP_SECONDS = 20
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+STOP_SECONDS = 20  # for the supervisor to end, after each signal
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-class _Stopped(BaseException):
-    pass
+class _StopSignalled(BaseException):
+    """Raised by the handler of `STOP_SIGNALS`, to unwind the supervisor."""
 
 
-def keep(wishes: NodeConfig, token: Token, announce: Callable[[], None]) -> None:
-    """Returns once a signal has stopped it. Raises `TreadleError` only if the node never was up."""
-    with _only_keeper(), suppress(_Stopped):
-        children, wishes = Children(), replace(wishes, folder=make_folder())
-        role, pid = "head" if wishes.is_head else "node", os.getpid()
-        record = Record(role, wishes.address, wishes.node_ip, wishes.folder, pid, birth_of(pid) or "")
+def keep(config: NodeConfig, token: Token, on_first_up: Callable[[], None]) -> None:
+    """Supervise the node in this process, until a signal stops it. Raises `TreadleError` only if it never was up."""
+    with _supervisor_lock(), suppress(_StopSignalled):
+        children = ChildProcesses()
+        config = replace(config, temp_folder=make_temp_folder())
+        record = Record(
+            role="head" if config.is_head else "node",
+            address=config.address,
+            node_ip=config.node_ip,
+            ray_folder=config.temp_folder,
+            pid=os.getpid(),
+            birth=birth_of(os.getpid()) or "",
+        )
 
-        def welcome() -> None:
-            token.save()
-            announce()
+        def on_up() -> None:
+            token.save()  # only now that the cluster has accepted it
+            on_first_up()
 
         try:
-            for number in SIGNALS:
+            for number in STOP_SIGNALS:
                 if signal.getsignal(number) != signal.SIG_IGN:
-                    signal.signal(number, _stop)
+                    signal.signal(number, _handle_stop_signal)
             record.save()
-            _keep_alive(wishes, token, children, welcome)
+            _restart_forever(config, token, children, on_up)
         finally:
             children.kill()
-            shutil.rmtree(wishes.folder, ignore_errors=True)
+            shutil.rmtree(config.temp_folder, ignore_errors=True)
             record.remove()
 
 
-def keep_in_background(wishes: NodeConfig, token: Token) -> None:
-    """Returns once the node is up."""
-    state_folder().mkdir(0o700, parents=True, exist_ok=True)
-    reading, writing = os.pipe()
-    if not (pid := os.fork()):
-        os.close(reading)
-        _detach(wishes, token, writing)
-    os.close(writing)
+def keep_in_background(config: NodeConfig, token: Token) -> None:
+    """Fork a supervisor that outlives this process, and return once its node is up."""
+    make_private_folder(state_folder())
+    read_end, write_end = os.pipe()
+    child_pid = os.fork()
+    if child_pid == 0:
+        os.close(read_end)
+        _supervise_detached(config, token, write_end)
+    os.close(write_end)
     try:
-        with os.fdopen(reading) as pipe:
-            answer = pipe.readline()
+        with os.fdopen(read_end) as pipe:
+            line = pipe.readline()
     except KeyboardInterrupt:
-        os.kill(pid, signal.SIGTERM)
+        os.kill(child_pid, signal.SIGTERM)
         raise
-    if answer != "\n":
-        raise TreadleError(answer.strip() or "the node was stopped while it was starting")
+    if line != READY_LINE:
+        raise TreadleError(line.strip() or "the node was stopped while it was starting")
 
 
 def stop(record: Record) -> None:
-    for number in (signal.SIGTERM, signal.SIGKILL):  # a node whose keeper is killed ends by itself
+    """End the recorded supervisor, and wait for it. If it has to be killed, its node ends by itself."""
+    for number in (signal.SIGTERM, signal.SIGKILL):
         if record.is_alive:
             with suppress(ProcessLookupError):
                 os.kill(record.pid, number)
@@ -82,42 +94,46 @@ def stop(record: Record) -> None:
             time.sleep(0.05)
 
 
-def _detach(wishes: NodeConfig, token: Token, pipe: int) -> NoReturn:
+def _supervise_detached(config: NodeConfig, token: Token, parent_pipe: int) -> NoReturn:
+    """Supervise from a session of our own, with node.log for output. The pipe gets `READY_LINE` or an error."""
     try:
         os.setsid()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        log = os.open(state_folder() / "node.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        os.dup2(log, 1)
-        os.dup2(log, 2)
+        log_descriptor = os.open(state_folder() / "node.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        os.dup2(log_descriptor, 1)
+        os.dup2(log_descriptor, 2)
 
-        def announce() -> None:
-            _say(f"the node is up, in the cluster of {wishes.address}")
-            os.write(pipe, b"\n")
+        def on_first_up() -> None:
+            _log(f"the node is up, in the cluster of {config.address}")
+            os.write(parent_pipe, READY_LINE.encode())
 
-        keep(wishes, token, announce)
+        keep(config, token, on_first_up)
     except Exception as error:
-        os.write(pipe, f"{one_line(error) or type(error).__name__}\n".encode(errors="replace"))
+        cause = one_line(error) or type(error).__name__
+        os.write(parent_pipe, f"{cause}\n".encode(errors="replace"))
     finally:
         os._exit(0)
 
 
-def _keep_alive(wishes: NodeConfig, token: Token, children: Children, welcome: Callable[[], None]) -> NoReturn:
-    cause = _live(wishes, token, welcome, must_start=True)
-    told = ""
+def _restart_forever(
+    config: NodeConfig, token: Token, children: ChildProcesses, on_first_up: Callable[[], None]
+) -> NoReturn:
+    cause = _run_node(config, token, on_first_up, must_start=True)
+    logged_cause = ""
     while True:
         children.kill()
-        if cause != told:
-            _say(f"{cause}. The node will be started again every few seconds")
+        if cause != logged_cause:
+            _log(f"{cause}. The node will be started again every few seconds")
+            logged_cause = cause
         time.sleep(RETRY_SECONDS)
-        told = cause
         try:
-            cause = _live(wishes, token, lambda: _say("the node is back in the cluster"))
+            cause = _run_node(config, token, lambda: _log("the node is back in the cluster"))
         except OSError as error:  # a want of memory or processes, which may be what ended the node, and may pass
             cause = f"the node's process could not be started ({error.strerror})"
 
 
-def _live(wishes: NodeConfig, token: Token, on_up: Callable[[], None], must_start: bool = False) -> str:
-    """Returns why the node ended."""
+def _run_node(config: NodeConfig, token: Token, on_up: Callable[[], None], must_start: bool = False) -> str:
+    """Run one ray_node.py process, and return why it ended. With `must_start`, one that never was up is an error."""
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", ray_node.__name__],
         stdin=subprocess.PIPE,
@@ -128,27 +144,31 @@ def _live(wishes: NodeConfig, token: Token, on_up: Callable[[], None], must_star
     )
     assert child.stdin
     assert child.stdout
-    is_up = False
+    was_up = False
     try:
-        print(json.dumps(asdict(wishes)), file=child.stdin, flush=True)
-        is_heard = select.select([child.stdout], [], [], START_SECONDS)[0]
-        answer = child.stdout.readline() if is_heard else f"Ray did not start in {START_SECONDS} seconds"
-        if is_up := answer == "\n":
+        print(json.dumps(asdict(config)), file=child.stdin, flush=True)
+        if is_readable(child.stdout, START_SECONDS):
+            line = child.stdout.readline()
+        else:
+            line = f"Ray did not start in {START_SECONDS} seconds"
+        if line == READY_LINE:
+            was_up = True
             on_up()
-            answer = child.stdout.readline()
+            line = child.stdout.readline()
     finally:
         with suppress(OSError, subprocess.TimeoutExpired):
-            child.stdin.close()
-            child.wait(is_up * (ray_node.LEAVING_SECONDS + 3))
-    cause = answer.strip() or "the node's process died"
-    if must_start and not is_up:
+            child.stdin.close()  # This tells it to leave the cluster.
+            child.wait(ray_node.LEAVE_SECONDS + 3 if was_up else 0)
+    cause = line.strip() or "the node's process died"
+    if must_start and not was_up:
         raise TreadleError(cause)
     return cause
 
 
 @contextmanager
-def _only_keeper() -> Iterator[None]:
-    state_folder().mkdir(0o700, parents=True, exist_ok=True)
+def _supervisor_lock() -> Iterator[None]:
+    """Hold the lock that lets only one supervisor use the state folder, or raise `TreadleError`."""
+    make_private_folder(state_folder())
     with (state_folder() / "lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -163,12 +183,12 @@ def _only_keeper() -> Iterator[None]:
         yield
 
 
-def _stop(*_: object) -> NoReturn:
-    for number in SIGNALS:  # so that a second signal cannot interrupt the tidying up
+def _handle_stop_signal(*_: object) -> NoReturn:
+    for number in STOP_SIGNALS:  # so that a second signal cannot interrupt the cleanup
         signal.signal(number, signal.SIG_IGN)
-    raise _Stopped
+    raise _StopSignalled
 
 
-def _say(words: str) -> None:
-    with suppress(OSError):  # the node matters more than its log, whose disk may be full
-        os.write(2, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {words}\n".encode(errors="replace"))
+def _log(message: str) -> None:
+    with suppress(OSError):  # The node matters more than its log, whose disk may be full.
+        os.write(2, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}\n".encode(errors="replace"))

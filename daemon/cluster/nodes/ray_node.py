@@ -1,7 +1,7 @@
-"""One life of a Ray node, as a child of its keeper.
+"""One run of a Ray node, as a child process of the node supervisor.
 
-It reads its `Wishes` as a line of stdin, answers with a line that is empty once the node is up, and runs until stdin
-closes or the node fails. The last line that it writes is the cause.
+It reads its `NodeConfig` as a line of JSON on stdin, and writes `READY_LINE` to stdout once the node is up. It runs
+until stdin closes or the node fails. If it fails, the last line that it writes is the cause.
 """
 
 import json
@@ -14,24 +14,30 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
-from treadle.daemon.cluster.children import Children
-from treadle.daemon.cluster.isolation import OBJECT_STORE_BYTES, one_line, prepare, rays_part, tame
+from treadle.daemon.cluster.children import ChildProcesses
+from treadle.daemon.cluster.errors import one_line
+from treadle.daemon.cluster.isolation import OBJECT_STORE_BYTES, disable_unwanted_services, prepare
 from treadle.daemon.cluster.nodes.addresses import (
-    FIRST_WORKER_PORT,
+    FIRST_WORKER_PORT_OFFSET,
     LAST_PORT,
     SERVICE_PORTS,
-    check_ports,
+    check_ports_are_free,
     read_address,
 )
+from treadle.daemon.cluster.nodes.cluster_token import Token
 from treadle.daemon.cluster.nodes.head import Head
-from treadle.daemon.cluster.nodes.records import Token
 from treadle.daemon.cluster.nodes.tls import secure_ray
+from treadle.daemon.cluster.temp_folder import ray_temp_dir
 from treadle.workers.protocol.errors import TreadleError
 
-HEADLESS_SECONDS = 20
-LEAVING_SECONDS = 5
+READY_LINE = "\n"
+POLL_SECONDS = 0.5
+HEAD_LOST_SECONDS = 20  # without an answer from the head, after which the node ends
+LEAVE_SECONDS = 5  # for the raylet to tell the head that it is going
+
+# Ray's variables, where the operator has not set them.
 DEFAULTS = {
     "RAY_prestart_worker_first_driver": "0",  # or a Python process for each core would wait for tasks that never come
     # The head gives a silent node up after about 20 s.
@@ -43,85 +49,108 @@ DEFAULTS = {
 
 @dataclass(frozen=True, slots=True)
 class NodeConfig:
+    """What a node is to be. The token itself travels in RAY_AUTH_TOKEN."""
+
     is_head: bool
     address: str  # the head's
     node_ip: str
-    cpus: int
+    cpus: int  # offered to workers
     gpus: int
-    token_source: str
-    folder: str = ""
+    token_source: str  # for messages
+    temp_folder: str = ""  # set by the node supervisor
 
 
-def _start(wishes: NodeConfig) -> tuple[Any, Head]:
-    address = read_address(wishes.address)
-    token = Token(os.environ["RAY_AUTH_TOKEN"], wishes.token_source)
+def main() -> None:
+    children = ChildProcesses()
+    # Stdout is kept for the supervisor, and whatever Ray prints goes to stderr.
+    to_supervisor = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    try:
+        config = NodeConfig(**json.loads(sys.stdin.readline()))
+        ray_node, head = _start_node(config)
+        to_supervisor.write(READY_LINE)
+        _watch_until_stdin_closes(ray_node, head)
+        _leave_cluster(ray_node)
+        children.kill()
+        shutil.rmtree(config.temp_folder, ignore_errors=True)  # in case the supervisor was killed
+    except TreadleError as error:
+        print(one_line(error), file=to_supervisor)
+    except Exception as error:
+        print(f"Ray failed: {one_line(error)}", file=to_supervisor)
+    finally:
+        children.kill()
+        os._exit(0)
+
+
+def _start_node(config: NodeConfig) -> tuple[Any, Head]:
+    """Start Ray's processes. Returns Ray's own `Node` object, and a client of the head."""
+    address = read_address(config.address)
+    token = Token(os.environ["RAY_AUTH_TOKEN"], config.token_source)
     prepare(token.secret)
-    if tls := secure_ray(token, wishes.is_head):
-        tls.certify(wishes.node_ip)
-    os.environ.update(DEFAULTS | dict(os.environ))
-    head = None if wishes.is_head else Head(address, token.source, tls)
-    check_ports(address.port, wishes.is_head)
-    tame()
+    tls = secure_ray(token, config.is_head)
+    if tls:
+        tls.certify(config.node_ip)
+    for name, value in DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    remote_head = None if config.is_head else Head(address, token.source, tls)
+    check_ports_are_free(address.port, config.is_head)
+    disable_unwanted_services()
     logging.getLogger("ray").setLevel(logging.CRITICAL)
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
-    settings: dict[str, Any] = {name: address.port + offset for offset, name in enumerate(SERVICE_PORTS, 1)}
-    settings |= {"gcs_address": str(head.address)} if head else {"gcs_server_port": address.port}
+    endpoints: dict[str, Any] = {name: address.port + offset for offset, name in enumerate(SERVICE_PORTS, 1)}
+    if remote_head:
+        endpoints["gcs_address"] = str(remote_head.address)
+    else:
+        endpoints["gcs_server_port"] = address.port
     parameters = RayParams(
-        node_ip_address=wishes.node_ip,
-        node_name=wishes.node_ip,
-        num_cpus=wishes.cpus,
-        num_gpus=wishes.gpus,
+        node_ip_address=config.node_ip,
+        node_name=config.node_ip,
+        num_cpus=config.cpus,
+        num_gpus=config.gpus,
         resources={"TPU": 0},  # counting them would ask a metadata address
         object_store_memory=OBJECT_STORE_BYTES,
-        min_worker_port=address.port + FIRST_WORKER_PORT,
+        min_worker_port=address.port + FIRST_WORKER_PORT_OFFSET,
         max_worker_port=address.port + LAST_PORT,
         include_dashboard=False,
-        temp_dir=rays_part(wishes.folder),
-        **settings,
+        temp_dir=ray_temp_dir(config.temp_folder),
+        **endpoints,
     )
-    node = Node(parameters, head=wishes.is_head, shutdown_at_exit=False)
-    return node, head or Head(address, token.source, tls)
+    ray_node = Node(parameters, head=config.is_head, shutdown_at_exit=False)
+    return ray_node, remote_head or Head(address, token.source, tls)
 
 
-def _run(node: Any, head: Head) -> None:
-    heard_at = time.monotonic()
-    while not select.select([sys.stdin], [], [], 0.5)[0]:
-        if dead := node.dead_processes():
-            raise TreadleError(f"Ray's {dead[0][0]} process ended")
+def _watch_until_stdin_closes(ray_node: Any, head: Head) -> None:
+    """Raise `TreadleError` if the node fails or falls out of the cluster before then."""
+    head_answered_at = time.monotonic()
+    while not is_readable(sys.stdin, POLL_SECONDS):
+        if dead_processes := ray_node.dead_processes():
+            name, _ = dead_processes[0]
+            raise TreadleError(f"Ray's {name} process ended")
         try:
-            is_member = any(each.id == node.node_id for each in head.nodes())
+            members = head.nodes()
         except TreadleError:
-            if time.monotonic() - heard_at > HEADLESS_SECONDS:
+            if time.monotonic() - head_answered_at > HEAD_LOST_SECONDS:
                 raise
-        else:
-            heard_at = time.monotonic()
-            if not is_member:
-                raise TreadleError("the head has given this node up")
-    # Asked politely, the raylet tells the head, so that the cluster need not wait to find it gone.
-    raylet = node.all_processes["raylet"][0].process
+            continue
+        head_answered_at = time.monotonic()
+        if not any(member.id == ray_node.node_id for member in members):
+            raise TreadleError("the head has given this node up")
+
+
+def _leave_cluster(ray_node: Any) -> None:
+    """End the raylet with SIGTERM, on which it tells the head, so that the cluster need not wait to find it gone."""
+    raylet = ray_node.all_processes["raylet"][0].process
     raylet.send_signal(signal.SIGTERM)
     with suppress(Exception):
-        raylet.wait(LEAVING_SECONDS)
+        raylet.wait(LEAVE_SECONDS)
 
 
-def main() -> None:
-    children = Children()
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
-    try:
-        wishes = NodeConfig(**json.loads(sys.stdin.readline()))
-        node, head = _start(wishes)
-        print(file=answers)
-        _run(node, head)
-        children.kill()
-        shutil.rmtree(wishes.folder, ignore_errors=True)  # in case the keeper was killed
-    except Exception as error:
-        print(("" if isinstance(error, TreadleError) else "Ray failed: ") + one_line(error), file=answers)
-    finally:
-        children.kill()
-        os._exit(0)
+def is_readable(pipe: IO[str], timeout_seconds: float) -> bool:
+    """Whether the pipe has something to read, or has closed, within that time."""
+    readable, _, _ = select.select([pipe], [], [], timeout_seconds)
+    return bool(readable)
 
 
 if __name__ == "__main__":

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from treadle.daemon.cluster.nodes.addresses import KNOCK_SECONDS, Address
+from treadle.daemon.cluster.nodes.addresses import CONNECT_SECONDS, Address
 from treadle.daemon.cluster.nodes.certificates import CertificateAuthority, NodeCertificate
-from treadle.daemon.cluster.nodes.records import Token
+from treadle.daemon.cluster.nodes.cluster_token import Token
 from treadle.workers.files.private_files import open_private
 from treadle.workers.protocol.errors import TreadleError
 
-SWITCH = "RAY_USE_TLS"
+USE_TLS = "RAY_USE_TLS"
 # Ray's variables that name the authority, the certificate and the key, and what `cluster certify` calls those files.
 FILE_NAMES = {"RAY_TLS_CA_CERT": "ca.crt", "RAY_TLS_SERVER_CERT": "node.crt", "RAY_TLS_SERVER_KEY": "node.key"}
 
@@ -27,9 +27,10 @@ class ClusterTls:
 
     def __init__(self, token: Token) -> None:
         if sys.platform != "linux":
-            raise TreadleError(f"TLS from the token needs Linux: set {SWITCH} as the cluster's own nodes have it")
+            raise TreadleError(f"TLS from the token needs Linux: set {USE_TLS} as the cluster's own nodes have it")
         self._token_source = token.source
         self._authority = CertificateAuthority(token.secret)
+        # In the order of `FILE_NAMES`.
         self.paths = [f"/proc/{os.getpid()}/fd/{os.memfd_create(name)}" for name in FILE_NAMES.values()]
         self.certify()
 
@@ -50,9 +51,9 @@ class ClusterTls:
         context.set_alpn_protocols(["h2"])
         try:
             with context.wrap_socket(socket.socket()) as connection:
-                connection.settimeout(KNOCK_SECONDS)
+                connection.settimeout(CONNECT_SECONDS)
                 connection.connect((address.host, address.port))
-                theirs: Any = connection.getpeercert()
+                head_certificate: Any = connection.getpeercert()
         except ssl.SSLCertVerificationError:
             raise TreadleError(
                 f"Ray's head at {address} refused {self._token_source}: give the cluster's own"
@@ -61,37 +62,38 @@ class ClusterTls:
             raise TreadleError(
                 f"what listens at {address} does not answer in TLS, so it was not sent the token. If an older Treadle "
                 "started it, upgrade every machine, and run `treadle cluster stop` and `start` or `join` on each. "
-                f"For a Ray cluster of your own that has no TLS, set {SWITCH}=0"
+                f"For a Ray cluster of your own that has no TLS, set {USE_TLS}=0"
             ) from None
-        _, head_ip = theirs["subjectAltName"][0]
+        _kind, head_ip = head_certificate["subjectAltName"][0]
         return Address(head_ip, address.port)
 
 
 def secure_ray(token: Token | None, is_head: bool = False) -> ClusterTls | None:
-    """Call it before Ray is imported. Returns None for a cluster whose TLS is its operator's to arrange.
+    """Turn on Ray's TLS, with a certificate from the token. Call it before Ray is imported.
 
-    That is one with no token, or where RAY_USE_TLS is set. There is no falling back to plain text unasked, since
-    whoever could provoke that would be sent the token.
+    Returns None for a cluster whose TLS is its operator's to arrange: one with no token, or where RAY_USE_TLS is set.
+    There is no falling back to plain text unasked, since whoever could provoke that would be sent the token.
     """
-    chosen = os.environ.get(SWITCH, "").lower()
-    if chosen in ("1", "true"):
-        if missing := [name for name in FILE_NAMES if not os.path.isfile(os.environ.get(name, ""))]:  # noqa: PTH113
-            raise TreadleError(f"{missing[0]} names no file: mend it, or unset {SWITCH} to get TLS from the token")
+    setting = os.environ.get(USE_TLS, "").lower()
+    if setting in ("1", "true"):
+        for variable in FILE_NAMES:
+            if not os.path.isfile(os.environ.get(variable, "")):  # noqa: PTH113 (`Path.is_file` may raise)
+                raise TreadleError(f"{variable} names no file: mend it, or unset {USE_TLS} to get TLS from the token")
         return None
-    if chosen and is_head:
-        raise TreadleError(f"a cluster that Treadle starts is always encrypted: unset {SWITCH}")
-    if chosen not in ("", "0", "false"):
-        raise TreadleError(f"{SWITCH} is 1 or 0, not {chosen!r}")
-    if chosen or not token:
+    if setting and is_head:
+        raise TreadleError(f"a cluster that Treadle starts is always encrypted: unset {USE_TLS}")
+    if setting not in ("", "0", "false"):
+        raise TreadleError(f"{USE_TLS} is 1 or 0, not {setting!r}")
+    if setting or not token:
         return None
     tls = ClusterTls(token)
     os.environ.update(zip(FILE_NAMES, tls.paths, strict=True))
-    os.environ[SWITCH] = "1"
+    os.environ[USE_TLS] = "1"
     return tls
 
 
 def write_files(issued: NodeCertificate, paths: Sequence[str | Path]) -> None:
-    """`paths` are in the order of `FILE_NAMES`."""
+    """Write a certificate's three files, privately. `paths` are in the order of `FILE_NAMES`."""
     for path, content in zip(paths, (issued.authority, issued.certificate, issued.key), strict=True):
         with open(path, "wb", opener=open_private) as file:
             file.write(content)

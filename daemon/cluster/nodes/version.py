@@ -1,4 +1,8 @@
-"""Which Treadle a machine has. The function travels by value, so it may use only the standard library."""
+"""Which Treadle a machine has.
+
+The daemon sends this module to each node by value, since a node may have another Treadle or none. So it may use only
+the standard library.
+"""
 
 import hashlib
 import importlib.util
@@ -7,16 +11,23 @@ import re
 import sys
 from pathlib import Path
 
+SOURCE_SUFFIXES = (".py", ".c", ".h", ".cu", ".cuh")
 
-def edition() -> tuple[str | None, str]:
-    """The release with a digest of its sources, since two checkouts may share a number, and the Python that has it."""
+
+def installed_version() -> tuple[str | None, str]:
+    """The version of Treadle that this Python has, or None, and the path of this Python.
+
+    The version is the release with a digest of its sources, since two checkouts may share a number.
+    """
     importlib.invalidate_caches()
     spec = importlib.util.find_spec("treadle")
     if not spec or not spec.origin:
         return None, sys.executable
-    root, digest = Path(spec.origin).parent, hashlib.sha256()
-    paths = (Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names)
-    for path in sorted(path for path in paths if path.suffix in (".py", ".c", ".h", ".cu", ".cuh")):
-        digest.update(path.read_bytes())
-    release = re.search(r'__version__ = "(.*)"', Path(spec.origin).read_text())
-    return f"{release[1] if release else '?'} ({digest.hexdigest()[:8]})", sys.executable
+    init_file = Path(spec.origin)
+    paths = (Path(folder, name) for folder, _, names in os.walk(init_file.parent, followlinks=True) for name in names)
+    digest = hashlib.sha256()
+    for source in sorted(path for path in paths if path.suffix in SOURCE_SUFFIXES):
+        digest.update(source.read_bytes())
+    match = re.search(r'__version__ = "(.*)"', init_file.read_text())
+    release = match[1] if match else "?"
+    return f"{release} ({digest.hexdigest()[:8]})", sys.executable

@@ -21,7 +21,7 @@ from tests.support.cards import Cards
 from tests.support.machines import TEMP, Machine, run_sealed
 from tests.support.models import write_tiny_model
 from tests.support.server import eventually, starting
-from treadle.daemon.cluster.nodes.records import Token
+from treadle.daemon.cluster.nodes.cluster_token import Token
 from treadle.daemon.cluster.nodes.tls import secure_ray
 
 HEAD = "10.77.0.1:6379"
@@ -39,7 +39,7 @@ def test_a_cluster_grows_shrinks_and_breaks_under_streams_that_never_change(tmp_
     print(run_sealed("tests.daemon.cluster.test_cluster", tmp_path, wrapper=strace))
     calls = trace.read_text()
     addressed = {"".join(found) for found in ADDRESS.findall(calls)}
-    assert {each.removeprefix("::ffff:") for each in addressed if not is_loopback(each)} == {
+    assert {ip.removeprefix("::ffff:") for ip in addressed if not is_loopback(ip)} == {
         f"10.77.0.{number}" for number in (1, 2, 3, 4)
     }
     assert "htons(53)" not in calls
@@ -92,7 +92,7 @@ class Story:
                 print(*(line for line in self.server.log.splitlines() if "status=200" not in line), sep="\n")
 
     def worker_on(self, machine):
-        return next((each for each in self.server.workers() if each["node"] == machine.ip), {})
+        return next((worker for worker in self.server.workers() if worker["node"] == machine.ip), {})
 
     def is_busy(self, machine):
         return self.worker_on(machine).get("busy_slots")
@@ -106,13 +106,13 @@ class Story:
                 assert streamed_text(self.server, COMP, request) == expected
 
         with ThreadPoolExecutor() as pool:
-            clients = [pool.submit(client, *each) for each in zip(REQUESTS, self.texts, strict=True)]
+            clients = [pool.submit(client, request, text) for request, text in zip(REQUESTS, self.texts, strict=True)]
             try:
                 yield
             finally:
                 is_over.set()
-            for each in clients:
-                each.result()
+            for finished in clients:
+                finished.result()
 
     def the_head_starts(self):
         output = self.head.run("cluster", "start", "--no-workers")
@@ -141,13 +141,13 @@ class Story:
         with self.head.token_file.open() as token:
             self.near.run(*self.join[:-1], "-", stdin=token)
         self.server.wait_until_ready()
-        assert [each["node"] for each in self.server.workers()] == [self.near.ip]
+        assert [worker["node"] for worker in self.server.workers()] == [self.near.ip]
         assert not (self.near.home / "cache").exists()  # so nothing was hashed either
         self.texts = [whole_text(self.server, COMP, request) for request in REQUESTS]
 
     def a_node_joins_under_load_and_is_sent_the_model(self):
         with self.load(), self.far.traffic() as packets:
-            self.keeper = self.far.spawn(*self.join, "--foreground")
+            self.node_supervisor = self.far.spawn(*self.join, "--foreground")
             eventually(lambda: self.is_busy(self.far))
         assert len(packets) > 50_000
         # In the clear, Ray's calls name the actor, and the model's parts name their tensors.
@@ -159,25 +159,25 @@ class Story:
     def only_the_documented_ports_listen_and_the_token_is_nowhere(self):
         status = self.near.status()
         assert (status["state"], status["role"], status["address"]) == ("up", "node", HEAD)
-        assert [(each["ip"][-1], each["cpus"] > 0) for each in status["nodes"]] == [
+        assert [(node["ip"][-1], node["cpus"] > 0) for node in status["nodes"]] == [
             ("1", False),
             ("2", True),
             ("3", True),
         ]
         for machine in (self.head, self.near, self.far):
             assert {6380, 6381} < machine.ports() - {self.server.port} <= DOCUMENTED_PORTS, machine.ports()
-            assert not any(self.token in " ".join(each.cmdline()) for each in machine.processes())
-        logs = [each for each in TEMP.glob("treadle-*/session_latest/logs/*") if each.is_file()]
+            assert not any(self.token in " ".join(process.cmdline()) for process in machine.processes())
+        logs = [path for path in TEMP.glob("treadle-*/session_latest/logs/*") if path.is_file()]
         assert logs
-        assert {each.stat().st_mode & 0o777 for each in TEMP.glob("treadle-*")} == {0o700}
-        assert not any(self.token.encode() in each.read_bytes() for each in logs)
+        assert {path.stat().st_mode & 0o777 for path in TEMP.glob("treadle-*")} == {0o700}
+        assert not any(self.token.encode() in path.read_bytes() for path in logs)
 
     def a_node_leaves_under_load(self):
         with self.load():
             eventually(lambda: self.is_busy(self.far))
             self.far.run("cluster", "stop")
             eventually(lambda: not self.worker_on(self.far))
-        assert (self.keeper.wait(), self.far.processes(), self.far.status()["state"]) == (0, [], "stopped")
+        assert (self.node_supervisor.wait(), self.far.processes(), self.far.status()["state"]) == (0, [], "stopped")
         assert "its process died" not in self.server.log  # which would be held against its requests
         self.far.run("cluster", "join", HEAD)  # it has kept the token, and the model
         eventually(lambda: self.worker_on(self.far).get("state") == "ready")
@@ -202,7 +202,7 @@ class Story:
         (package / "__init__.py").write_text(source)
 
         def cards():
-            return sorted(run["name"] for each in self.server.workers() for run in each["placement"])
+            return sorted(run["name"] for worker in self.server.workers() for run in worker["placement"])
 
         eventually(lambda: cards()[:2] == ["Card 0", "Card 1"])
         assert self.server.log.count(f"to {self.odd.ip}") == 1
@@ -240,10 +240,13 @@ class Story:
     def stopping_leaves_nothing(self):
         for stop in [machine.spawn("cluster", "stop") for machine in self.machines]:
             assert stop.wait() == 0
-        assert ([each for machine in self.machines for each in machine.processes()], list(TEMP.iterdir())) == ([], [])
+        assert ([process for machine in self.machines for process in machine.processes()], list(TEMP.iterdir())) == (
+            [],
+            [],
+        )
 
     def actors(self):
-        return [each for machine in self.machines for each in machine.processes(ACTOR)]
+        return [process for machine in self.machines for process in machine.processes(ACTOR)]
 
     def demand(self):
         """What an autoscaler would read."""

@@ -12,7 +12,7 @@ import pytest
 
 from treadle.daemon.cli.commands.cluster import certify
 from treadle.daemon.cluster.nodes.addresses import Address
-from treadle.daemon.cluster.nodes.records import Token
+from treadle.daemon.cluster.nodes.cluster_token import Token
 from treadle.daemon.cluster.nodes.tls import FILE_NAMES, ClusterTls, secure_ray
 from treadle.workers.protocol.errors import TreadleError
 

@@ -38,14 +38,14 @@ def poisonable(tiny_file, tmp_path_factory):
         yield server
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-def test_a_stream_outlives_its_only_worker_and_gives_the_undisturbed_text(server, blow):
+@pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_stream_outlives_its_only_worker_and_gives_the_undisturbed_text(server, signal_number):
     expected, (worker,) = whole_text(server, COMP, LONG), server.workers()
     victim = psutil.Process(worker["pid"])
     assert victim in server.processes()
     with server.stream(COMP, LONG) as stream:
         first = next(stream)
-        victim.send_signal(blow)
+        victim.send_signal(signal_number)
         eventually(lambda: server.health() == 503)
         assert "".join(map(text_of, [first, *stream])) == expected
     (replacement,) = server.workers()
@@ -90,7 +90,7 @@ def test_two_workers_share_the_requests_and_one_takes_over_from_the_other(tiny_f
 
 def test_ctrl_c_ends_streams_with_an_error_and_leaves_nothing(tiny_file):
     with serving("-m", tiny_file, "-t", 1) as server, server.stream(COMP, ENDLESS) as stream:
-        assert [each.stat().st_mode & 0o777 for each in server.temp.iterdir()] == [0o700]
+        assert [path.stat().st_mode & 0o777 for path in server.temp.iterdir()] == [0o700]
         os.killpg(server.process.pid, signal.SIGINT)  # as a terminal does
         *_, last = stream
         assert "shutting down" in last["error"]["message"]

@@ -28,25 +28,33 @@ def test_the_daemon_listens_on_loopback_only_and_contacts_nothing_else(tiny_file
     namespace = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     listening = json.loads(subprocess.check_output([*namespace, *inside], cwd=Path(__file__).parents[3]))
     assert len(listening) > 3
-    assert [each for each in listening if not is_loopback(each)] == []
+    assert [ip for ip in listening if not is_loopback(ip)] == []
 
     calls = trace.read_text()
     addressed = {"".join(found) for found in ADDRESS.findall(calls)}
     assert addressed
-    assert [each for each in addressed if not is_loopback(each)] == []
+    assert [ip for ip in addressed if not is_loopback(ip)] == []
     assert "htons(53)" not in calls  # a resolver on loopback would pass a question on
 
 
-def live_one_life(model, trace):
+def serve_one_request(model, trace):
     """Inside the namespace, where every socket is ours."""
     strace = ["strace", "-f", "--seccomp-bpf", "-o", trace, "-e", "trace=connect,bind,sendto,sendmsg,sendmmsg"]
     with serving("-m", model, command=[*strace, *TREADLE]) as server:
         server.ask(COMP, STORY)
-        print(json.dumps([each.laddr.ip for each in psutil.net_connections() if each.laddr and not each.raddr]))
+        print(
+            json.dumps(
+                [
+                    connection.laddr.ip
+                    for connection in psutil.net_connections()
+                    if connection.laddr and not connection.raddr
+                ]
+            )
+        )
         (daemon,) = psutil.Process(server.process.pid).children()
         daemon.terminate()
         assert server.process.wait(30) == 0
 
 
 if __name__ == "__main__":
-    live_one_life(*sys.argv[1:])
+    serve_one_request(*sys.argv[1:])

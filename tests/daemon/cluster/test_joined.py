@@ -5,14 +5,17 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from treadle.daemon.cluster.joined.resources import Placing
-from treadle.daemon.cluster.nodes import version as edition
+from treadle.daemon.cluster.nodes import version
 from treadle.daemon.cluster.nodes.addresses import read_address
+from treadle.daemon.cluster.nodes.cluster_token import find_token
 from treadle.daemon.cluster.nodes.head import Node, check_versions
-from treadle.daemon.cluster.nodes.records import Record, birth_of, find_token, state_folder
+from treadle.daemon.cluster.nodes.records import Record, birth_of
+from treadle.daemon.cluster.nodes.state_files import state_folder
 from treadle.workers.protocol.errors import TreadleError
 
 SHAPES = {"head": (0, 0), "small": (4, 0), "three": (8, 3), "large": (32, 0), "one": (8, 1)}
@@ -20,7 +23,7 @@ NODES = [Node(name, name, 0, name == "head", cpus, gpus) for name, (cpus, gpus) 
 
 
 @pytest.mark.parametrize(
-    ("placing", "expected"),
+    ("requirements", "expected"),
     [
         (Placing(1), "three three three one small large"),
         (Placing(2), "three small large one"),
@@ -29,10 +32,10 @@ NODES = [Node(name, name, 0, name == "head", cpus, gpus) for name, (cpus, gpus) 
         (Placing(4, needs_gpu=True), ""),
     ],
 )
-def test_places_follow_the_nodes_with_gpus_first(placing, expected):
-    places = placing.places(NODES)
-    assert [place.node for place in places] == expected.split()
-    assert len(set(places)) == len(places)
+def test_workers_follow_the_nodes_with_gpus_first(requirements, expected):
+    allocatable = requirements.places(NODES)
+    assert [resources.node for resources in allocatable] == expected.split()
+    assert len(set(allocatable)) == len(allocatable)
 
 
 def test_the_autoscaler_is_asked_for_what_is_used_and_more_like_the_best():
@@ -53,7 +56,7 @@ def test_another_ray_or_python_is_named_and_a_patch_release_of_python_passes():
 
 
 def test_a_python_without_treadle_can_say_so():
-    script = f"import runpy; print(runpy.run_path({edition.__file__!r})['edition']()[0])"
+    script = f"import runpy; print(runpy.run_path({version.__file__!r})['installed_version']()[0])"
     assert subprocess.check_output([sys.executable, "-I", "-S", "-c", script], text=True) == "None\n"
 
 
@@ -75,6 +78,17 @@ def test_a_record_counts_only_while_its_own_process_lives(tmp_path, monkeypatch)
         (state_folder() / "node.json").write_text(text)
         with pytest.raises(TreadleError, match=words):
             Record.running()
+
+
+def test_a_process_is_identified_as_release_cf067b3_recorded_it_and_a_zombie_is_not_alive():
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        start_ticks = Path(f"/proc/{child.pid}/stat").read_text().split()[21]
+        assert birth_of(child.pid) == f"{boot_id}/{start_ticks}"
+        child.stdin.close()
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        assert birth_of(child.pid) is None
+    assert [birth_of(pid) for pid in (child.pid, 0, -1, 1 << 70)] == [None] * 4
 
 
 def test_a_token_comes_from_the_flag_then_the_variable_then_the_store_and_is_never_shown(tmp_path, monkeypatch):

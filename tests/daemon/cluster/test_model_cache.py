@@ -12,10 +12,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.machines import run_sealed
-from treadle.daemon.cluster.joined import digests
-from treadle.daemon.cluster.joined import model_transfer as offer
-from treadle.daemon.cluster.joined.model_cache import obtain
-from treadle.daemon.cluster.joined.model_transfer import Offer
+from treadle.daemon.cluster.joined import digests, model_transfer
+from treadle.daemon.cluster.joined.model_cache import obtain_model
+from treadle.daemon.cluster.joined.model_transfer import ModelSender
 from treadle.workers.protocol.errors import ModelError
 
 NAMES = ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"]
@@ -26,22 +25,22 @@ class Fetch:
     """A node whose copy of the daemon's folder, if it has one, is `seen`."""
 
     def __init__(self, source, seen, tamper=lambda chunk: chunk):
-        self.offer, self.tamper = Offer(source / NAMES[0]), tamper
-        self.steps = obtain([replace(part, path=seen / part.path.name) for part in self.offer.parts])
+        self.sender, self.tamper = ModelSender(source / NAMES[0]), tamper
+        self.steps = obtain_model([replace(part, path=seen / part.path.name) for part in self.sender.parts])
         self.answer, self.folder, self.work = None, None, Counter()
 
     def step(self):
         try:
-            want = self.steps.send(self.answer)
+            request = self.steps.send(self.answer)
         except StopIteration as end:
             self.folder = end.value
             return
-        self.work[want.what] += 1
-        self.answer = self.tamper(self.offer.chunk(want)) if want.what == "chunk" else None
-        if want.what == "digests":
-            self.work["hashing"] += len(list(self.offer.digests())) - 1
+        self.work[request.kind] += 1
+        self.answer = self.tamper(self.sender.chunk(request)) if request.kind == "chunk" else None
+        if request.kind == "digests":
+            self.work["hashing"] += len(list(self.sender.digests())) - 1
             with pytest.raises(StopIteration) as end:
-                next(self.offer.digests())
+                next(self.sender.digests())
             self.answer = end.value.value
 
     def finish(self):
@@ -61,7 +60,7 @@ def write_model(folder):
 @pytest.fixture
 def source(tmp_path, monkeypatch):
     monkeypatch.setenv("TREADLE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(offer, "CHUNK_BYTES", 1024)
+    monkeypatch.setattr(model_transfer, "CHUNK_BYTES", 1024)
     monkeypatch.setattr(digests, "BLOCK_BYTES", 1024)
     return write_model(tmp_path / "daemon")
 
@@ -105,7 +104,7 @@ def test_copies_are_private_and_those_that_an_earlier_release_cached_become_so(s
 
 def test_a_copy_at_the_same_path_is_hashed_once_and_used_only_while_it_is_equal(source, tmp_path):
     copy = shutil.copytree(source, tmp_path / "node")
-    assert Fetch(source, copy).finish() == {"digests": 1, "hashing": 14, "time": 14}
+    assert Fetch(source, copy).finish() == {"digests": 1, "hashing": 14, "progress": 14}
     assert (Fetch(source, copy).finish(), held(source)) == ({"digests": 1}, [])
     flip_a_bit(copy / NAMES[1])
     assert Fetch(source, copy).finish()["chunk"] == 14

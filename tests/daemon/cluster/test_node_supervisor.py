@@ -1,4 +1,4 @@
-"""A node's keeper and its records when the machine is in trouble. Nothing here starts Ray."""
+"""A node's supervisor and its records when the machine is in trouble. Nothing here starts Ray."""
 
 import errno
 import fcntl
@@ -11,8 +11,10 @@ from unittest.mock import Mock
 
 import pytest
 
-from treadle.daemon.cluster.nodes import node_supervisor as keeper
-from treadle.daemon.cluster.nodes.records import Record, Token, birth_of, state_folder
+from treadle.daemon.cluster.nodes import node_supervisor
+from treadle.daemon.cluster.nodes.cluster_token import Token
+from treadle.daemon.cluster.nodes.records import Record, birth_of
+from treadle.daemon.cluster.nodes.state_files import state_folder
 from treadle.workers.protocol.errors import TreadleError
 
 OURS = Record("head", "head:6379", "head", "", os.getpid(), birth_of(os.getpid()))
@@ -24,18 +26,18 @@ def _state(tmp_path, monkeypatch):
     state_folder().mkdir(parents=True)
 
 
-def test_a_log_on_a_full_disk_does_not_end_the_keeper():
-    script = "from treadle.daemon.cluster import keeper; keeper._say('the node fell out')"
+def test_a_log_on_a_full_disk_does_not_end_the_supervisor():
+    script = "from treadle.daemon.cluster.nodes import node_supervisor; node_supervisor._log('the node fell out')"
     with open("/dev/full", "w") as full:  # noqa: PTH123
         assert subprocess.run([sys.executable, "-c", script], stderr=full).returncode == 0
 
 
 def test_a_node_whose_process_cannot_be_started_is_tried_again(monkeypatch, capfd):
-    lives = Mock(side_effect=["it died", OSError(errno.ENOMEM, "no memory"), keeper._Stopped()])
-    monkeypatch.setattr(keeper, "_live", lives)
-    monkeypatch.setattr(keeper, "RETRY_SECONDS", 0)
-    with pytest.raises(keeper._Stopped):
-        keeper._keep_alive(None, None, Mock(), None)
+    runs = Mock(side_effect=["it died", OSError(errno.ENOMEM, "no memory"), node_supervisor._StopSignalled()])
+    monkeypatch.setattr(node_supervisor, "_run_node", runs)
+    monkeypatch.setattr(node_supervisor, "RETRY_SECONDS", 0)
+    with pytest.raises(node_supervisor._StopSignalled):
+        node_supervisor._restart_forever(None, None, Mock(), None)
     assert "could not be started (no memory)" in capfd.readouterr().err
 
 
@@ -51,14 +53,14 @@ def test_a_file_that_cannot_be_stored_is_named_and_the_old_one_stays(monkeypatch
     monkeypatch.setattr(os, "fsync", Mock(side_effect=OSError(errno.ENOSPC, "no space")))
     with pytest.raises(TreadleError, match="cluster/token: no space"):
         Token("new", "").save()
-    assert [each.read_text() for each in state_folder().iterdir()] == ["old\n"]
+    assert [path.read_text() for path in state_folder().iterdir()] == ["old\n"]
 
 
 def test_another_machines_node_in_a_shared_home_is_not_called_ours():
     with (state_folder() / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        with pytest.raises(TreadleError, match="its own XDG_STATE_HOME"), keeper._only_keeper():
+        with pytest.raises(TreadleError, match="its own XDG_STATE_HOME"), node_supervisor._supervisor_lock():
             pass
         OURS.save()
-        with pytest.raises(TreadleError, match="already runs a node"), keeper._only_keeper():
+        with pytest.raises(TreadleError, match="already runs a node"), node_supervisor._supervisor_lock():
             pass

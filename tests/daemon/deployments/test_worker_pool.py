@@ -1,4 +1,4 @@
-"""The fleet over scripted workers, for the faults that a real one cannot be made to show."""
+"""The worker pool over scripted workers, for the faults that a real one cannot be made to show."""
 
 import asyncio
 import queue
@@ -11,9 +11,9 @@ from itertools import pairwise
 import pytest
 
 from treadle.daemon.cluster.interface import WorkerResources
-from treadle.daemon.deployments.supervisor import HealthTimeouts
 from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.routing.autoscaler import Autoscaler
+from treadle.daemon.routing.failover import HealthTimeouts
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.protocol.events import Finish, GenerationEvent
@@ -24,23 +24,23 @@ from treadle.workers.protocol.status import WorkerStatus
 CONFIG = WorkerConfig("unused")
 READY = WorkerStatus("ready", slots=4, total_pages=4, request_tokens=64)
 FAILED = WorkerStatus("failed", error="out of memory")
-PATIENT = HealthTimeouts(
-    beat_seconds=0.01,
-    survey_beats=1,
-    quiet_beats=10**6,
-    silent_beats=10**6,
-    loading_beats=10**6,
-    first_delay_seconds=0.02,
+LONG_TIMEOUTS = HealthTimeouts(
+    tick_seconds=0.01,
+    node_poll_ticks=1,
+    failover_ticks=10**6,
+    lost_ticks=10**6,
+    loading_ticks=10**6,
+    first_backoff_seconds=0.02,
 )
 
 
-class ScriptedLink:
+class ScriptedConnection:
     def __init__(self, status):
-        self.born = time.monotonic()
+        self.started_at = time.monotonic()
         self.commands, self.reports, self.closed = [], queue.Queue(), False
-        self.say(status)
+        self.report(status)
 
-    def say(self, status, *events):
+    def report(self, status, *events):
         self.reports.put(ReportFrame(status, events).pack())
 
     def send(self, frame):
@@ -57,23 +57,23 @@ class ScriptedCluster:
     """Each new worker reports the next status, and the last one repeats."""
 
     def __init__(self, *statuses, nodes="a"):
-        self.statuses, self.links, self.configs = statuses, [], []
-        self.lives, self.nodes, self.at = Counter(), nodes, {}
+        self.statuses, self.connections, self.configs = statuses, [], []
+        self.starts, self.nodes, self.at = Counter(), nodes, {}
 
     async def start(self):
         pass
 
-    async def places(self, wanted):
+    async def allocatable(self, wanted):
         self.wanted = wanted
         return [WorkerResources(node, index) for index, node in enumerate(self.nodes) if node != " "]
 
-    def connect(self, config, place):
-        status = self.statuses[min(self.lives[place] + place.index, len(self.statuses) - 1)]
-        link = self.at[place.index] = ScriptedLink(status)
-        self.lives[place] += 1
-        self.links.append(link)
+    def connect(self, config, resources):
+        status = self.statuses[min(self.starts[resources] + resources.index, len(self.statuses) - 1)]
+        connection = self.at[resources.index] = ScriptedConnection(status)
+        self.starts[resources] += 1
+        self.connections.append(connection)
         self.configs.append(config)
-        return link
+        return connection
 
     async def watch(self):
         await asyncio.Future()
@@ -86,27 +86,27 @@ async def until(condition):
 
 
 @asynccontextmanager
-async def running(cluster, patience=PATIENT, scaler=None, max_queue=4):
-    fleet = WorkerPool(cluster, CONFIG, scaler, max_queue=max_queue, patience=patience)
-    task = asyncio.create_task(fleet.run())
+async def running(cluster, timeouts=LONG_TIMEOUTS, autoscaler=None, max_queue=4):
+    pool = WorkerPool(cluster, CONFIG, autoscaler, max_queue=max_queue, timeouts=timeouts)
+    task = asyncio.create_task(pool.run())
     try:
-        await until(lambda: fleet.started)
-        yield fleet
+        await until(lambda: pool.started)
+        yield pool
     finally:
         task.cancel()
-        for link in cluster.links:
-            link.reports.put(None)
+        for connection in cluster.connections:
+            connection.reports.put(None)
 
 
 async def test_commands_of_one_loop_turn_travel_in_one_frame():
     cluster = ScriptedCluster(READY)
-    async with running(cluster) as fleet:
+    async with running(cluster) as pool:
         requests = tuple(EngineRequest(id, (1,), 5) for id in range(3))
         for request in requests:
-            fleet.submit(request, lambda event: None)
-        fleet.cancel(1)
-        await until(lambda: cluster.links[0].commands)
-        assert cluster.links[0].commands == [CommandFrame(requests, (1,))]
+            pool.submit(request, lambda event: None)
+        pool.cancel(1)
+        await until(lambda: cluster.connections[0].commands)
+        assert cluster.connections[0].commands == [CommandFrame(requests, (1,))]
 
 
 async def test_a_worker_that_fails_before_the_daemon_is_ready_ends_the_start():
@@ -116,14 +116,16 @@ async def test_a_worker_that_fails_before_the_daemon_is_ready_ends_the_start():
 
 async def test_a_silent_worker_is_replaced_and_what_it_says_later_is_not_heard():
     cluster, events = ScriptedCluster(READY), []
-    async with running(cluster, HealthTimeouts(beat_seconds=0.01, silent_beats=30, loading_beats=10**6)) as fleet:
-        fleet.submit(EngineRequest(7, (1,), 5), events.append)
-        cluster.links[0].say(READY, GenerationEvent(7, (3,), "a"))
-        await until(lambda: cluster.links[0].closed and cluster.links[1:] and cluster.links[1].commands)
-        assert cluster.links[1].commands[0].submit[0].resume_tokens == (3,)
-        cluster.links[0].say(READY, GenerationEvent(7, (4,), "stale"))
-        await until(cluster.links[0].reports.empty)
-        cluster.links[1].say(READY, GenerationEvent(7, (4,), "b"))
+    async with running(cluster, HealthTimeouts(tick_seconds=0.01, lost_ticks=30, loading_ticks=10**6)) as pool:
+        pool.submit(EngineRequest(7, (1,), 5), events.append)
+        cluster.connections[0].report(READY, GenerationEvent(7, (3,), "a"))
+        await until(
+            lambda: cluster.connections[0].closed and cluster.connections[1:] and cluster.connections[1].commands
+        )
+        assert cluster.connections[1].commands[0].submit[0].resume_tokens == (3,)
+        cluster.connections[0].report(READY, GenerationEvent(7, (4,), "stale"))
+        await until(cluster.connections[0].reports.empty)
+        cluster.connections[1].report(READY, GenerationEvent(7, (4,), "b"))
         await until(lambda: len(events) > 1)
         assert [event.text for event in events] == ["a", "b"]
 
@@ -131,38 +133,38 @@ async def test_a_silent_worker_is_replaced_and_what_it_says_later_is_not_heard()
 async def test_replacements_that_keep_failing_come_ever_more_slowly():
     cluster = ScriptedCluster(READY, FAILED)
     async with running(cluster):
-        cluster.links[0].say(FAILED)
-        await until(lambda: len(cluster.links) == 6)
-        gaps = [later.born - earlier.born for earlier, later in pairwise(cluster.links[1:6])]
+        cluster.connections[0].report(FAILED)
+        await until(lambda: len(cluster.connections) == 6)
+        gaps = [later.started_at - earlier.started_at for earlier, later in pairwise(cluster.connections[1:6])]
         assert all(gap >= least for gap, least in zip(gaps, [0.02, 0.04, 0.08, 0.16], strict=True))
 
 
 async def test_requests_end_with_an_error_if_no_worker_returns_in_time():
     cluster, events = ScriptedCluster(READY, FAILED), []
-    async with running(cluster, HealthTimeouts(beat_seconds=0.01, silent_beats=10**6, outage_seconds=0.1)) as fleet:
-        fleet.submit(EngineRequest(7, (1,), 5), events.append)
-        cluster.links[0].say(FAILED)
+    async with running(cluster, HealthTimeouts(tick_seconds=0.01, lost_ticks=10**6, outage_seconds=0.1)) as pool:
+        pool.submit(EngineRequest(7, (1,), 5), events.append)
+        cluster.connections[0].report(FAILED)
         await until(lambda: events)
         assert [event.finish.reason for event in events] == ["error"]
         assert "no worker" in events[0].finish.detail
 
 
-async def test_the_door_is_told_the_least_context_and_pool_and_replacements_are_held_to_it(caplog):
+async def test_clients_are_promised_the_least_context_and_pool_and_replacements_are_held_to_it(caplog):
     large = WorkerStatus("ready", slots=64, total_pages=900, request_tokens=8192)
     small = WorkerStatus("ready", slots=16, total_pages=100, request_tokens=1600, warning="it stepped down")
     cluster = ScriptedCluster(large, small, nodes="ab")
-    async with running(cluster) as fleet:
-        assert (fleet.total_slots, fleet.config.pool_tokens, fleet.config.request_tokens) == (80, 1600, 1600)
-        assert [len(fleet.router.slots(worker)) for worker in range(2)] == [64, 16]
+    async with running(cluster) as pool:
+        assert (pool.total_slots, pool.config.pool_tokens, pool.config.request_tokens) == (80, 1600, 1600)
+        assert [len(pool.router.slots(worker)) for worker in range(2)] == [64, 16]
         assert "worker 1: it stepped down" in caplog.text
-        cluster.at[0].say(FAILED)
+        cluster.at[0].report(FAILED)
         await until(lambda: cluster.configs[2:])
         assert cluster.configs[2] == WorkerConfig("unused", request_tokens=1600, is_context_settled=True)
 
 
 async def test_a_node_that_cannot_start_a_worker_is_named_and_the_others_serve(caplog):
-    async with running(ScriptedCluster(READY, FAILED, nodes="ab")) as fleet:
-        assert fleet.submit(EngineRequest(0, (1,), 5), print).lease == (0, 0)
+    async with running(ScriptedCluster(READY, FAILED, nodes="ab")) as pool:
+        assert pool.submit(EngineRequest(0, (1,), 5), print).lease == (0, 0)
         assert "worker 1 on b is lost" in caplog.text
     with pytest.raises(TreadleError, match="worker 1 did not start: out of memory"):
         await WorkerPool(ScriptedCluster(READY, FAILED, nodes="aa"), CONFIG, None, max_queue=4).run()
@@ -170,107 +172,114 @@ async def test_a_node_that_cannot_start_a_worker_is_named_and_the_others_serve(c
 
 async def test_another_node_is_tried_for_a_worker_that_the_best_cannot_start():
     cluster = ScriptedCluster(READY, nodes="ab")
-    cluster.connect = lambda config, place, real=cluster.connect: real(config, place) if place.index else 1 / 0
-    async with running(cluster, scaler=Autoscaler(1, 1)) as fleet:
-        await until(lambda: [(seat.resources.node, seat.state) for seat in fleet.workers] == [("b", "ready")])
+    cluster.connect = lambda config, resources, real=cluster.connect: (
+        real(config, resources) if resources.index else 1 / 0
+    )
+    async with running(cluster, autoscaler=Autoscaler(1, 1)) as pool:
+        await until(lambda: [(worker.resources.node, worker.state) for worker in pool.workers] == [("b", "ready")])
 
 
 async def test_workers_follow_the_nodes():
     cluster = ScriptedCluster(READY)
-    async with running(cluster) as fleet:
-        ticket = fleet.submit(EngineRequest(7, (1,), 5), print)
+    async with running(cluster) as pool:
+        routed = pool.submit(EngineRequest(7, (1,), 5), print)
         cluster.nodes = "ab"
-        await until(lambda: fleet.total_slots == 8)
+        await until(lambda: pool.total_slots == 8)
         cluster.nodes = " b"
-        await until(lambda: cluster.at[1].commands and cluster.at[0].closed and len(fleet.workers) == 1)
-        assert (ticket.lease, ticket.strikes, fleet.workers[0].resources.node) == ((1, 0), 0, "b")
+        await until(lambda: cluster.at[1].commands and cluster.at[0].closed and len(pool.workers) == 1)
+        assert (routed.lease, routed.failover.strikes, pool.workers[0].resources.node) == ((1, 0), 0, "b")
 
 
-async def test_a_silent_workers_requests_move_to_its_twin_long_before_it_is_given_up():
+async def test_a_silent_workers_requests_move_to_one_of_its_kind_long_before_it_is_given_up():
     cluster, events = ScriptedCluster(READY, nodes="aa"), []
-    async with running(cluster, replace(PATIENT, quiet_beats=20)) as fleet:
-        fleet.submit(EngineRequest(7, (1,), 5), events.append)
+    async with running(cluster, replace(LONG_TIMEOUTS, failover_ticks=20)) as pool:
+        pool.submit(EngineRequest(7, (1,), 5), events.append)
         await until(lambda: cluster.at[1].commands and len(cluster.at[0].commands) == 2)
-        assert ([seat.state for seat in fleet.workers], cluster.at[0].commands[1].cancel) == (["silent", "ready"], (7,))
-        cluster.at[0].say(READY, GenerationEvent(7, (3,), "stale", finish=Finish("cancelled")))
-        cluster.at[1].say(READY, GenerationEvent(7, (3,), "a", finish=Finish("length")))
-        await until(lambda: events and fleet.workers[0].state == "ready")
-        assert ([event.text for event in events], len(cluster.links)) == (["a"], 2)
-        assert fleet.submit(EngineRequest(8, (1,), 5), print).lease == (0, 0)
+        assert ([worker.state for worker in pool.workers], cluster.at[0].commands[1].cancel) == (
+            ["silent", "ready"],
+            (7,),
+        )
+        cluster.at[0].report(READY, GenerationEvent(7, (3,), "stale", finish=Finish("cancelled")))
+        cluster.at[1].report(READY, GenerationEvent(7, (3,), "a", finish=Finish("length")))
+        await until(lambda: events and pool.workers[0].state == "ready")
+        assert ([event.text for event in events], len(cluster.connections)) == (["a"], 2)
+        assert pool.submit(EngineRequest(8, (1,), 5), print).lease == (0, 0)
 
 
 async def test_a_drained_worker_finishes_what_it_has_and_stays_away_until_it_is_wanted():
     cluster = ScriptedCluster(READY, nodes="aa")
-    async with running(cluster) as fleet:
-        seat, link = fleet.workers[0], cluster.at[0]
-        fleet.submit(EngineRequest(7, (1,), 5), print)
-        draining = asyncio.create_task(fleet.steer(seat, "rest"))
-        await until(lambda: seat.state == "draining")
-        assert [fleet.submit(EngineRequest(id, (1,), 5), print).lease[0] for id in (8, 9)] == [1, 1]
-        link.say(READY, GenerationEvent(7, finish=Finish("length")))
+    async with running(cluster) as pool:
+        worker, connection = pool.workers[0], cluster.at[0]
+        pool.submit(EngineRequest(7, (1,), 5), print)
+        draining = asyncio.create_task(pool.steer(worker, "rest"))
+        await until(lambda: worker.state == "draining")
+        assert [pool.submit(EngineRequest(id, (1,), 5), print).lease.worker_id for id in (8, 9)] == [1, 1]
+        connection.report(READY, GenerationEvent(7, finish=Finish("length")))
         await draining
-        await until(lambda: link.closed)
-        assert (seat.state, fleet.router.failovers, len(cluster.links)) == ("drained", 0, 2)
-        await fleet.steer(seat, "serve")
-        assert (seat.state, fleet.total_slots) == ("ready", 8)
+        await until(lambda: connection.closed)
+        assert (worker.state, pool.router.failovers, len(cluster.connections)) == ("drained", 0, 2)
+        await pool.steer(worker, "serve")
+        assert (worker.state, pool.total_slots) == ("ready", 8)
 
 
 async def test_the_only_worker_is_replaced_and_what_outlasts_the_deadline_resumes_on_the_next():
     cluster, events = ScriptedCluster(READY), []
-    async with running(cluster) as fleet:
-        fleet.submit(EngineRequest(7, (1,), 5), events.append)
-        cluster.at[0].say(READY, GenerationEvent(7, (3,), "a"))
+    async with running(cluster) as pool:
+        pool.submit(EngineRequest(7, (1,), 5), events.append)
+        cluster.at[0].report(READY, GenerationEvent(7, (3,), "a"))
         await until(lambda: events)
-        await fleet.steer(fleet.workers[0], "replace", drain_seconds=0.05)
-        assert (fleet.workers[0].state, len(cluster.links)) == ("ready", 2)
+        await pool.steer(pool.workers[0], "replace", drain_seconds=0.05)
+        assert (pool.workers[0].state, len(cluster.connections)) == ("ready", 2)
         await until(lambda: cluster.at[0].commands)
         assert cluster.at[0].commands[0].submit[0].resume_tokens == (3,)
 
 
 async def test_workers_come_with_a_queue_and_go_when_it_has_gone(monkeypatch, caplog):
-    monkeypatch.setattr("treadle.daemon.routing.autoscaler.QUEUE_SECONDS", 0.02)
+    monkeypatch.setattr("treadle.daemon.routing.autoscaler.SCALE_UP_SECONDS", 0.02)
     cluster = ScriptedCluster(READY, nodes="a")
-    async with running(cluster, scaler=Autoscaler(1, 3, idle_seconds=0.05)) as fleet:
-        tickets = [fleet.submit(EngineRequest(id, (1,), 5), print) for id in range(7)]
+    async with running(cluster, autoscaler=Autoscaler(1, 3, scale_down_seconds=0.05)) as pool:
+        requests = [pool.submit(EngineRequest(id, (1,), 5), print) for id in range(7)]
         await until(lambda: cluster.wanted == 2 and "room for 1 of 2 workers" in caplog.text)
         cluster.nodes = "abc"
-        await until(lambda: not fleet.router.queued)
-        assert len(fleet.workers) == 2
-        for ticket in tickets:
-            cluster.at[ticket.lease[0]].say(READY, GenerationEvent(ticket.request.id, finish=Finish("length")))
-        await until(lambda: cluster.at[1].closed and len(fleet.workers) == 1)
+        await until(lambda: not pool.router.queued)
+        assert len(pool.workers) == 2
+        for routed in requests:
+            cluster.at[routed.lease.worker_id].report(
+                READY, GenerationEvent(routed.request.id, finish=Finish("length"))
+            )
+        await until(lambda: cluster.at[1].closed and len(pool.workers) == 1)
         assert not cluster.at[0].closed
 
 
 async def test_workers_come_when_every_slot_is_busy_and_nobody_may_wait(monkeypatch):
-    monkeypatch.setattr("treadle.daemon.routing.autoscaler.QUEUE_SECONDS", 0.02)
-    async with running(ScriptedCluster(READY, nodes="abc"), scaler=Autoscaler(1, 3), max_queue=0) as fleet:
+    monkeypatch.setattr("treadle.daemon.routing.autoscaler.SCALE_UP_SECONDS", 0.02)
+    async with running(ScriptedCluster(READY, nodes="abc"), autoscaler=Autoscaler(1, 3), max_queue=0) as pool:
         for id in range(4):
-            fleet.submit(EngineRequest(id, (1,), 5), print)
-        await until(lambda: fleet.total_slots == 8)
-        assert fleet.router.shortfall == 0
+            pool.submit(EngineRequest(id, (1,), 5), print)
+        await until(lambda: pool.total_slots == 8)
+        assert pool.router.missing_slots == 0
 
 
 async def test_a_long_prompt_outlives_any_number_of_replacements():
     cluster, events = ScriptedCluster(READY), []
-    async with running(cluster) as fleet:
-        ticket = fleet.submit(EngineRequest(7, (1,), 5), events.append)
+    async with running(cluster) as pool:
+        routed = pool.submit(EngineRequest(7, (1,), 5), events.append)
         for _ in range(12):
-            await fleet.steer(fleet.workers[0], "replace", drain_seconds=0)
-        assert (events, ticket.moves) == ([], 12)
+            await pool.steer(pool.workers[0], "replace", drain_seconds=0)
+        assert (events, routed.failover.moves) == ([], 12)
 
 
 async def test_a_drained_worker_does_not_keep_more_from_coming(monkeypatch):
-    monkeypatch.setattr("treadle.daemon.routing.autoscaler.QUEUE_SECONDS", 0.02)
-    async with running(ScriptedCluster(READY, nodes="abc"), scaler=Autoscaler(2, 3)) as fleet:
-        await fleet.steer(fleet.workers[0], "rest")
+    monkeypatch.setattr("treadle.daemon.routing.autoscaler.SCALE_UP_SECONDS", 0.02)
+    async with running(ScriptedCluster(READY, nodes="abc"), autoscaler=Autoscaler(2, 3)) as pool:
+        await pool.steer(pool.workers[0], "rest")
         for id in range(6):
-            fleet.submit(EngineRequest(id, (1,), 5), print)
-        await until(lambda: not fleet.router.queued)
-        assert [seat.state for seat in fleet.workers] == ["drained", "ready", "ready"]
+            pool.submit(EngineRequest(id, (1,), 5), print)
+        await until(lambda: not pool.router.queued)
+        assert [worker.state for worker in pool.workers] == ["drained", "ready", "ready"]
 
 
 async def test_the_slots_that_a_call_may_count_on_outlast_a_worker():
-    async with running(ScriptedCluster(READY, nodes="aa")) as fleet:
-        await fleet.steer(fleet.workers[0], "rest")
-        assert (fleet.total_slots, fleet.most_slots) == (4, 8)
+    async with running(ScriptedCluster(READY, nodes="aa")) as pool:
+        await pool.steer(pool.workers[0], "rest")
+        assert (pool.total_slots, pool.most_slots) == (4, 8)

@@ -12,10 +12,10 @@ def test_accounts_stay_bounded_and_a_running_request_can_still_be_charged(monkey
         RoutedRequest(EngineRequest(id, (1,), 1, tenant=f"ip:{id}"), print, 0, []) for id in range(100)
     )
     queue.add(waiting)
-    for ticket in running:
-        queue.add(ticket)
-        queue.choose(ticket)
-    assert len(queue._served) <= 9
-    for ticket in running:
-        queue.charge(ticket, cached_tokens=0)
+    for routed in running:
+        queue.add(routed)
+        queue.take(routed)
+    assert len(queue._served_tokens) <= 9
+    for routed in running:
+        queue.charge(routed, cached_tokens=0)
     assert list(queue) == [waiting]

@@ -5,34 +5,34 @@ from collections import defaultdict
 
 import pytest
 
-from tests.support.routing import LONG, POOL_TOKENS, Bench
+from tests.support.routing import LONG, POOL_TOKENS, RouterHarness
 from treadle.daemon.routing.router import QueueFullError, UnavailableError
 from treadle.workers.protocol.events import Finish, GenerationEvent
 
 
-class Chaos:
+class RouterChaos:
     """Pretend workers, whose nth token for any request is n, under random traffic and deaths."""
 
     SLOTS, WORKERS, MAX_QUEUE = 3, 3, 5
 
     def __init__(self, seed):
         self.rng = random.Random(seed)
-        self.bench = Bench(workers=0, max_queue=self.MAX_QUEUE)
-        self.router = self.bench.router
-        self.tickets = {}
+        self.harness = RouterHarness(workers=0, max_queue=self.MAX_QUEUE)
+        self.router = self.harness.router
+        self.requests = {}
         self.running = {}  # worker → request → tokens made
         self.cancelled = defaultdict(set)
 
     def submit(self):
-        id = len(self.bench.events)
+        id = len(self.harness.events)
         try:
             prompt, tenant = LONG[: self.rng.randrange(1, 300)], self.rng.choice("ab")
-            self.tickets[id] = self.bench.submit(id, prompt, self.rng.randrange(1, 9), tenant=tenant)
+            self.requests[id] = self.harness.submit(id, prompt, self.rng.randrange(1, 9), tenant=tenant)
         except (QueueFullError, UnavailableError):
-            assert not self.bench.events[id]
+            assert not self.harness.events[id]
 
     def cancel(self):
-        self.router.cancel(self.rng.randrange(max(0, len(self.bench.events) - 12), len(self.bench.events) + 1))
+        self.router.cancel(self.rng.randrange(max(0, len(self.harness.events) - 12), len(self.harness.events) + 1))
 
     def flush(self):
         for worker, commands in self.router.take_commands().items():
@@ -48,7 +48,7 @@ class Chaos:
         events = []
         for id, made in list(self.running.get(worker, {}).items()):
             self.running[worker][id] += 1
-            full = made + 1 == self.tickets[id].request.max_tokens
+            full = made + 1 == self.requests[id].request.max_tokens
             ending = Finish("cancelled") if id in self.cancelled[worker] else Finish("length") if full else None
             if ending:
                 del self.running[worker][id]
@@ -57,43 +57,45 @@ class Chaos:
 
     def kill(self):
         worker = self.rng.randrange(self.WORKERS)
-        self.router.lose(worker, "killed")
-        self.router.deliver(
-            worker, [GenerationEvent(id, (-1,)) for id in self.running.pop(worker, {})]
-        )  # a frame in flight
+        self.router.remove_worker(worker, "killed")
+        frame_in_flight = [GenerationEvent(id, (-1,)) for id in self.running.pop(worker, {})]
+        self.router.deliver(worker, frame_in_flight)
 
     def pause(self):
         self.router.evacuate(self.rng.randrange(self.WORKERS), "silent")
 
     def revive(self):
-        self.router.accept(worker := self.rng.randrange(self.WORKERS), True)
+        worker = self.rng.randrange(self.WORKERS)
+        self.router.set_accepting(worker, True)
         if worker not in self.running:
             self.running[worker] = {}
             self.router.join(worker, self.SLOTS, POOL_TOKENS)
 
     def wait(self):
-        self.bench.wait(40)
+        self.harness.wait(40)
 
     def audit(self):
         """Returns how many requests have not ended."""
         slots = {
-            (worker, slot): t for worker in range(self.WORKERS) for slot, t in enumerate(self.router.slots(worker))
+            (worker, slot): holder
+            for worker in range(self.WORKERS)
+            for slot, holder in enumerate(self.router.slots(worker))
         }
-        leased = {place: ticket for place, ticket in slots.items() if ticket}
-        alive = [ticket for id, ticket in self.tickets.items() if not self.bench.endings(id)]
-        assert leased == {ticket.lease: ticket for ticket in alive if ticket.lease}
+        leased = {lease: routed for lease, routed in slots.items() if routed}
+        alive = [routed for id, routed in self.requests.items() if not self.harness.endings(id)]
+        assert leased == {routed.lease: routed for routed in alive if routed.lease}
         assert len(leased) + self.router.queued == len(alive)
         assert len(leased) == self.router.running
-        new = [ticket for ticket in alive if not ticket.lease and not ticket.moves]
+        new = [routed for routed in alive if not routed.lease and not routed.failover.moves]
         assert len(new) <= self.MAX_QUEUE
-        if any(ticket.waits_until is None or ticket.waits_until <= self.bench.now for ticket in new):
-            assert not self.router._open
+        if any(routed.waits_until is None or routed.waits_until <= self.harness.now for routed in new):
+            assert not self.router._available
         return len(alive)
 
 
 @pytest.mark.parametrize("seed", range(25))
 def test_under_any_traffic_and_deaths_each_request_ends_once_with_no_token_lost_or_repeated(seed):
-    chaos = Chaos(seed)
+    chaos = RouterChaos(seed)
     moves = [chaos.submit, chaos.cancel, chaos.flush, chaos.step, chaos.kill, chaos.revive, chaos.wait, chaos.pause]
     for move in chaos.rng.choices(moves, [8, 2, 8, 12, 1 + seed % 3, 3, 1, seed % 2], k=600):
         move()
@@ -101,13 +103,13 @@ def test_under_any_traffic_and_deaths_each_request_ends_once_with_no_token_lost_
     for _ in range(1000):
         if not chaos.audit():
             break
-        chaos.revive(), chaos.flush(), chaos.step(), chaos.bench.wait(0.1)
-    assert not chaos.router._prefixes._users
+        chaos.revive(), chaos.flush(), chaos.step(), chaos.harness.wait(0.1)
+    assert not chaos.router._prefixes._ref_counts
 
-    for id, ticket in chaos.tickets.items():
-        events = chaos.bench.events[id]
+    for id, routed in chaos.requests.items():
+        events = chaos.harness.events[id]
         tokens = [token for event in events for token in event.tokens]
         assert [bool(event.finish) for event in events] == [False] * (len(events) - 1) + [True]
         assert tokens == list(range(len(tokens)))
-        assert events[-1].finish.reason != "cancelled" or ticket.cancelled
-        assert events[-1].finish.reason != "length" or len(tokens) == ticket.request.max_tokens
+        assert events[-1].finish.reason != "cancelled" or routed.is_cancelled
+        assert events[-1].finish.reason != "length" or len(tokens) == routed.request.max_tokens

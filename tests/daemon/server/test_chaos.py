@@ -16,5 +16,5 @@ def test_every_stream_has_its_undisturbed_text_while_workers_are_killed_stopped_
         chaos = asyncio.run(run_chaos(server, bodies(99, 0, 400), kinds, gap_seconds=(0.2, 0.6)))
         assert {kind for _, kind in chaos.blows} == {"kill", "pause", "drain"}
         assert (chaos.errors, chaos.differing) == ({}, [])
-        assert sum(len(each.answer[1]) for each in chaos.outcomes) > 15_000
+        assert sum(len(outcome.answer[1]) for outcome in chaos.outcomes) > 15_000
         eventually(lambda: not is_leaking(server))
