@@ -102,7 +102,7 @@ async def _streams(session, bodies, users):
     return await asyncio.gather(*map(one, bodies))
 
 
-async def _inject_faults(server, session, rng, kinds, gap_seconds, blows):
+async def _inject_faults(server, session, rng, kinds, gap_seconds, faults):
     """Each fault hits a busy worker while another is ready, whether or not the last has been got over."""
     while True:
         await asyncio.sleep(rng.uniform(*gap_seconds))
@@ -112,7 +112,7 @@ async def _inject_faults(server, session, rng, kinds, gap_seconds, blows):
         if len(ready) < 2 or not busy:
             continue
         worker, kind = rng.choice(busy), next(kinds)
-        blows.append((time.monotonic(), kind))
+        faults.append((time.monotonic(), kind))
         if kind == "drain":
             async with session.post(f"/workers/{worker['id']}/replace") as response:
                 assert response.status == 200, await response.text()
@@ -130,17 +130,17 @@ async def _inject_faults(server, session, rng, kinds, gap_seconds, blows):
 
 async def run_chaos(server, bodies, kinds, seed=0, users=18, gap_seconds=(0.5, 2.5)):
     """Stream the bodies under faults, and then again undisturbed. `kinds` is an endless iterator over `FAULTS`."""
-    blows = []
+    faults = []
     async with aiohttp.ClientSession(server.url, read_bufsize=1 << 22, timeout=aiohttp.ClientTimeout()) as session:
         async with asyncio.TaskGroup() as tasks:
             injecting = tasks.create_task(
-                _inject_faults(server, session, random.Random(seed), kinds, gap_seconds, blows)
+                _inject_faults(server, session, random.Random(seed), kinds, gap_seconds, faults)
             )
             outcomes = await _streams(session, bodies, users)
             injecting.cancel()
         await asyncio.to_thread(eventually, lambda: all(worker["state"] == "ready" for worker in server.workers()))
         again = [body | {"seed": outcome.seed} for body, outcome in zip(bodies, outcomes, strict=True)]
-        return Chaos(outcomes, await _streams(session, again, users), blows)
+        return Chaos(outcomes, await _streams(session, again, users), faults)
 
 
 def is_leaking(server):

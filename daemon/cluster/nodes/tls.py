@@ -30,7 +30,7 @@ class ClusterTls:
             raise TreadleError(f"TLS from the token needs Linux: set {USE_TLS} as the cluster's own nodes have it")
         self._token_source = token.source
         self._authority = CertificateAuthority(token.secret)
-        # In the order of `FILE_NAMES`.
+        # In the order of `TLS_FILE_NAMES`.
         self.paths = [f"/proc/{os.getpid()}/fd/{os.memfd_create(name)}" for name in FILE_NAMES.values()]
         self.certify()
 
@@ -93,7 +93,7 @@ def secure_ray(token: Token | None, is_head: bool = False) -> ClusterTls | None:
 
 
 def write_files(issued: NodeCertificate, paths: Sequence[str | Path]) -> None:
-    """Write a certificate's three files, privately. `paths` are in the order of `FILE_NAMES`."""
+    """Write a certificate's three files, privately. `paths` are in the order of `TLS_FILE_NAMES`."""
     for path, content in zip(paths, (issued.authority, issued.certificate, issued.key), strict=True):
         with open(path, "wb", opener=open_private) as file:
             file.write(content)

@@ -5,12 +5,12 @@ import json
 import re
 import subprocess
 import sys
-from functools import cache
 from pathlib import Path
 from pkgutil import resolve_name
 
 from treadle.daemon import cluster
 from treadle.daemon.cluster import isolation
+from treadle.daemon.cluster.nodes import ray_node
 from treadle.daemon.cluster.nodes.addresses import SERVICE_PORTS
 
 NODE = "ray._private.node:Node"
@@ -25,7 +25,7 @@ NAMES = [
     "ray._private.services:find_node_ids",
     "ray._private.services:ProcessInfo.process",
     "ray._private.ray_constants:PROCESS_TYPE_RAYLET",
-    "ray._raylet:GcsClient.get_all_node_info",
+    "ray._raylet:InnerGcsClient.get_all_node_info",  # `GcsClient` passes its calls on to this
     "ray.cloudpickle:register_pickle_by_value",
     f"{NODE_INFO}.ALIVE",
 ]
@@ -42,11 +42,7 @@ NODE_INFO_FIELDS = "node_id node_manager_address node_manager_port is_head_node 
 # Text that Ray's source must hold. A patch is of no use unless Ray still calls the name that was patched.
 SOURCE_TEXTS = {
     NODE: ["self.all_processes", *(f"self.{method}(" for method in isolation.UNWANTED_NODE_METHODS)],
-    "ray._private.services:start_raylet": [
-        "start_ray_process(",
-        "PROCESS_TYPE_RAYLET",
-        *(flag.partition("=")[0] for flag in isolation.IDLE_AGENT_FLAGS),
-    ],
+    "ray._private.services:start_raylet": ["start_ray_process(", "PROCESS_TYPE_RAYLET"],
     "ray._private.worker:connect": ["target=listen_error_messages"],
     "ray._private.worker:init": ['"_node_ip_address"', '"_temp_dir"'],
     "ray._common.usage.usage_lib": ['"ray_version"', '"python_version"'],
@@ -67,10 +63,11 @@ def privately_imported_names():
     return [f"{module}:{name.strip()}" for module, names in imports for name in names.split(",")]
 
 
-@cache
-def source_of(name):
-    """Ray's source for this name. It reads a flag the same with dashes or underscores, and so does this."""
-    return inspect.getsource(resolve_name(name)).replace("-", "_")
+def raylet_settings():
+    """The flags that we give the raylet, and the settings of Ray's C++ that we give as RAY_lower_case variables."""
+    flags = [flag.removeprefix("--").partition("=")[0] for flag in isolation.IDLE_AGENT_FLAGS]
+    variables = [*isolation.BEHAVIOUR, *isolation.LOW_OVERHEAD_ENV, *ray_node.DEFAULTS]
+    return flags + [variable.removeprefix("RAY_") for variable in variables if not variable.isupper()]
 
 
 def missing_from_ray():
@@ -85,7 +82,10 @@ def missing_from_ray():
     fields = resolve_name(NODE_INFO).DESCRIPTOR.fields_by_name
     yield from (f"{NODE_INFO}.{field}" for field in NODE_INFO_FIELDS.split() if field not in fields)
     for name, texts in SOURCE_TEXTS.items():
-        yield from (f"{text} in {name}" for text in texts if text.replace("-", "_") not in source_of(name))
+        source = inspect.getsource(resolve_name(name))
+        yield from (f"{text} in {name}" for text in texts if text not in source)
+    raylet = Path(resolve_name("ray._private.services:RAYLET_EXECUTABLE")).read_bytes()
+    yield from (f"{setting} in the raylet" for setting in raylet_settings() if setting.encode() not in raylet)
 
 
 if __name__ == "__main__":
