@@ -1,1 +1,6 @@
-"""`treadle bench`: load for any OpenAI-compatible server. From Python, start at `experiments.measure`."""
+"""`treadle bench`: a load test for any OpenAI-compatible server.
+
+Start at `experiments.py`, whose `measure` is the way in from Python. An experiment is made of runs (`run.py`). A run
+takes requests from `workloads.py`, sends them to a server (`target.py`) and times each stream (`driver.py`).
+`figures.py` turns the timings into the report, and `reporting/` shows it.
+"""

@@ -1,4 +1,4 @@
-"""Runs, put together into a measurement, a comparison, a sweep or the cost of penalties; and their report."""
+"""Puts runs together into an experiment: a measurement, a comparison of servers, a sweep or the cost of penalties."""
 
 import asyncio
 import re
@@ -6,37 +6,51 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle import __version__
-from treadle.daemon.loadtest.figures import TIMES, is_unreachable, run_figures, spread
-from treadle.daemon.loadtest.run import Run, most_connections
+from treadle.daemon.loadtest.figures import is_unreachable, run_figures
+from treadle.daemon.loadtest.reporting.summaries import summarise_penalty_cost, summarise_rounds
+from treadle.daemon.loadtest.run import LoadRun, most_connections
 from treadle.daemon.loadtest.settings import Json, Load, Objective, Workload
-from treadle.daemon.loadtest.sweep import Sweep
+from treadle.daemon.loadtest.sweep import CapacitySweep
 from treadle.daemon.loadtest.target import Target
-from treadle.daemon.loadtest.warnings import doubts
-from treadle.daemon.loadtest.workloads import PENALTIES, Jobs, prepare
+from treadle.daemon.loadtest.warnings import run_warnings
+from treadle.daemon.loadtest.workloads import PENALTY_FIELDS, RequestGenerator, prepare_target
 
 JSON_VERSION = 1
-TOTALS = ("requests", "completed", "errors", "prompt_tokens", "output_tokens")
-ARMS: dict[str | None, Json | None] = {None: None, "plain": {}, "penalised": PENALTIES}
-RATES = ("output_tokens_per_second", "requests_per_second")
-PERCENTILES = {f"{name}_{at}": (name, at) for name in TIMES for at in ("p50", "p95", "p99")}
-SECRET_NAMES = r"(?i).*(api.?key|secret|password|authorization|(access|auth|api).?token).*|key|token"
+SUMMED_FIGURES = ("requests", "completed", "errors", "prompt_tokens", "output_tokens")
+# To find the cost of penalties, plain requests are timed beside neighbours of each of these two kinds.
+NEIGHBOUR_FIELDS: dict[str, Json] = {"plain": {}, "penalised": PENALTY_FIELDS}
+SECRET_FIELD_PATTERN = r"(?i).*(api.?key|secret|password|authorization|(access|auth|api).?token).*|key|token"
 
 
 async def measure(
     url: str, load: Load, workload: Workload, objective: Objective | None = None, api_key: str | None = None
 ) -> Json:
-    """One run, as an item of the report's `runs`."""
+    """Makes one run against one server, and returns it as an item of the report's `runs`."""
     experiment = Experiment([Target(url, api_key)], load, workload, objective)
-    await experiment.go()
+    await experiment.execute()
     return experiment.runs[0]
+
+
+class _PlannedRun(NamedTuple):
+    """Which run of an experiment to make."""
+
+    server_index: int
+    load: Load
+    round_index: int
+    neighbours: str | None = None  # a key of NEIGHBOUR_FIELDS, if the cost of penalties is being measured
+
+    @property
+    def run_id(self) -> int:
+        """Seeds the prompts' words. The servers of a round share it, and a server never has the same one twice."""
+        return 2 * self.round_index + (1 if self.neighbours == "penalised" else 0)
 
 
 @dataclass
 class Experiment:
-    """If `go` is cancelled, `report` tells of what was measured until then."""
+    """All the runs of one `treadle bench`. If `execute` is cancelled, `report` has what was measured until then."""
 
     targets: Sequence[Target]
     load: Load
@@ -45,137 +59,192 @@ class Experiment:
     rounds: int = 1
     sweep_limit: float | None = None  # sweeps, up to so many users or requests a second; needs an objective
     penalty_cost: bool = False
-    on_tick: Callable[[str, Run], None] = lambda label, run: None
-    on_run: Callable[[str, Json], None] = lambda label, figures: None
-    runs: list[Json] = field(default_factory=list, init=False)
-    _sweeps: list[Sweep] = field(default_factory=list, init=False)
-    _started: datetime = field(default_factory=lambda: datetime.now(UTC), init=False)
-    _is_whole: bool = field(default=False, init=False)
+    on_tick: Callable[[str, LoadRun], None] = lambda label, run: None
+    on_run_end: Callable[[str, Json], None] = lambda label, figures: None
+    runs: list[Json] = field(default_factory=list, init=False)  # as the report has them
+    _sweeps: list[CapacitySweep] = field(default_factory=list, init=False)  # one for each server
+    _started_at: datetime = field(default_factory=lambda: datetime.now(UTC), init=False)
+    _is_finished: bool = field(default=False, init=False)
 
-    async def go(self) -> None:
+    async def execute(self) -> None:
+        """Probes each server, and then makes all the runs, one at a time."""
         async with AsyncExitStack() as stack:
             for target in self.targets:
                 await stack.enter_async_context(target.connected())
-                await prepare(target, self.workload, self.load.timeout_seconds)
-            await (self._sweep(self.sweep_limit) if self.sweep_limit else self._alternate())
-        self._is_whole = True
-
-    async def _alternate(self) -> None:
-        arms = ("plain", "penalised") if self.penalty_cost else (None,)
-        turns = [(server, arm) for server in range(len(self.targets)) for arm in arms]
-        for number in range(self.rounds):
-            # Every second round goes backwards, so that a machine that drifts favours nobody.
-            for server, arm in turns[:: -1 if number % 2 else 1]:
-                await self._run(server, self.load, number, arm)
-
-    async def _sweep(self, limit: float) -> None:
-        limit = limit if self.load.is_open else min(limit, most_connections())
-        self._sweeps = [Sweep(self.load, limit) for _ in self.targets]
-        number = 0
-        while steps := [(server, load) for server, each in enumerate(self._sweeps) if (load := each.next_load())]:
-            for server, load in steps:
-                if is_unreachable(run := await self._run(server, load, number)):
-                    self._sweeps[server].abandon()
-                else:
-                    self._sweeps[server].record(load, run["goodput"]["met"])
-            number += 1
-
-    async def _run(self, server: int, load: Load, number: int, arm: str | None = None) -> Json:
-        target = self.targets[server]
-        jobs = Jobs(self.workload, target, 2 * number + (arm == "penalised"), ARMS[arm])
-        run = Run(target, load, jobs, self.workload.seed)
-        parts = [self._name(server), str(load), self.rounds > 1 and f"round {number + 1}", arm and f"{arm} neighbours"]
-        label = ", ".join(part for part in parts if part)
-        try:
-            await run.go(lambda run: self.on_tick(label, run))
-        except asyncio.CancelledError:
-            self._keep(run, server, number, arm, label, is_whole=False)
-            raise
-        self.on_run(label, self._keep(run, server, number, arm, label, is_whole=True))
-        return self.runs[-1]
-
-    def _name(self, server: int) -> str:
-        urls = [target.url for target in self.targets]  # one gateway may stand for several models
-        return urls[server] + f" (server {server + 1})" * (urls.count(urls[server]) > 1)
-
-    def _keep(self, run: Run, server: int, number: int, arm: str | None, label: str, is_whole: bool) -> Json:
-        figures = {"label": label, "server": server, "round": number + 1, "neighbours": arm}
-        figures |= {"interrupted": not is_whole} | run_figures(run, self.objective)
-        self.runs.append(figures | {"warnings": list(doubts(run, figures))})
-        return self.runs[-1]
+                await prepare_target(target, self.workload, self.load.timeout_seconds)
+            if self.sweep_limit:
+                await self._run_sweeps(self.sweep_limit)
+            else:
+                await self._run_rounds()
+        self._is_finished = True
 
     def report(self) -> Json:
-        workload, objective = self.workload, self.objective
-        servers = [self._server(index) for index in range(len(self.targets))]
-        verdicts = [server["met"] for server in servers]
-        limits_ms = {name: round(1000 * each, 9) for name, each in objective.limits.items()} if objective else {}
-        mode = "sweep" if self.sweep_limit else "penalty_cost" if self.penalty_cost else "rounds"
+        """The whole report, as `--json` prints it."""
+        servers = [self._server_report(index) for index in range(len(self.targets))]
         return {
             "version": JSON_VERSION,
             "treadle": __version__,
-            "started": self._started.isoformat(timespec="seconds"),
-            "mode": mode,
-            "interrupted": not self._is_whole,
-            "met": False if False in verdicts else None if None in verdicts else True,
-            **{name: sum(run[name] for run in self.runs) for name in TOTALS},
-            "workload": {
-                name: getattr(workload, name)
-                for name in ("name", "seed", "prompt_tokens", "output_tokens", "prefix_tokens", "turns")
-            }
-            | {"extra_body": _without_secrets(workload.extra_body), "burst": self.load.burst},
-            "objective": objective and {"limits_ms": limits_ms, "share": round(objective.share, 12)},
+            "started": self._started_at.isoformat(timespec="seconds"),
+            "mode": self._mode(),
+            "interrupted": not self._is_finished,
+            "met": _overall_verdict([server["met"] for server in servers]),
+            **{name: sum(run[name] for run in self.runs) for name in SUMMED_FIGURES},
+            "workload": _describe_workload(self.workload, self.load),
+            "objective": _describe_objective(self.objective) if self.objective else None,
             "servers": servers,
             "runs": self.runs,
-            "warnings": [f"{self._name(n)}: {text}" for n, each in enumerate(self.targets) for text in each.warnings]
-            + [f"{run['label']}: {text}" for run in self.runs for text in run["warnings"]],
+            "warnings": self._warnings(),
         }
 
-    def _server(self, index: int) -> Json:
-        runs = [run for run in self.runs if run["server"] == index]
-        whole = [run for run in runs if not run["interrupted"]]
-        found = self.targets[index].describe() | dict.fromkeys(("met", "summary", "capacity", "penalty_cost"))
+    async def _run_rounds(self) -> None:
+        neighbour_kinds = list(NEIGHBOUR_FIELDS) if self.penalty_cost else [None]
+        for round_index in range(self.rounds):
+            plans = [
+                _PlannedRun(server_index, self.load, round_index, neighbours)
+                for server_index in range(len(self.targets))
+                for neighbours in neighbour_kinds
+            ]
+            if round_index % 2 == 1:
+                plans.reverse()  # so that a machine whose speed drifts favours nobody
+            for plan in plans:
+                await self._run(plan)
+
+    async def _run_sweeps(self, max_level: float) -> None:
+        """Takes one step of each server's sweep in every round, until all of them are over."""
+        if not self.load.is_open:
+            max_level = min(max_level, most_connections())
+        self._sweeps = [CapacitySweep(self.load, max_level) for _ in self.targets]
+        round_index = 0
+        while any(sweep.next_load() for sweep in self._sweeps):
+            for server_index, sweep in enumerate(self._sweeps):
+                load = sweep.next_load()
+                if load is None:
+                    continue
+                figures = await self._run(_PlannedRun(server_index, load, round_index))
+                if is_unreachable(figures):
+                    sweep.abandon()
+                else:
+                    sweep.record(load, figures["goodput"]["met"])
+            round_index += 1
+
+    async def _run(self, plan: _PlannedRun) -> Json:
+        """Makes one run, and returns its figures. They are added to `runs` even if it is cancelled."""
+        target = self.targets[plan.server_index]
+        neighbour_fields = NEIGHBOUR_FIELDS[plan.neighbours] if plan.neighbours else None
+        requests = RequestGenerator(self.workload, target, plan.run_id, neighbour_fields)
+        run = LoadRun(target, plan.load, requests, self.workload.seed)
+        label = self._label(plan)
+        try:
+            await run.execute(lambda run: self.on_tick(label, run))
+        except asyncio.CancelledError:
+            self._record(run, plan, is_interrupted=True)
+            raise
+        figures = self._record(run, plan, is_interrupted=False)
+        self.on_run_end(label, figures)
+        return figures
+
+    def _record(self, run: LoadRun, plan: _PlannedRun, is_interrupted: bool) -> Json:
+        figures = {
+            "label": self._label(plan),
+            "server": plan.server_index,
+            "round": plan.round_index + 1,
+            "neighbours": plan.neighbours,
+            "interrupted": is_interrupted,
+            **run_figures(run, self.objective),
+        }
+        figures["warnings"] = list(run_warnings(run, figures))
+        self.runs.append(figures)
+        return figures
+
+    def _label(self, plan: _PlannedRun) -> str:
+        parts = [self._server_label(plan.server_index), str(plan.load)]
+        if self.rounds > 1:
+            parts.append(f"round {plan.round_index + 1}")
+        if plan.neighbours:
+            parts.append(f"{plan.neighbours} neighbours")
+        return ", ".join(parts)
+
+    def _server_label(self, server_index: int) -> str:
+        """A server's URL, with its number if the URL is not unique: one gateway may stand for several models."""
+        urls = [target.url for target in self.targets]
+        url = urls[server_index]
+        return url if urls.count(url) == 1 else f"{url} (server {server_index + 1})"
+
+    def _mode(self) -> str:
         if self.sweep_limit:
-            sweep = self._sweeps[index] if self._sweeps else Sweep(self.load, self.sweep_limit)
+            return "sweep"
+        return "penalty_cost" if self.penalty_cost else "rounds"
+
+    def _warnings(self) -> list[str]:
+        warnings = []
+        for index, target in enumerate(self.targets):
+            warnings += [f"{self._server_label(index)}: {text}" for text in target.warnings]
+        for run in self.runs:
+            warnings += [f"{run['label']}: {text}" for text in run["warnings"]]
+        return warnings
+
+    def _server_report(self, server_index: int) -> Json:
+        """An item of the report's `servers`. Of `summary`, `capacity` and `penalty_cost`, the mode fills in one."""
+        report = self.targets[server_index].describe() | dict.fromkeys(("met", "summary", "capacity", "penalty_cost"))
+        if self.sweep_limit:
+            sweep = self._sweeps[server_index] if self._sweeps else CapacitySweep(self.load, self.sweep_limit)
             unit = "requests/s" if self.load.rate else "users"
-            capacity = {"unit": unit, "met": sweep.met, "missed": sweep.missed}
-            is_cut = sweep.next_load() is not None or sweep.is_abandoned
-            return found | {"met": sweep.met is not None or (None if is_cut else False), "capacity": capacity}
-        if self.objective and self._is_whole:  # the requests that an interruption cuts off are the slowest
-            good, judged = (sum(run["goodput"][name] for run in runs) for name in ("requests", "judged"))
-            found["met"] = self.objective.is_met(good, judged)
-        if not self.penalty_cost:
-            firsts = [run for run in self.runs if run["server"] == 0 and not run["interrupted"]]
-            ratios = _ratios([_headline(run) for run in whole], [_headline(run) for run in firsts])
-            return found | {"summary": _spreads(list(map(_headline, whole))) | {"ratio_to_first": ratios}}
-        before, after = (
-            [_headline(run["groups"].get("plain", run)) for run in whole if run["neighbours"] == arm]
-            for arm in ("plain", "penalised")
-        )
-        cost = {"beside_plain": _spreads(before), "beside_penalised": _spreads(after), "ratio": _ratios(after, before)}
-        return found | {"penalty_cost": cost}
+            report["met"] = _sweep_verdict(sweep)
+            report["capacity"] = {"unit": unit, "met": sweep.highest_met, "missed": sweep.lowest_missed}
+            return report
+        if self.objective and self._is_finished:  # the requests that an interruption cuts off are the slowest
+            goodputs = [run["goodput"] for run in self._finished_runs(server_index)]
+            good = sum(goodput["requests"] for goodput in goodputs)
+            judged = sum(goodput["judged"] for goodput in goodputs)
+            report["met"] = self.objective.is_met(good, judged)
+        if self.penalty_cost:
+            report["penalty_cost"] = summarise_penalty_cost(self._finished_runs(server_index))
+        else:
+            report["summary"] = summarise_rounds(self._finished_runs(server_index), self._finished_runs(0))
+        return report
+
+    def _finished_runs(self, server_index: int) -> list[Json]:
+        return [run for run in self.runs if run["server"] == server_index and not run["interrupted"]]
 
 
-def _without_secrets(value: Any) -> Any:
-    """Gateways such as LiteLLM take keys in the body."""
+def _sweep_verdict(sweep: CapacitySweep) -> bool | None:
+    """Whether any load met the objective, or None if the search was cut short before one did."""
+    if sweep.highest_met is not None:
+        return True
+    was_cut_short = sweep.is_abandoned or sweep.next_load() is not None
+    return None if was_cut_short else False
+
+
+def _overall_verdict(verdicts: list[bool | None]) -> bool | None:
+    """False if any server missed the objective, or else None if any has no verdict."""
+    if False in verdicts:
+        return False
+    return None if None in verdicts else True
+
+
+def _describe_workload(workload: Workload, load: Load) -> Json:
+    return {
+        "name": workload.name,
+        "seed": workload.seed,
+        "prompt_tokens": workload.prompt_tokens,
+        "output_tokens": workload.output_tokens,
+        "prefix_tokens": workload.prefix_tokens,
+        "turns": workload.turns,
+        "extra_body": _redact_secrets(workload.extra_body),
+        "burst": load.burst,
+    }
+
+
+def _describe_objective(objective: Objective) -> Json:
+    limits_ms = {name: round(1000 * seconds, 9) for name, seconds in objective.limits.items()}
+    return {"limits_ms": limits_ms, "share": round(objective.share, 12)}
+
+
+def _redact_secrets(value: Any) -> Any:
+    """Hides the fields whose names suggest a secret, since gateways such as LiteLLM take keys in the body."""
     if not isinstance(value, dict):
         return value
-    return {name: "[key]" if re.fullmatch(SECRET_NAMES, name) else _without_secrets(v) for name, v in value.items()}
-
-
-def _headline(figures: Json) -> dict[str, float | None]:
-    times = {key: figures[name] and figures[name][at] for key, (name, at) in PERCENTILES.items()}
-    return {name: figures[name] for name in RATES} | times
-
-
-def _spreads(rounds: list[dict[str, float | None]]) -> Json:
-    return {name: spread([each[name] for each in rounds]) for name in (*RATES, *PERCENTILES)}
-
-
-def _ratios(rounds: list[dict[str, float | None]], others: list[dict[str, float | None]]) -> Json:
-    """Within each round, since its runs are the nearest in time."""
-
-    def ratio(value: float | None, other: float | None) -> float | None:
-        return value / other if value is not None and other else None
-
-    pairs = zip(rounds, others, strict=False)
-    return _spreads([{name: ratio(each[name], other[name]) for name in each} for each, other in pairs])
+    return {
+        name: "[key]" if re.fullmatch(SECRET_FIELD_PATTERN, name) else _redact_secrets(inner)
+        for name, inner in value.items()
+    }

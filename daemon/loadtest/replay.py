@@ -1,106 +1,153 @@
-"""Replay files: a request's body on each line."""
+"""Reads replay files: JSON Lines, with a request's body on each line."""
 
 import json
+from dataclasses import replace
 from math import isfinite
 from typing import Any
 
-from treadle.daemon.loadtest.settings import MAX_TOKENS, Json, Recorded
+from treadle.daemon.loadtest.settings import MAX_TOKENS, Json, RecordedRequest
 from treadle.daemon.system.text_files import read_text
 from treadle.workers.protocol.errors import InputError
 
 FORMAT_VERSION = 1
-SHOWN_FAULTS, MAX_DEPTH, MAX_DIGITS = 10, 64, 100
 LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "n_predict")
+MAX_SHOWN_ERRORS = 10
+MAX_DEPTH = 64
+MAX_DIGITS = 100
 MAX_SECONDS = 1e10  # leaves room for Unix times
+BYTE_ORDER_MARK = "\N{ZERO WIDTH NO-BREAK SPACE}"
 
 
-def read_replay(path: str) -> tuple[Recorded, ...]:
-    """If lines have times, they are in order of time, and the first is at 0."""
-    text, found, faults = read_text(path), [], []
+def read_replay(path: str) -> tuple[RecordedRequest, ...]:
+    """The requests of a replay file. If they have times, they are in order of time, and the first is at 0."""
+    text = read_text(path)
     if text.lstrip().startswith("["):
         raise InputError(f"{path} is a JSON array: put one request on each line, as `jq -c '.[]'` does")
-    for number, line in enumerate(text.split("\n"), 1):
-        if line := line.strip().lstrip("\N{ZERO WIDTH NO-BREAK SPACE}"):  # files that were joined keep their marks
-            try:
-                found.append(_recorded(number, json_object(line)))
-            except ValueError as error:
-                faults.append(f"line {number}: {error}")
-    times = [each.at_seconds for each in found if each.at_seconds is not None]
+    requests = []
+    errors = []
+    for number, raw_line in enumerate(text.split("\n"), 1):
+        line = raw_line.strip().lstrip(BYTE_ORDER_MARK)  # files that were joined keep their marks
+        if not line:
+            continue
+        try:
+            requests.append(_parse_request(number, json_object(line)))
+        except ValueError as error:
+            errors.append(f"line {number}: {error}")
+
+    times = [request.at_seconds for request in requests if request.at_seconds is not None]
     if times:
-        faults += [f"line {each.line}: it has no `at`, and others do" for each in found if each.at_seconds is None]
-    if faults:
-        more = f"; and {len(faults) - SHOWN_FAULTS:,} more" * (len(faults) > SHOWN_FAULTS)
-        raise InputError(f"{path}: {'; '.join(faults[:SHOWN_FAULTS])}{more}")
-    if not found:
+        untimed = [request for request in requests if request.at_seconds is None]
+        errors += [f"line {request.line}: it has no `at`, and others do" for request in untimed]
+    if errors:
+        raise InputError(f"{path}: {_list_errors(errors)}")
+    if not requests:
         raise InputError(f"{path} holds no requests")
-    if times:
-        start, ordered = min(times), sorted(zip(times, found, strict=True), key=lambda pair: pair[0])
-        found = [Recorded(each.line, each.body, each.output_tokens, at - start) for at, each in ordered]
-    return tuple(found)
+    if not times:
+        return tuple(requests)
+    start = min(times)
+    in_order = sorted(zip(times, requests, strict=True), key=lambda pair: pair[0])
+    return tuple(replace(request, at_seconds=seconds - start) for seconds, request in in_order)
 
 
 def json_object(text: str) -> Json:
-    """One that can be sent on as JSON. Raises ValueError."""
+    """Parses a JSON object that can be sent on as JSON: finite numbers, and a modest depth. Raises ValueError."""
     try:
-        found = json.loads(text, parse_constant=_finite, parse_float=_finite, parse_int=_whole)
+        parsed = json.loads(text, parse_constant=_parse_float, parse_float=_parse_float, parse_int=_parse_int)
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         raise ValueError(f"it is not one whole JSON object ({cause})") from None
     except RecursionError:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep") from None
-    if not isinstance(found, dict):
+    if not isinstance(parsed, dict):
         raise ValueError("it must be a JSON object, one to a line")
-    level: list[Any] = [found]
+    if _is_too_deep(parsed):
+        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+    return parsed
+
+
+def _is_too_deep(parsed: Json) -> bool:
+    containers: list[Any] = [parsed]  # the objects and arrays at one depth
     for _ in range(MAX_DEPTH):
-        inner = (each for outer in level for each in (outer.values() if isinstance(outer, dict) else outer))
-        if not (level := [each for each in inner if isinstance(each, dict | list)]):
-            return found
-    raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+        children: list[Any] = []
+        for container in containers:
+            children += container.values() if isinstance(container, dict) else container
+        containers = [child for child in children if isinstance(child, dict | list)]
+        if not containers:
+            return False
+    return True
 
 
-def _finite(text: str) -> float:
-    if not isfinite(number := float(text)):
+def _parse_float(text: str) -> float:
+    number = float(text)
+    if not isfinite(number):
         raise ValueError(f"{text[:20]} is not a finite number")
     return number
 
 
-def _whole(text: str) -> int:
+def _parse_int(text: str) -> int:
     if len(text) > MAX_DIGITS:
         raise ValueError(f"a number has more than {MAX_DIGITS} digits")
     return int(text)
 
 
-def _recorded(number: int, line: Json) -> Recorded:
+def _list_errors(errors: list[str]) -> str:
+    shown = "; ".join(errors[:MAX_SHOWN_ERRORS])
+    hidden = len(errors) - MAX_SHOWN_ERRORS
+    return f"{shown}; and {hidden:,} more" if hidden > 0 else shown
+
+
+def _parse_request(line_number: int, line: Json) -> RecordedRequest:
+    """Checks one line, and parts the request's body from its time and its limit on tokens. Raises ValueError."""
     if line.pop("version", None) not in (None, FORMAT_VERSION, str(FORMAT_VERSION)):
         raise ValueError(f"this Treadle reads only version {FORMAT_VERSION}")
-    at = _number(line.pop("at", None), "`at`", 0, MAX_SECONDS)
-    given = line["body"] if isinstance(line.get("body"), dict) else line  # OpenAI's batch files wrap it
-    body = {name: value for name, value in given.items() if value is not None and name != "stream_options"}
-    if ("messages" in body) == ("prompt" in body):
-        raise ValueError("it needs either `messages` or `prompt`")
-    match body:
-        case {"messages": [_, *_] as said} if all(isinstance(each, dict) and "role" in each for each in said):
-            pass
-        case {"messages": _}:
-            raise ValueError("`messages` must be a list of objects, each with a `role`")
-        case {"prompt": prompt} if not (prompt and isinstance(prompt, str | list)):
-            raise ValueError("`prompt` must be text or a list of tokens, and not empty")
-        case {"prompt": [_, _, *_] as several} if not any(isinstance(each, int) for each in several):
-            raise ValueError("`prompt` holds several prompts: give each a line, since one answer is timed")
+    given_time = line.pop("at", None)
+    at_seconds = None if given_time is None else _number_in_range(given_time, "at", 0, MAX_SECONDS)
+    fields = line["body"] if isinstance(line.get("body"), dict) else line  # OpenAI's batch files wrap the body
+    body = {name: value for name, value in fields.items() if value is not None and name != "stream_options"}
+    _check_prompt(body)
     if body.get("n", 1) not in (1, "1"):
         raise ValueError("`n` must be 1, since one answer is timed")
-    limits = [_number(body.pop(name), f"`{name}`", -2, MAX_TOKENS) for name in LIMIT_FIELDS if name in body]
-    if limits and (not limits[0] or limits[0] % 1):
-        raise ValueError("the limit on tokens must be a whole number other than 0")
-    return Recorded(number, body, int(limits[0]) if limits and limits[0] and limits[0] > 0 else None, at)
+    output_tokens = _pop_output_tokens(body)
+    return RecordedRequest(line_number, body, output_tokens, at_seconds)
 
 
-def _number(value: Any, name: str, least: float, most: float) -> float | None:
-    if value is None:
+def _check_prompt(body: Json) -> None:
+    if ("messages" in body) == ("prompt" in body):
+        raise ValueError("it needs either `messages` or `prompt`")
+    if "messages" in body:
+        if not _is_message_list(body["messages"]):
+            raise ValueError("`messages` must be a list of objects, each with a `role`")
+        return
+    prompt = body["prompt"]
+    if not prompt or not isinstance(prompt, str | list):
+        raise ValueError("`prompt` must be text or a list of tokens, and not empty")
+    if isinstance(prompt, list) and len(prompt) > 1 and not any(isinstance(item, int) for item in prompt):
+        raise ValueError("`prompt` holds several prompts: give each a line, since one answer is timed")
+
+
+def _is_message_list(messages: Any) -> bool:
+    if not messages or not isinstance(messages, list):
+        return False
+    return all(isinstance(message, dict) and "role" in message for message in messages)
+
+
+def _pop_output_tokens(body: Json) -> int | None:
+    """Removes every limit on tokens from `body`, and returns the first. A negative one, as in llama.cpp, is none."""
+    limits = [_number_in_range(body.pop(name), name, -2, MAX_TOKENS) for name in LIMIT_FIELDS if name in body]
+    if not limits:
         return None
+    limit = limits[0]
+    if limit == 0 or not limit.is_integer():
+        raise ValueError("the limit on tokens must be a whole number other than 0")
+    return int(limit) if limit > 0 else None
+
+
+def _number_in_range(value: Any, field_name: str, minimum: float, maximum: float) -> float:
+    """A field's number, which may be written as a string. Raises ValueError."""
     try:
-        if not isinstance(value, bool) and least <= (number := float(value)) <= most:
-            return number
+        number = float(value)
     except (ValueError, TypeError, OverflowError):
-        pass
-    raise ValueError(f"{name} must be a number from {least:,.0f} to {most:,.0f}")
+        number = None
+    if number is None or isinstance(value, bool) or not minimum <= number <= maximum:
+        raise ValueError(f"`{field_name}` must be a number from {minimum:,.0f} to {maximum:,.0f}")
+    return number

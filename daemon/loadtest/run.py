@@ -1,4 +1,4 @@
-"""One run: requests sent at one load, and a watch on the harness itself."""
+"""One run: sends requests at one load, and watches whether the harness itself keeps up."""
 
 import asyncio
 import time
@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from itertools import count, islice, takewhile
 from random import Random
 
-from treadle.daemon.loadtest.driver import Sample
+from treadle.daemon.loadtest.driver import BenchResult
 from treadle.daemon.loadtest.settings import Load
 from treadle.daemon.loadtest.target import Target
-from treadle.daemon.loadtest.workloads import Jobs
+from treadle.daemon.loadtest.workloads import RequestGenerator
 from treadle.daemon.system.open_files import raise_file_limit
 from treadle.workers.protocol.errors import TreadleError
 
@@ -20,96 +20,147 @@ SPARE_FILES = 64
 
 
 def most_connections() -> int:
+    """Raises the limit on open files, and returns how many connections it leaves room for."""
     return raise_file_limit() - SPARE_FILES
 
 
 def check_room(load: Load) -> None:
-    if (most := most_connections()) < load.users:
-        raise TreadleError(f"the limit on open files leaves room for {most:,} users: raise it with ulimit -n")
+    """Raises if the limit on open files does not allow a connection for each user."""
+    connections = most_connections()
+    if connections < load.users:
+        raise TreadleError(f"the limit on open files leaves room for {connections:,} users: raise it with ulimit -n")
 
 
-def arrivals(load: Load, seed: int) -> Iterator[float]:
+def arrival_times(load: Load, seed: int) -> Iterator[float]:
     """When each request of an open loop is due, in seconds from the start."""
-
-    def endless(rate: float) -> Iterator[float]:
-        random, due = Random(f"{seed} arrivals"), 0.0
-        for index in count(1):
-            yield due
-            due = index // load.burst * load.burst / rate if load.burst else due + random.expovariate(rate)
-
-    times = islice(endless(load.rate) if load.rate else load.times, load.most_requests)
-    return takewhile(lambda due: load.seconds is None or due < load.seconds, times)
+    times = _times_at_rate(load.rate, load.burst, seed) if load.rate else load.times
+    return takewhile(lambda due: load.seconds is None or due < load.seconds, islice(times, load.most_requests))
 
 
-class Run:
-    """If `go` is cancelled, what was measured until then is still here."""
+def _times_at_rate(rate: float, burst: int | None, seed: int) -> Iterator[float]:
+    """Endless arrivals from 0: in evenly spaced bursts, or else as a Poisson process."""
+    random = Random(f"{seed} arrivals")
+    due = 0.0
+    for index in count(1):
+        yield due
+        if burst:
+            first_of_burst = index // burst * burst
+            due = first_of_burst / rate
+        else:
+            due += random.expovariate(rate)
 
-    def __init__(self, target: Target, load: Load, jobs: Jobs, seed: int) -> None:
-        self.load, self._target, self._jobs, self._seed = load, target, jobs, seed
+
+class LoadRun:
+    """Sends one load to one server, and collects the results. If `execute` is cancelled, those so far remain."""
+
+    def __init__(self, target: Target, load: Load, requests: RequestGenerator, seed: int) -> None:
+        self.load = load
+        self._target = target
+        self._requests = requests
+        self._seed = seed
         self._clock = asyncio.get_running_loop().time
-        self.samples: list[Sample] = []
-        self.lags = array("f")  # how late the loop woke, at each tick
-        self.started = self._clock()
-        self.seconds = self.cpu_seconds = 0.0
-        self.in_flight = self.most_in_flight = self.errors = self.output_tokens = 0
-        self._timed_in_flight, self._is_sending = 0, True
+        self.results: list[BenchResult] = []  # in the order of sending, with those still in flight
+        self.loop_lag_seconds = array("f")  # how late the event loop woke, at each tick
+        self.started_at = self._clock()
+        self.seconds = 0.0
+        self.cpu_seconds = 0.0  # the harness's own
+        self.in_flight = 0
+        self.peak_in_flight = 0
+        self.errors = 0
+        self.output_tokens = 0
+        self._timed_in_flight = 0
+        self._is_sending = True
 
-    async def go(self, on_tick: Callable[["Run"], None]) -> None:
+    async def execute(self, on_tick: Callable[["LoadRun"], None]) -> None:
+        """Sends the load and waits for every answer. `on_tick` is called every TICK_SECONDS meanwhile."""
         check_room(self.load)
-        self.started, cpu_started = self._clock(), time.thread_time()
-        watch = asyncio.create_task(self._watch(on_tick))
+        self.started_at = self._clock()
+        cpu_seconds_before = time.thread_time()
+        ticker = asyncio.create_task(self._tick(on_tick))
         try:
             async with asyncio.TaskGroup() as tasks:
                 if self.load.is_open:
-                    for offset in arrivals(self.load, self._seed):
-                        await asyncio.sleep(self.started + offset - self._clock())
-                        tasks.create_task(self._request(self.started + offset))
-                    self._is_sending = False
+                    await self._send_at_arrival_times(tasks)
                 else:
-                    for _ in range(self.load.users):
-                        tasks.create_task(self._user())
-                        await asyncio.sleep(0)  # so that the first is not timed while the last is being made
+                    await self._start_users(tasks)
         finally:
-            watch.cancel()
-            self.seconds = max((sample.ended for sample in self.samples), default=self.started) - self.started
-            if self.load.is_open and not self._is_sending:  # a quiet end is part of the load that was offered
-                self.seconds = max(self.seconds, (self.load.most_requests is None and self.load.seconds) or 0)
-            self.cpu_seconds = time.thread_time() - cpu_started
+            ticker.cancel()
+            self.seconds = self._duration_seconds()
+            self.cpu_seconds = time.thread_time() - cpu_seconds_before
 
-    async def _user(self) -> None:
-        most, seconds = self.load.most_requests, self.load.seconds
-        while len(self.samples) != most and (seconds is None or self._clock() - self.started < seconds):
-            if (await self._request(None)).cause:
+    async def _send_at_arrival_times(self, tasks: asyncio.TaskGroup) -> None:
+        for offset in arrival_times(self.load, self._seed):
+            due_at = self.started_at + offset
+            await asyncio.sleep(due_at - self._clock())
+            tasks.create_task(self._send_request(due_at))
+        self._is_sending = False
+
+    async def _start_users(self, tasks: asyncio.TaskGroup) -> None:
+        for _ in range(self.load.users):
+            tasks.create_task(self._act_as_user())
+            await asyncio.sleep(0)  # so that the first is not timed while the last is being made
+
+    def _duration_seconds(self) -> float:
+        """From the start to the end of the last answer. An open loop's quiet end is part of its load, and counts."""
+        load = self.load
+        ended_at = max((result.ended_at for result in self.results), default=self.started_at)
+        seconds = ended_at - self.started_at
+        if not load.is_open or self._is_sending:
+            return seconds
+        planned_seconds = load.seconds if load.most_requests is None else None
+        return max(seconds, planned_seconds or 0)
+
+    async def _act_as_user(self) -> None:
+        """One user of a closed loop: sends a request whenever its last one has ended."""
+        max_requests = self.load.most_requests
+        max_seconds = self.load.seconds
+        while len(self.results) != max_requests:
+            if max_seconds is not None and self._clock() - self.started_at >= max_seconds:
+                break
+            result = await self._send_request(due_at=None)
+            if result.error_cause:
                 await asyncio.sleep(RETRY_SECONDS)
         self._is_sending = False
 
-    async def _request(self, due: float | None) -> Sample:
-        job = self._jobs.take()
-        is_timed = not job.is_slow and job.leaves_after is None
-        wanted_output = job.output_tokens if job.is_exact else None
-        due = self._clock() if due is None else due
-        sample = Sample(job.group, due, is_timed, job.prompt_tokens, wanted_output, job.line, job.is_fresh)
-        self.samples.append(sample)
+    async def _send_request(self, due_at: float | None) -> BenchResult:
+        """Sends the next request and waits for its end. With no `due_at`, it is due as soon as it has been made."""
+        request = self._requests.next_request()
+        result = BenchResult(
+            request.group,
+            due_at=self._clock() if due_at is None else due_at,
+            is_timed=not request.is_slow and request.disconnect_after_chunks is None,
+            expected_prompt_tokens=request.prompt_tokens,
+            expected_output_tokens=request.output_tokens if request.has_exact_length else None,
+            replay_line=request.replay_line,
+            expects_cache_miss=request.expects_cache_miss,
+        )
+        self.results.append(result)
         self.in_flight += 1
-        self._timed_in_flight += is_timed
-        self.most_in_flight = max(self.most_in_flight, self.in_flight)
-        answer = await self._target.send(job, sample, self.load.timeout_seconds, self._may_dawdle)
-        self.in_flight -= 1
-        self._timed_in_flight -= is_timed
-        self.errors += sample.outcome == "error"
-        if sample.outcome == "completed":
-            self.output_tokens += sample.output_tokens or 0
-            self._jobs.answered(job, answer)
-        return sample
+        self.peak_in_flight = max(self.peak_in_flight, self.in_flight)
+        if result.is_timed:
+            self._timed_in_flight += 1
 
-    def _may_dawdle(self) -> bool:
-        """Slow readers with nobody left to hinder would only stretch the run."""
+        answer = await self._target.send(request, result, self.load.timeout_seconds, self._may_read_slowly)
+
+        self.in_flight -= 1
+        if result.is_timed:
+            self._timed_in_flight -= 1
+        if result.outcome == "error":
+            self.errors += 1
+        elif result.outcome == "completed":
+            self.output_tokens += result.output_tokens or 0
+            self._requests.record_answer(request, answer)
+        return result
+
+    def _may_read_slowly(self) -> bool:
+        """Whether slow readers still have anybody to hinder. After that, they would only stretch the run."""
         return self._is_sending or self._timed_in_flight > 0
 
-    async def _watch(self, on_tick: Callable[["Run"], None]) -> None:
+    async def _tick(self, on_tick: Callable[["LoadRun"], None]) -> None:
+        """Measures how late the event loop wakes, and reports progress, until it is cancelled."""
         while True:
-            due = self._clock() + TICK_SECONDS
+            due_at = self._clock() + TICK_SECONDS
             await asyncio.sleep(TICK_SECONDS)
-            self.lags.append(max(0, self._clock() - due))
-            self.seconds = self._clock() - self.started
+            self.loop_lag_seconds.append(max(0, self._clock() - due_at))
+            self.seconds = self._clock() - self.started_at
             on_tick(self)

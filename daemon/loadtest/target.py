@@ -12,165 +12,221 @@ from urllib.parse import quote
 
 import aiohttp
 
-from treadle.daemon.loadtest.driver import SLOW_BYTES, Job, Sample, read_up_to, stream
-from treadle.daemon.loadtest.filler import Filler, calibrated
+from treadle.daemon.loadtest.driver import SLOW_READ_BYTES, BenchRequest, BenchResult, read_up_to, stream_request
+from treadle.daemon.loadtest.filler import FillerText, calibrate_filler
 from treadle.daemon.loadtest.settings import Json, Load
 from treadle.daemon.terminal.client import KEY_HINT, Client
 from treadle.daemon.terminal.screen import harmless
 from treadle.workers.protocol.errors import TreadleError
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-USER_LEAD, SYSTEM_LEAD = "Continue:", "Notes:"  # filler follows a fixed start, which no template can trim
+CHAT_ROUTE = "/v1/chat/completions"
+COMPLETIONS_ROUTE = "/v1/completions"
+# The routes to try, in order, each with the field that limits an answer's length.
+ROUTE_CANDIDATES = (
+    (CHAT_ROUTE, "max_tokens"),
+    (CHAT_ROUTE, "max_completion_tokens"),
+    (COMPLETIONS_ROUTE, "max_tokens"),
+)
 OPTIONAL_FIELDS = ("stream_options", "ignore_eos", "min_tokens", "seed")
-REFUSALS = ("http_400", "http_404", "http_405", "http_422", "http_500", "http_501")
-ASK_SECONDS = 15
-MAX_REPLY_BYTES, MESSAGE_CHARACTERS, SLOW_BUFFER_BYTES = 4 << 20, 300, 4096
+# The errors by which servers say that they do not know a route or a field.
+UNSUPPORTED_CAUSES = ("http_400", "http_404", "http_405", "http_422", "http_500", "http_501")
+# Filler follows a fixed start, so that no chat template can trim its first space.
+USER_LEAD = "Continue:"
+SYSTEM_LEAD = "Notes:"
+OPTIONAL_ROUTE_TIMEOUT_SECONDS = 15
+MAX_REPLY_BYTES = 4 << 20
+MAX_MESSAGE_CHARACTERS = 300
+SLOW_SOCKET_BUFFER_BYTES = 4096
 
 
-def messages(user: str, system: str | None = None) -> list[Json]:
+def chat_messages(user: str, system: str | None = None) -> list[Json]:
+    """A user's message with this filler text, after a system message if there is filler for one."""
     opening = [] if system is None else [{"role": "system", "content": SYSTEM_LEAD + system}]
     return [*opening, {"role": "user", "content": USER_LEAD + user}]
 
 
 class Target:
+    """One server under test. Inside `connected`, call `discover` and `calibrate` first, and then `send`."""
+
     def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
-        self.url, self.model, self._api_key = Client(url, api_key).url, model, api_key
-        self.route, self.limit_field = CHAT, "max_tokens"
-        self.fields: list[str] = []  # those of OPTIONAL_FIELDS that it takes
-        self.calibration = "none"
-        self.filler = Filler()
+        self.url = Client(url, api_key).url  # which checks both
+        self.model = model
+        self.route = CHAT_ROUTE
+        self.limit_field = "max_tokens"
+        self.accepted_fields: list[str] = []  # of OPTIONAL_FIELDS
+        self.calibration = "none"  # how the filler was measured: "tokenize", "usage" or "none"
+        self.filler = FillerText()
         self.overhead_tokens = {False: 0, True: 0}  # of a prompt with no filler, by whether it has a system message
         self.warnings: list[str] = []
-        self._trial_seconds = Load.timeout_seconds
+        self._api_key = api_key
+        self._probe_timeout_seconds = Load.timeout_seconds
 
     def connector(self, is_slow: bool) -> aiohttp.BaseConnector:
-        # A connection for each request: one that the server closed while it lay idle would be counted as an error.
-        return aiohttp.TCPConnector(limit=0, force_close=True, socket_factory=_narrow_socket if is_slow else None)
+        """Opens a connection for each request: one that the server closed while it lay idle would count as an error."""
+        socket_factory = _small_buffer_socket if is_slow else None
+        return aiohttp.TCPConnector(limit=0, force_close=True, socket_factory=socket_factory)
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
-        async with self._new_session(False) as self._session, self._new_session(True) as self._slow_session:
+        """Holds the HTTP sessions open: one for ordinary clients, and one for slow readers."""
+        async with (
+            self._new_session(is_slow=False) as self._session,
+            self._new_session(is_slow=True) as self._slow_session,
+        ):
             yield
 
-    async def send(self, job: Job, sample: Sample, timeout_seconds: float, may_dawdle: Callable[[], bool]) -> str:
-        body: Json = {self.limit_field: job.output_tokens} | job.body | {"stream": True}
-        if self.model is not None:
-            body["model"] = self.model
-        if "stream_options" in self.fields:
-            body["stream_options"] = {"include_usage": True}
-        if "seed" not in self.fields:
-            body.pop("seed", None)
-        for name, value in (("ignore_eos", True), ("min_tokens", job.output_tokens)):
-            if job.is_exact and name in self.fields:
-                body.setdefault(name, value)
-        if self.route == COMPLETIONS and "messages" in body:
-            body["prompt"] = "\n".join(str(each.get("content")) for each in body.pop("messages"))
-        url = self.url + (CHAT if "messages" in body else COMPLETIONS)
-        session = self._slow_session if job.is_slow else self._session
-        answer = await stream(session, url, body, job, sample, timeout_seconds, may_dawdle)
-        sample.message = sample.message and self._shown(sample.message)
+    async def send(
+        self, request: BenchRequest, result: BenchResult, timeout_seconds: float, may_read_slowly: Callable[[], bool]
+    ) -> str:
+        """Streams a request and fills in `result`. Returns the answer's text, if another turn needs it."""
+        body = self._body_for(request)
+        url = self.url + (CHAT_ROUTE if "messages" in body else COMPLETIONS_ROUTE)
+        session = self._slow_session if request.is_slow else self._session
+        answer = await stream_request(session, url, body, request, result, timeout_seconds, may_read_slowly)
+        if result.error_message:
+            result.error_message = self._sanitise(result.error_message)
         return answer
 
     async def discover(self, timeout_seconds: float) -> None:
-        """Tries short requests, since servers differ in what they refuse."""
-        self._trial_seconds = timeout_seconds
+        """Finds the model, the route and the optional fields by short requests, since servers differ in all three."""
+        self._probe_timeout_seconds = timeout_seconds
         if self.model is None:
-            match await self._ask("/v1/models"):
+            match await self._call_optional_route("/v1/models"):
                 case {"data": [{"id": str(name)}, *_]}:
                     self.model = name
-        refusals = []
-        for route, limit_field in ((CHAT, "max_tokens"), (CHAT, "max_completion_tokens"), (COMPLETIONS, "max_tokens")):
-            self.route, self.limit_field = route, limit_field
-            refusals.append(await self._try())
-            if refusals[-1].cause not in REFUSALS:
-                break
-        if refusals[-1].cause:
-            hint = KEY_HINT * (refusals[0].cause in ("http_401", "http_403"))
-            raise TreadleError(f"{self.url} failed a first request ({refusals[0].cause}): {refusals[0].message}{hint}")
-        if self.route == COMPLETIONS:
-            self.warnings.append(f"It refuses chats ({refusals[0].message}), so it gets them as plain prompts.")
+        await self._discover_route()
         for name in OPTIONAL_FIELDS:
-            self.fields.append(name)
-            if (await self._try()).cause in REFUSALS:
-                self.fields.pop()
+            self.accepted_fields.append(name)
+            probe = await self._probe()
+            if probe.error_cause in UNSUPPORTED_CAUSES:
+                self.accepted_fields.pop()
 
     async def calibrate(self, has_system: bool) -> None:
-        for name, count in (("tokenize", self._tokenized), ("usage", self._used)):
+        """Measures the filler's words and the chat template, so that prompts have the lengths that are asked for."""
+        for method, count_tokens in (("tokenize", self._count_by_tokenize), ("usage", self._count_by_usage)):
             with suppress(LookupError):
-                self.filler, self.calibration = await calibrated(count), name
+                self.filler = await calibrate_filler(count_tokens)
+                self.calibration = method
                 break
         try:
-            self.overhead_tokens[False] = await self._used("")
+            self.overhead_tokens[False] = await self._count_by_usage("")
             if has_system:
-                self.overhead_tokens[True] = await self._used("", "")
+                self.overhead_tokens[True] = await self._count_by_usage("", system="")
         except LookupError:
-            guess = "words, not tokens" if self.calibration == "none" else "without the chat template"
-            self.warnings.append(f"It did not count a trial prompt's tokens, so prompt lengths are in {guess}.")
+            unit = "words, not tokens" if self.calibration == "none" else "without the chat template"
+            self.warnings.append(f"It did not count a trial prompt's tokens, so prompt lengths are in {unit}.")
 
     async def check_guidance(self) -> None:
-        if not (await self._try({"cfg_scale": "not a number"})).cause:
+        """Warns if the server seems to ignore classifier-free guidance."""
+        probe = await self._probe({"cfg_scale": "not a number"})
+        if not probe.error_cause:
             self.warnings.append("It takes any value as cfg_scale, so it most likely ignores guidance.")
 
     def describe(self) -> Json:
+        """What was found out about the server, for the report."""
         return {
             "url": self.url,
-            "model": self.model and self._shown(self.model),
+            "model": self.model and self._sanitise(self.model),
             "route": self.route,
-            "fields": [self.limit_field, *self.fields],
+            "fields": [self.limit_field, *self.accepted_fields],
             "calibration": self.calibration,
         }
 
-    async def _try(self, body: Json | None = None) -> Sample:
-        sample = Sample("trial", 0)
-        job = Job({"messages": messages(""), "seed": 1} | (body or {}), 1, "trial")
-        await self.send(job, sample, self._trial_seconds, lambda: False)
-        return sample
+    def _body_for(self, request: BenchRequest) -> Json:
+        """A request's body in the form that this server takes."""
+        body: Json = {self.limit_field: request.output_tokens} | request.body | {"stream": True}
+        if self.model is not None:
+            body["model"] = self.model
+        if "stream_options" in self.accepted_fields:
+            body["stream_options"] = {"include_usage": True}
+        if "seed" not in self.accepted_fields:
+            body.pop("seed", None)
+        if request.has_exact_length and "ignore_eos" in self.accepted_fields:
+            body.setdefault("ignore_eos", True)
+        if request.has_exact_length and "min_tokens" in self.accepted_fields:
+            body.setdefault("min_tokens", request.output_tokens)
+        if self.route == COMPLETIONS_ROUTE and "messages" in body:
+            body["prompt"] = "\n".join(str(message.get("content")) for message in body.pop("messages"))
+        return body
 
-    async def _used(self, user: str, system: str | None = None) -> int:
-        if not (tokens := (await self._try({"messages": messages(user, system)})).prompt_tokens):
+    async def _discover_route(self) -> None:
+        """Settles on the first of ROUTE_CANDIDATES that the server knows. Raises if it fails, or none is known."""
+        probes = []
+        for route, limit_field in ROUTE_CANDIDATES:
+            self.route = route
+            self.limit_field = limit_field
+            probes.append(await self._probe())
+            if probes[-1].error_cause not in UNSUPPORTED_CAUSES:
+                break
+        first = probes[0]
+        if probes[-1].error_cause:
+            hint = KEY_HINT if first.error_cause in ("http_401", "http_403") else ""
+            raise TreadleError(f"{self.url} failed a first request ({first.error_cause}): {first.error_message}{hint}")
+        if self.route == COMPLETIONS_ROUTE:
+            self.warnings.append(f"It refuses chats ({first.error_message}), so it gets them as plain prompts.")
+
+    async def _probe(self, fields: Json | None = None) -> BenchResult:
+        """Asks for one token, with these fields added."""
+        body = {"messages": chat_messages(""), "seed": 1} | (fields or {})
+        request = BenchRequest(body, output_tokens=1, group="probe")
+        result = BenchResult(request.group, due_at=0)
+        await self.send(request, result, self._probe_timeout_seconds, may_read_slowly=lambda: False)
+        return result
+
+    async def _count_by_usage(self, user: str, system: str | None = None) -> int:
+        """A chat's prompt tokens, from the usage of an answer. Raises LookupError if the server gives none."""
+        probe = await self._probe({"messages": chat_messages(user, system)})
+        if not probe.prompt_tokens:
             raise LookupError
-        return tokens
+        return probe.prompt_tokens
 
-    async def _tokenized(self, user: str) -> int:
-        text = USER_LEAD + user  # llama-server reads `content`, and vLLM `prompt`
-        match await self._ask("/tokenize", {"content": text, "prompt": text, "model": self.model}):
+    async def _count_by_tokenize(self, user: str) -> int:
+        """A message's tokens, from /tokenize. Raises LookupError if the server has no such route."""
+        text = USER_LEAD + user
+        body = {"content": text, "prompt": text, "model": self.model}  # llama-server reads `content`, and vLLM `prompt`
+        match await self._call_optional_route("/tokenize", body):
             case {"tokens": [_, *_] as tokens}:
                 return len(tokens)
         raise LookupError
 
-    async def _ask(self, path: str, body: Json | None = None) -> Any:
-        """None for any failure: these routes are optional."""
+    async def _call_optional_route(self, path: str, body: Json | None = None) -> Any:
+        """The JSON reply of a route that a server need not have, or None after any failure."""
         method = "GET" if body is None else "POST"
         with suppress(aiohttp.ClientError, OSError, ValueError, RecursionError):
             async with (
-                asyncio.timeout(min(ASK_SECONDS, self._trial_seconds)),
+                asyncio.timeout(min(OPTIONAL_ROUTE_TIMEOUT_SECONDS, self._probe_timeout_seconds)),
                 self._session.request(method, self.url + path, json=body, allow_redirects=False) as response,
             ):
-                return json.loads(await read_up_to(response, MAX_REPLY_BYTES)) if response.status == 200 else None
+                if response.status == 200:
+                    return json.loads(await read_up_to(response, MAX_REPLY_BYTES))
         return None
 
     def _new_session(self, is_slow: bool) -> aiohttp.ClientSession:
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        if self._api_key:
+            headers["Authorization"] = f"Bearer {self._api_key}"
         return aiohttp.ClientSession(
             connector=self.connector(is_slow),
-            headers=headers | ({"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}),
+            headers=headers,
             timeout=aiohttp.ClientTimeout(),
             cookie_jar=aiohttp.DummyCookieJar(),
-            read_bufsize=SLOW_BYTES if is_slow else 1 << 16,
+            read_bufsize=SLOW_READ_BYTES if is_slow else 1 << 16,
         )
 
-    def _shown(self, text: str) -> str:
-        """The server's words, as one line that is safe to print and to share."""
+    def _sanitise(self, text: str) -> str:
+        """Makes a server's words into one line that is safe to print and to share: no API key, and no control code."""
         if key := self._api_key:
-            escaped = json.dumps(key)[1:-1]
-            spellings = escaped.replace("/", "\\/"), escaped, html.escape(key), quote(key, safe=""), key
+            in_json = json.dumps(key)[1:-1]
+            spellings = in_json.replace("/", "\\/"), in_json, html.escape(key), quote(key, safe=""), key
             text = re.sub("|".join(map(re.escape, spellings)), "[key]", text)
-        line = harmless(" ".join(text.split())[:MESSAGE_CHARACTERS])
-        return "".join(each if each.isprintable() else "?" for each in line)  # such as a mark that reverses the line
+        line = harmless(" ".join(text.split())[:MAX_MESSAGE_CHARACTERS])
+        # Unicode has more that cannot be printed, such as a mark that reverses the line.
+        return "".join(character if character.isprintable() else "?" for character in line)
 
 
-def _narrow_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    """Or the kernel would take a whole answer on a slow reader's behalf."""
-    narrow = socket.socket(*address[:3])
-    narrow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, SLOW_BUFFER_BYTES)
-    return narrow
+def _small_buffer_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """A socket for a slow reader. With the usual buffer, the kernel would take a whole answer on its behalf."""
+    family, kind, protocol, *_ = address
+    connection = socket.socket(family, kind, protocol)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, SLOW_SOCKET_BUFFER_BYTES)
+    return connection

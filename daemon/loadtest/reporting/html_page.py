@@ -1,26 +1,31 @@
-"""The report as one HTML file, which loads nothing and runs nothing."""
+"""Renders a report as one HTML file, which loads nothing and runs nothing."""
 
 from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
 
-from treadle.daemon.loadtest.plots import COLOURS, plots, series_of
+from treadle.daemon.loadtest.reporting.plots import SERIES_COLOURS, PlotSeries, plot_series, report_plots
+from treadle.daemon.loadtest.reporting.tables import report_tables, server_name, setup_lines, verdicts
 from treadle.daemon.loadtest.settings import Json
-from treadle.daemon.loadtest.tables import server_name, setting, tables, verdicts
 
 
 def page(report: Json) -> str:
+    """Fills in `page.html` with a report's sentences, plots and tables."""
     legend = [
-        (index % COLOURS, server_name(report, each.server) + f", {each.neighbours} neighbours" * bool(each.neighbours))
-        for index, each in enumerate(series_of(report))
+        (index % SERIES_COLOURS, _series_name(report, series)) for index, series in enumerate(plot_series(report))
     ]
     source = files(__package__).joinpath("page.html").read_text("utf-8")
     template = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True).from_string(source)
     return template.render(
         report=report,
-        setting=setting(report),
+        setup_lines=setup_lines(report),
         verdicts=verdicts(report),
-        tables=tables(report),
-        plots=list(plots(report)),
+        tables=report_tables(report),
+        plots=list(report_plots(report)),
         legend=legend,
     )
+
+
+def _series_name(report: Json, series: PlotSeries) -> str:
+    name = server_name(report, series.server_index)
+    return f"{name}, {series.neighbours} neighbours" if series.neighbours else name

@@ -1,164 +1,239 @@
-"""A report in words and tables, which the terminal and the page both show."""
+"""Puts a report into sentences and tables, which the terminal and the web page both show."""
 
 from dataclasses import dataclass
 
 from treadle.daemon.loadtest.figures import is_unreachable
+from treadle.daemon.loadtest.reporting.summaries import PERCENTILES
 from treadle.daemon.loadtest.settings import Json
 
-TIME_NAMES = {"first_token_ms": "First token", "per_token_ms": "Per token", "gap_ms": "Gap", "total_ms": "Total"}
-HEADLINES = {"output_tokens_per_second": "Output tokens/s", "requests_per_second": "Requests/s"} | {
-    f"{key}_{at}": f"{name} {at}, ms" for key, name in TIME_NAMES.items() for at in ("p50", "p95", "p99")
+LATENCY_TITLES = {"first_token_ms": "First token", "per_token_ms": "Per token", "gap_ms": "Gap", "total_ms": "Total"}
+HEADLINE_TITLES = {"output_tokens_per_second": "Output tokens/s", "requests_per_second": "Requests/s"} | {
+    f"{latency}_{percentile}": f"{title} {percentile}, ms"
+    for latency, title in LATENCY_TITLES.items()
+    for percentile in PERCENTILES
 }
-NONE = "-"
-GONE = ". It went down before the search was over"
+BRIEF_HEADINGS = ["Requests", "Errors", "Tokens/s", "First p95", "Token p95"]
+NO_VALUE = "-"
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
+    """A table whose cells are already text."""
+
     title: str
-    head: list[str]
+    headings: list[str]
     rows: list[list[str]]
     text_columns: tuple[int, ...] = (0,)  # the others hold numbers
 
 
-def number(value: float | None) -> str:
-    return NONE if value is None else f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+def format_number(value: float | None) -> str:
+    """A figure with up to two decimals: fewer, the larger it is."""
+    if value is None:
+        return NO_VALUE
+    if value >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if value >= 10 else f"{value:,.2f}"
 
 
-def setting(report: Json) -> list[str]:
-    workload, objective = report["workload"], report["objective"]
-    lengths = "".join(
-        f", {'-'.join(map(str, dict.fromkeys(span)))} {name} tokens"
-        for name in ("prompt", "output")
-        if (span := workload[f"{name}_tokens"])
-    )
-    lines = [f"Workload {workload['name']}{lengths}, seed {workload['seed']}"]
-    if objective:
+def server_name(report: Json, server_index: int) -> str:
+    """A server's number and URL, with its model if that is known."""
+    server = report["servers"][server_index]
+    name = f"{server_index + 1}: {server['url']}"
+    return f"{name} ({server['model']})" if server["model"] else name
+
+
+def setup_lines(report: Json) -> list[str]:
+    """What was tested: the workload, the objective and the servers."""
+    workload = report["workload"]
+    parts = [f"Workload {workload['name']}"]
+    for side in ("prompt", "output"):
+        if span := workload[f"{side}_tokens"]:
+            least, most = span
+            parts.append(f"{least} {side} tokens" if least == most else f"{least}-{most} {side} tokens")
+    parts.append(f"seed {workload['seed']}")
+    lines = [", ".join(parts)]
+    if objective := report["objective"]:
         limits = ", ".join(f"{name} <= {limit:,g} ms" for name, limit in objective["limits_ms"].items())
         lines.append(f"Objective: {100 * objective['share']:g}% of requests succeed with {limits}")
     return lines + [f"Server {server_name(report, index)}" for index in range(len(report["servers"]))]
 
 
-def server_name(report: Json, index: int) -> str:
-    server = report["servers"][index]
-    return f"{index + 1}: {server['url']}" + (f" ({server['model']})" if server["model"] else "")
-
-
-def tables(report: Json) -> list[Table]:
-    runs, found = report["runs"], []
+def report_tables(report: Json) -> list[ReportTable]:
+    """The tables that suit a report: one run in detail, or a row for each of several, with their summaries."""
+    runs = report["runs"]
+    tables = []
     if len(runs) == 1:
-        found += [_totals(runs[0]), _times(runs[0]), *[_groups(runs[0])] * (len(runs[0]["groups"]) > 1)]
+        tables += [_totals_table(runs[0]), _latency_table(runs[0])]
+        if len(runs[0]["groups"]) > 1:
+            tables.append(_groups_table(runs[0]))
     elif runs:
-        found.append(_runs(report))
-    if report["mode"] == "rounds" and len(runs) > 1:
-        columns = {}
-        for index, server in enumerate(report["servers"], 1):
-            columns[f"Server {index}"] = server["summary"]
-            columns |= {f"{index} / 1": server["summary"]["ratio_to_first"]} if index > 1 else {}
-        found.append(_spreads("Median of the rounds (least - most)", columns))
-    for index, server in enumerate(report["servers"], 1):
-        if (cost := server["penalty_cost"]) and any(cost["ratio"].values()):
-            columns = {name.replace("_", " ").capitalize(): each for name, each in cost.items()}
-            found.append(_spreads(f"Plain users of server {index}: median (least - most)", columns))
-    errors = [
-        [run["label"], cause, f"{each['count']:,}", each["example"]]
-        for run in runs
-        for cause, each in run["errors_by_cause"].items()
-    ]
-    return found + [Table("Errors", ["Run", "Cause", "Count", "Example"], errors, (0, 1, 3))] * bool(errors)
+        tables.append(_runs_table(report))
+        if report["mode"] == "rounds":
+            tables.append(_rounds_table(report))
+    for number, server in enumerate(report["servers"], 1):
+        cost = server["penalty_cost"]
+        if cost and any(cost["ratio"].values()):
+            columns = {name.replace("_", " ").capitalize(): spreads for name, spreads in cost.items()}
+            tables.append(_spreads_table(f"Plain users of server {number}: median (least - most)", columns))
+    if any(run["errors_by_cause"] for run in runs):
+        tables.append(_errors_table(runs))
+    return tables
 
 
 def verdicts(report: Json) -> list[str]:
-    lines = ["Interrupted: these figures are of the part that ran."] * report["interrupted"]
+    """The conclusions, as sentences: whether each server met the objective, at what load, and what penalties cost."""
+    lines = []
+    if report["interrupted"]:
+        lines.append("Interrupted: these figures are of the part that ran.")
     urls = [server["url"] for server in report["servers"]]
     for index, server in enumerate(report["servers"]):
         name = server["url"] if urls.count(server["url"]) == 1 else f"Server {server_name(report, index)}"
         if capacity := server["capacity"]:
-            is_gone = any(run["server"] == index and is_unreachable(run) for run in report["runs"])
-            lines.append(f"{name} {_capacity(capacity, report['interrupted'] or is_gone)}{GONE * is_gone}.")
+            went_down = any(run["server"] == index and is_unreachable(run) for run in report["runs"])
+            line = f"{name} {_describe_capacity(capacity, was_cut_short=report['interrupted'] or went_down)}."
+            lines.append(f"{line} It went down before the search was over." if went_down else line)
         elif server["met"] is not None:
             lines.append(f"{name} {'met' if server['met'] else 'missed'} the objective.")
-        if ratio := (server["penalty_cost"] or {}).get("ratio", {}).get("per_token_ms_p50"):
-            lines.append(f"{name}: penalised users change plain ones' per-token time by {_change(ratio)}.")
+        cost = server["penalty_cost"]
+        ratio = cost["ratio"]["per_token_ms_p50"] if cost else None
+        if ratio:
+            lines.append(f"{name}: penalised users change plain ones' per-token time by {_describe_change(ratio)}.")
     return lines
 
 
-def _capacity(capacity: Json, is_cut: bool) -> str:
-    met, missed = capacity["met"], capacity["missed"]
-    unit = "user" if capacity["unit"] == "users" and (met or missed) == 1 else capacity["unit"]
+def _describe_capacity(capacity: Json, was_cut_short: bool) -> str:
+    met = capacity["met"]
+    missed = capacity["missed"]
+    unit = capacity["unit"]
+    if unit == "users" and (met or missed) == 1:
+        unit = "user"
     if met is None:
         return "finished no step" if missed is None else f"misses the objective even at {missed:,g} {unit}"
-    end = "where the sweep stopped" if is_cut else "which is the sweep's limit"
-    return f"meets the objective at {met:,g} {unit}, " + (end if missed is None else f"and misses it at {missed:,g}")
+    if missed is not None:
+        ending = f"and misses it at {missed:,g}"
+    elif was_cut_short:
+        ending = "where the sweep stopped"
+    else:
+        ending = "which is the sweep's limit"
+    return f"meets the objective at {met:,g} {unit}, {ending}"
 
 
-def _change(ratio: Json) -> str:
-    between = f" ({ratio['min'] - 1:+.1%} to {ratio['max'] - 1:+.1%} over the rounds)"
-    return f"{ratio['median'] - 1:+.1%}{between if ratio['min'] < ratio['max'] else ''}"
+def _describe_change(ratio: Json) -> str:
+    """The spread of a ratio, as percentages up or down."""
+    change = f"{ratio['median'] - 1:+.1%}"
+    if ratio["min"] < ratio["max"]:
+        change += f" ({ratio['min'] - 1:+.1%} to {ratio['max'] - 1:+.1%} over the rounds)"
+    return change
 
 
-def _totals(run: Json) -> Table:
-    def row(name: str, count: int, rate: float | None) -> list[str]:
-        return [name, f"{count:,}", number(rate) if rate is not None else ""]
+def _totals_table(run: Json) -> ReportTable:
+    rows = []
 
-    rows = [row("Requests", run["requests"], None), row("  completed", run["completed"], run["requests_per_second"])]
-    if good := run["goodput"]:
-        rows.append(row(f"  within the objective ({_share(run)})", good["requests"], good["requests_per_second"]))
-        rows += [row(f"  missed it by {name}", count, None) for name, count in good["missed_by"].items()]
-    rows += [row(f"  {name}", run[name], None) for name in ("errors", "left", "cancelled") if run[name]]
-    rows.append(row("Prompt tokens", run["prompt_tokens"], run["prompt_tokens_per_second"]))
-    rows += [row("  cached", run["cached_tokens"], None)] * bool(run["cached_tokens"])
-    rows.append(row("Output tokens", run["output_tokens"], run["output_tokens_per_second"]))
-    return Table(f"{run['load']} for {run['seconds']:,.1f} s", ["", "Count", "A second"], rows)
+    def add_row(name: str, count: int, rate: float | None = None) -> None:
+        rows.append([name, f"{count:,}", "" if rate is None else format_number(rate)])
 
-
-def _times(run: Json) -> Table:
-    columns = ["p50", "p95", "p99", "mean", "max"]
-    rows = [[name, *(_at(run, key, at) for at in columns)] for key, name in TIME_NAMES.items()]
-    return Table("Times, ms", ["", *columns], rows)
-
-
-BRIEF_HEAD = ["Requests", "Errors", "Tokens/s", "First p95", "Token p95"]
+    add_row("Requests", run["requests"])
+    add_row("  completed", run["completed"], run["requests_per_second"])
+    if goodput := run["goodput"]:
+        add_row(f"  within the objective ({_good_share(goodput)})", goodput["requests"], goodput["requests_per_second"])
+        for reason, count in goodput["missed_by"].items():
+            add_row(f"  missed it by {reason}", count)
+    for outcome in ("errors", "left", "cancelled"):
+        if run[outcome]:
+            add_row(f"  {outcome}", run[outcome])
+    add_row("Prompt tokens", run["prompt_tokens"], run["prompt_tokens_per_second"])
+    if run["cached_tokens"]:
+        add_row("  cached", run["cached_tokens"])
+    add_row("Output tokens", run["output_tokens"], run["output_tokens_per_second"])
+    return ReportTable(f"{run['load']} for {run['seconds']:,.1f} s", ["", "Count", "A second"], rows)
 
 
-def _brief(figures: Json) -> list[str]:
-    times = [_at(figures, key, "p95") for key in ("first_token_ms", "per_token_ms")]
-    return [f"{figures['requests']:,}", f"{figures['errors']:,}", number(figures["output_tokens_per_second"]), *times]
-
-
-def _groups(run: Json) -> Table:
-    rows = [[name, *_brief(each)] for name, each in run["groups"].items()]
-    return Table("Kinds of request (times in ms)", ["", *BRIEF_HEAD], rows)
-
-
-def _runs(report: Json) -> Table:
-    has_goodput = report["objective"] is not None
-    runs = sorted(report["runs"], key=lambda run: (run["server"], run["rate"] or run["users"] or 0))
+def _latency_table(run: Json) -> ReportTable:
+    statistics = [*PERCENTILES, "mean", "max"]
     rows = [
-        [
-            f"{run['server'] + 1}: {run['neighbours'] or run['load']}{' (cut)' * run['interrupted']}",
-            *_brief(run),
-            *([_share(run), number(run["goodput"]["requests_per_second"])] if has_goodput else []),
-        ]
-        for run in runs
+        [title, *(_statistic_cell(run[latency], statistic) for statistic in statistics)]
+        for latency, title in LATENCY_TITLES.items()
     ]
-    return Table("Runs (times in ms)", ["Server: load", *BRIEF_HEAD, *["Good", "Good/s"] * has_goodput], rows)
+    return ReportTable("Times, ms", ["", *statistics], rows)
 
 
-def _spreads(title: str, columns: dict[str, Json]) -> Table:
-    def cell(each: Json | None) -> str:
-        if each is None:
-            return NONE
-        between = f" ({number(each['min'])} - {number(each['max'])})" if each["min"] < each["max"] else ""
-        return number(each["median"]) + between
-
-    rows = [[name, *(cell(column.get(key)) for column in columns.values())] for key, name in HEADLINES.items()]
-    return Table(title, ["", *columns], rows)
+def _groups_table(run: Json) -> ReportTable:
+    rows = [[name, *_brief_cells(figures)] for name, figures in run["groups"].items()]
+    return ReportTable("Kinds of request (times in ms)", ["", *BRIEF_HEADINGS], rows)
 
 
-def _at(figures: Json, key: str, at: str) -> str:
-    return number(figures[key] and figures[key][at])
+def _runs_table(report: Json) -> ReportTable:
+    headings = ["Server: load", *BRIEF_HEADINGS]
+    if report["objective"]:
+        headings += ["Good", "Good/s"]
+    rows = []
+    for run in sorted(report["runs"], key=lambda run: (run["server"], load_level(run))):
+        name = f"{run['server'] + 1}: {run['neighbours'] or run['load']}"
+        if run["interrupted"]:
+            name += " (cut)"
+        row = [name, *_brief_cells(run)]
+        if goodput := run["goodput"]:
+            row += [_good_share(goodput), format_number(goodput["requests_per_second"])]
+        rows.append(row)
+    return ReportTable("Runs (times in ms)", headings, rows)
 
 
-def _share(run: Json) -> str:
-    return NONE if not run["goodput"] or run["goodput"]["share"] is None else f"{run['goodput']['share']:.1%}"
+def load_level(run: Json) -> float:
+    """A run's rate or number of users, by which runs are sorted. A replay at its own times has 0."""
+    level: float = run["rate"] or run["users"] or 0
+    return level
+
+
+def _rounds_table(report: Json) -> ReportTable:
+    columns = {}
+    for number, server in enumerate(report["servers"], 1):
+        columns[f"Server {number}"] = server["summary"]
+        if number > 1:
+            columns[f"{number} / 1"] = server["summary"]["ratio_to_first"]
+    return _spreads_table("Median of the rounds (least - most)", columns)
+
+
+def _spreads_table(title: str, columns: dict[str, Json]) -> ReportTable:
+    """A row for each headline figure. `columns` has each column's spreads, by its heading."""
+    rows = [
+        [row_title, *(_spread_cell(spreads.get(name)) for spreads in columns.values())]
+        for name, row_title in HEADLINE_TITLES.items()
+    ]
+    return ReportTable(title, ["", *columns], rows)
+
+
+def _errors_table(runs: list[Json]) -> ReportTable:
+    rows = [
+        [run["label"], cause, f"{errors['count']:,}", errors["example"]]
+        for run in runs
+        for cause, errors in run["errors_by_cause"].items()
+    ]
+    return ReportTable("Errors", ["Run", "Cause", "Count", "Example"], rows, text_columns=(0, 1, 3))
+
+
+def _brief_cells(figures: Json) -> list[str]:
+    """The cells under BRIEF_HEADINGS."""
+    return [
+        f"{figures['requests']:,}",
+        f"{figures['errors']:,}",
+        format_number(figures["output_tokens_per_second"]),
+        _statistic_cell(figures["first_token_ms"], "p95"),
+        _statistic_cell(figures["per_token_ms"], "p95"),
+    ]
+
+
+def _spread_cell(spread: Json | None) -> str:
+    if spread is None:
+        return NO_VALUE
+    cell = format_number(spread["median"])
+    if spread["min"] < spread["max"]:
+        cell += f" ({format_number(spread['min'])} - {format_number(spread['max'])})"
+    return cell
+
+
+def _statistic_cell(distribution: Json | None, statistic: str) -> str:
+    return format_number(distribution[statistic]) if distribution else NO_VALUE
+
+
+def _good_share(goodput: Json) -> str:
+    return NO_VALUE if goodput["share"] is None else f"{goodput['share']:.1%}"

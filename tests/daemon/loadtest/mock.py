@@ -186,15 +186,15 @@ def report_on(mocks, *settings, api_key=None, during=None, **more):
         loop, paths = asyncio.get_running_loop(), [f"{folder}/{index}" for index in range(len(mocks))]
         servers = [await loop.create_unix_server(*pair, backlog=4096) for pair in zip(mocks, paths, strict=True)]
         experiment = Experiment([UnixTarget(path, n, api_key) for n, path in enumerate(paths)], *settings, **more)
-        going = asyncio.create_task(experiment.go())
+        task = asyncio.create_task(experiment.execute())
         if during:
-            during(going)
-        await asyncio.wait([going])
+            during(task)
+        await asyncio.wait([task])
         await asyncio.sleep(1)  # lets the mock see every connection end
         for server in servers:
             server.close()
-        if not going.cancelled():
-            going.result()
+        if not task.cancelled():
+            task.result()
         return json.loads(json.dumps(experiment.report(), allow_nan=False))
 
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, asyncio.Runner(loop_factory=VirtualLoop) as runner:

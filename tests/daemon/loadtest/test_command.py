@@ -18,9 +18,9 @@ from tests.daemon.loadtest.mock import Mock, reply, report_on
 from tests.support.gate import gated
 from tests.support.server import eventually, free_port, strict_json
 from treadle.daemon.cli.commands.bench import bench
-from treadle.daemon.loadtest.console import show
 from treadle.daemon.loadtest.experiments import measure
-from treadle.daemon.loadtest.page import page
+from treadle.daemon.loadtest.reporting.console import show
+from treadle.daemon.loadtest.reporting.html_page import page
 from treadle.daemon.loadtest.settings import Load, Objective, Workload
 from treadle.workers.protocol.errors import TreadleError
 
@@ -120,7 +120,7 @@ def test_a_signal_still_gives_a_report_and_ends_the_daemon(tiny_file):
     line = [*BENCH, *map(str, flags), "--", "--in-process", "-a", "mine", "-t", "1", "-c", "1024"]
     with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
-            assert any("round 1" in each for each in process.stderr)
+            assert any("round 1" in line for line in process.stderr)
             children = psutil.Process(process.pid).children(recursive=True)
             process.send_signal(signal.SIGINT)
             out, err = process.communicate()

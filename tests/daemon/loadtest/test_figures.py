@@ -7,9 +7,9 @@ import pytest
 from pytest import approx
 
 from tests.daemon.loadtest.mock import STREAM_HEAD, Mock, chunk, event, reply, report_on, run_on
-from treadle.daemon.loadtest.run import arrivals
+from treadle.daemon.loadtest.reporting.tables import verdicts
+from treadle.daemon.loadtest.run import arrival_times
 from treadle.daemon.loadtest.settings import Load, Objective, Workload
-from treadle.daemon.loadtest.tables import verdicts
 from treadle.workers.protocol.errors import TreadleError
 
 NINE = Workload(prompt_tokens=(50, 50), output_tokens=(9, 9))  # 200 + 8 x 50 = 600 ms
@@ -69,10 +69,14 @@ def test_bursts_arrive_together_and_a_duration_ends_the_sending():
 
 
 def test_poisson_gaps_are_exponential_and_seeded():
-    times = list(arrivals(Load(rate=20, requests=20_000), 1))
+    times = list(arrival_times(Load(rate=20, requests=20_000), 1))
     gaps = [later - earlier for earlier, later in pairwise(times)]
     assert (mean(gaps), stdev(gaps)) == approx((0.05, 0.05), rel=0.03)
-    assert list(islice(arrivals(Load(rate=20), 1), 9)) == times[:9] != list(islice(arrivals(Load(rate=20), 2), 9))
+    assert (
+        list(islice(arrival_times(Load(rate=20), 1), 9))
+        == times[:9]
+        != list(islice(arrival_times(Load(rate=20), 2), 9))
+    )
 
 
 @pytest.mark.parametrize(
@@ -192,7 +196,7 @@ def test_servers_are_compared_in_alternating_rounds_on_the_same_fresh_prompts():
 
 def test_the_cost_of_penalties_is_that_to_plain_users():
     def step_seconds(mock):
-        return 0.08 if any("dry_multiplier" in each.body for each in mock.running) else 0.05
+        return 0.08 if any("dry_multiplier" in stream.body for stream in mock.running) else 0.05
 
     report = report_on([Mock(token_seconds=step_seconds)], Load(users=4, requests=4), NINE, rounds=2, penalty_cost=True)
     cost = report["servers"][0]["penalty_cost"]

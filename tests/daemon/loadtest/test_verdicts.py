@@ -9,9 +9,9 @@ import pytest
 from tests.daemon.loadtest.mock import STREAM_HEAD, Mock, chunk, event, reply, report_on, run_on
 from tests.daemon.loadtest.test_figures import NINE, TEXT, warned
 from treadle.daemon.loadtest.experiments import Experiment, measure
-from treadle.daemon.loadtest.page import page
+from treadle.daemon.loadtest.reporting.html_page import page
+from treadle.daemon.loadtest.reporting.tables import verdicts
 from treadle.daemon.loadtest.settings import Load, Objective, Workload
-from treadle.daemon.loadtest.tables import verdicts
 from treadle.daemon.loadtest.target import Target
 from treadle.workers.protocol.errors import TreadleError
 
@@ -46,8 +46,8 @@ def test_an_interrupted_experiment_has_no_verdict_and_all_its_keys(mode):
         parts = server["summary"] or server["penalty_cost"] or server["capacity"]
         return {
             (name, key)
-            for name, each in parts.items()
-            for key in (each if name.startswith(("ratio", "beside")) else [None])
+            for name, part in parts.items()
+            for key in (part if name.startswith(("ratio", "beside")) else [None])
         }
 
     settings = [Mock()], Load(users=2, requests=6), NINE, QUICK
@@ -57,7 +57,7 @@ def test_an_interrupted_experiment_has_no_verdict_and_all_its_keys(mode):
     assert "the objective." not in page(cut)
 
 
-def test_a_rate_that_is_offered_too_briefly_to_fill_the_server_is_doubted():
+def test_a_rate_that_is_offered_too_briefly_to_fill_the_server_gets_a_warning():
     assert warned(run_on(Mock(), Load(rate=100, burst=1, requests=8), NINE), "keeps up with the rate")
     assert not run_on(Mock(), Load(rate=10, burst=1, requests=8), NINE)["warnings"]
 

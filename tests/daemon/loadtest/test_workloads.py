@@ -81,7 +81,7 @@ def test_clients_that_leave_or_read_slowly_are_neither_errors_nor_in_the_times()
     assert (run["errors"], run["output_tokens"]) == (0, 40 * (60 - run["left"]))
     assert run["groups"]["slow"]["completed"] > 0
     assert run["total_ms"]["max"] == approx(278)
-    assert run["seconds"] > 15 * 0.278  # what it would take if nobody dawdled or left
+    assert run["seconds"] > 15 * 0.278  # what it would take if nobody read slowly or left
 
 
 @pytest.mark.parametrize(("encoding", "ending"), [("utf-8", "\n\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")])
@@ -89,12 +89,29 @@ def test_a_replay_is_sent_as_written_at_its_own_times(tmp_path, encoding, ending
     batch = {"custom_id": "a", "at": 12.5, "body": {"prompt": "One", "max_completion_tokens": "4", "stop": ["x"]}}
     chat = CHAT | {"version": 1, "at": 10, "max_tokens": 7, "model": "other", "stream": False, "seed": 5}
     recorded = replay_of(tmp_path, batch, chat, encoding=encoding, ending=ending)
-    load = Load(times=tuple(each.at_seconds for each in recorded))
+    load = Load(times=tuple(request.at_seconds for request in recorded))
     run = run_on(mock := Mock(), load, Workload("replay", recorded=recorded))
     own = {"model": "mock", "stream": True, "stream_options": {"include_usage": True}}
     assert mock.bodies[0] == CHAT | own | {"max_tokens": 7, "ignore_eos": True, "seed": 5}
     assert mock.bodies[1] | {"seed": 0} == own | {"prompt": "One", "max_tokens": 4, "stop": ["x"], "seed": 0}
     assert (mock.arrivals[1] - mock.arrivals[0], run["wrong_length"]) == (approx(2.5), 0)
+
+
+# As docs/bench.md showed it at cf067b3. People keep such files, so this text must not follow a change of format.
+RELEASED_REPLAY = """\
+{"messages": [{"role": "user", "content": "Name a fruit."}], "max_tokens": 20, "at": 0}
+{"prompt": "The old lighthouse keeper", "max_tokens": 200, "temperature": 1.2, "at": 1.5}
+"""
+
+
+def test_a_replay_file_of_an_earlier_release_still_opens(tmp_path):
+    path = tmp_path / "replay.jsonl"
+    path.write_text(RELEASED_REPLAY)
+    chat, completion = read_replay(str(path))
+    assert chat.body == {"messages": [{"role": "user", "content": "Name a fruit."}]}
+    assert (chat.output_tokens, chat.at_seconds) == (20, 0)
+    assert completion.body == {"prompt": "The old lighthouse keeper", "temperature": 1.2}
+    assert (completion.output_tokens, completion.at_seconds) == (200, 1.5)
 
 
 def test_no_pass_over_a_replay_file_finds_an_earlier_one_in_the_cache(tmp_path):
@@ -106,7 +123,7 @@ def test_no_pass_over_a_replay_file_finds_an_earlier_one_in_the_cache(tmp_path):
     passes = [prompts[first : first + 5] for first in range(0, 20, 5)]
     assert passes[0][:3] == ["One two", "One three", [7, 8]]
     for line in range(5):
-        assert len({json.dumps(each[line])[:33] for each in passes}) == 4
+        assert len({json.dumps(one_pass[line])[:33] for one_pass in passes}) == 4
     for two, three, tokens, *_ in passes:
         assert two.removesuffix("two") == three.removesuffix("three") and tokens[-2:] == [7, 8]
 
