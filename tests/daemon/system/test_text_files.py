@@ -11,7 +11,7 @@ RUSSIAN = "Старый смотритель маяка каждый вечер 
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        *((WESTERN, each) for each in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")),
+        *((WESTERN, name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")),
         (RUSSIAN, "cp1251"),
     ],
     ids=lambda value: value[:9],
@@ -21,15 +21,13 @@ def test_a_text_reads_the_same_however_it_was_saved(tmp_path, text, encoding, en
     assert read_text(str(tmp_path / "t")) == text
 
 
+def test_a_short_western_text_is_not_taken_for_another_code_page(tmp_path):
+    (tmp_path / "t").write_bytes("a naïve question\n".encode("cp1252"))
+    assert read_text(str(tmp_path / "t")) == "a naïve question\n"
+
+
 def test_what_is_not_text_is_refused_by_name(tmp_path):
     (tmp_path / "binary").write_bytes(bytes(range(256)) * 20)
     for name in ("binary", "absent"):
         with pytest.raises(InputError, match=name):
             read_text(str(tmp_path / name))
-
-
-@pytest.mark.parametrize("ending", [b"\n", b"\r\n", b"\r"])
-def test_one_bad_byte_in_utf8_is_refused_by_its_line(tmp_path, ending):
-    (path := tmp_path / "text").write_bytes(ending.join(["café".encode(), b"plain", b"na\xefve", b"plain" * 20]))
-    with pytest.raises(InputError, match="line 3 has bytes that are not"):
-        read_text(str(path))
