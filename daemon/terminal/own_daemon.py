@@ -1,80 +1,83 @@
-"""A daemon that belongs to one chat or benchmark. It stops when its stdin closes, so even if its owner is killed."""
+"""Starts a private daemon for one chat or load test, as a `treadle serve` command that stops with its owner."""
 
 import os
 import re
 import secrets
-import signal
 import subprocess
 import sys
 import threading
-import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from treadle.daemon.system.owner import OWNED_VARIABLE, STOP_GRACE_SECONDS
 from treadle.workers.protocol.errors import TreadleError
 
-DYING_SECONDS = 5
-OWN_FLAGS = ("--host", "127.0.0.1", "--port", "0", "--log-format", "plain", "--no-allow-anonymous")
-# These are for another daemon, and would keep this one's client out.
+SERVE_COMMAND = (sys.executable, "-P", "-m", "treadle.daemon.cli", "serve")
+PRIVATE_FLAGS = ("--host", "127.0.0.1", "--port", "0", "--log-format", "plain", "--no-allow-anonymous")
+# Variables that begin so are meant for another daemon, and would keep this one's client out.
 NOT_INHERITED = ("TREADLE_API_KEY", "TREADLE_SSL_", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY", "LLAMA_ARG_SSL_")
 
 
 class OwnDaemon(NamedTuple):
+    """How to call a private daemon."""
+
     url: str
     key: str  # a random admin key, so that the machine's other users cannot call it
 
 
 @contextmanager
 def own_daemon(flags: list[str], say: Callable[[str], None]) -> Iterator[OwnDaemon]:
-    """Start a daemon, and yield once it serves. `say` gets what it prints until then."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}
-    plain_lines = {"TTY_COMPATIBLE": "0", "PYTHONIOENCODING": "utf-8"}  # despite FORCE_COLOR
+    """Starts a daemon, and yields once it serves. `say` gets what it prints until then.
+
+    The daemon stops when its stdin closes: at the end of the block, or when this process dies, even by SIGKILL.
+    """
     key = secrets.token_hex(24)
     with subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__, "serve", *OWN_FLAGS, *flags],
+        [*SERVE_COMMAND, *PRIVATE_FLAGS, *flags],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env=inherited | plain_lines | {"TREADLE_ADMIN_KEY": key},  # anyone can read a command line
+        env=_daemon_environment(key),
         encoding="utf-8",
         errors="replace",
-        start_new_session=True,  # Ctrl-C is for the answer
+        start_new_session=True,  # Ctrl-C is for the answer, and must not reach the daemon
     ) as process:
         assert process.stdin and process.stdout
         try:
-            url = _await_url(process.stdout, say)
-            threading.Thread(target=deque, args=(process.stdout, 0), daemon=True).start()  # a full pipe would stall it
+            url = _wait_for_url(process.stdout, say)
+            threading.Thread(target=_discard, args=(process.stdout,), daemon=True).start()
             yield OwnDaemon(url, key)
         finally:
             process.stdin.close()
             try:
-                process.wait(DYING_SECONDS)
+                process.wait(STOP_GRACE_SECONDS)
             except (subprocess.TimeoutExpired, KeyboardInterrupt):
                 process.kill()
 
 
-def _await_url(lines: Iterator[str], say: Callable[[str], None]) -> str:
+def _daemon_environment(key: str) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}
+    return inherited | {
+        OWNED_VARIABLE: "1",
+        "TREADLE_ADMIN_KEY": key,  # not a flag, since anyone can read a command line
+        "TTY_COMPATIBLE": "0",  # plain lines, despite FORCE_COLOR
+        "PYTHONIOENCODING": "utf-8",
+    }
+
+
+def _wait_for_url(lines: Iterator[str], say: Callable[[str], None]) -> str:
+    """Reads the daemon's output until it names its URL. Raises the daemon's error, if it fails before that."""
     for line in lines:
-        if found := re.match(r"Serving on (https?://\S+)", line):
-            return found[1]
+        if serving := re.match(r"Serving on (https?://\S+)", line):
+            return serving[1]
         if line.startswith("treadle: "):
             raise TreadleError(line.removeprefix("treadle: ").rstrip())
         say(line.rstrip())
     raise TreadleError("the daemon ended before it was ready")
 
 
-def _stop_when_orphaned() -> None:
-    while os.read(0, 1024):
+def _discard(lines: Iterator[str]) -> None:
+    """Keeps reading the daemon's output, since a full pipe would stall it."""
+    for _ in lines:
         pass
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(DYING_SECONDS)
-    os._exit(1)
-
-
-if __name__ == "__main__":
-    from treadle.daemon.cli import main
-
-    threading.Thread(target=_stop_when_orphaned, daemon=True).start()
-    main()

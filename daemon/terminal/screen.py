@@ -6,64 +6,80 @@ import sys
 from typing import Any
 
 # Tabs and newlines pass. Other C0 codes become their pictures, such as ␛, so that they can be seen but do nothing.
-_HARMLESS = (
+_CONTROL_REPLACEMENTS = (
     {code: chr(0x2400 + code) for code in range(32) if chr(code) not in "\t\n"}
     | dict.fromkeys(range(0x7F, 0xA0), "\N{REPLACEMENT CHARACTER}")
     | {ord("\r"): ""}
 )
+_DIM = "\x1b[2m"
+_RESET = "\x1b[0m"
 
 
 def harmless(text: str) -> str:
-    return text.translate(_HARMLESS)
+    """Replaces the control codes by which a model or a server could command the terminal."""
+    return text.translate(_CONTROL_REPLACEMENTS)
 
 
 class Screen:
+    """Writes the chat's output, and keeps track of unfinished lines so that stdout and stderr do not run together."""
+
     def __init__(self) -> None:
         for stream in (sys.stdin, sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="replace")
-        self._is_dim = sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         self.open_line = ""  # what stdout has had since its last newline
-        self._is_thinking = False
+        self._dims_stderr = sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        self._is_in_reasoning = False
 
-    def answer(self, text: str) -> None:
-        if text := harmless(text):
-            self._end_thought()
-            self.open_line = (self.open_line + text).rpartition("\n")[2]
-            print(text, end="", flush=True)
+    def show_answer(self, text: str) -> None:
+        """Adds a piece of the answer to stdout."""
+        text = harmless(text)
+        if not text:
+            return
+        self._end_reasoning()
+        self.open_line = (self.open_line + text).rpartition("\n")[2]
+        print(text, end="", flush=True)
 
-    def thought(self, text: str) -> None:
+    def show_reasoning(self, text: str) -> None:
+        """Adds a piece of the model's reasoning to stderr."""
         if text:
-            self._is_thinking = True
-            self._aside(text, end="")
+            self._is_in_reasoning = True
+            self._write_stderr(text, end="")
 
     def end_line(self) -> None:
-        self._end_thought()
+        """Ends any unfinished line, of reasoning or of an answer."""
+        self._end_reasoning()
         if self.open_line:
-            self.answer("\n")
+            self.show_answer("\n")
 
     def note(self, text: str) -> None:
-        self._end_thought()
-        self._aside("\n" * bool(self.open_line and sys.stdout.isatty()) + text, end="\n")
+        """Prints the chat's own words on stderr, on a line of their own."""
+        self._end_reasoning()
+        if self.open_line and sys.stdout.isatty():
+            text = "\n" + text
+        self._write_stderr(text, end="\n")
 
-    def timings(self, timings: dict[str, Any]) -> None:
+    def show_timings(self, timings: dict[str, Any]) -> None:
+        """Notes an answer's token counts and speeds, from llama-server's `timings`."""
         self.note(
             f"[prompt: {timings['prompt_n']:,} tokens at {timings['prompt_per_second']:,.1f}/s, "
             f"{timings['cache_n']:,} cached | "
             f"answer: {timings['predicted_n']:,} tokens at {timings['predicted_per_second']:,.1f}/s]"
         )
 
-    def tokens(self, title: str, tokens: list[dict[str, Any]]) -> None:
-        """A piece that is not UTF-8 comes as a list of bytes."""
-        pieces = [each["piece"] if isinstance(each["piece"], str) else bytes(each["piece"]) for each in tokens]
-        rows = [f"{each['id']:>7} {piece!r}" for each, piece in zip(tokens, pieces, strict=True)]
-        self.note("\n".join([f"{title}: {len(tokens)} tokens", *rows]))
+    def show_tokens(self, title: str, tokens: list[dict[str, Any]]) -> None:
+        """Lists tokens as /tokenize gives them `with_pieces`, where a piece that is not UTF-8 is a list of bytes."""
+        lines = [f"{title}: {len(tokens)} tokens"]
+        for token in tokens:
+            piece = token["piece"] if isinstance(token["piece"], str) else bytes(token["piece"])
+            lines.append(f"{token['id']:>7} {piece!r}")
+        self.note("\n".join(lines))
 
-    def _end_thought(self) -> None:
-        if self._is_thinking:
-            self._is_thinking = False
+    def _end_reasoning(self) -> None:
+        if self._is_in_reasoning:
+            self._is_in_reasoning = False
             print(file=sys.stderr, flush=True)
 
-    def _aside(self, text: str, end: str) -> None:
-        print(f"\x1b[2m{harmless(text)}\x1b[0m" if self._is_dim else harmless(text), end=end, file=sys.stderr)
-        sys.stderr.flush()
+    def _write_stderr(self, text: str, end: str) -> None:
+        text = harmless(text)
+        print(f"{_DIM}{text}{_RESET}" if self._dims_stderr else text, end=end, file=sys.stderr, flush=True)

@@ -1,20 +1,23 @@
-"""The loop of reading and answering, and the slash commands."""
+"""The terminal chat's loop of reading and answering, and its slash commands."""
 
 import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from treadle.daemon.terminal import settings
-from treadle.daemon.terminal.client import Client, Json, RefusalError
-from treadle.daemon.terminal.conversation import Conversation, Link
+from treadle.daemon.terminal.client import Client, DaemonStatusError, Json
+from treadle.daemon.terminal.conversation import Conversation
+from treadle.daemon.terminal.environment import ChatEnvironment
 from treadle.daemon.terminal.keyboard import Keyboard
 from treadle.daemon.terminal.screen import Screen, harmless
 from treadle.daemon.terminal.transcript import Script, Transcript
 from treadle.workers.protocol.errors import InputError, TreadleError
 
-LOADING_SECONDS = 600
+MAX_LOADING_SECONDS = 600
+MAX_REDRAWN_CHARACTERS = 40  # a longer line may have wrapped, and then a carriage return cannot reach its start
 HELP = """\
 /retry            answer the last message again
 /undo             take back the last message and its answer
@@ -27,7 +30,9 @@ Ctrl-C stops an answer. End a line with \\ to continue it, and start one with //
 
 @dataclass(frozen=True, slots=True)
 class ChatOptions:
-    fields: Json
+    """The flags of `treadle chat`."""
+
+    fields: Json  # which go with every request
     system: str | None
     script: Script | None  # for raw mode
     single_turn: bool
@@ -37,139 +42,178 @@ class ChatOptions:
 
 
 class Session:
-    def __init__(self, client: Client, screen: Screen, wishes: ChatOptions) -> None:
-        self._screen, self._wishes = screen, wishes
-        self._keyboard = Keyboard(wishes.keeps_history)
-        match _props(client, screen):
-            case {"default_generation_settings": {"n_ctx": int(context), "params": dict(defaults)}} as props:
-                link = Link(client, screen, context, defaults, dict(wishes.fields))
+    """One run of `treadle chat`. Making it waits until the daemon has loaded its model."""
+
+    def __init__(self, client: Client, screen: Screen, options: ChatOptions) -> None:
+        self._screen = screen
+        self._options = options
+        self._keyboard = Keyboard(options.keeps_history)
+        self._has_ended = False
+        props = _wait_for_props(client, screen)
+        match props:
+            case {"default_generation_settings": {"n_ctx": int(context_tokens), "params": dict(defaults)}}:
+                environment = ChatEnvironment(client, screen, context_tokens, defaults, dict(options.fields))
             case _:
                 raise TreadleError(f"{client.url} does not answer as a Treadle daemon does")
-        if not (wishes.script or props.get("chat_template")):
+        if not (options.script or props.get("chat_template")):
             raise TreadleError("this model has no chat template: use --raw")
-        if "negative_prompt" in link.fields and not link.is_guided:
+        if "negative_prompt" in environment.fields and not environment.uses_guidance:
             raise TreadleError("a negative prompt has no effect without a --cfg-scale other than 1")
-        self._chat = Transcript(link, wishes.script) if wishes.script else Conversation(link, wishes.system)
+        self._chat: Transcript | Conversation
+        if options.script:
+            self._chat = Transcript(environment, options.script)
+        else:
+            self._chat = Conversation(environment, options.system)
         if self._keyboard.is_terminal:
-            screen.note(f"{props.get('model_alias')} at {client.url}, {context:,} tokens. /help lists the commands.")
+            model = props.get("model_alias")
+            screen.note(f"{model} at {client.url}, {context_tokens:,} tokens. /help lists the commands.")
 
     def run(self) -> None:
-        script = self._wishes.script
+        """Chats until the input ends or the user leaves."""
+        script = self._options.script
         try:
             if script and self._keyboard.is_terminal:
-                self._screen.answer(script.prompt)
-            if self._wishes.single_turn:
-                self._single_turn()
+                self._screen.show_answer(script.prompt)
+            if self._options.single_turn:
+                self._answer_once()
                 return
             if script and script.model_starts:
-                self._guarded(lambda: self._say(""))
-            while self._guarded(self._turn) is not False:
-                pass
+                with self._surviving_errors():
+                    self._send("")
+            while not self._has_ended:
+                with self._surviving_errors():
+                    self._take_turn()
         finally:
             self._screen.end_line()
 
-    def _single_turn(self) -> None:
-        script = self._wishes.script
+    def _answer_once(self) -> None:
+        script = self._options.script
         if not self._keyboard.is_terminal:
             text = sys.stdin.read().removeprefix("\ufeff").rstrip("\r\n")
+        elif script and script.model_starts:
+            text = ""
         else:
-            text = "" if script and script.model_starts else self._read() or ""
+            text = self._read_message() or ""
         if not (text or (script and script.prompt)):
             raise InputError("there is no message to answer")
-        self._say(text)
+        self._send(text)
 
-    def _guarded(self, step: Callable[[], bool | None]) -> bool | None:
-        """On a terminal, Ctrl-C and errors end only this step. In a pipe they end the chat, so a script can tell."""
+    @contextmanager
+    def _surviving_errors(self) -> Iterator[None]:
+        """On a terminal, Ctrl-C and errors end only this block. In a pipe they end the chat, so a script can tell."""
         try:
-            return step()
+            yield
         except (KeyboardInterrupt, TreadleError) as error:
             if not self._keyboard.is_terminal:
                 raise
             self._screen.end_line()
             self._screen.note(f"error: {error}" if isinstance(error, TreadleError) else "[stopped]")
-            return None
 
-    def _turn(self) -> bool:
-        """False at the end of the chat."""
-        open_line, text = self._screen.open_line, self._read()
+    def _take_turn(self) -> None:
+        """Reads one message or command, and acts on it."""
+        open_line = self._screen.open_line
+        text = self._read_message()
         if text is None:
-            return False
+            self._has_ended = True
+            return
         if self._keyboard.is_terminal and text.startswith("/"):  # a pipe holds only data
             if not text.startswith("//"):
-                name, _, words = text.partition(" ")
-                goes_on = self._command(name, words.strip())
-                if goes_on and name != "/retry" and self._keyboard.edits_lines:
+                command, _, argument = text.partition(" ")
+                self._run_command(command, argument.strip())
+                if not self._has_ended and command != "/retry" and self._keyboard.edits_lines:
                     self._screen.open_line = open_line  # raw mode asks again in the same words
-                return goes_on
-            text = text[1:]
-        if text.strip() or self._wishes.script:
-            self._say(text)
-        return True
+                return
+            text = text.removeprefix("/")
+        if text.strip() or self._options.script:
+            self._send(text)
 
-    def _read(self) -> str | None:
-        script, screen, prompt = self._wishes.script, self._screen, "> "
-        if script and self._keyboard.edits_lines:
-            # The input continues the transcript. Readline must draw the line itself, or editing would rub it out.
-            *lines, prompt = (screen.open_line + harmless(script.prefix)).split("\n")
-            if len(screen.open_line) < 40:
-                print("\r", end="")
-            else:
-                *lines, prompt = ("\n" + harmless(script.prefix).removeprefix("\n")).split("\n")
-            print(*(f"{line}\n" for line in lines), sep="", end="", flush=True)
-            screen.open_line = ""
+    def _read_message(self) -> str | None:
+        """The next message, or None at the end. On a terminal, Ctrl-C only discards what has been typed."""
+        script = self._options.script
+        prompt = self._begin_raw_input(script) if script and self._keyboard.edits_lines else "> "
         while True:
             try:
                 return self._keyboard.read(prompt)
             except KeyboardInterrupt:
                 if not self._keyboard.is_terminal:
                     raise
-                screen.note("\n[Ctrl-D or /quit leaves]")
+                self._screen.note("\n[Ctrl-D or /quit leaves]")
 
-    def _say(self, text: str) -> None:
-        timings = self._chat.say(text, self._wishes.lists_tokens)
+    def _begin_raw_input(self, script: Script) -> str:
+        """Prints an input's prefix up to its last line, and returns that line as the prompt for readline.
+
+        In raw mode the input continues the transcript. Readline must draw the line itself, or editing would rub it out.
+        """
+        open_line = self._screen.open_line
+        prefix = harmless(script.prefix)
+        if len(open_line) < MAX_REDRAWN_CHARACTERS:
+            print("\r", end="")
+            text = open_line + prefix
+        else:
+            text = "\n" + prefix.removeprefix("\n")
+        whole_lines, newline, last_line = text.rpartition("\n")
+        print(whole_lines + newline, end="", flush=True)
+        self._screen.open_line = ""
+        return last_line
+
+    def _send(self, text: str) -> None:
+        timings = self._chat.send(text, self._options.lists_tokens)
         if not self._keyboard.is_terminal:
             self._screen.end_line()
-        shows_timings = self._wishes.shows_timings
-        if shows_timings or (shows_timings is None and self._keyboard.is_terminal and not self._wishes.script):
-            self._screen.timings(timings)
+        shows_timings = self._options.shows_timings
+        if shows_timings is None:
+            shows_timings = self._keyboard.is_terminal and not self._options.script
+        if shows_timings:
+            self._screen.show_timings(timings)
 
-    def _command(self, name: str, words: str) -> bool:
-        chat, note = self._chat, self._screen.note
-        match name:
+    def _run_command(self, command: str, argument: str) -> None:
+        match command:
             case "/quit" | "/exit":
-                return False
+                self._has_ended = True
             case "/help" | "/?":
-                note(HELP)
+                self._screen.note(HELP)
             case "/clear":
-                chat.clear()
-                note("[cleared]")
-            case "/undo" | "/retry":
-                if (text := chat.undo()) is None:
-                    raise InputError("there is no message yet")
-                self._say(text) if name == "/retry" else note("[taken back]")
+                self._chat.clear()
+                self._screen.note("[cleared]")
+            case "/undo":
+                self._undo()
+                self._screen.note("[taken back]")
+            case "/retry":
+                self._send(self._undo())
             case "/system":
-                if not isinstance(chat, Conversation):
+                if not isinstance(self._chat, Conversation):
                     raise InputError("raw mode has no system message")
-                chat.system = words or None
+                self._chat.system = argument or None
             case "/set":
-                setting, _, value = words.partition(" ")
-                if setting:
-                    settings.change(chat.link.fields, setting, value.strip())
-                lines = [f"{each} {json.dumps(given, ensure_ascii=False)}" for each, given in chat.link.fields.items()]
-                note("\n".join(lines) or "[every setting is the daemon's default]")
+                self._set_field(argument)
             case _:
-                raise InputError(f"there is no command {name}: /help lists them")
-        return True
+                raise InputError(f"there is no command {command}: /help lists them")
+
+    def _undo(self) -> str:
+        text = self._chat.undo()
+        if text is None:
+            raise InputError("there is no message yet")
+        return text
+
+    def _set_field(self, argument: str) -> None:
+        """Changes the field that `/set` names, if it names one, and lists all that are set."""
+        fields = self._chat.environment.fields
+        changed_name, _, words = argument.partition(" ")
+        if changed_name:
+            settings.change(fields, changed_name, words.strip())
+        lines = [f"{name} {json.dumps(value, ensure_ascii=False)}" for name, value in fields.items()]
+        self._screen.note("\n".join(lines) or "[every setting is the daemon's default]")
 
 
-def _props(client: Client, screen: Screen) -> Json:
-    for attempt in range(LOADING_SECONDS):
+def _wait_for_props(client: Client, screen: Screen) -> Json:
+    """The reply of /props. While the daemon answers 503, as it does when loading, it is asked again every second."""
+    for attempt in range(MAX_LOADING_SECONDS):
         try:
             return client.ask("/props")
-        except RefusalError as refusal:
-            if refusal.status != 503:
+        except DaemonStatusError as error:
+            if error.status != 503:
                 raise
-            if not attempt:
-                screen.note(f"Waiting: {refusal}")
+            if attempt == 0:
+                screen.note(f"Waiting: {error}")
             time.sleep(1)
     return client.ask("/props")

@@ -1,127 +1,177 @@
-"""Raw mode: one growing list of tokens, with no template."""
+"""Raw mode: a chat that is one growing list of tokens, with no template."""
 
 from contextlib import closing
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from treadle.daemon.terminal.client import Json
-from treadle.daemon.terminal.conversation import Link
+from treadle.daemon.terminal.environment import ChatEnvironment
 from treadle.workers.protocol.errors import InputError, TreadleError
 
-MAX_CUTS = 16  # in one answer, so that a model which never ends is ended after about eight contexts
+MAX_TRUNCATIONS = 16  # in one answer, so that a model which never ends is ended after about eight contexts
 
 
 @dataclass(frozen=True, slots=True)
 class Script:
-    prompt: str = ""
+    """The flags of raw mode, which are llama-cli's."""
+
+    prompt: str = ""  # the opening text
     prefix: str = ""  # before each input
-    suffix: str = "\n"  # after it
-    reverse_prompts: tuple[str, ...] = ()
+    suffix: str = "\n"  # after each input
+    reverse_prompts: tuple[str, ...] = ()  # stop strings, which hand the turn back to the user
     keep_tokens: int = -1  # of the prompt, when the context fills; -1 is all of it
 
     @property
     def model_starts(self) -> bool:
-        """Unless the prompt has already handed over, or inputs bring their own opening."""
+        """Whether the model writes first: not if the prompt has handed over, or inputs bring their own opening."""
         return bool(self.prompt) and not self.prefix and not self.prompt.rstrip(" ").endswith(self.reverse_prompts)
 
 
+class _UndoPoint(NamedTuple):
+    """A transcript as it was before an input, and that input."""
+
+    opening: list[int]
+    dialogue: list[int]
+    input_text: str
+
+
 class Transcript:
-    def __init__(self, link: Link, script: Script) -> None:
-        self.link = link
+    """The tokens so far, which are sent whole to /completion for each answer.
+
+    Its lists are replaced and never changed in place, so undo points can share them.
+    """
+
+    def __init__(self, environment: ChatEnvironment, script: Script) -> None:
+        self.environment = environment
         self._script = script
-        self._opening = link.client.tokenize(script.prompt, add_special=True)
-        bos = len(link.client.tokenize("", add_special=True))
-        self._keep = len(self._opening) if script.keep_tokens < 0 else min(bos + script.keep_tokens, len(self._opening))
-        self._head, self._rest = self._opening, list[int]()  # what is left of the prompt, and all that followed it
-        self._before: list[tuple[list[int], list[int], str]] = []  # those two before each input, and the input
+        self._whole_opening = environment.client.tokenize(script.prompt, add_special=True)
+        bos_tokens = len(environment.client.tokenize("", add_special=True))
+        self._keep_tokens = len(self._whole_opening)  # at the start, which truncation never drops
+        if script.keep_tokens >= 0:
+            self._keep_tokens = min(self._keep_tokens, bos_tokens + script.keep_tokens)
+        self._opening = self._whole_opening  # what truncation has left of the prompt
+        self._dialogue: list[int] = []  # the inputs and answers that follow it
+        self._undo_points: list[_UndoPoint] = []
 
     def clear(self) -> None:
-        self._head, self._rest, self._before = self._opening, [], []
+        self._opening = self._whole_opening
+        self._dialogue = []
+        self._undo_points = []
 
     def undo(self) -> str | None:
-        if not self._before:
+        """Takes back the last input and its answer. Returns the input, or None if there is none."""
+        if not self._undo_points:
             return None
-        self._head, self._rest, text = self._before.pop()
-        return text
+        point = self._undo_points.pop()
+        self._restore(point)
+        return point.input_text
 
-    def say(self, text: str, lists_tokens: bool) -> Json:
-        """An empty input adds nothing, and lets the model go on."""
-        self._before.append((self._head, self._rest, text))
-        added = self._input_tokens(text) if text else []
-        if self._keep + len(added) >= self.link.context_tokens:
+    def send(self, text: str, lists_tokens: bool) -> Json:
+        """Streams the answer to an input, and returns its timings. An empty input just lets the model go on."""
+        context_tokens = self.environment.context_tokens
+        self._undo_points.append(_UndoPoint(self._opening, self._dialogue, text))
+        added = self._tokenize_input(text) if text else []
+        if self._keep_tokens + len(added) >= context_tokens:
             raise InputError(
-                f"{self._keep} kept tokens and an input of {len(added)} leave no room for an answer in a context of "
-                f"{self.link.context_tokens}: lower --keep, or shorten them"
+                f"{self._keep_tokens} kept tokens and an input of {len(added)} leave no room for an answer in a "
+                f"context of {context_tokens}: lower --keep, or shorten them"
             )
-        self._rest = self._rest + added
-        self._make_room(len(added))
-        asked = self._rest
+        self._dialogue = self._dialogue + added
+        self._truncate(spared_tokens=len(added))
+        dialogue_before_answer = self._dialogue
         try:
             if lists_tokens:
                 self._list_tokens()
             if text:
-                self.link.screen.answer(self._script.suffix.removeprefix("\n"))
-            return self._answer()
+                self.environment.screen.show_answer(self._script.suffix.removeprefix("\n"))
+            return self._stream_answer()
         except TreadleError:
-            if self._rest is asked:  # nothing came, so the input waits for a retry outside the transcript
-                self._head, self._rest, _ = self._before[-1]
+            if self._dialogue is dialogue_before_answer:  # nothing came, so the input waits outside for a retry
+                self._restore(self._undo_points[-1])
             raise
 
-    def _input_tokens(self, text: str) -> list[int]:
-        """Tokenised with its prefix and suffix, so that they join as usual, unless it spells a control token."""
-        tokenize, script = self.link.client.tokenize, self._script
-        if (plain := tokenize(text, parse_special=False)) == tokenize(text):
+    def _restore(self, point: _UndoPoint) -> None:
+        self._opening = point.opening
+        self._dialogue = point.dialogue
+
+    def _tokenize_input(self, text: str) -> list[int]:
+        """An input between its prefix and suffix. A control token that the input spells stays plain text.
+
+        Otherwise the three are tokenized as one, so that they join as usual.
+        """
+        tokenize = self.environment.client.tokenize
+        script = self._script
+        as_plain_text = tokenize(text, parse_special=False)
+        if as_plain_text == tokenize(text):
             return tokenize(script.prefix + text + script.suffix)
-        return tokenize(script.prefix) + plain + tokenize(script.suffix)
+        return tokenize(script.prefix) + as_plain_text + tokenize(script.suffix)
 
-    def _make_room(self, spared: int) -> None:
-        """Drop half of what lies between the kept tokens and the last `spared`, until an answer has room."""
-        length = len(self._head) + len(self._rest)
-        if length <= self.link.most_prompt_tokens:
+    def _truncate(self, spared_tokens: int) -> None:
+        """Makes room for an answer, if there is too little.
+
+        Of what lies between the kept tokens and the last `spared_tokens`, the older half goes, or more if need be.
+        """
+        keep = self._keep_tokens
+        length = len(self._opening) + len(self._dialogue)
+        excess = length - self.environment.max_prompt_tokens
+        if excess <= 0:
             return
-        loose = length - self._keep - spared
-        dropped = min(loose, max(loose // 2, length - self.link.most_prompt_tokens))
-        from_head = min(dropped, len(self._head) - self._keep)
-        self._head = self._head[: self._keep] + self._head[self._keep + from_head :]
-        self._rest = self._rest[dropped - from_head :]
+        droppable = length - keep - spared_tokens
+        dropped = min(droppable, max(droppable // 2, excess))
+        dropped_from_opening = min(dropped, len(self._opening) - keep)
+        self._opening = self._opening[:keep] + self._opening[keep + dropped_from_opening :]
+        self._dialogue = self._dialogue[dropped - dropped_from_opening :]
         if dropped:
-            self.link.screen.note(f"[the context is full: leaving out {dropped:,} earlier tokens]")
+            self.environment.screen.note(f"[the context is full: leaving out {dropped:,} earlier tokens]")
 
-    def _answer(self) -> Json:
-        left = self.link.max_tokens
-        for _ in range(MAX_CUTS):
-            last = self._stream(left)
-            left -= last["tokens_predicted"] * (left > 0)
-            if last["stop_type"] != "limit" or not left or self._keep >= self.link.most_prompt_tokens:
+    def _stream_answer(self) -> Json:
+        """Streams one answer, which takes another request each time the context fills. Returns the last's timings."""
+        tokens_left = self.environment.max_tokens  # -1 is no limit
+        can_make_room = self._keep_tokens < self.environment.max_prompt_tokens
+        for _ in range(MAX_TRUNCATIONS):
+            last_event = self._stream_completion(tokens_left)
+            if tokens_left > 0:
+                tokens_left -= last_event["tokens_predicted"]
+            filled_context = last_event["stop_type"] == "limit" and tokens_left != 0
+            if not (filled_context and can_make_room):
                 break
-            self._make_room(0)
-        return dict(last["timings"])
+            self._truncate(spared_tokens=0)
+        return dict(last_event["timings"])
 
-    def _stream(self, max_tokens: int) -> Json:
-        link, answer = self.link, list[int]()
-        body = link.fields | self._prompts() | {"stop": self._script.reverse_prompts, "max_tokens": max_tokens}
+    def _stream_completion(self, max_tokens: int) -> Json:
+        """Shows one request's text, and adds its tokens to the dialogue however it ends. Returns its last event."""
+        environment = self.environment
+        body = environment.fields | self._prompts() | {"stop": self._script.reverse_prompts, "max_tokens": max_tokens}
+        answer: list[int] = []
         try:
-            with closing(link.client.stream("/completion", body)) as events:
+            with closing(environment.client.stream("/completion", body)) as events:
                 for event in events:
                     answer += event["tokens"]
-                    link.screen.answer(event["content"])
+                    environment.screen.show_answer(event["content"])
                     if event["stop"]:
-                        if word := event["stopping_word"]:  # its last token may hold more, which the model will see
-                            link.screen.answer("".join(link.client.detokenize(answer).rpartition(word)[1:]))
+                        if event["stopping_word"]:
+                            self._show_reverse_prompt(event["stopping_word"], answer)
                         return event
         finally:
             if answer:
-                self._rest = self._rest + answer
+                self._dialogue = self._dialogue + answer
         raise TreadleError("the daemon broke off the answer")
 
+    def _show_reverse_prompt(self, reverse_prompt: str, answer: list[int]) -> None:
+        """Shows the stop string that the daemon held back, with the rest of its last token, which the model sees."""
+        _, matched, after = self.environment.client.detokenize(answer).rpartition(reverse_prompt)
+        self.environment.screen.show_answer(matched + after)
+
     def _prompts(self) -> Json:
-        """The negative prompt takes the place of the opening prompt, and all the rest follows both."""
-        prompts: Json = {"prompt": self._head + self._rest}
-        if self.link.is_guided and (negative := self.link.fields.get("negative_prompt")):
-            prompts["negative_prompt"] = negative + self.link.client.detokenize(self._rest)
+        """A request's prompt fields. The negative prompt takes the opening's place, and the dialogue follows both."""
+        prompts: Json = {"prompt": self._opening + self._dialogue}
+        negative_prompt = self.environment.fields.get("negative_prompt")
+        if negative_prompt and self.environment.uses_guidance:
+            prompts["negative_prompt"] = negative_prompt + self.environment.client.detokenize(self._dialogue)
         return prompts
 
     def _list_tokens(self) -> None:
         prompts = self._prompts()
-        self.link.list_tokens("prompt", prompts["prompt"])
+        self.environment.list_tokens("prompt", prompts["prompt"])
         if "negative_prompt" in prompts:
-            self.link.list_tokens("negative prompt", prompts["negative_prompt"], add_special=True)
+            self.environment.list_tokens("negative prompt", prompts["negative_prompt"], add_special=True)

@@ -51,8 +51,8 @@ class Terminal:
 
     def type(self, keys, *replies):
         os.write(self.master, keys.encode())
-        for each in replies:
-            self.until(each)
+        for reply in replies:
+            self.until(reply)
 
 
 @contextmanager
@@ -197,8 +197,8 @@ def test_a_daemon_of_its_own_survives_ctrl_c_and_ends_with_the_chat(tiny_file, t
     with terminal(tmp_path, *flags) as tty:
         tty.until("you: ")
         children = psutil.Process(tty.process.pid).children(recursive=True)
-        [daemon] = [each for each in children if "serve" in each.cmdline()]
-        [(ip, port)] = [each.laddr for each in daemon.net_connections() if each.status == "LISTEN"]
+        [daemon] = [child for child in children if "serve" in child.cmdline()]
+        [(ip, port)] = [connection.laddr for connection in daemon.net_connections() if connection.status == "LISTEN"]
         assert ip == "127.0.0.1"
         assert "check --api-key" in piped("Hi", "--url", f"{ip}:{port}")[2]
         tty.type("go\r", "777")

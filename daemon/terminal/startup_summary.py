@@ -1,0 +1,77 @@
+"""The summary that `treadle serve` prints when it is ready."""
+
+from treadle import __version__
+from treadle.daemon.deployments.worker_pool import WorkerPool
+from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.workers.models.rope import RopeSettings
+from treadle.workers.protocol.sampling_params import SamplingParams
+from treadle.workers.protocol.status import WorkerStatus
+from treadle.workers.sampling.order import describe_order
+
+MIB = 2**20
+
+
+def startup_summary(model: ServedModel, pool: WorkerPool, sampling: SamplingParams) -> str:
+    """A line each for the model, the workers, the context, RoPE and the samplers; with GPUs, for the layers too."""
+    statuses = [worker.status for worker in pool.workers if worker.status.slots]  # of the workers that have started
+    rope = model.spec.rope
+    rows = [("model", _describe_model(model)), ("workers", _describe_workers(pool, statuses))]
+    if pool.config.gpus or any(status.device != "cpu" for status in statuses):
+        distinct_placements = dict.fromkeys(map(_describe_layers, statuses))
+        rows += [("layers", placement) for placement in distinct_placements]
+    rows.append(("context", _describe_context(pool, statuses)))
+    rows.append(("rope", _describe_rope(rope)))
+    if rope.note:
+        rows.append(("", rope.note))
+    rows.append(("samplers", describe_order(sampling)))
+    return "\n".join([f"Treadle {__version__}", *(f"  {heading:8} {text}" for heading, text in rows)])
+
+
+def _describe_model(model: ServedModel) -> str:
+    spec = model.spec
+    return (
+        f"{model.name}: {spec.architecture}, {spec.parameters / 1e6:,.0f} M parameters, "
+        f"{spec.quantisation}, {spec.weight_bytes / MIB:,.0f} MiB"
+    )
+
+
+def _describe_workers(pool: WorkerPool, statuses: list[WorkerStatus]) -> str:
+    devices = " and ".join(dict.fromkeys(f"{status.device} ({status.kernels})" for status in statuses))
+    text = f"{len(statuses)} {pool.cluster.description}, {devices}, each with {_counted(pool.config.slots, 'slot')}"
+    if pool.config.threads:  # or else each node settles them
+        text += f" and {_counted(pool.config.threads, 'thread')}"
+    return text
+
+
+def _describe_layers(status: WorkerStatus) -> str:
+    return ", then ".join(
+        f"{part.layers} on {'the CPU' if part.device == 'cpu' else part.name} ({part.size_bytes / MIB:,.0f} MiB)"
+        for part in status.placement
+    )
+
+
+def _describe_context(pool: WorkerPool, statuses: list[WorkerStatus]) -> str:
+    kv_cache_mib = min(status.pool_bytes for status in statuses) / MIB
+    return (
+        f"{pool.config.request_tokens:,} tokens a request, "
+        f"from a pool of {pool.config.pool_tokens:,} (up to {kv_cache_mib:,.0f} MiB) for each worker"
+    )
+
+
+def _describe_rope(rope: RopeSettings) -> str:
+    """The RoPE settings that have an effect, each with where it came from."""
+    values = {"freq_base": f"{rope.freq_base:.7g}", "scaling": rope.scaling}
+    if rope.scaling != "none":
+        values["freq_scale"] = f"{rope.freq_scale:.7g}"
+    if rope.attn_factor != 1:
+        values["attn_factor"] = f"{rope.attn_factor:.7g}"
+    if rope.ext_factor:  # YaRN
+        values["orig_tokens"] = f"{rope.orig_tokens:.7g}"
+        values["ext_factor"] = f"{rope.ext_factor:.7g}"
+        values["beta_fast"] = f"{rope.beta_fast:.7g}"
+        values["beta_slow"] = f"{rope.beta_slow:.7g}"
+    return ", ".join(f"{name} {value} ({rope.sources[name]})" for name, value in values.items())
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
