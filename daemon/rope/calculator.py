@@ -1,109 +1,143 @@
 """The RoPE calculator: what the formulas give for a context, and what a setting is good for. No model is loaded."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.workers.models.rope import AUTOMATIC, RopeChoices, RopeSettings, resolve
 from treadle.workers.models.rope_scaling import Stretch, stretches
 
+MAX_COHERENT_FACTOR = 4  # times a model's context
+ENOUGH_CONTEXT_SHARE = 0.99  # people round the numbers in a setting
+
 
 @dataclass(frozen=True, slots=True)
 class Subject:
-    """A model, as far as RoPE goes."""
+    """All that RoPE needs to know of a model."""
 
-    declared: RopeChoices
+    declared: RopeChoices  # by its file
     context_tokens: int
-    dims: int
-    has_factors: bool = False  # its file brings a factor for each frequency, as Llama 3.1's does
+    dims: int  # the rotated values of a head
+    has_freq_factors: bool = False  # its file brings a factor for each frequency, as Llama 3.1's does
     architecture: str = "ARCHITECTURE"  # which begins its keys in a GGUF file
 
     def settings(self, flags: RopeChoices, tokens: int = 0) -> RopeSettings:
+        """The settings that the model would run with under these flags, if asked for a context of `tokens`."""
         return resolve(flags, self.declared, self.context_tokens, self.dims, tokens)
 
     @property
-    def own(self) -> Stretch:
-        own = self.settings(RopeChoices())
-        return Stretch("own", own.freq_base, own.freq_scale, own.scaling == "yarn")
+    def native_settings(self) -> RopeSettings:
+        """The settings that it runs with under no flag."""
+        return self.settings(RopeChoices())
+
+    @property
+    def native_scaling(self) -> Stretch:
+        """The same, in the form of a scaling method, to stand beside the others."""
+        native = self.native_settings
+        return Stretch("own", native.freq_base, native.freq_scale, native.scaling == "yarn")
 
     def formulas(self, tokens: int) -> list[Stretch]:
-        own = self.settings(RopeChoices())
-        return stretches(own.freq_base, self.dims, own.context_tokens, tokens, own.freq_scale, own.scaling == "yarn")
+        """What each scaling method gives for a context of `tokens`."""
+        native = self.native_settings
+        is_yarn = native.scaling == "yarn"
+        return stretches(native.freq_base, self.dims, native.context_tokens, tokens, native.freq_scale, is_yarn)
 
-    def choices(self, stretch: Stretch) -> RopeChoices:
-        """The flags that give a stretch. Its scale counts from the context that the model has without one."""
-        own = self.settings(RopeChoices())
-        unscaled_tokens = own.orig_tokens if own.ext_factor else round(own.context_tokens * own.freq_scale)
-        is_yarn = stretch.is_yarn and stretch.freq_scale != 1
-        return RopeChoices("yarn" if is_yarn else "linear", stretch.freq_base, stretch.freq_scale, unscaled_tokens)
+    def choices(self, scaling: Stretch) -> RopeChoices:
+        """The flags that give a scaling. Its scale counts from the context that the model has without any."""
+        native = self.native_settings
+        unscaled_tokens = native.orig_tokens if native.ext_factor else round(native.context_tokens * native.freq_scale)
+        is_yarn = scaling.is_yarn and scaling.freq_scale != 1
+        return RopeChoices("yarn" if is_yarn else "linear", scaling.freq_base, scaling.freq_scale, unscaled_tokens)
 
 
-def describe(subject: Subject, stretch: Stretch, tokens: int) -> dict[str, Any]:
-    """A setting, with the flags that give it on each server. KoboldCpp has none for YaRN."""
-    base, scale = f"{stretch.freq_base:.7g}", f"{stretch.freq_scale:.7g}"
-    choices = subject.choices(stretch)
+class _Recommendation(NamedTuple):
+    """The scaling method to start with, if any is needed, and why."""
+
+    method: str | None
+    advice: str
+
+
+def describe_scaling(model: Subject, scaling: Stretch, tokens: int) -> dict[str, Any]:
+    """A scaling as the report has it, with the flags that give it on each server. KoboldCpp has none for YaRN."""
+    base = f"{scaling.freq_base:.7g}"
+    scale = f"{scaling.freq_scale:.7g}"
+    choices = model.choices(scaling)
     is_yarn = choices.scaling == "yarn"
-    flags = f"--rope-freq-base {base} --rope-freq-scale {scale}"
+    rope_flags = f"--rope-freq-base {base} --rope-freq-scale {scale}"
     if is_yarn:
-        flags += f" --rope-scaling yarn --yarn-orig-ctx {choices.orig_tokens}"
-    elif stretch.freq_scale != 1 or subject.own.is_yarn:
-        flags += " --rope-scaling linear"
-    # llama-server caps a slot at the file's context, and of the stretches only YaRN raises that cap.
-    is_capped = tokens > subject.context_tokens and not is_yarn
-    uncap = f" --override-kv {subject.architecture}.context_length=int:{tokens}" * is_capped
+        rope_flags += f" --rope-scaling yarn --yarn-orig-ctx {choices.orig_tokens}"
+    elif scaling.freq_scale != 1 or model.native_scaling.is_yarn:
+        rope_flags += " --rope-scaling linear"
+    llama_server_flags = f"-c {tokens} {rope_flags}"
+    # llama-server caps a slot at the file's context, and of the methods only YaRN raises that cap.
+    if tokens > model.context_tokens and not is_yarn:
+        llama_server_flags += f" --override-kv {model.architecture}.context_length=int:{tokens}"
     return {
-        "name": stretch.name,
-        "freq_base": stretch.freq_base,
-        "freq_scale": stretch.freq_scale,
+        "name": scaling.name,
+        "freq_base": scaling.freq_base,
+        "freq_scale": scaling.freq_scale,
         "yarn": is_yarn,
         "flags": {
-            "treadle": f"--request-ctx {tokens} {flags}",
-            "llama-server": f"-c {tokens} {flags}{uncap}",
+            "treadle": f"--request-ctx {tokens} {rope_flags}",
+            "llama-server": llama_server_flags,
             "koboldcpp": None if is_yarn else f"--contextsize {tokens} --ropeconfig {scale} {base}",
         },
     }
 
 
-def advise(subject: Subject, tokens: int | None, given: RopeChoices) -> dict[str, Any]:
-    own = subject.settings(RopeChoices())
+def advise(model: Subject, tokens: int | None, given: RopeChoices) -> dict[str, Any]:
+    """The calculator's report: the methods for a context of `tokens`, one to start with, and a verdict on `given`."""
+    native = model.native_settings
+    advice: list[str] = []
     report: dict[str, Any] = {
-        "trained_ctx": own.context_tokens,
-        "base": own.freq_base,
-        "scale": own.freq_scale,
-        "head_dim": subject.dims,
+        "trained_ctx": native.context_tokens,
+        "base": native.freq_base,
+        "scale": native.freq_scale,
+        "head_dim": model.dims,
         "ctx": tokens,
-        "methods": [describe(subject, each, tokens) for each in subject.formulas(tokens)] if tokens else [],
+        "methods": [],
         "recommended": None,
-        "advice": [],
+        "advice": advice,
     }
-    if own.freq_scale != 1:
-        report["advice"].append(
-            f"The model was tuned with a {own.scaling} scale of {own.freq_scale:g}, which Treadle applies by itself. "
-            "The settings here include it."
+    if native.freq_scale != 1:
+        advice.append(
+            f"The model was tuned with a {native.scaling} scale of {native.freq_scale:g}, which Treadle applies by "
+            "itself. The settings here include it."
         )
-    if subject.has_factors:
-        report["advice"].append("Its file has a factor for each frequency. They stay in force under any setting.")
+    if model.has_freq_factors:
+        advice.append("Its file has a factor for each frequency. They stay in force under any setting.")
     if tokens:
-        report["recommended"], words = _recommendation(own, tokens)
-        report["advice"].append(words)
+        report["methods"] = [describe_scaling(model, scaling, tokens) for scaling in model.formulas(tokens)]
+        recommendation = _recommend(native, tokens)
+        report["recommended"] = recommendation.method
+        advice.append(recommendation.advice)
     if given != RopeChoices():
-        report["setting_ctx"] = covered = subject.settings(given).context_tokens
-        verdict = "" if not tokens else ", which is enough" if covered >= 0.99 * tokens else f", short of {tokens:,}"
-        report["advice"].append(f"The setting that you gave is good for about {covered:,} tokens{verdict}.")
+        covered_tokens = model.settings(given).context_tokens
+        report["setting_ctx"] = covered_tokens
+        advice.append(_judge_setting(covered_tokens, tokens))
     return report
 
 
-def _recommendation(own: RopeSettings, tokens: int) -> tuple[str | None, str]:
-    if tokens <= own.context_tokens:
-        return (
-            None,
-            f"The model already covers {own.context_tokens:,} tokens. Give no RoPE flag: it would cost quality.",
-        )
-    times = tokens / own.context_tokens
-    if own.freq_scale != 1:
-        name, why = own.scaling, "since the model already knows that kind of scaling"
+def _recommend(native: RopeSettings, tokens: int) -> _Recommendation:
+    if tokens <= native.context_tokens:
+        advice = f"The model already covers {native.context_tokens:,} tokens. Give no RoPE flag: it would cost quality."
+        return _Recommendation(None, advice)
+    if native.freq_scale != 1:
+        method = native.scaling
+        reason = "since the model already knows that kind of scaling"
     else:
-        name, why = AUTOMATIC, "which needs no fine-tuning"
-    words = f"For {times:.3g} times the model's context, start with {name}, {why}."
-    if times > 4:
-        words += " Few models stay coherent beyond 4 times their context without fine-tuning."
-    return name, f"{words} --tune measures the best setting."
+        method = AUTOMATIC
+        reason = "which needs no fine-tuning"
+    factor = tokens / native.context_tokens
+    advice = f"For {factor:.3g} times the model's context, start with {method}, {reason}."
+    if factor > MAX_COHERENT_FACTOR:
+        advice += f" Few models stay coherent beyond {MAX_COHERENT_FACTOR} times their context without fine-tuning."
+    return _Recommendation(method, f"{advice} --tune measures the best setting.")
+
+
+def _judge_setting(covered_tokens: int, wanted_tokens: int | None) -> str:
+    verdict = f"The setting that you gave is good for about {covered_tokens:,} tokens"
+    if not wanted_tokens:
+        return f"{verdict}."
+    if covered_tokens >= ENOUGH_CONTEXT_SHARE * wanted_tokens:
+        return f"{verdict}, which is enough."
+    return f"{verdict}, short of {wanted_tokens:,}."

@@ -1,4 +1,4 @@
-"""The result of `treadle rope --json`, from plain values."""
+"""Makes the report of `treadle rope --json`, for a model that is read from its file or described by numbers."""
 
 from typing import Any
 
@@ -8,20 +8,23 @@ from treadle.workers.models.rope import RopeChoices, declared_by
 from treadle.workers.models.spec import rope_shape
 
 JSON_VERSION = 1
+DEFAULT_HEAD_DIM = 128
 
 
-def rope_report(subject: Subject, tokens: int | None, given: RopeChoices | None = None) -> dict[str, Any]:
-    """`tokens` is the context that is wanted, and `given` a setting to judge."""
-    return {"version": JSON_VERSION} | advise(subject, tokens, given or RopeChoices())
+def rope_report(model: Subject, tokens: int | None, given: RopeChoices | None = None) -> dict[str, Any]:
+    """The calculator's report. `tokens` is the context that is wanted, and `given` a setting to judge."""
+    return {"version": JSON_VERSION} | advise(model, tokens, given or RopeChoices())
 
 
 def subject_of(file: ModelFile) -> Subject:
-    """From the header alone, so it serves architectures that Treadle cannot run."""
-    factors = any(name.startswith(("rope_freqs", "rope_factors")) for name in file.tensors)
+    """What a file says of RoPE. Only its header is read, so this serves architectures that Treadle cannot run."""
+    has_freq_factors = any(name.startswith(("rope_freqs", "rope_factors")) for name in file.tensors)
     architecture = file.text("general.architecture")
-    return Subject(declared_by(file, architecture), *rope_shape(file), factors, architecture)
+    declared = declared_by(file, architecture)
+    context_tokens, dims = rope_shape(file)
+    return Subject(declared, context_tokens, dims, has_freq_factors, architecture)
 
 
 def described_subject(trained_tokens: int, base: float | None = None, head_dim: int | None = None) -> Subject:
-    """A model with no file."""
-    return Subject(RopeChoices(freq_base=base), trained_tokens, head_dim or 128)
+    """A model that has no file, and is known only by these numbers."""
+    return Subject(RopeChoices(freq_base=base), trained_tokens, head_dim or DEFAULT_HEAD_DIM)
