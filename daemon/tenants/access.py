@@ -13,8 +13,8 @@ METHODS = "GET, POST, DELETE, OPTIONS"
 _APP_SCHEMES = ("app", "file", "tauri", "vscode-file", "vscode-webview")
 # How a container names the machine that it runs on. Nobody can register a name under .internal.
 _CONTAINER_NAMES = ("host.docker.internal", "host.containers.internal")
-_AUTHORITY = r"(\[[0-9a-f:.]+\]|[\w.-]+)(?::([0-9]{1,5}))?"
-_USUAL_PORTS = {"http": "80", "https": "443"}
+_AUTHORITY = r"(\[[0-9a-f:.]+\]|[\w.-]+)(?::([0-9]{1,5}))?"  # a host, and perhaps a port
+_DEFAULT_PORTS = {"http": "80", "https": "443"}
 
 
 class OpenServerError(TreadleError):
@@ -31,18 +31,23 @@ class Exposure:
 
 @dataclass(frozen=True, slots=True)
 class Access:
+    """The settings for CORS, for the Host header, for proxies and for the routes that can be turned off."""
+
     origins: tuple[str, ...] = (LOCAL,)  # each as `plain_origin` gives it, or LOCAL, or *
     hosts: tuple[str, ...] = ()  # the daemon's other names, or *
-    methods: str = METHODS
-    headers: str = "*"
-    credentials: bool = True
-    console: bool = True
-    slots: bool = True
+    methods: str = METHODS  # Access-Control-Allow-Methods
+    headers: str = "*"  # Access-Control-Allow-Headers
+    credentials: bool = True  # Access-Control-Allow-Credentials
+    console: bool = True  # whether the web console is served
+    slots: bool = True  # whether /slots is served
     allow_anonymous: bool = False  # serve clients that have no key, beyond loopback too
     trusted_proxies: tuple[Network, ...] = ()
 
     def exposure(self, address: str, needs_key: bool) -> Exposure:
-        """The one check of who may reach the daemon, made before it listens on this IP address."""
+        """Decides how exposed the daemon is on this IP address, before it listens. Raises if it would be open to all.
+
+        This is the one check of who may reach the daemon.
+        """
         on_loopback = is_loopback(address)
         if not (on_loopback or needs_key or self.allow_anonymous):
             raise OpenServerError(
@@ -56,47 +61,54 @@ class Access:
         return Exposure(checks_host, is_private=on_loopback and not has_proxy)
 
     def allows_origin(self, origin: str, host: str) -> bool:
-        """`host` is the request's Host header, which a page of our own shares with its origin."""
+        """Whether a page of this origin may call the daemon. `host` is the request's Host header."""
         origin = plain_origin(origin) or ""
+        if "*" in self.origins or origin in self.origins:
+            return True
         scheme, _, authority = origin.partition("://")
         name = host_name(authority)
-        return (
-            "*" in self.origins
-            or origin in self.origins
-            or (scheme in _USUAL_PORTS and (origin == plain_origin(f"{scheme}://{host}") or name in self.hosts))
-            or (LOCAL in self.origins and (scheme in _APP_SCHEMES or is_loopback(name or "")))
-        )
+        if scheme in _DEFAULT_PORTS:
+            is_own_page = origin == plain_origin(f"{scheme}://{host}") or name in self.hosts
+            if is_own_page:
+                return True
+        return LOCAL in self.origins and (scheme in _APP_SCHEMES or is_loopback(name or ""))
 
     def allows_host(self, host: str) -> bool:
-        """A page reaches us by DNS rebinding only under a name that its author controls, never under an address."""
+        """Whether the daemon answers to this Host header.
+
+        A page reaches it by DNS rebinding only under a name that the page's author controls, never under an address.
+        """
         name = host_name(host) or ""
-        return (
-            "*" in self.hosts or name in (*self.hosts, *_CONTAINER_NAMES) or is_loopback(name) or bool(_address(name))
-        )
+        if "*" in self.hosts or name in self.hosts:
+            return True
+        return name in _CONTAINER_NAMES or is_loopback(name) or _parse_ip(name) is not None
 
 
 def plain_origin(text: str) -> str | None:
-    """As a browser would send it, or None if it is not an origin."""
+    """An origin as a browser would send it: in lower case, with no default port. None if it is not an origin."""
     text = text.lower()
     if text in ("null", "file://"):
         return text
-    if not (match := re.fullmatch(rf"([a-z][a-z0-9+.-]*)://{_AUTHORITY}/?", text, re.ASCII)):
+    match = re.fullmatch(rf"([a-z][a-z0-9+.-]*)://{_AUTHORITY}/?", text, re.ASCII)
+    if not match:
         return None
     scheme, name, port = match.groups()
-    return f"{scheme}://{name}" if port in (None, _USUAL_PORTS.get(scheme)) else f"{scheme}://{name}:{port}"
+    return f"{scheme}://{name}" if port in (None, _DEFAULT_PORTS.get(scheme)) else f"{scheme}://{name}:{port}"
 
 
 def host_name(authority: str) -> str | None:
+    """The host in `host[:port]`: in lower case, with no brackets or final dot. None if it is malformed."""
     match = re.fullmatch(_AUTHORITY, authority.lower(), re.ASCII)
     return match[1].strip("[]").removesuffix(".") if match else None
 
 
 def is_loopback(name: str) -> bool:
-    address = _address(name)
+    """Whether a host is a loopback address, `localhost` or a name under it."""
+    address = _parse_ip(name)
     return address.is_loopback if address else name.rpartition(".")[2] == "localhost"
 
 
-def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+def _parse_ip(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return ipaddress.ip_address(name)
     except ValueError:

@@ -1,4 +1,7 @@
-"""The two forms of --api-key-file. Any part of one may be a secret, so no message quotes it."""
+"""Parses --api-key-file, which is a list of keys or a TOML file of tenants.
+
+Any part of one may be a secret, so no message quotes it.
+"""
 
 import re
 import tomllib
@@ -9,12 +12,12 @@ from typing import Any
 from treadle.daemon.system.text_files import read_text
 from treadle.workers.protocol.errors import InputError
 
-VERSION = 1
+FORMAT_VERSION = 1
 MAX_FILE_CHARACTERS = 1 << 20
 MAX_KEY_CHARACTERS = 4096
 KEY_RULE = f"a key is 1 to {MAX_KEY_CHARACTERS:,} printable ASCII characters, with no space at either end"
-FIELDS = ("key", "admin", "max-concurrent", "tokens-per-minute")
-# Read as a list, a TOML file that is faulty or cut short would turn its well-known lines into keys.
+TENANT_FIELDS = ("key", "admin", "max-concurrent", "tokens-per-minute")
+# A line that marks a file as TOML. Read as a list, a faulty TOML file would turn these well-known lines into keys.
 _TOML_LINE = r"(?i)\[.*\]|\[+keys|(version|name|admin|keys?|max.concurrent|tokens.per.minute) *[=:]"
 PLACEHOLDER_COMPLAINT = (
     "a key is a placeholder that anybody could guess, such as ${KEY}, null or the next flag. "
@@ -32,11 +35,14 @@ _HEADINGS = (
     r"[\W_]+|```\w+",  # a rule, a bracket or a fence
 )
 _TOML_STRING = r""""(?:[^"\\\n]|\\.)*"|'[^'\n]*'"""
+_TOML_TABLE_START = r"(?m)^[ \t]*\["
+_TOML_ADMIN_FIELD = r"(?<![\w-])admin[ \t]*=[ \t]*true\b"
+_TOML_KEY_FIELD = rf"(?<![\w-])key[ \t]*=[ \t]*({_TOML_STRING}|\[(?:[\s,]|{_TOML_STRING})*)"  # a list may lack its end
 
 
 @dataclass(frozen=True, slots=True)
 class KeyPolicy:
-    """What a key allows."""
+    """What a key allows. A limit of None is no limit."""
 
     name: str = ""  # of its tenant; a key with none is a tenant by itself
     is_admin: bool = False
@@ -45,27 +51,29 @@ class KeyPolicy:
 
 
 def is_key(text: object) -> bool:
+    """Whether this keeps to KEY_RULE."""
     return isinstance(text, str) and len(text) <= MAX_KEY_CHARACTERS and bool(re.fullmatch("[!-~]([ -~]*[!-~])?", text))
 
 
 def is_placeholder(key: str) -> bool:
-    return any(re.fullmatch(pattern, key, re.IGNORECASE) for pattern in _PLACEHOLDERS)
+    """Whether this is what a failed script or template leaves where a key was meant."""
+    return _matches_any(_PLACEHOLDERS, key)
 
 
 def read_keys(path: str) -> dict[str, KeyPolicy]:
-    """The keys of a sound file, which has at least one."""
+    """A key file's keys, with their policies. Raises InputError unless it is valid and has at least one."""
     return parse_keys(read_text(path), path)
 
 
 def parse_keys(text: str, path: str) -> dict[str, KeyPolicy]:
-    """The same, from the file's text. `path` is for messages."""
-    numbered = enumerate(map(str.strip, text.split("\n")), 1)
+    """The same as `read_keys`, from the file's text. `path` is for messages."""
     try:
         if len(text) > MAX_FILE_CHARACTERS:
             raise ValueError(f"it is longer than {MAX_FILE_CHARACTERS:,} characters")
-        lines = {number: line for number, line in numbered if line and not line.startswith("#")}
-        is_toml = any(re.match(_TOML_LINE, line) or "version".startswith(line) for line in lines.values())
-        if not (keys := _from_toml(text) if is_toml else _from_list(lines)):
+        numbered_lines = enumerate(map(str.strip, text.split("\n")), 1)
+        lines = {number: line for number, line in numbered_lines if line and not line.startswith("#")}
+        keys = _parse_toml(text) if any(map(_looks_like_toml, lines.values())) else _parse_list(lines)
+        if not keys:
             raise ValueError("it holds no key")
     except ValueError as error:
         raise InputError(f"cannot use the key file {path}: {error}") from None
@@ -73,23 +81,34 @@ def parse_keys(text: str, path: str) -> dict[str, KeyPolicy]:
 
 
 def standing_keys(text: str) -> dict[str, KeyPolicy]:
-    """What a faulty file still shows as keys, outside comments. Of each grant, only `is_admin` is read.
+    """The keys that a faulty file still lists, in either form, outside comments. Of a policy, only `is_admin` is read.
 
-    It is a guess at what was meant, so it may be used to take rights away and never to give them.
+    It only estimates what was meant, so it may be used to take rights away and never to give them.
     """
     text = text[:MAX_FILE_CHARACTERS]
-    standing = {line.strip(): KeyPolicy() for line in text.split("\n") if not line.lstrip().startswith("#")}
+    listed = {line.strip(): KeyPolicy() for line in text.split("\n") if not line.lstrip().startswith("#")}
     uncommented = re.sub(rf"({_TOML_STRING})|#.*", lambda match: match[1] or "", text)
-    for table in re.split(r"(?m)^[ \t]*\[", uncommented):
-        grant = KeyPolicy(is_admin=bool(re.search(r"(?<![\w-])admin[ \t]*=[ \t]*true\b", table)))
-        for value in re.findall(rf"(?<![\w-])key[ \t]*=[ \t]*({_TOML_STRING}|\[(?:[\s,]|{_TOML_STRING})*)", table):
-            for string in re.findall(_TOML_STRING, value):
+    for table in re.split(_TOML_TABLE_START, uncommented):
+        policy = KeyPolicy(is_admin=bool(re.search(_TOML_ADMIN_FIELD, table)))
+        for value in re.findall(_TOML_KEY_FIELD, table):
+            for quoted_key in re.findall(_TOML_STRING, value):
                 with suppress(ValueError):
-                    standing[tomllib.loads(f"key = {string}")["key"]] = grant
-    return standing
+                    key = tomllib.loads(f"key = {quoted_key}")["key"]
+                    listed[key] = policy
+    return listed
 
 
-def _from_list(lines: dict[int, str]) -> dict[str, KeyPolicy]:
+def _matches_any(patterns: tuple[str, ...], text: str) -> bool:
+    return any(re.fullmatch(pattern, text, re.IGNORECASE) for pattern in patterns)
+
+
+def _looks_like_toml(line: str) -> bool:
+    """Whether a line is one of the TOML form's, or is what is left of that form when it is cut in its first word."""
+    return bool(re.match(_TOML_LINE, line)) or "version".startswith(line)
+
+
+def _parse_list(lines: dict[int, str]) -> dict[str, KeyPolicy]:
+    """The form with one key a line. `lines` has those that are neither empty nor comments, by their numbers."""
     for number, line in lines.items():
         if re.search(r"""[\s,;"']""", line):
             raise ValueError(
@@ -97,51 +116,60 @@ def _from_list(lines: dict[int, str]) -> dict[str, KeyPolicy]:
             )
         if not is_key(line):
             raise ValueError(f"line {number} is not a key: {KEY_RULE}")
-        if is_placeholder(line) or any(re.fullmatch(pattern, line, re.IGNORECASE) for pattern in _HEADINGS):
+        if is_placeholder(line) or _matches_any(_HEADINGS, line):
             raise ValueError(f"line {number} is a heading or a placeholder, not a key: delete it, or start it with #")
     return dict.fromkeys(lines.values(), KeyPolicy())
 
 
-def _from_toml(text: str) -> dict[str, KeyPolicy]:
+def _parse_toml(text: str) -> dict[str, KeyPolicy]:
+    """The form with a version, and a [keys.NAME] table for each tenant."""
     try:
-        values = tomllib.loads(text)
+        document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        where = "".join(re.findall(r" \(at [\w ,]+\)$", str(error)))
-        raise ValueError(f"it is neither a list of keys nor valid TOML{where}") from None
-    if str(values.pop("version", None)) != str(VERSION):
-        raise ValueError(f"this Treadle reads the TOML form that opens with version = {VERSION}")
-    tenants = values.pop("keys", {})
-    if values or not isinstance(tenants, dict) or not all(isinstance(each, dict) for each in tenants.values()):
+        position = "".join(re.findall(r" \(at [\w ,]+\)$", str(error)))  # the rest of the message may quote a key
+        raise ValueError(f"it is neither a list of keys nor valid TOML{position}") from None
+    if str(document.pop("version", None)) != str(FORMAT_VERSION):
+        raise ValueError(f"this Treadle reads the TOML form that opens with version = {FORMAT_VERSION}")
+    tables = document.pop("keys", {})
+    if document or not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
         raise ValueError("after its version it may hold only [keys.NAME] tables, with quotes round a name with a dot")
-    keys: dict[str, KeyPolicy] = {}
-    for number, (name, fields) in enumerate(tenants.items(), 1):
+    policies: dict[str, KeyPolicy] = {}
+    for number, (name, table) in enumerate(tables.items(), 1):
         try:
-            secrets, grant = _tenant(name, fields)
-            if any(each in keys or each in tenants for each in secrets):
+            tenant_policies = _parse_tenant(name, table)
+            if any(key in policies or key in tables for key in tenant_policies):
                 raise ValueError("its key is also another table's key, or a name")
         except ValueError as error:
             raise ValueError(f"in table {number}, {error}") from None
-        keys |= dict.fromkeys(secrets, grant)
-    return keys
+        policies |= tenant_policies
+    return policies
 
 
-def _tenant(name: str, given: dict[str, Any]) -> tuple[list[str], KeyPolicy]:
-    fields = {field.replace("_", "-"): value for field, value in given.items()}
+def _parse_tenant(name: str, table: dict[str, Any]) -> dict[str, KeyPolicy]:
+    """The keys of one [keys.NAME] table, which all have the same policy."""
+    fields = {field.replace("_", "-"): value for field, value in table.items()}
     if not re.fullmatch(r"[\w.@-]{1,64}", name):
         raise ValueError("the name must be up to 64 letters, digits and . @ _ -")
-    if len(fields) < len(given) or not fields.keys() <= set(FIELDS):
-        raise ValueError(f"the only fields are {', '.join(FIELDS)}, once each, and a name with a dot needs quotes")
-    secrets: list[Any] = fields["key"] if isinstance(fields.get("key"), list) else [fields.get("key")]
-    if not secrets or not all(map(is_key, secrets)):
+    if len(fields) < len(table) or not set(fields).issubset(TENANT_FIELDS):
+        allowed = ", ".join(TENANT_FIELDS)
+        raise ValueError(f"the only fields are {allowed}, once each, and a name with a dot needs quotes")
+    keys: list[Any] = fields["key"] if isinstance(fields.get("key"), list) else [fields.get("key")]
+    if not keys or not all(map(is_key, keys)):
         raise ValueError(f"key must be a string or a list of them: {KEY_RULE}")
-    if any(map(is_placeholder, secrets)):
+    if any(map(is_placeholder, keys)):
         raise ValueError(PLACEHOLDER_COMPLAINT)
-    if not isinstance(is_admin := fields.get("admin", False), bool):
+    is_admin = fields.get("admin", False)
+    if not isinstance(is_admin, bool):
         raise ValueError("admin must be true or false")
-    return secrets, KeyPolicy(name, is_admin, *(_limit(field, fields.get(field)) for field in FIELDS[2:]))
+    max_concurrent = _parse_limit(fields, "max-concurrent")
+    tokens_per_minute = _parse_limit(fields, "tokens-per-minute")
+    return dict.fromkeys(keys, KeyPolicy(name, is_admin, max_concurrent, tokens_per_minute))
 
 
-def _limit(field: str, value: Any) -> int | None:
-    if value is not None and not re.fullmatch(r"[1-9][0-9]{0,11}", str(value)):  # templates often quote a number
+def _parse_limit(fields: dict[str, Any], field: str) -> int | None:
+    value = fields.get(field)
+    if value is None:
+        return None
+    if not re.fullmatch(r"[1-9][0-9]{0,11}", str(value)):  # templates often quote a number
         raise ValueError(f"{field} must be a whole number from 1, of up to 12 digits, or be left out for no limit")
-    return None if value is None else int(value)
+    return int(value)

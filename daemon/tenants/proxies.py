@@ -1,4 +1,4 @@
-"""A client's address, which a trusted reverse proxy reports in X-Forwarded-For."""
+"""Finds a client's address, which a trusted reverse proxy reports in X-Forwarded-For."""
 
 import hashlib
 import re
@@ -15,36 +15,42 @@ def client_address(peer: str, forwarded_for: Sequence[str], trusted_proxies: Seq
     `forwarded_for` holds the request's X-Forwarded-For headers. Each proxy appends the address that called it, so they
     are read from the right. Whatever stands further left was written by the client, and proves nothing.
     """
-    if not trusted_proxies or not (address := _parse(peer)):
+    address = _parse_address(peer) if trusted_proxies else None
+    if address is None:
         return peer
     for entry in reversed(",".join(forwarded_for).split(",")):
-        is_trusted = any(address in network for network in trusted_proxies)
-        if not is_trusted or not (caller := _parse(entry)):
+        if not any(address in network for network in trusted_proxies):
+            break
+        caller = _parse_address(entry)
+        if caller is None:
             break
         address = caller
     return str(address)
 
 
 def forwarding_digest(forwarded_for: Sequence[str], other_headers: Sequence[str]) -> str:
-    """What tells apart the clients of a proxy that was not named as trusted. It is empty if nothing was forwarded.
+    """A digest that tells apart the clients of a proxy that is not trusted. It is empty if nothing was forwarded.
 
     Unproven headers cannot choose a tenant, but they can divide one's cache: the proxy adds the client's address to
     them, so no client can make its own equal to another's. A proxy that names no address, as with "unknown", gives
     each request a digest of its own.
     """
-    if forwarded_for and not _parse(forwarded_for[-1].rpartition(",")[2]):
-        return secrets.token_hex(16)
+    if forwarded_for:
+        last_entry = forwarded_for[-1].rpartition(",")[2]
+        if _parse_address(last_entry) is None:
+            return secrets.token_hex(16)
     headers = "\n".join([*forwarded_for, *other_headers])
     return hashlib.sha256(headers.encode(errors="surrogatepass")).hexdigest()[:32] if headers else ""
 
 
-def _parse(entry: str) -> IPv4Address | IPv6Address | None:
+def _parse_address(entry: str) -> IPv4Address | IPv6Address | None:
     """One address in its plainest form. Some proxies add the port, or write an IPv4 address as an IPv6 one."""
     text = entry.strip()
     if with_port := re.fullmatch(r"\[(.*)\](?::\d+)?|([\d.]+):\d+", text):
         text = with_port[1] or with_port[2] or ""
+    without_zone = text.partition("%")[0]
     try:
-        address = ip_address(text.partition("%")[0])
+        address = ip_address(without_zone)
     except ValueError:
         return None
     if isinstance(address, IPv6Address) and address.ipv4_mapped:

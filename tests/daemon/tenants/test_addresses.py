@@ -30,9 +30,9 @@ def cached_tokens(client, token, forwarded_for=None):
 
 
 def test_a_prompt_is_cached_only_for_its_own_address_whatever_a_client_claims(tiny_server):
-    owner, guesser = tiny_server.from_address("127.0.0.2"), tiny_server.from_address("127.0.0.3")
+    owner, stranger = tiny_server.from_address("127.0.0.2"), tiny_server.from_address("127.0.0.3")
     assert cached_tokens(owner, 41) == 0
-    assert cached_tokens(guesser, 41, forwarded_for="127.0.0.2") == 0
+    assert cached_tokens(stranger, 41, forwarded_for="127.0.0.2") == 0
     assert cached_tokens(owner, 41) > 0
 
 

@@ -12,7 +12,8 @@ from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.tenants import credentials
 from treadle.daemon.tenants.key_file import KeyPolicy, read_keys
-from treadle.daemon.tenants.keyring import Keyring, LimitError, Tenant
+from treadle.daemon.tenants.keyring import Keyring
+from treadle.daemon.tenants.tenant import LimitError, Tenant
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.protocol.requests import EngineRequest
 
@@ -182,7 +183,7 @@ def test_a_reload_keeps_each_tenant_and_never_passes_one_to_a_new_key():
     assert [keyring.find(key) for key in ("a", "c", "", "fla")] == [None] * 4
     assert [keyring.find(key) for key in ("flag", "b", "c2")] == [before["flag"], before["b"], before["c"]]
     assert before["c"].policy.max_concurrent == 1
-    assert keyring.find("new").name not in [each.name for each in before.values()]
+    assert keyring.find("new").name not in [tenant.name for tenant in before.values()]
 
 
 def test_an_allowance_refills_evenly_saves_up_one_minute_and_is_repaid_for_a_prompt_that_never_ran():

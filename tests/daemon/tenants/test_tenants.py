@@ -67,7 +67,9 @@ def server(tiny_file, folder):
         server.wait_until_ready()
         yield server
         assert server.stop() == 0
-        assert all({"time", "level", "message"} <= each.keys() and "trace" not in each for each in records(server))
+        assert all(
+            {"time", "level", "message"} <= record.keys() and "trace" not in record for record in records(server)
+        )
         assert "sesame" not in server.log
 
 
@@ -88,7 +90,7 @@ def record_of(server, answer):
 def test_every_route_needs_a_key_but_the_few_that_the_manual_names(server, of):
     def statuses(client):
         urls = {path: (method, re.sub(r"\{.*?\}", "99", path)) for method, path, _ in ROUTES if "/latest/" not in path}
-        return {path.rstrip("/"): client.request(*each).status for path, each in urls.items()}
+        return {path.rstrip("/"): client.request(*route).status for path, route in urls.items()}
 
     assert {path for path, status in statuses(server).items() if status != 401} == {
         *("", "/console/static/{name}", "/health", "/v1/health", "/livez", "/readyz"),
@@ -126,7 +128,7 @@ def test_real_clients_connect_with_a_key(server, of):
         is_keyless = sent["mode"] == "KoboldAI Classic" and sent["method"] == "GET"
         body = sent["body"] and sent["body"] | {"max_tokens": 1}
         assert (server if is_keyless else of("1")).request(sent["method"], sent["path"], body).status == 200
-    assert [each.get("/api/v1/model").json["result"] for each in (server, of("1"))] == ["protected-model", "tiny"]
+    assert [caller.get("/api/v1/model").json["result"] for caller in (server, of("1"))] == ["protected-model", "tiny"]
     assert server.get("/api/extra/version").json["protected"]
     asking = {"Origin": "http://localhost:8000", "Access-Control-Request-Method": "POST"}
     assert server.request("OPTIONS", CHAT, headers=asking).status == 204
@@ -142,7 +144,7 @@ def test_cached_pages_are_shared_only_within_a_tenant(server, of, path):
     text = f"{path} and so on. " * 40
     body = {"max_tokens": 1} | ({"messages": [{"role": "user", "content": text}]} if path == CHAT else {"prompt": text})
     found = [record_of(server, of(name).post(path, body)) for name in ("alice", "alice", "bob")]
-    assert [each["tenant"] for each in found] == ["alice", "alice", "bob"]
+    assert [record["tenant"] for record in found] == ["alice", "alice", "bob"]
     assert found[1]["cached_tokens"] > 100 > found[2]["cached_tokens"]  # a template's opening may be bob's own
 
 
@@ -204,7 +206,12 @@ def test_files_are_reloaded_and_a_bad_one_keeps_the_certificate_and_no_removed_k
     for keys, words in (("", "it holds no key"), (None, "No such file")):
         mount(folder, keys, "mixed")
         eventually(lambda words=words: words in server.log and "keeping the old certificate" in server.log)
-        assert [each.get("/props").status for each in (server, of("dave"), of("bob"), of("1"))] == [401, 401, 401, 200]
+        assert [caller.get("/props").status for caller in (server, of("dave"), of("bob"), of("1"))] == [
+            401,
+            401,
+            401,
+            200,
+        ]
         assert common_name() == "second"
     mount(folder)
     eventually(lambda: of("bob").get("/props").status == 200)
@@ -245,14 +252,16 @@ def test_each_call_is_logged_with_its_id_and_counts_and_without_its_text(server,
 def test_metrics_add_up_what_the_answers_report_and_match_the_manual(of):
     def scrape():
         families = list(text_string_to_metric_families(of("root").get("/metrics").raw.decode()))
-        return families, {" ".join([s.name, *s.labels.values()]): s.value for each in families for s in each.samples}
+        return families, {
+            " ".join([s.name, *s.labels.values()]): s.value for family in families for s in family.samples
+        }
 
     _, before = scrape()
     timings = [
         of("alice").ask(NATIVE, {"prompt": [7] * 100, "ignore_eos": True, "n_predict": 300})["timings"] for _ in "ab"
     ]
     families, after = scrape()
-    total = {name: sum(each[name] for each in timings) for name in timings[0]}
+    total = {name: sum(timing[name] for timing in timings) for name in timings[0]}
     assert total["cache_n"] > 0
     expected = {
         "treadle_requests_total length": 2,
@@ -276,5 +285,7 @@ def test_metrics_add_up_what_the_answers_report_and_match_the_manual(of):
     assert after["llamacpp:predicted_tokens_seconds"] == pytest.approx(598_000 / total["predicted_ms"], rel=0.01)
     assert (after["treadle_workers ready"], after["treadle_slots"], after["treadle_ready"]) == (1, 4, 1)
     manual = (Path(__file__).parents[3] / "docs/operations.md").read_text()
-    served = {each.name + "_total" * (each.type == "counter") for each in families if "process_" not in each.name[:8]}
+    served = {
+        family.name + "_total" * (family.type == "counter") for family in families if "process_" not in family.name[:8]
+    }
     assert set(re.findall(r"`((?:treadle_|llamacpp:)\w+)`", manual)) == served
