@@ -1,5 +1,5 @@
 """How many workers a machine gets, and which of its cores and memory each one has.
 
-`topology.py` reads the cores and NUMA nodes from sysfs. `policy.py` is the pure function from those to placements, and
-the place to start reading. `wording.py` puts both into words. A worker pins itself, in `workers/config/pinning.py`.
+Start at `policy.py`, the pure function from a machine's cores and NUMA nodes (`system/topology.py`) to placements.
+`description.py` puts both into words. A worker pins itself, in `workers/config/pinning.py`.
 """

@@ -9,7 +9,7 @@ from treadle.workers.memory.planner import show_bytes
 
 def describe_layout(layout: MachineLayout) -> list[str]:
     """A line for each worker, and then the reasons."""
-    lines = [f"Worker {index}: {_describe(placement)}." for index, placement in enumerate(layout.placements)]
+    lines = [f"Worker {index}: {_describe_placement(placement)}." for index, placement in enumerate(layout.placements)]
     return [*lines, *layout.reasons]
 
 
@@ -19,9 +19,10 @@ def describe_nodes(topology: Topology) -> list[str]:
     lines = []
     for node in sorted(memories.keys() | {core.node for core in topology.cores}):
         cores = [core for core in topology.cores if core.node == node]
-        parts = [f"CPUs {show_id_list(cpu for core in cores for cpu in core.cpus)}" if cores else "no CPUs"]
+        cpus = [cpu for core in cores for cpu in core.cpus]
+        parts = [f"CPUs {format_id_list(cpus)}" if cores else "no CPUs"]
         if efficiency_cpus := [cpu for core in cores if core.is_efficiency for cpu in core.cpus]:
-            parts.append(f"of which {show_id_list(efficiency_cpus)} are efficiency cores")
+            parts.append(f"of which {format_id_list(efficiency_cpus)} are efficiency cores")
         if memory := memories.get(node):
             parts.append(f"{show_bytes(memory.free_bytes)} of {show_bytes(memory.total_bytes)} free")
         elif memories:
@@ -30,7 +31,7 @@ def describe_nodes(topology: Topology) -> list[str]:
     return lines
 
 
-def show_id_list(numbers: Iterable[int]) -> str:
+def format_id_list(numbers: Iterable[int]) -> str:
     """CPUs or nodes as `taskset -c` takes them, such as `0-3,8`."""
     runs: list[list[int]] = []
     for number in sorted(numbers):
@@ -41,13 +42,14 @@ def show_id_list(numbers: Iterable[int]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def _describe(placement: Placement) -> str:
+def _describe_placement(placement: Placement) -> str:
+    """A worker's threads, CPUs and memory policy, as a phrase."""
     pinning = placement.pinning
     threads = "1 thread" if placement.threads == 1 else f"{placement.threads} threads"
-    cpus = f" on CPUs {show_id_list(pinning.cpus)}" if pinning.cpus else ", not pinned"
-    memory = {
+    cpus = f" on CPUs {format_id_list(pinning.cpus)}" if pinning.cpus else ", not pinned"
+    memory_by_policy = {
         "inherited": "",
-        "preferred": f", memory on node {show_id_list(pinning.memory_nodes)}",
-        "interleaved": f", memory interleaved over nodes {show_id_list(pinning.memory_nodes)}",
+        "preferred": f", memory on node {format_id_list(pinning.memory_nodes)}",
+        "interleaved": f", memory interleaved over nodes {format_id_list(pinning.memory_nodes)}",
     }
-    return threads + cpus + memory[pinning.memory_policy]
+    return threads + cpus + memory_by_policy[pinning.memory_policy]

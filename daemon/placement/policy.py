@@ -1,4 +1,4 @@
-"""Machine and flags in; the workers, with the threads, CPUs and memory of each, out. It is a pure function.
+"""Decides how many workers a machine gets, and the threads, CPUs and memory of each. It is a pure function.
 
 Decoding reads every weight for each token, and memory on another NUMA node is slower than a core's own. So the best
 layout is a worker on each node, with its own copy of the model. Failing that, a worker's memory is interleaved, so that
@@ -7,6 +7,7 @@ it at least draws on every node's bandwidth.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from treadle.daemon.system.machine import Machine
 from treadle.daemon.system.topology import Core, NodeMemory
@@ -16,8 +17,8 @@ from treadle.workers.memory.planner import show_bytes
 
 # Each of the kernels' loops waits for its last task, and a step has hundreds of loops. An efficiency core that holds
 # that task delays all the others, so they are left out unless they outnumber the performance cores by more than this.
-MOST_IDLE_EFFICIENCY_CORES = 3  # for each performance core
-LEAST_NODE_SHARE = 0.5  # of the largest node's cores: a node with fewer is not worth a copy of the model
+MAX_IDLE_EFFICIENCY_CORES = 3  # for each performance core
+MIN_NODE_SHARE = 0.5  # of the largest node's cores: a node with fewer is not worth a copy of the model
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +26,7 @@ class PlacementRequest:
     """What the flags and the model ask of one machine. None leaves the choice to the policy."""
 
     copy_bytes: int  # the RAM that a worker needs, for its weights and a useful KV pool
-    numa: str = "auto"
+    numa: str = "auto"  # or "distribute", "isolate" or "numactl", as in llama.cpp
     workers: int | None = None
     threads: int | None = None  # of each worker
     uses_gpus: bool = False
@@ -41,6 +42,7 @@ class Placement:
     pinning: Pinning
 
     def applied_to(self, config: WorkerConfig) -> WorkerConfig:
+        """A worker's configuration, with these threads, this memory and this pinning."""
         return replace(
             config,
             threads=self.threads,
@@ -58,13 +60,25 @@ class MachineLayout:
     reasons: tuple[str, ...]  # sentences for people; none if the machine left nothing to choose
 
 
+class _PlacementDecision(NamedTuple):
+    """Where the workers go among the NUMA nodes, and why."""
+
+    placements: list[Placement]
+    reason: str = ""  # none if there was nothing to choose
+
+
 def place_workers(machine: Machine, request: PlacementRequest) -> MachineLayout:
-    return _Placer(machine, request).layout()
+    """Divides a machine among the workers that it should run."""
+    return _WorkerPlacer(machine, request).layout()
 
 
-class _Placer:
+class _WorkerPlacer:
+    """Works out one layout. `_decide` has the rules in order, and a "node" is a NUMA node throughout."""
+
     def __init__(self, machine: Machine, request: PlacementRequest) -> None:
-        self._machine, self._request, self._topology = machine, request, machine.topology
+        self._machine = machine
+        self._request = request
+        self._topology = machine.topology
         self._workers = request.workers or 1  # unless there turns out to be one for each node
         self._memories = {memory.node: memory for memory in machine.topology.memories}
         self._cores = self._topology.cores if request.numa == "numactl" else self._worthwhile_cores()
@@ -74,64 +88,71 @@ class _Placer:
         }
 
     def layout(self) -> MachineLayout:
-        placements, why_nodes = self._choose()
-        idle_cores = len(self._topology.cores) - len(self._cores)
-        why_cores = f"Efficiency cores ({idle_cores}) are left out, since a slow core delays every loop."
-        reasons = [why_nodes, why_cores if idle_cores else ""]
-        return MachineLayout(tuple(placements), tuple(filter(None, reasons)))
+        decision = self._decide()
+        reasons = [decision.reason] if decision.reason else []
+        if idle_cores := len(self._topology.cores) - len(self._cores):
+            reasons.append(f"Efficiency cores ({idle_cores}) are left out, since a slow core delays every loop.")
+        return MachineLayout(tuple(decision.placements), tuple(reasons))
 
     def _worthwhile_cores(self) -> tuple[Core, ...]:
         """The performance cores, or all cores where those are too few."""
         cores = self._topology.cores
         performance = tuple(core for core in cores if not core.is_efficiency)
-        are_outnumbered = len(cores) - len(performance) > MOST_IDLE_EFFICIENCY_CORES * len(performance)
+        are_outnumbered = len(cores) - len(performance) > MAX_IDLE_EFFICIENCY_CORES * len(performance)
         asked_threads = self._workers * (self._request.threads or 1)
         return cores if are_outnumbered or asked_threads > len(performance) else performance
 
-    def _choose(self) -> tuple[list[Placement], str]:
+    def _decide(self) -> _PlacementDecision:
         numa = self._request.numa
         if numa == "numactl":
-            return self._sharing_all_cores(), "--numa numactl leaves the CPUs and memory as the daemon was given them."
+            reason = "--numa numactl leaves the CPUs and memory as the daemon was given them."
+            return _PlacementDecision(self._sharing_all_cores(), reason)
         if len(self._cores_by_node.keys() | self._memories.keys()) == 1:
-            return self._sharing_all_cores(), "" if numa == "auto" else f"--numa {numa} has one NUMA node to use."
+            reason = "" if numa == "auto" else f"--numa {numa} has one NUMA node to use."
+            return _PlacementDecision(self._sharing_all_cores(), reason)
         if numa == "isolate":
             return self._isolated()
         if numa == "distribute":
-            return self._interleaved(), "--numa distribute spreads each worker over the NUMA nodes."
+            return _PlacementDecision(self._interleaved(), "--numa distribute spreads each worker over the NUMA nodes.")
         if self._topology.has_memory_policy:
-            return self._sharing_all_cores(), "The daemon was given a memory policy, as by numactl, which is kept."
+            reason = "The daemon was given a memory policy, as by numactl, which is kept."
+            return _PlacementDecision(self._sharing_all_cores(), reason)
         if self._request.uses_gpus:
-            return self._sharing_all_cores(), ""
+            return _PlacementDecision(self._sharing_all_cores())
         if obstacle := self._obstacle_to_pinning():
-            return self._interleaved(), f"Workers are not pinned to NUMA nodes, since {obstacle}."
+            return _PlacementDecision(self._interleaved(), f"Workers are not pinned to NUMA nodes, since {obstacle}.")
         if len(self._cores_by_node) == 1:
-            return self._sharing_all_cores(), ""  # its pages come from that node unasked
-        return self._node_by_node(), "Each NUMA node has room for its own copy of the model."
+            return _PlacementDecision(self._sharing_all_cores())  # its pages come from that node unasked
+        return _PlacementDecision(self._pinned_to_nodes(), "Each NUMA node has room for its own copy of the model.")
 
     def _obstacle_to_pinning(self) -> str:
         """Why the nodes that have cores cannot each have workers of their own, or nothing."""
-        request, nodes = self._request, len(self._cores_by_node)
-        if nodes > 1 and (obstacle := self._obstacle_in_cores()):
-            return obstacle
+        obstacle = self._obstacle_in_cores() if len(self._cores_by_node) > 1 else ""
+        return obstacle or self._obstacle_in_memory()
+
+    def _obstacle_in_memory(self) -> str:
+        request = self._request
+        nodes = len(self._cores_by_node)
         for node in self._cores_by_node:
             if node not in self._memories:
                 return f"node {node} has no memory that may be used"
-            free_bytes = self._node_share(node, nodes).free_bytes // self._workers_per_node()
+            free_bytes = self._node_memory(node, nodes).free_bytes // self._workers_per_node()
             if free_bytes < request.copy_bytes:
-                needed, free = show_bytes(request.copy_bytes), show_bytes(free_bytes)
-                return f"a worker needs {needed}, and node {node} has {free} free for one"
+                needed = show_bytes(request.copy_bytes)
+                return f"a worker needs {needed}, and node {node} has {show_bytes(free_bytes)} free for one"
         return ""
 
     def _obstacle_in_cores(self) -> str:
-        request, nodes = self._request, len(self._cores_by_node)
+        request = self._request
+        nodes = len(self._cores_by_node)
         core_counts = [len(cores) for cores in self._cores_by_node.values()]
         if request.threads and not request.workers:
             return "-t is given without --workers"
-        if request.workers and request.workers % nodes:
+        if request.workers and request.workers % nodes != 0:
             return f"the number of workers ({request.workers}) is not a multiple of the {nodes} nodes"
         if self._workers_per_node() * (request.threads or 1) > min(core_counts):
             return "a node has fewer cores than its workers would have threads"
-        if min(core_counts) < LEAST_NODE_SHARE * max(core_counts):
+        if min(core_counts) < MIN_NODE_SHARE * max(core_counts):
             return "the nodes have very different numbers of cores"
         if not request.workers and self._machine.cores <= max(core_counts):
             return f"the CPU quota ({self._machine.cores}) is no more than one node's cores"
@@ -140,55 +161,67 @@ class _Placer:
     def _workers_per_node(self) -> int:
         return max(1, self._workers // len(self._cores_by_node))
 
-    def _node_by_node(self) -> list[Placement]:
-        """The nodes take turns, so that a range of workers grows evenly over them."""
-        sharers, placements = self._workers_per_node(), []
+    def _pinned_to_nodes(self) -> list[Placement]:
+        """Gives each node workers of its own. The nodes take turns, so that autoscaling grows evenly over them."""
+        workers = self._workers_per_node()
+        placements = []
         usable_cores = min(self._machine.cores, len(self._cores))
         for node, cores in self._cores_by_node.items():
             core_count = usable_cores * len(cores) // len(self._cores)  # the node's part of any CPU quota
-            memory = self._node_share(node, len(self._cores_by_node))
+            memory = self._node_memory(node, len(self._cores_by_node))
             pinning = self._pinning(cores, "preferred", [node])
-            placements.append(self._placement(sharers, core_count, memory, pinning))
-        return placements * sharers
+            placements.append(self._placement(workers, core_count, memory, pinning))
+        return placements * workers
 
-    def _isolated(self) -> tuple[list[Placement], str]:
+    def _isolated(self) -> _PlacementDecision:
+        """Puts all workers on one node: that with the most cores, of those that have memory if any does."""
         node = max(self._cores_by_node, key=lambda node: (node in self._memories, len(self._cores_by_node[node])))
-        cores, why = self._cores_by_node[node], f"--numa isolate keeps to NUMA node {node}."
+        cores = self._cores_by_node[node]
+        reason = f"--numa isolate keeps to NUMA node {node}."
         if node not in self._memories:
-            return self._sharing(cores, self._machine, self._pinning(cores)), why
-        memory: Machine | NodeMemory = self._node_share(node, nodes=1)
+            return _PlacementDecision(self._sharing_cores(cores, self._machine, self._pinning(cores)), reason)
+        memory: Machine | NodeMemory = self._node_memory(node, nodes=1)
         if memory.free_bytes < self._workers * self._request.copy_bytes:
-            memory, why = self._machine, f"{why} What does not fit in its memory goes to other nodes."
-        return self._sharing(cores, memory, self._pinning(cores, "preferred", [node])), why
+            memory = self._machine
+            reason += " What does not fit in its memory goes to other nodes."
+        return _PlacementDecision(self._sharing_cores(cores, memory, self._pinning(cores, "preferred", [node])), reason)
 
     def _interleaved(self) -> list[Placement]:
-        """Memory with none of our cores beside it is far from all of them, and is used only if it is needed."""
+        """Spreads every worker over all the cores, with its memory interleaved over the nodes.
+
+        Memory with none of our cores beside it is far from all of them, and is used only if it is needed.
+        """
         near = [memory for memory in self._memories.values() if memory.node in self._cores_by_node]
         is_enough = sum(memory.free_bytes for memory in near) >= self._workers * self._request.copy_bytes
         nodes = [memory.node for memory in near] if is_enough else list(self._memories)
         pinning = self._pinning(self._cores, "interleaved", nodes) if len(nodes) > 1 else self._pinning(self._cores)
-        return self._sharing(self._cores, self._machine, pinning)
+        return self._sharing_cores(self._cores, self._machine, pinning)
 
     def _sharing_all_cores(self) -> list[Placement]:
-        return self._sharing(self._cores, self._machine, self._pinning(self._cores))
+        return self._sharing_cores(self._cores, self._machine, self._pinning(self._cores))
 
-    def _sharing(self, cores: Sequence[Core], memory: Machine | NodeMemory, pinning: Pinning) -> list[Placement]:
+    def _sharing_cores(self, cores: Sequence[Core], memory: Machine | NodeMemory, pinning: Pinning) -> list[Placement]:
         """All workers alike, with equal shares of these cores and this memory."""
         core_count = min(self._machine.cores, len(cores))
         return [self._placement(self._workers, core_count, memory, pinning)] * self._workers
 
-    def _placement(self, sharers: int, core_count: int, memory: Machine | NodeMemory, pinning: Pinning) -> Placement:
-        threads = self._request.threads or max(1, core_count // sharers)
-        return Placement(threads, memory.free_bytes // sharers, memory.total_bytes // sharers, pinning)
+    def _placement(self, workers: int, core_count: int, memory: Machine | NodeMemory, pinning: Pinning) -> Placement:
+        """One worker's share of cores and memory that `workers` workers use."""
+        threads = self._request.threads or max(1, core_count // workers)
+        return Placement(threads, memory.free_bytes // workers, memory.total_bytes // workers, pinning)
 
-    def _node_share(self, node: int, nodes: int) -> NodeMemory:
+    def _node_memory(self, node: int, nodes: int) -> NodeMemory:
         """A node's memory, within its part of a cgroup's limit, which the workers of `nodes` nodes share."""
-        memory, machine = self._memories[node], self._machine
-        total_bytes = min(memory.total_bytes, machine.total_bytes // nodes)
-        return NodeMemory(node, total_bytes, min(memory.free_bytes, machine.free_bytes // nodes))
+        memory = self._memories[node]
+        total_bytes = min(memory.total_bytes, self._machine.total_bytes // nodes)
+        free_bytes = min(memory.free_bytes, self._machine.free_bytes // nodes)
+        return NodeMemory(node, total_bytes, free_bytes)
 
     def _pinning(self, cores: Sequence[Core], policy: MemoryPolicy = "inherited", nodes: Sequence[int] = ()) -> Pinning:
-        """Threads get a set of CPUs and not one each, so that Linux can still move one off a core that is busy."""
-        is_narrower = len(cores) < len(self._topology.cores)
-        cpus = sorted(cpu for core in cores for cpu in core.cpus) if is_narrower else []
+        """Pins a worker to these cores, unless they are all that there are, and its memory to these nodes.
+
+        Threads get a set of CPUs and not one each, so that Linux can still move one off a core that is busy.
+        """
+        is_subset = len(cores) < len(self._topology.cores)
+        cpus = sorted(cpu for core in cores for cpu in core.cpus) if is_subset else []
         return Pinning(tuple(cpus), policy, tuple(nodes))

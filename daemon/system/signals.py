@@ -6,20 +6,30 @@ import threading
 
 
 class Signals:
-    def __init__(self) -> None:
-        self.asked, self.insisted = asyncio.Event(), asyncio.Event()  # to stop; to stop at once
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-            numbers.append(signal.SIGHUP)
-        for number in numbers:
-            asyncio.get_running_loop().add_signal_handler(number, self._hear, number)
-        # A supervisor may send SIGTERM to the whole group or cgroup, and a drain needs its workers. Ray's processes
-        # set their own handlers, but keep the mask that they inherit. So only this one thread takes the signal.
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
-        threading.Thread(target=threading.Event().wait, name="signals", daemon=True).start()
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    """Turns signals into two events. A first SIGTERM asks for a drain; a second, SIGINT or SIGHUP, to stop at once."""
 
-    def _hear(self, number: int) -> None:
-        if number != signal.SIGTERM or self.asked.is_set():
+    def __init__(self) -> None:
+        self.asked = asyncio.Event()  # to stop, in either way
+        self.insisted = asyncio.Event()  # to stop at once
+        signal_numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            signal_numbers.append(signal.SIGHUP)
+        for signal_number in signal_numbers:
+            asyncio.get_running_loop().add_signal_handler(signal_number, self._on_signal, signal_number)
+        _shield_children_from_sigterm()
+
+    def _on_signal(self, signal_number: int) -> None:
+        if signal_number != signal.SIGTERM or self.asked.is_set():
             self.insisted.set()
         self.asked.set()
+
+
+def _shield_children_from_sigterm() -> None:
+    """Blocks SIGTERM in this thread and in all that it starts later, and leaves one idle thread to take it.
+
+    A supervisor may send SIGTERM to the whole group or cgroup, and a drain needs its workers. Ray's processes set their
+    own handlers, but keep the mask that they inherit.
+    """
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+    threading.Thread(target=threading.Event().wait, name="signals", daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})

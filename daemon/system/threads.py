@@ -1,4 +1,4 @@
-"""Long blocking calls, kept off the event loop."""
+"""Keeps long blocking calls off the event loop."""
 
 import asyncio
 import threading
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def in_thread(name: str, call: Callable[[], T]) -> asyncio.Future[T]:
-    """Run `call` on a thread of its own. Unlike an executor's, that thread never delays the process's exit."""
+    """Runs `call` on a thread of its own. Unlike an executor's, that thread never delays the process's exit."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 

@@ -9,7 +9,8 @@ from pathlib import Path
 # On Arm, a core with less than this share of the fastest one's capacity is an efficiency core. The middle cores of a
 # design with three sizes are meant to fall above it.
 EFFICIENCY_CAPACITY_SHARE = 2 / 3
-_CPUS, _NODES = "sys/devices/system/cpu", "sys/devices/system/node"
+_CPUS_FOLDER = "sys/devices/system/cpu"
+_NODES_FOLDER = "sys/devices/system/node"
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +18,7 @@ class Core:
     """A physical core."""
 
     cpus: tuple[int, ...]  # those of its hardware threads that may be used
-    node: int = 0
+    node: int = 0  # its NUMA node
     is_efficiency: bool = False
 
 
@@ -41,18 +42,18 @@ class Topology:
 
 
 def read_topology(root: Path, cpus: Collection[int]) -> Topology:
-    """`root` is where /proc and /sys are found, and `cpus` is the process's affinity mask."""
-    folders = {int(folder.name.removeprefix("node")): folder for folder in (root / _NODES).glob("node[0-9]*")}
-    memories = [_node_memory(node, folder) for node, folder in sorted(folders.items())]
+    """Reads the cores and NUMA nodes. `root` is where /proc and /sys are found, and `cpus` is the affinity mask."""
+    folders = {int(folder.name.removeprefix("node")): folder for folder in (root / _NODES_FOLDER).glob("node[0-9]*")}
+    memories = [_read_node_memory(node, folder) for node, folder in sorted(folders.items())]
     present = [memory for memory in memories if memory.total_bytes]
 
     policy = _memory_policy(root)
-    allowed = _cpuset_mems(root) or set(folders)
+    allowed_nodes = _cpuset_mems(root) or set(folders)
     if policy.startswith("bind"):
-        allowed &= parse_id_list(policy.partition(":")[2])
-    usable = tuple(memory for memory in present if memory.node in allowed)
+        allowed_nodes &= parse_id_list(policy.partition(":")[2])
+    usable = tuple(memory for memory in present if memory.node in allowed_nodes)
     return Topology(
-        _cores(root, cpus, folders),
+        _read_cores(root, cpus, folders),
         usable,
         has_barred_memory=0 < len(usable) < len(present),
         has_memory_policy=policy != "default",
@@ -65,7 +66,7 @@ def parse_id_list(text: str) -> set[int]:
     return {number for first, last in ranges for number in range(int(first), int(last or first) + 1)}
 
 
-def file_text(path: Path) -> str:
+def read_kernel_file(path: Path) -> str:
     """The text of a file in /proc or /sys, or nothing if this system has no such file."""
     try:
         return path.read_text().strip()
@@ -73,35 +74,39 @@ def file_text(path: Path) -> str:
         return ""
 
 
-def _cores(root: Path, cpus: Collection[int], node_folders: dict[int, Path]) -> tuple[Core, ...]:
-    node_of = {
-        cpu: node for node, folder in node_folders.items() for cpu in parse_id_list(file_text(folder / "cpulist"))
+def _read_cores(root: Path, cpus: Collection[int], node_folders: dict[int, Path]) -> tuple[Core, ...]:
+    """Groups CPUs into physical cores, by the list of siblings that a core's hardware threads share."""
+    node_of_cpu = {
+        cpu: node
+        for node, folder in node_folders.items()
+        for cpu in parse_id_list(read_kernel_file(folder / "cpulist"))
     }
     efficiency_cpus = _efficiency_cpus(root, cpus)
-    siblings: defaultdict[str, list[int]] = defaultdict(list)
+    cpus_by_core: defaultdict[str, list[int]] = defaultdict(list)
     for cpu in sorted(cpus):
-        name = file_text(root / _CPUS / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu)
-        siblings[name].append(cpu)
+        siblings = read_kernel_file(root / _CPUS_FOLDER / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu)
+        cpus_by_core[siblings].append(cpu)
     return tuple(
-        Core(tuple(group), node_of.get(group[0], 0), group[0] in efficiency_cpus) for group in siblings.values()
+        Core(tuple(core_cpus), node=node_of_cpu.get(core_cpus[0], 0), is_efficiency=core_cpus[0] in efficiency_cpus)
+        for core_cpus in cpus_by_core.values()
     )
 
 
 def _efficiency_cpus(root: Path, cpus: Collection[int]) -> set[int]:
-    """Intel's hybrid chips list the CPUs of each kind. Arm gives each CPU a capacity."""
-    if performance_cpus := parse_id_list(file_text(root / "sys/devices/cpu_core/cpus")):
+    """The CPUs of efficiency cores. Intel's hybrid chips list the CPUs of each kind. Arm gives each CPU a capacity."""
+    if performance_cpus := parse_id_list(read_kernel_file(root / "sys/devices/cpu_core/cpus")):
         return set(cpus) - performance_cpus  # those of cpu_atom, and of cpu_lowpower where there is one
-    if atom_cpus := parse_id_list(file_text(root / "sys/devices/cpu_atom/cpus")):
+    if atom_cpus := parse_id_list(read_kernel_file(root / "sys/devices/cpu_atom/cpus")):
         return atom_cpus
-    texts = {cpu: file_text(root / _CPUS / f"cpu{cpu}/cpu_capacity") for cpu in cpus}
+    texts = {cpu: read_kernel_file(root / _CPUS_FOLDER / f"cpu{cpu}/cpu_capacity") for cpu in cpus}
     capacities = {cpu: int(text) for cpu, text in texts.items() if text.isdigit()}
-    least_capacity = EFFICIENCY_CAPACITY_SHARE * max(capacities.values(), default=0)
-    return {cpu for cpu, capacity in capacities.items() if capacity < least_capacity}
+    min_capacity = EFFICIENCY_CAPACITY_SHARE * max(capacities.values(), default=0)
+    return {cpu for cpu, capacity in capacities.items() if capacity < min_capacity}
 
 
-def _node_memory(node: int, folder: Path) -> NodeMemory:
-    """A node has no MemAvailable, so it is added up from lines such as `Node 0 MemFree: 1024 kB`."""
-    lines = re.findall(r"(\S+):\s+(\d+) kB", file_text(folder / "meminfo"))
+def _read_node_memory(node: int, folder: Path) -> NodeMemory:
+    """A node's memory. It has no MemAvailable, so that is added up from lines such as `Node 0 MemFree: 1024 kB`."""
+    lines = re.findall(r"(\S+):\s+(\d+) kB", read_kernel_file(folder / "meminfo"))
     sizes = {name: 1024 * int(kibibytes) for name, kibibytes in lines}
     free_bytes = sum(sizes.get(name, 0) for name in ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable"))
     return NodeMemory(node, sizes.get("MemTotal", 0), free_bytes)
@@ -109,7 +114,7 @@ def _node_memory(node: int, folder: Path) -> NodeMemory:
 
 def _cpuset_mems(root: Path) -> set[int]:
     """The nodes of the effective `cpuset.mems`, in either cgroup version."""
-    match = re.search(r"^Mems_allowed_list:(.*)", file_text(root / "proc/self/status"), re.MULTILINE)
+    match = re.search(r"^Mems_allowed_list:(.*)", read_kernel_file(root / "proc/self/status"), re.MULTILINE)
     return parse_id_list(match[1]) if match else set()
 
 

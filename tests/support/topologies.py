@@ -1,16 +1,28 @@
 """Made-up /sys and /proc trees, and a Treadle that takes one for its machine."""
 
 import os
+import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 GIB = 2**30
+VIRTUAL_MEMORY = "treadle.daemon.system.machine.virtual_memory"  # what `host_memory` stands in for
 
 _AT_START = """
 from pathlib import Path
-from treadle.daemon.system.machine import inspect_machine
-inspect_machine.__defaults__ = (Path({root!r}),)
+from tests.support.topologies import host_memory
+from treadle.daemon.system import machine
+machine.inspect_machine.__defaults__ = (Path({root!r}),)
+machine.virtual_memory = lambda: host_memory(Path({root!r}))
 """
+
+
+def host_memory(root):
+    """psutil's `virtual_memory` for a made-up machine: 1 TiB, of which proc/meminfo says how much is free, or half."""
+    meminfo = root / "proc/meminfo"
+    [kibibytes] = re.findall(r"MemAvailable: (\d+) kB", meminfo.read_text()) if meminfo.exists() else [512 * 2**20]
+    return SimpleNamespace(total=1024 * GIB, available=1024 * int(kibibytes))
 
 
 def numa_files(*nodes):

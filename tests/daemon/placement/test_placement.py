@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.support.command_lines import complaint_about, options_of
-from tests.support.topologies import GIB, numa_files, smt_files, write_tree
+from tests.support.topologies import GIB, VIRTUAL_MEMORY, host_memory, numa_files, smt_files, write_tree
 from treadle.daemon.cluster.joined.node_layouts import NodeLayouts
 from treadle.daemon.cluster.joined.resources import Placing
 from treadle.daemon.cluster.nodes.head import Node
@@ -39,7 +39,7 @@ def machine_with(tmp_path, monkeypatch):
         write_tree(tmp_path, files)
         with monkeypatch.context() as patch:
             patch.setattr(os, "sched_getaffinity", lambda pid: set(cpus))
-            patch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 1024, "SC_PAGE_SIZE": GIB}.get)
+            patch.setattr(VIRTUAL_MEMORY, lambda: host_memory(tmp_path))
             return inspect_machine(tmp_path)
 
     return inspect
@@ -80,9 +80,9 @@ def test_two_sockets_get_a_worker_each_unless_the_model_or_a_flag_says_otherwise
 
 def test_a_pinned_worker_plans_for_its_own_nodes_memory(machine_with):
     machine = machine_with(numa_files(("0-15", 40), ("16-31", 32)))
-    assert [each.free_bytes for each in layout_of(machine).placements] == [36 * GIB, 32 * GIB]
+    assert [placement.free_bytes for placement in layout_of(machine).placements] == [36 * GIB, 32 * GIB]
     too_large = layout_of(machine, copy_gib=34)
-    assert [each.free_bytes for each in too_large.placements] == [72 * GIB]
+    assert [placement.free_bytes for placement in too_large.placements] == [72 * GIB]
     assert "needs 34.0 GiB, and node 1 has 32.0 GiB free" in too_large.reasons[0]
 
 
@@ -94,7 +94,7 @@ def test_an_isolated_worker_may_spill_over_only_if_it_must(machine_with):
 
 def test_a_cgroups_memory_limit_must_hold_every_copy(machine_with):
     machine = machine_with(TWO_SOCKETS | cgroup_files("memory.max", 16 * GIB))
-    assert [each.total_bytes for each in layout_of(machine, copy_gib=8).placements] == [8 * GIB] * 2
+    assert [placement.total_bytes for placement in layout_of(machine, copy_gib=8).placements] == [8 * GIB] * 2
     assert workers_of(machine, copy_gib=9) == [f"16 threads, {INTERLEAVED}"]
 
 

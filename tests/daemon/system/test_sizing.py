@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from tests.support.topologies import VIRTUAL_MEMORY, host_memory
 from treadle.daemon.placement.policy import PlacementRequest, place_workers
 from treadle.daemon.settings.serve import ServeSettings, worker_config
 from treadle.daemon.system import gpus
@@ -17,6 +18,7 @@ GIB, MIB = 2**30, 2**20
 @pytest.fixture
 def machine_with(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
+    monkeypatch.setattr(VIRTUAL_MEMORY, lambda: host_memory(tmp_path))
 
     def inspect(files):
         for name, text in ({"proc/meminfo": "MemTotal: 9999999 kB\nMemAvailable: 1048576 kB"} | files).items():
