@@ -1,3 +1,5 @@
+// The chat view: the conversation, the message box, and the streaming of answers.
+
 import { stream } from "./api.js";
 import { $, count, stored } from "./dom.js";
 import { Message } from "./message.js";
@@ -5,29 +7,32 @@ import { startSettings } from "./settings.js";
 
 const FOLLOW_PIXELS = 80; // someone who has scrolled up further than this is reading, and is left there
 
+/** `about` is the reply of console/about. */
 export function startChat(about) {
   const [input, scroller, send] = [$("#message"), $("#scroller"), $("#send")];
   const saved = stored("sessionStorage", "chat");
   const readSettings = startSettings(about);
   const hasKeyboard = matchMedia("(pointer: fine)").matches;
   let messages = [];
-  let running = null;
+  let running = null; // the AbortController of the answer that is streaming
 
   function show(shown) {
     messages = shown;
-    $("#messages").replaceChildren(...messages.map((each) => each.node));
+    $("#messages").replaceChildren(...messages.map((message) => message.node));
     $("#welcome").hidden = messages.length > 0;
     scroller.scrollTop = scroller.scrollHeight;
   }
 
-  function settle() {
-    saved.set(messages.map((each) => each.data));
+  /** Stores the conversation for a reload, and shows how much of the context it uses. */
+  function saveChat() {
+    saved.set(messages.map((message) => message.data));
     const last = messages.at(-1)?.data.timings;
     const used = last && last.prompt_n + last.cache_n + last.predicted_n;
     $("#context").textContent = used ? `${count(used)} / ${count(about.request_tokens)}` : "";
   }
 
-  function following(change) {
+  /** Makes a change, and scrolls to the end if the user was there already. */
+  function keepingScroll(change) {
     const follows = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < FOLLOW_PIXELS;
     change();
     if (follows) scroller.scrollTop = scroller.scrollHeight;
@@ -49,8 +54,8 @@ export function startChat(about) {
     const reply = new Message({ role: "assistant", content: "" });
     const turns = history.map(({ data: { role, content } }) => ({ role, content }));
     const body = { ...fields, messages: system ? [{ role: "system", content: system }, ...turns] : turns };
-    let isDue = false;
-    const draw = () => ((isDue = false), following(() => reply.draw()));
+    let isDrawScheduled = false;
+    const draw = () => ((isDrawScheduled = false), keepingScroll(() => reply.draw()));
     running = new AbortController();
     send.textContent = "Stop";
     reply.node.ariaBusy = true;
@@ -59,9 +64,9 @@ export function startChat(about) {
     let hasFailed = false;
     try {
       for await (const event of stream("v1/chat/completions", { ...body, stream_options: { include_usage: true } }, running.signal)) {
-        reply.take(event);
-        if (!isDue) requestAnimationFrame(draw);
-        isDue = true;
+        reply.addEvent(event);
+        if (!isDrawScheduled) requestAnimationFrame(draw);
+        isDrawScheduled = true;
       }
     } catch (error) {
       hasFailed = true;
@@ -72,12 +77,12 @@ export function startChat(about) {
     send.textContent = "Send";
     reply.node.ariaBusy = null;
     if (!messages.includes(reply)) return true; // a new chat has begun
-    const isLost = hasFailed && !reply.data.content && !reply.data.reasoning;
-    if (isLost) show(before);
-    else following(() => reply.finish(regenerate));
+    const isEmptyFailure = hasFailed && !reply.data.content && !reply.data.reasoning;
+    if (isEmptyFailure) show(before);
+    else keepingScroll(() => reply.finish(regenerate));
     $("#announcer").textContent = reply.data.content;
-    settle();
-    return !isLost;
+    saveChat();
+    return !isEmptyFailure;
   }
 
   function regenerate() {
@@ -112,14 +117,14 @@ export function startChat(about) {
     running?.abort();
     $("#chat-error").textContent = "";
     show([]);
-    settle();
+    saveChat();
     input.focus();
   });
 
   $("#welcome h2").textContent = about.model;
-  const kept = (saved.get() ?? []).map((data) => new Message(data));
-  for (const each of kept) if (each.data.role === "assistant") each.finish(regenerate);
-  show(kept);
-  settle();
+  const restored = (saved.get() ?? []).map((data) => new Message(data));
+  for (const message of restored) if (message.data.role === "assistant") message.finish(regenerate);
+  show(restored);
+  saveChat();
   if (hasKeyboard && document.activeElement === document.body) input.focus();
 }

@@ -1,18 +1,20 @@
-import { ask } from "./api.js";
-import { $, bytes, count, el, patch, pause, percent } from "./dom.js";
+// The live view: throughput, the queue, and each worker's slots and KV pages, sampled every second.
+
+import { fetchJson } from "./api.js";
+import { $, bytes, count, el, patch, sleep, percent } from "./dom.js";
 import { bar, figures, legend, plot } from "./plot.js";
 
 const SHOWN_SECONDS = 60;
-const GAP_SECONDS = 10; // a rate over a longer silence would say nothing about now
+const MAX_GAP_SECONDS = 10; // a rate over a longer silence would say nothing about now
 const MAX_DRAWN_SLOTS = 256;
 
-const sum = (items, value) => items.reduce((total, each) => total + value(each), 0);
+const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
 
 /** Tokens a second since the sample before. A worker that was replaced counts from 0 again. */
 function rate(now, before, key) {
   const gained = (worker) => {
-    const was = before.workers.find((each) => each.id === worker.id && each.restarts === worker.restarts);
-    return Math.max(0, worker[key] - (was?.[key] ?? 0));
+    const previous = before.workers.find((earlier) => earlier.id === worker.id && earlier.restarts === worker.restarts);
+    return Math.max(0, worker[key] - (previous?.[key] ?? 0));
   };
   return sum(now.workers, gained) / (now.seconds - before.seconds);
 }
@@ -22,14 +24,14 @@ const slotCell = (state) => el("i", { class: { generating: "s0", prompt: "s1" }[
 function workerCard(worker, slots = []) {
   const { used_pages: used, cached_pages: cached, total_pages: total } = worker;
   const pages = `${count(used)} in use and ${count(cached)} cached, of ${count(total)}`;
-  const places = worker.placement.map((run) => `${run.layers} layers on ${run.device === "cpu" ? "the CPU" : run.name}, ${bytes(run.bytes)}`);
+  const devices = worker.placement.map((run) => `${run.layers} layers on ${run.device === "cpu" ? "the CPU" : run.name}, ${bytes(run.bytes)}`);
   const counts = [`${count(worker.generated_tokens)} tokens generated`, `${count(worker.preemptions)} preemptions`, `${count(worker.restarts)} restarts`];
   const heading = (name, value) => el("p", { class: "row" }, el("b", {}, name), el("span", { class: "hint" }, value));
   return el(
     "article",
     { class: "card worker" },
     el("div", { class: "row" }, el("h3", {}, `Worker ${worker.id}`), el("span", { class: `badge ${worker.state}` }, worker.state)),
-    el("p", { class: "hint" }, [...places, worker.kernels, worker.node].filter(Boolean).join(" · ")),
+    el("p", { class: "hint" }, [...devices, worker.kernels, worker.node].filter(Boolean).join(" · ")),
     (worker.error || worker.warning) && el("p", { class: "error" }, worker.error || worker.warning),
     heading("Slots", `${worker.busy_slots} of ${worker.slots} busy`),
     el("div", { class: "slots" }, slots.slice(0, MAX_DRAWN_SLOTS).map(slotCell)),
@@ -44,27 +46,27 @@ function workerCard(worker, slots = []) {
 function draw({ workers, activity, seconds }, rates) {
   const { prompt_tokens: prompts, cached_tokens: cached } = activity;
   const recent = rates.slice(-3);
-  const speed = recent.length ? count(sum(recent, (each) => each.generated) / recent.length, 1) : "–";
-  const ready = workers.filter((each) => each.state === "ready");
+  const speed = recent.length ? count(sum(recent, (sample) => sample.generated) / recent.length, 1) : "–";
+  const ready = workers.filter((worker) => worker.state === "ready");
   const tiles = [
     ["Tokens/s", speed, "generated"],
-    ["Busy slots", count(sum(ready, (each) => each.busy_slots)), `of ${count(sum(ready, (each) => each.slots))}`],
+    ["Busy slots", count(sum(ready, (worker) => worker.busy_slots)), `of ${count(sum(ready, (worker) => worker.slots))}`],
     ["Queue", count(activity.queued), "waiting for a slot"],
     ["Cache hits", prompts ? percent(cached / prompts) : "–", prompts ? `of ${count(prompts)} prompt tokens` : "of prompt tokens"],
     ["Workers", count(ready.length), `ready, of ${count(workers.length)}`],
   ];
   const x = { low: -SHOWN_SECONDS, high: 0, ticks: [-60, -45, -30, -15, 0], show: (value) => (value ? `${-value} s` : "now") };
   const history = (title, key, kind) => {
-    const points = rates.map((each) => [each.seconds - seconds, each[key]]);
+    const points = rates.map((sample) => [sample.seconds - seconds, sample[key]]);
     const summary = `${title}: ${count(points.at(-1)?.[1] ?? 0)} now`;
     return plot({ title, summary, series: [{ kind, points }], x, leastStep: 1, fills: true });
   };
   patch($("#figures"), figures(tiles));
   patch($("#rates"), [history("Generated tokens/s", "generated", "s0"), history("Computed tokens/s, with prompts", "computed", "s1")]);
-  patch($("#workers"), workers.map((each) => workerCard(each, activity.slots[each.id])));
+  patch($("#workers"), workers.map((worker) => workerCard(worker, activity.slots[worker.id])));
 }
 
-/** Once opened it keeps sampling, so that the plots cover a chat in the other view. */
+/** Returns the function that starts the sampling. Once opened it keeps sampling, so that the plots cover a chat in the other view. */
 export function startLive() {
   let before = null;
   let rates = [];
@@ -72,19 +74,19 @@ export function startLive() {
 
   async function sample() {
     const options = { mayAsk: !$("#live").hidden };
-    const [workers, activity] = await Promise.all([ask("workers", options), ask("console/activity", options)]);
+    const [workers, activity] = await Promise.all([fetchJson("workers", options), fetchJson("console/activity", options)]);
     const now = { workers, activity, seconds: performance.now() / 1000 };
-    if (before && now.seconds - before.seconds < GAP_SECONDS) {
+    if (before && now.seconds - before.seconds < MAX_GAP_SECONDS) {
       rates.push({ seconds: now.seconds, generated: rate(now, before, "generated_tokens"), computed: rate(now, before, "computed_tokens") });
     } else rates = [];
-    rates = rates.filter((each) => now.seconds - each.seconds <= SHOWN_SECONDS);
+    rates = rates.filter((past) => now.seconds - past.seconds <= SHOWN_SECONDS);
     before = now;
     if (!$("#live").hidden) draw(now, rates);
   }
 
   return async () => {
     if (isRunning) return;
-    for (isRunning = true; isRunning; await pause(1)) {
+    for (isRunning = true; isRunning; await sleep(1)) {
       if (document.hidden) continue;
       const failure = await sample().catch((error) => error);
       if ($("#live-error").textContent !== (failure?.message ?? "")) $("#live-error").textContent = failure?.message ?? "";

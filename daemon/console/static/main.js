@@ -1,6 +1,8 @@
-import { ask, askForKey } from "./api.js";
+// The console's entry point: it switches between the views, watches the daemon's health, and keeps the theme.
+
+import { fetchJson, askForKey } from "./api.js";
 import { startChat } from "./chat.js";
-import { $, pause, stored } from "./dom.js";
+import { $, sleep, stored } from "./dom.js";
 import { startLive } from "./live.js";
 import { startMemory } from "./memory.js";
 import { startRope } from "./rope.js";
@@ -10,9 +12,9 @@ const HEALTH_SECONDS = 5;
 // Each view starts when it is first shown, and may return what to do at every showing.
 const views = { chat: startChat, live: startLive, rope: startRope, memory: startMemory };
 const started = new Map();
-let about = null;
+let about = null; // the reply of console/about, once the daemon is ready
 
-function show() {
+function showView() {
   const name = Object.hasOwn(views, location.hash.slice(1)) ? location.hash.slice(1) : "chat";
   for (const link of document.querySelectorAll("nav a")) {
     const isShown = link.hash === `#${name}`;
@@ -31,15 +33,16 @@ function setStatus(text, state) {
   status.dataset.state = state;
 }
 
-async function watch() {
-  for (let mayAsk = true; ; await pause(about ? HEALTH_SECONDS : 1)) {
+/** Waits for the daemon to be ready, and from then on polls its health. */
+async function watchHealth() {
+  for (let mayAsk = true; ; await sleep(about ? HEALTH_SECONDS : 1)) {
     if (about && document.hidden) continue;
     try {
-      if (about) await ask("health", { mayAsk: false });
+      if (about) await fetchJson("health", { mayAsk: false });
       else {
-        about = await ask("console/about", { mayAsk });
+        about = await fetchJson("console/about", { mayAsk });
         $("main").inert = false;
-        show();
+        showView();
       }
       setStatus(about.model, "ready");
       $("#unlock").hidden = true;
@@ -61,6 +64,6 @@ $("#theme").addEventListener("click", () => {
 });
 $("#unlock").addEventListener("click", () => askForKey($("#status").textContent));
 $("main").inert = true;
-addEventListener("hashchange", show);
-show();
-watch();
+addEventListener("hashchange", showView);
+showView();
+watchHealth();

@@ -1,42 +1,45 @@
+// The memory view: what `treadle plan` would put on pool device, and how that changes with the size of the KV pool.
+
 import { $, bytes, count, el } from "./dom.js";
 import { connectForm, copyable } from "./form.js";
 import { bar, figures, legend, plot } from "./plot.js";
 
 const PARTS = [["weight_bytes", "weights", "s0"], ["pool_bytes", "KV pool", "s2"], ["compute_bytes", "compute", "s1"]];
 
-function device(run, report) {
-  const isGpu = run.gpu !== null;
-  const parts = PARTS.map(([key, name, kind]) => [run.parts[key], kind, name]);
+/** One device's layers, with a bar of what fills its memory. */
+function deviceBar(placement, report) {
+  const isGpu = placement.gpu !== null;
+  const parts = PARTS.map(([key, name, kind]) => [placement.parts[key], kind, name]);
   if (isGpu) parts.push([report.reserve_bytes, "spare", "reserve"]);
-  const total = Math.max(run.free_bytes ?? 0, parts.reduce((sum, [size]) => sum + size, 0));
-  const amount = `${run.layers} layers in ${bytes(run.bytes)}${isGpu ? ` of ${bytes(run.free_bytes)}` : ""}`;
+  const total = Math.max(placement.free_bytes ?? 0, parts.reduce((sum, [size]) => sum + size, 0));
+  const amount = `${placement.layers} layers in ${bytes(placement.bytes)}${isGpu ? ` of ${bytes(placement.free_bytes)}` : ""}`;
   return [
-    el("p", { class: "row" }, el("b", {}, isGpu ? `GPU ${run.gpu}` : "CPU"), el("span", { class: "hint" }, amount)),
+    el("p", { class: "row" }, el("b", {}, isGpu ? `GPU ${placement.gpu}` : "CPU"), el("span", { class: "hint" }, amount)),
     bar(parts, total, amount),
     legend(parts.map(([size, kind, name]) => [`${name} ${bytes(size)}`, kind])),
   ];
 }
 
 function plots({ report, pools }) {
-  const place = Math.log2;
+  const xOf = Math.log2;
   const x = {
     label: "Pool tokens; the upright line is this plan",
-    low: place(pools[0].pool_tokens),
-    high: place(pools.at(-1).pool_tokens),
+    low: xOf(pools[0].pool_tokens),
+    high: xOf(pools.at(-1).pool_tokens),
     ticks: [10, 12, 14, 16, 18],
     show: (power) => `${2 ** (power - 10)}K`,
   };
-  const line = (name, kind, value) => ({ name, kind, points: pools.map((each) => [place(each.pool_tokens), value(each)]) });
-  const words = (value) => pools.map((each) => `${count(each.pool_tokens)} tokens: ${value(each)}`).join("; ");
-  const shared = { x, mark: place(report.pool_tokens) };
-  const layers = { title: "Layers on the GPUs", summary: words((each) => each.gpu_layers), leastStep: 1, fills: true };
-  const memory = [line("in all", "s0", (each) => each.bytes / 2 ** 30), line("on the GPUs", "s1 lined", (each) => each.gpu_bytes / 2 ** 30)];
-  const hasGpu = pools.some((each) => each.gpu_layers);
+  const line = (name, kind, value) => ({ name, kind, points: pools.map((pool) => [xOf(pool.pool_tokens), value(pool)]) });
+  const summaryOf = (value) => pools.map((pool) => `${count(pool.pool_tokens)} tokens: ${value(pool)}`).join("; ");
+  const shared = { x, mark: xOf(report.pool_tokens) };
+  const layers = { title: "Layers on the GPUs", summary: summaryOf((pool) => pool.gpu_layers), leastStep: 1, fills: true };
+  const memory = [line("in all", "s0", (pool) => pool.bytes / 2 ** 30), line("on the GPUs", "s1 lined", (pool) => pool.gpu_bytes / 2 ** 30)];
+  const hasGpu = pools.some((pool) => pool.gpu_layers);
   return el(
     "div",
     { class: "pair" },
-    hasGpu && plot({ ...shared, ...layers, series: [line("layers", "s0", (each) => each.gpu_layers)] }),
-    plot({ ...shared, title: "Memory, in GiB", summary: words((each) => bytes(each.bytes)), series: memory.slice(0, hasGpu ? 2 : 1) }),
+    hasGpu && plot({ ...shared, ...layers, series: [line("layers", "s0", (pool) => pool.gpu_layers)] }),
+    plot({ ...shared, title: "Memory, in GiB", summary: summaryOf((pool) => bytes(pool.bytes)), series: memory.slice(0, hasGpu ? 2 : 1) }),
   );
 }
 
@@ -54,7 +57,7 @@ function draw(reply) {
       "div",
       { class: "card" },
       report.problem && el("p", { class: "error" }, `It would not start: ${report.problem}.`),
-      report.placement.map((run) => device(run, report)),
+      report.placement.map((placement) => deviceBar(placement, report)),
       el("p", {}, report.reasons.join(" ")),
       el("h4", {}, "Flags for treadle serve"),
       flags ? copyable(flags, "the flags") : el("p", { class: "hint" }, "None: this is what it does by itself."),

@@ -6,8 +6,8 @@ import { TokenView } from "./tokens.js";
 
 export class Message {
   #text = el("div", { class: "text" });
-  #thought = el("p");
-  #thinking = el("details", { class: "thinking", hidden: true }, el("summary", {}, "Reasoning"), this.#thought);
+  #reasoningText = el("p");
+  #reasoningBox = el("details", { class: "thinking", hidden: true }, el("summary", {}, "Reasoning"), this.#reasoningText);
   #footer = el("footer");
   #tokens = null;
 
@@ -15,15 +15,16 @@ export class Message {
   constructor(data) {
     this.data = data;
     const isUser = data.role === "user";
-    this.node = el("article", { class: data.role, "aria-label": isUser ? "You" : "Answer" }, this.#thinking, this.#text, this.#footer);
+    this.node = el("article", { class: data.role, "aria-label": isUser ? "You" : "Answer" }, this.#reasoningBox, this.#text, this.#footer);
     this.draw();
   }
 
-  take(event) {
+  /** Adds one streamed chunk of a chat completion. It shows at the next `draw`. */
+  addEvent(event) {
     const data = this.data;
     data.timings = event.timings ?? data.timings;
     for (const { delta, logprobs, finish_reason } of event.choices) {
-      if (!data.content && (delta.content || (delta.reasoning_content && !data.reasoning))) this.#thinking.open = !delta.content;
+      if (!data.content && (delta.content || (delta.reasoning_content && !data.reasoning))) this.#reasoningBox.open = !delta.content;
       data.content += delta.content ?? "";
       data.reasoning = (data.reasoning ?? "") + (delta.reasoning_content ?? "");
       if (finish_reason === "length") data.ending = "Reached the length limit";
@@ -39,11 +40,12 @@ export class Message {
 
   draw() {
     const { role, content, reasoning } = this.data;
-    this.#thinking.hidden = !reasoning;
-    if (reasoning && this.#thought.textContent !== reasoning) this.#thought.textContent = reasoning;
+    this.#reasoningBox.hidden = !reasoning;
+    if (reasoning && this.#reasoningText.textContent !== reasoning) this.#reasoningText.textContent = reasoning;
     if (!this.#text.hidden) patch(this.#text, role === "user" ? [el("p", {}, content)] : markdown(content));
   }
 
+  /** Draws a whole answer, with its buttons and timings. */
   finish(regenerate) {
     this.draw();
     const { timings, ending } = this.data;

@@ -1,3 +1,5 @@
+// The RoPE view: the calculator's methods for a context, with their flags and plots.
+
 import { $, count, el } from "./dom.js";
 import { connectForm, copyable, table } from "./form.js";
 import { plot, ticksTo } from "./plot.js";
@@ -6,6 +8,7 @@ const SERVERS = { treadle: "Treadle", "llama-server": "llama-server", koboldcpp:
 
 let picked = null; // a method that the user chose in place of the recommended one
 
+/** A table of the scaling methods, and the flags of the one that is chosen. */
 function methods(report) {
   const flags = el("div", { class: "flags" });
   const choose = (method) =>
@@ -27,19 +30,19 @@ function methods(report) {
 }
 
 function plots({ report, slowdowns, bases }) {
-  const kind = (name) => `s${report.methods.findIndex((each) => each.name === name)} lined`;
+  const kind = (name) => `s${report.methods.findIndex((method) => method.name === name)} lined`;
   const lastPair = Math.floor(report.head_dim / 2) - 1;
   const slowing = plot({
     title: "How many times slower each pair turns",
-    summary: Object.entries(slowdowns).map(([name, each]) => `${name}: ${count(each[0], 2)} to ${count(each.at(-1), 2)}`).join("; "),
-    series: Object.entries(slowdowns).map(([name, each]) => ({ name, kind: kind(name), points: each.map((y, x) => [x, y]) })),
+    summary: Object.entries(slowdowns).map(([name, factors]) => `${name}: ${count(factors[0], 2)} to ${count(factors.at(-1), 2)}`).join("; "),
+    series: Object.entries(slowdowns).map(([name, factors]) => ({ name, kind: kind(name), points: factors.map((y, x) => [x, y]) })),
     x: { label: "Pair, from the fastest", low: 0, high: lastPair, ticks: ticksTo(lastPair, 1) },
   });
   const last = bases.at(-1);
   const growth = plot({
     title: "The base for each context",
     summary: `For ${count(last.ctx)} tokens, ntk needs ${count(last.ntk)} and gradient ${count(last.gradient)}`,
-    series: ["ntk", "gradient"].map((name) => ({ name, kind: kind(name), points: bases.map((each) => [each.ctx, each[name]]) })),
+    series: ["ntk", "gradient"].map((name) => ({ name, kind: kind(name), points: bases.map((row) => [row.ctx, row[name]]) })),
     x: { label: "Tokens; the upright line is yours", low: bases[0].ctx, high: last.ctx, ticks: ticksTo(last.ctx) },
     mark: report.ctx,
   });
@@ -49,7 +52,7 @@ function plots({ report, slowdowns, bases }) {
 function draw(reply) {
   const { report } = reply;
   const title = `Trained for ${count(report.trained_ctx)} tokens, with base ${count(report.base)} over ${report.head_dim} values`;
-  const card = el("div", { class: "card" }, el("h3", {}, title), report.advice.map((each) => el("p", {}, each)), report.recommended && methods(report));
+  const card = el("div", { class: "card" }, el("h3", {}, title), report.advice.map((sentence) => el("p", {}, sentence)), report.recommended && methods(report));
   return report.recommended ? [card, plots(reply)] : [card];
 }
 
