@@ -23,7 +23,7 @@ class OpenServerError(TreadleError):
 
 @dataclass(frozen=True, slots=True)
 class Exposure:
-    """What follows from the address that the daemon listens on and from its keys. `Access.exposure` decides it."""
+    """What follows from the address that the daemon listens on and from its keys."""
 
     checks_host: bool  # whether a request's Host header must be one of the daemon's names
     is_private: bool  # whether only this machine can reach the daemon, as far as it knows
@@ -33,7 +33,7 @@ class Exposure:
 class Access:
     """The settings for CORS, for the Host header, for proxies and for the routes that can be turned off."""
 
-    origins: tuple[str, ...] = (LOCAL,)  # each as `plain_origin` gives it, or LOCAL, or *
+    origins: tuple[str, ...] = (LOCAL,)  # each as a browser sends it, or "localhost", or *
     hosts: tuple[str, ...] = ()  # the daemon's other names, or *
     methods: str = METHODS  # Access-Control-Allow-Methods
     headers: str = "*"  # Access-Control-Allow-Headers

@@ -71,7 +71,7 @@ class Tenant:
         return missing_tokens * 60 / tokens_per_minute
 
     def reserve_requests(self, wanted: int) -> int:
-        """Reserves up to `wanted` concurrent requests for a new call, and returns how many. Raises LimitError."""
+        """Reserves up to `wanted` concurrent requests for a new call, and returns how many. Raises at a limit."""
         if retry_seconds := self.wait_seconds():
             raise LimitError(f"this key has used up its {self.policy.tokens_per_minute} tokens a minute", retry_seconds)
         reserved = wanted

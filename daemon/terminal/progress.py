@@ -51,7 +51,7 @@ class Display:
             self._console.print(line)
 
     def ready(self, model: ServedModel, pool: WorkerPool, sampling: SamplingParams, url: str) -> None:
-        """Announces that the daemon serves. `own_daemon.py` and the tests wait for the last line."""
+        """Announces that the daemon serves. `private_daemon.py` and the tests wait for the last line."""
         self.close()
         self._console.print(startup_summary(model, pool, sampling))
         if model.spec.conversion_notice:

@@ -34,7 +34,7 @@ class ChatOptions:
 
     fields: Json  # which go with every request
     system: str | None
-    script: Script | None  # for raw mode
+    raw_mode: Script | None  # None unless the chat is in raw mode
     single_turn: bool
     lists_tokens: bool
     shows_timings: bool | None  # None shows them on a terminal
@@ -55,13 +55,13 @@ class Session:
                 environment = ChatEnvironment(client, screen, context_tokens, defaults, dict(options.fields))
             case _:
                 raise TreadleError(f"{client.url} does not answer as a Treadle daemon does")
-        if not (options.script or props.get("chat_template")):
+        if not (options.raw_mode or props.get("chat_template")):
             raise TreadleError("this model has no chat template: use --raw")
         if "negative_prompt" in environment.fields and not environment.uses_guidance:
             raise TreadleError("a negative prompt has no effect without a --cfg-scale other than 1")
         self._chat: Transcript | Conversation
-        if options.script:
-            self._chat = Transcript(environment, options.script)
+        if options.raw_mode:
+            self._chat = Transcript(environment, options.raw_mode)
         else:
             self._chat = Conversation(environment, options.system)
         if self._keyboard.is_terminal:
@@ -70,14 +70,14 @@ class Session:
 
     def run(self) -> None:
         """Chats until the input ends or the user leaves."""
-        script = self._options.script
+        raw_mode = self._options.raw_mode
         try:
-            if script and self._keyboard.is_terminal:
-                self._screen.show_answer(script.prompt)
+            if raw_mode and self._keyboard.is_terminal:
+                self._screen.show_answer(raw_mode.prompt)
             if self._options.single_turn:
                 self._answer_once()
                 return
-            if script and script.model_starts:
+            if raw_mode and raw_mode.model_starts:
                 with self._surviving_errors():
                     self._send("")
             while not self._has_ended:
@@ -87,14 +87,14 @@ class Session:
             self._screen.end_line()
 
     def _answer_once(self) -> None:
-        script = self._options.script
+        raw_mode = self._options.raw_mode
         if not self._keyboard.is_terminal:
             text = sys.stdin.read().removeprefix("\ufeff").rstrip("\r\n")
-        elif script and script.model_starts:
+        elif raw_mode and raw_mode.model_starts:
             text = ""
         else:
             text = self._read_message() or ""
-        if not (text or (script and script.prompt)):
+        if not (text or (raw_mode and raw_mode.prompt)):
             raise InputError("there is no message to answer")
         self._send(text)
 
@@ -124,13 +124,13 @@ class Session:
                     self._screen.open_line = open_line  # raw mode asks again in the same words
                 return
             text = text.removeprefix("/")
-        if text.strip() or self._options.script:
+        if text.strip() or self._options.raw_mode:
             self._send(text)
 
     def _read_message(self) -> str | None:
         """The next message, or None at the end. On a terminal, Ctrl-C only discards what has been typed."""
-        script = self._options.script
-        prompt = self._begin_raw_input(script) if script and self._keyboard.edits_lines else "> "
+        raw_mode = self._options.raw_mode
+        prompt = self._begin_raw_input(raw_mode) if raw_mode and self._keyboard.edits_lines else "> "
         while True:
             try:
                 return self._keyboard.read(prompt)
@@ -139,13 +139,13 @@ class Session:
                     raise
                 self._screen.note("\n[Ctrl-D or /quit leaves]")
 
-    def _begin_raw_input(self, script: Script) -> str:
+    def _begin_raw_input(self, raw_mode: Script) -> str:
         """Prints an input's prefix up to its last line, and returns that line as the prompt for readline.
 
         In raw mode the input continues the transcript. Readline must draw the line itself, or editing would rub it out.
         """
         open_line = self._screen.open_line
-        prefix = harmless(script.prefix)
+        prefix = harmless(raw_mode.prefix)
         if len(open_line) < MAX_REDRAWN_CHARACTERS:
             print("\r", end="")
             text = open_line + prefix
@@ -162,7 +162,7 @@ class Session:
             self._screen.end_line()
         shows_timings = self._options.shows_timings
         if shows_timings is None:
-            shows_timings = self._keyboard.is_terminal and not self._options.script
+            shows_timings = self._keyboard.is_terminal and not self._options.raw_mode
         if shows_timings:
             self._screen.show_timings(timings)
 

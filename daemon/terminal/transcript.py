@@ -41,14 +41,14 @@ class Transcript:
     Its lists are replaced and never changed in place, so undo points can share them.
     """
 
-    def __init__(self, environment: ChatEnvironment, script: Script) -> None:
+    def __init__(self, environment: ChatEnvironment, options: Script) -> None:
         self.environment = environment
-        self._script = script
-        self._whole_opening = environment.client.tokenize(script.prompt, add_special=True)
+        self._options = options
+        self._whole_opening = environment.client.tokenize(options.prompt, add_special=True)
         bos_tokens = len(environment.client.tokenize("", add_special=True))
         self._keep_tokens = len(self._whole_opening)  # at the start, which truncation never drops
-        if script.keep_tokens >= 0:
-            self._keep_tokens = min(self._keep_tokens, bos_tokens + script.keep_tokens)
+        if options.keep_tokens >= 0:
+            self._keep_tokens = min(self._keep_tokens, bos_tokens + options.keep_tokens)
         self._opening = self._whole_opening  # what truncation has left of the prompt
         self._dialogue: list[int] = []  # the inputs and answers that follow it
         self._undo_points: list[_UndoPoint] = []
@@ -83,7 +83,7 @@ class Transcript:
             if lists_tokens:
                 self._list_tokens()
             if text:
-                self.environment.screen.show_answer(self._script.suffix.removeprefix("\n"))
+                self.environment.screen.show_answer(self._options.suffix.removeprefix("\n"))
             return self._stream_answer()
         except TreadleError:
             if self._dialogue is dialogue_before_answer:  # nothing came, so the input waits outside for a retry
@@ -100,11 +100,11 @@ class Transcript:
         Otherwise the three are tokenized as one, so that they join as usual.
         """
         tokenize = self.environment.client.tokenize
-        script = self._script
+        options = self._options
         as_plain_text = tokenize(text, parse_special=False)
         if as_plain_text == tokenize(text):
-            return tokenize(script.prefix + text + script.suffix)
-        return tokenize(script.prefix) + as_plain_text + tokenize(script.suffix)
+            return tokenize(options.prefix + text + options.suffix)
+        return tokenize(options.prefix) + as_plain_text + tokenize(options.suffix)
 
     def _truncate(self, spared_tokens: int) -> None:
         """Makes room for an answer, if there is too little.
@@ -141,7 +141,7 @@ class Transcript:
     def _stream_completion(self, max_tokens: int) -> Json:
         """Shows one request's text, and adds its tokens to the dialogue however it ends. Returns its last event."""
         environment = self.environment
-        body = environment.fields | self._prompts() | {"stop": self._script.reverse_prompts, "max_tokens": max_tokens}
+        body = environment.fields | self._prompts() | {"stop": self._options.reverse_prompts, "max_tokens": max_tokens}
         answer: list[int] = []
         try:
             with closing(environment.client.stream("/completion", body)) as events:
