@@ -165,6 +165,9 @@ class Backend(Protocol):
 
     device: str
     kernels: str
+    free_rows: int  # rows whose arithmetic takes as long as reading the weights once: what drafts can spend
+    slowest_flops: float  # far below any such device that is still working: a slower step has hung
+    warm_up_rows: tuple[int, ...]  # the fewest rows that use each graph; empty if the backend needs no warm-up
 
     def close(self) -> None: ...
 

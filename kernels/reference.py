@@ -32,6 +32,9 @@ _HALF_MAX, _Q8_MAX = 65504.0, 127 * 512.0
 class ReferenceBackend:
     device = "cpu"
     kernels = "reference"
+    free_rows = 5
+    slowest_flops = 1e9
+    warm_up_rows: tuple[int, ...] = ()
 
     def close(self) -> None:
         """Nothing is held but arrays."""

@@ -25,6 +25,7 @@ from treadle.kernels.backend import (
 )
 from treadle.kernels.codebooks import CODEBOOK_FORMATS
 from treadle.kernels.cpu.codebooks import packed_codebook
+from treadle.kernels.cpu.free_rows import cpu_free_rows
 from treadle.kernels.cpu.library import load_library
 from treadle.kernels.cpu.memory import Arena, untouched
 from treadle.kernels.host.history import History
@@ -58,9 +59,12 @@ def page_bytes(kv_heads: int, head_dim: int, key_type: str, value_type: str) -> 
 
 class CpuBackend:
     device = "cpu"
+    slowest_flops = 1e9
+    warm_up_rows: tuple[int, ...] = ()
 
     def __init__(self, threads: int, kernels: str) -> None:
         self.kernels = kernels
+        self.free_rows = cpu_free_rows(threads)
         self._ffi, self._library = load_library()
         if kernels not in instruction_sets():
             raise ValueError(f"this processor cannot run the {kernels} kernels")

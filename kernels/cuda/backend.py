@@ -19,7 +19,7 @@ from treadle.kernels.cuda.layouts import PANEL_COLUMNS, STRIP_ROWS, divide_up
 from treadle.kernels.cuda.logits import CudaLogits
 from treadle.kernels.cuda.matmul import Matmul, Mode, Table
 from treadle.kernels.cuda.memory import Array
-from treadle.kernels.cuda.program import Mirror, Program, copy_batch, within
+from treadle.kernels.cuda.program import FEWEST_GRAPH_ROWS, Mirror, Program, copy_batch, within
 from treadle.kernels.rope import Rope
 
 _MAX_ATTENTION_BLOCKS = 1024
@@ -31,6 +31,9 @@ class CudaBackend(CudaLogits):
 
     device = "cuda"
     kernels = "cuda"
+    free_rows = 32  # a cautious estimate
+    slowest_flops = 1e11
+    warm_up_rows = FEWEST_GRAPH_ROWS
 
     def __init__(self, gpu: Device, planned_bytes: int = 0, use_graphs: bool = True) -> None:
         super().__init__(gpu, planned_bytes)

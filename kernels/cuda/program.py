@@ -10,6 +10,8 @@ from treadle.kernels.cuda.device import Device
 from treadle.kernels.cuda.memory import Array, Memory
 
 MAX_GRAPH_ROWS = 256  # a larger step takes so long that its launches hide behind it
+# The fewest rows that `bucket` gives to each graph: 1, 9, 17, 33 and so on.
+FEWEST_GRAPH_ROWS: tuple[int, ...] = (1, *(1 + (8 << power) for power in range(16) if (8 << power) < MAX_GRAPH_ROWS))
 
 
 def bucket(rows: Rows) -> int:
