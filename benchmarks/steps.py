@@ -21,13 +21,13 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also runs as a script
 
 from benchmarks.pairs import add_comparison_flags, compare_trees
+from tests.support.engines import load_engine
 from treadle.kernels.backend import PAGE_TOKENS
 from treadle.kernels.choose import open_backend
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.engine.engine import Engine
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
-from treadle.workers.runtime.loading import load_engine
 
 CASES = ["1x1@64", "4x1@64", "16x1@128", "1x64@0", "1x256@0", "1x256@768", "1x1@8000"]
 DECODE_STEPS = 16  # then the requests start again, so that their context stays near the case's
@@ -85,7 +85,7 @@ class StepTimer:
         for context in contexts:
             if context:
                 self._submit(context, max_tokens=0)
-        while self._engine.generations:
+        while self._engine.requests:
             self._engine.step()
 
     def _decode_round(self, case: StepCase, contexts: list[tuple[int, ...]]) -> list[float]:

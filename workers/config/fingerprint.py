@@ -23,24 +23,26 @@ _STORAGE_KEYS = ("general.name", "split.no", "split.count", "split.tensors.count
 
 
 def take_fingerprint(file: ModelFile, spec: ModelSpec, config: WorkerConfig) -> Fingerprint:
-    """Reads all the weights, unless these very files have been hashed before."""
-    stamps, known = tuple(file.stamps.values()), config.fingerprint
-    weights = known.weights_digest if known and known.stamps == stamps else weights_digest(file)
+    """Compute a model's fingerprint. It reads all the weights, unless these very files have been hashed before."""
+    stamps = tuple(file.stamps.values())
+    known = config.fingerprint
+    weights_hash = known.weights_digest if known and known.stamps == stamps else weights_digest(file)
     metadata = effective_metadata(file)
+    rope_numbers = replace(spec.rope, sources={}, context_tokens=0, note="")
     contents = {
-        "weights": weights,
+        "weights": weights_hash,
         "metadata": {key: metadata[key] for key in sorted(metadata) if key not in _STORAGE_KEYS},
         "looks_like_phi3": looks_like_phi3(file),  # the one effect that a model's name has
-        "rope": astuple(replace(spec.rope, sources={}, context_tokens=0, note="")),
+        "rope": astuple(rope_numbers),
         "long_rope": "rope_factors_long.weight" in file.tensors and config.uses_long_rope(spec),
         "kv_types": (config.key_type, config.value_type),
     }
     packed = msgpack.packb(contents, default=_packable, unicode_errors="surrogatepass")
-    return Fingerprint(hashlib.sha256(packed).hexdigest(), weights, stamps)
+    return Fingerprint(hashlib.sha256(packed).hexdigest(), weights_hash, stamps)
 
 
 def check_fingerprint(file: ModelFile, spec: ModelSpec, config: WorkerConfig) -> None:
-    """Raises `ModelError` unless the file is the deployment's model. A worker that serves no daemon has none."""
+    """Raise ModelError unless the file is the deployment's model. A worker that serves no daemon has none."""
     if config.fingerprint and take_fingerprint(file, spec, config).digest != config.fingerprint.digest:
         raise ModelError(
             f"{file.path} is no longer the model that the daemon started with: "
@@ -49,5 +51,5 @@ def check_fingerprint(file: ModelFile, spec: ModelSpec, config: WorkerConfig) ->
 
 
 def _packable(value: object) -> object:
-    """For arrays of numbers, and for integers of more than 64 bits, which an override may give."""
+    """Convert what msgpack cannot pack: arrays, and integers of more than 64 bits, which an override may give."""
     return value.tolist() if isinstance(value, np.ndarray) else repr(value)

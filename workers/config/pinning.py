@@ -49,14 +49,16 @@ def pin_this_thread(pinning: Pinning) -> list[str]:
 
 
 def _set_memory_policy(mode: int, nodes: tuple[int, ...]) -> None:
-    number = _SET_MEMPOLICY_NUMBERS.get(platform.machine())
-    if number is None or sys.platform != "linux":
+    """Call set_mempolicy(2) for this thread. Raises OSError if the system lacks it or refuses."""
+    syscall_number = _SET_MEMPOLICY_NUMBERS.get(platform.machine())
+    if syscall_number is None or sys.platform != "linux":
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-    mask = (ctypes.c_ulong * (max(nodes) // _WORD_BITS + 1))()
+    mask_words = max(nodes) // _WORD_BITS + 1
+    mask = (ctypes.c_ulong * mask_words)()
     for node in nodes:
         mask[node // _WORD_BITS] |= 1 << (node % _WORD_BITS)
-    mask_bits = len(mask) * _WORD_BITS + 1  # the kernel reads one bit fewer than it is told
+    mask_bits = mask_words * _WORD_BITS + 1  # the kernel reads one bit fewer than it is told
     libc = ctypes.CDLL(None, use_errno=True)
-    if libc.syscall(ctypes.c_long(number), ctypes.c_long(mode), mask, ctypes.c_ulong(mask_bits)):
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
+    if libc.syscall(ctypes.c_long(syscall_number), ctypes.c_long(mode), mask, ctypes.c_ulong(mask_bits)):
+        error_number = ctypes.get_errno()
+        raise OSError(error_number, os.strerror(error_number))

@@ -1,1 +1,8 @@
-"""engine."""
+"""Continuous batching: runs many requests on one model, a step at a time. It has no thread and no I/O.
+
+Start at `Engine.step` in engine.py. scheduler.py chooses each step's tokens, and preempts when KV pages run out.
+request_state.py takes each sampled token, and decides when a request ends.
+
+- A stop string is matched in workers/text/stops.py. `RequestState._emit_held` feeds it through the detokenizer.
+- A KV page is evicted in workers/kv_cache/page_pool.py, when the scheduler allocates one and none is free.
+"""

@@ -1,12 +1,12 @@
-"""One step: schedule, forward, sample, commit."""
+"""The engine, and its step: schedule, draft, forward, commit, sample, accept."""
 
 from time import perf_counter
 
-from treadle.workers.engine.prompt_outputs import PromptOutputs, read_prompts
+from treadle.workers.engine.prompt_outputs import PromptOutputs, collect_prompt_outputs
 from treadle.workers.engine.request_state import RequestState
 from treadle.workers.engine.scheduler import Chunk, Scheduler
 from treadle.workers.engine.sequences import Slot
-from treadle.workers.engine.speculation import MAX_DRAFT_TOKENS, least_chance, shorten
+from treadle.workers.engine.speculation import MAX_DRAFT_TOKENS, limit_slowdown, min_acceptance_chance
 from treadle.workers.models.transformer import Transformer
 from treadle.workers.protocol.events import GenerationEvent
 from treadle.workers.protocol.requests import EngineRequest
@@ -14,12 +14,16 @@ from treadle.workers.sampling.sampler import Sampler
 from treadle.workers.sampling.state import Choice, Constraint
 from treadle.workers.text.vocabulary import Vocabulary
 
-Drafts = dict[Slot, list[int]]
-Ready = dict[int, RequestState]  # by their row of the logits
+Drafts = dict[Slot, list[int]]  # the draft tokens that are still to be verified
+RequestsByRow = dict[int, RequestState]  # the requests whose next token can be sampled, by their row of the logits
 
 
 class Engine:
-    """Runs requests on one model. It has no thread and no I/O of its own."""
+    """Runs requests on one model: `submit` them, and call `step` while any are left in `requests`.
+
+    `request_tokens` is the most that one request may hold. `speculation_budget` is how many extra rows a decode step
+    can carry at almost no cost; 0 turns speculation off.
+    """
 
     def __init__(
         self,
@@ -27,126 +31,172 @@ class Engine:
         vocabulary: Vocabulary,
         scheduler: Scheduler,
         request_tokens: int,
-        free_rows: float = 0,
+        speculation_budget: float = 0,
     ) -> None:
-        """Reading the weights takes as long as `free_rows` more rows would. With none, it does not speculate."""
-        self.model, self.scheduler = model, scheduler
-        self.generations: dict[int, RequestState] = {}
-        self.computed_tokens = self.generated_tokens = self.drafted_tokens = self.accepted_tokens = 0
-        self.steps = self.slot_steps = 0
-        self.sampling_seconds = 0.0  # On a GPU this includes the wait for the forward pass.
-        self.vocabulary, self._request_tokens = vocabulary, request_tokens
-        self._free_rows = free_rows
-        self._readings: dict[int, PromptOutputs] = {}
+        self.model = model
+        self.vocabulary = vocabulary
+        self.scheduler = scheduler
+        self.requests: dict[int, RequestState] = {}  # those that have not ended, by id
+        self._request_tokens = request_tokens
+        self._speculation_budget = speculation_budget
+        self._prompt_outputs: dict[int, PromptOutputs] = {}  # by request id, until that prompt is computed
         self._sampler = Sampler(model.backend, model.logits)
 
+        # The counters of `WorkerStatus`.
+        self.computed_tokens = 0
+        self.generated_tokens = 0
+        self.drafted_tokens = 0
+        self.accepted_tokens = 0
+        self.steps = 0
+        self.slot_steps = 0
+        self.sampling_seconds = 0.0  # On a GPU this includes the wait for the forward pass.
+
     def submit(self, request: EngineRequest, constraint: Constraint | None = None) -> None:
-        """Raises ValueError for what the door should have refused, which would take the kernels out of bounds."""
-        limits = request.sequence_limits(self._request_tokens, self.scheduler.pool.total)
-        room = request.max_new_tokens(limits)
-        if not request.prompt or room < (len(request.resume_tokens) if request.keep_tokens is None else 1):
-            raise ValueError(f"the prompt is empty, or does not fit a context of {self._request_tokens} tokens")
-        biased = (token for token, _ in request.sampling.logit_bias)
-        named = (*request.prompt, *request.negative_prompt, *request.resume_tokens, *biased)
-        if min(named) < 0 or max(named) >= self.vocabulary.size:
-            raise ValueError(f"token ids are from 0 to {self.vocabulary.size - 1}")
-        generation = RequestState(request, self.vocabulary, limits, constraint)
-        self.generations[request.id] = generation
-        if (request.pooling or request.scores_prompt or request.reports_progress) and not request.resume_tokens:
-            self._readings[request.id] = PromptOutputs(request, generation.slot, self.model)
-        self.scheduler.add(generation.slot)
+        """Queue a request. `constraint` is its compiled grammar. Raises ValueError if it cannot be run."""
+        limits = request.sequence_limits(self._request_tokens, self.scheduler.pool.total_pages)
+        self._check_bounds(request, limits)
+        state = RequestState(request, self.vocabulary, limits, constraint)
+        self.requests[request.id] = state
+        wants_prompt_outputs = request.pooling or request.scores_prompt or request.reports_progress
+        if wants_prompt_outputs and not request.resume_tokens:
+            self._prompt_outputs[request.id] = PromptOutputs(request, state.slot, self.model)
+        self.scheduler.add(state.slot)
 
     def cancel(self, request_id: int) -> list[GenerationEvent]:
-        generation = self.generations.get(request_id)
-        return self._free_ended([generation.end("cancelled")] if generation else [])
+        """End a request and return its last event. If it has already ended, nothing happens."""
+        state = self.requests.get(request_id)
+        if state is None:
+            return []
+        event = state.finish("cancelled")
+        self._free(request_id)
+        return [event]
 
     def step(self) -> list[GenerationEvent]:
+        """Run one forward pass, and return what the requests have to report after it."""
         chunks = self.scheduler.schedule()
         drafts = self._draft(chunks)
         ready = self._forward(chunks, drafts)
         self.scheduler.commit(chunks)
         choices = self._sample(ready)
-        events = self._read(chunks) if self._readings else []
+        events = self._collect_prompt_outputs(chunks) if self._prompt_outputs else []
         events += self._accept(ready, choices)
-        while drafts and (ready := self._confirm(ready, drafts)):
-            events += self._accept(ready, self._sample(ready))
-        for slot in drafts:
-            self.scheduler.trim(slot)
+        if drafts:
+            while ready := self._verify_drafts(ready, drafts):
+                events += self._accept(ready, self._sample(ready))
+            for slot in drafts:
+                self.scheduler.release_draft_pages(slot)
         return events
 
+    def _check_bounds(self, request: EngineRequest, limits: list[int]) -> None:
+        """Raise ValueError for what the daemon should have refused, which would take the kernels out of bounds."""
+        may_shift = request.keep_tokens is not None
+        needed_tokens = 1 if may_shift else len(request.resume_tokens)
+        if not request.prompt or request.max_new_tokens(limits) < needed_tokens:
+            raise ValueError(f"the prompt is empty, or does not fit a context of {self._request_tokens} tokens")
+        biased_tokens = (token for token, _ in request.sampling.logit_bias)
+        tokens = (*request.prompt, *request.negative_prompt, *request.resume_tokens, *biased_tokens)
+        if min(tokens) < 0 or max(tokens) >= self.vocabulary.size:
+            raise ValueError(f"token ids are from 0 to {self.vocabulary.size - 1}")
+
     def _draft(self, chunks: list[Chunk]) -> Drafts:
-        """Only a step of a few streams and no prompt has rows to spare."""
-        if not self._free_rows or (least := least_chance(len(chunks), self._free_rows)) >= 1:
+        """Draft tokens for speculation. Only a step of a few decoding streams and no prefill has rows to spare."""
+        if not self._speculation_budget or self._prompt_outputs:
             return {}
-        if self._readings or not all(chunk.count == 1 and chunk.is_last for chunk in chunks):
+        min_chance = min_acceptance_chance(len(chunks), self._speculation_budget)
+        if min_chance >= 1 or not all(chunk.count == 1 and chunk.is_last for chunk in chunks):
             return {}
-        drafts, most = {}, min(MAX_DRAFT_TOKENS, self.model.batch.outputs.capacity // max(1, len(chunks)) - 1)
-        guesses = [self.generations[chunk.slot.request_id].draft(most, least) for chunk in chunks]
-        shorten(guesses, self._free_rows)
-        for chunk, draft in zip(chunks, guesses, strict=True):
-            if draft and self.scheduler.reserve(chunk.sequence, len(draft)):
+        logit_rows_per_chunk = self.model.batch.outputs.capacity // max(1, len(chunks))
+        max_tokens = min(MAX_DRAFT_TOKENS, logit_rows_per_chunk - 1)
+        proposals = [self.requests[chunk.slot.request_id].draft(max_tokens, min_chance) for chunk in chunks]
+        limit_slowdown(proposals, self._speculation_budget)
+        drafts = {}
+        for chunk, draft in zip(chunks, proposals, strict=True):
+            if draft and self.scheduler.reserve_draft_pages(chunk.sequence, len(draft)):
                 drafts[chunk.slot] = draft
                 self.drafted_tokens += len(draft)
         return drafts
 
-    def _forward(self, chunks: list[Chunk], drafts: Drafts) -> Ready:
-        batch, ready, outputs = self.model.batch, {}, 0
+    def _forward(self, chunks: list[Chunk], drafts: Drafts) -> RequestsByRow:
+        """Run the model on the chunks and their drafts, and return the requests that got logits.
+
+        A request's row is followed by its negative prompt's, or by one for each of its draft tokens.
+        """
+        batch = self.model.batch
         batch.clear()
+        ready = {}
+        next_row = 0
         for chunk in chunks:
-            sequence, start, draft = chunk.sequence, chunk.sequence.computed, drafts.get(chunk.slot, [])
-            tokens = sequence.tokens[start : start + chunk.count] + draft
-            batch.add(tokens, start, sequence.pages, outputs=chunk.is_last + len(draft))
+            sequence = chunk.sequence
+            start = sequence.computed_tokens
+            draft = drafts.get(chunk.slot, [])
+            logit_rows = (1 if chunk.is_last else 0) + len(draft)
+            batch.add(sequence.tokens[start : start + chunk.count] + draft, start, sequence.pages, logit_rows)
             if chunk.is_last and sequence is chunk.slot.sequences[0]:
-                ready[outputs] = self.generations[chunk.slot.request_id]
-            outputs += chunk.is_last + len(draft)
+                ready[next_row] = self.requests[chunk.slot.request_id]
+            next_row += logit_rows
             self.computed_tokens += chunk.count
         self.model.forward()
-        self.steps, self.slot_steps = self.steps + 1, self.slot_steps + len(self.scheduler.running)
+        self.steps += 1
+        self.slot_steps += len(self.scheduler.running)
         return ready
 
-    def _sample(self, ready: Ready) -> dict[int, Choice]:
+    def _sample(self, ready: RequestsByRow) -> dict[int, Choice]:
+        """Return the token chosen from each row. A row that allows no token is left out."""
         start = perf_counter()
-        choices = self._sampler.sample({index: each.row for index, each in ready.items() if each.tokens_left > 0})
+        sampling_states = {row: state.sampling_state for row, state in ready.items() if state.tokens_left > 0}
+        choices = self._sampler.sample(sampling_states)
         self.sampling_seconds += perf_counter() - start
         self.generated_tokens += len(choices)
         return choices
 
-    def _accept(self, ready: Ready, choices: dict[int, Choice]) -> list[GenerationEvent]:
-        events = (generation.accept(choices.get(index), self.scheduler) for index, generation in ready.items())
-        reported = self._free_ended([event for event in events if event])
-        for generation in ready.values():
-            if generation.shifts and generation.slot.request_id in self.generations:
-                self._shift(generation)
-        return reported
-
-    def _confirm(self, ready: Ready, drafts: Drafts) -> Ready:
-        """Those whose new token was the next of their draft, and whose next logits are therefore there already."""
-        confirmed = {}
-        for index, generation in ready.items():
-            slot, draft = generation.slot, drafts.get(generation.slot)
-            if draft and slot.request_id in self.generations and generation.newest_token == draft.pop(0):
-                self.scheduler.commit([Chunk(slot, slot.sequences[0], 1, True)])
-                confirmed[index + 1] = generation
-        self.computed_tokens += len(confirmed)
-        self.accepted_tokens += len(confirmed)
-        return confirmed
-
-    def _read(self, chunks: list[Chunk]) -> list[GenerationEvent]:
-        events = read_prompts(self.model, chunks, self._readings)
-        for request_id in [id for id, reading in self._readings.items() if reading.is_done]:
-            self.generations[request_id].embedding = self._readings.pop(request_id).embedding
-        return events
-
-    def _shift(self, generation: RequestState) -> None:
-        for sequence, shift in generation.shifts.items():
-            if len(sequence.tokens) >= shift.limit:
-                generation.drafter.forget()
-                if move := self.scheduler.shift(generation.slot, sequence, shift):
-                    self.model.move(move)
-
-    def _free_ended(self, events: list[GenerationEvent]) -> list[GenerationEvent]:
+    def _accept(self, ready: RequestsByRow, choices: dict[int, Choice]) -> list[GenerationEvent]:
+        """Give each request its token, free those that end with it, and shift the contexts that are now full."""
+        events = []
+        for row, state in ready.items():
+            if event := state.accept(choices.get(row), self.scheduler):
+                events.append(event)
         for event in events:
             if event.finish:
-                self.scheduler.remove(self.generations.pop(event.request_id).slot)
-                self._readings.pop(event.request_id, None)
+                self._free(event.request_id)
+        for state in ready.values():
+            if state.shift_rules and state.slot.request_id in self.requests:
+                self._shift_if_full(state)
         return events
+
+    def _verify_drafts(self, ready: RequestsByRow, drafts: Drafts) -> RequestsByRow:
+        """Return the requests whose new token was the next of their draft. Their next logits are there already."""
+        verified = {}
+        for row, state in ready.items():
+            slot = state.slot
+            draft = drafts.get(slot)
+            if not draft or slot.request_id not in self.requests:
+                continue
+            draft_token = draft.pop(0)
+            if state.newest_token == draft_token:
+                self.scheduler.commit([Chunk(slot, slot.sequences[0], 1, is_last=True)])
+                verified[row + 1] = state
+        self.computed_tokens += len(verified)
+        self.accepted_tokens += len(verified)
+        return verified
+
+    def _collect_prompt_outputs(self, chunks: list[Chunk]) -> list[GenerationEvent]:
+        """Read prompt logprobs and embeddings from this step's rows. It overwrites the logits, so sample first."""
+        events = collect_prompt_outputs(self.model, chunks, self._prompt_outputs)
+        for request_id, outputs in list(self._prompt_outputs.items()):
+            if outputs.is_done:
+                self.requests[request_id].embedding = outputs.embedding
+                del self._prompt_outputs[request_id]
+        return events
+
+    def _shift_if_full(self, state: RequestState) -> None:
+        for sequence, rule in state.shift_rules.items():
+            if len(sequence.tokens) >= rule.limit_tokens:
+                state.drafter.reset_index()
+                if move := self.scheduler.shift(state.slot, sequence, rule):
+                    self.model.move_kv(move)
+
+    def _free(self, request_id: int) -> None:
+        """Forget a request that has ended, and release its pages."""
+        state = self.requests.pop(request_id)
+        self.scheduler.remove(state.slot)
+        self._prompt_outputs.pop(request_id, None)

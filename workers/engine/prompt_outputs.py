@@ -1,4 +1,4 @@
-"""What a request wants of its prompt's own rows: their logprobs, an embedding, or only news of how far it has come.
+"""What a request may want of its prompt's own rows: their logprobs, an embedding, or only reports of progress.
 
 Each row is read once and in order of position, so chunking, the cache and preemption cannot change a bit of it.
 """
@@ -13,118 +13,160 @@ import numpy as np
 from treadle.kernels.backend import Floats, Ints
 from treadle.workers.engine.scheduler import Chunk
 from treadle.workers.engine.sequences import Slot
+from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.transformer import Transformer
 from treadle.workers.protocol.events import GenerationEvent, PromptProgress, TokenLogprobs
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.sampling.logprobs import read_logprobs
 
+MEAN_POOLING_TOKEN_COST = 2  # in plain prompt tokens
+
 
 class PromptOutputs:
-    """One request's. It holds its slot back from cached pages for as long as it needs their rows."""
+    """Collects a request's prompt logprobs and embedding.
+
+    Its slot skips the prefix cache until the rows that they need are computed, and pays more of a step's token budget
+    for each of those rows.
+    """
 
     def __init__(self, request: EngineRequest, slot: Slot, model: Transformer) -> None:
-        self.request, self._slot, self._sequence = request, slot, slot.sequences[0]
-        self.logprobs: list[TokenLogprobs] = []  # not yet reported
-        self._sum = np.zeros(model.spec.hidden_size if request.pooling else 0)
-        self._reported = request.resume_prompt_tokens
-        self._arrived = perf_counter()
-        length = len(request.prompt)
+        self.request = request
+        self.unreported_logprobs: list[TokenLogprobs] = []
+        self._slot = slot
+        self._sequence = slot.sequences[0]
+        self._hidden_state_sum = np.zeros(model.spec.hidden_size if request.pooling else 0)
+        self._reported_tokens = request.resume_prompt_tokens
+        self._arrived_at = perf_counter()
+
+        prompt_tokens = len(request.prompt)
         if request.pooling == "mean":
-            self._wanted, slot.token_cost = range(length), 2
-            slot.writes_cache = False  # The next mean could not use these pages, and they would push out useful ones.
+            self._needed_positions = range(prompt_tokens)
+            slot.token_cost = MEAN_POOLING_TOKEN_COST
+            slot.writes_cache = False  # The next mean could not use these pages, and they would evict useful ones.
         elif request.pooling == "last":
-            self._wanted = range(length - 1, length)
+            self._needed_positions = range(prompt_tokens - 1, prompt_tokens)
         elif request.scores_prompt:
-            self._wanted, slot.token_cost = range(self._reported, length - 1), _scoring_cost(model)
+            self._needed_positions = range(self._reported_tokens, prompt_tokens - 1)
+            slot.token_cost = _scoring_token_cost(model.spec)
         else:
-            self._wanted = range(0)
-        self._next = self._wanted.start
-        self._advance(0)
+            self._needed_positions = range(0)
+        self._next_position = self._needed_positions.start
+        self._advance_to(0)
 
     @property
     def is_done(self) -> bool:
-        return self._sequence.computed >= len(self.request.prompt)
+        """Whether the whole prompt is computed."""
+        return self._sequence.computed_tokens >= len(self.request.prompt)
 
     @property
     def embedding(self) -> bytes:
-        return (self._sum / len(self._wanted)).astype("<f4").tobytes() if self.request.pooling else b""
+        """The pooled hidden state as little-endian float32, or nothing if the request asks for none."""
+        if not self.request.pooling:
+            return b""
+        mean = self._hidden_state_sum / len(self._needed_positions)
+        return mean.astype("<f4").tobytes()
 
-    def take(self, count: int) -> range:
-        """The positions to read, of the `count` that were just computed."""
-        end = self._sequence.computed
-        taken = range(max(end - count, self._next), min(end, self._wanted.stop))
-        self._advance(end)
-        return taken
+    def take_positions(self, chunk_tokens: int) -> range:
+        """Return the positions to read, of the `chunk_tokens` that were just computed. None is returned twice."""
+        end = self._sequence.computed_tokens
+        positions = range(max(end - chunk_tokens, self._next_position), min(end, self._needed_positions.stop))
+        self._advance_to(end)
+        return positions
 
-    def add(self, state: Floats) -> None:
-        self._sum += state
+    def add_hidden_state(self, hidden_state: Floats) -> None:
+        """Add one position's hidden state, [hidden_size], to the embedding."""
+        self._hidden_state_sum += hidden_state
 
     def report(self) -> GenerationEvent | None:
-        """Nothing is said twice, though a preemption or a lost worker makes it be computed twice."""
-        request, tokens = self.request, min(self._sequence.computed, len(self.request.prompt))
-        if tokens <= self._reported:
+        """Return the progress since the last report, if there is any and the request wants it.
+
+        Nothing is reported twice, though a preemption or a lost worker makes it be computed twice.
+        """
+        request = self.request
+        done_tokens = min(self._sequence.computed_tokens, len(request.prompt))
+        if done_tokens <= self._reported_tokens:
             return None
-        self._reported, logprobs, self.logprobs = tokens, tuple(self.logprobs), []
+        self._reported_tokens = done_tokens
+        logprobs = tuple(self.unreported_logprobs)
+        self.unreported_logprobs = []
         if not (request.scores_prompt or request.reports_progress):
             return None
-        cached_tokens = min(self._sequence.cached_tokens, tokens)
-        return GenerationEvent(
-            request.id, progress=PromptProgress(tokens, cached_tokens, perf_counter() - self._arrived, logprobs)
-        )
+        cached_tokens = min(self._sequence.cached_tokens, done_tokens)
+        seconds = perf_counter() - self._arrived_at
+        return GenerationEvent(request.id, progress=PromptProgress(done_tokens, cached_tokens, seconds, logprobs))
 
-    def _advance(self, computed: int) -> None:
-        self._next = max(self._next, computed)
-        self._sequence.first_unread = self._next if self._next < self._wanted.stop else None
-        if self._sequence.first_unread is None:
+    def _advance_to(self, position: int) -> None:
+        """Tell the scheduler which row is needed next. Once none is, the slot is like any other."""
+        self._next_position = max(self._next_position, position)
+        if self._next_position < self._needed_positions.stop:
+            self._sequence.first_needed_position = self._next_position
+        else:
+            self._sequence.first_needed_position = None
             self._slot.token_cost = 1
 
 
-class _Row(NamedTuple):
+class _PromptRow(NamedTuple):
+    """A row of the last forward pass that some request needs."""
+
     batch_row: int
-    reading: PromptOutputs
-    position: int
+    position: int  # in the prompt
+    outputs: PromptOutputs
 
 
-def read_prompts(
-    model: Transformer, chunks: list[Chunk], readings: Mapping[int, PromptOutputs]
+def collect_prompt_outputs(
+    model: Transformer, chunks: list[Chunk], outputs_by_request: Mapping[int, PromptOutputs]
 ) -> list[GenerationEvent]:
-    """After the chunks are committed and their logits sampled, since it writes over those."""
-    pooled: list[_Row] = []
-    scored: list[_Row] = []
-    active, end = [], 0
+    """Read the rows of the last forward pass that requests need, and return their reports of progress.
+
+    Call it after the chunks are committed and their logits sampled, since it overwrites the logits.
+    """
+    pooled_rows: list[_PromptRow] = []
+    scored_rows: list[_PromptRow] = []
+    advanced: list[PromptOutputs] = []
+    end_row = 0
     for chunk in chunks:
-        end += chunk.count
-        if (reading := readings.get(chunk.slot.request_id)) and chunk.sequence is chunk.slot.sequences[0]:
-            active.append(reading)
-            rows = (_Row(end - chunk.sequence.computed + at, reading, at) for at in reading.take(chunk.count))
-            (pooled if reading.request.pooling else scored).extend(rows)
-    for some, indices in _in_calls(model, pooled):
-        for row, state in zip(some, model.states(indices), strict=True):
-            row.reading.add(state)
-    for some, indices in _in_calls(model, scored):
-        model.score(indices)
-        _note_logprobs(model, some)
-    return [event for reading in active if (event := reading.report())]
+        end_row += chunk.count
+        outputs = outputs_by_request.get(chunk.slot.request_id)
+        if outputs is None or chunk.sequence is not chunk.slot.sequences[0]:
+            continue
+        advanced.append(outputs)
+        row_offset = end_row - chunk.sequence.computed_tokens
+        rows = pooled_rows if outputs.request.pooling else scored_rows
+        rows += (
+            _PromptRow(row_offset + position, position, outputs) for position in outputs.take_positions(chunk.count)
+        )
+
+    for group in _in_groups(pooled_rows, model.batch.outputs.capacity):
+        for row, hidden_state in zip(group, model.hidden_states(_batch_rows(group)), strict=True):
+            row.outputs.add_hidden_state(hidden_state)
+    for group in _in_groups(scored_rows, model.batch.outputs.capacity):
+        _collect_logprobs(model, group)
+    reports = (outputs.report() for outputs in advanced)
+    return [event for event in reports if event]
 
 
-def _in_calls(model: Transformer, rows: list[_Row]) -> Iterator[tuple[list[_Row], Ints]]:
-    most = model.batch.outputs.capacity
-    for start in range(0, len(rows), most):
-        some = rows[start : start + most]
-        yield some, np.array([row.batch_row for row in some], np.int32)
+def _in_groups(rows: list[_PromptRow], group_size: int) -> Iterator[list[_PromptRow]]:
+    for start in range(0, len(rows), group_size):
+        yield rows[start : start + group_size]
 
 
-def _note_logprobs(model: Transformer, rows: list[_Row]) -> None:
-    indices = np.arange(len(rows), dtype=np.int32)
-    following = np.array([row.reading.request.prompt[row.position + 1] for row in rows], np.int32)
-    counts = [row.reading.request.logprobs or 0 for row in rows]
-    for row, logprobs in zip(rows, read_logprobs(model.backend, model.logits, indices, following, counts), strict=True):
-        row.reading.logprobs.append(logprobs)
+def _batch_rows(rows: list[_PromptRow]) -> Ints:
+    return np.array([row.batch_row for row in rows], np.int32)
 
 
-def _scoring_cost(model: Transformer) -> int:
-    """In plain prompt tokens, which skip the output matrix."""
-    spec = model.spec
-    inner_width = spec.inner_width * max(1, spec.traits.used_experts)
-    layer = spec.hidden_size * (spec.qkv_width + spec.heads * spec.head_dim + 3 * inner_width)
-    return 1 + ceil((spec.vocab_size * spec.hidden_size + layer) / (spec.layers * layer))
+def _collect_logprobs(model: Transformer, rows: list[_PromptRow]) -> None:
+    """Compute the rows' logits, and give each request the logprob of the prompt token that follows its row."""
+    model.compute_logits(_batch_rows(rows))
+    logit_rows = np.arange(len(rows), dtype=np.int32)
+    next_tokens = np.array([row.outputs.request.prompt[row.position + 1] for row in rows], np.int32)
+    top_counts = [row.outputs.request.logprobs or 0 for row in rows]
+    all_logprobs = read_logprobs(model.backend, model.logits, logit_rows, next_tokens, top_counts)
+    for row, logprobs in zip(rows, all_logprobs, strict=True):
+        row.outputs.unreported_logprobs.append(logprobs)
+
+
+def _scoring_token_cost(spec: ModelSpec) -> int:
+    """Return the cost of a prompt token with logprobs, in plain ones, which skip the output matrix."""
+    layer_parameters = spec.active_layer_parameters
+    extra_parameters = spec.vocab_size * spec.hidden_size + layer_parameters  # The last layer runs again too.
+    return 1 + ceil(extra_parameters / (spec.layers * layer_parameters))

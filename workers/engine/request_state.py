@@ -1,12 +1,12 @@
-"""One request on a worker, from its arrival to its ending."""
+"""One request on a worker, from its arrival to its finish: its tokens, its text, and the reasons for it to end."""
 
 from time import perf_counter
 
 from treadle.workers.constraints.banned_phrases import PhraseGuard
 from treadle.workers.engine.scheduler import Scheduler
 from treadle.workers.engine.sequences import Sequence, Slot
-from treadle.workers.engine.speculation import Drafter
-from treadle.workers.kv_cache.context_shift import Shift, shifts_for
+from treadle.workers.engine.speculation import NgramDrafter
+from treadle.workers.kv_cache.context_shift import ShiftRule, shifts_for
 from treadle.workers.kv_cache.page_pool import root_key
 from treadle.workers.protocol.events import Finish, FinishReason, GenerationEvent
 from treadle.workers.protocol.requests import EngineRequest
@@ -15,151 +15,192 @@ from treadle.workers.text.chat.answer_parser import AnswerFormat
 from treadle.workers.text.detokenizer import Detokenizer
 from treadle.workers.text.vocabulary import Vocabulary
 
-# Tokens taken back since the last was let out. Phrases that forbid nearly everything would otherwise never end.
+# Rewinds since a token was last emitted. Banned phrases that forbid nearly everything would otherwise never end.
 MAX_REWINDS = 2048
 
 
 class RequestState:
-    """Owns all of a request's state. Every way of ending goes through `end`, which lets out what is held back."""
+    """Owns all of a request's state, and turns its sampled tokens into events.
+
+    A token that may begin a banned phrase is held back, and is rewound if the phrase is completed. Every way of ending
+    goes through `finish`, which emits what is held back. `limits` has the most tokens that each sequence can hold.
+    """
 
     def __init__(
         self, request: EngineRequest, vocabulary: Vocabulary, limits: list[int], constraint: Constraint | None = None
     ) -> None:
         self._request = request
         self._end_tokens = vocabulary.end_tokens.union(request.stop_tokens)
-        room = request.max_new_tokens(limits)
-        max_tokens = min(request.max_tokens, room) if request.keep_tokens is None else request.max_tokens
+
+        room_tokens = request.max_new_tokens(limits)
+        may_shift = request.keep_tokens is not None
+        max_tokens = request.max_tokens if may_shift else min(request.max_tokens, room_tokens)
         self.tokens_left = max_tokens - len(request.resume_tokens)
-        capacity = len(request.prompt) + max(max_tokens, len(request.resume_tokens))
-        pieces = _pieces_for(request.sampling.dry_sequence_breakers, request, vocabulary)
-        self.row = SamplingState(request, pieces, vocabulary.end_tokens, capacity, constraint)
-        root = root_key(request.tenant, request.cache_salt)
-        sequences = tuple(Sequence([*prompt, *request.resume_tokens], root) for prompt in request.prompts)
-        self.slot = Slot(request.id, sequences, reads_cache=request.cache_prompt, writes_cache=request.cache_prompt)
-        self.shifts: dict[Sequence, Shift] = {}
-        if max_tokens > room:
-            self.shifts = dict(zip(sequences, shifts_for(request, limits, vocabulary.bos), strict=True))
-        for sequence, shift in self.shifts.items():
-            sequence.is_shifted = len(sequence.tokens) >= shift.limit
-            shift.replay(sequence.tokens)
 
-        phrases = request.sampling.banned_strings
-        self._guard = PhraseGuard(_pieces_for(phrases, request, vocabulary), phrases) if phrases else None
-        self._held: list[Choice] = []  # chosen, but not yet safe from being taken back
+        history_tokens = len(request.prompt) + max(max_tokens, len(request.resume_tokens))
+        dry_pieces = _pieces_for_search(request.sampling.dry_sequence_breakers, request, vocabulary)
+        self.sampling_state = SamplingState(request, dry_pieces, vocabulary.end_tokens, history_tokens, constraint)
+
+        self.slot = _new_slot(request)
+        self.shift_rules: dict[Sequence, ShiftRule] = {}  # empty unless the answer may outgrow the context
+        if max_tokens > room_tokens:
+            rules = shifts_for(request, limits, vocabulary.bos)
+            self.shift_rules = dict(zip(self.slot.sequences, rules, strict=True))
+        for sequence, rule in self.shift_rules.items():
+            sequence.is_shifted = len(sequence.tokens) >= rule.limit_tokens
+            rule.replay(sequence.tokens)
+
+        self._phrase_guard = _new_phrase_guard(request, vocabulary)
+        self._held: list[Choice] = []  # sampled, but not yet safe from being rewound
         self._rewinds = 0
-        reasoning = (
-            None
-            if request.reasoning_start == "never"
-            else AnswerFormat(request.reasoning_start, request.reasoning_tags)
-        )
-        stop_controls = _controls_in(request.stops, request, vocabulary)
-        self._text = Detokenizer(vocabulary, request.stops, request.shown_tokens, stop_controls, reasoning)
-        for token in request.resume_tokens:  # The client has this text, but for what the stream now holds back again.
-            self._text.push(token)
-        self.embedding = b""  # for its ending, once the prompt has been read
-        self.newest_token: int | None = None  # the last that was chosen, unless it was taken back
-        self.drafter = Drafter()
-        self._arrived = perf_counter()
-        self._first_token: float | None = None
+        self._detokenizer = _new_detokenizer(request, vocabulary)
+        self.embedding = b""  # for `Finish`, once the prompt is computed
+        self.newest_token: int | None = None  # the last that was sampled, unless it was rewound
+        self.drafter = NgramDrafter()
+        self._arrived_at = perf_counter()
+        self._first_token_at: float | None = None
 
-    def draft(self, most: int, least_chance: float) -> list[int]:
-        """A guess at its next tokens, which stops short of its last token and of a shift."""
-        sequence, *negative = self.slot.sequences
-        if negative:
+    def draft(self, max_tokens: int, min_chance: float) -> list[int]:
+        """Draft the next tokens, stopping short of the answer's last and of a shift. A guided request has no draft."""
+        if len(self.slot.sequences) > 1:
             return []
-        if shift := self.shifts.get(sequence):
-            most = min(most, shift.limit - len(sequence.tokens) - 1)
-        return self.drafter.draft(sequence.tokens, min(most, self.tokens_left - 1), least_chance)
+        sequence = self.slot.sequences[0]
+        max_tokens = min(max_tokens, self.tokens_left - 1)
+        if rule := self.shift_rules.get(sequence):
+            max_tokens = min(max_tokens, rule.limit_tokens - len(sequence.tokens) - 1)
+        return self.drafter.draft(sequence.tokens, max_tokens, min_chance)
 
     def accept(self, choice: Choice | None, scheduler: Scheduler) -> GenerationEvent | None:
-        """Take what the sampler made of this request's logits, and return what there is to report."""
+        """Take the sampled token, or None if no token was allowed, and return what there is to report."""
         if self.tokens_left <= 0:
-            return self.end("length")
+            return self.finish("length")
         if choice is None:
-            return self._at_dead_end(scheduler)
-        self._first_token = self._first_token or perf_counter()
+            return self._handle_dead_end(scheduler)
+        self._first_token_at = self._first_token_at or perf_counter()
         self.tokens_left -= 1
         self.newest_token = choice.token
         self._held.append(choice)
-        self.row.advance(choice)
+        self.sampling_state.advance(choice)
         for sequence in self.slot.sequences:
             sequence.tokens.append(choice.token)
 
         if choice.token in self._end_tokens:
-            return self.end("eos")
-        if self._guard and (count := self._guard.push(choice.token)):
-            return self._take_back(count, scheduler)
+            return self.finish("eos")
+        if self._phrase_guard:
+            banned_tokens = self._phrase_guard.push(choice.token)
+            if banned_tokens:
+                return self._rewind(banned_tokens, scheduler)
         if self.tokens_left <= 0:
-            return self.end("length")
-        if self._guard and self._guard.held:
+            return self.finish("length")
+        if self._phrase_guard and self._phrase_guard.held:
             return None
-        event = self._let_out()
-        return event if self._text.stopped is None else event.followed_by(self.end("stop"))
+        event = self._emit_held()
+        if self._detokenizer.stopped is not None:  # The text has reached a stop string.
+            return event.followed_by(self.finish("stop"))
+        return event
 
-    def end(self, reason: FinishReason, detail: str = "") -> GenerationEvent:
-        event, text = self._let_out(), self._text.flush()
-        if self._text.stopped is not None:
-            reason, detail = "stop", self._text.stopped
+    def finish(self, reason: FinishReason, detail: str = "") -> GenerationEvent:
+        """Return the request's last event. A stop string in the held tokens overrides `reason`."""
+        event = self._emit_held()
+        last_text = self._detokenizer.flush()
+        if self._detokenizer.stopped is not None:
+            reason = "stop"
+            detail = self._detokenizer.stopped
         now = perf_counter()
-        first_token = self._first_token or now
+        first_token_at = self._first_token_at or now
+        prefill_seconds = first_token_at - self._arrived_at
+        decode_seconds = now - first_token_at
         cached_tokens = min(self.slot.sequences[0].cached_tokens, len(self._request.prompt))
-        shifted = any(sequence.is_shifted for sequence in self.slot.sequences)
-        seconds = first_token - self._arrived, now - first_token
-        ending = Finish(reason, detail, cached_tokens, *seconds, shifted, self.embedding)
-        return event.followed_by(GenerationEvent(self._request.id, text=text, finish=ending))
+        is_shifted = any(sequence.is_shifted for sequence in self.slot.sequences)
+        finish = Finish(reason, detail, cached_tokens, prefill_seconds, decode_seconds, is_shifted, self.embedding)
+        return event.followed_by(GenerationEvent(self._request.id, text=last_text, finish=finish))
 
-    def _at_dead_end(self, scheduler: Scheduler) -> GenerationEvent | None:
-        if self.row.constraint and self.row.constraint.error:
-            return self.end("impossible", self.row.constraint.error)
-        if self._guard and self._guard.held:
-            self._guard.drop_last()
-            return self._take_back(1, scheduler)
-        if self.row.is_masked or self.row.biases:
+    def _handle_dead_end(self, scheduler: Scheduler) -> GenerationEvent | None:
+        """No token was allowed: rewind a held token to try another, or else finish with the cause."""
+        constraint = self.sampling_state.constraint
+        if constraint and constraint.error:
+            return self.finish("impossible", constraint.error)
+        if self._phrase_guard and self._phrase_guard.held:
+            self._phrase_guard.drop_last()
+            return self._rewind(1, scheduler)
+        if self.sampling_state.is_masked or self.sampling_state.biases:
             causes = "the grammar, allowed_token_ids, banned_strings and logit_bias"
-            return self.end("impossible", f"{causes} leave no token that is not banned")
-        return self.end("error", "no token can be chosen, since the model's logits are not finite")
+            return self.finish("impossible", f"{causes} leave no token that is not banned")
+        return self.finish("error", "no token can be chosen, since the model's logits are not finite")
 
-    def _take_back(self, count: int, scheduler: Scheduler) -> GenerationEvent | None:
-        del self._held[-count:]
+    def _rewind(self, token_count: int, scheduler: Scheduler) -> GenerationEvent | None:
+        """Take back the last held tokens, to sample again there. Return an event only if that ends the request."""
+        del self._held[-token_count:]
         self.newest_token = None
-        if any(each.is_shifted and len(each.tokens) - count <= shift.keep for each, shift in self.shifts.items()):
-            return self.end("length")  # The phrase began among tokens that a shift has dropped.
-        self.tokens_left += count
-        self.row.take_back(count)
-        scheduler.rewind(self.slot, count)
+        for sequence, rule in self.shift_rules.items():
+            if sequence.is_shifted and len(sequence.tokens) - token_count <= rule.keep_tokens:
+                return self.finish("length")  # The phrase began among tokens that a shift has dropped.
+        self.tokens_left += token_count
+        self.sampling_state.take_back(token_count)
+        scheduler.rewind(self.slot, token_count)
         self._rewinds += 1
         if self._rewinds > MAX_REWINDS:
-            return self.end("impossible", f"banned_strings left no way to go on after {MAX_REWINDS} tries")
+            return self.finish("impossible", f"banned_strings left no way to go on after {MAX_REWINDS} tries")
         return None
 
-    def _let_out(self) -> GenerationEvent:
-        """The held tokens, as far as a stop string."""
-        choices, text = [], ""
+    def _emit_held(self) -> GenerationEvent:
+        """Detokenize the held tokens into an event, as far as a stop string. The detokenizer matches those."""
+        emitted = []
+        text = ""
         for choice in self._held:
-            if self._text.stopped is None:
-                choices.append(choice)
-                text += "" if choice.token in self._end_tokens else self._text.push(choice.token)
-        self._held, self._rewinds = [], 0
-        logprobs = tuple([choice.logprobs for choice in choices if choice.logprobs])
-        state = choices[-1].state if choices else None
-        return GenerationEvent(
-            self._request.id, tuple([choice.token for choice in choices]), text, logprobs, None, state
-        )
+            if self._detokenizer.stopped is not None:
+                break
+            emitted.append(choice)
+            if choice.token not in self._end_tokens:
+                text += self._detokenizer.push(choice.token)
+        self._held = []
+        self._rewinds = 0
+        tokens = tuple([choice.token for choice in emitted])
+        logprobs = tuple([choice.logprobs for choice in emitted if choice.logprobs])
+        sampler_state = emitted[-1].state if emitted else None
+        return GenerationEvent(self._request.id, tokens, text, logprobs, None, sampler_state)
 
 
-def _controls_in(texts: tuple[str, ...], request: EngineRequest, vocabulary: Vocabulary) -> list[int]:
-    """The control tokens that one of the request's lists of strings names."""
+def _new_slot(request: EngineRequest) -> Slot:
+    key = root_key(request.tenant, request.cache_salt)
+    sequences = tuple(Sequence([*prompt, *request.resume_tokens], key) for prompt in request.prompts)
+    return Slot(request.id, sequences, reads_cache=request.cache_prompt, writes_cache=request.cache_prompt)
+
+
+def _new_phrase_guard(request: EngineRequest, vocabulary: Vocabulary) -> PhraseGuard | None:
+    phrases = request.sampling.banned_strings
+    if not phrases:
+        return None
+    return PhraseGuard(_pieces_for_search(phrases, request, vocabulary), phrases)
+
+
+def _new_detokenizer(request: EngineRequest, vocabulary: Vocabulary) -> Detokenizer:
+    """Make the request's detokenizer, which also matches its stop strings."""
+    answer_format = None
+    if request.reasoning_start != "never":
+        answer_format = AnswerFormat(request.reasoning_start, request.reasoning_tags)
+    stop_controls = _control_tokens_in(request.stops, request, vocabulary)
+    detokenizer = Detokenizer(vocabulary, request.stops, request.shown_tokens, stop_controls, answer_format)
+    # The client of a resumed request has this text, but for what the detokenizer now holds back again.
+    for token in request.resume_tokens:
+        detokenizer.push(token)
+    return detokenizer
+
+
+def _control_tokens_in(texts: tuple[str, ...], request: EngineRequest, vocabulary: Vocabulary) -> list[int]:
+    """Return the control tokens that are spelled out in `texts`, which is one of the request's lists of strings."""
     if not request.named_controls:
         return []
     joined = "\0".join(texts)
     return [token for token in request.named_controls if vocabulary.controls[token] in joined]
 
 
-def _pieces_for(texts: tuple[str, ...], request: EngineRequest, vocabulary: Vocabulary) -> list[bytes]:
-    """Each token's bytes, for a search for `texts`. The control tokens that those name are written out."""
-    if not (controls := _controls_in(texts, request, vocabulary)):
+def _pieces_for_search(texts: tuple[str, ...], request: EngineRequest, vocabulary: Vocabulary) -> list[bytes]:
+    """Return each token's bytes, for a search for `texts`. The control tokens that those name are written out."""
+    control_tokens = _control_tokens_in(texts, request, vocabulary)
+    if not control_tokens:
         return vocabulary.pieces
     pieces = vocabulary.pieces.copy()
-    for token in controls:
+    for token in control_tokens:
         pieces[token] = vocabulary.piece(token, special=True)
     return pieces

@@ -1,225 +1,288 @@
-"""Who runs in each step, and with how many tokens. There are no phases: a sequence has tokens not yet computed."""
+"""The scheduler: which sequences run in each step, and with how many tokens. It works in integers, with no tensors.
+
+Prefill and decode are not phases. A sequence only has tokens that are not yet computed: many, or one.
+"""
 
 from array import array
 from dataclasses import dataclass
 
 from treadle.kernels.backend import PAGE_TOKENS, pages_for
-from treadle.workers.engine.sequences import Move, Sequence, Slot
-from treadle.workers.kv_cache.context_shift import Shift
+from treadle.workers.engine.sequences import Sequence, Slot
+from treadle.workers.kv_cache.context_shift import KvMove, ShiftRule
 from treadle.workers.kv_cache.page_pool import PagePool
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """The next `count` tokens of a sequence. If they are its last, its slot's other sequence ends in this step too."""
+    """The next tokens of a sequence, to be computed in this step."""
 
     slot: Slot
     sequence: Sequence
-    count: int
-    is_last: bool
+    count: int  # of tokens
+    is_last: bool  # it reaches the sequence's end, and so gets logits. The slot's other sequence then does too
 
 
 class Scheduler:
-    """Streams get their token in every step. Prompts share `idle_tokens`, or `busy_tokens` while anyone streams.
+    """Admits slots, gives them KV pages, and divides each step among them.
 
-    Every slot must fit in the pool by itself.
+    A decoding slot gets its token in every step. The prefilling slots share a budget of `batch_tokens`, or of
+    `busy_tokens` while any slot decodes. Every slot must fit in the pool by itself.
     """
 
-    def __init__(self, pool: PagePool, slots: int, idle_tokens: int, busy_tokens: int) -> None:
+    def __init__(self, pool: PagePool, slots: int, batch_tokens: int, busy_tokens: int) -> None:
         self.pool = pool
         self.running: list[Slot] = []  # oldest first
         self.waiting: list[Slot] = []
         self.preemptions = 0
-        self._slots = slots
-        self._idle_tokens, self._busy_tokens = idle_tokens, busy_tokens
+        self._max_running = slots
+        self._batch_tokens = batch_tokens
+        self._busy_tokens = busy_tokens
 
     def add(self, slot: Slot) -> None:
+        """Queue a slot. A later `schedule` admits it."""
         self.waiting.append(slot)
 
     def remove(self, slot: Slot) -> None:
-        (self.running if slot in self.running else self.waiting).remove(slot)
-        self._release(slot)
+        """Drop a running or waiting slot, and release its pages."""
+        queue = self.running if slot in self.running else self.waiting
+        queue.remove(slot)
+        self._release_pages(slot)
 
-    def rewind(self, slot: Slot, count: int) -> None:
-        """Take back a running slot's last tokens. A full page may be shared, so it is given up, not written again."""
-        for sequence in slot.sequences:
-            del sequence.tokens[len(sequence.tokens) - count :]
-            whole_pages = (len(sequence.tokens) - 1) // PAGE_TOKENS
-            sequence.most_computed = max(sequence.most_computed, sequence.computed)
-            is_unfinished = sequence.computed // PAGE_TOKENS == whole_pages
-            sequence.computed = len(sequence.tokens) - 1 if is_unfinished else whole_pages * PAGE_TOKENS
-            self.pool.release(sequence.pages[whole_pages + is_unfinished :])
-            del sequence.pages[whole_pages + is_unfinished :], sequence.keys[whole_pages:]
+    def schedule(self) -> list[Chunk]:
+        """Return the next step's chunks, whose pages are all allocated. `commit` follows once they are computed."""
+        self._grow_running()
+        self._admit_waiting()
+        chunks: list[Chunk] = []
+        prefilling: list[Slot] = []
+        for slot in self.running:
+            if slot.pending_tokens > len(slot.sequences):
+                self._share_cached_prefix(slot)
+            if slot.pending_tokens > len(slot.sequences):  # unless the cache has just given it all the rest
+                prefilling.append(slot)
+            else:
+                chunks += (Chunk(slot, sequence, 1, True) for sequence in slot.sequences)
+        if prefilling:
+            budget_tokens = self._busy_tokens if chunks else self._batch_tokens
+            for slot, tokens in _divide_budget(prefilling, budget_tokens).items():
+                chunks += _prefill_chunks(slot, tokens)
+        return chunks
 
-    def shift(self, slot: Slot, sequence: Sequence, shift: Shift) -> Move | None:
-        """Drop tokens from a sequence. The move must be made at once, since its source pages are let go.
+    def commit(self, chunks: list[Chunk]) -> None:
+        """Note that the chunks were computed, and publish the pages that they filled to the prefix cache."""
+        for chunk in chunks:
+            sequence = chunk.sequence
+            start = sequence.computed_tokens
+            end = start + chunk.count
+            for page_index in range(start // PAGE_TOKENS, end // PAGE_TOKENS):
+                if chunk.slot.writes_cache and not sequence.is_shifted:
+                    self.pool.publish(sequence.pages[page_index], sequence.page_key(page_index))
+            sequence.computed_tokens = end
 
-        Pages that others hold are replaced. If there are none to be had, the slot is preempted instead.
+    def reserve_draft_pages(self, sequence: Sequence, draft_tokens: int) -> bool:
+        """Allocate pages for a draft, and return whether that was possible without preempting anybody.
+
+        `release_draft_pages` must follow within the step.
         """
-        keep, end = shift.keep, shift.keep + shift.discard
-        first, old = keep // PAGE_TOKENS, sequence.pages
-        sources = [*range(first * PAGE_TOKENS, keep), *range(end, sequence.computed)]
-        del sequence.tokens[keep:end]
+        missing_pages = pages_for(len(sequence.tokens) + draft_tokens) - len(sequence.pages)
+        if missing_pages > self.pool.available_pages:
+            return False
+        sequence.pages.extend(self.pool.allocate() for _ in range(missing_pages))
+        return True
+
+    def release_draft_pages(self, slot: Slot) -> None:
+        """Release the pages that only rejected draft tokens would have needed."""
+        for sequence in slot.sequences:
+            needed_pages = pages_for(len(sequence.tokens))
+            self.pool.release(sequence.pages[needed_pages:])
+            del sequence.pages[needed_pages:]
+
+    def rewind(self, slot: Slot, token_count: int) -> None:
+        """Take back a running slot's last tokens. The token before them is computed again, for its logits."""
+        for sequence in slot.sequences:
+            del sequence.tokens[len(sequence.tokens) - token_count :]
+            sequence.peak_computed_tokens = max(sequence.peak_computed_tokens, sequence.computed_tokens)
+            last_position = len(sequence.tokens) - 1
+            last_page_index = last_position // PAGE_TOKENS
+            if sequence.computed_tokens // PAGE_TOKENS == last_page_index:  # That page was never full.
+                kept_pages = last_page_index + 1
+                sequence.computed_tokens = last_position
+            else:  # A full page may be shared, so it is given up, and not written again.
+                kept_pages = last_page_index
+                sequence.computed_tokens = last_page_index * PAGE_TOKENS
+            self.pool.release(sequence.pages[kept_pages:])
+            del sequence.pages[kept_pages:]
+            del sequence.page_keys[last_page_index:]
+
+    def shift(self, slot: Slot, sequence: Sequence, rule: ShiftRule) -> KvMove | None:
+        """Drop tokens from a sequence for a context shift, and return the move of K and V that this needs, if any.
+
+        The move must be made at once, since its source pages are released. Pages that others hold too are replaced
+        by new ones. If there are none to be had, the slot is preempted instead.
+        """
+        discard_end = rule.keep_tokens + rule.discard_tokens
+        del sequence.tokens[rule.keep_tokens : discard_end]
         sequence.is_shifted = True
         if slot not in self.running:
             return None
-        computed = sequence.computed - shift.discard
-        written = old[first : pages_for(computed)]
-        shared = [page for page in written if self.pool.holders(page) > 1]
-        if len(shared) > self.pool.available:
+
+        old_pages = sequence.pages
+        first_page_index = rule.keep_tokens // PAGE_TOKENS
+        computed_after = sequence.computed_tokens - rule.discard_tokens
+        written_pages = old_pages[first_page_index : pages_for(computed_after)]
+        shared_pages = [page for page in written_pages if self.pool.ref_count(page) > 1]
+        if len(shared_pages) > self.pool.available_pages:
             self._preempt(slot)
             return None
-        fresh = {page: self.pool.take() for page in shared}
-        sequence.pages, sequence.computed = old[:first] + array("i", map(fresh.get, written, written)), computed
-        for page in sequence.pages[first:]:
-            self.pool.withdraw(page)
-        self.pool.release([*shared, *old[len(sequence.pages) :]])
-        return Move(old, sequence.pages, first * PAGE_TOKENS, sources)
 
-    def schedule(self) -> list[Chunk]:
-        self._grow()
-        self._admit()
-        chunks: list[Chunk] = []
-        prompts: list[Slot] = []
+        # The first page may be replaced, so the kept tokens in it are copied too.
+        first_position = first_page_index * PAGE_TOKENS
+        source_positions = [*range(first_position, rule.keep_tokens), *range(discard_end, sequence.computed_tokens)]
+        replacements = {page: self.pool.allocate() for page in shared_pages}
+        target_pages = array("i", [replacements.get(page, page) for page in written_pages])
+        for page in target_pages:
+            self.pool.unpublish(page)
+        sequence.pages = old_pages[:first_page_index] + target_pages
+        sequence.computed_tokens = computed_after
+        self.pool.release([*shared_pages, *old_pages[len(sequence.pages) :]])
+        return KvMove(old_pages, sequence.pages, first_position, source_positions)
+
+    def _grow_running(self) -> None:
+        """Allocate a page for each new token that needs one, preempting the newest slots if there is none."""
         for slot in self.running:
-            if slot.pending > len(slot.sequences):
-                self._share_prefix(slot)
-            if slot.pending > len(slot.sequences):
-                prompts.append(slot)
-            else:
-                chunks += (Chunk(slot, sequence, 1, True) for sequence in slot.sequences)
-        if prompts:
-            for slot, tokens in _divide(prompts, self._busy_tokens if chunks else self._idle_tokens).items():
-                chunks += _chunks(slot, tokens)
-        return chunks
-
-    def reserve(self, sequence: Sequence, tokens: int) -> bool:
-        """Find pages for this many guessed tokens, if that preempts nobody. `trim` must follow within the step."""
-        missing = pages_for(len(sequence.tokens) + tokens) - len(sequence.pages)
-        if missing > self.pool.available:
-            return False
-        sequence.pages.extend(self.pool.take() for _ in range(missing))
-        return True
-
-    def trim(self, slot: Slot) -> None:
-        for sequence in slot.sequences:
-            needed = pages_for(len(sequence.tokens))
-            self.pool.release(sequence.pages[needed:])
-            del sequence.pages[needed:]
-
-    def commit(self, chunks: list[Chunk]) -> None:
-        """Note that the chunks were computed, and offer the pages that they filled to the cache."""
-        for chunk in chunks:
-            sequence = chunk.sequence
-            for index in range(sequence.computed // PAGE_TOKENS, (sequence.computed + chunk.count) // PAGE_TOKENS):
-                if chunk.slot.writes_cache and not sequence.is_shifted:
-                    self.pool.publish(sequence.pages[index], sequence.key(index))
-            sequence.computed += chunk.count
-
-    def _grow(self) -> None:
-        """Find a page for each stream's new token, preempting the newest slots if there is none."""
-        for slot in self.running:
-            missing = sum(sequence.missing_pages for sequence in slot.sequences)
-            while missing > self.pool.available:
-                self._preempt(newest := self.running[-1])
+            missing_pages = sum(sequence.missing_pages for sequence in slot.sequences)
+            while missing_pages > self.pool.available_pages:
+                newest = self.running[-1]
+                self._preempt(newest)
                 if newest is slot:
                     return
-            if missing:
-                self._take_pages(slot)
+            if missing_pages:
+                self._allocate_missing_pages(slot)
 
     def _preempt(self, slot: Slot) -> None:
+        """Release a running slot's pages, and put it first in the queue. It is computed again when it is admitted."""
         self.running.remove(slot)
-        self._release(slot)
+        self._release_pages(slot)
         self.waiting.insert(0, slot)
         self.preemptions += 1
 
-    def _admit(self) -> None:
-        """A slot that must wait for pages lets smaller ones pass, but only so many, or it might wait for ever."""
-        passed: list[Slot] = []
-        for slot in self.waiting.copy():
-            if len(self.running) == self._slots or any(other.overtaken >= self._slots for other in passed):
-                return
-            hits = [self._cached_prefix(sequence) if slot.reads_cache else [] for sequence in slot.sequences]
-            missing = sum(sequence.missing_pages for sequence in slot.sequences)
-            if missing - sum(self.pool.holders(page) > 0 for pages in hits for page in pages) > self.pool.available:
-                passed.append(slot)
-                continue
-            for sequence, pages in zip(slot.sequences, hits, strict=True):
-                for page in pages:
-                    self._adopt(sequence, page)
-            self._take_pages(slot)
-            self.waiting.remove(slot)
-            self.running.append(slot)
-            for other in passed:
-                other.overtaken += 1
+    def _admit_waiting(self) -> None:
+        """Start waiting slots in order, while there is room for them.
 
-    def _share_prefix(self, slot: Slot) -> None:
-        """Take up what others have computed since the last step."""
-        for sequence in slot.sequences if slot.reads_cache else ():
+        A slot that must wait for pages lets smaller ones pass, but only so many, or it might wait for ever.
+        """
+        skipped: list[Slot] = []
+        for slot in self.waiting.copy():
+            if len(self.running) == self._max_running:
+                return
+            if any(earlier.times_overtaken >= self._max_running for earlier in skipped):
+                return
+            if self._try_admit(slot):
+                for earlier in skipped:
+                    earlier.times_overtaken += 1
+            else:
+                skipped.append(slot)
+
+    def _try_admit(self, slot: Slot) -> bool:
+        """Start a slot with pages for all of its tokens, and return whether the pool had them."""
+        cache_hits = [self._cached_prefix(sequence) if slot.reads_cache else [] for sequence in slot.sequences]
+        missing_pages = sum(sequence.missing_pages for sequence in slot.sequences)
+        # A hit that nobody holds counts as available, so it uses up a page as a miss does.
+        held_hits = [page for pages in cache_hits for page in pages if self.pool.ref_count(page)]
+        if missing_pages - len(held_hits) > self.pool.available_pages:
+            return False
+        for sequence, pages in zip(slot.sequences, cache_hits, strict=True):
+            for page in pages:
+                self._use_cached_page(sequence, page)
+        self._allocate_missing_pages(slot)
+        self.waiting.remove(slot)
+        self.running.append(slot)
+        return True
+
+    def _share_cached_prefix(self, slot: Slot) -> None:
+        """Give a prefilling slot the pages of its prompt that others have computed since the last step."""
+        if not slot.reads_cache:
+            return
+        for sequence in slot.sequences:
             for page in self._cached_prefix(sequence):
-                self._adopt(sequence, page)
+                self._use_cached_page(sequence, page)
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        """The published pages that carry on from what the sequence has computed."""
+        """Return the pages in the prefix cache that carry on from what the sequence has computed."""
         pages = []
-        for index in range(sequence.computed // PAGE_TOKENS, sequence.shareable_pages):
-            if (page := self.pool.find(sequence.key(index))) is None:
+        for page_index in range(sequence.computed_tokens // PAGE_TOKENS, sequence.shareable_pages):
+            page = self.pool.find(sequence.page_key(page_index))
+            if page is None:
                 break
             pages.append(page)
         return pages
 
-    def _adopt(self, sequence: Sequence, page: int) -> None:
-        index = sequence.computed // PAGE_TOKENS
+    def _use_cached_page(self, sequence: Sequence, page: int) -> None:
+        """Make a published page the sequence's next, instead of any that it had allocated for those tokens."""
+        page_index = sequence.computed_tokens // PAGE_TOKENS
         self.pool.share(page)
-        self.pool.release(sequence.pages[index : index + 1])
-        sequence.pages[index : index + 1] = array("i", [page])
-        end = (index + 1) * PAGE_TOKENS
-        sequence.cached_tokens += max(0, end - max(sequence.computed, sequence.most_computed))
-        sequence.computed = end
+        self.pool.release(sequence.pages[page_index : page_index + 1])
+        sequence.pages[page_index : page_index + 1] = array("i", [page])
+        page_end = (page_index + 1) * PAGE_TOKENS
+        sequence.cached_tokens += max(0, page_end - max(sequence.computed_tokens, sequence.peak_computed_tokens))
+        sequence.computed_tokens = page_end
 
-    def _take_pages(self, slot: Slot) -> None:
+    def _allocate_missing_pages(self, slot: Slot) -> None:
         for sequence in slot.sequences:
-            sequence.pages.extend(self.pool.take() for _ in range(sequence.missing_pages))
+            sequence.pages.extend(self.pool.allocate() for _ in range(sequence.missing_pages))
 
-    def _release(self, slot: Slot) -> None:
+    def _release_pages(self, slot: Slot) -> None:
         for sequence in slot.sequences:
             self.pool.release(sequence.pages)
-            sequence.most_computed = max(sequence.most_computed, sequence.computed)
-            sequence.pages, sequence.computed = array("i"), 0
+            sequence.pages = array("i")
+            sequence.peak_computed_tokens = max(sequence.peak_computed_tokens, sequence.computed_tokens)
+            sequence.computed_tokens = 0
 
 
-def _divide(prompts: list[Slot], budget: int) -> dict[Slot, int]:
-    """Half goes to the oldest prompt, so that none starves, and the rest to the shortest, so that none is held up.
+def _divide_budget(prefilling: list[Slot], budget_tokens: int) -> dict[Slot, int]:
+    """Return how many tokens each prefilling slot gets in this step. `prefilling` has the oldest first.
 
-    Of prompts whose next page is the same, one computes it and the others wait to share it.
+    Half goes to the oldest prompt, so that none starves, and the rest to the shortest, so that none is held up.
     """
-    oldest, *others = prompts
-    claimed: set[bytes] = set()
-    shares: dict[Slot, int] = {}
-    for slot in [oldest, *sorted(others, key=lambda slot: slot.pending)]:
-        keys = {
-            sequence.key(sequence.computed // PAGE_TOKENS)
-            for sequence in slot.sequences
-            if sequence.computed // PAGE_TOKENS < sequence.shareable_pages
-        }
-        if not slot.reads_cache or claimed.isdisjoint(keys):
-            claimed |= keys
-            shares[slot] = 0
-    shares[oldest] = min(oldest.pending, max(1, (budget + 1) // 2 // oldest.token_cost))
-    budget = max(0, budget - shares[oldest] * oldest.token_cost)
-    for slot in sorted(shares, key=lambda slot: (slot.pending - shares[slot]) * slot.token_cost):
-        extra = min(slot.pending - shares[slot], budget // slot.token_cost)
-        shares[slot] += extra
-        budget -= extra * slot.token_cost
+    oldest = prefilling[0]
+    shares = dict.fromkeys(_without_duplicate_work(prefilling), 0)
+    half_budget = (budget_tokens + 1) // 2
+    shares[oldest] = min(oldest.pending_tokens, max(1, half_budget // oldest.token_cost))
+    budget_tokens = max(0, budget_tokens - shares[oldest] * oldest.token_cost)
+    for slot in sorted(shares, key=lambda slot: (slot.pending_tokens - shares[slot]) * slot.token_cost):
+        extra_tokens = min(slot.pending_tokens - shares[slot], budget_tokens // slot.token_cost)
+        shares[slot] += extra_tokens
+        budget_tokens -= extra_tokens * slot.token_cost
     return shares
 
 
-def _chunks(slot: Slot, tokens: int) -> list[Chunk]:
-    if tokens == slot.pending:
-        return [Chunk(slot, sequence, sequence.pending, True) for sequence in slot.sequences]
+def _without_duplicate_work(prefilling: list[Slot]) -> list[Slot]:
+    """Return the slots that should compute now: the oldest, and then the shortest first.
+
+    Of prompts whose next page is the same, one computes it and the others wait to share it.
+    """
+    oldest, *others = prefilling
+    claimed_keys: set[bytes] = set()
+    chosen = []
+    for slot in [oldest, *sorted(others, key=lambda slot: slot.pending_tokens)]:
+        next_keys = {
+            sequence.page_key(sequence.computed_tokens // PAGE_TOKENS)
+            for sequence in slot.sequences
+            if sequence.computed_tokens // PAGE_TOKENS < sequence.shareable_pages
+        }
+        if not slot.reads_cache or claimed_keys.isdisjoint(next_keys):
+            claimed_keys |= next_keys
+            chosen.append(slot)
+    return chosen
+
+
+def _prefill_chunks(slot: Slot, share_tokens: int) -> list[Chunk]:
+    """Spend a slot's share on its sequences. Each keeps its last token back until all can end in one step."""
+    if share_tokens == slot.pending_tokens:
+        return [Chunk(slot, sequence, sequence.pending_tokens, is_last=True) for sequence in slot.sequences]
     chunks = []
     for sequence in slot.sequences:
-        if count := min(tokens, sequence.pending - 1):
-            chunks.append(Chunk(slot, sequence, count, False))
-            tokens -= count
+        token_count = min(share_tokens, sequence.pending_tokens - 1)
+        if token_count:
+            chunks.append(Chunk(slot, sequence, token_count, is_last=False))
+            share_tokens -= token_count
     return chunks

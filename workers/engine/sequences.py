@@ -1,7 +1,6 @@
-"""A running request, as the scheduler sees it."""
+"""A running request as the scheduler sees it: a slot, with its sequences of tokens and their KV pages."""
 
 from array import array
-from collections import abc
 from dataclasses import dataclass, field
 
 from treadle.kernels.backend import PAGE_TOKENS, pages_for
@@ -10,58 +9,68 @@ from treadle.workers.kv_cache.page_pool import page_key
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    """A prompt and the tokens generated after it, with the pages that hold their K and V."""
+
     tokens: list[int]
-    root: bytes  # the key before its first page
-    computed: int = 0  # how many tokens have their K and V in `pages`
-    pages: "array[int]" = field(default_factory=lambda: array("i"))  # which each step copies, and a list slowly
-    cached_tokens: int = 0  # how many it never had to compute
-    most_computed: int = 0  # so that its own pages, found again after a preemption, do not count as those
-    is_shifted: bool = False  # its K and V were then not computed from these tokens alone, so it shares no more
-    first_unread: int | None = None  # a position whose row is wanted, and so cannot come from the cache
-    keys: list[bytes] = field(default_factory=list)
+    root_key: bytes  # the prefix cache's key before its first page
+    computed_tokens: int = 0  # how many tokens have their K and V in `pages`
+    # The page table. Each step copies it, which would be slow from a list.
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    cached_tokens: int = 0  # how many it got from the prefix cache, and never had to compute
+    # The most that it had computed before a preemption or a rewind. Its own pages, found again, are no cache hits.
+    peak_computed_tokens: int = 0
+    # After a context shift its K and V are not what these tokens alone would give, so it shares no more pages.
+    is_shifted: bool = False
+    # The first position whose row `PromptOutputs` still needs. From there on, nothing may come from the cache.
+    first_needed_position: int | None = None
+    page_keys: list[bytes] = field(default_factory=list)  # of its first pages, as far as they have been hashed
 
     @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.computed
+    def pending_tokens(self) -> int:
+        """How many tokens are still to be computed. While the sequence decodes, that is 1."""
+        return len(self.tokens) - self.computed_tokens
 
     @property
     def missing_pages(self) -> int:
+        """How many more pages its tokens need."""
         return pages_for(len(self.tokens)) - len(self.pages)
 
     @property
     def shareable_pages(self) -> int:
-        """The last token is always computed anew, since its logits are not kept."""
-        needed = len(self.tokens) - 1 if self.first_unread is None else self.first_unread
-        return 0 if self.is_shifted else needed // PAGE_TOKENS
+        """How many of its first pages may come from the prefix cache.
 
-    def key(self, page_index: int) -> bytes:
-        while (index := len(self.keys)) <= page_index:
-            tokens = self.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS]
-            self.keys.append(page_key(self.keys[-1] if index else self.root, tokens))
-        return self.keys[page_index]
+        The last token is always computed anew, since its logits are not kept.
+        """
+        if self.is_shifted:
+            return 0
+        if self.first_needed_position is not None:
+            return self.first_needed_position // PAGE_TOKENS
+        return (len(self.tokens) - 1) // PAGE_TOKENS
+
+    def page_key(self, page_index: int) -> bytes:
+        """Return the prefix cache's key for one of its full pages. Each page is hashed once."""
+        keys = self.page_keys
+        while len(keys) <= page_index:
+            start = len(keys) * PAGE_TOKENS
+            previous_key = keys[-1] if keys else self.root_key
+            keys.append(page_key(previous_key, self.tokens[start : start + PAGE_TOKENS]))
+        return keys[page_index]
 
 
 @dataclass(eq=False, slots=True)
 class Slot:
-    """One sequence, or two under guidance. They are admitted, given logits, preempted and freed together."""
+    """One request's sequences: its own, and under classifier-free guidance the negative prompt's after it.
+
+    They are admitted, given logits, preempted and freed together.
+    """
 
     request_id: int
     sequences: tuple[Sequence, ...]
     reads_cache: bool = True
     writes_cache: bool = True
-    token_cost: int = 1  # how much of a step's budget each of its prompt's tokens takes
-    overtaken: int = 0  # by later slots, while it waited for pages
+    token_cost: int = 1  # how much of a step's token budget each of its prompt's tokens takes
+    times_overtaken: int = 0  # by later slots, while it waited for pages
 
     @property
-    def pending(self) -> int:
-        return sum(sequence.pending for sequence in self.sequences)
-
-
-@dataclass(frozen=True, slots=True)
-class Move:
-    """K and V to copy, in order, to positions `first` onwards. Keys turn back by as far as they move."""
-
-    source_pages: abc.Sequence[int]
-    pages: abc.Sequence[int]
-    first: int
-    sources: list[int]  # positions
+    def pending_tokens(self) -> int:
+        return sum(sequence.pending_tokens for sequence in self.sequences)

@@ -1,89 +1,120 @@
-"""Guesses at a request's next tokens, from its own text, to be checked in the step that makes the first of them.
+"""Speculative decoding by n-gram lookup: drafts a request's next tokens from its own text.
 
-A guess only decides which rows are computed. Each token is still drawn from its own logits by its own random number,
-so the output is what it would have been. `pace.py` says how many rows a step has to spare.
+A draft is verified in the step that samples the first of its tokens. It only decides which rows are computed. Each
+token is still drawn from its own logits by its own random number, so the output is what it would have been.
+
+A step is taken to cost the time of its rows, and of `Backend.free_rows` more for reading the weights.
 """
 
-GRAM_TOKENS = 3
+NGRAM_TOKENS = 3
 MAX_DRAFT_TOKENS = 15
-INDEXED_AT_ONCE = 1024  # of a prompt's tokens, so that a long one adds little to any step
+MAX_STEP_TOKENS = MAX_DRAFT_TOKENS + 1  # the most that one step adds to a sequence
+INDEXED_AT_ONCE_TOKENS = 1024  # so that a long prompt adds little to any step
 # The chance that a repeat of 3, 4, … tokens goes on for one more, until the request's own text has taught better.
-FIRST_CHANCES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
+INITIAL_CHANCES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
 LEARNING_RATE = 0.1
-MARGIN = 1.5  # by which a guess must be expected to pay, since its cost is only an estimate
-MAX_SLOWDOWN = 1.5  # of a stream, by the guesses of the others in its step
+PAYOFF_MARGIN = 1.5  # by which a draft token must be expected to pay, since its cost is only an estimate
+MAX_SLOWDOWN = 1.5  # of a stream, by the drafts of the others in its step
 
 
-def least_chance(streams: int, free_rows: float) -> float:
-    """At which a guess is worth a row, if a step takes the time of its rows and of `free_rows` for reading weights."""
-    return MARGIN * streams / (free_rows + streams)
+def min_acceptance_chance(streams: int, free_rows: float) -> float:
+    """Return the chance of acceptance at which a draft token is worth its row, in a step of this many streams."""
+    return PAYOFF_MARGIN * streams / (free_rows + streams)
 
 
-def shorten(drafts: list[list[int]], free_rows: float) -> None:
-    """Cut the longest of a step's drafts, one for each stream, since the stream with the shortest waits for them."""
+def limit_slowdown(drafts: list[list[int]], free_rows: float) -> None:
+    """Shorten the longest of a step's drafts, one for each stream, since the stream with the shortest waits too."""
     fewest_tokens = 1 + min(map(len, drafts), default=0)
     spare_rows = int((free_rows + len(drafts)) * (MAX_SLOWDOWN * fewest_tokens - 1))
     for _ in range(sum(map(len, drafts)) - spare_rows):
         max(drafts, key=len).pop()
 
 
-class Drafter:
-    """Follows the latest earlier use of the text's end. It learns from every token, guessed or not, at no cost."""
+class NgramDrafter:
+    """Drafts for one sequence: finds the latest earlier use of its last tokens, and proposes what followed there.
+
+    It learns how often such a match goes on from every token, drafted or not, which costs no rows.
+    """
 
     def __init__(self) -> None:
-        self._chances = list(FIRST_CHANCES)
-        self._follows: dict[tuple[int, ...], int] = {}  # the position after each gram's latest use
-        self._indexed = GRAM_TOKENS  # the first position that is not in that yet
-        self._seen = 0  # how long the text was when last looked at
-        self._source = 0  # the position of the token that is expected next, or 0
-        self._matched = 0  # how many before it equal the text's last
+        self._chances = list(INITIAL_CHANCES)
+        self._position_after: dict[tuple[int, ...], int] = {}  # the index: what follows each n-gram's latest use
+        self._indexed_end = NGRAM_TOKENS  # the first position that is not in the index yet
+        self._seen_tokens = 0  # how long the sequence was at the last draft
+        self._match_position = 0  # of the token that is expected to come again next; 0 if there is no match
+        self._match_tokens = 0  # how many tokens before that one equal the sequence's last
 
-    def draft(self, tokens: list[int], most: int, least: float) -> list[int]:
-        """The next tokens, while the chance that all are right is at least `least`."""
-        self._follow(tokens)
+    def draft(self, tokens: list[int], max_tokens: int, min_chance: float) -> list[int]:
+        """Propose what follows `tokens`, while the chance that all of it is right is at least `min_chance`."""
+        self._catch_up(tokens)
         draft: list[int] = []
         chance = 1.0
-        while self._source and len(draft) < most:
-            chance *= self._chances[self._level(self._matched + len(draft))]
-            if chance < least:
+        while self._match_position and len(draft) < max_tokens:
+            chance *= self._chances[_chance_index(self._match_tokens + len(draft))]
+            if chance < min_chance:
                 break
-            at = self._source + len(draft)
-            draft.append(tokens[at] if at < len(tokens) else draft[at - len(tokens)])
+            position = self._match_position + len(draft)
+            # A short loop runs on into the draft itself.
+            draft.append(tokens[position] if position < len(tokens) else draft[position - len(tokens)])
         return draft
 
-    def forget(self) -> None:
-        """The text has moved, so it is indexed anew."""
-        self._follows, self._indexed, self._source = {}, GRAM_TOKENS, 0
+    def reset_index(self) -> None:
+        """Index the sequence anew, after a context shift has moved its tokens."""
+        self._position_after = {}
+        self._indexed_end = NGRAM_TOKENS
+        self._match_position = 0
 
-    def _follow(self, tokens: list[int]) -> None:
+    def _catch_up(self, tokens: list[int]) -> None:
+        """Bring the chances, the index and the match up to date with what the sequence has become."""
         length = len(tokens)
-        if length <= self._seen:  # Tokens were taken back. What is stale in the index fails its check.
-            self._source, self._indexed = 0, max(GRAM_TOKENS, min(self._indexed, length))
-        for position in range(self._seen, min(length, self._seen + MAX_DRAFT_TOKENS + 1)) if self._source else ():
-            is_right, level = tokens[position] == tokens[self._source], self._level(self._matched)
-            self._chances[level] += (is_right - self._chances[level]) * LEARNING_RATE
-            self._source, self._matched = is_right * (self._source + 1), self._matched + 1
-            if not is_right:
-                break
-        if length > self._seen + MAX_DRAFT_TOKENS + 1:  # It was not asked for a while.
-            self._source = 0
-        self._seen, start, self._indexed = (
-            length,
-            self._indexed,
-            max(self._indexed, min(length, self._indexed + INDEXED_AT_ONCE)),
-        )
-        columns = (tokens[start - back : self._indexed - back] for back in range(GRAM_TOKENS, 0, -1))
-        self._follows.update(zip(zip(*columns, strict=False), range(start, self._indexed), strict=False))
-        if not self._source:
-            self._find(tokens)
+        if length <= self._seen_tokens:  # Tokens were taken back. What is stale in the index fails its check.
+            self._match_position = 0
+            self._indexed_end = max(NGRAM_TOKENS, min(self._indexed_end, length))
+        if self._match_position:
+            self._follow_match(tokens)
+        if length > self._seen_tokens + MAX_STEP_TOKENS:  # No draft was asked for in a while.
+            self._match_position = 0
+        self._seen_tokens = length
+        self._extend_index(tokens)
+        if not self._match_position:
+            self._find_match(tokens)
 
-    def _find(self, tokens: list[int]) -> None:
-        source, matched = self._follows.get(tuple(tokens[-GRAM_TOKENS:]), 0), 0
-        most = min(source, GRAM_TOKENS + len(FIRST_CHANCES)) if source < len(tokens) else 0
-        while matched < most and tokens[source - 1 - matched] == tokens[-1 - matched]:
-            matched += 1
-        if matched >= GRAM_TOKENS:
-            self._source, self._matched = source, matched
+    def _follow_match(self, tokens: list[int]) -> None:
+        """Check the new tokens against the match, and learn from each. The match ends at the first that differs."""
+        for token in tokens[self._seen_tokens : self._seen_tokens + MAX_STEP_TOKENS]:
+            was_expected = token == tokens[self._match_position]
+            outcome = 1.0 if was_expected else 0.0
+            index = _chance_index(self._match_tokens)
+            self._chances[index] += (outcome - self._chances[index]) * LEARNING_RATE
+            if not was_expected:
+                self._match_position = 0
+                return
+            self._match_position += 1
+            self._match_tokens += 1
 
-    def _level(self, matched: int) -> int:
-        return min(matched - GRAM_TOKENS, len(FIRST_CHANCES) - 1)
+    def _extend_index(self, tokens: list[int]) -> None:
+        start = self._indexed_end
+        end = max(start, min(len(tokens), start + INDEXED_AT_ONCE_TOKENS))
+        # Zipping shifted slices gives the n-gram before each position, with no loop over them in Python.
+        shifted = (tokens[start - back : end - back] for back in range(NGRAM_TOKENS, 0, -1))
+        ngrams = zip(*shifted, strict=False)
+        self._position_after.update(zip(ngrams, range(start, end), strict=False))
+        self._indexed_end = end
+
+    def _find_match(self, tokens: list[int]) -> None:
+        """Look up the sequence's last n-gram, and measure how far back the two uses agree."""
+        position = self._position_after.get(tuple(tokens[-NGRAM_TOKENS:]), 0)
+        if position >= len(tokens):  # stale, from before tokens were taken back
+            return
+        longest_tokens = min(position, NGRAM_TOKENS + len(INITIAL_CHANCES))
+        match_tokens = 0
+        while match_tokens < longest_tokens and tokens[position - 1 - match_tokens] == tokens[-1 - match_tokens]:
+            match_tokens += 1
+        if match_tokens >= NGRAM_TOKENS:
+            self._match_position = position
+            self._match_tokens = match_tokens
+
+
+def _chance_index(match_tokens: int) -> int:
+    """Return which of the chances is for a match of this length. The last is for all longer ones too."""
+    return min(match_tokens - NGRAM_TOKENS, len(INITIAL_CHANCES) - 1)

@@ -1,35 +1,44 @@
-"""Whether a model can fetch a number from far back in its context."""
-
-from collections.abc import Callable
+"""The pass key test: whether a model can retrieve a number from far back in its context."""
 
 from treadle.workers.engine.engine import Engine
+from treadle.workers.evaluation.perplexity import TokenProgress
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.text.tokenizer import Tokenizer
 
-KEYS = {0.9: "48213", 0.5: "90571", 0.1: "36724"}  # by depth: the deepest first, so the others find their start cached
+# By depth, the share of the filler that comes before the key. With the deepest first, the others find their start in
+# the prefix cache.
+KEYS = {0.9: "48213", 0.5: "90571", 0.1: "36724"}
 ANSWER_TOKENS = 10
-LEAST_TOKENS = 256
+LEAST_TOKENS = 256  # the shortest context that the test can be made in
 
-_OPENING = "A pass key is hidden in the text below. Remember it.\n"
+_INSTRUCTION = "A pass key is hidden in the text below. Remember it.\n"
 _FILLER = " The river is wide. The road is long. The hills are green. The day goes on."
+_QUESTION = "\nWhat is the pass key? The pass key is"
 
 
-def retrieves(engine: Engine, tokenizer: Tokenizer, tokens: int, depth: float, advance: Callable[[int], None]) -> bool:
+def retrieves(engine: Engine, tokenizer: Tokenizer, context_tokens: int, depth: float, progress: TokenProgress) -> bool:
+    """Hide the key for `depth` in a prompt that fills the context, and return whether a greedy answer has it."""
+    prompt = _prompt(tokenizer, context_tokens - ANSWER_TOKENS, depth)
+    engine.submit(EngineRequest(0, prompt, ANSWER_TOKENS, SamplingParams(temperature=0)))
+    answer = ""
+    while engine.requests:
+        computed_before = engine.computed_tokens
+        answer += "".join(event.text for event in engine.step())
+        progress(engine.computed_tokens - computed_before)
+    return KEYS[depth] in answer
+
+
+def _prompt(tokenizer: Tokenizer, max_tokens: int, depth: float) -> tuple[int, ...]:
     def encode(text: str) -> list[int]:
         return tokenizer.encode(text, add_special=False, parse_special=False)
 
-    key, filler = KEYS[depth], encode(_FILLER)
-    opening, question = [*tokenizer.opening, *encode(_OPENING)], encode("\nWhat is the pass key? The pass key is")
+    key = KEYS[depth]
+    instruction = [*tokenizer.opening, *encode(_INSTRUCTION)]
     needle = encode(f" The pass key is {key}. Remember it. {key} is the pass key.")
-    repeats = (tokens - ANSWER_TOKENS - len(opening) - len(needle) - len(question)) // len(filler)
-    before = round(depth * repeats)
-    prompt = (*opening, *filler * before, *needle, *filler * (repeats - before), *question)
-
-    engine.submit(EngineRequest(0, prompt, ANSWER_TOKENS, SamplingParams(temperature=0)))
-    answer = ""
-    while engine.generations:
-        computed = engine.computed_tokens
-        answer += "".join(event.text for event in engine.step())
-        advance(engine.computed_tokens - computed)
-    return key in answer
+    question = encode(_QUESTION)
+    filler = encode(_FILLER)
+    repeats = (max_tokens - len(instruction) - len(needle) - len(question)) // len(filler)
+    repeats_before = round(depth * repeats)
+    repeats_after = repeats - repeats_before
+    return (*instruction, *filler * repeats_before, *needle, *filler * repeats_after, *question)

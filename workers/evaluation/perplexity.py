@@ -1,4 +1,4 @@
-"""How well a model predicts a text."""
+"""Perplexity: how well a model predicts a text."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,32 +10,45 @@ from numpy.typing import NDArray
 from treadle.kernels.backend import pages_for
 from treadle.workers.models.transformer import Transformer
 
-Advance = Callable[[int], None]  # told how many more tokens are done
-WORST_SURPRISE = 700.0  # in nats, where a logit was not finite
+TokenProgress = Callable[[int], None]  # is told how many more tokens are done
+MAX_LOSS_NATS = 700.0  # stands in where a logit was not finite
 
 
-def surprises(model: Transformer, tokens: Sequence[int], first: int, advance: Advance) -> NDArray[np.float64]:
-    """-ln p of each of tokens[first:], given all before it. It writes to the model's first pages."""
-    batch, backend, found = model.batch, model.backend, []
-    pages, step = range(pages_for(len(tokens))), min(batch.rows.capacity, batch.outputs.capacity)
-    for start in range(0, len(tokens) - 1, step):
-        end = min(start + step, len(tokens) - 1)
-        outputs = max(0, end - max(start, first - 1))
+def surprises(
+    model: Transformer, tokens: Sequence[int], first_scored: int, progress: TokenProgress
+) -> NDArray[np.float64]:
+    """Return the loss, -ln p, of each of tokens[first_scored:], given all before it.
+
+    It goes round the scheduler, and overwrites the first pages of the model's KV cache.
+    """
+    batch = model.batch
+    pages = range(pages_for(len(tokens)))
+    step_tokens = min(batch.rows.capacity, batch.outputs.capacity)
+    last_position = len(tokens) - 1  # which is never an input, since nothing follows it
+    losses = []
+    for start in range(0, last_position, step_tokens):
+        end = min(start + step_tokens, last_position)
+        logit_rows = max(0, end - max(start, first_scored - 1))
         batch.clear()
-        batch.add(tokens[start:end], start, pages, outputs)
+        batch.add(tokens[start:end], start, pages, logit_rows)
         model.forward()
-        rows, following = np.arange(outputs, dtype=np.int32), np.array(tokens[end + 1 - outputs : end + 1], np.int32)
-        found.append(backend.log_sum_exp(model.logits, rows) - backend.pick(model.logits, rows, following))
-        advance(end - start)
-    return np.nan_to_num(np.concatenate(found).astype(np.float64), nan=WORST_SURPRISE).clip(0, WORST_SURPRISE)
+        rows = np.arange(logit_rows, dtype=np.int32)
+        next_tokens = np.array(tokens[end + 1 - logit_rows : end + 1], np.int32)
+        log_totals = model.backend.log_sum_exp(model.logits, rows)
+        losses.append(log_totals - model.backend.pick(model.logits, rows, next_tokens))
+        progress(end - start)
+    return np.nan_to_num(np.concatenate(losses).astype(np.float64), nan=MAX_LOSS_NATS).clip(0, MAX_LOSS_NATS)
 
 
-def perplexity_of(values: NDArray[np.float64]) -> float:
-    return exp(values.mean())
+def perplexity_of(losses: NDArray[np.float64]) -> float:
+    """Return the perplexity of tokens with these `losses` [n], in nats."""
+    return exp(losses.mean())
 
 
 @dataclass(frozen=True, slots=True)
 class Perplexity:
+    """A text's perplexity. The fields' names are keys of `treadle perplexity --json`."""
+
     perplexity: float
     error: float  # one standard error
     chunks: int
@@ -43,13 +56,19 @@ class Perplexity:
 
 
 def chunked(
-    model: Transformer, tokens: Sequence[int], chunk_tokens: int, chunks: int, bos: int | None, advance: Advance
+    model: Transformer, tokens: Sequence[int], chunk_tokens: int, chunks: int, bos: int | None, progress: TokenProgress
 ) -> Perplexity:
-    """As llama-perplexity does: each chunk starts afresh, with `bos` as its first token, and its second half counts."""
-    found = []
+    """Measure perplexity as llama-perplexity does.
+
+    Each chunk starts afresh, with `bos` instead of its first token, and only its second half is scored.
+    """
+    chunk_losses = []
     for start in range(0, chunks * chunk_tokens, chunk_tokens):
-        chunk = [tokens[start] if bos is None else bos, *tokens[start + 1 : start + chunk_tokens]]
-        found.append(surprises(model, chunk, chunk_tokens // 2 + 1, advance))
-    values = np.concatenate(found)
-    value = perplexity_of(values)
-    return Perplexity(value, value * float(values.std()) / sqrt(max(len(values) - 1, 1)), chunks, len(values))
+        chunk = list(tokens[start : start + chunk_tokens])
+        if bos is not None:
+            chunk[0] = bos
+        chunk_losses.append(surprises(model, chunk, chunk_tokens // 2 + 1, progress))
+    losses = np.concatenate(chunk_losses)
+    perplexity = perplexity_of(losses)
+    standard_error = perplexity * float(losses.std()) / sqrt(max(len(losses) - 1, 1))
+    return Perplexity(perplexity, standard_error, chunks, len(losses))

@@ -1,119 +1,177 @@
-"""Finds the RoPE setting with the lowest perplexity. It decides what to try, and is handed a way to measure."""
+"""Searches for the RoPE setting with the lowest perplexity. It decides what to try, and is handed a way to measure.
+
+A family is a line of settings along which one number varies: the base, the YaRN scale or the linear scale. Each is
+searched on a logarithmic axis.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import cycle
-from math import exp, log
+from math import exp, inf, log
+from typing import NamedTuple
 
 from treadle.workers.models.rope_scaling import Stretch
 
 FAMILIES = ("base", "yarn", "linear")
-TOLERANCE = 0.06  # in the logarithm of a setting
-FLAT = 0.003  # in the logarithm of the perplexity
-INCOHERENT_TIMES = 3.0  # the far end may be this much worse than the best that any setting did near the start
+TOLERANCE = 0.06  # in the logarithm of a setting: the search stops at gaps this small
+FLAT_LOSS = 0.003  # in the logarithm of the perplexity: a smaller difference counts as none
+INCOHERENT_RATIO = 3.0  # the far end may be this much worse than the best that any setting did near the start
 HOPELESS_PERPLEXITY = 300.0  # no sound model is this bad at ordinary text
-_GOLDEN = 0.382
-_BASES, _SCALES = (log(10), log(1e12)), (log(1 / 1024), 0.0)
+
+_GOLDEN_SECTION = 0.382
+_METHODS_BY_PROMISE = ("gradient", "yarn", "ntk", "linear")
+_RANK_ROTATION = (0, 0, 1, 0, 2)  # whose turn it is, by rank: the family that leads gets most of the time
+
+
+class _SearchAxis(NamedTuple):
+    """The bounds of a family's search and its longest step, all as logarithms."""
+
+    lowest: float
+    highest: float
+    max_step: float
+
+
+_BASE_AXIS = _SearchAxis(lowest=log(10), highest=log(1e12), max_step=log(4))
+_SCALE_AXIS = _SearchAxis(lowest=log(1 / 1024), highest=0.0, max_step=log(1.5))
 
 
 @dataclass(frozen=True, slots=True)
 class Scores:
+    """One setting's perplexities. The fields' names are keys of `treadle rope --tune --json`."""
+
     perplexity: float  # of the whole context
     near: float  # of its first quarter
     far: float  # of its last quarter
-    curve: tuple[float, ...] = ()  # of equal stretches of it, in order
+    curve: tuple[float, ...] = ()  # of equal parts of it, in order
 
     @property
     def loss(self) -> float:
-        """Scaling costs short prompts something, so both ends count alike."""
+        """What the search minimises. Scaling costs short prompts something, so both ends count alike."""
         return (log(self.near) + log(self.far)) / 2
 
 
 @dataclass(frozen=True, slots=True)
 class Trial:
+    """A setting that was tried, and how it did."""
+
     stretch: Stretch
     scores: Scores
 
 
 class Tuner:
-    """Tries the model's own setting and the formulas, and then narrows in on each family's low point."""
+    """Tries the model's own setting and the published formulas, and then closes in on each family's minimum."""
 
     def __init__(self, own: Stretch, formulas: list[Stretch]) -> None:
         self.trials: list[Trial] = []
         self._own = own
-        by_promise = sorted(formulas, key=lambda each: ("gradient", "yarn", "ntk", "linear").index(each.name))
-        self._first = [own, *(each for each in by_promise if _numbers(each) != _numbers(own))]
+        by_promise = sorted(formulas, key=lambda formula: _METHODS_BY_PROMISE.index(formula.name))
+        self._first_settings = [own, *(formula for formula in by_promise if not _is_equivalent(formula, own))]
 
     @property
     def best(self) -> Trial:
         return min(self.trials, key=lambda trial: trial.scores.loss)
 
     def is_coherent(self, trial: Trial) -> bool:
-        best_near = min(each.scores.near for each in self.trials)
-        return trial.scores.far < min(INCOHERENT_TIMES * best_near, HOPELESS_PERPLEXITY)
+        """Return whether the model still made sense of the text at the far end of the context."""
+        best_near = min(other.scores.near for other in self.trials)
+        return trial.scores.far < min(INCOHERENT_RATIO * best_near, HOPELESS_PERPLEXITY)
 
     def run(self, measure: Callable[[Stretch], Scores], has_time: Callable[[], bool]) -> None:
-        """The first two trials are made whatever the time."""
-        for stretch in self._wanted():
+        """Add to `trials` until the search ends or the time does. The first two are made whatever the time."""
+        for setting in self._settings_to_try():
             if len(self.trials) >= 2 and not has_time():
                 return
-            self.trials.append(Trial(stretch, measure(stretch)))
+            self.trials.append(Trial(setting, measure(setting)))
 
     def points(self, family: str) -> list[tuple[float, Trial]]:
-        """A family's trials, by the logarithm of the setting that varies in it."""
-        own, found = self._own, {}
+        """Return a family's trials in order, each after the logarithm of the number that varies in the family."""
+        by_position = {}
         for trial in self.trials:
-            base, scale, is_yarn = _numbers(trial.stretch)
-            if family == "base" and (scale, is_yarn) == _numbers(own)[1:]:
-                found[log(base)] = trial
-            elif family != "base" and base == own.freq_base and (scale == 1 or is_yarn == (family == "yarn")):
-                found[log(scale)] = trial
-        return sorted(found.items())
+            position = self._position_in(family, trial.stretch)
+            if position is not None:
+                by_position[position] = trial
+        return sorted(by_position.items())
 
-    def _wanted(self) -> Iterator[Stretch]:
-        yield from self._first
-        turns = cycle([0, 0, 1, 0, 2])  # The family that leads gets most of the time.
-        while proposals := [
-            (family, at) for family in self._ranked() if (at := self._next_setting(family)) is not None
-        ]:
-            family, at = proposals[min(next(turns), len(proposals) - 1)]
-            if family == "base":
-                yield Stretch(family, _rounded(at), self._own.freq_scale, self._own.is_yarn)
-            else:
-                yield Stretch(family, self._own.freq_base, _rounded(at), family == "yarn")
+    def _position_in(self, family: str, setting: Stretch) -> float | None:
+        """Return where a setting lies on a family's axis, or None if it is not of that family."""
+        if family == "base":
+            return log(setting.freq_base) if _has_same_scaling(setting, self._own) else None
+        if setting.freq_base != self._own.freq_base:
+            return None
+        scale_family = "yarn" if _applies_yarn(setting) else "linear"
+        if family == scale_family or setting.freq_scale == 1:  # With no scale, it belongs to both.
+            return log(setting.freq_scale)
+        return None
 
-    def _ranked(self) -> list[str]:
-        return sorted(FAMILIES, key=lambda family: min((t.scores.loss for _, t in self.points(family)), default=1e9))
+    def _settings_to_try(self) -> Iterator[Stretch]:
+        """Yield settings one by one. Each must be in `trials` before the next is asked for."""
+        yield from self._first_settings
+        for rank in cycle(_RANK_ROTATION):
+            proposals = [self._propose(family) for family in sorted(FAMILIES, key=self._best_loss)]
+            unfinished = [setting for setting in proposals if setting]
+            if not unfinished:
+                return
+            yield unfinished[min(rank, len(unfinished) - 1)]
 
-    def _next_setting(self, family: str) -> float | None:
-        """A step outwards while the best is at an edge, and then a golden section. None once the low point is found."""
-        points, (least, most) = self.points(family), _BASES if family == "base" else _SCALES
+    def _best_loss(self, family: str) -> float:
+        return min((trial.scores.loss for _, trial in self.points(family)), default=inf)
+
+    def _propose(self, family: str) -> Stretch | None:
+        """Return a family's next setting, or None once its minimum is found."""
+        position = self._next_position(family)
+        if position is None:
+            return None
+        value = float(f"{exp(position):.4g}")  # to digits that people can paste
+        if family == "base":
+            return Stretch(family, value, self._own.freq_scale, self._own.is_yarn)
+        return Stretch(family, self._own.freq_base, value, is_yarn=family == "yarn")
+
+    def _next_position(self, family: str) -> float | None:
+        """Step outwards while the best trial is at an edge, and then search by golden section."""
+        points = self.points(family)
         if not points:
             return None
-        settings, losses = [at for at, _ in points], [trial.scores.loss for _, trial in points]
-        index = losses.index(min(losses))
-        best, leap = settings[index], log(4 if family == "base" else 1.5)
-        # Far from its low point a curve is a rough plateau, so with nothing coherent yet the range only widens.
-        if family == "base" and not self.is_coherent(points[index][1]) and settings[-1] + leap <= most:
-            return settings[-1] + leap
-        if index == len(points) - 1 and best + TOLERANCE < most:
-            return min(best + min(leap, 2 * (best - settings[-2]) if index else leap), most)
-        if index == 0 and best - TOLERANCE > least:
-            return max(best - min(leap, 2 * (settings[1] - best) if len(points) > 1 else leap), least)
-        sides = [side for side in (index - 1, index + 1) if 0 <= side < len(points)]
-        # Two points of one height may well have the low point between them, unless they are near each other.
-        gaps = [
-            settings[side] - best
-            for side in sides
-            if abs(settings[side] - best) > TOLERANCE * (1 if losses[side] - losses[index] > FLAT else 4)
-        ]
-        return best + _GOLDEN * max(gaps, key=abs) if gaps else None
+        axis = _BASE_AXIS if family == "base" else _SCALE_AXIS
+        positions = [position for position, _ in points]
+        losses = [trial.scores.loss for _, trial in points]
+        best_index = losses.index(min(losses))
+        best, best_trial = points[best_index]
+
+        # Far from its minimum a curve is a rough plateau, so with nothing coherent yet the range only grows.
+        if family == "base" and not self.is_coherent(best_trial) and positions[-1] + axis.max_step <= axis.highest:
+            return positions[-1] + axis.max_step
+        if best_index == len(points) - 1 and best + TOLERANCE < axis.highest:
+            gap = best - positions[-2] if len(points) > 1 else inf
+            return min(best + min(axis.max_step, 2 * gap), axis.highest)
+        if best_index == 0 and best - TOLERANCE > axis.lowest:
+            gap = positions[1] - best if len(points) > 1 else inf
+            return max(best - min(axis.max_step, 2 * gap), axis.lowest)
+        return _golden_section(positions, losses, best_index)
 
 
-def _numbers(stretch: Stretch) -> tuple[float, float, bool]:
-    return stretch.freq_base, stretch.freq_scale, stretch.is_yarn and stretch.freq_scale != 1
+def _golden_section(positions: list[float], losses: list[float], best_index: int) -> float | None:
+    """Return a position in the larger gap beside the best point, or None if both are too small to search."""
+    best = positions[best_index]
+    gaps = []
+    for neighbour in (best_index - 1, best_index + 1):
+        if 0 <= neighbour < len(positions):
+            # Two points of one height may well have the minimum between them, unless they are near each other.
+            is_higher = losses[neighbour] - losses[best_index] > FLAT_LOSS
+            min_gap = TOLERANCE if is_higher else 4 * TOLERANCE
+            gap = positions[neighbour] - best
+            if abs(gap) > min_gap:
+                gaps.append(gap)
+    return best + _GOLDEN_SECTION * max(gaps, key=abs) if gaps else None
 
 
-def _rounded(logarithm: float) -> float:
-    """To digits that people can paste."""
-    return float(f"{exp(logarithm):.4g}")
+def _applies_yarn(setting: Stretch) -> bool:
+    """YaRN with a scale of 1 changes nothing."""
+    return setting.is_yarn and setting.freq_scale != 1
+
+
+def _has_same_scaling(first: Stretch, second: Stretch) -> bool:
+    return first.freq_scale == second.freq_scale and _applies_yarn(first) == _applies_yarn(second)
+
+
+def _is_equivalent(first: Stretch, second: Stretch) -> bool:
+    return first.freq_base == second.freq_base and _has_same_scaling(first, second)

@@ -1,42 +1,70 @@
 """Context shift: when a sequence fills its context, some of its middle is dropped and the rest moves down."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from treadle.workers.protocol.requests import EngineRequest
 
-MAX_CONTEXTS = 8  # an answer that may shift still ends, at this many times the context
+MAX_CONTEXTS = 8  # An answer that may shift still ends, at this many times the context.
 
 
 @dataclass(frozen=True, slots=True)
-class Shift:
-    """The rule for one sequence."""
+class ShiftRule:
+    """When one sequence shifts, and which of its tokens it then drops."""
 
-    limit: int  # the length at which it shifts
-    keep: int
-    discard: int
+    limit_tokens: int  # the length at which it shifts
+    keep_tokens: int  # these first tokens stay (llama.cpp's n_keep)
+    discard_tokens: int  # this many after them are dropped (llama.cpp's n_discard)
 
     def replay(self, tokens: list[int]) -> None:
-        """Drop what the shifts would have dropped by now."""
-        if len(tokens) >= self.limit:
-            del tokens[self.keep : self.keep + ((len(tokens) - self.limit) // self.discard + 1) * self.discard]
+        """Drop from `tokens` what the shifts would have dropped by now. A resumed request starts with this."""
+        if len(tokens) >= self.limit_tokens:
+            shift_count = (len(tokens) - self.limit_tokens) // self.discard_tokens + 1
+            del tokens[self.keep_tokens : self.keep_tokens + shift_count * self.discard_tokens]
 
 
-def shifts_for(request: EngineRequest, limits: list[int], bos: int | None) -> list[Shift]:
-    """One for each sequence. Raises ValueError if the kept tokens would leave too few to shift.
+@dataclass(frozen=True, slots=True)
+class KvMove:
+    """The copy of K and V that carries out one shift. RoPE rotates each key back by as far as it moves."""
 
-    Each shift costs a pass over the context and rounds the keys again, so none may be tiny. Nor does one take nearly
-    all, since a banned phrase may yet be wound back into the newest tokens.
+    source_pages: Sequence[int]  # the sequence's page table before the shift
+    target_pages: Sequence[int]  # and after it
+    first_target_position: int
+    source_positions: list[int]  # these go, in order, to `first_target_position` onwards
+
+
+def shifts_for(request: EngineRequest, limits: list[int], bos: int | None) -> list[ShiftRule]:
+    """Return the shift rule of each of a request's sequences, given the most tokens that each can hold.
+
+    Raises ValueError if the kept tokens would leave too few to shift.
     """
     assert request.keep_tokens is not None
-    shifts: list[Shift] = []
-    for prompt, limit in zip(request.prompts, limits, strict=True):
-        most = max(0, limit - max(4, limit // 8))
-        keep = len(prompt) if request.keep_tokens < 0 else request.keep_tokens + (prompt[0] == bos)
-        if shifts:  # Guidance would be gone with the negative prompt.
-            keep = min(len(prompt), most)
-        if keep > most or not most:
-            raise ValueError(f"would keep {min(keep, limit)} tokens, and a context of {limit} can keep at most {most}")
-        movable = limit - keep
-        discard = min(max(request.discard_tokens or movable // 2, limit // 16, 1), movable * 3 // 4)
-        shifts.append(Shift(limit, keep, discard))
-    return shifts
+    rules: list[ShiftRule] = []
+    for index, (prompt, limit) in enumerate(zip(request.prompts, limits, strict=True)):
+        max_keep = max(0, limit - max(4, limit // 8))
+        is_negative_prompt = index > 0
+        if is_negative_prompt:  # Guidance would be gone with it, so as much as possible is kept.
+            keep = min(len(prompt), max_keep)
+        elif request.keep_tokens < 0:
+            keep = len(prompt)
+        elif prompt[0] == bos:
+            keep = request.keep_tokens + 1
+        else:
+            keep = request.keep_tokens
+        if keep > max_keep or not max_keep:
+            raise ValueError(
+                f"would keep {min(keep, limit)} tokens, and a context of {limit} can keep at most {max_keep}"
+            )
+        rules.append(ShiftRule(limit, keep, _discard_tokens(request.discard_tokens, limit, keep)))
+    return rules
+
+
+def _discard_tokens(asked_tokens: int, limit_tokens: int, keep_tokens: int) -> int:
+    """Return how many tokens a shift drops: what was asked for, or half of those not kept, within bounds.
+
+    Each shift costs a pass over the context and rounds the keys again, so none may be tiny. Nor does one take nearly
+    all, since a banned phrase may yet be rewound into the newest tokens.
+    """
+    movable_tokens = limit_tokens - keep_tokens
+    discard_tokens = max(asked_tokens or movable_tokens // 2, limit_tokens // 16, 1)
+    return min(discard_tokens, movable_tokens * 3 // 4)

@@ -1,4 +1,4 @@
-"""The KV page pool: who holds each page, which prefix it stores, and which goes first when pages run out."""
+"""The pool of KV pages, with the prefix cache: who holds each page, which prefix it stores, and which is evicted."""
 
 from array import array
 from collections import OrderedDict
@@ -7,76 +7,87 @@ from hashlib import blake2b
 
 
 def root_key(tenant: str, cache_salt: str = "") -> bytes:
-    """The key before a sequence's first page. No two tenants, and no two salts of one, have a key in common."""
+    """Return the key before a sequence's first page. No two tenants, and no two salts of one, have a key in common."""
     tenant_key = blake2b(tenant.encode(), digest_size=16, person=b"tenant").digest()
     return blake2b(tenant_key + cache_salt.encode(), digest_size=16, person=b"salt").digest()
 
 
-def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full page by its tokens and all before them. The hash is one that users cannot make collide."""
-    return blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()
+def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
+    """Return a full page's key in the prefix cache, which covers its tokens and all before them.
+
+    The hash is one that users cannot make collide.
+    """
+    return blake2b(previous_key + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
 class PagePool:
-    """A page is free, held by one or more sequences, or cached: held by none, but still there to be shared.
+    """Hands out KV pages by number, counts the references to each, and keeps the prefix cache.
 
-    Only a full page whose K and V are computed is published, and nobody writes to it after that.
+    A page is free, held by one or more sequences, or cached: held by none, but still there to be shared.
+    To publish a page is to enter it in the prefix cache. Only a full page whose K and V are computed is published,
+    and nobody writes to it after that.
     """
 
-    def __init__(self, total: int) -> None:
-        self.total = total
-        self._holders = [0] * total
-        self._free = list(reversed(range(total)))  # a stack, so that memory already touched is used first
-        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently held first
-        self._page_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+    def __init__(self, total_pages: int) -> None:
+        self.total_pages = total_pages
+        self._ref_counts = [0] * total_pages
+        self._free = list(reversed(range(total_pages)))  # a stack, so that memory already touched is used first
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._page_by_key: dict[bytes, int] = {}
+        self._key_by_page: dict[int, bytes] = {}
 
     @property
-    def available(self) -> int:
+    def available_pages(self) -> int:
+        """How many pages `allocate` can give: the free ones, and those that it may evict."""
         return len(self._free) + len(self._cached)
 
     @property
-    def cached(self) -> int:
+    def cached_pages(self) -> int:
+        """How many pages only the prefix cache holds."""
         return len(self._cached)
 
-    def holders(self, page: int) -> int:
-        return self._holders[page]
+    def ref_count(self, page: int) -> int:
+        """Return how many sequences hold the page."""
+        return self._ref_counts[page]
 
     def find(self, key: bytes) -> int | None:
-        return self._page_of.get(key)
+        """Look up a published page."""
+        return self._page_by_key.get(key)
 
-    def take(self) -> int:
-        """Hold a page to write to. One must be available."""
-        if self._free:
-            page = self._free.pop()
-        else:
-            page, _ = self._cached.popitem(last=False)
-            del self._page_of[self._key_of.pop(page)]
-        self._holders[page] = 1
+    def allocate(self) -> int:
+        """Hold a page to write to, evicting a cached one if none is free. One must be available."""
+        page = self._free.pop() if self._free else self._evict()
+        self._ref_counts[page] = 1
         return page
 
     def share(self, page: int) -> None:
-        """Hold a published page."""
+        """Hold a published page, to read it."""
         self._cached.pop(page, None)
-        self._holders[page] += 1
+        self._ref_counts[page] += 1
 
     def publish(self, page: int, key: bytes) -> None:
-        """Offer a held page to others, unless its twin is on offer already."""
-        if self._page_of.setdefault(key, page) == page:
-            self._key_of[page] = key
+        """Enter a held page in the prefix cache, unless another page is there under the same key."""
+        if self._page_by_key.setdefault(key, page) == page:
+            self._key_by_page[page] = key
 
-    def withdraw(self, page: int) -> None:
-        """Take a page off offer, so that its only holder may write to it."""
-        if page in self._key_of:
-            del self._page_of[self._key_of.pop(page)]
+    def unpublish(self, page: int) -> None:
+        """Take a page out of the prefix cache, so that its only holder may write to it."""
+        if page in self._key_by_page:
+            del self._page_by_key[self._key_by_page.pop(page)]
 
     def release(self, pages: Sequence[int]) -> None:
         """Let go of a sequence's pages. Its last are evicted first, being of no use without its first."""
         for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page]:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page]:
                 continue
-            if page in self._key_of:
+            if page in self._key_by_page:
                 self._cached[page] = None
             else:
                 self._free.append(page)
+
+    def _evict(self) -> int:
+        """Drop the least recently used page from the prefix cache, and return it."""
+        page, _ = self._cached.popitem(last=False)
+        del self._page_by_key[self._key_by_page.pop(page)]
+        return page

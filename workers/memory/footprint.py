@@ -1,4 +1,4 @@
-"""What a run of layers takes on a device, from the file's header alone.
+"""Counts the bytes that consecutive layers take on a device, from the file's header alone.
 
 It follows what `Transformer`, `Sampler` and the backends allocate, array by array, and tests hold the two together.
 """
@@ -10,21 +10,24 @@ from treadle.kernels.backend import Batch
 from treadle.kernels.cpu import backend as cpu
 from treadle.kernels.cuda import layouts
 from treadle.kernels.rope import FINE_POSITIONS
-from treadle.workers.config.worker_config import WorkerSizes
 from treadle.workers.files.gguf.header import TensorInfo
+from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
-from treadle.workers.models.tensors import Tensor, arrange
+from treadle.workers.models.tensors import ModelTensor, arrange_tensors
 
-_BEFORE_ATTENTION = ("attn_q", "attn_k", "attn_v", "attn_qkv")
-_EXPERTS = ("ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
+_VALUE_BYTES = 4  # of a float32 or an int32
+_QKV_MATRICES = ("attn_q", "attn_k", "attn_v", "attn_qkv")
+_EXPERT_MATRICES = ("ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
 # The C kernels keep twice the room of their widest input, as floats and quantised. Unlike the rest, it is a bound.
 _CPU_SCRATCH_BYTES_PER_VALUE = 2 * (4 + 2)
 
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
+    """The memory that some layers take on one device."""
+
     weight_bytes: int
-    pool_bytes: int
+    pool_bytes: int  # their KV cache
     compute_bytes: int  # activations, logits, scratch space, staging and tables
 
     @property
@@ -32,95 +35,132 @@ class Footprint:
         return self.weight_bytes + self.pool_bytes + self.compute_bytes
 
 
-class Footprints:
-    """Of one model, on one kind of device."""
+class FootprintCalculator:
+    """Works out the footprint of any range of one model's layers, on the CPU or on a GPU."""
 
     def __init__(self, spec: ModelSpec, tensors: Mapping[str, TensorInfo], on_gpu: bool) -> None:
-        self._spec, self._on_gpu = spec, on_gpu
-        self._tensors = {name.removesuffix(".weight"): tensor for name, tensor in arrange(tensors).items()}
-        self._output = "output" if "output" in self._tensors else "token_embd"
-        self._layers: list[dict[str, Tensor]] = [{} for _ in range(spec.layers)]
+        self._spec = spec
+        self._on_gpu = on_gpu
+        self._tensors = {name.removesuffix(".weight"): tensor for name, tensor in arrange_tensors(tensors).items()}
+        self._output_name = "output" if "output" in self._tensors else "token_embd"
+        self._layer_tensors: list[dict[str, ModelTensor]] = [{} for _ in range(spec.layers)]
         for name, tensor in self._tensors.items():
             if name.startswith("blk.") and not name.endswith(".bias"):
-                _, layer, part = name.split(".")
-                self._layers[int(layer)][part] = tensor
+                _, layer, short_name = name.split(".")
+                self._layer_tensors[int(layer)][short_name] = tensor
         self._layer_bytes = [
-            sum(map(self._tensor_bytes, parts.values())) + self._bias_bytes(layer)
-            for layer, parts in enumerate(self._layers)
+            sum(map(self._tensor_bytes, by_name.values())) + self._bias_bytes(layer)
+            for layer, by_name in enumerate(self._layer_tensors)
         ]
-        self._layer_formats = [{tensor.format for tensor in parts.values()} for parts in self._layers]
+        self._layer_formats = [{tensor.format for tensor in by_name.values()} for by_name in self._layer_tensors]
 
-    def of(self, layers: range, sizes: WorkerSizes) -> Footprint:
-        spec = self._spec
-        page_bytes = layouts.page_bytes if self._on_gpu else cpu.page_bytes
-        cache_bytes = sizes.pages * page_bytes(spec.kv_heads, spec.head_dim, sizes.key_type, sizes.value_type)
-        pool_bytes = len(layers) * self._aligned(cache_bytes)
-        return Footprint(self._weight_bytes(layers), pool_bytes, self._compute_bytes(layers, sizes))
-
-    def _weight_bytes(self, layers: range) -> int:
-        ends = {"token_embd"} if layers.start == 0 else set()
-        if layers.stop == self._spec.layers:
-            ends |= {"output_norm", self._output}
-        end_tensors = [self._tensors[name] for name in ends]
-        tensor_bytes = sum(self._layer_bytes[layers.start : layers.stop]) + sum(map(self._tensor_bytes, end_tensors))
-        if not self._on_gpu:
-            return tensor_bytes
-        formats = {tensor.format for tensor in end_tensors}.union(*self._layer_formats[layers.start : layers.stop])
-        return tensor_bytes + sum(layouts.aligned(layouts.codebook_bytes(format)) for format in formats)
-
-    def _compute_bytes(self, layers: range, sizes: WorkerSizes) -> int:
-        spec, batch = self._spec, sizes.batch()
-        rows, outputs = batch.rows.capacity, batch.outputs.capacity
-        widths = spec.activation_widths
-        words = [rows * width for width in (spec.qkv_width, *widths)]
-        table = (FINE_POSITIONS + layouts.divide_up(sizes.request_tokens, FINE_POSITIONS)) * spec.rope_dims
-        ropes = len({spec.rope_kind(layer) for layer in layers})
-        words += [table] * ropes
-        if sizes.context_shift:  # It has tables for turning back, with a stream for each pair, and a batch to read by.
-            words += [table, spec.rope_dims // 2] * ropes + [batch.data.size + 1]
-        if layers.stop == spec.layers:  # The sampler keeps a second copy of the logits, for logprobs.
-            words += [outputs * width for width in (*widths, spec.vocab_size, spec.vocab_size)]
-        if not self._on_gpu:
-            traits = spec.traits
-            widest = max(
-                *widths, traits.used_experts * (spec.hidden_size + spec.inner_width) + spec.hidden_size + traits.experts
-            )
-            return 4 * sum([*words, batch.data.size]) + rows * widest * _CPU_SCRATCH_BYTES_PER_VALUE
-        # Each step uploads the batch, attention's list of tasks, and how many rows and outputs it has.
-        words += [batch.data.size + 1, layouts.work_ints(spec.heads // spec.kv_heads, rows, *batch.pages.shape), 1]
-        words += [1] * (layers.stop == spec.layers)
-        arrays = [4 * count for count in words] + [layouts.STAGING_BYTES, self._gpu_scratch_bytes(layers, batch)]
-        return sum(map(layouts.aligned, arrays))
-
-    def _gpu_scratch_bytes(self, layers: range, batch: Batch) -> int:
-        """Operations share it, so it is what the hungriest needs."""
-        spec, rows, outputs = self._spec, batch.rows.capacity, batch.outputs.capacity
-        uses = [(self._tensors[self._output], outputs)] if layers.stop == spec.layers else []
-        needs = [layouts.parts_bytes(spec.kv_heads, spec.head_dim, *batch.pages.shape)]
-        for layer in layers:
-            later_rows = outputs if layer == spec.layers - 1 else rows
-            matrices = ((name, each) for name, each in self._layers[layer].items() if len(each.shape) == 2)
-            uses += [(each, rows if name in _BEFORE_ATTENTION else later_rows) for name, each in matrices]
-            if spec.traits.experts:
-                formats = [self._layers[layer][name].format for name in _EXPERTS]
-                shape = spec.hidden_size, spec.inner_width, spec.traits.experts, spec.traits.used_experts
-                needs.append(layouts.experts_bytes(formats, later_rows, *shape))
-        inputs = {(tensor.format, count, tensor.shape[1]) for tensor, count in uses}
-        return max(*needs, *(layouts.inputs_bytes(*each) for each in inputs))
-
-    def _bias_bytes(self, layer: int) -> int:
-        spec = self._spec
-        return sum(
-            self._aligned(4 * width)
-            for names, width in ((_BEFORE_ATTENTION, spec.qkv_width), (["attn_output"], spec.hidden_size))
-            if any(f"blk.{layer}.{name}" in spec.biased for name in names)
+    def footprint(self, layers: range, sizes: WorkerSizes) -> Footprint:
+        """Return what `layers` take. The model's first layer brings the embedding, and its last the output."""
+        compute_bytes = self._gpu_compute_bytes if self._on_gpu else self._cpu_compute_bytes
+        return Footprint(
+            weight_bytes=self._weight_bytes(layers),
+            pool_bytes=self._pool_bytes(layers, sizes),
+            compute_bytes=compute_bytes(layers, sizes, sizes.new_batch()),
         )
 
-    def _tensor_bytes(self, tensor: Tensor) -> int:
+    def _has_output(self, layers: range) -> bool:
+        return layers.stop == self._spec.layers
+
+    def _weight_bytes(self, layers: range) -> int:
+        other_names = set()  # a set, since tied embeddings are loaded once on a device
+        if layers.start == 0:
+            other_names.add("token_embd")
+        if self._has_output(layers):
+            other_names |= {"output_norm", self._output_name}
+        other_tensors = [self._tensors[name] for name in other_names]
+        size_bytes = sum(self._layer_bytes[layers.start : layers.stop]) + sum(map(self._tensor_bytes, other_tensors))
+        if self._on_gpu:  # It holds one copy of the codebook of each format that has one.
+            formats = {tensor.format for tensor in other_tensors}
+            formats.update(*self._layer_formats[layers.start : layers.stop])
+            size_bytes += sum(layouts.aligned(layouts.codebook_bytes(format)) for format in formats)
+        return size_bytes
+
+    def _pool_bytes(self, layers: range, sizes: WorkerSizes) -> int:
+        count_page_bytes = layouts.page_bytes if self._on_gpu else cpu.page_bytes
+        page_bytes = count_page_bytes(self._spec.kv_heads, self._spec.head_dim, sizes.key_type, sizes.value_type)
+        return len(layers) * self._aligned(sizes.pages * page_bytes)
+
+    def _common_array_lengths(self, layers: range, sizes: WorkerSizes, batch: Batch) -> list[int]:
+        """Return how many values are in each of the working arrays that every kind of device has."""
+        spec = self._spec
+        lengths = [batch.rows.capacity * width for width in (spec.qkv_size, *spec.activation_widths)]
+        rope_table = (FINE_POSITIONS + layouts.divide_up(sizes.request_tokens, FINE_POSITIONS)) * spec.rope_dims
+        rope_count = len({spec.rope_kind(layer) for layer in layers})
+        lengths += [rope_table] * rope_count
+        if sizes.context_shift:
+            rope_streams = spec.rope_dims // 2  # one for each pair
+            lengths += [rope_table, rope_streams] * rope_count  # for rotating keys back
+            lengths.append(batch.data.size + 1)  # the batch to read by
+        if self._has_output(layers):
+            logit_widths = (spec.vocab_size, spec.vocab_size)  # The sampler keeps a second copy, for logprobs.
+            lengths += [batch.outputs.capacity * width for width in (*spec.activation_widths, *logit_widths)]
+        return lengths
+
+    def _cpu_compute_bytes(self, layers: range, sizes: WorkerSizes, batch: Batch) -> int:
+        spec = self._spec
+        array_bytes = _VALUE_BYTES * (sum(self._common_array_lengths(layers, sizes, batch)) + batch.data.size)
+        used_expert_values = spec.traits.used_experts * (spec.hidden_size + spec.inner_width)
+        routing_values = spec.hidden_size + spec.traits.experts
+        widest_input = max(*spec.activation_widths, used_expert_values + routing_values)
+        return array_bytes + batch.rows.capacity * widest_input * _CPU_SCRATCH_BYTES_PER_VALUE
+
+    def _gpu_compute_bytes(self, layers: range, sizes: WorkerSizes, batch: Batch) -> int:
+        lengths = self._common_array_lengths(layers, sizes, batch)
+        # Each step uploads the batch, attention's list of tasks, and how many rows and outputs it has.
+        heads_per_kv_head = self._spec.heads // self._spec.kv_heads
+        lengths.append(batch.data.size + 1)
+        lengths.append(layouts.work_ints(heads_per_kv_head, batch.rows.capacity, *batch.pages.shape))
+        lengths.append(1)
+        if self._has_output(layers):
+            lengths.append(1)
+        array_bytes = [_VALUE_BYTES * length for length in lengths]
+        array_bytes += [layouts.STAGING_BYTES, self._gpu_scratch_bytes(layers, batch)]
+        return sum(map(layouts.aligned, array_bytes))
+
+    def _gpu_scratch_bytes(self, layers: range, batch: Batch) -> int:
+        """Return the size of the scratch space. Operations share it, so it is the most that any of them needs."""
+        spec = self._spec
+        all_rows = batch.rows.capacity
+        output_rows = batch.outputs.capacity
+        needed_bytes = [layouts.parts_bytes(spec.kv_heads, spec.head_dim, *batch.pages.shape)]
+        matmul_inputs = set()  # (the matrix's format, the input's rows, its columns)
+        if self._has_output(layers):
+            output = self._tensors[self._output_name]
+            matmul_inputs.add((output.format, output_rows, output.shape[1]))
+        for layer in layers:
+            tensors = self._layer_tensors[layer]
+            rows_after_attention = output_rows if layer == spec.layers - 1 else all_rows
+            for name, tensor in tensors.items():
+                if len(tensor.shape) == 2:
+                    rows = all_rows if name in _QKV_MATRICES else rows_after_attention
+                    matmul_inputs.add((tensor.format, rows, tensor.shape[1]))
+            if spec.traits.experts:
+                formats = [tensors[name].format for name in _EXPERT_MATRICES]
+                shape = spec.hidden_size, spec.inner_width, spec.traits.experts, spec.traits.used_experts
+                needed_bytes.append(layouts.experts_bytes(formats, rows_after_attention, *shape))
+        needed_bytes += [layouts.inputs_bytes(format, rows, columns) for format, rows, columns in matmul_inputs]
+        return max(needed_bytes)
+
+    def _bias_bytes(self, layer: int) -> int:
+        """Return the size of a layer's biases. Those of Q, K and V are one array, if any of them has one."""
+        spec = self._spec
+        size_bytes = 0
+        if any(f"blk.{layer}.{name}" in spec.biased_matrices for name in _QKV_MATRICES):
+            size_bytes += self._aligned(_VALUE_BYTES * spec.qkv_size)
+        if f"blk.{layer}.attn_output" in spec.biased_matrices:
+            size_bytes += self._aligned(_VALUE_BYTES * spec.hidden_size)
+        return size_bytes
+
+    def _tensor_bytes(self, tensor: ModelTensor) -> int:
         if len(tensor.shape) == 1:
-            return self._aligned(4 * tensor.shape[0])
-        matrix_bytes = layouts.matrix_bytes if self._on_gpu else cpu.matrix_bytes
-        return self._aligned(matrix_bytes(tensor.format, *tensor.matrix_shape))
+            return self._aligned(_VALUE_BYTES * tensor.shape[0])
+        count_matrix_bytes = layouts.matrix_bytes if self._on_gpu else cpu.matrix_bytes
+        return self._aligned(count_matrix_bytes(tensor.format, *tensor.matrix_shape))
 
     def _aligned(self, size_bytes: int) -> int:
         return layouts.aligned(size_bytes) if self._on_gpu else size_bytes

@@ -1,114 +1,151 @@
-"""The table of architectures: how each differs from a plain llama, which its file does not say or says in part."""
+"""The table of architectures: how each differs from a plain llama, which its file does not say or says in part.
+
+A new architecture that needs no new operation is one more entry in `ARCHITECTURES`.
+"""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from treadle.kernels.backend import MAX_EXPERTS, MAX_USED_EXPERTS, Activation
-from treadle.workers.models.keys import Keys
+from treadle.workers.models.keys import ArchitectureKeys
 from treadle.workers.protocol.errors import ModelError
 
-EVERY_LAYER = 0  # as a period of windows
+EVERY_LAYER = 0  # as a `sliding_window_period`: no layer has full attention
+DEFAULT_ROPE_BASE = 10_000.0
 
 
 @dataclass(frozen=True, slots=True)
 class Architecture:
-    """Biases and experts are not here, since any architecture has them if its file does."""
+    """What all models of one architecture have in common. For the numbers, 0 is off.
 
-    halves: bool = True  # RoPE pairs each value with the one half a head away, and not with its neighbour
-    qk_norms: bool = False
-    post_norms: bool = False  # on what attention and the feed-forward block add to the residual
+    Biases and experts are not here, since any architecture has them if its file does.
+    """
+
+    # "neox" pairs each value with the one half a head away, and "norm" with its neighbour.
+    rope_style: Literal["norm", "neox"] = "neox"
+    no_rope_period: int = 0  # the last layer of each period has no RoPE
+    context_includes_rope_scale: bool = False  # its context_length already counts its RoPE scale
+    has_qk_norms: bool = False
+    has_post_norms: bool = False  # on what attention and the feed-forward block add to the residual
     activation: Activation = "silu"
-    scales_embedding: bool = False  # by the root of the width
-    window_period: int | None = None  # the last layer of each period sees everything. None ignores a window's key
-    window: int = 0  # this and the two caps are for a file that gives none
-    attention_cap: float = 0.0
-    logit_cap: float = 0.0
-    window_rope_base: float = 0.0  # layers with a window turn by this base, unscaled
-    states_scaled_context: bool = False  # its context_length already counts its RoPE scale
-    unturned_period: int = 0  # the last layer of each period has no RoPE
-    wide_scale_layers: int = 0  # the model of this depth scales attention by width / heads, not by the head's size
+    scales_embedding: bool = False  # by the square root of the hidden size
+    # The model with this many layers scales attention by hidden_size / heads, and not by head_dim.
+    hidden_size_scale_layers: int = 0
+
+    # The last layer of each period has full attention. None ignores the file's window, unless it gives a pattern too.
+    sliding_window_period: int | None = None
+    sliding_window_rope_base: float = 0.0  # the layers with a window use this RoPE base, unscaled
+
+    # For a file that gives none.
+    sliding_window_tokens: int = 0
+    attention_softcap: float = 0.0
+    logit_softcap: float = 0.0
 
 
 # M-RoPE gives a text token the same position in every stream, so for text it is plain RoPE.
 ARCHITECTURES = {
-    "llama": Architecture(halves=False, window_period=EVERY_LAYER),
-    "smollm3": Architecture(halves=False, unturned_period=4),
+    "llama": Architecture(rope_style="norm", sliding_window_period=EVERY_LAYER),
+    "smollm3": Architecture(rope_style="norm", no_rope_period=4),
     "qwen2": Architecture(),
     "qwen2vl": Architecture(),
-    "qwen3": Architecture(qk_norms=True),
-    "qwen3vl": Architecture(qk_norms=True),
-    "qwen3moe": Architecture(qk_norms=True),
-    "phi3": Architecture(window_period=EVERY_LAYER),
+    "qwen3": Architecture(has_qk_norms=True),
+    "qwen3vl": Architecture(has_qk_norms=True),
+    "qwen3moe": Architecture(has_qk_norms=True),
+    "phi3": Architecture(sliding_window_period=EVERY_LAYER),
     "gemma2": Architecture(
-        post_norms=True,
+        has_post_norms=True,
         activation="gelu",
         scales_embedding=True,
-        window_period=2,
-        window=4096,
-        attention_cap=50.0,
-        logit_cap=30.0,
-        wide_scale_layers=46,
+        hidden_size_scale_layers=46,
+        sliding_window_period=2,
+        sliding_window_tokens=4096,
+        attention_softcap=50.0,
+        logit_softcap=30.0,
     ),
     "gemma3": Architecture(
-        qk_norms=True,
-        post_norms=True,
+        context_includes_rope_scale=True,
+        has_qk_norms=True,
+        has_post_norms=True,
         activation="gelu",
         scales_embedding=True,
-        window_period=6,
-        window_rope_base=10_000.0,
-        states_scaled_context=True,
-        wide_scale_layers=62,
+        hidden_size_scale_layers=62,
+        sliding_window_period=6,
+        sliding_window_rope_base=10_000.0,
     ),
 }
 
 
 @dataclass(frozen=True, slots=True)
-class Traits:
-    """What one file's keys make of its architecture. For the numbers, 0 is off."""
+class ModelTraits:
+    """One model's optional features, from its file's keys and its architecture's defaults. For numbers, 0 is off."""
 
-    windows: tuple[int, ...] = ()  # for each layer, or empty
-    window_rope_base: float = 0.0
-    attention_scale: float = 0.0  # in place of the head's size to the power of -1/2
-    attention_cap: float = 0.0
-    logit_cap: float = 0.0
+    sliding_windows: tuple[int, ...] = ()  # in tokens, for each layer; or empty
+    sliding_window_rope_base: float = 0.0
+    attention_scale: float = 0.0  # instead of 1 / sqrt(head_dim)
+    attention_softcap: float = 0.0
+    logit_softcap: float = 0.0
     experts: int = 0
-    used_experts: int = 0
+    used_experts: int = 0  # by each token
 
 
-def read_traits(keys: Keys, layers: int, width_per_head: float) -> Traits:
-    row = ARCHITECTURES[keys.prefix]
-    if not keys.file.flag(f"{keys.prefix}.attention.causal", True):
+def read_traits(keys: ArchitectureKeys, layer_count: int, hidden_size_per_head: float) -> ModelTraits:
+    """Read a model's traits. Raises ModelError for a feature that is not supported."""
+    family = ARCHITECTURES[keys.architecture]
+    if not keys.file.flag(keys.full_name("attention.causal"), True):
         raise ModelError(f"{keys.file.path}: attention that is not causal is not supported")
-    experts = keys.count("expert_count", 0, MAX_EXPERTS, least=0)
-    if experts and keys.unless_zero("expert_weights_scale") not in (0, 1):
-        raise ModelError(f"{keys.file.path}: {keys.prefix}.expert_weights_scale is not supported")
-    if experts and row.post_norms:
-        raise ModelError(f"{keys.file.path}: experts are not supported in a {keys.prefix} model")
-    window_rope_base = keys.unless_zero("rope.freq_base_swa", row.window_rope_base)
-    if not row.window_rope_base and window_rope_base == keys.unless_zero("rope.freq_base", 10_000.0):
-        window_rope_base = 0  # Such layers follow the others, through any scaling too.
-    wide_scale = width_per_head**-0.5 if layers == row.wide_scale_layers else 0
-    return Traits(
-        windows=_windows(keys, row, layers),
-        window_rope_base=window_rope_base,
-        attention_scale=keys.unless_zero("attention.scale") or wide_scale,
-        attention_cap=keys.unless_zero("attn_logit_softcapping", row.attention_cap) if row.attention_cap else 0,
-        logit_cap=keys.unless_zero("final_logit_softcapping", row.logit_cap),
+    experts = _expert_count(keys, family)
+    sliding_window_rope_base = _sliding_window_rope_base(keys, family)
+    sliding_windows = _sliding_windows(keys, family, layer_count)
+
+    attention_scale = keys.non_negative("attention.scale")
+    if not attention_scale:
+        attention_scale = hidden_size_per_head**-0.5 if layer_count == family.hidden_size_scale_layers else 0
+    attention_softcap = family.attention_softcap
+    if attention_softcap:  # An architecture that has none ignores the key.
+        attention_softcap = keys.non_negative("attn_logit_softcapping", attention_softcap)
+    return ModelTraits(
+        sliding_windows=sliding_windows,
+        sliding_window_rope_base=sliding_window_rope_base,
+        attention_scale=attention_scale,
+        attention_softcap=attention_softcap,
+        logit_softcap=keys.non_negative("final_logit_softcapping", family.logit_softcap),
         experts=experts,
-        used_experts=experts and keys.count("expert_used_count", most=min(experts, MAX_USED_EXPERTS)),
+        used_experts=keys.integer("expert_used_count", maximum=min(experts, MAX_USED_EXPERTS)) if experts else 0,
     )
 
 
-def _windows(keys: Keys, row: Architecture, layers: int) -> tuple[int, ...]:
-    name = "attention.sliding_window_pattern"
-    if row.window_period is None and not keys.has(name):
+def _expert_count(keys: ArchitectureKeys, family: Architecture) -> int:
+    experts = keys.integer("expert_count", default=0, minimum=0, maximum=MAX_EXPERTS)
+    if experts and keys.non_negative("expert_weights_scale") not in (0, 1):
+        raise ModelError(f"{keys.file.path}: {keys.full_name('expert_weights_scale')} is not supported")
+    if experts and family.has_post_norms:
+        raise ModelError(f"{keys.file.path}: experts are not supported in a {keys.architecture} model")
+    return experts
+
+
+def _sliding_window_rope_base(keys: ArchitectureKeys, family: Architecture) -> float:
+    """Return the RoPE base of the layers with a window, or 0 if they follow the others, through any scaling too."""
+    base = keys.non_negative("rope.freq_base_swa", family.sliding_window_rope_base)
+    if not family.sliding_window_rope_base and base == keys.non_negative("rope.freq_base", DEFAULT_ROPE_BASE):
+        return 0
+    return base
+
+
+def _sliding_windows(keys: ArchitectureKeys, family: Architecture, layer_count: int) -> tuple[int, ...]:
+    """Return each layer's window in tokens. The file's pattern is either a period, or a flag for each layer."""
+    pattern_name = "attention.sliding_window_pattern"
+    if family.sliding_window_period is None and not keys.has(pattern_name):
         return ()
-    window = keys.count("attention.sliding_window", row.window, 2**63, least=0)
-    pattern = keys.file.metadata.get(f"{keys.prefix}.{name}")
+    window = keys.integer("attention.sliding_window", default=family.sliding_window_tokens, minimum=0, maximum=2**63)
+    pattern_key = keys.full_name(pattern_name)
+    pattern = keys.file.metadata.get(pattern_key)
     if isinstance(pattern, np.ndarray):
-        if len(pattern) != layers:
-            raise ModelError(f"{keys.file.path}: {keys.prefix}.{name} has {len(pattern)} values for {layers} layers")
+        if len(pattern) != layer_count:
+            raise ModelError(f"{keys.file.path}: {pattern_key} has {len(pattern)} values for {layer_count} layers")
         return tuple(window if has_window else 0 for has_window in pattern.tolist())
-    period = keys.count(name, row.window_period, least=0)
-    return tuple(window if period == EVERY_LAYER or (layer + 1) % period else 0 for layer in range(layers))
+    period = keys.integer(pattern_name, default=family.sliding_window_period, minimum=0)
+    if period == EVERY_LAYER:
+        return (window,) * layer_count
+    return tuple(0 if (layer + 1) % period == 0 else window for layer in range(layer_count))

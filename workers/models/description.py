@@ -1,7 +1,11 @@
-"""What a GGUF file is, and whether it can be served. A file that cannot be is described as far as it can be read."""
+"""Describes a GGUF file for `treadle inspect`: what it is, and whether it can be served.
+
+A file that cannot be served is described as far as it can be read.
+"""
 
 from collections import Counter
 from contextlib import suppress
+from dataclasses import dataclass, field
 from math import isfinite, prod
 from pathlib import Path
 from typing import Any
@@ -11,115 +15,155 @@ from treadle.workers.files.gguf.model_file import ModelFile, open_gguf, part_nam
 from treadle.workers.files.gguf.overrides import Overrides, apply_overrides, idle_overrides
 from treadle.workers.files.gguf.sampling_defaults import sampling_defaults
 from treadle.workers.models.spec import ModelSpec
-from treadle.workers.models.tensors import arrange
+from treadle.workers.models.tensors import arrange_tensors, format_conversion
 from treadle.workers.protocol.errors import InputError, ModelError
 from treadle.workers.text.chat.template import ChatTemplate
 from treadle.workers.text.tokenizer import Tokenizer
 
 
+@dataclass(slots=True)
+class _CheckedModel:
+    """What could be read of a model, and why the rest could not."""
+
+    file: ModelFile
+    spec: ModelSpec | None = None
+    tokenizer: Tokenizer | None = None
+    problems: list[str] = field(default_factory=list)
+
+
 def describe(path: Path, overrides: Overrides = ()) -> dict[str, Any]:
-    """JSON, in which None is what the file does not say. It makes the checks of a start, and reads no weight."""
-    file, spec, tokenizer, problems = ModelFile(path, 0, {}, {}), None, None, []
-    try:
-        file = apply_overrides(open_gguf(path), overrides)
-    except ModelError as error:
-        problems.append(str(error))
-        for part in (path, path.parent / part_names(path.name)[0]):  # Only the first part has the model's keys.
-            with suppress(ModelError):
-                file = ModelFile(path, 0, read_header(part, keys_only=True).metadata, {})
-    else:
-        try:
-            spec = ModelSpec.from_file(file)
-        except ModelError as error:
-            problems.append(str(error))
-        try:
-            tokenizer = Tokenizer.from_file(file)
-            sampling_defaults(file)
-        except ModelError as error:
-            problems.append(str(error))
-    template_problem = tokenizer and _template_problem(file, tokenizer)
-    warnings = [] if problems else idle_overrides(file)  # before anything else reads the keys
+    """Return a description as JSON, in which None is what the file does not say.
 
-    def stated(key: str, kind: Any = int) -> Any:
-        value: Any = file.metadata.get(key)
-        return value if type(value) is kind and (kind is not float or isfinite(value)) else None
+    It makes the checks of a start-up, and reads no weight.
+    """
+    model = _check(path, overrides)
+    file = model.file
+    template_problem = _template_problem(file, model.tokenizer) if model.tokenizer else None
+    warnings = [] if model.problems else idle_overrides(file)  # before anything else reads the keys
 
-    own = stated("general.architecture", str)
-    tokens = stated("tokenizer.ggml.tokens", list)
+    architecture = _stated(file, "general.architecture", str)
+    heads = _stated(file, f"{architecture}.attention.head_count")
     formats = _formats(file)
-    is_split = (stated("split.count") or 1) > 1
+    is_split = (_stated(file, "split.count") or 1) > 1
+    if model.spec:
+        context_tokens = model.spec.context_tokens
+        window_tokens = max(map(model.spec.sliding_window, range(model.spec.layers)))
+    else:
+        context_tokens = _stated(file, f"{architecture}.context_length")
+        window_tokens = _stated(file, f"{architecture}.attention.sliding_window")
     return {
-        "servable": not problems,
-        "problems": list(dict.fromkeys(problems)),
+        "servable": not model.problems,
+        "problems": list(dict.fromkeys(model.problems)),
         "warnings": warnings,
         "path": str(file.path),
         "parts": part_names(file.path.name) if is_split else [file.path.name],
         "bytes": file.size_bytes or None,
-        "name": stated("general.name", str),
-        "architecture": own,
-        "parameters": sum(each["parameters"] for each in formats) or None,
-        "layers": stated(f"{own}.block_count"),
-        "width": stated(f"{own}.embedding_length"),
-        "heads": stated(f"{own}.attention.head_count"),
-        "kv_heads": stated(f"{own}.attention.head_count_kv") or stated(f"{own}.attention.head_count"),
-        "experts": stated(f"{own}.expert_count") or None,
-        "experts_used": stated(f"{own}.expert_used_count") or None,
-        "context_tokens": spec.context_tokens if spec else stated(f"{own}.context_length"),
-        "window_tokens": (
-            max(map(spec.window, range(spec.layers))) if spec else stated(f"{own}.attention.sliding_window")
-        )
-        or None,
+        "name": _stated(file, "general.name", str),
+        "architecture": architecture,
+        "parameters": sum(entry["parameters"] for entry in formats) or None,
+        "layers": _stated(file, f"{architecture}.block_count"),
+        "width": _stated(file, f"{architecture}.embedding_length"),
+        "heads": heads,
+        "kv_heads": _stated(file, f"{architecture}.attention.head_count_kv") or heads,
+        "experts": _stated(file, f"{architecture}.expert_count") or None,
+        "experts_used": _stated(file, f"{architecture}.expert_used_count") or None,
+        "context_tokens": context_tokens,
+        "window_tokens": window_tokens or None,
         "formats": formats,
-        "conversion": spec and _conversion(file),
-        "rope": {
-            "freq_base": spec.rope.freq_base if spec else stated(f"{own}.rope.freq_base", float),
-            "scaling": spec.rope.scaling if spec else stated(f"{own}.rope.scaling.type", str),
-            "factor": 1 / spec.rope.freq_scale if spec else stated(f"{own}.rope.scaling.factor", float),
-            "factor_tensors": [name for name in file.tensors if name.startswith("rope_")],
-        },
-        "tokenizer": {
-            "model": stated("tokenizer.ggml.model", str),
-            "pre": stated("tokenizer.ggml.pre", str),
-            "tokens": tokens and len(tokens),
-            "end_tokens": tokenizer and [tokenizer.decode([id]) for id in sorted(tokenizer.vocabulary.end_tokens)],
-        },
-        "chat_template": {
-            "source": stated("tokenizer.chat_template", str),
-            "problem": template_problem,
-        },
+        "conversion": _conversion(file) if model.spec else None,
+        "rope": _rope(file, model.spec, architecture),
+        "tokenizer": _tokenizer(file, model.tokenizer),
+        "chat_template": {"source": _stated(file, "tokenizer.chat_template", str), "problem": template_problem},
     }
 
 
+def _check(path: Path, overrides: Overrides) -> _CheckedModel:
+    """Open the model as a start-up would, but go on after each problem."""
+    try:
+        model = _CheckedModel(apply_overrides(open_gguf(path), overrides))
+    except ModelError as error:
+        return _CheckedModel(_metadata_only(path), problems=[str(error)])
+    try:
+        model.spec = ModelSpec.from_file(model.file)
+    except ModelError as error:
+        model.problems.append(str(error))
+    try:
+        model.tokenizer = Tokenizer.from_file(model.file)
+        sampling_defaults(model.file)
+    except ModelError as error:
+        model.problems.append(str(error))
+    return model
+
+
+def _metadata_only(path: Path) -> ModelFile:
+    """Return a file with no tensors, and with what metadata can be read of one that does not open."""
+    file = ModelFile(path, 0, {}, {})
+    first_part = path.parent / part_names(path.name)[0]  # Of a split model, only this has the model's keys.
+    for part in (path, first_part):
+        with suppress(ModelError):
+            file = ModelFile(path, 0, read_header(part, keys_only=True).metadata, {})
+    return file
+
+
+def _stated(file: ModelFile, key: str, expected_type: type = int) -> Any:
+    """Return a key's value, or None if it is missing, of another type, or a number that JSON cannot hold."""
+    value = file.metadata.get(key)
+    if type(value) is not expected_type:
+        return None
+    if isinstance(value, float) and not isfinite(value):
+        return None
+    return value
+
+
 def _formats(file: ModelFile) -> list[dict[str, Any]]:
+    """Describe each quantisation type in the file, from the one with the most weights."""
     parameters: Counter[str] = Counter()
-    sizes: Counter[str] = Counter()
+    size_bytes: Counter[str] = Counter()
     for tensor in file.tensors.values():
         parameters[tensor.type] += prod(tensor.shape)
-        sizes[tensor.type] += tensor.size_bytes
+        size_bytes[tensor.type] += tensor.size_bytes
     return [
-        {
-            "type": name,
-            "parameters": count,
-            "share": count / parameters.total(),
-            "bytes": sizes[name],
-        }
+        {"type": name, "parameters": count, "share": count / parameters.total(), "bytes": size_bytes[name]}
         for name, count in parameters.most_common()
     ]
 
 
 def _conversion(file: ModelFile) -> dict[str, Any] | None:
-    """The matrices that no kernel reads."""
-    if not (converted := [tensor for tensor in arrange(file.tensors).values() if tensor.format != tensor.type]):
+    conversion = format_conversion(arrange_tensors(file.tensors))
+    if conversion is None:
         return None
     return {
-        "from": sorted({each.type for each in converted}),
-        "to": converted[0].format,
-        "file_bytes": sum(each.file_bytes for each in converted),
-        "memory_bytes": sum(each.format_bytes for each in converted),
+        "from": conversion.file_types,
+        "to": conversion.memory_format,
+        "file_bytes": conversion.file_bytes,
+        "memory_bytes": conversion.memory_bytes,
+    }
+
+
+def _rope(file: ModelFile, spec: ModelSpec | None, architecture: str | None) -> dict[str, Any]:
+    return {
+        "freq_base": spec.rope.freq_base if spec else _stated(file, f"{architecture}.rope.freq_base", float),
+        "scaling": spec.rope.scaling if spec else _stated(file, f"{architecture}.rope.scaling.type", str),
+        "factor": 1 / spec.rope.freq_scale if spec else _stated(file, f"{architecture}.rope.scaling.factor", float),
+        "factor_tensors": [name for name in file.tensors if name.startswith("rope_")],
+    }
+
+
+def _tokenizer(file: ModelFile, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    tokens = _stated(file, "tokenizer.ggml.tokens", list)
+    end_tokens = None
+    if tokenizer:
+        end_tokens = [tokenizer.decode([token]) for token in sorted(tokenizer.vocabulary.end_tokens)]
+    return {
+        "model": _stated(file, "tokenizer.ggml.model", str),
+        "pre": _stated(file, "tokenizer.ggml.pre", str),
+        "tokens": tokens and len(tokens),
+        "end_tokens": end_tokens,
     }
 
 
 def _template_problem(file: ModelFile, tokenizer: Tokenizer) -> str | None:
+    """Return why the file's chat template cannot render a greeting, or None if it can or there is no template."""
     try:
         if template := ChatTemplate.from_file(file, tokenizer):
             template.render([{"role": "user", "content": "Hello"}])

@@ -1,4 +1,4 @@
-"""The metadata under an architecture's prefix, read within bounds."""
+"""Reads the GGUF metadata under an architecture's prefix, such as `llama.block_count`, and checks its range."""
 
 from dataclasses import dataclass
 from math import isfinite
@@ -10,35 +10,48 @@ from treadle.workers.protocol.errors import ModelError
 
 
 @dataclass(frozen=True, slots=True)
-class Keys:
+class ArchitectureKeys:
+    """A file's keys, by their names without the prefix. A missing or bad value raises ModelError."""
+
     file: ModelFile
-    prefix: str
+    architecture: str
+
+    def full_name(self, name: str) -> str:
+        return f"{self.architecture}.{name}"
 
     def has(self, name: str) -> bool:
-        return f"{self.prefix}.{name}" in self.file.metadata
+        return self.full_name(name) in self.file.metadata
 
-    def count(self, name: str, default: int | None = None, most: int = 1 << 20, least: int = 1) -> int:
-        key = f"{self.prefix}.{name}"
-        each_layer = self.file.metadata.get(key)
-        if isinstance(each_layer, np.ndarray) and each_layer.size and each_layer.dtype.kind in "iu":
-            if each_layer.min() != each_layer.max():
+    def integer(self, name: str, *, default: int | None = None, minimum: int = 1, maximum: int = 1 << 20) -> int:
+        """Read an integer, which is required unless it has a default. An array of one for each layer must agree."""
+        key = self.full_name(name)
+        stored = self.file.metadata.get(key)
+        if isinstance(stored, np.ndarray) and stored.size and stored.dtype.kind in "iu":
+            if stored.min() != stored.max():
                 raise ModelError(f"{self.file.path}: {key} differs between layers, which is not supported")
-            value = int(each_layer[0])
+            value = int(stored[0])
+        elif default is None:
+            value = self.file.integer(key)
         else:
-            value = self.file.integer(key) if default is None else self.file.integer(key, default)
-        if not least <= value <= most:
-            raise ModelError(f"{self.file.path}: {key} is {value}, but must be from {least} to {most}")
+            value = self.file.integer(key, default)
+        if not minimum <= value <= maximum:
+            raise ModelError(f"{self.file.path}: {key} is {value}, but must be from {minimum} to {maximum}")
         return value
 
     def positive(self, name: str) -> float:
-        if not (value := self.unless_zero(name, self.file.number(f"{self.prefix}.{name}"))):
-            raise ModelError(f"{self.file.path}: {self.prefix}.{name} is 0, but must be above 0")
+        """Read a required number that is above 0."""
+        key = self.full_name(name)
+        value = self._checked(key, self.file.number(key))
+        if not value:
+            raise ModelError(f"{self.file.path}: {key} is 0, but must be above 0")
         return value
 
-    def unless_zero(self, name: str, default: float = 0.0) -> float:
-        """A number that is positive, or 0 for off."""
-        key = f"{self.prefix}.{name}"
-        value = self.file.number(key, default)
+    def non_negative(self, name: str, default: float = 0.0) -> float:
+        """Read an optional number that is above 0, or is 0 for off."""
+        key = self.full_name(name)
+        return self._checked(key, self.file.number(key, default))
+
+    def _checked(self, key: str, value: float) -> float:
         if not (isfinite(value) and value >= 0):
             raise ModelError(f"{self.file.path}: {key} is {value}, but must be above 0")
         return value

@@ -1,33 +1,40 @@
-"""One layer's weights, and its part of the forward pass."""
+"""One decoder layer: its weights, its KV cache, and its part of the forward pass."""
 
 from dataclasses import dataclass
 from typing import Self
 
 from treadle.kernels.backend import Backend, Batch, Bias, Buffer, Experts, Matrix, Norm, Rows
 from treadle.kernels.rope import Rope
-from treadle.workers.config.worker_config import WorkerSizes
+from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.weights import WeightLoader
 
 
 @dataclass(frozen=True, slots=True)
 class Activations:
-    residual: Buffer
-    attended: Buffer
-    inner: Buffer | None = None
-    added: Buffer | None = None
+    """The buffers that the layers on one device work in, in the order of `ModelSpec.activation_widths`."""
+
+    residual: Buffer  # [rows, hidden_size]
+    attended: Buffer  # [rows, heads * head_dim]: attention's result
+    intermediate: Buffer | None = None  # [rows, intermediate_size], unless the model has experts
+    before_post_norm: Buffer | None = None  # [rows, hidden_size], if it has post-norms
 
     @classmethod
     def allocate(cls, spec: ModelSpec, backend: Backend, rows: Rows) -> Self:
         return cls(*(backend.buffer(rows, width) for width in spec.activation_widths))
 
 
-class Layer:
+class DecoderLayer:
+    """Attention and a feed-forward block. The forward pass calls `attend`, and then `finish`."""
+
     def __init__(
         self, spec: ModelSpec, weights: WeightLoader, backend: Backend, index: int, sizes: WorkerSizes
     ) -> None:
-        self._spec, self._backend, self.index = spec, backend, index
-        prefix, row = f"blk.{index}.", spec.row
+        self.index = index
+        self._spec = spec
+        self._backend = backend
+        prefix = f"blk.{index}."
+        family = spec.family
 
         def matrix(name: str) -> Matrix:
             return weights.matrix(backend, prefix + name)
@@ -36,43 +43,62 @@ class Layer:
             return weights.norm(backend, prefix + name)
 
         def bias(*names: str) -> Bias | None:
-            full = [prefix + name for name in names]
-            return None if spec.biased.isdisjoint(full) else weights.bias(backend, full)
+            full_names = [prefix + name for name in names]
+            return None if spec.biased_matrices.isdisjoint(full_names) else weights.bias(backend, full_names)
 
-        qkv = ["attn_qkv"] if weights.has(prefix + "attn_qkv") else ["attn_q", "attn_k", "attn_v"]
-        self._attention_norm, self._ffn_norm = norm("attn_norm"), norm("ffn_norm")
-        self._qkv, self._qkv_bias = [matrix(name) for name in qkv], bias(*qkv)
-        self._qk_norms = (norm("attn_q_norm"), norm("attn_k_norm")) if row.qk_norms else None
-        self._output, self._output_bias = matrix("attn_output"), bias("attn_output")
-        self._after_attention = norm("post_attention_norm") if row.post_norms else None
-        self._after_ffn = norm("post_ffw_norm") if row.post_norms else None
+        self._attention_norm = norm("attn_norm")
+        self._ffn_norm = norm("ffn_norm")
+        qkv_names = ["attn_qkv"] if weights.has(prefix + "attn_qkv") else ["attn_q", "attn_k", "attn_v"]
+        self._qkv = [matrix(name) for name in qkv_names]
+        self._qkv_bias = bias(*qkv_names)
+        self._qk_norms = (norm("attn_q_norm"), norm("attn_k_norm")) if family.has_qk_norms else None
+        self._output = matrix("attn_output")
+        self._output_bias = bias("attn_output")
+        self._post_attention_norm = norm("post_attention_norm") if family.has_post_norms else None
+        self._post_ffn_norm = norm("post_ffw_norm") if family.has_post_norms else None
+
         suffix = "_exps" if spec.traits.experts else ""
-        self._gate, self._up, self._down = ffn = [matrix(f"ffn_{name}{suffix}") for name in ("gate", "up", "down")]
-        self._experts = (
-            Experts(matrix("ffn_gate_inp"), ffn[0], ffn[1], ffn[2], spec.traits.used_experts) if suffix else None
+        self._gate = matrix(f"ffn_gate{suffix}")
+        self._up = matrix(f"ffn_up{suffix}")
+        self._down = matrix(f"ffn_down{suffix}")
+        self._experts: Experts | None = None
+        if spec.traits.experts:
+            router = matrix("ffn_gate_inp")
+            self._experts = Experts(router, self._gate, self._up, self._down, spec.traits.used_experts)
+        self.kv_cache = backend.cache(sizes.pages, spec.kv_heads, spec.head_dim, sizes.key_type, sizes.value_type)
+
+    def attend(self, activations: Activations, qkv: Buffer, rope: Rope, batch: Batch) -> None:
+        """Store K and V, and attend. Every row needs this part. `qkv` is scratch space, [rows, qkv_size]."""
+        backend = self._backend
+        spec = self._spec
+        backend.project(qkv, activations.residual, self._qkv, self._attention_norm, bias=self._qkv_bias)
+        backend.rope_store(qkv, self.kv_cache, rope, batch, self._qk_norms)
+        scale = spec.traits.attention_scale or spec.head_dim**-0.5
+        window = spec.sliding_window(self.index)
+        backend.attend(activations.attended, qkv, self.kv_cache, scale, batch, window, spec.traits.attention_softcap)
+
+    def finish(self, activations: Activations) -> None:
+        """Add attention's output to the residual, and then the feed-forward block's. Rows do not meet in this part."""
+        self._add_projection(
+            activations, activations.attended, self._output, self._output_bias, self._post_attention_norm
         )
-        self.cache = backend.cache(sizes.pages, spec.kv_heads, spec.head_dim, sizes.key_type, sizes.value_type)
-
-    def attend(self, x: Activations, qkv: Buffer, rope: Rope, batch: Batch) -> None:
-        """The part that every row needs, since it stores K and V."""
-        backend, spec, traits = self._backend, self._spec, self._spec.traits
-        backend.project(qkv, x.residual, self._qkv, self._attention_norm, bias=self._qkv_bias)
-        backend.rope_store(qkv, self.cache, rope, batch, self._qk_norms)
-        scale = traits.attention_scale or spec.head_dim**-0.5
-        backend.attend(x.attended, qkv, self.cache, scale, batch, spec.window(self.index), traits.attention_cap)
-
-    def finish(self, x: Activations) -> None:
-        self._add(x, x.attended, self._output, self._output_bias, self._after_attention)
         if self._experts:
-            self._backend.add_experts(x.residual, self._experts, self._ffn_norm)
+            self._backend.add_experts(activations.residual, self._experts, self._ffn_norm)
             return
-        assert x.inner
+        intermediate = activations.intermediate
+        assert intermediate
         self._backend.project_gated(
-            x.inner, x.residual, self._gate, self._up, self._ffn_norm, self._spec.row.activation
+            intermediate, activations.residual, self._gate, self._up, self._ffn_norm, self._spec.family.activation
         )
-        self._add(x, x.inner, self._down, None, self._after_ffn)
+        self._add_projection(activations, intermediate, self._down, None, self._post_ffn_norm)
 
-    def _add(self, x: Activations, inputs: Buffer, matrix: Matrix, bias: Bias | None, norm: Norm | None) -> None:
-        self._backend.project(x.added or x.residual, inputs, [matrix], add=not norm, bias=bias)
-        if x.added and norm:
-            self._backend.add_normed(x.residual, x.added, norm)
+    def _add_projection(
+        self, activations: Activations, inputs: Buffer, matrix: Matrix, bias: Bias | None, post_norm: Norm | None
+    ) -> None:
+        """residual += post_norm(matrix · inputs + bias), where the norm and the bias may be absent."""
+        if post_norm is None:
+            self._backend.project(activations.residual, inputs, [matrix], add=True, bias=bias)
+            return
+        assert activations.before_post_norm
+        self._backend.project(activations.before_post_norm, inputs, [matrix], bias=bias)
+        self._backend.add_normed(activations.residual, activations.before_post_norm, post_norm)

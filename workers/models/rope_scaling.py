@@ -1,11 +1,16 @@
-"""The published ways to stretch a model's context, and what context a setting is good for."""
+"""The published methods of extending a model's context through RoPE, and the context that a setting is good for."""
 
 from dataclasses import dataclass
 from math import exp, log, pi
 
+MAX_BASE_DIGITS = 30  # The gradient rule's base stops at 10 to this power.
+MAX_LOG_GROWTH = 20  # A setting is never taken to cover more than e to this power times the trained context.
+
 
 @dataclass(frozen=True, slots=True)
 class Stretch:
+    """A RoPE base and scale that may extend a context, and the name of the method that they came from."""
+
     name: str
     freq_base: float
     freq_scale: float
@@ -15,19 +20,31 @@ class Stretch:
 def stretches(
     base: float, dims: int, trained_tokens: int, tokens: int, scale: float = 1.0, is_yarn: bool = False
 ) -> list[Stretch]:
-    """From a model that covers `trained_tokens` with `base` and `scale`. A new base leaves its scaling as it is."""
-    times = max(1.0, tokens / trained_tokens)
-    turns = max(trained_tokens * scale / (2 * pi), 2.0)  # of the fastest pair, over the trained context
+    """Return each method's setting for a context of `tokens`.
+
+    The model covers `trained_tokens` with `base` and `scale`. A new base leaves its scaling as it is.
+    "gradient" is the rule that KoboldCpp uses.
+    """
+    growth = max(1.0, tokens / trained_tokens)
+    ntk_base = base * growth ** (dims / max(dims - 2, 1))
+    turns = _fastest_pair_turns(trained_tokens * scale)
+    gradient_power = min(log(growth * turns) / log(turns), MAX_BASE_DIGITS / log(max(base, 10), 10))
     return [
-        Stretch("linear", base, scale / times),
-        Stretch("ntk", base * times ** (dims / max(dims - 2, 1)), scale, is_yarn),
-        Stretch("gradient", base ** min(log(times * turns) / log(turns), 30 / log(max(base, 10), 10)), scale, is_yarn),
-        Stretch("yarn", base, scale / times, is_yarn=True),
+        Stretch("linear", base, scale / growth),
+        Stretch("ntk", ntk_base, scale, is_yarn),
+        Stretch("gradient", base**gradient_power, scale, is_yarn),
+        Stretch("yarn", base, scale / growth, is_yarn=True),
     ]
 
 
-def tokens_covered(base: float, trained_tokens: int, freq_base: float, freq_scale: float) -> int:
-    """The context of a setting, by the gradient rule run backwards. A lower base is not counted against it."""
-    turns = max(trained_tokens / (2 * pi), 2.0)
-    power = log(freq_base) / log(base) if freq_base > base > 1 else 1.0
-    return round(trained_tokens * exp(min((power - 1) * log(turns), 20)) / freq_scale)
+def tokens_covered(trained_base: float, trained_tokens: int, freq_base: float, freq_scale: float) -> int:
+    """Return the context of a setting, by the gradient rule run backwards. A lower base is not counted against it."""
+    is_base_raised = trained_base > 1 and freq_base > trained_base
+    power = log(freq_base) / log(trained_base) if is_base_raised else 1.0
+    log_growth = min((power - 1) * log(_fastest_pair_turns(trained_tokens)), MAX_LOG_GROWTH)
+    return round(trained_tokens * exp(log_growth) / freq_scale)
+
+
+def _fastest_pair_turns(tokens: float) -> float:
+    """Return how many turns the fastest pair makes over a context. It moves by one radian a token."""
+    return max(tokens / (2 * pi), 2.0)

@@ -1,28 +1,36 @@
-"""What a model is, from its file's header alone."""
+"""A model's hyperparameters, read from its file's header alone and checked against its tensors."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from treadle.kernels.backend import EXPERT_ALIGNMENT, MAX_HEAD_DIM
 from treadle.workers.files.gguf.model_file import ModelFile
-from treadle.workers.models.architectures import ARCHITECTURES, Architecture, Traits, read_traits
-from treadle.workers.models.keys import Keys
-from treadle.workers.models.rope import MAX_CONTEXT_TOKENS, RopeChoices, RopeSettings, declared_by, resolve
-from treadle.workers.models.tensors import Tensor, arrange, conversion_notice, is_loadable
+from treadle.workers.models.architectures import ARCHITECTURES, Architecture, ModelTraits, read_traits
+from treadle.workers.models.keys import ArchitectureKeys
+from treadle.workers.models.rope import MAX_CONTEXT_TOKENS, RopeChoices, RopeSettings
+from treadle.workers.models.rope_resolution import declared_by, resolve
+from treadle.workers.models.tensors import ModelTensor, arrange_tensors, conversion_notice, is_loadable_matrix_type
 from treadle.workers.protocol.errors import ModelError
 
-RopeKind = Literal["own", "window", "none"]  # by the model's settings, by the base for windows, or not at all
-Shapes = dict[str, tuple[int, ...]]
+# How a layer rotates Q and K: by the model's RoPE settings, by the base for sliding windows, or not at all.
+RopeKind = Literal["default", "sliding_window", "no_rope"]
+TensorShapes = dict[str, tuple[int, ...]]
 
-ROPE_FACTORS = ("rope_freqs", "rope_factors_long", "rope_factors_short")
+# Optional tensors with a divisor for each RoPE frequency: Llama 3.1's, and LongRoPE's two.
+ROPE_FREQS = "rope_freqs"
+ROPE_FACTORS_LONG = "rope_factors_long"
+ROPE_FACTORS_SHORT = "rope_factors_short"
+
 VECTOR_FORMATS = ("F32", "F16", "BF16")
 
 
 @dataclass(frozen=True, slots=True)
 class ModelSpec:
-    architecture: str
+    """All that the planner and the forward pass need to know of a model, without its weights."""
+
+    architecture: str  # a key of `ARCHITECTURES`
     layers: int
     hidden_size: int
     inner_width: int  # of the feed-forward block, or of one expert
@@ -34,68 +42,47 @@ class ModelSpec:
     norm_epsilon: float
     rope_dims: int  # how many of a head's values rotate
     rope: RopeSettings
-    weight_bytes: int
+    weight_bytes: int  # in the file
     parameters: int
     quantisation: str  # the format that holds the most weights
-    traits: Traits = field(default_factory=Traits)
-    biased: frozenset[str] = frozenset()  # the matrices that have a bias
-    conversion_notice: str = ""
-
-    @property
-    def row(self) -> Architecture:
-        return ARCHITECTURES[self.architecture]
-
-    @property
-    def context_tokens(self) -> int:
-        """The most that a request may use."""
-        return self.rope.context_tokens
-
-    @property
-    def qkv_width(self) -> int:
-        return (self.heads + 2 * self.kv_heads) * self.head_dim
-
-    @property
-    def activation_widths(self) -> list[int]:
-        """The residual, attention's result, then without experts the feed-forward block's, then any post-norm's."""
-        inner, added = [self.inner_width] * (not self.traits.experts), [self.hidden_size] * self.row.post_norms
-        return [self.hidden_size, self.heads * self.head_dim, *inner, *added]
-
-    def window(self, layer: int) -> int:
-        """0 if the layer sees every position."""
-        return min(self.traits.windows[layer], MAX_CONTEXT_TOKENS) if self.traits.windows else 0
-
-    def rope_kind(self, layer: int) -> RopeKind:
-        if self.row.unturned_period and (layer + 1) % self.row.unturned_period == 0:
-            return "none"
-        return "window" if self.window(layer) and self.traits.window_rope_base else "own"
+    traits: ModelTraits = field(default_factory=ModelTraits)
+    biased_matrices: frozenset[str] = frozenset()  # the names of those that have a bias
+    conversion_notice: str = ""  # for the user, if some weights are converted at each start
 
     @classmethod
     def from_file(cls, file: ModelFile, rope: RopeChoices | None = None, request_tokens: int = 0) -> Self:
-        """Read and check the header, so that loading cannot fail on it later."""
+        """Read and check the header, so that loading cannot fail on it later. Raises ModelError.
+
+        `rope` has the RoPE flags, and `request_tokens` is a context that the RoPE settings must cover.
+        """
         architecture = file.text("general.architecture")
         if architecture not in ARCHITECTURES:
             raise ModelError(
                 f"{file.path}: the architecture {architecture!r} is not supported (only {', '.join(ARCHITECTURES)})"
             )
-        keys, tensors = Keys(file, architecture), arrange(file.tensors)
-        width, heads = keys.count("embedding_length"), keys.count("attention.head_count")
-        head_dim = keys.count("attention.key_length", width // heads, MAX_HEAD_DIM)
+        keys = ArchitectureKeys(file, architecture)
+        tensors = arrange_tensors(file.tensors)
+        hidden_size = keys.integer("embedding_length")
+        heads = keys.integer("attention.head_count")
+        head_dim = keys.integer("attention.key_length", default=hidden_size // heads, maximum=MAX_HEAD_DIM)
         trained_tokens, rope_dims = rope_shape(file)
-        weights: Counter[str] = Counter()
-        for tensor in file.tensors.values():
-            weights[tensor.type] += prod(tensor.shape)
         if "token_embd.weight" not in file.tensors:
             raise ModelError(f"{file.path}: the tensor token_embd.weight is missing")
-        layers = keys.count("block_count", most=len(file.tensors))
-        traits = read_traits(keys, layers, width / heads)
-        has_expert_width = traits.experts and keys.has("expert_feed_forward_length")
+        layer_count = keys.integer("block_count", maximum=len(file.tensors))
+        traits = read_traits(keys, layer_count, hidden_size / heads)
+        has_expert_size = traits.experts and keys.has("expert_feed_forward_length")
+        parameters_by_type: Counter[str] = Counter()
+        for tensor in file.tensors.values():
+            parameters_by_type[tensor.type] += prod(tensor.shape)
+        [(commonest_type, _)] = parameters_by_type.most_common(1)
+
         spec = cls(
             architecture=architecture,
-            layers=layers,
-            hidden_size=width,
-            inner_width=keys.count("expert_feed_forward_length" if has_expert_width else "feed_forward_length"),
+            layers=layer_count,
+            hidden_size=hidden_size,
+            inner_width=keys.integer("expert_feed_forward_length" if has_expert_size else "feed_forward_length"),
             heads=heads,
-            kv_heads=keys.count("attention.head_count_kv", heads),
+            kv_heads=keys.integer("attention.head_count_kv", default=heads),
             head_dim=head_dim,
             vocab_size=file.tensors["token_embd.weight"].shape[0],
             trained_tokens=trained_tokens,
@@ -105,73 +92,154 @@ class ModelSpec:
                 rope or RopeChoices(), declared_by(file, architecture), trained_tokens, rope_dims, request_tokens
             ),
             weight_bytes=sum(tensor.size_bytes for tensor in file.tensors.values()),
-            parameters=weights.total(),
-            quantisation=weights.most_common(1)[0][0],
+            parameters=parameters_by_type.total(),
+            quantisation=commonest_type,
             traits=traits,
-            biased=frozenset(name.removesuffix(".bias") for name in tensors if name.endswith(".bias")),
+            biased_matrices=frozenset(name.removesuffix(".bias") for name in tensors if name.endswith(".bias")),
         )
         spec._check_sizes(file)
         spec._check_tensors(file, tensors)
         return replace(spec, conversion_notice=conversion_notice(tensors))
+
+    @property
+    def family(self) -> Architecture:
+        """Its entry in the table of architectures."""
+        return ARCHITECTURES[self.architecture]
+
+    @property
+    def context_tokens(self) -> int:
+        """The most that a request may use."""
+        return self.rope.context_tokens
+
+    @property
+    def qkv_size(self) -> int:
+        """How many values a token's Q, K and V have together."""
+        return (self.heads + 2 * self.kv_heads) * self.head_dim
+
+    @property
+    def active_layer_parameters(self) -> int:
+        """The weights that a token is multiplied by in one layer. Of the experts, only those that it uses count."""
+        attention = self.hidden_size * (self.qkv_size + self.heads * self.head_dim)
+        feed_forward = 3 * self.hidden_size * self.inner_width * (self.traits.used_experts or 1)
+        return attention + feed_forward
+
+    @property
+    def activation_widths(self) -> list[int]:
+        """The widths of the buffers that this model needs, in the order of the fields of `Activations`."""
+        widths = [self.hidden_size, self.heads * self.head_dim]
+        if not self.traits.experts:
+            widths.append(self.inner_width)
+        if self.family.has_post_norms:  # No model has both these and experts.
+            widths.append(self.hidden_size)
+        return widths
+
+    def sliding_window(self, layer: int) -> int:
+        """Return how many positions a layer attends to, or 0 for all."""
+        if not self.traits.sliding_windows:
+            return 0
+        return min(self.traits.sliding_windows[layer], MAX_CONTEXT_TOKENS)
+
+    def rope_kind(self, layer: int) -> RopeKind:
+        period = self.family.no_rope_period
+        if period and (layer + 1) % period == 0:
+            return "no_rope"
+        if self.sliding_window(layer) and self.traits.sliding_window_rope_base:
+            return "sliding_window"
+        return "default"
+
+    def layer_shapes(self, has_fused_qkv: bool) -> TensorShapes:
+        """Return the weights that each layer must have, by their GGUF names without the layer's prefix."""
+        hidden_size = self.hidden_size
+        q_size = self.heads * self.head_dim
+        kv_size = self.kv_heads * self.head_dim
+        shapes: TensorShapes = {"attn_norm": (hidden_size,)}
+        if has_fused_qkv:
+            shapes["attn_qkv"] = (self.qkv_size, hidden_size)
+        else:
+            shapes["attn_q"] = (q_size, hidden_size)
+            shapes["attn_k"] = (kv_size, hidden_size)
+            shapes["attn_v"] = (kv_size, hidden_size)
+        if self.family.has_qk_norms:
+            shapes["attn_q_norm"] = (self.head_dim,)
+            shapes["attn_k_norm"] = (self.head_dim,)
+        shapes["attn_output"] = (hidden_size, q_size)
+
+        shapes["ffn_norm"] = (hidden_size,)
+        feed_forward: TensorShapes = {
+            "ffn_gate": (self.inner_width, hidden_size),
+            "ffn_up": (self.inner_width, hidden_size),
+            "ffn_down": (hidden_size, self.inner_width),
+        }
+        if experts := self.traits.experts:
+            shapes["ffn_gate_inp"] = (experts, hidden_size)
+            shapes |= {f"{name}_exps": (experts, *shape) for name, shape in feed_forward.items()}
+        else:
+            shapes |= feed_forward
+        if self.family.has_post_norms:
+            shapes["post_attention_norm"] = (hidden_size,)
+            shapes["post_ffw_norm"] = (hidden_size,)
+        return shapes
 
     def _check_sizes(self, file: ModelFile) -> None:
         if self.heads % self.kv_heads:
             raise ModelError(f"{file.path}: {self.heads} heads cannot share {self.kv_heads} KV heads evenly")
         if self.rope_dims % 2:
             raise ModelError(f"{file.path}: RoPE turns pairs, but is to cover {self.rope_dims} values")
-        if len(tokens := file.texts("tokenizer.ggml.tokens", ())) != self.vocab_size:
-            raise ModelError(f"{file.path}: {len(tokens)} tokens in the vocabulary, but {self.vocab_size} embeddings")
+        token_count = len(file.texts("tokenizer.ggml.tokens", ()))
+        if token_count != self.vocab_size:
+            raise ModelError(f"{file.path}: {token_count} tokens in the vocabulary, but {self.vocab_size} embeddings")
         if self.traits.experts and (self.hidden_size % EXPERT_ALIGNMENT or self.inner_width % EXPERT_ALIGNMENT):
             raise ModelError(
                 f"{file.path}: experts of {self.inner_width} by {self.hidden_size} are not supported, "
                 f"only multiples of {EXPERT_ALIGNMENT}"
             )
 
-    def _check_tensors(self, file: ModelFile, tensors: dict[str, Tensor]) -> None:
-        required: Shapes = {
-            "token_embd.weight": (self.vocab_size, self.hidden_size),
-            "output_norm.weight": (self.hidden_size,),
-        }
-        known: Shapes = {f"{name}.weight": (self.rope_dims // 2,) for name in ROPE_FACTORS}
-        known["output.weight"] = required["token_embd.weight"]
+    def _check_tensors(self, file: ModelFile, tensors: dict[str, ModelTensor]) -> None:
+        """Raise ModelError if a tensor is missing, unknown, or of the wrong shape or type."""
+        known: TensorShapes = {}
+
+        def require(name: str, shape: tuple[int, ...]) -> None:
+            if name not in tensors:
+                raise ModelError(f"{file.path}: the tensor {name} is missing")
+            known[name] = shape
+
+        require("token_embd.weight", (self.vocab_size, self.hidden_size))
+        require("output_norm.weight", (self.hidden_size,))
+        known["output.weight"] = known["token_embd.weight"]
+        for name in (ROPE_FREQS, ROPE_FACTORS_LONG, ROPE_FACTORS_SHORT):
+            known[f"{name}.weight"] = (self.rope_dims // 2,)
         for layer in range(self.layers):
-            for name, shape in self._layer_shapes(f"blk.{layer}.attn_qkv.weight" in tensors).items():
-                required[f"blk.{layer}.{name}.weight"] = shape
+            has_fused_qkv = f"blk.{layer}.attn_qkv.weight" in tensors
+            for name, shape in self.layer_shapes(has_fused_qkv).items():
+                require(f"blk.{layer}.{name}.weight", shape)
                 if name.startswith("attn_") and len(shape) == 2:
                     known[f"blk.{layer}.{name}.bias"] = shape[:1]
-            if missing := [name for name in required if name not in tensors]:
-                raise ModelError(f"{file.path}: the tensor {missing[0]} is missing")
-            known |= required
-            required.clear()
+
         for name, tensor in tensors.items():
             # To pass over a tensor would be to give wrong answers in silence.
             if name not in known:
                 raise ModelError(f"{file.path}: the tensor {name!r} is not supported in a {self.architecture} model")
             if tensor.shape != known[name]:
                 raise ModelError(f"{file.path}: the tensor {name} has shape {tensor.shape}, not {known[name]}")
-            if not (is_loadable(tensor.type) if len(tensor.shape) > 1 else tensor.type in VECTOR_FORMATS):
+            is_matrix = len(tensor.shape) > 1
+            is_supported = is_loadable_matrix_type(tensor.type) if is_matrix else tensor.type in VECTOR_FORMATS
+            if not is_supported:
                 raise ModelError(f"{file.path}: the tensor {name} is {tensor.type}, a type that is not supported")
 
-    def _layer_shapes(self, is_fused: bool) -> Shapes:
-        width, inner, experts = self.hidden_size, self.inner_width, self.traits.experts
-        q_width, kv_width = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        qkv = {"qkv": self.qkv_width} if is_fused else {"q": q_width, "k": kv_width, "v": kv_width}
-        ffn: Shapes = {"ffn_gate": (inner, width), "ffn_up": (inner, width), "ffn_down": (width, inner)}
-        if experts:
-            ffn = {"ffn_gate_inp": (experts, width)} | {f"{name}_exps": (experts, *each) for name, each in ffn.items()}
-        return {
-            "attn_norm": (width,),
-            **{f"attn_{name}": (rows, width) for name, rows in qkv.items()},
-            **dict.fromkeys(["attn_q_norm", "attn_k_norm"] * self.row.qk_norms, (self.head_dim,)),
-            "attn_output": (width, q_width),
-            "ffn_norm": (width,),
-            **ffn,
-            **dict.fromkeys(["post_attention_norm", "post_ffw_norm"] * self.row.post_norms, (width,)),
-        }
+
+class RopeShape(NamedTuple):
+    """What the RoPE formulas need to know of a model."""
+
+    context_tokens: int  # that the file declares
+    dims: int  # how many of a head's values rotate
 
 
-def rope_shape(file: ModelFile) -> tuple[int, int]:
-    """The context that a file declares, and how many of a head's values rotate, in any architecture."""
-    keys = Keys(file, file.text("general.architecture"))
-    head_dim = keys.count("attention.key_length", keys.count("embedding_length") // keys.count("attention.head_count"))
-    return keys.count("context_length", most=MAX_CONTEXT_TOKENS), keys.count("rope.dimension_count", head_dim, head_dim)
+def rope_shape(file: ModelFile) -> RopeShape:
+    """Read a file's `RopeShape`. It need not be of an architecture that can be served."""
+    keys = ArchitectureKeys(file, file.text("general.architecture"))
+    usual_head_dim = keys.integer("embedding_length") // keys.integer("attention.head_count")
+    head_dim = keys.integer("attention.key_length", default=usual_head_dim)
+    return RopeShape(
+        context_tokens=keys.integer("context_length", maximum=MAX_CONTEXT_TOKENS),
+        dims=keys.integer("rope.dimension_count", default=head_dim, maximum=head_dim),
+    )

@@ -13,27 +13,35 @@ import numpy as np
 from treadle.kernels.backend import FORMATS
 from treadle.workers.files.gguf.header import TensorInfo
 
-FALLBACK = "Q8_0"  # for a matrix in a format that no kernel reads
+FALLBACK_FORMAT = "Q8_0"  # for a matrix in a format that no kernel reads
 
-_ONE_EXPERT = re.compile(r"(blk\.\d+\.ffn_(?:gate|up|down))\.(\d{1,4})\.weight")
+_SINGLE_EXPERT_NAME = re.compile(r"(?P<matrix>blk\.\d+\.ffn_(?:gate|up|down))\.(?P<expert>\d{1,4})\.weight")
 
 
 @dataclass(frozen=True, slots=True)
-class Tensor:
+class ModelTensor:
+    """One tensor of the forward pass. It may be part of a tensor in the file, or several of them stacked."""
+
     shape: tuple[int, ...]
     pieces: tuple[TensorInfo, ...]  # ranges of files, of one type, that hold its rows in order
 
     @property
     def type(self) -> str:
+        """Its quantisation type in the file."""
         return self.pieces[0].type
 
     @property
     def format(self) -> str:
-        """In memory."""
-        return self.type if self.type in FORMATS else FALLBACK
+        """Its quantisation type in memory."""
+        return self.type if self.type in FORMATS else FALLBACK_FORMAT
+
+    @property
+    def needs_conversion(self) -> bool:
+        return self.format != self.type
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
+        """(rows, columns), with a stack of experts as one tall matrix."""
         return prod(self.shape[:-1]), self.shape[-1]
 
     @property
@@ -41,61 +49,94 @@ class Tensor:
         return sum(piece.size_bytes for piece in self.pieces)
 
     @property
-    def format_bytes(self) -> int:
+    def memory_bytes(self) -> int:
+        """Its size in `format`, before any padding by a backend."""
         block_weights, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.format]]
         return prod(self.shape) // block_weights * block_bytes
 
 
-def arrange(stored: Mapping[str, TensorInfo]) -> dict[str, Tensor]:
-    """Whatever is not as expected keeps its name and shape, for `ModelSpec` to refuse."""
-    tensors = {name: Tensor(info.shape, (info,)) for name, info in stored.items()}
-    experts: defaultdict[str, dict[int, TensorInfo]] = defaultdict(dict)
+def arrange_tensors(stored: Mapping[str, TensorInfo]) -> dict[str, ModelTensor]:
+    """Split fused gate and up matrices, and stack the experts that are stored one by one.
+
+    Whatever is not as expected keeps its name and shape, for `ModelSpec` to refuse.
+    """
+    tensors = {name: ModelTensor(info.shape, (info,)) for name, info in stored.items()}
+    single_experts: defaultdict[str, dict[int, TensorInfo]] = defaultdict(dict)  # by the name of their stack
     for name, info in stored.items():
-        if match := _ONE_EXPERT.fullmatch(name):  # as in the first Mixtral files
-            experts[f"{match[1]}_exps.weight"][int(match[2])] = info
+        if match := _SINGLE_EXPERT_NAME.fullmatch(name):  # as in the first Mixtral files
+            single_experts[f"{match['matrix']}_exps.weight"][int(match["expert"])] = info
         elif name.endswith(".ffn_up.weight"):
-            tensors |= _unfused(stored, name.removesuffix("up.weight"))
-    for name, numbered in experts.items():
-        pieces = tuple(numbered[number] for number in range(len(numbered)) if number in numbered)
-        if name not in stored and len({(each.type, each.shape) for each in pieces}) == 1:
-            tensors[name] = Tensor((len(pieces), *pieces[0].shape), pieces)
+            tensors |= _split_gate_and_up(stored, name.removesuffix("up.weight"))
+    for stack_name, by_number in single_experts.items():
+        pieces = tuple(by_number[number] for number in range(len(by_number)) if number in by_number)
+        are_alike = len({(piece.type, piece.shape) for piece in pieces}) == 1
+        if are_alike and stack_name not in stored:
+            tensors[stack_name] = ModelTensor((len(pieces), *pieces[0].shape), pieces)
             for piece in pieces:
                 del tensors[piece.name]
     return tensors
 
 
-def _unfused(stored: Mapping[str, TensorInfo], prefix: str) -> dict[str, Tensor]:
-    """Phi-3 keeps the gate's rows, and then the up matrix's, in one tensor."""
-    fused, down = stored[f"{prefix}up.weight"], stored.get(f"{prefix}down.weight")
+def _split_gate_and_up(stored: Mapping[str, TensorInfo], prefix: str) -> dict[str, ModelTensor]:
+    """Split a layer's up tensor if it has the gate's rows first, as Phi-3's does. Otherwise return nothing."""
+    fused = stored[f"{prefix}up.weight"]
+    down = stored.get(f"{prefix}down.weight")
     if f"{prefix}gate.weight" in stored or not down or fused.shape != (2 * down.shape[-1], down.shape[0]):
         return {}
-    half = replace(fused, shape=(fused.shape[0] // 2, fused.shape[1]), size_bytes=fused.size_bytes // 2)
-    halves = {"gate": half, "up": replace(half, offset_bytes=half.offset_bytes + half.size_bytes)}
-    return {f"{prefix}{name}.weight": Tensor(half.shape, (info,)) for name, info in halves.items()}
+    gate = replace(fused, shape=(fused.shape[0] // 2, fused.shape[1]), size_bytes=fused.size_bytes // 2)
+    up = replace(gate, offset_bytes=gate.offset_bytes + gate.size_bytes)
+    return {
+        f"{prefix}gate.weight": ModelTensor(gate.shape, (gate,)),
+        f"{prefix}up.weight": ModelTensor(up.shape, (up,)),
+    }
 
 
 @cache
-def is_loadable(type: str) -> bool:
-    """As a matrix."""
-    if type in FORMATS:
+def is_loadable_matrix_type(type_name: str) -> bool:
+    """Return whether a kernel reads this type, or else the gguf package can convert it."""
+    if type_name in FORMATS:
         return True
-    if type not in gguf.GGMLQuantizationType.__members__:
+    if type_name not in gguf.GGMLQuantizationType.__members__:
         return False
-    kind = gguf.GGMLQuantizationType[type]
+    quant_type = gguf.GGMLQuantizationType[type_name]
+    _, block_bytes = gguf.GGML_QUANT_SIZES[quant_type]
     try:
-        gguf.quants.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+        gguf.quants.dequantize(np.zeros((1, block_bytes), np.uint8), quant_type)
     except NotImplementedError:
         return False
     return True
 
 
-def conversion_notice(tensors: Mapping[str, Tensor]) -> str:
-    """What the matrices that no kernel reads will cost, or nothing if there are none."""
-    converted = [tensor for tensor in tensors.values() if tensor.format != tensor.type]
+@dataclass(frozen=True, slots=True)
+class FormatConversion:
+    """A summary of the matrices that no kernel reads, which are converted as they are loaded."""
+
+    file_types: list[str]
+    memory_format: str
+    file_bytes: int
+    memory_bytes: int
+
+
+def format_conversion(tensors: Mapping[str, ModelTensor]) -> FormatConversion | None:
+    """Sum up the tensors that need conversion, if there are any."""
+    converted = [tensor for tensor in tensors.values() if tensor.needs_conversion]
     if not converted:
+        return None
+    return FormatConversion(
+        file_types=sorted({tensor.type for tensor in converted}),
+        memory_format=FALLBACK_FORMAT,
+        file_bytes=sum(tensor.file_bytes for tensor in converted),
+        memory_bytes=sum(tensor.memory_bytes for tensor in converted),
+    )
+
+
+def conversion_notice(tensors: Mapping[str, ModelTensor]) -> str:
+    """Say what the matrices that no kernel reads will cost, or nothing if there are none."""
+    conversion = format_conversion(tensors)
+    if conversion is None:
         return ""
-    before, after = sum(each.file_bytes for each in converted), sum(each.format_bytes for each in converted)
     return (
-        f"{', '.join(sorted({each.type for each in converted}))} weights have no kernel and are converted to "
-        f"{FALLBACK} at each start: {before / 2**20:,.1f} MiB of the file take {after / 2**20:,.1f} MiB of memory"
+        f"{', '.join(conversion.file_types)} weights have no kernel and are converted to "
+        f"{conversion.memory_format} at each start: {conversion.file_bytes / 2**20:,.1f} MiB of the file take "
+        f"{conversion.memory_bytes / 2**20:,.1f} MiB of memory"
     )

@@ -1,4 +1,7 @@
-"""The forward pass, written once against `Backend`."""
+"""The forward pass, written once against `Backend`.
+
+Its operations are recorded once, on buffers that stay in place. A step only refills the `Batch` and replays them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,104 +12,114 @@ from numpy.typing import ArrayLike
 
 from treadle.kernels.backend import Backend, Batch, Buffer, Floats, Matrix, Norm
 from treadle.kernels.rope import Rope
-from treadle.workers.config.worker_config import WorkerSizes
-from treadle.workers.engine.sequences import Move
-from treadle.workers.models.layers import Activations, Layer
-from treadle.workers.models.rope import Mode, RopeSettings
-from treadle.workers.models.spec import ROPE_FACTORS, ModelSpec, RopeKind
+from treadle.workers.kv_cache.context_shift import KvMove
+from treadle.workers.models.layers import Activations, DecoderLayer
+from treadle.workers.models.rope import RopeSettings
+from treadle.workers.models.sizes import WorkerSizes
+from treadle.workers.models.spec import ROPE_FACTORS_LONG, ROPE_FACTORS_SHORT, ROPE_FREQS, ModelSpec, RopeKind
 from treadle.workers.models.weights import WeightLoader
 
-Ropes = dict[RopeKind, Rope]
+RopesByKind = dict[RopeKind, Rope]
 
 
 @dataclass(frozen=True, slots=True)
-class _Head:
+class _LmHead:
+    """The end of the model, which only the rows that need logits go through."""
+
     norm: Norm
-    output: Matrix
-    activations: Activations  # of the rows that need logits
-    logits: Buffer
+    output: Matrix  # [vocab_size, hidden_size]
+    activations: Activations  # of those rows
+    logits: Buffer  # [outputs, vocab_size]
 
 
 class Transformer:
-    """A model with its KV pages. Fill `batch`, call `forward`, and `logits` has a row for each of its outputs."""
+    """A model with its KV cache. Fill `batch`, call `forward`, and `logits` has a row for each of its outputs.
+
+    `backends` has one for each layer. `backend` is the last, which holds the logits.
+    """
 
     def __init__(self, spec: ModelSpec, weights: WeightLoader, backends: Sequence[Backend], sizes: WorkerSizes) -> None:
-        """`backends` has one for each layer, and `backend` is the last, which holds the logits."""
-        self.spec, self.batch = spec, sizes.batch()
-        self._source = sizes.batch() if sizes.context_shift else None
-        self._positions = sizes.request_tokens
-        plain, long, short = ROPE_FACTORS
-        names = plain, long if sizes.has_long_rope else short
-        self._factors = next((weights.vector(name) for name in names if weights.has(name)), np.ones(1, np.float32))
+        self.spec = spec
+        self.batch = sizes.new_batch()
+        self._move_source = sizes.new_batch() if sizes.context_shift else None  # where `move_kv` reads from
+        self._max_positions = sizes.request_tokens
+        self._rope_factors = _load_rope_factors(weights, sizes.has_long_rope)
         self.segments = [
             Segment(spec, weights, backend, list(layers), self.batch, sizes)
-            for backend, layers in groupby(range(spec.layers), backends.__getitem__)
+            for backend, layers in groupby(range(spec.layers), key=lambda layer: backends[layer])
         ]
-        last = self.segments[-1]
-        assert last.head
-        self.backend, self.logits = last.backend, last.head.logits
-        self._final_weights = weights.vector("output_norm")
+        last_segment = self.segments[-1]
+        assert last_segment.head
+        self._head = last_segment.head
+        self.backend = last_segment.backend
+        self.logits = self._head.logits
+        self._final_norm_weights = weights.vector("output_norm")
         self.use_rope(spec.rope)
 
     def use_rope(self, settings: RopeSettings) -> None:
-        """Record the step. What the pages held under another setting is of no use afterwards."""
+        """Record the forward pass with these RoPE settings. What the KV cache held under others is then of no use."""
         spec = self.spec
-        mode: Mode = "neox" if spec.row.halves else "norm"
-        rope = settings.rope(spec.rope_dims, self._positions, mode, factors=self._factors)
-        ropes: Ropes = {"own": rope, "none": Rope(np.zeros_like(rope.frequencies), self._positions)}
-        if base := spec.traits.window_rope_base:
-            ropes["window"] = RopeSettings(freq_base=base).rope(spec.rope_dims, self._positions, mode)
-        # Keys already have the gain. How far each turns back is in the batch's first stream.
+        style = spec.family.rope_style
+        rope = settings.rope(spec.rope_dims, self._max_positions, style, factors=self._rope_factors)
+        ropes: RopesByKind = {"default": rope, "no_rope": Rope(np.zeros_like(rope.frequencies), self._max_positions)}
+        if base := spec.traits.sliding_window_rope_base:
+            ropes["sliding_window"] = RopeSettings(freq_base=base).rope(spec.rope_dims, self._max_positions, style)
+        # For `move_kv`. Stored keys already have the gain. How far each rotates back is in the batch's first stream.
         streams = np.zeros(len(rope.frequencies), np.int32)
-        backs = {kind: replace(each.inverse(), gain=1.0, streams=streams) for kind, each in ropes.items()}
+        inverse_ropes = {kind: replace(ropes[kind].inverse(), gain=1.0, streams=streams) for kind in ropes}
         for segment in self.segments:
-            segment.record(ropes, backs, self._source)
-
-    def move(self, move: Move) -> None:
-        """In order of position, so nothing is written over before it is read."""
-        batch, source = self.batch, self._source
-        assert source
-        for done in range(0, len(move.sources), batch.rows.capacity):
-            sources = move.sources[done : done + batch.rows.capacity]
-            for each, pages in ((batch, move.pages), (source, move.source_pages)):
-                each.clear()
-                each.add([0] * len(sources), move.first + done, pages, outputs=0)
-            source.positions[: len(sources)] = sources
-            batch.streams[0, : len(sources)] = (source.positions - batch.positions)[: len(sources)]
-            for segment in self.segments:
-                segment.move()
+            segment.record(ropes, inverse_ropes, self._move_source)
 
     def forward(self) -> None:
-        self.segments[0].run()
-        for done, segment in pairwise(self.segments):
-            segment.backend.write(segment.residual, done.backend.read(done.residual))
-            segment.run()
+        """Run `batch` through the model, carrying the residual from each device to the next."""
+        self.segments[0].forward()
+        for previous, segment in pairwise(self.segments):
+            segment.backend.write(segment.residual, previous.backend.read(previous.residual))
+            segment.forward()
 
-    # These two take any rows of the last `forward`, as many as the batch has room for outputs.
+    def compute_logits(self, rows: ArrayLike) -> None:
+        """Replace `logits` with those of any `rows` [n] of the last `forward`, as many as it has room for."""
+        self._finish_rows(rows)
+        self.segments[-1].project_logits()
 
-    def score(self, rows: ArrayLike) -> None:
-        """Replace `logits` with those of these rows."""
-        self._finish(rows)
-        self.segments[-1].score()
+    def hidden_states(self, rows: ArrayLike) -> Floats:
+        """Return [n, hidden_size] after the final norm, for `rows` [n] as in `compute_logits`."""
+        self._finish_rows(rows)
+        residual = self.backend.read(self._head.activations.residual)
+        # Unlike `sum`, `cumsum` adds in one order for any number of rows.
+        sum_of_squares = np.square(residual, dtype=np.float64).cumsum(axis=1)[:, -1:]
+        scales = (sum_of_squares / self.spec.hidden_size + self.spec.norm_epsilon) ** -0.5
+        return np.asarray(residual * scales * self._final_norm_weights, np.float32)
 
-    def states(self, rows: ArrayLike) -> Floats:
-        """[rows, width] after the final norm."""
-        residual = self.backend.read(self._finish(rows).residual)
-        squares = np.square(residual, dtype=np.float64).cumsum(axis=1)[:, -1:]  # in one order, for any number of rows
-        scales = (squares / self.spec.hidden_size + self.spec.norm_epsilon) ** -0.5
-        return np.asarray(residual * scales * self._final_weights, np.float32)
+    def move_kv(self, move: KvMove) -> None:
+        """Move K and V for a context shift. It goes in order of position, so nothing is overwritten unread."""
+        target = self.batch
+        source = self._move_source
+        assert source
+        for start in range(0, len(move.source_positions), target.rows.capacity):
+            positions = move.source_positions[start : start + target.rows.capacity]
+            count = len(positions)
+            for batch, pages in ((target, move.target_pages), (source, move.source_pages)):
+                batch.clear()
+                batch.add([0] * count, move.first_target_position + start, pages, outputs=0)
+            source.positions[:count] = positions
+            target.streams[0, :count] = source.positions[:count] - target.positions[:count]
+            for segment in self.segments:
+                segment.move_kv()
 
-    def _finish(self, rows: ArrayLike) -> Activations:
-        batch, last = self.batch, self.segments[-1]
-        batch.outputs.count = np.size(rows)
-        batch.output_rows[: batch.outputs.count] = rows
-        last.finish()
-        assert last.head
-        return last.head.activations
+    def _finish_rows(self, rows: ArrayLike) -> None:
+        """Make `rows` the batch's outputs, and take them through the rest of the last layer."""
+        self.batch.outputs.count = np.size(rows)
+        self.batch.output_rows[: self.batch.outputs.count] = rows
+        self.segments[-1].finish_outputs()
 
 
 class Segment:
-    """Consecutive layers on one backend, as one recorded program. footprint.py counts what it allocates."""
+    """Consecutive layers on one backend. workers/memory/footprint.py counts what it allocates.
+
+    `record` gives it its programs: `forward`, `move_kv` if contexts may shift, and in the last segment `finish_outputs`
+    and `project_logits`.
+    """
 
     def __init__(
         self,
@@ -117,55 +130,68 @@ class Segment:
         batch: Batch,
         sizes: WorkerSizes,
     ) -> None:
-        self._spec, self.backend, self._batch = spec, backend, batch
+        self.backend = backend
+        self._spec = spec
+        self._batch = batch
         self._embedding = weights.matrix(backend, "token_embd") if layers[0] == 0 else None
-        self._layers = [Layer(spec, weights, backend, index, sizes) for index in layers]
+        self._layers = [DecoderLayer(spec, weights, backend, index, sizes) for index in layers]
         self.head = self._load_head(weights) if layers[-1] == spec.layers - 1 else None
-        self._qkv = backend.buffer(batch.rows, spec.qkv_width)
-        self._all_rows = Activations.allocate(spec, backend, batch.rows)
-        self.residual = self._all_rows.residual  # what it takes from the segment before, and leaves for the next
+        self._qkv = backend.buffer(batch.rows, spec.qkv_size)
+        self._activations = Activations.allocate(spec, backend, batch.rows)
+        self.residual = self._activations.residual  # what it takes from the segment before, and leaves for the next
 
-    def record(self, ropes: Ropes, backs: Ropes, source: Batch | None) -> None:
-        self.run = self.backend.record(lambda: self._step(ropes))
-        if source:
-            self.move = self.backend.record(lambda: self._moves(backs, source))
+    def record(self, ropes: RopesByKind, inverse_ropes: RopesByKind, move_source: Batch | None) -> None:
+        """Record the segment's programs, or record them again."""
+        self.forward = self.backend.record(lambda: self._forward(ropes))
+        if move_source:
+            self.move_kv = self.backend.record(lambda: self._move_kv(inverse_ropes, move_source))
         if head := self.head:
-            self.finish = self.backend.record(lambda: self._finish(head))
-            self.score = self.backend.record(lambda: self._score(head))
+            self.finish_outputs = self.backend.record(lambda: self._finish_outputs(head))
+            self.project_logits = self.backend.record(lambda: self._project_logits(head))
 
-    def _moves(self, backs: Ropes, source: Batch) -> None:
-        for layer in self._layers:
-            self.backend.fetch(self._qkv, layer.cache, source)
-            self.backend.rope_store(self._qkv, layer.cache, backs[self._spec.rope_kind(layer.index)], self._batch)
-
-    def _step(self, ropes: Ropes) -> None:
-        spec, x = self._spec, self._all_rows
+    def _forward(self, ropes: RopesByKind) -> None:
+        spec = self._spec
         if self._embedding:
-            scale = spec.hidden_size**0.5 if spec.row.scales_embedding else 1.0
-            self.backend.embed(x.residual, self._embedding, self._batch, scale)
+            scale = spec.hidden_size**0.5 if spec.family.scales_embedding else 1.0
+            self.backend.embed(self.residual, self._embedding, self._batch, scale)
         for layer in self._layers:
-            layer.attend(x, self._qkv, ropes[spec.rope_kind(layer.index)], self._batch)
+            layer.attend(self._activations, self._qkv, ropes[spec.rope_kind(layer.index)], self._batch)
             if self.head and layer is self._layers[-1]:
-                self._finish(self.head)
-                self._score(self.head)
+                self._finish_outputs(self.head)
+                self._project_logits(self.head)
             else:
-                layer.finish(x)
+                layer.finish(self._activations)
 
-    def _finish(self, head: _Head) -> None:
-        """Every K and V is stored, so only the rows that need logits go through the rest of the last layer."""
-        self.backend.gather(head.activations.residual, self._all_rows.residual, self._batch)
-        self.backend.gather(head.activations.attended, self._all_rows.attended, self._batch)
+    def _finish_outputs(self, head: _LmHead) -> None:
+        """Run the rest of the last layer. Every K and V is stored by now, so only the rows that need logits go on."""
+        self.backend.gather(head.activations.residual, self._activations.residual, self._batch)
+        self.backend.gather(head.activations.attended, self._activations.attended, self._batch)
         self._layers[-1].finish(head.activations)
 
-    def _score(self, head: _Head) -> None:
-        x, cap = head.activations.residual, self._spec.traits.logit_cap
-        self.backend.project(head.logits, x, [head.output], head.norm, cap=cap)
+    def _project_logits(self, head: _LmHead) -> None:
+        softcap = self._spec.traits.logit_softcap
+        self.backend.project(head.logits, head.activations.residual, [head.output], head.norm, cap=softcap)
 
-    def _load_head(self, weights: WeightLoader) -> _Head:
-        spec, backend, outputs = self._spec, self.backend, self._batch.outputs
+    def _move_kv(self, inverse_ropes: RopesByKind, source: Batch) -> None:
+        for layer in self._layers:
+            inverse_rope = inverse_ropes[self._spec.rope_kind(layer.index)]
+            self.backend.fetch(self._qkv, layer.kv_cache, source)
+            self.backend.rope_store(self._qkv, layer.kv_cache, inverse_rope, self._batch)
+
+    def _load_head(self, weights: WeightLoader) -> _LmHead:
+        backend = self.backend
         if weights.has("output"):
             output = weights.matrix(backend, "output")
-        else:
+        else:  # The embeddings are tied. A segment that lacks the first layer needs a copy of its own.
             output = self._embedding or weights.matrix(backend, "token_embd")
-        activations, logits = Activations.allocate(spec, backend, outputs), backend.buffer(outputs, spec.vocab_size)
-        return _Head(weights.norm(backend, "output_norm"), output, activations, logits)
+        activations = Activations.allocate(self._spec, backend, self._batch.outputs)
+        logits = backend.buffer(self._batch.outputs, self._spec.vocab_size)
+        return _LmHead(weights.norm(backend, "output_norm"), output, activations, logits)
+
+
+def _load_rope_factors(weights: WeightLoader, has_long_rope: bool) -> Floats:
+    """Return the divisors of the RoPE frequencies: [rope_dims / 2], or a single 1 if the file has none."""
+    for name in (ROPE_FREQS, ROPE_FACTORS_LONG if has_long_rope else ROPE_FACTORS_SHORT):
+        if weights.has(name):
+            return weights.vector(name)
+    return np.ones(1, np.float32)

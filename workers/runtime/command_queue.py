@@ -1,4 +1,4 @@
-"""Takes commands from any thread to the engine, between its steps."""
+"""Carries commands from any thread to the engine, which takes them between its steps."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,53 +12,72 @@ from treadle.workers.protocol.events import Finish, GenerationEvent
 from treadle.workers.protocol.frames import CommandFrame
 from treadle.workers.protocol.requests import EngineRequest
 
-Job = Callable[["CommandQueue"], list[GenerationEvent]]  # run on the engine's thread
+GRAMMAR_THREADS = 2
+
+EngineJob = Callable[["CommandHandler"], list[GenerationEvent]]  # run on the engine's thread
+JobQueue = SimpleQueue[EngineJob | None]  # None asks that thread to stop
 
 
-class CommandQueue:
-    """A request with a grammar waits outside the engine while that is compiled, so that no step waits for it."""
+class CommandHandler:
+    """Submits and cancels requests, on the engine's thread.
 
-    def __init__(self, engine: Engine, jobs: SimpleQueue[Job | None]) -> None:
-        self._engine, self._jobs = engine, jobs
+    A request with a grammar waits outside the engine while another thread compiles that, so that no step waits for it.
+    It comes back through `jobs`.
+    """
+
+    def __init__(self, engine: Engine, jobs: JobQueue) -> None:
+        self._engine = engine
+        self._jobs = jobs
         self._grammars = Grammars(engine.vocabulary)
-        self._compiler = ThreadPoolExecutor(2, "treadle-grammar")
-        self._compiling: dict[int, Future[Grammar]] = {}
+        self._compiler = ThreadPoolExecutor(GRAMMAR_THREADS, "treadle-grammar")
+        self._compiling: dict[int, Future[Grammar]] = {}  # by request id
 
     @property
     def is_compiling(self) -> bool:
         return bool(self._compiling)
 
-    def obey(self, frame: bytes) -> list[GenerationEvent]:
-        commands, events = CommandFrame.unpack(frame), []
+    def handle(self, frame: bytes) -> list[GenerationEvent]:
+        """Carry out a packed `CommandFrame`, and return the events of the requests that end at once."""
+        commands = CommandFrame.unpack(frame)
+        events = []
         for request in commands.submit:
             if request.grammar:
-                self._compile(request)
+                self._start_compiling(request)
             else:
                 events += self._submit(request)
         for request_id in commands.cancel:
-            if compiling := self._compiling.pop(request_id, None):
-                compiling.cancel()
-                events.append(GenerationEvent(request_id, finish=Finish("cancelled")))
-            events += self._engine.cancel(request_id)
+            events += self._cancel(request_id)
         return events
 
-    def _compile(self, request: EngineRequest) -> None:
-        compiling = self._compiler.submit(
+    def _cancel(self, request_id: int) -> list[GenerationEvent]:
+        events = []
+        if grammar := self._compiling.pop(request_id, None):
+            grammar.cancel()
+            events.append(GenerationEvent(request_id, finish=Finish("cancelled")))
+        return events + self._engine.cancel(request_id)
+
+    def _start_compiling(self, request: EngineRequest) -> None:
+        grammar = self._compiler.submit(
             self._grammars.compile, request.grammar, request.resume_tokens, request.grammar_prefix
         )
-        self._compiling[request.id] = compiling
-        compiling.add_done_callback(
-            lambda done: self._jobs.put(partial(CommandQueue._compiled, request=request, done=done))
-        )
+        self._compiling[request.id] = grammar
+        job = partial(CommandHandler._submit_compiled, request=request, grammar=grammar)
+        grammar.add_done_callback(lambda _: self._jobs.put(job))
 
-    def _compiled(self, request: EngineRequest, done: Future[Grammar]) -> list[GenerationEvent]:
-        """It may have been cancelled meanwhile, and even have come back with more of its answer."""
-        is_current = self._compiling.get(request.id) is done
-        return self._submit(request, self._compiling.pop(request.id)) if is_current else []
+    def _submit_compiled(self, request: EngineRequest, grammar: Future[Grammar]) -> list[GenerationEvent]:
+        """Submit a request whose grammar is ready.
 
-    def _submit(self, request: EngineRequest, compiled: Future[Grammar] | None = None) -> list[GenerationEvent]:
+        It may have been cancelled meanwhile, and even have come back with more of its answer. This one is then stale.
+        """
+        if self._compiling.get(request.id) is not grammar:
+            return []
+        del self._compiling[request.id]
+        return self._submit(request, grammar)
+
+    def _submit(self, request: EngineRequest, grammar: Future[Grammar] | None = None) -> list[GenerationEvent]:
+        """Give a request to the engine. If it or its grammar is refused, return the event that ends it."""
         try:
-            self._engine.submit(request, compiled.result() if compiled else None)
+            self._engine.submit(request, grammar.result() if grammar else None)
         except InputError as error:
             return [GenerationEvent(request.id, finish=Finish("impossible", str(error)))]
         except (ValueError, MemoryError) as error:

@@ -1,9 +1,13 @@
-"""From a configuration to a proven engine: pin, test the GPUs, plan, load, warm up, and step down until it holds."""
+"""A worker's start-up: pin the thread, test the GPUs, plan the memory, load the model and warm it up.
+
+If a GPU runs out of memory on the way, it plans again with less. If none can be used, it falls back to the CPU.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from treadle.kernels.backend import Backend
 from treadle.kernels.choose import GpuError, as_gpu_error, open_backend, open_gpu
@@ -14,19 +18,23 @@ from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.engine.engine import Engine
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.files.gguf.overrides import open_overridden
+from treadle.workers.memory.gpu_placement import DeviceLayers
 from treadle.workers.memory.planner import MemoryPlan, plan, show_bytes
 from treadle.workers.models.spec import ModelSpec
-from treadle.workers.models.tensors import arrange
+from treadle.workers.models.tensors import arrange_tensors
+from treadle.workers.models.weights import LoadProgress
 from treadle.workers.protocol.errors import TreadleError
-from treadle.workers.runtime.loading import Progress, build_engine
+from treadle.workers.runtime.loading import build_engine
 from treadle.workers.runtime.warmup import warm_up
 
 # After each failure, the share of the failed plan's GPU memory that the next may take. Each try loads the weights.
-STEPS_DOWN = (0.9, 0.8, 0.7, 0.5, 0.5, 0.5, 0.0)
+RETRY_MEMORY_SHARES = (0.9, 0.8, 0.7, 0.5, 0.5, 0.5, 0.0)
 
 
 @dataclass(frozen=True, slots=True)
-class Started:
+class LoadedEngine:
+    """An engine that is ready to serve, with the plan that it was loaded by."""
+
     engine: Engine
     plan: MemoryPlan
     gpu_names: tuple[str, ...] = ()
@@ -34,113 +42,142 @@ class Started:
 
 
 @contextmanager
-def started(config: WorkerConfig, progress: Progress) -> Iterator[Started]:
-    """The backends stay open for as long as the block. The calling thread stays pinned as `config` says."""
-    warnings = pin_this_thread(config.pinning)  # first, so that the kernels' threads and the weights' pages follow it
+def started(config: WorkerConfig, progress: LoadProgress) -> Iterator[LoadedEngine]:
+    """Load an engine, whose backends stay open for as long as the block.
+
+    The calling thread stays pinned as `config` says.
+    """
+    # First, so that the kernels' threads and the weights' pages follow it.
+    pinning_warnings = pin_this_thread(config.pinning)
     file = open_overridden(Path(config.model_path), config.overrides)
-    with ExitStack() as stack:
+    with ExitStack() as open_backends:
         spec = ModelSpec.from_file(file, config.rope, config.request_tokens)
         check_fingerprint(file, spec, config)
-        result = _Startup(config, file, spec, progress, stack).start()
+        loaded = _EngineLoader(config, file, spec, progress, open_backends).load()
         file.check_unchanged()
-        yield replace(result, warning="; ".join(filter(None, [result.warning, *warnings])))
+        warnings = filter(None, [loaded.warning, *pinning_warnings])
+        yield replace(loaded, warning="; ".join(warnings))
+
+
+class _TestedGpu(NamedTuple):
+    name: str
+    free_bytes: int
 
 
 @dataclass(frozen=True, slots=True)
-class _Startup:
+class _EngineLoader:
+    """One start-up. The backends of the try that succeeds are left in `open_backends`."""
+
     config: WorkerConfig
     file: ModelFile
     spec: ModelSpec
-    progress: Progress
-    stack: ExitStack
+    progress: LoadProgress
+    open_backends: ExitStack
 
-    def start(self) -> Started:
+    def load(self) -> LoadedEngine:
+        """Load on the GPUs if there are any that work, and otherwise on the CPU."""
         warning = ""
         if self.config.gpus:
             try:
-                return self._on_gpus()
+                return self._load_on_gpus()
             except GpuError as error:
                 if self.config.needs_gpu:
                     raise TreadleError(f"--device cuda: {error}") from None
                 warning = f"it is serving on the CPU, not the GPU: {error}"
-        chosen = self._plan([])
-        return Started(self._load(chosen), chosen, warning=warning)
+        cpu_plan = self._plan_or_raise([])
+        return LoadedEngine(self._load_plan(cpu_plan), cpu_plan, warning=warning)
 
-    def _on_gpus(self) -> Started:
-        names, free_bytes = zip(*map(self._examine, range(self.config.gpus)), strict=True)
-        first = chosen = self._plan(list(free_bytes))
-        if not chosen.gpu_layers:
+    def _load_on_gpus(self) -> LoadedEngine:
+        """Load by ever smaller plans until one fits. Raises GpuError where the CPU could serve instead."""
+        gpus = [self._test_gpu(index) for index in range(self.config.gpus)]
+        names = tuple(gpu.name for gpu in gpus)
+        free_bytes = [gpu.free_bytes for gpu in gpus]
+        first_plan = self._plan_or_raise(free_bytes)
+        if not first_plan.gpu_layers:
             raise GpuError(
                 f"{show_bytes(max(free_bytes))} of GPU memory are free, too little for one layer and the reserve: "
                 "free some, or lower --ctx-size or --gpu-reserve"
             )
-        for share in STEPS_DOWN:
+        current_plan = first_plan
+        for share in RETRY_MEMORY_SHARES:
             with suppress(MemoryError):
-                result = Started(self._load(chosen), chosen, names)
-                warning = (
-                    f"it ran out of memory with {_outline(first)}, and stepped down to {_outline(chosen)}: "
-                    "a larger --gpu-reserve saves the failed tries"
-                )
-                return result if chosen is first else replace(result, warning=warning)
-            limits = list(free_bytes)
-            for run in chosen.gpu_runs:
+                engine = self._load_plan(current_plan)
+                warning = "" if current_plan is first_plan else _step_down_warning(first_plan, current_plan)
+                return LoadedEngine(engine, current_plan, names, warning)
+            for run in current_plan.gpu_runs:
                 assert run.gpu is not None
-                limits[run.gpu] = int(share * run.footprint.total_bytes) + self.config.gpu_reserve_bytes
-            failed, free_bytes = chosen, tuple(limits)
-            chosen = plan(self.config, self.spec, self.file.tensors, limits)
-            if chosen.problem:
+                free_bytes[run.gpu] = int(share * run.footprint.total_bytes) + self.config.gpu_reserve_bytes
+            smaller_plan = plan(self.config, self.spec, self.file.tensors, free_bytes)
+            if smaller_plan.problem:
                 raise TreadleError(
-                    f"the GPU ran out of memory with {_outline(failed)}: use -ngl auto, or lower -ngl or --ctx-size"
+                    f"the GPU ran out of memory with {_summary(current_plan)}: "
+                    "use -ngl auto, or lower -ngl or --ctx-size"
                 )
-            if not chosen.gpu_layers:
+            if not smaller_plan.gpu_layers:
                 break
+            current_plan = smaller_plan
         raise GpuError("the GPU ran out of memory with every plan: see what else is using it, with nvidia-smi")
 
-    def _examine(self, gpu: int) -> tuple[str, int]:
-        """Test a GPU's kernels, and return its name and the bytes that are free once the test's are given back."""
-        from treadle.kernels.selftest import check_kernels  # its oracle needs gguf, which is slow to import
+    def _test_gpu(self, index: int) -> _TestedGpu:
+        """Test the kernels that this model needs on a GPU. Its free memory is read once the test's is given back."""
+        from treadle.kernels.selftest import check_kernels  # Its oracle needs gguf, which is slow to import.
 
-        config, spec = self.config, self.spec
-        tensors = arrange(self.file.tensors).values()
-        formats, stacked = (sorted({each.format for each in tensors if len(each.shape) == axes}) for axes in (2, 3))
-        heads = spec.heads // spec.kv_heads, spec.head_dim
+        config = self.config
+        tensors = arrange_tensors(self.file.tensors).values()
+        matrix_formats = sorted({tensor.format for tensor in tensors if len(tensor.shape) == 2})
+        expert_formats = sorted({tensor.format for tensor in tensors if len(tensor.shape) == 3})
+        heads_per_kv_head = self.spec.heads // self.spec.kv_heads
         try:
             with (
                 as_gpu_error("the kernels failed their self-test"),
-                closing(open_gpu(config.first_gpu + gpu)) as device,
+                closing(open_gpu(config.first_gpu + index)) as device,
             ):
-                check_kernels(CudaBackend(device), formats, *heads, config.key_type, config.value_type, stacked)
-            with as_gpu_error("the GPU failed"), closing(open_gpu(config.first_gpu + gpu)) as device:
-                return device.name, device.free_bytes()
+                check_kernels(
+                    CudaBackend(device),
+                    matrix_formats,
+                    heads_per_kv_head,
+                    self.spec.head_dim,
+                    config.key_type,
+                    config.value_type,
+                    expert_formats,
+                )
+            with as_gpu_error("the GPU failed"), closing(open_gpu(config.first_gpu + index)) as device:
+                return _TestedGpu(device.name, device.free_bytes())
         except MemoryError:
-            return "", 0
+            return _TestedGpu(name="", free_bytes=0)
 
-    def _plan(self, free_bytes: list[int]) -> MemoryPlan:
-        chosen = plan(self.config, self.spec, self.file.tensors, free_bytes)
-        if chosen.problem:
-            raise TreadleError(chosen.problem)
-        return chosen
+    def _plan_or_raise(self, free_bytes: list[int]) -> MemoryPlan:
+        memory_plan = plan(self.config, self.spec, self.file.tensors, free_bytes)
+        if memory_plan.problem:
+            raise TreadleError(memory_plan.problem)
+        return memory_plan
 
-    def _load(self, chosen: MemoryPlan) -> Engine:
-        """If it fails, all that it took is given back."""
+    def _load_plan(self, memory_plan: MemoryPlan) -> Engine:
+        """Open the plan's backends, load the model on them and warm it up. A failure gives back all that it took."""
         with ExitStack() as attempt:
-            if chosen.gpu_layers:
+            if memory_plan.gpu_layers:
                 attempt.enter_context(as_gpu_error("the GPU failed", passing=(TreadleError,)))
             backends: list[Backend] = []
-            for run in chosen.runs:
-                backend: Backend
-                if run.gpu is None:
-                    backend = attempt.enter_context(closing(open_backend(self.config.kernels, self.config.threads)))
-                else:
-                    device = attempt.enter_context(closing(open_gpu(self.config.first_gpu + run.gpu)))
-                    backend = CudaBackend(device, run.footprint.total_bytes)
-                backends += [backend] * len(run.layers)
-            engine = build_engine(self.file, self.spec, chosen.sizes, backends, self.progress, self.config.threads)
-            if chosen.gpu_layers:
-                warm_up(engine.model, chosen.sizes)
-            self.stack.push(attempt.pop_all())
+            for run in memory_plan.runs:
+                backends += [self._open_backend(run, attempt)] * len(run.layers)
+            engine = build_engine(self.file, self.spec, memory_plan.sizes, backends, self.progress)
+            warm_up(engine.model, memory_plan.sizes)
+            self.open_backends.push(attempt.pop_all())
         return engine
 
+    def _open_backend(self, run: DeviceLayers, attempt: ExitStack) -> Backend:
+        if run.gpu is None:
+            return attempt.enter_context(closing(open_backend(self.config.kernels, self.config.threads)))
+        device = attempt.enter_context(closing(open_gpu(self.config.first_gpu + run.gpu)))
+        return CudaBackend(device, run.footprint.total_bytes)
 
-def _outline(chosen: MemoryPlan) -> str:
-    return f"{chosen.gpu_layers} layers in GPU memory and a pool of {chosen.sizes.pool_tokens:,} tokens"
+
+def _step_down_warning(first_plan: MemoryPlan, final_plan: MemoryPlan) -> str:
+    return (
+        f"it ran out of memory with {_summary(first_plan)}, and stepped down to {_summary(final_plan)}: "
+        "a larger --gpu-reserve saves the failed tries"
+    )
+
+
+def _summary(memory_plan: MemoryPlan) -> str:
+    return f"{memory_plan.gpu_layers} layers in GPU memory and a pool of {memory_plan.sizes.pool_tokens:,} tokens"

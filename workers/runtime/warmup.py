@@ -1,67 +1,83 @@
-"""Steps that make a GPU take all that it will ever need, before any user is there to see it fail."""
+"""The warm-up: dummy steps that make a GPU allocate all that it will ever need, before a user can see that fail."""
 
 from itertools import cycle, islice
 
 import numpy as np
 
 from treadle.kernels.backend import pages_for
-from treadle.kernels.cuda.program import MAX_GRAPH_ROWS
-from treadle.workers.config.worker_config import WorkerSizes
-from treadle.workers.engine.sequences import Move
+from treadle.workers.kv_cache.context_shift import KvMove
+from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.transformer import Transformer
 
 
 def warm_up(model: Transformer, sizes: WorkerSizes) -> None:
-    """Run the largest step, and then one of each size that has a graph, which captures it.
+    """Run the largest step, and then one of each size that has a CUDA graph, which captures it.
 
-    Layers on the CPU are left out: they would prove nothing, and could take minutes. What this leaves in the pages
-    is never read, since a sequence attends only to what it has written.
+    Backends with no `warm_up_rows` are left out: a CPU would prove nothing, and could take minutes. What this leaves
+    in the KV pages is never read, since a sequence attends only to what it has written.
     """
-    sequences = model.batch.sequences.capacity
-    prompts, spare = [], sizes.batch_tokens
-    for _ in range(sequences):
-        prompts.append(min(1 + spare, sizes.request_tokens))
-        spare -= prompts[-1] - 1
-    _step(model, sizes, prompts, sizes.request_tokens - prompts[-1], sequences)
-    for rows in _buckets(model.batch.rows.capacity):
-        for outputs in (0, *_buckets(sequences)):
-            lengths = [1] * max(outputs, 1)
-            for _ in range(len(lengths), rows):
-                if lengths[-1] < sizes.request_tokens:
-                    lengths[-1] += 1
-                elif len(lengths) < sequences:
-                    lengths.append(1)
+    warm_up_rows = sorted({rows for segment in model.segments for rows in segment.backend.warm_up_rows})
+    if not warm_up_rows:
+        return
+    max_sequences = model.batch.sequences.capacity
+    row_counts = [count for count in warm_up_rows if count <= model.batch.rows.capacity]
+    output_counts = [count for count in warm_up_rows if count <= max_sequences]
+
+    _run_largest_step(model, sizes)
+    for rows in row_counts:
+        for outputs in (0, *output_counts):
             if outputs <= rows:
-                _step(model, sizes, lengths, 0, outputs)
+                lengths = _sequence_lengths(rows, outputs, max_sequences, sizes.request_tokens)
+                _run_step(model, sizes, lengths, outputs)
         if sizes.context_shift and rows <= sizes.request_tokens:
             pages = list(range(pages_for(rows)))
-            model.move(Move(pages, pages, 0, list(range(rows))))
+            model.move_kv(KvMove(pages, pages, first_target_position=0, source_positions=list(range(rows))))
 
-    if model.backend.device != "cpu":  # what embeddings and a prompt's logprobs add to a step
-        for outputs in _buckets(sequences):
-            model.score([0] * outputs)
+    if model.backend.warm_up_rows:  # what embeddings and prompt logprobs add to a step
+        for outputs in output_counts:
+            model.compute_logits([0] * outputs)
 
     # These load the sampler's two modules.
-    first = np.zeros(1, np.int32)
-    model.backend.top_k(model.logits, first, 1)
-    model.backend.pick(model.logits, first, first)
+    zero = np.zeros(1, np.int32)
+    model.backend.top_k(model.logits, zero, 1)
+    model.backend.pick(model.logits, zero, zero)
 
 
-def _buckets(capacity: int) -> list[int]:
-    """The fewest rows that use each graph."""
-    return [
-        count for count in (1, *(1 + (8 << power) for power in range(16))) if count <= min(capacity, MAX_GRAPH_ROWS)
-    ]
+def _run_largest_step(model: Transformer, sizes: WorkerSizes) -> None:
+    """Run a step with every sequence, all of the token budget, and a sequence that reaches the end of the context."""
+    lengths = []
+    spare_tokens = sizes.batch_tokens
+    for _ in range(model.batch.sequences.capacity):
+        length = min(1 + spare_tokens, sizes.request_tokens)
+        lengths.append(length)
+        spare_tokens -= length - 1
+    _run_step(model, sizes, lengths, outputs=len(lengths), last_start=sizes.request_tokens - lengths[-1])
 
 
-def _step(model: Transformer, sizes: WorkerSizes, lengths: list[int], last_position: int, outputs: int) -> None:
-    """A sequence of each length, the first `outputs` with logits. All start at position 0, but the last."""
-    pages = cycle(range(sizes.pages))
+def _sequence_lengths(rows: int, outputs: int, max_sequences: int, max_length: int) -> list[int]:
+    """Spread `rows` tokens over at least `outputs` sequences, as far as the limits allow."""
+    lengths = [1] * max(outputs, 1)
+    for _ in range(len(lengths), rows):
+        if lengths[-1] < max_length:
+            lengths[-1] += 1
+        elif len(lengths) < max_sequences:
+            lengths.append(1)
+    return lengths
+
+
+def _run_step(model: Transformer, sizes: WorkerSizes, lengths: list[int], outputs: int, last_start: int = 0) -> None:
+    """Run a sequence of each length, the first `outputs` of them with logits.
+
+    The last starts at position `last_start`, and the others at 0.
+    """
+    all_pages = cycle(range(sizes.pages))
     model.batch.clear()
     for index, length in enumerate(lengths):
-        position = last_position if index == len(lengths) - 1 else 0
-        model.batch.add([0] * length, position, list(islice(pages, pages_for(position + length))), index < outputs)
+        start = last_start if index == len(lengths) - 1 else 0
+        pages = list(islice(all_pages, pages_for(start + length)))
+        logit_rows = 1 if index < outputs else 0
+        model.batch.add([0] * length, start, pages, logit_rows)
     for segment in model.segments:
-        if segment.backend.device != "cpu":
-            segment.run()
+        if segment.backend.warm_up_rows:
+            segment.forward()
             segment.backend.read(segment.residual)  # waits, so that a failure shows here

@@ -30,7 +30,9 @@ def test_a_whole_model_agrees_with_the_reference_backend(tiny, kernels):
         run(start_engine(tiny, kernels=name, batch_tokens=50), request)[0] for name in (kernels, "reference")
     )
     assert got.tokens == expected.tokens
-    np.testing.assert_allclose([e.top for e in got.logprobs], [e.top for e in expected.logprobs], atol=5e-3)
+    np.testing.assert_allclose(
+        [entry.top for entry in got.logprobs], [entry.top for entry in expected.logprobs], atol=5e-3
+    )
 
 
 @pytest.mark.parametrize(("max_tokens", "reason"), [(9, "eos"), (2, "length")])
@@ -53,7 +55,7 @@ def test_cancelling_lets_out_the_held_text_and_frees_the_pages(tiny):
         ("", None),
         ("as", "cancelled"),
     ]
-    assert engine.scheduler.pool.available == engine.scheduler.pool.total
+    assert engine.scheduler.pool.available_pages == engine.scheduler.pool.total_pages
 
 
 def test_a_full_context_ends_a_generation_even_when_it_is_the_whole_pool(tiny):

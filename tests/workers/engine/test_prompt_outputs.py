@@ -54,7 +54,7 @@ def result(event):
 
 def drain(engine):
     events = []
-    while engine.generations:
+    while engine.requests:
         events += engine.step()
     return events
 
@@ -78,7 +78,7 @@ def test_a_cached_prompt_changes_no_bit(tiny, asked, alone):
 
 def test_neighbours_change_no_bit_and_are_not_changed(tiny, asked, alone):
     streams = [EngineRequest(id, PROMPT[: 10 * id], 20, ENDLESS, logprobs=2) for id in (1, 2, 15)]
-    readers = [replace(each, id=20 + id, prompt=PROMPT[: 40 + id]) for id, each in enumerate(KINDS.values())]
+    readers = [replace(kind, id=20 + id, prompt=PROMPT[: 40 + id]) for id, kind in enumerate(KINDS.values())]
     events = run(start_engine(tiny), *streams, *readers, asked)
     assert result(events[-1]) == alone
     assert list(map(result, events[:3])) == list(map(result, run(start_engine(tiny), *streams)))
@@ -89,10 +89,10 @@ def test_preemption_half_way_changes_no_bit_and_repeats_nothing(tiny, asked, alo
     engine = start_engine(tiny, batch_tokens=16, pool_tokens=pool_tokens, request_tokens=176)
     engine.submit(EngineRequest(1, (5,) * 27, 40, ENDLESS))
     engine.submit(asked)
-    events, sequence = [], engine.generations[0].slot.sequences[0]
-    while engine.generations and not engine.scheduler.preemptions:
+    events, sequence = [], engine.requests[0].slot.sequences[0]
+    while engine.requests and not engine.scheduler.preemptions:
         events += engine.step()
-    assert 0 < sequence.most_computed < len(PROMPT)
+    assert 0 < sequence.peak_computed_tokens < len(PROMPT)
     events += drain(engine)
     assert result(own(events)) == alone
     reported = [event.progress.tokens for event in events if event.progress]
@@ -143,7 +143,7 @@ def test_means_leave_nothing_in_the_cache_and_cancelling_one_frees_it(tiny):
     engine.step()
     (event,) = engine.cancel(0)
     pool = engine.scheduler.pool
-    assert (event.finish.embedding, pool.cached, pool.available) == (b"", 0, pool.total)
+    assert (event.finish.embedding, pool.cached_pages, pool.available_pages) == (b"", 0, pool.total_pages)
     assert len(run(engine, EngineRequest(0, PROMPT, 1))[0].tokens) == 1
 
 
@@ -151,11 +151,11 @@ def test_progress_survives_its_frame_and_does_not_delay_the_first_token(tiny, mo
     monkeypatch.setattr("treadle.workers.runtime.report_buffer.FRAME_SECONDS", 1e6)
     status, (event,) = WorkerStatus("ready"), run(start_engine(tiny), KINDS["scored, then answered"])
     assert ReportFrame.unpack(ReportFrame(status, (event,)).pack()).events == (event,)
-    outbox = ReportBuffer(status)
-    outbox.put(status, [GenerationEvent(0, progress=PromptProgress(1, 0, 0.0))])
-    outbox.take(0)
-    outbox.put(status, [GenerationEvent(0, (5,))])
-    assert outbox._is_due
+    reports = ReportBuffer(status)
+    reports.put(status, [GenerationEvent(0, progress=PromptProgress(1, 0, 0.0))])
+    reports.take(0)
+    reports.put(status, [GenerationEvent(0, (5,))])
+    assert reports._is_due
 
 
 @pytest.mark.tier2
@@ -176,5 +176,5 @@ def test_embeddings_and_logprobs_agree_with_transformers(tmp_path):
     np.testing.assert_allclose(np.frombuffer(mean.finish.embedding, "<f4"), states.mean(0), atol=2e-3)
     np.testing.assert_allclose(np.frombuffer(last.finish.embedding, "<f4"), states[-1], atol=1e-2)
     got = scored.progress.logprobs
-    np.testing.assert_allclose([each.logprob for each in got], logprobs[range(len(got)), PROMPT[1:]], atol=2e-2)
-    np.testing.assert_allclose([[pair[1] for pair in each.top] for each in got], logprobs.topk(3).values, atol=2e-2)
+    np.testing.assert_allclose([entry.logprob for entry in got], logprobs[range(len(got)), PROMPT[1:]], atol=2e-2)
+    np.testing.assert_allclose([[pair[1] for pair in entry.top] for entry in got], logprobs.topk(3).values, atol=2e-2)

@@ -12,9 +12,9 @@ from treadle.workers.kv_cache.page_pool import PagePool, root_key
 
 
 class Simulation:
-    def __init__(self, pages=1000, slots=4, idle_tokens=64, busy_tokens=16):
-        self.scheduler = Scheduler(PagePool(pages), slots, idle_tokens, busy_tokens)
-        self.limits = slots, idle_tokens, busy_tokens
+    def __init__(self, pages=1000, slots=4, batch_tokens=64, busy_tokens=16):
+        self.scheduler = Scheduler(PagePool(pages), slots, batch_tokens, busy_tokens)
+        self.limits = slots, batch_tokens, busy_tokens
         self.stored = {}
         self.left = {}
         self.computed_tokens = 0
@@ -34,18 +34,18 @@ class Simulation:
         self.audit_step(chunks)
         for chunk in chunks:
             sequence = chunk.sequence
-            for position in range(sequence.computed + chunk.count):
-                place = sequence.pages[position // PAGE_TOKENS], position % PAGE_TOKENS
-                prefix = hash((sequence.root, *sequence.tokens[: position + 1]))
-                if position >= sequence.computed:
-                    assert self.scheduler.pool.holders(place[0]) == 1
-                    self.stored[place] = prefix
-                assert self.stored[place] == prefix
+            for position in range(sequence.computed_tokens + chunk.count):
+                cell = sequence.pages[position // PAGE_TOKENS], position % PAGE_TOKENS
+                prefix = hash((sequence.root_key, *sequence.tokens[: position + 1]))
+                if position >= sequence.computed_tokens:
+                    assert self.scheduler.pool.ref_count(cell[0]) == 1
+                    self.stored[cell] = prefix
+                assert self.stored[cell] == prefix
             self.computed_tokens += chunk.count
         self.scheduler.commit(chunks)
         for slot, count in Counter(chunk.slot for chunk in chunks if chunk.is_last).items():
             assert count == len(slot.sequences)
-            assert slot.pending == 0
+            assert slot.pending_tokens == 0
             for sequence in slot.sequences:
                 sequence.tokens.append(len(slot.sequences[0].tokens) % 2)
             self.left[slot] -= 1
@@ -62,20 +62,23 @@ class Simulation:
         return steps
 
     def audit_step(self, chunks):
-        slots, idle_tokens, busy_tokens = self.limits
+        slots, batch_tokens, busy_tokens = self.limits
         assert chunks or not self.left
         assert len(self.scheduler.running) <= slots
-        streams = {slot for slot in self.scheduler.running if slot.pending == len(slot.sequences)}
+        streams = {slot for slot in self.scheduler.running if slot.pending_tokens == len(slot.sequences)}
         assert streams <= {chunk.slot for chunk in chunks if chunk.is_last}
         prompts = [chunk for chunk in chunks if chunk.slot not in streams]
         if sum(chunk.count for chunk in prompts) > 1:  # One token always runs, whatever it costs.
-            assert sum(c.count * c.slot.token_cost for c in prompts) <= (busy_tokens if streams else idle_tokens)
+            cost_tokens = sum(chunk.count * chunk.slot.token_cost for chunk in prompts)
+            assert cost_tokens <= (busy_tokens if streams else batch_tokens)
 
     def audit_pages(self):
         pool = self.scheduler.pool
         held = Counter(page for slot in self.left for sequence in slot.sequences for page in sequence.pages)
-        assert [pool.holders(page) for page in range(pool.total)] == [held[page] for page in range(pool.total)]
-        assert pool.available == pool.total - len(held)
+        assert [pool.ref_count(page) for page in range(pool.total_pages)] == [
+            held[page] for page in range(pool.total_pages)
+        ]
+        assert pool.available_pages == pool.total_pages - len(held)
         assert not any(sequence.pages for slot in self.scheduler.waiting for sequence in slot.sequences)
 
 
@@ -99,7 +102,7 @@ def test_random_traffic_reads_only_its_own_prefixes_ends_and_leaks_no_page(seed)
             simulation.remove(rng.choice(list(simulation.left)))
         simulation.step()
     simulation.finish()
-    assert simulation.scheduler.pool.available == simulation.scheduler.pool.total
+    assert simulation.scheduler.pool.available_pages == simulation.scheduler.pool.total_pages
 
 
 def test_prompts_that_arrive_together_compute_their_common_prefix_once():

@@ -1,44 +1,58 @@
 """The same request and seed give the same tokens and logprobs, bit for bit, whatever else is going on."""
 
 import random
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
 
-from tests.kernels.devices import open_named, wanted_devices
+from tests.kernels.devices import open_device, wanted_devices
 from tests.support.engines import run
 from tests.support.models import smol_model, write_tiny_model
+from treadle.kernels import selftest
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
-from treadle.workers.runtime.loading import load_engine
+from treadle.workers.runtime import startup
 
 SAMPLINGS = {
     "top-k": SamplingParams(seed=11, temperature=1, top_k=40, repeat_penalty=1.2, dry_multiplier=0.5, ignore_eos=True),
-    "wide": SamplingParams(seed=11, temperature=1, top_k=0, min_p=0.001, frequency_penalty=0.2, ignore_eos=True),
+    "full vocabulary": SamplingParams(
+        seed=11, temperature=1, top_k=0, min_p=0.001, frequency_penalty=0.2, ignore_eos=True
+    ),
 }
+NEEDS_GPU = pytest.mark.skipif(
+    "gpu" not in wanted_devices(), reason="there is no GPU, or TREADLE_TEST_DEVICES leaves it out"
+)
+# The model, its quantisation, and the device: the CPU, a GPU, or the CUDA emulator with its threads in some order.
 WORKERS = [
-    *("smol-Q8_0-auto", "tiny-F16-auto", "tiny-Q4_0-auto", "tiny-Q4_0-shuffled"),
+    *("smol-Q8_0-cpu", "tiny-F16-cpu", "tiny-Q4_0-cpu", "tiny-Q4_0-shuffled"),
     pytest.param("tiny-F16-reversed", marks=pytest.mark.tier2),
-    *["tiny-F16-gpu", "smol-Q8_0-gpu"] * ("gpu" in wanted_devices()),
+    pytest.param("tiny-F16-gpu", marks=NEEDS_GPU),
+    pytest.param("smol-Q8_0-gpu", marks=NEEDS_GPU),
 ]
 
 
 @pytest.fixture(scope="module", params=WORKERS)
 def start_engine(request, tmp_path_factory):
-    """Starts workers of one kind, on one model."""
-    name, quant, kernels = request.param.split("-")
+    """Starts engines of one kind on one model, through the planner, as `serve` does."""
+    name, quant, device = request.param.split("-")
     folder = tmp_path_factory.mktemp("m")
     path = smol_model(quant) if name == "smol" else write_tiny_model(folder / "m.gguf", quant=quant)
+    placement = {} if device == "cpu" else {"gpus": 1, "gpu_layers": 999, "needs_gpu": True}
 
     def start(threads=2, pool_tokens=4096, request_tokens=512, batch_tokens=256):
-        backend = open_named(kernels, threads)
-        if backend.device == "cuda":  # whose memory lasts until it is closed
-            opened.enter_context(closing(backend))
-        return load_engine(WorkerConfig(str(path), 16, pool_tokens, request_tokens, threads, batch_tokens), backend)
+        config = WorkerConfig(str(path), 16, pool_tokens, request_tokens, threads, batch_tokens, **placement)
+        engine = opened.enter_context(startup.started(config, lambda _: None)).engine
+        assert engine.model.backend.device == ("cpu" if device == "cpu" else "cuda")
+        return engine
 
-    with ExitStack() as opened:
+    with pytest.MonkeyPatch.context() as monkeypatch, ExitStack() as opened:
+        if device not in ("cpu", "gpu"):
+            monkeypatch.setattr(startup, "open_gpu", lambda _: open_device(device))
+            # These take the emulator far longer than the requests do. test_startup.py has them.
+            monkeypatch.setattr(selftest, "check_kernels", lambda *_: None)
+            monkeypatch.setattr(startup, "warm_up", lambda *_: None)
         yield start
 
 

@@ -8,21 +8,21 @@ import pytest
 
 from tests.support.engines import run, start_engine
 from tests.support.models import smol_model, write_tiny_model
-from treadle.workers.engine.speculation import Drafter
+from treadle.workers.engine.speculation import NgramDrafter
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.text.tokenizer import Tokenizer
 
 # The tiny model repeats nothing by itself. Held to two or three tokens it does, but never for certain.
-NARROW = SamplingParams(temperature=1, ignore_eos=True, logit_bias=((260, 32), (300, 29), (40, 27)))
+FEW_TOKENS = SamplingParams(temperature=1, ignore_eos=True, logit_bias=((260, 32), (300, 29), (40, 27)))
 LOOPING = SamplingParams(temperature=0, logit_bias=((260, 100),))
 SAMPLINGS = [
-    NARROW,
-    replace(NARROW, temperature=0),
-    replace(NARROW, top_k=0, frequency_penalty=0.05, dry_multiplier=0.001, dry_base=1.2),
-    replace(NARROW, mirostat=2, mirostat_tau=2),
-    replace(NARROW, banned_strings=("%%", "ple%ple")),
+    FEW_TOKENS,
+    replace(FEW_TOKENS, temperature=0),
+    replace(FEW_TOKENS, top_k=0, frequency_penalty=0.05, dry_multiplier=0.001, dry_base=1.2),
+    replace(FEW_TOKENS, mirostat=2, mirostat_tau=2),
+    replace(FEW_TOKENS, banned_strings=("%%", "ple%ple")),
 ]
 
 
@@ -51,16 +51,17 @@ def test_every_bit_is_as_without_it_whatever_the_samplers_limits_and_pool(tiny, 
     sizes = {"slots": 1 + seed % 3, "pool_tokens": 1024 if seed % 2 else 160, "request_tokens": 96}
     engines = [start_engine(tiny, **sizes, context_shift=True, speculation=is_on) for is_on in (True, False)]
     got, expected = (
-        [(e.tokens, e.text, e.logprobs, e.finish.reason) for e in run(each, *requests)] for each in engines
+        [(event.tokens, event.text, event.logprobs, event.finish.reason) for event in run(engine, *requests)]
+        for engine in engines
     )
     assert got == expected
     assert engines[0].drafted_tokens > engines[0].accepted_tokens > 10
     assert engines[1].drafted_tokens == 0
-    assert engines[0].scheduler.pool.available == engines[0].scheduler.pool.total
+    assert engines[0].scheduler.pool.available_pages == engines[0].scheduler.pool.total_pages
 
 
-def test_pages_filled_by_guesses_serve_a_later_prompt(tiny):
-    engine, first = start_engine(tiny), EngineRequest(0, (9, 260), 100, NARROW)
+def test_pages_filled_by_drafts_serve_a_later_prompt(tiny):
+    engine, first = start_engine(tiny), EngineRequest(0, (9, 260), 100, FEW_TOKENS)
     [answer] = run(engine, first)
     later = EngineRequest(1, first.prompt + answer.tokens, 1, logprobs=3)
     [cached], [fresh] = run(engine, later), run(engine, replace(later, cache_prompt=False))
@@ -68,7 +69,7 @@ def test_pages_filled_by_guesses_serve_a_later_prompt(tiny):
     assert cached.logprobs == fresh.logprobs
 
 
-def test_a_crowd_guesses_nothing(tiny):
+def test_a_crowd_drafts_nothing(tiny):
     engine = start_engine(tiny)
     run(engine, *(EngineRequest(id, (260,) * 8, 40, SAMPLINGS[1]) for id in range(16)))
     assert engine.drafted_tokens == 0
@@ -81,7 +82,7 @@ def test_streams_that_loop_add_few_rows_to_the_steps_of_one_that_does_not(tiny, 
     for id in range(looping):
         engine.submit(EngineRequest(1 + id, (260,) * 8, 500, LOOPING))
     engine.step()
-    while 0 in engine.generations:
+    while 0 in engine.requests:
         engine.step()
         rows.append(engine.model.batch.rows.count)
     # With the weights' five, a step of 2 streams costs 7 rows and one of 4 costs 9. Half as much again is 3 and 4.
@@ -90,15 +91,16 @@ def test_streams_that_loop_add_few_rows_to_the_steps_of_one_that_does_not(tiny, 
     assert engine.model.batch.rows.count == 16 * looping
 
 
-def test_text_that_a_shift_has_moved_is_still_guessed_from(tiny):
+def test_text_that_a_shift_has_moved_is_still_drafted_from(tiny):
     engine = start_engine(tiny, request_tokens=64, context_shift=True)
     prompt = (*range(10, 50), 1, 2, 3, 8, 9, *range(50, 60))
     engine.submit(EngineRequest(0, prompt, 100, SamplingParams(temperature=5, ignore_eos=True), keep_tokens=0))
-    [sequence] = (generation := engine.generations[0]).slot.sequences
+    state = engine.requests[0]
+    [sequence] = state.slot.sequences
     while not sequence.is_shifted:
         engine.step()
     sequence.tokens += [1, 2, 3]
-    assert generation.draft(2, 0.0) == [8, 9]
+    assert state.draft(2, 0.0) == [8, 9]
 
 
 def test_a_real_model_copies_a_passage_in_far_fewer_steps():
@@ -117,9 +119,9 @@ def test_a_real_model_copies_a_passage_in_far_fewer_steps():
 
 def test_it_backs_off_from_repeats_that_do_not_go_on():
     """Each run of nine is followed by a token never seen, and then come tokens that are random."""
-    drafter, tokens, rng, wrong = Drafter(), [], random.Random(0), []
+    drafter, tokens, rng, wrong = NgramDrafter(), [], random.Random(0), []
     text = [token for fresh in range(100, 160) for token in (*range(9), fresh)] + rng.choices(range(20, 30), k=3000)
     for position, token in enumerate(text[:-1], 1):
         tokens.append(token)
-        wrong.append(sum(map(ne, drafter.draft(tokens, most=15, least=0.25), text[position:])))
+        wrong.append(sum(map(ne, drafter.draft(tokens, max_tokens=15, min_chance=0.25), text[position:])))
     assert sum(wrong[-1000:]) < 0.05 * 1000

@@ -6,14 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.engines import run
+from tests.support.engines import load_engine, run
 from tests.support.models import write_tiny_model
 from treadle.kernels.choose import open_backend
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.models.rope import RopeChoices
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
-from treadle.workers.runtime.loading import load_engine
 
 RANDOM = SamplingParams(seed=1, temperature=1.5, ignore_eos=True)
 PROMPT = tuple(random.Random(0).choices(range(3, 384), k=50))
@@ -70,13 +69,13 @@ def test_a_shift_changes_nobody_elses_pages_and_offers_none_of_its_own(models):
     for context in (context_after(PROMPT, together[1].tokens, 96, 3, 0), PROMPT + together[1].tokens[:40]):
         again = EngineRequest(4, context, 1, logprobs=3)
         assert run(engine, again)[0].logprobs == run(engine_for(models[2]), again)[0].logprobs
-    assert engine.scheduler.pool.available == engine.scheduler.pool.total
+    assert engine.scheduler.pool.available_pages == engine.scheduler.pool.total_pages
 
 
 def test_both_sequences_shift_under_guidance(models):
     engine, negative, guided = engine_for(models[1]), PROMPT[:20:-1], replace(RANDOM, cfg_scale=2)
     [event] = run(engine, EngineRequest(1, PROMPT, 100, guided, logprobs=1, negative_prompt=negative, keep_tokens=50))
-    contexts = [context_after(each, event.tokens[:99], 96, len(each), 0) for each in (PROMPT, negative)]
+    contexts = [context_after(prompt, event.tokens[:99], 96, len(prompt), 0) for prompt in (PROMPT, negative)]
     [fresh] = run(engine, EngineRequest(2, contexts[0], 1, guided, logprobs=1, negative_prompt=contexts[1]))
     assert event.logprobs[99].top[0] == pytest.approx(fresh.logprobs[0].top[0], abs=0.03)
 
@@ -107,4 +106,4 @@ def test_shifts_bans_and_preemption_in_a_full_pool_all_end_and_leak_nothing(mode
     ]
     assert [len(event.tokens) for event in run(engine, *requests)] == [150] * 6
     assert engine.scheduler.preemptions
-    assert engine.scheduler.pool.available == engine.scheduler.pool.total
+    assert engine.scheduler.pool.available_pages == engine.scheduler.pool.total_pages

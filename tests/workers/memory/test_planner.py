@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from treadle.kernels.cpu.free_rows import cpu_free_rows
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.files.gguf.header import TensorInfo
-from treadle.workers.memory.batch_defaults import active_parameters, cpu_free_rows
+from treadle.workers.memory.batch_defaults import active_parameters
 from treadle.workers.memory.planner import plan, useful_ram_bytes
-from treadle.workers.models.architectures import Traits
+from treadle.workers.models.architectures import ModelTraits
 from treadle.workers.models.rope import RopeSettings
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import TreadleError
@@ -24,9 +25,11 @@ def header(layers, width, inner, heads, kv_heads, vocab, context, format, tied):
     rope = RopeSettings(context_tokens=context)
     spec = ModelSpec("llama", layers, width, inner, heads, kv_heads, dim, vocab, context, 1e-5, dim, rope, 0, 0, "")
     shapes = {
-        f"blk.{n}.{name}.weight": shape for n in range(layers) for name, shape in spec._layer_shapes(False).items()
+        f"blk.{n}.{name}.weight": shape
+        for n in range(layers)
+        for name, shape in spec.layer_shapes(has_fused_qkv=False).items()
     }
-    shapes |= dict.fromkeys(["token_embd.weight", "output.weight"][: 2 - tied], (vocab, width))
+    shapes |= dict.fromkeys(["token_embd.weight"] if tied else ["token_embd.weight", "output.weight"], (vocab, width))
     shapes["output_norm.weight"] = (width,)
     types = {name: format if len(shape) > 1 else "F32" for name, shape in shapes.items()}
     return spec, {name: TensorInfo(name, types[name], shape, prod(shape), Path(), 0) for name, shape in shapes.items()}
@@ -54,16 +57,16 @@ def test_a_larger_context_leaves_room_for_fewer_layers(reserve):
 def test_from_no_memory_to_a_gibibyte_the_plan_fits_and_layers_never_fall(pool_tokens):
     budgets = range(0, GIB + 1, 16 * MIB)
     plans = [planned(SMOL, budget, pool_tokens=pool_tokens, gpu_reserve_bytes=0) for budget in budgets]
-    layers = [each.gpu_layers for each in plans]
+    layers = [chosen.gpu_layers for chosen in plans]
     assert (layers[0], layers[-1], layers) == (0, 30, sorted(layers))
-    assert all(each.gpu_bytes <= budget and not each.problem for each, budget in zip(plans, budgets, strict=True))
+    assert all(chosen.gpu_bytes <= budget and not chosen.problem for chosen, budget in zip(plans, budgets, strict=True))
 
 
 def test_a_quantised_cache_makes_room_for_more_layers():
     settings = {"slots": 4, "pool_tokens": 4 * 8192}
-    halves = planned(SMOL, 980 * MIB, **settings)
+    unquantised = planned(SMOL, 980 * MIB, **settings)
     quantised = planned(SMOL, 980 * MIB, key_type="q8_0", value_type="q8_0", **settings)
-    assert halves.gpu_layers == 15
+    assert unquantised.gpu_layers == 15
     assert quantised.gpu_layers > 22
 
 
@@ -202,7 +205,7 @@ def test_drafts_grow_only_once_threads_outrun_the_memory():
 
 
 def test_only_the_experts_that_a_token_uses_count_as_active():
-    mixtral = replace(LLAMA_8B[0], traits=Traits(experts=8, used_experts=2))
+    mixtral = replace(LLAMA_8B[0], traits=ModelTraits(experts=8, used_experts=2))
     assert active_parameters(mixtral) == pytest.approx(12.9e9 - 2 * 32000 * 4096, rel=0.01)
 
 

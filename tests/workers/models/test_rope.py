@@ -4,7 +4,8 @@ import pytest
 from tests.support.buffers import filled
 from treadle.kernels.backend import Batch
 from treadle.kernels.choose import open_backend
-from treadle.workers.models.rope import RopeChoices, RopeSettings, resolve
+from treadle.workers.models.rope import RopeChoices, RopeSettings
+from treadle.workers.models.rope_resolution import resolve
 from treadle.workers.models.rope_scaling import stretches, tokens_covered
 
 PLAIN = RopeChoices(freq_base=1e5)
@@ -54,7 +55,7 @@ def test_each_value_says_where_it_came_from_and_a_picked_one_says_why():
     [(1e4, 4096, 8192, 26_784), (1e4, 4096, 16384, 71_738), (5e5, 8192, 16384, 1_776_948)],
 )
 def test_the_gradient_rule_gives_koboldcpps_published_values_and_runs_backwards(base, trained, tokens, published):
-    [gradient] = (each for each in stretches(base, 128, trained, tokens) if each.name == "gradient")
+    [gradient] = (setting for setting in stretches(base, 128, trained, tokens) if setting.name == "gradient")
     assert gradient.freq_base == pytest.approx(published, abs=1)
     assert tokens_covered(base, trained, gradient.freq_base, 1) == tokens
 
@@ -105,8 +106,8 @@ def test_the_rotation_agrees_with_transformers(kind):
         cos, sin = embedding(config)(x, torch.tensor(streams)[:, None])
         if cos.ndim == 4:  # one for each stream, to be put together by section
             cos, sin = (
-                torch.cat([part[i % 3] for i, part in enumerate(each.split(sections * 2, -1))], -1)
-                for each in (cos, sin)
+                torch.cat([part[i % 3] for i, part in enumerate(table.split(sections * 2, -1))], -1)
+                for table in (cos, sin)
             )
         rope = settings.rope(64, 200, kind, tuple(sections))
     else:

@@ -9,17 +9,20 @@ import pytest
 from tests.kernels.devices import open_named, wanted_devices
 from tests.support.architectures import CONFIGS, CONTEXT, TOKENS, converted, write_random_model
 from tests.support.checkpoints import write_tokenizer
+from tests.support.engines import load_engine
 from treadle.kernels.choose import available_kernels
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.files.convert.model_types import MODEL_TYPES
 from treadle.workers.files.gguf.model_file import open_gguf
-from treadle.workers.runtime.loading import load_engine
 
 pytestmark = pytest.mark.tier2
 
 ERROR = 2e-3
 CUDA_ERROR = 3e-2  # where activations meet float weights as float16
-CUDA = [name for name, device in (("shuffled", "emulator"), ("gpu", "gpu")) if device in wanted_devices()]
+CUDA = [
+    pytest.param(name, marks=pytest.mark.skipif(device not in wanted_devices(), reason=f"no {device} to test on"))
+    for name, device in (("shuffled", "emulator"), ("gpu", "gpu"))
+]
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +60,7 @@ def our_logits(path, kernels, tokens=TOKENS):
 
 
 def test_every_model_type_has_a_case():
-    assert {each["model_type"] for each in CONFIGS.values()} == MODEL_TYPES.keys()
+    assert {config["model_type"] for config in CONFIGS.values()} == MODEL_TYPES.keys()
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -114,6 +117,6 @@ def test_these_models_would_show_a_missed_bias_norm_or_factor(made, name, tmp_pa
 def test_these_models_would_show_a_missed_key(made, name, key, monkeypatch):
     path, _, expected = made(name)
     file = open_gguf(path)
-    without = replace(file, metadata={each: value for each, value in file.metadata.items() if each != key})
-    monkeypatch.setattr("treadle.workers.runtime.loading.open_overridden", lambda *_: without)
+    without = replace(file, metadata={other: value for other, value in file.metadata.items() if other != key})
+    monkeypatch.setattr("tests.support.engines.open_overridden", lambda *_: without)
     assert abs(our_logits(path, "auto") - expected).max() > 3 * CUDA_ERROR

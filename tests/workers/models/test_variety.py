@@ -64,7 +64,7 @@ def test_a_seed_gives_the_same_bits_alone_cached_and_in_a_crowd(path):
     *_, crowded = run(engine, request(1, 33, 40), request(2, 5, 30), asked)
     [cached] = run(engine, asked)
     assert cached.finish.cached_tokens > 100
-    assert {(each.tokens, each.logprobs) for each in (crowded, cached)} == {(alone.tokens, alone.logprobs)}
+    assert {(event.tokens, event.logprobs) for event in (crowded, cached)} == {(alone.tokens, alone.logprobs)}
 
 
 def test_half_on_a_gpu_it_agrees_with_the_cpu_through_a_shift_and_allocates_what_was_planned(path, monkeypatch):
@@ -75,7 +75,7 @@ def test_half_on_a_gpu_it_agrees_with_the_cpu_through_a_shift_and_allocates_what
     for placement in ({"gpus": 0}, {"gpus": 1, "gpu_layers": 2}):
         with started(replace(config, **placement), lambda _: None) as ready:
             [event] = run(ready.engine, asked)
-            results.append([each.logprob for each in event.logprobs])
+            results.append([entry.logprob for entry in event.logprobs])
             assert event.finish.shifted
             if ready.plan.gpu_layers:
                 assert ready.engine.model.backend.memory.used_bytes == ready.plan.gpu_bytes
@@ -111,7 +111,7 @@ def test_experts_in_a_tensor_each_are_those_of_one_stack(tmp_path):
 def test_a_format_with_no_kernel_is_served_as_its_q8_0_copy_would_be_and_planned_so(tmp_path, monkeypatch):
     shape, kinds, quantize = {"width": 256, "inner": 256, "layers": 1}, gguf.GGMLQuantizationType, gguf.quants.quantize
     original_path = write_tiny_model(tmp_path / "nvfp4.gguf", quant="NVFP4", **shape)
-    matrices = (each.data for each in gguf.GGUFReader(original_path).tensors if len(each.shape) == 2)
+    matrices = (tensor.data for tensor in gguf.GGUFReader(original_path).tensors if len(tensor.shape) == 2)
     decoded = (gguf.quants.dequantize(blocks, kinds.NVFP4) for blocks in matrices)
     with monkeypatch.context() as patch:  # The copy has the original's matrices, in the order that they were written.
         patch.setattr(gguf.quants, "quantize", lambda _, kind: quantize(next(decoded), kind))
@@ -119,7 +119,7 @@ def test_a_format_with_no_kernel_is_served_as_its_q8_0_copy_would_be_and_planned
     original = open_gguf(original_path)
     assert answer_from(original) == answer_from(copy)
     config = WorkerConfig("", free_ram_bytes=1 << 30)
-    planned = [plan(config, ModelSpec.from_file(each), each.tensors, []).runs for each in (original, copy)]
+    planned = [plan(config, ModelSpec.from_file(file), file.tensors, []).runs for file in (original, copy)]
     assert planned[0] == planned[1]
     assert "NVFP4 weights" in (notice := ModelSpec.from_file(original).conversion_notice)
     assert "0.3 MiB of the file take 0.5 MiB" in notice
@@ -141,5 +141,5 @@ def test_any_rows_can_be_scored_after_the_step(path):
     expected = model.backend.read(model.logits)
     model.batch.outputs.count = 1
     model.forward()
-    model.score([17, 3, 9])
+    model.compute_logits([17, 3, 9])
     np.testing.assert_array_equal(model.backend.read(model.logits), expected[[17, 3, 9]])

@@ -40,14 +40,17 @@ def tiny(tmp_path_factory):
 
 
 def events_of(engine, request, *earlier):
-    for each in (*earlier, request):
+    for submitted in (*earlier, request):
         engine.submit(
-            each, Grammars(engine.vocabulary).compile(each.grammar, each.resume_tokens) if each.grammar else None
+            submitted,
+            Grammars(engine.vocabulary).compile(submitted.grammar, submitted.resume_tokens)
+            if submitted.grammar
+            else None,
         )
     events = []
-    while engine.generations:
+    while engine.requests:
         events += engine.step()
-    assert engine.scheduler.pool.available == engine.scheduler.pool.total
+    assert engine.scheduler.pool.available_pages == engine.scheduler.pool.total_pages
     return [event for event in events if event.request_id == request.id]
 
 
@@ -81,8 +84,8 @@ def test_tokens_after_a_rewind_have_the_logprobs_that_they_have_in_a_prompt(tiny
     assert engine.generated_tokens > 100
     assert not any(phrase.lower() in banned.text.lower() for phrase in BANS.banned_strings)
     for count in range(0, 80, 7):
-        for each in (engine, start_engine(tiny)):
-            [plain] = run(each, EngineRequest(2, PROMPT + banned.tokens[:count], 1, logprobs=3))
+        for checked_engine in (engine, start_engine(tiny)):
+            [plain] = run(checked_engine, EngineRequest(2, PROMPT + banned.tokens[:count], 1, logprobs=3))
             assert plain.logprobs[0].top == banned.logprobs[count].top
 
 

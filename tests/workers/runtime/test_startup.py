@@ -90,7 +90,7 @@ def test_a_split_model_agrees_with_the_reference_and_keeps_the_seeds_promise(tin
         (cached,) = run(engine, asked)
         _, crowded = run(engine, request(8, 13), replace(asked, cache_prompt=False))
         assert len(alone.tokens) == 4
-        assert {(each.tokens, each.logprobs) for each in (cached, crowded)} == {(alone.tokens, alone.logprobs)}
+        assert {(event.tokens, event.logprobs) for event in (cached, crowded)} == {(alone.tokens, alone.logprobs)}
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -125,7 +125,7 @@ def test_a_context_shift_across_devices_matches_the_cpus_and_stays_within_the_pl
     for placement in ({"gpus": 0}, {"gpu_layers": 2}):
         with start(tiny, request_tokens=48, context_shift=True, **placement) as ready:
             [event] = run(ready.engine, asked)
-            results.append([each.logprob for each in event.logprobs])
+            results.append([entry.logprob for entry in event.logprobs])
             assert event.finish.shifted
             if ready.plan.gpu_layers:
                 assert ready.engine.model.backend.memory.used_bytes == ready.plan.gpu_bytes
@@ -163,7 +163,7 @@ def test_within_one_budget_a_larger_pool_gets_fewer_layers_and_a_quantised_one_m
         cards = Cards([budget]).install(monkeypatch)
         with start(tiny, **settings) as ready:
             ends = run(ready.engine, *(request(id, 12, 2) for id in range(ready.plan.sizes.slots)))
-            assert {each.finish.reason for each in ends} == {"length"}
+            assert {event.finish.reason for event in ends} == {"length"}
             assert not ready.warning
             layers.append(ready.plan.gpu_layers)
         assert max(device.peak_bytes for device in cards.opened) <= budget
