@@ -9,7 +9,8 @@ from tests.support.checkpoints import write_json, write_safetensors, write_token
 from treadle.workers.files.convert.converter import convert
 from treadle.workers.files.convert.layout import read_layout
 
-CONTEXT, WINDOW = 256, 24
+CONTEXT = 256
+WINDOW = 24
 TOKENS = np.random.default_rng(0).integers(3, 384, 200).tolist()
 
 _SMALL = {
@@ -34,11 +35,12 @@ _GEMMA2 = _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.
 _GEMMA3 = _GEMMA | {"num_hidden_layers": 6, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 _MROPE = {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
 _INTERLEAVED = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [6, 5, 5]}
-_EYES = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 2}
-_QWEN_EYES = _EYES | {"depth": 1, "num_heads": 2, "embed_dim": 32, "out_hidden_size": 64}
+_VISION = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 2}
+_QWEN_VISION = _VISION | {"depth": 1, "num_heads": 2, "embed_dim": 32, "out_hidden_size": 64}
 
 
 def config(model_type: str, **settings: Any) -> dict[str, Any]:
+    """Return the config.json of a tiny model."""
     return {"model_type": model_type, **_SMALL, **settings}
 
 
@@ -61,18 +63,18 @@ CONFIGS = {
     "gemma3": {
         "model_type": "gemma3",
         "text_config": config("gemma3_text", **_GEMMA3),
-        "vision_config": _EYES | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8},
+        "vision_config": _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8},
         "mm_tokens_per_image": 4,
     },
     "phi3": config("phi3", **_PHI3, **_ORIGINAL, sliding_window=WINDOW),
     "phi3-short": config("phi3", **_PHI3, original_max_position_embeddings=CONTEXT, max_position_embeddings=1024),
     "smollm3": config("smollm3", num_hidden_layers=5),
-    "qwen2_vl": config("qwen2_vl", **_MROPE, vision_config=_QWEN_EYES, tie_word_embeddings=True),
-    "qwen2_5_vl": config("qwen2_5_vl", **_MROPE, vision_config=_QWEN_EYES),
+    "qwen2_vl": config("qwen2_vl", **_MROPE, vision_config=_QWEN_VISION, tie_word_embeddings=True),
+    "qwen2_5_vl": config("qwen2_5_vl", **_MROPE, vision_config=_QWEN_VISION),
     "qwen3_vl": {
         "model_type": "qwen3_vl",
         "text_config": config("qwen3_vl_text", head_dim=32, rope_scaling=_INTERLEAVED),
-        "vision_config": _QWEN_EYES | {"deepstack_visual_indexes": [0], "num_position_embeddings": 4},
+        "vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0], "num_position_embeddings": 4},
         "tie_word_embeddings": True,
     },
 }
@@ -86,17 +88,18 @@ def write_random_model(folder: Path, settings: dict[str, Any]) -> Any:
     transformers.logging.disable_progress_bar()
     folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / "config.json", settings)
-    maker = (
+    auto_class = (
         transformers.AutoModelForImageTextToText if "vision_config" in settings else transformers.AutoModelForCausalLM
     )
     # Only eager attention has Gemma 2's cap.
-    model = maker.from_config(transformers.AutoConfig.from_pretrained(folder), attn_implementation="eager").eval()
-    rng, is_gemma = np.random.default_rng(0), settings["model_type"].startswith("gemma")
+    model = auto_class.from_config(transformers.AutoConfig.from_pretrained(folder), attn_implementation="eager").eval()
+    rng = np.random.default_rng(0)
+    norm_offset = 1 if settings["model_type"].startswith("gemma") else 0  # Gemma adds 1 to a norm's weights.
     for name, weight in model.named_parameters():
         if name.endswith("bias"):
             values = rng.normal(0, 0.5, weight.shape)
         elif weight.ndim == 1:
-            values = rng.uniform(0.6, 1.4, weight.shape) - is_gemma
+            values = rng.uniform(0.6, 1.4, weight.shape) - norm_offset
         else:
             gain = 2 if name.endswith(("embed_tokens.weight", "lm_head.weight", "mlp.gate.weight")) else 1
             values = rng.normal(0, gain / weight.shape[-1] ** 0.5, weight.shape)
@@ -108,7 +111,10 @@ def write_random_model(folder: Path, settings: dict[str, Any]) -> Any:
 
 
 def write_without_torch(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    """Returns the weights. Their names and shapes are our converter's own, so they prove nothing about those."""
+    """Write a random checkpoint, and return its weights.
+
+    Their names and shapes are our converter's own, so they prove nothing about those.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / "config.json", settings)
     write_tokenizer(folder)
@@ -123,5 +129,6 @@ def write_without_torch(folder: Path, settings: dict[str, Any]) -> dict[str, Any
 
 
 def converted(folder: Path, quant: str = "F32") -> Path:
+    """Convert the checkpoint in a folder, and return the GGUF file."""
     convert(folder, folder / "model.gguf", quant, lambda *_: None, "tiny")
     return folder / "model.gguf"

@@ -14,61 +14,71 @@ TIMINGS = {"cache_n": 0, "prompt_n": 1, "prompt_per_second": 1, "predicted_n": 1
 
 
 class Gate(ThreadingHTTPServer):
+    """The proxy. A test sets its attributes to change how it answers."""
+
     def __init__(self, daemon: Server) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", 0), _GateHandler)
         self.daemon = daemon
         self.url = f"http://127.0.0.1:{self.server_port}{PREFIX}/"
-        self.key: str | None = None
-        self.seen: list[tuple[str, Any]] = []
+        self.key: str | None = None  # the API key that it demands
+        self.seen: list[tuple[str, Any]] = []  # each request's path and JSON body
         self.deltas: list[dict[str, str]] | None = None  # the next chat's answer, in place of the model's
         self.hangs = False  # after those, until the client leaves
-        self.left = threading.Event()
+        self.left = threading.Event()  # set when it has
 
     def bodies(self, path: str = "/v1/chat/completions") -> list[Any]:
-        return [body for each, body in self.seen if each == path]
+        """Return the bodies that were sent to a path."""
+        return [body for seen_path, body in self.seen if seen_path == path]
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _GateHandler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
-        gate, path = self.server, self.path.removeprefix(PREFIX)
+        gate = self.server
+        path = self.path.removeprefix(PREFIX)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))) or None
         is_open = not gate.key or path == "/" or path.startswith("/console/static/")
         if path == self.path:
             self.send_error(404)
         elif not is_open and self.headers.get("Authorization") != f"Bearer {gate.key}":
-            self._head(401, [("Content-Type", "application/json")])
+            self._send_head(401, [("Content-Type", "application/json")])
             self.wfile.write(b'{"error": {"message": "a key is needed"}}')
         else:
             gate.seen.append((path, body and json.loads(body)))
             with suppress(ConnectionError):
-                self._dictate() if gate.deltas is not None and "chat/" in path else self._forward(path, body)
+                if gate.deltas is not None and "chat/" in path:
+                    self._dictate()
+                else:
+                    self._forward(path, body)
 
     do_POST = do_GET
 
     def _forward(self, path: str, body: bytes | None) -> None:
         with self.server.daemon.sending(self.command, path, body) as connection, connection.getresponse() as response:
-            self._head(response.status, [each for each in response.getheaders() if each[0] != "Transfer-Encoding"])
+            headers = [(name, value) for name, value in response.getheaders() if name != "Transfer-Encoding"]
+            self._send_head(response.status, headers)
             while piece := response.read1():
                 self.wfile.write(piece)
 
     def _dictate(self) -> None:
+        """Stream the answer that the test has set, which is used once."""
         gate = self.server
-        deltas, hangs, gate.deltas, gate.hangs = gate.deltas, gate.hangs, None, False
-        self._head(200, [("Content-Type", "text/event-stream")])
+        deltas, gate.deltas = gate.deltas, None
+        hangs, gate.hangs = gate.hangs, False
+        self._send_head(200, [("Content-Type", "text/event-stream")])
         for delta in deltas:
-            self._event({"choices": [{"delta": delta, "finish_reason": None}]})
+            self._send_event({"choices": [{"delta": delta, "finish_reason": None}]})
         if hangs:
             with suppress(ConnectionError):
                 self.rfile.read()
             gate.left.set()
         else:
-            self._event({"choices": [{"delta": {}, "finish_reason": "stop"}], "timings": TIMINGS})
+            self._send_event({"choices": [{"delta": {}, "finish_reason": "stop"}], "timings": TIMINGS})
             self.wfile.write(b"data: [DONE]\n\n")
 
-    def _event(self, event: Any) -> None:
+    def _send_event(self, event: Any) -> None:
         self.wfile.write(f": keep-alive\n\ndata: {json.dumps(event)}\n\n".encode())
 
-    def _head(self, status: int, headers: list[tuple[str, str]]) -> None:
+    def _send_head(self, status: int, headers: list[tuple[str, str]]) -> None:
         self.send_response_only(status)
         for header in headers:
             self.send_header(*header)
@@ -80,6 +90,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def gated(daemon: Server) -> Iterator[Gate]:
+    """Run a proxy in front of the daemon, for as long as the block."""
     with Gate(daemon) as gate:
         threading.Thread(target=gate.serve_forever, args=(0.05,), daemon=True).start()
         try:

@@ -50,7 +50,7 @@ def tiny_vocabulary() -> tuple[list[str], list[str]]:
             if word[:end] not in tokens and len(tokens) < TINY_VOCABULARY_SIZE:
                 tokens.append(word[:end])
                 merges.append(f"{word[: end - 1]} {word[end - 1]}")
-    return tokens + [f"Ġw{id}" for id in range(len(tokens), TINY_VOCABULARY_SIZE)], merges
+    return tokens + [f"Ġw{token}" for token in range(len(tokens), TINY_VOCABULARY_SIZE)], merges
 
 
 def write_tiny_model(
@@ -108,22 +108,23 @@ def write_tiny_model(
         elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
-    rng, kind = np.random.default_rng(seed), gguf.GGMLQuantizationType[quant]
+    quant_type = gguf.GGMLQuantizationType[quant]
+    rng = np.random.default_rng(seed)
     blocks_rng = np.random.default_rng([seed, 1])  # apart, so that a seed gives the same norms in every type
 
     def matrix(name: str, rows: int, columns: int, gain: float = 1.0) -> None:
-        stack = [experts] * name.endswith("_exps")
+        stack = [experts] if name.endswith("_exps") else []
         weight = rng.standard_normal((*stack, rows, columns), np.float32) * np.float32(gain / columns**0.5)
         try:
-            blocks = gguf.quants.quantize(weight, kind)
+            blocks = gguf.quants.quantize(weight, quant_type)
         except NotImplementedError:
             blocks = random_blocks(blocks_rng, quant, weight.size // columns, columns).reshape(*stack, rows, -1)
-        writer.add_tensor(f"{name}.weight", blocks, raw_dtype=kind)
+        writer.add_tensor(f"{name}.weight", blocks, raw_dtype=quant_type)
 
     def norm(name: str, size: int = width) -> None:
         writer.add_tensor(f"{name}.weight", rng.uniform(0.8, 1.2, size).astype(np.float32))
 
-    def extras(block: str) -> None:
+    def architecture_tensors(block: str) -> None:
         if architecture.startswith("qwen2"):
             for name, count in zip("qkv", (heads, kv_heads, kv_heads), strict=True):
                 writer.add_tensor(f"{block}.attn_{name}.bias", rng.standard_normal(width // heads * count, np.float32))
@@ -149,7 +150,7 @@ def write_tiny_model(
         matrix(f"blk.{layer}.ffn_gate{suffix}", inner, width)
         matrix(f"blk.{layer}.ffn_up{suffix}", inner, width)
         matrix(f"blk.{layer}.ffn_down{suffix}", width, inner, 2.0)
-        extras(f"blk.{layer}")
+        architecture_tensors(f"blk.{layer}")
     norm("output_norm")
     if not tied:
         matrix("output", len(tokens), width, 2.5)

@@ -10,23 +10,26 @@ POISONS = {"crash": 381, "error": 382, "hang": 383}  # as the second of a prompt
 
 
 def poisonable_command(folder):
+    """Return the command for `serving`."""
     return altered_workers(folder, __name__)
 
 
 def install():
+    """Make this process's forward pass fail when a batch holds one of `POISONS`."""
     from treadle.workers.models.transformer import Transformer
-    from treadle.workers.runtime import watchdog as pulse
+    from treadle.workers.runtime import watchdog
 
-    forward, pulse.LEAST_HANG_SECONDS = Transformer.forward, 1
+    watchdog.LEAST_HANG_SECONDS = 1
+    forward = Transformer.forward
 
     def poisoned(model):
         rows = model.batch.rows.count
-        second = model.batch.tokens[:rows][model.batch.positions[:rows] == 1]
-        if POISONS["crash"] in second:
+        second_tokens = model.batch.tokens[:rows][model.batch.positions[:rows] == 1]
+        if POISONS["crash"] in second_tokens:
             os._exit(139)
-        if POISONS["error"] in second:
+        if POISONS["error"] in second_tokens:
             raise TreadleError("a kernel failed")
-        if POISONS["hang"] in second:
+        if POISONS["hang"] in second_tokens:
             time.sleep(999)
         forward(model)
 

@@ -32,17 +32,21 @@ _SCALES = {
 
 
 def block_columns(format):
+    """Return how many weights one block of a format holds."""
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]][0]
 
 
 def random_blocks(rng, format, rows, columns, byte=None):
-    """Random bytes are valid blocks, and reach values that a quantiser never writes. `byte` repeats one instead."""
+    """Return the bytes of a random [rows, columns] matrix in a format.
+
+    Random bytes are valid blocks, and reach values that a quantiser never writes. `byte` repeats one instead.
+    """
     kind = gguf.GGMLQuantizationType[format]
     if format not in _SCALES:
         weights = rng.standard_normal((rows, columns), np.float32) / np.float32(columns**0.5)
         return gguf.quants.quantize(weights, kind).view(np.uint8).ravel()
-    size, size_bytes = gguf.GGML_QUANT_SIZES[kind]
-    blocks = rng.integers(0, 256, (rows * columns // size, size_bytes), np.uint8)
+    block_weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(0, 256, (rows * columns // block_weights, block_bytes), np.uint8)
     if byte is not None:
         blocks[:] = byte
 
@@ -63,7 +67,7 @@ def random_blocks(rng, format, rows, columns, byte=None):
 
 
 def exact_in_int8(rng, rows, columns, spread=127):
-    """Activations that lose nothing to quantising, in blocks of 32 or of 256."""
+    """Return activations [rows, columns] that lose nothing to quantising, in blocks of 32 or of 256."""
     values = rng.integers(-spread, spread + 1, (rows, columns)).astype(np.float32)
     values[:, ::32] = 127
     scales = 2.0 ** rng.integers(-9, -5, (rows, -(-columns // 256)))
