@@ -19,7 +19,7 @@ def install():
     from treadle.workers.models.transformer import Transformer
     from treadle.workers.runtime import watchdog
 
-    watchdog.LEAST_HANG_SECONDS = 1
+    watchdog.MIN_HANG_SECONDS = 1
     forward = Transformer.forward
 
     def poisoned(model):

@@ -124,7 +124,7 @@ class _Decision(NamedTuple):
 
 
 class _MemoryPlanner:
-    """The steps of one call of `plan`."""
+    """The steps of one call of `plan_memory`."""
 
     def __init__(
         self, config: WorkerConfig, spec: ModelSpec, tensors: Mapping[str, TensorInfo], free_bytes: Sequence[int]

@@ -74,8 +74,8 @@ def _merge(flags: RopeChoices, declared: RopeChoices, context_tokens: int) -> Ro
     values: dict[str, Any] = {}
     sources: dict[str, str] = {}
     for setting in fields(RopeChoices):
-        for source, choices in by_precedence.items():
-            value = getattr(choices, setting.name)
+        for source, options in by_precedence.items():
+            value = getattr(options, setting.name)
             if value is not None:
                 values[setting.name] = value
                 sources[setting.name] = source

@@ -11,7 +11,7 @@ MIN_MEASURED_ROWS = 32  # A smaller step shows the memory's speed, and not how s
 # The weight of a new step in the moving average of the speed. Chance only ever slows a step, so a fast one says more.
 FASTER_STEP_WEIGHT = 0.6
 SLOWER_STEP_WEIGHT = 0.1
-LEAST_HANG_SECONDS = 20.0
+MIN_HANG_SECONDS = 20.0
 
 
 class StepWatchdog:
@@ -48,7 +48,7 @@ class StepWatchdog:
             self._heartbeats = 0
         self._last_seen_step = step
         seconds = self._heartbeats * BUSY_HEARTBEAT_SECONDS
-        if seconds < LEAST_HANG_SECONDS or seconds < self._longest_step_seconds():
+        if seconds < MIN_HANG_SECONDS or seconds < self._longest_step_seconds():
             return ""
         return f"a step has hung for {seconds:.0f} seconds"
 

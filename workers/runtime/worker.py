@@ -13,7 +13,7 @@ from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.engine.engine import Engine
 from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.protocol.status import DevicePlacement, WorkerStatus
-from treadle.workers.runtime.command_queue import CommandHandler, JobQueue
+from treadle.workers.runtime.command_handler import CommandHandler, JobQueue
 from treadle.workers.runtime.report_buffer import ReportBuffer
 from treadle.workers.runtime.startup import LoadedEngine, started
 from treadle.workers.runtime.watchdog import StepWatchdog

@@ -5,7 +5,7 @@ from tests.support.engines import start_engine
 from tests.support.models import write_tiny_model
 from treadle.workers.protocol.frames import CommandFrame
 from treadle.workers.protocol.requests import EngineRequest
-from treadle.workers.runtime.command_queue import CommandHandler
+from treadle.workers.runtime.command_handler import CommandHandler
 
 
 def test_a_request_that_comes_back_while_its_old_grammar_waits_goes_on_from_its_newer_tokens(tmp_path):
