@@ -34,6 +34,7 @@ class CudaBackend(CudaLogits):
     free_rows = 32  # a cautious estimate
     slowest_flops = 1e11
     warm_up_rows = FEWEST_GRAPH_ROWS
+    fused_top_k = None
 
     def __init__(self, gpu: Device, planned_bytes: int = 0, use_graphs: bool = True) -> None:
         super().__init__(gpu, planned_bytes)
