@@ -118,11 +118,12 @@ struct attend_op {
     float cap;
 };
 
-// Some rows of a buffer of logits.
+// Some rows of a buffer of logits. The operations on them are those of `SamplingBackend` in kernels/sampling.py, and
+// their arrays are [count] unless they say otherwise.
 struct logits {
     float *data;
     int width;
-    const int32_t *rows;
+    const int32_t *rows;  // [count]
     int count;
 };
 
@@ -163,7 +164,7 @@ struct top_k_op {
     int k;
     int32_t *tokens;  // [count, k]
     float *values;    // [count, k]
-    struct history *const *histories;  // [count], or NULL. A row with one gets the stages that its settings name
+    struct history *const *histories;  // [count], or NULL. A row that has one gets its fused penalties
 };
 
 struct cut_op {
@@ -193,66 +194,78 @@ size_t treadle_page_bytes(int kv_heads, int head_dim, enum format keys, enum for
 // Runs the operations in order. False if there was no memory for scratch space.
 bool treadle_run(struct device *device, const struct op *ops, int count);
 
-// A sequence's tokens, with what the penalties and DRY need to know of them. history.h describes it.
+// The rest runs on the host for every backend. kernels/host/ wraps it.
+
+// A sequence's token history, for the penalties and DRY. sampling/history.h describes it.
 enum penalty { NO_PENALTY, PENALTIES, DRY };
 
 struct history_settings {
-    int window;  // of the penalties; 0 is off
-    float repeat, older_repeat, frequency, presence;
-    int dry_window, dry_allowed;
+    int penalty_window;  // in tokens; 0 is off
+    float repeat_penalty;
+    float older_repeat_penalty;  // for a token that is only in the older half of the window
+    float frequency_penalty, presence_penalty;
+    int dry_window;  // in tokens; 0 is off
+    int dry_allowed_length;
     double dry_multiplier, dry_base;
-    // A top_k_op applies `before` to the whole row, keeps the best `top_k` (0 is its own k), and then applies `after`.
-    enum penalty before[2];
-    int top_k;
-    enum penalty after[2];
+
+    // What a top_k_op fuses: penalties on the full vocabulary, the cut, and penalties on the candidates.
+    enum penalty before_top_k[2];
+    int top_k;  // 0 is the operation's own k
+    enum penalty after_top_k[2];
 };
 
+// How a token stands to DRY's sequence breakers: one ends within it, or it holds a whole one.
 enum token_flags { ENDS_BREAKER = 1, IS_BREAKER = 2 };
 
-// Arrays with room for treadle_history_edit_room more, as an edit_op takes them.
+// The arrays of an edit_op, each with room for treadle_history_max_edits values.
 struct edits {
     int32_t *rows, *tokens;
     float *divisors, *biases;
 };
 
-// NULL if there is no memory.
+// An empty history for up to `capacity` tokens, or NULL if there is no memory.
 struct history *treadle_history_open(const struct history_settings *settings, int vocab_size, int capacity);
 void treadle_history_close(struct history *history);
 
-// Both return false, and do nothing, beyond the capacity. The first does so too if there is no memory.
+// Both add tokens. They return false, and do nothing, beyond the capacity. The first does so too if there is no memory.
 bool treadle_history_extend(struct history *history, const int32_t *tokens, const uint8_t *flags, int count);
 bool treadle_history_push(struct history *history, int token, int flags);
+// Removes the last `count` tokens.
 void treadle_history_rewind(struct history *history, int count);
 
-int treadle_history_edit_room(enum penalty penalty, struct history *const *histories, int count);
-// Lists the edits that each history makes to its row, and returns their number.
+// The most edits that treadle_history_edits can list. It also takes in pending tokens, so it must be called first.
+int treadle_history_max_edits(enum penalty penalty, struct history *const *histories, int count);
+// Lists the edits that each of `histories` [count] makes to its row of `rows` [count], and returns their number.
 int treadle_history_edits(enum penalty penalty, struct history *const *histories, int count, const int32_t *rows,
                           const struct edits *out);
 
-// The sampler's stages on a row's candidates, which end in a draw. `SamplingParams` has the settings.
+// The sampler's stages on a row's candidates. `STAGES` in workers/sampling/stages.py names them.
 enum stage {
-    STAGE_TOP_K, STAGE_PENALTIES, STAGE_DRY, STAGE_TOP_N_SIGMA, STAGE_TOP_A, STAGE_TFS_Z, STAGE_TYP_P, STAGE_TOP_P,
-    STAGE_MIN_P, STAGE_XTC, STAGE_TEMPERATURE, STAGE_SHAPED_TEMPERATURE, STAGE_GREEDY, STAGE_ADAPTIVE_P, STAGE_END
+    STAGE_TOP_K, STAGE_PENALTIES, STAGE_DRY, STAGE_TOP_N_SIGMA, STAGE_TOP_A, STAGE_TAIL_FREE, STAGE_TYPICAL,
+    STAGE_TOP_P, STAGE_MIN_P, STAGE_XTC, STAGE_TEMPERATURE, STAGE_DYNAMIC_TEMPERATURE, STAGE_GREEDY, STAGE_ADAPTIVE_P,
+    STAGE_END
 };
 
+// Each field is filled from the field of `SamplingParams` that has its name.
 struct stage_settings {
     double top_k, top_n_sigma, top_a, tfs_z, typical_p, top_p, min_p, min_keep, xtc_threshold;
     double temperature, dynatemp_range, dynatemp_exponent, smoothing_factor, smoothing_curve;
     double adaptive_target, adaptive_decay;
 };
 
-struct draw {
+// One row's stages and the draw that ends them.
+struct candidate_draw {
     const enum stage *stages;  // up to STAGE_END
     const struct stage_settings *settings;
-    struct history *history;  // for the penalties and DRY
-    double uniform;
-    double average;  // adaptive-p's, which it updates
-    int token;       // that was drawn, or -1 if no logit was finite
+    struct history *history;  // for the penalties and DRY, or NULL
+    double uniform;           // the random number, in [0, 1)
+    double adaptive_average;  // adaptive-p's running average, which the draw updates
+    int token;                // the result, or -1 if no logit was finite
 };
 
 // Makes a draw from each row of candidates [count, width], which come best first. On return a row holds its survivors,
 // best first and padded with -inf. False if there is no memory.
-bool treadle_draw_candidates(struct draw *draws, int count, int32_t *tokens, float *logits, int width);
+bool treadle_draw_candidates(struct candidate_draw *draws, int count, int32_t *tokens, float *logits, int width);
 
-// Puts one row of candidates best first. False if there is no memory.
+// Puts one row of candidates [count] best first. False if there is no memory.
 bool treadle_sort_candidates(int32_t *tokens, float *logits, int count);

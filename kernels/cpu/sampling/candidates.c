@@ -1,7 +1,8 @@
 // The sampler's stages on one row's candidates, and the draw that ends them. Nothing here depends on another row.
+// workers/sampling/stages.py has the table of stages.
 //
-// Between stages the survivors are best first. Chances are doubles, and are summed from the best on. They come from
-// the C library, whose last bit may differ between systems: that moves one draw in about 10^15.
+// Between stages the survivors are best first. Probabilities are doubles, and are summed from the best on. They come
+// from the C library, whose last bit may differ between systems: that moves one draw in about 10^15.
 #include <stdlib.h>
 
 #include "sampling/history.h"
@@ -9,236 +10,306 @@
 
 static const double MIN_TEMPERATURE = 1e-20, MAX_TEMPERATURE = 1e30;  // as in workers/sampling/full_vocabulary.py
 
-// A candidate's place, with a number to order it by.
-struct ranked {
+// A number that a stage notes for a candidate.
+struct score {
     double value;
-    int index;
+    int id;  // the candidate's index for typical sampling, and its token for adaptive-p
 };
 
 struct candidates {
     const struct stage_settings *settings;
-    int32_t *tokens;
-    float *logits;
-    int count;  // of survivors
+    int32_t *tokens;  // [count]
+    float *logits;    // [count]
+    int count;        // of survivors
 
     // Scratch space, each with room for every candidate.
-    double *weights;  // what `weigh` last wrote
+    double *weights;  // what `compute_weights` last wrote
     uint64_t *keys;
-    struct ranked *ranked;
+    struct score *scores;
 };
+
+// What the stages share.
 
 static double clamp(double value, double low, double high) { return fmin(fmax(value, low), high); }
 
-static double below_best(const struct candidates *c, int i) { return (double)c->logits[i] - c->logits[0]; }
+// A candidate's logit minus the best one, so 0 or less.
+static double relative_logit(const struct candidates *row, int i) { return (double)row->logits[i] - row->logits[0]; }
 
-// Writes each survivor's e^(logit - best), and returns their sum.
-static double weigh(const struct candidates *c) {
+static void set_logit(struct candidates *row, int i, double logit) {
+    row->logits[i] = clamp(logit, -MAX_LOGIT, MAX_LOGIT);
+}
+
+// Writes each survivor's weight, e^(logit - best), and returns their sum.
+static double compute_weights(const struct candidates *row) {
     double total = 0;
-    for (int i = 0; i < c->count; i++) total += c->weights[i] = exp(below_best(c, i));
+    for (int i = 0; i < row->count; i++) {
+        row->weights[i] = exp(relative_logit(row, i));
+        total += row->weights[i];
+    }
     return total;
 }
 
-static double entropy(const struct candidates *c, double total) {
+// In nats. `total` is what `compute_weights` has just returned.
+static double entropy(const struct candidates *row, double total) {
     const double log_total = log(total);
     double sum = 0;
-    for (int i = 0; i < c->count; i++) sum -= c->weights[i] / total * (below_best(c, i) - log_total);
+    for (int i = 0; i < row->count; i++) sum -= row->weights[i] / total * (relative_logit(row, i) - log_total);
     return sum;
 }
 
-static void count_survivors(struct candidates *c) {
-    while (c->count && !(c->logits[c->count - 1] > -INFINITY)) c->count--;
+// Drops the candidates at the end whose logit is -inf or NaN.
+static void drop_banned(struct candidates *row) {
+    while (row->count && !(row->logits[row->count - 1] > -INFINITY)) row->count--;
 }
 
-static void sort(struct candidates *c) {
-    for (int i = 0; i < c->count; i++) c->keys[i] = key_of(c->logits[i], c->tokens[i]);
-    select_keys(c->keys, c->count, c->count, true);
-    for (int i = 0; i < c->count; i++) c->tokens[i] = ~(uint32_t)c->keys[i], c->logits[i] = logit_of(c->keys[i] >> 32);
-    count_survivors(c);
+// Puts the candidates best first again, after a stage has changed their logits.
+static void sort_candidates(struct candidates *row) {
+    for (int i = 0; i < row->count; i++) row->keys[i] = sort_key(row->logits[i], row->tokens[i]);
+    select_keys(row->keys, row->count, row->count, true);
+    for (int i = 0; i < row->count; i++) {
+        row->tokens[i] = token_of_key(row->keys[i]);
+        row->logits[i] = logit_of_key(row->keys[i]);
+    }
+    drop_banned(row);
 }
 
-// Keeps the first `count`, but at least `least` and at least one.
-static void keep_first(struct candidates *c, double count, double least) {
-    c->count = (int)clamp(fmax(count, least), 1, c->count);
+// Keeps the first `count`, but at least `min_keep` and at least one.
+static void keep_first(struct candidates *row, double count, double min_keep) {
+    row->count = (int)clamp(fmax(count, min_keep), 1, row->count);
 }
 
 // Keeps those that lie no more than `depth` below the best.
-static void keep_within(struct candidates *c, double depth, double least) {
+static void keep_within(struct candidates *row, double depth, double min_keep) {
     int count = 0;
-    while (count < c->count && below_best(c, count) >= -depth) count++;
-    keep_first(c, count, least);
+    while (count < row->count && relative_logit(row, count) >= -depth) count++;
+    keep_first(row, count, min_keep);
 }
 
-static void set_logit(struct candidates *c, int i, double logit) { c->logits[i] = clamp(logit, -MAX_LOGIT, MAX_LOGIT); }
+// The stages.
 
-static void divide(struct candidates *c, double temperature) {
-    temperature = clamp(temperature, MIN_TEMPERATURE, MAX_TEMPERATURE);
-    for (int i = 0; i < c->count; i++) set_logit(c, i, c->logits[i] / temperature);
-}
-
-static void penalise(struct candidates *c, enum penalty penalty, struct history *history) {
+static void penalise(struct candidates *row, enum penalty penalty, struct history *history) {
     history_catch_up(history);
-    history_apply(penalty, history, c->tokens, c->logits, c->count);
-    sort(c);
+    history_apply(penalty, history, row->tokens, row->logits, row->count);
+    sort_candidates(row);
 }
 
-static void top_n_sigma(struct candidates *c) {
+// Keeps those within some standard deviations of the best logit.
+static void top_n_sigma(struct candidates *row) {
     double sum = 0, squares = 0;
-    for (int i = 0; i < c->count; i++) sum += below_best(c, i);
-    for (int i = 0; i < c->count; i++) {
-        const double distance = below_best(c, i) - sum / c->count;
+    for (int i = 0; i < row->count; i++) sum += relative_logit(row, i);
+    for (int i = 0; i < row->count; i++) {
+        const double distance = relative_logit(row, i) - sum / row->count;
         squares += distance * distance;
     }
-    keep_within(c, c->settings->top_n_sigma * sqrt(squares / c->count), 1);
+    keep_within(row, row->settings->top_n_sigma * sqrt(squares / row->count), 1);
 }
 
-// How sharply the chances bend at the candidate after i.
-static double bend(const struct candidates *c, double total, int i) {
-    return fabs((c->weights[i + 2] - c->weights[i + 1]) - (c->weights[i + 1] - c->weights[i])) / total;
+// Keeps those whose probability reaches top_a times the square of the best one's.
+static void top_a(struct candidates *row) {
+    keep_within(row, log(compute_weights(row)) - log(row->settings->top_a), 1);
 }
 
-// Cuts where the bends so far pass a share of them all. Where there are next to none, each counts the same.
-static void tail_free(struct candidates *c) {
-    const int bends = c->count - 2;
-    const double total = weigh(c);
-    double all = 0, sum = 0;
-    for (int i = 0; i < bends; i++) all += bend(c, total, i);
-    const bool is_flat = all <= 1e-6;
-    for (int i = 0; i < bends; i++) {
-        sum += is_flat ? 1 : bend(c, total, i);
-        if (sum > c->settings->tfs_z * (is_flat ? bends : all) && i >= fmax(c->settings->min_keep, 1)) {
-            c->count = i;
+// The size of the probabilities' second difference, at the candidate after i.
+static double curvature(const struct candidates *row, double total, int i) {
+    const double *weights = row->weights;
+    return fabs((weights[i + 2] - weights[i + 1]) - (weights[i + 1] - weights[i])) / total;
+}
+
+// Cuts where the curvature so far passes a share of it all. Where there is next to none, each candidate counts as 1.
+static void tail_free(struct candidates *row) {
+    const int num_points = row->count - 2;
+    const double total = compute_weights(row);
+    double total_curvature = 0;
+    for (int i = 0; i < num_points; i++) total_curvature += curvature(row, total, i);
+    const bool is_flat = total_curvature <= 1e-6;
+    const double limit = row->settings->tfs_z * (is_flat ? num_points : total_curvature);
+    double sum = 0;
+    for (int i = 0; i < num_points; i++) {
+        sum += is_flat ? 1 : curvature(row, total, i);
+        if (sum > limit && i >= fmax(row->settings->min_keep, 1)) {
+            row->count = i;
             return;
         }
     }
 }
 
-static int compare_ranked(const void *one, const void *other) {
-    const struct ranked *a = one, *b = other;
-    return a->value < b->value ? -1 : a->value > b->value ? 1 : a->index - b->index;
+// For qsort: the lower value first, and then the lower id.
+static int compare_scores(const void *left_pointer, const void *right_pointer) {
+    const struct score *left = left_pointer, *right = right_pointer;
+    if (left->value < right->value) return -1;
+    if (left->value > right->value) return 1;
+    return left->id - right->id;
 }
 
 // Keeps those whose surprise is nearest the entropy, until they hold the mass.
-static void typical(struct candidates *c) {
-    const double total = weigh(c), offset = entropy(c, total) - log(total);
-    for (int i = 0; i < c->count; i++) c->ranked[i] = (struct ranked){fabs(below_best(c, i) + offset), i};
-    qsort(c->ranked, c->count, sizeof *c->ranked, compare_ranked);
+static void typical(struct candidates *row) {
+    const double total = compute_weights(row);
+    const double offset = entropy(row, total) - log(total);
+    for (int i = 0; i < row->count; i++)
+        row->scores[i] = (struct score){.value = fabs(relative_logit(row, i) + offset), .id = i};
+    qsort(row->scores, row->count, sizeof *row->scores, compare_scores);
     double mass = 0;
-    for (int i = 0; i < c->count; i++) {
-        const int index = c->ranked[i].index;
-        if (mass > c->settings->typical_p && i >= c->settings->min_keep) c->logits[index] = -INFINITY;
-        mass += c->weights[index] / total;
+    for (int i = 0; i < row->count; i++) {
+        const int index = row->scores[i].id;
+        if (mass > row->settings->typical_p && i >= row->settings->min_keep) row->logits[index] = -INFINITY;
+        mass += row->weights[index] / total;
     }
-    sort(c);
+    sort_candidates(row);
 }
 
-static void top_p(struct candidates *c) {
-    const double wanted = c->settings->top_p * weigh(c);
+// Keeps the fewest of the best that hold the mass.
+static void top_p(struct candidates *row) {
+    const double wanted = row->settings->top_p * compute_weights(row);
+    double mass = 0;
     int count = 0;
-    for (double mass = 0; count < c->count && mass < wanted; count++) mass += c->weights[count];
-    keep_first(c, count, c->settings->min_keep);
+    for (; count < row->count && mass < wanted; count++) mass += row->weights[count];
+    keep_first(row, count, row->settings->min_keep);
 }
 
-// Drops all but the last of those that reach the threshold.
-static void xtc(struct candidates *c) {
-    const double total = weigh(c);
-    int dropped = 0;
-    while (dropped + 1 < c->count && c->weights[dropped + 1] / total >= c->settings->xtc_threshold) dropped++;
-    if (c->count - dropped < c->settings->min_keep) return;
-    c->count -= dropped;
-    memmove(c->tokens, c->tokens + dropped, c->count * sizeof *c->tokens);
-    memmove(c->logits, c->logits + dropped, c->count * sizeof *c->logits);
+// Excludes the top choices: drops all but the last of those that reach the threshold.
+static void xtc(struct candidates *row) {
+    const double total = compute_weights(row), threshold = row->settings->xtc_threshold;
+    int num_dropped = 0;
+    while (num_dropped + 1 < row->count && row->weights[num_dropped + 1] / total >= threshold) num_dropped++;
+    if (row->count - num_dropped < row->settings->min_keep) return;
+    row->count -= num_dropped;
+    memmove(row->tokens, row->tokens + num_dropped, row->count * sizeof *row->tokens);
+    memmove(row->logits, row->logits + num_dropped, row->count * sizeof *row->logits);
+}
+
+static void apply_temperature(struct candidates *row, double temperature) {
+    temperature = clamp(temperature, MIN_TEMPERATURE, MAX_TEMPERATURE);
+    for (int i = 0; i < row->count; i++) set_logit(row, i, row->logits[i] / temperature);
+}
+
+// Quadratic sampling: bends the logits below the best into a parabola, or with a curve into a cubic.
+static void smooth(struct candidates *row) {
+    const double factor = row->settings->smoothing_factor, curve = row->settings->smoothing_curve;
+    for (int i = 1; i < row->count; i++) {
+        const double relative = relative_logit(row, i);
+        const double shape = (curve - 1) * relative - (3 - curve);
+        set_logit(row, i, row->logits[0] + factor / 2 * relative * relative * shape);
+    }
 }
 
 // A temperature that follows the entropy, and then smoothing.
-static void shaped_temperature(struct candidates *c) {
-    const struct stage_settings *s = c->settings;
-    const double spread = fmax(s->dynatemp_range, 0), low = fmax(s->temperature - spread, 0);
-    const double disorder = clamp(entropy(c, weigh(c)) / log(max_int(c->count, 2)), 0, 1);
-    const double temperature = low + (s->temperature + spread - low) * pow(disorder, s->dynatemp_exponent);
-    if (!(temperature > 0)) c->count = 1;
-    divide(c, temperature);
-    for (int i = 1; s->smoothing_factor > 0 && i < c->count; i++) {
-        const double below = below_best(c, i), shape = (s->smoothing_curve - 1) * below - (3 - s->smoothing_curve);
-        set_logit(c, i, c->logits[0] + s->smoothing_factor / 2 * below * below * shape);
+static void dynamic_temperature(struct candidates *row) {
+    const struct stage_settings *settings = row->settings;
+    const double range = fmax(settings->dynatemp_range, 0);
+    const double low = fmax(settings->temperature - range, 0), high = settings->temperature + range;
+    const double max_entropy = log(max_int(row->count, 2));
+    const double relative_entropy = clamp(entropy(row, compute_weights(row)) / max_entropy, 0, 1);
+    const double temperature = low + (high - low) * pow(relative_entropy, settings->dynatemp_exponent);
+    if (!(temperature > 0)) row->count = 1;
+    apply_temperature(row, temperature);
+    if (settings->smoothing_factor > 0) smooth(row);
+    sort_candidates(row);
+}
+
+// Favours the probabilities that would bring the running average to the target. It leaves each token's earlier
+// probability in `scores`, for `next_adaptive_average`.
+static void adaptive_p(struct candidates *row, double average) {
+    const double total = compute_weights(row);
+    const double aim = clamp(2 * row->settings->adaptive_target - average, 0, 1);
+    for (int i = 0; i < row->count; i++) {
+        const double probability = row->weights[i] / total;
+        const double distance = fabs(probability - aim) / 0.3;
+        row->scores[i] = (struct score){.value = probability, .id = row->tokens[i]};
+        set_logit(row, i, 5 - 10 * distance * distance / (1 + distance));
     }
-    sort(c);
+    sort_candidates(row);
 }
 
-// Favours the chances that would bring the average to the target. `ranked` keeps each token's chance from before.
-static void adaptive_p(struct candidates *c, double average) {
-    const double total = weigh(c), aim = clamp(2 * c->settings->adaptive_target - average, 0, 1);
-    for (int i = 0; i < c->count; i++) {
-        const double chance = c->weights[i] / total, distance = fabs(chance - aim) / 0.3;
-        c->ranked[i] = (struct ranked){chance, c->tokens[i]};
-        set_logit(c, i, 5 - 10 * distance * distance / (1 + distance));
-    }
-    sort(c);
+// Adaptive-p's running average once `token` is drawn.
+static double next_adaptive_average(const struct candidates *row, double average, int token) {
+    const struct score *drawn = row->scores;
+    while (drawn->id != token) drawn++;
+    const double decay = fmin(row->settings->adaptive_decay, 0.99);
+    return decay * average + (1 - decay) * drawn->value;
 }
 
-// Adaptive-p's average once `token` is drawn.
-static double next_average(const struct candidates *c, double average, int token) {
-    const struct ranked *earlier = c->ranked;
-    while (earlier->index != token) earlier++;
-    const double decay = fmin(c->settings->adaptive_decay, 0.99);
-    return decay * average + (1 - decay) * earlier->value;
-}
-
-static void run_stage(struct candidates *c, enum stage stage, const struct draw *draw) {
-    const struct stage_settings *s = c->settings;
+static void run_stage(struct candidates *row, enum stage stage, const struct candidate_draw *draw) {
+    const struct stage_settings *settings = row->settings;
     switch (stage) {
-    case STAGE_TOP_K: keep_first(c, s->top_k, 1); break;
-    case STAGE_PENALTIES: penalise(c, PENALTIES, draw->history); break;
-    case STAGE_DRY: penalise(c, DRY, draw->history); break;
-    case STAGE_TOP_N_SIGMA: top_n_sigma(c); break;
-    case STAGE_TOP_A: keep_within(c, log(weigh(c)) - log(s->top_a), 1); break;
-    case STAGE_TFS_Z: tail_free(c); break;
-    case STAGE_TYP_P: typical(c); break;
-    case STAGE_TOP_P: top_p(c); break;
-    case STAGE_MIN_P: keep_within(c, -log(s->min_p), s->min_keep); break;
-    case STAGE_XTC: xtc(c); break;
-    case STAGE_TEMPERATURE: divide(c, s->temperature); break;
-    case STAGE_SHAPED_TEMPERATURE: shaped_temperature(c); break;
-    case STAGE_GREEDY: c->count = 1; break;
-    case STAGE_ADAPTIVE_P: adaptive_p(c, draw->average); break;
+    case STAGE_TOP_K: keep_first(row, settings->top_k, 1); break;
+    case STAGE_PENALTIES: penalise(row, PENALTIES, draw->history); break;
+    case STAGE_DRY: penalise(row, DRY, draw->history); break;
+    case STAGE_TOP_N_SIGMA: top_n_sigma(row); break;
+    case STAGE_TOP_A: top_a(row); break;
+    case STAGE_TAIL_FREE: tail_free(row); break;
+    case STAGE_TYPICAL: typical(row); break;
+    case STAGE_TOP_P: top_p(row); break;
+    case STAGE_MIN_P: keep_within(row, -log(settings->min_p), settings->min_keep); break;
+    case STAGE_XTC: xtc(row); break;
+    case STAGE_TEMPERATURE: apply_temperature(row, settings->temperature); break;
+    case STAGE_DYNAMIC_TEMPERATURE: dynamic_temperature(row); break;
+    case STAGE_GREEDY: row->count = 1; break;
+    case STAGE_ADAPTIVE_P: adaptive_p(row, draw->adaptive_average); break;
     case STAGE_END: break;
     }
 }
 
-// The first token at which the running sum of the chances passes the uniform.
-static int draw_token(const struct candidates *c, double uniform) {
-    const double target = uniform * weigh(c);
+// The draw.
+
+// The first token at which the running sum of the probabilities passes the uniform.
+static int draw_token(const struct candidates *row, double uniform) {
+    const double target = uniform * compute_weights(row);
     int i = 0;
-    for (double sum = c->weights[0]; sum <= target && i + 1 < c->count; sum += c->weights[i]) i++;
-    return c->tokens[i];
+    double sum = row->weights[0];
+    while (sum <= target && i + 1 < row->count) {
+        i++;
+        sum += row->weights[i];
+    }
+    return row->tokens[i];
 }
 
-static void draw_row(struct candidates c, struct draw *draw) {
-    const int width = c.count;
-    count_survivors(&c);
-    if (c.count && !isfinite(c.logits[0])) c.count = 0;
-    enum stage last = STAGE_END;
-    for (const enum stage *next = draw->stages; c.count && *next != STAGE_END; next++)
-        run_stage(&c, last = *next, draw);
-    for (int i = c.count; i < width; i++) c.logits[i] = -INFINITY;
-    draw->token = c.count ? draw_token(&c, draw->uniform) : -1;
-    if (c.count && last == STAGE_ADAPTIVE_P) draw->average = next_average(&c, draw->average, draw->token);
+// Runs the draw's stages on a row, and then draws from the survivors.
+static void sample_row(struct candidates *row, struct candidate_draw *draw) {
+    const int width = row->count;
+    drop_banned(row);
+    if (row->count && !isfinite(row->logits[0])) row->count = 0;
+    enum stage last_stage = STAGE_END;
+    for (const enum stage *stage = draw->stages; row->count && *stage != STAGE_END; stage++) {
+        run_stage(row, *stage, draw);
+        last_stage = *stage;
+    }
+    for (int i = row->count; i < width; i++) row->logits[i] = -INFINITY;
+    if (!row->count) {
+        draw->token = -1;
+        return;
+    }
+    draw->token = draw_token(row, draw->uniform);
+    if (last_stage == STAGE_ADAPTIVE_P)
+        draw->adaptive_average = next_adaptive_average(row, draw->adaptive_average, draw->token);
 }
 
-bool treadle_draw_candidates(struct draw *draws, int count, int32_t *tokens, float *logits, int width) {
+bool treadle_draw_candidates(struct candidate_draw *draws, int count, int32_t *tokens, float *logits, int width) {
     double *weights = malloc(width * sizeof *weights);
     uint64_t *keys = malloc(width * sizeof *keys);
-    struct ranked *ranked = malloc(width * sizeof *ranked);
-    const bool has_room = weights && keys && ranked;
-    for (int row = 0; has_room && row < count; row++, tokens += width, logits += width)
-        draw_row((struct candidates){draws[row].settings, tokens, logits, width, weights, keys, ranked}, &draws[row]);
-    free(weights), free(keys), free(ranked);
-    return has_room;
+    struct score *scores = malloc(width * sizeof *scores);
+    const bool has_memory = weights && keys && scores;
+    for (int i = 0; has_memory && i < count; i++) {
+        struct candidates row = {
+            .settings = draws[i].settings,
+            .tokens = tokens + (size_t)i * width,
+            .logits = logits + (size_t)i * width,
+            .count = width,
+            .weights = weights,
+            .keys = keys,
+            .scores = scores,
+        };
+        sample_row(&row, &draws[i]);
+    }
+    free(weights);
+    free(keys);
+    free(scores);
+    return has_memory;
 }
 
 bool treadle_sort_candidates(int32_t *tokens, float *logits, int count) {
-    struct candidates c = {.tokens = tokens, .logits = logits, .count = count, .keys = malloc(count * sizeof *c.keys)};
-    if (!c.keys) return false;
-    sort(&c);
-    free(c.keys);
+    uint64_t *keys = malloc(count * sizeof *keys);
+    if (!keys) return false;
+    sort_candidates(&(struct candidates){.tokens = tokens, .logits = logits, .count = count, .keys = keys});
+    free(keys);
     return true;
 }

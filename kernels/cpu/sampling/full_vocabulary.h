@@ -1,85 +1,96 @@
-// Sampling from whole rows of logits, in a few passes and with no sort. Every cut is a threshold on the logit.
+// Sampling over the full vocabulary, in a few passes and with no sort. Every cut is a threshold on the logit.
+//
+// A logit's weight is e^(logit - max). Floats add up the weights of one block of logits, and doubles add up the blocks.
 #pragma once
 
-#include "sampling/top_k.h"
+#include <float.h>
 
-enum { RUN_LOGITS = 256, DIGIT_BITS = 11 };
+#include "sampling/keys.h"
+#include "sampling/logit_rows.h"
 
-INLINE vfloat logits_at(const float *row, int width, int first) {
-    return f_load_some(row + first, width - first, -INFINITY);
-}
+enum { LOGITS_PER_BLOCK = 256, RADIX_BITS = 11 };
 
-static float row_max(const float *row, int width) {
+static float max_logit(const float *row, int width) {
     vfloat maxima[4] = {f_all(-INFINITY), f_all(-INFINITY), f_all(-INFINITY), f_all(-INFINITY)};
     int first = 0;
     for (; first + 32 <= width; first += 32)
         UNROLL for (int i = 0; i < 4; i++) maxima[i] = f_max(f_load(row + first + 8 * i), maxima[i]);
-    for (; first < width; first += 8) maxima[0] = f_max(logits_at(row, width, first), maxima[0]);
+    for (; first < width; first += 8) maxima[0] = f_max(load_logits(row, width, first), maxima[0]);
     return f_largest(f_max(f_max(maxima[0], maxima[1]), f_max(maxima[2], maxima[3])));
 }
 
-struct masses {
-    double all, above;
+// The sum of a row's weights, and of those whose logits reach a floor.
+struct row_masses {
+    double all, above_floor;
 };
 
-// The sum of e^(logit - max) over the row, and over the logits that reach `floor`. Floats add up short runs only.
-static struct masses row_masses(const float *row, int width, float max, float floor) {
-    struct masses masses = {0, 0};
-    for (int run = 0; run < width; run += RUN_LOGITS) {
-        vfloat all = f_all(0.0f), above = f_all(0.0f);
-        for (int first = run; first < min_int(run + RUN_LOGITS, width); first += 8) {
-            vfloat logits = logits_at(row, width, first), weights = f_exp(f_sub(logits, f_all(max)));
+static struct row_masses sum_weights(const float *row, int width, float max, float floor) {
+    struct row_masses masses = {0, 0};
+    for (int block = 0; block < width; block += LOGITS_PER_BLOCK) {
+        vfloat all = f_all(0.0f), above_floor = f_all(0.0f);
+        for (int first = block; first < min_int(block + LOGITS_PER_BLOCK, width); first += 8) {
+            const vfloat logits = load_logits(row, width, first);
+            const vfloat weights = f_exp(f_sub(logits, f_all(max)));
             all = f_add(all, weights);
-            above = f_add(above, f_if_at_least(logits, f_all(floor), weights, f_all(0.0f)));
+            above_floor = f_add(above_floor, f_if_at_least(logits, f_all(floor), weights, f_all(0.0f)));
         }
         masses.all += f_sum(all);
-        masses.above += f_sum(above);
+        masses.above_floor += f_sum(above_floor);
     }
     return masses;
 }
 
 static float log_sum_exp(const float *row, int width) {
-    const float max = row_max(row, width);
-    return isinf(max) ? max : (float)(max + log(row_masses(row, width, max, max).all));
+    const float max = max_logit(row, width);
+    return isinf(max) ? max : (float)(max + log(sum_weights(row, width, max, max).all));
 }
 
 static void log_sum_exp_row(const void *context, int index) {
     const struct log_sum_exp_op *op = context;
-    op->out[index] = log_sum_exp(row_of(&op->logits, index), op->logits.width);
+    op->out[index] = log_sum_exp(logit_row(&op->logits, index), op->logits.width);
 }
 
-FOR_EACH_ROW(log_sum_exp)
+DEFINE_ROW_OPERATION(log_sum_exp)
 
-// The number of finite logits, and the sums of their distances from `centre` and of the squares of those.
-static void row_moments(const float *row, int width, float centre, float unit, double moments[3]) {
-    moments[0] = moments[1] = moments[2] = 0;
-    for (int run = 0; run < width; run += RUN_LOGITS) {
-        vfloat sums[3] = {f_all(0.0f), f_all(0.0f), f_all(0.0f)};
-        for (int first = run; first < min_int(run + RUN_LOGITS, width); first += 8) {
-            vfloat logits = logits_at(row, width, first), distances = f_mul(f_sub(logits, f_all(centre)), f_all(unit));
-            distances = f_if_at_least(logits, f_all(-FLT_MAX), distances, f_all(0.0f));
-            sums[0] = f_add(sums[0], f_if_at_least(logits, f_all(-FLT_MAX), f_all(1.0f), f_all(0.0f)));
-            sums[1] = f_add(sums[1], distances);
-            sums[2] = f_fma(distances, distances, sums[2]);
+// The number of a row's finite logits, and the sums of their distances from a centre and of the squares of those.
+struct row_moments {
+    double count, sum, squares;
+};
+
+// The distances are multiplied by `scale`.
+static struct row_moments sum_moments(const float *row, int width, float centre, float scale) {
+    struct row_moments moments = {0, 0, 0};
+    for (int block = 0; block < width; block += LOGITS_PER_BLOCK) {
+        vfloat count = f_all(0.0f), sum = f_all(0.0f), squares = f_all(0.0f);
+        for (int first = block; first < min_int(block + LOGITS_PER_BLOCK, width); first += 8) {
+            const vfloat logits = load_logits(row, width, first);
+            const vfloat scaled = f_mul(f_sub(logits, f_all(centre)), f_all(scale));
+            const vfloat distances = f_if_at_least(logits, f_all(-FLT_MAX), scaled, f_all(0.0f));
+            count = f_add(count, f_if_at_least(logits, f_all(-FLT_MAX), f_all(1.0f), f_all(0.0f)));
+            sum = f_add(sum, distances);
+            squares = f_fma(distances, distances, squares);
         }
-        for (int i = 0; i < 3; i++) moments[i] += f_sum(sums[i]);
+        moments.count += f_sum(count);
+        moments.sum += f_sum(sum);
+        moments.squares += f_sum(squares);
     }
+    return moments;
 }
 
-// The first pass finds the mean, in a unit so small that nothing overflows. The second measures from there.
+// The first pass finds the mean, at a scale so small that nothing overflows. The second measures from there.
 static void deviation_row(const void *context, int index) {
     const struct deviation_op *op = context;
-    const float *row = row_of(&op->logits, index);
-    double m[3];
-    row_moments(row, op->logits.width, 0, 0x1p-64f, m);
+    const float *row = logit_row(&op->logits, index);
+    const struct row_moments rough = sum_moments(row, op->logits.width, 0, 0x1p-64f);
     op->out[index] = 0;
-    if (!m[0]) return;
-    const double unit = m[2] > 0x1p-40 ? 0x1p-64 : 1;
-    row_moments(row, op->logits.width, m[1] / m[0] * 0x1p64, unit, m);
-    op->out[index] = sqrt(fmax(0, m[2] / m[0] - m[1] / m[0] * (m[1] / m[0]))) / unit;
+    if (!rough.count) return;
+    const double scale = rough.squares > 0x1p-40 ? 0x1p-64 : 1;
+    const struct row_moments centred = sum_moments(row, op->logits.width, rough.sum / rough.count * 0x1p64, scale);
+    const double mean = centred.sum / centred.count;
+    op->out[index] = sqrt(fmax(0, centred.squares / centred.count - mean * mean)) / scale;
 }
 
-FOR_EACH_ROW(deviation)
+DEFINE_ROW_OPERATION(deviation)
 
 // What a cut keeps: the logits above `floor`, and the first `ties` of those equal to it.
 struct threshold {
@@ -87,107 +98,137 @@ struct threshold {
     int ties;
 };
 
-static void keep(float *row, int width, struct threshold threshold) {
+INLINE bool keeps_more(struct threshold one, struct threshold other) {
+    return one.floor < other.floor || (one.floor == other.floor && one.ties > other.ties);
+}
+
+// Sets to -inf the logits that the threshold does not keep.
+static void apply_threshold(float *row, int width, struct threshold threshold) {
     const vfloat floor = f_all(threshold.floor);
+    int ties_left = threshold.ties;
     for (int first = 0; first < width; first += 8) {
-        vfloat logits = logits_at(row, width, first);
+        const vfloat logits = load_logits(row, width, first);
         f_store_some(row + first, width - first, f_if_at_least(logits, floor, logits, f_all(-INFINITY)));
-        if (threshold.ties < width && f_lanes_at_least(logits, floor) & f_lanes_at_least(floor, logits))
-            for (int i = first; i < min_int(first + 8, width); i++)
-                if (row[i] == threshold.floor && threshold.ties-- <= 0) row[i] = -INFINITY;
+        if (ties_left >= width) continue;
+        const unsigned tied_lanes = f_lanes_at_least(logits, floor) & f_lanes_at_least(floor, logits);
+        if (!tied_lanes) continue;
+        for (int i = first; i < min_int(first + 8, width); i++) {
+            if (row[i] != threshold.floor) continue;
+            if (ties_left <= 0) row[i] = -INFINITY;
+            ties_left--;
+        }
     }
 }
 
-// The shortest run of best logits, none below `floor`, whose weights reach `wanted`. A weight is e^(logit - max) if
-// `by_mass`, and else 1. The last logit's rank is found a digit at a time, from the weight that each digit holds.
+// The threshold that keeps the fewest of the best logits, none below `floor`, that add up to `wanted`. A logit counts
+// as its weight if `by_mass`, and else as 1.
+//
+// It is a radix select: the rank of the last logit kept is found a digit at a time, from a histogram of that digit.
 static struct threshold find_threshold(const float *row, int width, float floor, float max, bool by_mass,
                                        double wanted) {
-    uint32_t low = rank_of(floor), high = rank_of(max);
+    uint32_t low = rank_of_logit(floor), high = rank_of_logit(max);
     while (low < high) {
-        const int shift = max_int(0, 32 - __builtin_clz(high - low) - DIGIT_BITS);
-        const vfloat lowest = f_all(logit_of(low)), highest = f_all(logit_of(high));
-        double digits[1 << DIGIT_BITS] = {0};
+        const int shift = max_int(0, 32 - __builtin_clz(high - low) - RADIX_BITS);
+        const vfloat lowest = f_all(logit_of_rank(low)), highest = f_all(logit_of_rank(high));
+        double histogram[1 << RADIX_BITS] = {0};
         for (int first = 0; first < width; first += 8) {
-            vfloat logits = logits_at(row, width, first);
+            const vfloat logits = load_logits(row, width, first);
             unsigned lanes = f_lanes_at_least(logits, lowest) & f_lanes_at_least(highest, logits);
             if (!lanes) continue;
             float weights[8];
             f_store(weights, by_mass ? f_exp(f_sub(logits, f_all(max))) : f_all(1.0f));
             for (; lanes; lanes &= lanes - 1) {
                 const int lane = __builtin_ctz(lanes);
-                const uint32_t offset = rank_of(row[first + lane]) - low;
-                if (offset <= high - low) digits[offset >> shift] += weights[lane];  // 0 passes for -0 above
+                const uint32_t offset = rank_of_logit(row[first + lane]) - low;
+                // Checked again by rank, since as floats 0 passes for -0.
+                if (offset <= high - low) histogram[offset >> shift] += weights[lane];
             }
         }
         uint32_t digit = (high - low) >> shift;
-        for (; digit > 0 && digits[digit] < wanted; digit--) wanted -= digits[digit];
+        for (; digit > 0 && histogram[digit] < wanted; digit--) wanted -= histogram[digit];
         low += digit << shift;
         if ((high - low) >> shift) high = low + (1u << shift) - 1;
     }
-    const double ties = ceil(wanted / (by_mass ? exp_of(logit_of(low) - max) : 1));
-    return (struct threshold){logit_of(low), ties < 1 ? 1 : ties < width ? (int)ties : width};
+    const float last_logit = logit_of_rank(low);
+    const double ties = ceil(wanted / (by_mass ? exp_of(last_logit - max) : 1));
+    if (ties < 1) return (struct threshold){last_logit, 1};
+    return (struct threshold){last_logit, ties < width ? (int)ties : width};
+}
+
+// The threshold that keeps the best `count` logits.
+INLINE struct threshold threshold_for_count(const float *row, int width, float max, int count) {
+    return find_threshold(row, width, -FLT_MAX, max, false, count);
 }
 
 static void cut_row(const void *context, int index) {
     const struct cut_op *op = context;
-    const int width = op->logits.width, top_k = op->top_k[index];
+    const int width = op->logits.width, top_k = op->top_k[index], min_keep = op->min_keep[index];
     const float top_p = op->top_p[index], depth = op->depths[index];
-    float *row = row_of(&op->logits, index);
-    const float max = row_max(row, width);
+    float *row = logit_row(&op->logits, index);
+    const float max = max_logit(row, width);
     if (isinf(max)) return;
-    if (top_k > 0 && top_k < width) keep(row, width, find_threshold(row, width, -FLT_MAX, max, false, top_k));
+    if (top_k > 0 && top_k < width) apply_threshold(row, width, threshold_for_count(row, width, max, top_k));
+    if (top_p >= 1 && isinf(depth)) return;
 
-    struct threshold threshold = {larger_float(max - depth, -FLT_MAX), width};
+    struct threshold threshold = {.floor = larger_float(max - depth, -FLT_MAX), .ties = width};
     if (top_p < 1) {
         // Below this floor all the logits together weigh less than what top-p drops.
         const float floor = larger_float(threshold.floor, (float)(max + log((1.0 - top_p) / width)) - 1);
-        const struct masses masses = row_masses(row, width, max, floor);
-        if (masses.above >= top_p * masses.all)
+        const struct row_masses masses = sum_weights(row, width, max, floor);
+        if (masses.above_floor >= top_p * masses.all)
             threshold = find_threshold(row, width, floor, max, true, top_p * masses.all);
     }
-    if (top_p >= 1 && isinf(depth)) return;
-    if (op->min_keep[index] > 1) {
-        const struct threshold least = find_threshold(row, width, -FLT_MAX, max, false, op->min_keep[index]);
-        if (least.floor < threshold.floor || (least.floor == threshold.floor && least.ties > threshold.ties))
-            threshold = least;
+    if (min_keep > 1) {
+        const struct threshold for_min_keep = threshold_for_count(row, width, max, min_keep);
+        if (keeps_more(for_min_keep, threshold)) threshold = for_min_keep;
     }
-    keep(row, width, threshold);
+    apply_threshold(row, width, threshold);
 }
 
-FOR_EACH_ROW(cut)
+DEFINE_ROW_OPERATION(cut)
 
-// Writes the weights of a run's logits, and returns their sum. After a cut most vectors hold nothing.
-static double weigh_run(const float *row, int width, int run, float max, float *weights) {
+// Writes the `weights` [LOGITS_PER_BLOCK] of the block that begins at `first`, and returns their sum.
+static double weigh_block(const float *row, int width, int first, float max, float *weights) {
     vfloat sums = f_all(0.0f);
-    for (int i = 0; i < RUN_LOGITS && run + i < width; i += 8) {
-        vfloat logits = logits_at(row, width, run + i), some = f_all(0.0f);
-        if (f_lanes_at_least(logits, f_all(-FLT_MAX))) some = f_exp(f_sub(logits, f_all(max)));
-        f_store(weights + i, some);
-        sums = f_add(sums, some);
+    for (int i = 0; i < LOGITS_PER_BLOCK && first + i < width; i += 8) {
+        const vfloat logits = load_logits(row, width, first + i);
+        const bool has_survivor = f_lanes_at_least(logits, f_all(-FLT_MAX));  // After a cut, most vectors have none.
+        const vfloat lane_weights = has_survivor ? f_exp(f_sub(logits, f_all(max))) : f_all(0.0f);
+        f_store(weights + i, lane_weights);
+        sums = f_add(sums, lane_weights);
     }
     return f_sum(sums);
 }
 
+// Finds the block in which the running sum of the weights passes the target, and then the token within it.
 static void draw_row(const void *context, int index) {
     const struct draw_op *op = context;
-    const int width = op->logits.width, runs = divide_up(width, RUN_LOGITS);
-    const float *row = row_of(&op->logits, index), max = row_max(row, width);
+    const int width = op->logits.width;
+    const float *row = logit_row(&op->logits, index);
+    const float max = max_logit(row, width);
     op->tokens[index] = -1;
     if (isinf(max)) return;
 
-    float weights[RUN_LOGITS];
-    double sums[runs], total = 0;
-    for (int run = 0; run < runs; run++) sums[run] = total += weigh_run(row, width, run * RUN_LOGITS, max, weights);
+    const int num_blocks = divide_up(width, LOGITS_PER_BLOCK);
+    float weights[LOGITS_PER_BLOCK];
+    double running_sums[num_blocks];
+    double total = 0;
+    for (int block = 0; block < num_blocks; block++) {
+        total += weigh_block(row, width, block * LOGITS_PER_BLOCK, max, weights);
+        running_sums[block] = total;
+    }
     const double target = op->uniforms[index] * total;
-    int run = 0;
-    while (run < runs - 1 && sums[run] <= target) run++;
-    weigh_run(row, width, run * RUN_LOGITS, max, weights);
-    // If rounding leaves the target just beyond the run, its last live token is drawn.
-    double sum = run ? sums[run - 1] : 0;
-    for (int i = 0; i < min_int(RUN_LOGITS, width - run * RUN_LOGITS) && sum <= target; i++) {
-        if (weights[i] > 0) op->tokens[index] = run * RUN_LOGITS + i;
+    int block = 0;
+    while (block < num_blocks - 1 && running_sums[block] <= target) block++;
+
+    const int first = block * LOGITS_PER_BLOCK;
+    weigh_block(row, width, first, max, weights);
+    // If rounding leaves the target just beyond the block, its last token with any weight is drawn.
+    double sum = block ? running_sums[block - 1] : 0;
+    for (int i = 0; i < min_int(LOGITS_PER_BLOCK, width - first) && sum <= target; i++) {
+        if (weights[i] > 0) op->tokens[index] = first + i;
         sum += weights[i];
     }
 }
 
-FOR_EACH_ROW(draw)
+DEFINE_ROW_OPERATION(draw)

@@ -1,4 +1,4 @@
-// See history.h.
+// Updates a sequence's token history, and works out the penalties and DRY from it. history.h has the data structure.
 #include "sampling/history.h"
 
 #include <stdlib.h>
@@ -8,243 +8,366 @@
 enum { SEARCHES_AT_ONCE = 16 };
 
 struct history *treadle_history_open(const struct history_settings *settings, int vocab_size, int capacity) {
-    struct history *h = malloc(sizeof *h);
-    if (!h) return NULL;
+    struct history *history = malloc(sizeof *history);
+    if (!history) return NULL;
     const int hash_bits = 32 - __builtin_clz(min_int(capacity, settings->dry_window) | 1);
-    *h = (struct history){
-        .gram = settings->dry_allowed >= 2 ? 2 : 1,
-        .hash_bits = hash_bits,
-        .latest = calloc((size_t)1 << hash_bits, sizeof(int32_t)),
-        .settings = *settings,
+    const int max_distinct = min_int(capacity, vocab_size);
+    *history = (struct history){
         .capacity = capacity,
-        .pushed_token = -1,
+        .pending_token = -1,
+        .settings = *settings,
         .vocab_size = vocab_size,
-        .places = calloc(capacity, sizeof *h->places),
-        .tallied = calloc(min_int(capacity, vocab_size), sizeof(int32_t)),
-        .tallies = calloc(min_int(capacity, vocab_size), sizeof(int32_t)),
+        .ngram_length = settings->dry_allowed_length >= 2 ? 2 : 1,
+        .hash_bits = hash_bits,
+        .window_tokens = calloc(max_distinct, sizeof(int32_t)),
+        .window_counts = calloc(max_distinct, sizeof(int32_t)),
+        .latest_by_hash = calloc((size_t)1 << hash_bits, sizeof(int32_t)),
+        .entries = calloc(capacity, sizeof(struct history_entry)),
         .last_uses = calloc(vocab_size, sizeof(int32_t)),
-        .followers = calloc(capacity, sizeof *h->followers),
+        .dry_tokens = calloc(capacity, sizeof(struct dry_token)),
     };
-    if (h->latest && h->places && h->tallies && h->tallied && h->last_uses && h->followers) return h;
-    treadle_history_close(h);
+    const bool has_memory = history->window_tokens && history->window_counts && history->latest_by_hash &&
+                            history->entries && history->last_uses && history->dry_tokens;
+    if (has_memory) return history;
+    treadle_history_close(history);
     return NULL;
 }
 
-void treadle_history_close(struct history *h) {
-    free(h->places), free(h->tallies), free(h->tallied), free(h->last_uses), free(h->followers);
-    free(h->latest), free(h);
+void treadle_history_close(struct history *history) {
+    free(history->window_tokens);
+    free(history->window_counts);
+    free(history->latest_by_hash);
+    free(history->entries);
+    free(history->last_uses);
+    free(history->dry_tokens);
+    free(history);
 }
 
-// For each token, the index of the last tally that is not beyond it, or 0. The searches go in step and without
-// branches, so that their misses overlap.
-INLINE void find_tallies(const struct history *h, const int32_t *tokens, int count, int32_t *found) {
+// The penalties' window.
+
+// Writes to `found` [count], for each token, the index of the last of `window_tokens` that is not beyond it, or 0.
+// The binary searches go in step and without branches, so that their cache misses overlap.
+INLINE void search_window(const struct history *history, const int32_t *tokens, int count, int32_t *found) {
     for (int i = 0; i < count; i++) found[i] = 0;
-    for (int left = h->distinct; left > 1; left -= left / 2)
-        for (int i = 0; i < count; i++) found[i] += left / 2 & -(h->tallied[found[i] + left / 2] <= tokens[i]);
+    for (int span = history->num_distinct; span > 1; span -= span / 2) {
+        const int half = span / 2;
+        for (int i = 0; i < count; i++) {
+            const int32_t upper_half_mask = -(history->window_tokens[found[i] + half] <= tokens[i]);
+            found[i] += half & upper_half_mask;
+        }
+    }
 }
 
-static void count_token(struct history *h, int32_t token, int change) {
-    int32_t at;
-    find_tallies(h, &token, 1, &at);
-    at += h->distinct && h->tallied[at] < token;
-    const bool is_new = at == h->distinct || h->tallied[at] != token;
-    if (!is_new && (h->tallies[at] += change)) return;
-    const int from = at + !is_new, to = at + is_new;
-    memmove(h->tallied + to, h->tallied + from, (h->distinct - from) * sizeof(int32_t));
-    memmove(h->tallies + to, h->tallies + from, (h->distinct - from) * sizeof(int32_t));
-    h->distinct += to - from;
-    if (is_new) h->tallied[at] = token, h->tallies[at] = change;
+// Moves the window's tokens and counts from index `from` on to index `to`, to open or close a gap.
+static void move_window_tail(struct history *history, int from, int to) {
+    const size_t bytes = (history->num_distinct - from) * sizeof(int32_t);
+    memmove(history->window_tokens + to, history->window_tokens + from, bytes);
+    memmove(history->window_counts + to, history->window_counts + from, bytes);
+    history->num_distinct += to - from;
 }
 
-// Moves the penalties' window over the newest token: forward for 1, and back for -1.
-static void slide_window(struct history *h, int direction) {
-    const int newest = h->count - 1, window = h->settings.window;
+// Adds `change` to a token's count. A token whose count reaches 0 leaves the list.
+static void change_count(struct history *history, int32_t token, int change) {
+    int32_t index;
+    search_window(history, &token, 1, &index);
+    if (history->num_distinct && history->window_tokens[index] < token) index++;
+    if (index == history->num_distinct || history->window_tokens[index] != token) {
+        move_window_tail(history, index, index + 1);
+        history->window_tokens[index] = token;
+        history->window_counts[index] = change;
+        return;
+    }
+    history->window_counts[index] += change;
+    if (!history->window_counts[index]) move_window_tail(history, index + 1, index);
+}
+
+// Moves the window over the newest token: forward for a `direction` of 1, and back for -1.
+static void slide_window(struct history *history, int direction) {
+    const int window = history->settings.penalty_window;
     if (!window) return;
-    count_token(h, h->places[newest].token, direction);
-    if (newest >= window) count_token(h, h->places[newest - window].token, -direction);
+    const int newest = history->count - 1;
+    change_count(history, history->entries[newest].token, direction);
+    if (newest >= window) change_count(history, history->entries[newest - window].token, -direction);
 }
 
-// Of the gram that ends at a position.
-static int32_t *latest_like(const struct history *h, int position) {
-    const uint32_t before = h->gram == 2 && position ? h->places[position - 1].token : 0;
-    return &h->latest[(before * 0x85ebca6bu + h->places[position].token) * 0x9e3779b1u >> (32 - h->hash_bits)];
+// Counts the window afresh. `counts` [vocab_size] is zeroed scratch space.
+static void recount_window(struct history *history, int32_t *counts) {
+    const int window = history->settings.penalty_window;
+    history->num_distinct = 0;
+    if (!window) return;
+    for (int position = max_int(0, history->count - window); position < history->count; position++)
+        counts[history->entries[position].token]++;
+    for (int token = 0; token < history->vocab_size; token++) {
+        if (!counts[token]) continue;
+        history->window_tokens[history->num_distinct] = token;
+        history->window_counts[history->num_distinct] = counts[token];
+        history->num_distinct++;
+    }
+}
+
+// DRY's matches.
+
+// The first position in DRY's window.
+static int dry_start(const struct history *history) {
+    return max_int(0, history->count - history->settings.dry_window);
+}
+
+// The slot of `latest_by_hash` for the n-gram that ends at a position.
+static int32_t *hash_slot(const struct history *history, int position) {
+    const uint32_t previous_token = history->ngram_length == 2 && position ? history->entries[position - 1].token : 0;
+    const uint32_t hash = (previous_token * 0x85ebca6bu + history->entries[position].token) * 0x9e3779b1u;
+    return &history->latest_by_hash[hash >> (32 - history->hash_bits)];
 }
 
 // Whether the `length` tokens that end at a position, all from `start` on, are the last ones of the sequence.
-static bool matches_end(const struct history *h, int position, int length, int start) {
-    for (int back = 0; back < length; back++)
-        if (position - back < start || h->places[position - back].token != h->places[h->count - 1 - back].token)
-            return false;
+static bool matches_end(const struct history *history, int position, int length, int start) {
+    const struct history_entry *entries = history->entries;
+    for (int back = 0; back < length; back++) {
+        if (position - back < start) return false;
+        if (entries[position - back].token != entries[history->count - 1 - back].token) return false;
+    }
     return true;
 }
 
-static void append(struct history *h, int token, int flags) {
-    const int position = h->count++;
-    const int unbroken_from = flags & ENDS_BREAKER ? h->count : position ? h->places[position - 1].unbroken_from : 0;
-    h->places[position] = (struct place){token, 0, h->last_uses[token], 0, 0, unbroken_from, flags};
-    h->last_uses[token] = h->count;
-    int32_t *latest = latest_like(h, position);
-    h->places[position].earlier = *latest - 1;
-    *latest = h->count;
-}
-
-static int dry_start(const struct history *h) { return max_int(0, h->count - h->settings.dry_window); }
-
-// Works out every run afresh, in linear time: the Z-algorithm, going backwards from the end.
-static void find_runs(struct history *h) {
-    const int length = h->count - dry_start(h);
-    struct place *end = h->places + max_int(0, h->count - 1);
-    for (int back = 1, from = 0, reach = 0; back < length; back++) {
-        int run = back < reach ? min_int(end[from - back].run, reach - back) : 0;
-        while (back + run < length && end[-run].token == end[-back - run].token) run++;
-        end[-back].run = run;
-        if (back + run > reach) from = back, reach = back + run;
+// Works out every match length afresh, in linear time: the Z-algorithm, going backwards from the end.
+static void find_match_lengths(struct history *history) {
+    const int length = history->count - dry_start(history);
+    struct history_entry *newest = history->entries + max_int(0, history->count - 1);
+    int box_start = 0, box_end = 0;  // of the match that reaches furthest, as distances from the end
+    for (int back = 1; back < length; back++) {
+        int matched = back < box_end ? min_int(newest[box_start - back].match_length, box_end - back) : 0;
+        while (back + matched < length && newest[-matched].token == newest[-back - matched].token) matched++;
+        newest[-back].match_length = matched;
+        if (back + matched > box_end) {
+            box_start = back;
+            box_end = back + matched;
+        }
     }
 }
 
-bool treadle_history_extend(struct history *h, const int32_t *tokens, const uint8_t *flags, int count) {
-    history_catch_up(h);
-    int32_t *counts = count > h->capacity - h->count ? NULL : calloc(h->vocab_size, sizeof *counts);
+// Updates the match lengths for the newest token. It goes from the latest occurrence back, so that each reads the
+// length that its neighbour had before this token.
+static void extend_matches(struct history *history) {
+    struct history_entry *entries = history->entries;
+    const int start = dry_start(history), ngram_length = history->ngram_length;
+    const int latest = entries[history->count - 1].previous_same_hash;
+    for (int position = latest; position >= start; position = entries[position].previous_same_hash) {
+        if (!matches_end(history, position, ngram_length, start)) continue;
+        const bool is_longer = matches_end(history, position, ngram_length + 1, start);
+        entries[position].match_length = is_longer ? 1 + entries[position - 1].match_length : ngram_length;
+    }
+}
+
+// Adding and removing tokens.
+
+// Adds an entry and links it. The window and the match lengths are left to the caller.
+static void append_entry(struct history *history, int token, int flags) {
+    const int position = history->count++;
+    int unbroken_from = position ? history->entries[position - 1].unbroken_from : 0;
+    if (flags & ENDS_BREAKER) unbroken_from = position + 1;
+    history->entries[position] = (struct history_entry){
+        .token = token,
+        .previous_use = history->last_uses[token],
+        .unbroken_from = unbroken_from,
+        .flags = flags,
+    };
+    history->last_uses[token] = position + 1;
+    int32_t *latest = hash_slot(history, position);
+    history->entries[position].previous_same_hash = *latest - 1;
+    *latest = position + 1;
+}
+
+bool treadle_history_extend(struct history *history, const int32_t *tokens, const uint8_t *flags, int count) {
+    history_catch_up(history);
+    if (count > history->capacity - history->count) return false;
+    int32_t *counts = calloc(history->vocab_size, sizeof *counts);
     if (!counts) return false;
-    for (int i = 0; i < count; i++) append(h, tokens[i], flags[i]);
-    for (int at = max_int(0, h->count - h->settings.window); at < h->count; at++) counts[h->places[at].token]++;
-    h->distinct = 0;
-    for (int token = 0; h->settings.window && token < h->vocab_size; token++)
-        if (counts[token]) h->tallied[h->distinct] = token, h->tallies[h->distinct++] = counts[token];
+    for (int i = 0; i < count; i++) append_entry(history, tokens[i], flags[i]);
+    recount_window(history, counts);
     free(counts);
-    find_runs(h);
+    find_match_lengths(history);
     return true;
 }
 
-bool treadle_history_push(struct history *h, int token, int flags) {
-    if (h->pushed_token >= 0) history_catch_up(h);
-    if (h->count == h->capacity) return false;
-    h->pushed_token = token, h->pushed_flags = flags;
+bool treadle_history_push(struct history *history, int token, int flags) {
+    if (history->pending_token >= 0) history_catch_up(history);
+    if (history->count == history->capacity) return false;
+    history->pending_token = token;
+    history->pending_flags = flags;
     return true;
 }
 
-void history_catch_up(struct history *h) {
-    if (h->pushed_token < 0) return;
-    for (int i = 0; i < h->distinct; i += CACHE_LINE / sizeof(int32_t))
-        prefetch(h->tallied + i, 0, 1), prefetch(h->tallies + i, 0, 1);
-    append(h, h->pushed_token, h->pushed_flags);
-    slide_window(h, 1);
-    h->pushed_token = -1;
-    struct place *places = h->places;
-    // From the latest back, so that each reads its neighbour's run from before this token.
-    for (int at = places[h->count - 1].earlier, start = dry_start(h); at >= start; at = places[at].earlier)
-        if (matches_end(h, at, h->gram, start))
-            places[at].run = matches_end(h, at, h->gram + 1, start) ? 1 + places[at - 1].run : h->gram;
-}
-
-void treadle_history_rewind(struct history *h, int count) {
-    history_catch_up(h);
-    for (; count > 0 && h->count; count--, h->count--) {
-        slide_window(h, -1);
-        const struct place *newest = &h->places[h->count - 1];
-        h->last_uses[newest->token] = newest->previous_use;
-        *latest_like(h, h->count - 1) = newest->earlier + 1;
+void history_catch_up(struct history *history) {
+    if (history->pending_token < 0) return;
+    for (int i = 0; i < history->num_distinct; i += CACHE_LINE / sizeof(int32_t)) {
+        prefetch(history->window_tokens + i, 0, 1);
+        prefetch(history->window_counts + i, 0, 1);
     }
-    find_runs(h);
+    append_entry(history, history->pending_token, history->pending_flags);
+    slide_window(history, 1);
+    history->pending_token = -1;
+    extend_matches(history);
 }
 
-INLINE float bias_of(const struct history *h, int count) {
-    return -(count * h->settings.frequency + h->settings.presence);
+void treadle_history_rewind(struct history *history, int count) {
+    history_catch_up(history);
+    for (int removed = 0; removed < count && history->count; removed++) {
+        slide_window(history, -1);
+        const struct history_entry *newest = &history->entries[history->count - 1];
+        history->last_uses[newest->token] = newest->previous_use;
+        *hash_slot(history, history->count - 1) = newest->previous_same_hash + 1;
+        history->count--;
+    }
+    find_match_lengths(history);
 }
 
-static int note_follower(struct history *h, int found, int position, int run) {
-    if (run < h->settings.dry_allowed || h->places[position].flags & IS_BREAKER) return found;
-    const int last_use = h->last_uses[h->places[position].token] - 1;
-    if (!h->places[last_use].longest) h->followers[found++].token = h->places[position].token;
-    h->places[last_use].longest = max_int(h->places[last_use].longest, 1 + run);
-    return found;
+// The penalties that follow from the history.
+
+// The frequency and presence penalties of a token that is in the window `count` times.
+INLINE float count_bias(const struct history *history, int count) {
+    return -(count * history->settings.frequency_penalty + history->settings.presence_penalty);
 }
 
-// By squaring, since the C library's pow differs between systems.
-static float dry_bias(const struct history *h, int run) {
-    double penalty = h->settings.dry_multiplier, base = h->settings.dry_base;
-    for (int power = run - h->settings.dry_allowed; power; power /= 2, base *= base)
+// The entry at which a token, which must be in the history, was last used.
+INLINE struct history_entry *last_use_of(const struct history *history, int token) {
+    return &history->entries[history->last_uses[token] - 1];
+}
+
+// Lists the token at a position in `dry_tokens`, once, if the match that it follows is long enough to be penalised.
+// Its `mark` becomes 1 + its longest match so far. Returns the new number of tokens listed.
+static int note_dry_token(struct history *history, int num_listed, int position, int match_length) {
+    const struct history_entry *entry = &history->entries[position];
+    if (match_length < history->settings.dry_allowed_length || entry->flags & IS_BREAKER) return num_listed;
+    struct history_entry *last_use = last_use_of(history, entry->token);
+    if (!last_use->mark) history->dry_tokens[num_listed++].token = entry->token;
+    last_use->mark = max_int(last_use->mark, 1 + match_length);
+    return num_listed;
+}
+
+// -multiplier * base ^ (match_length - allowed_length). By squaring, since the C library's pow differs between systems.
+static float dry_bias(const struct history *history, int match_length) {
+    double penalty = history->settings.dry_multiplier;
+    double base = history->settings.dry_base;
+    for (int power = match_length - history->settings.dry_allowed_length; power; power /= 2) {
         if (power % 2) penalty *= base;
+        base *= base;
+    }
     return -(float)fmin(penalty, MAX_DRY_PENALTY);
 }
 
-int history_find_followers(struct history *h) {
-    if (!h->count) return 0;
-    const struct place *newest = &h->places[h->count - 1];
-    const int start = dry_start(h), limit = h->count - max_int(start, newest->unbroken_from);
-    int found = 0;
-    for (int at = newest->earlier; at >= start && limit >= h->settings.dry_allowed; at = h->places[at].earlier)
-        if (matches_end(h, at, h->gram, start))
-            found = note_follower(h, found, at + 1, min_int(min_int(h->places[at].run, limit), at + 1 - start));
-    for (int at = start + 1; !h->settings.dry_allowed && at < h->count; at++) found = note_follower(h, found, at, 0);
-    for (struct follower *each = h->followers; each < h->followers + found; each++) {
-        struct place *last_use = &h->places[h->last_uses[each->token] - 1];
-        each->value = dry_bias(h, last_use->longest - 1);
-        last_use->longest = 0;
+int history_find_dry_tokens(struct history *history) {
+    if (!history->count) return 0;
+    const struct history_entry *entries = history->entries;
+    const struct history_entry *newest = &entries[history->count - 1];
+    const int start = dry_start(history), allowed_length = history->settings.dry_allowed_length;
+    const int max_length = history->count - max_int(start, newest->unbroken_from);  // No match spans a breaker.
+    int num_listed = 0;
+    if (max_length >= allowed_length) {
+        for (int end = newest->previous_same_hash; end >= start; end = entries[end].previous_same_hash) {
+            if (!matches_end(history, end, history->ngram_length, start)) continue;
+            const int length = min_int(min_int(entries[end].match_length, max_length), end + 1 - start);
+            num_listed = note_dry_token(history, num_listed, end + 1, length);
+        }
     }
-    return found;
+    if (allowed_length == 0) {  // Even an empty match is penalised, and every token follows one.
+        for (int position = start + 1; position < history->count; position++)
+            num_listed = note_dry_token(history, num_listed, position, 0);
+    }
+    for (int i = 0; i < num_listed; i++) {
+        struct dry_token *listed = &history->dry_tokens[i];
+        struct history_entry *last_use = last_use_of(history, listed->token);
+        listed->value = dry_bias(history, last_use->mark - 1);
+        last_use->mark = 0;
+    }
+    return num_listed;
 }
 
-int treadle_history_edit_room(enum penalty penalty, struct history *const *histories, int count) {
-    int room = 0;
+// As sparse edits, for a row that stays on the backend.
+
+int treadle_history_max_edits(enum penalty penalty, struct history *const *histories, int count) {
+    int max_edits = 0;
     for (int i = 0; i < count; i++) {
-        history_catch_up(histories[i]);
-        room += penalty == DRY ? histories[i]->count - dry_start(histories[i]) : histories[i]->distinct;
+        struct history *history = histories[i];
+        history_catch_up(history);
+        max_edits += penalty == DRY ? history->count - dry_start(history) : history->num_distinct;
     }
-    return room;
+    return max_edits;
+}
+
+// These two write one history's edits, and return their number.
+static int list_dry_edits(struct history *history, int32_t *restrict tokens, float *restrict divisors,
+                          float *restrict biases) {
+    const int count = history_find_dry_tokens(history);
+    for (int i = 0; i < count; i++) {
+        tokens[i] = history->dry_tokens[i].token;
+        divisors[i] = 1;
+        biases[i] = history->dry_tokens[i].value;
+    }
+    return count;
+}
+
+static int list_penalty_edits(const struct history *history, int32_t *restrict tokens, float *restrict divisors,
+                              float *restrict biases) {
+    const struct history copy = *history;  // The compiler knows that the stores below cannot change a copy.
+    const int count = copy.num_distinct;
+    memcpy(tokens, copy.window_tokens, count * sizeof *tokens);
+    for (int i = 0; i < count; i++) biases[i] = count_bias(&copy, copy.window_counts[i]);
+    for (int i = 0; i < count; i++) divisors[i] = repeat_divisor(&copy, copy.window_tokens[i]);
+    return count;
 }
 
 int treadle_history_edits(enum penalty penalty, struct history *const *histories, int count, const int32_t *rows,
                           const struct edits *out) {
-    int listed = 0;
+    int num_listed = 0;
     for (int i = 0; i < count; i++) {
-        struct history *h = histories[i];
-        const int edits = penalty == DRY ? history_find_followers(h) : h->distinct;
-        int32_t *restrict tokens = out->tokens + listed, *restrict owners = out->rows + listed;
-        float *restrict divisors = out->divisors + listed, *restrict biases = out->biases + listed;
-        for (int j = 0; j < edits; j++) owners[j] = rows[i];
-        if (penalty == DRY) {
-            for (int j = 0; j < edits; j++)
-                tokens[j] = h->followers[j].token, divisors[j] = 1, biases[j] = h->followers[j].value;
-        } else {
-            // A copy, which the compiler knows that these stores cannot change.
-            const struct history own = *h;
-            memcpy(tokens, own.tallied, edits * sizeof *tokens);
-            for (int j = 0; j < edits; j++) biases[j] = bias_of(&own, own.tallies[j]);
-            for (int j = 0; j < edits; j++) divisors[j] = divisor_of(&own, own.tallied[j]);
-        }
-        listed += edits;
+        int32_t *tokens = out->tokens + num_listed;
+        float *divisors = out->divisors + num_listed;
+        float *biases = out->biases + num_listed;
+        const int num_edits = penalty == DRY ? list_dry_edits(histories[i], tokens, divisors, biases)
+                                             : list_penalty_edits(histories[i], tokens, divisors, biases);
+        int32_t *restrict edit_rows = out->rows + num_listed;
+        for (int j = 0; j < num_edits; j++) edit_rows[j] = rows[i];
+        num_listed += num_edits;
     }
-    return listed;
+    return num_listed;
 }
 
-static void apply_penalties(const struct history *h, const int32_t *tokens, float *logits, int count) {
-    for (; h->distinct && count > 0; count -= SEARCHES_AT_ONCE, tokens += SEARCHES_AT_ONCE, logits += SEARCHES_AT_ONCE) {
-        const int some = min_int(count, SEARCHES_AT_ONCE);
+// In place, for candidates.
+
+static void apply_penalties(const struct history *history, const int32_t *tokens, float *logits, int count) {
+    if (!history->num_distinct) return;
+    for (int first = 0; first < count; first += SEARCHES_AT_ONCE) {
+        const int num_searches = min_int(count - first, SEARCHES_AT_ONCE);
         int32_t found[SEARCHES_AT_ONCE];
-        find_tallies(h, tokens, some, found);
-        for (int i = 0; i < some; i++)
-            if (h->tallied[found[i]] == tokens[i])
-                logits[i] = edited_logit(logits[i], divisor_of(h, tokens[i]), bias_of(h, h->tallies[found[i]]));
+        search_window(history, tokens + first, num_searches, found);
+        for (int i = 0; i < num_searches; i++) {
+            const int token = tokens[first + i];
+            if (history->window_tokens[found[i]] != token) continue;
+            const float bias = count_bias(history, history->window_counts[found[i]]);
+            logits[first + i] = edited_logit(logits[first + i], repeat_divisor(history, token), bias);
+        }
     }
 }
 
-static void apply_dry(struct history *h, const int32_t *tokens, float *logits, int count) {
-    const int found = history_find_followers(h);
-    uint64_t sieve = 0;  // spares most candidates a miss in `last_uses`
-    for (int j = 0; j < found; j++) {  // `longest` is borrowed, to lead from a token to its follower.
-        sieve |= 1ull << h->followers[j].token % 64;
-        h->places[h->last_uses[h->followers[j].token] - 1].longest = 1 + j;
+static void apply_dry(struct history *history, const int32_t *tokens, float *logits, int count) {
+    const int num_listed = history_find_dry_tokens(history);
+    if (!num_listed) return;
+    const struct dry_token *listed = history->dry_tokens;
+    uint64_t filter = 0;  // a bit for each listed id modulo 64, which spares most candidates a miss in `last_uses`
+    for (int i = 0; i < num_listed; i++) {
+        filter |= 1ull << listed[i].token % 64;
+        last_use_of(history, listed[i].token)->mark = 1 + i;  // leads from a token to its index in the list
     }
-    for (int i = 0; found && i < count; i++) {
-        const int last_use = sieve >> tokens[i] % 64 & 1 ? h->last_uses[tokens[i]] - 1 : -1;
-        if (last_use >= 0 && h->places[last_use].longest)
-            logits[i] = edited_logit(logits[i], 1, h->followers[h->places[last_use].longest - 1].value);
+    for (int i = 0; i < count; i++) {
+        const bool may_be_listed = filter >> tokens[i] % 64 & 1;
+        if (!may_be_listed || !history->last_uses[tokens[i]]) continue;
+        const int mark = last_use_of(history, tokens[i])->mark;
+        if (mark) logits[i] = edited_logit(logits[i], 1, listed[mark - 1].value);
     }
-    for (int j = 0; j < found; j++) h->places[h->last_uses[h->followers[j].token] - 1].longest = 0;
+    for (int i = 0; i < num_listed; i++) last_use_of(history, listed[i].token)->mark = 0;
 }
 
-void history_apply(enum penalty penalty, struct history *h, const int32_t *tokens, float *logits, int count) {
-    if (penalty == DRY) apply_dry(h, tokens, logits, count);
-    if (penalty == PENALTIES) apply_penalties(h, tokens, logits, count);
+void history_apply(enum penalty penalty, struct history *history, const int32_t *tokens, float *logits, int count) {
+    if (penalty == DRY) apply_dry(history, tokens, logits, count);
+    if (penalty == PENALTIES) apply_penalties(history, tokens, logits, count);
 }
