@@ -1,4 +1,4 @@
-"""Which backend a worker gets, and why a GPU cannot be had."""
+"""Opens a CPU backend or a GPU, and turns the ways in which a GPU can fail into errors that say what to do."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,8 +7,8 @@ from treadle.kernels.backend import Backend
 from treadle.kernels.cpu.backend import CpuBackend, instruction_sets
 from treadle.kernels.cuda.device import Device
 
-OLDEST_ARCHITECTURE = 75
-_INSTALL = "install Treadle's cuda12 or cuda13 extra, whichever matches the CUDA version that nvidia-smi shows"
+MIN_COMPUTE_CAPABILITY = 75  # Turing
+_INSTALL_ADVICE = "install Treadle's cuda12 or cuda13 extra, whichever matches the CUDA version that nvidia-smi shows"
 _USUAL_FIX = "run `treadle doctor` and report what it says; --device cpu does without the GPU"
 _NO_GPU = "CUDA sees no GPU: check nvidia-smi and CUDA_VISIBLE_DEVICES, and give a container --gpus all"
 # Words in CuPy's errors, and what to do about each.
@@ -17,7 +17,7 @@ _REMEDIES = {
     "and give a container --gpus all",
     "SystemDriverMismatch": "the NVIDIA driver's library and kernel module differ, as they do after an update: reboot",
     "NoDevice": _NO_GPU,
-    "libnvrtc": f"NVRTC, which compiles the kernels, is missing: {_INSTALL}",
+    "libnvrtc": f"NVRTC, which compiles the kernels, is missing: {_INSTALL_ADVICE}",
 }
 
 
@@ -26,11 +26,12 @@ class GpuError(Exception):
 
 
 def available_kernels() -> list[str]:
-    """The kernels that this machine can run, best first."""
+    """The names of the CPU kernels that this machine can run, best first."""
     return [*instruction_sets(), "reference"]
 
 
 def open_backend(kernels: str, threads: int) -> Backend:
+    """A backend on the CPU. `kernels` is one of `available_kernels()`, or "auto" for the best."""
     if kernels == "reference":
         from treadle.kernels.reference import ReferenceBackend  # gguf is slow to import
 
@@ -39,24 +40,29 @@ def open_backend(kernels: str, threads: int) -> Backend:
 
 
 def count_gpus() -> int:
-    """How many this process sees, which is at least one. It loads the driver, so the daemon asks a child."""
+    """How many GPUs this process sees. With none it raises `GpuError`.
+
+    It loads the driver, so the daemon calls it in a child process.
+    """
     with as_gpu_error("CUDA did not start"):
         from treadle.kernels.cuda.cupy_device import gpu_count
 
-        if not (count := gpu_count()):
+        count = gpu_count()
+        if not count:
             raise GpuError(_NO_GPU)
     return count
 
 
 def open_gpu(index: int) -> Device:
+    """The GPU with this index, if the kernels can run on it."""
     with as_gpu_error(f"GPU {index} cannot be opened"):
         from treadle.kernels.cuda.cupy_device import CupyDevice
 
         device = CupyDevice(index)
-    if device.architecture < OLDEST_ARCHITECTURE:
+    if device.architecture < MIN_COMPUTE_CAPABILITY:
         device.close()
         raise GpuError(
-            f"{device.name} is sm_{device.architecture}, and the kernels need sm_{OLDEST_ARCHITECTURE} (Turing) or "
+            f"{device.name} is sm_{device.architecture}, and the kernels need sm_{MIN_COMPUTE_CAPABILITY} (Turing) or "
             "later: choose another GPU with CUDA_VISIBLE_DEVICES, or use --device cpu"
         )
     return device
@@ -64,7 +70,10 @@ def open_gpu(index: int) -> Device:
 
 @contextmanager
 def as_gpu_error(what: str, fix: str = _USUAL_FIX, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
-    """CuPy's errors are of many types and many lines. They leave the block as `GpuError`, or as `MemoryError`."""
+    """Turn the errors of the block into `GpuError` or `MemoryError`, but for the types in `passing`.
+
+    CuPy's errors are of many types and many lines. One with no known remedy is reported as `what` and `fix`.
+    """
     try:
         yield
     except Exception as error:
@@ -73,9 +82,10 @@ def as_gpu_error(what: str, fix: str = _USUAL_FIX, passing: tuple[type[Exception
         text = " ".join(str(error).split()) or type(error).__name__
         if "out of memory" in text:  # in loading a module or making a graph, which the driver allocates for
             raise MemoryError(text) from error
-        if remedy := next((remedy for word, remedy in _REMEDIES.items() if word in text), None):
-            raise GpuError(remedy) from error
+        for word, remedy in _REMEDIES.items():
+            if word in text:
+                raise GpuError(remedy) from error
         if isinstance(error, ImportError):
             cause = "is not installed" if error.name == "cupy" else f"cannot be imported ({text[:200]})"
-            raise GpuError(f"CuPy {cause}: {_INSTALL}") from error
+            raise GpuError(f"CuPy {cause}: {_INSTALL_ADVICE}") from error
         raise GpuError(f"{what} ({text[:300]}): {fix}") from error

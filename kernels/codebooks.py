@@ -13,7 +13,7 @@ CODEBOOK_FORMATS = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "
 
 @cache
 def codebook(format: str) -> NDArray[np.int8]:
-    """[entries, 4 or 8] the levels of neighbouring weights, before a block's signs, offsets and scales."""
+    """A format's levels [entries, 4 or 8] of neighbouring weights, before a block's signs, offsets and scales."""
     import gguf  # slow to import, and most models have no codebook
 
     quantisation = getattr(gguf.quants, format)

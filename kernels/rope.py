@@ -1,4 +1,4 @@
-"""The rotation that gives Q and K their positions."""
+"""Rotary position embedding (RoPE) as the backends take it. workers/models/rope.py works out its frequencies."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -6,33 +6,38 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-FINE_POSITIONS = 256
-STREAMS = 4
+FINE_POSITIONS = 256  # the positions that have a row of their own in `Rope.table`
+STREAMS = 4  # the axes of multimodal RoPE (M-RoPE), on each of which a token has a position
 
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """Pair i of a head turns by its position times frequencies[i], and grows by `gain`. Other values stay."""
+    """A rotation of each head of Q and K, which gives them their positions.
+
+    Pair i of a head is rotated by its position times frequencies[i], and multiplied by `mscale`. The values beyond
+    the pairs stay as they are.
+    """
 
     frequencies: NDArray[np.float64]  # [pairs] radians for each position
-    positions: int  # one more than the last that will be asked for
-    halves: bool = False  # pair i is values i and i + pairs, and not 2i and 2i + 1
+    positions: int  # one more than the last position that will be asked for
+    halves: bool = False  # NeoX's style: pair i is values i and i + pairs, and not 2i and 2i + 1
     gain: float = 1.0
-    streams: NDArray[np.int32] | None = None  # [pairs] which of `Batch.streams` has its position, if not the token's
+    streams: NDArray[np.int32] | None = None  # [pairs] for M-RoPE: the axis on which each pair finds its position
 
     def inverse(self) -> "Rope":
-        """Turns the other way, with the same gain."""
+        """The opposite rotation, with the same `mscale`."""
         return replace(self, frequencies=-self.frequencies)
 
     @cached_property
     def table(self) -> NDArray[np.float32]:
-        """[FINE_POSITIONS + coarse steps, cos or sin, pairs]: the turns for p % 256, then those for p - p % 256.
+        """Cosines and sines [FINE_POSITIONS + coarse steps, 2, pairs]: those for p % 256, then those for p - p % 256.
 
-        Their complex product is the turn for p, to float32's precision at any position. Working out a float32
-        angle would lose that, and a row for every position would take tens of megabytes.
+        The complex product of the two is the rotation for position p, to float32's precision at any position. Working
+        out a float32 angle would lose that, and a row for every position would take tens of megabytes.
         """
-        steps = np.concatenate([np.arange(FINE_POSITIONS), np.arange(0, self.positions, FINE_POSITIONS)])
-        angles = np.outer(steps, self.frequencies)
-        turns = np.stack([np.cos(angles), np.sin(angles)], axis=1)
-        turns[:FINE_POSITIONS] *= self.gain
-        return turns.astype(np.float32)
+        fine_positions = np.arange(FINE_POSITIONS)
+        coarse_positions = np.arange(0, self.positions, FINE_POSITIONS)
+        angles = np.outer(np.concatenate([fine_positions, coarse_positions]), self.frequencies)
+        rotations = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+        rotations[:FINE_POSITIONS] *= self.gain
+        return rotations.astype(np.float32)

@@ -7,28 +7,38 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.kernels.backend import Backend, Batch, Buffer, Experts, Floats, Rows, pages_for
+from treadle.kernels.backend import Backend
+from treadle.kernels.batch import Batch, pages_for
 from treadle.kernels.reference import ReferenceBackend
 from treadle.kernels.rope import Rope
+from treadle.kernels.tensors import Buffer, Experts, Floats, Matrix, Rows
 
-TOLERANCE = 0.2  # of the results' root mean square: int8 activations cost up to 0.13, and a fault about 1
+# The largest error allowed, relative to the results' root mean square. Int8 activations cost up to 0.13, and a fault
+# about 1.
+_TOLERANCE = 0.2
 _ROW_COUNTS = (3, 20, 130)  # one for each shape of the GPU's matmul
 _PROMPT_TOKENS = 130  # past the first split of attention
+_MATRIX_ROWS = 24
 _COLUMNS = 256
-# Of a block's float16s, where not just 0.
-_SCALE_OFFSETS = dict.fromkeys(["Q4_1", "Q5_1", "Q4_K", "Q5_K"], (0, 2)) | {
+# The byte offsets of the float16 scales in a block, for the formats that do not have just one at 0.
+_SCALE_OFFSETS = {
+    "Q4_1": (0, 2),
+    "Q5_1": (0, 2),
     "Q2_K": (80, 82),
     "Q3_K": (108,),
+    "Q4_K": (0, 2),
+    "Q5_K": (0, 2),
     "Q6_K": (208,),
     "TQ1_0": (52,),
     "TQ2_0": (64,),
 }
 
-Trial = Callable[[Backend, np.random.Generator], list[Floats]]
+# Runs some operations on random inputs, and returns their results. The same random numbers go to both backends.
+KernelTrial = Callable[[Backend, np.random.Generator], list[Floats]]
 
 
 class SelfTestError(Exception):
-    """The message names the operation that is wrong."""
+    """A backend's results differ from NumPy's. The message names the operation."""
 
 
 def check_kernels(
@@ -40,69 +50,85 @@ def check_kernels(
     value_type: str = "f16",
     expert_formats: Sequence[str] = (),
 ) -> None:
-    """`group` heads share a KV head. What it allocates stays until the backend is closed."""
-    trials: dict[str, Trial] = {f"the {format} matmul": partial(_multiply, format) for format in formats}
-    trials[f"attention over {key_type} and {value_type}"] = partial(_attend, group, head_dim, key_type, value_type)
-    trials |= {f"the {format} experts": partial(_mix, format) for format in expert_formats}
-    trials["sampling"] = _sample
+    """Raise `SelfTestError` unless the backend agrees with NumPy on a model's formats and shape of attention.
+
+    `group` is the number of heads that share a KV head. What this allocates stays until the backend is closed.
+    """
+    trials: dict[str, KernelTrial] = {f"the {format} matmul": partial(_run_matmuls, format) for format in formats}
+    attention = partial(_run_attention, group, head_dim, key_type, value_type)
+    trials[f"attention over {key_type} and {value_type}"] = attention
+    trials |= {f"the {format} experts": partial(_run_experts, format) for format in expert_formats}
+    trials["sampling"] = _run_sampling
     for name, trial in trials.items():
-        results = (trial(each, np.random.default_rng(0)) for each in (backend, ReferenceBackend()))
-        for got, expected in zip(*results, strict=True):
-            error = np.abs(got - expected).max() / np.sqrt(np.mean(expected**2))
-            if not error <= TOLERANCE:  # nor is NaN
+        results = trial(backend, np.random.default_rng(0))
+        expected_results = trial(ReferenceBackend(), np.random.default_rng(0))
+        for result, expected in zip(results, expected_results, strict=True):
+            error = np.abs(result - expected).max() / np.sqrt(np.mean(expected**2))
+            if np.isnan(error) or error > _TOLERANCE:
                 raise SelfTestError(f"{name} differs from NumPy by {error:.0%}")
 
 
-def _multiply(format: str, backend: Backend, rng: np.random.Generator) -> list[Floats]:
-    matrix = backend.matrix(format, (24, _COLUMNS), _random_blocks(rng, format, 24))
+def _run_matmuls(format: str, backend: Backend, rng: np.random.Generator) -> list[Floats]:
+    """A recorded matmul on each number of rows, and then every other operation that reads such a matrix."""
+    matrix = _random_matrix(backend, rng, format, _MATRIX_ROWS)
     norm = backend.norm(rng.uniform(0.5, 1.5, _COLUMNS).astype(np.float32), 1e-5)
     batch = Batch(max(_ROW_COUNTS), 1, pages_for(max(_ROW_COUNTS)), 2)
-    x, out = _random_buffer(backend, rng, batch.rows, _COLUMNS), backend.buffer(batch.rows, matrix.rows)
-    step, results = backend.record(lambda: backend.project(out, x, [matrix], norm)), []
-    for batch.rows.count in _ROW_COUNTS:
+    x = _random_buffer(backend, rng, batch.rows, _COLUMNS)
+    out = backend.buffer(batch.rows, matrix.rows)
+    step = backend.record(lambda: backend.project(out, x, [matrix], norm))
+    results = []
+    for num_rows in _ROW_COUNTS:
+        batch.rows.count = num_rows
         step()
         results.append(backend.read(out))
 
     batch.clear()
     batch.add([23, 0, 7], 0, [0], outputs=2)
-    last, gated = backend.buffer(batch.outputs, _COLUMNS), backend.buffer(batch.outputs, matrix.rows)
-    backend.gather(last, x, batch)
-    backend.project_gated(gated, last, matrix, matrix)
-    backend.project(gated, last, [matrix], add=True)
-    capped, bias = backend.buffer(batch.outputs, matrix.rows), backend.bias(rng.standard_normal(24, np.float32))
-    backend.project_gated(capped, last, matrix, matrix, activation="gelu")
-    backend.project(capped, last, [matrix], add=True, bias=bias, cap=2.0)
-    backend.add_normed(last, _random_buffer(backend, rng, batch.outputs, _COLUMNS), norm)
+    gathered = backend.buffer(batch.outputs, _COLUMNS)
+    gated = backend.buffer(batch.outputs, matrix.rows)
+    backend.gather(gathered, x, batch)
+    backend.project_gated(gated, gathered, matrix, matrix)
+    backend.project(gated, gathered, [matrix], add=True)
+
+    capped = backend.buffer(batch.outputs, matrix.rows)
+    bias = backend.bias(rng.standard_normal(matrix.rows, np.float32))
+    backend.project_gated(capped, gathered, matrix, matrix, activation="gelu")
+    backend.project(capped, gathered, [matrix], add=True, bias=bias, cap=2.0)
+
+    backend.add_normed(gathered, _random_buffer(backend, rng, batch.outputs, _COLUMNS), norm)
     backend.embed(x, matrix, batch, scale=3.0)
-    return [*results, *map(backend.read, (gated, capped, last, x))]
+    return [*results, *map(backend.read, (gated, capped, gathered, x))]
 
 
-def _mix(format: str, backend: Backend, rng: np.random.Generator) -> list[Floats]:
-    """Each row leans so far to its two experts that no rounding changes the choice."""
-    router = np.eye(3, _COLUMNS, dtype=np.float32) / 4
-    stacks = (
-        backend.matrix(format, (3 * _COLUMNS, _COLUMNS), _random_blocks(rng, format, 3 * _COLUMNS)) for _ in "gud"
-    )
-    gate, up, down = stacks
-    experts = Experts(backend.matrix("F32", (3, _COLUMNS), router.view(np.uint8).ravel()), gate, up, down, used=2)
-    x, values = backend.buffer(Rows(20), _COLUMNS), rng.standard_normal((20, _COLUMNS), np.float32)
-    values[:, :3] = [rng.permutation(3) for _ in values]
-    values *= 1e-6  # so that what is added outweighs it
-    backend.write(x, values)
-    backend.add_experts(x, experts, backend.norm(np.ones(_COLUMNS, np.float32), 1e-20))
-    return [backend.read(x) - values]
+def _run_experts(format: str, backend: Backend, rng: np.random.Generator) -> list[Floats]:
+    """Two experts out of three. Each row's router scores are so far apart that no rounding changes its choice."""
+    num_experts = 3
+    num_rows = 20
+    gate, up, down = (_random_matrix(backend, rng, format, num_experts * _COLUMNS) for _ in range(3))
+    router_weights = np.eye(num_experts, _COLUMNS, dtype=np.float32) / 4
+    router = backend.matrix("F32", (num_experts, _COLUMNS), router_weights.view(np.uint8).ravel())
+    x = backend.buffer(Rows(num_rows), _COLUMNS)
+    inputs = rng.standard_normal((num_rows, _COLUMNS), np.float32)
+    inputs[:, :num_experts] = [rng.permutation(num_experts) for _ in range(num_rows)]
+    inputs *= 1e-6  # so that what the experts add outweighs them
+    backend.write(x, inputs)
+    norm = backend.norm(np.ones(_COLUMNS, np.float32), 1e-20)
+    backend.add_experts(x, Experts(router, gate, up, down, used=2), norm)
+    return [backend.read(x) - inputs]
 
 
-def _attend(
+def _run_attention(
     group: int, head_dim: int, key_type: str, value_type: str, backend: Backend, rng: np.random.Generator
 ) -> list[Floats]:
-    """A prompt, and then its next token beside another's first."""
-    pages = pages_for(_PROMPT_TOKENS + 1)
-    batch, table = Batch(_PROMPT_TOKENS, 2, pages, 1), rng.permutation(pages).tolist()
-    cache = backend.cache(pages + 1, 1, head_dim, key_type, value_type)
+    """A prompt, and then its next token beside another sequence's first."""
+    num_pages = pages_for(_PROMPT_TOKENS + 1)
+    batch = Batch(_PROMPT_TOKENS, 2, num_pages, 1)
+    page_table = rng.permutation(num_pages).tolist()
+    cache = backend.cache(num_pages + 1, 1, head_dim, key_type, value_type)
     rope = Rope(10000.0 ** -np.linspace(0, 1, head_dim // 2), _PROMPT_TOKENS + 1)
     qkv = _random_buffer(backend, rng, batch.rows, (group + 2) * head_dim)
-    out, windowed = (backend.buffer(batch.rows, group * head_dim) for _ in range(2))
+    out = backend.buffer(batch.rows, group * head_dim)
+    windowed = backend.buffer(batch.rows, group * head_dim)
 
     def operations() -> None:
         backend.rope_store(qkv, cache, rope, batch)
@@ -110,25 +136,38 @@ def _attend(
         backend.attend(windowed, qkv, cache, head_dim**-0.5, batch, window=9, cap=2.0)
 
     step = backend.record(operations)
-    batch.add([0] * _PROMPT_TOKENS, 0, table, outputs=0)
+    batch.add([0] * _PROMPT_TOKENS, 0, page_table, outputs=0)
     step()
-    prompt = backend.read(out)
+    prefill = backend.read(out)
     batch.clear()
-    batch.add([0], _PROMPT_TOKENS, table, outputs=0)
-    batch.add([0], 0, [pages], outputs=0)
+    batch.add([0], _PROMPT_TOKENS, page_table, outputs=0)
+    batch.add([0], 0, [num_pages], outputs=0)
     step()
-    return [prompt, *backend.read(out), backend.read(windowed)]
+    decode_rows = backend.read(out)
+    return [prefill, *decode_rows, backend.read(windowed)]
 
 
-def _sample(backend: Backend, rng: np.random.Generator) -> list[Floats]:
-    logits, rows = _random_buffer(backend, rng, Rows(2), 1500), np.arange(2, dtype=np.int32)
-    halves = np.full(2, 0.5, np.float32)
-    backend.edit(logits, rows, rows + 700, halves, halves + 4)
-    tokens, best = backend.top_k(logits, rows, 40)
-    totals = backend.log_sum_exp(logits, rows)
-    backend.cut(logits, rows, rows + 5, 2 * halves, np.full(2, np.inf, np.float32), rows)
-    drawn = backend.draw(logits, rows, halves + np.float32(0.4))
-    return [tokens.astype(np.float32), best, np.exp(totals), drawn.astype(np.float32)]
+def _run_sampling(backend: Backend, rng: np.random.Generator) -> list[Floats]:
+    """An edit, a top-k, a cut and a draw, on two rows."""
+
+    def ints(*values: int) -> NDArray[np.int32]:
+        return np.array(values, np.int32)
+
+    def for_both(value: float) -> Floats:
+        return np.full(2, value, np.float32)
+
+    logits = _random_buffer(backend, rng, Rows(2), 1500)
+    rows = ints(0, 1)
+    backend.edit(logits, rows, tokens=ints(700, 701), divisors=for_both(0.5), biases=for_both(4.5))
+    top_tokens, top_logits = backend.top_k(logits, rows, 40)
+    log_totals = backend.log_sum_exp(logits, rows)
+    backend.cut(logits, rows, top_k=ints(5, 6), top_p=for_both(1), depths=for_both(np.inf), min_keep=ints(0, 1))
+    drawn = backend.draw(logits, rows, uniforms=for_both(0.9))
+    return [top_tokens.astype(np.float32), top_logits, np.exp(log_totals), drawn.astype(np.float32)]
+
+
+def _random_matrix(backend: Backend, rng: np.random.Generator, format: str, rows: int) -> Matrix:
+    return backend.matrix(format, (rows, _COLUMNS), _random_blocks(rng, format, rows))
 
 
 def _random_buffer(backend: Backend, rng: np.random.Generator, rows: Rows, width: int) -> Buffer:
@@ -138,13 +177,13 @@ def _random_buffer(backend: Backend, rng: np.random.Generator, rows: Rows, width
 
 
 def _random_blocks(rng: np.random.Generator, format: str, rows: int) -> NDArray[np.uint8]:
-    """Any bytes are a quantised block, so long as its scales are sane."""
+    """A random matrix's bytes, as in a GGUF file. Any bytes are a quantised block, so long as its scales are sane."""
     kind = gguf.GGMLQuantizationType[format]
-    columns, size_bytes = gguf.GGML_QUANT_SIZES[kind]
-    if columns == 1:
+    block_weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    if block_weights == 1:
         weights = rng.standard_normal((rows, _COLUMNS), np.float32) / 16
         return np.asarray(gguf.quants.quantize(weights, kind)).view(np.uint8).ravel()
-    blocks = rng.integers(0, 256, (rows * _COLUMNS // columns, size_bytes), np.uint8)
+    blocks = rng.integers(0, 256, (rows * _COLUMNS // block_weights, block_bytes), np.uint8)
     if format == "MXFP4":  # whose scale is a power of two
         blocks[:, 0] = rng.integers(117, 120, len(blocks))
         return blocks.ravel()
@@ -158,5 +197,5 @@ def _random_blocks(rng: np.random.Generator, format: str, rows: int) -> NDArray[
 
 
 def _random_scales(rng: np.random.Generator, blocks: int) -> NDArray[np.float16]:
-    """[blocks, 1] of about one size, so that no few results outweigh the rest."""
+    """Scales [blocks, 1] of about one size, so that no few results outweigh the rest."""
     return rng.uniform(1e-4, 2e-4, (blocks, 1)).astype("<f2")

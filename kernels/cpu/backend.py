@@ -3,33 +3,22 @@
 import os
 from collections.abc import Callable, Sequence
 from itertools import count, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.kernels.backend import (
-    MAX_CANDIDATES,
-    MAX_HEAD_DIM,
-    Activation,
-    Batch,
-    Bias,
-    Buffer,
-    Cache,
-    Experts,
-    Floats,
-    Ints,
-    Matrix,
-    Norm,
-    Rows,
-)
+from treadle.kernels.backend import Activation
+from treadle.kernels.batch import Batch
 from treadle.kernels.codebooks import CODEBOOK_FORMATS
 from treadle.kernels.cpu.codebooks import packed_codebook
 from treadle.kernels.cpu.free_rows import cpu_free_rows
 from treadle.kernels.cpu.library import load_library
 from treadle.kernels.cpu.memory import Arena, untouched
-from treadle.kernels.host.history import History
+from treadle.kernels.host.history import TokenHistory
 from treadle.kernels.rope import Rope
+from treadle.kernels.sampling import MAX_CANDIDATES, mask_words
+from treadle.kernels.tensors import MAX_HEAD_DIM, Bias, Buffer, Cache, Experts, Floats, Ints, Matrix, Norm, Rows
 
 _ARRAY_TYPES: dict[object, str] = {
     np.dtype("f4"): "float[]",
@@ -39,25 +28,44 @@ _ARRAY_TYPES: dict[object, str] = {
 }
 
 
+class _CpuOperation(NamedTuple):
+    """A `struct op` of api.h."""
+
+    kind: int
+    arguments: Any
+
+
 def instruction_sets() -> list[str]:
-    """Those that this processor runs, best first."""
+    """The instruction sets that have kernels and that this processor runs, best first."""
     ffi, library = load_library()
     names = takewhile(bool, map(library.treadle_instruction_set, count()))
     return [os.fsdecode(ffi.string(name)) for name in names]
 
 
 def matrix_bytes(format: str, rows: int, columns: int) -> int:
+    """The size of a matrix once it is packed for the kernels."""
     _, library = load_library()
     return int(library.treadle_matrix_bytes(getattr(library, format), rows, columns))
 
 
 def page_bytes(kv_heads: int, head_dim: int, key_type: str, value_type: str) -> int:
+    """The size of one page of one layer's KV cache."""
     _, library = load_library()
-    formats = (getattr(library, each.upper()) for each in (key_type, value_type))
-    return int(library.treadle_page_bytes(kv_heads, head_dim, *formats))
+    return int(library.treadle_page_bytes(kv_heads, head_dim, _cache_format(key_type), _cache_format(value_type)))
+
+
+def _cache_format(cache_type: str) -> int:
+    """The `enum format` for one of `KV_CACHE_TYPES`."""
+    _, library = load_library()
+    return int(getattr(library, cache_type.upper()))
 
 
 class CpuBackend:
+    """Runs the operations on a pool of threads, with the kernels of one instruction set.
+
+    `Backend` and `SamplingBackend` say what each operation does.
+    """
+
     device = "cpu"
     slowest_flops = 1e9
     warm_up_rows: tuple[int, ...] = ()
@@ -73,18 +81,20 @@ class CpuBackend:
             raise OSError(f"cannot start {threads} threads")
         self._device = self._ffi.gc(device, self._library.treadle_close)
         self._weights = Arena()
-        self._recording: list[tuple[int, Any]] | None = None
-        self._in_use: list[object] = []  # the arrays that operations not yet run point into
+        self._recording: list[_CpuOperation] | None = None
+        self._in_use: list[object] = []  # what the operations since the last `_compile` point into
 
     def close(self) -> None:
         self._ffi.release(self._device)
+
+    # Memory.
 
     def matrix(self, format: str, shape: tuple[int, int], blocks: NDArray[np.uint8]) -> Matrix:
         rows, columns = shape
         if blocks.size != rows * self._library.treadle_row_bytes(getattr(self._library, format), columns):
             raise ValueError(f"{blocks.size} bytes are not a {format} matrix of {rows} by {columns}")
         matrix = Matrix(format, rows, columns, self._weights.take(matrix_bytes(format, rows, columns)))
-        self._submit("pack", out=self._matrix(matrix), blocks=self._pointer(blocks))
+        self._submit("pack", out=self._matrix_struct(matrix), blocks=self._pointer(blocks))
         return matrix
 
     def norm(self, weights: Floats, epsilon: float) -> Norm:
@@ -96,11 +106,12 @@ class CpuBackend:
     def cache(self, pages: int, kv_heads: int, head_dim: int, key_type: str = "f16", value_type: str = "f16") -> Cache:
         if head_dim > MAX_HEAD_DIM:
             raise ValueError(f"a head of {head_dim} values is more than {MAX_HEAD_DIM}")
-        size = pages * page_bytes(kv_heads, head_dim, key_type, value_type)
-        return Cache(kv_heads, head_dim, key_type, value_type, untouched(size))
+        size_bytes = pages * page_bytes(kv_heads, head_dim, key_type, value_type)
+        return Cache(kv_heads, head_dim, key_type, value_type, untouched(size_bytes))
 
     def buffer(self, rows: Rows, width: int) -> Buffer:
-        return Buffer(rows, width, untouched(4 * rows.capacity * width).view(np.float32).reshape(-1, width))
+        memory = untouched(rows.capacity * width * np.float32().itemsize)
+        return Buffer(rows, width, memory.view(np.float32).reshape(-1, width))
 
     def write(self, buffer: Buffer, values: Floats) -> None:
         buffer.data[: len(values)] = values
@@ -108,19 +119,23 @@ class CpuBackend:
     def read(self, buffer: Buffer) -> Floats:
         return np.array(buffer.data[: buffer.rows.count])
 
+    # The forward pass.
+
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
-        recorded: list[tuple[int, Any]] = []
+        recorded: list[_CpuOperation] = []
         self._recording = recorded
         try:
             operations()
         finally:
             self._recording = None
-        return self._program(recorded)
+        return self._compile(recorded)
 
     def embed(self, out: Buffer, table: Matrix, batch: Batch, scale: float = 1.0) -> None:
-        self._submit("embed", out=self._buffer(out), table=self._matrix(table), batch=self._batch(batch))
+        self._submit(
+            "embed", out=self._buffer_struct(out), table=self._matrix_struct(table), batch=self._batch_struct(batch)
+        )
         if scale != 1:
-            self._submit("scale", x=self._buffer(out), factor=scale)
+            self._submit("scale", x=self._buffer_struct(out), factor=scale)
 
     def project(
         self,
@@ -133,9 +148,8 @@ class CpuBackend:
         cap: float = 0.0,
     ) -> None:
         mode = self._library.PROJECT_ADD if add else self._library.PROJECT_WRITE
-        self._project(
-            out, x, matrices, norm, mode=mode, bias=self._pointer(bias.data) if bias else self._ffi.NULL, cap=cap
-        )
+        bias_pointer = self._pointer(bias.data) if bias else self._ffi.NULL
+        self._project(out, x, matrices, norm, mode=mode, bias=bias_pointer, cap=cap)
 
     def project_gated(
         self,
@@ -150,19 +164,27 @@ class CpuBackend:
         self._project(out, x, [gate, up], norm, mode=mode)
 
     def add_normed(self, out: Buffer, x: Buffer, norm: Norm) -> None:
-        self._submit("add_normed", out=self._buffer(out), x=self._buffer(x), **self._norm(norm))
+        self._submit("add_normed", out=self._buffer_struct(out), x=self._buffer_struct(x), **self._norm_fields(norm))
 
     def add_experts(self, x: Buffer, experts: Experts, norm: Norm) -> None:
-        matrices = {name: self._matrix(getattr(experts, name)) for name in ("router", "gate", "up", "down")}
-        self._submit("experts", x=self._buffer(x), used=experts.used, **matrices, **self._norm(norm))
+        self._submit(
+            "experts",
+            x=self._buffer_struct(x),
+            router=self._matrix_struct(experts.router),
+            gate=self._matrix_struct(experts.gate),
+            up=self._matrix_struct(experts.up),
+            down=self._matrix_struct(experts.down),
+            used=experts.used,
+            **self._norm_fields(norm),
+        )
 
     def rope_store(
         self, qkv: Buffer, cache: Cache, rope: Rope, batch: Batch, norms: tuple[Norm, Norm] | None = None
     ) -> None:
         self._submit(
             "rope_store",
-            qkv=self._buffer(qkv),
-            cache=self._cache(cache),
+            qkv=self._buffer_struct(qkv),
+            cache=self._cache_struct(cache),
             table=self._pointer(rope.table),
             pairs=len(rope.frequencies),
             halves=rope.halves,
@@ -170,28 +192,32 @@ class CpuBackend:
             q_norm=self._pointer(norms[0].data) if norms else self._ffi.NULL,
             k_norm=self._pointer(norms[1].data) if norms else self._ffi.NULL,
             epsilon=norms[0].epsilon if norms else 0,
-            batch=self._batch(batch),
+            batch=self._batch_struct(batch),
         )
 
     def fetch(self, qkv: Buffer, cache: Cache, source: Batch) -> None:
-        self._submit("fetch", qkv=self._buffer(qkv), cache=self._cache(cache), source=self._batch(source))
+        self._submit(
+            "fetch", qkv=self._buffer_struct(qkv), cache=self._cache_struct(cache), source=self._batch_struct(source)
+        )
 
     def attend(
         self, out: Buffer, qkv: Buffer, cache: Cache, scale: float, batch: Batch, window: int = 0, cap: float = 0.0
     ) -> None:
         self._submit(
             "attend",
-            out=self._buffer(out),
-            qkv=self._buffer(qkv),
-            cache=self._cache(cache),
+            out=self._buffer_struct(out),
+            qkv=self._buffer_struct(qkv),
+            cache=self._cache_struct(cache),
             scale=scale,
             window=window,
             cap=cap,
-            batch=self._batch(batch),
+            batch=self._batch_struct(batch),
         )
 
     def gather(self, out: Buffer, x: Buffer, batch: Batch) -> None:
-        self._submit("gather", out=self._buffer(out), x=self._buffer(x), batch=self._batch(batch))
+        self._submit("gather", out=self._buffer_struct(out), x=self._buffer_struct(x), batch=self._batch_struct(batch))
+
+    # Sampling.
 
     def copy_rows(self, out: Buffer, logits: Buffer, rows: Ints) -> None:
         for row in rows.tolist():
@@ -201,109 +227,136 @@ class CpuBackend:
         return np.array(logits.data[row])
 
     def guide(self, logits: Buffer, rows: Ints, negative_rows: Ints, scales: Floats) -> None:
-        self._for_rows("guide", logits, rows, negative_rows=negative_rows, scales=scales)
+        self._submit_for_rows("guide", logits, rows, negative_rows=negative_rows, scales=scales)
 
     def mask(self, logits: Buffer, rows: Ints, allowed: Ints) -> None:
-        if allowed.shape != (len(rows), -(-logits.width // 32)):
+        if allowed.shape != (len(rows), mask_words(logits.width)):
             raise ValueError(f"masks of shape {allowed.shape} do not fit {len(rows)} rows of {logits.width}")
-        self._for_rows("mask", logits, rows, allowed=allowed)
+        self._submit_for_rows("mask", logits, rows, allowed=allowed)
 
     def edit(self, logits: Buffer, rows: Ints, tokens: Ints, divisors: Floats, biases: Floats) -> None:
-        self._for_rows("edit", logits, rows, tokens=tokens, divisors=divisors, biases=biases)
+        self._submit_for_rows("edit", logits, rows, tokens=tokens, divisors=divisors, biases=biases)
 
     def divide(self, logits: Buffer, rows: Ints, divisors: Floats) -> None:
-        self._for_rows("divide", logits, rows, divisors=divisors)
+        self._submit_for_rows("divide", logits, rows, divisors=divisors)
 
     def cut(self, logits: Buffer, rows: Ints, top_k: Ints, top_p: Floats, depths: Floats, min_keep: Ints) -> None:
-        self._for_rows("cut", logits, rows, top_k=top_k, top_p=top_p, depths=depths, min_keep=min_keep)
+        self._submit_for_rows("cut", logits, rows, top_k=top_k, top_p=top_p, depths=depths, min_keep=min_keep)
 
     def pick(self, logits: Buffer, rows: Ints, tokens: Ints) -> Floats:
         return np.asarray(logits.data[rows, tokens])
 
     def log_sum_exp(self, logits: Buffer, rows: Ints) -> Floats:
         out = np.empty(len(rows), np.float32)
-        self._for_rows("log_sum_exp", logits, rows, out=out)
+        self._submit_for_rows("log_sum_exp", logits, rows, out=out)
         return out
 
     def deviation(self, logits: Buffer, rows: Ints) -> Floats:
         out = np.empty(len(rows), np.float32)
-        self._for_rows("deviation", logits, rows, out=out)
+        self._submit_for_rows("deviation", logits, rows, out=out)
         return out
 
-    def top_k(
-        self, logits: Buffer, rows: Ints, k: int, histories: Sequence[History | None] = ()
+    def top_k(self, logits: Buffer, rows: Ints, k: int) -> tuple[Ints, Floats]:
+        return self._top_k(logits, rows, k, self._ffi.NULL)
+
+    def fused_top_k(
+        self, logits: Buffer, rows: Ints, k: int, histories: Sequence[TokenHistory | None]
     ) -> tuple[Ints, Floats]:
-        """A row with a history also gets the stages of its `Fusion`, and those before the cut change `logits`."""
-        if not 1 <= k <= MAX_CANDIDATES:
-            raise ValueError(f"k is {k}, but must be from 1 to {MAX_CANDIDATES}")
-        tokens, values = np.empty((len(rows), k), np.int32), np.empty((len(rows), k), np.float32)
+        """A `FusedTopK`. The penalties cost no pass of their own, since this one has the row in the cache anyway."""
         null = self._ffi.NULL
-        handles = self._ffi.new("struct history *[]", [each.handle if each else null for each in histories])
-        self._for_rows(
-            "top_k", logits, rows, k=k, tokens=tokens, values=values, histories=handles if histories else null
-        )
-        return tokens, values
+        handles = [history.handle if history else null for history in histories]
+        return self._top_k(logits, rows, k, self._ffi.new("struct history *[]", handles))
 
     def draw(self, logits: Buffer, rows: Ints, uniforms: Floats) -> Ints:
         tokens = np.empty(len(rows), np.int32)
-        self._for_rows("draw", logits, rows, uniforms=uniforms, tokens=tokens)
+        self._submit_for_rows("draw", logits, rows, uniforms=uniforms, tokens=tokens)
         return tokens
 
-    def _for_rows(self, name: str, logits: Buffer, rows: Ints, **arguments: object) -> None:
-        fields = {key: self._pointer(each) if isinstance(each, np.ndarray) else each for key, each in arguments.items()}
-        self._submit(name, logits=(self._pointer(logits.data), logits.width, self._pointer(rows), len(rows)), **fields)
+    # Submitting operations.
 
-    def _project(self, out: Buffer, x: Buffer, matrices: Sequence[Matrix], norm: Norm | None, **more: object) -> None:
+    def _top_k(self, logits: Buffer, rows: Ints, k: int, history_handles: Any) -> tuple[Ints, Floats]:
+        if not 1 <= k <= MAX_CANDIDATES:
+            raise ValueError(f"k is {k}, but must be from 1 to {MAX_CANDIDATES}")
+        tokens = np.empty((len(rows), k), np.int32)
+        values = np.empty((len(rows), k), np.float32)
+        self._submit_for_rows("top_k", logits, rows, k=k, tokens=tokens, values=values, histories=history_handles)
+        return tokens, values
+
+    def _submit_for_rows(self, name: str, logits: Buffer, rows: Ints, **arguments: object) -> None:
+        """Submit an operation on some rows of logits. The arrays among its arguments become pointers."""
+        fields = {
+            field: self._pointer(value) if isinstance(value, np.ndarray) else value
+            for field, value in arguments.items()
+        }
+        logits_struct = self._pointer(logits.data), logits.width, self._pointer(rows), len(rows)
+        self._submit(name, logits=logits_struct, **fields)
+
+    def _project(self, out: Buffer, x: Buffer, matrices: Sequence[Matrix], norm: Norm | None, **fields: object) -> None:
         self._submit(
             "project",
-            out=self._buffer(out),
-            x=self._buffer(x),
-            matrices=[self._matrix(matrix) for matrix in matrices],
+            out=self._buffer_struct(out),
+            x=self._buffer_struct(x),
+            matrices=[self._matrix_struct(matrix) for matrix in matrices],
             matrix_count=len(matrices),
-            **self._norm(norm),
-            **more,
+            **self._norm_fields(norm),
+            **fields,
         )
 
-    def _submit(self, name: str, **arguments: object) -> None:
-        operation = getattr(self._library, f"OP_{name.upper()}"), self._ffi.new(f"struct {name}_op *", arguments)
+    def _submit(self, name: str, **fields: object) -> None:
+        """Run the operation whose arguments are a `struct NAME_op` with these fields, or add it to the recording."""
+        kind = getattr(self._library, f"OP_{name.upper()}")
+        operation = _CpuOperation(kind, self._ffi.new(f"struct {name}_op *", fields))
         if self._recording is None:
-            self._program([operation])()
+            self._compile([operation])()
         else:
             self._recording.append(operation)
 
-    def _program(self, operations: list[tuple[int, Any]]) -> Callable[[], None]:
+    def _compile(self, operations: list[_CpuOperation]) -> Callable[[], None]:
+        """A function that runs the operations. It keeps alive all that they point into, which C pointers do not."""
         array = self._ffi.new("struct op[]", operations)
-        kept, self._in_use = (operations, self._in_use), []
+        referents = operations, self._in_use
+        self._in_use = []
 
-        def run(_kept: object = kept) -> None:
+        def run(_referents: object = referents) -> None:
             if not self._library.treadle_run(self._device, array, len(array)):
                 raise MemoryError("no memory for the kernels' scratch space")
 
         return run
 
-    # The structs of api.h, as cffi takes them.
+    # The structs of api.h, as cffi takes them: a tuple has a struct's fields in order.
 
     def _pointer(self, array: NDArray[Any]) -> Any:
-        """cffi refuses an array with gaps, and a pointer of another type than the struct's."""
+        """A pointer to the array's data. cffi refuses an array with gaps, and another type than the struct's."""
         self._in_use.append(array)
         return self._ffi.from_buffer(_ARRAY_TYPES[array.dtype], array)
 
-    def _norm(self, norm: Norm | None) -> dict[str, object]:
+    def _norm_fields(self, norm: Norm | None) -> dict[str, object]:
         return {"norm": self._pointer(norm.data), "epsilon": norm.epsilon} if norm else {}
 
-    def _buffer(self, buffer: Buffer) -> tuple[object, ...]:
+    def _buffer_struct(self, buffer: Buffer) -> tuple[object, ...]:
         return self._pointer(buffer.data), self._pointer(buffer.rows.cell), buffer.width
 
-    def _matrix(self, matrix: Matrix) -> tuple[object, ...]:
+    def _matrix_struct(self, matrix: Matrix) -> tuple[object, ...]:
         format = matrix.format
         codebook = self._pointer(packed_codebook(format)) if format in CODEBOOK_FORMATS else self._ffi.NULL
         return self._pointer(matrix.data), getattr(self._library, format), matrix.rows, matrix.columns, codebook
 
-    def _cache(self, cache: Cache) -> tuple[object, ...]:
-        formats = (getattr(self._library, each.upper()) for each in (cache.key_type, cache.value_type))
-        return self._pointer(cache.data), cache.kv_heads, cache.head_dim, *formats
+    def _cache_struct(self, cache: Cache) -> tuple[object, ...]:
+        key_format = _cache_format(cache.key_type)
+        value_format = _cache_format(cache.value_type)
+        return self._pointer(cache.data), cache.kv_heads, cache.head_dim, key_format, value_format
 
-    def _batch(self, batch: Batch) -> tuple[object, ...]:
-        arrays = batch.tokens, batch.positions, batch.owners, batch.output_rows, batch.starts, batch.pages
-        pointers = map(self._pointer, (batch.sequences.cell, *arrays))
-        return *pointers, batch.pages.shape[1], self._pointer(batch.streams), batch.rows.capacity
+    def _batch_struct(self, batch: Batch) -> tuple[object, ...]:
+        max_pages = batch.pages.shape[1]
+        return (
+            self._pointer(batch.sequences.cell),
+            self._pointer(batch.tokens),
+            self._pointer(batch.positions),
+            self._pointer(batch.owners),
+            self._pointer(batch.output_rows),
+            self._pointer(batch.starts),
+            self._pointer(batch.pages),
+            max_pages,
+            self._pointer(batch.streams),
+            batch.rows.capacity,
+        )

@@ -1,4 +1,4 @@
-"""The small quantisations' codebooks in the form that formats/decoded.h reads."""
+"""The codebooks of the IQ1, IQ2 and IQ3 formats, in the form that formats/decoded.h reads."""
 
 from functools import cache
 
@@ -10,10 +10,15 @@ from treadle.kernels.codebooks import codebook
 
 @cache
 def packed_codebook(format: str) -> NDArray[np.uint16]:
-    """A word for each entry, with a field for each column: its level's rank. Even columns are in the low byte."""
+    """A format's codebook as one 16-bit word for each entry.
+
+    The word has a field for each column, which holds the rank of that column's level among all levels. Even columns
+    are in the low byte, and odd ones in the high byte.
+    """
     levels = codebook(format)
     ranks = np.searchsorted(np.unique(levels), levels)
     columns = np.arange(levels.shape[1])
     field_bits = 16 // len(columns)
-    shifts = columns % 2 * 8 + columns // 2 * field_bits
+    field_in_byte, byte = np.divmod(columns, 2)
+    shifts = byte * 8 + field_in_byte * field_bits
     return np.asarray((ranks << shifts).sum(axis=1), np.uint16)

@@ -11,7 +11,10 @@ from cffi import FFI
 
 @cache
 def load_library() -> tuple[Any, Any]:
-    """Returns the FFI and the library. TREADLE_CPU_LIBRARY names another build, such as one with sanitizers."""
+    """Return cffi's `FFI`, which knows the types of api.h, and the library.
+
+    TREADLE_CPU_LIBRARY names another build, such as one with sanitizers.
+    """
     spec = find_spec("treadle.kernels.cpu._native")
     path = os.environ.get("TREADLE_CPU_LIBRARY") or (spec and spec.origin)
     if not path:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 _HUGE_PAGE_SIZE_FILE = Path("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size")
 _USUAL_HUGE_PAGE_BYTES = 2 << 20
-_LINE_BYTES = 64
+_CACHE_LINE_BYTES = 64
 _ARENA_BLOCK_BYTES = 256 << 20
 _FULL_PAGES_PER_PARTIAL_PAGE = 16  # so that larger huge pages add at most a sixteenth to the weights
 
@@ -28,60 +28,66 @@ def huge_page_bytes() -> int:
         return _USUAL_HUGE_PAGE_BYTES
 
 
-def untouched(size: int) -> NDArray[np.uint8]:
-    """An array of `size` bytes that may be written only in part, as a KV cache or a buffer of activations is."""
+def untouched(size_bytes: int) -> NDArray[np.uint8]:
+    """Allocate bytes that may be written only in part, as a KV cache or a buffer of activations is."""
     if _is_sanitized():
-        return np.zeros(size, np.uint8)
+        return np.zeros(size_bytes, np.uint8)
     page_bytes = huge_page_bytes()
     if page_bytes > _USUAL_HUGE_PAGE_BYTES:
-        return _in_small_pages(size)
-    return _in_huge_pages(size, page_bytes) if size >= page_bytes else _mapped(size, "MADV_NORMAL")
+        return _in_small_pages(size_bytes)
+    if size_bytes >= page_bytes:
+        return _in_huge_pages(size_bytes, page_bytes)
+    return _mapped(size_bytes, "MADV_NORMAL")
 
 
 class Arena:
-    """Lays arrays end to end, so that small matrices share huge pages and a step reads them as one stream."""
+    """Allocates a model's weights end to end, so that small matrices share huge pages and are read as one stream."""
 
     def __init__(self) -> None:
-        self._left: NDArray[np.uint8] = np.empty(0, np.uint8)
-        self._taken_bytes = 0
+        self._free: NDArray[np.uint8] = np.empty(0, np.uint8)  # the rest of the newest block
+        self._allocated_bytes = 0
 
-    def take(self, size: int) -> NDArray[np.uint8]:
-        """An array of `size` bytes, all of which the caller will write."""
+    def take(self, size_bytes: int) -> NDArray[np.uint8]:
+        """Allocate bytes, all of which the caller will write."""
         if _is_sanitized():
-            return untouched(size)
-        if size > len(self._left):
-            self._left = self._new_block(max(size, _ARENA_BLOCK_BYTES))
-        taken, self._left = self._left[:size], self._left[size + -size % _LINE_BYTES :]
-        self._taken_bytes += size
-        return taken
+            return untouched(size_bytes)
+        if size_bytes > len(self._free):
+            self._free = self._new_block(max(size_bytes, _ARENA_BLOCK_BYTES))
+        array = self._free[:size_bytes]
+        padding_bytes = -size_bytes % _CACHE_LINE_BYTES
+        self._free = self._free[size_bytes + padding_bytes :]
+        self._allocated_bytes += size_bytes
+        return array
 
-    def _new_block(self, least_bytes: int) -> NDArray[np.uint8]:
-        """A block wastes the unwritten part of the last page that is used in it."""
+    def _new_block(self, min_bytes: int) -> NDArray[np.uint8]:
+        """Map at least `min_bytes`, in huge pages if the unwritten part of the last one would be a small waste."""
         page_bytes = huge_page_bytes()
         worthwhile_bytes = _FULL_PAGES_PER_PARTIAL_PAGE * page_bytes
-        if page_bytes <= _USUAL_HUGE_PAGE_BYTES or self._taken_bytes >= worthwhile_bytes:
-            return _in_huge_pages(max(least_bytes, worthwhile_bytes), page_bytes)
-        return _in_small_pages(least_bytes)
+        if page_bytes <= _USUAL_HUGE_PAGE_BYTES or self._allocated_bytes >= worthwhile_bytes:
+            return _in_huge_pages(max(min_bytes, worthwhile_bytes), page_bytes)
+        return _in_small_pages(min_bytes)
 
 
-def _in_huge_pages(size: int, page_bytes: int) -> NDArray[np.uint8]:
-    array = _mapped(size + page_bytes, "MADV_HUGEPAGE")
+def _in_huge_pages(size_bytes: int, page_bytes: int) -> NDArray[np.uint8]:
+    """Map an array that starts on a huge page."""
+    array = _mapped(size_bytes + page_bytes, "MADV_HUGEPAGE")
     start = -array.ctypes.data % page_bytes
-    return array[start : start + size]
+    return array[start : start + size_bytes]
 
 
-def _in_small_pages(size: int) -> NDArray[np.uint8]:
-    """The advice is for a kernel that is set to use huge pages always."""
-    return _mapped(size, "MADV_NOHUGEPAGE")
+def _in_small_pages(size_bytes: int) -> NDArray[np.uint8]:
+    """Map an array that gets no huge pages, even from a kernel that is set to use them always."""
+    return _mapped(size_bytes, "MADV_NOHUGEPAGE")
 
 
-def _mapped(size: int, advice: str) -> NDArray[np.uint8]:
-    memory = mmap.mmap(-1, max(1, size), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+def _mapped(size_bytes: int, advice: str) -> NDArray[np.uint8]:
+    """Map anonymous memory. `advice` is the name of one of `mmap`'s constants for madvise."""
+    memory = mmap.mmap(-1, max(1, size_bytes), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
         memory.madvise(getattr(mmap, advice))
-    return np.frombuffer(memory, np.uint8)[:size]
+    return np.frombuffer(memory, np.uint8)[:size_bytes]
 
 
 def _is_sanitized() -> bool:
-    """AddressSanitizer knows the bounds only of what came from malloc."""
+    """Whether this runs under AddressSanitizer, which knows the bounds only of what came from malloc."""
     return "ASAN_OPTIONS" in os.environ

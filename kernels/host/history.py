@@ -1,4 +1,4 @@
-"""Token counts and repeated runs, in C on the host, whichever backend holds the logits. See sampling/history.h."""
+"""A request's token history, for the penalties and DRY. kernels/cpu/sampling/history.h has the data structure."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,71 +7,98 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.kernels.backend import Floats, Ints
 from treadle.kernels.cpu.library import load_library
+from treadle.kernels.tensors import Floats, Ints
 
-ENDS_BREAKER, IS_BREAKER = 1, 2  # a token's flags
+# A token's flags, as in `enum token_flags`.
+ENDS_BREAKER = 1  # One of DRY's sequence breakers ends within the token.
+IS_BREAKER = 2  # The token holds a whole one.
 
+# As in `enum penalty`. The first is the repeat, frequency and presence penalties together.
 Penalty = Literal["PENALTIES", "DRY"]
 
 
-class HistorySettings(NamedTuple):
-    window: int  # of the penalties; 0 is off
-    repeat: float
-    older_repeat: float  # for a token seen only in the older half of the window
-    frequency: float
-    presence: float
-    dry_window: int
-    dry_allowed: int
+class PenaltySettings(NamedTuple):
+    """The strengths and windows of the penalties, by their names in `struct history_settings`."""
+
+    penalty_window: int  # in tokens; 0 is off
+    repeat_penalty: float
+    older_repeat_penalty: float  # for a token that is only in the older half of the window
+    frequency_penalty: float
+    presence_penalty: float
+    dry_window: int  # in tokens; 0 is off
+    dry_allowed_length: int
     dry_multiplier: float
     dry_base: float
 
 
-class Fusion(NamedTuple):
-    """The stages that the CPU's top-k does for a row as it cuts it. Each side has at most one of each penalty."""
+class FusedPenalties(NamedTuple):
+    """The penalties that a fused top-k applies to a row as it cuts it. Each side has at most one of each."""
 
-    before: tuple[Penalty, ...] = ()
-    top_k: int = 0  # 0 leaves the cut to the call
-    after: tuple[Penalty, ...] = ()
+    before_top_k: tuple[Penalty, ...] = ()
+    top_k: int = 0  # 0 is the k of the call
+    after_top_k: tuple[Penalty, ...] = ()
 
 
-class History:
+class TokenHistory:
     """Up to `capacity` tokens, each of which the caller has checked to be in the vocabulary."""
 
-    def __init__(self, settings: HistorySettings, fusion: Fusion, vocab_size: int, capacity: int) -> None:
-        self._ffi, self._library = ffi, library = load_library()
-        before, after = ([getattr(library, name) for name in side] for side in (fusion.before, fusion.after))
-        whole = ffi.new("struct history_settings *", (*settings, before, fusion.top_k, after))
-        opened = library.treadle_history_open(whole, vocab_size, capacity)
+    def __init__(self, settings: PenaltySettings, fused: FusedPenalties, vocab_size: int, capacity: int) -> None:
+        ffi, library = load_library()
+        self._ffi = ffi
+        self._library = library
+        fields = {
+            **settings._asdict(),
+            "before_top_k": [getattr(library, penalty) for penalty in fused.before_top_k],
+            "top_k": fused.top_k,
+            "after_top_k": [getattr(library, penalty) for penalty in fused.after_top_k],
+        }
+        opened = library.treadle_history_open(ffi.new("struct history_settings *", fields), vocab_size, capacity)
         if not opened:
             raise MemoryError("no memory for a request's token counts")
         self.handle = ffi.gc(opened, library.treadle_history_close)
-        # Takes a token and its flags, and says whether there was room. It is called for every token of every stream.
+        # Adds a token with its flags, and says whether there was room. It is called for every token of every stream,
+        # so no Python method stands between the caller and the C.
         self.push: Callable[[int, int], bool] = partial(library.treadle_history_push, self.handle)
 
     def extend(self, tokens: Ints, flags: NDArray[np.uint8]) -> None:
-        pointers = self._ffi.from_buffer("int32_t[]", tokens), self._ffi.from_buffer("uint8_t[]", flags)
-        if not self._library.treadle_history_extend(self.handle, *pointers, len(tokens)):
+        """Add `tokens` [n] with their `flags` [n]."""
+        tokens_pointer = self._ffi.from_buffer("int32_t[]", tokens)
+        flags_pointer = self._ffi.from_buffer("uint8_t[]", flags)
+        if not self._library.treadle_history_extend(self.handle, tokens_pointer, flags_pointer, len(tokens)):
             raise MemoryError("no room for a request's token counts")
 
     def rewind(self, count: int) -> None:
+        """Remove the last `count` tokens."""
         self._library.treadle_history_rewind(self.handle, count)
 
 
-class EditList:
-    """Room for a batch's sparse edits. It is kept between steps, since fresh memory would cost more than they do."""
+class LogitEdits(NamedTuple):
+    """The arguments of `SamplingBackend.edit`, each [edits]."""
+
+    rows: Ints
+    tokens: Ints
+    divisors: Floats
+    biases: Floats
+
+
+class PenaltyEditBuffer:
+    """Lists a batch's penalties as sparse edits. It lasts between steps: fresh memory would cost more than they do."""
 
     def __init__(self) -> None:
-        self._room = np.empty((4, 0), np.int32)
+        self._storage = np.empty((4, 0), np.int32)  # a row for each field of `LogitEdits`
 
-    def of(self, penalty: Penalty, histories: Sequence[History], rows: Ints) -> tuple[Ints, Ints, Floats, Floats]:
-        """The arguments of `Backend.edit`, valid until the next call."""
+    def list_edits(self, penalty: Penalty, histories: Sequence[TokenHistory], rows: Ints) -> LogitEdits:
+        """The edits that each history makes to its row of `rows` [histories]. They are valid until the next call."""
         ffi, library = load_library()
+        kind = getattr(library, penalty)
         handles = ffi.new("struct history *[]", [history.handle for history in histories])
-        arguments = getattr(library, penalty), handles, len(histories)
-        if (needed := library.treadle_history_edit_room(*arguments)) > self._room.shape[1]:
-            self._room = np.empty((4, 2 * needed), np.int32)
-        start, stride = ffi.cast("char *", self._room.ctypes.data), self._room.strides[0]
-        out = ffi.new("struct edits *", [ffi.cast("void *", start + index * stride) for index in range(4)])
-        listed = self._room[:, : library.treadle_history_edits(*arguments, ffi.from_buffer("int32_t[]", rows), out)]
-        return listed[0], listed[1], listed[2].view(np.float32), listed[3].view(np.float32)
+        max_edits = library.treadle_history_max_edits(kind, handles, len(histories))
+        if max_edits > self._storage.shape[1]:
+            self._storage = np.empty((4, 2 * max_edits), np.int32)
+        start = ffi.cast("char *", self._storage.ctypes.data)
+        stride_bytes = self._storage.strides[0]
+        out = ffi.new("struct edits *", [ffi.cast("void *", start + index * stride_bytes) for index in range(4)])
+        count = library.treadle_history_edits(kind, handles, len(histories), ffi.from_buffer("int32_t[]", rows), out)
+        listed = self._storage[:, :count]
+        return LogitEdits(listed[0], listed[1], listed[2].view(np.float32), listed[3].view(np.float32))

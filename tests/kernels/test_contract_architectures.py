@@ -9,7 +9,8 @@ from tests.kernels.devices import HALF_ERROR, open_named, rounds_to_half
 from tests.kernels.test_contract_attention import attention, largest_error, mean_error, random_qkv
 from tests.support.buffers import filled, floats
 from tests.support.weights import exact_in_int8, random_blocks
-from treadle.kernels.backend import Batch, Experts, Rows
+from treadle.kernels.batch import Batch
+from treadle.kernels.tensors import Experts, Rows
 
 
 def matrix(backend, seed, format, rows, columns):
@@ -32,7 +33,7 @@ def test_a_product_gets_its_bias_and_then_its_cap(backend, reference, add, cap):
     x[0] *= 4096
     shapes = [("Q4_K", 19), ("Q8_0", 5), ("Q8_0", 32)]
     products = np.concatenate([x @ matrix(reference, 1, *shape, 256).data.T for shape in shapes], axis=1) + bias
-    expected = (cap * np.tanh(products / cap) if cap else products) + start * add
+    expected = (cap * np.tanh(products / cap) if cap else products) + (start if add else 0)
     inputs, matrices = filled(backend, x), [matrix(backend, 1, *shape, 256) for shape in shapes]
     out = filled(backend, start, inputs.rows)
     backend.project(out, inputs, matrices, add=add, bias=backend.bias(bias), cap=cap)
@@ -43,11 +44,13 @@ def test_a_product_gets_its_bias_and_then_its_cap(backend, reference, add, cap):
 def test_the_gated_matmul_applies_gelu_even_to_huge_gates(backend, reference):
     x, results = exact_in_int8(np.random.default_rng(3), 11, 96), []
     x[0] *= 2.0**40
-    for each in (backend, reference):
-        inputs = filled(each, x)
-        out = each.buffer(inputs.rows, 27)
-        each.project_gated(out, inputs, *(matrix(each, seed, "Q8_0", 27, 96) for seed in (0, 1)), activation="gelu")
-        results.append(each.read(out))
+    for implementation in (backend, reference):
+        inputs = filled(implementation, x)
+        out = implementation.buffer(inputs.rows, 27)
+        implementation.project_gated(
+            out, inputs, *(matrix(implementation, seed, "Q8_0", 27, 96) for seed in (0, 1)), activation="gelu"
+        )
+        results.append(implementation.read(out))
     np.testing.assert_allclose(results[0][1:], results[1][1:], atol=1e-4)
     np.testing.assert_allclose(results[0][0], results[1][0], atol=1e-5 * np.abs(results[1][0]).max())
 
@@ -66,8 +69,8 @@ def test_a_normed_row_is_added(backend, width):
 def test_attention_with_a_window_and_a_cap_matches(backend, reference, window, cap):
     shape, steps = (4, 2, 16), [(120, 1), (270, 131), (1, 1)]
     got, expected = (
-        np.concatenate(attention(each, shape, random_qkv(shape, 391, 133), steps, window=window, cap=cap))
-        for each in (backend, reference)
+        np.concatenate(attention(implementation, shape, random_qkv(shape, 391, 133), steps, window=window, cap=cap))
+        for implementation in (backend, reference)
     )
     np.testing.assert_allclose(got, expected, atol=largest_error(backend))
     assert np.abs(got - expected).mean() < mean_error(backend)
@@ -118,11 +121,11 @@ def mixture(backend, formats, count, used, width, inner, router=None):
         (("IQ2_XXS", "IQ1_M", "IQ3_S"), (3, 2, 256, 256), 7, 0.15),
     ],
 )
-def test_each_row_adds_its_best_experts_by_their_shares(backend, reference, formats, sizes, rows, error):
+def test_each_row_adds_its_best_experts_by_their_routing_weights(backend, reference, formats, sizes, rows, error):
     x = np.random.default_rng(0).standard_normal((rows, sizes[2]))
-    got, expected = (mixture(each, formats, *sizes)(x) for each in (backend, reference))
+    got, expected = (mixture(implementation, formats, *sizes)(x) for implementation in (backend, reference))
     assert np.abs(expected - x).mean() > 0.1
-    np.testing.assert_allclose(got, expected, atol=error + 30 * HALF_ERROR * rounds_to_half(backend))
+    np.testing.assert_allclose(got, expected, atol=error + (30 * HALF_ERROR if rounds_to_half(backend) else 0))
 
 
 def test_the_lower_expert_wins_a_tie_and_nan_stays_in_its_row(backend, reference):
@@ -130,7 +133,8 @@ def test_the_lower_expert_wins_a_tie_and_nan_stays_in_its_row(backend, reference
     x[2, 5] = np.nan
     with np.errstate(invalid="ignore"):
         got, expected = (
-            mixture(each, ["F16"] * 3, 40, 3, 32, 32, np.zeros((40, 32)))(x) for each in (backend, reference)
+            mixture(implementation, ["F16"] * 3, 40, 3, 32, 32, np.zeros((40, 32)))(x)
+            for implementation in (backend, reference)
         )
     assert np.isnan(got[2]).all()
     np.testing.assert_allclose(got, expected, atol=30 * HALF_ERROR)
@@ -140,7 +144,8 @@ def test_the_lower_expert_wins_a_tie_and_nan_stays_in_its_row(backend, reference
 def test_a_rows_experts_give_the_same_bits_alone_in_a_batch_and_recorded(backend, format):
     x, run = floats(np.random.default_rng(0).standard_normal((140, 64))), mixture(backend, [format] * 3, 3, 2, 64, 32)
     together = run(x)
-    buffer = backend.buffer(rows := Rows(140), 64)
+    rows = Rows(140)
+    buffer = backend.buffer(rows, 64)
     step = backend.record(lambda: backend.add_experts(buffer, *run.parts))
     for first, end in [(0, 1), (139, 140), (5, 5), (20, 25), (100, 133)]:
         rows.count = end - first

@@ -7,7 +7,7 @@ import pytest
 
 from tests.kernels.devices import HALF_ERROR, open_named, rounds_to_half
 from tests.support.buffers import filled
-from treadle.kernels.backend import Batch, pages_for
+from treadle.kernels.batch import Batch, pages_for
 from treadle.kernels.rope import Rope
 
 SHAPES = [(9, 3, 64), (4, 4, 16), (7, 1, 40), (10, 2, 6), (50, 1, 8), (2, 1, 256)]  # heads, KV heads, head size
@@ -70,7 +70,9 @@ def test_attention_over_a_mixed_ragged_batch_matches(backend, reference, shape):
         random_qkv(shape, 275, 1, 130, 17),
         [(120, 1, 127, 0), (153, 0, 1, 16), (1, 0, 1, 1), (1, 0, 1, 0)],
     )
-    got, expected = (np.concatenate(attention(each, shape, sequences, steps)) for each in (backend, reference))
+    got, expected = (
+        np.concatenate(attention(implementation, shape, sequences, steps)) for implementation in (backend, reference)
+    )
     np.testing.assert_allclose(got, expected, atol=largest_error(backend))
     assert np.abs(got - expected).mean() < mean_error(backend)
 
@@ -80,7 +82,8 @@ def test_attention_over_a_mixed_ragged_batch_matches(backend, reference, shape):
 def test_attention_over_a_quantised_cache_matches(backend, reference, shape, types):
     sequences, steps = random_qkv(shape, 140, 19), [(139, 2), (1, 17)]
     got, expected = (
-        np.concatenate(attention(each, shape, sequences, steps, types=types)) for each in (backend, reference)
+        np.concatenate(attention(implementation, shape, sequences, steps, types=types))
+        for implementation in (backend, reference)
     )
     np.testing.assert_allclose(got, expected, atol=3e-2)
     assert np.abs(got - expected).mean() < mean_error(backend)
@@ -102,7 +105,9 @@ def test_attention_is_the_same_bits_however_it_is_chunked_batched_and_threaded(
 def test_values_beyond_float16_and_huge_scores_stay_finite(backend, reference):
     [sequence] = random_qkv((2, 1, 16), 140)
     sequence[130] *= 1e6
-    got, expected = (attention(each, (2, 1, 16), [sequence], [(140,)])[0] for each in (backend, reference))
+    got, expected = (
+        attention(implementation, (2, 1, 16), [sequence], [(140,)])[0] for implementation in (backend, reference)
+    )
     np.testing.assert_allclose(got, expected, rtol=2e-3, atol=largest_error(backend))
 
 
@@ -112,21 +117,31 @@ def test_rope_holds_float32s_precision_at_any_position(backend, reference, posit
     batch, [rows] = Batch(12, 1, 8192, 1), random_qkv((3, 1, 64), 12)
     batch.add([0] * 12, position, np.arange(8192) % 2, outputs=0)
     results = []
-    for each in (backend, reference):
-        qkv = filled(each, rows, batch.rows)
-        each.rope_store(qkv, each.cache(2, 1, 64), rope_for(rotated, 131_072), batch)
-        results.append(each.read(qkv)[:, : 3 * 64])
+    for implementation in (backend, reference):
+        qkv = filled(implementation, rows, batch.rows)
+        implementation.rope_store(qkv, implementation.cache(2, 1, 64), rope_for(rotated, 131_072), batch)
+        results.append(implementation.read(qkv)[:, : 3 * 64])
     np.testing.assert_allclose(*results, atol=2e-6)
 
 
-def test_each_head_of_q_and_k_is_normed_before_it_turns(backend, reference):
+def test_each_head_of_q_and_k_is_normed_before_it_is_rotated(backend, reference):
     batch, [rows] = Batch(20, 1, 2, 1), random_qkv((4, 2, 40), 20)
     batch.add([0] * 20, 0, [1, 0], outputs=0)
     weights, results = np.random.default_rng(0).uniform(0.5, 1.5, (2, 40)).astype(np.float32), []
-    for each in (backend, reference):
-        qkv, out, cache = filled(each, rows * 3, batch.rows), each.buffer(batch.rows, 160), each.cache(2, 2, 40)
-        each.rope_store(qkv, cache, rope_for(40), batch, (each.norm(weights[0], 1e-2), each.norm(weights[1], 1e-2)))
-        each.attend(out, qkv, cache, 0.15, batch)
-        results.append((each.read(qkv)[:, :160], each.read(out)))
+    for implementation in (backend, reference):
+        qkv, out, cache = (
+            filled(implementation, rows * 3, batch.rows),
+            implementation.buffer(batch.rows, 160),
+            implementation.cache(2, 2, 40),
+        )
+        implementation.rope_store(
+            qkv,
+            cache,
+            rope_for(40),
+            batch,
+            (implementation.norm(weights[0], 1e-2), implementation.norm(weights[1], 1e-2)),
+        )
+        implementation.attend(out, qkv, cache, 0.15, batch)
+        results.append((implementation.read(qkv)[:, :160], implementation.read(out)))
     np.testing.assert_allclose(results[0][0], results[1][0], atol=3e-6)
     np.testing.assert_allclose(results[0][1], results[1][1], atol=2e-2)

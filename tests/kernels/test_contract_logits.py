@@ -9,6 +9,7 @@ WIDTHS = [1, 7, 300, 5003, 49_152]
 
 
 def hard_rows(width):
+    """Logits [11, width] that are hard to rank: flat, tied, sorted, mostly banned, with NaN, or far below 0."""
     rng = np.random.default_rng(width)
     normal = rng.standard_normal(width) * 3
     return floats(
@@ -33,7 +34,9 @@ def hard_rows(width):
 def test_top_k_gives_the_best_in_order_with_ties_to_the_lower_id(backend, reference, width, k):
     logits = hard_rows(width)
     rows = ints(range(len(logits)))[::-1].copy()
-    got, expected = (each.top_k(filled(each, logits), rows, k) for each in (backend, reference))
+    got, expected = (
+        implementation.top_k(filled(implementation, logits), rows, k) for implementation in (backend, reference)
+    )
     np.testing.assert_array_equal(got[0], expected[0])
     np.testing.assert_array_equal(got[1], expected[1])
 
@@ -41,11 +44,15 @@ def test_top_k_gives_the_best_in_order_with_ties_to_the_lower_id(backend, refere
 @pytest.mark.parametrize("width", WIDTHS)
 def test_log_sum_exp_matches(backend, reference, width):
     logits = hard_rows(width)
-    results = [each.log_sum_exp(filled(each, logits), ints(range(len(logits)))) for each in (backend, reference)]
+    results = [
+        implementation.log_sum_exp(filled(implementation, logits), ints(range(len(logits))))
+        for implementation in (backend, reference)
+    ]
     np.testing.assert_allclose(*results, rtol=1e-6, atol=1e-6)
 
 
 def survivors(backend, logits, top_k, top_p, depth, min_keep):
+    """Which logits a cut keeps, having checked that it leaves those unchanged."""
     buffer, count = filled(backend, logits), len(logits)
     settings = ints([top_k] * count), floats([top_p] * count), floats([depth] * count), ints([min_keep] * count)
     backend.cut(buffer, ints(range(count)), *settings)
@@ -70,7 +77,7 @@ def test_a_cut_keeps_what_its_filters_would(backend, reference, width, top_k, to
     logits = hard_rows(width)
     got = survivors(backend, logits, top_k, top_p, depth, min_keep)
     # The masses are float32, so the edge of top-p may fall either way within their error.
-    slack = 2e-6 * (0 < top_p < 1)
+    slack = 2e-6 if 0 < top_p < 1 else 0
     assert (got >= survivors(reference, logits, top_k, top_p - slack, depth, min_keep)).all()
     assert (got <= survivors(reference, logits, top_k, top_p + slack, depth, min_keep)).all()
 
@@ -82,8 +89,10 @@ def test_a_draw_lands_where_the_running_sum_passes_the_uniform(backend, referenc
     rows = ints(range(len(logits)))
     for uniform in (0, 0.123, 0.77, 1 - 2**-24):
         got, least, most = (
-            each.draw(filled(each, logits), rows, floats([np.clip(u, 0, 1 - 2**-24)] * len(rows)))
-            for each, u in [(backend, uniform), (reference, uniform - 2e-6), (reference, uniform + 2e-6)]
+            implementation.draw(
+                filled(implementation, logits), rows, floats([np.clip(nudged, 0, 1 - 2**-24)] * len(rows))
+            )
+            for implementation, nudged in [(backend, uniform), (reference, uniform - 2e-6), (reference, uniform + 2e-6)]
         )
         assert ((got == -1) == (least == -1)).all()
         assert ((least <= got) & (got <= most)).all()
@@ -93,11 +102,15 @@ def test_a_draw_lands_where_the_running_sum_passes_the_uniform(backend, referenc
 @pytest.mark.parametrize("width", WIDTHS)
 def test_the_deviation_is_that_of_the_finite_logits(backend, reference, width):
     logits = np.concatenate([hard_rows(width), hard_rows(width)[:1] * np.float32(1e30)])
-    results = [each.deviation(filled(each, logits), ints(range(len(logits)))) for each in (backend, reference)]
+    results = [
+        implementation.deviation(filled(implementation, logits), ints(range(len(logits))))
+        for implementation in (backend, reference)
+    ]
     np.testing.assert_allclose(*results, rtol=1e-5)
 
 
 def changed(backend, logits, operation, *arguments):
+    """The logits after an operation that changes them in place."""
     buffer = filled(backend, logits)
     getattr(backend, operation)(buffer, *arguments)
     return backend.read(buffer)

@@ -9,9 +9,10 @@ import pytest
 from tests.kernels.devices import HALF_ERROR, rounds_to_half, wanted_devices
 from tests.support.buffers import filled
 from tests.support.weights import block_columns, exact_in_int8, random_blocks
-from treadle.kernels.backend import FORMATS, Batch, Rows
+from treadle.kernels.batch import Batch
 from treadle.kernels.codebooks import codebook
 from treadle.kernels.cuda import layouts
+from treadle.kernels.tensors import FORMATS, Rows
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 
@@ -42,7 +43,7 @@ def weights_of(rng, columns, *shapes):
 
 
 @every_format
-@pytest.mark.parametrize("device", ["cuda", *["cpu"] * ("cpu" in wanted_devices())])
+@pytest.mark.parametrize("device", ["cuda", "cpu"] if "cpu" in wanted_devices() else ["cuda"])
 def test_a_matrix_takes_within_two_percent_of_its_bytes_in_a_file(device, format):
     rows, columns = 14_336, 4096  # Llama-3.1-8B's gate
     if device == "cuda":
@@ -62,10 +63,10 @@ def test_an_embedding_is_the_dequantised_row(backend, reference, format):
     batch = Batch(40, 1, 3, 1)
     batch.add(range(36, -1, -1), 0, [0, 1, 2], outputs=0)
     results = []
-    for each in (backend, reference):
-        out = each.buffer(batch.rows, columns)
-        each.embed(out, each.matrix(format, (37, columns), blocks), batch)
-        results.append(each.read(out))
+    for implementation in (backend, reference):
+        out = implementation.buffer(batch.rows, columns)
+        implementation.embed(out, implementation.matrix(format, (37, columns), blocks), batch)
+        results.append(implementation.read(out))
     np.testing.assert_allclose(*results, rtol=1e-6, atol=1e-8)
 
 
@@ -131,7 +132,9 @@ def test_scales_far_beyond_float16s_range_keep_their_value(backend, reference, f
     blocks[:, :, 0] = exponents[:, None]
     weights, x = [(format, len(exponents), blocks.ravel())], exact_in_int8(rng, rows, 64)
     sizes = 2.0 ** (np.maximum(exponents, 32) - 128)  # Subnormal scales may count as zero.
-    np.testing.assert_allclose(*(project(each, weights, x) / sizes for each in (backend, reference)), atol=1e-4)
+    np.testing.assert_allclose(
+        *(project(implementation, weights, x) / sizes for implementation in (backend, reference)), atol=1e-4
+    )
 
 
 @every_format
@@ -140,7 +143,7 @@ def test_a_normed_matmul_adds_to_its_output_within_int8s_error(backend, referenc
     weights = weights_of(rng, columns, (format, 21))
     x, start = rng.standard_normal((9, columns)) * 50, rng.standard_normal((9, 21))
     norm = rng.uniform(0.5, 1.5, columns).astype(np.float32)
-    results = [project(each, weights, x, norm, start) for each in (backend, reference)]
+    results = [project(implementation, weights, x, norm, start) for implementation in (backend, reference)]
     # A sum of about 1, whose terms are each rounded, errs by about 0.4 of `HALF_ERROR`. This is five times that.
     float_error = 2 * HALF_ERROR if rounds_to_half(backend) else 1e-5
     np.testing.assert_allclose(*results, atol=float_error if block_columns(format) == 1 else 0.05)
@@ -163,7 +166,7 @@ def test_the_gated_matmul_applies_silu_even_to_huge_gates(backend, reference, fo
     rng, columns = np.random.default_rng(3), ragged_columns(formats[0])
     weights, x = weights_of(rng, columns, *((format, 27) for format in formats)), exact_in_int8(rng, 11, columns)
     x[0] *= 1024
-    got, expected = (project(each, weights, x, gated=True) for each in (backend, reference))
+    got, expected = (project(implementation, weights, x, gated=True) for implementation in (backend, reference))
     np.testing.assert_allclose(got[1:], expected[1:], atol=1e-4 + 4 * truncation_error(backend, formats))
     np.testing.assert_allclose(got[0], expected[0], atol=1e-5 * np.abs(expected[0]).max())
 
@@ -194,7 +197,8 @@ def test_a_recording_follows_the_row_count_and_the_buffers(backend, reference):
     matrix = backend.matrix("Q8_0", (16, 64), weights[0][2])
     x, out = backend.buffer(rows, 64), backend.buffer(rows, 16)
     step = backend.record(lambda: backend.project(out, x, [matrix]))
-    for rows.count in (12, 1, 0, 9):
+    for count in (12, 1, 0, 9):
+        rows.count = count
         values = exact_in_int8(rng, 12, 64)
         backend.write(x, values)
         step()

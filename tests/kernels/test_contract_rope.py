@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.buffers import filled
-from treadle.kernels.backend import Batch
+from treadle.kernels.batch import Batch
 from treadle.workers.models.rope import RopeSettings
 
 HEAD, LAST = 64, 131_072
@@ -27,27 +27,29 @@ SCALINGS = {
     "yarn": RopeSettings("yarn", 1e6, 0.25, 32768, ext_factor=1),
     "half yarn": RopeSettings("yarn", 1e4, 0.125, 4096, ext_factor=0.5, attn_factor=0.9, beta_fast=16, beta_slow=2),
 }
-POSITIONS = np.array([[0, 1, 255, 256, 4097, 70_001, LAST]] * 4) // np.array([[1], [2], [3], [7]])  # [streams, rows]
+POSITIONS = np.array([[0, 1, 255, 256, 4097, 70_001, LAST]] * 4) // np.array([[1], [2], [3], [7]])  # [axes, rows]
 
 
-def turned(head, streams, s, mode, n, sections, factors):
+def rotated(head, positions, settings, mode, dims, sections, factors):
+    """One head after RoPE, by the formulas. `positions` has the token's position on each of M-RoPE's axes."""
     out = head.astype(np.float64)
     for i, factor in enumerate(factors):
-        j, stream, exponent = i % sum(sections) if sections else i, 0, i
+        j, axis, exponent = i % sum(sections) if sections else i, 0, i
         if mode == "interleaved":
-            stream = j % 3 if j < 3 * sections[j % 3] else 3
+            axis = j % 3 if j < 3 * sections[j % 3] else 3
         elif sections:
-            stream = next(k for k in range(4) if j < sum(sections[: k + 1]))
-            exponent = j - sum(sections[:stream]) if mode == "vision" else i
-        raw = int(streams[stream]) * s.freq_base ** (-2 * exponent / n) / factor
-        angle, gain = s.freq_scale * raw, s.attn_factor
-        if s.ext_factor:
+            axis = next(k for k in range(4) if j < sum(sections[: k + 1]))
+            exponent = j - sum(sections[:axis]) if mode == "vision" else i
+        raw = int(positions[axis]) * settings.freq_base ** (-2 * exponent / dims) / factor
+        angle, gain = settings.freq_scale * raw, settings.attn_factor
+        if settings.ext_factor:
             fast, slow = (
-                n * log(s.orig_tokens / (2 * pi * r)) / (2 * log(s.freq_base)) for r in (s.beta_fast, s.beta_slow)
+                dims * log(settings.orig_tokens / (2 * pi * beta)) / (2 * log(settings.freq_base))
+                for beta in (settings.beta_fast, settings.beta_slow)
             )
-            low, high = max(0, floor(fast)), min(n - 1, ceil(slow))
-            mix = s.ext_factor * (1 - min(max((i - low) / max(0.001, high - low), 0), 1))
-            angle, gain = (1 - mix) * angle + mix * raw, gain * (1 + 0.1 * log(1 / s.freq_scale))
+            low, high = max(0, floor(fast)), min(dims - 1, ceil(slow))
+            mix = settings.ext_factor * (1 - min(max((i - low) / max(0.001, high - low), 0), 1))
+            angle, gain = (1 - mix) * angle + mix * raw, gain * (1 + 0.1 * log(1 / settings.freq_scale))
         first, second = (2 * i, 2 * i + 1) if mode == "norm" else (i, i + len(factors))
         x, y = out[first], out[second]
         out[first], out[second] = gain * (x * cos(angle) - y * sin(angle)), gain * (x * sin(angle) + y * cos(angle))
@@ -64,7 +66,7 @@ def one_row_a_sequence():
 
 @pytest.mark.parametrize("scaling", SCALINGS)
 @pytest.mark.parametrize(("mode", "dims", "sections"), MODES)
-def test_q_and_cached_k_turn_as_the_formulas_say_and_the_inverse_undoes_it(
+def test_q_and_cached_k_rotate_as_the_formulas_say_and_the_inverse_undoes_it(
     backend, reference, mode, dims, sections, scaling
 ):
     rng, batch, settings = np.random.default_rng(0), one_row_a_sequence(), SCALINGS[scaling]
@@ -72,22 +74,22 @@ def test_q_and_cached_k_turn_as_the_formulas_say_and_the_inverse_undoes_it(
     rope, rows = settings.rope(dims, LAST + 1, mode, sections, factors), rng.standard_normal((7, 3, HEAD), np.float32)
     expected = np.array(
         [
-            [turned(h, at, settings, mode, dims, sections, factors) for h in row[:2]]
-            for row, at in zip(rows, POSITIONS.T, strict=True)
+            [rotated(head, positions, settings, mode, dims, sections, factors) for head in row[:2]]
+            for row, positions in zip(rows, POSITIONS.T, strict=True)
         ]
     )
-    for each in (backend, reference):
-        qkv, cache = filled(each, rows.reshape(7, -1), batch.rows), each.cache(7, 1, HEAD)
-        each.rope_store(qkv, cache, rope, batch)
-        each.fetch(qkv, cache, batch)
-        q, k, v = each.read(qkv).reshape(7, 3, HEAD).swapaxes(0, 1)
+    for implementation in (backend, reference):
+        qkv, cache = filled(implementation, rows.reshape(7, -1), batch.rows), implementation.cache(7, 1, HEAD)
+        implementation.rope_store(qkv, cache, rope, batch)
+        implementation.fetch(qkv, cache, batch)
+        q, k, v = implementation.read(qkv).reshape(7, 3, HEAD).swapaxes(0, 1)
         np.testing.assert_allclose(q, expected[:, 0], atol=3e-6)
         np.testing.assert_allclose(k, expected[:, 1], rtol=1e-3, atol=3e-6)
         np.testing.assert_array_equal(v, rows[:, 2].astype(np.float16))
 
-        each.rope_store(qkv, cache, rope.inverse(), batch)
+        implementation.rope_store(qkv, cache, rope.inverse(), batch)
         gains = np.where(np.arange(HEAD) < 2 * len(factors), rope.gain**2, 1)
-        np.testing.assert_allclose(each.read(qkv)[:, :HEAD], rows[:, 0] * gains, atol=5e-6)
+        np.testing.assert_allclose(implementation.read(qkv)[:, :HEAD], rows[:, 0] * gains, atol=5e-6)
 
 
 def test_a_quantised_cache_reads_back_within_its_step(backend):

@@ -10,7 +10,7 @@ from tests.kernels.devices import cpu_names, open_named
 from tests.kernels.test_contract_attention import largest_error, random_qkv, rope_for
 from tests.kernels.test_contract_logits import hard_rows
 from tests.support.buffers import filled, ints
-from treadle.kernels.backend import PAGE_TOKENS, Batch, pages_for
+from treadle.kernels.batch import PAGE_TOKENS, Batch, pages_for
 
 CPU_NAMES = cpu_names()
 
@@ -89,6 +89,8 @@ def test_top_k_is_exact_when_many_threads_share_each_row(reference, name, k):
     logits = hard_rows(49_157)
     rows = ints(range(len(logits)))
     with closing(open_named(name, 64)) as backend:
-        got, expected = (each.top_k(filled(each, logits), rows, k) for each in (backend, reference))
+        got, expected = (
+            implementation.top_k(filled(implementation, logits), rows, k) for implementation in (backend, reference)
+        )
     np.testing.assert_array_equal(got[0], expected[0])
     np.testing.assert_array_equal(got[1], expected[1])
