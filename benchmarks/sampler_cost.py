@@ -21,7 +21,7 @@ PENALTIES = {
     "dry_multiplier": 0.8,
     "dry_penalty_last_n": 1024,
 }
-# Each setting's users. Eight guided ones make as many sequences as sixteen plain.
+# Each setting's number of users, and their fields. Eight guided ones make as many sequences as sixteen plain.
 SETTINGS: dict[str, tuple[int, dict[str, Any]]] = {
     "plain": (16, {}),
     "penalties and DRY": (16, PENALTIES),
@@ -31,6 +31,8 @@ SETTINGS: dict[str, tuple[int, dict[str, Any]]] = {
 
 
 async def seconds_for(http: aiohttp.ClientSession, rng: random.Random, users: int, settings: dict[str, Any]) -> float:
+    """How long it takes this many users to stream one answer each, all at once."""
+
     async def ask() -> None:
         prompt, negative = (" ".join(rng.choices(WORDS, k=64)) for _ in range(2))
         body = {"prompt": prompt, "negative_prompt": negative, "max_tokens": 96, "ignore_eos": True, "stream": True}
@@ -44,12 +46,15 @@ async def seconds_for(http: aiohttp.ClientSession, rng: random.Random, users: in
 
 
 async def measure(url: str, rounds: int) -> None:
-    rng, names = random.Random(0), list(SETTINGS)
+    """Print each setting's throughput relative to plain."""
+    rng = random.Random(0)
+    names = list(SETTINGS)
     times: dict[str, list[float]] = {name: [] for name in names}
     async with aiohttp.ClientSession(url) as http:
-        await seconds_for(http, rng, 16, {})
-        for turn in range(rounds):
-            for name in names[turn % len(names) :] + names[: turn % len(names)]:
+        await seconds_for(http, rng, 16, {})  # warms the server up
+        for round_index in range(rounds):
+            first = round_index % len(names)
+            for name in names[first:] + names[:first]:
                 times[name].append(await seconds_for(http, rng, *SETTINGS[name]))
     for name in names[1:]:
         ratios = [plain / own for plain, own in zip(times["plain"], times[name], strict=True)]

@@ -1,122 +1,123 @@
-"""From a request's settings to the stages that have something to do."""
+"""Plans a request's sampler chain: which stages run, in what order, and where.
 
-from collections.abc import Callable, Iterable
+The plan depends on the request alone and never on the batch, which is how a seed gives the same bits in any batch.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from treadle.kernels.backend import MAX_CANDIDATES
-from treadle.kernels.host.history import Fusion, Penalty
+from treadle.kernels.host.history import FusedPenalties, Penalty
 from treadle.workers.protocol.sampling_params import SamplingParams
-from treadle.workers.sampling.history import has_dry, has_penalties
+from treadle.workers.sampling.stages import SAMPLERS, STAGES
+
+_ALLOWED_WITH_MIROSTAT = ("penalties", "dry")
 
 
 @dataclass(frozen=True, slots=True)
-class Sampler:
-    """A name that an order may hold."""
+class SamplerChain:
+    """A request's active stages in order. A position is an index into `stages`.
 
-    letter: str
-    label: str  # in the log, as llama-server writes it
-    is_on: Callable[[SamplingParams], bool]
-    spares_best: bool = False  # it only ever drops tokens, and never the best
-    spellings: tuple[str, ...] = ()
+    On a backend with no fused top-k, the stages before `candidates_from` run over the full vocabulary, and the rest on
+    candidates. A fused top-k takes over the stages from `fused_from` up to `fused_until`, from either side.
+    """
 
-
-SAMPLERS = {
-    "top_k": Sampler("k", "top-k", lambda s: s.top_k > 0, True),
-    "penalties": Sampler("e", "penalties", has_penalties),
-    "dry": Sampler("d", "dry", has_dry),
-    "top_n_sigma": Sampler("s", "top-n-sigma", lambda s: s.top_n_sigma > 0, True),
-    "top_a": Sampler("o", "top-a", lambda s: s.top_a > 0, True),
-    "tfs_z": Sampler("f", "tail-free", lambda s: s.tfs_z < 1, True, ("tfs", "tfs-z")),
-    "typ_p": Sampler("y", "typical", lambda s: s.typical_p < 1, False, ("typ-p", "typ", "typical_p", "typical-p")),
-    "top_p": Sampler("p", "top-p", lambda s: s.top_p < 1, True, ("nucleus",)),
-    "min_p": Sampler("m", "min-p", lambda s: s.min_p > 0, True),
-    "xtc": Sampler("x", "xtc", lambda s: s.xtc_probability > 0 and s.xtc_threshold <= 0.5),
-    "temperature": Sampler(
-        "t",
-        "temperature",
-        lambda s: s.temperature != 1 or s.dynatemp_range > 0 or s.smoothing_factor > 0,
-        False,
-        ("temp",),
-    ),
-    "adaptive_p": Sampler("a", "adaptive-p", lambda s: s.adaptive_target >= 0),
-}
-
-# These stages see each candidate. Before them, a row must leave the backend.
-NEED_CANDIDATES = frozenset({"tfs_z", "typ_p", "shaped_temperature", "adaptive_p"})
-_PENALTIES: dict[str, Penalty] = {"penalties": "PENALTIES", "dry": "DRY"}
+    stages: tuple[str, ...]  # keys of `STAGES`
+    candidate_forms: tuple[str, ...]  # each one's `on_candidates`, or "" if it has none
+    candidates_from: int
+    leaves_backend: bool  # If not, the token is drawn from the full vocabulary.
+    num_candidates: int  # how many the row needs where it leaves, or 0 for all that have survived
+    fused: FusedPenalties
+    fused_from: int
+    fused_until: int
 
 
-def plan_chain(settings: SamplingParams, vocab_size: int) -> tuple[str, ...]:
+def plan_chain(params: SamplingParams, vocab_size: int) -> SamplerChain:
+    stages = _active_stages(params, vocab_size)
+    leaving = (position for position, name in enumerate(stages) if STAGES[name].leaves_backend(params))
+    candidates_from = next(leaving, len(stages))
+    leaves_backend = candidates_from < len(stages)
+    num_kept = STAGES[stages[candidates_from]].num_kept if leaves_backend else None
+    fused = _plan_fusion(stages, candidates_from, params) if leaves_backend else FusedPenalties()
+    fused_until = candidates_from
+    if fused.after_top_k:
+        fused_until += 1 + len(fused.after_top_k)  # the top-k itself, and the penalties after it
+    return SamplerChain(
+        stages=stages,
+        candidate_forms=tuple(STAGES[name].on_candidates or "" for name in stages),
+        candidates_from=candidates_from,
+        leaves_backend=leaves_backend,
+        num_candidates=num_kept(params) if num_kept else 0,
+        fused=fused,
+        fused_from=candidates_from - len(fused.before_top_k),
+        fused_until=fused_until,
+    )
+
+
+def _active_stages(params: SamplingParams, vocab_size: int) -> tuple[str, ...]:
     """The names of the stages that give this request's distribution, with no idle one among them."""
-    names = [name for name in settings.samplers if SAMPLERS[name].is_on(settings)]
-    if settings.top_k >= vocab_size:
+    names = [name for name in params.samplers if SAMPLERS[name].is_active(params)]
+    if params.top_k >= vocab_size:
         names = [name for name in names if name != "top_k"]
-    if settings.mirostat:
-        names = [name for name in names if name in ("penalties", "dry")]
-        names += ["temperature"] * (settings.temperature != 1) + [f"mirostat_{settings.mirostat}"]
-    elif settings.dynatemp_range > 0 or (settings.smoothing_factor > 0 and settings.temperature > 0):
-        names = ["shaped_temperature" if name == "temperature" else name for name in names]
-    if "adaptive_p" in names:
-        names = [*(name for name in names if name != "adaptive_p"), "adaptive_p"]
-    if settings.temperature <= 0 and "temperature" in names:  # Nothing after it can change a lone token.
-        del names[names.index("temperature") :]
-        while names and SAMPLERS[names[-1]].spares_best:
+    if params.mirostat:
+        names = [name for name in names if name in _ALLOWED_WITH_MIROSTAT]
+        if params.temperature != 1:
+            names.append("temperature")
+        names.append(f"mirostat_{params.mirostat}")
+    elif params.dynatemp_range > 0 or (params.smoothing_factor > 0 and params.temperature > 0):
+        names = ["dynamic_temperature" if name == "temperature" else name for name in names]
+    if "adaptive_p" in names:  # It learns from the draw, so it runs once, and last.
+        names = [name for name in names if name != "adaptive_p"]
+        names.append("adaptive_p")
+    if params.temperature <= 0 and "temperature" in names:
+        del names[names.index("temperature") :]  # Nothing after it can change a lone token.
+        while names and STAGES[names[-1]].keeps_best:
             names.pop()
         names.append("greedy")
     return tuple(names)
 
 
-def end_on_backend(chain: tuple[str, ...], settings: SamplingParams) -> int:
-    """The place in the chain of the first stage that is done on candidates."""
-    for place, name in enumerate(chain):
-        if (
-            (name == "top_k" and settings.top_k <= MAX_CANDIDATES)
-            or (name == "xtc" and xtc_tokens(settings) > MAX_CANDIDATES)
-            or name in NEED_CANDIDATES
-            or name == "greedy"
-        ):
-            return place
-    return len(chain)
-
-
-def xtc_tokens(settings: SamplingParams) -> float:
-    """How many of the best tokens tell what XTC drops: all that can reach its threshold, and those it must leave."""
-    return 1 / max(settings.xtc_threshold, 1 / MAX_CANDIDATES) + 1 + settings.min_keep
-
-
-def plan_fusion(chain: tuple[str, ...], end: int, settings: SamplingParams) -> Fusion:
-    """The penalties next to the place where a row leaves the backend."""
-    if end == len(chain):
-        return Fusion()
-    before = _leading_penalties(reversed(chain[:end]))[::-1]
-    if chain[end] != "top_k":
-        return Fusion(before)
-    return Fusion(before, settings.top_k, _leading_penalties(chain[end + 1 :]))
+def _plan_fusion(stages: tuple[str, ...], candidates_from: int, params: SamplingParams) -> FusedPenalties:
+    """The penalties on either side of the position where a row leaves the backend."""
+    nearest_first = _leading_penalties(reversed(stages[:candidates_from]))
+    before = tuple(reversed(nearest_first))
+    if stages[candidates_from] != "top_k":
+        return FusedPenalties(before)
+    return FusedPenalties(before, params.top_k, _leading_penalties(stages[candidates_from + 1 :]))
 
 
 def _leading_penalties(names: Iterable[str]) -> tuple[Penalty, ...]:
-    found: list[Penalty] = []
+    """The stages at the start of `names` that can be fused, up to the first that cannot or that repeats."""
+    penalties: list[Penalty] = []
     for name in names:
-        if name not in _PENALTIES or _PENALTIES[name] in found:
+        penalty = STAGES[name].fused_as
+        if penalty is None or penalty in penalties:
             break
-        found.append(_PENALTIES[name])
-    return tuple(found)
+        penalties.append(penalty)
+    return tuple(penalties)
 
 
 def whole_row_stage(settings: SamplingParams, vocab_size: int) -> str | None:
-    """The stage, if any, that needs candidates before anything has cut the vocabulary down."""
-    for name in plan_chain(settings, vocab_size):
-        if name in NEED_CANDIDATES:
-            return "temperature" if name == "shaped_temperature" else name
-        if name in ("min_p", "top_a", "top_n_sigma") or (name == "top_k" and settings.top_k <= MAX_CANDIDATES):
-            break
+    """The sampler, if any, that makes this chain slow, by bringing the full vocabulary to the host to be sorted.
+
+    That is one which runs only on candidates, and comes before anything has cut the vocabulary down.
+    """
+    for name in _active_stages(settings, vocab_size):
+        stage = STAGES[name]
+        if stage.keeps_few or stage.is_top_k_of_candidates(settings):
+            return None
+        if stage.on_full_vocabulary is None:
+            return stage.variant_of or name
     return None
 
 
 def describe_order(settings: SamplingParams) -> str:
-    names = [name for name in settings.samplers if name != "adaptive_p"]
-    last = "adaptive-p" if "adaptive_p" in settings.samplers and settings.adaptive_target >= 0 else "dist"
+    """The order as llama-server logs it, with idle samplers too: `logit-bias -> top-k -> temperature -> dist`."""
     if settings.mirostat:
-        names = [*(name for name in names if name in ("penalties", "dry")), "temperature"]
-        last = f"mirostat-{settings.mirostat}"
-    return " -> ".join(["logit-bias", *(SAMPLERS[name].label for name in names), last])
+        names = [name for name in settings.samplers if name in _ALLOWED_WITH_MIROSTAT]
+        names.append("temperature")
+        draw = f"mirostat-{settings.mirostat}"
+    else:
+        names = [name for name in settings.samplers if name != "adaptive_p"]
+        adaptive_p = SAMPLERS["adaptive_p"]
+        draw = adaptive_p.label if "adaptive_p" in settings.samplers and adaptive_p.is_active(settings) else "dist"
+    return " -> ".join(["logit-bias", *(SAMPLERS[name].label for name in names), draw])

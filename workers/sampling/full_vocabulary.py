@@ -1,144 +1,195 @@
-"""The stages on whole rows, which stay on the backend. Each is a sparse edit or a threshold, so nothing is sorted."""
+"""The stages' forms over the full vocabulary, for rows that stay on the backend.
+
+Each is a sparse edit or a threshold, so nothing is sorted. A threshold is given as a depth: how far below the row's
+best logit a token may lie.
+"""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf, log
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from treadle.kernels.backend import Backend, Buffer, Floats, Ints
-from treadle.kernels.host.history import EditList, Penalty
-from treadle.workers.sampling.order import xtc_tokens
-from treadle.workers.sampling.state import SamplingState
+from treadle.kernels.host.history import Penalty, PenaltyEditBuffer
+from treadle.kernels.sampling import MAX_CANDIDATES, SamplingBackend
+from treadle.kernels.tensors import Buffer, Floats, Ints
+from treadle.workers.protocol.sampling_params import SamplingParams
+
+if TYPE_CHECKING:  # A state plans its chain from the table of stages, which names the functions here.
+    from treadle.workers.sampling.state import SamplingState
 
 Doubles = NDArray[np.float64]
 
-MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-20, 1e30  # as in candidates.c
-_MIROSTAT_TOKENS = 100
+# As in kernels/cpu/sampling/candidates.c.
+_MIN_TEMPERATURE = 1e-20
+_MAX_TEMPERATURE = 1e30
+_MIROSTAT_FIT_TOKENS = 100  # how many of the best tokens mirostat 1 fits Zipf's law to
 
 
 @dataclass(slots=True)
-class WideRows:
-    backend: Backend
+class FullVocabularyRows:
+    """The rows of a step that run one stage together."""
+
+    backend: SamplingBackend
     logits: Buffer
-    edit_list: EditList
-    indices: Ints
-    rows: list[SamplingState]
-    places: list[int]  # how far each row is along its chain
+    edit_buffer: PenaltyEditBuffer
+    indices: Ints  # [rows] in `logits`
+    states: list["SamplingState"]
+    positions: list[int]  # of this stage in each row's chain. A stage that also does a row's next one adds 1
 
-    def setting(self, name: str) -> Doubles:
-        return np.array([getattr(row.settings, name) for row in self.rows], np.float64)
+    def param(self, name: str) -> Doubles:
+        """[rows] one field of each row's `SamplingParams`."""
+        return np.array([getattr(state.params, name) for state in self.states], np.float64)
 
-    def best_log_chances(self, k: int) -> tuple[Ints, Doubles]:
+    def top_logprobs(self, k: int) -> tuple[Ints, Doubles]:
+        """The best tokens [rows, k] and their logprobs."""
         tokens, logits = self.backend.top_k(self.logits, self.indices, k)
-        return tokens, logits - self.backend.log_sum_exp(self.logits, self.indices).astype(np.float64)[:, None]
+        log_totals = self.backend.log_sum_exp(self.logits, self.indices).astype(np.float64)
+        return tokens, logits - log_totals[:, None]
+
+    def best_logprob(self) -> Doubles:
+        """[rows] the logprob of each row's best token."""
+        _, logprobs = self.top_logprobs(1)
+        return logprobs[:, 0]
 
     def cut(self, top_k: ArrayLike = 0, top_p: ArrayLike = 1, depths: ArrayLike = inf, min_keep: ArrayLike = 0) -> None:
-        """A depth below 0 is one that even the best misses, which is then kept alone."""
-        count, width = len(self.rows), self.logits.width
+        """`SamplingBackend.cut`, with each argument a number or [rows].
+
+        A depth below 0 is one that even the best token misses, which is then kept alone.
+        """
+        num_rows = len(self.states)
+        vocab_size = self.logits.width
         top_k = np.where(np.less(depths, 0), 1, top_k)
         self.backend.cut(
             self.logits,
             self.indices,
-            np.full(count, np.minimum(top_k, width), np.int32),
-            np.full(count, top_p, np.float32),
-            np.full(count, np.fmax(depths, 0), np.float32),
-            np.full(count, np.minimum(min_keep, width), np.int32),
+            np.full(num_rows, np.minimum(top_k, vocab_size), np.int32),
+            np.full(num_rows, top_p, np.float32),
+            np.full(num_rows, np.fmax(depths, 0), np.float32),
+            np.full(num_rows, np.minimum(min_keep, vocab_size), np.int32),
         )
 
 
-def ints(values: Iterable[int]) -> Ints:
+def int32_array(values: Iterable[int]) -> Ints:
     return np.fromiter(values, np.int32)
 
 
-def floats(values: Iterable[float]) -> Floats:
+def float32_array(values: Iterable[float]) -> Floats:
     return np.fromiter(values, np.float32)
 
 
-def add_biases(backend: Backend, logits: Buffer, indices: Sequence[int], biases: Sequence[dict[int, float]]) -> None:
+def add_biases(
+    backend: SamplingBackend, logits: Buffer, indices: Sequence[int], biases: Sequence[dict[int, float]]
+) -> None:
+    """Add to each row of `indices` its biases, which are by token."""
     rows: list[int] = []
     tokens: list[int] = []
     amounts: list[float] = []
-    for index, each in zip(indices, biases, strict=True):
-        rows += [index] * len(each)
-        tokens += each
-        amounts += each.values()
+    for index, row_biases in zip(indices, biases, strict=True):
+        rows += [index] * len(row_biases)
+        tokens += row_biases
+        amounts += row_biases.values()
     if tokens:
-        backend.edit(logits, ints(rows), ints(tokens), floats([1.0] * len(tokens)), floats(amounts))
+        divisors = np.ones(len(tokens), np.float32)
+        backend.edit(logits, int32_array(rows), int32_array(tokens), divisors, float32_array(amounts))
 
 
-def top_k(w: WideRows) -> None:
-    w.cut(top_k=w.setting("top_k"))
+def top_k(rows: FullVocabularyRows) -> None:
+    """Runs only for a k above `MAX_CANDIDATES`. A smaller one takes the row off the backend."""
+    rows.cut(top_k=rows.param("top_k"))
 
 
-def penalties(w: WideRows) -> None:
-    _penalise(w, "PENALTIES")
+def penalties(rows: FullVocabularyRows) -> None:
+    """The repeat, frequency and presence penalties."""
+    _penalise(rows, "PENALTIES")
 
 
-def dry(w: WideRows) -> None:
-    _penalise(w, "DRY")
+def dry(rows: FullVocabularyRows) -> None:
+    """Penalises the tokens that would extend a repeat."""
+    _penalise(rows, "DRY")
 
 
-def _penalise(w: WideRows, penalty: Penalty) -> None:
-    w.backend.edit(w.logits, *w.edit_list.of(penalty, [row.history for row in w.rows], w.indices))
+def _penalise(rows: FullVocabularyRows, penalty: Penalty) -> None:
+    histories = [state.history for state in rows.states]
+    rows.backend.edit(rows.logits, *rows.edit_buffer.list_edits(penalty, histories, rows.indices))
 
 
-def top_n_sigma(w: WideRows) -> None:
-    w.cut(depths=w.setting("top_n_sigma") * w.backend.deviation(w.logits, w.indices))
+def top_n_sigma(rows: FullVocabularyRows) -> None:
+    """Keeps the tokens within some standard deviations of the best logit."""
+    rows.cut(depths=rows.param("top_n_sigma") * rows.backend.deviation(rows.logits, rows.indices))
 
 
-def top_a(w: WideRows) -> None:
-    w.cut(depths=-np.log(w.setting("top_a")) - w.best_log_chances(1)[1][:, 0])
+def top_a(rows: FullVocabularyRows) -> None:
+    """Keeps the tokens whose probability reaches top_a times the square of the best one's."""
+    rows.cut(depths=-np.log(rows.param("top_a")) - rows.best_logprob())
 
 
-def top_p(w: WideRows) -> None:
-    """A min-p that comes next is done in the same cut. It is usually the tighter, which spares top-p's search."""
-    depths = [inf] * len(w.rows)
-    for index, (row, place) in enumerate(zip(w.rows, w.places, strict=True)):
-        if row.chain[place + 1 : place + 2] == ("min_p",):
-            depths[index] = -log(row.settings.min_p)
-            w.places[index] += 1
-    w.cut(top_p=w.setting("top_p"), depths=depths, min_keep=w.setting("min_keep"))
+def top_p(rows: FullVocabularyRows) -> None:
+    """Keeps the fewest of the best tokens that hold the mass.
+
+    A min-p that comes next is done in the same cut. It is usually the tighter, which spares top-p's search.
+    """
+    depths = [inf] * len(rows.states)
+    for index, state in enumerate(rows.states):
+        stages = state.chain.stages
+        next_position = rows.positions[index] + 1
+        if next_position < len(stages) and stages[next_position] == "min_p":
+            depths[index] = -log(state.params.min_p)
+            rows.positions[index] = next_position
+    rows.cut(top_p=rows.param("top_p"), depths=depths, min_keep=rows.param("min_keep"))
 
 
-def min_p(w: WideRows) -> None:
-    w.cut(depths=-np.log(w.setting("min_p")), min_keep=w.setting("min_keep"))
+def min_p(rows: FullVocabularyRows) -> None:
+    """Keeps the tokens whose probability reaches a share of the best one's."""
+    rows.cut(depths=-np.log(rows.param("min_p")), min_keep=rows.param("min_keep"))
 
 
-def xtc(w: WideRows) -> None:
-    struck = [index for index, row in enumerate(w.rows) if row.xtc_strikes(w.places[index])]
-    if not struck:
+def xtc_tokens_needed(params: SamplingParams) -> float:
+    """How many of the best tokens tell what XTC drops: all that can reach its threshold, and those it must leave."""
+    return 1 / max(params.xtc_threshold, 1 / MAX_CANDIDATES) + 1 + params.min_keep
+
+
+def xtc(rows: FullVocabularyRows) -> None:
+    """Excludes the top choices: by chance, drops all but the last of the tokens that reach the threshold."""
+    firing = [index for index, state in enumerate(rows.states) if state.xtc_fires(rows.positions[index])]
+    if not firing:
         return
-    w = WideRows(w.backend, w.logits, w.edit_list, w.indices[struck], [w.rows[index] for index in struck], [])
-    tokens, log_chances = w.best_log_chances(int(max(xtc_tokens(row.settings) for row in w.rows)))
-    dropped = ((np.exp(log_chances) >= w.setting("xtc_threshold")[:, None]).sum(axis=1) - 1).clip(0)
-    dropped[(log_chances > -inf).sum(axis=1) - dropped < w.setting("min_keep")] = 0
-    bans = [dict.fromkeys(best[:count].tolist(), -inf) for best, count in zip(tokens, dropped, strict=True)]
-    add_biases(w.backend, w.logits, w.indices.tolist(), bans)
+    rows = replace(rows, indices=rows.indices[firing], states=[rows.states[index] for index in firing], positions=[])
+    tokens, logprobs = rows.top_logprobs(int(max(xtc_tokens_needed(state.params) for state in rows.states)))
+    num_above_threshold = (np.exp(logprobs) >= rows.param("xtc_threshold")[:, None]).sum(axis=1)
+    num_dropped = (num_above_threshold - 1).clip(0)
+    num_left = (logprobs > -inf).sum(axis=1) - num_dropped
+    num_dropped[num_left < rows.param("min_keep")] = 0
+    bans = [dict.fromkeys(best[:count].tolist(), -inf) for best, count in zip(tokens, num_dropped, strict=True)]
+    add_biases(rows.backend, rows.logits, rows.indices.tolist(), bans)
 
 
-def temperature(w: WideRows) -> None:
-    w.backend.divide(
-        w.logits, w.indices, w.setting("temperature").clip(MIN_TEMPERATURE, MAX_TEMPERATURE).astype(np.float32)
-    )
+def temperature(rows: FullVocabularyRows) -> None:
+    divisors = rows.param("temperature").clip(_MIN_TEMPERATURE, _MAX_TEMPERATURE).astype(np.float32)
+    rows.backend.divide(rows.logits, rows.indices, divisors)
 
 
-def mirostat_mu(row: SamplingState) -> float:
-    return 2 * row.settings.mirostat_tau if row.state is None else row.state
-
-
-def mirostat_1(w: WideRows) -> None:
+def mirostat_1(rows: FullVocabularyRows) -> None:
     """Fits Zipf's exponent to the best tokens, and keeps as many as should give a surprise of mu."""
-    _, logits = w.backend.top_k(w.logits, w.indices, _MIROSTAT_TOKENS)
-    known = logits[:, 1:] > -inf
-    steps = np.where(known, np.log1p(1 / np.arange(1, _MIROSTAT_TOKENS)), 0)
-    falls = np.where(known, -np.diff(logits.astype(np.float64)), 0)
-    exponents = (steps * falls).cumsum(axis=1)[:, -1] / (steps * steps).cumsum(axis=1)[:, -1]
-    excess, mu = exponents - 1, np.array([mirostat_mu(row) for row in w.rows])
-    counts = (excess * np.exp2(mu) / (1 - float(w.logits.width) ** -excess)) ** (1 / exponents)
-    w.cut(top_k=np.fmax(np.floor(counts), 1))
+    _, logits = rows.backend.top_k(rows.logits, rows.indices, _MIROSTAT_FIT_TOKENS)
+    is_finite = logits[:, 1:] > -inf
+    log_rank_steps = np.where(is_finite, np.log1p(1 / np.arange(1, _MIROSTAT_FIT_TOKENS)), 0)
+    logit_drops = np.where(is_finite, -np.diff(logits.astype(np.float64)), 0)
+    exponents = _sum_in_order(log_rank_steps * logit_drops) / _sum_in_order(log_rank_steps * log_rank_steps)
+    epsilon = exponents - 1
+    mu = np.array([state.mirostat_mu for state in rows.states])
+    counts = (epsilon * np.exp2(mu) / (1 - float(rows.logits.width) ** -epsilon)) ** (1 / exponents)
+    rows.cut(top_k=np.fmax(np.floor(counts), 1))
 
 
-def mirostat_2(w: WideRows) -> None:
-    w.cut(depths=np.array([mirostat_mu(row) for row in w.rows]) * log(2) + w.best_log_chances(1)[1][:, 0])
+def mirostat_2(rows: FullVocabularyRows) -> None:
+    """Keeps the tokens whose surprise is at most mu."""
+    mu = np.array([state.mirostat_mu for state in rows.states])
+    rows.cut(depths=mu * log(2) + rows.best_logprob())
+
+
+def _sum_in_order(terms: Doubles) -> Doubles:
+    """[rows] the sums of [rows, n], from left to right. `sum` does not promise an order."""
+    return terms.cumsum(axis=1)[:, -1]

@@ -1,4 +1,7 @@
-"""A request's history as the penalties and DRY see it. The counting is in C; what breaks a run is decided here."""
+"""Keeps a request's `TokenHistory` up to date, for the penalties and DRY.
+
+The counting is in C. Which tokens are DRY's sequence breakers depends on their text, so that is decided here.
+"""
 
 import re
 from collections.abc import Sequence
@@ -6,82 +9,100 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.kernels.backend import Ints
-from treadle.kernels.host.history import ENDS_BREAKER, IS_BREAKER, Fusion, History, HistorySettings
+from treadle.kernels.host.history import ENDS_BREAKER, IS_BREAKER, FusedPenalties, PenaltySettings, TokenHistory
+from treadle.kernels.tensors import Ints
 from treadle.workers.protocol.sampling_params import SamplingParams
 
 _MAX_BREAKER_CHARACTERS = 40
-_MAX_BREAKER_TOKENS = 20
+_MAX_BREAKER_TOKENS = 20  # how far back to look for the start of a breaker that spans tokens
+_MATCHES_NOTHING = b"(?!)"
 
 
-def has_penalties(settings: SamplingParams) -> bool:
-    strengths = settings.repeat_penalty, settings.frequency_penalty, settings.presence_penalty
-    return settings.repeat_last_n != 0 and strengths != (1, 0, 0)
+def has_penalties(params: SamplingParams) -> bool:
+    """Whether the repeat, frequency or presence penalty is on."""
+    has_strength = params.repeat_penalty != 1 or params.frequency_penalty != 0 or params.presence_penalty != 0
+    return has_strength and params.repeat_last_n != 0
 
 
-def has_dry(settings: SamplingParams) -> bool:
-    return settings.dry_multiplier > 0 and settings.dry_base >= 1 and settings.dry_penalty_last_n != 0
+def has_dry(params: SamplingParams) -> bool:
+    return params.dry_multiplier > 0 and params.dry_base >= 1 and params.dry_penalty_last_n != 0
 
 
-class Repeats:
-    """Follows `tokens`, a list that its owner changes."""
+class HistoryTracker:
+    """Mirrors a list of tokens into `history`, with each one's flags for DRY.
+
+    The list's owner calls `advance` after it appends a token, and `history.rewind` when it removes some.
+    """
 
     def __init__(
-        self, settings: SamplingParams, tokens: list[int], capacity: int, pieces: Sequence[bytes], fusion: Fusion
+        self, params: SamplingParams, tokens: list[int], capacity: int, pieces: Sequence[bytes], fused: FusedPenalties
     ) -> None:
-        self._tokens, self._pieces = tokens, pieces
-        texts = settings.dry_sequence_breakers if has_dry(settings) else ()
-        self._breakers = {text[:_MAX_BREAKER_CHARACTERS].encode() for text in texts if text}
-        self._find_breaker = re.compile(b"|".join(map(re.escape, self._breakers)) or b"(?!)").search
-        self._long_breakers = [breaker for breaker in self._breakers if len(breaker) > 1]
+        """`pieces` has the bytes of each token in the vocabulary."""
+        self._tokens = tokens
+        self._pieces = pieces
+        breaker_texts = params.dry_sequence_breakers if has_dry(params) else ()
+        self._breakers = {text[:_MAX_BREAKER_CHARACTERS].encode() for text in breaker_texts if text}
+        self._find_breaker = re.compile(b"|".join(map(re.escape, self._breakers)) or _MATCHES_NOTHING).search
+        self._long_breakers = [breaker for breaker in self._breakers if len(breaker) > 1]  # These can span tokens.
 
-        def window(last_n: int, is_on: bool) -> int:
-            return 0 if not is_on else capacity if last_n < 0 else min(last_n, capacity)
-
-        repeat, slope = settings.repeat_penalty, settings.rep_pen_slope
-        numbers = HistorySettings(
-            window=window(settings.repeat_last_n, has_penalties(settings)),
-            repeat=repeat,
-            older_repeat=1 + (repeat - 1) * slope if repeat > 1 and 0 < slope < 1 else repeat,
-            frequency=settings.frequency_penalty,
-            presence=settings.presence_penalty,
-            dry_window=window(settings.dry_penalty_last_n, has_dry(settings)),
-            dry_allowed=min(settings.dry_allowed_length, capacity),
-            dry_multiplier=settings.dry_multiplier,
-            dry_base=settings.dry_base,
-        )
-        self.history = History(numbers, fusion, len(pieces), capacity)
-        first = np.array(tokens, np.int32)
-        self.history.extend(first, self._first_flags(first))
+        self.history = TokenHistory(_penalty_settings(params, capacity), fused, len(pieces), capacity)
+        initial_tokens = np.array(tokens, np.int32)
+        self.history.extend(initial_tokens, self._initial_flags(initial_tokens))
 
     def advance(self) -> None:
-        """Take in the token that was just added."""
+        """Take in the token that was just appended."""
         token = self._tokens[-1]
         if self._find_breaker(self._pieces[token]):
             flags = IS_BREAKER | ENDS_BREAKER
+        elif self._long_breakers and self._ends_long_breaker():
+            flags = ENDS_BREAKER
         else:
-            flags = ENDS_BREAKER if self._long_breakers and self._ends_long_breaker() else 0
+            flags = 0
         if not self.history.push(token, flags):
             raise IndexError("the history is full")
 
     def _ends_long_breaker(self) -> bool:
+        """Whether a breaker that began in an earlier token ends in the newest."""
         text = b"".join([self._pieces[token] for token in self._tokens[-1 - _MAX_BREAKER_TOKENS :]])
-        start = len(text) - len(self._pieces[self._tokens[-1]]) + 1
-        return any(text.find(breaker, max(0, start - len(breaker))) >= 0 for breaker in self._long_breakers)
+        earliest_end = len(text) - len(self._pieces[self._tokens[-1]]) + 1
+        return any(text.find(breaker, max(0, earliest_end - len(breaker))) >= 0 for breaker in self._long_breakers)
 
-    def _first_flags(self, tokens: Ints) -> NDArray[np.uint8]:
-        """Of the breakers that span tokens only the last matters, since nothing is ever rewound into these."""
+    def _initial_flags(self, tokens: Ints) -> NDArray[np.uint8]:
+        """The flags [n] of the tokens [n] that the request arrives with.
+
+        Of the breakers that span tokens only the last matters, since nothing is ever rewound into these.
+        """
         if not self._breakers:
             return np.zeros(len(tokens), np.uint8)
-        distinct, places = np.unique(tokens, return_inverse=True)
-        pieces = [self._pieces[token] for token in distinct.tolist()]
-        flags = np.array([IS_BREAKER | ENDS_BREAKER if self._find_breaker(piece) else 0 for piece in pieces], np.uint8)[
-            places
-        ]
+        distinct, inverse = np.unique(tokens, return_inverse=True)
+        distinct_pieces = [self._pieces[token] for token in distinct.tolist()]
+        distinct_flags = [IS_BREAKER | ENDS_BREAKER if self._find_breaker(piece) else 0 for piece in distinct_pieces]
+        flags = np.array(distinct_flags, np.uint8)[inverse]
         if self._long_breakers:
             text = b"".join([self._pieces[token] for token in self._tokens])
-            ends = np.array([len(piece) for piece in pieces])[places].cumsum()
+            token_ends = np.array([len(piece) for piece in distinct_pieces])[inverse].cumsum()
             for breaker in self._long_breakers:
-                if (start := text.rfind(breaker)) >= 0:
-                    flags[np.searchsorted(ends, start + len(breaker))] |= ENDS_BREAKER
+                start = text.rfind(breaker)
+                if start >= 0:
+                    flags[np.searchsorted(token_ends, start + len(breaker))] |= ENDS_BREAKER
         return flags
+
+
+def _penalty_settings(params: SamplingParams, capacity: int) -> PenaltySettings:
+    def window_tokens(last_n: int) -> int:
+        return capacity if last_n < 0 else min(last_n, capacity)
+
+    older_repeat_penalty = params.repeat_penalty
+    if params.repeat_penalty > 1 and 0 < params.rep_pen_slope < 1:
+        older_repeat_penalty = 1 + (params.repeat_penalty - 1) * params.rep_pen_slope
+    return PenaltySettings(
+        penalty_window=window_tokens(params.repeat_last_n) if has_penalties(params) else 0,
+        repeat_penalty=params.repeat_penalty,
+        older_repeat_penalty=older_repeat_penalty,
+        frequency_penalty=params.frequency_penalty,
+        presence_penalty=params.presence_penalty,
+        dry_window=window_tokens(params.dry_penalty_last_n) if has_dry(params) else 0,
+        dry_allowed_length=min(params.dry_allowed_length, capacity),
+        dry_multiplier=params.dry_multiplier,
+        dry_base=params.dry_base,
+    )

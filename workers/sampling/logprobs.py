@@ -1,4 +1,4 @@
-"""Log-probabilities of rows that lie on the backend, and of candidates."""
+"""Logprobs of a token and of its likeliest alternatives, over the full vocabulary or over candidates."""
 
 from collections.abc import Sequence
 from math import inf
@@ -6,29 +6,35 @@ from math import inf
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.kernels.backend import Backend, Buffer, Floats, Ints
+from treadle.kernels.sampling import SamplingBackend
+from treadle.kernels.tensors import Buffer, Floats, Ints
 from treadle.workers.protocol.events import TokenLogprobs
 
 
 def read_logprobs(
-    backend: Backend, logits: Buffer, rows: Ints, tokens: Ints, counts: Sequence[int]
+    backend: SamplingBackend, logits: Buffer, rows: Ints, tokens: Ints, counts: Sequence[int]
 ) -> list[TokenLogprobs]:
-    """For each row, that of its token and of its `counts` likeliest."""
-    totals = backend.log_sum_exp(logits, rows)
-    likeliest, best = backend.top_k(logits, rows, max(1, *counts))
+    """For each of `rows` [n] on the backend, the logprobs of its one of `tokens` [n] and of its `counts` likeliest."""
+    log_totals = backend.log_sum_exp(logits, rows)
+    top_tokens, top_logits = backend.top_k(logits, rows, max(1, *counts))
     with np.errstate(all="ignore"):
-        own, best = backend.pick(logits, rows, tokens) - totals, best - totals[:, None]
-    return list(map(TokenLogprobs, own.tolist(), map(_top, likeliest, best, counts)))
+        token_logprobs = backend.pick(logits, rows, tokens) - log_totals
+        top_logprobs = top_logits - log_totals[:, None]
+    alternatives = map(_alternatives, top_tokens, top_logprobs, counts)
+    return list(map(TokenLogprobs, token_logprobs.tolist(), alternatives))
 
 
-def candidate_logprobs(tokens: Ints, logits: Floats, token: int, count: int) -> TokenLogprobs:
-    """Of a token that was drawn from these candidates [k], which are best first, and of the `count` likeliest."""
-    below_best = np.subtract(logits, logits[0], dtype=np.float64)
+def candidate_logprobs(tokens: Ints, logits: Floats, drawn_token: int, count: int) -> TokenLogprobs:
+    """The logprobs of a token drawn from candidates [k], which are best first, and of the `count` likeliest."""
+    relative_logits = np.subtract(logits, logits[0], dtype=np.float64)
     # `sum` pairs its terms by the array's width, which would tie these bits to the k of other rows.
-    logprobs = below_best - np.log(np.exp(below_best).cumsum()[-1])
-    return TokenLogprobs(float(logprobs[(tokens == token).argmax()]), _top(tokens, logprobs, count))
+    total = np.exp(relative_logits).cumsum()[-1]
+    logprobs = relative_logits - np.log(total)
+    drawn_index = (tokens == drawn_token).argmax()
+    return TokenLogprobs(float(logprobs[drawn_index]), _alternatives(tokens, logprobs, count))
 
 
-def _top(tokens: Ints, logprobs: NDArray[np.floating], count: int) -> tuple[tuple[int, float], ...]:
+def _alternatives(tokens: Ints, logprobs: NDArray[np.floating], count: int) -> tuple[tuple[int, float], ...]:
+    """The first `count` of `tokens` [k] with their logprobs, less those that are impossible."""
     pairs = zip(tokens[:count].tolist(), logprobs[:count].tolist(), strict=True)
-    return tuple(pair for pair in pairs if pair[1] > -inf)
+    return tuple((token, logprob) for token, logprob in pairs if logprob > -inf)

@@ -1,141 +1,196 @@
 """Turns a step's logits into tokens: guidance, masks and biases, then each row's chain, and the draw.
 
-A row stays on the backend until its chain comes to a top-k, or to a stage that needs candidates. Then only those
-leave. A row that comes to neither is drawn from where it lies.
+A row stays on the backend until its chain comes to a top-k, or to a stage that runs only on candidates. Then only the
+candidates come to the host. A row that comes to neither is drawn from on the backend, over the full vocabulary.
 """
 
 from collections.abc import Mapping
-from math import inf, log
+from math import inf
 
 import numpy as np
 
-from treadle.kernels.backend import MAX_CANDIDATES, Backend, Buffer, Floats, Ints
-from treadle.kernels.cpu.backend import CpuBackend
 from treadle.kernels.host.candidates import draw_candidates, sort_candidates
-from treadle.kernels.host.history import EditList
+from treadle.kernels.host.history import PenaltyEditBuffer
+from treadle.kernels.sampling import MAX_CANDIDATES, SamplingBackend, mask_words
+from treadle.kernels.tensors import Buffer, Floats, Ints
 from treadle.workers.protocol.events import TokenLogprobs
-from treadle.workers.sampling import full_vocabulary as wide
-from treadle.workers.sampling.full_vocabulary import WideRows, add_biases, floats, ints
+from treadle.workers.sampling.full_vocabulary import FullVocabularyRows, add_biases, float32_array, int32_array
 from treadle.workers.sampling.logprobs import candidate_logprobs, read_logprobs
-from treadle.workers.sampling.stages import STAGES, turns
+from treadle.workers.sampling.stages import STAGES
 from treadle.workers.sampling.state import Choice, SamplingState
 
-_USUAL_CANDIDATES = 128  # rows that want more go apart, so that they do not widen everybody's
+# Rows that need more candidates than this get a top-k of their own, so that they do not raise everybody's k.
+_USUAL_CANDIDATES = 128
 
-Batched = Mapping[int, SamplingState]  # by their index in the logits
+StatesByRow = Mapping[int, SamplingState]  # by their row of the logits
 
 
 class Sampler:
-    def __init__(self, backend: Backend, logits: Buffer) -> None:
-        self._backend, self._logits = backend, logits
-        self._unedited = backend.buffer(logits.rows, logits.width)
-        self._edit_list = EditList()
-        self._fuser = backend if isinstance(backend, CpuBackend) else None
+    """Samples from one buffer of logits, step after step."""
 
-    def sample(self, rows: Batched) -> dict[int, Choice]:
-        """Overwrites the logits. A guided row's negative follows it. One with no finite logit is left out."""
-        backend, logits = self._backend, self._logits
-        if guided := {index: row.settings.cfg_scale for index, row in rows.items() if row.is_guided}:
-            backend.guide(logits, ints(guided), ints(guided) + 1, floats(guided.values()))
-        if raw := [index for index, row in rows.items() if row.logprobs is not None and not row.post_sampling]:
-            backend.copy_rows(self._unedited, logits, ints(raw))
-        if masked := {index: row for index, row in rows.items() if row.is_masked}:
-            allowed = np.full((len(masked), -(-logits.width // 32)), -1, np.int32)
-            for row, bits in zip(masked.values(), allowed, strict=True):
-                row.fill_mask(bits)
-            backend.mask(logits, ints(masked), allowed)
-        add_biases(backend, logits, list(rows), [row.biases for row in rows.values()])
+    def __init__(self, backend: SamplingBackend, logits: Buffer) -> None:
+        self._backend = backend
+        self._fused_top_k = backend.fused_top_k
+        self._logits = logits
+        self._raw_logits = backend.buffer(logits.rows, logits.width)  # copies, of the rows that report raw logprobs
+        self._edit_buffer = PenaltyEditBuffer()
 
-        self._run_on_backend(rows)
-        choices = self._draw(rows)
-        reported = {index: rows[index] for index in raw if index in choices}
-        for index, logprobs in self._logprobs(self._unedited, reported, choices).items():
-            choices[index] = Choice(choices[index].token, logprobs, choices[index].state)
-        return choices
+    def sample(self, states: StatesByRow) -> dict[int, Choice]:
+        """Draw a token for each of these rows, and overwrite their logits. A row with no finite logit is left out.
 
-    def _run_on_backend(self, batched: Batched) -> None:
-        """Run the stages that come before each row leaves the backend."""
-        ends = [row.fused_from if self._fuser else row.end_on_backend for row in batched.values()]
+        The logits of a guided request's negative prompt are in the row after its own.
+        """
+        self._apply_guidance(states)
+        raw_rows = [row for row, state in states.items() if state.wants_raw_logprobs]
+        if raw_rows:
+            self._backend.copy_rows(self._raw_logits, self._logits, int32_array(raw_rows))
+        self._apply_masks(states)
+        add_biases(self._backend, self._logits, list(states), [state.biases for state in states.values()])
+
+        self._run_full_vocabulary_stages(states)
+        sampled = self._draw(states)
+
+        reporting = {row: states[row] for row in raw_rows if row in sampled}
+        for row, logprobs in self._read_logprobs(self._raw_logits, reporting, sampled).items():
+            sampled[row] = Choice(sampled[row].token, logprobs, sampled[row].state)
+        return sampled
+
+    def _apply_guidance(self, states: StatesByRow) -> None:
+        scales = {row: state.params.cfg_scale for row, state in states.items() if state.is_guided}
+        if scales:
+            rows = int32_array(scales)
+            self._backend.guide(self._logits, rows, rows + 1, float32_array(scales.values()))
+
+    def _apply_masks(self, states: StatesByRow) -> None:
+        masked = {row: state for row, state in states.items() if state.is_masked}
+        if not masked:
+            return
+        allowed = np.full((len(masked), mask_words(self._logits.width)), -1, np.int32)
+        for state, bits in zip(masked.values(), allowed, strict=True):
+            state.fill_mask(bits)
+        self._backend.mask(self._logits, int32_array(masked), allowed)
+
+    def _run_full_vocabulary_stages(self, states_by_row: StatesByRow) -> None:
+        """Run the stages that come before each row leaves the backend, each for all the rows that wait for it.
+
+        Waiting stages run in the table's order, so rows whose chains differ only by what is switched off stay together.
+        """
+        states = list(states_by_row.values())
+        if self._fused_top_k:
+            ends = [state.chain.fused_from for state in states]
+        else:
+            ends = [state.chain.candidates_from for state in states]
         if not any(ends):
             return
-        indices, rows, places = ints(batched), list(batched.values()), [0] * len(batched)
-        with np.errstate(all="ignore"):  # Dropped tokens are -inf, and what comes of them is never read.
-            for name, due in turns(rows, places, ends):
-                due_rows, due_places = [rows[index] for index in due], [places[index] for index in due]
-                STAGES[name](WideRows(self._backend, self._logits, self._edit_list, indices[due], due_rows, due_places))
-                for index, place in zip(due, due_places, strict=True):
-                    places[index] = place
+        rows = int32_array(states_by_row)
+        positions = [0] * len(states)
+        waiting: dict[str, list[int]] = {}  # for each stage, indices into `states`
+        advanced = list(range(len(states)))
+        while True:
+            for index in advanced:
+                if positions[index] < ends[index]:
+                    waiting.setdefault(states[index].chain.stages[positions[index]], []).append(index)
+            if not waiting:
+                return
+            name = next(name for name in STAGES if name in waiting)
+            advanced = sorted(waiting.pop(name))
+            group = FullVocabularyRows(
+                self._backend,
+                self._logits,
+                self._edit_buffer,
+                indices=rows[advanced],
+                states=[states[index] for index in advanced],
+                positions=[positions[index] for index in advanced],
+            )
+            run_stage = STAGES[name].on_full_vocabulary
+            assert run_stage
+            with np.errstate(all="ignore"):  # Dropped tokens are -inf, and what comes of them is never read.
+                run_stage(group)
+            for index, position in zip(advanced, group.positions, strict=True):
+                positions[index] = position + 1
 
-    def _draw(self, batched: Batched) -> dict[int, Choice]:
-        whole: dict[int, SamplingState] = {}
-        groups: dict[bool, dict[int, SamplingState]] = {}
-        for index, row in batched.items():
-            if row.end_on_backend == len(row.chain):
-                whole[index] = row
+    def _draw(self, states: StatesByRow) -> dict[int, Choice]:
+        """Finish each row's chain and draw its token, on the backend or from candidates."""
+        on_backend: dict[int, SamplingState] = {}
+        few_candidates: dict[int, SamplingState] = {}
+        many_candidates: dict[int, SamplingState] = {}
+        for row, state in states.items():
+            if not state.chain.leaves_backend:
+                on_backend[row] = state
+            elif 0 < state.chain.num_candidates <= _USUAL_CANDIDATES:
+                few_candidates[row] = state
             else:
-                groups.setdefault(0 < _candidates_wanted(row) <= _USUAL_CANDIDATES, {})[index] = row
-        choices = self._draw_wide(whole) if whole else {}
-        for group in groups.values():
-            choices |= self._sample_candidates(group)
-        return choices
+                many_candidates[row] = state
+        sampled = self._draw_from_full_vocabulary(on_backend) if on_backend else {}
+        for group in (few_candidates, many_candidates):
+            if group:
+                sampled |= self._sample_candidates(group)
+        return sampled
 
-    def _sample_candidates(self, rows: Batched) -> dict[int, Choice]:
-        k = max(_candidates_wanted(row) or MAX_CANDIDATES for row in rows.values())
-        if self._fuser:
-            tokens, logits = self._fuser.top_k(self._logits, ints(rows), k, [row.fused for row in rows.values()])
+    def _sample_candidates(self, states: StatesByRow) -> dict[int, Choice]:
+        """Fetch these rows' candidates with one top-k, and draw from them."""
+        k = max(state.chain.num_candidates or MAX_CANDIDATES for state in states.values())
+        rows = int32_array(states)
+        if self._fused_top_k:
+            histories = [state.fused_history for state in states.values()]
+            tokens, logits = self._fused_top_k(self._logits, rows, k, histories)
         else:
-            tokens, logits = self._backend.top_k(self._logits, ints(rows), k)
-        choices: dict[int, Choice] = {}
-        for at, (index, row) in enumerate(rows.items()):
-            if not _candidates_wanted(row) and logits[at, -1] > -inf:  # It has more survivors than were fetched.
-                choices |= self._choose({index: row}, *self._whole_row(index))
-                logits[at] = -inf
-        return choices | self._choose(rows, tokens, logits)
+            tokens, logits = self._backend.top_k(self._logits, rows, k)
+        sampled: dict[int, Choice] = {}
+        for index, (row, state) in enumerate(states.items()):
+            needs_all_survivors = state.chain.num_candidates == 0
+            if needs_all_survivors and logits[index, -1] > -inf:  # It may have more than were fetched.
+                sampled |= self._draw_from_candidates({row: state}, *self._read_survivors(row))
+                logits[index] = -inf  # so that the draw below leaves it out
+        return sampled | self._draw_from_candidates(states, tokens, logits)
 
-    def _whole_row(self, index: int) -> tuple[Ints, Floats]:
-        """All of a row's finite logits as candidates [1, survivors]."""
-        logits = self._backend.read_row(self._logits, index)
-        tokens = np.flatnonzero(logits > -inf).astype(np.int32)
-        return sort_candidates(tokens[None], logits[tokens][None])
+    def _read_survivors(self, row: int) -> tuple[Ints, Floats]:
+        """All of a row's tokens that have a finite logit, as candidates [1, survivors]."""
+        row_logits = self._backend.read_row(self._logits, row)
+        tokens = np.flatnonzero(row_logits > -inf).astype(np.int32)
+        logits = row_logits[tokens]
+        sort_candidates(tokens, logits)
+        return tokens[None], logits[None]
 
-    def _choose(self, rows: Batched, tokens: Ints, logits: Floats) -> dict[int, Choice]:
+    def _draw_from_candidates(self, states: StatesByRow, tokens: Ints, logits: Floats) -> dict[int, Choice]:
         """Run the rest of each row's chain on its candidates [rows, k], and draw."""
-        draws = [row.draw_from(row.fused_to if self._fuser else row.end_on_backend) for row in rows.values()]
+        if self._fused_top_k:
+            draws = [state.candidate_draw(state.chain.fused_until) for state in states.values()]
+        else:
+            draws = [state.candidate_draw(state.chain.candidates_from) for state in states.values()]
         results = draw_candidates(draws, tokens, logits)
-        choices = {}
-        for at, ((index, row), (token, average)) in enumerate(zip(rows.items(), results, strict=True)):
-            if token >= 0:
-                count = row.logprobs or 0
-                logprobs = candidate_logprobs(tokens[at], logits[at], token, count) if _reports_drawn(row) else None
-                choices[index] = Choice(token, logprobs, average if row.chain[-1] == "adaptive_p" else None)
-        return choices
+        sampled = {}
+        for index, (row, state) in enumerate(states.items()):
+            token, adaptive_average = results[index]
+            if token < 0:
+                continue
+            logprobs = None
+            if state.wants_processed_logprobs:
+                logprobs = candidate_logprobs(tokens[index], logits[index], token, state.num_top_logprobs)
+            is_adaptive = state.chain.stages[-1] == "adaptive_p"
+            sampled[row] = Choice(token, logprobs, adaptive_average if is_adaptive else None)
+        return sampled
 
-    def _draw_wide(self, rows: Batched) -> dict[int, Choice]:
-        tokens = self._backend.draw(self._logits, ints(rows), floats(map(SamplingState.uniform, rows.values())))
-        choices = {index: Choice(token) for index, token in zip(rows, tokens.tolist(), strict=True) if token >= 0}
-        measured = {
-            index: rows[index] for index in choices if rows[index].post_sampling or rows[index].settings.mirostat
+    def _draw_from_full_vocabulary(self, states: StatesByRow) -> dict[int, Choice]:
+        uniforms = float32_array(map(SamplingState.uniform, states.values()))
+        tokens = self._backend.draw(self._logits, int32_array(states), uniforms).tolist()
+        sampled = {row: Choice(token) for row, token in zip(states, tokens, strict=True) if token >= 0}
+        needing_logprobs = {
+            row: states[row] for row in sampled if states[row].wants_processed_logprobs or states[row].params.mirostat
         }
-        for index, logprobs in self._logprobs(self._logits, measured, choices).items():
-            row, state = rows[index], None
-            if row.settings.mirostat:
-                surprise = -logprobs.logprob / log(2)
-                state = wide.mirostat_mu(row) - row.settings.mirostat_eta * (surprise - row.settings.mirostat_tau)
-            choices[index] = Choice(choices[index].token, logprobs if _reports_drawn(row) else None, state)
-        return choices
+        for row, logprobs in self._read_logprobs(self._logits, needing_logprobs, sampled).items():
+            state = states[row]
+            mu = state.mirostat_mu_after(logprobs.logprob) if state.params.mirostat else None
+            sampled[row] = Choice(sampled[row].token, logprobs if state.wants_processed_logprobs else None, mu)
+        return sampled
 
-    def _logprobs(self, logits: Buffer, rows: Batched, choices: Mapping[int, Choice]) -> dict[int, TokenLogprobs]:
-        if not rows:
+    def _read_logprobs(
+        self, logits: Buffer, states: StatesByRow, sampled: Mapping[int, Choice]
+    ) -> dict[int, TokenLogprobs]:
+        """The logprobs of these rows' sampled tokens and their alternatives, by row."""
+        if not states:
             return {}
-        tokens, counts = ints(choices[index].token for index in rows), [row.logprobs or 0 for row in rows.values()]
-        return dict(zip(rows, read_logprobs(self._backend, logits, ints(rows), tokens, counts), strict=True))
-
-
-def _candidates_wanted(row: SamplingState) -> int:
-    """How many the row needs where it leaves the backend, or 0 for all that survive."""
-    stage = row.chain[row.end_on_backend]
-    return 1 if stage == "greedy" else row.settings.top_k if stage == "top_k" else 0
-
-
-def _reports_drawn(row: SamplingState) -> bool:
-    return row.post_sampling and row.logprobs is not None
+        tokens = int32_array(sampled[row].token for row in states)
+        counts = [state.num_top_logprobs for state in states.values()]
+        logprobs = read_logprobs(self._backend, logits, int32_array(states), tokens, counts)
+        return dict(zip(states, logprobs, strict=True))

@@ -1,51 +1,56 @@
-"""All that sampling knows about one request."""
+"""What the sampler keeps for one request from token to token."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import inf
+from math import inf, log
 from typing import Protocol
 
 import numpy as np
 
-from treadle.kernels.backend import Ints
-from treadle.kernels.host.candidates import CandidateStages, Draw
-from treadle.kernels.host.history import History
+from treadle.kernels.host.candidates import CandidateDraw, CandidateSettings
+from treadle.kernels.host.history import TokenHistory
+from treadle.kernels.tensors import Ints
 from treadle.workers.protocol.events import TokenLogprobs
 from treadle.workers.protocol.requests import EngineRequest
-from treadle.workers.sampling.history import Repeats
-from treadle.workers.sampling.order import end_on_backend, plan_chain, plan_fusion
+from treadle.workers.protocol.sampling_params import SamplingParams
+from treadle.workers.sampling.chain import plan_chain
+from treadle.workers.sampling.history import HistoryTracker
 from treadle.workers.sampling.random import uniform
 
 _MAX_BIAS = 1e30
-_MAX_STAGES = 1 << 16  # random numbers are numbered by stage, and then by how often a token was taken back
+_STREAMS_PER_ATTEMPT = 1 << 16  # of random numbers. A position that is sampled again after a rewind gets the next set
 
 
 @dataclass(frozen=True, slots=True)
 class Choice:
+    """A token that the sampler has drawn for a request."""
+
     token: int
     logprobs: TokenLogprobs | None = None
-    state: float | None = None  # of mirostat or adaptive-p, after this token
+    state: float | None = None  # mirostat's mu or adaptive-p's running average, after this token
 
 
 class Constraint(Protocol):
-    """A grammar's place in the answer so far."""
+    """What limits an answer's next token, given the answer so far. `GrammarMatcher` is one."""
 
     @property
     def error(self) -> str:
         """Why it allows nothing more, if it has failed."""
 
     def fill(self, allowed: Ints) -> None:
-        """Write the bits of `Backend.mask` for the next token."""
+        """Write into `allowed` [mask_words] the bits of `SamplingBackend.mask` for the next token."""
 
-    def advance(self, token: int) -> None: ...
+    def advance(self, token: int) -> None:
+        """Move past a token that it allowed."""
 
-    def rewind(self, count: int) -> None: ...
+    def rewind(self, count: int) -> None:
+        """Go back over the last `count` tokens."""
 
 
 class SamplingState:
-    """It is built from the request alone, so the cache, a preemption or a move to another worker cannot change it.
+    """One request's sampler chain, token history, biases, constraint and random numbers.
 
-    `constraint` has already been given the request's `resume`. At most `capacity` tokens are held, the prompt's too.
+    It is built from the request alone, so the cache, a preemption or a move to another worker cannot change it.
     """
 
     def __init__(
@@ -56,89 +61,130 @@ class SamplingState:
         capacity: int,
         constraint: Constraint | None = None,
     ) -> None:
-        self.settings = settings = request.sampling
-        self.chain = plan_chain(settings, len(pieces))
-        self.end_on_backend = end_on_backend(self.chain, settings)
-        self.logprobs, self.post_sampling = request.logprobs, request.post_sampling
+        """`pieces` has the bytes of each token in the vocabulary, and `capacity` counts the prompt's tokens too.
+
+        `constraint` has already been given the request's `resume_tokens`.
+        """
+        self.params = request.sampling
+        self.chain = plan_chain(self.params, len(pieces))
         self.is_guided = len(request.prompts) == 2
-        self.constraint, self._allowed = constraint, np.frombuffer(request.allowed_mask, np.int32)
+
+        # Logprobs are either the model's own, or those of the distribution that the chain has left.
+        self.num_top_logprobs = request.logprobs or 0
+        self.wants_raw_logprobs = request.logprobs is not None and not request.post_sampling
+        self.wants_processed_logprobs = request.logprobs is not None and request.post_sampling
+
+        self.constraint = constraint
         self.is_masked = bool(constraint or request.allowed_mask)
-        self._choice, self._prompt_tokens = request.choice, len(request.prompt)
+        self._allowed_mask = np.frombuffer(request.allowed_mask, np.int32)
+        self._request_biases = _request_biases(self.params, end_tokens, is_constrained=constraint is not None)
+
+        self._choice_index = request.choice
+        self._num_prompt_tokens = len(request.prompt)
         self._tokens = [*request.prompt, *request.resume_tokens]
-        self._states = [request.resume_sampler_state]
-        self._taken_back: dict[int, list[int]] = {}  # by position
+        self._sampler_states = [request.resume_sampler_state]  # at the start, and then after each token sampled here
+        self._rejected: dict[int, list[int]] = {}  # the tokens that were rewound, by their position
 
-        self._biases = {
-            token: bias if bias == -inf else min(max(bias, -_MAX_BIAS), _MAX_BIAS)
-            for token, bias in settings.logit_bias
-        }
-        if constraint:  # The end tokens are all that it allows at its end, so they cannot be banned.
-            self._biases = {id: bias for id, bias in self._biases.items() if bias > -inf or id not in end_tokens}
-        elif settings.ignore_eos:
-            self._biases |= dict.fromkeys(end_tokens, -inf)
-        is_counted = "penalties" in self.chain or "dry" in self.chain
-        fusion = plan_fusion(self.chain, self.end_on_backend, settings)
-        self._repeats = Repeats(settings, self._tokens, capacity, pieces, fusion) if is_counted else None
-        # The places in the chain from and to which the CPU's top-k takes the row, given that history.
-        self.fused = self.history if fusion.before or fusion.after else None
-        self.fused_from = self.end_on_backend - len(fusion.before)
-        self.fused_to = self.end_on_backend + bool(fusion.after) + len(fusion.after)
-        self._candidate_stages = CandidateStages(settings, self.history if is_counted else None)
+        self._tracker: HistoryTracker | None = None
+        if "penalties" in self.chain.stages or "dry" in self.chain.stages:
+            self._tracker = HistoryTracker(self.params, self._tokens, capacity, pieces, self.chain.fused)
+        history = self._tracker.history if self._tracker else None
+        has_fused_penalties = bool(self.chain.fused.before_top_k or self.chain.fused.after_top_k)
+        self.fused_history = history if has_fused_penalties else None  # for `SamplingBackend.fused_top_k`
+        self._candidate_settings = CandidateSettings(self.params, history)
 
     @property
-    def history(self) -> History:
-        assert self._repeats
-        return self._repeats.history
+    def history(self) -> TokenHistory:
+        """The token history, which only a chain with penalties or DRY has."""
+        assert self._tracker
+        return self._tracker.history
 
     @property
-    def state(self) -> float | None:
-        return self._states[-1]
+    def sampler_state(self) -> float | None:
+        """Mirostat's mu or adaptive-p's running average after the last token, or None if there is none yet."""
+        return self._sampler_states[-1]
 
     @property
     def biases(self) -> dict[int, float]:
-        taken_back = self._taken_back.get(len(self._tokens))
-        return self._biases | dict.fromkeys(taken_back, -inf) if taken_back else self._biases
+        """The logit biases for the next token: the request's own, and a ban on what was rewound from here."""
+        rejected = self._rejected.get(len(self._tokens))
+        if rejected:
+            return self._request_biases | dict.fromkeys(rejected, -inf)
+        return self._request_biases
 
     def fill_mask(self, allowed: Ints) -> None:
-        """`allowed` comes with every bit set."""
+        """Clear the bits of the tokens that cannot come next. `allowed` [mask_words] comes with every bit set."""
         if self.constraint:
             self.constraint.fill(allowed)
-        if len(self._allowed):
-            allowed &= self._allowed
+        if len(self._allowed_mask):
+            allowed &= self._allowed_mask
 
-    def advance(self, choice: Choice) -> None:
-        self._tokens.append(choice.token)
-        self._states.append(choice.state)
-        if self._repeats:
-            self._repeats.advance()
+    def advance(self, sampled: Choice) -> None:
+        """Take in a token that the request has accepted."""
+        self._tokens.append(sampled.token)
+        self._sampler_states.append(sampled.state)
+        if self._tracker:
+            self._tracker.advance()
         if self.constraint:
-            self.constraint.advance(choice.token)
+            self.constraint.advance(sampled.token)
 
     def take_back(self, count: int) -> None:
-        """Forget the last tokens, and ban the first of them from its place."""
+        """Forget the last `count` tokens, and ban the first of them from its position."""
         position = len(self._tokens) - count
-        self._taken_back = {at: tokens for at, tokens in self._taken_back.items() if at <= position}
-        self._taken_back.setdefault(position, []).append(self._tokens[position])
-        del self._tokens[position:], self._states[-count:]
-        if self._repeats:
-            self.history.rewind(count)
+        self._rejected = {earlier: tokens for earlier, tokens in self._rejected.items() if earlier <= position}
+        self._rejected.setdefault(position, []).append(self._tokens[position])
+        del self._tokens[position:]
+        del self._sampler_states[-count:]
+        if self._tracker:
+            self._tracker.history.rewind(count)
         if self.constraint:
             self.constraint.rewind(count)
 
-    def draw_from(self, place: int) -> Draw:
-        """The draw of the next token from candidates, after the stages from `place` on in the chain."""
-        stages = self.chain[place:]
+    def candidate_draw(self, start: int) -> CandidateDraw:
+        """The draw of the next token from candidates, after the chain's stages from position `start` on."""
+        stages = self.chain.stages
+        forms = self.chain.candidate_forms[start:]
         if "xtc" in stages:
-            stages = tuple(name for at, name in enumerate(stages, place) if name != "xtc" or self.xtc_strikes(at))
-        average = self.settings.adaptive_target if self.state is None else self.state
-        return self._candidate_stages.draw(stages, self.uniform(), average)
+            forms = tuple(
+                form
+                for position, form in enumerate(forms, start)
+                if stages[position] != "xtc" or self.xtc_fires(position)
+            )
+        adaptive_average = self._sampler_states[-1]
+        if adaptive_average is None:
+            adaptive_average = self.params.adaptive_target
+        return self._candidate_settings.prepare_draw(forms, self.uniform(), adaptive_average)
 
-    def xtc_strikes(self, place: int) -> bool:
-        """Whether the XTC at this place in the chain acts on the next token."""
-        return self.uniform(stage=1 + place) < self.settings.xtc_probability
+    def xtc_fires(self, position: int) -> bool:
+        """Whether the XTC at this position in the chain acts on the next token."""
+        return self.uniform(stream=1 + position) < self.params.xtc_probability
 
-    def uniform(self, stage: int = 0) -> float:
-        """A random number for the next token. Stage 0 is the draw. Each try at one place gets fresh ones."""
+    def uniform(self, stream: int = 0) -> float:
+        """A random number for the next token. Stream 0 is the draw's. Each attempt at a token gets fresh numbers."""
         position = len(self._tokens)
-        stage += _MAX_STAGES * len(self._taken_back.get(position, ()))
-        return uniform(self.settings.seed, self._choice, position - self._prompt_tokens, stage)
+        attempt = len(self._rejected.get(position, ()))
+        token_index = position - self._num_prompt_tokens
+        return uniform(self.params.seed, self._choice_index, token_index, stream + _STREAMS_PER_ATTEMPT * attempt)
+
+    @property
+    def mirostat_mu(self) -> float:
+        """The most surprise, in bits, that mirostat allows the next token."""
+        mu = self.sampler_state
+        return 2 * self.params.mirostat_tau if mu is None else mu
+
+    def mirostat_mu_after(self, logprob: float) -> float:
+        """What mu becomes once a token with this logprob is drawn."""
+        surprise_bits = -logprob / log(2)
+        return self.mirostat_mu - self.params.mirostat_eta * (surprise_bits - self.params.mirostat_tau)
+
+
+def _request_biases(params: SamplingParams, end_tokens: frozenset[int], is_constrained: bool) -> dict[int, float]:
+    """What `logit_bias` and `ignore_eos` add to the logits, by token."""
+    biases = {
+        token: bias if bias == -inf else min(max(bias, -_MAX_BIAS), _MAX_BIAS) for token, bias in params.logit_bias
+    }
+    if is_constrained:  # The end tokens are all that a grammar allows at its end, so they cannot be banned.
+        return {token: bias for token, bias in biases.items() if bias > -inf or token not in end_tokens}
+    if params.ignore_eos:
+        return biases | dict.fromkeys(end_tokens, -inf)
+    return biases

@@ -5,21 +5,21 @@ import numpy as np
 import pytest
 
 from tests.support.sampling import dry_penalties, window
-from treadle.kernels.host.history import EditList, Fusion
+from treadle.kernels.host.history import FusedPenalties, PenaltyEditBuffer
 from treadle.workers.protocol.sampling_params import SamplingParams
-from treadle.workers.sampling.history import Repeats
+from treadle.workers.sampling.history import HistoryTracker
 
 PIECES = [b"a", b"b", b"c\n", b"ab", b""]
 
 
-def biases(penalty, repeats):
-    _, tokens, _, amounts = EditList().of(penalty, [repeats.history], np.zeros(1, np.int32))
+def penalty_by_token(penalty, tracker):
+    _, tokens, _, amounts = PenaltyEditBuffer().list_edits(penalty, [tracker.history], np.zeros(1, np.int32))
     assert len(set(tokens.tolist())) == len(tokens)
     return dict(zip(tokens.tolist(), (-amounts).tolist(), strict=True))
 
 
 @pytest.mark.parametrize("seed", range(80))
-def test_counts_and_runs_kept_token_by_token_and_wound_back_equal_those_worked_out_afresh(seed):
+def test_counts_and_matches_kept_token_by_token_and_rewound_equal_those_worked_out_afresh(seed):
     rng = random.Random(seed)
     settings = SamplingParams(
         frequency_penalty=1,
@@ -30,14 +30,14 @@ def test_counts_and_runs_kept_token_by_token_and_wound_back_equal_those_worked_o
         dry_sequence_breakers=rng.choice([(), ("\n",), ("bba", "c")]),
     )
     history = rng.choices(range(5), weights=[8, 8, 1, 1, 1], k=rng.randint(1, 40))
-    repeats, prompt_tokens = Repeats(settings, history, 200, PIECES, Fusion()), len(history)
+    tracker, prompt_tokens = HistoryTracker(settings, history, 200, PIECES, FusedPenalties()), len(history)
     for _ in range(60):
-        assert biases("PENALTIES", repeats) == Counter(window(history, settings.repeat_last_n))
-        assert biases("DRY", repeats) == pytest.approx(dry_penalties(settings, history, PIECES))
+        assert penalty_by_token("PENALTIES", tracker) == Counter(window(history, settings.repeat_last_n))
+        assert penalty_by_token("DRY", tracker) == pytest.approx(dry_penalties(settings, history, PIECES))
         if len(history) > prompt_tokens and rng.random() < 0.15:
             count = rng.randint(1, len(history) - prompt_tokens)
             del history[-count:]
-            repeats.history.rewind(count)
+            tracker.history.rewind(count)
         else:
             history += rng.choices(range(5), weights=[8, 8, 1, 1, 1])
-            repeats.advance()
+            tracker.advance()

@@ -18,7 +18,7 @@ from treadle.workers.sampling.state import SamplingState
 VOCAB, ENDS = 1500, frozenset({9})
 PIECES = [b"a", b"b", b"c\n", b"ab", b"", *(b"w%d" % token for token in range(5, VOCAB))]
 # For each setting, values that do something. Thresholds avoid the round fractions on which ties would sit exactly.
-ACTING = {
+ACTIVE_VALUES = {
     "temperature": [0, 0.3, 0.7, 4],
     "dynatemp_range": [0.25, 1],
     "dynatemp_exponent": [0.5, 2],
@@ -58,6 +58,7 @@ def backend(request):
 
 
 def row_for(settings, prompt=(0,), pieces=PIECES, **options):
+    """The `SamplingState` of a request with these settings. `options` are further fields of the request."""
     return SamplingState(EngineRequest(0, tuple(prompt), 99, settings, **options), pieces, ENDS, len(prompt) + 99)
 
 
@@ -66,7 +67,8 @@ def sample(backend, logits, rows):
     return [choices[index] for index in range(len(rows))]
 
 
-def random_settings(rng, values=ACTING):
+def random_settings(rng, values=ACTIVE_VALUES):
+    """Settings with a random order of samplers, and about a third of the parameters drawn from `values`."""
     order = rng.choice([DEFAULT_ORDER, rng.sample(DEFAULT_ORDER, 12), rng.choices(DEFAULT_ORDER, k=9)])
     return replace(
         PLAIN,
@@ -75,7 +77,7 @@ def random_settings(rng, values=ACTING):
         mirostat=rng.choice([0] * 8 + [1, 2]),
         adaptive_target=rng.choice([-1] * 6 + [0.1, 0.6]),
         logit_bias=tuple((token, rng.choice([-inf, -2, 3])) for token in rng.sample(range(12), rng.randrange(3))),
-        **{name: rng.choice(each) for name, each in values.items() if rng.random() < 0.35},
+        **{name: rng.choice(choices) for name, choices in values.items() if rng.random() < 0.35},
     )
 
 
@@ -92,26 +94,28 @@ def test_a_mixed_batch_in_any_orders_has_the_plain_definitions_distributions(bac
     histories = [rng.choices(range(6), k=rng.randint(1, 20)) for _ in range(48)]
     # A dynamic temperature that runs twice can fall so low that the plain definition overflows.
     usable = (
-        s
-        for s in iter(lambda: random_settings(rng), None)
-        if not s.dynatemp_range or s.samplers.count("temperature") < 2
+        settings
+        for settings in iter(lambda: random_settings(rng), None)
+        if not settings.dynatemp_range or settings.samplers.count("temperature") < 2
     )
     rows = [row_for(next(usable), history, logprobs=128, post_sampling=True) for history in histories]
     for _ in range(6):
         logits = random_logits(numbers, len(rows))
         for row, history, values, choice in zip(rows, histories, logits, sample(backend, logits, rows), strict=True):
-            coins = [row.uniform(1 + place) for place, name in enumerate(row.chain) if name == "xtc"]
-            strikes = [coin < row.settings.xtc_probability for coin in coins]
-            plain = PlainChain(values, row.settings, history, PIECES, ENDS, row.state, strikes)
+            coins = [row.uniform(1 + position) for position, name in enumerate(row.chain.stages) if name == "xtc"]
+            firings = [coin < row.params.xtc_probability for coin in coins]
+            plain = PlainChain(values, row.params, history, PIECES, ENDS, row.sampler_state, firings)
             tokens, logprobs = map(
                 list, zip((choice.token, choice.logprobs.logprob), *choice.logprobs.top, strict=True)
             )
-            assert len(tokens) - 1 == min(128, len(plain.ranked)), row.settings
-            assert plain.chances[choice.token] > 0
+            assert len(tokens) - 1 == min(128, len(plain.ranked)), row.params
+            assert plain.probabilities[choice.token] > 0
             np.testing.assert_allclose(
-                np.exp(logprobs), plain.chances[tokens], rtol=2e-3, atol=1e-7, err_msg=str(row.settings)
+                np.exp(logprobs), plain.probabilities[tokens], rtol=2e-3, atol=1e-7, err_msg=str(row.params)
             )
-            np.testing.assert_allclose(np.exp(logprobs[1:]), plain.chances[plain.ranked[:128]], rtol=2e-3, atol=1e-7)
+            np.testing.assert_allclose(
+                np.exp(logprobs[1:]), plain.probabilities[plain.ranked[:128]], rtol=2e-3, atol=1e-7
+            )
             if choice.state is not None:
                 assert choice.state == pytest.approx(plain.state_after(choice.token), abs=1e-4)
             row.advance(choice)
@@ -120,7 +124,7 @@ def test_a_mixed_batch_in_any_orders_has_the_plain_definitions_distributions(bac
 
 @pytest.mark.parametrize("order", list(permutations(["penalties", "dry", "top_k"])))
 @pytest.mark.parametrize("top_k", [3, 128, 1000])
-def test_long_histories_over_a_wide_vocabulary_are_penalised_in_any_order(backend, order, top_k):
+def test_long_histories_over_a_large_vocabulary_are_penalised_in_any_order(backend, order, top_k):
     numbers, pieces = np.random.default_rng(top_k), [b"w"] * 13_003
     common = numbers.permutation(len(pieces))
     history = [*common[numbers.zipf(1.2, 3000) % len(pieces)].tolist(), len(pieces) - 1, 0, *[int(common[1])] * 2]
@@ -138,8 +142,8 @@ def test_long_histories_over_a_wide_vocabulary_are_penalised_in_any_order(backen
         [choice] = sample(backend, logits, [row])
         plain = PlainChain(logits[0], settings, history, pieces, ENDS, None, [])
         tokens, logprobs = map(list, zip(*choice.logprobs.top, strict=True))
-        np.testing.assert_allclose(np.exp(logprobs), plain.chances[tokens], rtol=1e-4)
-        np.testing.assert_allclose(np.exp(logprobs), plain.chances[plain.ranked[:128]], rtol=1e-4)
+        np.testing.assert_allclose(np.exp(logprobs), plain.probabilities[tokens], rtol=1e-4)
+        np.testing.assert_allclose(np.exp(logprobs), plain.probabilities[plain.ranked[:128]], rtol=1e-4)
         row.advance(choice)
         history.append(choice.token)
 
@@ -150,8 +154,33 @@ def test_a_row_alone_gets_the_same_bits_as_in_a_mixed_batch(backend, seed):
     rows = [row_for(random_settings(rng), [1, 0, 1], logprobs=9, post_sampling=rng.random() < 0.7) for _ in range(48)]
     logits = random_logits(np.random.default_rng(seed), len(rows))
     assert sample(backend, logits, rows) == [
-        sample(backend, [each], [row])[0] for each, row in zip(logits, rows, strict=True)
+        sample(backend, [row_logits], [row])[0] for row_logits, row in zip(logits, rows, strict=True)
     ]
+
+
+def nearly_tied_logits(numbers, rows):
+    """[rows, VOCAB] in a few clusters, each a few float32 steps across, which any rounding can reorder or tie."""
+    centres = numbers.uniform(-3, 6, (rows, 6)).astype(np.float32)
+    clusters = numbers.choice(6, (rows, VOCAB), p=[0.003, 0.007, 0.02, 0.07, 0.2, 0.7])
+    logits = np.take_along_axis(-np.sort(-centres), clusters, axis=1)
+    return (logits.view(np.int32) + numbers.integers(-4, 5, logits.shape, np.int32)).view(np.float32)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rows_with_near_ties_get_the_same_tokens_and_logprobs_in_a_mixed_batch_as_alone(backend, seed):
+    rng, numbers = random.Random(seed), np.random.default_rng(seed)
+    requests = [(random_settings(rng), rng.choices(range(VOCAB), k=30), rng.random() < 0.7) for _ in range(32)]
+    batched, alone = (
+        [row_for(settings, prompt, logprobs=20, post_sampling=is_post) for settings, prompt, is_post in requests]
+        for _ in range(2)
+    )
+    for _ in range(3):
+        logits = nearly_tied_logits(numbers, len(requests))
+        choices = sample(backend, logits, batched)
+        for row_logits, batched_row, lone_row, choice in zip(logits, batched, alone, choices, strict=True):
+            assert sample(backend, [row_logits], [lone_row]) == [choice], lone_row.params
+            batched_row.advance(choice)
+            lone_row.advance(choice)
 
 
 def test_logits_that_a_temperature_rounds_into_ties_are_drawn_alike_beside_a_row_that_sorts(backend):
@@ -167,7 +196,10 @@ def test_threads_that_share_each_rows_top_k_choose_what_one_thread_does():
     logits = np.round(np.random.default_rng(0).standard_normal((48, len(pieces))) * 32) / 16
     logits[:, :10] += 7
     for threads in (1, 128):
-        rng, values = random.Random(0), ACTING | {"top_k": [1, 5, 128], "repeat_penalty": [2], "dry_multiplier": [1]}
+        rng, values = (
+            random.Random(0),
+            ACTIVE_VALUES | {"top_k": [1, 5, 128], "repeat_penalty": [2], "dry_multiplier": [1]},
+        )
         rows = [row_for(random_settings(rng, values), [1, 0, 1, 0], pieces, logprobs=9) for _ in logits]
         with closing(open_backend("auto", threads)) as threaded:
             results.append(sample(threaded, logits, rows))
@@ -177,7 +209,7 @@ def test_threads_that_share_each_rows_top_k_choose_what_one_thread_does():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("seed", range(6))
 def test_no_setting_gives_nan_or_leaves_nothing(backend, seed):
-    extremes = ACTING | {
+    extremes = ACTIVE_VALUES | {
         "temperature": [-1e30, 1e-300, 1e30],
         "dynatemp_range": [1e-300, 1e30],
         "dynatemp_exponent": [0, 1e3],
@@ -201,13 +233,15 @@ def test_no_setting_gives_nan_or_leaves_nothing(backend, seed):
     rng, rows = random.Random(seed), []
     for _ in range(100):
         settings = random_settings(rng, extremes)
-        biases = rng.choice([(), ((5, inf), (6, 1e300), (7, -1e300)), tuple((t, -inf) for t in range(3, VOCAB))])
+        biases = rng.choice(
+            [(), ((5, inf), (6, 1e300), (7, -1e300)), tuple((token, -inf) for token in range(3, VOCAB))]
+        )
         rows.append(row_for(replace(settings, logit_bias=biases), (5, 6, 7) * 200, logprobs=3, post_sampling=True))
     for step in range(3):
         logits = np.random.default_rng(step).standard_normal((len(rows), VOCAB)) * [0, 1, 1e4][step]
         for row, choice in zip(rows, sample(backend, logits, rows), strict=True):
             assert np.isfinite(
-                [choice.logprobs.logprob, choice.state or 0, *(each for _, each in choice.logprobs.top)]
+                [choice.logprobs.logprob, choice.state or 0, *(logprob for _, logprob in choice.logprobs.top)]
             ).all()
             row.advance(choice)
 
@@ -242,4 +276,6 @@ def test_logprobs_are_the_models_own_whatever_the_samplers_did(backend, top_k):
     [choice] = sample(backend, logits, [row_for(settings, [77], logprobs=4)])
     logprobs = logits[0] - np.log(np.exp(logits[0]).sum())
     assert (choice.token, choice.logprobs.logprob) == (77, pytest.approx(logprobs[77]))
-    np.testing.assert_allclose(choice.logprobs.top, [(id, logprobs[id]) for id in np.argsort(-logprobs)[:4]], rtol=1e-6)
+    np.testing.assert_allclose(
+        choice.logprobs.top, [(token, logprobs[token]) for token in np.argsort(-logprobs)[:4]], rtol=1e-6
+    )
