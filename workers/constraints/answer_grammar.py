@@ -1,6 +1,9 @@
-"""The grammar of a chat's answer that holds a thought or tool calls, in llguidance's Lark.
+"""Writes the grammar of a chat's answer that holds reasoning or tool calls, in llguidance's Lark.
 
-Its lexer is greedy and never backs up. So where free text may come, whatever competes with it is a single lexeme, and
+In Lark, names in capitals are lexemes and the others are rules. `A & ~B` matches what A does and B does not, and
+`<[7]>` is the token with id 7.
+
+The lexer is greedy and never backs up. So where free text may come, whatever competes with it is a single lexeme, and
 the text is defined as everything that the competitor does not match.
 """
 
@@ -11,7 +14,7 @@ from dataclasses import dataclass
 from treadle.workers.text.chat.answer_parser import AnswerFormat
 from treadle.workers.text.chat.tool_formats import ID, ToolFormat
 
-_COMMON = {
+_COMMON_LEXEMES = {
     "ANY": "/(?s:.*)/",
     "SOME": "/(?s:.+)/",
     "WHITE": r"/[ \t\r\n]*/",
@@ -21,106 +24,146 @@ _COMMON = {
 
 @dataclass(frozen=True, slots=True)
 class ToolCallRules:
-    arguments: tuple[str, ...] = ()  # a Lark expression for each of the shape's names
-    required: bool = False
-    parallel: bool = True
+    """What a request demands of the tool calls in its answer."""
+
+    arguments: tuple[str, ...] = ()  # a Lark expression for each tool that the `AnswerFormat` names
+    required: bool = False  # The answer must be calls.
+    parallel: bool = True  # It may hold more than one.
 
 
 def answer_grammar(shape: AnswerFormat, calls: ToolCallRules, content: str, controls: Mapping[str, int]) -> str:
-    """`content` is the content's own grammar, if it has one. `controls` are the words that are control tokens."""
-    return _Writer(shape, calls, controls).write(content)
+    """The Lark for an answer: its reasoning, and then its content or its tool calls.
+
+    `content` is the content's own grammar, if it has one. `controls` has the id of each word that is a control token.
+    """
+    return _AnswerGrammarWriter(shape, calls, controls).write(content)
 
 
 def _literal(word: str) -> str:
+    """A Lark string that matches the word."""
     return json.dumps(word, ensure_ascii=False)
 
 
-class _Writer:
-    def __init__(self, shape: AnswerFormat, calls: ToolCallRules, controls: Mapping[str, int]) -> None:
-        self._shape, self._calls, self._controls = shape, calls, controls
-        self._rules = dict(_COMMON)
+class _AnswerGrammarWriter:
+    """Collects one grammar's rules. Its methods return Lark expressions, and define the rules that those name."""
 
-    def write(self, content: str) -> str:
-        shape, form = self._shape, self._shape.format
-        is_free = not (content or self._calls.required)
-        choices = []
-        if form and shape.names:
-            choices = self._call_rules(form, bare=form.bare and is_free)
-        if is_free:
-            choices += self._prose(form)
+    def __init__(self, answer_format: AnswerFormat, calls: ToolCallRules, controls: Mapping[str, int]) -> None:
+        self._answer_format = answer_format
+        self._calls = calls
+        self._controls = controls
+        self._rules = dict(_COMMON_LEXEMES)
+
+    def write(self, content_grammar: str) -> str:
+        tool_format = self._answer_format.format
+        has_tools = bool(self._answer_format.names)
+        allows_free_text = not content_grammar and not self._calls.required
+        alternatives = []
+        if tool_format and has_tools:
+            alternatives += self._define_calls(tool_format, allows_bare=tool_format.bare and allows_free_text)
+        if allows_free_text:
+            assert tool_format
+            alternatives += self._free_text(tool_format)
         elif not self._calls.required:
-            self._rules["content"] = f"%lark {{\n{content}\n}}"
-            choices.append("content")
-        if form and shape.names and not is_free:
-            optional = "?" if form.bare and not shape.constrained else ""
-            choices.append(f"{self._word(form.marker)}{optional} calls")
-        self._rules["answer"] = " | ".join(choices)
-        self._rules["start"] = f"{self._thought(is_free)} answer"
+            self._rules["content"] = f"%lark {{\n{content_grammar}\n}}"
+            alternatives.append("content")
+        if tool_format and has_tools and not allows_free_text:
+            marker = self._text_or_token(tool_format.marker)
+            if tool_format.bare and not self._answer_format.constrained:
+                marker += "?"
+            alternatives.append(f"{marker} calls")
+        self._rules["answer"] = " | ".join(alternatives)
+        self._rules["start"] = f"{self._reasoning(allows_free_text)} answer"
         return "".join(f"{name}: {rule}\n" for name, rule in self._rules.items())
 
-    def _thought(self, is_free: bool) -> str:
-        if self._shape.thinking == "never":
+    def _reasoning(self, allows_free_text: bool) -> str:
+        """The reasoning that comes before the answer proper, with those of its tags that the prompt does not hold."""
+        if self._answer_format.thinking == "never":
             return ""
-        opening, closing = self._shape.tags
-        rest = f"({self._through('THOUGHT', closing)})" + ("" if is_free else r" /\n{1,2}/?")
-        if self._shape.thinking != "maybe":
-            return rest
-        gap = "GAP? " if is_free else ""
-        self._rules["OPENING"] = gap + _literal(opening)
-        token = f" | {gap}<[{self._controls[opening]}]>" if opening in self._controls else ""
-        return f"((OPENING{token}) {rest})?"
+        opening_tag, closing_tag = self._answer_format.tags
+        body = f"({self._text_through('REASONING', closing_tag)})"
+        if not allows_free_text:
+            body += r" /\n{1,2}/?"
+        if self._answer_format.thinking != "maybe":
+            return body
+        gap = "GAP? " if allows_free_text else ""
+        self._rules["OPENING"] = gap + _literal(opening_tag)
+        opening = "OPENING"
+        if opening_tag in self._controls:
+            opening += f" | {gap}<[{self._controls[opening_tag]}]>"
+        return f"(({opening}) {body})?"
 
-    def _prose(self, form: ToolFormat | None) -> list[str]:
-        assert form
-        rivals = [_literal(self._shape.tags[0])] if self._shape.thinking == "maybe" else []
-        if form.bare:
-            names = " | ".join(map(_literal, self._shape.names)) or '/[^"]+/'
-            rivals.append(self._bare_head(form, f"({names})"))
-        unlike = f" & ~(WHITE ({' | '.join(rivals)}) ANY)" if rivals else ""
-        through = self._through("PROSE", form.marker, unlike)
-        return ["PROSE?", f"({through}) calls"] if self._shape.names else ["PROSE?"]
+    def _free_text(self, tool_format: ToolFormat) -> list[str]:
+        """The alternatives that begin with free text: that alone, and that followed by calls."""
+        competitors = []  # what an answer can begin with that is not free text
+        if self._answer_format.thinking == "maybe":
+            opening_tag, _ = self._answer_format.tags
+            competitors.append(_literal(opening_tag))
+        if tool_format.bare:
+            names = " | ".join(map(_literal, self._answer_format.names)) or '/[^"]+/'
+            competitors.append(self._bare_call_head(tool_format, f"({names})"))
+        exclusion = f" & ~(WHITE ({' | '.join(competitors)}) ANY)" if competitors else ""
+        through_marker = self._text_through("PROSE", tool_format.marker, exclusion)
+        if self._answer_format.names:
+            return ["PROSE?", f"({through_marker}) calls"]
+        return ["PROSE?"]
 
-    def _through(self, name: str, word: str, unlike: str = "") -> str:
-        """Any text up to the first such word, and the word. `name` becomes the text that holds none."""
+    def _text_through(self, lexeme: str, word: str, exclusion: str = "") -> str:
+        """Any text up to the first `word`, and that word. It defines `lexeme` as text that does not hold the word."""
         literal = _literal(word)
-        self._rules[name] = f"SOME & ~(ANY {literal} ANY){unlike}"
-        self._rules[f"{name}_THROUGH"] = f"(ANY {literal}) & ~(ANY {literal} SOME){unlike}"
-        return f"{name}_THROUGH" + (f" | {name}? <[{self._controls[word]}]>" if word in self._controls else "")
+        self._rules[lexeme] = f"SOME & ~(ANY {literal} ANY){exclusion}"
+        self._rules[f"{lexeme}_THROUGH"] = f"(ANY {literal}) & ~(ANY {literal} SOME){exclusion}"
+        if word in self._controls:
+            return f"{lexeme}_THROUGH | {lexeme}? <[{self._controls[word]}]>"
+        return f"{lexeme}_THROUGH"
 
-    def _call_rules(self, form: ToolFormat, bare: bool) -> list[str]:
-        """Defines `calls`, which follow the marker, and returns the ways to call without one."""
-        heads, bare_calls = [], []
-        for index, (name, arguments) in enumerate(zip(self._shape.names, self._calls.arguments, strict=True)):
+    def _define_calls(self, tool_format: ToolFormat, allows_bare: bool) -> list[str]:
+        """Define `calls`, which follow the marker. Return the alternatives that are a bare call, with no marker."""
+        heads = []
+        bare_calls = []
+        for index, (name, arguments) in enumerate(zip(self._answer_format.names, self._calls.arguments, strict=True)):
             self._rules[f"arguments_{index}"] = arguments
-            heads.append(f"{self._spell(form.heads, _literal(name))} GAP? arguments_{index}")
-            if bare:
-                self._rules[f"BARE_{index}"] = self._bare_head(form, _literal(name))
+            heads.append(f"{self._any_spelling(tool_format.heads, _literal(name))} GAP? arguments_{index}")
+            if allows_bare:
+                self._rules[f"BARE_{index}"] = self._bare_call_head(tool_format, _literal(name))
                 bare_calls.append(f"BARE_{index} GAP? arguments_{index} tail")
-        self._rules["tail"] = self._next(*form.tails)
+        self._rules["tail"] = self._after_gap(*tool_format.tails)
         self._rules["call"] = f"GAP? ({' | '.join(heads)}) tail"
-        more = f"({self._next(form.joint)} call)*" if form.joint and self._calls.parallel else ""
-        self._rules["calls"] = f"{self._next(form.start)} call {more} {self._next(form.end)}"
+        more_calls = ""
+        if tool_format.joint and self._calls.parallel:
+            more_calls = f"({self._after_gap(tool_format.joint)} call)*"
+        start = self._after_gap(tool_format.start)
+        end = self._after_gap(tool_format.end)
+        self._rules["calls"] = f"{start} call {more_calls} {end}"
         return bare_calls
 
-    def _bare_head(self, form: ToolFormat, name: str) -> str:
-        """Its white space is as free as the text's beside it. Counting it for every tool would exhaust the lexer."""
-        return f"WHITE {self._spell(form.heads, name, lexeme=True)}"
+    def _bare_call_head(self, tool_format: ToolFormat, tool_name: str) -> str:
+        """What precedes a bare call's arguments, as one lexeme.
 
-    def _next(self, *spellings: str) -> str:
-        return f"GAP? {self._spell(spellings)}" if any(spellings) else ""
+        Its white space is unbounded, like that of the free text beside it. Counting it for every tool would exhaust
+        the lexer.
+        """
+        return f"WHITE {self._any_spelling(tool_format.heads, tool_name, in_lexeme=True)}"
 
-    def _spell(self, spellings: tuple[str, ...], name: str = "", lexeme: bool = False) -> str:
-        """Any of the spellings. `name` is Lark for NAME. A lexeme can hold no control token."""
+    def _after_gap(self, *spellings: str) -> str:
+        """Optional white space and any of the spellings, or nothing if they are all empty."""
+        return f"GAP? {self._any_spelling(spellings)}" if any(spellings) else ""
 
-        def word(text: str) -> str:
-            if text.strip('"') == "ID":
-                return f"/{text.replace('ID', ID)}/"
-            if text.strip('"') == "NAME":
-                return text.replace('"', r' "\"" ').replace("NAME", name)
-            return _literal(text) if lexeme else self._word(text)
+    def _any_spelling(self, spellings: tuple[str, ...], tool_name: str = "", in_lexeme: bool = False) -> str:
+        """Any of a `ToolFormat`'s spellings. `tool_name` is the Lark for NAME. A lexeme can hold no control token."""
 
-        gap = " WHITE " if lexeme else " GAP? "
-        return "(" + " | ".join(gap.join(map(word, each.split())) for each in spellings) + ")"
+        def word_expression(word: str) -> str:
+            if word.strip('"') == "ID":
+                return f"/{word.replace('ID', ID)}/"
+            if word.strip('"') == "NAME":
+                return word.replace('"', r' "\"" ').replace("NAME", tool_name)
+            return _literal(word) if in_lexeme else self._text_or_token(word)
 
-    def _word(self, word: str) -> str:
-        return f"({_literal(word)} | <[{self._controls[word]}]>)" if word in self._controls else _literal(word)
+        gap = " WHITE " if in_lexeme else " GAP? "
+        alternatives = (gap.join(map(word_expression, spelling.split())) for spelling in spellings)
+        return f"({' | '.join(alternatives)})"
+
+    def _text_or_token(self, word: str) -> str:
+        """The word as text, or as its control token if it has one."""
+        if word in self._controls:
+            return f"({_literal(word)} | <[{self._controls[word]}]>)"
+        return _literal(word)

@@ -1,67 +1,90 @@
-"""Finds banned phrases in generated tokens, in any letter case, before any of them is let out."""
+"""Finds banned phrases in generated tokens, in any letter case, before any of those tokens is sent."""
 
 from bisect import bisect_left, bisect_right
 from codecs import utf_8_decode
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
+
+
+class _HeldToken(NamedTuple):
+    """The state of the search after a token that is held back."""
+
+    text_end: int  # where its text ends in the held text
+    incomplete_bytes: bytes  # of a character that a later token must finish
+    open_starts: list[int]  # the offsets in the held text from which it is still the start of a phrase
+
+
+_NOTHING_HELD = _HeldToken(0, b"", [])
 
 
 class PhraseGuard:
-    """Tokens are held until the text ends in no start of a phrase at all.
+    """Watches one answer for banned phrases, and says how many of its last tokens to hold back or to rewind.
 
-    To let out a token as soon as its own phrase fails would not do: the token that made it fail may be taken back.
+    Tokens are held until the text ends in no start of a phrase at all. It would not do to release a token as soon as
+    its own phrase fails, since the token that made it fail may be rewound.
     """
 
     def __init__(self, pieces: Sequence[bytes], phrases: Sequence[str]) -> None:
+        """`pieces` has the bytes of each token in the vocabulary."""
         self._pieces = pieces
-        self._phrases = _shortest(tuple(phrases))
-        self._text = ""  # of the held tokens
-        self._ends: list[int] = []  # where each one's text ends
-        self._after: list[tuple[bytes, list[int]]] = []  # each one's unfinished character, and where phrases may start
+        self._phrases = _sorted_prefix_free(tuple(phrases))
+        self._held_text = ""  # case-folded
+        self._held_tokens: list[_HeldToken] = []
 
     @property
     def held(self) -> int:
-        return len(self._ends)
+        """How many of the last tokens may yet turn out to be part of a phrase."""
+        return len(self._held_tokens)
 
     def push(self, token: int) -> int:
-        """Add a token. If that completes a phrase, returns how many tokens to take back, itself included."""
-        partial, starts = self._after[-1] if self._after else (b"", [])
-        data = partial + self._pieces[token]
-        new, used = utf_8_decode(data, "replace", False)
-        text = self._text + new.casefold()
+        """Add a token. If that completes a phrase, return how many tokens to rewind, itself included, and else 0."""
+        previous = self._held_tokens[-1] if self._held_tokens else _NOTHING_HELD
+        data = previous.incomplete_bytes + self._pieces[token]
+        new_text, decoded_bytes = utf_8_decode(data, "replace", False)
+        text = self._held_text + new_text.casefold()
 
-        still_open = []
-        for start in [*starts, *range(len(self._text), len(text))]:
+        phrases = self._phrases
+        open_starts = []
+        for start in [*previous.open_starts, *range(len(self._held_text), len(text))]:
             rest = text[start:]
-            if self._phrases and rest.startswith(self._phrases[bisect_right(self._phrases, rest) - 1]):
-                return self._take_back(start)
-            index = bisect_left(self._phrases, rest)
-            if index < len(self._phrases) and self._phrases[index].startswith(rest):
-                still_open.append(start)
-        if still_open or data[used:]:
-            self._text = text
-            self._ends.append(len(text))
-            self._after.append((data[used:], still_open))
+            if phrases and rest.startswith(phrases[bisect_right(phrases, rest) - 1]):
+                return self._rewind_to(start)
+            following = bisect_left(phrases, rest)
+            if following < len(phrases) and phrases[following].startswith(rest):
+                open_starts.append(start)
+
+        incomplete_bytes = data[decoded_bytes:]
+        if open_starts or incomplete_bytes:
+            self._held_text = text
+            self._held_tokens.append(_HeldToken(len(text), incomplete_bytes, open_starts))
         else:
-            self._text, self._ends, self._after = "", [], []
+            self._held_text = ""
+            self._held_tokens = []
         return 0
 
     def drop_last(self) -> None:
-        self._keep(self.held - 1)
+        """Forget the last token that is held."""
+        self._truncate(self.held - 1)
 
-    def _take_back(self, start: int) -> int:
-        count = self.held + 1
-        self._keep(bisect_right(self._ends, start))
-        return count - self.held
+    def _rewind_to(self, start: int) -> int:
+        """Forget the tokens of a phrase that begins at `start`. Return their number, with the one being pushed."""
+        num_kept = bisect_right(self._held_tokens, start, key=lambda token: token.text_end)
+        num_rewound = self.held + 1 - num_kept
+        self._truncate(num_kept)
+        return num_rewound
 
-    def _keep(self, tokens: int) -> None:
-        del self._ends[tokens:], self._after[tokens:]
-        self._text = self._text[: self._ends[-1]] if tokens else ""
+    def _truncate(self, num_tokens: int) -> None:
+        del self._held_tokens[num_tokens:]
+        self._held_text = self._held_text[: self._held_tokens[-1].text_end] if num_tokens else ""
 
 
 @lru_cache(16)  # A user sends the same list every time, and once for each choice.
-def _shortest(phrases: tuple[str, ...]) -> list[str]:
-    """With none a prefix of another, the only one that a text can start with is its neighbour in the order."""
+def _sorted_prefix_free(phrases: tuple[str, ...]) -> list[str]:
+    """The phrases case-folded and sorted, without those that begin with another.
+
+    Then the only phrase that a text can start with is its neighbour in the order, which a binary search finds.
+    """
     kept: list[str] = []
     for phrase in sorted(phrase.casefold() for phrase in phrases if phrase):
         if not (kept and phrase.startswith(kept[-1])):

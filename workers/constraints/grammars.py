@@ -1,24 +1,26 @@
-"""Follows grammars on a worker, through llguidance. translator.py has checked them."""
+"""Compiles grammars on a worker and follows them token by token, through llguidance. translator.py has checked them."""
 
 from collections.abc import Sequence
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from treadle.kernels.backend import Ints
-from treadle.workers.constraints.translator import tidy_cause
+from treadle.kernels.tensors import Ints
+from treadle.workers.constraints.translator import tidy_error
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.text.vocabulary import Vocabulary
 
 
 class Grammar:
-    """A `Constraint`."""
+    """A grammar's state in one answer, which says what tokens may come next. It is the sampler's `Constraint`."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
 
     @property
     def error(self) -> str:
-        return f"the grammar failed: {tidy_cause(self._matcher.get_error())}" if self._matcher.is_error() else ""
+        if not self._matcher.is_error():
+            return ""
+        return f"the grammar failed: {tidy_error(self._matcher.get_error())}"
 
     def fill(self, allowed: Ints) -> None:
         self._matcher.unsafe_compute_mask_ptr(allowed.ctypes.data, allowed.nbytes)
@@ -36,11 +38,13 @@ class Grammars:
     """Compiles grammars for one vocabulary. That takes no GIL, so another thread can do it while steps go on."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        ends = sorted(vocabulary.end_tokens)
-        self._tokenizer = LLTokenizer(TokenizerWrapper(_Pieces(vocabulary)), eos_token=ends) if ends else None
+        self._tokenizer: LLTokenizer | None = None
+        if vocabulary.end_tokens:
+            wrapper = TokenizerWrapper(_GuidanceVocabulary(vocabulary))
+            self._tokenizer = LLTokenizer(wrapper, eos_token=sorted(vocabulary.end_tokens))
 
     def compile(self, grammar: str, resume: Sequence[int], prefix: str = "") -> Grammar:
-        """The grammar as it stands after the text `prefix` and then the tokens `resume`."""
+        """A matcher for the grammar, as it stands after the text `prefix` and then the tokens `resume`."""
         if not self._tokenizer:
             raise InputError("a grammar needs a model with an end token")
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
@@ -51,18 +55,21 @@ class Grammars:
         return compiled
 
 
-class _Pieces:
+class _GuidanceVocabulary:
     """A vocabulary as llguidance asks for it. A token that adds no text is special, so no grammar's text matches it."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        ends = vocabulary.end_tokens
-        self.special_token_ids = [id for id, piece in enumerate(vocabulary.pieces) if not piece or id in ends]
-        self.tokens = list(vocabulary.pieces)
-        for id in self.special_token_ids:
-            self.tokens[id] = vocabulary.piece(id, True) or b"<%d>" % id
-        self.eos_token_id, self.bos_token_id = min(ends), vocabulary.bos
-        self._bytes = {piece[0]: id for id, piece in enumerate(vocabulary.pieces) if len(piece) == 1}
+        end_tokens = vocabulary.end_tokens
+        pieces = vocabulary.pieces
+        self.special_token_ids = [token for token, piece in enumerate(pieces) if not piece or token in end_tokens]
+        self.tokens = list(pieces)
+        for token in self.special_token_ids:
+            self.tokens[token] = vocabulary.piece(token, True) or b"<%d>" % token
+        self.eos_token_id = min(end_tokens)
+        self.bos_token_id = vocabulary.bos
+        self._token_of_byte = {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1}
 
     def __call__(self, text: str | bytes) -> list[int]:
-        """With nothing forced, any spelling will do."""
-        return [self._bytes[byte] for byte in (text.encode() if isinstance(text, str) else text) if byte in self._bytes]
+        """Tokenize byte by byte. Since no grammar forces tokens, any spelling of the text will do."""
+        data = text.encode() if isinstance(text, str) else text
+        return [self._token_of_byte[byte] for byte in data if byte in self._token_of_byte]

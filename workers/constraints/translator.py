@@ -6,20 +6,33 @@ It runs in a `Sandbox`: a long chain of rules can take minutes, or overflow the 
 import json
 import re
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-SCHEMA_START = "start: %json"
-SCHEMA_KINDS = ("json_schema", "strict_json_schema")
-# Where a grammar leaves one way on, llguidance would insist on one spelling of it in tokens. We let the model choose.
-_OPTIONS = '%llguidance {"no_forcing": true}'
-# Unbounded white space lets a small model fill its whole answer with it.
+SCHEMA_START = "start: %json"  # how the Lark of a JSON schema begins
+SCHEMA_KINDS = ("json_schema", "strict_json_schema")  # the kinds of `translate` whose source is a JSON schema
+# The white space between JSON's tokens. If it were unbounded, a small model could fill its whole answer with it.
 JSON_WHITE_SPACE = r"[\x20\x0A\x0D\x09]{1,24}"
-# A comment, a string, a class or regular expression, a count, or a name.
+
+# Where a grammar leaves one way on, llguidance would insist on one spelling of it in tokens. We let the model choose.
+_NO_FORCING_OPTION = '%llguidance {"no_forcing": true}'
+_MAX_ERROR_CHARACTERS = 400
+# A word of GBNF or of Lark: a comment, a string, a class or regular expression, a count, or a name.
 _GBNF_WORD = re.compile(r'#.*|"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|\{[^}]*\}|[\w-]+')
 _LARK_WORD = re.compile(r'//.*|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/|%?\w+')
+# An escape in GBNF. Its group holds the digits of a long one.
+_GBNF_ESCAPE = re.compile(r"\\U([0-9a-fA-F]{8})|\\.")
+# In llguidance's errors: a quoted line of the grammar, or a line and column in it.
+_SOURCE_LOCATION = re.compile(r"(?m)^ *\d+ \|.*$|^at \d+\(\d+\): ")
+
+
+class GrammarTranslation(NamedTuple):
+    """A grammar or an error, of which the other is empty. It is the pair that a `Sandbox` expects."""
+
+    grammar: str = ""  # for `EngineRequest.grammar`
+    error: str = ""  # what is wrong and where, worded to follow the name of the request's field
 
 
 def schema_rule(schema: dict[str, Any], lenient: bool = False, strict: bool = False) -> str:
@@ -32,44 +45,81 @@ def schema_rule(schema: dict[str, Any], lenient: bool = False, strict: bool = Fa
 
 
 def finished(lark: str) -> str:
-    return LLMatcher.grammar_from_lark(f"{lark}\n{_OPTIONS}\n")
+    """`EngineRequest.grammar` for a grammar in Lark, which is not checked."""
+    return LLMatcher.grammar_from_lark(f"{lark}\n{_NO_FORCING_OPTION}\n")
 
 
-def translate(kind: str, source: Any) -> tuple[str, str]:
-    """`EngineRequest.grammar`, or else what is wrong and where."""
+def translate(kind: str, source: Any) -> GrammarTranslation:
+    """Translate and check a source. What that is depends on `kind`:
+
+    - one of `SCHEMA_KINDS`: a JSON schema
+    - "regex" or "gbnf": its text
+    - "tools": a chat answer's Lark, and the rule for each tool's arguments by the tool's name
+    - "prefix": a translated grammar, and a text that must be the start of something it matches
+    """
     if kind == "tools":
-        return _with_tools(*source)
+        return _check_tools(*source)
     if kind == "prefix":
-        return _after_prefix(*source)
+        return _check_prefix(*source)
     try:
-        if kind in SCHEMA_KINDS:
-            lark = f"start: {schema_rule(source, strict=kind == 'strict_json_schema')}"
-        elif kind == "regex":
-            lark = json.loads(LLMatcher.grammar_from_regex(source))["grammars"][0]["lark_grammar"]
-        else:
-            lark = _mended(gbnf_to_lark(_GBNF_WORD.sub(_Names(), source)))
+        lark = _to_lark(kind, source)
     except MemoryError:
         raise
     except Exception as error:  # The converter raises plain exceptions, and recurses.
-        return "", f"is not valid: {error}"
-    return _checked(lark)
+        return GrammarTranslation(error=f"is not valid: {error}")
+    return _check_lark(lark)
 
 
-def _with_tools(lark: str, rules: dict[str, str]) -> tuple[str, str]:
-    """`rules` are the tools' arguments, by name. One that nothing matches would be a dead end within its call."""
-    for name, rule in rules.items():
-        if complaint := _checked(f"start: {rule}")[1]:
-            return "", f"give {name} a schema that {complaint}"
-    # It may name tokens, so only a worker can try it.
-    cause = LLMatcher.validate_grammar(grammar := finished(lark))
-    return ("", f"make a grammar that is not valid: {tidy_cause(cause)}") if cause else (grammar, "")
+def tidy_error(message: str) -> str:
+    """An error of llguidance's without its parser's state, or locations in a translation that the user never saw."""
+    message = _SOURCE_LOCATION.sub("", message.partition("<state>")[0])
+    if "oneOf constraints are not supported" in message:
+        return "a value could match several branches of a oneOf, which cannot be enforced: use anyOf, or drop strict"
+    return " ".join(message.split())[:_MAX_ERROR_CHARACTERS]
 
 
-def _after_prefix(grammar: str, prefix: str) -> tuple[str, str]:
-    """Checks that a text which the grammar matches can begin so."""
+def _to_lark(kind: str, source: Any) -> str:
+    if kind in SCHEMA_KINDS:
+        return f"start: {schema_rule(source, strict=kind == 'strict_json_schema')}"
+    if kind == "regex":
+        return str(json.loads(LLMatcher.grammar_from_regex(source))["grammars"][0]["lark_grammar"])
+    gbnf = _GBNF_WORD.sub(_GbnfWordRewriter(), source)
+    return _restore_gbnf_meaning(gbnf_to_lark(gbnf))
+
+
+def _check_lark(lark: str) -> GrammarTranslation:
+    """Check that a grammar is valid, and that some text can begin it."""
+    grammar = finished(lark)
+    error = LLMatcher.validate_grammar(grammar)
+    if error:
+        return GrammarTranslation(error=f"is not valid: {tidy_error(error)}")
     matcher = LLMatcher(_byte_tokenizer(), grammar, log_level=0)
-    is_start = matcher.consume_tokens(list(prefix.encode()))
-    return (grammar, "") if is_start else ("", "is not the start of any JSON that the schema allows")
+    matcher.compute_bitmask()
+    if matcher.is_error():
+        return GrammarTranslation(error="matches no text at all")
+    return GrammarTranslation(grammar)
+
+
+def _check_tools(lark: str, argument_rules: dict[str, str]) -> GrammarTranslation:
+    """Check each tool's rule, and then the whole. A rule that nothing matches would be a dead end within its call."""
+    for name, rule in argument_rules.items():
+        error = _check_lark(f"start: {rule}").error
+        if error:
+            return GrammarTranslation(error=f"give {name} a schema that {error}")
+    # The whole may name tokens, so it can be validated here, but only a worker can run it.
+    grammar = finished(lark)
+    error = LLMatcher.validate_grammar(grammar)
+    if error:
+        return GrammarTranslation(error=f"make a grammar that is not valid: {tidy_error(error)}")
+    return GrammarTranslation(grammar)
+
+
+def _check_prefix(grammar: str, prefix: str) -> GrammarTranslation:
+    """Check that a text which the grammar matches can begin with `prefix`."""
+    matcher = LLMatcher(_byte_tokenizer(), grammar, log_level=0)
+    if not matcher.consume_tokens(list(prefix.encode())):
+        return GrammarTranslation(error="is not the start of any JSON that the schema allows")
+    return GrammarTranslation(grammar)
 
 
 @cache
@@ -77,48 +127,48 @@ def _byte_tokenizer() -> LLTokenizer:
     return LLTokenizer("byte")
 
 
-def _checked(lark: str) -> tuple[str, str]:
-    grammar = finished(lark)
-    if cause := LLMatcher.validate_grammar(grammar):
-        return "", f"is not valid: {tidy_cause(cause)}"
-    matcher = LLMatcher(_byte_tokenizer(), grammar, log_level=0)
-    matcher.compute_bitmask()
-    return ("", "matches no text at all") if matcher.is_error() else (grammar, "")
+class _GbnfWordRewriter:
+    """Rewrites each word of one GBNF grammar into what llguidance's converter can take.
 
-
-def tidy_cause(cause: str) -> str:
-    """Without the parser's state, or lines and places in a translation that the user never saw."""
-    cause = re.sub(r"(?m)^ *\d+ \|.*$|^at \d+\(\d+\): ", "", cause.partition("<state>")[0])
-    if "oneOf constraints are not supported" in cause:
-        return "a value could match several branches of a oneOf, which cannot be enforced: use anyOf, or drop strict"
-    return " ".join(cause.split())[:400]
-
-
-class _Names:
-    """Rewrites what the converter lacks: long escapes, and names that clash with its own or once their case is gone."""
+    The converter knows no long escapes. It also confuses names that clash with its own, or with each other once their
+    case, hyphens and underscores are gone.
+    """
 
     def __init__(self) -> None:
-        self._given: dict[str, str] = {}
-        self._taken = {"start"}
+        self._new_names: dict[str, str] = {}
+        self._taken_names = {"start"}  # as the converter would see them
 
     def __call__(self, match: re.Match[str]) -> str:
         word = match[0]
-        if word[0] in '#"[{':
-            return re.sub(r"\\U([0-9a-fA-F]{8})|\\.", lambda each: chr(int(each[1], 16)) if each[1] else each[0], word)
-        if word not in self._given:
-            plain = re.sub("[-_]", "", word).lower()
-            is_free = word == "root" or (plain not in self._taken and plain != "root" and word[0].isalpha())
-            self._given[word] = word if is_free else f"rule{len(self._given)}-{word}"
-            self._taken.add(plain)
-        return self._given[word]
+        is_name = word[0] not in '#"[{'
+        return self._rename(word) if is_name else _GBNF_ESCAPE.sub(_expand_long_escape, word)
+
+    def _rename(self, name: str) -> str:
+        if name not in self._new_names:
+            folded = re.sub("[-_]", "", name).lower()
+            is_safe = name == "root" or (folded not in self._taken_names and folded != "root" and name[0].isalpha())
+            self._new_names[name] = name if is_safe else f"rule{len(self._new_names)}-{name}"
+            self._taken_names.add(folded)
+        return self._new_names[name]
 
 
-def _mended(lark: str) -> str:
-    """Closes two gaps between GBNF and its translation, in which rules have small letters and lexemes capitals.
+def _expand_long_escape(escape: re.Match[str]) -> str:
+    digits = escape[1]
+    return chr(int(digits, 16)) if digits else escape[0]
+
+
+def _restore_gbnf_meaning(lark: str) -> str:
+    """Close two gaps between GBNF and its translation, in which rules have small letters and lexemes capitals.
 
     A dot matches a newline too. And since lexemes are greedy, a grammar with no recursion becomes a single one.
     """
-    lark = _LARK_WORD.sub(lambda word: "/(?s:.)/" if word[0] == "/./" else word[0], lark)
-    if [word for word in _LARK_WORD.findall(lark) if word[0].islower()] != ["start"]:
+    lark = _replace_lark_word(lark, "/./", "/(?s:.)/")
+    rule_names = [word for word in _LARK_WORD.findall(lark) if word[0].islower()]
+    if rule_names != ["start"]:
         return lark
-    return _LARK_WORD.sub(lambda word: "start: WHOLE_ANSWER_\nWHOLE_ANSWER_" if word[0] == "start" else word[0], lark)
+    return _replace_lark_word(lark, "start", "start: WHOLE_ANSWER_\nWHOLE_ANSWER_")
+
+
+def _replace_lark_word(lark: str, old: str, new: str) -> str:
+    """Replace a word wherever it is not part of a string, a regular expression or a comment."""
+    return _LARK_WORD.sub(lambda word: new if word[0] == old else word[0], lark)

@@ -1,4 +1,4 @@
-"""Runs work on untrusted text, such as a chat template or a grammar, in the child process of `sandboxed.py`."""
+"""Runs work on untrusted text, such as a chat template or a grammar, in the process of child.py."""
 
 import json
 import signal
@@ -14,41 +14,51 @@ from treadle.workers.protocol.errors import InputError
 
 # A call takes about a millisecond, so one child serves everybody. A caller that has waited this long is behind
 # a runaway, and starts a child of its own.
-_PATIENCE_SECONDS = 0.5
+_MAX_WAIT_SECONDS = 0.5
 
 
 class RunawayError(InputError):
-    """The child was ended, which is too dear to try again."""
+    """A call ended the child process, by taking too long or by crashing it. That is too costly to try again."""
 
 
 class Sandbox:
-    """Safe to share between threads. The child starts on first use, and ends with this object or this process."""
+    """Calls one function in a child process. It is safe to share between threads.
+
+    The child starts on first use, and ends with this object or this process.
+    """
 
     def __init__(self, function: str, subject: str, cpu_seconds: float = 2.0) -> None:
-        """`function`, as MODULE:NAME, returns a text and a complaint. Errors open with `subject`."""
-        self._start = partial(_Child, function, subject, cpu_seconds)
+        """`function` is MODULE:NAME, and returns a text and an error message, which is empty if all is well.
+
+        `subject` opens the messages of errors, and `cpu_seconds` is the processor time that one call may take.
+        """
+        self._start_child = partial(_SandboxProcess, function, subject, cpu_seconds)
         self._lock = threading.Lock()
-        self._child: _Child | None = None
+        self._child: _SandboxProcess | None = None
 
     def call(self, *arguments: Any) -> str:
+        """Return the function's text for these arguments, which must be JSON. An error raises `InputError`."""
         line = json.dumps(arguments).encode() + b"\n"
-        if not self._lock.acquire(timeout=_PATIENCE_SECONDS):
-            spare = self._start()
+        if not self._lock.acquire(timeout=_MAX_WAIT_SECONDS):
+            spare = self._start_child()
             try:
-                return spare.ask(line)
+                return spare.call(line)
             finally:
                 spare.close()
         try:
-            if self._child is None or not self._child.alive():
-                self._child = self._start()
-            return self._child.ask(line)
+            if self._child is None or not self._child.is_alive():
+                self._child = self._start_child()
+            return self._child.call(line)
         finally:
             self._lock.release()
 
 
-class _Child:
+class _SandboxProcess:
+    """One child process, which answers one call at a time."""
+
     def __init__(self, function: str, subject: str, cpu_seconds: float) -> None:
-        self._subject, self._cpu_seconds = subject, cpu_seconds
+        self._subject = subject
+        self._cpu_seconds = cpu_seconds
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "treadle.workers.sandbox.child", function, str(cpu_seconds)],
             stdin=subprocess.PIPE,
@@ -56,12 +66,27 @@ class _Child:
             stderr=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C is for the daemon to handle
         )
-        self.close = weakref.finalize(self, _end, self._process)
+        self.close = weakref.finalize(self, _kill_and_reap, self._process)
 
-    def alive(self) -> bool:
+    def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, line: bytes) -> str:
+    def call(self, line: bytes) -> str:
+        """Send one call's arguments, and return its text."""
+        reply = self._exchange(line)
+        if reply is not None:
+            text, error = json.loads(reply)
+            if not error:
+                return str(text)
+        elif self._process.returncode == -signal.SIGPROF:
+            error = f"ran for more than {self._cpu_seconds:g} s"
+        else:
+            error = f"is too large or too deeply nested: its process ended with {self._process.returncode}"
+        error_type = InputError if self.is_alive() else RunawayError
+        raise error_type(f"{self._subject} {error}".strip())
+
+    def _exchange(self, line: bytes) -> bytes | None:
+        """Send a line and read the reply. If no whole reply comes, close the child and return None."""
         assert self._process.stdin and self._process.stdout
         reply = b""
         try:
@@ -72,18 +97,10 @@ class _Child:
         finally:
             if not reply.endswith(b"\n"):  # also when interrupted: a late reply must not reach the next caller
                 self.close()
-        if reply.endswith(b"\n"):
-            text, error = json.loads(reply)
-        elif self._process.returncode == -signal.SIGPROF:
-            text, error = "", f"ran for more than {self._cpu_seconds:g} s"
-        else:
-            text, error = "", f"is too large or too deeply nested: its process ended with {self._process.returncode}"
-        if error:
-            raise (InputError if self.alive() else RunawayError)(f"{self._subject} {error}".strip())
-        return str(text)
+        return reply if reply.endswith(b"\n") else None
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
+def _kill_and_reap(process: subprocess.Popen[bytes]) -> None:
     with suppress(BrokenPipeError), process:  # leaving closes the pipes and reaps it
         process.kill()
     process.wait()

@@ -12,18 +12,19 @@ def folded(tokens):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_no_phrase_gets_out_and_nothing_that_got_out_is_taken_back(seed):
+def test_no_phrase_is_released_and_nothing_released_is_rewound(seed):
     rng = random.Random(seed)
     phrases = ["".join(rng.choices("aAbcÉ", k=rng.randint(1, 4))) for _ in range(rng.randint(1, 4))]
     guard, tokens, safe = PhraseGuard(PIECES, phrases), [], 0
     for _ in range(200):
         tokens.append(rng.randrange(len(PIECES)))
-        starts = [at for phrase in phrases if (at := folded(tokens).find(phrase.casefold())) >= 0]
+        text = folded(tokens)
+        starts = [text.find(phrase.casefold()) for phrase in phrases if phrase.casefold() in text]
         count = guard.push(tokens[-1])
         assert bool(count) == bool(starts)
         if count:
             assert len(tokens) - count >= safe
-            assert len(folded(tokens[: len(tokens) - count + 1])) > min(starts)  # no more than the phrase is taken back
+            assert len(folded(tokens[: len(tokens) - count + 1])) > min(starts)  # no more than the phrase is rewound
             del tokens[-count:]
         safe = len(tokens) - guard.held
 
