@@ -6,6 +6,7 @@ It runs from a checkout, with nothing built or installed. docs/cuda.md says what
 import argparse
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
@@ -38,27 +39,32 @@ def pytest_command(*arguments: str) -> list[str]:
 
 
 def stages(rehearse: bool) -> dict[str, tuple[list[str], int]]:
-    """Each command, and the seconds that it may take."""
+    """Each stage's command, and the seconds that it may take."""
     sample = pytest_command(*KERNEL_TESTS, "-k", SAMPLE)
-    contract, graphs = pytest_command(*KERNEL_TESTS), pytest_command("tests/kernels/cuda/test_graphs.py")
+    contract = pytest_command(*KERNEL_TESTS)
+    graphs = pytest_command("tests/kernels/cuda/test_graphs.py")
     if rehearse:
         contract = sample = pytest_command(*KERNEL_TESTS, "-k", REHEARSAL)
     # CuPy makes calls that it expects to fail.
     sanitizer = ["compute-sanitizer", "--error-exitcode", "99", "--report-api-errors", "no", "--tool"]
+    timings = [sys.executable, "-c", RUN_MODULE, "benchmarks.gpu_timings"]
+    if rehearse:
+        timings.append("--rehearse")
     return {
         "contract": (contract, 150),
         "memcheck": ([*sanitizer, "memcheck", *sample], 100),
         "racecheck": ([*sanitizer, "racecheck", *sample], 140),
         "graphs": (graphs, 40),
-        "timings": ([sys.executable, "-c", RUN_MODULE, "benchmarks.gpu_timings", *["--rehearse"] * rehearse], 140),
+        "timings": (timings, 140),
     }
 
 
 def run_stage(command: list[str], limit_seconds: int, environment: dict[str, str]) -> dict[str, object]:
-    """In a process of its own, since a fault on a GPU spoils everything that its process does afterwards."""
+    """Run a stage in a process of its own, since a fault on a GPU spoils all that its process does afterwards."""
     if not shutil.which(command[0]):
         return {"status": "skipped", "seconds": 0, "output": f"{command[0]} is not on the PATH"}
-    start, pipes = time.monotonic(), {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    start = time.monotonic()
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, cwd=ROOT, env=environment, text=True, process_group=0, **pipes) as process:
         try:
             output = process.communicate(timeout=limit_seconds)[0]
@@ -67,7 +73,8 @@ def run_stage(command: list[str], limit_seconds: int, environment: dict[str, str
             os.killpg(process.pid, signal.SIGKILL)  # A sanitizer has the tests as its child.
             if isinstance(error, KeyboardInterrupt):
                 raise
-            output, status = process.communicate()[0], "timed out"
+            output = process.communicate()[0]
+            status = "timed out"
     if command[0] == "compute-sanitizer" and "Device not supported" in output:  # as in some sandboxes
         return {"status": "skipped", "seconds": 0, "output": "compute-sanitizer does not support this device"}
     return {"status": status, "seconds": round(time.monotonic() - start), "output": output[-6000:].strip()}
@@ -77,13 +84,18 @@ def describe_gpu() -> dict[str, object]:
     try:
         import cupy
 
-        from treadle.kernels.cuda.cupy_device import CupyDevice
+        from treadle.kernels.cuda.runtime.cupy_device import CupyDevice
 
         with closing(CupyDevice(0)) as gpu:
             versions = {"cupy": cupy.__version__, "driver": cupy.cuda.runtime.driverGetVersion()}
             return {"name": gpu.name, "architecture": gpu.architecture, "free_bytes": gpu.free_bytes(), **versions}
     except (ImportError, RuntimeError) as error:
         sys.exit(f"There is no GPU to check: {' '.join(str(error).split())[:200]}")
+
+
+def hash_sources() -> str:
+    """Load the test support by its path, since a stray package named tests could hide it from an import."""
+    return runpy.run_path(str(ROOT / "tests" / "support" / "cuda.py"))["sources_hash"]()
 
 
 def main() -> None:
@@ -95,8 +107,6 @@ def main() -> None:
 
     sys.path[:0] = IMPORT_PATHS
     device = {"name": "Emulated GPU"} if args.rehearse else describe_gpu()
-    from treadle.kernels.cuda.sources import sources_hash
-
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([*IMPORT_PATHS, *filter(None, [os.environ.get("PYTHONPATH")])]),
         "PYTHONUNBUFFERED": "1",
@@ -105,7 +115,7 @@ def main() -> None:
         "TREADLE_TEST_DEVICES": "emulator" if args.rehearse else "gpu",
     }
     results: dict[str, dict[str, object]] = {}
-    report = {"version": REPORT_VERSION, "sources_hash": sources_hash(), "device": device, "stages": results}
+    report = {"version": REPORT_VERSION, "sources_hash": hash_sources(), "device": device, "stages": results}
     report |= {"is_rehearsal": args.rehearse, "timings": {}}
     args.report.parent.mkdir(parents=True, exist_ok=True)
     for name in args.only:
@@ -116,10 +126,11 @@ def main() -> None:
         if name == "timings":  # A figure a line, so that those before a failure are kept.
             lines = [line for line in str(result["output"]).splitlines() if line.startswith('{"')]
             report["timings"] = {key: value for line in lines for key, value in json.loads(line).items()}
-        report["passed"] = [each["status"] for each in results.values()] == ["passed"] * len(stages(False))
+        report["passed"] = [stage["status"] for stage in results.values()] == ["passed"] * len(stages(False))
         args.report.write_text(json.dumps(report, indent=2) + "\n")
     print(f"The report is in {args.report}")
-    sys.exit(any(each["status"] not in ("passed", "skipped") for each in results.values()))
+    has_failed = any(stage["status"] not in ("passed", "skipped") for stage in results.values())
+    sys.exit(1 if has_failed else 0)
 
 
 if __name__ == "__main__":

@@ -31,24 +31,29 @@ def seconds_of(backend: CudaBackend, operations: Callable[[], object], timer: Ti
 
 
 def weight_bytes_per_second(device: str, format: str, shape: tuple[int, int], timer: Timer) -> float:
-    """For one row. Ten products make one step, so that its launch counts for little."""
+    """Measure how fast one row reads weights. Ten products make one step, so that its launch counts for little."""
     with closing(CudaBackend(open_device(device))) as backend:
-        matrix, x = random_matrix(backend, format, *shape), random_rows(backend, 1, shape[1])
+        matrix = random_matrix(backend, format, *shape)
+        x = random_rows(backend, 1, shape[1])
         out = backend.buffer(x.rows, matrix.rows)
         seconds = seconds_of(backend, lambda: [backend.project(out, x, [matrix]) for _ in range(10)], timer)
     return 10 * layouts.matrix_bytes(format, *shape) / seconds
 
 
 def time_kernels(device: str, rehearse: bool, timer: Timer) -> Iterator[tuple[str, float]]:
-    """Each has more weights than a GPU's cache holds. The experts are those of four layers of Qwen3-30B-A3B."""
-    for format in ["Q4_K"] if rehearse else layouts.LAYOUTS:
+    """Yield a figure for each format, and then for the experts of four layers of Qwen3-30B-A3B.
+
+    Each test has more weights than a GPU's cache holds.
+    """
+    for format in ["Q4_K"] if rehearse else layouts.WEIGHT_LAYOUTS:
         shape = (16, 256) if rehearse else (65_536, 4096)
         yield f"{format}_weight_bytes_per_second", weight_bytes_per_second(device, format, shape, timer)
 
     layers, count, used, width, inner = (1, 2, 1, 256, 256) if rehearse else (4, 128, 8, 2048, 768)
     shapes = [(count * inner, width)] * 2 + [(count * width, inner)]
     with closing(CudaBackend(open_device(device))) as backend:
-        router, norm = random_matrix(backend, "F32", count, width), backend.norm(np.ones(width, np.float32), 1e-6)
+        router = random_matrix(backend, "F32", count, width)
+        norm = backend.norm(np.ones(width, np.float32), 1e-6)
         stacks = [[random_matrix(backend, "Q4_K", *shape) for shape in shapes] for _ in range(layers)]
         for rows in (1,) if rehearse else (1, 64, 2048):
             x = random_rows(backend, rows, width)

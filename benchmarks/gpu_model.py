@@ -46,7 +46,8 @@ class GeneratedWeights:
 
     def __init__(self, spec: ModelSpec) -> None:
         self.step_bytes = 0  # what a file would hold of the matrices that every step reads whole
-        self._spec, self._blocks = spec, {}
+        self._spec = spec
+        self._blocks = {}  # by format and shape
 
     def has(self, name: str) -> bool:
         return name == "output"
@@ -55,10 +56,12 @@ class GeneratedWeights:
         kind = name.split(".")[-1]
         # Q4_K_M spends six bits on the output, and on these two in half of the layers.
         is_finer = kind == "output" or (kind in ("attn_v", "ffn_down") and int(name.split(".")[1]) % 2 == 0)
-        format, shape = "Q6_K" if is_finer else "Q4_K", matrix_shapes(self._spec)[kind]
+        format = "Q6_K" if is_finer else "Q4_K"
+        shape = matrix_shapes(self._spec)[kind]
         if (format, shape) not in self._blocks:
             self._blocks[format, shape] = random_blocks(np.random.default_rng(0), format, *shape)
-        self.step_bytes += self._blocks[format, shape].size * (kind != "token_embd")
+        if kind != "token_embd":
+            self.step_bytes += self._blocks[format, shape].size
         return backend.matrix(format, shape, self._blocks[format, shape])
 
     def norm(self, backend: Backend, name: str) -> Norm:

@@ -23,7 +23,7 @@ from treadle.workers.models.transformer import Transformer
 TOP_K = 128
 
 
-class Workload(NamedTuple):
+class GpuWorkload(NamedTuple):
     spec: ModelSpec
     streams: int
     context_tokens: int  # that each stream has behind it
@@ -31,11 +31,12 @@ class Workload(NamedTuple):
     repeats: int
 
 
-FULL, REHEARSAL = Workload(LLAMA_8B, 64, 256, 2048, 20), Workload(TOY, 3, 9, 20, 1)
+FULL = GpuWorkload(LLAMA_8B, streams=64, context_tokens=256, prompt_tokens=2048, repeats=20)
+REHEARSAL = GpuWorkload(TOY, streams=3, context_tokens=9, prompt_tokens=20, repeats=1)
 
 
 def median_seconds(step: Callable[[], object], repeats: int) -> float:
-    """`step` must wait for the device. Its first run, which may capture a graph, is not counted."""
+    """Time a step that waits for the device. Its first run, which may capture a graph, is not counted."""
     times = []
     for _ in range(1 + repeats):
         start = time.perf_counter()
@@ -45,7 +46,7 @@ def median_seconds(step: Callable[[], object], repeats: int) -> float:
 
 
 def copy_bytes_per_second() -> float:
-    """Counts what is read and what is written."""
+    """Measure the GPU's memory bandwidth, counting both what is read and what is written."""
     from cupy.cuda import runtime
 
     size_bytes = 1 << 30
@@ -61,12 +62,14 @@ def copy_bytes_per_second() -> float:
         return 10 * 2 * size_bytes / median_seconds(copy_ten_times, 5)
 
 
-def time_treadle(backend: CudaBackend, workload: Workload) -> Iterator[tuple[str, float]]:
+def time_treadle(backend: CudaBackend, workload: GpuWorkload) -> Iterator[tuple[str, float]]:
     spec, streams, context, prompt, repeats = workload
-    stream_pages, weights = pages_for(context + 1), GeneratedWeights(spec)
+    stream_pages = pages_for(context + 1)
+    weights = GeneratedWeights(spec)
     pool_tokens = max(streams * stream_pages, pages_for(prompt)) * PAGE_TOKENS
     sizes = WorkerSizes(streams, pool_tokens, prompt, prompt, prompt, "f16", "f16")
-    model, rng = Transformer(spec, weights, [backend] * spec.layers, sizes), np.random.default_rng(0)
+    model = Transformer(spec, weights, [backend] * spec.layers, sizes)
+    rng = np.random.default_rng(0)
     yield "weight_bytes_per_step", weights.step_bytes
 
     def step(sequences: range, count: int, position: int, pages: int) -> None:
@@ -88,7 +91,7 @@ def time_treadle(backend: CudaBackend, workload: Workload) -> Iterator[tuple[str
     yield "prompt_tokens_per_second", tokens_per_second(1, prompt, 0, pages_for(prompt))
 
 
-def time_torch(device: str, workload: Workload) -> Iterator[tuple[str, float | str]]:
+def time_torch(device: str, workload: GpuWorkload) -> Iterator[tuple[str, float | str]]:
     if not find_spec("torch"):
         yield "torch_skipped", "torch is not installed"
         return
@@ -110,12 +113,15 @@ def time_torch(device: str, workload: Workload) -> Iterator[tuple[str, float | s
 def measure(rehearse: bool) -> Iterator[tuple[str, object]]:
     workload = REHEARSAL if rehearse else FULL
     yield "workload", {name: getattr(workload, name) for name in ("streams", "context_tokens", "prompt_tokens")}
-    figures, device = {}, "shuffled" if rehearse else "gpu"
+    figures = {}
+    device = "shuffled" if rehearse else "gpu"
     with closing(CudaBackend(open_device(device))) as backend:
-        for name, figures[name] in time_treadle(backend, workload):
-            yield name, figures[name]
+        for name, figure in time_treadle(backend, workload):
+            figures[name] = figure
+            yield name, figure
     if not rehearse:
-        yield "copy_bytes_per_second", (bandwidth := copy_bytes_per_second())
+        bandwidth = copy_bytes_per_second()
+        yield "copy_bytes_per_second", bandwidth
         limit = bandwidth / figures["weight_bytes_per_step"]
         yield "one_stream_share_of_bandwidth", figures["one_stream_tokens_per_second"] / limit
     yield from time_kernels(device, rehearse, lambda step: median_seconds(step, workload.repeats))

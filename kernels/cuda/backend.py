@@ -1,9 +1,15 @@
-"""`Backend` on one GPU."""
+"""`Backend` on one GPU: turns each operation of the forward pass into launches of kernels.
 
+An operation never launches anything itself. It adds launches to a `RecordedStep`, each a function of how many rows its
+grid must cover. Under `record`, that step is the whole forward pass. Otherwise it is the one operation, run at once.
+"""
+
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby
-from math import e, log2
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,23 +17,42 @@ from numpy.typing import NDArray
 from treadle.kernels.backend import Activation, Batch, Bias, Buffer, Cache, Experts, Floats, Ints, Matrix, Norm, Rows
 from treadle.kernels.codebooks import CODEBOOK_FORMATS, codebook
 from treadle.kernels.cuda import layouts
-from treadle.kernels.cuda.attention_work import list_work
-from treadle.kernels.cuda.device import Device
-from treadle.kernels.cuda.experts import Mixture
-from treadle.kernels.cuda.launcher import Kernel
+from treadle.kernels.cuda.attention.tasks import list_attention_tasks
 from treadle.kernels.cuda.layouts import PANEL_COLUMNS, STRIP_ROWS, divide_up
-from treadle.kernels.cuda.logits import CudaLogits
-from treadle.kernels.cuda.matmul import Matmul, Mode, Table
-from treadle.kernels.cuda.memory import Array
-from treadle.kernels.cuda.program import FEWEST_GRAPH_ROWS, Mirror, Program, copy_batch, within
+from treadle.kernels.cuda.matmul.experts import ExpertsLauncher
+from treadle.kernels.cuda.matmul.multiply import DeviceRows, Epilogue, MatmulLauncher
+from treadle.kernels.cuda.runtime.device import Device
+from treadle.kernels.cuda.runtime.launcher import ELEMENTWISE_THREADS, CudaKernel
+from treadle.kernels.cuda.runtime.memory import DeviceArray
+from treadle.kernels.cuda.runtime.recorded_step import FEWEST_GRAPH_ROWS, RecordedStep
+from treadle.kernels.cuda.runtime.step_inputs import (
+    FillInput,
+    StepInput,
+    locate_batch_field,
+    write_batch,
+    write_row_count,
+)
+from treadle.kernels.cuda.runtime.variants import ROW_KERNELS, attention_variant, matmul_variant
+from treadle.kernels.cuda.sampling.logits import CudaLogits
 from treadle.kernels.rope import Rope
 
+_ATTENTION_WARPS = 4  # in a block of `attend`, where a warp takes a task, and of `rope_store`, where it takes a head
+# These kernels loop over whatever their grids do not cover.
 _MAX_ATTENTION_BLOCKS = 1024
+_MAX_MERGE_TASK_BLOCKS = 64
+_MAX_MERGE_QUERY_BLOCKS = 4
 _NO_WINDOW = 2**31 - 1
 
 
+class _DeviceRope(NamedTuple):
+    """A `Rope`'s arrays on the device."""
+
+    table: DeviceArray
+    streams: DeviceArray | None
+
+
 class CudaBackend(CudaLogits):
-    """Takes `planned_bytes` in one allocation. Once a step is recorded, running it allocates nothing."""
+    """`Backend` on one GPU, whose memory is one allocation of `planned_bytes`. A recorded step allocates nothing."""
 
     device = "cuda"
     kernels = "cuda"
@@ -36,34 +61,36 @@ class CudaBackend(CudaLogits):
     warm_up_rows = FEWEST_GRAPH_ROWS
     fused_top_k = None
 
-    def __init__(self, gpu: Device, planned_bytes: int = 0, use_graphs: bool = True) -> None:
+    def __init__(self, gpu: Device, planned_bytes: int = 0) -> None:
         super().__init__(gpu, planned_bytes)
-        self._use_graphs = use_graphs
-        self._program: Program | None = None
-        self._mirrors: dict[Hashable, Mirror] = {}
-        self._tables: dict[Rope, tuple[Array, Array | None]] = {}
-        self._codebooks: dict[str, Array] = {}  # by format
-        self._scratch = Array(0, np.dtype(np.uint8), 0)  # shared by all operations, which run one after another
-        self._scratch_bytes = 0
+        self._recording_step: RecordedStep | None = None
+        self._step_inputs: dict[Hashable, StepInput] = {}  # by what each is worked out from
+        self._ropes: dict[Rope, _DeviceRope] = {}
+        self._codebooks: dict[str, DeviceArray] = {}  # by format
+        self._scratch = DeviceArray(0, np.dtype(np.uint8), 0)  # shared by all operations, which run one after another
+        self._reserved_scratch_bytes = 0
 
     def close(self) -> None:
         self.gpu.close()
 
     def matrix(self, format: str, shape: tuple[int, int], blocks: NDArray[np.uint8]) -> Matrix:
-        layout, (rows, columns) = layouts.LAYOUTS[format], shape
+        layout = layouts.WEIGHT_LAYOUTS[format]
+        rows, columns = shape
         row_bytes = columns // layout.block_columns * layout.block_bytes
         if blocks.size != rows * row_bytes:
             raise ValueError(f"{blocks.size} bytes are not a {format} matrix of {rows} by {columns}")
         if format in CODEBOOK_FORMATS and format not in self._codebooks:
             self._codebooks[format] = self.memory.copy_of(codebook(format).view(np.uint32))
         packed = self.memory.zeros(layouts.matrix_bytes(format, rows, columns), np.uint8)
-        pack = self._kernels[layouts.matmul_variant(format)]["pack"]
-        step = max(1, layouts.STAGING_BYTES // 2 // (STRIP_ROWS * row_bytes)) * STRIP_ROWS
-        for first in range(0, rows, step):
-            count = min(step, rows - first)
-            [staged] = self._staging.place([blocks[first * row_bytes : (first + count) * row_bytes]], [])
+        pack = self._kernels[matmul_variant(format)]["pack"]
+        # The file's bytes pass through the staging buffer in whole strips, half a buffer at a time.
+        chunk_strips = max(1, layouts.STAGING_BYTES // 2 // (STRIP_ROWS * row_bytes))
+        chunk_rows = chunk_strips * STRIP_ROWS
+        for first_row in range(0, rows, chunk_rows):
+            count = min(chunk_rows, rows - first_row)
+            [staged] = self._staging.upload([blocks[first_row * row_bytes : (first_row + count) * row_bytes]], [])
             grid = divide_up(count, STRIP_ROWS), divide_up(columns, PANEL_COLUMNS)
-            out = packed.after(layouts.matrix_bytes(format, first, columns))
+            out = packed.after(layouts.matrix_bytes(format, first_row, columns))
             pack(grid, out, staged, count, columns)
         return Matrix(format, rows, columns, packed)
 
@@ -74,8 +101,8 @@ class CudaBackend(CudaLogits):
         return Bias(self.memory.copy_of(np.ascontiguousarray(values, np.float32)))
 
     def cache(self, pages: int, kv_heads: int, head_dim: int, key_type: str = "f16", value_type: str = "f16") -> Cache:
-        size = pages * layouts.page_bytes(kv_heads, head_dim, key_type, value_type)
-        return Cache(kv_heads, head_dim, key_type, value_type, self.memory.zeros(size, np.uint8))
+        size_bytes = pages * layouts.page_bytes(kv_heads, head_dim, key_type, value_type)
+        return Cache(kv_heads, head_dim, key_type, value_type, self.memory.zeros(size_bytes, np.uint8))
 
     def buffer(self, rows: Rows, width: int) -> Buffer:
         return Buffer(rows, width, self.memory.zeros(rows.capacity * width, np.float32))
@@ -89,23 +116,23 @@ class CudaBackend(CudaLogits):
         return values
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
-        with self._recording(self._use_graphs) as program:
+        with self._recording() as step:
             operations()
-        return program
+        return step.run
 
     def embed(self, out: Buffer, table: Matrix, batch: Batch, scale: float = 1.0) -> None:
-        kernel = self._kernels[layouts.matmul_variant(table.format)]["embed"]
-        with self._operation() as program:
+        kernel = self._kernels[matmul_variant(table.format)]["embed"]
+        with self._operation() as step:
             arguments = (
                 out.data,
-                self._count(out.rows),
+                self._row_count(out.rows),
                 out.width,
                 table.data,
                 self._codebooks.get(table.format),
-                self._part(batch, batch.tokens),
+                self._batch_field(batch, batch.tokens),
                 float(scale),
             )
-            program.add(out.rows, lambda rows: kernel((rows, divide_up(out.width, PANEL_COLUMNS)), *arguments))
+            step.add_launch(out.rows, lambda rows: kernel((rows, divide_up(out.width, PANEL_COLUMNS)), *arguments))
 
     def project(
         self,
@@ -117,13 +144,14 @@ class CudaBackend(CudaLogits):
         bias: Bias | None = None,
         cap: float = 0.0,
     ) -> None:
-        with self._operation() as program:
+        with self._operation() as step:
             column = 0
-            for format, alike in groupby(matrices, lambda matrix: matrix.format):
-                together = list(alike)
-                self._prepare(program, format, x, norm)
-                self._multiply(program, out, column, together, "add" if add else "write", bias, cap)
-                column += sum(matrix.rows for matrix in together)
+            epilogue: Epilogue = "add" if add else "write"
+            for format, neighbours in groupby(matrices, lambda matrix: matrix.format):
+                same_format = list(neighbours)
+                self._prepare(step, format, x, norm)
+                self._multiply(step, out, column, same_format, epilogue, bias, cap)
+                column += sum(matrix.rows for matrix in same_format)
 
     def project_gated(
         self,
@@ -134,145 +162,212 @@ class CudaBackend(CudaLogits):
         norm: Norm | None = None,
         activation: Activation = "silu",
     ) -> None:
-        with self._operation() as program:
+        with self._operation() as step:
             self.project(out, x, [gate], norm)
             if up.format != gate.format:
-                self._prepare(program, up.format, x, norm)
-            self._multiply(program, out, 0, [up], activation)
+                self._prepare(step, up.format, x, norm)
+            self._multiply(step, out, 0, [up], activation)
 
     def add_normed(self, out: Buffer, x: Buffer, norm: Norm) -> None:
-        kernel = self._kernels[layouts.ROWS]["add_normed"]
-        with self._operation() as program:
-            arguments = out.data, self._count(out.rows), out.width, x.data, norm.data, norm.epsilon
-            program.add(out.rows, lambda rows: kernel((rows,), *arguments))
+        kernel = self._kernels[ROW_KERNELS]["add_normed"]
+        with self._operation() as step:
+            arguments = out.data, self._row_count(out.rows), out.width, x.data, norm.data, norm.epsilon
+            step.add_launch(out.rows, lambda rows: kernel((rows,), *arguments))
 
     def add_experts(self, x: Buffer, experts: Experts, norm: Norm) -> None:
-        with self._operation() as program:
-            mixture = Mixture(self._kernels, self._codebooks, self._table(x), x.rows.capacity, experts, norm)
-            self._need_scratch(mixture.scratch_bytes)
-            program.add(x.rows, lambda rows: mixture.launch(self._scratch, rows))
+        with self._operation() as step:
+            launcher = ExpertsLauncher(
+                self._kernels, self._codebooks, self._device_rows(x), x.rows.capacity, experts, norm
+            )
+            self._reserve_scratch(launcher.scratch_bytes)
+            step.add_launch(x.rows, lambda rows: launcher.launch(self._scratch, rows))
 
     def rope_store(
         self, qkv: Buffer, cache: Cache, rope: Rope, batch: Batch, norms: tuple[Norm, Norm] | None = None
     ) -> None:
-        kernel, all_heads = self._attention_kernels(cache)["rope_store"], qkv.width // cache.head_dim
-        if rope not in self._tables:
-            streams = None if rope.streams is None else self.memory.copy_of(rope.streams)
-            self._tables[rope] = self.memory.copy_of(rope.table), streams
-        table, streams = self._tables[rope]
-        with self._operation() as program:
+        kernel = self._attention_kernels(cache)["rope_store"]
+        qkv_heads = qkv.width // cache.head_dim
+        query_heads = qkv_heads - 2 * cache.kv_heads
+        head_blocks = divide_up(qkv_heads, _ATTENTION_WARPS)
+        device_rope = self._device_rope(rope)
+        query_norm, key_norm = norms or (None, None)
+        with self._operation() as step:
             arguments = (
-                *(qkv.data, self._count(qkv.rows), all_heads - 2 * cache.kv_heads, cache.kv_heads, cache.head_dim),
-                *((norms[0].data, norms[1].data, norms[0].epsilon) if norms else (None, None, 0.0)),
-                *(table, len(rope.frequencies), int(rope.halves), streams),
-                *(self._part(batch, batch.streams), batch.rows.capacity, cache.data),
-                *(self._part(batch, part) for part in (batch.positions, batch.owners, batch.pages)),
+                qkv.data,
+                self._row_count(qkv.rows),
+                query_heads,
+                cache.kv_heads,
+                cache.head_dim,
+                query_norm.data if query_norm else None,
+                key_norm.data if key_norm else None,
+                query_norm.epsilon if query_norm else 0.0,
+                device_rope.table,
+                len(rope.frequencies),
+                int(rope.halves),
+                device_rope.streams,
+                self._batch_field(batch, batch.streams),
+                batch.rows.capacity,
+                cache.data,
+                self._batch_field(batch, batch.positions),
+                self._batch_field(batch, batch.owners),
+                self._batch_field(batch, batch.pages),
             )
-            program.add(qkv.rows, lambda rows: kernel((rows, divide_up(all_heads, 4)), *arguments))
+            step.add_launch(qkv.rows, lambda rows: kernel((rows, head_blocks), *arguments))
 
     def fetch(self, qkv: Buffer, cache: Cache, source: Batch) -> None:
-        kernel, threads = self._attention_kernels(cache)["fetch"], layouts.padded_dim(cache.head_dim)
-        with self._operation() as program:
+        kernel = self._attention_kernels(cache)["fetch"]
+        threads = layouts.padded_head_dim(cache.head_dim)
+        with self._operation() as step:
             arguments = (
-                *(qkv.data, self._count(qkv.rows), qkv.width, cache.head_dim, cache.data),
-                *(self._part(source, part) for part in (source.positions, source.owners, source.pages)),
+                qkv.data,
+                self._row_count(qkv.rows),
+                qkv.width,
+                cache.head_dim,
+                cache.data,
+                self._batch_field(source, source.positions),
+                self._batch_field(source, source.owners),
+                self._batch_field(source, source.pages),
             )
-            program.add(qkv.rows, lambda rows: kernel((rows, cache.kv_heads), *arguments, threads=threads))
+            step.add_launch(qkv.rows, lambda rows: kernel((rows, cache.kv_heads), *arguments, threads=threads))
 
     def attend(
         self, out: Buffer, qkv: Buffer, cache: Cache, scale: float, batch: Batch, window: int = 0, cap: float = 0.0
     ) -> None:
-        kernels, dim = self._attention_kernels(cache), cache.head_dim
-        group, split_tasks = out.width // dim // cache.kv_heads, layouts.split_tasks(*batch.pages.shape)
-        with self._operation() as program:
-            self._need_scratch(layouts.parts_bytes(cache.kv_heads, dim, *batch.pages.shape))
-            size = layouts.work_ints(group, batch.rows.capacity, *batch.pages.shape)
-            work = self._mirror((batch, group), size, lambda ints: list_work(ints, batch, group))
-            positions, tables = self._part(batch, batch.positions), self._part(batch, batch.pages)
-            shape = group, dim, float(scale * log2(e)), min(window or _NO_WINDOW, _NO_WINDOW)
-            sources = float(cap and cap / scale), cache.data, positions, tables
+        kernels = self._attention_kernels(cache)
+        group_size = out.width // cache.head_dim // cache.kv_heads  # the query heads that share a KV head
+        tiles_per_row = divide_up(group_size, layouts.TILE_QUERIES)
+        split_tasks = layouts.max_split_tasks(*batch.pages.shape)
+        merge_grid = min(split_tasks, _MAX_MERGE_TASK_BLOCKS), cache.kv_heads, min(group_size, _MAX_MERGE_QUERY_BLOCKS)
+        merge_threads = layouts.padded_head_dim(cache.head_dim)
+
+        # The kernels take powers of two, and cap a score before they scale it.
+        log2_scale = float(scale * math.log2(math.e))
+        unscaled_cap = float(cap / scale) if cap else 0.0
+        window_tokens = min(window or _NO_WINDOW, _NO_WINDOW)
+        settings = group_size, cache.head_dim, log2_scale, window_tokens
+
+        with self._operation() as step:
+            self._reserve_scratch(layouts.parts_bytes(cache.kv_heads, cache.head_dim, *batch.pages.shape))
+            task_list = self._step_input(
+                (batch, group_size),
+                layouts.work_ints(group_size, batch.rows.capacity, *batch.pages.shape),
+                lambda ints: list_attention_tasks(ints, batch, group_size),
+            )
+            positions = self._batch_field(batch, batch.positions)
+            page_tables = self._batch_field(batch, batch.pages)
 
             def launch(rows: int) -> None:
-                parts = self._scratch.viewed_as(np.float32)
-                tasks = split_tasks + rows * divide_up(group, layouts.TILE_QUERIES)
-                grid: tuple[int, ...] = min(divide_up(tasks, 4), _MAX_ATTENTION_BLOCKS), cache.kv_heads
-                kernels["attend"](grid, out.data, qkv.data, *shape, *sources, work, parts)
-                grid = min(split_tasks, 64), cache.kv_heads, min(group, 4)
-                kernels["merge"](grid, out.data, *shape, positions, work, parts, threads=layouts.padded_dim(dim))
+                partials = self._scratch.viewed_as(np.float32)
+                max_tasks = split_tasks + rows * tiles_per_row
+                grid = min(divide_up(max_tasks, _ATTENTION_WARPS), _MAX_ATTENTION_BLOCKS), cache.kv_heads
+                kernels["attend"](
+                    grid,
+                    out.data,
+                    qkv.data,
+                    *settings,
+                    unscaled_cap,
+                    cache.data,
+                    positions,
+                    page_tables,
+                    task_list,
+                    partials,
+                )
+                kernels["merge_splits"](
+                    merge_grid, out.data, *settings, positions, task_list, partials, threads=merge_threads
+                )
 
-            program.add(out.rows, launch)
+            step.add_launch(out.rows, launch)
 
     def gather(self, out: Buffer, x: Buffer, batch: Batch) -> None:
-        kernel = self._kernels[layouts.ROWS]["gather"]
-        with self._operation() as program:
-            arguments = out.data, self._count(out.rows), out.width, x.data, self._part(batch, batch.output_rows)
-            program.add(out.rows, lambda rows: kernel((rows, divide_up(out.width, 256)), *arguments))
+        kernel = self._kernels[ROW_KERNELS]["gather"]
+        with self._operation() as step:
+            row_count = self._row_count(out.rows)
+            arguments = out.data, row_count, out.width, x.data, self._batch_field(batch, batch.output_rows)
+            step.add_launch(
+                out.rows, lambda rows: kernel((rows, divide_up(out.width, ELEMENTWISE_THREADS)), *arguments)
+            )
 
-    def _prepare(self, program: Program, format: str, x: Buffer, norm: Norm | None) -> None:
-        matmul, table = self._matmul(format), self._table(x)
-        self._need_scratch(layouts.inputs_bytes(format, x.rows.capacity, x.width))
-        program.add(x.rows, lambda rows: matmul.prepare(self._scratch, rows, table, norm))
+    def _prepare(self, step: RecordedStep, format: str, x: Buffer, norm: Norm | None) -> None:
+        """Norm `x` into the scratch space, in the form that weights of `format` multiply."""
+        matmul = self._matmul(format)
+        x_rows = self._device_rows(x)
+        self._reserve_scratch(layouts.inputs_bytes(format, x.rows.capacity, x.width))
+        step.add_launch(x.rows, lambda rows: matmul.prepare(self._scratch, rows, x_rows, norm))
 
     def _multiply(
         self,
-        program: Program,
+        step: RecordedStep,
         out: Buffer,
         column: int,
         matrices: list[Matrix],
-        mode: Mode,
+        epilogue: Epilogue,
         bias: Bias | None = None,
         cap: float = 0.0,
     ) -> None:
-        """Multiply what was last prepared by matrices of one format."""
-        matmul, table = self._matmul(matrices[0].format), self._table(out, column)
-        added = bias.data.after(column) if bias else None
-        program.add(out.rows, lambda rows: matmul.multiply(table, rows, self._scratch, matrices, mode, added, cap))
+        """Multiply what was last prepared by matrices of one format, into `out` from `column` on."""
+        matmul = self._matmul(matrices[0].format)
+        out_rows = self._device_rows(out, column)
+        own_bias = bias.data.after(column) if bias else None
+        step.add_launch(
+            out.rows, lambda rows: matmul.multiply(out_rows, rows, self._scratch, matrices, epilogue, own_bias, cap)
+        )
 
-    def _matmul(self, format: str) -> Matmul:
-        return Matmul(self._kernels, format, self._codebooks.get(format))
+    def _matmul(self, format: str) -> MatmulLauncher:
+        return MatmulLauncher(self._kernels, format, self._codebooks.get(format))
 
-    def _table(self, buffer: Buffer, column: int = 0) -> Table:
-        return Table(buffer.data.after(column), buffer.width, self._count(buffer.rows))
+    def _device_rows(self, buffer: Buffer, column: int = 0) -> DeviceRows:
+        return DeviceRows(buffer.data.after(column), buffer.width, self._row_count(buffer.rows))
 
-    def _attention_kernels(self, cache: Cache) -> dict[str, Kernel]:
-        return self._kernels[layouts.attention_variant(cache.head_dim, cache.key_type, cache.value_type)]
+    def _device_rope(self, rope: Rope) -> _DeviceRope:
+        """Upload a `Rope`'s arrays, once for all the layers that share it."""
+        if rope not in self._ropes:
+            streams = None if rope.streams is None else self.memory.copy_of(rope.streams)
+            self._ropes[rope] = _DeviceRope(self.memory.copy_of(rope.table), streams)
+        return self._ropes[rope]
+
+    def _attention_kernels(self, cache: Cache) -> dict[str, CudaKernel]:
+        return self._kernels[attention_variant(cache.head_dim, cache.key_type, cache.value_type)]
 
     @contextmanager
-    def _recording(self, use_graphs: bool) -> Iterator[Program]:
-        program = self._program = Program(self.gpu, use_graphs)
+    def _recording(self) -> Iterator[RecordedStep]:
+        """Collect the block's operations in a new step, and then allocate the scratch space that they reserved."""
+        step = RecordedStep(self.gpu)
+        self._recording_step = step
         try:
-            yield program
+            yield step
         finally:
-            self._program = None
-        if self._scratch_bytes > self._scratch.size:  # The old one stays, for graphs that hold its address.
-            self._scratch = self.memory.zeros(self._scratch_bytes, np.uint8)
+            self._recording_step = None
+        if self._reserved_scratch_bytes > self._scratch.size:  # The old one stays, for graphs that hold its address.
+            self._scratch = self.memory.zeros(self._reserved_scratch_bytes, np.uint8)
 
     @contextmanager
-    def _operation(self) -> Iterator[Program]:
-        """The program being recorded, or else one that runs as soon as the block ends."""
-        if self._program:
-            yield self._program
+    def _operation(self) -> Iterator[RecordedStep]:
+        """Give the step that is being recorded, or else a new one that runs as soon as the block ends."""
+        if self._recording_step:
+            yield self._recording_step
             return
-        with self._recording(use_graphs=False) as program:
-            yield program
-        program()
+        with self._recording() as step:
+            yield step
+        step.run_eagerly()
 
-    def _need_scratch(self, size_bytes: int) -> None:
-        self._scratch_bytes = max(self._scratch_bytes, size_bytes)
+    def _reserve_scratch(self, size_bytes: int) -> None:
+        self._reserved_scratch_bytes = max(self._reserved_scratch_bytes, size_bytes)
 
-    def _mirror(self, key: Hashable, size: int, fill: Callable[[Ints], int]) -> Array:
-        if key not in self._mirrors:
-            self._mirrors[key] = Mirror(self.gpu, self.memory, size, fill)
-        if self._program and self._mirrors[key] not in self._program.mirrors:
-            self._program.mirrors.append(self._mirrors[key])
-        return self._mirrors[key].array
+    def _step_input(self, key: Hashable, size: int, fill: FillInput) -> DeviceArray:
+        """Return the device array that `fill` refreshes before each run of this step. One `key` has one array."""
+        if key not in self._step_inputs:
+            self._step_inputs[key] = StepInput(self.gpu, self.memory, size, fill)
+        step_input = self._step_inputs[key]
+        if self._recording_step:
+            self._recording_step.add_input(step_input)
+        return step_input.array
 
-    def _part(self, batch: Batch, part: Ints) -> Array:
-        return within(self._mirror(batch, batch.data.size + 1, lambda ints: copy_batch(ints, batch)), batch, part)
+    def _batch_field(self, batch: Batch, field: Ints) -> DeviceArray:
+        """Return the device's copy of one of a batch's arrays."""
+        size = batch.data.size + 1  # with the length of the page tables
+        device_batch = self._step_input(batch, size, partial(write_batch, batch))
+        return locate_batch_field(device_batch, batch, field)
 
-    def _count(self, rows: Rows) -> Array:
-        def fill(ints: Ints) -> int:
-            ints[0] = rows.count
-            return 1
-
-        return self._mirror(rows, 1, fill)
+    def _row_count(self, rows: Rows) -> DeviceArray:
+        """Return the device's copy of `rows.count`, as int32 [1]."""
+        return self._step_input(rows, 1, partial(write_row_count, rows))

@@ -1,147 +1,183 @@
-"""What each thing takes in a GPU's memory, and which variant of the kernels serves it. Needs no GPU.
+"""How many bytes each thing takes in a GPU's memory. Needs no GPU.
 
-formats.cuh and cache.cuh describe the layouts. The planner counts with these functions, and the backend allocates by
-them.
+The planner counts with these functions, and the backend allocates by them, so a plan is exact.
+formats/layout.cuh and attention/cache.cuh describe the layouts themselves.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import product
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from treadle.kernels.backend import CACHE_TYPES, PAGE_TOKENS
 from treadle.kernels.codebooks import CODEBOOK_FORMATS, codebook
-from treadle.kernels.cuda.sources import Variant
 
-ALIGNMENT_BYTES = 256
-STAGING_BYTES = 16 << 20  # through which weights and the sampler's arrays pass
-STRIP_ROWS, PANEL_COLUMNS, TILE_ROWS = 16, 256, 8
-SPLIT_TOKENS, TILE_QUERIES = 128, 16
+ALIGNMENT_BYTES = 256  # of every array
+STAGING_BYTES = 16 << 20  # of the buffer through which weights and the sampler's arrays pass
+WORD_BYTES = 4  # of a float32 or an int32
+
+# Matmul, as in formats/layout.cuh.
+STRIP_ROWS = 16  # the rows of weights that a tensor core takes at once
+PANEL_COLUMNS = 256  # a strip is stored, and multiplied, this many columns at a time
+TILE_ROWS = 8  # the rows of activations that a tensor core takes at once
+# The size of `Inputs`: fragments, scales and sums.
+_FLOAT_INPUTS_BYTES = 4096 + 32 + 128
+_QUANTISED_INPUTS_BYTES = 2048 + 256 + 128
+_EXPERT_RUN_INTS = 3  # the size of `ExpertRun`
+
+# Attention, as in attention/attention.cu.
+SPLIT_TOKENS = 128
+TILE_QUERIES = 16
+TASK_INTS = 4  # the size of `Task`
 MAX_SPLIT_TASKS = 512  # enough warps to fill any GPU; it bounds the memory for their results
-HEAD_DIMS = (32, 64, 96, 128, 256)  # a head is filled out to the next of these
-
-ROWS, LOGITS, EXPERTS = Variant("rows.cu"), Variant("logits.cu"), Variant("experts.cu")
+HEAD_DIMS = (32, 64, 96, 128, 256)  # a head is padded to the next of these
 
 
-class Layout(NamedTuple):
-    low_bits: int  # that a weight has in each of the two planes; the rest of a block is kept as its scales
-    high_bits: int
-    block_columns: int  # in a GGUF file
+class WeightLayout(NamedTuple):
+    """How one format of weights is stored. What is in neither plane of bits is kept as a block's scales."""
+
+    low_bits: int  # that a weight has in the first plane
+    high_bits: int  # and in the second
+    block_columns: int  # of a block in a GGUF file
     block_bytes: int
 
+    @property
+    def is_float(self) -> bool:
+        return self.block_columns == 1
 
-LAYOUTS = {
-    "F32": Layout(16, 16, 1, 4),
-    "F16": Layout(16, 0, 1, 2),
-    "BF16": Layout(16, 0, 1, 2),
-    "Q8_0": Layout(8, 0, 32, 34),
-    "Q4_0": Layout(4, 0, 32, 18),
-    "Q4_1": Layout(4, 0, 32, 20),
-    "Q5_0": Layout(4, 1, 32, 22),
-    "Q5_1": Layout(4, 1, 32, 24),
-    "IQ4_NL": Layout(4, 0, 32, 18),
-    "MXFP4": Layout(4, 0, 32, 17),
-    "Q2_K": Layout(2, 0, 256, 84),
-    "Q3_K": Layout(2, 1, 256, 110),
-    "Q4_K": Layout(4, 0, 256, 144),
-    "Q5_K": Layout(4, 1, 256, 176),
-    "Q6_K": Layout(4, 2, 256, 210),
-    "IQ4_XS": Layout(4, 0, 256, 136),
-    "IQ1_S": Layout(1, 0, 256, 50),
-    "IQ1_M": Layout(1, 0, 256, 56),
-    "IQ2_XXS": Layout(1, 0, 256, 66),
-    "IQ2_XS": Layout(1, 0, 256, 74),
-    "IQ2_S": Layout(1, 0, 256, 82),
-    "IQ3_XXS": Layout(2, 0, 256, 98),
-    "IQ3_S": Layout(2, 0, 256, 110),
-    "TQ1_0": Layout(1, 0, 256, 54),
-    "TQ2_0": Layout(2, 0, 256, 66),
+
+WEIGHT_LAYOUTS = {
+    "F32": WeightLayout(16, 16, 1, 4),
+    "F16": WeightLayout(16, 0, 1, 2),
+    "BF16": WeightLayout(16, 0, 1, 2),
+    "Q8_0": WeightLayout(8, 0, 32, 34),
+    "Q4_0": WeightLayout(4, 0, 32, 18),
+    "Q4_1": WeightLayout(4, 0, 32, 20),
+    "Q5_0": WeightLayout(4, 1, 32, 22),
+    "Q5_1": WeightLayout(4, 1, 32, 24),
+    "IQ4_NL": WeightLayout(4, 0, 32, 18),
+    "MXFP4": WeightLayout(4, 0, 32, 17),
+    "Q2_K": WeightLayout(2, 0, 256, 84),
+    "Q3_K": WeightLayout(2, 1, 256, 110),
+    "Q4_K": WeightLayout(4, 0, 256, 144),
+    "Q5_K": WeightLayout(4, 1, 256, 176),
+    "Q6_K": WeightLayout(4, 2, 256, 210),
+    "IQ4_XS": WeightLayout(4, 0, 256, 136),
+    "IQ1_S": WeightLayout(1, 0, 256, 50),
+    "IQ1_M": WeightLayout(1, 0, 256, 56),
+    "IQ2_XXS": WeightLayout(1, 0, 256, 66),
+    "IQ2_XS": WeightLayout(1, 0, 256, 74),
+    "IQ2_S": WeightLayout(1, 0, 256, 82),
+    "IQ3_XXS": WeightLayout(2, 0, 256, 98),
+    "IQ3_S": WeightLayout(2, 0, 256, 110),
+    "TQ1_0": WeightLayout(1, 0, 256, 54),
+    "TQ2_0": WeightLayout(2, 0, 256, 66),
 }
 
 
 def divide_up(count: int, size: int) -> int:
+    """Divide, rounding up."""
     return -(-count // size)
 
 
 def aligned(size_bytes: int) -> int:
+    """Round a size up to what an array of that size takes in the arena."""
     return divide_up(size_bytes, ALIGNMENT_BYTES) * ALIGNMENT_BYTES
 
 
 def matrix_bytes(format: str, rows: int, columns: int) -> int:
-    layout = LAYOUTS[format]
-    row_bytes = PANEL_COLUMNS // layout.block_columns * layout.block_bytes + 4 * (layout.block_columns == 1)
-    return divide_up(rows, STRIP_ROWS) * STRIP_ROWS * divide_up(columns, PANEL_COLUMNS) * row_bytes
+    """The size of a packed matrix, which is padded to whole strips and panels."""
+    layout = WEIGHT_LAYOUTS[format]
+    panel_row_bytes = PANEL_COLUMNS // layout.block_columns * layout.block_bytes
+    if layout.is_float:
+        panel_row_bytes += WORD_BYTES  # for the row's scale
+    padded_rows = divide_up(rows, STRIP_ROWS) * STRIP_ROWS
+    return padded_rows * divide_up(columns, PANEL_COLUMNS) * panel_row_bytes
 
 
 def codebook_bytes(format: str) -> int:
-    """The format's codebook, if it has one. A backend holds one copy for all its matrices of that format."""
+    """The size of the format's codebook, or 0. A backend holds one copy for all its matrices of that format."""
     return codebook(format).nbytes if format in CODEBOOK_FORMATS else 0
 
 
 def inputs_bytes(format: str, rows: int, columns: int) -> int:
-    """The scratch space of a matmul."""
-    tile = 4096 + 32 + 128 if LAYOUTS[format].block_columns == 1 else 2048 + 256 + 128
-    return divide_up(rows, TILE_ROWS) * divide_up(columns, PANEL_COLUMNS) * tile
+    """The scratch space of a matmul: its activations [rows, columns], prepared for weights of `format`."""
+    tile_bytes = _FLOAT_INPUTS_BYTES if WEIGHT_LAYOUTS[format].is_float else _QUANTISED_INPUTS_BYTES
+    return divide_up(rows, TILE_ROWS) * divide_up(columns, PANEL_COLUMNS) * tile_bytes
 
 
-def max_runs(choices: int, experts: int, run_rows: int) -> int:
-    """The most runs of up to `run_rows` that it can take to hold `choices`, if no run has two experts."""
-    chosen = min(choices, experts)
-    return chosen + (choices - chosen) // run_rows
+def max_expert_runs(assignments: int, experts: int, run_rows: int) -> int:
+    """The most runs that any routing can need, where a run is up to `run_rows` assignments to one expert."""
+    active_experts = min(assignments, experts)
+    return active_experts + (assignments - active_experts) // run_rows
 
 
-def experts_parts(
+class ExpertScratchSizes(NamedTuple):
+    """The bytes of each part of the experts' scratch space, in order. matmul/experts.cu describes the parts."""
+
+    inputs: int  # the prepared activations of whichever matmul is next
+    outputs: int  # of the last matmul
+    routing_weights: int
+    expert_ids: int
+    sorted_rows: int
+    runs: int
+
+
+def expert_scratch_sizes(
     formats: Sequence[str], rows: int, width: int, inner_width: int, experts: int, used: int
-) -> list[int]:
-    """The bytes of each part of the experts' scratch space: inputs, outputs, shares, choices, places and runs.
+) -> ExpertScratchSizes:
+    """Size the scratch space for `rows` rows that each use `used` of `experts` experts.
 
     `formats` are those of the router, gate, up and down matrices.
     """
-    tiles = max_runs(rows * used, experts, TILE_ROWS)
-    places = tiles * TILE_ROWS
-    inputs = max(map(inputs_bytes, formats, (rows, places, places, places), (width, width, width, inner_width)))
-    words = max(rows * experts, places * max(width, inner_width)), *[rows * used] * 3, 3 * (1 + tiles)
-    return [aligned(inputs), *(aligned(4 * count) for count in words)]
+    router_format, gate_format, up_format, down_format = formats
+    assignments = rows * used
+    tiles = max_expert_runs(assignments, experts, TILE_ROWS)
+    sorted_rows = tiles * TILE_ROWS
+    largest_inputs_bytes = max(
+        inputs_bytes(router_format, rows, width),
+        inputs_bytes(gate_format, sorted_rows, width),
+        inputs_bytes(up_format, sorted_rows, width),
+        inputs_bytes(down_format, sorted_rows, inner_width),
+    )
+    output_floats = max(rows * experts, sorted_rows * max(width, inner_width))
+    return ExpertScratchSizes(
+        inputs=aligned(largest_inputs_bytes),
+        outputs=aligned(WORD_BYTES * output_floats),
+        routing_weights=aligned(WORD_BYTES * assignments),
+        expert_ids=aligned(WORD_BYTES * assignments),
+        sorted_rows=aligned(WORD_BYTES * assignments),
+        runs=aligned(WORD_BYTES * _EXPERT_RUN_INTS * (1 + tiles)),
+    )
 
 
 def experts_bytes(formats: Sequence[str], rows: int, width: int, inner_width: int, experts: int, used: int) -> int:
-    """The scratch space of `add_experts`."""
-    return sum(experts_parts(formats, rows, width, inner_width, experts, used))
+    """The whole scratch space of `add_experts`."""
+    return sum(expert_scratch_sizes(formats, rows, width, inner_width, experts, used))
 
 
-def padded_dim(head_dim: int) -> int:
+def padded_head_dim(head_dim: int) -> int:
+    """The size of head that the KV cache stores, and that attention is compiled for."""
     return next(size for size in HEAD_DIMS if size >= head_dim)
 
 
 def page_bytes(kv_heads: int, head_dim: int, key_type: str, value_type: str) -> int:
-    blocks = kv_heads * PAGE_TOKENS * padded_dim(head_dim) // 32
-    return blocks * (CACHE_TYPES[key_type] + CACHE_TYPES[value_type])
+    """The size of one page of one layer's KV cache."""
+    blocks_of_32 = kv_heads * PAGE_TOKENS * padded_head_dim(head_dim) // 32
+    return blocks_of_32 * (CACHE_TYPES[key_type] + CACHE_TYPES[value_type])
 
 
-def split_tasks(max_sequences: int, max_pages: int) -> int:
-    return min(MAX_SPLIT_TASKS, max_sequences * divide_up(max_pages * PAGE_TOKENS, SPLIT_TOKENS))
+def max_split_tasks(max_sequences: int, max_pages: int) -> int:
+    """The most attention tasks of a single split that a step may have."""
+    splits_per_sequence = divide_up(max_pages * PAGE_TOKENS, SPLIT_TOKENS)
+    return min(MAX_SPLIT_TASKS, max_sequences * splits_per_sequence)
 
 
 def parts_bytes(kv_heads: int, head_dim: int, max_sequences: int, max_pages: int) -> int:
-    """The scratch space of attention."""
-    return split_tasks(max_sequences, max_pages) * kv_heads * TILE_QUERIES * (padded_dim(head_dim) + 2) * 4
+    """The scratch space of attention: the partial results of the tasks that take a single split."""
+    partial_floats = padded_head_dim(head_dim) + 2  # an output, and its softmax's maximum and sum
+    return max_split_tasks(max_sequences, max_pages) * kv_heads * TILE_QUERIES * partial_floats * WORD_BYTES
 
 
-def work_ints(group: int, max_tokens: int, max_sequences: int, max_pages: int) -> int:
-    """The list of attention's tasks."""
-    return 4 * (1 + max_tokens * group // TILE_QUERIES + max_sequences + split_tasks(max_sequences, max_pages))
-
-
-def matmul_variant(format: str) -> Variant:
-    constants = ((name.upper(), value) for name, value in LAYOUTS[format]._asdict().items())
-    return Variant("matmul.cu", (("FORMAT", format), *constants))
-
-
-def attention_variant(head_dim: int, key_type: str, value_type: str) -> Variant:
-    quantised = ("QUANTISED_KEYS", int(key_type != "f16")), ("QUANTISED_VALUES", int(value_type != "f16"))
-    return Variant("attention.cu", (("DIM", padded_dim(head_dim)), *quantised))
-
-
-def every_variant() -> Iterator[Variant]:
-    yield from (ROWS, LOGITS, EXPERTS)
-    yield from map(matmul_variant, LAYOUTS)
-    yield from (attention_variant(*each) for each in product(HEAD_DIMS, CACHE_TYPES, CACHE_TYPES))
+def work_ints(group_size: int, max_tokens: int, max_sequences: int, max_pages: int) -> int:
+    """The length of the list of attention's tasks, with its header. `group_size` query heads share a KV head."""
+    max_tiles = max_tokens * group_size // TILE_QUERIES + max_sequences
+    return TASK_INTS * (1 + max_tiles + max_split_tasks(max_sequences, max_pages))

@@ -6,14 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 
-MODULE = "treadle.kernels.cuda.cupy_device"
+MODULE = "treadle.kernels.cuda.runtime.cupy_device"
 _AS_IF_A_CARD_WERE_FITTED = (
-    "from treadle.daemon import cli, machine; machine.has_nvidia_hardware = lambda: True; cli.main()"
+    "from treadle.daemon import cli; from treadle.daemon.system import machine; "
+    "machine.has_nvidia_hardware = lambda: True; cli.main()"
 )
 
 
 @dataclass
 class Cards:
+    """Some emulated GPUs, one for each of `memory_bytes`, and the ways in which they misbehave."""
+
     memory_bytes: list[int]
     boast_bytes: int = 0  # reported as free, but not to be had
     architecture: int = 90
@@ -21,11 +24,14 @@ class Cards:
     opened: list = field(default_factory=list, repr=False)
 
     def module(self):
+        """Make the module that stands in for the one that imports CuPy."""
         module = ModuleType(MODULE)
-        module.gpu_count, module.CupyDevice = lambda: len(self._visible()), self._open
+        module.gpu_count = lambda: len(self._visible())
+        module.CupyDevice = self._open
         return module
 
     def install(self, monkeypatch):
+        """Give this process these cards, until the test ends."""
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         monkeypatch.setitem(sys.modules, MODULE, self.module())
         return self
@@ -40,14 +46,15 @@ class Cards:
 
     def _visible(self):
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        return range(len(self.memory_bytes)) if visible is None else [int(each) for each in visible.split(",") if each]
+        return range(len(self.memory_bytes)) if visible is None else [int(card) for card in visible.split(",") if card]
 
     def _open(self, index):
         from tests.support.emulator import EmulatedDevice  # late, since Ray's own processes import this module too
 
         card = self._visible()[index]
         device = EmulatedDevice(self.memory_bytes[card], checked=False)
-        device.name, device.architecture = f"Card {card}", self.architecture
+        device.name = f"Card {card}"
+        device.architecture = self.architecture
         if self.boast_bytes:
             allocate = device.allocate
             device.free_bytes = lambda: self.memory_bytes[card] + self.boast_bytes - device.allocated_bytes

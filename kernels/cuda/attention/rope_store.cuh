@@ -1,47 +1,66 @@
 // Norms each head of Q and K if asked, rotates them, and writes K and V to their pages, in one pass over QKV.
+//
+//     qkv           float [rows][query heads, then K's heads, then V's][dim]
+//     q_norm        float [dim], or null, and k_norm likewise
+//     table         `Rope.table`: for fine positions and then for coarse ones, [cosines, sines][pairs]
+//     pair_streams  int [pairs], or null. For M-RoPE, the row of `streams` [any][stream_length] that positions a pair
+//     positions     int [rows], and owners likewise: each row's position and sequence
+//
+// With `is_neox`, pair i is dimensions i and pairs + i. Otherwise it is 2 i and 2 i + 1.
 // A warp takes one head of one row: the grid is (rows, all three kinds of head / 4).
 
 constexpr int FINE_POSITIONS = 256;  // as in rope.py
 
 extern "C" __global__ void __launch_bounds__(128)
-rope_store(float *qkv, const int *rows, int heads, int kv_heads, int dim, const float *q_norm, const float *k_norm,
-           float epsilon, const float *table, int pairs, int halves, const int *pair_streams, const int *streams,
-           int stream_length, u8 *cache, const int *positions, const int *owners, const int *tables) {
-    __shared__ float all_heads[4][DIM];  // where a lane finds the other value of its pair
-    const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, row = blockIdx.x, head = blockIdx.y * 4 + warp;
-    if (row >= *rows) return;
-    const bool is_query = head < heads, is_value = head >= heads + kv_heads, is_spare = head >= heads + 2 * kv_heads;
-    const int position = positions[row], token = position % PAGE_TOKENS;
+rope_store(float *qkv, const int *row_count, int heads, int kv_heads, int dim, const float *q_norm, const float *k_norm,
+           float epsilon, const float *table, int pairs, int is_neox, const int *pair_streams, const int *streams,
+           int stream_length, u8 *cache, const int *positions, const int *owners, const int *page_tables) {
+    __shared__ float block_heads[4][DIM];  // where a lane finds the other value of its pair
+    const int lane = threadIdx.x % WARP;
+    const int warp = threadIdx.x / WARP;
+    const int row = blockIdx.x;
+    const int head = blockIdx.y * 4 + warp;
+    if (row >= *row_count) return;
+    const bool is_query = head < heads;
+    const bool is_value = head >= heads + kv_heads;
+    const bool is_idle = head >= heads + 2 * kv_heads;
+    const int position = positions[row];
+    const int token = position % PAGE_TOKENS;
     float *source = qkv + ((u64)row * (heads + 2 * kv_heads) + head) * dim;
 
-    float values[CHUNKS], squares = 0;
+    float values[CHUNKS];
+    float squares = 0;
     UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
-        values[chunk] = !is_spare && chunk * WARP + lane < dim ? source[chunk * WARP + lane] : 0.0f;
+        values[chunk] = !is_idle && chunk * WARP + lane < dim ? source[chunk * WARP + lane] : 0.0f;
         squares = fmaf(values[chunk], values[chunk], squares);
     }
-    if (const float *norm = is_query ? q_norm : is_value ? nullptr : k_norm) {
-        const float scale = 1 / sqrtf(sum_of_lanes(squares) / dim + epsilon);
+    const float *norm = is_query ? q_norm : is_value ? nullptr : k_norm;
+    if (norm) {
+        const float scale = 1 / sqrtf(warp_reduce_sum(squares) / dim + epsilon);
         UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++)
             if (chunk * WARP + lane < dim) values[chunk] = values[chunk] * scale * norm[chunk * WARP + lane];
     }
 
-    UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) all_heads[warp][chunk * WARP + lane] = values[chunk];
+    UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) block_heads[warp][chunk * WARP + lane] = values[chunk];
     __syncthreads();
-    if (is_spare) return;
+    if (is_idle) return;
 
-    const int page = pages_of(tables, owners[row])[position / PAGE_TOKENS];
+    const int page = page_table_of(page_tables, owners[row])[position / PAGE_TOKENS];
     UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
         const int d = chunk * WARP + lane;
         float value = values[chunk];
         if (!is_value && d < 2 * pairs) {
-            const bool is_second = halves ? d >= pairs : d % 2;
-            const int i = halves ? d - is_second * pairs : d / 2, gap = halves ? pairs : 1;
-            const int place = pair_streams ? streams[pair_streams[i] * stream_length + row] : position;
-            const float *fine = table + (u64)(place % FINE_POSITIONS) * 2 * pairs;
-            const float *coarse = table + (u64)(FINE_POSITIONS + place / FINE_POSITIONS) * 2 * pairs;
+            const bool is_second = is_neox ? d >= pairs : d % 2;
+            const int i = is_neox ? d - is_second * pairs : d / 2;
+            const int gap = is_neox ? pairs : 1;
+            const int rope_position = pair_streams ? streams[pair_streams[i] * stream_length + row] : position;
+            const float *fine = table + (u64)(rope_position % FINE_POSITIONS) * 2 * pairs;
+            const float *coarse = table + (u64)(FINE_POSITIONS + rope_position / FINE_POSITIONS) * 2 * pairs;
+            // The angle is the sum of a fine one and a coarse one.
             const float cosine = fine[i] * coarse[i] - fine[pairs + i] * coarse[pairs + i];
             const float sine = fine[pairs + i] * coarse[i] + fine[i] * coarse[pairs + i];
-            value = value * cosine + (is_second ? all_heads[warp][d - gap] * sine : all_heads[warp][d + gap] * -sine);
+            value =
+                value * cosine + (is_second ? block_heads[warp][d - gap] * sine : block_heads[warp][d + gap] * -sine);
         }
         if (is_query) {
             if (d < dim) source[d] = value;
@@ -56,14 +75,17 @@ rope_store(float *qkv, const int *rows, int heads, int kv_heads, int dim, const 
 
 // Reads K and V back into QKV. A thread takes a dimension: the grid is (rows, KV heads).
 extern "C" __global__ void __launch_bounds__(256)
-fetch(float *qkv, const int *rows, int width, int dim, const u8 *cache, const int *positions, const int *owners,
-      const int *tables) {
-    const int row = blockIdx.x, d = threadIdx.x, kv_heads = gridDim.y;
-    if (row >= *rows || d >= dim) return;
-    const int page = pages_of(tables, owners[row])[positions[row] / PAGE_TOKENS], token = positions[row] % PAGE_TOKENS;
+fetch(float *qkv, const int *row_count, int width, int dim, const u8 *cache, const int *positions, const int *owners,
+      const int *page_tables) {
+    const int row = blockIdx.x;
+    const int d = threadIdx.x;
+    const int kv_heads = gridDim.y;
+    if (row >= *row_count || d >= dim) return;
+    const int page = page_table_of(page_tables, owners[row])[positions[row] / PAGE_TOKENS];
+    const int token = positions[row] % PAGE_TOKENS;
     const u8 *head = cache + head_offset(page, kv_heads, blockIdx.y);
     float *key = qkv + (u64)(row + 1) * width - (2 * kv_heads - blockIdx.y) * dim + d;
-    key[0] = load_one<QUANTISED_KEYS>(head, token * DIM + d, token * CHUNKS + d / 32);
+    key[0] = load_element<QUANTISED_KEYS>(head, token * DIM + d, token * CHUNKS + d / 32);
     key[kv_heads * dim] =
-        load_one<QUANTISED_VALUES>(head + KEY_BYTES, d * PAGE_TOKENS + token, d / 32 * PAGE_TOKENS + token);
+        load_element<QUANTISED_VALUES>(head + KEY_BYTES, d * PAGE_TOKENS + token, d / 32 * PAGE_TOKENS + token);
 }

@@ -1,32 +1,52 @@
-"""Cuts a step's attention into the tasks of attention.cu, one for each warp and KV head."""
+"""Divides a step's attention into the tasks of attention.cu. One warp runs a task for one KV head.
+
+A query is one head of one row. A tile is up to `TILE_QUERIES` queries of one sequence that share a KV head. A split is
+`SPLIT_TOKENS` positions of the context (split-KV). A task is a tile with either one of its splits or all of them.
+"""
 
 import numpy as np
 
 from treadle.kernels.backend import Batch, Ints
-from treadle.kernels.cuda.layouts import SPLIT_TOKENS, TILE_QUERIES, split_tasks
+from treadle.kernels.cuda.layouts import SPLIT_TOKENS, TASK_INTS, TILE_QUERIES, max_split_tasks
+
+_ALL_SPLITS = -1  # as in attention.cu
 
 
-def list_work(out: Ints, batch: Batch, group: int) -> int:
-    """Fill `out`, and return how much of it was used. The longest tiles get a task for each split, while those fit."""
-    bounds = batch.starts[: batch.sequences.count + 1] * group
-    tiles = -(-np.diff(bounds) // TILE_QUERIES)
-    sequences = np.arange(len(tiles)).repeat(tiles)
-    firsts = bounds[sequences] + _counting(tiles) * TILE_QUERIES
-    counts = np.minimum(TILE_QUERIES, bounds[sequences + 1] - firsts)
-    splits = batch.positions[(firsts + counts - 1) // group] // SPLIT_TOKENS + 1
+def list_attention_tasks(out: Ints, batch: Batch, group_size: int) -> int:
+    """Write the list of tasks to `out`, and return how many integers it took.
 
-    order = np.argsort(-splits, kind="stable")
-    splits = splits[order]
-    is_apart = (splits > 1) & (splits.cumsum() <= split_tasks(*batch.pages.shape))
-    tasks = np.where(is_apart, splits, 1)
-    chosen = order.repeat(tasks)
-    listed = out[: 4 * (1 + len(chosen))].reshape(-1, 4)
-    listed[0, :2] = len(chosen), tasks[is_apart].sum()
-    listed[1:, 0], listed[1:, 1], listed[1:, 2] = sequences[chosen], firsts[chosen], counts[chosen]
-    listed[1:, 3] = np.where(is_apart.repeat(tasks), _counting(tasks), -1)
-    return listed.size
+    The list is [1 + tasks, TASK_INTS]: a header, and then a `Task` of attention.cu in each row. The tiles with the
+    longest contexts get a task for each split, while the scratch space has room for their results.
+    `group_size` is how many query heads share a KV head.
+    """
+    query_starts = batch.starts[: batch.sequences.count + 1] * group_size  # [sequences + 1]
+    tiles_per_sequence = -(-np.diff(query_starts) // TILE_QUERIES)
+
+    # These are all [tiles].
+    sequences = np.arange(len(tiles_per_sequence)).repeat(tiles_per_sequence)
+    first_queries = query_starts[sequences] + _concatenated_ranges(tiles_per_sequence) * TILE_QUERIES
+    query_counts = np.minimum(TILE_QUERIES, query_starts[sequences + 1] - first_queries)
+    last_rows = (first_queries + query_counts - 1) // group_size
+    split_counts = batch.positions[last_rows] // SPLIT_TOKENS + 1
+
+    longest_first = np.argsort(-split_counts, kind="stable")
+    sorted_split_counts = split_counts[longest_first]
+    has_room = sorted_split_counts.cumsum() <= max_split_tasks(*batch.pages.shape)
+    is_split = (sorted_split_counts > 1) & has_room
+    tasks_per_tile = np.where(is_split, sorted_split_counts, 1)
+    tile_of_task = longest_first.repeat(tasks_per_tile)
+
+    task_list = out[: TASK_INTS * (1 + len(tile_of_task))].reshape(-1, TASK_INTS)
+    task_list[0, 0] = len(tile_of_task)
+    task_list[0, 1] = tasks_per_tile[is_split].sum()  # the tasks of a single split, which come first
+    task_list[1:, 0] = sequences[tile_of_task]
+    task_list[1:, 1] = first_queries[tile_of_task]
+    task_list[1:, 2] = query_counts[tile_of_task]
+    task_list[1:, 3] = np.where(is_split.repeat(tasks_per_tile), _concatenated_ranges(tasks_per_tile), _ALL_SPLITS)
+    return task_list.size
 
 
-def _counting(lengths: Ints) -> Ints:
-    """0 to length - 1 for each length, end to end."""
-    return np.asarray(np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths))
+def _concatenated_ranges(lengths: Ints) -> Ints:
+    """Return range(length) for each length, end to end: [2, 3] gives [0, 1, 0, 1, 2]."""
+    starts = lengths.cumsum() - lengths
+    return np.asarray(np.arange(lengths.sum()) - starts.repeat(lengths))

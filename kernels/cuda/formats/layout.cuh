@@ -1,5 +1,5 @@
 // How weights and activations lie in memory for matmul. FORMAT, LOW_BITS, HIGH_BITS, BLOCK_COLUMNS and
-// BLOCK_BYTES come from the table in layouts.py.
+// BLOCK_BYTES come from `WEIGHT_LAYOUTS` in layouts.py.
 //
 // A matrix is [strip of 16 rows][panel of 256 columns], filled out with zeros. A panel is its scales, and then planes
 // of [uint4][lane], in which each lane has the very registers that it gives the tensor cores as A (see ptx.cuh). So
@@ -20,17 +20,27 @@ enum Format {
     IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, TQ1_0, TQ2_0
 };
 
-constexpr int STRIP_ROWS = 16, PANEL_COLUMNS = 256, UNITS = 8, BITS = LOW_BITS + HIGH_BITS;
-constexpr bool IS_FLOAT = BLOCK_COLUMNS == 1, HAS_UNIT_BLOCKS = BLOCK_COLUMNS == 32;
-constexpr int SCALE_BYTES = IS_FLOAT ? 4 : PANEL_COLUMNS / BLOCK_COLUMNS * BLOCK_BYTES - PANEL_COLUMNS * BITS / 8;
-constexpr int SCALE_VECTORS = STRIP_ROWS * SCALE_BYTES / 16, PANEL_VECTORS = SCALE_VECTORS + BITS * WARP;
+constexpr int STRIP_ROWS = 16;
+constexpr int PANEL_COLUMNS = 256;
+constexpr int UNITS = 8;  // in a panel. A unit is 32 columns, which are the smallest block of any format.
+constexpr int BITS = LOW_BITS + HIGH_BITS;
+constexpr bool IS_FLOAT = BLOCK_COLUMNS == 1;
+constexpr bool HAS_UNIT_BLOCKS = BLOCK_COLUMNS == 32;
 
-constexpr bool IS_IQ1 = FORMAT == IQ1_S || FORMAT == IQ1_M, IS_IQ3 = FORMAT == IQ3_XXS || FORMAT == IQ3_S;
+// The bytes of scales that one row has in a panel, and then sizes in vectors of 16 bytes.
+constexpr int SCALE_BYTES = IS_FLOAT ? 4 : PANEL_COLUMNS / BLOCK_COLUMNS * BLOCK_BYTES - PANEL_COLUMNS * BITS / 8;
+constexpr int SCALE_VECTORS = STRIP_ROWS * SCALE_BYTES / 16;
+constexpr int PANEL_VECTORS = SCALE_VECTORS + BITS * WARP;
+
+constexpr bool IS_IQ1 = FORMAT == IQ1_S || FORMAT == IQ1_M;
+constexpr bool IS_IQ3 = FORMAT == IQ3_XXS || FORMAT == IQ3_S;
 constexpr bool IS_IQ2 = FORMAT == IQ2_XXS || FORMAT == IQ2_XS || FORMAT == IQ2_S;
-constexpr bool HAS_CODEBOOK = IS_IQ1 || IS_IQ2 || IS_IQ3, HAS_CODES = HAS_CODEBOOK || FORMAT == TQ1_0;
+constexpr bool HAS_CODEBOOK = IS_IQ1 || IS_IQ2 || IS_IQ3;
+constexpr bool HAS_CODES = HAS_CODEBOOK || FORMAT == TQ1_0;
 
 // A codebook's entry of 8 weights spans two neighbouring lanes. They read the same vectors, which are stored once.
-constexpr int ENTRY_LANES = IS_IQ1 || IS_IQ2 ? 2 : 1, LANE_VECTORS = BITS * ENTRY_LANES;
+constexpr int ENTRY_LANES = IS_IQ1 || IS_IQ2 ? 2 : 1;
+constexpr int LANE_VECTORS = BITS * ENTRY_LANES;
 
 // 256 columns of 8 rows of activations. A batch is [tile of rows][panel].
 struct Inputs {
@@ -39,13 +49,14 @@ struct Inputs {
     u8 sums[TILE_ROWS][16];                              // of each unit's quants: sum >> 5 for all eight, then sum & 31
 };
 
+// A mask of the lowest `bits` of each of four bytes.
 INLINE u32 field_mask(int bits) { return ((1u << bits) - 1) * 0x01010101u; }
 
 // Where vector `index` of a lane lies in a plane.
 INLINE int plane_vector(int index, int lane) { return index * (WARP / ENTRY_LANES) + lane / ENTRY_LANES; }
 
-// A row's scales are cut into pieces whose sizes are falling powers of two, and each piece is stored [row][its bytes],
-// so that one aligned load fetches it. This is where byte `index` of a row's scales lies.
+// Where byte `index` of a row's scales lies. They are cut into pieces whose sizes are falling powers of two, and each
+// piece is stored [row][its bytes], so that one aligned load fetches it.
 INLINE int scale_offset(int row, int index) {
     int size = 32;
     UNROLL for (int step = 0; step < 4; step++)

@@ -1,11 +1,11 @@
-// Moves weights from a GGUF file's order into that of formats.cuh, and reads single rows back out.
+// Moves weights from a GGUF file's order into that of formats/layout.cuh, and reads single rows back out.
 
 // Some rows as they are in the file.
 struct FileRows {
     const u8 *bytes;
     int rows, columns;
 
-    // Null beyond their edges, where every byte counts as 0.
+    // The block that holds a weight. It is null beyond the edges, where every byte counts as 0.
     INLINE const u8 *block(int row, int column) const {
         if (row >= rows || column >= columns) return nullptr;
         return bytes + ((u64)row * columns + column) / BLOCK_COLUMNS * BLOCK_BYTES;
@@ -17,34 +17,40 @@ INLINE int plane_word(int index, int lane) { return plane_vector(index / 4, lane
 
 #if LOW_BITS > 8
 
+// One weight of a float format, as the file has it.
 INLINE float stored_weight(const FileRows &file, int row, int column) {
     const u8 *block = file.block(row, column);
     const u32 bits = !block ? 0 : FORMAT == F32 ? *(const u32 *)block : *(const u16 *)block;
     return FORMAT == F16 ? float_from_half((u16)bits) : __uint_as_float(FORMAT == BF16 ? bits << 16 : bits);
 }
 
+// Fills a lane's share of a panel of float weights.
 INLINE void pack_panel(const FileRows &file, int first_row, int first_column, u32 *panel, int lane) {
     u32 *planes = panel + 4 * SCALE_VECTORS;
     for (int half = 0; half < 2; half++) {
         const int row = first_row + lane / 4 + 8 * half;
         u32 largest = 0;
         for (int i = lane % 4; i < PANEL_COLUMNS; i += 4)
-            largest = max(largest, size_bits(stored_weight(file, row, first_column + i)));
-        const float scale = half_scale(max_of_lanes(largest, 4));
+            largest = max(largest, magnitude_bits(stored_weight(file, row, first_column + i)));
+        const float scale = half_scale(warp_reduce_max(largest, 4));
         if (lane % 4 == 0) panel[row - first_row] = __float_as_uint(scale);
         for (int word = half; word < 64; word += 2) {
             const int column = first_column + word / 2 * 8 + lane % 4 * 2;
-            const float x = stored_weight(file, row, column) / scale, y = stored_weight(file, row, column + 1) / scale;
-            const u32 rounded = planes[plane_word(word, lane)] = pack_halves(x, y);
+            const float x = stored_weight(file, row, column) / scale;
+            const float y = stored_weight(file, row, column + 1) / scale;
+            const u32 rounded = pack_halves(x, y);
+            planes[plane_word(word, lane)] = rounded;
             if (HIGH_BITS)
                 planes[plane_word(64 + word, lane)] = pack_halves(x - half_of(rounded, 0), y - half_of(rounded, 1));
         }
     }
 }
 
+// Reads one weight back out of a packed panel.
 INLINE float weight_in_panel(const uint4 *panel, int row, int column, const u32 *) {
     const u32 *planes = (const u32 *)(panel + SCALE_VECTORS);
-    const int word = column / 8 * 2 + row / 8, lane = row % 8 * 4 + column % 8 / 2;
+    const int word = column / 8 * 2 + row / 8;
+    const int lane = row % 8 * 4 + column % 8 / 2;
     const float rest = HIGH_BITS ? half_of(planes[plane_word(64 + word, lane)], column % 2) : 0.0f;
     return (half_of(planes[plane_word(word, lane)], column % 2) + rest) * ((const float *)panel)[row];
 }
@@ -69,7 +75,9 @@ INLINE void pack_codes(const FileRows &file, int first_row, int first_column, u3
 
 // Fills a lane's share of the planes of a format that has bit fields.
 INLINE void pack_fields(const FileRows &file, int first_row, int first_column, u32 *low_plane, int lane) {
-    u32 *high_plane = low_plane + 4 * LOW_BITS * WARP, low = 0, high = 0;
+    u32 *high_plane = low_plane + 4 * LOW_BITS * WARP;
+    u32 low = 0;
+    u32 high = 0;
     for (int word = 0; word < 32; word++) {
         const int column = first_column + word / 2 * 16 + lane % 4 * 4;
         const u8 *block = file.block(first_row + lane / 4 + 8 * (word % 2), column);
@@ -77,12 +85,18 @@ INLINE void pack_fields(const FileRows &file, int first_row, int first_column, u
         for (int i = 0; block && i < 4; i++) quants |= stored_quant(block, column % BLOCK_COLUMNS + i) << 8 * i;
         low |= (quants & field_mask(LOW_BITS)) << word * LOW_BITS % 8;
         high |= (quants >> LOW_BITS & field_mask(HIGH_BITS)) << word * HIGH_BITS % 8;
-        if ((word + 1) * LOW_BITS % 8 == 0) low_plane[plane_word(word * LOW_BITS / 8, lane)] = low, low = 0;
-        if (HIGH_BITS && (word + 1) * HIGH_BITS % 8 == 0)
-            high_plane[plane_word(word * HIGH_BITS / 8, lane)] = high, high = 0;
+        if ((word + 1) * LOW_BITS % 8 == 0) {
+            low_plane[plane_word(word * LOW_BITS / 8, lane)] = low;
+            low = 0;
+        }
+        if (HIGH_BITS && (word + 1) * HIGH_BITS % 8 == 0) {
+            high_plane[plane_word(word * HIGH_BITS / 8, lane)] = high;
+            high = 0;
+        }
     }
 }
 
+// Fills a lane's share of a panel of quantised weights.
 INLINE void pack_panel(const FileRows &file, int first_row, int first_column, u32 *panel, int lane) {
     for (int index = 0; index < SCALE_BYTES && lane < STRIP_ROWS; index++) {
         const u8 *block = file.block(first_row + lane, first_column + index / BLOCK_SCALE_BYTES * BLOCK_COLUMNS);
@@ -92,10 +106,13 @@ INLINE void pack_panel(const FileRows &file, int first_row, int first_column, u3
     else pack_fields(file, first_row, first_column, panel + 4 * SCALE_VECTORS, lane);
 }
 
+// Reads one weight back out of a packed panel.
 INLINE float weight_in_panel(const uint4 *panel, int row, int column, const u32 *codebook) {
-    const u32 *low_plane = (const u32 *)(panel + SCALE_VECTORS), *high_plane = low_plane + 4 * LOW_BITS * WARP;
-    const int word = column / 16 * 2 + row / 8, lane = row % 8 * 4 + column % 16 / 4;
-    const u32 low = low_plane[plane_word(low_holder(word), lane)];
+    const u32 *low_plane = (const u32 *)(panel + SCALE_VECTORS);
+    const u32 *high_plane = low_plane + 4 * LOW_BITS * WARP;
+    const int word = column / 16 * 2 + row / 8;
+    const int lane = row % 8 * 4 + column % 16 / 4;
+    const u32 low = low_plane[plane_word(low_plane_word_of(word), lane)];
     const u32 high = HIGH_BITS ? high_plane[plane_word(word * HIGH_BITS / 8, lane)] : 0;
     Scales scales;
     scales.load(panel, row);
@@ -106,17 +123,19 @@ INLINE float weight_in_panel(const uint4 *panel, int row, int column, const u32 
 
 #endif
 
-// A warp for each panel: the grid is (strips, panels).
+// Packs `rows` rows of a file's blocks into `out`. A warp takes a panel: the grid is (strips, panels).
 extern "C" __global__ void __launch_bounds__(32) pack(uint4 *out, const u8 *blocks, int rows, int columns) {
     u32 *panel = (u32 *)(out + ((u64)blockIdx.x * gridDim.y + blockIdx.y) * PANEL_VECTORS);
     pack_panel({blocks, rows, columns}, blockIdx.x * STRIP_ROWS, blockIdx.y * PANEL_COLUMNS, panel, threadIdx.x);
 }
 
-// A thread for each value: the grid is (rows, panels).
+// out[row] = scale · table[tokens[row]]. A thread takes a value: the grid is (rows, panels).
 extern "C" __global__ void __launch_bounds__(256)
-embed(float *out, const int *rows, int width, const uint4 *table, const u32 *codebook, const int *tokens, float scale) {
-    const int row = blockIdx.x, column = blockIdx.y * PANEL_COLUMNS + threadIdx.x;
-    if (row >= *rows || column >= width) return;
+embed(float *out, const int *row_count, int width, const uint4 *table, const u32 *codebook, const int *tokens,
+      float scale) {
+    const int row = blockIdx.x;
+    const int column = blockIdx.y * PANEL_COLUMNS + threadIdx.x;
+    if (row >= *row_count || column >= width) return;
     const uint4 *panel = table + ((u64)(tokens[row] / STRIP_ROWS) * gridDim.y + blockIdx.y) * PANEL_VECTORS;
     out[(u64)row * width + column] = scale * weight_in_panel(panel, tokens[row] % STRIP_ROWS, threadIdx.x, codebook);
 }

@@ -5,14 +5,17 @@
 //
 // where d and e are floats, and s, m and q are small integers. Where a block is a unit, s and m are 1. Where it is a
 // panel, d and e are the same throughout.
-#include "codes.cuh"
+#include "formats/codes.cuh"
 
-constexpr bool HAS_OFFSETS = FORMAT == Q4_1 || FORMAT == Q5_1, HAS_SIX_BIT_MINS = FORMAT == Q4_K || FORMAT == Q5_K;
+constexpr bool HAS_OFFSETS = FORMAT == Q4_1 || FORMAT == Q5_1;
+constexpr bool HAS_SIX_BIT_MINS = FORMAT == Q4_K || FORMAT == Q5_K;
 constexpr bool HAS_MINS = HAS_OFFSETS || HAS_SIX_BIT_MINS || FORMAT == Q2_K;  // Otherwise e is 0.
 constexpr bool IS_TERNARY = FORMAT == TQ1_0 || FORMAT == TQ2_0;               // There, s is 1.
 // A unit's two groups have one s.
 constexpr bool HAS_UNIT_STEPS = HAS_SIX_BIT_MINS || IS_IQ3 || FORMAT == IQ4_XS || FORMAT == IQ1_S || FORMAT == IQ2_XXS;
+// A quant is an index into a table of 16 levels.
 constexpr bool HAS_LEVELS = FORMAT == IQ4_NL || FORMAT == IQ4_XS || FORMAT == MXFP4;
+// A quant is stored with ZERO added to it.
 constexpr bool IS_CENTRED = FORMAT == Q4_0 || FORMAT == Q5_0 || FORMAT == Q3_K || FORMAT == Q6_K;
 constexpr int ZERO = IS_TERNARY ? 1 : IS_CENTRED ? 1 << (BITS - 1) : 0;
 
@@ -51,6 +54,7 @@ INLINE u32 stored_quant(const u8 *block, int i) {
 // Takes `zero` off four bytes. Adding 128 - zero cannot carry into the next, and flipping the top bit takes 128 off.
 INLINE u32 centred(u32 bytes, int zero) { return zero ? (bytes + (128 - zero) * 0x01010101u) ^ 0x80808080u : bytes; }
 
+// Four signed bytes as a word.
 INLINE u32 four_bytes(int a, int b, int c, int d) { return (u8)a | (u8)b << 8 | (u8)c << 16 | (u32)(u8)d << 24; }
 
 // The levels that the four lowest nibbles stand for. A permutation picks among 8 bytes, so it takes three.
@@ -63,20 +67,25 @@ INLINE u32 levels(u32 nibbles) {
     return __byte_perm(low, high, 0x3210 | (nibbles >> 1 & 0x4444));
 }
 
-// Those of one row of a panel.
+// The scales of one row of a panel, in registers. d, e, s and m are those of the formula above.
 struct Scales {
     u32 words[(SCALE_BYTES + 3) / 4];
 
     INLINE void load(const uint4 *panel, int row) {
-        constexpr int VECTORS = SCALE_BYTES / 16, END = SCALE_BYTES / 4;
+        constexpr int VECTORS = SCALE_BYTES / 16;
+        constexpr int END = SCALE_BYTES / 4;
         const u8 *bytes = (const u8 *)panel;
         UNROLL for (int i = 0; i != VECTORS; i++) {
             const uint4 four = *(const uint4 *)(bytes + scale_offset(row, 16 * i));
-            words[4 * i] = four.x, words[4 * i + 1] = four.y, words[4 * i + 2] = four.z, words[4 * i + 3] = four.w;
+            words[4 * i] = four.x;
+            words[4 * i + 1] = four.y;
+            words[4 * i + 2] = four.z;
+            words[4 * i + 3] = four.w;
         }
         if constexpr ((SCALE_BYTES & 8) > 0) {
             const uint2 two = *(const uint2 *)(bytes + scale_offset(row, 16 * VECTORS));
-            words[4 * VECTORS] = two.x, words[4 * VECTORS + 1] = two.y;
+            words[4 * VECTORS] = two.x;
+            words[4 * VECTORS + 1] = two.y;
         }
         if constexpr ((SCALE_BYTES & 4) > 0) words[END - 1] = *(const u32 *)(bytes + scale_offset(row, 4 * END - 4));
         if constexpr ((SCALE_BYTES & 2) > 0) words[END] = *(const u16 *)(bytes + scale_offset(row, 4 * END));
@@ -96,7 +105,8 @@ struct Scales {
     INLINE int s(int i) const {
         if constexpr (FORMAT == Q2_K) return words[1 + i / 4] >> i % 4 * 8 & 15;
         if constexpr (FORMAT == Q3_K) {
-            const u32 low = words[i / 4 % 2] >> i / 8 * 4 & field_mask(4), high = words[2] >> i / 4 * 2 & field_mask(2);
+            const u32 low = words[i / 4 % 2] >> i / 8 * 4 & field_mask(4);
+            const u32 high = words[2] >> i / 4 * 2 & field_mask(2);
             return byte_of(centred(low | high << 4, 32), i % 4);
         }
         if constexpr (HAS_SIX_BIT_MINS) return byte_of(six_bits(i / 8), i / 2 % 4);
@@ -114,17 +124,21 @@ struct Scales {
 
     // The s of units 4 j to 4 j + 3 for j below 2, and then their m likewise, from the 12 bytes after d and e.
     INLINE u32 six_bits(int j) const {
-        const u32 first = words[1 + j / 2], later = words[HAS_SIX_BIT_MINS ? 3 : 0] >> j / 2 * 4;
+        const u32 first = words[1 + j / 2];
+        const u32 later = words[HAS_SIX_BIT_MINS ? 3 : 0] >> j / 2 * 4;
         return j % 2 ? (later & field_mask(4)) | (first >> 6 & field_mask(2)) << 4 : first & field_mask(6);
     }
 };
 
 // Which of a lane's words in the low plane holds the bits, or the codes, of its word `word`.
-INLINE int low_holder(int word) { return HAS_CODEBOOK ? word / 4 : FORMAT == TQ1_0 ? word % 4 : word * LOW_BITS / 8; }
+INLINE int low_plane_word_of(int word) {
+    return HAS_CODEBOOK ? word / 4 : FORMAT == TQ1_0 ? word % 4 : word * LOW_BITS / 8;
+}
 
 // The four q of a lane's word, as signed bytes, from the words of the two planes that hold them.
 INLINE u32 quants_of(u32 low, u32 high, int word, int lane, const Scales &scales, const u32 *codebook) {
-    const int group = word / 2, quarter = lane % 4;
+    const int group = word / 2;
+    const int quarter = lane % 4;
     if constexpr (HAS_CODEBOOK)
         return codebook_quants(codebook, (u8)byte_of(low, word % 4), scales.words, group, quarter);
     if constexpr (FORMAT == TQ1_0) return centred(ternary_quants(low, scales.words, group, quarter), ZERO);

@@ -1,63 +1,83 @@
-// Routing rows to experts and back, with no word to the host. Between the two, matmul.cu does the arithmetic.
+// Routes rows to experts and back, without the host. Between the two, matmul.cu does the arithmetic.
 //
-// A choice is one of a row's `used` experts, numbered row · used + rank. Each gets a place: a row of the buffers that
-// the experts read and write, in which one expert's places are neighbours and begin a tile. Which of them a choice gets
-// is left to chance, since a product's bits do not depend on its row.
-#include "common.cuh"
-#include "ranking.cuh"
+//     scores           float [rows, experts], from the router
+//     expert_ids       int [rows, experts_per_row], each row's experts, the best first
+//     routing_weights  float [rows, experts_per_row], the softmax of their scores
+//     sorted_rows      int [rows, experts_per_row], where each assignment lies in the experts' inputs and outputs
+//     runs             `ExpertRun` [1 + their number], after a header that holds that number
+//
+// An assignment is one row with one of its experts. The experts' inputs and outputs have a row for each, sorted so that
+// one expert's rows are neighbours and begin a tile. Their order within an expert is left to chance, since a product's
+// bits do not depend on its row.
+#include "runtime/common.cuh"
+#include "sampling/ranking.cuh"
 
-constexpr int MAX_EXPERTS = 512;  // as in backend.py
+constexpr int MAX_EXPERTS = 512;  // as in kernels/backend.py
 
-// A warp for each row. Lane r keeps the choice of rank r.
+// Finds each row's best experts and their weights. A warp takes a row, and lane r keeps the expert of rank r.
 extern "C" __global__ void __launch_bounds__(32)
-choose(int *chosen, float *shares, const float *scores, const int *rows, int experts, int used) {
-    const int row = blockIdx.x, lane = threadIdx.x;
-    if (row >= *rows) return;
+choose_experts(int *expert_ids, float *routing_weights, const float *scores, const int *row_count, int experts,
+               int experts_per_row) {
+    const int row = blockIdx.x;
+    const int lane = threadIdx.x;
+    if (row >= *row_count) return;
     scores += (u64)row * experts;
-    u64 last = ~0ull;
-    int own = 0;
-    for (int rank = 0; rank < used; rank++) {
+    u64 previous_key = ~0ull;
+    int lane_expert = 0;
+    for (int rank = 0; rank < experts_per_row; rank++) {
         u64 best = 0;
         for (int expert = lane; expert < experts; expert += WARP) {
-            const u64 key = key_of(fmaxf(scores[expert], -FLOAT_MAX), expert);  // so that even NaN has a key
-            if (key < last && key > best) best = key;
+            const u64 key = ranking_key(fmaxf(scores[expert], -FLOAT_MAX), expert);  // so that even NaN has a key
+            if (key < previous_key && key > best) best = key;
         }
-        last = max_of_lanes(best);
-        if (lane == rank) own = token_of(last);
+        previous_key = warp_reduce_max(best);
+        if (lane == rank) lane_expert = index_of_key(previous_key);
     }
-    const float score = lane < used ? fmaxf(scores[own], -FLOAT_MAX) : minus_infinity();
-    const float weight = expf(score - max_of_lanes(score)), sum = sum_of_lanes(weight);
-    if (lane < used) chosen[row * used + lane] = own, shares[row * used + lane] = weight / sum;
+    const float score = lane < experts_per_row ? fmaxf(scores[lane_expert], -FLOAT_MAX) : minus_infinity();
+    const float weight = expf(score - warp_reduce_max(score));
+    const float sum = warp_reduce_sum(weight);
+    if (lane < experts_per_row) {
+        expert_ids[row * experts_per_row + lane] = lane_expert;
+        routing_weights[row * experts_per_row + lane] = weight / sum;
+    }
 }
 
-// One block, with a thread for each expert. Cuts each one's places into runs of `run_rows`, and lists them in `runs`
-// after a first that holds their number.
+// A counting sort of the assignments by expert, which also cuts each expert's rows into runs of `run_rows`. It is one
+// block, with a thread for each expert.
 extern "C" __global__ void __launch_bounds__(512)
-place(int *places, int *runs, const int *chosen, const int *rows, int used, int run_rows) {
+sort_by_expert(int *sorted_rows, int *runs, const int *expert_ids, const int *row_count, int experts_per_row,
+               int run_rows) {
     __shared__ int cursors[MAX_EXPERTS];
-    const int expert = threadIdx.x, choices = *rows * used;
+    const int expert = threadIdx.x;
+    const int assignments = *row_count * experts_per_row;
     cursors[expert] = 0;
     __syncthreads();
-    for (int i = threadIdx.x; i < choices; i += blockDim.x) atomicAdd(&cursors[chosen[i]], 1);
+    for (int i = threadIdx.x; i < assignments; i += blockDim.x) atomicAdd(&cursors[expert_ids[i]], 1);
     __syncthreads();
 
-    const int count = cursors[expert], own_runs = divide_up(count, run_rows);
-    const u64 before = sum_before((u64)own_runs << 32 | divide_up(count, TILE_ROWS) * TILE_ROWS);
-    const int first_run = (int)(before >> 32), first = (int)(u32)before;
-    for (int i = 0; i < own_runs; i++) ((Run *)runs)[1 + first_run + i] = {expert, first + i * run_rows, first + count};
-    if (expert == (int)blockDim.x - 1) runs[0] = first_run + own_runs;
-    cursors[expert] = first;
+    const int count = cursors[expert];
+    const int run_count = divide_up(count, run_rows);
+    // One scan finds both where its runs begin, in the high word, and where its rows do, in the low one.
+    const u64 before = block_exclusive_sum((u64)run_count << 32 | divide_up(count, TILE_ROWS) * TILE_ROWS);
+    const int first_run = (int)(before >> 32);
+    const int first_row = (int)(u32)before;
+    for (int i = 0; i < run_count; i++)
+        ((ExpertRun *)runs)[1 + first_run + i] = {expert, first_row + i * run_rows, first_row + count};
+    if (expert == (int)blockDim.x - 1) runs[0] = first_run + run_count;
+    cursors[expert] = first_row;
     __syncthreads();
-    for (int i = threadIdx.x; i < choices; i += blockDim.x) places[i] = atomicAdd(&cursors[chosen[i]], 1);
+    for (int i = threadIdx.x; i < assignments; i += blockDim.x) sorted_rows[i] = atomicAdd(&cursors[expert_ids[i]], 1);
 }
 
-// Adds up each row's experts, the best first. The grid is (rows, width / 256).
+// Adds to each row of x its experts' weighted outputs, the best first. The grid is (rows, width / 256).
 extern "C" __global__ void __launch_bounds__(256)
-combine(float *x, const int *rows, int width, const float *outputs, const int *places, const float *shares, int used) {
-    const int row = blockIdx.x, column = blockIdx.y * blockDim.x + threadIdx.x;
-    if (row >= *rows || column >= width) return;
+combine_experts(float *x, const int *row_count, int width, const float *outputs, const int *sorted_rows,
+                const float *routing_weights, int experts_per_row) {
+    const int row = blockIdx.x;
+    const int column = blockIdx.y * blockDim.x + threadIdx.x;
+    if (row >= *row_count || column >= width) return;
     float sum = 0;
-    for (int i = row * used; i < (row + 1) * used; i++)
-        sum = fmaf(shares[i], outputs[(u64)places[i] * width + column], sum);
+    for (int i = row * experts_per_row; i < (row + 1) * experts_per_row; i++)
+        sum = fmaf(routing_weights[i], outputs[(u64)sorted_rows[i] * width + column], sum);
     x[(u64)row * width + column] += sum;
 }

@@ -5,52 +5,87 @@ from itertools import accumulate
 
 import numpy as np
 
-from treadle.kernels.backend import Experts, Norm
+from treadle.kernels.backend import Experts, Matrix, Norm
 from treadle.kernels.cuda import layouts
-from treadle.kernels.cuda.launcher import Kernels
 from treadle.kernels.cuda.layouts import divide_up
-from treadle.kernels.cuda.matmul import Matmul, Routes, Table, shape_for
-from treadle.kernels.cuda.memory import Array
+from treadle.kernels.cuda.matmul.multiply import DeviceRows, ExpertRouting, MatmulLauncher, block_shape_for
+from treadle.kernels.cuda.runtime.launcher import ELEMENTWISE_THREADS, WARP_THREADS, KernelCache
+from treadle.kernels.cuda.runtime.memory import DeviceArray
+from treadle.kernels.cuda.runtime.variants import EXPERT_KERNELS
 
 
-class Mixture:
-    """`Backend.add_experts` for up to `max_rows` of `x`."""
+class ExpertsLauncher:
+    """Launches `Backend.add_experts` for up to `max_rows` of `x`. It needs `scratch_bytes` of scratch space."""
 
     def __init__(
-        self, kernels: Kernels, codebooks: Mapping[str, Array], x: Table, max_rows: int, experts: Experts, norm: Norm
+        self,
+        kernels: KernelCache,
+        codebooks: Mapping[str, DeviceArray],
+        x: DeviceRows,
+        max_rows: int,
+        experts: Experts,
+        norm: Norm,
     ) -> None:
-        matrices = experts.router, experts.gate, experts.up, experts.down
-        self._kernels, self._x, self._experts, self._norm = kernels[layouts.EXPERTS], x, experts, norm
-        self._matmuls = [Matmul(kernels, matrix.format, codebooks.get(matrix.format)) for matrix in matrices]
-        formats = [matrix.format for matrix in matrices]
-        sizes = layouts.experts_parts(
+        def launcher_for(matrix: Matrix) -> MatmulLauncher:
+            return MatmulLauncher(kernels, matrix.format, codebooks.get(matrix.format))
+
+        self._kernels = kernels[EXPERT_KERNELS]
+        self._x = x
+        self._experts = experts
+        self._norm = norm
+        self._router = launcher_for(experts.router)
+        self._gate = launcher_for(experts.gate)
+        self._up = launcher_for(experts.up)
+        self._down = launcher_for(experts.down)
+
+        formats = [matrix.format for matrix in (experts.router, experts.gate, experts.up, experts.down)]
+        sizes = layouts.expert_scratch_sizes(
             formats, max_rows, x.width, experts.down.columns, experts.router.rows, experts.used
         )
-        *self._offsets, self.scratch_bytes = accumulate(sizes, initial=0)
+        self._scratch_offsets = list(accumulate(sizes[:-1], initial=0))
+        self.scratch_bytes = sum(sizes)
 
-    def launch(self, scratch: Array, rows: int) -> None:
-        x, experts, norm, (router, gate, up, down) = self._x, self._experts, self._norm, self._matmuls
-        count, used = experts.router.rows, experts.used
-        inputs, *parts = map(scratch.after, self._offsets)
-        values, shares = (part.viewed_as(np.float32) for part in parts[:2])
-        chosen, places, runs = (part.viewed_as(np.int32) for part in parts[2:])
-        # Each of these is done with before the next is written.
-        scores, inner, outputs = (Table(values, width, x.count) for width in (count, experts.down.columns, x.width))
-        shape = shape_for(divide_up(rows * used, count))
-        routes = Routes(used, places, runs, layouts.max_runs(rows * used, count, shape.block_rows), shape)
+    def launch(self, scratch: DeviceArray, rows: int) -> None:
+        """Route the rows, run their experts, and add the weighted results to `x`."""
+        x = self._x
+        experts = self._experts
+        expert_count = experts.router.rows
+        assignments = rows * experts.used
 
-        router.prepare(inputs, rows, x, norm)
-        router.multiply(scores, rows, inputs, [experts.router])
-        self._kernels["choose"]((rows,), chosen, shares, values, x.count, count, used)
-        threads = 32 * divide_up(count, 32)
-        self._kernels["place"]((1,), places, runs, chosen, x.count, used, shape.block_rows, threads=threads)
+        inputs, outputs, routing_weights, expert_ids, sorted_rows, runs = map(scratch.after, self._scratch_offsets)
+        outputs = outputs.viewed_as(np.float32)
+        routing_weights = routing_weights.viewed_as(np.float32)
+        expert_ids = expert_ids.viewed_as(np.int32)
+        sorted_rows = sorted_rows.viewed_as(np.int32)
+        runs = runs.viewed_as(np.int32)
+        # These three share their memory: each is done with before the next is written.
+        scores = DeviceRows(outputs, expert_count, x.row_count)
+        intermediate = DeviceRows(outputs, experts.down.columns, x.row_count)
+        expert_outputs = DeviceRows(outputs, x.width, x.row_count)
 
-        gate.prepare(inputs, rows, x, norm, routes)
-        gate.multiply_routed(inner, inputs, experts.gate, routes)
+        shape = block_shape_for(divide_up(assignments, expert_count))
+        max_runs = layouts.max_expert_runs(assignments, expert_count, shape.rows)
+        routing = ExpertRouting(experts.used, sorted_rows, runs, max_runs, shape)
+
+        self._router.prepare(inputs, rows, x, self._norm)
+        self._router.multiply(scores, rows, inputs, [experts.router])
+        self._kernels["choose_experts"](
+            (rows,), expert_ids, routing_weights, scores.values, x.row_count, expert_count, experts.used
+        )
+        threads = WARP_THREADS * divide_up(expert_count, WARP_THREADS)
+        self._kernels["sort_by_expert"](
+            (1,), sorted_rows, runs, expert_ids, x.row_count, experts.used, shape.rows, threads=threads
+        )
+
+        self._gate.prepare(inputs, rows, x, self._norm, routing)
+        self._gate.multiply_routed(intermediate, inputs, experts.gate, routing)
         if experts.up.format != experts.gate.format:
-            up.prepare(inputs, rows, x, norm, routes)
-        up.multiply_routed(inner, inputs, experts.up, routes, "silu")
-        down.prepare(inputs, rows, inner, None, routes, placed=True)
-        down.multiply_routed(outputs, inputs, experts.down, routes)
-        grid = rows, divide_up(x.width, 256)
-        self._kernels["combine"](grid, x.values, x.count, x.width, values, places, shares, used)
+            self._up.prepare(inputs, rows, x, self._norm, routing)
+        self._up.multiply_routed(intermediate, inputs, experts.up, routing, "silu")
+        self._down.prepare(inputs, rows, intermediate, None, routing, is_sorted=True)
+        self._down.multiply_routed(expert_outputs, inputs, experts.down, routing)
+
+        grid = rows, divide_up(x.width, ELEMENTWISE_THREADS)
+        self._kernels["combine_experts"](
+            grid, x.values, x.row_count, x.width, expert_outputs.values, sorted_rows, routing_weights, experts.used
+        )

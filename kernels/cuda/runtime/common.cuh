@@ -11,19 +11,25 @@ typedef unsigned long long u64;
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 
-constexpr int WARP = 32, TILE_ROWS = 8;  // the second is how many rows of activations a tensor core takes
+constexpr int WARP = 32;
+constexpr int TILE_ROWS = 8;  // the rows of activations that a tensor core takes at once
 constexpr u32 ALL_LANES = 0xffffffffu;
-constexpr float HALF_MAX = 65504.0f, FLOAT_MAX = 3.402823466e38f, MAX_LOGIT = 1e37f;  // the last as in backend.py
+constexpr float HALF_MAX = 65504.0f;
+constexpr float FLOAT_MAX = 3.402823466e38f;
+constexpr float MAX_LOGIT = 1e37f;  // as in kernels/backend.py
 
-#include "ptx.cuh"
+#include "runtime/ptx.cuh"
 
-// The rows that one block of a matmul multiplies by one expert: from `first`, and no further than `end`.
-struct Run {
+// The sorted rows that one block of a matmul multiplies by one expert: from `first`, and no further than `end`. See
+// matmul/experts.cu.
+struct ExpertRun {
     int expert, first, end;
 };
 
 INLINE float minus_infinity() { return __uint_as_float(0xff800000u); }
 INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
+
+// A word holds two halves (float16) or four signed bytes, the first in its lowest bits.
 INLINE u32 pack_halves(float low, float high) { return half_from_float(low) | (u32)half_from_float(high) << 16; }
 INLINE float half_of(u32 word, int index) { return float_from_half((u16)(word >> 16 * index)); }
 INLINE int byte_of(u32 word, int index) { return (signed char)(word >> 8 * index); }
@@ -31,27 +37,29 @@ INLINE u32 word_of(const uint4 &words, int i) {
     return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
 }
 
-// The compiler issues loads as early as it can, and may then run out of registers. It moves none above this.
+// A barrier for the compiler, which moves no load above it. Left alone, it issues loads as early as it can, and may
+// then run out of registers.
 INLINE void hold_back_loads() { __syncwarp(); }
 
-// NaN stays NaN.
-INLINE float clamp_size(float x, float limit) { return x > limit ? limit : x < -limit ? -limit : x; }
+// Clamps x to between -limit and limit. NaN stays NaN.
+INLINE float clamp_magnitude(float x, float limit) { return x > limit ? limit : x < -limit ? -limit : x; }
 
-// A `cap` of 0 is off. An exact division would be a call, for every score of attention.
-INLINE float capped(float x, float cap) { return cap > 0 ? cap * tanhf(__fdividef(x, cap)) : x; }
+// Soft-caps x to cap · tanh(x / cap), where a `cap` of 0 is off. The division is approximate, since an exact one would
+// be a call for every score of attention.
+INLINE float soft_cap(float x, float cap) { return cap > 0 ? cap * tanhf(__fdividef(x, cap)) : x; }
 
-// Orders as the magnitude does, with NaN above infinity.
-INLINE u32 size_bits(float x) { return __float_as_uint(x) & 0x7fffffffu; }
+// The bits of |x|. They order as the magnitude does, with NaN above infinity.
+INLINE u32 magnitude_bits(float x) { return __float_as_uint(x) & 0x7fffffffu; }
 
-INLINE bool is_finite(float x) { return size_bits(x) < 0x7f800000u; }
+INLINE bool is_finite(float x) { return magnitude_bits(x) < 0x7f800000u; }
 
-// Over each run of `lanes` neighbouring lanes, which all get the same bits.
-template <typename T> INLINE T sum_of_lanes(T value, int lanes = WARP) {
+// Warp reductions, over each group of `lanes` neighbouring lanes. All the lanes of a group get the same bits.
+template <typename T> INLINE T warp_reduce_sum(T value, int lanes = WARP) {
     UNROLL for (int step = 1; step < lanes; step *= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
     return value;
 }
 
-template <typename T> INLINE T max_of_lanes(T value, int lanes = WARP) {
+template <typename T> INLINE T warp_reduce_max(T value, int lanes = WARP) {
     UNROLL for (int step = 1; step < lanes; step *= 2) {
         const T other = __shfl_xor_sync(ALL_LANES, value, step);
         value = other > value ? other : value;
@@ -59,30 +67,30 @@ template <typename T> INLINE T max_of_lanes(T value, int lanes = WARP) {
     return value;
 }
 
-// Over a whole block, in one fixed order. Every thread must call, and gets the result.
-template <typename T> INLINE T sum_of_block(T value) {
+// Block reductions, in one fixed order. Every thread must call, and gets the result.
+template <typename T> INLINE T block_reduce_sum(T value) {
     __shared__ T sums[WARP];
-    value = sum_of_lanes(value);
+    value = warp_reduce_sum(value);
     if (threadIdx.x % WARP == 0) sums[threadIdx.x / WARP] = value;
     __syncthreads();
-    value = sum_of_lanes(threadIdx.x % WARP < blockDim.x / WARP ? sums[threadIdx.x % WARP] : T(0));
+    value = warp_reduce_sum(threadIdx.x % WARP < blockDim.x / WARP ? sums[threadIdx.x % WARP] : T(0));
     __syncthreads();
     return value;
 }
 
-template <typename T> INLINE T max_of_block(T value) {
+template <typename T> INLINE T block_reduce_max(T value) {
     __shared__ T maxima[WARP];
-    value = max_of_lanes(value);
+    value = warp_reduce_max(value);
     if (threadIdx.x % WARP == 0) maxima[threadIdx.x / WARP] = value;
     __syncthreads();
-    value = max_of_lanes(maxima[threadIdx.x % WARP % (blockDim.x / WARP)]);
+    value = warp_reduce_max(maxima[threadIdx.x % WARP % (blockDim.x / WARP)]);
     __syncthreads();
     return value;
 }
 
 // What an RMS norm multiplies a row by, before its weights. Every thread of the block must call.
-INLINE float norm_scale(const float *x, int width, float epsilon) {
+INLINE float inverse_rms(const float *x, int width, float epsilon) {
     float squares = 0;
     for (int i = threadIdx.x; i < width; i += blockDim.x) squares = fmaf(x[i], x[i], squares);
-    return 1 / sqrtf(sum_of_block(squares) / width + epsilon);
+    return 1 / sqrtf(block_reduce_sum(squares) / width + epsilon);
 }

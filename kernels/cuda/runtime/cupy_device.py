@@ -10,19 +10,23 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from treadle.kernels.cuda.device import Argument, Dimensions
-from treadle.kernels.cuda.sources import COMPILE_OPTIONS
+from treadle.kernels.cuda.runtime.device import GridSize, KernelArgument
+from treadle.kernels.cuda.runtime.sources import COMPILE_OPTIONS
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
 def gpu_count() -> int:
+    """How many GPUs this process can see."""
     return int(runtime.getDeviceCount())
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
-    """Collecting an old backend frees its pinned memory, which waits for the device, and a wait can spoil a capture."""
+def _garbage_collection_paused() -> Iterator[None]:
+    """Keep the garbage collector from running during a capture.
+
+    Collecting an old backend frees its pinned memory, which waits for the device, and a wait can spoil a capture.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -33,6 +37,8 @@ def _without_collection() -> Iterator[None]:
 
 
 class CupyDevice:
+    """A real GPU as a `Device`. `architecture` is its compute capability: 90 for sm_90."""
+
     def __init__(self, index: int) -> None:
         self._index = index
         properties = runtime.getDeviceProperties(index)
@@ -43,11 +49,11 @@ class CupyDevice:
         self._allocations: list[int] = []
 
     def free_bytes(self) -> int:
-        self._use()
+        self._make_current()
         return int(runtime.memGetInfo()[0])
 
     def allocate(self, size_bytes: int) -> int:
-        self._use()
+        self._make_current()
         try:
             address = int(runtime.malloc(size_bytes))
         except runtime.CUDARuntimeError as error:
@@ -59,43 +65,43 @@ class CupyDevice:
         return address
 
     def pinned(self, size_bytes: int) -> NDArray[np.uint8]:
-        self._use()
+        self._make_current()
         memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size_bytes), 0)
         return np.frombuffer(memory, np.uint8, size_bytes)
 
     def upload(self, address: int, host: NDArray[Any]) -> None:
-        self._use()
+        self._make_current()
         runtime.memcpyAsync(address, host.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, self._stream.ptr)
 
     def download(self, host: NDArray[Any], address: int) -> None:
-        self._use()
+        self._make_current()
         runtime.memcpyAsync(host.ctypes.data, address, host.nbytes, runtime.memcpyDeviceToHost, self._stream.ptr)
         self._stream.synchronize()
 
     def synchronize(self) -> None:
-        self._use()
+        self._make_current()
         self._stream.synchronize()
 
     def compile(self, source: str) -> Callable[[str], object]:
-        self._use()
+        self._make_current()
         module = cupy.RawModule(code=source, options=COMPILE_OPTIONS)
         module.compile()
 
-        def find(name: str) -> object:
-            self._use()
+        def find_kernel(name: str) -> object:
+            self._make_current()
             kernel = module.get_function(name)
             _ = kernel.num_regs  # Loads it now: the driver would wait for its first launch, perhaps within a capture.
             return kernel
 
-        return find
+        return find_kernel
 
-    def launch(self, kernel: Any, grid: Dimensions, threads: int, arguments: tuple[Argument, ...]) -> None:
-        self._use()
+    def launch(self, kernel: Any, grid: GridSize, threads: int, arguments: tuple[KernelArgument, ...]) -> None:
+        self._make_current()
         kernel(grid, (threads,), arguments)
 
     def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
-        self._use()
-        with _without_collection():
+        self._make_current()
+        with _garbage_collection_paused():
             self._stream.begin_capture()
             try:
                 launches()
@@ -103,7 +109,7 @@ class CupyDevice:
                 graph = self._stream.end_capture()
 
         def replay() -> None:
-            self._use()
+            self._make_current()
             graph.launch(self._stream)
 
         return replay
@@ -113,7 +119,7 @@ class CupyDevice:
         while self._allocations:
             runtime.free(self._allocations.pop())
 
-    def _use(self) -> None:
-        """The current device and stream belong to the thread, and a worker may have several GPUs."""
+    def _make_current(self) -> None:
+        """Select this GPU and its stream. Both belong to the thread, and a worker may have several GPUs."""
         runtime.setDevice(self._index)
         self._stream.use()

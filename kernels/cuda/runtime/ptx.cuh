@@ -1,4 +1,4 @@
-// All the inline PTX. The emulator has a twin of each function here, and runs everything else as it stands.
+// All the inline PTX. The emulator has its own version of each function here, and runs everything else as it stands.
 //
 // The matrix products add A [16, k] · B [k, 8] to C [16, 8], each spread over a warp. With g = lane / 4, t = lane % 4,
 // and n values to a register (4 bytes or 2 halves):
@@ -22,7 +22,7 @@ INLINE u16 half_from_float(float value) {
 
 INLINE void prefetch_line(const void *address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
 
-// Signed bytes, k = 16.
+// C += A · B for signed bytes, with k = 16.
 INLINE void mma_bytes_16(int (&c)[4], u32 a0, u32 a1, u32 b) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
@@ -36,7 +36,7 @@ INLINE void mma_bytes_16(int (&c)[4], u32 a0, u32 a1, u32 b) {
 #endif
 }
 
-// Signed bytes, k = 32.
+// C += A · B for signed bytes, with k = 32.
 INLINE void mma_bytes_32(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
@@ -49,7 +49,7 @@ INLINE void mma_bytes_32(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #endif
 }
 
-// Halves, k = 16, summed as floats.
+// C += A · B for halves, with k = 16, summed as floats.
 INLINE void mma_halves(float (&c)[4], const uint4 &a, u32 b0, u32 b1) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "

@@ -1,17 +1,16 @@
-"""The kernels' text, as a compiler gets it."""
+"""Assembles the text that the compiler gets for a .cu file."""
 
 import re
 from dataclasses import dataclass
-from hashlib import sha256
 from pathlib import Path
 
-FOLDER = Path(__file__).parent
+SOURCE_ROOT = Path(__file__).parents[1]  # Files and their includes are named from here.
 # Without fusing by the compiler, every variant of a kernel rounds as its text says, and so all agree bit for bit.
 COMPILE_OPTIONS = ("--std=c++17", "--fmad=false")
 
 
 @dataclass(frozen=True, slots=True)
-class Variant:
+class KernelVariant:
     """A .cu file, and the constants that it is compiled with."""
 
     file: str
@@ -21,21 +20,20 @@ class Variant:
         return " ".join([self.file, *(f"{name}={value}" for name, value in self.constants)])
 
     def source(self) -> str:
-        """One text with its headers in place, because CuPy's cache of compiled code would not see a header change."""
-        return "".join(f"#define {name} {value}\n" for name, value in self.constants) + _expand(self.file)
+        """Return one text with the headers inlined, because CuPy's cache of compiled code would not see one change."""
+        defines = "".join(f"#define {name} {value}\n" for name, value in self.constants)
+        return defines + _inline_includes(self.file)
 
 
-def sources_hash() -> str:
-    """Tells which kernels a report is about."""
-    digest = sha256()
-    for path in sorted(FOLDER.glob("*.cu*")):
-        digest.update(path.name.encode() + b"\0" + path.read_bytes())
-    return digest.hexdigest()
-
-
-def _expand(name: str) -> str:
-    lines = [f'#line 1 "{name}"\n']
-    for number, line in enumerate((FOLDER / name).read_text(encoding="utf-8").splitlines(keepends=True), 1):
-        included = re.fullmatch(r'#include "(.+)"\s*', line)
-        lines.append(f'{_expand(included[1])}#line {number + 1} "{name}"\n' if included else line)
-    return "".join(lines)
+def _inline_includes(file: str) -> str:
+    """Return a file's text with each #include replaced, and with #line marks so that errors name the right file."""
+    text = (SOURCE_ROOT / file).read_text(encoding="utf-8")
+    pieces = [f'#line 1 "{file}"\n']
+    for number, line in enumerate(text.splitlines(keepends=True), 1):
+        include = re.fullmatch(r'#include "(.+)"\s*', line)
+        if include:
+            pieces.append(_inline_includes(include[1]))
+            pieces.append(f'#line {number + 1} "{file}"\n')
+        else:
+            pieces.append(line)
+    return "".join(pieces)

@@ -3,14 +3,14 @@
 import re
 from typing import NamedTuple
 
-from treadle.kernels.cuda.launcher import signatures
-from treadle.kernels.cuda.sources import COMPILE_OPTIONS
+from treadle.kernels.cuda.runtime.launcher import parse_signatures
+from treadle.kernels.cuda.runtime.sources import COMPILE_OPTIONS
 
 ARCHITECTURES = 75, 80, 89, 90
 STATIC_SHARED_BYTES, BLOCK_REGISTERS = 48 << 10, 64 << 10
 
 
-class Compiled(NamedTuple):
+class NvrtcOutput(NamedTuple):
     ptx: str
     log: str
 
@@ -19,11 +19,11 @@ def compile_for(architecture, source):
     from cupy._core.core import assemble_cupy_compiler_options
     from cupy.cuda import nvrtc
 
-    cupys = *assemble_cupy_compiler_options(COMPILE_OPTIONS), "-ftz=true", "--device-as-default-execution-space"
+    cupy_options = *assemble_cupy_compiler_options(COMPILE_OPTIONS), "-ftz=true", "--device-as-default-execution-space"
     program = nvrtc.createProgram(source, "kernels.cu", [], [])
     try:
-        nvrtc.compileProgram(program, [*cupys, f"-arch=sm_{architecture}", "--ptxas-options=-v"])
-        return Compiled(nvrtc.getPTX(program).decode(), nvrtc.getProgramLog(program))
+        nvrtc.compileProgram(program, [*cupy_options, f"-arch=sm_{architecture}", "--ptxas-options=-v"])
+        return NvrtcOutput(nvrtc.getPTX(program).decode(), nvrtc.getProgramLog(program))
     except nvrtc.NVRTCError as error:
         raise AssertionError(nvrtc.getProgramLog(program)) from error
     finally:
@@ -31,12 +31,13 @@ def compile_for(architecture, source):
 
 
 def faults(architecture, source):
+    """Yield each warning, each limit of a GPU that a kernel exceeds, and each disagreement with the launcher."""
     ptx, log = compile_for(architecture, source)
     yield from re.findall(r".*warning.*", log)
     entries = dict(re.findall(r"\.entry (\w+)\(([^)]*)\)", ptx))
-    if entries.keys() != signatures(source).keys():
-        yield f"the launcher finds {list(signatures(source))} among {list(entries)}"
-    for name, signature in signatures(source).items():
+    if entries.keys() != parse_signatures(source).keys():
+        yield f"the launcher finds {list(parse_signatures(source))} among {list(entries)}"
+    for name, signature in parse_signatures(source).items():
         report = re.search(rf"properties for {name}\n.*?Used \d+ registers[^\n]*", log, re.DOTALL)[0]
         numbers = {what: int(count) for count, what in re.findall(r"(\d+) (registers|bytes smem|bytes spill)", report)}
         if numbers["bytes spill"]:
@@ -46,7 +47,8 @@ def faults(architecture, source):
         if numbers.get("bytes smem", 0) > STATIC_SHARED_BYTES:
             yield f"{name} has too much shared memory"
         packed = [
-            "u64" if each.is_pointer else {"int": "u32", "float": "f32"}[each.type] for each in signature.parameters
+            "u64" if parameter.is_pointer else {"int": "u32", "float": "f32"}[parameter.type]
+            for parameter in signature.parameters
         ]
         if re.findall(r"\.param \.(\w+)", entries[name]) != packed:
             yield f"{name} does not take what the launcher packs"

@@ -58,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(64) diverge(int *values, int bug) {
     __syncthreads();  // returned
 }
 
-extern "C" __global__ void __launch_bounds__(64) take_tickets(int *values, int bug) {
+extern "C" __global__ void __launch_bounds__(64) record_order(int *values, int bug) {
     __shared__ int next;
     if (threadIdx.x == 0) next = 0;
     __syncthreads();

@@ -7,8 +7,8 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from tests.kernels.cuda.nvrtc import ARCHITECTURES, faults, faults_of
-from treadle.kernels.cuda.layouts import every_variant
-from treadle.kernels.cuda.sources import Variant
+from tests.support.cuda import every_variant
+from treadle.kernels.cuda.runtime.sources import SOURCE_ROOT, KernelVariant
 
 pytestmark = pytest.mark.tier2
 
@@ -42,10 +42,20 @@ def architectures_for(index, variant):
 
 
 def test_every_variant_compiles_within_the_gpus_limits_and_takes_what_the_launcher_packs(pool):
-    pairs = [(each, variant) for i, variant in enumerate(every_variant()) for each in architectures_for(i, variant)]
+    pairs = [
+        (architecture, variant)
+        for i, variant in enumerate(every_variant())
+        for architecture in architectures_for(i, variant)
+    ]
     found = pool.map(faults_of, *zip(*pairs, strict=True))
-    assert [fault for each in found for fault in each] == []
+    assert [fault for variant_faults in found for fault in variant_faults] == []
+
+
+def test_every_source_file_is_in_some_variant():
+    compiled = "".join(variant.source() for variant in every_variant())
+    for path in SOURCE_ROOT.rglob("*.cu*"):
+        assert f'#line 1 "{path.relative_to(SOURCE_ROOT)}"' in compiled
 
 
 def test_a_planted_spill_is_noticed():
-    assert list(faults(75, Variant("common.cuh").source() + SPILLING)) == ["spilling spills"]
+    assert list(faults(75, KernelVariant("runtime/common.cuh").source() + SPILLING)) == ["spilling spills"]

@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.support.cuda import open_cuda_backend
 from tests.support.emulator import ORDERS, DeviceFault, EmulatedDevice
-from treadle.kernels.cuda.launcher import load_kernels
-from treadle.kernels.cuda.memory import Memory
-from treadle.kernels.cuda.sources import Variant
+from treadle.kernels.cuda.runtime.launcher import load_kernels
+from treadle.kernels.cuda.runtime.memory import DeviceArena
+from treadle.kernels.cuda.runtime.sources import KernelVariant
 
 PLANTED = Path(__file__).with_name("planted.cu").read_text()
-SOURCE = f'{Variant("common.cuh").source()}#line 1 "planted.cu"\n{PLANTED}'
+SOURCE = f'{KernelVariant("runtime/common.cuh").source()}#line 1 "planted.cu"\n{PLANTED}'
 BUGS = [  # the kernel, its bug, the fault, and the comment on the line that is blamed
     ("reverse_twice", 1, "read of unwritten shared memory", "unwritten"),
     ("reverse_twice", 2, "race in shared memory", None),
@@ -37,7 +38,7 @@ BUGS = [  # the kernel, its bug, the fault, and the comment on the line that is 
 
 
 def run(device, name, argument=0, values=None):
-    values, memory = np.arange(64, dtype=np.int32) if values is None else values, Memory(device, 0)
+    values, memory = np.arange(64, dtype=np.int32) if values is None else values, DeviceArena(device, 0)
     array = memory.copy_of(values)
     load_kernels(device, SOURCE)[name]((2 if name == "increment" else 1,), array, argument)
     memory.read(values, array)
@@ -64,7 +65,7 @@ def test_the_kernels_without_their_bugs_give_their_answers(checked):
 
 
 def test_threads_run_in_the_order_asked_for():
-    forward, backward, shuffled = (run(EmulatedDevice(order=order), "take_tickets").tolist() for order in ORDERS)
+    forward, backward, shuffled = (run(EmulatedDevice(order=order), "record_order").tolist() for order in ORDERS)
     assert forward == backward[::-1] == sorted(shuffled) == list(range(64))
     assert shuffled not in (forward, backward)
 
@@ -84,7 +85,19 @@ def test_devices_work_side_by_side_on_other_threads():
 def test_another_devices_memory_is_out_of_reach():
     other = EmulatedDevice()
     with pytest.raises(DeviceFault, match="not within an allocation"):
-        load_kernels(EmulatedDevice(), SOURCE)["scale"]((1,), Memory(other, 0).zeros(32, np.float32), 1.0)
+        load_kernels(EmulatedDevice(), SOURCE)["scale"]((1,), DeviceArena(other, 0).zeros(32, np.float32), 1.0)
+
+
+@pytest.mark.parametrize(("bug", "fault"), [(2, "out-of-bounds read"), (3, "out-of-bounds write")])
+def test_an_overrun_into_a_neighbour_in_the_backends_arena_is_caught(bug, fault):
+    device = EmulatedDevice()
+    arena = open_cuda_backend(device).memory
+    before, array, after = (arena.zeros(64, np.int32) for _ in range(3))
+    assert (before.address + 256, array.address + 256) == (array.address, after.address)
+    increment = load_kernels(device, SOURCE)["increment"]
+    increment((2,), array, 0)
+    with pytest.raises(DeviceFault, match=fault):
+        increment((2,), array, bug)
 
 
 def test_memory_runs_out_and_comes_back_on_closing():
@@ -113,7 +126,7 @@ def test_a_pinned_array_may_be_rewritten_only_after_a_wait():
 
 def test_a_graph_runs_only_when_replayed_and_keeps_its_arguments():
     device, values, factors = EmulatedDevice(), np.ones(32, np.float32), [2.0]
-    memory, scale = Memory(device, 0), load_kernels(device, SOURCE)["scale"]
+    memory, scale = DeviceArena(device, 0), load_kernels(device, SOURCE)["scale"]
     array = memory.copy_of(values)
     graph = device.capture(lambda: scale((1,), array, factors[0]))
     factors[0] = 3.0

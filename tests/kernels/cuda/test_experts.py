@@ -9,18 +9,19 @@ import pytest
 from tests.kernels.devices import HALF_ERROR
 from tests.kernels.test_contract_architectures import mixture
 from tests.support.buffers import filled, floats
+from tests.support.cuda import open_cuda_backend
 from treadle.kernels.backend import MAX_EXPERTS, MAX_USED_EXPERTS, Matrix, Rows
 from treadle.kernels.codebooks import CODEBOOK_FORMATS
 from treadle.kernels.cuda import layouts
-from treadle.kernels.cuda.backend import CudaBackend
 
-HALVES = ["F16"] * 3
+ALL_F16 = ["F16"] * 3
 
 
 def test_the_most_experts_that_a_layer_may_have_and_use(gpu, reference):
     x = np.random.default_rng(0).standard_normal((3, 32))
     got, expected = (
-        mixture(each, HALVES, MAX_EXPERTS, MAX_USED_EXPERTS, 32, 16)(x) for each in (CudaBackend(gpu), reference)
+        mixture(backend, ALL_F16, MAX_EXPERTS, MAX_USED_EXPERTS, 32, 16)(x)
+        for backend in (open_cuda_backend(gpu), reference)
     )
     np.testing.assert_allclose(got, expected, atol=30 * HALF_ERROR)
 
@@ -28,11 +29,11 @@ def test_the_most_experts_that_a_layer_may_have_and_use(gpu, reference):
 def test_one_graph_serves_any_routing_in_the_planned_scratch_and_the_host_reads_nothing(gpu, reference):
     """Row i of the identity chooses expert i, so the rows say how many each expert gets."""
     count, width, watched = 9, 32, Mock(wraps=gpu)
-    backend, sizes = CudaBackend(watched), (count, 1, width, 48, np.eye(count, width))
-    parts, x = mixture(backend, HALVES, *sizes).parts, backend.buffer(Rows(16), width)
+    backend, sizes = open_cuda_backend(watched), (count, 1, width, 48, np.eye(count, width))
+    parts, x = mixture(backend, ALL_F16, *sizes).parts, backend.buffer(Rows(16), width)
     before = backend.memory.used_bytes
     step = backend.record(lambda: backend.add_experts(x, *parts))
-    planned = layouts.experts_bytes(["F32", *HALVES], 16, width, 48, count, 1)
+    planned = layouts.experts_bytes(["F32", *ALL_F16], 16, width, 48, count, 1)
     assert backend.memory.used_bytes - before == planned + layouts.aligned(4)  # and the count of rows
     for chosen in ([4] * 16, [*range(9), *[8] * 7], [0] * 9 + [*range(1, 8)], [8, 0] * 5):
         x.rows.count, values = len(chosen), floats(np.eye(width)[chosen] + np.linspace(0, 0.1, len(chosen))[:, None])
@@ -40,13 +41,13 @@ def test_one_graph_serves_any_routing_in_the_planned_scratch_and_the_host_reads_
         watched.download.reset_mock()
         step()
         watched.download.assert_not_called()
-        np.testing.assert_allclose(backend.read(x), mixture(reference, HALVES, *sizes)(values), atol=30 * HALF_ERROR)
+        np.testing.assert_allclose(backend.read(x), mixture(reference, ALL_F16, *sizes)(values), atol=30 * HALF_ERROR)
     assert watched.capture.call_count == 1
 
 
 def test_every_shape_of_block_gives_a_row_the_same_bits_over_several_panels(gpu):
     x = np.random.default_rng(0).standard_normal((260, 288))
-    run = mixture(CudaBackend(gpu), ["Q8_0"] * 3, 2, 1, 288, 32)
+    run = mixture(open_cuda_backend(gpu), ["Q8_0"] * 3, 2, 1, 288, 32)
     many = run(x)
     for rows in (slice(259, 260), slice(100, 170)):
         np.testing.assert_array_equal(run(x[rows]), many[rows])
@@ -56,7 +57,7 @@ def test_every_shape_of_block_gives_a_row_the_same_bits_over_several_panels(gpu)
 def test_experts_in_three_small_formats_match_the_reference_and_give_a_row_the_same_bits_alone(gpu, reference, first):
     formats = (*CODEBOOK_FORMATS, "TQ1_0", "TQ2_0")[first : first + 3]
     x = np.random.default_rng(0).standard_normal((35, 256))
-    run, run_reference = (mixture(each, formats, 3, 2, 256, 256) for each in (CudaBackend(gpu), reference))
+    run, run_reference = (mixture(backend, formats, 3, 2, 256, 256) for backend in (open_cuda_backend(gpu), reference))
     together = run(x)
     np.testing.assert_allclose(together, run_reference(x), atol=0.15)
     np.testing.assert_array_equal(run(x[34:]), together[34:])
@@ -65,7 +66,7 @@ def test_experts_in_three_small_formats_match_the_reference_and_give_a_row_the_s
 @pytest.mark.tier2
 def test_an_expert_beyond_two_gibibytes_into_its_stack_is_found(gpu):
     """Only the last expert has weights, so the rest of the stack is never touched."""
-    backend, width, last = CudaBackend(gpu), 1280, MAX_EXPERTS - 1
+    backend, width, last = open_cuda_backend(gpu), 1280, MAX_EXPERTS - 1
     x = np.abs(np.random.default_rng(0).standard_normal((1, width)))
     router = np.zeros((MAX_EXPERTS, width), np.float32)
     router[last] = 1

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from benchmarks import gpu_check
-from treadle.kernels.cuda.sources import sources_hash
+from tests.support.cuda import sources_hash
 
 COMMAND = [sys.executable, gpu_check.__file__]
 

@@ -5,8 +5,8 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
+from tests.support.cuda import WithoutGraphs, open_cuda_backend
 from tests.support.models import write_tiny_model
-from treadle.kernels.cuda.backend import CudaBackend
 from treadle.workers.config.worker_config import WorkerSizes
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.models.spec import ModelSpec
@@ -43,8 +43,8 @@ def logits_of(model, steps):
 
 def test_graphs_give_the_bits_of_single_launches_and_no_step_allocates(gpu, tmp_path):
     path, watched = write_tiny_model(tmp_path / "m.gguf", quant="Q8_0"), Mock(wraps=gpu)
-    eager = logits_of(load(path, CudaBackend(gpu, use_graphs=False)), STEPS)
-    model = load(path, CudaBackend(watched))
+    eager = logits_of(load(path, open_cuda_backend(WithoutGraphs(gpu))), STEPS)
+    model = load(path, open_cuda_backend(watched))
     watched.reset_mock()
     np.testing.assert_array_equal(logits_of(model, STEPS), eager)
     assert {name for name, _, _ in watched.method_calls} == {"synchronize", "upload", "launch", "capture", "download"}
@@ -55,6 +55,8 @@ def test_graphs_give_the_bits_of_single_launches_and_no_step_allocates(gpu, tmp_
 def test_a_whole_model_agrees_with_the_reference(gpu, reference, tmp_path, quant, tolerance):
     """Logits spread over ±2.5. The tolerance is float16's, or int8's, error through two layers."""
     path = write_tiny_model(tmp_path / "m.gguf", quant=quant, tied=False)
-    got, expected = (logits_of(load(path, each), [[130, 7], [1, 1, 1]]) for each in (CudaBackend(gpu), reference))
+    got, expected = (
+        logits_of(load(path, backend), [[130, 7], [1, 1, 1]]) for backend in (open_cuda_backend(gpu), reference)
+    )
     assert expected.std() > 1
     np.testing.assert_allclose(got, expected, atol=tolerance)

@@ -6,24 +6,24 @@ import numpy as np
 import pytest
 
 from tests.support.emulator import EmulatedDevice
-from treadle.kernels.cuda.launcher import Kernel, signatures
-from treadle.kernels.cuda.memory import Array, Memory
+from treadle.kernels.cuda.runtime.launcher import CudaKernel, parse_signatures
+from treadle.kernels.cuda.runtime.memory import DeviceArena, DeviceArray
 
 SOURCE = 'extern "C" __global__ void __launch_bounds__(128) k(float *x, const uint4 *packed, int count, float scale)'
-FLOATS, BYTES = Array(256, np.dtype(np.float32), 8), Array(512, np.dtype(np.uint8), 64)
+FLOATS, BYTES = DeviceArray(256, np.dtype(np.float32), 8), DeviceArray(512, np.dtype(np.uint8), 64)
 GOOD = FLOATS, BYTES, 8, 1.0
 
 
 @pytest.fixture
 def kernel():
-    return Kernel(Mock(), signatures(SOURCE)["k"], "handle")
+    return CudaKernel(Mock(), parse_signatures(SOURCE)["k"], "handle")
 
 
 def test_arguments_are_packed_as_the_kernel_declares_them(kernel):
     kernel((2, 3), FLOATS.after(1), None, -8, 1e-5)
     _, grid, threads, arguments = kernel.device.launch.call_args.args
     assert (grid, threads) == ((2, 3, 1), 128)
-    assert [(type(each), each) for each in arguments] == [
+    assert [(type(argument), argument) for argument in arguments] == [
         (np.uint64, 260),
         (np.uint64, 0),
         (np.int32, -8),
@@ -32,12 +32,12 @@ def test_arguments_are_packed_as_the_kernel_declares_them(kernel):
 
 
 @pytest.mark.parametrize(
-    ("place", "value"),
+    ("index", "value"),
     [(0, BYTES), (0, np.zeros(8, np.float32)), (0, 256), (1, BYTES.after(8)), (2, 8.0), (2, 2**31), (2, None), (3, 1)],
 )
-def test_an_argument_of_the_wrong_kind_is_refused(kernel, place, value):
+def test_an_argument_of_the_wrong_kind_is_refused(kernel, index, value):
     with pytest.raises(TypeError, match="cannot take"):
-        kernel((1,), *GOOD[:place], value, *GOOD[place + 1 :])
+        kernel((1,), *GOOD[:index], value, *GOOD[index + 1 :])
 
 
 @pytest.mark.parametrize("arguments", [GOOD[:3], (*GOOD, 0)])
@@ -56,11 +56,11 @@ def test_an_impossible_grid_or_block_is_refused(kernel, grid, threads):
 
 def test_a_parameter_that_cannot_be_read_is_not_skipped():
     with pytest.raises(ValueError, match="cannot read the parameters of k"):
-        signatures(SOURCE.replace("int count", "long long count"))
+        parse_signatures(SOURCE.replace("int count", "long long count"))
 
 
 @pytest.mark.parametrize("values", [np.zeros(8), np.zeros(9, np.float32), np.zeros(8, np.float32)[::2]])
 def test_a_copy_of_the_wrong_type_size_or_strides_is_refused(values):
-    memory = Memory(EmulatedDevice(), 0)
+    memory = DeviceArena(EmulatedDevice(), 0)
     with pytest.raises(TypeError):
         memory.write(memory.zeros(8, np.float32), values)

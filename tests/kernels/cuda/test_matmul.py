@@ -5,14 +5,15 @@ import numpy as np
 import pytest
 
 from tests.kernels.test_contract_matmul import every_format, project, weights_of
+from tests.support.cuda import open_cuda_backend
 from tests.support.weights import exact_in_int8
-from treadle.kernels.cuda import layouts, memory
-from treadle.kernels.cuda.backend import CudaBackend
+from treadle.kernels.cuda import layouts
+from treadle.kernels.cuda.runtime import memory
 
 
 @every_format
 def test_the_three_shapes_of_block_agree_bit_for_bit_over_several_rounds_of_panels(gpu, reference, format):
-    rng, backend, columns = np.random.default_rng(0), CudaBackend(gpu), 17 * 256
+    rng, backend, columns = np.random.default_rng(0), open_cuda_backend(gpu), 17 * 256
     weights, x = weights_of(rng, columns, (format, 19)), exact_in_int8(rng, 129, columns)
     many = project(backend, weights, x)
     np.testing.assert_allclose(many, project(reference, weights, x), atol=1e-4)
@@ -24,17 +25,17 @@ def test_the_three_shapes_of_block_agree_bit_for_bit_over_several_rounds_of_pane
 def test_three_matrices_share_blocks_of_every_shape(gpu, reference, rows):
     rng = np.random.default_rng(1)
     weights, x = weights_of(rng, 256, ("Q4_K", 100), ("Q4_K", 7), ("Q4_K", 48)), exact_in_int8(rng, rows, 256)
-    np.testing.assert_allclose(project(CudaBackend(gpu), weights, x), project(reference, weights, x), atol=2e-5)
+    np.testing.assert_allclose(project(open_cuda_backend(gpu), weights, x), project(reference, weights, x), atol=2e-5)
 
 
 @pytest.mark.parametrize("format", ["F16", "Q8_0", "Q6_K", "IQ2_XS"])
 def test_weights_many_times_larger_than_the_staging_buffer_arrive_whole(gpu, monkeypatch, format):
     rng = np.random.default_rng(2)
     weights, x = weights_of(rng, 256, (format, 411)), exact_in_int8(rng, 1, 256)
-    at_once = project(CudaBackend(gpu), weights, x)
+    at_once = project(open_cuda_backend(gpu), weights, x)
     for module in (layouts, memory):
         monkeypatch.setattr(module, "STAGING_BYTES", 20_480)
-    np.testing.assert_array_equal(project(CudaBackend(gpu), weights, x), at_once)
+    np.testing.assert_array_equal(project(open_cuda_backend(gpu), weights, x), at_once)
 
 
 @pytest.mark.parametrize("exponent", [20, 100, 150, 220])
@@ -43,10 +44,12 @@ def test_mxfp4s_scales_keep_their_range_beyond_float16s(gpu, reference, exponent
     weights, x = weights_of(rng, 288, ("MXFP4", 16)), exact_in_int8(rng, 3, 288)
     weights[0][2][::17] = exponent + rng.integers(-3, 4, 16 * 9)
     expected = project(reference, weights, x)
-    np.testing.assert_allclose(project(CudaBackend(gpu), weights, x), expected, atol=1e-6 * np.abs(expected).max())
+    np.testing.assert_allclose(
+        project(open_cuda_backend(gpu), weights, x), expected, atol=1e-6 * np.abs(expected).max()
+    )
 
 
 def test_quantised_weights_take_the_bytes_that_they_have_in_a_file():
-    for format in layouts.LAYOUTS.keys() - {"F32", "F16", "BF16"}:
+    for format in layouts.WEIGHT_LAYOUTS.keys() - {"F32", "F16", "BF16"}:
         columns, size_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
         assert layouts.matrix_bytes(format, 48, 512) == 48 * 512 // columns * size_bytes

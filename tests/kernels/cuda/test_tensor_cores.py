@@ -1,4 +1,4 @@
-"""The products of ptx.cuh, and their twins in the emulator, against CuTe's layouts as tensor-layouts has them.
+"""The products of ptx.cuh, and the emulator's versions of them, against CuTe's layouts as tensor-layouts has them.
 
 For each architecture, NVRTC turns a call of each function into PTX, whose few instructions are then carried out here.
 So the operands that are checked are those of the inline assembly itself, sm_75's smaller steps included.
@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from tests.kernels.cuda.nvrtc import ARCHITECTURES, compile_for
-from treadle.kernels.cuda.launcher import load_kernels
-from treadle.kernels.cuda.memory import Memory
-from treadle.kernels.cuda.sources import Variant
+from treadle.kernels.cuda.runtime.launcher import load_kernels
+from treadle.kernels.cuda.runtime.memory import DeviceArena
+from treadle.kernels.cuda.runtime.sources import KernelVariant
 
 pytestmark = pytest.mark.tier2
 
@@ -26,7 +26,7 @@ PRODUCTS = {  # the call, and the one instruction that it must equal
 
 def source_for(product):
     type, call, _ = PRODUCTS[product]
-    return Variant("common.cuh").source() + (
+    return KernelVariant("runtime/common.cuh").source() + (
         f"""extern "C" __global__ void __launch_bounds__(32) multiply(int *words) {{
             const u32 *w = (const u32 *)words + {WORDS} * threadIdx.x;
             {type} *sums = ({type} *)words + {WORDS} * threadIdx.x + 6, c[4] = {{sums[0], sums[1], sums[2], sums[3]}};
@@ -36,26 +36,26 @@ def source_for(product):
     )
 
 
-def by_the_book(instruction, a, b, c):
+def reference_mma(instruction, a, b, c):
     """Each operand is int32 [lane, register], and so is the result."""
     from tensor_layouts import atoms_nv
 
     atom = next(
-        each for each in vars(atoms_nv).values() if getattr(each, "ptx", "") == f"mma.sync.aligned.{instruction}"
+        atom for atom in vars(atoms_nv).values() if getattr(atom, "ptx", "") == f"mma.sync.aligned.{instruction}"
     )
     (m, n, k), (element, total) = atom.shape_mnk, (np.int8, np.int32) if "s8" in instruction else (np.half, np.single)
 
-    def places(layout, size):
+    def flat_indices(layout, size):
         return np.array([[layout(lane, value) for value in range(size // 32)] for lane in range(32)])
 
     def matrix(words, dtype, layout, rows, columns):
         flat = np.empty(rows * columns)
-        flat[places(layout, flat.size)] = np.ascontiguousarray(words).view(dtype)[:, : flat.size // 32]
+        flat[flat_indices(layout, flat.size)] = np.ascontiguousarray(words).view(dtype)[:, : flat.size // 32]
         return flat.reshape(columns, rows).T
 
     d = matrix(a, element, atom.a_layout, m, k) @ matrix(b, element, atom.b_layout, n, k).T
     d += matrix(c, total, atom.c_layout, m, n)
-    return d.T.ravel()[places(atom.c_layout, m * n)].astype(total).view(np.int32)
+    return d.T.ravel()[flat_indices(atom.c_layout, m * n)].astype(total).view(np.int32)
 
 
 def words_and_answer(product):
@@ -65,10 +65,10 @@ def words_and_answer(product):
     if product == "halves":  # Whole numbers, whose sums are exact in any order.
         words[:, :6] = rng.integers(-99, 99, (32, 12)).astype(np.half).view(np.int32)
         words[:, 6:] = rng.integers(-99, 99, (32, 4)).astype(np.single).view(np.int32)
-    return words, by_the_book(PRODUCTS[product][2], words[:, :4], words[:, 4:6], words[:, 6:])
+    return words, reference_mma(PRODUCTS[product][2], words[:, :4], words[:, 4:6], words[:, 6:])
 
 
-def carry_out(ptx, words):
+def interpret_ptx(ptx, words):
     """Every address is that of the lane's words plus a constant, so the instructions that work it out are ignored."""
     registers = {}
     for operation, operands in re.findall(r"^\s*((?:ld\.global|st\.global|mov|mma)\S*)\s+(.*);", ptx, re.MULTILINE):
@@ -82,21 +82,21 @@ def carry_out(ptx, words):
         else:
             d, *inputs = (re.findall(r"%\w+", group) for group in re.findall(r"\{.*?\}", operands))
             a, b, c = (np.stack([registers[name] for name in group], axis=1) for group in inputs)
-            registers.update(zip(d, by_the_book(operation.removeprefix("mma.sync.aligned."), a, b, c).T, strict=True))
+            registers.update(zip(d, reference_mma(operation.removeprefix("mma.sync.aligned."), a, b, c).T, strict=True))
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("product", PRODUCTS)
 def test_the_inline_ptx_is_the_whole_product(product, architecture):
     words, answer = words_and_answer(product)
-    carry_out(compile_for(architecture, source_for(product)).ptx, words)
+    interpret_ptx(compile_for(architecture, source_for(product)).ptx, words)
     np.testing.assert_array_equal(words[:, 6:], answer)
 
 
 @pytest.mark.parametrize("is_swapped", [False, True])
 @pytest.mark.parametrize("product", PRODUCTS)
 def test_a_device_gives_the_whole_product_unless_two_fragments_are_swapped(gpu, product, is_swapped):
-    (words, answer), memory = words_and_answer(product), Memory(gpu, 0)
+    (words, answer), memory = words_and_answer(product), DeviceArena(gpu, 0)
     if is_swapped:
         words[:, [0, 1]] = words[:, [1, 0]]
     array = memory.copy_of(words)

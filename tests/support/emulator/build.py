@@ -8,7 +8,7 @@ from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
-from treadle.kernels.cuda.launcher import signatures
+from treadle.kernels.cuda.runtime.launcher import parse_signatures
 
 FOLDER = Path(__file__).parent
 _BUILT = FOLDER.parents[2] / "build" / "emulator"
@@ -31,11 +31,12 @@ def build_runtime() -> Path:
 
 
 def build_kernels(source: str, checked: bool) -> Path:
-    exports = "".join(f"EXPORT_KERNEL({name})\n" for name in signatures(source))
+    """Compile a CUDA text to a library. With `checked`, each load and store calls memory_checks.h."""
+    exports = "".join(f"EXPORT_KERNEL({name})\n" for name in parse_signatures(source))
     text = f'#include "cuda.h"\n{source}\n#line 1 "exports"\n{exports}'
     # The C library's start files would put a variable of their own among those that stand for shared memory.
     linking = "-nostartfiles", "-Wl,-Bsymbolic,-z,defs", str(build_runtime())
-    return _build(text, _KERNEL_FLAGS + _CHECK_FLAGS * checked, linking)
+    return _build(text, _KERNEL_FLAGS + _CHECK_FLAGS if checked else _KERNEL_FLAGS, linking)
 
 
 def source_lines(library: Path, offset: int) -> list[str]:
@@ -51,7 +52,7 @@ def _emulator_hash() -> str:
 
 
 def _build(text: str, flags: tuple[str, ...], linking: tuple[str, ...]) -> Path:
-    """Of several processes or threads that ask at once, one compiles and the rest wait."""
+    """Build a library unless it is cached. Of several that ask at once, one compiles and the rest wait."""
     key = sha256(repr((_emulator_hash(), text, _FLAGS, flags, linking)).encode()).hexdigest()[:24]
     library, code, partial, lock_path = (_BUILT / f"{key}.{suffix}" for suffix in ("so", "o", "partial", "lock"))
     _BUILT.mkdir(parents=True, exist_ok=True)

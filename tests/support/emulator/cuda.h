@@ -102,7 +102,7 @@ template <typename T> TWIN T atomicAdd(T *address, T value) {
     return add_unwatched(address, value);
 }
 
-// The twins of ptx.cuh.
+// The emulator's versions of the functions in ptx.cuh.
 
 TWIN float float_from_half(unsigned short half) { return __builtin_bit_cast(_Float16, half); }
 TWIN unsigned short half_from_float(float value) { return __builtin_bit_cast(unsigned short, (_Float16)value); }

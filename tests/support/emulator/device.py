@@ -5,30 +5,42 @@ import mmap
 from bisect import bisect_right, insort
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tests.support.emulator.launch import ORDERS, DeviceFault, EmulatedKernel, library_for
-from treadle.kernels.cuda.device import Argument, Dimensions
+from tests.support.emulator.launch import ORDERS, DeviceFault, EmulatedKernel, MemoryRegion, library_for
+from treadle.kernels.cuda.runtime.device import GridSize, KernelArgument
 
 _HISTORY_BYTES = 4  # that memory_checks.h keeps for each byte
 _NO_RESERVE = 0x4000  # MAP_NORESERVE: a device may be larger than this machine, so long as little of it is touched
+_ADDRESS = attrgetter("address")
 
 
 class _Allocation:
     """The memory, a page that belongs to nobody, and then the memory's history."""
 
     def __init__(self, size_bytes: int) -> None:
-        span = (size_bytes // mmap.PAGESIZE + 2) * mmap.PAGESIZE
-        self._map = mmap.mmap(-1, span * (1 + _HISTORY_BYTES), mmap.MAP_PRIVATE | _NO_RESERVE)
+        span_bytes = (size_bytes // mmap.PAGESIZE + 2) * mmap.PAGESIZE
+        self._map = mmap.mmap(-1, span_bytes * (1 + _HISTORY_BYTES), mmap.MAP_PRIVATE | _NO_RESERVE)
         self.address = np.frombuffer(self._map, np.uint8).ctypes.data
-        self.size_bytes, self.history = size_bytes, self.address + span
+        self.whole = MemoryRegion(self.address, size_bytes, self.address + span_bytes)
+        self.arrays: list[MemoryRegion] = []  # by address. Once any is declared, nothing between them may be touched
+
+
+def _last_at_or_before(candidates: list[Any], address: int) -> Any:
+    """Find, among things sorted by address, the one that could hold `address`, or None."""
+    count = bisect_right(candidates, address, key=_ADDRESS)
+    return candidates[count - 1] if count else None
 
 
 class EmulatedDevice:
-    """`order` is that of blocks, warps and lanes. Without `checked`, loads and stores go unwatched, and faster."""
+    """A GPU that runs kernels on the CPU, and raises `DeviceFault` for their bugs.
+
+    `order` is that in which blocks, warps and lanes run. Without `checked`, loads and stores go unwatched, and faster.
+    """
 
     def __init__(self, memory_bytes: int = 8 << 30, order: str = "forward", checked: bool = True) -> None:
         if order not in ORDERS:
@@ -36,7 +48,9 @@ class EmulatedDevice:
         self.name = "Emulated GPU"
         self.allocated_bytes = self.peak_bytes = 0
         self.launches = self.captures = 0
-        self._memory_bytes, self._order, self._checked = memory_bytes, order, checked
+        self._memory_bytes = memory_bytes
+        self._order = order
+        self._checked = checked
         self._allocations: list[_Allocation] = []  # by address
         self._pinned: list[NDArray[np.uint8]] = []
         self._in_flight: list[tuple[NDArray[Any], bytes]] = []  # pinned arrays, and what they held when uploaded
@@ -50,10 +64,16 @@ class EmulatedDevice:
         if size_bytes > self.free_bytes():
             raise MemoryError(f"{self.name} has no room for {size_bytes >> 20} MiB more")
         allocation = _Allocation(size_bytes)
-        insort(self._allocations, allocation, key=lambda each: each.address)
+        insort(self._allocations, allocation, key=_ADDRESS)
         self.allocated_bytes += size_bytes
         self.peak_bytes = max(self.peak_bytes, self.allocated_bytes)
         return allocation.address
+
+    def declare_array(self, address: int, size_bytes: int) -> None:
+        """Give a part of an allocation bounds of its own, so that an overrun into its neighbour is a fault."""
+        allocation = _last_at_or_before(self._allocations, address)
+        history = allocation.whole.history + _HISTORY_BYTES * (address - allocation.address)
+        insort(allocation.arrays, MemoryRegion(address, size_bytes, history), key=_ADDRESS)
 
     def pinned(self, size_bytes: int) -> NDArray[np.uint8]:
         self._refuse_while_capturing("an allocation")
@@ -63,7 +83,7 @@ class EmulatedDevice:
     def upload(self, address: int, host: NDArray[Any]) -> None:
         self._check_copy(address, host)
         ctypes.memmove(address, host.ctypes.data, host.nbytes)
-        if any(np.may_share_memory(host, each) for each in self._pinned):
+        if any(np.may_share_memory(host, pinned) for pinned in self._pinned):
             self._in_flight.append((host, host.tobytes()))
 
     def download(self, host: NDArray[Any], address: int) -> None:
@@ -81,7 +101,7 @@ class EmulatedDevice:
         self._refuse_while_capturing("compiling")
         return partial(EmulatedKernel, library=library_for(source, self._checked), checked=self._checked)
 
-    def launch(self, kernel: Any, grid: Dimensions, threads: int, arguments: tuple[Argument, ...]) -> None:
+    def launch(self, kernel: Any, grid: GridSize, threads: int, arguments: tuple[KernelArgument, ...]) -> None:
         if self._captured is None:
             self._run(kernel, grid, threads, arguments)
         else:
@@ -106,26 +126,30 @@ class EmulatedDevice:
 
     def close(self) -> None:
         self.synchronize()
-        self._allocations, self._pinned, self.allocated_bytes = [], [], 0
+        self._allocations = []
+        self._pinned = []
+        self.allocated_bytes = 0
 
-    def _run(self, kernel: EmulatedKernel, grid: Dimensions, threads: int, arguments: tuple[Argument, ...]) -> None:
+    def _run(self, kernel: EmulatedKernel, grid: GridSize, threads: int, arguments: tuple[KernelArgument, ...]) -> None:
         if threads % 32 or not 0 < threads <= 1024:
             raise DeviceFault(f"{kernel.name}: blocks of {threads} threads are not emulated")
-        reached = [self._holder(int(each), 0) for each in arguments if isinstance(each, np.uint64) and each]
+        pointers = [int(argument) for argument in arguments if isinstance(argument, np.uint64) and argument != 0]
+        regions = [self._region_holding(pointer, 0) for pointer in pointers]
         self.launches += 1
-        bounds = [(each.address, each.size_bytes, each.history) for each in reached]
-        kernel.run(grid, threads, arguments, bounds, self._order, self.launches)
+        kernel.run(grid, threads, arguments, regions, self._order, self.launches)
 
-    def _holder(self, address: int, size_bytes: int) -> _Allocation:
-        if count := bisect_right(self._allocations, address, key=lambda each: each.address):
-            allocation = self._allocations[count - 1]
-            if address + size_bytes <= allocation.address + allocation.size_bytes:
-                return allocation
+    def _region_holding(self, address: int, size_bytes: int) -> MemoryRegion:
+        """Find the declared array, or else the allocation, that holds all of these bytes."""
+        allocation = _last_at_or_before(self._allocations, address)
+        if allocation:
+            region = _last_at_or_before(allocation.arrays or [allocation.whole], address)
+            if region and address + size_bytes <= region.address + region.size_bytes:
+                return region
         raise DeviceFault(f"{size_bytes} bytes at {address:#x} are not within an allocation of this device")
 
     def _check_copy(self, address: int, host: NDArray[Any]) -> None:
         self._refuse_while_capturing("a copy")
-        self._holder(address, host.nbytes)
+        self._region_holding(address, host.nbytes)
         if not host.flags.c_contiguous:
             raise DeviceFault("a copy would ignore this array's strides")
 

@@ -63,8 +63,10 @@ static bool is_within(const char *address, size_t size, const char *start, size_
 }
 
 static const Allocation *allocation_of(const char *address, size_t size) {
-    for (const Allocation *each = launch.allocations; each < launch.allocations + launch.allocation_count; each++)
-        if (is_within(address, size, each->start, each->size)) return each;
+    for (int i = 0; i < launch.allocation_count; i++) {
+        const Allocation *allocation = &launch.allocations[i];
+        if (is_within(address, size, allocation->start, allocation->size)) return allocation;
+    }
     return nullptr;
 }
 

@@ -20,7 +20,7 @@ using namespace emulator;
 
 #define CALLER __builtin_return_address(0)
 
-// launch.py has twins of these four.
+// launch.py declares these four too.
 enum Order { FORWARD, REVERSED, SHUFFLED };
 
 struct Module {
@@ -78,13 +78,16 @@ static Fiber host, scheduler;
 
 // The threads' side.
 
-static uint64_t offered[WARP], exchanged[WARP];  // Two, since a lane may offer again before the next has taken.
+// Two arrays, since a lane may reach its next shuffle before another has read the result of this one.
+static uint64_t shuffle_inputs[WARP], shuffle_outputs[WARP];
 static Fragments fragments[WARP];
 static Product product_wanted;
 
 static void wait_at(Wait wait, int line, void *caller) {
     Thread &self = threads[current];
-    self.wait = wait, self.line = line, self.caller = caller;
+    self.wait = wait;
+    self.line = line;
+    self.caller = caller;
     const int lane = next_lane[current % WARP];
     if (lane >= 0) current += lane - current % WARP;
     switch_fiber(self.fiber, lane >= 0 ? threads[current].fiber : scheduler);
@@ -99,14 +102,15 @@ void emulator::barrier(int line) { wait_at(AT_BARRIER, line, CALLER); }
 
 unsigned long long emulator::shuffle(unsigned mask, unsigned long long value, int source_lane, int line) {
     if (mask != ~0u) fail(CALLER, "only shuffles of a whole warp are emulated");
-    offered[current % WARP] = value;
+    shuffle_inputs[current % WARP] = value;
     wait_at(AT_SHUFFLE, line, CALLER);
-    return exchanged[source_lane % WARP];
+    return shuffle_outputs[source_lane % WARP];
 }
 
 Words emulator::multiply(Product product, Words a, unsigned b0, unsigned b1, Words c, int line) {
     Fragments &own = fragments[current % WARP];
-    own = {a, c, {b0, b1}}, product_wanted = product;
+    own = {a, c, {b0, b1}};
+    product_wanted = product;
     wait_at(AT_PRODUCT, line, CALLER);
     return own.c;
 }
@@ -135,7 +139,7 @@ static void run_warp(int first, int leading_lane) {
         current = first + leading_lane;
         switch_fiber(scheduler, threads[current].fiber);
         for (int lane = 1; lane < WARP; lane++) check_together(first, first + lane);
-        if (threads[first].wait == AT_SHUFFLE) memcpy(exchanged, offered, sizeof offered);
+        if (threads[first].wait == AT_SHUFFLE) memcpy(shuffle_outputs, shuffle_inputs, sizeof shuffle_inputs);
         else if (threads[first].wait == AT_PRODUCT) multiply_warp(product_wanted, fragments);
         else return;
     }

@@ -15,12 +15,14 @@ static float narrowed(double sum) { return __builtin_bit_cast(double, __builtin_
 
 template <typename Element, typename Result, typename Sum, int K>
 static void multiply_fragments(Fragments (&lanes)[WARP]) {
-    constexpr int PER_WORD = 4 / sizeof(Element), B_WORDS = K / (4 * PER_WORD);
+    constexpr int PER_WORD = 4 / sizeof(Element);
+    constexpr int B_WORDS = K / (4 * PER_WORD);
     typedef Sum Row __attribute__((vector_size(8 * sizeof(Sum))));
     Element a[16][K], b[8][K];  // B is kept by columns.
     Row c[16], b_rows[K];
     for (int lane = 0; lane < WARP; lane++) {
-        const int g = lane / 4, t = lane % 4;
+        const int g = lane / 4;
+        const int t = lane % 4;
         for (int i = 0; i < 2 * B_WORDS; i++)
             memcpy(&a[g + 8 * (i % 2)][PER_WORD * (t + 4 * (i / 2))], &lanes[lane].a.word[i], 4);
         for (int i = 0; i < B_WORDS; i++) memcpy(&b[g][PER_WORD * (t + 4 * i)], &lanes[lane].b[i], 4);

@@ -1,0 +1,32 @@
+"""Which .cu file serves each operation, and the constants that it is compiled with."""
+
+from treadle.kernels.cuda.layouts import WEIGHT_LAYOUTS, padded_head_dim
+from treadle.kernels.cuda.runtime.sources import KernelVariant
+
+ROW_KERNELS = KernelVariant("runtime/rows.cu")
+EXPERT_KERNELS = KernelVariant("matmul/experts.cu")
+LOGIT_KERNELS = KernelVariant("sampling/logits.cu")
+LOGIT_EDIT_KERNELS = KernelVariant("sampling/edits.cu")
+
+
+def matmul_variant(format: str) -> KernelVariant:
+    """The kernels that pack, embed from and multiply by weights of one format."""
+    layout = WEIGHT_LAYOUTS[format]
+    constants = (
+        ("FORMAT", format),
+        ("LOW_BITS", layout.low_bits),
+        ("HIGH_BITS", layout.high_bits),
+        ("BLOCK_COLUMNS", layout.block_columns),
+        ("BLOCK_BYTES", layout.block_bytes),
+    )
+    return KernelVariant("matmul/matmul.cu", constants)
+
+
+def attention_variant(head_dim: int, key_type: str, value_type: str) -> KernelVariant:
+    """The kernels that write, read and attend over one kind of KV cache."""
+    constants = (
+        ("DIM", padded_head_dim(head_dim)),
+        ("QUANTISED_KEYS", 0 if key_type == "f16" else 1),
+        ("QUANTISED_VALUES", 0 if value_type == "f16" else 1),
+    )
+    return KernelVariant("attention/attention.cu", constants)
