@@ -7,7 +7,6 @@ a whole huge page resident. That costs little at the usual 2 MiB, and a lot at t
 
 import contextlib
 import mmap
-import os
 from pathlib import Path
 
 import numpy as np
@@ -30,8 +29,6 @@ def huge_page_bytes() -> int:
 
 def untouched(size_bytes: int) -> NDArray[np.uint8]:
     """Allocate bytes that may be written only in part, as a KV cache or a buffer of activations is."""
-    if _is_sanitized():
-        return np.zeros(size_bytes, np.uint8)
     page_bytes = huge_page_bytes()
     if page_bytes > _USUAL_HUGE_PAGE_BYTES:
         return _in_small_pages(size_bytes)
@@ -49,8 +46,6 @@ class Arena:
 
     def take(self, size_bytes: int) -> NDArray[np.uint8]:
         """Allocate bytes, all of which the caller will write."""
-        if _is_sanitized():
-            return untouched(size_bytes)
         if size_bytes > len(self._free):
             self._free = self._new_block(max(size_bytes, _ARENA_BLOCK_BYTES))
         array = self._free[:size_bytes]
@@ -86,8 +81,3 @@ def _mapped(size_bytes: int, advice: str) -> NDArray[np.uint8]:
     with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
         memory.madvise(getattr(mmap, advice))
     return np.frombuffer(memory, np.uint8)[:size_bytes]
-
-
-def _is_sanitized() -> bool:
-    """Whether this runs under AddressSanitizer, which knows the bounds only of what came from malloc."""
-    return "ASAN_OPTIONS" in os.environ
