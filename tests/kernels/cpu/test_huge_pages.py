@@ -16,7 +16,6 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture
 def set_page_size(tmp_path, monkeypatch):
-    monkeypatch.delenv("ASAN_OPTIONS", raising=False)
     monkeypatch.setattr(memory, "_HUGE_PAGE_SIZE_FILE", tmp_path / "size")
     return lambda size: (tmp_path / "size").write_text(f"{size}\n")
 
