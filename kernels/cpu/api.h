@@ -5,6 +5,7 @@ enum format {
     IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, TQ1_0, TQ2_0, FORMAT_COUNT
 };
 
+// Weights [rows, columns].
 struct matrix {
     uint8_t *data;  // packed as formats/strip.h says, and aligned to 64 bytes
     enum format format;
@@ -12,19 +13,21 @@ struct matrix {
     const uint16_t *codebook;  // for a format that has one, as formats/decoded.h says
 };
 
+// Rows of activations. An operation reads how many are in use when it runs, so a recorded step serves any batch.
 struct buffer {
     float *data;  // [*rows, width]
     const int32_t *rows;
     int width;
 };
 
+// One layer's KV cache.
 struct cache {
     uint8_t *data;  // laid out as attention/cache.h says
     int kv_heads, head_dim;
     enum format keys, values;  // F16 or Q8_0
 };
 
-// `Batch` in kernels/backend.py describes these.
+// One step's tokens and page tables. `Batch` in kernels/backend.py describes the fields.
 struct batch {
     const int32_t *sequences, *tokens, *positions, *owners, *output_rows, *starts, *pages;
     int max_pages;
@@ -38,40 +41,48 @@ enum op_kind {
     OP_GUIDE, OP_MASK, OP_EDIT, OP_DIVIDE, OP_CUT, OP_LOG_SUM_EXP, OP_DEVIATION, OP_TOP_K, OP_DRAW, OP_COUNT
 };
 
+// One operation of a list that treadle_run runs.
 struct op {
     enum op_kind kind;
     const void *args;
 };
 
+// Rearranges a file's weights into the order that matmul reads.
 struct pack_op {
     struct matrix out;      // zeroed
     const uint8_t *blocks;  // as in a GGUF file
 };
 
+// out[row] = table[batch.tokens[row]]
 struct embed_op {
     struct buffer out;
     struct matrix table;
     struct batch batch;
 };
 
+// out[i] = x[batch.output_rows[i]]
 struct gather_op {
     struct buffer out, x;
     struct batch batch;
 };
 
+// x *= factor
 struct scale_op {
     struct buffer x;
     float factor;
 };
 
+// out += the RMS norm of x
 struct add_normed_op {
     struct buffer out, x;
     const float *norm;
     float epsilon;
 };
 
+// What becomes of the products. The gated modes write SiLU or GELU of the first matrix's, times the second's.
 enum project_mode { PROJECT_WRITE, PROJECT_ADD, PROJECT_GATED, PROJECT_GATED_GELU };
 
+// Multiplies the norm of x by up to three matrices, whose products lie side by side in `out`.
 struct project_op {
     struct buffer out, x;
     struct matrix matrices[3];
@@ -83,6 +94,7 @@ struct project_op {
     float cap;
 };
 
+// Adds to each row of x the weighted outputs of its `used` best experts.
 struct experts_op {
     struct buffer x;
     struct matrix router, gate, up, down;
@@ -91,6 +103,7 @@ struct experts_op {
     float epsilon;
 };
 
+// Rotates Q in place, and writes the rotated K, and V, to their pages.
 struct rope_store_op {
     struct buffer qkv;
     struct cache cache;
@@ -99,16 +112,18 @@ struct rope_store_op {
     struct batch batch;
     const float *q_norm, *k_norm;  // [head_dim], or NULL
     float epsilon;
-    bool halves;
-    const int32_t *streams;  // [pairs], or NULL
+    bool halves;             // NeoX style: pair i is dimensions i and pairs + i, and not 2 i and 2 i + 1
+    const int32_t *streams;  // [pairs], or NULL. For M-RoPE, the axis of `batch.streams` that positions each pair
 };
 
+// Reads K and V back into `qkv`, from each row's position in `source`.
 struct fetch_op {
     struct buffer qkv;
     struct cache cache;
     struct batch source;
 };
 
+// Causal attention of each row's Q over its sequence's pages. A `window` or `cap` of 0 is off.
 struct attend_op {
     struct buffer out, qkv;
     struct cache cache;

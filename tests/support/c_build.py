@@ -9,7 +9,7 @@ KERNELS = ROOT / "kernels" / "cpu"
 
 
 def compile_kernels(folder, *flags, compiler="cc"):
-    """Returns the library's object files."""
+    """Compile the library's sources into `folder`, and return the object files."""
     sources = sorted(KERNELS.rglob("*.c"))
     objects = [folder / f"{source.stem}.o" for source in sources]
     with ThreadPoolExecutor() as pool:
@@ -18,7 +18,7 @@ def compile_kernels(folder, *flags, compiler="cc"):
 
 
 def build_program(target, sources, *flags, compiler="cc"):
-    """Compiles and links C and object files."""
+    """Compile and link C and object files into `target`, and return it."""
     _compile(compiler, *flags, *sources, "-lm", "-o", target)
     return target
 

@@ -4,79 +4,92 @@
 #include "attention/split_tile.h"
 #include "matmul/tiling.h"
 
-INLINE struct query query_of(const struct attention *job, const struct block *block, int index, const float **head) {
+// Describes a block's query, and sets `head` to its values in Q.
+INLINE struct query query_of(const struct attention_job *job, const struct query_block *block, int index,
+                             const float **head) {
     const struct attend_op *op = job->op;
-    const int number = block->first + index, dim = op->cache.head_dim;
-    const size_t row = block->rows[number / job->group], own_head = block->kv_head * job->group + number % job->group;
+    const int number = block->first + index;
+    const int dim = op->cache.head_dim;
+    const size_t row = block->rows[number / job->group_size];
+    const size_t query_head = block->kv_head * job->group_size + number % job->group_size;
     const int position = op->batch.positions[row];
-    *head = op->qkv.data + row * op->qkv.width + own_head * dim;
+    *head = op->qkv.data + row * op->qkv.width + query_head * dim;
     return (struct query){
-        horizon_of(op, position),
+        first_visible_position(op, position),
         position,
-        .total = job->totals + (row * op->cache.kv_heads * job->group + own_head) * job->part_floats,
-        .out = op->out.data + row * op->out.width + own_head * dim,
+        .total = job->totals + (row * op->cache.kv_heads * job->group_size + query_head) * job->partial_floats,
+        .out = op->out.data + row * op->out.width + query_head * dim,
     };
 }
 
 INLINE bool sees_split(const struct query *query, int start) {
-    return query->horizon < start + SPLIT_TOKENS && query->position >= start;
+    return query->first_visible < start + SPLIT_TOKENS && query->position >= start;
 }
 
 // Takes a query's result for the split at `start` into its total, and writes its output if that split is its last.
-INLINE void merge_part(const struct attention *job, const struct query *query, int start, const float *part) {
+INLINE void merge_partial(const struct attention_job *job, const struct query *query, int start, const float *partial) {
     if (!sees_split(query, start)) return;
-    const int dim = job->part_floats - PART_EXTRA;
-    const bool is_first = query->horizon >= start, is_last = query->position < start + SPLIT_TOKENS;
+    const int dim = job->partial_floats - PARTIAL_EXTRA;
+    const bool is_first = query->first_visible >= start;
+    const bool is_last = query->position < start + SPLIT_TOKENS;
     float *total = query->total;
     if (!is_first) {
-        const float rise = part[dim + PART_MAX] - total[dim + PART_MAX];
-        const vfloat lower = f_exp2(f_all(-fabsf(rise) * sharpness_of(job->op))), one = f_all(1.0f);
-        const vfloat old_share = f_if_at_least(f_all(0.0f), f_all(rise), one, lower);
-        const vfloat new_share = f_if_at_least(f_all(0.0f), f_all(rise), lower, one);
+        const float max_increase = partial[dim + PARTIAL_MAX] - total[dim + PARTIAL_MAX];
+        const vfloat rescale = f_exp2(f_all(-fabsf(max_increase) * softmax_log2_scale(job->op)));
+        const vfloat one = f_all(1.0f);
+        const vfloat total_factor = f_if_at_least(f_all(0.0f), f_all(max_increase), one, rescale);
+        const vfloat partial_factor = f_if_at_least(f_all(0.0f), f_all(max_increase), rescale, one);
         for (int d = 0; d < dim; d += LANES)
-            f_store(total + d, f_fma(f_load(total + d), old_share, f_mul(f_load(part + d), new_share)));
-        total[dim + PART_SUM] = total[dim + PART_SUM] * f_first(old_share) + part[dim + PART_SUM] * f_first(new_share);
-        total[dim + PART_MAX] = larger_float(part[dim + PART_MAX], total[dim + PART_MAX]);
+            f_store(total + d, f_fma(f_load(total + d), total_factor, f_mul(f_load(partial + d), partial_factor)));
+        total[dim + PARTIAL_SUM] =
+            total[dim + PARTIAL_SUM] * f_first(total_factor) + partial[dim + PARTIAL_SUM] * f_first(partial_factor);
+        total[dim + PARTIAL_MAX] = larger_float(partial[dim + PARTIAL_MAX], total[dim + PARTIAL_MAX]);
     } else if (!is_last) {
-        memcpy(total, part, job->part_floats * sizeof *part);
+        memcpy(total, partial, job->partial_floats * sizeof *partial);
     }
     if (!is_last) return;
-    const float *whole = is_first ? part : total, inverse = 1 / whole[dim + PART_SUM];
+    const float *result = is_first ? partial : total;
+    const float inverse = 1 / result[dim + PARTIAL_SUM];
     for (int d = 0, head_dim = job->op->cache.head_dim; d < head_dim; d += LANES)
-        f_store_some(query->out + d, head_dim - d, f_mul(f_load(whole + d), f_all(inverse)));
+        f_store_some(query->out + d, head_dim - d, f_mul(f_load(result + d), f_all(inverse)));
 }
 
-// All of a block's rows have the same pages in its splits, so those of its last row serve.
-static void find_split(const struct attention *job, const struct block *block, int index, struct split *split) {
+// Looks up the pages of a split. All of a block's rows have the same pages in its splits, so those of its last row
+// serve.
+static void find_split(const struct attention_job *job, const struct query_block *block, int index,
+                       struct split *split) {
     const struct batch *batch = &job->op->batch;
-    const int row = block->rows[(block->first + block->count - 1) / job->group];
-    const int32_t *pages = pages_of(batch, batch->owners[row]);
+    const int row = block->rows[(block->first + block->count - 1) / job->group_size];
+    const int32_t *pages = page_table_of(batch, batch->owners[row]);
     const int last_page = batch->positions[row] / PAGE_TOKENS;
     split->start = index * SPLIT_TOKENS;
     for (int p = 0; p < SPLIT_PAGES; p++)
         split->keys[p] = keys_of(&job->op->cache, pages[min_int(index * SPLIT_PAGES + p, last_page)], block->kv_head);
 }
 
-static void attend_split(const struct attention *job, const struct block *block, const struct query *queries,
-                         const float *heads, const struct split *split, const struct split *next, float *parts) {
-    _Alignas(CACHE_LINE) float own_parts[ATTENTION_TILE_ROWS * (MAX_HEAD_DIM + PART_EXTRA)];
+// Runs a block's queries over one split, a tile at a time. The results go to `partials`, or if that is NULL, are merged
+// at once.
+static void attend_split(const struct attention_job *job, const struct query_block *block, const struct query *queries,
+                         const float *heads, const struct split *split, const struct split *next, float *partials) {
+    _Alignas(CACHE_LINE) float own_partials[ATTENTION_TILE_ROWS * (MAX_HEAD_DIM + PARTIAL_EXTRA)];
     for (int q = 0, count; q < block->count; q += count) {
         count = next_tile_rows(block->count - q, ATTENTION_TILE_ROWS);
         int length = 0;  // of the positions that any of the tile's queries sees
         for (int i = q; i < q + count; i++)
             if (sees_split(&queries[i], split->start)) length = max_int(length, queries[i].position + 1 - split->start);
         if (!length) continue;
-        float *results = parts ? parts + q * job->part_floats : own_parts;
+        float *results = partials ? partials + q * job->partial_floats : own_partials;
         split_tile(count, job, queries + q, heads + q * MAX_HEAD_DIM, split, q + count == block->count ? next : NULL,
                    q == 0, min_int(length, SPLIT_TOKENS), results);
-        for (int i = 0; !parts && i < count; i++)
-            merge_part(job, &queries[q + i], split->start, results + i * job->part_floats);
+        for (int i = 0; !partials && i < count; i++)
+            merge_partial(job, &queries[q + i], split->start, results + i * job->partial_floats);
     }
 }
 
+// A task of the pool: one block, over its range of splits.
 static void attend_task(const void *context, int index) {
-    const struct attention *job = context;
-    const struct block *block = &job->tasks[index];
+    const struct attention_job *job = context;
+    const struct query_block *block = &job->tasks[index];
     struct query queries[BLOCK_QUERIES];
     _Alignas(CACHE_LINE) float heads[BLOCK_QUERIES][MAX_HEAD_DIM];
     for (int q = 0; q < block->count; q++) {
@@ -86,38 +99,40 @@ static void attend_task(const void *context, int index) {
     }
 
     // The next task is likely this thread's too. Prefetching its keys keeps the memory bus always busy.
-    const struct block *following = index + 1 < job->task_count ? block + 1 : block;
+    const struct query_block *following = index + 1 < job->task_count ? block + 1 : block;
     struct split split, next;
     find_split(job, block, block->first_split, &next);
-    float *parts = block->parts;
+    float *partials = block->partials;
     for (int i = block->first_split; i < block->end_split; i++) {
         split = next;
         if (i + 1 < block->end_split) find_split(job, block, i + 1, &next);
         else find_split(job, following, following->first_split, &next);
-        attend_split(job, block, queries, heads[0], &split, &next, parts);
-        if (parts) parts += block->count * job->part_floats;
+        attend_split(job, block, queries, heads[0], &split, &next, partials);
+        if (partials) partials += block->count * job->partial_floats;
     }
 }
 
+// A task of the pool: merges one query's partial results, in order.
 static void merge_task(const void *context, int index) {
-    const struct attention *job = context;
-    const struct block *block = &job->merges[index / job->merge_width];
-    const int q = index % job->merge_width;
+    const struct attention_job *job = context;
+    const struct query_block *block = &job->merges[index / job->max_merge_queries];
+    const int q = index % job->max_merge_queries;
     if (q >= block->count) return;
-    const float *head, *part = block->parts + q * job->part_floats;
+    const float *head;
+    const float *partial = block->partials + q * job->partial_floats;
     const struct query query = query_of(job, block, q, &head);
     for (int i = block->first_split; i < block->end_split; i++) {
-        const size_t offset = (size_t)(i - block->first_split) * block->count * job->part_floats;
-        merge_part(job, &query, i * SPLIT_TOKENS, part + offset);
+        const size_t offset = (size_t)(i - block->first_split) * block->count * job->partial_floats;
+        merge_partial(job, &query, i * SPLIT_TOKENS, partial + offset);
     }
 }
 
 static bool run_attend(struct device *device, const void *args) {
-    struct attention job;
+    struct attention_job job;
     if (!start_attention(&job, device, args)) return false;
     while (plan_round(&job)) {
         pool_for(device->pool, job.task_count, attend_task, &job);
-        pool_for(device->pool, job.merge_count * job.merge_width, merge_task, &job);
+        pool_for(device->pool, job.merge_count * job.max_merge_queries, merge_task, &job);
     }
     return true;
 }

@@ -8,7 +8,7 @@
 //
 // The work is done in rounds, each of which takes the sequences on from where the last left them. A block that is
 // too much for one thread is cut along its splits: the first task merges as it goes, and the others leave their
-// results in `parts`, which are merged when the round's tasks are done.
+// results in `partials`, which are merged when the round's tasks are done.
 #pragma once
 
 #include "attention/cache.h"
@@ -17,43 +17,45 @@
 enum { SPLIT_TOKENS = 128, SPLIT_PAGES = SPLIT_TOKENS / PAGE_TOKENS, BLOCK_QUERIES = 48 };
 
 // A query's result over some positions is padded_dim values, not yet divided by their weights' sum, and then these.
-enum { PART_MAX, PART_SUM, PART_EXTRA = 16 };
+enum { PARTIAL_MAX, PARTIAL_SUM, PARTIAL_EXTRA = 16 };
 
-struct block {
-    const int32_t *rows;  // Query i is head i % group, among those that share the KV head, of rows[i / group].
-    int first, count;     // of queries
+struct query_block {
+    // Query i is head i % group_size, among those that share the KV head, of rows[i / group_size].
+    const int32_t *rows;
+    int first, count;  // of queries
     int kv_head;
     int first_split, end_split;
-    float *parts;  // [split - first_split][query], or NULL for results that are merged at once
+    float *partials;  // [split - first_split][query], or NULL for results that are merged at once
 };
 
-struct attention {
+// One step's attention, as it goes from round to round.
+struct attention_job {
     const struct attend_op *op;
     int threads;
-    int group;        // how many query heads share a KV head
-    int part_floats;  // the size of one result
+    int group_size;        // how many query heads share a KV head
+    int partial_floats;  // the size of one result
     float *totals;    // [row][head] each query's result over the splits that are merged so far
 
-    // This round's work: the tasks, and then the blocks whose parts are to be merged, a query at a time.
-    struct block *tasks, *merges;
+    // This round's work: the tasks, and then the blocks whose partials are to be merged, a query at a time.
+    struct query_block *tasks, *merges;
     int task_count, merge_count;
-    int merge_width;  // the most queries in any of the merges
+    int max_merge_queries;  // the most queries in any of the merges
 
     // The planner's own.
-    struct progress *pending;
+    struct sequence_progress *pending;
     int pending_count;
     int32_t *rows;
-    float *parts;
-    size_t part_room;  // in floats
+    float *partials;
+    size_t partial_capacity;  // in floats
 };
 
-// False if there is no memory.
-bool start_attention(struct attention *job, struct device *device, const struct attend_op *op);
+// Sets up a step's attention in the device's scratch space. False if there is no memory.
+bool start_attention(struct attention_job *job, struct device *device, const struct attend_op *op);
 
 // Lists the next round's work. False if all is done.
-bool plan_round(struct attention *job);
+bool plan_round(struct attention_job *job);
 
 // The first position that a query at `position` sees. Splits before a window are not read.
-INLINE int horizon_of(const struct attend_op *op, int position) {
+INLINE int first_visible_position(const struct attend_op *op, int position) {
     return op->window ? max_int(0, position + 1 - op->window) : 0;
 }

@@ -5,12 +5,13 @@
 #include "matmul/float_tile.h"
 #include "simd/vector_math.h"
 
-// A page's keys, or 16 dimensions of its values, are a matrix 16 wide. A tile takes a few of those side by side.
+// A page's keys, or 16 dimensions of its values, are a matrix of 16 columns. A tile takes a few of those side by side.
 enum { PAGE_VECTORS = PAGE_TOKENS / LANES, TILE_MATRICES = ATTENTION_TILE_VECTORS / PAGE_VECTORS };
 enum { TILE_SUMS = ATTENTION_TILE_ROWS * ATTENTION_TILE_VECTORS };
 
+// One head of one row.
 struct query {
-    int horizon, position;  // the first and the last position that it sees
+    int first_visible, position;  // the first and the last position that it sees
     float *total, *out;
 };
 
@@ -20,43 +21,46 @@ struct split {
     uint8_t *keys[SPLIT_PAGES];
 };
 
-// A weight is 2 to the power of a score times this: the scale, or the cap once scores are through tanh, over ln 2.
-INLINE float sharpness_of(const struct attend_op *op) { return (op->cap ? op->cap : op->scale) * 1.44269504f; }
+// What a score is multiplied by before 2 is raised to it: the scale, or the cap once scores are through tanh, over ln
+// 2.
+INLINE float softmax_log2_scale(const struct attend_op *op) { return (op->cap ? op->cap : op->scale) * 1.44269504f; }
 
 // Caps a query's scores up to `end`, hides those that it does not see, and returns the largest.
 INLINE float mask_scores(const struct attend_op *op, const struct query *query, float *scores, int start, int end) {
     for (int i = 0; op->cap && i < end; i += LANES)
         f_store(scores + i, f_tanh(f_mul(f_load(scores + i), f_all(op->scale / op->cap))));
-    for (int i = 0; i < min_int(query->horizon - start, end); i++) scores[i] = -INFINITY;
+    for (int i = 0; i < min_int(query->first_visible - start, end); i++) scores[i] = -INFINITY;
     for (int i = max_int(query->position + 1 - start, 0); i < end; i++) scores[i] = -INFINITY;
     vfloat maxima = f_all(-INFINITY);
     for (int i = 0; i < end; i += LANES) maxima = f_max(f_load(scores + i), maxima);
     return f_largest(maxima);
 }
 
-// Turns each query's scores into the softmax's weights, and writes the largest score and their sum to its part.
-NOT_INLINE void weigh_scores(int count, const struct attention *job, const struct query *queries,
-                             float scores[][SPLIT_TOKENS], int start, int length, float *parts) {
-    const int end = divide_up(length, PAGE_TOKENS) * PAGE_TOKENS, stride = job->part_floats;
-    const vfloat sharpness = f_all(sharpness_of(job->op));
-    float *extras = parts + stride - PART_EXTRA;
+// Turns each query's scores into the softmax's weights, and writes the largest score and their sum to its partial.
+NOT_INLINE void weigh_scores(int count, const struct attention_job *job, const struct query *queries,
+                             float scores[][SPLIT_TOKENS], int start, int length, float *partials) {
+    const int end = divide_up(length, PAGE_TOKENS) * PAGE_TOKENS;
+    const int stride = job->partial_floats;
+    const vfloat log2_scale = f_all(softmax_log2_scale(job->op));
+    float *extras = partials + stride - PARTIAL_EXTRA;
     for (int q = 0; q < count; q++)
-        extras[q * stride + PART_MAX] = mask_scores(job->op, &queries[q], scores[q], start, end);
+        extras[q * stride + PARTIAL_MAX] = mask_scores(job->op, &queries[q], scores[q], start, end);
     for (int q = 0; q < count; q++) {
-        const vfloat max = f_all(extras[q * stride + PART_MAX]);
+        const vfloat max = f_all(extras[q * stride + PARTIAL_MAX]);
         vfloat sums[PAGE_VECTORS];
         clear_sums(sums, 1, PAGE_VECTORS);
         for (int i = 0; i < end; i += PAGE_TOKENS)
             UNROLL for (int v = 0; v < PAGE_VECTORS; v++) {
-                float *some = scores[q] + i + v * LANES;
-                const vfloat weights = f_exp2(f_mul(f_sub(f_load(some), max), sharpness));
-                f_store(some, weights);
+                float *chunk = scores[q] + i + v * LANES;
+                const vfloat weights = f_exp2(f_mul(f_sub(f_load(chunk), max), log2_scale));
+                f_store(chunk, weights);
                 sums[v] = f_add(sums[v], weights);
             }
-        extras[q * stride + PART_SUM] = f_sum_of(sums, PAGE_VECTORS);
+        extras[q * stride + PARTIAL_SUM] = f_sum_of(sums, PAGE_VECTORS);
     }
 }
 
+// Pages of K or V as the right-hand side of a float tile.
 INLINE struct float_operand cache_operand(enum format format, int vectors, size_t ahead) {
     return (struct float_operand){format, PAGE_TOKENS, vectors, .ahead = ahead, PAGE_TOKENS * value_bytes(format)};
 }
@@ -66,22 +70,22 @@ INLINE void score_pages(enum format format, int count, vfloat *sums, const float
                         size_t ahead) {
     clear_sums(sums, count, ATTENTION_TILE_VECTORS);
     if (format == F16) {
-        struct float_operand halves = cache_operand(F16, ATTENTION_TILE_VECTORS, ahead);
-        UNROLL for (int m = 0; m < TILE_MATRICES; m++) halves.matrices[m] = keys[m];
-        float_tile(count, sums, heads, MAX_HEAD_DIM, halves, dim);
+        struct float_operand f16_keys = cache_operand(F16, ATTENTION_TILE_VECTORS, ahead);
+        UNROLL for (int m = 0; m < TILE_MATRICES; m++) f16_keys.matrices[m] = keys[m];
+        float_tile(count, sums, heads, MAX_HEAD_DIM, f16_keys, dim);
         return;
     }
     for (int d = 0; d < dim; d += SCALE_DIMS) {
         struct float_operand bytes = cache_operand(Q8_0, ATTENTION_TILE_VECTORS, ahead);
         UNROLL for (int m = 0; m < TILE_MATRICES; m++) bytes.matrices[m] = keys[m] + d * PAGE_TOKENS;
-        vfloat some[TILE_SUMS];
-        clear_sums(some, count, ATTENTION_TILE_VECTORS);
-        float_tile(count, some, heads + d, MAX_HEAD_DIM, bytes, min_int(SCALE_DIMS, dim - d));
+        vfloat chunk[TILE_SUMS];
+        clear_sums(chunk, count, ATTENTION_TILE_VECTORS);
+        float_tile(count, chunk, heads + d, MAX_HEAD_DIM, bytes, min_int(SCALE_DIMS, dim - d));
         UNROLL for (int v = 0; v < ATTENTION_TILE_VECTORS; v++) {
             const vfloat scales = f_load_half(scales_of(keys[v / PAGE_VECTORS], dim, d) + v % PAGE_VECTORS * LANES);
             UNROLL for (int q = 0; q < count; q++) {
                 const int i = q * ATTENTION_TILE_VECTORS + v;
-                sums[i] = f_fma(some[i], scales, sums[i]);
+                sums[i] = f_fma(chunk[i], scales, sums[i]);
             }
         }
     }
@@ -92,7 +96,7 @@ INLINE void score_keys(enum format format, int count, const float *heads, int di
                        int length, bool prefetches_values, float scores[][SPLIT_TOKENS]) {
     for (int p = 0; p * PAGE_TOKENS < length; p += TILE_MATRICES) {
         vfloat sums[TILE_SUMS];
-        score_pages(format, count, sums, heads, dim, split->keys + p, prefetches_values ? side_bytes(format, dim) : 0);
+        score_pages(format, count, sums, heads, dim, split->keys + p, prefetches_values ? kv_bytes(format, dim) : 0);
         UNROLL for (int q = 0; q < count; q++)
             UNROLL for (int v = 0; v < ATTENTION_TILE_VECTORS; v++)
                 f_store(scores[q] + p * PAGE_TOKENS + v * LANES, sums[q * ATTENTION_TILE_VECTORS + v]);
@@ -120,26 +124,28 @@ INLINE void add_values(enum format format, int count, vfloat *sums, const float 
     enum { WIDTH = MATRICES * PAGE_VECTORS };
     UNROLL for (int first = 0; first < TILE_MATRICES; first += MATRICES) {
         const uint16_t *scales = scales_of(values, padded_dim(cache->head_dim), dimension_of(cache, d, first));
-        struct float_operand part = cache_operand(format, WIDTH, ahead);
-        UNROLL for (int m = 0; m < MATRICES; m++) part.matrices[m] = right.matrices[first + m];
+        struct float_operand operand = cache_operand(format, WIDTH, ahead);
+        UNROLL for (int m = 0; m < MATRICES; m++) operand.matrices[m] = right.matrices[first + m];
         float scaled[ATTENTION_TILE_ROWS][PAGE_TOKENS];
-        vfloat some[ATTENTION_TILE_ROWS * WIDTH], *own = sums + first * PAGE_VECTORS;
+        vfloat chunk[ATTENTION_TILE_ROWS * WIDTH];
+        vfloat *own_sums = sums + first * PAGE_VECTORS;
         UNROLL for (int q = 0; q < count; q++) {
             UNROLL for (int i = 0; i < PAGE_TOKENS; i += LANES)
                 f_store(scaled[q] + i, f_mul(f_load(weights + q * SPLIT_TOKENS + i), f_load_half(scales + i)));
-            UNROLL for (int v = 0; v < WIDTH; v++) some[q * WIDTH + v] = own[q * ATTENTION_TILE_VECTORS + v];
+            UNROLL for (int v = 0; v < WIDTH; v++) chunk[q * WIDTH + v] = own_sums[q * ATTENTION_TILE_VECTORS + v];
         }
-        float_tile(count, some, scaled[0], PAGE_TOKENS, part, tokens);
+        float_tile(count, chunk, scaled[0], PAGE_TOKENS, operand, tokens);
         UNROLL for (int q = 0; q < count; q++)
-            UNROLL for (int v = 0; v < WIDTH; v++) own[q * ATTENTION_TILE_VECTORS + v] = some[q * WIDTH + v];
+            UNROLL for (int v = 0; v < WIDTH; v++) own_sums[q * ATTENTION_TILE_VECTORS + v] = chunk[q * WIDTH + v];
     }
 }
 
 // Writes each query's weighted sum of the split's first `length` values. Meanwhile it prefetches `next`'s keys, if set.
-INLINE void sum_values(enum format format, int count, const struct attention *job, const float *weights,
-                       const struct split *split, const struct split *next, int length, float *parts) {
+INLINE void sum_values(enum format format, int count, const struct attention_job *job, const float *weights,
+                       const struct split *split, const struct split *next, int length, float *partials) {
     const struct cache *cache = &job->op->cache;
-    const int dim = padded_dim(cache->head_dim), key_bytes = side_bytes(cache->keys, cache->head_dim);
+    const int dim = padded_dim(cache->head_dim);
+    const int key_bytes = kv_bytes(cache->keys, cache->head_dim);
     for (int d = 0; d < dim; d += 16 * TILE_MATRICES) {
         vfloat sums[TILE_SUMS];
         clear_sums(sums, count, ATTENTION_TILE_VECTORS);
@@ -151,7 +157,7 @@ INLINE void sum_values(enum format format, int count, const struct attention *jo
         UNROLL for (int v = 0; v < ATTENTION_TILE_VECTORS; v++)
             UNROLL for (int q = 0; q < count; q++)
                 if (d + v * LANES < dim)
-                    f_store(parts + q * job->part_floats + d + v * LANES, sums[q * ATTENTION_TILE_VECTORS + v]);
+                    f_store(partials + q * job->partial_floats + d + v * LANES, sums[q * ATTENTION_TILE_VECTORS + v]);
     }
 }
 
@@ -161,28 +167,29 @@ INLINE void sum_values(enum format format, int count, const struct attention *jo
         WITH_CONSTANT_ROWS(count, ATTENTION_TILE_ROWS,                                                              \
                            score_keys(format, ROWS, heads, dim, split, length, prefetches_values, scores))          \
     }                                                                                                               \
-    NOT_INLINE void sum_values_##format(int count, const struct attention *job, const float *weights,               \
+    NOT_INLINE void sum_values_##format(int count, const struct attention_job *job, const float *weights,           \
                                         const struct split *split, const struct split *next, int length,            \
-                                        float *parts) {                                                             \
+                                        float *partials) {                                                             \
         WITH_CONSTANT_ROWS(count, ATTENTION_TILE_ROWS,                                                              \
-                           sum_values(format, ROWS, job, weights, split, next, length, parts))                      \
+                           sum_values(format, ROWS, job, weights, split, next, length, partials))                      \
     }
 DEFINE_CACHE_TILES(F16)
 DEFINE_CACHE_TILES(Q8_0)
 
-// Writes parts[q], the result of each of `count` queries over a split's first `length` positions.
+// Writes partials[q], the result of each of `count` queries over a split's first `length` positions.
 // The first tile to read a split prefetches its values beside the keys, and the last is given the `next` split.
-INLINE void split_tile(int count, const struct attention *job, const struct query *queries, const float *heads,
-                       const struct split *split, const struct split *next, bool is_first, int length, float *parts) {
+INLINE void split_tile(int count, const struct attention_job *job, const struct query *queries, const float *heads,
+                       const struct split *split, const struct split *next, bool is_first, int length,
+                       float *partials) {
     const struct cache *cache = &job->op->cache;
     _Alignas(CACHE_LINE) float scores[ATTENTION_TILE_ROWS][SPLIT_TOKENS];
     if (cache->keys == F16) score_keys_F16(count, heads, cache->head_dim, split, length, is_first, scores);
     else score_keys_Q8_0(count, heads, cache->head_dim, split, length, is_first, scores);
-    weigh_scores(count, job, queries, scores, split->start, length, parts);
-    if (cache->values == F16) sum_values_F16(count, job, scores[0], split, next, length, parts);
-    else sum_values_Q8_0(count, job, scores[0], split, next, length, parts);
+    weigh_scores(count, job, queries, scores, split->start, length, partials);
+    if (cache->values == F16) sum_values_F16(count, job, scores[0], split, next, length, partials);
+    else sum_values_Q8_0(count, job, scores[0], split, next, length, partials);
     // A short split's values leave some of the next one's keys unfetched.
     for (int p = length / PAGE_TOKENS; next && p < SPLIT_PAGES && (!p || next->keys[p] != next->keys[p - 1]); p++)
-        for (int line = 0; line < side_bytes(cache->keys, cache->head_dim); line += CACHE_LINE)
+        for (int line = 0; line < kv_bytes(cache->keys, cache->head_dim); line += CACHE_LINE)
             prefetch_line(next->keys[p], line);
 }

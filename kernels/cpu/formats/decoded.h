@@ -21,20 +21,22 @@
 
 enum { EVEN_BYTES = 0x00ff00ff, MAX_PAIRS = 32, PLANE_PAIRS = 16 };
 
-INLINE int pair_count(struct layout f) { return PANEL_COLUMNS / f.entry_columns / 2; }
-INLINE int lone_bytes(struct layout f) { return row_scale_bytes(f) - 2 + (f.sign_bytes == UNIT_SIGNS); }
+INLINE int pair_count(struct layout layout) { return PANEL_COLUMNS / layout.entry_columns / 2; }
+INLINE int single_byte_count(struct layout layout) {
+    return row_scale_bytes(layout) - 2 + (layout.sign_bytes == UNIT_SIGNS);
+}
 
 // Where a row keeps each of its bytes and words, within a block.
 INLINE int byte_offset(int index, int row) { return FACTOR_BYTES + index * STRIP_ROWS + row; }
-INLINE int word_offset(struct layout f, int index, int row) {
-    return byte_offset(lone_bytes(f), 0) + 4 * (index * STRIP_ROWS + row);
+INLINE int word_offset(struct layout layout, int index, int row) {
+    return byte_offset(single_byte_count(layout), 0) + 4 * (index * STRIP_ROWS + row);
 }
 
 // The numbers of the words that hold a pair's bit `bit`, from 8 up, and that begin the signs.
-INLINE int high_word(struct layout f, int bit, int pair) {
-    return pair_count(f) / 2 + ((bit - 8) * pair_count(f) + pair) / PLANE_PAIRS;
+INLINE int high_word(struct layout layout, int bit, int pair) {
+    return pair_count(layout) / 2 + ((bit - 8) * pair_count(layout) + pair) / PLANE_PAIRS;
 }
-INLINE int first_sign_word(struct layout f) { return high_word(f, f.index_bits, 0); }
+INLINE int first_sign_word(struct layout layout) { return high_word(layout, layout.index_bits, 0); }
 
 // One half of a strip's rows, in one block.
 struct half_block {
@@ -43,45 +45,50 @@ struct half_block {
 };
 
 INLINE vint bytes_at(struct half_block in, int index) { return i_load_bytes(in.block + byte_offset(index, in.row)); }
-INLINE vint words_at(struct layout f, struct half_block in, int index) {
-    return i_load(in.block + word_offset(f, index, in.row));
+INLINE vint words_at(struct layout layout, struct half_block in, int index) {
+    return i_load(in.block + word_offset(layout, index, in.row));
 }
 
 // The bits of `mask`, once `a` is shifted so that its bit `from` is at `to`.
 INLINE vint moved_bits(vint a, int from, int to, int32_t mask) { return i_and(i_shift(a, to - from), i_all(mask)); }
 
-// A scale s stands for 2s + 1.
-INLINE vint decode_scale(struct layout f, struct half_block in, int index) {
-    const int bits = f.small_low_bits, first = index * bits;
+// Decodes one sub-block's scale for each row. A stored s stands for 2s + 1.
+INLINE vint decode_scale(struct layout layout, struct half_block in, int index) {
+    const int bits = layout.subscale_low_bits;
+    const int first = index * bits;
     if (!bits) return i_all(1);
     vint field = bytes_at(in, first / 8);
     if (first % 8 + bits > 8) field = i_or(field, i_shift(bytes_at(in, first / 8 + 1), 8));
     return i_or(moved_bits(field, first % 8, 1, (2 << bits) - 2), i_all(1));
 }
 
-INLINE vint decode_indices(struct layout f, struct half_block in, int pair) {
-    vint indices = moved_bits(words_at(f, in, pair / 2), pair % 2 * 8, 0, EVEN_BYTES);
-    UNROLL for (int bit = 8; bit < f.index_bits; bit++) {
-        const vint plane = words_at(f, in, high_word(f, bit, pair));
+// Decodes each row's two codebook indices of a pair, as the halves of a word.
+INLINE vint decode_indices(struct layout layout, struct half_block in, int pair) {
+    vint indices = moved_bits(words_at(layout, in, pair / 2), pair % 2 * 8, 0, EVEN_BYTES);
+    UNROLL for (int bit = 8; bit < layout.index_bits; bit++) {
+        const vint plane = words_at(layout, in, high_word(layout, bit, pair));
         indices = i_or(indices, moved_bits(plane, pair % PLANE_PAIRS, bit, 0x00010001 << bit));
     }
     return indices;
 }
 
-INLINE void decode_signs(struct layout f, struct half_block in, vint signs[UNIT_GROUPS]) {
-    const int first = first_sign_word(f);
+// Decodes a word of signs for each vector of a unit, in which bit u of each byte is unit u's.
+INLINE void decode_signs(struct layout layout, struct half_block in, vint signs[UNIT_GROUPS]) {
+    const int first = first_sign_word(layout);
     UNROLL for (int side = 0; side < 2; side++) {  // of a unit: 16 columns, which are four vectors
         vint *four = signs + 4 * side;
-        if (f.sign_bytes == COLUMN_SIGNS) {
-            UNROLL for (int i = 0; i < 4; i++) four[i] = words_at(f, in, first + 4 * side + i);
-        } else if (f.sign_bytes == PARITY_SIGNS) {
-            const vint kept = moved_bits(words_at(f, in, first + 6), 8 * side, 0, EVEN_BYTES);
+        if (layout.sign_bytes == COLUMN_SIGNS) {
+            UNROLL for (int i = 0; i < 4; i++) four[i] = words_at(layout, in, first + 4 * side + i);
+        } else if (layout.sign_bytes == PARITY_SIGNS) {
+            const vint kept = moved_bits(words_at(layout, in, first + 6), 8 * side, 0, EVEN_BYTES);
             vint parity = kept;
-            UNROLL for (int i = 0; i < 3; i++) parity = i_xor(parity, four[i] = words_at(f, in, first + 3 * side + i));
+            UNROLL for (int i = 0; i < 3; i++)
+                parity = i_xor(parity, four[i] = words_at(layout, in, first + 3 * side + i));
             four[3] = i_or(kept, i_and(i_xor(parity, i_shift(parity, 8)), i_all(~EVEN_BYTES)));
         } else {
-            const vint even = f.sign_bytes == GROUP_SIGNS ? moved_bits(words_at(f, in, first), 8 * side, 0, EVEN_BYTES)
-                                                          : i_mul(bytes_at(in, lone_bytes(f) - 1), i_all(0x00010001));
+            const vint even = layout.sign_bytes == GROUP_SIGNS
+                                  ? moved_bits(words_at(layout, in, first), 8 * side, 0, EVEN_BYTES)
+                                  : i_mul(bytes_at(in, single_byte_count(layout) - 1), i_all(0x00010001));
             UNROLL for (int i = 0; i < 4; i++) four[i] = i_or(even, i_shift(even, 8));
         }
     }
@@ -100,26 +107,29 @@ INLINE void look_up_words(vint *words, int count, const uint16_t *table, int ent
 }
 #endif
 
-// A codebook's entry has a field for each column, the even columns' in its low byte. A field and its sign, as bit 3,
-// choose the level.
-INLINE void decode_codebook(struct layout f, const uint16_t *codebook, const uint8_t *block, size_t ahead,
+// Decodes the quants of a block in a codebook format. An entry has a field for each column, the even columns' in its
+// low byte. A field and its sign, as bit 3, choose the level.
+INLINE void decode_codebook(struct layout layout, const uint16_t *codebook, const uint8_t *block, size_t ahead,
                             vbytes quants[PANEL_UNITS][UNIT_GROUPS * HALVES]) {
-    const int pairs = pair_count(f), pair_vectors = f.entry_columns / 2, field_bits = 8 / pair_vectors;
+    const int pairs = pair_count(layout);
+    const int pair_vectors = layout.entry_columns / 2;
+    const int field_bits = 8 / pair_vectors;
     vint entries[HALVES * MAX_PAIRS];
     NO_UNROLL for (int half = 0; half < HALVES; half++)
         UNROLL for (int u = 0; u < PANEL_UNITS; u++)
             UNROLL for (int pair = u * pairs / PANEL_UNITS; pair < (u + 1) * pairs / PANEL_UNITS; pair++)
-                entries[half * pairs + pair] = decode_indices(f, (struct half_block){block, half * LANES}, pair);
-    prefetch(block, ahead, block_bytes(f) / 2);
-    look_up_words(entries, HALVES * pairs, codebook, 1 << f.index_bits);
+                entries[half * pairs + pair] = decode_indices(layout, (struct half_block){block, half * LANES}, pair);
+    prefetch(block, ahead, block_bytes(layout) / 2);
+    look_up_words(entries, HALVES * pairs, codebook, 1 << layout.index_bits);
 
-    const vbytes levels = b_add(b_table(f.levels), b_all(DECODED_ZERO));
-    const int share = block_bytes(f) / 2 / (HALVES * PANEL_UNITS);
+    const vbytes levels = b_add(b_table(layout.levels), b_all(DECODED_ZERO));
+    const int prefetch_bytes = block_bytes(layout) / 2 / (HALVES * PANEL_UNITS);
     NO_UNROLL for (int half = 0; half < HALVES; half++) {
         vint signs[UNIT_GROUPS];
-        decode_signs(f, (struct half_block){block, half * LANES}, signs);
+        decode_signs(layout, (struct half_block){block, half * LANES}, signs);
         UNROLL for (int u = 0; u < PANEL_UNITS; u++) {
-            prefetch(block, ahead + block_bytes(f) / 2 + (half * PANEL_UNITS + u) * share, share);
+            prefetch(block, ahead + block_bytes(layout) / 2 + (half * PANEL_UNITS + u) * prefetch_bytes,
+                     prefetch_bytes);
             UNROLL for (int g = 0; g < UNIT_GROUPS; g++) {
                 const vint pair = entries[half * pairs + (u * UNIT_GROUPS + g) / pair_vectors];
                 const vint fields =
@@ -131,23 +141,28 @@ INLINE void decode_codebook(struct layout f, const uint16_t *codebook, const uin
     }
 }
 
-// A byte is a fraction of 256 whose first five digits in base 3 are levels. Times 9, two of them carry out of it.
-INLINE void decode_ternary(struct layout f, const uint8_t *block, size_t ahead,
+// Decodes the quants of a block in TQ1_0. A byte is a fraction of 256 whose first five digits in base 3 are levels.
+// Times 9, two of them carry out of it.
+INLINE void decode_ternary(struct layout layout, const uint8_t *block, size_t ahead,
                            vbytes quants[PANEL_UNITS][UNIT_GROUPS * HALVES]) {
     static const int8_t DIGITS[2][16] = {{-1, -1, -1, 0, 0, 0, 1, 1, 1}, {-1, 0, 1, -1, 0, 1, -1, 0, 1}};
     enum { WORDS = 13 };
-    const int share = block_bytes(f) / (HALVES * WORDS);
+    const int prefetch_bytes = block_bytes(layout) / (HALVES * WORDS);
     NO_UNROLL for (int half = 0; half < HALVES; half++)
         UNROLL for (int word = 0; word < WORDS; word++) {
             // The words come in runs of 8, 4 and 1. A run's first digits are neighbouring columns, then its second.
-            const int run = word < 8 ? 8 : word < 12 ? 4 : 1, first = word < 8 ? word : word < 12 ? 32 + word : 60;
+            const int run = word < 8 ? 8 : word < 12 ? 4 : 1;
+            const int first = word < 8 ? word : word < 12 ? 32 + word : 60;
             const int digits = run == 1 ? 4 : 5;
-            prefetch(block, ahead + (half * WORDS + word) * share, share);
-            const vint bytes = words_at(f, (struct half_block){block, half * LANES}, word);
-            vint even = bytes, odd = i_shift(bytes, -8);
+            prefetch(block, ahead + (half * WORDS + word) * prefetch_bytes, prefetch_bytes);
+            const vint bytes = words_at(layout, (struct half_block){block, half * LANES}, word);
+            vint even = bytes;
+            vint odd = i_shift(bytes, -8);
             UNROLL for (int digit = 0; digit < digits; digit += 2) {
-                even = i_and(even, i_all(EVEN_BYTES)), odd = i_and(odd, i_all(EVEN_BYTES));
-                even = i_add(even, i_shift(even, 3)), odd = i_add(odd, i_shift(odd, 3));
+                even = i_and(even, i_all(EVEN_BYTES));
+                odd = i_and(odd, i_all(EVEN_BYTES));
+                even = i_add(even, i_shift(even, 3));
+                odd = i_add(odd, i_shift(odd, 3));
                 const vint carried = i_or(moved_bits(even, 8, 0, EVEN_BYTES), i_and(odd, i_all(~EVEN_BYTES)));
                 UNROLL for (int i = 0; i < min_int(2, digits - digit); i++) {
                     const int vector = first + (digit + i) * run;
@@ -159,13 +174,13 @@ INLINE void decode_ternary(struct layout f, const uint8_t *block, size_t ahead,
 }
 
 // Decodes a block of a strip. Meanwhile it prefetches a block's worth of bytes from `ahead` on.
-INLINE void decode_block(struct layout f, const uint16_t *codebook, const uint8_t *block, size_t ahead,
+INLINE void decode_block(struct layout layout, const uint16_t *codebook, const uint8_t *block, size_t ahead,
                          vbytes quants[PANEL_UNITS][UNIT_GROUPS * HALVES], vint scales[][HALVES]) {
-    if (f.index_bits) decode_codebook(f, codebook, block, ahead, quants);
-    else decode_ternary(f, block, ahead, quants);
+    if (layout.index_bits) decode_codebook(layout, codebook, block, ahead, quants);
+    else decode_ternary(layout, block, ahead, quants);
     NO_UNROLL for (int half = 0; half < HALVES; half++)
-        UNROLL for (int i = 0; i < scale_count(f); i++)
-            scales[i][half] = decode_scale(f, (struct half_block){block, half * LANES}, i);
+        UNROLL for (int i = 0; i < scale_count(layout); i++)
+            scales[i][half] = decode_scale(layout, (struct half_block){block, half * LANES}, i);
 }
 
 // The same, compiled once for each format, for matmul and embeddings alike.

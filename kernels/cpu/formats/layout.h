@@ -19,8 +19,11 @@ enum { MAX_STRIP_ROWS = 32 };  // of any instruction set. A matrix has room for 
 enum { UNIT_SIGNS = 1, GROUP_SIGNS = 4, PARITY_SIGNS = 28, COLUMN_SIGNS = 32 };
 enum { DECODED_ZERO = 64, TERNARY_BYTES = 52 };
 
+// The shape of one format's blocks. Kernels take it as a constant, so that each format is compiled apart.
+//
 // In a block of 32 columns, weight = d (level - zero). With a min it is d level + min: `zero` only centres the sums.
-// In a block of 256, weight = d (s - small_zero) (level - zero) - min m, where s and m are small integers.
+// In a block of 256, weight = d (s - subscale_zero) (level - zero) - min m, where s and m are small
+// integers that belong to a sub-block: its subscales.
 struct layout {
     int columns;              // of a block
     int low_bits, high_bits;  // of each quant
@@ -29,12 +32,12 @@ struct layout {
     const int8_t *levels;  // [16] what each quant stands for, if not itself
     bool has_min;
     bool has_exponent;  // d is a byte e, for 2^(e - 128)
-    int small_columns;  // that share an s and an m
-    int small_low_bits, small_high_bits, small_zero;
+    int subblock_columns;  // of a sub-block, which shares an s and an m; or 0
+    int subscale_low_bits, subscale_high_bits, subscale_zero;  // of each s and m
 
     // For the formats of decoded.h, in which weight = d / 2^d_shift (2 s + 1) level.
     bool is_decoded;
-    bool needs_32bit_sums;  // of 32 bits, since some activations would overflow 16
+    bool needs_32bit_sums;  // since some activations would overflow 16
     int d_shift;
     int index_bits, entry_columns, sign_bytes;  // with a codebook
 };
@@ -49,10 +52,11 @@ static const int8_t IQ2_LEVELS[16] = {8, 25, 43, [8] = -8, -25, -43};
 static const int8_t IQ3_XXS_LEVELS[16] = {4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62};
 static const int8_t IQ3_S_LEVELS[16] = {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15};
 
+// The table of formats.
 INLINE struct layout layout_of(enum format format) {
 #define LAYOUT(...) return (struct layout){.columns = __VA_ARGS__}
 #define DECODED(scale_columns, scale_bits, ...)                                                                  \
-    LAYOUT(256, .zero = DECODED_ZERO, .span = scale_columns, .small_columns = scale_columns, scale_bits,         \
+    LAYOUT(256, .zero = DECODED_ZERO, .span = scale_columns, .subblock_columns = scale_columns, scale_bits,         \
            .is_decoded = true, .needs_32bit_sums = true, __VA_ARGS__)
 #define CODEBOOK(table, bits, columns, signs) \
     .levels = table, .index_bits = bits, .entry_columns = columns, .sign_bytes = signs
@@ -64,13 +68,13 @@ INLINE struct layout layout_of(enum format format) {
     case Q5_1: LAYOUT(32, 4, 1, .zero = 16, .span = 32, .has_min = true);
     case IQ4_NL: LAYOUT(32, 4, .span = 32, .levels = IQ4_LEVELS);
     case MXFP4: LAYOUT(32, 4, .zero = 12, .span = 32, .levels = FP4_LEVELS, .has_exponent = true);
-    case Q2_K: LAYOUT(256, 2, .span = 16, .has_min = true, .small_columns = 16, 4);
-    case Q3_K: LAYOUT(256, 2, 1, .zero = 4, .span = 16, .small_columns = 16, 6, .small_zero = 32);
-    case Q4_K: LAYOUT(256, 4, .span = 32, .has_min = true, .small_columns = 32, 6);
-    case Q5_K: LAYOUT(256, 4, 1, .span = 16, .has_min = true, .small_columns = 32, 6);
-    case Q6_K: LAYOUT(256, 4, 2, .zero = 32, .span = 16, .small_columns = 16, 8);
-    case IQ4_XS: LAYOUT(256, 4, .span = 32, .levels = IQ4_LEVELS, .small_columns = 32, 4, 2, .small_zero = 32);
-    case TQ2_0: LAYOUT(256, 2, .zero = 1, .span = 16, .small_columns = 16, 0, .small_zero = -1);  // Every s is 1.
+    case Q2_K: LAYOUT(256, 2, .span = 16, .has_min = true, .subblock_columns = 16, 4);
+    case Q3_K: LAYOUT(256, 2, 1, .zero = 4, .span = 16, .subblock_columns = 16, 6, .subscale_zero = 32);
+    case Q4_K: LAYOUT(256, 4, .span = 32, .has_min = true, .subblock_columns = 32, 6);
+    case Q5_K: LAYOUT(256, 4, 1, .span = 16, .has_min = true, .subblock_columns = 32, 6);
+    case Q6_K: LAYOUT(256, 4, 2, .zero = 32, .span = 16, .subblock_columns = 16, 8);
+    case IQ4_XS: LAYOUT(256, 4, .span = 32, .levels = IQ4_LEVELS, .subblock_columns = 32, 4, 2, .subscale_zero = 32);
+    case TQ2_0: LAYOUT(256, 2, .zero = 1, .span = 16, .subblock_columns = 16, 0, .subscale_zero = -1);  // Every s is 1.
     case TQ1_0: DECODED(32, 0, .d_shift = 0);
     case IQ1_S: DECODED(32, 3, .d_shift = 3, CODEBOOK(IQ1_LEVELS, 11, 8, UNIT_SIGNS));
     case IQ1_M: DECODED(16, 3, .d_shift = 3, CODEBOOK(IQ1_LEVELS, 11, 8, GROUP_SIGNS));
@@ -90,24 +94,37 @@ INLINE struct layout layout_of(enum format format) {
 #undef LAYOUT
 }
 
-INLINE bool is_float(struct layout f) { return f.columns == 1; }
-INLINE bool has_byte_levels(struct layout f) { return f.low_bits == 8 || (f.levels && !f.zero); }
+INLINE bool is_float(struct layout layout) { return layout.columns == 1; }
+
+// Whether levels take all eight bits, and so are signed.
+INLINE bool has_byte_levels(struct layout layout) { return layout.low_bits == 8 || (layout.levels && !layout.zero); }
 
 // Whether a whole panel is summed in integers, under one scale. Otherwise each unit joins the total as a float.
-INLINE bool sums_panels(struct layout f) { return f.small_columns && !has_byte_levels(f); }
+INLINE bool sums_panels(struct layout layout) { return layout.subblock_columns && !has_byte_levels(layout); }
 
 // How many s a block has, and how many s and m together.
-INLINE int scale_count(struct layout f) { return f.small_columns ? PANEL_COLUMNS / f.small_columns : 0; }
-INLINE int small_count(struct layout f) { return scale_count(f) * (1 + f.has_min); }
+INLINE int scale_count(struct layout layout) {
+    return layout.subblock_columns ? PANEL_COLUMNS / layout.subblock_columns : 0;
+}
+INLINE int subscale_count(struct layout layout) { return scale_count(layout) * (1 + layout.has_min); }
 
 // The bytes that one row has in a block: of its d and min, of all its scales, and in all.
-INLINE int row_factor_bytes(struct layout f) { return is_float(f) ? 0 : f.has_exponent ? 1 : 2 * (1 + f.has_min); }
-INLINE int row_scale_bytes(struct layout f) {
-    return row_factor_bytes(f) + small_count(f) * (f.small_low_bits + f.small_high_bits) / 8;
+INLINE int row_factor_bytes(struct layout layout) {
+    return is_float(layout) ? 0 : layout.has_exponent ? 1 : 2 * (1 + layout.has_min);
 }
-INLINE int row_block_bytes(struct layout f) {
-    if (f.index_bits) return row_scale_bytes(f) + f.columns / f.entry_columns * f.index_bits / 8 + f.sign_bytes;
-    return row_scale_bytes(f) + (f.is_decoded ? TERNARY_BYTES : f.columns * (f.low_bits + f.high_bits) / 8);
+INLINE int row_scale_bytes(struct layout layout) {
+    return row_factor_bytes(layout) +
+           subscale_count(layout) * (layout.subscale_low_bits + layout.subscale_high_bits) / 8;
+}
+INLINE int row_block_bytes(struct layout layout) {
+    if (layout.index_bits)
+        return row_scale_bytes(layout) + layout.columns / layout.entry_columns * layout.index_bits / 8 +
+               layout.sign_bytes;
+    return row_scale_bytes(layout) +
+           (layout.is_decoded ? TERNARY_BYTES : layout.columns * (layout.low_bits + layout.high_bits) / 8);
 }
 
-INLINE size_t row_bytes(struct layout f, int columns) { return (size_t)(columns / f.columns) * row_block_bytes(f); }
+// The bytes of one row of `columns` weights, in a file and in memory alike.
+INLINE size_t row_bytes(struct layout layout, int columns) {
+    return (size_t)(columns / layout.columns) * row_block_bytes(layout);
+}

@@ -20,8 +20,10 @@ INLINE void merge_word(uint8_t *bytes, uint32_t word) {
     memcpy(bytes, &word, 4);
 }
 
+// A mask of the lowest `bits` of each of four bytes.
 INLINE uint32_t field_mask(int bits) { return ((1u << bits) - 1) * 0x01010101u; }
 
+// Stores four of a row's fields, one from each byte of `fields`, in a plane.
 INLINE void put_fields(uint8_t *plane, int bits, int vector, int row, uint32_t fields) {
     if (bits) merge_word(plane + lane_offset(vector * bits / 8, row), (fields & field_mask(bits)) << vector * bits % 8);
 }
@@ -48,58 +50,63 @@ INLINE void get_numbers(const uint8_t *planes, int low_bits, int high_bits, int 
     }
 }
 
-INLINE void put_block(struct layout f, const struct row_block *in, uint8_t *out, int row) {
-    if (f.has_exponent) memcpy(out + row, &in->d, 1);
+// Stores one row's block in a strip's block, which starts as zeros.
+INLINE void put_block(struct layout layout, const struct row_block *in, uint8_t *out, int row) {
+    if (layout.has_exponent) memcpy(out + row, &in->d, 1);
     else memcpy(out + 2 * row, &in->d, 2);
-    if (f.has_min) memcpy(out + FACTOR_BYTES + 2 * row, &in->min, 2);
-    uint8_t *small = out + small_offset(f);
-    if (f.small_low_bits == 6)
+    if (layout.has_min) memcpy(out + FACTOR_BYTES + 2 * row, &in->min, 2);
+    uint8_t *subscales = out + subscale_offset(layout);
+    if (layout.subscale_low_bits == 6)
         for (int i = 0; i < 3; i++) {
-            uint32_t top = load_word(in->small + 12) >> 2 * i & field_mask(2);
-            merge_word(small + lane_offset(2 * i + row / LANES, row), load_word(in->small + 4 * i) | top << 6);
+            uint32_t top = load_word(in->subscales + 12) >> 2 * i & field_mask(2);
+            merge_word(subscales + lane_offset(2 * i + row / LANES, row), load_word(in->subscales + 4 * i) | top << 6);
         }
-    else put_numbers(small, f.small_low_bits, f.small_high_bits, row, in->small, small_count(f));
-    for (int u = 0; u < f.columns / UNIT_COLUMNS; u++)
-        put_numbers(out + scale_bytes(f) + u * unit_bytes(f), f.low_bits, f.high_bits, row,
+    else put_numbers(subscales, layout.subscale_low_bits, layout.subscale_high_bits, row, in->subscales,
+                     subscale_count(layout));
+    for (int u = 0; u < layout.columns / UNIT_COLUMNS; u++)
+        put_numbers(out + scale_bytes(layout) + u * unit_bytes(layout), layout.low_bits, layout.high_bits, row,
                     in->quants + u * UNIT_COLUMNS, UNIT_COLUMNS);
 }
 
-// `out` starts as zeros.
-INLINE void get_block(struct layout f, const uint8_t *in, int row, struct row_block *out) {
-    if (f.has_exponent) out->d = in[row];
+// Reads one row's block back out of a strip's block. `out` starts as zeros.
+INLINE void get_block(struct layout layout, const uint8_t *in, int row, struct row_block *out) {
+    if (layout.has_exponent) out->d = in[row];
     else memcpy(&out->d, in + 2 * row, 2);
-    if (f.has_min) memcpy(&out->min, in + FACTOR_BYTES + 2 * row, 2);
-    const uint8_t *small = in + small_offset(f);
-    if (f.small_low_bits == 6)
+    if (layout.has_min) memcpy(&out->min, in + FACTOR_BYTES + 2 * row, 2);
+    const uint8_t *subscales = in + subscale_offset(layout);
+    if (layout.subscale_low_bits == 6)
         for (int i = 0; i < 3; i++) {
-            uint32_t word = load_word(small + lane_offset(2 * i + row / LANES, row));
-            merge_word(out->small + 4 * i, word & field_mask(6));
-            merge_word(out->small + 12, (word >> 6 & field_mask(2)) << 2 * i);
+            uint32_t word = load_word(subscales + lane_offset(2 * i + row / LANES, row));
+            merge_word(out->subscales + 4 * i, word & field_mask(6));
+            merge_word(out->subscales + 12, (word >> 6 & field_mask(2)) << 2 * i);
         }
-    else get_numbers(small, f.small_low_bits, f.small_high_bits, row, out->small, small_count(f));
-    for (int u = 0; u < f.columns / UNIT_COLUMNS; u++)
-        get_numbers(in + scale_bytes(f) + u * unit_bytes(f), f.low_bits, f.high_bits, row,
+    else get_numbers(subscales, layout.subscale_low_bits, layout.subscale_high_bits, row, out->subscales,
+                     subscale_count(layout));
+    for (int u = 0; u < layout.columns / UNIT_COLUMNS; u++)
+        get_numbers(in + scale_bytes(layout) + u * unit_bytes(layout), layout.low_bits, layout.high_bits, row,
                     out->quants + u * UNIT_COLUMNS, UNIT_COLUMNS);
 }
 
+// Packs one strip of a matrix from the file's blocks.
 INLINE void pack_rows(enum format format, const struct pack_op *op, int strip) {
-    const struct layout f = layout_of(format);
-    const int blocks = op->out.columns / f.columns, file_bytes = row_block_bytes(f);
+    const struct layout layout = layout_of(format);
+    const int blocks = op->out.columns / layout.columns;
+    const int file_bytes = row_block_bytes(layout);
     const int rows = min_int(STRIP_ROWS, op->out.rows - strip * STRIP_ROWS);
     const uint8_t *first = op->blocks + (size_t)strip * STRIP_ROWS * blocks * file_bytes;
     uint8_t *out = strip_of(&op->out, strip);
-    for (int index = 0; index < blocks; index++, out += block_bytes(f))
+    for (int index = 0; index < blocks; index++, out += block_bytes(layout))
         for (int row = 0; row < rows; row++) {
             const uint8_t *in = first + ((size_t)row * blocks + index) * file_bytes;
-            if (is_float(f)) {
+            if (is_float(layout)) {
                 memcpy(out + row * file_bytes, in, file_bytes);
-            } else if (f.is_decoded) {
+            } else if (layout.is_decoded) {
                 pack_decoded(format, in, out, row);
             } else {
                 struct row_block block;
                 read_block(format, in, &block);
-                if (pairs_columns(f)) pair_columns(f.small_columns, block.quants, false);
-                put_block(f, &block, out, row);
+                if (pairs_columns(layout)) pair_columns(layout.subblock_columns, block.quants, false);
+                put_block(layout, &block, out, row);
             }
         }
 }
@@ -125,35 +132,38 @@ static float float_weight(enum format format, const uint8_t *column, int row) {
     return format == F16 ? float_from_half(bits) : float_from_bfloat(bits);
 }
 
-static void dequantise(struct layout f, const uint8_t *in, int row, float *out) {
+// Writes the weights of one row of a strip's block as floats.
+static void dequantise(struct layout layout, const uint8_t *in, int row, float *out) {
     struct row_block block = {0};
-    get_block(f, in, row, &block);
-    if (pairs_columns(f)) pair_columns(f.small_columns, block.quants, true);
-    const float d = f.has_exponent ? ldexpf(1, block.d - 128) : float_from_half(block.d);
-    const int zero = f.has_min ? 0 : f.zero;
-    for (int first = 0; first < f.columns; first += 16) {
-        float scale = d, min = float_from_half(block.min);
-        if (f.small_columns) {
-            const uint8_t *small = block.small + first / f.small_columns;
-            scale *= (int8_t)small[0] - f.small_zero;
-            min *= -small[scale_count(f)];
+    get_block(layout, in, row, &block);
+    if (pairs_columns(layout)) pair_columns(layout.subblock_columns, block.quants, true);
+    const float d = layout.has_exponent ? ldexpf(1, block.d - 128) : float_from_half(block.d);
+    const int zero = layout.has_min ? 0 : layout.zero;
+    for (int first = 0; first < layout.columns; first += 16) {
+        float scale = d;
+        float min = float_from_half(block.min);
+        if (layout.subblock_columns) {
+            const uint8_t *subscales = block.subscales + first / layout.subblock_columns;
+            scale *= (int8_t)subscales[0] - layout.subscale_zero;
+            min *= -subscales[scale_count(layout)];
         }
-        if (f.levels)
-            for (int i = first; i < first + 16; i++) block.quants[i] = f.levels[block.quants[i]];
+        if (layout.levels)
+            for (int i = first; i < first + 16; i++) block.quants[i] = layout.levels[block.quants[i]];
         for (int i = first; i < first + 16; i++) out[i] = scale * ((int8_t)block.quants[i] - zero) + min;
     }
 }
 
 static void embed_row(const void *context, int index) {
     const struct embed_op *op = context;
-    const struct layout f = layout_of(op->table.format);
-    const int token = op->batch.tokens[index], row = token % STRIP_ROWS;
+    const struct layout layout = layout_of(op->table.format);
+    const int token = op->batch.tokens[index];
+    const int row = token % STRIP_ROWS;
     const uint8_t *block = strip_of(&op->table, token / STRIP_ROWS);
     float *out = op->out.data + (size_t)index * op->out.width;
-    for (int column = 0; column < op->table.columns; column += f.columns, block += block_bytes(f)) {
-        if (is_float(f)) out[column] = float_weight(op->table.format, block, row);
-        else if (f.is_decoded) dequantise_decoded(&op->table, block, row, out + column);
-        else dequantise(f, block, row, out + column);
+    for (int column = 0; column < op->table.columns; column += layout.columns, block += block_bytes(layout)) {
+        if (is_float(layout)) out[column] = float_weight(op->table.format, block, row);
+        else if (layout.is_decoded) dequantise_decoded(&op->table, block, row, out + column);
+        else dequantise(layout, block, row, out + column);
     }
 }
 

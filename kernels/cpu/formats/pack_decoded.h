@@ -11,7 +11,7 @@ struct coded_block {
     uint8_t signs[PANEL_COLUMNS / 8];  // a bit for each column, the first lowest. In IQ1 it is the sign of the offset
 };
 
-// Field `index` of a little-endian string of them, which here is never wider than 9 bits.
+// Field `index` of a little-endian string of them, which here has at most 9 bits.
 INLINE unsigned bits_at(const uint8_t *bytes, int bits, int index) {
     const int first = index * bits;
     const unsigned two = bytes[first / 8] | (first % 8 + bits > 8 ? bytes[first / 8 + 1] << 8 : 0);
@@ -69,43 +69,44 @@ INLINE void read_coded_block(enum format format, const uint8_t *in, struct coded
         UNROLL for (int g = 0; g < 4; g++) read_group(format, in, u, g, out);
 }
 
-INLINE void put_word(struct layout f, uint8_t *block, int index, int row, uint32_t word) {
-    *(uint32_t *)(block + word_offset(f, index, row)) |= word;
+INLINE void put_word(struct layout layout, uint8_t *block, int index, int row, uint32_t word) {
+    *(uint32_t *)(block + word_offset(layout, index, row)) |= word;
 }
 
-INLINE void put_indices(struct layout f, const struct coded_block *in, uint8_t *out, int row) {
-    const int apart = 8 / f.entry_columns;
-    for (int pair = 0; pair < pair_count(f); pair++) {
+INLINE void put_indices(struct layout layout, const struct coded_block *in, uint8_t *out, int row) {
+    const int apart = 8 / layout.entry_columns;
+    for (int pair = 0; pair < pair_count(layout); pair++) {
         const uint16_t *first = in->indices + pair / apart * 2 * apart + pair % apart;
         const uint32_t both = first[0] | (uint32_t)first[apart] << 16;
-        put_word(f, out, pair / 2, row, (both & EVEN_BYTES) << pair % 2 * 8);
-        UNROLL for (int bit = 8; bit < f.index_bits; bit++)
-            put_word(f, out, high_word(f, bit, pair), row, (both >> bit & 0x00010001) << pair % PLANE_PAIRS);
+        put_word(layout, out, pair / 2, row, (both & EVEN_BYTES) << pair % 2 * 8);
+        UNROLL for (int bit = 8; bit < layout.index_bits; bit++)
+            put_word(layout, out, high_word(layout, bit, pair), row, (both >> bit & 0x00010001) << pair % PLANE_PAIRS);
     }
 }
 
-INLINE void put_signs(struct layout f, const struct coded_block *in, uint8_t *out, int row) {
+INLINE void put_signs(struct layout layout, const struct coded_block *in, uint8_t *out, int row) {
     uint32_t words[UNIT_GROUPS] = {0};
     for (int u = 0; u < PANEL_UNITS; u++)
         UNROLL for (int g = 0; g < UNIT_GROUPS; g++) {
             const uint8_t *two = in->signs + 4 * u + g / 4 * 2;
-            const uint32_t even = two[0] | two[1] << 16, all = even | even << 7;
+            const uint32_t even = two[0] | two[1] << 16;
+            const uint32_t all = even | even << 7;
             words[g] |= (all >> g % 4 * 2 & 0x01010101) << u;
         }
-    int next = first_sign_word(f);
+    int next = first_sign_word(layout);
     UNROLL for (int g = 0; g < UNIT_GROUPS; g++)
-        if (f.sign_bytes == COLUMN_SIGNS || (f.sign_bytes == PARITY_SIGNS && g % 4 < 3))
-            put_word(f, out, next++, row, words[g]);
-    if (f.sign_bytes == UNIT_SIGNS) out[byte_offset(lone_bytes(f) - 1, row)] = (uint8_t)words[0];
-    else if (f.sign_bytes != COLUMN_SIGNS)
-        put_word(f, out, next, row, (words[3] & EVEN_BYTES) | (words[7] & EVEN_BYTES) << 8);
+        if (layout.sign_bytes == COLUMN_SIGNS || (layout.sign_bytes == PARITY_SIGNS && g % 4 < 3))
+            put_word(layout, out, next++, row, words[g]);
+    if (layout.sign_bytes == UNIT_SIGNS) out[byte_offset(single_byte_count(layout) - 1, row)] = (uint8_t)words[0];
+    else if (layout.sign_bytes != COLUMN_SIGNS)
+        put_word(layout, out, next, row, (words[3] & EVEN_BYTES) | (words[7] & EVEN_BYTES) << 8);
 }
 
 // Puts a row's block from a file into a strip's, which starts as zeros.
 INLINE void pack_decoded(enum format format, const uint8_t *in, uint8_t *out, int row) {
-    const struct layout f = layout_of(format);
-    if (!f.index_bits) {
-        for (int i = 0; i < TERNARY_BYTES / 4; i++) memcpy(out + word_offset(f, i, row), in + 4 * i, 4);
+    const struct layout layout = layout_of(format);
+    if (!layout.index_bits) {
+        for (int i = 0; i < TERNARY_BYTES / 4; i++) memcpy(out + word_offset(layout, i, row), in + 4 * i, 4);
         memcpy(out + 2 * row, in + TERNARY_BYTES, 2);
         return;
     }
@@ -113,26 +114,26 @@ INLINE void pack_decoded(enum format format, const uint8_t *in, uint8_t *out, in
     read_coded_block(format, in, &block);
     memcpy(out + 2 * row, &block.d, 2);
     uint64_t scales = 0;
-    for (int i = 0; i < scale_count(f); i++) scales |= (uint64_t)block.scales[i] << i * f.small_low_bits;
-    for (int i = 0; i < row_scale_bytes(f) - 2; i++) out[byte_offset(i, row)] = (uint8_t)(scales >> 8 * i);
-    put_indices(f, &block, out, row);
-    put_signs(f, &block, out, row);
+    for (int i = 0; i < scale_count(layout); i++) scales |= (uint64_t)block.scales[i] << i * layout.subscale_low_bits;
+    for (int i = 0; i < row_scale_bytes(layout) - 2; i++) out[byte_offset(i, row)] = (uint8_t)(scales >> 8 * i);
+    put_indices(layout, &block, out, row);
+    put_signs(layout, &block, out, row);
 }
 
 // The weights of one row of a strip's block.
 static void dequantise_decoded(const struct matrix *matrix, const uint8_t *in, int row, float *out) {
-    const struct layout f = layout_of(matrix->format);
+    const struct layout layout = layout_of(matrix->format);
     vbytes quants[PANEL_UNITS][UNIT_GROUPS * HALVES];
     vint scales[2 * PANEL_UNITS][HALVES];
     decode_any_block(matrix, in, 0, quants, scales);
     uint8_t levels[PANEL_COLUMNS];  // Two halves of four bytes a lane lie end to end, and so are [row][4].
     for (int i = 0; i < PANEL_COLUMNS / 4; i++)
         memcpy(levels + 4 * i, (uint8_t *)quants + 4 * (i * STRIP_ROWS + row), 4);
-    if (f.index_bits) pair_columns(8, levels, true);
-    const float d = float_from_half(((const uint16_t *)in)[row]) / (1 << f.d_shift);
-    for (int group = 0; group < scale_count(f); group++) {
+    if (layout.index_bits) pair_columns(8, levels, true);
+    const float d = float_from_half(((const uint16_t *)in)[row]) / (1 << layout.d_shift);
+    for (int group = 0; group < scale_count(layout); group++) {
         const float scale = d * ((const int32_t *)scales[group])[row];
-        for (int i = group * f.small_columns; i < (group + 1) * f.small_columns; i++)
+        for (int i = group * layout.subblock_columns; i < (group + 1) * layout.subblock_columns; i++)
             out[i] = scale * (levels[i] - DECODED_ZERO);
     }
 }

@@ -8,7 +8,7 @@
 // A quantised strip is a series of blocks of 32 or 256 columns. A block is its scales, and then a unit for each
 // 32 columns. A unit is 16 vectors of quants: vector 2g + h has columns 4g to 4g + 3 of half h's rows.
 //
-// Quants narrower than a byte share one: the unit is a plane of their low bits and then a plane of their high
+// Quants of fewer than 8 bits share one: the unit is a plane of their low bits and then a plane of their high
 // bits. In a plane of n-bit fields, vector v is field v % (8 / n) of the bytes of stored vector v / (8 / n).
 //
 // The scales are d [row], then min [row], both float16, and then every s followed by every m. Those lie as quants
@@ -24,24 +24,27 @@
 enum { HALVES = 2, STRIP_ROWS = HALVES * LANES, UNIT_GROUPS = UNIT_COLUMNS / 4, FACTOR_BYTES = 2 * STRIP_ROWS };
 _Static_assert(MAX_STRIP_ROWS % STRIP_ROWS == 0, "a matrix must have room for whole strips");
 
-INLINE int small_offset(struct layout f) { return STRIP_ROWS * row_factor_bytes(f); }
-INLINE int scale_bytes(struct layout f) { return STRIP_ROWS * row_scale_bytes(f); }
-INLINE int unit_bytes(struct layout f) { return STRIP_ROWS * UNIT_COLUMNS * (f.low_bits + f.high_bits) / 8; }
-INLINE int block_bytes(struct layout f) { return STRIP_ROWS * row_block_bytes(f); }
-INLINE size_t strip_bytes(struct layout f, int columns) { return STRIP_ROWS * row_bytes(f, columns); }
+// Offsets and sizes within a strip, in bytes.
+INLINE int subscale_offset(struct layout layout) { return STRIP_ROWS * row_factor_bytes(layout); }
+INLINE int scale_bytes(struct layout layout) { return STRIP_ROWS * row_scale_bytes(layout); }
+INLINE int unit_bytes(struct layout layout) {
+    return STRIP_ROWS * UNIT_COLUMNS * (layout.low_bits + layout.high_bits) / 8;
+}
+INLINE int block_bytes(struct layout layout) { return STRIP_ROWS * row_block_bytes(layout); }
+INLINE size_t strip_bytes(struct layout layout, int columns) { return STRIP_ROWS * row_bytes(layout, columns); }
 
 // A unit's share of its block, scales included.
-INLINE int bytes_per_unit(struct layout f) { return block_bytes(f) * UNIT_COLUMNS / f.columns; }
+INLINE int bytes_per_unit(struct layout layout) { return block_bytes(layout) * UNIT_COLUMNS / layout.columns; }
 
 INLINE uint8_t *strip_of(const struct matrix *matrix, int strip) {
     return matrix->data + strip * strip_bytes(layout_of(matrix->format), matrix->columns);
 }
 
 // Whether products are added up in two 16-bit sums a lane.
-INLINE bool has_pair_sums(struct layout f) { return PAIR_SUMS && !f.needs_32bit_sums; }
+INLINE bool has_pair_sums(struct layout layout) { return PAIR_SUMS && !layout.needs_32bit_sums; }
 
 // Whether a panel's columns are first reordered by `pair_columns`, in the weights and the activations alike.
-INLINE bool pairs_columns(struct layout f) { return PAIR_SUMS && sums_panels(f) && !f.is_decoded; }
+INLINE bool pairs_columns(struct layout layout) { return PAIR_SUMS && sums_panels(layout) && !layout.is_decoded; }
 
 // Interleaves each two groups of columns, two columns at a time: a0 a1 b0 b1 a2 a3 b2 b3 ...
 // With two 16-bit sums in a lane, this gives each sum the columns of one s, and one instruction then scales both.
@@ -52,7 +55,8 @@ INLINE void pair_columns(int group_columns, void *panel, bool undo) {
     UNROLL for (int first = 0; first < PANEL_COLUMNS / 2; first += 2 * words)
         for (int i = 0; i < words; i++)
             for (int group = 0; group < 2; group++) {
-                const int plain = first + group * words + i, paired = first + 2 * i + group;
+                const int plain = first + group * words + i;
+                const int paired = first + 2 * i + group;
                 out[undo ? plain : paired] = in[undo ? paired : plain];
             }
     memcpy(panel, out, sizeof out);

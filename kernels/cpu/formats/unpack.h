@@ -4,8 +4,9 @@
 #include "formats/strip.h"
 #include "simd/vectors.h"
 
-INLINE const uint8_t *unit_of(struct layout f, const uint8_t *weights, int u) {
-    return weights + scale_bytes(f) + u * (f.small_columns ? unit_bytes(f) : block_bytes(f));
+// Where the quants of a panel's unit u begin.
+INLINE const uint8_t *unit_of(struct layout layout, const uint8_t *weights, int u) {
+    return weights + scale_bytes(layout) + u * (layout.subblock_columns ? unit_bytes(layout) : block_bytes(layout));
 }
 
 INLINE vbytes plane_vector(const uint8_t *plane, int bits, int vector, int to) {
@@ -20,30 +21,36 @@ INLINE vbytes unpack_numbers(const uint8_t *planes, int low_bits, int high_bits,
     return b_or(low, plane_vector(planes + low_bits * count * STRIP_ROWS / 8, high_bits, vector, low_bits));
 }
 
-INLINE bool raises_levels(struct layout f) { return UNSIGNED_WEIGHTS && has_byte_levels(f); }
+// Whether signed levels have 128 added, for a dot product that takes only unsigned weights.
+INLINE bool raises_levels(struct layout layout) { return UNSIGNED_WEIGHTS && has_byte_levels(layout); }
 
 // The level that stands for 0, as `unpack_quants` gives them.
-INLINE int unpacked_zero(struct layout f) { return raises_levels(f) ? 128 : f.zero; }
+INLINE int unpacked_zero(struct layout layout) { return raises_levels(layout) ? 128 : layout.zero; }
 
-INLINE vbytes raised(struct layout f, vbytes levels) { return raises_levels(f) ? b_add(levels, b_all(128)) : levels; }
+INLINE vbytes raised(struct layout layout, vbytes levels) {
+    return raises_levels(layout) ? b_add(levels, b_all(128)) : levels;
+}
 
-INLINE vbytes unpack_quants(struct layout f, const uint8_t *unit, int vector) {
-    const vbytes quants = unpack_numbers(unit, f.low_bits, f.high_bits, UNIT_COLUMNS, vector);
-    return f.levels ? b_look_up(raised(f, b_table(f.levels)), quants) : raised(f, quants);
+// One vector of a unit's quants, as the levels that they stand for.
+INLINE vbytes unpack_quants(struct layout layout, const uint8_t *unit, int vector) {
+    const vbytes quants = unpack_numbers(unit, layout.low_bits, layout.high_bits, UNIT_COLUMNS, vector);
+    return layout.levels ? b_look_up(raised(layout, b_table(layout.levels)), quants) : raised(layout, quants);
 }
 
 // Small integers 4i to 4i + 3 of a block of 256 columns, for one half of the rows.
-INLINE vbytes unpack_small(struct layout f, const uint8_t *weights, int i, int half) {
-    const uint8_t *small = weights + small_offset(f), *first = small + half * VECTOR_BYTES;
+INLINE vbytes unpack_subscales(struct layout layout, const uint8_t *weights, int i, int half) {
+    const uint8_t *subscales = weights + subscale_offset(layout);
+    const uint8_t *first = subscales + half * VECTOR_BYTES;
     vbytes four;
-    if (!f.small_low_bits) four = b_all(0);
-    else if (f.small_low_bits != 6)
-        four = unpack_numbers(small, f.small_low_bits, f.small_high_bits, small_count(f), 2 * i + half);
+    if (!layout.subscale_low_bits) four = b_all(0);
+    else if (layout.subscale_low_bits != 6)
+        four = unpack_numbers(subscales, layout.subscale_low_bits, layout.subscale_high_bits, subscale_count(layout),
+                              2 * i + half);
     else if (i < 3) four = b_field(b_load(first + 2 * i * VECTOR_BYTES), 6, 0, 0);
     else
         four = b_or(b_or(b_field(b_load(first), 2, 6, 0), b_field(b_load(first + 2 * VECTOR_BYTES), 2, 6, 2)),
                     b_field(b_load(first + 4 * VECTOR_BYTES), 2, 6, 4));
-    return f.small_zero ? b_add(four, b_all(-f.small_zero)) : four;
+    return layout.subscale_zero ? b_add(four, b_all(-layout.subscale_zero)) : four;
 }
 
 // A block's d, or its min, for one half of the rows.
@@ -52,17 +59,18 @@ INLINE vfloat block_factor(const uint8_t *factors, int half) {
 }
 
 // Each unit's d s, for a block of 256 columns that is not summed as a whole. Other formats need none.
-INLINE void unpack_unit_factors(struct layout f, const uint8_t *weights, vfloat factors[][HALVES]) {
+INLINE void unpack_unit_factors(struct layout layout, const uint8_t *weights, vfloat factors[][HALVES]) {
     UNROLL for (int half = 0; half < HALVES; half++)
-        UNROLL for (int u = 0; u < scale_count(f); u++) {
-            const vint scale = b_pick(unpack_small(f, weights, u / 4, half), u % 4);
+        UNROLL for (int u = 0; u < scale_count(layout); u++) {
+            const vint scale = b_pick(unpack_subscales(layout, weights, u / 4, half), u % 4);
             factors[u][half] = f_mul(f_from_int(scale), block_factor(weights, half));
         }
 }
 
 // What a unit's sum is multiplied by, without `sums_panels`.
-INLINE vfloat unit_factor(struct layout f, const uint8_t *weights, const vfloat factors[][HALVES], int u, int half) {
-    if (f.small_columns) return factors[u][half];
-    const uint8_t *block = weights + u * block_bytes(f);
-    return f.has_exponent ? f_load_exponents(block + LANES * half) : block_factor(block, half);
+INLINE vfloat unit_factor(struct layout layout, const uint8_t *weights, const vfloat factors[][HALVES], int u,
+                          int half) {
+    if (layout.subblock_columns) return factors[u][half];
+    const uint8_t *block = weights + u * block_bytes(layout);
+    return layout.has_exponent ? f_load_exponents(block + LANES * half) : block_factor(block, half);
 }

@@ -10,7 +10,7 @@ enum { MAX_ROWS = 11, MATRIX_BYTES = MAX_STRIP_ROWS * PANEL_COLUMNS * sizeof(flo
 enum { HEADS = 2, HEAD_DIM = 64, QKV_WIDTH = (HEADS + 2) * HEAD_DIM, PAGE_BYTES = 4 * PAGE_TOKENS * HEAD_DIM };
 static const int32_t BATCHES[] = {1, 2, 3, 4, 7, 8, MAX_ROWS};
 
-struct trial {
+struct crosscheck {
     _Alignas(CACHE_LINE) uint8_t blocks[MATRIX_BYTES], weights[MATRIX_BYTES], page[PAGE_BYTES];
     float x[MAX_ROWS * PANEL_COLUMNS], out[MAX_ROWS * HEADS * HEAD_DIM];
     uint16_t codebook[2048];
@@ -18,68 +18,73 @@ struct trial {
     uint64_t digest;  // of every output so far
 };
 
-static int32_t next_noise(struct trial *trial) { return (int32_t)(trial->noise = trial->noise * 1664525 + 1013904223); }
+static int32_t next_noise(struct crosscheck *check) {
+    return (int32_t)(check->noise = check->noise * 1664525 + 1013904223);
+}
 
 static bool run(struct device *device, enum op_kind kind, const void *args) {
     return treadle_run(device, &(struct op){kind, args}, 1);
 }
 
-static void digest_outputs(struct trial *trial, int count) {
-    for (int i = 0; i < count; i++) trial->digest = (trial->digest ^ ((uint32_t *)trial->out)[i]) * 0x100000001b3;
+static void digest_outputs(struct crosscheck *check, int count) {
+    for (int i = 0; i < count; i++) check->digest = (check->digest ^ ((uint32_t *)check->out)[i]) * 0x100000001b3;
 }
 
 // Any bytes make a file's blocks, so long as their floats are finite. A float has its exponent's top in an odd byte.
-static void fill_blocks(struct trial *trial, struct layout f) {
-    for (size_t i = 0; i < MAX_STRIP_ROWS * row_bytes(f, PANEL_COLUMNS); i++) {
-        const uint8_t noise = next_noise(trial) >> 24;
-        if (f.has_exponent) trial->blocks[i] = i % row_block_bytes(f) ? noise : 128;
-        else trial->blocks[i] = i % 2 ? noise & 0xbf : noise;
+static void fill_blocks(struct crosscheck *check, struct layout layout) {
+    for (size_t i = 0; i < MAX_STRIP_ROWS * row_bytes(layout, PANEL_COLUMNS); i++) {
+        const uint8_t noise = next_noise(check) >> 24;
+        if (layout.has_exponent) check->blocks[i] = i % row_block_bytes(layout) ? noise : 128;
+        else check->blocks[i] = i % 2 ? noise & 0xbf : noise;
     }
 }
 
-static bool multiply(struct device *device, struct trial *trial, enum format format) {
-    memset(trial->weights, 0, MATRIX_BYTES);
-    const struct matrix matrix = {trial->weights, format, MAX_STRIP_ROWS, PANEL_COLUMNS, trial->codebook};
-    fill_blocks(trial, layout_of(format));
-    bool ran = run(device, OP_PACK, &(struct pack_op){matrix, trial->blocks});
+static bool multiply(struct device *device, struct crosscheck *check, enum format format) {
+    memset(check->weights, 0, MATRIX_BYTES);
+    const struct matrix matrix = {check->weights, format, MAX_STRIP_ROWS, PANEL_COLUMNS, check->codebook};
+    fill_blocks(check, layout_of(format));
+    bool ran = run(device, OP_PACK, &(struct pack_op){matrix, check->blocks});
     for (size_t i = 0; i < sizeof BATCHES / sizeof *BATCHES; i++) {
-        const struct project_op op = {.out = {trial->out, &BATCHES[i], MAX_STRIP_ROWS},
-                                      .x = {trial->x, &BATCHES[i], PANEL_COLUMNS},
+        const struct project_op op = {.out = {check->out, &BATCHES[i], MAX_STRIP_ROWS},
+                                      .x = {check->x, &BATCHES[i], PANEL_COLUMNS},
                                       .matrices = {matrix},
                                       .matrix_count = 1};
         ran &= run(device, OP_PROJECT, &op);
-        digest_outputs(trial, BATCHES[i] * MAX_STRIP_ROWS);
+        digest_outputs(check, BATCHES[i] * MAX_STRIP_ROWS);
     }
     return ran;
 }
 
-static bool attend(struct device *device, struct trial *trial, enum format format, int32_t rows) {
+static bool attend(struct device *device, struct crosscheck *check, enum format format, int32_t rows) {
     _Static_assert((int)QKV_WIDTH == PANEL_COLUMNS, "the rows of x serve as Q, K and V");
-    const int32_t one = 1, zeros[MAX_ROWS] = {0}, starts[] = {0, rows};
+    const int32_t one = 1;
+    const int32_t zeros[MAX_ROWS] = {0};
+    const int32_t starts[] = {0, rows};
     int32_t positions[MAX_ROWS];
     for (int i = 0; i < MAX_ROWS; i++) positions[i] = i;
     const struct batch batch = {&one, .positions = positions, .owners = zeros, .starts = starts, .pages = zeros};
-    const struct cache cache = {trial->page, 1, HEAD_DIM, format, format};
-    const struct buffer qkv = {trial->x, &rows, QKV_WIDTH}, out = {trial->out, &rows, HEADS * HEAD_DIM};
-    const bool ran = run(device, OP_ROPE_STORE, &(struct rope_store_op){qkv, cache, trial->x, .batch = batch}) &&
+    const struct cache cache = {check->page, 1, HEAD_DIM, format, format};
+    const struct buffer qkv = {check->x, &rows, QKV_WIDTH};
+    const struct buffer out = {check->out, &rows, HEADS * HEAD_DIM};
+    const bool ran = run(device, OP_ROPE_STORE, &(struct rope_store_op){qkv, cache, check->x, .batch = batch}) &&
                      run(device, OP_ATTEND, &(struct attend_op){out, qkv, cache, 0.5f, .batch = batch});
-    digest_outputs(trial, rows * HEADS * HEAD_DIM);
+    digest_outputs(check, rows * HEADS * HEAD_DIM);
     return ran;
 }
 
-// False if there was no memory to run the trial.
+// Hashes what one instruction set gives for the same inputs. False if there was no memory.
 static bool digest_of(operation *const operations[OP_COUNT], uint64_t *digest) {
     struct device *device = device_open(operations, 1);
     if (!device) return false;
-    struct trial trial = {.noise = 1};
-    for (int i = 0; i < MAX_ROWS * PANEL_COLUMNS; i++) trial.x[i] = next_noise(&trial) * 0x1p-31f;
-    for (size_t i = 0; i < sizeof trial.codebook / 2; i++) trial.codebook[i] = next_noise(&trial) >> 16;
+    struct crosscheck check = {.noise = 1};
+    for (int i = 0; i < MAX_ROWS * PANEL_COLUMNS; i++) check.x[i] = next_noise(&check) * 0x1p-31f;
+    for (size_t i = 0; i < sizeof check.codebook / 2; i++) check.codebook[i] = next_noise(&check) >> 16;
     bool ran = true;
     for (size_t i = 0; i < sizeof BATCHES / sizeof *BATCHES; i++)
-        ran &= attend(device, &trial, F16, BATCHES[i]) && attend(device, &trial, Q8_0, BATCHES[i]);
-    for (enum format format = 0; format < FORMAT_COUNT; format++) ran &= multiply(device, &trial, format);
+        ran &= attend(device, &check, F16, BATCHES[i]) && attend(device, &check, Q8_0, BATCHES[i]);
+    for (enum format format = 0; format < FORMAT_COUNT; format++) ran &= multiply(device, &check, format);
     treadle_close(device);
-    *digest = trial.digest;
+    *digest = check.digest;
     return ran;
 }
 

@@ -28,6 +28,7 @@ static struct instruction_set set_of(const char *name, operation *const own[], o
 }
 
 #if defined(__x86_64__)
+// Lists a set only if it gives the bits of AVX2's kernels on this processor.
 __attribute__((unused)) static void add_if_as_avx2(const char *name, operation *const own[]) {
     const struct instruction_set set = set_of(name, own, avx2_operations);
     if (sets_agree(set.operations, avx2_operations)) sets[set_count++] = set;

@@ -1,4 +1,4 @@
-// The one inner loop of float matmul and of attention: a few rows of floats times a few vectors' width of a matrix.
+// The one inner loop of float matmul and of attention: a few rows of floats times a few vectors of a matrix's columns.
 // Each sum takes its terms in order, one fused multiply-add each, whatever the tile's size.
 #pragma once
 
@@ -7,7 +7,7 @@
 
 enum { MAX_TILE_VECTORS = 4 };
 
-// The right-hand side of a tile: matrices [k][width] side by side, which together are `vectors` wide.
+// The right-hand side of a tile: matrices [k][width] side by side, whose columns together fill `vectors` vectors.
 struct float_operand {
     enum format format;  // Q8_0 here means bare bytes, whose scales the caller applies
     int width, vectors;
@@ -25,6 +25,7 @@ INLINE vfloat load_values(enum format format, const void *values) {
     return format == F16 ? f_load_half(values) : f_load_bfloat(values);
 }
 
+// Adds term k to each sum.
 INLINE void add_term(int rows, vfloat *sums, const float *x, size_t stride, struct float_operand right, size_t k) {
     vfloat values[MAX_TILE_VECTORS];
     UNROLL for (int v = 0; v < right.vectors; v++) {

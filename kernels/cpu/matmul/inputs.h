@@ -14,7 +14,7 @@ struct inputs {
 
 INLINE size_t panel_size(enum format format) {
 #if PAIR_SUMS
-    if (has_byte_levels(layout_of(format))) return sizeof(struct wide_panel);
+    if (has_byte_levels(layout_of(format))) return sizeof(struct int16_panel);
 #endif
     return is_float(layout_of(format)) ? 0 : sizeof(struct panel);
 }
@@ -35,7 +35,7 @@ INLINE void quantise_columns(enum format format, const struct inputs *x, int row
     for (int column = first; column < end; column += PANEL_COLUMNS) {
         void *panel = panel_at(format, x, row, column);
 #if PAIR_SUMS
-        if (has_byte_levels(layout_of(format))) quantise_wide_panel(values + column, panel_units(end, column), panel);
+        if (has_byte_levels(layout_of(format))) quantise_int16_panel(values + column, panel_units(end, column), panel);
         else
 #endif
             quantise_panel(layout_of(format), values + column, panel_units(end, column), panel);
@@ -54,7 +54,8 @@ static void prepare_input(enum format format, const struct inputs *x, int row, c
 
 // Makes row `to` the same as row `from`, which is prepared.
 static void copy_input(enum format format, const struct inputs *x, int to, int from) {
-    const size_t columns = x->columns, size = panel_size(format);
+    const size_t columns = x->columns;
+    const size_t size = panel_size(format);
     if (!size) memcpy(x->floats + to * columns, x->floats + from * columns, columns * sizeof(float));
     for (int column = 0; size && column < x->columns; column += PANEL_COLUMNS)
         memcpy(panel_at(format, x, to, column), panel_at(format, x, from, column), size);

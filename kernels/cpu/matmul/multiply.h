@@ -20,10 +20,12 @@ INLINE void multiply_float_tile(int rows, struct float_operand weights, const fl
     UNROLL for (int i = 0; i < rows * HALVES; i++) totals[i / HALVES][i % HALVES] = sums[i];
 }
 
-// A panel of weights stays in the nearest cache for all its tiles, which share the prefetching of the next.
+// Multiplies a strip of float weights. A panel of them stays in the nearest cache for all its tiles, which share the
+// prefetching of the next.
 INLINE void multiply_floats(enum format format, const uint8_t *weights, const struct inputs *x, int first, int rows,
                             vfloat totals[][HALVES]) {
-    const int tiles = divide_up(rows, FLOAT_TILE_ROWS), column_bytes = STRIP_ROWS * value_bytes(format);
+    const int tiles = divide_up(rows, FLOAT_TILE_ROWS);
+    const int column_bytes = STRIP_ROWS * value_bytes(format);
     const int step = tiles == 1 ? x->columns : divide_up(x->columns, divide_up(x->columns, PANEL_COLUMNS));
     for (int r = 0; r < rows; r++) clear_sums(totals[r], 1, HALVES);
     for (int column = 0; column < x->columns; column += step) {
@@ -42,33 +44,35 @@ INLINE void multiply_floats(enum format format, const uint8_t *weights, const st
     }
 }
 
+// Multiplies a strip of weights whose quants are plain fields of bits, a panel at a time.
 INLINE void multiply_quants(enum format format, const uint8_t *weights, const struct inputs *inputs, int first,
                             int rows, vfloat totals[][HALVES]) {
-    const struct layout f = layout_of(format);
+    const struct layout layout = layout_of(format);
     const struct inputs x = *inputs;
     for (int r = 0; r < rows; r++) clear_sums(totals[r], 1, HALVES);
-    for (int column = 0; column < x.columns; column += PANEL_COLUMNS, weights += strip_bytes(f, PANEL_COLUMNS)) {
-        const int units = f.small_columns ? PANEL_UNITS : panel_units(x.columns, column);
+    for (int column = 0; column < x.columns; column += PANEL_COLUMNS, weights += strip_bytes(layout, PANEL_COLUMNS)) {
+        const int units = layout.subblock_columns ? PANEL_UNITS : panel_units(x.columns, column);
         const void *panels = panel_at(format, &x, first, column);
 #if PAIR_SUMS
-        if (has_byte_levels(f)) multiply_wide_panel(f, weights, units, panels, rows, totals);
+        if (has_byte_levels(layout)) multiply_int16_panel(layout, weights, units, panels, rows, totals);
         else
 #endif
-            multiply_panel(f, weights, units, panels, rows, totals);
+            multiply_panel(layout, weights, units, panels, rows, totals);
     }
 }
 
-// Once a block is decoded, all that differs between formats is how many columns share a scale. So the tiles of one
-// format, whose levels are the largest among those `like` it, serve them all.
+// Multiplies one decoded block. All that then differs between formats is how many columns share a scale. So the tiles
+// of one format, whose levels are the largest among those `like` it, serve them all.
 INLINE void multiply_unpacked(enum format like, const uint8_t *weights, struct unpacked *unpacked,
                               const struct panel *x, int rows, vfloat totals[][HALVES]) {
-    const struct layout safe = layout_of(like), f = with_fast_sums(safe);
-#define TILE(f, rows) \
-    quant_tile(f, rows, REUSE, weights, unpacked, x + r, PANEL_UNITS, totals + r, (struct prefetch_plan){0})
+    const struct layout safe_layout = layout_of(like);
+    const struct layout layout = with_fast_sums(safe_layout);
+#define TILE(layout, rows) \
+    quant_tile(layout, rows, REUSE, weights, unpacked, x + r, PANEL_UNITS, totals + r, (struct prefetch_plan){0})
     for (int r = 0, count; r < rows; r += max_int(count, 1)) {
-        count = next_tile(f, x + r, rows - r);
-        if (can_overflow(f) && !count) TILE(safe, 1);
-        else WITH_CONSTANT_ROWS(count, QUANT_TILE_ROWS, TILE(f, ROWS))
+        count = next_tile(layout, x + r, rows - r);
+        if (can_overflow(layout) && !count) TILE(safe_layout, 1);
+        else WITH_CONSTANT_ROWS(count, QUANT_TILE_ROWS, TILE(layout, ROWS))
     }
 #undef TILE
 }
@@ -77,17 +81,18 @@ INLINE void multiply_unpacked(enum format like, const uint8_t *weights, struct u
 typedef void strip_multiplier(const struct matrix *matrix, int strip, const struct inputs *x, int first, int rows,
                               vfloat totals[][HALVES]);
 
+// Multiplies a strip of weights in any of the formats of decoded.h.
 static void multiply_decoded(const struct matrix *matrix, int strip, const struct inputs *x, int first, int rows,
                              vfloat totals[][HALVES]) {
-    const struct layout f = layout_of(matrix->format);
-    const int bytes = block_bytes(f);
+    const struct layout layout = layout_of(matrix->format);
+    const int bytes = block_bytes(layout);
     const uint8_t *weights = strip_of(matrix, strip);
     for (int r = 0; r < rows; r++) clear_sums(totals[r], 1, HALVES);
     for (int column = 0; column < x->columns; column += PANEL_COLUMNS, weights += bytes) {
         struct unpacked unpacked;
         decode_any_block(matrix, weights, bytes, unpacked.quants, unpacked.scales);
         const struct panel *panels = panel_at(IQ2_XS, x, first, column);
-        if (f.small_columns == 16) multiply_unpacked(IQ2_XS, weights, &unpacked, panels, rows, totals);
+        if (layout.subblock_columns == 16) multiply_unpacked(IQ2_XS, weights, &unpacked, panels, rows, totals);
         else multiply_unpacked(IQ3_XXS, weights, &unpacked, panels, rows, totals);
     }
 }

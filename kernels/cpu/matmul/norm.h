@@ -4,6 +4,8 @@
 #include "runtime/device.h"
 #include "simd/vector_math.h"
 
+// What an RMS norm multiplies a row by, before its weights. It keeps 32 sums, so that every instruction set adds in the
+// same order.
 static float inverse_rms(const float *x, int width, float epsilon) {
     enum { SUMS = 32, VECTORS_OF_SUMS = SUMS / LANES };
     vfloat squares[VECTORS_OF_SUMS];
@@ -27,7 +29,8 @@ static void rms_norm(float *out, const float *x, const float *weights, int width
 static void add_normed_row(const void *context, int row) {
     const struct add_normed_op *op = context;
     const size_t width = op->x.width;
-    const float *x = op->x.data + row * width, scale = inverse_rms(x, width, op->epsilon);
+    const float *x = op->x.data + row * width;
+    const float scale = inverse_rms(x, width, op->epsilon);
     float *out = op->out.data + row * width;
     for (size_t i = 0; i < width; i++) out[i] += x[i] * scale * op->norm[i];
 }

@@ -1,7 +1,7 @@
 // Activations for tiles that keep two 16-bit sums in a lane.
 //
 // A span's sums hold any true total unless its quants are nearly all large. That depends on the activations alone, and
-// is found here. Such a row takes shorter spans or wider sums for that panel, which are slower and give the same bits.
+// is found here. Such a row takes shorter spans or 32-bit sums for that panel, which are slower and give the same bits.
 #pragma once
 
 #include "matmul/panel.h"
@@ -11,7 +11,8 @@
 INLINE int32_t pair_bias(vint sums, uint32_t zero) {
     uint32_t s[LANES];
     i_store((int32_t *)s, sums);
-    const uint32_t first = -zero * (s[0] + s[1] + s[4] + s[5]), last = -zero * (s[2] + s[3] + s[6] + s[7]);
+    const uint32_t first = -zero * (s[0] + s[1] + s[4] + s[5]);
+    const uint32_t last = -zero * (s[2] + s[3] + s[6] + s[7]);
     return (int32_t)((first & 0xffff) | last << 16);
 }
 
@@ -24,47 +25,53 @@ INLINE vint add_four_lanes(vint sums) {
 INLINE vint add_halves(vint sums) { return _mm256_add_epi16(sums, _mm256_permute2x128_si256(sums, sums, 1)); }
 
 // Reorders the quants, and sets `may_overflow` and the biases.
-INLINE void pair_panel(struct layout f, struct panel *panel) {
-    pair_columns(f.small_columns, panel->quants, false);
-    const int span = with_fast_sums(f).span;
+INLINE void pair_panel(struct layout layout, struct panel *panel) {
+    pair_columns(layout.subblock_columns, panel->quants, false);
+    const int span = with_fast_sums(layout).span;
     const vbytes ones = _mm256_set1_epi8(1);
-    vint sums[PANEL_UNITS], most = i_all(0);
+    vint sums[PANEL_UNITS];
+    vint largest = i_all(0);
     UNROLL for (int i = 0; i < PANEL_COLUMNS / span; i++) {
-        vint sum = i_all(0), size = i_all(0);
+        vint sum = i_all(0);
+        vint magnitude = i_all(0);
         UNROLL for (int first = i * span; first < (i + 1) * span; first += VECTOR_BYTES) {
             const vbytes quants = b_load((const uint8_t *)panel->quants + first);
-            sum = pair_dot(sum, ones, quants), size = pair_dot(size, ones, _mm256_abs_epi8(quants));
+            sum = pair_dot(sum, ones, quants);
+            magnitude = pair_dot(magnitude, ones, _mm256_abs_epi8(quants));
         }
-        sums[i] = add_four_lanes(sum), size = add_halves(add_four_lanes(size));
+        sums[i] = add_four_lanes(sum);
+        magnitude = add_halves(add_four_lanes(magnitude));
         // Levels that are never negative meet either all the positive quants at worst, or all the negative ones.
-        if (!f.zero) size = _mm256_avg_epu16(size, _mm256_abs_epi16(add_halves(sums[i])));
-        most = _mm256_max_epi16(most, size);
+        if (!layout.zero) magnitude = _mm256_avg_epu16(magnitude, _mm256_abs_epi16(add_halves(sums[i])));
+        largest = _mm256_max_epi16(largest, magnitude);
     }
-    const vint limit = _mm256_set1_epi16(INT16_MAX / largest_level(f));
-    panel->may_overflow = can_overflow(f) && _mm256_movemask_epi8(_mm256_cmpgt_epi16(most, limit));
-    if (f.zero)  // Then a long span is one vector, and a short one is half of it.
+    const vint limit = _mm256_set1_epi16(INT16_MAX / largest_level(layout));
+    panel->may_overflow = can_overflow(layout) && _mm256_movemask_epi8(_mm256_cmpgt_epi16(largest, limit));
+    if (layout.zero)  // Then a long span is one vector, and a short one is half of it.
         UNROLL for (int i = 0; i < PANEL_COLUMNS / span; i++) {
-            const vint halves = _mm256_mullo_epi16(sums[i], _mm256_set1_epi16(-f.zero));
+            const vint half_biases = _mm256_mullo_epi16(sums[i], _mm256_set1_epi16(-layout.zero));
             if (panel->may_overflow) {
-                panel->biases[2 * i] = _mm256_extract_epi32(halves, 0);
-                panel->biases[2 * i + 1] = _mm256_extract_epi32(halves, 4);
+                panel->biases[2 * i] = _mm256_extract_epi32(half_biases, 0);
+                panel->biases[2 * i + 1] = _mm256_extract_epi32(half_biases, 4);
             } else {
-                panel->biases[i] = _mm256_extract_epi32(add_halves(halves), 0);
+                panel->biases[i] = _mm256_extract_epi32(add_halves(half_biases), 0);
             }
         }
 }
 
-// For decoded weights, whose spans are half a vector. Sets `may_overflow`, or else narrows the biases to pairs.
-INLINE void narrow_biases(struct layout f, struct panel *panel) {
+// Sets `may_overflow`, or else turns the biases into pairs of 16 bits. It is for decoded weights, whose spans are half
+// a vector.
+INLINE void pair_biases(struct layout layout, struct panel *panel) {
     const vbytes ones = _mm256_set1_epi8(1);
-    vint sums[PANEL_UNITS], most = i_all(0);
+    vint sums[PANEL_UNITS];
+    vint largest = i_all(0);
     UNROLL for (int u = 0; u < PANEL_UNITS; u++) {
         const vbytes quants = b_load((const uint8_t *)panel->quants + u * UNIT_COLUMNS);
-        sums[u] = _mm256_mullo_epi16(add_four_lanes(pair_products(ones, quants)), _mm256_set1_epi16(-f.zero));
-        most = _mm256_max_epi16(most, add_four_lanes(pair_products(ones, _mm256_abs_epi8(quants))));
+        sums[u] = _mm256_mullo_epi16(add_four_lanes(pair_products(ones, quants)), _mm256_set1_epi16(-layout.zero));
+        largest = _mm256_max_epi16(largest, add_four_lanes(pair_products(ones, _mm256_abs_epi8(quants))));
     }
-    const vint limit = _mm256_set1_epi16(INT16_MAX / largest_level(f));
-    panel->may_overflow = _mm256_movemask_epi8(_mm256_cmpgt_epi16(most, limit));
+    const vint limit = _mm256_set1_epi16(INT16_MAX / largest_level(layout));
+    panel->may_overflow = _mm256_movemask_epi8(_mm256_cmpgt_epi16(largest, limit));
     if (panel->may_overflow) return;
     UNROLL for (int u = 0; u < PANEL_UNITS; u++) {
         panel->biases[2 * u] = _mm256_extract_epi32(sums[u], 0);

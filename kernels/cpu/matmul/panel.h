@@ -32,25 +32,30 @@ struct panel {
 };
 
 // How many groups of columns, each with an s of its own, one long span covers.
-INLINE int scales_in_span(struct layout f) { return pairs_columns(f) ? 2 : 1; }
+INLINE int scales_in_span(struct layout layout) { return pairs_columns(layout) ? 2 : 1; }
 
 // The layout as tiles take it for a panel that cannot overflow: with the longest spans that the scales allow, and with
 // 16-bit sums wherever the instruction set has those.
-INLINE struct layout with_fast_sums(struct layout f) {
-    if (PAIR_SUMS && f.is_decoded) f.span = 16, f.needs_32bit_sums = false;
-    else if (sums_panels(f)) f.span = scales_in_span(f) * f.small_columns;
-    return f;
+INLINE struct layout with_fast_sums(struct layout layout) {
+    if (PAIR_SUMS && layout.is_decoded) {
+        layout.span = 16;
+        layout.needs_32bit_sums = false;
+    } else if (sums_panels(layout)) {
+        layout.span = scales_in_span(layout) * layout.subblock_columns;
+    }
+    return layout;
 }
 
-// In size, once the zero point is taken off.
-INLINE int largest_level(struct layout f) {
-    if (!f.is_decoded) return max_int(f.zero, (1 << (f.low_bits + f.high_bits)) - 1 - f.zero);
+// The largest magnitude of a weight's level, once the zero point is taken off.
+INLINE int largest_level(struct layout layout) {
+    if (!layout.is_decoded) return max_int(layout.zero, (1 << (layout.low_bits + layout.high_bits)) - 1 - layout.zero);
     int largest = 1;
-    for (int i = 0; f.levels && i < 8; i++) largest = max_int(largest, f.levels[i]);
+    for (int i = 0; layout.levels && i < 8; i++) largest = max_int(largest, layout.levels[i]);
     return largest;
 }
 
 // Whether any activations could overflow those sums.
-INLINE bool can_overflow(struct layout f) {
-    return PAIR_SUMS && sums_panels(f) && with_fast_sums(f).span / 2 * largest_level(f) * 127 > INT16_MAX;
+INLINE bool can_overflow(struct layout layout) {
+    return PAIR_SUMS && sums_panels(layout) &&
+           with_fast_sums(layout).span / 2 * largest_level(layout) * 127 > INT16_MAX;
 }

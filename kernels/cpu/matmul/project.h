@@ -19,12 +19,14 @@ INLINE bool shares_inputs(const struct project_op *op, int m) {
     return m && op->matrices[m].format == op->matrices[m - 1].format;
 }
 
-// A piece is some whole panels of one row.
+// A task of the first loop: norms and quantises a piece of one row, which is some whole panels.
 static void prepare_piece(const void *context, int index) {
     const struct projection *job = context;
     const struct project_op *op = job->op;
-    const int row = index / job->pieces, piece = index % job->pieces;
-    const int columns = op->x.width, panels = divide_up(columns, PANEL_COLUMNS);
+    const int row = index / job->pieces;
+    const int piece = index % job->pieces;
+    const int columns = op->x.width;
+    const int panels = divide_up(columns, PANEL_COLUMNS);
     const int first = share_start(panels, job->pieces, piece) * PANEL_COLUMNS;
     const int end = min_int(columns, share_start(panels, job->pieces, piece + 1) * PANEL_COLUMNS);
     float *x = job->inputs[0].floats + (size_t)row * columns;
@@ -33,11 +35,15 @@ static void prepare_piece(const void *context, int index) {
         if (!shares_inputs(op, m)) prepare_input(op->matrices[m].format, &job->inputs[m], row, x, first, end);
 }
 
+// A task of the second loop: multiplies one strip by one chunk of rows, and applies the bias, cap and mode.
 static void project_strip(const void *context, int index) {
     const struct projection *job = context;
     const struct project_op *op = job->op;
-    const int first = index / job->strips * job->chunk_rows, rows = min_int(job->chunk_rows, job->rows - first);
-    int strip = index % job->strips, m = 0, column = 0;
+    const int first = index / job->strips * job->chunk_rows;
+    const int rows = min_int(job->chunk_rows, job->rows - first);
+    int strip = index % job->strips;
+    int m = 0;
+    int column = 0;
     for (; strip * STRIP_ROWS >= op->matrices[m].rows; m++) {
         strip -= divide_up(op->matrices[m].rows, STRIP_ROWS);
         column += op->matrices[m].rows;
@@ -55,7 +61,8 @@ static void project_strip(const void *context, int index) {
     op = &own;
     for (int r = 0; r < rows; r++, out += op->out.width)
         UNROLL for (int half = 0; half < HALVES; half++) {
-            const int lane = LANES * half, left = width - lane;
+            const int lane = LANES * half;
+            const int left = width - lane;
             if (left <= 0) break;
             vfloat value = totals[r][half];
             if (op->bias) value = f_add(value, f_load_some(op->bias + column + lane, left, 0));
@@ -67,7 +74,7 @@ static void project_strip(const void *context, int index) {
         }
 }
 
-// The parts of its scratch space: the normed rows, and then each matrix's panels.
+// Sizes the parts of a projection's scratch space: the normed rows, and then each matrix's panels.
 static void projection_sizes(const struct project_op *op, size_t sizes[PROJECTION_PARTS]) {
     sizes[0] = op->norm ? sizeof(float) * *op->x.rows * op->x.width : 0;
     for (int m = 0; m < MAX_MATRICES; m++) {
@@ -76,6 +83,7 @@ static void projection_sizes(const struct project_op *op, size_t sizes[PROJECTIO
     }
 }
 
+// Runs a projection in scratch space that the caller has found.
 static void project_in(struct device *device, const struct project_op *op, void *const parts[PROJECTION_PARTS]) {
     struct projection job = {.op = op, .rows = *op->x.rows};
     for (int m = 0; m < op->matrix_count; m++) {

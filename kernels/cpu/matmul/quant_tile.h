@@ -34,59 +34,66 @@ struct partial {
     vmins mins[QUANT_TILE_ROWS][HALVES];
 };
 
-INLINE void unpack_scales(struct layout f, const uint8_t *weights, struct unpacked *unpacked) {
-    if (!sums_panels(f)) {
-        unpack_unit_factors(f, weights, unpacked->factors);
+// Unpacks a panel's scales and mins, once for all its tiles.
+INLINE void unpack_scales(struct layout layout, const uint8_t *weights, struct unpacked *unpacked) {
+    if (!sums_panels(layout)) {
+        unpack_unit_factors(layout, weights, unpacked->factors);
         return;
     }
     UNROLL for (int half = 0; half < HALVES; half++) {
-        UNROLL for (int i = 0; i < scale_count(f); i += scales_in_span(f))
-            unpacked->scales[i / scales_in_span(f)][half] = span_scale(f, unpack_small(f, weights, i / 4, half), i % 4);
-        UNROLL for (int i = 0; i < f.has_min * scale_count(f); i += MINS_AT_ONCE)
+        UNROLL for (int i = 0; i < scale_count(layout); i += scales_in_span(layout))
+            unpacked->scales[i / scales_in_span(layout)][half] =
+                span_scale(layout, unpack_subscales(layout, weights, i / 4, half), i % 4);
+        const int min_count = layout.has_min * scale_count(layout);  // 0 for a format without mins
+        UNROLL for (int i = 0; i < min_count; i += MINS_AT_ONCE)
             unpacked->mins[i / MINS_AT_ONCE][half] =
-                pick_mins(unpack_small(f, weights, (scale_count(f) + i) / 4, half), i % 4);
+                pick_mins(unpack_subscales(layout, weights, (scale_count(layout) + i) / 4, half), i % 4);
     }
 }
 
 // Adds the products of four columns to a span's sums, or starts them.
-INLINE void sum_group(struct layout f, int rows, enum source source, const uint8_t *weights, struct unpacked *unpacked,
-                      const struct panel *x, int u, int group, int span, bool is_first, vint sums[][HALVES]) {
+INLINE void sum_group(struct layout layout, int rows, enum source source, const uint8_t *weights,
+                      struct unpacked *unpacked, const struct panel *x, int u, int group, int span, bool is_first,
+                      vint sums[][HALVES]) {
     vbytes quants[HALVES];
     UNROLL for (int half = 0; half < HALVES; half++) {
         vbytes *kept = &unpacked->quants[u][HALVES * group + half];
-        quants[half] = source == REUSE ? *kept : unpack_quants(f, unit_of(f, weights, u), HALVES * group + half);
+        quants[half] =
+            source == REUSE ? *kept : unpack_quants(layout, unit_of(layout, weights, u), HALVES * group + half);
         if (source == UNPACK_AND_KEEP) *kept = quants[half];
     }
     UNROLL for (int r = 0; r < rows; r++) {
         const vbytes inputs = b_repeat(x[r].quants + u * UNIT_COLUMNS + 4 * group);
         UNROLL for (int half = 0; half < HALVES; half++)
-            sums[r][half] = !is_first          ? sum_add(f, sums[r][half], quants[half], inputs)
-                            : unpacked_zero(f) ? sum_add(f, i_repeat(&x[r].biases[span]), quants[half], inputs)
-                                               : sum_first(f, quants[half], inputs);
+            sums[r][half] =
+                !is_first               ? sum_add(layout, sums[r][half], quants[half], inputs)
+                : unpacked_zero(layout) ? sum_add(layout, i_repeat(&x[r].biases[span]), quants[half], inputs)
+                                        : sum_first(layout, quants[half], inputs);
     }
 }
 
 // Adds a unit's sums to the totals, without `sums_panels`.
-INLINE void add_unit(struct layout f, int rows, const uint8_t *weights, const struct unpacked *unpacked,
+INLINE void add_unit(struct layout layout, int rows, const uint8_t *weights, const struct unpacked *unpacked,
                      const struct panel *x, int u, vint sums[][HALVES], vfloat totals[][HALVES]) {
     UNROLL for (int half = 0; half < HALVES; half++) {
-        const vfloat d = unit_factor(f, weights, unpacked->factors, u, half);
-        vfloat min = f.has_min ? block_factor(weights + u * block_bytes(f) + FACTOR_BYTES, half) : d;
-        if (f.has_min && f.zero) min = f_fma(d, f_all(f.zero), min);
+        const vfloat d = unit_factor(layout, weights, unpacked->factors, u, half);
+        vfloat min = layout.has_min ? block_factor(weights + u * block_bytes(layout) + FACTOR_BYTES, half) : d;
+        if (layout.has_min && layout.zero) min = f_fma(d, f_all(layout.zero), min);
         UNROLL for (int r = 0; r < rows; r++) {
             const vfloat total = f_fma(sum_as_float(sums[r][half]), f_mul(d, f_all(x[r].scales[u])), totals[r][half]);
-            totals[r][half] = f.has_min ? f_fma(min, f_all(x[r].unit_sums[u]), total) : total;
+            totals[r][half] = layout.has_min ? f_fma(min, f_all(x[r].unit_sums[u]), total) : total;
         }
     }
 }
 
 // Adds a span's sums to `partial`, with `sums_panels`.
-INLINE void add_span(struct layout f, int rows, const struct unpacked *unpacked, unsigned span, vint sums[][HALVES],
-                     struct partial *partial) {
+INLINE void add_span(struct layout layout, int rows, const struct unpacked *unpacked, unsigned span,
+                     vint sums[][HALVES], struct partial *partial) {
     UNROLL for (int half = 0; half < HALVES; half++) {
-        const vint scale = unpacked->scales[span / (scales_in_span(f) * f.small_columns / f.span)][half];
+        const vint scale =
+            unpacked->scales[span / (scales_in_span(layout) * layout.subblock_columns / layout.span)][half];
         UNROLL for (int r = 0; r < rows; r++)
-            partial->scaled[r][half] = add_scaled(f, partial->scaled[r][half], sums[r][half], scale);
+            partial->scaled[r][half] = add_scaled(layout, partial->scaled[r][half], sums[r][half], scale);
     }
     if (rows > 2) SPILL(*partial);
 }
@@ -101,21 +108,22 @@ INLINE vmins add_mins(vmins mins, const struct unpacked *unpacked, const struct 
 
 // Whether each of a tile's units works out one of its mins, which are then as many. Their float multiplications
 // so run beside the integer ones.
-INLINE bool has_mins_in_loop(struct layout f, int rows) {
-    return !WORD_DOTS && sums_panels(f) && f.has_min && rows * HALVES == PANEL_UNITS;
+INLINE bool has_mins_in_loop(struct layout layout, int rows) {
+    return !WORD_DOTS && sums_panels(layout) && layout.has_min && rows * HALVES == PANEL_UNITS;
 }
 
-INLINE void add_panel(struct layout f, int rows, const uint8_t *weights, const struct unpacked *unpacked,
+// Adds a whole panel's integer sums to the totals, with `sums_panels`.
+INLINE void add_panel(struct layout layout, int rows, const uint8_t *weights, const struct unpacked *unpacked,
                       const struct partial *partial, const struct panel *x, vfloat totals[][HALVES]) {
     UNROLL for (int half = 0; half < HALVES; half++) {
         const vfloat d = block_factor(weights, half);
-        const vfloat min = f.has_min ? f_sub(f_all(0.0f), block_factor(weights + FACTOR_BYTES, half)) : d;
+        const vfloat min = layout.has_min ? f_sub(f_all(0.0f), block_factor(weights + FACTOR_BYTES, half)) : d;
         UNROLL for (int r = 0; r < rows; r++) {
             vfloat block = f_mul(f_from_int(partial->scaled[r][half]), d);
-            if (f.has_min) {
-                const vmins mins = has_mins_in_loop(f, rows)
+            if (layout.has_min) {
+                const vmins mins = has_mins_in_loop(layout, rows)
                                        ? partial->mins[r][half]
-                                       : add_mins(no_mins(), unpacked, x + r, half, 0, scale_count(f));
+                                       : add_mins(no_mins(), unpacked, x + r, half, 0, scale_count(layout));
                 block = f_fma(mins_as_float(mins), min, block);
             }
             totals[r][half] = f_fma(block, f_all(x[r].scale), totals[r][half]);
@@ -131,10 +139,12 @@ INLINE void prefetch_for_unit(const uint8_t *weights, struct prefetch_plan fetch
 }
 
 // totals[r] += the panel's weights · x[r]
-INLINE void quant_tile(struct layout f, int rows, enum source source, const uint8_t *weights, struct unpacked *unpacked,
-                       const struct panel *x, int units, vfloat totals[][HALVES], struct prefetch_plan fetch) {
-    const int step_units = divide_up(f.span, UNIT_COLUMNS), step_columns = step_units * UNIT_COLUMNS;
-    const bool holds_totals = TOTALS_IN_REGISTERS && !sums_panels(f);
+INLINE void quant_tile(struct layout layout, int rows, enum source source, const uint8_t *weights,
+                       struct unpacked *unpacked, const struct panel *x, int units, vfloat totals[][HALVES],
+                       struct prefetch_plan fetch) {
+    const int step_units = divide_up(layout.span, UNIT_COLUMNS);
+    const int step_columns = step_units * UNIT_COLUMNS;
+    const bool holds_totals = TOTALS_IN_REGISTERS && !sums_panels(layout);
     if (rows == QUANT_TILE_ROWS) FREE_REGISTERS();
     struct partial partial;
     vfloat held[QUANT_TILE_ROWS][HALVES];
@@ -148,36 +158,38 @@ INLINE void quant_tile(struct layout f, int rows, enum source source, const uint
         vint sums[QUANT_TILE_ROWS][HALVES];
         vmins mins = no_mins();
         UNROLL for (int column = 0; column < step_columns; column += 4) {
-            const unsigned u = step * step_units + column / UNIT_COLUMNS, group = column / 4 % UNIT_GROUPS;
-            const unsigned span = step * (step_columns / f.span) + column / f.span;
+            const unsigned u = step * step_units + column / UNIT_COLUMNS;
+            const unsigned group = column / 4 % UNIT_GROUPS;
+            const unsigned span = step * (step_columns / layout.span) + column / layout.span;
             if (group == 0) prefetch_for_unit(weights, fetch, u);
-            sum_group(f, rows, source, weights, unpacked, x, u, group, span, column % f.span == 0, sums);
-            if (has_mins_in_loop(f, rows)) {
-                const int count = scale_count(f) / UNIT_GROUPS;
+            sum_group(layout, rows, source, weights, unpacked, x, u, group, span, column % layout.span == 0, sums);
+            if (has_mins_in_loop(layout, rows)) {
+                const int count = scale_count(layout) / UNIT_GROUPS;
                 mins = add_mins(group ? mins : no_mins(), unpacked, x + u / HALVES, u % HALVES, group * count,
                                 (group + 1) * count);
                 PIN(mins);
                 if (group == UNIT_GROUPS - 1) partial.mins[u / HALVES][u % HALVES] = mins;
             }
-            if ((column + 4) % f.span) continue;
-            if (sums_panels(f)) add_span(f, rows, unpacked, span, sums, &partial);
-            else add_unit(f, rows, weights, unpacked, x, u, sums, holds_totals ? held : totals);
+            if ((column + 4) % layout.span) continue;
+            if (sums_panels(layout)) add_span(layout, rows, unpacked, span, sums, &partial);
+            else add_unit(layout, rows, weights, unpacked, x, u, sums, holds_totals ? held : totals);
         }
     }
 
-    if (sums_panels(f)) add_panel(f, rows, weights, unpacked, &partial, x, totals);
-    UNROLL for (int r = 0; r < rows * holds_totals; r++)
+    if (sums_panels(layout)) add_panel(layout, rows, weights, unpacked, &partial, x, totals);
+    const int held_rows = rows * holds_totals;  // all of them, or none
+    UNROLL for (int r = 0; r < held_rows; r++)
         UNROLL for (int half = 0; half < HALVES; half++) totals[r][half] = held[r][half];
 }
 
 // The prefetching of a panel's only tile, which reads the weights as one stream.
-INLINE struct prefetch_plan stream_prefetch(struct layout f, int rows) {
-    return (struct prefetch_plan){stream_ahead(rows), bytes_per_unit(f), bytes_per_unit(f)};
+INLINE struct prefetch_plan stream_prefetch(struct layout layout, int rows) {
+    return (struct prefetch_plan){stream_ahead(rows), bytes_per_unit(layout), bytes_per_unit(layout)};
 }
 
 // How many of these rows can share the next tile, or 0 if the first may overflow.
-INLINE int next_tile(struct layout f, const struct panel *x, int rows) {
-    if (can_overflow(f))
+INLINE int next_tile(struct layout layout, const struct panel *x, int rows) {
+    if (can_overflow(layout))
         UNROLL for (int r = 0; r < QUANT_TILE_ROWS; r++)
             if (r == rows || __builtin_expect(x[r].may_overflow, 0)) return r;
     return UNPACKS_ONCE ? min_int(rows, QUANT_TILE_ROWS) : next_tile_rows(rows, QUANT_TILE_ROWS);
@@ -186,29 +198,31 @@ INLINE int next_tile(struct layout f, const struct panel *x, int rows) {
 #if UNPACKS_ONCE
 
 // totals[r] += the panel's weights · x[r], for any number of rows.
-INLINE void multiply_panel(struct layout safe, const uint8_t *weights, int units, const struct panel *x,
+INLINE void multiply_panel(struct layout safe_layout, const uint8_t *weights, int units, const struct panel *x,
                            int rows, vfloat totals[][HALVES]) {
-    const struct layout f = with_fast_sums(safe);
+    const struct layout layout = with_fast_sums(safe_layout);
     struct unpacked unpacked;
-    unpack_scales(f, weights, &unpacked);
-#define TILE(f, rows, source, ...) \
-    quant_tile(f, rows, source, weights, &unpacked, x + r, units, totals + r, __VA_ARGS__)
+    unpack_scales(layout, weights, &unpacked);
+#define TILE(layout, rows, source, ...) \
+    quant_tile(layout, rows, source, weights, &unpacked, x + r, units, totals + r, __VA_ARGS__)
     // The first two or four tiles share the fetching of the next panel, which is more than one has time for.
-    const int pace = bytes_per_unit(f) / (rows >= 4 * QUANT_TILE_ROWS ? 4 : 2), share = pace * PANEL_UNITS;
-    const int next = strip_bytes(f, units * UNIT_COLUMNS), last = next + strip_bytes(f, PANEL_COLUMNS) - share;
+    const int pace = bytes_per_unit(layout) / (rows >= 4 * QUANT_TILE_ROWS ? 4 : 2);
+    const int tile_prefetch_bytes = pace * PANEL_UNITS;
+    const int next = strip_bytes(layout, units * UNIT_COLUMNS);
+    const int last = next + strip_bytes(layout, PANEL_COLUMNS) - tile_prefetch_bytes;
     int ahead = 0;  // until the panel is unpacked
     for (int r = 0, count; r < rows; r += max_int(count, 1)) {
-        count = next_tile(f, x + r, rows - r);
+        count = next_tile(layout, x + r, rows - r);
         if (count == QUANT_TILE_ROWS && ahead) {
-            ahead = min_int(ahead + share, last);
-            TILE(f, QUANT_TILE_ROWS, REUSE, (struct prefetch_plan){ahead, pace, bytes_per_unit(f) / 2});
+            ahead = min_int(ahead + tile_prefetch_bytes, last);
+            TILE(layout, QUANT_TILE_ROWS, REUSE, (struct prefetch_plan){ahead, pace, bytes_per_unit(layout) / 2});
         } else if (count == QUANT_TILE_ROWS && rows - r >= 2 * QUANT_TILE_ROWS) {
             ahead = next;
-            TILE(f, QUANT_TILE_ROWS, UNPACK_AND_KEEP, (struct prefetch_plan){ahead, pace, bytes_per_unit(f)});
-        } else if (can_overflow(f) && !count) {
-            TILE(safe, 1, UNPACK, stream_prefetch(f, 1));
+            TILE(layout, QUANT_TILE_ROWS, UNPACK_AND_KEEP, (struct prefetch_plan){ahead, pace, bytes_per_unit(layout)});
+        } else if (can_overflow(layout) && !count) {
+            TILE(safe_layout, 1, UNPACK, stream_prefetch(layout, 1));
         } else {
-            WITH_CONSTANT_ROWS(count, QUANT_TILE_ROWS, TILE(f, ROWS, UNPACK, stream_prefetch(f, ROWS)))
+            WITH_CONSTANT_ROWS(count, QUANT_TILE_ROWS, TILE(layout, ROWS, UNPACK, stream_prefetch(layout, ROWS)))
         }
     }
 #undef TILE
@@ -217,18 +231,20 @@ INLINE void multiply_panel(struct layout safe, const uint8_t *weights, int units
 #else
 
 // totals[r] += the panel's weights · x[r], for any number of rows. Several tiles share the fetching of a later panel.
-INLINE void multiply_panel(struct layout safe, const uint8_t *weights, int units, const struct panel *x,
+INLINE void multiply_panel(struct layout safe_layout, const uint8_t *weights, int units, const struct panel *x,
                            int rows, vfloat totals[][HALVES]) {
-    const struct layout f = with_fast_sums(safe);
+    const struct layout layout = with_fast_sums(safe_layout);
     struct unpacked unpacked;
-    unpack_scales(f, weights, &unpacked);
-    const int tiles = divide_up(rows, QUANT_TILE_ROWS), share = divide_up(bytes_per_unit(f), tiles);
-    const size_t ahead = tiles == 1 ? (size_t)stream_ahead(rows) : strip_bytes(f, PANEL_COLUMNS) + STREAM_AHEAD_BYTES;
-    struct prefetch_plan fetch = {ahead, share, share};
-    for (int r = 0, count; r < rows; r += count, fetch.offset += share * units) {
-        count = next_tile(f, x + r, rows - r);
+    unpack_scales(layout, weights, &unpacked);
+    const int tiles = divide_up(rows, QUANT_TILE_ROWS);
+    const int tile_prefetch_bytes = divide_up(bytes_per_unit(layout), tiles);
+    const size_t ahead =
+        tiles == 1 ? (size_t)stream_ahead(rows) : strip_bytes(layout, PANEL_COLUMNS) + STREAM_AHEAD_BYTES;
+    struct prefetch_plan fetch = {ahead, tile_prefetch_bytes, tile_prefetch_bytes};
+    for (int r = 0, count; r < rows; r += count, fetch.offset += tile_prefetch_bytes * units) {
+        count = next_tile(layout, x + r, rows - r);
         WITH_CONSTANT_ROWS(count, QUANT_TILE_ROWS,
-                           quant_tile(f, ROWS, UNPACK, weights, &unpacked, x + r, units, totals + r, fetch))
+                           quant_tile(layout, ROWS, UNPACK, weights, &unpacked, x + r, units, totals + r, fetch))
     }
 }
 

@@ -33,33 +33,35 @@ INLINE vint lane_sums(const vint quants[], int columns) {
 // Their total, which a float holds exactly. NaN rounds to any integer, so those are cut to a quant's size.
 INLINE float quants_total(vint sums) { return f_sum(f_max(f_min(f_from_int(sums), f_all(512)), f_all(-512))); }
 
-INLINE int32_t zero_point_bias(struct layout f, vint sums) {
+// What a span's sum starts from, to take off what the weights' zero point adds to it.
+INLINE int32_t zero_point_bias(struct layout layout, vint sums) {
 #if PAIR_SUMS
-    if (has_pair_sums(f)) return pair_bias(sums, f.zero);
+    if (has_pair_sums(layout)) return pair_bias(sums, layout.zero);
 #endif
-    return -unpacked_zero(f) * (int32_t)quants_total(sums);
+    return -unpacked_zero(layout) * (int32_t)quants_total(sums);
 }
 
-INLINE void quantise_panel(struct layout f, const float *x, int units, struct panel *out) {
-    const int group_columns = sums_panels(f) ? f.small_columns : UNIT_COLUMNS;
+// Quantises `units` units of one row, with the sums and biases that weights of this layout need.
+INLINE void quantise_panel(struct layout layout, const float *x, int units, struct panel *out) {
+    const int group_columns = sums_panels(layout) ? layout.subblock_columns : UNIT_COLUMNS;
     vfloat inverse = f_all(0.0f);
-    if (sums_panels(f)) out->scale = block_scale(x, PANEL_COLUMNS, &inverse) / (1 << f.d_shift);
+    if (sums_panels(layout)) out->scale = block_scale(x, PANEL_COLUMNS, &inverse) / (1 << layout.d_shift);
     for (int u = 0; u < units; u++, x += UNIT_COLUMNS) {
-        if (!sums_panels(f)) out->scales[u] = block_scale(x, UNIT_COLUMNS, &inverse);
+        if (!sums_panels(layout)) out->scales[u] = block_scale(x, UNIT_COLUMNS, &inverse);
         vint quants[UNIT_VECTORS];
         round_unit(x, inverse, quants);
         i_store_bytes(out->quants + u * UNIT_COLUMNS, quants);
         UNROLL for (int column = 0; column < UNIT_COLUMNS; column += group_columns) {
             const int group = (u * UNIT_COLUMNS + column) / group_columns;
             const vint sums = lane_sums(quants + column / LANES, group_columns);
-            if (f.has_min && sums_panels(f)) out->sums[group] = (quant_sum)quants_total(sums);
-            else if (f.has_min) out->unit_sums[u] = quants_total(sums) * out->scales[u];
-            if (unpacked_zero(f) && !pairs_columns(f)) out->biases[group] = zero_point_bias(f, sums);
+            if (layout.has_min && sums_panels(layout)) out->sums[group] = (quant_sum)quants_total(sums);
+            else if (layout.has_min) out->unit_sums[u] = quants_total(sums) * out->scales[u];
+            if (unpacked_zero(layout) && !pairs_columns(layout)) out->biases[group] = zero_point_bias(layout, sums);
         }
     }
-    if (f.index_bits) pair_columns(8, out->quants, false);  // as formats/decoded.h leaves the weights
+    if (layout.index_bits) pair_columns(8, out->quants, false);  // as formats/decoded.h leaves the weights
 #if PAIR_SUMS
-    if (pairs_columns(f)) pair_panel(f, out);
-    if (f.is_decoded) narrow_biases(f, out);
+    if (pairs_columns(layout)) pair_panel(layout, out);
+    if (layout.is_decoded) pair_biases(layout, out);
 #endif
 }

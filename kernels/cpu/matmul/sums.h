@@ -7,19 +7,21 @@
 #include "matmul/panel.h"
 #include "simd/vectors.h"
 
-INLINE vint sum_add(struct layout f, vint sum, vbytes weights, vbytes inputs) {
+// Adds the products of four columns to a sum.
+INLINE vint sum_add(struct layout layout, vint sum, vbytes weights, vbytes inputs) {
 #if PAIR_SUMS
-    if (has_pair_sums(f)) return pair_dot(sum, weights, inputs);
+    if (has_pair_sums(layout)) return pair_dot(sum, weights, inputs);
 #endif
-    (void)f;
+    (void)layout;
     return i_dot(sum, weights, inputs);
 }
 
-INLINE vint sum_first(struct layout f, vbytes weights, vbytes inputs) {
+// Starts a sum with them.
+INLINE vint sum_first(struct layout layout, vbytes weights, vbytes inputs) {
 #if PAIR_SUMS
-    if (has_pair_sums(f)) return pair_products(weights, inputs);
+    if (has_pair_sums(layout)) return pair_products(weights, inputs);
 #endif
-    return sum_add(f, i_all(0), weights, inputs);
+    return sum_add(layout, i_all(0), weights, inputs);
 }
 
 INLINE vfloat sum_as_float(vint sum) {
@@ -30,27 +32,28 @@ INLINE vfloat sum_as_float(vint sum) {
 }
 
 // Whether a span's sum is always a signed 16-bit word, so that one instruction can scale it and add it up.
-INLINE bool has_word_sums(struct layout f) {
-    return WORD_DOTS && !f.is_decoded && f.span * largest_level(f) * 127 <= INT16_MAX;
+INLINE bool has_word_sums(struct layout layout) {
+    return WORD_DOTS && !layout.is_decoded && layout.span * largest_level(layout) * 127 <= INT16_MAX;
 }
 
 // A long span's scale as `add_scaled` takes it, from the byte that holds its first s.
-INLINE vint span_scale(struct layout f, vbytes four, int byte) {
+INLINE vint span_scale(struct layout layout, vbytes four, int byte) {
 #if PAIR_SUMS
-    if (pairs_columns(f)) return f.has_min ? b_pick_unsigned_pair(four, byte) : b_pick_pair(four, byte);
+    if (pairs_columns(layout)) return layout.has_min ? b_pick_unsigned_pair(four, byte) : b_pick_pair(four, byte);
 #endif
-    if (f.has_min) return b_pick_unsigned(four, byte);
-    return has_word_sums(f) ? i_and(b_pick(four, byte), i_all(0xffff)) : b_pick(four, byte);
+    if (layout.has_min) return b_pick_unsigned(four, byte);
+    return has_word_sums(layout) ? i_and(b_pick(four, byte), i_all(0xffff)) : b_pick(four, byte);
 }
 
-INLINE vint add_scaled(struct layout f, vint total, vint sum, vint scale) {
+// Adds a span's sum, times its scale, to a panel's total.
+INLINE vint add_scaled(struct layout layout, vint total, vint sum, vint scale) {
 #if PAIR_SUMS
-    if (pairs_columns(f)) return i_add(total, pair_total(sum, scale));
-    if (has_pair_sums(f)) return i_add(total, pair_total(sum, i_or(scale, i_shift(scale, 16))));
+    if (pairs_columns(layout)) return i_add(total, pair_total(sum, scale));
+    if (has_pair_sums(layout)) return i_add(total, pair_total(sum, i_or(scale, i_shift(scale, 16))));
 #elif WORD_DOTS
-    if (has_word_sums(f)) return i_dot_words(total, sum, scale);
+    if (has_word_sums(layout)) return i_dot_words(total, sum, scale);
 #endif
-    (void)f;
+    (void)layout;
     return i_add(total, i_mul(sum, scale));
 }
 

@@ -28,17 +28,18 @@ enum { CACHE_LINE = 64 };
 INLINE int min_int(int a, int b) { return a < b ? a : b; }
 INLINE int max_int(int a, int b) { return a > b ? a : b; }
 INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
+// Rounds a size up to whole cache lines.
 INLINE size_t whole_lines(size_t bytes) { return (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE; }
 
 // Where share `index` begins, when `count` things are cut into `shares` of nearly one size.
 INLINE int share_start(int count, int shares, int index) { return (int)((int64_t)count * index / shares); }
 
-// The address may lie past the end of its array, which a prefetch allows and a pointer does not.
+// Prefetches one cache line. It may lie past the end of its array, which a prefetch allows and a pointer does not.
 INLINE void prefetch_line(const void *base, size_t offset) {
     __builtin_prefetch((const void *)((uintptr_t)base + offset));
 }
 
-// For a number of bytes that is known when compiling.
+// Prefetches a number of bytes that is known when compiling.
 INLINE void prefetch(const void *base, size_t offset, int bytes) {
     UNROLL for (int line = 0; line < bytes; line += CACHE_LINE) prefetch_line(base, offset + line);
 }

@@ -4,7 +4,7 @@
 #include "runtime/base.h"
 #include "runtime/pool.h"
 
-// False if there was no memory for scratch space.
+// Runs one kind of operation on its struct of arguments. False if there was no memory for scratch space.
 typedef bool operation(struct device *device, const void *args);
 
 struct device {
@@ -15,7 +15,7 @@ struct device {
     size_t scratch_bytes;
 };
 
-// NULL if the threads cannot start. treadle_close frees it.
+// Starts a device, which treadle_close frees. NULL if the threads cannot start.
 struct device *device_open(operation *const operations[OP_COUNT], int threads);
 
 // Divides the scratch space into `count` parts of these sizes, each aligned to a cache line. They last until the
@@ -26,5 +26,5 @@ bool device_scratch(struct device *device, int count, const size_t sizes[], void
 // A few threads gain less from sharing one row than it costs to hand it to them.
 INLINE int pieces_per_row(const struct device *device, int rows, int most) {
     enum { FEW_THREADS = 4 };
-    return device->threads <= FEW_THREADS || !rows ? 1 : min_int(most, divide_up(2 * device->threads, rows));
+    return device->threads <= FEW_THREADS || rows == 0 ? 1 : min_int(most, divide_up(2 * device->threads, rows));
 }

@@ -36,7 +36,7 @@ INLINE int64_t nanoseconds(void) {
 }
 
 // A short pause in a spinning loop. Arm's `yield` does nothing on a core with one thread, and `isb` does pause.
-INLINE void relax(void) {
+INLINE void cpu_relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -46,18 +46,19 @@ INLINE void relax(void) {
 
 INLINE unsigned event_count(struct event *event) { return atomic_load(&event->count); }
 
-INLINE void announce(struct event *event) {
+// Counts one more event, and wakes whoever sleeps on it.
+INLINE void event_signal(struct event *event) {
     atomic_fetch_add(&event->count, 1);
     if (atomic_load(&event->sleepers)) wake_sleepers(&event->count);
 }
 
-// Returns once the count is no longer `seen`. A waiter first spins, then also offers its core to other threads, and
+// Waits until the count is no longer `seen`. A waiter first spins, then also yields its core to other threads, and
 // sleeps only when the wait is longer than those within a step, or between the steps of a busy worker.
-INLINE void await_event(struct event *event, unsigned seen) {
+INLINE void event_wait(struct event *event, unsigned seen) {
     enum { SPINS_BETWEEN_CLOCKS = 64, YIELD_NANOSECONDS = 50000, SLEEP_NANOSECONDS = 1000000 };
     int64_t start = 0;
     for (unsigned spins = 1; event_count(event) == seen; spins++) {
-        relax();
+        cpu_relax();
         if (spins % SPINS_BETWEEN_CLOCKS) continue;
         const int64_t now = nanoseconds();
         if (!start) start = now;

@@ -1,9 +1,11 @@
-// Each thread is dealt a run of a loop's indices. It takes them one at a time from the front, so that it reads
-// memory in one stream, and then steals from the back of its neighbours' runs. A loop ends when its indices are done,
-// not when every thread has come by, so it waits for a descheduled thread only if that one has taken an index.
+// A work-stealing pool of threads, which run one parallel loop at a time.
 //
-// A thread gives up after a few empty runs in a row, so stealing costs O(threads) a loop, and not their square.
-// The caller looks at every run, so no index is missed.
+// Each thread gets a range of a loop's indices. It takes them one at a time from the front, so that it reads memory in
+// one stream, and then steals from the back of its neighbours' ranges. A loop ends when its indices are done, not when
+// every thread has arrived, so it waits for a descheduled thread only if that one has taken an index.
+//
+// A thread gives up after a few empty ranges in a row, so stealing costs O(threads) a loop, and not their square.
+// The caller looks at every range, so no index is missed.
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <signal.h>
@@ -13,10 +15,11 @@
 #include "runtime/event.h"
 #include "runtime/pool.h"
 
-enum { EMPTY_RUNS_TRIED = 4, STACK_BYTES = 2 << 20 };
+enum { MAX_EMPTY_RANGES = 4, STACK_BYTES = 2 << 20 };
 
-struct member {
-    _Alignas(CACHE_LINE) _Atomic uint64_t run;  // first index | end << 32
+// One thread, with the indices that are still to be taken from it. The first is the caller of pool_for.
+struct pool_thread {
+    _Alignas(CACHE_LINE) _Atomic uint64_t range;  // first index | end << 32
     struct pool *pool;
     pthread_t thread;
 };
@@ -29,39 +32,40 @@ struct pool {
     atomic_bool stopping;
     _Alignas(CACHE_LINE) atomic_int unfinished;
     struct event loop_began, loop_ended;
-    struct member members[];
+    struct pool_thread workers[];
 };
 
-// A run's first or last index, or -1 if it is empty.
-static int take(struct member *member, bool from_front) {
-    uint64_t run = atomic_load(&member->run);
-    while ((uint32_t)run < run >> 32)
-        if (atomic_compare_exchange_weak(&member->run, &run, from_front ? run + 1 : run - (1ull << 32)))
-            return from_front ? (int)(uint32_t)run : (int)(run >> 32) - 1;
+// Removes and returns a range's first or last index, or -1 if it is empty.
+static int take_index(struct pool_thread *worker, bool from_front) {
+    uint64_t range = atomic_load(&worker->range);
+    while ((uint32_t)range < range >> 32)
+        if (atomic_compare_exchange_weak(&worker->range, &range, from_front ? range + 1 : range - (1ull << 32)))
+            return from_front ? (int)(uint32_t)range : (int)(range >> 32) - 1;
     return -1;
 }
 
-// Empties a thread's own run and then those after it, until `patience` in a row had nothing to take.
-// True if this thread finished the loop.
-static bool work(struct pool *pool, int self, int patience) {
+// Runs the tasks of a thread's own range and then of those after it, until `max_empty_ranges` in a row had nothing to
+// take. True if this thread finished the loop.
+static bool run_tasks(struct pool *pool, int self, int max_empty_ranges) {
     int done = 0;
-    for (int step = 0, empty_runs = 0; step < pool->threads && empty_runs < patience; step++) {
-        struct member *member = &pool->members[(self + step) % pool->threads];
+    for (int step = 0, empty_ranges = 0; step < pool->threads && empty_ranges < max_empty_ranges; step++) {
+        struct pool_thread *worker = &pool->workers[(self + step) % pool->threads];
         const int done_before = done;
-        for (int index; (index = take(member, step == 0)) >= 0; done++) pool->task(pool->context, index);
-        empty_runs = done > done_before ? 0 : empty_runs + 1;
+        const bool is_own = step == 0;
+        for (int index; (index = take_index(worker, is_own)) >= 0; done++) pool->task(pool->context, index);
+        empty_ranges = done > done_before ? 0 : empty_ranges + 1;
     }
     return done && atomic_fetch_sub(&pool->unfinished, done) == done;
 }
 
-static void *serve(void *argument) {
-    struct member *member = argument;
-    struct pool *pool = member->pool;
+static void *thread_main(void *argument) {
+    struct pool_thread *worker = argument;
+    struct pool *pool = worker->pool;
     for (;;) {
         const unsigned seen = event_count(&pool->loop_began);
         if (atomic_load(&pool->stopping)) return NULL;
-        if (work(pool, member - pool->members, EMPTY_RUNS_TRIED)) announce(&pool->loop_ended);
-        await_event(&pool->loop_began, seen);
+        if (run_tasks(pool, worker - pool->workers, MAX_EMPTY_RANGES)) event_signal(&pool->loop_ended);
+        event_wait(&pool->loop_began, seen);
     }
 }
 
@@ -76,15 +80,16 @@ void pool_for(struct pool *pool, int count, pool_task *task, const void *context
     atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
     // Rounding up gives the caller the first index, even of a loop that has fewer than the pool has threads.
     for (uint64_t i = 0, threads = pool->threads; i < threads; i++) {
-        const uint64_t first = (count * i + threads - 1) / threads, end = (count * (i + 1) + threads - 1) / threads;
-        atomic_store_explicit(&pool->members[i].run, first | end << 32, memory_order_release);
+        const uint64_t first = (count * i + threads - 1) / threads;
+        const uint64_t end = (count * (i + 1) + threads - 1) / threads;
+        atomic_store_explicit(&pool->workers[i].range, first | end << 32, memory_order_release);
     }
-    announce(&pool->loop_began);
-    if (!work(pool, 0, pool->threads)) await_event(&pool->loop_ended, seen);
+    event_signal(&pool->loop_began);
+    if (!run_tasks(pool, 0, pool->threads)) event_wait(&pool->loop_ended, seen);
 }
 
 struct pool *pool_start(int threads) {
-    size_t bytes = sizeof(struct pool) + threads * sizeof(struct member);
+    size_t bytes = sizeof(struct pool) + threads * sizeof(struct pool_thread);
     struct pool *pool = aligned_alloc(CACHE_LINE, bytes);
     if (!pool) return NULL;
     memset(pool, 0, bytes);
@@ -100,9 +105,9 @@ struct pool *pool_start(int threads) {
     sigaddset(&blocked, SIGTERM);
     pthread_sigmask(SIG_BLOCK, &blocked, &previous);
     for (pool->started = 1; pool->started < threads; pool->started++) {
-        struct member *member = &pool->members[pool->started];
-        member->pool = pool;
-        if (pthread_create(&member->thread, &attributes, serve, member)) break;
+        struct pool_thread *worker = &pool->workers[pool->started];
+        worker->pool = pool;
+        if (pthread_create(&worker->thread, &attributes, thread_main, worker)) break;
     }
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     pthread_attr_destroy(&attributes);
@@ -114,7 +119,7 @@ struct pool *pool_start(int threads) {
 
 void pool_stop(struct pool *pool) {
     atomic_store(&pool->stopping, true);
-    announce(&pool->loop_began);
-    for (int i = 1; i < pool->started; i++) pthread_join(pool->members[i].thread, NULL);
+    event_signal(&pool->loop_began);
+    for (int i = 1; i < pool->started; i++) pthread_join(pool->workers[i].thread, NULL);
     free(pool);
 }

@@ -18,17 +18,17 @@ INLINE vfloat f_load_half(const uint16_t *p) {
     float16x8_t halves = vreinterpretq_f16_u16(vld1q_u16(p));
     return (vfloat){vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
 }
-INLINE vfloat widen_tops(uint16x8_t tops) {
+INLINE vfloat floats_from_high_halves(uint16x8_t tops) {
     return (vfloat){vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(tops), 16)),
                     vreinterpretq_f32_u32(vshll_high_n_u16(tops, 16))};
 }
-INLINE vfloat f_load_bfloat(const uint16_t *p) { return widen_tops(vld1q_u16(p)); }
+INLINE vfloat f_load_bfloat(const uint16_t *p) { return floats_from_high_halves(vld1q_u16(p)); }
 INLINE vfloat f_load_bytes(const int8_t *p) {
-    int16x8_t wide = vmovl_s8(vld1_s8(p));
-    return (vfloat){vcvtq_f32_s32(vmovl_s16(vget_low_s16(wide))), vcvtq_f32_s32(vmovl_high_s16(wide))};
+    int16x8_t shorts = vmovl_s8(vld1_s8(p));
+    return (vfloat){vcvtq_f32_s32(vmovl_s16(vget_low_s16(shorts))), vcvtq_f32_s32(vmovl_high_s16(shorts))};
 }
 INLINE vfloat f_load_exponents(const uint8_t *p) {
-    return widen_tops(vshll_n_u8(vqsub_u8(vld1_u8(p), vdup_n_u8(1)), 7));
+    return floats_from_high_halves(vshll_n_u8(vqsub_u8(vld1_u8(p), vdup_n_u8(1)), 7));
 }
 INLINE void f_store(float *p, vfloat a) {
     vst1q_f32(p, a.low);
@@ -89,8 +89,8 @@ INLINE int32x4_t shifted(int32x4_t a, int32x4_t n) {
 INLINE vint i_shift(vint a, int n) { return BOTH_2(vint, shifted, a, i_all(n)); }
 INLINE vint i_load(const void *p) { return (vint){vld1q_s32(p), vld1q_s32((const int32_t *)p + 4)}; }
 INLINE vint i_load_bytes(const uint8_t *p) {
-    int16x8_t wide = vreinterpretq_s16_u16(vmovl_u8(vld1_u8(p)));
-    return (vint){vmovl_s16(vget_low_s16(wide)), vmovl_high_s16(wide)};
+    int16x8_t shorts = vreinterpretq_s16_u16(vmovl_u8(vld1_u8(p)));
+    return (vint){vmovl_s16(vget_low_s16(shorts)), vmovl_high_s16(shorts)};
 }
 INLINE void i_store_bytes(int8_t *p, const vint a[4]) {
     UNROLL for (int i = 0; i < 4; i++) vst1_s8(p + 8 * i, vmovn_s16(vmovn_high_s32(vmovn_s32(a[i].low), a[i].high)));

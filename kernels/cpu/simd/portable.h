@@ -1,5 +1,7 @@
 // The vectors that the kernels are written in, in plain C. This file is their definition: the others in this folder
 // give those that their kernels use, with the same bits wherever this one has a fused multiply-add.
+//
+// A function's prefix is its type: f_ for floats, i_ for 32-bit integers and b_ for bytes.
 #pragma once
 
 #include "simd/half.h"

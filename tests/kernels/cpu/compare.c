@@ -34,7 +34,8 @@ static void run(struct device *device, enum op_kind kind, const void *args) {
 static struct matrix matrix_of(struct device *device, enum format format, int rows, int columns, bool extreme) {
     static uint16_t codebook[2048];
     for (int i = 0; i < 2048; i++) codebook[i] = i * 40503;
-    const size_t row_bytes = treadle_row_bytes(format, columns), block = row_block_bytes(layout_of(format));
+    const size_t row_bytes = treadle_row_bytes(format, columns);
+    const size_t block = row_block_bytes(layout_of(format));
     struct matrix matrix = {calloc(treadle_matrix_bytes(format, rows, columns), 1), format, rows, columns, codebook};
     uint8_t *blocks = malloc(rows * row_bytes);
     for (size_t i = 0; i < rows * row_bytes; i++) {
@@ -54,10 +55,13 @@ static struct matrix random_matrix(struct device *device, enum format format, in
 }
 
 static void matmul(struct device *device, FILE *results) {
-    float *x = random_floats(ROWS * WIDTH, 3), *norm = random_floats(WIDTH, 1), *out = random_floats(ROWS * OUT, 1);
-    for (int i = 0; i < ROWS * WIDTH; i += 300) x[i] = 9;  // So that some panels are crowded, and some are not.
+    float *x = random_floats(ROWS * WIDTH, 3);
+    float *norm = random_floats(WIDTH, 1);
+    float *out = random_floats(ROWS * OUT, 1);
+    for (int i = 0; i < ROWS * WIDTH; i += 300) x[i] = 9;  // So that only some panels may overflow 16-bit sums.
     for (enum format format = 0; format < FORMAT_COUNT; format++) {
-        const int block = layout_of(format).columns, columns = block == 1 ? 77 : block == 32 ? 352 : WIDTH;
+        const int block = layout_of(format).columns;
+        const int columns = block == 1 ? 77 : block == 32 ? 352 : WIDTH;
         const struct matrix gate = random_matrix(device, format, OUT, columns);
         const struct matrix up = random_matrix(device, format, OUT, columns);
         for (int32_t rows = 1; rows <= 19; rows++) {
@@ -100,7 +104,12 @@ static void experts(struct device *device, FILE *results) {
 
 static void attend(struct device *device, FILE *results, enum format format) {
     const int width = (HEADS + 2 * KV_HEADS) * DIM;
-    int32_t rows = ROWS, one = 1, positions[ROWS], owners[ROWS] = {0}, starts[] = {0, ROWS}, pages[PAGES];
+    int32_t rows = ROWS;
+    int32_t one = 1;
+    int32_t positions[ROWS];
+    int32_t owners[ROWS] = {0};
+    int32_t starts[] = {0, ROWS};
+    int32_t pages[PAGES];
     for (int i = 0; i < ROWS; i++) positions[i] = i;
     for (int i = 0; i < PAGES; i++) pages[i] = i * 7 % PAGES;
     const struct batch batch = {&one, NULL, positions, owners, NULL, starts, pages, PAGES, NULL, ROWS};
@@ -114,12 +123,14 @@ static void attend(struct device *device, FILE *results, enum format format) {
                                 format != F16, NULL});
     const struct attend_op plain = {.out = out, .qkv = qkv, .cache = cache, .scale = 0.3f, .batch = batch};
     struct attend_op windowed = plain;
-    windowed.window = 37, windowed.cap = 2;
+    windowed.window = 37;
+    windowed.cap = 2;
     for (int i = 0; i < 2; i++) {
         run(device, OP_ATTEND, i ? &windowed : &plain);
         fwrite(out.data, sizeof(float), ROWS * HEADS * DIM, results);
     }
-    rows = starts[1] = 1, positions[0] = ROWS - 1;
+    rows = starts[1] = 1;
+    positions[0] = ROWS - 1;
     run(device, OP_ATTEND, &plain);
     fwrite(out.data, sizeof(float), HEADS * DIM, results);
 }
@@ -131,7 +142,8 @@ static void attention(struct device *device, FILE *results) {
 
 static void sampling(struct device *device, FILE *results) {
     const struct logits logits = {random_floats(2 * VOCAB, 9), VOCAB, (int32_t[]){1, 0}, 2};
-    logits.data[3] = NAN, logits.data[4] = -INFINITY;
+    logits.data[3] = NAN;
+    logits.data[4] = -INFINITY;
     struct { int32_t tokens[2 * K], drawn[2]; float values[2 * K], totals[2], deviations[2]; } out;
     run(device, OP_TOP_K, &(struct top_k_op){.logits = logits, .k = K, .tokens = out.tokens, .values = out.values});
     run(device, OP_LOG_SUM_EXP, &(struct log_sum_exp_op){logits, out.totals});

@@ -1,4 +1,4 @@
-// Prints how often the threads of a pool look at a run of indices in one loop, on average: count_looks THREADS
+// Prints how often the threads of a pool look at a range of indices in one loop, on average: count_looks THREADS
 //
 // The loop has a task for each thread, and none ends until all have begun. So every thread takes part.
 #define _GNU_SOURCE
@@ -6,7 +6,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 
-// Runs are the pool's only atomics of 64 bits.
+// Ranges are the pool's only atomics of 64 bits.
 static atomic_long looks;
 #undef atomic_load
 #define atomic_load(word) \

@@ -1,6 +1,6 @@
 // Counts the tasks in each loop of one step of a model of Llama-3.1-8B's shape. Link with --wrap=pool_for.
 //
-//     count_tasks THREADS SEQUENCES ROWS_EACH CONTEXT
+//     count_tasks THREADS SEQUENCES ROWS_PER_SEQUENCE CONTEXT
 //
 // It prints a line for each instruction set and operation: their names, and then each loop's count. No task is run.
 #include <stdio.h>
@@ -32,17 +32,25 @@ static struct matrix matrix(int rows, int columns) { return (struct matrix){NULL
 
 int main(int argc, char **argv) {
     if (argc != 5) return 2;
-    const int32_t sequences = atoi(argv[2]), each = atoi(argv[3]), context = atoi(argv[4]), rows = sequences * each;
-    const int max_pages = (context + each) / 16 + 1;
+    const int32_t sequences = atoi(argv[2]);
+    const int32_t rows_per_sequence = atoi(argv[3]);
+    const int32_t context = atoi(argv[4]);
+    const int32_t rows = sequences * rows_per_sequence;
+    const int max_pages = (context + rows_per_sequence) / 16 + 1;
     static int32_t positions[MAX_ROWS], owners[MAX_ROWS], starts[MAX_ROWS];
     int32_t *pages = malloc(sizeof *pages * sequences * max_pages);
     for (int i = 0; i < sequences * max_pages; i++) pages[i] = i;
-    for (int i = 0; i < rows; i++) positions[i] = context + i % each, owners[i] = i / each;
-    for (int i = 0; i <= sequences; i++) starts[i] = i * each;
+    for (int i = 0; i < rows; i++) {
+        positions[i] = context + i % rows_per_sequence;
+        owners[i] = i / rows_per_sequence;
+    }
+    for (int i = 0; i <= sequences; i++) starts[i] = i * rows_per_sequence;
     const struct batch batch = {&sequences, NULL, positions, owners, NULL, starts, pages, max_pages, NULL, rows};
     const struct cache cache = {NULL, KV_HEADS, DIM, F16, F16};
-    const struct buffer x = {NULL, &rows, WIDTH}, qkv = {NULL, &rows, WIDTH + 2 * KV_WIDTH};
-    const struct buffer inner = {NULL, &rows, INNER}, last = {NULL, &sequences, WIDTH};
+    const struct buffer x = {NULL, &rows, WIDTH};
+    const struct buffer qkv = {NULL, &rows, WIDTH + 2 * KV_WIDTH};
+    const struct buffer inner = {NULL, &rows, INNER};
+    const struct buffer last = {NULL, &sequences, WIDTH};
     const struct buffer logits = {NULL, &sequences, VOCAB};
 
     const char *set;

@@ -36,7 +36,8 @@ static void perform(uint8_t *state, struct instruction in) {
         uint8_t *lanes = state + (lane < 4 ? LOW_HALVES : HIGH_HALVES) + lane % 4 * 4;
         uint32_t sum;
         memcpy(&sum, lanes + 16 * in.sum, 4);
-        const uint8_t *first = lanes + 16 * in.first, *second = lanes + 16 * in.second;
+        const uint8_t *first = lanes + 16 * in.first;
+        const uint8_t *second = lanes + 16 * in.second;
         if (in.opcode == VPDPBUSD)
             for (int i = 0; i < 4; i++) sum += first[i] * (int8_t)second[i];
         else

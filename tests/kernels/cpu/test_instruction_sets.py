@@ -52,7 +52,9 @@ def kernels(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def compare(kernels, tmp_path_factory):
-    sources = [HERE / "compare.c", HERE / "portable_16.c", *[HERE / "pretend_vnni.c"] * ON_X86]
+    sources = [HERE / "compare.c", HERE / "portable_16.c"]
+    if ON_X86:
+        sources.append(HERE / "pretend_vnni.c")
     flags = "-DTREADLE_ALWAYS_FUSE", "-Wl,--wrap=read_x86_features"
     return build_program(tmp_path_factory.mktemp("compare") / "compare", [*sources, *kernels], *flags)
 
@@ -87,7 +89,7 @@ def test_the_avx_vnni_kernels_give_those_bits_on_a_processor_that_lacks_the_inst
 @needs_avx2
 def test_a_set_that_computes_wrongly_is_reported_and_left_out(compare):
     # Only an instruction that the processor lacks can be spoiled.
-    emulator = ["qemu-x86_64", "-cpu", "Haswell"] * ("avx-vnni" in instruction_sets())
+    emulator = ["qemu-x86_64", "-cpu", "Haswell"] if "avx-vnni" in instruction_sets() else []
     assert sets_that_agree(*emulator, compare, PRETEND_FEATURES=ONLY_AVX_VNNI) == ["avx-vnni", "avx2", "portable-16"]
     faulty = run(*emulator, compare, PRETEND_FEATURES=ONLY_AVX_VNNI, PRETEND_FAULT="1")
     assert faulty.stdout.split() == ["avx2", "portable-16"]
@@ -110,15 +112,15 @@ def count_tasks(kernels, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("sequences", "rows_each", "context"),
+    ("sequences", "rows_per_sequence", "context"),
     [(1, 1, 32_768), (16, 1, 32_768), (16, 1, 100), (1, 256, 0), (1, 64, 32_768), (1, 8, 32_768), (1, 16, 32_768)],
     ids=["one row", "16 rows", "16 short rows", "a prompt", "a prompt's end", "a draft", "the longest draft"],
 )
 def test_an_8b_model_on_64_threads_has_two_tasks_for_each_wherever_weights_or_the_cache_are_read(
-    count_tasks, sequences, rows_each, context
+    count_tasks, sequences, rows_per_sequence, context
 ):
     threads = 64
-    lines = run(count_tasks, threads, sequences, rows_each, context).stdout.splitlines()
+    lines = run(count_tasks, threads, sequences, rows_per_sequence, context).stdout.splitlines()
     assert len(lines) == 8 * len(instruction_sets())
     for line in lines:
         _, operation, *counts = line.split()
