@@ -134,7 +134,7 @@ TWIN void mma_halves(float (&c)[4], const uint4 &a, unsigned b0, unsigned b1, CA
 template <typename... Parameters>
 [[gnu::no_sanitize("thread")]] static void call(void (*kernel)(Parameters...), const unsigned long long *arguments) {
     struct InOrder {  // Unlike a call's, the arguments within braces are evaluated from left to right.
-        [[gnu::no_sanitize("thread")]] InOrder(void (*kernel)(Parameters...), Parameters... each) { kernel(each...); }
+        [[gnu::no_sanitize("thread")]] InOrder(void (*kernel)(Parameters...), Parameters... args) { kernel(args...); }
     };
     InOrder{kernel, *(const Parameters *)arguments++...};
 }
