@@ -7,9 +7,9 @@ import numpy as np
 
 from tests.kernels.devices import open_device
 from tests.support.weights import random_blocks
-from treadle.kernels.backend import Buffer, Experts, Matrix, Rows
 from treadle.kernels.cuda import layouts
 from treadle.kernels.cuda.backend import CudaBackend
+from treadle.kernels.tensors import Buffer, Experts, Matrix, Rows
 
 Timer = Callable[[Callable[[], object]], float]
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from tests.support.weights import random_blocks
-from treadle.kernels.backend import Backend, Matrix, Norm
+from treadle.kernels.backend import Backend
+from treadle.kernels.tensors import Matrix, Norm
 from treadle.workers.models.rope import RopeSettings
 from treadle.workers.models.spec import ModelSpec
 

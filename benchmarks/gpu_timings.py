@@ -14,9 +14,9 @@ import numpy as np
 from benchmarks.gpu_kernels import time_kernels
 from benchmarks.gpu_model import LLAMA_8B, TOY, GeneratedWeights
 from tests.kernels.devices import open_device
-from treadle.kernels.backend import PAGE_TOKENS, pages_for
+from treadle.kernels.batch import PAGE_TOKENS, pages_for
 from treadle.kernels.cuda.backend import CudaBackend
-from treadle.workers.config.worker_config import WorkerSizes
+from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.transformer import Transformer
 

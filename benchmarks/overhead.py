@@ -9,12 +9,12 @@ import os
 import time
 from statistics import median
 
+from tests.support.engines import load_engine
 from tests.support.server import Server, serving
-from treadle.kernels.backend import pages_for
+from treadle.kernels.batch import pages_for
 from treadle.kernels.choose import open_backend
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.models.transformer import Transformer
-from treadle.workers.runtime.loading import load_engine
 
 PROMPT_TOKENS, NEW_TOKENS = 16, 128
 

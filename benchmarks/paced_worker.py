@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 from threading import Lock
 
-from treadle.kernels.backend import pages_for
+from treadle.kernels.batch import pages_for
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.events import Finish, GenerationEvent
 from treadle.workers.protocol.frames import CommandFrame, ReportFrame

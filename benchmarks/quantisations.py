@@ -19,10 +19,12 @@ import numpy as np
 from tests.support.buffers import filled
 from tests.support.models import write_tiny_model
 from tests.support.weights import block_columns, exact_in_int8
-from treadle.kernels.backend import FORMATS, Backend, Batch, pages_for
+from treadle.kernels.backend import Backend
+from treadle.kernels.batch import Batch, pages_for
 from treadle.kernels.choose import open_backend
 from treadle.kernels.codebooks import CODEBOOK_FORMATS
 from treadle.kernels.cpu.backend import instruction_sets
+from treadle.kernels.tensors import FORMATS
 
 QUANTISED = [format for format in FORMATS if block_columns(format) > 1]
 CHECKED_ROWS = 96  # of each matrix

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from itertools import count, cycle
 
 from treadle.daemon.routing.router import Router
-from treadle.kernels.backend import pages_for
+from treadle.kernels.batch import pages_for
 from treadle.workers.engine.scheduler import Scheduler
 from treadle.workers.engine.sequences import Sequence, Slot
 from treadle.workers.kv_cache.page_pool import PagePool, root_key

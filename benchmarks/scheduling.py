@@ -12,7 +12,7 @@ from itertools import count
 from typing import NamedTuple
 
 from treadle.daemon.routing.router import Router
-from treadle.kernels.backend import PAGE_TOKENS, Batch, pages_for
+from treadle.kernels.batch import PAGE_TOKENS, Batch, pages_for
 from treadle.workers.engine.scheduler import Chunk, Scheduler
 from treadle.workers.engine.sequences import Sequence, Slot
 from treadle.workers.kv_cache.page_pool import PagePool, root_key

@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also 
 
 from benchmarks.pairs import add_comparison_flags, compare_trees
 from tests.support.engines import load_engine
-from treadle.kernels.backend import PAGE_TOKENS
+from treadle.kernels.batch import PAGE_TOKENS
 from treadle.kernels.choose import open_backend
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.engine.engine import Engine

@@ -15,7 +15,7 @@ from benchmarks.peer_server import llama_server, post
 from tests.support.chats import say
 from tests.support.models import shared_data, write_tiny_model
 from treadle.daemon.chat.prompt import chat_input
-from treadle.daemon.loadtest.target import ChatFields
+from treadle.daemon.dialects.openai.chat_completions import ChatFields
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.text.chat.fitting import fit

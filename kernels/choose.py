@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from treadle.kernels.backend import Backend
 from treadle.kernels.cpu.backend import CpuBackend, instruction_sets
-from treadle.kernels.cuda.device import Device
+from treadle.kernels.cuda.runtime.device import Device
 
 MIN_COMPUTE_CAPABILITY = 75  # Turing
 _INSTALL_ADVICE = "install Treadle's cuda12 or cuda13 extra, whichever matches the CUDA version that nvidia-smi shows"
@@ -45,7 +45,7 @@ def count_gpus() -> int:
     It loads the driver, so the daemon calls it in a child process.
     """
     with as_gpu_error("CUDA did not start"):
-        from treadle.kernels.cuda.cupy_device import gpu_count
+        from treadle.kernels.cuda.runtime.cupy_device import gpu_count
 
         count = gpu_count()
         if not count:
@@ -56,7 +56,7 @@ def count_gpus() -> int:
 def open_gpu(index: int) -> Device:
     """The GPU with this index, if the kernels can run on it."""
     with as_gpu_error(f"GPU {index} cannot be opened"):
-        from treadle.kernels.cuda.cupy_device import CupyDevice
+        from treadle.kernels.cuda.runtime.cupy_device import CupyDevice
 
         device = CupyDevice(index)
     if device.architecture < MIN_COMPUTE_CAPABILITY:

@@ -47,7 +47,7 @@ def assert_serves_once_installed(requirement, folder, monkeypatch):
     with serving("-m", write_tiny_model(folder / "tiny.gguf"), command=[python.with_name("treadle")]) as server:
         reply = server.ask("/v1/completions", {"prompt": "one two", "max_tokens": 5, "ignore_eos": True})
         assert server.get("/").raw == (ROOT / "daemon/console/static/index.html").read_bytes()
-        for file in (ROOT / "daemon/web").glob("*.js"):
+        for file in (ROOT / "daemon/console/static").glob("*.js"):
             assert server.get(f"/console/static/{file.name}").raw == file.read_bytes()
     assert reply["usage"]["completion_tokens"] == 5
 

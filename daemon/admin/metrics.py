@@ -16,7 +16,7 @@ from treadle.daemon.deployments.request_metrics import LatencyHistogram
 from treadle.daemon.http.request_context import CONTEXT, ServerState, deployment_of
 from treadle.daemon.http.routes import Route
 from treadle.daemon.system.logs import dropped_lines
-from treadle.kernels.backend import PAGE_TOKENS
+from treadle.kernels.batch import PAGE_TOKENS
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 WORKER_STATES = ("loading", "ready", "silent", "draining", "drained", "failed")

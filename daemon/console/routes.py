@@ -14,7 +14,7 @@ from treadle.daemon.http.routes import Route
 from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.system.threads import in_thread
 from treadle.workers.protocol.sampling_params import SAMPLING_PARAMS
-from treadle.workers.sampling.order import SAMPLERS
+from treadle.workers.sampling.stages import SAMPLERS
 
 CONTENT_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 SECURITY_POLICY = (

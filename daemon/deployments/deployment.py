@@ -13,7 +13,7 @@ from treadle.daemon.preprocessing.grammars import GrammarCompiler
 from treadle.daemon.preprocessing.sampling import SlowOrderLog, apply_overrides
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.settings.request_defaults import RequestDefaults
-from treadle.kernels.backend import pages_for
+from treadle.kernels.batch import pages_for
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
 

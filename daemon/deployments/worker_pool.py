@@ -14,7 +14,7 @@ from treadle.daemon.routing.autoscaler import Autoscaler
 from treadle.daemon.routing.failover import HealthTimeouts, RestartBackoff, WorkerExit
 from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.routing.router import Router
-from treadle.kernels.backend import PAGE_TOKENS
+from treadle.kernels.batch import PAGE_TOKENS
 from treadle.workers.config.worker_config import Fingerprint, WorkerConfig
 from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.protocol.events import GenerationEvent

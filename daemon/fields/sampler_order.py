@@ -4,7 +4,7 @@ import re
 from typing import Annotated, Any
 
 from treadle.daemon.fields.types import integer, read_strings, reader
-from treadle.workers.sampling.order import SAMPLERS
+from treadle.workers.sampling.stages import SAMPLERS
 
 MAX_STAGES = 64
 MAX_NAME_CHARACTERS = 64

@@ -16,7 +16,7 @@ from treadle.daemon.preprocessing.prompts import encode_parts, encode_prompt
 from treadle.daemon.preprocessing.sampling import apply_overrides, with_seed, without_default_top_k
 from treadle.daemon.preprocessing.token_lists import checked_ids, named_controls, narrowed_mask
 from treadle.daemon.preprocessing.truncation import LAST_TOKENS, encode_truncated, prompt_room
-from treadle.kernels.backend import PAGE_TOKENS
+from treadle.kernels.batch import PAGE_TOKENS
 from treadle.workers.kv_cache.context_shift import MAX_CONTEXTS, shifts_for
 from treadle.workers.protocol.requests import EngineRequest
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from treadle.daemon.routing.routed_request import RoutedRequest
-from treadle.daemon.tenants.keyring import Tenant
+from treadle.daemon.tenants.tenant import Tenant
 
 
 @dataclass(slots=True)

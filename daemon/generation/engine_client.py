@@ -15,7 +15,7 @@ from treadle.daemon.generation.caller import Caller
 from treadle.daemon.generation.embeddings import build_embedding_requests
 from treadle.daemon.generation.request import EmbeddingRequest, GenerationRequest
 from treadle.daemon.generation.request_group import Answer, RequestGroup
-from treadle.daemon.tenants.keyring import Tenant
+from treadle.daemon.tenants.tenant import Tenant
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.protocol.requests import EngineRequest
 

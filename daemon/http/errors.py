@@ -9,7 +9,7 @@ from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.http.responses import sse_event
 from treadle.daemon.routing.router import QueueFullError, UnavailableError
-from treadle.daemon.tenants.keyring import LimitError
+from treadle.daemon.tenants.tenant import LimitError
 from treadle.workers.protocol.errors import InputError, TreadleError
 
 

@@ -10,7 +10,8 @@ from treadle.daemon.fields.logit_bias import BAN, MAX_BIASES, TokenBias
 from treadle.daemon.fields.sampling import RANDOM_SEED, SamplingOverrides
 from treadle.daemon.preprocessing.token_lists import control_ids, unknown_token_error
 from treadle.workers.protocol.sampling_params import SamplingParams
-from treadle.workers.sampling.order import SAMPLERS, describe_order, whole_row_stage
+from treadle.workers.sampling.chain import describe_order, whole_row_stage
+from treadle.workers.sampling.stages import SAMPLERS
 from treadle.workers.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

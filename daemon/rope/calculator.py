@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from treadle.workers.models.rope import AUTOMATIC, RopeChoices, RopeSettings, resolve
+from treadle.workers.models.rope import RopeChoices, RopeSettings
+from treadle.workers.models.rope_resolution import AUTOMATIC, resolve
 from treadle.workers.models.rope_scaling import Stretch, stretches
 
 MAX_COHERENT_FACTOR = 4  # times a model's context

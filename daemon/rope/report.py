@@ -4,7 +4,8 @@ from typing import Any
 
 from treadle.daemon.rope.calculator import Subject, advise
 from treadle.workers.files.gguf.model_file import ModelFile
-from treadle.workers.models.rope import RopeChoices, declared_by
+from treadle.workers.models.rope import RopeChoices
+from treadle.workers.models.rope_resolution import declared_by
 from treadle.workers.models.spec import rope_shape
 
 JSON_VERSION = 1

@@ -6,7 +6,7 @@ from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.workers.models.rope import RopeSettings
 from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.protocol.status import WorkerStatus
-from treadle.workers.sampling.order import describe_order
+from treadle.workers.sampling.chain import describe_order
 
 MIB = 2**20
 

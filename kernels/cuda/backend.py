@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.kernels.backend import Activation, Batch, Bias, Buffer, Cache, Experts, Floats, Ints, Matrix, Norm, Rows
+from treadle.kernels.backend import Activation
+from treadle.kernels.batch import Batch
 from treadle.kernels.codebooks import CODEBOOK_FORMATS, codebook
 from treadle.kernels.cuda import layouts
 from treadle.kernels.cuda.attention.tasks import list_attention_tasks
@@ -35,6 +36,7 @@ from treadle.kernels.cuda.runtime.step_inputs import (
 from treadle.kernels.cuda.runtime.variants import ROW_KERNELS, attention_variant, matmul_variant
 from treadle.kernels.cuda.sampling.logits import CudaLogits
 from treadle.kernels.rope import Rope
+from treadle.kernels.tensors import Bias, Buffer, Cache, Experts, Floats, Ints, Matrix, Norm, Rows
 
 _ATTENTION_WARPS = 4  # in a block of `attend`, where a warp takes a task, and of `rope_store`, where it takes a head
 # These kernels loop over whatever their grids do not cover.

@@ -7,8 +7,9 @@ formats/layout.cuh and attention/cache.cuh describe the layouts themselves.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle.kernels.backend import CACHE_TYPES, PAGE_TOKENS
+from treadle.kernels.batch import PAGE_TOKENS
 from treadle.kernels.codebooks import CODEBOOK_FORMATS, codebook
+from treadle.kernels.tensors import CACHE_TYPES
 
 ALIGNMENT_BYTES = 256  # of every array
 STAGING_BYTES = 16 << 20  # of the buffer through which weights and the sampler's arrays pass

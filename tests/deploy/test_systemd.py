@@ -5,7 +5,7 @@ import pytest
 
 from tests.deploy.files import DEPLOY, STOP_MARGIN_SECONDS, call, cluster_flags, serve_options
 from tests.support.command_lines import complaint_about
-from treadle.daemon.cluster.isolation import LONGEST_TEMP_PARENT_BYTES
+from treadle.daemon.cluster.temp_folder import LONGEST_TEMP_PARENT_BYTES
 
 pytestmark = pytest.mark.tier2
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from treadle.kernels.backend import Rows
+from treadle.kernels.tensors import Rows
 
 
 def filled(backend, values, rows=None):

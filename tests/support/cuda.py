@@ -4,12 +4,12 @@ from hashlib import sha256
 from itertools import product
 from unittest.mock import patch
 
-from treadle.kernels.backend import CACHE_TYPES
 from treadle.kernels.cuda.backend import CudaBackend
 from treadle.kernels.cuda.layouts import HEAD_DIMS, WEIGHT_LAYOUTS
 from treadle.kernels.cuda.runtime import variants
 from treadle.kernels.cuda.runtime.memory import DeviceArena
 from treadle.kernels.cuda.runtime.sources import SOURCE_ROOT
+from treadle.kernels.tensors import CACHE_TYPES
 
 _PLANNED_BYTES = 128 << 20  # more than nearly any test takes; the arena allocates singly beyond it
 

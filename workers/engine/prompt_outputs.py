@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle.kernels.backend import Floats, Ints
+from treadle.kernels.tensors import Floats, Ints
 from treadle.workers.engine.scheduler import Chunk
 from treadle.workers.engine.sequences import Slot
 from treadle.workers.models.spec import ModelSpec

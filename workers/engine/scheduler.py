@@ -6,7 +6,7 @@ Prefill and decode are not phases. A sequence only has tokens that are not yet c
 from array import array
 from dataclasses import dataclass
 
-from treadle.kernels.backend import PAGE_TOKENS, pages_for
+from treadle.kernels.batch import PAGE_TOKENS, pages_for
 from treadle.workers.engine.sequences import Sequence, Slot
 from treadle.workers.kv_cache.context_shift import KvMove, ShiftRule
 from treadle.workers.kv_cache.page_pool import PagePool

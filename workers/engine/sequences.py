@@ -3,7 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 
-from treadle.kernels.backend import PAGE_TOKENS, pages_for
+from treadle.kernels.batch import PAGE_TOKENS, pages_for
 from treadle.workers.kv_cache.page_pool import page_key
 
 

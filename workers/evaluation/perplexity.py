@@ -7,7 +7,7 @@ from math import exp, sqrt
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.kernels.backend import pages_for
+from treadle.kernels.batch import pages_for
 from treadle.workers.models.transformer import Transformer
 
 TokenProgress = Callable[[int], None]  # is told how many more tokens are done

@@ -6,7 +6,7 @@ It follows what `Transformer`, `Sampler` and the backends allocate, array by arr
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from treadle.kernels.backend import Batch
+from treadle.kernels.batch import Batch
 from treadle.kernels.cpu import backend as cpu
 from treadle.kernels.cuda import layouts
 from treadle.kernels.rope import FINE_POSITIONS

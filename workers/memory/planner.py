@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from treadle.kernels.backend import PAGE_TOKENS, pages_for
+from treadle.kernels.batch import PAGE_TOKENS, pages_for
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.files.gguf.header import TensorInfo
 from treadle.workers.memory.batch_defaults import (

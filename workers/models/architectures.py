@@ -8,7 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from treadle.kernels.backend import MAX_EXPERTS, MAX_USED_EXPERTS, Activation
+from treadle.kernels.backend import Activation
+from treadle.kernels.tensors import MAX_EXPERTS, MAX_USED_EXPERTS
 from treadle.workers.models.keys import ArchitectureKeys
 from treadle.workers.protocol.errors import ModelError
 

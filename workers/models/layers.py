@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Self
 
-from treadle.kernels.backend import Backend, Batch, Bias, Buffer, Experts, Matrix, Norm, Rows
+from treadle.kernels.backend import Backend
+from treadle.kernels.batch import Batch
 from treadle.kernels.rope import Rope
+from treadle.kernels.tensors import Bias, Buffer, Experts, Matrix, Norm, Rows
 from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.weights import WeightLoader

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from treadle.kernels.backend import Batch, pages_for
+from treadle.kernels.batch import Batch, pages_for
 
 MIN_LOGIT_ROWS = 16  # so that even a lone slot can verify a draft or score a prompt
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Literal, NamedTuple, Self
 
-from treadle.kernels.backend import EXPERT_ALIGNMENT, MAX_HEAD_DIM
+from treadle.kernels.tensors import EXPERT_ALIGNMENT, MAX_HEAD_DIM
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.models.architectures import ARCHITECTURES, Architecture, ModelTraits, read_traits
 from treadle.workers.models.keys import ArchitectureKeys

@@ -10,7 +10,7 @@ from math import prod
 import gguf
 import numpy as np
 
-from treadle.kernels.backend import FORMATS
+from treadle.kernels.tensors import FORMATS
 from treadle.workers.files.gguf.header import TensorInfo
 
 FALLBACK_FORMAT = "Q8_0"  # for a matrix in a format that no kernel reads

@@ -10,8 +10,10 @@ from itertools import groupby, pairwise
 import numpy as np
 from numpy.typing import ArrayLike
 
-from treadle.kernels.backend import Backend, Batch, Buffer, Floats, Matrix, Norm
+from treadle.kernels.backend import Backend
+from treadle.kernels.batch import Batch
 from treadle.kernels.rope import Rope
+from treadle.kernels.tensors import Buffer, Floats, Matrix, Norm
 from treadle.workers.kv_cache.context_shift import KvMove
 from treadle.workers.models.layers import Activations, DecoderLayer
 from treadle.workers.models.rope import RopeSettings

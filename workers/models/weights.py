@@ -7,7 +7,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.kernels.backend import Backend, Bias, Floats, Matrix, Norm
+from treadle.kernels.backend import Backend
+from treadle.kernels.tensors import Bias, Floats, Matrix, Norm
 from treadle.workers.files.gguf.model_file import ModelFile, map_bytes
 from treadle.workers.models.tensors import ModelTensor, arrange_tensors
 

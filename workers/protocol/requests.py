@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from treadle.kernels.backend import PAGE_TOKENS, pages_for
+from treadle.kernels.batch import PAGE_TOKENS, pages_for
 from treadle.workers.protocol.reasoning import REASONING_TAGS, ReasoningStart, ReasoningTags
 from treadle.workers.protocol.sampling_params import SamplingParams
 

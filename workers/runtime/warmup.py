@@ -4,7 +4,7 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from treadle.kernels.backend import pages_for
+from treadle.kernels.batch import pages_for
 from treadle.workers.kv_cache.context_shift import KvMove
 from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.transformer import Transformer

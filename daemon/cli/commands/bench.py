@@ -76,12 +76,12 @@ def bench(
     as_json: Annotated[bool, _flag(OUTPUT, "--json", None, "Print the report as JSON.")] = False,
 ) -> None:
     """Load any OpenAI-compatible server, and find how many users it holds."""
-    from treadle.daemon.loadtest.console import Watcher, show
     from treadle.daemon.loadtest.experiments import Experiment
+    from treadle.daemon.loadtest.reporting.console import Watcher, show
     from treadle.daemon.loadtest.run import check_room
     from treadle.daemon.loadtest.target import Target
     from treadle.daemon.loadtest.workloads import KINDS
-    from treadle.daemon.terminal.own_daemon import own_daemon
+    from treadle.daemon.terminal.private_daemon import own_daemon
 
     source = [word for pair in (("-m", model), ("-hf", hf_repo)) if pair[1] is not None for word in map(str, pair)]
     urls = url or [DEFAULT_URL] * (not source)
@@ -176,7 +176,7 @@ def bench(
 
 
 def _write_page(report: Json, path: str) -> None:
-    from treadle.daemon.loadtest.page import page
+    from treadle.daemon.loadtest.reporting.html_page import page
 
     try:
         Path(path).write_text(page(report), "utf-8", "replace")

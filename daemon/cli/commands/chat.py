@@ -78,7 +78,7 @@ def chat(
     """Chat in the terminal, with a daemon that is running or with one of its own."""
     from treadle.daemon.terminal import settings
     from treadle.daemon.terminal.client import Client
-    from treadle.daemon.terminal.own_daemon import own_daemon
+    from treadle.daemon.terminal.private_daemon import own_daemon
     from treadle.daemon.terminal.screen import Screen, harmless
     from treadle.daemon.terminal.session import ChatOptions, Session
     from treadle.daemon.terminal.transcript import Script

@@ -158,7 +158,7 @@ def parse_bytes(text: str, flag: str) -> int:
 
 
 def cache_type(name: str, flag: str) -> str:
-    from treadle.kernels.backend import CACHE_TYPES
+    from treadle.kernels.tensors import CACHE_TYPES
 
     if name.lower() not in CACHE_TYPES:
         raise typer.BadParameter(f"the cache is {' or '.join(CACHE_TYPES)}, not {name}", param_hint=flag)

@@ -6,8 +6,9 @@ A query is one head of one row. A tile is up to `TILE_QUERIES` queries of one se
 
 import numpy as np
 
-from treadle.kernels.backend import Batch, Ints
+from treadle.kernels.batch import Batch
 from treadle.kernels.cuda.layouts import SPLIT_TOKENS, TASK_INTS, TILE_QUERIES, max_split_tasks
+from treadle.kernels.tensors import Ints
 
 _ALL_SPLITS = -1  # as in attention.cu
 

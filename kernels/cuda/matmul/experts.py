@@ -5,13 +5,13 @@ from itertools import accumulate
 
 import numpy as np
 
-from treadle.kernels.backend import Experts, Matrix, Norm
 from treadle.kernels.cuda import layouts
 from treadle.kernels.cuda.layouts import divide_up
 from treadle.kernels.cuda.matmul.multiply import DeviceRows, ExpertRouting, MatmulLauncher, block_shape_for
 from treadle.kernels.cuda.runtime.launcher import ELEMENTWISE_THREADS, WARP_THREADS, KernelCache
 from treadle.kernels.cuda.runtime.memory import DeviceArray
 from treadle.kernels.cuda.runtime.variants import EXPERT_KERNELS
+from treadle.kernels.tensors import Experts, Matrix, Norm
 
 
 class ExpertsLauncher:

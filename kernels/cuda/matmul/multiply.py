@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from treadle.kernels.backend import Activation, Matrix, Norm
+from treadle.kernels.backend import Activation
 from treadle.kernels.cuda.layouts import PANEL_COLUMNS, STRIP_ROWS, divide_up
 from treadle.kernels.cuda.runtime.launcher import KernelCache
 from treadle.kernels.cuda.runtime.memory import DeviceArray
 from treadle.kernels.cuda.runtime.variants import matmul_variant
+from treadle.kernels.tensors import Matrix, Norm
 
 # What is done with a product: it replaces the output, is added to it, or is multiplied by an activation of it.
 Epilogue = Literal["write", "add"] | Activation

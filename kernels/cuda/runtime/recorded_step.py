@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from treadle.kernels.backend import Rows
 from treadle.kernels.cuda.runtime.device import Device
 from treadle.kernels.cuda.runtime.step_inputs import StepInput
+from treadle.kernels.tensors import Rows
 
 MAX_GRAPH_ROWS = 256  # a larger step takes so long that its launches hide behind it
 _MIN_GRAPH_ROWS = 8

@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from treadle.kernels.backend import Batch, Ints, Rows, pages_for
+from treadle.kernels.batch import Batch, pages_for
 from treadle.kernels.cuda.layouts import WORD_BYTES
 from treadle.kernels.cuda.runtime.device import Device
 from treadle.kernels.cuda.runtime.memory import DeviceArena, DeviceArray
+from treadle.kernels.tensors import Ints, Rows
 
 # Writes a step's integers to the start of an array, and returns how many it wrote.
 FillInput = Callable[[Ints], int]

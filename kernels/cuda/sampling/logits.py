@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.kernels.backend import MAX_CANDIDATES, Buffer, Floats, Ints
 from treadle.kernels.cuda.layouts import STAGING_BYTES, divide_up
 from treadle.kernels.cuda.runtime.device import Device
 from treadle.kernels.cuda.runtime.launcher import ELEMENTWISE_THREADS, KernelCache
 from treadle.kernels.cuda.runtime.memory import DeviceArena, StagingBuffer
 from treadle.kernels.cuda.runtime.sources import KernelVariant
 from treadle.kernels.cuda.runtime.variants import LOGIT_EDIT_KERNELS, LOGIT_KERNELS
+from treadle.kernels.sampling import MAX_CANDIDATES
+from treadle.kernels.tensors import Buffer, Floats, Ints
 
 # A launch's arrays fill at most half of the staging buffer: an edit takes 16 bytes, and a candidate 8.
 _EDITS_PER_LAUNCH = STAGING_BYTES // 32

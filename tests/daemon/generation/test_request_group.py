@@ -11,7 +11,7 @@ from treadle.daemon.generation.engine_client import EngineClient
 from treadle.daemon.generation.request_group import GenerationError
 from treadle.daemon.routing.router import QueueFullError, Router, UnavailableError
 from treadle.daemon.tenants.key_file import KeyPolicy
-from treadle.daemon.tenants.keyring import Tenant
+from treadle.daemon.tenants.tenant import Tenant
 from treadle.workers.protocol.events import Finish, GenerationEvent
 from treadle.workers.protocol.requests import EngineRequest
 

@@ -3,7 +3,9 @@
 import os
 
 from tests.support.command_lines import options_of
-from treadle.daemon.cluster.nodes.records import Record, birth_of, find_token, state_folder
+from treadle.daemon.cluster.nodes.cluster_token import find_token
+from treadle.daemon.cluster.nodes.records import Record, birth_of
+from treadle.daemon.cluster.nodes.state_files import state_folder
 from treadle.daemon.tenants.key_file import KeyPolicy, read_keys
 
 CONFIG = """\

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.daemon.calls import CHAT, COMP, FRUIT, KOBOLD, KOBOLD_STREAM, NATIVE, text_of
 from tests.daemon.dialects.test_sillytavern import SENT
 from tests.support.server import eventually, starting, strict_json
-from treadle.daemon.http.app import ROUTES
+from treadle.daemon.server.routes import all_routes
 from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.tenants.credentials import Credentials
 from treadle.workers.protocol.errors import InputError
@@ -89,7 +89,8 @@ def record_of(server, answer):
 
 def test_every_route_needs_a_key_but_the_few_that_the_manual_names(server, of):
     def statuses(client):
-        urls = {path: (method, re.sub(r"\{.*?\}", "99", path)) for method, path, _ in ROUTES if "/latest/" not in path}
+        routes = [route for route in all_routes() if "/latest/" not in route.path]
+        urls = {route.path: (route.method, re.sub(r"\{.*?\}", "99", route.path)) for route in routes}
         return {path.rstrip("/"): client.request(*route).status for path, route in urls.items()}
 
     assert {path for path, status in statuses(server).items() if status != 401} == {

@@ -7,7 +7,7 @@ import pytest
 
 from tests.kernels.test_contract_attention import attention, random_qkv
 from tests.support.cuda import open_cuda_backend
-from treadle.kernels.backend import Batch, pages_for
+from treadle.kernels.batch import Batch, pages_for
 from treadle.kernels.cuda import layouts
 from treadle.kernels.cuda.attention.tasks import list_attention_tasks
 

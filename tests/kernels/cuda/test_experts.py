@@ -10,9 +10,9 @@ from tests.kernels.devices import HALF_ERROR
 from tests.kernels.test_contract_architectures import mixture
 from tests.support.buffers import filled, floats
 from tests.support.cuda import open_cuda_backend
-from treadle.kernels.backend import MAX_EXPERTS, MAX_USED_EXPERTS, Matrix, Rows
 from treadle.kernels.codebooks import CODEBOOK_FORMATS
 from treadle.kernels.cuda import layouts
+from treadle.kernels.tensors import MAX_EXPERTS, MAX_USED_EXPERTS, Matrix, Rows
 
 ALL_F16 = ["F16"] * 3
 

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.cuda import WithoutGraphs, open_cuda_backend
 from tests.support.models import write_tiny_model
-from treadle.workers.config.worker_config import WorkerSizes
 from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.transformer import Transformer
 from treadle.workers.models.weights import WeightLoader

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from treadle.kernels.backend import PAGE_TOKENS
+from treadle.kernels.batch import PAGE_TOKENS
 from treadle.workers.engine.scheduler import Scheduler
 from treadle.workers.engine.sequences import Sequence, Slot
 from treadle.workers.kv_cache.page_pool import PagePool, root_key

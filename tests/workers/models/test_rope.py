@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.support.buffers import filled
-from treadle.kernels.backend import Batch
+from treadle.kernels.batch import Batch
 from treadle.kernels.choose import open_backend
 from treadle.workers.models.rope import RopeChoices, RopeSettings
 from treadle.workers.models.rope_resolution import resolve
