@@ -22,10 +22,11 @@ COMMANDS = (serve, chat, bench, inspect, plan, rope, perplexity, doctor)
 
 
 def run() -> int:
+    """Run the command that `sys.argv` names. Returns its exit status, having reported any mistake in one line."""
     app = typer.Typer(
         add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
     )
-    app.callback()(_treadle)
+    app.callback()(_root_command)
     for command in COMMANDS:
         app.command(cls=ServeCommand if command is serve else None)(command)
     app.add_typer(cluster_commands())
@@ -39,13 +40,13 @@ def run() -> int:
         return 1
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
+def _show_version(is_requested: bool) -> None:
+    if is_requested:
         print("treadle", __version__)
         raise typer.Exit
 
 
-def _treadle(
+def _root_command(
     version: Annotated[
         bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
     ] = False,

@@ -4,18 +4,14 @@ The only model file is the one being served, whose header is already read.
 """
 
 import shlex
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
-import typer
 from aiohttp import web
 from pydantic import Field
 
-from treadle.daemon.cli.flags.memory import memory_group, parse_bytes
-from treadle.daemon.cli.flags.rope import rope_choices
 from treadle.daemon.deployments.plan_report import plan_report
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json
@@ -27,6 +23,9 @@ from treadle.daemon.http.responses import dump_plain, send_json
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.rope.calculator import Subject
 from treadle.daemon.rope.report import described_subject, rope_report, subject_of
+from treadle.daemon.settings.declaration import flag_for
+from treadle.daemon.settings.flags.memory import MemoryFlags, parse_bytes
+from treadle.daemon.settings.flags.rope import RopeFlags
 from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.system.machine import inspect_machine
 from treadle.workers.models.rope import MAX_CONTEXT_TOKENS, RopeChoices
@@ -34,12 +33,12 @@ from treadle.workers.protocol.errors import InputError, TreadleError
 
 MAX_GPUS = 16
 MAX_HEAD_DIM = 4096
-MAX_CHARACTERS = 256
-PLOTTED_POOLS = tuple(1 << power for power in range(9, 19))
-PLOTTED_CONTEXTS = 25
+MAX_TEXT_CHARACTERS = 256
+PLOTTED_POOL_TOKENS = tuple(1 << power for power in range(9, 19))
+PLOTTED_CONTEXT_COUNT = 25
 
 
-ShortText = Annotated[str, Field(max_length=MAX_CHARACTERS)]
+ShortText = Annotated[str, Field(max_length=MAX_TEXT_CHARACTERS)]
 
 
 class RopeForm(RequestFields):
@@ -61,32 +60,45 @@ class PlanForm(RequestFields):
     ctx_size: Annotated[int, integer(1, MAX_CONTEXT_TOKENS)] = 0
     request_ctx: Annotated[int, integer(1, MAX_CONTEXT_TOKENS)] = 0
     batch_size: Annotated[int, integer(1, 65536)] = 0
-    cache_type_k: ShortText = "f16"
-    cache_type_v: ShortText = "f16"
-    gpu_layers: ShortText = "auto"
+    cache_type_k: ShortText = MemoryFlags.cache_type_k
+    cache_type_v: ShortText = MemoryFlags.cache_type_v
+    gpu_layers: ShortText = MemoryFlags.gpu_layers
     tensor_split: ShortText | None = None
     gpu_reserve: ShortText | None = None
     gpu_memory: ShortText | None = None
 
+    def memory_flags(self) -> MemoryFlags:
+        return MemoryFlags(
+            parallel=self.parallel,
+            ctx_size=self.ctx_size,
+            request_ctx=self.request_ctx,
+            batch_size=self.batch_size,
+            cache_type_k=self.cache_type_k,
+            cache_type_v=self.cache_type_v,
+            gpu_layers=self.gpu_layers,
+            tensor_split=self.tensor_split,
+            gpu_reserve=self.gpu_reserve,
+        )
+
 
 async def rope(request: web.Request) -> web.StreamResponse:
+    """The handler for the RoPE calculator's form."""
     form = await parse_body(request, RopeForm.parse)
-    return await _answer(request, partial(_rope, form, deployment_of(request).model))
+    return await _calculate_and_send(request, partial(_rope_reply, form, deployment_of(request).model))
 
 
 async def plan(request: web.Request) -> web.StreamResponse:
+    """The handler for the memory planner's form."""
     form = await parse_body(request, PlanForm.parse)
-    return await _answer(request, partial(_plan, form, deployment_of(request).model))
+    return await _calculate_and_send(request, partial(_plan_reply, form, deployment_of(request).model))
 
 
-async def _answer(request: web.Request, calculate: Callable[[], Json]) -> web.StreamResponse:
+async def _calculate_and_send(request: web.Request, calculate: Callable[[], Json]) -> web.StreamResponse:
     """Reply with what `calculate` gives. Whatever it refuses is the form's fault."""
 
     def job() -> bytes:
         try:
             return dump_plain(calculate()).encode()
-        except typer.BadParameter as error:
-            raise InputError(error.format_message()) from None
         except InputError:
             raise
         except TreadleError as error:
@@ -96,47 +108,76 @@ async def _answer(request: web.Request, calculate: Callable[[], Json]) -> web.St
     return await send_json(request, await threads.run_in(threads.large, job))  # never ahead of a prompt
 
 
-def _rope(form: RopeForm, model: ServedModel) -> Json:
+def _rope_reply(form: RopeForm, model: ServedModel) -> Json:
+    """The report of `treadle rope`, and the points of two plots."""
     if form.trained_ctx:
-        subject = described_subject(form.trained_ctx, form.base, form.head_dim)
+        model_info = described_subject(form.trained_ctx, form.base, form.head_dim)
     elif form.base or form.head_dim:
         raise FieldError("trained_ctx", "is required to describe another model")
     else:
-        subject = subject_of(model.file)
-    report = rope_report(subject, form.ctx, rope_choices(defaultdict(lambda: None, form)))
-    first = report["trained_ctx"]
-    step = (max(2 * form.ctx, 4 * first) - first) / (PLOTTED_CONTEXTS - 1)
-    contexts = [round(first + index * step) for index in range(PLOTTED_CONTEXTS)]
-    bases = [{"ctx": tokens} | {each.name: each.freq_base for each in subject.formulas(tokens)} for tokens in contexts]
-    return {"report": report, "slowdowns": _slowdowns(subject, form.ctx), "bases": bases}
+        model_info = subject_of(model.file)
+    flags = RopeFlags(
+        rope_scaling=form.rope_scaling, rope_freq_base=form.rope_freq_base, rope_freq_scale=form.rope_freq_scale
+    )
+    report = rope_report(model_info, form.ctx, flags.choices())
+    bases = _bases_by_context(model_info, report["trained_ctx"], form.ctx)
+    return {"report": report, "slowdowns": _slowdowns(model_info, form.ctx), "bases": bases}
 
 
-def _slowdowns(subject: Subject, tokens: int) -> dict[str, list[float]]:
+def _bases_by_context(model_info: Subject, trained_tokens: int, wanted_tokens: int) -> list[Json]:
+    """Each method's frequency base, at evenly spaced contexts from the trained one to well past the wanted one."""
+    longest_tokens = max(2 * wanted_tokens, 4 * trained_tokens)
+    step_tokens = (longest_tokens - trained_tokens) / (PLOTTED_CONTEXT_COUNT - 1)
+    points = []
+    for index in range(PLOTTED_CONTEXT_COUNT):
+        context_tokens = round(trained_tokens + index * step_tokens)
+        bases = {method.name: method.freq_base for method in model_info.formulas(context_tokens)}
+        points.append({"ctx": context_tokens, **bases})
+    return points
+
+
+def _slowdowns(model_info: Subject, context_tokens: int) -> dict[str, list[float]]:
     """For each method, how many times more slowly each pair turns than in the model as it is."""
 
     def frequencies(choices: RopeChoices) -> Any:
-        return subject.settings(choices).rope(subject.dims, 1).frequencies
+        return model_info.settings(choices).rope(model_info.dims, 1).frequencies
 
-    own = frequencies(RopeChoices())
-    return {each.name: (own / frequencies(subject.choices(each))).tolist() for each in subject.formulas(tokens)}
+    unscaled = frequencies(RopeChoices())
+    return {
+        method.name: (unscaled / frequencies(model_info.choices(method))).tolist()
+        for method in model_info.formulas(context_tokens)
+    }
 
 
-def _plan(form: PlanForm, model: ServedModel) -> Json:
-    options = ServeSettings(**memory_group(*form.model_dump(exclude={"gpu_memory"}).values()))
+def _plan_reply(form: PlanForm, model: ServedModel) -> Json:
+    """The report of `treadle plan`, the flags that would serve so, and a plot of memory against the pool's size."""
+    settings = form.memory_flags().apply(ServeSettings())
     sizes = form.gpu_memory.split(",") if form.gpu_memory else []
     if len(sizes) > MAX_GPUS:
         raise FieldError("gpu_memory", f"may name at most {MAX_GPUS} GPUs")
-    free_bytes, machine = [parse_bytes(each, "--gpu-memory") for each in sizes], inspect_machine()
+    free_bytes = [parse_bytes(size, "--gpu-memory") for size in sizes]
+    machine = inspect_machine()
 
-    def point(pool_tokens: int) -> Json:
-        varied = plan_report(
-            model.file, replace(options, pool_tokens=pool_tokens, request_tokens=None), machine, free_bytes
-        )
-        total_bytes = sum(run["bytes"] for run in varied["placement"])
+    def plot_point(pool_tokens: int) -> Json:
+        varied_settings = replace(settings, pool_tokens=pool_tokens, request_tokens=None)
+        varied = plan_report(model.file, varied_settings, machine, free_bytes)
+        total_bytes = sum(segment["bytes"] for segment in varied["placement"])
         return {"bytes": total_bytes} | {key: varied[key] for key in ("pool_tokens", "gpu_layers", "gpu_bytes")}
 
-    report = plan_report(model.file, options, machine, free_bytes)
-    changed = form.model_dump(exclude={"gpu_memory"}, exclude_defaults=True)
-    words = [word for name, value in changed.items() for word in (f"--{name.replace('_', '-')}", str(value))]
-    words += ["--gpus-per-worker", str(len(sizes))] * (len(sizes) > 1) + ["--device", "cpu"] * (not sizes)
-    return {"report": report, "flags": shlex.join(words), "pools": list(map(point, PLOTTED_POOLS))}
+    return {
+        "report": plan_report(model.file, settings, machine, free_bytes),
+        "flags": _serve_flags(form, gpu_count=len(sizes)),
+        "pools": [plot_point(pool_tokens) for pool_tokens in PLOTTED_POOL_TOKENS],
+    }
+
+
+def _serve_flags(form: PlanForm, gpu_count: int) -> str:
+    """The flags of `treadle serve` that say what the form says, for the user to copy."""
+    arguments = []
+    for name, value in form.model_dump(exclude={"gpu_memory"}, exclude_defaults=True).items():
+        arguments += [flag_for(name), str(value)]
+    if gpu_count == 0:
+        arguments += ["--device", "cpu"]
+    elif gpu_count > 1:
+        arguments += ["--gpus-per-worker", str(gpu_count)]
+    return shlex.join(arguments)

@@ -1,4 +1,4 @@
-"""The result of `treadle plan --json`, from plain values."""
+"""The memory planner's decisions as JSON, for `treadle plan` and the console."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,27 +13,36 @@ from treadle.workers.memory.planner import plan
 from treadle.workers.models.spec import ModelSpec
 
 JSON_VERSION = 1  # keys may be added within a version, and are never changed or removed
-_PARTS = ("weight_bytes", "pool_bytes", "compute_bytes")
 
 
 def plan_report(
-    file: ModelFile, options: ServeSettings, machine: Machine, free_bytes: Sequence[int], notes: Sequence[str] = ()
+    file: ModelFile, settings: ServeSettings, machine: Machine, free_bytes: Sequence[int], notes: Sequence[str] = ()
 ) -> dict[str, Any]:
-    """For the first worker, with `free_bytes` free on each of its GPUs. Raises TreadleError if options disagree."""
-    spec = ModelSpec.from_file(file, options.rope, options.request_tokens or 0)
-    uses_gpus = bool(free_bytes) and options.gpu_layers != 0
-    layout = place_workers(machine, replace(placement_request(options, file, spec), uses_gpus=uses_gpus))
-    config = layout.placements[0].applied_to(worker_config(options, str(file.path), gpus=len(free_bytes)))
-    chosen = plan(config, spec, file.tensors, free_bytes)
-    sizes = chosen.sizes
+    """The plan for the first worker, with `free_bytes` free on each of its GPUs. The notes follow its reasons.
+
+    Raises `TreadleError` if the settings contradict each other or the model.
+    """
+    spec = ModelSpec.from_file(file, settings.rope, settings.request_tokens or 0)
+    uses_gpus = bool(free_bytes) and settings.gpu_layers != 0
+    layout = place_workers(machine, replace(placement_request(settings, file, spec), uses_gpus=uses_gpus))
+    config = layout.placements[0].applied_to(worker_config(settings, str(file.path), gpus=len(free_bytes)))
+    memory_plan = plan(config, spec, file.tensors, free_bytes)
+    sizes = memory_plan.sizes
+    reasons = [*memory_plan.reasons, *describe_layout(layout)]
+    if spec.conversion_notice:
+        reasons.append(spec.conversion_notice)
     return {
         "version": JSON_VERSION,
-        "fits": not chosen.problem,
-        "problem": chosen.problem or None,
-        "gpu_layers": chosen.gpu_layers,
-        "total_layers": chosen.runs[-1].layers.stop,
-        "gpu_bytes": chosen.gpu_bytes,
-        "parts": {part: sum(getattr(run.footprint, part) for run in chosen.gpu_runs) for part in _PARTS},
+        "fits": not memory_plan.problem,
+        "problem": memory_plan.problem or None,
+        "gpu_layers": memory_plan.gpu_layers,
+        "total_layers": memory_plan.runs[-1].layers.stop,
+        "gpu_bytes": memory_plan.gpu_bytes,
+        "parts": {
+            "weight_bytes": sum(run.footprint.weight_bytes for run in memory_plan.gpu_runs),
+            "pool_bytes": sum(run.footprint.pool_bytes for run in memory_plan.gpu_runs),
+            "compute_bytes": sum(run.footprint.compute_bytes for run in memory_plan.gpu_runs),
+        },
         "reserve_bytes": config.gpu_reserve_bytes,
         "slots": sizes.slots,
         "pool_tokens": sizes.pool_tokens,
@@ -50,9 +59,13 @@ def plan_report(
                 "first_layer": run.layers.start,
                 "layers": len(run.layers),
                 "bytes": run.footprint.total_bytes,
-                "parts": {part: getattr(run.footprint, part) for part in _PARTS},
+                "parts": {
+                    "weight_bytes": run.footprint.weight_bytes,
+                    "pool_bytes": run.footprint.pool_bytes,
+                    "compute_bytes": run.footprint.compute_bytes,
+                },
             }
-            for run in chosen.runs
+            for run in memory_plan.runs
         ],
         "workers": [
             {
@@ -63,5 +76,5 @@ def plan_report(
             }
             for placement in layout.placements
         ],
-        "reasons": [*chosen.reasons, *describe_layout(layout), *filter(None, [spec.conversion_notice]), *notes],
+        "reasons": [*reasons, *notes],
     }

@@ -1,1 +1,4 @@
-"""server."""
+"""Puts the daemon together: the HTTP server, its routes and credentials, and one deployment.
+
+Start at `lifecycle.py`, which runs it from start to exit. `routes.py` is the table of every route.
+"""

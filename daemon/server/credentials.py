@@ -4,6 +4,7 @@ import asyncio
 import logging
 import ssl
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,34 +16,41 @@ from treadle.workers.protocol.errors import InputError
 
 log = logging.getLogger(__name__)
 
-WATCH_SECONDS = 0.5
-
-Stamp = list[tuple[int, ...]]
+POLL_SECONDS = 0.5
+_MAX_PEM_BYTES = 1 << 20
 
 
 class Credentials:
-    def __init__(self, options: ServeSettings) -> None:
+    """A daemon's keyring and TLS context. Both are updated in place while `watch` runs."""
+
+    def __init__(self, settings: ServeSettings) -> None:
         # Any key closes the server, except that --allow-anonymous confines admin keys to the admin routes.
-        needs_key = options.has_client_keys or (bool(options.admin_keys) and not options.access.allow_anonymous)
-        self.keyring = Keyring(options.api_keys, options.admin_keys, admits_anonymous=not needs_key)
-        self._read_error = ""  # why the key file could not be read at the last try
+        is_closed_by_admin_keys = bool(settings.admin_keys) and not settings.access.allow_anonymous
+        needs_key = settings.has_client_keys or is_closed_by_admin_keys
+        self.keyring = Keyring(settings.api_keys, settings.admin_keys, admits_anonymous=not needs_key)
         self.tls: ssl.SSLContext | None = None
-        self._watched: list[_Watched] = []
-        if path := options.key_file:
-            self._watched.append(_Watched([path], lambda: self._reload_keys(path)))
+        self._read_error = ""  # why the key file could not be read at the last try
+        self._watched: list[_WatchedFiles] = []
+        # Each watch begins before its first read, so that a change between the two is not missed.
+        if path := settings.key_file:
+            self._watched.append(_WatchedFiles([path], lambda: self._reload_keys(path)))
             self.keyring.load(read_keys(path))
-        if files := options.tls_files:
-            self._watched.append(_Watched([*files], lambda: self._reload_certificate(*files)))
-            self.tls = _certified(*files)
+        if files := settings.tls_files:
+            self._watched.append(_WatchedFiles([*files], lambda: self._reload_certificate(*files)))
+            self.tls = _load_certificate(*files)
 
     async def watch(self) -> NoReturn:
+        """Reload the files whenever they change."""
         while True:
-            await asyncio.sleep(WATCH_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
             for watched in self._watched:
                 await watched.look()
 
     async def _reload_keys(self, path: str) -> bool:
-        """Returns whether the file could be read. A key that is no longer seen in it is revoked, whatever the cause."""
+        """Load the key file again, and return whether it could be read.
+
+        A key that is no longer seen in it is revoked, whatever the cause.
+        """
         try:
             text = await asyncio.to_thread(read_text, path)
         except InputError as error:
@@ -63,10 +71,11 @@ class Credentials:
         return True
 
     async def _reload_certificate(self, certificate: str, key: str) -> bool:
+        """Load the certificate again. It returns True even for a faulty one, which waits for the next change."""
         try:
             # Tried on a context of its own first, since a failure would leave the live one half changed.
-            await asyncio.to_thread(_certified, certificate, key)
-            _certified(certificate, key, self.tls)
+            await asyncio.to_thread(_load_certificate, certificate, key)
+            _load_certificate(certificate, key, self.tls)
         except InputError as error:
             log.error("keeping the old certificate: %s", error)
         else:
@@ -74,46 +83,72 @@ class Credentials:
         return True
 
 
-class _Watched:
-    """Files that are reloaded when they change. `reload` returns False to be tried again at the next look.
+@dataclass(frozen=True, slots=True)
+class _FileVersion:
+    """What changes when a file is written or replaced."""
+
+    device: int
+    inode: int
+    size_bytes: int
+    modified_ns: int
+    changed_ns: int
+
+
+class _WatchedFiles:
+    """Files that are reloaded when they change. `reload` returns False to be tried again at the next poll.
 
     It polls through the paths, which sees a swapped symlink on any file system.
     """
 
     def __init__(self, paths: list[str], reload: Callable[[], Awaitable[bool]]) -> None:
-        self._paths, self._reload = [Path(each) for each in paths], reload
-        self._seen = self._stamp()
-        self._loaded: Stamp | None = self._seen
+        self._paths = [Path(path) for path in paths]
+        self._reload = reload
+        self._seen_versions = self._read_versions()
+        self._loaded_versions: list[_FileVersion] | None = self._seen_versions
 
     async def look(self) -> None:
-        before, self._seen = self._seen, await asyncio.to_thread(self._stamp)
-        if before == self._seen != self._loaded:  # Only once it has settled: half a line would be a shorter key.
-            self._loaded = self._seen if await self._reload() else None
+        """Poll once, and reload if the files have changed and then settled: half a line would be a shorter key."""
+        versions = await asyncio.to_thread(self._read_versions)
+        has_settled = versions == self._seen_versions
+        self._seen_versions = versions
+        if has_settled and versions != self._loaded_versions:
+            was_read = await self._reload()
+            self._loaded_versions = versions if was_read else None
 
-    def _stamp(self) -> Stamp:
+    def _read_versions(self) -> list[_FileVersion]:
         try:
-            found = [path.stat() for path in self._paths if path.is_file()]  # a pipe can be read only once
+            stats = [path.stat() for path in self._paths if path.is_file()]  # a pipe can be read only once
         except OSError:
             return []
-        return [(each.st_dev, each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in found]
+        return [
+            _FileVersion(stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats
+        ]
 
 
-def _certified(certificate: str, key: str, context: ssl.SSLContext | None = None) -> ssl.SSLContext:
-    def no_passphrase() -> NoReturn:  # OpenSSL would wait for one on the terminal
+def _load_certificate(certificate: str, key: str, context: ssl.SSLContext | None = None) -> ssl.SSLContext:
+    """Load a certificate chain and its key into `context`, or a new one. Raises `InputError` if they are unusable."""
+
+    def refuse_passphrase() -> NoReturn:  # OpenSSL would wait for one on the terminal
         raise InputError(f"--ssl-key-file {key} is encrypted: remove its passphrase with `openssl pkey`")
 
-    for flag, path, kind in (("--ssl-cert-file", certificate, "CERTIFICATE"), ("--ssl-key-file", key, "PRIVATE KEY")):
-        try:
-            with Path(path).open("rb") as file:
-                if f"{kind}-----".encode() not in file.read(1 << 20):
-                    raise InputError(f"{flag} {path} holds no {kind.lower()} in PEM form")
-        except OSError as error:
-            raise InputError(f"cannot read {flag} {path}: {error.strerror}") from None
+    _check_pem_file(certificate, "CERTIFICATE", "--ssl-cert-file")
+    _check_pem_file(key, "PRIVATE KEY", "--ssl-key-file")
     context = context or ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        context.load_cert_chain(certificate, key, no_passphrase)
+        context.load_cert_chain(certificate, key, refuse_passphrase)
     except OSError as error:
         reason = (getattr(error, "reason", None) or "one is damaged").lower().replace("_", " ")
         cause = "the key is not that certificate's" if "mismatch" in reason or "assigned" in reason else reason
         raise InputError(f"cannot use the certificate {certificate} with the key {key}: {cause}") from None
     return context
+
+
+def _check_pem_file(path: str, label: str, flag: str) -> None:
+    """Refuse a file with no PEM block of this label. OpenSSL's own error would not say which file is at fault."""
+    try:
+        with Path(path).open("rb") as file:
+            content = file.read(_MAX_PEM_BYTES)
+    except OSError as error:
+        raise InputError(f"cannot read {flag} {path}: {error.strerror}") from None
+    if f"{label}-----".encode() not in content:
+        raise InputError(f"{flag} {path} holds no {label.lower()} in PEM form")

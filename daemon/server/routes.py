@@ -10,6 +10,7 @@ from treadle.daemon.http.routes import Route
 
 
 def all_routes(*, with_console: bool = True, with_slots: bool = True) -> list[Route]:
+    """Every route, less those that --no-ui and --no-slots switch off."""
     return [
         # OpenAI
         *chat_completions.ROUTES,

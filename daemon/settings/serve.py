@@ -1,8 +1,13 @@
-"""What the operator asked for, and what each worker is told of it."""
+"""`ServeSettings`, the checked settings of a daemon, and what its workers are told of them."""
 
 from dataclasses import dataclass, field
 
 from treadle.daemon.placement.policy import PlacementRequest
+from treadle.daemon.settings.flags.devices import DeviceFlags
+from treadle.daemon.settings.flags.listening import ListenFlags
+from treadle.daemon.settings.flags.log import LogFlags
+from treadle.daemon.settings.flags.memory import MemoryFlags
+from treadle.daemon.settings.flags.workers import WorkerPoolFlags
 from treadle.daemon.settings.request_defaults import RequestDefaults
 from treadle.daemon.tenants.access import Access
 from treadle.workers.config.worker_config import GPU_RESERVE_BYTES, WorkerConfig
@@ -15,52 +20,64 @@ from treadle.workers.models.spec import ModelSpec
 
 @dataclass(frozen=True, slots=True)
 class ServeSettings:
-    """The flags of `treadle serve`. Sizes are for one worker, and None leaves the choice to the planner."""
+    """The settings of `treadle serve`, once they are checked. The groups in `flags/` fill them in.
 
-    model: str | None = None
+    Sizes are for one worker, and None leaves the choice to the planner.
+    """
+
+    # The model
+    model: str | None = None  # a path
     hf_repo: str | None = None
-    overrides: Overrides = ()
+    overrides: Overrides = ()  # of the file's metadata
     alias: str | None = None
-    host: str = "127.0.0.1"
-    port: int = 8080
+    chat_template: str | None = None  # Jinja, in place of the file's
+    rope: RopeChoices = field(default_factory=RopeChoices)
+    context_shift: bool = False
+    request_defaults: RequestDefaults = field(default_factory=RequestDefaults)
+
+    # The HTTP server
+    host: str = ListenFlags.host
+    port: int = ListenFlags.port
     access: Access = field(default_factory=Access)
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     admin_keys: tuple[str, ...] = field(default=(), repr=False)
     key_file: str | None = None
     tls_files: tuple[str, str] | None = None  # the certificate's, and its key's
+
+    # The log
     logs_json: bool = False
-    log_level: str = "info"
+    log_level: str = LogFlags.log_level
     logs_prompts: bool = False
+
+    # The pool of workers
+    workers: int | None = None  # the most, if there is a range
+    least_workers: int | None = None
+    scale_down_seconds: float = WorkerPoolFlags.scale_down_after
+    in_process: bool = False
+    ray_address: str | None = None
+    ray_token_file: str | None = None
+    max_queue: int = WorkerPoolFlags.max_queue
+    queue_seconds: float = WorkerPoolFlags.queue_timeout
+    drain_seconds: float = WorkerPoolFlags.drain_timeout
+
+    # Each worker's memory
     slots: int | None = None
     pool_tokens: int | None = None
     request_tokens: int | None = None
-    threads: int | None = None
-    numa: str = "auto"
     batch_tokens: int | None = None
-    key_type: str = "f16"
-    value_type: str = "f16"
-    workers: int | None = None  # the most, if there is a range
-    least_workers: int | None = None  # given only by a range
-    scale_down_seconds: float = 60
-    ray_address: str | None = None
-    ray_token_file: str | None = None
-    max_queue: int = 1024
-    queue_seconds: float = 600
-    drain_seconds: float = 30
-    kernels: str = "auto"
-    in_process: bool = False
-    device: str = "auto"
-    gpus_per_worker: int | None = None
+    key_type: str = MemoryFlags.cache_type_k
+    value_type: str = MemoryFlags.cache_type_v
     gpu_layers: int | None = None
     tensor_split: tuple[float, ...] = ()
     gpu_reserve_bytes: int | None = None
-    rope: RopeChoices = field(default_factory=RopeChoices)
-    context_shift: bool = False
-    speculation: bool = True
-    keep_tokens: int = 0
-    sampling: RequestDefaults = field(default_factory=RequestDefaults)
-    replies: RequestDefaults = field(default_factory=RequestDefaults)
-    chat_template: str | None = None  # Jinja, in place of the file's
+
+    # What each worker computes on
+    threads: int | None = None
+    numa: str = DeviceFlags.numa
+    kernels: str = DeviceFlags.kernels
+    device: str = DeviceFlags.device
+    gpus_per_worker: int | None = None
+    speculation: bool = DeviceFlags.speculation
 
     @property
     def has_client_keys(self) -> bool:
@@ -69,7 +86,7 @@ class ServeSettings:
 
     @property
     def gpu_flags(self) -> list[str]:
-        """Those given that mean nothing without a GPU."""
+        """The flags that were given and mean nothing without a GPU."""
         given = {
             "-ngl": self.gpu_layers,
             "--gpus-per-worker": self.gpus_per_worker,
@@ -79,31 +96,32 @@ class ServeSettings:
         return [flag for flag, value in given.items() if value]
 
 
-def placement_request(options: ServeSettings, file: ModelFile, spec: ModelSpec) -> PlacementRequest:
+def placement_request(settings: ServeSettings, file: ModelFile, spec: ModelSpec) -> PlacementRequest:
     """What workers on the CPU would ask of a machine."""
-    copy_bytes = useful_ram_bytes(worker_config(options, str(file.path), gpus=0), spec, file.tensors)
-    return PlacementRequest(copy_bytes, options.numa, options.workers, options.threads)
+    copy_bytes = useful_ram_bytes(worker_config(settings, str(file.path), gpus=0), spec, file.tensors)
+    return PlacementRequest(copy_bytes, settings.numa, settings.workers, settings.threads)
 
 
-def worker_config(options: ServeSettings, model_path: str, gpus: int) -> WorkerConfig:
-    """What every worker is told, each with `gpus` of its own. A `Placement` adds what depends on the machine."""
+def worker_config(settings: ServeSettings, model_path: str, gpus: int) -> WorkerConfig:
+    """What every worker with `gpus` GPUs of its own is told. A `Placement` adds what depends on the machine."""
+    reserve_bytes = GPU_RESERVE_BYTES if settings.gpu_reserve_bytes is None else settings.gpu_reserve_bytes
     return WorkerConfig(
         model_path,
-        slots=options.slots or 0,
-        pool_tokens=options.pool_tokens or 0,
-        request_tokens=options.request_tokens or 0,
-        threads=options.threads or 0,
-        batch_tokens=options.batch_tokens or 0,
-        kernels=options.kernels,
-        key_type=options.key_type,
-        value_type=options.value_type,
+        slots=settings.slots or 0,
+        pool_tokens=settings.pool_tokens or 0,
+        request_tokens=settings.request_tokens or 0,
+        threads=settings.threads or 0,
+        batch_tokens=settings.batch_tokens or 0,
+        kernels=settings.kernels,
+        key_type=settings.key_type,
+        value_type=settings.value_type,
         gpus=gpus,
-        needs_gpu=options.device == "cuda",
-        gpu_layers=options.gpu_layers,
-        tensor_split=options.tensor_split,
-        gpu_reserve_bytes=GPU_RESERVE_BYTES if options.gpu_reserve_bytes is None else options.gpu_reserve_bytes,
-        overrides=options.overrides,
-        rope=options.rope,
-        context_shift=options.context_shift,
-        speculation=options.speculation,
+        needs_gpu=settings.device == "cuda",
+        gpu_layers=settings.gpu_layers,
+        tensor_split=settings.tensor_split,
+        gpu_reserve_bytes=reserve_bytes,
+        overrides=settings.overrides,
+        rope=settings.rope,
+        context_shift=settings.context_shift,
+        speculation=settings.speculation,
     )

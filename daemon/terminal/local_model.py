@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from treadle.daemon.placement.policy import place_workers
+from treadle.daemon.settings.gpu_allotment import allot
 from treadle.daemon.settings.serve import ServeSettings, placement_request, worker_config
-from treadle.daemon.system.gpus import allot
 from treadle.daemon.system.machine import inspect_machine
 from treadle.daemon.system.text_files import read_text
 from treadle.daemon.terminal.progress import Display
@@ -18,40 +18,60 @@ from treadle.workers.protocol.errors import InputError
 from treadle.workers.runtime.startup import started
 from treadle.workers.text.tokenizer import Tokenizer
 
-SLOTS = 64  # for their rows of logits, twice as many, since every token of a step is scored
+SLOTS = 64  # Each brings two rows of logits, and many rows are needed because every token of a step is scored.
 PIECE_CHARACTERS = 1 << 20
 
 
-def text_tokens(path: str, tokenizer: Tokenizer, least: int, most: int | None) -> list[int]:
-    """At least `least`, and not many more than `most`. A large file goes in pieces, to bound the memory."""
+def text_tokens(path: str, tokenizer: Tokenizer, min_tokens: int, max_tokens: int | None) -> list[int]:
+    """The tokens of a text file: at least `min_tokens`, and not many more than `max_tokens`.
+
+    A large file is tokenized in pieces, to bound the memory.
+    """
     text = read_text(path)
-    tokens, start = list(tokenizer.opening), 0
-    while start < len(text) and (most is None or len(tokens) < most):
-        end = start + PIECE_CHARACTERS
-        end = len(text) if end >= len(text) else max(text.rfind("\n", start + 1, end), 0) or end
+    tokens = list(tokenizer.opening)
+    start = 0
+    while start < len(text) and (max_tokens is None or len(tokens) < max_tokens):
+        end = _piece_end(text, start)
         tokens += tokenizer.encode(text[start:end], add_special=False, parse_special=False)
         start = end
-    if len(tokens) < least:
-        raise InputError(f"{path} has {len(tokens):,} tokens, and a context of {least:,} needs as many")
+    if len(tokens) < min_tokens:
+        raise InputError(f"{path} has {len(tokens):,} tokens, and a context of {min_tokens:,} needs as many")
     return tokens
 
 
+def _piece_end(text: str, start: int) -> int:
+    """Where the piece that begins at `start` ends: before a line break, if it has one."""
+    limit = start + PIECE_CHARACTERS
+    if limit >= len(text):
+        return len(text)
+    line_break = text.rfind("\n", start + 1, limit)
+    return limit if line_break == -1 else line_break
+
+
 @contextmanager
-def loaded(options: ServeSettings, file: ModelFile, tokens: int, display: Display) -> Iterator[Engine]:
-    options = replace(options, slots=SLOTS, pool_tokens=tokens, request_tokens=tokens, workers=1, in_process=True)
-    gpus = allot(options).gpus_per_worker
-    spec = ModelSpec.from_file(file, options.rope, tokens)  # reads the keys that the engine will
-    request = replace(placement_request(options, file, spec), uses_gpus=bool(gpus))
+def loaded(settings: ServeSettings, file: ModelFile, context_tokens: int, display: Display) -> Iterator[Engine]:
+    """An engine with room for one context, placed and planned as a single worker of `treadle serve` would be."""
+    settings = replace(
+        settings, slots=SLOTS, pool_tokens=context_tokens, request_tokens=context_tokens, workers=1, in_process=True
+    )
+    gpus = allot(settings).gpus_per_worker
+    spec = ModelSpec.from_file(file, settings.rope, context_tokens)  # reads the keys that the engine will
+    request = replace(placement_request(settings, file, spec), uses_gpus=gpus > 0)
     [placement] = place_workers(inspect_machine(), request).placements
-    config = placement.applied_to(worker_config(options, str(file.path), gpus))
+    config = placement.applied_to(worker_config(settings, str(file.path), gpus))
     display.say(*idle_overrides(file))
-    with started(config, lambda done: display.progress(f"Loading {file.path.name}", round(100 * done), 100)) as ready:
+
+    def show_progress(fraction: float) -> None:
+        display.progress(f"Loading {file.path.name}", round(100 * fraction), 100)
+
+    with started(config, show_progress) as ready:
         if ready.warning:
             display.say(ready.warning)
         yield ready.engine
 
 
 def advancing(display: Display, label: str, total: int) -> Callable[[int], None]:
+    """A function that moves a progress bar on by so many units of `total`."""
     done = 0
 
     def advance(count: int) -> None:

@@ -12,16 +12,19 @@ from treadle.daemon.fields.types import integer
 from treadle.daemon.settings.request_defaults import RequestDefaults
 from treadle.workers.protocol.errors import InputError
 
-_TEXT_FIELDS = ("negative_prompt", "regex")  # whose words are never read as JSON
+_TEXT_FIELDS = ("negative_prompt", "regex")  # whose values are never read as JSON
 
 
 class _LengthFields(RequestFields):
+    """The one field that `/set` knows beside those for sampling and constraints."""
+
     max_tokens: Annotated[int | None, integer(-1), spelt("max_tokens", "n_predict")] = None
 
 
-def from_flags(defaults: RequestDefaults) -> Json:
+def request_fields(defaults: RequestDefaults) -> Json:
     """The request fields that say what the sampling flags say."""
-    sampling, constraint = defaults.sampling, defaults.constraint
+    sampling = defaults.sampling
+    constraint = defaults.constraint
     fields = dict(sampling.params)
     if sampling.logit_bias:
         fields["logit_bias"] = [bias_as_json(target, bias) for target, bias in sampling.logit_bias]
@@ -32,14 +35,15 @@ def from_flags(defaults: RequestDefaults) -> Json:
     return fields
 
 
-def change(fields: Json, spelling: str, words: str) -> None:
-    """Carry out `/set`. The words are JSON, or else a string. With none, the daemon's default holds again."""
+def change(fields: Json, spelling: str, text: str) -> None:
+    """Set a field, for `/set`. The text is JSON, or else a string. An empty one restores the daemon's default."""
     model, name = _find_field(spelling.lstrip("-").replace("-", "_"))
-    if not words:
+    if not text:
         fields.pop(name, None)
         return
-    value = words if name in _TEXT_FIELDS else _json_or_text(words)
+    value = text if name in _TEXT_FIELDS else _json_or_text(text)
     parsed = getattr(model.parse({name: value}), name)
+    # A number is stored as it was read. Anything else is parsed into a type that JSON cannot carry.
     fields[name] = parsed if type(parsed) in (int, float) else value
 
 
@@ -52,8 +56,8 @@ def _find_field(spelling: str) -> tuple[type[RequestFields], str]:
     raise InputError(f"there is no setting called {spelling}")
 
 
-def _json_or_text(words: str) -> Any:
+def _json_or_text(text: str) -> Any:
     try:
-        return json.loads(words, parse_constant=str)
+        return json.loads(text, parse_constant=str)
     except (ValueError, RecursionError):
-        return words
+        return text

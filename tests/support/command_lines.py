@@ -13,16 +13,18 @@ from treadle.daemon.cli.serve_command import ServeCommand
 
 @cache
 def serve_command():
+    """`treadle serve` as a command of its own."""
     app = typer.Typer(add_completion=False)
     app.command(cls=ServeCommand)(serve.serve)
     return typer.main.get_command(app)
 
 
 def options_of(line="", **variables):
+    """The `ServeSettings` of a command line, with these variables set."""
     found = []
 
-    async def keep(options):
-        found.append(options)
+    async def keep(settings):
+        found.append(settings)
 
     with patch.object(serve, "_serve_and_exit", keep), patch.dict("os.environ", variables):
         serve_command().main(shlex.split(line), standalone_mode=False)
@@ -30,6 +32,7 @@ def options_of(line="", **variables):
 
 
 def complaint_about(line="", **variables):
+    """The message with which a command line is refused. Its exit status must be 2."""
     with pytest.raises(typer.TyperException) as caught:
         options_of(line, **variables)
     assert caught.value.exit_code == 2

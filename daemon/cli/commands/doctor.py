@@ -4,9 +4,10 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from importlib import metadata
 from itertools import chain
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import typer
 
@@ -18,7 +19,10 @@ if TYPE_CHECKING:
 _PACKAGES = ("numpy", "ray", "cupy-cuda12x", "cupy-cuda13x")
 
 
-class _Finding(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Finding:
+    """One line of the report."""
+
     subject: str
     text: str
     is_problem: bool = False
@@ -26,15 +30,16 @@ class _Finding(NamedTuple):
 
 def doctor() -> None:
     """Report this machine, test the kernels on it, and say how to mend what is missing."""
-    problems = 0
-    for subject, text, is_problem in chain(_machine(), _cpu(), _gpus()):
-        print(f"{subject:<9}{'PROBLEM: ' * is_problem}{text}", flush=True)
-        problems += is_problem
-    if problems:
+    has_problems = False
+    for finding in chain(_machine_findings(), _cpu_findings(), _gpu_findings()):
+        marker = "PROBLEM: " if finding.is_problem else ""
+        print(f"{finding.subject:<9}{marker}{finding.text}", flush=True)
+        has_problems = has_problems or finding.is_problem
+    if has_problems:
         raise typer.Exit(1)
 
 
-def _machine() -> Iterator[_Finding]:
+def _machine_findings() -> Iterator[_Finding]:
     from treadle.daemon.placement.description import describe_layout, describe_nodes
     from treadle.daemon.placement.policy import PlacementRequest, place_workers
     from treadle.daemon.system.machine import inspect_machine
@@ -42,7 +47,7 @@ def _machine() -> Iterator[_Finding]:
 
     machine = inspect_machine()
     yield _Finding("treadle", f"{__version__}, Python {platform.python_version()}, {platform.platform(terse=True)}")
-    installed = (f"{name} {each.version}" for name in _PACKAGES for each in metadata.distributions(name=name))
+    installed = (f"{name} {package.version}" for name in _PACKAGES for package in metadata.distributions(name=name))
     yield _Finding("packages", ", ".join(dict.fromkeys(installed)))
     memory = f"{show_bytes(machine.free_bytes)} of {show_bytes(machine.total_bytes)} free"
     yield _Finding("machine", f"cores: {machine.cores}, memory: {memory}")
@@ -53,7 +58,7 @@ def _machine() -> Iterator[_Finding]:
         yield _Finding("", line)
 
 
-def _cpu() -> Iterator[_Finding]:
+def _cpu_findings() -> Iterator[_Finding]:
     from treadle.kernels.choose import open_backend
     from treadle.kernels.cpu.backend import instruction_sets
     from treadle.kernels.selftest import SelfTestError
@@ -61,13 +66,13 @@ def _cpu() -> Iterator[_Finding]:
     for name in instruction_sets():
         try:
             with closing(open_backend(name, threads=2)) as backend:
-                _test(backend)
+                _run_self_test(backend)
             yield _Finding("cpu", f"{name}: self-test passed")
         except SelfTestError as error:
             yield _Finding("cpu", f"{name}: {error}: choose other --kernels, and report this", is_problem=True)
 
 
-def _gpus() -> Iterator[_Finding]:
+def _gpu_findings() -> Iterator[_Finding]:
     from treadle.daemon.system.gpus import expects_gpus
     from treadle.kernels.choose import GpuError, count_gpus
 
@@ -82,10 +87,10 @@ def _gpus() -> Iterator[_Finding]:
             yield _Finding("cuda", "no NVIDIA GPU is visible, so models run on the CPU")
             yield _Finding("", f"If there should be one, {error}")
         return
-    yield from map(_gpu, range(count))
+    yield from map(_check_gpu, range(count))
 
 
-def _gpu(index: int) -> _Finding:
+def _check_gpu(index: int) -> _Finding:
     from treadle.kernels.choose import GpuError, as_gpu_error, open_gpu
     from treadle.kernels.cuda.backend import CudaBackend
     from treadle.workers.memory.planner import show_bytes
@@ -94,7 +99,7 @@ def _gpu(index: int) -> _Finding:
     try:
         with closing(open_gpu(index)) as device, as_gpu_error(f"the self-test failed on {device.name}", "report this"):
             free_bytes = device.free_bytes()
-            _test(CudaBackend(device))
+            _run_self_test(CudaBackend(device))
     except GpuError as error:
         return _Finding(subject, str(error), is_problem=True)
     except MemoryError:
@@ -102,9 +107,10 @@ def _gpu(index: int) -> _Finding:
     return _Finding(subject, f"{device.name}, {show_bytes(free_bytes)} free: self-test passed")
 
 
-def _test(backend: "Backend") -> None:
+def _run_self_test(backend: "Backend") -> None:
+    """Check every weight format against the reference, and then attention over a quantised KV cache."""
+    from treadle.kernels.backend import FORMATS
     from treadle.kernels.selftest import check_kernels
-    from treadle.kernels.tensors import FORMATS
 
     check_kernels(backend, FORMATS, group=4, head_dim=128)
     check_kernels(backend, (), group=3, head_dim=64, key_type="q8_0", value_type="q8_0")

@@ -7,82 +7,123 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle.daemon.cli.flags.model import OverrideKv, parse_overrides
+from treadle.daemon.cli.flags.typer_options import JsonFlag, with_flags
+from treadle.daemon.settings.flags.model import OverrideKvFlag, parse_overrides
 
 JSON_VERSION = 1  # keys may be added within a version, and are never changed or removed
 _MAX_LINE_CHARACTERS = 1000
-_TOKENIZERS = {"gpt2": "byte-level BPE", "llama": "SentencePiece"}
+_TOKENIZER_NAMES = {"gpt2": "byte-level BPE", "llama": "SentencePiece"}
 
 
+@with_flags
 def inspect(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A GGUF file, or any part of a split one.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
-    override_kv: OverrideKv = None,
+    as_json: JsonFlag = False,
+    override_kv: OverrideKvFlag = None,
 ) -> None:
     """Show what a GGUF file is. The exit status is 0 if it can be served, and 1 if not."""
     from treadle.workers.models.description import describe
 
     report = {"version": JSON_VERSION, **describe(Path(file), parse_overrides(override_kv))}
-    print(json.dumps(report, indent=2) if as_json else "\n".join(map(_harmless, _in_words(report))))
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        print("\n".join(_escape_for_terminal(line) for line in _report_lines(report)))
     raise typer.Exit(0 if report["servable"] else 1)
 
 
-def _in_words(report: dict[str, Any]) -> list[str]:
+def _report_lines(report: dict[str, Any]) -> list[str]:
+    """The report for a person. What the file does not say is left out."""
+    rows = {
+        "File": _describe_file(report),
+        "Name": report["name"],
+        "Architecture": _join_known(
+            report["architecture"],
+            _phrase("{:,} layers", report["layers"]),
+            _phrase("{:,} heads", report["heads"]),
+            _phrase("{:,} KV heads", report["kv_heads"]),
+            _phrase("width {:,}", report["width"]),
+            _phrase("{} experts", report["experts"]),
+            _phrase("{} for a token", report["experts_used"]),
+        ),
+        "Parameters": _phrase("{:,}", report["parameters"]),
+        "Formats": ", ".join(f"{entry['type']} {entry['share']:.1%}" for entry in report["formats"]),
+        "Conversion": _describe_conversion(report["conversion"]),
+        "Context": _join_known(
+            _phrase("{:,} tokens", report["context_tokens"]), _phrase("sliding window {:,}", report["window_tokens"])
+        ),
+        "RoPE": _describe_rope(report["rope"]),
+        "Tokenizer": _describe_tokenizer(report["tokenizer"]),
+        "End tokens": " ".join(report["tokenizer"]["end_tokens"] or ()),
+        "Chat template": _describe_template(report["chat_template"]) if report["tokenizer"]["tokens"] else "",
+    }
+    table = [f"{label:<15}{text}" for label, text in rows.items() if text]
+    verdict = [f"It cannot be served: {problem}" for problem in report["problems"]] or ["It can be served."]
+    return [*table, "", *report["warnings"], *verdict]
+
+
+def _describe_file(report: dict[str, Any]) -> str:
     from treadle.workers.memory.planner import show_bytes
 
-    rope, tokenizer, template, parts = (report[key] for key in ("rope", "tokenizer", "chat_template", "parts"))
-    cost = report["conversion"]
-    rows = {
-        "File": _listed(
-            ("{}", report["path"]),
-            ("{}", report["bytes"] and show_bytes(report["bytes"])),
-            ("{} parts", len(parts) > 1 and len(parts)),
-        ),
-        "Name": report["name"],
-        "Architecture": _listed(
-            ("{}", report["architecture"]),
-            *((f"{{:,}} {key.replace('kv_', 'KV ')}", report[key]) for key in ("layers", "heads", "kv_heads")),
-            ("width {:,}", report["width"]),
-            ("{} experts", report["experts"]),
-            ("{} for a token", report["experts_used"]),
-        ),
-        "Parameters": _listed(("{:,}", report["parameters"])),
-        "Formats": ", ".join(f"{each['type']} {each['share']:.1%}" for each in report["formats"]),
-        "Conversion": cost
-        and f"{', '.join(cost['from'])} to {cost['to']} at each start: {show_bytes(cost['file_bytes'])} of the file "
-        f"take {show_bytes(cost['memory_bytes'])} of memory",
-        "Context": _listed(("{:,} tokens", report["context_tokens"]), ("sliding window {:,}", report["window_tokens"])),
-        "RoPE": _listed(
-            ("base {:,.10g}", rope["freq_base"]),
-            ("{} scaling", rope["scaling"] != "none" and rope["scaling"]),
-            ("factor {:g}", rope["factor"] != 1 and rope["factor"]),
-            ("factors in {}", " and ".join(rope["factor_tensors"])),
-        ),
-        "Tokenizer": _listed(
-            ("{}", _TOKENIZERS.get(tokenizer["model"], tokenizer["model"])),
-            ("pre-tokenizer {}", tokenizer["model"] != "llama" and tokenizer["pre"]),
-            ("{:,} tokens", tokenizer["tokens"]),
-        ),
-        "End tokens": " ".join(tokenizer["end_tokens"] or ()),
-        "Chat template": tokenizer["tokens"] and _template(template["source"], template["problem"]),
-    }
-    verdict = [f"It cannot be served: {problem}" for problem in report["problems"]] or ["It can be served."]
-    return [*(f"{label:<15}{text}" for label, text in rows.items() if text), "", *report["warnings"], *verdict]
+    part_count = len(report["parts"])
+    return _join_known(
+        report["path"],
+        show_bytes(report["bytes"]) if report["bytes"] else "",
+        f"{part_count} parts" if part_count > 1 else "",
+    )
 
 
-def _listed(*facts: tuple[str, object]) -> str:
-    """Each value that is known, in its phrase."""
-    return ", ".join(phrase.format(value) for phrase, value in facts if value)
+def _describe_conversion(conversion: dict[str, Any] | None) -> str:
+    from treadle.workers.memory.planner import show_bytes
+
+    if not conversion:
+        return ""
+    return (
+        f"{', '.join(conversion['from'])} to {conversion['to']} at each start: "
+        f"{show_bytes(conversion['file_bytes'])} of the file take {show_bytes(conversion['memory_bytes'])} of memory"
+    )
 
 
-def _template(source: str | None, problem: str | None) -> str:
-    if not source:
+def _describe_rope(rope: dict[str, Any]) -> str:
+    return _join_known(
+        _phrase("base {:,.10g}", rope["freq_base"]),
+        _phrase("{} scaling", rope["scaling"]) if rope["scaling"] != "none" else "",
+        _phrase("factor {:g}", rope["factor"]) if rope["factor"] != 1 else "",
+        _phrase("factors in {}", " and ".join(rope["factor_tensors"])),
+    )
+
+
+def _describe_tokenizer(tokenizer: dict[str, Any]) -> str:
+    return _join_known(
+        _TOKENIZER_NAMES.get(tokenizer["model"], tokenizer["model"]),
+        _phrase("pre-tokenizer {}", tokenizer["pre"]) if tokenizer["model"] != "llama" else "",
+        _phrase("{:,} tokens", tokenizer["tokens"]),
+    )
+
+
+def _describe_template(template: dict[str, Any]) -> str:
+    if not template["source"]:
         return "none, so chat needs --chat-template or --chat-template-file"
-    return f"{len(source):,} characters" + (f"; it fails on one user message: {problem}" if problem else "")
+    length = f"{len(template['source']):,} characters"
+    if template["problem"]:
+        return f"{length}; it fails on one user message: {template['problem']}"
+    return length
 
 
-def _harmless(line: str) -> str:
-    """A file's text is untrusted, so whatever a terminal would act on, or cannot show, is written as an escape."""
-    kept = (each if each.isprintable() else ascii(each)[1:-1] for each in line[:_MAX_LINE_CHARACTERS])
-    text = "".join(kept) + "..." * (len(line) > _MAX_LINE_CHARACTERS)
+def _phrase(pattern: str, value: object) -> str:
+    """The value in its pattern, or nothing if the value is not known."""
+    return pattern.format(value) if value else ""
+
+
+def _join_known(*phrases: object) -> str:
+    return ", ".join(str(phrase) for phrase in phrases if phrase)
+
+
+def _escape_for_terminal(line: str) -> str:
+    """The line with escapes for whatever a terminal would act on, or cannot show. A file's text is untrusted."""
+    text = "".join(
+        character if character.isprintable() else ascii(character)[1:-1] for character in line[:_MAX_LINE_CHARACTERS]
+    )
+    if len(line) > _MAX_LINE_CHARACTERS:
+        text += "..."
     return text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)

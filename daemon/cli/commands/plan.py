@@ -1,106 +1,123 @@
 """`treadle plan`: what one worker of `treadle serve` would do with the same flags."""
 
 import json
+from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
-from treadle.daemon.cli.flags import memory as flags
-from treadle.daemon.cli.flags.groups import Fields, options_from, with_groups
-from treadle.daemon.cli.flags.model import model_group
-from treadle.daemon.cli.flags.rope import rope_group
-from treadle.daemon.cli.flags.workers import MAX_WORKERS
+from treadle.daemon.cli.flags.typer_options import JsonFlag, with_flags
+from treadle.daemon.settings.declaration import FlagInfo
+from treadle.daemon.settings.flags.devices import NumaFlag, ThreadsFlag, parse_numa_mode
+from treadle.daemon.settings.flags.memory import MemoryFlags, gpu_flag, parse_bytes, unless_automatic
+from treadle.daemon.settings.flags.model import ModelFlags
+from treadle.daemon.settings.flags.rope import ContextShiftFlag, RopeFlags
+from treadle.daemon.settings.flags.workers import MAX_WORKERS
 
 if TYPE_CHECKING:
     from treadle.daemon.settings.serve import ServeSettings
 
+_NO_GPU_HINT = "--gpu-memory 8GiB plans for a GPU that is not here."
 
-def _placement_group(
+
+@dataclass(frozen=True)
+class PlacementFlags:
+    """How the workers share this machine. Unlike `serve`, it takes no range of workers."""
+
     workers: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, max=MAX_WORKERS, help="Copies of the model that share this machine."),
-    ] = None,
-    threads: flags.Threads = 0,
-    numa: flags.Numa = "auto",
-) -> Fields:
-    return {"workers": workers, "threads": flags.chosen(threads), "numa": flags.checked_numa(numa)}
+        int | None, FlagInfo(metavar="N", min=1, max=MAX_WORKERS, help="Copies of the model that share this machine.")
+    ] = None
+    threads: ThreadsFlag = 0
+    numa: NumaFlag = "auto"
+
+    def apply(self, settings: "ServeSettings") -> "ServeSettings":
+        return replace(
+            settings, workers=self.workers, threads=unless_automatic(self.threads), numa=parse_numa_mode(self.numa)
+        )
 
 
-GROUPS = (model_group, flags.memory_group, _placement_group, rope_group)
-
-
-@with_groups(GROUPS)
+@with_flags
 def plan(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+    *,
+    as_json: JsonFlag = False,
     gpu_memory: Annotated[
         str | None,
-        flags.gpu_flag(
-            "--gpu-memory",
-            metavar="SIZE,SIZE",
-            help="What is free on each of the worker's GPUs.",
-            default="ask this machine's",
+        gpu_flag(
+            metavar="SIZE,SIZE", help="What is free on each of the worker's GPUs.", show_default="ask this machine's"
         ),
     ] = None,
-    context_shift: flags.ContextShift = False,
-    **grouped: Any,
+    context_shift: ContextShiftFlag = False,
+    model: ModelFlags,
+    memory: MemoryFlags,
+    placement: PlacementFlags,
+    rope: RopeFlags,
 ) -> None:
     """Show where a model's layers and workers would go, and why, without loading it."""
     from treadle.daemon.deployments.plan_report import plan_report
+    from treadle.daemon.settings.serve import ServeSettings
     from treadle.daemon.system.machine import inspect_machine
     from treadle.daemon.terminal.progress import showing
     from treadle.workers.files.gguf.overrides import idle_overrides, open_overridden
     from treadle.workers.files.sources.resolve import resolve_model
 
-    options = replace(options_from(GROUPS, grouped), context_shift=context_shift)
+    settings = ServeSettings(context_shift=context_shift)
+    for group in (model, memory, placement, rope):
+        settings = group.apply(settings)
     if gpu_memory is None:
-        free_bytes, notes = _free_here(options)
+        free_bytes, notes = _probe_gpus(settings)
     else:
-        free_bytes, notes = [flags.parse_bytes(each, "--gpu-memory") for each in gpu_memory.split(",")], []
+        free_bytes = [parse_bytes(size, "--gpu-memory") for size in gpu_memory.split(",")]
+        notes = []
     with showing() as display:
-        file = open_overridden(resolve_model(options.model, options.hf_repo, display.progress), options.overrides)
-        report = plan_report(file, options, inspect_machine(), free_bytes, notes)
+        file = open_overridden(resolve_model(settings.model, settings.hf_repo, display.progress), settings.overrides)
+        report = plan_report(file, settings, inspect_machine(), free_bytes, notes)
         display.say(*idle_overrides(file))
-    print(json.dumps(report, indent=2) if as_json else _in_words(file.path.name, report))
+    print(json.dumps(report, indent=2) if as_json else _format_report(file.path.name, report))
 
 
-def _free_here(options: "ServeSettings") -> tuple[list[int], list[str]]:
-    """What is free on the GPUs that the first worker would get, or else why it would get none."""
+def _probe_gpus(settings: "ServeSettings") -> tuple[list[int], list[str]]:
+    """The bytes free on each GPU that the first worker would get, and notes on why it would get none."""
     from treadle.daemon.system.gpus import expects_gpus
     from treadle.kernels.choose import GpuError, as_gpu_error, count_gpus, open_gpu
 
-    hint = "--gpu-memory 8GiB plans for a GPU that is not here."
     if not expects_gpus():
-        return [], [hint]
+        return [], [_NO_GPU_HINT]
+    wanted_gpus = len(settings.tensor_split) or 1
     free_bytes = []
     try:
-        for index in range(min(count_gpus(), len(options.tensor_split) or 1)):
+        for index in range(min(count_gpus(), wanted_gpus)):
             with as_gpu_error("the GPU failed"), closing(open_gpu(index)) as device:
                 free_bytes.append(device.free_bytes())
     except (GpuError, MemoryError) as error:
-        return [], [f"This machine's GPU cannot be used: {error}.", hint]
+        return [], [f"This machine's GPU cannot be used: {error}.", _NO_GPU_HINT]
     return free_bytes, []
 
 
-def _in_words(name: str, report: dict[str, Any]) -> str:
+def _format_report(model_name: str, report: dict[str, Any]) -> str:
     from treadle.workers.memory.planner import show_bytes
 
-    table = [["", "layers", "weights", "KV pool", "compute", "total", "free"]]
-    for run in report["placement"]:
-        amounts = *run["parts"].values(), run["bytes"], run["free_bytes"]
-        device = "CPU" if run["gpu"] is None else f"GPU {run['gpu']}"
-        table.append([device, str(run["layers"]), *("" if each is None else show_bytes(each) for each in amounts)])
-    return "\n".join(
-        [
-            f"{name}: {report['gpu_layers']} of {report['total_layers']} layers in GPU memory",
-            "",
-            *(f"{device:<6}{''.join(f'{cell:>11}' for cell in cells)}".rstrip() for device, *cells in table),
-            "",
-            f"Pool: {report['pool_tokens']:,} tokens ({report['cache_type_k']} keys, {report['cache_type_v']} values), "
-            f"up to {report['request_tokens']:,} for a request. Slots: {report['slots']}. "
-            f"Prompt tokens in a step: {report['batch_tokens']:,}.",
-            *report["reasons"],
-            *([f"It would not start: {report['problem']}."] if report["problem"] else []),
-        ]
-    )
+    lines = [
+        f"{model_name}: {report['gpu_layers']} of {report['total_layers']} layers in GPU memory",
+        "",
+        _table_row("", ["layers", "weights", "KV pool", "compute", "total", "free"]),
+    ]
+    for segment in report["placement"]:
+        device = "CPU" if segment["gpu"] is None else f"GPU {segment['gpu']}"
+        sizes = [*segment["parts"].values(), segment["bytes"], segment["free_bytes"]]
+        shown_sizes = ["" if size is None else show_bytes(size) for size in sizes]
+        lines.append(_table_row(device, [str(segment["layers"]), *shown_sizes]))
+    lines += [
+        "",
+        f"Pool: {report['pool_tokens']:,} tokens ({report['cache_type_k']} keys, {report['cache_type_v']} values), "
+        f"up to {report['request_tokens']:,} for a request. Slots: {report['slots']}. "
+        f"Prompt tokens in a step: {report['batch_tokens']:,}.",
+        *report["reasons"],
+    ]
+    if report["problem"]:
+        lines.append(f"It would not start: {report['problem']}.")
+    return "\n".join(lines)
+
+
+def _table_row(label: str, cells: Sequence[str]) -> str:
+    columns = "".join(f"{cell:>11}" for cell in cells)
+    return f"{label:<6}{columns}".rstrip()

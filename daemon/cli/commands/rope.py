@@ -1,49 +1,94 @@
-"""`treadle rope`: the calculator, and the tuner."""
+"""`treadle rope`: the calculator of RoPE settings, and with --tune the search that measures them."""
 
 import json
 import os
+from dataclasses import dataclass
+from functools import partial
 from math import isnan
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from treadle.daemon.cli.flags.typer_options import JsonFlag, with_flags
+from treadle.daemon.settings.declaration import FlagInfo
+from treadle.daemon.settings.errors import InvalidSettingError
+from treadle.daemon.settings.flags.devices import DeviceFlag, ThreadsFlag, parse_device
+from treadle.daemon.settings.flags.memory import unless_automatic
+from treadle.daemon.settings.flags.model import (
+    HfRepoFlag,
+    ModelPathFlag,
+    OverrideKvFlag,
+    check_one_model,
+    parse_overrides,
+)
+from treadle.daemon.settings.flags.rope import RopeFlags
 
-from treadle.daemon.cli.flags import memory as flags
-from treadle.daemon.cli.flags.model import OverrideKv, parse_overrides
-from treadle.daemon.cli.flags.rope import rope_choices, with_rope_flags
+DEFAULT_TUNING_SECONDS = 180
+_SERVER_NAMES = {"treadle": "Treadle", "llama-server": "llama-server", "koboldcpp": "KoboldCpp"}
 
-DEFAULT_SECONDS = 180
-
-
-def _number(*names: str, help: str, least: float, most: float = 1 << 24) -> Any:
-    return typer.Option(*names, metavar="N", min=least, max=most, help=help, show_default=False)
+_number_flag = partial(FlagInfo, metavar="N", max=1 << 24)
 
 
-@with_rope_flags
-def rope(
-    model: flags.Model = None,
-    hf_repo: flags.HfRepo = None,
-    override_kv: OverrideKv = None,
-    ctx: Annotated[int | None, _number("-c", "--ctx", help="The context that you want.", least=1)] = None,
-    trained_ctx: Annotated[
-        int | None, _number("--trained-ctx", help="The model's own, with no file.", least=16)
-    ] = None,
-    base: Annotated[
-        float | None, _number("--base", help="Its RoPE base: 10000 if left out.", least=2, most=1e30)
-    ] = None,
-    head_dim: Annotated[
-        int | None, _number("--head-dim", help="Its values that rotate: 128 if left out.", least=4)
-    ] = None,
-    tune: Annotated[str | None, typer.Option(metavar="TEXT", help="Measure settings on this text.")] = None,
+@dataclass(frozen=True)
+class RopeCommandFlags:
+    """The model, by its file or by its numbers, the context that is wanted of it, and the search."""
+
+    model: ModelPathFlag = None
+    hf_repo: HfRepoFlag = None
+    override_kv: OverrideKvFlag = None
+    ctx: Annotated[int | None, _number_flag("-c --ctx", min=1, help="The context that you want.")] = None
+    trained_ctx: Annotated[int | None, _number_flag(min=16, help="The model's own, with no file.")] = None
+    base: Annotated[float | None, _number_flag(min=2, max=1e30, help="Its RoPE base: 10000 if left out.")] = None
+    head_dim: Annotated[int | None, _number_flag(min=4, help="Its values that rotate: 128 if left out.")] = None
+    tune: Annotated[str | None, FlagInfo(metavar="TEXT", help="Measure settings on this text.")] = None
     seconds: Annotated[
-        float | None, _number("--seconds", help=f"The search's time budget: {DEFAULT_SECONDS} if left out.", least=0)
-    ] = None,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the curves, as .svg or .png.")] = None,
-    threads: flags.Threads = 0,
-    device: flags.Device = "auto",
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
-    **rope_flags: Any,
-) -> None:
+        float | None, _number_flag(min=0, help=f"The search's time budget: {DEFAULT_TUNING_SECONDS} if left out.")
+    ] = None
+    plot: Annotated[Path | None, FlagInfo(metavar="FILE", help="Draw the curves, as .svg or .png.")] = None
+    threads: ThreadsFlag = 0
+    device: DeviceFlag = "auto"
+    as_json: JsonFlag = False
+
+    @property
+    def has_model(self) -> bool:
+        return bool(self.model or self.hf_repo)
+
+    def check(self, *, has_overrides: bool, has_rope_flags: bool) -> None:
+        """Refuse flags that do not go together, before minutes are spent."""
+        if self.has_model:
+            check_one_model(self.model, self.hf_repo)
+            if self.trained_ctx or self.base or self.head_dim:
+                raise InvalidSettingError("--trained-ctx, --base and --head-dim replace a model file")
+        elif has_overrides:
+            raise InvalidSettingError("--override-kv needs a model file")
+        elif not self.trained_ctx:
+            raise InvalidSettingError("name a model with -m, or describe one with --trained-ctx and --base")
+        if not self.ctx and not has_rope_flags:
+            raise InvalidSettingError("give the context that you want with --ctx, or a setting to judge")
+        has_tuning_flags = self.plot or self.seconds is not None or self.threads > 0 or self.device != "auto"
+        if has_tuning_flags and not self.tune:
+            raise InvalidSettingError("--plot, --seconds, --threads and --device need --tune")
+        if isnan(self.base or 0) or isnan(self.seconds or 0):
+            raise InvalidSettingError("--base and --seconds take numbers")
+        if self.tune and has_rope_flags:
+            raise InvalidSettingError("--tune chooses its own settings: `treadle perplexity` measures yours")
+        if self.tune:
+            self._check_tuning()
+
+    def _check_tuning(self) -> None:
+        from treadle.workers.evaluation.passkey import LEAST_TOKENS
+
+        if not self.has_model or (self.ctx or 0) < LEAST_TOKENS:
+            raise InvalidSettingError(f"--tune needs a model, and a --ctx of at least {LEAST_TOKENS}")
+        if not self.plot:
+            return
+        if self.plot.suffix.lower() not in (".svg", ".png"):
+            raise InvalidSettingError("--plot draws .svg or .png")
+        if self.plot.is_dir() or not os.access(self.plot.parent, os.W_OK | os.X_OK):
+            raise InvalidSettingError(f"--plot cannot write {self.plot}")
+
+
+@with_flags
+def rope(flags: RopeCommandFlags, rope_flags: RopeFlags) -> None:
     """Work out, or measure, the RoPE setting that stretches a model's context."""
     from treadle.daemon.rope.report import described_subject, rope_report, subject_of
     from treadle.daemon.terminal.progress import showing
@@ -51,95 +96,80 @@ def rope(
     from treadle.workers.files.sources.resolve import resolve_model
     from treadle.workers.models.rope import RopeChoices
 
-    given, has_model = rope_choices(rope_flags), bool(model or hf_repo)
-    overrides = parse_overrides(override_kv)
-    _refuse(bool(overrides) and not has_model, "--override-kv needs a model file")
-    if has_model:
-        flags.check_one_model(model, hf_repo)
-    _refuse(not has_model and not trained_ctx, "name a model with -m, or describe one with --trained-ctx and --base")
-    _refuse(
-        has_model and bool(trained_ctx or base or head_dim), "--trained-ctx, --base and --head-dim replace a model file"
-    )
-    _refuse(not ctx and given == RopeChoices(), "give the context that you want with --ctx, or a setting to judge")
-    _refuse(
-        not tune and (bool(plot) or seconds is not None or threads > 0 or device != "auto"),
-        "--plot, --seconds, --threads and --device need --tune",
-    )
-    _refuse(isnan(base or 0) or isnan(seconds or 0), "--base and --seconds take numbers")
-    _refuse(
-        bool(tune) and given != RopeChoices(), "--tune chooses its own settings: `treadle perplexity` measures yours"
-    )
-    if tune:
-        _check_tuning(has_model, ctx, plot)
+    choices = rope_flags.choices()
+    overrides = parse_overrides(flags.override_kv)
+    flags.check(has_overrides=bool(overrides), has_rope_flags=choices != RopeChoices())
 
     with showing() as display:
-        file = open_overridden(resolve_model(model, hf_repo, display.progress), overrides) if has_model else None
-        subject = subject_of(file) if file else described_subject(trained_ctx or 0, base, head_dim)
-        report = rope_report(subject, ctx, given)
-        if file and tune and ctx:
-            from treadle.daemon.rope import tuning as rope_tuning
+        if flags.has_model:
+            file = open_overridden(resolve_model(flags.model, flags.hf_repo, display.progress), overrides)
+            model_info = subject_of(file)
+        else:
+            file = None
+            model_info = described_subject(flags.trained_ctx or 0, flags.base, flags.head_dim)
+        report = rope_report(model_info, flags.ctx, choices)
+        if file and flags.tune and flags.ctx:
+            from treadle.daemon.rope.tuning import tune
             from treadle.daemon.settings.serve import ServeSettings
 
-            budget = DEFAULT_SECONDS if seconds is None else seconds
-            options = ServeSettings(
-                threads=flags.chosen(threads), device=flags.checked_device(device), overrides=overrides
+            budget_seconds = DEFAULT_TUNING_SECONDS if flags.seconds is None else flags.seconds
+            settings = ServeSettings(
+                threads=unless_automatic(flags.threads), device=parse_device(flags.device), overrides=overrides
             )
-            report |= rope_tuning.tune(subject, file, tune, ctx, budget, options, display)
+            report |= tune(model_info, file, flags.tune, flags.ctx, budget_seconds, settings, display)
         elif file:
             display.say(*idle_overrides(file))
-    print(json.dumps(report, indent=2) if as_json else _measured(report) if tune else _calculated(report))
-    if plot:
+
+    if flags.as_json:
+        print(json.dumps(report, indent=2))
+    elif flags.tune:
+        print(_format_tuning(report))
+    else:
+        print(_format_calculation(report))
+    if flags.plot:
         from treadle.daemon.rope.plots import save_plot
 
-        save_plot(report, plot)
+        save_plot(report, flags.plot)
 
 
-def _refuse(is_wrong: bool, cause: str) -> None:
-    if is_wrong:
-        raise typer.BadParameter(cause)
-
-
-def _check_tuning(has_model: bool, ctx: int | None, plot: Path | None) -> None:
-    """Before minutes are spent."""
-    from treadle.workers.evaluation.passkey import LEAST_TOKENS
-
-    _refuse(not has_model or (ctx or 0) < LEAST_TOKENS, f"--tune needs a model, and a --ctx of at least {LEAST_TOKENS}")
-    if plot:
-        _refuse(plot.suffix.lower() not in (".svg", ".png"), "--plot draws .svg or .png")
-        _refuse(plot.is_dir() or not os.access(plot.parent, os.W_OK | os.X_OK), f"--plot cannot write {plot}")
-
-
-def _calculated(report: dict[str, Any]) -> str:
+def _format_calculation(report: dict[str, Any]) -> str:
     rotation = f"base {report['base']:,.0f} over {report['head_dim']} values"
     lines = [f"Trained for {report['trained_ctx']:,} tokens, with {rotation}."]
     if report["recommended"]:
         lines += ["", f"{'method':10}{'freq_base':>16}{'freq_scale':>12}"]
-        lines += [
-            f"{each['name']:10}{each['freq_base']:16,.0f}{each['freq_scale']:12.4g}" for each in report["methods"]
-        ]
+        for method in report["methods"]:
+            lines.append(f"{method['name']:10}{method['freq_base']:16,.0f}{method['freq_scale']:12.4g}")
     lines += ["", *report["advice"]]
-    for each in report["methods"]:
-        lines += _flags(each) if each["name"] == report["recommended"] else []
+    for method in report["methods"]:
+        if method["name"] == report["recommended"]:
+            lines += _flag_lines(method)
     return "\n".join(lines)
 
 
-def _measured(report: dict[str, Any]) -> str:
+def _format_tuning(report: dict[str, Any]) -> str:
     from treadle.daemon.rope.plots import in_terminal
 
-    best, curves = report["best"], in_terminal(report)
+    best = report["best"]
+    curves = in_terminal(report)
     ends = f"{best['near']:,.2f} near the start and {best['far']:,.2f} at the far end"
     scores = f"perplexity {best['perplexity']:,.2f}: {ends}"
     if not report["coherent"]:
         verdict = f"Nothing tried is coherent at {report['ctx']:,} tokens. The least bad has {scores}."
         return f"{curves}\n{verdict} Try a smaller --ctx, or more --seconds."
-    found = ", ".join(f"{'found' if each['found'] else 'missed'} at {each['depth']:.0%}" for each in report["passkey"])
-    if not all(each["found"] for each in report["passkey"]):
-        found += ". It reads fluently, but may not recall all of its context"
-    setting = f"base {best['freq_base']:,.0f} and {'YaRN ' * best['yarn']}scale {best['freq_scale']:.4g}"
+
+    probes = report["passkey"]
+    recall = ", ".join(f"{'found' if probe['found'] else 'missed'} at {probe['depth']:.0%}" for probe in probes)
+    if not all(probe["found"] for probe in probes):
+        recall += ". It reads fluently, but may not recall all of its context"
+    scale_name = "YaRN scale" if best["yarn"] else "scale"
+    setting = f"base {best['freq_base']:,.0f} and {scale_name} {best['freq_scale']:.4g}"
     verdict = f"The best of {len(report['trials'])} is {setting}, with {scores}."
-    return "\n".join([curves, verdict, f"Pass key: {found}.", *_flags(best)])
+    return "\n".join([curves, verdict, f"Pass key: {recall}.", *_flag_lines(best)])
 
 
-def _flags(setting: dict[str, Any]) -> list[str]:
-    names = {"treadle": "Treadle", "llama-server": "llama-server", "koboldcpp": "KoboldCpp"}
-    return ["", *(f"{names[key]:14}{each or 'has no flag for YaRN'}" for key, each in setting["flags"].items())]
+def _flag_lines(setting: dict[str, Any]) -> list[str]:
+    """A blank line, and then the flags that ask each server for this setting."""
+    lines = [""]
+    for server, flags in setting["flags"].items():
+        lines.append(f"{_SERVER_NAMES[server]:14}{flags or 'has no flag for YaRN'}")
+    return lines

@@ -3,7 +3,7 @@
 import csv
 import os
 
-from treadle.daemon.settings.sources import repeated_values
+from treadle.daemon.settings.sources.variables import repeated_values
 
 DEFAULT_URL = "http://127.0.0.1:8080"
 
@@ -17,5 +17,6 @@ def default_daemon_key() -> str | None:
     if not DEFAULT_URL.endswith(f":{port}"):
         return None
     values = repeated_values(os.environ.get("TREADLE_API_KEY", ""))
-    rows = csv.reader((line for value in values for line in str(value).splitlines()), skipinitialspace=True)
-    return next((key for row in rows for key in map(str.strip, row) if key), None)
+    lines = (line for value in values for line in str(value).splitlines())
+    keys = (cell.strip() for row in csv.reader(lines, skipinitialspace=True) for cell in row)
+    return next((key for key in keys if key), None)

@@ -1,91 +1,101 @@
-"""The flags for the daemon itself, and for what its workers run on."""
+"""The flags for what a worker computes on."""
 
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
-from treadle.daemon.cli.flags import memory as flags
-from treadle.daemon.cli.flags.groups import Fields, notice
+from treadle.daemon.settings.declaration import FlagInfo
+from treadle.daemon.settings.errors import InvalidSettingError, one_of
+from treadle.daemon.settings.flags.memory import WORKER_PANEL, count_flag, gpu_flag, unless_automatic
 
 if TYPE_CHECKING:
     from treadle.daemon.settings.serve import ServeSettings
 
+NUMA_MODES = ("auto", "distribute", "isolate", "numactl")
+DEVICES = ("auto", "cpu", "cuda")
 
-def daemon_group(
-    alias: Annotated[
-        str | None, typer.Option("-a", "--alias", metavar="NAME", help="The model's name in the API.")
-    ] = None,
-    host: Annotated[str, typer.Option("--host", metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option("--port", metavar="N", min=0, max=65535, help="0 picks a free one.")] = 8080,
-) -> Fields:
-    return {
-        "alias": alias and alias.partition(",")[0],  # llama-server takes a list, and replies with the first
-        "host": host,
-        "port": port,
-    }
+_worker_flag = partial(FlagInfo, panel=WORKER_PANEL)
+
+ThreadsFlag = Annotated[
+    int, count_flag("-t --threads", max=1024, help="Threads for arithmetic.", show_default="a share of the cores")
+]
+NumaFlag = Annotated[
+    str,
+    _worker_flag(
+        metavar="MODE",
+        help="How to use NUMA nodes: auto, distribute, isolate or numactl.",
+        show_default="a worker on each, if the model fits",
+    ),
+]
+DeviceFlag = Annotated[
+    str, gpu_flag("-dev --device", metavar="NAME", help="auto, cpu or cuda.", show_default="a GPU if one works")
+]
 
 
-def device_group(
-    threads: flags.Threads = 0,
-    numa: flags.Numa = "auto",
-    kernels: Annotated[
-        str,
-        typer.Option(
-            metavar="NAME", help="For the CPU: an instruction set, or reference.", rich_help_panel=flags.WORKER_PANEL
-        ),
-    ] = "auto",
-    device: flags.Device = "auto",
+@dataclass(frozen=True)
+class DeviceFlags:
+    """Threads, kernels and GPUs."""
+
+    threads: ThreadsFlag = 0
+    numa: NumaFlag = "auto"
+    kernels: Annotated[str, _worker_flag(metavar="NAME", help="For the CPU: an instruction set, or reference.")] = (
+        "auto"
+    )
+    device: DeviceFlag = "auto"
     gpus_per_worker: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N",
-            min=1,
-            help="GPUs for each copy of the model.",
-            show_default="1",
-            rich_help_panel=flags.GPU_PANEL,
-        ),
-    ] = None,
-    speculation: Annotated[
-        bool,
-        typer.Option(
-            help="Guess tokens from a request's own text. It changes no answer.", rich_help_panel=flags.WORKER_PANEL
-        ),
-    ] = True,
-) -> Fields:
-    return {
-        "threads": flags.chosen(threads),
-        "numa": flags.checked_numa(numa),
-        "kernels": kernels,
-        "device": flags.checked_device(device),
-        "gpus_per_worker": gpus_per_worker,
-        "speculation": speculation,
-    }
+        int | None, gpu_flag(metavar="N", min=1, help="GPUs for each copy of the model.", show_default="1")
+    ] = None
+    speculation: Annotated[bool, _worker_flag(help="Guess tokens from a request's own text. It changes no answer.")] = (
+        True
+    )
 
-
-def keep_group(
-    context_shift: flags.ContextShift = False,
-    keep: Annotated[
-        int,
-        typer.Option(metavar="N", min=-1, help="Tokens that a shift keeps; -1 is the prompt.", rich_help_panel="RoPE"),
-    ] = 0,
-) -> Fields:
-    if keep and not context_shift:
-        notice("--keep has no effect without --context-shift.")
-    return {"context_shift": context_shift, "keep_tokens": keep}
-
-
-def check_device(options: "ServeSettings") -> None:
-    if options.kernels != "auto" and not options.ray_address:  # On a cluster each node says what it runs.
-        from treadle.kernels.choose import available_kernels
-
-        if options.kernels not in (available := available_kernels()):
-            complaint = f"this machine runs {', '.join(available)}, not {options.kernels}"
-            raise typer.BadParameter(complaint, param_hint="--kernels")
-    if options.device == "cpu" or options.gpu_layers == 0:
-        if unused := options.gpu_flags + ["--device cuda"] * (options.device == "cuda"):
-            cause = "--device cpu" if options.device == "cpu" else "-ngl 0"
-            raise typer.BadParameter(f"{unused[0]} needs a GPU, which {cause} rules out")
-    elif options.tensor_split and options.gpus_per_worker not in (None, len(options.tensor_split)):
-        raise typer.BadParameter(
-            f"it needs a share for each of --gpus-per-worker {options.gpus_per_worker}", param_hint="--tensor-split"
+    def apply(self, settings: "ServeSettings") -> "ServeSettings":
+        return replace(
+            settings,
+            threads=unless_automatic(self.threads),
+            numa=parse_numa_mode(self.numa),
+            kernels=self.kernels,
+            device=parse_device(self.device),
+            gpus_per_worker=self.gpus_per_worker,
+            speculation=self.speculation,
         )
+
+
+def parse_device(name: str) -> str:
+    if name == "none":  # llama-server's word
+        return "cpu"
+    if name not in DEVICES:
+        complaint = f"it is {one_of(DEVICES)}, not {name}. CUDA_VISIBLE_DEVICES picks the cards"
+        raise InvalidSettingError(complaint, "--device")
+    return name
+
+
+def parse_numa_mode(mode: str) -> str:
+    if mode not in NUMA_MODES:
+        raise InvalidSettingError(f"it is {one_of(NUMA_MODES)}, not {mode[:40]!r}", "--numa")
+    return mode
+
+
+def check_kernels_available(settings: "ServeSettings") -> None:
+    """Refuse CPU kernels that this machine cannot run. On a cluster, each node says what it runs."""
+    if settings.kernels == "auto" or settings.ray_address:
+        return
+    from treadle.kernels.choose import available_kernels
+
+    available = available_kernels()
+    if settings.kernels not in available:
+        raise InvalidSettingError(f"this machine runs {', '.join(available)}, not {settings.kernels}", "--kernels")
+
+
+def check_gpu_flags(settings: "ServeSettings") -> None:
+    """Refuse GPU flags that contradict each other."""
+    if settings.device == "cpu" or settings.gpu_layers == 0:
+        needing_gpu = settings.gpu_flags
+        if settings.device == "cuda":
+            needing_gpu.append("--device cuda")
+        if needing_gpu:
+            cause = "--device cpu" if settings.device == "cpu" else "-ngl 0"
+            raise InvalidSettingError(f"{needing_gpu[0]} needs a GPU, which {cause} rules out")
+    elif settings.tensor_split and settings.gpus_per_worker not in (None, len(settings.tensor_split)):
+        complaint = f"it needs a share for each of --gpus-per-worker {settings.gpus_per_worker}"
+        raise InvalidSettingError(complaint, "--tensor-split")

@@ -1,50 +1,68 @@
-"""Flags that name a model, and change what its file says."""
+"""The flags that name a model, and change what its file says."""
 
 import os
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
-from treadle.daemon.cli.flags.groups import Fields
-from treadle.daemon.cli.flags.memory import HfRepo, Model, check_one_model
+from treadle.daemon.settings.declaration import FlagInfo
+from treadle.daemon.settings.errors import InvalidSettingError
 from treadle.workers.protocol.errors import InputError
 
 if TYPE_CHECKING:
+    from treadle.daemon.settings.serve import ServeSettings
     from treadle.workers.files.gguf.overrides import Overrides
 
-OverrideKv = Annotated[
+ModelPathFlag = Annotated[
+    str | None, FlagInfo("-m --model", metavar="PATH", help="A GGUF file, or a folder of safetensors.")
+]
+HfRepoFlag = Annotated[
+    str | None, FlagInfo("-hf -hfr --hf-repo", metavar="REPO[:QUANT]", help="A model on Hugging Face.")
+]
+OverrideKvFlag = Annotated[
     list[str] | None,
-    typer.Option(
-        "--override-kv",
+    FlagInfo(
         metavar="KEY=TYPE:VALUE",
         help="Replace a metadata key. The types are int, float, bool and str. Repeat it, or use commas.",
     ),
 ]
 
 
-def model_group(
-    model: Model = None,
-    hf_repo: HfRepo = None,
-    hf_file: Annotated[
-        str | None, typer.Option("-hff", "--hf-file", metavar="NAME", help="One file of that repository.")
-    ] = None,
-    offline: Annotated[bool, typer.Option("--offline", help="Use only what was downloaded before.")] = False,
-    override_kv: OverrideKv = None,
-) -> Fields:
-    check_one_model(model, hf_repo)
-    if hf_file:
-        if not hf_repo:
-            raise typer.BadParameter("it needs -hf", param_hint="--hf-file")
-        hf_repo = f"{hf_repo.partition(':')[0]}:{hf_file}"
-    if offline:
-        os.environ["HF_HUB_OFFLINE"] = "1"  # huggingface_hub reads it once, when it is imported
-    return {"model": model, "hf_repo": hf_repo, "overrides": parse_overrides(override_kv)}
+@dataclass(frozen=True)
+class ModelFlags:
+    """Which model to load."""
+
+    model: ModelPathFlag = None
+    hf_repo: HfRepoFlag = None
+    hf_file: Annotated[str | None, FlagInfo("-hff --hf-file", metavar="NAME", help="One file of that repository.")] = (
+        None
+    )
+    offline: Annotated[bool, FlagInfo("--offline", help="Use only what was downloaded before.")] = False
+    override_kv: OverrideKvFlag = None
+
+    def apply(self, settings: "ServeSettings") -> "ServeSettings":
+        """--offline takes effect here, for this process and its children."""
+        check_one_model(self.model, self.hf_repo)
+        hf_repo = self.hf_repo
+        if self.hf_file:
+            if not hf_repo:
+                raise InvalidSettingError("it needs -hf", "--hf-file")
+            repository = hf_repo.partition(":")[0]
+            hf_repo = f"{repository}:{self.hf_file}"
+        if self.offline:
+            os.environ["HF_HUB_OFFLINE"] = "1"  # huggingface_hub reads it once, when it is imported
+        return replace(settings, model=self.model, hf_repo=hf_repo, overrides=parse_overrides(self.override_kv))
+
+
+def check_one_model(model: str | None, hf_repo: str | None) -> None:
+    if (model is None) == (hf_repo is None):
+        raise InvalidSettingError("name one model, with either -m PATH or -hf REPO")
 
 
 def parse_overrides(texts: list[str] | None) -> "Overrides":
+    """The values of --override-kv."""
     from treadle.workers.files.gguf.overrides import read_overrides
 
     try:
         return read_overrides(texts or ())
     except InputError as error:
-        raise typer.BadParameter(str(error), param_hint="--override-kv") from None
+        raise InvalidSettingError(str(error), "--override-kv") from None

@@ -1,87 +1,127 @@
-"""llama-server's and KoboldCpp's RoPE flags, for every command that loads a model."""
+"""llama-server's and KoboldCpp's flags for RoPE and context shift, for every command that loads a model."""
 
-from math import isfinite
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
 
-import typer
-
-from treadle.daemon.cli.flags.groups import Fields, flag_group, keyword
+from treadle.daemon.settings.declaration import FlagInfo
+from treadle.daemon.settings.errors import InvalidSettingError, one_of, print_note
 
 if TYPE_CHECKING:
+    from treadle.daemon.settings.serve import ServeSettings
     from treadle.workers.models.rope import RopeChoices
 
-# Each flag's help, its range, and the value that llama-server takes to mean unset.
-_NUMBERS = {
-    "rope_freq_base": ("The base of the frequencies.", 1.001, 1e30, 0),
-    "rope_freq_scale": ("Multiplies every frequency: 0.5 doubles the context.", 1e-6, 1e3, 0),
-    "rope_scale": ("The inverse of --rope-freq-scale.", 1e-3, 1e6, 0),
-    "yarn_orig_ctx": ("The context that the model was trained for.", 1, 1 << 24, 0),
-    "yarn_ext_factor": ("How much of YaRN's ramp to use: 0 is linear scaling.", 0, 1, -1),
-    "yarn_attn_factor": ("Multiplies Q and K.", 1e-3, 1e3, -1),
-    "yarn_beta_fast": ("Pairs with more turns than this are not scaled.", 1e-3, 1e6, -1),
-    "yarn_beta_slow": ("Pairs with fewer turns than this are scaled in full.", 1e-3, 1e6, -1),
-}
+_flag = partial(FlagInfo, panel="RoPE")
+_number_flag = partial(_flag, metavar="N")
+
+ContextShiftFlag = Annotated[bool, _flag(help="When a context fills, drop some of its middle and go on.")]
 
 
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+@dataclass(frozen=True, slots=True)
+class _RopeRange:
+    """The values that a RoPE flag takes."""
 
+    low: float
+    high: float
+    unset: float  # the value that llama-server takes to mean unset
 
-def _option(name: str, metavar: str, help: str) -> Any:
-    return typer.Option(_flag(name), metavar=metavar, help=help, show_default=False, rich_help_panel="RoPE")
-
-
-with_rope_flags = flag_group(
-    keyword("rope_scaling", Annotated[str | None, _option("rope_scaling", "NAME", "none, linear or yarn.")]),
-    *(keyword(name, Annotated[float | None, _option(name, "N", each[0])]) for name, each in _NUMBERS.items()),
-    keyword(
-        "ropeconfig",
-        Annotated[
-            tuple[float, float] | None, _option("ropeconfig", "SCALE BASE", "KoboldCpp's form; a scale of 0 is unset.")
-        ],
-    ),
-)
-
-
-@with_rope_flags
-def rope_group(**flags: Any) -> Fields:
-    return {"rope": rope_choices(flags)}
-
-
-def rope_choices(flags: dict[str, Any]) -> "RopeChoices":
-    from treadle.workers.models.rope import SCALINGS, RopeChoices
-
-    def checked(name: str, value: float | None, flag: str) -> float | None:
-        _, least, most, unset = _NUMBERS[name]
-        if value in (None, unset):
+    def check(self, value: float | None, flag: str) -> float | None:
+        """The value, or None if it is unset."""
+        if value is None or value == self.unset:
             return None
-        if not (value is not None and isfinite(value) and least <= value <= most):
-            raise typer.BadParameter(f"{value} is not from {least:g} to {most:g}", param_hint=flag)
+        if not self.low <= value <= self.high:
+            raise InvalidSettingError(f"{value} is not from {self.low:g} to {self.high:g}", flag)
         return value
 
-    given = {name: checked(name, flags[name], _flag(name)) for name in _NUMBERS}
-    scales = {given["rope_freq_scale"], given["rope_scale"] and 1 / given["rope_scale"]}
-    bases = {given["rope_freq_base"]}
-    if flags["ropeconfig"] and flags["ropeconfig"][0]:
-        scales.add(checked("rope_freq_scale", flags["ropeconfig"][0], "--ropeconfig"))
-        bases.add(checked("rope_freq_base", flags["ropeconfig"][1], "--ropeconfig"))
-    for kind, values in (("scale", scales), ("base", bases)):
-        if len(values - {None}) > 1:
-            raise typer.BadParameter(f"the flags give RoPE two different {kind}s")
-    scale, base = (next(iter(values - {None}), None) for values in (scales, bases))
 
-    scaling = flags["rope_scaling"]
-    if scaling not in (None, *SCALINGS):
-        raise typer.BadParameter(f"it is none, linear or yarn, not {scaling}", param_hint="--rope-scaling")
-    if scaling == "none" and scale not in (None, 1):
-        raise typer.BadParameter("none leaves no room for a scale", param_hint="--rope-scaling")
-    return RopeChoices(
-        scaling,
-        base,
-        scale,
-        orig_tokens=int(given["yarn_orig_ctx"] or 0) or None,
-        ext_factor=given["yarn_ext_factor"],
-        attn_factor=given["yarn_attn_factor"],
-        beta_fast=given["yarn_beta_fast"],
-        beta_slow=given["yarn_beta_slow"],
-    )
+_FREQ_BASE = _RopeRange(1.001, 1e30, unset=0)
+_FREQ_SCALE = _RopeRange(1e-6, 1e3, unset=0)
+_CONTEXT_SCALE = _RopeRange(1e-3, 1e6, unset=0)
+_ORIG_CTX = _RopeRange(1, 1 << 24, unset=0)
+_EXT_FACTOR = _RopeRange(0, 1, unset=-1)
+_ATTN_FACTOR = _RopeRange(1e-3, 1e3, unset=-1)
+_BETA = _RopeRange(1e-3, 1e6, unset=-1)
+
+
+@dataclass(frozen=True)
+class RopeFlags:
+    """How RoPE is scaled, in place of what the model's file says."""
+
+    rope_scaling: Annotated[str | None, _flag(metavar="NAME", help="none, linear or yarn.")] = None
+    rope_freq_base: Annotated[float | None, _number_flag(help="The base of the frequencies.")] = None
+    rope_freq_scale: Annotated[
+        float | None, _number_flag(help="Multiplies every frequency: 0.5 doubles the context.")
+    ] = None
+    rope_scale: Annotated[float | None, _number_flag(help="The inverse of --rope-freq-scale.")] = None
+    yarn_orig_ctx: Annotated[float | None, _number_flag(help="The context that the model was trained for.")] = None
+    yarn_ext_factor: Annotated[
+        float | None, _number_flag(help="How much of YaRN's ramp to use: 0 is linear scaling.")
+    ] = None
+    yarn_attn_factor: Annotated[float | None, _number_flag(help="Multiplies Q and K.")] = None
+    yarn_beta_fast: Annotated[float | None, _number_flag(help="Pairs with more turns than this are not scaled.")] = None
+    yarn_beta_slow: Annotated[
+        float | None, _number_flag(help="Pairs with fewer turns than this are scaled in full.")
+    ] = None
+    ropeconfig: Annotated[
+        tuple[float, float] | None, _flag(metavar="SCALE BASE", help="KoboldCpp's form; a scale of 0 is unset.")
+    ] = None
+
+    def apply(self, settings: "ServeSettings") -> "ServeSettings":
+        return replace(settings, rope=self.choices())
+
+    def choices(self) -> "RopeChoices":
+        """The checked values. Several flags can give the scale or the base, and they must agree."""
+        from treadle.workers.models.rope import SCALINGS, RopeChoices
+
+        bases = [_FREQ_BASE.check(self.rope_freq_base, "--rope-freq-base")]
+        scales = [_FREQ_SCALE.check(self.rope_freq_scale, "--rope-freq-scale")]
+        if context_scale := _CONTEXT_SCALE.check(self.rope_scale, "--rope-scale"):
+            scales.append(1 / context_scale)
+        orig_tokens = _ORIG_CTX.check(self.yarn_orig_ctx, "--yarn-orig-ctx")
+        ext_factor = _EXT_FACTOR.check(self.yarn_ext_factor, "--yarn-ext-factor")
+        attn_factor = _ATTN_FACTOR.check(self.yarn_attn_factor, "--yarn-attn-factor")
+        beta_fast = _BETA.check(self.yarn_beta_fast, "--yarn-beta-fast")
+        beta_slow = _BETA.check(self.yarn_beta_slow, "--yarn-beta-slow")
+        kobold_scale, kobold_base = self.ropeconfig or (0, 0)
+        if kobold_scale:
+            scales.append(_FREQ_SCALE.check(kobold_scale, "--ropeconfig"))
+            bases.append(_FREQ_BASE.check(kobold_base, "--ropeconfig"))
+        freq_scale = _agreed_value(scales, "scales")
+        freq_base = _agreed_value(bases, "bases")
+
+        if self.rope_scaling not in (None, *SCALINGS):
+            raise InvalidSettingError(f"it is {one_of(SCALINGS)}, not {self.rope_scaling}", "--rope-scaling")
+        if self.rope_scaling == "none" and freq_scale not in (None, 1):
+            raise InvalidSettingError("none leaves no room for a scale", "--rope-scaling")
+        return RopeChoices(
+            self.rope_scaling,
+            freq_base,
+            freq_scale,
+            orig_tokens=None if orig_tokens is None else int(orig_tokens),
+            ext_factor=ext_factor,
+            attn_factor=attn_factor,
+            beta_fast=beta_fast,
+            beta_slow=beta_slow,
+        )
+
+
+@dataclass(frozen=True)
+class ContextShiftFlags:
+    """What happens when a request's context is full."""
+
+    context_shift: ContextShiftFlag = False
+    keep: Annotated[int, _number_flag(min=-1, help="Tokens that a shift keeps; -1 is the prompt.")] = 0
+
+    def apply(self, settings: "ServeSettings") -> "ServeSettings":
+        if self.keep and not self.context_shift:
+            print_note("--keep has no effect without --context-shift.")
+        defaults = replace(settings.request_defaults, keep_tokens=self.keep)
+        return replace(settings, context_shift=self.context_shift, request_defaults=defaults)
+
+
+def _agreed_value(values: list[float | None], plural_noun: str) -> float | None:
+    """The one value among these that is set, if any is."""
+    distinct = {value for value in values if value is not None}
+    if len(distinct) > 1:
+        raise InvalidSettingError(f"the flags give RoPE two different {plural_noun}")
+    return distinct.pop() if distinct else None

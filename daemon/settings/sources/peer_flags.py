@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 Verdict = Literal["read as", "ignored", "refused"]
-Row = tuple[Verdict, str, str]  # the flags, and then the reason or our own flags, where {} is the value
+PeerFlagRow = tuple[Verdict, str, str]  # a verdict, the flags that it is for, and their `PeerFlag.detail`
 
 _SWITCH = "[on|off|auto|true|false|1|0]"
 _PICK_CARDS = "CUDA_VISIBLE_DEVICES picks the cards"
 
-LLAMA_SERVER: tuple[Row, ...] = (
+LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
     ("read as", "--usage", "--help"),
     ("read as", "--kv-unified-per-slot N", "--request-ctx {}"),
     ("read as", "-fitt --fit-target N", "--gpu-reserve {}MiB"),
@@ -145,7 +145,7 @@ LLAMA_SERVER: tuple[Row, ...] = (
     ),
 )
 
-KOBOLDCPP: tuple[Row, ...] = (
+KOBOLDCPP: tuple[PeerFlagRow, ...] = (
     ("read as", "--gpulayers N", "--gpu-layers {}"),
     ("read as", "--blasbatchsize --batchsize N", "--batch-size {}"),
     ("read as", "--parallelrequests N", "--parallel {}"),
@@ -176,30 +176,47 @@ KOBOLDCPP: tuple[Row, ...] = (
 
 @dataclass(frozen=True, slots=True)
 class PeerFlag:
+    """One flag of a row of the tables."""
+
     spellings: tuple[str, ...]  # one that ends in * stands for all that start so
-    values: tuple[str, ...]
+    value_patterns: tuple[str, ...]
     verdict: Verdict
-    words: str
+    detail: str  # the reason, or for "read as" our own flags, where {} is a value
 
-    def taken(self, following: Sequence[str]) -> int | None:
-        """How many of the words after the flag are its own, or None if this entry is about another value."""
-        if not self.values or self.values[0] == "N":
-            return len(self.values)
-        first = following[0] if following else ""
-        if self.values[0].startswith("["):
-            return int(bool(re.fullmatch(self.values[0][1:-1], first)))
-        return 1 if first == self.values[0] else None
+    def value_count(self, next_words: Sequence[str]) -> int | None:
+        """How many of the words after the flag are its values, or None if this entry is about another value."""
+        if not self.value_patterns or self.value_patterns[0] == "N":
+            return len(self.value_patterns)
+        pattern = self.value_patterns[0]
+        next_word = next_words[0] if next_words else ""
+        is_optional = pattern.startswith("[")
+        if is_optional:
+            return 1 if re.fullmatch(pattern[1:-1], next_word) else 0
+        return 1 if next_word == pattern else None
+
+    def covers_prefix_of(self, flag: str) -> bool:
+        """Whether this entry stands for a family, such as --spec-*, that the flag belongs to."""
+        spelling = self.spellings[0]
+        return spelling.endswith("*") and flag.startswith(spelling.removesuffix("*"))
+
+    def translate(self, values: Sequence[str]) -> list[str]:
+        """Our own flags that this one is read as, with its values filled in."""
+        unused_values = iter(values)
+        return [word.format(next(unused_values)) if "{}" in word else word for word in self.detail.split()]
 
 
-def peer_flags(rows: Sequence[Row] = LLAMA_SERVER + KOBOLDCPP) -> Iterator[PeerFlag]:
-    for verdict, flags, words in rows:
-        for parts in map(str.split, flags.split(", ")):
-            spellings = tuple(each for each in parts if re.match(r"--?[a-zA-Z]", each))
-            yield PeerFlag(spellings, tuple(parts[len(spellings) :]), verdict, words)
+def peer_flags(rows: Sequence[PeerFlagRow] = LLAMA_SERVER + KOBOLDCPP) -> Iterator[PeerFlag]:
+    """Every flag in these rows."""
+    for verdict, flags, detail in rows:
+        for entry in flags.split(", "):
+            words = entry.split()
+            spellings = tuple(word for word in words if re.match(r"--?[a-zA-Z]", word))
+            yield PeerFlag(spellings, tuple(words[len(spellings) :]), verdict, detail)
 
 
-def find_peer_flag(flag: str, following: Sequence[str] = ()) -> PeerFlag | None:
-    every = [each for each in peer_flags() if each.taken(following) is not None]
-    exact = [each for each in every if flag in each.spellings]
-    families = [each for each in every if each.spellings[0].endswith("*") and flag.startswith(each.spellings[0][:-1])]
-    return min(exact or families, key=lambda each: "N" in each.values, default=None)
+def find_peer_flag(flag: str, next_words: Sequence[str] = ()) -> PeerFlag | None:
+    """The entry for a flag. Its own entry beats its family's, and one for the value given beats one for any value."""
+    applicable = [peer for peer in peer_flags() if peer.value_count(next_words) is not None]
+    exact = [peer for peer in applicable if flag in peer.spellings]
+    families = [peer for peer in applicable if peer.covers_prefix_of(flag)]
+    return min(exact or families, key=lambda peer: "N" in peer.value_patterns, default=None)

@@ -1,16 +1,20 @@
-"""llama-server's environment variables, each as the flag that it stands for."""
+"""Settings from llama-server's environment variables. Each has the effect of the flag that it stands for."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from typer.core import TyperOption
-
-from treadle.daemon.settings.peer_flags import find_peer_flag
-from treadle.daemon.settings.sources import TRUTHS, SettingError, fails_closed
+from treadle.daemon.settings.declaration import Setting, flag_for, negated
+from treadle.daemon.settings.errors import SettingError
+from treadle.daemon.settings.sources.command_line import FlagReader, IgnoredFlag, settings_by_flag
+from treadle.daemon.settings.sources.given import GivenValue
+from treadle.daemon.settings.sources.named_values import BOOLEAN_WORDS
+from treadle.daemon.settings.sources.peer_flags import find_peer_flag
+from treadle.daemon.settings.sources.variables import counts_as_unset, without_carriage_return
 
 PREFIX = "LLAMA_ARG_"
 API_KEY_VARIABLE = "LLAMA_API_KEY"
 # Any other variable is named after its flag: LLAMA_ARG_CTX_SIZE is --ctx-size.
-RENAMED = {
+IRREGULAR_FLAGS = {
     "BATCH": "--batch-size",
     "CHECKPOINT_MIN_SPACING_NT": "--checkpoint-min-step",
     "ENDPOINT_METRICS": "--metrics",
@@ -25,50 +29,71 @@ RENAMED = {
     "THINK_BUDGET_MESSAGE": "--reasoning-budget-message",
     "UBATCH": "--ubatch-size",
 }
-_PEER_TRUTHS = TRUTHS | {"enabled": True, "disabled": False}
+_PEER_BOOLEAN_WORDS = BOOLEAN_WORDS | {"enabled": True, "disabled": False}
 
 
-def peer_arguments(variables: Mapping[str, str], ours: Mapping[str, TyperOption]) -> Iterator[tuple[str, str]]:
-    """Each variable that says something, and the same as one word of a command line. `ours` has our options by flag."""
-    for name, text in sorted(variables.items()):
+@dataclass(frozen=True, slots=True)
+class _PeerVariable:
+    """A variable that says something, and the flag that says the same."""
+
+    name: str
+    flag: str
+    value: str | None = None  # None for a switch
+
+
+def read_peer_variables(
+    settings: Sequence[Setting], environment: Mapping[str, str]
+) -> tuple[list[GivenValue], list[IgnoredFlag]]:
+    """The values in llama-server's variables, and the variables that have no effect here."""
+    values: list[GivenValue] = []
+    ignored: list[IgnoredFlag] = []
+    for variable in _find_variables(environment, settings_by_flag(settings)):
+        reader = FlagReader(settings)
+        try:
+            reader.read_flag(variable.flag, variable.value)
+        except SettingError as error:
+            raise SettingError(f"unset {variable.name}, because {error}") from None
+        values += reader.given_values(source=variable.name)
+        ignored += [IgnoredFlag(variable.name, flag.reason) for flag in reader.ignored]
+    return values, ignored
+
+
+def _find_variables(environment: Mapping[str, str], our_flags: Mapping[str, Setting]) -> Iterator[_PeerVariable]:
+    for name, text in sorted(environment.items()):
         if not name.startswith(PREFIX) and name != API_KEY_VARIABLE:
             continue
         stem = "API_KEY" if name == API_KEY_VARIABLE else name.removeprefix(PREFIX)
-        text = text.removesuffix("\r")  # from an environment file that was saved on Windows
+        text = without_carriage_return(text)
         flag = _flag_of(stem)
         if flag == "--config":
             raise SettingError(f"{name} is not a setting: it is TREADLE_CONFIG here")
         if stem.startswith("NO_"):  # llama-server turns the switch off whatever the value is
-            yield name, _negated(_flag_of(stem.removeprefix("NO_")))
-        elif not text and not fails_closed(ours.get(flag)):
+            yield _PeerVariable(name, negated(_flag_of(stem.removeprefix("NO_"))))
+        elif counts_as_unset(our_flags.get(flag), text):
             continue
-        elif not _is_switch(flag, text, ours):
-            yield name, f"{flag}={text}"
-        elif f"{PREFIX}NO_{stem}" in variables:
+        elif not _is_switch(flag, text, our_flags):
+            yield _PeerVariable(name, flag, text)
+        elif f"{PREFIX}NO_{stem}" in environment:  # which wins
             continue
         elif _is_on(name, text):
-            yield name, flag
-        elif flag in ours or find_peer_flag(_negated(flag)):
-            yield name, _negated(flag)
+            yield _PeerVariable(name, flag)
+        elif flag in our_flags or find_peer_flag(negated(flag)):
+            yield _PeerVariable(name, negated(flag))
 
 
 def _flag_of(stem: str) -> str:
-    return RENAMED.get(stem) or f"--{stem.lower().replace('_', '-')}"
+    return IRREGULAR_FLAGS.get(stem) or flag_for(stem.lower())
 
 
-def _negated(flag: str) -> str:
-    return f"--no-{flag.removeprefix('--')}"
-
-
-def _is_switch(flag: str, text: str, ours: Mapping[str, TyperOption]) -> bool:
-    if flag in ours:
-        return bool(ours[flag].is_flag)
+def _is_switch(flag: str, text: str, our_flags: Mapping[str, Setting]) -> bool:
+    if flag in our_flags:
+        return our_flags[flag].is_switch
     peer = find_peer_flag(flag, [text])
-    return peer is not None and not peer.values
+    return peer is not None and not peer.value_patterns
 
 
 def _is_on(name: str, text: str) -> bool:
-    truth = _PEER_TRUTHS.get(text.strip().lower())
-    if truth is None:
+    is_on = _PEER_BOOLEAN_WORDS.get(text.strip().lower())
+    if is_on is None:
         raise SettingError(f"{name} is true or false, not {text!r}")
-    return truth
+    return is_on

@@ -34,9 +34,9 @@ def test_a_file_is_described_as_the_gguf_package_reads_it(inspect, tmp_path):
     status, text, report = inspect(path := converted(tmp_path, "Q4_0"))
     tensors = gguf.GGUFReader(path).tensors
     assert (status, report["problems"], report["conversion"], report["bytes"]) == (0, [], None, path.stat().st_size)
-    assert report["parameters"] == sum(each.n_elements for each in tensors)
-    assert {each["type"]: each["share"] for each in report["formats"]} == {
-        name: sum(each.n_elements for each in tensors if each.tensor_type.name == name) / report["parameters"]
+    assert report["parameters"] == sum(tensor.n_elements for tensor in tensors)
+    assert {entry["type"]: entry["share"] for entry in report["formats"]} == {
+        name: sum(tensor.n_elements for tensor in tensors if tensor.tensor_type.name == name) / report["parameters"]
         for name in ("Q4_0", "Q8_0", "F32")
     }
     assert report["chat_template"] == {"source": CHATML, "problem": None}
@@ -48,7 +48,7 @@ def test_a_file_is_described_as_the_gguf_package_reads_it(inspect, tmp_path):
 def test_the_cost_of_a_format_without_a_kernel_is_stated(inspect, tmp_path):
     path = write_tiny_model(tmp_path / "m.gguf", quant="NVFP4", width=256, inner=256, layers=1)
     _, text, report = inspect(path)
-    weights = sum(each.n_elements for each in gguf.GGUFReader(path).tensors if len(each.shape) == 2)
+    weights = sum(tensor.n_elements for tensor in gguf.GGUFReader(path).tensors if len(tensor.shape) == 2)
     sizes = {"file_bytes": weights // 64 * 36, "memory_bytes": weights // 32 * 34}
     assert report["conversion"] == {"from": ["NVFP4"], "to": "Q8_0", **sizes}
     assert "NVFP4 to Q8_0" in text

@@ -36,7 +36,7 @@ def test_the_calculator_needs_no_file_and_judges_a_setting():
     got = report(
         "rope", "--trained-ctx", 4096, "--base", 10000, "--head-dim", 128, "--ctx", 16384, "--ropeconfig", 0.5, 26784
     )
-    assert {each["name"]: (round(each["freq_base"]), each["freq_scale"]) for each in got["methods"]} == {
+    assert {method["name"]: (round(method["freq_base"]), method["freq_scale"]) for method in got["methods"]} == {
         "linear": (10000, 0.25),
         "ntk": (round(10000 * 4 ** (128 / 126)), 1),
         "gradient": (71738, 1),
@@ -69,7 +69,11 @@ def test_the_printed_flags_pasted_back_cover_the_context_that_was_asked_for(tmp_
 
 
 def test_perplexity_is_that_of_the_second_half_of_each_chunk(tiny_file, text):
-    engine, tokens, logprobs = start_engine(tiny_file, kernels="reference"), [3 + ord(each) for each in TEXT], []
+    engine, tokens, logprobs = (
+        start_engine(tiny_file, kernels="reference"),
+        [3 + ord(character) for character in TEXT],
+        [],
+    )
     for start in (0, 40):
         for end in range(start + 21, start + 40):
             forced = SamplingParams(logit_bias=((tokens[end], 1000),))
@@ -83,7 +87,7 @@ def test_perplexity_is_that_of_the_second_half_of_each_chunk(tiny_file, text):
 def test_the_tuner_reports_its_best_draws_it_and_admits_that_a_random_model_is_incoherent(tiny_file, text, tmp_path):
     words = "rope", "-m", tiny_file, "--ctx", 300, "--tune", text, "--seconds", 0
     got = report(*words, "--plot", tmp_path / "curves.svg")
-    assert got["best"]["near"] * got["best"]["far"] == min(each["near"] * each["far"] for each in got["trials"])
+    assert got["best"]["near"] * got["best"]["far"] == min(trial["near"] * trial["far"] for trial in got["trials"])
     assert {"freq_base", "freq_scale", "perplexity"} <= got["best"].keys()
     assert "freq_base" in "".join(ElementTree.parse(tmp_path / "curves.svg").getroot().itertext())
     assert "Nothing tried is coherent at 300 tokens" in treadle(*words).stdout
@@ -104,7 +108,7 @@ def test_the_tuner_reports_its_best_draws_it_and_admits_that_a_random_model_is_i
     ],
 )
 def test_a_mistake_gets_one_line_that_names_it(tiny_file, text, words, cause):
-    result = treadle(*({"MODEL": tiny_file, "TEXT": text}.get(each, each) for each in words))
+    result = treadle(*({"MODEL": tiny_file, "TEXT": text}.get(word, word) for word in words))
     [line] = result.stderr.splitlines()
     assert result.returncode
     assert cause in line

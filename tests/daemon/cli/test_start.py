@@ -18,7 +18,7 @@ def refusal(*flags, port=None):
         assert server.process.wait(60) != 0
         assert (server.processes(), list(server.temp.iterdir())) == ([], [])
         *progress, line = server.log.splitlines()
-    assert all(each.startswith("Loading") for each in progress)
+    assert all(line.startswith("Loading") for line in progress)
     assert line.startswith("treadle: ")
     return line
 

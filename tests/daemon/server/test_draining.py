@@ -34,7 +34,7 @@ def test_rays_workers_are_replaced_under_load_and_then_outlive_a_sigterm_to_ever
 
         loads = [clients.submit(load, ask) for ask in (streamed_text, streamed_text, whole_text)]
         try:
-            pids, seen = {each["pid"] for each in server.workers()}, [counters(server)]
+            pids, seen = {worker["pid"] for worker in server.workers()}, [counters(server)]
             with server.sending("POST", "/workers/replace", {"drain_timeout": 0}):
                 eventually(lambda: "worker 0 is to be replaced" in server.log)
             while "every worker has been replaced" not in server.log:  # though its caller has left
@@ -43,11 +43,11 @@ def test_rays_workers_are_replaced_under_load_and_then_outlive_a_sigterm_to_ever
                 done.wait(0.2)
         finally:
             done.set()
-        assert [each.result() for each in loads] == [{expected}] * 3
-        assert [(each["state"], each["pid"] in pids) for each in server.workers()] == [("ready", False)] * 2
-        eventually(lambda: pids.isdisjoint(each.pid for each in server.processes()), 30)
+        assert [load.result() for load in loads] == [{expected}] * 3
+        assert [(worker["state"], worker["pid"] in pids) for worker in server.workers()] == [("ready", False)] * 2
+        eventually(lambda: pids.isdisjoint(process.pid for process in server.processes()), 30)
         seen.append(counters(server))
-        assert all(values == sorted(values) for values in ([each[name] for each in seen] for name in seen[0]))
+        assert all(values == sorted(values) for values in ([sample[name] for sample in seen] for name in seen[0]))
         assert seen[-1]["treadle_worker_restarts_total"] == 2
 
         with server.stream(COMP, LONG) as stream:
@@ -73,7 +73,10 @@ def test_a_drain_refuses_new_calls_finishes_queued_ones_and_ends_with_them(tiny_
                 "close",
             )
             server.ask("/api/extra/abort", {"genkey": "k"})
-            assert [list(each)[-1]["choices"][0]["finish_reason"] for each in (running, queued)] == ["stop", "length"]
+            assert [list(stream)[-1]["choices"][0]["finish_reason"] for stream in (running, queued)] == [
+                "stop",
+                "length",
+            ]
         assert server.process.wait(30) == 0
 
 
@@ -111,7 +114,7 @@ def test_a_worker_is_drained_resumed_and_replaced(pair):
     assert pair.ask("/workers/0/drain", None)["state"] == "drained"
     assert whole_text(pair, COMP, LONG | {"max_tokens": 20})
     before = pair.workers()
-    assert [each["state"] for each in pair.ask("/workers/replace", None)] == ["drained", "ready"]
+    assert [worker["state"] for worker in pair.ask("/workers/replace", None)] == ["drained", "ready"]
     assert pair.ask("/workers/0/resume", None)["state"] == "ready"
     assert pair.ask("/workers/1/replace", None)["restarts"] == before[1]["restarts"] + 2
     assert [pair.post(f"/workers/{id}/drain", None).status for id in (2, "x")] == [404, 404]
@@ -163,4 +166,4 @@ def test_a_supervisors_low_limit_on_open_files_is_raised(tiny_file):
         eventually(server.health)
         with ExitStack() as stack:
             held = [stack.enter_context(server.sending("GET", "/livez")) for _ in range(300)]
-            assert {each.getresponse().status for each in held} == {200}
+            assert {connection.getresponse().status for connection in held} == {200}

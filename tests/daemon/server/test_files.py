@@ -34,7 +34,7 @@ def test_the_second_part_serves_too_and_a_missing_pre_tokenizer_must_be_named(ti
 
 def test_a_missing_part_is_named_and_so_is_the_one_after_joined_parts(tmp_path):
     parts = split(tmp_path)
-    (tmp_path / "joined.gguf").write_bytes(b"".join(each.read_bytes() for each in parts))
+    (tmp_path / "joined.gguf").write_bytes(b"".join(part.read_bytes() for part in parts))
     assert "00002-of-00003.gguf" in refusal("-m", tmp_path / "joined.gguf")
     parts[2].unlink()
     assert f"{parts[2]} is missing" in refusal("-m", parts[0])

@@ -2,8 +2,11 @@
 
 import pytest
 
-from tests.support.command_lines import complaint_about, options_of, serve_command
-from treadle.daemon.settings.sources import from_file, from_variables, long_flags
+from tests.support.command_lines import complaint_about, options_of
+from treadle.daemon.settings.declaration import declared_settings
+from treadle.daemon.settings.flags.serve import ServeFlags
+from treadle.daemon.settings.sources.config_file import read_config_file
+from treadle.daemon.settings.sources.variables import read_variables
 
 CONFIG = """\
 # The café's server
@@ -69,36 +72,36 @@ def test_variables_say_what_flags_say():
 
 
 def test_every_flag_is_a_variable_and_a_key(tmp_path):
-    options = [each for each in serve_command().params if "--config" not in each.opts]
-    values = {long_flags(each)[0][2:]: [1, 1] if each.nargs == 2 else 1 for each in options}
+    settings = [setting for setting in declared_settings(ServeFlags) if setting.name != "--config"]
+    values = {setting.name[2:]: [1, 1] if setting.value_count == 2 else 1 for setting in settings}
     (tmp_path / "t").write_text("".join(f"{key} = {value}\n" for key, value in values.items()))
     variables = {f"TREADLE_{key.upper().replace('-', '_')}": str(value).strip("[]") for key, value in values.items()}
-    for settings in (from_file(options, str(tmp_path / "t")), from_variables(options, variables)):
-        assert {each.option for each in settings if each.arguments} == set(options)
+    for source in (read_config_file(settings, str(tmp_path / "t")), read_variables(settings, variables)):
+        assert {given.setting for given in source if given.value} == set(settings)
 
 
 def test_a_flag_beats_a_variable_which_beats_the_file(config):
     line = config('model = "/a"\nport = 1\nworkers = 1\nparallel = 1\nin-process = true\nallowed-host = ["a", "b"]')
     variables = {"TREADLE_CONFIG": line.split()[1], "TREADLE_PORT": "2", "TREADLE_WORKERS": "2"}
-    options = options_of("--port 3 --allowed-host c", **variables)
-    assert (options.port, options.workers, options.slots, options.access.hosts) == (3, 2, 1, ("c",))
-    assert options.in_process
+    settings = options_of("--port 3 --allowed-host c", **variables)
+    assert (settings.port, settings.workers, settings.slots, settings.access.hosts) == (3, 2, 1, ("c",))
+    assert settings.in_process
     assert not options_of(line, TREADLE_IN_PROCESS="false").in_process
     assert not options_of(f"{line} --no-in-process", TREADLE_IN_PROCESS="true").in_process
 
 
 def test_another_way_to_say_a_thing_beats_it_too(config):
-    options = options_of(
+    settings = options_of(
         config('hf-repo = "me/model"\nhf-file = "a.gguf"\nrope-scale = 4') + " -m b --rope-freq-scale 1"
     )
-    assert (options.model, options.hf_repo, options.rope.freq_scale) == ("b", None, 1)
+    assert (settings.model, settings.hf_repo, settings.rope.freq_scale) == ("b", None, 1)
     assert options_of("-hff b.gguf", TREADLE_HF_REPO="me/model").hf_repo == "me/model:b.gguf"
 
 
 def test_paths_in_a_file_start_from_its_folder(config, tmp_path):
     (tmp_path / "chat.jinja").write_text("{{ messages }}")
-    options = options_of(config('model = "models/a.gguf"\nchat-template-file = "chat.jinja"'))
-    assert (options.model, options.chat_template) == (f"{tmp_path}/models/a.gguf", "{{ messages }}")
+    settings = options_of(config('model = "models/a.gguf"\nchat-template-file = "chat.jinja"'))
+    assert (settings.model, settings.chat_template) == (f"{tmp_path}/models/a.gguf", "{{ messages }}")
 
 
 def test_variables_with_other_purposes_are_passed_over():

@@ -73,16 +73,16 @@ def test_wrong_kernels_stop_cuda_and_send_auto_to_the_cpu(model, tmp_path):
 def test_a_quantised_cache_is_served_on_the_cpu_and_gives_nearly_the_same_logprobs(model, tiny_server):
     body = STORY | {"max_tokens": 1, "logprobs": 1}
     with serving("-m", model, "--in-process", "--device", "cpu", "-ctk", "q8_0", "-ctv", "q8_0") as server:
-        ours, halves = (each.ask(COMP, body)["choices"][0]["logprobs"] for each in (server, tiny_server))
-    assert ours["tokens"] == halves["tokens"]
-    assert 0 < abs(ours["token_logprobs"][0] - halves["token_logprobs"][0]) < 0.05
+        quantised, exact = (daemon.ask(COMP, body)["choices"][0]["logprobs"] for daemon in (server, tiny_server))
+    assert quantised["tokens"] == exact["tokens"]
+    assert 0 < abs(quantised["token_logprobs"][0] - exact["token_logprobs"][0]) < 0.05
 
 
 def test_plan_gives_its_parts_as_json_and_its_reasons_in_words(model):
     flags = "plan", "-m", model, "-c", 32768, "--gpu-memory", "28MiB", "--gpu-reserve", 0
     report = json.loads(output(*flags, "--json").stdout)
     assert (report["version"], report["gpu_layers"], report["total_layers"], report["fits"]) == (1, 1, 2, True)
-    assert report["parts"]["pool_bytes"] == 32768 * 2 * 2 * 32 * 2  # K and V, two heads filled out to 32 halves
+    assert report["parts"]["pool_bytes"] == 32768 * 2 * 2 * 32 * 2  # K and V, two heads filled out to 32 F16 values
     assert sum(report["parts"].values()) == report["gpu_bytes"] <= 28 * MIB
     words = output(*flags, "-ngl", "all").stdout
     assert "2 of 2 layers in GPU memory" in words

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.topologies import VIRTUAL_MEMORY, host_memory
 from treadle.daemon.placement.policy import PlacementRequest, place_workers
+from treadle.daemon.settings import gpu_allotment
+from treadle.daemon.settings.gpu_allotment import Allotment, allot
 from treadle.daemon.settings.serve import ServeSettings, worker_config
 from treadle.daemon.system import gpus
 from treadle.daemon.system.machine import Machine, has_nvidia_hardware, inspect_machine
@@ -97,14 +99,14 @@ def test_workers_share_the_cores_and_the_memory(workers, threads):
 @pytest.fixture
 def with_gpus(monkeypatch):
     def install(count):
-        monkeypatch.setattr(gpus, "expects_gpus", lambda: True)
-        monkeypatch.setattr(gpus, "_count_in_child", lambda: count)
+        monkeypatch.setattr(gpu_allotment, "expects_gpus", lambda: True)
+        monkeypatch.setattr(gpu_allotment, "count_gpus_in_child", lambda: count)
 
     return install
 
 
 @pytest.mark.parametrize(
-    ("options", "workers_and_gpus_each"),
+    ("settings", "workers_and_gpus_per_worker"),
     [
         (ServeSettings(), (5, 1)),
         (ServeSettings(workers=2), (2, 1)),
@@ -114,14 +116,14 @@ def with_gpus(monkeypatch):
         (ServeSettings(gpu_layers=0), (1, 0)),
     ],
 )
-def test_five_gpus_get_a_worker_each_unless_the_flags_say_otherwise(with_gpus, options, workers_and_gpus_each):
+def test_five_gpus_get_a_worker_each_unless_the_flags_say_otherwise(with_gpus, settings, workers_and_gpus_per_worker):
     with_gpus(5)
-    allotment = gpus.allot(options)
-    assert (allotment.workers, allotment.gpus_per_worker) == workers_and_gpus_each
+    allotment = allot(settings)
+    assert (allotment.workers, allotment.gpus_per_worker) == workers_and_gpus_per_worker
 
 
 @pytest.mark.parametrize(
-    ("options", "words"),
+    ("settings", "words"),
     [
         (ServeSettings(workers=3), "--workers 3 needs 3 GPUs"),
         (ServeSettings(workers=2, gpus_per_worker=2), "--workers 2 needs 4 GPUs"),
@@ -129,24 +131,24 @@ def test_five_gpus_get_a_worker_each_unless_the_flags_say_otherwise(with_gpus, o
         (ServeSettings(tensor_split=(1, 1, 1)), "--tensor-split asks for 3 GPUs"),
     ],
 )
-def test_workers_that_would_wait_for_ever_for_a_gpu_are_refused(with_gpus, options, words):
+def test_workers_that_would_wait_for_ever_for_a_gpu_are_refused(with_gpus, settings, words):
     with_gpus(2)
     with pytest.raises(TreadleError, match=f"{words}, and CUDA sees 2"):
-        gpus.allot(options)
+        allot(settings)
 
 
 def test_a_machine_with_no_gpu_is_neither_probed_nor_warned_unless_a_flag_wants_one(monkeypatch, caplog):
     monkeypatch.setattr(gpus, "has_nvidia_hardware", lambda: False)
-    monkeypatch.setattr(gpus, "_count_in_child", pytest.fail)
-    assert (gpus.allot(ServeSettings()), caplog.text) == (gpus.Allotment(1), "")
-    assert gpus.allot(ServeSettings(gpu_layers=99)) == gpus.Allotment(1)
+    monkeypatch.setattr(gpu_allotment, "count_gpus_in_child", pytest.fail)
+    assert (allot(ServeSettings()), caplog.text) == (Allotment(1), "")
+    assert allot(ServeSettings(gpu_layers=99)) == Allotment(1)
     assert "no NVIDIA GPU for -ngl" in caplog.text
 
 
 def test_a_card_that_cuda_cannot_reach_is_refused_by_cuda_and_loudly_left_by_auto(monkeypatch, caplog):
-    monkeypatch.setattr(gpus, "expects_gpus", lambda: True)
+    monkeypatch.setattr(gpu_allotment, "expects_gpus", lambda: True)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for a machine that has a working one
     with pytest.raises(TreadleError, match=r"--device cuda: .*(install|nvidia-smi)"):
-        gpus.allot(ServeSettings(device="cuda"))
-    assert gpus.allot(ServeSettings()) == gpus.Allotment(1)
+        allot(ServeSettings(device="cuda"))
+    assert allot(ServeSettings()) == Allotment(1)
     assert "WARNING: serving on the CPU" in caplog.text

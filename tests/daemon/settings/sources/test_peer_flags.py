@@ -6,10 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.command_lines import complaint_about, options_of, serve_command
-from treadle.daemon.settings.peer_flags import KOBOLDCPP, LLAMA_SERVER, peer_flags
+from tests.support.command_lines import complaint_about, options_of
+from treadle.daemon.settings.declaration import declared_settings
+from treadle.daemon.settings.flags.serve import ServeFlags
+from treadle.daemon.settings.request_defaults import RequestDefaults
+from treadle.daemon.settings.sources.command_line import settings_by_flag
+from treadle.daemon.settings.sources.peer_flags import KOBOLDCPP, LLAMA_SERVER, peer_flags
 
-DOCS = Path(__file__).parents[3] / "docs"
+DOCS = Path(__file__).parents[4] / "docs"
 
 
 @pytest.mark.parametrize(
@@ -48,8 +52,12 @@ def test_each_ignored_flag_is_named_with_its_reason(capsys):
 
 
 def test_a_value_that_looks_like_a_flag_stays_a_value(capsys):
-    options = options_of("-m --lora -a -fa --negative-prompt --top_k")
-    assert (options.model, options.alias, options.sampling["negative_prompt"]) == ("--lora", "-fa", "--top_k")
+    settings = options_of("-m --lora -a -fa --negative-prompt --top_k")
+    assert (settings.model, settings.alias, settings.request_defaults.sampling.negative_prompt) == (
+        "--lora",
+        "-fa",
+        "--top_k",
+    )
     assert not capsys.readouterr().err
 
 
@@ -69,6 +77,7 @@ def test_a_value_that_looks_like_a_flag_stays_a_value(capsys):
         ("--log-format text", "give plain"),
         ("--log-level loud", "debug, info"),
         ("--ssl-cert-file c.pem", "TLS"),
+        ("--drain-timeout nan", "--drain-timeout"),
         ("-mg 1", "CUDA_VISIBLE_DEVICES"),
         ("--reasoning-budget 512", "on or off"),
         ("--pooling cls", "mean or last"),
@@ -95,14 +104,11 @@ def test_what_cannot_be_honoured_is_refused_by_name(flags, words):
 
 
 def test_reply_flags_become_defaults_only_when_given():
-    assert options_of("-m a.gguf").replies == {}
+    assert options_of("-m a.gguf").request_defaults == RequestDefaults()
     flags = """-n 0 --pooling last --reasoning-format none -rea on --chat-template-kwargs '{"a": [1]}'"""
-    assert options_of(f"-m a.gguf {flags}").replies == {
-        "max_tokens": 0,
-        "pooling": "last",
-        "reasoning_format": "none",
-        "chat_template_kwargs": {"a": [1], "enable_thinking": True},
-    }
+    assert options_of(f"-m a.gguf {flags}").request_defaults == RequestDefaults(
+        max_tokens=0, pooling="last", reasoning_format="none", template_variables={"a": [1], "enable_thinking": True}
+    )
 
 
 def test_a_file_of_a_repository_replaces_its_quantisation():
@@ -117,19 +123,16 @@ def test_a_template_file_reads_the_same_however_it_was_saved(tmp_path, encoding,
     assert options_of(f"-m a.gguf --chat-template-file {tmp_path}/t").chat_template == source
 
 
-def own_flags():
-    return {flag for each in serve_command().params for flag in (*each.opts, *each.secondary_opts)}
-
-
 def test_no_flag_is_both_ours_and_in_the_table():
-    assert own_flags().isdisjoint(spelling for each in peer_flags() for spelling in each.spellings)
+    own_flags = set(settings_by_flag(declared_settings(ServeFlags)))
+    assert own_flags.isdisjoint(spelling for peer in peer_flags() for spelling in peer.spellings)
 
 
 def test_the_migration_page_holds_the_table():
     rows = re.findall(r"^\| (`.*`) \| (read as|ignored|refused) \| (.*) \|$", (DOCS / "migration.md").read_text(), re.M)
     shown = [(re.findall(r"--?[a-zA-Z][\w*-]*", flags), verdict, why.replace("`", "")) for flags, verdict, why in rows]
     assert shown == [
-        ([flag for each in peer_flags([row]) for flag in each.spellings], row[0], row[2].format("N", "N"))
+        ([flag for peer in peer_flags([row]) for flag in peer.spellings], row[0], row[2].format("N", "N"))
         for row in LLAMA_SERVER + KOBOLDCPP
     ]
 
@@ -138,5 +141,8 @@ def test_every_flag_outside_the_samplers_and_rope_is_in_the_manual():
     shown = set(re.findall(r"--?[a-z][\w-]*", (DOCS / "serve.md").read_text()))
     elsewhere = ("Sampling defaults", "RoPE")
     assert {
-        flag for each in serve_command().params if each.rich_help_panel not in elsewhere for flag in each.opts
+        flag
+        for setting in declared_settings(ServeFlags)
+        if setting.info.panel not in elsewhere
+        for flag in setting.flags
     } <= shown

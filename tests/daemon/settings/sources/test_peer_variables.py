@@ -33,8 +33,8 @@ def test_a_variable_acts_as_its_flag_does(variables, flags):
 def test_our_flags_variables_and_file_all_come_first(tmp_path):
     (tmp_path / "c").write_text("parallel = 2")
     theirs = {"LLAMA_ARG_HF_REPO": "me/model", "LLAMA_API_KEY": "theirs", "LLAMA_ARG_N_PARALLEL": "9"}
-    options = options_of(f"-m a --config {tmp_path}/c", TREADLE_API_KEY="ours", **theirs)
-    assert (options.hf_repo, options.api_keys, options.slots) == (None, ("ours",), 2)
+    settings = options_of(f"-m a --config {tmp_path}/c", TREADLE_API_KEY="ours", **theirs)
+    assert (settings.hf_repo, settings.api_keys, settings.slots) == (None, ("ours",), 2)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,34 @@
+"""How the operator is told that a setting is refused, or has no effect."""
+
+import sys
+from collections.abc import Sequence
+
+from treadle.workers.protocol.errors import TreadleError
+
+
+class SettingError(TreadleError):
+    """A flag, variable or config file cannot be read. A command that meets it exits with status 2."""
+
+
+class InvalidSettingError(SettingError):
+    """A setting's value is refused. `culprit` is the flag, variable or key at fault, if it is a single one."""
+
+    def __init__(self, complaint: str, culprit: str | None = None) -> None:
+        super().__init__(complaint, culprit)
+        self.complaint = complaint
+        self.culprit = culprit
+
+    def __str__(self) -> str:
+        if self.culprit is None:
+            return f"Invalid value: {self.complaint}"
+        return f"Invalid value for {self.culprit}: {self.complaint}"
+
+
+def one_of(choices: Sequence[str]) -> str:
+    """The choices as a complaint lists them: "a, b or c"."""
+    return f"{', '.join(choices[:-1])} or {choices[-1]}"
+
+
+def print_note(note: str) -> None:
+    """Tell the operator something about the settings. The log is not set up yet when they are read."""
+    print("Note:", note, file=sys.stderr)

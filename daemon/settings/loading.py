@@ -1,0 +1,93 @@
+"""From all that the operator gave `treadle serve` to a `ServeSettings`: gather, choose, convert, check."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from treadle.daemon.settings.declaration import build_group, declared_settings
+from treadle.daemon.settings.errors import InvalidSettingError, SettingError, print_note
+from treadle.daemon.settings.flags.sampling import GrammarCheck
+from treadle.daemon.settings.flags.serve import ServeFlags
+from treadle.daemon.settings.precedence import apply_precedence
+from treadle.daemon.settings.sources.command_line import FlagReader, IgnoredFlag
+from treadle.daemon.settings.sources.config_file import read_config_file
+from treadle.daemon.settings.sources.given import GivenValue, typed_values
+from treadle.daemon.settings.sources.peer_variables import read_peer_variables
+from treadle.daemon.settings.sources.variables import read_variables
+
+if TYPE_CHECKING:
+    from treadle.daemon.settings.serve import ServeSettings
+
+
+@dataclass(frozen=True, slots=True)
+class GivenSettings:
+    """What the operator gave, after precedence and before any value is checked."""
+
+    values: Sequence[GivenValue]
+    ignored: Sequence[IgnoredFlag]
+
+    def text_of(self, flag: str) -> str | None:
+        return _text_of(flag, self.values)
+
+
+def gather_settings(command_line: FlagReader, environment: Mapping[str, str]) -> GivenSettings:
+    """Read the other sources. A flag beats a TREADLE_* variable, then come the file and llama-server's variables."""
+    settings = declared_settings(ServeFlags)
+    from_flags = command_line.given_values()
+    from_variables = read_variables(settings, environment)
+    config_path = _config_path(from_flags, from_variables)
+    from_file = read_config_file(settings, config_path) if config_path else []
+    from_peer_variables, ignored_variables = read_peer_variables(settings, environment)
+    winners = apply_precedence(from_flags, from_variables, from_file, from_peer_variables)
+    return GivenSettings(winners, [*command_line.ignored, *ignored_variables])
+
+
+def check_settings(given: GivenSettings, check_grammar: GrammarCheck) -> "ServeSettings":
+    """Convert and check the values. An error about a flag that nobody typed says where its value came from."""
+    try:
+        flags = build_group(ServeFlags, typed_values(given.values))
+        _note_ignored(given.ignored)
+        return flags.to_settings(check_grammar)
+    except InvalidSettingError as error:
+        raise _with_sources_named(error, given.values) from None
+
+
+def _text_of(flag: str, values: Sequence[GivenValue]) -> str | None:
+    """The text that a setting with one value was last given, if any."""
+    for given in reversed(values):
+        if flag in given.setting.flags and isinstance(given.value, tuple):
+            return given.value[-1]
+    return None
+
+
+def _config_path(from_flags: Sequence[GivenValue], from_variables: Sequence[GivenValue]) -> str | None:
+    for name, source in (("--config", from_flags), ("TREADLE_CONFIG", from_variables)):
+        path = _text_of("--config", source)
+        if path == "":
+            raise SettingError(f"{name} is empty. Give a path, or remove this setting")
+        if path is not None:
+            return path
+    return None
+
+
+def _note_ignored(ignored: Sequence[IgnoredFlag]) -> None:
+    """Print one note for each reason."""
+    for reason in dict.fromkeys(flag.reason for flag in ignored):
+        names = ", ".join(flag.name for flag in ignored if flag.reason == reason)
+        print_note(f"ignoring {names}: {reason}.")
+
+
+def _with_sources_named(error: InvalidSettingError, values: Sequence[GivenValue]) -> InvalidSettingError:
+    """The error, with the variable or key of the file that lies behind each flag that it names."""
+    complaint = error.complaint
+    culprit = error.culprit
+    mentioned_flags = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", complaint))
+    for given in values:
+        if given.source is None:
+            continue
+        if culprit in given.setting.flags:
+            culprit = given.source
+        elif not mentioned_flags.isdisjoint(given.setting.flags):
+            complaint += f" ({given.setting.name} is from {given.source})"
+    return InvalidSettingError(complaint, culprit)
