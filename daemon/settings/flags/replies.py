@@ -63,7 +63,7 @@ class ReplyFlags:
             settings.request_defaults,
             template_variables=self._template_variables(),
             reasoning_format=cast("ReasoningFormat", self.reasoning_format or "auto"),
-            serves_embeddings=self.embeddings,
+            serves_embeddings=self.embeddings or self.pooling is not None,
             pooling=cast("Pooling | None", self.pooling),
             max_tokens=None if self.predict < 0 else self.predict,
         )

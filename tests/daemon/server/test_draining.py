@@ -149,7 +149,8 @@ def test_a_users_text_cannot_forge_a_plain_line(pair):
 
 def test_a_stderr_that_nobody_reads_loses_lines_and_nothing_else(tiny_file, tmp_path):
     os.mkfifo(pipe := tmp_path / "stderr")
-    script = "from treadle.daemon import cli; from treadle.daemon.system import logs; logs.MAX_BACKLOG_BYTES = 4096; cli.main()"
+    imports = "from treadle.daemon import cli; from treadle.daemon.system import logs"
+    script = f"{imports}; logs.MAX_BACKLOG_BYTES = 4096; cli.main()"
     command = "sh", "-c", f'exec "$@" 2<>{pipe}', "sh", sys.executable, "-c", script
     with starting("-m", tiny_file, "--in-process", command=command) as server:
         eventually(lambda: server.health() == 200)

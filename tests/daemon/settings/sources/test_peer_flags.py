@@ -107,7 +107,11 @@ def test_reply_flags_become_defaults_only_when_given():
     assert options_of("-m a.gguf").request_defaults == RequestDefaults()
     flags = """-n 0 --pooling last --reasoning-format none -rea on --chat-template-kwargs '{"a": [1]}'"""
     assert options_of(f"-m a.gguf {flags}").request_defaults == RequestDefaults(
-        max_tokens=0, pooling="last", reasoning_format="none", template_variables={"a": [1], "enable_thinking": True}
+        max_tokens=0,
+        serves_embeddings=True,
+        pooling="last",
+        reasoning_format="none",
+        template_variables={"a": [1], "enable_thinking": True},
     )
 
 
