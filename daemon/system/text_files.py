@@ -9,6 +9,8 @@ from treadle.workers.protocol.errors import InputError
 MAX_BYTES = 64 << 20
 # Unicode, and Windows' Western and Cyrillic code pages. With more to choose from, a few accents fit a wrong one.
 ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "cp1251"]
+# How odd a reading may look. At the library's default, a line of punctuation passes as UTF-16, and UTF-8 as cp1252.
+MAX_CHAOS = 0.05
 
 
 def read_text(path: str) -> str:
@@ -21,7 +23,7 @@ def read_text(path: str) -> str:
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
     # Without `preemptive_behaviour`, a text that merely mentions a charset is not taken to be in it.
-    decoded = from_bytes(data, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
+    decoded = from_bytes(data, cp_isolation=ENCODINGS, threshold=MAX_CHAOS, preemptive_behaviour=False).best()
     if decoded is None:
         raise InputError(f"{path} is not text in any encoding that is recognised: save it as UTF-8")
     return str(decoded).replace("\r\n", "\n").replace("\r", "\n")

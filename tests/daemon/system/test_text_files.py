@@ -1,3 +1,6 @@
+import random
+import string
+
 import pytest
 
 from treadle.daemon.system.text_files import read_text
@@ -24,6 +27,14 @@ def test_a_text_reads_the_same_however_it_was_saved(tmp_path, text, encoding, en
 def test_a_short_western_text_is_not_taken_for_another_code_page(tmp_path):
     (tmp_path / "t").write_bytes("a naïve question\n".encode("cp1252"))
     assert read_text(str(tmp_path / "t")) == "a naïve question\n"
+
+
+def test_short_files_that_are_full_of_punctuation_are_read_as_written(tmp_path):
+    rng, characters = random.Random(0), string.ascii_letters + string.digits + string.punctuation
+    passwords = ["".join(rng.choices(characters, k=rng.randint(8, 32))) + "\n" for _ in range(200)]
+    for text in (*passwords, '{{ "<\uff5cUser\uff5c>" + message }}'):
+        (tmp_path / "t").write_text(text, "utf-8")
+        assert read_text(str(tmp_path / "t")) == text
 
 
 def test_what_is_not_text_is_refused_by_name(tmp_path):
