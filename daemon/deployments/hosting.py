@@ -9,8 +9,8 @@ from treadle.daemon.cluster.interface import Cluster
 from treadle.daemon.placement.description import describe_layout
 from treadle.daemon.placement.policy import Placement, place_workers
 from treadle.daemon.routing.autoscaler import Autoscaler
+from treadle.daemon.settings.gpu_allotment import allot
 from treadle.daemon.settings.serve import ServeSettings, placement_request, worker_config
-from treadle.daemon.system.gpus import allot
 from treadle.daemon.system.machine import inspect_machine
 from treadle.daemon.system.threads import in_thread
 from treadle.workers.config.worker_config import WorkerConfig

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from treadle.daemon.deployments.local_model import advancing, loaded, text_tokens
 from treadle.daemon.rope.calculator import Subject, describe_scaling
 from treadle.daemon.settings.serve import ServeSettings
+from treadle.daemon.terminal.local_model import advancing, loaded, text_tokens
 from treadle.daemon.terminal.progress import Display
 from treadle.workers.evaluation import passkey
 from treadle.workers.evaluation.perplexity import perplexity_of, surprises

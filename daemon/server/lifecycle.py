@@ -13,13 +13,13 @@ from aiohttp import web
 
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.deployments.hosting import Hosting, choose_hosting
-from treadle.daemon.deployments.supervisor import HealthTimeouts
 from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.generation.engine_client import EngineClient
 from treadle.daemon.http.app import HttpServer
 from treadle.daemon.http.listener import BACKLOG, listen, resolve, url_of
 from treadle.daemon.http.request_context import ServerState
 from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.daemon.routing.failover import HealthTimeouts
 from treadle.daemon.server.credentials import Credentials
 from treadle.daemon.server.routes import all_routes
 from treadle.daemon.settings.serve import ServeSettings

@@ -35,11 +35,11 @@ def bench(
     flags: BenchFlags,
 ) -> None:
     """Load any OpenAI-compatible server, and find how many users it holds."""
-    from treadle.daemon.loadtest.console import Watcher, show
     from treadle.daemon.loadtest.experiments import Experiment
+    from treadle.daemon.loadtest.reporting.console import Watcher, show
     from treadle.daemon.loadtest.run import check_room
     from treadle.daemon.loadtest.target import Target
-    from treadle.daemon.terminal.own_daemon import own_daemon
+    from treadle.daemon.terminal.private_daemon import own_daemon
 
     serve_arguments = serve_flags or []
     flags.check(serve_arguments)
@@ -101,7 +101,7 @@ def _value_for_server(values: list[str] | None, index: int) -> str | None:
 
 
 def _write_html(report: Json, path: str) -> None:
-    from treadle.daemon.loadtest.page import page
+    from treadle.daemon.loadtest.reporting.html_page import page
 
     try:
         Path(path).write_text(page(report), "utf-8", "replace")

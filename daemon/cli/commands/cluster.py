@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from treadle.daemon.cluster.nodes import addresses
-from treadle.daemon.cluster.nodes.records import Record, Token, find_token, state_folder
+from treadle.daemon.cluster.nodes.cluster_token import Token, find_token
+from treadle.daemon.cluster.nodes.records import Record
+from treadle.daemon.cluster.nodes.state_files import state_folder
 from treadle.workers.files.private_files import make_private_folder
 from treadle.workers.protocol.errors import TreadleError
 

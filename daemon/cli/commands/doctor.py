@@ -109,8 +109,8 @@ def _check_gpu(index: int) -> _Finding:
 
 def _run_self_test(backend: "Backend") -> None:
     """Check every weight format against the reference, and then attention over a quantised KV cache."""
-    from treadle.kernels.backend import FORMATS
     from treadle.kernels.selftest import check_kernels
+    from treadle.kernels.tensors import FORMATS
 
     check_kernels(backend, FORMATS, group=4, head_dim=128)
     check_kernels(backend, (), group=3, head_dim=64, key_type="q8_0", value_type="q8_0")

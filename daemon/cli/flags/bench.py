@@ -9,7 +9,7 @@ from typing import Annotated
 
 from treadle.daemon.cli.flags.bench_values import parse_extra_body, parse_limits, parse_seconds, parse_token_range
 from treadle.daemon.cli.flags.client_keys import DEFAULT_URL
-from treadle.daemon.loadtest.settings import MAX_TOKENS, MAX_USERS, Load, Objective, Recorded, Workload
+from treadle.daemon.loadtest.settings import MAX_TOKENS, MAX_USERS, Load, Objective, RecordedRequest, Workload
 from treadle.daemon.settings.declaration import FlagInfo
 from treadle.daemon.settings.errors import InvalidSettingError
 from treadle.daemon.settings.flags.model import HfRepoFlag, ModelPathFlag
@@ -135,7 +135,7 @@ class BenchFlags:
         self._check_experiment()
         self._check_paths()
 
-    def to_load(self, recorded: tuple[Recorded, ...]) -> Load:
+    def to_load(self, recorded: tuple[RecordedRequest, ...]) -> Load:
         """A replay keeps its recorded times, unless a flag sets the pace."""
         is_paced = self.users or self.rate or self.sweep
         times = () if is_paced else tuple(line.at_seconds for line in recorded if line.at_seconds is not None)
@@ -148,7 +148,7 @@ class BenchFlags:
             raise InvalidSettingError(f"the file has times for {len(times):,} requests: add --users or --rate for more")
         return Load(self.users or 1, self.rate, self.burst, times, requests, duration_seconds, timeout_seconds)
 
-    def to_workload(self, recorded: tuple[Recorded, ...]) -> Workload:
+    def to_workload(self, recorded: tuple[RecordedRequest, ...]) -> Workload:
         return Workload(
             self.workload_name,
             parse_token_range(self.prompt_tokens, "--prompt-tokens"),

@@ -24,8 +24,8 @@ from treadle.daemon.cluster.nodes.records import Record
 from treadle.daemon.cluster.nodes.state_files import state_folder
 from treadle.daemon.cluster.nodes.tls import secure_ray
 from treadle.daemon.cluster.nodes.version import installed_version
+from treadle.daemon.settings.gpu_allotment import gpus_for_each
 from treadle.daemon.settings.serve import ServeSettings
-from treadle.daemon.system.gpus import gpus_for_each
 from treadle.daemon.system.threads import in_thread
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.errors import TreadleError

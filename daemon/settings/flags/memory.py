@@ -113,7 +113,7 @@ def parse_bytes(text: str, flag: str) -> int:
 
 
 def parse_cache_type(name: str, flag: str) -> str:
-    from treadle.kernels.backend import CACHE_TYPES
+    from treadle.kernels.tensors import CACHE_TYPES
 
     if name.lower() not in CACHE_TYPES:
         raise InvalidSettingError(f"the cache is {' or '.join(CACHE_TYPES)}, not {name}", flag)

@@ -9,8 +9,8 @@ from tests.daemon.calls import COMP
 from tests.support.command_lines import complaint_about, options_of
 from tests.support.machines import ip, run_sealed
 from tests.support.server import TREADLE, serving
+from treadle.daemon.server.credentials import Credentials
 from treadle.daemon.tenants.access import Exposure, OpenServerError
-from treadle.daemon.tenants.credentials import Credentials
 
 ASK = {"prompt": "a", "max_tokens": 1}
 

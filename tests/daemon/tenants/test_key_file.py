@@ -9,8 +9,8 @@ import pytest
 
 from tests.support.command_lines import complaint_about, options_of, serve_command
 from treadle.daemon.routing.routed_request import RoutedRequest
+from treadle.daemon.server import credentials
 from treadle.daemon.settings.serve import ServeSettings
-from treadle.daemon.tenants import credentials
 from treadle.daemon.tenants.key_file import KeyPolicy, read_keys
 from treadle.daemon.tenants.keyring import Keyring
 from treadle.daemon.tenants.tenant import LimitError, Tenant

@@ -14,9 +14,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.daemon.calls import CHAT, COMP, FRUIT, KOBOLD, KOBOLD_STREAM, NATIVE, text_of
 from tests.daemon.dialects.test_sillytavern import SENT
 from tests.support.server import eventually, starting, strict_json
+from treadle.daemon.server.credentials import Credentials
 from treadle.daemon.server.routes import all_routes
 from treadle.daemon.settings.serve import ServeSettings
-from treadle.daemon.tenants.credentials import Credentials
 from treadle.workers.protocol.errors import InputError
 
 LIMITS = {"root": "admin = true", "pair": "max-concurrent = 2", "slow": "tokens-per-minute = 60"}
