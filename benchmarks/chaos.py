@@ -16,19 +16,19 @@ from itertools import count
 from pathlib import Path
 from statistics import median
 
-from tests.support.chaos import BLOWS, Chaos, bodies, is_leaking, run_chaos
+from tests.support.chaos import FAULTS, ChaosRun, bodies, is_leaking, run_chaos
 from tests.support.models import write_tiny_model
 from tests.support.server import eventually, serving
 
 
-def pauses(chaos: Chaos) -> dict[str, list[float]]:
+def pauses(chaos: ChaosRun) -> dict[str, list[float]]:
     """For each blow, the longest pause that was going on when it landed, or began before the next."""
-    worst = [0.0] * len(chaos.blows)
+    worst = [0.0] * len(chaos.faults)
     for seconds, start in (each.pause for each in chaos.outcomes):
-        if (index := bisect(chaos.blows, (start + 0.1, "")) - 1) >= 0:
+        if (index := bisect(chaos.faults, (start + 0.1, "")) - 1) >= 0:
             worst[index] = max(worst[index], seconds)
     found = defaultdict(list)
-    for (_, kind), seconds in zip(chaos.blows, worst, strict=True):
+    for (_, kind), seconds in zip(chaos.faults, worst, strict=True):
         found[kind].append(seconds)
     return found
 
@@ -44,7 +44,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         model = args.model or write_tiny_model(Path(folder) / "tiny.gguf", context=2048)
         with serving("-m", model, "--workers", 3, "-t", 1, "-np", 16, "-c", 32768, "--drain-timeout", 0.1) as server:
-            kinds = (kind for _ in count() for kind in rng.sample(BLOWS, len(BLOWS)))
+            kinds = (kind for _ in count() for kind in rng.sample(FAULTS, len(FAULTS)))
             chaos = asyncio.run(
                 run_chaos(
                     server, bodies(args.streams, args.seed, args.tokens), kinds, args.seed, gap_seconds=(0.1, 0.9)

@@ -31,7 +31,13 @@ import psutil
 from benchmarks.feature_cases import CHAT_ROUTE, FEATURES, Case, Feature, chat_body, encoded_bodies, used_tokens
 from benchmarks.peer_server import llama_server
 from tests.support.server import TREADLE, serving
-from treadle.workers.files.convert.checkpoint import CONFIG, INDEX, SETTINGS_FILES, WEIGHTS, read_settings
+from treadle.workers.files.convert.checkpoint import (
+    CONFIG_FILE,
+    INDEX_FILE,
+    SETTINGS_FILES,
+    WEIGHTS_FILE,
+    read_settings,
+)
 
 SIDES = ("treadle", "peer")
 FEATURE_NAMES = (*FEATURES, "loading", "converting")
@@ -140,12 +146,14 @@ def time_loading(args: argparse.Namespace, results: Results) -> None:
 
 def copy_first_layers(checkpoint: Path, target: Path, layers: int) -> None:
     """Write a checkpoint that has only the first layers of another, whose weights must be in one file."""
-    for name in set(SETTINGS_FILES) - {INDEX}:
+    for name in set(SETTINGS_FILES) - {INDEX_FILE}:
         if (checkpoint / name).exists():
             shutil.copyfile(checkpoint / name, target / name)
-    (target / CONFIG).write_text(json.dumps(read_settings(checkpoint / CONFIG) | {"num_hidden_layers": layers}))
+    (target / CONFIG_FILE).write_text(
+        json.dumps(read_settings(checkpoint / CONFIG_FILE) | {"num_hidden_layers": layers})
+    )
 
-    with (checkpoint / WEIGHTS).open("rb") as stream:
+    with (checkpoint / WEIGHTS_FILE).open("rb") as stream:
         directory = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
         data = stream.read()
     directory.pop("__metadata__", None)
@@ -158,7 +166,7 @@ def copy_first_layers(checkpoint: Path, target: Path, layers: int) -> None:
         kept_data += data[start:stop]
     header = json.dumps(kept_directory).encode()
     header += b" " * (-len(header) % 8)
-    (target / WEIGHTS).write_bytes(len(header).to_bytes(8, "little") + header + kept_data)
+    (target / WEIGHTS_FILE).write_bytes(len(header).to_bytes(8, "little") + header + kept_data)
 
 
 def convert_once(side: str, args: argparse.Namespace, checkpoint: Path, measurement: Measurement) -> None:

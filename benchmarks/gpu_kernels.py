@@ -9,18 +9,18 @@ from tests.kernels.devices import open_device
 from tests.support.weights import random_blocks
 from treadle.kernels.cuda import layouts
 from treadle.kernels.cuda.backend import CudaBackend
-from treadle.kernels.tensors import Buffer, Experts, Matrix, Rows
+from treadle.kernels.tensors import DeviceBuffer, ExpertWeights, RowCount, WeightMatrix
 
 Timer = Callable[[Callable[[], object]], float]
 
 
-def random_matrix(backend: CudaBackend, format: str, rows: int, columns: int) -> Matrix:
+def random_matrix(backend: CudaBackend, format: str, rows: int, columns: int) -> WeightMatrix:
     blocks = random_blocks(np.random.default_rng(0), format, min(rows, 256), columns)
     return backend.matrix(format, (rows, columns), np.tile(blocks, layouts.divide_up(rows, 256)))
 
 
-def random_rows(backend: CudaBackend, rows: int, width: int) -> Buffer:
-    x = backend.buffer(Rows(rows), width)
+def random_rows(backend: CudaBackend, rows: int, width: int) -> DeviceBuffer:
+    x = backend.buffer(RowCount(rows), width)
     backend.write(x, np.random.default_rng(0).standard_normal((rows, width), np.float32))
     return x
 
@@ -58,8 +58,8 @@ def time_kernels(device: str, rehearse: bool, timer: Timer) -> Iterator[tuple[st
         for rows in (1,) if rehearse else (1, 64, 2048):
             x = random_rows(backend, rows, width)
 
-            def every_layer(x: Buffer = x) -> None:
+            def every_layer(x: DeviceBuffer = x) -> None:
                 for matrices in stacks:
-                    backend.add_experts(x, Experts(router, *matrices, used), norm)
+                    backend.add_experts(x, ExpertWeights(router, *matrices, used), norm)
 
             yield f"experts_{rows}_rows_layers_per_second", layers / seconds_of(backend, every_layer, timer)

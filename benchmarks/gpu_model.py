@@ -6,17 +6,17 @@ import numpy as np
 
 from tests.support.weights import random_blocks
 from treadle.kernels.backend import Backend
-from treadle.kernels.tensors import Matrix, Norm
+from treadle.kernels.tensors import RmsNorm, WeightMatrix
 from treadle.workers.models.rope import RopeSettings
 from treadle.workers.models.spec import ModelSpec
 
 LLAMA_8B = ModelSpec(
     architecture="llama",
-    layers=32,
+    num_layers=32,
     hidden_size=4096,
-    inner_width=14_336,
-    heads=32,
-    kv_heads=8,
+    intermediate_size=14_336,
+    num_heads=32,
+    num_kv_heads=8,
     head_dim=128,
     vocab_size=128_256,
     trained_tokens=131_072,
@@ -27,18 +27,20 @@ LLAMA_8B = ModelSpec(
     parameters=0,
     quantisation="Q4_K",
 )
-TOY = replace(LLAMA_8B, layers=2, hidden_size=256, inner_width=256, heads=2, kv_heads=1, vocab_size=300)
+TOY = replace(
+    LLAMA_8B, num_layers=2, hidden_size=256, intermediate_size=256, num_heads=2, num_kv_heads=1, vocab_size=300
+)
 
 
 def matrix_shapes(spec: ModelSpec) -> dict[str, tuple[int, int]]:
-    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
     return {
         **dict.fromkeys(["token_embd", "output"], (spec.vocab_size, spec.hidden_size)),
         "attn_q": (queries, spec.hidden_size),
         **dict.fromkeys(["attn_k", "attn_v"], (keys, spec.hidden_size)),
         "attn_output": (spec.hidden_size, queries),
-        **dict.fromkeys(["ffn_gate", "ffn_up"], (spec.inner_width, spec.hidden_size)),
-        "ffn_down": (spec.hidden_size, spec.inner_width),
+        **dict.fromkeys(["ffn_gate", "ffn_up"], (spec.intermediate_size, spec.hidden_size)),
+        "ffn_down": (spec.hidden_size, spec.intermediate_size),
     }
 
 
@@ -53,7 +55,7 @@ class GeneratedWeights:
     def has(self, name: str) -> bool:
         return name == "output"
 
-    def matrix(self, backend: Backend, name: str) -> Matrix:
+    def matrix(self, backend: Backend, name: str) -> WeightMatrix:
         kind = name.split(".")[-1]
         # Q4_K_M spends six bits on the output, and on these two in half of the layers.
         is_finer = kind == "output" or (kind in ("attn_v", "ffn_down") and int(name.split(".")[1]) % 2 == 0)
@@ -65,7 +67,7 @@ class GeneratedWeights:
             self.step_bytes += self._blocks[format, shape].size
         return backend.matrix(format, shape, self._blocks[format, shape])
 
-    def norm(self, backend: Backend, name: str) -> Norm:
+    def norm(self, backend: Backend, name: str) -> RmsNorm:
         return backend.norm(self.vector(name), self._spec.norm_epsilon)
 
     def vector(self, name: str) -> np.ndarray:

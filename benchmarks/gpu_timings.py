@@ -68,7 +68,7 @@ def time_treadle(backend: CudaBackend, workload: GpuWorkload) -> Iterator[tuple[
     weights = GeneratedWeights(spec)
     pool_tokens = max(streams * stream_pages, pages_for(prompt)) * PAGE_TOKENS
     sizes = WorkerSizes(streams, pool_tokens, prompt, prompt, prompt, "f16", "f16")
-    model = Transformer(spec, weights, [backend] * spec.layers, sizes)
+    model = Transformer(spec, weights, [backend] * spec.num_layers, sizes)
     rng = np.random.default_rng(0)
     yield "weight_bytes_per_step", weights.step_bytes
 

@@ -15,8 +15,8 @@ def decoder(spec: ModelSpec, streams: int, context_tokens: int, device: str) -> 
 
     shapes = matrix_shapes(spec)
     embedding, output = random(*shapes.pop("token_embd")), random(*shapes.pop("output"))
-    shapes["cache"] = 2, streams, spec.kv_heads, context_tokens + 1, spec.head_dim
-    layers = [{name: random(*shape) for name, shape in shapes.items()} for _ in range(spec.layers)]
+    shapes["cache"] = 2, streams, spec.num_kv_heads, context_tokens + 1, spec.head_dim
+    layers = [{name: random(*shape) for name, shape in shapes.items()} for _ in range(spec.num_layers)]
     gains, tokens = random(spec.hidden_size).fill_(1), torch.randint(spec.vocab_size, (streams,), device=device)
     angles = context_tokens * spec.rope.freq_base ** -(torch.arange(0, spec.head_dim, 2) / spec.head_dim).repeat(2)
     cosines, sines = angles.cos().to(gains), angles.sin().to(gains)

@@ -23,9 +23,9 @@ from pathlib import Path
 from tests.daemon.loadtest.mock import Mock
 from tests.support.server import serving
 from treadle.daemon.loadtest.experiments import measure
-from treadle.daemon.loadtest.run import most_connections
+from treadle.daemon.loadtest.run import max_connections
 from treadle.daemon.loadtest.settings import Json, Load, Workload
-from treadle.daemon.terminal.client import Client
+from treadle.daemon.terminal.client import DaemonClient
 
 Row = tuple[str, float, float, float]  # a figure's name, the expected value, ours, and the tolerance as a share
 
@@ -114,8 +114,10 @@ def against_guidellm(executable: str, model: str, tokenizer: str) -> Iterator[Ro
     flags = ["-m", model, "-np", str(2 * USERS), "-t", "1"]  # one thread leaves a core for the tools
     with serving(*flags) as server, tempfile.TemporaryDirectory() as folder:
         url = server.url
-        client, output = Client(url), Path(folder, "report.json")
-        empty = client.ask("/v1/chat/completions", {"messages": [{"role": "user", "content": ""}], "max_tokens": 1})
+        client, output = DaemonClient(url), Path(folder, "report.json")
+        empty = client.request_json(
+            "/v1/chat/completions", {"messages": [{"role": "user", "content": ""}], "max_tokens": 1}
+        )
         prompt_tokens = PROMPT_TOKENS + empty["usage"]["prompt_tokens"]  # guidellm's lengths leave out the template
         with guidellm(executable, url, tokenizer, output) as process:
             while process.poll() is None and not any(slot["is_processing"] for slot in slots(url)):
@@ -147,7 +149,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.guidellm and not (options.model and options.tokenizer):
         parser.error("--guidellm needs --model and --tokenizer")
-    most_connections()  # for the mock too
+    max_connections()  # for the mock too
     checks = [known_delays()]
     if options.guidellm:
         checks.append(against_guidellm(options.guidellm, options.model, options.tokenizer))

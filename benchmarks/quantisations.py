@@ -20,13 +20,13 @@ from tests.support.buffers import filled
 from tests.support.models import write_tiny_model
 from tests.support.weights import block_columns, exact_in_int8
 from treadle.kernels.backend import Backend
-from treadle.kernels.batch import Batch, pages_for
+from treadle.kernels.batch import ForwardBatch, pages_for
 from treadle.kernels.choose import open_backend
 from treadle.kernels.codebooks import CODEBOOK_FORMATS
 from treadle.kernels.cpu.backend import instruction_sets
-from treadle.kernels.tensors import FORMATS
+from treadle.kernels.tensors import WEIGHT_FORMATS
 
-QUANTISED = [format for format in FORMATS if block_columns(format) > 1]
+QUANTISED = [format for format in WEIGHT_FORMATS if block_columns(format) > 1]
 CHECKED_ROWS = 96  # of each matrix
 EMBEDDING_BOUND, MATMUL_BOUND = 1e-6, 1e-5  # as shares of the largest value
 USERS, PROMPT_TOKENS, ROUNDS = 16, 256, 3
@@ -93,7 +93,7 @@ def errors_of(backend: Backend, tensor: gguf.ReaderTensor) -> tuple[float, float
     weights = gguf.quants.dequantize(blocks, tensor.tensor_type).astype(np.float64)
     rows, columns = weights.shape
     matrix = backend.matrix(tensor.tensor_type.name, (rows, columns), blocks.ravel())
-    batch = Batch(rows, 1, pages_for(rows), 1)
+    batch = ForwardBatch(rows, 1, pages_for(rows), 1)
     batch.add(range(rows), 0, range(pages_for(rows)), outputs=0)
     embedded = backend.buffer(batch.rows, columns)
     backend.embed(embedded, matrix, batch)

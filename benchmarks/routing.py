@@ -66,7 +66,7 @@ class SimulatedWorker:
                 self.scheduler.remove(chunk.slot)
                 del self.tokens_left[id]
             events.append(GenerationEvent(id, (token,), finish=finish))
-        return STEP_SECONDS + ROW_SECONDS * sum(chunk.count for chunk in chunks), events
+        return STEP_SECONDS + ROW_SECONDS * sum(chunk.token_count for chunk in chunks), events
 
 
 class Simulation:
@@ -90,7 +90,7 @@ class Simulation:
         self._sinks: dict[int, Callable[[GenerationEvent], None]] = {}
         self._router = Router(10**6, 60, clock=lambda: self.now)
         for id in range(workers):
-            self._router.join(id, slots, pool_tokens)
+            self._router.add_worker(id, slots, pool_tokens)
         self._active_users = users
         for user in range(users):
             rng = random.Random(user)

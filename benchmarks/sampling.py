@@ -13,7 +13,7 @@ import numpy as np
 
 from treadle.kernels.backend import Backend
 from treadle.kernels.choose import open_backend
-from treadle.kernels.tensors import Rows
+from treadle.kernels.tensors import RowCount
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import DEFAULT_ORDER, SamplingParams
 from treadle.workers.sampling.sampler import Sampler
@@ -49,7 +49,7 @@ def step_seconds(backend: Backend, vocab_size: int, num_rows: int, steps: int) -
         return SamplingState(request, pieces, frozenset(), PROMPT_TOKENS + steps)
 
     batches = {name: {row: new_state(row, params) for row in range(num_rows)} for name, params in CHAINS.items()}
-    buffer = backend.buffer(Rows(num_rows), vocab_size)
+    buffer = backend.buffer(RowCount(num_rows), vocab_size)
     sampler = Sampler(backend, buffer)
     seconds = {name: np.empty(steps) for name in CHAINS}
     for step in range(steps):

@@ -12,7 +12,7 @@ from itertools import count
 from typing import NamedTuple
 
 from treadle.daemon.routing.router import Router
-from treadle.kernels.batch import PAGE_TOKENS, Batch, pages_for
+from treadle.kernels.batch import PAGE_TOKENS, ForwardBatch, pages_for
 from treadle.workers.engine.scheduler import Chunk, Scheduler
 from treadle.workers.engine.sequences import Sequence, Slot
 from treadle.workers.kv_cache.page_pool import PagePool, root_key
@@ -69,9 +69,9 @@ class SchedulingRun:
         request_pages = pages_for(case.prompt_tokens + ANSWER_TOKENS)
         pool_pages = 2 * case.slots * request_pages
         self._scheduler = Scheduler(PagePool(pool_pages), case.slots, BATCH_TOKENS, BATCH_TOKENS)
-        self._batch = Batch(BATCH_TOKENS + case.slots, case.slots, request_pages, case.slots)
+        self._batch = ForwardBatch(BATCH_TOKENS + case.slots, case.slots, request_pages, case.slots)
         self._router = Router(10**6, 60)
-        self._router.join(0, case.slots, pool_pages * PAGE_TOKENS)
+        self._router.add_worker(0, case.slots, pool_pages * PAGE_TOKENS)
 
     def run(self) -> None:
         for _ in range(self._case.queue + self._case.slots):
@@ -103,7 +103,9 @@ class SchedulingRun:
         for chunk in chunks:
             sequence = chunk.sequence
             first = sequence.computed_tokens
-            batch.add(sequence.tokens[first : first + chunk.count], first, sequence.pages, 1 if chunk.is_last else 0)
+            batch.add(
+                sequence.tokens[first : first + chunk.token_count], first, sequence.pages, 1 if chunk.is_last else 0
+            )
         self._scheduler.commit(chunks)
         seconds = time.perf_counter() - start
         self.scheduling.add(seconds, batch.rows.count)

@@ -26,9 +26,9 @@ TREADLE, TAVERN = "http://127.0.0.1:8080", "http://127.0.0.1:8000"
 RECORDING_TREADLE = """
 import json, runpy, sys
 from aiohttp import web
-from treadle.daemon.http import responses as output
+from treadle.daemon.http import responses
 
-output.KEEP_ALIVE_SECONDS = 0.01  # so that every stream has comments in it
+responses.KEEP_ALIVE_SECONDS = 0.01  # so that every stream has comments in it
 log, handle = open(sys.argv.pop(1), "w", buffering=1), web.Application._handle
 
 async def recorded(app, request):
@@ -103,7 +103,7 @@ def connect(page: Page, api: str, kind: str | None, field: str, url: str) -> str
     page.select_option("#main_api", api)
     if kind:
         page.select_option("#textgen_type", kind)
-    page.fill(field, url)
+    page.fill_mask(field, url)
     page.locator(field).blur()  # its list of earlier addresses covers the button
     page.click(f"#api_button_{api}" if kind else "#api_button")
     page.wait_for_function("SillyTavern.getContext().onlineStatus == 'treadle-model'")
@@ -128,7 +128,7 @@ def exercise(page: Page, name: str) -> None:
     set_control(page, "#ban_eos_token_textgenerationwebui" if kind else "#use_default_badwordsids", True)
     set_control(page, "#amount_gen", LONGEST_TOKENS)
     before = generated_tokens()
-    page.fill("#send_textarea", "Tell me a long story about a lighthouse.")
+    page.fill_mask("#send_textarea", "Tell me a long story about a lighthouse.")
     page.click("#send_but")
     page.wait_for_selector("#mes_stop", state="visible")
     for length in (20, 60):

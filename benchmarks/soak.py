@@ -16,7 +16,7 @@ from tests.support.models import write_tiny_model
 from tests.support.server import Server, eventually, serving
 from treadle.daemon.loadtest.experiments import measure
 from treadle.daemon.loadtest.settings import Load, Workload
-from treadle.daemon.loadtest.workloads import KINDS
+from treadle.daemon.loadtest.workloads import WORKLOAD_KINDS
 
 IDLE_SECONDS, ROWS = 15, 10
 
@@ -36,7 +36,7 @@ def soak(server: Server, seconds: float) -> int:
     start, totals, turns = (
         time.monotonic(),
         dict.fromkeys(("requests", "output_tokens", "errors"), 0),
-        zip(count(), cycle([*KINDS, "mix"])),
+        zip(count(), cycle([*WORKLOAD_KINDS, "mix"])),
     )
     for row in range(1, ROWS + 1):
         while time.monotonic() - start < seconds * row / ROWS:

@@ -18,7 +18,7 @@ from treadle.daemon.chat.prompt import chat_input
 from treadle.daemon.dialects.openai.chat_completions import ChatFields
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.protocol.errors import InputError
-from treadle.workers.text.chat.fitting import fit
+from treadle.workers.text.chat.fitting import fit_to_template
 from treadle.workers.text.chat.template import ChatTemplate
 from treadle.workers.text.tokenizer import Tokenizer
 
@@ -35,8 +35,8 @@ REFUSED = "(refused)"
 def our_prompt(template: ChatTemplate, messages: list[dict[str, str]]) -> str:
     """As /apply-template makes it, without a server to start for each template."""
     try:
-        chat, _ = fit(chat_input(ChatFields.parse({"messages": messages}).prompt(), {}), template)
-        return template.render(chat.messages, **chat.options)
+        chat, _ = fit_to_template(chat_input(ChatFields.parse({"messages": messages}).prompt(), {}), template)
+        return template.render(chat.messages, **chat.template_options)
     except InputError as error:
         return f"{REFUSED} {error}"
 

@@ -20,7 +20,7 @@ from tests.support.texts import awkward_texts
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.text.pretokenizers import PRETOKENIZERS
 from treadle.workers.text.tokenizer import Tokenizer
-from treadle.workers.text.vocabulary import Kind
+from treadle.workers.text.vocabulary import TokenType
 
 TEXTS = 1000
 Keys = dict[str, Any]
@@ -44,7 +44,7 @@ def variants(gpt2: Path, others: list[Path]) -> Iterator[tuple[str, Keys]]:
 def like_gemma(keys: Keys) -> Keys:
     """No space is put first. Runs of white space are user-defined tokens, as is the end of a turn in some files."""
     added = ["<start_of_turn>", "<end_of_turn>", "<table>", *(c * n for c in " \n\t" for n in range(1 + (c == " "), 5))]
-    kinds = [Kind.CONTROL] + [Kind.USER_DEFINED] * (len(added) - 1)
+    kinds = [TokenType.CONTROL] + [TokenType.USER_DEFINED] * (len(added) - 1)
     return keys | {
         "tokenizer.ggml.add_space_prefix": False,
         "tokenizer.ggml.tokens": keys["tokenizer.ggml.tokens"] + added,
@@ -78,7 +78,7 @@ def disagreements(programs: Path, path: Path) -> list[str]:
     file, rng = open_gguf(path), random.Random(0)
     tokenizer = Tokenizer.from_file(file)
     kinds = zip(file.texts("tokenizer.ggml.tokens"), file.numbers("tokenizer.ggml.token_type"), strict=True)
-    markup = [token for token, kind in kinds if kind in (Kind.CONTROL, Kind.USER_DEFINED)]
+    markup = [token for token, kind in kinds if kind in (TokenType.CONTROL, TokenType.USER_DEFINED)]
     # Markup goes between two texts, since llama-server would double a BOS or EOS at either end.
     texts = awkward_texts(TEXTS)
     texts[::4] = [text + rng.choice(markup) + rng.choice(texts) + "." for text in texts[::4]]

@@ -13,10 +13,10 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.kernels.batch import Batch
+from treadle.kernels.batch import ForwardBatch
 from treadle.kernels.rope import Rope
 from treadle.kernels.sampling import SamplingBackend
-from treadle.kernels.tensors import Bias, Buffer, Cache, Experts, Floats, Matrix, Norm
+from treadle.kernels.tensors import Bias, DeviceBuffer, ExpertWeights, Floats, LayerKvCache, RmsNorm, WeightMatrix
 
 Activation = Literal["silu", "gelu"]  # GELU is its tanh approximation.
 
@@ -35,22 +35,24 @@ class Backend(SamplingBackend, Protocol):
 
     # Memory. `buffer` is in `SamplingBackend`, since the sampler allocates one too.
 
-    def matrix(self, format: str, shape: tuple[int, int], blocks: NDArray[np.uint8]) -> Matrix:
+    def matrix(self, format: str, shape: tuple[int, int], blocks: NDArray[np.uint8]) -> WeightMatrix:
         """Load weights from their bytes in a GGUF file. The result does not refer to `blocks`."""
 
-    def norm(self, weights: Floats, epsilon: float) -> Norm:
+    def norm(self, weights: Floats, epsilon: float) -> RmsNorm:
         """Load an RMS norm's `weights` [width]."""
 
     def bias(self, values: Floats) -> Bias:
         """Load a bias's `values` [width]."""
 
-    def cache(self, pages: int, kv_heads: int, head_dim: int, key_type: str = "f16", value_type: str = "f16") -> Cache:
+    def cache(
+        self, pages: int, kv_heads: int, head_dim: int, key_type: str = "f16", value_type: str = "f16"
+    ) -> LayerKvCache:
         """Allocate one layer's KV cache."""
 
-    def write(self, buffer: Buffer, values: Floats) -> None:
+    def write(self, buffer: DeviceBuffer, values: Floats) -> None:
         """Replace the buffer's first rows by `values` [n, width]."""
 
-    def read(self, buffer: Buffer) -> Floats:
+    def read(self, buffer: DeviceBuffer) -> Floats:
         """Copy the rows in use [rows, width] to the host."""
 
     # The forward pass. Each of these runs at once, unless it is being recorded.
@@ -58,15 +60,15 @@ class Backend(SamplingBackend, Protocol):
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         """Return a function that repeats `operations` on what the buffers and the batch hold by then."""
 
-    def embed(self, out: Buffer, table: Matrix, batch: Batch, scale: float = 1.0) -> None:
+    def embed(self, out: DeviceBuffer, table: WeightMatrix, batch: ForwardBatch, scale: float = 1.0) -> None:
         """Look up the tokens' embeddings: out[row] = scale · table[batch.tokens[row]]"""
 
     def project(
         self,
-        out: Buffer,
-        x: Buffer,
-        matrices: Sequence[Matrix],
-        norm: Norm | None = None,
+        out: DeviceBuffer,
+        x: DeviceBuffer,
+        matrices: Sequence[WeightMatrix],
+        norm: RmsNorm | None = None,
         add: bool = False,
         bias: Bias | None = None,
         cap: float = 0.0,
@@ -79,19 +81,19 @@ class Backend(SamplingBackend, Protocol):
 
     def project_gated(
         self,
-        out: Buffer,
-        x: Buffer,
-        gate: Matrix,
-        up: Matrix,
-        norm: Norm | None = None,
+        out: DeviceBuffer,
+        x: DeviceBuffer,
+        gate: WeightMatrix,
+        up: WeightMatrix,
+        norm: RmsNorm | None = None,
         activation: Activation = "silu",
     ) -> None:
         """The first half of a gated feed-forward block: out = activation(gate · norm(x)) * (up · norm(x))"""
 
-    def add_normed(self, out: Buffer, x: Buffer, norm: Norm) -> None:
+    def add_normed(self, out: DeviceBuffer, x: DeviceBuffer, norm: RmsNorm) -> None:
         """out += norm(x)"""
 
-    def add_experts(self, x: Buffer, experts: Experts, norm: Norm) -> None:
+    def add_experts(self, x: DeviceBuffer, experts: ExpertWeights, norm: RmsNorm) -> None:
         """Add to x the output of a mixture of experts.
 
         With n = norm(x), each chosen expert adds down · (silu(gate · n) * (up · n)), times its routing weight. A row
@@ -100,21 +102,33 @@ class Backend(SamplingBackend, Protocol):
         """
 
     def rope_store(
-        self, qkv: Buffer, cache: Cache, rope: Rope, batch: Batch, norms: tuple[Norm, Norm] | None = None
+        self,
+        qkv: DeviceBuffer,
+        cache: LayerKvCache,
+        rope: Rope,
+        batch: ForwardBatch,
+        norms: tuple[RmsNorm, RmsNorm] | None = None,
     ) -> None:
         """Rotate Q in place, and write the rotated K, and V, to their pages. A row of `qkv` is Q, K, V by head.
 
         `norms` are first applied to each head of Q and of K. They have one epsilon.
         """
 
-    def fetch(self, qkv: Buffer, cache: Cache, source: Batch) -> None:
+    def fetch(self, qkv: DeviceBuffer, cache: LayerKvCache, source: ForwardBatch) -> None:
         """Read K and V from the cache into `qkv`, at each row's position in `source`, which has as many rows.
 
         Q stays as it is.
         """
 
     def attend(
-        self, out: Buffer, qkv: Buffer, cache: Cache, scale: float, batch: Batch, window: int = 0, cap: float = 0.0
+        self,
+        out: DeviceBuffer,
+        qkv: DeviceBuffer,
+        cache: LayerKvCache,
+        scale: float,
+        batch: ForwardBatch,
+        window: int = 0,
+        cap: float = 0.0,
     ) -> None:
         """Causal paged attention of each row's Q over its sequence's pages. Neighbouring heads share a KV head.
 
@@ -122,5 +136,5 @@ class Backend(SamplingBackend, Protocol):
         For both, 0 is off.
         """
 
-    def gather(self, out: Buffer, x: Buffer, batch: Batch) -> None:
+    def gather(self, out: DeviceBuffer, x: DeviceBuffer, batch: ForwardBatch) -> None:
         """Collect the rows that need logits: out[i] = x[batch.output_rows[i]]"""

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from treadle.kernels.rope import STREAMS
-from treadle.kernels.tensors import Rows
+from treadle.kernels.rope import MROPE_AXES
+from treadle.kernels.tensors import RowCount
 
 PAGE_TOKENS = 16
 
@@ -15,7 +15,7 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-class Batch:
+class ForwardBatch:
     """One step's tokens from all of its sequences, with a row for each token.
 
     Its arrays stay in place from step to step, so that a recorded forward pass finds them again. They are all views
@@ -30,7 +30,7 @@ class Batch:
             "tokens": max_tokens,
             "positions": max_tokens,
             "sequence_indices": max_tokens,
-            "mrope_positions": STREAMS * max_tokens,
+            "mrope_positions": MROPE_AXES * max_tokens,
             "output_rows": max_outputs,
             "query_starts": max_sequences + 1,
             "page_tables": max_sequences * max_pages,
@@ -39,16 +39,18 @@ class Batch:
         self.data = np.zeros(ends[-1], np.int32)
         views = dict(zip(sizes, np.split(self.data, ends[:-1]), strict=True))
 
-        self.rows = Rows(max_tokens, views["num_rows"])
-        self.sequences = Rows(max_sequences, views["num_sequences"])
-        self.outputs = Rows(max_outputs, views["num_outputs"])
+        self.rows = RowCount(max_tokens, views["num_rows"])
+        self.sequences = RowCount(max_sequences, views["num_sequences"])
+        self.outputs = RowCount(max_outputs, views["num_outputs"])
         self.tokens = views["tokens"]  # [rows]
         self.positions = views["positions"]  # [rows]
-        self.owners = views["sequence_indices"]  # [rows] the sequence that each row belongs to
-        self.streams = views["mrope_positions"].reshape(STREAMS, max_tokens)  # [axes, rows], which `add` leaves alone
+        self.sequence_indices = views["sequence_indices"]  # [rows] the sequence that each row belongs to
+        self.mrope_positions = views["mrope_positions"].reshape(
+            MROPE_AXES, max_tokens
+        )  # [axes, rows], which `add` leaves alone
         self.output_rows = views["output_rows"]  # [outputs] the rows that need logits
-        self.starts = views["query_starts"]  # [sequences + 1] each sequence's first row
-        self.pages = views["page_tables"].reshape(max_sequences, max_pages)  # [sequences, pages]
+        self.query_starts = views["query_starts"]  # [sequences + 1] each sequence's first row
+        self.page_tables = views["page_tables"].reshape(max_sequences, max_pages)  # [sequences, pages]
         self._counts = self.data[:3]  # of rows, sequences and outputs
 
     def clear(self) -> None:
@@ -65,7 +67,7 @@ class Batch:
         self.outputs.count = first_output + outputs
         self.tokens[start:end] = tokens
         self.positions[start:end] = range(position, position + len(tokens))
-        self.owners[start:end] = sequence
+        self.sequence_indices[start:end] = sequence
         self.output_rows[first_output : first_output + outputs] = range(end - outputs, end)
-        self.starts[sequence + 1] = end
-        self.pages[sequence, : len(pages)] = pages
+        self.query_starts[sequence + 1] = end
+        self.page_tables[sequence, : len(pages)] = pages

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from treadle.kernels.backend import Backend
 from treadle.kernels.cpu.backend import CpuBackend, instruction_sets
-from treadle.kernels.cuda.runtime.device import Device
+from treadle.kernels.cuda.runtime.device import CudaDevice
 
 MIN_COMPUTE_CAPABILITY = 75  # Turing
 _INSTALL_ADVICE = "install Treadle's cuda12 or cuda13 extra, whichever matches the CUDA version that nvidia-smi shows"
@@ -53,7 +53,7 @@ def count_gpus() -> int:
     return count
 
 
-def open_gpu(index: int) -> Device:
+def open_gpu(index: int) -> CudaDevice:
     """The GPU with this index, if the kernels can run on it."""
     with as_gpu_error(f"GPU {index} cannot be opened"):
         from treadle.kernels.cuda.runtime.cupy_device import CupyDevice

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 FINE_POSITIONS = 256  # the positions that have a row of their own in `Rope.table`
-STREAMS = 4  # the axes of multimodal RoPE (M-RoPE), on each of which a token has a position
+MROPE_AXES = 4  # the axes of multimodal RoPE (M-RoPE), on each of which a token has a position
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,10 +19,10 @@ class Rope:
     """
 
     frequencies: NDArray[np.float64]  # [pairs] radians for each position
-    positions: int  # one more than the last position that will be asked for
-    halves: bool = False  # NeoX's style: pair i is values i and i + pairs, and not 2i and 2i + 1
-    gain: float = 1.0
-    streams: NDArray[np.int32] | None = None  # [pairs] for M-RoPE: the axis on which each pair finds its position
+    max_positions: int  # one more than the last position that will be asked for
+    is_neox_style: bool = False  # NeoX's style: pair i is values i and i + pairs, and not 2i and 2i + 1
+    mscale: float = 1.0
+    mrope_axes: NDArray[np.int32] | None = None  # [pairs] for M-RoPE: the axis on which each pair finds its position
 
     def inverse(self) -> "Rope":
         """The opposite rotation, with the same `mscale`."""
@@ -36,8 +36,8 @@ class Rope:
         out a float32 angle would lose that, and a row for every position would take tens of megabytes.
         """
         fine_positions = np.arange(FINE_POSITIONS)
-        coarse_positions = np.arange(0, self.positions, FINE_POSITIONS)
+        coarse_positions = np.arange(0, self.max_positions, FINE_POSITIONS)
         angles = np.outer(np.concatenate([fine_positions, coarse_positions]), self.frequencies)
         rotations = np.stack([np.cos(angles), np.sin(angles)], axis=1)
-        rotations[:FINE_POSITIONS] *= self.gain
+        rotations[:FINE_POSITIONS] *= self.mscale
         return rotations.astype(np.float32)

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from treadle.kernels.host.history import TokenHistory
-from treadle.kernels.tensors import Buffer, Floats, Ints, Rows
+from treadle.kernels.tensors import DeviceBuffer, Floats, Ints, RowCount
 
 MAX_CANDIDATES = 1024  # the largest k of `top_k`. A row that keeps more stays on the device, for `cut` and `draw`
 MAX_LOGIT = 1e37  # where an edit clamps a finite logit, so that the difference of two stays finite
 
 # `SamplingBackend.top_k` with one more argument: a history, or None, for each row. A row that has one also gets the
 # penalties of its `FusedPenalties`. Those that come before the cut change the logits in place.
-FusedTopK = Callable[[Buffer, Ints, int, Sequence[TokenHistory | None]], tuple[Ints, Floats]]
+FusedTopK = Callable[[DeviceBuffer, Ints, int, Sequence[TokenHistory | None]], tuple[Ints, Floats]]
 
 
 def mask_words(vocab_size: int) -> int:
@@ -30,45 +30,45 @@ class SamplingBackend(Protocol):
     def fused_top_k(self) -> FusedTopK | None:
         """A top-k that applies the penalties as it reads each row, or None if the backend has none."""
 
-    def buffer(self, rows: Rows, width: int) -> Buffer:
+    def buffer(self, rows: RowCount, width: int) -> DeviceBuffer:
         """Allocate float32 [rows.capacity, width]."""
 
-    def copy_rows(self, out: Buffer, logits: Buffer, rows: Ints) -> None:
+    def copy_rows(self, out: DeviceBuffer, logits: DeviceBuffer, rows: Ints) -> None:
         """out[rows] = logits[rows]"""
 
-    def read_row(self, logits: Buffer, row: int) -> Floats:
+    def read_row(self, logits: DeviceBuffer, row: int) -> Floats:
         """Copy one row [vocabulary] to the host."""
 
-    def guide(self, logits: Buffer, rows: Ints, negative_rows: Ints, scales: Floats) -> None:
+    def guide(self, logits: DeviceBuffer, rows: Ints, negative_rows: Ints, scales: Floats) -> None:
         """Classifier-free guidance. With both rows through log-softmax: row = negative + scale · (row - negative)."""
 
-    def mask(self, logits: Buffer, rows: Ints, allowed: Ints) -> None:
+    def mask(self, logits: DeviceBuffer, rows: Ints, allowed: Ints) -> None:
         """Set to -inf each token t whose bit, allowed[i, t // 32] >> t % 32, is 0. `allowed` is [n, mask_words]."""
 
-    def edit(self, logits: Buffer, rows: Ints, tokens: Ints, divisors: Floats, biases: Floats) -> None:
+    def edit(self, logits: DeviceBuffer, rows: Ints, tokens: Ints, divisors: Floats, biases: Floats) -> None:
         """Divide single logits (multiply, if negative), then add a bias. Rows may repeat, but no (row, token)."""
 
-    def divide(self, logits: Buffer, rows: Ints, divisors: Floats) -> None:
+    def divide(self, logits: DeviceBuffer, rows: Ints, divisors: Floats) -> None:
         """Divide whole rows, as a temperature does."""
 
-    def cut(self, logits: Buffer, rows: Ints, top_k: Ints, top_p: Floats, depths: Floats, min_keep: Ints) -> None:
+    def cut(self, logits: DeviceBuffer, rows: Ints, top_k: Ints, top_p: Floats, depths: Floats, min_keep: Ints) -> None:
         """Set to -inf all but each row's best tokens.
 
         Top-k goes first, and is off at 0. Then go the tokens that top-p drops (off at 1), and those whose logit is
         more than `depths` below the best (off at inf). These two spare the best `min_keep`.
         """
 
-    def pick(self, logits: Buffer, rows: Ints, tokens: Ints) -> Floats:
+    def pick(self, logits: DeviceBuffer, rows: Ints, tokens: Ints) -> Floats:
         """Return logits[rows, tokens]."""
 
-    def log_sum_exp(self, logits: Buffer, rows: Ints) -> Floats:
+    def log_sum_exp(self, logits: DeviceBuffer, rows: Ints) -> Floats:
         """Return the logarithm of each row's softmax denominator."""
 
-    def deviation(self, logits: Buffer, rows: Ints) -> Floats:
+    def deviation(self, logits: DeviceBuffer, rows: Ints) -> Floats:
         """Return the population standard deviation of each row's finite logits, or 0 if it has none."""
 
-    def top_k(self, logits: Buffer, rows: Ints, k: int) -> tuple[Ints, Floats]:
+    def top_k(self, logits: DeviceBuffer, rows: Ints, k: int) -> tuple[Ints, Floats]:
         """Return the best tokens [n, k] in order, and their logits. Where finite ones run out: token 0 and -inf."""
 
-    def draw(self, logits: Buffer, rows: Ints, uniforms: Floats) -> Ints:
+    def draw(self, logits: DeviceBuffer, rows: Ints, uniforms: Floats) -> Ints:
         """Return the first token, by id, at which the softmax's running sum passes the uniform; -1 if none can."""

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.kernels.backend import Backend
-from treadle.kernels.batch import Batch, pages_for
+from treadle.kernels.batch import ForwardBatch, pages_for
 from treadle.kernels.reference import ReferenceBackend
 from treadle.kernels.rope import Rope
-from treadle.kernels.tensors import Buffer, Experts, Floats, Matrix, Rows
+from treadle.kernels.tensors import DeviceBuffer, ExpertWeights, Floats, RowCount, WeightMatrix
 
 # The largest error allowed, relative to the results' root mean square. Int8 activations cost up to 0.13, and a fault
 # about 1.
@@ -72,7 +72,7 @@ def _run_matmuls(format: str, backend: Backend, rng: np.random.Generator) -> lis
     """A recorded matmul on each number of rows, and then every other operation that reads such a matrix."""
     matrix = _random_matrix(backend, rng, format, _MATRIX_ROWS)
     norm = backend.norm(rng.uniform(0.5, 1.5, _COLUMNS).astype(np.float32), 1e-5)
-    batch = Batch(max(_ROW_COUNTS), 1, pages_for(max(_ROW_COUNTS)), 2)
+    batch = ForwardBatch(max(_ROW_COUNTS), 1, pages_for(max(_ROW_COUNTS)), 2)
     x = _random_buffer(backend, rng, batch.rows, _COLUMNS)
     out = backend.buffer(batch.rows, matrix.rows)
     step = backend.record(lambda: backend.project(out, x, [matrix], norm))
@@ -107,13 +107,13 @@ def _run_experts(format: str, backend: Backend, rng: np.random.Generator) -> lis
     gate, up, down = (_random_matrix(backend, rng, format, num_experts * _COLUMNS) for _ in range(3))
     router_weights = np.eye(num_experts, _COLUMNS, dtype=np.float32) / 4
     router = backend.matrix("F32", (num_experts, _COLUMNS), router_weights.view(np.uint8).ravel())
-    x = backend.buffer(Rows(num_rows), _COLUMNS)
+    x = backend.buffer(RowCount(num_rows), _COLUMNS)
     inputs = rng.standard_normal((num_rows, _COLUMNS), np.float32)
     inputs[:, :num_experts] = [rng.permutation(num_experts) for _ in range(num_rows)]
     inputs *= 1e-6  # so that what the experts add outweighs them
     backend.write(x, inputs)
     norm = backend.norm(np.ones(_COLUMNS, np.float32), 1e-20)
-    backend.add_experts(x, Experts(router, gate, up, down, used=2), norm)
+    backend.add_experts(x, ExpertWeights(router, gate, up, down, experts_per_token=2), norm)
     return [backend.read(x) - inputs]
 
 
@@ -122,7 +122,7 @@ def _run_attention(
 ) -> list[Floats]:
     """A prompt, and then its next token beside another sequence's first."""
     num_pages = pages_for(_PROMPT_TOKENS + 1)
-    batch = Batch(_PROMPT_TOKENS, 2, num_pages, 1)
+    batch = ForwardBatch(_PROMPT_TOKENS, 2, num_pages, 1)
     page_table = rng.permutation(num_pages).tolist()
     cache = backend.cache(num_pages + 1, 1, head_dim, key_type, value_type)
     rope = Rope(10000.0 ** -np.linspace(0, 1, head_dim // 2), _PROMPT_TOKENS + 1)
@@ -156,7 +156,7 @@ def _run_sampling(backend: Backend, rng: np.random.Generator) -> list[Floats]:
     def for_both(value: float) -> Floats:
         return np.full(2, value, np.float32)
 
-    logits = _random_buffer(backend, rng, Rows(2), 1500)
+    logits = _random_buffer(backend, rng, RowCount(2), 1500)
     rows = ints(0, 1)
     backend.edit(logits, rows, tokens=ints(700, 701), divisors=for_both(0.5), biases=for_both(4.5))
     top_tokens, top_logits = backend.top_k(logits, rows, 40)
@@ -166,11 +166,11 @@ def _run_sampling(backend: Backend, rng: np.random.Generator) -> list[Floats]:
     return [top_tokens.astype(np.float32), top_logits, np.exp(log_totals), drawn.astype(np.float32)]
 
 
-def _random_matrix(backend: Backend, rng: np.random.Generator, format: str, rows: int) -> Matrix:
+def _random_matrix(backend: Backend, rng: np.random.Generator, format: str, rows: int) -> WeightMatrix:
     return backend.matrix(format, (rows, _COLUMNS), _random_blocks(rng, format, rows))
 
 
-def _random_buffer(backend: Backend, rng: np.random.Generator, rows: Rows, width: int) -> Buffer:
+def _random_buffer(backend: Backend, rng: np.random.Generator, rows: RowCount, width: int) -> DeviceBuffer:
     buffer = backend.buffer(rows, width)
     backend.write(buffer, rng.standard_normal((rows.capacity, width), np.float32))
     return buffer

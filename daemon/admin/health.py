@@ -10,7 +10,7 @@ from treadle.daemon.routing.router import UnavailableError
 async def readiness(request: web.Request) -> web.StreamResponse:
     if request[CONTEXT].server.is_draining:
         raise UnavailableError("the server is shutting down")
-    if not deployment_of(request).pool.router.ready:
+    if not deployment_of(request).pool.router.is_ready:
         raise UnavailableError("no worker is ready")
     return web.json_response({"status": "ok"})
 

@@ -84,8 +84,8 @@ class MetricsEndpoint:
             ("tokens_predicted_total", "Tokens of ended answers", metrics.answer_tokens),
             ("tokens_predicted_seconds_total", "Requests' time on those", metrics.generation_seconds),
             ("predicted_tokens_seconds", "An answer's tokens a second, since the last scrape", answer_speed),
-            ("requests_processing", "Requests that hold a slot", router.running),
-            ("requests_deferred", "Requests that wait for one", router.queued),
+            ("requests_processing", "Requests that hold a slot", router.running_requests),
+            ("requests_deferred", "Requests that wait for one", router.queued_requests),
             ("n_tokens_max", "The most tokens that one request has had in the cache", metrics.longest_sequence_tokens),
             ("n_decode_total", "Steps", steps),
             ("n_busy_slots_per_decode", "The mean number of running slots in one", mean_slots),
@@ -105,8 +105,8 @@ def _request_metrics(server: ServerState, deployment: Deployment) -> Iterator[Me
     yield _labelled(
         "treadle_http_responses_total", "HTTP calls that have ended", ["route", "status"], server.response_counts
     )
-    yield _plain("treadle_queued_requests", "Requests that wait for a slot", router.queued)
-    yield _plain("treadle_running_requests", "Requests that hold a slot", router.running)
+    yield _plain("treadle_queued_requests", "Requests that wait for a slot", router.queued_requests)
+    yield _plain("treadle_running_requests", "Requests that hold a slot", router.running_requests)
     yield _plain("treadle_prompt_tokens_total", "Prompt tokens of ended requests", router.prompt_tokens)
     yield _plain("treadle_cached_tokens_total", "Those of them that came from the cache", router.cached_tokens)
     yield _plain("treadle_generated_tokens_total", "Tokens of answers", metrics.generated_tokens)
@@ -130,7 +130,7 @@ def _worker_metrics(server: ServerState, deployment: Deployment) -> Iterator[Met
         pages[worker.id, "cached"] = status.cached_pages
         pages[worker.id, "free"] = status.total_pages - status.used_pages - status.cached_pages
     ready_slots = sum(worker.status.slots for worker in workers if worker.state == "ready")
-    is_ready = deployment.pool.router.ready and not server.is_draining
+    is_ready = deployment.pool.router.is_ready and not server.is_draining
 
     yield _labelled("treadle_workers", "Workers", ["state"], {(name,): states[name] for name in WORKER_STATES})
     yield _labelled(

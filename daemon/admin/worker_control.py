@@ -7,7 +7,7 @@ from typing import Annotated
 
 from aiohttp import web
 
-from treadle.daemon.deployments.supervisor import Goal, WorkerSupervisor
+from treadle.daemon.deployments.supervisor import WorkerGoal, WorkerSupervisor
 from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json
@@ -21,7 +21,7 @@ from treadle.workers.protocol.errors import TreadleError
 
 log = logging.getLogger(__name__)
 
-GOALS: dict[str, Goal] = {"drain": "rest", "resume": "serve", "replace": "replace"}  # for each action in a path
+GOALS: dict[str, WorkerGoal] = {"drain": "drain", "resume": "serve", "replace": "replace"}  # for each action in a path
 
 
 class WorkerControlFields(RequestFields):
@@ -37,7 +37,7 @@ async def control_worker(action: str, request: web.Request) -> web.StreamRespons
     """Drain, resume or replace one worker, and reply when that is done."""
     drain_seconds = await _read_drain_seconds(request)
     pool = deployment_of(request).pool
-    workers = {str(worker.id): worker for worker in pool.workers if worker.goal != "leave"}
+    workers = {str(worker.id): worker for worker in pool.workers if worker.goal != "remove"}
     worker = workers.get(request.match_info["id"])
     if worker is None:
         raise NotFoundError("there is no such worker: /workers lists them")
@@ -76,11 +76,11 @@ async def _replace_all(pool: WorkerPool, drain_seconds: float | None) -> str | N
 
 
 async def _reach_goal(
-    pool: WorkerPool, worker: WorkerSupervisor, goal: Goal, drain_seconds: float | None
+    pool: WorkerPool, worker: WorkerSupervisor, goal: WorkerGoal, drain_seconds: float | None
 ) -> str | None:
     """Returns what went wrong, if anything."""
-    await pool.steer(worker, goal, drain_seconds)
-    wanted_state = "drained" if goal == "rest" else "ready"
+    await pool.reach_goal(worker, goal, drain_seconds)
+    wanted_state = "drained" if goal == "drain" else "ready"
     if worker.state == wanted_state:
         return None
     cause = worker.status.error or f"it is now {worker.state}"

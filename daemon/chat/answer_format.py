@@ -8,7 +8,7 @@ from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.preprocessing.token_lists import control_ids
 from treadle.daemon.settings.request_defaults import ReasoningFormat, RequestDefaults
 from treadle.workers.constraints.answer_grammar import ToolCallRules, answer_grammar
-from treadle.workers.constraints.translator import SCHEMA_START, finished
+from treadle.workers.constraints.translator import SCHEMA_LARK_PREFIX, grammar_from_lark
 from treadle.workers.protocol.reasoning import ReasoningStart
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.text.chat.answer_parser import AnswerFormat
@@ -43,10 +43,14 @@ class PreparedChat:
         """The request with a grammar for the whole answer. Its own grammar becomes that of the answer's content."""
         content_grammar = "" if self._chat.tool_choice.is_required else request.grammar
         answer_format = self._answer_format(content_grammar)
-        reasoning_start, tags, tool_format = answer_format.thinking, answer_format.tags, answer_format.format
+        reasoning_start, tags, tool_format = (
+            answer_format.reasoning_start,
+            answer_format.reasoning_tags,
+            answer_format.tool_format,
+        )
 
         # The parser has to see the markers of reasoning and calls, even where they are control tokens.
-        markers = {*(() if reasoning_start == "never" else tags), *(tool_format.words if tool_format else ())}
+        markers = {*(() if reasoning_start == "never" else tags), *(tool_format.markup_words if tool_format else ())}
         controls = control_ids(markers, self._model.tokenizer)
         request = replace(request, shown_tokens=tuple(sorted({*controls.values(), *request.shown_tokens})))
 
@@ -54,9 +58,13 @@ class PreparedChat:
             request = replace(request, grammar=self._tool_grammar(answer_format, content_grammar, controls, grammars))
         elif content_grammar and reasoning_start != "never" and not self._spells_out_reasoning(content_grammar):
             grammar = answer_grammar(answer_format, ToolCallRules(), content_grammar, controls)
-            request = replace(request, grammar=finished(grammar))
+            request = replace(request, grammar=grammar_from_lark(grammar))
 
-        if self.input.continues and reasoning_start == "never" and content_grammar.startswith(SCHEMA_START):
+        if (
+            self.input.continue_final_message
+            and reasoning_start == "never"
+            and content_grammar.startswith(SCHEMA_LARK_PREFIX)
+        ):
             prefix = self._answer_so_far()
             grammars.check_prefix(content_grammar, prefix)
             request = replace(request, grammar_prefix=prefix)
@@ -66,7 +74,7 @@ class PreparedChat:
 
     @property
     def _continued_text(self) -> str:
-        return str(self.input.messages[-1]["content"]) if self.input.continues else ""
+        return str(self.input.messages[-1]["content"]) if self.input.continue_final_message else ""
 
     def _answer_format(self, content_grammar: str) -> AnswerFormat:
         tool_format = self._tool_format if self._tools or not content_grammar else None
@@ -80,12 +88,12 @@ class PreparedChat:
             if is_unparsed or (reasoning_start == "maybe" and not self._model_reasons()):
                 reasoning_start = "never"
         names = tuple(tool.name for tool in self._tools)
-        return AnswerFormat(reasoning_start, self._template.thought_tags, tool_format, names, bool(content_grammar))
+        return AnswerFormat(reasoning_start, self._template.reasoning_tags, tool_format, names, bool(content_grammar))
 
     def _reasoning_start(self, is_constrained: bool) -> ReasoningStart:
         """Where the prompt's end leaves the answer, as to reasoning."""
-        opening, closing = self._template.thought_tags
-        if self.input.continues:
+        opening, closing = self._template.reasoning_tags
+        if self.input.continue_final_message:
             content = self._continued_text.lstrip()
             is_within_reasoning = not content or (content.startswith(opening) and closing not in content)
             return "begun" if is_within_reasoning else "never"
@@ -96,15 +104,15 @@ class PreparedChat:
 
     def _spells_out_reasoning(self, grammar: str) -> bool:
         """Whether a user's own grammar holds the closing tag, and so covers the reasoning as well as the content."""
-        _, closing = self._template.thought_tags
-        return not grammar.startswith(SCHEMA_START) and closing in grammar.replace("\\", "")
+        _, closing = self._template.reasoning_tags
+        return not grammar.startswith(SCHEMA_LARK_PREFIX) and closing in grammar.replace("\\", "")
 
     def _model_reasons(self) -> bool:
         """Whether the template or the vocabulary knows the opening tag, and reasoning is switched on."""
-        opening, _ = self._template.thought_tags
+        opening, _ = self._template.reasoning_tags
         is_one_token = len(self._model.tokenizer.encode(opening, add_special=False, parse_special=True)) == 1
         knows_tag = opening in self._template.source or is_one_token
-        return knows_tag and bool(self.input.variables["enable_thinking"])
+        return knows_tag and bool(self.input.template_variables["enable_thinking"])
 
     def _tool_grammar(
         self, answer_format: AnswerFormat, content_grammar: str, controls: dict[str, int], grammars: GrammarCompiler
@@ -122,6 +130,6 @@ class PreparedChat:
 
     def _answer_so_far(self) -> str:
         """The continued message's content, without the reasoning and the white space that open it."""
-        opening, closing = self._template.thought_tags
+        opening, closing = self._template.reasoning_tags
         content = self._continued_text.lstrip()
         return content.partition(closing)[2].lstrip() if content.startswith(opening) else content

@@ -59,7 +59,7 @@ class AnswerReader:
 
     def __init__(self, expected: ExpectedAnswer, includes_reasoning: bool = True) -> None:
         self._parser = AnswerParser(expected.format)
-        self._closing_tag = expected.format.tags[1].encode()
+        self._closing_tag = expected.format.reasoning_tags[1].encode()
         self._channels = _CHANNELS[expected.reasoning_format]
         if not includes_reasoning:
             self._channels = self._channels | {"markup": (), "reasoning": ()}
@@ -68,7 +68,7 @@ class AnswerReader:
     @property
     def has_complete_calls(self) -> bool:
         """Whether the answer calls tools, and no call was cut short."""
-        return self._parser.called
+        return self._parser.has_complete_calls
 
     def read(self, text: str, is_last: bool = False) -> Iterator[AnswerDelta]:
         """The deltas that are certain after this much more text. With `is_last`, nothing is held back."""
@@ -83,7 +83,7 @@ class AnswerReader:
 
     def count_reasoning_tokens(self, tokens: tuple[int, ...], model: ServedModel) -> int:
         """How many of the answer's tokens its reasoning took, with its tags. The answer must have been read."""
-        if not self._parser.has_thought:
+        if not self._parser.has_reasoning:
             return 0
         vocabulary = model.tokenizer.vocabulary
         pieces = [vocabulary.pieces[token] or model.token_bytes(token) for token in tokens]

@@ -14,7 +14,7 @@ from treadle.daemon.fields.json_body import Json
 from treadle.daemon.preprocessing.prompts import check_could_fit, check_size, checked_prompt
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.settings.request_defaults import ReasoningFormat
-from treadle.workers.text.chat.fitting import ChatInput, fit
+from treadle.workers.text.chat.fitting import ChatInput, fit_to_template
 from treadle.workers.text.chat.template import ChatTemplate
 from treadle.workers.text.chat.tool_formats import ToolFormat
 
@@ -63,8 +63,8 @@ def chat_input(chat: ChatPrompt, server_variables: Mapping[str, Any]) -> ChatInp
         messages,
         [tool.for_template() for tool in chat.tools],
         _template_variables(chat, server_variables),
-        opens_turn=opens_turn is not False and not continues,
-        continues=continues,
+        add_generation_prompt=opens_turn is not False and not continues,
+        continue_final_message=continues,
     )
 
 
@@ -83,8 +83,8 @@ def render_chat(chat: ChatInput, model: ServedModel) -> str:
     """The prompt's text, whether or not it fits the context."""
     template = template_of(model, chat)
     check_size("messages", _count_characters(chat), model)
-    fitted, _ = fit(chat, template)
-    return template.render(fitted.messages, **fitted.options)
+    fitted, _ = fit_to_template(chat, template)
+    return template.render(fitted.messages, **fitted.template_options)
 
 
 def encode_chat(field: str, chat: ChatInput, model: ServedModel) -> EncodedChat:
@@ -92,8 +92,8 @@ def encode_chat(field: str, chat: ChatInput, model: ServedModel) -> EncodedChat:
     template = template_of(model, chat)
     check_could_fit(field, _count_content_characters(chat), model)
     check_size(field, _count_characters(chat), model)
-    fitted, tool_format = fit(chat, template)
-    tokens = template.encode(fitted.messages, **fitted.options)
+    fitted, tool_format = fit_to_template(chat, template)
+    tokens = template.encode(fitted.messages, **fitted.template_options)
     return EncodedChat(checked_prompt(field, tokens, model), tool_format)
 
 
@@ -137,5 +137,5 @@ def _count_content_characters(chat: ChatInput) -> int:
 def _count_characters(chat: ChatInput) -> int:
     """The size of all that the template is given."""
     extras = [[value for key, value in message.items() if key not in ("role", "content")] for message in chat.messages]
-    others = json.dumps([chat.tools, chat.variables, *filter(None, extras)], ensure_ascii=False)
+    others = json.dumps([chat.tools, chat.template_variables, *filter(None, extras)], ensure_ascii=False)
     return len(others) + _count_content_characters(chat)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.preprocessing.grammars import ArgumentSchema
-from treadle.workers.text.chat.tool_formats import NAME
+from treadle.workers.text.chat.tool_formats import TOOL_NAME_PATTERN
 
 MAX_TOOLS = 256
 # A schema with any of these keywords speaks of arguments that its `properties` do not name.
@@ -16,7 +16,7 @@ _OPEN_KEYWORDS = {"additionalProperties", "patternProperties", "anyOf", "oneOf",
 
 def checked_tool_name(name: str) -> str:
     """The name, if every format of tool calls can hold it."""
-    if not re.fullmatch(NAME, name):
+    if not re.fullmatch(TOOL_NAME_PATTERN, name):
         raise ValueError("must be from 1 to 128 ASCII letters, digits and the characters _ - . : /")
     return name
 

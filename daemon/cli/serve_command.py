@@ -16,7 +16,7 @@ from treadle.daemon.settings.declaration import declared_settings
 from treadle.daemon.settings.flags.serve import ServeFlags
 from treadle.daemon.settings.loading import check_settings, gather_settings
 from treadle.daemon.settings.sources.command_line import FlagReader
-from treadle.daemon.system.logs import JsonLines, json_line
+from treadle.daemon.system.logs import JsonLogStream, json_line
 
 
 class ServeCommand(TyperCommand):
@@ -59,7 +59,7 @@ def _reporting_in(log_format: str | None) -> Iterator[None]:
         yield
         return
     try:
-        with redirect_stderr(cast(TextIO, JsonLines(sys.stderr))):
+        with redirect_stderr(cast(TextIO, JsonLogStream(sys.stderr))):
             yield
     except typer.TyperException as error:
         sys.stderr.write(json_line("error", error.format_message()))

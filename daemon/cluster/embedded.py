@@ -12,9 +12,14 @@ from typing import Any, NoReturn
 from treadle.daemon.cluster.children import ChildProcesses
 from treadle.daemon.cluster.errors import one_line
 from treadle.daemon.cluster.interface import WorkerConnection, WorkerResources, local_resources
-from treadle.daemon.cluster.isolation import OBJECT_STORE_BYTES, disable_agents, disable_unwanted_services, prepare
+from treadle.daemon.cluster.isolation import (
+    OBJECT_STORE_BYTES,
+    disable_agents,
+    disable_unwanted_services,
+    set_ray_environment,
+)
 from treadle.daemon.cluster.temp_folder import make_temp_folder, ray_temp_dir
-from treadle.daemon.placement.policy import Placement
+from treadle.daemon.placement.policy import WorkerPlacement
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.errors import TreadleError
 
@@ -29,16 +34,16 @@ class EmbeddedRay:
     description = "on Ray"
 
     def __init__(self, gpus: int) -> None:
-        self.placements: tuple[Placement, ...] = ()  # one for each worker, to be set before the start
+        self.placements: tuple[WorkerPlacement, ...] = ()  # one for each worker, to be set before the start
         self._gpus = gpus
         self._children = ChildProcesses()
         self._temp_folder = ""
-        self._ray_node: Future[Any] = Future()  # Ray's own `Node` object, once it is up
+        self._ray_node: Future[Any] = Future()  # Ray's own `ClusterNode` object, once it is up
         self._start_lock = threading.Lock()  # held while Ray makes processes and files; `stop` takes it for good
 
     async def start(self) -> None:
         self._temp_folder = make_temp_folder()
-        prepare(secrets.token_hex(32))
+        set_ray_environment(secrets.token_hex(32))
         self._ray_node.set_running_or_notify_cancel()
         threading.Thread(target=self._run_ray_thread, name="ray", daemon=True).start()
         try:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from treadle.daemon.cluster.interface import HEARTBEAT_SECONDS, WorkerResources, local_resources
-from treadle.daemon.placement.policy import Placement
+from treadle.daemon.placement.policy import WorkerPlacement
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.runtime.worker import Worker
 
@@ -36,7 +36,7 @@ class InProcessCluster:
     description = "in this process"
 
     def __init__(self) -> None:
-        self.placements: tuple[Placement, ...] = ()  # one for each worker, to be set before the start
+        self.placements: tuple[WorkerPlacement, ...] = ()  # one for each worker, to be set before the start
 
     async def start(self) -> None:
         pass

@@ -12,14 +12,14 @@ from treadle.workers.protocol.errors import TreadleError
 OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray takes; nearly every frame is small enough to bypass it
 
 # Ray reads the variables of these three tables when it is imported, and its processes inherit them.
-PRIVACY = {
+PRIVACY_ENV = {
     # On every system, a process that was given no address then takes loopback. It would otherwise find one by aiming
     # a socket at a public name server, as each node's runtime agent does. Nodes are given theirs, and work as ever.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a stray call would start a Ray with none of these precautions
 }
-BEHAVIOUR = {
+BEHAVIOUR_ENV = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the working folder to itself
     "RAY_worker_niceness": "0",
     "RAY_memory_monitor_refresh_ms": "0",  # it would kill a worker whose model merely fills the machine
@@ -38,7 +38,7 @@ LOW_OVERHEAD_ENV = {
 # These are unset. With the second, every worker would see every GPU, and all would take the first.
 HARMFUL_VARIABLES = ("RAY_REDIS_ADDRESS", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES")
 
-# Methods of Ray's `Node` that are made to do nothing.
+# Methods of Ray's `ClusterNode` that are made to do nothing.
 # The API server asks cloud metadata addresses who we are, even with the dashboard and usage statistics off.
 # The two monitors only cost memory.
 UNWANTED_NODE_METHODS = ("start_api_server", "start_monitor", "start_log_monitor")
@@ -58,9 +58,9 @@ IDLE_AGENT_FLAGS = (
 )
 
 
-def prepare(token: str | None) -> None:
+def set_ray_environment(token: str | None) -> None:
     """Set Ray's environment variables, which must be done before it is imported. No token means no authentication."""
-    os.environ.update(PRIVACY | BEHAVIOUR | LOW_OVERHEAD_ENV)
+    os.environ.update(PRIVACY_ENV | BEHAVIOUR_ENV | LOW_OVERHEAD_ENV)
     os.environ["RAY_AUTH_MODE"] = "token" if token else "disabled"
     os.environ["RAY_AUTH_TOKEN"] = token or ""
     os.environ.setdefault("RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL", "minor")

@@ -4,14 +4,14 @@ import os
 import tempfile
 from pathlib import Path
 
-LONGEST_TEMP_PARENT_BYTES = 22  # Ray makes sockets deep inside its folder, and their paths may have 107 bytes
+MAX_TEMP_PARENT_BYTES = 22  # Ray makes sockets deep inside its folder, and their paths may have 107 bytes
 RAY_SUBFOLDER = "ray"
 
 
 def make_temp_folder() -> str:
     """Make the folder, with a link `session_latest` that leads to Ray's logs. The caller removes it."""
     parent = tempfile.gettempdir()
-    if len(os.fsencode(parent)) > LONGEST_TEMP_PARENT_BYTES:
+    if len(os.fsencode(parent)) > MAX_TEMP_PARENT_BYTES:
         parent = "/tmp"
     folder = tempfile.mkdtemp(prefix="treadle-", dir=parent)
     Path(folder, "session_latest").symlink_to(Path(RAY_SUBFOLDER, "session_latest"))

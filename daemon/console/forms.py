@@ -21,14 +21,14 @@ from treadle.daemon.http.body import parse_body
 from treadle.daemon.http.request_context import CONTEXT, deployment_of
 from treadle.daemon.http.responses import dump_plain, send_json
 from treadle.daemon.preprocessing.served_model import ServedModel
-from treadle.daemon.rope.calculator import Subject
-from treadle.daemon.rope.report import described_subject, rope_report, subject_of
+from treadle.daemon.rope.calculator import RopeModelInfo
+from treadle.daemon.rope.report import rope_info_from_file, rope_info_from_numbers, rope_report
 from treadle.daemon.settings.declaration import flag_for
 from treadle.daemon.settings.flags.memory import MemoryFlags, parse_bytes
 from treadle.daemon.settings.flags.rope import RopeFlags
 from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.system.machine import inspect_machine
-from treadle.workers.models.rope import MAX_CONTEXT_TOKENS, RopeChoices
+from treadle.workers.models.rope import MAX_CONTEXT_TOKENS, RopeOptions
 from treadle.workers.protocol.errors import InputError, TreadleError
 
 MAX_GPUS = 16
@@ -111,11 +111,11 @@ async def _calculate_and_send(request: web.Request, calculate: Callable[[], Json
 def _rope_reply(form: RopeForm, model: ServedModel) -> Json:
     """The report of `treadle rope`, and the points of two plots."""
     if form.trained_ctx:
-        model_info = described_subject(form.trained_ctx, form.base, form.head_dim)
+        model_info = rope_info_from_numbers(form.trained_ctx, form.base, form.head_dim)
     elif form.base or form.head_dim:
         raise FieldError("trained_ctx", "is required to describe another model")
     else:
-        model_info = subject_of(model.file)
+        model_info = rope_info_from_file(model.file)
     flags = RopeFlags(
         rope_scaling=form.rope_scaling, rope_freq_base=form.rope_freq_base, rope_freq_scale=form.rope_freq_scale
     )
@@ -124,28 +124,28 @@ def _rope_reply(form: RopeForm, model: ServedModel) -> Json:
     return {"report": report, "slowdowns": _slowdowns(model_info, form.ctx), "bases": bases}
 
 
-def _bases_by_context(model_info: Subject, trained_tokens: int, wanted_tokens: int) -> list[Json]:
+def _bases_by_context(model_info: RopeModelInfo, trained_tokens: int, wanted_tokens: int) -> list[Json]:
     """Each method's frequency base, at evenly spaced contexts from the trained one to well past the wanted one."""
     longest_tokens = max(2 * wanted_tokens, 4 * trained_tokens)
     step_tokens = (longest_tokens - trained_tokens) / (PLOTTED_CONTEXT_COUNT - 1)
     points = []
     for index in range(PLOTTED_CONTEXT_COUNT):
         context_tokens = round(trained_tokens + index * step_tokens)
-        bases = {method.name: method.freq_base for method in model_info.formulas(context_tokens)}
+        bases = {method.name: method.freq_base for method in model_info.scaling_methods(context_tokens)}
         points.append({"ctx": context_tokens, **bases})
     return points
 
 
-def _slowdowns(model_info: Subject, context_tokens: int) -> dict[str, list[float]]:
+def _slowdowns(model_info: RopeModelInfo, context_tokens: int) -> dict[str, list[float]]:
     """For each method, how many times more slowly each pair turns than in the model as it is."""
 
-    def frequencies(choices: RopeChoices) -> Any:
-        return model_info.settings(choices).rope(model_info.dims, 1).frequencies
+    def frequencies(choices: RopeOptions) -> Any:
+        return model_info.settings(choices).build_rope(model_info.rotary_dim, 1).frequencies
 
-    unscaled = frequencies(RopeChoices())
+    unscaled = frequencies(RopeOptions())
     return {
-        method.name: (unscaled / frequencies(model_info.choices(method))).tolist()
-        for method in model_info.formulas(context_tokens)
+        method.name: (unscaled / frequencies(model_info.flags_for(method))).tolist()
+        for method in model_info.scaling_methods(context_tokens)
     }
 
 

@@ -12,7 +12,7 @@ from treadle.daemon.fields.sampling import describe_sampling
 from treadle.daemon.http.request_context import deployment_of
 from treadle.daemon.http.routes import Route
 from treadle.daemon.routing.routed_request import RoutedRequest
-from treadle.daemon.system.threads import in_thread
+from treadle.daemon.system.threads import run_in_thread
 from treadle.workers.protocol.sampling_params import SAMPLING_PARAMS
 from treadle.workers.sampling.stages import SAMPLERS
 
@@ -49,7 +49,7 @@ def _static_files() -> dict[str, _StaticFile]:
 
 async def static_file(request: web.Request) -> web.StreamResponse:
     is_loaded = _static_files.cache_info().currsize > 0
-    files = _static_files() if is_loaded else await in_thread("console", _static_files)
+    files = _static_files() if is_loaded else await run_in_thread("console", _static_files)
     file = files.get(request.match_info.get("name", "index.html"))
     if file is None:
         raise web.HTTPNotFound
@@ -91,7 +91,7 @@ async def activity(request: web.Request) -> web.StreamResponse:
     pool = deployment_of(request).pool
     return web.json_response(
         {
-            "queued": pool.router.queued,
+            "queued": pool.router.queued_requests,
             "prompt_tokens": pool.router.prompt_tokens,
             "cached_tokens": pool.router.cached_tokens,
             "slots": {worker.id: list(map(_slot_state, pool.router.slots(worker.id))) for worker in pool.workers},

@@ -41,7 +41,7 @@ class Deployment:
         fingerprint = self.pool.config.fingerprint
         assert fingerprint
         templates = [template.source for template in (self.model.template, self.model.tool_template) if template]
-        parts = "\0".join([fingerprint.digest, *sorted(self.pool.kinds), *templates])
+        parts = "\0".join([fingerprint.digest, *sorted(self.pool.worker_kinds), *templates])
         return f"treadle-{__version__}-{hashlib.sha256(parts.encode(errors='surrogatepass')).hexdigest()[:12]}"
 
     def sequence_limits(self, request: EngineRequest) -> list[int]:

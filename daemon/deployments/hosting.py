@@ -7,12 +7,12 @@ from typing import Protocol
 
 from treadle.daemon.cluster.interface import Cluster
 from treadle.daemon.placement.description import describe_layout
-from treadle.daemon.placement.policy import Placement, place_workers
+from treadle.daemon.placement.policy import WorkerPlacement, place_workers
 from treadle.daemon.routing.autoscaler import Autoscaler
-from treadle.daemon.settings.gpu_allotment import allot
+from treadle.daemon.settings.gpu_allotment import allot_gpus
 from treadle.daemon.settings.serve import ServeSettings, placement_request, worker_config
 from treadle.daemon.system.machine import inspect_machine
-from treadle.daemon.system.threads import in_thread
+from treadle.daemon.system.threads import run_in_thread
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.models.spec import ModelSpec
@@ -35,7 +35,7 @@ class Hosting:
 class _LocalCluster(Cluster, Protocol):
     """A cluster on this machine alone, which is told each worker's cores before it starts."""
 
-    placements: tuple[Placement, ...]
+    placements: tuple[WorkerPlacement, ...]
 
 
 async def choose_hosting(settings: ServeSettings) -> Hosting:
@@ -46,7 +46,7 @@ async def choose_hosting(settings: ServeSettings) -> Hosting:
 
 
 async def _on_this_machine(settings: ServeSettings) -> Hosting:
-    allotment = await in_thread("gpus", lambda: allot(settings))
+    allotment = await run_in_thread("gpus", lambda: allot_gpus(settings))
     cluster: _LocalCluster
     if settings.in_process:
         from treadle.daemon.cluster.in_process import InProcessCluster
@@ -55,7 +55,7 @@ async def _on_this_machine(settings: ServeSettings) -> Hosting:
     else:
         from treadle.daemon.cluster.embedded import EmbeddedRay
 
-        cluster = EmbeddedRay(allotment.gpus)
+        cluster = EmbeddedRay(allotment.visible_gpus)
 
     def prepare(file: ModelFile, spec: ModelSpec) -> tuple[WorkerConfig, Autoscaler]:
         request = placement_request(settings, file, spec)
@@ -89,5 +89,5 @@ def _on_joined_cluster(settings: ServeSettings, address: str) -> Hosting:
 
 
 def _autoscaler(settings: ServeSettings, max_workers: int) -> Autoscaler:
-    min_workers = settings.least_workers or max_workers
+    min_workers = settings.min_workers or max_workers
     return Autoscaler(min_workers, max_workers, settings.scale_down_seconds)

@@ -9,7 +9,7 @@ from treadle.daemon.placement.policy import place_workers
 from treadle.daemon.settings.serve import ServeSettings, placement_request, worker_config
 from treadle.daemon.system.machine import Machine
 from treadle.workers.files.gguf.model_file import ModelFile
-from treadle.workers.memory.planner import plan
+from treadle.workers.memory.planner import plan_memory
 from treadle.workers.models.spec import ModelSpec
 
 JSON_VERSION = 1  # keys may be added within a version, and are never changed or removed
@@ -26,7 +26,7 @@ def plan_report(
     uses_gpus = bool(free_bytes) and settings.gpu_layers != 0
     layout = place_workers(machine, replace(placement_request(settings, file, spec), uses_gpus=uses_gpus))
     config = layout.placements[0].applied_to(worker_config(settings, str(file.path), gpus=len(free_bytes)))
-    memory_plan = plan(config, spec, file.tensors, free_bytes)
+    memory_plan = plan_memory(config, spec, file.tensors, free_bytes)
     sizes = memory_plan.sizes
     reasons = [*memory_plan.reasons, *describe_layout(layout)]
     if spec.conversion_notice:

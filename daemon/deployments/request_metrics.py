@@ -62,7 +62,7 @@ class RequestMetrics:
 
     def count_finished(self, routed: RoutedRequest, finish: Finish, now: float) -> None:
         decode_tokens = max(0, len(routed.tokens) - 1)
-        self.outcomes["unserved" if routed.unserved else finish.reason] += 1
+        self.outcomes["unserved" if routed.is_unserved else finish.reason] += 1
         self.queue_time.add(now - routed.submitted_at if routed.queued_seconds is None else routed.queued_seconds)
         self.answer_tokens += len(routed.tokens)
         self.decode_tokens += decode_tokens

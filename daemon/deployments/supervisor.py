@@ -10,18 +10,18 @@ from treadle.daemon.cluster.errors import NodeLostError, one_line
 from treadle.daemon.cluster.interface import WorkerConnection, WorkerResources
 from treadle.daemon.routing.failover import NO_HEARTBEAT, HealthTimeouts, HeartbeatMonitor, WorkerExit
 from treadle.daemon.routing.router import Router
-from treadle.daemon.system.threads import in_thread
+from treadle.daemon.system.threads import run_in_thread
 from treadle.workers.protocol.frames import ReportFrame
 from treadle.workers.protocol.status import WorkerStatus
 
 log = logging.getLogger(__name__)
 
 # What a supervisor is to bring about. All but the first begin by draining the worker that is there.
-Goal = Literal[
+WorkerGoal = Literal[
     "serve",  # keep a worker running
     "replace",  # start a new worker, and then serve
-    "rest",  # stay drained until told otherwise
-    "leave",  # leave the pool for good
+    "drain",  # stay drained until told otherwise
+    "remove",  # leave the pool for good
 ]
 
 ReportHandler = Callable[["WorkerSupervisor", ReportFrame], None]
@@ -38,7 +38,7 @@ class WorkerSupervisor:
         self.resources = resources
         self.status = WorkerStatus()  # the latest
         self.connection: WorkerConnection | None = None
-        self.goal: Goal = "serve"
+        self.goal: WorkerGoal = "serve"
         self.restarts = 0
         self.is_crash_looping = False  # its last worker failed before it was ready
         self._router = router
@@ -56,7 +56,7 @@ class WorkerSupervisor:
             return "draining" if self._exit else "drained"
         return "silent" if self._is_silent else self.status.state
 
-    def set_goal(self, goal: Goal, drain_seconds: float | None = None) -> None:
+    def set_goal(self, goal: WorkerGoal, drain_seconds: float | None = None) -> None:
         """Change the goal. Requests that outlast `drain_seconds` are moved; None is the usual timeout."""
         if drain_seconds is None:
             drain_seconds = self._timeouts.drain_seconds
@@ -70,7 +70,7 @@ class WorkerSupervisor:
         self._heartbeats.reset()
         exited: asyncio.Future[WorkerExit] = self._loop.create_future()
         self._exit = exited
-        listening = in_thread(f"worker-{self.id}", lambda: self._listen(exited, connect, on_report))
+        listening = run_in_thread(f"worker-{self.id}", lambda: self._listen(exited, connect, on_report))
         listening.cancel()  # The thread goes on, and nothing waits for it.
         try:
             return await exited
@@ -156,4 +156,4 @@ def _close_in_background(connection: WorkerConnection) -> None:
         with suppress(Exception):  # It is dead already, or the cluster is.
             connection.close()
 
-    in_thread("close", close).cancel()
+    run_in_thread("close", close).cancel()

@@ -9,7 +9,7 @@ from itertools import count
 from typing import NoReturn
 
 from treadle.daemon.cluster.interface import Cluster, WorkerConnection, WorkerResources
-from treadle.daemon.deployments.supervisor import Goal, WorkerSupervisor
+from treadle.daemon.deployments.supervisor import WorkerGoal, WorkerSupervisor
 from treadle.daemon.routing.autoscaler import Autoscaler
 from treadle.daemon.routing.failover import HealthTimeouts, RestartBackoff, WorkerExit
 from treadle.daemon.routing.routed_request import RoutedRequest
@@ -48,9 +48,9 @@ class WorkerPool:
             suspect_hold_seconds=timeouts.suspect_hold_seconds,
         )
         self.config = config  # once started: the KV pool and context that every worker has, and the most slots of any
-        self.started = False  # each of the first workers has been ready or has failed
-        self.most_slots = 0  # that there have been at once: a limit on calls, which must not fall as workers go
-        self.kinds: frozenset[str] = frozenset()  # of every worker that has served
+        self.has_started = False  # each of the first workers has been ready or has failed
+        self.peak_slots = 0  # that there have been at once: a limit on calls, which must not fall as workers go
+        self.worker_kinds: frozenset[str] = frozenset()  # of every worker that has served
 
         self._new_worker_config = config
         self._autoscaler = autoscaler
@@ -73,11 +73,11 @@ class WorkerPool:
         return sum(worker.status.slots for worker in self._supervisors.values()) or self.config.slots
 
     @property
-    def progress(self) -> float:
+    def loading_progress(self) -> float:
         """How far the workers have come in loading, on average, from 0 to 1."""
         return sum(worker.status.progress for worker in self.workers) / max(1, len(self._supervisors))
 
-    async def changed(self) -> None:
+    async def wait_for_change(self) -> None:
         """Wait for news of a worker's loading, or of its coming or going."""
         await self._changed.wait()
 
@@ -91,11 +91,11 @@ class WorkerPool:
         self.router.cancel(request_id)
         self._flush_soon()
 
-    def abandon(self, cause: str) -> None:
+    def fail_all_requests(self, cause: str) -> None:
         """End every request with this error, and refuse new ones."""
-        self.router.abandon(cause)
+        self.router.fail_all_requests(cause)
 
-    async def steer(self, worker: WorkerSupervisor, goal: Goal, drain_seconds: float | None = None) -> None:
+    async def reach_goal(self, worker: WorkerSupervisor, goal: WorkerGoal, drain_seconds: float | None = None) -> None:
         """Set a worker's goal, and wait until it is drained, or for "serve" and "replace" is ready or has failed."""
         worker.set_goal(goal, drain_seconds)
         if goal == "serve" and worker.status.state == "failed":
@@ -104,7 +104,7 @@ class WorkerPool:
         while worker.state in ("draining", "loading") or worker.goal == "replace":
             if self._supervisors.get(worker.id) is not worker:
                 return
-            await self.changed()
+            await self.wait_for_change()
 
     async def run(self, fingerprint: Awaitable[Fingerprint] | None = None) -> None:
         """Start the cluster and its workers, and keep them running until cancelled.
@@ -132,7 +132,7 @@ class WorkerPool:
             workers = self._supervisors.values()
             for worker in workers:
                 worker.tick()
-            if self.started:
+            if self.has_started:
                 is_worker_loading = any(worker.state == "loading" and worker.status.progress for worker in workers)
                 self.router.tick(is_worker_loading)
                 self._update_autoscaler()
@@ -142,11 +142,11 @@ class WorkerPool:
         if not self._autoscaler:
             return
         # One that the operator has drained is not on its way, and so is not waited for.
-        settled = [worker for worker in self._supervisors.values() if worker.state == "ready" or worker.goal == "rest"]
+        settled = [worker for worker in self._supervisors.values() if worker.state == "ready" or worker.goal == "drain"]
         self._autoscaler.update(
             self._loop.time(),
             missing_slots=self.router.missing_slots,
-            busy_slots=self.router.running,
+            busy_slots=self.router.running_requests,
             worker_slots=self.config.slots,
             ready_workers=len(settled),
         )
@@ -170,7 +170,7 @@ class WorkerPool:
     def _remove_workers_of_lost_nodes(self, ranks: dict[WorkerResources, int]) -> None:
         for worker in self.workers:
             if worker.resources not in ranks:
-                worker.set_goal("leave", drain_seconds=0)
+                worker.set_goal("remove", drain_seconds=0)
                 worker.end_worker(WorkerExit(f"its node {worker.resources.node} has left the cluster"))
                 self._notify_changed()
 
@@ -181,7 +181,7 @@ class WorkerPool:
         if len(serving) > wanted_workers and len(ready) >= wanted_workers:
             surplus = max(serving, key=lambda worker: (worker.state != "ready", ranks[worker.resources]))
             log.info("worker %d is no longer needed", surplus.id)
-            surplus.set_goal("leave")
+            surplus.set_goal("remove")
             self._notify_changed()
 
     def _resources_to_fill(
@@ -193,13 +193,13 @@ class WorkerPool:
         free = [resources for resources in allocatable if resources not in taken]
         if wanted_workers is None:
             return free
-        healthy = [worker for worker in workers if worker.goal != "leave" and not worker.is_crash_looping]
+        healthy = [worker for worker in workers if worker.goal != "remove" and not worker.is_crash_looping]
         return free[: max(0, wanted_workers - len(healthy))]
 
     def _add_supervisor(self, resources: WorkerResources) -> WorkerSupervisor:
         worker_id = next(number for number in count() if number not in self._supervisors)
         self._supervisors[worker_id] = WorkerSupervisor(worker_id, resources, self.router, self._timeouts)
-        if self.started:
+        if self.has_started:
             log.info("worker %d is starting on %s", worker_id, resources.node)
         return self._supervisors[worker_id]
 
@@ -218,7 +218,7 @@ class WorkerPool:
             return self.cluster.connect(self._new_worker_config, worker.resources)
 
         backoff = RestartBackoff(self._timeouts)
-        while worker.goal != "leave":
+        while worker.goal != "remove":
             started_at = self._loop.time()
             worker_exit = await worker.run_worker(connect, self._handle_report)
             lifetime_seconds = self._loop.time() - started_at
@@ -237,7 +237,7 @@ class WorkerPool:
         worker.status = WorkerStatus("failed", error=worker_exit.cause) if worker_exit.is_failure else WorkerStatus()
         self.router.remove_worker(worker.id, worker_exit.cause or "it was drained", worker_exit.blame)
         self._flush_soon()
-        if not self.started:
+        if not self.has_started:
             self._start_if_settled()
 
     async def _wait_to_restart(self, worker: WorkerSupervisor, delay_seconds: float) -> None:
@@ -245,9 +245,9 @@ class WorkerPool:
         with suppress(TimeoutError):
             async with asyncio.timeout(delay_seconds):
                 while worker.goal == "serve" and worker.status.state == "failed":
-                    await self.changed()
-        while worker.goal == "rest":
-            await self.changed()
+                    await self.wait_for_change()
+        while worker.goal == "drain":
+            await self.wait_for_change()
         if worker.goal == "replace":
             worker.set_goal("serve")
 
@@ -267,7 +267,7 @@ class WorkerPool:
         worker.is_crash_looping = False
         if worker.status.warning:
             log.warning("WARNING from worker %d: %s", worker.id, worker.status.warning)
-        if self.started:
+        if self.has_started:
             log.info("worker %d on %s is ready", worker.id, worker.resources.node)
             self._add_to_router([worker])
         else:
@@ -292,7 +292,7 @@ class WorkerPool:
                 request_tokens=min(worker.status.request_tokens for worker in ready),
                 is_context_settled=not self._new_worker_config.request_tokens,
             )
-            self.started = True
+            self.has_started = True
             self._add_to_router(ready)
 
     def _add_to_router(self, joining: list[WorkerSupervisor]) -> None:
@@ -302,11 +302,11 @@ class WorkerPool:
             slots=max(self.config.slots, *(status.slots for status in ready)),
             pool_tokens=min(status.total_pages for status in ready) * PAGE_TOKENS,
         )
-        self.most_slots = max(self.most_slots, self.total_slots)
+        self.peak_slots = max(self.peak_slots, self.total_slots)
         for worker in joining:
             kind = _worker_kind(worker.status)
-            self.kinds |= {kind}
-            self.router.join(worker.id, worker.status.slots, worker.status.total_pages * PAGE_TOKENS, kind)
+            self.worker_kinds |= {kind}
+            self.router.add_worker(worker.id, worker.status.slots, worker.status.total_pages * PAGE_TOKENS, kind)
             self.router.set_accepting(worker.id, worker.goal == "serve")
 
     def _notify_changed(self) -> None:

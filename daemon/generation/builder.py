@@ -17,7 +17,7 @@ from treadle.daemon.preprocessing.sampling import apply_overrides, with_seed, wi
 from treadle.daemon.preprocessing.token_lists import checked_ids, named_controls, narrowed_mask
 from treadle.daemon.preprocessing.truncation import LAST_TOKENS, encode_truncated, prompt_room
 from treadle.kernels.batch import PAGE_TOKENS
-from treadle.workers.kv_cache.context_shift import MAX_CONTEXTS, shifts_for
+from treadle.workers.kv_cache.context_shift import MAX_ANSWER_CONTEXTS, shift_rules_for
 from treadle.workers.protocol.requests import EngineRequest
 
 
@@ -90,7 +90,7 @@ class RequestBuilder:
 
         request = replace(self._shared, prompt=prompt)
         if prefix:
-            bos = self._model.tokenizer.vocabulary.bos
+            bos = self._model.tokenizer.vocabulary.bos_id
             both_have_bos = prompt[0] == bos and prefix[0] == bos
             request = replace(request, negative_prompt=(*prefix, *(prompt[1:] if both_have_bos else prompt)))
         else:
@@ -126,8 +126,8 @@ class RequestBuilder:
         if "top_k" not in source.sampling.params and "top_k" not in deployment.defaults.sampling.params:
             sampling = without_default_top_k(sampling)
         deployment.slow_order_log.check(sampling)
-        if source.choices > deployment.pool.most_slots:
-            raise FieldError("n", f"may be at most {deployment.pool.most_slots}, the number of slots")
+        if source.choices > deployment.pool.peak_slots:
+            raise FieldError("n", f"may be at most {deployment.pool.peak_slots}, the number of slots")
         grammar = deployment.grammars.compile(source.constraint) if source.constraint else deployment.default_grammar
         phrase_mask = deployment.phrase_masks.allowed_mask(sampling.banned_strings)
         return EngineRequest(
@@ -143,7 +143,7 @@ class RequestBuilder:
             grammar=grammar,
             allowed_mask=narrowed_mask(phrase_mask, source.allowed_tokens, vocabulary),
             stop_tokens=checked_ids("stop_token_ids", source.stop_tokens, vocabulary),
-            shown_tokens=tuple(vocabulary.controls) if source.shows_control_tokens else (),
+            shown_tokens=tuple(vocabulary.control_tokens) if source.shows_control_tokens else (),
             named_controls=named_controls(source.stops, sampling, tokenizer),
             scores_prompt=source.scores_prompt,
             reports_progress=source.reports_progress,
@@ -174,7 +174,7 @@ class RequestBuilder:
             )
         if config.context_shift and (max_tokens == NO_LIMIT or max_tokens > room):
             request = self._with_context_shift(request, limits)
-            room = MAX_CONTEXTS * self._model.request_tokens
+            room = MAX_ANSWER_CONTEXTS * self._model.request_tokens
         return replace(request, max_tokens=room if max_tokens == NO_LIMIT else min(max_tokens, room))
 
     def _with_context_shift(self, request: EngineRequest, limits: list[int]) -> EngineRequest:
@@ -183,7 +183,7 @@ class RequestBuilder:
             keep_tokens = self._deployment.defaults.keep_tokens
         request = replace(request, keep_tokens=keep_tokens, discard_tokens=self._source.discard_tokens)
         try:
-            shifts_for(request, limits, self._model.tokenizer.vocabulary.bos)
+            shift_rules_for(request, limits, self._model.tokenizer.vocabulary.bos_id)
         except ValueError as error:
             raise FieldError("n_keep", str(error)) from None
         return request

@@ -207,7 +207,7 @@ class RequestGroup:
         if finish.reason == "cancelled" and self._is_stopped:
             finish = replace(finish, reason="stop", detail="")
         if finish.reason in ("error", "cancelled"):
-            error_type = UnavailableError if routed.unserved else GenerationError
+            error_type = UnavailableError if routed.is_unserved else GenerationError
             raise error_type(finish.detail or "the request was cancelled")
         slot_id = self._deployment.slot_id(*routed.lease) if routed.lease else NO_SLOT
         return Answer(index, routed.request, GenerationEvent.joined(self._events[index]), finish, slot_id)

@@ -13,7 +13,7 @@ from treadle.daemon.http.errors import error_response, response_for, status_of
 from treadle.daemon.http.request_context import CONTEXT, CallFailure, ServerState, engine_client_of, path_pattern
 from treadle.daemon.http.request_log import CLIENT_LEFT, add_request_id, request_logger
 from treadle.daemon.http.routes import Route
-from treadle.daemon.tenants.access import Access, Exposure
+from treadle.daemon.tenants.access import AccessSettings, Exposure
 from treadle.daemon.tenants.keyring import Keyring
 from treadle.workers.protocol.errors import TreadleError
 
@@ -32,7 +32,7 @@ class HttpServer:
     """The daemon's HTTP front end. It answers as soon as the port is bound: with 503, until `state.client` is set."""
 
     def __init__(
-        self, routes: Iterable[Route], access: Access, host: str, exposure: Exposure, keyring: Keyring
+        self, routes: Iterable[Route], access: AccessSettings, host: str, exposure: Exposure, keyring: Keyring
     ) -> None:
         self.state = ServerState(keyring, exposure.is_private, access.trusted_proxies)
         cors = Cors(access, host, exposure.checks_host)

@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from treadle.daemon.http.errors import error_response
 from treadle.daemon.http.request_log import ID_HEADER
-from treadle.daemon.tenants.access import Access, host_name
+from treadle.daemon.tenants.access import AccessSettings, host_name
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ MAX_LOGGED_REFUSALS = 32
 class Cors:
     """The middleware and response headers for one server. `own_name` is the host that it was told to listen on."""
 
-    def __init__(self, access: Access, own_name: str, checks_host: bool) -> None:
+    def __init__(self, access: AccessSettings, own_name: str, checks_host: bool) -> None:
         self._access = access
         self._own_name = own_name.lower()
         self._checks_host = checks_host

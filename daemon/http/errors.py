@@ -9,7 +9,7 @@ from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.http.responses import sse_event
 from treadle.daemon.routing.router import QueueFullError, UnavailableError
-from treadle.daemon.tenants.tenant import LimitError
+from treadle.daemon.tenants.tenant import RateLimitError
 from treadle.workers.protocol.errors import InputError, TreadleError
 
 
@@ -32,7 +32,7 @@ STATUSES = {
     ForbiddenError: 403,
     NotFoundError: 404,
     QueueFullError: 429,
-    LimitError: 429,
+    RateLimitError: 429,
     UnavailableError: 503,
 }
 OPENAI_TYPES = {
@@ -75,7 +75,7 @@ def response_for(error: TreadleError, path: str) -> web.Response:
     if isinstance(error, FieldError):
         return error_response(status_of(error), str(error), error.field, path, **error.details)
     response = error_response(status_of(error), str(error), path=path)
-    if isinstance(error, LimitError):
+    if isinstance(error, RateLimitError):
         response.headers["Retry-After"] = str(max(RETRY_SECONDS, ceil(error.retry_seconds)))
     return response
 

@@ -14,7 +14,7 @@ from treadle.daemon.http.unknown_fields import UnknownFieldLog
 from treadle.daemon.routing.router import UnavailableError
 from treadle.daemon.system.thread_pools import ThreadPools
 from treadle.daemon.tenants.keyring import Keyring
-from treadle.daemon.tenants.proxies import Network
+from treadle.daemon.tenants.proxies import IpNetwork
 
 
 @dataclass(slots=True)
@@ -23,7 +23,7 @@ class ServerState:
 
     keyring: Keyring
     is_private: bool  # only this machine can reach the daemon, as far as it knows
-    trusted_proxies: tuple[Network, ...] = ()
+    trusted_proxies: tuple[IpNetwork, ...] = ()
     client: EngineClient | None = None  # None while the model loads
     is_draining: bool = False
     open_calls: int = 0  # those that a drain waits for

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from treadle import __version__
 from treadle.daemon.loadtest.figures import is_unreachable, run_figures
 from treadle.daemon.loadtest.reporting.summaries import summarise_penalty_cost, summarise_rounds
-from treadle.daemon.loadtest.run import LoadRun, most_connections
+from treadle.daemon.loadtest.run import LoadRun, max_connections
 from treadle.daemon.loadtest.settings import Json, Load, Objective, Workload
 from treadle.daemon.loadtest.sweep import CapacitySweep
-from treadle.daemon.loadtest.target import Target
+from treadle.daemon.loadtest.target import TargetServer
 from treadle.daemon.loadtest.warnings import run_warnings
 from treadle.daemon.loadtest.workloads import PENALTY_FIELDS, RequestGenerator, prepare_target
 
@@ -29,7 +29,7 @@ async def measure(
     url: str, load: Load, workload: Workload, objective: Objective | None = None, api_key: str | None = None
 ) -> Json:
     """Makes one run against one server, and returns it as an item of the report's `runs`."""
-    experiment = Experiment([Target(url, api_key)], load, workload, objective)
+    experiment = Experiment([TargetServer(url, api_key)], load, workload, objective)
     await experiment.execute()
     return experiment.runs[0]
 
@@ -52,7 +52,7 @@ class _PlannedRun(NamedTuple):
 class Experiment:
     """All the runs of one `treadle bench`. If `execute` is cancelled, `report` has what was measured until then."""
 
-    targets: Sequence[Target]
+    targets: Sequence[TargetServer]
     load: Load
     workload: Workload
     objective: Objective | None = None
@@ -112,7 +112,7 @@ class Experiment:
     async def _run_sweeps(self, max_level: float) -> None:
         """Takes one step of each server's sweep in every round, until all of them are over."""
         if not self.load.is_open:
-            max_level = min(max_level, most_connections())
+            max_level = min(max_level, max_connections())
         self._sweeps = [CapacitySweep(self.load, max_level) for _ in self.targets]
         round_index = 0
         while any(sweep.next_load() for sweep in self._sweeps):

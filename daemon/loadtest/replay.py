@@ -10,7 +10,7 @@ from treadle.daemon.system.text_files import read_text
 from treadle.workers.protocol.errors import InputError
 
 FORMAT_VERSION = 1
-LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "n_predict")
+TOKEN_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "n_predict")
 MAX_SHOWN_ERRORS = 10
 MAX_DEPTH = 64
 MAX_DIGITS = 100
@@ -30,7 +30,7 @@ def read_replay(path: str) -> tuple[RecordedRequest, ...]:
         if not line:
             continue
         try:
-            requests.append(_parse_request(number, json_object(line)))
+            requests.append(_parse_request(number, parse_json_object(line)))
         except ValueError as error:
             errors.append(f"line {number}: {error}")
 
@@ -49,7 +49,7 @@ def read_replay(path: str) -> tuple[RecordedRequest, ...]:
     return tuple(replace(request, at_seconds=seconds - start) for seconds, request in in_order)
 
 
-def json_object(text: str) -> Json:
+def parse_json_object(text: str) -> Json:
     """Parses a JSON object that can be sent on as JSON: finite numbers, and a modest depth. Raises ValueError."""
     try:
         parsed = json.loads(text, parse_constant=_parse_float, parse_float=_parse_float, parse_int=_parse_int)
@@ -133,7 +133,7 @@ def _is_message_list(messages: Any) -> bool:
 
 def _pop_output_tokens(body: Json) -> int | None:
     """Removes every limit on tokens from `body`, and returns the first. A negative one, as in llama.cpp, is none."""
-    limits = [_number_in_range(body.pop(name), name, -2, MAX_TOKENS) for name in LIMIT_FIELDS if name in body]
+    limits = [_number_in_range(body.pop(name), name, -2, MAX_TOKENS) for name in TOKEN_LIMIT_FIELDS if name in body]
     if not limits:
         return None
     limit = limits[0]

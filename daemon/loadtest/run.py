@@ -9,7 +9,7 @@ from random import Random
 
 from treadle.daemon.loadtest.driver import BenchResult
 from treadle.daemon.loadtest.settings import Load
-from treadle.daemon.loadtest.target import Target
+from treadle.daemon.loadtest.target import TargetServer
 from treadle.daemon.loadtest.workloads import RequestGenerator
 from treadle.daemon.system.open_files import raise_file_limit
 from treadle.workers.protocol.errors import TreadleError
@@ -19,14 +19,14 @@ RETRY_SECONDS = 0.1  # a user's pause after an error, without which a dead serve
 SPARE_FILES = 64
 
 
-def most_connections() -> int:
+def max_connections() -> int:
     """Raises the limit on open files, and returns how many connections it leaves room for."""
     return raise_file_limit() - SPARE_FILES
 
 
-def check_room(load: Load) -> None:
+def check_file_limit(load: Load) -> None:
     """Raises if the limit on open files does not allow a connection for each user."""
-    connections = most_connections()
+    connections = max_connections()
     if connections < load.users:
         raise TreadleError(f"the limit on open files leaves room for {connections:,} users: raise it with ulimit -n")
 
@@ -53,7 +53,7 @@ def _times_at_rate(rate: float, burst: int | None, seed: int) -> Iterator[float]
 class LoadRun:
     """Sends one load to one server, and collects the results. If `execute` is cancelled, those so far remain."""
 
-    def __init__(self, target: Target, load: Load, requests: RequestGenerator, seed: int) -> None:
+    def __init__(self, target: TargetServer, load: Load, requests: RequestGenerator, seed: int) -> None:
         self.load = load
         self._target = target
         self._requests = requests
@@ -73,7 +73,7 @@ class LoadRun:
 
     async def execute(self, on_tick: Callable[["LoadRun"], None]) -> None:
         """Sends the load and waits for every answer. `on_tick` is called every TICK_SECONDS meanwhile."""
-        check_room(self.load)
+        check_file_limit(self.load)
         self.started_at = self._clock()
         cpu_seconds_before = time.thread_time()
         ticker = asyncio.create_task(self._tick(on_tick))

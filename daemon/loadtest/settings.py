@@ -5,7 +5,7 @@ from math import ceil
 from typing import Any
 
 Json = dict[str, Any]
-Span = tuple[int, int]  # the least and the most, both included
+TokenRange = tuple[int, int]  # the least and the most, both included
 
 MAX_USERS = 100_000
 MAX_TOKENS = 2_000_000
@@ -71,8 +71,8 @@ class Workload:
     """What the requests are like. Lengths that are left out are those of the kind called `name` (`workloads.py`)."""
 
     name: str = "chat"
-    prompt_tokens: Span | None = None
-    output_tokens: Span | None = None
+    prompt_tokens: TokenRange | None = None
+    output_tokens: TokenRange | None = None
     prefix_tokens: int | None = None  # of the prefix that all prompts of the "shared" kind begin with
     turns: int = 6  # in a conversation of the "turns" kind
     seed: int = 0

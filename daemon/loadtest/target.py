@@ -15,8 +15,8 @@ import aiohttp
 from treadle.daemon.loadtest.driver import SLOW_READ_BYTES, BenchRequest, BenchResult, read_up_to, stream_request
 from treadle.daemon.loadtest.filler import FillerText, calibrate_filler
 from treadle.daemon.loadtest.settings import Json, Load
-from treadle.daemon.terminal.client import KEY_HINT, Client
-from treadle.daemon.terminal.screen import harmless
+from treadle.daemon.terminal.client import KEY_HINT, DaemonClient
+from treadle.daemon.terminal.screen import replace_control_codes
 from treadle.workers.protocol.errors import TreadleError
 
 CHAT_ROUTE = "/v1/chat/completions"
@@ -45,11 +45,11 @@ def chat_messages(user: str, system: str | None = None) -> list[Json]:
     return [*opening, {"role": "user", "content": USER_LEAD + user}]
 
 
-class Target:
+class TargetServer:
     """One server under test. Inside `connected`, call `discover` and `calibrate` first, and then `send`."""
 
     def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
-        self.url = Client(url, api_key).url  # which checks both
+        self.url = DaemonClient(url, api_key).url  # which checks both
         self.model = model
         self.route = CHAT_ROUTE
         self.limit_field = "max_tokens"
@@ -219,7 +219,7 @@ class Target:
             in_json = json.dumps(key)[1:-1]
             spellings = in_json.replace("/", "\\/"), in_json, html.escape(key), quote(key, safe=""), key
             text = re.sub("|".join(map(re.escape, spellings)), "[key]", text)
-        line = harmless(" ".join(text.split())[:MAX_MESSAGE_CHARACTERS])
+        line = replace_control_codes(" ".join(text.split())[:MAX_MESSAGE_CHARACTERS])
         # Unicode has more that cannot be printed, such as a mark that reverses the line.
         return "".join(character if character.isprintable() else "?" for character in line)
 

@@ -11,8 +11,8 @@ from itertools import count
 from random import Random
 
 from treadle.daemon.loadtest.driver import BenchRequest
-from treadle.daemon.loadtest.settings import Json, Span, Workload
-from treadle.daemon.loadtest.target import Target, chat_messages
+from treadle.daemon.loadtest.settings import Json, TokenRange, Workload
+from treadle.daemon.loadtest.target import TargetServer, chat_messages
 
 PENALTY_FIELDS = {
     "repeat_penalty": 1.1,
@@ -41,14 +41,14 @@ RANDOM_PREFIX_ID_RANGE = (100, 200)
 class WorkloadKind:
     """The default lengths and the fields of one value of `--workload`."""
 
-    prompt_tokens: Span
-    output_tokens: Span
+    prompt_tokens: TokenRange
+    output_tokens: TokenRange
     has_system: bool = False  # whether it has a system message
     fields: Json = field(default_factory=dict)
     mix_weight: int = 0  # how often it is drawn under `--workload mix`
 
 
-KINDS = {
+WORKLOAD_KINDS = {
     "chat": WorkloadKind((64, 256), (64, 192), mix_weight=8),
     "turns": WorkloadKind((64, 128), (32, 96), mix_weight=1),
     "shared": WorkloadKind((1024, 1152), (32, 96), has_system=True, mix_weight=4),
@@ -59,12 +59,12 @@ KINDS = {
 }
 
 
-async def prepare_target(target: Target, workload: Workload, timeout_seconds: float) -> None:
+async def prepare_target(target: TargetServer, workload: Workload, timeout_seconds: float) -> None:
     """Finds out as much about a server as this workload needs. A replay has no filler, so it needs no calibration."""
     await target.discover(timeout_seconds)
-    kind_names = [name for name in KINDS if workload.name in (name, "mix")]
+    kind_names = [name for name in WORKLOAD_KINDS if workload.name in (name, "mix")]
     if kind_names:
-        await target.calibrate(has_system=any(KINDS[name].has_system for name in kind_names))
+        await target.calibrate(has_system=any(WORKLOAD_KINDS[name].has_system for name in kind_names))
     if "guidance" in kind_names:
         await target.check_guidance()
 
@@ -78,7 +78,7 @@ class RequestGenerator:
     With `neighbour_fields`, every second request gets those fields, to see what they cost the others.
     """
 
-    def __init__(self, workload: Workload, target: Target, run_id: int, neighbour_fields: Json | None) -> None:
+    def __init__(self, workload: Workload, target: TargetServer, run_id: int, neighbour_fields: Json | None) -> None:
         self._workload = workload
         self._target = target
         self._run_id = run_id
@@ -118,7 +118,7 @@ class RequestGenerator:
             self._follow_ups.append(request.next_turn(answer))
 
     def _default_prefix_tokens(self) -> int:
-        shortest_prompt_tokens, _ = self._workload.prompt_tokens or KINDS["shared"].prompt_tokens
+        shortest_prompt_tokens, _ = self._workload.prompt_tokens or WORKLOAD_KINDS["shared"].prompt_tokens
         filler_tokens = max(0, shortest_prompt_tokens - self._target.overhead_tokens[True])
         return int(DEFAULT_PREFIX_SHARE * filler_tokens)
 
@@ -126,8 +126,10 @@ class RequestGenerator:
         workload = self._workload
         kind_name = workload.name
         if kind_name == "mix":
-            (kind_name,) = shape_random.choices(list(KINDS), [kind.mix_weight for kind in KINDS.values()])
-        kind = KINDS[kind_name]
+            (kind_name,) = shape_random.choices(
+                list(WORKLOAD_KINDS), [kind.mix_weight for kind in WORKLOAD_KINDS.values()]
+            )
+        kind = WORKLOAD_KINDS[kind_name]
         prompt_tokens = shape_random.randint(*(workload.prompt_tokens or kind.prompt_tokens))
         body = {"messages": self._first_messages(kind_name, prompt_tokens, word_random)} | kind.fields
         if kind_name == "json":
@@ -142,7 +144,7 @@ class RequestGenerator:
     def _first_messages(self, kind_name: str, prompt_tokens: int, word_random: Random) -> list[Json]:
         """The messages that open a conversation, which with the chat template come to `prompt_tokens`."""
         filler = self._target.filler
-        has_system = KINDS[kind_name].has_system
+        has_system = WORKLOAD_KINDS[kind_name].has_system
         filler_tokens = prompt_tokens - self._target.overhead_tokens[has_system]
         system: str | None = None
         system_tokens = 0
@@ -186,7 +188,7 @@ class RequestGenerator:
         return BenchRequest(body, output_tokens, "replay", replay_line=recorded.line)
 
     def _draw_output_tokens(self, shape_random: Random, kind_name: str) -> int:
-        return shape_random.randint(*(self._workload.output_tokens or KINDS[kind_name].output_tokens))
+        return shape_random.randint(*(self._workload.output_tokens or WORKLOAD_KINDS[kind_name].output_tokens))
 
 
 def _runs_to_its_limit(user_fields: Json) -> bool:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from treadle.daemon.placement.policy import MachineLayout, Placement
+from treadle.daemon.placement.policy import MachineLayout, WorkerPlacement
 from treadle.daemon.system.topology import Topology
-from treadle.workers.memory.planner import show_bytes
+from treadle.workers.memory.planner import format_size
 
 
 def describe_layout(layout: MachineLayout) -> list[str]:
@@ -13,7 +13,7 @@ def describe_layout(layout: MachineLayout) -> list[str]:
     return [*lines, *layout.reasons]
 
 
-def describe_nodes(topology: Topology) -> list[str]:
+def describe_numa_nodes(topology: Topology) -> list[str]:
     """A line for each NUMA node that has cores or memory to use."""
     memories = {memory.node: memory for memory in topology.memories}
     lines = []
@@ -24,7 +24,7 @@ def describe_nodes(topology: Topology) -> list[str]:
         if efficiency_cpus := [cpu for core in cores if core.is_efficiency for cpu in core.cpus]:
             parts.append(f"of which {format_id_list(efficiency_cpus)} are efficiency cores")
         if memory := memories.get(node):
-            parts.append(f"{show_bytes(memory.free_bytes)} of {show_bytes(memory.total_bytes)} free")
+            parts.append(f"{format_size(memory.free_bytes)} of {format_size(memory.total_bytes)} free")
         elif memories:
             parts.append("no memory")
         lines.append(f"node {node}: {', '.join(parts)}")
@@ -42,7 +42,7 @@ def format_id_list(numbers: Iterable[int]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def _describe_placement(placement: Placement) -> str:
+def _describe_placement(placement: WorkerPlacement) -> str:
     """A worker's threads, CPUs and memory policy, as a phrase."""
     pinning = placement.pinning
     threads = "1 thread" if placement.threads == 1 else f"{placement.threads} threads"

@@ -13,7 +13,7 @@ from treadle.daemon.system.machine import Machine
 from treadle.daemon.system.topology import Core, NodeMemory
 from treadle.workers.config.pinning import MemoryPolicy, Pinning
 from treadle.workers.config.worker_config import WorkerConfig
-from treadle.workers.memory.planner import show_bytes
+from treadle.workers.memory.planner import format_size
 
 # Each of the kernels' loops waits for its last task, and a step has hundreds of loops. An efficiency core that holds
 # that task delays all the others, so they are left out unless they outnumber the performance cores by more than this.
@@ -25,7 +25,7 @@ MIN_NODE_SHARE = 0.5  # of the largest node's cores: a node with fewer is not wo
 class PlacementRequest:
     """What the flags and the model ask of one machine. None leaves the choice to the policy."""
 
-    copy_bytes: int  # the RAM that a worker needs, for its weights and a useful KV pool
+    worker_ram_bytes: int  # the RAM that a worker needs, for its weights and a useful KV pool
     numa: str = "auto"  # or "distribute", "isolate" or "numactl", as in llama.cpp
     workers: int | None = None
     threads: int | None = None  # of each worker
@@ -33,7 +33,7 @@ class PlacementRequest:
 
 
 @dataclass(frozen=True, slots=True)
-class Placement:
+class WorkerPlacement:
     """One worker's part of a machine."""
 
     threads: int
@@ -56,14 +56,14 @@ class Placement:
 class MachineLayout:
     """All of a machine's workers."""
 
-    placements: tuple[Placement, ...]
+    placements: tuple[WorkerPlacement, ...]
     reasons: tuple[str, ...]  # sentences for people; none if the machine left nothing to choose
 
 
 class _PlacementDecision(NamedTuple):
     """Where the workers go among the NUMA nodes, and why."""
 
-    placements: list[Placement]
+    placements: list[WorkerPlacement]
     reason: str = ""  # none if there was nothing to choose
 
 
@@ -137,9 +137,9 @@ class _WorkerPlacer:
             if node not in self._memories:
                 return f"node {node} has no memory that may be used"
             free_bytes = self._node_memory(node, nodes).free_bytes // self._workers_per_node()
-            if free_bytes < request.copy_bytes:
-                needed = show_bytes(request.copy_bytes)
-                return f"a worker needs {needed}, and node {node} has {show_bytes(free_bytes)} free for one"
+            if free_bytes < request.worker_ram_bytes:
+                needed = format_size(request.worker_ram_bytes)
+                return f"a worker needs {needed}, and node {node} has {format_size(free_bytes)} free for one"
         return ""
 
     def _obstacle_in_cores(self) -> str:
@@ -161,7 +161,7 @@ class _WorkerPlacer:
     def _workers_per_node(self) -> int:
         return max(1, self._workers // len(self._cores_by_node))
 
-    def _pinned_to_nodes(self) -> list[Placement]:
+    def _pinned_to_nodes(self) -> list[WorkerPlacement]:
         """Gives each node workers of its own. The nodes take turns, so that autoscaling grows evenly over them."""
         workers = self._workers_per_node()
         placements = []
@@ -181,34 +181,38 @@ class _WorkerPlacer:
         if node not in self._memories:
             return _PlacementDecision(self._sharing_cores(cores, self._machine, self._pinning(cores)), reason)
         memory: Machine | NodeMemory = self._node_memory(node, nodes=1)
-        if memory.free_bytes < self._workers * self._request.copy_bytes:
+        if memory.free_bytes < self._workers * self._request.worker_ram_bytes:
             memory = self._machine
             reason += " What does not fit in its memory goes to other nodes."
         return _PlacementDecision(self._sharing_cores(cores, memory, self._pinning(cores, "preferred", [node])), reason)
 
-    def _interleaved(self) -> list[Placement]:
+    def _interleaved(self) -> list[WorkerPlacement]:
         """Spreads every worker over all the cores, with its memory interleaved over the nodes.
 
         Memory with none of our cores beside it is far from all of them, and is used only if it is needed.
         """
         near = [memory for memory in self._memories.values() if memory.node in self._cores_by_node]
-        is_enough = sum(memory.free_bytes for memory in near) >= self._workers * self._request.copy_bytes
+        is_enough = sum(memory.free_bytes for memory in near) >= self._workers * self._request.worker_ram_bytes
         nodes = [memory.node for memory in near] if is_enough else list(self._memories)
         pinning = self._pinning(self._cores, "interleaved", nodes) if len(nodes) > 1 else self._pinning(self._cores)
         return self._sharing_cores(self._cores, self._machine, pinning)
 
-    def _sharing_all_cores(self) -> list[Placement]:
+    def _sharing_all_cores(self) -> list[WorkerPlacement]:
         return self._sharing_cores(self._cores, self._machine, self._pinning(self._cores))
 
-    def _sharing_cores(self, cores: Sequence[Core], memory: Machine | NodeMemory, pinning: Pinning) -> list[Placement]:
+    def _sharing_cores(
+        self, cores: Sequence[Core], memory: Machine | NodeMemory, pinning: Pinning
+    ) -> list[WorkerPlacement]:
         """All workers alike, with equal shares of these cores and this memory."""
         core_count = min(self._machine.cores, len(cores))
         return [self._placement(self._workers, core_count, memory, pinning)] * self._workers
 
-    def _placement(self, workers: int, core_count: int, memory: Machine | NodeMemory, pinning: Pinning) -> Placement:
+    def _placement(
+        self, workers: int, core_count: int, memory: Machine | NodeMemory, pinning: Pinning
+    ) -> WorkerPlacement:
         """One worker's share of cores and memory that `workers` workers use."""
         threads = self._request.threads or max(1, core_count // workers)
-        return Placement(threads, memory.free_bytes // workers, memory.total_bytes // workers, pinning)
+        return WorkerPlacement(threads, memory.free_bytes // workers, memory.total_bytes // workers, pinning)
 
     def _node_memory(self, node: int, nodes: int) -> NodeMemory:
         """A node's memory, within its part of a cgroup's limit, which the workers of `nodes` nodes share."""

@@ -41,5 +41,5 @@ class PhraseMasks:
         for phrase in phrases:
             starts = [match.start() for match in re.finditer(re.escape(phrase), text)]
             is_allowed[np.searchsorted(token_ends, starts, side="right")] = False
-        is_allowed[list(self._vocabulary.end_tokens)] = True
+        is_allowed[list(self._vocabulary.end_token_ids)] = True
         return b"" if is_allowed.all() else np.packbits(is_allowed, bitorder="little").tobytes()

@@ -6,7 +6,7 @@ from treadle.daemon.fields.logit_bias import TokenBias
 from treadle.daemon.fields.sampler_order import read_sampler_names, unknown_samplers
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.settings.request_defaults import RequestDefaults
-from treadle.workers.files.gguf.sampling_defaults import SEQUENCE
+from treadle.workers.files.gguf.sampling_defaults import SAMPLER_ORDER_KEY
 from treadle.workers.protocol.errors import ModelError
 
 
@@ -30,4 +30,4 @@ def _sampler_order(model: ServedModel, sequence: str) -> tuple[str, ...]:
             raise ValueError(f"names the unknown sampler {unknown[0]!r}")
         return read_sampler_names(sequence)
     except ValueError as error:
-        raise ModelError(f"{model.path}: {SEQUENCE} {error}: give --samplers in its place") from None
+        raise ModelError(f"{model.path}: {SAMPLER_ORDER_KEY} {error}: give --samplers in its place") from None

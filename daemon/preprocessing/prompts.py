@@ -24,7 +24,7 @@ def encode_embedding_input(field: str, parts: PromptParts, model: ServedModel) -
         raise FieldError(field, "must not be empty")
     tokens = encode_parts(field, parts, model, add_special=True)
     # A model that pools the last token was trained with its EOS there.
-    eos = model.tokenizer.added_eos
+    eos = model.tokenizer.added_eos_id
     if isinstance(parts[-1], str) and eos is not None and tokens[-1:] != [eos]:
         tokens.append(eos)
     if not 0 < len(tokens) <= model.request_tokens:

@@ -10,7 +10,7 @@ from treadle.daemon.fields.logit_bias import BAN, MAX_BIASES, TokenBias
 from treadle.daemon.fields.sampling import RANDOM_SEED, SamplingOverrides
 from treadle.daemon.preprocessing.token_lists import control_ids, unknown_token_error
 from treadle.workers.protocol.sampling_params import SamplingParams
-from treadle.workers.sampling.chain import describe_order, whole_row_stage
+from treadle.workers.sampling.chain import describe_order, full_vocabulary_stage
 from treadle.workers.sampling.stages import SAMPLERS
 from treadle.workers.text.tokenizer import Tokenizer
 
@@ -38,7 +38,7 @@ def apply_overrides(defaults: SamplingParams, overrides: SamplingOverrides, toke
 
     banned = {token for token, bias in biases.items() if bias == BAN}
     if sampling.ignore_eos:
-        banned.update(tokenizer.vocabulary.end_tokens)
+        banned.update(tokenizer.vocabulary.end_token_ids)
     if len(banned) == tokenizer.vocabulary.size:
         raise FieldError("logit_bias", "bans every token")
     return sampling
@@ -79,7 +79,7 @@ class SlowOrderLog:
         self._logged_stages: set[str] = set()
 
     def check(self, sampling: SamplingParams) -> None:
-        stage = whole_row_stage(sampling, self._vocab_size)
+        stage = full_vocabulary_stage(sampling, self._vocab_size)
         if stage and stage not in self._logged_stages:
             self._logged_stages.add(stage)
             log.info(

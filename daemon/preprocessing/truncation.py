@@ -20,15 +20,15 @@ def prompt_room(context_tokens: int, max_tokens: int) -> int:
 def encode_truncated(memory: str, prompt: PromptParts, room: int, model: ServedModel) -> tuple[int, ...]:
     """From one to `room` tokens: BOS, the memory, and as much of the prompt's end as fits."""
     vocabulary = model.tokenizer.vocabulary
-    pinned = [*model.tokenizer.opening, *encode_parts("memory", [memory], model, add_special=False)]
+    pinned = [*model.tokenizer.prefix_tokens, *encode_parts("memory", [memory], model, add_special=False)]
     # The two are tokenised as one text, so that the tokens where they meet are those that the model is used to.
     joined = [memory + prompt[0], *prompt[1:]] if prompt and isinstance(prompt[0], str) else [memory, *prompt]
     tokens = encode_parts("prompt", joined, model, add_special=True)
-    bos = tokens[:1] if tokens[:1] == [vocabulary.bos] else []
+    bos = tokens[:1] if tokens[:1] == [vocabulary.bos_id] else []
     if room <= len(bos):
         raise FieldError("max_context_length", "leaves no room for a prompt")
     if not tokens:  # A story may begin with nothing.
-        start = vocabulary.eos if vocabulary.bos is None else vocabulary.bos
+        start = vocabulary.eos_id if vocabulary.bos_id is None else vocabulary.bos_id
         if start is None:
             raise FieldError("prompt", "must not be empty")
         return (start,)

@@ -3,51 +3,53 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from treadle.workers.models.rope import RopeChoices, RopeSettings
-from treadle.workers.models.rope_resolution import AUTOMATIC, resolve
-from treadle.workers.models.rope_scaling import Stretch, stretches
+from treadle.workers.models.rope import RopeOptions, RopeSettings
+from treadle.workers.models.rope_resolution import AUTOMATIC_METHOD, resolve_rope
+from treadle.workers.models.rope_scaling import ContextExtension, context_extensions
 
 MAX_COHERENT_FACTOR = 4  # times a model's context
 ENOUGH_CONTEXT_SHARE = 0.99  # people round the numbers in a setting
 
 
 @dataclass(frozen=True, slots=True)
-class Subject:
+class RopeModelInfo:
     """All that RoPE needs to know of a model."""
 
-    declared: RopeChoices  # by its file
+    declared: RopeOptions  # by its file
     context_tokens: int
-    dims: int  # the rotated values of a head
+    rotary_dim: int  # the rotated values of a head
     has_freq_factors: bool = False  # its file brings a factor for each frequency, as Llama 3.1's does
     architecture: str = "ARCHITECTURE"  # which begins its keys in a GGUF file
 
-    def settings(self, flags: RopeChoices, tokens: int = 0) -> RopeSettings:
+    def settings(self, flags: RopeOptions, tokens: int = 0) -> RopeSettings:
         """The settings that the model would run with under these flags, if asked for a context of `tokens`."""
-        return resolve(flags, self.declared, self.context_tokens, self.dims, tokens)
+        return resolve_rope(flags, self.declared, self.context_tokens, self.rotary_dim, tokens)
 
     @property
     def native_settings(self) -> RopeSettings:
         """The settings that it runs with under no flag."""
-        return self.settings(RopeChoices())
+        return self.settings(RopeOptions())
 
     @property
-    def native_scaling(self) -> Stretch:
+    def native_scaling(self) -> ContextExtension:
         """The same, in the form of a scaling method, to stand beside the others."""
         native = self.native_settings
-        return Stretch("own", native.freq_base, native.freq_scale, native.scaling == "yarn")
+        return ContextExtension("own", native.freq_base, native.freq_scale, native.scaling == "yarn")
 
-    def formulas(self, tokens: int) -> list[Stretch]:
+    def scaling_methods(self, tokens: int) -> list[ContextExtension]:
         """What each scaling method gives for a context of `tokens`."""
         native = self.native_settings
         is_yarn = native.scaling == "yarn"
-        return stretches(native.freq_base, self.dims, native.context_tokens, tokens, native.freq_scale, is_yarn)
+        return context_extensions(
+            native.freq_base, self.rotary_dim, native.context_tokens, tokens, native.freq_scale, is_yarn
+        )
 
-    def choices(self, scaling: Stretch) -> RopeChoices:
+    def flags_for(self, scaling: ContextExtension) -> RopeOptions:
         """The flags that give a scaling. Its scale counts from the context that the model has without any."""
         native = self.native_settings
         unscaled_tokens = native.orig_tokens if native.ext_factor else round(native.context_tokens * native.freq_scale)
         is_yarn = scaling.is_yarn and scaling.freq_scale != 1
-        return RopeChoices("yarn" if is_yarn else "linear", scaling.freq_base, scaling.freq_scale, unscaled_tokens)
+        return RopeOptions("yarn" if is_yarn else "linear", scaling.freq_base, scaling.freq_scale, unscaled_tokens)
 
 
 class _Recommendation(NamedTuple):
@@ -57,11 +59,11 @@ class _Recommendation(NamedTuple):
     advice: str
 
 
-def describe_scaling(model: Subject, scaling: Stretch, tokens: int) -> dict[str, Any]:
+def describe_scaling(model: RopeModelInfo, scaling: ContextExtension, tokens: int) -> dict[str, Any]:
     """A scaling as the report has it, with the flags that give it on each server. KoboldCpp has none for YaRN."""
     base = f"{scaling.freq_base:.7g}"
     scale = f"{scaling.freq_scale:.7g}"
-    choices = model.choices(scaling)
+    choices = model.flags_for(scaling)
     is_yarn = choices.scaling == "yarn"
     rope_flags = f"--rope-freq-base {base} --rope-freq-scale {scale}"
     if is_yarn:
@@ -85,7 +87,7 @@ def describe_scaling(model: Subject, scaling: Stretch, tokens: int) -> dict[str,
     }
 
 
-def advise(model: Subject, tokens: int | None, given: RopeChoices) -> dict[str, Any]:
+def advise(model: RopeModelInfo, tokens: int | None, given: RopeOptions) -> dict[str, Any]:
     """The calculator's report: the methods for a context of `tokens`, one to start with, and a verdict on `given`."""
     native = model.native_settings
     advice: list[str] = []
@@ -93,7 +95,7 @@ def advise(model: Subject, tokens: int | None, given: RopeChoices) -> dict[str, 
         "trained_ctx": native.context_tokens,
         "base": native.freq_base,
         "scale": native.freq_scale,
-        "head_dim": model.dims,
+        "head_dim": model.rotary_dim,
         "ctx": tokens,
         "methods": [],
         "recommended": None,
@@ -107,11 +109,11 @@ def advise(model: Subject, tokens: int | None, given: RopeChoices) -> dict[str, 
     if model.has_freq_factors:
         advice.append("Its file has a factor for each frequency. They stay in force under any setting.")
     if tokens:
-        report["methods"] = [describe_scaling(model, scaling, tokens) for scaling in model.formulas(tokens)]
+        report["methods"] = [describe_scaling(model, scaling, tokens) for scaling in model.scaling_methods(tokens)]
         recommendation = _recommend(native, tokens)
         report["recommended"] = recommendation.method
         advice.append(recommendation.advice)
-    if given != RopeChoices():
+    if given != RopeOptions():
         covered_tokens = model.settings(given).context_tokens
         report["setting_ctx"] = covered_tokens
         advice.append(_judge_setting(covered_tokens, tokens))
@@ -126,7 +128,7 @@ def _recommend(native: RopeSettings, tokens: int) -> _Recommendation:
         method = native.scaling
         reason = "since the model already knows that kind of scaling"
     else:
-        method = AUTOMATIC
+        method = AUTOMATIC_METHOD
         reason = "which needs no fine-tuning"
     factor = tokens / native.context_tokens
     advice = f"For {factor:.3g} times the model's context, start with {method}, {reason}."

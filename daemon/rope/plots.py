@@ -17,7 +17,7 @@ FORMULA_NAMES = ("own", "linear", "ntk", "gradient", "yarn")  # the trials that 
 Json = dict[str, Any]
 
 
-def in_terminal(report: Json) -> str:
+def text_plot(report: Json) -> str:
     """A table for each family, with a bar for each trial. The worse a trial is than the best, the longer its bar."""
     best = report["best"]
     worst_excess = max(_excess(trial, best) for trial in report["trials"]) or 1

@@ -35,7 +35,7 @@ class RoutedRequest:
     lease: SlotLease | None = None  # None while it is queued. The last one stays after the finish
     queued_seconds: float | None = None  # until its first lease
     is_cancelled: bool = False
-    unserved: bool = False  # it ended for want of a worker, through no fault of its own
+    is_unserved: bool = False  # it ended for want of a worker, through no fault of its own
     charged_tokens: int = 0  # to its tenant's account in the queue
     backlog_tokens: int = 0  # of its prompt, that its worker has yet to compute
 

@@ -80,16 +80,16 @@ class Router:
     # What others may ask.
 
     @property
-    def ready(self) -> bool:
+    def is_ready(self) -> bool:
         """Whether any worker accepts requests."""
         return self._accepting_by_kind.total() > 0
 
     @property
-    def queued(self) -> int:
+    def queued_requests(self) -> int:
         return len(self._queue)
 
     @property
-    def running(self) -> int:
+    def running_requests(self) -> int:
         return len(self._requests) - len(self._queue)
 
     @property
@@ -148,7 +148,7 @@ class Router:
         else:
             self._send_cancel(self._workers[routed.lease.worker_id], request_id)
 
-    def abandon(self, cause: str) -> None:
+    def fail_all_requests(self, cause: str) -> None:
         """Forget every worker, end every request with this error, and admit no more until a worker is added."""
         self._refusal = cause
         self._prefixes = PrefixTracker()
@@ -173,11 +173,11 @@ class Router:
         if self._outage_since is None:
             self._outage_since = now
         elif now - self._outage_since >= self._outage_seconds and not is_worker_loading:
-            self.abandon(f"no worker has been ready for {self._outage_seconds:g} seconds")
+            self.fail_all_requests(f"no worker has been ready for {self._outage_seconds:g} seconds")
 
     # Workers.
 
-    def join(self, worker_id: int, slots: int, pool_tokens: int, kind: str = "") -> None:
+    def add_worker(self, worker_id: int, slots: int, pool_tokens: int, kind: str = "") -> None:
         """Add a worker that is ready. Workers of one `kind` give the same bits."""
         self._workers[worker_id] = WorkerLoad(worker_id, kind, slots, self._clock())
         self._prefixes.add_worker(worker_id, pool_tokens)
@@ -346,7 +346,7 @@ class Router:
         self._workers_with_commands.add(worker.id)
 
     def _finish_unserved(self, routed: RoutedRequest, cause: str) -> None:
-        routed.unserved = True
+        routed.is_unserved = True
         self._finish(routed, Finish("error", cause))
 
     def _finish(self, routed: RoutedRequest, finish: Finish) -> None:

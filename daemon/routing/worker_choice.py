@@ -14,7 +14,7 @@ from treadle.daemon.routing.worker_load import WorkerLoad
 BUSY_SLOT_TOKENS = 12  # the cost of each request that a worker is running
 ANSWER_TOKENS = 64  # the cost of the answer, through which speed counts even for a cached prompt
 
-SAME_SPEED = 1.5  # Speeds within this ratio differ by their traffic, more likely than by their hardware.
+SAME_SPEED_RATIO = 1.5  # Speeds within this ratio differ by their traffic, more likely than by their hardware.
 DEFAULT_TOKENS_PER_SECOND = 500.0  # the prefill speed that is assumed until any is measured
 PROBE_SECONDS = 60.0  # without a request, after which a slow worker of the fastest one's kind is given one
 MAX_CACHE_WAIT_SECONDS = 5.0  # for a slot beside a request's cached prefix, while another worker has one free
@@ -46,7 +46,7 @@ def choose_worker(
         # A worker shares its steps among prompts, so a backlog delays one by no more than its own length.
         tokens += min(tokens, worker.backlog_tokens) + BUSY_SLOT_TOKENS * len(worker.running) + ANSWER_TOKENS
         speed = worker.tokens_per_second
-        is_slow = speed > 0 and speed * SAME_SPEED < top_speed and not worker.is_due_for_probe
+        is_slow = speed > 0 and speed * SAME_SPEED_RATIO < top_speed and not worker.is_due_for_probe
         return tokens * top_speed / speed if is_slow else tokens
 
     best = min(candidates, key=lambda worker: (cost(worker), worker.id))

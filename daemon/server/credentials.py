@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.system.text_files import read_text
-from treadle.daemon.tenants.key_file import parse_keys, read_keys, standing_keys
+from treadle.daemon.tenants.key_file import keys_still_listed, parse_keys, read_keys
 from treadle.daemon.tenants.keyring import Keyring
 from treadle.workers.protocol.errors import InputError
 
@@ -32,7 +32,7 @@ class Credentials:
         self._read_error = ""  # why the key file could not be read at the last try
         self._watched: list[_WatchedFiles] = []
         # Each watch begins before its first read, so that a change between the two is not missed.
-        if path := settings.key_file:
+        if path := settings.api_key_file:
             self._watched.append(_WatchedFiles([path], lambda: self._reload_keys(path)))
             self.keyring.load(read_keys(path))
         if files := settings.tls_files:
@@ -44,7 +44,7 @@ class Credentials:
         while True:
             await asyncio.sleep(POLL_SECONDS)
             for watched in self._watched:
-                await watched.look()
+                await watched.poll()
 
     async def _reload_keys(self, path: str) -> bool:
         """Load the key file again, and return whether it could be read.
@@ -63,7 +63,7 @@ class Credentials:
         try:
             keys = await asyncio.to_thread(parse_keys, text, path)
         except InputError as error:
-            kept = self.keyring.keep_only(await asyncio.to_thread(standing_keys, text))
+            kept = self.keyring.keep_only(await asyncio.to_thread(keys_still_listed, text))
             log.error("%s. Keeping the %d old keys that still stand in it", error, kept)
         else:
             self.keyring.load(keys)
@@ -106,7 +106,7 @@ class _WatchedFiles:
         self._seen_versions = self._read_versions()
         self._loaded_versions: list[_FileVersion] | None = self._seen_versions
 
-    async def look(self) -> None:
+    async def poll(self) -> None:
         """Poll once, and reload if the files have changed and then settled: half a line would be a shorter key."""
         versions = await asyncio.to_thread(self._read_versions)
         has_settled = versions == self._seen_versions

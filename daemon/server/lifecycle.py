@@ -23,15 +23,15 @@ from treadle.daemon.routing.failover import HealthTimeouts
 from treadle.daemon.server.credentials import Credentials
 from treadle.daemon.server.routes import all_routes
 from treadle.daemon.settings.serve import ServeSettings
-from treadle.daemon.system.heap import keep_trimmed
+from treadle.daemon.system.heap import trim_heap_periodically
 from treadle.daemon.system.open_files import raise_file_limit
-from treadle.daemon.system.signals import Signals
-from treadle.daemon.system.threads import in_thread
-from treadle.daemon.terminal.progress import Display
+from treadle.daemon.system.signals import ShutdownSignals
+from treadle.daemon.system.threads import run_in_thread
+from treadle.daemon.terminal.progress import ProgressDisplay
 from treadle.workers.config.fingerprint import take_fingerprint
-from treadle.workers.files.gguf.overrides import idle_overrides, open_overridden
+from treadle.workers.files.gguf.overrides import open_gguf_with_overrides, unused_override_warnings
 from treadle.workers.files.sources.resolve import resolve_model
-from treadle.workers.memory.planner import check_context
+from treadle.workers.memory.planner import check_context_flags
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import TreadleError
 
@@ -41,10 +41,10 @@ DRAIN_POLL_SECONDS = 0.02
 SHUTDOWN_GRACE_SECONDS = 0.5  # for streams to send their last event, and for a conversion to remove its half-made file
 
 
-async def run_daemon(settings: ServeSettings, display: Display) -> None:
+async def run_daemon(settings: ServeSettings, display: ProgressDisplay) -> None:
     """Serve until a signal asks us to stop. Raises `TreadleError` if the daemon cannot start or go on."""
     raise_file_limit()
-    signals = Signals()
+    signals = ShutdownSignals()
     credentials = Credentials(settings)
     keyring = credentials.keyring
     address = resolve(settings.host)
@@ -73,16 +73,18 @@ async def run_daemon(settings: ServeSettings, display: Display) -> None:
             await _run_until_first_ends(
                 start_and_serve(cleanup),
                 credentials.watch(),
-                signals.insisted.wait(),
+                signals.immediate_stop_requested.wait(),
                 _drain_on_signal(signals, server.state, runner, settings.drain_seconds),
             )
 
 
-async def _drain_on_signal(signals: Signals, state: ServerState, runner: web.AppRunner, timeout_seconds: float) -> None:
+async def _drain_on_signal(
+    signals: ShutdownSignals, state: ServerState, runner: web.AppRunner, timeout_seconds: float
+) -> None:
     """Wait for a signal, and then until the calls under way have been answered or have run out of time."""
-    await signals.asked.wait()
+    await signals.stop_requested.wait()
     state.is_draining = True
-    if state.open_calls and not signals.insisted.is_set():
+    if state.open_calls and not signals.immediate_stop_requested.is_set():
         log.info(
             "draining: %d calls have %g seconds to finish. A second signal stops at once",
             state.open_calls,
@@ -92,7 +94,7 @@ async def _drain_on_signal(signals: Signals, state: ServerState, runner: web.App
         async with asyncio.timeout(timeout_seconds):
             while state.open_calls or _has_unsent_bytes(runner):  # noqa: ASYNC110 (a buffer tells nobody it is empty)
                 await asyncio.sleep(DRAIN_POLL_SECONDS)
-    if state.open_calls and not signals.insisted.is_set():
+    if state.open_calls and not signals.immediate_stop_requested.is_set():
         log.warning("the time for draining is up, so %d calls end with an error", state.open_calls)
 
 
@@ -102,45 +104,50 @@ def _has_unsent_bytes(runner: web.AppRunner) -> bool:
 
 
 async def _serve_model(
-    settings: ServeSettings, display: Display, hosting: Hosting, state: ServerState, url: str, cleanup: AsyncExitStack
+    settings: ServeSettings,
+    display: ProgressDisplay,
+    hosting: Hosting,
+    state: ServerState,
+    url: str,
+    cleanup: AsyncExitStack,
 ) -> None:
     """Fetch the model, start its workers, and admit requests once they have loaded. It runs until it is cancelled."""
     path = await _fetch_model(settings, display)
-    file = await in_thread("open", lambda: open_overridden(path, settings.overrides))
+    file = await run_in_thread("open", lambda: open_gguf_with_overrides(path, settings.overrides))
     spec = ModelSpec.from_file(file, settings.rope, settings.request_tokens or 0)
     config, scaler = hosting.prepare(file, spec)
-    check_context(config, spec)
+    check_context_flags(config, spec)
     name = settings.alias or settings.hf_repo or path.name
 
     timeouts = HealthTimeouts(queue_seconds=settings.queue_seconds, drain_seconds=settings.drain_seconds)
     pool = WorkerPool(hosting.cluster, config, scaler, settings.max_queue, timeouts)
-    cleanup.callback(pool.abandon, "the server is shutting down")
+    cleanup.callback(pool.fail_all_requests, "the server is shutting down")
 
     async def admit_requests_when_loaded() -> None:
-        model = await in_thread("tokenizer", lambda: ServedModel.load(file, spec, name, settings.chat_template))
-        display.say(*idle_overrides(file))
+        model = await run_in_thread("tokenizer", lambda: ServedModel.load(file, spec, name, settings.chat_template))
+        display.say(*unused_override_warnings(file))
         if settings.chat_template:
-            display.say(*await in_thread("template", model.template_faults))
+            display.say(*await run_in_thread("template", model.template_faults))
         deployment = Deployment(model, pool, settings.request_defaults)
         # Start the template's sandbox and compile the template while the workers load, so that no chat waits for it.
         state.threads.small.submit(model.template_faults)
-        while not pool.started:
-            display.progress(f"Loading {name}", round(100 * pool.progress), 100)
-            await pool.changed()
+        while not pool.has_started:
+            display.progress(f"Loading {name}", round(100 * pool.loading_progress), 100)
+            await pool.wait_for_change()
         deployment.model = replace(model, request_tokens=pool.config.request_tokens)
         gc.freeze()  # a full collection would walk every module and the vocabulary, and every stream would feel it
         state.client = EngineClient(deployment, state.threads.small if settings.logs_prompts else None)
         cleanup.callback(state.client.shut_down)
-        display.ready(deployment.model, pool, deployment.default_sampling, url)
+        display.announce_ready(deployment.model, pool, deployment.default_sampling, url)
         deployment.slow_order_log.check(deployment.default_sampling)
         await deployment.metrics.keep_collecting(pool)
 
-    fingerprint = in_thread("fingerprint", lambda: take_fingerprint(file, spec, config))
+    fingerprint = run_in_thread("fingerprint", lambda: take_fingerprint(file, spec, config))
     cleanup.callback(fingerprint.cancel)
-    await _run_until_first_ends(pool.run(fingerprint), admit_requests_when_loaded(), keep_trimmed())
+    await _run_until_first_ends(pool.run(fingerprint), admit_requests_when_loaded(), trim_heap_periodically())
 
 
-async def _fetch_model(settings: ServeSettings, display: Display) -> Path:
+async def _fetch_model(settings: ServeSettings, display: ProgressDisplay) -> Path:
     """The model's GGUF file, downloaded or converted if need be. Cancelling stops that at its next progress report."""
     cancelled = threading.Event()
 
@@ -149,7 +156,7 @@ async def _fetch_model(settings: ServeSettings, display: Display) -> Path:
             raise TreadleError("interrupted")
         display.progress(label, done, total)
 
-    fetching = in_thread("fetch", lambda: resolve_model(settings.model, settings.hf_repo, report_progress))
+    fetching = run_in_thread("fetch", lambda: resolve_model(settings.model, settings.hf_repo, report_progress))
     try:
         return await asyncio.shield(fetching)
     except asyncio.CancelledError:

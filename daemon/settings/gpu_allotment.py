@@ -12,24 +12,24 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Allotment:
+class GpuAllotment:
     """How many workers there are, and how many GPUs each one gets."""
 
     workers: int
     gpus_per_worker: int = 0
-    gpus: int = 0  # all that are visible
+    visible_gpus: int = 0  # all that are visible
 
 
-def allot(settings: ServeSettings) -> Allotment:
+def allot_gpus(settings: ServeSettings) -> GpuAllotment:
     """Share out the GPUs, or raise `TreadleError` if there are too few. It blocks while they are counted."""
-    gpus = find_gpus(settings)
+    gpus = count_usable_gpus(settings)
     if not gpus:
-        return Allotment(settings.workers or 1)
-    gpus_per_worker = gpus_for_each(settings)
+        return GpuAllotment(settings.workers or 1)
+    gpus_per_worker = requested_gpus_per_worker(settings)
     workers = settings.workers or max(1, gpus // gpus_per_worker)
     needed_gpus = workers * gpus_per_worker
     if needed_gpus <= gpus:
-        return Allotment(workers, gpus_per_worker, gpus)
+        return GpuAllotment(workers, gpus_per_worker, gpus)
 
     if gpus_per_worker > gpus:
         flag = "--gpus-per-worker" if settings.gpus_per_worker else "--tensor-split"
@@ -41,16 +41,16 @@ def allot(settings: ServeSettings) -> Allotment:
     )
 
 
-def gpus_for_each(settings: ServeSettings) -> int:
+def requested_gpus_per_worker(settings: ServeSettings) -> int:
     """How many GPUs a worker takes where there are any: 0 if the settings rule them out."""
     if settings.device == "cpu" or settings.gpu_layers == 0:
         return 0
     return settings.gpus_per_worker or len(settings.tensor_split) or 1
 
 
-def find_gpus(settings: ServeSettings) -> int:
+def count_usable_gpus(settings: ServeSettings) -> int:
     """How many GPUs may be used. Finding none is an error under `cuda`, and under `auto` a warning if one was due."""
-    if not gpus_for_each(settings):
+    if not requested_gpus_per_worker(settings):
         return 0
     if settings.device == "auto" and not expects_gpus():
         if flags := settings.gpu_flags:

@@ -9,12 +9,12 @@ from treadle.daemon.settings.flags.log import LogFlags
 from treadle.daemon.settings.flags.memory import MemoryFlags
 from treadle.daemon.settings.flags.workers import WorkerPoolFlags
 from treadle.daemon.settings.request_defaults import RequestDefaults
-from treadle.daemon.tenants.access import Access
+from treadle.daemon.tenants.access import AccessSettings
 from treadle.workers.config.worker_config import GPU_RESERVE_BYTES, WorkerConfig
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.files.gguf.overrides import Overrides
 from treadle.workers.memory.planner import useful_ram_bytes
-from treadle.workers.models.rope import RopeChoices
+from treadle.workers.models.rope import RopeOptions
 from treadle.workers.models.spec import ModelSpec
 
 
@@ -31,17 +31,17 @@ class ServeSettings:
     overrides: Overrides = ()  # of the file's metadata
     alias: str | None = None
     chat_template: str | None = None  # Jinja, in place of the file's
-    rope: RopeChoices = field(default_factory=RopeChoices)
+    rope: RopeOptions = field(default_factory=RopeOptions)
     context_shift: bool = False
     request_defaults: RequestDefaults = field(default_factory=RequestDefaults)
 
     # The HTTP server
     host: str = ListenFlags.host
     port: int = ListenFlags.port
-    access: Access = field(default_factory=Access)
+    access: AccessSettings = field(default_factory=AccessSettings)
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     admin_keys: tuple[str, ...] = field(default=(), repr=False)
-    key_file: str | None = None
+    api_key_file: str | None = None
     tls_files: tuple[str, str] | None = None  # the certificate's, and its key's
 
     # The log
@@ -51,7 +51,7 @@ class ServeSettings:
 
     # The pool of workers
     workers: int | None = None  # the most, if there is a range
-    least_workers: int | None = None
+    min_workers: int | None = None
     scale_down_seconds: float = WorkerPoolFlags.scale_down_after
     in_process: bool = False
     ray_address: str | None = None
@@ -82,7 +82,7 @@ class ServeSettings:
     @property
     def has_client_keys(self) -> bool:
         """Whether the operator gave keys for clients. A key file counts even while it holds none."""
-        return bool(self.api_keys or self.key_file)
+        return bool(self.api_keys or self.api_key_file)
 
     @property
     def gpu_flags(self) -> list[str]:
@@ -103,7 +103,7 @@ def placement_request(settings: ServeSettings, file: ModelFile, spec: ModelSpec)
 
 
 def worker_config(settings: ServeSettings, model_path: str, gpus: int) -> WorkerConfig:
-    """What every worker with `gpus` GPUs of its own is told. A `Placement` adds what depends on the machine."""
+    """What every worker with `gpus` GPUs of its own is told. A `WorkerPlacement` adds what depends on the machine."""
     reserve_bytes = GPU_RESERVE_BYTES if settings.gpu_reserve_bytes is None else settings.gpu_reserve_bytes
     return WorkerConfig(
         model_path,

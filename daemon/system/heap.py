@@ -7,15 +7,15 @@ import asyncio
 import ctypes
 from typing import NoReturn
 
-from treadle.daemon.system.threads import in_thread
+from treadle.daemon.system.threads import run_in_thread
 
 TRIM_INTERVAL_SECONDS = 30
 
 
-async def keep_trimmed() -> NoReturn:
+async def trim_heap_periodically() -> NoReturn:
     """Calls malloc_trim now and then, off the event loop, until it is cancelled."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
     while True:
         await asyncio.sleep(TRIM_INTERVAL_SECONDS)
         if trim:
-            await in_thread("trim", lambda: trim(ctypes.c_size_t(0)))
+            await run_in_thread("trim", lambda: trim(ctypes.c_size_t(0)))

@@ -25,7 +25,7 @@ def json_line(level: str, message: str, **fields: Any) -> str:
     return json.dumps({"time": now, "level": level, "message": message} | fields) + "\n"
 
 
-class JsonLines(io.TextIOBase):
+class JsonLogStream(io.TextIOBase):
     """A stream that turns each line that is printed to it into a record of the JSON log."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -162,7 +162,7 @@ def logging_to_stderr(is_json: bool) -> Iterator[None]:
     logging.captureWarnings(True)
     if is_json:
         os.environ["TTY_COMPATIBLE"] = "0"  # no bar and no colours, despite FORCE_COLOR
-    stderr = JsonLines(cast(TextIO, stream)) if is_json else stream
+    stderr = JsonLogStream(cast(TextIO, stream)) if is_json else stream
     try:
         with redirect_stderr(cast(TextIO, stderr)):
             yield

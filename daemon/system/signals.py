@@ -5,12 +5,12 @@ import signal
 import threading
 
 
-class Signals:
+class ShutdownSignals:
     """Turns signals into two events. A first SIGTERM asks for a drain; a second, SIGINT or SIGHUP, to stop at once."""
 
     def __init__(self) -> None:
-        self.asked = asyncio.Event()  # to stop, in either way
-        self.insisted = asyncio.Event()  # to stop at once
+        self.stop_requested = asyncio.Event()  # to stop, in either way
+        self.immediate_stop_requested = asyncio.Event()  # to stop at once
         signal_numbers = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
             signal_numbers.append(signal.SIGHUP)
@@ -19,9 +19,9 @@ class Signals:
         _shield_children_from_sigterm()
 
     def _on_signal(self, signal_number: int) -> None:
-        if signal_number != signal.SIGTERM or self.asked.is_set():
-            self.insisted.set()
-        self.asked.set()
+        if signal_number != signal.SIGTERM or self.stop_requested.is_set():
+            self.immediate_stop_requested.set()
+        self.stop_requested.set()
 
 
 def _shield_children_from_sigterm() -> None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def in_thread(name: str, call: Callable[[], T]) -> asyncio.Future[T]:
+def run_in_thread(name: str, call: Callable[[], T]) -> asyncio.Future[T]:
     """Runs `call` on a thread of its own. Unlike an executor's, that thread never delays the process's exit."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()

@@ -4,11 +4,11 @@ import ipaddress
 import re
 from dataclasses import dataclass
 
-from treadle.daemon.tenants.proxies import Network
+from treadle.daemon.tenants.proxies import IpNetwork
 from treadle.workers.protocol.errors import TreadleError
 
-LOCAL = "localhost"  # among the origins: every page and desktop app of the browser's own machine
-METHODS = "GET, POST, DELETE, OPTIONS"
+LOCAL_ORIGINS = "localhost"  # among the origins: every page and desktop app of the browser's own machine
+DEFAULT_CORS_METHODS = "GET, POST, DELETE, OPTIONS"
 # No web page can have these, only an installed program. A browser's extensions have to be named.
 _APP_SCHEMES = ("app", "file", "tauri", "vscode-file", "vscode-webview")
 # How a container names the machine that it runs on. Nobody can register a name under .internal.
@@ -30,18 +30,18 @@ class Exposure:
 
 
 @dataclass(frozen=True, slots=True)
-class Access:
+class AccessSettings:
     """The settings for CORS, for the Host header, for proxies and for the routes that can be turned off."""
 
-    origins: tuple[str, ...] = (LOCAL,)  # each as a browser sends it, or "localhost", or *
+    origins: tuple[str, ...] = (LOCAL_ORIGINS,)  # each as a browser sends it, or "localhost", or *
     hosts: tuple[str, ...] = ()  # the daemon's other names, or *
-    methods: str = METHODS  # Access-Control-Allow-Methods
+    methods: str = DEFAULT_CORS_METHODS  # Access-Control-Allow-Methods
     headers: str = "*"  # Access-Control-Allow-Headers
     credentials: bool = True  # Access-Control-Allow-Credentials
     console: bool = True  # whether the web console is served
     slots: bool = True  # whether /slots is served
     allow_anonymous: bool = False  # serve clients that have no key, beyond loopback too
-    trusted_proxies: tuple[Network, ...] = ()
+    trusted_proxies: tuple[IpNetwork, ...] = ()
 
     def exposure(self, address: str, needs_key: bool) -> Exposure:
         """Decides how exposed the daemon is on this IP address, before it listens. Raises if it would be open to all.
@@ -62,16 +62,16 @@ class Access:
 
     def allows_origin(self, origin: str, host: str) -> bool:
         """Whether a page of this origin may call the daemon. `host` is the request's Host header."""
-        origin = plain_origin(origin) or ""
+        origin = normalise_origin(origin) or ""
         if "*" in self.origins or origin in self.origins:
             return True
         scheme, _, authority = origin.partition("://")
         name = host_name(authority)
         if scheme in _DEFAULT_PORTS:
-            is_own_page = origin == plain_origin(f"{scheme}://{host}") or name in self.hosts
+            is_own_page = origin == normalise_origin(f"{scheme}://{host}") or name in self.hosts
             if is_own_page:
                 return True
-        return LOCAL in self.origins and (scheme in _APP_SCHEMES or is_loopback(name or ""))
+        return LOCAL_ORIGINS in self.origins and (scheme in _APP_SCHEMES or is_loopback(name or ""))
 
     def allows_host(self, host: str) -> bool:
         """Whether the daemon answers to this Host header.
@@ -84,7 +84,7 @@ class Access:
         return name in _CONTAINER_NAMES or is_loopback(name) or _parse_ip(name) is not None
 
 
-def plain_origin(text: str) -> str | None:
+def normalise_origin(text: str) -> str | None:
     """An origin as a browser would send it: in lower case, with no default port. None if it is not an origin."""
     text = text.lower()
     if text in ("null", "file://"):

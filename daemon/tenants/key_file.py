@@ -19,7 +19,7 @@ KEY_RULE = f"a key is 1 to {MAX_KEY_CHARACTERS:,} printable ASCII characters, wi
 TENANT_FIELDS = ("key", "admin", "max-concurrent", "tokens-per-minute")
 # A line that marks a file as TOML. Read as a list, a faulty TOML file would turn these well-known lines into keys.
 _TOML_LINE = r"(?i)\[.*\]|\[+keys|(version|name|admin|keys?|max.concurrent|tokens.per.minute) *[=:]"
-PLACEHOLDER_COMPLAINT = (
+PLACEHOLDER_MESSAGE = (
     "a key is a placeholder that anybody could guess, such as ${KEY}, null or the next flag. "
     "Give the key itself, or make one with `openssl rand -hex 24`"
 )
@@ -80,7 +80,7 @@ def parse_keys(text: str, path: str) -> dict[str, KeyPolicy]:
     return keys
 
 
-def standing_keys(text: str) -> dict[str, KeyPolicy]:
+def keys_still_listed(text: str) -> dict[str, KeyPolicy]:
     """The keys that a faulty file still lists, in either form, outside comments. Of a policy, only `is_admin` is read.
 
     It only estimates what was meant, so it may be used to take rights away and never to give them.
@@ -157,7 +157,7 @@ def _parse_tenant(name: str, table: dict[str, Any]) -> dict[str, KeyPolicy]:
     if not keys or not all(map(is_key, keys)):
         raise ValueError(f"key must be a string or a list of them: {KEY_RULE}")
     if any(map(is_placeholder, keys)):
-        raise ValueError(PLACEHOLDER_COMPLAINT)
+        raise ValueError(PLACEHOLDER_MESSAGE)
     is_admin = fields.get("admin", False)
     if not isinstance(is_admin, bool):
         raise ValueError("admin must be true or false")

@@ -6,10 +6,10 @@ import secrets
 from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
 
-Network = IPv4Network | IPv6Network
+IpNetwork = IPv4Network | IPv6Network
 
 
-def client_address(peer: str, forwarded_for: Sequence[str], trusted_proxies: Sequence[Network]) -> str:
+def client_address(peer: str, forwarded_for: Sequence[str], trusted_proxies: Sequence[IpNetwork]) -> str:
     """The nearest address that is not a trusted proxy's, starting from `peer`, the other end of the socket.
 
     `forwarded_for` holds the request's X-Forwarded-For headers. Each proxy appends the address that called it, so they

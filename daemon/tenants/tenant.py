@@ -15,7 +15,7 @@ from treadle.workers.protocol.errors import TreadleError
 ADDRESS_PREFIX = "ip:"  # begins the name of a tenant that has no key; no key's name has a colon
 
 
-class LimitError(TreadleError):
+class RateLimitError(TreadleError):
     """A tenant is over its limit on tokens a minute, or on requests at once."""
 
     def __init__(self, message: str, retry_seconds: float) -> None:
@@ -73,12 +73,14 @@ class Tenant:
     def reserve_requests(self, wanted: int) -> int:
         """Reserves up to `wanted` concurrent requests for a new call, and returns how many. Raises at a limit."""
         if retry_seconds := self.wait_seconds():
-            raise LimitError(f"this key has used up its {self.policy.tokens_per_minute} tokens a minute", retry_seconds)
+            raise RateLimitError(
+                f"this key has used up its {self.policy.tokens_per_minute} tokens a minute", retry_seconds
+            )
         reserved = wanted
         max_concurrent = self.policy.max_concurrent
         if max_concurrent is not None:
             if self.reserved_requests >= max_concurrent:
-                raise LimitError(f"this key may have {max_concurrent} requests at once, and has that many", 0)
+                raise RateLimitError(f"this key may have {max_concurrent} requests at once, and has that many", 0)
             reserved = min(wanted, max_concurrent - self.reserved_requests)
         self.reserved_requests += reserved
         return reserved

@@ -25,7 +25,7 @@ class DaemonStatusError(TreadleError):
         self.status = status
 
 
-class Client:
+class DaemonClient:
     """Calls one daemon, with a new connection for each call. Every failure is a TreadleError."""
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
@@ -46,7 +46,7 @@ class Client:
             self._headers["Authorization"] = f"Bearer {api_key}"
         self.url = f"{parts.scheme}://{parts.netloc}{self._path_prefix}"
 
-    def ask(self, path: str, body: Json | None = None) -> Json:
+    def request_json(self, path: str, body: Json | None = None) -> Json:
         """A route's JSON reply: to a POST of `body`, or to a GET if there is none."""
         with self._open(path, body) as response:
             with self._translating_network_errors():
@@ -71,12 +71,12 @@ class Client:
         if not text and not add_special:
             return []
         body = {"content": text, "add_special": add_special, "parse_special": parse_special}
-        return list(self.ask("/tokenize", body)["tokens"])
+        return list(self.request_json("/tokenize", body)["tokens"])
 
     def detokenize(self, tokens: list[int]) -> str:
         if not tokens:
             return ""
-        return str(self.ask("/detokenize", {"tokens": tokens})["content"])
+        return str(self.request_json("/detokenize", {"tokens": tokens})["content"])
 
     @contextmanager
     def _open(self, path: str, body: Json | None) -> Iterator[http.client.HTTPResponse]:

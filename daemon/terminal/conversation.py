@@ -71,7 +71,7 @@ class Conversation:
         return turns if self.system is None else [{"role": "system", "content": self.system}, *turns]
 
     def _apply_template(self, messages: list[Json]) -> str:
-        return str(self.environment.client.ask("/apply-template", {"messages": messages})["prompt"])
+        return str(self.environment.client.request_json("/apply-template", {"messages": messages})["prompt"])
 
     def _count_prompt_tokens(self, turns: list[Json]) -> int:
         prompt = self._apply_template(self._with_system(turns))

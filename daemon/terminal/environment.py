@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-from treadle.daemon.terminal.client import Client, Json
-from treadle.daemon.terminal.screen import Screen
+from treadle.daemon.terminal.client import DaemonClient, Json
+from treadle.daemon.terminal.screen import ChatScreen
 
 
 @dataclass(slots=True)
 class ChatEnvironment:
     """The connection and the settings of a terminal chat, and the limits that follow from them."""
 
-    client: Client
-    screen: Screen
+    client: DaemonClient
+    screen: ChatScreen
     context_tokens: int
     daemon_defaults: Json
     fields: Json  # from flags and `/set`: they go with every request, and override the daemon's defaults
@@ -38,4 +38,4 @@ class ChatEnvironment:
     def list_tokens(self, title: str, prompt: str | list[int], add_special: bool = False) -> None:
         """Shows a prompt token by token, for `--verbose-prompt`."""
         body = {"content": prompt, "with_pieces": True, "add_special": add_special}
-        self.screen.show_tokens(title, self.client.ask("/tokenize", body)["tokens"])
+        self.screen.show_tokens(title, self.client.request_json("/tokenize", body)["tokens"])

@@ -19,7 +19,7 @@ PRIVATE_FLAGS = ("--host", "127.0.0.1", "--port", "0", "--log-format", "plain", 
 NOT_INHERITED = ("TREADLE_API_KEY", "TREADLE_SSL_", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY", "LLAMA_ARG_SSL_")
 
 
-class OwnDaemon(NamedTuple):
+class PrivateDaemon(NamedTuple):
     """How to call a private daemon."""
 
     url: str
@@ -27,7 +27,7 @@ class OwnDaemon(NamedTuple):
 
 
 @contextmanager
-def own_daemon(flags: list[str], say: Callable[[str], None]) -> Iterator[OwnDaemon]:
+def private_daemon(flags: list[str], say: Callable[[str], None]) -> Iterator[PrivateDaemon]:
     """Starts a daemon, and yields once it serves. `say` gets what it prints until then.
 
     The daemon stops when its stdin closes: at the end of the block, or when this process dies, even by SIGKILL.
@@ -47,7 +47,7 @@ def own_daemon(flags: list[str], say: Callable[[str], None]) -> Iterator[OwnDaem
         try:
             url = _wait_for_url(process.stdout, say)
             threading.Thread(target=_discard, args=(process.stdout,), daemon=True).start()
-            yield OwnDaemon(url, key)
+            yield PrivateDaemon(url, key)
         finally:
             process.stdin.close()
             try:

@@ -16,7 +16,7 @@ from treadle.workers.protocol.sampling_params import SamplingParams
 PERCENT_BETWEEN_LINES = 25  # where there is no bar
 
 
-class Display:
+class ProgressDisplay:
     """Shows progress: as a bar on a terminal, and as a few plain lines anywhere else."""
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class Display:
         for line in lines:
             self._console.print(line)
 
-    def ready(self, model: ServedModel, pool: WorkerPool, sampling: SamplingParams, url: str) -> None:
+    def announce_ready(self, model: ServedModel, pool: WorkerPool, sampling: SamplingParams, url: str) -> None:
         """Announces that the daemon serves. `private_daemon.py` and the tests wait for the last line."""
         self.close()
         self._console.print(startup_summary(model, pool, sampling))
@@ -65,7 +65,7 @@ class Display:
 
 
 @contextmanager
-def showing() -> Iterator[Display]:
+def progress_display() -> Iterator[ProgressDisplay]:
     """Sends Treadle's log to stderr, and yields a display whose bar is removed at the end."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
@@ -74,7 +74,7 @@ def showing() -> Iterator[Display]:
     log.setLevel(logging.INFO)
     # aiohttp logs a traceback for every malformed request, with which anyone could fill the log.
     logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)
-    display = Display()
+    display = ProgressDisplay()
     try:
         yield display
     finally:

@@ -15,12 +15,12 @@ _DIM = "\x1b[2m"
 _RESET = "\x1b[0m"
 
 
-def harmless(text: str) -> str:
+def replace_control_codes(text: str) -> str:
     """Replaces the control codes by which a model or a server could command the terminal."""
     return text.translate(_CONTROL_REPLACEMENTS)
 
 
-class Screen:
+class ChatScreen:
     """Writes the chat's output, and keeps track of unfinished lines so that stdout and stderr do not run together."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Screen:
 
     def show_answer(self, text: str) -> None:
         """Adds a piece of the answer to stdout."""
-        text = harmless(text)
+        text = replace_control_codes(text)
         if not text:
             return
         self._end_reasoning()
@@ -81,5 +81,5 @@ class Screen:
             print(file=sys.stderr, flush=True)
 
     def _write_stderr(self, text: str, end: str) -> None:
-        text = harmless(text)
+        text = replace_control_codes(text)
         print(f"{_DIM}{text}{_RESET}" if self._dims_stderr else text, end=end, file=sys.stderr, flush=True)

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from treadle.daemon.terminal import settings
-from treadle.daemon.terminal.client import Client, DaemonStatusError, Json
+from treadle.daemon.terminal.client import DaemonClient, DaemonStatusError, Json
 from treadle.daemon.terminal.conversation import Conversation
 from treadle.daemon.terminal.environment import ChatEnvironment
 from treadle.daemon.terminal.keyboard import Keyboard
-from treadle.daemon.terminal.screen import Screen, harmless
-from treadle.daemon.terminal.transcript import Script, Transcript
+from treadle.daemon.terminal.screen import ChatScreen, replace_control_codes
+from treadle.daemon.terminal.transcript import RawModeOptions, Transcript
 from treadle.workers.protocol.errors import InputError, TreadleError
 
 MAX_LOADING_SECONDS = 600
@@ -34,17 +34,17 @@ class ChatOptions:
 
     fields: Json  # which go with every request
     system: str | None
-    raw_mode: Script | None  # None unless the chat is in raw mode
+    raw_mode: RawModeOptions | None  # None unless the chat is in raw mode
     single_turn: bool
     lists_tokens: bool
     shows_timings: bool | None  # None shows them on a terminal
     keeps_history: bool
 
 
-class Session:
+class ChatSession:
     """One run of `treadle chat`. Making it waits until the daemon has loaded its model."""
 
-    def __init__(self, client: Client, screen: Screen, options: ChatOptions) -> None:
+    def __init__(self, client: DaemonClient, screen: ChatScreen, options: ChatOptions) -> None:
         self._screen = screen
         self._options = options
         self._keyboard = Keyboard(options.keeps_history)
@@ -139,13 +139,13 @@ class Session:
                     raise
                 self._screen.note("\n[Ctrl-D or /quit leaves]")
 
-    def _begin_raw_input(self, raw_mode: Script) -> str:
+    def _begin_raw_input(self, raw_mode: RawModeOptions) -> str:
         """Prints an input's prefix up to its last line, and returns that line as the prompt for readline.
 
         In raw mode the input continues the transcript. Readline must draw the line itself, or editing would rub it out.
         """
         open_line = self._screen.open_line
-        prefix = harmless(raw_mode.prefix)
+        prefix = replace_control_codes(raw_mode.prefix)
         if len(open_line) < MAX_REDRAWN_CHARACTERS:
             print("\r", end="")
             text = open_line + prefix
@@ -200,20 +200,20 @@ class Session:
         fields = self._chat.environment.fields
         changed_name, _, words = argument.partition(" ")
         if changed_name:
-            settings.change(fields, changed_name, words.strip())
+            settings.set_field(fields, changed_name, words.strip())
         lines = [f"{name} {json.dumps(value, ensure_ascii=False)}" for name, value in fields.items()]
         self._screen.note("\n".join(lines) or "[every setting is the daemon's default]")
 
 
-def _wait_for_props(client: Client, screen: Screen) -> Json:
+def _wait_for_props(client: DaemonClient, screen: ChatScreen) -> Json:
     """The reply of /props. While the daemon answers 503, as it does when loading, it is asked again every second."""
     for attempt in range(MAX_LOADING_SECONDS):
         try:
-            return client.ask("/props")
+            return client.request_json("/props")
         except DaemonStatusError as error:
             if error.status != 503:
                 raise
             if attempt == 0:
                 screen.note(f"Waiting: {error}")
             time.sleep(1)
-    return client.ask("/props")
+    return client.request_json("/props")

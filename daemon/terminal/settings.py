@@ -35,7 +35,7 @@ def request_fields(defaults: RequestDefaults) -> Json:
     return fields
 
 
-def change(fields: Json, spelling: str, text: str) -> None:
+def set_field(fields: Json, spelling: str, text: str) -> None:
     """Set a field, for `/set`. The text is JSON, or else a string. An empty one restores the daemon's default."""
     model, name = _find_field(spelling.lstrip("-").replace("-", "_"))
     if not text:

@@ -12,7 +12,7 @@ MAX_TRUNCATIONS = 16  # in one answer, so that a model which never ends is ended
 
 
 @dataclass(frozen=True, slots=True)
-class Script:
+class RawModeOptions:
     """The flags of raw mode, which are llama-cli's."""
 
     prompt: str = ""  # the opening text
@@ -41,7 +41,7 @@ class Transcript:
     Its lists are replaced and never changed in place, so undo points can share them.
     """
 
-    def __init__(self, environment: ChatEnvironment, options: Script) -> None:
+    def __init__(self, environment: ChatEnvironment, options: RawModeOptions) -> None:
         self.environment = environment
         self._options = options
         self._whole_opening = environment.client.tokenize(options.prompt, add_special=True)

@@ -27,7 +27,7 @@ struct cache {
     enum format keys, values;  // F16 or Q8_0
 };
 
-// One step's tokens and page tables. `Batch` in kernels/backend.py describes the fields.
+// One step's tokens and page tables. `ForwardBatch` in kernels/batch.py describes the fields.
 struct batch {
     const int32_t *sequences, *tokens, *positions, *owners, *output_rows, *starts, *pages;
     int max_pages;

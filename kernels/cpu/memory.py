@@ -27,7 +27,7 @@ def huge_page_bytes() -> int:
         return _USUAL_HUGE_PAGE_BYTES
 
 
-def untouched(size_bytes: int) -> NDArray[np.uint8]:
+def allocate_lazily(size_bytes: int) -> NDArray[np.uint8]:
     """Allocate bytes that may be written only in part, as a KV cache or a buffer of activations is."""
     page_bytes = huge_page_bytes()
     if page_bytes > _USUAL_HUGE_PAGE_BYTES:
@@ -37,14 +37,14 @@ def untouched(size_bytes: int) -> NDArray[np.uint8]:
     return _mapped(size_bytes, "MADV_NORMAL")
 
 
-class Arena:
+class WeightArena:
     """Allocates a model's weights end to end, so that small matrices share huge pages and are read as one stream."""
 
     def __init__(self) -> None:
         self._free: NDArray[np.uint8] = np.empty(0, np.uint8)  # the rest of the newest block
         self._allocated_bytes = 0
 
-    def take(self, size_bytes: int) -> NDArray[np.uint8]:
+    def allocate(self, size_bytes: int) -> NDArray[np.uint8]:
         """Allocate bytes, all of which the caller will write."""
         if size_bytes > len(self._free):
             self._free = self._new_block(max(size_bytes, _ARENA_BLOCK_BYTES))

@@ -15,14 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.kernels.backend import Activation
-from treadle.kernels.batch import Batch
+from treadle.kernels.batch import ForwardBatch
 from treadle.kernels.codebooks import CODEBOOK_FORMATS, codebook
 from treadle.kernels.cuda import layouts
 from treadle.kernels.cuda.attention.tasks import list_attention_tasks
 from treadle.kernels.cuda.layouts import PANEL_COLUMNS, STRIP_ROWS, divide_up
 from treadle.kernels.cuda.matmul.experts import ExpertsLauncher
 from treadle.kernels.cuda.matmul.multiply import DeviceRows, Epilogue, MatmulLauncher
-from treadle.kernels.cuda.runtime.device import Device
+from treadle.kernels.cuda.runtime.device import CudaDevice
 from treadle.kernels.cuda.runtime.launcher import ELEMENTWISE_THREADS, CudaKernel
 from treadle.kernels.cuda.runtime.memory import DeviceArray
 from treadle.kernels.cuda.runtime.recorded_step import FEWEST_GRAPH_ROWS, RecordedStep
@@ -36,7 +36,17 @@ from treadle.kernels.cuda.runtime.step_inputs import (
 from treadle.kernels.cuda.runtime.variants import ROW_KERNELS, attention_variant, matmul_variant
 from treadle.kernels.cuda.sampling.logits import CudaLogits
 from treadle.kernels.rope import Rope
-from treadle.kernels.tensors import Bias, Buffer, Cache, Experts, Floats, Ints, Matrix, Norm, Rows
+from treadle.kernels.tensors import (
+    Bias,
+    DeviceBuffer,
+    ExpertWeights,
+    Floats,
+    Ints,
+    LayerKvCache,
+    RmsNorm,
+    RowCount,
+    WeightMatrix,
+)
 
 _ATTENTION_WARPS = 4  # in a block of `attend`, where a warp takes a task, and of `rope_store`, where it takes a head
 # These kernels loop over whatever their grids do not cover.
@@ -63,7 +73,7 @@ class CudaBackend(CudaLogits):
     warm_up_rows = FEWEST_GRAPH_ROWS
     fused_top_k = None
 
-    def __init__(self, gpu: Device, planned_bytes: int = 0) -> None:
+    def __init__(self, gpu: CudaDevice, planned_bytes: int = 0) -> None:
         super().__init__(gpu, planned_bytes)
         self._recording_step: RecordedStep | None = None
         self._step_inputs: dict[Hashable, StepInput] = {}  # by what each is worked out from
@@ -75,7 +85,7 @@ class CudaBackend(CudaLogits):
     def close(self) -> None:
         self.gpu.close()
 
-    def matrix(self, format: str, shape: tuple[int, int], blocks: NDArray[np.uint8]) -> Matrix:
+    def matrix(self, format: str, shape: tuple[int, int], blocks: NDArray[np.uint8]) -> WeightMatrix:
         layout = layouts.WEIGHT_LAYOUTS[format]
         rows, columns = shape
         row_bytes = columns // layout.block_columns * layout.block_bytes
@@ -94,25 +104,27 @@ class CudaBackend(CudaLogits):
             grid = divide_up(count, STRIP_ROWS), divide_up(columns, PANEL_COLUMNS)
             out = packed.after(layouts.matrix_bytes(format, first_row, columns))
             pack(grid, out, staged, count, columns)
-        return Matrix(format, rows, columns, packed)
+        return WeightMatrix(format, rows, columns, packed)
 
-    def norm(self, weights: Floats, epsilon: float) -> Norm:
-        return Norm(epsilon, self.memory.copy_of(np.ascontiguousarray(weights, np.float32)))
+    def norm(self, weights: Floats, epsilon: float) -> RmsNorm:
+        return RmsNorm(epsilon, self.memory.copy_of(np.ascontiguousarray(weights, np.float32)))
 
     def bias(self, values: Floats) -> Bias:
         return Bias(self.memory.copy_of(np.ascontiguousarray(values, np.float32)))
 
-    def cache(self, pages: int, kv_heads: int, head_dim: int, key_type: str = "f16", value_type: str = "f16") -> Cache:
+    def cache(
+        self, pages: int, kv_heads: int, head_dim: int, key_type: str = "f16", value_type: str = "f16"
+    ) -> LayerKvCache:
         size_bytes = pages * layouts.page_bytes(kv_heads, head_dim, key_type, value_type)
-        return Cache(kv_heads, head_dim, key_type, value_type, self.memory.zeros(size_bytes, np.uint8))
+        return LayerKvCache(kv_heads, head_dim, key_type, value_type, self.memory.zeros(size_bytes, np.uint8))
 
-    def buffer(self, rows: Rows, width: int) -> Buffer:
-        return Buffer(rows, width, self.memory.zeros(rows.capacity * width, np.float32))
+    def buffer(self, rows: RowCount, width: int) -> DeviceBuffer:
+        return DeviceBuffer(rows, width, self.memory.zeros(rows.capacity * width, np.float32))
 
-    def write(self, buffer: Buffer, values: Floats) -> None:
+    def write(self, buffer: DeviceBuffer, values: Floats) -> None:
         self.memory.write(buffer.data, np.ascontiguousarray(values))
 
-    def read(self, buffer: Buffer) -> Floats:
+    def read(self, buffer: DeviceBuffer) -> Floats:
         values = np.empty((buffer.rows.count, buffer.width), np.float32)
         self.memory.read(values, buffer.data)
         return values
@@ -122,7 +134,7 @@ class CudaBackend(CudaLogits):
             operations()
         return step.run
 
-    def embed(self, out: Buffer, table: Matrix, batch: Batch, scale: float = 1.0) -> None:
+    def embed(self, out: DeviceBuffer, table: WeightMatrix, batch: ForwardBatch, scale: float = 1.0) -> None:
         kernel = self._kernels[matmul_variant(table.format)]["embed"]
         with self._operation() as step:
             arguments = (
@@ -138,10 +150,10 @@ class CudaBackend(CudaLogits):
 
     def project(
         self,
-        out: Buffer,
-        x: Buffer,
-        matrices: Sequence[Matrix],
-        norm: Norm | None = None,
+        out: DeviceBuffer,
+        x: DeviceBuffer,
+        matrices: Sequence[WeightMatrix],
+        norm: RmsNorm | None = None,
         add: bool = False,
         bias: Bias | None = None,
         cap: float = 0.0,
@@ -157,11 +169,11 @@ class CudaBackend(CudaLogits):
 
     def project_gated(
         self,
-        out: Buffer,
-        x: Buffer,
-        gate: Matrix,
-        up: Matrix,
-        norm: Norm | None = None,
+        out: DeviceBuffer,
+        x: DeviceBuffer,
+        gate: WeightMatrix,
+        up: WeightMatrix,
+        norm: RmsNorm | None = None,
         activation: Activation = "silu",
     ) -> None:
         with self._operation() as step:
@@ -170,13 +182,13 @@ class CudaBackend(CudaLogits):
                 self._prepare(step, up.format, x, norm)
             self._multiply(step, out, 0, [up], activation)
 
-    def add_normed(self, out: Buffer, x: Buffer, norm: Norm) -> None:
+    def add_normed(self, out: DeviceBuffer, x: DeviceBuffer, norm: RmsNorm) -> None:
         kernel = self._kernels[ROW_KERNELS]["add_normed"]
         with self._operation() as step:
             arguments = out.data, self._row_count(out.rows), out.width, x.data, norm.data, norm.epsilon
             step.add_launch(out.rows, lambda rows: kernel((rows,), *arguments))
 
-    def add_experts(self, x: Buffer, experts: Experts, norm: Norm) -> None:
+    def add_experts(self, x: DeviceBuffer, experts: ExpertWeights, norm: RmsNorm) -> None:
         with self._operation() as step:
             launcher = ExpertsLauncher(
                 self._kernels, self._codebooks, self._device_rows(x), x.rows.capacity, experts, norm
@@ -185,7 +197,12 @@ class CudaBackend(CudaLogits):
             step.add_launch(x.rows, lambda rows: launcher.launch(self._scratch, rows))
 
     def rope_store(
-        self, qkv: Buffer, cache: Cache, rope: Rope, batch: Batch, norms: tuple[Norm, Norm] | None = None
+        self,
+        qkv: DeviceBuffer,
+        cache: LayerKvCache,
+        rope: Rope,
+        batch: ForwardBatch,
+        norms: tuple[RmsNorm, RmsNorm] | None = None,
     ) -> None:
         kernel = self._attention_kernels(cache)["rope_store"]
         qkv_heads = qkv.width // cache.head_dim
@@ -205,18 +222,18 @@ class CudaBackend(CudaLogits):
                 query_norm.epsilon if query_norm else 0.0,
                 device_rope.table,
                 len(rope.frequencies),
-                int(rope.halves),
+                int(rope.is_neox_style),
                 device_rope.streams,
-                self._batch_field(batch, batch.streams),
+                self._batch_field(batch, batch.mrope_positions),
                 batch.rows.capacity,
                 cache.data,
                 self._batch_field(batch, batch.positions),
-                self._batch_field(batch, batch.owners),
-                self._batch_field(batch, batch.pages),
+                self._batch_field(batch, batch.sequence_indices),
+                self._batch_field(batch, batch.page_tables),
             )
             step.add_launch(qkv.rows, lambda rows: kernel((rows, head_blocks), *arguments))
 
-    def fetch(self, qkv: Buffer, cache: Cache, source: Batch) -> None:
+    def fetch(self, qkv: DeviceBuffer, cache: LayerKvCache, source: ForwardBatch) -> None:
         kernel = self._attention_kernels(cache)["fetch"]
         threads = layouts.padded_head_dim(cache.head_dim)
         with self._operation() as step:
@@ -227,18 +244,25 @@ class CudaBackend(CudaLogits):
                 cache.head_dim,
                 cache.data,
                 self._batch_field(source, source.positions),
-                self._batch_field(source, source.owners),
-                self._batch_field(source, source.pages),
+                self._batch_field(source, source.sequence_indices),
+                self._batch_field(source, source.page_tables),
             )
             step.add_launch(qkv.rows, lambda rows: kernel((rows, cache.kv_heads), *arguments, threads=threads))
 
     def attend(
-        self, out: Buffer, qkv: Buffer, cache: Cache, scale: float, batch: Batch, window: int = 0, cap: float = 0.0
+        self,
+        out: DeviceBuffer,
+        qkv: DeviceBuffer,
+        cache: LayerKvCache,
+        scale: float,
+        batch: ForwardBatch,
+        window: int = 0,
+        cap: float = 0.0,
     ) -> None:
         kernels = self._attention_kernels(cache)
         group_size = out.width // cache.head_dim // cache.kv_heads  # the query heads that share a KV head
         tiles_per_row = divide_up(group_size, layouts.TILE_QUERIES)
-        split_tasks = layouts.max_split_tasks(*batch.pages.shape)
+        split_tasks = layouts.max_split_tasks(*batch.page_tables.shape)
         merge_grid = min(split_tasks, _MAX_MERGE_TASK_BLOCKS), cache.kv_heads, min(group_size, _MAX_MERGE_QUERY_BLOCKS)
         merge_threads = layouts.padded_head_dim(cache.head_dim)
 
@@ -249,14 +273,16 @@ class CudaBackend(CudaLogits):
         settings = group_size, cache.head_dim, log2_scale, window_tokens
 
         with self._operation() as step:
-            self._reserve_scratch(layouts.parts_bytes(cache.kv_heads, cache.head_dim, *batch.pages.shape))
+            self._reserve_scratch(
+                layouts.attention_scratch_bytes(cache.kv_heads, cache.head_dim, *batch.page_tables.shape)
+            )
             task_list = self._step_input(
                 (batch, group_size),
-                layouts.work_ints(group_size, batch.rows.capacity, *batch.pages.shape),
+                layouts.attention_task_list_ints(group_size, batch.rows.capacity, *batch.page_tables.shape),
                 lambda ints: list_attention_tasks(ints, batch, group_size),
             )
             positions = self._batch_field(batch, batch.positions)
-            page_tables = self._batch_field(batch, batch.pages)
+            page_tables = self._batch_field(batch, batch.page_tables)
 
             def launch(rows: int) -> None:
                 partials = self._scratch.viewed_as(np.float32)
@@ -280,7 +306,7 @@ class CudaBackend(CudaLogits):
 
             step.add_launch(out.rows, launch)
 
-    def gather(self, out: Buffer, x: Buffer, batch: Batch) -> None:
+    def gather(self, out: DeviceBuffer, x: DeviceBuffer, batch: ForwardBatch) -> None:
         kernel = self._kernels[ROW_KERNELS]["gather"]
         with self._operation() as step:
             row_count = self._row_count(out.rows)
@@ -289,19 +315,19 @@ class CudaBackend(CudaLogits):
                 out.rows, lambda rows: kernel((rows, divide_up(out.width, ELEMENTWISE_THREADS)), *arguments)
             )
 
-    def _prepare(self, step: RecordedStep, format: str, x: Buffer, norm: Norm | None) -> None:
+    def _prepare(self, step: RecordedStep, format: str, x: DeviceBuffer, norm: RmsNorm | None) -> None:
         """Norm `x` into the scratch space, in the form that weights of `format` multiply."""
         matmul = self._matmul(format)
         x_rows = self._device_rows(x)
-        self._reserve_scratch(layouts.inputs_bytes(format, x.rows.capacity, x.width))
+        self._reserve_scratch(layouts.matmul_scratch_bytes(format, x.rows.capacity, x.width))
         step.add_launch(x.rows, lambda rows: matmul.prepare(self._scratch, rows, x_rows, norm))
 
     def _multiply(
         self,
         step: RecordedStep,
-        out: Buffer,
+        out: DeviceBuffer,
         column: int,
-        matrices: list[Matrix],
+        matrices: list[WeightMatrix],
         epilogue: Epilogue,
         bias: Bias | None = None,
         cap: float = 0.0,
@@ -317,17 +343,17 @@ class CudaBackend(CudaLogits):
     def _matmul(self, format: str) -> MatmulLauncher:
         return MatmulLauncher(self._kernels, format, self._codebooks.get(format))
 
-    def _device_rows(self, buffer: Buffer, column: int = 0) -> DeviceRows:
+    def _device_rows(self, buffer: DeviceBuffer, column: int = 0) -> DeviceRows:
         return DeviceRows(buffer.data.after(column), buffer.width, self._row_count(buffer.rows))
 
     def _device_rope(self, rope: Rope) -> _DeviceRope:
         """Upload a `Rope`'s arrays, once for all the layers that share it."""
         if rope not in self._ropes:
-            streams = None if rope.streams is None else self.memory.copy_of(rope.streams)
+            streams = None if rope.mrope_axes is None else self.memory.copy_of(rope.mrope_axes)
             self._ropes[rope] = _DeviceRope(self.memory.copy_of(rope.table), streams)
         return self._ropes[rope]
 
-    def _attention_kernels(self, cache: Cache) -> dict[str, CudaKernel]:
+    def _attention_kernels(self, cache: LayerKvCache) -> dict[str, CudaKernel]:
         return self._kernels[attention_variant(cache.head_dim, cache.key_type, cache.value_type)]
 
     @contextmanager
@@ -364,12 +390,12 @@ class CudaBackend(CudaLogits):
             self._recording_step.add_input(step_input)
         return step_input.array
 
-    def _batch_field(self, batch: Batch, field: Ints) -> DeviceArray:
+    def _batch_field(self, batch: ForwardBatch, field: Ints) -> DeviceArray:
         """Return the device's copy of one of a batch's arrays."""
         size = batch.data.size + 1  # with the length of the page tables
         device_batch = self._step_input(batch, size, partial(write_batch, batch))
         return locate_batch_field(device_batch, batch, field)
 
-    def _row_count(self, rows: Rows) -> DeviceArray:
+    def _row_count(self, rows: RowCount) -> DeviceArray:
         """Return the device's copy of `rows.count`, as int32 [1]."""
         return self._step_input(rows, 1, partial(write_row_count, rows))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from treadle.kernels.batch import PAGE_TOKENS
 from treadle.kernels.codebooks import CODEBOOK_FORMATS, codebook
-from treadle.kernels.tensors import CACHE_TYPES
+from treadle.kernels.tensors import KV_CACHE_TYPES
 
 ALIGNMENT_BYTES = 256  # of every array
 STAGING_BYTES = 16 << 20  # of the buffer through which weights and the sampler's arrays pass
@@ -99,7 +99,7 @@ def codebook_bytes(format: str) -> int:
     return codebook(format).nbytes if format in CODEBOOK_FORMATS else 0
 
 
-def inputs_bytes(format: str, rows: int, columns: int) -> int:
+def matmul_scratch_bytes(format: str, rows: int, columns: int) -> int:
     """The scratch space of a matmul: its activations [rows, columns], prepared for weights of `format`."""
     tile_bytes = _FLOAT_INPUTS_BYTES if WEIGHT_LAYOUTS[format].is_float else _QUANTISED_INPUTS_BYTES
     return divide_up(rows, TILE_ROWS) * divide_up(columns, PANEL_COLUMNS) * tile_bytes
@@ -134,10 +134,10 @@ def expert_scratch_sizes(
     tiles = max_expert_runs(assignments, experts, TILE_ROWS)
     sorted_rows = tiles * TILE_ROWS
     largest_inputs_bytes = max(
-        inputs_bytes(router_format, rows, width),
-        inputs_bytes(gate_format, sorted_rows, width),
-        inputs_bytes(up_format, sorted_rows, width),
-        inputs_bytes(down_format, sorted_rows, inner_width),
+        matmul_scratch_bytes(router_format, rows, width),
+        matmul_scratch_bytes(gate_format, sorted_rows, width),
+        matmul_scratch_bytes(up_format, sorted_rows, width),
+        matmul_scratch_bytes(down_format, sorted_rows, inner_width),
     )
     output_floats = max(rows * experts, sorted_rows * max(width, inner_width))
     return ExpertScratchSizes(
@@ -150,7 +150,9 @@ def expert_scratch_sizes(
     )
 
 
-def experts_bytes(formats: Sequence[str], rows: int, width: int, inner_width: int, experts: int, used: int) -> int:
+def experts_scratch_bytes(
+    formats: Sequence[str], rows: int, width: int, inner_width: int, experts: int, used: int
+) -> int:
     """The whole scratch space of `add_experts`."""
     return sum(expert_scratch_sizes(formats, rows, width, inner_width, experts, used))
 
@@ -163,7 +165,7 @@ def padded_head_dim(head_dim: int) -> int:
 def page_bytes(kv_heads: int, head_dim: int, key_type: str, value_type: str) -> int:
     """The size of one page of one layer's KV cache."""
     blocks_of_32 = kv_heads * PAGE_TOKENS * padded_head_dim(head_dim) // 32
-    return blocks_of_32 * (CACHE_TYPES[key_type] + CACHE_TYPES[value_type])
+    return blocks_of_32 * (KV_CACHE_TYPES[key_type] + KV_CACHE_TYPES[value_type])
 
 
 def max_split_tasks(max_sequences: int, max_pages: int) -> int:
@@ -172,13 +174,13 @@ def max_split_tasks(max_sequences: int, max_pages: int) -> int:
     return min(MAX_SPLIT_TASKS, max_sequences * splits_per_sequence)
 
 
-def parts_bytes(kv_heads: int, head_dim: int, max_sequences: int, max_pages: int) -> int:
+def attention_scratch_bytes(kv_heads: int, head_dim: int, max_sequences: int, max_pages: int) -> int:
     """The scratch space of attention: the partial results of the tasks that take a single split."""
     partial_floats = padded_head_dim(head_dim) + 2  # an output, and its softmax's maximum and sum
     return max_split_tasks(max_sequences, max_pages) * kv_heads * TILE_QUERIES * partial_floats * WORD_BYTES
 
 
-def work_ints(group_size: int, max_tokens: int, max_sequences: int, max_pages: int) -> int:
+def attention_task_list_ints(group_size: int, max_tokens: int, max_sequences: int, max_pages: int) -> int:
     """The length of the list of attention's tasks, with its header. `group_size` query heads share a KV head."""
     max_tiles = max_tokens * group_size // TILE_QUERIES + max_sequences
     return TASK_INTS * (1 + max_tiles + max_split_tasks(max_sequences, max_pages))

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import typer
 import yaml
 
-from tests.support.command_lines import options_of
+from tests.support.command_lines import settings_of
 from treadle.daemon.cli.commands.cluster import cluster_commands
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -60,7 +60,7 @@ def serve_options(words, variables=()):
     for path in ("/etc/treadle/treadle.toml", "/etc/treadle.toml"):
         line = line.replace(path, shlex.quote(str(DEPLOY / "treadle.toml")))
     with patch.dict(os.environ):
-        return options_of(line, **{name: value for name, value in dict(variables).items() if "TREADLE_" in name})
+        return settings_of(line, **{name: value for name, value in dict(variables).items() if "TREADLE_" in name})
 
 
 def cluster_flags(words):

@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from tests.deploy.files import DEPLOY, ROOT, STOP_MARGIN_SECONDS, call, cluster_flags, image, load, serve_options
-from treadle.daemon.cluster import isolation as taming
+from treadle.daemon.cluster import isolation
 from treadle.daemon.cluster.nodes import ray_node, tls
 from treadle.daemon.cluster.nodes.addresses import SERVICE_PORTS
 
@@ -171,9 +171,9 @@ def test_the_launchers_nodes_are_tamed_like_our_own():
         program, *words = shlex.split(config[f"{role}_start_ray_commands"][-2])
         assert (program, words[1]) == ("treadle", "certify")
         folder = str(cluster_flags(words)["folder"]).replace("~", "$HOME")
-        assert all(given[variable] == f'"{folder}/{name}"' for variable, name in tls.FILE_NAMES.items())
-    given = {name: value for name, value in given.items() if name not in tls.FILE_NAMES}
-    assert given.items() <= (taming.PRIVACY | taming.BEHAVIOUR | ray_node.DEFAULTS).items()
-    wanted = {"--disable-usage-stats", '--resources={"TPU":0}', f"--object-store-memory={taming.OBJECT_STORE_BYTES}"}
+        assert all(given[variable] == f'"{folder}/{name}"' for variable, name in tls.TLS_FILE_NAMES.items())
+    given = {name: value for name, value in given.items() if name not in tls.TLS_FILE_NAMES}
+    assert given.items() <= (isolation.PRIVACY_ENV | isolation.BEHAVIOUR_ENV | ray_node.DEFAULT_ENV).items()
+    wanted = {"--disable-usage-stats", '--resources={"TPU":0}', f"--object-store-memory={isolation.OBJECT_STORE_BYTES}"}
     for role in ("head", "worker"):
         assert wanted <= set(shlex.split(config[f"{role}_start_ray_commands"][-1]))

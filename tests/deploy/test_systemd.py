@@ -4,8 +4,8 @@ from collections import defaultdict
 import pytest
 
 from tests.deploy.files import DEPLOY, STOP_MARGIN_SECONDS, call, cluster_flags, serve_options
-from tests.support.command_lines import complaint_about
-from treadle.daemon.cluster.temp_folder import LONGEST_TEMP_PARENT_BYTES
+from tests.support.command_lines import refusal_of
+from treadle.daemon.cluster.temp_folder import MAX_TEMP_PARENT_BYTES
 
 pytestmark = pytest.mark.tier2
 
@@ -47,7 +47,7 @@ def test_a_stop_signals_only_the_daemon_and_waits_for_its_drain():
     assert (program, options.host, unit["KillMode"]) == (PROGRAM, "127.0.0.1", ["mixed"])
     assert int(unit["TimeoutStopSec"][0]) >= options.drain_seconds + STOP_MARGIN_SECONDS
     assert unit["RestartPreventExitStatus"] == ["2"]
-    assert complaint_about("--no-such-flag")  # which holds its exit status to 2
+    assert refusal_of("--no-such-flag")  # which holds its exit status to 2
 
 
 @pytest.mark.parametrize("role", ["start", "join 10.0.0.1:6379 --no-workers"])
@@ -66,4 +66,4 @@ def test_a_daemon_on_a_node_shares_its_user_record_and_sockets():
     shared = f"/var/lib/{daemon['StateDirectory'][0]}"
     assert variables(daemon)["XDG_STATE_HOME"] == variables(node)["XDG_STATE_HOME"] == shared
     assert variables(node)["TMPDIR"] == shared
-    assert len(shared) <= LONGEST_TEMP_PARENT_BYTES
+    assert len(shared) <= MAX_TEMP_PARENT_BYTES

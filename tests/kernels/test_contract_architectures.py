@@ -9,8 +9,8 @@ from tests.kernels.devices import HALF_ERROR, open_named, rounds_to_half
 from tests.kernels.test_contract_attention import attention, largest_error, mean_error, random_qkv
 from tests.support.buffers import filled, floats
 from tests.support.weights import exact_in_int8, random_blocks
-from treadle.kernels.batch import Batch
-from treadle.kernels.tensors import Experts, Rows
+from treadle.kernels.batch import ForwardBatch
+from treadle.kernels.tensors import ExpertWeights, RowCount
 
 
 def matrix(backend, seed, format, rows, columns):
@@ -18,7 +18,7 @@ def matrix(backend, seed, format, rows, columns):
 
 
 def test_an_embedding_is_scaled(backend, reference):
-    batch = Batch(5, 1, 1, 1)
+    batch = ForwardBatch(5, 1, 1, 1)
     batch.add([3, 0, 19], 0, [0], outputs=0)
     plain, scaled = reference.buffer(batch.rows, 96), backend.buffer(batch.rows, 96)
     reference.embed(plain, matrix(reference, 0, "Q8_0", 20, 96), batch)
@@ -92,7 +92,7 @@ def mixture(backend, formats, count, used, width, inner, router=None):
     rng = np.random.default_rng(7)
     # Few enough digits for float16, and scores far enough apart that no backend's rounding changes a choice.
     router = floats(rng.integers(-8, 9, (count, width)) / 16 if router is None else router)
-    experts = Experts(
+    experts = ExpertWeights(
         backend.matrix("F32", router.shape, router.view(np.uint8).ravel()),
         matrix(backend, 1, gate, count * inner, width),
         matrix(backend, 2, up, count * inner, width),
@@ -144,7 +144,7 @@ def test_the_lower_expert_wins_a_tie_and_nan_stays_in_its_row(backend, reference
 def test_a_rows_experts_give_the_same_bits_alone_in_a_batch_and_recorded(backend, format):
     x, run = floats(np.random.default_rng(0).standard_normal((140, 64))), mixture(backend, [format] * 3, 3, 2, 64, 32)
     together = run(x)
-    rows = Rows(140)
+    rows = RowCount(140)
     buffer = backend.buffer(rows, 64)
     step = backend.record(lambda: backend.add_experts(buffer, *run.parts))
     for first, end in [(0, 1), (139, 140), (5, 5), (20, 25), (100, 133)]:

@@ -7,7 +7,7 @@ import pytest
 
 from tests.kernels.devices import HALF_ERROR, open_named, rounds_to_half
 from tests.support.buffers import filled
-from treadle.kernels.batch import Batch, pages_for
+from treadle.kernels.batch import ForwardBatch, pages_for
 from treadle.kernels.rope import Rope
 
 SHAPES = [(9, 3, 64), (4, 4, 16), (7, 1, 40), (10, 2, 6), (50, 1, 8), (2, 1, 256)]  # heads, KV heads, head size
@@ -23,7 +23,7 @@ def attention(backend, shape, sequences, steps, seed=0, types=("f16", "f16"), **
     needs = [pages_for(len(sequence)) for sequence in sequences]
     tables = np.split(np.random.default_rng(seed).permutation(sum(needs)), np.cumsum(needs))
     cache, rope = backend.cache(sum(needs), kv_heads, head_dim, *types), rope_for(head_dim)
-    batch = Batch(16 * sum(needs), len(sequences), sum(needs), 1)
+    batch = ForwardBatch(16 * sum(needs), len(sequences), sum(needs), 1)
     batch.add([0] * 16 * sum(needs), 0, range(sum(needs)), outputs=0)
     dirt = np.full((16 * sum(needs), sequences[0].shape[1]), np.nan)
     backend.rope_store(filled(backend, dirt, batch.rows), cache, rope_for(2, len(dirt)), batch)
@@ -114,7 +114,7 @@ def test_values_beyond_float16_and_huge_scores_stay_finite(backend, reference):
 @pytest.mark.parametrize("rotated", [64, 20])
 @pytest.mark.parametrize("position", [0, 250, 131_060])
 def test_rope_holds_float32s_precision_at_any_position(backend, reference, position, rotated):
-    batch, [rows] = Batch(12, 1, 8192, 1), random_qkv((3, 1, 64), 12)
+    batch, [rows] = ForwardBatch(12, 1, 8192, 1), random_qkv((3, 1, 64), 12)
     batch.add([0] * 12, position, np.arange(8192) % 2, outputs=0)
     results = []
     for implementation in (backend, reference):
@@ -125,7 +125,7 @@ def test_rope_holds_float32s_precision_at_any_position(backend, reference, posit
 
 
 def test_each_head_of_q_and_k_is_normed_before_it_is_rotated(backend, reference):
-    batch, [rows] = Batch(20, 1, 2, 1), random_qkv((4, 2, 40), 20)
+    batch, [rows] = ForwardBatch(20, 1, 2, 1), random_qkv((4, 2, 40), 20)
     batch.add([0] * 20, 0, [1, 0], outputs=0)
     weights, results = np.random.default_rng(0).uniform(0.5, 1.5, (2, 40)).astype(np.float32), []
     for implementation in (backend, reference):

@@ -9,12 +9,12 @@ import pytest
 from tests.kernels.devices import HALF_ERROR, rounds_to_half, wanted_devices
 from tests.support.buffers import filled
 from tests.support.weights import block_columns, exact_in_int8, random_blocks
-from treadle.kernels.batch import Batch
+from treadle.kernels.batch import ForwardBatch
 from treadle.kernels.codebooks import codebook
 from treadle.kernels.cuda import layouts
-from treadle.kernels.tensors import FORMATS, Rows
+from treadle.kernels.tensors import WEIGHT_FORMATS, RowCount
 
-every_format = pytest.mark.parametrize("format", FORMATS)
+every_format = pytest.mark.parametrize("format", WEIGHT_FORMATS)
 
 
 def ragged_columns(format):
@@ -60,7 +60,7 @@ def test_a_matrix_takes_within_two_percent_of_its_bytes_in_a_file(device, format
 def test_an_embedding_is_the_dequantised_row(backend, reference, format):
     columns = ragged_columns(format)
     blocks = random_blocks(np.random.default_rng(0), format, 37, columns)
-    batch = Batch(40, 1, 3, 1)
+    batch = ForwardBatch(40, 1, 3, 1)
     batch.add(range(36, -1, -1), 0, [0, 1, 2], outputs=0)
     results = []
     for implementation in (backend, reference):
@@ -90,7 +90,7 @@ def test_the_largest_weights_and_activations_do_not_overflow(backend, reference,
     np.testing.assert_allclose(project(backend, weights, x), expected, atol=1e-5 * (1 + np.abs(expected).max()))
 
 
-@pytest.mark.parametrize("format", [format for format in FORMATS if format.endswith("_K")])
+@pytest.mark.parametrize("format", [format for format in WEIGHT_FORMATS if format.endswith("_K")])
 @pytest.mark.parametrize("byte", [0x00, 0xFF])
 def test_sums_at_the_edge_of_16_bits_are_exact_anywhere_in_a_batch(backend, reference, format, byte):
     rng, rows = np.random.default_rng(8), []
@@ -110,7 +110,7 @@ def test_sums_at_the_edge_of_16_bits_are_exact_anywhere_in_a_batch(backend, refe
     np.testing.assert_allclose(project(backend, weights, x), expected, atol=1e-5 * (1 + np.abs(expected).max()))
 
 
-@pytest.mark.parametrize("format", [format for format in FORMATS if format.startswith(("IQ2", "IQ3"))])
+@pytest.mark.parametrize("format", [format for format in WEIGHT_FORMATS if format.startswith(("IQ2", "IQ3"))])
 def test_a_codebooks_sums_are_exact_on_both_sides_of_16_bits(backend, reference, format):
     rng, levels = np.random.default_rng(9), codebook(format)
     blocks = random_blocks(rng, format, 32, 256).reshape(32, -1)
@@ -124,7 +124,7 @@ def test_a_codebooks_sums_are_exact_on_both_sides_of_16_bits(backend, reference,
     np.testing.assert_allclose(got, expected, atol=1e-5 * (1 + np.abs(expected).max()))
 
 
-@pytest.mark.parametrize("format", [format for format in FORMATS if format == "MXFP4"])
+@pytest.mark.parametrize("format", [format for format in WEIGHT_FORMATS if format == "MXFP4"])
 @pytest.mark.parametrize("rows", [1, 9])
 def test_scales_far_beyond_float16s_range_keep_their_value(backend, reference, format, rows):
     rng, exponents = np.random.default_rng(7), np.array([0, 1, 32, 60, 100, 127, 128, 150, 200, 235])
@@ -152,7 +152,7 @@ def test_a_normed_matmul_adds_to_its_output_within_int8s_error(backend, referenc
 @pytest.mark.parametrize(
     "formats",
     [("Q4_K", "Q4_K", "Q6_K"), ("F16", "Q8_0", "F32"), ("Q5_0", "Q4_0", "Q5_0"), ("BF16", "Q5_K")]
-    + [FORMATS[first : first + 3] for first in range(1, len(FORMATS) - 1, 2)],
+    + [WEIGHT_FORMATS[first : first + 3] for first in range(1, len(WEIGHT_FORMATS) - 1, 2)],
 )
 def test_matrices_of_different_formats_write_side_by_side(backend, reference, formats):
     rng = np.random.default_rng(2)
@@ -161,7 +161,7 @@ def test_matrices_of_different_formats_write_side_by_side(backend, reference, fo
     np.testing.assert_allclose(project(backend, weights, x), project(reference, weights, x), atol=tolerance)
 
 
-@pytest.mark.parametrize("formats", [*((format, format) for format in FORMATS), ("Q4_K", "Q8_0")])
+@pytest.mark.parametrize("formats", [*((format, format) for format in WEIGHT_FORMATS), ("Q4_K", "Q8_0")])
 def test_the_gated_matmul_applies_silu_even_to_huge_gates(backend, reference, formats):
     rng, columns = np.random.default_rng(3), ragged_columns(formats[0])
     weights, x = weights_of(rng, columns, *((format, 27) for format in formats)), exact_in_int8(rng, 11, columns)
@@ -192,7 +192,7 @@ def test_a_row_of_zeros_gives_zeros_and_nan_stays_in_its_row(backend, format):
 
 
 def test_a_recording_follows_the_row_count_and_the_buffers(backend, reference):
-    rng, rows = np.random.default_rng(6), Rows(12)
+    rng, rows = np.random.default_rng(6), RowCount(12)
     weights = weights_of(rng, 64, ("Q8_0", 16))
     matrix = backend.matrix("Q8_0", (16, 64), weights[0][2])
     x, out = backend.buffer(rows, 64), backend.buffer(rows, 16)
@@ -206,7 +206,7 @@ def test_a_recording_follows_the_row_count_and_the_buffers(backend, reference):
 
 
 def test_gather_takes_the_rows_that_need_logits(backend):
-    batch = Batch(9, 3, 1, 4)
+    batch = ForwardBatch(9, 3, 1, 4)
     for tokens, outputs in [(3, 1), (2, 0), (4, 2)]:
         batch.add([0] * tokens, 0, [0], outputs)
     x, out = np.arange(45).reshape(9, 5), backend.buffer(batch.outputs, 5)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.buffers import filled
-from treadle.kernels.batch import Batch
+from treadle.kernels.batch import ForwardBatch
 from treadle.workers.models.rope import RopeSettings
 
 HEAD, LAST = 64, 131_072
@@ -57,10 +57,10 @@ def rotated(head, positions, settings, mode, dims, sections, factors):
 
 
 def one_row_a_sequence():
-    batch = Batch(7, 7, LAST // 16 + 1, 1)
+    batch = ForwardBatch(7, 7, LAST // 16 + 1, 1)
     for page, position in enumerate(POSITIONS[0]):
         batch.add([0], position, [page] * (position // 16 + 1), outputs=0)
-    batch.streams[:] = POSITIONS
+    batch.mrope_positions[:] = POSITIONS
     return batch
 
 
@@ -71,7 +71,10 @@ def test_q_and_cached_k_rotate_as_the_formulas_say_and_the_inverse_undoes_it(
 ):
     rng, batch, settings = np.random.default_rng(0), one_row_a_sequence(), SCALINGS[scaling]
     factors = rng.uniform(1, 8, dims if mode == "vision" else dims // 2)
-    rope, rows = settings.rope(dims, LAST + 1, mode, sections, factors), rng.standard_normal((7, 3, HEAD), np.float32)
+    rope, rows = (
+        settings.build_rope(dims, LAST + 1, mode, sections, factors),
+        rng.standard_normal((7, 3, HEAD), np.float32),
+    )
     expected = np.array(
         [
             [rotated(head, positions, settings, mode, dims, sections, factors) for head in row[:2]]
@@ -88,14 +91,14 @@ def test_q_and_cached_k_rotate_as_the_formulas_say_and_the_inverse_undoes_it(
         np.testing.assert_array_equal(v, rows[:, 2].astype(np.float16))
 
         implementation.rope_store(qkv, cache, rope.inverse(), batch)
-        gains = np.where(np.arange(HEAD) < 2 * len(factors), rope.gain**2, 1)
+        gains = np.where(np.arange(HEAD) < 2 * len(factors), rope.mscale**2, 1)
         np.testing.assert_allclose(implementation.read(qkv)[:, :HEAD], rows[:, 0] * gains, atol=5e-6)
 
 
 def test_a_quantised_cache_reads_back_within_its_step(backend):
     batch, rows = one_row_a_sequence(), np.random.default_rng(0).uniform(-1, 1, (7, 6 * 40))
     qkv, cache = filled(backend, rows, batch.rows), backend.cache(7, 2, 40, "q8_0", "q8_0")
-    backend.rope_store(qkv, cache, RopeSettings(freq_scale=0).rope(40, LAST + 1), batch)
+    backend.rope_store(qkv, cache, RopeSettings(freq_scale=0).build_rope(40, LAST + 1), batch)
     out = filled(backend, np.zeros_like(rows), batch.rows)
     backend.fetch(out, cache, batch)
     np.testing.assert_allclose(backend.read(out), rows * (np.arange(240) >= 80), atol=0.6 / 127)

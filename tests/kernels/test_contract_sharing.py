@@ -10,7 +10,7 @@ from tests.kernels.devices import cpu_names, open_named
 from tests.kernels.test_contract_attention import largest_error, random_qkv, rope_for
 from tests.kernels.test_contract_logits import hard_rows
 from tests.support.buffers import filled, ints
-from treadle.kernels.batch import PAGE_TOKENS, Batch, pages_for
+from treadle.kernels.batch import PAGE_TOKENS, ForwardBatch, pages_for
 
 CPU_NAMES = cpu_names()
 
@@ -31,7 +31,10 @@ def attend_branches(backend, shape, branches, groups, types=("f16", "f16"), **op
     heads, kv_heads, head_dim = shape
     tables, pages = page_tables(branches)
     contents, *queries = random_qkv(shape, pages * PAGE_TOKENS, *(rows for *_, rows in branches))
-    cache, batch = backend.cache(pages, kv_heads, head_dim, *types), Batch(len(contents), len(branches), pages, 1)
+    cache, batch = (
+        backend.cache(pages, kv_heads, head_dim, *types),
+        ForwardBatch(len(contents), len(branches), pages, 1),
+    )
     batch.add([0] * len(contents), 0, range(pages), outputs=0)
     backend.rope_store(filled(backend, contents, batch.rows), cache, rope_for(2, len(contents)), batch)
     results = []

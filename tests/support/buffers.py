@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from treadle.kernels.tensors import Rows
+from treadle.kernels.tensors import RowCount
 
 
 def filled(backend, values, rows=None):
     values = np.asarray(values, np.float32)
-    buffer = backend.buffer(rows or Rows(len(values)), values.shape[1])
+    buffer = backend.buffer(rows or RowCount(len(values)), values.shape[1])
     backend.write(buffer, values)
     return buffer
 

@@ -27,11 +27,11 @@ SETTINGS = [
     {"stop": ["the QQQ", "e é"]},
     {"seed": None},  # The daemon's choice comes back with the answer.
 ]
-BLOWS = ("kill", "freeze", "pause", "drain")
+FAULTS = ("kill", "freeze", "pause", "drain")
 
 
 @dataclass
-class Outcome:
+class StreamOutcome:
     """What one stream's client saw."""
 
     answer: list = field(default_factory=list)  # its text, tokens and logprobs
@@ -41,12 +41,12 @@ class Outcome:
 
 
 @dataclass
-class Chaos:
+class ChaosRun:
     """A run's streams, the same requests undisturbed, and the faults that were injected."""
 
-    outcomes: list[Outcome]
-    expected: list[Outcome]
-    blows: list[tuple[float, str]]  # when, and what
+    outcomes: list[StreamOutcome]
+    expected: list[StreamOutcome]
+    faults: list[tuple[float, str]]  # when, and what
 
     @property
     def differing(self):
@@ -70,16 +70,16 @@ def bodies(count, seed, most_tokens):
 
 
 async def _stream(session, body):
-    outcome, text, tokens, logprobs, last = Outcome(), "", [], [], None
+    outcome, text, tokens, logprobs, last = StreamOutcome(), "", [], [], None
     async with session.post("/completion", json=body) as response:
         if response.status != 200:
-            return Outcome(error=await response.text())
+            return StreamOutcome(error=await response.text())
         async for line in response.content:
             if not line.startswith(b"data: {"):
                 continue
             event, now = json.loads(line[6:]), time.monotonic()
             if "error" in event:
-                return Outcome(error=event["error"]["message"])
+                return StreamOutcome(error=event["error"]["message"])
             pause_began = last or now
             outcome.pause = max(outcome.pause, (now - pause_began, pause_began))
             last = now
@@ -89,7 +89,7 @@ async def _stream(session, body):
                 return outcome
             tokens += event["tokens"]
             logprobs += event.get("completion_probabilities", [])
-    return Outcome(error="the stream broke off")
+    return StreamOutcome(error="the stream broke off")
 
 
 async def _streams(session, bodies, users):
@@ -140,7 +140,7 @@ async def run_chaos(server, bodies, kinds, seed=0, users=18, gap_seconds=(0.5, 2
             injecting.cancel()
         await asyncio.to_thread(eventually, lambda: all(worker["state"] == "ready" for worker in server.workers()))
         again = [body | {"seed": outcome.seed} for body, outcome in zip(bodies, outcomes, strict=True)]
-        return Chaos(outcomes, await _streams(session, again, users), faults)
+        return ChaosRun(outcomes, await _streams(session, again, users), faults)
 
 
 def is_leaking(server):

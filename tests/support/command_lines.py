@@ -19,7 +19,7 @@ def serve_command():
     return typer.main.get_command(app)
 
 
-def options_of(line="", **variables):
+def settings_of(line="", **variables):
     """The `ServeSettings` of a command line, with these variables set."""
     found = []
 
@@ -31,9 +31,9 @@ def options_of(line="", **variables):
     return found[0]
 
 
-def complaint_about(line="", **variables):
+def refusal_of(line="", **variables):
     """The message with which a command line is refused. Its exit status must be 2."""
     with pytest.raises(typer.TyperException) as caught:
-        options_of(line, **variables)
+        settings_of(line, **variables)
     assert caught.value.exit_code == 2
     return caught.value.format_message()

@@ -9,7 +9,7 @@ from treadle.kernels.cuda.layouts import HEAD_DIMS, WEIGHT_LAYOUTS
 from treadle.kernels.cuda.runtime import variants
 from treadle.kernels.cuda.runtime.memory import DeviceArena
 from treadle.kernels.cuda.runtime.sources import SOURCE_ROOT
-from treadle.kernels.tensors import CACHE_TYPES
+from treadle.kernels.tensors import KV_CACHE_TYPES
 
 _PLANNED_BYTES = 128 << 20  # more than nearly any test takes; the arena allocates singly beyond it
 
@@ -55,7 +55,7 @@ def every_variant():
     yield variants.EXPERT_KERNELS
     for format in WEIGHT_LAYOUTS:
         yield variants.matmul_variant(format)
-    for head_dim, key_type, value_type in product(HEAD_DIMS, CACHE_TYPES, CACHE_TYPES):
+    for head_dim, key_type, value_type in product(HEAD_DIMS, KV_CACHE_TYPES, KV_CACHE_TYPES):
         yield variants.attention_variant(head_dim, key_type, value_type)
     yield variants.LOGIT_EDIT_KERNELS
 

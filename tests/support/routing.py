@@ -18,7 +18,7 @@ class RouterHarness:
         self.router = Router(max_queue, outage_seconds=60, queue_seconds=600, clock=lambda: self.now, **more)
         self.events = defaultdict(list)
         for worker_id in range(workers):
-            self.router.join(worker_id, slots, POOL_TOKENS)
+            self.router.add_worker(worker_id, slots, POOL_TOKENS)
 
     def submit(self, id, prompt=(1,), max_tokens=10, **more):
         return self.router.submit(EngineRequest(id, prompt, max_tokens, **more), self.events[id].append)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from treadle.workers.config.pinning import Pinning
 from treadle.workers.files.gguf.model_file import FileStamp
 from treadle.workers.files.gguf.overrides import Overrides
-from treadle.workers.models.rope import RopeChoices
+from treadle.workers.models.rope import RopeOptions
 from treadle.workers.models.spec import ModelSpec
 
 GPU_RESERVE_BYTES = 500_000_000
@@ -47,7 +47,7 @@ class WorkerConfig:
 
     # The model and the engine.
     overrides: Overrides = ()  # of the file's metadata
-    rope: RopeChoices = field(default_factory=RopeChoices)
+    rope: RopeOptions = field(default_factory=RopeOptions)
     context_shift: bool = False
     speculation: bool = True
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from treadle.workers.text.chat.answer_parser import AnswerFormat
-from treadle.workers.text.chat.tool_formats import ID, ToolFormat
+from treadle.workers.text.chat.tool_formats import CALL_ID_PATTERN, ToolFormat
 
 _COMMON_LEXEMES = {
     "ANY": "/(?s:.*)/",
@@ -54,12 +54,14 @@ class _AnswerGrammarWriter:
         self._rules = dict(_COMMON_LEXEMES)
 
     def write(self, content_grammar: str) -> str:
-        tool_format = self._answer_format.format
-        has_tools = bool(self._answer_format.names)
+        tool_format = self._answer_format.tool_format
+        has_tools = bool(self._answer_format.tool_names)
         allows_free_text = not content_grammar and not self._calls.required
         alternatives = []
         if tool_format and has_tools:
-            alternatives += self._define_calls(tool_format, allows_bare=tool_format.bare and allows_free_text)
+            alternatives += self._define_calls(
+                tool_format, allows_bare=tool_format.is_marker_optional and allows_free_text
+            )
         if allows_free_text:
             assert tool_format
             alternatives += self._free_text(tool_format)
@@ -68,7 +70,7 @@ class _AnswerGrammarWriter:
             alternatives.append("content")
         if tool_format and has_tools and not allows_free_text:
             marker = self._text_or_token(tool_format.marker)
-            if tool_format.bare and not self._answer_format.constrained:
+            if tool_format.is_marker_optional and not self._answer_format.has_content_grammar:
                 marker += "?"
             alternatives.append(f"{marker} calls")
         self._rules["answer"] = " | ".join(alternatives)
@@ -77,13 +79,13 @@ class _AnswerGrammarWriter:
 
     def _reasoning(self, allows_free_text: bool) -> str:
         """The reasoning that comes before the answer proper, with those of its tags that the prompt does not hold."""
-        if self._answer_format.thinking == "never":
+        if self._answer_format.reasoning_start == "never":
             return ""
-        opening_tag, closing_tag = self._answer_format.tags
+        opening_tag, closing_tag = self._answer_format.reasoning_tags
         body = f"({self._text_through('REASONING', closing_tag)})"
         if not allows_free_text:
             body += r" /\n{1,2}/?"
-        if self._answer_format.thinking != "maybe":
+        if self._answer_format.reasoning_start != "maybe":
             return body
         gap = "GAP? " if allows_free_text else ""
         self._rules["OPENING"] = gap + _literal(opening_tag)
@@ -95,15 +97,15 @@ class _AnswerGrammarWriter:
     def _free_text(self, tool_format: ToolFormat) -> list[str]:
         """The alternatives that begin with free text: that alone, and that followed by calls."""
         competitors = []  # what an answer can begin with that is not free text
-        if self._answer_format.thinking == "maybe":
-            opening_tag, _ = self._answer_format.tags
+        if self._answer_format.reasoning_start == "maybe":
+            opening_tag, _ = self._answer_format.reasoning_tags
             competitors.append(_literal(opening_tag))
-        if tool_format.bare:
-            names = " | ".join(map(_literal, self._answer_format.names)) or '/[^"]+/'
+        if tool_format.is_marker_optional:
+            names = " | ".join(map(_literal, self._answer_format.tool_names)) or '/[^"]+/'
             competitors.append(self._bare_call_head(tool_format, f"({names})"))
         exclusion = f" & ~(WHITE ({' | '.join(competitors)}) ANY)" if competitors else ""
         through_marker = self._text_through("PROSE", tool_format.marker, exclusion)
-        if self._answer_format.names:
+        if self._answer_format.tool_names:
             return ["PROSE?", f"({through_marker}) calls"]
         return ["PROSE?"]
 
@@ -120,19 +122,21 @@ class _AnswerGrammarWriter:
         """Define `calls`, which follow the marker. Return the alternatives that are a bare call, with no marker."""
         heads = []
         bare_calls = []
-        for index, (name, arguments) in enumerate(zip(self._answer_format.names, self._calls.arguments, strict=True)):
+        for index, (name, arguments) in enumerate(
+            zip(self._answer_format.tool_names, self._calls.arguments, strict=True)
+        ):
             self._rules[f"arguments_{index}"] = arguments
-            heads.append(f"{self._any_spelling(tool_format.heads, _literal(name))} GAP? arguments_{index}")
+            heads.append(f"{self._any_spelling(tool_format.call_prefixes, _literal(name))} GAP? arguments_{index}")
             if allows_bare:
                 self._rules[f"BARE_{index}"] = self._bare_call_head(tool_format, _literal(name))
                 bare_calls.append(f"BARE_{index} GAP? arguments_{index} tail")
-        self._rules["tail"] = self._after_gap(*tool_format.tails)
+        self._rules["tail"] = self._after_gap(*tool_format.call_suffixes)
         self._rules["call"] = f"GAP? ({' | '.join(heads)}) tail"
         more_calls = ""
-        if tool_format.joint and self._calls.parallel:
-            more_calls = f"({self._after_gap(tool_format.joint)} call)*"
-        start = self._after_gap(tool_format.start)
-        end = self._after_gap(tool_format.end)
+        if tool_format.separator and self._calls.parallel:
+            more_calls = f"({self._after_gap(tool_format.separator)} call)*"
+        start = self._after_gap(tool_format.list_start)
+        end = self._after_gap(tool_format.list_end)
         self._rules["calls"] = f"{start} call {more_calls} {end}"
         return bare_calls
 
@@ -142,7 +146,7 @@ class _AnswerGrammarWriter:
         Its white space is unbounded, like that of the free text beside it. Counting it for every tool would exhaust
         the lexer.
         """
-        return f"WHITE {self._any_spelling(tool_format.heads, tool_name, in_lexeme=True)}"
+        return f"WHITE {self._any_spelling(tool_format.call_prefixes, tool_name, in_lexeme=True)}"
 
     def _after_gap(self, *spellings: str) -> str:
         """Optional white space and any of the spellings, or nothing if they are all empty."""
@@ -153,7 +157,7 @@ class _AnswerGrammarWriter:
 
         def word_expression(word: str) -> str:
             if word.strip('"') == "ID":
-                return f"/{word.replace('ID', ID)}/"
+                return f"/{word.replace('ID', CALL_ID_PATTERN)}/"
             if word.strip('"') == "NAME":
                 return word.replace('"', r' "\"" ').replace("NAME", tool_name)
             return _literal(word) if in_lexeme else self._text_or_token(word)

@@ -18,7 +18,7 @@ class _HeldToken(NamedTuple):
 _NOTHING_HELD = _HeldToken(0, b"", [])
 
 
-class PhraseGuard:
+class BannedPhraseMatcher:
     """Watches one answer for banned phrases, and says how many of its last tokens to hold back or to rewind.
 
     Tokens are held until the text ends in no start of a phrase at all. It would not do to release a token as soon as
@@ -33,7 +33,7 @@ class PhraseGuard:
         self._held_tokens: list[_HeldToken] = []
 
     @property
-    def held(self) -> int:
+    def num_held_tokens(self) -> int:
         """How many of the last tokens may yet turn out to be part of a phrase."""
         return len(self._held_tokens)
 
@@ -65,12 +65,12 @@ class PhraseGuard:
 
     def drop_last(self) -> None:
         """Forget the last token that is held."""
-        self._truncate(self.held - 1)
+        self._truncate(self.num_held_tokens - 1)
 
     def _rewind_to(self, start: int) -> int:
         """Forget the tokens of a phrase that begins at `start`. Return their number, with the one being pushed."""
         num_kept = bisect_right(self._held_tokens, start, key=lambda token: token.text_end)
-        num_rewound = self.held + 1 - num_kept
+        num_rewound = self.num_held_tokens + 1 - num_kept
         self._truncate(num_kept)
         return num_rewound
 

@@ -10,7 +10,7 @@ from treadle.workers.protocol.errors import InputError
 from treadle.workers.text.vocabulary import Vocabulary
 
 
-class Grammar:
+class GrammarMatcher:
     """A grammar's state in one answer, which says what tokens may come next. It is the sampler's `Constraint`."""
 
     def __init__(self, matcher: LLMatcher) -> None:
@@ -22,7 +22,7 @@ class Grammar:
             return ""
         return f"the grammar failed: {tidy_error(self._matcher.get_error())}"
 
-    def fill(self, allowed: Ints) -> None:
+    def fill_mask(self, allowed: Ints) -> None:
         self._matcher.unsafe_compute_mask_ptr(allowed.ctypes.data, allowed.nbytes)
         if self._matcher.is_error():
             allowed[:] = 0
@@ -34,22 +34,22 @@ class Grammar:
         self._matcher.rollback(count)
 
 
-class Grammars:
+class GrammarMatcherFactory:
     """Compiles grammars for one vocabulary. That takes no GIL, so another thread can do it while steps go on."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._tokenizer: LLTokenizer | None = None
-        if vocabulary.end_tokens:
+        if vocabulary.end_token_ids:
             wrapper = TokenizerWrapper(_GuidanceVocabulary(vocabulary))
-            self._tokenizer = LLTokenizer(wrapper, eos_token=sorted(vocabulary.end_tokens))
+            self._tokenizer = LLTokenizer(wrapper, eos_token=sorted(vocabulary.end_token_ids))
 
-    def compile(self, grammar: str, resume: Sequence[int], prefix: str = "") -> Grammar:
+    def compile(self, grammar: str, resume: Sequence[int], prefix: str = "") -> GrammarMatcher:
         """A matcher for the grammar, as it stands after the text `prefix` and then the tokens `resume`."""
         if not self._tokenizer:
             raise InputError("a grammar needs a model with an end token")
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
         matcher.consume_tokens([*self._tokenizer.greedy_tokenize(prefix), *resume])
-        compiled = Grammar(matcher)
+        compiled = GrammarMatcher(matcher)
         if compiled.error:
             raise InputError(compiled.error)
         return compiled
@@ -59,14 +59,14 @@ class _GuidanceVocabulary:
     """A vocabulary as llguidance asks for it. A token that adds no text is special, so no grammar's text matches it."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        end_tokens = vocabulary.end_tokens
+        end_tokens = vocabulary.end_token_ids
         pieces = vocabulary.pieces
         self.special_token_ids = [token for token, piece in enumerate(pieces) if not piece or token in end_tokens]
         self.tokens = list(pieces)
         for token in self.special_token_ids:
             self.tokens[token] = vocabulary.piece(token, True) or b"<%d>" % token
         self.eos_token_id = min(end_tokens)
-        self.bos_token_id = vocabulary.bos
+        self.bos_token_id = vocabulary.bos_id
         self._token_of_byte = {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1}
 
     def __call__(self, text: str | bytes) -> list[int]:

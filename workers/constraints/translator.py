@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-SCHEMA_START = "start: %json"  # how the Lark of a JSON schema begins
+SCHEMA_LARK_PREFIX = "start: %json"  # how the Lark of a JSON schema begins
 SCHEMA_KINDS = ("json_schema", "strict_json_schema")  # the kinds of `translate` whose source is a JSON schema
 # The white space between JSON's tokens. If it were unbounded, a small model could fill its whole answer with it.
 JSON_WHITE_SPACE = r"[\x20\x0A\x0D\x09]{1,24}"
@@ -44,7 +44,7 @@ def schema_rule(schema: dict[str, Any], lenient: bool = False, strict: bool = Fa
     return f"%json {json.dumps({**schema, 'x-guidance': options})}"
 
 
-def finished(lark: str) -> str:
+def grammar_from_lark(lark: str) -> str:
     """`EngineRequest.grammar` for a grammar in Lark, which is not checked."""
     return LLMatcher.grammar_from_lark(f"{lark}\n{_NO_FORCING_OPTION}\n")
 
@@ -89,7 +89,7 @@ def _to_lark(kind: str, source: Any) -> str:
 
 def _check_lark(lark: str) -> GrammarTranslation:
     """Check that a grammar is valid, and that some text can begin it."""
-    grammar = finished(lark)
+    grammar = grammar_from_lark(lark)
     error = LLMatcher.validate_grammar(grammar)
     if error:
         return GrammarTranslation(error=f"is not valid: {tidy_error(error)}")
@@ -107,7 +107,7 @@ def _check_tools(lark: str, argument_rules: dict[str, str]) -> GrammarTranslatio
         if error:
             return GrammarTranslation(error=f"give {name} a schema that {error}")
     # The whole may name tokens, so it can be validated here, but only a worker can run it.
-    grammar = finished(lark)
+    grammar = grammar_from_lark(lark)
     error = LLMatcher.validate_grammar(grammar)
     if error:
         return GrammarTranslation(error=f"make a grammar that is not valid: {tidy_error(error)}")

@@ -11,7 +11,7 @@ from treadle.workers.models.transformer import Transformer
 from treadle.workers.protocol.events import GenerationEvent
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.sampling.sampler import Sampler
-from treadle.workers.sampling.state import Choice, Constraint
+from treadle.workers.sampling.state import Constraint, SampledToken
 from treadle.workers.text.vocabulary import Vocabulary
 
 Drafts = dict[Slot, list[int]]  # the draft tokens that are still to be verified
@@ -103,7 +103,7 @@ class Engine:
         if not self._speculation_budget or self._prompt_outputs:
             return {}
         min_chance = min_acceptance_chance(len(chunks), self._speculation_budget)
-        if min_chance >= 1 or not all(chunk.count == 1 and chunk.is_last for chunk in chunks):
+        if min_chance >= 1 or not all(chunk.token_count == 1 and chunk.is_last for chunk in chunks):
             return {}
         logit_rows_per_chunk = self.model.batch.outputs.capacity // max(1, len(chunks))
         max_tokens = min(MAX_DRAFT_TOKENS, logit_rows_per_chunk - 1)
@@ -130,17 +130,17 @@ class Engine:
             start = sequence.computed_tokens
             draft = drafts.get(chunk.slot, [])
             logit_rows = (1 if chunk.is_last else 0) + len(draft)
-            batch.add(sequence.tokens[start : start + chunk.count] + draft, start, sequence.pages, logit_rows)
+            batch.add(sequence.tokens[start : start + chunk.token_count] + draft, start, sequence.pages, logit_rows)
             if chunk.is_last and sequence is chunk.slot.sequences[0]:
                 ready[next_row] = self.requests[chunk.slot.request_id]
             next_row += logit_rows
-            self.computed_tokens += chunk.count
+            self.computed_tokens += chunk.token_count
         self.model.forward()
         self.steps += 1
         self.slot_steps += len(self.scheduler.running)
         return ready
 
-    def _sample(self, ready: RequestsByRow) -> dict[int, Choice]:
+    def _sample(self, ready: RequestsByRow) -> dict[int, SampledToken]:
         """Return the token chosen from each row. A row that allows no token is left out."""
         start = perf_counter()
         sampling_states = {row: state.sampling_state for row, state in ready.items() if state.tokens_left > 0}
@@ -149,7 +149,7 @@ class Engine:
         self.generated_tokens += len(choices)
         return choices
 
-    def _accept(self, ready: RequestsByRow, choices: dict[int, Choice]) -> list[GenerationEvent]:
+    def _accept(self, ready: RequestsByRow, choices: dict[int, SampledToken]) -> list[GenerationEvent]:
         """Give each request its token, free those that end with it, and shift the contexts that are now full."""
         events = []
         for row, state in ready.items():

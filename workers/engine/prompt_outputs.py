@@ -125,7 +125,7 @@ def collect_prompt_outputs(
     advanced: list[PromptOutputs] = []
     end_row = 0
     for chunk in chunks:
-        end_row += chunk.count
+        end_row += chunk.token_count
         outputs = outputs_by_request.get(chunk.slot.request_id)
         if outputs is None or chunk.sequence is not chunk.slot.sequences[0]:
             continue
@@ -133,7 +133,8 @@ def collect_prompt_outputs(
         row_offset = end_row - chunk.sequence.computed_tokens
         rows = pooled_rows if outputs.request.pooling else scored_rows
         rows += (
-            _PromptRow(row_offset + position, position, outputs) for position in outputs.take_positions(chunk.count)
+            _PromptRow(row_offset + position, position, outputs)
+            for position in outputs.take_positions(chunk.token_count)
         )
 
     for group in _in_groups(pooled_rows, model.batch.outputs.capacity):
@@ -169,4 +170,4 @@ def _scoring_token_cost(spec: ModelSpec) -> int:
     """Return the cost of a prompt token with logprobs, in plain ones, which skip the output matrix."""
     layer_parameters = spec.active_layer_parameters
     extra_parameters = spec.vocab_size * spec.hidden_size + layer_parameters  # The last layer runs again too.
-    return 1 + ceil(extra_parameters / (spec.layers * layer_parameters))
+    return 1 + ceil(extra_parameters / (spec.num_layers * layer_parameters))

@@ -2,15 +2,15 @@
 
 from time import perf_counter
 
-from treadle.workers.constraints.banned_phrases import PhraseGuard
+from treadle.workers.constraints.banned_phrases import BannedPhraseMatcher
 from treadle.workers.engine.scheduler import Scheduler
 from treadle.workers.engine.sequences import Sequence, Slot
 from treadle.workers.engine.speculation import NgramDrafter
-from treadle.workers.kv_cache.context_shift import ShiftRule, shifts_for
+from treadle.workers.kv_cache.context_shift import ShiftRule, shift_rules_for
 from treadle.workers.kv_cache.page_pool import root_key
 from treadle.workers.protocol.events import Finish, FinishReason, GenerationEvent
 from treadle.workers.protocol.requests import EngineRequest
-from treadle.workers.sampling.state import Choice, Constraint, SamplingState
+from treadle.workers.sampling.state import Constraint, SampledToken, SamplingState
 from treadle.workers.text.chat.answer_parser import AnswerFormat
 from treadle.workers.text.detokenizer import Detokenizer
 from treadle.workers.text.vocabulary import Vocabulary
@@ -30,7 +30,7 @@ class RequestState:
         self, request: EngineRequest, vocabulary: Vocabulary, limits: list[int], constraint: Constraint | None = None
     ) -> None:
         self._request = request
-        self._end_tokens = vocabulary.end_tokens.union(request.stop_tokens)
+        self._end_tokens = vocabulary.end_token_ids.union(request.stop_tokens)
 
         room_tokens = request.max_new_tokens(limits)
         may_shift = request.keep_tokens is not None
@@ -39,19 +39,19 @@ class RequestState:
 
         history_tokens = len(request.prompt) + max(max_tokens, len(request.resume_tokens))
         dry_pieces = _pieces_for_search(request.sampling.dry_sequence_breakers, request, vocabulary)
-        self.sampling_state = SamplingState(request, dry_pieces, vocabulary.end_tokens, history_tokens, constraint)
+        self.sampling_state = SamplingState(request, dry_pieces, vocabulary.end_token_ids, history_tokens, constraint)
 
         self.slot = _new_slot(request)
         self.shift_rules: dict[Sequence, ShiftRule] = {}  # empty unless the answer may outgrow the context
         if max_tokens > room_tokens:
-            rules = shifts_for(request, limits, vocabulary.bos)
+            rules = shift_rules_for(request, limits, vocabulary.bos_id)
             self.shift_rules = dict(zip(self.slot.sequences, rules, strict=True))
         for sequence, rule in self.shift_rules.items():
             sequence.is_shifted = len(sequence.tokens) >= rule.limit_tokens
             rule.replay(sequence.tokens)
 
         self._phrase_guard = _new_phrase_guard(request, vocabulary)
-        self._held: list[Choice] = []  # sampled, but not yet safe from being rewound
+        self._held: list[SampledToken] = []  # sampled, but not yet safe from being rewound
         self._rewinds = 0
         self._detokenizer = _new_detokenizer(request, vocabulary)
         self.embedding = b""  # for `Finish`, once the prompt is computed
@@ -70,7 +70,7 @@ class RequestState:
             max_tokens = min(max_tokens, rule.limit_tokens - len(sequence.tokens) - 1)
         return self.drafter.draft(sequence.tokens, max_tokens, min_chance)
 
-    def accept(self, choice: Choice | None, scheduler: Scheduler) -> GenerationEvent | None:
+    def accept(self, choice: SampledToken | None, scheduler: Scheduler) -> GenerationEvent | None:
         """Take the sampled token, or None if no token was allowed, and return what there is to report."""
         if self.tokens_left <= 0:
             return self.finish("length")
@@ -92,10 +92,10 @@ class RequestState:
                 return self._rewind(banned_tokens, scheduler)
         if self.tokens_left <= 0:
             return self.finish("length")
-        if self._phrase_guard and self._phrase_guard.held:
+        if self._phrase_guard and self._phrase_guard.num_held_tokens:
             return None
         event = self._emit_held()
-        if self._detokenizer.stopped is not None:  # The text has reached a stop string.
+        if self._detokenizer.matched_stop is not None:  # The text has reached a stop string.
             return event.followed_by(self.finish("stop"))
         return event
 
@@ -103,9 +103,9 @@ class RequestState:
         """Return the request's last event. A stop string in the held tokens overrides `reason`."""
         event = self._emit_held()
         last_text = self._detokenizer.flush()
-        if self._detokenizer.stopped is not None:
+        if self._detokenizer.matched_stop is not None:
             reason = "stop"
-            detail = self._detokenizer.stopped
+            detail = self._detokenizer.matched_stop
         now = perf_counter()
         first_token_at = self._first_token_at or now
         prefill_seconds = first_token_at - self._arrived_at
@@ -120,10 +120,10 @@ class RequestState:
         constraint = self.sampling_state.constraint
         if constraint and constraint.error:
             return self.finish("impossible", constraint.error)
-        if self._phrase_guard and self._phrase_guard.held:
+        if self._phrase_guard and self._phrase_guard.num_held_tokens:
             self._phrase_guard.drop_last()
             return self._rewind(1, scheduler)
-        if self.sampling_state.is_masked or self.sampling_state.biases:
+        if self.sampling_state.is_masked or self.sampling_state.logit_biases:
             causes = "the grammar, allowed_token_ids, banned_strings and logit_bias"
             return self.finish("impossible", f"{causes} leave no token that is not banned")
         return self.finish("error", "no token can be chosen, since the model's logits are not finite")
@@ -136,7 +136,7 @@ class RequestState:
             if sequence.is_shifted and len(sequence.tokens) - token_count <= rule.keep_tokens:
                 return self.finish("length")  # The phrase began among tokens that a shift has dropped.
         self.tokens_left += token_count
-        self.sampling_state.take_back(token_count)
+        self.sampling_state.rewind(token_count)
         scheduler.rewind(self.slot, token_count)
         self._rewinds += 1
         if self._rewinds > MAX_REWINDS:
@@ -148,7 +148,7 @@ class RequestState:
         emitted = []
         text = ""
         for choice in self._held:
-            if self._detokenizer.stopped is not None:
+            if self._detokenizer.matched_stop is not None:
                 break
             emitted.append(choice)
             if choice.token not in self._end_tokens:
@@ -157,7 +157,7 @@ class RequestState:
         self._rewinds = 0
         tokens = tuple([choice.token for choice in emitted])
         logprobs = tuple([choice.logprobs for choice in emitted if choice.logprobs])
-        sampler_state = emitted[-1].state if emitted else None
+        sampler_state = emitted[-1].sampler_state if emitted else None
         return GenerationEvent(self._request.id, tokens, text, logprobs, None, sampler_state)
 
 
@@ -167,11 +167,11 @@ def _new_slot(request: EngineRequest) -> Slot:
     return Slot(request.id, sequences, reads_cache=request.cache_prompt, writes_cache=request.cache_prompt)
 
 
-def _new_phrase_guard(request: EngineRequest, vocabulary: Vocabulary) -> PhraseGuard | None:
+def _new_phrase_guard(request: EngineRequest, vocabulary: Vocabulary) -> BannedPhraseMatcher | None:
     phrases = request.sampling.banned_strings
     if not phrases:
         return None
-    return PhraseGuard(_pieces_for_search(phrases, request, vocabulary), phrases)
+    return BannedPhraseMatcher(_pieces_for_search(phrases, request, vocabulary), phrases)
 
 
 def _new_detokenizer(request: EngineRequest, vocabulary: Vocabulary) -> Detokenizer:
@@ -192,7 +192,7 @@ def _control_tokens_in(texts: tuple[str, ...], request: EngineRequest, vocabular
     if not request.named_controls:
         return []
     joined = "\0".join(texts)
-    return [token for token in request.named_controls if vocabulary.controls[token] in joined]
+    return [token for token in request.named_controls if vocabulary.control_tokens[token] in joined]
 
 
 def _pieces_for_search(texts: tuple[str, ...], request: EngineRequest, vocabulary: Vocabulary) -> list[bytes]:

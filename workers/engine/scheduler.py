@@ -18,7 +18,7 @@ class Chunk:
 
     slot: Slot
     sequence: Sequence
-    count: int  # of tokens
+    token_count: int  # of tokens
     is_last: bool  # it reaches the sequence's end, and so gets logits. The slot's other sequence then does too
 
 
@@ -72,7 +72,7 @@ class Scheduler:
         for chunk in chunks:
             sequence = chunk.sequence
             start = sequence.computed_tokens
-            end = start + chunk.count
+            end = start + chunk.token_count
             for page_index in range(start // PAGE_TOKENS, end // PAGE_TOKENS):
                 if chunk.slot.writes_cache and not sequence.is_shifted:
                     self.pool.publish(sequence.pages[page_index], sequence.page_key(page_index))

@@ -8,16 +8,18 @@ from treadle.workers.text.tokenizer import Tokenizer
 
 # By depth, the share of the filler that comes before the key. With the deepest first, the others find their start in
 # the prefix cache.
-KEYS = {0.9: "48213", 0.5: "90571", 0.1: "36724"}
+KEYS_BY_DEPTH = {0.9: "48213", 0.5: "90571", 0.1: "36724"}
 ANSWER_TOKENS = 10
-LEAST_TOKENS = 256  # the shortest context that the test can be made in
+MIN_CONTEXT_TOKENS = 256  # the shortest context that the test can be made in
 
 _INSTRUCTION = "A pass key is hidden in the text below. Remember it.\n"
 _FILLER = " The river is wide. The road is long. The hills are green. The day goes on."
 _QUESTION = "\nWhat is the pass key? The pass key is"
 
 
-def retrieves(engine: Engine, tokenizer: Tokenizer, context_tokens: int, depth: float, progress: TokenProgress) -> bool:
+def retrieves_pass_key(
+    engine: Engine, tokenizer: Tokenizer, context_tokens: int, depth: float, progress: TokenProgress
+) -> bool:
     """Hide the key for `depth` in a prompt that fills the context, and return whether a greedy answer has it."""
     prompt = _prompt(tokenizer, context_tokens - ANSWER_TOKENS, depth)
     engine.submit(EngineRequest(0, prompt, ANSWER_TOKENS, SamplingParams(temperature=0)))
@@ -26,15 +28,15 @@ def retrieves(engine: Engine, tokenizer: Tokenizer, context_tokens: int, depth: 
         computed_before = engine.computed_tokens
         answer += "".join(event.text for event in engine.step())
         progress(engine.computed_tokens - computed_before)
-    return KEYS[depth] in answer
+    return KEYS_BY_DEPTH[depth] in answer
 
 
 def _prompt(tokenizer: Tokenizer, max_tokens: int, depth: float) -> tuple[int, ...]:
     def encode(text: str) -> list[int]:
         return tokenizer.encode(text, add_special=False, parse_special=False)
 
-    key = KEYS[depth]
-    instruction = [*tokenizer.opening, *encode(_INSTRUCTION)]
+    key = KEYS_BY_DEPTH[depth]
+    instruction = [*tokenizer.prefix_tokens, *encode(_INSTRUCTION)]
     needle = encode(f" The pass key is {key}. Remember it. {key} is the pass key.")
     question = encode(_QUESTION)
     filler = encode(_FILLER)

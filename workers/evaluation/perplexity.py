@@ -14,7 +14,7 @@ TokenProgress = Callable[[int], None]  # is told how many more tokens are done
 MAX_LOSS_NATS = 700.0  # stands in where a logit was not finite
 
 
-def surprises(
+def token_losses(
     model: Transformer, tokens: Sequence[int], first_scored: int, progress: TokenProgress
 ) -> NDArray[np.float64]:
     """Return the loss, -ln p, of each of tokens[first_scored:], given all before it.
@@ -55,7 +55,7 @@ class Perplexity:
     scored_tokens: int
 
 
-def chunked(
+def chunked_perplexity(
     model: Transformer, tokens: Sequence[int], chunk_tokens: int, chunks: int, bos: int | None, progress: TokenProgress
 ) -> Perplexity:
     """Measure perplexity as llama-perplexity does.
@@ -67,7 +67,7 @@ def chunked(
         chunk = list(tokens[start : start + chunk_tokens])
         if bos is not None:
             chunk[0] = bos
-        chunk_losses.append(surprises(model, chunk, chunk_tokens // 2 + 1, progress))
+        chunk_losses.append(token_losses(model, chunk, chunk_tokens // 2 + 1, progress))
     losses = np.concatenate(chunk_losses)
     perplexity = perplexity_of(losses)
     standard_error = perplexity * float(losses.std()) / sqrt(max(len(losses) - 1, 1))

@@ -10,7 +10,7 @@ from itertools import cycle
 from math import exp, inf, log
 from typing import NamedTuple
 
-from treadle.workers.models.rope_scaling import Stretch
+from treadle.workers.models.rope_scaling import ContextExtension
 
 FAMILIES = ("base", "yarn", "linear")
 TOLERANCE = 0.06  # in the logarithm of a setting: the search stops at gaps this small
@@ -36,7 +36,7 @@ _SCALE_AXIS = _SearchAxis(lowest=log(1 / 1024), highest=0.0, max_step=log(1.5))
 
 
 @dataclass(frozen=True, slots=True)
-class Scores:
+class TrialScores:
     """One setting's perplexities. The fields' names are keys of `treadle rope --tune --json`."""
 
     perplexity: float  # of the whole context
@@ -51,48 +51,48 @@ class Scores:
 
 
 @dataclass(frozen=True, slots=True)
-class Trial:
+class RopeTrial:
     """A setting that was tried, and how it did."""
 
-    stretch: Stretch
-    scores: Scores
+    setting: ContextExtension
+    scores: TrialScores
 
 
-class Tuner:
+class RopeTuner:
     """Tries the model's own setting and the published formulas, and then closes in on each family's minimum."""
 
-    def __init__(self, own: Stretch, formulas: list[Stretch]) -> None:
-        self.trials: list[Trial] = []
+    def __init__(self, own: ContextExtension, formulas: list[ContextExtension]) -> None:
+        self.trials: list[RopeTrial] = []
         self._own = own
         by_promise = sorted(formulas, key=lambda formula: _METHODS_BY_PROMISE.index(formula.name))
         self._first_settings = [own, *(formula for formula in by_promise if not _is_equivalent(formula, own))]
 
     @property
-    def best(self) -> Trial:
+    def best(self) -> RopeTrial:
         return min(self.trials, key=lambda trial: trial.scores.loss)
 
-    def is_coherent(self, trial: Trial) -> bool:
+    def is_coherent(self, trial: RopeTrial) -> bool:
         """Return whether the model still made sense of the text at the far end of the context."""
         best_near = min(other.scores.near for other in self.trials)
         return trial.scores.far < min(INCOHERENT_RATIO * best_near, HOPELESS_PERPLEXITY)
 
-    def run(self, measure: Callable[[Stretch], Scores], has_time: Callable[[], bool]) -> None:
+    def run(self, measure: Callable[[ContextExtension], TrialScores], has_time: Callable[[], bool]) -> None:
         """Add to `trials` until the search ends or the time does. The first two are made whatever the time."""
         for setting in self._settings_to_try():
             if len(self.trials) >= 2 and not has_time():
                 return
-            self.trials.append(Trial(setting, measure(setting)))
+            self.trials.append(RopeTrial(setting, measure(setting)))
 
-    def points(self, family: str) -> list[tuple[float, Trial]]:
+    def points(self, family: str) -> list[tuple[float, RopeTrial]]:
         """Return a family's trials in order, each after the logarithm of the number that varies in the family."""
         by_position = {}
         for trial in self.trials:
-            position = self._position_in(family, trial.stretch)
+            position = self._position_in(family, trial.setting)
             if position is not None:
                 by_position[position] = trial
         return sorted(by_position.items())
 
-    def _position_in(self, family: str, setting: Stretch) -> float | None:
+    def _position_in(self, family: str, setting: ContextExtension) -> float | None:
         """Return where a setting lies on a family's axis, or None if it is not of that family."""
         if family == "base":
             return log(setting.freq_base) if _has_same_scaling(setting, self._own) else None
@@ -103,7 +103,7 @@ class Tuner:
             return log(setting.freq_scale)
         return None
 
-    def _settings_to_try(self) -> Iterator[Stretch]:
+    def _settings_to_try(self) -> Iterator[ContextExtension]:
         """Yield settings one by one. Each must be in `trials` before the next is asked for."""
         yield from self._first_settings
         for rank in cycle(_RANK_ROTATION):
@@ -116,15 +116,15 @@ class Tuner:
     def _best_loss(self, family: str) -> float:
         return min((trial.scores.loss for _, trial in self.points(family)), default=inf)
 
-    def _propose(self, family: str) -> Stretch | None:
+    def _propose(self, family: str) -> ContextExtension | None:
         """Return a family's next setting, or None once its minimum is found."""
         position = self._next_position(family)
         if position is None:
             return None
         value = float(f"{exp(position):.4g}")  # to digits that people can paste
         if family == "base":
-            return Stretch(family, value, self._own.freq_scale, self._own.is_yarn)
-        return Stretch(family, self._own.freq_base, value, is_yarn=family == "yarn")
+            return ContextExtension(family, value, self._own.freq_scale, self._own.is_yarn)
+        return ContextExtension(family, self._own.freq_base, value, is_yarn=family == "yarn")
 
     def _next_position(self, family: str) -> float | None:
         """Step outwards while the best trial is at an edge, and then search by golden section."""
@@ -164,14 +164,14 @@ def _golden_section(positions: list[float], losses: list[float], best_index: int
     return best + _GOLDEN_SECTION * max(gaps, key=abs) if gaps else None
 
 
-def _applies_yarn(setting: Stretch) -> bool:
+def _applies_yarn(setting: ContextExtension) -> bool:
     """YaRN with a scale of 1 changes nothing."""
     return setting.is_yarn and setting.freq_scale != 1
 
 
-def _has_same_scaling(first: Stretch, second: Stretch) -> bool:
+def _has_same_scaling(first: ContextExtension, second: ContextExtension) -> bool:
     return first.freq_scale == second.freq_scale and _applies_yarn(first) == _applies_yarn(second)
 
 
-def _is_equivalent(first: Stretch, second: Stretch) -> bool:
+def _is_equivalent(first: ContextExtension, second: ContextExtension) -> bool:
     return first.freq_base == second.freq_base and _has_same_scaling(first, second)

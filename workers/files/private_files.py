@@ -18,7 +18,7 @@ def make_private_folder(folder: Path) -> None:
     folder.mkdir(FOLDER_MODE, parents=True, exist_ok=True)
 
 
-def make_private(folder: Path) -> None:
+def make_tree_private(folder: Path) -> None:
     """Make an existing folder private, with all that is in it. What is missing or not ours to change is skipped."""
     with suppress(OSError):
         _set_mode(folder, FOLDER_MODE)

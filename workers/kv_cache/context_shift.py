@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from treadle.workers.protocol.requests import EngineRequest
 
-MAX_CONTEXTS = 8  # An answer that may shift still ends, at this many times the context.
+MAX_ANSWER_CONTEXTS = 8  # An answer that may shift still ends, at this many times the context.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class KvMove:
     source_positions: list[int]  # these go, in order, to `first_target_position` onwards
 
 
-def shifts_for(request: EngineRequest, limits: list[int], bos: int | None) -> list[ShiftRule]:
+def shift_rules_for(request: EngineRequest, limits: list[int], bos: int | None) -> list[ShiftRule]:
     """Return the shift rule of each of a request's sequences, given the most tokens that each can hold.
 
     Raises ValueError if the kept tokens would leave too few to shift.

@@ -18,7 +18,7 @@ class BatchDefaults(NamedTuple):
 
 
 # The figures to retune. Every default on the CPU follows from the first line, and is exactly that at two threads.
-CPU_PACE = BatchDefaults(slots=16, batch_tokens=256, busy_tokens=64)
+CPU_BATCH_DEFAULTS = BatchDefaults(slots=16, batch_tokens=256, busy_tokens=64)
 GPU_BATCH_DEFAULTS = BatchDefaults(slots=64, batch_tokens=2048, busy_tokens=512)  # a cautious estimate
 
 BASE_THREADS = 2  # that the CPU's figures are for
@@ -35,12 +35,12 @@ def cpu_batch_defaults(threads: int, spec: ModelSpec) -> BatchDefaults:
     slowness = max(1.0, active_parameters(spec) / SMALL_MODEL_PARAMETERS)
     growth = max(1, int(threads / BASE_THREADS / slowness))
     return BatchDefaults(
-        slots=min(CPU_PACE.slots * growth, GPU_BATCH_DEFAULTS.slots),
-        batch_tokens=min(CPU_PACE.batch_tokens * growth, GPU_BATCH_DEFAULTS.batch_tokens),
-        busy_tokens=min(CPU_PACE.busy_tokens * growth, GPU_BATCH_DEFAULTS.busy_tokens),
+        slots=min(CPU_BATCH_DEFAULTS.slots * growth, GPU_BATCH_DEFAULTS.slots),
+        batch_tokens=min(CPU_BATCH_DEFAULTS.batch_tokens * growth, GPU_BATCH_DEFAULTS.batch_tokens),
+        busy_tokens=min(CPU_BATCH_DEFAULTS.busy_tokens * growth, GPU_BATCH_DEFAULTS.busy_tokens),
     )
 
 
 def active_parameters(spec: ModelSpec) -> int:
     """Return how many weights each token is multiplied by in the layers."""
-    return spec.layers * spec.active_layer_parameters
+    return spec.num_layers * spec.active_layer_parameters

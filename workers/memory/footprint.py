@@ -6,7 +6,7 @@ It follows what `Transformer`, `Sampler` and the backends allocate, array by arr
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from treadle.kernels.batch import Batch
+from treadle.kernels.batch import ForwardBatch
 from treadle.kernels.cpu import backend as cpu
 from treadle.kernels.cuda import layouts
 from treadle.kernels.rope import FINE_POSITIONS
@@ -43,7 +43,7 @@ class FootprintCalculator:
         self._on_gpu = on_gpu
         self._tensors = {name.removesuffix(".weight"): tensor for name, tensor in arrange_tensors(tensors).items()}
         self._output_name = "output" if "output" in self._tensors else "token_embd"
-        self._layer_tensors: list[dict[str, ModelTensor]] = [{} for _ in range(spec.layers)]
+        self._layer_tensors: list[dict[str, ModelTensor]] = [{} for _ in range(spec.num_layers)]
         for name, tensor in self._tensors.items():
             if name.startswith("blk.") and not name.endswith(".bias"):
                 _, layer, short_name = name.split(".")
@@ -64,7 +64,7 @@ class FootprintCalculator:
         )
 
     def _has_output(self, layers: range) -> bool:
-        return layers.stop == self._spec.layers
+        return layers.stop == self._spec.num_layers
 
     def _weight_bytes(self, layers: range) -> int:
         other_names = set()  # a set, since tied embeddings are loaded once on a device
@@ -82,10 +82,10 @@ class FootprintCalculator:
 
     def _pool_bytes(self, layers: range, sizes: WorkerSizes) -> int:
         count_page_bytes = layouts.page_bytes if self._on_gpu else cpu.page_bytes
-        page_bytes = count_page_bytes(self._spec.kv_heads, self._spec.head_dim, sizes.key_type, sizes.value_type)
+        page_bytes = count_page_bytes(self._spec.num_kv_heads, self._spec.head_dim, sizes.key_type, sizes.value_type)
         return len(layers) * self._aligned(sizes.pages * page_bytes)
 
-    def _common_array_lengths(self, layers: range, sizes: WorkerSizes, batch: Batch) -> list[int]:
+    def _common_array_lengths(self, layers: range, sizes: WorkerSizes, batch: ForwardBatch) -> list[int]:
         """Return how many values are in each of the working arrays that every kind of device has."""
         spec = self._spec
         lengths = [batch.rows.capacity * width for width in (spec.qkv_size, *spec.activation_widths)]
@@ -101,20 +101,22 @@ class FootprintCalculator:
             lengths += [batch.outputs.capacity * width for width in (*spec.activation_widths, *logit_widths)]
         return lengths
 
-    def _cpu_compute_bytes(self, layers: range, sizes: WorkerSizes, batch: Batch) -> int:
+    def _cpu_compute_bytes(self, layers: range, sizes: WorkerSizes, batch: ForwardBatch) -> int:
         spec = self._spec
         array_bytes = _VALUE_BYTES * (sum(self._common_array_lengths(layers, sizes, batch)) + batch.data.size)
-        used_expert_values = spec.traits.used_experts * (spec.hidden_size + spec.inner_width)
+        used_expert_values = spec.traits.used_experts * (spec.hidden_size + spec.intermediate_size)
         routing_values = spec.hidden_size + spec.traits.experts
         widest_input = max(*spec.activation_widths, used_expert_values + routing_values)
         return array_bytes + batch.rows.capacity * widest_input * _CPU_SCRATCH_BYTES_PER_VALUE
 
-    def _gpu_compute_bytes(self, layers: range, sizes: WorkerSizes, batch: Batch) -> int:
+    def _gpu_compute_bytes(self, layers: range, sizes: WorkerSizes, batch: ForwardBatch) -> int:
         lengths = self._common_array_lengths(layers, sizes, batch)
         # Each step uploads the batch, attention's list of tasks, and how many rows and outputs it has.
-        heads_per_kv_head = self._spec.heads // self._spec.kv_heads
+        heads_per_kv_head = self._spec.num_heads // self._spec.num_kv_heads
         lengths.append(batch.data.size + 1)
-        lengths.append(layouts.work_ints(heads_per_kv_head, batch.rows.capacity, *batch.pages.shape))
+        lengths.append(
+            layouts.attention_task_list_ints(heads_per_kv_head, batch.rows.capacity, *batch.page_tables.shape)
+        )
         lengths.append(1)
         if self._has_output(layers):
             lengths.append(1)
@@ -122,28 +124,28 @@ class FootprintCalculator:
         array_bytes += [layouts.STAGING_BYTES, self._gpu_scratch_bytes(layers, batch)]
         return sum(map(layouts.aligned, array_bytes))
 
-    def _gpu_scratch_bytes(self, layers: range, batch: Batch) -> int:
+    def _gpu_scratch_bytes(self, layers: range, batch: ForwardBatch) -> int:
         """Return the size of the scratch space. Operations share it, so it is the most that any of them needs."""
         spec = self._spec
         all_rows = batch.rows.capacity
         output_rows = batch.outputs.capacity
-        needed_bytes = [layouts.parts_bytes(spec.kv_heads, spec.head_dim, *batch.pages.shape)]
+        needed_bytes = [layouts.attention_scratch_bytes(spec.num_kv_heads, spec.head_dim, *batch.page_tables.shape)]
         matmul_inputs = set()  # (the matrix's format, the input's rows, its columns)
         if self._has_output(layers):
             output = self._tensors[self._output_name]
             matmul_inputs.add((output.format, output_rows, output.shape[1]))
         for layer in layers:
             tensors = self._layer_tensors[layer]
-            rows_after_attention = output_rows if layer == spec.layers - 1 else all_rows
+            rows_after_attention = output_rows if layer == spec.num_layers - 1 else all_rows
             for name, tensor in tensors.items():
                 if len(tensor.shape) == 2:
                     rows = all_rows if name in _QKV_MATRICES else rows_after_attention
                     matmul_inputs.add((tensor.format, rows, tensor.shape[1]))
             if spec.traits.experts:
                 formats = [tensors[name].format for name in _EXPERT_MATRICES]
-                shape = spec.hidden_size, spec.inner_width, spec.traits.experts, spec.traits.used_experts
-                needed_bytes.append(layouts.experts_bytes(formats, rows_after_attention, *shape))
-        needed_bytes += [layouts.inputs_bytes(format, rows, columns) for format, rows, columns in matmul_inputs]
+                shape = spec.hidden_size, spec.intermediate_size, spec.traits.experts, spec.traits.used_experts
+                needed_bytes.append(layouts.experts_scratch_bytes(formats, rows_after_attention, *shape))
+        needed_bytes += [layouts.matmul_scratch_bytes(format, rows, columns) for format, rows, columns in matmul_inputs]
         return max(needed_bytes)
 
     def _bias_bytes(self, layer: int) -> int:

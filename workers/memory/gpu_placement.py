@@ -36,7 +36,7 @@ class LayerPlacer:
         self.budget_bytes = budget_bytes
         self.on_cpu = FootprintCalculator(spec, tensors, on_gpu=False)
         self.on_gpu = FootprintCalculator(spec, tensors, on_gpu=True)
-        self._total_layers = spec.layers
+        self._total_layers = spec.num_layers
         self._tensor_split = tensor_split
 
     def max_gpu_layers(self, sizes: WorkerSizes) -> int:

@@ -13,7 +13,7 @@ from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.files.gguf.header import TensorInfo
 from treadle.workers.memory.batch_defaults import (
     BASE_THREADS,
-    CPU_PACE,
+    CPU_BATCH_DEFAULTS,
     GPU_BATCH_DEFAULTS,
     BatchDefaults,
     cpu_batch_defaults,
@@ -60,14 +60,14 @@ class MemoryPlan:
         return sum(run.footprint.total_bytes for run in self.gpu_runs)
 
 
-def plan(
+def plan_memory(
     config: WorkerConfig, spec: ModelSpec, tensors: Mapping[str, TensorInfo], free_bytes: Sequence[int]
 ) -> MemoryPlan:
     """Plan a worker's memory, given the bytes that are free now on each of its GPUs.
 
     Raises TreadleError for flags that disagree. What does not fit is the plan's `problem` instead.
     """
-    check_context(config, spec)
+    check_context_flags(config, spec)
     if config.tensor_split and free_bytes and len(config.tensor_split) != len(free_bytes):
         raise TreadleError(f"--tensor-split has {len(config.tensor_split)} shares for {len(free_bytes)} GPUs")
     return _MemoryPlanner(config, spec, tensors, free_bytes).plan()
@@ -76,13 +76,13 @@ def plan(
 def useful_ram_bytes(config: WorkerConfig, spec: ModelSpec, tensors: Mapping[str, TensorInfo]) -> int:
     """Return the free RAM with which a worker on the CPU gets the pool that the flags ask for, or an ample context."""
     asked_tokens = config.pool_tokens or config.request_tokens
-    sizes = sizes_for(config, spec, asked_tokens or min(spec.context_tokens, AMPLE_CONTEXT_TOKENS), CPU_PACE)
-    footprint = FootprintCalculator(spec, tensors, on_gpu=False).footprint(range(spec.layers), sizes)
+    sizes = sizes_for(config, spec, asked_tokens or min(spec.context_tokens, AMPLE_CONTEXT_TOKENS), CPU_BATCH_DEFAULTS)
+    footprint = FootprintCalculator(spec, tensors, on_gpu=False).footprint(range(spec.num_layers), sizes)
     pool_room_bytes = footprint.pool_bytes if asked_tokens else int(footprint.pool_bytes / POOL_RAM_SHARE)
     return footprint.weight_bytes + footprint.compute_bytes + pool_room_bytes + PROCESS_BYTES
 
 
-def check_context(config: WorkerConfig, spec: ModelSpec) -> None:
+def check_context_flags(config: WorkerConfig, spec: ModelSpec) -> None:
     """Raise TreadleError if --request-ctx is more than the model or the pool allows."""
     tokens = config.request_tokens
     if tokens > spec.context_tokens:
@@ -109,7 +109,7 @@ def sizes_for(config: WorkerConfig, spec: ModelSpec, pool_tokens: int, defaults:
     )
 
 
-def show_bytes(size_bytes: int) -> str:
+def format_size(size_bytes: int) -> str:
     """Format a size for a message: in MiB, or from 10 GiB on in GiB."""
     if size_bytes >= 10 * 2**30:
         return f"{size_bytes / 2**30:,.1f} GiB"
@@ -139,8 +139,8 @@ class _MemoryPlanner:
     def plan(self) -> MemoryPlan:
         spec = self._spec
         gpu_layers, layers_reason = self._choose_gpu_layers()
-        uses_gpu_defaults = gpu_layers == spec.layers and self._has_room_for_gpu_defaults()
-        defaults = GPU_BATCH_DEFAULTS if uses_gpu_defaults else CPU_PACE
+        uses_gpu_defaults = gpu_layers == spec.num_layers and self._has_room_for_gpu_defaults()
+        defaults = GPU_BATCH_DEFAULTS if uses_gpu_defaults else CPU_BATCH_DEFAULTS
         pool_tokens, pool_reason = self._choose_pool_tokens(gpu_layers, defaults)
         # Threads enlarge the step only now, and only with no layer on a GPU. If they could move a layer or change a
         # request's context, they could change a seeded result.
@@ -155,35 +155,35 @@ class _MemoryPlanner:
         if spec.rope.note:
             reasons.append(f"RoPE: {spec.rope.note}.")
         if gpu_layers and not uses_gpu_defaults:
-            cause = "the CPU sets the pace" if gpu_layers < spec.layers else "a GPU's larger ones would not fit"
+            cause = "the CPU sets the pace" if gpu_layers < spec.num_layers else "a GPU's larger ones would not fit"
             reasons.append(f"Slots and steps have the CPU's defaults, since {cause}.")
         return MemoryPlan(sizes, runs, tuple(reasons), self._problem(runs, sizes))
 
     def _choose_gpu_layers(self) -> _Decision:
-        total = self._spec.layers
+        total = self._spec.num_layers
         if not self._placer.budget_bytes:
             return _Decision(0, "There is no GPU to plan for, so every layer is on the CPU.")
         if self._config.gpu_layers is not None:
             gpu_layers = min(self._config.gpu_layers, total)
             return _Decision(gpu_layers, f"-ngl puts {gpu_layers} of the {total} layers in GPU memory.")
         # These sizes do not depend on the budget, so a larger budget never gets fewer layers.
-        sizes = self._sizes(self._min_pool_tokens, CPU_PACE)
+        sizes = self._sizes(self._min_pool_tokens, CPU_BATCH_DEFAULTS)
         gpu_layers = self._placer.max_gpu_layers(sizes)
         reason = (
             f"{gpu_layers} of the {total} layers fit, beside a pool of {sizes.pool_tokens:,} tokens, in the "
-            f"{show_bytes(sum(self._placer.budget_bytes))} of GPU memory that is free beyond the reserve."
+            f"{format_size(sum(self._placer.budget_bytes))} of GPU memory that is free beyond the reserve."
         )
         if gpu_layers < total:
             whole_model = self._placer.on_gpu.footprint(range(total), sizes)
             needed_bytes = whole_model.total_bytes + self._config.gpu_reserve_bytes
-            reason += f" All would fit on one GPU with {show_bytes(needed_bytes)} free."
+            reason += f" All would fit on one GPU with {format_size(needed_bytes)} free."
         return _Decision(gpu_layers, reason)
 
     def _has_room_for_gpu_defaults(self) -> bool:
         """Return whether a GPU's larger steps fit beside every layer, without taking from a context that is scarce."""
-        all_layers = self._spec.layers
-        pool_with_small_steps = self._choose_pool_tokens(all_layers, CPU_PACE).value
-        context_tokens = self._sizes(pool_with_small_steps, CPU_PACE).request_tokens
+        all_layers = self._spec.num_layers
+        pool_with_small_steps = self._choose_pool_tokens(all_layers, CPU_BATCH_DEFAULTS).value
+        context_tokens = self._sizes(pool_with_small_steps, CPU_BATCH_DEFAULTS).request_tokens
         kept_pool_tokens = max(self._min_pool_tokens, min(context_tokens, AMPLE_CONTEXT_TOKENS))
         return self._placer.fits(all_layers, self._sizes(kept_pool_tokens, GPU_BATCH_DEFAULTS))
 
@@ -191,7 +191,7 @@ class _MemoryPlanner:
         """Choose the largest pool that both the RAM and the GPUs allow, unless a flag sets it."""
         if self._config.pool_tokens:
             return _Decision(self._config.pool_tokens, "-c sets the pool.")
-        cpu_layers = range(self._spec.layers - gpu_layers)
+        cpu_layers = range(self._spec.num_layers - gpu_layers)
         if cpu_layers:
             limit = self._pool_tokens_in_ram(cpu_layers)
         else:
@@ -211,11 +211,13 @@ class _MemoryPlanner:
 
     def _pool_tokens_in_ram(self, cpu_layers: range) -> _Decision:
         config = self._config
-        one_page = self._placer.on_cpu.footprint(cpu_layers, self._sizes(PAGE_TOKENS, CPU_PACE))
+        one_page = self._placer.on_cpu.footprint(cpu_layers, self._sizes(PAGE_TOKENS, CPU_BATCH_DEFAULTS))
         pool_budget_bytes = (config.free_ram_bytes - one_page.weight_bytes) * POOL_RAM_SHARE
         affordable_tokens = int(pool_budget_bytes / one_page.pool_bytes) * PAGE_TOKENS
         min_tokens = max(config.request_tokens, MIN_CPU_POOL_TOKENS)
-        slots = config.slots or CPU_PACE.slots  # The slots that threads add share the pool, and do not enlarge it.
+        slots = (
+            config.slots or CPU_BATCH_DEFAULTS.slots
+        )  # The slots that threads add share the pool, and do not enlarge it.
         full_tokens = slots * (config.request_tokens or self._spec.context_tokens)
         if full_tokens <= max(affordable_tokens, min_tokens):
             which_slots = "every slot" if config.slots else f"each of {slots} slots"
@@ -227,16 +229,16 @@ class _MemoryPlanner:
 
     def _affordable_cpu_defaults(self, pool_tokens: int) -> BatchDefaults:
         """Return the defaults for the worker's threads, or for fewer if those would take too much of the RAM."""
-        max_slots = max(CPU_PACE.slots, pool_tokens // MIN_POOL_TOKENS_PER_SLOT)
+        max_slots = max(CPU_BATCH_DEFAULTS.slots, pool_tokens // MIN_POOL_TOKENS_PER_SLOT)
         threads = self._config.threads
         while threads > BASE_THREADS:
             defaults = cpu_batch_defaults(threads, self._spec)
             defaults = defaults._replace(slots=min(defaults.slots, max_slots))
-            footprint = self._placer.on_cpu.footprint(range(self._spec.layers), self._sizes(pool_tokens, defaults))
+            footprint = self._placer.on_cpu.footprint(range(self._spec.num_layers), self._sizes(pool_tokens, defaults))
             if footprint.compute_bytes <= COMPUTE_RAM_SHARE * (self._config.free_ram_bytes - footprint.weight_bytes):
                 return defaults
             threads //= 2
-        return CPU_PACE
+        return CPU_BATCH_DEFAULTS
 
     def _problem(self, runs: tuple[DeviceLayers, ...], sizes: WorkerSizes) -> str:
         """Say why the first run that does not fit its device does not, or nothing if all do."""
@@ -247,8 +249,8 @@ class _MemoryPlanner:
             elif self._placer.is_over_budget(run):
                 return (
                     f"the {len(run.layers)} layers that -ngl puts on GPU {run.gpu} need "
-                    f"{show_bytes(run.footprint.total_bytes)} with a pool of {sizes.pool_tokens:,} tokens, and "
-                    f"{show_bytes(self._placer.budget_bytes[run.gpu])} are free beyond the reserve: use -ngl auto, "
+                    f"{format_size(run.footprint.total_bytes)} with a pool of {sizes.pool_tokens:,} tokens, and "
+                    f"{format_size(self._placer.budget_bytes[run.gpu])} are free beyond the reserve: use -ngl auto, "
                     "or lower --ctx-size or --gpu-reserve"
                 )
         return ""
@@ -259,14 +261,14 @@ class _MemoryPlanner:
             return ""
         if run.footprint.weight_bytes > ram_bytes:
             return (
-                f"the weights on the CPU need {show_bytes(run.footprint.weight_bytes)} of RAM, and there are "
-                f"{show_bytes(ram_bytes)} for each worker: use a smaller file, or fewer workers. "
+                f"the weights on the CPU need {format_size(run.footprint.weight_bytes)} of RAM, and there are "
+                f"{format_size(ram_bytes)} for each worker: use a smaller file, or fewer workers. "
                 "A checkpoint is quantised only if its name ends in a type, such as :Q8_0"
             )
         if run.footprint.pool_bytes > ram_bytes:
             return (
-                f"a KV pool of {sizes.pool_tokens:,} tokens needs {show_bytes(run.footprint.pool_bytes)} of RAM, "
-                f"and there are {show_bytes(ram_bytes)} for each worker: lower --ctx-size"
+                f"a KV pool of {sizes.pool_tokens:,} tokens needs {format_size(run.footprint.pool_bytes)} of RAM, "
+                f"and there are {format_size(ram_bytes)} for each worker: lower --ctx-size"
             )
         return ""
 

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from treadle.kernels.backend import Activation
-from treadle.kernels.tensors import MAX_EXPERTS, MAX_USED_EXPERTS
+from treadle.kernels.tensors import MAX_EXPERTS, MAX_EXPERTS_PER_TOKEN
 from treadle.workers.models.keys import ArchitectureKeys
 from treadle.workers.protocol.errors import ModelError
 
@@ -113,7 +113,7 @@ def read_traits(keys: ArchitectureKeys, layer_count: int, hidden_size_per_head: 
         attention_softcap=attention_softcap,
         logit_softcap=keys.non_negative("final_logit_softcapping", family.logit_softcap),
         experts=experts,
-        used_experts=keys.integer("expert_used_count", maximum=min(experts, MAX_USED_EXPERTS)) if experts else 0,
+        used_experts=keys.integer("expert_used_count", maximum=min(experts, MAX_EXPERTS_PER_TOKEN)) if experts else 0,
     )
 
 

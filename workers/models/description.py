@@ -12,7 +12,7 @@ from typing import Any
 
 from treadle.workers.files.gguf.header import read_header
 from treadle.workers.files.gguf.model_file import ModelFile, open_gguf, part_names
-from treadle.workers.files.gguf.overrides import Overrides, apply_overrides, idle_overrides
+from treadle.workers.files.gguf.overrides import Overrides, apply_overrides, unused_override_warnings
 from treadle.workers.files.gguf.sampling_defaults import sampling_defaults
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.tensors import arrange_tensors, format_conversion
@@ -31,7 +31,7 @@ class _CheckedModel:
     problems: list[str] = field(default_factory=list)
 
 
-def describe(path: Path, overrides: Overrides = ()) -> dict[str, Any]:
+def describe_model(path: Path, overrides: Overrides = ()) -> dict[str, Any]:
     """Return a description as JSON, in which None is what the file does not say.
 
     It makes the checks of a start-up, and reads no weight.
@@ -39,7 +39,7 @@ def describe(path: Path, overrides: Overrides = ()) -> dict[str, Any]:
     model = _check(path, overrides)
     file = model.file
     template_problem = _template_problem(file, model.tokenizer) if model.tokenizer else None
-    warnings = [] if model.problems else idle_overrides(file)  # before anything else reads the keys
+    warnings = [] if model.problems else unused_override_warnings(file)  # before anything else reads the keys
 
     architecture = _stated(file, "general.architecture", str)
     heads = _stated(file, f"{architecture}.attention.head_count")
@@ -47,7 +47,7 @@ def describe(path: Path, overrides: Overrides = ()) -> dict[str, Any]:
     is_split = (_stated(file, "split.count") or 1) > 1
     if model.spec:
         context_tokens = model.spec.context_tokens
-        window_tokens = max(map(model.spec.sliding_window, range(model.spec.layers)))
+        window_tokens = max(map(model.spec.sliding_window, range(model.spec.num_layers)))
     else:
         context_tokens = _stated(file, f"{architecture}.context_length")
         window_tokens = _stated(file, f"{architecture}.attention.sliding_window")
@@ -153,7 +153,7 @@ def _tokenizer(file: ModelFile, tokenizer: Tokenizer | None) -> dict[str, Any]:
     tokens = _stated(file, "tokenizer.ggml.tokens", list)
     end_tokens = None
     if tokenizer:
-        end_tokens = [tokenizer.decode([token]) for token in sorted(tokenizer.vocabulary.end_tokens)]
+        end_tokens = [tokenizer.decode([token]) for token in sorted(tokenizer.vocabulary.end_token_ids)]
     return {
         "model": _stated(file, "tokenizer.ggml.model", str),
         "pre": _stated(file, "tokenizer.ggml.pre", str),

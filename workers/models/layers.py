@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from treadle.kernels.backend import Backend
-from treadle.kernels.batch import Batch
+from treadle.kernels.batch import ForwardBatch
 from treadle.kernels.rope import Rope
-from treadle.kernels.tensors import Bias, Buffer, Experts, Matrix, Norm, Rows
+from treadle.kernels.tensors import Bias, DeviceBuffer, ExpertWeights, RmsNorm, RowCount, WeightMatrix
 from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.weights import WeightLoader
@@ -16,13 +16,13 @@ from treadle.workers.models.weights import WeightLoader
 class Activations:
     """The buffers that the layers on one device work in, in the order of `ModelSpec.activation_widths`."""
 
-    residual: Buffer  # [rows, hidden_size]
-    attended: Buffer  # [rows, heads * head_dim]: attention's result
-    intermediate: Buffer | None = None  # [rows, intermediate_size], unless the model has experts
-    before_post_norm: Buffer | None = None  # [rows, hidden_size], if it has post-norms
+    residual: DeviceBuffer  # [rows, hidden_size]
+    attended: DeviceBuffer  # [rows, heads * head_dim]: attention's result
+    intermediate: DeviceBuffer | None = None  # [rows, intermediate_size], unless the model has experts
+    before_post_norm: DeviceBuffer | None = None  # [rows, hidden_size], if it has post-norms
 
     @classmethod
-    def allocate(cls, spec: ModelSpec, backend: Backend, rows: Rows) -> Self:
+    def allocate(cls, spec: ModelSpec, backend: Backend, rows: RowCount) -> Self:
         return cls(*(backend.buffer(rows, width) for width in spec.activation_widths))
 
 
@@ -38,10 +38,10 @@ class DecoderLayer:
         prefix = f"blk.{index}."
         family = spec.family
 
-        def matrix(name: str) -> Matrix:
+        def matrix(name: str) -> WeightMatrix:
             return weights.matrix(backend, prefix + name)
 
-        def norm(name: str) -> Norm:
+        def norm(name: str) -> RmsNorm:
             return weights.norm(backend, prefix + name)
 
         def bias(*names: str) -> Bias | None:
@@ -63,13 +63,13 @@ class DecoderLayer:
         self._gate = matrix(f"ffn_gate{suffix}")
         self._up = matrix(f"ffn_up{suffix}")
         self._down = matrix(f"ffn_down{suffix}")
-        self._experts: Experts | None = None
+        self._experts: ExpertWeights | None = None
         if spec.traits.experts:
             router = matrix("ffn_gate_inp")
-            self._experts = Experts(router, self._gate, self._up, self._down, spec.traits.used_experts)
-        self.kv_cache = backend.cache(sizes.pages, spec.kv_heads, spec.head_dim, sizes.key_type, sizes.value_type)
+            self._experts = ExpertWeights(router, self._gate, self._up, self._down, spec.traits.used_experts)
+        self.kv_cache = backend.cache(sizes.pages, spec.num_kv_heads, spec.head_dim, sizes.key_type, sizes.value_type)
 
-    def attend(self, activations: Activations, qkv: Buffer, rope: Rope, batch: Batch) -> None:
+    def attend(self, activations: Activations, qkv: DeviceBuffer, rope: Rope, batch: ForwardBatch) -> None:
         """Store K and V, and attend. Every row needs this part. `qkv` is scratch space, [rows, qkv_size]."""
         backend = self._backend
         spec = self._spec
@@ -95,7 +95,12 @@ class DecoderLayer:
         self._add_projection(activations, intermediate, self._down, None, self._post_ffn_norm)
 
     def _add_projection(
-        self, activations: Activations, inputs: Buffer, matrix: Matrix, bias: Bias | None, post_norm: Norm | None
+        self,
+        activations: Activations,
+        inputs: DeviceBuffer,
+        matrix: WeightMatrix,
+        bias: Bias | None,
+        post_norm: RmsNorm | None,
     ) -> None:
         """residual += post_norm(matrix · inputs + bias), where the norm and the bias may be absent."""
         if post_norm is None:

@@ -10,18 +10,18 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from treadle.kernels.rope import STREAMS, Rope
+from treadle.kernels.rope import MROPE_AXES, Rope
 
 # "norm" pairs each value with its neighbour, and the others with the one half a head away. The last three are M-RoPE,
 # in which each pair takes its position from one of several streams (time, height and width).
 RopeStyle = Literal["norm", "neox", "multi", "interleaved", "vision"]
 
-SCALINGS = ("none", "linear", "yarn")
+ROPE_SCALINGS = ("none", "linear", "yarn")
 MAX_CONTEXT_TOKENS = 1 << 24
 
 
 @dataclass(frozen=True, slots=True)
-class RopeChoices:
+class RopeOptions:
     """The part of `RopeSettings` that the flags give, or that a file does.
 
     None is unset, which no number can be mistaken for.
@@ -41,7 +41,7 @@ class RopeChoices:
 class RopeSettings:
     """The RoPE settings that a model runs with. The fingerprint holds the fields in this order."""
 
-    scaling: str = "none"  # one of `SCALINGS`
+    scaling: str = "none"  # one of `ROPE_SCALINGS`
     freq_base: float = 10000.0
     freq_scale: float = 1.0  # multiplies positions: 0.25 stretches the context four times
     orig_tokens: int = 0  # the context before any scale
@@ -53,7 +53,7 @@ class RopeSettings:
     context_tokens: int = 0  # what a request may use
     note: str = ""  # why a setting was picked
 
-    def rope(
+    def build_rope(
         self,
         dims: int,
         positions: int,
@@ -96,7 +96,7 @@ def _streams_and_exponents(
     """Return each pair's stream of positions, and its number in the exponent of its frequency. Both are [pairs]."""
     if style in ("norm", "neox"):
         return None, pairs
-    section_sizes = np.pad(sections, (0, STREAMS - len(sections)))
+    section_sizes = np.pad(sections, (0, MROPE_AXES - len(sections)))
     period = section_sizes[:2].sum() if style == "vision" else section_sizes.sum()
     offsets = pairs % period
     if style == "interleaved":  # The first three streams take turns while their sections last, and then the fourth.

@@ -7,14 +7,14 @@ from typing import Any
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.models.architectures import ARCHITECTURES
 from treadle.workers.models.keys import ArchitectureKeys
-from treadle.workers.models.rope import MAX_CONTEXT_TOKENS, SCALINGS, RopeChoices, RopeSettings
-from treadle.workers.models.rope_scaling import stretches, tokens_covered
+from treadle.workers.models.rope import MAX_CONTEXT_TOKENS, ROPE_SCALINGS, RopeOptions, RopeSettings
+from treadle.workers.models.rope_scaling import context_extensions, tokens_covered
 from treadle.workers.protocol.errors import ModelError
 
-AUTOMATIC = "gradient"  # the method that extends a context which nothing else covers
+AUTOMATIC_METHOD = "gradient"  # the method that extends a context which nothing else covers
 
 
-def declared_by(file: ModelFile, architecture: str) -> RopeChoices:
+def read_rope_options(file: ModelFile, architecture: str) -> RopeOptions:
     """Read the RoPE settings that a file declares. It need not be of an architecture that can be served."""
 
     def number(name: str, above: float = 0) -> float | None:
@@ -25,7 +25,7 @@ def declared_by(file: ModelFile, architecture: str) -> RopeChoices:
         return value
 
     scaling = file.text(f"{architecture}.rope.scaling.type", None)
-    if scaling not in (None, "longrope", *SCALINGS):
+    if scaling not in (None, "longrope", *ROPE_SCALINGS):
         raise ModelError(f"{file.path}: the RoPE scaling {scaling!r} is not supported")
     # Converters write 0 for unset. Only for ext_factor is it a value.
     freq_base = number("freq_base", above=1) or None
@@ -40,7 +40,7 @@ def declared_by(file: ModelFile, architecture: str) -> RopeChoices:
     if factor and scaling != "none" and family and family.context_includes_rope_scale:
         scaled_tokens = ArchitectureKeys(file, architecture).integer("context_length", maximum=MAX_CONTEXT_TOKENS)
         orig_tokens = orig_tokens or scaled_tokens / factor
-    return RopeChoices(
+    return RopeOptions(
         scaling="none" if scaling == "longrope" else scaling,  # LongRoPE is all in its tensors of factors.
         freq_base=freq_base,
         freq_scale=1 / factor if factor else None,
@@ -52,8 +52,8 @@ def declared_by(file: ModelFile, architecture: str) -> RopeChoices:
     )
 
 
-def resolve(
-    flags: RopeChoices, declared: RopeChoices, context_tokens: int, dims: int, wanted_tokens: int = 0
+def resolve_rope(
+    flags: RopeOptions, declared: RopeOptions, context_tokens: int, dims: int, wanted_tokens: int = 0
 ) -> RopeSettings:
     """Decide the settings, and the context that they give a request.
 
@@ -61,19 +61,19 @@ def resolve(
     `wanted_tokens`, and no flag has fixed them, they are changed to cover that many.
     """
     settings = _merge(flags, declared, context_tokens)
-    without_flags = _merge(RopeChoices(), declared, context_tokens)
+    without_flags = _merge(RopeOptions(), declared, context_tokens)
     covered_tokens = _covered_tokens(settings, without_flags, context_tokens)
     if wanted_tokens > covered_tokens:
         settings = _extend(settings, flags, dims, covered_tokens, wanted_tokens)
     return replace(settings, context_tokens=min(max(covered_tokens, wanted_tokens), MAX_CONTEXT_TOKENS))
 
 
-def _merge(flags: RopeChoices, declared: RopeChoices, context_tokens: int) -> RopeSettings:
+def _merge(flags: RopeOptions, declared: RopeOptions, context_tokens: int) -> RopeSettings:
     """Take each setting from the first source that gives it, and then make the scaling and its numbers agree."""
     by_precedence = {"flag": flags, "file": declared, "default": RopeSettings(orig_tokens=context_tokens)}
     values: dict[str, Any] = {}
     sources: dict[str, str] = {}
-    for setting in fields(RopeChoices):
+    for setting in fields(RopeOptions):
         for source, options in by_precedence.items():
             value = getattr(options, setting.name)
             if value is not None:
@@ -116,17 +116,17 @@ def _covered_tokens(settings: RopeSettings, without_flags: RopeSettings, context
 
 
 def _extend(
-    settings: RopeSettings, flags: RopeChoices, dims: int, covered_tokens: int, wanted_tokens: int
+    settings: RopeSettings, flags: RopeOptions, dims: int, covered_tokens: int, wanted_tokens: int
 ) -> RopeSettings:
     """Change the base or the scale to cover `wanted_tokens`, unless a flag has fixed them. The note says which."""
     note = f"{wanted_tokens:,} tokens are more than the {covered_tokens:,} that the model and its settings cover"
     if flags.freq_base or flags.freq_scale or flags.scaling == "none":
         return replace(settings, note=f"{note}, so long requests may be incoherent")
 
-    extensions = stretches(settings.freq_base, dims, covered_tokens, wanted_tokens, settings.freq_scale)
+    extensions = context_extensions(settings.freq_base, dims, covered_tokens, wanted_tokens, settings.freq_scale)
     by_method = {extension.name: extension for extension in extensions}
     if settings.scaling == "none":
-        method = AUTOMATIC
+        method = AUTOMATIC_METHOD
         reason = "as no flag gives a base or a scale"
         changed_setting = "freq_base"
         settings = replace(settings, freq_base=by_method[method].freq_base)

@@ -8,7 +8,7 @@ MAX_LOG_GROWTH = 20  # A setting is never taken to cover more than e to this pow
 
 
 @dataclass(frozen=True, slots=True)
-class Stretch:
+class ContextExtension:
     """A RoPE base and scale that may extend a context, and the name of the method that they came from."""
 
     name: str
@@ -17,9 +17,9 @@ class Stretch:
     is_yarn: bool = False
 
 
-def stretches(
+def context_extensions(
     base: float, dims: int, trained_tokens: int, tokens: int, scale: float = 1.0, is_yarn: bool = False
-) -> list[Stretch]:
+) -> list[ContextExtension]:
     """Return each method's setting for a context of `tokens`.
 
     The model covers `trained_tokens` with `base` and `scale`. A new base leaves its scaling as it is.
@@ -30,10 +30,10 @@ def stretches(
     turns = _fastest_pair_turns(trained_tokens * scale)
     gradient_power = min(log(growth * turns) / log(turns), MAX_BASE_DIGITS / log(max(base, 10), 10))
     return [
-        Stretch("linear", base, scale / growth),
-        Stretch("ntk", ntk_base, scale, is_yarn),
-        Stretch("gradient", base**gradient_power, scale, is_yarn),
-        Stretch("yarn", base, scale / growth, is_yarn=True),
+        ContextExtension("linear", base, scale / growth),
+        ContextExtension("ntk", ntk_base, scale, is_yarn),
+        ContextExtension("gradient", base**gradient_power, scale, is_yarn),
+        ContextExtension("yarn", base, scale / growth, is_yarn=True),
     ]
 
 

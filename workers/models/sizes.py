@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from treadle.kernels.batch import Batch, pages_for
+from treadle.kernels.batch import ForwardBatch, pages_for
 
 MIN_LOGIT_ROWS = 16  # so that even a lone slot can verify a draft or score a prompt
 
@@ -27,9 +27,9 @@ class WorkerSizes:
     def pages(self) -> int:
         return pages_for(self.pool_tokens)
 
-    def new_batch(self) -> Batch:
+    def new_batch(self) -> ForwardBatch:
         """Allocate a batch with room for the largest step, in which every slot is guided and so has two sequences."""
         max_sequences = max(2 * self.slots, MIN_LOGIT_ROWS)
         max_tokens = self.batch_tokens + max_sequences
         max_logit_rows = max_sequences
-        return Batch(max_tokens, max_sequences, pages_for(self.request_tokens), max_logit_rows)
+        return ForwardBatch(max_tokens, max_sequences, pages_for(self.request_tokens), max_logit_rows)

@@ -9,8 +9,8 @@ from treadle.kernels.tensors import EXPERT_ALIGNMENT, MAX_HEAD_DIM
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.models.architectures import ARCHITECTURES, Architecture, ModelTraits, read_traits
 from treadle.workers.models.keys import ArchitectureKeys
-from treadle.workers.models.rope import MAX_CONTEXT_TOKENS, RopeChoices, RopeSettings
-from treadle.workers.models.rope_resolution import declared_by, resolve
+from treadle.workers.models.rope import MAX_CONTEXT_TOKENS, RopeOptions, RopeSettings
+from treadle.workers.models.rope_resolution import read_rope_options, resolve_rope
 from treadle.workers.models.tensors import ModelTensor, arrange_tensors, conversion_notice, is_loadable_matrix_type
 from treadle.workers.protocol.errors import ModelError
 
@@ -31,11 +31,11 @@ class ModelSpec:
     """All that the planner and the forward pass need to know of a model, without its weights."""
 
     architecture: str  # a key of `ARCHITECTURES`
-    layers: int
+    num_layers: int
     hidden_size: int
-    inner_width: int  # of the feed-forward block, or of one expert
-    heads: int
-    kv_heads: int
+    intermediate_size: int  # of the feed-forward block, or of one expert
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
     vocab_size: int
     trained_tokens: int  # the context that the file declares
@@ -50,7 +50,7 @@ class ModelSpec:
     conversion_notice: str = ""  # for the user, if some weights are converted at each start
 
     @classmethod
-    def from_file(cls, file: ModelFile, rope: RopeChoices | None = None, request_tokens: int = 0) -> Self:
+    def from_file(cls, file: ModelFile, rope: RopeOptions | None = None, request_tokens: int = 0) -> Self:
         """Read and check the header, so that loading cannot fail on it later. Raises ModelError.
 
         `rope` has the RoPE flags, and `request_tokens` is a context that the RoPE settings must cover.
@@ -78,18 +78,18 @@ class ModelSpec:
 
         spec = cls(
             architecture=architecture,
-            layers=layer_count,
+            num_layers=layer_count,
             hidden_size=hidden_size,
-            inner_width=keys.integer("expert_feed_forward_length" if has_expert_size else "feed_forward_length"),
-            heads=heads,
-            kv_heads=keys.integer("attention.head_count_kv", default=heads),
+            intermediate_size=keys.integer("expert_feed_forward_length" if has_expert_size else "feed_forward_length"),
+            num_heads=heads,
+            num_kv_heads=keys.integer("attention.head_count_kv", default=heads),
             head_dim=head_dim,
             vocab_size=file.tensors["token_embd.weight"].shape[0],
             trained_tokens=trained_tokens,
             norm_epsilon=keys.positive("attention.layer_norm_rms_epsilon"),
             rope_dims=rope_dims,
-            rope=resolve(
-                rope or RopeChoices(), declared_by(file, architecture), trained_tokens, rope_dims, request_tokens
+            rope=resolve_rope(
+                rope or RopeOptions(), read_rope_options(file, architecture), trained_tokens, rope_dims, request_tokens
             ),
             weight_bytes=sum(tensor.size_bytes for tensor in file.tensors.values()),
             parameters=parameters_by_type.total(),
@@ -114,21 +114,21 @@ class ModelSpec:
     @property
     def qkv_size(self) -> int:
         """How many values a token's Q, K and V have together."""
-        return (self.heads + 2 * self.kv_heads) * self.head_dim
+        return (self.num_heads + 2 * self.num_kv_heads) * self.head_dim
 
     @property
     def active_layer_parameters(self) -> int:
         """The weights that a token is multiplied by in one layer. Of the experts, only those that it uses count."""
-        attention = self.hidden_size * (self.qkv_size + self.heads * self.head_dim)
-        feed_forward = 3 * self.hidden_size * self.inner_width * (self.traits.used_experts or 1)
+        attention = self.hidden_size * (self.qkv_size + self.num_heads * self.head_dim)
+        feed_forward = 3 * self.hidden_size * self.intermediate_size * (self.traits.used_experts or 1)
         return attention + feed_forward
 
     @property
     def activation_widths(self) -> list[int]:
         """The widths of the buffers that this model needs, in the order of the fields of `Activations`."""
-        widths = [self.hidden_size, self.heads * self.head_dim]
+        widths = [self.hidden_size, self.num_heads * self.head_dim]
         if not self.traits.experts:
-            widths.append(self.inner_width)
+            widths.append(self.intermediate_size)
         if self.family.has_post_norms:  # No model has both these and experts.
             widths.append(self.hidden_size)
         return widths
@@ -150,8 +150,8 @@ class ModelSpec:
     def layer_shapes(self, has_fused_qkv: bool) -> TensorShapes:
         """Return the weights that each layer must have, by their GGUF names without the layer's prefix."""
         hidden_size = self.hidden_size
-        q_size = self.heads * self.head_dim
-        kv_size = self.kv_heads * self.head_dim
+        q_size = self.num_heads * self.head_dim
+        kv_size = self.num_kv_heads * self.head_dim
         shapes: TensorShapes = {"attn_norm": (hidden_size,)}
         if has_fused_qkv:
             shapes["attn_qkv"] = (self.qkv_size, hidden_size)
@@ -166,9 +166,9 @@ class ModelSpec:
 
         shapes["ffn_norm"] = (hidden_size,)
         feed_forward: TensorShapes = {
-            "ffn_gate": (self.inner_width, hidden_size),
-            "ffn_up": (self.inner_width, hidden_size),
-            "ffn_down": (hidden_size, self.inner_width),
+            "ffn_gate": (self.intermediate_size, hidden_size),
+            "ffn_up": (self.intermediate_size, hidden_size),
+            "ffn_down": (hidden_size, self.intermediate_size),
         }
         if experts := self.traits.experts:
             shapes["ffn_gate_inp"] = (experts, hidden_size)
@@ -181,16 +181,16 @@ class ModelSpec:
         return shapes
 
     def _check_sizes(self, file: ModelFile) -> None:
-        if self.heads % self.kv_heads:
-            raise ModelError(f"{file.path}: {self.heads} heads cannot share {self.kv_heads} KV heads evenly")
+        if self.num_heads % self.num_kv_heads:
+            raise ModelError(f"{file.path}: {self.num_heads} heads cannot share {self.num_kv_heads} KV heads evenly")
         if self.rope_dims % 2:
             raise ModelError(f"{file.path}: RoPE turns pairs, but is to cover {self.rope_dims} values")
         token_count = len(file.texts("tokenizer.ggml.tokens", ()))
         if token_count != self.vocab_size:
             raise ModelError(f"{file.path}: {token_count} tokens in the vocabulary, but {self.vocab_size} embeddings")
-        if self.traits.experts and (self.hidden_size % EXPERT_ALIGNMENT or self.inner_width % EXPERT_ALIGNMENT):
+        if self.traits.experts and (self.hidden_size % EXPERT_ALIGNMENT or self.intermediate_size % EXPERT_ALIGNMENT):
             raise ModelError(
-                f"{file.path}: experts of {self.inner_width} by {self.hidden_size} are not supported, "
+                f"{file.path}: experts of {self.intermediate_size} by {self.hidden_size} are not supported, "
                 f"only multiples of {EXPERT_ALIGNMENT}"
             )
 
@@ -208,7 +208,7 @@ class ModelSpec:
         known["output.weight"] = known["token_embd.weight"]
         for name in (ROPE_FREQS, ROPE_FACTORS_LONG, ROPE_FACTORS_SHORT):
             known[f"{name}.weight"] = (self.rope_dims // 2,)
-        for layer in range(self.layers):
+        for layer in range(self.num_layers):
             has_fused_qkv = f"blk.{layer}.attn_qkv.weight" in tensors
             for name, shape in self.layer_shapes(has_fused_qkv).items():
                 require(f"blk.{layer}.{name}.weight", shape)

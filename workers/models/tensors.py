@@ -10,7 +10,7 @@ from math import prod
 import gguf
 import numpy as np
 
-from treadle.kernels.tensors import FORMATS
+from treadle.kernels.tensors import WEIGHT_FORMATS
 from treadle.workers.files.gguf.header import TensorInfo
 
 FALLBACK_FORMAT = "Q8_0"  # for a matrix in a format that no kernel reads
@@ -33,7 +33,7 @@ class ModelTensor:
     @property
     def format(self) -> str:
         """Its quantisation type in memory."""
-        return self.type if self.type in FORMATS else FALLBACK_FORMAT
+        return self.type if self.type in WEIGHT_FORMATS else FALLBACK_FORMAT
 
     @property
     def needs_conversion(self) -> bool:
@@ -94,7 +94,7 @@ def _split_gate_and_up(stored: Mapping[str, TensorInfo], prefix: str) -> dict[st
 @cache
 def is_loadable_matrix_type(type_name: str) -> bool:
     """Return whether a kernel reads this type, or else the gguf package can convert it."""
-    if type_name in FORMATS:
+    if type_name in WEIGHT_FORMATS:
         return True
     if type_name not in gguf.GGMLQuantizationType.__members__:
         return False

@@ -1,6 +1,6 @@
 """The forward pass, written once against `Backend`.
 
-Its operations are recorded once, on buffers that stay in place. A step only refills the `Batch` and replays them.
+Its operations are recorded once, on buffers that stay in place. A step refills the `ForwardBatch` and replays them.
 """
 
 from collections.abc import Sequence
@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from treadle.kernels.backend import Backend
-from treadle.kernels.batch import Batch
+from treadle.kernels.batch import ForwardBatch
 from treadle.kernels.rope import Rope
-from treadle.kernels.tensors import Buffer, Floats, Matrix, Norm
+from treadle.kernels.tensors import DeviceBuffer, Floats, RmsNorm, WeightMatrix
 from treadle.workers.kv_cache.context_shift import KvMove
 from treadle.workers.models.layers import Activations, DecoderLayer
 from treadle.workers.models.rope import RopeSettings
@@ -28,10 +28,10 @@ RopesByKind = dict[RopeKind, Rope]
 class _LmHead:
     """The end of the model, which only the rows that need logits go through."""
 
-    norm: Norm
-    output: Matrix  # [vocab_size, hidden_size]
+    norm: RmsNorm
+    output: WeightMatrix  # [vocab_size, hidden_size]
     activations: Activations  # of those rows
-    logits: Buffer  # [outputs, vocab_size]
+    logits: DeviceBuffer  # [outputs, vocab_size]
 
 
 class Transformer:
@@ -48,7 +48,7 @@ class Transformer:
         self._rope_factors = _load_rope_factors(weights, sizes.has_long_rope)
         self.segments = [
             Segment(spec, weights, backend, list(layers), self.batch, sizes)
-            for backend, layers in groupby(range(spec.layers), key=lambda layer: backends[layer])
+            for backend, layers in groupby(range(spec.num_layers), key=lambda layer: backends[layer])
         ]
         last_segment = self.segments[-1]
         assert last_segment.head
@@ -62,13 +62,15 @@ class Transformer:
         """Record the forward pass with these RoPE settings. What the KV cache held under others is then of no use."""
         spec = self.spec
         style = spec.family.rope_style
-        rope = settings.rope(spec.rope_dims, self._max_positions, style, factors=self._rope_factors)
+        rope = settings.build_rope(spec.rope_dims, self._max_positions, style, factors=self._rope_factors)
         ropes: RopesByKind = {"default": rope, "no_rope": Rope(np.zeros_like(rope.frequencies), self._max_positions)}
         if base := spec.traits.sliding_window_rope_base:
-            ropes["sliding_window"] = RopeSettings(freq_base=base).rope(spec.rope_dims, self._max_positions, style)
+            ropes["sliding_window"] = RopeSettings(freq_base=base).build_rope(
+                spec.rope_dims, self._max_positions, style
+            )
         # For `move_kv`. Stored keys already have the gain. How far each rotates back is in the batch's first stream.
         streams = np.zeros(len(rope.frequencies), np.int32)
-        inverse_ropes = {kind: replace(ropes[kind].inverse(), gain=1.0, streams=streams) for kind in ropes}
+        inverse_ropes = {kind: replace(ropes[kind].inverse(), mscale=1.0, mrope_axes=streams) for kind in ropes}
         for segment in self.segments:
             segment.record(ropes, inverse_ropes, self._move_source)
 
@@ -105,7 +107,7 @@ class Transformer:
                 batch.clear()
                 batch.add([0] * count, move.first_target_position + start, pages, outputs=0)
             source.positions[:count] = positions
-            target.streams[0, :count] = source.positions[:count] - target.positions[:count]
+            target.mrope_positions[0, :count] = source.positions[:count] - target.positions[:count]
             for segment in self.segments:
                 segment.move_kv()
 
@@ -129,7 +131,7 @@ class Segment:
         weights: WeightLoader,
         backend: Backend,
         layers: list[int],
-        batch: Batch,
+        batch: ForwardBatch,
         sizes: WorkerSizes,
     ) -> None:
         self.backend = backend
@@ -137,12 +139,12 @@ class Segment:
         self._batch = batch
         self._embedding = weights.matrix(backend, "token_embd") if layers[0] == 0 else None
         self._layers = [DecoderLayer(spec, weights, backend, index, sizes) for index in layers]
-        self.head = self._load_head(weights) if layers[-1] == spec.layers - 1 else None
+        self.head = self._load_head(weights) if layers[-1] == spec.num_layers - 1 else None
         self._qkv = backend.buffer(batch.rows, spec.qkv_size)
         self._activations = Activations.allocate(spec, backend, batch.rows)
         self.residual = self._activations.residual  # what it takes from the segment before, and leaves for the next
 
-    def record(self, ropes: RopesByKind, inverse_ropes: RopesByKind, move_source: Batch | None) -> None:
+    def record(self, ropes: RopesByKind, inverse_ropes: RopesByKind, move_source: ForwardBatch | None) -> None:
         """Record the segment's programs, or record them again."""
         self.forward = self.backend.record(lambda: self._forward(ropes))
         if move_source:
@@ -174,7 +176,7 @@ class Segment:
         softcap = self._spec.traits.logit_softcap
         self.backend.project(head.logits, head.activations.residual, [head.output], head.norm, cap=softcap)
 
-    def _move_kv(self, inverse_ropes: RopesByKind, source: Batch) -> None:
+    def _move_kv(self, inverse_ropes: RopesByKind, source: ForwardBatch) -> None:
         for layer in self._layers:
             inverse_rope = inverse_ropes[self._spec.rope_kind(layer.index)]
             self.backend.fetch(self._qkv, layer.kv_cache, source)

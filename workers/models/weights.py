@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.kernels.backend import Backend
-from treadle.kernels.tensors import Bias, Floats, Matrix, Norm
+from treadle.kernels.tensors import Bias, Floats, RmsNorm, WeightMatrix
 from treadle.workers.files.gguf.model_file import ModelFile, map_bytes
 from treadle.workers.models.tensors import ModelTensor, arrange_tensors
 
@@ -34,7 +34,7 @@ class WeightLoader:
     def has(self, name: str) -> bool:
         return f"{name}.weight" in self._tensors
 
-    def matrix(self, backend: Backend, name: str) -> Matrix:
+    def matrix(self, backend: Backend, name: str) -> WeightMatrix:
         tensor = self._tensors[f"{name}.weight"]
         blocks = _read_converted(tensor) if tensor.needs_conversion else _read_bytes(tensor)
         matrix = backend.matrix(tensor.format, tensor.matrix_shape, blocks)
@@ -42,7 +42,7 @@ class WeightLoader:
         self._progress(min(1.0, self._loaded_bytes / self._total_bytes))  # Tied embeddings may be loaded twice.
         return matrix
 
-    def norm(self, backend: Backend, name: str) -> Norm:
+    def norm(self, backend: Backend, name: str) -> RmsNorm:
         return backend.norm(self.vector(name), self._norm_epsilon)
 
     def bias(self, backend: Backend, names: list[str]) -> Bias:

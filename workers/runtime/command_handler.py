@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 
-from treadle.workers.constraints.grammars import Grammar, Grammars
+from treadle.workers.constraints.grammars import GrammarMatcher, GrammarMatcherFactory
 from treadle.workers.engine.engine import Engine
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.protocol.events import Finish, GenerationEvent
@@ -28,9 +28,9 @@ class CommandHandler:
     def __init__(self, engine: Engine, jobs: JobQueue) -> None:
         self._engine = engine
         self._jobs = jobs
-        self._grammars = Grammars(engine.vocabulary)
+        self._grammars = GrammarMatcherFactory(engine.vocabulary)
         self._compiler = ThreadPoolExecutor(GRAMMAR_THREADS, "treadle-grammar")
-        self._compiling: dict[int, Future[Grammar]] = {}  # by request id
+        self._compiling: dict[int, Future[GrammarMatcher]] = {}  # by request id
 
     @property
     def is_compiling(self) -> bool:
@@ -64,7 +64,7 @@ class CommandHandler:
         job = partial(CommandHandler._submit_compiled, request=request, grammar=grammar)
         grammar.add_done_callback(lambda _: self._jobs.put(job))
 
-    def _submit_compiled(self, request: EngineRequest, grammar: Future[Grammar]) -> list[GenerationEvent]:
+    def _submit_compiled(self, request: EngineRequest, grammar: Future[GrammarMatcher]) -> list[GenerationEvent]:
         """Submit a request whose grammar is ready.
 
         It may have been cancelled meanwhile, and even have come back with more of its answer. This one is then stale.
@@ -74,7 +74,7 @@ class CommandHandler:
         del self._compiling[request.id]
         return self._submit(request, grammar)
 
-    def _submit(self, request: EngineRequest, grammar: Future[Grammar] | None = None) -> list[GenerationEvent]:
+    def _submit(self, request: EngineRequest, grammar: Future[GrammarMatcher] | None = None) -> list[GenerationEvent]:
         """Give a request to the engine. If it or its grammar is refused, return the event that ends it."""
         try:
             self._engine.submit(request, grammar.result() if grammar else None)

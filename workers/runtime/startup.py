@@ -17,9 +17,9 @@ from treadle.workers.config.pinning import pin_this_thread
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.engine.engine import Engine
 from treadle.workers.files.gguf.model_file import ModelFile
-from treadle.workers.files.gguf.overrides import open_overridden
+from treadle.workers.files.gguf.overrides import open_gguf_with_overrides
 from treadle.workers.memory.gpu_placement import DeviceLayers
-from treadle.workers.memory.planner import MemoryPlan, plan, show_bytes
+from treadle.workers.memory.planner import MemoryPlan, format_size, plan_memory
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.tensors import arrange_tensors
 from treadle.workers.models.weights import LoadProgress
@@ -42,14 +42,14 @@ class LoadedEngine:
 
 
 @contextmanager
-def started(config: WorkerConfig, progress: LoadProgress) -> Iterator[LoadedEngine]:
+def open_engine(config: WorkerConfig, progress: LoadProgress) -> Iterator[LoadedEngine]:
     """Load an engine, whose backends stay open for as long as the block.
 
     The calling thread stays pinned as `config` says.
     """
     # First, so that the kernels' threads and the weights' pages follow it.
     pinning_warnings = pin_this_thread(config.pinning)
-    file = open_overridden(Path(config.model_path), config.overrides)
+    file = open_gguf_with_overrides(Path(config.model_path), config.overrides)
     with ExitStack() as open_backends:
         spec = ModelSpec.from_file(file, config.rope, config.request_tokens)
         check_fingerprint(file, spec, config)
@@ -95,7 +95,7 @@ class _EngineLoader:
         first_plan = self._plan_or_raise(free_bytes)
         if not first_plan.gpu_layers:
             raise GpuError(
-                f"{show_bytes(max(free_bytes))} of GPU memory are free, too little for one layer and the reserve: "
+                f"{format_size(max(free_bytes))} of GPU memory are free, too little for one layer and the reserve: "
                 "free some, or lower --ctx-size or --gpu-reserve"
             )
         current_plan = first_plan
@@ -107,7 +107,7 @@ class _EngineLoader:
             for run in current_plan.gpu_runs:
                 assert run.gpu is not None
                 free_bytes[run.gpu] = int(share * run.footprint.total_bytes) + self.config.gpu_reserve_bytes
-            smaller_plan = plan(self.config, self.spec, self.file.tensors, free_bytes)
+            smaller_plan = plan_memory(self.config, self.spec, self.file.tensors, free_bytes)
             if smaller_plan.problem:
                 raise TreadleError(
                     f"the GPU ran out of memory with {_summary(current_plan)}: "
@@ -126,7 +126,7 @@ class _EngineLoader:
         tensors = arrange_tensors(self.file.tensors).values()
         matrix_formats = sorted({tensor.format for tensor in tensors if len(tensor.shape) == 2})
         expert_formats = sorted({tensor.format for tensor in tensors if len(tensor.shape) == 3})
-        heads_per_kv_head = self.spec.heads // self.spec.kv_heads
+        heads_per_kv_head = self.spec.num_heads // self.spec.num_kv_heads
         try:
             with (
                 as_gpu_error("the kernels failed their self-test"),
@@ -147,7 +147,7 @@ class _EngineLoader:
             return _TestedGpu(name="", free_bytes=0)
 
     def _plan_or_raise(self, free_bytes: list[int]) -> MemoryPlan:
-        memory_plan = plan(self.config, self.spec, self.file.tensors, free_bytes)
+        memory_plan = plan_memory(self.config, self.spec, self.file.tensors, free_bytes)
         if memory_plan.problem:
             raise TreadleError(memory_plan.problem)
         return memory_plan

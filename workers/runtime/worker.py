@@ -15,7 +15,7 @@ from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.protocol.status import DevicePlacement, WorkerStatus
 from treadle.workers.runtime.command_handler import CommandHandler, JobQueue
 from treadle.workers.runtime.report_buffer import ReportBuffer
-from treadle.workers.runtime.startup import LoadedEngine, started
+from treadle.workers.runtime.startup import LoadedEngine, open_engine
 from treadle.workers.runtime.watchdog import StepWatchdog
 
 _log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Worker:
     def _run(self) -> None:
         """The thread's whole life: load, serve, and report why it ended."""
         try:
-            with started(self._config, self._report_progress) as loaded:
+            with open_engine(self._config, self._report_progress) as loaded:
                 self._status = _ready_status(loaded)
                 handler = CommandHandler(loaded.engine, self._jobs)
                 self._watchdog = StepWatchdog(loaded.engine.model)

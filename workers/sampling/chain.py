@@ -96,7 +96,7 @@ def _leading_penalties(names: Iterable[str]) -> tuple[Penalty, ...]:
     return tuple(penalties)
 
 
-def whole_row_stage(settings: SamplingParams, vocab_size: int) -> str | None:
+def full_vocabulary_stage(settings: SamplingParams, vocab_size: int) -> str | None:
     """The sampler, if any, that makes this chain slow, by bringing the full vocabulary to the host to be sorted.
 
     That is one which runs only on candidates, and comes before anything has cut the vocabulary down.

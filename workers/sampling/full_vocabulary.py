@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from treadle.kernels.host.history import Penalty, PenaltyEditBuffer
 from treadle.kernels.sampling import MAX_CANDIDATES, SamplingBackend
-from treadle.kernels.tensors import Buffer, Floats, Ints
+from treadle.kernels.tensors import DeviceBuffer, Floats, Ints
 from treadle.workers.protocol.sampling_params import SamplingParams
 
 if TYPE_CHECKING:  # A state plans its chain from the table of stages, which names the functions here.
@@ -33,7 +33,7 @@ class FullVocabularyRows:
     """The rows of a step that run one stage together."""
 
     backend: SamplingBackend
-    logits: Buffer
+    logits: DeviceBuffer
     edit_buffer: PenaltyEditBuffer
     indices: Ints  # [rows] in `logits`
     states: list["SamplingState"]
@@ -81,7 +81,7 @@ def float32_array(values: Iterable[float]) -> Floats:
 
 
 def add_biases(
-    backend: SamplingBackend, logits: Buffer, indices: Sequence[int], biases: Sequence[dict[int, float]]
+    backend: SamplingBackend, logits: DeviceBuffer, indices: Sequence[int], biases: Sequence[dict[int, float]]
 ) -> None:
     """Add to each row of `indices` its biases, which are by token."""
     rows: list[int] = []

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.kernels.sampling import SamplingBackend
-from treadle.kernels.tensors import Buffer, Floats, Ints
+from treadle.kernels.tensors import DeviceBuffer, Floats, Ints
 from treadle.workers.protocol.events import TokenLogprobs
 
 
 def read_logprobs(
-    backend: SamplingBackend, logits: Buffer, rows: Ints, tokens: Ints, counts: Sequence[int]
+    backend: SamplingBackend, logits: DeviceBuffer, rows: Ints, tokens: Ints, counts: Sequence[int]
 ) -> list[TokenLogprobs]:
     """For each of `rows` [n] on the backend, the logprobs of its one of `tokens` [n] and of its `counts` likeliest."""
     log_totals = backend.log_sum_exp(logits, rows)

@@ -12,12 +12,12 @@ import numpy as np
 from treadle.kernels.host.candidates import draw_candidates, sort_candidates
 from treadle.kernels.host.history import PenaltyEditBuffer
 from treadle.kernels.sampling import MAX_CANDIDATES, SamplingBackend, mask_words
-from treadle.kernels.tensors import Buffer, Floats, Ints
+from treadle.kernels.tensors import DeviceBuffer, Floats, Ints
 from treadle.workers.protocol.events import TokenLogprobs
 from treadle.workers.sampling.full_vocabulary import FullVocabularyRows, add_biases, float32_array, int32_array
 from treadle.workers.sampling.logprobs import candidate_logprobs, read_logprobs
 from treadle.workers.sampling.stages import STAGES
-from treadle.workers.sampling.state import Choice, SamplingState
+from treadle.workers.sampling.state import SampledToken, SamplingState
 
 # Rows that need more candidates than this get a top-k of their own, so that they do not raise everybody's k.
 _USUAL_CANDIDATES = 128
@@ -28,14 +28,14 @@ StatesByRow = Mapping[int, SamplingState]  # by their row of the logits
 class Sampler:
     """Samples from one buffer of logits, step after step."""
 
-    def __init__(self, backend: SamplingBackend, logits: Buffer) -> None:
+    def __init__(self, backend: SamplingBackend, logits: DeviceBuffer) -> None:
         self._backend = backend
         self._fused_top_k = backend.fused_top_k
         self._logits = logits
         self._raw_logits = backend.buffer(logits.rows, logits.width)  # copies, of the rows that report raw logprobs
         self._edit_buffer = PenaltyEditBuffer()
 
-    def sample(self, states: StatesByRow) -> dict[int, Choice]:
+    def sample(self, states: StatesByRow) -> dict[int, SampledToken]:
         """Draw a token for each of these rows, and overwrite their logits. A row with no finite logit is left out.
 
         The logits of a guided request's negative prompt are in the row after its own.
@@ -45,14 +45,14 @@ class Sampler:
         if raw_rows:
             self._backend.copy_rows(self._raw_logits, self._logits, int32_array(raw_rows))
         self._apply_masks(states)
-        add_biases(self._backend, self._logits, list(states), [state.biases for state in states.values()])
+        add_biases(self._backend, self._logits, list(states), [state.logit_biases for state in states.values()])
 
         self._run_full_vocabulary_stages(states)
         sampled = self._draw(states)
 
         reporting = {row: states[row] for row in raw_rows if row in sampled}
         for row, logprobs in self._read_logprobs(self._raw_logits, reporting, sampled).items():
-            sampled[row] = Choice(sampled[row].token, logprobs, sampled[row].state)
+            sampled[row] = SampledToken(sampled[row].token, logprobs, sampled[row].sampler_state)
         return sampled
 
     def _apply_guidance(self, states: StatesByRow) -> None:
@@ -109,7 +109,7 @@ class Sampler:
             for index, position in zip(advanced, group.positions, strict=True):
                 positions[index] = position + 1
 
-    def _draw(self, states: StatesByRow) -> dict[int, Choice]:
+    def _draw(self, states: StatesByRow) -> dict[int, SampledToken]:
         """Finish each row's chain and draw its token, on the backend or from candidates."""
         on_backend: dict[int, SamplingState] = {}
         few_candidates: dict[int, SamplingState] = {}
@@ -127,7 +127,7 @@ class Sampler:
                 sampled |= self._sample_candidates(group)
         return sampled
 
-    def _sample_candidates(self, states: StatesByRow) -> dict[int, Choice]:
+    def _sample_candidates(self, states: StatesByRow) -> dict[int, SampledToken]:
         """Fetch these rows' candidates with one top-k, and draw from them."""
         k = max(state.chain.num_candidates or MAX_CANDIDATES for state in states.values())
         rows = int32_array(states)
@@ -136,7 +136,7 @@ class Sampler:
             tokens, logits = self._fused_top_k(self._logits, rows, k, histories)
         else:
             tokens, logits = self._backend.top_k(self._logits, rows, k)
-        sampled: dict[int, Choice] = {}
+        sampled: dict[int, SampledToken] = {}
         for index, (row, state) in enumerate(states.items()):
             needs_all_survivors = state.chain.num_candidates == 0
             if needs_all_survivors and logits[index, -1] > -inf:  # It may have more than were fetched.
@@ -152,7 +152,7 @@ class Sampler:
         sort_candidates(tokens, logits)
         return tokens[None], logits[None]
 
-    def _draw_from_candidates(self, states: StatesByRow, tokens: Ints, logits: Floats) -> dict[int, Choice]:
+    def _draw_from_candidates(self, states: StatesByRow, tokens: Ints, logits: Floats) -> dict[int, SampledToken]:
         """Run the rest of each row's chain on its candidates [rows, k], and draw."""
         if self._fused_top_k:
             draws = [state.candidate_draw(state.chain.fused_until) for state in states.values()]
@@ -168,24 +168,24 @@ class Sampler:
             if state.wants_processed_logprobs:
                 logprobs = candidate_logprobs(tokens[index], logits[index], token, state.num_top_logprobs)
             is_adaptive = state.chain.stages[-1] == "adaptive_p"
-            sampled[row] = Choice(token, logprobs, adaptive_average if is_adaptive else None)
+            sampled[row] = SampledToken(token, logprobs, adaptive_average if is_adaptive else None)
         return sampled
 
-    def _draw_from_full_vocabulary(self, states: StatesByRow) -> dict[int, Choice]:
+    def _draw_from_full_vocabulary(self, states: StatesByRow) -> dict[int, SampledToken]:
         uniforms = float32_array(map(SamplingState.uniform, states.values()))
         tokens = self._backend.draw(self._logits, int32_array(states), uniforms).tolist()
-        sampled = {row: Choice(token) for row, token in zip(states, tokens, strict=True) if token >= 0}
+        sampled = {row: SampledToken(token) for row, token in zip(states, tokens, strict=True) if token >= 0}
         needing_logprobs = {
             row: states[row] for row in sampled if states[row].wants_processed_logprobs or states[row].params.mirostat
         }
         for row, logprobs in self._read_logprobs(self._logits, needing_logprobs, sampled).items():
             state = states[row]
             mu = state.mirostat_mu_after(logprobs.logprob) if state.params.mirostat else None
-            sampled[row] = Choice(sampled[row].token, logprobs if state.wants_processed_logprobs else None, mu)
+            sampled[row] = SampledToken(sampled[row].token, logprobs if state.wants_processed_logprobs else None, mu)
         return sampled
 
     def _read_logprobs(
-        self, logits: Buffer, states: StatesByRow, sampled: Mapping[int, Choice]
+        self, logits: DeviceBuffer, states: StatesByRow, sampled: Mapping[int, SampledToken]
     ) -> dict[int, TokenLogprobs]:
         """The logprobs of these rows' sampled tokens and their alternatives, by row."""
         if not states:

@@ -22,12 +22,12 @@ _STREAMS_PER_ATTEMPT = 1 << 16  # of random numbers. A position that is sampled 
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class SampledToken:
     """A token that the sampler has drawn for a request."""
 
     token: int
     logprobs: TokenLogprobs | None = None
-    state: float | None = None  # mirostat's mu or adaptive-p's running average, after this token
+    sampler_state: float | None = None  # mirostat's mu or adaptive-p's running average, after this token
 
 
 class Constraint(Protocol):
@@ -37,7 +37,7 @@ class Constraint(Protocol):
     def error(self) -> str:
         """Why it allows nothing more, if it has failed."""
 
-    def fill(self, allowed: Ints) -> None:
+    def fill_mask(self, allowed: Ints) -> None:
         """Write into `allowed` [mask_words] the bits of `SamplingBackend.mask` for the next token."""
 
     def advance(self, token: int) -> None:
@@ -105,7 +105,7 @@ class SamplingState:
         return self._sampler_states[-1]
 
     @property
-    def biases(self) -> dict[int, float]:
+    def logit_biases(self) -> dict[int, float]:
         """The logit biases for the next token: the request's own, and a ban on what was rewound from here."""
         rejected = self._rejected.get(len(self._tokens))
         if rejected:
@@ -115,20 +115,20 @@ class SamplingState:
     def fill_mask(self, allowed: Ints) -> None:
         """Clear the bits of the tokens that cannot come next. `allowed` [mask_words] comes with every bit set."""
         if self.constraint:
-            self.constraint.fill(allowed)
+            self.constraint.fill_mask(allowed)
         if len(self._allowed_mask):
             allowed &= self._allowed_mask
 
-    def advance(self, sampled: Choice) -> None:
+    def advance(self, sampled: SampledToken) -> None:
         """Take in a token that the request has accepted."""
         self._tokens.append(sampled.token)
-        self._sampler_states.append(sampled.state)
+        self._sampler_states.append(sampled.sampler_state)
         if self._tracker:
             self._tracker.advance()
         if self.constraint:
             self.constraint.advance(sampled.token)
 
-    def take_back(self, count: int) -> None:
+    def rewind(self, count: int) -> None:
         """Forget the last `count` tokens, and ban the first of them from its position."""
         position = len(self._tokens) - count
         self._rejected = {earlier: tokens for earlier, tokens in self._rejected.items() if earlier <= position}

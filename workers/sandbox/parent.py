@@ -17,7 +17,7 @@ from treadle.workers.protocol.errors import InputError
 _MAX_WAIT_SECONDS = 0.5
 
 
-class RunawayError(InputError):
+class SandboxLimitError(InputError):
     """A call ended the child process, by taking too long or by crashing it. That is too costly to try again."""
 
 
@@ -82,7 +82,7 @@ class _SandboxProcess:
             error = f"ran for more than {self._cpu_seconds:g} s"
         else:
             error = f"is too large or too deeply nested: its process ended with {self._process.returncode}"
-        error_type = InputError if self.is_alive() else RunawayError
+        error_type = InputError if self.is_alive() else SandboxLimitError
         raise error_type(f"{self._subject} {error}".strip())
 
     def _exchange(self, line: bytes) -> bytes | None:

@@ -26,7 +26,7 @@ class Detokenizer:
         "_placeholders",
         "_shown_pieces",
         "_stop_matcher",
-        "stopped",
+        "matched_stop",
     )
 
     def __init__(
@@ -41,7 +41,7 @@ class Detokenizer:
 
         With `reasoning`, stop strings do not apply within reasoning of that format.
         """
-        self.stopped: str | None = None  # the stop string that matched; no more text comes out after it
+        self.matched_stop: str | None = None  # the stop string that matched; no more text comes out after it
         self._pieces = vocabulary.pieces
         self._shown_pieces = {token: vocabulary.piece(token, special=True) for token in shown}
         self._partial_character = b""
@@ -50,7 +50,7 @@ class Detokenizer:
         self._placeholders = {token: chr(code) for code, token in enumerate(hidden_controls, _FIRST_PLACEHOLDER)}
         # A table for `str.translate`, from each placeholder to the text of its control token.
         self._control_texts = {
-            ord(placeholder): vocabulary.controls[token] for token, placeholder in self._placeholders.items()
+            ord(placeholder): vocabulary.control_tokens[token] for token, placeholder in self._placeholders.items()
         }
 
         self._stop_matcher: StopStringMatcher | ReasoningAwareStopMatcher | None = None
@@ -87,7 +87,7 @@ class Detokenizer:
         """Pass text through the matcher, and return what it lets out, without placeholders."""
         text = matcher.push(new_text, last)
         if matcher.matched_stop is not None:
-            self.stopped = matcher.matched_stop.translate(self._control_texts)
+            self.matched_stop = matcher.matched_stop.translate(self._control_texts)
         if self._control_texts:
             return text.translate(dict.fromkeys(self._control_texts))  # None deletes a character
         return text

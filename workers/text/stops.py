@@ -77,7 +77,7 @@ class ReasoningAwareStopMatcher:
     """
 
     def __init__(self, stops: Sequence[str], answer_format: AnswerFormat) -> None:
-        _, closing_tag = answer_format.tags
+        _, closing_tag = answer_format.reasoning_tags
         self.matched_stop: str | None = None
         self._everywhere = StopStringMatcher(stop for stop in stops if closing_tag in stop)
         self._in_content = StopStringMatcher(stop for stop in stops if closing_tag not in stop)

@@ -41,7 +41,7 @@ class Tokenizer:
 
     def __init__(self, file: ModelFile) -> None:
         self.vocabulary = Vocabulary.from_file(file)
-        control_tokens = self.vocabulary.controls
+        control_tokens = self.vocabulary.control_tokens
         self._control_ids = {text: token for token, text in control_tokens.items() if text}
         self.control_pattern = re.compile(f"({_longest_match_pattern(sorted(self._control_ids)) or _MATCH_NOTHING})")
         self._pieces_with_controls = list(self.vocabulary.pieces)
@@ -68,19 +68,19 @@ class Tokenizer:
             adds_bos_by_default = pretokenizer.adds_bos
 
         # The tokens that `add_special` puts before and after a text, if any.
-        bos_id = read_token_id(file, own_keys.ADDED_BOS_ID, self.vocabulary.bos)
-        eos_id = read_token_id(file, own_keys.ADDED_EOS_ID, self.vocabulary.eos)
-        self.added_bos = bos_id if file.flag("tokenizer.ggml.add_bos_token", adds_bos_by_default) else None
-        self.added_eos = eos_id if file.flag("tokenizer.ggml.add_eos_token", False) else None
+        bos_id = read_token_id(file, own_keys.ADDED_BOS_ID, self.vocabulary.bos_id)
+        eos_id = read_token_id(file, own_keys.ADDED_EOS_ID, self.vocabulary.eos_id)
+        self.added_bos_id = bos_id if file.flag("tokenizer.ggml.add_bos_token", adds_bos_by_default) else None
+        self.added_eos_id = eos_id if file.flag("tokenizer.ggml.add_eos_token", False) else None
 
     @classmethod
     def from_file(cls, file: ModelFile) -> Self:
         return cls(file)
 
     @property
-    def opening(self) -> tuple[int, ...]:
+    def prefix_tokens(self) -> tuple[int, ...]:
         """The tokens that `add_special` puts before a text: BOS, or none."""
-        return () if self.added_bos is None else (self.added_bos,)
+        return () if self.added_bos_id is None else (self.added_bos_id,)
 
     def encode(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
         """Encode a text.
@@ -89,8 +89,8 @@ class Tokenizer:
         """
         parts = self.control_pattern.split(text) if parse_special else [text]
         ids = self.encode_parts(parts, add_special=add_special)
-        if add_special and self.added_eos is not None and ids[-1:] != [self.added_eos]:
-            ids.append(self.added_eos)
+        if add_special and self.added_eos_id is not None and ids[-1:] != [self.added_eos_id]:
+            ids.append(self.added_eos_id)
         return ids
 
     def encode_parts(self, parts: Sequence[str], *, add_special: bool) -> list[int]:
@@ -107,8 +107,8 @@ class Tokenizer:
             text = self._strip_beside_controls(parts, index) if self._strips else part
             if text:
                 ids += self._encode_plain(text, is_at_start=index == 0)
-        if add_special and self.added_bos is not None and ids[:1] != [self.added_bos]:
-            ids.insert(0, self.added_bos)
+        if add_special and self.added_bos_id is not None and ids[:1] != [self.added_bos_id]:
+            ids.insert(0, self.added_bos_id)
         return ids
 
     def decode(self, ids: Iterable[int], *, special: bool = True) -> str:

@@ -13,7 +13,7 @@ from treadle.workers.files.gguf import own_keys
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.protocol.errors import ModelError
 from treadle.workers.text.pretokenizers import PRETOKENIZERS, Pretokenizer, find_pretokenizer
-from treadle.workers.text.vocabulary import Kind, looks_like_phi3, read_token_types
+from treadle.workers.text.vocabulary import TokenType, looks_like_phi3, read_token_types
 
 # A longer token gets no merges. Splitting a token every way takes time that grows with the square of its length.
 _MAX_MERGED_CHARACTERS = 256
@@ -60,7 +60,7 @@ def token_strips(file: ModelFile, control_tokens: Mapping[int, str]) -> dict[int
     user_defined = [
         token
         for token, token_type in enumerate(read_token_types(file))
-        if token_type == Kind.USER_DEFINED and token not in control_tokens
+        if token_type == TokenType.USER_DEFINED and token not in control_tokens
     ]
     return dict.fromkeys(markup + user_defined, own_keys.STRIPS_RIGHT)
 
@@ -119,9 +119,9 @@ def _sentencepiece_bpe(file: ModelFile, ids: dict[str, int]) -> models.BPE:
     listed = file.texts(own_keys.MERGES, None)
     merges = _merges_by_score(file, ids, token_types) if listed is None else _listed_merges(listed, ids)
     unknown_token = None
-    if Kind.UNKNOWN in token_types:  # for characters that have no byte tokens to fall back on
+    if TokenType.UNKNOWN in token_types:  # for characters that have no byte tokens to fall back on
         unknown_token = _UNKNOWN_TOKEN
-        ids[unknown_token] = token_types.index(Kind.UNKNOWN)
+        ids[unknown_token] = token_types.index(TokenType.UNKNOWN)
     return models.BPE(ids, merges, unk_token=unknown_token, byte_fallback=True)
 
 
@@ -148,7 +148,7 @@ def _merges_by_score(file: ModelFile, ids: dict[str, int], token_types: list[int
     return [
         (text[:cut], text[cut:])
         for text in best_first
-        if token_types[ids[text]] == Kind.NORMAL and len(text) <= _MAX_MERGED_CHARACTERS
+        if token_types[ids[text]] == TokenType.NORMAL and len(text) <= _MAX_MERGED_CHARACTERS
         for cut in range(len(text) - 1, 0, -1)
         if text[:cut] in ids and text[cut:] in ids
     ]
@@ -158,8 +158,8 @@ def _plain_tokens(file: ModelFile, control_tokens: Container[int], strips: Mappi
     ids = {}
     added = []
     # Looking these two up for each token would double the time.
-    unused = Kind.UNUSED
-    user_defined = Kind.USER_DEFINED
+    unused = TokenType.UNUSED
+    user_defined = TokenType.USER_DEFINED
     texts = file.texts("tokenizer.ggml.tokens")
     for token, (text, token_type) in enumerate(zip(texts, read_token_types(file), strict=True)):
         if not text or token in control_tokens or token_type == unused:

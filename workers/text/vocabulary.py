@@ -14,7 +14,7 @@ from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.protocol.errors import InputError, ModelError
 
 
-class Kind(IntEnum):
+class TokenType(IntEnum):
     """The values of tokenizer.ggml.token_type."""
 
     NORMAL = 1
@@ -63,10 +63,10 @@ class Vocabulary:
     """A model's tokens, by id."""
 
     pieces: list[bytes] = field(repr=False)  # what each token adds to generated text: nothing, for a control token
-    bos: int | None = None
-    eos: int | None = None
-    end_tokens: frozenset[int] = frozenset()  # any of these ends a generation
-    controls: dict[int, str] = field(default_factory=dict, repr=False)  # the text of each control token
+    bos_id: int | None = None
+    eos_id: int | None = None
+    end_token_ids: frozenset[int] = frozenset()  # any of these ends a generation
+    control_tokens: dict[int, str] = field(default_factory=dict, repr=False)  # the text of each control token
 
     @property
     def size(self) -> int:
@@ -76,8 +76,8 @@ class Vocabulary:
         """One token's bytes. With `special`, a control token is written out."""
         if not 0 <= token < len(self.pieces):
             raise UnknownTokenError(token, self.size)
-        if special and token in self.controls:
-            return self.controls[token].encode()
+        if special and token in self.control_tokens:
+            return self.control_tokens[token].encode()
         return self.pieces[token]
 
     @classmethod
@@ -100,19 +100,19 @@ class Vocabulary:
         for token in _special_ids(texts, token_types, {*end_ids, bos_id}):
             text = texts[token]
             token_type = token_types[token]
-            if text in _TURN_ENDS or (token_type == Kind.CONTROL and text in _ENDS_IF_CONTROL):
+            if text in _TURN_ENDS or (token_type == TokenType.CONTROL and text in _ENDS_IF_CONTROL):
                 end_ids.add(token)
             if (
-                token_type in (Kind.CONTROL, Kind.UNKNOWN)
+                token_type in (TokenType.CONTROL, TokenType.UNKNOWN)
                 or token in end_ids
                 or token == bos_id
                 or text in _TURN_STARTS
             ):
                 control_tokens[token] = text
                 pieces[token] = b""
-            elif token_type == Kind.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", text):
+            elif token_type == TokenType.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", text):
                 pieces[token] = bytes.fromhex(text[3:5])
-            elif token_type == Kind.UNUSED:
+            elif token_type == TokenType.UNUSED:
                 pieces[token] = b""
             else:
                 pieces[token] = text.encode()
@@ -140,7 +140,7 @@ def read_token_types(file: ModelFile) -> list[int]:
     num_tokens = len(file.texts("tokenizer.ggml.tokens"))
     token_types = file.numbers("tokenizer.ggml.token_type", None)
     if token_types is None:
-        return [Kind.NORMAL] * num_tokens
+        return [TokenType.NORMAL] * num_tokens
     if len(token_types) != num_tokens:
         raise ModelError(
             f"{file.path}: tokenizer.ggml.token_type has {len(token_types)} entries for {num_tokens} tokens"
@@ -176,7 +176,7 @@ def byte_alphabet() -> str:
 
 def _special_ids(texts: list[str], token_types: list[int], named_ids: Container[int | None]) -> list[int]:
     """The few tokens that are not ordinary text: by their type, by their text, or because the file names them."""
-    normal = Kind.NORMAL  # looked up once, for speed
+    normal = TokenType.NORMAL  # looked up once, for speed
     turn_markup = _TURN_ENDS | _TURN_STARTS
     return [
         token

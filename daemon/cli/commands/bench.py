@@ -18,7 +18,7 @@ from treadle.daemon.settings.errors import InvalidSettingError
 from treadle.workers.protocol.errors import TreadleError
 
 if TYPE_CHECKING:
-    from treadle.daemon.loadtest.target import Target
+    from treadle.daemon.loadtest.target import TargetServer
 
 # These can give the command's own daemon other keys beside its random one.
 KEY_FLAGS = ("--api-key", "--admin-key", "--config")
@@ -36,10 +36,10 @@ def bench(
 ) -> None:
     """Load any OpenAI-compatible server, and find how many users it holds."""
     from treadle.daemon.loadtest.experiments import Experiment
-    from treadle.daemon.loadtest.reporting.console import Watcher, show
-    from treadle.daemon.loadtest.run import check_room
-    from treadle.daemon.loadtest.target import Target
-    from treadle.daemon.terminal.private_daemon import own_daemon
+    from treadle.daemon.loadtest.reporting.console import ExperimentProgress, print_report
+    from treadle.daemon.loadtest.run import check_file_limit
+    from treadle.daemon.loadtest.target import TargetServer
+    from treadle.daemon.terminal.private_daemon import private_daemon
 
     serve_arguments = serve_flags or []
     flags.check(serve_arguments)
@@ -48,15 +48,15 @@ def bench(
     workload = flags.to_workload(recorded)
     objective = flags.to_objective()
     targets = _url_targets(flags)
-    check_room(load)  # before the daemon starts, which inherits the raised limit
+    check_file_limit(load)  # before the daemon starts, which inherits the raised limit
 
-    progress = Watcher()
+    progress = ExperimentProgress()
     with ExitStack() as stack:
         if flags.model_arguments:
-            daemon = stack.enter_context(own_daemon([*flags.model_arguments, *serve_arguments], progress.say))
+            daemon = stack.enter_context(private_daemon([*flags.model_arguments, *serve_arguments], progress.say))
             has_other_keys = any(word.startswith(KEY_FLAGS) for word in serve_arguments)
             given_key = _value_for_server(flags.api_key, 0) if has_other_keys else None
-            targets.insert(0, Target(daemon.url, given_key or daemon.key, _value_for_server(flags.model_name, 0)))
+            targets.insert(0, TargetServer(daemon.url, given_key or daemon.key, _value_for_server(flags.model_name, 0)))
         experiment = Experiment(
             targets, load, workload, objective, flags.round_count, flags.highest_sweep_load, flags.penalty_cost
         )
@@ -69,16 +69,16 @@ def bench(
             for warning in report["warnings"]:
                 progress.say(f"Warning: {warning}")
         else:
-            show(report)
+            print_report(report)
     finally:  # a closed pipe must not cost the page too
         if flags.html is not None:
             _write_html(report, flags.html)
     raise typer.Exit(_exit_status(report))
 
 
-def _url_targets(flags: BenchFlags) -> list["Target"]:
+def _url_targets(flags: BenchFlags) -> list["TargetServer"]:
     """The servers other than the command's own daemon, which is server 0 if there is one."""
-    from treadle.daemon.loadtest.target import Target
+    from treadle.daemon.loadtest.target import TargetServer
 
     first_index = 1 if flags.model_arguments else 0
     uses_default_key = not flags.url and not flags.api_key
@@ -86,7 +86,7 @@ def _url_targets(flags: BenchFlags) -> list["Target"]:
     for index, url in enumerate(flags.urls, first_index):
         key = default_daemon_key() if uses_default_key else _value_for_server(flags.api_key, index)
         try:
-            targets.append(Target(url, key, _value_for_server(flags.model_name, index)))
+            targets.append(TargetServer(url, key, _value_for_server(flags.model_name, index)))
         except TreadleError as error:
             raise InvalidSettingError(str(error)) from None
     return targets
@@ -101,10 +101,10 @@ def _value_for_server(values: list[str] | None, index: int) -> str | None:
 
 
 def _write_html(report: Json, path: str) -> None:
-    from treadle.daemon.loadtest.reporting.html_page import page
+    from treadle.daemon.loadtest.reporting.html_page import render_html_report
 
     try:
-        Path(path).write_text(page(report), "utf-8", "replace")
+        Path(path).write_text(render_html_report(report), "utf-8", "replace")
     except OSError as error:
         raise TreadleError(f"cannot write the report to {path!r}: {error.strerror}") from None
 

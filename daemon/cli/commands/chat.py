@@ -25,32 +25,32 @@ SMALL_DAEMON_ARGUMENTS = ("--in-process", "--workers", "1", "--parallel", "2")
 @with_flags
 def chat(flags: ChatFlags) -> None:
     """Chat in the terminal, with a daemon that is running or with one of its own."""
-    from treadle.daemon.terminal.client import Client
-    from treadle.daemon.terminal.private_daemon import own_daemon
-    from treadle.daemon.terminal.screen import Screen, harmless
-    from treadle.daemon.terminal.session import Session
+    from treadle.daemon.terminal.client import DaemonClient
+    from treadle.daemon.terminal.private_daemon import private_daemon
+    from treadle.daemon.terminal.screen import ChatScreen, replace_control_codes
+    from treadle.daemon.terminal.session import ChatSession
 
     flags.check()
     options = _chat_options(flags)
-    screen = Screen()
+    screen = ChatScreen()
     try:
         with ExitStack() as stack:
             if flags.has_model:
                 arguments = [*SMALL_DAEMON_ARGUMENTS, *flags.serve_arguments()]
-                daemon = stack.enter_context(own_daemon(arguments, screen.note))
-                client = Client(daemon.url, daemon.key)
+                daemon = stack.enter_context(private_daemon(arguments, screen.note))
+                client = DaemonClient(daemon.url, daemon.key)
             elif flags.url is None:
-                client = Client(DEFAULT_URL, flags.api_key or default_daemon_key())
+                client = DaemonClient(DEFAULT_URL, flags.api_key or default_daemon_key())
             else:
-                client = Client(flags.url, flags.api_key)
-            Session(client, screen, options).run()
+                client = DaemonClient(flags.url, flags.api_key)
+            ChatSession(client, screen, options).run()
     except KeyboardInterrupt:
         raise typer.Exit(EXIT_INTERRUPTED) from None
     except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise typer.Exit(EXIT_BROKEN_PIPE) from None
     except TreadleError as error:
-        raise TreadleError(harmless(str(error))) from None
+        raise TreadleError(replace_control_codes(str(error))) from None
 
 
 def _chat_options(flags: ChatFlags) -> "ChatOptions":

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from treadle.daemon.cluster.nodes import addresses
-from treadle.daemon.cluster.nodes.cluster_token import Token, find_token
-from treadle.daemon.cluster.nodes.records import Record
+from treadle.daemon.cluster.nodes.cluster_token import ClusterToken, find_token
+from treadle.daemon.cluster.nodes.records import NodeRecord
 from treadle.daemon.cluster.nodes.state_files import state_folder
 from treadle.workers.files.private_files import make_private_folder
 from treadle.workers.protocol.errors import TreadleError
@@ -44,8 +44,8 @@ def cluster_commands() -> typer.Typer:
 
 def start(
     port: Annotated[
-        int, typer.Option(metavar="N", min=1024, max=addresses.HIGHEST_HEAD_PORT, help="The first of the ports.")
-    ] = addresses.HEAD_PORT,
+        int, typer.Option(metavar="N", min=1024, max=addresses.MAX_HEAD_PORT, help="The first of the ports.")
+    ] = addresses.DEFAULT_HEAD_PORT,
     node_ip: NodeIpFlag = None,
     token_file: TokenFileFlag = None,
     no_workers: NoWorkersFlag = False,
@@ -54,7 +54,7 @@ def start(
     """Begin a cluster, with this machine as its head. Its traffic is encrypted."""
     _require_linux()
     token_path = _stored_token_path()
-    token = find_token(token_file, token_path) or Token(secrets.token_hex(32), "the new token")
+    token = find_token(token_file, token_path) or ClusterToken(secrets.token_hex(32), "the new token")
     if len(token.secret) < MIN_TOKEN_CHARACTERS:
         raise TreadleError(f"{token.source} could be guessed: it needs {MIN_TOKEN_CHARACTERS} characters or more")
     ip = _checked_ip(node_ip or addresses.own_ip())
@@ -62,7 +62,7 @@ def start(
     resources = _describe_resources(config.cpus, config.gpus)
     announcement = (
         f"The cluster's head is up at {config.address}, with {resources}.\n"
-        f"Allow TCP ports {port}-{port + addresses.LAST_PORT} between its machines, and from nowhere else.\n"
+        f"Allow TCP ports {port}-{port + addresses.LAST_PORT_OFFSET} between its machines, and from nowhere else.\n"
         "To add a machine, run there:\n"
         f"  ssh {ip} cat {shlex.quote(str(token_path))} | treadle cluster join {config.address} --token-file -\n"
         "To serve, run here:\n"
@@ -79,16 +79,16 @@ def join(
     foreground: ForegroundFlag = False,
 ) -> None:
     """Add this machine to a cluster."""
-    from treadle.daemon.cluster.nodes.head import reach
+    from treadle.daemon.cluster.nodes.head import probe_head
 
     _require_linux()
-    head = addresses.read_address(address)
-    if head.port > addresses.HIGHEST_HEAD_PORT:
-        raise TreadleError(f"a node's ports follow the head's, which can be at most {addresses.HIGHEST_HEAD_PORT}")
+    head = addresses.parse_head_address(address)
+    if head.port > addresses.MAX_HEAD_PORT:
+        raise TreadleError(f"a node's ports follow the head's, which can be at most {addresses.MAX_HEAD_PORT}")
     token = find_token(token_file, _stored_token_path())
     if not token:
         raise TreadleError("give the cluster's token with --token-file: `treadle cluster start` printed where it is")
-    ip = _checked_ip(node_ip or reach(head))
+    ip = _checked_ip(node_ip or probe_head(head))
     config = _node_config(str(head), ip, token, is_head=False, no_workers=no_workers)
     resources = _describe_resources(config.cpus, config.gpus)
     announcement = (
@@ -101,7 +101,7 @@ def join(
 
 def status(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """Show this machine's node and its cluster. The exit status is 0 only if the node is in it."""
-    report = _status_report(Record.running())
+    report = _status_report(NodeRecord.load_if_running())
     if as_json:
         print(json.dumps(report, indent=2))
     elif report["state"] == "stopped":
@@ -121,7 +121,7 @@ def stop() -> None:
     """End the node that `start` or `join` began on this machine, and nothing else."""
     from treadle.daemon.cluster.nodes import node_supervisor
 
-    record = Record.running()
+    record = NodeRecord.load_if_running()
     if not record:
         print(NO_NODE_MESSAGE)
         return
@@ -138,7 +138,7 @@ def certify(
 ) -> None:
     """Write this machine's TLS files, for a node that `ray start` is to begin. `start` and `join` need none."""
     from treadle.daemon.cluster.nodes.certificates import CertificateAuthority
-    from treadle.daemon.cluster.nodes.tls import FILE_NAMES, write_files
+    from treadle.daemon.cluster.nodes.tls import TLS_FILE_NAMES, write_certificate_files
 
     _require_linux()
     token = find_token(token_file, _stored_token_path())
@@ -146,14 +146,14 @@ def certify(
         raise TreadleError("give the cluster's token with --token-file")
     issued = CertificateAuthority(token.secret).issue(list(addresses.interface_ips().values()))
     make_private_folder(folder)
-    write_files(issued, [folder / name for name in FILE_NAMES.values()])
+    write_certificate_files(issued, [folder / name for name in TLS_FILE_NAMES.values()])
 
 
-def _status_report(record: Record | None) -> dict[str, Any]:
+def _status_report(record: NodeRecord | None) -> dict[str, Any]:
     """What `status --json` prints. It asks the head for the cluster's nodes."""
-    from treadle.daemon.cluster.isolation import prepare
-    from treadle.daemon.cluster.nodes.head import Head
-    from treadle.daemon.cluster.nodes.tls import secure_ray
+    from treadle.daemon.cluster.isolation import set_ray_environment
+    from treadle.daemon.cluster.nodes.head import HeadClient
+    from treadle.daemon.cluster.nodes.tls import enable_ray_tls
 
     report: dict[str, Any] = {"version": STATUS_JSON_VERSION, "state": "stopped"}
     if not record:
@@ -164,8 +164,8 @@ def _status_report(record: Record | None) -> dict[str, Any]:
     try:
         token = find_token(str(token_path))
         assert token
-        prepare(token.secret)
-        nodes = Head(addresses.read_address(record.address), token.source, secure_ray(token)).nodes()
+        set_ray_environment(token.secret)
+        nodes = HeadClient(addresses.parse_head_address(record.address), token.source, enable_ray_tls(token)).nodes()
     except TreadleError as failure:
         error = str(failure) if token_path.exists() else "the node is still starting"
     return report | {
@@ -199,31 +199,31 @@ def _checked_ip(text: str) -> str:
         ip = IPv4Address(text)
     except ValueError:
         raise typer.BadParameter(f"{text[:80]!r} is not an IPv4 address", param_hint="--node-ip") from None
-    if ip.is_unspecified or not addresses.is_ours(text):
+    if ip.is_unspecified or not addresses.is_local_ip(text):
         raise typer.BadParameter(f"{text} is not an address of this machine", param_hint="--node-ip")
     return text
 
 
-def _node_config(address: str, ip: str, token: Token, *, is_head: bool, no_workers: bool) -> "NodeConfig":
+def _node_config(address: str, ip: str, token: ClusterToken, *, is_head: bool, no_workers: bool) -> "NodeConfig":
     """This machine as a node that offers all its cores and GPUs, or none. `address` is the head's."""
     from treadle.daemon.cluster.nodes.ray_node import NodeConfig
-    from treadle.daemon.settings.gpu_allotment import find_gpus
+    from treadle.daemon.settings.gpu_allotment import count_usable_gpus
     from treadle.daemon.settings.serve import ServeSettings
     from treadle.daemon.system.machine import inspect_machine
 
     cpus = 0 if no_workers else inspect_machine().cores
-    gpus = 0 if no_workers else find_gpus(ServeSettings())
+    gpus = 0 if no_workers else count_usable_gpus(ServeSettings())
     return NodeConfig(is_head, address, ip, cpus, gpus, token.source)
 
 
-def _run_node(config: "NodeConfig", token: Token, announcement: str, *, foreground: bool) -> None:
+def _run_node(config: "NodeConfig", token: ClusterToken, announcement: str, *, foreground: bool) -> None:
     """Start the node under its supervisor, and print the announcement once it is up."""
     from treadle.daemon.cluster.nodes import node_supervisor
 
     if foreground:
-        node_supervisor.keep(config, token, lambda: print(announcement, flush=True))
+        node_supervisor.supervise(config, token, lambda: print(announcement, flush=True))
     else:
-        node_supervisor.keep_in_background(config, token)
+        node_supervisor.supervise_in_background(config, token)
         print(announcement)
 
 

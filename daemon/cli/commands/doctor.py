@@ -40,21 +40,21 @@ def doctor() -> None:
 
 
 def _machine_findings() -> Iterator[_Finding]:
-    from treadle.daemon.placement.description import describe_layout, describe_nodes
+    from treadle.daemon.placement.description import describe_layout, describe_numa_nodes
     from treadle.daemon.placement.policy import PlacementRequest, place_workers
     from treadle.daemon.system.machine import inspect_machine
-    from treadle.workers.memory.planner import show_bytes
+    from treadle.workers.memory.planner import format_size
 
     machine = inspect_machine()
     yield _Finding("treadle", f"{__version__}, Python {platform.python_version()}, {platform.platform(terse=True)}")
     installed = (f"{name} {package.version}" for name in _PACKAGES for package in metadata.distributions(name=name))
     yield _Finding("packages", ", ".join(dict.fromkeys(installed)))
-    memory = f"{show_bytes(machine.free_bytes)} of {show_bytes(machine.total_bytes)} free"
+    memory = f"{format_size(machine.free_bytes)} of {format_size(machine.total_bytes)} free"
     yield _Finding("machine", f"cores: {machine.cores}, memory: {memory}")
-    for line in describe_nodes(machine.topology):
+    for line in describe_numa_nodes(machine.topology):
         yield _Finding("numa", line)
     yield _Finding("workers", "on the CPU, with a small model (`treadle plan` shows them for yours):")
-    for line in describe_layout(place_workers(machine, PlacementRequest(copy_bytes=0))):
+    for line in describe_layout(place_workers(machine, PlacementRequest(worker_ram_bytes=0))):
         yield _Finding("", line)
 
 
@@ -93,7 +93,7 @@ def _gpu_findings() -> Iterator[_Finding]:
 def _check_gpu(index: int) -> _Finding:
     from treadle.kernels.choose import GpuError, as_gpu_error, open_gpu
     from treadle.kernels.cuda.backend import CudaBackend
-    from treadle.workers.memory.planner import show_bytes
+    from treadle.workers.memory.planner import format_size
 
     subject = f"cuda {index}"
     try:
@@ -104,13 +104,13 @@ def _check_gpu(index: int) -> _Finding:
         return _Finding(subject, str(error), is_problem=True)
     except MemoryError:
         return _Finding(subject, "too little memory is free to test it: nvidia-smi shows who has it", is_problem=True)
-    return _Finding(subject, f"{device.name}, {show_bytes(free_bytes)} free: self-test passed")
+    return _Finding(subject, f"{device.name}, {format_size(free_bytes)} free: self-test passed")
 
 
 def _run_self_test(backend: "Backend") -> None:
     """Check every weight format against the reference, and then attention over a quantised KV cache."""
     from treadle.kernels.selftest import check_kernels
-    from treadle.kernels.tensors import FORMATS
+    from treadle.kernels.tensors import WEIGHT_FORMATS
 
-    check_kernels(backend, FORMATS, group=4, head_dim=128)
+    check_kernels(backend, WEIGHT_FORMATS, group=4, head_dim=128)
     check_kernels(backend, (), group=3, head_dim=64, key_type="q8_0", value_type="q8_0")

@@ -22,9 +22,9 @@ def inspect(
     override_kv: OverrideKvFlag = None,
 ) -> None:
     """Show what a GGUF file is. The exit status is 0 if it can be served, and 1 if not."""
-    from treadle.workers.models.description import describe
+    from treadle.workers.models.description import describe_model
 
-    report = {"version": JSON_VERSION, **describe(Path(file), parse_overrides(override_kv))}
+    report = {"version": JSON_VERSION, **describe_model(Path(file), parse_overrides(override_kv))}
     if as_json:
         print(json.dumps(report, indent=2))
     else:
@@ -63,24 +63,24 @@ def _report_lines(report: dict[str, Any]) -> list[str]:
 
 
 def _describe_file(report: dict[str, Any]) -> str:
-    from treadle.workers.memory.planner import show_bytes
+    from treadle.workers.memory.planner import format_size
 
     part_count = len(report["parts"])
     return _join_known(
         report["path"],
-        show_bytes(report["bytes"]) if report["bytes"] else "",
+        format_size(report["bytes"]) if report["bytes"] else "",
         f"{part_count} parts" if part_count > 1 else "",
     )
 
 
 def _describe_conversion(conversion: dict[str, Any] | None) -> str:
-    from treadle.workers.memory.planner import show_bytes
+    from treadle.workers.memory.planner import format_size
 
     if not conversion:
         return ""
     return (
         f"{', '.join(conversion['from'])} to {conversion['to']} at each start: "
-        f"{show_bytes(conversion['file_bytes'])} of the file take {show_bytes(conversion['memory_bytes'])} of memory"
+        f"{format_size(conversion['file_bytes'])} of the file take {format_size(conversion['memory_bytes'])} of memory"
     )
 
 

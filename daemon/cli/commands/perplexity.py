@@ -42,10 +42,10 @@ def perplexity(
 ) -> None:
     """Measure how well a model predicts a text, by llama-perplexity's method."""
     from treadle.daemon.settings.serve import ServeSettings
-    from treadle.daemon.terminal.local_model import advancing, loaded, text_tokens
-    from treadle.daemon.terminal.progress import showing
-    from treadle.workers.evaluation.perplexity import chunked
-    from treadle.workers.files.gguf.overrides import open_overridden
+    from treadle.daemon.terminal.local_model import local_engine, progress_counter, tokenize_file
+    from treadle.daemon.terminal.progress import progress_display
+    from treadle.workers.evaluation.perplexity import chunked_perplexity
+    from treadle.workers.files.gguf.overrides import open_gguf_with_overrides
     from treadle.workers.files.sources.resolve import resolve_model
     from treadle.workers.text.tokenizer import Tokenizer
 
@@ -58,19 +58,21 @@ def perplexity(
         rope=rope.choices(),
         overrides=parse_overrides(override_kv),
     )
-    with showing() as display:
-        file = open_overridden(resolve_model(model, hf_repo, display.progress), settings.overrides)
+    with progress_display() as display:
+        file = open_gguf_with_overrides(resolve_model(model, hf_repo, display.progress), settings.overrides)
         tokenizer = Tokenizer.from_file(file)
         max_tokens = None if max_chunks is None else max_chunks * chunk_tokens
-        tokens = text_tokens(text_path, tokenizer, chunk_tokens, max_tokens)
+        tokens = tokenize_file(text_path, tokenizer, chunk_tokens, max_tokens)
         chunk_count = len(tokens) // chunk_tokens
         if max_chunks is not None:
             chunk_count = min(chunk_count, max_chunks)
-        with loaded(settings, file, chunk_tokens, display) as engine:
+        with local_engine(settings, file, chunk_tokens, display) as engine:
             if engine.model.spec.rope.note:
                 display.say(engine.model.spec.rope.note)
-            advance = advancing(display, "Measuring", chunk_count * (chunk_tokens - 1))
-            result = chunked(engine.model, tokens, chunk_tokens, chunk_count, tokenizer.added_bos, advance)
+            advance = progress_counter(display, "Measuring", chunk_count * (chunk_tokens - 1))
+            result = chunked_perplexity(
+                engine.model, tokens, chunk_tokens, chunk_count, tokenizer.added_bos_id, advance
+            )
     if as_json:
         print(json.dumps({"version": JSON_VERSION, "ctx": chunk_tokens} | asdict(result), indent=2))
     else:

@@ -56,8 +56,8 @@ def plan(
     from treadle.daemon.deployments.plan_report import plan_report
     from treadle.daemon.settings.serve import ServeSettings
     from treadle.daemon.system.machine import inspect_machine
-    from treadle.daemon.terminal.progress import showing
-    from treadle.workers.files.gguf.overrides import idle_overrides, open_overridden
+    from treadle.daemon.terminal.progress import progress_display
+    from treadle.workers.files.gguf.overrides import open_gguf_with_overrides, unused_override_warnings
     from treadle.workers.files.sources.resolve import resolve_model
 
     settings = ServeSettings(context_shift=context_shift)
@@ -68,10 +68,12 @@ def plan(
     else:
         free_bytes = [parse_bytes(size, "--gpu-memory") for size in gpu_memory.split(",")]
         notes = []
-    with showing() as display:
-        file = open_overridden(resolve_model(settings.model, settings.hf_repo, display.progress), settings.overrides)
+    with progress_display() as display:
+        file = open_gguf_with_overrides(
+            resolve_model(settings.model, settings.hf_repo, display.progress), settings.overrides
+        )
         report = plan_report(file, settings, inspect_machine(), free_bytes, notes)
-        display.say(*idle_overrides(file))
+        display.say(*unused_override_warnings(file))
     print(json.dumps(report, indent=2) if as_json else _format_report(file.path.name, report))
 
 
@@ -94,7 +96,7 @@ def _probe_gpus(settings: "ServeSettings") -> tuple[list[int], list[str]]:
 
 
 def _format_report(model_name: str, report: dict[str, Any]) -> str:
-    from treadle.workers.memory.planner import show_bytes
+    from treadle.workers.memory.planner import format_size
 
     lines = [
         f"{model_name}: {report['gpu_layers']} of {report['total_layers']} layers in GPU memory",
@@ -104,7 +106,7 @@ def _format_report(model_name: str, report: dict[str, Any]) -> str:
     for segment in report["placement"]:
         device = "CPU" if segment["gpu"] is None else f"GPU {segment['gpu']}"
         sizes = [*segment["parts"].values(), segment["bytes"], segment["free_bytes"]]
-        shown_sizes = ["" if size is None else show_bytes(size) for size in sizes]
+        shown_sizes = ["" if size is None else format_size(size) for size in sizes]
         lines.append(_table_row(device, [str(segment["layers"]), *shown_sizes]))
     lines += [
         "",

@@ -75,10 +75,10 @@ class RopeCommandFlags:
             self._check_tuning()
 
     def _check_tuning(self) -> None:
-        from treadle.workers.evaluation.passkey import LEAST_TOKENS
+        from treadle.workers.evaluation.passkey import MIN_CONTEXT_TOKENS
 
-        if not self.has_model or (self.ctx or 0) < LEAST_TOKENS:
-            raise InvalidSettingError(f"--tune needs a model, and a --ctx of at least {LEAST_TOKENS}")
+        if not self.has_model or (self.ctx or 0) < MIN_CONTEXT_TOKENS:
+            raise InvalidSettingError(f"--tune needs a model, and a --ctx of at least {MIN_CONTEXT_TOKENS}")
         if not self.plot:
             return
         if self.plot.suffix.lower() not in (".svg", ".png"):
@@ -90,23 +90,23 @@ class RopeCommandFlags:
 @with_flags
 def rope(flags: RopeCommandFlags, rope_flags: RopeFlags) -> None:
     """Work out, or measure, the RoPE setting that stretches a model's context."""
-    from treadle.daemon.rope.report import described_subject, rope_report, subject_of
-    from treadle.daemon.terminal.progress import showing
-    from treadle.workers.files.gguf.overrides import idle_overrides, open_overridden
+    from treadle.daemon.rope.report import rope_info_from_file, rope_info_from_numbers, rope_report
+    from treadle.daemon.terminal.progress import progress_display
+    from treadle.workers.files.gguf.overrides import open_gguf_with_overrides, unused_override_warnings
     from treadle.workers.files.sources.resolve import resolve_model
-    from treadle.workers.models.rope import RopeChoices
+    from treadle.workers.models.rope import RopeOptions
 
     choices = rope_flags.choices()
     overrides = parse_overrides(flags.override_kv)
-    flags.check(has_overrides=bool(overrides), has_rope_flags=choices != RopeChoices())
+    flags.check(has_overrides=bool(overrides), has_rope_flags=choices != RopeOptions())
 
-    with showing() as display:
+    with progress_display() as display:
         if flags.has_model:
-            file = open_overridden(resolve_model(flags.model, flags.hf_repo, display.progress), overrides)
-            model_info = subject_of(file)
+            file = open_gguf_with_overrides(resolve_model(flags.model, flags.hf_repo, display.progress), overrides)
+            model_info = rope_info_from_file(file)
         else:
             file = None
-            model_info = described_subject(flags.trained_ctx or 0, flags.base, flags.head_dim)
+            model_info = rope_info_from_numbers(flags.trained_ctx or 0, flags.base, flags.head_dim)
         report = rope_report(model_info, flags.ctx, choices)
         if file and flags.tune and flags.ctx:
             from treadle.daemon.rope.tuning import tune
@@ -118,7 +118,7 @@ def rope(flags: RopeCommandFlags, rope_flags: RopeFlags) -> None:
             )
             report |= tune(model_info, file, flags.tune, flags.ctx, budget_seconds, settings, display)
         elif file:
-            display.say(*idle_overrides(file))
+            display.say(*unused_override_warnings(file))
 
     if flags.as_json:
         print(json.dumps(report, indent=2))
@@ -147,10 +147,10 @@ def _format_calculation(report: dict[str, Any]) -> str:
 
 
 def _format_tuning(report: dict[str, Any]) -> str:
-    from treadle.daemon.rope.plots import in_terminal
+    from treadle.daemon.rope.plots import text_plot
 
     best = report["best"]
-    curves = in_terminal(report)
+    curves = text_plot(report)
     ends = f"{best['near']:,.2f} near the start and {best['far']:,.2f} at the far end"
     scores = f"perplexity {best['perplexity']:,.2f}: {ends}"
     if not report["coherent"]:

@@ -40,9 +40,9 @@ async def _serve(settings: "ServeSettings") -> int:
     log = logging.getLogger("treadle")
     try:
         from treadle.daemon.server.lifecycle import run_daemon
-        from treadle.daemon.terminal.progress import showing
+        from treadle.daemon.terminal.progress import progress_display
 
-        with showing() as display:
+        with progress_display() as display:
             log.handlers.clear()  # the root's takes its place
             log.setLevel(settings.log_level.upper())
             await run_daemon(settings, display)

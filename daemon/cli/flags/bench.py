@@ -188,15 +188,15 @@ class BenchFlags:
             raise InvalidSettingError("--requests must be at least --users")
 
     def _check_workload(self, min_prompt_tokens: int | None) -> None:
-        from treadle.daemon.loadtest.workloads import KINDS
+        from treadle.daemon.loadtest.workloads import WORKLOAD_KINDS
 
-        if self.workload not in (None, *KINDS, "mix"):
-            raise InvalidSettingError(f"--workload must be {', '.join(KINDS)} or mix")
+        if self.workload not in (None, *WORKLOAD_KINDS, "mix"):
+            raise InvalidSettingError(f"--workload must be {', '.join(WORKLOAD_KINDS)} or mix")
         if self.replay is not None and (self.workload or min_prompt_tokens):
             raise InvalidSettingError("--replay has no use for --workload or --prompt-tokens")
         if self.prefix_tokens and self.workload_name not in ("shared", "mix"):
             raise InvalidSettingError("--prefix-tokens needs --workload shared or mix")
-        shortest_tokens = min_prompt_tokens or KINDS["shared"].prompt_tokens[0]
+        shortest_tokens = min_prompt_tokens or WORKLOAD_KINDS["shared"].prompt_tokens[0]
         if self.prefix_tokens and self.prefix_tokens >= shortest_tokens:
             raise InvalidSettingError(f"--prefix-tokens must be below --prompt-tokens ({shortest_tokens})")
         if self.turns and self.workload_name not in ("turns", "mix"):

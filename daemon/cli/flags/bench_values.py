@@ -2,18 +2,18 @@
 
 import re
 
-from treadle.daemon.loadtest.replay import LIMIT_FIELDS, json_object
-from treadle.daemon.loadtest.settings import MAX_TOKENS, Json, Span
+from treadle.daemon.loadtest.replay import TOKEN_LIMIT_FIELDS, parse_json_object
+from treadle.daemon.loadtest.settings import MAX_TOKENS, Json, TokenRange
 from treadle.daemon.settings.errors import InvalidSettingError
 
 LIMIT_NAMES = ("first", "token", "gap", "total")
 # The load test sets these itself.
-RESERVED_FIELDS = ("messages", "prompt", "model", "stream", "stream_options", "n", *LIMIT_FIELDS)
+RESERVED_FIELDS = ("messages", "prompt", "model", "stream", "stream_options", "n", *TOKEN_LIMIT_FIELDS)
 MAX_SECONDS = 30 * 86400
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
-def parse_token_range(text: str | None, flag: str) -> Span | None:
+def parse_token_range(text: str | None, flag: str) -> TokenRange | None:
     """A number, or a range such as 64-256, 64:256 or 64..256."""
     if text is None:
         return None
@@ -57,7 +57,7 @@ def parse_extra_body(text: str | None) -> Json:
     if text is None:
         return {}
     try:
-        body = json_object(text)
+        body = parse_json_object(text)
     except ValueError as error:
         raise InvalidSettingError(str(error), "--extra-body") from None
     for name in RESERVED_FIELDS:

@@ -14,7 +14,7 @@ from treadle.daemon.settings.flags.sampling import SamplingFlags
 from treadle.daemon.system.text_files import read_text
 
 if TYPE_CHECKING:
-    from treadle.daemon.terminal.transcript import Script
+    from treadle.daemon.terminal.transcript import RawModeOptions
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 
@@ -43,9 +43,9 @@ class RawModeFlags:
         values = (self.prompt, self.file, self.in_prefix, self.in_suffix, self.keep)
         return self.raw or bool(self.reverse_prompt) or any(value is not None for value in values)
 
-    def options(self) -> "Script | None":
+    def options(self) -> "RawModeOptions | None":
         """What the session needs for raw mode, or None if it is off."""
-        from treadle.daemon.terminal.transcript import Script
+        from treadle.daemon.terminal.transcript import RawModeOptions
 
         if not self.is_on:
             return None
@@ -54,7 +54,7 @@ class RawModeFlags:
         suffix = "\n" if self.in_suffix is None else unescape(self.in_suffix)
         reverse_prompts = tuple(unescape(text) for text in self.reverse_prompt or () if text)
         keep_tokens = -1 if self.keep is None else self.keep
-        return Script(prompt, prefix, suffix, reverse_prompts, keep_tokens)
+        return RawModeOptions(prompt, prefix, suffix, reverse_prompts, keep_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)

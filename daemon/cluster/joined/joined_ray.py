@@ -13,20 +13,20 @@ from weakref import WeakSet
 
 from treadle.daemon.cluster.errors import NodeLostError, one_line
 from treadle.daemon.cluster.interface import WorkerConnection, WorkerResources
-from treadle.daemon.cluster.isolation import disable_unwanted_services, prepare
+from treadle.daemon.cluster.isolation import disable_unwanted_services, set_ray_environment
 from treadle.daemon.cluster.joined.model_transfer import ModelSender
 from treadle.daemon.cluster.joined.node_layouts import NodeLayouts
-from treadle.daemon.cluster.joined.resources import Placing, ResourceBundle
-from treadle.daemon.cluster.nodes.addresses import Address, is_ours, read_address
-from treadle.daemon.cluster.nodes.cluster_token import Token, find_token
-from treadle.daemon.cluster.nodes.head import QUERY_SECONDS, Head, Node
-from treadle.daemon.cluster.nodes.records import Record
+from treadle.daemon.cluster.joined.resources import ResourceBundle, WorkerRequirements
+from treadle.daemon.cluster.nodes.addresses import HostPort, is_local_ip, parse_head_address
+from treadle.daemon.cluster.nodes.cluster_token import ClusterToken, find_token
+from treadle.daemon.cluster.nodes.head import QUERY_SECONDS, ClusterNode, HeadClient
+from treadle.daemon.cluster.nodes.records import NodeRecord
 from treadle.daemon.cluster.nodes.state_files import state_folder
-from treadle.daemon.cluster.nodes.tls import secure_ray
+from treadle.daemon.cluster.nodes.tls import enable_ray_tls
 from treadle.daemon.cluster.nodes.version import installed_version
-from treadle.daemon.settings.gpu_allotment import gpus_for_each
+from treadle.daemon.settings.gpu_allotment import requested_gpus_per_worker
 from treadle.daemon.settings.serve import ServeSettings
-from treadle.daemon.system.threads import in_thread
+from treadle.daemon.system.threads import run_in_thread
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.errors import TreadleError
 
@@ -46,19 +46,21 @@ class JoinedRay:
 
     def __init__(self, address: str, settings: ServeSettings) -> None:
         """Whatever can be refused without asking the cluster is refused here, before a model is downloaded."""
-        record = Record.running()
-        self._address: Address | None = None  # the head's; if it is not known yet, Ray is asked for it at the start
+        record = NodeRecord.load_if_running()
+        self._address: HostPort | None = None  # the head's; if it is not known yet, Ray is asked for it at the start
         if address != "auto":
-            self._address = read_address(address)
+            self._address = parse_head_address(address)
         elif record:
-            self._address = read_address(record.address)
+            self._address = parse_head_address(record.address)
         self._token = _choose_token(settings, runs_treadle_node=record is not None)
-        self._tls = secure_ray(self._token)
+        self._tls = enable_ray_tls(self._token)
 
         self.layouts = NodeLayouts()
-        self._requirements = Placing(gpus_for_each(settings), settings.device == "cuda", self.layouts.cpu_workers)
+        self._requirements = WorkerRequirements(
+            requested_gpus_per_worker(settings), settings.device == "cuda", self.layouts.cpu_workers
+        )
         self._gpu_flags = settings.gpu_flags
-        self._nodes: list[Node] = []
+        self._nodes: list[ClusterNode] = []
 
         # For Ray's autoscaler.
         self._wanted_workers: int | None = None
@@ -75,9 +77,9 @@ class JoinedRay:
         return f"on the Ray cluster of {self._address}"
 
     async def start(self) -> None:
-        prepare(self._token.secret if self._token else None)
+        set_ray_environment(self._token.secret if self._token else None)
         try:
-            await asyncio.wait_for(in_thread("ray", self._join), START_SECONDS)
+            await asyncio.wait_for(run_in_thread("ray", self._join), START_SECONDS)
         except TreadleError:
             raise
         except Exception as error:
@@ -86,7 +88,7 @@ class JoinedRay:
 
     async def allocatable(self, wanted_workers: int | None) -> list[WorkerResources]:
         self._wanted_workers = wanted_workers
-        return self._requirements.places(self._nodes)
+        return self._requirements.allocatable(self._nodes)
 
     def connect(self, config: WorkerConfig, resources: WorkerResources) -> WorkerConnection:
         from treadle.daemon.cluster.joined.node_connection import NodeConnection, NodeProvisioning
@@ -112,7 +114,7 @@ class JoinedRay:
             round_started_at = loop.time()
             await asyncio.sleep(POLL_SECONDS)
             try:
-                nodes = await in_thread("nodes", self._head.nodes)
+                nodes = await run_in_thread("nodes", self._head.nodes)
             except TreadleError:
                 # Capped, so that a daemon which was itself paused blames nobody.
                 silent_seconds += min(loop.time() - round_started_at, POLL_SECONDS + QUERY_SECONDS)
@@ -124,17 +126,17 @@ class JoinedRay:
             self._demand = self._requirements.demand(self._nodes, self._wanted_workers or 0)
             if self._demand != self._sent_demand and not self._demand_lock.locked():
                 # Nothing waits for it. If it fails, the next round tries again.
-                in_thread("demand", self._send_demand).cancel()
+                run_in_thread("demand", self._send_demand).cancel()
         raise TreadleError(f"Ray's head at {self._address} has not answered for {HEAD_LOST_SECONDS} seconds")
 
     async def stop(self) -> None:
         """End our workers and withdraw our demand, as far as that can be done in `STOP_SECONDS`."""
         jobs = []
         if self._connections:
-            jobs.append(in_thread("leave", self._end_workers))
+            jobs.append(run_in_thread("leave", self._end_workers))
         if self._demand:
             self._demand = []
-            jobs.append(in_thread("leave", self._send_demand))
+            jobs.append(run_in_thread("leave", self._send_demand))
         with suppress(TimeoutError):
             async with asyncio.timeout(STOP_SECONDS):
                 await asyncio.gather(*jobs, return_exceptions=True)
@@ -147,10 +149,10 @@ class JoinedRay:
         if self._address is None:
             self._address = _only_address(set(services.find_gcs_addresses()))
         token_source = self._token.source if self._token else "a daemon with no token"
-        self._head = Head(self._address, token_source, self._tls)
+        self._head = HeadClient(self._address, token_source, self._tls)
         nodes = self._head.nodes()
         local_node_ids = services.find_node_ids()
-        own_node = next((node for node in nodes if node.id in local_node_ids and is_ours(node.ip)), None)
+        own_node = next((node for node in nodes if node.id in local_node_ids and is_local_ip(node.ip)), None)
         if own_node is None:
             raise TreadleError(
                 f"this machine is not a node of the cluster, as the daemon's must be: "
@@ -166,14 +168,14 @@ class JoinedRay:
         )
         self._update_nodes(nodes)
 
-    def _update_nodes(self, nodes: list[Node]) -> None:
+    def _update_nodes(self, nodes: list[ClusterNode]) -> None:
         known_nodes = set(self._nodes)
         self._nodes = nodes
         for node in nodes:
             if node not in known_nodes:
                 self._warn_if_short_of_gpus(node)
 
-    def _warn_if_short_of_gpus(self, node: Node) -> None:
+    def _warn_if_short_of_gpus(self, node: ClusterNode) -> None:
         """Tell the operator of a node that has too few GPUs for a worker, if they can have expected it to use some."""
         requirements = self._requirements
         is_for_workers = node.cpus or node.gpus
@@ -203,7 +205,7 @@ class JoinedRay:
         ray.wait(pending, num_returns=len(pending), timeout=STOP_SECONDS / 2)
 
 
-def _choose_token(settings: ServeSettings, runs_treadle_node: bool) -> Token | None:
+def _choose_token(settings: ServeSettings, runs_treadle_node: bool) -> ClusterToken | None:
     """The token to show the cluster, or None if the operator has turned authentication off."""
     treadle_file = state_folder() / "token"
     ray_file = Path.home() / ".ray/auth_token"
@@ -221,7 +223,7 @@ def _choose_token(settings: ServeSettings, runs_treadle_node: bool) -> Token | N
     return token
 
 
-def _only_address(head_addresses: set[str]) -> Address:
+def _only_address(head_addresses: set[str]) -> HostPort:
     """The head that `--ray-address auto` means, given those of the Ray nodes that run on this machine."""
     if not head_addresses:
         raise TreadleError(
@@ -230,4 +232,4 @@ def _only_address(head_addresses: set[str]) -> Address:
     if len(head_addresses) > 1:
         choices = " or ".join(sorted(head_addresses))
         raise TreadleError(f"this machine is in several clusters: give --ray-address {choices}")
-    return read_address(head_addresses.pop())
+    return parse_head_address(head_addresses.pop())

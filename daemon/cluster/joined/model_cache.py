@@ -20,9 +20,9 @@ from typing import IO, Any, Literal, TypeVar
 from treadle.daemon.cluster.joined.digests import FileIdentity, feed_file, file_digest, notes_folder
 from treadle.daemon.cluster.joined.progress import map_progress
 from treadle.workers.files.digest_notes import remember_digest
-from treadle.workers.files.private_files import make_private, make_private_folder, open_private
+from treadle.workers.files.private_files import make_private_folder, make_tree_private, open_private
 from treadle.workers.files.sources.conversion_cache import cache_folder
-from treadle.workers.memory.planner import show_bytes
+from treadle.workers.memory.planner import format_size
 from treadle.workers.protocol.errors import ModelError
 
 T = TypeVar("T")
@@ -63,8 +63,8 @@ TransferSteps = Generator[TransferRequest, Any, T]
 def obtain_model(parts: Sequence[TransferPart]) -> TransferSteps[Path]:
     """Return a folder on this machine that holds every part under its own name, fetching them if need be."""
     copies_folder = cache_folder() / f"models-v{FORMAT_VERSION}"
-    make_private(copies_folder)  # Older releases left these readable by all.
-    make_private(notes_folder())
+    make_tree_private(copies_folder)  # Older releases left these readable by all.
+    make_tree_private(notes_folder())
 
     daemons_folder = parts[0].path.parent
     if all(_identity(part.path) == part.identity for part in parts):
@@ -79,7 +79,7 @@ def obtain_model(parts: Sequence[TransferPart]) -> TransferSteps[Path]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise ModelError(f"{folder} cannot be written ({error.strerror}): set TREADLE_CACHE there") from None
-        size = show_bytes(sum(part.size_bytes for part in parts))
+        size = format_size(sum(part.size_bytes for part in parts))
         raise ModelError(
             f"the disk of {cache_folder()} has no room for the model's {size}: free some, or set TREADLE_CACHE there"
         ) from None

@@ -27,12 +27,12 @@ from treadle.daemon.cluster.joined.model_transfer import ModelSender
 from treadle.daemon.cluster.joined.node_actor import LEASE_SECONDS, NodeActor
 from treadle.daemon.cluster.joined.progress import map_progress
 from treadle.daemon.cluster.nodes import version
-from treadle.daemon.cluster.nodes.addresses import Address, probe_tcp
-from treadle.daemon.cluster.nodes.head import Node
-from treadle.daemon.placement.policy import Placement
+from treadle.daemon.cluster.nodes.addresses import HostPort, probe_tcp
+from treadle.daemon.cluster.nodes.head import ClusterNode
+from treadle.daemon.placement.policy import WorkerPlacement
 from treadle.daemon.system.machine import Machine
 from treadle.workers.config.worker_config import WorkerConfig
-from treadle.workers.memory.planner import show_bytes
+from treadle.workers.memory.planner import format_size
 from treadle.workers.protocol.frames import ReportFrame
 from treadle.workers.protocol.status import WorkerStatus
 
@@ -67,8 +67,8 @@ class NodeConnection(ActorConnection):
     def __init__(
         self,
         config: WorkerConfig,
-        node: Node,
-        placement_on: Callable[[Machine], Placement],
+        node: ClusterNode,
+        placement_on: Callable[[Machine], WorkerPlacement],
         provisioning: NodeProvisioning,
     ) -> None:
         super().__init__()
@@ -183,7 +183,7 @@ class NodeConnection(ActorConnection):
             elif chunk_permits.acquire(timeout=1):  # Without one, the next round's frame is a heartbeat.
                 try:
                     if not is_logged:
-                        log.info("sending the model (%s) to %s", show_bytes(sender.size_bytes), self._node.ip)
+                        log.info("sending the model (%s) to %s", format_size(sender.size_bytes), self._node.ip)
                         is_logged = True
                     request = self._transfer_step(sender.chunk(request))
                 finally:
@@ -228,7 +228,7 @@ class NodeConnection(ActorConnection):
 
     def _is_node_reachable(self) -> bool:
         try:
-            probe_tcp(Address(self._node.ip, self._node.port), timeout_seconds=0.5)
+            probe_tcp(HostPort(self._node.ip, self._node.port), timeout_seconds=0.5)
         except OSError:
             return False
         return True

@@ -4,9 +4,9 @@ import logging
 import threading
 from dataclasses import replace
 
-from treadle.daemon.cluster.nodes.head import Node
+from treadle.daemon.cluster.nodes.head import ClusterNode
 from treadle.daemon.placement.description import describe_layout
-from treadle.daemon.placement.policy import MachineLayout, Placement, PlacementRequest, place_workers
+from treadle.daemon.placement.policy import MachineLayout, PlacementRequest, WorkerPlacement, place_workers
 from treadle.daemon.system.machine import Machine
 
 log = logging.getLogger(__name__)
@@ -21,16 +21,16 @@ class NodeLayouts:
     """
 
     def __init__(self) -> None:
-        self.request = PlacementRequest(copy_bytes=0)  # to be set once the model is known
+        self.request = PlacementRequest(worker_ram_bytes=0)  # to be set once the model is known
         self._layouts: dict[str, MachineLayout] = {}  # by the node's id, which is new when a node comes back
         self._lock = threading.Lock()
 
-    def cpu_workers(self, node: Node) -> int:
+    def cpu_workers(self, node: ClusterNode) -> int:
         """How many workers a node has room for if they use no GPU."""
         layout = self._layouts.get(node.id)
         return len(layout.placements) if layout else 1
 
-    def placement(self, node: Node, index: int, gpu_workers: int, machine: Machine) -> Placement:
+    def placement(self, node: ClusterNode, index: int, gpu_workers: int, machine: Machine) -> WorkerPlacement:
         """The placement of the node's worker `index`. `gpu_workers` is 0 on a node that serves on its CPU."""
         with self._lock:
             if node.id not in self._layouts:
@@ -39,7 +39,7 @@ class NodeLayouts:
         # GPUs beyond --workers are used when an earlier worker keeps failing, and take over its cores.
         return placements[index % len(placements)]
 
-    def _lay_out(self, node: Node, gpu_workers: int, machine: Machine) -> MachineLayout:
+    def _lay_out(self, node: ClusterNode, gpu_workers: int, machine: Machine) -> MachineLayout:
         request = self.request
         if gpu_workers:
             request = replace(request, workers=min(gpu_workers, request.workers or gpu_workers), uses_gpus=True)

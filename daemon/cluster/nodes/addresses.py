@@ -10,7 +10,7 @@ import psutil
 
 from treadle.workers.protocol.errors import TreadleError
 
-HEAD_PORT = 6379
+DEFAULT_HEAD_PORT = 6379
 # A node's other ports count from its head's. First come these, by their names in Ray's parameters.
 # The last three are used only if `ray[default]` is installed.
 SERVICE_PORTS = (
@@ -23,14 +23,14 @@ SERVICE_PORTS = (
 )
 # Ray's worker processes take the rest. These two are offsets from the head's port as well.
 FIRST_WORKER_PORT_OFFSET = 21
-LAST_PORT = 120
-HIGHEST_HEAD_PORT = 65535 - LAST_PORT
+LAST_PORT_OFFSET = 120
+MAX_HEAD_PORT = 65535 - LAST_PORT_OFFSET
 
 CONNECT_SECONDS = 5
 
 
 @dataclass(frozen=True, slots=True)
-class Address:
+class HostPort:
     """A host and a TCP port."""
 
     host: str
@@ -40,17 +40,19 @@ class Address:
         return f"{self.host}:{self.port}"
 
 
-def read_address(text: str) -> Address:
+def parse_head_address(text: str) -> HostPort:
     """Parse the head's address, HOST or HOST:PORT."""
     match = re.fullmatch(r"(?P<host>[\w-]{1,63}(?:\.[\w-]{1,63})*\.?)(?::(?P<port>\d{1,5}))?", text.strip(), re.ASCII)
     if match:
-        port = int(match["port"] or HEAD_PORT)
+        port = int(match["port"] or DEFAULT_HEAD_PORT)
         if 1 <= port <= 65535:
-            return Address(match["host"], port)
-    raise TreadleError(f"the address of Ray's head is HOST:PORT, such as 10.0.0.1:{HEAD_PORT}, not {text[:80]!r}")
+            return HostPort(match["host"], port)
+    raise TreadleError(
+        f"the address of Ray's head is HOST:PORT, such as 10.0.0.1:{DEFAULT_HEAD_PORT}, not {text[:80]!r}"
+    )
 
 
-def probe_tcp(address: Address, timeout_seconds: float = CONNECT_SECONDS) -> str:
+def probe_tcp(address: HostPort, timeout_seconds: float = CONNECT_SECONDS) -> str:
     """Connect to the address, and return our own IP on the way there. Raises `OSError` if nothing listens."""
     with socket.socket() as probe:
         probe.settimeout(timeout_seconds)
@@ -59,7 +61,7 @@ def probe_tcp(address: Address, timeout_seconds: float = CONNECT_SECONDS) -> str
         return str(local_ip)
 
 
-def is_ours(ip: str) -> bool:
+def is_local_ip(ip: str) -> bool:
     """Whether this machine has that IP address."""
     family = socket.AF_INET6 if ":" in ip else socket.AF_INET
     with suppress(OSError), socket.socket(family) as probe:

@@ -14,7 +14,7 @@ MAX_TOKEN_CHARACTERS = 4096
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Token:
+class ClusterToken:
     """A cluster's token. Messages name its source, and never show the secret."""
 
     secret: str
@@ -24,7 +24,7 @@ class Token:
         write_state_file("token", self.secret + "\n")
 
 
-def find_token(file: str | None, *fallbacks: Path) -> Token | None:
+def find_token(file: str | None, *fallbacks: Path) -> ClusterToken | None:
     """The token in the file ("-" is stdin), or else in Ray's variables, or else in the first fallback that exists."""
     if file == "-":
         text = sys.stdin.buffer.read(2 * MAX_TOKEN_CHARACTERS).decode(errors="replace")
@@ -36,10 +36,10 @@ def find_token(file: str | None, *fallbacks: Path) -> Token | None:
     return _parse_token(read_text(file), f"the token in {file}") if file else None
 
 
-def _parse_token(text: str, source: str) -> Token:
+def _parse_token(text: str, source: str) -> ClusterToken:
     secret = text.strip()
     if not secret:
         raise TreadleError(f"{source} is empty")
     if len(secret) > MAX_TOKEN_CHARACTERS or not re.fullmatch(r"[!-~]+", secret):
         raise TreadleError(f"{source} is not one word of plain characters")
-    return Token(secret, source)
+    return ClusterToken(secret, source)

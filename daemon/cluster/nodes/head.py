@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from treadle.daemon.cluster.errors import one_line
-from treadle.daemon.cluster.nodes.addresses import Address, probe_tcp
+from treadle.daemon.cluster.nodes.addresses import HostPort, probe_tcp
 from treadle.daemon.cluster.nodes.tls import ClusterTls
 from treadle.workers.protocol.errors import TreadleError
 
@@ -24,7 +24,7 @@ RAY_LOG_LINE = rb"\[[\d-]+ [\d:,]+ \w \d+ \d+\] .*\n"  # [date time level pid th
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class ClusterNode:
     """A live machine of the cluster, as the head knows it."""
 
     id: str
@@ -35,14 +35,14 @@ class Node:
     gpus: int
 
 
-class Head:
+class HeadClient:
     """A client of Ray's head, whose token and versions it has checked. Raises `TreadleError` if they do not match.
 
     It imports Ray, so call `isolation.set_ray_environment` and `tls.enable_ray_tls` first.
     """
 
-    def __init__(self, address: Address, token_source: str, tls: ClusterTls | None) -> None:
-        reach(address)
+    def __init__(self, address: HostPort, token_source: str, tls: ClusterTls | None) -> None:
+        probe_head(address)
         self.address = tls.find_head(address) if tls else address  # the one to give Ray
         import ray
         from ray._common.usage.usage_lib import get_cluster_metadata
@@ -66,7 +66,7 @@ class Head:
                 metadata["ray_version"], metadata["python_version"], ray.__version__, platform.python_version()
             )
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[ClusterNode]:
         """The cluster's live nodes, oldest first."""
         try:
             infos = self._client.get_all_node_info(timeout=QUERY_SECONDS).values()
@@ -74,7 +74,7 @@ class Head:
             cause = "it has restarted" if "WrongClusterID" in str(error) else one_line(error).partition(". ")[0]
             raise TreadleError(f"Ray's head does not answer: {cause}") from None
         return [
-            Node(
+            ClusterNode(
                 id=info.node_id.hex(),
                 ip=info.node_manager_address,
                 port=info.node_manager_port,
@@ -87,7 +87,7 @@ class Head:
         ]
 
 
-def reach(address: Address) -> str:
+def probe_head(address: HostPort) -> str:
     """Check that something listens at the head's address, and return our own IP on the way there."""
     try:
         return probe_tcp(address)

@@ -16,9 +16,9 @@ from typing import NoReturn
 from treadle.daemon.cluster.children import ChildProcesses
 from treadle.daemon.cluster.errors import one_line
 from treadle.daemon.cluster.nodes import ray_node
-from treadle.daemon.cluster.nodes.cluster_token import Token
+from treadle.daemon.cluster.nodes.cluster_token import ClusterToken
 from treadle.daemon.cluster.nodes.ray_node import READY_LINE, NodeConfig, is_readable
-from treadle.daemon.cluster.nodes.records import Record, birth_of
+from treadle.daemon.cluster.nodes.records import NodeRecord, process_start_id
 from treadle.daemon.cluster.nodes.state_files import state_folder
 from treadle.daemon.cluster.temp_folder import make_temp_folder
 from treadle.workers.files.private_files import make_private_folder
@@ -34,18 +34,18 @@ class _StopSignalled(BaseException):
     """Raised by the handler of `STOP_SIGNALS`, to unwind the supervisor."""
 
 
-def keep(config: NodeConfig, token: Token, on_first_up: Callable[[], None]) -> None:
+def supervise(config: NodeConfig, token: ClusterToken, on_first_up: Callable[[], None]) -> None:
     """Supervise the node in this process, until a signal stops it. Raises `TreadleError` only if it never was up."""
     with _supervisor_lock(), suppress(_StopSignalled):
         children = ChildProcesses()
         config = replace(config, temp_folder=make_temp_folder())
-        record = Record(
+        record = NodeRecord(
             role="head" if config.is_head else "node",
             address=config.address,
             node_ip=config.node_ip,
             ray_folder=config.temp_folder,
             pid=os.getpid(),
-            birth=birth_of(os.getpid()) or "",
+            birth=process_start_id(os.getpid()) or "",
         )
 
         def on_up() -> None:
@@ -64,7 +64,7 @@ def keep(config: NodeConfig, token: Token, on_first_up: Callable[[], None]) -> N
             record.remove()
 
 
-def keep_in_background(config: NodeConfig, token: Token) -> None:
+def supervise_in_background(config: NodeConfig, token: ClusterToken) -> None:
     """Fork a supervisor that outlives this process, and return once its node is up."""
     make_private_folder(state_folder())
     read_end, write_end = os.pipe()
@@ -83,7 +83,7 @@ def keep_in_background(config: NodeConfig, token: Token) -> None:
         raise TreadleError(line.strip() or "the node was stopped while it was starting")
 
 
-def stop(record: Record) -> None:
+def stop(record: NodeRecord) -> None:
     """End the recorded supervisor, and wait for it. If it has to be killed, its node ends by itself."""
     for number in (signal.SIGTERM, signal.SIGKILL):
         if record.is_alive:
@@ -94,7 +94,7 @@ def stop(record: Record) -> None:
             time.sleep(0.05)
 
 
-def _supervise_detached(config: NodeConfig, token: Token, parent_pipe: int) -> NoReturn:
+def _supervise_detached(config: NodeConfig, token: ClusterToken, parent_pipe: int) -> NoReturn:
     """Supervise from a session of our own, with node.log for output. The pipe gets `READY_LINE` or an error."""
     try:
         os.setsid()
@@ -107,7 +107,7 @@ def _supervise_detached(config: NodeConfig, token: Token, parent_pipe: int) -> N
             _log(f"the node is up, in the cluster of {config.address}")
             os.write(parent_pipe, READY_LINE.encode())
 
-        keep(config, token, on_first_up)
+        supervise(config, token, on_first_up)
     except Exception as error:
         cause = one_line(error) or type(error).__name__
         os.write(parent_pipe, f"{cause}\n".encode(errors="replace"))
@@ -116,7 +116,7 @@ def _supervise_detached(config: NodeConfig, token: Token, parent_pipe: int) -> N
 
 
 def _restart_forever(
-    config: NodeConfig, token: Token, children: ChildProcesses, on_first_up: Callable[[], None]
+    config: NodeConfig, token: ClusterToken, children: ChildProcesses, on_first_up: Callable[[], None]
 ) -> NoReturn:
     cause = _run_node(config, token, on_first_up, must_start=True)
     logged_cause = ""
@@ -132,7 +132,7 @@ def _restart_forever(
             cause = f"the node's process could not be started ({error.strerror})"
 
 
-def _run_node(config: NodeConfig, token: Token, on_up: Callable[[], None], must_start: bool = False) -> str:
+def _run_node(config: NodeConfig, token: ClusterToken, on_up: Callable[[], None], must_start: bool = False) -> str:
     """Run one ray_node.py process, and return why it ended. With `must_start`, one that never was up is an error."""
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", ray_node.__name__],
@@ -173,7 +173,7 @@ def _supervisor_lock() -> Iterator[None]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            if Record.running():
+            if NodeRecord.load_if_running():
                 raise TreadleError(
                     "this machine already runs a node: see `treadle cluster status`, or `stop` it"
                 ) from None

@@ -18,17 +18,17 @@ from typing import IO, Any
 
 from treadle.daemon.cluster.children import ChildProcesses
 from treadle.daemon.cluster.errors import one_line
-from treadle.daemon.cluster.isolation import OBJECT_STORE_BYTES, disable_unwanted_services, prepare
+from treadle.daemon.cluster.isolation import OBJECT_STORE_BYTES, disable_unwanted_services, set_ray_environment
 from treadle.daemon.cluster.nodes.addresses import (
     FIRST_WORKER_PORT_OFFSET,
-    LAST_PORT,
+    LAST_PORT_OFFSET,
     SERVICE_PORTS,
     check_ports_are_free,
-    read_address,
+    parse_head_address,
 )
-from treadle.daemon.cluster.nodes.cluster_token import Token
-from treadle.daemon.cluster.nodes.head import Head
-from treadle.daemon.cluster.nodes.tls import secure_ray
+from treadle.daemon.cluster.nodes.cluster_token import ClusterToken
+from treadle.daemon.cluster.nodes.head import HeadClient
+from treadle.daemon.cluster.nodes.tls import enable_ray_tls
 from treadle.daemon.cluster.temp_folder import ray_temp_dir
 from treadle.workers.protocol.errors import TreadleError
 
@@ -38,7 +38,7 @@ HEAD_LOST_SECONDS = 20  # without an answer from the head, after which the node 
 LEAVE_SECONDS = 5  # for the raylet to tell the head that it is going
 
 # Ray's variables, where the operator has not set them.
-DEFAULTS = {
+DEFAULT_ENV = {
     "RAY_prestart_worker_first_driver": "0",  # or a Python process for each core would wait for tasks that never come
     # The head gives a silent node up after about 20 s.
     "RAY_health_check_period_ms": "2000",
@@ -82,17 +82,17 @@ def main() -> None:
         os._exit(0)
 
 
-def _start_node(config: NodeConfig) -> tuple[Any, Head]:
-    """Start Ray's processes. Returns Ray's own `Node` object, and a client of the head."""
-    address = read_address(config.address)
-    token = Token(os.environ["RAY_AUTH_TOKEN"], config.token_source)
-    prepare(token.secret)
-    tls = secure_ray(token, config.is_head)
+def _start_node(config: NodeConfig) -> tuple[Any, HeadClient]:
+    """Start Ray's processes. Returns Ray's own `ClusterNode` object, and a client of the head."""
+    address = parse_head_address(config.address)
+    token = ClusterToken(os.environ["RAY_AUTH_TOKEN"], config.token_source)
+    set_ray_environment(token.secret)
+    tls = enable_ray_tls(token, config.is_head)
     if tls:
         tls.certify(config.node_ip)
-    for name, value in DEFAULTS.items():
+    for name, value in DEFAULT_ENV.items():
         os.environ.setdefault(name, value)
-    remote_head = None if config.is_head else Head(address, token.source, tls)
+    remote_head = None if config.is_head else HeadClient(address, token.source, tls)
     check_ports_are_free(address.port, config.is_head)
     disable_unwanted_services()
     logging.getLogger("ray").setLevel(logging.CRITICAL)
@@ -112,16 +112,16 @@ def _start_node(config: NodeConfig) -> tuple[Any, Head]:
         resources={"TPU": 0},  # counting them would ask a metadata address
         object_store_memory=OBJECT_STORE_BYTES,
         min_worker_port=address.port + FIRST_WORKER_PORT_OFFSET,
-        max_worker_port=address.port + LAST_PORT,
+        max_worker_port=address.port + LAST_PORT_OFFSET,
         include_dashboard=False,
         temp_dir=ray_temp_dir(config.temp_folder),
         **endpoints,
     )
     ray_node = Node(parameters, head=config.is_head, shutdown_at_exit=False)
-    return ray_node, remote_head or Head(address, token.source, tls)
+    return ray_node, remote_head or HeadClient(address, token.source, tls)
 
 
-def _watch_until_stdin_closes(ray_node: Any, head: Head) -> None:
+def _watch_until_stdin_closes(ray_node: Any, head: HeadClient) -> None:
     """Raise `TreadleError` if the node fails or falls out of the cluster before then."""
     head_answered_at = time.monotonic()
     while not is_readable(sys.stdin, POLL_SECONDS):

@@ -17,7 +17,7 @@ BOOT_ID_FILE = Path("/proc/sys/kernel/random/boot_id")
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class NodeRecord:
     """This machine's node and the supervisor that runs it. The fields' names are the keys of node.json."""
 
     role: str  # "head" or "node"
@@ -28,7 +28,7 @@ class Record:
     birth: str  # when that process started, which tells it from a later one with its pid
 
     @classmethod
-    def running(cls) -> Self | None:
+    def load_if_running(cls) -> Self | None:
         """The stored record, if there is one and its process is alive."""
         path = state_folder() / FILE_NAME
         try:
@@ -48,7 +48,7 @@ class Record:
 
     @property
     def is_alive(self) -> bool:
-        return birth_of(self.pid) == self.birth
+        return process_start_id(self.pid) == self.birth
 
     def save(self) -> None:
         write_state_file(FILE_NAME, json.dumps({"version": FORMAT_VERSION} | asdict(self)))
@@ -57,7 +57,7 @@ class Record:
         (state_folder() / FILE_NAME).unlink(missing_ok=True)
 
 
-def birth_of(pid: int) -> str | None:
+def process_start_id(pid: int) -> str | None:
     """When a process started, as "BOOT_ID/CLOCK_TICKS_SINCE_BOOT", or None if it has ended.
 
     That form is stored in node.json. Unlike a time of day, it stays the same when the clock is set.

@@ -21,7 +21,7 @@ LINE_INTERVAL_SECONDS = 10
 PIPE_COLUMNS = 160
 
 
-class Watcher:
+class ExperimentProgress:
     """Shows an experiment's progress: as a bar on a terminal, and as a line now and then anywhere else."""
 
     def __init__(self) -> None:
@@ -80,7 +80,7 @@ class Watcher:
         self.say(line)
 
 
-def show(report: Json) -> None:
+def print_report(report: Json) -> None:
     """Prints a report on stdout: what was tested, the tables, the warnings and the verdicts."""
     console = _open_console(stderr=False)
     console.print("\n".join(setup_lines(report)), soft_wrap=True)

@@ -9,7 +9,7 @@ from treadle.daemon.loadtest.reporting.tables import report_tables, server_name,
 from treadle.daemon.loadtest.settings import Json
 
 
-def page(report: Json) -> str:
+def render_html_report(report: Json) -> str:
     """Fills in `page.html` with a report's sentences, plots and tables."""
     legend = [
         (index % SERIES_COLOURS, _series_name(report, series)) for index, series in enumerate(plot_series(report))

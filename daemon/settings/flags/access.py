@@ -8,8 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from treadle.daemon.settings.declaration import FlagInfo
 from treadle.daemon.settings.errors import InvalidSettingError
-from treadle.daemon.tenants.access import LOCAL, METHODS, Access, host_name, plain_origin
-from treadle.daemon.tenants.proxies import Network
+from treadle.daemon.tenants.access import (
+    DEFAULT_CORS_METHODS,
+    LOCAL_ORIGINS,
+    AccessSettings,
+    host_name,
+    normalise_origin,
+)
+from treadle.daemon.tenants.proxies import IpNetwork
 
 if TYPE_CHECKING:
     from treadle.daemon.settings.serve import ServeSettings
@@ -34,11 +40,13 @@ class AccessFlags:
             "--cors-origin --cors-origins",
             metavar="ORIGIN",
             help="Pages that may use the API: an origin, localhost or *. Repeat it, or use commas.",
-            show_default=LOCAL,
+            show_default=LOCAL_ORIGINS,
             fails_closed=True,
         ),
     ] = None
-    cors_methods: Annotated[str, _flag(metavar="NAME,NAME", help="The methods that a preflight allows.")] = METHODS
+    cors_methods: Annotated[str, _flag(metavar="NAME,NAME", help="The methods that a preflight allows.")] = (
+        DEFAULT_CORS_METHODS
+    )
     cors_headers: Annotated[str, _flag(metavar="NAME,NAME", help="The headers that a preflight allows.")] = "*"
     cors_credentials: Annotated[
         bool | None, _flag(help="Let those pages send cookies and logins.", show_default="yes, except under *")
@@ -50,11 +58,11 @@ class AccessFlags:
     slots: Annotated[bool, _flag(help="Serve /slots.")] = True
 
     def apply(self, settings: "ServeSettings") -> "ServeSettings":
-        origins = tuple(map(_parse_origin, _split_commas(self.cors_origin))) if self.cors_origin else (LOCAL,)
+        origins = tuple(map(_parse_origin, _split_commas(self.cors_origin))) if self.cors_origin else (LOCAL_ORIGINS,)
         allows_credentials = self.cors_credentials
         if allows_credentials is None:
             allows_credentials = "*" not in origins
-        access = Access(
+        access = AccessSettings(
             origins,
             hosts=tuple(map(_parse_host, _split_commas(self.allowed_host))),
             methods=_parse_header_list(self.cors_methods, "--cors-methods").upper(),
@@ -75,7 +83,7 @@ def _split_commas(texts: list[str] | None) -> list[str]:
 
 
 def _parse_origin(text: str) -> str:
-    origin = text if text in ("*", LOCAL) else plain_origin(text)
+    origin = text if text in ("*", LOCAL_ORIGINS) else normalise_origin(text)
     if not origin:
         complaint = f"{text!r} is not localhost, * or an origin with no path, such as https://example.com:8000"
         raise InvalidSettingError(complaint, "--cors-origin")
@@ -89,7 +97,7 @@ def _parse_host(text: str) -> str:
     return name
 
 
-def _parse_proxy_network(text: str) -> Network:
+def _parse_proxy_network(text: str) -> IpNetwork:
     try:
         network = ip_network(text)
     except ValueError:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from treadle.daemon.settings.declaration import FlagInfo
 from treadle.daemon.settings.errors import InvalidSettingError
-from treadle.daemon.tenants.key_file import KEY_RULE, PLACEHOLDER_COMPLAINT, is_key, is_placeholder
+from treadle.daemon.tenants.key_file import KEY_RULE, PLACEHOLDER_MESSAGE, is_key, is_placeholder
 
 if TYPE_CHECKING:
     from treadle.daemon.settings.serve import ServeSettings
@@ -47,7 +47,7 @@ class KeyFlags:
             settings,
             api_keys=_parse_keys(self.api_key, "--api-key"),
             admin_keys=_parse_keys(self.admin_key, "--admin-key"),
-            key_file=self.api_key_file,
+            api_key_file=self.api_key_file,
             tls_files=tls_files,
         )
 
@@ -70,5 +70,5 @@ def _parse_keys(texts: list[str] | None, flag: str) -> tuple[str, ...]:
     if not keys or not all(map(is_key, keys)):
         raise InvalidSettingError(f"{KEY_RULE}. Give one, or remove this setting", flag)
     if any(map(is_placeholder, keys)):
-        raise InvalidSettingError(PLACEHOLDER_COMPLAINT, flag)
+        raise InvalidSettingError(PLACEHOLDER_MESSAGE, flag)
     return keys

@@ -113,10 +113,10 @@ def parse_bytes(text: str, flag: str) -> int:
 
 
 def parse_cache_type(name: str, flag: str) -> str:
-    from treadle.kernels.tensors import CACHE_TYPES
+    from treadle.kernels.tensors import KV_CACHE_TYPES
 
-    if name.lower() not in CACHE_TYPES:
-        raise InvalidSettingError(f"the cache is {' or '.join(CACHE_TYPES)}, not {name}", flag)
+    if name.lower() not in KV_CACHE_TYPES:
+        raise InvalidSettingError(f"the cache is {' or '.join(KV_CACHE_TYPES)}, not {name}", flag)
     return name.lower()
 
 

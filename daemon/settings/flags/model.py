@@ -50,7 +50,7 @@ class ModelFlags:
             hf_repo = f"{repository}:{self.hf_file}"
         if self.offline:
             os.environ["HF_HUB_OFFLINE"] = "1"  # huggingface_hub reads it once, when it is imported
-        return replace(settings, model=self.model, hf_repo=hf_repo, overrides=parse_overrides(self.override_kv))
+        return replace(settings, model=self.model, hf_repo=hf_repo, overrides=read_override_flags(self.override_kv))
 
 
 def check_one_model(model: str | None, hf_repo: str | None) -> None:
@@ -58,11 +58,11 @@ def check_one_model(model: str | None, hf_repo: str | None) -> None:
         raise InvalidSettingError("name one model, with either -m PATH or -hf REPO")
 
 
-def parse_overrides(texts: list[str] | None) -> "Overrides":
+def read_override_flags(texts: list[str] | None) -> "Overrides":
     """The values of --override-kv."""
-    from treadle.workers.files.gguf.overrides import read_overrides
+    from treadle.workers.files.gguf.overrides import parse_overrides
 
     try:
-        return read_overrides(texts or ())
+        return parse_overrides(texts or ())
     except InputError as error:
         raise InvalidSettingError(str(error), "--override-kv") from None

@@ -9,7 +9,7 @@ from treadle.daemon.settings.errors import InvalidSettingError, one_of, print_no
 
 if TYPE_CHECKING:
     from treadle.daemon.settings.serve import ServeSettings
-    from treadle.workers.models.rope import RopeChoices
+    from treadle.workers.models.rope import RopeOptions
 
 _flag = partial(FlagInfo, panel="RoPE")
 _number_flag = partial(_flag, metavar="N")
@@ -69,9 +69,9 @@ class RopeFlags:
     def apply(self, settings: "ServeSettings") -> "ServeSettings":
         return replace(settings, rope=self.choices())
 
-    def choices(self) -> "RopeChoices":
+    def choices(self) -> "RopeOptions":
         """The checked values. Several flags can give the scale or the base, and they must agree."""
-        from treadle.workers.models.rope import SCALINGS, RopeChoices
+        from treadle.workers.models.rope import ROPE_SCALINGS, RopeOptions
 
         bases = [_FREQ_BASE.check(self.rope_freq_base, "--rope-freq-base")]
         scales = [_FREQ_SCALE.check(self.rope_freq_scale, "--rope-freq-scale")]
@@ -89,11 +89,11 @@ class RopeFlags:
         freq_scale = _agreed_value(scales, "scales")
         freq_base = _agreed_value(bases, "bases")
 
-        if self.rope_scaling not in (None, *SCALINGS):
-            raise InvalidSettingError(f"it is {one_of(SCALINGS)}, not {self.rope_scaling}", "--rope-scaling")
+        if self.rope_scaling not in (None, *ROPE_SCALINGS):
+            raise InvalidSettingError(f"it is {one_of(ROPE_SCALINGS)}, not {self.rope_scaling}", "--rope-scaling")
         if self.rope_scaling == "none" and freq_scale not in (None, 1):
             raise InvalidSettingError("none leaves no room for a scale", "--rope-scaling")
-        return RopeChoices(
+        return RopeOptions(
             self.rope_scaling,
             freq_base,
             freq_scale,

@@ -51,7 +51,7 @@ class WorkerPoolFlags:
         return replace(
             settings,
             workers=max_workers,
-            least_workers=min_workers,
+            min_workers=min_workers,
             scale_down_seconds=float(self.scale_down_after),
             in_process=self.in_process,
             ray_address=self.ray_address,

@@ -4,7 +4,7 @@
 
 #include "matmul/project.h"
 
-enum { MAX_EXPERTS = 512, MAX_USED_EXPERTS = 16 };  // as in kernels/backend.py
+enum { MAX_EXPERTS = 512, MAX_USED_EXPERTS = 16 };  // as in kernels/tensors.py
 
 // Neighbouring sorted rows that have one expert.
 struct expert_run {

@@ -6,21 +6,21 @@ A query is one head of one row. A tile is up to `TILE_QUERIES` queries of one se
 
 import numpy as np
 
-from treadle.kernels.batch import Batch
+from treadle.kernels.batch import ForwardBatch
 from treadle.kernels.cuda.layouts import SPLIT_TOKENS, TASK_INTS, TILE_QUERIES, max_split_tasks
 from treadle.kernels.tensors import Ints
 
 _ALL_SPLITS = -1  # as in attention.cu
 
 
-def list_attention_tasks(out: Ints, batch: Batch, group_size: int) -> int:
+def list_attention_tasks(out: Ints, batch: ForwardBatch, group_size: int) -> int:
     """Write the list of tasks to `out`, and return how many integers it took.
 
     The list is [1 + tasks, TASK_INTS]: a header, and then a `Task` of attention.cu in each row. The tiles with the
     longest contexts get a task for each split, while the scratch space has room for their results.
     `group_size` is how many query heads share a KV head.
     """
-    query_starts = batch.starts[: batch.sequences.count + 1] * group_size  # [sequences + 1]
+    query_starts = batch.query_starts[: batch.sequences.count + 1] * group_size  # [sequences + 1]
     tiles_per_sequence = -(-np.diff(query_starts) // TILE_QUERIES)
 
     # These are all [tiles].
@@ -32,7 +32,7 @@ def list_attention_tasks(out: Ints, batch: Batch, group_size: int) -> int:
 
     longest_first = np.argsort(-split_counts, kind="stable")
     sorted_split_counts = split_counts[longest_first]
-    has_room = sorted_split_counts.cumsum() <= max_split_tasks(*batch.pages.shape)
+    has_room = sorted_split_counts.cumsum() <= max_split_tasks(*batch.page_tables.shape)
     is_split = (sorted_split_counts > 1) & has_room
     tasks_per_tile = np.where(is_split, sorted_split_counts, 1)
     tile_of_task = longest_first.repeat(tasks_per_tile)

@@ -12,7 +12,7 @@
 #include "runtime/common.cuh"
 #include "sampling/ranking.cuh"
 
-constexpr int MAX_EXPERTS = 512;  // as in kernels/backend.py
+constexpr int MAX_EXPERTS = 512;  // as in kernels/tensors.py
 
 // Finds each row's best experts and their weights. A warp takes a row, and lane r keeps the expert of rank r.
 extern "C" __global__ void __launch_bounds__(32)

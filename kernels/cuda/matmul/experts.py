@@ -11,7 +11,7 @@ from treadle.kernels.cuda.matmul.multiply import DeviceRows, ExpertRouting, Matm
 from treadle.kernels.cuda.runtime.launcher import ELEMENTWISE_THREADS, WARP_THREADS, KernelCache
 from treadle.kernels.cuda.runtime.memory import DeviceArray
 from treadle.kernels.cuda.runtime.variants import EXPERT_KERNELS
-from treadle.kernels.tensors import Experts, Matrix, Norm
+from treadle.kernels.tensors import ExpertWeights, RmsNorm, WeightMatrix
 
 
 class ExpertsLauncher:
@@ -23,10 +23,10 @@ class ExpertsLauncher:
         codebooks: Mapping[str, DeviceArray],
         x: DeviceRows,
         max_rows: int,
-        experts: Experts,
-        norm: Norm,
+        experts: ExpertWeights,
+        norm: RmsNorm,
     ) -> None:
-        def launcher_for(matrix: Matrix) -> MatmulLauncher:
+        def launcher_for(matrix: WeightMatrix) -> MatmulLauncher:
             return MatmulLauncher(kernels, matrix.format, codebooks.get(matrix.format))
 
         self._kernels = kernels[EXPERT_KERNELS]
@@ -40,7 +40,7 @@ class ExpertsLauncher:
 
         formats = [matrix.format for matrix in (experts.router, experts.gate, experts.up, experts.down)]
         sizes = layouts.expert_scratch_sizes(
-            formats, max_rows, x.width, experts.down.columns, experts.router.rows, experts.used
+            formats, max_rows, x.width, experts.down.columns, experts.router.rows, experts.experts_per_token
         )
         self._scratch_offsets = list(accumulate(sizes[:-1], initial=0))
         self.scratch_bytes = sum(sizes)
@@ -50,7 +50,7 @@ class ExpertsLauncher:
         x = self._x
         experts = self._experts
         expert_count = experts.router.rows
-        assignments = rows * experts.used
+        assignments = rows * experts.experts_per_token
 
         inputs, outputs, routing_weights, expert_ids, sorted_rows, runs = map(scratch.after, self._scratch_offsets)
         outputs = outputs.viewed_as(np.float32)
@@ -65,16 +65,16 @@ class ExpertsLauncher:
 
         shape = block_shape_for(divide_up(assignments, expert_count))
         max_runs = layouts.max_expert_runs(assignments, expert_count, shape.rows)
-        routing = ExpertRouting(experts.used, sorted_rows, runs, max_runs, shape)
+        routing = ExpertRouting(experts.experts_per_token, sorted_rows, runs, max_runs, shape)
 
         self._router.prepare(inputs, rows, x, self._norm)
         self._router.multiply(scores, rows, inputs, [experts.router])
         self._kernels["choose_experts"](
-            (rows,), expert_ids, routing_weights, scores.values, x.row_count, expert_count, experts.used
+            (rows,), expert_ids, routing_weights, scores.values, x.row_count, expert_count, experts.experts_per_token
         )
         threads = WARP_THREADS * divide_up(expert_count, WARP_THREADS)
         self._kernels["sort_by_expert"](
-            (1,), sorted_rows, runs, expert_ids, x.row_count, experts.used, shape.rows, threads=threads
+            (1,), sorted_rows, runs, expert_ids, x.row_count, experts.experts_per_token, shape.rows, threads=threads
         )
 
         self._gate.prepare(inputs, rows, x, self._norm, routing)
@@ -87,5 +87,12 @@ class ExpertsLauncher:
 
         grid = rows, divide_up(x.width, ELEMENTWISE_THREADS)
         self._kernels["combine_experts"](
-            grid, x.values, x.row_count, x.width, expert_outputs.values, sorted_rows, routing_weights, experts.used
+            grid,
+            x.values,
+            x.row_count,
+            x.width,
+            expert_outputs.values,
+            sorted_rows,
+            routing_weights,
+            experts.experts_per_token,
         )

@@ -9,7 +9,7 @@ from treadle.kernels.cuda.layouts import PANEL_COLUMNS, STRIP_ROWS, divide_up
 from treadle.kernels.cuda.runtime.launcher import KernelCache
 from treadle.kernels.cuda.runtime.memory import DeviceArray
 from treadle.kernels.cuda.runtime.variants import matmul_variant
-from treadle.kernels.tensors import Matrix, Norm
+from treadle.kernels.tensors import RmsNorm, WeightMatrix
 
 # What is done with a product: it replaces the output, is added to it, or is multiplied by an activation of it.
 Epilogue = Literal["write", "add"] | Activation
@@ -70,7 +70,7 @@ class MatmulLauncher:
         inputs: DeviceArray,
         rows: int,
         x: DeviceRows,
-        norm: Norm | None,
+        norm: RmsNorm | None,
         routing: ExpertRouting | None = None,
         is_sorted: bool = False,
     ) -> None:
@@ -99,7 +99,7 @@ class MatmulLauncher:
         out: DeviceRows,
         rows: int,
         inputs: DeviceArray,
-        matrices: Sequence[Matrix],
+        matrices: Sequence[WeightMatrix],
         epilogue: Epilogue = "write",
         bias: DeviceArray | None = None,
         cap: float = 0.0,
@@ -126,7 +126,12 @@ class MatmulLauncher:
         )
 
     def multiply_routed(
-        self, out: DeviceRows, inputs: DeviceArray, stack: Matrix, routing: ExpertRouting, epilogue: Epilogue = "write"
+        self,
+        out: DeviceRows,
+        inputs: DeviceArray,
+        stack: WeightMatrix,
+        routing: ExpertRouting,
+        epilogue: Epilogue = "write",
     ) -> None:
         """Multiply each sorted row by its own expert's part of `stack`, which is [experts * out.width, columns]."""
         shape = routing.block_shape

@@ -16,7 +16,7 @@ constexpr int TILE_ROWS = 8;  // the rows of activations that a tensor core take
 constexpr u32 ALL_LANES = 0xffffffffu;
 constexpr float HALF_MAX = 65504.0f;
 constexpr float FLOAT_MAX = 3.402823466e38f;
-constexpr float MAX_LOGIT = 1e37f;  // as in kernels/backend.py
+constexpr float MAX_LOGIT = 1e37f;  // as in kernels/sampling.py
 
 #include "runtime/ptx.cuh"
 

@@ -37,7 +37,7 @@ def _garbage_collection_paused() -> Iterator[None]:
 
 
 class CupyDevice:
-    """A real GPU as a `Device`. `architecture` is its compute capability: 90 for sm_90."""
+    """A real GPU as a `CudaDevice`. `architecture` is its compute capability: 90 for sm_90."""
 
     def __init__(self, index: int) -> None:
         self._index = index

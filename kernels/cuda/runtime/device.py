@@ -10,7 +10,7 @@ GridSize = tuple[int, int, int]
 KernelArgument = np.uint64 | np.int32 | np.float32  # an address, an int or a float
 
 
-class Device(Protocol):
+class CudaDevice(Protocol):
     """One GPU with one stream. Work runs in the order given, and only `download` and `synchronize` wait for it."""
 
     name: str

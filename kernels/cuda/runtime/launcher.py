@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treadle.kernels.cuda.runtime.device import Device, KernelArgument
+from treadle.kernels.cuda.runtime.device import CudaDevice, KernelArgument
 from treadle.kernels.cuda.runtime.memory import DeviceArray
 from treadle.kernels.cuda.runtime.sources import KernelVariant
 
@@ -79,7 +79,7 @@ def parse_signatures(source: str) -> dict[str, KernelSignature]:
 class CudaKernel:
     """A compiled kernel on one device. Calling it queues a launch."""
 
-    device: Device
+    device: CudaDevice
     signature: KernelSignature
     handle: object
 
@@ -99,7 +99,7 @@ class CudaKernel:
         self.device.launch(self.handle, (x, y, z), threads, packed)
 
 
-def load_kernels(device: Device, source: str) -> dict[str, CudaKernel]:
+def load_kernels(device: CudaDevice, source: str) -> dict[str, CudaKernel]:
     """Compile a CUDA text, and return its kernels by name."""
     find_kernel = device.compile(source)
     return {
@@ -110,7 +110,7 @@ def load_kernels(device: Device, source: str) -> dict[str, CudaKernel]:
 class KernelCache(dict[KernelVariant, dict[str, CudaKernel]]):
     """A device's kernels, as `cache[variant][name]`. A variant is compiled when it is first asked for."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: CudaDevice) -> None:
         self._device = device
 
     def __missing__(self, variant: KernelVariant) -> dict[str, CudaKernel]:

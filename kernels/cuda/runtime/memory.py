@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from treadle.kernels.cuda.layouts import STAGING_BYTES, aligned
-from treadle.kernels.cuda.runtime.device import Device
+from treadle.kernels.cuda.runtime.device import CudaDevice
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +37,7 @@ class DeviceArena:
     does not fit in the block gets an allocation of its own. Nothing is freed until the device closes.
     """
 
-    def __init__(self, device: Device, planned_bytes: int) -> None:
+    def __init__(self, device: CudaDevice, planned_bytes: int) -> None:
         self.used_bytes = 0
         self._device = device
         self._next_address = device.allocate(planned_bytes) if planned_bytes else 0
@@ -85,7 +85,7 @@ def _check_copy(array: DeviceArray, values: NDArray[Any]) -> None:
 class StagingBuffer:
     """A pinned host buffer, and one as large on the device. A launch's inputs go in one copy, and its results too."""
 
-    def __init__(self, device: Device, arena: DeviceArena) -> None:
+    def __init__(self, device: CudaDevice, arena: DeviceArena) -> None:
         self._device = device
         self._arena = arena
         self._host_buffer = device.pinned(STAGING_BYTES)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from treadle.kernels.cuda.runtime.device import Device
+from treadle.kernels.cuda.runtime.device import CudaDevice
 from treadle.kernels.cuda.runtime.step_inputs import StepInput
-from treadle.kernels.tensors import Rows
+from treadle.kernels.tensors import RowCount
 
 MAX_GRAPH_ROWS = 256  # a larger step takes so long that its launches hide behind it
 _MIN_GRAPH_ROWS = 8
@@ -15,7 +15,7 @@ FEWEST_GRAPH_ROWS: tuple[int, ...] = (1, *(1 + (8 << power) for power in range(1
 LaunchForRows = Callable[[int], None]
 
 
-def padded_row_count(rows: Rows) -> int:
+def padded_row_count(rows: RowCount) -> int:
     """How many rows a grid must cover: those in use, rounded up to a power of two so that few graphs serve all."""
     count = rows.count
     if count == 0 or count > MAX_GRAPH_ROWS:
@@ -27,19 +27,19 @@ def padded_row_count(rows: Rows) -> int:
 class RecordedStep:
     """Launches that can be run again and again, on whatever the buffers and the batch then hold."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: CudaDevice) -> None:
         self._device = device
         self._inputs: list[StepInput] = []
-        self._launches: list[tuple[Rows, LaunchForRows]] = []
-        self._distinct_rows: list[Rows] = []
-        self._graphs: dict[tuple[int, ...], Callable[[], None]] = {}  # by the padded count of each distinct `Rows`
+        self._launches: list[tuple[RowCount, LaunchForRows]] = []
+        self._distinct_rows: list[RowCount] = []
+        self._graphs: dict[tuple[int, ...], Callable[[], None]] = {}  # by the padded count of each distinct `RowCount`
 
     def add_input(self, step_input: StepInput) -> None:
         """Have an input uploaded before each run, once however often it is added."""
         if step_input not in self._inputs:
             self._inputs.append(step_input)
 
-    def add_launch(self, rows: Rows, launch: LaunchForRows) -> None:
+    def add_launch(self, rows: RowCount, launch: LaunchForRows) -> None:
         """Append a launch. It is given the padded count of `rows`, and is skipped when no row is in use."""
         self._launches.append((rows, launch))
         if rows not in self._distinct_rows:

@@ -21,8 +21,8 @@ from tests.support.cards import Cards
 from tests.support.machines import TEMP, Machine, run_sealed
 from tests.support.models import write_tiny_model
 from tests.support.server import eventually, starting
-from treadle.daemon.cluster.nodes.cluster_token import Token
-from treadle.daemon.cluster.nodes.tls import secure_ray
+from treadle.daemon.cluster.nodes.cluster_token import ClusterToken
+from treadle.daemon.cluster.nodes.tls import enable_ray_tls
 
 HEAD = "10.77.0.1:6379"
 ACTOR = "ray::NodeActor"
@@ -251,7 +251,7 @@ class Story:
     def demand(self):
         """What an autoscaler would read."""
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=self.token)
-        secure_ray(Token(self.token, "the head's token"))
+        enable_ray_tls(ClusterToken(self.token, "the head's token"))
         from ray._raylet import GcsClient
 
         return json.loads(GcsClient(address=HEAD).internal_kv_get(b"autoscaler_resource_request", None) or "[]")

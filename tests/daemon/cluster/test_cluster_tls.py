@@ -11,20 +11,20 @@ from unittest.mock import patch
 import pytest
 
 from treadle.daemon.cli.commands.cluster import certify
-from treadle.daemon.cluster.nodes.addresses import Address
-from treadle.daemon.cluster.nodes.cluster_token import Token
-from treadle.daemon.cluster.nodes.tls import FILE_NAMES, ClusterTls, secure_ray
+from treadle.daemon.cluster.nodes.addresses import HostPort
+from treadle.daemon.cluster.nodes.cluster_token import ClusterToken
+from treadle.daemon.cluster.nodes.tls import TLS_FILE_NAMES, ClusterTls, enable_ray_tls
 from treadle.workers.protocol.errors import TreadleError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray joins machines only on Linux")
 
-TOKEN = Token("0123456789abcdef" * 4, "our token")
+TOKEN = ClusterToken("0123456789abcdef" * 4, "our token")
 
 
 @pytest.fixture(autouse=True)
 def _own_variables():
     with patch.dict(os.environ):
-        for name in ("RAY_USE_TLS", *FILE_NAMES):
+        for name in ("RAY_USE_TLS", *TLS_FILE_NAMES):
             os.environ.pop(name, None)
         yield
 
@@ -45,7 +45,7 @@ def head_with(paths):
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
         listener.settimeout(30)
         answered = pool.submit(answer)
-        yield Address("localhost", listener.getsockname()[1])
+        yield HostPort("localhost", listener.getsockname()[1])
         answered.result()
 
 
@@ -53,11 +53,11 @@ def test_machines_that_share_only_the_token_trust_each_other_under_any_name():
     head = ClusterTls(TOKEN)
     head.certify("192.0.2.1")
     with head_with(head.paths) as address:
-        assert ClusterTls(TOKEN).find_head(address) == Address("192.0.2.1", address.port)
+        assert ClusterTls(TOKEN).find_head(address) == HostPort("192.0.2.1", address.port)
 
 
 def test_a_head_with_another_token_is_not_trusted():
-    other = ClusterTls(Token(TOKEN.secret + "0", ""))
+    other = ClusterTls(ClusterToken(TOKEN.secret + "0", ""))
     with head_with(other.paths) as address, pytest.raises(TreadleError, match="refused our token"):
         ClusterTls(TOKEN).find_head(address)
 
@@ -70,7 +70,7 @@ def test_a_head_with_no_tls_is_refused_with_the_upgrade_step():
 def test_certify_writes_private_files_that_the_token_vouches_for(tmp_path):
     (tmp_path / "token").write_text(TOKEN.secret)
     certify(tmp_path / "tls", str(tmp_path / "token"))
-    paths = [tmp_path / "tls" / name for name in FILE_NAMES.values()]
+    paths = [tmp_path / "tls" / name for name in TLS_FILE_NAMES.values()]
     assert {path.stat().st_mode & 0o777 for path in paths} == {0o600}
     with head_with(paths) as address:
         ClusterTls(TOKEN).find_head(address)
@@ -79,20 +79,20 @@ def test_certify_writes_private_files_that_the_token_vouches_for(tmp_path):
 @pytest.mark.parametrize("variables", [{}, {"RAY_USE_TLS": ""}])
 def test_tls_is_on_unless_the_operator_has_set_rays_switch(variables):
     os.environ.update(variables)
-    tls = secure_ray(TOKEN)
-    assert [os.environ[name] for name in ("RAY_USE_TLS", *FILE_NAMES)] == ["1", *tls.paths]
+    tls = enable_ray_tls(TOKEN)
+    assert [os.environ[name] for name in ("RAY_USE_TLS", *TLS_FILE_NAMES)] == ["1", *tls.paths]
 
 
 def test_an_operators_own_choice_is_kept_but_our_head_is_never_in_the_clear():
     os.environ["RAY_USE_TLS"] = "0"
-    assert secure_ray(TOKEN) is None
+    assert enable_ray_tls(TOKEN) is None
     with pytest.raises(TreadleError, match="always encrypted"):
-        secure_ray(TOKEN, is_head=True)
+        enable_ray_tls(TOKEN, is_head=True)
     os.environ["RAY_USE_TLS"] = "yes"  # which Ray would take for off
     with pytest.raises(TreadleError, match="1 or 0"):
-        secure_ray(TOKEN)
+        enable_ray_tls(TOKEN)
     os.environ["RAY_USE_TLS"] = "1"
     with pytest.raises(TreadleError, match="RAY_TLS_CA_CERT names no file"):
-        secure_ray(TOKEN)
-    os.environ.update(dict.fromkeys(FILE_NAMES, __file__))
-    assert (secure_ray(TOKEN, is_head=True), os.environ["RAY_TLS_CA_CERT"]) == (None, __file__)
+        enable_ray_tls(TOKEN)
+    os.environ.update(dict.fromkeys(TLS_FILE_NAMES, __file__))
+    assert (enable_ray_tls(TOKEN, is_head=True), os.environ["RAY_TLS_CA_CERT"]) == (None, __file__)

@@ -12,12 +12,12 @@ from unittest.mock import Mock
 import pytest
 
 from treadle.daemon.cluster.nodes import node_supervisor
-from treadle.daemon.cluster.nodes.cluster_token import Token
-from treadle.daemon.cluster.nodes.records import Record, birth_of
+from treadle.daemon.cluster.nodes.cluster_token import ClusterToken
+from treadle.daemon.cluster.nodes.records import NodeRecord, process_start_id
 from treadle.daemon.cluster.nodes.state_files import state_folder
 from treadle.workers.protocol.errors import TreadleError
 
-OURS = Record("head", "head:6379", "head", "", os.getpid(), birth_of(os.getpid()))
+OURS = NodeRecord("head", "head:6379", "head", "", os.getpid(), process_start_id(os.getpid()))
 
 
 @pytest.fixture(autouse=True)
@@ -45,14 +45,14 @@ def test_a_node_whose_process_cannot_be_started_is_tried_again(monkeypatch, capf
 def test_a_record_with_a_field_of_the_wrong_kind_names_no_process(damage):
     (state_folder() / "node.json").write_text(json.dumps({"version": 1} | asdict(OURS) | damage))
     with pytest.raises(TreadleError, match="is damaged"):
-        Record.running()
+        NodeRecord.load_if_running()
 
 
 def test_a_file_that_cannot_be_stored_is_named_and_the_old_one_stays(monkeypatch):
-    Token("old", "").save()
+    ClusterToken("old", "").save()
     monkeypatch.setattr(os, "fsync", Mock(side_effect=OSError(errno.ENOSPC, "no space")))
     with pytest.raises(TreadleError, match="cluster/token: no space"):
-        Token("new", "").save()
+        ClusterToken("new", "").save()
     assert [path.read_text() for path in state_folder().iterdir()] == ["old\n"]
 
 

@@ -66,7 +66,7 @@ def privately_imported_names():
 def raylet_settings():
     """The flags that we give the raylet, and the settings of Ray's C++ that we give as RAY_lower_case variables."""
     flags = [flag.removeprefix("--").partition("=")[0] for flag in isolation.IDLE_AGENT_FLAGS]
-    variables = [*isolation.BEHAVIOUR, *isolation.LOW_OVERHEAD_ENV, *ray_node.DEFAULTS]
+    variables = [*isolation.BEHAVIOUR_ENV, *isolation.LOW_OVERHEAD_ENV, *ray_node.DEFAULT_ENV]
     return flags + [variable.removeprefix("RAY_") for variable in variables if not variable.isupper()]
 
 
@@ -89,5 +89,5 @@ def missing_from_ray():
 
 
 if __name__ == "__main__":
-    isolation.prepare(None)
+    isolation.set_ray_environment(None)
     print(json.dumps(list(missing_from_ray())))

@@ -90,7 +90,7 @@ async def running(cluster, timeouts=LONG_TIMEOUTS, autoscaler=None, max_queue=4)
     pool = WorkerPool(cluster, CONFIG, autoscaler, max_queue=max_queue, timeouts=timeouts)
     task = asyncio.create_task(pool.run())
     try:
-        await until(lambda: pool.started)
+        await until(lambda: pool.has_started)
         yield pool
     finally:
         task.cancel()
@@ -211,14 +211,14 @@ async def test_a_drained_worker_finishes_what_it_has_and_stays_away_until_it_is_
     async with running(cluster) as pool:
         worker, connection = pool.workers[0], cluster.at[0]
         pool.submit(EngineRequest(7, (1,), 5), print)
-        draining = asyncio.create_task(pool.steer(worker, "rest"))
+        draining = asyncio.create_task(pool.reach_goal(worker, "drain"))
         await until(lambda: worker.state == "draining")
         assert [pool.submit(EngineRequest(id, (1,), 5), print).lease.worker_id for id in (8, 9)] == [1, 1]
         connection.report(READY, GenerationEvent(7, finish=Finish("length")))
         await draining
         await until(lambda: connection.closed)
         assert (worker.state, pool.router.failovers, len(cluster.connections)) == ("drained", 0, 2)
-        await pool.steer(worker, "serve")
+        await pool.reach_goal(worker, "serve")
         assert (worker.state, pool.total_slots) == ("ready", 8)
 
 
@@ -228,7 +228,7 @@ async def test_the_only_worker_is_replaced_and_what_outlasts_the_deadline_resume
         pool.submit(EngineRequest(7, (1,), 5), events.append)
         cluster.at[0].report(READY, GenerationEvent(7, (3,), "a"))
         await until(lambda: events)
-        await pool.steer(pool.workers[0], "replace", drain_seconds=0.05)
+        await pool.reach_goal(pool.workers[0], "replace", drain_seconds=0.05)
         assert (pool.workers[0].state, len(cluster.connections)) == ("ready", 2)
         await until(lambda: cluster.at[0].commands)
         assert cluster.at[0].commands[0].submit[0].resume_tokens == (3,)
@@ -241,7 +241,7 @@ async def test_workers_come_with_a_queue_and_go_when_it_has_gone(monkeypatch, ca
         requests = [pool.submit(EngineRequest(id, (1,), 5), print) for id in range(7)]
         await until(lambda: cluster.wanted == 2 and "room for 1 of 2 workers" in caplog.text)
         cluster.nodes = "abc"
-        await until(lambda: not pool.router.queued)
+        await until(lambda: not pool.router.queued_requests)
         assert len(pool.workers) == 2
         for routed in requests:
             cluster.at[routed.lease.worker_id].report(
@@ -265,21 +265,21 @@ async def test_a_long_prompt_outlives_any_number_of_replacements():
     async with running(cluster) as pool:
         routed = pool.submit(EngineRequest(7, (1,), 5), events.append)
         for _ in range(12):
-            await pool.steer(pool.workers[0], "replace", drain_seconds=0)
+            await pool.reach_goal(pool.workers[0], "replace", drain_seconds=0)
         assert (events, routed.failover.moves) == ([], 12)
 
 
 async def test_a_drained_worker_does_not_keep_more_from_coming(monkeypatch):
     monkeypatch.setattr("treadle.daemon.routing.autoscaler.SCALE_UP_SECONDS", 0.02)
     async with running(ScriptedCluster(READY, nodes="abc"), autoscaler=Autoscaler(2, 3)) as pool:
-        await pool.steer(pool.workers[0], "rest")
+        await pool.reach_goal(pool.workers[0], "drain")
         for id in range(6):
             pool.submit(EngineRequest(id, (1,), 5), print)
-        await until(lambda: not pool.router.queued)
+        await until(lambda: not pool.router.queued_requests)
         assert [worker.state for worker in pool.workers] == ["drained", "ready", "ready"]
 
 
 async def test_the_slots_that_a_call_may_count_on_outlast_a_worker():
     async with running(ScriptedCluster(READY, nodes="aa")) as pool:
-        await pool.steer(pool.workers[0], "rest")
-        assert (pool.total_slots, pool.most_slots) == (4, 8)
+        await pool.reach_goal(pool.workers[0], "drain")
+        assert (pool.total_slots, pool.peak_slots) == (4, 8)

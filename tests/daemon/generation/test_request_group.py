@@ -21,7 +21,7 @@ class ScriptedDeployment:
 
     def __init__(self, slots, max_queue):
         self.router = Router(max_queue, 60)
-        self.router.join(0, slots, 1024)
+        self.router.add_worker(0, slots, 1024)
         self.pool = SimpleNamespace(total_slots=slots, submit=self.router.submit, cancel=self.router.cancel)
         self.metrics = RequestMetrics()
         self.client = EngineClient(self)
@@ -109,7 +109,7 @@ def test_a_call_that_waits_for_its_tenants_tokens_goes_on_with_time_and_ends_wit
         await deployment.until(lambda: deployment.running() == [2])
         deployment.end(2)
         deployment.client.shut_down()
-        deployment.router.abandon("shutting down")
+        deployment.router.fail_all_requests("shutting down")
         with pytest.raises(UnavailableError):
             await call
         return tenant

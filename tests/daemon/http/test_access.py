@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.server import serving
-from treadle.daemon.tenants.access import Access
+from treadle.daemon.tenants.access import AccessSettings
 
 ASK = {"prompt": "a", "n_predict": 2}
 ALLOW = "Access-Control-Allow-Origin"
@@ -96,10 +96,10 @@ def test_named_origins_replace_the_local_ones_and_our_own_pages_always_work(conf
 
 
 def test_a_star_opens_origins_or_names_but_not_both():
-    assert Access(origins=("*",)).allows_origin("null", "localhost")
-    assert not Access(origins=("*",)).allows_host("other.example")
-    assert Access(hosts=("*",)).allows_host("other.example")
-    assert not Access(hosts=("*",)).allows_origin("https://other.example", "llm.example")
+    assert AccessSettings(origins=("*",)).allows_origin("null", "localhost")
+    assert not AccessSettings(origins=("*",)).allows_host("other.example")
+    assert AccessSettings(hosts=("*",)).allows_host("other.example")
+    assert not AccessSettings(hosts=("*",)).allows_origin("https://other.example", "llm.example")
 
 
 def test_a_route_can_be_closed(configured):

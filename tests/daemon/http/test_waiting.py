@@ -18,8 +18,8 @@ from tests.support.server import PATIENCE_SECONDS, Stream, eventually, free_port
 ENDLESS = STORY | {"max_tokens": -1, "ignore_eos": True}
 EAGER = """
 import runpy
-from treadle.daemon.http import responses as output
-output.KEEP_ALIVE_SECONDS = 0.01
+from treadle.daemon.http import responses
+responses.KEEP_ALIVE_SECONDS = 0.01
 runpy.run_module("treadle.daemon.cli", run_name="__main__")
 """
 # Only where it listens and what it writes: every setting of the proxy is nginx's default.

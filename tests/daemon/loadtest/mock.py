@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from treadle.daemon.loadtest.experiments import Experiment
-from treadle.daemon.loadtest.target import Target
+from treadle.daemon.loadtest.target import TargetServer
 
 STREAM_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 
@@ -170,7 +170,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return self.now
 
 
-class UnixTarget(Target):
+class UnixTarget(TargetServer):
     def __init__(self, path, number, api_key):
         super().__init__(f"http://127.0.0.1:{number + 1}", api_key)
         self.path = path

@@ -19,8 +19,8 @@ from tests.support.gate import gated
 from tests.support.server import eventually, free_port, strict_json
 from treadle.daemon.cli.commands.bench import bench
 from treadle.daemon.loadtest.experiments import measure
-from treadle.daemon.loadtest.reporting.console import show
-from treadle.daemon.loadtest.reporting.html_page import page
+from treadle.daemon.loadtest.reporting.console import print_report
+from treadle.daemon.loadtest.reporting.html_page import render_html_report
 from treadle.daemon.loadtest.settings import Load, Objective, Workload
 from treadle.workers.protocol.errors import TreadleError
 
@@ -111,7 +111,7 @@ def test_a_servers_words_are_shown_in_any_encoding_and_cannot_reverse_the_line(m
     report = report_on([Mock(name="a\u202eb\u4e2dc")], Load(requests=1), Workload(output_tokens=(2, 2)))
     assert report["servers"][0]["model"] == "a?b\u4e2dc"
     monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "latin-1"))
-    show(report)
+    print_report(report)
     assert b"(a?b?c)" in out.buffer.getvalue()
 
 
@@ -182,7 +182,7 @@ def test_the_page_loads_nothing_and_keeps_a_servers_text_as_text():
         def handle_data(self, data):
             texts.append(data)
 
-    Reader().feed(page(report))
+    Reader().feed(render_html_report(report))
     assert tags.count("svg") == 4 and "script" not in tags
     assert all(link.startswith("#") for link in links)
     assert markup in texts and any(f"({markup})" in text for text in texts)

@@ -9,10 +9,10 @@ import pytest
 from tests.daemon.loadtest.mock import STREAM_HEAD, Mock, chunk, event, reply, report_on, run_on
 from tests.daemon.loadtest.test_figures import NINE, TEXT, warned
 from treadle.daemon.loadtest.experiments import Experiment, measure
-from treadle.daemon.loadtest.reporting.html_page import page
+from treadle.daemon.loadtest.reporting.html_page import render_html_report
 from treadle.daemon.loadtest.reporting.tables import verdicts
 from treadle.daemon.loadtest.settings import Load, Objective, Workload
-from treadle.daemon.loadtest.target import Target
+from treadle.daemon.loadtest.target import TargetServer
 from treadle.workers.protocol.errors import TreadleError
 
 QUICK = Objective({"first": 0.25})
@@ -54,7 +54,7 @@ def test_an_interrupted_experiment_has_no_verdict_and_all_its_keys(mode):
     cut, whole = report_on(*settings, during=after(1), **mode), report_on(*settings, **mode)
     assert (cut["completed"], cut["met"], cut["servers"][0]["met"], whole["met"]) == (2, None, None, True)
     assert leaves(cut["servers"][0]) == leaves(whole["servers"][0])
-    assert "the objective." not in page(cut)
+    assert "the objective." not in render_html_report(cut)
 
 
 def test_a_rate_that_is_offered_too_briefly_to_fill_the_server_gets_a_warning():
@@ -90,7 +90,7 @@ def test_a_run_too_short_for_any_request_still_reports():
 
 def test_servers_behind_one_url_are_told_apart():
     report = Experiment(
-        [Target("127.0.0.1:1", model=name) for name in "ab"], Load(), NINE, QUICK, sweep_limit=2
+        [TargetServer("127.0.0.1:1", model=name) for name in "ab"], Load(), NINE, QUICK, sweep_limit=2
     ).report()
     assert verdicts(report)[1:] == [f"Server {n}: http://127.0.0.1:1 ({m}) finished no step." for n, m in ("1a", "2b")]
 

@@ -4,12 +4,12 @@ import os
 
 import pytest
 
-from tests.support.command_lines import complaint_about, options_of
+from tests.support.command_lines import refusal_of, settings_of
 from tests.support.topologies import GIB, VIRTUAL_MEMORY, host_memory, numa_files, smt_files, write_tree
 from treadle.daemon.cluster.joined.node_layouts import NodeLayouts
-from treadle.daemon.cluster.joined.resources import Placing
-from treadle.daemon.cluster.nodes.head import Node
-from treadle.daemon.placement.description import describe_layout, describe_nodes
+from treadle.daemon.cluster.joined.resources import WorkerRequirements
+from treadle.daemon.cluster.nodes.head import ClusterNode
+from treadle.daemon.placement.description import describe_layout, describe_numa_nodes
 from treadle.daemon.placement.policy import PlacementRequest, place_workers
 from treadle.daemon.system.machine import inspect_machine
 
@@ -101,7 +101,7 @@ def test_a_cgroups_memory_limit_must_hold_every_copy(machine_with):
 def test_a_node_without_memory_lends_its_cores_to_one_worker(machine_with):
     machine = machine_with(numa_files(("0-7", 32), ("8-15", 0), ("16-23", 32), ("24-31", 0)))
     assert workers_of(machine) == ["32 threads, not pinned, memory interleaved over nodes 0,2"]
-    assert describe_nodes(machine.topology)[1] == "node 1: CPUs 8-15, no memory"
+    assert describe_numa_nodes(machine.topology)[1] == "node 1: CPUs 8-15, no memory"
 
 
 def test_a_node_without_cpus_gets_no_worker_and_holds_only_a_model_that_needs_it(machine_with):
@@ -179,13 +179,13 @@ def test_a_machine_with_one_node_or_no_sysfs_has_nothing_pinned(machine_with, fi
 
 
 def test_a_cluster_node_gets_more_places_once_it_is_known_and_keeps_them_as_memory_fills(machine_with):
-    node, layouts = Node("id", "address", 0, False, cpus=12, gpus=0), NodeLayouts()
+    node, layouts = ClusterNode("id", "address", 0, False, cpus=12, gpus=0), NodeLayouts()
     layouts.request = PlacementRequest(10 * GIB)
-    placing = Placing(0, cpu_workers=layouts.cpu_workers)
-    [first_place] = placing.places([node])
+    placing = WorkerRequirements(0, cpu_workers=layouts.cpu_workers)
+    [first_place] = placing.allocatable([node])
     first = layouts.placement(node, 0, 0, machine_with(TWO_SOCKETS))
     assert (first.threads, first.pinning.memory_nodes) == (6, (0,))
-    assert [place == first_place for place in placing.places([node])] == [True, False]
+    assert [place == first_place for place in placing.allocatable([node])] == [True, False]
 
     filled = machine_with({"proc/meminfo": "MemAvailable: 1 kB"})
     assert layouts.placement(node, 0, 0, filled) == first
@@ -194,7 +194,7 @@ def test_a_cluster_node_gets_more_places_once_it_is_known_and_keeps_them_as_memo
 
 @pytest.mark.parametrize(("workers", "gpu_workers", "threads"), [(2, 0, 16), (None, 4, 4), (2, 4, 8)])
 def test_on_a_cluster_the_workers_that_are_asked_for_share_whole_machines(machine_with, workers, gpu_workers, threads):
-    node, layouts = Node("id", "address", 0, False, cpus=16, gpus=gpu_workers), NodeLayouts()
+    node, layouts = ClusterNode("id", "address", 0, False, cpus=16, gpus=gpu_workers), NodeLayouts()
     layouts.request = PlacementRequest(10 * GIB, workers=workers)
     last_index = max(0, gpu_workers - 1)
     assert layouts.placement(node, last_index, gpu_workers, machine_with(TWO_SOCKETS)).threads == threads
@@ -202,8 +202,8 @@ def test_on_a_cluster_the_workers_that_are_asked_for_share_whole_machines(machin
 
 def test_numa_is_a_flag_a_variable_and_a_key_and_a_wrong_mode_is_refused(tmp_path, capsys):
     (tmp_path / "t.toml").write_text('numa = "numactl"')
-    assert options_of("-m a.gguf --numa distribute").numa == "distribute"
-    assert options_of("-m a.gguf", TREADLE_NUMA="isolate").numa == "isolate"
-    assert options_of(f"-m a.gguf --config {tmp_path}/t.toml").numa == "numactl"
+    assert settings_of("-m a.gguf --numa distribute").numa == "distribute"
+    assert settings_of("-m a.gguf", TREADLE_NUMA="isolate").numa == "isolate"
+    assert settings_of(f"-m a.gguf --config {tmp_path}/t.toml").numa == "numactl"
     assert not capsys.readouterr().err
-    assert "--numa: it is auto, distribute, isolate or numactl" in complaint_about("-m a.gguf --numa mirror")
+    assert "--numa: it is auto, distribute, isolate or numactl" in refusal_of("-m a.gguf --numa mirror")

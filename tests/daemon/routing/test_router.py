@@ -74,7 +74,7 @@ def test_a_dead_workers_request_resumes_ahead_of_the_queue_with_its_tokens():
     harness.submit(1)
     harness.router.deliver(0, [GenerationEvent(0, (5, 6), "ab")])
     harness.router.remove_worker(0, "it died")
-    harness.router.join(0, 1, POOL_TOKENS)
+    harness.router.add_worker(0, 1, POOL_TOKENS)
     (request,) = harness.router.take_commands()[0].submit
     assert (request.id, request.resume_tokens) == (0, (5, 6))
 
@@ -85,7 +85,7 @@ def test_a_dead_workers_prompt_resumes_its_reports_where_they_were():
     for tokens in (64, 128):
         harness.router.deliver(0, [GenerationEvent(0, progress=PromptProgress(tokens, 0, 0.1))])
     harness.router.remove_worker(0, "it died")
-    harness.router.join(0, 1, POOL_TOKENS)
+    harness.router.add_worker(0, 1, POOL_TOKENS)
     (request,) = harness.router.take_commands()[0].submit
     assert (request.resume_tokens, request.resume_prompt_tokens) == ((), 128)
 
@@ -151,11 +151,11 @@ def test_a_tenant_that_fills_the_queue_gives_way_to_another():
     harness = RouterHarness(max_queue=4)
     hogs = [harness.submit(id, tenant="hog") for id in range(5)]
     harness.submit(5, tenant="other"), harness.submit(6, tenant="other")
-    assert [hog.unserved for hog in hogs] == [False, False, False, True, True]
+    assert [hog.is_unserved for hog in hogs] == [False, False, False, True, True]
     for tenant in ("hog", "other"):
         with pytest.raises(QueueFullError):
             harness.submit(7, tenant=tenant)
-    assert harness.router.queued == 4
+    assert harness.router.queued_requests == 4
 
 
 def test_a_request_waits_only_so_long_for_a_slot():
@@ -165,7 +165,7 @@ def test_a_request_waits_only_so_long_for_a_slot():
     harness.wait(599)
     harness.submit(2)
     harness.wait(1)
-    assert (early.unserved, harness.events[1][0].finish.detail) == (True, "no slot came free in 600 seconds")
+    assert (early.is_unserved, harness.events[1][0].finish.detail) == (True, "no slot came free in 600 seconds")
     assert harness.endings(0) == harness.endings(2) == []
 
 
@@ -210,7 +210,7 @@ def test_a_suspect_is_not_blamed_for_a_death_that_a_newcomer_may_have_caused():
         harness.router.remove_worker(0, "it crashed")
         harness.router.cancel(id)
         assert harness.endings(0) == ended
-        harness.router.join(0, 2, POOL_TOKENS)
+        harness.router.add_worker(0, 2, POOL_TOKENS)
 
 
 def test_workers_that_die_together_are_one_death_to_a_request():
@@ -229,14 +229,14 @@ def test_a_stream_that_gets_on_between_deaths_outlives_any_number():
     for _ in range(20):
         harness.stream(routed)
         harness.router.remove_worker(0, "it died")
-        harness.router.join(0, 1, POOL_TOKENS)
+        harness.router.add_worker(0, 1, POOL_TOKENS)
     assert (harness.endings(0), len(routed.tokens), harness.router.failovers) == ([], 60, 20)
 
 
 def test_a_begun_answer_waits_for_a_worker_of_its_kind_while_there_is_one():
     harness = RouterHarness(workers=0)
     for worker, kind in enumerate(["avx2", "avx2", "cuda"]):
-        harness.router.join(worker, 1, POOL_TOKENS, kind)
+        harness.router.add_worker(worker, 1, POOL_TOKENS, kind)
     moved, blocker = harness.submit(0), harness.submit(1)
     harness.stream(moved, blocker)
     harness.router.remove_worker(0, "it died")
@@ -289,7 +289,7 @@ def test_a_moved_answer_is_timed_over_all_its_workers():
 def test_a_worker_that_was_once_slower_than_another_of_its_kind_is_tried_again(kind, workers):
     harness = RouterHarness(workers=0)
     for worker, (its_kind, speed) in enumerate([("cuda", 5000), (kind, 50)]):
-        harness.router.join(worker, 8, POOL_TOKENS, its_kind)
+        harness.router.add_worker(worker, 8, POOL_TOKENS, its_kind)
         harness.router.deliver(worker, [], speed)
     harness.wait(61)
     assert [harness.submit(id).lease.worker_id for id in range(4)] == workers
@@ -305,8 +305,8 @@ def test_a_long_outage_ends_the_waiting_requests_and_refuses_more_until_a_worker
     assert harness.endings(0) == []
     harness.wait(0)
     assert harness.endings(0) == ["error"]
-    assert routed.unserved
+    assert routed.is_unserved
     with pytest.raises(UnavailableError):
         harness.submit(1)
-    harness.router.join(0, 1, POOL_TOKENS)
+    harness.router.add_worker(0, 1, POOL_TOKENS)
     assert harness.submit(2).lease == (0, 0)

@@ -69,7 +69,7 @@ class RouterChaos:
         self.router.set_accepting(worker, True)
         if worker not in self.running:
             self.running[worker] = {}
-            self.router.join(worker, self.SLOTS, POOL_TOKENS)
+            self.router.add_worker(worker, self.SLOTS, POOL_TOKENS)
 
     def wait(self):
         self.harness.wait(40)
@@ -84,8 +84,8 @@ class RouterChaos:
         leased = {lease: routed for lease, routed in slots.items() if routed}
         alive = [routed for id, routed in self.requests.items() if not self.harness.endings(id)]
         assert leased == {routed.lease: routed for routed in alive if routed.lease}
-        assert len(leased) + self.router.queued == len(alive)
-        assert len(leased) == self.router.running
+        assert len(leased) + self.router.queued_requests == len(alive)
+        assert len(leased) == self.router.running_requests
         new = [routed for routed in alive if not routed.lease and not routed.failover.moves]
         assert len(new) <= self.MAX_QUEUE
         if any(routed.waits_until is None or routed.waits_until <= self.harness.now for routed in new):

@@ -14,7 +14,7 @@ def test_every_stream_has_its_undisturbed_text_while_workers_are_killed_stopped_
     with serving("-m", tiny_file, "--workers", 3, "-t", 1, "-np", 8, "-c", 2048, "--drain-timeout", 0.1) as server:
         kinds = cycle(["kill", "pause", "drain"])
         chaos = asyncio.run(run_chaos(server, bodies(99, 0, 400), kinds, gap_seconds=(0.2, 0.6)))
-        assert {kind for _, kind in chaos.blows} == {"kill", "pause", "drain"}
+        assert {kind for _, kind in chaos.faults} == {"kill", "pause", "drain"}
         assert (chaos.errors, chaos.differing) == ({}, [])
         assert sum(len(outcome.answer[1]) for outcome in chaos.outcomes) > 15_000
         eventually(lambda: not is_leaking(server))

@@ -2,9 +2,9 @@
 
 import os
 
-from tests.support.command_lines import options_of
+from tests.support.command_lines import settings_of
 from treadle.daemon.cluster.nodes.cluster_token import find_token
-from treadle.daemon.cluster.nodes.records import Record, birth_of
+from treadle.daemon.cluster.nodes.records import NodeRecord, process_start_id
 from treadle.daemon.cluster.nodes.state_files import state_folder
 from treadle.daemon.tenants.key_file import KeyPolicy, read_keys
 
@@ -42,7 +42,7 @@ def test_its_config_file_opens(tmp_path):
         f"-m {tmp_path}/models/qwen3.gguf -np 32 --context-shift -ts 3,1 --reasoning off "
         "--cors-origin https://chat.example.com,localhost"
     )
-    assert options_of(f"--config {tmp_path}/treadle.toml") == options_of(flags)
+    assert settings_of(f"--config {tmp_path}/treadle.toml") == settings_of(flags)
 
 
 def test_both_forms_of_its_key_file_open(tmp_path):
@@ -63,8 +63,10 @@ def test_its_node_record_and_stored_token_open(tmp_path, monkeypatch):
     for name in ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"):
         monkeypatch.delenv(name, raising=False)
     state_folder().mkdir(parents=True)
-    pid, birth = os.getpid(), birth_of(os.getpid())
+    pid, birth = os.getpid(), process_start_id(os.getpid())
     (state_folder() / "node.json").write_text(NODE.replace("PID", str(pid)).replace("BIRTH", birth))
     (state_folder() / "token").write_text(f"{TOKEN}\n")
-    assert Record.running() == Record("node", "10.0.0.1:6379", "10.0.0.2", "/tmp/treadle-k3v9x1qa", pid, birth)
+    assert NodeRecord.load_if_running() == NodeRecord(
+        "node", "10.0.0.1:6379", "10.0.0.2", "/tmp/treadle-k3v9x1qa", pid, birth
+    )
     assert find_token(None, state_folder() / "token").secret == TOKEN

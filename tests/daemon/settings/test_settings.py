@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.command_lines import complaint_about, options_of
+from tests.support.command_lines import refusal_of, settings_of
 from treadle.daemon.settings.declaration import declared_settings
 from treadle.daemon.settings.flags.serve import ServeFlags
 from treadle.daemon.settings.sources.config_file import read_config_file
@@ -45,16 +45,16 @@ def config(tmp_path):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_a_file_says_what_flags_say_however_it_was_saved(config, encoding, newline):
-    assert options_of(config(CONFIG, encoding, newline)) == options_of(FLAGS)
+    assert settings_of(config(CONFIG, encoding, newline)) == settings_of(FLAGS)
 
 
 @pytest.mark.parametrize("text", ["", "# nothing yet", 'version = "1"\nport = "8080"'])
 def test_a_file_may_be_empty_or_quote_its_numbers(config, text):
-    assert options_of(f"-m a {config(text)}") == options_of("-m a")
+    assert settings_of(f"-m a {config(text)}") == settings_of("-m a")
 
 
 def test_variables_say_what_flags_say():
-    assert options_of(
+    assert settings_of(
         TREADLE_MODEL="/models/a.gguf\r",
         TREADLE_ALIAS="café",
         TREADLE_CTX_SIZE="4096",
@@ -68,7 +68,7 @@ def test_variables_say_what_flags_say():
         TREADLE_NEGATIVE_PROMPT="one\ntwo",
         TREADLE_CHAT_TEMPLATE_KWARGS='{"style": "terse"}',
         TREADLE_HOST="",
-    ) == options_of(FLAGS)
+    ) == settings_of(FLAGS)
 
 
 def test_every_flag_is_a_variable_and_a_key(tmp_path):
@@ -83,24 +83,24 @@ def test_every_flag_is_a_variable_and_a_key(tmp_path):
 def test_a_flag_beats_a_variable_which_beats_the_file(config):
     line = config('model = "/a"\nport = 1\nworkers = 1\nparallel = 1\nin-process = true\nallowed-host = ["a", "b"]')
     variables = {"TREADLE_CONFIG": line.split()[1], "TREADLE_PORT": "2", "TREADLE_WORKERS": "2"}
-    settings = options_of("--port 3 --allowed-host c", **variables)
+    settings = settings_of("--port 3 --allowed-host c", **variables)
     assert (settings.port, settings.workers, settings.slots, settings.access.hosts) == (3, 2, 1, ("c",))
     assert settings.in_process
-    assert not options_of(line, TREADLE_IN_PROCESS="false").in_process
-    assert not options_of(f"{line} --no-in-process", TREADLE_IN_PROCESS="true").in_process
+    assert not settings_of(line, TREADLE_IN_PROCESS="false").in_process
+    assert not settings_of(f"{line} --no-in-process", TREADLE_IN_PROCESS="true").in_process
 
 
 def test_another_way_to_say_a_thing_beats_it_too(config):
-    settings = options_of(
+    settings = settings_of(
         config('hf-repo = "me/model"\nhf-file = "a.gguf"\nrope-scale = 4') + " -m b --rope-freq-scale 1"
     )
     assert (settings.model, settings.hf_repo, settings.rope.freq_scale) == ("b", None, 1)
-    assert options_of("-hff b.gguf", TREADLE_HF_REPO="me/model").hf_repo == "me/model:b.gguf"
+    assert settings_of("-hff b.gguf", TREADLE_HF_REPO="me/model").hf_repo == "me/model:b.gguf"
 
 
 def test_paths_in_a_file_start_from_its_folder(config, tmp_path):
     (tmp_path / "chat.jinja").write_text("{{ messages }}")
-    settings = options_of(config('model = "models/a.gguf"\nchat-template-file = "chat.jinja"'))
+    settings = settings_of(config('model = "models/a.gguf"\nchat-template-file = "chat.jinja"'))
     assert (settings.model, settings.chat_template) == (f"{tmp_path}/models/a.gguf", "{{ messages }}")
 
 
@@ -117,7 +117,7 @@ def test_variables_with_other_purposes_are_passed_over():
         "TREADLE_CACHE": "/cache",
         "TREADLE_TEST_DEVICES": "cpu",
     }
-    assert options_of("-m a", **injected) == options_of("-m a")
+    assert settings_of("-m a", **injected) == settings_of("-m a")
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_variables_with_other_purposes_are_passed_over():
     ],
 )
 def test_a_bad_variable_is_named(name, value, words):
-    assert words in complaint_about("-m a -ts 1", **{f"TREADLE_{name}": value})
+    assert words in refusal_of("-m a -ts 1", **{f"TREADLE_{name}": value})
 
 
 @pytest.mark.parametrize(
@@ -159,4 +159,4 @@ def test_a_bad_variable_is_named(name, value, words):
 )
 def test_a_bad_file_is_named_with_its_key(config, text, words):
     line = config(text)
-    assert words.replace("FILE", line.split()[1]) in complaint_about(f"-m a {line}")
+    assert words.replace("FILE", line.split()[1]) in refusal_of(f"-m a {line}")

@@ -7,7 +7,7 @@ import pytest
 from tests.support.topologies import VIRTUAL_MEMORY, host_memory
 from treadle.daemon.placement.policy import PlacementRequest, place_workers
 from treadle.daemon.settings import gpu_allotment
-from treadle.daemon.settings.gpu_allotment import Allotment, allot
+from treadle.daemon.settings.gpu_allotment import GpuAllotment, allot_gpus
 from treadle.daemon.settings.serve import ServeSettings, worker_config
 from treadle.daemon.system import gpus
 from treadle.daemon.system.machine import Machine, has_nvidia_hardware, inspect_machine
@@ -87,7 +87,7 @@ def test_an_nvidia_card_is_noticed_with_or_without_its_driver(machine_with, tmp_
 @pytest.mark.parametrize(("workers", "threads"), [(1, 8), (3, 2), (9, 1)])
 def test_workers_share_the_cores_and_the_memory(workers, threads):
     machine = Machine(8, 18 * GIB, 9 * GIB, Topology(tuple(Core((cpu,)) for cpu in range(8))))
-    layout = place_workers(machine, PlacementRequest(copy_bytes=GIB, workers=workers))
+    layout = place_workers(machine, PlacementRequest(worker_ram_bytes=GIB, workers=workers))
     config = layout.placements[-1].applied_to(worker_config(ServeSettings(), "model.gguf", gpus=0))
     assert (config.threads, config.free_ram_bytes, config.total_ram_bytes) == (
         threads,
@@ -118,7 +118,7 @@ def with_gpus(monkeypatch):
 )
 def test_five_gpus_get_a_worker_each_unless_the_flags_say_otherwise(with_gpus, settings, workers_and_gpus_per_worker):
     with_gpus(5)
-    allotment = allot(settings)
+    allotment = allot_gpus(settings)
     assert (allotment.workers, allotment.gpus_per_worker) == workers_and_gpus_per_worker
 
 
@@ -134,14 +134,14 @@ def test_five_gpus_get_a_worker_each_unless_the_flags_say_otherwise(with_gpus, s
 def test_workers_that_would_wait_for_ever_for_a_gpu_are_refused(with_gpus, settings, words):
     with_gpus(2)
     with pytest.raises(TreadleError, match=f"{words}, and CUDA sees 2"):
-        allot(settings)
+        allot_gpus(settings)
 
 
 def test_a_machine_with_no_gpu_is_neither_probed_nor_warned_unless_a_flag_wants_one(monkeypatch, caplog):
     monkeypatch.setattr(gpus, "has_nvidia_hardware", lambda: False)
     monkeypatch.setattr(gpu_allotment, "count_gpus_in_child", pytest.fail)
-    assert (allot(ServeSettings()), caplog.text) == (Allotment(1), "")
-    assert allot(ServeSettings(gpu_layers=99)) == Allotment(1)
+    assert (allot_gpus(ServeSettings()), caplog.text) == (GpuAllotment(1), "")
+    assert allot_gpus(ServeSettings(gpu_layers=99)) == GpuAllotment(1)
     assert "no NVIDIA GPU for -ngl" in caplog.text
 
 
@@ -149,6 +149,6 @@ def test_a_card_that_cuda_cannot_reach_is_refused_by_cuda_and_loudly_left_by_aut
     monkeypatch.setattr(gpu_allotment, "expects_gpus", lambda: True)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for a machine that has a working one
     with pytest.raises(TreadleError, match=r"--device cuda: .*(install|nvidia-smi)"):
-        allot(ServeSettings(device="cuda"))
-    assert allot(ServeSettings()) == Allotment(1)
+        allot_gpus(ServeSettings(device="cuda"))
+    assert allot_gpus(ServeSettings()) == GpuAllotment(1)
     assert "WARNING: serving on the CPU" in caplog.text

@@ -7,7 +7,7 @@ from ipaddress import ip_network
 import pytest
 
 from tests.daemon.calls import COMP, NATIVE, text_of
-from tests.support.command_lines import complaint_about
+from tests.support.command_lines import refusal_of
 from tests.support.server import eventually, serving
 from treadle.daemon.tenants.keyring import MAX_IDLE_ADDRESSES, Keyring
 from treadle.daemon.tenants.proxies import client_address
@@ -117,7 +117,7 @@ def test_the_client_is_the_nearest_address_that_is_no_trusted_proxy(peer, header
 
 @pytest.mark.parametrize("proxy", ["nginx", "*", "0.0.0.0/0", "::/0", "10.0.0.5/8"])
 def test_a_proxy_is_named_by_address_and_is_never_everybody(proxy):
-    assert "--trusted-proxy" in complaint_about(f"-m a --trusted-proxy {proxy}")
+    assert "--trusted-proxy" in refusal_of(f"-m a --trusted-proxy {proxy}")
 
 
 def test_idle_addresses_are_forgotten_and_one_with_a_call_under_way_is_not():

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.daemon.calls import COMP
-from tests.support.command_lines import complaint_about, options_of
+from tests.support.command_lines import refusal_of, settings_of
 from tests.support.machines import ip, run_sealed
 from tests.support.server import TREADLE, serving
 from treadle.daemon.server.credentials import Credentials
@@ -16,7 +16,7 @@ ASK = {"prompt": "a", "max_tokens": 1}
 
 
 def exposure_of(line, address, **variables):
-    options = options_of(f"-m a {line}", **variables)
+    options = settings_of(f"-m a {line}", **variables)
     return options.access.exposure(address, needs_key=not Credentials(options).keyring.admits_anonymous)
 
 
@@ -30,7 +30,7 @@ def exposure_of(line, address, **variables):
 )
 @pytest.mark.parametrize("value", ["", "\r"])
 def test_an_empty_safety_variable_is_refused_by_name(name, value):
-    complaint = complaint_about("-m a", **{name: value})
+    complaint = refusal_of("-m a", **{name: value})
     assert name in complaint
     assert "remove this setting" in complaint
 
@@ -40,30 +40,30 @@ def test_an_empty_safety_variable_is_refused_by_name(name, value):
 )
 def test_an_empty_safety_setting_in_a_file_is_refused_by_name(tmp_path, line):
     (tmp_path / "c").write_text(line)
-    assert f"{line.split()[0]} in {tmp_path}/c" in complaint_about(f"-m a --config {tmp_path}/c")
+    assert f"{line.split()[0]} in {tmp_path}/c" in refusal_of(f"-m a --config {tmp_path}/c")
 
 
 def test_an_empty_list_in_a_variable_is_refused_unless_a_flag_replaces_it():
-    assert "TREADLE_API_KEY" in complaint_about("-m a", TREADLE_API_KEY="[]")
-    assert options_of("-m a --api-key k", TREADLE_API_KEY="").api_keys == ("k",)
+    assert "TREADLE_API_KEY" in refusal_of("-m a", TREADLE_API_KEY="[]")
+    assert settings_of("-m a --api-key k", TREADLE_API_KEY="").api_keys == ("k",)
 
 
 @pytest.mark.parametrize("name", ["TREADLE_API_KEY", "TREADLE_ADMIN_KEY", "LLAMA_API_KEY"])
 @pytest.mark.parametrize("key", ["${KEY}", "${KEY:-}", "$(KEY)", "%KEY%", "{{ key }}", "<no value>", "sk-one,null"])
 def test_a_placeholder_in_a_variable_is_not_a_key(name, key):
-    complaint = complaint_about("-m a", **{name: key})
+    complaint = refusal_of("-m a", **{name: key})
     assert name in complaint
     assert "Give the key itself" in complaint
 
 
 def test_the_next_flag_is_not_a_key_but_a_random_one_with_its_symbols_is():
-    assert "placeholder" in complaint_about("-m a --api-key --no-slots")
-    assert options_of("-m a --api-key '--x7Qp,$2b$9z,nullx'").api_keys == ("--x7Qp", "$2b$9z", "nullx")
+    assert "placeholder" in refusal_of("-m a --api-key --no-slots")
+    assert settings_of("-m a --api-key '--x7Qp,$2b$9z,nullx'").api_keys == ("--x7Qp", "$2b$9z", "nullx")
 
 
 def test_an_empty_list_of_origins_allows_none(tmp_path):
     (tmp_path / "c").write_text("cors-origin = []")
-    assert options_of(f"-m a --config {tmp_path}/c").access.origins == ()
+    assert settings_of(f"-m a --config {tmp_path}/c").access.origins == ()
 
 
 @pytest.mark.parametrize("address", ["0.0.0.0", "::", "192.0.2.1"])
@@ -92,7 +92,7 @@ def test_any_host_name_is_answered_only_behind_a_key(line, address, checks_host,
 
 @pytest.mark.parametrize("line", ["--api-key k --allow-anonymous", "--admin-key k"])
 def test_a_key_closes_the_server_unless_it_is_an_admin_key_beside_allow_anonymous(line):
-    keyring = Credentials(options_of(f"-m a {line}")).keyring
+    keyring = Credentials(settings_of(f"-m a {line}")).keyring
     assert keyring.identify([], "127.0.0.1") is keyring.unauthenticated
 
 

@@ -7,13 +7,13 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.support.command_lines import complaint_about, options_of, serve_command
+from tests.support.command_lines import refusal_of, serve_command, settings_of
 from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.server import credentials
 from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.tenants.key_file import KeyPolicy, read_keys
 from treadle.daemon.tenants.keyring import Keyring
-from treadle.daemon.tenants.tenant import LimitError, Tenant
+from treadle.daemon.tenants.tenant import RateLimitError, Tenant
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.protocol.requests import EngineRequest
 
@@ -103,7 +103,7 @@ def test_a_placeholder_in_a_table_is_refused(tmp_path, key):
 async def look_at_files(held):
     """Twice, since a change counts only once it has settled."""
     for watched in held._watched * 2:
-        await watched.look()
+        await watched.poll()
 
 
 LIST = "old\nnew\nroot\n"
@@ -132,7 +132,7 @@ TYPO = RICH.replace("max-concurrent", "max-concurent")
 )
 async def test_a_changed_file_keeps_only_the_old_rights_that_still_stand(tmp_path, before, after, admitted, admins):
     (path := tmp_path / "keys").write_text(before)
-    held = credentials.Credentials(ServeSettings(key_file=str(path)))
+    held = credentials.Credentials(ServeSettings(api_key_file=str(path)))
     path.unlink()
     if after is not None:
         path.write_text(after)
@@ -147,7 +147,7 @@ async def test_a_changed_file_keeps_only_the_old_rights_that_still_stand(tmp_pat
 
 async def test_a_file_that_could_not_be_read_is_tried_again_without_another_change(tmp_path):
     (path := tmp_path / "keys").write_text("old")
-    held = credentials.Credentials(ServeSettings(key_file=str(path)))
+    held = credentials.Credentials(ServeSettings(api_key_file=str(path)))
     path.write_text("newer")
     with patch.object(Path, "open", side_effect=OSError(errno.EMFILE, "too many open files")):
         await look_at_files(held)
@@ -167,11 +167,11 @@ def test_a_toml_file_that_is_cut_short_anywhere_yields_no_key_of_its_own_words(t
 
 
 def test_keys_stay_out_of_the_options_repr_and_a_bad_configs_error(tmp_path):
-    options = options_of("-m a --api-key secret1,secret2", TREADLE_ADMIN_KEY="secret3")
+    options = settings_of("-m a --api-key secret1,secret2", TREADLE_ADMIN_KEY="secret3")
     assert (options.api_keys, options.admin_keys) == (("secret1", "secret2"), ("secret3",))
     assert "secret" not in repr(options)
     (tmp_path / "c").write_text("api-key = [\nsecret]")
-    assert "secret" not in complaint_about(f"-m a --config {tmp_path}/c")
+    assert "secret" not in refusal_of(f"-m a --config {tmp_path}/c")
 
 
 def test_a_reload_keeps_each_tenant_and_never_passes_one_to_a_new_key():
@@ -195,7 +195,7 @@ def test_an_allowance_refills_evenly_saves_up_one_minute_and_is_repaid_for_a_pro
     tenant.admit(ran)
     tenant.admit(never)
     tenant.generated_tokens += 299
-    with pytest.raises(LimitError) as caught:
+    with pytest.raises(RateLimitError) as caught:
         tenant.reserve_requests(1)
     assert caught.value.retry_seconds == 50  # 499 owed and one to start with, at ten a second
     ran.queued_seconds = 0.0

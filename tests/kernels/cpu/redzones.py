@@ -49,8 +49,8 @@ class Redzones:
 
 assert "treadle.kernels.cpu.backend" not in sys.modules, "the backend has already imported the bare allocator"
 _redzones = Redzones()
-memory.untouched = _redzones.around(memory.untouched)
-memory.Arena.take = _redzones.around(memory.Arena.take)
+memory.allocate_lazily = _redzones.around(memory.allocate_lazily)
+memory.WeightArena.allocate = _redzones.around(memory.WeightArena.allocate)
 
 
 @pytest.fixture(scope="session", autouse=True)

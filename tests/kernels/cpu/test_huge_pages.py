@@ -35,19 +35,21 @@ def test_a_kernel_that_does_not_say_is_taken_to_have_the_usual_size(set_page_siz
 
 def test_huge_pages_of_the_usual_size_hold_caches_and_weights(set_page_size):
     set_page_size(2 * MIB)
-    for array in (memory.untouched(3 * MIB), memory.Arena().take(100)):
+    for array in (memory.allocate_lazily(3 * MIB), memory.WeightArena().allocate(100)):
         assert (advice_for(array), array.ctypes.data % (2 * MIB)) == ({"hg"}, 0)
 
 
 @pytest.mark.parametrize("page_mib", [32, 512])
 def test_larger_ones_hold_neither_a_cache_nor_a_small_model(set_page_size, page_mib):
     set_page_size(page_mib * MIB)
-    assert advice_for(memory.untouched(600 * MIB)) == advice_for(memory.Arena().take(100 * MIB)) == {"nh"}
+    assert (
+        advice_for(memory.allocate_lazily(600 * MIB)) == advice_for(memory.WeightArena().allocate(100 * MIB)) == {"nh"}
+    )
 
 
 def test_larger_ones_hold_the_weights_after_sixteen_pages_of_them(set_page_size):
     set_page_size(32 * MIB)
-    arena = memory.Arena()
-    arrays = [arena.take(256 * MIB) for _ in range(3)]
+    arena = memory.WeightArena()
+    arrays = [arena.allocate(256 * MIB) for _ in range(3)]
     assert [advice_for(array) for array in arrays] == [{"nh"}, {"nh"}, {"hg"}]
     assert arrays[2].ctypes.data % (32 * MIB) == 0

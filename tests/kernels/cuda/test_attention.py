@@ -7,7 +7,7 @@ import pytest
 
 from tests.kernels.test_contract_attention import attention, random_qkv
 from tests.support.cuda import open_cuda_backend
-from treadle.kernels.batch import Batch, pages_for
+from treadle.kernels.batch import ForwardBatch, pages_for
 from treadle.kernels.cuda import layouts
 from treadle.kernels.cuda.attention.tasks import list_attention_tasks
 
@@ -54,20 +54,22 @@ def test_the_tasks_fit_their_room_and_cover_each_query_and_split_once(seed):
     rng = random.Random(seed)
     group, context = rng.choice([1, 3, 4, 16, 50]), rng.choice([40, 300, 9000, 100_000])
     counts = [rng.choice([1, 1, 2, 17, 40]) for _ in range(rng.randint(1, 40))]
-    batch = Batch(sum(counts), len(counts), pages_for(context), 1)
+    batch = ForwardBatch(sum(counts), len(counts), pages_for(context), 1)
     batch.clear()
     for count in counts:
-        batch.add([0] * count, rng.choice([context - count, rng.randint(0, context - count)]), batch.pages[0], 0)
-    room = np.empty(layouts.work_ints(group, batch.rows.capacity, *batch.pages.shape), np.int32)
+        batch.add([0] * count, rng.choice([context - count, rng.randint(0, context - count)]), batch.page_tables[0], 0)
+    room = np.empty(layouts.attention_task_list_ints(group, batch.rows.capacity, *batch.page_tables.shape), np.int32)
     (total, apart, _, _), *tasks = room[: list_attention_tasks(room, batch, group)].reshape(-1, 4).tolist()
 
     assert total == len(tasks)
-    assert apart <= layouts.max_split_tasks(*batch.pages.shape)
+    assert apart <= layouts.max_split_tasks(*batch.page_tables.shape)
     assert [split >= 0 for *_, split in tasks] == [index < apart for index in range(total)]
     queries = []
     for index, (sequence, first, count, split) in enumerate(tasks):
         assert 1 <= count <= 16
-        assert batch.owners[first // group] == batch.owners[(first + count - 1) // group] == sequence
+        assert (
+            batch.sequence_indices[first // group] == batch.sequence_indices[(first + count - 1) // group] == sequence
+        )
         if split == 0:
             splits = batch.positions[(first + count - 1) // group] // 128 + 1
             assert tasks[index : index + splits] == [[sequence, first, count, i] for i in range(splits)]

@@ -12,7 +12,7 @@ from tests.support.buffers import filled, floats
 from tests.support.cuda import open_cuda_backend
 from treadle.kernels.codebooks import CODEBOOK_FORMATS
 from treadle.kernels.cuda import layouts
-from treadle.kernels.tensors import MAX_EXPERTS, MAX_USED_EXPERTS, Matrix, Rows
+from treadle.kernels.tensors import MAX_EXPERTS, MAX_EXPERTS_PER_TOKEN, RowCount, WeightMatrix
 
 ALL_F16 = ["F16"] * 3
 
@@ -20,7 +20,7 @@ ALL_F16 = ["F16"] * 3
 def test_the_most_experts_that_a_layer_may_have_and_use(gpu, reference):
     x = np.random.default_rng(0).standard_normal((3, 32))
     got, expected = (
-        mixture(backend, ALL_F16, MAX_EXPERTS, MAX_USED_EXPERTS, 32, 16)(x)
+        mixture(backend, ALL_F16, MAX_EXPERTS, MAX_EXPERTS_PER_TOKEN, 32, 16)(x)
         for backend in (open_cuda_backend(gpu), reference)
     )
     np.testing.assert_allclose(got, expected, atol=30 * HALF_ERROR)
@@ -30,10 +30,10 @@ def test_one_graph_serves_any_routing_in_the_planned_scratch_and_the_host_reads_
     """Row i of the identity chooses expert i, so the rows say how many each expert gets."""
     count, width, watched = 9, 32, Mock(wraps=gpu)
     backend, sizes = open_cuda_backend(watched), (count, 1, width, 48, np.eye(count, width))
-    parts, x = mixture(backend, ALL_F16, *sizes).parts, backend.buffer(Rows(16), width)
+    parts, x = mixture(backend, ALL_F16, *sizes).parts, backend.buffer(RowCount(16), width)
     before = backend.memory.used_bytes
     step = backend.record(lambda: backend.add_experts(x, *parts))
-    planned = layouts.experts_bytes(["F32", *ALL_F16], 16, width, 48, count, 1)
+    planned = layouts.experts_scratch_bytes(["F32", *ALL_F16], 16, width, 48, count, 1)
     assert backend.memory.used_bytes - before == planned + layouts.aligned(4)  # and the count of rows
     for chosen in ([4] * 16, [*range(9), *[8] * 7], [0] * 9 + [*range(1, 8)], [8, 0] * 5):
         x.rows.count, values = len(chosen), floats(np.eye(width)[chosen] + np.linspace(0, 0.1, len(chosen))[:, None])
@@ -82,7 +82,7 @@ def test_an_expert_beyond_two_gibibytes_into_its_stack_is_found(gpu):
         (alone, alone.gate),
         (
             replace(alone, router=backend.matrix("F32", router.shape, router.view(np.uint8).ravel())),
-            Matrix("F32", MAX_EXPERTS * width, width, stack),
+            WeightMatrix("F32", MAX_EXPERTS * width, width, stack),
         ),
     ):
         buffer = filled(backend, x)

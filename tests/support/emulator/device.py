@@ -1,4 +1,4 @@
-"""`Device` on the CPU. Work runs at once, but what would be wrong if it ran later is a fault."""
+"""`CudaDevice` on the CPU. Work runs at once, but what would be wrong if it ran later is a fault."""
 
 import ctypes
 import mmap

@@ -11,13 +11,13 @@ from tests.support.models import write_tiny_model
 from treadle.workers.config.fingerprint import take_fingerprint
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.files.gguf.model_file import open_gguf
-from treadle.workers.files.gguf.overrides import open_overridden
+from treadle.workers.files.gguf.overrides import open_gguf_with_overrides
 from treadle.workers.files.sources import weights_digest
 from treadle.workers.files.sources.resolve import resolve_model
-from treadle.workers.models.rope import RopeChoices
+from treadle.workers.models.rope import RopeOptions
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import ModelError
-from treadle.workers.runtime.startup import started
+from treadle.workers.runtime.startup import open_engine
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def model(tmp_path, monkeypatch):
 
 def fingerprint_of(path, **settings):
     config = WorkerConfig(str(path), **settings)
-    file = open_overridden(path, config.overrides)
+    file = open_gguf_with_overrides(path, config.overrides)
     return take_fingerprint(file, ModelSpec.from_file(file, config.rope, config.request_tokens), config)
 
 
@@ -37,7 +37,7 @@ def deployed(path):
 
 
 def start(config, progress=lambda _: None):
-    with started(config, progress):
+    with open_engine(config, progress):
         pass
 
 
@@ -70,12 +70,12 @@ def test_it_follows_the_settings_that_change_logits_and_no_others(model):
     changing = [
         {},
         {"request_tokens": 2048},
-        {"rope": RopeChoices(freq_scale=0.5)},
+        {"rope": RopeOptions(freq_scale=0.5)},
         {"key_type": "q8_0"},
         {"overrides": (("tokenizer.ggml.add_bos_token", True),)},
     ]
     assert len({fingerprint_of(model, **settings).digest for settings in changing}) == len(changing)
-    idle = {"threads": 3, "slots": 2, "pool_tokens": 64, "request_tokens": 64, "rope": RopeChoices(freq_base=1e4)}
+    idle = {"threads": 3, "slots": 2, "pool_tokens": 64, "request_tokens": 64, "rope": RopeOptions(freq_base=1e4)}
     assert fingerprint_of(model, **idle) == fingerprint_of(model)
 
 

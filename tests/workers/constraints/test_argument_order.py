@@ -7,7 +7,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from treadle.workers.constraints.argument_order import any_order_rule
-from treadle.workers.constraints.translator import finished
+from treadle.workers.constraints.translator import grammar_from_lark
 
 SCHEMA = {
     "type": "object",
@@ -26,7 +26,7 @@ BYTES = LLTokenizer("byte")
 
 
 def acceptor(schema):
-    start = LLMatcher(BYTES, finished(f"start: {any_order_rule(schema, strict=True)}"), log_level=0)
+    start = LLMatcher(BYTES, grammar_from_lark(f"start: {any_order_rule(schema, strict=True)}"), log_level=0)
     assert not start.is_error(), start.get_error()
 
     def accepts(text):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.support.models import TINY_VOCABULARY_SIZE, write_tiny_model
-from treadle.workers.constraints.grammars import Grammars
+from treadle.workers.constraints.grammars import GrammarMatcherFactory
 from treadle.workers.constraints.translator import translate
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.text.vocabulary import Vocabulary
@@ -12,13 +12,15 @@ END = 2
 
 @pytest.fixture(scope="module")
 def grammars(tmp_path_factory):
-    return Grammars(Vocabulary.from_file(open_gguf(write_tiny_model(tmp_path_factory.mktemp("model") / "m.gguf"))))
+    return GrammarMatcherFactory(
+        Vocabulary.from_file(open_gguf(write_tiny_model(tmp_path_factory.mktemp("model") / "m.gguf")))
+    )
 
 
 def accepts(grammar, tokens):
     allowed = np.zeros(TINY_VOCABULARY_SIZE // 32, np.int32)
     for token in tokens:
-        grammar.fill(allowed)
+        grammar.fill_mask(allowed)
         if not allowed[token // 32] >> token % 32 & 1:
             return False
         grammar.advance(token)

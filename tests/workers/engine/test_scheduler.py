@@ -34,14 +34,14 @@ class Simulation:
         self.audit_step(chunks)
         for chunk in chunks:
             sequence = chunk.sequence
-            for position in range(sequence.computed_tokens + chunk.count):
+            for position in range(sequence.computed_tokens + chunk.token_count):
                 cell = sequence.pages[position // PAGE_TOKENS], position % PAGE_TOKENS
                 prefix = hash((sequence.root_key, *sequence.tokens[: position + 1]))
                 if position >= sequence.computed_tokens:
                     assert self.scheduler.pool.ref_count(cell[0]) == 1
                     self.stored[cell] = prefix
                 assert self.stored[cell] == prefix
-            self.computed_tokens += chunk.count
+            self.computed_tokens += chunk.token_count
         self.scheduler.commit(chunks)
         for slot, count in Counter(chunk.slot for chunk in chunks if chunk.is_last).items():
             assert count == len(slot.sequences)
@@ -68,8 +68,8 @@ class Simulation:
         streams = {slot for slot in self.scheduler.running if slot.pending_tokens == len(slot.sequences)}
         assert streams <= {chunk.slot for chunk in chunks if chunk.is_last}
         prompts = [chunk for chunk in chunks if chunk.slot not in streams]
-        if sum(chunk.count for chunk in prompts) > 1:  # One token always runs, whatever it costs.
-            cost_tokens = sum(chunk.count * chunk.slot.token_cost for chunk in prompts)
+        if sum(chunk.token_count for chunk in prompts) > 1:  # One token always runs, whatever it costs.
+            cost_tokens = sum(chunk.token_count * chunk.slot.token_cost for chunk in prompts)
             assert cost_tokens <= (busy_tokens if streams else batch_tokens)
 
     def audit_pages(self):

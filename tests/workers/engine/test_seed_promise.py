@@ -43,7 +43,7 @@ def start_engine(request, tmp_path_factory):
 
     def start(threads=2, pool_tokens=4096, request_tokens=512, batch_tokens=256):
         config = WorkerConfig(str(path), 16, pool_tokens, request_tokens, threads, batch_tokens, **placement)
-        engine = opened.enter_context(startup.started(config, lambda _: None)).engine
+        engine = opened.enter_context(startup.open_engine(config, lambda _: None)).engine
         assert engine.model.backend.device == ("cpu" if device == "cpu" else "cuda")
         return engine
 

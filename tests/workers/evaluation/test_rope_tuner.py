@@ -4,13 +4,13 @@ from math import exp, log, sin
 
 import pytest
 
-from treadle.workers.evaluation.rope_tuner import Scores, Tuner
-from treadle.workers.models.rope_scaling import Stretch, stretches
+from treadle.workers.evaluation.rope_tuner import RopeTuner, TrialScores
+from treadle.workers.models.rope_scaling import ContextExtension, context_extensions
 
 
 def tuned(base, tokens, perplexity, trials=60):
-    tuner = Tuner(Stretch("own", base, 1.0), stretches(base, 64, 8192, tokens))
-    tuner.run(lambda setting: Scores(*[perplexity(setting)] * 3), lambda: len(tuner.trials) < trials)
+    tuner = RopeTuner(ContextExtension("own", base, 1.0), context_extensions(base, 64, 8192, tokens))
+    tuner.run(lambda setting: TrialScores(*[perplexity(setting)] * 3), lambda: len(tuner.trials) < trials)
     return tuner
 
 
@@ -19,7 +19,7 @@ def test_it_finds_the_best_base_and_then_stops(low):
     tuner = tuned(
         1e5, 16384, lambda setting: 10 * exp(log(setting.freq_base / low) ** 2 + 9 * (1 - setting.freq_scale))
     )
-    assert tuner.best.stretch.freq_base == pytest.approx(low, rel=0.1)
+    assert tuner.best.setting.freq_base == pytest.approx(low, rel=0.1)
     assert len(tuner.trials) < 40
 
 
@@ -28,7 +28,7 @@ def test_it_finds_the_best_scale_in_the_right_family(is_yarn):
     tuner = tuned(
         1e5, 16384, lambda setting: (10 + (setting.is_yarn != is_yarn)) * exp(log(setting.freq_scale / 0.3) ** 2)
     )
-    assert (tuner.best.stretch.freq_scale, tuner.best.stretch.is_yarn) == (pytest.approx(0.3, rel=0.1), is_yarn)
+    assert (tuner.best.setting.freq_scale, tuner.best.setting.is_yarn) == (pytest.approx(0.3, rel=0.1), is_yarn)
 
 
 def test_it_crosses_a_rough_plateau():

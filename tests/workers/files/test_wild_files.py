@@ -11,7 +11,7 @@ from tests.support.architectures import CONFIGS, TOKENS, converted, write_withou
 from treadle.kernels.choose import open_backend
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.files.gguf.model_file import open_gguf
-from treadle.workers.memory.batch_defaults import CPU_PACE
+from treadle.workers.memory.batch_defaults import CPU_BATCH_DEFAULTS
 from treadle.workers.memory.planner import sizes_for
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import ModelError
@@ -62,8 +62,8 @@ def damage_bytes(file, rng):
 def load_and_run(file, backend):
     spec = ModelSpec.from_file(file)
     Tokenizer.from_file(file).encode("Hello <|im_end|>\n", add_special=True, parse_special=True)
-    sizes = sizes_for(WorkerConfig(str(file.path), 1, 32, 32, 1, batch_tokens=8), spec, 32, CPU_PACE)
-    model = build_engine(file, spec, sizes, [backend] * spec.layers, lambda _: None).model
+    sizes = sizes_for(WorkerConfig(str(file.path), 1, 32, 32, 1, batch_tokens=8), spec, 32, CPU_BATCH_DEFAULTS)
+    model = build_engine(file, spec, sizes, [backend] * spec.num_layers, lambda _: None).model
     model.batch.clear()
     model.batch.add(TOKENS[:4], 0, [0], outputs=1)
     model.forward()

@@ -10,13 +10,13 @@ from tests.support.engines import load_engine, run
 from tests.support.models import write_tiny_model
 from treadle.kernels.choose import open_backend
 from treadle.workers.config.worker_config import WorkerConfig
-from treadle.workers.models.rope import RopeChoices
+from treadle.workers.models.rope import RopeOptions
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
 
 RANDOM = SamplingParams(seed=1, temperature=1.5, ignore_eos=True)
 PROMPT = tuple(random.Random(0).choices(range(3, 384), k=50))
-YARN = RopeChoices("yarn", freq_scale=0.125, orig_tokens=64)
+YARN = RopeOptions("yarn", freq_scale=0.125, orig_tokens=64)
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from treadle.kernels.cpu.free_rows import cpu_free_rows
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.files.gguf.header import TensorInfo
 from treadle.workers.memory.batch_defaults import active_parameters
-from treadle.workers.memory.planner import plan, useful_ram_bytes
+from treadle.workers.memory.planner import plan_memory, useful_ram_bytes
 from treadle.workers.models.architectures import ModelTraits
 from treadle.workers.models.rope import RopeSettings
 from treadle.workers.models.spec import ModelSpec
@@ -41,7 +41,7 @@ LLAMA_8B = header(32, 4096, 14336, 32, 8, 128256, 131072, "Q4_K", tied=False)  #
 
 def planned(model, *free_bytes, **settings):
     settings = {"free_ram_bytes": 64 * GIB, "total_ram_bytes": 128 * GIB} | settings
-    return plan(WorkerConfig("unused", **settings), *model, free_bytes)
+    return plan_memory(WorkerConfig("unused", **settings), *model, free_bytes)
 
 
 @pytest.mark.parametrize("reserve", [{}, {"gpu_reserve_bytes": 0}])

@@ -14,7 +14,7 @@ def spec_of(tmp_path, **options):
 
 def test_the_files_own_rope_base_and_sizes_are_used(tmp_path):
     spec = spec_of(tmp_path, quant="Q8_0", layers=3, metadata={"llama.rope.freq_base": 5e5, "llama.vocab_size": None})
-    assert (spec.layers, spec.kv_heads, spec.head_dim) == (3, 2, 16)
+    assert (spec.num_layers, spec.num_kv_heads, spec.head_dim) == (3, 2, 16)
     assert (spec.rope.freq_base, spec.quantisation, spec.vocab_size) == (5e5, "Q8_0", 384)
 
 

@@ -14,14 +14,14 @@ from treadle.kernels import selftest
 from treadle.kernels.choose import open_backend
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.files.gguf.model_file import open_gguf
-from treadle.workers.memory.batch_defaults import CPU_PACE
-from treadle.workers.memory.planner import plan, sizes_for
+from treadle.workers.memory.batch_defaults import CPU_BATCH_DEFAULTS
+from treadle.workers.memory.planner import plan_memory, sizes_for
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import ModelError
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.runtime.loading import build_engine
-from treadle.workers.runtime.startup import started
+from treadle.workers.runtime.startup import open_engine
 
 KINDS = {
     "qwen2": {},
@@ -50,9 +50,10 @@ def request(id, prompt_tokens, max_tokens=6):
 
 def answer_from(file):
     spec, config = ModelSpec.from_file(file), WorkerConfig("", slots=1, request_tokens=64)
-    backends = [open_backend("auto", 2)] * spec.layers
+    backends = [open_backend("auto", 2)] * spec.num_layers
     [event] = run(
-        build_engine(file, spec, sizes_for(config, spec, 64, CPU_PACE), backends, lambda _: None), request(0, 20)
+        build_engine(file, spec, sizes_for(config, spec, 64, CPU_BATCH_DEFAULTS), backends, lambda _: None),
+        request(0, 20),
     )
     return event.tokens, event.logprobs
 
@@ -73,7 +74,7 @@ def test_half_on_a_gpu_it_agrees_with_the_cpu_through_a_shift_and_allocates_what
     asked = replace(request(2, 29, 5), sampling=replace(SAMPLING, logit_bias=((77, 100),)), keep_tokens=3)
     config, results = WorkerConfig(str(path), 1, 64, 32, batch_tokens=16, gpu_reserve_bytes=0, context_shift=True), []
     for placement in ({"gpus": 0}, {"gpus": 1, "gpu_layers": 2}):
-        with started(replace(config, **placement), lambda _: None) as ready:
+        with open_engine(replace(config, **placement), lambda _: None) as ready:
             [event] = run(ready.engine, asked)
             results.append([entry.logprob for entry in event.logprobs])
             assert event.finish.shifted
@@ -119,7 +120,7 @@ def test_a_format_with_no_kernel_is_served_as_its_q8_0_copy_would_be_and_planned
     original = open_gguf(original_path)
     assert answer_from(original) == answer_from(copy)
     config = WorkerConfig("", free_ram_bytes=1 << 30)
-    planned = [plan(config, ModelSpec.from_file(file), file.tensors, []).runs for file in (original, copy)]
+    planned = [plan_memory(config, ModelSpec.from_file(file), file.tensors, []).runs for file in (original, copy)]
     assert planned[0] == planned[1]
     assert "NVFP4 weights" in (notice := ModelSpec.from_file(original).conversion_notice)
     assert "0.3 MiB of the file take 0.5 MiB" in notice

@@ -10,7 +10,7 @@ import pytest
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import run, start_engine
 from tests.support.models import write_tiny_model
-from treadle.workers.constraints.grammars import Grammars
+from treadle.workers.constraints.grammars import GrammarMatcherFactory
 from treadle.workers.constraints.translator import translate
 from treadle.workers.files.convert.converter import convert
 from treadle.workers.protocol.events import GenerationEvent
@@ -43,7 +43,7 @@ def events_of(engine, request, *earlier):
     for submitted in (*earlier, request):
         engine.submit(
             submitted,
-            Grammars(engine.vocabulary).compile(submitted.grammar, submitted.resume_tokens)
+            GrammarMatcherFactory(engine.vocabulary).compile(submitted.grammar, submitted.resume_tokens)
             if submitted.grammar
             else None,
         )

@@ -16,12 +16,12 @@ from treadle.kernels import selftest
 from treadle.kernels.cpu import backend as cpu
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.files.gguf.model_file import open_gguf
-from treadle.workers.memory.planner import plan
+from treadle.workers.memory.planner import plan_memory
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
-from treadle.workers.runtime.startup import started
+from treadle.workers.runtime.startup import open_engine
 
 MIB = 2**20
 ROOMY = 64 * MIB
@@ -52,12 +52,12 @@ def configured(path, **settings):
 
 
 def start(path, **settings):
-    return started(configured(path, **settings), lambda _: None)
+    return open_engine(configured(path, **settings), lambda _: None)
 
 
 def bytes_for(path, **settings):
     file = open_gguf(path)
-    return plan(configured(path, **settings), ModelSpec.from_file(file), file.tensors, [2**40]).gpu_bytes
+    return plan_memory(configured(path, **settings), ModelSpec.from_file(file), file.tensors, [2**40]).gpu_bytes
 
 
 def request(id, prompt_tokens, max_tokens=4):

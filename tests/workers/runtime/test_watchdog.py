@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from treadle.daemon.routing.worker_choice import SAME_SPEED
+from treadle.daemon.routing.worker_choice import SAME_SPEED_RATIO
 from treadle.workers.runtime.watchdog import StepWatchdog
 
 
@@ -15,4 +15,4 @@ def test_a_speed_soon_gets_over_one_stalled_step_and_is_little_moved_by_another(
 
     speeds = [step(seconds) for seconds in (10, 0.1, 0.1, 10)]
     assert speeds[0] == 10
-    assert min(speeds[2:]) * SAME_SPEED > 1000
+    assert min(speeds[2:]) * SAME_SPEED_RATIO > 1000

@@ -116,8 +116,8 @@ def test_a_mixed_batch_in_any_orders_has_the_plain_definitions_distributions(bac
             np.testing.assert_allclose(
                 np.exp(logprobs[1:]), plain.probabilities[plain.ranked[:128]], rtol=2e-3, atol=1e-7
             )
-            if choice.state is not None:
-                assert choice.state == pytest.approx(plain.state_after(choice.token), abs=1e-4)
+            if choice.sampler_state is not None:
+                assert choice.sampler_state == pytest.approx(plain.state_after(choice.token), abs=1e-4)
             row.advance(choice)
             history.append(choice.token)
 
@@ -241,7 +241,7 @@ def test_no_setting_gives_nan_or_leaves_nothing(backend, seed):
         logits = np.random.default_rng(step).standard_normal((len(rows), VOCAB)) * [0, 1, 1e4][step]
         for row, choice in zip(rows, sample(backend, logits, rows), strict=True):
             assert np.isfinite(
-                [choice.logprobs.logprob, choice.state or 0, *(logprob for _, logprob in choice.logprobs.top)]
+                [choice.logprobs.logprob, choice.sampler_state or 0, *(logprob for _, logprob in choice.logprobs.top)]
             ).all()
             row.advance(choice)
 

@@ -26,18 +26,18 @@ def expected(data, stops, ended):
 def test_text_held_for_a_stop_string_comes_out_at_the_end():
     stream = stream_of(["ple", "as", ""], ["assistant"])
     assert [stream.push(0), stream.push(1), stream.push(2), stream.flush(), stream.flush()] == ["ple", "", "", "as", ""]
-    assert stream.stopped is None
+    assert stream.matched_stop is None
 
 
 def test_a_stop_string_is_found_across_tokens_and_nothing_follows_it():
     stream = stream_of([" six", ",", " seven"], ["ix, sev"])
     assert [stream.push(0), stream.push(1), stream.push(2), stream.push(0), stream.flush()] == [" s", "", "", "", ""]
-    assert stream.stopped == "ix, sev"
+    assert stream.matched_stop == "ix, sev"
 
 
 def test_the_stop_that_starts_first_wins_within_a_token():
     stream = stream_of(["xabcd"], ["bc", "abcd"])
-    assert (stream.push(0), stream.stopped) == ("x", "abcd")
+    assert (stream.push(0), stream.matched_stop) == ("x", "abcd")
 
 
 @pytest.mark.parametrize("stops", [[], ["never"]])
@@ -56,15 +56,15 @@ def test_after_every_token_exactly_the_safe_text_has_been_sent():
         for token in rng.choices(range(len(pieces)), k=rng.randint(0, 16)):
             data += pieces[token]
             sent += stream.push(token)
-            assert (sent, stream.stopped) == expected(data, stops, ended=False)
-            if stream.stopped:
+            assert (sent, stream.matched_stop) == expected(data, stops, ended=False)
+            if stream.matched_stop:
                 break
         else:
-            assert (sent + stream.flush(), stream.stopped) == expected(data, stops, ended=True)
+            assert (sent + stream.flush(), stream.matched_stop) == expected(data, stops, ended=True)
 
 
 def test_many_long_stops_that_nearly_match_hold_only_what_they_must():
     stops = ["a" * 1022 + chr(0x100 + index) + "a" for index in range(256)]
     stream = stream_of(["a", chr(0x1FF)], stops)
     assert "".join(stream.push(0) for _ in range(3000)) == "a" * (3000 - 1022)
-    assert (stream.push(1), stream.push(0), stream.stopped) == ("", "", stops[-1])
+    assert (stream.push(1), stream.push(0), stream.matched_stop) == ("", "", stops[-1])

@@ -15,7 +15,7 @@ from treadle.workers.protocol.errors import InputError, ModelError
 from treadle.workers.text.chat.template import ChatTemplate
 from treadle.workers.text.pretokenizers import PRETOKENIZERS
 from treadle.workers.text.tokenizer import Tokenizer
-from treadle.workers.text.vocabulary import Kind, byte_alphabet
+from treadle.workers.text.vocabulary import TokenType, byte_alphabet
 
 
 @pytest.fixture(scope="module")
@@ -190,7 +190,7 @@ def pairwise_tokenizer(tiny, family, *literals):
     letters = byte_alphabet()
     merges = [f"{left} {right}" for left in letters for right in letters]
     tokens = ["<a>", "<b>", "<c>", *letters, *(merge.replace(" ", "") for merge in merges)]
-    kinds = np.array([Kind.NORMAL] * len(tokens) + [Kind.USER_DEFINED] * len(literals))
+    kinds = np.array([TokenType.NORMAL] * len(tokens) + [TokenType.USER_DEFINED] * len(literals))
     return variant(tiny, pre=family, tokens=[*tokens, *literals], token_type=kinds, merges=merges)
 
 

@@ -26,7 +26,7 @@ def test_each_byte_token_stands_for_its_byte(tmp_path):
 
 def test_control_tokens_are_written_only_on_request(tmp_path):
     vocabulary = vocabulary_with(tmp_path, [("<é think>", 4), ("[PAD]", 5)])
-    assert (vocabulary.size, vocabulary.bos, vocabulary.eos) == (386, 1, 2)
+    assert (vocabulary.size, vocabulary.bos_id, vocabulary.eos_id) == (386, 1, 2)
     assert [vocabulary.piece(id, False) for id in (2, 384, 385)] == [b"", "<é think>".encode(), b""]
     assert vocabulary.piece(2, True) == b"<|im_end|>"
     for id in (-1, 386):
@@ -37,19 +37,19 @@ def test_control_tokens_are_written_only_on_request(tmp_path):
 def test_every_end_of_turn_ends_a_generation_but_an_html_tag_does_not(tmp_path):
     added = [("<|eot_id|>", 3), ("<end_of_turn>", 1), ("</s>", 4), ("<|stop|>", 3), ("<|other|>", 3)]
     vocabulary = vocabulary_with(tmp_path, added, eot_token_id=387)
-    assert vocabulary.end_tokens == {0, 2, 384, 385, 387}
+    assert vocabulary.end_token_ids == {0, 2, 384, 385, 387}
     assert vocabulary.pieces[384:387] == [b"", b"", b"</s>"]
 
 
 def test_an_end_of_turn_outside_the_vocabulary_is_passed_over(tmp_path):
-    assert vocabulary_with(tmp_path, eot_token_id=32010, eom_token_id=2**32 - 1).end_tokens == {0, 2}
+    assert vocabulary_with(tmp_path, eot_token_id=32010, eom_token_id=2**32 - 1).end_token_ids == {0, 2}
 
 
 def test_gemmas_and_phi3s_turn_markup_is_control_however_the_file_types_it(tmp_path):
     names = ["<start_of_turn>", "<|user|>", "<|assistant|>", "<|system|>", "<end_of_turn>", "<|end|>"]
     vocabulary = vocabulary_with(tmp_path, [(name, 4) for name in names])
-    assert [vocabulary.controls[id] for id in range(384, 390)] == names
-    assert vocabulary.end_tokens == {0, 2, 388, 389}
+    assert [vocabulary.control_tokens[id] for id in range(384, 390)] == names
+    assert vocabulary.end_token_ids == {0, 2, 388, 389}
 
 
 def test_sentencepiece_tokens_stand_for_spaces_and_bytes():

@@ -8,9 +8,9 @@ from typing import Any
 
 from treadle.workers.protocol.errors import ModelError
 
-CONFIG = "config.json"
-INDEX = "model.safetensors.index.json"
-WEIGHTS = "model.safetensors"
+CONFIG_FILE = "config.json"
+INDEX_FILE = "model.safetensors.index.json"
+WEIGHTS_FILE = "model.safetensors"
 GENERATION_CONFIG_FILE = "generation_config.json"
 MODULES_FILE = "modules.json"  # This and the next two are sentence-transformers' files.
 SENTENCE_CONFIG_FILE = "sentence_bert_config.json"
@@ -19,8 +19,8 @@ NAMED_TEMPLATES_PATTERN = "additional_chat_templates/*.jinja"
 # Everything that a conversion reads, apart from the weights: files in subfolders by pattern, and the others by name.
 SETTINGS_PATTERNS = (NAMED_TEMPLATES_PATTERN, "*Pooling/config.json")
 SETTINGS_FILES = (
-    CONFIG,
-    INDEX,
+    CONFIG_FILE,
+    INDEX_FILE,
     GENERATION_CONFIG_FILE,
     MODULES_FILE,
     SENTENCE_CONFIG_FILE,
@@ -62,12 +62,12 @@ def read_settings(path: Path) -> dict[str, Any]:
 def weight_file_names(folder: Path) -> list[str]:
     """The names of the files that should hold the weights."""
     # As in transformers, a single file wins over an index, which an earlier save may have left.
-    if (folder / WEIGHTS).is_file():
-        return [WEIGHTS]
-    index = read_settings(folder / INDEX)
+    if (folder / WEIGHTS_FILE).is_file():
+        return [WEIGHTS_FILE]
+    index = read_settings(folder / INDEX_FILE)
     if not index:
-        return [WEIGHTS]
+        return [WEIGHTS_FILE]
     shards = index.get("weight_map")
     if not isinstance(shards, dict) or not all(type(name) is str and "/" not in name for name in shards.values()):
-        raise ModelError(f"{folder / INDEX} should map each weight to a file beside it")
+        raise ModelError(f"{folder / INDEX_FILE} should map each weight to a file beside it")
     return sorted(set(shards.values()))

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from treadle.workers.files.convert.checkpoint import CONFIG, GENERATION_CONFIG_FILE, read_settings
+from treadle.workers.files.convert.checkpoint import CONFIG_FILE, GENERATION_CONFIG_FILE, read_settings
 from treadle.workers.files.gguf import own_keys
 from treadle.workers.files.gguf.sampling_defaults import SAMPLING_KEYS, SUPPRESSED_TOKENS_KEY
 from treadle.workers.protocol.errors import ModelError
@@ -62,7 +62,7 @@ def _read_generation_settings(folder: Path) -> tuple[Path, dict[str, Any]]:
     path = folder / GENERATION_CONFIG_FILE
     if path.exists():
         return path, {name: value for name, value in read_settings(path).items() if value is not None}
-    config = read_settings(folder / CONFIG)
+    config = read_settings(folder / CONFIG_FILE)
     # A multimodal checkpoint may have them at either level, and the top one wins.
     stated = [*(config.get("text_config") or {}).items(), *config.items()]
-    return folder / CONFIG, {name: value for name, value in stated if value not in (None, _BOILERPLATE.get(name))}
+    return folder / CONFIG_FILE, {name: value for name, value in stated if value not in (None, _BOILERPLATE.get(name))}

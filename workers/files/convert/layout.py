@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from treadle.workers.files.convert.checkpoint import CONFIG, INDEX, WEIGHTS, read_settings
+from treadle.workers.files.convert.checkpoint import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, read_settings
 from treadle.workers.files.convert.config import HfConfig, model_keys, text_config
 from treadle.workers.files.convert.model_types import MODEL_TYPES, HfModelType
 from treadle.workers.files.convert.rope import convert_rope
@@ -49,10 +49,10 @@ class GgufLayout:
 
 def read_layout(folder: Path) -> GgufLayout:
     """Plan the file from config.json alone, so that a model can be refused before its weights are downloaded."""
-    path = folder / CONFIG
+    path = folder / CONFIG_FILE
     full_config = read_settings(path)
     if not full_config:
-        raise ModelError(f"{folder} has no {CONFIG}: give a GGUF file, or a folder with a model in safetensors")
+        raise ModelError(f"{folder} has no {CONFIG_FILE}: give a GGUF file, or a folder with a model in safetensors")
     type_name = str(full_config.get("model_type"))
     if type_name not in MODEL_TYPES:
         raise ModelError(
@@ -60,8 +60,8 @@ def read_layout(folder: Path) -> GgufLayout:
         )
     if full_config.get("quantization_config"):
         raise ModelError(f"{path}: weights that are already quantised cannot be converted; use a GGUF copy")
-    if full_config.get("transformers_weights") not in (None, WEIGHTS, INDEX):
-        raise ModelError(f"{path}: transformers_weights is not supported: name the weights {WEIGHTS}")
+    if full_config.get("transformers_weights") not in (None, WEIGHTS_FILE, INDEX_FILE):
+        raise ModelError(f"{path}: transformers_weights is not supported: name the weights {WEIGHTS_FILE}")
     try:
         return _plan_layout(full_config, MODEL_TYPES[type_name])
     except KeyError as error:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle.workers.files.convert.checkpoint import (
-    CONFIG,
+    CONFIG_FILE,
     GENERATION_CONFIG_FILE,
     NAMED_TEMPLATES_PATTERN,
     read_settings,
@@ -23,7 +23,7 @@ from treadle.workers.files.convert.tokenizer_pipeline import (
 )
 from treadle.workers.files.gguf import own_keys
 from treadle.workers.protocol.errors import ModelError
-from treadle.workers.text.vocabulary import Kind
+from treadle.workers.text.vocabulary import TokenType
 
 # Added tokens that are markup, though checkpoints often do not call them special.
 _MARKUP_PATTERN = r"<[|\uff5c].*[|\uff5c]>|<unused\d+>|<(pad|mask|2mass)>|\[@BOS@]"
@@ -60,7 +60,7 @@ def _tokenizer_metadata(folder: Path, vocabulary_size: int) -> dict[str, Any]:
 
     # The embedding often has more rows than there are tokens, and GGUF wants a token for each row.
     rows = [
-        entries.get(token_id) or _VocabularyEntry(f"[PAD{token_id}]", 0.0, Kind.UNUSED)
+        entries.get(token_id) or _VocabularyEntry(f"[PAD{token_id}]", 0.0, TokenType.UNUSED)
         for token_id in range(vocabulary_size)
     ]
     if is_sentencepiece:
@@ -73,7 +73,7 @@ def _tokenizer_metadata(folder: Path, vocabulary_size: int) -> dict[str, Any]:
 
 def _with_plain_spaces(row: _VocabularyEntry) -> _VocabularyEntry:
     """Write a user-defined token's "▁" as a space. It is matched before spaces are marked, and Gemma's hold spaces."""
-    if row.token_type == Kind.USER_DEFINED:
+    if row.token_type == TokenType.USER_DEFINED:
         return row._replace(text=row.text.replace("▁", " "))
     return row
 
@@ -125,7 +125,7 @@ def _read_tokenizer_json(tokenizer_json: TokenizerJson) -> tuple[dict[int, _Voca
     pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     merges = [" ".join(pair) for pair in pairs]
     if is_byte_level(tokenizer_json):
-        entries = {token_id: _VocabularyEntry(text, 0.0, Kind.NORMAL) for text, token_id in model["vocab"].items()}
+        entries = {token_id: _VocabularyEntry(text, 0.0, TokenType.NORMAL) for text, token_id in model["vocab"].items()}
         return entries, {
             "tokenizer.ggml.model": "gpt2",
             **byte_level_keys(tokenizer_json),
@@ -138,11 +138,11 @@ def _read_tokenizer_json(tokenizer_json: TokenizerJson) -> tuple[dict[int, _Voca
     entries = {}
     for text, token_id in model["vocab"].items():
         if text == model["unk_token"]:
-            token_type = Kind.UNKNOWN
+            token_type = TokenType.UNKNOWN
         elif re.fullmatch("<0x[0-9A-F]{2}>", text):
-            token_type = Kind.BYTE
+            token_type = TokenType.BYTE
         else:
-            token_type = Kind.NORMAL
+            token_type = TokenType.NORMAL
         score = -float(ranks.get(text, len(pairs)))
         entries[token_id] = _VocabularyEntry(text, score, token_type)
     return entries, {"tokenizer.ggml.model": "llama", **sentencepiece_keys(tokenizer_json), own_keys.MERGES: merges}
@@ -159,7 +159,7 @@ def _settings_keys(folder: Path, settings: TokenizerJson, is_sentencepiece: bool
             raise UnsupportedStepError("add_prefix_space = true in a byte-level vocabulary")
         return {}
     # Mistral and Phi-3 name this class too, but for them transformers goes by tokenizer.json.
-    if tokenizer_class == "LlamaTokenizer" and read_settings(folder / CONFIG).get("model_type") == "llama":
+    if tokenizer_class == "LlamaTokenizer" and read_settings(folder / CONFIG_FILE).get("model_type") == "llama":
         scheme = "always" if settings.get("legacy") else "first"
         return metaspace_keys("never" if adds_space is False else scheme, split=False)
     if not has_json and isinstance(adds_space, bool):
@@ -207,10 +207,10 @@ def _apply_added_tokens(entries: dict[int, _VocabularyEntry], added: dict[int, T
         text = token["content"]
         if token.get("single_word"):
             raise UnsupportedStepError(f"single_word = true for the token {text!r:.80}")
-        entry = entries.get(token_id) or _VocabularyEntry("", 0.0, Kind.UNUSED)
-        if entry.text != text or entry.token_type not in (Kind.UNKNOWN, Kind.CONTROL, Kind.BYTE):
+        entry = entries.get(token_id) or _VocabularyEntry("", 0.0, TokenType.UNUSED)
+        if entry.text != text or entry.token_type not in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.BYTE):
             is_control = token.get("special") or re.fullmatch(_MARKUP_PATTERN, text)
-            entry = _VocabularyEntry(text, entry.score, Kind.CONTROL if is_control else Kind.USER_DEFINED)
+            entry = _VocabularyEntry(text, entry.score, TokenType.CONTROL if is_control else TokenType.USER_DEFINED)
         left = own_keys.STRIPS_LEFT if token.get("lstrip") else 0
         right = own_keys.STRIPS_RIGHT if token.get("rstrip") else 0
         entries[token_id] = entry._replace(strips=left | right)
@@ -221,14 +221,14 @@ def _apply_special_tokens(entries: dict[int, _VocabularyEntry], texts: list[str]
     ids = {entry.text: token_id for token_id, entry in entries.items()}
     for text in texts:
         if text not in ids:
-            entries[max(entries) + 1] = _VocabularyEntry(text, 0.0, Kind.CONTROL)
-        elif entries[ids[text]].token_type == Kind.NORMAL:
-            entries[ids[text]] = entries[ids[text]]._replace(token_type=Kind.USER_DEFINED)
+            entries[max(entries) + 1] = _VocabularyEntry(text, 0.0, TokenType.CONTROL)
+        elif entries[ids[text]].token_type == TokenType.NORMAL:
+            entries[ids[text]] = entries[ids[text]]._replace(token_type=TokenType.USER_DEFINED)
 
 
 def _special_id_keys(folder: Path, settings: TokenizerJson, rows: list[_VocabularyEntry]) -> dict[str, Any]:
     """The keys that name BOS, EOS and the other tokens with a role."""
-    config = read_settings(folder / CONFIG)
+    config = read_settings(folder / CONFIG_FILE)
     configs = [read_settings(folder / GENERATION_CONFIG_FILE), config, config.get("text_config") or {}]
     texts = [row.text for row in rows]
 
@@ -248,7 +248,7 @@ def _special_id_keys(folder: Path, settings: TokenizerJson, rows: list[_Vocabula
 
     # GGUF has keys for two more end tokens, and readers take those for markup, which plain text never becomes.
     more_ends = ids_of("eos")[1:]
-    markup = [token_id for token_id in more_ends if rows[token_id].token_type == Kind.CONTROL][:2]
+    markup = [token_id for token_id in more_ends if rows[token_id].token_type == TokenType.CONTROL][:2]
     keys |= {
         f"tokenizer.ggml.{name}_token_id": token_id for name, token_id in zip(("eot", "eom"), markup, strict=False)
     }

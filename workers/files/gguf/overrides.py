@@ -42,13 +42,13 @@ class _OverriddenMetadata(Mapping[str, Any]):
         return len(self._merged)
 
 
-def read_overrides(texts: Iterable[str]) -> Overrides:
+def parse_overrides(texts: Iterable[str]) -> Overrides:
     """Parse the flag's values. Each is KEY=TYPE:VALUE, or several with commas between. A key's last value counts."""
     overrides = dict(_parse_override(override) for text in texts for override in re.split(_SEPARATOR, text))
     return tuple(overrides.items())
 
 
-def open_overridden(path: Path, overrides: Overrides) -> ModelFile:
+def open_gguf_with_overrides(path: Path, overrides: Overrides) -> ModelFile:
     return apply_overrides(open_gguf(path), overrides)
 
 
@@ -73,7 +73,7 @@ def effective_metadata(file: ModelFile) -> Mapping[str, Any]:
     return file.metadata
 
 
-def idle_overrides(file: ModelFile) -> list[str]:
+def unused_override_warnings(file: ModelFile) -> list[str]:
     """A warning for each override that changed nothing. Call it once everything that reads the file has done so."""
     metadata = file.metadata
     if not isinstance(metadata, _OverriddenMetadata):

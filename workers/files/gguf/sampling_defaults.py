@@ -8,7 +8,7 @@ from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.protocol.errors import ModelError
 from treadle.workers.protocol.sampling_params import SAMPLING_PARAMS, SamplingParams
 
-SEQUENCE = "general.sampling.sequence"
+SAMPLER_ORDER_KEY = "general.sampling.sequence"
 SUPPRESSED_TOKENS_KEY = "tokenizer.ggml.suppress_tokens"
 # For each request field that takes a number, the key that gives its default.
 SAMPLING_KEYS = {
@@ -35,7 +35,7 @@ def sampling_defaults(file: ModelFile) -> dict[str, Any]:
     defaults: dict[str, Any] = {
         name: _read_number(file, name, key) for name, key in SAMPLING_KEYS.items() if key in file.metadata
     }
-    if sampler_order := file.text(SEQUENCE, ""):
+    if sampler_order := file.text(SAMPLER_ORDER_KEY, ""):
         defaults["samplers"] = sampler_order
     max_tokens = file.integer(own_keys.MAX_TOKENS, 0)
     if max_tokens > 0:

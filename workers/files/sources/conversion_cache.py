@@ -10,7 +10,7 @@ from pathlib import Path
 from treadle.workers.files.convert.checkpoint import SETTINGS_FILES, SETTINGS_PATTERNS, weight_file_names
 from treadle.workers.files.convert.layout import read_layout
 from treadle.workers.files.convert.weights import native_precision
-from treadle.workers.files.private_files import FILE_MODE, make_private, make_private_folder
+from treadle.workers.files.private_files import FILE_MODE, make_private_folder, make_tree_private
 from treadle.workers.files.progress import ProgressCallback
 from treadle.workers.protocol.errors import ModelError
 
@@ -36,7 +36,7 @@ def protect_conversions() -> None:
     """Make every cached conversion private, since older releases left theirs readable by all."""
     with suppress(OSError):
         for version_folder in cache_folder().glob("converted-v*"):
-            make_private(version_folder)
+            make_tree_private(version_folder)
 
 
 def convert_cached(folder: Path, name: str, quant: str | None, progress: ProgressCallback) -> Path:

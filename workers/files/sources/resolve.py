@@ -6,7 +6,13 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from treadle.workers.files.convert.checkpoint import CONFIG, INDEX, WEIGHTS, settings_files_among, weight_file_names
+from treadle.workers.files.convert.checkpoint import (
+    CONFIG_FILE,
+    INDEX_FILE,
+    WEIGHTS_FILE,
+    settings_files_among,
+    weight_file_names,
+)
 from treadle.workers.files.convert.layout import read_layout
 from treadle.workers.files.progress import ProgressCallback
 from treadle.workers.files.sources.conversion_cache import convert_cached, protect_conversions
@@ -76,7 +82,7 @@ def _fetch_model(revision: "RepoRevision", quant: str | None, progress: Progress
     if models_by_quant(revision.file_names):
         paths = [revision.fetch(part, progress) for part in choose_parts(revision.repo, revision.file_names, quant)]
         return paths[0]
-    if CONFIG not in revision.file_names or not revision.file_names & {WEIGHTS, INDEX}:
+    if CONFIG_FILE not in revision.file_names or not revision.file_names & {WEIGHTS_FILE, INDEX_FILE}:
         raise ModelError(f"{revision.repo} holds neither a GGUF model nor one in safetensors")
     return _fetch_and_convert(revision, quant, progress)
 
@@ -87,11 +93,11 @@ def _fetch_and_convert(revision: "RepoRevision", quant: str | None, progress: Pr
 
     if quant:
         quant = check_quant(quant)
-    folder = revision.fetch(CONFIG, progress).parent
+    folder = revision.fetch(CONFIG_FILE, progress).parent
     layout = read_layout(folder)
     for name in settings_files_among(revision.file_names):
         revision.fetch(name, progress)
-    weight_files = [WEIGHTS] if WEIGHTS in revision.file_names else weight_file_names(folder)
+    weight_files = [WEIGHTS_FILE] if WEIGHTS_FILE in revision.file_names else weight_file_names(folder)
     if not all((folder / name).exists() for name in weight_files):
         model_metadata(folder, layout)  # raises for settings that cannot be converted
     for name in weight_files:

@@ -31,21 +31,21 @@ _DELETE_WHITESPACE = str.maketrans("", "", JSON_WHITESPACE)
 class AnswerFormat:
     """What an answer may hold, in this order: reasoning, content and tool calls."""
 
-    thinking: ReasoningStart = "maybe"
-    tags: ReasoningTags = REASONING_TAGS[0]
-    format: ToolFormat | None = None
-    names: tuple[str, ...] = ()  # of the tools that may be called
-    constrained: bool = False  # If so, calls come in place of the content, and always behind their marker.
+    reasoning_start: ReasoningStart = "maybe"
+    reasoning_tags: ReasoningTags = REASONING_TAGS[0]
+    tool_format: ToolFormat | None = None
+    tool_names: tuple[str, ...] = ()  # of the tools that may be called
+    has_content_grammar: bool = False  # If so, calls come in place of the content, and always behind their marker.
 
 
 class AnswerParser:
     """A state machine that parses one answer. It holds text back only until it is certain which part that is."""
 
     def __init__(self, answer_format: AnswerFormat) -> None:
-        self.has_thought = answer_format.thinking in ("opened", "begun")
+        self.has_reasoning = answer_format.reasoning_start in ("opened", "begun")
         self._answer_format = answer_format
-        self._opening_tag, self._closing_tag = answer_format.tags
-        self._tool_format = answer_format.format if answer_format.names else None
+        self._opening_tag, self._closing_tag = answer_format.reasoning_tags
+        self._tool_format = answer_format.tool_format if answer_format.tool_names else None
         self._held = ""
         self._has_ended = False
         self._parts: list[tuple[AnswerPart, str]] = []  # what the current `push` will return
@@ -59,10 +59,10 @@ class AnswerParser:
             "opened": self._before_reasoning,
             "begun": self._in_reasoning,
         }
-        self._state = first_states[answer_format.thinking]
+        self._state = first_states[answer_format.reasoning_start]
 
     @property
-    def called(self) -> bool:
+    def has_complete_calls(self) -> bool:
         """Whether there are tool calls, and none was cut short."""
         return self._started_calls > 0 and self._finished_calls == self._started_calls
 
@@ -82,7 +82,7 @@ class AnswerParser:
         tag_start = self._leading_whitespace()
         if self._held.startswith(self._opening_tag, tag_start):
             self._emit("markup", tag_start + len(self._opening_tag))
-            self.has_thought = True
+            self.has_reasoning = True
             return self._before_reasoning
         return None if self._may_become(self._opening_tag) else self._at_content_start
 
@@ -106,13 +106,13 @@ class AnswerParser:
         tool_format = self._tool_format
         if tool_format is None:
             return self._in_content
-        if self._answer_format.constrained:
+        if self._answer_format.has_content_grammar:
             if self._held.startswith(tool_format.marker, self._leading_whitespace()):
                 return self._before_call
             return None if self._may_become(tool_format.marker) else self._in_content
-        if tool_format.bare:
+        if tool_format.is_marker_optional:
             call_prefix = tool_format.call_prefix_pattern.match(self._held, self._leading_whitespace())
-            if call_prefix and matched_tool_name(call_prefix) in self._answer_format.names:
+            if call_prefix and matched_tool_name(call_prefix) in self._answer_format.tool_names:
                 return self._before_call
             if self._may_become_call_prefix(tool_format):
                 return None
@@ -199,6 +199,6 @@ class AnswerParser:
         if self._has_ended:
             return False
         held = self._held.translate(_DELETE_WHITESPACE)
-        prefixes = [prefix.translate(_DELETE_WHITESPACE) for prefix in tool_format.heads]
-        tool_names = self._answer_format.names
+        prefixes = [prefix.translate(_DELETE_WHITESPACE) for prefix in tool_format.call_prefixes]
+        tool_names = self._answer_format.tool_names
         return any(prefix.replace("NAME", name).startswith(held) for prefix in prefixes for name in tool_names)

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from treadle.workers.protocol.errors import InputError
-from treadle.workers.sandbox.parent import RunawayError
+from treadle.workers.sandbox.parent import SandboxLimitError
 from treadle.workers.text.chat import rewrites
 from treadle.workers.text.chat.rewrites import MessageDict, ToolDict
 from treadle.workers.text.chat.template import ChatTemplate
@@ -30,16 +30,16 @@ class ChatInput:
 
     messages: list[MessageDict]
     tools: list[ToolDict] = field(default_factory=list)
-    variables: dict[str, Any] = field(default_factory=dict)  # any others that the template may read
-    opens_turn: bool = True  # the prompt ends by opening the assistant's turn
-    continues: bool = False  # the prompt ends within the last message
+    template_variables: dict[str, Any] = field(default_factory=dict)  # any others that the template may read
+    add_generation_prompt: bool = True  # the prompt ends by opening the assistant's turn
+    continue_final_message: bool = False  # the prompt ends within the last message
 
     @property
-    def options(self) -> dict[str, Any]:
+    def template_options(self) -> dict[str, Any]:
         """The keyword arguments for `ChatTemplate.render` and `ChatTemplate.encode`."""
-        return self.variables | {
-            "add_generation_prompt": self.opens_turn,
-            "continue_final_message": self.continues,
+        return self.template_variables | {
+            "add_generation_prompt": self.add_generation_prompt,
+            "continue_final_message": self.continue_final_message,
             "tools": self.tools or None,
         }
 
@@ -56,7 +56,7 @@ class _ChatRewrite(NamedTuple):
         return replace(chat, messages=self.rewrite_roles(chat.messages))
 
 
-def fit(chat: ChatInput, template: ChatTemplate) -> tuple[ChatInput, ToolFormat | None]:
+def fit_to_template(chat: ChatInput, template: ChatTemplate) -> tuple[ChatInput, ToolFormat | None]:
     """Return the chat as the template takes it, and the format in which its tools are then called.
 
     If no rewrite fits, the error is that of the first, which is closest to what the user sent.
@@ -66,7 +66,7 @@ def fit(chat: ChatInput, template: ChatTemplate) -> tuple[ChatInput, ToolFormat 
     for rewrite in _candidate_rewrites(chat, template):
         try:
             _check_renders_everything(template, rewrite.apply(probe), origins)
-        except RunawayError:
+        except SandboxLimitError:
             raise
         except InputError as error:
             failures.append(error)
@@ -103,12 +103,14 @@ def _make_probe(chat: ChatInput) -> tuple[ChatInput, dict[str, str]]:
         name = new_placeholder(f"tools[{index}]")
         function = {"name": name, "description": "", "parameters": {"type": "object", "properties": {}}}
         tools.append(tool | {"function": function})
-    return ChatInput(messages, tools, chat.variables, chat.opens_turn, continues=False), origins
+    return ChatInput(
+        messages, tools, chat.template_variables, chat.add_generation_prompt, continue_final_message=False
+    ), origins
 
 
 def _check_renders_everything(template: ChatTemplate, probe: ChatInput, origins: dict[str, str]) -> None:
     """Raise InputError if the template refuses the probe, or leaves out one of its placeholders."""
-    prompt = template.render(probe.messages, **probe.options)
+    prompt = template.render(probe.messages, **probe.template_options)
     rendered = set(_PLACEHOLDER.findall(prompt))
     for placeholder, origin in origins.items():
         if placeholder not in rendered:

@@ -18,7 +18,7 @@ class ControlTokenMasker:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._control_pattern = tokenizer.control_pattern
-        openers = sorted({ord(text[0]) for text in tokenizer.vocabulary.controls.values() if text})
+        openers = sorted({ord(text[0]) for text in tokenizer.vocabulary.control_tokens.values() if text})
         # These three are tables for `str.translate`.
         self._masks = dict(zip(openers, _MASKS, strict=False))
         self._openers = {mask: opener for opener, mask in self._masks.items()}

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
-from treadle.workers.text.chat.tool_formats import ID, ToolFormat
+from treadle.workers.text.chat.tool_formats import CALL_ID_PATTERN, ToolFormat
 
 # A message and a tool's definition, in transformers' form.
 MessageDict = dict[str, Any]
@@ -63,7 +63,7 @@ def adapt_calls(messages: list[MessageDict], tool_format: ToolFormat) -> list[Me
     """Keep the tool calls as calls, within the limits of the template's own format."""
     if tool_format.needs_short_ids:
         messages = [_with_short_ids(message) for message in messages]
-    if tool_format.joint:
+    if tool_format.separator:
         return messages
     return list(_one_call_per_turn(messages))
 
@@ -103,7 +103,7 @@ def _with_short_ids(message: MessageDict) -> MessageDict:
 
 def _short_id(call_id: str) -> str:
     """An id of nine letters and digits. It depends only on the given id, so a call and its result still agree."""
-    if re.fullmatch(ID, call_id):
+    if re.fullmatch(CALL_ID_PATTERN, call_id):
         return call_id
     return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 

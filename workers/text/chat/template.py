@@ -11,13 +11,13 @@ from typing import Any, Self
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.protocol.reasoning import REASONING_TAGS
-from treadle.workers.sandbox.parent import RunawayError, Sandbox
+from treadle.workers.sandbox.parent import Sandbox, SandboxLimitError
 from treadle.workers.text.chat.continuation import TemplateMessage, render_continuation
 from treadle.workers.text.chat.masking import ControlTokenMasker
 from treadle.workers.text.chat.tool_formats import TOOL_FORMATS, ToolFormat
 from treadle.workers.text.tokenizer import Tokenizer, check_text
 
-RENDERER = "treadle.workers.text.chat.renderer:render"  # what the sandbox runs
+RENDER_FUNCTION = "treadle.workers.text.chat.renderer:render"  # what the sandbox runs
 
 _MAX_NESTING_DEPTH = 64
 
@@ -31,15 +31,15 @@ class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source = source
         mentioned_tags = ((opening, closing) for opening, closing in REASONING_TAGS if opening in source)
-        self.thought_tags = next(mentioned_tags, REASONING_TAGS[0])
+        self.reasoning_tags = next(mentioned_tags, REASONING_TAGS[0])
         self._tokenizer = tokenizer
         self._masker = ControlTokenMasker(tokenizer)
-        self._sandbox = Sandbox(RENDERER, "the chat template")
+        self._sandbox = Sandbox(RENDER_FUNCTION, "the chat template")
         vocabulary = tokenizer.vocabulary
         self._default_variables = {
             "add_generation_prompt": True,
-            "bos_token": "" if vocabulary.bos is None else vocabulary.controls[vocabulary.bos],
-            "eos_token": "" if vocabulary.eos is None else vocabulary.controls[vocabulary.eos],
+            "bos_token": "" if vocabulary.bos_id is None else vocabulary.control_tokens[vocabulary.bos_id],
+            "eos_token": "" if vocabulary.eos_id is None else vocabulary.control_tokens[vocabulary.eos_id],
         }
 
     @classmethod
@@ -65,7 +65,7 @@ class ChatTemplate:
         ]
         try:
             prompt = self.render(messages, tools=[tool])
-        except RunawayError:
+        except SandboxLimitError:
             raise
         except InputError:
             return None
@@ -101,7 +101,7 @@ class ChatTemplate:
         if variables.get("continue_final_message"):
             return self._render_continuation(variables)
         prompt = self._sandbox.call(self.source, variables)
-        opening_tag, closing_tag = self.thought_tags
+        opening_tag, closing_tag = self.reasoning_tags
         is_reasoning_off = variables.get("enable_thinking") is False and variables["add_generation_prompt"]
         if is_reasoning_off and prompt.rstrip().endswith(opening_tag):
             # The template has no switch, and always opens the reasoning. So it is closed at once.
@@ -116,7 +116,7 @@ class ChatTemplate:
             return self._sandbox.call(self.source, variables | changes)
 
         reads_reasoning_field = "reasoning_content" in self.source
-        return render_continuation(last_message, render_ending_with, self.thought_tags, reads_reasoning_field)
+        return render_continuation(last_message, render_ending_with, self.reasoning_tags, reads_reasoning_field)
 
 
 def _template_variables(messages: Sequence[TemplateMessage], options: Mapping[str, Any]) -> dict[str, Any]:

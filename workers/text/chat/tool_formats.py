@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 JSON_WHITESPACE = " \t\r\n"
-NAME = "[A-Za-z0-9_.:/-]{1,128}"
-ID = "[A-Za-z0-9]{9}"
+TOOL_NAME_PATTERN = "[A-Za-z0-9_.:/-]{1,128}"
+CALL_ID_PATTERN = "[A-Za-z0-9]{9}"
 
 
 @dataclass(frozen=True)
@@ -24,28 +24,35 @@ class ToolFormat:
     """One way to write tool calls."""
 
     marker: str  # announces the calls
-    heads: tuple[str, ...]  # the ways to write what comes before a call's arguments
-    tails: tuple[str, ...]  # and what comes after them
-    joint: str | None  # between two calls. None where a turn holds one call at most
-    start: str = ""
-    end: str = ""
-    bare: bool = False  # a call that opens the answer needs no marker
+    call_prefixes: tuple[str, ...]  # the ways to write what comes before a call's arguments
+    call_suffixes: tuple[str, ...]  # and what comes after them
+    separator: str | None  # between two calls. None where a turn holds one call at most
+    list_start: str = ""
+    list_end: str = ""
+    is_marker_optional: bool = False  # a call that opens the answer needs no marker
     needs_short_ids: bool = False  # the template accepts only ids that match CALL_ID_PATTERN
 
     @property
-    def words(self) -> set[str]:
+    def markup_words(self) -> set[str]:
         """Every word of the spellings. Any of them may be a control token."""
-        spellings = [self.marker, self.start, *self.heads, *self.tails, self.joint or "", self.end]
+        spellings = [
+            self.marker,
+            self.list_start,
+            *self.call_prefixes,
+            *self.call_suffixes,
+            self.separator or "",
+            self.list_end,
+        ]
         return {word for spelling in spellings for word in spelling.split()}
 
     @cached_property
     def call_prefix_pattern(self) -> re.Pattern[str]:
         """Matches any of the `call_prefixes`. `matched_tool_name` gets the name from a match."""
-        return re.compile("|".join(map(_spelling_pattern, self.heads)))
+        return re.compile("|".join(map(_spelling_pattern, self.call_prefixes)))
 
     def has_call(self, text: str, arguments_start: str) -> bool:
         """Whether the text holds a call in this format, whose arguments open with the spelling `arguments_start`."""
-        opening = "" if self.bare else _spelling_pattern(f"{self.marker} {self.start} ")
+        opening = "" if self.is_marker_optional else _spelling_pattern(f"{self.marker} {self.list_start} ")
         arguments = _spelling_pattern(f" {arguments_start}")
         return bool(re.search(f"{opening}(?:{self.call_prefix_pattern.pattern}){arguments}", text))
 
@@ -57,9 +64,9 @@ def matched_tool_name(call_prefix: re.Match[str]) -> str:
 
 def _spelling_pattern(spelling: str) -> str:
     """The regular expression for a spelling, with a group around the tool's name."""
-    words = (ID if word == "ID" else re.escape(word) for word in re.split(" +", spelling))
+    words = (CALL_ID_PATTERN if word == "ID" else re.escape(word) for word in re.split(" +", spelling))
     pattern = f"[{JSON_WHITESPACE}]*".join(words)
-    return pattern.replace('"ID"', f'"{ID}"').replace("NAME", f"({NAME})")
+    return pattern.replace('"ID"', f'"{CALL_ID_PATTERN}"').replace("NAME", f"({TOOL_NAME_PATTERN})")
 
 
 _JSON_CALL_PREFIX = '{ "name" : "NAME" , "arguments" :'
@@ -67,31 +74,34 @@ _JSON_CALL_PREFIX = '{ "name" : "NAME" , "arguments" :'
 TOOL_FORMATS = {
     "hermes": ToolFormat(
         marker="<tool_call>",
-        heads=(_JSON_CALL_PREFIX,),
-        tails=("} </tool_call>",),
-        joint="<tool_call>",
+        call_prefixes=(_JSON_CALL_PREFIX,),
+        call_suffixes=("} </tool_call>",),
+        separator="<tool_call>",
     ),
     "mistral": ToolFormat(
         marker="[TOOL_CALLS]",
-        heads=(_JSON_CALL_PREFIX,),
-        tails=("}", ', "id" : "ID" }'),
-        joint=",",
-        start="[",
-        end="]",
+        call_prefixes=(_JSON_CALL_PREFIX,),
+        call_suffixes=("}", ', "id" : "ID" }'),
+        separator=",",
+        list_start="[",
+        list_end="]",
         needs_short_ids=True,
     ),
     "mistral-args": ToolFormat(
         marker="[TOOL_CALLS]",
-        heads=("NAME [ARGS]", "NAME [CALL_ID] ID [ARGS]"),
-        tails=("",),
-        joint="[TOOL_CALLS]",
+        call_prefixes=("NAME [ARGS]", "NAME [CALL_ID] ID [ARGS]"),
+        call_suffixes=("",),
+        separator="[TOOL_CALLS]",
         needs_short_ids=True,
     ),
     "llama3": ToolFormat(
         marker="<|python_tag|>",
-        heads=('{ "name" : "NAME" , "parameters" :', '{ "type" : "function" , "name" : "NAME" , "parameters" :'),
-        tails=("}",),
-        joint=None,
-        bare=True,
+        call_prefixes=(
+            '{ "name" : "NAME" , "parameters" :',
+            '{ "type" : "function" , "name" : "NAME" , "parameters" :',
+        ),
+        call_suffixes=("}",),
+        separator=None,
+        is_marker_optional=True,
     ),
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.command_lines import complaint_about, options_of
+from tests.support.command_lines import refusal_of, settings_of
 from treadle.daemon.settings.declaration import declared_settings
 from treadle.daemon.settings.flags.serve import ServeFlags
 from treadle.daemon.settings.request_defaults import RequestDefaults
@@ -37,11 +37,11 @@ DOCS = Path(__file__).parents[4] / "docs"
     ],
 )
 def test_a_peers_command_line_means_the_same_as_ours(theirs, ours):
-    assert options_of(f"-m a.gguf {theirs}") == options_of(f"-m a.gguf {ours}")
+    assert settings_of(f"-m a.gguf {theirs}") == settings_of(f"-m a.gguf {ours}")
 
 
 def test_each_ignored_flag_is_named_with_its_reason(capsys):
-    options_of("-m a.gguf --mlock -fa off --no-mmap --keep 9", LLAMA_ARG_JINJA="1")
+    settings_of("-m a.gguf --mlock -fa off --no-mmap --keep 9", LLAMA_ARG_JINJA="1")
     lines = capsys.readouterr().err.splitlines()
     assert [line.split(":")[1] for line in lines] == [
         " ignoring --mlock, --no-mmap",
@@ -52,7 +52,7 @@ def test_each_ignored_flag_is_named_with_its_reason(capsys):
 
 
 def test_a_value_that_looks_like_a_flag_stays_a_value(capsys):
-    settings = options_of("-m --lora -a -fa --negative-prompt --top_k")
+    settings = settings_of("-m --lora -a -fa --negative-prompt --top_k")
     assert (settings.model, settings.alias, settings.request_defaults.sampling.negative_prompt) == (
         "--lora",
         "-fa",
@@ -98,15 +98,15 @@ def test_a_value_that_looks_like_a_flag_stays_a_value(capsys):
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(flags, words):
-    complaint = complaint_about(f"-m a.gguf {flags}")
+    complaint = refusal_of(f"-m a.gguf {flags}")
     assert words in complaint
     assert "secret" not in complaint
 
 
 def test_reply_flags_become_defaults_only_when_given():
-    assert options_of("-m a.gguf").request_defaults == RequestDefaults()
+    assert settings_of("-m a.gguf").request_defaults == RequestDefaults()
     flags = """-n 0 --pooling last --reasoning-format none -rea on --chat-template-kwargs '{"a": [1]}'"""
-    assert options_of(f"-m a.gguf {flags}").request_defaults == RequestDefaults(
+    assert settings_of(f"-m a.gguf {flags}").request_defaults == RequestDefaults(
         max_tokens=0,
         serves_embeddings=True,
         pooling="last",
@@ -116,7 +116,7 @@ def test_reply_flags_become_defaults_only_when_given():
 
 
 def test_a_file_of_a_repository_replaces_its_quantisation():
-    assert options_of("-hfr me/model:Q8_0 -hff small.gguf").hf_repo == "me/model:small.gguf"
+    assert settings_of("-hfr me/model:Q8_0 -hff small.gguf").hf_repo == "me/model:small.gguf"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -124,7 +124,7 @@ def test_a_file_of_a_repository_replaces_its_quantisation():
 def test_a_template_file_reads_the_same_however_it_was_saved(tmp_path, encoding, wrap):
     source = "{% for message in messages %}\nRéponse: {{ message.content }}\n{% endfor %}"
     (tmp_path / "t").write_text(wrap(source), encoding, newline="\r\n")
-    assert options_of(f"-m a.gguf --chat-template-file {tmp_path}/t").chat_template == source
+    assert settings_of(f"-m a.gguf --chat-template-file {tmp_path}/t").chat_template == source
 
 
 def test_no_flag_is_both_ours_and_in_the_table():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.command_lines import complaint_about, options_of
+from tests.support.command_lines import refusal_of, settings_of
 
 
 @pytest.mark.parametrize(
@@ -27,13 +27,13 @@ from tests.support.command_lines import complaint_about, options_of
 )
 def test_a_variable_acts_as_its_flag_does(variables, flags):
     given = dict(pair.split("=") for pair in variables.split())
-    assert options_of("-m a", **given) == options_of(f"-m a {flags}")
+    assert settings_of("-m a", **given) == settings_of(f"-m a {flags}")
 
 
 def test_our_flags_variables_and_file_all_come_first(tmp_path):
     (tmp_path / "c").write_text("parallel = 2")
     theirs = {"LLAMA_ARG_HF_REPO": "me/model", "LLAMA_API_KEY": "theirs", "LLAMA_ARG_N_PARALLEL": "9"}
-    settings = options_of(f"-m a --config {tmp_path}/c", TREADLE_API_KEY="ours", **theirs)
+    settings = settings_of(f"-m a --config {tmp_path}/c", TREADLE_API_KEY="ours", **theirs)
     assert (settings.hf_repo, settings.api_keys, settings.slots) == (None, ("ours",), 2)
 
 
@@ -49,7 +49,7 @@ def test_our_flags_variables_and_file_all_come_first(tmp_path):
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_the_variables_name(name, value, words):
-    complaint = complaint_about("-m a", **{name: value})
+    complaint = refusal_of("-m a", **{name: value})
     assert name in complaint
     assert words in complaint
     assert "secret" not in complaint

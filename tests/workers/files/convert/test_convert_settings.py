@@ -10,7 +10,7 @@ from tests.support.checkpoints import write_checkpoint, write_json
 from tests.support.models import write_tiny_model
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.files.gguf.sampling_defaults import sampling_defaults
-from treadle.workers.models.description import describe
+from treadle.workers.models.description import describe_model
 from treadle.workers.protocol.errors import ModelError
 from treadle.workers.text.tokenizer import Tokenizer
 
@@ -77,7 +77,7 @@ def test_every_listed_end_token_ends_an_answer_and_one_of_plain_text_stays_text(
     newline, think = 3 + ord("\n"), 384
     write_json(folder / "generation_config.json", {"eos_token_id": [2, 0, newline, 1, think]})
     tokenizer = Tokenizer.from_file(open_gguf(converted(folder)))
-    assert tokenizer.vocabulary.end_tokens == {2, 0, newline, 1, think}
+    assert tokenizer.vocabulary.end_token_ids == {2, 0, newline, 1, think}
     assert tokenizer.encode("\n<think>", add_special=False, parse_special=False) == [newline, think]
 
 
@@ -132,8 +132,8 @@ def test_named_templates_in_the_tokenizers_settings_are_kept(folder):
 )
 def test_inspect_names_a_key_that_stops_the_start_and_an_override_mends_it(tmp_path, key, wrong, right):
     path = write_tiny_model(tmp_path / "m.gguf", metadata={key: wrong})
-    (problem,) = describe(path)["problems"]
+    (problem,) = describe_model(path)["problems"]
     assert key in problem
     assert "--override-kv" in problem
-    mended = describe(path, ((key, right),))
+    mended = describe_model(path, ((key, right),))
     assert (mended["servable"], mended["warnings"]) == (True, [])

@@ -11,8 +11,8 @@ import pytest
 from tests.support.chats import CONTROL, MARKERS, USER_DEFINED, write_marked_model
 from treadle.daemon.chat.tools import MAX_TOOLS
 from treadle.workers.constraints.answer_grammar import ToolCallRules, answer_grammar
-from treadle.workers.constraints.grammars import Grammars
-from treadle.workers.constraints.translator import finished, schema_rule, translate
+from treadle.workers.constraints.grammars import GrammarMatcherFactory
+from treadle.workers.constraints.translator import grammar_from_lark, schema_rule, translate
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.text.chat.answer_parser import AnswerFormat, AnswerParser
 from treadle.workers.text.chat.tool_formats import TOOL_FORMATS
@@ -61,7 +61,10 @@ REASONING = "Is <tool_call> </thin due?"
 
 def answer_format_of(format_name, reasoning_start="maybe", has_grammar=False):
     return AnswerFormat(
-        reasoning_start, format=TOOL_FORMATS[format_name], names=tuple(SCHEMAS), constrained=has_grammar
+        reasoning_start,
+        tool_format=TOOL_FORMATS[format_name],
+        tool_names=tuple(SCHEMAS),
+        has_content_grammar=has_grammar,
     )
 
 
@@ -78,18 +81,18 @@ def read(answer_format, pieces):
             else:
                 texts[part] += text
                 prose += text
-    return texts["reasoning"], texts["content"], calls, parser.called, prose
+    return texts["reasoning"], texts["content"], calls, parser.has_complete_calls, prose
 
 
 class Model:
     def __init__(self, path, kind):
         self.tokenizer = Tokenizer.from_file(open_gguf(write_marked_model(path, kind)))
         self.vocabulary = self.tokenizer.vocabulary
-        self.controls = {word: id for id, word in self.vocabulary.controls.items() if word in MARKERS}
-        self._grammars = Grammars(self.vocabulary)
+        self.controls = {word: id for id, word in self.vocabulary.control_tokens.items() if word in MARKERS}
+        self._grammars = GrammarMatcherFactory(self.vocabulary)
 
     def grammar(self, answer_format, content="", **options):
-        rules = {name: schema_rule(SCHEMAS[name]) for name in answer_format.names}
+        rules = {name: schema_rule(SCHEMAS[name]) for name in answer_format.tool_names}
         lark = answer_grammar(answer_format, ToolCallRules(tuple(rules.values()), **options), content, self.controls)
         grammar, complaint = translate("tools", (lark, rules))
         assert not complaint, lark
@@ -100,7 +103,7 @@ class Model:
 
     def allowed(self, state):
         bits = np.zeros(self.vocabulary.size // 32, np.int32)
-        state.fill(bits)
+        state.fill_mask(bits)
         return np.flatnonzero(np.unpackbits(bits.view(np.uint8), bitorder="little")).tolist()
 
     def accepts(self, grammar, text):
@@ -110,7 +113,7 @@ class Model:
         for token in self.tokenizer.encode(inner, add_special=False, parse_special=True):
             tokens += [3 + byte for byte in {3: REASONING, 4: TRICKY}[token].encode()] if token in (3, 4) else [token]
         state = self.start(grammar)
-        for token in [*tokens, self.vocabulary.eos]:
+        for token in [*tokens, self.vocabulary.eos_id]:
             if token not in self.allowed(state):
                 return False
             state.advance(token)
@@ -139,7 +142,7 @@ def test_tool_choice_and_parallel_calls_restrict_the_grammar(model, format_name,
     assert model.accepts(model.grammar(answer_format, required=True), text) == (bool(calls) and not content)
     assert model.accepts(model.grammar(answer_format, parallel=False), text) == (len(calls) < 2)
     if calls:
-        assert not model.accepts(model.grammar(replace(answer_format, names=())), text)
+        assert not model.accepts(model.grammar(replace(answer_format, tool_names=())), text)
         assert not model.accepts(model.grammar(answer_format), text.replace('"zone"', '"area"').replace("{}", "[]"))
         assert not model.accepts(model.grammar(answer_format), text[:-1])
 
@@ -155,7 +158,7 @@ def test_content_under_a_schema_is_never_taken_for_a_call(model, format_name):
         assert read(answer_format, whole)[1:3] == (text, [])
     assert not model.accepts(grammar, "Hello")
     _, called, _, calls = next(
-        case for case in WRITTEN if case[0] == format_name and case[1].startswith(answer_format.format.marker)
+        case for case in WRITTEN if case[0] == format_name and case[1].startswith(answer_format.tool_format.marker)
     )
     assert model.accepts(grammar, called)
     assert read(answer_format, called)[1:3] == ("", calls)
@@ -164,7 +167,7 @@ def test_content_under_a_schema_is_never_taken_for_a_call(model, format_name):
 @pytest.mark.parametrize("format_name", TOOL_FORMATS)
 def test_whatever_the_grammar_allows_is_read_as_valid_calls(model, format_name):
     rng, answer_format, called = random.Random(format_name), answer_format_of(format_name), 0
-    keen = {*range(model.vocabulary.size - len(MARKERS), model.vocabulary.size), model.vocabulary.eos, 3 + ord('"')}
+    keen = {*range(model.vocabulary.size - len(MARKERS), model.vocabulary.size), model.vocabulary.eos_id, 3 + ord('"')}
     for required in (True, False):
         grammar = model.grammar(answer_format, required=required)
         for _ in range(5):
@@ -176,7 +179,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(model, format_name):
             while True:
                 allowed = model.allowed(state)
                 token = rng.choice((rng.random() < 0.4 and [choice for choice in allowed if choice in keen]) or allowed)
-                if token in model.vocabulary.end_tokens:
+                if token in model.vocabulary.end_token_ids:
                     break
                 state.advance(token)
                 pieces.append(stream.push(token))
@@ -214,10 +217,10 @@ def test_any_split_of_any_text_reads_as_the_whole_does(format_name):
 def test_the_most_tools_that_a_request_may_have_fit_the_hardest_grammar(model):
     names = tuple(f"{verb}_{index}_in_the_repository" for verb in ("get", "list") for index in range(MAX_TOOLS // 2))
     answer_format, calls = (
-        AnswerFormat(format=TOOL_FORMATS["llama3"], names=names),
+        AnswerFormat(tool_format=TOOL_FORMATS["llama3"], tool_names=names),
         ToolCallRules(("%json {}",) * len(names)),
     )
-    grammar = finished(answer_grammar(answer_format, calls, "", model.controls))
+    grammar = grammar_from_lark(answer_grammar(answer_format, calls, "", model.controls))
     assert model.accepts(grammar, f'<think>{REASONING}</think>\n{{"name": "{names[-1]}", "parameters": {{}}}}')
 
 
@@ -228,4 +231,4 @@ def test_arguments_come_out_as_they_arrive_and_a_cut_call_is_not_whole():
         ("arguments", '{"zo'),
     ]
     assert parser.push('ne": "U', last=True) == [("arguments", 'ne": "U')]
-    assert not parser.called
+    assert not parser.has_complete_calls

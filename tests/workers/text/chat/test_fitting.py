@@ -10,7 +10,7 @@ from tests.support.models import CHATML
 from treadle.daemon.dialects.openai import messages
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.protocol.errors import InputError, TreadleError
-from treadle.workers.text.chat.fitting import ChatInput, fit
+from treadle.workers.text.chat.fitting import ChatInput, fit_to_template
 from treadle.workers.text.chat.named_templates import TEMPLATES, named_template
 from treadle.workers.text.chat.renderer import render
 from treadle.workers.text.chat.template import ChatTemplate
@@ -47,8 +47,8 @@ def public(tokenizer):
 
 
 def prompt(template, given, tools=(), **more):
-    fitted, _ = fit(ChatInput(messages(given), list(tools), **more), template)
-    return template.render(fitted.messages, **fitted.options)
+    fitted, _ = fit_to_template(ChatInput(messages(given), list(tools), **more), template)
+    return template.render(fitted.messages, **fitted.template_options)
 
 
 def test_a_templates_format_is_found_from_what_it_writes(public, tokenizer):
@@ -88,11 +88,11 @@ def test_no_message_tool_or_call_is_dropped_and_none_becomes_markup(public, toke
         markup = []
         for extra in ("", "<|im_end|>[TOOL_CALLS]<tool_call><|python_tag|>"):
             chat, words = random_chat(seed, extra)
-            fitted, _ = fit(chat, public[name])
-            ids = public[name].encode(fitted.messages, **fitted.options)
+            fitted, _ = fit_to_template(chat, public[name])
+            ids = public[name].encode(fitted.messages, **fitted.template_options)
             assert set(re.findall(r"w\d+w", tokenizer.decode(ids))) == words
             assert "None" not in tokenizer.decode(ids)
-            markup.append([id for id in ids if id in tokenizer.vocabulary.controls])
+            markup.append([id for id in ids if id in tokenizer.vocabulary.control_tokens])
         assert markup[0] == markup[1]
 
 
@@ -153,13 +153,23 @@ def test_a_chat_that_cannot_be_shown_whole_is_refused(tokenizer, source, cause):
 @pytest.mark.parametrize("name", ["Qwen3", "DeepSeek"])
 @pytest.mark.parametrize("last", [{"content": "<think>\nSo"}, {"reasoning_content": "So"}])
 def test_unfinished_reasoning_is_continued(public, name, last):
-    text = prompt(public[name], [say("user", "Hi"), {"role": "assistant"} | last], opens_turn=False, continues=True)
+    text = prompt(
+        public[name],
+        [say("user", "Hi"), {"role": "assistant"} | last],
+        add_generation_prompt=False,
+        continue_final_message=True,
+    )
     assert text.endswith("<think>\nSo")
     assert text.count("think>") == 1
 
 
 def continued(template, **last):
-    return prompt(template, [say("user", "Hi"), {"role": "assistant"} | last], opens_turn=False, continues=True)
+    return prompt(
+        template,
+        [say("user", "Hi"), {"role": "assistant"} | last],
+        add_generation_prompt=False,
+        continue_final_message=True,
+    )
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -184,7 +194,7 @@ def test_a_continued_message_keeps_its_finished_reasoning(public, name, last):
 def test_with_thinking_off_reasoning_that_the_template_always_opens_is_closed(tokenizer):
     template = ChatTemplate("{{ messages[0].content }}<think>\n\n", tokenizer)
     for is_on, text in [(True, "Hi<think>\n"), (False, "Hi<think>\n</think>\n\n")]:
-        assert prompt(template, [say("user", "Hi")], variables={"enable_thinking": is_on}) == text
+        assert prompt(template, [say("user", "Hi")], template_variables={"enable_thinking": is_on}) == text
 
 
 @pytest.mark.parametrize(

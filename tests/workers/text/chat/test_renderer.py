@@ -7,14 +7,14 @@ import pytest
 
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.sandbox.parent import Sandbox
-from treadle.workers.text.chat.template import RENDERER
+from treadle.workers.text.chat.template import RENDER_FUNCTION
 
 FOREVER = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 
 
 @pytest.fixture(scope="module")
 def sandbox():
-    return Sandbox(RENDERER, "the chat template", cpu_seconds=0.5)
+    return Sandbox(RENDER_FUNCTION, "the chat template", cpu_seconds=0.5)
 
 
 def test_templates_have_the_extras_that_published_ones_use(sandbox):
@@ -45,7 +45,7 @@ def test_a_template_that_goes_too_far_is_stopped_and_the_next_one_renders(sandbo
 
 
 def test_each_thread_gets_its_own_answer_beside_a_runaway():
-    sandbox = Sandbox(RENDERER, "the chat template", cpu_seconds=1)
+    sandbox = Sandbox(RENDER_FUNCTION, "the chat template", cpu_seconds=1)
     with ThreadPoolExecutor(4) as pool:
         runaway = pool.submit(sandbox.call, FOREVER, {})
         assert list(pool.map(lambda a: sandbox.call("{{ a }}", {"a": a}), range(40))) == [str(a) for a in range(40)]
@@ -53,7 +53,7 @@ def test_each_thread_gets_its_own_answer_beside_a_runaway():
 
 
 def test_the_child_ends_with_its_sandbox():
-    before, sandbox = set(psutil.Process().children()), Sandbox(RENDERER, "")
+    before, sandbox = set(psutil.Process().children()), Sandbox(RENDER_FUNCTION, "")
     sandbox.call("", {})
     (child,) = set(psutil.Process().children()) - before
     del sandbox
@@ -61,7 +61,7 @@ def test_the_child_ends_with_its_sandbox():
 
 
 def test_the_child_ends_when_its_parent_dies_without_cleaning_up():
-    code = f"from treadle.workers.sandbox.parent import *; s = Sandbox({RENDERER!r}, ''); s.call('', {{}})"
+    code = f"from treadle.workers.sandbox.parent import *; s = Sandbox({RENDER_FUNCTION!r}, ''); s.call('', {{}})"
     code += "; import os; os._exit(0)"
     # The child inherits the pipe of standard error, which reaches its end only when both processes have gone.
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=60).stderr == b""
