@@ -18,7 +18,7 @@ class Chunk:
 
     slot: Slot
     sequence: Sequence
-    token_count: int  # of tokens
+    token_count: int
     is_last: bool  # it reaches the sequence's end, and so gets logits. The slot's other sequence then does too
 
 

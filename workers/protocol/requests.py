@@ -36,9 +36,7 @@ class EngineRequest:
     negative_prompt: tuple[int, ...] = ()  # guides if `cfg_scale` is not 1; both sequences must fit the pool together
     grammar: str = ""  # what the answer must match, in llguidance's form
     grammar_prefix: str = ""  # the end of the prompt, where that is the start of what `grammar` must match
-    allowed_mask: bytes = (
-        b""  # a bit for each token that the answer may hold, as in `SamplingBackend.mask`; empty allows all
-    )
+    allowed_mask: bytes = b""  # a bit for each allowed token, as in `SamplingBackend.mask`; empty allows all
 
     # Context shift.
     keep_tokens: int | None = None  # how many tokens a shift keeps; -1 is the prompt. None ends the answer instead

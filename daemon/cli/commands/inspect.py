@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from treadle.daemon.cli.flags.typer_options import JsonFlag, with_flags
-from treadle.daemon.settings.flags.model import OverrideKvFlag, parse_overrides
+from treadle.daemon.settings.flags.model import OverrideKvFlag, read_override_flags
 
 JSON_VERSION = 1  # keys may be added within a version, and are never changed or removed
 _MAX_LINE_CHARACTERS = 1000
@@ -24,7 +24,7 @@ def inspect(
     """Show what a GGUF file is. The exit status is 0 if it can be served, and 1 if not."""
     from treadle.workers.models.description import describe_model
 
-    report = {"version": JSON_VERSION, **describe_model(Path(file), parse_overrides(override_kv))}
+    report = {"version": JSON_VERSION, **describe_model(Path(file), read_override_flags(override_kv))}
     if as_json:
         print(json.dumps(report, indent=2))
     else:

@@ -15,7 +15,7 @@ from treadle.daemon.settings.flags.model import (
     ModelPathFlag,
     OverrideKvFlag,
     check_one_model,
-    parse_overrides,
+    read_override_flags,
 )
 from treadle.daemon.settings.flags.rope import RopeFlags
 
@@ -56,7 +56,7 @@ def perplexity(
         key_type=parse_cache_type(cache_type_k, "--cache-type-k"),
         value_type=parse_cache_type(cache_type_v, "--cache-type-v"),
         rope=rope.choices(),
-        overrides=parse_overrides(override_kv),
+        overrides=read_override_flags(override_kv),
     )
     with progress_display() as display:
         file = open_gguf_with_overrides(resolve_model(model, hf_repo, display.progress), settings.overrides)

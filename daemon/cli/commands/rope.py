@@ -18,7 +18,7 @@ from treadle.daemon.settings.flags.model import (
     ModelPathFlag,
     OverrideKvFlag,
     check_one_model,
-    parse_overrides,
+    read_override_flags,
 )
 from treadle.daemon.settings.flags.rope import RopeFlags
 
@@ -97,7 +97,7 @@ def rope(flags: RopeCommandFlags, rope_flags: RopeFlags) -> None:
     from treadle.workers.models.rope import RopeOptions
 
     choices = rope_flags.choices()
-    overrides = parse_overrides(flags.override_kv)
+    overrides = read_override_flags(flags.override_kv)
     flags.check(has_overrides=bool(overrides), has_rope_flags=choices != RopeOptions())
 
     with progress_display() as display:
