@@ -95,7 +95,7 @@ def start(page, gate):
 
 
 def say(page, text):
-    page.fill_mask("#message", text)
+    page.fill("#message", text)
     page.click("#send")
 
 
@@ -155,7 +155,7 @@ def test_a_guided_chat_with_an_order_and_probabilities_needs_only_the_keyboard(p
 
 def test_an_answer_can_be_stopped_and_regenerated_and_a_refusal_loses_nothing(page, gate):
     start(page, gate)
-    page.fill_mask("[name=max_tokens]", "4")
+    page.fill("[name=max_tokens]", "4")
     gate.deltas, gate.hangs = [{"reasoning_content": "Let me see."}, {"content": "Half an ans"}], True
     say(page, "Hello")
     page.wait_for_selector(".text :text('Half an ans')")
@@ -213,7 +213,7 @@ def test_the_forms_give_what_the_commands_give(page, gate, tiny_file):
             summary.click()
         for name, value in values.items():
             field = section.locator(f"[name={name}]")
-            field.select_option(value) if name.startswith("cache") else field.fill_mask(str(value))
+            field.select_option(value) if name.startswith("cache") else field.fill(str(value))
         section.locator(".result:not([aria-busy])").wait_for()
         assert section.locator("figure polyline").count() >= 3
         return json.loads(section.locator(".json code").text_content())
@@ -233,7 +233,7 @@ def test_the_forms_give_what_the_commands_give(page, gate, tiny_file):
     flags = copied("Copy the flags").split()
     assert flags == ["--parallel", "3", "--ctx-size", "60000", "--gpu-reserve", "1MB"]
     assert shown == command("plan", "-m", tiny_file, "--gpu-memory", "40MiB", *flags) and shown["gpu_layers"] == 1
-    page.fill_mask("[name=gpu_memory]", "40")
+    page.fill("[name=gpu_memory]", "40")
     page.wait_for_selector("#memory form .error:has-text('with a unit')")
 
 
@@ -243,7 +243,7 @@ def test_a_key_is_asked_for_until_it_is_right_and_the_live_view_follows_the_daem
     page.wait_for_selector("dialog[open]:has-text('a key is needed')")
     for key in ("wrong", "sesame"):
         with page.expect_response(re.compile("console/about$")):
-            page.fill_mask("dialog[open] #key", key)
+            page.fill("dialog[open] #key", key)
             page.keyboard.press("Enter")
     page.wait_for_selector(".worker")
     assert page.locator(".slots i").count() == 4

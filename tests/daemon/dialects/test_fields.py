@@ -226,7 +226,7 @@ def test_a_feature_that_we_lack_is_refused_by_name(tiny_server, more):
     ids=lambda value: ascii(value)[:24],
 )
 def test_a_bad_field_gets_a_400_that_names_it(tiny_server, path, name, value):
-    assert refusal(tiny_server.post(path, BODIES[path][1] | {"stream": True, name: value})).startswith(name)
+    assert refusal(tiny_server.post(path, BODIES[path] | {"stream": True, name: value})).startswith(name)
 
 
 @pytest.mark.parametrize(

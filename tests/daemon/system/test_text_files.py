@@ -14,7 +14,7 @@ RUSSIAN = "Старый смотритель маяка каждый вечер 
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        *((WESTERN, name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")),
+        *((WESTERN, name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")),
         (RUSSIAN, "cp1251"),
     ],
     ids=lambda value: value[:9],
@@ -39,6 +39,7 @@ def test_short_files_that_are_full_of_punctuation_are_read_as_written(tmp_path):
 
 def test_what_is_not_text_is_refused_by_name(tmp_path):
     (tmp_path / "binary").write_bytes(bytes(range(256)) * 20)
-    for name in ("binary", "absent"):
+    (tmp_path / "unmarked").write_bytes(WESTERN.encode("utf-16-le"))
+    for name in ("binary", "unmarked", "absent"):
         with pytest.raises(InputError, match=name):
             read_text(str(tmp_path / name))

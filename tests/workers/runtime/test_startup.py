@@ -139,8 +139,8 @@ def test_the_cpu_allocates_the_weights_and_pool_that_were_planned(tiny, monkeypa
         sizes.append(size)
         return np.zeros(size, np.uint8)
 
-    monkeypatch.setattr(cpu, "untouched", counted)
-    monkeypatch.setattr(cpu.Arena, "take", staticmethod(counted))
+    monkeypatch.setattr(cpu, "allocate_lazily", counted)
+    monkeypatch.setattr(cpu.WeightArena, "allocate", staticmethod(counted))
     with start(tiny, gpus=0, pool_tokens=8192, **Q8) as ready:
         assert sum(sizes) <= ready.plan.runs[0].footprint.total_bytes <= 1.05 * sum(sizes)
 

@@ -7,7 +7,8 @@ import pytest
 
 from tests.support.chats import CONTROL, TIME, call, public_template, say, tool, write_marked_model
 from tests.support.models import CHATML
-from treadle.daemon.dialects.openai import messages
+from treadle.daemon.chat.messages import template_messages
+from treadle.daemon.dialects.openai.messages import MessageFields
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.protocol.errors import InputError, TreadleError
 from treadle.workers.text.chat.fitting import ChatInput, fit_to_template
@@ -44,6 +45,10 @@ def tokenizer(file):
 @pytest.fixture(scope="module")
 def public(tokenizer):
     return {name: ChatTemplate(public_template(name), tokenizer) for name in PUBLIC}
+
+
+def messages(given):
+    return template_messages([MessageFields.parse(message).message() for message in given])
 
 
 def prompt(template, given, tools=(), **more):
