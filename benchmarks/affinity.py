@@ -45,7 +45,7 @@ async def hits(urls: list[str]) -> tuple[int, int]:
                 text += reply["tokens"]
 
     async with aiohttp.ClientSession() as session:
-        await asyncio.gather(*(user(random.Random(each)) for each in range(USERS)))
+        await asyncio.gather(*(user(random.Random(seed)) for seed in range(USERS)))
     return cached, total
 
 

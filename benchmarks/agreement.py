@@ -43,7 +43,7 @@ def top(url: str, body: dict[str, Any], kind: str) -> dict[int, float]:
     data = json.dumps({"n_predict": 1, "cache_prompt": False, "seed": 1} | body).encode()
     with urllib.request.urlopen(f"{url}/completion", data) as reply:
         [token] = json.load(reply)["completion_probabilities"]
-    return {each["id"]: each[kind] for each in token[f"top_{kind}s"]}
+    return {entry["id"]: entry[kind] for entry in token[f"top_{kind}s"]}
 
 
 def main() -> None:

@@ -68,7 +68,7 @@ def logprobs(url: str, tokens: int) -> list[dict[int, float]]:
     body["logit_bias"] = [[3 + ord("a"), 100]]
     replies = (post(f"{url}/completion", body | {"prompt": TOKENS[:n]}) for n in range(tokens, 0, -3))
     return [
-        {top["id"]: top["logprob"] for top in each["completion_probabilities"][0]["top_logprobs"]} for each in replies
+        {top["id"]: top["logprob"] for top in reply["completion_probabilities"][0]["top_logprobs"]} for reply in replies
     ]
 
 

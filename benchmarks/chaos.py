@@ -24,7 +24,7 @@ from tests.support.server import eventually, serving
 def pauses(chaos: ChaosRun) -> dict[str, list[float]]:
     """For each blow, the longest pause that was going on when it landed, or began before the next."""
     worst = [0.0] * len(chaos.faults)
-    for seconds, start in (each.pause for each in chaos.outcomes):
+    for seconds, start in (outcome.pause for outcome in chaos.outcomes):
         if (index := bisect(chaos.faults, (start + 0.1, "")) - 1) >= 0:
             worst[index] = max(worst[index], seconds)
     found = defaultdict(list)

@@ -95,18 +95,18 @@ def ask(url: str, route: str, body: Any) -> tuple[int, Shape]:
 def note(shape: Shape, path: str, value: Any) -> None:
     shape[path].add("number" if type(value) in (int, float) else "null" if value is None else type(value).__name__)
     if isinstance(value, list):
-        for each in value:
-            note(shape, f"{path}[]", each)
+        for item in value:
+            note(shape, f"{path}[]", item)
     elif isinstance(value, dict):
         is_keyed = path.endswith(KEYED_BY_TOKEN) and "token" not in value and "bias" not in value
-        for key, each in value.items():
-            note(shape, f"{path}.{'*' if is_keyed else key}".lstrip("."), each)
+        for key, item in value.items():
+            note(shape, f"{path}.{'*' if is_keyed else key}".lstrip("."), item)
 
 
 def absent(shape: Shape, other: Shape) -> list[str]:
     """The outermost paths of `shape` that `other` lacks."""
     paths = [path for path in shape if path not in other]
-    return [path for path in paths if not any(path.startswith((f"{each}.", f"{each}[")) for each in paths)]
+    return [path for path in paths if not any(path.startswith((f"{parent}.", f"{parent}[")) for parent in paths)]
 
 
 def differences(peer: Shape, ours: Shape, extras: bool) -> list[str]:

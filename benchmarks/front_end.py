@@ -31,12 +31,12 @@ async def watched(server, load: Load, workload: Workload) -> dict:
     run = asyncio.create_task(measure(server.url, load, workload))
     while not run.done():
         workers = await asyncio.to_thread(server.workers)
-        tokens, busy = (sum(each[key] for each in workers) for key in ("generated_tokens", "busy_slots"))
+        tokens, busy = (sum(worker[key] for worker in workers) for key in ("generated_tokens", "busy_slots"))
         samples.append((time.monotonic(), tokens, sum(daemon.cpu_times()[:2]), busy))
         await asyncio.wait([run], timeout=1)
     steady = samples[len(samples) // 4 : len(samples) * 3 // 5]
     seconds, tokens, cpu, _ = (last - first for first, last in zip(steady[0], steady[-1], strict=True))
-    print(f"Steady: {min(each[3] for each in steady):,} streams or more, {tokens / seconds:,.0f} tokens/s")
+    print(f"Steady: {min(sample[3] for sample in steady):,} streams or more, {tokens / seconds:,.0f} tokens/s")
     print(f"The daemon: {cpu / seconds:.0%} of a core, {1e6 * cpu / tokens:.0f} µs a token")
     return run.result()
 

@@ -126,10 +126,12 @@ def against_guidellm(executable: str, model: str, tokenizer: str) -> Iterator[Ro
             if process.wait():
                 sys.exit("guidellm failed")
         theirs = json.loads(output.read_text())["benchmarks"][0]["requests"]["successful"]
-    output_tokens = sum(each["output_tokens"] for each in theirs)
-    seconds = max(each["request_end_time"] for each in theirs) - min(each["request_start_time"] for each in theirs)
+    output_tokens = sum(request["output_tokens"] for request in theirs)
+    seconds = max(request["request_end_time"] for request in theirs) - min(
+        request["request_start_time"] for request in theirs
+    )
     yield "output tokens", output_tokens, run["output_tokens"], 0
-    yield "prompt tokens", sum(each["prompt_tokens"] for each in theirs), run["prompt_tokens"], 0.01
+    yield "prompt tokens", sum(request["prompt_tokens"] for request in theirs), run["prompt_tokens"], 0.01
     yield "output tokens/s", output_tokens / seconds, run["output_tokens_per_second"], 0.1
     # How a wait splits between the first token and the rest depends on which prompts happen to arrive together.
     for name, their_name, scale, tolerance in (
@@ -137,7 +139,7 @@ def against_guidellm(executable: str, model: str, tokenizer: str) -> Iterator[Ro
         ("per_token_ms", "inter_token_latency_ms", 1, 0.15),
         ("total_ms", "request_latency", 1000, 0.1),
     ):
-        mean = scale * sum(each[their_name] for each in theirs) / len(theirs)
+        mean = scale * sum(request[their_name] for request in theirs) / len(theirs)
         yield f"{name} mean", mean, run[name]["mean"], tolerance
 
 

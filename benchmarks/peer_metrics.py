@@ -18,10 +18,12 @@ def metrics_after_requests(url: str) -> dict[str, float]:
         body = {"prompt": prompt, "n_predict": 24, "ignore_eos": True, "temperature": 0}
         urlopen(f"{url}/completion", json.dumps(body).encode()).read()
     families = text_string_to_metric_families(urlopen(f"{url}/metrics").read().decode())
-    return {each.name: each.samples[0].value for each in families if each.name.startswith("llamacpp:")}
+    return {family.name: family.samples[0].value for family in families if family.name.startswith("llamacpp:")}
 
 
 if __name__ == "__main__":
     peer, ours = map(metrics_after_requests, sys.argv[1:3])
     for name in peer | ours:
-        print(f"{name:45}", *(f"{each[name]:12.3f}" if name in each else f"{'-':>12}" for each in (peer, ours)))
+        print(
+            f"{name:45}", *(f"{metrics[name]:12.3f}" if name in metrics else f"{'-':>12}" for metrics in (peer, ours))
+        )

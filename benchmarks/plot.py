@@ -20,7 +20,7 @@ def main() -> None:
     for column, (model, colour) in enumerate(MODELS.items()):
         ratios = [float(row[1 + column]) for row in rows]
         places = [index + 0.4 * column - 0.2 for index in range(len(rows))]
-        bars = axes.barh(places, [each - 1 for each in ratios], 0.38, left=1, color=colour, label=model)
+        bars = axes.barh(places, [ratio - 1 for ratio in ratios], 0.38, left=1, color=colour, label=model)
         axes.bar_label(bars, [row[1 + column] for row in rows], padding=3)
     axes.set(xscale="log", xlim=(1, 60), xlabel="Treadle's speed, as a multiple of llama-server's")
     axes.set_xticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])

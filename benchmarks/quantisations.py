@@ -128,9 +128,9 @@ def peer_speeds(peer: Path, path: Path, threads: int) -> list[float]:
         return [json.loads(line) for line in lines if line.startswith("{")]
 
     new = rounds(CONTEXT_TOKENS, NEW_TOKENS, 1, USERS)
-    speeds = [[each["speed_tg"] for each in new if each["pl"] == users] for users in (1, USERS)]
-    speeds.append([each["speed_pp"] for each in rounds(PROMPT_TOKENS, 1, 1)])
-    return [statistics.median(each) for each in speeds]
+    speeds = [[result["speed_tg"] for result in new if result["pl"] == users] for users in (1, USERS)]
+    speeds.append([result["speed_pp"] for result in rounds(PROMPT_TOKENS, 1, 1)])
+    return [statistics.median(samples) for samples in speeds]
 
 
 def our_speeds(path: Path, threads: int) -> list[float]:

@@ -184,7 +184,7 @@ def main() -> None:
         for name in MODES:
             exercise(page, name)
             lines = requests.read_text().splitlines()
-            recorded += [json.dumps({"mode": name} | each) + "\n" for each in shapes(lines[seen:])]
+            recorded += [json.dumps({"mode": name} | shape) + "\n" for shape in shapes(lines[seen:])]
             seen = len(lines)
         assert "Traceback" not in (log := (folder / "treadle.log").read_text()), log
         if options.record:

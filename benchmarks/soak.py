@@ -22,12 +22,12 @@ IDLE_SECONDS, ROWS = 15, 10
 
 
 def cpu_seconds(server: Server) -> float:
-    return sum(sum(each.cpu_times()[:2]) for each in server.processes())
+    return sum(sum(process.cpu_times()[:2]) for process in server.processes())
 
 
 def megabytes(server: Server) -> float:
     """Resident, less what files back, which comes and goes with the rest of the machine."""
-    return sum(use.rss - use.shared for use in (each.memory_info() for each in server.processes())) / 1e6
+    return sum(use.rss - use.shared for use in (process.memory_info() for process in server.processes())) / 1e6
 
 
 def soak(server: Server, seconds: float) -> int:
@@ -47,7 +47,7 @@ def soak(server: Server, seconds: float) -> int:
                 print(name, figures["errors_by_cause"], file=sys.stderr)
         eventually(lambda: not is_leaking(server), seconds=30)
         [worker] = server.workers()
-        cells = f"{(time.monotonic() - start) / 60:.0f}", *(f"{each:,}" for each in totals.values())
+        cells = f"{(time.monotonic() - start) / 60:.0f}", *(f"{total:,}" for total in totals.values())
         print(
             "|",
             " | ".join(cells),

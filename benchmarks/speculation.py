@@ -69,14 +69,14 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
-    with serving("-m", args.model) as guessing, serving("-m", args.model, "--no-speculation") as plain:
+    with serving("-m", args.model) as speculative, serving("-m", args.model, "--no-speculation") as plain:
         print("| Task | Speed with speculation | Least | Most |\n|---|---|---|---|")
         for name, task in TASKS.items():
             ratios = []
             for seed in range(args.rounds):
-                runs = {each: timed(each, task(seed)) for each in (guessing, plain)[:: -1 if seed % 2 else 1]}
-                assert runs[guessing][1] == runs[plain][1]
-                ratios.append(runs[plain][0] / runs[guessing][0])
+                runs = {server: timed(server, task(seed)) for server in (speculative, plain)[:: -1 if seed % 2 else 1]}
+                assert runs[speculative][1] == runs[plain][1]
+                ratios.append(runs[plain][0] / runs[speculative][0])
             print(f"| {name} | {median(ratios):.2f} | {min(ratios):.2f} | {max(ratios):.2f} |", flush=True)
 
 

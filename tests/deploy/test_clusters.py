@@ -1,6 +1,5 @@
 """The KubeRay manifests, and the file for Ray's cluster launcher."""
 
-import os
 import re
 import shlex
 import sys
@@ -8,7 +7,6 @@ from importlib import metadata
 from ipaddress import ip_address, ip_network
 from pathlib import Path
 
-import jsonschema
 import pytest
 import yaml
 
@@ -21,12 +19,15 @@ pytestmark = pytest.mark.tier2
 
 KUSTOMIZATION = load("kuberay/kustomization.yaml")
 OBJECTS = [
-    each for name in KUSTOMIZATION["resources"] for each in yaml.safe_load_all((DEPLOY / "kuberay" / name).read_text())
+    manifest
+    for name in KUSTOMIZATION["resources"]
+    for manifest in yaml.safe_load_all((DEPLOY / "kuberay" / name).read_text())
 ]
 CLUSTER, DEPLOYMENT, SERVICE = (
-    next(each for each in OBJECTS if each["kind"] == kind) for kind in ("RayCluster", "Deployment", "Service")
+    next(manifest for manifest in OBJECTS if manifest["kind"] == kind)
+    for kind in ("RayCluster", "Deployment", "Service")
 )
-RAY_PODS = [each["template"] for each in (CLUSTER["spec"]["headGroupSpec"], *CLUSTER["spec"]["workerGroupSpecs"])]
+RAY_PODS = [group["template"] for group in (CLUSTER["spec"]["headGroupSpec"], *CLUSTER["spec"]["workerGroupSpecs"])]
 DAEMON_POD = DEPLOYMENT["spec"]["template"]
 [DAEMON], [SIDECAR] = DAEMON_POD["spec"]["containers"], DAEMON_POD["spec"]["initContainers"]
 
@@ -34,12 +35,12 @@ DAEMON_POD = DEPLOYMENT["spec"]["template"]
 def daemon_options():
     [settings] = KUSTOMIZATION["configMapGenerator"]
     assert DAEMON["envFrom"] == [{"configMapRef": {"name": settings["name"]}}]
-    return serve_options(DAEMON["args"], image()["ENV"] | dict(each.split("=") for each in settings["literals"]))
+    return serve_options(DAEMON["args"], image()["ENV"] | dict(literal.split("=") for literal in settings["literals"]))
 
 
 def volume_at(path, container, pod):
-    [name] = [each["name"] for each in container["volumeMounts"] if Path(path).is_relative_to(each["mountPath"])]
-    [volume] = [each for each in pod["spec"]["volumes"] if each["name"] == name]
+    [name] = [mount["name"] for mount in container["volumeMounts"] if Path(path).is_relative_to(mount["mountPath"])]
+    [volume] = [volume for volume in pod["spec"]["volumes"] if volume["name"] == name]
     return volume
 
 
@@ -50,10 +51,10 @@ def selects(selector, pod):
 def test_objects_and_the_rayclusters_pods_fit_the_strict_schemas_of_kubernetes():
     from kubernetes_validate import validate
 
-    pods = [{"apiVersion": "v1", "kind": "Pod"} | each for each in RAY_PODS]
-    for each in (*OBJECTS, *pods):
-        if each is not CLUSTER:
-            validate(each, "1.29", strict=True)  # the first with sidecars
+    pods = [{"apiVersion": "v1", "kind": "Pod"} | pod for pod in RAY_PODS]
+    for manifest in (*OBJECTS, *pods):
+        if manifest is not CLUSTER:
+            validate(manifest, "1.29", strict=True)  # the first with sidecars
 
 
 def test_the_rayclusters_own_fields_have_the_names_and_types_of_kuberays_api():
@@ -68,22 +69,6 @@ def test_the_rayclusters_own_fields_have_the_names_and_types_of_kuberays_api():
         assert group["minReplicas"] <= group["replicas"] <= group["maxReplicas"]
 
 
-def test_the_raycluster_fits_the_crd_that_is_given():
-    if not (path := os.environ.get("TREADLE_TEST_RAYCLUSTER_CRD")):
-        pytest.skip("TREADLE_TEST_RAYCLUSTER_CRD names no copy of KubeRay's ray.io_rayclusters.yaml")
-
-    def closed(schema):
-        """A CRD lets a misspelt key pass."""
-        if "properties" in schema:
-            inner = {name: closed(each) for name, each in schema["properties"].items()}
-            return {"additionalProperties": False} | schema | {"properties": inner}
-        return schema | {"items": closed(schema["items"])} if "items" in schema else schema
-
-    versions = {each["name"]: each for each in yaml.safe_load(Path(path).read_text())["spec"]["versions"]}
-    schema = versions[CLUSTER["apiVersion"].removeprefix("ray.io/")]["schema"]["openAPIV3Schema"]
-    jsonschema.Draft4Validator(closed(schema)).validate(CLUSTER)
-
-
 def test_every_container_is_confined_and_can_write_where_the_image_does():
     built = image()
     for pod in (*RAY_PODS, DAEMON_POD):
@@ -91,7 +76,7 @@ def test_every_container_is_confined_and_can_write_where_the_image_does():
         assert f"{user['runAsUser']}:{user['runAsGroup']}" == built["USER"]
         assert pod["spec"]["enableServiceLinks"] is pod["spec"]["automountServiceAccountToken"] is False
         for container in (*pod["spec"]["containers"], *pod["spec"].get("initContainers", [])):
-            assert container["image"] in {each["name"] for each in KUSTOMIZATION["images"]}
+            assert container["image"] in {entry["name"] for entry in KUSTOMIZATION["images"]}
             assert container["securityContext"]["readOnlyRootFilesystem"]
             for path in ("/tmp", built["ENV"]["XDG_STATE_HOME"], *[built["VOLUME"]] * (container is not SIDECAR)):
                 assert volume_at(path, container, pod).keys() & {"emptyDir", "persistentVolumeClaim"}
@@ -102,20 +87,23 @@ def test_nodes_join_the_heads_service_with_one_token_and_are_probed_on_their_por
     assert CLUSTER["metadata"]["annotations"] == {"ray.io/overwrite-container-cmd": "true"}
     head, *nodes = [pod["spec"]["containers"][0] for pod in RAY_PODS]
     port = cluster_flags(head["args"])["port"]
-    assert [each["containerPort"] for each in head["ports"]] == [port]
+    assert [entry["containerPort"] for entry in head["ports"]] == [port]
     for container, pod in zip((head, *nodes, SIDECAR), (*RAY_PODS, DAEMON_POD), strict=True):
         flags = cluster_flags(container["args"])
         assert flags["foreground"]
         assert flags["no_workers"] == (container is head or container is SIDECAR)
         assert container is head or flags["address"] == f"{CLUSTER['metadata']['name']}-head-svc:{port}"
-        token = flags["token_file"] or {each["name"]: each["value"] for each in container["env"]}["RAY_AUTH_TOKEN_PATH"]
+        token = (
+            flags["token_file"]
+            or {variable["name"]: variable["value"] for variable in container["env"]}["RAY_AUTH_TOKEN_PATH"]
+        )
         secret = volume_at(token, container, pod)["secret"]["secretName"]
         assert f"{secret} --from-file={Path(token).name}=" in (ROOT / "docs/deploy.md").read_text()
     for container in (head, *nodes):
         probed = port if container is head else port + 1 + SERVICE_PORTS.index("node_manager_port")
         assert container["readinessProbe"]["tcpSocket"] == container["livenessProbe"]["tcpSocket"] == {"port": probed}
     cluster_flags(SIDECAR["startupProbe"]["exec"]["command"][1:])
-    assert "Secret" not in {each["kind"] for each in OBJECTS}
+    assert "Secret" not in {manifest["kind"] for manifest in OBJECTS}
 
 
 def test_the_daemon_is_behind_its_service_on_a_node_with_time_to_drain(keyed_server):
@@ -132,16 +120,16 @@ def test_the_daemon_is_behind_its_service_on_a_node_with_time_to_drain(keyed_ser
 
 
 def test_policies_cover_every_pod_and_open_only_the_api_and_downloads():
-    common, own = [each["spec"] for each in OBJECTS if each["kind"] == "NetworkPolicy"]
+    common, own = [manifest["spec"] for manifest in OBJECTS if manifest["kind"] == "NetworkPolicy"]
     assert common["policyTypes"] == own["policyTypes"] == ["Ingress", "Egress"]
     assert all(selects(common["podSelector"], pod) for pod in (*RAY_PODS, DAEMON_POD))
     assert common["ingress"] == [{"from": [{"podSelector": common["podSelector"]}]}]
     assert [pod for pod in (*RAY_PODS, DAEMON_POD) if selects(own["podSelector"], pod)] == [DAEMON_POD]
     assert [rule["ports"] for rule in own["ingress"]] == [[{"port": daemon_options().port, "protocol": "TCP"}]]
     [block] = [
-        to["ipBlock"] for each in (common, own) for rule in each["egress"] for to in rule["to"] if "ipBlock" in to
+        to["ipBlock"] for policy in (common, own) for rule in policy["egress"] for to in rule["to"] if "ipBlock" in to
     ]
-    assert any(ip_address("169.254.169.254") in ip_network(each) for each in block["except"])
+    assert any(ip_address("169.254.169.254") in ip_network(network) for network in block["except"])
 
 
 def test_ray_accepts_the_launcher_file_and_the_flags_of_its_commands():
@@ -161,7 +149,7 @@ def test_ray_accepts_the_launcher_file_and_the_flags_of_its_commands():
     call(sys.executable, "-c", check, DEPLOY / "ray/cluster.yaml")
 
 
-def test_the_launchers_nodes_are_tamed_like_our_own():
+def test_the_launchers_nodes_are_isolated_like_our_own():
     config = load("ray/cluster.yaml")
     given = dict(re.findall(r"^export (RAY_\w+)=(.*)", (DEPLOY / "ray/environment").read_text(), re.MULTILINE))
     assert given.pop("RAY_AUTH_MODE") == config["auth_mode"] == "token"

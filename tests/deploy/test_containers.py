@@ -22,16 +22,16 @@ INSTRUCTIONS = {"CMD", "COPY", "ENTRYPOINT", "ENV", "EXPOSE", "HEALTHCHECK", "RU
 
 def pins(path):
     lines = [Requirement(line) for line in path.read_text().splitlines() if line[0] not in "#-"]
-    return {each.name: next(iter(each.specifier)).version for each in lines}
+    return {requirement.name: next(iter(requirement.specifier)).version for requirement in lines}
 
 
 def mounts(service):
     """From each path in the container to its source."""
     found = {f"/run/secrets/{name}": f"../secrets/{name}" for name in service.get("secrets", [])}
-    for each in service["volumes"]:
-        if isinstance(each, str):
-            each = dict(zip(("source", "target"), each.removesuffix(":ro").rsplit(":", 1), strict=True))
-        found[each["target"]] = each["source"]
+    for volume in service["volumes"]:
+        if isinstance(volume, str):
+            volume = dict(zip(("source", "target"), volume.removesuffix(":ro").rsplit(":", 1), strict=True))
+        found[volume["target"]] = volume["source"]
     return found
 
 
@@ -59,10 +59,10 @@ def test_the_build_is_sent_all_that_it_copies_and_nothing_else():
             assert value.split()[0].removeprefix("--from=") in stages()
         elif name == "COPY":
             copied |= set(map(Path, value.split()[:-1]))
-    assert all((ROOT / each).exists() for each in copied)
+    assert all((ROOT / source).exists() for source in copied)
     pairs = {(one, other) for one in copied for other in sent if one.is_relative_to(other) or other.is_relative_to(one)}
     assert ({one for one, _ in pairs}, {other for _, other in pairs}) == (copied, sent)
-    linked = {each.resolve().relative_to(ROOT) for each in (ROOT / "src/treadle").iterdir() if each.is_symlink()}
+    linked = {path.resolve().relative_to(ROOT) for path in (ROOT / "src/treadle").iterdir() if path.is_symlink()}
     assert linked <= copied
 
 
@@ -70,12 +70,14 @@ def test_the_cuda_image_locks_the_whole_extra_at_the_versions_that_are_tested():
     locked, served = pins(DEPLOY / "docker/cuda.txt"), pins(ROOT / "requirements/serve.txt")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     wanted, needed = list(map(Requirement, project["optional-dependencies"]["cuda13"])), set()
-    for each in wanted:  # which grows
-        if each.name not in served:
-            assert locked[each.name] in each.specifier
-            needed.add(each.name)
-            for other in map(Requirement, metadata.requires(each.name) or []):
-                if not other.marker or any(other.marker.evaluate({"extra": name}) for name in ("", *each.extras)):
+    for requirement in wanted:  # which grows
+        if requirement.name not in served:
+            assert locked[requirement.name] in requirement.specifier
+            needed.add(requirement.name)
+            for other in map(Requirement, metadata.requires(requirement.name) or []):
+                if not other.marker or any(
+                    other.marker.evaluate({"extra": name}) for name in ("", *requirement.extras)
+                ):
                     wanted.append(other)
     assert needed == set(locked)
     tested = pins(ROOT / "requirements/cuda.txt")
@@ -113,7 +115,7 @@ def test_compose_files_fit_the_specification_and_name_a_stage(name):
 
 def test_compose_publishes_only_on_loopback_and_mounts_what_exists(secrets):
     compose = load("compose/compose.yaml")
-    assert all(each == {"file": f"../secrets/{name}"} for name, each in compose["secrets"].items())
+    assert all(secret == {"file": f"../secrets/{name}"} for name, secret in compose["secrets"].items())
     assert "ports" not in compose["services"]["prometheus"], "it has no login"
     for service in compose["services"].values():
         assert all(port.startswith(("127.0.0.1:", "${API_ADDRESS:-127.0.0.1}:")) for port in service.get("ports", []))
@@ -126,7 +128,9 @@ def test_compose_publishes_only_on_loopback_and_mounts_what_exists(secrets):
 def test_the_services_of_compose_find_each_other_and_their_files():
     services = load("compose/compose.yaml")["services"]
     daemon, prometheus, grafana = services["treadle"], services["prometheus"], services["grafana"]
-    on_gpus = dict(each.split("=") for each in load("compose/compose.cuda.yaml")["services"]["treadle"]["environment"])
+    on_gpus = dict(
+        variable.split("=") for variable in load("compose/compose.cuda.yaml")["services"]["treadle"]["environment"]
+    )
     options = serve_options(daemon["command"], image()["ENV"] | on_gpus)
     assert options.device == "cuda"
     assert int(daemon["stop_grace_period"].removesuffix("s")) >= options.drain_seconds + STOP_MARGIN_SECONDS
@@ -147,4 +151,4 @@ def test_the_services_of_compose_find_each_other_and_their_files():
     assert source["jsonData"]["timeInterval"] == load("compose/prometheus.yml")["global"]["scrape_interval"]
     paths = [Path(value) for value in grafana["environment"].values() if value.startswith("/")]
     assert set(map(str, paths)) <= set(mounts(grafana))
-    assert Path(provider["options"]["path"]) in {each.parent for each in paths}
+    assert Path(provider["options"]["path"]) in {path.parent for path in paths}

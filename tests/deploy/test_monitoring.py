@@ -66,9 +66,9 @@ def test_every_line_of_the_dashboard_has_numbers_and_a_legend(ask):
     for title, target in TARGETS:
         series = ask(target["expr"])
         assert series, (title, target)
-        for each in series:
-            assert math.isfinite(float(each["value"][1])), (title, target)
-            assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= set(each["metric"])
+        for sample in series:
+            assert math.isfinite(float(sample["value"][1])), (title, target)
+            assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= set(sample["metric"])
 
 
 def test_the_headline_figures_are_those_of_one_idle_worker_that_has_had_cache_hits(ask):
@@ -107,10 +107,14 @@ def test_grafanas_own_models_keep_every_field_of_the_dashboard():
     def lost(ours, theirs, path):
         if isinstance(ours, dict):
             return [
-                each for key, value in ours.items() for each in lost(value, (theirs or {}).get(key), f"{path}.{key}")
+                lost_path
+                for key, value in ours.items()
+                for lost_path in lost(value, (theirs or {}).get(key), f"{path}.{key}")
             ]
         if isinstance(ours, list):
-            return [each for one, other in zip(ours, theirs or [], strict=True) for each in lost(one, other, path)]
+            return [
+                lost_path for one, other in zip(ours, theirs or [], strict=True) for lost_path in lost(one, other, path)
+            ]
         return [path] * (ours != theirs)
 
     register_default_plugins()

@@ -22,10 +22,10 @@ from typing import Any, NoReturn
 import psutil
 
 TREADLE = (sys.executable, "-m", "treadle.daemon.cli")
-PATIENCE_SECONDS = 180
+TIMEOUT_SECONDS = 180
 
 
-def eventually(condition: Callable[[], Any], seconds: float = PATIENCE_SECONDS) -> Any:
+def eventually(condition: Callable[[], Any], seconds: float = TIMEOUT_SECONDS) -> Any:
     """The condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -177,7 +177,7 @@ class Server:
         """A request that has been sent, and whose answer is not yet read."""
         connect = partial(http.client.HTTPSConnection, context=self.tls) if self.tls else http.client.HTTPConnection
         usual = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
-        connection = connect("127.0.0.1", self.port, timeout=PATIENCE_SECONDS, source_address=self.source_address)
+        connection = connect("127.0.0.1", self.port, timeout=TIMEOUT_SECONDS, source_address=self.source_address)
         with closing(connection):
             data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
             connection.request(method, path, data, usual if headers is None else headers)

@@ -71,7 +71,7 @@ BAD_BODIES = {
     "lone surrogate": b'{"prompt": "a\\ud800", "max_tokens": 0, "seed": 1}',
     "deeply nested": b'{"prompt": "a", "max_tokens": 0, "seed": 1, "user": ' + b"[" * 5000 + b"]" * 5000 + b"}",
 }
-STEERING_ROUTES = (
+WORKER_CONTROL_ROUTES = (
     "/workers/0/drain",
     "/workers/0/resume",
     "/workers/0/replace",
@@ -119,7 +119,7 @@ def _open_server(treadle: Treadle) -> dict[str, Any]:
         calls[f"POST {route} prompt too long"] = HttpCall(route, _TEXT_BODY | {"prompt": [5] * 5000})
         calls[f"GET {route}"] = HttpCall(route)
     calls |= _browser_calls()
-    for path in STEERING_ROUTES:
+    for path in WORKER_CONTROL_ROUTES:
         calls[f"POST {path}"] = HttpCall(path, {})
         calls[f"GET /health after {path}"] = HttpCall("/health")
     with treadle.serve(Invocation(f"-m chat.gguf -a tiny {SMALL_SERVER} -np 2 --embeddings")) as server:

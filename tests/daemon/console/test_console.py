@@ -66,6 +66,6 @@ def test_cache_hits_add_up_what_the_answers_report(tiny_server):
     body = {"prompt": "Count these hits. " * 8, "max_tokens": 2}
     usages = [tiny_server.ask("/v1/completions", body)["usage"] for _ in range(2)]
     after = tiny_server.get("/console/activity").json
-    cached = sum(each["prompt_tokens_details"]["cached_tokens"] for each in usages)
+    cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
     assert after["prompt_tokens"] - before["prompt_tokens"] == 2 * usages[0]["prompt_tokens"]
     assert after["cached_tokens"] - before["cached_tokens"] == cached > 0

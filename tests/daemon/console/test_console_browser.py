@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.gate import gated
-from tests.support.server import PATIENCE_SECONDS, TREADLE
+from tests.support.proxy import proxying
+from tests.support.server import TIMEOUT_SECONDS, TREADLE
 
 pytestmark = pytest.mark.tier2
 
@@ -71,26 +71,28 @@ def browser():
 
 
 @pytest.fixture
-def gate(tiny_server):
-    with gated(tiny_server) as gate:
-        yield gate
+def proxy(tiny_server):
+    with proxying(tiny_server) as proxy:
+        yield proxy
 
 
 @pytest.fixture
-def page(browser, gate):
+def page(browser, proxy):
     """It may raise no error, break no policy, and ask for nothing outside the prefix."""
     page, faults = browser.new_page(permissions=["clipboard-read", "clipboard-write"]), []
-    page.set_default_timeout(1000 * PATIENCE_SECONDS / 3)
+    page.set_default_timeout(1000 * TIMEOUT_SECONDS / 3)
     page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda each: each.text.startswith("Failed to load resource") or faults.append(each.text))
-    page.on("request", lambda request: request.url.startswith(gate.url) or faults.append(request.url))
+    page.on(
+        "console", lambda message: message.text.startswith("Failed to load resource") or faults.append(message.text)
+    )
+    page.on("request", lambda request: request.url.startswith(proxy.url) or faults.append(request.url))
     yield page
     page.close()
     assert not faults
 
 
-def start(page, gate):
-    page.goto(gate.url)
+def start(page, proxy):
+    page.goto(proxy.url)
     page.wait_for_selector("#status[data-state=ready]")
 
 
@@ -115,8 +117,8 @@ def command(*words):
     return json.loads(subprocess.run([*TREADLE, *map(str, words), "--json"], capture_output=True, check=True).stdout)
 
 
-def test_a_guided_chat_with_an_order_and_probabilities_needs_only_the_keyboard(page, gate, tiny_server):
-    start(page, gate)
+def test_a_guided_chat_with_an_order_and_probabilities_needs_only_the_keyboard(page, proxy, tiny_server):
+    start(page, proxy)
     keys = page.keyboard
     for name, text in {"negative_prompt": "Be rude.", "max_tokens": "8", "seed": str(2**60 + 1)}.items():
         tab_to(page, f"[name={name}]")
@@ -133,7 +135,7 @@ def test_a_guided_chat_with_an_order_and_probabilities_needs_only_the_keyboard(p
     keys.press("Enter")
     answer(page)
 
-    [sent] = gate.bodies()
+    [sent] = proxy.bodies()
     assert sent["samplers"][:4] == ["penalties", "dry", "top_k", "top_a"]
     assert (sent["negative_prompt"], sent["cfg_scale"], sent["seed"]) == ("Be rude.", 1.5, str(2**60 + 1))
     assert "temperature" not in sent
@@ -141,42 +143,42 @@ def test_a_guided_chat_with_an_order_and_probabilities_needs_only_the_keyboard(p
     assert page.locator(".tokens span").count() == len(entries)
     tab_to(page, ".tokens", "Shift+Tab")
     keys.press("End")
-    shown = [float(each[:-1]) for each in page.locator(".alternatives li > :last-child").all_inner_texts()]
+    shown = [float(percentage[:-1]) for percentage in page.locator(".alternatives li > :last-child").all_inner_texts()]
     assert shown[:5] == pytest.approx(
-        [100 * math.exp(each["logprob"]) for each in entries[-1]["top_logprobs"]], abs=0.06
+        [100 * math.exp(entry["logprob"]) for entry in entries[-1]["top_logprobs"]], abs=0.06
     )
 
     page.reload()
     answer(page)
     say(page, "More")
     page.wait_for_selector("article:nth-child(4) .regenerate")
-    assert gate.bodies()[1] | {"messages": sent["messages"]} == sent and len(gate.bodies()[1]["messages"]) == 3
+    assert proxy.bodies()[1] | {"messages": sent["messages"]} == sent and len(proxy.bodies()[1]["messages"]) == 3
 
 
-def test_an_answer_can_be_stopped_and_regenerated_and_a_refusal_loses_nothing(page, gate):
-    start(page, gate)
+def test_an_answer_can_be_stopped_and_regenerated_and_a_refusal_loses_nothing(page, proxy):
+    start(page, proxy)
     page.fill("[name=max_tokens]", "4")
-    gate.deltas, gate.hangs = [{"reasoning_content": "Let me see."}, {"content": "Half an ans"}], True
+    proxy.deltas, proxy.hangs = [{"reasoning_content": "Let me see."}, {"content": "Half an ans"}], True
     say(page, "Hello")
     page.wait_for_selector(".text :text('Half an ans')")
     page.get_by_role("button", name="Stop").click()
-    assert "Stopped" in answer(page).inner_text() and gate.left.wait(PATIENCE_SECONDS)
+    assert "Stopped" in answer(page).inner_text() and proxy.left.wait(TIMEOUT_SECONDS)
     assert page.text_content(".assistant .thinking p") == "Let me see."
 
     page.get_by_role("button", name="Regenerate").click()
     page.wait_for_selector("article:last-child :text('cached')")
-    assert gate.bodies()[1] == gate.bodies()[0] and page.locator("#messages article").count() == 2
+    assert proxy.bodies()[1] == proxy.bodies()[0] and page.locator("#messages article").count() == 2
 
     say(page, "J" * 600)
     page.wait_for_selector("#chat-error:has-text('512')")
     assert page.input_value("#message") == "J" * 600 and page.locator("#messages article").count() == 2
 
 
-def test_hostile_output_stays_text_and_every_view_fits_a_phone_in_light_and_dark(page, gate):
+def test_hostile_output_stays_text_and_every_view_fits_a_phone_in_light_and_dark(page, proxy):
     page.set_viewport_size({"width": 320, "height": 640})
-    start(page, gate)
-    gate.deltas = [{"reasoning_content": HOSTILE[:200]}]
-    gate.deltas += [{"content": HOSTILE[at : at + 997]} for at in range(0, len(HOSTILE), 997)]
+    start(page, proxy)
+    proxy.deltas = [{"reasoning_content": HOSTILE[:200]}]
+    proxy.deltas += [{"content": HOSTILE[at : at + 997]} for at in range(0, len(HOSTILE), 997)]
     say(page, HOSTILE[:200])
     answer(page)
     texts = page.locator("#messages :is(.text, .thinking p) *")
@@ -205,7 +207,7 @@ def test_hostile_output_stays_text_and_every_view_fits_a_phone_in_light_and_dark
     audit()
 
 
-def test_the_forms_give_what_the_commands_give(page, gate, tiny_file):
+def test_the_forms_give_what_the_commands_give(page, proxy, tiny_file):
     def report(view, **values):
         page.get_by_role("link", name=view).click()
         section = page.locator(f"#{view.lower()}")
@@ -223,7 +225,7 @@ def test_the_forms_give_what_the_commands_give(page, gate, tiny_file):
         page.wait_for_selector("button:text('Copied'):visible")
         return page.evaluate("navigator.clipboard.readText()")
 
-    start(page, gate)
+    start(page, proxy)
     expected = command("rope", "-m", tiny_file, "--ctx", 100_000, "--rope-freq-base", 50_000)
     assert report("RoPE", ctx=100_000, rope_freq_base=50_000) == expected
     page.get_by_role("radio", name="yarn").check()
@@ -237,9 +239,9 @@ def test_the_forms_give_what_the_commands_give(page, gate, tiny_file):
     page.wait_for_selector("#memory form .error:has-text('with a unit')")
 
 
-def test_a_key_is_asked_for_until_it_is_right_and_the_live_view_follows_the_daemon(page, gate, tiny_server):
-    gate.key = "sesame"
-    page.goto(gate.url + "#live")
+def test_a_key_is_asked_for_until_it_is_right_and_the_live_view_follows_the_daemon(page, proxy, tiny_server):
+    proxy.key = "sesame"
+    page.goto(proxy.url + "#live")
     page.wait_for_selector("dialog[open]:has-text('a key is needed')")
     for key in ("wrong", "sesame"):
         with page.expect_response(re.compile("console/about$")):

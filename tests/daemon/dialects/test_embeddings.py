@@ -11,14 +11,14 @@ TEXT = "The old lighthouse keeper"
 
 
 def vectors(server, given, **more):
-    return [each["embedding"] for each in server.ask(ROUTE, {"input": given} | more)["data"]]
+    return [item["embedding"] for item in server.ask(ROUTE, {"input": given} | more)["data"]]
 
 
 def test_a_batch_larger_than_the_slots_equals_its_inputs_one_by_one(tiny_server):
     inputs = [list(range(10, 11 + 9 * index)) for index in range(30)]
     reply = tiny_server.ask(ROUTE, {"input": inputs})
-    assert [each["index"] for each in reply["data"]] == list(range(30))
-    assert [each["embedding"] for each in reply["data"]] == [vectors(tiny_server, each)[0] for each in inputs]
+    assert [item["index"] for item in reply["data"]] == list(range(30))
+    assert [item["embedding"] for item in reply["data"]] == [vectors(tiny_server, text)[0] for text in inputs]
     assert reply["usage"] == dict.fromkeys(["prompt_tokens", "total_tokens"], sum(map(len, inputs)))
 
 

@@ -95,7 +95,9 @@ def test_content_parts_and_the_developer_role_read_as_plain_messages(tiny_server
     parts = [{"type": "text", "text": "Name"}, {"type": "text", "text": "a fruit."}]
     plain = [{"role": "system", "content": "Hello"}, {"role": "user", "content": "Name\na fruit."}]
     other = [{"role": "developer", "content": "Hello"}, {"role": "user", "content": parts, "name": "tester"}]
-    first, second = (tiny_server.ask(CHAT, FRUIT | {"messages": each, "logprobs": True}) for each in (plain, other))
+    first, second = (
+        tiny_server.ask(CHAT, FRUIT | {"messages": messages, "logprobs": True}) for messages in (plain, other)
+    )
     assert first["choices"] == second["choices"]
 
 
@@ -252,7 +254,7 @@ def test_the_content_type_does_not_matter_but_the_encoding_does(tiny_server):
 
 def test_errors_of_http_itself_are_json_too(tiny_server):
     missing, wrong, large = tiny_server.get("/v2"), tiny_server.get(COMP), tiny_server.post(COMP, b" " * (2**23 + 1))
-    assert [(each.status, each.json["error"]["code"]) for each in (missing, wrong, large)] == [
+    assert [(answer.status, answer.json["error"]["code"]) for answer in (missing, wrong, large)] == [
         (404, 404),
         (405, 405),
         (413, 413),
@@ -303,7 +305,7 @@ def odd_value(rng, depth=0):
         return rng.choice(ODD_VALUES)
     items = [odd_value(rng, depth + 1) for _ in range(rng.randrange(3))]
     keys = ["role", "content", "type", "text", "5", "-", "²", "include_usage"]
-    return items if kind < 0.88 else {rng.choice(keys): each for each in items}
+    return items if kind < 0.88 else {rng.choice(keys): item for item in items}
 
 
 @pytest.mark.parametrize("path", BODIES)
@@ -313,6 +315,6 @@ def test_no_input_gives_a_server_error_or_leaks_a_slot(tiny_server, path):
         odd = {name: odd_value(rng), rng.choice(sorted(names)): rng.choice([None, odd_value(rng)])}
         answer = tiny_server.post(path, body | {"max_tokens": 3, "temperature": 1, "seed": 1} | odd)
         assert answer.status in (200, 400), (odd, answer.raw)
-        assert answer.status == 400 or not any("error" in each for each in answer.events or [answer.json]), odd
+        assert answer.status == 400 or not any("error" in event for event in answer.events or [answer.json]), odd
     eventually(lambda: not tiny_server.busy_slots())
     assert tiny_server.workers()[0]["restarts"] == 0

@@ -20,7 +20,7 @@ def test_a_spelling_at_its_default_does_not_hide_another(tiny_server):
 )
 def test_kobolds_stop_fields_work_on_text_completions(tiny_server, fields, text):
     assert whole_text(tiny_server, COMP, LINES | fields) == text
-    assert "".join(each["choices"][0]["text"] for each in streamed(tiny_server, COMP, LINES | fields).events) == text
+    assert "".join(event["choices"][0]["text"] for event in streamed(tiny_server, COMP, LINES | fields).events) == text
 
 
 @pytest.mark.parametrize("fields", [{"memory": "A cat. "}, {"singleline": True}, {"thinking_budget_tokens": 100}])

@@ -30,7 +30,7 @@ def test_streamed_and_whole_answers_are_equal_with_their_logprobs(tiny_server, p
     body = body | WILD | {"seed": seed, "stop": ["e\0\0\0", " the end"]}
     whole, events = tiny_server.ask(path, body), streamed(tiny_server, path, body).events
     assert "".join(map(text_of, events)) == text_of(whole)
-    assert [each for event in events for each in logprobs_of(event)] == logprobs_of(whole)
+    assert [entry for event in events for entry in logprobs_of(event)] == logprobs_of(whole)
     assert len(logprobs_of(whole)) == 300
 
 

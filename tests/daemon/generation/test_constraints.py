@@ -114,8 +114,8 @@ def test_slow_grammars_are_stopped_and_hold_up_no_other_request(tiny_server):
         waiting = [pool.submit(tiny_server.post, COMP, STORY | {"grammar": slow + end}) for end in ("", "\n")]
         for _ in range(5):
             tiny_server.ask(COMP, STORY)
-        assert not any(each.done() for each in waiting)
-    assert all("more than 3 s" in each.result().json["error"]["message"] for each in waiting)
+        assert not any(future.done() for future in waiting)
+    assert all("more than 3 s" in future.result().json["error"]["message"] for future in waiting)
 
 
 def test_a_ban_backs_out_of_a_character_that_the_grammar_would_have_it_finish(tiny_server):

@@ -62,7 +62,7 @@ def test_many_requests_need_no_queue_leave_a_slot_free_and_come_back_in_order():
             deployment.end(deployment.running()[-1])
         return await call
 
-    assert [(each.index, each.event.text) for each in asyncio.run(scene())] == [(id, str(id)) for id in range(20)]
+    assert [(output.index, output.event.text) for output in asyncio.run(scene())] == [(id, str(id)) for id in range(20)]
 
 
 def test_a_call_that_has_begun_waits_its_turn_when_the_queue_is_full_and_a_new_one_is_refused():
@@ -79,7 +79,7 @@ def test_a_call_that_has_begun_waits_its_turn_when_the_queue_is_full_and_a_new_o
             deployment.end(id)
         return await call
 
-    assert [each.event.text for each in asyncio.run(scene())] == ["0", "1"]
+    assert [output.event.text for output in asyncio.run(scene())] == ["0", "1"]
 
 
 def test_one_failure_cancels_the_rest_and_admits_no_more():
@@ -92,7 +92,7 @@ def test_one_failure_cancels_the_rest_and_admits_no_more():
         return deployment.router.take_commands()[0]
 
     commands = asyncio.run(scene())
-    assert ([each.id for each in commands.submit], sorted(commands.cancel)) == ([0, 1, 2], [0, 2])
+    assert ([request.id for request in commands.submit], sorted(commands.cancel)) == ([0, 1, 2], [0, 2])
 
 
 def test_a_call_that_waits_for_its_tenants_tokens_goes_on_with_time_and_ends_with_the_daemon():

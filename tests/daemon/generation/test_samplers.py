@@ -106,11 +106,11 @@ def test_choices_differ_share_their_prompt_and_stream_as_they_come_whole(smol_se
     assert (len(set(texts)), usage["completion_tokens"]) == (4, 32)
     assert smol_server.workers()[0]["computed_tokens"] - before <= usage["prompt_tokens"] + 4 * (16 + 8)
     assert texts[0] == whole_text(smol_server, COMP, body | {"n": 1, "ignore_eos": True})
-    assert [text_of(each) for each in smol_server.ask(NATIVE, body | {"ignore_eos": True})] == texts
+    assert [text_of(reply) for reply in smol_server.ask(NATIVE, body | {"ignore_eos": True})] == texts
 
     pieces = [event["choices"][0] for event in streamed(smol_server, COMP, body | {"ignore_eos": True}).events]
-    assert ["".join(each["text"] for each in pieces if each["index"] == index) for index in range(4)] == texts
-    assert sorted(each["index"] for each in pieces if each["finish_reason"]) == [0, 1, 2, 3]
+    assert ["".join(piece["text"] for piece in pieces if piece["index"] == index) for index in range(4)] == texts
+    assert sorted(piece["index"] for piece in pieces if piece["finish_reason"]) == [0, 1, 2, 3]
 
 
 def test_probabilities_after_sampling_are_those_of_the_survivors(smol_server):
@@ -119,8 +119,10 @@ def test_probabilities_after_sampling_are_those_of_the_survivors(smol_server):
         smol_server.ask(NATIVE, body | {"post_sampling_probs": post})["completion_probabilities"]
         for post in (False, True)
     )
-    weights = [2.718281828 ** (each["logprob"] / 0.5) for each in before["top_logprobs"][:3]]
-    assert [each["prob"] for each in after["top_probs"]] == pytest.approx([w / sum(weights) for w in weights], rel=1e-4)
+    weights = [2.718281828 ** (entry["logprob"] / 0.5) for entry in before["top_logprobs"][:3]]
+    assert [entry["prob"] for entry in after["top_probs"]] == pytest.approx(
+        [w / sum(weights) for w in weights], rel=1e-4
+    )
 
 
 def test_top_n_sigma_is_changed_only_by_a_top_k_that_was_asked_for(tiny_server):

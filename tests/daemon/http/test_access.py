@@ -51,7 +51,7 @@ def test_a_simple_post_from_elsewhere_is_refused(tiny_server, origin):
 def test_local_front_ends_may_read_replies_streams_and_errors(tiny_server, origin):
     asked = [("/completion", ASK), ("/completion", ASK | {"stream": True}), ("/completion", b"{"), ("/nowhere", {})]
     answers = [tiny_server.post(path, body, {"Origin": origin}) for path, body in asked]
-    assert [(each.status, each.headers[ALLOW], each.headers["Vary"]) for each in answers] == [
+    assert [(answer.status, answer.headers[ALLOW], answer.headers["Vary"]) for answer in answers] == [
         (status, origin, "Origin") for status in (200, 200, 400, 404)
     ]
 
@@ -69,8 +69,8 @@ def test_a_preflight_allows_what_an_sdk_sends(tiny_server):
 @pytest.mark.parametrize(
     ("host", "status"),
     [
-        *((each, 200) for each in ("localhost:1", "LOCALHOST.", "[::1]:1", "192.0.2.1", "host.docker.internal:1")),
-        *((each, 403) for each in ("other.example:1", "localhost.other.example", "127.0.0.1.other.example", "a b")),
+        *((host, 200) for host in ("localhost:1", "LOCALHOST.", "[::1]:1", "192.0.2.1", "host.docker.internal:1")),
+        *((host, 403) for host in ("other.example:1", "localhost.other.example", "127.0.0.1.other.example", "a b")),
     ],
 )
 def test_on_loopback_only_names_that_cannot_be_rebound_are_answered(tiny_server, host, status):
@@ -108,7 +108,7 @@ def test_a_route_can_be_closed(configured):
 
 def test_an_override_reaches_the_worker_and_an_idle_one_is_named(configured, tiny_server):
     body = {"prompt": "a", "n_predict": 3, "logit_bias": [[END, 100]]}
-    assert [each.ask("/completion", body)["stop_type"] for each in (configured, tiny_server)] == ["eos", "limit"]
+    assert [server.ask("/completion", body)["stop_type"] for server in (configured, tiny_server)] == ["eos", "limit"]
     assert "llama.contxt_length has no effect" in configured.log
     assert "eos_token_id" not in configured.log
 

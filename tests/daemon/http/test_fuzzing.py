@@ -65,7 +65,7 @@ def odd_value(rng, depth=0):
         levels = rng.choice([30, 62, 200])
         return json.loads(rng.choice(["[" * levels + "]" * levels, '{"type":' * levels + "0" + "}" * levels]))
     items = [odd_value(rng, depth + 1) for _ in range(rng.randrange(3))]
-    return items if kind < 0.88 else {rng.choice(KEYS): each for each in items}
+    return items if kind < 0.88 else {rng.choice(KEYS): item for item in items}
 
 
 def mutated(rng, value):
@@ -157,7 +157,7 @@ def test_no_request_gives_a_server_error_or_leaks_a_slot(server, route):
         if answer.status >= 400:
             assert answer.json["error"]["message"], (url, raw)
             assert "{" in path or ("detail" in answer.json) == path.startswith(KOBOLD_PATHS)
-        assert all(each["error"]["code"] < 500 for each in answer.events if "error" in each), (url, raw, answer.raw)
+        assert all(event["error"]["code"] < 500 for event in answer.events if "error" in event), (url, raw, answer.raw)
     for _ in range(8 if is_thorough else 1):
         body = SOUND | {"max_tokens": -1, "ignore_eos": True, "stream": rng.random() < 0.5, "genkey": "left"}
         hang_up(rng, server, method, target(rng, path, set()), json.dumps(body).encode())

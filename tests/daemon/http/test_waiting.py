@@ -13,7 +13,7 @@ import openai
 import pytest
 
 from tests.daemon.calls import CHAT, COMP, FRUIT, KOBOLD_STREAM, NATIVE, STORY, streamed_text, text_of
-from tests.support.server import PATIENCE_SECONDS, Stream, eventually, free_port, serving
+from tests.support.server import TIMEOUT_SECONDS, Stream, eventually, free_port, serving
 
 ENDLESS = STORY | {"max_tokens": -1, "ignore_eos": True}
 EAGER = """
@@ -94,7 +94,7 @@ def nginx(folder, url):
 @pytest.mark.tier2
 def test_nginx_passes_a_stream_on_unbuffered_and_a_disconnect_back(tiny_file, tmp_path):
     with serving("-m", tiny_file, "--in-process", "-np", 1, "-t", 1) as server, nginx(tmp_path, server.url) as port:
-        proxied = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE_SECONDS)
+        proxied = http.client.HTTPConnection("127.0.0.1", port, timeout=TIMEOUT_SECONDS)
         with crowded(server) as release, closing(proxied):
             proxied.request("POST", CHAT, json.dumps(FRUIT | {"stream": True, "max_tokens": -1, "ignore_eos": True}))
             with proxied.getresponse() as response:

@@ -15,7 +15,7 @@ import pytest
 import typer
 
 from tests.daemon.loadtest.mock import Mock, reply, report_on
-from tests.support.gate import gated
+from tests.support.proxy import proxying
 from tests.support.server import eventually, free_port, strict_json
 from treadle.daemon.cli.commands.bench import bench
 from treadle.daemon.loadtest.experiments import measure
@@ -101,10 +101,10 @@ def test_a_page_replaces_only_a_page(command, tiny_server, tiny_file, tmp_path):
 
 def test_the_daemons_keys_are_not_sent_to_a_url(command, tiny_server, monkeypatch):
     monkeypatch.setenv("TREADLE_API_KEY", "sesame")
-    with gated(tiny_server) as gate:
-        gate.key = "sesame"
+    with proxying(tiny_server) as proxy:
+        proxy.key = "sesame"
         with pytest.raises(TreadleError, match="TREADLE_API_KEY is sent to no --url"):
-            status_of(command, f"--url {gate.url} --requests 1 --output-tokens 2")
+            status_of(command, f"--url {proxy.url} --requests 1 --output-tokens 2")
 
 
 def test_a_servers_words_are_shown_in_any_encoding_and_cannot_reverse_the_line(monkeypatch):

@@ -19,7 +19,7 @@ def test_bos_stays_then_the_memory_then_the_prompts_end(tmp_path, opening):
     rng = random.Random(0)
     for _ in range(500):  # each of these characters is one token, whose id is known
         memory, prompt = (
-            "".join(rng.choices(each, k=rng.randrange(low, 30))) for each, low in [("0123", 0), ("789", 1)]
+            "".join(rng.choices(alphabet, k=rng.randrange(low, 30))) for alphabet, low in [("0123", 0), ("789", 1)]
         )
         room = rng.randrange(2, 70)
         found = encode_truncated(memory, [prompt], room, model)
@@ -28,7 +28,7 @@ def test_bos_stays_then_the_memory_then_the_prompts_end(tmp_path, opening):
                 prompt = prompt[1:]
             else:
                 memory = memory[1:]
-        assert list(found) == opening + [3 + ord(each) for each in memory + prompt]
+        assert list(found) == opening + [3 + ord(character) for character in memory + prompt]
 
 
 def test_an_answer_gets_what_it_asks_for_up_to_three_quarters_of_the_context():

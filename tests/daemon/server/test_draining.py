@@ -134,7 +134,7 @@ def test_replacing_stops_at_a_worker_that_does_not_come_back(pair, tiny_file):
 
 
 @pytest.mark.parametrize("header", [{"Origin": "http://localhost:3000"}, {"X-Forwarded-For": "192.0.2.1"}])
-def test_without_keys_no_page_or_proxy_may_steer(pair, header):
+def test_without_keys_no_page_or_proxy_may_control_workers(pair, header):
     assert pair.post("/workers/0/drain", None, header).status == 403
     assert pair.workers()[0]["state"] == "ready"
 

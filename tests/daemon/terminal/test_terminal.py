@@ -12,8 +12,8 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from tests.support.gate import gated
-from tests.support.server import PATIENCE_SECONDS, TREADLE, eventually, serving
+from tests.support.proxy import proxying
+from tests.support.server import TIMEOUT_SECONDS, TREADLE, eventually, serving
 from treadle.daemon.cli.flags.client_keys import default_daemon_key
 
 UP, LEFT, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\x03", "\x04"
@@ -27,9 +27,9 @@ os.execv(sys.argv[1], sys.argv[1:])
 
 
 @pytest.fixture
-def gate(tiny_server):
-    with gated(tiny_server) as gate:
-        yield gate
+def proxy(tiny_server):
+    with proxying(tiny_server) as proxy:
+        yield proxy
 
 
 def piped(text, *flags):
@@ -45,7 +45,7 @@ class Terminal:
 
     def until(self, text):
         while (found := self.shown.find(text.encode(), self._read)) < 0:
-            assert select.select([self.master], [], [], PATIENCE_SECONDS)[0], self.shown
+            assert select.select([self.master], [], [], TIMEOUT_SECONDS)[0], self.shown
             self.shown += os.read(self.master, 1 << 16)
         self._read = found + len(text.encode())
 
@@ -90,9 +90,9 @@ def listed(log, title):
     return [int(row.split()[0]) for row in rows.split("\n")[:-1]]
 
 
-def test_a_pipe_gets_the_answers_that_the_api_gives_and_nothing_else(gate, tiny_server):
-    gate.key = "sesame"
-    flags = "--url", gate.url + "v1", "--api-key", "sesame", "-sys", "Be kind.", "--regex", "[a-z ]{30}", "--seed", 5
+def test_a_pipe_gets_the_answers_that_the_api_gives_and_nothing_else(proxy, tiny_server):
+    proxy.key = "sesame"
+    flags = "--url", proxy.url + "v1", "--api-key", "sesame", "-sys", "Be kind.", "--regex", "[a-z ]{30}", "--seed", 5
     guidance = "--cfg-scale", 2, "--cfg-negative-prompt", "Be rude.", "-l", "100-inf", "--verbose-prompt", "--timings"
     status, out, log = piped("\ufeffHello\r\n\n/quit\n", *flags, *guidance)
 
@@ -110,29 +110,29 @@ def test_a_pipe_gets_the_answers_that_the_api_gives_and_nothing_else(gate, tiny_
     assert len(re.findall(r"answer: \d+ tokens at", log)) == 2
 
 
-def test_a_model_cannot_send_control_codes(gate):
+def test_a_model_cannot_send_control_codes(proxy):
     codes = "".join(map(chr, [*range(32), *range(0x7F, 0xA0)]))
-    gate.deltas = [{"reasoning_content": f"hm{codes}"}, {"content": "a\x1b"}, {"content": f"]0;title\x07{codes}z"}]
-    status, out, log = piped(b"one\ntwo \xff\n", "--url", gate.url, "--single-turn")
-    assert contents(gate.bodies()[0]) == ["one\ntwo \ufffd"]
+    proxy.deltas = [{"reasoning_content": f"hm{codes}"}, {"content": "a\x1b"}, {"content": f"]0;title\x07{codes}z"}]
+    status, out, log = piped(b"one\ntwo \xff\n", "--url", proxy.url, "--single-turn")
+    assert contents(proxy.bodies()[0]) == ["one\ntwo \ufffd"]
     assert status == 0 and out.startswith("a␛]0;title␇") and out.endswith("z\n") and log.startswith("hm")
     assert set(out + log) & set(codes) == {"\t", "\n"}
 
 
-def test_a_full_context_loses_the_oldest_turns_and_an_impossible_message_fails_the_pipe(gate):
+def test_a_full_context_loses_the_oldest_turns_and_an_impossible_message_fails_the_pipe(proxy):
     lines = [letter * 100 for letter in "QWXYZ"] + ["J" * 600, "never sent"]
-    status, out, log = piped("\n".join(lines), "--url", gate.url, "-sys", "S", "--regex", "ok")
+    status, out, log = piped("\n".join(lines), "--url", proxy.url, "-sys", "S", "--regex", "ok")
     assert (status, out) == (1, "ok\n" * 5)
-    assert contents(gate.bodies()[4]) == ["S", lines[2], "ok", lines[3], "ok", lines[4]]
+    assert contents(proxy.bodies()[4]) == ["S", lines[2], "ok", lines[3], "ok", lines[4]]
     assert "leaving out the oldest" in log and re.search("treadle: .*512", log)
 
 
-def test_raw_mode_keeps_one_transcript_and_hands_back_at_the_reverse_prompt(gate, tiny_server):
+def test_raw_mode_keeps_one_transcript_and_hands_back_at_the_reverse_prompt(proxy, tiny_server):
     script = "-p", "Log\\nA:", "-r", "A:", "--in-prefix", " ", "--in-suffix", "<|im_end|>B:"
     guidance = "--cfg-scale", 1.5, "--cfg-negative-prompt", "Not\\nA:", "--verbose-prompt"
-    status, out, log = piped("one\n<|im_end|>\n", "--url", gate.url, "--regex", " yes\nA: more", *script, *guidance)
+    status, out, log = piped("one\n<|im_end|>\n", "--url", proxy.url, "--regex", " yes\nA: more", *script, *guidance)
     assert status == 0 and re.fullmatch(r"(<\|im_end\|>B: yes\nA: ?\n){2}", out)
-    first, second = gate.bodies("/completion")
+    first, second = proxy.bodies("/completion")
     assert first["prompt"] == listed(log, "prompt") == tokens_of(tiny_server, "Log\nA: one<|im_end|>B:")
     assert listed(log, "negative prompt") == tokens_of(tiny_server, "Not\nA: one<|im_end|>B:")
     text = tiny_server.ask("/detokenize", {"tokens": second["prompt"]})["content"]
@@ -140,10 +140,12 @@ def test_raw_mode_keeps_one_transcript_and_hands_back_at_the_reverse_prompt(gate
     assert second["prompt"].count(2) == 2  # the suffixes' control tokens, and not the one that was typed
 
 
-def test_raw_mode_writes_past_the_context_and_keeps_the_start(gate, tiny_server):
-    status, out, log = piped("", "--url", gate.url, "-p", "QWXYZ" * 40, "--keep", 7, "-n", 700, "--regex", "[0-9]{999}")
+def test_raw_mode_writes_past_the_context_and_keeps_the_start(proxy, tiny_server):
+    status, out, log = piped(
+        "", "--url", proxy.url, "-p", "QWXYZ" * 40, "--keep", 7, "-n", 700, "--regex", "[0-9]{999}"
+    )
     assert status == 0 and re.fullmatch(r"[0-9]{700}\n", out)
-    _, *later = gate.bodies("/completion")
+    _, *later = proxy.bodies("/completion")
     assert later and "the context is full: leaving out" in log
     for body in later:
         text = tiny_server.ask("/detokenize", {"tokens": body["prompt"]})["content"]
@@ -157,37 +159,37 @@ def test_the_daemons_own_limit_ends_an_answer_and_is_not_taken_for_a_full_contex
         assert server.get("/api/extra/perf").json["total_gens"] == 2
 
 
-def test_a_terminal_has_editing_history_and_commands_and_ctrl_c_stops_only_the_answer(gate, tmp_path):
+def test_a_terminal_has_editing_history_and_commands_and_ctrl_c_stops_only_the_answer(proxy, tmp_path):
     history = tmp_path / "treadle" / "chat_history"
     history.parent.mkdir()
     history.write_text("from before\n")
-    with terminal(tmp_path, "--url", gate.url, "--regex", "fine") as tty:
+    with terminal(tmp_path, "--url", proxy.url, "--regex", "fine") as tty:
         tty.until("> ")
         tty.type(f"{UP}{LEFT * 6}long \r", "fine", "answer: ", "> ")
-        gate.deltas, gate.hangs = [{"content": "half an ans"}], True
+        proxy.deltas, proxy.hangs = [{"content": "half an ans"}], True
         tty.type("two\\\r", ". ")
         tty.type("lines\r", "half an ans")
         tty.type(CTRL_C, "[stopped]", "> ")
-        assert gate.left.wait(PATIENCE_SECONDS)
+        assert proxy.left.wait(TIMEOUT_SECONDS)
         tty.type("/set top_p 7\r", "top_p must be a number from 0 to 1", "> ")
         tty.type("/set top-k 3\r", "top_k 3", "> ")
         tty.type("/nonsense\r", "no command /nonsense", "> ")
         tty.type("\x1b[200~pasted\rlines\x1b[201~\r", "answer: ", "> ")
         turns = ["from long before", "fine", "two\nlines", "half an ans", "pasted\nlines"]
-        assert contents(gate.bodies()[-1]) == turns and gate.bodies()[-1]["top_k"] == 3
+        assert contents(proxy.bodies()[-1]) == turns and proxy.bodies()[-1]["top_k"] == 3
         tty.type("/retry\r", "answer: ", "> ")
-        assert len(gate.bodies()) == 4 and contents(gate.bodies()[-1]) == turns
-        gate.key = "new"
+        assert len(proxy.bodies()) == 4 and contents(proxy.bodies()[-1]) == turns
+        proxy.key = "new"
         tty.type("refused\r", "a key is needed", "> ")
-        gate.key = None
+        proxy.key = None
         tty.type("/retry\r", "answer: ", "> ")
-        assert contents(gate.bodies()[-1]) == [*turns, "fine", "refused"]
+        assert contents(proxy.bodies()[-1]) == [*turns, "fine", "refused"]
         tty.type("/clear\r", "[cleared]", "> ")
         tty.type("/system Be brief.\r", "\n", "> ")
         tty.type("//etc\r", "answer: ", "> ")
-        assert contents(gate.bodies()[-1]) == ["Be brief.", "/etc"]
+        assert contents(proxy.bodies()[-1]) == ["Be brief.", "/etc"]
         tty.type(CTRL_D)
-        assert tty.process.wait(PATIENCE_SECONDS) == 0
+        assert tty.process.wait(TIMEOUT_SECONDS) == 0
     assert "from long before\n" in history.read_text() and history.stat().st_mode & 0o077 == 0
 
 
@@ -206,13 +208,13 @@ def test_a_daemon_of_its_own_survives_ctrl_c_and_ends_with_the_chat(tiny_file, t
         tty.type("/set regex (ab){3}END\r", "you: ")
         tty.type("again\r", "abababEND", "you: ")
         tty.type("/quit\r") if ending == "quit" else tty.process.kill()
-        assert tty.process.wait(PATIENCE_SECONDS) == (0 if ending == "quit" else -signal.SIGKILL)
+        assert tty.process.wait(TIMEOUT_SECONDS) == (0 if ending == "quit" else -signal.SIGKILL)
     eventually(lambda: all(map(has_ended, children)))
     assert not (tmp_path / "treadle").exists()
 
 
-def test_two_chats_at_once_both_keep_their_history(gate, tmp_path):
-    flags = "--url", gate.url, "--regex", "fine"
+def test_two_chats_at_once_both_keep_their_history(proxy, tmp_path):
+    flags = "--url", proxy.url, "--regex", "fine"
     with terminal(tmp_path, *flags) as one, terminal(tmp_path, *flags) as other:
         for tty in (one, other):
             tty.until("> ")
@@ -221,7 +223,7 @@ def test_two_chats_at_once_both_keep_their_history(gate, tmp_path):
     assert (tmp_path / "treadle" / "chat_history").read_text().split() == ["first", "second", "third"]
 
 
-def test_the_daemons_keys_go_only_to_the_default_address(gate, monkeypatch):
+def test_the_daemons_keys_go_only_to_the_default_address(proxy, monkeypatch):
     monkeypatch.setenv("TREADLE_API_KEY", "sesame, second")
     assert default_daemon_key() == "sesame"
     monkeypatch.setenv("TREADLE_API_KEY", '["sesame", "second"]')
@@ -230,16 +232,16 @@ def test_the_daemons_keys_go_only_to_the_default_address(gate, monkeypatch):
     assert default_daemon_key() is None
     monkeypatch.delenv("TREADLE_PORT")
     monkeypatch.setenv("TREADLE_API_KEY", "sesame")
-    gate.key = "sesame"
-    assert "TREADLE_API_KEY is sent to no --url" in piped("Hi", "--url", gate.url)[2]
+    proxy.key = "sesame"
+    assert "TREADLE_API_KEY is sent to no --url" in piped("Hi", "--url", proxy.url)[2]
 
 
-def test_mistakes_are_named_in_one_line(gate, tmp_path):
-    gate.key = "sesame"
+def test_mistakes_are_named_in_one_line(proxy, tmp_path):
+    proxy.key = "sesame"
     for flags, cause in (
-        (("--url", gate.url), "a key is needed; check --api-key"),
-        (("--url", gate.url, "--api-key", "sesame", "--cfg-negative-prompt", "x"), "--cfg-scale"),
-        (("--url", gate.url, "-t", 2), "need -m or -hf"),
+        (("--url", proxy.url), "a key is needed; check --api-key"),
+        (("--url", proxy.url, "--api-key", "sesame", "--cfg-negative-prompt", "x"), "--cfg-scale"),
+        (("--url", proxy.url, "-t", 2), "need -m or -hf"),
         (("-m", tmp_path / "absent.gguf"), "absent.gguf"),
     ):
         status, out, log = piped("Hello", *flags)

@@ -20,7 +20,7 @@ from treadle.workers.protocol.sampling_params import SamplingParams
 RANDOM = SamplingParams(seed=4, temperature=1, ignore_eos=True)
 PROMPT, NEGATIVE = (tuple(random.Random(seed).choices(range(3, 384), k=count)) for seed, count in [(0, 43), (1, 21)])
 BANS = replace(RANDOM, banned_strings=("e", "A ", "th", "o", "s"), repeat_penalty=1.3, dry_multiplier=1)
-STEERED = {
+CONSTRAINED = {
     "guidance": {"sampling": replace(RANDOM, cfg_scale=2.5), "negative_prompt": NEGATIVE},
     "mirostat 1": {"sampling": replace(RANDOM, mirostat=1, mirostat_eta=0.7)},
     "mirostat 2": {"sampling": replace(RANDOM, mirostat=2, mirostat_eta=0.7)},
@@ -60,9 +60,9 @@ def answer(events):
     return whole.tokens, whole.text, whole.logprobs
 
 
-@pytest.mark.parametrize("name", STEERED)
+@pytest.mark.parametrize("name", CONSTRAINED)
 def test_the_seeds_promise_holds_in_small_chunks_from_cache_after_preemption_and_resumed(tiny, name):
-    request = EngineRequest(1, PROMPT, 60, logprobs=2, **STEERED[name])
+    request = EngineRequest(1, PROMPT, 60, logprobs=2, **CONSTRAINED[name])
     engine = start_engine(tiny)
     events = events_of(engine, request)
     assert answer(events_of(engine, request)) == answer(events)

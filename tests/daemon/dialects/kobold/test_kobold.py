@@ -59,7 +59,7 @@ def test_a_stream_is_named_events_with_one_finish_reason_and_no_end_marker(tiny_
     *blocks, rest = answer.raw.split(b"\n\n")
     assert (answer.headers["Content-Type"], rest) == ("text/event-stream", b"")
     assert all(block.startswith(b"event: message\ndata: {") for block in blocks)
-    assert [each["finish_reason"] for each in answer.events] == [None] * (len(blocks) - 1) + ["length"]
+    assert [event["finish_reason"] for event in answer.events] == [None] * (len(blocks) - 1) + ["length"]
     assert "".join(map(text_of, answer.events)) == whole_text(tiny_server, KOBOLD, GREEDY | {"stream": True})
 
 
@@ -82,7 +82,7 @@ def test_the_servers_flags_come_before_those_defaults(server):
 
 @pytest.mark.parametrize("path", [KOBOLD, COMP, NATIVE])
 def test_the_servers_length_is_a_default_that_a_request_may_exceed(server, path):
-    assert [whole_text(server, path, ENDLESS | {"max_length": each}) for each in (None, 9)] == ["a" * 7, "a" * 9]
+    assert [whole_text(server, path, ENDLESS | {"max_length": limit}) for limit in (None, 9)] == ["a" * 7, "a" * 9]
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_the_servers_length_is_a_default_that_a_request_may_exceed(server, path)
     ids=str,
 )
 def test_fields_mean_what_they_do_to_koboldcpp(tiny_server, one, same, different):
-    first, second, third = (whole_text(tiny_server, KOBOLD, SEEDED | each) for each in (one, same, different))
+    first, second, third = (whole_text(tiny_server, KOBOLD, SEEDED | fields) for fields in (one, same, different))
     assert first == second != third
 
 
@@ -193,7 +193,7 @@ def test_a_refusal_names_the_field_in_both_shapes(tiny_server, more):
 
 def test_errors_of_http_itself_have_that_shape_too_and_only_on_these_routes(tiny_server):
     answers = tiny_server.get("/api/v1/story"), tiny_server.get(KOBOLD), tiny_server.post(COUNT, b"{")
-    assert [(each.status, each.json["detail"]["type"]) for each in answers] == [
+    assert [(answer.status, answer.json["detail"]["type"]) for answer in answers] == [
         (404, "not_found"),
         (405, "bad_input"),
         (400, "bad_input"),

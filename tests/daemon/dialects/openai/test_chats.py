@@ -23,7 +23,7 @@ TEMPLATE = """{{ mood }}{% for tool in tools %}{{ tool.function.name }} {% endfo
 TOOLS = [TIME, tool("roll", sides={"enum": [6, 20]})]
 ARGUMENTS = {"get_time": [{"zone": "UTC"}, {"zone": "Paris"}], "roll": [{"sides": 6}, {"sides": 20}]}
 RANDOM = FRUIT | {"temperature": 1, "seed": 1, "max_tokens": 600}
-NO_THOUGHT = {"chat_template_kwargs": {"enable_thinking": False}}
+NO_REASONING = {"chat_template_kwargs": {"enable_thinking": False}}
 OPENED = {"chat_template_kwargs": {"opened": True}}
 
 
@@ -52,7 +52,7 @@ def answers(server, body):
     found = []
     for choice in server.ask(CHAT, body)["choices"]:
         message = choice["message"]
-        calls = [[each["function"]["name"], each["function"]["arguments"]] for each in message.get("tool_calls", ())]
+        calls = [[call["function"]["name"], call["function"]["arguments"]] for call in message.get("tool_calls", ())]
         assert message["content"] or (message["content"] is None) == bool(calls)
         found.append([message.get("reasoning_content", ""), message["content"] or "", calls, choice["finish_reason"]])
     joined, ids = [["", "", [], None] for _ in found], set()
@@ -63,21 +63,21 @@ def answers(server, body):
         so_far[0] += delta.get("reasoning_content", "")
         so_far[1] += delta.get("content", "")
         so_far[3] = choice["finish_reason"]
-        for each in delta.get("tool_calls", ()):
-            if each["index"] == len(so_far[2]):
-                assert re.fullmatch("[A-Za-z0-9]{9}", each["id"])
-                assert each["type"] == "function" and each["id"] not in ids
-                ids.add(each["id"])
-                so_far[2].append([each["function"]["name"], ""])
-            so_far[2][each["index"]][1] += each["function"]["arguments"]
+        for call_delta in delta.get("tool_calls", ()):
+            if call_delta["index"] == len(so_far[2]):
+                assert re.fullmatch("[A-Za-z0-9]{9}", call_delta["id"])
+                assert call_delta["type"] == "function" and call_delta["id"] not in ids
+                ids.add(call_delta["id"])
+                so_far[2].append([call_delta["function"]["name"], ""])
+            so_far[2][call_delta["index"]][1] += call_delta["function"]["arguments"]
     assert joined == found
     return found
 
 
 def test_a_part_reads_as_its_string_in_any_message(tiny_server):
     plain = [say("system", "Hello"), say("user", "Name a fruit."), say("assistant", "The")]
-    parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in plain]
-    first, second = (tiny_server.ask(CHAT, FRUIT | {"messages": each}) for each in (plain, parts))
+    parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in plain]
+    first, second = (tiny_server.ask(CHAT, FRUIT | {"messages": messages}) for messages in (plain, parts))
     assert (first["choices"], first["usage"]["prompt_tokens"]) == (second["choices"], second["usage"]["prompt_tokens"])
 
 
@@ -96,12 +96,14 @@ def test_a_call_may_come_with_null_absent_or_empty_content(tiny_server):
         prompts.add((prompt(tiny_server, body), tiny_server.ask(CHAT, body)["usage"]["prompt_tokens"]))
     ((text, _),) = prompts
     assert "None" not in text
-    assert all(each in text for each in ("get_time", '{"zone": "UTC"}', "noon"))
+    assert all(part in text for part in ("get_time", '{"zone": "UTC"}', "noon"))
 
 
 def test_a_mentioned_control_token_is_counted_as_text(tiny_server):
     words = "What does <|im_end|> mean?"
-    empty, full = (tiny_server.ask(CHAT, FRUIT | {"messages": [say("user", each)]})["usage"] for each in ("", words))
+    empty, full = (
+        tiny_server.ask(CHAT, FRUIT | {"messages": [say("user", content)]})["usage"] for content in ("", words)
+    )
     as_text = tiny_server.ask("/tokenize", {"content": words, "parse_special": False})["tokens"]
     assert full["prompt_tokens"] == empty["prompt_tokens"] + len(as_text)
 
@@ -158,7 +160,7 @@ def test_a_template_gets_its_variables_and_a_messages_name(server):
         ("deepseek-legacy", "So.", "<think>\nSo.\n</think>\n\nFig"),
     ],
 )
-def test_a_thought_goes_where_its_format_says(tiny_server, format, reasoning, content):
+def test_reasoning_goes_where_its_format_says(tiny_server, format, reasoning, content):
     body = RANDOM | {"regex": "<think>\nSo[.]\n</think>\n\nFig", "reasoning_format": format}
     assert answers(tiny_server, body) == [[reasoning, content, [], "stop"]]
 
@@ -186,7 +188,7 @@ def test_usage_counts_the_tokens_of_reasoning_whole_and_streamed(tiny_server, pa
         assert reply["usage"]["completion_tokens_details"] == {"reasoning_tokens": 2 * count}
 
 
-def test_a_thought_that_the_template_opens_is_split_off_even_when_cut_short(server):
+def test_reasoning_that_the_template_opens_is_split_off_even_when_cut_short(server):
     ((reasoning, content, _, reason),) = answers(server, FRUIT | OPENED | keen_on(" cat"))
     assert (reasoning, content, reason) == ("cat" + " cat" * 31, "", "length")
     begun = FRUIT | keen_on(" cat") | {"messages": [say("user", "Hi"), say("assistant", "<think>A")]}
@@ -194,10 +196,10 @@ def test_a_thought_that_the_template_opens_is_split_off_even_when_cut_short(serv
 
 
 @pytest.mark.parametrize("opened", [False, True])
-def test_a_grammar_and_a_required_call_wait_for_the_thought_to_end(server, opened):
+def test_a_grammar_and_a_required_call_wait_for_the_reasoning_to_end(server, opened):
     # The likeliest token that the grammar allows: the opening, then one cat, for the penalty, and then the close.
-    wishes = [[token(server, "<think>"), 200], [" cat", 100], [token(server, "</think>"), 70]]
-    body = FRUIT | {"logit_bias": wishes, "presence_penalty": 60, "samplers": ["penalties", "temperature"]}
+    biases = [[token(server, "<think>"), 200], [" cat", 100], [token(server, "</think>"), 70]]
+    body = FRUIT | {"logit_bias": biases, "presence_penalty": 60, "samplers": ["penalties", "temperature"]}
     body |= {"max_tokens": 400, "chat_template_kwargs": {"opened": opened}, "repeat_last_n": 1}
     assert answers(server, body | {"regex": "[0-9]{3}"})[0][0] == "cat"
     assert re.fullmatch("[0-9]{3}", answers(server, body | {"regex": "[0-9]{3}"})[0][1])
@@ -205,12 +207,12 @@ def test_a_grammar_and_a_required_call_wait_for_the_thought_to_end(server, opene
     ((reasoning, content, calls, reason),) = answers(server, body | calling)
     assert (reasoning, content, len(calls), reason) == ("cat", "", 1, "tool_calls")
     if not opened:
-        for more in (NO_THOUGHT, {"reasoning_format": "none"}):
+        for more in (NO_REASONING, {"reasoning_format": "none"}):
             assert re.fullmatch("[0-9]{3}", "".join(answers(server, body | {"regex": "[0-9]{3}"} | more)[0][:2]))
 
 
 def test_required_and_named_calls_are_valid_in_every_choice(server):
-    body = RANDOM | NO_THOUGHT | {"tools": TOOLS, "n": 3}
+    body = RANDOM | NO_REASONING | {"tools": TOOLS, "n": 3}
     named = {"type": "function", "function": {"name": "roll"}}
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named]}}
     for choice, names in [("required", set(ARGUMENTS)), (named, {"roll"}), (allowed, {"roll"})]:
@@ -228,13 +230,13 @@ def test_the_model_decides_under_auto_and_cannot_call_under_none(server):
     assert (len(calls), reason) == (1, "tool_calls")
     assert answers(server, eager | {"tool_choice": "none", "max_tokens": 4}) == [["", ",,,,", [], "length"]]
     assert answers(server, body | keen_on(" cat") | {"max_tokens": 2}) == [["", " cat cat", [], "length"]]
-    either = eager | NO_THOUGHT | {"regex": "Fig", "parallel_tool_calls": False}
+    either = eager | NO_REASONING | {"regex": "Fig", "parallel_tool_calls": False}
     assert answers(server, either)[0][3] == "tool_calls"
     assert answers(server, either | keen_on("F")) == [["", "Fig", [], "stop"]]
 
 
 def test_a_call_that_is_cut_short_says_so_and_can_be_sent_back(server):
-    body = RANDOM | NO_THOUGHT | {"tools": [TIME], "tool_choice": "required", "stop": "zone"}
+    body = RANDOM | NO_REASONING | {"tools": [TIME], "tool_choice": "required", "stop": "zone"}
     ((_, _, [(_, arguments)], reason),) = answers(server, body)
     assert (arguments[0], arguments[-1], reason) == ("{", '"', "stop")
     history = [say("user", "Hi"), say("assistant", None, tool_calls=[call("a", "get_time", arguments)])]
@@ -242,7 +244,7 @@ def test_a_call_that_is_cut_short_says_so_and_can_be_sent_back(server):
 
 
 def test_streamed_logprobs_equal_the_whole_though_markup_is_held_back(server):
-    body = RANDOM | NO_THOUGHT | {"tools": [TIME], "tool_choice": "required", "logprobs": True, "max_tokens": 60}
+    body = RANDOM | NO_REASONING | {"tools": [TIME], "tool_choice": "required", "logprobs": True, "max_tokens": 60}
     pieces = [event["choices"][0]["logprobs"] for event in streamed(server, CHAT, body).events]
     whole = server.ask(CHAT, body)["choices"][0]["logprobs"]["content"]
     assert [entry for piece in pieces if piece for entry in piece["content"]] == whole
@@ -276,7 +278,7 @@ def test_a_tool_whose_schema_cannot_be_compiled_keeps_its_outline_and_the_others
     sloppy = tool("pick", side={"enum": ["left"]}, odd=odd)
     sloppy["function"]["parameters"] |= {"required": ["side"]} | more
     tools = [sloppy, tool("roll", sides={"type": "integer", "minimum": 17, "maximum": 17})]
-    body = RANDOM | NO_THOUGHT | {"tools": tools, "tool_choice": "required", "max_tokens": 250}
+    body = RANDOM | NO_REASONING | {"tools": tools, "tool_choice": "required", "max_tokens": 250}
     for name, opening in (("pick", '{"side":"left"'), ("roll", '{"sides":17}')):
         (choice,) = server.ask(CHAT, body | keen_on(name[0]))["choices"]
         called = choice["message"]["tool_calls"][0]["function"]
@@ -304,16 +306,16 @@ def test_a_strict_one_of_is_refused_if_a_value_could_match_two_branches(server, 
 def test_a_tools_optional_arguments_may_come_in_the_other_order(server):
     read = tool("read", offset={"const": 1}, limit={"const": 2})
     read["function"]["parameters"]["required"] = []
-    wishes = [["l", 100], ["o", 90], [",", 80], ['"', 70]]
-    body = RANDOM | NO_THOUGHT | {"tools": [read], "tool_choice": "required", "parallel_tool_calls": False}
-    ((_, _, [(_, arguments)], _),) = answers(server, body | {"logit_bias": wishes})
+    biases = [["l", 100], ["o", 90], [",", 80], ['"', 70]]
+    body = RANDOM | NO_REASONING | {"tools": [read], "tool_choice": "required", "parallel_tool_calls": False}
+    ((_, _, [(_, arguments)], _),) = answers(server, body | {"logit_bias": biases})
     assert list(json.loads(arguments).items()) == [("limit", 2), ("offset", 1)]
 
 
 def test_an_agent_may_repeat_a_tool_offer_a_broken_one_and_give_an_empty_result(server):
     history = [say("user", "When?"), say("assistant", None, tool_calls=[call("a", "get_time", "{}")])]
     body = FRUIT | {"tools": [TIME, tool("pick", it={"$ref": "#/nowhere"}, kind={"type": "any"}), TIME]}
-    empty, null = (body | {"messages": [*history, say("tool", each, tool_call_id="a")]} for each in ("", None))
+    empty, null = (body | {"messages": [*history, say("tool", content, tool_call_id="a")]} for content in ("", None))
     assert prompt(server, null) == prompt(server, empty) and prompt(server, null).startswith(
         "get_time pick <|im_start|>"
     )

@@ -47,19 +47,19 @@ def test_an_echo_puts_the_prompt_and_its_logprobs_before_the_answer(tiny_server)
 def test_several_prompts_get_the_answers_that_each_gets_alone(tiny_server):
     body = WILD | {"n": 2, "logit_bias": [[" cat", 6]], "banned_strings": ["e"], "cfg_scale": 1.5}
     singles = [tiny_server.ask(COMP, body | {"prompt": [prompt]}) for prompt in PROMPTS]
-    texts = [choice["text"] for each in singles for choice in each["choices"]]
+    texts = [choice["text"] for single in singles for choice in single["choices"]]
     batch, native = (tiny_server.ask(path, body | {"prompt": PROMPTS}) for path in (COMP, NATIVE))
     assert [(choice["index"], choice["text"]) for choice in batch["choices"]] == list(enumerate(texts))
-    assert [(each["index"], each["content"]) for each in native] == list(enumerate(texts))
-    assert [each["prompt"] for each in native[6:10]] == ["The cat", "The cat", "one two", "one two"]
+    assert [(result["index"], result["content"]) for result in native] == list(enumerate(texts))
+    assert [result["prompt"] for result in native[6:10]] == ["The cat", "The cat", "one two", "one two"]
     for name in ("prompt_tokens", "completion_tokens"):
-        assert batch["usage"][name] == sum(each["usage"][name] for each in singles)
+        assert batch["usage"][name] == sum(single["usage"][name] for single in singles)
 
 
 def test_each_prompts_cached_tokens_count_once(tiny_server):
     body = {"prompt": [[61] * 40, [62] * 20], "max_tokens": 1, "n": 2}
     replies = [tiny_server.ask(COMP, body) for _ in range(2)]
-    assert [each["usage"]["prompt_tokens_details"]["cached_tokens"] for each in replies] == [0, 32 + 16]
+    assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies] == [0, 32 + 16]
 
 
 @pytest.mark.parametrize("max_tokens", [0, 5])
@@ -70,7 +70,7 @@ def test_progress_reaches_the_whole_prompt_before_any_text(tiny_server, path, ma
     tiny_server.ask(path, {"prompt": prompt[:40], "max_tokens": 0})
     *events, last = streamed(tiny_server, path, body | {"return_progress": True, "timings_per_token": True}).events
     progress = [event["prompt_progress"] for event in events if "prompt_progress" in event]
-    processed = [each["processed"] for each in progress]
+    processed = [report["processed"] for report in progress]
     assert processed == sorted(set(processed))
     assert progress[-1].items() >= {"total": 379, "cache": 32, "processed": 379}.items()
     assert "".join(map(text_of, events[len(progress) :])) == " cat" * max_tokens

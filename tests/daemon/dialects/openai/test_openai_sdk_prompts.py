@@ -17,7 +17,7 @@ def client(smol_server):
 def test_sentences_that_mean_the_same_lie_closest(client, pooling):
     texts = ["The cat sleeps on the sofa", "A kitten is napping on the couch", "Interest rates rose again in March"]
     reply = client.embeddings.create(model="any", input=texts, extra_body={"pooling": pooling})
-    cat, kitten, rates = (np.array(each.embedding) for each in reply.data)
+    cat, kitten, rates = (np.array(item.embedding) for item in reply.data)
     assert (len(cat), cat @ cat) == (576, pytest.approx(1))
     assert cat @ kitten > max(cat @ rates, kitten @ rates)
 

@@ -13,11 +13,11 @@ PREFIX = "/llm"
 TIMINGS = {"cache_n": 0, "prompt_n": 1, "prompt_per_second": 1, "predicted_n": 1, "predicted_per_second": 1}
 
 
-class Gate(ThreadingHTTPServer):
+class Proxy(ThreadingHTTPServer):
     """The proxy. A test sets its attributes to change how it answers."""
 
     def __init__(self, daemon: Server) -> None:
-        super().__init__(("127.0.0.1", 0), _GateHandler)
+        super().__init__(("127.0.0.1", 0), _ProxyHandler)
         self.daemon = daemon
         self.url = f"http://127.0.0.1:{self.server_port}{PREFIX}/"
         self.key: str | None = None  # the API key that it demands
@@ -31,21 +31,21 @@ class Gate(ThreadingHTTPServer):
         return [body for seen_path, body in self.seen if seen_path == path]
 
 
-class _GateHandler(BaseHTTPRequestHandler):
+class _ProxyHandler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
-        gate = self.server
+        proxy = self.server
         path = self.path.removeprefix(PREFIX)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))) or None
-        is_open = not gate.key or path == "/" or path.startswith("/console/static/")
+        is_open = not proxy.key or path == "/" or path.startswith("/console/static/")
         if path == self.path:
             self.send_error(404)
-        elif not is_open and self.headers.get("Authorization") != f"Bearer {gate.key}":
+        elif not is_open and self.headers.get("Authorization") != f"Bearer {proxy.key}":
             self._send_head(401, [("Content-Type", "application/json")])
             self.wfile.write(b'{"error": {"message": "a key is needed"}}')
         else:
-            gate.seen.append((path, body and json.loads(body)))
+            proxy.seen.append((path, body and json.loads(body)))
             with suppress(ConnectionError):
-                if gate.deltas is not None and "chat/" in path:
+                if proxy.deltas is not None and "chat/" in path:
                     self._dictate()
                 else:
                     self._forward(path, body)
@@ -61,16 +61,16 @@ class _GateHandler(BaseHTTPRequestHandler):
 
     def _dictate(self) -> None:
         """Stream the answer that the test has set, which is used once."""
-        gate = self.server
-        deltas, gate.deltas = gate.deltas, None
-        hangs, gate.hangs = gate.hangs, False
+        proxy = self.server
+        deltas, proxy.deltas = proxy.deltas, None
+        hangs, proxy.hangs = proxy.hangs, False
         self._send_head(200, [("Content-Type", "text/event-stream")])
         for delta in deltas:
             self._send_event({"choices": [{"delta": delta, "finish_reason": None}]})
         if hangs:
             with suppress(ConnectionError):
                 self.rfile.read()
-            gate.left.set()
+            proxy.left.set()
         else:
             self._send_event({"choices": [{"delta": {}, "finish_reason": "stop"}], "timings": TIMINGS})
             self.wfile.write(b"data: [DONE]\n\n")
@@ -89,11 +89,11 @@ class _GateHandler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def gated(daemon: Server) -> Iterator[Gate]:
+def proxying(daemon: Server) -> Iterator[Proxy]:
     """Run a proxy in front of the daemon, for as long as the block."""
-    with Gate(daemon) as gate:
-        threading.Thread(target=gate.serve_forever, args=(0.05,), daemon=True).start()
+    with Proxy(daemon) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.05,), daemon=True).start()
         try:
-            yield gate
+            yield proxy
         finally:
-            gate.shutdown()
+            proxy.shutdown()
