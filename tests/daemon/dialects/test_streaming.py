@@ -1,10 +1,9 @@
 """Faults in streaming that users of other servers have met, on the real model."""
 
-import time
-
 import pytest
 
 from tests.daemon.calls import CHAT, COMP, COUNT, FRUIT, STORY, filler, streamed, streamed_text, text_of, whole_text
+from tests.support.server import eventually
 
 # Its answer ends on EOS, with no near tie that another instruction set could break the other way.
 BRIEF = FRUIT | {"messages": [{"role": "user", "content": "What is the capital of France? Answer in one word."}]}
@@ -59,13 +58,13 @@ def test_a_stream_has_one_finish_reason_and_then_one_end_marker(smol_server, pat
 
 
 def test_a_stream_tells_proxies_not_to_buffer_and_starts_early(smol_server):
-    start = time.monotonic()
-    with smol_server.stream(COMP, STORY | {"max_tokens": 200, "ignore_eos": True}) as stream:
-        arrivals = [time.monotonic() - start for event in stream if text_of(event)]
+    eventually(lambda: not smol_server.busy_slots())
+    with smol_server.stream(COMP, STORY | {"max_tokens": 4000, "ignore_eos": True}) as stream:
+        next(event for event in stream if text_of(event))
+        assert smol_server.busy_slots() == 1  # so the first text came before the answer was complete
     headers = stream.response.headers
     assert headers["Content-Type"] == "text/event-stream"
     assert (headers["X-Accel-Buffering"], headers["Cache-Control"]) == ("no", "no-cache")
-    assert arrivals[0] < arrivals[-1] / 2
 
 
 def test_a_stream_that_cannot_fit_is_refused_with_both_counts_before_it_begins(cramped_server):

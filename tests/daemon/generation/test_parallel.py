@@ -1,9 +1,9 @@
 """Faults with parallel slots that users of other servers have met, on the real model."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import pairwise
+from typing import NamedTuple
 
 import pytest
 
@@ -14,6 +14,17 @@ from tests.support.server import eventually, serving
 WORDS = ["maple", "copper", "violet", "harbor", "pepper", "marble", "falcon", "cotton"]
 COIN = {"temperature": 5, "top_p": 1, "min_p": 0, "logit_bias": [[" cat", 100], [" dog", 100]]}  # tests the RNG alone
 ENDLESS = STORY | {"max_tokens": 4000, "ignore_eos": True}
+
+
+class TokenCounts(NamedTuple):
+    prefilled: int
+    generated: int
+
+
+def token_counts(server):
+    """The totals of a daemon's only worker, both as of the same step."""
+    (worker,) = server.workers()
+    return TokenCounts(worker["computed_tokens"] - worker["generated_tokens"], worker["generated_tokens"])
 
 
 @pytest.fixture(scope="module")
@@ -46,47 +57,44 @@ def test_a_seeded_answer_does_not_change_with_other_traffic(smol_server, more):
 
 
 def test_a_long_prompt_freezes_neither_other_streams_nor_the_health_check(smol_server):
-    long = {"prompt": filler(smol_server, 6000), "max_tokens": 1}
-
-    def first_token_seconds():
-        start = time.monotonic()
-        smol_server.ask(COMP, long)
-        return time.monotonic() - start
-
-    with ThreadPoolExecutor(2) as threads, smol_server.stream(COMP, ENDLESS | {"max_tokens": 400}) as stream:
-        eventually(lambda: any(slot["is_processing"] and slot["next_token"][0]["n_decoded"] >= 10
-                               for slot in smol_server.get("/slots").json))  # fmt: skip
-        arrivals = threads.submit(lambda: [time.monotonic() for _ in stream])
-        waited = threads.submit(first_token_seconds)
-        while not waited.done():
-            start = time.monotonic()
+    prompt_tokens = 6000
+    long = {"prompt": filler(smol_server, prompt_tokens), "max_tokens": 1, "cache_prompt": False}
+    generated_at = {}  # the tokens generated, by how many of the long prompt's had been computed
+    with ThreadPoolExecutor(1) as thread, smol_server.stream(COMP, ENDLESS) as stream:
+        next(stream)
+        before = token_counts(smol_server)
+        long_answer = thread.submit(smol_server.ask, COMP, long)
+        while not long_answer.done():
+            next(stream)
             assert smol_server.health() == 200
-            assert time.monotonic() - start < 1
-            time.sleep(0.1)
-        assert max(later - earlier for earlier, later in pairwise(arrivals.result())) < waited.result() / 4
+            counts = token_counts(smol_server)
+            generated_at[counts.prefilled - before.prefilled] = counts.generated
+        long_answer.result()
+    # Each of these was seen in mid-prefill, after an event of the stream and an answer to the health check.
+    generated = [count for prefilled, count in generated_at.items() if 0 < prefilled < prompt_tokens - 1]
+    assert len(generated) >= 4
+    assert all(earlier < later for earlier, later in pairwise(generated))
 
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_work_stops_when_its_client_leaves(one_slot_server, stream):
+    before = token_counts(one_slot_server)
     with one_slot_server.sending("POST", COMP, ENDLESS | {"stream": stream}):
         eventually(one_slot_server.busy_slots)
-    eventually(lambda: not one_slot_server.busy_slots(), seconds=2)
+    eventually(lambda: not one_slot_server.busy_slots())
+    assert token_counts(one_slot_server).generated - before.generated < ENDLESS["max_tokens"] // 2
 
 
 def test_a_request_abandoned_in_the_queue_is_never_run(one_slot_server):
-    def prompt_tokens_computed():
-        (worker,) = one_slot_server.workers()
-        return worker["computed_tokens"] - worker["generated_tokens"]
-
     abandoned = ENDLESS | {"prompt": filler(one_slot_server, 100)}
     with one_slot_server.stream(COMP, ENDLESS) as running:
         next(running)
-        before = prompt_tokens_computed()
+        before = token_counts(one_slot_server).prefilled
         with one_slot_server.stream(COMP, abandoned):  # its headers show that it was queued
             pass
         assert one_slot_server.health() == 200  # a later connection, by which time the close has been seen
-    eventually(lambda: not one_slot_server.busy_slots(), seconds=2)
-    assert prompt_tokens_computed() <= before + 1
+    eventually(lambda: not one_slot_server.busy_slots())
+    assert token_counts(one_slot_server).prefilled <= before + 1
 
 
 def test_requests_that_each_fit_all_finish_though_together_they_overfill_the_pool(cramped_server):
