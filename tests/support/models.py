@@ -25,10 +25,19 @@ _WORDS = (
 
 
 def shared_data(name: str) -> Path:
-    """A folder of public test files. They are not ours to ship, so they may be absent, except in CI."""
-    folder = Path(__file__).resolve().parents[2].parent / "shared" / "data" / name
+    """A folder of public test files, under $TREADLE_TEST_DATA or else ../shared/data beside the checkout.
+
+    They are not ours to ship, so a test that lacks them skips. In CI it fails instead, if the variable is set or
+    ../shared exists: the files are then meant to be there.
+    """
+    named = os.environ.get("TREADLE_TEST_DATA")
+    shared = Path(__file__).resolve().parents[2].parent / "shared"
+    folder = (Path(named).resolve() if named else shared / "data") / name
     if not folder.is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the public test files are not in {folder}")
+        reason = f"the public test files are not in {folder}; TREADLE_TEST_DATA names the folder that holds {name}/"
+        if os.environ.get("CI") and (named or shared.is_dir()):
+            pytest.fail(reason)
+        pytest.skip(reason)
     return folder
 
 
