@@ -21,12 +21,12 @@ def main() -> None:
     print("| Model | In all | The file | KV pages, used or cached | The rest |\n" + "|---" * 5 + "|")
     for model in models:
         spec = ModelSpec.from_file(open_gguf(model))
-        page_bytes = spec.num_layers * page_bytes(spec.num_kv_heads, spec.head_dim, "f16", "f16")
+        bytes_per_page = spec.num_layers * page_bytes(spec.num_kv_heads, spec.head_dim, "f16", "f16")
         with serving("-m", model, "-np", USERS, "-c", 2048 * USERS, "-t", 0) as server:
             asyncio.run(measure(server.url, Load(users=USERS, requests=USERS), Workload("chat")))
             total = sum(process.memory_full_info().pss for process in server.processes())
             [worker] = server.workers()
-        parts = model.stat().st_size, page_bytes * (worker["used_pages"] + worker["cached_pages"])
+        parts = model.stat().st_size, bytes_per_page * (worker["used_pages"] + worker["cached_pages"])
         print(
             f"| {model.name} |",
             *(f"{size_bytes / 1e6:,.0f} MB |" for size_bytes in (total, *parts, total - sum(parts))),

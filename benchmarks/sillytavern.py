@@ -103,7 +103,7 @@ def connect(page: Page, api: str, kind: str | None, field: str, url: str) -> str
     page.select_option("#main_api", api)
     if kind:
         page.select_option("#textgen_type", kind)
-    page.fill_mask(field, url)
+    page.fill(field, url)
     page.locator(field).blur()  # its list of earlier addresses covers the button
     page.click(f"#api_button_{api}" if kind else "#api_button")
     page.wait_for_function("SillyTavern.getContext().onlineStatus == 'treadle-model'")
@@ -128,7 +128,7 @@ def exercise(page: Page, name: str) -> None:
     set_control(page, "#ban_eos_token_textgenerationwebui" if kind else "#use_default_badwordsids", True)
     set_control(page, "#amount_gen", LONGEST_TOKENS)
     before = generated_tokens()
-    page.fill_mask("#send_textarea", "Tell me a long story about a lighthouse.")
+    page.fill("#send_textarea", "Tell me a long story about a lighthouse.")
     page.click("#send_but")
     page.wait_for_selector("#mes_stop", state="visible")
     for length in (20, 60):
