@@ -8,9 +8,8 @@ from treadle.workers.protocol.errors import InputError
 
 MAX_BYTES = 64 << 20
 # Unicode, and Windows' Western and Cyrillic code pages. With more to choose from, a few accents fit a wrong one.
-# UTF-16 and UTF-32 need their BOM: without one, a short ASCII password can pass for Chinese.
-ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252", "cp1251"]
-# How odd a reading may look. At the library's default, a short template in UTF-8 passes as cp1252.
+ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "cp1251"]
+# How odd a reading may look. At the library's default, a password can pass as UTF-16, and a short template as cp1252.
 MAX_CHAOS = 0.05
 
 
