@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from treadle.daemon.chat.answer_format import ExpectedAnswer, PreparedChat
 from treadle.daemon.chat.prompt import ChatPrompt, encode_negative_chat
@@ -38,6 +37,7 @@ class RequestBuilder:
         self._deployment = deployment
         self._model = deployment.model
         self._request_ids = request_ids
+        self._built_shared: EngineRequest | None = None
 
     def build(self) -> PreparedGeneration:
         match self._source.prompt:
@@ -115,9 +115,17 @@ class RequestBuilder:
         request, expected_answer = chat.constrain(self._fitted(request, self._max_tokens), self._deployment.grammars)
         return PreparedGeneration(self._source, self._choices(request), expected_answer)
 
-    @cached_property
+    @property
     def _shared(self) -> EngineRequest:
-        """A request with all that is the same for every prompt. Masks and grammars are costly, so it is built once."""
+        """A request with all that is the same for every prompt. Masks and grammars are costly, so it is built once.
+
+        It is no `cached_property`: in Python 3.11 that has one lock for all instances, which a slow grammar would hold.
+        """
+        if self._built_shared is None:
+            self._built_shared = self._build_shared()
+        return self._built_shared
+
+    def _build_shared(self) -> EngineRequest:
         source, deployment = self._source, self._deployment
         tokenizer = self._model.tokenizer
         vocabulary = tokenizer.vocabulary
