@@ -5,9 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.docs.pages import DOCS, PAGES, ROOT, anchors, page_name, prose
-
-PLANNED_PAGES = {ROOT / "CONTRIBUTING.md"}  # linked to, but not written yet
+from tests.docs.pages import DOCS, PAGES, anchors, page_name, prose
 
 
 def relative_links(page: Path) -> list[tuple[Path, str]]:
@@ -24,7 +22,7 @@ def relative_links(page: Path) -> list[tuple[Path, str]]:
 @pytest.mark.parametrize("page", PAGES, ids=page_name)
 def test_every_linked_file_exists(page: Path) -> None:
     missing = {file for file, _ in relative_links(page) if not file.exists()}
-    assert missing - PLANNED_PAGES == set()
+    assert missing == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=page_name)
