@@ -4,12 +4,14 @@ Prefill and decode are not phases. A sequence only has tokens that are not yet c
 """
 
 from array import array
+from collections import Counter
 from dataclasses import dataclass
 
 from treadle.kernels.batch import PAGE_TOKENS, pages_for
 from treadle.workers.engine.sequences import Sequence, Slot
 from treadle.workers.kv_cache.context_shift import KvMove, ShiftRule
 from treadle.workers.kv_cache.page_pool import PagePool
+from treadle.workers.protocol.status import Holdings
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,41 @@ class Scheduler:
         queue.remove(slot)
         self._release_pages(slot)
 
+    def holdings(self) -> Holdings:
+        """Return who holds pages, who waits for them, and how far each prefill has come."""
+        kept_waiting = (slot for slot in self.waiting if not slot.is_new)
+        prefilling = (slot for slot in self.running if slot.pending_tokens > len(slot.sequences))
+        return Holdings(
+            tenant_pages=dict(self.pool.tenant_pages),
+            missing_pages={
+                slot.request_id: self._pages_to_admit(slot, self._cache_hits(slot)) for slot in kept_waiting
+            },
+            prefilled_tokens={slot.request_id: slot.reached_tokens for slot in prefilling},
+        )
+
+    def victims_for(self, slot: Slot, candidates: list[Slot]) -> list[Slot]:
+        """Return as many of the first candidates as must be removed for a waiting slot to fit in the pool.
+
+        That is none if it fits already, or if all of them would not be enough.
+        """
+        lacking_pages = self._pages_to_admit(slot, self._cache_hits(slot)) - self.pool.available_pages
+        released: Counter[int] = Counter()
+        victims: list[Slot] = []
+        for candidate in candidates:
+            if lacking_pages <= 0:
+                break
+            pages = [page for sequence in candidate.sequences for page in sequence.pages]
+            if pages:
+                victims.append(candidate)
+                released.update(pages)
+                lacking_pages -= sum(released[page] == self.pool.ref_count(page) for page in set(pages))
+        return victims if lacking_pages <= 0 else []
+
+    def admit_first(self, slot: Slot) -> None:
+        """Start a waiting slot ahead of the others, if there is room for it."""
+        if len(self.running) < self._max_running:
+            self._try_admit(slot)
+
     def schedule(self) -> list[Chunk]:
         """Return the next step's chunks, whose pages are all allocated. `commit` follows once they are computed."""
         self._grow_running()
@@ -78,15 +115,16 @@ class Scheduler:
                     self.pool.publish(sequence.pages[page_index], sequence.page_key(page_index))
             sequence.computed_tokens = end
 
-    def reserve_draft_pages(self, sequence: Sequence, draft_tokens: int) -> bool:
+    def reserve_draft_pages(self, slot: Slot, draft_tokens: int) -> bool:
         """Allocate pages for a draft, and return whether that was possible without preempting anybody.
 
         `release_draft_pages` must follow within the step.
         """
+        sequence = slot.sequences[0]
         missing_pages = pages_for(len(sequence.tokens) + draft_tokens) - len(sequence.pages)
         if missing_pages > self.pool.available_pages:
             return False
-        sequence.pages.extend(self.pool.allocate() for _ in range(missing_pages))
+        sequence.pages.extend(self.pool.allocate(slot.tenant) for _ in range(missing_pages))
         return True
 
     def release_draft_pages(self, slot: Slot) -> None:
@@ -98,6 +136,7 @@ class Scheduler:
 
     def rewind(self, slot: Slot, token_count: int) -> None:
         """Take back a running slot's last tokens. The token before them is computed again, for its logits."""
+        slot.rewound_tokens += token_count
         for sequence in slot.sequences:
             del sequence.tokens[len(sequence.tokens) - token_count :]
             sequence.peak_computed_tokens = max(sequence.peak_computed_tokens, sequence.computed_tokens)
@@ -137,7 +176,7 @@ class Scheduler:
         # The first page may be replaced, so the kept tokens in it are copied too.
         first_position = first_page_index * PAGE_TOKENS
         source_positions = [*range(first_position, rule.keep_tokens), *range(discard_end, sequence.computed_tokens)]
-        replacements = {page: self.pool.allocate() for page in shared_pages}
+        replacements = {page: self.pool.allocate(slot.tenant) for page in shared_pages}
         target_pages = array("i", [replacements.get(page, page) for page in written_pages])
         for page in target_pages:
             self.pool.unpublish(page)
@@ -147,16 +186,21 @@ class Scheduler:
         return KvMove(old_pages, sequence.pages, first_position, source_positions)
 
     def _grow_running(self) -> None:
-        """Allocate a page for each new token that needs one, preempting the newest slots if there is none."""
-        for slot in self.running:
-            missing_pages = sum(sequence.missing_pages for sequence in slot.sequences)
-            while missing_pages > self.pool.available_pages:
-                newest = self.running[-1]
-                self._preempt(newest)
-                if newest is slot:
-                    return
-            if missing_pages:
+        """Allocate a page for each new token that needs one, and preempt slots if there is none.
+
+        The tenant that holds the most pages gives way, with its newest slot.
+        """
+        for slot in self.running.copy():
+            missing_pages = slot.missing_pages
+            if not missing_pages:
+                continue
+            while slot in self.running and missing_pages > self.pool.available_pages:
+                self._preempt(max(reversed(self.running), key=self._tenant_pages))
+            if slot in self.running:
                 self._allocate_missing_pages(slot)
+
+    def _tenant_pages(self, slot: Slot) -> int:
+        return self.pool.tenant_pages[slot.tenant]
 
     def _preempt(self, slot: Slot) -> None:
         """Release a running slot's pages, and put it first in the queue. It is computed again when it is admitted."""
@@ -169,13 +213,16 @@ class Scheduler:
         """Start waiting slots in order, while there is room for them.
 
         A slot that must wait for pages lets smaller ones pass, but only so many, or it might wait for ever.
+        It never holds back a tenant that has fewer pages than its own.
         """
         skipped: list[Slot] = []
         for slot in self.waiting.copy():
             if len(self.running) == self._max_running:
                 return
-            if any(earlier.times_overtaken >= self._max_running for earlier in skipped):
-                return
+            slot.is_new = False
+            overdue = (earlier for earlier in skipped if earlier.times_overtaken >= self._max_running)
+            if any(self._tenant_pages(earlier) <= self._tenant_pages(slot) for earlier in overdue):
+                continue
             if self._try_admit(slot):
                 for earlier in skipped:
                     earlier.times_overtaken += 1
@@ -184,11 +231,8 @@ class Scheduler:
 
     def _try_admit(self, slot: Slot) -> bool:
         """Start a slot with pages for all of its tokens, and return whether the pool had them."""
-        cache_hits = [self._cached_prefix(sequence) if slot.reads_cache else [] for sequence in slot.sequences]
-        missing_pages = sum(sequence.missing_pages for sequence in slot.sequences)
-        # A hit that nobody holds counts as available, so it uses up a page as a miss does.
-        held_hits = [page for pages in cache_hits for page in pages if self.pool.ref_count(page)]
-        if missing_pages - len(held_hits) > self.pool.available_pages:
+        cache_hits = self._cache_hits(slot)
+        if self._pages_to_admit(slot, cache_hits) > self.pool.available_pages:
             return False
         for sequence, pages in zip(slot.sequences, cache_hits, strict=True):
             for page in pages:
@@ -197,6 +241,16 @@ class Scheduler:
         self.waiting.remove(slot)
         self.running.append(slot)
         return True
+
+    def _cache_hits(self, slot: Slot) -> list[list[int]]:
+        """Return the pages that each of a waiting slot's sequences would get from the prefix cache."""
+        return [self._cached_prefix(sequence) if slot.reads_cache else [] for sequence in slot.sequences]
+
+    def _pages_to_admit(self, slot: Slot, cache_hits: list[list[int]]) -> int:
+        """Return how many of the pool's available pages a waiting slot would take."""
+        # A hit that nobody holds counts as available, so it uses up a page as a miss does.
+        held_hits = [page for pages in cache_hits for page in pages if self.pool.ref_count(page)]
+        return slot.missing_pages - len(held_hits)
 
     def _share_cached_prefix(self, slot: Slot) -> None:
         """Give a prefilling slot the pages of its prompt that others have computed since the last step."""
@@ -228,7 +282,7 @@ class Scheduler:
 
     def _allocate_missing_pages(self, slot: Slot) -> None:
         for sequence in slot.sequences:
-            sequence.pages.extend(self.pool.allocate() for _ in range(sequence.missing_pages))
+            sequence.pages.extend(self.pool.allocate(slot.tenant) for _ in range(sequence.missing_pages))
 
     def _release_pages(self, slot: Slot) -> None:
         for sequence in slot.sequences:

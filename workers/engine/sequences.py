@@ -70,7 +70,19 @@ class Slot:
     writes_cache: bool = True
     token_cost: int = 1  # how much of a step's token budget each of its prompt's tokens takes
     times_overtaken: int = 0  # by later slots, while it waited for pages
+    is_new: bool = True  # no step has yet tried to admit it
+    tenant: str = ""
+    rewound_tokens: int = 0
 
     @property
     def pending_tokens(self) -> int:
         return sum(sequence.pending_tokens for sequence in self.sequences)
+
+    @property
+    def missing_pages(self) -> int:
+        return sum(sequence.missing_pages for sequence in self.sequences)
+
+    @property
+    def reached_tokens(self) -> int:
+        """The most tokens that its sequences have had computed or found in the cache."""
+        return sum(max(sequence.computed_tokens, sequence.peak_computed_tokens) for sequence in self.sequences)

@@ -1,7 +1,7 @@
 """The pool of KV pages, with the prefix cache: who holds each page, which prefix it stores, and which is evicted."""
 
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from hashlib import blake2b
 
@@ -30,7 +30,9 @@ class PagePool:
 
     def __init__(self, total_pages: int) -> None:
         self.total_pages = total_pages
+        self.tenant_pages: Counter[str] = Counter()  # how many pages each tenant holds; none is zero
         self._ref_counts = [0] * total_pages
+        self._tenants = [""] * total_pages  # whose each page is, or last was. No two tenants share one
         self._free = list(reversed(range(total_pages)))  # a stack, so that memory already touched is used first
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._page_by_key: dict[bytes, int] = {}
@@ -54,15 +56,19 @@ class PagePool:
         """Look up a published page."""
         return self._page_by_key.get(key)
 
-    def allocate(self) -> int:
+    def allocate(self, tenant: str) -> int:
         """Hold a page to write to, evicting a cached one if none is free. One must be available."""
         page = self._free.pop() if self._free else self._evict()
         self._ref_counts[page] = 1
+        self._tenants[page] = tenant
+        self.tenant_pages[tenant] += 1
         return page
 
     def share(self, page: int) -> None:
         """Hold a published page, to read it."""
-        self._cached.pop(page, None)
+        if not self._ref_counts[page]:
+            del self._cached[page]
+            self.tenant_pages[self._tenants[page]] += 1
         self._ref_counts[page] += 1
 
     def publish(self, page: int, key: bytes) -> None:
@@ -81,6 +87,10 @@ class PagePool:
             self._ref_counts[page] -= 1
             if self._ref_counts[page]:
                 continue
+            tenant = self._tenants[page]
+            self.tenant_pages[tenant] -= 1
+            if not self.tenant_pages[tenant]:
+                del self.tenant_pages[tenant]
             if page in self._key_by_page:
                 self._cached[page] = None
             else:

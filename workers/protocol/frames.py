@@ -24,15 +24,29 @@ class Frame:
 
     @classmethod
     def unpack(cls, packed: bytes) -> Self:
-        return msgspec.convert(msgpack.unpackb(packed), cls, builtin_types=(bytes,))
+        fields = msgpack.unpackb(packed, strict_map_key=False)  # Some maps go by request id.
+        return msgspec.convert(fields, cls, builtin_types=(bytes,))
+
+
+@dataclass(frozen=True, slots=True)
+class PageClaim:
+    """Asks a worker to start a request that waits for KV pages, by preempting as few of `victims` as that takes.
+
+    If all of them would not be enough, none is preempted.
+    """
+
+    request_id: int
+    victims: tuple[int, ...]  # request ids, in the order in which they are to give way
 
 
 @dataclass(frozen=True, slots=True)
 class CommandFrame(Frame):
-    """A frame to a worker, which takes the submissions first. Cancelling a request that has ended does nothing."""
+    """A frame to a worker, which takes its fields in order. A command for a request that has ended does nothing."""
 
     submit: tuple[EngineRequest, ...] = ()
     cancel: tuple[int, ...] = ()  # request ids
+    preempt: tuple[int, ...] = ()  # request ids. Each ends here with `Finish.is_preempted`
+    page_claims: tuple[PageClaim, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """What a worker reports of itself, with every frame."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -12,6 +12,15 @@ class DevicePlacement:
     name: str  # the device's own
     layers: int
     size_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Holdings:
+    """Who holds a worker's KV pages, and which of its requests are not yet decoding."""
+
+    tenant_pages: dict[str, int] = field(default_factory=dict)  # by tenant; a page that is shared counts once
+    missing_pages: dict[int, int] = field(default_factory=dict)  # by the id of each request that waits for pages
+    prefilled_tokens: dict[int, int] = field(default_factory=dict)  # by the id of each request that is in prefill
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +38,7 @@ class WorkerStatus:
     used_pages: int = 0  # held by running requests
     cached_pages: int = 0  # held only by the prefix cache
     total_pages: int = 0
+    holdings: Holdings = field(default_factory=Holdings)
 
     # Counters, from the worker's start.
     computed_tokens: int = 0

@@ -21,6 +21,7 @@ class Simulation:
 
     def add(self, *prompts, tokens=1, tenant="", reads_cache=True, **more):
         slot = Slot(0, tuple(Sequence(list(prompt), root_key(tenant)) for prompt in prompts), reads_cache, **more)
+        slot.tenant = tenant
         self.scheduler.add(slot)
         self.left[slot] = tokens
         return slot
@@ -79,6 +80,8 @@ class Simulation:
             held[page] for page in range(pool.total_pages)
         ]
         assert pool.available_pages == pool.total_pages - len(held)
+        owners = {page: slot.tenant for slot in self.left for sequence in slot.sequences for page in sequence.pages}
+        assert self.scheduler.holdings().tenant_pages == dict(Counter(owners.values()))
         assert not any(sequence.pages for slot in self.scheduler.waiting for sequence in slot.sequences)
 
 
@@ -158,6 +161,38 @@ def test_the_newest_slot_is_the_one_preempted():
     assert simulation.scheduler.waiting == [newer]
     simulation.finish()
     assert newer.sequences[0].cached_tokens == 0
+
+
+def test_the_tenant_with_the_most_pages_is_the_one_preempted():
+    simulation = Simulation(pages=6)
+    large, _ = simulation.add([1] * 60, tokens=20, tenant="a"), simulation.add([2] * 20, tokens=20, tenant="b")
+    while not simulation.scheduler.preemptions:
+        simulation.step()
+    assert simulation.scheduler.waiting == [large]
+
+
+def test_a_tenant_that_waits_behind_its_own_pages_holds_back_no_other():
+    simulation = Simulation(pages=10)
+    simulation.add([1] * 90, tokens=50, tenant="a")
+    simulation.step()
+    simulation.add([2] * 90, tenant="a")
+    for step in range(12):
+        small = simulation.add([10 + step] * 5, tenant="b")
+        simulation.step()
+        assert small not in simulation.left
+
+
+@pytest.mark.parametrize(("prompt_tokens", "victims"), [(16, 0), (32, 1), (48, 2), (144, 2), (145, 0)])
+def test_no_more_slots_are_chosen_to_make_room_than_it_takes_and_none_in_vain(prompt_tokens, victims):
+    """The two twins share six pages and have one each, and a bystander holds two of the pool's eleven."""
+    simulation = Simulation(pages=11, batch_tokens=512)
+    simulation.add([9] * 20, tokens=9, tenant="c")
+    twins = [simulation.add([1] * 97, tokens=9)]
+    simulation.step()
+    twins.append(simulation.add([1] * 97, tokens=9))
+    simulation.step()
+    claimant = simulation.add([2] * prompt_tokens, tenant="b")
+    assert simulation.scheduler.victims_for(claimant, twins) == twins[:victims]
 
 
 def test_small_requests_pass_one_that_waits_for_pages_but_not_for_ever():
