@@ -111,7 +111,7 @@ class Engine:
         limit_slowdown(proposals, self._speculation_budget)
         drafts = {}
         for chunk, draft in zip(chunks, proposals, strict=True):
-            if draft and self.scheduler.reserve_draft_pages(chunk.sequence, len(draft)):
+            if draft and self.scheduler.reserve_draft_pages(chunk.slot, len(draft)):
                 drafts[chunk.slot] = draft
                 self.drafted_tokens += len(draft)
         return drafts

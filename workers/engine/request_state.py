@@ -1,5 +1,6 @@
 """One request on a worker, from its arrival to its finish: its tokens, its text, and the reasons for it to end."""
 
+from dataclasses import replace
 from time import perf_counter
 
 from treadle.workers.constraints.banned_phrases import BannedPhraseMatcher
@@ -113,6 +114,7 @@ class RequestState:
         cached_tokens = min(self.slot.sequences[0].cached_tokens, len(self._request.prompt))
         is_shifted = any(sequence.is_shifted for sequence in self.slot.sequences)
         finish = Finish(reason, detail, cached_tokens, prefill_seconds, decode_seconds, is_shifted, self.embedding)
+        finish = replace(finish, prefilled_tokens=self.slot.reached_tokens, rewound_tokens=self.slot.rewound_tokens)
         return event.followed_by(GenerationEvent(self._request.id, text=last_text, finish=finish))
 
     def _handle_dead_end(self, scheduler: Scheduler) -> GenerationEvent | None:
@@ -164,7 +166,8 @@ class RequestState:
 def _new_slot(request: EngineRequest) -> Slot:
     key = root_key(request.tenant, request.cache_salt)
     sequences = tuple(Sequence([*prompt, *request.resume_tokens], key) for prompt in request.prompts)
-    return Slot(request.id, sequences, reads_cache=request.cache_prompt, writes_cache=request.cache_prompt)
+    uses_cache = request.cache_prompt
+    return Slot(request.id, sequences, reads_cache=uses_cache, writes_cache=uses_cache, tenant=request.tenant)
 
 
 def _new_phrase_guard(request: EngineRequest, vocabulary: Vocabulary) -> BannedPhraseMatcher | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 
@@ -9,7 +10,7 @@ from treadle.workers.constraints.grammars import GrammarMatcher, GrammarMatcherF
 from treadle.workers.engine.engine import Engine
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.protocol.events import Finish, GenerationEvent
-from treadle.workers.protocol.frames import CommandFrame
+from treadle.workers.protocol.frames import CommandFrame, PageClaim
 from treadle.workers.protocol.requests import EngineRequest
 
 GRAMMAR_THREADS = 2
@@ -19,7 +20,7 @@ JobQueue = SimpleQueue[EngineJob | None]  # None asks that thread to stop
 
 
 class CommandHandler:
-    """Submits and cancels requests, on the engine's thread.
+    """Submits, cancels and preempts requests, on the engine's thread.
 
     A request with a grammar waits outside the engine while another thread compiles that, so that no step waits for it.
     It comes back through `jobs`.
@@ -47,6 +48,30 @@ class CommandHandler:
                 events += self._submit(request)
         for request_id in commands.cancel:
             events += self._cancel(request_id)
+        for request_id in commands.preempt:
+            events += self._preempt(request_id)
+        for claim in commands.page_claims:
+            events += self._claim_pages(claim)
+        return events
+
+    def _preempt(self, request_id: int) -> list[GenerationEvent]:
+        """Drop a request that is to resume later. What it holds back is not reported, since it will be made again."""
+        finishes = (event.finish for event in self._cancel(request_id) if event.finish)
+        return [
+            GenerationEvent(request_id, finish=replace(finish, reason="cancelled", detail="", is_preempted=True))
+            for finish in finishes
+        ]
+
+    def _claim_pages(self, claim: PageClaim) -> list[GenerationEvent]:
+        requests, scheduler = self._engine.requests, self._engine.scheduler
+        claimant = requests.get(claim.request_id)
+        if claimant is None or claimant.slot not in scheduler.waiting:
+            return []
+        candidates = [requests[request_id].slot for request_id in claim.victims if request_id in requests]
+        events = []
+        for victim in scheduler.victims_for(claimant.slot, candidates):
+            events += self._preempt(victim.request_id)
+        scheduler.admit_first(claimant.slot)
         return events
 
     def _cancel(self, request_id: int) -> list[GenerationEvent]:

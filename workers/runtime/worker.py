@@ -102,6 +102,7 @@ class Worker:
             self._status,
             used_pages=pool.total_pages - pool.available_pages,
             cached_pages=pool.cached_pages,
+            holdings=engine.scheduler.holdings(),
             computed_tokens=engine.computed_tokens,
             generated_tokens=engine.generated_tokens,
             drafted_tokens=engine.drafted_tokens,
