@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.prompts import PromptParts
+from treadle.daemon.system.thread_pools import checkpoint
 from treadle.workers.protocol.requests import EngineRequest
 
 MAX_BATCH_TOKENS = 1 << 21  # of several prompts together
@@ -20,6 +21,7 @@ def build_for_each_prompt(
     requests: list[EngineRequest] = []
     total_tokens = 0
     for index, prompt in enumerate(prompts):
+        checkpoint()
         choices = build(f"{field}[{index}]" if len(prompts) > 1 else field, prompt)
         requests += choices
         total_tokens += len(choices) * sum(map(len, choices[0].prompts))

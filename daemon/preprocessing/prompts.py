@@ -6,6 +6,7 @@ from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.prompts import PromptParts
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.preprocessing.token_lists import unknown_token_error
+from treadle.daemon.system.thread_pools import checkpoint
 from treadle.workers.text.vocabulary import UnknownTokenError
 
 MAX_CHARACTERS = 1 << 20  # Tokenising takes over a hundred bytes of memory for each.
@@ -41,6 +42,7 @@ def encode_parts(
     tokens: list[int] = []
     for index, part in enumerate(parts):
         if isinstance(part, str):
+            checkpoint()
             tokens += model.tokenizer.encode(part, add_special=add_special and index == 0, parse_special=parse_special)
         elif 0 <= part < vocabulary.size:
             tokens.append(part)
