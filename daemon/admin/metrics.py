@@ -13,7 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from treadle import __version__
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.deployments.request_metrics import LatencyHistogram
-from treadle.daemon.http.request_context import CONTEXT, ServerState, deployment_of
+from treadle.daemon.http.request_context import CONTEXT, ServerState, deployment_of, run_job
 from treadle.daemon.http.routes import Route
 from treadle.daemon.system.logs import dropped_lines
 from treadle.kernels.batch import PAGE_TOKENS
@@ -65,7 +65,7 @@ class MetricsEndpoint:
             *self._llama_server_metrics(deployment),
         ]
         size_bytes = SERIES_BYTES * sum(len(family.samples) for family in families)
-        body = await server.threads.run(size_bytes, lambda: generate_latest(_Snapshot(families)))
+        body = await run_job(request, size_bytes, lambda: generate_latest(_Snapshot(families)))
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
 
     def _llama_server_metrics(self, deployment: Deployment) -> Iterator[Metric]:
@@ -114,7 +114,7 @@ def _request_metrics(server: ServerState, deployment: Deployment) -> Iterator[Me
     used = {
         (tenant.name, kind): count
         for tenant in server.keyring.tenants
-        for kind, count in (("prompt", tenant.prompt_tokens), ("generated", tenant.generated_tokens))
+        for kind, count in (("prompt", tenant.account.prompt_tokens), ("generated", tenant.account.generated_tokens))
         if count
     }
     yield _labelled("treadle_tenant_tokens_total", "Tokens, as a key's limit counts them", ["tenant", "kind"], used)
@@ -129,6 +129,7 @@ def _worker_metrics(server: ServerState, deployment: Deployment) -> Iterator[Met
         pages[worker.id, "used"] = status.used_pages
         pages[worker.id, "cached"] = status.cached_pages
         pages[worker.id, "free"] = status.total_pages - status.used_pages - status.cached_pages
+    preemptions = totals["preemptions"] + deployment.pool.router.preemptions
     ready_slots = sum(worker.status.slots for worker in workers if worker.state == "ready")
     is_ready = deployment.pool.router.is_ready and not server.is_draining
 
@@ -140,7 +141,7 @@ def _worker_metrics(server: ServerState, deployment: Deployment) -> Iterator[Met
     yield _plain("treadle_computed_tokens_total", "Tokens passed through the model", totals["computed_tokens"])
     yield _plain("treadle_drafted_tokens_total", "Tokens that speculation guessed", totals["drafted_tokens"])
     yield _plain("treadle_accepted_tokens_total", "Those of them that were right", totals["accepted_tokens"])
-    yield _plain("treadle_preemptions_total", "Slots set aside for want of pages", totals["preemptions"])
+    yield _plain("treadle_preemptions_total", "Requests set aside for want of slots or pages", preemptions)
     yield _plain("treadle_busy_seconds_total", "Workers' time in steps", totals["busy_seconds"])
     yield _plain("treadle_sampling_seconds_total", "The part of it spent sampling", totals["sampling_seconds"])
     yield _plain("treadle_worker_restarts_total", "Workers started in place of others", totals["restarts"])

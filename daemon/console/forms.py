@@ -104,8 +104,9 @@ async def _calculate_and_send(request: web.Request, calculate: Callable[[], Json
         except TreadleError as error:
             raise InputError(str(error)) from None
 
-    threads = request[CONTEXT].server.threads
-    return await send_json(request, await threads.run_in(threads.large, job))  # never ahead of a prompt
+    context = request[CONTEXT]
+    reply = await context.server.threads.large.run(context.account, job)  # never ahead of a prompt
+    return await send_json(request, reply)
 
 
 def _rope_reply(form: RopeForm, model: ServedModel) -> Json:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import count
 from typing import NoReturn
 
+from treadle.daemon.accounting.ledger import Ledger
 from treadle.daemon.cluster.interface import Cluster, WorkerConnection, WorkerResources
 from treadle.daemon.deployments.supervisor import WorkerGoal, WorkerSupervisor
 from treadle.daemon.routing.autoscaler import Autoscaler
@@ -38,6 +39,7 @@ class WorkerPool:
         autoscaler: Autoscaler | None,
         max_queue: int,
         timeouts: HealthTimeouts | None = None,
+        ledger: Ledger | None = None,
     ) -> None:
         timeouts = timeouts or HealthTimeouts()
         self.cluster = cluster
@@ -46,6 +48,7 @@ class WorkerPool:
             timeouts.outage_seconds,
             timeouts.queue_seconds,
             suspect_hold_seconds=timeouts.suspect_hold_seconds,
+            ledger=ledger,
         )
         self.config = config  # once started: the KV pool and context that every worker has, and the most slots of any
         self.has_started = False  # each of the first workers has been ready or has failed
@@ -260,6 +263,7 @@ class WorkerPool:
             if report.status.state == "ready":
                 self._handle_ready(worker)
             self._notify_changed()
+        self.router.record_holdings(worker.id, report.status.holdings)
         self.router.deliver(worker.id, report.events, report.status.speed)
         self._flush_soon()
 

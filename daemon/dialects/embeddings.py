@@ -21,7 +21,7 @@ from treadle.daemon.generation.request import CacheOptions, EmbeddingRequest
 from treadle.daemon.generation.request_group import Answer
 from treadle.daemon.http.body import parse_body
 from treadle.daemon.http.errors import error_response
-from treadle.daemon.http.request_context import CONTEXT, engine_client_of
+from treadle.daemon.http.request_context import CONTEXT, engine_client_of, run_job
 from treadle.daemon.http.responses import dump_json, send_json
 from treadle.daemon.http.routes import Route
 from treadle.workers.protocol.requests import EngineRequest, Pooling
@@ -64,13 +64,14 @@ async def _serve_embeddings(make_reply: ReplyMaker, request: web.Request) -> web
         cache = CacheOptions(fields.cache_prompt, fields.cache_salt)
         return fields, client.prepare_embeddings(EmbeddingRequest(fields.input, fields.pooling, cache))
 
-    fields, requests = await parse_body(request, prepare)
     context = request[CONTEXT]
+    with context.account.preparing_call():
+        fields, requests = await parse_body(request, prepare)
     answers = await client.embed(requests, context.caller)
     vectors = (_encoded_vector(answer, fields) for answer in answers)
     reply = make_reply(model.name, vectors, sum(len(answer.request.prompt) for answer in answers))
     size_bytes = len(answers) * model.spec.hidden_size * NUMBER_BYTES
-    return await send_json(request, await context.server.threads.run(size_bytes, lambda: dump_json(reply).encode()))
+    return await send_json(request, await run_job(request, size_bytes, lambda: dump_json(reply).encode()))
 
 
 def _encoded_vector(answer: Answer, fields: EmbeddingFields) -> EncodedVector:

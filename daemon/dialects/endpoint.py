@@ -14,10 +14,10 @@ from treadle.daemon.generation.request import GenerationRequest
 from treadle.daemon.generation.request_group import Answer, IndexedEvent, RequestGroup
 from treadle.daemon.http.body import parse_body
 from treadle.daemon.http.errors import error_event, status_of
-from treadle.daemon.http.request_context import CONTEXT, CallFailure, engine_client_of
+from treadle.daemon.http.request_context import CONTEXT, CallFailure, engine_client_of, run_job
 from treadle.daemon.http.responses import STREAM_HEADERS, KeepAlive, dump_json, send_json, write
 from treadle.daemon.http.routes import Route
-from treadle.daemon.system.thread_pools import LARGE_JOB_BYTES
+from treadle.daemon.system.thread_pools import LARGE_JOB_BYTES, checkpoint
 from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.protocol.events import GenerationEvent
 
@@ -65,7 +65,8 @@ def generation_route(path: str, dialect: type[Dialect]) -> Route:
 
 async def _serve_generation(dialect: type[Dialect], request: web.Request) -> web.StreamResponse:
     """Parse, submit and reply. Whatever can be refused is refused before a header is sent."""
-    call = await _prepare(dialect, request)
+    with request[CONTEXT].account.preparing_call():
+        call = await _prepare(dialect, request)
     with engine_client_of(request).generate(call.generation, request[CONTEXT].caller) as group:
         if call.generation.source.stream:
             return await _send_stream(request, call.formatter, group)
@@ -75,9 +76,10 @@ async def _serve_generation(dialect: type[Dialect], request: web.Request) -> web
 async def _prepare(dialect: type[Dialect], request: web.Request) -> _PreparedCall:
     """Parse and tokenise off the event loop: in one job, unless there is a grammar, which has threads of its own."""
     client = engine_client_of(request)
-    threads = request[CONTEXT].server.threads
+    context = request[CONTEXT]
 
     def prepare(parsed: Dialect) -> _PreparedCall:
+        checkpoint()
         generation = client.prepare(parsed.request)
         return _PreparedCall(generation, parsed.formatter(generation))
 
@@ -88,7 +90,7 @@ async def _prepare(dialect: type[Dialect], request: web.Request) -> _PreparedCal
     result = await parse_body(request, parse_and_prepare)
     if isinstance(result, _PreparedCall):
         return result
-    return await threads.run_in(threads.grammars, partial(prepare, result))
+    return await context.server.threads.grammars.run(context.account, partial(prepare, result))
 
 
 async def _send_whole(request: web.Request, formatter: ReplyFormatter, group: RequestGroup) -> web.StreamResponse:
@@ -132,5 +134,5 @@ async def _format(request: web.Request, events: list[IndexedEvent], format: Call
     """Run `format`, off the event loop if these events will make a lot of JSON."""
     size_bytes = sum([EVENT_BYTES + LOGPROB_BYTES * event.logprob_entries for _, event in events])
     if size_bytes > LARGE_JOB_BYTES:
-        return await request[CONTEXT].server.threads.run(size_bytes, lambda: format().encode())
+        return await run_job(request, size_bytes, lambda: format().encode())
     return format().encode()

@@ -61,7 +61,7 @@ class RequestGroup:
         self._deployment = deployment
         self._metrics = deployment.metrics
         self._caller = caller
-        self._tenant = caller.tenant
+        self._account = caller.tenant.account
         self._requests = requests
         self._max_running = max_running
         self._is_streamed = is_streamed
@@ -81,7 +81,7 @@ class RequestGroup:
         self._is_stopped = False
 
     def __enter__(self) -> Self:
-        self._reserved_count = self._tenant.reserve_requests(min(self._max_running, len(self._requests)))
+        self._reserved_count = self._account.reserve_requests(min(self._max_running, len(self._requests)))
         try:
             self._submit_more()
         except TreadleError:
@@ -136,14 +136,13 @@ class RequestGroup:
         """Submit the requests that have a reservation. Returns False if the tenant's tokens ran out first."""
         is_ending = self._is_stopped or self._shutdown.is_set()  # These must get their last event without a wait.
         for request in self._requests[len(self._submitted) : self._finished_count + self._reserved_count]:
-            if self._tenant.wait_seconds() and not is_ending:
+            if self._account.wait_seconds() and not is_ending:
                 return False
             cache_salt = self._caller.forwarding_digest + request.cache_salt
-            request = replace(request, tenant=self._tenant.name, cache_salt=cache_salt)
+            request = replace(request, tenant=self._account.name, cache_salt=cache_salt)
             routed = self._deployment.pool.submit(request, self._receive)
             self._submitted.append(routed)
             self._caller.requests.append(routed)
-            self._tenant.admit(routed)
             if self._is_stopped:
                 self._deployment.pool.cancel(request.id)
         return True
@@ -165,7 +164,7 @@ class RequestGroup:
 
     def _release_reservations(self, keep: int) -> None:
         released = max(0, self._reserved_count - keep)
-        self._tenant.reserved_requests -= released
+        self._account.release_requests(released)
         self._reserved_count -= released
 
     def _receive(self, event: GenerationEvent) -> None:
@@ -182,7 +181,6 @@ class RequestGroup:
                 self._count_first_token(self._submitted[index], now)
             self._last_token_at[index] = now
             self._metrics.generated_tokens += token_count
-            self._tenant.generated_tokens += token_count
         if event.finish:
             self._count_finish(self._submitted[index], event.finish)
         if self._is_streamed or event.finish:
@@ -196,7 +194,6 @@ class RequestGroup:
     def _count_finish(self, routed: RoutedRequest, finish: Finish) -> None:
         self._finished_count += 1
         self._release_reservations(keep=len(self._requests) - self._finished_count)
-        self._tenant.settle(routed)
         self._metrics.count_finished(routed, finish, monotonic())
         self._caller.cached_tokens += finish.cached_tokens
 

@@ -16,6 +16,11 @@ _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP", "Via")
 
 @web.middleware
 async def authorise(request: web.Request, handler: Handler) -> web.StreamResponse:
+    with request[CONTEXT].held:
+        return await _handle_if_allowed(request, handler)
+
+
+async def _handle_if_allowed(request: web.Request, handler: Handler) -> web.StreamResponse:
     context = request[CONTEXT]
     keys = _given_keys(request)
     _identify(request, keys)

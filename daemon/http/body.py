@@ -8,8 +8,9 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from treadle.daemon.fields.json_body import Json, decode_body
-from treadle.daemon.http.request_context import CONTEXT
+from treadle.daemon.http.request_context import CONTEXT, run_job
 from treadle.daemon.http.responses import dump_json, send_json
+from treadle.daemon.system.thread_pools import checkpoint
 from treadle.workers.protocol.errors import InputError
 
 T = TypeVar("T")
@@ -25,14 +26,25 @@ async def parse_body(request: web.Request, parse: Callable[[Json], T], may_be_em
     """
     context = request[CONTEXT]
     known_names = context.route.field_names if context.route else frozenset()
-    raw = await _read(request)
+    raw = await context.server.bodies.read(context.account, _max_size(request), lambda: _read(request), context.held)
 
     def job() -> T:
         body = {} if may_be_empty and not raw else decode_body(raw)
         context.server.unknown_fields.note(body.keys() - known_names)
+        checkpoint()
         return parse(body)
 
-    return await context.server.threads.run(len(raw), job)
+    return await run_job(request, len(raw), job)
+
+
+def _max_size(request: web.Request) -> int:
+    """The most bytes that reading the body can give, by the request's headers."""
+    declared_bytes = request.content_length
+    if not request.body_exists or (declared_bytes or 0) > MAX_BODY_BYTES:  # One that is too large is never read.
+        return 0
+    if declared_bytes is None or "Content-Encoding" in request.headers:
+        return MAX_BODY_BYTES
+    return declared_bytes
 
 
 async def answer_from_body(request: web.Request, answer: Callable[[Json], Json]) -> web.StreamResponse:

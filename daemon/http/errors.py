@@ -5,11 +5,11 @@ from typing import Any
 
 from aiohttp import web
 
+from treadle.daemon.accounting.account import RateLimitError
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.http.responses import sse_event
 from treadle.daemon.routing.router import QueueFullError, UnavailableError
-from treadle.daemon.tenants.tenant import RateLimitError
 from treadle.workers.protocol.errors import InputError, TreadleError
 
 

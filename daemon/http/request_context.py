@@ -2,19 +2,27 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from aiohttp import web
 
+from treadle.daemon.accounting.account import Account
+from treadle.daemon.accounting.ledger import Ledger
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.generation.caller import Caller
 from treadle.daemon.generation.engine_client import EngineClient
+from treadle.daemon.http.body_budget import BodyBudget
 from treadle.daemon.http.routes import Route
 from treadle.daemon.http.unknown_fields import UnknownFieldLog
 from treadle.daemon.routing.router import UnavailableError
 from treadle.daemon.system.thread_pools import ThreadPools
 from treadle.daemon.tenants.keyring import Keyring
 from treadle.daemon.tenants.proxies import IpNetwork
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -30,6 +38,15 @@ class ServerState:
     response_counts: Counter[tuple[str, int]] = field(default_factory=Counter)  # by route and status
     threads: ThreadPools = field(default_factory=ThreadPools)
     unknown_fields: UnknownFieldLog = field(default_factory=UnknownFieldLog)
+    bodies: BodyBudget = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.bodies = BodyBudget(self.ledger)
+
+    @property
+    def ledger(self) -> Ledger:
+        """What each tenant holds and has used."""
+        return self.keyring.ledger
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +66,11 @@ class RequestContext:
     caller: Caller
     started_at: float = field(default_factory=time.monotonic)
     failure: CallFailure | None = None
+    held: ExitStack = field(default_factory=ExitStack)  # releases what it holds in the ledger, when its handler ends
+
+    @property
+    def account(self) -> Account:
+        return self.caller.tenant.account
 
     @property
     def is_authenticated(self) -> bool:
@@ -69,6 +91,12 @@ def engine_client_of(request: web.Request) -> EngineClient:
 def deployment_of(request: web.Request) -> Deployment:
     """The deployment that the request is for."""
     return engine_client_of(request).deployment
+
+
+async def run_job(request: web.Request, size_bytes: int, work: Callable[[], T]) -> T:
+    """Run work that reads or writes about this many bytes, off the event loop and on the caller's account."""
+    context = request[CONTEXT]
+    return await context.server.threads.run(context.account, size_bytes, work)
 
 
 def path_pattern(request: web.Request) -> str:

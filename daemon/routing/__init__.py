@@ -3,6 +3,7 @@
 - router.py queues requests and leases them the workers' slots. Start there.
 - worker_choice.py chooses the worker for a request, in `choose_worker`, helped by prefix_tracker.py.
 - fair_queue.py orders the waiting requests.
+- preemption.py says who is owed slots or pages, and who gives way.
 - failover.py is the whole policy for lost workers.
 - autoscaler.py says how many workers there should be.
 

@@ -1,111 +1,114 @@
 """The waiting requests. The tenant that has been served the fewest tokens goes first, and its own go in order."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from treadle.daemon.accounting.account import Account
 from treadle.daemon.routing.routed_request import RoutedRequest
 
-PREPAID_TOKENS = 256  # charged ahead for an answer, so that a tenant cannot take every free slot before it pays
-MAX_IDLE_ACCOUNTS = 4096  # any address can be a tenant, so there is no end to them
+Line = OrderedDict[int, RoutedRequest]  # by request id
 
 
 class FairQueue:
-    """A queue for each tenant, and an account of the tokens that each has been served.
+    """A line for each tenant, in an order that the tenants' accounts give.
 
-    Requests that were moved off a worker go before all others. The rest are called "new".
+    Requests that were moved off a worker go before all others. One that was preempted goes first in its tenant's line.
+    The rest are called "new", and only those count towards the queue's bound.
     """
 
     def __init__(self) -> None:
         self.new_requests = 0
-        self._moved: OrderedDict[int, RoutedRequest] = OrderedDict()  # by request id
-        self._tenant_queues: dict[str, OrderedDict[int, RoutedRequest]] = {}  # none is empty
-        self._served_tokens: dict[str, int] = {}  # by tenant
+        self._moved = Line()
+        self._lines: dict[Account, Line] = {}  # none is empty
+        self._preempted_requests = 0
         self._last_turn_tokens = 0  # what the tenant whose turn it last was had been served by then
 
     def __len__(self) -> int:
-        return self.new_requests + len(self._moved)
-
-    def __iter__(self) -> Iterator[RoutedRequest]:
-        """The requests in the order that they should get slots."""
-        yield from self._moved.values()
-        for tenant in sorted(self._tenant_queues, key=self._served_tokens.__getitem__):
-            yield from self._tenant_queues[tenant].values()
+        return self.new_requests + self._preempted_requests + len(self._moved)
 
     @property
-    def moved_requests(self) -> int:
-        return len(self._moved)
+    def resuming_requests(self) -> int:
+        """How many are not new."""
+        return len(self) - self.new_requests
 
-    def add(self, routed: RoutedRequest) -> None:
-        if routed.failover.moves:
-            self._moved[routed.request.id] = routed
-            return
-        tenant = routed.request.tenant
-        if tenant not in self._tenant_queues:
-            self._forget_idle_accounts()
-            # Time spent idle earns nothing: the tenant starts no lower than the others that wait.
-            waiting_accounts = (self._served_tokens[other] for other in self._tenant_queues)
-            floor_tokens = min(waiting_accounts, default=self._last_turn_tokens)
-            self._served_tokens[tenant] = max(self._served_tokens.get(tenant, 0), floor_tokens)
-            self._tenant_queues[tenant] = OrderedDict()
-        self._tenant_queues[tenant][routed.request.id] = routed
+    def in_order(self, is_owed_slot: Callable[[RoutedRequest], bool]) -> Iterator[RoutedRequest]:
+        """The requests in the order that they should get slots. Lines whose first is owed a slot pass the others."""
+
+        def rank(account: Account) -> tuple[bool, int]:
+            first = next(iter(self._lines[account].values()))
+            return not is_owed_slot(first), account.served_tokens
+
+        yield from self._moved.values()
+        for account in sorted(self._lines, key=rank):
+            yield from self._lines[account].values()
+
+    def lines(self) -> list[Line]:
+        """Each tenant's waiting requests, but for the moved ones. The tenant that has been served least is first."""
+        return [self._lines[account] for account in sorted(self._lines, key=lambda account: account.served_tokens)]
+
+    def add_new(self, routed: RoutedRequest) -> None:
+        self._line_of(routed.account)[routed.request.id] = routed
         self.new_requests += 1
+
+    def add_preempted(self, routed: RoutedRequest) -> None:
+        line = self._line_of(routed.account)
+        line[routed.request.id] = routed
+        line.move_to_end(routed.request.id, last=False)
+        self._preempted_requests += 1
+
+    def add_moved(self, routed: RoutedRequest) -> None:
+        self._moved[routed.request.id] = routed
 
     def discard(self, routed: RoutedRequest) -> None:
         """Remove a request, if it is here."""
-        request = routed.request
-        self._moved.pop(request.id, None)
-        tenant_queue = self._tenant_queues.get(request.tenant)
-        if tenant_queue and request.id in tenant_queue:
-            del tenant_queue[request.id]
+        self._moved.pop(routed.request.id, None)
+        line = self._lines.get(routed.account)
+        if not line or not line.pop(routed.request.id, None):
+            return
+        if routed.preemptions:
+            self._preempted_requests -= 1
+        else:
             self.new_requests -= 1
-            if not tenant_queue:
-                del self._tenant_queues[request.tenant]
+        if not line:
+            del self._lines[routed.account]
 
     def take(self, routed: RoutedRequest) -> None:
-        """Remove a request that is getting a slot, and charge its tenant."""
-        if not routed.failover.moves:
-            self._last_turn_tokens = self._served_tokens[routed.request.tenant]
+        """Remove a request that is getting a slot."""
+        if not routed.is_resumed:
+            self._last_turn_tokens = routed.account.served_tokens
         self.discard(routed)
-        self.charge(routed)
 
-    def charge(self, routed: RoutedRequest, cached_tokens: int | None = None) -> None:
-        """Bring the tenant's account up to date. `cached_tokens` is known at the finish, and makes the charge final."""
-        request = routed.request
-        answer_tokens = len(routed.tokens)
-        if cached_tokens is None:
-            owed_tokens = len(request.prompt) + max(answer_tokens, min(request.max_tokens, PREPAID_TOKENS))
-        else:
-            owed_tokens = len(request.prompt) - cached_tokens + answer_tokens
-        served_tokens = self._served_tokens.get(request.tenant, self._last_turn_tokens)
-        self._served_tokens[request.tenant] = served_tokens + owed_tokens - routed.charged_tokens
-        routed.charged_tokens = owed_tokens
-
-    def displaced_by(self, tenant: str) -> RoutedRequest | None:
+    def displaced_by(self, account: Account) -> RoutedRequest | None:
         """The request that must leave a full queue to let in one of this tenant's, if any must.
 
-        It is the newest of the longest queue, if that is longer than this tenant's would become.
+        It is the newest of the longest line, if that is longer than this tenant's would become.
         """
-        longest = max(self._tenant_queues.values(), key=len, default=OrderedDict())
-        own_length = len(self._tenant_queues.get(tenant, ()))
+        lines_with_new = (line for line in self._lines.values() if not _last_of(line).preemptions)
+        longest = max(lines_with_new, key=len, default=Line())
+        own_length = len(self._lines.get(account, ()))
         if len(longest) <= own_length + 1:
             return None
-        return next(reversed(longest.values()))
+        return _last_of(longest)
 
     def queued_by(self, moment: float) -> list[RoutedRequest]:
-        """The requests that have been waiting since `moment` or longer."""
-        found = []
-        for queue in (self._moved, *self._tenant_queues.values()):
-            for routed in queue.values():
-                if routed.queued_at > moment:
+        """The requests that have been waiting since `moment` or longer, but for those that a preemption interrupted."""
+        found = [routed for routed in self._moved.values() if routed.queued_at <= moment]
+        for line in self._lines.values():
+            for routed in line.values():
+                if routed.queued_at > moment and not routed.preemptions:
                     break
-                found.append(routed)
+                if routed.queued_at <= moment and not routed.has_begun:
+                    found.append(routed)
         return found
 
-    def _forget_idle_accounts(self) -> None:
-        """When there are too many, drop the half that have been served least. They return as new tenants do."""
-        if len(self._served_tokens) - len(self._tenant_queues) < MAX_IDLE_ACCOUNTS:
-            return
-        idle_tenants = self._served_tokens.keys() - self._tenant_queues.keys()
-        least_served_first = sorted(idle_tenants, key=self._served_tokens.__getitem__)
-        for tenant in least_served_first[: len(idle_tenants) // 2]:
-            del self._served_tokens[tenant]
+    def _line_of(self, account: Account) -> Line:
+        if account not in self._lines:
+            # Time spent idle earns nothing: the tenant starts no lower than the others that wait.
+            floor_tokens = min((other.served_tokens for other in self._lines), default=self._last_turn_tokens)
+            account.served_tokens = max(account.served_tokens, floor_tokens)
+            self._lines[account] = Line()
+        return self._lines[account]
+
+
+def _last_of(line: Line) -> RoutedRequest:
+    return next(reversed(line.values()))

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from treadle.daemon.accounting.account import Account
+from treadle.daemon.accounting.bill import Bill
 from treadle.daemon.routing.failover import FailoverRecord
 from treadle.daemon.routing.prefix_tracker import WorkerMask
 from treadle.workers.protocol.events import Finish, GenerationEvent
@@ -17,6 +19,20 @@ class SlotLease(NamedTuple):
     slot: int
 
 
+@dataclass(slots=True)
+class RunTimes:
+    """The times of a request's present run, which began when it last got a slot and pages."""
+
+    started_at: float = 0.0
+    caught_up_at: float | None = None  # when it first got further than it had ever been
+    first_token_at: float | None = None
+
+    @property
+    def recovery_seconds(self) -> float:
+        """How long it spent computing again what it had computed before."""
+        return 0.0 if self.caught_up_at is None else self.caught_up_at - self.started_at
+
+
 @dataclass(slots=True, eq=False)
 class RoutedRequest:
     """An admitted request and its state. Anybody may read it, and only the router changes it."""
@@ -25,6 +41,7 @@ class RoutedRequest:
     sink: Callable[[GenerationEvent], None]  # gets the request's events, and must not call the router
     submitted_at: float
     block_hashes: list[int]  # of its prompt
+    bill: Bill
 
     # What has been reported so far, by any worker.
     tokens: list[int] = field(default_factory=list)
@@ -36,7 +53,6 @@ class RoutedRequest:
     queued_seconds: float | None = None  # until its first lease
     is_cancelled: bool = False
     is_unserved: bool = False  # it ended for want of a worker, through no fault of its own
-    charged_tokens: int = 0  # to its tenant's account in the queue
     backlog_tokens: int = 0  # of its prompt, that its worker has yet to compute
 
     # Set while it passes up free slots, to wait for a full worker that has its prefix cached.
@@ -46,29 +62,61 @@ class RoutedRequest:
     worker_kind: str = ""  # of the worker that began its answer
     failover: FailoverRecord = field(default_factory=FailoverRecord)
 
+    run: RunTimes = field(default_factory=RunTimes)
+    preemptions: int = 0
+    preempted_at: float = 0.0  # the last time
+    cached_tokens: int | None = None  # as of its first preemption. What it finds in the cache later is its own work
+
+    @property
+    def account(self) -> Account:
+        return self.bill.account
+
+    @property
+    def is_resumed(self) -> bool:
+        """Whether it has been taken off a worker, by a move or a preemption."""
+        return self.failover.moves > 0 or self.preemptions > 0
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether a worker has reported any work on it."""
+        return bool(self.tokens) or self.bill.prefilled_tokens > 0
+
     @property
     def queued_at(self) -> float:
         """When it last joined the queue."""
-        return self.failover.moved_at if self.failover.moves else self.submitted_at
+        return max(self.submitted_at, self.failover.moved_at, self.preempted_at)
 
     def record(self, event: GenerationEvent, clock: Callable[[], float]) -> GenerationEvent:
-        """Take in a worker's event, and return it as the sink is to have it."""
+        """Take in a worker's event and charge for it. Return it as the sink is to have it."""
         if event.tokens:
-            if not self.tokens:
-                self.first_token_at = clock()
+            if self.run.first_token_at is None:
+                self._record_first_token_of_run(clock())
             self.tokens += event.tokens
             self.sampler_state = event.sampler_state
+            self.bill.add_generated(len(event.tokens))
             if not self.failover.is_proven:
                 self.failover.record_tokens()
         if event.progress:
             self.reported_prompt_tokens = event.progress.tokens
-        if event.finish and self.failover.moves:
-            return replace(event, finish=self._timed_over_all_workers(event.finish, clock()))
+        if event.finish:
+            self.bill.add_worker_usage(event.finish)
+            if event.finish.is_preempted:
+                return self._record_preemption(event, event.finish, clock())
+            if self.is_resumed:
+                return replace(event, finish=self._over_all_runs(event.finish, clock()))
         return event
 
+    def record_prefill(self, prefilled_tokens: int, now: float) -> None:
+        """Take in how far its worker has come with its prompt."""
+        tokens_before = self.bill.prefilled_tokens
+        self.bill.note_prefilled(prefilled_tokens)
+        is_further = not self.tokens and self.bill.prefilled_tokens > tokens_before
+        if is_further and self.run.caught_up_at is None:
+            self.run.caught_up_at = now
+
     def remainder(self) -> EngineRequest:
-        """The request to send to a worker. After a move, it says what has been reported already."""
-        if not self.failover.moves:
+        """The request to send to a worker. If it is resumed, it says what has been reported already."""
+        if not self.is_resumed:
             return self.request
         return replace(
             self.request,
@@ -77,12 +125,28 @@ class RoutedRequest:
             resume_prompt_tokens=self.reported_prompt_tokens,
         )
 
-    def _timed_over_all_workers(self, finish: Finish, now: float) -> Finish:
-        """Correct the times of a moved request, of which its last worker has timed only its own part."""
+    def _record_first_token_of_run(self, now: float) -> None:
+        self.run.first_token_at = now
+        if self.run.caught_up_at is None:
+            self.run.caught_up_at = now
+        if self.first_token_at is None:
+            self.first_token_at = now
+
+    def _record_preemption(self, event: GenerationEvent, finish: Finish, now: float) -> GenerationEvent:
+        """Return the event without its finish, since the request goes on."""
+        self.preemptions += 1
+        self.preempted_at = now
+        if self.cached_tokens is None and self.has_begun:
+            self.cached_tokens = finish.cached_tokens
+        return replace(event, finish=None)
+
+    def _over_all_runs(self, finish: Finish, now: float) -> Finish:
+        """Correct the figures of a resumed request, of which its last worker knows only its own part."""
         first_leased_at = self.submitted_at + (self.queued_seconds or 0)
         first_token_at = now if self.first_token_at is None else self.first_token_at
         return replace(
             finish,
+            cached_tokens=finish.cached_tokens if self.cached_tokens is None else self.cached_tokens,
             prompt_seconds=first_token_at - first_leased_at,
             generation_seconds=max(now - first_token_at, finish.generation_seconds),
         )

@@ -1,16 +1,22 @@
 """The router: who waits, who holds which slot, and where a lost worker's requests go.
 
 Every admitted request is either queued or holds one lease, until its sink has had exactly one finish. The order of the
-queue is in fair_queue.py, the choice of a worker in worker_choice.py, and the policy for lost workers in failover.py.
+queue is in fair_queue.py, the choice of a worker in worker_choice.py, and the policies for preemption and for lost
+workers in preemption.py and failover.py. What each tenant holds and has used goes into the ledger.
 """
 
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from itertools import islice
 
+from treadle.daemon.accounting.account import Account
+from treadle.daemon.accounting.bill import Bill
+from treadle.daemon.accounting.ledger import Ledger
 from treadle.daemon.routing.failover import Blame
 from treadle.daemon.routing.fair_queue import FairQueue
+from treadle.daemon.routing.preemption import choose_page_claims, choose_slot_victims, is_owed_slot, slot_share
 from treadle.daemon.routing.prefix_tracker import PrefixTracker, WorkerMask, block_hashes
 from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.routing.worker_choice import (
@@ -21,10 +27,12 @@ from treadle.daemon.routing.worker_choice import (
     compare_speeds,
 )
 from treadle.daemon.routing.worker_load import WorkerLoad
+from treadle.kernels.batch import pages_for
 from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.protocol.events import Finish, GenerationEvent
 from treadle.workers.protocol.frames import CommandFrame
 from treadle.workers.protocol.requests import EngineRequest
+from treadle.workers.protocol.status import Holdings
 
 LOOKAHEAD_REQUESTS = 64  # how many that wait for another worker may be passed, to fill a free slot
 
@@ -51,7 +59,9 @@ class Router:
         queue_seconds: float = float("inf"),
         clock: Callable[[], float] = time.monotonic,
         suspect_hold_seconds: float = 0.0,
+        ledger: Ledger | None = None,
     ) -> None:
+        self._ledger = ledger or Ledger(clock)
         self._max_queue = max_queue
         self._outage_seconds = outage_seconds
         self._queue_seconds = queue_seconds
@@ -59,6 +69,7 @@ class Router:
         self._suspect_hold_seconds = suspect_hold_seconds
 
         self._requests: dict[int, RoutedRequest] = {}  # queued or running, by id
+        self._tenants: Counter[Account] = Counter()  # those that have any of the requests, and how many
         self._queue = FairQueue()
         self._prefixes = PrefixTracker()
 
@@ -66,6 +77,7 @@ class Router:
         self._available: dict[int, WorkerLoad] = {}  # those that can take a request now
         self._available_mask: WorkerMask = 0  # the same set
         self._accepting_by_kind: Counter[str] = Counter()
+        self._accepting_slots = 0  # of the workers that accept requests
         self._workers_with_commands: set[int] = set()
         self._top_speed = 0.0
 
@@ -74,6 +86,7 @@ class Router:
 
         # Counters, for the metrics.
         self.failovers = 0  # requests moved off a worker
+        self.preemptions = 0  # requests sent back to the queue, to make room for another tenant
         self.prompt_tokens = 0  # of the requests that a worker has finished
         self.cached_tokens = 0  # of those prompt tokens
 
@@ -126,14 +139,16 @@ class Router:
         """Admit a request, whose events then go to `sink`, or raise `QueueFullError` or `UnavailableError`."""
         if self._refusal:
             raise UnavailableError(self._refusal)
+        account = self._ledger.account_of(request.tenant)
         if self._queue.new_requests >= self._max_queue and not self._available:
-            displaced = self._queue.displaced_by(request.tenant)
+            displaced = self._queue.displaced_by(account)
             if displaced is None:
                 raise QueueFullError(f"every slot is busy and the queue of {self._max_queue} is full")
             self._finish_unserved(displaced, "the queue is full, and this tenant holds more than its share of it")
-        routed = RoutedRequest(request, sink, self._clock(), block_hashes(request))
+        routed = RoutedRequest(request, sink, self._clock(), block_hashes(request), Bill(account, request))
         self._requests[request.id] = routed
-        self._queue.add(routed)
+        self._tenants[account] += 1
+        self._queue.add_new(routed)
         self._dispatch()
         return routed
 
@@ -152,10 +167,15 @@ class Router:
         """Forget every worker, end every request with this error, and admit no more until a worker is added."""
         self._refusal = cause
         self._prefixes = PrefixTracker()
+        for worker in self._workers.values():
+            self._ledger.record_pages(worker.id, {})
+            for routed in list(worker.running.values()):
+                worker.release(routed)
         self._workers.clear()
         self._available.clear()
         self._available_mask = 0
         self._accepting_by_kind.clear()
+        self._accepting_slots = 0
         self._workers_with_commands.clear()
         for routed in list(self._requests.values()):
             self._finish_unserved(routed, cause)
@@ -167,6 +187,12 @@ class Router:
         for routed in self._queue.queued_by(now - self._queue_seconds):
             self._finish_unserved(routed, f"no slot came free in {self._queue_seconds:g} seconds")
         self._dispatch()
+        self._preempt_for_slots(now)
+        for worker in self._workers.values():
+            self._end_long_page_waits(worker, now)
+            for claim in choose_page_claims(worker, now):
+                worker.claim_pages(claim, now)
+                self._workers_with_commands.add(worker.id)
 
         if self._workers or self._refusal:
             return
@@ -179,7 +205,7 @@ class Router:
 
     def add_worker(self, worker_id: int, slots: int, pool_tokens: int, kind: str = "") -> None:
         """Add a worker that is ready. Workers of one `kind` give the same bits."""
-        self._workers[worker_id] = WorkerLoad(worker_id, kind, slots, self._clock())
+        self._workers[worker_id] = WorkerLoad(worker_id, kind, slots, pages_for(pool_tokens), self._clock())
         self._prefixes.add_worker(worker_id, pool_tokens)
         self._outage_since = None
         self._refusal = ""
@@ -192,6 +218,7 @@ class Router:
             return
         if is_accepting != worker.is_accepting:
             self._accepting_by_kind[worker.kind] += 1 if is_accepting else -1
+            self._accepting_slots += len(worker.slots) if is_accepting else -len(worker.slots)
             worker.is_accepting = is_accepting
         self._update_availability(worker)
         self._dispatch()
@@ -221,6 +248,12 @@ class Router:
             self._update_availability(worker)
             self._dispatch()
 
+    def record_holdings(self, worker_id: int, holdings: Holdings) -> None:
+        """Take in a worker's report of its pages. Call it before `deliver`, with the same frame's."""
+        if worker := self._workers.get(worker_id):
+            self._ledger.record_pages(worker_id, holdings.tenant_pages)
+            worker.record_holdings(holdings, self._clock())
+
     def evacuate(self, worker_id: int, cause: str, blame: Blame = "none") -> None:
         """Send a worker's requests to the front of the queue, past its bound, to resume where they were.
 
@@ -233,10 +266,7 @@ class Router:
         moving = list(worker.running.values())
         had_newcomer = any(routed.failover.is_newcomer for routed in moving)
         for routed in moving:
-            self._release(worker, routed)
-            worker.unconfirmed_cancels.add(routed.request.id)
-            self._send_cancel(worker, routed.request.id)
-            routed.lease = None
+            self._withdraw(worker, routed)
             routed.waits_until = None
             routed.failover.record_move(blame, self._clock(), self._suspect_hold_seconds)
             if routed.is_cancelled:
@@ -246,7 +276,7 @@ class Router:
                 self._finish(routed, Finish("error", detail))
             else:
                 self.failovers += 1
-                self._queue.add(routed)
+                self._queue.add_moved(routed)
         self._dispatch()
 
     def remove_worker(self, worker_id: int, cause: str, blame: Blame = "unproven") -> None:
@@ -256,6 +286,7 @@ class Router:
         self.evacuate(worker_id, cause, blame)
         del self._workers[worker_id]
         self._prefixes.remove_worker(worker_id)
+        self._ledger.record_pages(worker_id, {})
         self._workers_with_commands.discard(worker_id)
 
     # Matching requests with slots.
@@ -271,7 +302,8 @@ class Router:
     def _next_match(self) -> tuple[RoutedRequest, WorkerChoice] | None:
         """The first request in the queue that takes one of the free slots, and the worker that it chose."""
         now = self._clock()
-        for routed in islice(self._queue, self._queue.moved_requests + LOOKAHEAD_REQUESTS):
+        is_owed = partial(is_owed_slot, share_slots=self._share_slots, now=now)
+        for routed in islice(self._queue.in_order(is_owed), self._queue.resuming_requests + LOOKAHEAD_REQUESTS):
             is_waiting_for_cache = routed.waits_until is not None and now < routed.waits_until
             if is_waiting_for_cache and not routed.preferred_workers & self._available_mask:
                 continue
@@ -281,12 +313,12 @@ class Router:
         # No slot stays empty while the queue is long.
         if self._queue.new_requests <= min(self._max_queue, LOOKAHEAD_REQUESTS):
             return None
-        first_new = next(routed for routed in self._queue if not routed.failover.moves)
+        first_new = next(routed for routed in self._queue.in_order(is_owed) if not routed.is_resumed)
         return first_new, choose_least_busy(first_new, self._available.values())
 
     def _choose_worker(self, routed: RoutedRequest, now: float) -> WorkerChoice | None:
         candidates: Collection[WorkerLoad] = self._available.values()
-        if routed.failover.moves:
+        if routed.is_resumed:
             is_own_kind_accepting = self._accepting_by_kind[routed.worker_kind] > 0
             candidates = candidates_after_move(routed, candidates, is_own_kind_accepting, now)
         if not candidates:
@@ -312,6 +344,13 @@ class Router:
         worker.release(routed)
         self._prefixes.release(routed.block_hashes)
 
+    def _withdraw(self, worker: WorkerLoad, routed: RoutedRequest) -> None:
+        """Take a request off its worker without waiting for the worker, whose further events for it are ignored."""
+        self._release(worker, routed)
+        worker.unconfirmed_cancels.add(routed.request.id)
+        self._send_cancel(worker, routed.request.id)
+        routed.lease = None
+
     def _update_availability(self, worker: WorkerLoad) -> None:
         if worker.is_available:
             self._available[worker.id] = worker
@@ -320,10 +359,40 @@ class Router:
             self._available.pop(worker.id, None)
             self._available_mask &= ~(1 << worker.id)
 
+    # Fair shares.
+
+    @property
+    def _share_slots(self) -> int:
+        return slot_share(self._accepting_slots, len(self._tenants))
+
+    def _preempt_for_slots(self, now: float) -> None:
+        """Have slots freed for the tenants that are owed them, unless some are free or about to be."""
+        if not self._queue or self._available:
+            return
+        workers = [worker for worker in self._workers.values() if worker.is_accepting]
+        if any(worker.unconfirmed_preemptions for worker in workers):
+            return
+        for claimant, victim in choose_slot_victims(self._queue.lines(), workers, self._share_slots, now):
+            assert victim.lease
+            claimant.waits_until = now  # It takes the slot that comes free, wherever its prefix is cached.
+            self._workers[victim.lease.worker_id].preempt(victim.request.id)
+            self._workers_with_commands.add(victim.lease.worker_id)
+
+    def _end_long_page_waits(self, worker: WorkerLoad, now: float) -> None:
+        """End the requests that have a slot, but have been waiting to begin for as long as the queue allows."""
+        for request_id in list(worker.page_waits):
+            routed = worker.running[request_id]
+            is_overdue = now - routed.queued_at >= self._queue_seconds
+            if is_overdue and not routed.has_begun and not routed.is_cancelled:
+                self._withdraw(worker, routed)
+                self._update_availability(worker)
+                self._finish_unserved(routed, f"no room came free in the KV cache in {self._queue_seconds:g} seconds")
+
     # Events and finishes.
 
     def _deliver_event(self, worker: WorkerLoad, routed: RoutedRequest, event: GenerationEvent) -> bool:
         """Pass on one event. Returns whether the worker can now take a request that it could not before."""
+        is_leaving = event.finish is not None
         event = routed.record(event, self._clock)
         if event.tokens and routed.backlog_tokens:  # Its prefill is over.
             worker.backlog_tokens -= routed.backlog_tokens
@@ -331,15 +400,29 @@ class Router:
         is_suspect_cleared = worker.suspect is routed and not routed.failover.is_suspect
         if is_suspect_cleared:
             worker.suspect = None
-        self._queue.charge(routed, event.finish.cached_tokens if event.finish else None)
-        if event.finish:
+        if is_leaving:
             self._release(worker, routed)
             self._prefixes.remember(worker.id, block_hashes(routed.request, routed.tokens, routed.block_hashes))
+        if event.finish:
             self.prompt_tokens += len(routed.request.prompt)
             self.cached_tokens += event.finish.cached_tokens
-            del self._requests[event.request_id]
+            self._forget(routed, event.finish)
+        elif is_leaving:
+            self._requeue_preempted(routed, event)
+            return True
         routed.sink(event)
-        return is_suspect_cleared or event.finish is not None
+        return is_suspect_cleared or is_leaving
+
+    def _requeue_preempted(self, routed: RoutedRequest, last_event: GenerationEvent) -> None:
+        if last_event.tokens or last_event.progress:
+            routed.sink(last_event)
+        routed.lease = None
+        routed.waits_until = None
+        if routed.is_cancelled:
+            self._finish(routed, Finish("cancelled"))
+        else:
+            self.preemptions += 1
+            self._queue.add_preempted(routed)
 
     def _send_cancel(self, worker: WorkerLoad, request_id: int) -> None:
         worker.cancel(request_id)
@@ -351,6 +434,14 @@ class Router:
 
     def _finish(self, routed: RoutedRequest, finish: Finish) -> None:
         """End a request for which no worker will report a finish."""
-        del self._requests[routed.request.id]
+        self._forget(routed, finish)
         self._queue.discard(routed)
         routed.sink(GenerationEvent(routed.request.id, finish=finish))
+
+    def _forget(self, routed: RoutedRequest, finish: Finish) -> None:
+        """Close the books on a request that has ended."""
+        del self._requests[routed.request.id]
+        routed.bill.close(routed.cached_tokens or finish.cached_tokens)
+        self._tenants[routed.account] -= 1
+        if not self._tenants[routed.account]:
+            del self._tenants[routed.account]

@@ -38,7 +38,7 @@ def choose_worker(
     """The candidate on which the request costs least. The candidates have free slots, and there is at least one.
 
     Returns None if a full worker that has the request's prefix cached is worth waiting for, and notes in the request
-    for how long. A request waits like that only once, and never after a move.
+    for how long. A request waits like that only once, and never when it resumes.
     """
 
     def cost(worker: WorkerLoad) -> float:
@@ -52,7 +52,7 @@ def choose_worker(
     best = min(candidates, key=lambda worker: (cost(worker), worker.id))
 
     best_cached = prefill_costs[0].workers
-    may_wait = not routed.failover.moves and routed.waits_until is None
+    may_wait = not routed.is_resumed and routed.waits_until is None
     if may_wait and not best_cached & (1 << best.id):
         full_costs = [
             cost(worker)
@@ -77,7 +77,7 @@ def choose_least_busy(routed: RoutedRequest, candidates: Iterable[WorkerLoad]) -
 def candidates_after_move(
     routed: RoutedRequest, available: Iterable[WorkerLoad], is_own_kind_accepting: bool, now: float
 ) -> list[WorkerLoad]:
-    """Those of the available workers on which a moved request may resume now.
+    """Those of the available workers on which a moved or preempted request may resume now.
 
     An answer that has begun keeps to its kind of worker while there is one, since only that gives the same bits.
     """

@@ -1,16 +1,25 @@
 """A worker as the router knows it: its slots, its load, and the commands that it has yet to be sent."""
 
 from heapq import heappop, heappush
+from typing import NamedTuple
 
-from treadle.daemon.routing.routed_request import RoutedRequest, SlotLease
-from treadle.workers.protocol.frames import CommandFrame
+from treadle.daemon.routing.routed_request import RoutedRequest, RunTimes, SlotLease
+from treadle.workers.protocol.frames import CommandFrame, PageClaim
 from treadle.workers.protocol.requests import EngineRequest
+from treadle.workers.protocol.status import Holdings
+
+
+class PageWait(NamedTuple):
+    """A request that has a slot is waiting for KV pages."""
+
+    since: float
+    missing_pages: int
 
 
 class WorkerLoad:
     """The router's books on one ready worker."""
 
-    def __init__(self, worker_id: int, kind: str, slots: int, now: float) -> None:
+    def __init__(self, worker_id: int, kind: str, slots: int, total_pages: int, now: float) -> None:
         self.id = worker_id
         self.kind = kind  # Workers of one kind give the same bits.
         self.is_accepting = False  # whether it is to get new requests
@@ -21,6 +30,10 @@ class WorkerLoad:
         self.suspect: RoutedRequest | None = None  # the one of those that has strikes
         self.backlog_tokens = 0  # of their prompts, that it has yet to compute
         self.unconfirmed_cancels: set[int] = set()  # requests that were moved away, which it may still be running
+        self.unconfirmed_preemptions: set[int] = set()  # requests that it has been told to give up their slots
+
+        self.total_pages = total_pages
+        self.page_waits: dict[int, PageWait] = {}  # by request id
 
         self.tokens_per_second = 0.0  # its prefill speed; 0 until it is measured
         self.last_leased_at = now
@@ -28,6 +41,8 @@ class WorkerLoad:
 
         self._unsent_submits: list[EngineRequest] = []
         self._unsent_cancels: list[int] = []
+        self._unsent_preemptions: list[int] = []
+        self._unsent_claims: list[PageClaim] = []
 
     @property
     def is_available(self) -> bool:
@@ -40,6 +55,8 @@ class WorkerLoad:
         self.slots[slot] = routed
         self.running[routed.request.id] = routed
         routed.lease = SlotLease(self.id, slot)
+        routed.bill.take_slot()
+        routed.run = RunTimes(started_at=now)
         routed.backlog_tokens = backlog_tokens
         self.backlog_tokens += backlog_tokens
         if routed.failover.is_suspect:
@@ -51,12 +68,37 @@ class WorkerLoad:
     def release(self, routed: RoutedRequest) -> None:
         """Free a request's slot."""
         assert routed.lease
+        routed.bill.release_slot()
         del self.running[routed.request.id]
+        self.page_waits.pop(routed.request.id, None)
+        self.unconfirmed_preemptions.discard(routed.request.id)
         self.slots[routed.lease.slot] = None
         heappush(self.free_slots, routed.lease.slot)
         self.backlog_tokens -= routed.backlog_tokens
         if self.suspect is routed:
             self.suspect = None
+
+    def record_holdings(self, holdings: Holdings, now: float) -> None:
+        """Take in which of its requests wait for pages, and how far the others have come with their prompts."""
+        earlier_waits = self.page_waits
+        self.page_waits = {}
+        for request_id, missing_pages in holdings.missing_pages.items():
+            if routed := self.running.get(request_id):
+                since = earlier_waits[request_id].since if request_id in earlier_waits else now
+                self.page_waits[request_id] = PageWait(since, missing_pages)
+                routed.run = RunTimes(started_at=now)
+        for request_id, prefilled_tokens in holdings.prefilled_tokens.items():
+            if routed := self.running.get(request_id):
+                routed.record_prefill(prefilled_tokens, now)
+
+    def preempt(self, request_id: int) -> None:
+        self.unconfirmed_preemptions.add(request_id)
+        self._unsent_preemptions.append(request_id)
+
+    def claim_pages(self, claim: PageClaim, now: float) -> None:
+        """Have a claim sent. Its request's wait starts again, so that it is not repeated before it is answered."""
+        self.page_waits[claim.request_id] = self.page_waits[claim.request_id]._replace(since=now)
+        self._unsent_claims.append(claim)
 
     def cancel(self, request_id: int) -> None:
         self._unsent_cancels.append(request_id)
@@ -68,7 +110,12 @@ class WorkerLoad:
         self._unsent_cancels = [other_id for other_id in self._unsent_cancels if other_id != request_id]
 
     def take_commands(self) -> CommandFrame:
-        commands = CommandFrame(tuple(self._unsent_submits), tuple(self._unsent_cancels))
+        preemptions = [request_id for request_id in self._unsent_preemptions if request_id in self.running]
+        commands = CommandFrame(
+            tuple(self._unsent_submits), tuple(self._unsent_cancels), tuple(preemptions), tuple(self._unsent_claims)
+        )
         self._unsent_submits.clear()
         self._unsent_cancels.clear()
+        self._unsent_preemptions.clear()
+        self._unsent_claims.clear()
         return commands

@@ -120,7 +120,7 @@ async def _serve_model(
     name = settings.alias or settings.hf_repo or path.name
 
     timeouts = HealthTimeouts(queue_seconds=settings.queue_seconds, drain_seconds=settings.drain_seconds)
-    pool = WorkerPool(hosting.cluster, config, scaler, settings.max_queue, timeouts)
+    pool = WorkerPool(hosting.cluster, config, scaler, settings.max_queue, timeouts, state.ledger)
     cleanup.callback(pool.fail_all_requests, "the server is shutting down")
 
     async def admit_requests_when_loaded() -> None:
@@ -130,13 +130,13 @@ async def _serve_model(
             display.say(*await run_in_thread("template", model.template_faults))
         deployment = Deployment(model, pool, settings.request_defaults)
         # Start the template's sandbox and compile the template while the workers load, so that no chat waits for it.
-        state.threads.small.submit(model.template_faults)
+        state.threads.background.submit(model.template_faults)
         while not pool.has_started:
             display.progress(f"Loading {name}", round(100 * pool.loading_progress), 100)
             await pool.wait_for_change()
         deployment.model = replace(model, request_tokens=pool.config.request_tokens)
         gc.freeze()  # a full collection would walk every module and the vocabulary, and every stream would feel it
-        state.client = EngineClient(deployment, state.threads.small if settings.logs_prompts else None)
+        state.client = EngineClient(deployment, state.threads.background if settings.logs_prompts else None)
         cleanup.callback(state.client.shut_down)
         display.announce_ready(deployment.model, pool, deployment.default_sampling, url)
         deployment.slow_order_log.check(deployment.default_sampling)

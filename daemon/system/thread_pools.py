@@ -1,26 +1,151 @@
-"""The threads that parse, tokenise and format, so that the event loop never does."""
+"""The threads that parse, tokenise and format, so that the event loop never does. Tenants share them fairly.
+
+A body's size is only a first guess at its work. A job that turns out to be long is moved among the large ones at its
+next `checkpoint`, and one that cannot be interrupted holds up no other tenant for longer than `QUICK_SECONDS`.
+"""
 
 import asyncio
+import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
+from math import inf
 from typing import TypeVar
+
+from treadle.daemon.accounting.account import Account
 
 T = TypeVar("T")
 
 LARGE_JOB_BYTES = 64 << 10
+QUICK_SECONDS = 0.05  # A job that takes longer is a large one, whatever its size.
+
+
+class _JobInterrupted(BaseException):
+    """Unwinds a job from a checkpoint, past everything that handles failures."""
+
+
+@dataclass(slots=True, eq=False)
+class _Job:
+    """A job's place in a pool."""
+
+    account: Account
+    may_start: asyncio.Future[None]
+    started_at: float = inf
+    cpu_deadline: float = inf  # by its thread's processor time
+    is_abandoned: bool = False
+
+
+_current_job: ContextVar[_Job | None] = ContextVar("current_job", default=None)
+
+
+def checkpoint() -> None:
+    """Stop the calling job if its caller has left, or if it is to start again among the large ones.
+
+    Call it before each costly part of a job that is safe to repeat. Outside a pool it does nothing.
+    """
+    job = _current_job.get()
+    if job and (job.is_abandoned or time.thread_time() > job.cpu_deadline):
+        raise _JobInterrupted
+
+
+class FairThreadPool:
+    """Runs `width` jobs at once. The tenant that has lately had the least time goes next, and its own go in order.
+
+    While every running job is a long one, a tenant that has none running gets another thread, up to `max_threads`.
+    """
+
+    def __init__(self, name: str, width: int, max_threads: int) -> None:
+        self._width = width
+        self._max_threads = max_threads
+        self._executor = ThreadPoolExecutor(max_threads, name)
+        self._running: set[_Job] = set()
+        self._waiting: dict[Account, deque[_Job]] = {}  # none is empty
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def run(self, account: Account, work: Callable[[], T], cpu_seconds: float = inf) -> T:
+        """Run `work` in its turn, and charge the account for its time.
+
+        If the caller is cancelled, the work never starts, or stops at its next checkpoint. So it does too once it has
+        had `cpu_seconds`.
+        """
+        job = _Job(account, asyncio.get_running_loop().create_future())
+        self._waiting.setdefault(account, deque()).append(job)
+        self._start_jobs()
+        try:
+            await asyncio.shield(job.may_start)
+        except asyncio.CancelledError:
+            self._remove(job)
+            raise
+
+        def run_as_job() -> T:
+            job.cpu_deadline = time.thread_time() + cpu_seconds
+            _current_job.set(job)
+            return work()
+
+        def release_thread(ended: asyncio.Future[T]) -> None:
+            ended.exception()  # Otherwise asyncio logs the failure of a job whose caller has left.
+            self._remove(job)
+
+        outcome = asyncio.get_running_loop().run_in_executor(self._executor, copy_context().run, run_as_job)
+        outcome.add_done_callback(release_thread)
+        try:
+            return await asyncio.shield(outcome)
+        except asyncio.CancelledError:
+            job.is_abandoned = True
+            raise
+
+    def _remove(self, job: _Job) -> None:
+        if job in self._running:
+            self._running.remove(job)
+            job.account.charge_preparation(time.monotonic() - job.started_at)
+        else:
+            self._stop_waiting(job)
+        self._start_jobs()
+
+    def _stop_waiting(self, job: _Job) -> None:
+        line = self._waiting[job.account]
+        line.remove(job)
+        if not line:
+            del self._waiting[job.account]
+
+    def _start_jobs(self) -> None:
+        """Start every job that may start now, and set the timer if another may once the running ones prove long."""
+        if self._timer:
+            self._timer.cancel()
+        while self._waiting and len(self._running) < self._max_threads:
+            now = time.monotonic()
+            busy = {job.account for job in self._running}
+            account = min(self._waiting, key=lambda account: (account in busy, account.recent_preparation_seconds))
+            if len(self._running) >= self._width:
+                if account in busy:
+                    return
+                delay_seconds = max(job.started_at for job in self._running) + QUICK_SECONDS - now
+                if delay_seconds > 0:
+                    self._timer = asyncio.get_running_loop().call_later(delay_seconds, self._start_jobs)
+                    return
+            job = self._waiting[account][0]
+            self._stop_waiting(job)
+            job.started_at = now
+            self._running.add(job)
+            job.may_start.set_result(None)
 
 
 class ThreadPools:
     """A pool for each kind of job, so that a slow one waits only behind its own kind."""
 
     def __init__(self) -> None:
-        self.small = ThreadPoolExecutor(2, "small-jobs")
-        self.large = ThreadPoolExecutor(1, "large-jobs")  # They take at most one core from the model.
-        self.grammars = ThreadPoolExecutor(2, "grammars")  # Even a small grammar can take seconds to compile.
+        self.small = FairThreadPool("small-jobs", width=2, max_threads=8)
+        self.large = FairThreadPool("large-jobs", width=1, max_threads=3)  # A tenant's take one core from the model.
+        self.grammars = FairThreadPool("grammars", width=2, max_threads=6)  # Even a small one can take seconds.
+        self.background = ThreadPoolExecutor(1, "background")  # for the daemon's own jobs, which no call waits for
 
-    async def run(self, size_bytes: int, job: Callable[[], T]) -> T:
-        """Run a job that reads or writes about this many bytes."""
-        return await self.run_in(self.large if size_bytes > LARGE_JOB_BYTES else self.small, job)
-
-    async def run_in(self, pool: ThreadPoolExecutor, job: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(pool, job)
+    async def run(self, account: Account, size_bytes: int, work: Callable[[], T]) -> T:
+        """Run a tenant's job that reads or writes about this many bytes."""
+        if size_bytes <= LARGE_JOB_BYTES:
+            try:
+                return await self.small.run(account, work, cpu_seconds=QUICK_SECONDS)
+            except _JobInterrupted:
+                pass
+        return await self.large.run(account, work)

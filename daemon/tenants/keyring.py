@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import lru_cache
 from weakref import WeakValueDictionary
 
+from treadle.daemon.accounting.ledger import Ledger
 from treadle.daemon.tenants.key_file import KeyPolicy
 from treadle.daemon.tenants.tenant import ADDRESS_PREFIX, Tenant
 
@@ -19,12 +20,13 @@ class AddressTenants:
     One that was forgotten returns under the same name, and so still finds its cached pages.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._by_address = WeakValueDictionary[str, Tenant]()
         self.find = lru_cache(MAX_IDLE_ADDRESSES)(self._find_or_create)  # the cache is what keeps idle ones alive
 
     def _find_or_create(self, address: str) -> Tenant:
-        return self._by_address.setdefault(address, Tenant(ADDRESS_PREFIX + address, KeyPolicy()))
+        return self._by_address.setdefault(address, Tenant(ADDRESS_PREFIX + address, KeyPolicy(), self._ledger))
 
 
 class Keyring:
@@ -37,7 +39,9 @@ class Keyring:
         self, keys: Iterable[str] = (), admin_keys: Iterable[str] = (), admits_anonymous: bool = False
     ) -> None:
         self.admits_anonymous = admits_anonymous  # fixed at the start, so that losing every key opens nothing
-        self.unauthenticated = Tenant("", KeyPolicy())  # stands for a client that needs a key and has no valid one
+        self.ledger = Ledger()  # in which each of its tenants has an account
+        # It stands for a client that needs a key and has no valid one.
+        self.unauthenticated = Tenant("", KeyPolicy(), self.ledger)
         self.is_stale = False  # the key file has changed, and cannot be used
         self._salt = secrets.token_bytes(32)
         # Policies by the hash of their key. Where a key is in several of these, the later one holds.
@@ -47,7 +51,7 @@ class Keyring:
         self._key_numbers: dict[bytes, int] = {}  # never reused, or a new key would inherit an old one's cache
         self._tenants_by_name: dict[str, Tenant] = {}  # past ones too, so that a key which returns has its debt
         self._tenants_by_hash: dict[bytes, Tenant] = {}  # of the keys that are admitted now
-        self._address_tenants = AddressTenants()
+        self._address_tenants = AddressTenants(self.ledger)
         self.load({})
 
     @property
@@ -98,7 +102,7 @@ class Keyring:
         self._tenants_by_hash = {}
         for key_hash, policy in (self._client_policies | file_policies | self._admin_policies).items():
             name = policy.name or self._numbered_name(key_hash)
-            tenant = self._tenants_by_name.setdefault(name, Tenant(name, policy))
+            tenant = self._tenants_by_name.setdefault(name, Tenant(name, policy, self.ledger))
             tenant.set_policy(policy)
             self._tenants_by_hash[key_hash] = tenant
 

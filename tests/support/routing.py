@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from treadle.daemon.accounting.ledger import Ledger
 from treadle.daemon.routing.router import Router
 from treadle.workers.protocol.events import Finish, GenerationEvent
 from treadle.workers.protocol.requests import EngineRequest
@@ -13,9 +14,10 @@ LONG = tuple(range(512))
 class RouterHarness:
     """A router, and everything that its sinks were told."""
 
-    def __init__(self, workers=1, slots=1, max_queue=8, **more):
+    def __init__(self, workers=1, slots=1, max_queue=8, queue_seconds=600, **more):
         self.now = 0
-        self.router = Router(max_queue, outage_seconds=60, queue_seconds=600, clock=lambda: self.now, **more)
+        self.ledger = Ledger(lambda: self.now)
+        self.router = Router(max_queue, 60, queue_seconds, clock=lambda: self.now, ledger=self.ledger, **more)
         self.events = defaultdict(list)
         for worker_id in range(workers):
             self.router.add_worker(worker_id, slots, POOL_TOKENS)

@@ -102,10 +102,10 @@ async def performance(request: web.Request) -> web.StreamResponse:
             "last_seed": -1,
             "total_gens": activity.answer_count,
             "stop_reason": STOP_REASONS.get(last.finish_reason, -1),
-            "queue": len([routed for routed in tenant.requests if routed.lease is None]),
-            "idle": 0 if tenant.requests else 1,
+            "queue": tenant.account.queued_requests,
+            "idle": 0 if tenant.account.requests else 1,
             "uptime": now - client.deployment.started_at,
-            "idletime": 0.0 if tenant.requests else now - activity.last_active_at,
+            "idletime": 0.0 if tenant.account.requests else now - activity.last_active_at,
         }
     )
 

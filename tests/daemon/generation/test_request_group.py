@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from treadle.daemon.accounting.ledger import Ledger
 from treadle.daemon.deployments.request_metrics import RequestMetrics
 from treadle.daemon.generation.caller import Caller
 from treadle.daemon.generation.engine_client import EngineClient
@@ -20,7 +21,9 @@ class ScriptedDeployment:
     """A real `EngineClient` and router, with one worker that the test plays."""
 
     def __init__(self, slots, max_queue):
-        self.router = Router(max_queue, 60)
+        self.now = 0
+        self.ledger = Ledger(lambda: self.now)
+        self.router = Router(max_queue, 60, ledger=self.ledger)
         self.router.add_worker(0, slots, 1024)
         self.pool = SimpleNamespace(total_slots=slots, submit=self.router.submit, cancel=self.router.cancel)
         self.metrics = RequestMetrics()
@@ -40,7 +43,7 @@ class ScriptedDeployment:
 
     async def call(self, count, tenant=None):
         requests = [EngineRequest(id, (1,), 1) for id in range(count)]
-        task = asyncio.create_task(self.client.embed(requests, Caller(tenant or Tenant("", KeyPolicy()))))
+        task = asyncio.create_task(self.client.embed(requests, Caller(tenant or Tenant("", KeyPolicy(), self.ledger))))
         await self.until(lambda: task.done() or self.running())
         return task
 
@@ -97,15 +100,15 @@ def test_one_failure_cancels_the_rest_and_admits_no_more():
 
 def test_a_call_that_waits_for_its_tenants_tokens_goes_on_with_time_and_ends_with_the_daemon():
     async def scene():
-        deployment, now = ScriptedDeployment(slots=4, max_queue=8), 0
-        tenant = Tenant("t", KeyPolicy(tokens_per_minute=2), lambda: now)
+        deployment = ScriptedDeployment(slots=4, max_queue=8)
+        tenant = Tenant("t", KeyPolicy(tokens_per_minute=2), deployment.ledger)
         call = await deployment.call(5, tenant)
         assert deployment.running() == [0, 1]  # of one prompt token each
         deployment.end(0)
         deployment.end(1)
         await asyncio.sleep(0.06)
         assert not deployment.running()
-        now = 90  # for the two answers' tokens, and one more
+        deployment.now = 90  # for the two answers' tokens, and one more
         await deployment.until(lambda: deployment.running() == [2])
         deployment.end(2)
         deployment.client.shut_down()
@@ -114,10 +117,6 @@ def test_a_call_that_waits_for_its_tenants_tokens_goes_on_with_time_and_ends_wit
             await call
         return tenant
 
-    tenant = asyncio.run(scene())
-    assert (tenant.reserved_requests, tenant.requests, tenant.prompt_tokens, tenant.generated_tokens) == (
-        0,
-        set(),
-        3,
-        3,
-    )
+    account = asyncio.run(scene()).account
+    assert (account.reserved_requests, account.requests) == (0, 0)
+    assert (account.prompt_tokens, account.generated_tokens) == (3, 3)

@@ -1,4 +1,4 @@
-"""The router's invariants, audited under seeded traffic and deaths."""
+"""The invariants of the router and the ledger, audited under seeded traffic, preemptions and deaths."""
 
 import random
 from collections import defaultdict
@@ -22,11 +22,12 @@ class RouterChaos:
         self.requests = {}
         self.running = {}  # worker → request → tokens made
         self.cancelled = defaultdict(set)
+        self.preempted = defaultdict(set)
 
     def submit(self):
         id = len(self.harness.events)
         try:
-            prompt, tenant = LONG[: self.rng.randrange(1, 300)], self.rng.choice("ab")
+            prompt, tenant = LONG[: self.rng.randrange(1, 300)], self.rng.choice("aaaabc")
             self.requests[id] = self.harness.submit(id, prompt, self.rng.randrange(1, 9), tenant=tenant)
         except (QueueFullError, UnavailableError):
             assert not self.harness.events[id]
@@ -39,8 +40,10 @@ class RouterChaos:
             for request in commands.submit:
                 assert request.id not in self.running[worker]
                 self.cancelled[worker].discard(request.id)
+                self.preempted[worker].discard(request.id)
                 self.running[worker][request.id] = len(request.resume_tokens)
             self.cancelled[worker].update(commands.cancel)
+            self.preempted[worker].update(commands.preempt)
             assert len(self.running[worker]) <= self.SLOTS
 
     def step(self):
@@ -50,6 +53,8 @@ class RouterChaos:
             self.running[worker][id] += 1
             full = made + 1 == self.requests[id].request.max_tokens
             ending = Finish("cancelled") if id in self.cancelled[worker] else Finish("length") if full else None
+            if not ending and id in self.preempted[worker]:
+                ending = Finish("cancelled", is_preempted=True)
             if ending:
                 del self.running[worker][id]
             events.append(GenerationEvent(id, (made,), finish=ending))
@@ -72,7 +77,7 @@ class RouterChaos:
             self.router.add_worker(worker, self.SLOTS, POOL_TOKENS)
 
     def wait(self):
-        self.harness.wait(40)
+        self.harness.wait(self.rng.choice([1, 40, 80]))
 
     def audit(self):
         """Returns how many requests have not ended."""
@@ -86,10 +91,16 @@ class RouterChaos:
         assert leased == {routed.lease: routed for routed in alive if routed.lease}
         assert len(leased) + self.router.queued_requests == len(alive)
         assert len(leased) == self.router.running_requests
-        new = [routed for routed in alive if not routed.lease and not routed.failover.moves]
+        new = [routed for routed in alive if not routed.lease and not routed.is_resumed]
         assert len(new) <= self.MAX_QUEUE
         if any(routed.waits_until is None or routed.waits_until <= self.harness.now for routed in new):
             assert not self.router._available
+        for tenant in "abc":
+            account = self.harness.ledger.account_of(tenant)
+            own = [routed for routed in self.requests.values() if routed.request.tenant == tenant]
+            assert account.requests == sum(routed.request.tenant == tenant for routed in alive)
+            assert account.slots == sum(routed.request.tenant == tenant for routed in leased.values())
+            assert account.generated_tokens == sum(len(routed.tokens) for routed in own)
         return len(alive)
 
 

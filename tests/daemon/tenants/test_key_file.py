@@ -8,14 +8,11 @@ from unittest.mock import patch
 import pytest
 
 from tests.support.command_lines import refusal_of, serve_command, settings_of
-from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.server import credentials
 from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.tenants.key_file import KeyPolicy, read_keys
 from treadle.daemon.tenants.keyring import Keyring
-from treadle.daemon.tenants.tenant import RateLimitError, Tenant
 from treadle.workers.protocol.errors import InputError
-from treadle.workers.protocol.requests import EngineRequest
 
 RICH = """# Café's keys
 version = 1
@@ -184,27 +181,6 @@ def test_a_reload_keeps_each_tenant_and_never_passes_one_to_a_new_key():
     assert [keyring.find(key) for key in ("flag", "b", "c2")] == [before["flag"], before["b"], before["c"]]
     assert before["c"].policy.max_concurrent == 1
     assert keyring.find("new").name not in [tenant.name for tenant in before.values()]
-
-
-def test_an_allowance_refills_evenly_saves_up_one_minute_and_is_repaid_for_a_prompt_that_never_ran():
-    now = 0.0
-    tenant = Tenant("t", KeyPolicy(tokens_per_minute=600), lambda: now)
-    now = 1000.0
-    assert tenant.reserve_requests(3) == 3
-    ran, never = (RoutedRequest(EngineRequest(id, (1,) * 400, 1), print, now, []) for id in range(2))
-    tenant.admit(ran)
-    tenant.admit(never)
-    tenant.generated_tokens += 299
-    with pytest.raises(RateLimitError) as caught:
-        tenant.reserve_requests(1)
-    assert caught.value.retry_seconds == 50  # 499 owed and one to start with, at ten a second
-    ran.queued_seconds = 0.0
-    tenant.settle(ran)
-    tenant.settle(never)
-    now += 4
-    assert tenant.wait_seconds() == 6
-    now += 6
-    assert tenant.wait_seconds() == 0
 
 
 @pytest.mark.parametrize(

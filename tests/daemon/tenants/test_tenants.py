@@ -178,6 +178,25 @@ def test_choices_and_lists_keep_to_the_concurrency_limit(of):
     assert pair.ask(COMP, body)["choices"] == of("bob").ask(COMP, body)["choices"]
 
 
+@pytest.mark.parametrize("path", [COMP, CHAT, "/v1/embeddings"])
+def test_a_key_at_its_limit_is_refused_before_it_has_sent_its_body(of, path):
+    """The first two calls are still uploading, and count already."""
+    promise = {"X-Api-Key": "sesame-pair", "Content-Length": str(6 << 20)}
+    with of("pair").sending("POST", path, b"{", promise), of("pair").sending("POST", path, b"{", promise):
+        eventually(lambda: of("pair").post(path, b"not JSON").status == 429)
+        assert of("pair").request("POST", path, b"{", promise).status == 429
+    eventually(lambda: of("pair").post(path, b"not JSON").status == 400)
+
+
+def test_a_call_that_takes_every_slot_gives_one_up_to_another_tenant(of):
+    with of("alice").stream(COMP, ENDLESS | {"n": 4}) as stream:
+        next(stream)
+        assert of("root").busy_slots() == 4
+        assert of("bob").ask(COMP, SHORT)["usage"]["completion_tokens"] == 8
+        eventually(lambda: of("root").busy_slots() == 4)
+        assert b"treadle_preemptions_total 0" not in of("root").get("/metrics").raw
+
+
 def test_a_batch_waits_for_its_tokens_and_a_new_call_is_told_how_long(of):
     with of("slow").sending("POST", "/v1/embeddings", {"input": [[5] * 600] * 50}):
         spent = 'treadle_tenant_tokens_total{kind="prompt",tenant="slow"}'

@@ -1,0 +1,50 @@
+"""Bounds the memory that request bodies take. A body for which its tenant has no room waits, unread."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+
+from treadle.daemon.accounting.account import Account, RateLimitError
+from treadle.daemon.accounting.ledger import Ledger
+
+BUFFERED_BYTES = 64 << 10  # A body this small never waits, since its connection's buffer holds it anyway.
+ROOM_SECONDS = 60  # how long a body waits for room
+
+
+class BodyBudget:
+    """Makes calls wait for the ledger's limits on waiting bytes."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._released = asyncio.Event()
+
+    async def read(
+        self, account: Account, max_bytes: int, read_body: Callable[[], Awaitable[bytes]], held: ExitStack
+    ) -> bytes:
+        """Read a body of at most `max_bytes` once there is room for that. Its bytes count until `held` is closed."""
+        if max_bytes > BUFFERED_BYTES:
+            await self._wait_for_room(account, max_bytes)
+        self._ledger.add_waiting_bytes(account, max_bytes)
+        size_bytes = 0
+        try:
+            body = await read_body()
+            size_bytes = len(body)
+        finally:
+            self._release(account, max_bytes - size_bytes)
+        held.callback(self._release, account, size_bytes)
+        return body
+
+    async def _wait_for_room(self, account: Account, size_bytes: int) -> None:
+        try:
+            async with asyncio.timeout(ROOM_SECONDS):
+                while not self._ledger.has_room_for_bytes(account, size_bytes):
+                    await self._released.wait()
+        except TimeoutError:
+            cause = f"the bodies of calls under way left no room for this one in {ROOM_SECONDS} seconds"
+            raise RateLimitError(cause, 0) from None
+
+    def _release(self, account: Account, size_bytes: int) -> None:
+        if size_bytes:
+            self._ledger.add_waiting_bytes(account, -size_bytes)
+            self._released.set()
+            self._released.clear()  # Those that were waiting have been woken, and look again.
