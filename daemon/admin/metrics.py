@@ -20,7 +20,7 @@ from treadle.kernels.batch import PAGE_TOKENS
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 WORKER_STATES = ("loading", "ready", "silent", "draining", "drained", "failed")
-SERIES_BYTES = 80  # about what one takes in the reply
+SERIES_BYTES = 80  # about how much of the reply one time series takes
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +69,7 @@ class MetricsEndpoint:
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
 
     def _llama_server_metrics(self, deployment: Deployment) -> Iterator[Metric]:
-        """Those that dashboards made for llama-server read."""
+        """The `llamacpp:` metrics, so that dashboards made for llama-server keep working."""
         metrics, router = deployment.metrics, deployment.pool.router
         computed_tokens = router.prompt_tokens - router.cached_tokens
         prompt_speed = self._prompt_speed.update(computed_tokens, metrics.prompt_seconds)

@@ -1,4 +1,4 @@
-"""What the worker pool needs from whatever runs its workers."""
+"""The `Cluster` and `WorkerConnection` interfaces, through which the worker pool starts and talks to its workers."""
 
 import socket
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ class Cluster(Protocol):
 
     @property
     def description(self) -> str:
-        """Words for the operator that complete "workers run …"."""
+        """Where the workers run, as a phrase for the operator that completes "workers run …"."""
 
     async def start(self) -> None:
         """Get ready to run workers, or raise `TreadleError`."""

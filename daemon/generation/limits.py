@@ -1,4 +1,4 @@
-"""The limits on a request that holds several prompts."""
+"""Limits the prompt tokens and the logprobs of one API call, which may hold several prompts."""
 
 from collections.abc import Callable
 
@@ -6,16 +6,17 @@ from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.prompts import PromptParts
 from treadle.workers.protocol.requests import EngineRequest
 
-MAX_BATCH_TOKENS = 1 << 21  # of several prompts together
+MAX_BATCH_TOKENS = 1 << 21  # the prompt tokens of all of one call's requests, if it has several prompts
 MAX_LOGPROB_ENTRIES = 1 << 22  # The daemon holds them all until the reply is sent.
 
 
 def build_for_each_prompt(
     field: str, prompts: list[PromptParts], build: Callable[[str, PromptParts], list[EngineRequest]]
 ) -> list[EngineRequest]:
-    """The requests of all the prompts, in order. `build` is given the name by which to refuse a prompt, and the prompt.
+    """Build the requests of all the prompts, in order.
 
-    It stops as soon as they have too many tokens, so that the rest are not tokenised.
+    `build` takes the prompt's field name for error messages, such as "prompt[2]", and the prompt. `FieldError` is
+    raised as soon as the total passes `MAX_BATCH_TOKENS`, so that the remaining prompts are not tokenised.
     """
     requests: list[EngineRequest] = []
     total_tokens = 0
@@ -29,7 +30,10 @@ def build_for_each_prompt(
 
 
 def check_logprob_entries(requests: list[EngineRequest], prompt_count: int) -> None:
-    """Refuse requests that could bring too many logprobs. One prompt's answers are bounded by the slots and context."""
+    """Refuse a call whose reply could hold too many logprobs.
+
+    With only one prompt, the answers' tokens are not counted: the slots and the context already bound them.
+    """
     entries = 0
     for request in requests:
         if request.logprobs is None:

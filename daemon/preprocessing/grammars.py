@@ -30,14 +30,14 @@ class ArgumentSchema:
 
 
 class _Compiled(NamedTuple):
-    """A grammar, or the complaint about its source. Both are cached."""
+    """The result of compiling: a grammar, or an error message for the client. Both are cached."""
 
     grammar: str = ""
     complaint: str = ""
 
 
 class GrammarCompiler:
-    """Makes each `EngineRequest.grammar`. It caches the latest, since clients send theirs with every request."""
+    """Makes each `EngineRequest.grammar`. It caches recent ones, since clients resend theirs with every request."""
 
     def __init__(self) -> None:
         self._translator = Sandbox("treadle.workers.constraints.translator:translate", "", COMPILE_CPU_SECONDS)
@@ -83,7 +83,8 @@ class GrammarCompiler:
         any_order = {
             name: any_order_rule(tool.schema, tool.is_strict) or in_order[name] for name, tool in tools.items()
         }
-        # Taken apart to allow any order, a schema can fail that works whole, as when nothing matches one argument.
+        # Prefer rules that take the arguments in any order. Those can fail to compile where the whole schema does not,
+        # as when no value matches one argument. The arguments must then come in the schema's order.
         for rules in (any_order, in_order):
             compiled = self._compile("tools", json.dumps([make_grammar(tuple(rules.values())), rules]))
             if not compiled.complaint:

@@ -8,23 +8,23 @@ from treadle.workers.protocol.requests import EngineRequest
 
 
 class WorkerLoad:
-    """The router's books on one ready worker."""
+    """The router's record of one ready worker: its slots, backlog, speed and unsent commands."""
 
     def __init__(self, worker_id: int, kind: str, slots: int, now: float) -> None:
         self.id = worker_id
-        self.kind = kind  # Workers of one kind give the same bits.
+        self.kind = kind  # Workers of one kind give the same tokens and logprobs, bit for bit.
         self.is_accepting = False  # whether it is to get new requests
 
         self.slots: list[RoutedRequest | None] = [None] * slots
         self.free_slots = list(range(slots))  # a heap
         self.running: dict[int, RoutedRequest] = {}  # the holders of its slots, by request id
-        self.suspect: RoutedRequest | None = None  # the one of those that has strikes
-        self.backlog_tokens = 0  # of their prompts, that it has yet to compute
+        self.suspect: RoutedRequest | None = None  # the running request, if any, that may have killed a worker
+        self.backlog_tokens = 0  # the running requests' prompt tokens that it has yet to compute
         self.unconfirmed_cancels: set[int] = set()  # requests that were moved away, which it may still be running
 
         self.tokens_per_second = 0.0  # its prefill speed; 0 until it is measured
         self.last_leased_at = now
-        self.is_due_for_probe = False  # its speed is not held against it, so that it gets a request to measure
+        self.is_due_for_probe = False  # if so, routing ignores its low speed, so that a request measures it again
 
         self._unsent_submits: list[EngineRequest] = []
         self._unsent_cancels: list[int] = []
@@ -62,7 +62,7 @@ class WorkerLoad:
         self._unsent_cancels.append(request_id)
 
     def confirm_cancel(self, request_id: int) -> None:
-        """The worker has finished a request that was moved away from it."""
+        """Record that the worker has finished a request that was moved away from it."""
         self.unconfirmed_cancels.remove(request_id)
         # An unsent cancellation would hit the request if it came straight back.
         self._unsent_cancels = [other_id for other_id in self._unsent_cancels if other_id != request_id]

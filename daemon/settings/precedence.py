@@ -1,4 +1,4 @@
-"""Which source of a setting wins."""
+"""Decides which value wins when the command line, the environment and the config file give the same setting."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ ALTERNATIVE_FLAGS = (
     {"--grammar", "--grammar-file", "--json-schema", "--json-schema-file", "--regex"},
     {"--rope-scale", "--rope-freq-scale", "--ropeconfig"},
 )
-# It only narrows --hf-repo, which may come from a lower source, so it hides no alternative.
+# This flag only narrows --hf-repo, which may come from a lower source, so it hides no alternative.
 _REFINING_FLAG = "--hf-file"
 
 

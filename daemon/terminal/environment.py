@@ -1,4 +1,4 @@
-"""What both kinds of chat work with: the daemon, the screen and the request's fields."""
+"""The state that a terminal chat needs in templated and raw mode alike: the client, the screen and request fields."""
 
 from dataclasses import dataclass
 
@@ -29,7 +29,10 @@ class ChatEnvironment:
 
     @property
     def max_prompt_tokens(self) -> int:
-        """The longest prompt that is sent uncut. It leaves an eighth of the context, or `max_tokens` if less."""
+        """The longest prompt that is sent uncut.
+
+        It leaves room for the answer: an eighth of the context, or `max_tokens` if that is less.
+        """
         answer_tokens = max(1, self.context_tokens // 8)
         if self.max_tokens > 0:
             answer_tokens = min(answer_tokens, self.max_tokens)

@@ -29,7 +29,7 @@ class Pinning:
 
 
 def pin_this_thread(pinning: Pinning) -> list[str]:
-    """Apply `pinning`, and return a warning for each part that the system refused. The worker can serve without."""
+    """Apply `pinning`, and return a warning for each part that the system refused. A refusal is not fatal."""
     warnings = []
     if pinning.cpus and sys.platform == "linux":
         try:

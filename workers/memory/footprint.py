@@ -18,7 +18,8 @@ from treadle.workers.models.tensors import ModelTensor, arrange_tensors
 _VALUE_BYTES = 4  # of a float32 or an int32
 _QKV_MATRICES = ("attn_q", "attn_k", "attn_v", "attn_qkv")
 _EXPERT_MATRICES = ("ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
-# The C kernels keep twice the room of their widest input, as floats and quantised. Unlike the rest, it is a bound.
+# The C kernels' scratch space is twice their widest input, as floats (4 bytes) and quantised (2).
+# This is an upper bound, whereas the other counts are exact.
 _CPU_SCRATCH_BYTES_PER_VALUE = 2 * (4 + 2)
 
 
@@ -93,9 +94,9 @@ class FootprintCalculator:
         rope_count = len({spec.rope_kind(layer) for layer in layers})
         lengths += [rope_table] * rope_count
         if sizes.context_shift:
-            rope_streams = spec.rope_dims // 2  # one for each pair
-            lengths += [rope_table, rope_streams] * rope_count  # for rotating keys back
-            lengths.append(batch.data.size + 1)  # the batch to read by
+            mrope_axes = spec.rope_dims // 2  # `Rope.mrope_axes` has one for each pair
+            lengths += [rope_table, mrope_axes] * rope_count  # for rotating keys back
+            lengths.append(batch.data.size + 1)  # the second batch, which says where keys and values move from
         if self._has_output(layers):
             logit_widths = (spec.vocab_size, spec.vocab_size)  # The sampler keeps a second copy, for logprobs.
             lengths += [batch.outputs.capacity * width for width in (*spec.activation_widths, *logit_widths)]
@@ -113,7 +114,7 @@ class FootprintCalculator:
         lengths = self._common_array_lengths(layers, sizes, batch)
         # Each step uploads the batch, attention's list of tasks, and how many rows and outputs it has.
         heads_per_kv_head = self._spec.num_heads // self._spec.num_kv_heads
-        lengths.append(batch.data.size + 1)
+        lengths.append(batch.data.size + 1)  # with the length of the page tables
         lengths.append(
             layouts.attention_task_list_ints(heads_per_kv_head, batch.rows.capacity, *batch.page_tables.shape)
         )

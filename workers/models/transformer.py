@@ -37,7 +37,7 @@ class _LmHead:
 class Transformer:
     """A model with its KV cache. Fill `batch`, call `forward`, and `logits` has a row for each of its outputs.
 
-    `backends` has one for each layer. `backend` is the last, which holds the logits.
+    `backends` gives each layer's backend. The attribute `backend` is the last layer's, which holds the logits.
     """
 
     def __init__(self, spec: ModelSpec, weights: WeightLoader, backends: Sequence[Backend], sizes: WorkerSizes) -> None:
@@ -68,9 +68,10 @@ class Transformer:
             ropes["sliding_window"] = RopeSettings(freq_base=base).build_rope(
                 spec.rope_dims, self._max_positions, style
             )
-        # For `move_kv`. Stored keys already have the gain. How far each rotates back is in the batch's first stream.
-        streams = np.zeros(len(rope.frequencies), np.int32)
-        inverse_ropes = {kind: replace(ropes[kind].inverse(), mscale=1.0, mrope_axes=streams) for kind in ropes}
+        # `move_kv` rotates cached keys back with these. The keys are already multiplied by `mscale`, so it is 1 here.
+        # Every pair reads its distance from M-RoPE axis 0, where `move_kv` writes it.
+        axes = np.zeros(len(rope.frequencies), np.int32)
+        inverse_ropes = {kind: replace(ropes[kind].inverse(), mscale=1.0, mrope_axes=axes) for kind in ropes}
         for segment in self.segments:
             segment.record(ropes, inverse_ropes, self._move_source)
 
@@ -121,8 +122,8 @@ class Transformer:
 class Segment:
     """Consecutive layers on one backend. workers/memory/footprint.py counts what it allocates.
 
-    `record` gives it its programs: `forward`, `move_kv` if contexts may shift, and in the last segment `finish_outputs`
-    and `project_logits`.
+    `record` creates the functions that replay its operations: `forward`, `move_kv` if contexts may shift, and in the
+    last segment `finish_outputs` and `project_logits`.
     """
 
     def __init__(
@@ -145,7 +146,7 @@ class Segment:
         self.residual = self._activations.residual  # what it takes from the segment before, and leaves for the next
 
     def record(self, ropes: RopesByKind, inverse_ropes: RopesByKind, move_source: ForwardBatch | None) -> None:
-        """Record the segment's programs, or record them again."""
+        """Record the segment's operations for replay, replacing any earlier recording."""
         self.forward = self.backend.record(lambda: self._forward(ropes))
         if move_source:
             self.move_kv = self.backend.record(lambda: self._move_kv(inverse_ropes, move_source))

@@ -35,7 +35,7 @@ class EngineRequest:
     # Guidance and constraints.
     negative_prompt: tuple[int, ...] = ()  # guides if `cfg_scale` is not 1; both sequences must fit the pool together
     grammar: str = ""  # what the answer must match, in llguidance's form
-    grammar_prefix: str = ""  # the end of the prompt, where that is the start of what `grammar` must match
+    grammar_prefix: str = ""  # a continued message's text so far, which `grammar` must match before the answer
     allowed_mask: bytes = b""  # a bit for each allowed token, as in `SamplingBackend.mask`; empty allows all
 
     # Context shift.
@@ -55,7 +55,7 @@ class EngineRequest:
 
     # For a request that was moved here: what another worker has already reported. Only what follows is reported.
     resume_tokens: tuple[int, ...] = ()
-    resume_sampler_state: float | None = None  # from the event that brought the last of those tokens
+    resume_sampler_state: float | None = None  # mirostat's or adaptive-p's state after the last of those tokens
     resume_prompt_tokens: int = 0  # the last `PromptProgress.tokens`
 
     @property
@@ -65,7 +65,7 @@ class EngineRequest:
         return (self.prompt, self.negative_prompt) if is_guided else (self.prompt,)
 
     def sequence_limits(self, request_tokens: int, pool_pages: int) -> list[int]:
-        """How many tokens each sequence can grow to, on a worker of this size.
+        """How many tokens each sequence can grow to, on a worker with this context limit and KV pool.
 
         A guided request's two sequences share evenly what their prompts leave of the KV pool.
         """

@@ -30,7 +30,7 @@ _number_flag = partial(FlagInfo, metavar="N", max=1 << 24)
 
 @dataclass(frozen=True)
 class RopeCommandFlags:
-    """The model, by its file or by its numbers, the context that is wanted of it, and the search."""
+    """The flags of `treadle rope`: the model (a file, or its numbers), the wanted context, and the --tune search."""
 
     model: ModelPathFlag = None
     hf_repo: HfRepoFlag = None
@@ -151,8 +151,8 @@ def _format_tuning(report: dict[str, Any]) -> str:
 
     best = report["best"]
     curves = text_plot(report)
-    ends = f"{best['near']:,.2f} near the start and {best['far']:,.2f} at the far end"
-    scores = f"perplexity {best['perplexity']:,.2f}: {ends}"
+    near_and_far = f"{best['near']:,.2f} near the start and {best['far']:,.2f} at the far end"
+    scores = f"perplexity {best['perplexity']:,.2f}: {near_and_far}"
     if not report["coherent"]:
         verdict = f"Nothing tried is coherent at {report['ctx']:,} tokens. The least bad has {scores}."
         return f"{curves}\n{verdict} Try a smaller --ctx, or more --seconds."

@@ -35,6 +35,7 @@ def _describe_work(routed: RoutedRequest | None) -> Json:
         return {"is_processing": False}
     request = routed.request
     generated_tokens = len(routed.tokens)
+    # The settings that are tuples are the lists that a user wrote, such as the stop strings.
     params = {name: value for name, value in generation_settings(request).items() if not isinstance(value, tuple)}
     del params["seed"]
     return {

@@ -25,10 +25,10 @@ _LIMIT_NAMES = {"first_token_ms": "first", "per_token_ms": "token", "gap_ms": "g
 
 @dataclass(frozen=True)
 class PlotSeries:
-    """The runs that share a colour: those of one server, with one kind of neighbours."""
+    """The runs that share a colour: those of one server, with one value of `neighbours`."""
 
     server_index: int
-    neighbours: str | None
+    neighbours: str | None  # under --penalty-cost, whether the other requests are "plain" or "penalised"
     runs: list[Json]  # in order of load
 
 
@@ -59,7 +59,7 @@ def plot_series(report: Json) -> list[PlotSeries]:
 
 
 def report_plots(report: Json) -> Iterator[CaptionedPlot]:
-    """Each latency against throughput and, except for a sweep, the two main ones over the time of a run."""
+    """Plot each latency against throughput. Except for a sweep, also plot first-token and per-token time over a run."""
     all_series = plot_series(report)
     is_sweep = report["mode"] == "sweep"
     limits_ms = report["objective"]["limits_ms"] if report["objective"] else {}

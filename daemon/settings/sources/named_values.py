@@ -1,4 +1,4 @@
-"""What variables and the config file share: both give settings by name, with values that may not be strings."""
+"""Reads settings that are given by name, in environment variables or the config file. Values need not be strings."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ _TYPE_NAMES = {bool: "true or false", dict: "a table", list: "a list"}
 
 
 def given_value(setting: Setting, value: Any, source: str) -> GivenValue:
-    """What a TOML or JSON value says of a setting. Raises `InvalidSettingError` if it has the wrong shape."""
+    """Convert a TOML or JSON value to a `GivenValue`. Raises `InvalidSettingError` if it has the wrong shape."""
     try:
         return GivenValue(setting, _raw_value(setting, value), source)
     except ValueError as error:
@@ -54,7 +54,7 @@ def _raw_value(setting: Setting, value: Any) -> RawValue:
             raise ValueError(f"it takes {setting.value_count} values: {setting.info.metavar}")
         return tuple(_as_text(setting, item) for item in value)
     if value == [] and setting.info.fails_closed:
-        return ("",)
+        return ("",)  # An empty list is checked as an empty value. As "not set", it could open the server.
     if isinstance(value, list) and setting.is_repeated:
         return tuple(_as_text(setting, item) for item in value)
     takes_commas = "," in (setting.info.metavar or "")

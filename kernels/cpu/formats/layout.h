@@ -1,13 +1,17 @@
 // What a block of weights holds in each format. strip.h says how blocks lie in memory.
+//
+// A quant is the integer that is stored for one weight, and its level is the number that it stands for. d is a block's
+// scale. A strip is a group of a matrix's rows that are stored interleaved.
 #pragma once
 
 #include "runtime/base.h"
 
-// A unit is the columns of the smallest block, and a panel those of the largest.
+// A unit is 32 columns, as in the smallest quantised block. A panel is 256 columns, as in the largest.
 enum { UNIT_COLUMNS = 32, PANEL_COLUMNS = 256, PANEL_UNITS = 8 };
 
 enum { MAX_STRIP_ROWS = 32 };  // of any instruction set. A matrix has room for a multiple of them
 
+// An "unpacked" format's quants are plain fields of bits. A "decoded" one's index a codebook, or are in base 3.
 #define EACH_FLOAT_FORMAT(X) X(F32) X(F16) X(BF16)
 #define EACH_UNPACKED_FORMAT(X) \
     X(Q8_0) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(IQ4_NL) X(MXFP4) \
@@ -45,14 +49,15 @@ struct layout {
 static const int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 static const int8_t FP4_LEVELS[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};  // 12 + 2 E2M1
 
-// What a codebook's fields stand for, and from 8 on, with the other sign.
+// The levels that a codebook's fields stand for. Entries from 8 on are for the other sign.
 // IQ1's are 8 times -1, 0 or 1, plus or minus 1.
 static const int8_t IQ1_LEVELS[16] = {-7, 1, 9, [8] = -9, -1, 7};
 static const int8_t IQ2_LEVELS[16] = {8, 25, 43, [8] = -8, -25, -43};
 static const int8_t IQ3_XXS_LEVELS[16] = {4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62};
 static const int8_t IQ3_S_LEVELS[16] = {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15};
 
-// The table of formats.
+// The table of formats. LAYOUT starts with columns, low_bits and high_bits. An unnamed number after
+// `.subblock_columns` is subscale_low_bits, and a second one is subscale_high_bits.
 INLINE struct layout layout_of(enum format format) {
 #define LAYOUT(...) return (struct layout){.columns = __VA_ARGS__}
 #define DECODED(scale_columns, scale_bits, ...)                                                                  \

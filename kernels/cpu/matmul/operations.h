@@ -1,4 +1,5 @@
-// The operations that depend on how weights lie in memory, and the small ones beside them, as entries of a table.
+// The matmul entries of each instruction set's dispatch table (see isa/). They are the operations that depend on how
+// weights lie in memory, and a few small ones.
 #pragma once
 
 #include "formats/pack.h"

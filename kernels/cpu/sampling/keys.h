@@ -1,6 +1,7 @@
 // Sort keys: a candidate as one integer that orders by logit, with the lower token winning a tie.
 //
-// A key's upper 32 bits are the logit's rank, and its lower 32 the complement of the token.
+// A key's upper 32 bits are the logit's "rank": its bits, changed so that they sort as an unsigned integer. The lower
+// 32 are the complement of the token.
 #pragma once
 
 #include "simd/half.h"

@@ -1,4 +1,6 @@
 // The vectors of portable.h, each as two NEON registers. With USE_DOTPROD, byte products are one instruction.
+//
+// portable.h defines what each operation does. The prefixes f_, i_ and b_ stand for floats, integers and bytes.
 #pragma once
 
 #include <arm_neon.h>

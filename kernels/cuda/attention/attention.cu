@@ -6,7 +6,8 @@
 //     tasks     `Task` [1 + their number]
 //     partials  float [task][KV head][TILE_QUERIES][PARTIAL_FLOATS]
 //
-// Neighbouring query heads share a KV head in groups of `group_size`.
+// Neighbouring query heads share a KV head in groups of `group_size`. A "half" is a float16. cache.cuh defines DIM and
+// CHUNKS. Lane (g, t) is lane 4 g + t of a warp: runtime/ptx.cuh says which parts of a matrix it holds.
 //
 // A query is one head of one row. A warp takes a tile of up to 16 queries of one sequence that share a KV head, and
 // runs over the pages on the tensor cores. Positions are split every 128: a query gets a softmax and an output for each
@@ -165,8 +166,8 @@ INLINE void load_queries(QueryTile &tile, const float *query_g, const float *que
     tile.scales[1][threadIdx.x % WARP] = scales.y;
 }
 
-// Runs the tasks. One of all splits writes `out`, and one of a single split writes `partials`. The grid is (any, KV
-// heads). `scale` includes log2 e, and `cap` is for scores that are not yet scaled.
+// Runs the tasks. A task that covers all splits writes `out`, and a task for a single split writes `partials`. The grid
+// is (any, KV heads). `scale` includes log2 e. `cap` is the soft cap, for scores that are not yet scaled.
 extern "C" __global__ void __launch_bounds__(128, 1)
 attend(float *out, const float *qkv, int group_size, int dim, float scale, int window, float cap, const u8 *cache,
        const int *positions, const int *page_tables, const int *tasks, float *partials) {
@@ -232,8 +233,8 @@ attend(float *out, const float *qkv, int group_size, int dim, float scale, int w
     }
 }
 
-// Merges the tasks of a single split, which are neighbours in the list, into `out`. A thread takes a dimension, and the
-// grid is (any, KV heads, any).
+// Merges the `partials` of the single-split tasks into `out`. One tile's tasks are neighbours in the list. A thread
+// takes a dimension, and the grid is (any, KV heads, any).
 extern "C" __global__ void __launch_bounds__(256)
 merge_splits(float *out, int group_size, int dim, float scale, int window, const int *positions, const int *tasks,
              const float *partials) {

@@ -1,4 +1,7 @@
-"""A real GPU. This is the only module that imports CuPy, and it uses no array arithmetic, cuBLAS or memory pool."""
+"""Implements `CudaDevice` on a real GPU, through CuPy.
+
+This is the only module that imports CuPy, and it uses no array arithmetic, cuBLAS or memory pool.
+"""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -23,7 +26,7 @@ def gpu_count() -> int:
 
 @contextmanager
 def _garbage_collection_paused() -> Iterator[None]:
-    """Keep the garbage collector from running during a capture.
+    """Keep the garbage collector from running while a CUDA graph is captured.
 
     Collecting an old backend frees its pinned memory, which waits for the device, and a wait can spoil a capture.
     """

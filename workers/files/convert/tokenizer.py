@@ -72,7 +72,10 @@ def _tokenizer_metadata(folder: Path, vocabulary_size: int) -> dict[str, Any]:
 
 
 def _with_plain_spaces(row: _VocabularyEntry) -> _VocabularyEntry:
-    """Write a user-defined token's "▁" as a space. It is matched before spaces are marked, and Gemma's hold spaces."""
+    """Write a user-defined token's "▁" as a space.
+
+    Such tokens are matched before the text's spaces become "▁". Some of Gemma's hold spaces.
+    """
     if row.token_type == TokenType.USER_DEFINED:
         return row._replace(text=row.text.replace("▁", " "))
     return row
@@ -102,7 +105,7 @@ def _read_tokenizer_settings(folder: Path) -> TokenizerJson:
 
 
 def _read_tokenizer_model(folder: Path) -> tuple[dict[int, _VocabularyEntry], dict[str, Any]]:
-    """The tokens by id and the keys that SentencePiece's tokenizer.model gives."""
+    """Read SentencePiece's tokenizer.model. Return its tokens by id, and its GGUF keys."""
     if not (folder / "tokenizer.model").exists():
         raise ModelError(f"{folder} has neither tokenizer.json nor tokenizer.model")
     original = read_sentencepiece(folder / "tokenizer.model")
@@ -114,7 +117,7 @@ def _read_tokenizer_model(folder: Path) -> tuple[dict[int, _VocabularyEntry], di
 
 
 def _read_tokenizer_json(tokenizer_json: TokenizerJson) -> tuple[dict[int, _VocabularyEntry], dict[str, Any]]:
-    """The tokens by id and the keys that tokenizer.json gives."""
+    """Read tokenizer.json. Return its tokens by id, and its GGUF keys."""
     model = tokenizer_json["model"]
     if model.get("type", "BPE") != "BPE" or not (is_byte_level(tokenizer_json) or model.get("byte_fallback")):
         raise UnsupportedStepError("a model of another kind (only byte-level BPE and SentencePiece BPE are known)")
@@ -179,7 +182,7 @@ def _added_tokens(folder: Path, tokenizer_json: TokenizerJson, settings: Tokeniz
 def _refuse_normalized(added: dict[int, TokenizerJson]) -> None:
     """Refuse added tokens that are normalized.
 
-    A normalizer that prepends a space does so to them too, so they match only after one.
+    A normalizer that prepends a space prepends one to these tokens too, so they would match only after a space.
     """
     for token in added.values():
         if token.get("normalized"):
@@ -246,7 +249,8 @@ def _special_id_keys(folder: Path, settings: TokenizerJson, rows: list[_Vocabula
         if ids := ids_of(role):
             keys[f"tokenizer.ggml.{name}_token_id"] = ids[0]
 
-    # GGUF has keys for two more end tokens, and readers take those for markup, which plain text never becomes.
+    # GGUF has keys for two more end tokens, EOT and EOM. Readers treat those as control tokens, which plain text never
+    # becomes. So only control tokens go there, and the other end tokens go under Treadle's own key.
     more_ends = ids_of("eos")[1:]
     markup = [token_id for token_id in more_ends if rows[token_id].token_type == TokenType.CONTROL][:2]
     keys |= {

@@ -10,7 +10,7 @@ from treadle.workers.protocol.errors import ModelError
 _DEFAULT_BITS_PER_WEIGHT = 4.85  # Q4_K_M's, which is the usual balance of size and quality
 # Roughly the bits that a quantisation's last suffix adds to the digit in its name.
 _SUFFIX_BITS = {"XXS": 0.1, "XS": 0.3, "K": 0.6, "M": 0.85, "L": 0.95, "XL": 1.0}
-# A word in the names of files that only go with a model: importance matrices, and heads and drafts for speculation.
+# A word that marks a side file, which is not the model itself: an importance matrix, or a speculation head or draft.
 _SIDE_FILE_WORD = r"(?<![A-Z0-9])(IMATRIX|MTP|EAGLE3|DFLASH|DSPARK)(?![A-Z0-9])"
 _QUANT_LABEL = r"(?<![A-Z0-9])((?:UD-)?[IT]?Q\d(?:_(?:\d|K|XXS|XS|XL|NL|S|M|L))*|B?FP?(?:16|32)|MXFP4)(?![A-Z0-9])"
 
@@ -34,7 +34,7 @@ def _quant_label(name: str) -> str:
 def _model_files(names: Collection[str]) -> list[str]:
     """The GGUF files that hold the model itself."""
     plain = []
-    with_side_word = []  # quantised files with such a word inside their name, which may be either kind
+    with_side_word = []  # quantised, with `_SIDE_FILE_WORD` inside the name: a model or a side file
     for name in names:
         upper_name = name.upper()
         if not upper_name.endswith(".GGUF") or "MMPROJ" in upper_name:
@@ -43,7 +43,7 @@ def _model_files(names: Collection[str]) -> list[str]:
             plain.append(name)
         elif re.search(_QUANT_LABEL, upper_name) and not re.match(_SIDE_FILE_WORD, upper_name.rpartition("/")[2]):
             with_side_word.append(name)
-    # A repository has one importance matrix. Where several quantisations bear that word, they were made with it.
+    # A repository has one importance matrix. So if several quantisations say IMATRIX, they are models made with it.
     calibrated = [name for name in with_side_word if re.findall(_SIDE_FILE_WORD, name.upper()) == ["IMATRIX"]]
     if len({re.findall(_QUANT_LABEL, name.upper())[-1] for name in calibrated}) > 1:
         plain += calibrated

@@ -85,8 +85,8 @@ class ChatTemplate:
         parts = split_at_controls(self._render(masked))
 
         # A template that joins or edits messages can splice a control token from harmless fragments. Masking every
-        # opener rules that out, but also hides tags such as </think> that templates look for. So it is the fallback,
-        # for when the two renderings differ in their control tokens.
+        # opener (a control token's first character, such as "<") rules that out, but also hides tags such as </think>
+        # that templates look for. So it is the fallback, for when the two renderings differ in their control tokens.
         fully_masked = _map_strings(masked, self._masker.mask_all_openers)
         if fully_masked != masked:
             safe_parts = split_at_controls(self._render(fully_masked))
