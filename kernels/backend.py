@@ -26,9 +26,9 @@ class Backend(SamplingBackend, Protocol):
 
     device: str  # "cpu" or "cuda"
     kernels: str  # which kernels it runs: an instruction set, "cuda" or "reference"
-    free_rows: int  # rows whose arithmetic takes as long as reading the weights once: what drafts can spend
-    slowest_flops: float  # far below any such device that is still working: a slower step has hung
-    warm_up_rows: tuple[int, ...]  # the fewest rows that use each graph; empty if the backend needs no warm-up
+    free_rows: int  # the speculation budget: how many rows' arithmetic takes as long as reading the weights once
+    slowest_flops: float  # a rate far below any working device of this type: a step slower than this has hung
+    warm_up_rows: tuple[int, ...]  # for each CUDA graph, the smallest batch that uses it; empty if there are no graphs
 
     def close(self) -> None:
         """Release the threads or the device."""
@@ -58,7 +58,10 @@ class Backend(SamplingBackend, Protocol):
     # The forward pass. Each of these runs at once, unless it is being recorded.
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
-        """Return a function that repeats `operations` on what the buffers and the batch hold by then."""
+        """Record the backend calls that `operations` makes, and return a function that replays them.
+
+        A replay reads whatever the buffers and the batch hold at that time.
+        """
 
     def embed(self, out: DeviceBuffer, table: WeightMatrix, batch: ForwardBatch, scale: float = 1.0) -> None:
         """Look up the tokens' embeddings: out[row] = scale · table[batch.tokens[row]]"""
@@ -111,7 +114,7 @@ class Backend(SamplingBackend, Protocol):
     ) -> None:
         """Rotate Q in place, and write the rotated K, and V, to their pages. A row of `qkv` is Q, K, V by head.
 
-        `norms` are first applied to each head of Q and of K. They have one epsilon.
+        `norms` are first applied to each head of Q and of K. The two norms must have the same epsilon.
         """
 
     def fetch(self, qkv: DeviceBuffer, cache: LayerKvCache, source: ForwardBatch) -> None:
@@ -133,7 +136,7 @@ class Backend(SamplingBackend, Protocol):
         """Causal paged attention of each row's Q over its sequence's pages. Neighbouring heads share a KV head.
 
         A row sees the last `window` positions, its own among them. Scaled scores are capped as in `project`.
-        For both, 0 is off.
+        A `window` or `cap` of 0 is off.
         """
 
     def gather(self, out: DeviceBuffer, x: DeviceBuffer, batch: ForwardBatch) -> None:

@@ -57,7 +57,7 @@ class ForwardBatch:
         self._counts[:] = 0
 
     def add(self, tokens: Sequence[int], position: int, pages: Sequence[int], outputs: int) -> None:
-        """Append a sequence's `tokens`, the first at `position`, and ask for logits after its last `outputs`."""
+        """Append a sequence's `tokens`, the first at `position`, and ask for the logits of its last `outputs` rows."""
         start, sequence, first_output = self._counts.tolist()
         end = start + len(tokens)
         if len(pages) < pages_for(position + len(tokens)):

@@ -70,9 +70,9 @@ def open_gpu(index: int) -> CudaDevice:
 
 @contextmanager
 def as_gpu_error(what: str, fix: str = _USUAL_FIX, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
-    """Turn the errors of the block into `GpuError` or `MemoryError`, but for the types in `passing`.
+    """Turn errors in the `with` block into `GpuError` or `MemoryError`, except for the types in `passing`.
 
-    CuPy's errors are of many types and many lines. One with no known remedy is reported as `what` and `fix`.
+    CuPy's errors are of many types and many lines. An error with no known remedy is reported as `what` and `fix`.
     """
     try:
         yield

@@ -31,7 +31,7 @@ _Q8_MAX = 127 * 512.0
 
 
 class ReferenceBackend:
-    """`Backend` in NumPy. Weights are dequantised to float32, and the KV cache holds what its type would read back."""
+    """`Backend` in NumPy. Weights are dequantised to float32. The KV cache is float32 too, but rounded to its type."""
 
     device = "cpu"
     kernels = "reference"
@@ -276,7 +276,7 @@ def _rotate(heads: Floats, rope: Rope, pair_positions: Ints) -> None:
 
 
 def _as_cached(heads: Floats, cache_type: str) -> Floats:
-    """What `heads` [rows, kv_heads, head_dim] read back as from a cache. Values are clamped to its type's range."""
+    """Round `heads` [rows, kv_heads, head_dim] as a cache of this type would. Values are clamped to its range."""
     if cache_type == "f16":
         return heads.clip(-_F16_MAX, _F16_MAX).astype(np.float16).astype(np.float32)
     padded = np.pad(heads.clip(-_Q8_MAX, _Q8_MAX), [(0, 0), (0, 0), (0, -heads.shape[-1] % 32)])

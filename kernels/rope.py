@@ -30,10 +30,11 @@ class Rope:
 
     @cached_property
     def table(self) -> NDArray[np.float32]:
-        """Cosines and sines [FINE_POSITIONS + coarse steps, 2, pairs]: those for p % 256, then those for p - p % 256.
+        """Cosines and sines [FINE_POSITIONS + coarse positions, 2, pairs], in two parts.
 
-        The complex product of the two is the rotation for position p, to float32's precision at any position. Working
-        out a float32 angle would lose that, and a row for every position would take tens of megabytes.
+        Position p has a fine row, for p % 256, and a coarse row, for p - p % 256. The complex product of the two is the
+        rotation for p, to float32's precision at any position. Working out a float32 angle would lose that precision,
+        and a row for every position would take tens of megabytes.
         """
         fine_positions = np.arange(FINE_POSITIONS)
         coarse_positions = np.arange(0, self.max_positions, FINE_POSITIONS)

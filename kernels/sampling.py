@@ -9,8 +9,8 @@ from treadle.kernels.tensors import DeviceBuffer, Floats, Ints, RowCount
 MAX_CANDIDATES = 1024  # the largest k of `top_k`. A row that keeps more stays on the device, for `cut` and `draw`
 MAX_LOGIT = 1e37  # where an edit clamps a finite logit, so that the difference of two stays finite
 
-# `SamplingBackend.top_k` with one more argument: a history, or None, for each row. A row that has one also gets the
-# penalties of its `FusedPenalties`. Those that come before the cut change the logits in place.
+# `SamplingBackend.top_k` with one more argument: a history, or None, for each row. A row with a history also gets the
+# history's `FusedPenalties`. The penalties in `before_top_k` change the logits in place.
 FusedTopK = Callable[[DeviceBuffer, Ints, int, Sequence[TokenHistory | None]], tuple[Ints, Floats]]
 
 
@@ -46,7 +46,7 @@ class SamplingBackend(Protocol):
         """Set to -inf each token t whose bit, allowed[i, t // 32] >> t % 32, is 0. `allowed` is [n, mask_words]."""
 
     def edit(self, logits: DeviceBuffer, rows: Ints, tokens: Ints, divisors: Floats, biases: Floats) -> None:
-        """Divide single logits (multiply, if negative), then add a bias. Rows may repeat, but no (row, token)."""
+        """Divide single logits (multiply, if negative), then add a bias. A row may repeat, but not a (row, token)."""
 
     def divide(self, logits: DeviceBuffer, rows: Ints, divisors: Floats) -> None:
         """Divide whole rows, as a temperature does."""
@@ -54,8 +54,8 @@ class SamplingBackend(Protocol):
     def cut(self, logits: DeviceBuffer, rows: Ints, top_k: Ints, top_p: Floats, depths: Floats, min_keep: Ints) -> None:
         """Set to -inf all but each row's best tokens.
 
-        Top-k goes first, and is off at 0. Then go the tokens that top-p drops (off at 1), and those whose logit is
-        more than `depths` below the best (off at inf). These two spare the best `min_keep`.
+        Top-k is applied first, and is off at 0. Then come top-p (off at 1), and dropping the tokens whose logit is
+        more than `depths` below the best (off at inf). Top-p and the depth both spare the best `min_keep`.
         """
 
     def pick(self, logits: DeviceBuffer, rows: Ints, tokens: Ints) -> Floats:
@@ -68,7 +68,10 @@ class SamplingBackend(Protocol):
         """Return the population standard deviation of each row's finite logits, or 0 if it has none."""
 
     def top_k(self, logits: DeviceBuffer, rows: Ints, k: int) -> tuple[Ints, Floats]:
-        """Return the best tokens [n, k] in order, and their logits. Where finite ones run out: token 0 and -inf."""
+        """Return the best tokens [n, k] in order, and their logits.
+
+        A row with fewer than k finite logits is padded with token 0 and -inf.
+        """
 
     def draw(self, logits: DeviceBuffer, rows: Ints, uniforms: Floats) -> Ints:
         """Return the first token, by id, at which the softmax's running sum passes the uniform; -1 if none can."""

@@ -13,8 +13,8 @@ from treadle.kernels.reference import ReferenceBackend
 from treadle.kernels.rope import Rope
 from treadle.kernels.tensors import DeviceBuffer, ExpertWeights, Floats, RowCount, WeightMatrix
 
-# The largest error allowed, relative to the results' root mean square. Int8 activations cost up to 0.13, and a fault
-# about 1.
+# The largest error allowed, relative to the results' root mean square. Rounding activations to int8 gives errors of up
+# to 0.13, and a faulty kernel gives about 1.
 _TOLERANCE = 0.2
 _ROW_COUNTS = (3, 20, 130)  # one for each shape of the GPU's matmul
 _PROMPT_TOKENS = 130  # past the first split of attention
@@ -110,7 +110,7 @@ def _run_experts(format: str, backend: Backend, rng: np.random.Generator) -> lis
     x = backend.buffer(RowCount(num_rows), _COLUMNS)
     inputs = rng.standard_normal((num_rows, _COLUMNS), np.float32)
     inputs[:, :num_experts] = [rng.permutation(num_experts) for _ in range(num_rows)]
-    inputs *= 1e-6  # so that what the experts add outweighs them
+    inputs *= 1e-6  # so that what the experts add outweighs the inputs
     backend.write(x, inputs)
     norm = backend.norm(np.ones(_COLUMNS, np.float32), 1e-20)
     backend.add_experts(x, ExpertWeights(router, gate, up, down, experts_per_token=2), norm)

@@ -23,15 +23,15 @@ WEIGHT_FORMATS = (
 KV_CACHE_TYPES = {"f16": 64, "q8_0": 34}
 MAX_HEAD_DIM = 256
 MAX_EXPERTS = 512
-MAX_EXPERTS_PER_TOKEN = 16  # by one token
-EXPERT_ALIGNMENT = 16  # of the rows of each of an expert's matrices
+MAX_EXPERTS_PER_TOKEN = 16
+EXPERT_ALIGNMENT = 16  # each of an expert's matrices must have a multiple of this many rows
 
 
 class RowCount:
     """How many rows of some buffers are in use. Operations read it when they run, not when they are recorded."""
 
     def __init__(self, capacity: int, cell: Ints | None = None) -> None:
-        """`cell` [1] is where the count is kept. Without one, the count has its own and starts at `capacity`."""
+        """`cell` [1] is where the count is kept. By default it is a new array, and the count starts at `capacity`."""
         self.capacity = capacity
         self.storage = np.full(1, capacity, np.int32) if cell is None else cell
 
@@ -95,7 +95,7 @@ class LayerKvCache:
 class ExpertWeights:
     """The weights of a mixture of experts: gated feed-forward blocks, of which each token uses a few.
 
-    The experts are stacked: a matrix has the first one's rows, then the next one's.
+    The experts are stacked: a matrix has the first expert's rows, then the second expert's, and so on.
     """
 
     router: WeightMatrix  # [experts, hidden size]

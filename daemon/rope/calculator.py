@@ -15,11 +15,11 @@ ENOUGH_CONTEXT_SHARE = 0.99  # people round the numbers in a setting
 class RopeModelInfo:
     """All that RoPE needs to know of a model."""
 
-    declared: RopeOptions  # by its file
+    declared: RopeOptions  # the options that the model's file declares
     context_tokens: int
-    rotary_dim: int  # the rotated values of a head
+    rotary_dim: int  # how many of a head's values are rotated
     has_freq_factors: bool = False  # its file brings a factor for each frequency, as Llama 3.1's does
-    architecture: str = "ARCHITECTURE"  # which begins its keys in a GGUF file
+    architecture: str = "ARCHITECTURE"  # the prefix of the model's keys in a GGUF file
 
     def settings(self, flags: RopeOptions, tokens: int = 0) -> RopeSettings:
         """The settings that the model would run with under these flags, if asked for a context of `tokens`."""
@@ -27,12 +27,12 @@ class RopeModelInfo:
 
     @property
     def native_settings(self) -> RopeSettings:
-        """The settings that it runs with under no flag."""
+        """The settings that the model runs with when no flag is given."""
         return self.settings(RopeOptions())
 
     @property
     def native_scaling(self) -> ContextExtension:
-        """The same, in the form of a scaling method, to stand beside the others."""
+        """`native_settings` in the form of a scaling method, so that it can be listed beside the other methods."""
         native = self.native_settings
         return ContextExtension("own", native.freq_base, native.freq_scale, native.scaling == "yarn")
 
@@ -45,7 +45,7 @@ class RopeModelInfo:
         )
 
     def flags_for(self, scaling: ContextExtension) -> RopeOptions:
-        """The flags that give a scaling. Its scale counts from the context that the model has without any."""
+        """The flags that give a scaling. The scale is relative to the model's context with no scaling at all."""
         native = self.native_settings
         unscaled_tokens = native.orig_tokens if native.ext_factor else round(native.context_tokens * native.freq_scale)
         is_yarn = scaling.is_yarn and scaling.freq_scale != 1
@@ -60,7 +60,7 @@ class _Recommendation(NamedTuple):
 
 
 def describe_scaling(model: RopeModelInfo, scaling: ContextExtension, tokens: int) -> dict[str, Any]:
-    """A scaling as the report has it, with the flags that give it on each server. KoboldCpp has none for YaRN."""
+    """A scaling's entry in the report, with the flags that give it on each server. KoboldCpp has no flags for YaRN."""
     base = f"{scaling.freq_base:.7g}"
     scale = f"{scaling.freq_scale:.7g}"
     choices = model.flags_for(scaling)

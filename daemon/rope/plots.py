@@ -1,6 +1,7 @@
 """Draws the tuner's perplexity curves from its report, for a terminal or as an image.
 
-A family is a series of trials in which one setting varies: the base, or the scale.
+A trial measures perplexity under one RoPE setting. A family is a series of trials in which only the base, or only the
+scale, varies. "Near" and "far" are the perplexities of the context's first and last quarters.
 """
 
 from math import log, sqrt

@@ -15,7 +15,7 @@ class Conversation:
 
     environment: ChatEnvironment
     system: str | None
-    turns: list[Json] = field(default_factory=list)  # the user's and the assistant's by turns
+    turns: list[Json] = field(default_factory=list)  # the user's and the assistant's messages, alternating
     unanswered: str | None = None  # the last message, if it got no answer and so never joined the turns
 
     def clear(self) -> None:
@@ -34,7 +34,7 @@ class Conversation:
         return str(message["content"])
 
     def send(self, text: str, lists_tokens: bool) -> Json:
-        """Streams the answer to a message, and returns its timings. However it ends, what was shown is remembered."""
+        """Streams the answer to a message, and returns its timings. An answer that is cut off is kept as shown."""
         environment = self.environment
         screen = environment.screen
         self.unanswered = text
@@ -78,7 +78,7 @@ class Conversation:
         return len(self.environment.client.tokenize(prompt))
 
     def _fit_to_context(self, turns: list[Json]) -> list[Json]:
-        """Drops old turns until the prompt fits. Half go at a time, since each cut loses the prefix cache."""
+        """Drops old turns until the prompt fits. Half are dropped at a time, since each cut loses the prefix cache."""
         kept = turns
         while len(kept) > 1 and self._count_prompt_tokens(kept) > self.environment.max_prompt_tokens:
             dropped_pairs = max(1, len(kept) // 4)

@@ -19,7 +19,7 @@ class Keyboard:
 
     def __init__(self, keeps_history: bool) -> None:
         self.is_terminal = sys.stdin.isatty()
-        self.edits_lines = self.is_terminal and sys.stdout.isatty()  # or else `input` does not use readline
+        self.edits_lines = self.is_terminal and sys.stdout.isatty()  # `input` uses readline only if both are terminals
         self._history_file: Path | None = None
         if self.edits_lines:
             with suppress(ImportError, OSError, RuntimeError):  # a chat without history is better than none

@@ -18,7 +18,7 @@ from treadle.workers.protocol.errors import InputError
 from treadle.workers.runtime.startup import open_engine
 from treadle.workers.text.tokenizer import Tokenizer
 
-SLOTS = 64  # Each brings two rows of logits, and many rows are needed because every token of a step is scored.
+SLOTS = 64  # Each slot adds two rows of logits, and many rows are needed because every token of a step is scored.
 PIECE_CHARACTERS = 1 << 20
 
 
@@ -57,7 +57,7 @@ def local_engine(
         settings, slots=SLOTS, pool_tokens=context_tokens, request_tokens=context_tokens, workers=1, in_process=True
     )
     gpus = allot_gpus(settings).gpus_per_worker
-    spec = ModelSpec.from_file(file, settings.rope, context_tokens)  # reads the keys that the engine will
+    spec = ModelSpec.from_file(file, settings.rope, context_tokens)  # also marks the overrides that are used
     request = replace(placement_request(settings, file, spec), uses_gpus=gpus > 0)
     [placement] = place_workers(inspect_machine(), request).placements
     config = placement.applied_to(worker_config(settings, str(file.path), gpus))
@@ -73,7 +73,7 @@ def local_engine(
 
 
 def progress_counter(display: ProgressDisplay, label: str, total: int) -> Callable[[int], None]:
-    """A function that moves a progress bar on by so many units of `total`."""
+    """Returns a function that advances a progress bar by a given count, out of `total`."""
     done = 0
 
     def advance(count: int) -> None:

@@ -15,7 +15,7 @@ from treadle.workers.protocol.errors import TreadleError
 
 SERVE_COMMAND = (sys.executable, "-P", "-m", "treadle.daemon.cli", "serve")
 PRIVATE_FLAGS = ("--host", "127.0.0.1", "--port", "0", "--log-format", "plain", "--no-allow-anonymous")
-# Variables with these prefixes are meant for another daemon, and would lock this one's client out.
+# Variables with these prefixes are meant for another daemon, and would lock the private daemon's client out.
 NOT_INHERITED = ("TREADLE_API_KEY", "TREADLE_SSL_", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY", "LLAMA_ARG_SSL_")
 
 
@@ -41,7 +41,7 @@ def private_daemon(flags: list[str], say: Callable[[str], None]) -> Iterator[Pri
         env=_daemon_environment(key),
         encoding="utf-8",
         errors="replace",
-        start_new_session=True,  # Ctrl-C is for the answer, and must not reach the daemon
+        start_new_session=True,  # Ctrl-C stops an answer, and must not reach the daemon
     ) as process:
         assert process.stdin and process.stdout
         try:

@@ -13,7 +13,7 @@ from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.terminal.startup_summary import startup_summary
 from treadle.workers.protocol.sampling_params import SamplingParams
 
-PERCENT_BETWEEN_LINES = 25  # where there is no bar
+PERCENT_BETWEEN_LINES = 25  # how often progress is printed where there is no bar
 
 
 class ProgressDisplay:

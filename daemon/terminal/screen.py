@@ -5,7 +5,8 @@ import os
 import sys
 from typing import Any
 
-# Tabs and newlines pass. Other C0 codes become their pictures, such as ␛, so that they can be seen but do nothing.
+# Tabs and newlines pass, and carriage returns are dropped. Other C0 codes become their pictures, such as ␛, so that
+# they can be seen but do nothing.
 _CONTROL_REPLACEMENTS = (
     {code: chr(0x2400 + code) for code in range(32) if chr(code) not in "\t\n"}
     | dict.fromkeys(range(0x7F, 0xA0), "\N{REPLACEMENT CHARACTER}")

@@ -32,7 +32,7 @@ Ctrl-C stops an answer. End a line with \\ to continue it, and start one with //
 class ChatOptions:
     """The flags of `treadle chat`."""
 
-    fields: Json  # which go with every request
+    fields: Json  # the request fields that go with every request
     system: str | None
     raw_mode: RawModeOptions | None  # None unless the chat is in raw mode
     single_turn: bool
@@ -42,7 +42,7 @@ class ChatOptions:
 
 
 class ChatSession:
-    """One run of `treadle chat`. Making it waits until the daemon has loaded its model."""
+    """One run of `treadle chat`. The constructor waits until the daemon has loaded its model."""
 
     def __init__(self, client: DaemonClient, screen: ChatScreen, options: ChatOptions) -> None:
         self._screen = screen
@@ -116,12 +116,12 @@ class ChatSession:
         if text is None:
             self._has_ended = True
             return
-        if self._keyboard.is_terminal and text.startswith("/"):  # a pipe holds only data
+        if self._keyboard.is_terminal and text.startswith("/"):  # piped input has no commands
             if not text.startswith("//"):
                 command, _, argument = text.partition(" ")
                 self._run_command(command, argument.strip())
                 if not self._has_ended and command != "/retry" and self._keyboard.edits_lines:
-                    self._screen.open_line = open_line  # raw mode asks again in the same words
+                    self._screen.open_line = open_line  # so that raw mode shows the same input prompt again
                 return
             text = text.removeprefix("/")
         if text.strip() or self._options.raw_mode:
@@ -142,7 +142,7 @@ class ChatSession:
     def _begin_raw_input(self, raw_mode: RawModeOptions) -> str:
         """Prints an input's prefix up to its last line, and returns that line as the prompt for readline.
 
-        In raw mode the input continues the transcript. Readline must draw the line itself, or editing would rub it out.
+        In raw mode the input continues the transcript. Readline must draw that line, or editing would erase it.
         """
         open_line = self._screen.open_line
         prefix = replace_control_codes(raw_mode.prefix)

@@ -22,7 +22,7 @@ class _LengthFields(RequestFields):
 
 
 def request_fields(defaults: RequestDefaults) -> Json:
-    """The request fields that say what the sampling flags say."""
+    """The request fields that are equivalent to the sampling and constraint flags."""
     sampling = defaults.sampling
     constraint = defaults.constraint
     fields = dict(sampling.params)
@@ -36,14 +36,14 @@ def request_fields(defaults: RequestDefaults) -> Json:
 
 
 def set_field(fields: Json, spelling: str, text: str) -> None:
-    """Set a field, for `/set`. The text is JSON, or else a string. An empty one restores the daemon's default."""
+    """Set a field, for `/set`. The text is JSON, or else a string. Empty text restores the daemon's default."""
     model, name = _find_field(spelling.lstrip("-").replace("-", "_"))
     if not text:
         fields.pop(name, None)
         return
     value = text if name in _TEXT_FIELDS else _json_or_text(text)
     parsed = getattr(model.parse({name: value}), name)
-    # A number is stored as it was read. Anything else is parsed into a type that JSON cannot carry.
+    # A number is stored as parsed. Any other value is stored as given, since its parsed type may not fit in JSON.
     fields[name] = parsed if type(parsed) in (int, float) else value
 
 

@@ -38,7 +38,7 @@ def _describe_model(model: ServedModel) -> str:
 def _describe_workers(pool: WorkerPool, statuses: list[WorkerStatus]) -> str:
     devices = " and ".join(dict.fromkeys(f"{status.device} ({status.kernels})" for status in statuses))
     text = f"{len(statuses)} {pool.cluster.description}, {devices}, each with {_counted(pool.config.slots, 'slot')}"
-    if pool.config.threads:  # or else each node settles them
+    if pool.config.threads:  # with 0, each node chooses its own number of threads
         text += f" and {_counted(pool.config.threads, 'thread')}"
     return text
 

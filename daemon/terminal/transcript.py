@@ -19,11 +19,14 @@ class RawModeOptions:
     prefix: str = ""  # before each input
     suffix: str = "\n"  # after each input
     reverse_prompts: tuple[str, ...] = ()  # stop strings, which hand the turn back to the user
-    keep_tokens: int = -1  # of the prompt, when the context fills; -1 is all of it
+    keep_tokens: int = -1  # how many of the prompt's tokens stay when the context fills; -1 is all of them
 
     @property
     def model_starts(self) -> bool:
-        """Whether the model writes first: not if the prompt has handed over, or inputs bring their own opening."""
+        """Whether the model writes first.
+
+        It does not if the prompt is empty or ends in a reverse prompt, or if inputs have a prefix.
+        """
         return bool(self.prompt) and not self.prefix and not self.prompt.rstrip(" ").endswith(self.reverse_prompts)
 
 
@@ -38,7 +41,8 @@ class _UndoPoint(NamedTuple):
 class Transcript:
     """The tokens so far, which are sent whole to /completion for each answer.
 
-    Its lists are replaced and never changed in place, so undo points can share them.
+    The opening is the tokens of the prompt, and the dialogue is the inputs and answers after it. Both lists are
+    replaced and never changed in place, so undo points can share them.
     """
 
     def __init__(self, environment: ChatEnvironment, options: RawModeOptions) -> None:
@@ -86,7 +90,7 @@ class Transcript:
                 self.environment.screen.show_answer(self._options.suffix.removeprefix("\n"))
             return self._stream_answer()
         except TreadleError:
-            if self._dialogue is dialogue_before_answer:  # nothing came, so the input waits outside for a retry
+            if self._dialogue is dialogue_before_answer:  # no answer came: take the input out, but keep it for /retry
                 self._restore(self._undo_points[-1])
             raise
 
@@ -95,9 +99,10 @@ class Transcript:
         self._dialogue = point.dialogue
 
     def _tokenize_input(self, text: str) -> list[int]:
-        """An input between its prefix and suffix. A control token that the input spells stays plain text.
+        """Tokenizes an input between its prefix and suffix.
 
-        Otherwise the three are tokenized as one, so that they join as usual.
+        A control token that the input spells stays plain text. If it spells none, the three texts are tokenized
+        together, so that tokens can span the joins as usual.
         """
         tokenize = self.environment.client.tokenize
         options = self._options
@@ -109,7 +114,7 @@ class Transcript:
     def _truncate(self, spared_tokens: int) -> None:
         """Makes room for an answer, if there is too little.
 
-        Of what lies between the kept tokens and the last `spared_tokens`, the older half goes, or more if need be.
+        Of the tokens between the kept ones and the last `spared_tokens`, it drops the older half, or more if need be.
         """
         keep = self._keep_tokens
         length = len(self._opening) + len(self._dialogue)
@@ -125,7 +130,7 @@ class Transcript:
             self.environment.screen.note(f"[the context is full: leaving out {dropped:,} earlier tokens]")
 
     def _stream_answer(self) -> Json:
-        """Streams one answer, which takes another request each time the context fills. Returns the last's timings."""
+        """Streams one answer, with another request each time the context fills. Returns the last request's timings."""
         tokens_left = self.environment.max_tokens  # -1 is no limit
         can_make_room = self._keep_tokens < self.environment.max_prompt_tokens
         for _ in range(MAX_TRUNCATIONS):

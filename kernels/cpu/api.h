@@ -27,7 +27,8 @@ struct cache {
     enum format keys, values;  // F16 or Q8_0
 };
 
-// One step's tokens and page tables. `ForwardBatch` in kernels/batch.py describes the fields.
+// One step's tokens and page tables. `ForwardBatch` in kernels/batch.py describes the fields. There, `owners` is
+// `sequence_indices`, `starts` is `query_starts` and `pages` is `page_tables`. `sequences` points to their count.
 struct batch {
     const int32_t *sequences, *tokens, *positions, *owners, *output_rows, *starts, *pages;
     int max_pages;
@@ -79,7 +80,7 @@ struct add_normed_op {
     float epsilon;
 };
 
-// What becomes of the products. The gated modes write SiLU or GELU of the first matrix's, times the second's.
+// What is done with the products. The gated modes write SiLU or GELU of the first product, times the second product.
 enum project_mode { PROJECT_WRITE, PROJECT_ADD, PROJECT_GATED, PROJECT_GATED_GELU };
 
 // Multiplies the norm of x by up to three matrices, whose products lie side by side in `out`.
@@ -179,7 +180,7 @@ struct top_k_op {
     int k;
     int32_t *tokens;  // [count, k]
     float *values;    // [count, k]
-    struct history *const *histories;  // [count], or NULL. A row that has one gets its fused penalties
+    struct history *const *histories;  // [count], or NULL. A row with a history gets its penalties during the top-k
 };
 
 struct cut_op {
@@ -195,10 +196,10 @@ struct draw_op {
     int32_t *tokens;
 };
 
-// The instruction sets that this processor runs, best first, and then NULL.
+// The name of instruction set `index` among those that this processor runs, best first. NULL after the last.
 const char *treadle_instruction_set(int index);
 
-// NULL if the instruction set is not one of those, or the threads cannot start.
+// Opens a device. NULL if this processor does not run the instruction set, or the threads cannot start.
 struct device *treadle_open(const char *instruction_set, int threads);
 void treadle_close(struct device *device);
 
@@ -223,13 +224,13 @@ struct history_settings {
     int dry_allowed_length;
     double dry_multiplier, dry_base;
 
-    // What a top_k_op fuses: penalties on the full vocabulary, the cut, and penalties on the candidates.
+    // The stages that a top_k_op runs in one go: penalties on the full vocabulary, top-k, penalties on the candidates.
     enum penalty before_top_k[2];
     int top_k;  // 0 is the operation's own k
     enum penalty after_top_k[2];
 };
 
-// How a token stands to DRY's sequence breakers: one ends within it, or it holds a whole one.
+// How a token relates to DRY's sequence breakers: a breaker ends within the token, or the token holds a whole breaker.
 enum token_flags { ENDS_BREAKER = 1, IS_BREAKER = 2 };
 
 // The arrays of an edit_op, each with room for treadle_history_max_edits values.
@@ -242,13 +243,13 @@ struct edits {
 struct history *treadle_history_open(const struct history_settings *settings, int vocab_size, int capacity);
 void treadle_history_close(struct history *history);
 
-// Both add tokens. They return false, and do nothing, beyond the capacity. The first does so too if there is no memory.
+// Both add tokens, and return false without adding any beyond the capacity. `extend` also fails if there is no memory.
 bool treadle_history_extend(struct history *history, const int32_t *tokens, const uint8_t *flags, int count);
 bool treadle_history_push(struct history *history, int token, int flags);
 // Removes the last `count` tokens.
 void treadle_history_rewind(struct history *history, int count);
 
-// The most edits that treadle_history_edits can list. It also takes in pending tokens, so it must be called first.
+// The most edits that treadle_history_edits can list. Call this first: it also takes in each history's pending token.
 int treadle_history_max_edits(enum penalty penalty, struct history *const *histories, int count);
 // Lists the edits that each of `histories` [count] makes to its row of `rows` [count], and returns their number.
 int treadle_history_edits(enum penalty penalty, struct history *const *histories, int count, const int32_t *rows,

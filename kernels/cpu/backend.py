@@ -287,7 +287,7 @@ class CpuBackend:
     def fused_top_k(
         self, logits: DeviceBuffer, rows: Ints, k: int, histories: Sequence[TokenHistory | None]
     ) -> tuple[Ints, Floats]:
-        """A `FusedTopK`. The penalties cost no pass of their own, since this one has the row in the cache anyway."""
+        """Top-k with the penalties applied on the way, as a `FusedTopK`. They need no pass of their own over a row."""
         null = self._ffi.NULL
         handles = [history.handle if history else null for history in histories]
         return self._top_k(logits, rows, k, self._ffi.new("struct history *[]", handles))
@@ -344,7 +344,7 @@ class CpuBackend:
             self._recording.append(operation)
 
     def _compile(self, operations: list[_CpuOperation]) -> Callable[[], None]:
-        """A function that runs the operations. It keeps alive all that they point into, which C pointers do not."""
+        """Return a function that runs the operations. It keeps their arrays alive, which C pointers alone would not."""
         array = self._ffi.new("struct op[]", operations)
         referents = operations, self._in_use
         self._in_use = []
@@ -358,7 +358,7 @@ class CpuBackend:
     # The structs of api.h, as cffi takes them: a tuple has a struct's fields in order.
 
     def _pointer(self, array: NDArray[Any]) -> Any:
-        """A pointer to the array's data. cffi refuses an array with gaps, and another type than the struct's."""
+        """A pointer to the array's data. cffi refuses an array that is not contiguous, or has the wrong dtype."""
         self._in_use.append(array)
         return self._ffi.from_buffer(_ARRAY_TYPES[array.dtype], array)
 

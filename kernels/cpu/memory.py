@@ -2,7 +2,7 @@
 
 Streaming through small pages is slowed by the TLB, so arrays go in transparent huge pages. But one written byte makes
 a whole huge page resident. That costs little at the usual 2 MiB, and a lot at the 32 or 512 MiB of Arm kernels with
-16 or 64 KiB pages. Huge pages of those sizes hold only the weights of a model that fills many of them.
+16 or 64 KiB pages. Huge pages that large are used only for weights, and only once a model has filled many of them.
 """
 
 import contextlib

@@ -1,7 +1,7 @@
 """`Backend` on one GPU: turns each operation of the forward pass into launches of kernels.
 
 An operation never launches anything itself. It adds launches to a `RecordedStep`, each a function of how many rows its
-grid must cover. Under `record`, that step is the whole forward pass. Otherwise it is the one operation, run at once.
+grid must cover. Under `record`, the step is the whole forward pass. Otherwise it is a single operation, run at once.
 """
 
 import math
@@ -49,7 +49,7 @@ from treadle.kernels.tensors import (
 )
 
 _ATTENTION_WARPS = 4  # in a block of `attend`, where a warp takes a task, and of `rope_store`, where it takes a head
-# These kernels loop over whatever their grids do not cover.
+# Limits on the grids of `attend` and `merge_splits`. Both kernels loop over whatever their grids do not cover.
 _MAX_ATTENTION_BLOCKS = 1024
 _MAX_MERGE_TASK_BLOCKS = 64
 _MAX_MERGE_QUERY_BLOCKS = 4
@@ -76,7 +76,7 @@ class CudaBackend(CudaLogits):
     def __init__(self, gpu: CudaDevice, planned_bytes: int = 0) -> None:
         super().__init__(gpu, planned_bytes)
         self._recording_step: RecordedStep | None = None
-        self._step_inputs: dict[Hashable, StepInput] = {}  # by what each is worked out from
+        self._step_inputs: dict[Hashable, StepInput] = {}  # keyed by the object that each is computed from
         self._ropes: dict[Rope, _DeviceRope] = {}
         self._codebooks: dict[str, DeviceArray] = {}  # by format
         self._scratch = DeviceArray(0, np.dtype(np.uint8), 0)  # shared by all operations, which run one after another
@@ -266,7 +266,7 @@ class CudaBackend(CudaLogits):
         merge_grid = min(split_tasks, _MAX_MERGE_TASK_BLOCKS), cache.kv_heads, min(group_size, _MAX_MERGE_QUERY_BLOCKS)
         merge_threads = layouts.padded_head_dim(cache.head_dim)
 
-        # The kernels take powers of two, and cap a score before they scale it.
+        # The kernels' softmax uses exp2, and they cap a score before they scale it.
         log2_scale = float(scale * math.log2(math.e))
         unscaled_cap = float(cap / scale) if cap else 0.0
         window_tokens = min(window or _NO_WINDOW, _NO_WINDOW)
@@ -332,7 +332,7 @@ class CudaBackend(CudaLogits):
         bias: Bias | None = None,
         cap: float = 0.0,
     ) -> None:
-        """Multiply what was last prepared by matrices of one format, into `out` from `column` on."""
+        """Multiply the activations from the last `_prepare` by matrices of one format, into `out` from `column` on."""
         matmul = self._matmul(matrices[0].format)
         out_rows = self._device_rows(out, column)
         own_bias = bias.data.after(column) if bias else None
@@ -358,19 +358,19 @@ class CudaBackend(CudaLogits):
 
     @contextmanager
     def _recording(self) -> Iterator[RecordedStep]:
-        """Collect the block's operations in a new step, and then allocate the scratch space that they reserved."""
+        """Collect the operations of a `with` block in a new step, and then allocate the scratch space they reserved."""
         step = RecordedStep(self.gpu)
         self._recording_step = step
         try:
             yield step
         finally:
             self._recording_step = None
-        if self._reserved_scratch_bytes > self._scratch.size:  # The old one stays, for graphs that hold its address.
+        if self._reserved_scratch_bytes > self._scratch.size:  # The old space stays, for graphs that hold its address.
             self._scratch = self.memory.zeros(self._reserved_scratch_bytes, np.uint8)
 
     @contextmanager
     def _operation(self) -> Iterator[RecordedStep]:
-        """Give the step that is being recorded, or else a new one that runs as soon as the block ends."""
+        """Yield the step that is being recorded, or else a new step that runs as soon as the `with` block ends."""
         if self._recording_step:
             yield self._recording_step
             return

@@ -1,6 +1,6 @@
-"""How many bytes each thing takes in a GPU's memory. Needs no GPU.
+"""The sizes of weights, KV pages and scratch space in a GPU's memory. Needs no GPU.
 
-The planner counts with these functions, and the backend allocates by them, so a plan is exact.
+The memory planner counts with these functions, and the backend allocates by them, so a plan is exact.
 formats/layout.cuh and attention/cache.cuh describe the layouts themselves.
 """
 
@@ -33,10 +33,10 @@ HEAD_DIMS = (32, 64, 96, 128, 256)  # a head is padded to the next of these
 
 
 class WeightLayout(NamedTuple):
-    """How one format of weights is stored. What is in neither plane of bits is kept as a block's scales."""
+    """How one format of weights is stored: two planes of bits, and the rest of each block's bytes as its scales."""
 
-    low_bits: int  # that a weight has in the first plane
-    high_bits: int  # and in the second
+    low_bits: int  # for each weight, in the first plane
+    high_bits: int  # for each weight, in the second plane
     block_columns: int  # of a block in a GGUF file
     block_bytes: int
 
@@ -106,7 +106,7 @@ def matmul_scratch_bytes(format: str, rows: int, columns: int) -> int:
 
 
 def max_expert_runs(assignments: int, experts: int, run_rows: int) -> int:
-    """The most runs that any routing can need, where a run is up to `run_rows` assignments to one expert."""
+    """The most runs that any routing can need. A run is up to `run_rows` assignments of rows to one expert."""
     active_experts = min(assignments, experts)
     return active_experts + (assignments - active_experts) // run_rows
 
@@ -169,7 +169,7 @@ def page_bytes(kv_heads: int, head_dim: int, key_type: str, value_type: str) -> 
 
 
 def max_split_tasks(max_sequences: int, max_pages: int) -> int:
-    """The most attention tasks of a single split that a step may have."""
+    """The most single-split attention tasks that a step may have. attention/tasks.py defines tasks and splits."""
     splits_per_sequence = divide_up(max_pages * PAGE_TOKENS, SPLIT_TOKENS)
     return min(MAX_SPLIT_TASKS, max_sequences * splits_per_sequence)
 

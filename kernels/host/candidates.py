@@ -45,7 +45,8 @@ class CandidateSettings:
 def draw_candidates(draws: Sequence[CandidateDraw], tokens: Ints, logits: Floats) -> list[tuple[int, float]]:
     """Return each row's token, or -1 if it has no finite logit, and adaptive-p's new average.
 
-    `tokens` and `logits` [draws, k] come best first. They are left as the stages leave them.
+    `tokens` and `logits` [draws, k] come best first. On return, a row holds the candidates that the stages kept, and
+    its other logits are -inf.
     """
     ffi, library = load_library()
     structs = ffi.new("struct candidate_draw[]", draws)

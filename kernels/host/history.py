@@ -12,9 +12,9 @@ from treadle.kernels.tensors import Floats, Ints
 
 # A token's flags, as in `enum token_flags`.
 ENDS_BREAKER = 1  # One of DRY's sequence breakers ends within the token.
-IS_BREAKER = 2  # The token holds a whole one.
+IS_BREAKER = 2  # The token holds a whole sequence breaker.
 
-# As in `enum penalty`. The first is the repeat, frequency and presence penalties together.
+# As in `enum penalty`. "PENALTIES" is the repeat, frequency and presence penalties together.
 Penalty = Literal["PENALTIES", "DRY"]
 
 
@@ -33,7 +33,10 @@ class PenaltySettings(NamedTuple):
 
 
 class FusedPenalties(NamedTuple):
-    """The penalties that a fused top-k applies to a row as it cuts it. Each side has at most one of each."""
+    """The penalties that a fused top-k applies to a row, before and after it cuts the row to `top_k` candidates.
+
+    Neither tuple may name a penalty twice.
+    """
 
     before_top_k: tuple[Penalty, ...] = ()
     top_k: int = 0  # 0 is the k of the call
@@ -41,7 +44,7 @@ class FusedPenalties(NamedTuple):
 
 
 class TokenHistory:
-    """Up to `capacity` tokens, each of which the caller has checked to be in the vocabulary."""
+    """A sequence's tokens, up to `capacity`. The caller must have checked that each is in the vocabulary."""
 
     def __init__(self, settings: PenaltySettings, fused: FusedPenalties, vocab_size: int, capacity: int) -> None:
         ffi, library = load_library()
@@ -83,7 +86,10 @@ class LogitEdits(NamedTuple):
 
 
 class PenaltyEditBuffer:
-    """Lists a batch's penalties as sparse edits. It lasts between steps: fresh memory would cost more than they do."""
+    """Lists a batch's penalties as sparse edits.
+
+    The buffer is kept between steps, since fresh memory would cost more than the edits do.
+    """
 
     def __init__(self) -> None:
         self._storage = np.empty((4, 0), np.int32)  # a row for each field of `LogitEdits`

@@ -1,6 +1,6 @@
 """A deployment's fingerprint: one digest of the model and of the settings that change its logits.
 
-The daemon takes it once, at its start. Every worker takes it again from the file that it opened, and does not serve
+The daemon computes it once, at its start. Every worker computes it again from the file it opened, and does not serve
 unless the two agree. No path, file name or time goes into it.
 """
 
@@ -18,7 +18,7 @@ from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import ModelError
 from treadle.workers.text.vocabulary import looks_like_phi3
 
-# Keys that tell of the files and not of the model. A converted checkpoint is named after its folder.
+# Keys that describe the files and not the model. A converted checkpoint is named after its folder.
 _STORAGE_KEYS = ("general.name", "split.no", "split.count", "split.tensors.count")
 
 
@@ -42,7 +42,7 @@ def take_fingerprint(file: ModelFile, spec: ModelSpec, config: WorkerConfig) -> 
 
 
 def check_fingerprint(file: ModelFile, spec: ModelSpec, config: WorkerConfig) -> None:
-    """Raise ModelError unless the file is the deployment's model. A worker that serves no daemon has none."""
+    """Raise ModelError unless the file is the deployment's model. A config with no fingerprint is not checked."""
     if config.fingerprint and take_fingerprint(file, spec, config).digest != config.fingerprint.digest:
         raise ModelError(
             f"{file.path} is no longer the model that the daemon started with: "

@@ -25,7 +25,7 @@ class Pinning:
 
     cpus: tuple[int, ...] = ()
     memory_policy: MemoryPolicy = "inherited"
-    memory_nodes: tuple[int, ...] = ()  # the one that is preferred, or those that are interleaved
+    memory_nodes: tuple[int, ...] = ()  # the preferred NUMA node, or the nodes to interleave across
 
 
 def pin_this_thread(pinning: Pinning) -> list[str]:

@@ -16,7 +16,7 @@ class Fingerprint:
     """Identifies the model that a deployment serves. fingerprint.py takes and checks it."""
 
     digest: str  # of the weights, the metadata and the settings that change the logits
-    # A worker that finds the very files which the daemon hashed need not read the weights to know their digest.
+    # A worker whose files have the same `stamps` as the daemon's reuses `weights_digest`, and need not hash them.
     weights_digest: str
     stamps: tuple[FileStamp | None, ...]
 
@@ -31,18 +31,18 @@ class WorkerConfig:
     request_tokens: int = 0  # the most that one request may hold, prompt and answer together; at most the pool
     threads: int = 1
     batch_tokens: int = 0  # the most prompt tokens in one step
-    kernels: str = "auto"  # for layers on the CPU, or one of `treadle.kernels.choose.available_kernels()`
+    kernels: str = "auto"  # for layers on the CPU: "auto", or one of `treadle.kernels.choose.available_kernels()`
     key_type: str = "f16"  # of the KV cache
     value_type: str = "f16"
 
     # Memory and devices.
     free_ram_bytes: int = 0  # this worker's share
-    total_ram_bytes: int | None = None  # likewise, if it is known
+    total_ram_bytes: int | None = None  # this worker's share, if the total is known
     gpus: int = 0
-    first_gpu: int = 0  # among those that its process sees
-    needs_gpu: bool = False  # it fails where it would otherwise fall back to the CPU
+    first_gpu: int = 0  # an index among the GPUs that the worker's process sees
+    needs_gpu: bool = False  # fail, and do not fall back to the CPU
     gpu_layers: int | None = None  # None is as many as fit
-    tensor_split: tuple[float, ...] = ()  # each GPU's share of those layers
+    tensor_split: tuple[float, ...] = ()  # each GPU's share of the GPU layers
     gpu_reserve_bytes: int = GPU_RESERVE_BYTES  # left free on each GPU
 
     # The model and the engine.
@@ -51,8 +51,8 @@ class WorkerConfig:
     context_shift: bool = False
     speculation: bool = True
 
-    # What the daemon has decided for it.
-    is_context_settled: bool = False  # `request_tokens` is what the first workers had room for, and no flag's
+    # What the daemon has decided for the worker.
+    is_context_settled: bool = False  # `request_tokens` comes from what the first workers had room for, not from a flag
     pinning: Pinning = field(default_factory=Pinning)
     fingerprint: Fingerprint | None = None  # the deployment's, which the worker must match
 

@@ -6,8 +6,8 @@ from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.text.tokenizer import Tokenizer
 
-# By depth, the share of the filler that comes before the key. With the deepest first, the others find their start in
-# the prefix cache.
+# The pass key for each depth. A depth is the share of the filler that comes before the key. The deepest goes first, so
+# that the other prompts find their start in the prefix cache.
 KEYS_BY_DEPTH = {0.9: "48213", 0.5: "90571", 0.1: "36724"}
 ANSWER_TOKENS = 10
 MIN_CONTEXT_TOKENS = 256  # the shortest context that the test can be made in

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from treadle.kernels.batch import pages_for
 from treadle.workers.models.transformer import Transformer
 
-TokenProgress = Callable[[int], None]  # is told how many more tokens are done
+TokenProgress = Callable[[int], None]  # is called with how many more tokens are done
 MAX_LOSS_NATS = 700.0  # stands in where a logit was not finite
 
 
@@ -19,7 +19,7 @@ def token_losses(
 ) -> NDArray[np.float64]:
     """Return the loss, -ln p, of each of tokens[first_scored:], given all before it.
 
-    It goes round the scheduler, and overwrites the first pages of the model's KV cache.
+    It bypasses the scheduler, and overwrites the first pages of the model's KV cache.
     """
     batch = model.batch
     pages = range(pages_for(len(tokens)))

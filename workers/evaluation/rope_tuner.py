@@ -1,4 +1,4 @@
-"""Searches for the RoPE setting with the lowest perplexity. It decides what to try, and is handed a way to measure.
+"""Searches for the RoPE setting with the lowest perplexity. It decides what to try, and the caller does the measuring.
 
 A family is a line of settings along which one number varies: the base, the YaRN scale or the linear scale. Each is
 searched on a logarithmic axis.
@@ -20,7 +20,7 @@ HOPELESS_PERPLEXITY = 300.0  # no sound model is this bad at ordinary text
 
 _GOLDEN_SECTION = 0.382
 _METHODS_BY_PROMISE = ("gradient", "yarn", "ntk", "linear")
-_RANK_ROTATION = (0, 0, 1, 0, 2)  # whose turn it is, by rank: the family that leads gets most of the time
+_RANK_ROTATION = (0, 0, 1, 0, 2)  # which family gets each trial, by rank: the best so far gets most of the time
 
 
 class _SearchAxis(NamedTuple):
@@ -42,11 +42,11 @@ class TrialScores:
     perplexity: float  # of the whole context
     near: float  # of its first quarter
     far: float  # of its last quarter
-    curve: tuple[float, ...] = ()  # of equal parts of it, in order
+    curve: tuple[float, ...] = ()  # of equal parts of the context, in order
 
     @property
     def loss(self) -> float:
-        """What the search minimises. Scaling costs short prompts something, so both ends count alike."""
+        """What the search minimises. RoPE scaling also harms short prompts, so `near` counts as much as `far`."""
         return (log(self.near) + log(self.far)) / 2
 
 
@@ -77,14 +77,14 @@ class RopeTuner:
         return trial.scores.far < min(INCOHERENT_RATIO * best_near, HOPELESS_PERPLEXITY)
 
     def run(self, measure: Callable[[ContextExtension], TrialScores], has_time: Callable[[], bool]) -> None:
-        """Add to `trials` until the search ends or the time does. The first two are made whatever the time."""
+        """Add to `trials` until the search ends or time runs out. The first two trials are always made."""
         for setting in self._settings_to_try():
             if len(self.trials) >= 2 and not has_time():
                 return
             self.trials.append(RopeTrial(setting, measure(setting)))
 
     def points(self, family: str) -> list[tuple[float, RopeTrial]]:
-        """Return a family's trials in order, each after the logarithm of the number that varies in the family."""
+        """Return a family's (position, trial) pairs in order. A position is the logarithm of the number that varies."""
         by_position = {}
         for trial in self.trials:
             position = self._position_in(family, trial.setting)
@@ -99,7 +99,7 @@ class RopeTuner:
         if setting.freq_base != self._own.freq_base:
             return None
         scale_family = "yarn" if _applies_yarn(setting) else "linear"
-        if family == scale_family or setting.freq_scale == 1:  # With no scale, it belongs to both.
+        if family == scale_family or setting.freq_scale == 1:  # A scale of 1 belongs to both scale families.
             return log(setting.freq_scale)
         return None
 
@@ -137,7 +137,7 @@ class RopeTuner:
         best_index = losses.index(min(losses))
         best, best_trial = points[best_index]
 
-        # Far from its minimum a curve is a rough plateau, so with nothing coherent yet the range only grows.
+        # Far from its minimum the loss is a noisy plateau. So until a trial is coherent, just keep raising the base.
         if family == "base" and not self.is_coherent(best_trial) and positions[-1] + axis.max_step <= axis.highest:
             return positions[-1] + axis.max_step
         if best_index == len(points) - 1 and best + TOLERANCE < axis.highest:
@@ -155,7 +155,7 @@ def _golden_section(positions: list[float], losses: list[float], best_index: int
     gaps = []
     for neighbour in (best_index - 1, best_index + 1):
         if 0 <= neighbour < len(positions):
-            # Two points of one height may well have the minimum between them, unless they are near each other.
+            # Two points of equal loss may well have the minimum between them, unless they are near each other.
             is_higher = losses[neighbour] - losses[best_index] > FLAT_LOSS
             min_gap = TOLERANCE if is_higher else 4 * TOLERANCE
             gap = positions[neighbour] - best

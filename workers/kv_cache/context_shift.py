@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from treadle.workers.protocol.requests import EngineRequest
 
-MAX_ANSWER_CONTEXTS = 8  # An answer that may shift still ends, at this many times the context.
+MAX_ANSWER_CONTEXTS = 8  # With context shift, an answer still ends when it is this many times as long as the context.
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +28,7 @@ class KvMove:
     """The copy of K and V that carries out one shift. RoPE rotates each key back by as far as it moves."""
 
     source_pages: Sequence[int]  # the sequence's page table before the shift
-    target_pages: Sequence[int]  # and after it
+    target_pages: Sequence[int]  # its page table after the shift
     first_target_position: int
     source_positions: list[int]  # these go, in order, to `first_target_position` onwards
 
@@ -43,7 +43,7 @@ def shift_rules_for(request: EngineRequest, limits: list[int], bos: int | None) 
     for index, (prompt, limit) in enumerate(zip(request.prompts, limits, strict=True)):
         max_keep = max(0, limit - max(4, limit // 8))
         is_negative_prompt = index > 0
-        if is_negative_prompt:  # Guidance would be gone with it, so as much as possible is kept.
+        if is_negative_prompt:  # Dropping it would end the guidance, so as much of it as possible is kept.
             keep = min(len(prompt), max_keep)
         elif request.keep_tokens < 0:
             keep = len(prompt)
@@ -62,8 +62,8 @@ def shift_rules_for(request: EngineRequest, limits: list[int], bos: int | None) 
 def _discard_tokens(asked_tokens: int, limit_tokens: int, keep_tokens: int) -> int:
     """Return how many tokens a shift drops: what was asked for, or half of those not kept, within bounds.
 
-    Each shift costs a pass over the context and rounds the keys again, so none may be tiny. Nor does one take nearly
-    all, since a banned phrase may yet be rewound into the newest tokens.
+    Each shift costs a pass over the context and rounds the keys again, so a shift must not be tiny. Nor may a shift
+    drop nearly everything, since a banned phrase may yet make the request rewind its newest tokens.
     """
     movable_tokens = limit_tokens - keep_tokens
     discard_tokens = max(asked_tokens or movable_tokens // 2, limit_tokens // 16, 1)

@@ -7,7 +7,7 @@ from hashlib import blake2b
 
 
 def root_key(tenant: str, cache_salt: str = "") -> bytes:
-    """Return the key before a sequence's first page. No two tenants, and no two salts of one, have a key in common."""
+    """Return the key that a sequence's chain of page keys starts from. Each tenant and salt has a different one."""
     tenant_key = blake2b(tenant.encode(), digest_size=16, person=b"tenant").digest()
     return blake2b(tenant_key + cache_salt.encode(), digest_size=16, person=b"salt").digest()
 
@@ -15,7 +15,7 @@ def root_key(tenant: str, cache_salt: str = "") -> bytes:
 def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
     """Return a full page's key in the prefix cache, which covers its tokens and all before them.
 
-    The hash is one that users cannot make collide.
+    The hash is cryptographic, so that users cannot make two prefixes collide.
     """
     return blake2b(previous_key + array("i", tokens).tobytes(), digest_size=16).digest()
 
@@ -55,7 +55,7 @@ class PagePool:
         return self._page_by_key.get(key)
 
     def allocate(self) -> int:
-        """Hold a page to write to, evicting a cached one if none is free. One must be available."""
+        """Hold a page to write to, evicting a cached page if none is free. `available_pages` must be above 0."""
         page = self._free.pop() if self._free else self._evict()
         self._ref_counts[page] = 1
         return page
@@ -76,7 +76,7 @@ class PagePool:
             del self._page_by_key[self._key_by_page.pop(page)]
 
     def release(self, pages: Sequence[int]) -> None:
-        """Let go of a sequence's pages. Its last are evicted first, being of no use without its first."""
+        """Let go of a sequence's pages. Its last pages are evicted first, since they are useless without the first."""
         for page in reversed(pages):
             self._ref_counts[page] -= 1
             if self._ref_counts[page]:

@@ -1,4 +1,4 @@
-"""The table of architectures: how each differs from a plain llama, which its file does not say or says in part.
+"""The table of architectures: how each differs from a plain llama, in ways that its GGUF files do not fully state.
 
 A new architecture that needs no new operation is one more entry in `ARCHITECTURES`.
 """
@@ -32,20 +32,20 @@ class Architecture:
     has_post_norms: bool = False  # on what attention and the feed-forward block add to the residual
     activation: Activation = "silu"
     scales_embedding: bool = False  # by the square root of the hidden size
-    # The model with this many layers scales attention by hidden_size / heads, and not by head_dim.
+    # The model with this many layers (Gemma's 27B) scales attention by hidden_size / heads, and not by head_dim.
     hidden_size_scale_layers: int = 0
 
     # The last layer of each period has full attention. None ignores the file's window, unless it gives a pattern too.
     sliding_window_period: int | None = None
     sliding_window_rope_base: float = 0.0  # the layers with a window use this RoPE base, unscaled
 
-    # For a file that gives none.
+    # Defaults, for a file that does not give these values.
     sliding_window_tokens: int = 0
     attention_softcap: float = 0.0
     logit_softcap: float = 0.0
 
 
-# M-RoPE gives a text token the same position in every stream, so for text it is plain RoPE.
+# M-RoPE gives a text token the same position on every axis, so for text the vision models use plain RoPE.
 ARCHITECTURES = {
     "llama": Architecture(rope_style="norm", sliding_window_period=EVERY_LAYER),
     "smollm3": Architecture(rope_style="norm", no_rope_period=4),
@@ -104,7 +104,7 @@ def read_traits(keys: ArchitectureKeys, layer_count: int, hidden_size_per_head: 
     if not attention_scale:
         attention_scale = hidden_size_per_head**-0.5 if layer_count == family.hidden_size_scale_layers else 0
     attention_softcap = family.attention_softcap
-    if attention_softcap:  # An architecture that has none ignores the key.
+    if attention_softcap:  # An architecture with no default soft cap ignores the key.
         attention_softcap = keys.non_negative("attn_logit_softcapping", attention_softcap)
     return ModelTraits(
         sliding_windows=sliding_windows,
@@ -127,7 +127,7 @@ def _expert_count(keys: ArchitectureKeys, family: Architecture) -> int:
 
 
 def _sliding_window_rope_base(keys: ArchitectureKeys, family: Architecture) -> float:
-    """Return the RoPE base of the layers with a window, or 0 if they follow the others, through any scaling too."""
+    """Return the RoPE base of the layers with a window, or 0 if they use the other layers' RoPE and its scaling."""
     base = keys.non_negative("rope.freq_base_swa", family.sliding_window_rope_base)
     if not family.sliding_window_rope_base and base == keys.non_negative("rope.freq_base", DEFAULT_ROPE_BASE):
         return 0

@@ -32,7 +32,7 @@ class _CheckedModel:
 
 
 def describe_model(path: Path, overrides: Overrides = ()) -> dict[str, Any]:
-    """Return a description as JSON, in which None is what the file does not say.
+    """Return a description as JSON, with None for whatever the file does not say.
 
     It makes the checks of a start-up, and reads no weight.
     """
@@ -96,7 +96,7 @@ def _check(path: Path, overrides: Overrides) -> _CheckedModel:
 
 
 def _metadata_only(path: Path) -> ModelFile:
-    """Return a file with no tensors, and with what metadata can be read of one that does not open."""
+    """For a model that does not open, return a `ModelFile` with no tensors and whatever metadata can be read."""
     file = ModelFile(path, 0, {}, {})
     first_part = path.parent / part_names(path.name)[0]  # Of a split model, only this has the model's keys.
     for part in (path, first_part):

@@ -23,7 +23,7 @@ class ArchitectureKeys:
         return self.full_name(name) in self.file.metadata
 
     def integer(self, name: str, *, default: int | None = None, minimum: int = 1, maximum: int = 1 << 20) -> int:
-        """Read an integer, which is required unless it has a default. An array of one for each layer must agree."""
+        """Read an integer, which is required unless it has a default. A per-layer array must hold one value."""
         key = self.full_name(name)
         stored = self.file.metadata.get(key)
         if isinstance(stored, np.ndarray) and stored.size and stored.dtype.kind in "iu":

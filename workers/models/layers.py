@@ -70,7 +70,7 @@ class DecoderLayer:
         self.kv_cache = backend.cache(sizes.pages, spec.num_kv_heads, spec.head_dim, sizes.key_type, sizes.value_type)
 
     def attend(self, activations: Activations, qkv: DeviceBuffer, rope: Rope, batch: ForwardBatch) -> None:
-        """Store K and V, and attend. Every row needs this part. `qkv` is scratch space, [rows, qkv_size]."""
+        """Store K and V, and attend. It runs for every row, with logits or not. `qkv` is scratch, [rows, qkv_size]."""
         backend = self._backend
         spec = self._spec
         backend.project(qkv, activations.residual, self._qkv, self._attention_norm, bias=self._qkv_bias)
@@ -80,7 +80,7 @@ class DecoderLayer:
         backend.attend(activations.attended, qkv, self.kv_cache, scale, batch, window, spec.traits.attention_softcap)
 
     def finish(self, activations: Activations) -> None:
-        """Add attention's output to the residual, and then the feed-forward block's. Rows do not meet in this part."""
+        """Add attention's output to the residual, and then the feed-forward block's. Each row is independent here."""
         self._add_projection(
             activations, activations.attended, self._output, self._output_bias, self._post_attention_norm
         )

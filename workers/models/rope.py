@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from treadle.kernels.rope import MROPE_AXES, Rope
 
 # "norm" pairs each value with its neighbour, and the others with the one half a head away. The last three are M-RoPE,
-# in which each pair takes its position from one of several streams (time, height and width).
+# in which each pair takes its position from one of several streams, or axes (time, height and width).
 RopeStyle = Literal["norm", "neox", "multi", "interleaved", "vision"]
 
 ROPE_SCALINGS = ("none", "linear", "yarn")
@@ -22,9 +22,9 @@ MAX_CONTEXT_TOKENS = 1 << 24
 
 @dataclass(frozen=True, slots=True)
 class RopeOptions:
-    """The part of `RopeSettings` that the flags give, or that a file does.
+    """The RoPE settings that one source gives: either the flags or a model's file.
 
-    None is unset, which no number can be mistaken for.
+    None means unset, so that 0 can be a value.
     """
 
     scaling: str | None = None
@@ -49,7 +49,7 @@ class RopeSettings:
     attn_factor: float = 1.0  # multiplies Q and K
     beta_fast: float = 32.0  # YaRN leaves unscaled the pairs that make more turns than this in the original context
     beta_slow: float = 1.0  # and scales in full those that make fewer than this
-    sources: dict[str, str] = field(default_factory=dict)  # for each of those: flag, file, default or automatic
+    sources: dict[str, str] = field(default_factory=dict)  # for each field above: flag, file, default or automatic
     context_tokens: int = 0  # what a request may use
     note: str = ""  # why a setting was picked
 

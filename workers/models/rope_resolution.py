@@ -11,7 +11,7 @@ from treadle.workers.models.rope import MAX_CONTEXT_TOKENS, ROPE_SCALINGS, RopeO
 from treadle.workers.models.rope_scaling import context_extensions, tokens_covered
 from treadle.workers.protocol.errors import ModelError
 
-AUTOMATIC_METHOD = "gradient"  # the method that extends a context which nothing else covers
+AUTOMATIC_METHOD = "gradient"  # the method that extends the context of a model that has no RoPE scaling
 
 
 def read_rope_options(file: ModelFile, architecture: str) -> RopeOptions:
@@ -34,7 +34,7 @@ def read_rope_options(file: ModelFile, architecture: str) -> RopeOptions:
     attn_factor = number("scaling.attn_factor") or None
     beta_fast = number("scaling.yarn_beta_fast") or None
     beta_slow = number("scaling.yarn_beta_slow") or None
-    factor = number("scaling.factor") or number("scale_linear")  # The second is the first's old name.
+    factor = number("scaling.factor") or number("scale_linear")  # scale_linear is the old name.
 
     family = ARCHITECTURES.get(architecture)
     if factor and scaling != "none" and family and family.context_includes_rope_scale:
@@ -81,7 +81,7 @@ def _merge(flags: RopeOptions, declared: RopeOptions, context_tokens: int) -> Ro
                 sources[setting.name] = source
                 break
 
-    # A scale alone is a linear one, and a flag's scale overrules a file's "none".
+    # A scale given without a scaling type means linear scaling, and a flag's scale overrules a file's "none".
     scale_overrules_file = sources["scaling"] == "file" and sources["freq_scale"] == "flag"
     if values["scaling"] == "none" and (sources["scaling"] == "default" or scale_overrules_file):
         values["scaling"] = "none" if values["freq_scale"] == 1 else "linear"
@@ -92,7 +92,7 @@ def _merge(flags: RopeOptions, declared: RopeOptions, context_tokens: int) -> Ro
         values["freq_scale"] = 1.0
         sources["freq_scale"] = sources["scaling"]
 
-    # YaRN's ramp follows the scaling, unless it is given. A flag that turns YaRN off overrules a file's ramp.
+    # ext_factor, unless given, is 1 for YaRN and else 0. A flag that turns YaRN off overrules a file's ext_factor.
     is_yarn = values["scaling"] == "yarn"
     scaling_overrules_file = sources["scaling"] == "flag" and sources["ext_factor"] == "file" and not is_yarn
     if sources["ext_factor"] == "default" or scaling_overrules_file:
@@ -102,7 +102,7 @@ def _merge(flags: RopeOptions, declared: RopeOptions, context_tokens: int) -> Ro
 
 
 def _covered_tokens(settings: RopeSettings, without_flags: RopeSettings, context_tokens: int) -> int:
-    """Return the context that `settings` are good for, in a model whose own are `without_flags`."""
+    """Return the context that `settings` are good for, in a model whose own settings are `without_flags`."""
     own_tokens = max(context_tokens, round(without_flags.orig_tokens / without_flags.freq_scale))
     if (
         settings.freq_base == without_flags.freq_base

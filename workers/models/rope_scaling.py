@@ -38,7 +38,7 @@ def context_extensions(
 
 
 def tokens_covered(trained_base: float, trained_tokens: int, freq_base: float, freq_scale: float) -> int:
-    """Return the context of a setting, by the gradient rule run backwards. A lower base is not counted against it."""
+    """Return the context that a setting is good for, by inverting the gradient rule. A lowered base is ignored."""
     is_base_raised = trained_base > 1 and freq_base > trained_base
     power = log(freq_base) / log(trained_base) if is_base_raised else 1.0
     log_growth = min((power - 1) * log(_fastest_pair_turns(trained_tokens)), MAX_LOG_GROWTH)
@@ -46,5 +46,5 @@ def tokens_covered(trained_base: float, trained_tokens: int, freq_base: float, f
 
 
 def _fastest_pair_turns(tokens: float) -> float:
-    """Return how many turns the fastest pair makes over a context. It moves by one radian a token."""
+    """Return how many turns the fastest pair makes over a context. That pair turns by one radian a token."""
     return max(tokens / (2 * pi), 2.0)

@@ -15,12 +15,12 @@ class WorkerSizes:
     pool_tokens: int  # the KV pool that they share, in whole pages
     request_tokens: int  # the most that one request may hold
     batch_tokens: int  # the most prompt tokens in a step
-    busy_tokens: int  # the same while any request decodes
+    busy_tokens: int  # the most prompt tokens in a step while any request decodes
     key_type: str  # of the KV cache
     value_type: str
     context_shift: bool = False
     speculation: bool = True
-    # Whether LongRoPE uses its long factors or its short ones. That must not depend on the memory that is free.
+    # Whether LongRoPE uses its long factors. This changes the logits, so it must not depend on how much memory is free.
     has_long_rope: bool = False
 
     @property

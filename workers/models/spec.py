@@ -14,7 +14,7 @@ from treadle.workers.models.rope_resolution import read_rope_options, resolve_ro
 from treadle.workers.models.tensors import ModelTensor, arrange_tensors, conversion_notice, is_loadable_matrix_type
 from treadle.workers.protocol.errors import ModelError
 
-# How a layer rotates Q and K: by the model's RoPE settings, by the base for sliding windows, or not at all.
+# Which RoPE a layer applies to Q and K: the model's settings, the sliding-window layers' own base, or none.
 RopeKind = Literal["default", "sliding_window", "no_rope"]
 TensorShapes = dict[str, tuple[int, ...]]
 
@@ -46,7 +46,7 @@ class ModelSpec:
     parameters: int
     quantisation: str  # the format that holds the most weights
     traits: ModelTraits = field(default_factory=ModelTraits)
-    biased_matrices: frozenset[str] = frozenset()  # the names of those that have a bias
+    biased_matrices: frozenset[str] = frozenset()  # the names of the matrices that have a bias
     conversion_notice: str = ""  # for the user, if some weights are converted at each start
 
     @classmethod
@@ -103,12 +103,12 @@ class ModelSpec:
 
     @property
     def family(self) -> Architecture:
-        """Its entry in the table of architectures."""
+        """The model's entry in `ARCHITECTURES`."""
         return ARCHITECTURES[self.architecture]
 
     @property
     def context_tokens(self) -> int:
-        """The most that a request may use."""
+        """The most tokens that a request may use."""
         return self.rope.context_tokens
 
     @property
@@ -129,7 +129,7 @@ class ModelSpec:
         widths = [self.hidden_size, self.num_heads * self.head_dim]
         if not self.traits.experts:
             widths.append(self.intermediate_size)
-        if self.family.has_post_norms:  # No model has both these and experts.
+        if self.family.has_post_norms:  # No model has both post-norms and experts.
             widths.append(self.hidden_size)
         return widths
 
@@ -216,7 +216,7 @@ class ModelSpec:
                     known[f"blk.{layer}.{name}.bias"] = shape[:1]
 
         for name, tensor in tensors.items():
-            # To pass over a tensor would be to give wrong answers in silence.
+            # Ignoring an unknown tensor would silently give wrong answers.
             if name not in known:
                 raise ModelError(f"{file.path}: the tensor {name!r} is not supported in a {self.architecture} model")
             if tensor.shape != known[name]:

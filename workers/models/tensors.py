@@ -23,7 +23,7 @@ class ModelTensor:
     """One tensor of the forward pass. It may be part of a tensor in the file, or several of them stacked."""
 
     shape: tuple[int, ...]
-    pieces: tuple[TensorInfo, ...]  # ranges of files, of one type, that hold its rows in order
+    pieces: tuple[TensorInfo, ...]  # the byte ranges that hold its rows, in order. All have the same type
 
     @property
     def type(self) -> str:
@@ -58,7 +58,7 @@ class ModelTensor:
 def arrange_tensors(stored: Mapping[str, TensorInfo]) -> dict[str, ModelTensor]:
     """Split fused gate and up matrices, and stack the experts that are stored one by one.
 
-    Whatever is not as expected keeps its name and shape, for `ModelSpec` to refuse.
+    A tensor that is not as expected keeps its name and shape, so that `ModelSpec` refuses it.
     """
     tensors = {name: ModelTensor(info.shape, (info,)) for name, info in stored.items()}
     single_experts: defaultdict[str, dict[int, TensorInfo]] = defaultdict(dict)  # by the name of their stack

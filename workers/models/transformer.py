@@ -30,7 +30,7 @@ class _LmHead:
 
     norm: RmsNorm
     output: WeightMatrix  # [vocab_size, hidden_size]
-    activations: Activations  # of those rows
+    activations: Activations  # of the rows that need logits
     logits: DeviceBuffer  # [outputs, vocab_size]
 
 
@@ -59,7 +59,7 @@ class Transformer:
         self.use_rope(spec.rope)
 
     def use_rope(self, settings: RopeSettings) -> None:
-        """Record the forward pass with these RoPE settings. What the KV cache held under others is then of no use."""
+        """Record the forward pass with these RoPE settings. Keys cached under earlier settings become invalid."""
         spec = self.spec
         style = spec.family.rope_style
         rope = settings.build_rope(spec.rope_dims, self._max_positions, style, factors=self._rope_factors)
@@ -83,7 +83,7 @@ class Transformer:
             segment.forward()
 
     def compute_logits(self, rows: ArrayLike) -> None:
-        """Replace `logits` with those of any `rows` [n] of the last `forward`, as many as it has room for."""
+        """Replace `logits` with the logits of any `rows` [n] of the last `forward`. n must fit in `logits`."""
         self._finish_rows(rows)
         self.segments[-1].project_logits()
 
@@ -91,7 +91,7 @@ class Transformer:
         """Return [n, hidden_size] after the final norm, for `rows` [n] as in `compute_logits`."""
         self._finish_rows(rows)
         residual = self.backend.read(self._head.activations.residual)
-        # Unlike `sum`, `cumsum` adds in one order for any number of rows.
+        # Unlike `sum`, `cumsum` adds in the same order for any number of rows, which keeps this batch-invariant.
         sum_of_squares = np.square(residual, dtype=np.float64).cumsum(axis=1)[:, -1:]
         scales = (sum_of_squares / self.spec.hidden_size + self.spec.norm_epsilon) ** -0.5
         return np.asarray(residual * scales * self._final_norm_weights, np.float32)
@@ -143,7 +143,7 @@ class Segment:
         self.head = self._load_head(weights) if layers[-1] == spec.num_layers - 1 else None
         self._qkv = backend.buffer(batch.rows, spec.qkv_size)
         self._activations = Activations.allocate(spec, backend, batch.rows)
-        self.residual = self._activations.residual  # what it takes from the segment before, and leaves for the next
+        self.residual = self._activations.residual  # the input from the previous segment, and the output for the next
 
     def record(self, ropes: RopesByKind, inverse_ropes: RopesByKind, move_source: ForwardBatch | None) -> None:
         """Record the segment's operations for replay, replacing any earlier recording."""

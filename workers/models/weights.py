@@ -12,7 +12,7 @@ from treadle.kernels.tensors import Bias, Floats, RmsNorm, WeightMatrix
 from treadle.workers.files.gguf.model_file import ModelFile, map_bytes
 from treadle.workers.models.tensors import ModelTensor, arrange_tensors
 
-LoadProgress = Callable[[float], None]  # is told the share of the weights that is loaded, from 0 to 1
+LoadProgress = Callable[[float], None]  # is called with the share of the weights that is loaded, from 0 to 1
 
 _CONVERSION_THREADS = 8
 _WEIGHTS_PER_TASK = 1 << 19
@@ -21,7 +21,7 @@ _WEIGHTS_PER_TASK = 1 << 19
 class WeightLoader:
     """Loads tensors by their GGUF names, without the `.weight`.
 
-    It reads one at a time, so that the file is never resident beside its copy.
+    It reads one tensor at a time, so that the whole file is never in memory beside the backend's copy.
     """
 
     def __init__(self, file: ModelFile, norm_epsilon: float, progress: LoadProgress) -> None:
@@ -46,7 +46,7 @@ class WeightLoader:
         return backend.norm(self.vector(name), self._norm_epsilon)
 
     def bias(self, backend: Backend, names: list[str]) -> Bias:
-        """Load the biases of the named matrices side by side, with zeros for one that has none."""
+        """Load the biases of the named matrices side by side, with zeros for a matrix that has no bias."""
         parts = []
         for name in names:
             if bias := self._tensors.get(f"{name}.bias"):

@@ -4,7 +4,7 @@
 #include "attention/split_tile.h"
 #include "matmul/tiling.h"
 
-// Describes a block's query, and sets `head` to its values in Q.
+// Describes query `index` of a block, and points `head` at the query's values in Q.
 INLINE struct query query_of(const struct attention_job *job, const struct query_block *block, int index,
                              const float **head) {
     const struct attend_op *op = job->op;
@@ -26,7 +26,7 @@ INLINE bool sees_split(const struct query *query, int start) {
     return query->first_visible < start + SPLIT_TOKENS && query->position >= start;
 }
 
-// Takes a query's result for the split at `start` into its total, and writes its output if that split is its last.
+// Merges a query's partial for the split at `start` into its total. At the query's last split, it writes the output.
 INLINE void merge_partial(const struct attention_job *job, const struct query *query, int start, const float *partial) {
     if (!sees_split(query, start)) return;
     const int dim = job->partial_floats - PARTIAL_EXTRA;
@@ -54,8 +54,8 @@ INLINE void merge_partial(const struct attention_job *job, const struct query *q
         f_store_some(query->out + d, head_dim - d, f_mul(f_load(result + d), f_all(inverse)));
 }
 
-// Looks up the pages of a split. All of a block's rows have the same pages in its splits, so those of its last row
-// serve.
+// Looks up the pages of a split. All of a block's rows share the pages of its splits, so the last row's page table
+// serves for all.
 static void find_split(const struct attention_job *job, const struct query_block *block, int index,
                        struct split *split) {
     const struct batch *batch = &job->op->batch;

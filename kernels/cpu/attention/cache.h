@@ -1,10 +1,10 @@
 // One layer's KV cache: [page][kv head], each holding
 //
 //   K  [head_dim][16 tokens]                      so that a dimension of 16 keys is one load, and
-//   V  [head_dim / 16][16 tokens][16 dimensions]  so that 16 dimensions of a value are.
+//   V  [head_dim / 16][16 tokens][16 dimensions]  so that 16 dimensions of a value are one load.
 //
 // Both are then matrices of 16 columns, and matmul/float_tile.h multiplies by them as it does by weights.
-// Each is float16, or else bytes followed by float16 scales [head_dim / 32][16 tokens].
+// Each is float16, or for Q8_0, int8 values followed by float16 scales [head_dim / 32][16 tokens].
 #pragma once
 
 #include "runtime/base.h"
@@ -31,7 +31,7 @@ INLINE uint8_t *values_of(const struct cache *cache, int page, int kv_head) {
     return keys_of(cache, page, kv_head) + kv_bytes(cache->keys, cache->head_dim);
 }
 
-// Each token's scale for dimension d, in quantised K or V that has `dim` of them.
+// The 16 tokens' scales for dimension d, in a quantised K or V that has `dim` dimensions.
 INLINE uint16_t *scales_of(uint8_t *kv, int dim, int d) {
     return (uint16_t *)(kv + PAGE_TOKENS * dim) + d / SCALE_DIMS * PAGE_TOKENS;
 }

@@ -1,4 +1,4 @@
-// The operations on the KV cache, as entries of a table.
+// The attention entries of each instruction set's dispatch table (see isa/).
 #pragma once
 
 #include "attention/attend.h"

@@ -5,7 +5,7 @@
 
 enum {
     TASKS_PER_THREAD = 8,  // A block that costs more than a task should is cut along the context.
-    MAX_TASK_SPLITS = 4,   // in each task of a block that is cut
+    MAX_TASK_SPLITS = 4,   // the most splits in each task of a block that is cut
     READING_COST = 8,      // Reading a split takes about as long as the arithmetic of this many queries.
     // These two bound a round's memory, whatever the context's length.
     EXTRA_TASKS_PER_THREAD = 64,
@@ -16,10 +16,11 @@ enum {
 struct sequence_progress {
     int first_row, end_row;
     int next_split, end_split;
-    int past_splits;       // those that end before its first row, and so can be shared
+    int past_splits;       // how many splits end before its first row. Only these can be shared with other sequences
     const int32_t *pages;  // its page table
 
-    // A prefix group is the sequences that read the same pages in this round. Its first, the leader, holds these:
+    // A prefix group is the sequences that read the same pages in this round. The first is the leader, and only the
+    // leader's copy of these totals is set.
     int prefix_sequences, prefix_rows, prefix_end_split;
 };
 
@@ -88,7 +89,7 @@ static bool share_split(const struct sequence_progress *a, const struct sequence
     return split < a->past_splits && split < b->past_splits && !compare_pages(a, b, split);
 }
 
-// An order in which the sequences that share their next split are neighbours.
+// For qsort: an order in which the sequences that share their next split are neighbours.
 static int compare_progress(const void *one, const void *other) {
     const struct sequence_progress *a = one;
     const struct sequence_progress *b = other;

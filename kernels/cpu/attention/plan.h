@@ -1,12 +1,13 @@
-// Divides a step's attention into tasks. It does no arithmetic, so one build serves every instruction set.
+// Divides a step's attention into tasks. It uses no vector arithmetic, so one build serves every instruction set.
 //
-// A query is one head of one row. Positions are split every 128: a query gets a softmax and an output for each split
-// alone, and these are merged in order. So its bits are the same however the work is divided (split-KV).
+// A query is one head of one row. A split is a run of 128 positions. A query gets a partial result, a softmax and an
+// output, for each split alone, and its partials are merged in order (split-KV). So the query's output has the same
+// bits however the work is divided.
 //
 // A block is a list of queries that read the same pages of one KV head, and a range of splits. It reads each page once
 // for all of them. Sequences with a common prefix share blocks as far as its pages go.
 //
-// The work is done in rounds, each of which takes the sequences on from where the last left them. A block that is
+// The work is done in rounds, and each round continues the sequences from where the last one left them. A block that is
 // too much for one thread is cut along its splits: the first task merges as it goes, and the others leave their
 // results in `partials`, which are merged when the round's tasks are done.
 #pragma once
@@ -16,7 +17,8 @@
 
 enum { SPLIT_TOKENS = 128, SPLIT_PAGES = SPLIT_TOKENS / PAGE_TOKENS, BLOCK_QUERIES = 48 };
 
-// A query's result over some positions is padded_dim values, not yet divided by their weights' sum, and then these.
+// A partial result is padded_dim output values, not yet divided by the softmax's sum, and then PARTIAL_EXTRA floats.
+// Of the extra floats, two are used: the largest score and the softmax's sum.
 enum { PARTIAL_MAX, PARTIAL_SUM, PARTIAL_EXTRA = 16 };
 
 struct query_block {
@@ -41,7 +43,7 @@ struct attention_job {
     int task_count, merge_count;
     int max_merge_queries;  // the most queries in any of the merges
 
-    // The planner's own.
+    // Used only by the planner.
     struct sequence_progress *pending;
     int pending_count;
     int32_t *rows;

@@ -8,7 +8,8 @@
 enum { FINE_POSITIONS = 256 };  // as in rope.py
 
 // Writes one token's K or V, in which dimension d has the offset d / run * run * 16 + token * run + d % run.
-// A value beyond the format's range stops at its end, since infinity times a masked weight of 0 would be NaN.
+// `run` is how many of a token's dimensions lie together: 1 for K and 16 for V (see cache.h).
+// A value beyond the format's range is clamped, since infinity times a masked weight of 0 would be NaN.
 INLINE void store_kv(enum format format, uint8_t *kv, int stored_dim, int run, int token, const float *x, int dim) {
     const float limit = format == F16 ? 65504.0f : 127 * 512.0f;
     for (int first = 0; first < dim; first += SCALE_DIMS) {
@@ -35,8 +36,8 @@ INLINE void store_kv(enum format format, uint8_t *kv, int stored_dim, int run, i
     }
 }
 
-// Works out the rotations of pairs `first` to `end` for one position. An angle is the sum of a fine one and a coarse
-// one from the table.
+// Works out the rotations of pairs `first` to `end` for one position. The table has fine angles, for position % 256,
+// and coarse angles, for the multiples of 256. A position's angle is the sum of one of each.
 INLINE void find_rotations(const struct rope_store_op *op, int position, int first, int end, float *cosines,
                            float *sines) {
     const int pairs = op->pairs;
@@ -60,7 +61,7 @@ INLINE void rotate_pairs(float *head, int pairs, int stride, int gap, const floa
 
 struct rope_job {
     const struct rope_store_op *op;
-    int pieces;  // of a row. Each is some of its KV heads, with the query heads that share them
+    int pieces;  // how many tasks share a row. Each takes some KV heads, with the query heads that share them
 };
 
 INLINE void rotate_head(const struct rope_store_op *op, float *head, const float *norm, const float *cosines,

@@ -21,8 +21,8 @@ struct split {
     uint8_t *keys[SPLIT_PAGES];
 };
 
-// What a score is multiplied by before 2 is raised to it: the scale, or the cap once scores are through tanh, over ln
-// 2.
+// The factor that turns a score into an exponent of 2: the scale over ln 2. With a cap, scores have already been
+// scaled and put through tanh, so the factor is the cap over ln 2.
 INLINE float softmax_log2_scale(const struct attend_op *op) { return (op->cap ? op->cap : op->scale) * 1.44269504f; }
 
 // Caps a query's scores up to `end`, hides those that it does not see, and returns the largest.
@@ -36,7 +36,7 @@ INLINE float mask_scores(const struct attend_op *op, const struct query *query, 
     return f_largest(maxima);
 }
 
-// Turns each query's scores into the softmax's weights, and writes the largest score and their sum to its partial.
+// Turns each query's scores into softmax weights, and writes the largest score and the weights' sum to its partial.
 NOT_INLINE void weigh_scores(int count, const struct attention_job *job, const struct query *queries,
                              float scores[][SPLIT_TOKENS], int start, int length, float *partials) {
     const int end = divide_up(length, PAGE_TOKENS) * PAGE_TOKENS;
@@ -91,7 +91,7 @@ INLINE void score_pages(enum format format, int count, vfloat *sums, const float
     }
 }
 
-// Writes each query's scores for the split's first `length` positions, and to the end of their tile of pages.
+// Writes each query's scores for the split's first `length` positions, rounded up to a whole tile of pages.
 INLINE void score_keys(enum format format, int count, const float *heads, int dim, const struct split *split,
                        int length, bool prefetches_values, float scores[][SPLIT_TOKENS]) {
     for (int p = 0; p * PAGE_TOKENS < length; p += TILE_MATRICES) {
@@ -119,7 +119,7 @@ INLINE void add_values(enum format format, int count, vfloat *sums, const float 
         float_tile(count, sums, weights, SPLIT_TOKENS, right, tokens);
         return;
     }
-    // A token's scale is put into its weight, so a tile can take only the dimensions that share one.
+    // A token's scale is folded into its weight, so a tile can take only the dimensions that share a scale.
     enum { MATRICES = TILE_MATRICES < SCALE_DIMS / 16 ? TILE_MATRICES : SCALE_DIMS / 16 };
     enum { WIDTH = MATRICES * PAGE_VECTORS };
     UNROLL for (int first = 0; first < TILE_MATRICES; first += MATRICES) {
@@ -188,7 +188,7 @@ INLINE void split_tile(int count, const struct attention_job *job, const struct 
     weigh_scores(count, job, queries, scores, split->start, length, partials);
     if (cache->values == F16) sum_values_F16(count, job, scores[0], split, next, length, partials);
     else sum_values_Q8_0(count, job, scores[0], split, next, length, partials);
-    // A short split's values leave some of the next one's keys unfetched.
+    // A short split has too few values for `sum_values` to prefetch all of the next split's keys. Fetch the rest here.
     for (int p = length / PAGE_TOKENS; next && p < SPLIT_PAGES && (!p || next->keys[p] != next->keys[p - 1]); p++)
         for (int line = 0; line < kv_bytes(cache->keys, cache->head_dim); line += CACHE_LINE)
             prefetch_line(next->keys[p], line);

@@ -1,5 +1,6 @@
 // The formats whose quants are not plain fields of bits: IQ1, IQ2 and IQ3, which index a codebook, and TQ1_0, which is
-// in base 3. A block is decoded whole, into the vectors that a tile multiplies, each level raised by DECODED_ZERO.
+// in base 3. A block is decoded whole, into the vectors that a tile multiplies. DECODED_ZERO is added to each level,
+// so that none is negative. layout.h defines quant, level, unit and d, and strip.h defines strips.
 //
 // In a strip, a block is its d [row], then single bytes [byte][row], and then 32-bit words [word][row].
 // The bytes are the scales, as one little-endian string of bits, and then a lone byte of signs if there is one.
@@ -11,9 +12,10 @@
 //   high    For each higher bit, a word for every 16 pairs, with a bit for each pair in each half.
 //   signs   Word g has the signs of vector g of every unit: bit u of each byte is unit u's.
 //
-// Files keep fewer signs than columns, and so does this. Words 3 and 7 then become one, of their even bytes. With
-// PARITY_SIGNS the other six words come first, and each 8 columns have an even number of negative signs. With
-// GROUP_SIGNS each 8 columns have one sign, and with UNIT_SIGNS each unit has, so that one byte is enough.
+// Most formats store fewer sign bits than they have columns, and a strip stores no more than the file. Sign words 3
+// and 7 then share one word, made of their even bytes. With PARITY_SIGNS the other six words come first, and each 8
+// columns have an even number of negative signs, which implies the eighth. With GROUP_SIGNS each 8 columns have one
+// sign. With UNIT_SIGNS each unit has one sign, so that one byte is enough.
 #pragma once
 
 #include "formats/strip.h"
@@ -32,7 +34,7 @@ INLINE int word_offset(struct layout layout, int index, int row) {
     return byte_offset(single_byte_count(layout), 0) + 4 * (index * STRIP_ROWS + row);
 }
 
-// The numbers of the words that hold a pair's bit `bit`, from 8 up, and that begin the signs.
+// The index of the word that holds bit `bit` (8 or more) of a pair's indices, and the index of the first sign word.
 INLINE int high_word(struct layout layout, int bit, int pair) {
     return pair_count(layout) / 2 + ((bit - 8) * pair_count(layout) + pair) / PLANE_PAIRS;
 }
@@ -142,7 +144,7 @@ INLINE void decode_codebook(struct layout layout, const uint16_t *codebook, cons
 }
 
 // Decodes the quants of a block in TQ1_0. A byte is a fraction of 256 whose first five digits in base 3 are levels.
-// Times 9, two of them carry out of it.
+// Multiplying the byte by 9 carries the next two digits out into the byte above.
 INLINE void decode_ternary(struct layout layout, const uint8_t *block, size_t ahead,
                            vbytes quants[PANEL_UNITS][UNIT_GROUPS * HALVES]) {
     static const int8_t DIGITS[2][16] = {{-1, -1, -1, 0, 0, 0, 1, 1, 1}, {-1, 0, 1, -1, 0, 1, -1, 0, 1}};
@@ -183,7 +185,7 @@ INLINE void decode_block(struct layout layout, const uint16_t *codebook, const u
             scales[i][half] = decode_scale(layout, (struct half_block){block, half * LANES}, i);
 }
 
-// The same, compiled once for each format, for matmul and embeddings alike.
+// `decode_block` for the matrix's format. It is not inlined, so that matmul and embeddings share one compiled copy.
 NOT_INLINE void decode_any_block(const struct matrix *matrix, const uint8_t *block, size_t ahead,
                                  vbytes quants[PANEL_UNITS][UNIT_GROUPS * HALVES], vint scales[][HALVES]) {
     switch (matrix->format) {

@@ -1,4 +1,4 @@
-// Quantised blocks as a GGUF file holds them, but for those of pack_decoded.h.
+// Reads quantised blocks as a GGUF file holds them. pack_decoded.h reads IQ1, IQ2, IQ3 and TQ1_0.
 #pragma once
 
 #include "formats/layout.h"
@@ -26,7 +26,7 @@ INLINE int d_offset(enum format format) {
 INLINE void read_block(enum format format, const uint8_t *in, struct row_block *out) {
     const struct layout layout = layout_of(format);
     const uint8_t *d = in + d_offset(format);
-    const uint8_t *rest = in + (layout.has_exponent ? 1 : layout.has_min ? 4 : 2);  // where d comes first
+    const uint8_t *rest = in + (layout.has_exponent ? 1 : layout.has_min ? 4 : 2);  // past d and min, if they lead
     memset(out->quants, 0, layout.columns);
     memset(out->subscales, 0, subscale_count(layout));
     memcpy(&out->d, d, 2);

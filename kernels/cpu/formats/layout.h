@@ -9,9 +9,9 @@
 // A unit is 32 columns, as in the smallest quantised block. A panel is 256 columns, as in the largest.
 enum { UNIT_COLUMNS = 32, PANEL_COLUMNS = 256, PANEL_UNITS = 8 };
 
-enum { MAX_STRIP_ROWS = 32 };  // of any instruction set. A matrix has room for a multiple of them
+enum { MAX_STRIP_ROWS = 32 };  // of any instruction set. A matrix's rows are padded to a multiple of this
 
-// An "unpacked" format's quants are plain fields of bits. A "decoded" one's index a codebook, or are in base 3.
+// An "unpacked" format's quants are plain fields of bits. A "decoded" format's index a codebook, or are in base 3.
 #define EACH_FLOAT_FORMAT(X) X(F32) X(F16) X(BF16)
 #define EACH_UNPACKED_FORMAT(X) \
     X(Q8_0) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(IQ4_NL) X(MXFP4) \
@@ -19,7 +19,7 @@ enum { MAX_STRIP_ROWS = 32 };  // of any instruction set. A matrix has room for 
 #define EACH_DECODED_FORMAT(X) X(IQ1_S) X(IQ1_M) X(IQ2_XXS) X(IQ2_XS) X(IQ2_S) X(IQ3_XXS) X(IQ3_S) X(TQ1_0)
 #define EACH_QUANTISED_FORMAT(X) EACH_UNPACKED_FORMAT(X) EACH_DECODED_FORMAT(X)
 
-// The bytes of a row's block that hold its signs, in each way of keeping them that decoded.h describes.
+// How many bytes of a row's block hold its signs, for each way of storing them that decoded.h describes.
 enum { UNIT_SIGNS = 1, GROUP_SIGNS = 4, PARITY_SIGNS = 28, COLUMN_SIGNS = 32 };
 enum { DECODED_ZERO = 64, TERNARY_BYTES = 52 };
 
@@ -32,7 +32,9 @@ struct layout {
     int columns;              // of a block
     int low_bits, high_bits;  // of each quant
     int zero;                 // the level that stands for 0. Levels that need eight bits are signed instead
-    int span;  // columns that are summed in integers before a scale, whatever the activations. See `with_fast_sums`
+    // A span is the columns that are summed in integers before a scale is applied. This many are safe for any
+    // activations. `with_fast_sums` gives longer spans, which are safe for most.
+    int span;
     const int8_t *levels;  // [16] what each quant stands for, if not itself
     bool has_min;
     bool has_exponent;  // d is a byte e, for 2^(e - 128)
@@ -41,7 +43,7 @@ struct layout {
 
     // For the formats of decoded.h, in which weight = d / 2^d_shift (2 s + 1) level.
     bool is_decoded;
-    bool needs_32bit_sums;  // since some activations would overflow 16
+    bool needs_32bit_sums;  // since some activations would overflow 16-bit sums
     int d_shift;
     int index_bits, entry_columns, sign_bytes;  // with a codebook
 };

@@ -4,14 +4,14 @@
 #include "formats/decoded.h"
 #include "simd/half.h"
 
-// One row's block of a format with a codebook, with every number apart.
+// One row's block of a format with a codebook, with every number in a field of its own.
 struct coded_block {
     uint16_t d, indices[2 * MAX_PAIRS];
     uint8_t scales[16];
     uint8_t signs[PANEL_COLUMNS / 8];  // a bit for each column, the first lowest. In IQ1 it is the sign of the offset
 };
 
-// Field `index` of a little-endian string of them, which here has at most 9 bits.
+// Field `index` of a little-endian string of fields that are `bits` wide. `bits` is at most 9.
 INLINE unsigned bits_at(const uint8_t *bytes, int bits, int index) {
     const int first = index * bits;
     const unsigned two = bytes[first / 8] | (first % 8 + bits > 8 ? bytes[first / 8 + 1] << 8 : 0);

@@ -1,19 +1,20 @@
 // How weights lie in memory. They take exactly as many bytes as in the file, but in another order.
 //
-// A matrix is a series of strips, the last filled out with zeros. A strip has two halves, each of as many rows as a
-// vector has lanes. So a row's sum stays in a lane of its own, and its order cannot depend on the batch.
+// A matrix is a series of strips, each a group of its rows, and the last is padded with zeros. A strip has two halves,
+// each of as many rows as a vector has lanes. So a row's sum stays in a lane of its own, and the order of its terms
+// cannot depend on the batch. layout.h defines quant, unit, d, min, s and m.
 //
 // A strip of floats is [column][row].
 //
 // A quantised strip is a series of blocks of 32 or 256 columns. A block is its scales, and then a unit for each
 // 32 columns. A unit is 16 vectors of quants: vector 2g + h has columns 4g to 4g + 3 of half h's rows.
 //
-// Quants of fewer than 8 bits share one: the unit is a plane of their low bits and then a plane of their high
+// Quants of fewer than 8 bits share bytes: the unit is a plane of their low bits and then a plane of their high
 // bits. In a plane of n-bit fields, vector v is field v % (8 / n) of the bytes of stored vector v / (8 / n).
 //
-// The scales are d [row], then min [row], both float16, and then every s followed by every m. Those lie as quants
-// do, with numbers 4i to 4i + 3 in vector 2i + h. But three vectors of 6-bit fields, [3][half], keep the fourth in
-// their top bits.
+// The scales are d [row], then min [row], both float16, and then every s followed by every m. The s and m are laid
+// out as quants are, with numbers 4i to 4i + 3 in vector 2i + h. The exception is 6-bit fields: each half stores three
+// vectors, [3][half], and the fourth vector is spread over their top two bits.
 //
 // decoded.h describes the blocks of its own formats.
 #pragma once

@@ -14,7 +14,7 @@ INLINE vbytes plane_vector(const uint8_t *plane, int bits, int vector, int to) {
     return bits == 8 ? stored : b_field(stored, bits, vector * bits % 8, to);
 }
 
-// One vector of `count` numbers a row.
+// Unpacks one vector from the low and high planes of a run that has `count` numbers for each row.
 INLINE vbytes unpack_numbers(const uint8_t *planes, int low_bits, int high_bits, int count, int vector) {
     vbytes low = plane_vector(planes, low_bits, vector, 0);
     if (!high_bits) return low;
@@ -37,7 +37,7 @@ INLINE vbytes unpack_quants(struct layout layout, const uint8_t *unit, int vecto
     return layout.levels ? b_look_up(raised(layout, b_table(layout.levels)), quants) : raised(layout, quants);
 }
 
-// Small integers 4i to 4i + 3 of a block of 256 columns, for one half of the rows.
+// Subscales (s, then m) 4i to 4i + 3 of a block of 256 columns, for one half of the rows.
 INLINE vbytes unpack_subscales(struct layout layout, const uint8_t *weights, int i, int half) {
     const uint8_t *subscales = weights + subscale_offset(layout);
     const uint8_t *first = subscales + half * VECTOR_BYTES;
@@ -58,7 +58,7 @@ INLINE vfloat block_factor(const uint8_t *factors, int half) {
     return f_load_half((const uint16_t *)factors + LANES * half);
 }
 
-// Each unit's d s, for a block of 256 columns that is not summed as a whole. Other formats need none.
+// Writes each unit's d times s, for a block of 256 columns without `sums_panels`. For blocks of 32 it does nothing.
 INLINE void unpack_unit_factors(struct layout layout, const uint8_t *weights, vfloat factors[][HALVES]) {
     UNROLL for (int half = 0; half < HALVES; half++)
         UNROLL for (int u = 0; u < scale_count(layout); u++) {

@@ -30,7 +30,8 @@ static void digest_outputs(struct crosscheck *check, int count) {
     for (int i = 0; i < count; i++) check->digest = (check->digest ^ ((uint32_t *)check->out)[i]) * 0x100000001b3;
 }
 
-// Any bytes make a file's blocks, so long as their floats are finite. A float has its exponent's top in an odd byte.
+// Fills the blocks with noise. Any bytes are valid so long as the floats among them are finite. The top bit of a
+// float's exponent is always in an odd byte, so it is cleared there.
 static void fill_blocks(struct crosscheck *check, struct layout layout) {
     for (size_t i = 0; i < MAX_STRIP_ROWS * row_bytes(layout, PANEL_COLUMNS); i++) {
         const uint8_t noise = next_noise(check) >> 24;

@@ -16,7 +16,7 @@ struct instruction_set {
     operation *operations[OP_COUNT];
 };
 
-// Best first, and then one with no name. They are found once.
+// The sets that this processor runs, best first, ending with an entry that has no name. `find_sets` fills it once.
 static struct instruction_set sets[5];
 static int set_count;
 
@@ -28,7 +28,7 @@ static struct instruction_set set_of(const char *name, operation *const own[], o
 }
 
 #if defined(__x86_64__)
-// Lists a set only if it gives the bits of AVX2's kernels on this processor.
+// Lists a set only if, on this processor, its results match those of the AVX2 kernels bit for bit.
 __attribute__((unused)) static void add_if_as_avx2(const char *name, operation *const own[]) {
     const struct instruction_set set = set_of(name, own, avx2_operations);
     if (sets_agree(set.operations, avx2_operations)) sets[set_count++] = set;
@@ -72,7 +72,7 @@ struct device *treadle_open(const char *instruction_set, int threads) {
     return NULL;
 }
 
-// These hold for every set, so that memory can be planned before one is chosen.
+// These sizes are the same for every instruction set, so that memory can be planned before a set is chosen.
 
 size_t treadle_row_bytes(enum format format, int columns) { return row_bytes(layout_of(format), columns); }
 

@@ -1,5 +1,6 @@
 // The instruction sets. Each NAME.c here states its traits (simd/traits.h), and compiles the kernels for them into
-// a table of operations. A set leaves out what a narrower one does as well, and sets.c fills those gaps.
+// a table of operations. A set omits the operations that it would not speed up, and sets.c takes those from a
+// narrower set.
 #pragma once
 
 #include "runtime/device.h"

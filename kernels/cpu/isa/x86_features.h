@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-// Each is 0 where the processor does not report it.
+// The registers that report the features. Each is 0 where the processor does not have it.
 struct x86_features {
     uint32_t leaf7_ebx, leaf7_ecx, leaf7_1_eax;  // from CPUID
     uint32_t saved_state;                        // XCR0: the registers that the operating system keeps

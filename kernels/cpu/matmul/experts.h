@@ -1,12 +1,12 @@
 // A mixture of experts. An assignment is one row with one of its experts. Assignments are sorted by expert, so that an
-// expert's weights are read once for all its rows, and a row then adds up its own in order of rank.
+// expert's weights are read once for all its rows. A row then adds up its experts' outputs, the best expert first.
 #pragma once
 
 #include "matmul/project.h"
 
 enum { MAX_EXPERTS = 512, MAX_USED_EXPERTS = 16 };  // as in kernels/tensors.py
 
-// Neighbouring sorted rows that have one expert.
+// A run: neighbouring assignments, in the sorted order, that have the same expert.
 struct expert_run {
     int expert, first, count;  // at most CHUNK_ROWS of them
 };
@@ -71,7 +71,7 @@ static int sort_by_expert(const struct experts_job *job, int assignments) {
     return runs;
 }
 
-// Quantises a row once, for its first assignment, and copies that to its others.
+// Quantises a row once, for its first assignment, and copies the result to its other assignments.
 static void prepare_assignments(const void *context, int row) {
     const struct experts_job *job = context;
     const struct experts_op *op = job->op;
@@ -87,11 +87,11 @@ static void prepare_assignments(const void *context, int row) {
     }
 }
 
-// One task of a loop over the experts' matrices: a run of rows, and a strip of the rows of their expert.
+// One task of a loop over the experts' matrices: a run of assignments, and one strip of their expert's weights.
 struct expert_strip {
     struct expert_run run;
     int strip;
-    int column;  // that the strip's first row gives, among the expert's outputs. Negative if the strip begins earlier
+    int column;  // the expert's output that the strip's first row gives. Negative if it starts in the previous expert
 };
 
 // How many strips hold one expert's `rows`, which are a multiple of LANES. An expert may share a strip with its
@@ -125,7 +125,7 @@ static void project_gate_up(const void *context, int index) {
     store_products(task, gates, job->inner, job->inner_width);
 }
 
-// Quantises one sorted row of those for the down projection.
+// Quantises one sorted row of `inner` for the down projection.
 static void prepare_inner(const void *context, int sorted_row) {
     const struct experts_job *job = context;
     const float *values = job->inner + (size_t)sorted_row * job->inner_width;

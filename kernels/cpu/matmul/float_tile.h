@@ -1,5 +1,6 @@
 // The one inner loop of float matmul and of attention: a few rows of floats times a few vectors of a matrix's columns.
-// Each sum takes its terms in order, one fused multiply-add each, whatever the tile's size.
+// A tile is that block of sums, small enough to stay in registers. Each sum takes its terms in order, one fused
+// multiply-add each, whatever the tile's size.
 #pragma once
 
 #include "formats/layout.h"

@@ -52,7 +52,7 @@ static void prepare_input(enum format format, const struct inputs *x, int row, c
     }
 }
 
-// Makes row `to` the same as row `from`, which is prepared.
+// Copies the prepared row `from` to row `to`.
 static void copy_input(enum format format, const struct inputs *x, int to, int from) {
     const size_t columns = x->columns;
     const size_t size = panel_size(format);

@@ -6,10 +6,10 @@
 #include "matmul/inputs.h"
 #include "matmul/quant_tile.h"
 
-enum { CHUNK_ROWS = 256 };  // the most that are multiplied at once
+enum { CHUNK_ROWS = 256 };  // the most rows of activations that are multiplied at once
 
-// How many rows should share one pass over a matrix. Half of CHUNK_ROWS stay in a small second-level cache, but
-// decoding the weights twice costs more than that saves.
+// How many rows should share one pass over a matrix. Half of CHUNK_ROWS stay in a small L2 cache. But for the formats
+// of decoded.h, decoding the weights twice costs more than staying in the cache saves.
 INLINE int best_chunk_rows(enum format format) { return layout_of(format).is_decoded ? CHUNK_ROWS : CHUNK_ROWS / 2; }
 
 INLINE void multiply_float_tile(int rows, struct float_operand weights, const float *x, size_t stride, int columns,
@@ -20,8 +20,8 @@ INLINE void multiply_float_tile(int rows, struct float_operand weights, const fl
     UNROLL for (int i = 0; i < rows * HALVES; i++) totals[i / HALVES][i % HALVES] = sums[i];
 }
 
-// Multiplies a strip of float weights. A panel of them stays in the nearest cache for all its tiles, which share the
-// prefetching of the next.
+// Multiplies a strip of float weights. A panel of weights stays in the L1 cache for all its tiles, and those tiles
+// share the prefetching of the next panel.
 INLINE void multiply_floats(enum format format, const uint8_t *weights, const struct inputs *x, int first, int rows,
                             vfloat totals[][HALVES]) {
     const int tiles = divide_up(rows, FLOAT_TILE_ROWS);
@@ -61,8 +61,8 @@ INLINE void multiply_quants(enum format format, const uint8_t *weights, const st
     }
 }
 
-// Multiplies one decoded block. All that then differs between formats is how many columns share a scale. So the tiles
-// of one format, whose levels are the largest among those `like` it, serve them all.
+// Multiplies one decoded block. Once decoded, formats differ only in how many columns share a scale. So the tiles are
+// compiled only for `like`: among the formats with that many columns to a scale, the one with the largest levels.
 INLINE void multiply_unpacked(enum format like, const uint8_t *weights, struct unpacked *unpacked,
                               const struct panel *x, int rows, vfloat totals[][HALVES]) {
     const struct layout safe_layout = layout_of(like);
@@ -77,7 +77,7 @@ INLINE void multiply_unpacked(enum format like, const uint8_t *weights, struct u
 #undef TILE
 }
 
-// One function a format, kept apart so that each has the registers to itself.
+// Multiplies one strip. Each format has its own function, so that each has the registers to itself.
 typedef void strip_multiplier(const struct matrix *matrix, int strip, const struct inputs *x, int first, int rows,
                               vfloat totals[][HALVES]);
 

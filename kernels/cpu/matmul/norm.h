@@ -20,7 +20,7 @@ static float inverse_rms(const float *x, int width, float epsilon) {
     return 1 / sqrtf(f_sum_of(squares, VECTORS_OF_SUMS) / width + epsilon);
 }
 
-// Columns `first` to `end` of the norm of one row or head. The whole of one may be normed in place.
+// Writes columns `first` to `end` of the norm of one row or head. `out` may be `x` if that range is the whole width.
 static void rms_norm(float *out, const float *x, const float *weights, int width, float epsilon, int first, int end) {
     const float scale = inverse_rms(x, width, epsilon);
     for (int i = first; i < end; i++) out[i] = x[i] * scale * weights[i];

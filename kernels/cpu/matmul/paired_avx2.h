@@ -1,7 +1,8 @@
-// Activations for tiles that keep two 16-bit sums in a lane.
+// Prepares activations for AVX2's tiles, which keep two 16-bit sums in a lane (PAIR_SUMS).
 //
-// A span's sums hold any true total unless its quants are nearly all large. That depends on the activations alone, and
-// is found here. Such a row takes shorter spans or 32-bit sums for that panel, which are slower and give the same bits.
+// A span's true total fits its 16-bit sums unless nearly all the activations' quants in it are large. This file checks
+// for that, from the activations alone, and sets the panel's `may_overflow`. Such a panel is multiplied with shorter
+// spans or 32-bit sums, which are slower and give the same bits.
 #pragma once
 
 #include "matmul/panel.h"
@@ -41,7 +42,7 @@ INLINE void pair_panel(struct layout layout, struct panel *panel) {
         }
         sums[i] = add_four_lanes(sum);
         magnitude = add_halves(add_four_lanes(magnitude));
-        // Levels that are never negative meet either all the positive quants at worst, or all the negative ones.
+        // With no negative levels, the worst case is the sum of the positive quants alone, or of the negative ones.
         if (!layout.zero) magnitude = _mm256_avg_epu16(magnitude, _mm256_abs_epi16(add_halves(sums[i])));
         largest = _mm256_max_epi16(largest, magnitude);
     }
@@ -59,8 +60,8 @@ INLINE void pair_panel(struct layout layout, struct panel *panel) {
         }
 }
 
-// Sets `may_overflow`, or else turns the biases into pairs of 16 bits. It is for decoded weights, whose spans are half
-// a vector.
+// Prepares a panel for decoded weights, whose spans are half a vector. It sets `may_overflow`, and if that is false,
+// turns the biases into pairs of 16 bits.
 INLINE void pair_biases(struct layout layout, struct panel *panel) {
     const vbytes ones = _mm256_set1_epi8(1);
     vint sums[PANEL_UNITS];

@@ -1,10 +1,10 @@
 // Activations as the quantised tiles want them: int8, with a scale for each panel if `sums_panels`, or else each unit.
-// A block lies within one row, so a row's quants never depend on the batch.
+// No scale is shared between rows, so a row's quants never depend on the batch.
 #pragma once
 
 #include "formats/strip.h"
 
-// The sum of the quants that share an m. It is a whole number that fits 16 bits.
+// The sum of the activations' quants over one sub-block, which its m multiplies. It is a whole number of 16 bits.
 #if WORD_DOTS
 typedef int16_t quant_sum;
 #else
@@ -17,8 +17,8 @@ struct panel {
     union {
         float scales[PANEL_UNITS];  // of each unit
         struct {
-            float scale;      // or of the whole
-            bool may_overflow;  // its quants could overflow 16-bit sums, so it takes the layout's slower ones
+            float scale;      // or, with `sums_panels`, of the whole panel
+            bool may_overflow;  // the quants could overflow the fast 16-bit sums, so the slower, safe sums are used
         };
     };
     union {
@@ -31,7 +31,7 @@ struct panel {
     };
 };
 
-// How many groups of columns, each with an s of its own, one long span covers.
+// How many sub-blocks, each with an s of its own, one long span covers. A long span is that of `with_fast_sums`.
 INLINE int scales_in_span(struct layout layout) { return pairs_columns(layout) ? 2 : 1; }
 
 // The layout as tiles take it for a panel that cannot overflow: with the longest spans that the scales allow, and with
@@ -54,7 +54,7 @@ INLINE int largest_level(struct layout layout) {
     return largest;
 }
 
-// Whether any activations could overflow those sums.
+// Whether any activations could overflow the sums of `with_fast_sums`.
 INLINE bool can_overflow(struct layout layout) {
     return PAIR_SUMS && sums_panels(layout) &&
            with_fast_sums(layout).span / 2 * largest_level(layout) * 127 > INT16_MAX;

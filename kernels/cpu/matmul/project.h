@@ -10,7 +10,7 @@ enum { MAX_MATRICES = 3, PROJECTION_PARTS = 1 + MAX_MATRICES };
 struct projection {
     const struct project_op *op;
     int rows, pieces, chunk_rows, strips;
-    struct inputs inputs[MAX_MATRICES];  // what each matrix multiplies. Neighbours of one format share theirs
+    struct inputs inputs[MAX_MATRICES];  // what each matrix multiplies. Neighbours of the same format share inputs
 };
 
 INLINE bool is_gated(const struct project_op *op) { return op->mode >= PROJECT_GATED; }
@@ -52,7 +52,7 @@ static void project_strip(const void *context, int index) {
     float *out = op->out.data + (size_t)first * op->out.width + column;
     const int width = op->matrices[m].rows - strip * STRIP_ROWS;
 
-    // Each row's outputs are in another line, which is likely another thread's or in no cache at all.
+    // Each row's outputs are in a different cache line, which is likely in another core's cache or in none.
     for (int r = 0; r < rows; r++) prefetch(out, sizeof(float) * r * op->out.width, sizeof(float) * STRIP_ROWS);
     vfloat totals[CHUNK_ROWS][HALVES], ups[CHUNK_ROWS][HALVES];
     multiply_strip(&op->matrices[m], strip, &job->inputs[m], first, rows, totals);
@@ -83,7 +83,7 @@ static void projection_sizes(const struct project_op *op, size_t sizes[PROJECTIO
     }
 }
 
-// Runs a projection in scratch space that the caller has found.
+// Runs a projection in scratch space that the caller has allocated, with the sizes from `projection_sizes`.
 static void project_in(struct device *device, const struct project_op *op, void *const parts[PROJECTION_PARTS]) {
     struct projection job = {.op = op, .rows = *op->x.rows};
     for (int m = 0; m < op->matrix_count; m++) {

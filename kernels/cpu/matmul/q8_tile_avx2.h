@@ -6,7 +6,7 @@
 //     w0 x0 + w1 x1 = (w0 + x1)(w1 + x0) - w0 w1 - x0 x1
 //
 // The last two terms belong to one side each, so each is worked out once and shared. w0 is raised by 128, which spares
-// two shifts in extending it, and the activations' term takes that off again.
+// two shifts in extending it, and the activations' term takes the 128 off again.
 #pragma once
 
 #include "matmul/quant_tile.h"
@@ -99,8 +99,8 @@ INLINE void winograd_tile(struct layout layout, const uint8_t *weights, const st
     }
 }
 
-// The same for a few rows, which multiply plainly. The weights are left in the high byte, so the sums are 256 times too
-// large.
+// totals[r] += the panel's weights · x[r], for a few rows, by plain multiplication. The weights are left in the high
+// byte of each word, so the sums are 256 times too large until the final shift.
 INLINE void streaming_int16_tile(struct layout layout, int rows, const uint8_t *weights,
                                  const struct int16_weights *unpacked, const struct int16_panel *x, int units,
                                  vfloat totals[][2]) {

@@ -1,15 +1,16 @@
-// The inner loop of quantised matmul: a strip of weights times a few rows of activations, over one panel.
+// The inner loop of quantised matmul. A tile is a strip of weights times a few rows of activations, over one panel.
+// formats/layout.h defines panel, unit, span, s and m.
 //
 // Integer sums are exact, and each block then joins its float total in the same way, whatever the tile's size.
-// The multiplier is the limit, and the rest of the processor has time to spare. So as much other work as can be is done
-// inside the loop that feeds it, where it costs nothing.
+// The processor's integer multiplier is the bottleneck, and its other units have time to spare. So as much other work
+// as possible is done inside the multiplying loop, where it costs nothing.
 #pragma once
 
 #include "matmul/quantise.h"
 #include "matmul/sums.h"
 #include "matmul/tiling.h"
 
-// A panel of weights, as far as it is unpacked once for all its tiles.
+// The parts of a panel of weights that are unpacked once, and then shared by all its tiles.
 struct unpacked {
     vbytes quants[PANEL_UNITS][UNIT_GROUPS * HALVES];
     vint scales[2 * PANEL_UNITS][HALVES];  // of each long span
@@ -28,7 +29,7 @@ struct prefetch_plan {
     int pace, bytes;
 };
 
-// What a tile has of a panel so far, with `sums_panels`.
+// A tile's running sums over a panel, with `sums_panels`.
 struct partial {
     vint scaled[QUANT_TILE_ROWS][HALVES];
     vmins mins[QUANT_TILE_ROWS][HALVES];
@@ -106,8 +107,8 @@ INLINE vmins add_mins(vmins mins, const struct unpacked *unpacked, const struct 
     return mins;
 }
 
-// Whether each of a tile's units works out one of its mins, which are then as many. Their float multiplications
-// so run beside the integer ones.
+// Whether a tile sums its min terms inside the main loop, where their float multiplications run beside the integer
+// ones. Each unit then does one half of one row, so the tile must have as many of those as a panel has units.
 INLINE bool has_mins_in_loop(struct layout layout, int rows) {
     return !WORD_DOTS && sums_panels(layout) && layout.has_min && rows * HALVES == PANEL_UNITS;
 }
@@ -187,7 +188,7 @@ INLINE struct prefetch_plan stream_prefetch(struct layout layout, int rows) {
     return (struct prefetch_plan){stream_ahead(rows), bytes_per_unit(layout), bytes_per_unit(layout)};
 }
 
-// How many of these rows can share the next tile, or 0 if the first may overflow.
+// How many of these rows can share the next tile, or 0 if the first row's panel has `may_overflow` set.
 INLINE int next_tile(struct layout layout, const struct panel *x, int rows) {
     if (can_overflow(layout))
         UNROLL for (int r = 0; r < QUANT_TILE_ROWS; r++)
@@ -205,7 +206,7 @@ INLINE void multiply_panel(struct layout safe_layout, const uint8_t *weights, in
     unpack_scales(layout, weights, &unpacked);
 #define TILE(layout, rows, source, ...) \
     quant_tile(layout, rows, source, weights, &unpacked, x + r, units, totals + r, __VA_ARGS__)
-    // The first two or four tiles share the fetching of the next panel, which is more than one has time for.
+    // The first two or four tiles share the prefetching of the next panel, since one tile is too short to do it all.
     const int pace = bytes_per_unit(layout) / (rows >= 4 * QUANT_TILE_ROWS ? 4 : 2);
     const int tile_prefetch_bytes = pace * PANEL_UNITS;
     const int next = strip_bytes(layout, units * UNIT_COLUMNS);

@@ -10,7 +10,8 @@
 
 enum { UNIT_VECTORS = UNIT_COLUMNS / LANES };  // of floats
 
-// Returns the block's scale, and sets what to multiply its values by. Infinity and NaN carry on into the scale.
+// Returns the scale of `count` activations, and sets `inverse` to the factor that turns them into quants. Infinity and
+// NaN carry on into the scale.
 INLINE float block_scale(const float *x, int count, vfloat *inverse) {
     vfloat sizes = f_all(0.0f);
     for (int i = 0; i < count; i += LANES) sizes = f_max_size(sizes, f_load(x + i));
@@ -30,7 +31,8 @@ INLINE vint lane_sums(const vint quants[], int columns) {
     return sums;
 }
 
-// Their total, which a float holds exactly. NaN rounds to any integer, so those are cut to a quant's size.
+// The total of the lanes' sums, which a float holds exactly. NaN rounds to any integer, so each lane is first clamped
+// to the range that real quants can reach.
 INLINE float quants_total(vint sums) { return f_sum(f_max(f_min(f_from_int(sums), f_all(512)), f_all(-512))); }
 
 // What a span's sum starts from, to take off what the weights' zero point adds to it.

@@ -16,7 +16,7 @@ INLINE vint sum_add(struct layout layout, vint sum, vbytes weights, vbytes input
     return i_dot(sum, weights, inputs);
 }
 
-// Starts a sum with them.
+// Starts a sum with the products of four columns.
 INLINE vint sum_first(struct layout layout, vbytes weights, vbytes inputs) {
 #if PAIR_SUMS
     if (has_pair_sums(layout)) return pair_products(weights, inputs);

@@ -22,8 +22,8 @@ struct device *device_open(operation *const operations[OP_COUNT], int threads);
 // next call. The space grows to the largest step and is then only reused. False if there is no memory.
 bool device_scratch(struct device *device, int count, const size_t sizes[], void *parts[]);
 
-// Into how many pieces to cut each of `rows` rows so that every thread has work, if a row can be cut into `most`.
-// A few threads gain less from sharing one row than it costs to hand it to them.
+// How many pieces to cut each of `rows` rows into, at most `most`, so that every thread has work. With only a few
+// threads a row stays whole, since handing out its pieces would cost more than it gains.
 INLINE int pieces_per_row(const struct device *device, int rows, int most) {
     enum { FEW_THREADS = 4 };
     return device->threads <= FEW_THREADS || rows == 0 ? 1 : min_int(most, divide_up(2 * device->threads, rows));

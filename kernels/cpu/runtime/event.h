@@ -53,7 +53,7 @@ INLINE void event_signal(struct event *event) {
 }
 
 // Waits until the count is no longer `seen`. A waiter first spins, then also yields its core to other threads, and
-// sleeps only when the wait is longer than those within a step, or between the steps of a busy worker.
+// sleeps only after a millisecond. That is longer than the waits within a step, or between a busy worker's steps.
 INLINE void event_wait(struct event *event, unsigned seen) {
     enum { SPINS_BETWEEN_CLOCKS = 64, YIELD_NANOSECONDS = 50000, SLEEP_NANOSECONDS = 1000000 };
     int64_t start = 0;

@@ -17,7 +17,7 @@
 
 enum { MAX_EMPTY_RANGES = 4, STACK_BYTES = 2 << 20 };
 
-// One thread, with the indices that are still to be taken from it. The first is the caller of pool_for.
+// One thread, with the indices of its range that nobody has taken yet. Thread 0 is the caller of pool_for.
 struct pool_thread {
     _Alignas(CACHE_LINE) _Atomic uint64_t range;  // first index | end << 32
     struct pool *pool;
@@ -25,7 +25,7 @@ struct pool_thread {
 };
 
 struct pool {
-    // Read only by a thread that has taken an index, which keeps its loop from ending.
+    // A thread reads these two only after taking an index, and the loop cannot end until that index's task is done.
     pool_task *task;
     const void *context;
     int threads, started;
@@ -44,8 +44,8 @@ static int take_index(struct pool_thread *worker, bool from_front) {
     return -1;
 }
 
-// Runs the tasks of a thread's own range and then of those after it, until `max_empty_ranges` in a row had nothing to
-// take. True if this thread finished the loop.
+// Runs the tasks of a thread's own range, and then steals from the following threads' ranges, until `max_empty_ranges`
+// in a row had nothing to take. True if this thread finished the loop.
 static bool run_tasks(struct pool *pool, int self, int max_empty_ranges) {
     int done = 0;
     for (int step = 0, empty_ranges = 0; step < pool->threads && empty_ranges < max_empty_ranges; step++) {

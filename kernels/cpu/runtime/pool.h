@@ -3,7 +3,7 @@
 
 typedef void pool_task(const void *context, int index);
 
-// The caller of pool_for counts as one of the threads. NULL if the others cannot start.
+// Starts a pool. The caller of pool_for counts as one of the `threads`. NULL if the other threads cannot start.
 struct pool *pool_start(int threads);
 void pool_stop(struct pool *pool);
 

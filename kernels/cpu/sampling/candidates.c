@@ -1,8 +1,9 @@
 // The sampler's stages on one row's candidates, and the draw that ends them. Nothing here depends on another row.
 // workers/sampling/stages.py has the table of stages.
 //
-// Between stages the survivors are best first. Probabilities are doubles, and are summed from the best on. They come
-// from the C library, whose last bit may differ between systems: that moves one draw in about 10^15.
+// The survivors are the candidates that no stage has dropped yet. Between stages they are sorted best first.
+// Probabilities are doubles, and are summed from the best on. They come from the C library's exp, whose last bit may
+// differ between systems: that changes about one draw in 10^15.
 #include <stdlib.h>
 
 #include "sampling/history.h"
@@ -49,7 +50,7 @@ static double compute_weights(const struct candidates *row) {
     return total;
 }
 
-// In nats. `total` is what `compute_weights` has just returned.
+// The survivors' entropy, in nats. `total` is what `compute_weights` has just returned.
 static double entropy(const struct candidates *row, double total) {
     const double log_total = log(total);
     double sum = 0;
@@ -78,7 +79,7 @@ static void keep_first(struct candidates *row, double count, double min_keep) {
     row->count = (int)clamp(fmax(count, min_keep), 1, row->count);
 }
 
-// Keeps those that lie no more than `depth` below the best.
+// Keeps the candidates whose logit is no more than `depth` below the best.
 static void keep_within(struct candidates *row, double depth, double min_keep) {
     int count = 0;
     while (count < row->count && relative_logit(row, count) >= -depth) count++;
@@ -93,7 +94,7 @@ static void penalise(struct candidates *row, enum penalty penalty, struct histor
     sort_candidates(row);
 }
 
-// Keeps those within some standard deviations of the best logit.
+// Keeps the candidates within top_n_sigma standard deviations of the best logit.
 static void top_n_sigma(struct candidates *row) {
     double sum = 0, squares = 0;
     for (int i = 0; i < row->count; i++) sum += relative_logit(row, i);
@@ -104,7 +105,7 @@ static void top_n_sigma(struct candidates *row) {
     keep_within(row, row->settings->top_n_sigma * sqrt(squares / row->count), 1);
 }
 
-// Keeps those whose probability reaches top_a times the square of the best one's.
+// Keeps the candidates whose probability reaches top_a times the square of the best probability.
 static void top_a(struct candidates *row) {
     keep_within(row, log(compute_weights(row)) - log(row->settings->top_a), 1);
 }
@@ -115,7 +116,8 @@ static double curvature(const struct candidates *row, double total, int i) {
     return fabs((weights[i + 2] - weights[i + 1]) - (weights[i + 1] - weights[i])) / total;
 }
 
-// Cuts where the curvature so far passes a share of it all. Where there is next to none, each candidate counts as 1.
+// Tail-free sampling: cuts where the running sum of the curvature passes tfs_z of its total. If the total is next to
+// nothing, each candidate counts as 1.
 static void tail_free(struct candidates *row) {
     const int num_points = row->count - 2;
     const double total = compute_weights(row);
@@ -141,7 +143,7 @@ static int compare_scores(const void *left_pointer, const void *right_pointer) {
     return left->id - right->id;
 }
 
-// Keeps those whose surprise is nearest the entropy, until they hold the mass.
+// Keeps the candidates whose surprise (-log p) is nearest the entropy, until their probabilities pass typical_p.
 static void typical(struct candidates *row) {
     const double total = compute_weights(row);
     const double offset = entropy(row, total) - log(total);
@@ -157,7 +159,7 @@ static void typical(struct candidates *row) {
     sort_candidates(row);
 }
 
-// Keeps the fewest of the best that hold the mass.
+// Keeps the fewest of the best candidates whose probabilities add up to top_p.
 static void top_p(struct candidates *row) {
     const double wanted = row->settings->top_p * compute_weights(row);
     double mass = 0;
@@ -166,7 +168,7 @@ static void top_p(struct candidates *row) {
     keep_first(row, count, row->settings->min_keep);
 }
 
-// Excludes the top choices: drops all but the last of those that reach the threshold.
+// XTC excludes the top choices: of the candidates that reach xtc_threshold, it drops all but the least likely.
 static void xtc(struct candidates *row) {
     const double total = compute_weights(row), threshold = row->settings->xtc_threshold;
     int num_dropped = 0;
@@ -251,7 +253,7 @@ static void run_stage(struct candidates *row, enum stage stage, const struct can
 
 // The draw.
 
-// The first token at which the running sum of the probabilities passes the uniform.
+// The first token at which the running sum of the probabilities passes `uniform`, a random number in [0, 1).
 static int draw_token(const struct candidates *row, double uniform) {
     const double target = uniform * compute_weights(row);
     int i = 0;

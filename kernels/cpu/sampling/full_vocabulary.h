@@ -19,7 +19,7 @@ static float max_logit(const float *row, int width) {
     return f_largest(f_max(f_max(maxima[0], maxima[1]), f_max(maxima[2], maxima[3])));
 }
 
-// The sum of a row's weights, and of those whose logits reach a floor.
+// The sum of all a row's weights, and the sum of the weights whose logits reach a floor.
 struct row_masses {
     double all, above_floor;
 };
@@ -52,12 +52,12 @@ static void log_sum_exp_row(const void *context, int index) {
 
 DEFINE_ROW_OPERATION(log_sum_exp)
 
-// The number of a row's finite logits, and the sums of their distances from a centre and of the squares of those.
+// The number of a row's finite logits, the sum of their distances from a centre, and the sum of the squared distances.
 struct row_moments {
     double count, sum, squares;
 };
 
-// The distances are multiplied by `scale`.
+// Sums a row's moments about `centre`, with each distance multiplied by `scale`.
 static struct row_moments sum_moments(const float *row, int width, float centre, float scale) {
     struct row_moments moments = {0, 0, 0};
     for (int block = 0; block < width; block += LOGITS_PER_BLOCK) {
@@ -77,7 +77,8 @@ static struct row_moments sum_moments(const float *row, int width, float centre,
     return moments;
 }
 
-// The first pass finds the mean, at a scale so small that nothing overflows. The second measures from there.
+// The standard deviation of a row's finite logits. The first pass finds the mean, at a scale so small that nothing
+// overflows. The second pass measures the distances from that mean.
 static void deviation_row(const void *context, int index) {
     const struct deviation_op *op = context;
     const float *row = logit_row(&op->logits, index);
@@ -123,7 +124,8 @@ static void apply_threshold(float *row, int width, struct threshold threshold) {
 // The threshold that keeps the fewest of the best logits, none below `floor`, that add up to `wanted`. A logit counts
 // as its weight if `by_mass`, and else as 1.
 //
-// It is a radix select: the rank of the last logit kept is found a digit at a time, from a histogram of that digit.
+// It is a radix select: the rank (see keys.h) of the last logit kept is found a digit at a time, from a histogram of
+// that digit.
 static struct threshold find_threshold(const float *row, int width, float floor, float max, bool by_mass,
                                        double wanted) {
     uint32_t low = rank_of_logit(floor), high = rank_of_logit(max);
@@ -140,7 +142,7 @@ static struct threshold find_threshold(const float *row, int width, float floor,
             for (; lanes; lanes &= lanes - 1) {
                 const int lane = __builtin_ctz(lanes);
                 const uint32_t offset = rank_of_logit(row[first + lane]) - low;
-                // Checked again by rank, since as floats 0 passes for -0.
+                // Checked again by rank, since the float comparison cannot tell 0 from -0.
                 if (offset <= high - low) histogram[offset >> shift] += weights[lane];
             }
         }
@@ -200,7 +202,7 @@ static double weigh_block(const float *row, int width, int first, float max, flo
     return f_sum(sums);
 }
 
-// Finds the block in which the running sum of the weights passes the target, and then the token within it.
+// Draws a token. It finds the block in which the running sum of the weights passes the target, and then the token.
 static void draw_row(const void *context, int index) {
     const struct draw_op *op = context;
     const int width = op->logits.width;

@@ -14,11 +14,11 @@ struct penalty_pass {
     struct history *history;  // or NULL, for a row that has none
     float *row;
     int next, end;      // the indices of `window_tokens` that are still to do
-    int num_set_aside;  // of `dry_tokens`, whose final logits wait there while they are -inf in the row
+    int num_set_aside;  // how many of `dry_tokens` hold their token's final logit, while the row has -inf for it
 };
 
-// Starts a pass, and makes DRY's few edits at once. If DRY comes after the penalties, its tokens get both now, and
-// are set aside so that the pass does not penalise them again.
+// Starts a pass, and makes DRY's few edits at once. If DRY comes after the penalties, DRY's tokens get the penalties
+// and DRY now, and are set aside so that the pass does not penalise them again.
 static struct penalty_pass start_penalties(struct history *history, float *row) {
     struct penalty_pass pass = {.history = history, .row = row};
     if (!history) return pass;

@@ -45,7 +45,7 @@ void treadle_history_close(struct history *history) {
 
 // The penalties' window.
 
-// Writes to `found` [count], for each token, the index of the last of `window_tokens` that is not beyond it, or 0.
+// Writes to `found` [count], for each token, the index of the last of `window_tokens` that is no greater, or else 0.
 // The binary searches go in step and without branches, so that their cache misses overlap.
 INLINE void search_window(const struct history *history, const int32_t *tokens, int count, int32_t *found) {
     for (int i = 0; i < count; i++) found[i] = 0;
@@ -145,8 +145,8 @@ static void find_match_lengths(struct history *history) {
     }
 }
 
-// Updates the match lengths for the newest token. It goes from the latest occurrence back, so that each reads the
-// length that its neighbour had before this token.
+// Updates the match lengths for the newest token. It goes from the latest occurrence back, so that each occurrence
+// reads the length that the position before it had until this token came.
 static void extend_matches(struct history *history) {
     struct history_entry *entries = history->entries;
     const int start = dry_start(history), ngram_length = history->ngram_length;
@@ -160,7 +160,7 @@ static void extend_matches(struct history *history) {
 
 // Adding and removing tokens.
 
-// Adds an entry and links it. The window and the match lengths are left to the caller.
+// Adds an entry, and links it to the earlier uses of its token and hash. The caller updates the window and the matches.
 static void append_entry(struct history *history, int token, int flags) {
     const int position = history->count++;
     int unbroken_from = position ? history->entries[position - 1].unbroken_from : 0;
@@ -282,7 +282,7 @@ int history_find_dry_tokens(struct history *history) {
     return num_listed;
 }
 
-// As sparse edits, for a row that stays on the backend.
+// The penalties as lists of sparse edits, for a row of logits that stays on the backend.
 
 int treadle_history_max_edits(enum penalty penalty, struct history *const *histories, int count) {
     int max_edits = 0;
@@ -332,7 +332,7 @@ int treadle_history_edits(enum penalty penalty, struct history *const *histories
     return num_listed;
 }
 
-// In place, for candidates.
+// The penalties applied in place, to a row's candidates.
 
 static void apply_penalties(const struct history *history, const int32_t *tokens, float *logits, int count) {
     if (!history->num_distinct) return;

@@ -8,8 +8,8 @@
 // matters: two tokens, or one if DRY allows less. A new token can only extend the matches at its own n-gram's earlier
 // occurrences, and a hash table links those.
 //
-// By the next step all this has left the processor's cache, so cache misses are what it costs. That is why a pushed
-// token stays pending, until whichever thread next reads the history takes it in.
+// By the next step a history has left the processor's cache, so its main cost is cache misses. That is why a pushed
+// token stays pending, until the thread that next reads the history takes it in with `history_catch_up`.
 #pragma once
 
 #include "runtime/base.h"
@@ -65,7 +65,7 @@ int history_find_dry_tokens(struct history *history);
 // Applies a penalty to the logits [count] of `tokens` [count].
 void history_apply(enum penalty penalty, struct history *history, const int32_t *tokens, float *logits, int count);
 
-// The repeat penalty of a token in the window. One that is only in the older half gets the gentler divisor.
+// The repeat penalty of a token in the window. A token that is only in the older half gets `older_repeat_penalty`.
 INLINE float repeat_divisor(const struct history *history, int token) {
     const struct history_settings *settings = &history->settings;
     if (settings->older_repeat_penalty == settings->repeat_penalty) return settings->repeat_penalty;

@@ -60,7 +60,7 @@ static bool run_edit(struct device *device, const void *args) {
     return true;
 }
 
-// A finite logit stays finite, and any other stays as it is.
+// Divides a row by its divisor. A finite logit stays finite, and any other stays as it is.
 static void divide_row(const void *context, int index) {
     const struct divide_op *op = context;
     const int width = op->logits.width;

@@ -1,7 +1,7 @@
 // Each row's k best logits, found in two passes without sorting the row.
 //
-// The first pass finds a floor that at least k logits reach. The second collects the sort keys of those that do.
-// A row that has a history also gets its penalties here, before the cut or after it.
+// The first pass finds a floor that at least k logits reach. The second collects the sort keys of the logits that
+// reach it. A row that has a history also gets its penalties here, before or after it is cut to its k best.
 #pragma once
 
 #include <float.h>
@@ -15,8 +15,9 @@ enum {
     MAX_SORT_KEYS = 2 * MAX_CANDIDATES + 8  // The list is cut back once it is twice that long, give or take a vector.
 };
 
-// The first pass, which also advances the penalties. It deals the row's logits into groups, as cards are dealt. At
-// least k logits reach the k-th best of the groups' maxima, and seldom many more. `keys` is scratch space.
+// The first pass: returns the floor, and advances the penalties on the way. It deals the row's logits into groups, as
+// cards are dealt, and the floor is the k-th best of the groups' maxima. At least k logits reach that, and seldom many
+// more. `keys` is scratch space.
 static float top_k_floor(struct penalty_pass *pass, int width, int k, uint64_t *keys) {
     const float *row = pass->row;
     const int groups = divide_up(2 * k, 64) * 64;
@@ -111,7 +112,8 @@ static void top_k_row(const void *context, int index) {
     write_candidates(op, index, keys, count);
 }
 
-// Where threads far outnumber rows, each finds the best of a piece of a row, and the row's best are among those.
+// A top-k for when threads far outnumber rows. Each thread finds the best logits of one piece of a row, and the row's
+// best are then chosen from the pieces' results.
 struct split_top_k {
     const struct top_k_op *op;
     int pieces;      // of each row

@@ -12,7 +12,7 @@ INLINE vint i_dot(vint sum, vbytes weights, vbytes inputs) {
 
 INLINE vint pair_products(vbytes weights, vbytes inputs) { return _mm256_maddubs_epi16(weights, inputs); }
 INLINE vint pair_dot(vint sums, vbytes weights, vbytes inputs) {
-    vint result;  // Written out to the same end as PIN, which here costs copies between registers.
+    vint result;  // Assembly keeps the compiler from moving the addition. PIN would too, but with register copies.
     __asm__("vpaddw %2, %1, %0" : "=x"(result) : "x"(sums), "x"(pair_products(weights, inputs)));
     return result;
 }

@@ -107,7 +107,7 @@ INLINE vint choose_words(const vint table[4], vint indices, __mmask32 has_bit_6)
                                    _mm512_permutex2var_epi16(table[2], indices, table[3]));
 }
 
-// As in formats/decoded.h, for a table that is a multiple of 256 long, and a multiple of four vectors.
+// `look_up_words` of formats/decoded.h, where `entries` is a multiple of 256 and `count` is a multiple of four.
 // It goes through the table 256 entries at a time, which is quicker than a gather even for 2,048.
 INLINE void look_up_words(vint *words, int count, const uint16_t *table, int entries) {
     enum { AT_ONCE = 4 };

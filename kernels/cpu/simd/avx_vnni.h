@@ -1,7 +1,7 @@
 // The vectors of portable.h, in AVX2 with AVX-VNNI.
 //
-// VNNI's two instructions are written out, and the compiler is told only of AVX2. So they are all that a processor
-// with AVX2 lacks, and the tests can run this very code on one.
+// VNNI's two instructions are inline assembly, and the compiler is told only of AVX2. So a plain AVX2 processor lacks
+// only those two, and the tests can run this very code on such a processor.
 #pragma once
 
 #include "simd/x86_256.h"

@@ -48,7 +48,7 @@ INLINE vfloat f_fma(vfloat a, vfloat b, vfloat c) {
     return (vfloat){vfmaq_f32(c.low, a.low, b.low), vfmaq_f32(c.high, a.high, b.high)};
 }
 
-// NEON's own maximum and minimum treat NaN otherwise.
+// NEON's own maximum and minimum do not treat NaN as portable.h says.
 INLINE float32x4_t larger(float32x4_t a, float32x4_t b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }
 INLINE float32x4_t smaller(float32x4_t a, float32x4_t b) { return vbslq_f32(vcltq_f32(a, b), a, b); }
 INLINE vfloat f_max(vfloat a, vfloat b) { return BOTH_2(vfloat, larger, a, b); }

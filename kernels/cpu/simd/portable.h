@@ -1,5 +1,6 @@
-// The vectors that the kernels are written in, in plain C. This file is their definition: the others in this folder
-// give those that their kernels use, with the same bits wherever this one has a fused multiply-add.
+// The vector operations that the kernels are written in, in plain C. This file defines them. Each instruction set's
+// file in this folder implements the operations that its kernels use, and gives the same bits as this file does on a
+// processor with a fused multiply-add.
 //
 // A function's prefix is its type: f_ for floats, i_ for 32-bit integers and b_ for bytes.
 #pragma once
@@ -21,7 +22,7 @@ static inline vfloat f_load(const float *p) { EACH_LANE(vfloat, p[i]); }
 static inline vfloat f_load_half(const uint16_t *p) { EACH_LANE(vfloat, float_from_half(p[i])); }
 static inline vfloat f_load_bfloat(const uint16_t *p) { EACH_LANE(vfloat, float_from_bfloat(p[i])); }
 static inline vfloat f_load_bytes(const int8_t *p) { EACH_LANE(vfloat, p[i]); }
-// 2^(p[i] - 128), but 0 for the two that are subnormal.
+// 2^(p[i] - 128), but 0 where p[i] is 0 or 1, whose powers are subnormal.
 static inline vfloat f_load_exponents(const uint8_t *p) {
     EACH_LANE(vfloat, float_from_bits((uint32_t)max_int(p[i] - 1, 0) << 23));
 }
@@ -133,7 +134,7 @@ static inline vbytes b_field(vbytes a, int bits, int from, int to) {
 static inline vint b_pick(vbytes a, int byte) { EACH_LANE(vint, (int8_t)a.lane[4 * i + byte]); }
 static inline vint b_pick_unsigned(vbytes a, int byte) { EACH_LANE(vint, a.lane[4 * i + byte]); }
 
-// That byte and the next, as the lane's two 16-bit words. Only sets with WORD_DOTS or PAIR_SUMS need it.
+// Byte `byte` and the next, as the lane's two 16-bit words. Only sets with WORD_DOTS or PAIR_SUMS need it.
 static inline vint b_pick_unsigned_pair(vbytes a, int byte) {
     EACH_LANE(vint, a.lane[4 * i + byte] | a.lane[4 * i + byte + 1] << 16);
 }

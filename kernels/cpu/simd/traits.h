@@ -1,6 +1,7 @@
 // What the kernels know of an instruction set. Its file in isa/ defines the traits that differ from these defaults,
 // before it includes any kernel.
-// No trait changes a result: lanes are outputs, integer sums are exact, and a sum across lanes has one order.
+// No trait changes a result: each lane is a separate output, integer sums are exact, and a sum across lanes is always
+// added in the same order.
 #pragma once
 
 #ifndef LANES  // 32-bit values in a vector
@@ -35,8 +36,8 @@
 #define FLOAT_TILE_ROWS 6
 #endif
 
-// Of many rows, the first tile stores the weights that it unpacks, for the others. This does not pay where a store
-// holds up the multipliers and the unpacking runs beside them.
+// Where many rows share a panel, the first tile stores the weights that it unpacks, and the other tiles reuse them.
+// This does not pay on a processor where a store holds up the multipliers, but unpacking runs beside them.
 #ifndef UNPACKS_ONCE
 #define UNPACKS_ONCE 1
 #endif
@@ -46,8 +47,8 @@
 #define TOTALS_IN_REGISTERS 0
 #endif
 
-// How far ahead of itself a tile prefetches: this much, and more for each of its rows. On Zen 2, one row is a sixth
-// slower at 2,048 bytes, and four rows at 512.
+// How far ahead a tile prefetches: STREAM_AHEAD_BYTES, plus STREAM_AHEAD_ROW_BYTES for each of its rows. On Zen 2, a
+// tile of one row is a sixth slower at 2,048 bytes ahead, and so is a tile of four rows at 512.
 #ifndef STREAM_AHEAD_BYTES
 #define STREAM_AHEAD_BYTES 768
 #endif

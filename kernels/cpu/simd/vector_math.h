@@ -1,10 +1,10 @@
-// What is built from the vectors in the same way for every instruction set.
+// Partial loads, sums across lanes, exp and the activations, built from the vectors alike for every instruction set.
 #pragma once
 
 #include "simd/half.h"
 #include "simd/vectors.h"
 
-// The first `count` floats at p, if fewer than a vector, and then `filler`.
+// Loads a vector from p. If only `count` floats are left, and they do not fill it, the other lanes get `filler`.
 INLINE vfloat f_load_some(const float *p, int count, float filler) {
     if (__builtin_expect(count >= LANES, 1)) return f_load(p);
     float lanes[LANES];
@@ -22,7 +22,7 @@ INLINE void f_store_some(float *p, int count, vfloat a) {
     for (int i = 0; i < count; i++) p[i] = lanes[i];
 }
 
-// Combines the second half of the lanes with the first, again and again, and returns the one that is left.
+// Combines the second half of the lanes with the first, again and again, and returns the single lane that is left.
 #define FOLD_LANES(combine, a)                           \
     if (LANES > 8) a = combine(a, f_swap(a, LANES / 2)); \
     a = combine(a, f_swap(a, 4));                        \
@@ -33,8 +33,8 @@ INLINE float f_sum(vfloat a) { FOLD_LANES(f_add, a); }
 INLINE float f_largest(vfloat a) { FOLD_LANES(f_max, a); }
 INLINE float f_largest_size(vfloat sizes) { FOLD_LANES(f_max_size, sizes); }
 
-// The sum of the lanes of `count` vectors, a power of two, which it overwrites. It folds them in half as `f_sum` goes
-// on to do, so a given number of floats is added in the same order whatever the vectors' width.
+// The sum of all the lanes of `vectors` [count], which it overwrites. `count` is a power of two. It folds the vectors
+// in half as `f_sum` folds lanes, so a given number of floats is added in the same order whatever the vectors' width.
 INLINE float f_sum_of(vfloat vectors[], int count) {
     UNROLL for (int half = count / 2; half; half /= 2)
         UNROLL for (int i = 0; i < half; i++) vectors[i] = f_add(vectors[i], vectors[half + i]);
@@ -60,8 +60,8 @@ INLINE vfloat f_exp(vfloat x) {
     return f_mul(series, f_power_of_two(n));
 }
 
-// 2^x for x up to 0, as closely, in two thirds of the multiplications. It is exactly 1 at 0, and exactly 0 below
-// -126.5 and for NaN. The coefficients are a minimax fit from -1/2 to 1/2.
+// 2^x for x up to 0, as accurate as `f_exp` in two thirds of the multiplications. It is exactly 1 at 0, and exactly 0
+// below -126.5 and for NaN. The coefficients are a minimax fit from -1/2 to 1/2.
 INLINE vfloat f_exp2(vfloat x) {
     x = f_max(x, f_all(-127.0f));
     const vint n = i_round(x);
@@ -74,7 +74,7 @@ INLINE vfloat f_exp2(vfloat x) {
     return f_mul(series, f_power_of_two(n));
 }
 
-// The C library's expf differs between systems, and a seed's promise must not.
+// e^x for one float. The C library's expf differs between systems, and a seed must give the same tokens on all.
 INLINE float exp_of(float x) { return f_first(f_exp(f_all(x))); }
 
 // x / (1 + e^-opening)
@@ -88,7 +88,7 @@ INLINE vfloat f_gelu(vfloat x) {
     return f_gate(x, f_mul(x, f_fma(f_mul(x, x), f_all(1.59576912f * 0.044715f), f_all(1.59576912f))));
 }
 
-// Within 2 parts in 10^7 of 1. What is not finite gives NaN.
+// tanh x, with an absolute error of at most 2 parts in 10^7. An x that is not finite gives NaN.
 INLINE vfloat f_tanh(vfloat x) {
     return f_fma(x, f_all(0.0f), f_sub(f_gate(f_all(2.0f), f_add(x, x)), f_all(1.0f)));
 }

@@ -1,4 +1,4 @@
-// The vectors of portable.h in 256-bit registers, but for the dot products, which avx2.h and avx_vnni.h add.
+// The vectors of portable.h in 256-bit registers, except for the dot products, which avx2.h and avx_vnni.h add.
 #pragma once
 
 #include <immintrin.h>

@@ -10,9 +10,9 @@
 // CHUNKS. Lane (g, t) is lane 4 g + t of a warp: runtime/ptx.cuh says which parts of a matrix it holds.
 //
 // A query is one head of one row. A warp takes a tile of up to 16 queries of one sequence that share a KV head, and
-// runs over the pages on the tensor cores. Positions are split every 128: a query gets a softmax and an output for each
-// split alone, and these are merged in order. So its bits are the same whether one warp does all of its splits, as for
-// a prompt, or many do one each and `merge_splits` joins them, as for a lone user's decode.
+// runs over the pages on the tensor cores. A split is a run of 128 positions. A query gets a softmax and an output for
+// each split alone, and these are merged in order. So the query's output has the same bits whether one warp does all
+// its splits, as in prefill, or many warps do a split each and `merge_splits` joins them, as in a lone user's decode.
 #include "runtime/common.cuh"
 #include "attention/cache.cuh"
 #include "attention/rope_store.cuh"
@@ -23,13 +23,13 @@ constexpr int WARPS = 4;
 constexpr int PARTIAL_FLOATS = DIM + 2;  // a query's output for one split, not yet divided, then its `SoftmaxState`
 constexpr float NO_SCORE = -1e30f;  // finite, so that a query which sees nothing of a split gives no NaN
 
-// One warp's work for one KV head. tasks.py lists these after a header of the same size, which holds their number and
-// how many of them are single splits.
+// One warp's work for one KV head. tasks.py lists the tasks after a header the size of a `Task`. The header holds the
+// number of tasks, and then the number of them that cover a single split.
 struct Task {
     int sequence;
     int first_query;  // Queries are numbered by row, and then by head within the group.
     int query_count;
-    int split;  // or -1 for all of them
+    int split;  // or -1 for all of the tile's splits
 };
 
 // The state of an online softmax: the largest score so far, and the sum of the weights relative to it.
@@ -37,10 +37,10 @@ struct SoftmaxState {
     float max_score, sum;
 };
 
-// A warp's queries, in shared memory. Each lane reads only what it wrote: this is only to spare registers.
+// A warp's queries. They are in shared memory only to spare registers: each lane reads only what it wrote.
 struct QueryTile {
     uint4 queries[2 * CHUNKS][WARP];  // as halves
-    float scales[2][WARP];            // what they were divided by
+    float scales[2][WARP];            // what each query was divided by, to fit in halves
     int positions[2][WARP];
     SoftmaxState totals[2][WARP];  // of the splits done so far
 };
@@ -54,7 +54,7 @@ INLINE float2 merge_softmax(SoftmaxState &total, SoftmaxState split, float scale
     return factors;
 }
 
-// Merges one dimension of a split's output into the total's, by those factors.
+// Merges one dimension of a split's output into the total's, by the factors from `merge_softmax`.
 INLINE float merge_output(float total, float split, float2 factors) {
     return fmaf(total, factors.x, split * factors.y);
 }
@@ -74,7 +74,7 @@ INLINE int first_visible_position(const Task &task, const int *positions, int gr
     return max(positions[task.first_query / group_size] - window + 1, 0);
 }
 
-// A mask of those of lane t's four halves that are among a page's first `tokens`.
+// Lane t holds a page's tokens 4 t to 4 t + 3 as four halves. This masks the halves that are among the first `tokens`.
 INLINE u64 leading_halves_mask(int tokens, int t) {
     const int halves = min(max(tokens - 4 * t, 0), 4);
     return halves == 4 ? ~0ull : (1ull << 16 * halves) - 1;
@@ -151,12 +151,12 @@ INLINE uint2 pack_queries(QueryTile &tile, const float *query_g, const float *qu
     return make_uint2(largest[0], largest[1]);
 }
 
-// The power of two, seldom more than 1, that brings a query below 2^15. Clamping would change its direction.
+// The power of two, usually 1, that a query is divided by to bring it below 2^15. Clamping would change its direction.
 INLINE float query_scale(u32 largest) {
     return __uint_as_float((max(warp_reduce_max(largest, 4) >> 23, 127u + 14) - 14) << 23);
 }
 
-// Writes the lane's two queries to the tile, and once more, scaled down, if either is too large for halves.
+// Writes the lane's two queries to the tile. If either is too large for halves, it writes them again, scaled down.
 INLINE void load_queries(QueryTile &tile, const float *query_g, const float *query_g8, int dim) {
     const uint2 largest = pack_queries(tile, query_g, query_g8, dim, make_float2(1, 1));
     const float2 scales = make_float2(query_scale(largest.x), query_scale(largest.y));
@@ -185,7 +185,7 @@ attend(float *out, const float *qkv, int group_size, int dim, float scale, int w
         const int first_visible = first_visible_position(task, positions, group_size, window);
         const int first_split = first_visible / SPLIT_TOKENS;
         if (task.split >= 0 && task.split < first_split) continue;  // One list serves layers with any window.
-        // A lane beyond the tile's queries works on the last again, and writes nothing.
+        // A lane beyond the tile's queries repeats the last query, and writes nothing.
         const int query[2] = {task.first_query + min(lane / 4, task.query_count - 1),
                               task.first_query + min(lane / 4 + 8, task.query_count - 1)};
         UNROLL for (int q = 0; q < 2; q++) tiles[warp].positions[q][lane] = positions[query[q] / group_size];
@@ -218,7 +218,7 @@ attend(float *out, const float *qkv, int group_size, int dim, float scale, int w
                     if (lane % 4 == 0) partial[DIM / 2] = make_float2(softmax[q].max_score, softmax[q].sum);
                     continue;
                 }
-                // Between splits the totals wait in `out`, where they take no registers.
+                // Between splits the running outputs are kept in `out`, where they take no registers.
                 const float2 factors = merge_softmax(tiles[warp].totals[q][lane], softmax[q], scale);
                 const float normaliser = split == last_split ? 1 / tiles[warp].totals[q][lane].sum : 1.0f;
                 float *total = out + head_index(query[q], group_size, dim, out_width);
@@ -242,7 +242,7 @@ merge_splits(float *out, int group_size, int dim, float scale, int window, const
     const int d = threadIdx.x;
     for (int index = blockIdx.x; index < tasks[1] && d < dim; index += gridDim.x) {
         const Task task = ((const Task *)tasks)[1 + index];
-        // The task of a tile's first split merges all of them.
+        // Only the task for a tile's split 0 does any work here: it merges all of the tile's splits.
         const int splits =
             task.split ? 0 : positions[(task.first_query + task.query_count - 1) / group_size] / SPLIT_TOKENS + 1;
         const int first_split = first_visible_position(task, positions, group_size, window) / SPLIT_TOKENS;

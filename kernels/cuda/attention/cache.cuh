@@ -15,13 +15,13 @@ constexpr int HEAD_BYTES = KEY_BYTES + (QUANTISED_VALUES ? PAGE_VALUES + 2 * PAG
 // Where one KV head of one page starts in the cache.
 INLINE u64 head_offset(int page, int kv_heads, int kv_head) { return ((u64)page * kv_heads + kv_head) * HEAD_BYTES; }
 
-// A sequence's page table. The batch's tables are their common length, and then [sequences][that length].
+// A sequence's page table. `page_tables` holds the tables' common length, and then the tables [sequences][length].
 INLINE const int *page_table_of(const int *page_tables, int sequence) {
     return page_tables + 1 + (u64)sequence * page_tables[0];
 }
 
 // A warp stores 32 values of one token, a lane each, at `index` among the values and `scale_index` among the scales.
-// What is beyond a half's range is cut to it, since infinity times a masked weight of 0 would be NaN.
+// A value beyond the format's range is clamped, since infinity times a masked weight of 0 would be NaN.
 template <bool QUANTISED> INLINE void store_chunk(u8 *out, int index, int scale_index, float value) {
     if constexpr (QUANTISED) {
         value = clamp_magnitude(value, 127 * 512.0f);

@@ -4,7 +4,8 @@
 //     q_norm        float [dim], or null, and k_norm likewise
 //     table         `Rope.table`: for fine positions and then for coarse ones, [cosines, sines][pairs]
 //     pair_streams  int [pairs], or null. For M-RoPE, the row of `streams` [any][stream_length] that positions a pair
-//     positions     int [rows], and owners likewise: each row's position and sequence
+//     positions     int [rows], each row's position
+//     owners        int [rows], each row's sequence
 //
 // With `is_neox`, pair i is dimensions i and pairs + i. Otherwise it is 2 i and 2 i + 1.
 // A warp takes one head of one row: the grid is (rows, all three kinds of head / 4).
@@ -56,7 +57,7 @@ rope_store(float *qkv, const int *row_count, int heads, int kv_heads, int dim, c
             const int rope_position = pair_streams ? streams[pair_streams[i] * stream_length + row] : position;
             const float *fine = table + (u64)(rope_position % FINE_POSITIONS) * 2 * pairs;
             const float *coarse = table + (u64)(FINE_POSITIONS + rope_position / FINE_POSITIONS) * 2 * pairs;
-            // The angle is the sum of a fine one and a coarse one.
+            // The angle is the sum of a fine angle, for position % 256, and a coarse angle, for the rest.
             const float cosine = fine[i] * coarse[i] - fine[pairs + i] * coarse[pairs + i];
             const float sine = fine[pairs + i] * coarse[i] + fine[i] * coarse[pairs + i];
             value =

@@ -39,7 +39,7 @@ def list_attention_tasks(out: Ints, batch: ForwardBatch, group_size: int) -> int
 
     task_list = out[: TASK_INTS * (1 + len(tile_of_task))].reshape(-1, TASK_INTS)
     task_list[0, 0] = len(tile_of_task)
-    task_list[0, 1] = tasks_per_tile[is_split].sum()  # the tasks of a single split, which come first
+    task_list[0, 1] = tasks_per_tile[is_split].sum()  # how many tasks cover a single split. They come first
     task_list[1:, 0] = sequences[tile_of_task]
     task_list[1:, 1] = first_queries[tile_of_task]
     task_list[1:, 2] = query_counts[tile_of_task]

@@ -1,5 +1,6 @@
 // Decodes the formats in which one byte, a code, stands for several weights. The result is four signed bytes, as it is
-// for the formats with bit fields, so the rest of the matmul is the same for all.
+// for the formats with bit fields, so the rest of the matmul is the same for all. A step is the small integer k that
+// gives a group of weights the scale 2 k + 1, and d is the block's float scale. layout.cuh defines units and planes.
 //
 // Throughout, a lane wants weights 4 quarter to 4 quarter + 3 of one `group` of 16 in a row, where quarter = lane % 4.
 // `rest` is the words of the row's block that are not in the plane (`Scales` in quants.cuh). Only `group` chooses among
@@ -61,7 +62,8 @@ INLINE u32 with_signs(u32 magnitudes, u32 signs) {
     return (magnitudes ^ ones * 255) + ones;
 }
 
-// In IQ1, a weight is a level of -1, 0 or 1, plus or minus 1/8. This is 8 times that, to make it whole.
+// In IQ1, a weight is a level of -1, 0 or 1, with an offset of plus or minus 1/8. This returns 8 times four weights,
+// so that they are whole numbers.
 INLINE u32 with_offset(u32 levels, const u32 *rest, int group, int quarter) {
     const bool is_negative = FORMAT == IQ1_S ? group_field(rest, group / 2, 1, 16, 0) >> 15
                                              : group_field(rest, group, 2, 4, quarter / 2) >> 3;
@@ -95,8 +97,8 @@ INLINE float codebook_scale(const u32 *rest) {
     return FRACTION * half_of(half, 0);
 }
 
-// Digit `place` of each of four TQ1_0 codes. Multiplying by 3^place drops the digits before it, and multiplying by 3
-// once more carries it out of the byte. So the codes are taken two at a time, with a spare byte above each.
+// Digit `place` of each of four TQ1_0 codes. Multiplying by 3^place drops the earlier digits, and multiplying by 3 once
+// more carries the wanted digit out of the byte. So the codes are taken two at a time, with a spare byte above each.
 INLINE u32 ternary_digits(u32 codes, int place) {
     constexpr u32 EVEN_BYTES = 0x00ff00ffu;
     const u32 power = place == 4 ? 81 : (place & 1 ? 3 : 1) * (place & 2 ? 9 : 1);

@@ -1,19 +1,22 @@
 // How weights and activations lie in memory for matmul. FORMAT, LOW_BITS, HIGH_BITS, BLOCK_COLUMNS and
-// BLOCK_BYTES come from `WEIGHT_LAYOUTS` in layouts.py.
+// BLOCK_BYTES come from `WEIGHT_LAYOUTS` in layouts.py. A quant is the integer that is stored for one weight. A plane
+// is an array that holds the same bits, low or high, of every quant in a panel. A half is a float16.
 //
 // A matrix is [strip of 16 rows][panel of 256 columns], filled out with zeros. A panel is its scales, and then planes
 // of [uint4][lane], in which each lane has the very registers that it gives the tensor cores as A (see ptx.cuh). So
 // weights go from memory to the multiplier in whole 512-byte lines, and never through shared memory.
 //
-// Quantised, a lane has 32 words: a[i] of each unit of 32 columns is word 4 unit + i. They are stored as a plane of
-// their bytes' low bits and one of their high bits. With n bits, word w is field w % (8 / n) of word w / (8 / n).
-// A row's scales are the rest of its blocks' bytes, so a panel is as large as in the file. See quants.cuh.
+// In a quantised panel, a lane has 32 words: a[i] of each unit of 32 columns is word 4 unit + i. They are stored as a
+// plane of their bytes' low bits and a plane of their high bits. With n bits, word w is field w % (8 / n) of stored
+// word w / (8 / n). A row's scales are the rest of its blocks' bytes, so a panel is as large as in the file. See
+// quants.cuh.
 //
 // The codebook formats and TQ1_0 have no bit fields. Their one plane holds bytes that each stand for several weights,
 // and LOW_BITS says only how large it is. See codes.cuh.
 //
-// Floats become halves, times a power of two for each row of a panel. That holds every F16 and BF16 weight within 2^-28
-// of its neighbours exactly, on sm_75 too. F32 adds a second plane, with what the first rounded off.
+// Floats are stored as halves, with a power-of-two scale for each row of a panel. An F16 or BF16 weight is then exact
+// if it is at least 2^-28 times the largest in that row, on sm_75 too. F32 adds a second plane, with what the first
+// plane rounded off.
 
 enum Format {
     F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, MXFP4, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS,
@@ -45,7 +48,7 @@ constexpr int LANE_VECTORS = BITS * ENTRY_LANES;
 // 256 columns of 8 rows of activations. A batch is [tile of rows][panel].
 struct Inputs {
     uint4 fragments[IS_FLOAT ? 8 : 4][WARP];             // each lane's b[0] and b[1], for one product after another
-    float scales[IS_FLOAT ? 1 : UNITS][TILE_ROWS];       // of each unit where it is a block, and else of the panel
+    float scales[IS_FLOAT ? 1 : UNITS][TILE_ROWS];       // one a unit with HAS_UNIT_BLOCKS, and else one for the panel
     u8 sums[TILE_ROWS][16];                              // of each unit's quants: sum >> 5 for all eight, then sum & 31
 };
 
@@ -55,8 +58,8 @@ INLINE u32 field_mask(int bits) { return ((1u << bits) - 1) * 0x01010101u; }
 // Where vector `index` of a lane lies in a plane.
 INLINE int plane_vector(int index, int lane) { return index * (WARP / ENTRY_LANES) + lane / ENTRY_LANES; }
 
-// Where byte `index` of a row's scales lies. They are cut into pieces whose sizes are falling powers of two, and each
-// piece is stored [row][its bytes], so that one aligned load fetches it.
+// Where byte `index` of a row's scales lies. The scales are cut into pieces whose sizes are falling powers of two, and
+// each piece is stored [row][its bytes], so that one aligned load fetches a row's piece.
 INLINE int scale_offset(int row, int index) {
     int size = 32;
     UNROLL for (int step = 0; step < 4; step++)

@@ -63,7 +63,7 @@ INLINE void pack_codes(const FileRows &file, int first_row, int first_column, u3
     for (int index = 0; index < 4 * LANE_VECTORS; index++) {
         u32 codes = 0;
         for (int i = 0; i < 4; i++) {
-            const int word = HAS_CODEBOOK ? 4 * index + i : index;  // the first that this code has weights of
+            const int word = HAS_CODEBOOK ? 4 * index + i : index;  // the first word that has weights from this code
             const int column = word / 2 * 16 + lane % 4 * 4;
             const int position = HAS_CODEBOOK ? code_position(column / (4 * ENTRY_LANES)) : column + i;
             const u8 *block = file.block(first_row + lane / 4 + 8 * (word % 2), first_column);

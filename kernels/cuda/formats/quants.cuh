@@ -3,27 +3,27 @@
 //
 //     weight = d(u) · s(i) · q + e(u) · m(i)
 //
-// where d and e are floats, and s, m and q are small integers. Where a block is a unit, s and m are 1. Where it is a
-// panel, d and e are the same throughout.
+// where d and e are floats, and s, m and q are small integers. In formats whose block is a unit, s and m are 1. In
+// formats whose block is a panel, d and e are the same throughout the panel.
 #include "formats/codes.cuh"
 
 constexpr bool HAS_OFFSETS = FORMAT == Q4_1 || FORMAT == Q5_1;
 constexpr bool HAS_SIX_BIT_MINS = FORMAT == Q4_K || FORMAT == Q5_K;
 constexpr bool HAS_MINS = HAS_OFFSETS || HAS_SIX_BIT_MINS || FORMAT == Q2_K;  // Otherwise e is 0.
 constexpr bool IS_TERNARY = FORMAT == TQ1_0 || FORMAT == TQ2_0;               // There, s is 1.
-// A unit's two groups have one s.
+// Whether a unit's two groups share one s.
 constexpr bool HAS_UNIT_STEPS = HAS_SIX_BIT_MINS || IS_IQ3 || FORMAT == IQ4_XS || FORMAT == IQ1_S || FORMAT == IQ2_XXS;
-// A quant is an index into a table of 16 levels.
+// Whether a quant is an index into a table of 16 levels.
 constexpr bool HAS_LEVELS = FORMAT == IQ4_NL || FORMAT == IQ4_XS || FORMAT == MXFP4;
-// A quant is stored with ZERO added to it.
+// Whether a quant is stored with ZERO added to it.
 constexpr bool IS_CENTRED = FORMAT == Q4_0 || FORMAT == Q5_0 || FORMAT == Q3_K || FORMAT == Q6_K;
 constexpr int ZERO = IS_TERNARY ? 1 : IS_CENTRED ? 1 << (BITS - 1) : 0;
 
 constexpr int BLOCK_SCALE_BYTES = HAS_UNIT_BLOCKS ? SCALE_BYTES / UNITS : SCALE_BYTES;
 
-// Where a file's block keeps byte `index` of its scales. They go on at the block's start if they reach its end.
+// Where a file's block keeps byte `index` of its scales. Scales that reach the block's end wrap round to its start.
 INLINE int scale_position(int index) {
-    // In these two, the first 32 bytes take turns with the codes.
+    // In these two formats, the first 32 bytes of scales are interleaved with the codes.
     if (FORMAT == IQ2_XXS && index < 32) return code_position(index) + 4;
     if (FORMAT == IQ2_XS && index < 32) return code_position(index) + 1;
     int start = FORMAT == Q2_K ? 80 : FORMAT == Q3_K ? 96 : FORMAT == Q6_K ? 192 : 0;
@@ -51,13 +51,14 @@ INLINE u32 stored_quant(const u8 *block, int i) {
     return field(rest, 16, BITS, i);
 }
 
-// Takes `zero` off four bytes. Adding 128 - zero cannot carry into the next, and flipping the top bit takes 128 off.
+// Subtracts `zero` from each of four bytes. Adding 128 - zero cannot carry into the next byte, and flipping the top bit
+// takes the 128 off.
 INLINE u32 centred(u32 bytes, int zero) { return zero ? (bytes + (128 - zero) * 0x01010101u) ^ 0x80808080u : bytes; }
 
 // Four signed bytes as a word.
 INLINE u32 four_bytes(int a, int b, int c, int d) { return (u8)a | (u8)b << 8 | (u8)c << 16 | (u32)(u8)d << 24; }
 
-// The levels that the four lowest nibbles stand for. A permutation picks among 8 bytes, so it takes three.
+// The levels that the four lowest nibbles stand for. __byte_perm picks among only 8 bytes, so 16 levels take three.
 INLINE u32 levels(u32 nibbles) {
     constexpr bool IS_FP4 = FORMAT == MXFP4;  // whose levels are doubled, to make them whole
     const u32 low = __byte_perm(IS_FP4 ? four_bytes(0, 1, 2, 3) : four_bytes(-127, -104, -83, -65),
@@ -92,7 +93,7 @@ struct Scales {
     }
 
     INLINE float d(int u) const {
-        // A byte x stands for 2^(x - 128), which needs a float's range. The two smallest are below it, and so zeros.
+        // A byte x stands for 2^(x - 128). For x of 0 or 1 that is below a float's normal range, and counts as 0.
         if constexpr (FORMAT == MXFP4) return __int_as_float(max((u8)byte_of(words[u / 4], u % 4) - 1, 0) << 23);
         if constexpr (HAS_OFFSETS) return half_of(words[u], 0);
         if constexpr (HAS_UNIT_BLOCKS) return half_of(words[u / 2], u % 2);
@@ -122,7 +123,8 @@ struct Scales {
         return HAS_SIX_BIT_MINS ? byte_of(six_bits(2 + i / 8), i / 2 % 4) : 1;
     }
 
-    // The s of units 4 j to 4 j + 3 for j below 2, and then their m likewise, from the 12 bytes after d and e.
+    // Unpacks four 6-bit numbers from the 12 bytes after d and e. For j of 0 and 1 they are the s of units 0 to 3 and
+    // 4 to 7. For j of 2 and 3 they are the m of the same units.
     INLINE u32 six_bits(int j) const {
         const u32 first = words[1 + j / 2];
         const u32 later = words[HAS_SIX_BIT_MINS ? 3 : 0] >> j / 2 * 4;

@@ -1,4 +1,4 @@
-// Routes rows to experts and back, without the host. Between the two, matmul.cu does the arithmetic.
+// Routes rows to their experts and combines the results, without the host. In between, matmul.cu does the arithmetic.
 //
 //     scores           float [rows, experts], from the router
 //     expert_ids       int [rows, experts_per_row], each row's experts, the best first
@@ -57,7 +57,7 @@ sort_by_expert(int *sorted_rows, int *runs, const int *expert_ids, const int *ro
 
     const int count = cursors[expert];
     const int run_count = divide_up(count, run_rows);
-    // One scan finds both where its runs begin, in the high word, and where its rows do, in the low one.
+    // One scan finds where this expert's runs begin, in the high word, and where its rows begin, in the low word.
     const u64 before = block_exclusive_sum((u64)run_count << 32 | divide_up(count, TILE_ROWS) * TILE_ROWS);
     const int first_run = (int)(before >> 32);
     const int first_row = (int)(u32)before;

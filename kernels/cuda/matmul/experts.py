@@ -1,4 +1,4 @@
-"""The launches of one layer's experts. Their grids cover any routing, so the host never needs to learn it."""
+"""The launches of one layer's experts. Their grids cover any routing, so the host never needs to read the routing."""
 
 from collections.abc import Mapping
 from itertools import accumulate
@@ -15,7 +15,7 @@ from treadle.kernels.tensors import ExpertWeights, RmsNorm, WeightMatrix
 
 
 class ExpertsLauncher:
-    """Launches `Backend.add_experts` for up to `max_rows` of `x`. It needs `scratch_bytes` of scratch space."""
+    """Launches `Backend.add_experts` for up to `max_rows` rows of `x`. It needs `scratch_bytes` of scratch space."""
 
     def __init__(
         self,

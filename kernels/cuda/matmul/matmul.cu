@@ -5,9 +5,10 @@
 //     out       float [rows, out_width], in which the matrices' products lie side by side
 //     bias      float [out_width], or null
 //
-// An output is its panels' products, each worked out from zero, and added up from the first to the last. That order
-// leaves a block's 8 warps free to share the work in any way. For few rows they all take panels of one strip, so that
-// enough loads are in flight to fill the memory bus. For many, each takes a strip, and they share activations in L1.
+// An output is the sum of its panels' products, each worked out from zero, and added from the first to the last. That
+// fixed order leaves a block's 8 warps free to share the work in any way. With few rows, all the warps take panels of
+// one strip, so that enough loads are in flight to fill the memory bus. With many rows, each warp takes a strip of its
+// own, and they share the activations in L1.
 #include "runtime/common.cuh"
 #include "formats/layout.cuh"
 #if LOW_BITS <= 8
@@ -19,14 +20,14 @@
 
 constexpr int WARPS = 8;
 
-// What is done with a product. SILU and GELU multiply it by that function of what the output holds.
+// What is done with a product. With SILU or GELU, the output becomes that function of its old value, times the product.
 enum Epilogue { WRITE, ADD, SILU, GELU };
 
 // Caps a product, and stores it as `epilogue` says.
 INLINE void store_product(float *out, float product, int epilogue, float cap) {
     product = soft_cap(product, cap);
     const float previous = epilogue == WRITE ? 0.0f : *out;
-    // Both are x times a logistic function, since (1 + tanh y) / 2 = 1 / (1 + exp(-2 y)).
+    // SiLU and GELU are both x times a logistic function, since (1 + tanh y) / 2 = 1 / (1 + exp(-2 y)).
     const float exponent =
         epilogue == GELU ? 1.5957691216f * fmaf(0.044715f * previous * previous, previous, previous) : previous;
     *out = epilogue == WRITE ? product
@@ -34,7 +35,7 @@ INLINE void store_product(float *out, float product, int epilogue, float cap) {
                              : __fdividef(previous, 1 + expf(-exponent)) * product;
 }
 
-// The same as a call, which spares each of a lane's many outputs a copy of the code.
+// `store_product`, not inlined, which spares each of a lane's many outputs a copy of the code.
 __device__ __noinline__ void call_store_product(float *out, float product, int epilogue, float cap) {
     store_product(out, product, epilogue, cap);
 }
@@ -42,8 +43,8 @@ __device__ __noinline__ void call_store_product(float *out, float product, int e
 // Multiplies TILES tiles of rows by strips of up to three matrices. WARPS_PER_STRIP warps share the panels of a strip
 // (split-K), so the grid is (rows / (8 TILES), strips / (8 / WARPS_PER_STRIP)).
 //
-// `work` holds the number of rows. Or, if `is_routed`, it is a list of `ExpertRun`s, a block takes one of them, and the
-// first matrix is followed by those of the other experts. `codebook` is null for a format that has none.
+// `work` holds the number of rows. If `is_routed`, it is instead a list of `ExpertRun`s, of which each block takes one,
+// and matrices[0] holds all the experts' matrices, end to end. `codebook` is null for a format that has none.
 template <int TILES, int WARPS_PER_STRIP>
 INLINE void matmul(float *out, int out_width, int epilogue, const float *bias, float cap, const uint4 *inputs,
                    const int *work, bool is_routed, int panels, const uint4 *const (&matrices)[3],
@@ -73,8 +74,8 @@ INLINE void matmul(float *out, int out_width, int epilogue, const float *bias, f
     const int own_panels = strip * STRIP_ROWS < height ? panels : 0;
     const u64 first_panel = (u64)(run.expert * (height / STRIP_ROWS) + strip) * panels;
 
-    // In each round, each warp of a strip multiplies one panel, and the first adds them up in order.
-    // This holds two rounds' products, so that one barrier a round is enough.
+    // In each round, each warp of a strip multiplies one panel, and the strip's first warp adds the products in order.
+    // `products` holds two rounds' worth, so that one barrier a round is enough.
     __shared__ float4 products[2][WARPS_PER_STRIP > 1 ? WARPS : 1][TILES][WARP];
     float totals[TILES][4] = {};
     Panel current = {};
@@ -124,7 +125,7 @@ INLINE void matmul(float *out, int out_width, int epilogue, const float *bias, f
 }
 
 // The three shapes of block, among which multiply.py chooses by the number of rows.
-// Unless it is told that two blocks at once are enough, the compiler spills registers to fit more of the first.
+// Unless it is told that two blocks at once are enough, the compiler spills registers to fit more of `matmul_few`'s.
 extern "C" __global__ void __launch_bounds__(256, 2)
 matmul_few(float *out, int out_width, int epilogue, const float *bias, float cap, const uint4 *inputs, const int *work,
            int is_routed, int panels, const uint4 *first, int first_height, const uint4 *second, int second_height,

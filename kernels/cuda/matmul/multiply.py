@@ -1,4 +1,4 @@
-"""The launches of matmul.cu. Activations are first prepared, and then multiplied by any matrices of that format."""
+"""The launches of matmul.cu. Activations are prepared for one format, and then multiplied by matrices in it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from treadle.kernels.cuda.runtime.memory import DeviceArray
 from treadle.kernels.cuda.runtime.variants import matmul_variant
 from treadle.kernels.tensors import RmsNorm, WeightMatrix
 
-# What is done with a product: it replaces the output, is added to it, or is multiplied by an activation of it.
+# What is done with a product: it replaces the output, is added to it, or is multiplied by the output's activation.
 Epilogue = Literal["write", "add"] | Activation
 _EPILOGUE_CODES = {"write": 0, "add": 1, "silu": 2, "gelu": 3}  # as in matmul.cu
 _MAX_MATRICES = 3  # in one launch

@@ -1,5 +1,5 @@
 // One warp's product of a panel of weights with TILES tiles of 8 rows, on the tensor cores, starting from zero.
-// A lone row takes this path too, so its bits cannot differ from those that it has in a batch.
+// A lone row takes this path too, so its result has the same bits as it would in a batch.
 
 // The activations that a warp multiplies: one panel of each of its tiles, which lie `stride` apart.
 struct InputTiles {
@@ -51,13 +51,13 @@ struct Panel {
 
 #else
 
-// A lane's share of a panel, in registers, so that the next can be on its way while this one is multiplied.
+// A lane's share of a quantised panel, in registers, so that the next panel can load while this one is multiplied.
 struct Panel {
     uint4 planes[LANE_VECTORS];
     Scales scales[2];  // of rows g and g + 8
     const uint4 *data;
 
-    // In these formats two panels' scales are more than the registers hold. They wait in the cache until needed.
+    // In these formats, two panels' scales would not fit in registers. So they are only prefetched, and loaded on use.
     static constexpr bool DEFERS_SCALES = HAS_OFFSETS || IS_IQ2 || IS_IQ3 || FORMAT == IQ1_M;
 
     INLINE void load(const uint4 *panel, int lane) {
@@ -83,8 +83,8 @@ struct Panel {
         return FORMAT == Q2_K ? value * scales[word % 2].s(word / 2) : value;
     }
 
-    // An integer product, as floats. A sum begun at the bits of 1.5 · 2^23 ends as that float plus the sum, which
-    // spares a slow conversion.
+    // An integer product, as floats. A sum that starts from the bits of the float 1.5 · 2^23 ends as the bits of that
+    // float plus the sum, which spares a slow conversion from int to float.
     static INLINE void multiply_to_floats(float (&products)[4], const u32 (&a)[4], u32 b0, u32 b1) {
         constexpr int START = 0x4b400000;
         int c[4] = {START, START, START, START};
@@ -92,8 +92,8 @@ struct Panel {
         UNROLL for (int i = 0; i < 4; i++) products[i] = __int_as_float(c[i]) - __int_as_float(START);
     }
 
-    // Multiplies 32 columns. Adds to `out` where a block is a unit, and otherwise to the sums of s · q · x and of m ·
-    // x.
+    // Multiplies one unit of 32 columns. With HAS_UNIT_BLOCKS it adds the result to `out`. Otherwise it adds s · q · x
+    // to `sums`, and for Q2_K, m · x to `mins`. formats/quants.cuh defines the letters.
     INLINE void multiply_unit(const InputTiles &x, int tile, int unit, const u32 (&a)[4], u32 b0, u32 b1,
                               int (&sums)[4], int (&mins)[4], float (&out)[4]) const {
         constexpr u32 ONES = 0x01010101u;
@@ -145,7 +145,7 @@ struct Panel {
         if constexpr (DEFERS_SCALES) load_scales(x.lane);
         u32 a[UNITS][4];
         UNROLL for (int word = 0; word < 4 * UNITS; word++) a[word / 4][word % 4] = quants(word, x.lane, codebook);
-        if (HAS_CODEBOOK && TILES == 1) hold_back_loads();  // The lookups in flight leave no room for activations.
+        if (HAS_CODEBOOK && TILES == 1) hold_back_loads();  // The lookups in flight leave no registers for activations.
         UNROLL for (int tile = 0; tile < TILES; tile++) {
             if (!x.has_tile(tile)) continue;
             int sums[4] = {};

@@ -4,8 +4,8 @@
 //     norm    float [width], or null
 //     inputs  `Inputs` [tile of 8 rows][panel]
 //
-// A lane takes 8 columns and a warp a panel. The grid is (rows, panels / 8). For experts (see experts.cu) the grid has
-// assignments for rows, and each is written to its sorted row. With `is_sorted`, it is read from there too.
+// A lane takes 8 columns and a warp a panel. The grid is (rows, panels / 8). For experts (see experts.cu) it is
+// (assignments, panels / 8), and each assignment is written to its sorted row. With `is_sorted`, x is sorted already.
 
 // Word `word` of the B operands of lane (row, t). See runtime/ptx.cuh.
 INLINE u32 *fragment_word(Inputs &out, int row, int t, int word) {
@@ -37,7 +37,7 @@ INLINE void write_quants(Inputs &out, int row, int lane, const float (&x)[8], u3
         }
         *fragment_word(out, row, lane % 2 * 2 + half, lane / 2) = quants;
     }
-    if (FORMAT != Q4_K && FORMAT != Q5_K) return;  // Only their mins need the sums.
+    if (FORMAT != Q4_K && FORMAT != Q5_K) return;  // Only these two formats' mins need the sums.
     sum = warp_reduce_sum(sum, 4);
     if (lane % 4 < 2) out.sums[row][lane % 4 * UNITS + lane / 4] = (u8)(lane % 4 ? sum & 31 : sum >> 5);
 }

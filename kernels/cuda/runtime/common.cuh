@@ -37,15 +37,15 @@ INLINE u32 word_of(const uint4 &words, int i) {
     return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
 }
 
-// A barrier for the compiler, which moves no load above it. Left alone, it issues loads as early as it can, and may
-// then run out of registers.
+// A barrier for the compiler, which moves no load above it. Without one, the compiler issues loads as early as it can,
+// and may then run out of registers.
 INLINE void hold_back_loads() { __syncwarp(); }
 
 // Clamps x to between -limit and limit. NaN stays NaN.
 INLINE float clamp_magnitude(float x, float limit) { return x > limit ? limit : x < -limit ? -limit : x; }
 
-// Soft-caps x to cap · tanh(x / cap), where a `cap` of 0 is off. The division is approximate, since an exact one would
-// be a call for every score of attention.
+// Soft-caps x to cap · tanh(x / cap), where a `cap` of 0 is off. The division is approximate, since an exact division
+// would cost a function call for every attention score.
 INLINE float soft_cap(float x, float cap) { return cap > 0 ? cap * tanhf(__fdividef(x, cap)) : x; }
 
 // The bits of |x|. They order as the magnitude does, with NaN above infinity.

@@ -123,6 +123,6 @@ class CupyDevice:
             runtime.free(self._allocations.pop())
 
     def _make_current(self) -> None:
-        """Select this GPU and its stream. Both belong to the thread, and a worker may have several GPUs."""
+        """Select this GPU and its stream. CUDA keeps that choice per thread, and a worker may have several GPUs."""
         runtime.setDevice(self._index)
         self._stream.use()

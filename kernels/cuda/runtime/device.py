@@ -24,7 +24,7 @@ class CudaDevice(Protocol):
         """Allocate page-locked host memory, which the device can copy while the host goes on."""
 
     def upload(self, address: int, host: NDArray[Any]) -> None:
-        """Queue a copy to the device. A pinned array must not change until the next wait; any other may, at once."""
+        """Queue a copy to the device. If `host` is pinned, it must not change until the next wait. Otherwise it may."""
 
     def download(self, host: NDArray[Any], address: int) -> None:
         """Copy from the device, and wait for the copy."""

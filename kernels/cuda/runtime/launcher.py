@@ -1,6 +1,6 @@
 """Launches kernels, checking each argument against the kernel's own declaration.
 
-Every launch goes through here. CuPy checks nothing: it would pass 1.0 as a double, of which a float reads the zeros.
+Every launch goes through here. CuPy checks nothing: it would pass 1.0 as a double, which a float parameter reads as 0.
 """
 
 import re

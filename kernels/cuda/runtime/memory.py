@@ -83,7 +83,10 @@ def _check_copy(array: DeviceArray, values: NDArray[Any]) -> None:
 
 
 class StagingBuffer:
-    """A pinned host buffer, and one as large on the device. A launch's inputs go in one copy, and its results too."""
+    """A pinned host buffer, and a device buffer of the same size.
+
+    A launch's inputs go to the device in one copy, and its results come back in one copy.
+    """
 
     def __init__(self, device: CudaDevice, arena: DeviceArena) -> None:
         self._device = device

@@ -6,9 +6,9 @@ from treadle.kernels.cuda.runtime.device import CudaDevice
 from treadle.kernels.cuda.runtime.step_inputs import StepInput
 from treadle.kernels.tensors import RowCount
 
-MAX_GRAPH_ROWS = 256  # a larger step takes so long that its launches hide behind it
+MAX_GRAPH_ROWS = 256  # a larger step needs no graph: its kernels take so long that the cost of launching them is hidden
 _MIN_GRAPH_ROWS = 8
-# The fewest rows that `padded_row_count` gives to each graph: 1, 9, 17, 33 and so on.
+# For each size of graph, the fewest rows that `padded_row_count` rounds up to that size: 1, 9, 17, 33 and so on.
 FEWEST_GRAPH_ROWS: tuple[int, ...] = (1, *(1 + (8 << power) for power in range(16) if (8 << power) < MAX_GRAPH_ROWS))
 
 # Launches kernels whose grids cover the given number of rows.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SOURCE_ROOT = Path(__file__).parents[1]  # Files and their includes are named from here.
-# Without fusing by the compiler, every variant of a kernel rounds as its text says, and so all agree bit for bit.
+# The compiler may not fuse multiply-adds. So every variant of a kernel rounds as written, and all agree bit for bit.
 COMPILE_OPTIONS = ("--std=c++17", "--fmad=false")
 
 
@@ -20,7 +20,7 @@ class KernelVariant:
         return " ".join([self.file, *(f"{name}={value}" for name, value in self.constants)])
 
     def source(self) -> str:
-        """Return one text with the headers inlined, because CuPy's cache of compiled code would not see one change."""
+        """Return the source with its headers inlined, since CuPy's compile cache would miss a change to a header."""
         defines = "".join(f"#define {name} {value}\n" for name, value in self.constants)
         return defines + _inline_includes(self.file)
 

@@ -3,7 +3,8 @@
 //     logits  float [any, width]
 //     rows    int [blocks], the row that each block takes. Every other array has an entry for each block
 //
-// Weights are summed as integers, in units of 2^-40 of the best token's, so no order of additions can change a result.
+// A token's weight is e^(logit - best logit). Weights are summed as integers, in units of 2^-40, so the order of the
+// additions cannot change a result.
 #include "runtime/common.cuh"
 #include "sampling/ranking.cuh"
 
@@ -26,7 +27,7 @@ INLINE float row_max(const float *row, int width) {
     return block_reduce_max(best);
 }
 
-// A bitonic sort, largest first, of a power of two of keys, between barriers of its own.
+// A bitonic sort of `count` keys, largest first. `count` is a power of two. It begins and ends with a barrier.
 INLINE void sort_keys(u64 *keys, int count) {
     for (int run = 2; run <= count; run *= 2)
         for (int gap = run / 2; gap; gap /= 2) {
@@ -49,8 +50,9 @@ INLINE int next_power_of_two(int count) { return count <= 1 ? 1 : 1 << (32 - __c
 
 // Writes each row's best k tokens in order, and their logits, to `tokens` and `values` [blocks, k].
 //
-// It sorts only the logits that reach a threshold. At least k reach the k-th best of some groups' maxima, and seldom
-// many more. If too many do, the k-th best of those that fit is a higher threshold to try again with.
+// It sorts only the logits that reach a threshold. The row is dealt into groups, and the first threshold is the k-th
+// best of the groups' maxima. At least k logits reach that, and seldom many more. If more reach it than fit in `keys`,
+// the k-th best of the keys that did fit is a higher threshold to try again with.
 extern "C" __global__ void __launch_bounds__(1024)
 top_k(const float *logits, int width, const int *rows, int k, int *tokens, float *values) {
     constexpr int CAPACITY = 2 * MAX_CANDIDATES;
@@ -137,9 +139,9 @@ deviation(const float *logits, int width, const int *rows, float *out) {
     if (threadIdx.x == 0) out[blockIdx.x] = (float)sqrt(squares / count);
 }
 
-// A radix select. Returns the last key of the shortest run of best logits whose weights reach `wanted`, or `threshold`
-// if those from there on do not. A weight is 1 unless `by_mass`. The key is found a digit at a time, from the weight
-// that each digit holds.
+// A radix select. Of the keys at or above `threshold`, it takes the fewest of the best whose weights add up to
+// `wanted`, and returns the last of them. If all together fall short, it returns `threshold`. A weight is 1 unless
+// `by_mass`. The key is found a digit at a time, from a histogram of the weight under each value of the digit.
 INLINE u64 find_last_key(const float *row, int width, u64 threshold, float best, bool by_mass, u64 wanted) {
     __shared__ u64 histogram[RADIX];  // the weight of the keys that have each value of the next digit
     __shared__ u64 found[2];        // the digit at which `wanted` is reached, and how much of it is wanted from there
@@ -173,8 +175,8 @@ INLINE u64 find_last_key(const float *row, int width, u64 threshold, float best,
     return low;
 }
 
-// Sets to -inf what top-k drops, and then what top-p drops or lies more than a depth below the best logit (min-p). The
-// last two spare the best `min_keep`.
+// Sets to -inf what top-k drops, and then what top-p drops or what lies more than a depth below the best logit (min-p).
+// Top-p and the depth both spare the best `min_keep`.
 extern "C" __global__ void __launch_bounds__(1024)
 cut(float *logits, int width, const int *rows, const int *top_ks,
     const float *top_ps, const float *depths, const int *min_keeps) {
@@ -205,7 +207,7 @@ cut(float *logits, int width, const int *rows, const int *top_ks,
 }
 
 // Draws the token at which the softmax's running sum passes the row's uniform, or -1 if no logit is finite. Each thread
-// weighs a run of neighbouring tokens, and the one whose run holds the target walks it again.
+// sums the weights of a run of neighbouring tokens, and the thread whose run holds the target walks that run again.
 extern "C" __global__ void __launch_bounds__(1024)
 draw(const float *logits, int width, const int *rows, const float *uniforms, int *tokens) {
     const float *row = logits + (u64)rows[blockIdx.x] * width;

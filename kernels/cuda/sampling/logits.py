@@ -20,7 +20,7 @@ _TOP_K_ROWS_PER_LAUNCH = STAGING_BYTES // (16 * MAX_CANDIDATES)
 
 
 class CudaLogits:
-    """The operations on logits that `Backend` describes. Only those with a result wait for the device.
+    """The operations on logits that `SamplingBackend` describes. Only those with a result wait for the device.
 
     `CudaBackend` adds the forward pass, and shares the device, arena, kernels and staging buffer that are set up here.
     """

@@ -1,4 +1,4 @@
-// What choosing the best tokens and choosing the best experts share.
+// Sort keys and a prefix sum, which choosing the best tokens and choosing the best experts both use.
 
 constexpr int INDEX_BITS = 23;
 

@@ -36,7 +36,7 @@ SETTINGS_FILES = (
 
 
 def settings_files_among(names: Iterable[str]) -> list[str]:
-    """Those of a repository's files that a conversion reads, apart from the weights."""
+    """The names, among a repository's files, that a conversion reads, apart from the weights."""
     patterns = (*SETTINGS_FILES, *SETTINGS_PATTERNS)
     return sorted(name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns))
 

@@ -29,7 +29,7 @@ def text_config(full_config: HfConfig, model_type: HfModelType) -> HfConfig:
 
 
 def model_keys(config: HfConfig, model_type: HfModelType) -> dict[str, Any]:
-    """The architecture's keys but for RoPE's, without the architecture's prefix."""
+    """The architecture's GGUF keys, except for RoPE's, named without the architecture's prefix."""
     hidden_size = read_size(config, "hidden_size")
     num_heads = read_size(config, "num_attention_heads")
     num_layers = read_size(config, "num_hidden_layers", limit=4096)
@@ -109,13 +109,13 @@ def _gemma_keys(config: HfConfig, model_type: HfModelType) -> dict[str, Any]:
     for key in ("attn_logit_softcapping", "final_logit_softcapping"):
         if key in config:
             keys[key] = read_positive(config, key)
-        elif key in model_type.defaults:  # Readers would apply the default.
+        elif key in model_type.defaults:  # With the key left out, a GGUF reader would apply the default.
             raise inexpressible_error(model_type, f"{key} = null")
     return keys
 
 
 def _sliding_window_keys(config: HfConfig, model_type: HfModelType, num_layers: int) -> dict[str, Any]:
-    """The window's size, and which layers have it, unless those are the ones that the architecture implies."""
+    """The keys for the window's size and for which layers have it. The latter is left out if it is implied."""
     rule = model_type.sliding_window_layers
     if "sliding_window" not in config:
         if rule == "periodic":
@@ -152,5 +152,5 @@ def _windowed_layers(config: HfConfig, model_type: HfModelType, num_layers: int)
 
 
 def _periodic(period: int, num_layers: int) -> list[bool]:
-    """For each layer, whether it has the window, if all do but the last of each period."""
+    """For each layer, whether it has the window. All layers do, except the last of each period."""
     return [(layer + 1) % period != 0 for layer in range(num_layers)]

@@ -92,7 +92,7 @@ def _as_malformed_checkpoint(folder: Path) -> Iterator[None]:
 
 
 def _choose_tensor_types(layout: GgufLayout, quant: str) -> dict[str, GGMLQuantizationType]:
-    """The type in which to store each tensor: `quant`, but for those that it would harm or cannot hold."""
+    """The type in which to store each tensor: `quant`, except for the tensors that it would harm or cannot hold."""
     wanted_type = GGMLQuantizationType[quant]
     block_values, _ = gguf.GGML_QUANT_SIZES[wanted_type]
     tensor_types = {}

@@ -18,7 +18,7 @@ _SUPPORTED: dict[str, tuple[str, type]] = {
     "repetition_penalty": (SAMPLING_KEYS["repeat_penalty"], float),
     "max_new_tokens": (own_keys.MAX_TOKENS, int),
 }
-# Settings that would change a token or an ending, and that we lack. They pass while they are off.
+# Settings that Treadle lacks, and that would change a token or where an answer ends. They are accepted only when off.
 _OFF_AT_ONE = ("num_beams", "num_beam_groups", "guidance_scale", "encoder_repetition_penalty")
 _OFF_WHEN_EMPTY = (
     *("min_length", "min_new_tokens", "max_time", "stop_strings", "exponential_decay_length_penalty"),
@@ -58,11 +58,11 @@ def generation_metadata(folder: Path, context_tokens: int) -> dict[str, Any]:
 
 
 def _read_generation_settings(folder: Path) -> tuple[Path, dict[str, Any]]:
-    """The file that transformers takes the settings from, and those that are set in it."""
+    """The file that transformers takes the generation settings from, and the settings that it sets."""
     path = folder / GENERATION_CONFIG_FILE
     if path.exists():
         return path, {name: value for name, value in read_settings(path).items() if value is not None}
     config = read_settings(folder / CONFIG_FILE)
-    # A multimodal checkpoint may have them at either level, and the top one wins.
+    # A multimodal checkpoint may have the settings at either level, and the top level wins.
     stated = [*(config.get("text_config") or {}).items(), *config.items()]
     return folder / CONFIG_FILE, {name: value for name, value in stated if value not in (None, _BOILERPLATE.get(name))}

@@ -22,7 +22,7 @@ class TensorMapping:
     """One tensor of the GGUF file, and the checkpoint's weight that it comes from."""
 
     name: str
-    source: str  # with {} for an expert's number, if the tensor stacks them
+    source: str  # with {} for an expert's number, if the tensor stacks experts
     shape: tuple[int, ...]  # [size], [rows, columns] or [experts, rows, columns]
     interleaved_head_dim: int = (
         0  # If not 0, each head of this many rows has its first half interleaved with its second.
@@ -43,8 +43,8 @@ class GgufLayout:
     model_type: HfModelType
     metadata: dict[str, Any]  # without the architecture's prefix
     tensors: list[TensorMapping]  # the token embedding first
-    computed_tensors: dict[str, NDArray[Any]]  # those that come from the settings, and not from weights
-    has_output_head: bool = True  # its own or a tied one. Only an embedding model may have none
+    computed_tensors: dict[str, NDArray[Any]]  # the tensors that come from the settings, and not from weights
+    has_output_head: bool = True  # its own, or tied to the embedding. Only an embedding model may have none
 
 
 def read_layout(folder: Path) -> GgufLayout:
@@ -154,5 +154,5 @@ def _feed_forward_tensors(model_type: HfModelType, keys: Mapping[str, Any]) -> I
 
 
 def _norm(model_type: HfModelType, name: str, source: str, size: int) -> TensorMapping:
-    """A norm's weight. Gemma's checkpoints store it less 1, and GGUF files do not."""
+    """A norm's weight. Gemma's checkpoints store the weight minus 1, and GGUF files store the weight itself."""
     return TensorMapping(name, source, (size,), addend=1 if model_type.is_gemma else 0)

@@ -18,18 +18,19 @@ class HfModelType:
     implied: Mapping[str, Any] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()  # settings that transformers reads for similar types, and not for this one
     rope_scalings: tuple[str, ...] = _COMMON_ROPE_SCALINGS
-    # "optional" is the layers that the config picks, if use_sliding_window is set. "periodic" is all but every nth.
+    # Which layers have the sliding window. "optional" is the layers that the config picks, if use_sliding_window is
+    # set. "periodic" is all but every nth.
     sliding_window_layers: Literal["none", "all", "optional", "periodic"] = "none"
     # The GGUF file rotates neighbouring values of a head, where transformers rotates value i with value i + half.
     has_interleaved_rope: bool = False
-    biases: tuple[str, ...] = ()  # the matrices that always have one
-    optional_biases: tuple[str, ...] = ()  # and those that have one with attention_bias
+    biases: tuple[str, ...] = ()  # the matrices that always have a bias
+    optional_biases: tuple[str, ...] = ()  # the matrices that have a bias if attention_bias is set
     has_qk_norm: bool = False
     has_fused_projections: bool = False  # Q, K and V are one matrix, and gate and up another
     allows_partial_rope: bool = False
-    is_gemma: bool = False  # norms after each block too, all stored less 1; soft caps; its own attention scale
+    is_gemma: bool = False  # norms after each block too; all norms stored minus 1; soft caps; its own attention scale
     has_experts: bool = False
-    mrope_sections: tuple[int, ...] = ()  # M-RoPE's, unless the config has its own
+    mrope_sections: tuple[int, ...] = ()  # the default for M-RoPE's mrope_section; empty without M-RoPE
     is_multimodal: bool = False  # only the text side is converted
 
 

@@ -24,7 +24,9 @@ _UNSCALED_TYPES = ("default", "dynamic", "mrope")
 
 
 class ConvertedRope(NamedTuple):
-    keys: dict[str, Any]  # without the prefix `ARCH.rope.`, and for a scaling without `scaling.` too
+    """The GGUF keys and tensors that state a checkpoint's RoPE, or only its scaling."""
+
+    keys: dict[str, Any]  # without the prefix `ARCH.rope.`, or from a scaling's converter, without `ARCH.rope.scaling.`
     tensors: dict[str, NDArray[Any]]  # each [rotary_dim / 2]
 
 
@@ -45,7 +47,7 @@ def convert_rope(config: HfConfig, model_type: HfModelType, head_dim: int) -> Co
 
     scaling_type = _scaling_type(rope)
     if "longrope" in model_type.rope_scalings and scaling_type in ("su", "yarn") and "long_factor" in rope:
-        scaling_type = "longrope"  # Those were its first names.
+        scaling_type = "longrope"  # "su" and "yarn" were LongRoPE's first names.
     if scaling_type in _UNSCALED_TYPES:
         return ConvertedRope(keys, {})
     if scaling_type not in model_type.rope_scalings:
@@ -61,7 +63,7 @@ def _gather_settings(config: HfConfig) -> HfConfig:
     # transformers 5 gathers everything in rope_parameters, with a set for each type of layer in Gemma 3.
     all_parameters = config.get("rope_parameters", {})
     parameters = all_parameters.get("full_attention", all_parameters)
-    if rope_scaling := config.get("rope_scaling"):  # It replaces the scaling there, whichever way each spells its type.
+    if rope_scaling := config.get("rope_scaling"):  # It replaces rope_parameters' scaling, however each names its type.
         parameters = {key: parameters[key] for key in _NON_SCALING_SETTINGS if key in parameters} | rope_scaling
     rope = {key: config[key] for key in _TOP_LEVEL_SETTINGS if key in config}
     rope |= {key: value for key, value in parameters.items() if value is not None}
@@ -72,7 +74,7 @@ def _gather_settings(config: HfConfig) -> HfConfig:
 
 
 def _sliding_window_base(config: HfConfig, model_type: HfModelType) -> float:
-    """The frequency base of the layers with a sliding window, where that is not the other layers'."""
+    """The frequency base of the layers with a sliding window, for a model in which they have their own."""
     parameters = config.get("rope_parameters", {}).get("sliding_attention") or {}
     if _scaling_type(parameters) not in _UNSCALED_TYPES:
         raise inexpressible_error(model_type, "RoPE scaling in sliding_attention layers")

@@ -97,7 +97,7 @@ def _vocabulary_keys(rows: list[_VocabularyEntry], is_sentencepiece: bool) -> di
 def _read_tokenizer_settings(folder: Path) -> TokenizerJson:
     """tokenizer_config.json merged with special_tokens_map.json.
 
-    As in transformers, the latter wins only in checkpoints from before `added_tokens_decoder`.
+    As in transformers, special_tokens_map.json wins only in checkpoints from before `added_tokens_decoder`.
     """
     config = read_settings(folder / "tokenizer_config.json")
     special = read_settings(folder / "special_tokens_map.json")
@@ -171,7 +171,7 @@ def _settings_keys(folder: Path, settings: TokenizerJson, is_sentencepiece: bool
 
 
 def _added_tokens(folder: Path, tokenizer_json: TokenizerJson, settings: TokenizerJson) -> dict[int, TokenizerJson]:
-    """The added tokens by id, from the three files that may list them. A later one wins."""
+    """The added tokens by id, from the three files that may list them. A later file wins."""
     return {
         **{token_id: {"content": text} for text, token_id in read_settings(folder / "added_tokens.json").items()},
         **{token["id"]: token for token in tokenizer_json.get("added_tokens") or ()},
@@ -220,7 +220,7 @@ def _apply_added_tokens(entries: dict[int, _VocabularyEntry], added: dict[int, T
 
 
 def _apply_special_tokens(entries: dict[int, _VocabularyEntry], texts: list[str]) -> None:
-    """Mark the tokens that have a role, which are matched whole too. One that is not there yet gets the next id."""
+    """Mark the tokens that have a role, which are matched whole too. A token not in `entries` gets the next id."""
     ids = {entry.text: token_id for token_id, entry in entries.items()}
     for text in texts:
         if text not in ids:
@@ -236,7 +236,7 @@ def _special_id_keys(folder: Path, settings: TokenizerJson, rows: list[_Vocabula
     texts = [row.text for row in rows]
 
     def ids_of(role: str) -> list[int]:
-        """The tokenizer's own token, and then those of the first configuration that gives any."""
+        """The ids for a role: the tokenizer's own token, and then the ids of the first configuration that gives any."""
         text = _text_of(settings.get(f"{role}_token"))
         key = f"{role}_token_id"
         stated: Any = next((source[key] for source in configs if source.get(key) is not None), [])
@@ -263,7 +263,7 @@ def _special_id_keys(folder: Path, settings: TokenizerJson, rows: list[_Vocabula
 def _add_bos_and_eos_keys(
     tokenizer_json: TokenizerJson, settings: TokenizerJson, keys: TokenizerJson
 ) -> dict[str, Any]:
-    """The keys for whether BOS and EOS are added to a text. As in transformers, a tokenizer.json alone decides."""
+    """The keys for whether BOS and EOS are added to a text. As in transformers, any tokenizer.json decides alone."""
     if not tokenizer_json:
         return {
             "tokenizer.ggml.add_bos_token": bool(settings.get("add_bos_token", True)),

@@ -1,6 +1,6 @@
-"""Converts the steps of tokenizer.json around the merges to GGUF's keys: normalising, splitting, adding BOS and EOS.
+"""Converts tokenizer.json's steps other than merging to GGUF's keys: normalising, splitting, adding BOS and EOS.
 
-Each function raises `UnsupportedStepError` for a step that would change a token and that we lack.
+Each function raises `UnsupportedStepError` for a step that would change a token and that Treadle lacks.
 """
 
 from collections.abc import Iterator, Mapping
@@ -54,7 +54,7 @@ def sentencepiece_keys(tokenizer_json: TokenizerJson) -> dict[str, Any]:
     keys = _normalizer_keys(tokenizer_json, known=(_MARKS_SPACES, _PREPENDS_SPACE))
     keys["tokenizer.ggml.add_space_prefix"] = prepends_space(tokenizer_json)
     for step in _steps(tokenizer_json.get("pre_tokenizer")):
-        # Gemma's tokenizer splits at spaces when none is left.
+        # Gemma's tokenizer splits at spaces, but its normalizer has already replaced them all.
         has_no_effect = step["type"] == "Split" and step["pattern"] == {"String": " "} and _MARKS_SPACES in normalizers
         if step["type"] == "Metaspace" and step["replacement"] == "▁" and not prepends_space(tokenizer_json):
             scheme = step.get("prepend_scheme", "always") if step.get("add_prefix_space", True) else "never"
@@ -115,7 +115,10 @@ def _split_patterns(step: TokenizerJson) -> list[str | None]:
 
 
 def _keeps_matches(split: TokenizerJson) -> bool:
-    """Whether a split is written as Phi-4's is, to drop what its pattern does not match. Known patterns match all."""
+    """Whether a split is written as Phi-4's is, to drop what its pattern does not match.
+
+    That is the same as "Isolated", since the known patterns match all of a text.
+    """
     return split["behavior"] == "Removed" and bool(split.get("invert"))
 
 

@@ -27,7 +27,7 @@ _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100 << 20
 _COMPARED_ROWS = 256  # at a time
 
-# Published checkpoints and transformers 5 name some weights differently. These lead to the names that layout.py uses.
+# Published checkpoints and transformers 5 name some weights differently. These rules give layout.py's names.
 _RENAMES = (
     (r"^(model\.)?language_model\.(?=lm_head)", ""),
     (r"^(model\.)?language_model\.(model\.)?", "model."),
@@ -52,7 +52,7 @@ class CheckpointWeight:
     offset_bytes: int
 
     def read_rows(self, start: int, stop: int) -> NDArray[np.float32]:
-        """The rows from `start` to `stop`, as [stop - start, *shape[1:]]. No more of the file is mapped than those."""
+        """The rows from `start` to `stop`, as [stop - start, *shape[1:]]. Only those rows of the file are mapped."""
         dtype = _STORED_DTYPES[self.dtype]
         row_bytes = math.prod(self.shape[1:]) * dtype.itemsize
         stored = map_bytes(self.path, self.offset_bytes + start * row_bytes, (stop - start) * row_bytes).view(dtype)
@@ -151,7 +151,7 @@ def _check_weights(folder: Path, layout: GgufLayout, weights: Mapping[str, Check
             if shape != implied_shape:
                 raise ModelError(f"{folder}: {source} has the shape {shape}, and config.json implies {implied_shape}")
             unused.remove(source)
-    # Dropping a weight would change the model. Old checkpoints do hold RoPE's table.
+    # Dropping a weight would change the model. The exception is RoPE's table, `inv_freq`, which old checkpoints hold.
     if extra := sorted(name for name in unused if not name.endswith("inv_freq")):
         architecture = layout.model_type.architecture
         raise ModelError(f"{folder} has the weight {extra[0]!r}, which {architecture} models have no place for")
@@ -169,7 +169,7 @@ def _read_weights(folder: Path) -> dict[str, CheckpointWeight]:
 
 
 def _read_safetensors(path: Path) -> dict[str, CheckpointWeight]:
-    """One file's weights. The library's reader believes the header, so what it says is checked here."""
+    """One file's weights. The gguf package's reader trusts the header, so the header's claims are checked here."""
     data_start = _check_header_length(path)
     weights = {}
     needed_bytes = 0

@@ -29,8 +29,8 @@ class GgmlType(NamedTuple):
     block_bytes: int
 
 
-# By the type's number in the file. A test holds these to `gguf.GGML_QUANT_SIZES`, which is not used here because every
-# worker reads a header as it starts, and the gguf package is slow to import.
+# By the type's number in the file. A test checks these against `gguf.GGML_QUANT_SIZES`, which is not used here because
+# every worker reads a header as it starts, and the gguf package is slow to import.
 TENSOR_TYPES = {
     0: GgmlType("F32", 1, 4),
     1: GgmlType("F16", 1, 2),
@@ -66,7 +66,7 @@ TENSOR_TYPES = {
     40: GgmlType("NVFP4", 64, 36),
     41: GgmlType("Q1_0", 128, 18),
 }
-# Rearranged for one kind of processor, and since withdrawn from the format. Many repositories still offer them.
+# Types rearranged for one kind of processor, and since withdrawn from GGUF. Many repositories still offer them.
 _WITHDRAWN_TYPES = {31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"}
 
 # The types of metadata values, by their number in the file. A scalar's is a format that struct and NumPy both know.
@@ -118,7 +118,7 @@ class _DirectoryEntry(NamedTuple):
 
 
 def read_header(path: Path, *, keys_only: bool = False) -> GgufHeader:
-    """Parse one file, and check that all of its tensors lie inside it. With `keys_only`, it lists none."""
+    """Parse one file, and check that all of its tensors lie inside it. With `keys_only`, no tensors are read."""
     try:
         mode = path.stat().st_mode
         if not stat.S_ISREG(mode):  # opening a pipe would wait for ever
@@ -213,7 +213,7 @@ class _HeaderParser:
         return _DirectoryEntry(data_offset_bytes, name, ggml_type.name, shape, size_bytes)
 
     def _locate_tensors(self, entries: list[_DirectoryEntry], alignment: object) -> list[TensorInfo]:
-        """Give each tensor its offset in the file, and check that they are aligned, apart and all there."""
+        """Give each tensor its offset in the file, and check that all are aligned, do not overlap, and fit in it."""
         if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
             raise self._damaged_error("general.alignment is not a power of two")
         padding_bytes = -self._position % alignment

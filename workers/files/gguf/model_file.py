@@ -17,7 +17,7 @@ from treadle.workers.protocol.errors import ModelError
 
 _DefaultT = TypeVar("_DefaultT")
 _ValueT = TypeVar("_ValueT")
-# `_Required.KEY` is the default of an accessor that was given none. As an enum's member, mypy can tell it from others.
+# `_Required.KEY` stands for "no default was given" in the accessors. It is an enum member so that mypy can narrow it.
 _Required = Enum("_Required", "KEY")
 _NoDefault = Literal[_Required.KEY]
 
@@ -32,7 +32,7 @@ class FileStamp(NamedTuple):
     size_bytes: int
     inode: int
     written_ns: int  # mtime
-    changed_ns: int  # ctime, which a new mode or link moves too
+    changed_ns: int  # ctime, which chmod or a new hard link changes too
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -57,7 +57,7 @@ class ModelFile:
                 raise ModelError(f"{path} was replaced or written to while it was being read")
 
     def read(self, name: str) -> NDArray[np.uint8]:
-        """A tensor's bytes, flat and read-only. The mapping is the array's own, so dropping it frees the pages."""
+        """A tensor's bytes, flat and read-only. The array owns its mapping, so dropping the array frees the pages."""
         if name not in self.tensors:
             raise ModelError(f"{self.path} lacks the tensor {name}")
         tensor = self.tensors[name]
@@ -122,7 +122,7 @@ def open_gguf(path: Path) -> ModelFile:
 
 
 def part_names(name: str) -> list[str]:
-    """The file names of all of a split model's parts, given one of them. Any other name stands alone."""
+    """The file names of all of a split model's parts, given one of them. For any other name, just that name."""
     match = re.fullmatch(_PART_NAME, name)
     if not match or int(match["count"]) == 0:
         return [name]

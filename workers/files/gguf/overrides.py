@@ -15,7 +15,7 @@ OverrideValue = int | float | bool | str
 Overrides = tuple[tuple[str, OverrideValue], ...]  # each key with its value
 
 _TYPE_DESCRIPTIONS = {"int": "a whole number", "float": "a finite number", "bool": "true or false", "str": "text"}
-# A comma separates only before another override, so that a string may hold one.
+# A comma is a separator only before another override, so that a string value may hold commas.
 _SEPARATOR = r",\s*(?=[\w.-]+=\w+:)"
 
 
@@ -109,7 +109,7 @@ def _parse_override(text: str) -> tuple[str, OverrideValue]:
 def _parse_value(type_name: str, text: str) -> OverrideValue:
     """Convert a value's text to its type, or raise ValueError or KeyError."""
     if type_name == "str":
-        return text.encode().decode()  # this raises for a command line's bytes that are not text
+        return text.encode().decode()  # raises ValueError if the command line's bytes were not UTF-8
     if type_name == "bool":
         return {"true": True, "false": False}[text.lower()]
     if not isfinite(float(text)):

@@ -1,6 +1,6 @@
 """Treadle's own GGUF keys, for what a checkpoint says and the standard keys cannot. Other programs ignore them."""
 
-HAS_OUTPUT_HEAD = "treadle.has_output_head"  # false for an embedding model that was saved without one
+HAS_OUTPUT_HEAD = "treadle.has_output_head"  # false for an embedding model that was saved without its head
 
 MAX_TOKENS = "treadle.sampling.max_tokens"
 TYPICAL_P = "treadle.sampling.typical_p"
@@ -10,7 +10,7 @@ ADDED_BOS_ID = "treadle.tokenizer.added_bos_id"  # what add_bos_token adds, if t
 ADDED_EOS_ID = "treadle.tokenizer.added_eos_id"  # what add_eos_token adds, if that is not the EOS token
 NFC = "treadle.tokenizer.nfc"  # text is Unicode-normalised first
 IGNORE_MERGES = "treadle.tokenizer.ignore_merges"  # in place of what tokenizer.ggml.pre implies
-MERGES = "treadle.tokenizer.merges"  # of a SentencePiece vocabulary, in place of those that its scores imply
+MERGES = "treadle.tokenizer.merges"  # of a SentencePiece vocabulary, in place of the merges that its scores imply
 METASPACE_SCHEME = "treadle.tokenizer.metaspace.prepend_scheme"  # first, always or never, as in tokenizers' Metaspace
 METASPACE_SPLIT = "treadle.tokenizer.metaspace.split"  # text is cut at spaces before merging
 TOKEN_STRIPS = "treadle.tokenizer.token_strips"  # for each token, the sides on which it absorbs white space
