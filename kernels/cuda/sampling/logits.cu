@@ -13,7 +13,7 @@ constexpr int MAX_CANDIDATES = 1024;
 constexpr int DIGIT_BITS = 11;
 constexpr int RADIX = 1 << DIGIT_BITS;
 constexpr float FIXED_POINT_ONE = 1099511627776.0f;  // 2^40
-static_assert(THREADS >= MAX_CANDIDATES && RADIX == 2 * THREADS, "a thread has one maximum and two histogram");
+static_assert(THREADS >= MAX_CANDIDATES && RADIX == 2 * THREADS, "a thread has one maximum and two histogram bins");
 
 // A token's softmax weight, relative to the best token's, in fixed point. -inf and NaN weigh nothing.
 INLINE u64 fixed_point_weight(float logit, float best) {
