@@ -30,14 +30,14 @@ class _LmHead:
 
     norm: RmsNorm
     output: WeightMatrix  # [vocab_size, hidden_size]
-    activations: Activations  # of those rows
+    activations: Activations  # of the rows that need logits
     logits: DeviceBuffer  # [outputs, vocab_size]
 
 
 class Transformer:
     """A model with its KV cache. Fill `batch`, call `forward`, and `logits` has a row for each of its outputs.
 
-    `backends` has one for each layer. `backend` is the last, which holds the logits.
+    `backends` gives each layer's backend. The attribute `backend` is the last layer's, which holds the logits.
     """
 
     def __init__(self, spec: ModelSpec, weights: WeightLoader, backends: Sequence[Backend], sizes: WorkerSizes) -> None:
@@ -59,7 +59,7 @@ class Transformer:
         self.use_rope(spec.rope)
 
     def use_rope(self, settings: RopeSettings) -> None:
-        """Record the forward pass with these RoPE settings. What the KV cache held under others is then of no use."""
+        """Record the forward pass with these RoPE settings. Keys cached under earlier settings become invalid."""
         spec = self.spec
         style = spec.family.rope_style
         rope = settings.build_rope(spec.rope_dims, self._max_positions, style, factors=self._rope_factors)
@@ -68,9 +68,10 @@ class Transformer:
             ropes["sliding_window"] = RopeSettings(freq_base=base).build_rope(
                 spec.rope_dims, self._max_positions, style
             )
-        # For `move_kv`. Stored keys already have the gain. How far each rotates back is in the batch's first stream.
-        streams = np.zeros(len(rope.frequencies), np.int32)
-        inverse_ropes = {kind: replace(ropes[kind].inverse(), mscale=1.0, mrope_axes=streams) for kind in ropes}
+        # `move_kv` rotates cached keys back with these. The keys are already multiplied by `mscale`, so it is 1 here.
+        # Every pair reads its distance from M-RoPE axis 0, where `move_kv` writes it.
+        axes = np.zeros(len(rope.frequencies), np.int32)
+        inverse_ropes = {kind: replace(ropes[kind].inverse(), mscale=1.0, mrope_axes=axes) for kind in ropes}
         for segment in self.segments:
             segment.record(ropes, inverse_ropes, self._move_source)
 
@@ -82,7 +83,7 @@ class Transformer:
             segment.forward()
 
     def compute_logits(self, rows: ArrayLike) -> None:
-        """Replace `logits` with those of any `rows` [n] of the last `forward`, as many as it has room for."""
+        """Replace `logits` with the logits of any `rows` [n] of the last `forward`. n must fit in `logits`."""
         self._finish_rows(rows)
         self.segments[-1].project_logits()
 
@@ -90,7 +91,7 @@ class Transformer:
         """Return [n, hidden_size] after the final norm, for `rows` [n] as in `compute_logits`."""
         self._finish_rows(rows)
         residual = self.backend.read(self._head.activations.residual)
-        # Unlike `sum`, `cumsum` adds in one order for any number of rows.
+        # Unlike `sum`, `cumsum` adds in the same order for any number of rows, which keeps this batch-invariant.
         sum_of_squares = np.square(residual, dtype=np.float64).cumsum(axis=1)[:, -1:]
         scales = (sum_of_squares / self.spec.hidden_size + self.spec.norm_epsilon) ** -0.5
         return np.asarray(residual * scales * self._final_norm_weights, np.float32)
@@ -121,8 +122,8 @@ class Transformer:
 class Segment:
     """Consecutive layers on one backend. workers/memory/footprint.py counts what it allocates.
 
-    `record` gives it its programs: `forward`, `move_kv` if contexts may shift, and in the last segment `finish_outputs`
-    and `project_logits`.
+    `record` creates the functions that replay its operations: `forward`, `move_kv` if contexts may shift, and in the
+    last segment `finish_outputs` and `project_logits`.
     """
 
     def __init__(
@@ -142,10 +143,10 @@ class Segment:
         self.head = self._load_head(weights) if layers[-1] == spec.num_layers - 1 else None
         self._qkv = backend.buffer(batch.rows, spec.qkv_size)
         self._activations = Activations.allocate(spec, backend, batch.rows)
-        self.residual = self._activations.residual  # what it takes from the segment before, and leaves for the next
+        self.residual = self._activations.residual  # the input from the previous segment, and the output for the next
 
     def record(self, ropes: RopesByKind, inverse_ropes: RopesByKind, move_source: ForwardBatch | None) -> None:
-        """Record the segment's programs, or record them again."""
+        """Record the segment's operations for replay, replacing any earlier recording."""
         self.forward = self.backend.record(lambda: self._forward(ropes))
         if move_source:
             self.move_kv = self.backend.record(lambda: self._move_kv(inverse_ropes, move_source))

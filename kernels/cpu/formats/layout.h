@@ -1,13 +1,17 @@
 // What a block of weights holds in each format. strip.h says how blocks lie in memory.
+//
+// A quant is the integer that is stored for one weight, and its level is the number that it stands for. d is a block's
+// scale. A strip is a group of a matrix's rows that are stored interleaved.
 #pragma once
 
 #include "runtime/base.h"
 
-// A unit is the columns of the smallest block, and a panel those of the largest.
+// A unit is 32 columns, as in the smallest quantised block. A panel is 256 columns, as in the largest.
 enum { UNIT_COLUMNS = 32, PANEL_COLUMNS = 256, PANEL_UNITS = 8 };
 
-enum { MAX_STRIP_ROWS = 32 };  // of any instruction set. A matrix has room for a multiple of them
+enum { MAX_STRIP_ROWS = 32 };  // of any instruction set. A matrix's rows are padded to a multiple of this
 
+// An "unpacked" format's quants are plain fields of bits. A "decoded" format's index a codebook, or are in base 3.
 #define EACH_FLOAT_FORMAT(X) X(F32) X(F16) X(BF16)
 #define EACH_UNPACKED_FORMAT(X) \
     X(Q8_0) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(IQ4_NL) X(MXFP4) \
@@ -15,7 +19,7 @@ enum { MAX_STRIP_ROWS = 32 };  // of any instruction set. A matrix has room for 
 #define EACH_DECODED_FORMAT(X) X(IQ1_S) X(IQ1_M) X(IQ2_XXS) X(IQ2_XS) X(IQ2_S) X(IQ3_XXS) X(IQ3_S) X(TQ1_0)
 #define EACH_QUANTISED_FORMAT(X) EACH_UNPACKED_FORMAT(X) EACH_DECODED_FORMAT(X)
 
-// The bytes of a row's block that hold its signs, in each way of keeping them that decoded.h describes.
+// How many bytes of a row's block hold its signs, for each way of storing them that decoded.h describes.
 enum { UNIT_SIGNS = 1, GROUP_SIGNS = 4, PARITY_SIGNS = 28, COLUMN_SIGNS = 32 };
 enum { DECODED_ZERO = 64, TERNARY_BYTES = 52 };
 
@@ -28,7 +32,9 @@ struct layout {
     int columns;              // of a block
     int low_bits, high_bits;  // of each quant
     int zero;                 // the level that stands for 0. Levels that need eight bits are signed instead
-    int span;  // columns that are summed in integers before a scale, whatever the activations. See `with_fast_sums`
+    // A span is the columns that are summed in integers before a scale is applied. This many are safe for any
+    // activations. `with_fast_sums` gives longer spans, which are safe for most.
+    int span;
     const int8_t *levels;  // [16] what each quant stands for, if not itself
     bool has_min;
     bool has_exponent;  // d is a byte e, for 2^(e - 128)
@@ -37,7 +43,7 @@ struct layout {
 
     // For the formats of decoded.h, in which weight = d / 2^d_shift (2 s + 1) level.
     bool is_decoded;
-    bool needs_32bit_sums;  // since some activations would overflow 16
+    bool needs_32bit_sums;  // since some activations would overflow 16-bit sums
     int d_shift;
     int index_bits, entry_columns, sign_bytes;  // with a codebook
 };
@@ -45,14 +51,15 @@ struct layout {
 static const int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 static const int8_t FP4_LEVELS[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};  // 12 + 2 E2M1
 
-// What a codebook's fields stand for, and from 8 on, with the other sign.
+// The levels that a codebook's fields stand for. Entries from 8 on are for the other sign.
 // IQ1's are 8 times -1, 0 or 1, plus or minus 1.
 static const int8_t IQ1_LEVELS[16] = {-7, 1, 9, [8] = -9, -1, 7};
 static const int8_t IQ2_LEVELS[16] = {8, 25, 43, [8] = -8, -25, -43};
 static const int8_t IQ3_XXS_LEVELS[16] = {4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62};
 static const int8_t IQ3_S_LEVELS[16] = {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15};
 
-// The table of formats.
+// The table of formats. LAYOUT starts with columns, low_bits and high_bits. An unnamed number after
+// `.subblock_columns` is subscale_low_bits, and a second one is subscale_high_bits.
 INLINE struct layout layout_of(enum format format) {
 #define LAYOUT(...) return (struct layout){.columns = __VA_ARGS__}
 #define DECODED(scale_columns, scale_bits, ...)                                                                  \
