@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import re
 import threading
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -18,6 +20,8 @@ class Hub:
     files: dict[str, bytes] = field(default_factory=dict)  # of REPO, its only repository
     downloads: list[str] = field(default_factory=list)
     down: bool = False  # hangs up on every request
+    takes_ranges: bool = True
+    sent_bytes: Counter[str] = field(default_factory=Counter)  # of each file
 
     @property
     def commit(self) -> str:
@@ -39,18 +43,32 @@ def serve_hub() -> Iterator[Hub]:
                 self.answer(200, json.dumps(listing).encode())
             elif name in hub.files:
                 hub.downloads += [name] if self.command == "GET" else []
-                self.answer(200, hub.files[name])
+                self.answer_with_file(name)
             else:
                 self.answer(404, b"{}")
 
         def do_HEAD(self) -> None:
             self.do_GET()
 
-        def answer(self, status: int, body: bytes) -> None:
+        def answer_with_file(self, name: str) -> None:
+            body = hub.files[name]
+            content_range = ""
+            if hub.takes_ranges and (asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
+                first = int(asked[1])
+                last = min(int(asked[2] or len(body)), len(body) - 1)
+                content_range = f"bytes {first}-{last}/{len(body)}"
+                body = body[first : last + 1]
+            hub.sent_bytes[name] += len(body) if self.command == "GET" else 0
+            with suppress(ConnectionError):  # a client may hang up once it has enough
+                self.answer(206 if content_range else 200, body, content_range)
+
+        def answer(self, status: int, body: bytes, content_range: str = "") -> None:
             self.send_response(status)
+            if content_range:
+                self.send_header("Content-Range", content_range)
             self.send_header("Content-Length", str(len(body)))
             self.send_header("ETag", hashlib.sha256(body).hexdigest())
-            self.send_header(*(("X-Repo-Commit", hub.commit) if status == 200 else ("X-Error-Code", "RepoNotFound")))
+            self.send_header(*(("X-Repo-Commit", hub.commit) if status < 300 else ("X-Error-Code", "RepoNotFound")))
             self.end_headers()
             if self.command == "GET":
                 self.wfile.write(body)
