@@ -30,7 +30,7 @@ class RepoRevision:
         try:
             return Path(HfApi().hf_hub_download(self.repo, name, revision=self.commit, tqdm_class=bar))
         except Exception as error:  # the library passes on the errors of whichever HTTP client it uses
-            raise ModelError(f"{name} cannot be downloaded from {self.repo}: {_describe_error(error)}") from None
+            raise ModelError(f"{name} cannot be downloaded from {self.repo}: {describe_error(error)}") from None
 
 
 def latest_revision(repo: str) -> RepoRevision:
@@ -38,7 +38,7 @@ def latest_revision(repo: str) -> RepoRevision:
     try:
         info = HfApi().model_info(repo, timeout=_LISTING_TIMEOUT_SECONDS)
     except Exception as error:
-        raise ModelError(f"{repo} cannot be fetched: {_describe_error(error)}") from None
+        raise ModelError(f"{repo} cannot be fetched: {describe_error(error)}") from None
     return RepoRevision(repo, info.sha or "main", frozenset(file.rfilename for file in info.siblings or ()))
 
 
@@ -56,7 +56,7 @@ def cached_revisions(repo: str) -> list[RepoRevision]:
     return revisions
 
 
-def _describe_error(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Why a request to the hub failed, in one line for the user."""
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__

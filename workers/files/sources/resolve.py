@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,9 @@ from treadle.workers.protocol.errors import ModelError
 if TYPE_CHECKING:
     from treadle.workers.files.sources.hub import RepoRevision
 
+# Makes a GGUF file of a revision's model, in the quantisation that was named, if any was.
+ModelFetcher = Callable[["RepoRevision", str | None, ProgressCallback], Path]
+
 
 def resolve_model(model: str | None, hf: str | None, progress: ProgressCallback) -> Path:
     """Return the path of the model's GGUF file, after any download and conversion that it needs.
@@ -34,17 +38,22 @@ def resolve_model(model: str | None, hf: str | None, progress: ProgressCallback)
     if model:
         return _resolve_local(model, progress)
     if hf:
-        return _resolve_remote(hf, progress)
+        return resolve_remote(hf, progress, _fetch_model)
     raise ModelError("no model was given: use -m FILE or -hf REPO[:QUANT]")
 
 
-def _resolve_local(model: str, progress: ProgressCallback) -> Path:
+def split_local_name(model: str) -> tuple[Path, str | None]:
+    """The path in the value of `-m`, and the quantisation that follows it if it is a FOLDER:QUANT."""
     path = Path(os.path.expanduser(model)).absolute()  # noqa: PTH111 (Path's raises on ~nobody)
-    quant = None
+    stem, _, suffix = str(path).rpartition(":")
+    if stem and not os.path.exists(path) and os.path.isdir(stem):  # noqa: PTH110, PTH112 (Path's can raise)
+        return Path(stem), suffix
+    return path, None
+
+
+def _resolve_local(model: str, progress: ProgressCallback) -> Path:
+    path, quant = split_local_name(model)
     try:
-        stem, _, suffix = str(path).rpartition(":")
-        if stem and not path.exists() and Path(stem).is_dir():
-            path, quant = Path(stem), suffix
         if path.is_dir():
             return convert_cached(path, path.resolve().name, quant, progress)
         path.stat()  # raises if the file is not there
@@ -55,7 +64,7 @@ def _resolve_local(model: str, progress: ProgressCallback) -> Path:
     return path
 
 
-def _resolve_remote(hf: str, progress: ProgressCallback) -> Path:
+def resolve_remote(hf: str, progress: ProgressCallback, fetch_model: ModelFetcher) -> Path:
     """Fetch the newest revision's model. If the hub cannot be asked, take the newest that is wholly in the cache."""
     repo, _, quant = hf.partition(":")
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo):
@@ -68,13 +77,13 @@ def _resolve_remote(hf: str, progress: ProgressCallback) -> Path:
     except ModelError as unreachable:
         for revision in cached_revisions(repo):
             try:
-                path = _fetch_model(revision, quant or None, progress)
+                path = fetch_model(revision, quant or None, progress)
             except ModelError:
                 continue
             logging.getLogger(__name__).info("Using the cached copy, because %s", unreachable)
             return path
         raise
-    return _fetch_model(latest, quant or None, progress)
+    return fetch_model(latest, quant or None, progress)
 
 
 def _fetch_model(revision: "RepoRevision", quant: str | None, progress: ProgressCallback) -> Path:
@@ -82,17 +91,26 @@ def _fetch_model(revision: "RepoRevision", quant: str | None, progress: Progress
     if models_by_quant(revision.file_names):
         paths = [revision.fetch(part, progress) for part in choose_parts(revision.repo, revision.file_names, quant)]
         return paths[0]
+    folder, weight_files = fetch_checkpoint_settings(revision, quant, progress)
+    for name in weight_files:
+        revision.fetch(name, progress)
+    return convert_cached(folder, revision.repo.rpartition("/")[2], quant, progress)
+
+
+def fetch_checkpoint_settings(
+    revision: "RepoRevision", quant: str | None, progress: ProgressCallback
+) -> tuple[Path, list[str]]:
+    """Download all of a checkpoint but its weights, and refuse whatever can be refused without them.
+
+    Returns its folder, and the names of the weights' files.
+    """
     if CONFIG_FILE not in revision.file_names or not revision.file_names & {WEIGHTS_FILE, INDEX_FILE}:
         raise ModelError(f"{revision.repo} holds neither a GGUF model nor one in safetensors")
-    return _fetch_and_convert(revision, quant, progress)
 
-
-def _fetch_and_convert(revision: "RepoRevision", quant: str | None, progress: ProgressCallback) -> Path:
-    """Download and convert a checkpoint. Whatever can be refused is refused before the weights are downloaded."""
     from treadle.workers.files.convert.converter import check_quant, model_metadata  # gguf is slow to import
 
     if quant:
-        quant = check_quant(quant)
+        check_quant(quant)
     folder = revision.fetch(CONFIG_FILE, progress).parent
     layout = read_layout(folder)
     for name in settings_files_among(revision.file_names):
@@ -103,5 +121,4 @@ def _fetch_and_convert(revision: "RepoRevision", quant: str | None, progress: Pr
     for name in weight_files:
         if name not in revision.file_names:
             raise ModelError(f"{revision.repo} lacks {name}")
-        revision.fetch(name, progress)
-    return convert_cached(folder, revision.repo.rpartition("/")[2], quant, progress)
+    return folder, weight_files
