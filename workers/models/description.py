@@ -36,7 +36,15 @@ def describe_model(path: Path, overrides: Overrides = ()) -> dict[str, Any]:
 
     It makes the checks of a start-up, and reads no weight.
     """
-    model = _check(path, overrides)
+    return _describe(_check(path, overrides))
+
+
+def describe_refused_model(name: str, problem: str) -> dict[str, Any]:
+    """Return the same description for a model that was refused before there was a GGUF header to read."""
+    return _describe(_CheckedModel(ModelFile(Path(name), 0, {}, {}), problems=[problem]))
+
+
+def _describe(model: _CheckedModel) -> dict[str, Any]:
     file = model.file
     template_problem = _template_problem(file, model.tokenizer) if model.tokenizer else None
     warnings = [] if model.problems else unused_override_warnings(file)  # before anything else reads the keys

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import gguf
 import numpy as np
@@ -28,6 +28,15 @@ QUANTS = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0")
 _CHUNK_VALUES = 1 << 20  # about how many of a tensor's values are in memory at once
 
 
+class _Conversion(NamedTuple):
+    """All that a conversion decides before it converts a weight."""
+
+    layout: GgufLayout
+    weights: dict[str, CheckpointWeight]
+    tensor_types: dict[str, GGMLQuantizationType]
+    metadata: dict[str, Any]
+
+
 def check_quant(quant: str) -> str:
     """Refuse a type that a checkpoint cannot be converted to, and return its name in capitals."""
     if quant.upper() not in QUANTS:
@@ -45,12 +54,7 @@ def convert(folder: Path, target: Path, quant: str, progress: ProgressCallback, 
     name = name or folder.resolve().name
     partial_file = target.with_name(f"{target.name}.{os.urandom(4).hex()}.partial")
     try:
-        metadata = _general_metadata(name, quant) | model_metadata(folder, layout)
-        is_embedding_model = f"{layout.model_type.architecture}.pooling_type" in metadata
-        layout, weights = match_weights(folder, layout, is_embedding_model)
-        if not layout.has_output_head:
-            metadata[own_keys.HAS_OUTPUT_HEAD] = False
-        tensor_types = _choose_tensor_types(layout, quant)
+        layout, weights, tensor_types, metadata = _plan_conversion(folder, layout, quant, name, has_values=True)
         total_bytes = sum(_size_bytes(tensor.shape, tensor_types[tensor.name]) for tensor in layout.tensors)
 
         partial_file.touch(FILE_MODE)  # The checkpoint may be private.
@@ -66,6 +70,30 @@ def convert(folder: Path, target: Path, quant: str, progress: ProgressCallback, 
         raise ModelError(f"{folder} cannot be converted to {target}: {error}") from None
     finally:
         partial_file.unlink(missing_ok=True)
+
+
+def write_stand_in(folder: Path, target: Path, quant: str, name: str, *, has_values: bool) -> None:
+    """Write a sparse file with the header and the size that `convert` would give it, and with zeros for weights.
+
+    `has_values` is false if the checkpoint's own files hold only their headers.
+    """
+    quant = check_quant(quant)
+    layout, _, tensor_types, metadata = _plan_conversion(folder, read_layout(folder), quant, name, has_values)
+    with _as_malformed_checkpoint(folder):
+        _write_header(target, layout, tensor_types, metadata)
+    sizes = [target.stat().st_size]
+    sizes += [values.nbytes for values in layout.computed_tensors.values()]
+    sizes += [_size_bytes(tensor.shape, tensor_types[tensor.name]) for tensor in layout.tensors]
+    os.truncate(target, sum(gguf.GGUFWriter.ggml_pad(size, gguf.GGUF_DEFAULT_ALIGNMENT) for size in sizes))
+
+
+def _plan_conversion(folder: Path, layout: GgufLayout, quant: str, name: str, has_values: bool) -> _Conversion:
+    metadata = _general_metadata(name, quant) | model_metadata(folder, layout)
+    is_embedding_model = f"{layout.model_type.architecture}.pooling_type" in metadata
+    layout, weights = match_weights(folder, layout, is_embedding_model, has_values)
+    if not layout.has_output_head:
+        metadata[own_keys.HAS_OUTPUT_HEAD] = False
+    return _Conversion(layout, weights, _choose_tensor_types(layout, quant), metadata)
 
 
 def model_metadata(folder: Path, layout: GgufLayout) -> dict[str, Any]:

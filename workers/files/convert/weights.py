@@ -89,19 +89,26 @@ def native_precision(folder: Path) -> str:
     return dtypes.pop() if len(dtypes) == 1 else "F32"
 
 
+def holds_safetensors_header(start: bytes) -> bool:
+    """Whether a file's first bytes are enough to parse its header, or to see that it has none that can be parsed."""
+    header_bytes = int.from_bytes(start[:_LENGTH_BYTES], "little")
+    return header_bytes > _MAX_HEADER_BYTES or len(start) >= _LENGTH_BYTES + header_bytes
+
+
 def match_weights(
-    folder: Path, layout: GgufLayout, is_embedding_model: bool
+    folder: Path, layout: GgufLayout, is_embedding_model: bool, has_values: bool = True
 ) -> tuple[GgufLayout, dict[str, CheckpointWeight]]:
     """Return the layout with the output head that the weights call for, and the weights by the layout's names.
 
-    The checkpoint must have just the weights that the layout needs, in the shapes that it expects.
+    The checkpoint must have just the weights that the layout needs, in the shapes that it expects. Without
+    `has_values`, its files hold only their headers, and a head that config.json calls tied is taken to be so.
     """
     weights = _text_model_weights(folder, layout)
     is_head_tied = all(tensor.source != LM_HEAD_WEIGHT for tensor in layout.tensors)
     if is_head_tied and LM_HEAD_WEIGHT in weights:
         if EMBEDDING_WEIGHT not in weights:  # Either name may be the one that was saved.
             weights[EMBEDDING_WEIGHT] = weights.pop(LM_HEAD_WEIGHT)
-        elif weights[LM_HEAD_WEIGHT].equals(weights[EMBEDDING_WEIGHT]):
+        elif not has_values or weights[LM_HEAD_WEIGHT].equals(weights[EMBEDDING_WEIGHT]):
             del weights[LM_HEAD_WEIGHT]
         else:  # The head was trained apart, and transformers uses it.
             embedding = layout.tensors[0]

@@ -107,6 +107,10 @@ class GgufHeader:
     tensors: list[TensorInfo]
 
 
+class _CutShortError(ModelError):
+    """The header needs more bytes than there are."""
+
+
 class _DirectoryEntry(NamedTuple):
     """A tensor as the directory lists it. Entries sort by their position."""
 
@@ -133,6 +137,19 @@ def read_header(path: Path, *, keys_only: bool = False) -> GgufHeader:
         raise ModelError(f"{path} cannot be read: {error.strerror}") from None
 
 
+def holds_gguf_header(start: bytes) -> bool:
+    """Whether a file's first bytes are enough to parse its header, or to see that it has none that can be parsed."""
+    if not start.startswith(_MAGIC) or len(start) >= _MAX_HEADER_BYTES:
+        return True
+    try:
+        _HeaderParser(Path(), start).parse_directory()
+    except _CutShortError:
+        return False
+    except ModelError:
+        return True
+    return True
+
+
 def _check_magic(path: Path, start: bytes) -> None:
     """Refuse a file that does not start as GGUF does, and say what it is instead."""
     if start.startswith(_MAGIC):
@@ -155,7 +172,7 @@ def _check_magic(path: Path, start: bytes) -> None:
 class _HeaderParser:
     """Reads a header from front to back, starting after the magic."""
 
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: mmap.mmap | bytes) -> None:
         self._path = path
         self._data = data
         self._position = len(_MAGIC)
@@ -163,15 +180,21 @@ class _HeaderParser:
         self._items_left = _MAX_ITEMS
 
     def parse(self, keys_only: bool) -> GgufHeader:
+        metadata, entries = self.parse_directory(keys_only)
+        if keys_only:
+            return GgufHeader(len(self._data), metadata, [])
+        tensors = self._locate_tensors(entries, metadata.get("general.alignment", _DEFAULT_ALIGNMENT_BYTES))
+        return GgufHeader(len(self._data), metadata, tensors)
+
+    def parse_directory(self, keys_only: bool = False) -> tuple[dict[str, Any], list[_DirectoryEntry]]:
+        """Read the metadata and the tensor directory, which need none of the bytes that follow them."""
         self._check_version()
         num_tensors = self._read_count("tensors", min_item_bytes=24)
         num_keys = self._read_count("keys", min_item_bytes=13)
         metadata = self._read_metadata(num_keys)
         if keys_only:
-            return GgufHeader(len(self._data), metadata, [])
-        entries = [self._read_directory_entry() for _ in range(num_tensors)]
-        tensors = self._locate_tensors(entries, metadata.get("general.alignment", _DEFAULT_ALIGNMENT_BYTES))
-        return GgufHeader(len(self._data), metadata, tensors)
+            return metadata, []
+        return metadata, [self._read_directory_entry() for _ in range(num_tensors)]
 
     def _check_version(self) -> None:
         version = self._read_scalar(_UINT32)
@@ -283,7 +306,7 @@ class _HeaderParser:
         count: int = self._read_scalar(_UINT64)
         needed_bytes = self._position + count * min_item_bytes
         if needed_bytes > len(self._data):
-            raise ModelError(
+            raise _CutShortError(
                 f"{self._path} is cut short or damaged: its header lists {count:,} {plural_noun}, "
                 f"which need at least {needed_bytes:,} bytes, and the file has {len(self._data):,}"
             )
@@ -308,7 +331,7 @@ class _HeaderParser:
         return self._truncated_error(f"at least {needed_bytes:,}")
 
     def _truncated_error(self, expected: str) -> ModelError:
-        return ModelError(
+        return _CutShortError(
             f"{self._path} is cut short: it should have {expected} bytes and has {len(self._data):,}; download it again"
         )
 

@@ -2,4 +2,5 @@
 
 Start at resolve.py. It downloads from the Hugging Face hub (hub.py) the files that repo_files.py chooses, and converts
 a checkpoint once (conversion_cache.py). weights_digest.py tells whether two machines have the same weights.
+preview.py gives only the header of that file, and remote_headers.py reads one from the hub.
 """
