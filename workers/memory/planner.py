@@ -5,12 +5,14 @@ the least pool that is of use. The pool then grows into what they leave.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import ceil
 from typing import NamedTuple
 
 from treadle.kernels.batch import PAGE_TOKENS, pages_for
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.files.gguf.header import TensorInfo
+from treadle.workers.memory.advice import advise
 from treadle.workers.memory.batch_defaults import (
     BASE_THREADS,
     CPU_BATCH_DEFAULTS,
@@ -45,7 +47,7 @@ class MemoryPlan:
     sizes: WorkerSizes
     runs: tuple[DeviceLayers, ...]  # in the order of their layers: the CPU's, then each GPU's
     reasons: tuple[str, ...]  # sentences for the user
-    problem: str  # why what was asked for cannot be had, or nothing
+    problem: str  # why what was asked for cannot be had and what to change, or nothing
 
     @property
     def gpu_runs(self) -> list[DeviceLayers]:
@@ -70,7 +72,15 @@ def plan_memory(
     check_context_flags(config, spec)
     if config.tensor_split and free_bytes and len(config.tensor_split) != len(free_bytes):
         raise TreadleError(f"--tensor-split has {len(config.tensor_split)} shares for {len(free_bytes)} GPUs")
-    return _MemoryPlanner(config, spec, tensors, free_bytes).plan()
+    plan = _MemoryPlanner(config, spec, tensors, free_bytes).plan()
+    if not plan.problem:
+        return plan
+
+    def fits(other_config: WorkerConfig) -> bool:
+        other_plan = _MemoryPlanner(other_config, spec, tensors, free_bytes).plan()
+        return not other_plan.problem and (other_plan.gpu_layers > 0 or not config.needs_gpu)
+
+    return replace(plan, problem=f"{plan.problem}: {advise(config, plan.sizes.pool_tokens, fits)}")
 
 
 def useful_ram_bytes(config: WorkerConfig, spec: ModelSpec, tensors: Mapping[str, TensorInfo]) -> int:
@@ -114,6 +124,13 @@ def format_size(size_bytes: int) -> str:
     if size_bytes >= 10 * 2**30:
         return f"{size_bytes / 2**30:,.1f} GiB"
     return f"{size_bytes / 2**20:,.0f} MiB"
+
+
+def _round_up_size(size_bytes: int) -> int:
+    """Round up to a size that `format_size` shows as it is, so that the amount shown is enough."""
+    if size_bytes > 10 * 2**30:
+        return ceil(size_bytes * 10 / 2**30) * 2**30 // 10
+    return ceil(size_bytes / 2**20) * 2**20
 
 
 class _Decision(NamedTuple):
@@ -175,7 +192,7 @@ class _MemoryPlanner:
         )
         if gpu_layers < total:
             whole_model = self._placer.on_gpu.footprint(range(total), sizes)
-            needed_bytes = whole_model.total_bytes + self._config.gpu_reserve_bytes
+            needed_bytes = _round_up_size(whole_model.total_bytes + self._config.gpu_reserve_bytes)
             reason += f" All would fit on one GPU with {format_size(needed_bytes)} free."
         return _Decision(gpu_layers, reason)
 
@@ -250,8 +267,7 @@ class _MemoryPlanner:
                 return (
                     f"the {len(run.layers)} layers that -ngl puts on GPU {run.gpu} need "
                     f"{format_size(run.footprint.total_bytes)} with a pool of {sizes.pool_tokens:,} tokens, and "
-                    f"{format_size(self._placer.budget_bytes[run.gpu])} are free beyond the reserve: use -ngl auto, "
-                    "or lower --ctx-size or --gpu-reserve"
+                    f"{format_size(self._placer.budget_bytes[run.gpu])} are free beyond the reserve"
                 )
         return ""
 
@@ -262,13 +278,12 @@ class _MemoryPlanner:
         if run.footprint.weight_bytes > ram_bytes:
             return (
                 f"the weights on the CPU need {format_size(run.footprint.weight_bytes)} of RAM, and there are "
-                f"{format_size(ram_bytes)} for each worker: use a smaller file, or fewer workers. "
-                "A checkpoint is quantised only if its name ends in a type, such as :Q8_0"
+                f"{format_size(ram_bytes)} for each worker"
             )
         if run.footprint.pool_bytes > ram_bytes:
             return (
                 f"a KV pool of {sizes.pool_tokens:,} tokens needs {format_size(run.footprint.pool_bytes)} of RAM, "
-                f"and there are {format_size(ram_bytes)} for each worker: lower --ctx-size"
+                f"and there are {format_size(ram_bytes)} for each worker"
             )
         return ""
 

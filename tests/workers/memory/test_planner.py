@@ -1,6 +1,8 @@
 """The planner alone, on the headers of models of real sizes."""
 
 import random
+import re
+from collections import Counter
 from dataclasses import replace
 from math import prod
 from pathlib import Path
@@ -231,3 +233,61 @@ def test_the_ram_that_is_called_useful_gives_an_ample_context(settings, tokens):
     chosen = planned(LLAMA_8B, free_ram_bytes=ram_bytes, **settings)
     assert tokens <= chosen.sizes.request_tokens < 1.1 * tokens
     assert chosen.runs[0].footprint.total_bytes < ram_bytes
+
+
+def following(advice, settings):
+    """The settings once the advised flags are added to the command line."""
+    names = {"--ctx-size": "pool_tokens", "--request-ctx": "request_tokens", "-ctk": "key_type", "-ctv": "value_type"}
+    changed = dict(settings)
+    words = advice.split()
+    for flag, value in zip(words[::2], words[1::2], strict=True):
+        if (flag, value) == ("-ngl", "auto"):
+            changed["gpu_layers"] = None
+        elif flag == "--gpu-reserve":
+            changed["gpu_reserve_bytes"] = int(value.removesuffix("MB")) * 10**6
+        else:
+            changed[names[flag]] = int(value) if value.isdigit() else value
+    return changed
+
+
+@pytest.mark.tier2
+def test_every_piece_of_advice_gives_a_plan_that_fits():
+    rng = random.Random(0)
+    followed = Counter()
+    for _ in range(120):
+        model = rng.choice([SMOL, LLAMA_8B])
+        free = [rng.choice([600 * MIB, GIB, 2 * GIB, 6 * GIB, 8 * GIB]) for _ in range(rng.randint(0, 2))]
+        request_tokens = rng.choice([0, 1000, model[0].context_tokens])
+        settings = {
+            "request_tokens": request_tokens,
+            "pool_tokens": rng.choice([0, request_tokens, 2**17, 2**23]),
+            "slots": rng.choice([0, 4, 64]),
+            "gpu_layers": rng.choice([None, 8, 99, 99]),
+            "gpu_reserve_bytes": rng.choice([0, 500 * 10**6, 2 * GIB]),
+            "total_ram_bytes": rng.choice([6 * GIB, 128 * GIB]),
+            "free_ram_bytes": 5 * GIB,
+            "needs_gpu": bool(free) and rng.random() < 0.3,
+        }
+        problem = planned(model, *free, **settings).problem
+        if not problem or "a smaller file" in problem:
+            continue
+        for advice in problem.rpartition(": use ")[2].split(", or "):
+            chosen = planned(model, *free, **following(advice, settings))
+            assert not chosen.problem and (chosen.gpu_layers or not settings["needs_gpu"]), (settings, free, advice)
+            followed.update(advice.split()[::2])
+    assert followed.keys() == {"-ngl", "--ctx-size", "--request-ctx", "-ctk", "-ctv", "--gpu-reserve"}
+
+
+def test_the_advised_context_is_the_largest_that_fits():
+    settings = {"request_tokens": 131072, "slots": 4, "gpu_layers": 99}
+    tokens = int(re.search(r"--request-ctx (\d+)", planned(LLAMA_8B, 8 * GIB, **settings).problem)[1])
+    assert not planned(LLAMA_8B, 8 * GIB, **settings | {"request_tokens": tokens}).problem
+    assert planned(LLAMA_8B, 8 * GIB, **settings | {"request_tokens": tokens + 16}).problem
+
+
+@pytest.mark.parametrize("pool_tokens", [512, 3000, 7777, 50_000, 99_000, 131_072])
+def test_the_memory_that_is_said_to_hold_every_layer_does(pool_tokens):
+    reason = planned(LLAMA_8B, GIB, pool_tokens=pool_tokens).reasons[0]
+    amount, unit = re.search(r"All would fit on one GPU with ([\d,.]+) (\w+)", reason).groups()
+    free_bytes = int(float(amount.replace(",", "")) * {"MiB": MIB, "GiB": GIB}[unit])
+    assert planned(LLAMA_8B, free_bytes, pool_tokens=pool_tokens).gpu_layers == 32
