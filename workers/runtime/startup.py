@@ -18,6 +18,7 @@ from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.engine.engine import Engine
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.files.gguf.overrides import open_gguf_with_overrides
+from treadle.workers.memory.advice import context_flag_names
 from treadle.workers.memory.gpu_placement import DeviceLayers
 from treadle.workers.memory.planner import MemoryPlan, format_size, plan_memory
 from treadle.workers.models.spec import ModelSpec
@@ -96,7 +97,7 @@ class _EngineLoader:
         if not first_plan.gpu_layers:
             raise GpuError(
                 f"{format_size(max(free_bytes))} of GPU memory are free, too little for one layer and the reserve: "
-                "free some, or lower --ctx-size or --gpu-reserve"
+                f"free some, or lower {context_flag_names(self.config)} or --gpu-reserve"
             )
         current_plan = first_plan
         for share in RETRY_MEMORY_SHARES:
@@ -111,7 +112,7 @@ class _EngineLoader:
             if smaller_plan.problem:
                 raise TreadleError(
                     f"the GPU ran out of memory with {_summary(current_plan)}: "
-                    "use -ngl auto, or lower -ngl or --ctx-size"
+                    f"use -ngl auto, or lower -ngl or {context_flag_names(self.config)}"
                 )
             if not smaller_plan.gpu_layers:
                 break
