@@ -1,15 +1,16 @@
 PYTHON ?= python3
-ARGS ?= -hf HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0
+DEFAULT_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0
 
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/python -m pip install --disable-pip-version-check
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 C_FILES := $(wildcard kernels/cpu/*/*.[ch]) kernels/cpu/api.h kernels/cpu/compile_flags.txt
 
 .PHONY: serve install test test-tier2 gpu-check lint lock
 
+# llama-server's variable is the weakest source of settings, so a model that is named in any other way replaces this.
 serve: install
-	@exec $(BIN)/treadle serve $(ARGS)
+	@exec env $(if $(LLAMA_ARG_MODEL)$(LLAMA_ARG_HF_REPO),,LLAMA_ARG_HF_REPO=$(DEFAULT_MODEL)) $(BIN)/treadle serve $(ARGS)
 
 install: .venv/built
 
@@ -44,10 +45,11 @@ lock:
 
 .PRECIOUS: .venv/has-%
 .venv/has-%: requirements/%.txt .venv/created
+	@echo "Installing the packages in $<"
 	$(PIP) -r $<
 	@touch $@
 
 .venv/built: .venv/has-serve pyproject.toml setup.py $(C_FILES)
-	@echo "Compiling the kernels"
-	$(PIP) --no-deps --editable .
+	@echo "Compiling the kernels: the compiler's command is shown for each file"
+	$(PIP) --verbose --no-deps --editable .
 	@touch $@
