@@ -5,17 +5,24 @@ Any part of one may be a secret, so no message quotes it.
 
 import re
 import tomllib
+import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import Any
 
+from treadle.daemon.system.syntax_errors import lookalike_hint, syntax_hint, toml_error_place
 from treadle.daemon.system.text_files import read_text
+from treadle.daemon.tenants.toml_lines import line_of
 from treadle.workers.protocol.errors import InputError
 
 FORMAT_VERSION = 1
 MAX_FILE_CHARACTERS = 1 << 20
 MAX_KEY_CHARACTERS = 4096
 KEY_RULE = f"a key is 1 to {MAX_KEY_CHARACTERS:,} printable ASCII characters, with no space at either end"
+MAX_NAME_CHARACTERS = 64
+# With no # and no colon, since those mark the names of tenants that have none of their own.
+_NAME_PUNCTUATION = " .@_-+'\N{RIGHT SINGLE QUOTATION MARK}"
 TENANT_FIELDS = ("key", "admin", "max-concurrent", "tokens-per-minute")
 # A line that marks a file as TOML. Read as a list, a faulty TOML file would turn these well-known lines into keys.
 _TOML_LINE = r"(?i)\[.*\]|\[+keys|(version|name|admin|keys?|max.concurrent|tokens.per.minute) *[=:]"
@@ -36,6 +43,7 @@ _HEADINGS = (
 )
 _TOML_STRING = r""""(?:[^"\\\n]|\\.)*"|'[^'\n]*'"""
 _TOML_TABLE_START = r"(?m)^[ \t]*\["
+_TOML_UNQUOTED_NAME = r"""(?a)\s*\[keys\.[\w.-]*+[^\]"']"""  # with a character that only a quoted name may have
 _TOML_ADMIN_FIELD = r"(?<![\w-])admin[ \t]*=[ \t]*true\b"
 _TOML_KEY_FIELD = rf"(?<![\w-])key[ \t]*=[ \t]*({_TOML_STRING}|\[(?:[\s,]|{_TOML_STRING})*)"  # a list may lack its end
 
@@ -48,6 +56,14 @@ class KeyPolicy:
     is_admin: bool = False
     max_concurrent: int | None = None
     tokens_per_minute: int | None = None
+
+
+class _TomlValueError(ValueError):
+    """A fault in a key file that is valid TOML. `path` leads to the key or table that has it."""
+
+    def __init__(self, complaint: str, *path: str) -> None:
+        super().__init__(complaint)
+        self.path = path
 
 
 def is_key(text: object) -> bool:
@@ -115,7 +131,7 @@ def _parse_list(lines: dict[int, str]) -> dict[str, KeyPolicy]:
                 f"line {number} has a space, comma, semicolon or quote. Give one bare key a line, or use the TOML form"
             )
         if not is_key(line):
-            raise ValueError(f"line {number} is not a key: {KEY_RULE}")
+            raise ValueError(f"line {number} is not a key: {KEY_RULE}{lookalike_hint(line)}")
         if is_placeholder(line) or _matches_any(_HEADINGS, line):
             raise ValueError(f"line {number} is a heading or a placeholder, not a key: delete it, or start it with #")
     return dict.fromkeys(lines.values(), KeyPolicy())
@@ -126,50 +142,92 @@ def _parse_toml(text: str) -> dict[str, KeyPolicy]:
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        position = "".join(re.findall(r" \(at [\w ,]+\)$", str(error)))  # the rest of the message may quote a key
-        raise ValueError(f"it is neither a list of keys nor valid TOML{position}") from None
-    if str(document.pop("version", None)) != str(FORMAT_VERSION):
-        raise ValueError(f"this Treadle reads the TOML form that opens with version = {FORMAT_VERSION}")
-    tables = document.pop("keys", {})
-    if document or not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
-        raise ValueError("after its version it may hold only [keys.NAME] tables, with quotes round a name with a dot")
+        raise ValueError(f"it is neither a list of keys nor valid TOML{_describe_syntax_error(text, error)}") from None
+    try:
+        return _parse_document(document)
+    except _TomlValueError as error:
+        raise ValueError(f"at line {line_of(text, error.path)}, {error}") from None
+
+
+def _describe_syntax_error(text: str, error: Exception) -> str:
+    """Where the error is, and its likely cause. tomllib's own words may quote a key."""
+    position = "".join(re.findall(r" \(at line [\w ,]+\)$", str(error)))
+    if str(error).endswith("(at end of document)"):
+        last_line_number = text.rstrip().count("\n") + 1
+        position = f" (at line {last_line_number}, where it ends)"
+    line, column = toml_error_place(text, error)
+    hint = syntax_hint(line, column)
+    if not hint and re.match(_TOML_UNQUOTED_NAME, line):
+        hint = ': a name with a space, an accent or an @ needs quotes, as in [keys."Ana Lima"]'
+    return position + hint
+
+
+def _parse_document(document: dict[str, Any]) -> dict[str, KeyPolicy]:
+    version_rule = f"this Treadle reads the TOML form that opens with version = {FORMAT_VERSION}"
+    if "version" not in document:
+        raise ValueError(f"it has no version: {version_rule}")
+    if str(document["version"]) != str(FORMAT_VERSION):
+        raise _TomlValueError(version_rule, "version")
+    layout_rule = "after its version it may hold only [keys.NAME] tables, with quotes round a name with a dot"
+    for name, value in document.items():
+        if name != "version" and (name != "keys" or not isinstance(value, dict)):
+            raise _TomlValueError(layout_rule, name)
+    tables = document.get("keys", {})
     policies: dict[str, KeyPolicy] = {}
-    for number, (name, table) in enumerate(tables.items(), 1):
-        try:
-            tenant_policies = _parse_tenant(name, table)
-            if any(key in policies or key in tables for key in tenant_policies):
-                raise ValueError("its key is also another table's key, or a name")
-        except ValueError as error:
-            raise ValueError(f"in table {number}, {error}") from None
+    for name, table in tables.items():
+        if not isinstance(table, dict):
+            raise _TomlValueError(layout_rule, "keys", name)
+        tenant_policies = _parse_tenant(name, table)
+        if any(key in policies or key in tables for key in tenant_policies):
+            raise _TomlValueError("the key is also another table's key, or a name", "keys", name, "key")
         policies |= tenant_policies
     return policies
 
 
 def _parse_tenant(name: str, table: dict[str, Any]) -> dict[str, KeyPolicy]:
     """The keys of one [keys.NAME] table, which all have the same policy."""
-    fields = {field.replace("_", "-"): value for field, value in table.items()}
-    if not re.fullmatch(r"[\w.@-]{1,64}", name):
-        raise ValueError("the name must be up to 64 letters, digits and . @ _ -")
-    if len(fields) < len(table) or not set(fields).issubset(TENANT_FIELDS):
-        allowed = ", ".join(TENANT_FIELDS)
-        raise ValueError(f"the only fields are {allowed}, once each, and a name with a dot needs quotes")
-    keys: list[Any] = fields["key"] if isinstance(fields.get("key"), list) else [fields.get("key")]
-    if not keys or not all(map(is_key, keys)):
-        raise ValueError(f"key must be a string or a list of them: {KEY_RULE}")
-    if any(map(is_placeholder, keys)):
-        raise ValueError(PLACEHOLDER_MESSAGE)
-    is_admin = fields.get("admin", False)
-    if not isinstance(is_admin, bool):
-        raise ValueError("admin must be true or false")
-    max_concurrent = _parse_limit(fields, "max-concurrent")
-    tokens_per_minute = _parse_limit(fields, "tokens-per-minute")
-    return dict.fromkeys(keys, KeyPolicy(name, is_admin, max_concurrent, tokens_per_minute))
+    if not _is_tenant_name(name):
+        rule = f"the name must be up to {MAX_NAME_CHARACTERS} letters, digits, inner spaces and . @ _ - + '"
+        refused_characters = "".join(filterfalse(_is_name_character, name))
+        raise _TomlValueError(rule + lookalike_hint(refused_characters), "keys", name)
+    fields: dict[str, Any] = {}
+    for spelling, value in table.items():
+        field = spelling.replace("_", "-")
+        try:
+            if field in fields or field not in TENANT_FIELDS:
+                allowed = ", ".join(TENANT_FIELDS)
+                raise ValueError(f"the only fields are {allowed}, once each, and a name with a dot needs quotes")
+            fields[field] = _parse_field(field, value)
+        except ValueError as error:
+            raise _TomlValueError(str(error), "keys", name, spelling) from None
+    if "key" not in fields:
+        raise _TomlValueError("key must be given in this table", "keys", name)
+    policy = KeyPolicy(name, fields.get("admin", False), fields.get("max-concurrent"), fields.get("tokens-per-minute"))
+    return dict.fromkeys(fields["key"], policy)
 
 
-def _parse_limit(fields: dict[str, Any], field: str) -> int | None:
-    value = fields.get(field)
-    if value is None:
-        return None
+def _is_tenant_name(name: str) -> bool:
+    return 0 < len(name) <= MAX_NAME_CHARACTERS and name == name.strip() and all(map(_is_name_character, name))
+
+
+def _is_name_character(character: str) -> bool:
+    """Whether it is a letter, an accent or a digit of any script, or punctuation that a name may have."""
+    return unicodedata.category(character)[0] in "LMN" or character in _NAME_PUNCTUATION
+
+
+def _parse_field(field: str, value: Any) -> list[str] | bool | int:
+    """The checked value of one of TENANT_FIELDS."""
+    if field == "key":
+        keys = value if isinstance(value, list) else [value]
+        if not keys or not all(map(is_key, keys)):
+            raise ValueError(f"key must be a string or a list of them: {KEY_RULE}")
+        if any(map(is_placeholder, keys)):
+            raise ValueError(PLACEHOLDER_MESSAGE)
+        return keys
+    if field == "admin":
+        if not isinstance(value, bool):
+            raise ValueError("admin must be true or false")
+        return value
     if not re.fullmatch(r"[1-9][0-9]{0,11}", str(value)):  # templates often quote a number
         raise ValueError(f"{field} must be a whole number from 1, of up to 12 digits, or be left out for no limit")
     return int(value)

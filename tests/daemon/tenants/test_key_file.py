@@ -61,7 +61,7 @@ def test_both_forms_read_the_same_however_they_were_saved(tmp_path, encoding, ne
         ('version=2\n[keys.a]\nkey="secret"', "version = 1"),
         ('version=1\nsecret="a"', "[keys.NAME]"),
         ('version=1\n[[keys]]\nkey="secret"', "[keys.NAME]"),
-        ("version=1\n[keys.secret]", "in table 1, key must be"),
+        ("version=1\n[keys.secret]", "at line 2, key must be"),
         ('version=1\n[keys.secret]\nkey="secret"', "or a name"),
         ('version=1\n[keys.a]\nkey=""', "key must be"),
         ('version=1\n[keys."key#1"]\nkey="secret"', "the name must be"),
@@ -69,7 +69,20 @@ def test_both_forms_read_the_same_however_they_were_saved(tmp_path, encoding, ne
         ('version=1\n[keys.a]\nkey="secret"\nadmin="false"', "true or false"),
         ('version=1\n[keys.a]\nkey="secret"\nmax-concurrent=0', "max-concurrent must be"),
         ('version=1\n[keys.a]\nkey="secret"\ntokens-per-minute=true', "tokens-per-minute must be"),
-        ('version=1\n[keys.a]\nkey="secret"\n[keys.b]\nkey="secret"', "in table 2, its key is also"),
+        ('version=1\n[keys.a]\nkey="secret"\n[keys.b]\nkey="secret"', "at line 5, the key is also"),
+        (
+            'version=1\n[keys.a]\nkey=\u00a0"secret"',
+            "(at line 3, column 5): the line has the character U+00A0 NO-BREAK",
+        ),
+        ("version=1\n[keys.a]\nkey=\u201csecret\u201d", "U+201C LEFT DOUBLE QUOTATION MARK"),
+        ('version=1\n[keys.a]\nkey="secret\u201d', "at line 3, where it ends): the line has the character U+201D"),
+        ('version=1\n[keys.secret García]\nkey="k"', "needs quotes"),
+        ('version=1\n[keys."a\\nsecret"]\nkey="k"', "at line 2, the name must be"),
+        ('version=1\n[keys."ip:secret"]\nkey="k"', "the name must be"),
+        ('version=1\n[keys."secret "]\nkey="k"', "the name must be"),
+        ('version=1\n[keys."a\u00a0secret"]\nkey="k"', "U+00A0"),
+        ("sk-one\nsecret\u2013two", "line 2 is not a key"),
+        ('```toml\nversion=1\n[keys.a]\nkey="secret"\n```', "(at line 1, column 1): the line is a Markdown fence"),
     ],
 )
 def test_a_faulty_file_is_refused_without_being_quoted(tmp_path, text, words):
@@ -92,6 +105,31 @@ def test_a_heading_or_a_placeholder_is_refused_by_its_line(tmp_path, line):
         read(tmp_path, f"{line}\nsk-one")
     with pytest.raises(InputError, match="line 3 is a heading"):
         read(tmp_path, f"sk-one\n\n{line}")
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "[keys.b]\nkey = 'k'\nmax_concurrent = 0 # HERE",
+        "[keys.b]\nkey = [ # HERE\n  'k',\n  'null',\n]",
+        "[ keys . 'b' ] # HERE\nadmin = true",
+        "[keys]\nc.key = 'k'\nb.key = 'l'\nb.admin = 'yes' # HERE",
+        "[keys]\nb = { key = 'k', colour = 1 } # HERE",
+        "[keys.b]\nkey = 'k'\n[keys.b.c] # HERE\nkey = 'l'",
+        "[other] # HERE",
+    ],
+)
+def test_a_fault_is_named_by_its_line_whatever_comes_before_it(tmp_path, fault):
+    before = '''# it's [keys.b]\nversion = 1\n\n[keys.a]\nkey = [\n  "[x#\\"", # ]\n  """\n[keys.b]""",\n]\n'''
+    text = before + fault
+    number = text[: text.index("HERE")].count("\n") + 1
+    with pytest.raises(InputError, match=f"at line {number},"):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize("name", ["José García", "Jose\u0301", "O'Brien", "अनिल कुमार", "ops+night@example.com"])
+def test_a_tenant_may_have_a_persons_name(tmp_path, name):
+    assert read(tmp_path, f'version = 1\n[keys."{name}"]\nkey = "k"') == {"k": KeyPolicy(name)}
 
 
 @pytest.mark.parametrize("key", ['"${ALICE_KEY}"', '["sk-one", "null"]'])

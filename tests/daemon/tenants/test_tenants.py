@@ -22,6 +22,7 @@ from treadle.workers.protocol.errors import InputError
 LIMITS = {"root": "admin = true", "pair": "max-concurrent = 2", "slow": "tokens-per-minute = 60"}
 NAMES = ("alice", "bob", "carol", *LIMITS)
 KEYS = "version = 1\n" + "".join(f'[keys.{name}]\nkey = "sesame-{name}"\n{LIMITS.get(name, "")}\n' for name in NAMES)
+KEYS += '[keys."José García"]\nkey = "sesame-jose"\n'
 ENDLESS = {"prompt": "Once", "ignore_eos": True, "max_tokens": 30_000}
 SHORT = ENDLESS | {"max_tokens": 8}
 versions = count()
@@ -201,7 +202,7 @@ def test_files_are_reloaded_and_a_bad_one_keeps_the_certificate_and_no_removed_k
     (folder / "mixed.crt").write_bytes((folder / "first.crt").read_bytes())
     (folder / "mixed.key").write_bytes((folder / "second.key").read_bytes())
     mount(folder, KEYS.replace("sesame-bob", "sesame-dave").replace('"sesame-carol"', "oops"), "mixed")
-    eventually(lambda: "Keeping the 5 old keys" in server.log)
+    eventually(lambda: "Keeping the 6 old keys" in server.log)
     assert [of(name).get("/props").status for name in ("dave", "carol")] == [200, 401]
     assert b"treadle_key_file_stale 1" in of("root").get("/metrics").raw
     for keys, words in (("", "it holds no key"), (None, "No such file")):
@@ -234,6 +235,13 @@ def test_a_bad_certificate_or_key_is_named(folder):
     ):
         with pytest.raises(InputError, match=words):
             Credentials(ServeSettings(tls_files=tuple(map(str, files))))
+
+
+def test_a_persons_name_stays_text_in_the_log_and_the_metrics_and_is_in_no_header(server, of):
+    answer = of("jose").post(COMP, SHORT)
+    assert (answer.status, record_of(server, answer)["tenant"]) == (200, "José García")
+    assert not any("Garc" in value for value in answer.headers.values())
+    assert 'tenant="José García"' in of("root").get("/metrics").raw.decode()
 
 
 def test_each_call_is_logged_with_its_id_and_counts_and_without_its_text(server, of):
