@@ -1,4 +1,4 @@
-"""Reads replay files: JSON Lines, with a request's body on each line."""
+"""Reads replay files: JSON Lines with a request's body on each line, or one JSON array of them."""
 
 import json
 from dataclasses import replace
@@ -6,6 +6,7 @@ from math import isfinite
 from typing import Any
 
 from treadle.daemon.loadtest.settings import MAX_TOKENS, Json, RecordedRequest
+from treadle.daemon.system.syntax_errors import json_syntax_hint
 from treadle.daemon.system.text_files import read_text
 from treadle.workers.protocol.errors import InputError
 
@@ -21,23 +22,21 @@ BYTE_ORDER_MARK = "\N{ZERO WIDTH NO-BREAK SPACE}"
 def read_replay(path: str) -> tuple[RecordedRequest, ...]:
     """The requests of a replay file. If they have times, they are in order of time, and the first is at 0."""
     text = read_text(path)
-    if text.lstrip().startswith("["):
-        raise InputError(f"{path} is a JSON array: put one request on each line, as `jq -c '.[]'` does")
+    is_array = text.lstrip().startswith("[")
+    unit = "item" if is_array else "line"
+    entries = _array_items(text, path) if is_array else _lines(text)
     requests = []
     errors = []
-    for number, raw_line in enumerate(text.split("\n"), 1):
-        line = raw_line.strip().lstrip(BYTE_ORDER_MARK)  # files that were joined keep their marks
-        if not line:
-            continue
+    for number, entry in entries.items():
         try:
-            requests.append(_parse_request(number, parse_json_object(line)))
+            requests.append(_parse_request(number, parse_json_object(entry)))
         except ValueError as error:
-            errors.append(f"line {number}: {error}")
+            errors.append(f"{unit} {number}: {error}")
 
     times = [request.at_seconds for request in requests if request.at_seconds is not None]
     if times:
         untimed = [request for request in requests if request.at_seconds is None]
-        errors += [f"line {request.line}: it has no `at`, and others do" for request in untimed]
+        errors += [f"{unit} {request.line}: it has no `at`, and others do" for request in untimed]
     if errors:
         raise InputError(f"{path}: {_list_errors(errors)}")
     if not requests:
@@ -54,15 +53,37 @@ def parse_json_object(text: str) -> Json:
     try:
         parsed = json.loads(text, parse_constant=_parse_float, parse_float=_parse_float, parse_int=_parse_int)
     except json.JSONDecodeError as error:
-        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        raise ValueError(f"it is not one whole JSON object ({cause})") from None
+        raise ValueError(f"it is not one whole JSON object {_describe_syntax_error(error)}") from None
     except RecursionError:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep") from None
     if not isinstance(parsed, dict):
-        raise ValueError("it must be a JSON object, one to a line")
+        raise ValueError("it must be a JSON object, one to a line or to an item")
     if _is_too_deep(parsed):
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
     return parsed
+
+
+def _lines(text: str) -> dict[int, str]:
+    """The text of each line that is not empty, by its number."""
+    lines = (line.strip().lstrip(BYTE_ORDER_MARK) for line in text.split("\n"))  # joined files keep their marks
+    return {number: line for number, line in enumerate(lines, 1) if line}
+
+
+def _array_items(text: str, path: str) -> dict[int, str]:
+    """The text of each item of a file that is one JSON array, by its number from 1."""
+    try:
+        return {number: json.dumps(item) for number, item in enumerate(json.loads(text, parse_int=_parse_int), 1)}
+    except json.JSONDecodeError as error:
+        cause = _describe_syntax_error(error)
+        raise InputError(f"{path}: line {error.lineno}: it is not one whole JSON array {cause}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested more than {MAX_DEPTH} deep") from None
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _describe_syntax_error(error: json.JSONDecodeError) -> str:
+    return f"({error.msg.removesuffix(' at')} at column {error.colno}){json_syntax_hint(error)}"
 
 
 def _is_too_deep(parsed: Json) -> bool:

@@ -1,5 +1,6 @@
 """Puts a report into sentences and tables, which the terminal and the web page both show."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from treadle.daemon.loadtest.figures import is_unreachable
@@ -91,14 +92,39 @@ def verdicts(report: Json) -> list[str]:
         if capacity := server["capacity"]:
             went_down = any(run["server"] == index and is_unreachable(run) for run in report["runs"])
             line = f"{name} {_describe_capacity(capacity, was_cut_short=report['interrupted'] or went_down)}."
+            line += _describe_errors(_runs_at_missed_load(report, index))
             lines.append(f"{line} It went down before the search was over." if went_down else line)
+        elif server["met"]:
+            lines.append(f"{name} met the objective.")
         elif server["met"] is not None:
-            lines.append(f"{name} {'met' if server['met'] else 'missed'} the objective.")
+            runs = [run for run in report["runs"] if run["server"] == index]
+            lines.append(f"{name} missed the objective.{_describe_errors(runs)}")
         cost = server["penalty_cost"]
         ratio = cost["ratio"]["per_token_ms_p50"] if cost else None
         if ratio:
             lines.append(f"{name}: penalised users change plain ones' per-token time by {_describe_change(ratio)}.")
     return lines
+
+
+def _runs_at_missed_load(report: Json, server_index: int) -> list[Json]:
+    """A server's runs at the lowest load at which its sweep missed the objective."""
+    missed = report["servers"][server_index]["capacity"]["missed"]
+    return [run for run in report["runs"] if run["server"] == server_index and (run["rate"] or run["users"]) == missed]
+
+
+def _describe_errors(runs: list[Json]) -> str:
+    """The sentences that follow a miss if requests failed in its runs, so that it is not put down to speed alone."""
+    counts: Counter[str] = Counter()
+    for run in runs:
+        counts.update({cause: errors["count"] for cause, errors in run["errors_by_cause"].items()})
+    if not counts:
+        return ""
+    total = sum(run["requests"] for run in runs)
+    causes = ", ".join(f"{count:,} with {cause.replace('http_', 'HTTP ')}" for cause, count in counts.most_common())
+    text = f" There, {counts.total():,} of {total:,} requests failed: {causes}."
+    if "http_429" in counts:
+        text += " A 429 comes from a limit on the key or on the queue, such as max-concurrent or --max-queue."
+    return text
 
 
 def _describe_capacity(capacity: Json, was_cut_short: bool) -> str:

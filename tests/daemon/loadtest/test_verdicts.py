@@ -40,6 +40,20 @@ def test_a_sweep_stops_when_the_server_goes_down():
     assert "went down" in verdicts(report)[0] and warned(report, "took no connection")
 
 
+def test_a_verdict_names_the_429s_of_a_key_that_may_run_four_requests():
+    def limited():
+        mock = Mock(instead=lambda *_: reply(429, {"error": "too many"}) if len(mock.running) >= 4 else None)
+        return mock
+
+    (swept,) = verdicts(report_on([limited()], Load(requests=1), NINE, QUICK, sweep_limit=99))
+    assert "meets the objective at 4 users, and misses it at 5. There, 1 of 5 requests failed: 1 with HTTP 429" in swept
+    assert "max-concurrent" in swept
+    (single,) = verdicts(report_on([limited()], Load(users=6, requests=6), NINE, QUICK))
+    assert "missed the objective. There, 2 of 6 requests failed: 2 with HTTP 429" in single
+    (slow,) = verdicts(report_on([Mock(slots=4)], Load(requests=1), NINE, QUICK, sweep_limit=99))
+    assert slow.endswith("misses it at 5.")
+
+
 @pytest.mark.parametrize("mode", [{}, {"sweep_limit": 4}, {"penalty_cost": True}])
 def test_an_interrupted_experiment_has_no_verdict_and_all_its_keys(mode):
     def leaves(server):

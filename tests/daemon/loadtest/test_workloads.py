@@ -163,10 +163,25 @@ def test_each_faulty_line_of_a_replay_is_named(tmp_path, line, words):
     assert second == fourth and words in second
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_one_json_array_is_read_as_its_items_on_lines_would_be(tmp_path, indent):
+    requests = [CHAT | {"at": 2, "max_tokens": 5}, {"prompt": "café", "at": 1}]
+    assert replay_of(tmp_path, json.dumps(requests, indent=indent)) == replay_of(tmp_path, *requests)
+    with pytest.raises(InputError, match=r"item 2: it must be a JSON object.*item 3: NaN"):
+        replay_of(tmp_path, json.dumps([CHAT, 7, CHAT | {"top_p": float("nan")}], indent=indent))
+
+
+def test_a_syntax_error_in_a_replay_names_its_line_and_a_character_that_does_not_show(tmp_path):
+    with pytest.raises(InputError, match=r"line 2: it is not one whole JSON array.*NO-BREAK SPACE"):
+        replay_of(tmp_path, "[", '{"prompt":\u00a0"a"}', "]")
+    with pytest.raises(InputError, match=r"line 2: it is not one whole JSON object.*LEFT DOUBLE QUOTATION MARK"):
+        replay_of(tmp_path, CHAT, "{\u201cprompt\u201d: 1}")
+
+
 def test_a_replay_needs_requests_and_times_on_all_or_none(tmp_path):
     with pytest.raises(InputError, match="no requests"):
         replay_of(tmp_path, " ")
-    with pytest.raises(InputError, match="is a JSON array"):
-        replay_of(tmp_path, json.dumps([CHAT], indent=2))
+    with pytest.raises(InputError, match="no requests"):
+        replay_of(tmp_path, "[]")
     with pytest.raises(InputError, match="line 2: it has no `at`"):
         replay_of(tmp_path, CHAT | {"at": 0}, CHAT)
