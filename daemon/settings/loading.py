@@ -56,7 +56,7 @@ def check_settings(given: GivenSettings, check_grammar: GrammarCheck) -> "ServeS
 def _text_of(flag: str, values: Sequence[GivenValue]) -> str | None:
     """The text that a setting with one value was last given, if any."""
     for given in reversed(values):
-        if flag in given.setting.flags and isinstance(given.value, tuple):
+        if flag in given.setting.flags and isinstance(given.value, tuple) and given.value:
             return given.value[-1]
     return None
 

@@ -12,7 +12,7 @@ from treadle.workers.protocol.errors import TreadleError
 Json = dict[str, Any]
 
 CONNECT_TIMEOUT_SECONDS = 10
-KEY_HINT = "; check --api-key, since TREADLE_API_KEY is sent to no --url"
+KEY_HINT = "; check --api-key, since TREADLE_API_KEY is sent to no --url, and only to where its daemon listens"
 MAX_REPLY_BYTES = 64 << 20  # of a whole reply, or of one event
 MAX_ERROR_BYTES = 1 << 16
 
