@@ -1,13 +1,14 @@
 """The flags for chat templates, and the defaults for requests that are not a sampler's."""
 
 import json
+import re
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from treadle.daemon.settings.declaration import FlagInfo
 from treadle.daemon.settings.errors import InvalidSettingError, one_of
-from treadle.daemon.settings.files import read_flag_file
+from treadle.daemon.settings.files import check_json_syntax, read_flag_file
 from treadle.workers.protocol.errors import TreadleError
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ class ReplyFlags:
     ] = "auto"
     reasoning_effort: Annotated[str, _flag(metavar="LEVEL", help="The template's reasoning_effort.")] = "default"
     reasoning_format: Annotated[
-        str | None, _flag(metavar="NAME", help=f"Where thoughts go in a reply: {', '.join(REASONING_FORMATS)}.")
+        str | None, _flag(metavar="NAME", help=f"Where reasoning goes in a reply: {', '.join(REASONING_FORMATS)}.")
     ] = None
     embeddings: Annotated[
         bool, _flag("--embeddings --embedding", metavar="", help="Serve embeddings, though the file names no pooling.")
@@ -83,6 +84,8 @@ class ReplyFlags:
             raise InvalidSettingError("give either --chat-template or --chat-template-file")
         if self.chat_template_file is not None:
             text = read_flag_file(self.chat_template_file, "--chat-template-file")
+            if _is_meant_as_json(text):
+                check_json_syntax(text, self.chat_template_file, "--chat-template-file")
             return _resolve_template(_unwrap_json_template(text), "--chat-template-file")
         if self.chat_template is not None:
             return _resolve_template(self.chat_template, "--chat-template")
@@ -110,6 +113,12 @@ def _resolve_template(name_or_jinja: str, flag: str) -> str:
         return named_template(name_or_jinja)
     except TreadleError as error:
         raise InvalidSettingError(str(error), flag) from None
+
+
+def _is_meant_as_json(text: str) -> bool:
+    """Whether a template's file has the key chat_template before any Jinja. If faulty, it would pass for Jinja."""
+    before_jinja = re.split(r"\{[{%#]", text, maxsplit=1)[0]
+    return re.search(r"""["'\u201c]chat_template["'\u201d]\s*:""", before_jinja) is not None
 
 
 def _unwrap_json_template(text: str) -> str:

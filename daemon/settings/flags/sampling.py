@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from treadle.daemon.settings.declaration import FlagInfo, FlagTable, Setting, flag_for
 from treadle.daemon.settings.errors import InvalidSettingError
-from treadle.daemon.settings.files import read_flag_file
+from treadle.daemon.settings.files import check_json_syntax, read_flag_file
 from treadle.workers.protocol.sampling_params import SAMPLING_PARAMS, SamplingParams
 
 if TYPE_CHECKING:
@@ -97,10 +97,15 @@ class SamplingFlags:
             if constraint:
                 check_grammar(constraint)
         except FieldError as error:
-            raise InvalidSettingError(str(error), flag_for(error.field)) from None
+            raise InvalidSettingError(str(error), self._flag_behind(error.field)) from None
         if unknown := unknown_samplers(body.get("samplers", [])):
             raise InvalidSettingError(f"no sampler is called {unknown[0]!r}", "--samplers")
         return RequestDefaults(sampling, constraint)
+
+    def _flag_behind(self, field: str) -> str:
+        """The flag that gave a request's field its value."""
+        paths = {"grammar": self.grammar_file, "json_schema": self.json_schema_file}
+        return flag_for(f"{field}_file" if paths.get(field) else field)
 
     def _as_request_body(self) -> dict[str, Any]:
         """The request fields that say what the flags say. As in a request, None means absent."""
@@ -115,6 +120,7 @@ class SamplingFlags:
             body["grammar"] = read_flag_file(self.grammar_file, "--grammar-file")
         if self.json_schema_file:
             body["json_schema"] = read_flag_file(self.json_schema_file, "--json-schema-file")
+            check_json_syntax(body["json_schema"], self.json_schema_file, "--json-schema-file")
         if biases := self.params.get("logit_bias"):
             body["logit_bias"] = [_parse_logit_bias(text) for text in biases]
         if breakers := self.params.get("dry_sequence_breakers"):

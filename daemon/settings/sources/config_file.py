@@ -12,6 +12,7 @@ from treadle.daemon.settings.errors import SettingError
 from treadle.daemon.settings.files import read_flag_file
 from treadle.daemon.settings.sources.given import GivenValue
 from treadle.daemon.settings.sources.named_values import given_value, refuse_duplicates, unknown_name_error
+from treadle.daemon.system.syntax_errors import syntax_hint, toml_error_place
 
 CONFIG_VERSION = 1
 MAX_CONFIG_CHARACTERS = 1 << 20
@@ -47,17 +48,16 @@ def _parse_file(path: str) -> dict[str, Any]:
     try:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise SettingError(f"{path} is not TOML: {error}{_quote_faulty_line(text, error)}") from None
+        raise SettingError(f"{path} is not TOML: {error}{_describe_faulty_line(text, error)}") from None
     version = table.pop("version", CONFIG_VERSION)
     if str(version) != str(CONFIG_VERSION):
         raise SettingError(f"{path} has version {version!r}, and this Treadle reads version = {CONFIG_VERSION}")
     return table
 
 
-def _quote_faulty_line(text: str, error: Exception) -> str:
+def _describe_faulty_line(text: str, error: Exception) -> str:
     """The end of the message for a syntax error. Nothing is quoted from a file that may hold an API key."""
-    if re.search(_SECRET_KEY, text):
-        return ""
-    position = re.search(r"at line (\d+)", str(error))
-    line = text.split("\n")[int(position[1]) - 1] if position else text.rstrip().rpartition("\n")[2]
-    return f": {line[:100]!a}"
+    line, column = toml_error_place(text, error)
+    if hint := syntax_hint(line, column):
+        return hint
+    return "" if re.search(_SECRET_KEY, text) else f": {line[:100]!a}"

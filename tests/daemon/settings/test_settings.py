@@ -153,6 +153,9 @@ def test_a_bad_variable_is_named(name, value, words):
         ("version = 2", "FILE has version 2"),
         ("port = 1\nhost = localhost", "line 2"),
         ("a = " + "[" * 5000, "FILE is not TOML"),
+        ("api-key = 'k'\nport =\u00a01", "(at line 2, column 7): the line has the character U+00A0 NO-BREAK SPACE"),
+        ("alias = \u2018a\u2019", "U+2018 LEFT SINGLE QUOTATION MARK"),
+        ("ctx\u2013size = 1", "U+2013 EN DASH"),
         ('{"port": 1}', "FILE is JSON"),
     ],
     ids=lambda text: text[:20],
@@ -160,3 +163,30 @@ def test_a_bad_variable_is_named(name, value, words):
 def test_a_bad_file_is_named_with_its_key(config, text, words):
     line = config(text)
     assert words.replace("FILE", line.split()[1]) in refusal_of(f"-m a {line}")
+
+
+@pytest.mark.parametrize("flag", ["--chat-template-file", "--json-schema-file"])
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('```json\n{"chat_template": "{{ a }}"}\n```', "line 1, column 1): the line is a Markdown fence"),
+        ('// saved today\n{"chat_template": "{{ a }}"}', "JSON has no comments"),
+        ('{\n"chat_template": "{{ a }}",\n}', "trailing comma"),
+        ('{\n"chat_template":\u00a0"{{ a }}"}', "line 2, column 17): the line has the character U+00A0"),
+        ('{"chat_template": "{{ a }}', "Unterminated string"),
+    ],
+)
+def test_a_json_file_that_was_pasted_or_cut_is_refused_with_the_cause(tmp_path, flag, text, words):
+    (tmp_path / "f").write_text(text, "utf-8")
+    refusal = refusal_of(f"-m a {flag} {tmp_path}/f")
+    assert f"{flag}: {tmp_path}/f is not valid JSON" in refusal and words in refusal
+
+
+def test_a_template_that_writes_json_is_still_jinja(tmp_path):
+    (tmp_path / "f").write_text(text := '{"turns": {{ messages | tojson }}, "chat_template": 1}')
+    assert settings_of(f"-m a --chat-template-file {tmp_path}/f").chat_template == text
+
+
+def test_a_fault_in_a_schemas_file_is_laid_to_the_flag_that_named_it(tmp_path):
+    (tmp_path / "f").write_text('{"type": "OBJECT"}')
+    assert "for --json-schema-file: " in refusal_of(f"-m a --json-schema-file {tmp_path}/f")
