@@ -45,7 +45,7 @@ class DeviceFlags:
     gpus_per_worker: Annotated[
         int | None, gpu_flag(metavar="N", min=1, help="GPUs for each copy of the model.", show_default="1")
     ] = None
-    speculation: Annotated[bool, _worker_flag(help="Guess tokens from a request's own text. It changes no answer.")] = (
+    speculation: Annotated[bool, _worker_flag(help="Draft tokens from a request's own text. It changes no answer.")] = (
         True
     )
 

@@ -99,7 +99,7 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
     (
         "refused",
         "-md --model-draft --spec-draft-model N, -hfd -hfrd --hf-repo-draft --spec-draft-hf N",
-        "guesses come from a request's own text, never from a draft model",
+        "drafts come from a request's own text, never from a draft model",
     ),
     (
         "refused",
@@ -124,7 +124,7 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
     ("refused", "--no-cache-prompt", "send cache_prompt false with each request"),
     ("refused", "-sp --special", "send render_special with each request"),
     ("refused", "--no-prefill-assistant", "send continue_final_message false with each request"),
-    ("refused", "--skip-chat-parsing", "tool calls are always parsed. --reasoning-format none leaves thoughts alone"),
+    ("refused", "--skip-chat-parsing", "tool calls are always parsed. --reasoning-format none leaves reasoning alone"),
     ("refused", "--reasoning-budget N, --reasoning-budget-message N", "thinking is either on or off: see --reasoning"),
     (
         "refused",
