@@ -170,10 +170,10 @@ def copy_first_layers(checkpoint: Path, target: Path, layers: int) -> None:
 
 
 def convert_once(side: str, args: argparse.Namespace, checkpoint: Path, measurement: Measurement) -> None:
-    """Treadle converts on first use, and `plan` is the command that does least besides."""
+    """Treadle converts on first use, and `rope` is the command that does least besides."""
     with tempfile.TemporaryDirectory() as folder:
         if side == "treadle":
-            command = [*TREADLE, "plan", "-m", f"{checkpoint}:Q8_0"]
+            command = [*TREADLE, "rope", "-m", f"{checkpoint}:Q8_0", "--ctx", "1024"]
         else:
             command = [*args.peer_converter, checkpoint, "--outtype", "q8_0", "--outfile", f"{folder}/model.gguf"]
         cpu_before, start = descendants_cpu_seconds(), time.perf_counter()

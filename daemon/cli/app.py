@@ -12,13 +12,15 @@ from treadle.daemon.cli.commands.cluster import cluster_commands
 from treadle.daemon.cli.commands.doctor import doctor
 from treadle.daemon.cli.commands.inspect import inspect
 from treadle.daemon.cli.commands.perplexity import perplexity
-from treadle.daemon.cli.commands.plan import plan
+from treadle.daemon.cli.commands.plan import PlanCommand, plan
 from treadle.daemon.cli.commands.rope import rope
 from treadle.daemon.cli.commands.serve import serve
 from treadle.daemon.cli.serve_command import ServeCommand
 from treadle.workers.protocol.errors import TreadleError
 
 COMMANDS = (serve, chat, bench, inspect, plan, rope, perplexity, doctor)
+# The commands whose flags Typer does not read.
+COMMAND_CLASSES: dict[object, type[ServeCommand]] = {serve: ServeCommand, plan: PlanCommand}
 
 
 def run() -> int:
@@ -28,7 +30,7 @@ def run() -> int:
     )
     app.callback()(_root_command)
     for command in COMMANDS:
-        app.command(cls=ServeCommand if command is serve else None)(command)
+        app.command(cls=COMMAND_CLASSES.get(command))(command)
     app.add_typer(cluster_commands())
     try:
         return app(sys.argv[1:] or ["--help"], prog_name="treadle", standalone_mode=False) or 0

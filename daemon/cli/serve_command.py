@@ -1,45 +1,68 @@
-"""The Typer command behind `treadle serve`. `settings/` reads its command line, and Typer only prints its help."""
+"""The Typer command behind `serve` and `plan`. `settings/` reads its command line, and Typer only prints its help."""
 
 import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
-from typing import Any, TextIO, cast
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TextIO, cast
 
 import typer
 from typer.core import TyperCommand
 
 from treadle.daemon.cli.flags.grammar_check import check_grammar
 from treadle.daemon.cli.flags.typer_options import as_usage_errors, with_flags
-from treadle.daemon.settings.declaration import declared_settings
+from treadle.daemon.settings.declaration import build_group, declared_settings
 from treadle.daemon.settings.flags.serve import ServeFlags
 from treadle.daemon.settings.loading import check_settings, gather_settings
 from treadle.daemon.settings.sources.command_line import FlagReader
+from treadle.daemon.settings.sources.given import typed_values
 from treadle.daemon.system.logs import JsonLogStream, json_line
+
+if TYPE_CHECKING:
+    from treadle.daemon.settings.serve import ServeSettings
+
+
+@dataclass(frozen=True)
+class NoFlags:
+    """The flag group of a command that has no flags of its own."""
+
+
+class ParsedCommand(NamedTuple):
+    """What a `ServeCommand` has read."""
+
+    settings: "ServeSettings"
+    own_flags: Any  # an instance of the command's `own_flags`
 
 
 class ServeCommand(TyperCommand):
-    """Leaves a `ServeSettings` in the context's `obj`, for the command's function."""
+    """A command that takes all the settings of `treadle serve`. It leaves a `ParsedCommand` in the context's `obj`."""
+
+    own_flags: ClassVar[type] = NoFlags  # a group that it takes as well, and only from the command line
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        command_line = FlagReader(declared_settings(ServeFlags), ctx.help_option_names)
+        own_settings = declared_settings(self.own_flags)
+        command_line = FlagReader([*own_settings, *declared_settings(ServeFlags)], ctx.help_option_names)
         with _reporting_in(_guess_log_format(args)), as_usage_errors():
             command_line.read_arguments(args)
             given = None if command_line.wants_help else gather_settings(command_line, os.environ)
         if given is None:
-            self.params = _options_for_help()
+            self.params = _options_for_help(self.own_flags)
             return super().parse_args(ctx, ["--help"])
         with _reporting_in(given.text_of("--log-format")), as_usage_errors():
-            ctx.obj = check_settings(given, check_grammar)
+            settings = check_settings(given, check_grammar)
+            own_values = [value for value in given.values if value.setting in own_settings]
+            ctx.obj = ParsedCommand(settings, build_group(self.own_flags, typed_values(own_values)))
         return []
 
 
-def _options_for_help() -> list[Any]:
+def _options_for_help(own_flags: type) -> list[Any]:
     """Typer's option for each flag. There are over a hundred, so they are made only when they are to be shown."""
 
-    def takes_every_flag(flags: ServeFlags) -> None: ...
+    def takes_every_flag(own: NoFlags, flags: ServeFlags) -> None: ...
 
+    takes_every_flag.__annotations__["own"] = own_flags
     app = typer.Typer(add_completion=False)
     app.command()(with_flags(takes_every_flag))
     return typer.main.get_command(app).params

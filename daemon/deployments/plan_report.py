@@ -31,10 +31,13 @@ def plan_report(
     reasons = [*memory_plan.reasons, *describe_layout(layout)]
     if spec.conversion_notice:
         reasons.append(spec.conversion_notice)
+    problem = memory_plan.problem
+    if not problem and config.needs_gpu and not memory_plan.gpu_layers:
+        problem = "--device cuda needs a GPU with room for a layer: use --device auto"
     return {
         "version": JSON_VERSION,
-        "fits": not memory_plan.problem,
-        "problem": memory_plan.problem or None,
+        "fits": not problem,
+        "problem": problem or None,
         "gpu_layers": memory_plan.gpu_layers,
         "total_layers": memory_plan.runs[-1].layers.stop,
         "gpu_bytes": memory_plan.gpu_bytes,

@@ -22,7 +22,11 @@ class GpuAllotment:
 
 def allot_gpus(settings: ServeSettings) -> GpuAllotment:
     """Share out the GPUs, or raise `TreadleError` if there are too few. It blocks while they are counted."""
-    gpus = count_usable_gpus(settings)
+    return share_gpus(settings, count_usable_gpus(settings))
+
+
+def share_gpus(settings: ServeSettings, gpus: int) -> GpuAllotment:
+    """Share out this many usable GPUs, or raise `TreadleError` if they are too few."""
     if not gpus:
         return GpuAllotment(settings.workers or 1)
     gpus_per_worker = requested_gpus_per_worker(settings)

@@ -18,13 +18,14 @@ from tests.docs.pages import DOCS, PAGES, code_spans, page_name, prose, section,
 
 SAMPLING_FLAGS = "sampling.md#flags-and-other-names"
 ROPE_FLAGS = "rope.md#settings"
+SERVE_FLAGS = ("serve.md", SAMPLING_FLAGS, ROPE_FLAGS, "rope.md#context-shift")
 # Where a reader looks for the flags of each command.
 SECTIONS = {
-    "serve": ("serve.md", SAMPLING_FLAGS, ROPE_FLAGS, "rope.md#context-shift"),
+    "serve": SERVE_FLAGS,
     "chat": ("console.md#treadle-chat", SAMPLING_FLAGS, ROPE_FLAGS),
     "bench": ("bench.md",),
     "inspect": ("models.md#inspecting-a-file",),
-    "plan": ("memory.md#treadle-plan", ROPE_FLAGS),
+    "plan": ("memory.md#treadle-plan", *SERVE_FLAGS),
     "rope": ("rope.md#treadle-rope", ROPE_FLAGS),
     "perplexity": ("rope.md#treadle-perplexity", ROPE_FLAGS),
     "doctor": ("memory.md#treadle-doctor",),

@@ -1,14 +1,19 @@
-"""`treadle inspect`: what a GGUF file is, and whether it can be served."""
+"""`treadle inspect`: what a model is, and whether it can be served."""
 
 import json
 import sys
-from pathlib import Path
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from treadle.daemon.cli.flags.typer_options import JsonFlag, with_flags
-from treadle.daemon.settings.flags.model import OverrideKvFlag, read_override_flags
+from treadle.daemon.settings.errors import InvalidSettingError
+from treadle.daemon.settings.flags.model import ModelFlags
+from treadle.workers.protocol.errors import ModelError
+
+if TYPE_CHECKING:
+    from treadle.daemon.settings.serve import ServeSettings
 
 JSON_VERSION = 1  # keys may be added within a version, and are never changed or removed
 _MAX_LINE_CHARACTERS = 1000
@@ -17,19 +22,40 @@ _TOKENIZER_NAMES = {"gpt2": "byte-level BPE", "llama": "SentencePiece"}
 
 @with_flags
 def inspect(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="A GGUF file, or any part of a split one.")],
+    *,
+    file: Annotated[str | None, typer.Argument(metavar="[FILE]", help="The same as -m FILE.")] = None,
+    model: ModelFlags,
     as_json: JsonFlag = False,
-    override_kv: OverrideKvFlag = None,
 ) -> None:
-    """Show what a GGUF file is. The exit status is 0 if it can be served, and 1 if not."""
-    from treadle.workers.models.description import describe_model
+    """Show what a model is, from its header. The exit status is 0 if it can be served, and 1 if not."""
+    from treadle.daemon.settings.serve import ServeSettings
 
-    report = {"version": JSON_VERSION, **describe_model(Path(file), read_override_flags(override_kv))}
+    if file is not None:
+        if model.names_model:
+            raise InvalidSettingError("name one model, with FILE, -m PATH or -hf REPO")
+        model = replace(model, model=file)
+    report = {"version": JSON_VERSION, **_describe(model.apply(ServeSettings()))}
     if as_json:
         print(json.dumps(report, indent=2))
     else:
         print("\n".join(_escape_for_terminal(line) for line in _report_lines(report)))
     raise typer.Exit(0 if report["servable"] else 1)
+
+
+def _describe(settings: "ServeSettings") -> dict[str, Any]:
+    from treadle.daemon.terminal.progress import progress_display
+    from treadle.workers.files.sources.preview import previewing
+    from treadle.workers.models.description import describe_model, describe_refused_model
+
+    with previewing() as preview, progress_display() as display:
+        try:
+            path = preview.resolve(settings.model, settings.hf_repo, display.progress)
+        except ModelError as error:
+            description = describe_refused_model(settings.model or settings.hf_repo or "", str(error))
+        else:
+            description = describe_model(path, settings.overrides)
+    problems = [preview.shown(problem) for problem in description["problems"]]
+    return description | {"path": preview.shown(description["path"]), "problems": problems}
 
 
 def _report_lines(report: dict[str, Any]) -> list[str]:

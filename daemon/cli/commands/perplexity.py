@@ -10,13 +10,7 @@ from treadle.daemon.cli.flags.typer_options import JsonFlag, with_flags
 from treadle.daemon.settings.declaration import FlagInfo
 from treadle.daemon.settings.flags.devices import DeviceFlag, ThreadsFlag, parse_device
 from treadle.daemon.settings.flags.memory import CacheTypeKFlag, CacheTypeVFlag, parse_cache_type, unless_automatic
-from treadle.daemon.settings.flags.model import (
-    HfRepoFlag,
-    ModelPathFlag,
-    OverrideKvFlag,
-    check_one_model,
-    read_override_flags,
-)
+from treadle.daemon.settings.flags.model import ModelFlags
 from treadle.daemon.settings.flags.rope import RopeFlags
 
 JSON_VERSION = 1
@@ -26,9 +20,7 @@ JSON_VERSION = 1
 def perplexity(
     *,
     text_path: Annotated[str, typer.Option("-f", "--file", metavar="TEXT", help="The text to predict.")],
-    model: ModelPathFlag = None,
-    hf_repo: HfRepoFlag = None,
-    override_kv: OverrideKvFlag = None,
+    model: ModelFlags,
     chunk_tokens: Annotated[
         int, FlagInfo("-c --ctx --ctx-size", metavar="N", min=4, max=1 << 24, help="Tokens in a chunk.")
     ] = 512,
@@ -49,17 +41,17 @@ def perplexity(
     from treadle.workers.files.sources.resolve import resolve_model
     from treadle.workers.text.tokenizer import Tokenizer
 
-    check_one_model(model, hf_repo)
     settings = ServeSettings(
         threads=unless_automatic(threads),
         device=parse_device(device),
         key_type=parse_cache_type(cache_type_k, "--cache-type-k"),
         value_type=parse_cache_type(cache_type_v, "--cache-type-v"),
         rope=rope.choices(),
-        overrides=read_override_flags(override_kv),
     )
+    settings = model.apply(settings)
     with progress_display() as display:
-        file = open_gguf_with_overrides(resolve_model(model, hf_repo, display.progress), settings.overrides)
+        path = resolve_model(settings.model, settings.hf_repo, display.progress)
+        file = open_gguf_with_overrides(path, settings.overrides)
         tokenizer = Tokenizer.from_file(file)
         max_tokens = None if max_chunks is None else max_chunks * chunk_tokens
         tokens = tokenize_file(text_path, tokenizer, chunk_tokens, max_tokens)

@@ -4,95 +4,112 @@ import json
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
-from treadle.daemon.cli.flags.typer_options import JsonFlag, with_flags
+import typer
+
+from treadle.daemon.cli.flags.typer_options import JsonFlag, as_usage_errors
+from treadle.daemon.cli.serve_command import ServeCommand
 from treadle.daemon.settings.declaration import FlagInfo
-from treadle.daemon.settings.flags.devices import NumaFlag, ThreadsFlag, parse_numa_mode
-from treadle.daemon.settings.flags.memory import MemoryFlags, gpu_flag, parse_bytes, unless_automatic
-from treadle.daemon.settings.flags.model import ModelFlags
-from treadle.daemon.settings.flags.rope import ContextShiftFlag, RopeFlags
-from treadle.daemon.settings.flags.workers import MAX_WORKERS
+from treadle.daemon.settings.errors import InvalidSettingError
+from treadle.daemon.settings.flags.memory import parse_bytes
 
 if TYPE_CHECKING:
     from treadle.daemon.settings.serve import ServeSettings
 
+MAX_PLANNED_GPUS = 1024
 _NO_GPU_HINT = "--gpu-memory 8GiB plans for a GPU that is not here."
+_CLUSTER_NOTE = "This plan is for this machine. Each node of --ray-address makes its own."
 
 
 @dataclass(frozen=True)
-class PlacementFlags:
-    """How the workers share this machine. Unlike `serve`, it takes no range of workers."""
+class PlanFlags:
+    """The flags that `treadle plan` has beside those of `treadle serve`."""
 
-    workers: Annotated[
-        int | None, FlagInfo(metavar="N", min=1, max=MAX_WORKERS, help="Copies of the model that share this machine.")
-    ] = None
-    threads: ThreadsFlag = 0
-    numa: NumaFlag = "auto"
-
-    def apply(self, settings: "ServeSettings") -> "ServeSettings":
-        return replace(
-            settings, workers=self.workers, threads=unless_automatic(self.threads), numa=parse_numa_mode(self.numa)
-        )
-
-
-@with_flags
-def plan(
-    *,
-    as_json: JsonFlag = False,
+    as_json: JsonFlag = False
     gpu_memory: Annotated[
         str | None,
-        gpu_flag(
+        FlagInfo(
             metavar="SIZE,SIZE", help="What is free on each of the worker's GPUs.", show_default="ask this machine's"
         ),
-    ] = None,
-    context_shift: ContextShiftFlag = False,
-    model: ModelFlags,
-    memory: MemoryFlags,
-    placement: PlacementFlags,
-    rope: RopeFlags,
-) -> None:
-    """Show where a model's layers and workers would go, and why, without loading it."""
+    ] = None
+
+
+class PlanCommand(ServeCommand):
+    """Reads the command line of `treadle plan`."""
+
+    own_flags = PlanFlags
+
+
+class _PlannedGpus(NamedTuple):
+    """The GPUs to plan for."""
+
+    free_bytes: list[int]  # on each GPU of the first worker
+    workers: int | None  # None leaves their number to the machine's NUMA nodes
+    notes: Sequence[str] = ()  # on why there is no GPU
+
+
+def plan(context: typer.Context) -> None:
+    """Show where a model's layers and workers would go, and why, from its header alone.
+
+    It takes every flag and variable of `treadle serve`, and its --config file.
+    """
     from treadle.daemon.deployments.plan_report import plan_report
-    from treadle.daemon.settings.serve import ServeSettings
     from treadle.daemon.system.machine import inspect_machine
     from treadle.daemon.terminal.progress import progress_display
     from treadle.workers.files.gguf.overrides import open_gguf_with_overrides, unused_override_warnings
-    from treadle.workers.files.sources.resolve import resolve_model
+    from treadle.workers.files.sources.preview import previewing
 
-    settings = ServeSettings(context_shift=context_shift)
-    for group in (model, memory, placement, rope):
-        settings = group.apply(settings)
-    if gpu_memory is None:
-        free_bytes, notes = _probe_gpus(settings)
-    else:
-        free_bytes = [parse_bytes(size, "--gpu-memory") for size in gpu_memory.split(",")]
-        notes = []
-    with progress_display() as display:
-        file = open_gguf_with_overrides(
-            resolve_model(settings.model, settings.hf_repo, display.progress), settings.overrides
-        )
-        report = plan_report(file, settings, inspect_machine(), free_bytes, notes)
+    settings: ServeSettings = context.obj.settings
+    flags: PlanFlags = context.obj.own_flags
+    with as_usage_errors():
+        gpus = _probe_gpus(settings) if flags.gpu_memory is None else _described_gpus(settings, flags.gpu_memory)
+    settings = replace(settings, workers=gpus.workers)
+    notes = [*gpus.notes, _CLUSTER_NOTE] if settings.ray_address else gpus.notes
+    with previewing() as preview, progress_display() as display:
+        path = preview.resolve(settings.model, settings.hf_repo, display.progress)
+        file = open_gguf_with_overrides(path, settings.overrides)
+        report = plan_report(file, settings, inspect_machine(), gpus.free_bytes, notes)
         display.say(*unused_override_warnings(file))
-    print(json.dumps(report, indent=2) if as_json else _format_report(file.path.name, report))
+    print(json.dumps(report, indent=2) if flags.as_json else _format_report(file.path.name, report))
 
 
-def _probe_gpus(settings: "ServeSettings") -> tuple[list[int], list[str]]:
-    """The bytes free on each GPU that the first worker would get, and notes on why it would get none."""
+def _described_gpus(settings: "ServeSettings", gpu_memory: str) -> _PlannedGpus:
+    """The GPUs of --gpu-memory. One size stands for each of --gpus-per-worker."""
+    free_bytes = [parse_bytes(size, "--gpu-memory") for size in gpu_memory.split(",")]
+    if settings.device == "cpu":
+        return _PlannedGpus([], settings.workers, ["--device cpu leaves the GPUs of --gpu-memory unused."])
+    gpu_count = settings.gpus_per_worker or len(free_bytes)
+    if gpu_count > MAX_PLANNED_GPUS:
+        raise InvalidSettingError(f"a plan is for at most {MAX_PLANNED_GPUS} GPUs", "--gpu-memory")
+    if len(free_bytes) == 1:
+        free_bytes *= gpu_count
+    if len(free_bytes) != gpu_count:
+        raise InvalidSettingError(f"give one size, or one for each of --gpus-per-worker {gpu_count}", "--gpu-memory")
+    return _PlannedGpus(free_bytes, settings.workers)
+
+
+def _probe_gpus(settings: "ServeSettings") -> _PlannedGpus:
+    """This machine's GPUs, shared out as `treadle serve` would share them."""
+    from treadle.daemon.settings.gpu_allotment import requested_gpus_per_worker, share_gpus
     from treadle.daemon.system.gpus import expects_gpus
     from treadle.kernels.choose import GpuError, as_gpu_error, count_gpus, open_gpu
 
+    if not requested_gpus_per_worker(settings):
+        return _PlannedGpus([], settings.workers)
     if not expects_gpus():
-        return [], [_NO_GPU_HINT]
-    wanted_gpus = len(settings.tensor_split) or 1
+        return _PlannedGpus([], settings.workers, [_NO_GPU_HINT])
     free_bytes = []
     try:
-        for index in range(min(count_gpus(), wanted_gpus)):
+        # On a cluster, the other workers take other machines' GPUs.
+        local_settings = replace(settings, workers=None) if settings.ray_address else settings
+        allotment = share_gpus(local_settings, count_gpus())
+        for index in range(allotment.gpus_per_worker):
             with as_gpu_error("the GPU failed"), closing(open_gpu(index)) as device:
                 free_bytes.append(device.free_bytes())
     except (GpuError, MemoryError) as error:
-        return [], [f"This machine's GPU cannot be used: {error}.", _NO_GPU_HINT]
-    return free_bytes, []
+        return _PlannedGpus([], settings.workers, [f"This machine's GPU cannot be used: {error}.", _NO_GPU_HINT])
+    return _PlannedGpus(free_bytes, allotment.workers)
 
 
 def _format_report(model_name: str, report: dict[str, Any]) -> str:

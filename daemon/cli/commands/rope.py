@@ -13,13 +13,7 @@ from treadle.daemon.settings.declaration import FlagInfo
 from treadle.daemon.settings.errors import InvalidSettingError
 from treadle.daemon.settings.flags.devices import DeviceFlag, ThreadsFlag, parse_device
 from treadle.daemon.settings.flags.memory import unless_automatic
-from treadle.daemon.settings.flags.model import (
-    HfRepoFlag,
-    ModelPathFlag,
-    OverrideKvFlag,
-    check_one_model,
-    read_override_flags,
-)
+from treadle.daemon.settings.flags.model import ModelFlags
 from treadle.daemon.settings.flags.rope import RopeFlags
 
 DEFAULT_TUNING_SECONDS = 180
@@ -28,13 +22,11 @@ _SERVER_NAMES = {"treadle": "Treadle", "llama-server": "llama-server", "koboldcp
 _number_flag = partial(FlagInfo, metavar="N", max=1 << 24)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RopeCommandFlags:
     """The model, by its file or by its numbers, the context that is wanted of it, and the search."""
 
-    model: ModelPathFlag = None
-    hf_repo: HfRepoFlag = None
-    override_kv: OverrideKvFlag = None
+    model: ModelFlags
     ctx: Annotated[int | None, _number_flag("-c --ctx", min=1, help="The context that you want.")] = None
     trained_ctx: Annotated[int | None, _number_flag(min=16, help="The model's own, with no file.")] = None
     base: Annotated[float | None, _number_flag(min=2, max=1e30, help="Its RoPE base: 10000 if left out.")] = None
@@ -50,16 +42,14 @@ class RopeCommandFlags:
 
     @property
     def has_model(self) -> bool:
-        return bool(self.model or self.hf_repo)
+        return self.model.names_model
 
-    def check(self, *, has_overrides: bool, has_rope_flags: bool) -> None:
+    def check(self, *, has_rope_flags: bool) -> None:
         """Refuse flags that do not go together, before minutes are spent."""
+        self.model.check_optional()
         if self.has_model:
-            check_one_model(self.model, self.hf_repo)
             if self.trained_ctx or self.base or self.head_dim:
                 raise InvalidSettingError("--trained-ctx, --base and --head-dim replace a model file")
-        elif has_overrides:
-            raise InvalidSettingError("--override-kv needs a model file")
         elif not self.trained_ctx:
             raise InvalidSettingError("name a model with -m, or describe one with --trained-ctx and --base")
         if not self.ctx and not has_rope_flags:
@@ -91,18 +81,21 @@ class RopeCommandFlags:
 def rope(flags: RopeCommandFlags, rope_flags: RopeFlags) -> None:
     """Work out, or measure, the RoPE setting that stretches a model's context."""
     from treadle.daemon.rope.report import rope_info_from_file, rope_info_from_numbers, rope_report
+    from treadle.daemon.settings.serve import ServeSettings
     from treadle.daemon.terminal.progress import progress_display
     from treadle.workers.files.gguf.overrides import open_gguf_with_overrides, unused_override_warnings
     from treadle.workers.files.sources.resolve import resolve_model
     from treadle.workers.models.rope import RopeOptions
 
     choices = rope_flags.choices()
-    overrides = read_override_flags(flags.override_kv)
-    flags.check(has_overrides=bool(overrides), has_rope_flags=choices != RopeOptions())
+    flags.check(has_rope_flags=choices != RopeOptions())
 
+    settings = ServeSettings(threads=unless_automatic(flags.threads), device=parse_device(flags.device))
     with progress_display() as display:
         if flags.has_model:
-            file = open_gguf_with_overrides(resolve_model(flags.model, flags.hf_repo, display.progress), overrides)
+            settings = flags.model.apply(settings)
+            path = resolve_model(settings.model, settings.hf_repo, display.progress)
+            file = open_gguf_with_overrides(path, settings.overrides)
             model_info = rope_info_from_file(file)
         else:
             file = None
@@ -110,12 +103,8 @@ def rope(flags: RopeCommandFlags, rope_flags: RopeFlags) -> None:
         report = rope_report(model_info, flags.ctx, choices)
         if file and flags.tune and flags.ctx:
             from treadle.daemon.rope.tuning import tune
-            from treadle.daemon.settings.serve import ServeSettings
 
             budget_seconds = DEFAULT_TUNING_SECONDS if flags.seconds is None else flags.seconds
-            settings = ServeSettings(
-                threads=unless_automatic(flags.threads), device=parse_device(flags.device), overrides=overrides
-            )
             report |= tune(model_info, file, flags.tune, flags.ctx, budget_seconds, settings, display)
         elif file:
             display.say(*unused_override_warnings(file))

@@ -21,7 +21,7 @@ def serve(context: typer.Context) -> None:
 
     Each flag is also a variable: TREADLE_CTX_SIZE for --ctx-size. Flags come first, then variables, then --config.
     """
-    settings: ServeSettings = context.obj
+    settings: ServeSettings = context.obj.settings
     asyncio.run(_serve_and_exit(settings))
 
 

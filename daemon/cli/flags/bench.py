@@ -12,7 +12,7 @@ from treadle.daemon.cli.flags.client_keys import DEFAULT_URL
 from treadle.daemon.loadtest.settings import MAX_TOKENS, MAX_USERS, Load, Objective, RecordedRequest, Workload
 from treadle.daemon.settings.declaration import FlagInfo
 from treadle.daemon.settings.errors import InvalidSettingError
-from treadle.daemon.settings.flags.model import HfRepoFlag, ModelPathFlag
+from treadle.daemon.settings.flags.model import ModelFlags
 
 DEFAULT_SWEEP_OBJECTIVE = "first=2s,token=100ms"
 DEFAULT_SWEEP_LIMIT = 4096
@@ -29,15 +29,14 @@ _workload_count = partial(_workload_flag, metavar="N", min=1)
 _experiment_count = partial(_experiment_flag, metavar="N", min=1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class BenchFlags:
     """All the flags of `treadle bench`, in the order of --help."""
 
     url: Annotated[
         list[str] | None, _server_flag(metavar="URL", help="Repeat it to compare.", show_default=DEFAULT_URL)
     ] = None
-    model: ModelPathFlag = None
-    hf_repo: HfRepoFlag = None
+    model: ModelFlags
     api_key: Annotated[
         list[str] | None, _server_flag(metavar="KEY", help="A bearer token for all servers, or one each.")
     ] = None
@@ -61,7 +60,9 @@ class BenchFlags:
             metavar="NAME", help="chat, turns, shared, long, roleplay, guidance, json or mix.", show_default="chat"
         ),
     ] = None
-    replay: Annotated[str | None, _workload_flag(metavar="PATH", help="Send the requests of a JSON Lines file.")] = None
+    replay: Annotated[str | None, _workload_flag(metavar="PATH", help="Send the requests of a JSON or JSONL file.")] = (
+        None
+    )
     prompt_tokens: Annotated[str | None, _workload_flag(metavar="N[-N]", help="With the template.")] = None
     output_tokens: Annotated[str | None, _workload_flag(metavar="N[-N]", help="Enforced, and checked.")] = None
     prefix_tokens: Annotated[
@@ -94,12 +95,7 @@ class BenchFlags:
     @property
     def model_arguments(self) -> list[str]:
         """The arguments that name the model of the command's own daemon. With none, it starts no daemon."""
-        arguments = []
-        if self.model is not None:
-            arguments += ["-m", self.model]
-        if self.hf_repo is not None:
-            arguments += ["-hf", self.hf_repo]
-        return arguments
+        return self.model.serve_arguments()
 
     @property
     def urls(self) -> list[str]:
@@ -167,6 +163,7 @@ class BenchFlags:
         return Objective(limits, self.share / 100 if self.share else Objective.share)
 
     def _check_servers(self, serve_arguments: list[str]) -> None:
+        self.model.check_optional()
         if serve_arguments and not self.model_arguments:
             raise InvalidSettingError("what follows the flags is for `treadle serve`, and needs -m or -hf")
         if any(word.partition("=")[0] in ("--host", "--port") for word in serve_arguments):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from treadle.daemon.cli.flags.client_keys import DEFAULT_URL
 from treadle.daemon.settings.declaration import FlagInfo, flag_for
 from treadle.daemon.settings.errors import InvalidSettingError
-from treadle.daemon.settings.flags.model import HfRepoFlag, ModelPathFlag
+from treadle.daemon.settings.flags.model import ModelFlags
 from treadle.daemon.settings.flags.rope import RopeFlags
 from treadle.daemon.settings.flags.sampling import SamplingFlags
 from treadle.daemon.system.text_files import read_text
@@ -63,8 +63,7 @@ class ChatFlags:
 
     url: Annotated[str | None, FlagInfo(metavar="URL", help=f"A daemon: {DEFAULT_URL} if left out.")] = None
     api_key: Annotated[str | None, FlagInfo(metavar="KEY", help="Sent as a bearer token.")] = None
-    model: ModelPathFlag = None
-    hf_repo: HfRepoFlag = None
+    model: ModelFlags
     system_prompt: Annotated[
         str | None, FlagInfo("-sys --system-prompt", metavar="TEXT", help="The system message.")
     ] = None
@@ -97,10 +96,11 @@ class ChatFlags:
     @property
     def has_model(self) -> bool:
         """Whether the chat starts a daemon of its own."""
-        return self.model is not None or self.hf_repo is not None
+        return self.model.names_model
 
     def check(self) -> None:
         """Refuse flags that do not go together."""
+        self.model.check_optional()
         if self.has_model and self.url is not None:
             raise InvalidSettingError("give either --url or a model")
         if self.has_model and self.api_key is not None:
@@ -115,15 +115,13 @@ class ChatFlags:
     def serve_arguments(self) -> list[str]:
         """The arguments for `treadle serve` in the process of the chat's own daemon, which checks their values."""
         values = {
-            "model": self.model,
-            "hf_repo": self.hf_repo,
             "request_ctx": self.ctx_size,
             "threads": self.threads,
             "device": self.device,
             "gpu_layers": self.gpu_layers,
             **asdict(self.rope),
         }
-        arguments = []
+        arguments = self.model.serve_arguments()
         for name, value in values.items():
             if value is not None:
                 items = value if isinstance(value, tuple) else (value,)

@@ -12,36 +12,37 @@ if TYPE_CHECKING:
     from treadle.daemon.settings.serve import ServeSettings
     from treadle.workers.files.gguf.overrides import Overrides
 
-ModelPathFlag = Annotated[
-    str | None, FlagInfo("-m --model", metavar="PATH", help="A GGUF file, or a folder of safetensors.")
-]
-HfRepoFlag = Annotated[
-    str | None, FlagInfo("-hf -hfr --hf-repo", metavar="REPO[:QUANT]", help="A model on Hugging Face.")
-]
-OverrideKvFlag = Annotated[
-    list[str] | None,
-    FlagInfo(
-        metavar="KEY=TYPE:VALUE",
-        help="Replace a metadata key. The types are int, float, bool and str. Repeat it, or use commas.",
-    ),
-]
-
 
 @dataclass(frozen=True)
 class ModelFlags:
-    """Which model to load."""
+    """Which model to load. Every command that takes a model has this group."""
 
-    model: ModelPathFlag = None
-    hf_repo: HfRepoFlag = None
+    model: Annotated[
+        str | None, FlagInfo("-m --model", metavar="PATH", help="A GGUF file, or a folder of safetensors.")
+    ] = None
+    hf_repo: Annotated[
+        str | None, FlagInfo("-hf -hfr --hf-repo", metavar="REPO[:QUANT]", help="A model on Hugging Face.")
+    ] = None
     hf_file: Annotated[str | None, FlagInfo("-hff --hf-file", metavar="NAME", help="One file of that repository.")] = (
         None
     )
     offline: Annotated[bool, FlagInfo("--offline", help="Use only what was downloaded before.")] = False
-    override_kv: OverrideKvFlag = None
+    override_kv: Annotated[
+        list[str] | None,
+        FlagInfo(
+            metavar="KEY=TYPE:VALUE",
+            help="Replace a metadata key. The types are int, float, bool and str. Repeat it, or use commas.",
+        ),
+    ] = None
+
+    @property
+    def names_model(self) -> bool:
+        return self.model is not None or self.hf_repo is not None
 
     def apply(self, settings: "ServeSettings") -> "ServeSettings":
         """--offline takes effect here, for this process and its children."""
-        check_one_model(self.model, self.hf_repo)
+        if (self.model is None) == (self.hf_repo is None):
+            raise InvalidSettingError("name one model, with either -m PATH or -hf REPO")
         hf_repo = self.hf_repo
         if self.hf_file:
             if not hf_repo:
@@ -50,15 +51,27 @@ class ModelFlags:
             hf_repo = f"{repository}:{self.hf_file}"
         if self.offline:
             os.environ["HF_HUB_OFFLINE"] = "1"  # huggingface_hub reads it once, when it is imported
-        return replace(settings, model=self.model, hf_repo=hf_repo, overrides=read_override_flags(self.override_kv))
+        return replace(settings, model=self.model, hf_repo=hf_repo, overrides=_read_override_flags(self.override_kv))
+
+    def check_optional(self) -> None:
+        """Refuse the flags that qualify a model if none is named. This is for a command that can do without one."""
+        qualifiers = {"--hf-file": self.hf_file, "--offline": self.offline, "--override-kv": self.override_kv}
+        for flag, value in qualifiers.items():
+            if value and not self.names_model:
+                raise InvalidSettingError(f"{flag} needs a model file: give -m or -hf")
+
+    def serve_arguments(self) -> list[str]:
+        """The same flags as arguments for `treadle serve`, which checks them."""
+        arguments = ["--offline"] if self.offline else []
+        for flag, value in (("-m", self.model), ("-hf", self.hf_repo), ("-hff", self.hf_file)):
+            if value is not None:
+                arguments += [flag, value]
+        for override in self.override_kv or ():
+            arguments += ["--override-kv", override]
+        return arguments
 
 
-def check_one_model(model: str | None, hf_repo: str | None) -> None:
-    if (model is None) == (hf_repo is None):
-        raise InvalidSettingError("name one model, with either -m PATH or -hf REPO")
-
-
-def read_override_flags(texts: list[str] | None) -> "Overrides":
+def _read_override_flags(texts: list[str] | None) -> "Overrides":
     """The values of --override-kv."""
     from treadle.workers.files.gguf.overrides import parse_overrides
 
