@@ -160,7 +160,7 @@ def _plan_reply(form: PlanForm, model: ServedModel) -> Json:
 
     def plot_point(pool_tokens: int) -> Json:
         varied_settings = replace(settings, pool_tokens=pool_tokens, request_tokens=None)
-        varied = plan_report(model.file, varied_settings, machine, free_bytes)
+        varied = plan_report(model.file, varied_settings, machine, free_bytes, with_advice=False)
         total_bytes = sum(segment["bytes"] for segment in varied["placement"])
         return {"bytes": total_bytes} | {key: varied[key] for key in ("pool_tokens", "gpu_layers", "gpu_bytes")}
 

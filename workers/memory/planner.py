@@ -63,17 +63,23 @@ class MemoryPlan:
 
 
 def plan_memory(
-    config: WorkerConfig, spec: ModelSpec, tensors: Mapping[str, TensorInfo], free_bytes: Sequence[int]
+    config: WorkerConfig,
+    spec: ModelSpec,
+    tensors: Mapping[str, TensorInfo],
+    free_bytes: Sequence[int],
+    *,
+    with_advice: bool = True,
 ) -> MemoryPlan:
     """Plan a worker's memory, given the bytes that are free now on each of its GPUs.
 
-    Raises TreadleError for flags that disagree. What does not fit is the plan's `problem` instead.
+    Raises TreadleError for flags that disagree. What does not fit is the plan's `problem` instead. The advice that
+    ends a problem takes some twenty more plans to find.
     """
     check_context_flags(config, spec)
     if config.tensor_split and free_bytes and len(config.tensor_split) != len(free_bytes):
         raise TreadleError(f"--tensor-split has {len(config.tensor_split)} shares for {len(free_bytes)} GPUs")
     plan = _MemoryPlanner(config, spec, tensors, free_bytes).plan()
-    if not plan.problem:
+    if not plan.problem or not with_advice:
         return plan
 
     def fits(other_config: WorkerConfig) -> bool:
