@@ -50,6 +50,6 @@ lock:
 	@touch $@
 
 .venv/built: .venv/has-serve pyproject.toml setup.py $(C_FILES)
-	@echo "Compiling the kernels: the compiler's command is shown for each file"
+	@echo "Compiling the kernels"
 	$(PIP) --verbose --no-deps --editable .
 	@touch $@
