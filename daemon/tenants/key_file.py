@@ -179,7 +179,7 @@ def _parse_document(document: dict[str, Any]) -> dict[str, KeyPolicy]:
             raise _TomlValueError(layout_rule, "keys", name)
         tenant_policies = _parse_tenant(name, table)
         if any(key in policies or key in tables for key in tenant_policies):
-            raise _TomlValueError("the key is also another table's key, or a name", "keys", name, "key")
+            raise _TomlValueError("its key is also another table's key, or a name", "keys", name, "key")
         policies |= tenant_policies
     return policies
 

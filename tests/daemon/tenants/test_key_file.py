@@ -69,7 +69,7 @@ def test_both_forms_read_the_same_however_they_were_saved(tmp_path, encoding, ne
         ('version=1\n[keys.a]\nkey="secret"\nadmin="false"', "true or false"),
         ('version=1\n[keys.a]\nkey="secret"\nmax-concurrent=0', "max-concurrent must be"),
         ('version=1\n[keys.a]\nkey="secret"\ntokens-per-minute=true', "tokens-per-minute must be"),
-        ('version=1\n[keys.a]\nkey="secret"\n[keys.b]\nkey="secret"', "at line 5, the key is also"),
+        ('version=1\n[keys.a]\nkey="secret"\n[keys.b]\nkey="secret"', "at line 5, its key is also"),
         (
             'version=1\n[keys.a]\nkey=\u00a0"secret"',
             "(at line 3, column 5): the line has the character U+00A0 NO-BREAK",
