@@ -43,7 +43,8 @@ class HttpServer:
         for route in routes:
             handler = _once_model_is_loaded(route.handler) if route.needs_model else route.handler
             for method in ("HEAD", "GET") if route.method == "GET" else (route.method,):
-                registered[self.app.router.add_route(method, route.path, handler)] = route
+                for path in route.paths:
+                    registered[self.app.router.add_route(method, path, handler)] = route
 
 
 def _once_model_is_loaded(handler: Handler) -> Handler:

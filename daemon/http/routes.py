@@ -25,3 +25,12 @@ class Route:
     logging: RouteLogging = "always"
     needs_model: bool = True  # it answers 503 while the model loads
     follows_generation: bool = False  # it reads or aborts another call's generation, so it works during a drain
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """Its path, and the same with a trailing slash, as clients often write it.
+
+        An operator's route has one spelling only, so that a proxy's rule for that path covers it.
+        """
+        takes_slash = self.access in ("open", "key") and not self.path.endswith(("/", "}"))
+        return (self.path, f"{self.path}/") if takes_slash else (self.path,)
