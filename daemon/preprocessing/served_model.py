@@ -18,7 +18,7 @@ from treadle.workers.text.tokenizer import Tokenizer
 class ServedModel:
     """What the daemon reads from a model's file."""
 
-    name: str
+    names: tuple[str, ...]  # all that it answers to
     path: Path
     file: ModelFile  # with its overrides
     spec: ModelSpec
@@ -33,14 +33,14 @@ class ServedModel:
     can_generate: bool
 
     @classmethod
-    def load(cls, file: ModelFile, spec: ModelSpec, name: str, template_source: str | None = None) -> Self:
+    def load(cls, file: ModelFile, spec: ModelSpec, names: tuple[str, ...], template_source: str | None = None) -> Self:
         """Read the file. A request has the model's whole context, until the workers say what they have room for."""
         tokenizer = Tokenizer.from_file(file)
         template = ChatTemplate.from_file(file, tokenizer, template_source)
         tool_source = "" if template_source else file.text("tokenizer.chat_template.tool_use", "")
         tool_template = ChatTemplate(tool_source, tokenizer) if tool_source.strip() else None
         return cls(
-            name=name,
+            names=names,
             path=file.path,
             file=file,
             spec=spec,
@@ -54,6 +54,11 @@ class ServedModel:
             pooling_type=file.integer(f"{spec.architecture}.pooling_type", 0),
             can_generate=file.flag(own_keys.HAS_OUTPUT_HEAD, True),
         )
+
+    @property
+    def name(self) -> str:
+        """The name that replies carry."""
+        return self.names[0]
 
     def token_bytes(self, token: int, shows_control: bool = True) -> bytes:
         """A token's text, which may be part of a character. A control token has none unless `shows_control`."""

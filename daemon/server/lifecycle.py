@@ -118,13 +118,14 @@ async def _serve_model(
     config, scaler = hosting.prepare(file, spec)
     check_context_flags(config, spec)
     name = settings.alias or settings.hf_repo or path.name
+    names = (name, *settings.other_aliases)
 
     timeouts = HealthTimeouts(queue_seconds=settings.queue_seconds, drain_seconds=settings.drain_seconds)
     pool = WorkerPool(hosting.cluster, config, scaler, settings.max_queue, timeouts)
     cleanup.callback(pool.fail_all_requests, "the server is shutting down")
 
     async def admit_requests_when_loaded() -> None:
-        model = await run_in_thread("tokenizer", lambda: ServedModel.load(file, spec, name, settings.chat_template))
+        model = await run_in_thread("tokenizer", lambda: ServedModel.load(file, spec, names, settings.chat_template))
         display.say(*unused_override_warnings(file))
         if settings.chat_template:
             display.say(*await run_in_thread("template", model.template_faults))

@@ -30,6 +30,7 @@ class ServeSettings:
     hf_repo: str | None = None
     overrides: Overrides = ()  # of the file's metadata
     alias: str | None = None
+    other_aliases: tuple[str, ...] = ()  # the model answers to these too, but replies carry `alias`
     chat_template: str | None = None  # Jinja, in place of the file's
     rope: RopeOptions = field(default_factory=RopeOptions)
     context_shift: bool = False

@@ -15,7 +15,7 @@ async def list_models(request: web.Request) -> web.StreamResponse:
 
 async def get_model(request: web.Request) -> web.StreamResponse:
     model = deployment_of(request).model
-    if request.match_info["id"] != model.name:
+    if request.match_info["id"] not in model.names:
         return error_response(404, f"there is no such model: this server has {model.name}", "model")
     return web.json_response(_describe(model))
 
@@ -23,7 +23,7 @@ async def get_model(request: web.Request) -> web.StreamResponse:
 def _describe(model: ServedModel) -> Json:
     return {
         "id": model.name,
-        "aliases": [model.name],
+        "aliases": model.names,
         "tags": [],
         "object": "model",
         "created": model.created,

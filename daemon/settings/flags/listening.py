@@ -19,5 +19,7 @@ class ListenFlags:
 
     def apply(self, settings: "ServeSettings") -> "ServeSettings":
         # llama-server takes a list of aliases, and replies with the first.
-        alias = None if self.alias is None else self.alias.partition(",")[0]
-        return replace(settings, alias=alias, host=self.host, port=self.port)
+        names = (name.strip() for name in (self.alias or "").split(","))
+        aliases = tuple(dict.fromkeys(filter(None, names)))
+        alias = aliases[0] if aliases else None
+        return replace(settings, alias=alias, other_aliases=aliases[1:], host=self.host, port=self.port)
