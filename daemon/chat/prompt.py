@@ -87,13 +87,18 @@ def render_chat(chat: ChatInput, model: ServedModel) -> str:
     return template.render(fitted.messages, **fitted.template_options)
 
 
+def count_chat_tokens(chat: ChatInput, model: ServedModel) -> int:
+    """The prompt's length in tokens, whether or not it fits the context."""
+    parts, _ = _render_parts("messages", chat, model)
+    return len(model.tokenizer.encode_parts(parts, add_special=True))
+
+
 def encode_chat(field: str, chat: ChatInput, model: ServedModel) -> EncodedChat:
     """The prompt's tokens. `field` is the name to refuse them by."""
-    template = template_of(model, chat)
-    check_could_fit(field, _count_content_characters(chat), model)
-    check_size(field, _count_characters(chat), model)
-    fitted, tool_format = fit_to_template(chat, template)
-    tokens = template.encode(fitted.messages, **fitted.template_options)
+    check_could_fit(field, _count_certain_characters(chat), model)
+    parts, tool_format = _render_parts(field, chat, model)
+    check_could_fit(field, sum(map(len, parts)), model)  # Only now is it known what else the template shows.
+    tokens = model.tokenizer.encode_parts(parts, add_special=True)
     return EncodedChat(checked_prompt(field, tokens, model), tool_format)
 
 
@@ -102,6 +107,14 @@ def encode_negative_chat(negative_prompt: str, chat: ChatInput, model: ServedMod
     later_messages = dropwhile(lambda message: message["role"] == "system", chat.messages)
     negative = replace(chat, messages=[{"role": "system", "content": negative_prompt}, *later_messages])
     return encode_chat("negative_prompt", negative, model).tokens
+
+
+def _render_parts(field: str, chat: ChatInput, model: ServedModel) -> tuple[list[str], ToolFormat | None]:
+    """`ChatTemplate.render_parts` of the chat, and the format in which it asks for calls."""
+    template = template_of(model, chat)
+    check_size(field, _count_characters(chat), model)
+    fitted, tool_format = fit_to_template(chat, template)
+    return template.render_parts(fitted.messages, **fitted.template_options), tool_format
 
 
 def _template_variables(chat: ChatPrompt, server_variables: Mapping[str, Any]) -> Json:
@@ -132,6 +145,11 @@ def _template_variables(chat: ChatPrompt, server_variables: Mapping[str, Any]) -
 
 def _count_content_characters(chat: ChatInput) -> int:
     return sum(len(message["content"]) for message in chat.messages)
+
+
+def _count_certain_characters(chat: ChatInput) -> int:
+    """The size of what every template shows: the messages' content and the tools' descriptions."""
+    return _count_content_characters(chat) + sum(len(tool["function"]["description"]) for tool in chat.tools)
 
 
 def _count_characters(chat: ChatInput) -> int:

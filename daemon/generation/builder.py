@@ -9,7 +9,7 @@ from treadle.daemon.chat.prompt import ChatPrompt, encode_negative_chat
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.prompts import MAX_ANSWERS, PromptParts
-from treadle.daemon.generation.limits import build_for_each_prompt, check_logprob_entries
+from treadle.daemon.generation.limits import build_for_each_prompt, within_logprob_limit
 from treadle.daemon.generation.request import NO_LIMIT, GenerationRequest, StoryPrompt, TextPrompts
 from treadle.daemon.preprocessing.prompts import encode_parts, encode_prompt
 from treadle.daemon.preprocessing.sampling import apply_overrides, with_seed, without_default_top_k
@@ -38,8 +38,14 @@ class RequestBuilder:
         self._model = deployment.model
         self._request_ids = request_ids
         self._built_shared: EngineRequest | None = None
+        self._negative_tokens: tuple[int, ...] = ()  # of `_negative_text`, once a prompt has needed them
 
     def build(self) -> PreparedGeneration:
+        prepared = self._build_for_prompt()
+        requests = within_logprob_limit(prepared.requests, may_shorten=self._max_tokens == NO_LIMIT)
+        return replace(prepared, requests=requests)
+
+    def _build_for_prompt(self) -> PreparedGeneration:
         match self._source.prompt:
             case TextPrompts() as prompts:
                 return PreparedGeneration(self._source, self._build_text(prompts))
@@ -60,13 +66,11 @@ class RequestBuilder:
                 room = prompt_room(self._context_tokens(text.context_tokens), max_tokens)
                 prompt = encode_truncated(text.memory, parts, room, self._model)
             else:
-                prompt = encode_prompt(field, parts, self._model)
+                prompt = encode_prompt(field, parts, self._model, is_answered=self._max_tokens != 0)
             request = replace(self._shared, prompt=prompt, negative_prompt=self._negative_of_text(prompt))
             return self._choices(self._fitted(request, self._max_tokens))
 
-        requests = build_for_each_prompt("prompt", text.prompts, build_prompt)
-        check_logprob_entries(requests, len(text.prompts))
-        return requests
+        return build_for_each_prompt("prompt", text.prompts, build_prompt)
 
     def _negative_of_text(self, prompt: tuple[int, ...]) -> tuple[int, ...]:
         """The negative prompt is a whole prompt of its own. An empty one is the prompt's last token."""
@@ -74,7 +78,9 @@ class RequestBuilder:
             return ()
         if not self._negative_text:
             return prompt[-1:]
-        return encode_prompt("negative_prompt", [self._negative_text], self._model)
+        if not self._negative_tokens:
+            self._negative_tokens = encode_prompt("negative_prompt", [self._negative_text], self._model)
+        return self._negative_tokens
 
     def _build_story(self, story: StoryPrompt) -> list[EngineRequest]:
         context_tokens = self._context_tokens(story.context_tokens)
@@ -175,7 +181,8 @@ class RequestBuilder:
         config = self._deployment.pool.config
         limits = self._deployment.sequence_limits(request)
         room = request.max_new_tokens(limits)
-        if room < 1:
+        least_room = 0 if max_tokens == 0 else 1
+        if room < least_room:
             raise FieldError(
                 "negative_prompt",
                 f"and the prompt leave no room for an answer in a pool of {config.pool_tokens} tokens",

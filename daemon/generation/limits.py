@@ -1,6 +1,7 @@
-"""The limits on a request that holds several prompts."""
+"""The limits on all of a call's prompts and answers together."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.prompts import PromptParts
@@ -8,6 +9,7 @@ from treadle.workers.protocol.requests import EngineRequest
 
 MAX_BATCH_TOKENS = 1 << 21  # of several prompts together
 MAX_LOGPROB_ENTRIES = 1 << 22  # The daemon holds them all until the reply is sent.
+MIN_SHORTENED_TOKENS = 1 << 14  # That limit never cuts an answer shorter than this: the call is refused instead.
 
 
 def build_for_each_prompt(
@@ -28,16 +30,25 @@ def build_for_each_prompt(
     return requests
 
 
-def check_logprob_entries(requests: list[EngineRequest], prompt_count: int) -> None:
-    """Refuse requests that could bring too many logprobs. One prompt's answers are bounded by the slots and context."""
-    entries = 0
-    for request in requests:
-        if request.logprobs is None:
-            continue
-        prompt_tokens = len(request.prompt) if request.scores_prompt else 0
-        answer_tokens = request.max_tokens if prompt_count > 1 else 0
-        entries += (prompt_tokens + answer_tokens) * (1 + request.logprobs)
-    if entries > MAX_LOGPROB_ENTRIES:
-        raise FieldError(
-            "prompt", f"could bring more than {MAX_LOGPROB_ENTRIES} logprobs: ask for fewer tokens or alternatives"
-        )
+def within_logprob_limit(requests: list[EngineRequest], may_shorten: bool) -> list[EngineRequest]:
+    """One call's requests, which are refused if they could bring too many logprobs.
+
+    Answers that nobody gave a length are as long as the context, which may be far more than they will use. With
+    `may_shorten`, they get the length that the limit allows.
+    """
+    alternatives = requests[0].logprobs
+    if alternatives is None:
+        return requests
+    scored_tokens = sum(len(request.prompt) for request in requests if request.scores_prompt)
+    answer_budget_tokens = MAX_LOGPROB_ENTRIES // (1 + alternatives) - scored_tokens
+    if sum(request.max_tokens for request in requests) <= answer_budget_tokens:
+        return requests
+
+    share_tokens = answer_budget_tokens // len(requests)
+    if may_shorten and share_tokens >= MIN_SHORTENED_TOKENS:
+        return [replace(request, max_tokens=min(request.max_tokens, share_tokens)) for request in requests]
+    prompt_count = sum(request.choice == 0 for request in requests)
+    raise FieldError(
+        "prompt" if scored_tokens or prompt_count > 1 else "max_tokens",
+        f"could bring more than {MAX_LOGPROB_ENTRIES} logprobs: ask for fewer tokens, answers or alternatives",
+    )

@@ -10,46 +10,59 @@ from treadle.workers.text.vocabulary import UnknownTokenError
 
 MAX_CHARACTERS = 1 << 20  # Tokenising takes over a hundred bytes of memory for each.
 CHARACTERS_PER_TOKEN = 16  # Far more than in any real text. A large context raises the limit by this rate.
+MAX_TEXT_PARTS = 1 << 16  # among one prompt's ids. Each is a call to the tokenizer
 
 
-def encode_prompt(field: str, parts: PromptParts, model: ServedModel) -> tuple[int, ...]:
-    """The tokens of a prompt that leaves room for an answer. Here and below, `field` is the name to refuse it by."""
-    check_could_fit(field, _count_characters(parts), model)
-    return checked_prompt(field, encode_parts(field, parts, model, add_special=True), model)
+def encode_prompt(field: str, parts: PromptParts, model: ServedModel, *, is_answered: bool = True) -> tuple[int, ...]:
+    """The tokens of a prompt that fits the context. It must leave room for an answer, if it `is_answered`.
+
+    Here and below, `field` is the name to refuse it by.
+    """
+    _check_parts_could_fit(field, parts, model)
+    tokens = encode_parts(field, parts, model, add_special=True)
+    return checked_prompt(field, tokens, model, is_answered=is_answered)
 
 
 def encode_embedding_input(field: str, parts: PromptParts, model: ServedModel) -> tuple[int, ...]:
     """The tokens of a text to embed. They may fill the context, since nothing follows them."""
-    if all(part == "" for part in parts):
-        raise FieldError(field, "must not be empty")
+    _check_parts_could_fit(field, parts, model)
     tokens = encode_parts(field, parts, model, add_special=True)
-    # A model that pools the last token was trained with its EOS there.
-    eos = model.tokenizer.added_eos_id
-    if isinstance(parts[-1], str) and eos is not None and tokens[-1:] != [eos]:
-        tokens.append(eos)
-    if not 0 < len(tokens) <= model.request_tokens:
-        raise FieldError(field, f"would take {len(tokens)} tokens, and the context holds 1 to {model.request_tokens}")
-    return tuple(tokens)
+    if parts and isinstance(parts[-1], str):  # A model that pools the last token was trained with its EOS there.
+        model.tokenizer.append_eos(tokens)
+    return checked_prompt(field, tokens, model, is_answered=False)
 
 
 def encode_parts(
     field: str, parts: Sequence[str | int], model: ServedModel, *, add_special: bool, parse_special: bool = True
 ) -> list[int]:
-    """The tokens of text and ids of any length. With `add_special`, BOS is added if the parts open with text."""
-    check_size(field, _count_characters(parts), model)
-    vocabulary = model.tokenizer.vocabulary
+    """The tokens of text and ids of any length.
+
+    With `add_special`, parts that open with text get BOS before them all and EOS after them all, as the model asks.
+    """
+    _check_part_count(field, len(parts), model)
+    texts = _texts_of(parts)
+    if len(texts) > MAX_TEXT_PARTS:
+        raise FieldError(field, f"may hold at most {MAX_TEXT_PARTS} texts among its token ids, not {len(texts)}")
+    check_size(field, sum(map(len, texts)), model)
+
+    tokenizer = model.tokenizer
+    vocabulary_size = tokenizer.vocabulary.size
     tokens: list[int] = []
-    for index, part in enumerate(parts):
+    for part in parts:
         if isinstance(part, str):
-            tokens += model.tokenizer.encode(part, add_special=add_special and index == 0, parse_special=parse_special)
-        elif 0 <= part < vocabulary.size:
+            tokens += tokenizer.encode(part, add_special=False, parse_special=parse_special)
+        elif 0 <= part < vocabulary_size:
             tokens.append(part)
         else:
-            raise unknown_token_error(field, part, vocabulary)
+            raise unknown_token_error(field, part, tokenizer.vocabulary)
+    if add_special and parts and isinstance(parts[0], str):
+        tokenizer.prepend_bos(tokens)
+        tokenizer.append_eos(tokens)
     return tokens
 
 
 def decode_tokens(field: str, tokens: Sequence[int], model: ServedModel) -> str:
+    _check_part_count(field, len(tokens), model)
     try:
         return model.tokenizer.decode(tokens)
     except UnknownTokenError as error:
@@ -58,34 +71,64 @@ def decode_tokens(field: str, tokens: Sequence[int], model: ServedModel) -> str:
 
 def check_size(field: str, characters: int, model: ServedModel) -> None:
     """Refuse text that would take too much memory to tokenise."""
-    most = max(MAX_CHARACTERS, CHARACTERS_PER_TOKEN * model.request_tokens)
+    most = _max_characters(model)
     if characters > most:
         raise FieldError(field, f"may hold at most {most} characters, not {characters}")
 
 
 def check_could_fit(field: str, characters: int, model: ServedModel) -> None:
     """Refuse text that cannot fit the context even in the longest tokens, without the seconds of tokenising it."""
-    least_tokens = characters // model.longest_piece_bytes
-    if least_tokens >= model.request_tokens:
-        raise _context_error(field, least_tokens, model, is_lower_bound=True)
+    _check_least_tokens(field, characters // model.longest_piece_bytes, model)
 
 
-def checked_prompt(field: str, tokens: list[int], model: ServedModel) -> tuple[int, ...]:
-    """The tokens, if there are any and they leave room for an answer."""
+def checked_prompt(field: str, tokens: list[int], model: ServedModel, *, is_answered: bool = True) -> tuple[int, ...]:
+    """The tokens, if there are any and they fit the context, with room for an answer if the prompt `is_answered`."""
     if not tokens:
         raise FieldError(field, "must not be empty")
-    if len(tokens) >= model.request_tokens:
+    needed_tokens = len(tokens) + (1 if is_answered else 0)
+    if needed_tokens > model.request_tokens:
         raise _context_error(field, len(tokens), model)
     return tuple(tokens)
 
 
-def _count_characters(parts: Sequence[str | int]) -> int:
-    return sum(len(part) for part in parts if isinstance(part, str))
+def _max_characters(model: ServedModel) -> int:
+    return max(MAX_CHARACTERS, CHARACTERS_PER_TOKEN * model.request_tokens)
+
+
+def _texts_of(parts: Sequence[str | int]) -> list[str]:
+    return [part for part in parts if isinstance(part, str)]
+
+
+def _check_part_count(field: str, count: int, model: ServedModel) -> None:
+    """Refuse a list that would take too long to read. A token id counts as one character does."""
+    most = _max_characters(model)
+    if count > most:
+        raise FieldError(field, f"may hold at most {most} token ids, not {count}")
+
+
+def _check_parts_could_fit(field: str, parts: PromptParts, model: ServedModel) -> None:
+    """Refuse a prompt by its size. Its parts are counted before any is read, since there may be millions."""
+    _check_least_tokens(field, len(parts) - parts.count(""), model)
+    _check_part_count(field, len(parts), model)
+    check_could_fit(field, sum(map(len, _texts_of(parts))), model)
+
+
+def _check_least_tokens(field: str, least_tokens: int, model: ServedModel) -> None:
+    if least_tokens > model.request_tokens:
+        raise _context_error(field, least_tokens, model, is_lower_bound=True)
 
 
 def _context_error(field: str, tokens: int, model: ServedModel, is_lower_bound: bool = False) -> FieldError:
-    """The error for a prompt that is too long. By llama-server's type and counts, clients know to shorten a chat."""
+    """The error for a prompt that is too long, by which clients know to shorten a chat or try a larger model.
+
+    Its wording is part of the API. LiteLLM looks for "exceeds the available context size", LangChain for
+    "context_length_exceeded", and llama-server's clients for the type, or for "too large" if it is an embedding's.
+    """
     context = model.request_tokens
     size = f"at least {tokens}" if is_lower_bound else tokens
-    complaint = f"would take {size} tokens, which leaves no room for an answer in a context of {context}"
+    with_answer = ", which with an answer" if tokens == context else ", which"
+    complaint = (
+        f"is too large: it would take {size} tokens{with_answer} exceeds the available context size of {context} "
+        "(context_length_exceeded)"
+    )
     return FieldError(field, complaint, type="exceed_context_size_error", n_prompt_tokens=tokens, n_ctx=context)

@@ -18,7 +18,7 @@ class EngineRequest:
     """One prompt and one answer to it. Every token id is in the vocabulary, and every number in its range."""
 
     id: int
-    prompt: tuple[int, ...]  # not empty, and shorter than the context that a request may use
+    prompt: tuple[int, ...]  # not empty, and shorter than a request's context. With `max_tokens` 0 it may fill it
     max_tokens: int  # including `resume_tokens`; 0 only computes the prompt. A full context ends the answer too
     sampling: SamplingParams = DEFAULT_SAMPLING
     stops: tuple[str, ...] = ()  # stop strings, none of them empty

@@ -23,7 +23,7 @@ _LONG_TEXT_CHARACTERS = 1024
 # A long text is encoded in chunks of about this size. The library's working copy of a text is dozens of times its size,
 # and is quickest while it fits the CPU's cache.
 _CHUNK_CHARACTERS = 2048
-# Every pre-tokenizer ends a word here, so the two sides give the same tokens apart as together.
+# A pre-tokenizer that `cuts_at_spaces` ends a word here, so the two sides give the same tokens apart as together.
 _WORD_BREAK = re.compile(r"(?<=[A-Za-z]) (?=[A-Za-z])")
 _ASCII_WHITESPACE = " \t\n\r\v\f"
 _UNICODE_WHITESPACE = (
@@ -61,10 +61,11 @@ class Tokenizer:
             self._start_model = byte_level_model(file, control_tokens, self._strips, pretokenizer)
             self._after_control_model = self._start_model
             # Added tokens are matched before the text is cut into words, so they may reach across a word break.
-            self._can_chunk = not any(
+            added_tokens_span_words = any(
                 added.lstrip or added.rstrip or re.search("[A-Za-z] ", added.content)
                 for added in self._start_model.get_added_tokens_decoder().values()
             )
+            self._can_chunk = pretokenizer.cuts_at_spaces and not added_tokens_span_words
             adds_bos_by_default = pretokenizer.adds_bos
 
         # The tokens that `add_special` puts before and after a text, if any.
@@ -89,8 +90,8 @@ class Tokenizer:
         """
         parts = self.control_pattern.split(text) if parse_special else [text]
         ids = self.encode_parts(parts, add_special=add_special)
-        if add_special and self.added_eos_id is not None and ids[-1:] != [self.added_eos_id]:
-            ids.append(self.added_eos_id)
+        if add_special:
+            self.append_eos(ids)
         return ids
 
     def encode_parts(self, parts: Sequence[str], *, add_special: bool) -> list[int]:
@@ -107,9 +108,19 @@ class Tokenizer:
             text = self._strip_beside_controls(parts, index) if self._strips else part
             if text:
                 ids += self._encode_plain(text, is_at_start=index == 0)
-        if add_special and self.added_bos_id is not None and ids[:1] != [self.added_bos_id]:
-            ids.insert(0, self.added_bos_id)
+        if add_special:
+            self.prepend_bos(ids)
         return ids
+
+    def prepend_bos(self, ids: list[int]) -> None:
+        """Put BOS before a text's ids, if the model wants it and it is not there."""
+        if self.added_bos_id is not None and ids[:1] != [self.added_bos_id]:
+            ids.insert(0, self.added_bos_id)
+
+    def append_eos(self, ids: list[int]) -> None:
+        """Put EOS after a text's ids, if the model wants it and it is not there."""
+        if self.added_eos_id is not None and ids[-1:] != [self.added_eos_id]:
+            ids.append(self.added_eos_id)
 
     def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
         """Join the tokens' bytes into text, with nothing tidied. With `special`, control tokens are written out."""

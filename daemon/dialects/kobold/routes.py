@@ -20,7 +20,7 @@ from treadle.daemon.http.body import answer_from_body, parse_body
 from treadle.daemon.http.request_context import CONTEXT, deployment_of, engine_client_of
 from treadle.daemon.http.responses import dump_json, send_json
 from treadle.daemon.http.routes import Route, RouteLogging
-from treadle.daemon.preprocessing.prompts import encode_parts
+from treadle.daemon.preprocessing.prompts import decode_tokens, encode_parts
 
 # Clients choose what to send by these, so they are the versions whose fields Treadle takes.
 API_VERSION = "1.2.5"
@@ -81,8 +81,7 @@ async def detokenize(request: web.Request) -> web.StreamResponse:
     model = deployment_of(request).model
 
     def answer(body: Json) -> Json:
-        tokens = encode_parts("ids", TokenIdFields.parse(body).ids, model, add_special=False)  # which checks them
-        return {"result": model.tokenizer.decode(tokens), "success": True}
+        return {"result": decode_tokens("ids", TokenIdFields.parse(body).ids, model), "success": True}
 
     return await answer_from_body(request, answer)
 
@@ -137,9 +136,8 @@ def _constant(reply: Json) -> Handler:
 
 
 def _path_spellings(path: str) -> list[str]:
-    """KoboldCpp takes each path with a trailing slash too, and /api/latest/ for /api/v1/."""
-    paths = dict.fromkeys((path, path.replace("/v1/", "/latest/")))
-    return [spelling + slash for spelling in paths for slash in ("", "/")]
+    """KoboldCpp takes /api/latest/ for /api/v1/."""
+    return list(dict.fromkeys((path, path.replace("/v1/", "/latest/"))))
 
 
 def _genkey_route(method: str, path: str, handler: Handler, is_polled: bool) -> Route:

@@ -1,11 +1,11 @@
-"""OpenAI's chat completions, and llama-server's /apply-template, which shows a chat's prompt."""
+"""OpenAI's chat completions, and llama-server's routes that show a chat's prompt and count its tokens."""
 
 from typing import Annotated, ClassVar
 
 from aiohttp import web
 from pydantic import BeforeValidator, Field
 
-from treadle.daemon.chat.prompt import ChatPrompt, chat_input, render_chat
+from treadle.daemon.chat.prompt import ChatPrompt, chat_input, count_chat_tokens, render_chat
 from treadle.daemon.chat.tools import ToolChoice
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.dialects.endpoint import generation_route
@@ -100,15 +100,31 @@ async def apply_template(request: web.Request) -> web.StreamResponse:
     deployment = deployment_of(request)
 
     def render(body: Json) -> Json:
-        SharedFields.parse(body, ChatFields)  # Only to refuse what a chat would.
-        chat = chat_input(ChatFields.parse(body).prompt(), deployment.defaults.template_variables)
+        chat = chat_input(_prompt_of(body), deployment.defaults.template_variables)
         return {"prompt": render_chat(chat, deployment.model)}
 
     return await answer_from_body(request, render)
 
 
+async def count_input_tokens(request: web.Request) -> web.StreamResponse:
+    deployment = deployment_of(request)
+
+    def count(body: Json) -> Json:
+        chat = chat_input(_prompt_of(body), deployment.defaults.template_variables)
+        return {"object": "response.input_tokens", "input_tokens": count_chat_tokens(chat, deployment.model)}
+
+    return await answer_from_body(request, count)
+
+
+def _prompt_of(body: Json) -> ChatPrompt:
+    SharedFields.parse(body, ChatFields)  # Only to refuse what a chat would.
+    return ChatFields.parse(body).prompt()
+
+
 ROUTES = (
     generation_route("/v1/chat/completions", ChatCompletion),
     generation_route("/chat/completions", ChatCompletion),
+    Route("POST", "/v1/chat/completions/input_tokens", count_input_tokens, ChatCompletion.field_names),
+    Route("POST", "/chat/completions/input_tokens", count_input_tokens, ChatCompletion.field_names),
     Route("POST", "/apply-template", apply_template, ChatCompletion.field_names),
 )

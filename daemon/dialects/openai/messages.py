@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, PlainValidator, model_validator
 
 from treadle.daemon.chat.messages import ChatMessage, Role, ToolCall
 from treadle.daemon.dialects.openai.tools import FunctionType
+from treadle.daemon.fields.content_parts import MessageContent, read_content
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json, decode_body
 from treadle.daemon.fields.model import Neutral, RequestFields, spelt
@@ -31,24 +32,6 @@ def _read_role(value: Any) -> Role:
     if read_text(value) not in ROLES:
         raise ValueError(f"must be one of {', '.join(ROLES)}")
     return ROLES[value]
-
-
-def _read_content(value: Any) -> str:
-    """A string, or a list of text parts, which become lines."""
-    if isinstance(value, str):
-        return value
-    if not isinstance(value, list):
-        raise ValueError("must be a string or a list of parts")
-    texts = []
-    for part in value:
-        match part:
-            case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-                texts.append(text)
-            case {"type": str(kind)} if kind not in ("text", "refusal"):
-                raise ValueError(f"has a part of type {kind[:64]!r}, which Treadle does not support")
-            case _:
-                raise ValueError('must hold parts such as {"type": "text", "text": "Hello"}')
-    return "\n".join(texts)
 
 
 def _read_arguments(value: Any) -> Json | str:
@@ -83,8 +66,8 @@ class MessageFields(RequestFields):
     )
 
     role: Annotated[Role, PlainValidator(_read_role)]
-    content: Annotated[str | None, PlainValidator(_read_content)] = None
-    refusal: Annotated[str, PlainValidator(_read_content)] = ""
+    content: Annotated[MessageContent | None, PlainValidator(read_content)] = None
+    refusal: Annotated[str, PlainValidator(lambda given: read_content(given).text)] = ""
     name: str = ""
     reasoning_content: Annotated[str, spelt("reasoning_content", "reasoning"), Neutral(not_)] = ""
     tool_calls: Annotated[tuple[_ToolCallFields, ...], Field(max_length=MAX_CALLS)] = ()
@@ -95,14 +78,19 @@ class MessageFields(RequestFields):
         may_be_empty = self.role in ("assistant", "tool")  # A function may return nothing.
         if self.content is None and not self.refusal and not may_be_empty:
             raise FieldError("content", "is required")
+        if self.content and self.content.reasoning and self.role != "assistant":
+            raise FieldError("content", "has a part with reasoning, which belongs in an assistant's message")
         if self.tool_calls and self.role != "assistant":
             raise FieldError("tool_calls", "belong in an assistant's message")
         return self
 
     def message(self) -> ChatMessage:
-        content = "\n".join(text for text in (self.content, self.refusal) if text)
+        content = self.content or MessageContent("")
+        text = "\n".join(filter(None, (content.text, self.refusal)))
+        distinct_reasonings = dict.fromkeys((self.reasoning_content, content.reasoning))  # A gateway may send both.
+        reasoning = "\n".join(filter(None, distinct_reasonings))
         calls = tuple(ToolCall(call.function.name, call.function.arguments, call.id) for call in self.tool_calls)
-        return ChatMessage(self.role, content, self.name, self.reasoning_content, calls, self.tool_call_id)
+        return ChatMessage(self.role, text, self.name, reasoning, calls, self.tool_call_id)
 
 
 def _not_empty(messages: list[MessageFields]) -> list[MessageFields]:

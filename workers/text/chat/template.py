@@ -80,6 +80,10 @@ class ChatTemplate:
 
     def encode(self, messages: Sequence[TemplateMessage], /, **options: Any) -> list[int]:
         """The prompt as tokens, opening with one BOS if the model or the template wants it."""
+        return self._tokenizer.encode_parts(self.render_parts(messages, **options), add_special=True)
+
+    def render_parts(self, messages: Sequence[TemplateMessage], /, **options: Any) -> list[str]:
+        """The prompt as plain texts that alternate with the template's own control tokens, ready to be tokenised."""
         split_at_controls = self._tokenizer.control_pattern.split  # gives plain texts at the even indices
         masked = _map_strings(_template_variables(messages, options), self._masker.mask_control_tokens)
         parts = split_at_controls(self._render(masked))
@@ -94,7 +98,7 @@ class ChatTemplate:
                 parts = safe_parts
 
         parts[::2] = [self._masker.unmask(text) for text in parts[::2]]
-        return self._tokenizer.encode_parts(parts, add_special=True)
+        return parts
 
     def _render(self, variables: dict[str, Any]) -> str:
         variables = self._default_variables | variables
