@@ -23,6 +23,5 @@ ROUTES = (
     *_refused("infill: put the model's own fill-in tokens in a prompt for /completion", "/infill"),
     *_refused("reranking", "/rerank", "/reranking", "/v1/rerank", "/v1/reranking"),
     *_refused("saving, restoring or erasing a slot", "/slots/{id}", access="admin"),
-    *_refused("OpenAI's Responses API: use /v1/chat/completions", "/v1/responses"),
     *_refused("Anthropic's Messages API: use /v1/chat/completions", "/v1/messages", "/v1/messages/count_tokens"),
 )

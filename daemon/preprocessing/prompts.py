@@ -122,13 +122,13 @@ def _context_error(field: str, tokens: int, model: ServedModel, is_lower_bound: 
     """The error for a prompt that is too long, by which clients know to shorten a chat or try a larger model.
 
     Its wording is part of the API. LiteLLM looks for "exceeds the available context size", LangChain for
-    "context_length_exceeded", and llama-server's clients for the type, or for "too large" if it is an embedding's.
+    "context_length_exceeded", pydantic-ai for "maximum context length", and llama-server's clients for "too large".
     """
     context = model.request_tokens
     size = f"at least {tokens}" if is_lower_bound else tokens
     with_answer = ", which with an answer" if tokens == context else ", which"
     complaint = (
-        f"is too large: it would take {size} tokens{with_answer} exceeds the available context size of {context} "
-        "(context_length_exceeded)"
+        f"is too large: it would take {size} tokens{with_answer} exceeds the available context size. "
+        f"The maximum context length is {context} tokens (context_length_exceeded)"
     )
     return FieldError(field, complaint, type="exceed_context_size_error", n_prompt_tokens=tokens, n_ctx=context)

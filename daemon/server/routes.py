@@ -6,6 +6,7 @@ from treadle.daemon.dialects import embeddings, unsupported_routes
 from treadle.daemon.dialects.kobold import routes as kobold
 from treadle.daemon.dialects.llama import completion, props, slots, tokenize
 from treadle.daemon.dialects.openai import chat_completions, completions, models
+from treadle.daemon.dialects.openai.responses import routes as responses
 from treadle.daemon.http.routes import Route
 
 
@@ -15,6 +16,7 @@ def all_routes(*, with_console: bool = True, with_slots: bool = True) -> list[Ro
         # OpenAI
         *chat_completions.ROUTES,
         *completions.ROUTES,
+        *responses.ROUTES,
         *models.ROUTES,
         # llama-server
         *completion.ROUTES,

@@ -47,9 +47,12 @@ def _read_arguments(value: Any) -> Json | str:
         return value
 
 
+CallArguments = Annotated[Json | str, PlainValidator(_read_arguments)]
+
+
 class _CalledFunction(RequestFields):
     name: str
-    arguments: Annotated[Json | str, PlainValidator(_read_arguments)] = Field(default_factory=dict)
+    arguments: CallArguments = Field(default_factory=dict)
 
 
 class _ToolCallFields(RequestFields):

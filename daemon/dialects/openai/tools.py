@@ -1,6 +1,7 @@
-"""Parses the `tools` and `tool_choice` of OpenAI's chats."""
+"""Parses the `tools` and `tool_choice` of OpenAI's chats and responses."""
 
 import json
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
@@ -35,30 +36,41 @@ class _FunctionFields(RequestFields):
     parameters: Annotated[Json, AfterValidator(_check_object_schema)] = Field(default_factory=dict)
     strict: Flag = False
 
+    def tool(self) -> Tool:
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        return Tool(self.name, self.description, parameters, self.strict)
+
 
 class ToolFields(RequestFields):
     type: FunctionType = "function"
     function: _FunctionFields
 
     def tool(self) -> Tool:
-        function = self.function
-        parameters = function.parameters or {"type": "object", "properties": {}}
-        return Tool(function.name, function.description, parameters, function.strict)
+        return self.function.tool()
 
 
-def distinct_tools(listed: list[ToolFields]) -> tuple[Tool, ...]:
+class _ToolType(RequestFields):
+    type: FunctionType = "function"
+
+
+class FlatToolFields(_FunctionFields, _ToolType):
+    """A tool in the Responses API, where a function's fields stand beside its type. The type is checked first."""
+
+
+def distinct_tools(listed: Sequence[ToolFields | FlatToolFields]) -> tuple[Tool, ...]:
     """The tools, each once. One that is listed twice is no fault, but two different ones with one name are."""
     tools: dict[str, Tool] = {}
     for index, fields in enumerate(listed):
         tool = fields.tool()
         if tools.setdefault(tool.name, tool) != tool:
-            raise FieldError(f"tools[{index}].function.name", f"repeats {tool.name!r} for another tool")
+            name_field = "function.name" if isinstance(fields, ToolFields) else "name"
+            raise FieldError(f"tools[{index}].{name_field}", f"repeats {tool.name!r} for another tool")
     if len(json.dumps([tool.parameters for tool in tools.values()], ensure_ascii=False)) > MAX_GRAMMAR_CHARACTERS:
         raise FieldError("tools", f"may hold at most {MAX_GRAMMAR_CHARACTERS} characters of parameters")
     return tuple(tools.values())
 
 
-def _read_tool_choice(value: Any) -> ToolChoice:
+def read_tool_choice(value: Any) -> ToolChoice:
     match value:
         case "auto" | "":
             return ToolChoice()
@@ -84,4 +96,4 @@ def _chosen_name(value: Any) -> str:
 ToolList = Annotated[
     list[ToolFields], Field(max_length=MAX_TOOLS, fail_fast=True), BeforeValidator(lambda tools: tools or [])
 ]
-ToolChoiceField = Annotated[ToolChoice, PlainValidator(_read_tool_choice)]
+ToolChoiceField = Annotated[ToolChoice, PlainValidator(read_tool_choice)]
