@@ -1,5 +1,6 @@
 """/metrics, in Prometheus's text form. docs/operations.md lists the names."""
 
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -54,6 +55,7 @@ class MetricsEndpoint:
     def __init__(self) -> None:
         self._prompt_speed = _SpeedSinceScrape()
         self._answer_speed = _SpeedSinceScrape()
+        self._started_at = int(time.time())  # Collectors date the counters from it.
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         server = request[CONTEXT].server
@@ -66,7 +68,8 @@ class MetricsEndpoint:
         ]
         size_bytes = SERIES_BYTES * sum(len(family.samples) for family in families)
         body = await server.threads.run(size_bytes, lambda: generate_latest(_Snapshot(families)))
-        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
+        headers = {"Content-Type": CONTENT_TYPE, "Process-Start-Time-Unix": str(self._started_at)}
+        return web.Response(body=body, headers=headers)
 
     def _llama_server_metrics(self, deployment: Deployment) -> Iterator[Metric]:
         """Those that dashboards made for llama-server read."""
