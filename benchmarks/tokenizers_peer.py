@@ -2,7 +2,8 @@
 
 FOLDER holds llama-server. GPT2 is a GGUF file with GPT-2's vocabulary, which is tried under each family's name. Each
 other FILE is tried as it is, and a SentencePiece one also with Gemma's habits and an added EOS. Only the files'
-tokenizers are read. It prints how many of the seeded multilingual texts get other ids, and fails if any does.
+tokenizers are read. It prints how many of the seeded multilingual texts get other ids, and fails if any does,
+except in the families of `KNOWN_DIFFERENCES`.
 """
 
 import argparse
@@ -23,6 +24,13 @@ from treadle.workers.text.tokenizer import Tokenizer
 from treadle.workers.text.vocabulary import TokenType
 
 TEXTS = 1000
+# Where llama-server departs from the patterns that a family was trained with, and Treadle does not.
+KNOWN_DIFFERENCES = {
+    "afmoe": "white space before a number",
+    "deepseek-llm": "U+3000 beside other white space",
+    "superbpe": "digits beyond ASCII",
+    "tiny_aya": "a number that a letter follows",
+}
 Keys = dict[str, Any]
 
 
@@ -102,7 +110,11 @@ def main() -> None:
             write_model(path := Path(folder) / "model.gguf", keys)
             texts = disagreements(args.folder, path)
         print(f"{name:36} {len(texts):4} of {TEXTS}", *map(ascii, sorted(texts, key=len)[:3]), flush=True)
-        failed += [name] * bool(texts)
+        known_difference = KNOWN_DIFFERENCES.get(keys.get("tokenizer.ggml.pre", ""))
+        if texts and known_difference:
+            print(f"{'':36} They are known to differ on {known_difference}.")
+        elif texts:
+            failed.append(name)
     if failed:
         raise SystemExit(f"They disagree on {', '.join(failed)}")
 

@@ -29,7 +29,7 @@ GET_ROUTES = """
     /nowhere /api/nowhere
 """
 UNSUPPORTED_ROUTES = """
-    /infill /rerank /reranking /v1/rerank /v1/reranking /lora-adapters /slots/0 /v1/responses /v1/messages
+    /infill /rerank /reranking /v1/rerank /v1/reranking /lora-adapters /slots/0 /v1/messages
     /v1/messages/count_tokens
 """
 # One token, the letter A: a stream then has the same events in every run, and on every processor.
@@ -39,6 +39,9 @@ _CHAT_BODY = _ONE_TOKEN | prompt_for(CHAT)
 POST_ROUTES: dict[str, Any] = {
     **dict.fromkeys((COMPLETION, "/completions", TEXT, KOBOLD, KOBOLD_STREAM), _TEXT_BODY),
     **dict.fromkeys((CHAT, "/chat/completions"), _CHAT_BODY),
+    **dict.fromkeys((f"{CHAT}/input_tokens", "/chat/completions/input_tokens"), _CHAT_BODY),
+    **dict.fromkeys(("/v1/responses", "/responses"), _ONE_TOKEN | {"input": "Hello"}),
+    **{route: {"input": "Hello"} for route in ("/v1/responses/input_tokens", "/responses/input_tokens")},
     **{route: {"input": "Hello"} for route in ("/v1/embeddings", "/api/extra/embeddings", "/embedding", "/embeddings")},
     **{route: {"prompt": "Hello world"} for route in ("/api/extra/tokencount", "/api/extra/tokenize")},
     **{route: {"genkey": "none"} for route in ("/api/extra/generate/check", "/api/extra/abort")},

@@ -1,5 +1,6 @@
 """llama-server's own /completion."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator
@@ -19,6 +20,7 @@ from treadle.daemon.generation.builder import PreparedGeneration
 from treadle.daemon.generation.request import TextPrompts
 from treadle.daemon.generation.request_group import NO_SLOT, Answer
 from treadle.daemon.http.responses import dump_plain, sse_event
+from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.workers.protocol.events import GenerationEvent
 
 STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit"}  # for each finish reason
@@ -92,10 +94,13 @@ class LlamaFormatter:
         progress = self._progress_event(index, event)
         if not (event.text or event.tokens):
             return progress
-        chunk = self._chunk(index, event) | self._progress[index].timing_members(event)
-        if event.logprobs:
-            return progress + sse_event(chunk | self._probabilities(event))
-        return f"{progress}data: {dump_plain(chunk)}\n\n"  # the same, encoded in one call
+        if not event.logprobs:
+            return f"{progress}data: {dump_plain(self._timed_chunk(index, event))}\n\n"  # `sse_event` in one call
+        chunks = (
+            self._timed_chunk(index, single) | self._probabilities(single)
+            for single in _one_token_each(event, self._deployment.model)
+        )
+        return progress + "".join(map(sse_event, chunks))
 
     def stream_finish(self, answer: Answer) -> str:
         return self._progress_event(answer.index, answer.event) + sse_event(self._selected(self._summary(answer)))
@@ -106,6 +111,9 @@ class LlamaFormatter:
     def _progress_event(self, index: int, event: GenerationEvent) -> str:
         progress = self._progress[index].progress_members(event)
         return sse_event(self._chunk(index, GenerationEvent(event.request_id)) | progress) if progress else ""
+
+    def _timed_chunk(self, index: int, event: GenerationEvent) -> Json:
+        return self._chunk(index, event) | self._progress[index].timing_members(event)
 
     def _chunk(self, index: int, event: GenerationEvent) -> Json:
         self._sent_tokens[index] += len(event.tokens)
@@ -159,6 +167,23 @@ class LlamaFormatter:
         for key in ("generation_settings", "timings"):
             available |= {f"{key}/{name}": value for name, value in reply[key].items()}
         return {name: available[name] for name in self._fields.response_fields if name in available}
+
+
+def _one_token_each(event: GenerationEvent, model: ServedModel) -> Iterator[GenerationEvent]:
+    """An event with logprobs, as one for each token. llama-server's clients read only a chunk's first probabilities.
+
+    Each token takes its own text, if that is next to be sent. The last takes whatever is left.
+    """
+    text_left = event.text
+    last_position = len(event.tokens) - 1
+    for position, (token, logprobs) in enumerate(zip(event.tokens, event.logprobs, strict=True)):
+        text = model.token_bytes(token).decode(errors="replace")
+        if position == last_position:
+            text = text_left
+        elif not text_left.startswith(text):
+            text = ""
+        text_left = text_left.removeprefix(text)
+        yield GenerationEvent(event.request_id, text=text, tokens=(token,), logprobs=(logprobs,))
 
 
 ROUTES = (generation_route("/completion", LlamaCompletion), generation_route("/completions", LlamaCompletion))

@@ -1,1 +1,4 @@
-"""OpenAI's API: chat completions, text completions and the list of models. Start at chat_completions.py."""
+"""OpenAI's API: chat completions, text completions, responses and the list of models.
+
+Start at chat_completions.py.
+"""

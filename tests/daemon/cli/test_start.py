@@ -62,7 +62,7 @@ def test_an_unsupported_model_is_named(tmp_path, key):
 
 
 def test_llama_servers_long_flags_and_its_words_for_the_default_are_taken(tiny_file):
-    flags = "--alias bob --parallel 3 --ctx-size 256 --threads -1 --batch-size 0 --kernels reference --workers 2"
+    flags = "--alias bob,rob --parallel 3 --ctx-size 256 --threads -1 --batch-size 0 --kernels reference --workers 2"
     with serving("--model", tiny_file, "--in-process", *flags.split()) as server:
         props = server.get("/props").json
         assert (props["model_alias"], props["total_slots"], props["default_generation_settings"]["n_ctx"]) == (
@@ -70,6 +70,9 @@ def test_llama_servers_long_flags_and_its_words_for_the_default_are_taken(tiny_f
             6,
             256,
         )
+        (listed,) = server.get("/v1/models").json["data"]
+        assert (listed["id"], listed["aliases"]) == ("bob", ["bob", "rob"])
+        assert server.get("/v1/models/rob").json == listed
         assert [worker["kernels"] for worker in server.workers()] == ["reference"] * 2
         assert f"Serving on {server.url}\n" in server.log
         assert "\x1b" not in server.log

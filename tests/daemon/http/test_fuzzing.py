@@ -29,6 +29,8 @@ RICHER = [
     {"stream": True, "stream_options": {"include_usage": True}, "return_progress": True},
     {"n": 2, "logprobs": True, "n_probs": 2, "echo": True},
     {"prompt": ["Hello", [40, "a"]], "input": [[40, 41], [42]], "content": ["a", 40], "with_pieces": True},
+    {"prompt": None, "input": [{"role": "user", "content": "Hello"}, {"type": "function_call", "name": "f"}]},
+    {"prompt": None, "input": "Hello", "text": {"format": {"type": "json_object"}}, "instructions": "Be brief."},
     {"memory": "A cat. ", "max_context_length": 16, "genkey": "k"},
     {"negative_prompt": "A dog", "cfg_scale": 2},
     {"logit_bias": [[40, 1], ["a", False]], "stop": ["a"], "banned_strings": ["ab"], "sampler_order": [6, 0, 5]},

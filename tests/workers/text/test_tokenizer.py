@@ -17,6 +17,10 @@ from treadle.workers.text.pretokenizers import PRETOKENIZERS
 from treadle.workers.text.tokenizer import Tokenizer
 from treadle.workers.text.vocabulary import TokenType, byte_alphabet
 
+COMMON_FAMILIES = (
+    "gpt-2", "smollm", "llama-bpe", "smaug-bpe", "qwen2", "tekken", "gpt-4o", "falcon", "deepseek-coder", "default",
+)  # fmt: skip
+
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
@@ -32,7 +36,9 @@ def plain(tokenizer, text):
     return tokenizer.encode(text, add_special=False, parse_special=False)
 
 
-@pytest.mark.parametrize("name", ["deepseek-coder", "falcon", "gpt-2", "llama-spm", "phi-3", "starcoder"])
+@pytest.mark.parametrize(
+    "name", ["deepseek-coder", "deepseek-llm", "falcon", "gpt-2", "llama-spm", "phi-3", "starcoder"]
+)
 def test_public_vectors_encode_to_their_ids_and_decode_back(name):
     path = shared_data("vocabularies") / f"{name}.gguf"
     tokenizer = Tokenizer.from_file(open_gguf(path))
@@ -62,6 +68,25 @@ def test_smollm2_tokenises_as_in_transformers():
         ("qwen2", "(ab 12.\n/", ["(ab", " ", "1", "2", ".\n", "/"]),
         ("tekken", "camelCase I'M.\n/", ["camel", "Case", " I", "'M", ".\n/"]),
         ("gpt-4o", "camelCase I'M 1234", ["camel", "Case", " I'M", " ", "123", "4"]),
+        ("glm4", "I'M 12345", ["I", "'M", " ", "123", "45"]),
+        ("minicpm5", "a  1234", ["a", "  ", "123", "4"]),
+        ("jais-2", "a" + " " * 4, ["a", " " * 4]),
+        ("jais-2", "a" + " " * 7 + "b \n", ["a", " " * 4, "  ", " b", " \n"]),
+        ("laguna", "a.\n\n b", ["a", ".", "\n\n", " b"]),
+        ("seed-coder", "a.\n12", ["a", ".", "\n", "1", "2"]),
+        ("ufakzeka", "Ali'den 12", ["Ali", "'den", " ", "1", "2"]),
+        ("tiny_aya", "1234 1234p", ["1", "234", " ", "123", "4", "p"]),
+        ("youtu", "camelCase I'M 12", ["camel", "Case", " I'M", " ", "1", "2"]),
+        ("kimi-k2", "camelCase I'M.\n/", ["camel", "Case", " I'M", ".\n", "/"]),
+        ("deepseek-llm", "a  12 (b)", ["a", "  ", "12", " (", "b", ")"]),
+        ("deepseek-v3", "a.b 1234!\n", ["a", ".b", " ", "123", "4", "!\n"]),
+        ("spark2_5", "a.b 12!\n", ["a", ".b", " ", "1", "2", "!", "\n"]),
+        ("afmoe", "a.b 12345p", ["a", ".b", " ", "12", "345", "p"]),
+        ("bloom", "a-b 12, c", ["a-b", " 12", ",", " c"]),
+        ("viking", "a-b 12", ["a-b", " ", "1", "2"]),
+        ("chameleon", "a...   b", ["a", ".", ".", ".", "  ", " b"]),
+        ("exaone-moe", "a b c, d 12", ["a b c", ",", " d", " ", "1", "2"]),
+        ("superbpe", "a, b 1234567", ["a, b ", "1", "234", "567"]),
     ],
 )
 def test_a_family_cuts_text_where_its_models_were_trained_to(tiny, name, text, words):
@@ -78,6 +103,14 @@ def test_no_family_loses_text(tiny, name):
     tokenizer = variant(tiny, pre=name)
     for text in [*awkward_texts(50), "\0\4", " " * 5000]:
         assert tokenizer.decode(plain(tokenizer, text)) == text
+
+
+@pytest.mark.tier2
+@pytest.mark.parametrize("name", ["deepseek-llm", "jais-2", "tiny_aya", "afmoe", "superbpe"])
+def test_a_long_run_of_spaces_or_digits_is_cut_without_looking_ahead_from_each(tiny, name):
+    """With the published patterns, this takes minutes."""
+    text = " " * 200_000 + "1" * 200_000 + "a"
+    assert len(plain(variant(tiny, pre=name), text)) == len(text)
 
 
 def test_a_missing_family_is_refused_as_an_unknown_one_is(tiny):
@@ -194,7 +227,13 @@ def pairwise_tokenizer(tiny, family, *literals):
     return variant(tiny, pre=family, tokens=[*tokens, *literals], token_type=kinds, merges=merges)
 
 
-@pytest.mark.parametrize("family", [family.names[0] for family in PRETOKENIZERS])
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(family.names[0], marks=() if family.names[0] in COMMON_FAMILIES else pytest.mark.tier2)
+        for family in PRETOKENIZERS
+    ],
+)
 def test_a_long_text_gives_the_same_tokens_in_chunks_as_whole(tiny, family, monkeypatch):
     tokenizer, text = pairwise_tokenizer(tiny, family, "<think>", " world"), " ".join(awkward_texts(600))
     monkeypatch.setattr("treadle.workers.text.tokenizer._CHUNK_CHARACTERS", len(text))

@@ -58,7 +58,7 @@ class _OutputItem:
         return {"type": _TEXT_NAMES[self.type], "text": self.text} | annotations | self.logprobs
 
     def as_json(self) -> Json:
-        head = {"type": self.type, "id": self.id, "status": self.status}
+        head: Json = {"type": self.type, "id": self.id, "status": self.status}
         if self.call:
             return head | {"call_id": self.call.id, "name": self.call.name, "arguments": self.text}
         content = [] if self.status == "in_progress" else [self.content_part()]  # In a stream, an event adds the part.
