@@ -29,7 +29,7 @@ DOCS = Path(__file__).parents[4] / "docs"
         ("--reasoning-budget -1 --reasoning-effort high", """--chat-template-kwargs '{"reasoning_effort": "high"}'"""),
         ("-sm none -mg 0 -fitt 1024", "--workers 1 --gpu-reserve 1GiB"),
         ("-sm row -ts 1,1 --log-colors --cache-reuse 256", "-ts 1,1"),
-        ("-dev none -a first,second -n -1", "--device cpu -a first"),
+        ("-dev none -a first,second -n -1", "--device cpu -a first,second"),
         ("--gpulayers 33 --contextsize 4096 --multiuser --blasbatchsize 512", "-ngl 33 --request-ctx 4096 -b 512"),
         ("--password a,b --ssl c.pem k.pem", """--api-key '"a,b"' --ssl-key-file k.pem --ssl-cert-file c.pem"""),
         ("--api-key a,b --api-key c -v", "--api-key 'a, b, c' --log-level debug"),
