@@ -62,7 +62,8 @@ class _OutputItem:
         if self.call:
             return head | {"call_id": self.call.id, "name": self.call.name, "arguments": self.text}
         content = [] if self.status == "in_progress" else [self.content_part()]  # In a stream, an event adds the part.
-        return head | {"content": content} | ({"role": "assistant"} if self.type == "message" else {"summary": []})
+        own_members: Json = {"role": "assistant"} if self.type == "message" else {"summary": []}
+        return head | {"content": content} | own_members
 
 
 class ResponseFormatter:
