@@ -8,6 +8,7 @@ from aiohttp.typedefs import Handler
 
 from treadle.daemon.http.authorisation import authorise
 from treadle.daemon.http.body import MAX_BODY_BYTES
+from treadle.daemon.http.connections import track_request
 from treadle.daemon.http.cors import Cors
 from treadle.daemon.http.errors import error_response, response_for, status_of
 from treadle.daemon.http.request_context import CONTEXT, CallFailure, ServerState, engine_client_of, path_pattern
@@ -25,6 +26,7 @@ MESSAGES = {
     405: "this route does not take that method",
     408: "the body took too long to arrive",
     413: f"the body is larger than {MAX_BODY_BYTES} bytes",
+    415: "the body's Content-Encoding must be gzip or deflate, if it has one",
 }
 
 
@@ -37,7 +39,13 @@ class HttpServer:
         self.state = ServerState(keyring, exposure.is_private, access.trusted_proxies)
         cors = Cors(access, host, exposure.checks_host)
         registered: dict[web.AbstractRoute, Route] = {}
-        middlewares = [request_logger(self.state, registered), _json_errors, cors.middleware(), authorise]
+        middlewares = [
+            track_request,
+            request_logger(self.state, registered),
+            _json_errors,
+            cors.middleware(),
+            authorise,
+        ]
         self.app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
         self.app.on_response_prepare.extend((cors.add_headers, add_request_id))
         for route in routes:
@@ -62,7 +70,9 @@ async def _json_errors(request: web.Request, handler: Handler) -> web.StreamResp
         request[CONTEXT].failure = CallFailure(status_of(error), str(error))
         return response_for(error, request.path)
     except web.HTTPError as error:
-        response = error_response(error.status, MESSAGES.get(error.status, error.reason), path=request.path)
+        message = MESSAGES.get(error.status, error.reason)
+        request[CONTEXT].failure = CallFailure(error.status, message)
+        response = error_response(error.status, message, path=request.path)
         if allowed := error.headers.get("Allow"):
             response.headers["Allow"] = allowed
         return response

@@ -8,6 +8,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from treadle.daemon.fields.json_body import Json, decode_body
+from treadle.daemon.http.content_encoding import ENCODINGS, inflate
 from treadle.daemon.http.request_context import CONTEXT
 from treadle.daemon.http.responses import dump_json, send_json
 from treadle.workers.protocol.errors import InputError
@@ -41,12 +42,22 @@ async def answer_from_body(request: web.Request, answer: Callable[[Json], Json])
 
 
 async def _read(request: web.Request) -> bytes:
+    """The body's bytes, inflated if it is compressed."""
+    encoding = request.headers.get("Content-Encoding", "").strip().lower()
+    if encoding not in ("", "identity", *ENCODINGS):
+        raise web.HTTPUnsupportedMediaType
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
-            return await request.read()
+            raw = await request.read()
     except TimeoutError:
         raise web.HTTPRequestTimeout from None
     except (web.RequestPayloadError, HttpProcessingError):
-        raise InputError("the body is cut short, or does not match its Content-Encoding") from None
+        raise InputError("the body is cut short") from None
+    if encoding not in ENCODINGS or not raw:
+        return raw
+    body = await asyncio.to_thread(inflate, raw, encoding, MAX_BODY_BYTES)
+    if len(body) > MAX_BODY_BYTES:
+        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, len(body))
+    return body

@@ -23,10 +23,11 @@ def resolve(host: str) -> str:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """`host` is an IP address, as `resolve` gives it."""
+    """Bind the port. `host` is an IP address, as `resolve` gives it."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+        takes_ipv4_too = host == "::" and socket.has_dualstack_ipv6()
+        listener = socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=takes_ipv4_too)
     except OSError as error:
         raise TreadleError(f"cannot listen on {host} port {port}: {os.strerror(error.errno or 0).lower()}") from None
     # Connections inherit both options.

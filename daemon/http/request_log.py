@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from treadle.daemon.generation.caller import Caller
-from treadle.daemon.http.request_context import CONTEXT, RequestContext, ServerState, path_pattern
+from treadle.daemon.http.request_context import CONTEXT, CallFailure, RequestContext, ServerState, path_pattern
 from treadle.daemon.http.routes import Route
 from treadle.daemon.tenants.proxies import client_address
 
@@ -22,6 +22,7 @@ ID_HEADER = "X-Request-Id"
 CLIENT_LEFT = 499  # nginx's status for a client that closed the connection first
 
 _SAFE_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
+_START_OF_QUOTE = re.compile(r"""(?<!\w)'|["`:{\n]""")
 
 
 def request_logger(server: ServerState, routes: Mapping[web.AbstractRoute, Route]) -> Middleware:
@@ -53,6 +54,12 @@ async def add_request_id(request: web.Request, response: web.StreamResponse) -> 
         response.headers[ID_HEADER] = context.caller.request_id
 
 
+def log_unparsed_request(server: ServerState, address: str, status: int, cause: str) -> None:
+    """Log and count the refusal of what never became a request."""
+    server.response_counts["other", status] += 1
+    log.info("request", extra={"fields": {"client": address, "status": status, "error": cause}})
+
+
 def _caller(request: web.Request, server: ServerState) -> Caller:
     """The request's caller, whose key has yet to be checked."""
     given_id = request.headers.get(ID_HEADER, "")
@@ -78,9 +85,15 @@ def _write_line(request: web.Request, context: RequestContext, status: int) -> N
     }
     if caller.requests:
         fields |= _generation_fields(caller, context.started_at)
-    # The message of a 400 may quote the prompt.
-    fields["error"] = failure.cause if failure and failure.status != 400 else None
+    fields["error"] = _without_users_text(failure) if failure else None
     log.log(level, "request", extra={"fields": fields})
+
+
+def _without_users_text(failure: CallFailure) -> str:
+    """The cause of a failure. A 400's is cut at a quotation mark or a colon, where it may quote the request."""
+    if failure.status != 400:
+        return failure.cause
+    return _START_OF_QUOTE.split(failure.cause, maxsplit=1)[0].rstrip()
 
 
 def _level(route: Route | None, status: int) -> int:

@@ -1,13 +1,18 @@
 """Writes JSON and server-sent events to a client that may not be reading."""
 
 import asyncio
+import fcntl
 import json
+import sys
+import termios
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from aiohttp import web
 
-STALL_SECONDS = 10  # A client that takes nothing for this long, with the buffers full, is dropped.
+# A client that takes nothing for this long, with the buffers full, is dropped. TCP reports a slow reader's progress
+# only every 100 KB or so.
+STALL_SECONDS = 45.0
 KEEP_ALIVE_SECONDS = 10.0  # A stream is silent for less than twice this. Proxies give up at 30 or 60.
 CHUNK_BYTES = 64 << 10
 SMALL_WRITE_BYTES = 16 << 10  # well below the 64 KiB at which a transport makes its writer wait
@@ -78,14 +83,34 @@ async def write(request: web.Request, response: web.StreamResponse, data: bytes)
     # A small write to an empty buffer cannot wait, and a timer would cost each token more than the rest of its way.
     if 0 < len(data) <= SMALL_WRITE_BYTES and request.transport and not request.transport.get_write_buffer_size():
         return await response.write(data)
+    for start in range(0, len(data), CHUNK_BYTES):
+        await _write_while_client_reads(request, response, data[start : start + CHUNK_BYTES])
+
+
+async def _write_while_client_reads(request: web.Request, response: web.StreamResponse, chunk: bytes) -> None:
+    """Wait for the write however slowly the client reads, and drop a client that reads nothing."""
+    writing = asyncio.ensure_future(response.write(chunk))
     try:
-        for start in range(0, len(data), CHUNK_BYTES):
-            async with asyncio.timeout(STALL_SECONDS):
-                await response.write(data[start : start + CHUNK_BYTES])
-    except TimeoutError:
-        if request.transport:
-            request.transport.abort()  # `close` would wait for the client to take what is buffered.
-        raise ConnectionError("the client stopped reading") from None
+        await asyncio.sleep(0)  # The chunk joins the buffer.
+        while not writing.done():
+            unread_bytes = _unread_bytes(request)
+            await asyncio.wait([writing], timeout=STALL_SECONDS)
+            if not writing.done() and _unread_bytes(request) >= unread_bytes:
+                if request.transport:
+                    request.transport.abort()  # `close` would wait for the client to take what is buffered.
+                raise ConnectionError("the client stopped reading")
+        writing.result()
+    finally:
+        writing.cancel()
+
+
+def _unread_bytes(request: web.Request) -> int:
+    """How much has been written that the client's machine has not taken: in asyncio's buffer, and in the kernel's."""
+    transport = request.transport
+    if transport is None or transport.is_closing():
+        return 0
+    queued = fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
+    return transport.get_write_buffer_size() + int.from_bytes(queued, sys.byteorder)
 
 
 async def send_json(request: web.Request, data: bytes) -> web.StreamResponse:

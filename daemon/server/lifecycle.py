@@ -16,7 +16,8 @@ from treadle.daemon.deployments.hosting import Hosting, choose_hosting
 from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.generation.engine_client import EngineClient
 from treadle.daemon.http.app import HttpServer
-from treadle.daemon.http.listener import BACKLOG, listen, resolve, url_of
+from treadle.daemon.http.connections import ConnectionAcceptor, connection_cap
+from treadle.daemon.http.listener import listen, resolve, url_of
 from treadle.daemon.http.request_context import ServerState
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.routing.failover import HealthTimeouts
@@ -43,7 +44,7 @@ SHUTDOWN_GRACE_SECONDS = 0.5  # for streams to send their last event, and for a 
 
 async def run_daemon(settings: ServeSettings, display: ProgressDisplay) -> None:
     """Serve until a signal asks us to stop. Raises `TreadleError` if the daemon cannot start or go on."""
-    raise_file_limit()
+    file_limit = raise_file_limit()
     signals = ShutdownSignals()
     credentials = Credentials(settings)
     keyring = credentials.keyring
@@ -56,17 +57,18 @@ async def run_daemon(settings: ServeSettings, display: ProgressDisplay) -> None:
             log.info("no key is an admin key, so /metrics, /workers and /slots are closed: see --admin-key")
         routes = all_routes(with_console=settings.access.console, with_slots=settings.access.slots)
         server = HttpServer(routes, settings.access, settings.host, exposure, keyring)
-        runner = web.AppRunner(
-            server.app, handler_cancellation=True, access_log=None, shutdown_timeout=SHUTDOWN_GRACE_SECONDS
-        )
+        runner = web.AppRunner(server.app, handler_cancellation=True, shutdown_timeout=SHUTDOWN_GRACE_SECONDS)
 
         async def start_and_serve(cleanup: AsyncExitStack) -> None:
             hosting = await choose_hosting(settings)
             cleanup.push_async_callback(hosting.cluster.stop)
             await runner.setup()
             cleanup.push_async_callback(runner.cleanup)
-            await web.SockSite(runner, listener, backlog=BACKLOG, ssl_context=credentials.tls).start()
-            await _serve_model(settings, display, hosting, server.state, url, cleanup)
+            assert runner.server
+            acceptor = ConnectionAcceptor(runner.server, server.state, credentials.tls, connection_cap(file_limit))
+            await _run_until_first_ends(
+                acceptor.serve(listener), _serve_model(settings, display, hosting, server.state, url, cleanup)
+            )
 
         # The stack outlives the cancellation, so that no signal can interrupt the tidying up.
         async with AsyncExitStack() as cleanup:

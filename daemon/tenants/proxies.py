@@ -17,7 +17,7 @@ def client_address(peer: str, forwarded_for: Sequence[str], trusted_proxies: Seq
     """
     address = _parse_address(peer) if trusted_proxies else None
     if address is None:
-        return peer
+        return plain_address(peer)
     for entry in reversed(",".join(forwarded_for).split(",")):
         if not any(address in network for network in trusted_proxies):
             break
@@ -26,6 +26,11 @@ def client_address(peer: str, forwarded_for: Sequence[str], trusted_proxies: Seq
             break
         address = caller
     return str(address)
+
+
+def plain_address(peer: str) -> str:
+    """A socket's peer as its client knows itself. One that listens on :: shows IPv4 clients as IPv6 addresses."""
+    return peer.removeprefix("::ffff:") if "." in peer else peer
 
 
 def forwarding_digest(forwarded_for: Sequence[str], other_headers: Sequence[str]) -> str:

@@ -2,6 +2,8 @@
 
 import json
 import socket
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,13 +13,20 @@ from tests.support.models import write_tiny_model
 from tests.support.server import eventually, serving
 
 ENDLESS = STORY | {"max_tokens": -1, "ignore_eos": True}
+STALL_SECONDS = 1
+IMPATIENT = (
+    sys.executable,
+    "-c",
+    "from treadle.daemon import cli; from treadle.daemon.http import responses; "
+    f"responses.STALL_SECONDS = {STALL_SECONDS}; cli.main()",
+)
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """An answer that fills its context outlasts the 10 s after which a client that does not read is dropped."""
+    """An answer that fills its context outlasts the time after which a client that does not read is dropped."""
     model = write_tiny_model(tmp_path_factory.mktemp("crowding") / "tiny.gguf", context=131072)
-    with serving("-m", model, "--in-process", "-np", 2, "--max-queue", 1, "-t", 1) as server:
+    with serving("-m", model, "--in-process", "-np", 2, "--max-queue", 1, "-t", 1, command=IMPATIENT) as server:
         yield server
 
 
@@ -60,3 +69,18 @@ def test_a_client_that_stops_reading_is_dropped_and_delays_nobody(server):
             assert server.ask(COMP, ENDLESS | {"max_tokens": 200})["usage"]["completion_tokens"] == 200
         deaf.settimeout(30)
         assert b"[DONE]" not in b"".join(iter(lambda: deaf.recv(1 << 16), b""))
+
+
+def test_a_client_that_reads_slowly_gets_all_of_its_answer(server):
+    body = json.dumps(ENDLESS | {"stream": True, "logprobs": 20, "max_tokens": 300}).encode()
+    with socket.socket() as slow:
+        slow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        slow.settimeout(30)
+        slow.connect(("127.0.0.1", server.port))
+        slow.sendall(b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+        for _ in range(25):  # far less than the buffers hold, in more than twice the time for a stall
+            slow.recv(2048)
+            time.sleep(STALL_SECONDS / 10)
+        rest = b"".join(iter(lambda: slow.recv(1 << 16), b""))
+    assert len(rest) > 400_000
+    assert rest.endswith(b"data: [DONE]\n\n")

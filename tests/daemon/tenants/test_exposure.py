@@ -1,5 +1,6 @@
 """Safety settings fail closed: a daemon is open only if its operator said so."""
 
+import socket
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import pytest
 from tests.daemon.calls import COMP
 from tests.support.command_lines import refusal_of, settings_of
 from tests.support.machines import ip, run_sealed
-from tests.support.server import TREADLE, serving
+from tests.support.server import TREADLE, eventually, serving
 from treadle.daemon.server.credentials import Credentials
 from treadle.daemon.tenants.access import Exposure, OpenServerError
 
@@ -117,6 +118,10 @@ def serve_on_every_address(model):
         assert server.post(COMP, ASK).status == 200
         assert server.post(COMP, ASK, {"Host": "rebound.example", "Origin": "http://rebound.example"}).status == 403
         assert server.post("/workers/0/drain", None).status == server.get("/slots").status == 403
+    with serving("-m", model, "--in-process", "--host", "::", "--allow-anonymous") as server:
+        assert server.post(COMP, ASK).status == 200  # over IPv4
+        eventually(lambda: "client=127.0.0.1 " in server.log)
+        socket.create_connection(("::1", server.port)).close()
 
 
 if __name__ == "__main__":
