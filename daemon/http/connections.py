@@ -41,7 +41,7 @@ class ClientConnection(web.RequestHandler):
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
-            access_log=None,
+            access_log=None,  # type: ignore[arg-type]  # as aiohttp's documentation says to switch it off
             auto_decompress=False,  # body.py inflates a body, within its limit and only once the caller is admitted
             max_line_size=MAX_HEADER_BYTES,
             max_field_size=MAX_HEADER_BYTES,
@@ -160,7 +160,8 @@ class ConnectionAcceptor:
             try:
                 await connection.closed.wait()
             finally:
-                transport.abort()
+                if not connection.closed.is_set():  # This task was cancelled, which is how we close a connection.
+                    transport.abort()
 
     def _forget(self, connection: ClientConnection) -> None:
         tasks = self._tasks_by_address.get(connection.address, {})

@@ -82,7 +82,8 @@ async def write(request: web.Request, response: web.StreamResponse, data: bytes)
     """Write to a response that has begun. Raises `ConnectionError` if the client has left, or is dropped."""
     # A small write to an empty buffer cannot wait, and a timer would cost each token more than the rest of its way.
     if 0 < len(data) <= SMALL_WRITE_BYTES and request.transport and not request.transport.get_write_buffer_size():
-        return await response.write(data)
+        await response.write(data)
+        return
     for start in range(0, len(data), CHUNK_BYTES):
         await _write_while_client_reads(request, response, data[start : start + CHUNK_BYTES])
 
