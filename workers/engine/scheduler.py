@@ -59,7 +59,7 @@ class Scheduler:
                 self._share_cached_prefix(slot)
             if slot.pending_tokens > len(slot.sequences):  # unless the cache has just given it all the rest
                 prefilling.append(slot)
-            else:
+            elif slot.pending_tokens:  # It has none while it waits for a grammar's mask.
                 chunks += (Chunk(slot, sequence, 1, True) for sequence in slot.sequences)
         if prefilling:
             budget_tokens = self._busy_tokens if chunks else self._batch_tokens
