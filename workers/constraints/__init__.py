@@ -2,6 +2,6 @@
 
 The daemon turns a request's schema, grammar or regular expression into llguidance's form with translator.py, which is
 the place to start. answer_grammar.py writes the grammar of a whole chat answer, with argument_order.py and
-loose_schemas.py for its tools. A worker then follows the result with grammars.py, and watches for banned phrases with
-banned_phrases.py.
+loose_schemas.py for its tools. A worker then follows the result with grammars.py, on the threads of
+grammar_threads.py, and watches for banned phrases with banned_phrases.py.
 """

@@ -1,20 +1,31 @@
-"""Compiles grammars on a worker and follows them token by token, through llguidance. translator.py has checked them."""
+"""Compiles grammars on a worker and follows them token by token, through llguidance. translator.py has checked them.
+
+None of this may hold the GIL for long, since the engine's thread needs it. llguidance releases it to compile a grammar
+and to make a mask, but not to consume a token, which can take an ambiguous grammar many milliseconds.
+"""
 
 from collections.abc import Sequence
+from concurrent.futures import CancelledError
+from threading import Event
+from time import thread_time
 
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLExecutor, LLMatcher, LLTokenizer, TokenizerWrapper
 
 from treadle.kernels.tensors import Ints
 from treadle.workers.constraints.translator import tidy_error
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.text.vocabulary import Vocabulary
 
+QUICK_MASK_SECONDS = 0.001  # of CPU time. A JSON schema's masks take about a tenth of this
+
 
 class GrammarMatcher:
     """A grammar's state in one answer, which says what tokens may come next. It is the sampler's `Constraint`."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer) -> None:
+        self.is_quick = True
         self._matcher = matcher
+        self._tokenizer = tokenizer
 
     @property
     def error(self) -> str:
@@ -23,12 +34,27 @@ class GrammarMatcher:
         return f"the grammar failed: {tidy_error(self._matcher.get_error())}"
 
     def fill_mask(self, allowed: Ints) -> None:
+        start = thread_time()
         self._matcher.unsafe_compute_mask_ptr(allowed.ctypes.data, allowed.nbytes)
+        self.is_quick = thread_time() - start < QUICK_MASK_SECONDS
         if self._matcher.is_error():
             allowed[:] = 0
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        if self.is_quick:  # The mask tried this token among the others, so it costs less than that did.
+            self._matcher.consume_token(token)
+        else:
+            self.replay([token])
+
+    def replay(self, tokens: Sequence[int], cancelled: Event | None = None) -> None:
+        """Move past `tokens` without holding the GIL. Raises CancelledError once `cancelled` is set."""
+        # Only an executor consumes without the GIL, and only for two matchers or more. One that has failed is free.
+        executor = LLExecutor(num_threads=1)
+        failed_matcher = LLMatcher(self._tokenizer, "", log_level=0)
+        for token in tokens:
+            if cancelled and cancelled.is_set():
+                raise CancelledError
+            executor.consume_token_par([(self._matcher, token), (failed_matcher, token)])
 
     def rewind(self, count: int) -> None:
         self._matcher.rollback(count)
@@ -43,13 +69,18 @@ class GrammarMatcherFactory:
             wrapper = TokenizerWrapper(_GuidanceVocabulary(vocabulary))
             self._tokenizer = LLTokenizer(wrapper, eos_token=sorted(vocabulary.end_token_ids))
 
-    def compile(self, grammar: str, resume: Sequence[int], prefix: str = "") -> GrammarMatcher:
-        """A matcher for the grammar, as it stands after the text `prefix` and then the tokens `resume`."""
+    def compile(
+        self, grammar: str, resume: Sequence[int], prefix: str = "", cancelled: Event | None = None
+    ) -> GrammarMatcher:
+        """A matcher for the grammar, as it stands after the text `prefix` and then the tokens `resume`.
+
+        Setting `cancelled` stops the work at the next of those tokens.
+        """
         if not self._tokenizer:
             raise InputError("a grammar needs a model with an end token")
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
-        matcher.consume_tokens([*self._tokenizer.greedy_tokenize(prefix), *resume])
-        compiled = GrammarMatcher(matcher)
+        compiled = GrammarMatcher(LLMatcher(self._tokenizer, grammar, log_level=0), self._tokenizer)
+        if tokens := [*self._tokenizer.greedy_tokenize(prefix), *resume]:
+            compiled.replay(tokens, cancelled)
         if compiled.error:
             raise InputError(compiled.error)
         return compiled

@@ -1,9 +1,13 @@
 """The engine, and its step: schedule, draft, forward, commit, sample, accept."""
 
+from collections.abc import Callable
 from time import perf_counter
 
+from treadle.workers.constraints.grammar_threads import GrammarThreads
+from treadle.workers.engine.background_constraint import BackgroundConstraint
+from treadle.workers.engine.late_masks import LateMasks
 from treadle.workers.engine.prompt_outputs import PromptOutputs, collect_prompt_outputs
-from treadle.workers.engine.request_state import RequestState
+from treadle.workers.engine.request_state import RequestsByRow, RequestState
 from treadle.workers.engine.scheduler import Chunk, Scheduler
 from treadle.workers.engine.sequences import Slot
 from treadle.workers.engine.speculation import MAX_DRAFT_TOKENS, limit_slowdown, min_acceptance_chance
@@ -15,7 +19,6 @@ from treadle.workers.sampling.state import Constraint, SampledToken
 from treadle.workers.text.vocabulary import Vocabulary
 
 Drafts = dict[Slot, list[int]]  # the draft tokens that are still to be verified
-RequestsByRow = dict[int, RequestState]  # the requests whose next token can be sampled, by their row of the logits
 
 
 class Engine:
@@ -37,10 +40,13 @@ class Engine:
         self.vocabulary = vocabulary
         self.scheduler = scheduler
         self.requests: dict[int, RequestState] = {}  # those that have not ended, by id
+        self.grammar_threads = GrammarThreads()
+        self.is_stalled = False  # whether the last step had nothing to compute, as when every row waits for its mask
         self._request_tokens = request_tokens
         self._speculation_budget = speculation_budget
         self._prompt_outputs: dict[int, PromptOutputs] = {}  # by request id, until that prompt is computed
         self._sampler = Sampler(model.backend, model.logits)
+        self._late_masks = LateMasks(model.backend, model.logits)
 
         # The counters of `WorkerStatus`.
         self.computed_tokens = 0
@@ -55,7 +61,10 @@ class Engine:
         """Queue a request. `constraint` is its compiled grammar. Raises ValueError if it cannot be run."""
         limits = request.sequence_limits(self._request_tokens, self.scheduler.pool.total_pages)
         self._check_bounds(request, limits)
-        state = RequestState(request, self.vocabulary, limits, constraint)
+        background = None
+        if constraint:
+            background = BackgroundConstraint(constraint, self.grammar_threads, request.tenant, self.model.logits.width)
+        state = RequestState(request, self.vocabulary, limits, background)
         self.requests[request.id] = state
         wants_prompt_outputs = request.pooling or request.scores_prompt or request.reports_progress
         if wants_prompt_outputs and not request.resume_tokens:
@@ -72,20 +81,31 @@ class Engine:
         return [event]
 
     def step(self) -> list[GenerationEvent]:
-        """Run one forward pass, and return what the requests have to report after it."""
+        """Run one forward pass, if any token is to be computed, and return what the requests have to report."""
+        events = []
+        if ready := self._late_masks.restore():  # First, so that their new tokens are in this forward pass.
+            events += self._accept(ready, self._sample(ready))
         chunks = self.scheduler.schedule()
+        self.is_stalled = not chunks
+        if self.is_stalled:
+            return events
         drafts = self._draft(chunks)
-        ready = self._forward(chunks, drafts)
+        ready = self._late_masks.set_aside(self._forward(chunks, drafts))
         self.scheduler.commit(chunks)
         choices = self._sample(ready)
-        events = self._collect_prompt_outputs(chunks) if self._prompt_outputs else []
+        if self._prompt_outputs:
+            events += self._collect_prompt_outputs(chunks)
         events += self._accept(ready, choices)
         if drafts:
-            while ready := self._verify_drafts(ready, drafts):
+            while ready := self._late_masks.set_aside(self._verify_drafts(ready, drafts)):
                 events += self._accept(ready, self._sample(ready))
             for slot in drafts:
                 self.scheduler.release_draft_pages(slot)
         return events
+
+    def call_when_mask_is_ready(self, callback: Callable[[], None]) -> None:
+        """Call back, from any thread, once a row that now waits for its mask can go on. A stalled engine may sleep."""
+        self._late_masks.call_when_ready(callback)
 
     def _check_bounds(self, request: EngineRequest, limits: list[int]) -> None:
         """Raise ValueError for what the daemon should have refused, which would take the kernels out of bounds."""
@@ -135,6 +155,7 @@ class Engine:
                 ready[next_row] = self.requests[chunk.slot.request_id]
             next_row += logit_rows
             self.computed_tokens += chunk.token_count
+        self._late_masks.start_masks(ready)
         self.model.forward()
         self.steps += 1
         self.slot_steps += len(self.scheduler.running)
@@ -200,3 +221,6 @@ class Engine:
         state = self.requests.pop(request_id)
         self.scheduler.remove(state.slot)
         self._prompt_outputs.pop(request_id, None)
+        if state.constraint:
+            state.constraint.cancel()
+            self._late_masks.discard(state)

@@ -3,6 +3,7 @@
 from time import perf_counter
 
 from treadle.workers.constraints.banned_phrases import BannedPhraseMatcher
+from treadle.workers.engine.background_constraint import BackgroundConstraint
 from treadle.workers.engine.scheduler import Scheduler
 from treadle.workers.engine.sequences import Sequence, Slot
 from treadle.workers.engine.speculation import NgramDrafter
@@ -10,7 +11,7 @@ from treadle.workers.kv_cache.context_shift import ShiftRule, shift_rules_for
 from treadle.workers.kv_cache.page_pool import root_key
 from treadle.workers.protocol.events import Finish, FinishReason, GenerationEvent
 from treadle.workers.protocol.requests import EngineRequest
-from treadle.workers.sampling.state import Constraint, SampledToken, SamplingState
+from treadle.workers.sampling.state import SampledToken, SamplingState
 from treadle.workers.text.chat.answer_parser import AnswerFormat
 from treadle.workers.text.detokenizer import Detokenizer
 from treadle.workers.text.vocabulary import Vocabulary
@@ -27,7 +28,11 @@ class RequestState:
     """
 
     def __init__(
-        self, request: EngineRequest, vocabulary: Vocabulary, limits: list[int], constraint: Constraint | None = None
+        self,
+        request: EngineRequest,
+        vocabulary: Vocabulary,
+        limits: list[int],
+        constraint: BackgroundConstraint | None = None,
     ) -> None:
         self._request = request
         self._end_tokens = vocabulary.end_token_ids.union(request.stop_tokens)
@@ -36,6 +41,7 @@ class RequestState:
         may_shift = request.keep_tokens is not None
         max_tokens = request.max_tokens if may_shift else min(request.max_tokens, room_tokens)
         self.tokens_left = max_tokens - len(request.resume_tokens)
+        self.constraint = constraint if self.tokens_left > 0 else None  # With no token to sample, it needs no mask.
 
         history_tokens = len(request.prompt) + max(max_tokens, len(request.resume_tokens))
         dry_pieces = _pieces_for_search(request.sampling.dry_sequence_breakers, request, vocabulary)
@@ -60,9 +66,17 @@ class RequestState:
         self._arrived_at = perf_counter()
         self._first_token_at: float | None = None
 
+    @property
+    def has_quick_masks(self) -> bool:
+        """Whether it has no grammar, or one whose next mask should come soon after it is asked for."""
+        return self.constraint is None or self.constraint.is_quick
+
     def draft(self, max_tokens: int, min_chance: float) -> list[int]:
-        """Draft the next tokens, stopping short of the answer's last and of a shift. A guided request has no draft."""
-        if len(self.slot.sequences) > 1:
+        """Draft the next tokens, stopping short of the answer's last and of a shift.
+
+        A guided request has no draft. Nor has one with a slow grammar, whose masks would not come within the step.
+        """
+        if len(self.slot.sequences) > 1 or not self.has_quick_masks:
             return []
         sequence = self.slot.sequences[0]
         max_tokens = min(max_tokens, self.tokens_left - 1)
@@ -117,9 +131,8 @@ class RequestState:
 
     def _handle_dead_end(self, scheduler: Scheduler) -> GenerationEvent | None:
         """No token was allowed: rewind a held token to try another, or else finish with the cause."""
-        constraint = self.sampling_state.constraint
-        if constraint and constraint.error:
-            return self.finish("impossible", constraint.error)
+        if self.constraint and self.constraint.error:
+            return self.finish("impossible", self.constraint.error)
         if self._phrase_guard and self._phrase_guard.num_held_tokens:
             self._phrase_guard.drop_last()
             return self._rewind(1, scheduler)
@@ -159,6 +172,9 @@ class RequestState:
         logprobs = tuple([choice.logprobs for choice in emitted if choice.logprobs])
         sampler_state = emitted[-1].sampler_state if emitted else None
         return GenerationEvent(self._request.id, tokens, text, logprobs, None, sampler_state)
+
+
+RequestsByRow = dict[int, RequestState]  # requests that have logits for their next token, by their row of those
 
 
 def _new_slot(request: EngineRequest) -> Slot:

@@ -107,6 +107,8 @@ class FootprintCalculator:
         used_expert_values = spec.traits.used_experts * (spec.hidden_size + spec.intermediate_size)
         routing_values = spec.hidden_size + spec.traits.experts
         widest_input = max(*spec.activation_widths, used_expert_values + routing_values)
+        if self._has_output(layers):  # `LateMasks` may keep every sequence's logits. A GPU's are kept on the host.
+            array_bytes += _VALUE_BYTES * 2 * sizes.slots * spec.vocab_size
         return array_bytes + batch.rows.capacity * widest_input * _CPU_SCRATCH_BYTES_PER_VALUE
 
     def _gpu_compute_bytes(self, layers: range, sizes: WorkerSizes, batch: ForwardBatch) -> int:

@@ -1,5 +1,5 @@
 """Makes a worker of an engine: its start-up, its thread, commands in and reports out.
 
 Start at worker.py. startup.py plans the memory and loads the model. command_handler.py takes the daemon's commands to
-the engine, report_buffer.py gathers the events that go back, and watchdog.py notices a step that has hung.
+the engine, report_buffer.py gathers the events that go back, and watchdog.py notices when the thread has hung.
 """

@@ -1,9 +1,11 @@
 """Carries commands from any thread to the engine, which takes them between its steps."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
+from threading import Event
+from typing import Literal, NamedTuple
 
 from treadle.workers.constraints.grammars import GrammarMatcher, GrammarMatcherFactory
 from treadle.workers.engine.engine import Engine
@@ -12,10 +14,13 @@ from treadle.workers.protocol.events import Finish, GenerationEvent
 from treadle.workers.protocol.frames import CommandFrame
 from treadle.workers.protocol.requests import EngineRequest
 
-GRAMMAR_THREADS = 2
-
 EngineJob = Callable[["CommandHandler"], list[GenerationEvent]]  # run on the engine's thread
-JobQueue = SimpleQueue[EngineJob | None]  # None asks that thread to stop
+JobQueue = SimpleQueue[EngineJob | Literal["wake", "stop"]]  # "wake" only ends that thread's sleep
+
+
+class _Compilation(NamedTuple):
+    grammar: Future[GrammarMatcher]
+    cancelled: Event  # stops one that has begun
 
 
 class CommandHandler:
@@ -29,8 +34,7 @@ class CommandHandler:
         self._engine = engine
         self._jobs = jobs
         self._grammars = GrammarMatcherFactory(engine.vocabulary)
-        self._compiler = ThreadPoolExecutor(GRAMMAR_THREADS, "treadle-grammar")
-        self._compiling: dict[int, Future[GrammarMatcher]] = {}  # by request id
+        self._compiling: dict[int, _Compilation] = {}  # by request id
 
     @property
     def is_compiling(self) -> bool:
@@ -51,16 +55,19 @@ class CommandHandler:
 
     def _cancel(self, request_id: int) -> list[GenerationEvent]:
         events = []
-        if grammar := self._compiling.pop(request_id, None):
-            grammar.cancel()
+        if compilation := self._compiling.pop(request_id, None):
+            compilation.grammar.cancel()
+            compilation.cancelled.set()
             events.append(GenerationEvent(request_id, finish=Finish("cancelled")))
         return events + self._engine.cancel(request_id)
 
     def _start_compiling(self, request: EngineRequest) -> None:
-        grammar = self._compiler.submit(
-            self._grammars.compile, request.grammar, request.resume_tokens, request.grammar_prefix
+        cancelled = Event()
+        work = partial(
+            self._grammars.compile, request.grammar, request.resume_tokens, request.grammar_prefix, cancelled
         )
-        self._compiling[request.id] = grammar
+        grammar = self._engine.grammar_threads.submit(request.tenant, "compile", work)
+        self._compiling[request.id] = _Compilation(grammar, cancelled)
         job = partial(CommandHandler._submit_compiled, request=request, grammar=grammar)
         grammar.add_done_callback(lambda _: self._jobs.put(job))
 
@@ -69,7 +76,8 @@ class CommandHandler:
 
         It may have been cancelled meanwhile, and even have come back with more of its answer. This one is then stale.
         """
-        if self._compiling.get(request.id) is not grammar:
+        compilation = self._compiling.get(request.id)
+        if compilation is None or compilation.grammar is not grammar:
             return []
         del self._compiling[request.id]
         return self._submit(request, grammar)

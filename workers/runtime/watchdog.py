@@ -1,10 +1,11 @@
-"""Times a worker's steps, to tell how fast it is and whether a step has hung."""
+"""Times a worker's steps, to tell how fast it is, and notices if its thread hangs, in a step or outside one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
+from typing import Literal, NamedTuple
 
-from treadle.workers.models.transformer import Transformer
+from treadle.workers.engine.engine import Engine
 from treadle.workers.runtime.report_buffer import BUSY_HEARTBEAT_SECONDS
 
 MIN_MEASURED_ROWS = 32  # A smaller step shows the memory's speed, and not how soon a prompt is done.
@@ -13,44 +14,71 @@ FASTER_STEP_WEIGHT = 0.6
 SLOWER_STEP_WEIGHT = 0.1
 MIN_HANG_SECONDS = 20.0
 
+_ActivityKind = Literal["step", "between steps", "sleep"]
+
+
+class _Activity(NamedTuple):
+    """A stretch of the engine's thread's time."""
+
+    kind: _ActivityKind
+    number: int  # tells it from earlier ones of its kind
+
 
 class StepWatchdog:
-    """The engine's thread runs each step inside `watch_step`, and another thread calls `check_for_hang`."""
+    """Watches the engine's thread, while another thread calls `check_for_hang`.
 
-    def __init__(self, model: Transformer) -> None:
+    The engine's thread runs each step inside `watch_step`, and waits for work inside `sleeping`. All else that it does
+    is watched too, such as a command, a report, or closing a device after a failure.
+    """
+
+    def __init__(self, engine: Engine) -> None:
         self.tokens_per_second = 0.0  # in its recent large steps; 0 until it has had one
         self.busy_seconds = 0.0
-        self._model = model
-        self._current_step: object | None = None  # stands for the step that is running
-        self._last_seen_step: object | None = None  # the one that was running at the last check
-        # Heartbeats during that step. A clock would count the time that the machine was suspended.
+        self._engine = engine
+        self._activity = _Activity("between steps", 0)
+        self._last_seen_activity: _Activity | None = None  # at the last check
+        # Heartbeats during that activity. A clock would count the time that the machine was suspended.
         self._heartbeats = 0
 
     @contextmanager
     def watch_step(self) -> Iterator[None]:
         """Time the step that the block runs."""
         start = perf_counter()
-        self._current_step = object()
+        self._begin("step")
         yield
         seconds = perf_counter() - start
-        self._current_step = None
+        self._begin("between steps")
         self.busy_seconds += seconds
-        rows = self._model.batch.rows.count
-        if rows >= MIN_MEASURED_ROWS:
+        rows = self._engine.model.batch.rows.count
+        if rows >= MIN_MEASURED_ROWS and not self._engine.is_stalled:  # A stalled step leaves an earlier one's batch.
             self._update_speed(rows / seconds)
 
+    @contextmanager
+    def sleeping(self) -> Iterator[None]:
+        """Let the block wait for as long as it likes."""
+        self._begin("sleep")
+        yield
+        self._begin("between steps")
+
     def check_for_hang(self) -> str:
-        """Count one heartbeat. Return an error if the step has taken longer than any could, and otherwise nothing."""
-        step = self._current_step
-        if step is not None and step is self._last_seen_step:
+        """Count one heartbeat. Return an error if the thread has been at one thing for too long, or else nothing."""
+        activity = self._activity
+        if activity.kind != "sleep" and activity == self._last_seen_activity:
             self._heartbeats += 1
         else:
             self._heartbeats = 0
-        self._last_seen_step = step
+        self._last_seen_activity = activity
         seconds = self._heartbeats * BUSY_HEARTBEAT_SECONDS
-        if seconds < MIN_HANG_SECONDS or seconds < self._longest_step_seconds():
+        if seconds < MIN_HANG_SECONDS:
+            return ""
+        if activity.kind == "between steps":
+            return f"it has hung between steps for {seconds:.0f} seconds"
+        if seconds < self._longest_step_seconds():
             return ""
         return f"a step has hung for {seconds:.0f} seconds"
+
+    def _begin(self, kind: _ActivityKind) -> None:
+        self._activity = _Activity(kind, self._activity.number + 1)
 
     def _update_speed(self, tokens_per_second: float) -> None:
         if not self.tokens_per_second:
@@ -61,7 +89,7 @@ class StepWatchdog:
 
     def _longest_step_seconds(self) -> float:
         """Return how long the current step could take on the slowest device that still works."""
-        model = self._model
+        model = self._engine.model
         spec = model.spec
         rows = model.batch.rows.count
         attended_positions = int(model.batch.positions[:rows].sum(dtype="i8"))

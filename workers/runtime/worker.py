@@ -54,7 +54,7 @@ class Worker:
     def close(self) -> None:
         """Stop after the current step, which is not waited for."""
         self._is_closed = True
-        self._jobs.put(None)
+        self._jobs.put("stop")
 
     def _run(self) -> None:
         """The thread's whole life: load, serve, and report why it ended."""
@@ -62,7 +62,7 @@ class Worker:
             with open_engine(self._config, self._report_progress) as loaded:
                 self._status = _ready_status(loaded)
                 handler = CommandHandler(loaded.engine, self._jobs)
-                self._watchdog = StepWatchdog(loaded.engine.model)
+                self._watchdog = StepWatchdog(loaded.engine)
                 gc.freeze()  # A full collection would walk the whole vocabulary, and every stream would feel it.
                 self._serve(loaded.engine, handler, self._watchdog)
         except _WorkerClosed:
@@ -80,21 +80,31 @@ class Worker:
         self._reports.put(replace(self._status, progress=progress))
 
     def _serve(self, engine: Engine, handler: CommandHandler, watchdog: StepWatchdog) -> NoReturn:
-        """Run every queued job and then one step, for ever. With no request to step, wait for a job."""
+        """Run every queued job and then one step, for ever. With nothing to compute, sleep until there may be."""
         self._reports.put(self._current_status(engine, watchdog))
         while True:
+            if engine.is_stalled:
+                engine.call_when_mask_is_ready(lambda: self._jobs.put("wake"))
+                self._run_next_job(engine, handler, watchdog)
             while not self._jobs.empty() or not engine.requests:
-                self._reports.set_busy(bool(engine.requests) or handler.is_compiling)
-                job = self._jobs.get()
-                if job is None:
-                    raise _WorkerClosed
-                self._reports.set_busy(True)
-                events = job(handler)
-                self._reports.put(self._current_status(engine, watchdog), events)
-                self._reports.flush()
+                self._run_next_job(engine, handler, watchdog)
             with watchdog.watch_step():
                 events = engine.step()
             self._reports.put_step(lambda: self._current_status(engine, watchdog), events)
+
+    def _run_next_job(self, engine: Engine, handler: CommandHandler, watchdog: StepWatchdog) -> None:
+        """Wait for a job, and run it."""
+        self._reports.set_busy(bool(engine.requests) or handler.is_compiling)
+        with watchdog.sleeping():
+            job = self._jobs.get()
+        if job == "stop":
+            raise _WorkerClosed
+        if job == "wake":
+            return
+        self._reports.set_busy(True)
+        events = job(handler)
+        self._reports.put(self._current_status(engine, watchdog), events)
+        self._reports.flush()
 
     def _current_status(self, engine: Engine, watchdog: StepWatchdog) -> WorkerStatus:
         pool = engine.scheduler.pool

@@ -37,6 +37,10 @@ class Constraint(Protocol):
     def error(self) -> str:
         """Why it allows nothing more, if it has failed."""
 
+    @property
+    def is_quick(self) -> bool:
+        """Whether its last mask took so little work that a step may wait for the next. Any thread may ask."""
+
     def fill_mask(self, allowed: Ints) -> None:
         """Write into `allowed` [mask_words] the bits of `SamplingBackend.mask` for the next token."""
 
