@@ -4,7 +4,7 @@ None of this may hold the GIL for long, since the engine's thread needs it. llgu
 and to make a mask, but not to consume a token, which can take an ambiguous grammar many milliseconds.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import CancelledError
 from threading import Event
 from time import thread_time
@@ -46,7 +46,7 @@ class GrammarMatcher:
         else:
             self.replay([token])
 
-    def replay(self, tokens: Sequence[int], cancelled: Event | None = None) -> None:
+    def replay(self, tokens: Iterable[int], cancelled: Event | None = None) -> None:
         """Move past `tokens` without holding the GIL. Raises CancelledError once `cancelled` is set."""
         # Only an executor consumes without the GIL, and only for two matchers or more. One that has failed is free.
         executor = LLExecutor(num_threads=1)

@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -26,29 +27,35 @@ def factory(tmp_path_factory):
     return grammars.GrammarMatcherFactory(Vocabulary.from_file(open_gguf(path)))
 
 
-def releases_the_gil(call):
-    """Whether this thread gets to run during any of up to 100 calls on another, which is never made to yield."""
+@contextmanager
+def no_forced_switches():
+    """Within the block, a thread loses the GIL only by releasing it."""
+    usual_interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual_interval)
+
+
+def releases_the_gil(call, patience_seconds=20):
+    """Whether this thread gets to run while another repeats the call."""
     is_calling, was_seen = False, False
 
     def repeat():
         nonlocal is_calling
         is_calling = True
-        for _ in range(100):
-            if not was_seen:
-                call()
+        deadline = time.monotonic() + patience_seconds
+        while not was_seen and time.monotonic() < deadline:
+            call()
         is_calling = False
 
-    usual_interval = sys.getswitchinterval()
-    sys.setswitchinterval(1000)
-    try:
-        with ThreadPoolExecutor(1) as thread:
-            calls = thread.submit(repeat)
-            while not calls.done():
-                was_seen = was_seen or is_calling
-                time.sleep(0)
-            calls.result()
-    finally:
-        sys.setswitchinterval(usual_interval)
+    with no_forced_switches(), ThreadPoolExecutor(1) as thread:
+        calls = thread.submit(repeat)
+        while not calls.done():
+            was_seen = was_seen or is_calling
+            time.sleep(0)
+        calls.result()
     return was_seen
 
 
@@ -57,16 +64,31 @@ def test_a_slow_grammar_makes_masks_and_consumes_tokens_without_the_gil(factory,
     matcher = factory.compile(AMBIGUOUS, [LETTER] * 40)
     allowed = np.zeros(TINY_VOCABULARY_SIZE // 32, np.int32)
 
-    def new_mask():
-        matcher.rewind(1)
-        matcher.is_quick = True
-        matcher.advance(LETTER)
-        matcher.fill_mask(allowed)
-
-    assert not releases_the_gil(lambda: sum(range(1000)))
-    assert releases_the_gil(new_mask)
+    assert not releases_the_gil(lambda: sum(range(1000)), patience_seconds=0.02)
+    assert releases_the_gil(lambda: matcher.fill_mask(allowed))
     assert not matcher.is_quick
     assert releases_the_gil(lambda: matcher.advance(LETTER))
+    assert not matcher.error
+
+
+def test_other_threads_run_between_the_first_and_the_last_token_of_a_replay(factory):
+    """Setting a replay up releases the GIL too, which must not be mistaken for this."""
+    matcher = factory.compile("start: /a+/", [])
+    seen_in_replay = threading.Event()
+    replayed_tokens = 0
+
+    def tokens():
+        nonlocal replayed_tokens
+        while not seen_in_replay.is_set() and replayed_tokens < 10_000:
+            replayed_tokens += 1
+            yield LETTER
+
+    with no_forced_switches(), ThreadPoolExecutor(1) as thread:
+        replay = thread.submit(matcher.replay, tokens())
+        eventually(lambda: replayed_tokens or replay.done())
+        seen_in_replay.set()
+        replay.result()
+    assert 0 < replayed_tokens < 10_000
     assert not matcher.error
 
 
