@@ -81,17 +81,17 @@ class MetricsEndpoint:
         mean_slots = metrics.worker_totals["slot_steps"] / max(1, steps)
         for name, help, value in (
             ("prompt_tokens_total", "Prompt tokens that were not in the cache", computed_tokens),
-            ("prompt_tokens_cached_total", "Prompt tokens that were", router.cached_tokens),
+            ("prompt_tokens_cached_total", "Prompt tokens that were in the cache", router.cached_tokens),
             ("prompt_seconds_total", "Requests' time on their prompts", metrics.prompt_seconds),
             ("prompt_tokens_seconds", "A prompt's tokens a second, since the last scrape", prompt_speed),
             ("tokens_predicted_total", "Tokens of ended answers", metrics.answer_tokens),
-            ("tokens_predicted_seconds_total", "Requests' time on those", metrics.generation_seconds),
+            ("tokens_predicted_seconds_total", "Requests' time on their answers", metrics.generation_seconds),
             ("predicted_tokens_seconds", "An answer's tokens a second, since the last scrape", answer_speed),
             ("requests_processing", "Requests that hold a slot", router.running_requests),
-            ("requests_deferred", "Requests that wait for one", router.queued_requests),
+            ("requests_deferred", "Requests that wait for a slot", router.queued_requests),
             ("n_tokens_max", "The most tokens that one request has had in the cache", metrics.longest_sequence_tokens),
-            ("n_decode_total", "Steps", steps),
-            ("n_busy_slots_per_decode", "The mean number of running slots in one", mean_slots),
+            ("n_decode_total", "Engine steps", steps),
+            ("n_busy_slots_per_decode", "The mean number of running slots in a step", mean_slots),
         ):
             yield _plain(f"llamacpp:{name}", help, value)
 
@@ -111,7 +111,7 @@ def _request_metrics(server: ServerState, deployment: Deployment) -> Iterator[Me
     yield _plain("treadle_queued_requests", "Requests that wait for a slot", router.queued_requests)
     yield _plain("treadle_running_requests", "Requests that hold a slot", router.running_requests)
     yield _plain("treadle_prompt_tokens_total", "Prompt tokens of ended requests", router.prompt_tokens)
-    yield _plain("treadle_cached_tokens_total", "Those of them that came from the cache", router.cached_tokens)
+    yield _plain("treadle_cached_tokens_total", "Prompt tokens that came from the cache", router.cached_tokens)
     yield _plain("treadle_generated_tokens_total", "Tokens of answers", metrics.generated_tokens)
     yield _plain("treadle_failovers_total", "Requests moved off a worker", router.failovers)
     used = {
@@ -142,11 +142,11 @@ def _worker_metrics(server: ServerState, deployment: Deployment) -> Iterator[Met
     )
     yield _plain("treadle_slots", "Slots of the ready workers", ready_slots)
     yield _plain("treadle_computed_tokens_total", "Tokens passed through the model", totals["computed_tokens"])
-    yield _plain("treadle_drafted_tokens_total", "Tokens that speculation guessed", totals["drafted_tokens"])
-    yield _plain("treadle_accepted_tokens_total", "Those of them that were right", totals["accepted_tokens"])
+    yield _plain("treadle_drafted_tokens_total", "Draft tokens of speculation", totals["drafted_tokens"])
+    yield _plain("treadle_accepted_tokens_total", "Draft tokens that were accepted", totals["accepted_tokens"])
     yield _plain("treadle_preemptions_total", "Requests set aside for want of slots or pages", preemptions)
     yield _plain("treadle_busy_seconds_total", "Workers' time in steps", totals["busy_seconds"])
-    yield _plain("treadle_sampling_seconds_total", "The part of it spent sampling", totals["sampling_seconds"])
+    yield _plain("treadle_sampling_seconds_total", "Workers' time in sampling", totals["sampling_seconds"])
     yield _plain("treadle_worker_restarts_total", "Workers started in place of others", totals["restarts"])
     yield _plain("treadle_ready", "1 while /readyz is 200", 1 if is_ready else 0)
     yield _plain("treadle_key_file_stale", "1 while the key file cannot be used", 1 if server.keyring.is_stale else 0)
