@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from treadle.kernels.tensors import Ints
+from treadle.workers.constraints.gbnf.tokens import TokenBinder
 from treadle.workers.constraints.translator import tidy_error
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.text.vocabulary import Vocabulary
@@ -38,6 +39,7 @@ class GrammarMatcherFactory:
     """Compiles grammars for one vocabulary. That takes no GIL, so another thread can do it while steps go on."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
+        self._token_binder = TokenBinder(vocabulary)
         self._tokenizer: LLTokenizer | None = None
         if vocabulary.end_token_ids:
             wrapper = TokenizerWrapper(_GuidanceVocabulary(vocabulary))
@@ -47,7 +49,7 @@ class GrammarMatcherFactory:
         """A matcher for the grammar, as it stands after the text `prefix` and then the tokens `resume`."""
         if not self._tokenizer:
             raise InputError("a grammar needs a model with an end token")
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        matcher = LLMatcher(self._tokenizer, self._token_binder.bind(grammar), log_level=0)
         matcher.consume_tokens([*self._tokenizer.greedy_tokenize(prefix), *resume])
         compiled = GrammarMatcher(matcher)
         if compiled.error:

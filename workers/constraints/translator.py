@@ -9,7 +9,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer
-from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from treadle.workers.constraints.gbnf.lark import gbnf_to_lark
 
 SCHEMA_LARK_PREFIX = "start: %json"  # how the Lark of a JSON schema begins
 SCHEMA_KINDS = ("json_schema", "strict_json_schema")  # the kinds of `translate` whose source is a JSON schema
@@ -19,11 +20,6 @@ JSON_WHITE_SPACE = r"[\x20\x0A\x0D\x09]{1,24}"
 # Where a grammar leaves one way on, llguidance would insist on one spelling of it in tokens. We let the model choose.
 _NO_FORCING_OPTION = '%llguidance {"no_forcing": true}'
 _MAX_ERROR_CHARACTERS = 400
-# A word of GBNF or of Lark: a comment, a string, a class or regular expression, a count, or a name.
-_GBNF_WORD = re.compile(r'#.*|"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|\{[^}]*\}|[\w-]+')
-_LARK_WORD = re.compile(r'//.*|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/|%?\w+')
-# An escape in GBNF. Its group holds the digits of a long one.
-_GBNF_ESCAPE = re.compile(r"\\U([0-9a-fA-F]{8})|\\.")
 # In llguidance's errors: a quoted line of the grammar, or a line and column in it.
 _SOURCE_LOCATION = re.compile(r"(?m)^ *\d+ \|.*$|^at \d+\(\d+\): ")
 
@@ -65,7 +61,7 @@ def translate(kind: str, source: Any) -> GrammarTranslation:
         lark = _to_lark(kind, source)
     except MemoryError:
         raise
-    except Exception as error:  # The converter raises plain exceptions, and recurses.
+    except Exception as error:  # llguidance raises plain exceptions.
         return GrammarTranslation(error=f"is not valid: {error}")
     return _check_lark(lark)
 
@@ -83,8 +79,7 @@ def _to_lark(kind: str, source: Any) -> str:
         return f"start: {schema_rule(source, strict=kind == 'strict_json_schema')}"
     if kind == "regex":
         return str(json.loads(LLMatcher.grammar_from_regex(source))["grammars"][0]["lark_grammar"])
-    gbnf = _GBNF_WORD.sub(_GbnfWordRewriter(), source)
-    return _restore_gbnf_meaning(gbnf_to_lark(gbnf))
+    return gbnf_to_lark(source)
 
 
 def _check_lark(lark: str) -> GrammarTranslation:
@@ -125,50 +120,3 @@ def _check_prefix(grammar: str, prefix: str) -> GrammarTranslation:
 @cache
 def _byte_tokenizer() -> LLTokenizer:
     return LLTokenizer("byte")
-
-
-class _GbnfWordRewriter:
-    """Rewrites each word of one GBNF grammar into what llguidance's converter can take.
-
-    The converter knows no long escapes. It also confuses names that clash with its own, or with each other once their
-    case, hyphens and underscores are gone.
-    """
-
-    def __init__(self) -> None:
-        self._new_names: dict[str, str] = {}
-        self._taken_names = {"start"}  # as the converter would see them
-
-    def __call__(self, match: re.Match[str]) -> str:
-        word = match[0]
-        is_name = word[0] not in '#"[{'
-        return self._rename(word) if is_name else _GBNF_ESCAPE.sub(_expand_long_escape, word)
-
-    def _rename(self, name: str) -> str:
-        if name not in self._new_names:
-            folded = re.sub("[-_]", "", name).lower()
-            is_safe = name == "root" or (folded not in self._taken_names and folded != "root" and name[0].isalpha())
-            self._new_names[name] = name if is_safe else f"rule{len(self._new_names)}-{name}"
-            self._taken_names.add(folded)
-        return self._new_names[name]
-
-
-def _expand_long_escape(escape: re.Match[str]) -> str:
-    digits = escape[1]
-    return chr(int(digits, 16)) if digits else escape[0]
-
-
-def _restore_gbnf_meaning(lark: str) -> str:
-    """Close two gaps between GBNF and its translation, in which rules have small letters and lexemes capitals.
-
-    A dot matches a newline too. And since lexemes are greedy, a grammar with no recursion becomes a single one.
-    """
-    lark = _replace_lark_word(lark, "/./", "/(?s:.)/")
-    rule_names = [word for word in _LARK_WORD.findall(lark) if word[0].islower()]
-    if rule_names != ["start"]:
-        return lark
-    return _replace_lark_word(lark, "start", "start: WHOLE_ANSWER_\nWHOLE_ANSWER_")
-
-
-def _replace_lark_word(lark: str, old: str, new: str) -> str:
-    """Replace a word wherever it is not part of a string, a regular expression or a comment."""
-    return _LARK_WORD.sub(lambda word: new if word[0] == old else word[0], lark)
