@@ -8,6 +8,7 @@ from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.preprocessing.token_lists import control_ids
 from treadle.daemon.settings.request_defaults import ReasoningFormat, RequestDefaults
 from treadle.workers.constraints.answer_grammar import ToolCallRules, answer_grammar
+from treadle.workers.constraints.gbnf.tokens import referenced_tokens
 from treadle.workers.constraints.translator import SCHEMA_LARK_PREFIX, grammar_from_lark
 from treadle.workers.protocol.reasoning import ReasoningStart
 from treadle.workers.protocol.requests import EngineRequest
@@ -105,7 +106,11 @@ class PreparedChat:
     def _spells_out_reasoning(self, grammar: str) -> bool:
         """Whether a user's own grammar holds the closing tag, and so covers the reasoning as well as the content."""
         _, closing = self._template.reasoning_tags
-        return not grammar.startswith(SCHEMA_LARK_PREFIX) and closing in grammar.replace("\\", "")
+        if grammar.startswith(SCHEMA_LARK_PREFIX):
+            return False
+        closing_ids = self._model.tokenizer.encode(closing, add_special=False, parse_special=True)
+        spellings: set[int | str] = {closing, *closing_ids} if len(closing_ids) == 1 else {closing}
+        return closing in grammar.replace("\\", "") or not spellings.isdisjoint(referenced_tokens(grammar))
 
     def _model_reasons(self) -> bool:
         """Whether the template or the vocabulary knows the opening tag, and reasoning is switched on."""

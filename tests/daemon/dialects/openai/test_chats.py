@@ -365,3 +365,10 @@ def test_the_flags_give_a_template_its_variables_and_a_reasoning_format(tmp_path
         body = FRUIT | keen_on(" cat") | {"max_tokens": 1}
         assert answers(server, body)[0][:2] == ["", " cat"]
         assert answers(server, body | {"reasoning_format": "auto"})[0][:2] == ["cat", ""]
+
+
+@pytest.mark.parametrize("is_by_id", [False, True])
+def test_a_grammar_that_refers_to_the_closing_tags_token_covers_the_reasoning(server, is_by_id):
+    closing = f"<[{token(server, '</think>')}]>" if is_by_id else "</think>"
+    body = RANDOM | OPENED | {"grammar": f'root ::= "hm" {closing} "fig"', "max_tokens": 20}
+    assert answers(server, body) == [["hm", "fig", [], "stop"]]
