@@ -1,5 +1,6 @@
 """/metrics, in Prometheus's text form. docs/operations.md lists the names."""
 
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,14 +14,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from treadle import __version__
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.deployments.request_metrics import LatencyHistogram
-from treadle.daemon.http.request_context import CONTEXT, ServerState, deployment_of
+from treadle.daemon.http.request_context import CONTEXT, ServerState, deployment_of, run_job
 from treadle.daemon.http.routes import Route
 from treadle.daemon.system.logs import dropped_lines
 from treadle.kernels.batch import PAGE_TOKENS
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 WORKER_STATES = ("loading", "ready", "silent", "draining", "drained", "failed")
-SERIES_BYTES = 80  # about what one takes in the reply
+SERIES_BYTES = 80  # about how much of the reply one time series takes
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +55,7 @@ class MetricsEndpoint:
     def __init__(self) -> None:
         self._prompt_speed = _SpeedSinceScrape()
         self._answer_speed = _SpeedSinceScrape()
+        self._started_at = int(time.time())  # Collectors date the counters from it.
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         server = request[CONTEXT].server
@@ -65,11 +67,12 @@ class MetricsEndpoint:
             *self._llama_server_metrics(deployment),
         ]
         size_bytes = SERIES_BYTES * sum(len(family.samples) for family in families)
-        body = await server.threads.run(size_bytes, lambda: generate_latest(_Snapshot(families)))
-        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
+        body = await run_job(request, size_bytes, lambda: generate_latest(_Snapshot(families)))
+        headers = {"Content-Type": CONTENT_TYPE, "Process-Start-Time-Unix": str(self._started_at)}
+        return web.Response(body=body, headers=headers)
 
     def _llama_server_metrics(self, deployment: Deployment) -> Iterator[Metric]:
-        """Those that dashboards made for llama-server read."""
+        """The `llamacpp:` metrics, so that dashboards made for llama-server keep working."""
         metrics, router = deployment.metrics, deployment.pool.router
         computed_tokens = router.prompt_tokens - router.cached_tokens
         prompt_speed = self._prompt_speed.update(computed_tokens, metrics.prompt_seconds)
@@ -114,7 +117,7 @@ def _request_metrics(server: ServerState, deployment: Deployment) -> Iterator[Me
     used = {
         (tenant.name, kind): count
         for tenant in server.keyring.tenants
-        for kind, count in (("prompt", tenant.prompt_tokens), ("generated", tenant.generated_tokens))
+        for kind, count in (("prompt", tenant.account.prompt_tokens), ("generated", tenant.account.generated_tokens))
         if count
     }
     yield _labelled("treadle_tenant_tokens_total", "Tokens, as a key's limit counts them", ["tenant", "kind"], used)
@@ -129,6 +132,7 @@ def _worker_metrics(server: ServerState, deployment: Deployment) -> Iterator[Met
         pages[worker.id, "used"] = status.used_pages
         pages[worker.id, "cached"] = status.cached_pages
         pages[worker.id, "free"] = status.total_pages - status.used_pages - status.cached_pages
+    preemptions = totals["preemptions"] + deployment.pool.router.preemptions
     ready_slots = sum(worker.status.slots for worker in workers if worker.state == "ready")
     is_ready = deployment.pool.router.is_ready and not server.is_draining
 
@@ -140,7 +144,7 @@ def _worker_metrics(server: ServerState, deployment: Deployment) -> Iterator[Met
     yield _plain("treadle_computed_tokens_total", "Tokens passed through the model", totals["computed_tokens"])
     yield _plain("treadle_drafted_tokens_total", "Tokens that speculation guessed", totals["drafted_tokens"])
     yield _plain("treadle_accepted_tokens_total", "Those of them that were right", totals["accepted_tokens"])
-    yield _plain("treadle_preemptions_total", "Slots set aside for want of pages", totals["preemptions"])
+    yield _plain("treadle_preemptions_total", "Requests set aside for want of slots or pages", preemptions)
     yield _plain("treadle_busy_seconds_total", "Workers' time in steps", totals["busy_seconds"])
     yield _plain("treadle_sampling_seconds_total", "The part of it spent sampling", totals["sampling_seconds"])
     yield _plain("treadle_worker_restarts_total", "Workers started in place of others", totals["restarts"])

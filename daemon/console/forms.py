@@ -104,8 +104,9 @@ async def _calculate_and_send(request: web.Request, calculate: Callable[[], Json
         except TreadleError as error:
             raise InputError(str(error)) from None
 
-    threads = request[CONTEXT].server.threads
-    return await send_json(request, await threads.run_in(threads.large, job))  # never ahead of a prompt
+    context = request[CONTEXT]
+    reply = await context.server.threads.large.run(context.account, job)  # never ahead of a prompt
+    return await send_json(request, reply)
 
 
 def _rope_reply(form: RopeForm, model: ServedModel) -> Json:
@@ -160,7 +161,7 @@ def _plan_reply(form: PlanForm, model: ServedModel) -> Json:
 
     def plot_point(pool_tokens: int) -> Json:
         varied_settings = replace(settings, pool_tokens=pool_tokens, request_tokens=None)
-        varied = plan_report(model.file, varied_settings, machine, free_bytes)
+        varied = plan_report(model.file, varied_settings, machine, free_bytes, with_advice=False)
         total_bytes = sum(segment["bytes"] for segment in varied["placement"])
         return {"bytes": total_bytes} | {key: varied[key] for key in ("pool_tokens", "gpu_layers", "gpu_bytes")}
 

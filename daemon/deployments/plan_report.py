@@ -16,7 +16,13 @@ JSON_VERSION = 1  # keys may be added within a version, and are never changed or
 
 
 def plan_report(
-    file: ModelFile, settings: ServeSettings, machine: Machine, free_bytes: Sequence[int], notes: Sequence[str] = ()
+    file: ModelFile,
+    settings: ServeSettings,
+    machine: Machine,
+    free_bytes: Sequence[int],
+    notes: Sequence[str] = (),
+    *,
+    with_advice: bool = True,
 ) -> dict[str, Any]:
     """The plan for the first worker, with `free_bytes` free on each of its GPUs. The notes follow its reasons.
 
@@ -26,15 +32,18 @@ def plan_report(
     uses_gpus = bool(free_bytes) and settings.gpu_layers != 0
     layout = place_workers(machine, replace(placement_request(settings, file, spec), uses_gpus=uses_gpus))
     config = layout.placements[0].applied_to(worker_config(settings, str(file.path), gpus=len(free_bytes)))
-    memory_plan = plan_memory(config, spec, file.tensors, free_bytes)
+    memory_plan = plan_memory(config, spec, file.tensors, free_bytes, with_advice=with_advice)
     sizes = memory_plan.sizes
     reasons = [*memory_plan.reasons, *describe_layout(layout)]
     if spec.conversion_notice:
         reasons.append(spec.conversion_notice)
+    problem = memory_plan.problem
+    if not problem and config.needs_gpu and not memory_plan.gpu_layers:
+        problem = "--device cuda needs a GPU with room for a layer: use --device auto"
     return {
         "version": JSON_VERSION,
-        "fits": not memory_plan.problem,
-        "problem": memory_plan.problem or None,
+        "fits": not problem,
+        "problem": problem or None,
         "gpu_layers": memory_plan.gpu_layers,
         "total_layers": memory_plan.runs[-1].layers.stop,
         "gpu_bytes": memory_plan.gpu_bytes,

@@ -8,8 +8,10 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from treadle.daemon.fields.json_body import Json, decode_body
-from treadle.daemon.http.request_context import CONTEXT
+from treadle.daemon.http.content_encoding import ENCODINGS, inflate
+from treadle.daemon.http.request_context import CONTEXT, run_job
 from treadle.daemon.http.responses import dump_json, send_json
+from treadle.daemon.system.thread_pools import checkpoint
 from treadle.workers.protocol.errors import InputError
 
 T = TypeVar("T")
@@ -25,14 +27,25 @@ async def parse_body(request: web.Request, parse: Callable[[Json], T], may_be_em
     """
     context = request[CONTEXT]
     known_names = context.route.field_names if context.route else frozenset()
-    raw = await _read(request)
+    raw = await context.server.bodies.read(context.account, _max_size(request), lambda: _read(request), context.held)
 
     def job() -> T:
         body = {} if may_be_empty and not raw else decode_body(raw)
         context.server.unknown_fields.note(body.keys() - known_names)
+        checkpoint()
         return parse(body)
 
-    return await context.server.threads.run(len(raw), job)
+    return await run_job(request, len(raw), job)
+
+
+def _max_size(request: web.Request) -> int:
+    """The most bytes that reading the body can give, by the request's headers."""
+    declared_bytes = request.content_length
+    if not request.body_exists or (declared_bytes or 0) > MAX_BODY_BYTES:  # One that is too large is never read.
+        return 0
+    if declared_bytes is None or "Content-Encoding" in request.headers:
+        return MAX_BODY_BYTES
+    return declared_bytes
 
 
 async def answer_from_body(request: web.Request, answer: Callable[[Json], Json]) -> web.StreamResponse:
@@ -41,12 +54,22 @@ async def answer_from_body(request: web.Request, answer: Callable[[Json], Json])
 
 
 async def _read(request: web.Request) -> bytes:
+    """The body's bytes, inflated if it is compressed."""
+    encoding = request.headers.get("Content-Encoding", "").strip().lower()
+    if encoding not in ("", "identity", *ENCODINGS):
+        raise web.HTTPUnsupportedMediaType
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
-            return await request.read()
+            raw = await request.read()
     except TimeoutError:
         raise web.HTTPRequestTimeout from None
     except (web.RequestPayloadError, HttpProcessingError):
-        raise InputError("the body is cut short, or does not match its Content-Encoding") from None
+        raise InputError("the body is cut short") from None
+    if encoding not in ENCODINGS or not raw:
+        return raw
+    body = await run_job(request, len(raw), lambda: inflate(raw, encoding, MAX_BODY_BYTES))
+    if len(body) > MAX_BODY_BYTES:
+        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, len(body))
+    return body

@@ -16,7 +16,8 @@ from treadle.daemon.deployments.hosting import Hosting, choose_hosting
 from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.generation.engine_client import EngineClient
 from treadle.daemon.http.app import HttpServer
-from treadle.daemon.http.listener import BACKLOG, listen, resolve, url_of
+from treadle.daemon.http.connections import ConnectionAcceptor, connection_cap
+from treadle.daemon.http.listener import listen, resolve, url_of
 from treadle.daemon.http.request_context import ServerState
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.routing.failover import HealthTimeouts
@@ -43,7 +44,7 @@ SHUTDOWN_GRACE_SECONDS = 0.5  # for streams to send their last event, and for a 
 
 async def run_daemon(settings: ServeSettings, display: ProgressDisplay) -> None:
     """Serve until a signal asks us to stop. Raises `TreadleError` if the daemon cannot start or go on."""
-    raise_file_limit()
+    file_limit = raise_file_limit()
     signals = ShutdownSignals()
     credentials = Credentials(settings)
     keyring = credentials.keyring
@@ -56,17 +57,18 @@ async def run_daemon(settings: ServeSettings, display: ProgressDisplay) -> None:
             log.info("no key is an admin key, so /metrics, /workers and /slots are closed: see --admin-key")
         routes = all_routes(with_console=settings.access.console, with_slots=settings.access.slots)
         server = HttpServer(routes, settings.access, settings.host, exposure, keyring)
-        runner = web.AppRunner(
-            server.app, handler_cancellation=True, access_log=None, shutdown_timeout=SHUTDOWN_GRACE_SECONDS
-        )
+        runner = web.AppRunner(server.app, handler_cancellation=True, shutdown_timeout=SHUTDOWN_GRACE_SECONDS)
 
         async def start_and_serve(cleanup: AsyncExitStack) -> None:
             hosting = await choose_hosting(settings)
             cleanup.push_async_callback(hosting.cluster.stop)
             await runner.setup()
             cleanup.push_async_callback(runner.cleanup)
-            await web.SockSite(runner, listener, backlog=BACKLOG, ssl_context=credentials.tls).start()
-            await _serve_model(settings, display, hosting, server.state, url, cleanup)
+            assert runner.server
+            acceptor = ConnectionAcceptor(runner.server, server.state, credentials.tls, connection_cap(file_limit))
+            await _run_until_first_ends(
+                acceptor.serve(listener), _serve_model(settings, display, hosting, server.state, url, cleanup)
+            )
 
         # The stack outlives the cancellation, so that no signal can interrupt the tidying up.
         async with AsyncExitStack() as cleanup:
@@ -118,25 +120,26 @@ async def _serve_model(
     config, scaler = hosting.prepare(file, spec)
     check_context_flags(config, spec)
     name = settings.alias or settings.hf_repo or path.name
+    names = (name, *settings.other_aliases)
 
     timeouts = HealthTimeouts(queue_seconds=settings.queue_seconds, drain_seconds=settings.drain_seconds)
-    pool = WorkerPool(hosting.cluster, config, scaler, settings.max_queue, timeouts)
+    pool = WorkerPool(hosting.cluster, config, scaler, settings.max_queue, timeouts, state.ledger)
     cleanup.callback(pool.fail_all_requests, "the server is shutting down")
 
     async def admit_requests_when_loaded() -> None:
-        model = await run_in_thread("tokenizer", lambda: ServedModel.load(file, spec, name, settings.chat_template))
+        model = await run_in_thread("tokenizer", lambda: ServedModel.load(file, spec, names, settings.chat_template))
         display.say(*unused_override_warnings(file))
         if settings.chat_template:
             display.say(*await run_in_thread("template", model.template_faults))
         deployment = Deployment(model, pool, settings.request_defaults)
         # Start the template's sandbox and compile the template while the workers load, so that no chat waits for it.
-        state.threads.small.submit(model.template_faults)
+        state.threads.background.submit(model.template_faults)
         while not pool.has_started:
             display.progress(f"Loading {name}", round(100 * pool.loading_progress), 100)
             await pool.wait_for_change()
         deployment.model = replace(model, request_tokens=pool.config.request_tokens)
         gc.freeze()  # a full collection would walk every module and the vocabulary, and every stream would feel it
-        state.client = EngineClient(deployment, state.threads.small if settings.logs_prompts else None)
+        state.client = EngineClient(deployment, state.threads.background if settings.logs_prompts else None)
         cleanup.callback(state.client.shut_down)
         display.announce_ready(deployment.model, pool, deployment.default_sampling, url)
         deployment.slow_order_log.check(deployment.default_sampling)

@@ -25,11 +25,11 @@ class Pinning:
 
     cpus: tuple[int, ...] = ()
     memory_policy: MemoryPolicy = "inherited"
-    memory_nodes: tuple[int, ...] = ()  # the one that is preferred, or those that are interleaved
+    memory_nodes: tuple[int, ...] = ()  # the preferred NUMA node, or the nodes to interleave across
 
 
 def pin_this_thread(pinning: Pinning) -> list[str]:
-    """Apply `pinning`, and return a warning for each part that the system refused. The worker can serve without."""
+    """Apply `pinning`, and return a warning for each part that the system refused. A refusal is not fatal."""
     warnings = []
     if pinning.cpus and sys.platform == "linux":
         try:

@@ -1,13 +1,13 @@
 """The pool of KV pages, with the prefix cache: who holds each page, which prefix it stores, and which is evicted."""
 
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from hashlib import blake2b
 
 
 def root_key(tenant: str, cache_salt: str = "") -> bytes:
-    """Return the key before a sequence's first page. No two tenants, and no two salts of one, have a key in common."""
+    """Return the key that a sequence's chain of page keys starts from. Each tenant and salt has a different one."""
     tenant_key = blake2b(tenant.encode(), digest_size=16, person=b"tenant").digest()
     return blake2b(tenant_key + cache_salt.encode(), digest_size=16, person=b"salt").digest()
 
@@ -15,7 +15,7 @@ def root_key(tenant: str, cache_salt: str = "") -> bytes:
 def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
     """Return a full page's key in the prefix cache, which covers its tokens and all before them.
 
-    The hash is one that users cannot make collide.
+    The hash is cryptographic, so that users cannot make two prefixes collide.
     """
     return blake2b(previous_key + array("i", tokens).tobytes(), digest_size=16).digest()
 
@@ -30,7 +30,9 @@ class PagePool:
 
     def __init__(self, total_pages: int) -> None:
         self.total_pages = total_pages
+        self.tenant_pages: Counter[str] = Counter()  # how many pages each tenant holds; none is zero
         self._ref_counts = [0] * total_pages
+        self._tenants = [""] * total_pages  # whose each page is, or last was. No two tenants share one
         self._free = list(reversed(range(total_pages)))  # a stack, so that memory already touched is used first
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._page_by_key: dict[bytes, int] = {}
@@ -54,15 +56,19 @@ class PagePool:
         """Look up a published page."""
         return self._page_by_key.get(key)
 
-    def allocate(self) -> int:
-        """Hold a page to write to, evicting a cached one if none is free. One must be available."""
+    def allocate(self, tenant: str) -> int:
+        """Hold a page to write to, evicting a cached page if none is free. `available_pages` must be above 0."""
         page = self._free.pop() if self._free else self._evict()
         self._ref_counts[page] = 1
+        self._tenants[page] = tenant
+        self.tenant_pages[tenant] += 1
         return page
 
     def share(self, page: int) -> None:
         """Hold a published page, to read it."""
-        self._cached.pop(page, None)
+        if not self._ref_counts[page]:
+            del self._cached[page]
+            self.tenant_pages[self._tenants[page]] += 1
         self._ref_counts[page] += 1
 
     def publish(self, page: int, key: bytes) -> None:
@@ -76,11 +82,15 @@ class PagePool:
             del self._page_by_key[self._key_by_page.pop(page)]
 
     def release(self, pages: Sequence[int]) -> None:
-        """Let go of a sequence's pages. Its last are evicted first, being of no use without its first."""
+        """Let go of a sequence's pages. Its last pages are evicted first, since they are useless without the first."""
         for page in reversed(pages):
             self._ref_counts[page] -= 1
             if self._ref_counts[page]:
                 continue
+            tenant = self._tenants[page]
+            self.tenant_pages[tenant] -= 1
+            if not self.tenant_pages[tenant]:
+                del self.tenant_pages[tenant]
             if page in self._key_by_page:
                 self._cached[page] = None
             else:

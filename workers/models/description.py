@@ -32,11 +32,19 @@ class _CheckedModel:
 
 
 def describe_model(path: Path, overrides: Overrides = ()) -> dict[str, Any]:
-    """Return a description as JSON, in which None is what the file does not say.
+    """Return a description as JSON, with None for whatever the file does not say.
 
     It makes the checks of a start-up, and reads no weight.
     """
-    model = _check(path, overrides)
+    return _describe(_check(path, overrides))
+
+
+def describe_refused_model(name: str, problem: str) -> dict[str, Any]:
+    """Return the same description for a model that was refused before there was a GGUF header to read."""
+    return _describe(_CheckedModel(ModelFile(Path(name), 0, {}, {}), problems=[problem]))
+
+
+def _describe(model: _CheckedModel) -> dict[str, Any]:
     file = model.file
     template_problem = _template_problem(file, model.tokenizer) if model.tokenizer else None
     warnings = [] if model.problems else unused_override_warnings(file)  # before anything else reads the keys
@@ -96,7 +104,7 @@ def _check(path: Path, overrides: Overrides) -> _CheckedModel:
 
 
 def _metadata_only(path: Path) -> ModelFile:
-    """Return a file with no tensors, and with what metadata can be read of one that does not open."""
+    """For a model that does not open, return a `ModelFile` with no tensors and whatever metadata can be read."""
     file = ModelFile(path, 0, {}, {})
     first_part = path.parent / part_names(path.name)[0]  # Of a split model, only this has the model's keys.
     for part in (path, first_part):

@@ -22,6 +22,7 @@ from treadle.workers.protocol.errors import InputError
 LIMITS = {"root": "admin = true", "pair": "max-concurrent = 2", "slow": "tokens-per-minute = 60"}
 NAMES = ("alice", "bob", "carol", *LIMITS)
 KEYS = "version = 1\n" + "".join(f'[keys.{name}]\nkey = "sesame-{name}"\n{LIMITS.get(name, "")}\n' for name in NAMES)
+KEYS += '[keys."José García"]\nkey = "sesame-jose"\n'
 ENDLESS = {"prompt": "Once", "ignore_eos": True, "max_tokens": 30_000}
 SHORT = ENDLESS | {"max_tokens": 8}
 versions = count()
@@ -178,6 +179,25 @@ def test_choices_and_lists_keep_to_the_concurrency_limit(of):
     assert pair.ask(COMP, body)["choices"] == of("bob").ask(COMP, body)["choices"]
 
 
+@pytest.mark.parametrize("path", [COMP, CHAT, "/v1/embeddings"])
+def test_a_key_at_its_limit_is_refused_before_it_has_sent_its_body(of, path):
+    """The first two calls are still uploading, and count already."""
+    promise = {"X-Api-Key": "sesame-pair", "Content-Length": str(6 << 20)}
+    with of("pair").sending("POST", path, b"{", promise), of("pair").sending("POST", path, b"{", promise):
+        eventually(lambda: of("pair").post(path, b"not JSON").status == 429)
+        assert of("pair").request("POST", path, b"{", promise).status == 429
+    eventually(lambda: of("pair").post(path, b"not JSON").status == 400)
+
+
+def test_a_call_that_takes_every_slot_gives_one_up_to_another_tenant(of):
+    with of("alice").stream(COMP, ENDLESS | {"n": 4}) as stream:
+        next(stream)
+        assert of("root").busy_slots() == 4
+        assert of("bob").ask(COMP, SHORT)["usage"]["completion_tokens"] == 8
+        eventually(lambda: of("root").busy_slots() == 4)
+        assert b"treadle_preemptions_total 0" not in of("root").get("/metrics").raw
+
+
 def test_a_batch_waits_for_its_tokens_and_a_new_call_is_told_how_long(of):
     with of("slow").sending("POST", "/v1/embeddings", {"input": [[5] * 600] * 50}):
         spent = 'treadle_tenant_tokens_total{kind="prompt",tenant="slow"}'
@@ -201,7 +221,7 @@ def test_files_are_reloaded_and_a_bad_one_keeps_the_certificate_and_no_removed_k
     (folder / "mixed.crt").write_bytes((folder / "first.crt").read_bytes())
     (folder / "mixed.key").write_bytes((folder / "second.key").read_bytes())
     mount(folder, KEYS.replace("sesame-bob", "sesame-dave").replace('"sesame-carol"', "oops"), "mixed")
-    eventually(lambda: "Keeping the 5 old keys" in server.log)
+    eventually(lambda: "Keeping the 6 old keys" in server.log)
     assert [of(name).get("/props").status for name in ("dave", "carol")] == [200, 401]
     assert b"treadle_key_file_stale 1" in of("root").get("/metrics").raw
     for keys, words in (("", "it holds no key"), (None, "No such file")):
@@ -234,6 +254,13 @@ def test_a_bad_certificate_or_key_is_named(folder):
     ):
         with pytest.raises(InputError, match=words):
             Credentials(ServeSettings(tls_files=tuple(map(str, files))))
+
+
+def test_a_persons_name_stays_text_in_the_log_and_the_metrics_and_is_in_no_header(server, of):
+    answer = of("jose").post(COMP, SHORT)
+    assert (answer.status, record_of(server, answer)["tenant"]) == (200, "José García")
+    assert not any("Garc" in value for value in answer.headers.values())
+    assert 'tenant="José García"' in of("root").get("/metrics").raw.decode()
 
 
 def test_each_call_is_logged_with_its_id_and_counts_and_without_its_text(server, of):

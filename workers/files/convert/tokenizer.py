@@ -72,7 +72,10 @@ def _tokenizer_metadata(folder: Path, vocabulary_size: int) -> dict[str, Any]:
 
 
 def _with_plain_spaces(row: _VocabularyEntry) -> _VocabularyEntry:
-    """Write a user-defined token's "▁" as a space. It is matched before spaces are marked, and Gemma's hold spaces."""
+    """Write a user-defined token's "▁" as a space.
+
+    Such tokens are matched before the text's spaces become "▁". Some of Gemma's hold spaces.
+    """
     if row.token_type == TokenType.USER_DEFINED:
         return row._replace(text=row.text.replace("▁", " "))
     return row
@@ -94,7 +97,7 @@ def _vocabulary_keys(rows: list[_VocabularyEntry], is_sentencepiece: bool) -> di
 def _read_tokenizer_settings(folder: Path) -> TokenizerJson:
     """tokenizer_config.json merged with special_tokens_map.json.
 
-    As in transformers, the latter wins only in checkpoints from before `added_tokens_decoder`.
+    As in transformers, special_tokens_map.json wins only in checkpoints from before `added_tokens_decoder`.
     """
     config = read_settings(folder / "tokenizer_config.json")
     special = read_settings(folder / "special_tokens_map.json")
@@ -102,7 +105,7 @@ def _read_tokenizer_settings(folder: Path) -> TokenizerJson:
 
 
 def _read_tokenizer_model(folder: Path) -> tuple[dict[int, _VocabularyEntry], dict[str, Any]]:
-    """The tokens by id and the keys that SentencePiece's tokenizer.model gives."""
+    """Read SentencePiece's tokenizer.model. Return its tokens by id, and its GGUF keys."""
     if not (folder / "tokenizer.model").exists():
         raise ModelError(f"{folder} has neither tokenizer.json nor tokenizer.model")
     original = read_sentencepiece(folder / "tokenizer.model")
@@ -114,7 +117,7 @@ def _read_tokenizer_model(folder: Path) -> tuple[dict[int, _VocabularyEntry], di
 
 
 def _read_tokenizer_json(tokenizer_json: TokenizerJson) -> tuple[dict[int, _VocabularyEntry], dict[str, Any]]:
-    """The tokens by id and the keys that tokenizer.json gives."""
+    """Read tokenizer.json. Return its tokens by id, and its GGUF keys."""
     model = tokenizer_json["model"]
     if model.get("type", "BPE") != "BPE" or not (is_byte_level(tokenizer_json) or model.get("byte_fallback")):
         raise UnsupportedStepError("a model of another kind (only byte-level BPE and SentencePiece BPE are known)")
@@ -168,7 +171,7 @@ def _settings_keys(folder: Path, settings: TokenizerJson, is_sentencepiece: bool
 
 
 def _added_tokens(folder: Path, tokenizer_json: TokenizerJson, settings: TokenizerJson) -> dict[int, TokenizerJson]:
-    """The added tokens by id, from the three files that may list them. A later one wins."""
+    """The added tokens by id, from the three files that may list them. A later file wins."""
     return {
         **{token_id: {"content": text} for text, token_id in read_settings(folder / "added_tokens.json").items()},
         **{token["id"]: token for token in tokenizer_json.get("added_tokens") or ()},
@@ -179,7 +182,7 @@ def _added_tokens(folder: Path, tokenizer_json: TokenizerJson, settings: Tokeniz
 def _refuse_normalized(added: dict[int, TokenizerJson]) -> None:
     """Refuse added tokens that are normalized.
 
-    A normalizer that prepends a space does so to them too, so they match only after one.
+    A normalizer that prepends a space prepends one to these tokens too, so they would match only after a space.
     """
     for token in added.values():
         if token.get("normalized"):
@@ -217,7 +220,7 @@ def _apply_added_tokens(entries: dict[int, _VocabularyEntry], added: dict[int, T
 
 
 def _apply_special_tokens(entries: dict[int, _VocabularyEntry], texts: list[str]) -> None:
-    """Mark the tokens that have a role, which are matched whole too. One that is not there yet gets the next id."""
+    """Mark the tokens that have a role, which are matched whole too. A token not in `entries` gets the next id."""
     ids = {entry.text: token_id for token_id, entry in entries.items()}
     for text in texts:
         if text not in ids:
@@ -233,7 +236,7 @@ def _special_id_keys(folder: Path, settings: TokenizerJson, rows: list[_Vocabula
     texts = [row.text for row in rows]
 
     def ids_of(role: str) -> list[int]:
-        """The tokenizer's own token, and then those of the first configuration that gives any."""
+        """The ids for a role: the tokenizer's own token, and then the ids of the first configuration that gives any."""
         text = _text_of(settings.get(f"{role}_token"))
         key = f"{role}_token_id"
         stated: Any = next((source[key] for source in configs if source.get(key) is not None), [])
@@ -246,7 +249,8 @@ def _special_id_keys(folder: Path, settings: TokenizerJson, rows: list[_Vocabula
         if ids := ids_of(role):
             keys[f"tokenizer.ggml.{name}_token_id"] = ids[0]
 
-    # GGUF has keys for two more end tokens, and readers take those for markup, which plain text never becomes.
+    # GGUF has keys for two more end tokens, EOT and EOM. Readers treat those as control tokens, which plain text never
+    # becomes. So only control tokens go there, and the other end tokens go under Treadle's own key.
     more_ends = ids_of("eos")[1:]
     markup = [token_id for token_id in more_ends if rows[token_id].token_type == TokenType.CONTROL][:2]
     keys |= {
@@ -259,7 +263,7 @@ def _special_id_keys(folder: Path, settings: TokenizerJson, rows: list[_Vocabula
 def _add_bos_and_eos_keys(
     tokenizer_json: TokenizerJson, settings: TokenizerJson, keys: TokenizerJson
 ) -> dict[str, Any]:
-    """The keys for whether BOS and EOS are added to a text. As in transformers, a tokenizer.json alone decides."""
+    """The keys for whether BOS and EOS are added to a text. As in transformers, any tokenizer.json decides alone."""
     if not tokenizer_json:
         return {
             "tokenizer.ggml.add_bos_token": bool(settings.get("add_bos_token", True)),

@@ -27,7 +27,7 @@ _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100 << 20
 _COMPARED_ROWS = 256  # at a time
 
-# Published checkpoints and transformers 5 name some weights differently. These lead to the names that layout.py uses.
+# Published checkpoints and transformers 5 name some weights differently. These rules give layout.py's names.
 _RENAMES = (
     (r"^(model\.)?language_model\.(?=lm_head)", ""),
     (r"^(model\.)?language_model\.(model\.)?", "model."),
@@ -52,7 +52,7 @@ class CheckpointWeight:
     offset_bytes: int
 
     def read_rows(self, start: int, stop: int) -> NDArray[np.float32]:
-        """The rows from `start` to `stop`, as [stop - start, *shape[1:]]. No more of the file is mapped than those."""
+        """The rows from `start` to `stop`, as [stop - start, *shape[1:]]. Only those rows of the file are mapped."""
         dtype = _STORED_DTYPES[self.dtype]
         row_bytes = math.prod(self.shape[1:]) * dtype.itemsize
         stored = map_bytes(self.path, self.offset_bytes + start * row_bytes, (stop - start) * row_bytes).view(dtype)
@@ -89,19 +89,26 @@ def native_precision(folder: Path) -> str:
     return dtypes.pop() if len(dtypes) == 1 else "F32"
 
 
+def holds_safetensors_header(start: bytes) -> bool:
+    """Whether a file's first bytes are enough to parse its header, or to see that it has none that can be parsed."""
+    header_bytes = int.from_bytes(start[:_LENGTH_BYTES], "little")
+    return header_bytes > _MAX_HEADER_BYTES or len(start) >= _LENGTH_BYTES + header_bytes
+
+
 def match_weights(
-    folder: Path, layout: GgufLayout, is_embedding_model: bool
+    folder: Path, layout: GgufLayout, is_embedding_model: bool, has_values: bool = True
 ) -> tuple[GgufLayout, dict[str, CheckpointWeight]]:
     """Return the layout with the output head that the weights call for, and the weights by the layout's names.
 
-    The checkpoint must have just the weights that the layout needs, in the shapes that it expects.
+    The checkpoint must have just the weights that the layout needs, in the shapes that it expects. Without
+    `has_values`, its files hold only their headers, and a head that config.json calls tied is taken to be so.
     """
     weights = _text_model_weights(folder, layout)
     is_head_tied = all(tensor.source != LM_HEAD_WEIGHT for tensor in layout.tensors)
     if is_head_tied and LM_HEAD_WEIGHT in weights:
         if EMBEDDING_WEIGHT not in weights:  # Either name may be the one that was saved.
             weights[EMBEDDING_WEIGHT] = weights.pop(LM_HEAD_WEIGHT)
-        elif weights[LM_HEAD_WEIGHT].equals(weights[EMBEDDING_WEIGHT]):
+        elif not has_values or weights[LM_HEAD_WEIGHT].equals(weights[EMBEDDING_WEIGHT]):
             del weights[LM_HEAD_WEIGHT]
         else:  # The head was trained apart, and transformers uses it.
             embedding = layout.tensors[0]
@@ -151,7 +158,7 @@ def _check_weights(folder: Path, layout: GgufLayout, weights: Mapping[str, Check
             if shape != implied_shape:
                 raise ModelError(f"{folder}: {source} has the shape {shape}, and config.json implies {implied_shape}")
             unused.remove(source)
-    # Dropping a weight would change the model. Old checkpoints do hold RoPE's table.
+    # Dropping a weight would change the model. The exception is RoPE's table, `inv_freq`, which old checkpoints hold.
     if extra := sorted(name for name in unused if not name.endswith("inv_freq")):
         architecture = layout.model_type.architecture
         raise ModelError(f"{folder} has the weight {extra[0]!r}, which {architecture} models have no place for")
@@ -169,7 +176,7 @@ def _read_weights(folder: Path) -> dict[str, CheckpointWeight]:
 
 
 def _read_safetensors(path: Path) -> dict[str, CheckpointWeight]:
-    """One file's weights. The library's reader believes the header, so what it says is checked here."""
+    """One file's weights. The gguf package's reader trusts the header, so the header's claims are checked here."""
     data_start = _check_header_length(path)
     weights = {}
     needed_bytes = 0

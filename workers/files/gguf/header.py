@@ -29,8 +29,8 @@ class GgmlType(NamedTuple):
     block_bytes: int
 
 
-# By the type's number in the file. A test holds these to `gguf.GGML_QUANT_SIZES`, which is not used here because every
-# worker reads a header as it starts, and the gguf package is slow to import.
+# By the type's number in the file. A test checks these against `gguf.GGML_QUANT_SIZES`, which is not used here because
+# every worker reads a header as it starts, and the gguf package is slow to import.
 TENSOR_TYPES = {
     0: GgmlType("F32", 1, 4),
     1: GgmlType("F16", 1, 2),
@@ -66,7 +66,7 @@ TENSOR_TYPES = {
     40: GgmlType("NVFP4", 64, 36),
     41: GgmlType("Q1_0", 128, 18),
 }
-# Rearranged for one kind of processor, and since withdrawn from the format. Many repositories still offer them.
+# Types rearranged for one kind of processor, and since withdrawn from GGUF. Many repositories still offer them.
 _WITHDRAWN_TYPES = {31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"}
 
 # The types of metadata values, by their number in the file. A scalar's is a format that struct and NumPy both know.
@@ -107,6 +107,10 @@ class GgufHeader:
     tensors: list[TensorInfo]
 
 
+class _CutShortError(ModelError):
+    """The header needs more bytes than there are."""
+
+
 class _DirectoryEntry(NamedTuple):
     """A tensor as the directory lists it. Entries sort by their position."""
 
@@ -118,7 +122,7 @@ class _DirectoryEntry(NamedTuple):
 
 
 def read_header(path: Path, *, keys_only: bool = False) -> GgufHeader:
-    """Parse one file, and check that all of its tensors lie inside it. With `keys_only`, it lists none."""
+    """Parse one file, and check that all of its tensors lie inside it. With `keys_only`, no tensors are read."""
     try:
         mode = path.stat().st_mode
         if not stat.S_ISREG(mode):  # opening a pipe would wait for ever
@@ -131,6 +135,19 @@ def read_header(path: Path, *, keys_only: bool = False) -> GgufHeader:
         raise ModelError(f"{path} does not exist") from None
     except OSError as error:
         raise ModelError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def holds_gguf_header(start: bytes) -> bool:
+    """Whether a file's first bytes are enough to parse its header, or to see that it has none that can be parsed."""
+    if not start.startswith(_MAGIC) or len(start) >= _MAX_HEADER_BYTES:
+        return True
+    try:
+        _HeaderParser(Path(), start).parse_directory()
+    except _CutShortError:
+        return False
+    except ModelError:
+        return True
+    return True
 
 
 def _check_magic(path: Path, start: bytes) -> None:
@@ -155,7 +172,7 @@ def _check_magic(path: Path, start: bytes) -> None:
 class _HeaderParser:
     """Reads a header from front to back, starting after the magic."""
 
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: mmap.mmap | bytes) -> None:
         self._path = path
         self._data = data
         self._position = len(_MAGIC)
@@ -163,15 +180,21 @@ class _HeaderParser:
         self._items_left = _MAX_ITEMS
 
     def parse(self, keys_only: bool) -> GgufHeader:
+        metadata, entries = self.parse_directory(keys_only)
+        if keys_only:
+            return GgufHeader(len(self._data), metadata, [])
+        tensors = self._locate_tensors(entries, metadata.get("general.alignment", _DEFAULT_ALIGNMENT_BYTES))
+        return GgufHeader(len(self._data), metadata, tensors)
+
+    def parse_directory(self, keys_only: bool = False) -> tuple[dict[str, Any], list[_DirectoryEntry]]:
+        """Read the metadata and the tensor directory, which need none of the bytes that follow them."""
         self._check_version()
         num_tensors = self._read_count("tensors", min_item_bytes=24)
         num_keys = self._read_count("keys", min_item_bytes=13)
         metadata = self._read_metadata(num_keys)
         if keys_only:
-            return GgufHeader(len(self._data), metadata, [])
-        entries = [self._read_directory_entry() for _ in range(num_tensors)]
-        tensors = self._locate_tensors(entries, metadata.get("general.alignment", _DEFAULT_ALIGNMENT_BYTES))
-        return GgufHeader(len(self._data), metadata, tensors)
+            return metadata, []
+        return metadata, [self._read_directory_entry() for _ in range(num_tensors)]
 
     def _check_version(self) -> None:
         version = self._read_scalar(_UINT32)
@@ -213,7 +236,7 @@ class _HeaderParser:
         return _DirectoryEntry(data_offset_bytes, name, ggml_type.name, shape, size_bytes)
 
     def _locate_tensors(self, entries: list[_DirectoryEntry], alignment: object) -> list[TensorInfo]:
-        """Give each tensor its offset in the file, and check that they are aligned, apart and all there."""
+        """Give each tensor its offset in the file, and check that all are aligned, do not overlap, and fit in it."""
         if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
             raise self._damaged_error("general.alignment is not a power of two")
         padding_bytes = -self._position % alignment
@@ -283,7 +306,7 @@ class _HeaderParser:
         count: int = self._read_scalar(_UINT64)
         needed_bytes = self._position + count * min_item_bytes
         if needed_bytes > len(self._data):
-            raise ModelError(
+            raise _CutShortError(
                 f"{self._path} is cut short or damaged: its header lists {count:,} {plural_noun}, "
                 f"which need at least {needed_bytes:,} bytes, and the file has {len(self._data):,}"
             )
@@ -308,7 +331,7 @@ class _HeaderParser:
         return self._truncated_error(f"at least {needed_bytes:,}")
 
     def _truncated_error(self, expected: str) -> ModelError:
-        return ModelError(
+        return _CutShortError(
             f"{self._path} is cut short: it should have {expected} bytes and has {len(self._data):,}; download it again"
         )
 
