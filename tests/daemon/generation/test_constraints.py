@@ -109,9 +109,10 @@ def test_a_grammar_file_as_windows_saves_it_is_the_default(tiny_file, tmp_path, 
 
 
 def test_slow_grammars_are_stopped_and_hold_up_no_other_request(tiny_server):
-    slow = "root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(5000)) + 'r5000 ::= "z"'
+    # llguidance's time grows with the square of the number of ranges in a class.
+    slow = f"[{''.join(chr(0x10000 + 2 * n) for n in range(200_000))}]"
     with ThreadPoolExecutor(2) as pool:
-        waiting = [pool.submit(tiny_server.post, COMP, STORY | {"grammar": slow + end}) for end in ("", "\n")]
+        waiting = [pool.submit(tiny_server.post, COMP, STORY | {"regex": slow + end}) for end in ("", "a")]
         for _ in range(5):
             tiny_server.ask(COMP, STORY)
         assert not any(future.done() for future in waiting)

@@ -218,6 +218,7 @@ def test_an_ordinary_grammar_stays_within_the_work_that_a_mask_may_take(gbnf, te
         ("a ::= b", "the rule 'b' is not defined"),
         ('a ::= "b"{100001}', "a repeat may demand at most 100000 times"),
         ('a ::= "b"{' + "9" * 5000 + "}", "a number may have at most 20 digits"),
+        (f"a ::= [{''.join(chr(0x10000 + 2 * n) for n in range(10_001))}]", "a character class may hold at most 10000"),
         ("a ::= " + "(" * 101, "parentheses may be nested at most 100 deep"),
         ('a ::= "b"' + "?" * 101, "at most 100 repeat operators"),
         ("a ::= " + " ".join(f"!<[{token}]>" for token in range(65)), "at most 64 different tokens may be negated"),

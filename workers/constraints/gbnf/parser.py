@@ -22,6 +22,7 @@ from treadle.workers.constraints.gbnf.expressions import (
 
 MAX_NESTING = 100  # of parentheses, and of repeat operators in a row
 MAX_REPEATS = 100_000  # A greater minimum is refused. A greater maximum is no bound, as on llama-server.
+MAX_CLASS_RANGES = 10_000  # separate ones in a class, for which llguidance's time grows with the square
 MAX_NEGATED_TOKENS = 64  # different ones, since each is written out as a list of the grammar's other tokens
 
 _MAX_TOKEN_ID = 2**32 - 1
@@ -187,7 +188,10 @@ class _Parser:
         if not ranges:
             return Literal("")  # llama-server reads both [] and [^] so.
         others = _other_characters(ranges)
-        return CharacterClass(tuple(others if is_negated else _other_characters(others)))
+        members = others if is_negated else _other_characters(others)
+        if len(members) > MAX_CLASS_RANGES:
+            raise self._error(f"a character class may hold at most {MAX_CLASS_RANGES} separate ranges")
+        return CharacterClass(tuple(members))
 
     def _code_point(self, construct: str, opening_line: int) -> int:
         """One character or escape, within a string or a class."""
