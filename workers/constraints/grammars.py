@@ -12,6 +12,7 @@ from time import thread_time
 from llguidance import LLExecutor, LLMatcher, LLTokenizer, TokenizerWrapper
 
 from treadle.kernels.tensors import Ints
+from treadle.workers.constraints.gbnf.tokens import TokenBinder
 from treadle.workers.constraints.translator import tidy_error
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.text.vocabulary import Vocabulary
@@ -64,6 +65,7 @@ class GrammarMatcherFactory:
     """Compiles grammars for one vocabulary. That takes no GIL, so another thread can do it while steps go on."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
+        self._token_binder = TokenBinder(vocabulary)
         self._tokenizer: LLTokenizer | None = None
         if vocabulary.end_token_ids:
             wrapper = TokenizerWrapper(_GuidanceVocabulary(vocabulary))
@@ -78,7 +80,8 @@ class GrammarMatcherFactory:
         """
         if not self._tokenizer:
             raise InputError("a grammar needs a model with an end token")
-        compiled = GrammarMatcher(LLMatcher(self._tokenizer, grammar, log_level=0), self._tokenizer)
+        matcher = LLMatcher(self._tokenizer, self._token_binder.bind(grammar), log_level=0)
+        compiled = GrammarMatcher(matcher, self._tokenizer)
         if tokens := [*self._tokenizer.greedy_tokenize(prefix), *resume]:
             compiled.replay(tokens, cancelled)
         if compiled.error:
