@@ -72,5 +72,10 @@ class Slot:
     times_overtaken: int = 0  # by later slots, while it waited for pages
 
     @property
+    def has_started(self) -> bool:
+        """Whether a step has computed any of the tokens that it holds now."""
+        return any(sequence.computed_tokens > sequence.cached_tokens for sequence in self.sequences)
+
+    @property
     def pending_tokens(self) -> int:
         return sum(sequence.pending_tokens for sequence in self.sequences)

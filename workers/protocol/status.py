@@ -41,6 +41,7 @@ class WorkerStatus:
     busy_seconds: float = 0.0  # in steps
     sampling_seconds: float = 0.0
 
+    unstarted_requests: tuple[int, ...] = ()  # the ids of those that it holds, and of which it has computed nothing
     speed: float = 0.0  # tokens a second in its recent large steps; 0 until it has had one
 
     # What the worker settled on, once it is ready.

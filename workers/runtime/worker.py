@@ -111,6 +111,7 @@ class Worker:
             preemptions=engine.scheduler.preemptions,
             busy_seconds=watchdog.busy_seconds,
             sampling_seconds=engine.sampling_seconds,
+            unstarted_requests=tuple(id for id, state in engine.requests.items() if not state.slot.has_started),
             speed=watchdog.tokens_per_second,
         )
 
