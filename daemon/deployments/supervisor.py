@@ -41,6 +41,7 @@ class WorkerSupervisor:
         self.goal: WorkerGoal = "serve"
         self.restarts = 0
         self.is_crash_looping = False  # its last worker failed before it was ready
+        self.passed_over: set[int] = set()  # the ids of requests that have waited through a step, and still wait
         self._router = router
         self._timeouts = timeouts
         self._loop = asyncio.get_running_loop()
@@ -67,6 +68,7 @@ class WorkerSupervisor:
     async def run_worker(self, connect: Callable[[], WorkerConnection], on_report: ReportHandler) -> WorkerExit:
         """Start a worker, and pass on its reports until it is lost or drained."""
         self.status = WorkerStatus()
+        self.passed_over = set()
         self._heartbeats.reset()
         exited: asyncio.Future[WorkerExit] = self._loop.create_future()
         self._exit = exited
@@ -97,10 +99,13 @@ class WorkerSupervisor:
             self.end_worker(loss)
         elif self.goal != "serve" and (not busy_slots or now >= self._drain_deadline):
             self.end_worker(WorkerExit.drained())
+        elif self._is_silent:
+            return
         elif self._heartbeats.should_fail_over(self._router.has_peer_of_same_kind(self.id)):
-            log.warning("worker %d is silent, so its %d requests go on elsewhere", self.id, busy_slots)
             self._is_silent = True
-            self._router.evacuate(self.id, NO_HEARTBEAT)
+            self._router.evacuate(self.id, NO_HEARTBEAT, "silence", self.passed_over)
+            moved_requests = busy_slots - self._router.busy_slots(self.id)
+            log.warning("worker %d is silent, so %d of its requests go on elsewhere", self.id, moved_requests)
         else:
             self._heartbeats.forget_old_false_alarms(now)
 
@@ -146,7 +151,14 @@ class WorkerSupervisor:
             self._is_silent = False
             self._heartbeats.record_false_alarm(self._loop.time())
             self._router.set_accepting(self.id, self.goal == "serve")
+        self._note_passed_over(report.status)
         on_report(self, report)
+
+    def _note_passed_over(self, new_status: WorkerStatus) -> None:
+        """Every request is unstarted when it arrives, so only those count that a whole step has left so."""
+        has_stepped = new_status.steps > self.status.steps
+        candidates = set(self.status.unstarted_requests) if has_stepped else self.passed_over
+        self.passed_over = candidates.intersection(new_status.unstarted_requests)
 
 
 def _close_in_background(connection: WorkerConnection) -> None:

@@ -235,7 +235,8 @@ class WorkerPool:
     def _handle_exit(self, worker: WorkerSupervisor, worker_exit: WorkerExit) -> None:
         worker.is_crash_looping = worker_exit.is_failure and not worker.status.slots
         worker.status = WorkerStatus("failed", error=worker_exit.cause) if worker_exit.is_failure else WorkerStatus()
-        self.router.remove_worker(worker.id, worker_exit.cause or "it was drained", worker_exit.blame)
+        cause = worker_exit.cause or "it was drained"
+        self.router.remove_worker(worker.id, cause, worker_exit.blame, worker.passed_over)
         self._flush_soon()
         if not self.has_started:
             self._start_if_settled()

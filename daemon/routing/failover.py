@@ -25,6 +25,8 @@ Blame = Literal[
     "drain",  # none, and the move is not counted against them: the worker was ended on purpose
     "none",
     "unproven",  # those that had barely begun there
+    "silence",  # the same, but the worker may yet be heard again
+    "freeze",  # the same, and the worker has stayed silent until it was given up
     "all",
 ]
 
@@ -115,8 +117,9 @@ class HeartbeatMonitor:
         allowed_ticks = self._timeouts.lost_ticks if is_ready else self._timeouts.loading_ticks
         if self._silent_ticks <= allowed_ticks:
             return None
-        was_heard = is_ready or status.pid != 0
-        return WorkerExit(NO_HEARTBEAT if was_heard else "it was never started")
+        if is_ready:
+            return WorkerExit(NO_HEARTBEAT, "freeze")
+        return WorkerExit(NO_HEARTBEAT if status.pid else "it was never started")
 
     def should_fail_over(self, has_peer_of_same_kind: bool) -> bool:
         """Whether to move the worker's requests now, long before it counts as lost.
@@ -149,6 +152,7 @@ class FailoverRecord:
     strikes: int = 0  # deaths that it may have caused
     held_until: float = 0.0  # it gets no worker before this
     is_proven: bool = False  # on its present worker
+    has_alibi: bool = False  # at one of its strikes, it was last seen waiting for its first step
     _token_events: int = 0  # from its present worker
 
     @property
@@ -163,18 +167,29 @@ class FailoverRecord:
     def may_run_on_worker(self, worker_has_suspect: bool) -> bool:
         return not (self.is_suspect and worker_has_suspect)
 
+    def may_move(self, blame: Blame) -> bool:
+        """Whether it is to leave its worker now.
+
+        A suspect stays on a silent one. If that is frozen, the suspect would go on to freeze a third, and if it is
+        only slow, the suspect must not fail for that.
+        """
+        return not (blame == "silence" and self.is_suspect)
+
     def record_tokens(self) -> None:
         """Count an event with tokens. Once the request is proven, there is no need to call this."""
         self._token_events += 1
         if self._token_events == PROVEN_EVENTS:
             self.is_proven = True
             self.strikes = 0
+            self.has_alibi = False
             self.fruitless_moves = 0
 
-    def record_move(self, blame: Blame, now: float, hold_seconds: float) -> None:
+    def record_move(self, blame: Blame, now: float, hold_seconds: float, was_passed_over: bool) -> None:
         """The request has been taken off its worker. If it gets a strike for that, it is held for `hold_seconds`."""
-        if blame == "all" or (blame == "unproven" and not self.is_proven):
+        blames_unproven = blame in ("unproven", "silence", "freeze")
+        if blame == "all" or (blames_unproven and not self.is_proven):
             self.strikes += 1
+            self.has_alibi |= was_passed_over
             self.held_until = now + hold_seconds
         if blame != "drain":
             self.fruitless_moves += 1
@@ -183,12 +198,15 @@ class FailoverRecord:
         self.is_proven = False
         self._token_events = 0
 
-    def must_fail(self, worker_had_newcomer: bool) -> bool:
+    def must_fail(self, blame: Blame, worker_had_newcomer: bool) -> bool:
         """Whether the request is to end with an error after its latest move, rather than resume.
 
-        A newcomer on the lost worker is as likely a culprit as the suspect, which then gets one more try.
+        A suspect gets one more try if it has an alibi, or if a newcomer on the lost worker is as likely a culprit.
+        Neither clears it: a first step can kill a worker before anything is reported. After a freeze there is no such
+        try, since each costs everybody the wait until the worker is given up.
         """
-        fatal_strikes = FATAL_STRIKES + 1 if worker_had_newcomer else FATAL_STRIKES
+        is_in_doubt = (self.has_alibi or worker_had_newcomer) and blame != "freeze"
+        fatal_strikes = FATAL_STRIKES + 1 if is_in_doubt else FATAL_STRIKES
         return self.strikes >= fatal_strikes or self.fruitless_moves > MAX_FRUITLESS_MOVES
 
 

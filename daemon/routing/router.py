@@ -221,16 +221,17 @@ class Router:
             self._update_availability(worker)
             self._dispatch()
 
-    def evacuate(self, worker_id: int, cause: str, blame: Blame = "none") -> None:
+    def evacuate(self, worker_id: int, cause: str, blame: Blame = "none", passed_over: Collection[int] = ()) -> None:
         """Send a worker's requests to the front of the queue, past its bound, to resume where they were.
 
         The worker stops accepting requests, and is told to cancel these, in case it is still alive.
+        `passed_over` has the ids of those that were still waiting there for their first step.
         """
         worker = self._workers.get(worker_id)
         if worker is None:
             return
         self.set_accepting(worker_id, False)
-        moving = list(worker.running.values())
+        moving = [routed for routed in worker.running.values() if routed.failover.may_move(blame)]
         had_newcomer = any(routed.failover.is_newcomer for routed in moving)
         for routed in moving:
             self._release(worker, routed)
@@ -238,10 +239,11 @@ class Router:
             self._send_cancel(worker, routed.request.id)
             routed.lease = None
             routed.waits_until = None
-            routed.failover.record_move(blame, self._clock(), self._suspect_hold_seconds)
+            was_passed_over = routed.request.id in passed_over
+            routed.failover.record_move(blame, self._clock(), self._suspect_hold_seconds, was_passed_over)
             if routed.is_cancelled:
                 self._finish(routed, Finish("cancelled"))
-            elif routed.failover.must_fail(had_newcomer):
+            elif routed.failover.must_fail(blame, had_newcomer):
                 detail = f"{routed.failover.moves} workers died while serving this request: {cause}"
                 self._finish(routed, Finish("error", detail))
             else:
@@ -249,11 +251,13 @@ class Router:
                 self._queue.add(routed)
         self._dispatch()
 
-    def remove_worker(self, worker_id: int, cause: str, blame: Blame = "unproven") -> None:
+    def remove_worker(
+        self, worker_id: int, cause: str, blame: Blame = "unproven", passed_over: Collection[int] = ()
+    ) -> None:
         """Evacuate a worker that has ended, and forget it."""
         if worker_id not in self._workers:
             return
-        self.evacuate(worker_id, cause, blame)
+        self.evacuate(worker_id, cause, blame, passed_over)
         del self._workers[worker_id]
         self._prefixes.remove_worker(worker_id)
         self._workers_with_commands.discard(worker_id)

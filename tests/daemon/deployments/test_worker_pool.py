@@ -56,7 +56,8 @@ class ScriptedConnection:
 class ScriptedCluster:
     """Each new worker reports the next status, and the last one repeats."""
 
-    def __init__(self, *statuses, nodes="a"):
+    def __init__(self, *statuses, nodes="a", connection_class=ScriptedConnection):
+        self.connection_class = connection_class
         self.statuses, self.connections, self.configs = statuses, [], []
         self.starts, self.nodes, self.at = Counter(), nodes, {}
 
@@ -69,7 +70,7 @@ class ScriptedCluster:
 
     def connect(self, config, resources):
         status = self.statuses[min(self.starts[resources] + resources.index, len(self.statuses) - 1)]
-        connection = self.at[resources.index] = ScriptedConnection(status)
+        connection = self.at[resources.index] = self.connection_class(status)
         self.starts[resources] += 1
         self.connections.append(connection)
         self.configs.append(config)
@@ -283,3 +284,63 @@ async def test_the_slots_that_a_call_may_count_on_outlast_a_worker():
     async with running(ScriptedCluster(READY, nodes="aa")) as pool:
         await pool.reach_goal(pool.workers[0], "drain")
         assert (pool.total_slots, pool.peak_slots) == (4, 8)
+
+
+class FreezableConnection(ScriptedConnection):
+    """Sends heartbeats until it is given request 7, and none while it is frozen."""
+
+    is_frozen = False
+
+    def send(self, frame):
+        super().send(frame)
+        self.is_frozen |= any(request.id == 7 for request in self.commands[-1].submit)
+
+    def frames(self):
+        while not self.closed:
+            if not self.is_frozen:
+                yield ReportFrame(READY).pack() if self.reports.empty() else self.reports.get() or b""
+            time.sleep(0.005)
+
+
+def freezable_cluster(nodes):
+    return ScriptedCluster(READY, nodes=nodes, connection_class=FreezableConnection)
+
+
+@pytest.mark.parametrize("nodes", ["a", "aaaa"])
+async def test_a_request_that_freezes_its_workers_takes_two_and_fails(nodes):
+    cluster, events = freezable_cluster(nodes), []
+    async with running(cluster, replace(LONG_TIMEOUTS, failover_ticks=10, lost_ticks=30)) as pool:
+        pool.submit(EngineRequest(7, (1,), 5), events.append)
+        await until(lambda: events)
+    assert events[0].finish.detail == "2 workers died while serving this request: it stopped sending heartbeats"
+    assert sum(connection.is_frozen for connection in cluster.connections) == 2
+
+
+async def test_a_request_outlives_two_workers_that_were_only_slow():
+    cluster, events = freezable_cluster("aaa"), []
+    async with running(cluster, replace(LONG_TIMEOUTS, failover_ticks=10)) as pool:
+        routed = pool.submit(EngineRequest(7, (1,), 5), events.append)
+        await until(lambda: routed.failover.moves and routed.lease)
+        await until(lambda: pool.workers[routed.lease.worker_id].state == "silent")
+        second = cluster.at[routed.lease.worker_id]
+        second.report(READY, GenerationEvent(7, (3,), "a", finish=Finish("length")))
+        second.is_frozen = False
+        await until(lambda: events)
+    assert [(event.text, event.finish.reason) for event in events] == [("a", "length")]
+
+
+@pytest.mark.parametrize(("steps", "ending"), [((5, 6), "length"), ((5, 5), "error")], ids=["passed over", "arriving"])
+async def test_two_deaths_are_not_held_against_a_request_that_was_waiting_for_its_first_step(steps, ending):
+    cluster, events = ScriptedCluster(READY), []
+    async with running(cluster) as pool:
+        routed = pool.submit(EngineRequest(7, (1,), 5), events.append)
+        for deaths in (1, 2):
+            await until(lambda: routed.lease)
+            for step in steps:
+                cluster.at[0].report(replace(READY, steps=step, unstarted_requests=(7,)))
+            cluster.at[0].reports.put(b"the end of a killed process")
+            await until(lambda deaths=deaths: routed.failover.moves == deaths)
+        await until(lambda: events or routed.lease)
+        cluster.at[0].report(READY, GenerationEvent(7, finish=Finish("length")))
+        await until(lambda: events)
+    assert [event.finish.reason for event in events] == [ending]

@@ -18,17 +18,17 @@ def ticks_until(monitor, condition, is_busy=True):
 
 
 @pytest.mark.parametrize(
-    ("status", "ticks", "cause"),
+    ("status", "ticks", "cause", "blame"),
     [
-        (WorkerStatus("ready"), 101, "it stopped sending heartbeats"),
-        (WorkerStatus("loading", pid=7), 1201, "it stopped sending heartbeats"),
-        (WorkerStatus("loading"), 1201, "it was never started"),
+        (WorkerStatus("ready"), 101, "it stopped sending heartbeats", "freeze"),
+        (WorkerStatus("loading", pid=7), 1201, "it stopped sending heartbeats", "none"),
+        (WorkerStatus("loading"), 1201, "it was never started", "none"),
     ],
 )
-def test_a_silent_worker_is_lost_after_ten_seconds_or_two_minutes_while_it_loads(status, ticks, cause):
+def test_a_silent_worker_is_lost_after_ten_seconds_or_two_minutes_while_it_loads(status, ticks, cause, blame):
     monitor = HeartbeatMonitor(HealthTimeouts())
     assert ticks_until(monitor, lambda: monitor.loss(status)) == ticks
-    assert monitor.loss(status) == WorkerExit(cause, blame="none")
+    assert monitor.loss(status) == WorkerExit(cause, blame)
 
 
 def test_only_a_busy_worker_with_a_peer_of_its_kind_is_failed_over_early():

@@ -62,7 +62,7 @@ class RouterChaos:
         self.router.deliver(worker, frame_in_flight)
 
     def pause(self):
-        self.router.evacuate(self.rng.randrange(self.WORKERS), "silent")
+        self.router.evacuate(self.rng.randrange(self.WORKERS), "silent", self.rng.choice(["none", "silence"]))
 
     def revive(self):
         worker = self.rng.randrange(self.WORKERS)
