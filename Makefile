@@ -38,7 +38,7 @@ lock:
 	$(COMPILE) -c requirements/dev.txt -o requirements/serve.txt
 
 .venv/created:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Treadle needs Python 3.11 or later: set PYTHON")'
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15) and "Treadle needs Python 3.11 to 3.14: set PYTHON")'
 	$(PYTHON) -m venv .venv
 	@touch $@
 
