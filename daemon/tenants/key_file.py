@@ -5,6 +5,8 @@ Any part of one may be a secret, so no message quotes it.
 
 import re
 import tomllib
+from bisect import bisect_left
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +40,15 @@ _TOML_STRING = r""""(?:[^"\\\n]|\\.)*"|'[^'\n]*'"""
 _TOML_TABLE_START = r"(?m)^[ \t]*\["
 _TOML_ADMIN_FIELD = r"(?<![\w-])admin[ \t]*=[ \t]*true\b"
 _TOML_KEY_FIELD = rf"(?<![\w-])key[ \t]*=[ \t]*({_TOML_STRING}|\[(?:[\s,]|{_TOML_STRING})*)"  # a list may lack its end
+_TOML_STATEMENT_START = rf"(?m)^[ \t]*(\[|(?:[\w. \t-]|{_TOML_STRING})+=)"
+
+
+class _TomlFieldError(ValueError):
+    """A fault in one field of a tenant's table."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,18 +142,48 @@ def _parse_toml(text: str) -> dict[str, KeyPolicy]:
     if str(document.pop("version", None)) != str(FORMAT_VERSION):
         raise ValueError(f"this Treadle reads the TOML form that opens with version = {FORMAT_VERSION}")
     tables = document.pop("keys", {})
-    if document or not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
-        raise ValueError("after its version it may hold only [keys.NAME] tables, with quotes round a name with a dot")
+    strays = [[name] for name in document]
+    if isinstance(tables, dict):
+        strays += [["keys", name] for name, table in tables.items() if not isinstance(table, dict)]
+    else:
+        strays.append(["keys"])
+    if strays:
+        raise ValueError(
+            f"at line {_line_of(text, strays[0])}, after its version it may hold only [keys.NAME] tables, "
+            "with quotes round a name with a dot"
+        )
     policies: dict[str, KeyPolicy] = {}
-    for number, (name, table) in enumerate(tables.items(), 1):
+    for name, table in tables.items():
         try:
             tenant_policies = _parse_tenant(name, table)
             if any(key in policies or key in tables for key in tenant_policies):
-                raise ValueError("its key is also another table's key, or a name")
+                raise _TomlFieldError("key", "its key is also another table's key, or a name")
         except ValueError as error:
-            raise ValueError(f"in table {number}, {error}") from None
+            faulty_field = error.field if isinstance(error, _TomlFieldError) else None
+            spellings = [field for field in table if field.replace("_", "-") == faulty_field]
+            raise ValueError(f"at line {_line_of(text, ['keys', name, *spellings[-1:]])}, {error}") from None
         policies |= tenant_policies
     return policies
+
+
+def _line_of(text: str, path: list[str]) -> int:
+    """The number of the line that defines this path of keys, in a valid TOML text.
+
+    tomllib keeps no positions, so this searches for the shortest start of the text that has the path.
+    """
+    starts = [match.start() for match in re.finditer(_TOML_STATEMENT_START, text)]
+
+    def has_path(end: int) -> bool:
+        try:
+            value = tomllib.loads(text[:end])
+            for key in path:
+                value = value[key]
+        except (ValueError, KeyError, TypeError):
+            return False
+        return True
+
+    statement = bisect_left([*starts[1:], len(text)], True, key=has_path)
+    return text.count("\n", 0, starts[statement]) + 1
 
 
 def _parse_tenant(name: str, table: dict[str, Any]) -> dict[str, KeyPolicy]:
@@ -150,17 +191,19 @@ def _parse_tenant(name: str, table: dict[str, Any]) -> dict[str, KeyPolicy]:
     fields = {field.replace("_", "-"): value for field, value in table.items()}
     if not re.fullmatch(r"[\w.@-]{1,64}", name):
         raise ValueError("the name must be up to 64 letters, digits and . @ _ -")
-    if len(fields) < len(table) or not set(fields).issubset(TENANT_FIELDS):
-        allowed = ", ".join(TENANT_FIELDS)
-        raise ValueError(f"the only fields are {allowed}, once each, and a name with a dot needs quotes")
+    for field, count in Counter(field.replace("_", "-") for field in table).items():
+        if count > 1 or field not in TENANT_FIELDS:
+            allowed = ", ".join(TENANT_FIELDS)
+            message = f"the only fields are {allowed}, once each, and a name with a dot needs quotes"
+            raise _TomlFieldError(field, message)
     keys: list[Any] = fields["key"] if isinstance(fields.get("key"), list) else [fields.get("key")]
     if not keys or not all(map(is_key, keys)):
-        raise ValueError(f"key must be a string or a list of them: {KEY_RULE}")
+        raise _TomlFieldError("key", f"key must be a string or a list of them: {KEY_RULE}")
     if any(map(is_placeholder, keys)):
-        raise ValueError(PLACEHOLDER_MESSAGE)
+        raise _TomlFieldError("key", PLACEHOLDER_MESSAGE)
     is_admin = fields.get("admin", False)
     if not isinstance(is_admin, bool):
-        raise ValueError("admin must be true or false")
+        raise _TomlFieldError("admin", "admin must be true or false")
     max_concurrent = _parse_limit(fields, "max-concurrent")
     tokens_per_minute = _parse_limit(fields, "tokens-per-minute")
     return dict.fromkeys(keys, KeyPolicy(name, is_admin, max_concurrent, tokens_per_minute))
@@ -171,5 +214,6 @@ def _parse_limit(fields: dict[str, Any], field: str) -> int | None:
     if value is None:
         return None
     if not re.fullmatch(r"[1-9][0-9]{0,11}", str(value)):  # templates often quote a number
-        raise ValueError(f"{field} must be a whole number from 1, of up to 12 digits, or be left out for no limit")
+        message = f"{field} must be a whole number from 1, of up to 12 digits, or be left out for no limit"
+        raise _TomlFieldError(field, message)
     return int(value)

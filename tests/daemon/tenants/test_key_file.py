@@ -61,7 +61,7 @@ def test_both_forms_read_the_same_however_they_were_saved(tmp_path, encoding, ne
         ('version=2\n[keys.a]\nkey="secret"', "version = 1"),
         ('version=1\nsecret="a"', "[keys.NAME]"),
         ('version=1\n[[keys]]\nkey="secret"', "[keys.NAME]"),
-        ("version=1\n[keys.secret]", "in table 1, key must be"),
+        ("version=1\n[keys.secret]", "at line 2, key must be"),
         ('version=1\n[keys.secret]\nkey="secret"', "or a name"),
         ('version=1\n[keys.a]\nkey=""', "key must be"),
         ('version=1\n[keys."key#1"]\nkey="secret"', "the name must be"),
@@ -69,7 +69,10 @@ def test_both_forms_read_the_same_however_they_were_saved(tmp_path, encoding, ne
         ('version=1\n[keys.a]\nkey="secret"\nadmin="false"', "true or false"),
         ('version=1\n[keys.a]\nkey="secret"\nmax-concurrent=0', "max-concurrent must be"),
         ('version=1\n[keys.a]\nkey="secret"\ntokens-per-minute=true', "tokens-per-minute must be"),
-        ('version=1\n[keys.a]\nkey="secret"\n[keys.b]\nkey="secret"', "in table 2, its key is also"),
+        ('version=1\n[keys.a]\nkey="secret"\n[keys.b]\nkey="secret"', "at line 5, its key is also"),
+        ('version=1\n# a=\n[keys.a]\nkey=[\n"k=",\n"l="\n]\n\nmax_concurrent=0\nadmin=true', "at line 9, max-conc"),
+        ('version=1\n[keys]\na={key="k"}\n"b@c"={key="secret", admin=1}\nd={key="l"}', "at line 4, admin must"),
+        ('version=1\n[keys.a]\nkey="k"\n\n[secret]\n[keys.b]', "at line 5, after its version"),
     ],
 )
 def test_a_faulty_file_is_refused_without_being_quoted(tmp_path, text, words):
