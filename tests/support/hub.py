@@ -18,10 +18,16 @@ class Hub:
     files: dict[str, bytes] = field(default_factory=dict)  # of REPO, its only repository
     downloads: list[str] = field(default_factory=list)
     down: bool = False  # hangs up on every request
+    refuses_downloads: bool = False  # answers 403 for every file
+    tags: dict[str, dict[str, bytes]] = field(default_factory=dict)  # the files of older revisions
 
     @property
     def commit(self) -> str:
-        return hashlib.sha1(b"".join(name.encode() + data for name, data in self.files.items())).hexdigest()
+        return commit_of(self.files)
+
+
+def commit_of(files: dict[str, bytes]) -> str:
+    return hashlib.sha1(b"".join(name.encode() + data for name, data in files.items())).hexdigest()
 
 
 @contextmanager
@@ -31,26 +37,39 @@ def serve_hub() -> Iterator[Hub]:
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             path = unquote(urlsplit(self.path).path)
-            name = path.removeprefix(f"/{REPO}/resolve/{hub.commit}/")
+            files = self.files_asked_for(path)
+            self.commit = commit_of(files)
+            name = path.removeprefix(f"/{REPO}/resolve/{self.commit}/")
             if hub.down:
                 return
-            if path == f"/api/models/{REPO}":
-                listing = {"id": REPO, "sha": hub.commit, "siblings": [{"rfilename": file} for file in hub.files]}
+            listings = [f"/api/models/{REPO}/revision/{revision}" for revision in (self.commit, *hub.tags)]
+            if path in (f"/api/models/{REPO}", *listings):
+                listing = {"id": REPO, "sha": self.commit, "siblings": [{"rfilename": file} for file in files]}
                 self.answer(200, json.dumps(listing).encode())
-            elif name in hub.files:
+            elif path.startswith(f"/api/models/{REPO}/revision/"):
+                self.answer(404, b"{}", "RevisionNotFound")
+            elif name in files and hub.refuses_downloads:
+                self.answer(403, b"{}", "Forbidden")
+            elif name in files:
                 hub.downloads += [name] if self.command == "GET" else []
-                self.answer(200, hub.files[name])
+                self.answer(200, files[name])
             else:
                 self.answer(404, b"{}")
 
         def do_HEAD(self) -> None:
             self.do_GET()
 
-        def answer(self, status: int, body: bytes) -> None:
+        def files_asked_for(self, path: str) -> dict[str, bytes]:
+            for tag, files in hub.tags.items():
+                if path.endswith(f"/revision/{tag}") or commit_of(files) in path:
+                    return files
+            return hub.files
+
+        def answer(self, status: int, body: bytes, error_code: str = "RepoNotFound") -> None:
             self.send_response(status)
             self.send_header("Content-Length", str(len(body)))
             self.send_header("ETag", hashlib.sha256(body).hexdigest())
-            self.send_header(*(("X-Repo-Commit", hub.commit) if status == 200 else ("X-Error-Code", "RepoNotFound")))
+            self.send_header(*(("X-Repo-Commit", self.commit) if status == 200 else ("X-Error-Code", error_code)))
             self.end_headers()
             if self.command == "GET":
                 self.wfile.write(body)

@@ -1,16 +1,21 @@
+import fcntl
+import hashlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, scan_cache_dir
 
 from tests.support.checkpoints import write_checkpoint, write_safetensors
-from tests.support.hub import REPO, serve_hub
+from tests.support.hub import REPO, commit_of, serve_hub
 from tests.support.models import write_tiny_model
+from treadle.workers.files.convert.checkpoint import SETTINGS_FILES
 from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.files.sources import checkpoint_keys, conversion_cache
 from treadle.workers.files.sources.conversion_cache import cache_folder
 from treadle.workers.files.sources.repo_files import choose_parts
 from treadle.workers.files.sources.resolve import resolve_model
@@ -273,3 +278,105 @@ def test_what_cannot_be_converted_is_refused_before_the_weights_are_downloaded(t
     with pytest.raises(ModelError, match="'bert'"):
         resolve(hf=REPO)
     assert hub.downloads == ["config.json"]
+
+
+def test_the_pieces_of_killed_downloads_are_removed_and_that_of_a_live_one_stays(tmp_path, hub):
+    hub.files = {"m-Q8_0.gguf": b"whole"}
+    blobs = resolve(hf=REPO).resolve().parent
+    for name in ("dead.0a1b2c3d.incomplete", "dead.4e5f6a7b.incomplete", "live.8c9d0e1f.incomplete"):
+        (blobs / name).write_bytes(b"piece")
+    with (tmp_path / "hub/.locks/models--owner--tiny/live.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        resolve(hf=REPO)
+    assert [path.name for path in blobs.glob("*.incomplete")] == ["live.8c9d0e1f.incomplete"]
+
+
+def test_a_download_that_is_killed_three_times_leaves_nothing_once_it_succeeds(tmp_path, hub):
+    hub.files = {"m-Q8_0.gguf": b"whole"}
+    for _ in range(3):
+        if not (pid := os.fork()):
+            try:
+                resolve_model(None, REPO, lambda *_: os._exit(0))
+            finally:
+                os._exit(1)
+        assert os.waitpid(pid, 0)[1] == 0
+        assert len(list((tmp_path / "hub").rglob("*.incomplete"))) == 1
+    assert resolve(hf=REPO).read_bytes() == b"whole"
+    assert not list((tmp_path / "hub").rglob("*.incomplete"))
+
+
+def test_the_cached_revision_serves_with_a_warning_while_a_new_one_cannot_be_downloaded(hub, caplog):
+    hub.files = {"m-Q8_0.gguf": b"old"}
+    old_commit = hub.commit
+    resolve(hf=REPO)
+    hub.files, hub.refuses_downloads = {"m-Q8_0.gguf": b"new"}, True
+    assert resolve(hf=REPO).read_bytes() == b"old"
+    (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert old_commit in warning
+    assert "403" in warning
+    hub.refuses_downloads = False
+    assert resolve(hf=REPO).read_bytes() == b"new"
+
+
+def test_a_pinned_revision_is_served_and_no_other_stands_in_for_it(hub):
+    hub.files, hub.tags = {"m-Q8_0.gguf": b"new"}, {"v1": {"m-Q8_0.gguf": b"old"}, "v0": {"m-Q8_0.gguf": b"older"}}
+    names = [REPO, f"{REPO}@v1:Q8_0", f"{REPO}@{commit_of(hub.tags['v1'])}"]
+    assert [resolve(hf=name).read_bytes() for name in names] == [b"new", b"old", b"old"]
+    with pytest.raises(ModelError, match="no such branch, tag or commit"):
+        resolve(hf=f"{REPO}@v2")
+    hub.down = True
+    assert [resolve(hf=name).read_bytes() for name in names] == [b"new", b"old", b"old"]
+    with pytest.raises(ModelError, match="cannot be fetched"):
+        resolve(hf=f"{REPO}@v0")
+
+
+def test_pruning_the_hubs_cache_takes_only_the_copies_that_newer_ones_have_replaced(tmp_path, hub):
+    paths = []
+    for version, quant in [(b"1", "Q4_0"), (b"2", "Q8_0"), (b"3", "Q8_0")]:
+        hub.files = {"m-Q4_0.gguf": b"small" + version, "m-Q8_0.gguf": b"big" + version}
+        paths.append(resolve(hf=f"{REPO}:{quant}"))
+    cache = scan_cache_dir(tmp_path / "hub")
+    (repo,) = cache.repos
+    cache.delete_revisions(*(revision.commit_hash for revision in repo.revisions if not revision.refs)).execute()
+    assert [path.exists() for path in paths] == [True, False, True]
+
+
+@pytest.mark.parametrize("large_file_bytes", [1 << 30, 0], ids=["small files", "large files"])
+@pytest.mark.parametrize("source", ["folder", "hub", "hub without links"])
+def test_a_warm_cache_serves_read_only_from_another_path(tmp_path, hub, monkeypatch, source, large_file_bytes):
+    monkeypatch.setattr(checkpoint_keys, "LARGE_FILE_BYTES", large_file_bytes)
+
+    def resolve_under(root):
+        monkeypatch.setenv("TREADLE_CACHE", str(root / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(root / "hub"))
+        return (resolve(root / "mine") if source == "folder" else resolve(hf=REPO)).relative_to(root)
+
+    (tmp_path / "warm").mkdir()
+    write_checkpoint(tmp_path / "warm/mine")
+    hub.files = files_in(tmp_path / "warm/mine")
+    conversion = resolve_under(tmp_path / "warm")
+    keeps_links = source != "hub without links"
+    shutil.copytree(tmp_path / "warm", tmp_path / "moved", keeps_links, copy_function=shutil.copyfile)  # new times
+    monkeypatch.setattr(conversion_cache, "make_cache_folder", lambda _: pytest.fail("the cache was written to"))
+    assert resolve_under(tmp_path / "moved") == conversion
+
+
+def test_another_checkpoint_with_the_same_name_sizes_and_times_gets_its_own_conversion(tmp_path):
+    write_checkpoint(tmp_path / "mine")
+    shutil.copytree(tmp_path / "mine", tmp_path / "tuned/mine")
+    weights = tmp_path / "tuned/mine/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    shutil.copystat(tmp_path / "mine/model.safetensors", weights)
+    assert resolve(tmp_path / "mine").read_bytes() != resolve(tmp_path / "tuned/mine").read_bytes()
+
+
+def test_a_conversion_that_was_cached_by_its_paths_alone_is_still_used_and_can_then_be_moved(tmp_path):
+    write_checkpoint(folder := tmp_path / "mine")
+    key = hashlib.sha256()
+    for name in (*SETTINGS_FILES, "model.safetensors"):
+        if (path := folder / name).exists():
+            key.update(repr((name, str(path), path.stat().st_size, path.stat().st_mtime_ns)).encode())
+    cached = tmp_path / "cache/converted-v4" / key.hexdigest()[:16] / "mine-F32.gguf"
+    cached.parent.mkdir(parents=True)
+    cached.touch()
+    assert resolve(folder) == resolve(shutil.copytree(folder, tmp_path / "elsewhere/mine")) == cached

@@ -1,21 +1,26 @@
-"""Keeps converted models, so that each checkpoint is converted once."""
+"""Keeps converted models, so that each checkpoint is converted once.
+
+A checkpoint's conversions are in a folder named by its `location_key`. A file beside them holds its `content_key`, by
+which they are found once the checkpoint or the cache has been moved.
+"""
 
 import fcntl
-import hashlib
+import glob
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from treadle.workers.files.convert.checkpoint import SETTINGS_FILES, SETTINGS_PATTERNS, weight_file_names
 from treadle.workers.files.convert.layout import read_layout
 from treadle.workers.files.convert.weights import native_precision
-from treadle.workers.files.private_files import FILE_MODE, make_private_folder, make_tree_private
+from treadle.workers.files.private_files import FILE_MODE, make_private_folder, make_tree_private, open_private
 from treadle.workers.files.progress import ProgressCallback
+from treadle.workers.files.sources.checkpoint_keys import content_key, location_key
 from treadle.workers.protocol.errors import ModelError
 
 # Raise this whenever the converter would write something different for the same checkpoint.
 _CONVERTER_VERSION = 4
+_CONTENT_KEY_FILE = "content-key-v1"
 
 
 def cache_folder() -> Path:
@@ -46,11 +51,17 @@ def convert_cached(folder: Path, name: str, quant: str | None, progress: Progres
     """
     read_layout(folder)  # refuse before making anything in the cache
     quant = quant or native_precision(folder)
-    target = (
-        cache_folder() / f"converted-v{_CONVERTER_VERSION}" / _checkpoint_key(folder) / f"{name}-{quant.upper()}.gguf"
-    )
+    version_folder = cache_folder() / f"converted-v{_CONVERTER_VERSION}"
+    target = version_folder / location_key(folder) / f"{name}-{quant.upper()}.gguf"
     if os.path.exists(target):  # noqa: PTH110 (Path.exists raises where the cache is unreadable)
+        if not _stored_content_key(target.parent) and os.access(target.parent, os.W_OK):
+            _store_content_key(target.parent, _content_key(folder, progress))
         return target
+    key = _content_key(folder, progress)
+    with suppress(OSError):
+        for conversion in version_folder.glob(f"*/{glob.escape(target.name)}"):
+            if _stored_content_key(conversion.parent) == key:
+                return conversion
 
     from treadle.workers.files.convert.converter import check_quant, convert  # the gguf package is slow to import
 
@@ -62,9 +73,26 @@ def convert_cached(folder: Path, name: str, quant: str | None, progress: Progres
                 for abandoned in target.parent.glob("*.partial"):
                     abandoned.unlink()
                 convert(folder, target, quant, progress, name)
+                _store_content_key(target.parent, key)
     except OSError as error:
         raise ModelError(f"{target.parent} cannot be written ({error.strerror}): set TREADLE_CACHE") from None
     return target
+
+
+def _content_key(folder: Path, progress: ProgressCallback) -> str:
+    return content_key(folder, cache_folder() / "checkpoint-digests-v1", progress)
+
+
+def _stored_content_key(entry_folder: Path) -> str:
+    with suppress(OSError, ValueError):
+        return (entry_folder / _CONTENT_KEY_FILE).read_text()
+    return ""
+
+
+def _store_content_key(entry_folder: Path, key: str) -> None:
+    """A failure is ignored, since the conversion still serves from where it is."""
+    with suppress(OSError), open(entry_folder / _CONTENT_KEY_FILE, "w", opener=open_private) as file:
+        file.write(key)
 
 
 @contextmanager
@@ -78,18 +106,3 @@ def _conversion_lock(path: Path, name: str, progress: ProgressCallback) -> Itera
             progress(f"Waiting for another process to convert {name}", 0, 1)
             fcntl.flock(lock, fcntl.LOCK_EX)
         yield
-
-
-def _checkpoint_key(folder: Path) -> str:
-    """A cache key that changes when any of the checkpoint's files does, judged by their paths, sizes and times.
-
-    Hashing the weights themselves would take as long as converting them.
-    """
-    digest = hashlib.sha256()
-    nested = sorted(str(path.relative_to(folder)) for pattern in SETTINGS_PATTERNS for path in folder.glob(pattern))
-    for name in (*SETTINGS_FILES, *nested, *weight_file_names(folder)):
-        path = (folder / name).resolve()  # the hub's revisions link to the files that they share
-        if path.exists():
-            status = path.stat()
-            digest.update(repr((name, str(path), status.st_size, status.st_mtime_ns)).encode())
-    return digest.hexdigest()[:16]

@@ -1,5 +1,6 @@
 """Lists and downloads the files of a Hugging Face repository, through huggingface_hub and its cache."""
 
+import errno
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from huggingface_hub import HfApi, constants, errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from treadle.workers.files.progress import ProgressCallback
-from treadle.workers.protocol.errors import ModelError
+from treadle.workers.protocol.errors import ModelError, TreadleError
 
 _LISTING_TIMEOUT_SECONDS = 5
 
@@ -29,31 +30,19 @@ class RepoRevision:
         bar = _reporting_bar_class(f"Downloading {name}", progress)
         try:
             return Path(HfApi().hf_hub_download(self.repo, name, revision=self.commit, tqdm_class=bar))
+        except TreadleError:  # from `progress`, to interrupt the download
+            raise
         except Exception as error:  # the library passes on the errors of whichever HTTP client it uses
             raise ModelError(f"{name} cannot be downloaded from {self.repo}: {_describe_error(error)}") from None
 
 
-def latest_revision(repo: str) -> RepoRevision:
-    """Ask the hub for the newest revision."""
+def look_up_revision(repo: str, revision: str | None) -> RepoRevision:
+    """Ask the hub for a branch, tag or commit. None is the newest of the main branch."""
     try:
-        info = HfApi().model_info(repo, timeout=_LISTING_TIMEOUT_SECONDS)
+        info = HfApi().model_info(repo, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS)
     except Exception as error:
         raise ModelError(f"{repo} cannot be fetched: {_describe_error(error)}") from None
     return RepoRevision(repo, info.sha or "main", frozenset(file.rfilename for file in info.siblings or ()))
-
-
-def cached_revisions(repo: str) -> list[RepoRevision]:
-    """The revisions that earlier downloads left, newest first. Each lists only the files that are wholly here.
-
-    huggingface_hub's `scan_cache_dir` does not serve here: it drops a whole repository once one of its files has been
-    deleted by hand, and fails if any other repository in the cache is unreadable.
-    """
-    snapshots_folder = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
-    revisions = []
-    for snapshot in sorted(snapshots_folder.glob("*"), key=lambda snapshot: -snapshot.stat().st_mtime_ns):
-        file_names = frozenset(str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file())
-        revisions.append(RepoRevision(repo, snapshot.name, file_names))
-    return revisions
 
 
 def _describe_error(error: BaseException) -> str:
@@ -64,10 +53,14 @@ def _describe_error(error: BaseException) -> str:
         return "it is gated: accept its terms on the hub, and set HF_TOKEN"
     if isinstance(error, errors.RepositoryNotFoundError):
         return "there is no such repository, or it is private and needs HF_TOKEN"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "it has no such branch, tag or commit"
     if isinstance(error, errors.HfHubHTTPError):
         return f"{constants.ENDPOINT} answered with status {error.response.status_code}"
     if isinstance(error, errors.OfflineModeIsEnabled):
         return "--offline or HF_HUB_OFFLINE is set"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
+        return f"{constants.HF_HUB_CACHE} cannot be written ({error.strerror}): set HF_HOME"
     return f"{type(error).__name__} with {constants.ENDPOINT}: {' '.join(str(error).split())[:200]}"
 
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,11 +23,15 @@ from treadle.workers.protocol.errors import ModelError
 if TYPE_CHECKING:
     from treadle.workers.files.sources.hub import RepoRevision
 
+log = logging.getLogger(__name__)
+
+_HUB_NAME = r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w.+-]*(/\w[\w.+-]*)*))?(:(?P<quant>.*))?"
+
 
 def resolve_model(model: str | None, hf: str | None, progress: ProgressCallback) -> Path:
     """Return the path of the model's GGUF file, after any download and conversion that it needs.
 
-    `model` is a GGUF file or a safetensors FOLDER[:QUANT], and `hf` is REPO[:QUANT].
+    `model` is a GGUF file or a safetensors FOLDER[:QUANT], and `hf` is REPO[@REVISION][:QUANT].
     """
     protect_conversions()
     if model and hf:
@@ -56,25 +61,40 @@ def _resolve_local(model: str, progress: ProgressCallback) -> Path:
 
 
 def _resolve_remote(hf: str, progress: ProgressCallback) -> Path:
-    """Fetch the newest revision's model. If the hub cannot be asked, take the newest that is wholly in the cache."""
-    repo, _, quant = hf.partition(":")
-    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo):
-        raise ModelError(f"-hf takes OWNER/NAME or OWNER/NAME:QUANT, not {hf!r}")
+    """Fetch the model from the hub. If that fails, take the newest copy that is wholly in the cache."""
+    match = re.fullmatch(_HUB_NAME, hf)
+    if not match:
+        raise ModelError(f"-hf takes OWNER/NAME, which @REVISION and then :QUANT may follow, not {hf!r}")
+    repo, pinned_revision = match["repo"], match["revision"]
+    quant = match["quant"] or None
 
-    from treadle.workers.files.sources.hub import cached_revisions, latest_revision  # huggingface_hub is slow to import
+    # huggingface_hub is slow to import.
+    from treadle.workers.files.sources.hub import RepoRevision, look_up_revision
+    from treadle.workers.files.sources.hub_cache import RepoCache
 
+    cache = RepoCache(repo)
+    cache.remove_abandoned_downloads()
+
+    def fetch_and_keep(revision: RepoRevision) -> Path:
+        path = _fetch_model(revision, quant, progress)
+        cache.keep(revision.commit, pinned_revision, quant)
+        return path
+
+    wanted_commit = None
     try:
-        latest = latest_revision(repo)
-    except ModelError as unreachable:
-        for revision in cached_revisions(repo):
-            try:
-                path = _fetch_model(revision, quant or None, progress)
-            except ModelError:
+        wanted = look_up_revision(repo, pinned_revision)
+        wanted_commit = wanted.commit
+        return fetch_and_keep(wanted)
+    except ModelError as failure:
+        for commit in cache.commits(pinned_revision):
+            if commit == wanted_commit:
                 continue
-            logging.getLogger(__name__).info("Using the cached copy, because %s", unreachable)
-            return path
+            with suppress(ModelError):
+                path = fetch_and_keep(RepoRevision(repo, commit, cache.file_names(commit)))
+                level = logging.WARNING if wanted_commit else logging.INFO
+                log.log(level, "Using the cached copy, of commit %s, because %s", commit, failure)
+                return path
         raise
-    return _fetch_model(latest, quant or None, progress)
 
 
 def _fetch_model(revision: "RepoRevision", quant: str | None, progress: ProgressCallback) -> Path:

@@ -3,12 +3,12 @@
 import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
+from treadle.workers.files.digest_notes import recall_digest, remember_digest
 from treadle.workers.files.gguf.header import TensorInfo
 from treadle.workers.files.gguf.model_file import ModelFile
-from treadle.workers.files.sources.conversion_cache import cache_folder, make_cache_folder
+from treadle.workers.files.sources.conversion_cache import cache_folder
 from treadle.workers.protocol.errors import ModelError
 
 BLOCK_BYTES = 4 << 20  # Blocks are hashed apart, so that all cores can share the work.
@@ -19,18 +19,14 @@ LEAST_REMEMBERED_BYTES = 32 << 20  # A smaller model is hashed in a few millisec
 def weights_digest(file: ModelFile) -> str:
     """The tensors' SHA-256, in hex. It is cached on disk for as long as the model's files are untouched."""
     stamps = repr(list(file.stamps.values()))
-    cache_file = cache_folder() / "weight-digests-v1" / hashlib.sha256(os.fsencode(file.path)).hexdigest()[:32]
-    with suppress(OSError, ValueError):
-        cached_stamps, _, cached_digest = cache_file.read_text().partition("\n")
-        if cached_stamps == stamps and len(bytes.fromhex(cached_digest)) == 32:
-            return cached_digest
+    notes_folder = cache_folder() / "weight-digests-v1"
+    if remembered := recall_digest(notes_folder, file.path, stamps):
+        return remembered
 
     digest = _hash_tensors(file)
     file.check_unchanged()
     if file.size_bytes >= LEAST_REMEMBERED_BYTES:
-        with suppress(OSError):  # The cache only saves time.
-            make_cache_folder(cache_file.parent)
-            cache_file.write_text(f"{stamps}\n{digest}")
+        remember_digest(notes_folder, file.path, stamps, digest)
     return digest
 
 
