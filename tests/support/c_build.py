@@ -17,6 +17,12 @@ def compile_kernels(folder, *flags, compiler="cc"):
     return objects
 
 
+def compile_object(source, target, *flags, compiler="cc"):
+    """Compile one source into the object file `target`, and return it."""
+    _compile(compiler, *flags, "-c", source, "-o", target)
+    return target
+
+
 def build_program(target, sources, *flags, compiler="cc"):
     """Compile and link C and object files into `target`, and return it."""
     _compile(compiler, *flags, *sources, "-lm", "-o", target)

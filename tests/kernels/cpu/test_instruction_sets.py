@@ -5,12 +5,13 @@ The builds take far longer than the checks, so those that share one are in this 
 
 import os
 import platform
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.support.c_build import build_program, compile_kernels
+from tests.support.c_build import KERNELS, build_program, compile_kernels, compile_object
 from treadle.kernels.cpu.backend import instruction_sets
 
 HERE = Path(__file__).parent
@@ -103,6 +104,22 @@ def test_the_neon_kernels_give_the_portable_kernels_bits(tmp_path):
     program = build_program(tmp_path / "compare", sources, "-static", compiler=compiler)
     assert sets_that_agree("qemu-aarch64", "-cpu", "neoverse-n1", program, 7) == ["neon-dotprod", "neon"]
     assert sets_that_agree("qemu-aarch64", "-cpu", "cortex-a72", program, 3) == ["neon"]
+
+
+@pytest.mark.skipif(not ON_X86, reason="it needs a cross compiler")
+@pytest.mark.parametrize(
+    "compiler",
+    # These stop once the functions that must be inlined have been, which is where two targets can clash.
+    ["aarch64-linux-gnu-gcc -flto -Og", "clang --target=aarch64-linux-gnu -emit-llvm -Xclang -disable-llvm-passes"],
+    ids=["gcc", "clang"],
+)
+def test_the_kernels_that_change_their_target_compile_for_arm_with_a_distributions_flags(tmp_path, compiler):
+    program, *target = compiler.split()
+    if program == "clang" and not shutil.which(program):
+        pytest.skip("Clang is not installed")
+    flags = "-march=armv8.2-a+crypto -D_FORTIFY_SOURCE=2 -fstack-protector-strong -mbranch-protection=standard"
+    source = KERNELS / "isa/neon_dotprod.c"
+    assert compile_object(source, tmp_path / "arm.o", *target, *flags.split(), compiler=program).stat().st_size > 10_000
 
 
 @pytest.fixture(scope="module")
