@@ -78,8 +78,9 @@ def _memory_limits(root: Path) -> Iterator[_CgroupMemory]:
     for folder in _cgroup_folders(root, "memory"):
         limit = read_kernel_file(folder / "memory.max") or read_kernel_file(folder / "memory.limit_in_bytes")
         used = read_kernel_file(folder / "memory.current") or read_kernel_file(folder / "memory.usage_in_bytes") or "0"
-        if limit.isdigit():
-            yield _CgroupMemory(int(limit), max(0, int(used) - _file_cache_bytes(folder)))
+        throttle = read_kernel_file(folder / "memory.high")  # Past it, the kernel all but stops the process.
+        if limits_bytes := [int(text) for text in (limit, throttle) if text.isdigit()]:
+            yield _CgroupMemory(min(limits_bytes), max(0, int(used) - _file_cache_bytes(folder)))
 
 
 def _file_cache_bytes(folder: Path) -> int:

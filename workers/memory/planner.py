@@ -265,12 +265,20 @@ class _MemoryPlanner:
                 f"{format_size(ram_bytes)} for each worker: use a smaller file, or fewer workers. "
                 "A checkpoint is quantised only if its name ends in a type, such as :Q8_0"
             )
-        if run.footprint.pool_bytes > ram_bytes:
+        if run.footprint.total_bytes > ram_bytes:
+            other_bytes = run.footprint.total_bytes - run.footprint.pool_bytes
             return (
                 f"a KV pool of {sizes.pool_tokens:,} tokens needs {format_size(run.footprint.pool_bytes)} of RAM, "
-                f"and there are {format_size(ram_bytes)} for each worker: lower --ctx-size"
+                f"beside {format_size(other_bytes)} for the weights and buffers, "
+                f"and there are {format_size(ram_bytes)} for each worker: {self._advice_for_ram()}"
             )
         return ""
+
+    def _advice_for_ram(self) -> str:
+        """What would shrink the pool. One that no flag sets is already as small as it gets."""
+        flags = {"--ctx-size": self._config.pool_tokens, "--request-ctx": self._config.request_tokens}
+        given_flags = [flag for flag, tokens in flags.items() if tokens]
+        return f"lower {' and '.join(given_flags)}" if given_flags else "use a smaller file, or fewer workers"
 
     def _sizes(self, pool_tokens: int, defaults: BatchDefaults) -> WorkerSizes:
         return sizes_for(self._config, self._spec, pool_tokens, defaults)

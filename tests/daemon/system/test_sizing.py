@@ -51,6 +51,14 @@ def test_the_tightest_cgroup_v2_limit_counts_even_on_an_ancestor(machine_with):
     assert (machine.cores, machine.total_bytes, machine.free_bytes) == (3, 512 * MIB, 412 * MIB)
 
 
+@pytest.mark.parametrize(("high", "maximum"), [(256 * MIB, "max"), (256 * MIB, GIB), (GIB, 256 * MIB)])
+def test_the_lower_of_a_cgroups_throttle_and_its_limit_counts(machine_with, high, maximum):
+    limits = {"memory.high": high, "memory.max": maximum, "memory.current": 56 * MIB}
+    files = {f"sys/fs/cgroup/app/{name}": value for name, value in limits.items()}
+    machine = machine_with({"proc/self/cgroup": "0::/app"} | files)
+    assert (machine.total_bytes, machine.free_bytes) == (256 * MIB, 200 * MIB)
+
+
 def test_cgroup_v1_limits_count_where_a_container_mounts_its_own_group_as_the_root(machine_with):
     machine = machine_with(
         {

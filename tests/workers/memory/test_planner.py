@@ -231,3 +231,12 @@ def test_the_ram_that_is_called_useful_gives_an_ample_context(settings, tokens):
     chosen = planned(LLAMA_8B, free_ram_bytes=ram_bytes, **settings)
     assert tokens <= chosen.sizes.request_tokens < 1.1 * tokens
     assert chosen.runs[0].footprint.total_bytes < ram_bytes
+
+
+def test_weights_and_a_pool_that_fit_only_apart_are_refused_together():
+    """The weights take 4.2 GiB, and 32,768 tokens take 4."""
+    problem = planned(LLAMA_8B, pool_tokens=32768, total_ram_bytes=6 * GIB).problem
+    assert "needs 4,096 MiB of RAM, beside" in problem
+    assert problem.endswith("lower --ctx-size")
+    assert not planned(LLAMA_8B, pool_tokens=32768, total_ram_bytes=9 * GIB).problem
+    assert not planned(LLAMA_8B, free_ram_bytes=6 * GIB, total_ram_bytes=6 * GIB).problem
