@@ -3,12 +3,13 @@
 import itertools
 import logging
 import threading
-from collections.abc import Iterator
-from contextlib import suppress
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
 
 from treadle.daemon.cluster.errors import WorkerLostError
 from treadle.daemon.cluster.interface import HEARTBEAT_SECONDS
@@ -18,6 +19,8 @@ log = logging.getLogger(__name__)
 
 GPU_WAIT_WARNING_SECONDS = 15  # how long a worker may wait for its GPUs before the operator is told
 FRAMES_PER_CALL = 2048  # Ray keeps a record of every item until its generator ends, so none may run for ever
+SEND_CHECK_SECONDS = 1.0  # between looks at the results of the calls that carry frames to a worker
+MAX_SEND_CHECKS = 30  # that may find the same call unanswered, while the worker's own frames go on arriving
 
 
 class WorkerActor:
@@ -55,10 +58,15 @@ class ActorConnection:
     def __init__(self) -> None:
         self._frame_numbers = itertools.count()
         self._actor: Any = None
+        self._unconfirmed_sends: deque[Any] = deque()  # Ray's references to their results, oldest first
+        self._send_error: Exception | None = None
+        self._unanswered_checks = 0  # of the oldest send
 
     def send(self, frame: bytes) -> None:
-        with suppress(RayError):  # `frames` reports the loss.
-            self._actor.send.remote(next(self._frame_numbers), frame)
+        try:
+            self._unconfirmed_sends.append(self._actor.send.remote(next(self._frame_numbers), frame))
+        except Exception as error:  # `frames` reports it.
+            self._send_error = error
 
     def _create_actor(self, actor_class: type, gpus: int, *arguments: object, **options: object) -> None:
         remote_class: Any = ray.remote(actor_class)
@@ -72,16 +80,43 @@ class ActorConnection:
         ).remote(*arguments)
 
     def _actor_frames(self) -> Iterator[bytes]:
+        checked_at = time.monotonic()
         while True:
             for reference in self._actor.frames.remote():
                 yield ray.get(reference)
+                if time.monotonic() - checked_at >= SEND_CHECK_SECONDS:
+                    checked_at = time.monotonic()
+                    self._check_sends()
+
+    def _check_sends(self) -> None:
+        """Raise if a frame has failed to reach the worker, since every later one would wait for it for ever."""
+        while self._unconfirmed_sends and not self._send_error:
+            try:
+                ray.get(self._unconfirmed_sends[0], timeout=0)
+            except GetTimeoutError:
+                self._unanswered_checks += 1
+                if self._unanswered_checks > MAX_SEND_CHECKS:
+                    raise WorkerLostError("a frame that was sent to it has not arrived") from None
+                return
+            except RayActorError:
+                raise  # The worker or its node is gone, which the caller can tell apart.
+            except RayError as error:
+                self._send_error = error
+            self._unconfirmed_sends.popleft()
+            self._unanswered_checks = 0
+        if self._send_error:
+            raise WorkerLostError(f"a frame could not be sent to it: {describe_ray_error(self._send_error)}")
 
 
 class LocalActorConnection(ActorConnection):
-    """A `WorkerConnection` to a worker that it starts on the embedded Ray."""
+    """A `WorkerConnection` to a worker that it starts on the embedded Ray.
 
-    def __init__(self, config: WorkerConfig, worker_id: int) -> None:
+    `explain` adds to the cause of a loss whatever the machine is short of.
+    """
+
+    def __init__(self, config: WorkerConfig, worker_id: int, explain: Callable[[str], str]) -> None:
         super().__init__()
+        self._explain = explain
         self._worker_id = worker_id
         self._gpus = config.gpus
         self._create_actor(WorkerActor, config.gpus, config)
@@ -92,7 +127,7 @@ class LocalActorConnection(ActorConnection):
                 self._warn_if_gpus_are_late()
             yield from self._actor_frames()
         except RayError as error:
-            raise WorkerLostError(describe_ray_error(error)) from None
+            raise WorkerLostError(self._explain(describe_ray_error(error))) from None
 
     def close(self) -> None:
         ray.kill(self._actor)
@@ -103,8 +138,9 @@ class LocalActorConnection(ActorConnection):
             log.warning("worker %d is still waiting for Ray to give it its GPUs (%d)", self._worker_id, self._gpus)
 
 
-def describe_ray_error(error: RayError) -> str:
+def describe_ray_error(error: Exception) -> str:
     """One line on why a call to an actor failed."""
     if isinstance(error, RayActorError) and not isinstance(error, RayTaskError) and not error.actor_init_failed:
         return "its process died"
-    return str(error).strip().splitlines()[-1]  # the last line of the actor's traceback
+    last_line = str(error).strip().rpartition("\n")[2]  # of the actor's traceback
+    return last_line or type(error).__name__

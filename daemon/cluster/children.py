@@ -22,14 +22,15 @@ class ChildProcesses:
             ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._inherited_pids = _children_of({os.getpid()})
 
-    def start_reaper(self, folder: str) -> None:
+    def start_reaper(self, folder: str, logs_json: bool) -> None:
         """Start a process that ends the present descendants and removes the folder, should this one be killed."""
         descendants: set[int] = set()
         generation = self._own_children()
         while generation:
             descendants |= generation
             generation = _children_of(generation)
-        command = [sys.executable, "-I", "-S", reaper.__file__, folder, *map(str, descendants)]
+        log_format = "json" if logs_json else "text"
+        command = [sys.executable, "-I", "-S", reaper.__file__, folder, log_format, *map(str, descendants)]
         # Kept, because the reaper acts when this pipe closes. Its own group spares it a signal meant for ours.
         self._reaper = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
 

@@ -7,6 +7,7 @@ import shutil
 import threading
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn
 
 from treadle.daemon.cluster.children import ChildProcesses
@@ -18,10 +19,12 @@ from treadle.daemon.cluster.isolation import (
     disable_unwanted_services,
     set_ray_environment,
 )
-from treadle.daemon.cluster.temp_folder import make_temp_folder, ray_temp_dir
+from treadle.daemon.cluster.temp_folder import check_temp_folder, explain_ray_failure, make_temp_folder, ray_temp_dir
 from treadle.daemon.placement.policy import WorkerPlacement
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.errors import TreadleError
+
+log = logging.getLogger(__name__)
 
 START_SECONDS = 120
 STOP_WAIT_SECONDS = 5  # how long a stop waits for a start that is under way
@@ -33,10 +36,12 @@ class EmbeddedRay:
 
     description = "on Ray"
 
-    def __init__(self, gpus: int) -> None:
+    def __init__(self, gpus: int, logs_json: bool) -> None:
         self.placements: tuple[WorkerPlacement, ...] = ()  # one for each worker, to be set before the start
         self._gpus = gpus
+        self._logs_json = logs_json
         self._children = ChildProcesses()
+        self._fatal_error: TreadleError | None = None  # which `connect` has met, and `watch` is to raise
         self._temp_folder = ""
         self._ray_node: Future[Any] = Future()  # Ray's own `ClusterNode` object, once it is up
         self._start_lock = threading.Lock()  # held while Ray makes processes and files; `stop` takes it for good
@@ -50,8 +55,9 @@ class EmbeddedRay:
             await asyncio.wait_for(asyncio.wrap_future(self._ray_node), START_SECONDS)
         except Exception as error:
             cause = one_line(error) or f"no answer in {START_SECONDS} seconds"
-            raise TreadleError(f"Ray did not start (--in-process runs without it): {cause}") from error
-        self._children.start_reaper(self._temp_folder)
+            message = f"Ray did not start (--in-process runs without it): {cause}"
+            raise TreadleError(explain_ray_failure(message, self._temp_folder)) from error
+        self._children.start_reaper(self._temp_folder, self._logs_json)
 
     async def allocatable(self, wanted_workers: int | None) -> list[WorkerResources]:
         return local_resources(len(self.placements))
@@ -59,14 +65,30 @@ class EmbeddedRay:
     def connect(self, config: WorkerConfig, resources: WorkerResources) -> WorkerConnection:
         from treadle.daemon.cluster.actor import LocalActorConnection
 
-        return LocalActorConnection(self.placements[resources.index].applied_to(config), resources.index)
+        try:
+            self._check_folder()
+        except TreadleError as error:
+            self._fatal_error = error
+            raise
+        explain = partial(explain_ray_failure, temp_folder=self._temp_folder)
+        return LocalActorConnection(self.placements[resources.index].applied_to(config), resources.index, explain)
 
     async def watch(self) -> NoReturn:
-        while True:  # Ray offers only a poll.
+        """The loss of Ray's folder is only warned of at first, since the workers that are running do not need it."""
+        has_warned = False
+        while not self._fatal_error:  # Ray offers only a poll.
             if dead_processes := self._ray_node.result().dead_processes():
                 name, _ = dead_processes[0]
-                raise TreadleError(f"Ray's {name} process died, and no worker can run without it")
+                message = f"Ray's {name} process died, and no worker can run without it"
+                raise TreadleError(explain_ray_failure(message, self._temp_folder))
+            try:
+                self._check_folder()
+            except TreadleError as error:
+                if not has_warned:
+                    log.warning("WARNING: %s. The daemon will exit when it next needs a worker", error)
+                has_warned = True
             await asyncio.sleep(POLL_SECONDS)
+        raise self._fatal_error
 
     async def stop(self) -> None:
         """Kill Ray's processes, which is quick and cannot hang. Nothing in a private Ray is worth saving."""
@@ -77,6 +99,9 @@ class EmbeddedRay:
         self._children.kill()
         if self._temp_folder:
             shutil.rmtree(self._temp_folder, ignore_errors=True)
+
+    def _check_folder(self) -> None:
+        check_temp_folder(self._ray_node.result().get_session_dir_path())
 
     def _run_ray_thread(self) -> None:
         """Start Ray, and never return. Off the main thread, Ray leaves our signal handlers alone."""

@@ -9,7 +9,10 @@ from typing import Any
 
 from treadle.workers.protocol.errors import TreadleError
 
-OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray takes; nearly every frame is small enough to bypass it
+OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray takes
+# Frames up to this size travel inside Ray's messages. A larger one would pass through the object store, which is a
+# sparse file in /dev/shm: where that has filled up, Ray ends the process that writes to it.
+MAX_INLINE_BYTES = 256 << 20
 
 # Ray reads the variables of these three tables when it is imported, and its processes inherit them.
 PRIVACY_ENV = {
@@ -24,6 +27,8 @@ BEHAVIOUR_ENV = {
     "RAY_worker_niceness": "0",
     "RAY_memory_monitor_refresh_ms": "0",  # it would kill a worker whose model merely fills the machine
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it prints a stack trace on SIGTERM
+    "RAY_max_direct_call_object_size": str(MAX_INLINE_BYTES),
+    "RAY_task_rpc_inlined_bytes_limit": str(MAX_INLINE_BYTES),
 }
 # Bookkeeping for dashboards, autoscalers and task scheduling, whose CPU time would come out of the model's.
 LOW_OVERHEAD_ENV = {

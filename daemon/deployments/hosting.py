@@ -55,7 +55,7 @@ async def _on_this_machine(settings: ServeSettings) -> Hosting:
     else:
         from treadle.daemon.cluster.embedded import EmbeddedRay
 
-        cluster = EmbeddedRay(allotment.visible_gpus)
+        cluster = EmbeddedRay(allotment.visible_gpus, settings.logs_json)
 
     def prepare(file: ModelFile, spec: ModelSpec) -> tuple[WorkerConfig, Autoscaler]:
         request = placement_request(settings, file, spec)

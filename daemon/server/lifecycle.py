@@ -25,7 +25,9 @@ from treadle.daemon.server.routes import all_routes
 from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.system.heap import trim_heap_periodically
 from treadle.daemon.system.open_files import raise_file_limit
+from treadle.daemon.system.shortages import warn_of_memory_limits
 from treadle.daemon.system.signals import ShutdownSignals
+from treadle.daemon.system.systemd import notify_ready
 from treadle.daemon.system.threads import run_in_thread
 from treadle.daemon.terminal.progress import ProgressDisplay
 from treadle.workers.config.fingerprint import take_fingerprint
@@ -44,6 +46,7 @@ SHUTDOWN_GRACE_SECONDS = 0.5  # for streams to send their last event, and for a 
 async def run_daemon(settings: ServeSettings, display: ProgressDisplay) -> None:
     """Serve until a signal asks us to stop. Raises `TreadleError` if the daemon cannot start or go on."""
     raise_file_limit()
+    warn_of_memory_limits()
     signals = ShutdownSignals()
     credentials = Credentials(settings)
     keyring = credentials.keyring
@@ -139,6 +142,7 @@ async def _serve_model(
         state.client = EngineClient(deployment, state.threads.small if settings.logs_prompts else None)
         cleanup.callback(state.client.shut_down)
         display.announce_ready(deployment.model, pool, deployment.default_sampling, url)
+        notify_ready()
         deployment.slow_order_log.check(deployment.default_sampling)
         await deployment.metrics.keep_collecting(pool)
 

@@ -1,8 +1,11 @@
 """Which signals drain the daemon and which stop it, and how its other processes are spared."""
 
 import asyncio
+import logging
 import signal
 import threading
+
+log = logging.getLogger(__name__)
 
 
 class ShutdownSignals:
@@ -19,7 +22,10 @@ class ShutdownSignals:
         _shield_children_from_sigterm()
 
     def _on_signal(self, signal_number: int) -> None:
-        if signal_number != signal.SIGTERM or self.stop_requested.is_set():
+        is_immediate = signal_number != signal.SIGTERM or self.stop_requested.is_set()
+        when = "at once" if is_immediate else "once the open calls are answered"
+        log.info("received %s: stopping %s", signal.Signals(signal_number).name, when)
+        if is_immediate:
             self.immediate_stop_requested.set()
         self.stop_requested.set()
 

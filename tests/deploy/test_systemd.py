@@ -56,7 +56,13 @@ def test_the_node_stays_in_the_foreground_in_either_role(role):
     flags = cluster_flags(shlex.split(unit["ExecStart"][0].replace("$ROLE", role))[1:])
     assert flags["foreground"]
     assert flags["token_file"] == "${CREDENTIALS_DIRECTORY}/" + unit["LoadCredential"][0].split(":")[0]
-    cluster_flags(unit["ExecStartPost"][0].partition(PROGRAM)[2].partition(">")[0].split())
+
+
+@pytest.mark.parametrize("name", UNITS)
+def test_a_unit_waits_only_for_its_own_process_which_says_when_it_is_ready(name):
+    unit = settings(name)
+    assert (unit["Type"], unit["ExecStartPost"]) == (["notify"], [])
+    assert "AF_UNIX" in unit["RestrictAddressFamilies"][0]
 
 
 def test_a_daemon_on_a_node_shares_its_user_record_and_sockets():

@@ -6,7 +6,7 @@ import time
 from tests.support.altered import altered_workers
 from treadle.workers.protocol.errors import TreadleError
 
-POISONS = {"crash": 381, "error": 382, "hang": 383}  # as the second of a prompt's two tokens
+POISONS = {"crash": 381, "error": 382, "hang": 383, "unsendable": 380}  # as the second of a prompt's two tokens
 
 
 def poisonable_command(folder):
@@ -15,9 +15,11 @@ def poisonable_command(folder):
 
 
 def install():
-    """Make this process's forward pass fail when a batch holds one of `POISONS`."""
+    """Make this process's forward pass fail when a batch holds one of `POISONS`, or its worker refuse the frame."""
     from treadle.workers.models.transformer import Transformer
+    from treadle.workers.protocol.frames import CommandFrame
     from treadle.workers.runtime import watchdog
+    from treadle.workers.runtime.worker import Worker
 
     watchdog.MIN_HANG_SECONDS = 1
     forward = Transformer.forward
@@ -34,3 +36,11 @@ def install():
         forward(model)
 
     Transformer.forward = poisoned
+    send = Worker.send
+
+    def send_unless_poisoned(worker, frame):
+        if any(request.prompt[1:] == (POISONS["unsendable"],) for request in CommandFrame.unpack(frame).submit):
+            raise MemoryError("no room for the frame")
+        send(worker, frame)
+
+    Worker.send = send_unless_poisoned

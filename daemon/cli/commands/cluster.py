@@ -12,7 +12,7 @@ import typer
 
 from treadle.daemon.cluster.nodes import addresses
 from treadle.daemon.cluster.nodes.cluster_token import ClusterToken, find_token
-from treadle.daemon.cluster.nodes.records import NodeRecord
+from treadle.daemon.cluster.nodes.records import DamagedRecordError, NodeRecord
 from treadle.daemon.cluster.nodes.state_files import state_folder
 from treadle.workers.files.private_files import make_private_folder
 from treadle.workers.protocol.errors import TreadleError
@@ -121,11 +121,15 @@ def stop() -> None:
     """End the node that `start` or `join` began on this machine, and nothing else."""
     from treadle.daemon.cluster.nodes import node_supervisor
 
-    record = NodeRecord.load_if_running()
-    if not record:
-        print(NO_NODE_MESSAGE)
+    try:
+        record = NodeRecord.load_if_running()
+    except DamagedRecordError:
+        _stop_without_record(is_damaged=True)
         return
-    node_supervisor.stop(record)
+    if not record:
+        _stop_without_record(is_damaged=False)
+        return
+    node_supervisor.stop(record.pid, record.birth)
     if record.role == "head":
         print("The head has stopped. The other nodes wait for it, until `treadle cluster stop` is run on each.")
     else:
@@ -147,6 +151,25 @@ def certify(
     issued = CertificateAuthority(token.secret).issue(list(addresses.interface_ips().values()))
     make_private_folder(folder)
     write_certificate_files(issued, [folder / name for name in TLS_FILE_NAMES.values()])
+
+
+def _stop_without_record(*, is_damaged: bool) -> None:
+    """`stop`, where node.json is damaged or names no live process. It says what it has ended, and what is left."""
+    from treadle.daemon.cluster.nodes import node_supervisor
+
+    if pid := node_supervisor.stop_unrecorded():
+        NodeRecord.remove()
+        print(f"node.json was damaged or missing. The node was found by its lock (process {pid}), and has stopped.")
+    elif not is_damaged:
+        print(NO_NODE_MESSAGE)
+    elif node_supervisor.is_state_folder_locked():
+        raise TreadleError(
+            f"node.json is damaged, and the process that is using {state_folder()} is no node that can be seen from "
+            "here, so both are left: stop it on its own machine, or in its own container"
+        )
+    else:
+        NodeRecord.remove()
+        print(f"node.json was damaged, and has been removed. {NO_NODE_MESSAGE}")
 
 
 def _status_report(record: NodeRecord | None) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 import typer
 
 from treadle.daemon.system.logs import logging_to_stderr
+from treadle.daemon.system.shortages import with_memory_limits
 from treadle.daemon.tenants.access import OpenServerError
 from treadle.workers.protocol.errors import TreadleError
 
@@ -48,12 +49,21 @@ async def _serve(settings: "ServeSettings") -> int:
             await run_daemon(settings, display)
         return 0
     except (TreadleError, OSError) as error:
-        if settings.logs_json:
-            log.error("%s", error)
-        else:
-            print("treadle:", *str(error).splitlines(), file=sys.stderr)
+        _report_exit(with_memory_limits(str(error)), settings)
         if isinstance(error, OpenServerError):
             return 2  # as for any other bad setting, so that a supervisor does not try again
-    except Exception:
-        log.exception("the daemon failed")
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        explained_cause = with_memory_limits(cause)
+        if explained_cause == cause:
+            log.exception("the daemon failed")
+        else:
+            _report_exit(explained_cause, settings)
     return 1
+
+
+def _report_exit(cause: str, settings: "ServeSettings") -> None:
+    if settings.logs_json:
+        logging.getLogger("treadle").error("%s", cause)
+    else:
+        print("treadle:", *cause.splitlines(), file=sys.stderr)

@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 CALL_SECONDS = 60  # for a process to start on the node, or a chunk to be stored
 GPU_RELEASE_SECONDS = 8  # for the GPUs of a worker that has just ended to come free
 RENEW_SECONDS = LEASE_SECONDS / 6
-MAX_CHUNKS_IN_FLIGHT = 4  # to all nodes together: they pass through the object store, which must keep room for frames
+MAX_CHUNKS_IN_FLIGHT = 4  # to all nodes together, which bounds the daemon's memory
 
 # The loading progress that these stages end at, for a worker whose node does not share the daemon's file.
 PROGRESS_WHEN_HASHED = 0.1

@@ -11,7 +11,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import NoReturn
+
+import psutil
 
 from treadle.daemon.cluster.children import ChildProcesses
 from treadle.daemon.cluster.errors import one_line
@@ -20,7 +23,8 @@ from treadle.daemon.cluster.nodes.cluster_token import ClusterToken
 from treadle.daemon.cluster.nodes.ray_node import READY_LINE, NodeConfig, is_readable
 from treadle.daemon.cluster.nodes.records import NodeRecord, process_start_id
 from treadle.daemon.cluster.nodes.state_files import state_folder
-from treadle.daemon.cluster.temp_folder import make_temp_folder
+from treadle.daemon.cluster.temp_folder import explain_ray_failure, make_temp_folder, restore_temp_folder
+from treadle.daemon.system.systemd import notify_ready
 from treadle.workers.files.private_files import make_private_folder
 from treadle.workers.protocol.errors import TreadleError
 
@@ -51,6 +55,7 @@ def supervise(config: NodeConfig, token: ClusterToken, on_first_up: Callable[[],
         def on_up() -> None:
             token.save()  # only now that the cluster has accepted it
             on_first_up()
+            notify_ready()
 
         try:
             for number in STOP_SIGNALS:
@@ -83,15 +88,46 @@ def supervise_in_background(config: NodeConfig, token: ClusterToken) -> None:
         raise TreadleError(line.strip() or "the node was stopped while it was starting")
 
 
-def stop(record: NodeRecord) -> None:
-    """End the recorded supervisor, and wait for it. If it has to be killed, its node ends by itself."""
+def stop(pid: int, start_id: str) -> None:
+    """End the supervisor with this `process_start_id`, and wait. If it has to be killed, its node ends by itself."""
     for number in (signal.SIGTERM, signal.SIGKILL):
-        if record.is_alive:
+        if process_start_id(pid) == start_id:
             with suppress(ProcessLookupError):
-                os.kill(record.pid, number)
+                os.kill(pid, number)
         deadline = time.monotonic() + STOP_SECONDS
-        while record.is_alive and time.monotonic() < deadline:
+        while process_start_id(pid) == start_id and time.monotonic() < deadline:
             time.sleep(0.05)
+
+
+def stop_unrecorded() -> int | None:
+    """End a supervisor that node.json does not lead to. Returns its pid, or None if there is none on this machine.
+
+    Its proof is the state folder's lock, which only a supervisor holds.
+    """
+    if not is_state_folder_locked():
+        return None
+    lock_path = str(_lock_path().resolve())
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            start_id = process_start_id(process.pid)
+            words = set(process.cmdline())
+            is_node_command = "cluster" in words and not words.isdisjoint({"start", "join"})
+            if start_id and is_node_command and any(file.path == lock_path for file in process.open_files()):
+                stop(process.pid, start_id)
+                return process.pid
+    return None
+
+
+def is_state_folder_locked() -> bool:
+    """Whether a supervisor is using the state folder, here or on a machine that shares it."""
+    try:
+        with _lock_path().open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except BlockingIOError:
+        return True
+    return False
 
 
 def _supervise_detached(config: NodeConfig, token: ClusterToken, parent_pipe: int) -> NoReturn:
@@ -127,6 +163,7 @@ def _restart_forever(
             logged_cause = cause
         time.sleep(RETRY_SECONDS)
         try:
+            restore_temp_folder(config.temp_folder)
             cause = _run_node(config, token, lambda: _log("the node is back in the cluster"))
         except OSError as error:  # a want of memory or processes, which may be what ended the node, and may pass
             cause = f"the node's process could not be started ({error.strerror})"
@@ -159,7 +196,7 @@ def _run_node(config: NodeConfig, token: ClusterToken, on_up: Callable[[], None]
         with suppress(OSError, subprocess.TimeoutExpired):
             child.stdin.close()  # This tells it to leave the cluster.
             child.wait(ray_node.LEAVE_SECONDS + 3 if was_up else 0)
-    cause = line.strip() or "the node's process died"
+    cause = explain_ray_failure(line.strip() or "the node's process died", config.temp_folder)
     if must_start and not was_up:
         raise TreadleError(cause)
     return cause
@@ -169,7 +206,7 @@ def _run_node(config: NodeConfig, token: ClusterToken, on_up: Callable[[], None]
 def _supervisor_lock() -> Iterator[None]:
     """Hold the lock that lets only one supervisor use the state folder, or raise `TreadleError`."""
     make_private_folder(state_folder())
-    with (state_folder() / "lock").open("w") as lock:
+    with _lock_path().open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -183,9 +220,14 @@ def _supervisor_lock() -> Iterator[None]:
         yield
 
 
-def _handle_stop_signal(*_: object) -> NoReturn:
+def _lock_path() -> Path:
+    return state_folder() / "lock"
+
+
+def _handle_stop_signal(received_number: int, _frame: object) -> NoReturn:
     for number in STOP_SIGNALS:  # so that a second signal cannot interrupt the cleanup
         signal.signal(number, signal.SIG_IGN)
+    _log(f"received {signal.Signals(received_number).name}: stopping the node")
     raise _StopSignalled
 
 

@@ -29,7 +29,7 @@ from treadle.daemon.cluster.nodes.addresses import (
 from treadle.daemon.cluster.nodes.cluster_token import ClusterToken
 from treadle.daemon.cluster.nodes.head import HeadClient
 from treadle.daemon.cluster.nodes.tls import enable_ray_tls
-from treadle.daemon.cluster.temp_folder import ray_temp_dir
+from treadle.daemon.cluster.temp_folder import check_temp_folder, ray_temp_dir
 from treadle.workers.protocol.errors import TreadleError
 
 READY_LINE = "\n"
@@ -128,6 +128,7 @@ def _watch_until_stdin_closes(ray_node: Any, head: HeadClient) -> None:
         if dead_processes := ray_node.dead_processes():
             name, _ = dead_processes[0]
             raise TreadleError(f"Ray's {name} process ended")
+        check_temp_folder(ray_node.get_session_dir_path())
         try:
             members = head.nodes()
         except TreadleError:

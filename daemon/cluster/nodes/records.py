@@ -16,6 +16,10 @@ FORMAT_VERSION = 1
 BOOT_ID_FILE = Path("/proc/sys/kernel/random/boot_id")
 
 
+class DamagedRecordError(TreadleError):
+    """node.json is there, and cannot be understood."""
+
+
 @dataclass(frozen=True, slots=True)
 class NodeRecord:
     """This machine's node and the supervisor that runs it. The fields' names are the keys of node.json."""
@@ -43,7 +47,7 @@ class NodeRecord:
         except FileNotFoundError:
             return None
         except (ValueError, TypeError, KeyError, AttributeError):
-            raise TreadleError(f"{path} is damaged: end the node that it recorded, if any, and delete it") from None
+            raise DamagedRecordError(f"{path} is damaged: `treadle cluster stop` ends its node, if any") from None
         return record if record.is_alive else None
 
     @property
@@ -53,7 +57,8 @@ class NodeRecord:
     def save(self) -> None:
         write_state_file(FILE_NAME, json.dumps({"version": FORMAT_VERSION} | asdict(self)))
 
-    def remove(self) -> None:
+    @staticmethod
+    def remove() -> None:
         (state_folder() / FILE_NAME).unlink(missing_ok=True)
 
 

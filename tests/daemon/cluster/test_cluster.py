@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import sys
 import threading
 import time
@@ -71,6 +72,7 @@ class Story:
                 self.the_node_that_was_cut_off_is_given_up,
                 self.a_daemon_whose_gpus_are_taken_says_so_and_withdraws_its_demand,
                 self.plugged_in_again_it_has_returned_by_itself,
+                self.a_node_whose_folder_is_cleaned_away_returns_by_itself,
                 self.a_killed_daemon_leaves_no_worker,
             )
         with self.daemon("--workers", "1:3", "--device", "cpu"):
@@ -115,7 +117,11 @@ class Story:
                 finished.result()
 
     def the_head_starts(self):
-        output = self.head.run("cluster", "start", "--no-workers")
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+            systemd.bind("\0systemd")  # The abstract namespace is the sealed network's own.
+            systemd.settimeout(60)
+            output = self.head.run("cluster", "start", "--no-workers", env=os.environ | {"NOTIFY_SOCKET": "@systemd"})
+            assert systemd.recv(64) == b"READY=1"
         assert f"cat {self.head.token_file} | treadle cluster join {HEAD} --token-file -" in output
         assert self.head.token_file.stat().st_mode & 0o777 == 0o600
         self.token = self.head.token_file.read_text().strip()
@@ -223,6 +229,13 @@ class Story:
     def plugged_in_again_it_has_returned_by_itself(self):
         eventually(lambda: self.worker_on(self.near).get("state") == "ready")
 
+    def a_node_whose_folder_is_cleaned_away_returns_by_itself(self):
+        folder = Path(json.loads(self.near.token_file.with_name("node.json").read_text())["ray_folder"])
+        old_pid = self.worker_on(self.near)["pid"]
+        shutil.rmtree(folder)
+        eventually(lambda: (worker := self.worker_on(self.near)).get("state") == "ready" and worker["pid"] != old_pid)
+        assert folder.stat().st_mode & 0o777 == 0o700
+
     def a_killed_daemon_leaves_no_worker(self):
         assert len(self.actors()) == 4
         self.server.stop(signal.SIGKILL)
@@ -238,6 +251,7 @@ class Story:
         eventually(lambda: not self.actors(), 40)
 
     def stopping_leaves_nothing(self):
+        self.near.token_file.with_name("node.json").write_text('{"version": 1, "ro')
         for stop in [machine.spawn("cluster", "stop") for machine in self.machines]:
             assert stop.wait() == 0
         assert ([process for machine in self.machines for process in machine.processes()], list(TEMP.iterdir())) == (

@@ -1,10 +1,13 @@
 """The embedded Ray: workers that die, and daemons that end."""
 
+import fcntl
 import os
+import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -19,6 +22,12 @@ ENDLESS = LONG | {"max_tokens": -1}
 
 def named(server, name):
     return [process for process in server.processes() if process.name() == name]
+
+
+def with_own_tmpfs(folder, size):
+    """The command for a daemon that has a mount namespace of its own, with a small file system at this folder."""
+    script = f'mount -t tmpfs -o size={size} none "{folder}" && exec "$@"'
+    return "unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", *TREADLE
 
 
 def assert_nothing_is_left(server):
@@ -69,10 +78,22 @@ def test_a_request_that_kills_two_workers_fails_by_itself(poisonable, poison):
     assert server.workers()[0]["restarts"] == restarts + 2
 
 
-def test_frames_too_large_for_a_ray_message_arrive_both_ways(server):
+@pytest.mark.tier2
+def test_a_worker_that_a_frame_fails_to_reach_is_replaced(poisonable):
+    answer = poisonable.post(COMP, {"prompt": [5, POISONS["unsendable"]]})
+    assert answer.status == 500
+    assert "a frame could not be sent to it: MemoryError: no room for the frame" in answer.json["error"]["message"]
+    assert poisonable.post(COMP, STORY).status == 200
+
+
+def assert_large_frames_arrive_both_ways(server):
     stops = [f"{index:1024}" for index in range(256)]
     reply = server.ask(COMP, LONG | {"stop": stops, "logprobs": 128, "max_tokens": 500})
     assert len(reply["choices"][0]["logprobs"]["top_logprobs"]) == 500
+
+
+def test_large_frames_arrive_both_ways(server):
+    assert_large_frames_arrive_both_ways(server)
 
 
 def test_two_workers_share_the_requests_and_one_takes_over_from_the_other(tiny_file):
@@ -119,7 +140,7 @@ def test_signals_during_the_start_leave_nothing(tiny_file, number, moment):
 def test_a_killed_daemon_leaves_nothing_either(tiny_file):
     with serving("-m", tiny_file) as server:
         server.stop(signal.SIGKILL)
-        eventually(lambda: not server.processes(), seconds=30)
+        eventually(lambda: not server.processes() and "treadle: the daemon was killed" in server.log, seconds=30)
         assert_nothing_is_left(server)
 
 
@@ -144,9 +165,7 @@ def test_a_burst_of_300_does_not_get_the_worker_taken_for_dead(server):
 
 @pytest.mark.tier2
 def test_a_containers_64_mib_of_shared_memory_are_enough(tiny_file, server):
-    mounted = 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"'
-    container = "unshare", "--map-root-user", "--mount", "sh", "-c", mounted, "sh", *TREADLE
-    with serving("-m", tiny_file, "-t", 1, command=container) as contained:
+    with serving("-m", tiny_file, "-t", 1, command=with_own_tmpfs("/dev/shm", "64m")) as contained:
         assert whole_text(contained, COMP, STORY) == whole_text(server, COMP, STORY)
 
 
@@ -157,3 +176,44 @@ def test_losing_rays_head_before_any_request_ends_the_daemon_too(tiny_file):
             assert server.post(COMP, STORY).status in (200, 503)
         assert server.process.wait(30) == 1
         assert_nothing_is_left(server)
+
+
+@pytest.mark.tier2
+def test_large_frames_still_arrive_once_shared_memory_is_full(tiny_file):
+    with serving("-m", tiny_file, "-t", 1, command=with_own_tmpfs("/dev/shm", "96m")) as server:
+        own_shm = Path(f"/proc/{server.process.pid}/root/dev/shm")
+        assert own_shm.stat().st_dev != Path("/dev/shm").stat().st_dev
+        (own_shm / "filler").write_bytes(bytes(shutil.disk_usage(own_shm).free))
+        assert_large_frames_arrive_both_ways(server)
+        assert server.workers()[0]["restarts"] == 0
+
+
+@pytest.mark.tier2
+def test_without_rays_folder_the_daemon_serves_until_it_needs_a_worker_and_then_says_why_it_exits(tiny_file):
+    with serving("-m", tiny_file, "-t", 1) as server:
+        (folder,) = server.temp.iterdir()
+        descriptor = os.open(folder, os.O_RDONLY)
+        with pytest.raises(BlockingIOError):  # as systemd-tmpfiles tries, before it cleans a folder
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.close(descriptor)
+        shutil.rmtree(folder)
+        eventually(lambda: "has been removed" in server.log)
+        assert server.post(COMP, STORY).status == 200
+        os.kill(server.workers()[0]["pid"], signal.SIGKILL)
+        assert server.process.wait(30) == 1
+        assert "has been removed, and Ray can start no worker" in server.log.splitlines()[-1]
+        assert_nothing_is_left(server)
+
+
+@pytest.mark.tier2
+def test_a_start_that_fails_for_a_full_temporary_folder_names_it(tiny_file):
+    with starting("-m", tiny_file, "-t", 1, command=with_own_tmpfs("$TMPDIR", "16k")) as server:
+        assert server.process.wait(150) == 1
+        assert f"{server.temp} is full" in server.log.splitlines()[-1]
+
+
+@pytest.mark.tier2
+def test_a_low_ulimit_is_named_even_if_native_code_aborts_for_it(tiny_file):
+    with starting("-m", tiny_file, command=("sh", "-c", 'ulimit -v 512000 && exec "$@"', "sh", *TREADLE)) as server:
+        assert server.process.wait(150) != 0
+        assert "`ulimit -v` allows each process only 500 MiB" in server.log

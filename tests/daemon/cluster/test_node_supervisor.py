@@ -4,13 +4,16 @@ import errno
 import fcntl
 import json
 import os
+import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import asdict
 from unittest.mock import Mock
 
 import pytest
 
+from treadle.daemon.cli.commands import cluster
 from treadle.daemon.cluster.nodes import node_supervisor
 from treadle.daemon.cluster.nodes.cluster_token import ClusterToken
 from treadle.daemon.cluster.nodes.records import NodeRecord, process_start_id
@@ -32,12 +35,12 @@ def test_a_log_on_a_full_disk_does_not_end_the_supervisor():
         assert subprocess.run([sys.executable, "-c", script], stderr=full).returncode == 0
 
 
-def test_a_node_whose_process_cannot_be_started_is_tried_again(monkeypatch, capfd):
+def test_a_node_whose_process_cannot_be_started_is_tried_again(monkeypatch, capfd, tmp_path):
     runs = Mock(side_effect=["it died", OSError(errno.ENOMEM, "no memory"), node_supervisor._StopSignalled()])
     monkeypatch.setattr(node_supervisor, "_run_node", runs)
     monkeypatch.setattr(node_supervisor, "RETRY_SECONDS", 0)
     with pytest.raises(node_supervisor._StopSignalled):
-        node_supervisor._restart_forever(None, None, Mock(), None)
+        node_supervisor._restart_forever(Mock(temp_folder=str(tmp_path)), None, Mock(), None)
     assert "could not be started (no memory)" in capfd.readouterr().err
 
 
@@ -64,3 +67,36 @@ def test_another_machines_node_in_a_shared_home_is_not_called_ours():
         OURS.save()
         with pytest.raises(TreadleError, match="already runs a node"), node_supervisor._supervisor_lock():
             pass
+
+
+HOLD_THE_LOCK = "import fcntl, sys; fcntl.flock(f := open(sys.argv[1], 'w'), fcntl.LOCK_EX); print(flush=True); input()"
+
+
+@contextmanager
+def holding_the_lock(*words):
+    command = [sys.executable, "-c", HOLD_THE_LOCK, state_folder() / "lock", *words]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as holder:
+        holder.stdout.readline()
+        yield holder
+
+
+@pytest.mark.parametrize("text", ['{"version": 1, "ro', None], ids=["damaged", "missing"])
+def test_stop_finds_the_node_by_its_lock_without_a_record(text, capsys):
+    if text:
+        (state_folder() / "node.json").write_text(text)
+    with holding_the_lock("cluster", "start") as supervisor:
+        cluster.stop()
+        assert supervisor.poll() == -signal.SIGTERM
+    assert f"process {supervisor.pid}" in capsys.readouterr().out
+    assert NodeRecord.load_if_running() is None
+
+
+def test_stop_leaves_what_it_cannot_prove_to_be_a_node_and_says_so(capsys):
+    (state_folder() / "node.json").write_text("")
+    with holding_the_lock("backup") as stranger:
+        with pytest.raises(TreadleError, match="both are left"):
+            cluster.stop()
+        assert stranger.poll() is None
+    cluster.stop()
+    assert "has been removed. This machine runs no node" in capsys.readouterr().out
+    assert NodeRecord.load_if_running() is None
