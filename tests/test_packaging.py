@@ -4,10 +4,13 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import zipfile
+from importlib.metadata import metadata
 from pathlib import Path
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from tests.support.models import write_tiny_model
 from tests.support.server import serving
@@ -63,3 +66,10 @@ def test_a_wheel_built_from_the_sdist_holds_every_source_file_and_serves(checkou
 
 def test_an_install_from_a_git_url_serves(checkout, tmp_path, monkeypatch):
     assert_serves_once_installed(f"git+file://{checkout}", tmp_path, monkeypatch)
+
+
+def test_the_promised_pythons_end_where_rays_do():
+    promised = SpecifierSet(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["requires-python"])
+    classifiers = metadata("ray").get_all("Classifier")
+    for version in promised.filter(f"3.{minor}" for minor in range(30)):
+        assert f"Programming Language :: Python :: {version}" in classifiers
