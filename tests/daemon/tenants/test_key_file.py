@@ -80,6 +80,9 @@ def test_both_forms_read_the_same_however_they_were_saved(tmp_path, encoding, ne
         ('version=1\n[keys."a\u00a0secret"]\nkey="k"', "U+00A0"),
         ("sk-one\nsecret\u2013two", "line 2 is not a key"),
         ('```toml\nversion=1\n[keys.a]\nkey="secret"\n```', "(at line 1, column 1): the line is a Markdown fence"),
+        ('version=1\n# a=\n[keys.a]\nkey=[\n"k=",\n"l="\n]\n\nmax_concurrent=0\nadmin=true', "at line 9, max-conc"),
+        ('version=1\n[keys]\na={key="k"}\n"b@c"={key="secret", admin=1}\nd={key="l"}', "at line 4, admin must"),
+        ('version=1\n[keys.a]\nkey="k"\n\n[secret]\n[keys.b]', "at line 5, after its version"),
     ],
 )
 def test_a_faulty_file_is_refused_without_being_quoted(tmp_path, text, words):

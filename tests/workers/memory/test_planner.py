@@ -291,3 +291,12 @@ def test_the_memory_that_is_said_to_hold_every_layer_does(pool_tokens):
     amount, unit = re.search(r"All would fit on one GPU with ([\d,.]+) (\w+)", reason).groups()
     free_bytes = int(float(amount.replace(",", "")) * {"MiB": MIB, "GiB": GIB}[unit])
     assert planned(LLAMA_8B, free_bytes, pool_tokens=pool_tokens).gpu_layers == 32
+
+
+def test_weights_and_a_pool_that_fit_only_apart_are_refused_together():
+    """The weights take 4.2 GiB, and 32,768 tokens take 4."""
+    problem = planned(LLAMA_8B, pool_tokens=32768, total_ram_bytes=6 * GIB).problem
+    assert "needs 4,096 MiB of RAM, beside" in problem
+    assert "--ctx-size" in problem
+    assert not planned(LLAMA_8B, pool_tokens=32768, total_ram_bytes=9 * GIB).problem
+    assert not planned(LLAMA_8B, free_ram_bytes=6 * GIB, total_ram_bytes=6 * GIB).problem

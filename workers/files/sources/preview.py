@@ -35,7 +35,7 @@ class ModelPreview:
     def resolve(self, model: str | None, hf: str | None, progress: ProgressCallback) -> Path:
         """Return the path of a GGUF file with the model's header. It takes the names that `resolve_model` takes."""
         if hf:
-            return resolve_remote(hf, progress, self._remote_stand_in)
+            return resolve_remote(hf, progress, self._remote_stand_in, is_served=False)
         if not model:
             raise ModelError("no model was given: use -m FILE or -hf REPO[:QUANT]")
         path, quant = split_local_name(model)
