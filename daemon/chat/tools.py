@@ -10,8 +10,6 @@ from treadle.daemon.preprocessing.grammars import ArgumentSchema
 from treadle.workers.text.chat.tool_formats import TOOL_NAME_PATTERN
 
 MAX_TOOLS = 256
-# A schema with any of these keywords speaks of arguments that its `properties` do not name.
-_OPEN_KEYWORDS = {"additionalProperties", "patternProperties", "anyOf", "oneOf", "allOf", "$ref"}
 
 
 def checked_tool_name(name: str) -> str:
@@ -35,11 +33,8 @@ class Tool:
         return {"type": "function", "function": function}
 
     def argument_schema(self) -> ArgumentSchema:
-        """What a call must match. A function takes only the arguments that it names, unless its schema allows more."""
-        schema = self.parameters | {"type": "object"}
-        if "properties" in schema and _OPEN_KEYWORDS.isdisjoint(schema):
-            schema["additionalProperties"] = False
-        return ArgumentSchema(schema, self.is_strict)
+        """What a call must match."""
+        return ArgumentSchema(self.parameters | {"type": "object"}, self.is_strict)
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from typing import Any, TypeVar
 
 from treadle.daemon.fields.errors import FieldError
@@ -13,6 +14,10 @@ T = TypeVar("T")
 MAX_DEPTH = 64
 MAX_STRUCTURES = 1 << 18  # The parser holds the GIL, and millions of lists or keys would stall every stream.
 MAX_NUMBER = 1e30  # well inside float32, so that a few can be added
+# These hold schemas and the arguments of calls, which no sampler computes with. They may hold any finite double.
+_DOUBLE_FIELDS = frozenset(
+    ["json_schema", "response_format", "guided_json", "structured_outputs", "tools", "functions", "messages"]
+)
 LONG_LIST_ITEMS = 64  # A longer list, such as a prompt's token ids, is worth checking all at once.
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -20,7 +25,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _SURROGATE_SIGNS = (b"\\ud", b"\\uD", b"\xed", b"\0")
 
 
-def decode_body(raw: bytes) -> Json:
+def decode_body(raw: bytes, max_number: float = MAX_NUMBER) -> Json:
     """The JSON object in `raw`. Its numbers are finite, and its strings hold whole characters."""
     if sum(map(raw.count, b"[{:")) > MAX_STRUCTURES:
         raise InputError(f"the body holds more than {MAX_STRUCTURES} opening brackets and colons")
@@ -35,7 +40,8 @@ def decode_body(raw: bytes) -> Json:
     if not isinstance(body, dict):
         raise InputError("the body must be a JSON object")
     for name, value in body.items():
-        if complaint := _find_fault([value], depth=1):
+        limit = sys.float_info.max if name in _DOUBLE_FIELDS else max_number
+        if complaint := _find_fault([value], limit, depth=1):
             printable_name = ascii(name[:64])[1:-1]
             raise FieldError(printable_name, complaint)
     may_hold_surrogates = any(sign in raw for sign in _SURROGATE_SIGNS)
@@ -48,19 +54,19 @@ def with_whole_characters(value: T) -> T:
     return json.loads(text) if count else value
 
 
-def _find_fault(values: list[Any], depth: int) -> str | None:
+def _find_fault(values: list[Any], max_number: float, depth: int) -> str | None:
     """A complaint about the first number or nesting among `values` that is past its limit."""
     if len(values) > LONG_LIST_ITEMS and _are_small_numbers(values):
         return None
     for value in values:
         if isinstance(value, int | float):
-            if not abs(value) <= MAX_NUMBER:  # NaN fails every comparison.
-                return f"holds a number that is not finite, or is beyond {MAX_NUMBER:g}"
+            if not abs(value) <= max_number:  # NaN fails every comparison.
+                return f"holds a number that is not finite, or is beyond {max_number:g}"
         elif isinstance(value, list | dict):
             if depth == MAX_DEPTH:
                 return f"is nested more than {MAX_DEPTH} deep"
             children = value if isinstance(value, list) else list(value.values())
-            if complaint := _find_fault(children, depth + 1):
+            if complaint := _find_fault(children, max_number, depth + 1):
                 return complaint
     return None
 

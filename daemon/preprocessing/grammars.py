@@ -1,21 +1,26 @@
 """Compiles schemas, grammars and regular expressions to llguidance's form, in a sandbox."""
 
 import json
+import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from treadle.daemon.fields.constraints import AnswerConstraint
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json
-from treadle.workers.constraints.argument_order import any_order_rule
-from treadle.workers.constraints.translator import SCHEMA_KINDS, schema_rule
+from treadle.daemon.routing.router import UnavailableError
+from treadle.workers.constraints.translator import SCHEMA_KINDS, loosened_keywords
 from treadle.workers.protocol.errors import InputError
-from treadle.workers.sandbox.parent import Sandbox
+from treadle.workers.sandbox.parent import Sandbox, SandboxLostError
+
+log = logging.getLogger(__name__)
 
 CACHED_GRAMMARS = 64
 COMPILE_CPU_SECONDS = 3
+_SANDBOX_ATTEMPTS = 2
+_JSON_KINDS = (*SCHEMA_KINDS, "arguments")  # the kinds of source that are JSON, and hold schemas
 
 # Makes the Lark grammar of a whole answer, from a rule for each tool's arguments.
 AnswerGrammarMaker = Callable[[tuple[str, ...]], str]
@@ -42,10 +47,6 @@ class GrammarCompiler:
     def __init__(self) -> None:
         self._translator = Sandbox("treadle.workers.constraints.translator:translate", "", COMPILE_CPU_SECONDS)
         self._compile = lru_cache(CACHED_GRAMMARS)(self._compile_in_sandbox)
-        loosener = Sandbox(
-            "treadle.workers.constraints.loose_schemas:enforceable", "the tools' schemas", COMPILE_CPU_SECONDS
-        )
-        self._loosen = lru_cache(CACHED_GRAMMARS)(loosener.call)
 
     def compile(self, constraint: AnswerConstraint) -> str:
         """The constraint's grammar, which is empty if it allows anything."""
@@ -57,42 +58,44 @@ class GrammarCompiler:
         return grammar
 
     def compile_with_tools(self, make_grammar: AnswerGrammarMaker, tools: dict[str, ArgumentSchema]) -> str:
-        """The grammar of an answer that may call these tools. If need be, those that are not strict are loosened."""
-        compiled = self._compile_tools(make_grammar, tools)
-        loose_schemas = {name: tool.schema for name, tool in tools.items() if not tool.is_strict}
-        if compiled.complaint and loose_schemas:
-            try:
-                loose_schemas = json.loads(self._loosen(json.dumps(loose_schemas)))
-            except InputError:
-                raise FieldError("tools", compiled.complaint) from None
-            loosened = {name: replace(tools[name], schema=schema) for name, schema in loose_schemas.items()}
-            compiled = self._compile_tools(make_grammar, tools | loosened)
-        if compiled.complaint:
-            raise FieldError("tools", compiled.complaint)
-        return compiled.grammar
+        """The grammar of an answer that may call these tools."""
+        schemas = {name: (tool.schema, tool.is_strict) for name, tool in tools.items()}
+        rules, complaint = self._compile("arguments", json.dumps(schemas))
+        if complaint:
+            raise FieldError("tools", complaint)
+        grammar, complaint = self._compile("tools", make_grammar(tuple(json.loads(rules).values())))
+        if complaint:
+            raise FieldError("tools", complaint)
+        return grammar
 
     def check_prefix(self, grammar: str, prefix: str) -> None:
         """Refuse a message that is to be continued under a schema's grammar, unless it is the start of a match."""
         try:
-            self._translator.call("prefix", [grammar, prefix])
+            self._translate("prefix", [grammar, prefix])
         except InputError as error:
             raise FieldError("messages", f"end in one to be continued, which {error}") from None
 
-    def _compile_tools(self, make_grammar: AnswerGrammarMaker, tools: dict[str, ArgumentSchema]) -> _Compiled:
-        in_order = {name: schema_rule(tool.schema, not tool.is_strict, tool.is_strict) for name, tool in tools.items()}
-        any_order = {
-            name: any_order_rule(tool.schema, tool.is_strict) or in_order[name] for name, tool in tools.items()
-        }
-        # Taken apart to allow any order, a schema can fail that works whole, as when nothing matches one argument.
-        for rules in (any_order, in_order):
-            compiled = self._compile("tools", json.dumps([make_grammar(tuple(rules.values())), rules]))
-            if not compiled.complaint:
-                break
-        return compiled
-
     def _compile_in_sandbox(self, kind: str, text: str) -> _Compiled:
-        source = json.loads(text) if kind in (*SCHEMA_KINDS, "tools") else text
         try:
-            return _Compiled(grammar=self._translator.call(kind, source))
+            grammar = self._translate(kind, json.loads(text) if kind in _JSON_KINDS else text)
         except InputError as error:
             return _Compiled(complaint=str(error))
+        if kind in _JSON_KINDS:
+            _log_loosened("\n".join(json.loads(grammar).values()) if kind == "arguments" else grammar)
+        return _Compiled(grammar)
+
+    def _translate(self, kind: str, source: Any) -> str:
+        """Call the sandbox. A failure that is not the source's fault is no `InputError`, so it is never cached."""
+        for _ in range(_SANDBOX_ATTEMPTS):
+            try:
+                return self._translator.call(kind, source)
+            except (SandboxLostError, OSError) as error:
+                cause = str(error)
+                log.warning("the sandbox for grammars failed: %s", cause)
+        raise UnavailableError(f"the sandbox for grammars failed: {cause}")
+
+
+def _log_loosened(lark: str) -> None:
+    """Log the keywords that are not enforced. Their paths would hold the user's own words."""
+    if keywords := loosened_keywords(lark):
+        log.info("a schema was loosened, and these keywords are not enforced in all of it: %s", ", ".join(keywords))

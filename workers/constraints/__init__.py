@@ -1,7 +1,7 @@
 """What an answer may hold: grammars, JSON schemas, tool calls and banned phrases.
 
 The daemon turns a request's schema, grammar or regular expression into llguidance's form with translator.py, which is
-the place to start. answer_grammar.py writes the grammar of a whole chat answer, with argument_order.py and
-loose_schemas.py for its tools. A worker then follows the result with grammars.py, and watches for banned phrases with
+the place to start. schemas/ writes the grammar of a JSON schema, and answer_grammar.py that of a whole chat answer.
+A worker then follows the result with grammars.py, and watches for banned phrases with
 banned_phrases.py.
 """

@@ -5,19 +5,21 @@ It runs in a `Sandbox`: a long chain of rules can take minutes, or overflow the 
 
 import json
 import re
-from functools import cache
 from typing import Any, NamedTuple
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-SCHEMA_LARK_PREFIX = "start: %json"  # how the Lark of a JSON schema begins
+from treadle.workers.constraints.schemas.faults import SchemaError, Strictness
+from treadle.workers.constraints.schemas.probe import byte_tokenizer
+from treadle.workers.constraints.schemas.writer import schema_lark
+
+SCHEMA_LARK_PREFIX = "// JSON schema"  # how the Lark of a JSON schema begins
 SCHEMA_KINDS = ("json_schema", "strict_json_schema")  # the kinds of `translate` whose source is a JSON schema
-# The white space between JSON's tokens. If it were unbounded, a small model could fill its whole answer with it.
-JSON_WHITE_SPACE = r"[\x20\x0A\x0D\x09]{1,24}"
 
 # Where a grammar leaves one way on, llguidance would insist on one spelling of it in tokens. We let the model choose.
 _NO_FORCING_OPTION = '%llguidance {"no_forcing": true}'
+_LOOSENED_COMMENT = "// loosened:"
 _MAX_ERROR_CHARACTERS = 400
 # A word of GBNF or of Lark: a comment, a string, a class or regular expression, a count, or a name.
 _GBNF_WORD = re.compile(r'#.*|"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|\{[^}]*\}|[\w-]+')
@@ -35,13 +37,15 @@ class GrammarTranslation(NamedTuple):
     error: str = ""  # what is wrong and where, worded to follow the name of the request's field
 
 
-def schema_rule(schema: dict[str, Any], lenient: bool = False, strict: bool = False) -> str:
-    """A Lark expression for the schema. With `lenient`, a keyword that cannot be enforced is passed over.
+def schema_rule(schema: dict[str, Any], strictness: Strictness = Strictness.DEFAULT) -> str:
+    """A Lark expression for a tool's arguments. It raises `SchemaError`."""
+    return f"%lark {{\n{_schema_lark(schema, strictness, is_for_tool=True)}}}"
 
-    oneOf is read as anyOf, as on llama-server. With `strict` it is refused, unless no value can match two branches.
-    """
-    options = {"whitespace_pattern": JSON_WHITE_SPACE, "coerce_one_of": not strict, "lenient": lenient}
-    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
+
+def loosened_keywords(lark: str) -> list[str]:
+    """The keywords that the schemas within a translation hold, and that it does not enforce everywhere."""
+    lines = (line for line in lark.split("\n") if line.startswith(_LOOSENED_COMMENT))
+    return sorted({keyword for line in lines for keyword in line.removeprefix(_LOOSENED_COMMENT).split()})
 
 
 def grammar_from_lark(lark: str) -> str:
@@ -54,11 +58,16 @@ def translate(kind: str, source: Any) -> GrammarTranslation:
 
     - one of `SCHEMA_KINDS`: a JSON schema
     - "regex" or "gbnf": its text
-    - "tools": a chat answer's Lark, and the rule for each tool's arguments by the tool's name
+    - "arguments": each tool's schema and whether it is strict, by its name. The result is JSON, with each one's rule
+    - "tools": a chat answer's Lark, which holds those rules
     - "prefix": a translated grammar, and a text that must be the start of something it matches
     """
+    if kind in SCHEMA_KINDS:
+        return _translate_schema(source, Strictness.STRICT if kind == "strict_json_schema" else Strictness.DEFAULT)
+    if kind == "arguments":
+        return _translate_arguments(source)
     if kind == "tools":
-        return _check_tools(*source)
+        return _check_tools(source)
     if kind == "prefix":
         return _check_prefix(*source)
     try:
@@ -73,14 +82,10 @@ def translate(kind: str, source: Any) -> GrammarTranslation:
 def tidy_error(message: str) -> str:
     """An error of llguidance's without its parser's state, or locations in a translation that the user never saw."""
     message = _SOURCE_LOCATION.sub("", message.partition("<state>")[0])
-    if "oneOf constraints are not supported" in message:
-        return "a value could match several branches of a oneOf, which cannot be enforced: use anyOf, or drop strict"
     return " ".join(message.split())[:_MAX_ERROR_CHARACTERS]
 
 
 def _to_lark(kind: str, source: Any) -> str:
-    if kind in SCHEMA_KINDS:
-        return f"start: {schema_rule(source, strict=kind == 'strict_json_schema')}"
     if kind == "regex":
         return str(json.loads(LLMatcher.grammar_from_regex(source))["grammars"][0]["lark_grammar"])
     gbnf = _GBNF_WORD.sub(_GbnfWordRewriter(), source)
@@ -93,20 +98,44 @@ def _check_lark(lark: str) -> GrammarTranslation:
     error = LLMatcher.validate_grammar(grammar)
     if error:
         return GrammarTranslation(error=f"is not valid: {tidy_error(error)}")
-    matcher = LLMatcher(_byte_tokenizer(), grammar, log_level=0)
+    matcher = LLMatcher(byte_tokenizer(), grammar, log_level=0)
     matcher.compute_bitmask()
     if matcher.is_error():
         return GrammarTranslation(error="matches no text at all")
     return GrammarTranslation(grammar)
 
 
-def _check_tools(lark: str, argument_rules: dict[str, str]) -> GrammarTranslation:
-    """Check each tool's rule, and then the whole. A rule that nothing matches would be a dead end within its call."""
-    for name, rule in argument_rules.items():
-        error = _check_lark(f"start: {rule}").error
-        if error:
+def _schema_lark(schema: dict[str, Any], strictness: Strictness, is_for_tool: bool = False) -> str:
+    lark, loosened = schema_lark(schema, strictness, is_for_tool)
+    return f"{SCHEMA_LARK_PREFIX}\n{_LOOSENED_COMMENT} {' '.join(loosened)}\n{lark}"
+
+
+def _translate_schema(schema: dict[str, Any], strictness: Strictness) -> GrammarTranslation:
+    try:
+        return _check_lark(_schema_lark(schema, strictness))
+    except SchemaError as error:
+        return GrammarTranslation(error=str(error))
+
+
+def _translate_arguments(tools: dict[str, tuple[dict[str, Any], bool]]) -> GrammarTranslation:
+    """Each tool's rule. If all else fails, one that is not strict takes any object."""
+    rules = {}
+    for name, (schema, is_strict) in tools.items():
+        try:
+            rules[name] = schema_rule(schema, Strictness.STRICT if is_strict else Strictness.LENIENT)
+            error = _check_lark(f"start: {rules[name]}").error  # A rule that nothing matches would be a dead end.
+        except SchemaError as schema_error:
+            error = str(schema_error)
+        if error and is_strict:
             return GrammarTranslation(error=f"give {name} a schema that {error}")
-    # The whole may name tokens, so it can be validated here, but only a worker can run it.
+        if error:
+            any_object = _schema_lark({"type": "object"}, Strictness.LENIENT)
+            rules[name] = f"%lark {{\n{_LOOSENED_COMMENT} parameters\n{any_object}}}"
+    return GrammarTranslation(json.dumps(rules))
+
+
+def _check_tools(lark: str) -> GrammarTranslation:
+    """Check a whole answer's grammar. It may name tokens, so it can be validated here, but only a worker can run it."""
     grammar = grammar_from_lark(lark)
     error = LLMatcher.validate_grammar(grammar)
     if error:
@@ -116,15 +145,10 @@ def _check_tools(lark: str, argument_rules: dict[str, str]) -> GrammarTranslatio
 
 def _check_prefix(grammar: str, prefix: str) -> GrammarTranslation:
     """Check that a text which the grammar matches can begin with `prefix`."""
-    matcher = LLMatcher(_byte_tokenizer(), grammar, log_level=0)
+    matcher = LLMatcher(byte_tokenizer(), grammar, log_level=0)
     if not matcher.consume_tokens(list(prefix.encode())):
         return GrammarTranslation(error="is not the start of any JSON that the schema allows")
     return GrammarTranslation(grammar)
-
-
-@cache
-def _byte_tokenizer() -> LLTokenizer:
-    return LLTokenizer("byte")
 
 
 class _GbnfWordRewriter:

@@ -15,10 +15,16 @@ from treadle.workers.protocol.errors import InputError
 # A call takes about a millisecond, so one child serves everybody. A caller that has waited this long is behind
 # a runaway, and starts a child of its own.
 _MAX_WAIT_SECONDS = 0.5
+# What a call can bring on its own process, by using up its time, its stack or its memory.
+_SELF_INFLICTED_SIGNALS = (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT)
 
 
 class SandboxLimitError(InputError):
     """A call ended the child process, by taking too long or by crashing it. That is too costly to try again."""
+
+
+class SandboxLostError(SandboxLimitError):
+    """The child process was killed from outside, or failed to start. The same call may well succeed in another."""
 
 
 class Sandbox:
@@ -80,6 +86,10 @@ class _SandboxProcess:
                 return str(text)
         elif self._process.returncode == -signal.SIGPROF:
             error = f"ran for more than {self._cpu_seconds:g} s"
+        elif self._process.returncode and -self._process.returncode not in _SELF_INFLICTED_SIGNALS:
+            raise SandboxLostError(
+                f"{self._subject} lost its process, which ended with {self._process.returncode}".strip()
+            )
         else:
             error = f"is too large or too deeply nested: its process ended with {self._process.returncode}"
         error_type = InputError if self.is_alive() else SandboxLimitError

@@ -1,5 +1,6 @@
 """Parses the `messages` of OpenAI's chats."""
 
+import sys
 from operator import not_
 from typing import Annotated, Any, Self
 
@@ -59,7 +60,7 @@ def _read_arguments(value: Any) -> Json | str:
     if not isinstance(value, str):
         return read_object(value)
     try:
-        return decode_body(value.encode()) if value.strip() else {}
+        return decode_body(value.encode(), sys.float_info.max) if value.strip() else {}
     except InputError:
         return value
 

@@ -67,6 +67,16 @@ def test_constrained_and_free_requests_in_one_batch_answer_as_they_do_alone(tiny
     assert together == [whole_text(tiny_server, COMP, body) for body in bodies]
 
 
+def test_a_schema_may_hold_a_number_that_a_sampler_may_not(tiny_server):
+    schema = {"type": "number", "minimum": 3.3e38, "maximum": 3.4e38}
+    assert (
+        3.3e38 <= json.loads(whole_text(tiny_server, COMP, STORY | {"json_schema": schema, "max_tokens": 80})) <= 3.4e38
+    )
+    function = {"name": "scale", "parameters": {"properties": {"by": schema}}}
+    tiny_server.ask(CHAT, FRUIT | {"tools": [{"type": "function", "function": function}], "max_tokens": 1})
+    assert tiny_server.post(COMP, STORY | {"temperature": 3.4e38}).status == 400
+
+
 def test_an_empty_schema_alone_asks_for_any_json(smol_server):
     assert (
         whole_text(smol_server, COMP, STORY | {"json_schema": {}, "max_tokens": 2}).lstrip()[0] in '{["-0123456789tfn'
@@ -79,7 +89,10 @@ def test_an_empty_schema_alone_asks_for_any_json(smol_server):
         ({"grammar": 'root ::= "a"\nnext ::= ("b"'}, "line 2"),
         ({"grammar": "root ::= absent"}, "absent"),
         ({"regex": "ab[z-a]"}, "z-a"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        (
+            {"response_format": {"type": "json_schema", "strict": True, "schema": {"uniqueItems": True}}},
+            "#/uniqueItems",
+        ),
         ({"json_schema": {"$ref": "#/$defs/nowhere"}}, "nowhere"),
         ({"json_schema": '{"type": '}, "column 10"),
         ({"grammar": "root ::= " + "(" * 5000}, "grammar"),

@@ -4,10 +4,8 @@ import json
 from itertools import product
 
 import pytest
-from llguidance import LLMatcher, LLTokenizer
 
-from treadle.workers.constraints.argument_order import any_order_rule
-from treadle.workers.constraints.translator import grammar_from_lark
+from tests.support.schemas import Language, tool_grammar
 
 SCHEMA = {
     "type": "object",
@@ -22,18 +20,10 @@ SCHEMA = {
     "$defs": {"mode": {"enum": ["r", "w"]}},
 }
 VALUES = {"path": "a, b", "offset": 10, "mode": "r", 'li"mït': [1, 2.5]}
-BYTES = LLTokenizer("byte")
 
 
 def acceptor(schema):
-    start = LLMatcher(BYTES, grammar_from_lark(f"start: {any_order_rule(schema, strict=True)}"), log_level=0)
-    assert not start.is_error(), start.get_error()
-
-    def accepts(text):
-        matcher = start.deep_copy()
-        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
-
-    return accepts
+    return Language(tool_grammar(schema)).__contains__
 
 
 def written(names):
@@ -65,15 +55,17 @@ def test_values_keep_to_their_schemas_in_any_layout():
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("change", "is_free"),
     [
-        {"required": list(VALUES)},
-        {"required": ["absent"]},
-        {"additionalProperties": True},
-        {"minProperties": 3},
-        {"properties": SCHEMA["properties"] | {"child": {"$ref": "#"}}},
+        ({"required": list(VALUES)}, False),
+        ({"additionalProperties": True}, False),
+        ({"properties": SCHEMA["properties"] | {f"more{index}": {} for index in range(61)}}, False),
+        ({"minProperties": 3}, True),
+        ({"properties": SCHEMA["properties"] | {"child": {"$ref": "#"}}}, True),
     ],
-    ids=str,
+    ids=lambda value: str(value)[:30],
 )
-def test_a_schema_that_needs_no_taking_apart_or_would_not_survive_it_is_left_whole(change):
-    assert any_order_rule(SCHEMA | change, strict=True) is None
+def test_the_order_is_free_unless_all_are_required_or_there_are_too_many_to_count(change, is_free):
+    accepts, (path, offset, mode, limit) = acceptor(SCHEMA | change), VALUES
+    assert accepts(written([path, offset, mode, limit]))
+    assert accepts(written([path, mode, limit, offset])) == is_free

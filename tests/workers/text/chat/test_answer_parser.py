@@ -94,7 +94,7 @@ class Model:
     def grammar(self, answer_format, content="", **options):
         rules = {name: schema_rule(SCHEMAS[name]) for name in answer_format.tool_names}
         lark = answer_grammar(answer_format, ToolCallRules(tuple(rules.values()), **options), content, self.controls)
-        grammar, complaint = translate("tools", (lark, rules))
+        grammar, complaint = translate("tools", lark)
         assert not complaint, lark
         return grammar
 

@@ -1,0 +1,65 @@
+"""Lexemes for the strings that a schema allows, by their length, `pattern` and `format`."""
+
+from treadle.workers.constraints.schemas.branches import Branch
+from treadle.workers.constraints.schemas.faults import NoValueError
+from treadle.workers.constraints.schemas.formats import FORMAT_PATTERNS
+from treadle.workers.constraints.schemas.patterns import (
+    CHARACTER,
+    PatternSyntaxError,
+    UnsupportedPatternError,
+    pattern_expression,
+)
+from treadle.workers.constraints.schemas.probe import first_bytes
+from treadle.workers.constraints.schemas.rules import repeat
+from treadle.workers.constraints.schemas.subschema import Subschema
+
+# A character in any spelling. Its \u escape is one outside the surrogates, or a pair of those.
+_FREE_CHARACTER = (
+    r'([^"\\\x00-\x1F]|\\["\\\x2Fbfnrt]|\\u([0-9a-cefA-CEF][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}'
+    r"|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}))"
+)
+
+
+def string_lexeme(branch: Branch, is_key: bool = False) -> str:
+    """The Lark for the branch's strings, with their quotes. A key has one spelling, so that it cannot pose as new."""
+    least, most = branch.count_range("minLength", "maxLength")
+    if most is not None and most < least:
+        raise NoValueError(branch.path)
+    length = f'/"{CHARACTER}{repeat(least, most)}"/'
+    length_conditions = [length] if least or most is not None else []
+
+    conditions: list[str] = []
+    for part in branch.having("pattern"):
+        lexeme = pattern_lexeme(part, "pattern", part.get("pattern"))
+        if lexeme and first_bytes(" & ".join([*conditions, lexeme, *length_conditions])):
+            conditions.append(lexeme)
+        elif lexeme:
+            part.unenforceable("pattern", "it is too complex, or no string of the right length matches it")
+    for part in branch.having("format"):
+        lexeme = _format_lexeme(part.get("format"))
+        if lexeme and first_bytes(" & ".join([*conditions, lexeme, *length_conditions])):
+            conditions.append(lexeme)
+        elif not conditions:  # Zod writes a pattern for each format of its own.
+            part.faults.loosened.add("format")
+    if conditions:
+        return " & ".join(conditions + length_conditions)
+    return length if is_key else f'/"{_FREE_CHARACTER}{repeat(least, most)}"/'
+
+
+def pattern_lexeme(part: Subschema, keyword: str, pattern: str) -> str | None:
+    """The Lark for the strings in which a pattern of that keyword is found, or None if the pattern is passed over."""
+    try:
+        return _quoted(pattern_expression(pattern))
+    except PatternSyntaxError as error:
+        part.faults.invalid(part.path, keyword, f"is not a regular expression: {error}")
+    except UnsupportedPatternError as error:
+        part.unenforceable(keyword, f"it has {error}", "write it without one")
+    return None
+
+
+def _format_lexeme(name: str) -> str | None:
+    return _quoted(pattern_expression(f"^(?:{FORMAT_PATTERNS[name]})$")) if name in FORMAT_PATTERNS else None
+
+
+def _quoted(expression: str) -> str:
+    return f'(/"/ {expression} /"/)'

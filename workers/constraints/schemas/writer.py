@@ -1,0 +1,346 @@
+"""Writes the Lark for a schema's values: scalars, arrays and objects."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from treadle.workers.constraints.schemas.branches import Branch, BranchResolver, type_of
+from treadle.workers.constraints.schemas.faults import FaultPolicy, NoValueError, SchemaError, Strictness
+from treadle.workers.constraints.schemas.numbers import NumberRange, exact
+from treadle.workers.constraints.schemas.probe import first_bytes, is_valid_rule, matches
+from treadle.workers.constraints.schemas.rules import (
+    MAX_UNORDERED_MEMBERS,
+    LarkRules,
+    Member,
+    json_text,
+    literal,
+    separated,
+)
+from treadle.workers.constraints.schemas.strings import pattern_lexeme, string_lexeme
+from treadle.workers.constraints.schemas.subschema import Subschema
+
+MAX_DEPTH = 100  # of objects and arrays within each other, through references too
+
+
+class SchemaLark(NamedTuple):
+    lark: str
+    loosened: list[str]  # the keywords that it does not enforce everywhere
+
+
+def schema_lark(schema: dict[str, Any], strictness: Strictness, is_for_tool: bool = False) -> SchemaLark:
+    """The grammar of a schema, or `SchemaError`. A tool's optional arguments may come in any order."""
+    root = Subschema((), schema, FaultPolicy(strictness))
+    try:
+        lark = _SchemaWriter(root, is_for_tool).write()
+    except RecursionError:
+        raise SchemaError("has references or patterns that are nested too deeply") from None
+    return SchemaLark(lark, sorted(root.faults.loosened))
+
+
+class _KeyPattern(NamedTuple):
+    """An entry of `patternProperties`."""
+
+    owner: Subschema
+    lexeme: str
+    value: Subschema
+
+
+class _SchemaWriter:
+    """Writes one schema's grammar. Its methods return Lark, and raise `NoValueError` where nothing matches."""
+
+    def __init__(self, root: Subschema, is_for_tool: bool) -> None:
+        self._root = root
+        self._is_for_tool = is_for_tool
+        self._resolver = BranchResolver(root)
+        self._rules = LarkRules()
+        self._containers: dict[tuple[Branch, str], str | NoValueError] = {}  # by branch and type
+        self._depth = 0
+
+    def write(self) -> str:
+        start = self._value([self._root])
+        self._resolver.check_one_ofs()
+        return self._rules.text(start)
+
+    def _value(self, subschemas: Sequence[Subschema]) -> str:
+        """The name for the values that match all of the subschemas."""
+        names = []
+        error = NoValueError(subschemas[0].path if subschemas else ())
+        for branch in self._resolver.branches(subschemas):
+            if branch.choices is not None:
+                names += self._choices(branch)
+                continue
+            for type_name in branch.intended_types:
+                try:
+                    names.append(self._typed_value(branch, type_name))
+                except NoValueError as inner_error:
+                    error = inner_error
+        if not names:
+            raise error
+        return self._rules.either(names)
+
+    def _typed_value(self, branch: Branch, type_name: str) -> str:
+        match type_name:
+            case "null":
+                return self._rules.lexeme('"null"')
+            case "boolean":
+                return self._rules.lexeme('"true" | "false"')
+            case "string":
+                return self._rules.lexeme(string_lexeme(branch))
+            case "number" | "integer":
+                return self._number(branch, is_integer=type_name == "integer")
+        return self._container(branch, type_name)
+
+    def _choices(self, branch: Branch) -> list[str]:
+        """The names for the values of a `const` or an `enum`."""
+        scalars = self._scalar_choices(branch)
+        names = [self._rules.lexeme(" | ".join(map(literal, scalars)))] if scalars else []
+        for identity, value in (branch.choices or {}).items():
+            if isinstance(value, dict | list):
+                shape = branch.parts[0].derived(("const", identity), _schema_of_container(value))
+                with suppress(NoValueError):
+                    names.append(self._container(Branch((shape,)).joined(branch), type_of(value)))
+        return names
+
+    def _scalar_choices(self, branch: Branch) -> list[Any]:
+        """The values of a `const` or an `enum` that hold no others, and keep to the branch's other keywords."""
+        return [value for value in (branch.choices or {}).values() if _is_allowed_scalar(branch, value)]
+
+    def _finite_values(self, subschemas: Sequence[Subschema]) -> list[Any] | None:
+        """All values that match the subschemas, if those list them and none is an array or an object."""
+        values = {}
+        for branch in self._resolver.branches(subschemas):
+            if branch.choices is None or any(isinstance(value, dict | list) for value in branch.choices.values()):
+                return None
+            values |= {json_text(value): value for value in self._scalar_choices(branch)}
+        return list(values.values())
+
+    def _number(self, branch: Branch, is_integer: bool) -> str:
+        numbers = NumberRange.of(branch, is_integer)
+        divisors = branch.values_of("multipleOf")
+        for divisor in divisors:
+            numbers = numbers.on_multiples(divisor)
+        lexeme = numbers.lexeme()
+        if lexeme is None:
+            raise NoValueError(branch.path)
+        if divisors:
+            multiples = numbers.multiples_rule(divisors)
+            if is_valid_rule(multiples):
+                return self._rules.rule(multiples)
+            branch.having("multipleOf")[0].unenforceable("multipleOf", "it or its bounds have too many digits")
+        return self._rules.lexeme(lexeme)
+
+    def _container(self, branch: Branch, type_name: str) -> str:
+        """The name of the rule for the branch's arrays or objects, which is written once and may recurse."""
+        key = (branch, type_name)
+        if key not in self._containers:
+            if self._depth == MAX_DEPTH:
+                raise SchemaError(f"is nested more than {MAX_DEPTH} deep")
+            name = self._containers[key] = self._rules.reserve()
+            self._depth += 1
+            try:
+                self._rules.define(name, self._array(branch) if type_name == "array" else self._object(branch))
+            except NoValueError as error:
+                self._containers[key] = error
+            self._depth -= 1
+        written = self._containers[key]
+        if isinstance(written, NoValueError):
+            raise written
+        return written
+
+    def _array(self, branch: Branch) -> str:
+        least, most = branch.count_range("minItems", "maxItems")
+        layouts = [_item_layout(part) for part in branch.parts]
+        prefix_length = max((len(prefix) for prefix, _ in layouts), default=0)
+        items = []  # for each place in the prefix, and then one for all later places
+        for index in range(prefix_length + 1 if most is None else min(prefix_length + 1, most)):
+            subschemas = [prefix[index] if index < len(prefix) else rest for prefix, rest in layouts]
+            try:
+                items.append(self._value([subschema for subschema in subschemas if subschema]))
+            except NoValueError:
+                if index < least:
+                    raise
+                most = index
+                break
+        if most is not None and most < least:
+            raise NoValueError(branch.path)
+        if most == 0:
+            return "EMPTY_ARRAY"
+
+        unique_parts = [part for part in branch.parts if part.keywords.get("uniqueItems") is True]
+        if unique_parts and most != 1:
+            values = None if prefix_length else self._finite_values([rest for _, rest in layouts if rest])
+            if values is not None and len(values) <= MAX_UNORDERED_MEMBERS:
+                if len(values) < least:
+                    raise NoValueError(branch.path)
+                members = [Member(literal(value), is_required=False) for value in values]
+                return _enclosed("ARRAY", self._rules.in_any_order(members, least, most), may_be_empty=least == 0)
+            remedy = "use a list in place of the set"
+            unique_parts[0].unenforceable("uniqueItems", "its items are not a short enum", remedy)
+
+        *leading, last = items
+        body = separated(last, least - len(leading), None if most is None else most - len(leading))
+        for index in reversed(range(len(leading))):
+            is_next_required = index + 1 < least
+            body = f"{leading[index]} COMMA {body}" if is_next_required else f"{leading[index]} (COMMA {body})?"
+        return _enclosed("ARRAY", body, may_be_empty=least == 0)
+
+    def _object(self, branch: Branch) -> str:
+        patterns = _key_patterns(branch)
+        key_schemas = [part.child("propertyNames") for part in branch.having("propertyNames")]
+        names = dict.fromkeys(name for properties in branch.values_of("properties") for name in properties)
+        # As on llama-server, an object that names its properties gets no others unless it asks for them.
+        is_open = bool(branch.having("additionalProperties")) or not (branch.having("properties") or patterns)
+        listed_keys = self._finite_values(key_schemas) if key_schemas and is_open else None
+        names |= dict.fromkeys(key for key in listed_keys or () if isinstance(key, str))
+        names |= branch.required
+
+        any_key = self._key_lexeme(key_schemas)
+        members = []
+        for name in names:
+            try:
+                if key_schemas and not (any_key and matches(any_key, json_text(name))):
+                    raise NoValueError(key_schemas[0].path)
+                members.append(self._named_member(branch, name, patterns))
+            except NoValueError:
+                if name in branch.required:
+                    raise
+        other_member = None
+        if any_key and listed_keys is None:
+            other_key = f"({any_key}) & ~({' | '.join(map(literal, names))})" if names else any_key
+            other_member = self._other_member(branch, other_key, patterns, is_open)
+        prefers_any_order = listed_keys is not None or (self._is_for_tool and self._depth == 1)
+        return self._counted_members(branch, members, other_member, prefers_any_order)
+
+    def _key_lexeme(self, key_schemas: Sequence[Subschema]) -> str:
+        """The Lark for the keys that `propertyNames` allows, which is empty if there are none."""
+        lexemes = []
+        for branch in self._resolver.branches(key_schemas):
+            if branch.choices is not None:
+                lexemes += [literal(key) for key in self._scalar_choices(branch) if isinstance(key, str)]
+            elif "string" in branch.types:
+                with suppress(NoValueError):
+                    lexemes.append(string_lexeme(branch, is_key=True))
+        return " | ".join(lexemes)
+
+    def _named_member(self, branch: Branch, name: str, patterns: Sequence[_KeyPattern]) -> Member:
+        matching = [pattern for pattern in patterns if matches(pattern.lexeme, json_text(name))]
+        is_required = name in branch.required
+        try:
+            value = self._value(_property_schemas(branch, name, matching))
+        except NoValueError:
+            if not is_required or self._root.faults.strictness is not Strictness.LENIENT:
+                raise
+            self._root.faults.loosened.add("properties")
+            value = self._value([])
+        return Member(f"{literal(name)} COLON {value}", is_required)
+
+    def _other_member(self, branch: Branch, key: str, patterns: Sequence[_KeyPattern], is_open: bool) -> str | None:
+        """The rule for a member that the schema does not name, if it allows one. No key matches two patterns."""
+        lexemes = list(dict.fromkeys(pattern.lexeme for pattern in patterns))
+        alternatives = []
+        for matched in [*lexemes, None] if is_open else lexemes:
+            conditions = [lexeme if lexeme == matched else f"~{lexeme}" for lexeme in lexemes]
+            key_lexeme = " & ".join([f"({key})", *conditions])
+            matching = [pattern for pattern in patterns if pattern.lexeme == matched]
+            with suppress(NoValueError):
+                value = self._value(_property_schemas(branch, None, matching))
+                if first_bytes(key_lexeme):
+                    alternatives.append(f"{self._rules.lexeme(key_lexeme)} COLON {value}")
+        return self._rules.rule(" | ".join(alternatives)) if alternatives else None
+
+    def _counted_members(
+        self, branch: Branch, members: list[Member], other_member: str | None, prefers_any_order: bool
+    ) -> str:
+        """An object of the named members and then any others, within `minProperties` and `maxProperties`."""
+        least, most = branch.count_range("minProperties", "maxProperties")
+        required = [member for member in members if member.is_required]
+        optional_count = len(members) - len(required)
+        may_be_empty = least == 0 and not required
+        if (most is not None and most < max(least, len(required))) or (least > len(members) and not other_member):
+            raise NoValueError(branch.path)
+        # From here on, the bounds count the members that are not required.
+        least = max(least - len(required), 0) if least > 1 else 0
+        most = None if most is None else most - len(required)
+        if most == 0:
+            members, other_member, optional_count = required, None, 0
+        if not members and not other_member:
+            return "EMPTY_OBJECT"
+
+        has_maximum = most is not None and (other_member is not None or most < optional_count)
+        is_counted = optional_count > 0 and (least > 0 or has_maximum)
+        can_be_unordered = optional_count > 0 and not other_member and len(members) <= MAX_UNORDERED_MEMBERS
+        if can_be_unordered and (is_counted or prefers_any_order):
+            return _enclosed("OBJECT", self._rules.in_any_order(members, least, most), may_be_empty)
+        if is_counted:
+            keyword = "minProperties" if least else "maxProperties"
+            branch.having(keyword)[0].unenforceable(keyword, "the object has both optional keys and many others")
+            least, most = 0, None
+        if other_member:
+            members = [*members, Member(separated(other_member, least, most), is_required=least > 0)]
+        return _enclosed("OBJECT", self._rules.in_order(members), may_be_empty)
+
+
+def _enclosed(container: str, body: str, may_be_empty: bool) -> str:
+    """The body between the brackets of an "ARRAY" or an "OBJECT"."""
+    filled = f"OPEN_{container} {body} CLOSE_{container}"
+    return f"{filled} | EMPTY_{container}" if may_be_empty else filled
+
+
+def _is_allowed_scalar(branch: Branch, value: Any) -> bool:
+    """Whether a listed value holds no others, and keeps to the branch's bounds and patterns."""
+    if isinstance(value, str):
+        least, most = branch.count_range("minLength", "maxLength")
+        if len(value) < least or (most is not None and len(value) > most):
+            return False
+        lexemes = (pattern_lexeme(part, "pattern", part.get("pattern")) for part in branch.having("pattern"))
+        return all(matches(lexeme, json_text(value)) for lexeme in lexemes if lexeme)
+    if type_of(value) in ("integer", "number"):
+        if isinstance(value, float) and not math.isfinite(value):
+            return False
+        is_multiple = all(exact(value) % exact(divisor) == 0 for divisor in branch.values_of("multipleOf"))
+        return is_multiple and NumberRange.of(branch, is_integer=False).holds(value)
+    return not isinstance(value, dict | list)
+
+
+def _schema_of_container(value: dict[str, Any] | list[Any]) -> dict[str, Any]:
+    """A schema that only this array or object matches."""
+    if isinstance(value, list):
+        return {"prefixItems": [{"const": item} for item in value], "items": False, "minItems": len(value)}
+    properties = {name: {"const": item} for name, item in value.items()}
+    return {"properties": properties, "required": list(value), "additionalProperties": False}
+
+
+def _item_layout(part: Subschema) -> tuple[list[Subschema], Subschema | None]:
+    """The subschemas of an array's first items, and that of all others if there is one."""
+    prefix_keyword, rest_keyword = "prefixItems", "items"
+    if isinstance(part.get("items"), list):  # before draft 2020-12
+        prefix_keyword, rest_keyword = "items", "additionalItems"
+    elif isinstance(part.get("prefixItems"), dict | bool):  # llama-server takes it for `items`.
+        return [], part.child("items" if part.get("items") is not None else "prefixItems")
+    rest = None if part.get(rest_keyword) is None else part.child(rest_keyword)
+    return part.children(prefix_keyword), rest
+
+
+def _key_patterns(branch: Branch) -> list[_KeyPattern]:
+    patterns = []
+    for part in branch.having("patternProperties"):
+        for pattern in part.get("patternProperties"):
+            # One that is loosened is taken to match every key.
+            lexeme = pattern_lexeme(part, "patternProperties", pattern)
+            value = part.child("patternProperties", pattern) if lexeme else part.derived(("patternProperties",), {})
+            patterns.append(_KeyPattern(part, lexeme or string_lexeme(Branch(), is_key=True), value))
+    return patterns
+
+
+def _property_schemas(branch: Branch, name: str | None, matching: Sequence[_KeyPattern]) -> list[Subschema]:
+    """The subschemas of the property with this name, or of an unnamed one, whose key matches these patterns."""
+    subschemas = []
+    for part in branch.parts:
+        own = [pattern.value for pattern in matching if pattern.owner == part]
+        if name is not None and name in part.get("properties", ()):
+            own.insert(0, part.child("properties", name))
+        if not own and part.get("additionalProperties") is not None:
+            own.append(part.child("additionalProperties"))
+        subschemas += own
+    return subschemas
