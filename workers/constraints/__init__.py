@@ -2,6 +2,5 @@
 
 The daemon turns a request's schema, grammar or regular expression into llguidance's form with translator.py, which is
 the place to start. schemas/ writes the grammar of a JSON schema, and answer_grammar.py that of a whole chat answer.
-A worker then follows the result with grammars.py, and watches for banned phrases with
-banned_phrases.py.
+A worker then follows the result with grammars.py, and watches for banned phrases with banned_phrases.py.
 """

@@ -19,6 +19,8 @@ SCHEMA_KINDS = ("json_schema", "strict_json_schema")  # the kinds of `translate`
 
 # Where a grammar leaves one way on, llguidance would insist on one spelling of it in tokens. We let the model choose.
 _NO_FORCING_OPTION = '%llguidance {"no_forcing": true}'
+_MAX_SCHEMA_LARK_CHARACTERS = 4 << 20  # The daemon caches it, and sends it to a worker with each request.
+_TOO_LARGE = f"a grammar of more than {_MAX_SCHEMA_LARK_CHARACTERS} characters"
 _LOOSENED_COMMENT = "// loosened:"
 _MAX_ERROR_CHARACTERS = 400
 # A word of GBNF or of Lark: a comment, a string, a class or regular expression, a count, or a name.
@@ -107,6 +109,8 @@ def _check_lark(lark: str) -> GrammarTranslation:
 
 def _schema_lark(schema: dict[str, Any], strictness: Strictness, is_for_tool: bool = False) -> str:
     lark, loosened = schema_lark(schema, strictness, is_for_tool)
+    if len(lark) > _MAX_SCHEMA_LARK_CHARACTERS:
+        raise SchemaError(f"makes {_TOO_LARGE}")
     return f"{SCHEMA_LARK_PREFIX}\n{_LOOSENED_COMMENT} {' '.join(loosened)}\n{lark}"
 
 
@@ -123,7 +127,7 @@ def _translate_arguments(tools: dict[str, tuple[dict[str, Any], bool]]) -> Gramm
     for name, (schema, is_strict) in tools.items():
         try:
             rules[name] = schema_rule(schema, Strictness.STRICT if is_strict else Strictness.LENIENT)
-            error = _check_lark(f"start: {rules[name]}").error  # A rule that nothing matches would be a dead end.
+            error = _argument_rule_error(rules[name])
         except SchemaError as schema_error:
             error = str(schema_error)
         if error and is_strict:
@@ -131,7 +135,16 @@ def _translate_arguments(tools: dict[str, tuple[dict[str, Any], bool]]) -> Gramm
         if error:
             any_object = _schema_lark({"type": "object"}, Strictness.LENIENT)
             rules[name] = f"%lark {{\n{_LOOSENED_COMMENT} parameters\n{any_object}}}"
+    if sum(map(len, rules.values())) > _MAX_SCHEMA_LARK_CHARACTERS:
+        return GrammarTranslation(error=f"make {_TOO_LARGE}")
     return GrammarTranslation(json.dumps(rules))
+
+
+def _argument_rule_error(rule: str) -> str:
+    """Why a tool's rule would be a dead end within its call, if it would. A good rule is compiled only once."""
+    lark = f"start: {rule}"
+    matcher = LLMatcher(byte_tokenizer(), grammar_from_lark(lark), log_level=0)
+    return "" if matcher.consume_token(ord("{")) else _check_lark(lark).error or "allows no object"
 
 
 def _check_tools(lark: str) -> GrammarTranslation:

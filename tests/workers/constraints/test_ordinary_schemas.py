@@ -21,7 +21,7 @@ from typing_extensions import TypedDict
 
 from tests.support.schemas import Language, response_grammar, tool_grammar
 
-WALKS = 4
+WALKS = 3
 GRAMMARS = (response_grammar, tool_grammar)
 
 

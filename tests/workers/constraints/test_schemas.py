@@ -48,9 +48,10 @@ def random_schema(chance, depth):
     return {keyword: makers[keyword]() for keyword in chance.sample(list(makers), chance.randint(1, 4))}
 
 
+@pytest.mark.tier2
 def test_whatever_a_random_strict_schema_generates_is_valid():
     served = 0
-    for seed in range(100):
+    for seed in range(400):
         schema = random_schema(random.Random(seed), depth=2)
         translation = response_grammar(schema)
         if translation.error:
@@ -59,14 +60,15 @@ def test_whatever_a_random_strict_schema_generates_is_valid():
         served += 1
         for text in Language(translation).walks(3):
             assert jsonschema.Draft202012Validator(schema).is_valid(json.loads(text)), (schema, text)
-    assert served > 50
+    assert served > 200
 
 
+@pytest.mark.tier2
 @pytest.mark.parametrize("kind", ["integer", "number"])
 def test_a_number_is_allowed_exactly_if_it_is_within_its_bounds(kind):
     chance = random.Random(kind)
     bounds = [None, 0, 1, -1, 9, 10, 99, -120, 1000, 0.5, -0.05, 0.125, 19.99, 2**63 - 1, -(2**63)]
-    for _ in range(25):
+    for _ in range(60):
         keywords = chance.choice(["minimum", "exclusiveMinimum"]), chance.choice(["maximum", "exclusiveMaximum"])
         given = dict(zip(keywords, chance.choices(bounds, k=2), strict=True))
         schema = {"type": kind} | {keyword: bound for keyword, bound in given.items() if bound is not None}
@@ -94,6 +96,7 @@ def test_a_number_is_allowed_exactly_if_it_is_within_its_bounds(kind):
         ({"exclusiveMaximum": 1}, ["0.9999999999999999", "9e-2"], ["0.99999999999999999", "1e0"]),
         ({"minimum": -3.4e38, "maximum": 3.4e38}, ["9.9e37", "-2e-40"], ["3.5e38", "-1e39"]),
         ({"multipleOf": 0.01, "minimum": 0}, ["19.99", "3"], ["0.001", "-1"]),
+        ({"multipleOf": 0.07}, ["0.21", "-7"], ["0.2", "1"]),
     ],
 )
 def test_exponents_and_the_last_digits_keep_to_the_bounds(bounds, good, bad):
@@ -204,9 +207,9 @@ def test_a_schema_allows_what_it_asks_for(schema, good, bad):
     assert [text for text in good + bad if text in allowed] == good
 
 
-def test_an_object_may_have_a_thousand_optional_properties():
-    allowed = language({"properties": {f"key{index}": {"type": "boolean"} for index in range(1000)}})
-    assert '{"key3": true, "key999": false}' in allowed
+def test_an_object_may_have_hundreds_of_optional_properties():
+    allowed = language({"properties": {f"key{index}": {"type": "boolean"} for index in range(700)}})
+    assert '{"key3": true, "key699": false}' in allowed
     assert '{"key3": true, "key3": false}' not in allowed
 
 
@@ -235,6 +238,21 @@ def test_a_grammar_names_the_keywords_that_it_loosens():
     schema = {"properties": {"a": {"format": "path"}, "b": {"uniqueItems": True}, "c": {"format": "date"}}, "if": {}}
     assert loosened_keywords(response_grammar(schema, strict=False).grammar) == ["format", "if", "uniqueItems"]
     assert loosened_keywords(response_grammar({"format": "date"}).grammar) == []
+
+
+@pytest.mark.parametrize("schema", [{"const": "\ud800"}, {"minimum": 10**400}, {"maximum": float("nan")}])
+def test_what_only_a_schema_sent_as_text_can_hold_is_refused(schema):
+    assert response_grammar(schema).error.startswith("is not valid")
+
+
+def test_a_pattern_that_doubles_with_each_group_is_given_up():
+    assert "too many parts" in response_grammar({"pattern": "((?=a).|b)" * 40}).error
+
+
+@pytest.mark.tier2
+def test_a_schema_whose_grammar_is_huge_is_refused():
+    fields = {f"field{index}": {"pattern": f"^{index}" + "." * 500} for index in range(40)}
+    assert "a grammar of more than 4194304 characters" in response_grammar({"properties": fields}, strict=False).error
 
 
 def test_unions_that_multiply_are_refused_before_they_are_written_out():

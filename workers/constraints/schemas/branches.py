@@ -254,7 +254,8 @@ def _named_paths(value: Any, path: SchemaPath, base: str) -> Iterator[tuple[str,
         base = urljoin(base, address) if address else base
         if anchor or address:
             yield f"{base}#{anchor}" if anchor else base, path
-    if isinstance(value.get("$anchor"), str):
-        yield f"{base}#{value['$anchor']}", path
+    for keyword in ("$anchor", "$dynamicAnchor"):
+        if isinstance(value.get(keyword), str):
+            yield f"{base}#{value[keyword]}", path
     for key, item in value.items():
         yield from _named_paths(item, (*path, key), base)

@@ -5,6 +5,7 @@ import math
 import sys
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import lru_cache
 from typing import Self
 
 from treadle.workers.constraints.schemas.branches import Branch
@@ -12,7 +13,8 @@ from treadle.workers.constraints.schemas.branches import Branch
 MAX_DIGITS = 20  # on each side of the point, which holds any 64-bit integer and any double's digits
 _MAX_BOUND_DIGITS = 80  # A bound can ask for more before the point, up to a 256-bit integer's.
 _MAX_EXPONENT = 307  # Within it, a double neither overflows nor vanishes.
-_MAX_MULTIPLE = 10**15  # llguidance takes bounds as doubles, which are exact up to here.
+_MAX_MULTIPLE = Fraction(10**15)  # llguidance takes bounds as doubles, which are exact up to here.
+_CACHED_RANGES = 256
 _FRACTION = rf"(\.[0-9]{{1,{MAX_DIGITS}}})?"
 
 
@@ -34,6 +36,7 @@ class NumberRange:
         value = exact(number)
         return (self.low is None or self.low <= value) and (self.high is None or value <= self.high)
 
+    @lru_cache(_CACHED_RANGES)  # noqa: B019 - Ranges are small values, and tools repeat the same few.
     def lexeme(self) -> str | None:
         """The Lark for these numbers, or None if there are none."""
         zero = Fraction(0)
@@ -53,7 +56,7 @@ class NumberRange:
             "type": "integer" if self.is_integer else "number",
             "minimum": float(-_MAX_MULTIPLE if self.low is None else max(self.low, -_MAX_MULTIPLE)),
             "maximum": float(_MAX_MULTIPLE if self.high is None else min(self.high, _MAX_MULTIPLE)),
-            "allOf": [{"multipleOf": divisor} for divisor in divisors],
+            "allOf": [{"multipleOf": _readable_divisor(divisor)} for divisor in divisors],
             "x-guidance": {"whitespace_flexible": False},
         }
         return f"%json {json.dumps(schema)}"
@@ -107,6 +110,20 @@ def _next_above(bound: float, is_integer: bool) -> Fraction:
     if is_integer or abs(bound) >= sys.float_info.max:
         return Fraction(math.floor(exact(bound)) + 1)
     return exact(math.nextafter(bound, math.inf))
+
+
+def _readable_divisor(divisor: float) -> float:
+    """The divisor, or a double beside it, whichever llguidance reads as the divisor's decimal digits.
+
+    It multiplies by ten until no fraction is left, which turns 0.07 into 7.000000000000001 and goes on.
+    """
+    for candidate in (divisor, math.nextafter(divisor, 0), math.nextafter(divisor, math.inf)):
+        digits, scale = candidate, 1
+        while digits % 1:
+            digits, scale = digits * 10, scale * 10
+        if Fraction(int(digits), scale) == exact(divisor):
+            return candidate
+    return divisor
 
 
 def _with_exponents(low: Fraction, high: Fraction | None) -> list[str]:

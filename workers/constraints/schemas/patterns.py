@@ -16,7 +16,8 @@ _ESCAPED = r'"\\\x00-\x1F'  # the characters that JSON has to escape, as the ins
 _ESCAPED_CODES = frozenset([*range(0x20), ord('"'), ord("\\")])
 CHARACTER = rf'([^{_ESCAPED}]|\\["\\bfnrt]|\\u00(0[0-7bef]|1[0-9a-f]))'
 _ANY_TEXT = f"/{CHARACTER}*/"
-_CACHED_PATTERNS = 256
+_CACHED_PATTERNS = 64
+_MAX_EXPRESSION_CHARACTERS = 1 << 18  # A dot takes hundreds, and a group with a look-ahead doubles what follows it.
 
 _CLASS_ESCAPES = {
     "d": "[0-9]",
@@ -82,12 +83,12 @@ def _expression(terms: _Terms, is_at_start: bool) -> str | None:
     term, later = terms[0], terms[1:]
     if isinstance(term, _Group):
         options = [_expression(alternative + later, is_at_start) for alternative in term.alternatives]
-        return f"({' | '.join(filter(None, options))})" if any(options) else None
+        return _within_limit(f"({' | '.join(filter(None, options))})") if any(options) else None
     rest = _expression(later, is_at_start and not isinstance(term, str))
     if rest is None:
         return None
     if isinstance(term, str):
-        return f"/{term}/ {rest}"
+        return _within_limit(f"/{term}/ {rest}")
     if isinstance(term, _Anchor):
         if term.is_start:
             return rest if is_at_start else None
@@ -96,6 +97,12 @@ def _expression(terms: _Terms, is_at_start: bool) -> str | None:
     if ahead is None:
         return rest if term.is_negative else None
     return f"(({rest}) & {'~' if term.is_negative else ''}({ahead}))"
+
+
+def _within_limit(expression: str) -> str:
+    if len(expression) > _MAX_EXPRESSION_CHARACTERS:
+        raise UnsupportedPatternError("too many parts")
+    return expression
 
 
 class _PatternParser:
@@ -232,15 +239,17 @@ class _PatternParser:
 
     def _in_json(self, character_class: str) -> str:
         """A regular expression for the JSON spelling of each character in the class."""
-        flags = "i" if "i" in self._flags else ""
-        codes = first_bytes(f"/(?{flags}:{character_class})/")
+        codes = first_bytes(f"/{self._with_case(character_class)}/")
         if not codes:
             raise UnsupportedPatternError("a class of characters that is empty or unknown")
         escapes = [_regex_literal(json_text(chr(code))[1:-1]) for code in sorted(codes & _ESCAPED_CODES)]
         if not escapes:
-            return f"(?{flags}:{character_class})"
-        plain = [f"(?{flags}:[{character_class}&&[^{_ESCAPED}]])"] if codes - _ESCAPED_CODES else []
+            return self._with_case(character_class)
+        plain = [self._with_case(f"[{character_class}&&[^{_ESCAPED}]]")] if codes - _ESCAPED_CODES else []
         return f"({'|'.join(plain + escapes)})"
+
+    def _with_case(self, character_class: str) -> str:
+        return f"(?i:{character_class})" if "i" in self._flags else character_class
 
 
 def _in_class(member: str) -> str:

@@ -4,7 +4,9 @@ from functools import cache, lru_cache
 
 from llguidance import LLMatcher, LLTokenizer
 
+# The sandbox outlives a request, so what it caches must not use up the next one's memory.
 _CACHED_ANSWERS = 1024
+_MAX_CACHED_CHARACTERS = 1 << 14
 
 
 @cache
@@ -13,12 +15,10 @@ def byte_tokenizer() -> LLTokenizer:
     return LLTokenizer("byte")
 
 
-@lru_cache(_CACHED_ANSWERS)
 def first_bytes(lexeme: str) -> frozenset[int]:
     """The bytes that a match can begin with. There are none if the lexeme is not valid, is too complex, or is empty."""
-    matcher = _matcher(lexeme)
-    biases = matcher.compute_logit_bias()
-    return frozenset() if matcher.is_error() else frozenset(byte for byte in range(256) if biases[byte])
+    is_short = len(lexeme) <= _MAX_CACHED_CHARACTERS
+    return _cached_first_bytes(lexeme) if is_short else _first_bytes(lexeme)
 
 
 def matches(lexeme: str, text: str) -> bool:
@@ -30,8 +30,15 @@ def is_valid_rule(expression: str) -> bool:
     return not LLMatcher.validate_grammar(f"start: {expression}")
 
 
+def _first_bytes(lexeme: str) -> frozenset[int]:
+    matcher = _matcher(lexeme)
+    biases = matcher.compute_logit_bias()
+    return frozenset() if matcher.is_error() else frozenset(byte for byte in range(256) if biases[byte])
+
+
 def _matcher(lexeme: str) -> LLMatcher:
     return LLMatcher(byte_tokenizer(), f'start: IT\nIT: {lexeme}\n%llguidance {{"no_forcing": true}}', log_level=0)
 
 
-_compiled = lru_cache(maxsize=8)(_matcher)  # One lexeme is tried on many texts in a row.
+_cached_first_bytes = lru_cache(_CACHED_ANSWERS)(_first_bytes)
+_compiled = lru_cache(maxsize=4)(_matcher)  # One lexeme is tried on many texts in a row.

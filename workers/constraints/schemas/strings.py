@@ -53,7 +53,7 @@ def pattern_lexeme(part: Subschema, keyword: str, pattern: str) -> str | None:
     except PatternSyntaxError as error:
         part.faults.invalid(part.path, keyword, f"is not a regular expression: {error}")
     except UnsupportedPatternError as error:
-        part.unenforceable(keyword, f"it has {error}", "write it without one")
+        part.unenforceable(keyword, f"it has {error}", "simplify it")
     return None
 
 

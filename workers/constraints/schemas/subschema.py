@@ -1,6 +1,6 @@
 """A part of a schema with its path, whose keywords are checked as they are read."""
 
-import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -19,7 +19,7 @@ def _are_schemas(value: Any) -> bool:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) is int or (type(value) is float and math.isfinite(value))
+    return type(value) in (int, float) and abs(value) <= sys.float_info.max
 
 
 def _is_count(value: Any) -> bool:

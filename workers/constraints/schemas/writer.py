@@ -32,7 +32,10 @@ def schema_lark(schema: dict[str, Any], strictness: Strictness, is_for_tool: boo
     """The grammar of a schema, or `SchemaError`. A tool's optional arguments may come in any order."""
     root = Subschema((), schema, FaultPolicy(strictness))
     try:
+        json_text(schema).encode()
         lark = _SchemaWriter(root, is_for_tool).write()
+    except UnicodeEncodeError:
+        raise SchemaError("is not valid: it holds half of a surrogate pair") from None
     except RecursionError:
         raise SchemaError("has references or patterns that are nested too deeply") from None
     return SchemaLark(lark, sorted(root.faults.loosened))
@@ -108,7 +111,7 @@ class _SchemaWriter:
 
     def _finite_values(self, subschemas: Sequence[Subschema]) -> list[Any] | None:
         """All values that match the subschemas, if those list them and none is an array or an object."""
-        values = {}
+        values: dict[str, Any] = {}
         for branch in self._resolver.branches(subschemas):
             if branch.choices is None or any(isinstance(value, dict | list) for value in branch.choices.values()):
                 return None
