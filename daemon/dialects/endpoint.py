@@ -80,7 +80,7 @@ async def _prepare(dialect: type[Dialect], request: web.Request) -> _PreparedCal
 
     def prepare(parsed: Dialect) -> _PreparedCall:
         checkpoint()
-        generation = client.prepare(parsed.request)
+        generation = client.prepare(parsed.request, request[CONTEXT].caller)
         return _PreparedCall(generation, parsed.formatter(generation))
 
     def parse_and_prepare(body: Json) -> _PreparedCall | Dialect:

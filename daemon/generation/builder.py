@@ -32,11 +32,15 @@ class PreparedGeneration:
 class RequestBuilder:
     """Builds the engine requests of one `GenerationRequest`. It raises `InputError` if they could never be served."""
 
-    def __init__(self, source: GenerationRequest, deployment: Deployment, request_ids: Iterator[int]) -> None:
+    def __init__(
+        self, source: GenerationRequest, deployment: Deployment, request_ids: Iterator[int], cache_scope: str
+    ) -> None:
         self._source = source
         self._deployment = deployment
         self._model = deployment.model
         self._request_ids = request_ids
+        self._cache_scope = cache_scope + source.cache.cache_salt
+        self._grammars = deployment.grammars.scoped(self._cache_scope)
         self._built_shared: EngineRequest | None = None
         self._negative_tokens: tuple[int, ...] = ()  # of `_negative_text`, once a prompt has needed them
 
@@ -118,7 +122,7 @@ class RequestBuilder:
         if request.sampling.cfg_scale != 1:
             negative = encode_negative_chat(self._negative_text, chat.input, self._model)
             request = replace(request, negative_prompt=negative)
-        request, expected_answer = chat.constrain(self._fitted(request, self._max_tokens), self._deployment.grammars)
+        request, expected_answer = chat.constrain(self._fitted(request, self._max_tokens), self._grammars)
         return PreparedGeneration(self._source, self._choices(request), expected_answer)
 
     @property
@@ -142,8 +146,8 @@ class RequestBuilder:
         deployment.slow_order_log.check(sampling)
         if source.choices > deployment.pool.peak_slots:
             raise FieldError("n", f"may be at most {deployment.pool.peak_slots}, the number of slots")
-        grammar = deployment.grammars.compile(source.constraint) if source.constraint else deployment.default_grammar
-        phrase_mask = deployment.phrase_masks.allowed_mask(sampling.banned_strings)
+        grammar = self._grammars.compile(source.constraint) if source.constraint else deployment.default_grammar
+        phrase_mask = deployment.phrase_masks.allowed_mask(sampling.banned_strings, self._cache_scope)
         return EngineRequest(
             id=0,
             prompt=(),

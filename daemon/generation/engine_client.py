@@ -32,7 +32,7 @@ class EngineClient:
     A request takes two steps. `prepare` tokenises and checks it, and blocks, so call it off the event loop. `generate`
     then submits it, on the loop:
 
-        with client.generate(client.prepare(request), caller) as group:
+        with client.generate(client.prepare(request, caller), caller) as group:
             answers = await group.all_answers()
     """
 
@@ -44,9 +44,10 @@ class EngineClient:
         self._activities = WeakKeyDictionary[Tenant, TenantActivity]()  # Each goes when its tenant is forgotten.
         self._shutdown = asyncio.Event()
 
-    def prepare(self, request: GenerationRequest) -> PreparedGeneration:
+    def prepare(self, request: GenerationRequest, caller: Caller) -> PreparedGeneration:
         """Raises `InputError` if the request could never be served."""
-        return RequestBuilder(request, self.deployment, self._request_ids).build()
+        cache_scope = f"{caller.tenant.name}\n{caller.forwarding_digest}\n"  # as the prefix cache is divided
+        return RequestBuilder(request, self.deployment, self._request_ids, cache_scope).build()
 
     @contextmanager
     def generate(self, prepared: PreparedGeneration, caller: Caller) -> Iterator[RequestGroup]:

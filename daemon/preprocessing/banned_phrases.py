@@ -22,12 +22,12 @@ class PhraseMasks:
         self._vocabulary = vocabulary
         self._cached_search = lru_cache(CACHED_MASKS)(self._search)
 
-    def allowed_mask(self, phrases: Sequence[str]) -> bytes:
-        """The `EngineRequest.allowed_mask` for these phrases, in any letter case."""
+    def allowed_mask(self, phrases: Sequence[str], cache_scope: str) -> bytes:
+        """The `EngineRequest.allowed_mask` for these phrases, in any letter case. Scopes share no cached mask."""
         if not phrases:
             return b""
         shortest_first = sorted({phrase.casefold() for phrase in phrases}, key=lambda phrase: (len(phrase), phrase))
-        return self._cached_search(tuple(shortest_first[:SEARCHED_PHRASES]))
+        return self._cached_search(cache_scope, tuple(shortest_first[:SEARCHED_PHRASES]))
 
     @cached_property
     def _all_token_texts(self) -> tuple[str, NDArray[np.int32]]:
@@ -35,7 +35,7 @@ class PhraseMasks:
         texts = [piece.decode(errors="surrogateescape").casefold() + _SEPARATOR for piece in self._vocabulary.pieces]
         return "".join(texts), np.cumsum([len(text) for text in texts], dtype=np.int32)
 
-    def _search(self, phrases: tuple[str, ...]) -> bytes:
+    def _search(self, _cache_scope: str, phrases: tuple[str, ...]) -> bytes:
         text, token_ends = self._all_token_texts
         is_allowed = token_flags(self._vocabulary, True)
         for phrase in phrases:

@@ -1,11 +1,12 @@
 """Compiles schemas, grammars and regular expressions to llguidance's form, in a sandbox."""
 
+import copy
 import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from treadle.daemon.fields.constraints import AnswerConstraint
 from treadle.daemon.fields.errors import FieldError
@@ -46,7 +47,14 @@ class GrammarCompiler:
 
     def __init__(self) -> None:
         self._translator = Sandbox("treadle.workers.constraints.translator:translate", "", COMPILE_CPU_SECONDS)
-        self._compile = lru_cache(CACHED_GRAMMARS)(self._compile_in_sandbox)
+        self._cached_compile = lru_cache(CACHED_GRAMMARS)(self._compile_in_sandbox)
+        self._cache_scope = ""
+
+    def scoped(self, cache_scope: str) -> Self:
+        """This compiler, with cache entries apart from other scopes': a quick answer would reveal another's grammar."""
+        scoped = copy.copy(self)
+        scoped._cache_scope = cache_scope
+        return scoped
 
     def compile(self, constraint: AnswerConstraint) -> str:
         """The constraint's grammar, which is empty if it allows anything."""
@@ -75,7 +83,10 @@ class GrammarCompiler:
         except InputError as error:
             raise FieldError("messages", f"end in one to be continued, which {error}") from None
 
-    def _compile_in_sandbox(self, kind: str, text: str) -> _Compiled:
+    def _compile(self, kind: str, text: str) -> _Compiled:
+        return self._cached_compile(self._cache_scope, kind, text)
+
+    def _compile_in_sandbox(self, _cache_scope: str, kind: str, text: str) -> _Compiled:
         try:
             grammar = self._translate(kind, json.loads(text) if kind in _JSON_KINDS else text)
         except InputError as error:

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.daemon.calls import COMP, NATIVE
+from tests.support.server import eventually
 
 
 def secret(name):
@@ -40,3 +41,13 @@ def test_an_embeddings_input_is_kept_as_private_as_a_prompt(tiny_server, field):
     body = secret(f"embedded {next(iter(field))}")
     tiny_server.ask("/v1/embeddings", {"input": body["prompt"], "pooling": "last"} | field)
     assert cached_tokens(tiny_server, body) == 0
+
+
+def test_a_schema_is_compiled_again_for_another_tenant(tiny_server):
+    """Each compilation of a schema that has to be loosened is logged."""
+    body = {"prompt": "a", "n_predict": 1, "json_schema": {"title": "private", "type": "array", "uniqueItems": True}}
+    start = len(tiny_server.log)
+    for address in ("127.0.0.2", "127.0.0.2", "127.0.0.3"):
+        tiny_server.from_address(address).ask("/completion", body)
+    eventually(lambda: tiny_server.log[start:].count("route=/completion") >= 3)
+    assert tiny_server.log[start:].count("a schema was loosened") == 2
