@@ -47,7 +47,11 @@ def tokenised(model, monkeypatch):
 
 def build(model, request):
     pool = SimpleNamespace(peak_slots=16, config=SimpleNamespace(pool_tokens=1 << 20, context_shift=False))
-    return RequestBuilder(request, Deployment(model, pool, RequestDefaults()), itertools.count()).build().requests
+    return (
+        RequestBuilder(request, Deployment(model, pool, RequestDefaults()), itertools.count(), cache_scope="")
+        .build()
+        .requests
+    )
 
 
 def test_one_negative_prompt_is_tokenised_once_for_all_the_prompts(model, tokenised):
