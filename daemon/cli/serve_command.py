@@ -39,7 +39,7 @@ class ParsedCommand(NamedTuple):
 class ServeCommand(TyperCommand):
     """A command that takes all the settings of `treadle serve`. It leaves a `ParsedCommand` in the context's `obj`."""
 
-    own_flags: ClassVar[type] = NoFlags  # a group that it takes as well, and only from the command line
+    own_flags: ClassVar[type] = NoFlags  # the command's extra flag group, which only the command line can set
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         own_settings = declared_settings(self.own_flags)

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 GPU_WAIT_WARNING_SECONDS = 15  # how long a worker may wait for its GPUs before the operator is told
 FRAMES_PER_CALL = 2048  # Ray keeps a record of every item until its generator ends, so none may run for ever
 SEND_CHECK_SECONDS = 1.0  # between looks at the results of the calls that carry frames to a worker
-MAX_SEND_CHECKS = 30  # that may find the same call unanswered, while the worker's own frames go on arriving
+MAX_SEND_CHECKS = 30  # a worker is lost if more checks than this find the same send unanswered
 
 
 class WorkerActor:
@@ -60,7 +60,7 @@ class ActorConnection:
         self._actor: Any = None
         self._unconfirmed_sends: deque[Any] = deque()  # Ray's references to their results, oldest first
         self._send_error: Exception | None = None
-        self._unanswered_checks = 0  # of the oldest send
+        self._unanswered_checks = 0  # how many checks have found the oldest send unanswered
 
     def send(self, frame: bytes) -> None:
         try:
@@ -89,7 +89,7 @@ class ActorConnection:
                     self._check_sends()
 
     def _check_sends(self) -> None:
-        """Raise if a frame has failed to reach the worker, since every later one would wait for it for ever."""
+        """Raise if a frame has failed to reach the worker, since every later frame would wait for it for ever."""
         while self._unconfirmed_sends and not self._send_error:
             try:
                 ray.get(self._unconfirmed_sends[0], timeout=0)

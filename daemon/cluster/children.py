@@ -15,7 +15,7 @@ PR_SET_CHILD_SUBREAPER = 36
 
 
 class ChildProcesses:
-    """Every descendant started from now on. Earlier ones are not ours: a shell's `2> >(tee log)` makes one."""
+    """Every descendant started from now on. Earlier children, such as a shell's `2> >(tee log)`, are not ours."""
 
     def __init__(self) -> None:
         if sys.platform == "linux":  # Orphans now become our children, where `kill` finds them, and not init's.
@@ -23,7 +23,7 @@ class ChildProcesses:
         self._inherited_pids = _children_of({os.getpid()})
 
     def start_reaper(self, folder: str, logs_json: bool) -> None:
-        """Start a process that ends the present descendants and removes the folder, should this one be killed."""
+        """Start a process that ends the present descendants and removes the folder, if this process is killed."""
         descendants: set[int] = set()
         generation = self._own_children()
         while generation:
@@ -31,7 +31,7 @@ class ChildProcesses:
             generation = _children_of(generation)
         log_format = "json" if logs_json else "text"
         command = [sys.executable, "-I", "-S", reaper.__file__, folder, log_format, *map(str, descendants)]
-        # Kept, because the reaper acts when this pipe closes. Its own group spares it a signal meant for ours.
+        # Kept, because the reaper acts when this pipe closes. In its own process group, it misses our signals.
         self._reaper = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
 
     def kill(self) -> None:

@@ -41,9 +41,9 @@ class EmbeddedRay:
         self._gpus = gpus
         self._logs_json = logs_json
         self._children = ChildProcesses()
-        self._fatal_error: TreadleError | None = None  # which `connect` has met, and `watch` is to raise
+        self._fatal_error: TreadleError | None = None  # set by `connect`, for `watch` to raise
         self._temp_folder = ""
-        self._ray_node: Future[Any] = Future()  # Ray's own `ClusterNode` object, once it is up
+        self._ray_node: Future[Any] = Future()  # Ray's own `Node` object, once it is up
         self._start_lock = threading.Lock()  # held while Ray makes processes and files; `stop` takes it for good
 
     async def start(self) -> None:
@@ -74,7 +74,10 @@ class EmbeddedRay:
         return LocalActorConnection(self.placements[resources.index].applied_to(config), resources.index, explain)
 
     async def watch(self) -> NoReturn:
-        """The loss of Ray's folder is only warned of at first, since the workers that are running do not need it."""
+        """Raise `TreadleError` when one of Ray's processes dies, or a new worker finds Ray's folder gone.
+
+        Until a new worker is needed, a lost folder gets only a warning, since running workers do not need it.
+        """
         has_warned = False
         while not self._fatal_error:  # Ray offers only a poll.
             if dead_processes := self._ray_node.result().dead_processes():

@@ -6,9 +6,9 @@ class WorkerLostError(Exception):
 
 
 class NodeLostError(WorkerLostError):
-    """A worker went with its node, or with the network to it. No request is to blame for that."""
+    """A worker is gone because its node stopped or cannot be reached. No request is to blame."""
 
 
 def one_line(error: BaseException) -> str:
-    """An error's message on one line. Ray's run over many."""
+    """An error's message on one line. Ray's messages often have many lines."""
     return " ".join(str(error).split())

@@ -31,7 +31,7 @@ class InProcessConnection:
 
 
 class InProcessCluster:
-    """The `Cluster` that is only this process."""
+    """The `Cluster` whose workers are threads of this process."""
 
     description = "in this process"
 
@@ -46,7 +46,7 @@ class InProcessCluster:
 
     def connect(self, config: WorkerConfig, resources: WorkerResources) -> InProcessConnection:
         config = self.placements[resources.index].applied_to(config)
-        # Every worker here sees every GPU, so each is told where its own begin.
+        # Every worker here sees every GPU, so each is told the index of its first GPU.
         return InProcessConnection(replace(config, first_gpu=resources.index * config.gpus))
 
     async def watch(self) -> NoReturn:

@@ -23,7 +23,7 @@ class WorkerConnection(Protocol):
     """The daemon's end of one worker. It carries packed frames both ways."""
 
     def send(self, frame: bytes) -> None:
-        """Send a frame, without blocking. Frames arrive in order, and one for a dead worker is dropped."""
+        """Send a frame, without blocking. Frames arrive in order, and a frame for a dead worker is dropped."""
 
     def frames(self) -> Iterator[bytes]:
         """The worker's frames. It blocks for each, until the connection is closed or `WorkerLostError` is raised."""
@@ -45,11 +45,11 @@ class Cluster(Protocol):
     async def allocatable(self, wanted_workers: int | None) -> list[WorkerResources]:
         """The resources of every worker that there is room for now, in use or not, best first.
 
-        It is asked every second. `wanted_workers` is passed on to the cluster's own autoscaler, if it is a number.
+        The pool calls this every second. `wanted_workers`, unless None, is passed on to the cluster's own autoscaler.
         """
 
     def connect(self, config: WorkerConfig, resources: WorkerResources) -> WorkerConnection:
-        """Start a worker, with GPUs that no other has. May block."""
+        """Start a worker, with GPUs that no other worker has. May block."""
 
     async def watch(self) -> NoReturn:
         """Wait until the cluster can run no more workers, and then raise `TreadleError`."""

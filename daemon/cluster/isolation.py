@@ -1,6 +1,6 @@
 """What keeps Ray from contacting anything, and from taking the model's CPU time.
 
-Part of it patches Ray's private API. tests/daemon/cluster/test_ray_private_api.py fails if an upgrade moves that.
+Part of it patches Ray's private API. tests/daemon/cluster/test_ray_private_api.py fails if an upgrade changes it.
 """
 
 import os
@@ -16,8 +16,8 @@ MAX_INLINE_BYTES = 256 << 20
 
 # Ray reads the variables of these three tables when it is imported, and its processes inherit them.
 PRIVACY_ENV = {
-    # On every system, a process that was given no address then takes loopback. It would otherwise find one by aiming
-    # a socket at a public name server, as each node's runtime agent does. Nodes are given theirs, and work as ever.
+    # On every system, a process that was given no address then takes loopback. It would otherwise find its address by
+    # aiming a socket at a public name server, as each node's runtime agent does. Nodes are given their addresses.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a stray call would start a Ray with none of these precautions
@@ -40,17 +40,18 @@ LOW_OVERHEAD_ENV = {
     "RAY_local_fs_monitor_interval_ms": "5000",
     "RAY_kill_idle_workers_interval_ms": "2000",
 }
-# These are unset. With the second, every worker would see every GPU, and all would take the first.
+# These variables are unset. With the second, every worker would see every GPU, and all would take the first.
 HARMFUL_VARIABLES = ("RAY_REDIS_ADDRESS", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES")
 
-# Methods of Ray's `ClusterNode` that are made to do nothing.
+# Methods of Ray's `Node` that are made to do nothing.
 # The API server asks cloud metadata addresses who we are, even with the dashboard and usage statistics off.
 # The two monitors only cost memory.
 UNWANTED_NODE_METHODS = ("start_api_server", "start_monitor", "start_log_monitor")
 
 # The raylet insists on two agents, and waits for each to report its ports. Each takes half a second to import Ray, and
-# serves only dashboards or runtime environments. `cat` lives as long as the raylet's pipe does, the shell swallows
-# the flags that the raylet adds, and -1 is no port. Coming last, these replace Ray's own.
+# serves only dashboards or runtime environments. So `IDLE_AGENT` stands in for both: `cat` lives as long as the
+# raylet's pipe does, and the shell swallows the flags that the raylet adds. A port of -1 is no port.
+# `IDLE_AGENT_FLAGS` come last on the raylet's command line, and so replace Ray's own.
 # The shell unblocks SIGTERM, so it is told to ignore it: the raylet ends with its agents, and a drain needs the raylet.
 IDLE_AGENT = "sh -c \"trap '' TERM; exec cat\""
 IDLE_AGENT_FLAGS = (

@@ -1,7 +1,7 @@
-"""Cleans up after a daemon that ended outright, and logs that it did.
+"""Cleans up after a daemon that was killed or crashed, and logs the cause.
 
 It is run as `reaper.py FOLDER text|json PID...`, with a pipe from the daemon as stdin.
-Ray's agents would spend a minute trying to tell their dead head the news, and its folder would stay for ever.
+Without it, Ray's agents would spend a minute trying to reach their dead head, and Ray's folder would stay for ever.
 This runs as a script on the standard library alone, so that it takes little memory while it waits.
 """
 
@@ -39,7 +39,7 @@ def clean_up_when_orphaned(folder: str, logs_json: bool, pids: list[int]) -> Non
 
 
 def _cause_of_end(folder: str) -> str:
-    """Ray's native code ends a process in which one of its checks fails, and says so only in a log of its own."""
+    """Why the daemon ended. When a check fails, Ray's native code ends the process and says so only in Ray's log."""
     for path in Path(folder, "session_latest/logs").glob("python-core-driver-*.log"):
         with suppress(OSError), path.open("rb") as ray_log:
             ray_log.seek(max(0, path.stat().st_size - LOG_TAIL_BYTES))

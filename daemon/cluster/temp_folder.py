@@ -29,7 +29,7 @@ def make_temp_folder() -> str:
 
 
 def restore_temp_folder(folder: str) -> None:
-    """Make the folder again if it has been removed. Raises `OSError` if somebody else has taken its name."""
+    """Make the folder again if it has been removed. Raises `OSError` if another user has taken its name."""
     try:
         Path(folder).mkdir(FOLDER_MODE)
     except FileExistsError:
@@ -56,13 +56,14 @@ def check_temp_folder(ray_session_folder: str) -> None:
 
 
 def explain_ray_failure(cause: str, temp_folder: str) -> str:
-    """The cause, followed by whatever Ray's processes are short of. They die of that without naming it."""
+    """The cause, followed by any shortage of disk or memory. Ray's processes die of a shortage without naming it."""
     if is_disk_full(temp_folder):
         cause += f"; {Path(temp_folder).parent} is full, and Ray writes there: free some space, or set TMPDIR"
     return with_memory_limits(cause)
 
 
 def _furnish(folder: str) -> None:
+    """Give a new folder its link to Ray's logs, and lock the folder so that systemd does not clean it."""
     Path(folder, "session_latest").symlink_to(Path(RAY_SUBFOLDER, "session_latest"))
     # systemd-tmpfiles passes over a folder that is locked. The descriptor stays open for as long as this process lives.
     with suppress(OSError):

@@ -37,7 +37,7 @@ class Deployment:
 
     @property
     def system_fingerprint(self) -> str:
-        """OpenAI's `system_fingerprint`. It follows the model's fingerprint, its templates and the kinds of worker."""
+        """OpenAI's `system_fingerprint`. It changes with the model's fingerprint, templates and kinds of worker."""
         fingerprint = self.pool.config.fingerprint
         assert fingerprint
         templates = [template.source for template in (self.model.template, self.model.tool_template) if template]

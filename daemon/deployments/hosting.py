@@ -39,7 +39,7 @@ class _LocalCluster(Cluster, Protocol):
 
 
 async def choose_hosting(settings: ServeSettings) -> Hosting:
-    """The hosting that the settings ask for. Only its modules are imported, so that each pays for its own alone."""
+    """The hosting that the settings ask for. Only that hosting's modules are imported, to keep the start quick."""
     if settings.ray_address:
         return _on_joined_cluster(settings, settings.ray_address)
     return await _on_this_machine(settings)

@@ -34,7 +34,7 @@ class LatencyHistogram:
         self.total_seconds = 0.0
 
     def add(self, seconds: float, count: int = 1) -> None:
-        """Count `count` things that took this long together."""
+        """Record `count` equal durations that add up to `seconds`."""
         self.counts[bisect_left(self.bounds, seconds / count)] += count
         self.total_seconds += seconds
 

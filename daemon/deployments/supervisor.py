@@ -36,12 +36,12 @@ class WorkerSupervisor:
     def __init__(self, id: int, resources: WorkerResources, router: Router, timeouts: HealthTimeouts) -> None:
         self.id = id
         self.resources = resources
-        self.status = WorkerStatus()  # the latest
+        self.status = WorkerStatus()  # from the worker's latest report
         self.connection: WorkerConnection | None = None
         self.goal: WorkerGoal = "serve"
         self.restarts = 0
         self.is_crash_looping = False  # its last worker failed before it was ready
-        self.passed_over: set[int] = set()  # the ids of requests that have waited through a step, and still wait
+        self.passed_over: set[int] = set()  # ids of requests that a whole step has left unstarted on the worker
         self._router = router
         self._timeouts = timeouts
         self._loop = asyncio.get_running_loop()
@@ -84,7 +84,7 @@ class WorkerSupervisor:
             self._is_silent = False
 
     def end_worker(self, worker_exit: WorkerExit) -> None:
-        """Make `run_worker` return this. Only a worker's first exit counts."""
+        """Make `run_worker` return `worker_exit`. Only a worker's first exit counts."""
         if self._exit and not self._exit.done():
             self._exit.set_result(worker_exit)
 
@@ -155,14 +155,14 @@ class WorkerSupervisor:
         on_report(self, report)
 
     def _note_passed_over(self, new_status: WorkerStatus) -> None:
-        """Every request is unstarted when it arrives, so only those count that a whole step has left so."""
+        """Update `passed_over`. Every request arrives unstarted, so it counts only if still unstarted after a step."""
         has_stepped = new_status.steps > self.status.steps
         candidates = set(self.status.unstarted_requests) if has_stepped else self.passed_over
         self.passed_over = candidates.intersection(new_status.unstarted_requests)
 
 
 def _close_in_background(connection: WorkerConnection) -> None:
-    """End a worker without waiting for it, since a hung one may take its time."""
+    """End a worker without waiting for it, since a hung worker may be slow to end."""
 
     def close() -> None:
         with suppress(Exception):  # It is dead already, or the cluster is.

@@ -52,7 +52,7 @@ class WorkerPool:
         )
         self.config = config  # once started: the KV pool and context that every worker has, and the most slots of any
         self.has_started = False  # each of the first workers has been ready or has failed
-        self.peak_slots = 0  # that there have been at once: a limit on calls, which must not fall as workers go
+        self.peak_slots = 0  # the most slots ever at once. It limits a call's `n`, so it never falls as workers go
         self.worker_kinds: frozenset[str] = frozenset()  # of every worker that has served
 
         self._new_worker_config = config
@@ -144,7 +144,7 @@ class WorkerPool:
     def _update_autoscaler(self) -> None:
         if not self._autoscaler:
             return
-        # One that the operator has drained is not on its way, and so is not waited for.
+        # A worker that the operator has drained will not become ready, so the autoscaler must not wait for it.
         settled = [worker for worker in self._supervisors.values() if worker.state == "ready" or worker.goal == "drain"]
         self._autoscaler.update(
             self._loop.time(),
@@ -178,7 +178,7 @@ class WorkerPool:
                 self._notify_changed()
 
     def _remove_a_surplus_worker(self, ranks: dict[WorkerResources, int], wanted_workers: int) -> None:
-        """Drain one worker if enough others are ready: one that is not ready, or else the worst placed."""
+        """Drain one worker if enough others are ready: a worker that is not ready, or else the worst ranked."""
         serving = [worker for worker in self.workers if worker.goal == "serve"]
         ready = [worker for worker in serving if worker.state == "ready"]
         if len(serving) > wanted_workers and len(ready) >= wanted_workers:
@@ -190,7 +190,7 @@ class WorkerPool:
     def _resources_to_fill(
         self, allocatable: list[WorkerResources], wanted_workers: int | None
     ) -> list[WorkerResources]:
-        """Where to start more workers. One that keeps failing holds on to its own, and another is tried beside it."""
+        """Where to start more workers. A worker that keeps failing keeps its resources, and an extra one is tried."""
         workers = self._supervisors.values()
         taken = {worker.resources for worker in workers}
         free = [resources for resources in allocatable if resources not in taken]
@@ -215,7 +215,7 @@ class WorkerPool:
     # Replacing workers.
 
     async def _supervise(self, worker: WorkerSupervisor) -> None:
-        """Run one worker after another under this supervisor, until it is to leave."""
+        """Run one worker after another under this supervisor, until its goal is "remove"."""
 
         def connect() -> WorkerConnection:
             return self.cluster.connect(self._new_worker_config, worker.resources)
@@ -245,7 +245,7 @@ class WorkerPool:
             self._start_if_settled()
 
     async def _wait_to_restart(self, worker: WorkerSupervisor, delay_seconds: float) -> None:
-        """Wait out the restart delay, unless the operator cuts it short, and then for as long as it is to rest."""
+        """Wait out the restart delay, unless the operator cuts it short, and then wait while the goal is "drain"."""
         with suppress(TimeoutError):
             async with asyncio.timeout(delay_seconds):
                 while worker.goal == "serve" and worker.status.state == "failed":
@@ -281,7 +281,7 @@ class WorkerPool:
     def _start_if_settled(self) -> None:
         """Begin to serve once each of the first workers is ready or has failed. Raises `TreadleError` if it cannot.
 
-        A failure on the only node ends the start. Among several, it is no reason to do without the others.
+        A failure on the only node ends the start. With several nodes, the daemon serves on those that work.
         """
         workers = self.workers
         failed = [worker for worker in workers if worker.status.state == "failed" or worker.restarts]
@@ -321,7 +321,7 @@ class WorkerPool:
     # Commands to workers.
 
     def _flush_soon(self) -> None:
-        """Have the router's commands sent. A message costs the same whatever it holds, so a loop turn's share one."""
+        """Send the router's commands soon. A frame's cost is fixed, so an event loop turn's commands go together."""
         if self.router.has_commands and not self._is_flush_scheduled:
             self._is_flush_scheduled = True
             self._loop.call_soon(self._flush)

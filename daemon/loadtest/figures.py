@@ -69,7 +69,7 @@ def _request_figures(results: list[BenchResult], seconds: float) -> Json:
 
 
 def _latency_figures(results: list[BenchResult]) -> Json:
-    """The distribution of each latency. That of the gaps is over all gaps, not over each request's longest."""
+    """The distribution of each latency. For gaps, it covers every gap, and not only each request's longest."""
     latencies = [result.latencies() for result in results]
 
     def distribution_of(name: str) -> Json | None:
@@ -129,7 +129,7 @@ def _reasons_for_missing(result: BenchResult, objective: Objective) -> list[str]
         return ["error"]
     latencies = result.latencies()
     reasons = [name for name, limit in objective.limits.items() if (latencies[name] or 0) > limit]
-    # A request that was cut down was quick only because it was not the one that was meant.
+    # A request with the wrong answer length or a short prompt may have been quick only for that reason.
     if result.has_wrong_length:
         reasons.append("wrong_length")
     if result.excess_prompt_tokens < 0:

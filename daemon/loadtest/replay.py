@@ -65,7 +65,7 @@ def parse_json_object(text: str) -> Json:
 
 def _lines(text: str) -> dict[int, str]:
     """The text of each line that is not empty, by its number."""
-    lines = (line.strip().lstrip(BYTE_ORDER_MARK) for line in text.split("\n"))  # joined files keep their marks
+    lines = (line.strip().lstrip(BYTE_ORDER_MARK) for line in text.split("\n"))  # concatenated files keep their BOMs
     return {number: line for number, line in enumerate(lines, 1) if line}
 
 
@@ -118,7 +118,7 @@ def _list_errors(errors: list[str]) -> str:
 
 
 def _parse_request(line_number: int, line: Json) -> RecordedRequest:
-    """Checks one line, and parts the request's body from its time and its limit on tokens. Raises ValueError."""
+    """Checks one line, and separates the request's body from its time and its limit on tokens. Raises ValueError."""
     if line.pop("version", None) not in (None, FORMAT_VERSION, str(FORMAT_VERSION)):
         raise ValueError(f"this Treadle reads only version {FORMAT_VERSION}")
     given_time = line.pop("at", None)
@@ -153,7 +153,7 @@ def _is_message_list(messages: Any) -> bool:
 
 
 def _pop_output_tokens(body: Json) -> int | None:
-    """Removes every limit on tokens from `body`, and returns the first. A negative one, as in llama.cpp, is none."""
+    """Removes every limit on tokens from `body`, and returns the first. As in llama.cpp, a negative is no limit."""
     limits = [_number_in_range(body.pop(name), name, -2, MAX_TOKENS) for name in TOKEN_LIMIT_FIELDS if name in body]
     if not limits:
         return None

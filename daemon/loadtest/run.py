@@ -51,7 +51,7 @@ def _times_at_rate(rate: float, burst: int | None, seed: int) -> Iterator[float]
 
 
 class LoadRun:
-    """Sends one load to one server, and collects the results. If `execute` is cancelled, those so far remain."""
+    """Sends one load to one server, and collects the results. A cancelled `execute` keeps the results so far."""
 
     def __init__(self, target: TargetServer, load: Load, requests: RequestGenerator, seed: int) -> None:
         self.load = load
@@ -101,7 +101,7 @@ class LoadRun:
             await asyncio.sleep(0)  # so that the first is not timed while the last is being made
 
     def _duration_seconds(self) -> float:
-        """From the start to the end of the last answer. An open loop's quiet end is part of its load, and counts."""
+        """From the start to the end of the last answer. An open loop that only a duration ends lasts at least that."""
         load = self.load
         ended_at = max((result.ended_at for result in self.results), default=self.started_at)
         seconds = ended_at - self.started_at
@@ -153,7 +153,7 @@ class LoadRun:
         return result
 
     def _may_read_slowly(self) -> bool:
-        """Whether slow readers still have anybody to hinder. After that, they would only stretch the run."""
+        """Whether slow readers can still hinder a timed request. If not, reading slowly only stretches the run."""
         return self._is_sending or self._timed_in_flight > 0
 
     async def _tick(self, on_tick: Callable[["LoadRun"], None]) -> None:

@@ -33,7 +33,7 @@ class Load:
 
     @property
     def is_open(self) -> bool:
-        """Whether the loop is open."""
+        """Whether requests are sent when they are due, without waiting for answers."""
         return self.rate is not None or bool(self.times)
 
     @property

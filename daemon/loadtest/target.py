@@ -62,7 +62,7 @@ class TargetServer:
         self._probe_timeout_seconds = Load.timeout_seconds
 
     def connector(self, is_slow: bool) -> aiohttp.BaseConnector:
-        """Opens a connection for each request: one that the server closed while it lay idle would count as an error."""
+        """Opens a connection for each request, since an idle connection that the server closed would fail a request."""
         socket_factory = _small_buffer_socket if is_slow else None
         return aiohttp.TCPConnector(limit=0, force_close=True, socket_factory=socket_factory)
 

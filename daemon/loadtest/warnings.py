@@ -80,7 +80,7 @@ def _about_the_cache(completed: list[BenchResult]) -> Iterator[str]:
 
 
 def _has_more_chunks_than_tokens(result: BenchResult) -> bool:
-    """One chunk too many is allowed, since text that was held back may come out by itself at the end."""
+    """Whether an answer came in too many chunks. One extra is allowed, for held-back text that comes at the end."""
     chunks = len(result.gap_seconds) + 1
     return result.output_tokens is not None and chunks > result.output_tokens + 1
 

@@ -212,7 +212,7 @@ def _draw_client_behaviour(request: BenchRequest, shape_random: Random) -> None:
 def _with_random_prefix(body: Json, random: Random) -> Json:
     """Puts a random prefix before a recorded prompt, so that the server has not cached it from an earlier pass.
 
-    Every line of a pass gets the same one, so those that share a prefix still do.
+    Every line of a pass gets the same random prefix, so prompts that shared a prefix still do.
     """
     prefix_tokens = [random.randrange(*RANDOM_PREFIX_ID_RANGE) for _ in range(RANDOM_PREFIX_TOKENS)]
     prefix_text = f"{random.randrange(10**6):06} "

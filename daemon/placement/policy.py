@@ -16,7 +16,7 @@ from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.memory.planner import format_size
 
 # Each of the kernels' loops waits for its last task, and a step has hundreds of loops. An efficiency core that holds
-# that task delays all the others, so they are left out unless they outnumber the performance cores by more than this.
+# that task delays all the others, so efficiency cores are left out, unless there are more of them than this.
 MAX_IDLE_EFFICIENCY_CORES = 3  # for each performance core
 MIN_NODE_SHARE = 0.5  # of the largest node's cores: a node with fewer is not worth a copy of the model
 
@@ -122,11 +122,11 @@ class _WorkerPlacer:
         if obstacle := self._obstacle_to_pinning():
             return _PlacementDecision(self._interleaved(), f"Workers are not pinned to NUMA nodes, since {obstacle}.")
         if len(self._cores_by_node) == 1:
-            return _PlacementDecision(self._sharing_all_cores())  # its pages come from that node unasked
+            return _PlacementDecision(self._sharing_all_cores())  # Linux takes its memory from that node anyway.
         return _PlacementDecision(self._pinned_to_nodes(), "Each NUMA node has room for its own copy of the model.")
 
     def _obstacle_to_pinning(self) -> str:
-        """Why the nodes that have cores cannot each have workers of their own, or nothing."""
+        """Why the nodes that have cores cannot each have workers of their own. It is empty if they can."""
         obstacle = self._obstacle_in_cores() if len(self._cores_by_node) > 1 else ""
         return obstacle or self._obstacle_in_memory()
 
@@ -174,7 +174,7 @@ class _WorkerPlacer:
         return placements * workers
 
     def _isolated(self) -> _PlacementDecision:
-        """Puts all workers on one node: that with the most cores, of those that have memory if any does."""
+        """Puts all workers on the node with the most cores. A node that has memory is preferred to any without."""
         node = max(self._cores_by_node, key=lambda node: (node in self._memories, len(self._cores_by_node[node])))
         cores = self._cores_by_node[node]
         reason = f"--numa isolate keeps to NUMA node {node}."
@@ -189,7 +189,7 @@ class _WorkerPlacer:
     def _interleaved(self) -> list[WorkerPlacement]:
         """Spreads every worker over all the cores, with its memory interleaved over the nodes.
 
-        Memory with none of our cores beside it is far from all of them, and is used only if it is needed.
+        The memory of a node with none of our cores is slow for every thread, so it is used only if it is needed.
         """
         near = [memory for memory in self._memories.values() if memory.node in self._cores_by_node]
         is_enough = sum(memory.free_bytes for memory in near) >= self._workers * self._request.worker_ram_bytes
@@ -224,7 +224,7 @@ class _WorkerPlacer:
     def _pinning(self, cores: Sequence[Core], policy: MemoryPolicy = "inherited", nodes: Sequence[int] = ()) -> Pinning:
         """Pins a worker to these cores, unless they are all that there are, and its memory to these nodes.
 
-        Threads get a set of CPUs and not one each, so that Linux can still move one off a core that is busy.
+        Threads get a set of CPUs and not one each, so that Linux can still move a thread off a core that is busy.
         """
         is_subset = len(cores) < len(self._topology.cores)
         cpus = sorted(cpu for core in cores for cpu in core.cpus) if is_subset else []

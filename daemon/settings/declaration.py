@@ -31,7 +31,7 @@ class FlagInfo:
     show_default: bool | str = True  # a string is shown in place of the default
     min: float | None = None  # Both bounds are inclusive.
     max: float | None = None
-    # An empty variable usually means "not set". Where that would open the server, it is checked as a value instead.
+    # Whether an empty variable is checked as a value. It usually means "not set", which could leave the server open.
     fails_closed: bool = False
     is_secret: bool = False
 

@@ -17,7 +17,7 @@ class GpuAllotment:
 
     workers: int
     gpus_per_worker: int = 0
-    visible_gpus: int = 0  # all that are visible
+    visible_gpus: int = 0  # including any that no worker gets
 
 
 def allot_gpus(settings: ServeSettings) -> GpuAllotment:
@@ -53,7 +53,7 @@ def requested_gpus_per_worker(settings: ServeSettings) -> int:
 
 
 def count_usable_gpus(settings: ServeSettings) -> int:
-    """How many GPUs may be used. Finding none is an error under `cuda`, and under `auto` a warning if one was due."""
+    """How many GPUs may be used. Under `cuda`, none is an error. Under `auto`, it warns if a GPU was expected."""
     if not requested_gpus_per_worker(settings):
         return 0
     if settings.device == "auto" and not expects_gpus():

@@ -32,7 +32,10 @@ class GivenSettings:
 
 
 def gather_settings(command_line: FlagReader, environment: Mapping[str, str]) -> GivenSettings:
-    """Read the other sources. A flag beats a TREADLE_* variable, then come the file and llama-server's variables."""
+    """Read every source beside the command line, and choose among their values.
+
+    From the highest, the sources are flags, TREADLE_* variables, the config file and llama-server's variables.
+    """
     settings = declared_settings(ServeFlags)
     from_flags = command_line.given_values()
     from_variables = read_variables(settings, environment)

@@ -19,7 +19,7 @@ class RequestDefaults:
     sampling: SamplingOverrides = field(default_factory=SamplingOverrides)
     constraint: AnswerConstraint | None = None
     max_tokens: int | None = None
-    keep_tokens: int = 0  # at a context shift
+    keep_tokens: int = 0  # the prompt's first tokens that a context shift keeps; -1 is all
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     reasoning_format: ReasoningFormat = "auto"
     serves_embeddings: bool = False  # even if the model's file names no pooling

@@ -42,13 +42,13 @@ class JsonLogStream(io.TextIOBase):
 
 
 class NonBlockingStream(io.TextIOBase):
-    """A stream whose `write` never waits: a thread does the writing. What finds the backlog full is dropped."""
+    """A stream whose `write` never waits: a thread does the writing. Text is dropped if the backlog is full."""
 
     def __init__(self, descriptor: int, encoding: str) -> None:
         self._descriptor = descriptor
         self._encoding = encoding
         self._backlog: deque[bytes] = deque()
-        self._backlog_bytes = 0  # with those that the thread is writing
+        self._backlog_bytes = 0  # including the bytes that the thread is writing
         self._changed = threading.Condition()
         self.dropped_lines = 0
         threading.Thread(target=self._write_backlog, name="log", daemon=True).start()

@@ -9,7 +9,7 @@ from contextlib import suppress
 log = logging.getLogger(__name__)
 
 MIN_FREE_BYTES = 1 << 20  # A file system with less than this left is called full.
-# How the failures read that a limit on memory or processes can cause.
+# Matches the messages of failures that a limit on memory or processes can cause.
 _ALLOCATION_FAILURE = (
     r"(?i)allocat|out of memory|MemoryError|new thread|failed to map|temporarily unavailable"
     r"|process (died|ended)|Ray (did not start|failed)"
@@ -25,7 +25,7 @@ def with_memory_limits(cause: str) -> str:
 
 
 def warn_of_memory_limits() -> None:
-    """Log the limits at the start, since native code that meets one may abort the process before anything can."""
+    """Log the memory limits at the start, since native code that reaches one may abort the process with no message."""
     for limit in _memory_limits():
         log.warning("WARNING: %s, and a process that reaches that may end without a word", limit)
 

@@ -1,4 +1,4 @@
-"""Which signals drain the daemon and which stop it, and how its other processes are spared."""
+"""Which signals drain the daemon and which stop it, and how its child processes are shielded from SIGTERM."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ class ShutdownSignals:
     """Turns signals into two events. A first SIGTERM asks for a drain; a second, SIGINT or SIGHUP, to stop at once."""
 
     def __init__(self) -> None:
-        self.stop_requested = asyncio.Event()  # to stop, in either way
+        self.stop_requested = asyncio.Event()  # to stop, by a drain or at once
         self.immediate_stop_requested = asyncio.Event()  # to stop at once
         signal_numbers = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
@@ -33,8 +33,8 @@ class ShutdownSignals:
 def _shield_children_from_sigterm() -> None:
     """Blocks SIGTERM in this thread and in all that it starts later, and leaves one idle thread to take it.
 
-    A supervisor may send SIGTERM to the whole group or cgroup, and a drain needs its workers. Ray's processes set their
-    own handlers, but keep the mask that they inherit.
+    A service manager may send SIGTERM to the whole process group or cgroup, and a drain needs its workers. Ray's
+    processes set their own handlers, but keep the mask that they inherit.
     """
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
     threading.Thread(target=threading.Event().wait, name="signals", daemon=True).start()

@@ -1,7 +1,7 @@
 """Names the likely cause of a syntax error in TOML or JSON, where the parser's own words would not lead to it.
 
-Text that is pasted from a web page or a word processor brings fences, and characters that look like others. Nothing
-else of the file is quoted, so the words are safe for a file that holds secrets.
+Text that is pasted from a web page or a word processor brings Markdown fences, and characters that look like others.
+A hint names at most one character of the file, so it is safe for a file that holds secrets.
 """
 
 import json
@@ -14,7 +14,7 @@ _CURLY_QUOTE = "[\u2018\u2019\u201c\u201d]"
 
 
 def syntax_hint(line: str, column: int) -> str:
-    """The end of the message for an error at this column of a line, from 1. It is empty if no cause shows."""
+    """A hint to append to the message for an error at this column (from 1) of a line. Empty if no cause shows."""
     if line.lstrip().startswith("```"):
         return ": the line is a Markdown fence, so delete it"
     if hint := lookalike_hint(line[column - 1 : column]):

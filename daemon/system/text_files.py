@@ -7,9 +7,10 @@ from charset_normalizer import from_bytes
 from treadle.workers.protocol.errors import InputError
 
 MAX_BYTES = 64 << 20
-# Unicode, and Windows' Western and Cyrillic code pages. With more to choose from, a few accents fit a wrong one.
+# Unicode, and Windows' Western and Cyrillic code pages. With more encodings, a few accents would fit a wrong one.
 ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "cp1251"]
-# How odd a reading may look. At the library's default, a password can pass as UTF-16, and a short template as cp1252.
+# charset_normalizer's limit on how garbled a decoded text may look, from 0 to 1. At the library's default, a password
+# can pass as UTF-16, and a short template as cp1252.
 MAX_CHAOS = 0.05
 
 

@@ -1,7 +1,8 @@
 """The threads that parse, tokenise and format, so that the event loop never does. Tenants share them fairly.
 
-A body's size is only a first guess at its work. A job that turns out to be long is moved among the large ones at its
-next `checkpoint`, and one that cannot be interrupted holds up no other tenant for longer than `QUICK_SECONDS`.
+Small and large jobs have separate pools, and a request body's size is only a first guess at which a job is. A small job
+that turns out to be long stops at its next `checkpoint`, and starts again in the pool for large jobs. While its pool
+has a thread to spare, a job that cannot be interrupted holds up no other tenant for longer than `QUICK_SECONDS`.
 """
 
 import asyncio
@@ -23,7 +24,7 @@ QUICK_SECONDS = 0.05  # A job that takes longer is a large one, whatever its siz
 
 
 class _JobInterrupted(BaseException):
-    """Unwinds a job from a checkpoint, past everything that handles failures."""
+    """Unwinds a job from a checkpoint. It is no `Exception`, so that the job's own error handlers let it pass."""
 
 
 @dataclass(slots=True, eq=False)
@@ -33,15 +34,15 @@ class _Job:
     account: Account
     may_start: asyncio.Future[None]
     started_at: float = inf
-    cpu_deadline: float = inf  # by its thread's processor time
-    is_abandoned: bool = False
+    cpu_deadline: float = inf  # on the clock of `time.thread_time`
+    is_abandoned: bool = False  # its caller was cancelled
 
 
 _current_job: ContextVar[_Job | None] = ContextVar("current_job", default=None)
 
 
 def checkpoint() -> None:
-    """Stop the calling job if its caller has left, or if it is to start again among the large ones.
+    """Stop the running job if its caller was cancelled, or if the job has used up its `cpu_seconds`.
 
     Call it before each costly part of a job that is safe to repeat. Outside a pool it does nothing.
     """
@@ -51,9 +52,10 @@ def checkpoint() -> None:
 
 
 class FairThreadPool:
-    """Runs `width` jobs at once. The tenant that has lately had the least time goes next, and its own go in order.
+    """Runs `width` jobs at once, and shares its threads among tenants. Each tenant's jobs start in order.
 
-    While every running job is a long one, a tenant that has none running gets another thread, up to `max_threads`.
+    A tenant with no job running goes first, and then the tenant that has lately had the least time. Once every running
+    job has taken `QUICK_SECONDS`, a tenant with no job running gets an extra thread, up to `max_threads` in all.
     """
 
     def __init__(self, name: str, width: int, max_threads: int) -> None:
@@ -61,14 +63,14 @@ class FairThreadPool:
         self._max_threads = max_threads
         self._executor = ThreadPoolExecutor(max_threads, name)
         self._running: set[_Job] = set()
-        self._waiting: dict[Account, deque[_Job]] = {}  # none is empty
+        self._waiting: dict[Account, deque[_Job]] = {}  # no queue in it is empty
         self._timer: asyncio.TimerHandle | None = None
 
     async def run(self, account: Account, work: Callable[[], T], cpu_seconds: float = inf) -> T:
         """Run `work` in its turn, and charge the account for its time.
 
-        If the caller is cancelled, the work never starts, or stops at its next checkpoint. So it does too once it has
-        had `cpu_seconds`.
+        If the caller is cancelled, the work never starts, or stops at its next checkpoint. The work also stops at a
+        checkpoint once it has had `cpu_seconds` of processor time, and `_JobInterrupted` is then raised.
         """
         job = _Job(account, asyncio.get_running_loop().create_future())
         self._waiting.setdefault(account, deque()).append(job)
@@ -111,7 +113,7 @@ class FairThreadPool:
             del self._waiting[job.account]
 
     def _start_jobs(self) -> None:
-        """Start every job that may start now, and set the timer if another may once the running ones prove long."""
+        """Start every job that may start now, and set the timer for when a tenant is due an extra thread."""
         if self._timer:
             self._timer.cancel()
         while self._waiting and len(self._running) < self._max_threads:
@@ -133,12 +135,12 @@ class FairThreadPool:
 
 
 class ThreadPools:
-    """A pool for each kind of job, so that a slow one waits only behind its own kind."""
+    """A pool for each kind of job, so that a job waits only behind its own kind."""
 
     def __init__(self) -> None:
         self.small = FairThreadPool("small-jobs", width=2, max_threads=8)
-        self.large = FairThreadPool("large-jobs", width=1, max_threads=3)  # A tenant's take one core from the model.
-        self.grammars = FairThreadPool("grammars", width=2, max_threads=6)  # Even a small one can take seconds.
+        self.large = FairThreadPool("large-jobs", width=1, max_threads=3)  # One tenant takes one core at most.
+        self.grammars = FairThreadPool("grammars", width=2, max_threads=6)  # A small grammar can take seconds.
         self.background = ThreadPoolExecutor(1, "background")  # for the daemon's own jobs, which no call waits for
 
     async def run(self, account: Account, size_bytes: int, work: Callable[[], T]) -> T:

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-# On Arm, a core with less than this share of the fastest one's capacity is an efficiency core. The middle cores of a
-# design with three sizes are meant to fall above it.
+# On Arm, a core with less than this share of the fastest one's capacity is an efficiency core. On a chip with three
+# sizes of core, the middle size is meant to fall above this share.
 EFFICIENCY_CAPACITY_SHARE = 2 / 3
 _CPUS_FOLDER = "sys/devices/system/cpu"
 _NODES_FOLDER = "sys/devices/system/node"
@@ -105,7 +105,7 @@ def _efficiency_cpus(root: Path, cpus: Collection[int]) -> set[int]:
 
 
 def _read_node_memory(node: int, folder: Path) -> NodeMemory:
-    """A node's memory. It has no MemAvailable, so that is added up from lines such as `Node 0 MemFree: 1024 kB`."""
+    """A node's memory. Its meminfo has no MemAvailable, so we add up lines such as `Node 0 MemFree: 1024 kB`."""
     lines = re.findall(r"(\S+):\s+(\d+) kB", read_kernel_file(folder / "meminfo"))
     sizes = {name: 1024 * int(kibibytes) for name, kibibytes in lines}
     free_bytes = sum(sizes.get(name, 0) for name in ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable"))
@@ -119,7 +119,7 @@ def _cpuset_mems(root: Path) -> set[int]:
 
 
 def _memory_policy(root: Path) -> str:
-    """The process's policy, such as `default` or `bind:0-1`. It shows on any mapping that has none of its own."""
+    """The process's policy, such as `default` or `bind:0-1`. A mapping with no policy of its own shows it."""
     try:
         with (root / "proc/self/numa_maps").open(errors="replace") as mappings:
             words = mappings.readline().split()

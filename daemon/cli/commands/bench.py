@@ -20,7 +20,7 @@ from treadle.workers.protocol.errors import TreadleError
 if TYPE_CHECKING:
     from treadle.daemon.loadtest.target import TargetServer
 
-# These can give the command's own daemon other keys beside its random one.
+# These flags can give the command's own daemon other keys beside its random key.
 KEY_FLAGS = ("--api-key", "--admin-key", "--config")
 EXIT_FAILED = 1
 EXIT_OBJECTIVE_MISSED = 3

@@ -44,7 +44,7 @@ async def _serve(settings: "ServeSettings") -> int:
         from treadle.daemon.terminal.progress import progress_display
 
         with progress_display() as display:
-            log.handlers.clear()  # the root's takes its place
+            log.handlers.clear()  # The root logger's handler writes the log instead.
             log.setLevel(settings.log_level.upper())
             await run_daemon(settings, display)
         return 0

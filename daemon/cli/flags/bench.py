@@ -132,7 +132,7 @@ class BenchFlags:
         self._check_paths()
 
     def to_load(self, recorded: tuple[RecordedRequest, ...]) -> Load:
-        """A replay keeps its recorded times, unless a flag sets the pace."""
+        """The load that the flags ask for. A replay keeps its recorded times, unless a flag sets the pace."""
         is_paced = self.users or self.rate or self.sweep
         times = () if is_paced else tuple(line.at_seconds for line in recorded if line.at_seconds is not None)
         requests = self.requests
@@ -235,7 +235,7 @@ def _is_writable(path: Path) -> bool:
 
 
 def _holds_other_data(path: Path) -> bool:
-    """Whether a file is there that is neither empty nor an HTML page. Any input of the run would be such a file."""
+    """Whether a file is there that is neither empty nor an HTML page. This keeps --html off the run's inputs."""
     try:
         if not path.is_file():
             return False

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
 
 
 def check_grammar(constraint: "AnswerConstraint") -> None:
-    """Raises `FieldError` if it does not compile, so that the operator hears of it before any user does."""
+    """Raises `FieldError` if the constraint does not compile, so that the operator hears of it before any user does."""
     from treadle.daemon.preprocessing.grammars import GrammarCompiler
 
     GrammarCompiler().compile(constraint)

@@ -13,7 +13,7 @@ BLOCK_BYTES = 8 << 20
 
 
 class FileIdentity(NamedTuple):
-    """What tells a file from its copies and from its later self. A shared volume shows the same on every machine."""
+    """Tells a file from its copies and its later versions. On a shared volume, it is the same on every machine."""
 
     size_bytes: int
     inode: int
@@ -26,7 +26,7 @@ class FileIdentity(NamedTuple):
 
     @property
     def stamp(self) -> str:
-        """The form in which a digest's note stores it."""
+        """This identity as text, which `digest_notes.py` stores beside the file's digest."""
         return repr(tuple(self))
 
     def was_written_since(self, earlier: Self) -> bool:

@@ -42,7 +42,7 @@ STOP_SECONDS = 2
 
 
 class JoinedRay:
-    """The `Cluster` that the daemon joins. Its nodes may come and go, and it goes on when the daemon has ended."""
+    """The `Cluster` that the daemon joins. Its nodes may come and go, and the cluster outlives the daemon."""
 
     def __init__(self, address: str, settings: ServeSettings) -> None:
         """Whatever can be refused without asking the cluster is refused here, before a model is downloaded."""
@@ -66,7 +66,7 @@ class JoinedRay:
         self._wanted_workers: int | None = None
         self._demand: list[ResourceBundle] = []
         self._sent_demand: list[ResourceBundle] = []
-        self._demand_lock = threading.Lock()  # held while it is being sent
+        self._demand_lock = threading.Lock()  # held while the demand is being sent
 
         self._connections: WeakSet[NodeConnection] = WeakSet()
         self._provisioning: NodeProvisioning | None = None
@@ -116,7 +116,7 @@ class JoinedRay:
             try:
                 nodes = await run_in_thread("nodes", self._head.nodes)
             except TreadleError:
-                # Capped, so that a daemon which was itself paused blames nobody.
+                # Capped, so that a pause of the daemon itself does not count as the head's silence.
                 silent_seconds += min(loop.time() - round_started_at, POLL_SECONDS + QUERY_SECONDS)
                 continue
             silent_seconds = 0
@@ -188,7 +188,7 @@ class JoinedRay:
             log.warning("%s has %d of the %d GPUs for a worker, so it %s", node.ip, node.gpus, gpus, outcome)
 
     def _send_demand(self) -> None:
-        """Tell Ray's autoscaler what we want. That stands until the next call, and a cluster with none ignores it."""
+        """Send our demand to Ray's autoscaler, if the cluster has one. The demand stands until the next call."""
         from ray.autoscaler.sdk import request_resources
 
         with self._demand_lock:

@@ -1,4 +1,6 @@
-"""How a node gets the daemon's model: as the same file, an equal one, a cached copy, or a new copy. It knows no Ray.
+"""How a node gets the daemon's model. Nothing here uses Ray.
+
+In order, a node tries the daemon's own file, an equal file at the same path, a cached copy, and a new copy.
 
 `obtain_model` works in short steps. Between them it yields a `TransferRequest`, which the daemon's `ModelSender`
 answers.
@@ -99,7 +101,7 @@ def _fill_folder(folder: Path, parts: Sequence[TransferPart], digests: Sequence[
     make_private_folder(folder)
     targets = [folder / part.path.name for part in parts]
     with open(folder / "lock", "w", opener=open_private) as lock:
-        while not _try_lock(lock):  # Another worker of this node is fetching them, and its progress is ours.
+        while not _try_lock(lock):  # Another worker of this node is fetching the parts, so report its progress.
             time.sleep(LOCK_POLL_SECONDS)
             index = next((index for index, target in enumerate(targets) if not target.exists()), 0)
             yield TransferRequest("progress", index, _size_bytes(_partial_path(targets[index])))

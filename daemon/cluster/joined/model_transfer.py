@@ -18,7 +18,7 @@ CHUNK_BYTES = 8 << 20
 class ModelSender:
     """Answers nodes' `TransferRequest`s, on any number of threads.
 
-    It holds the model's files open, so one that is deleted or replaced while the daemon runs is still sent as it was.
+    It holds the model's files open, so a file that is deleted or replaced while the daemon runs is sent as it was.
     """
 
     def __init__(self, model: Path) -> None:
@@ -36,7 +36,7 @@ class ModelSender:
         self._hashing_lock = threading.Lock()
 
     def digests(self) -> Generator[float, None, list[str]]:
-        """Return each part's SHA-256, yielding the progress from 0 to 1. All who ask take turns at one pass."""
+        """Return each part's SHA-256, yielding the progress from 0 to 1. All callers share one pass over the files."""
         while len(self._digests) < len(self.parts):
             with self._hashing_lock:
                 hashing = self._hashing or self._hash_remaining_parts()

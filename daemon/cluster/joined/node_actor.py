@@ -13,7 +13,7 @@ from treadle.daemon.system.machine import Machine, inspect_machine
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.errors import TreadleError
 
-# An actor whose lease is not renewed for this long ends itself.
+# An actor ends itself if the daemon does not call `renew_lease` for this long. This is not the router's lease.
 # Ray ends a dead daemon's actors too, but only while its head is alive and can reach them.
 LEASE_SECONDS = 30
 
@@ -59,7 +59,7 @@ class NodeActor(WorkerActor):
         super().__init__(replace(self._config, model_path=str(model_path)))
 
     def _quit_when_lease_expires(self) -> None:
-        # The seconds are counted, not read from a clock, so that a machine which was paused blames nobody.
+        # The seconds are counted, not read from a clock, so that a pause of this machine does not end the lease.
         while self._seconds_since_renewal < LEASE_SECONDS:
             time.sleep(1)
             self._seconds_since_renewal += 1

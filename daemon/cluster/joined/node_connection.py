@@ -153,7 +153,7 @@ class NodeConnection(ActorConnection):
         self._get(self._actor.configure.remote(config))
 
     def _load_and_serve(self) -> Iterator[bytes]:
-        """Every frame of the worker's life. Its own loading fills what the transfer left of the progress."""
+        """Every frame of the worker's life. The model's transfer is the first part of the loading progress."""
         yield self._loading_frame(0)
         yield from self._transfer_model()
         transfer_share = self._progress
@@ -180,7 +180,7 @@ class NodeConnection(ActorConnection):
             yield self._fetching_frame(sender.progress(request.part_index, request.offset_bytes))
             if request.kind == "progress":
                 request = self._transfer_step(None)
-            elif chunk_permits.acquire(timeout=1):  # Without one, the next round's frame is a heartbeat.
+            elif chunk_permits.acquire(timeout=1):  # Without a permit, the next round's frame is a heartbeat.
                 try:
                     if not is_logged:
                         log.info("sending the model (%s) to %s", format_size(sender.size_bytes), self._node.ip)
@@ -217,7 +217,7 @@ class NodeConnection(ActorConnection):
         raise NodeLostError(f"{self._node.ip} gave no answer in {CALL_SECONDS} seconds: check the firewalls both ways")
 
     def _explain_loss(self, error: RayError) -> WorkerLostError:
-        """Tell the loss of the node from that of the worker alone, for which a request may be to blame."""
+        """The error to report: the node is lost, or else only the worker is, for which a request may be to blame."""
         is_node_error = isinstance(error, ActorUnschedulableError | TaskUnschedulableError | NodeDiedError)
         names_dead_node = re.search("node (has died|was terminated)", str(error))
         if is_node_error or names_dead_node or not self._is_node_reachable():

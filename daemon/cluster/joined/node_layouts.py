@@ -16,8 +16,8 @@ class NodeLayouts:
     """Shares each node's cores and memory among its workers. It is safe to share between threads.
 
     Ray knows nothing of NUMA, so a node has room for one CPU worker until its first worker has reported the machine.
-    The layout that follows is kept. Worked out again, it would count the memory of the workers that are running as
-    taken, and a replacement could get another placement.
+    The layout that is made from that report is kept. A new layout would count the memory of the running workers as
+    taken, and a replacement worker could get another placement.
     """
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class NodeLayouts:
             if node.id not in self._layouts:
                 self._layouts[node.id] = self._lay_out(node, gpu_workers, machine)
             placements = self._layouts[node.id].placements
-        # GPUs beyond --workers are used when an earlier worker keeps failing, and take over its cores.
+        # GPUs beyond --workers are used when an earlier worker keeps failing. Their workers reuse the placements.
         return placements[index % len(placements)]
 
     def _lay_out(self, node: ClusterNode, gpu_workers: int, machine: Machine) -> MachineLayout:

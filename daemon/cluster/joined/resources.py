@@ -11,7 +11,7 @@ ResourceBundle = dict[str, float]  # amounts of Ray's resources, such as {"GPU":
 
 @dataclass(frozen=True, slots=True)
 class WorkerRequirements:
-    """What a worker needs of a node. On one with too few GPUs it serves on the CPU, unless it `needs_gpu`."""
+    """What a worker needs of a node. On a node with too few GPUs it serves on the CPU, unless it `needs_gpu`."""
 
     gpus_per_worker: int  # 0 if GPUs are ruled out
     needs_gpu: bool = False
@@ -38,7 +38,7 @@ class WorkerRequirements:
         ]
 
     def demand(self, nodes: Sequence[ClusterNode], wanted_workers: int) -> list[ResourceBundle]:
-        """What to ask of Ray's autoscaler: a bundle for each worker that has room, and more like the best of those."""
+        """A bundle for each wanted worker, for Ray's autoscaler. Workers with no room ask for the largest bundle."""
         bundles = [
             self._bundle(node) for node in self._gpu_nodes_first(nodes) for _ in range(self.max_workers_on(node))
         ]

@@ -1,4 +1,4 @@
-"""A cluster's addresses and ports. Nothing here names an address outside it."""
+"""A cluster's addresses and ports. Nothing here names an address outside the cluster."""
 
 import re
 import socket
@@ -11,7 +11,7 @@ import psutil
 from treadle.workers.protocol.errors import TreadleError
 
 DEFAULT_HEAD_PORT = 6379
-# A node's other ports count from its head's. First come these, by their names in Ray's parameters.
+# A node's ports are numbered up from the head's port. These services come first, named as in Ray's parameters.
 # The last three are used only if `ray[default]` is installed.
 SERVICE_PORTS = (
     "node_manager_port",
@@ -53,7 +53,7 @@ def parse_head_address(text: str) -> HostPort:
 
 
 def probe_tcp(address: HostPort, timeout_seconds: float = CONNECT_SECONDS) -> str:
-    """Connect to the address, and return our own IP on the way there. Raises `OSError` if nothing listens."""
+    """Connect to the address, and return the local IP that the connection used. Raises `OSError` if nothing listens."""
     with socket.socket() as probe:
         probe.settimeout(timeout_seconds)
         probe.connect((address.host, address.port))

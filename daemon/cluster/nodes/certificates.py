@@ -1,4 +1,4 @@
-"""A cluster's TLS certificates, which all follow from its token.
+"""A cluster's TLS certificates, which are all derived from its token.
 
 The key of the certificate authority is derived from the token. So every machine that has the token arrives at the same
 authority and signs a certificate for itself, and no file has to be carried from one to another.
@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
-# Machines must agree on these, and on the derivation, or they cannot join each other.
+# Machines must agree on these constants, and on how the key is derived, or they cannot join each other.
 _SALT = b"treadle cluster certificate authority, version 1"
 _AUTHORITY_NAME = "Treadle cluster"
 # A certificate is good for as long as the token is, whatever a machine's clock says.

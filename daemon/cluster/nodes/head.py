@@ -43,7 +43,7 @@ class HeadClient:
 
     def __init__(self, address: HostPort, token_source: str, tls: ClusterTls | None) -> None:
         probe_head(address)
-        self.address = tls.find_head(address) if tls else address  # the one to give Ray
+        self.address = tls.find_head(address) if tls else address  # the address to give Ray
         import ray
         from ray._common.usage.usage_lib import get_cluster_metadata
         from ray._raylet import GcsClient  # type: ignore[attr-defined]
@@ -88,7 +88,7 @@ class HeadClient:
 
 
 def probe_head(address: HostPort) -> str:
-    """Check that something listens at the head's address, and return our own IP on the way there."""
+    """Check that something listens at the head's address, and return the local IP that the connection used."""
     try:
         return probe_tcp(address)
     except OSError as error:
@@ -110,9 +110,9 @@ def check_versions(their_ray: str, their_python: str, our_ray: str, our_python: 
 
 @contextmanager
 def _ray_log_filtered_from_stderr() -> Iterator[None]:
-    """Drop Ray's log lines from stderr meanwhile. Other lines are only delayed.
+    """Drop Ray's log lines from stderr during the block. Other lines are written when the block ends.
 
-    Until it has a log file, Ray's C++ prints there what our own errors say.
+    Until it has a log file, Ray's C++ code logs to stderr, and would repeat what our own errors say.
     """
     with tempfile.TemporaryFile() as captured, os.fdopen(os.dup(2), "wb") as stderr:
         os.dup2(captured.fileno(), 2)
@@ -125,7 +125,7 @@ def _ray_log_filtered_from_stderr() -> Iterator[None]:
 
 
 def _call_with_timeout(seconds: float, call: Callable[[], T]) -> T:
-    """Make a call, or raise `TimeoutError` if it takes longer. It then goes on until the process ends.
+    """Make a call, or raise `TimeoutError` after `seconds`. A call that is late keeps running on its own thread.
 
     This is for calls of Ray's that retry for minutes.
     """

@@ -102,7 +102,7 @@ def stop(pid: int, start_id: str) -> None:
 def stop_unrecorded() -> int | None:
     """End a supervisor that node.json does not lead to. Returns its pid, or None if there is none on this machine.
 
-    Its proof is the state folder's lock, which only a supervisor holds.
+    A supervisor is recognised by its command line, and by having the state folder's lock file open.
     """
     if not is_state_folder_locked():
         return None
@@ -165,18 +165,18 @@ def _restart_forever(
         try:
             restore_temp_folder(config.temp_folder)
             cause = _run_node(config, token, lambda: _log("the node is back in the cluster"))
-        except OSError as error:  # a want of memory or processes, which may be what ended the node, and may pass
+        except OSError as error:  # A shortage of memory or processes may have ended the node, and may pass.
             cause = f"the node's process could not be started ({error.strerror})"
 
 
 def _run_node(config: NodeConfig, token: ClusterToken, on_up: Callable[[], None], must_start: bool = False) -> str:
-    """Run one ray_node.py process, and return why it ended. With `must_start`, one that never was up is an error."""
+    """Run one ray_node.py process, and return why it ended. With `must_start`, raise if the node never was up."""
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", ray_node.__name__],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=os.environ | {"RAY_AUTH_TOKEN": token.secret},
-        process_group=0,  # a terminal's Ctrl-C is for us
+        process_group=0,  # so that a terminal's Ctrl-C reaches only the supervisor
         text=True,
     )
     assert child.stdin

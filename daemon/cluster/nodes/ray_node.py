@@ -49,7 +49,7 @@ DEFAULT_ENV = {
 
 @dataclass(frozen=True, slots=True)
 class NodeConfig:
-    """What a node is to be. The token itself travels in RAY_AUTH_TOKEN."""
+    """The settings of this machine's node. The token itself travels in RAY_AUTH_TOKEN."""
 
     is_head: bool
     address: str  # the head's
@@ -83,7 +83,7 @@ def main() -> None:
 
 
 def _start_node(config: NodeConfig) -> tuple[Any, HeadClient]:
-    """Start Ray's processes. Returns Ray's own `ClusterNode` object, and a client of the head."""
+    """Start Ray's processes. Returns Ray's own `Node` object, and a client of the head."""
     address = parse_head_address(config.address)
     token = ClusterToken(os.environ["RAY_AUTH_TOKEN"], config.token_source)
     set_ray_environment(token.secret)
@@ -122,7 +122,7 @@ def _start_node(config: NodeConfig) -> tuple[Any, HeadClient]:
 
 
 def _watch_until_stdin_closes(ray_node: Any, head: HeadClient) -> None:
-    """Raise `TreadleError` if the node fails or falls out of the cluster before then."""
+    """Return when stdin closes. Raises `TreadleError` if the node fails or falls out of the cluster first."""
     head_answered_at = time.monotonic()
     while not is_readable(sys.stdin, POLL_SECONDS):
         if dead_processes := ray_node.dead_processes():
@@ -141,7 +141,7 @@ def _watch_until_stdin_closes(ray_node: Any, head: HeadClient) -> None:
 
 
 def _leave_cluster(ray_node: Any) -> None:
-    """End the raylet with SIGTERM, on which it tells the head, so that the cluster need not wait to find it gone."""
+    """End the raylet with SIGTERM. It then tells the head, which need not wait for a health check to fail."""
     raylet = ray_node.all_processes["raylet"][0].process
     raylet.send_signal(signal.SIGTERM)
     with suppress(Exception):

@@ -29,7 +29,7 @@ class NodeRecord:
     node_ip: str
     ray_folder: str
     pid: int  # the node supervisor's
-    birth: str  # when that process started, which tells it from a later one with its pid
+    birth: str  # the supervisor's `process_start_id`, which tells it from a later process with the same pid
 
     @classmethod
     def load_if_running(cls) -> Self | None:

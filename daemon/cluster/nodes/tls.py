@@ -1,4 +1,4 @@
-"""Turns on Ray's mutual TLS, with the certificates that follow from the cluster's token."""
+"""Turns on Ray's mutual TLS, with certificates that are derived from the cluster's token."""
 
 import os
 import socket
@@ -22,7 +22,7 @@ TLS_FILE_NAMES = {"RAY_TLS_CA_CERT": "ca.crt", "RAY_TLS_SERVER_CERT": "node.crt"
 class ClusterTls:
     """This process's certificate, which the Ray processes that it starts use too.
 
-    Ray wants paths. These are of files in memory, so that no key is ever on a disk or outlives the process.
+    Ray wants paths, so `paths` names files in memory. That way no key is ever on a disk or outlives the process.
     """
 
     def __init__(self, token: ClusterToken) -> None:
@@ -72,7 +72,7 @@ def enable_ray_tls(token: ClusterToken | None, is_head: bool = False) -> Cluster
     """Turn on Ray's TLS, with a certificate from the token. Call it before Ray is imported.
 
     Returns None for a cluster whose TLS is its operator's to arrange: one with no token, or where RAY_USE_TLS is set.
-    There is no falling back to plain text unasked, since whoever could provoke that would be sent the token.
+    A failure of TLS never falls back to plain text, since whoever could provoke the failure would be sent the token.
     """
     setting = os.environ.get(USE_TLS, "").lower()
     if setting in ("1", "true"):

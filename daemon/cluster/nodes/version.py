@@ -1,7 +1,7 @@
 """Which Treadle a machine has.
 
-The daemon sends this module to each node by value, since a node may have another Treadle or none. So it may use only
-the standard library.
+The daemon pickles this module's code and runs it on each node, since a node may have another Treadle or none. So the
+module may use only the standard library.
 """
 
 import hashlib

@@ -15,7 +15,7 @@ from treadle.daemon.loadtest.settings import Json
 
 SERIES_COLOURS = 6
 _MARKERS = "osD^vP"  # one for each colour
-# Matplotlib takes only real colours. So it draws in these stand-ins, and the variables then replace them.
+# Matplotlib takes only real colours. So it draws in these stand-ins, which the CSS variables then replace.
 _INK = "#010200"
 _GRID = "#010201"
 _SERIES = [f"#01020{index + 2}" for index in range(SERIES_COLOURS)]

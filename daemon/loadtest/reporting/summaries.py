@@ -20,7 +20,7 @@ def summarise_rounds(runs: list[Json], first_server_runs: list[Json]) -> Json:
 
 
 def summarise_penalty_cost(runs: list[Json]) -> Json:
-    """A server's `penalty_cost`: how plain requests fared beside plain neighbours, and beside penalised ones."""
+    """A server's `penalty_cost`: how requests with no sampling penalties fared beside others with and without them."""
 
     def plain_requests_beside(neighbours: str) -> list[Headlines]:
         return [_headlines(run["groups"].get("plain", run)) for run in runs if run["neighbours"] == neighbours]

@@ -40,7 +40,7 @@ class ModelFlags:
         return self.model is not None or self.hf_repo is not None
 
     def apply(self, settings: "ServeSettings") -> "ServeSettings":
-        """--offline takes effect here, for this process and its children."""
+        """Check the flags and fill them in. --offline also takes effect here, for this process and its children."""
         if (self.model is None) == (self.hf_repo is None):
             raise InvalidSettingError("name one model, with either -m PATH or -hf REPO")
         hf_repo = self.hf_repo

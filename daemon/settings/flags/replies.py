@@ -116,7 +116,7 @@ def _resolve_template(name_or_jinja: str, flag: str) -> str:
 
 
 def _is_meant_as_json(text: str) -> bool:
-    """Whether a template's file has the key chat_template before any Jinja. If faulty, it would pass for Jinja."""
+    """Whether a template's file has the key chat_template before any Jinja. Faulty JSON would pass for Jinja."""
     before_jinja = re.split(r"\{[{%#]", text, maxsplit=1)[0]
     return re.search(r"""["'\u201c]chat_template["'\u201d]\s*:""", before_jinja) is not None
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from treadle.daemon.settings.request_defaults import RequestDefaults
     from treadle.daemon.settings.serve import ServeSettings
 
-# It raises `FieldError` for a constraint that does not compile. The compiler lies in a higher layer.
+# Raises `FieldError` for a constraint that does not compile. It is passed in, since the compiler is in a higher layer.
 GrammarCheck = Callable[["AnswerConstraint"], None]
 
 # llama-server's other spellings, beside the parameter's own name with dashes.

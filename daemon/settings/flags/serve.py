@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class ServeFlags:
     """The flag groups in the order of --help. Each flag is also a TREADLE_* variable and a key of the config file."""
 
-    # `loading.py` reads it before the others are gathered.
+    # `loading.py` takes --config from the flags and TREADLE_* variables, before it reads the file.
     config: Annotated[
         str | None, FlagInfo(metavar="PATH", help="A TOML file with any of these settings.", fails_closed=True)
     ] = None

@@ -1,6 +1,6 @@
 """Settings from the command line of `treadle serve`, in our flags or in llama-server's and KoboldCpp's.
 
-Typer cannot read it: it would take -md for -m with the value d, and it knows no flag whose value is optional.
+Typer cannot parse these flags: it would take -md for -m with the value d, and it has no optional values.
 """
 
 import re
@@ -48,7 +48,7 @@ class FlagReader:
             remaining = self.read_flag(flag, attached_value, remaining[1:])
 
     def read_flag(self, flag: str, attached_value: str | None, next_words: Sequence[str] = ()) -> list[str]:
-        """Read one flag, with the value after its = if it has one. Returns the words that it leaves."""
+        """Read one flag, with the value after its = if it has one. Returns the words left to read."""
         words = [*next_words] if attached_value is None else [attached_value, *next_words]
         value_count = self._record(flag, words)
         if value_count > len(words):
@@ -87,7 +87,7 @@ class FlagReader:
         raise self._unknown_flag_error(flag)
 
     def _switch_negated_by(self, flag: str) -> Setting | None:
-        """Every switch has a --no- form, even if --help shows none."""
+        """The switch that this --no- flag turns off, if any. Every switch has that form, even if --help shows none."""
         if not flag.startswith("--no-"):
             return None
         setting = self._settings.get(f"--{flag.removeprefix('--no-')}")

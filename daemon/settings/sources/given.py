@@ -9,7 +9,7 @@ from treadle.daemon.settings.errors import InvalidSettingError
 
 # Whether a switch is on, or else the texts of a setting's values.
 RawValue = bool | tuple[str, ...]
-# It leaves the setting at its default, and still hides what lower sources say.
+# A value that leaves the setting at its default, and still hides what lower sources say.
 USE_DEFAULT: RawValue = ()
 
 
@@ -30,7 +30,7 @@ def combine(setting: Setting, earlier: RawValue, later: RawValue) -> RawValue:
 
 
 def typed_values(given_values: Sequence[GivenValue]) -> dict[Setting, Any]:
-    """Each setting's value in its declared type. Raises `InvalidSettingError` for the first that has none."""
+    """Each setting's value in its declared type. Raises `InvalidSettingError` for the first invalid value."""
     combined: dict[Setting, GivenValue] = {}
     # Faults in variables and the file are reported before those on the command line.
     for given in sorted(given_values, key=lambda given: given.source is None):

@@ -1,7 +1,7 @@
 """What becomes of each flag of llama-server and KoboldCpp that is not ours too. docs/migration.md lists them.
 
 In a row, commas separate flags. A flag is its spellings, then what follows it: N for any value, [a|b] for an optional
-one, or else the one value that the row is about. Such a row is tried before the flag's general one.
+value, or else the one value that the row is about. A row about one value is tried before the flag's row for N.
 """
 
 import re
@@ -178,7 +178,7 @@ KOBOLDCPP: tuple[PeerFlagRow, ...] = (
 class PeerFlag:
     """One flag of a row of the tables."""
 
-    spellings: tuple[str, ...]  # one that ends in * stands for all that start so
+    spellings: tuple[str, ...]  # a spelling that ends in * stands for every flag with that prefix
     value_patterns: tuple[str, ...]
     verdict: Verdict
     detail: str  # the reason, or for "read as" our own flags, where {} is a value
@@ -200,7 +200,7 @@ class PeerFlag:
         return spelling.endswith("*") and flag.startswith(spelling.removesuffix("*"))
 
     def translate(self, values: Sequence[str]) -> list[str]:
-        """Our own flags that this one is read as, with its values filled in."""
+        """Our own flags that this peer's flag is read as, with its values filled in."""
         unused_values = iter(values)
         return [word.format(next(unused_values)) if "{}" in word else word for word in self.detail.split()]
 
@@ -215,7 +215,7 @@ def peer_flags(rows: Sequence[PeerFlagRow] = LLAMA_SERVER + KOBOLDCPP) -> Iterat
 
 
 def find_peer_flag(flag: str, next_words: Sequence[str] = ()) -> PeerFlag | None:
-    """The entry for a flag. Its own entry beats its family's, and one for the value given beats one for any value."""
+    """The entry for a flag. An exact spelling beats a prefix such as --spec-*, and the value given beats N."""
     applicable = [peer for peer in peer_flags() if peer.value_count(next_words) is not None]
     exact = [peer for peer in applicable if flag in peer.spellings]
     families = [peer for peer in applicable if peer.covers_prefix_of(flag)]

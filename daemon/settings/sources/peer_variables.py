@@ -34,7 +34,7 @@ _PEER_BOOLEAN_WORDS = BOOLEAN_WORDS | {"enabled": True, "disabled": False}
 
 @dataclass(frozen=True, slots=True)
 class _PeerVariable:
-    """A variable that says something, and the flag that says the same."""
+    """One of llama-server's variables, as the flag and value that mean the same."""
 
     name: str
     flag: str
@@ -73,7 +73,7 @@ def _find_variables(environment: Mapping[str, str], our_flags: Mapping[str, Sett
             continue
         elif not _is_switch(flag, text, our_flags):
             yield _PeerVariable(name, flag, text)
-        elif f"{PREFIX}NO_{stem}" in environment:  # which wins
+        elif f"{PREFIX}NO_{stem}" in environment:  # The NO_ variable wins.
             continue
         elif _is_on(name, text):
             yield _PeerVariable(name, flag)

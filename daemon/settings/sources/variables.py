@@ -11,7 +11,8 @@ from treadle.daemon.settings.sources.given import GivenValue
 from treadle.daemon.settings.sources.named_values import given_value, refuse_duplicates, unknown_name_error
 
 PREFIX = "TREADLE_"
-# Ours for other purposes, and what Kubernetes sets for any Service whose name starts with treadle.
+# TREADLE_* variables that are not settings: ours with other purposes, and those that Kubernetes sets for any Service
+# whose name starts with treadle.
 _NOT_SETTINGS = r"CACHE|CPU_LIBRARY|TEST_\w+|(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP|SCTP)\w*)"
 
 
@@ -34,12 +35,12 @@ def read_variables(settings: Sequence[Setting], environment: Mapping[str, str]) 
 
 
 def without_carriage_return(text: str) -> str:
-    """A variable's text without the mark that an environment file saved on Windows leaves."""
+    """A variable's text without the carriage return that an environment file saved on Windows leaves."""
     return text.removesuffix("\r")
 
 
 def counts_as_unset(setting: Setting | None, text: str) -> bool:
-    """Whether a variable is passed over for being empty. One that guards the server never is."""
+    """Whether a variable is passed over for being empty. A setting that `fails_closed` never is."""
     fails_closed = setting is not None and setting.info.fails_closed
     return not text and not fails_closed
 

@@ -9,7 +9,7 @@ from treadle.workers.files.digest_notes import recall_digest, remember_digest
 from treadle.workers.files.progress import ProgressCallback
 
 BLOCK_BYTES = 8 << 20
-LARGE_FILE_BYTES = 32 << 20  # A smaller file is hashed too soon to be worth a progress report or a note.
+LARGE_FILE_BYTES = 32 << 20  # A smaller file is hashed too quickly to report progress or to store its digest.
 
 
 def location_key(folder: Path) -> str:

@@ -31,7 +31,7 @@ def cache_folder() -> Path:
 
 
 def make_cache_folder(folder: Path) -> None:
-    """Make a folder within the cache. It is private, and so are the new folders that lead to it from the root."""
+    """Make a folder within the cache. Only its owner can read it, or any new folder on the way from the root."""
     root = cache_folder()
     for relative_folder in (*reversed(folder.relative_to(root).parents), folder):
         make_private_folder(root / relative_folder)
@@ -90,7 +90,7 @@ def _stored_content_key(entry_folder: Path) -> str:
 
 
 def _store_content_key(entry_folder: Path, key: str) -> None:
-    """A failure is ignored, since the conversion still serves from where it is."""
+    """Write the `content_key` beside a conversion. A failure is ignored, since `location_key` still finds it."""
     with suppress(OSError), open(entry_folder / _CONTENT_KEY_FILE, "w", opener=open_private) as file:
         file.write(key)
 

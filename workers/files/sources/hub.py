@@ -25,7 +25,7 @@ class RepoRevision:
     def fetch(self, name: str, progress: ProgressCallback) -> Path:
         """Download a file, and return its path in the cache.
 
-        One that is already there costs no request, since a commit never changes.
+        A file that is already cached costs no request, since a commit never changes.
         """
         bar = _reporting_bar_class(f"Downloading {name}", progress)
         try:

@@ -33,14 +33,14 @@ class RepoCache:
         return [commit for commit in commits if commit in referenced or commit == revision]
 
     def file_names(self, commit: str) -> frozenset[str]:
-        """The files of a commit that are wholly here."""
+        """The files of a commit that are fully downloaded."""
         snapshot = self._folder / "snapshots" / commit
         return frozenset(str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file())
 
     def keep(self, commit: str, revision: str | None, quant: str | None) -> None:
-        """Point a ref at a commit, since `hf cache prune` deletes every one that has none.
+        """Point a ref at a commit, since `hf cache prune` deletes every commit that has no ref.
 
-        Each quantisation has a ref of its own, which moves only when a newer copy of that one is wholly here.
+        Each quantisation has a ref of its own, which moves only when a newer copy of it is fully downloaded.
         """
         ref = self._own_refs_folder(revision or DEFAULT_REVISION) / quote((quant or "default").upper(), safe="")
         with suppress(OSError):
@@ -59,7 +59,7 @@ class RepoCache:
             with suppress(OSError):
                 self._locks_folder.mkdir(parents=True, exist_ok=True)
                 with (self._locks_folder / f"{etag}.lock").open("a") as lock:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # A download that is under way holds it.
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # A download under way holds the lock.
                     piece.unlink()
 
     def _referenced_commits(self, revision: str) -> set[str]:

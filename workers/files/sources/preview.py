@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class ModelPreview:
-    """Finds a model's header, and keeps in `folder` the stand-ins that this takes."""
+    """Finds a model's header, and keeps in `folder` any stand-ins that are needed."""
 
     folder: Path
 

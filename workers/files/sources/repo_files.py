@@ -16,7 +16,7 @@ _QUANT_LABEL = r"(?<![A-Z0-9])((?:UD-)?[IT]?Q\d(?:_(?:\d|K|XXS|XS|XL|NL|S|M|L))*
 
 
 def models_by_quant(names: Collection[str]) -> dict[str, list[str]]:
-    """For each quantisation, the names of its parts in order. A file whose name shows none goes by its stem."""
+    """For each quantisation, the names of its parts in order. A name with no quantisation goes by its stem."""
     models: dict[str, list[str]] = {}
     # Of two files with one quantisation, the shorter name is the plain model, and the longer a variant.
     for name in sorted(_model_files(names), key=lambda name: (len(name), name)):
@@ -52,7 +52,7 @@ def _model_files(names: Collection[str]) -> list[str]:
 
 
 def _distance_from_default(label: str) -> tuple[float, bool]:
-    """How far a quantisation's size is from Q4_K_M's, as a ratio. Of two that are as far, a K-quant comes first."""
+    """How far a quantisation's size is from Q4_K_M's, as a ratio. In a tie, a K-quant comes first."""
     digits = re.search(r"\d+", label)
     # Q4_0_4_4 and its like are laid out for one kind of CPU, and cannot be read.
     if not digits or not re.fullmatch(_QUANT_LABEL, label) or re.search(r"_\d_\d_\d$", label):

@@ -72,7 +72,7 @@ def _resolve_local(model: str, progress: ProgressCallback) -> Path:
 def resolve_remote(hf: str, progress: ProgressCallback, fetch_model: ModelFetcher, *, is_served: bool) -> Path:
     """Fetch the model from the hub. If that fails, take the newest copy that is wholly in the cache.
 
-    A revision that `is_served` is protected from `hf cache prune`, in place of the one before.
+    With `is_served`, the revision is protected from `hf cache prune`, in place of the revision that was served before.
     """
     match = re.fullmatch(_HUB_NAME, hf)
     if not match:
