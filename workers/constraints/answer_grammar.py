@@ -3,8 +3,8 @@
 In Lark, names in capitals are lexemes and the others are rules. `A & ~B` matches what A does and B does not, and
 `<[7]>` is the token with id 7.
 
-The lexer is greedy and never backs up. So where free text may come, whatever competes with it is a single lexeme, and
-the text is defined as everything that the competitor does not match.
+The lexer is greedy and never backs up. So where free text may come, anything else that could start there, such as a
+tag or a call, is a single lexeme, and the free text is defined as everything that this lexeme does not match.
 """
 
 import json
@@ -143,7 +143,7 @@ class _AnswerGrammarWriter:
     def _bare_call_head(self, tool_format: ToolFormat, tool_name: str) -> str:
         """What precedes a bare call's arguments, as one lexeme.
 
-        Its white space is unbounded, like that of the free text beside it. Counting it for every tool would exhaust
+        Its white space is unbounded, like that of the free text beside it. A bound on it for every tool would exhaust
         the lexer.
         """
         return f"WHITE {self._any_spelling(tool_format.call_prefixes, tool_name, in_lexeme=True)}"

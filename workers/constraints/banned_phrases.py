@@ -12,7 +12,7 @@ class _HeldToken(NamedTuple):
 
     text_end: int  # where its text ends in the held text
     incomplete_bytes: bytes  # of a character that a later token must finish
-    open_starts: list[int]  # the offsets in the held text from which it is still the start of a phrase
+    open_starts: list[int]  # the offsets in the held text at which a phrase may still turn out to begin
 
 
 _NOTHING_HELD = _HeldToken(0, b"", [])
@@ -83,7 +83,7 @@ class BannedPhraseMatcher:
 def _sorted_prefix_free(phrases: tuple[str, ...]) -> list[str]:
     """The phrases case-folded and sorted, without those that begin with another.
 
-    Then the only phrase that a text can start with is its neighbour in the order, which a binary search finds.
+    Then a text can start only with the phrase that sorts just before it, which a binary search finds.
     """
     kept: list[str] = []
     for phrase in sorted(phrase.casefold() for phrase in phrases if phrase):

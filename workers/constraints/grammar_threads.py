@@ -1,6 +1,6 @@
 """The threads that compile grammars and make their masks, so that the engine's thread does neither.
 
-Work waits in a lane, which belongs to one tenant and one kind of work, and has threads of its own while it is in use.
+Work waits in a lane: a queue for one tenant and one kind of work, which has threads of its own while it is in use.
 So no work ever queues behind another tenant's, and no quick mask behind a mask that is known to be slow.
 """
 
@@ -53,14 +53,14 @@ class GrammarThreads:
         return future
 
     def _serve(self, tenant: str, kind: GrammarWork) -> None:
-        """A thread's whole life."""
+        """Run one lane's jobs on this thread, until none has come for `IDLE_THREAD_SECONDS`."""
         if kind == "slow mask":
             _lower_thread_priority()
         while job := self._next_job(tenant, kind):
             job()
 
     def _next_job(self, tenant: str, kind: GrammarWork) -> Callable[[], None] | None:
-        """Wait for a lane's next job. If none comes, leave the lane."""
+        """Wait for a lane's next job. If none comes, remove this thread from the lane and return None."""
         with self._lock:
             lane = self._lanes[tenant, kind]
             lane.idle_threads += 1
@@ -84,7 +84,7 @@ def _run(work: Callable[[], Result], future: Future[Result]) -> None:
 
 
 def _lower_thread_priority() -> None:
-    if sys.platform == "linux":  # Elsewhere a priority is the whole process's.
+    if sys.platform == "linux":  # Elsewhere a priority applies to the whole process.
         with suppress(OSError):
             thread_id = get_native_id()
             os.setpriority(os.PRIO_PROCESS, thread_id, os.getpriority(os.PRIO_PROCESS, thread_id) + SLOW_MASK_NICENESS)

@@ -17,7 +17,8 @@ from treadle.workers.constraints.translator import tidy_error
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.text.vocabulary import Vocabulary
 
-QUICK_MASK_SECONDS = 0.001  # of CPU time. A JSON schema's masks take about a tenth of this
+# A mask that takes less CPU time than this counts as quick. A JSON schema's masks take about a tenth of this.
+QUICK_MASK_SECONDS = 0.001
 
 
 class GrammarMatcher:
@@ -42,14 +43,15 @@ class GrammarMatcher:
             allowed[:] = 0
 
     def advance(self, token: int) -> None:
-        if self.is_quick:  # The mask tried this token among the others, so it costs less than that did.
+        if self.is_quick:  # The mask tried this token among all others, so consuming it costs less than the mask did.
             self._matcher.consume_token(token)
         else:
             self.replay([token])
 
     def replay(self, tokens: Iterable[int], cancelled: Event | None = None) -> None:
         """Move past `tokens` without holding the GIL. Raises CancelledError once `cancelled` is set."""
-        # Only an executor consumes without the GIL, and only for two matchers or more. One that has failed is free.
+        # Only an executor consumes without the GIL, and only for two matchers or more. So the second is a matcher that
+        # has already failed, which costs nothing.
         executor = LLExecutor(num_threads=1)
         failed_matcher = LLMatcher(self._tokenizer, "", log_level=0)
         for token in tokens:
@@ -62,7 +64,7 @@ class GrammarMatcher:
 
 
 class GrammarMatcherFactory:
-    """Compiles grammars for one vocabulary. That takes no GIL, so another thread can do it while steps go on."""
+    """Compiles grammars for one vocabulary. Compiling releases the GIL, so it can run on a thread beside the steps."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._token_binder = TokenBinder(vocabulary)

@@ -28,7 +28,7 @@ _SOURCE_LOCATION = re.compile(r"(?m)^ *\d+ \|.*$|^at \d+\(\d+\): ")
 
 
 class GrammarTranslation(NamedTuple):
-    """A grammar or an error, of which the other is empty. It is the pair that a `Sandbox` expects."""
+    """Either a grammar or an error, with the other field empty. It is the pair that a `Sandbox` expects."""
 
     grammar: str = ""  # for `EngineRequest.grammar`
     error: str = ""  # what is wrong and where, worded to follow the name of the request's field
@@ -40,7 +40,7 @@ def schema_rule(schema: dict[str, Any], strictness: Strictness = Strictness.DEFA
 
 
 def loosened_keywords(lark: str) -> list[str]:
-    """The keywords that the schemas within a translation hold, and that it does not enforce everywhere."""
+    """The JSON schema keywords that a translated grammar does not enforce everywhere."""
     lines = (line for line in lark.split("\n") if line.startswith(_LOOSENED_COMMENT))
     return sorted({keyword for line in lines for keyword in line.removeprefix(_LOOSENED_COMMENT).split()})
 
@@ -51,7 +51,7 @@ def grammar_from_lark(lark: str) -> str:
 
 
 def translate(kind: str, source: Any) -> GrammarTranslation:
-    """Translate and check a source. What that is depends on `kind`:
+    """Translate and check a source. What `source` holds depends on `kind`:
 
     - one of `SCHEMA_KINDS`: a JSON schema
     - "regex" or "gbnf": its text
@@ -116,7 +116,7 @@ def _translate_schema(schema: dict[str, Any], strictness: Strictness) -> Grammar
 
 
 def _translate_arguments(tools: dict[str, tuple[dict[str, Any], bool]]) -> GrammarTranslation:
-    """Each tool's rule. If all else fails, one that is not strict takes any object."""
+    """Each tool's rule. A tool that is not strict, and whose schema cannot be translated, takes any object."""
     rules = {}
     for name, (schema, is_strict) in tools.items():
         try:

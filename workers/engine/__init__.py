@@ -3,7 +3,8 @@
 Start at `Engine.step` in engine.py. scheduler.py chooses each step's tokens, and preempts when KV pages run out.
 request_state.py takes each sampled token, and decides when a request ends.
 
-- A grammar's masks are made on other threads, through background_constraint.py. late_masks.py has the rows that wait.
+- A grammar's masks are made on other threads, through background_constraint.py. A request whose mask is not ready in
+  time skips steps until it is: see late_masks.py.
 - A stop string is matched in workers/text/stops.py. `RequestState._emit_held` feeds it through the detokenizer.
-- A KV page is evicted in workers/kv_cache/page_pool.py, when the scheduler allocates one and none is free.
+- A KV page is evicted in workers/kv_cache/page_pool.py, when the scheduler allocates a page and none is free.
 """

@@ -13,10 +13,11 @@ from treadle.workers.sampling.state import Constraint
 
 
 class BackgroundConstraint:
-    """A `Constraint` that has another one's masks made on `GrammarThreads`.
+    """A `Constraint` that wraps an inner constraint, and makes its masks on `GrammarThreads`.
 
-    `advance` and `rewind` are only noted, and are carried out there before the next mask. No token can be sampled while
-    a mask is being made, so the two threads never use the inner constraint at once.
+    `advance` and `rewind` are only recorded, and a grammar thread carries them out before the next mask. The request
+    samples no token while its mask is being made, so that thread and the engine's never use the inner constraint at
+    once.
     """
 
     def __init__(self, inner: Constraint, threads: GrammarThreads, tenant: str, vocab_size: int) -> None:
@@ -44,7 +45,7 @@ class BackgroundConstraint:
         return self._mask
 
     def fill_mask(self, allowed: Ints) -> None:
-        """Copy `next_mask`, which the engine has seen to be done."""
+        """Copy the next mask into `allowed` [mask_words]. The engine calls this only once that mask is done."""
         allowed[:] = self.next_mask().result()
 
     def advance(self, token: int) -> None:

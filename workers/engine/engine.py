@@ -81,7 +81,7 @@ class Engine:
         return [event]
 
     def step(self) -> list[GenerationEvent]:
-        """Run one forward pass, if any token is to be computed, and return what the requests have to report."""
+        """Run one forward pass, if any token is to be computed, and return the requests' new events."""
         events = []
         if ready := self._late_masks.restore():  # First, so that their new tokens are in this forward pass.
             events += self._accept(ready, self._sample(ready))
@@ -104,11 +104,11 @@ class Engine:
         return events
 
     def call_when_mask_is_ready(self, callback: Callable[[], None]) -> None:
-        """Call back, from any thread, once a row that now waits for its mask can go on. A stalled engine may sleep."""
+        """Have `callback` called, on any thread, when a late mask is done. Until then a stalled engine may sleep."""
         self._late_masks.call_when_ready(callback)
 
     def _check_bounds(self, request: EngineRequest, limits: list[int]) -> None:
-        """Raise ValueError for what the daemon should have refused, which would take the kernels out of bounds."""
+        """Raise ValueError for a request that would take the kernels out of bounds. The daemon should refuse it."""
         may_shift = request.keep_tokens is not None
         needed_tokens = 1 if may_shift else len(request.resume_tokens)
         if not request.prompt or request.max_new_tokens(limits) < needed_tokens:
@@ -139,7 +139,7 @@ class Engine:
     def _forward(self, chunks: list[Chunk], drafts: Drafts) -> RequestsByRow:
         """Run the model on the chunks and their drafts, and return the requests that got logits.
 
-        A request's row is followed by its negative prompt's, or by one for each of its draft tokens.
+        A request's row of logits is followed by its negative prompt's row, or by a row for each of its draft tokens.
         """
         batch = self.model.batch
         batch.clear()
@@ -185,7 +185,7 @@ class Engine:
         return events
 
     def _verify_drafts(self, ready: RequestsByRow, drafts: Drafts) -> RequestsByRow:
-        """Return the requests whose new token was the next of their draft. Their next logits are there already."""
+        """Return the requests whose new token matched their next draft token, by the row of their next logits."""
         verified = {}
         for row, state in ready.items():
             slot = state.slot

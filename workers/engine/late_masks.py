@@ -1,7 +1,8 @@
-"""Lets a row whose grammar mask is late sit steps out, so that nobody else waits for it.
+"""Lets a request whose grammar mask is late skip steps, so that no other request waits for that mask.
 
-Its logits are copied to the host, and copied back when the mask has come. They are the same bits, and no token is
-computed again. Meanwhile its slot has no pending token, so the scheduler passes over it.
+A mask is late if it is not ready when the forward pass has ended, or `MASK_WAIT_SECONDS` later for a quick grammar. The
+request's logits are then copied to the host, and copied back once the mask is ready. They keep the same bits, and no
+token is computed again. Meanwhile the request's slot has no pending token, so the scheduler passes over it.
 """
 
 from collections.abc import Callable
@@ -15,8 +16,9 @@ from treadle.kernels.backend import Backend
 from treadle.kernels.tensors import DeviceBuffer, Floats, Ints
 from treadle.workers.engine.request_state import RequestsByRow, RequestState
 
-# The most that one step waits, in all, for the masks of quick grammars. Those are late only if their thread found no
-# free core during the forward pass, or if they follow a draft token. Sitting out would cost them a whole step.
+# The most that one step waits, in all, for the masks of quick grammars (`Constraint.is_quick`). Such a mask is
+# unfinished only if its thread found no free core during the forward pass, or if it follows a draft token and so was
+# started after that pass. Not waiting would cost its request a whole step.
 MASK_WAIT_SECONDS = 0.002
 
 
@@ -26,7 +28,7 @@ class _LateRow(NamedTuple):
 
 
 class LateMasks:
-    """The running requests that have logits and wait for a mask. workers/memory/footprint.py counts what they keep."""
+    """The running requests that have logits and wait for a mask. workers/memory/footprint.py counts these logits."""
 
     def __init__(self, backend: Backend, logits: DeviceBuffer) -> None:
         self._backend = backend
@@ -35,12 +37,12 @@ class LateMasks:
         self._wait_seconds_left = MASK_WAIT_SECONDS
 
     def start_masks(self, ready: RequestsByRow) -> None:
-        """Start a step's masks, so that they are made beside its forward pass."""
+        """Start making a step's masks, so that other threads make them during the forward pass."""
         self._wait_seconds_left = MASK_WAIT_SECONDS
         for state in ready.values():
             if state.constraint:
                 state.constraint.next_mask()
-                self.discard(state)  # It may have been preempted while it waited, and so be getting its logits anew.
+                self.discard(state)  # If it was preempted while it waited, this step computes its logits anew.
 
     def set_aside(self, ready: RequestsByRow) -> RequestsByRow:
         """Keep the logits of the rows whose masks are late, and return the rows that can be sampled now."""
@@ -59,7 +61,10 @@ class LateMasks:
         return on_time
 
     def restore(self) -> RequestsByRow:
-        """Overwrite the logits with those of the requests whose masks have come, and return these by row."""
+        """Copy the kept logits back for each request whose mask is now ready, and return those requests by row.
+
+        This overwrites the first rows of the logits buffer.
+        """
         restored = {}
         rows: list[Floats] = []
         for state, late in list(self._late.items()):
@@ -78,12 +83,12 @@ class LateMasks:
         self._late.pop(state, None)
 
     def call_when_ready(self, callback: Callable[[], None]) -> None:
-        """Call back, from any thread, as each of the masks that are now late is done."""
+        """Have `callback` called, on any thread, as each mask that is late now gets done."""
         for late in self._late.values():
             late.mask.add_done_callback(lambda _: callback())
 
     def _wait_for_forward_pass(self) -> None:
-        """Read one logit. A GPU's forward pass has only been launched, and no mask is late until that has ended."""
+        """Wait by reading one logit. A GPU's forward pass is asynchronous, and no mask is late until it has ended."""
         zero = np.zeros(1, np.int32)
         self._backend.pick(self._logits, zero, zero)
 

@@ -1,6 +1,6 @@
-"""What a request may want of its prompt's own rows: their logprobs, an embedding, or only reports of progress.
+"""Outputs that come from a request's prompt: prompt logprobs, an embedding, and reports of prefill progress.
 
-Each row is read once and in order of position, so chunking, the cache and preemption cannot change a bit of it.
+Each row is read once and in order of position, so chunking, the cache and preemption cannot change the result.
 """
 
 from collections.abc import Iterator, Mapping
@@ -19,14 +19,14 @@ from treadle.workers.protocol.events import GenerationEvent, PromptProgress, Tok
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.sampling.logprobs import read_logprobs
 
-MEAN_POOLING_TOKEN_COST = 2  # in plain prompt tokens
+MEAN_POOLING_TOKEN_COST = 2  # what a mean-pooled token takes of a step's token budget; a plain prompt token takes 1
 
 
 class PromptOutputs:
     """Collects a request's prompt logprobs and embedding.
 
-    Its slot skips the prefix cache until the rows that they need are computed, and pays more of a step's token budget
-    for each of those rows.
+    Its slot skips the prefix cache until the rows that these outputs need are computed, and pays more of a step's token
+    budget for each of those rows.
     """
 
     def __init__(self, request: EngineRequest, slot: Slot, model: Transformer) -> None:
@@ -42,7 +42,7 @@ class PromptOutputs:
         if request.pooling == "mean":
             self._needed_positions = range(prompt_tokens)
             slot.token_cost = MEAN_POOLING_TOKEN_COST
-            slot.writes_cache = False  # The next mean could not use these pages, and they would evict useful ones.
+            slot.writes_cache = False  # Mean pooling never reads the cache, and these pages would evict useful ones.
         elif request.pooling == "last":
             self._needed_positions = range(prompt_tokens - 1, prompt_tokens)
         elif request.scores_prompt:
@@ -67,7 +67,7 @@ class PromptOutputs:
         return mean.astype("<f4").tobytes()
 
     def take_positions(self, chunk_tokens: int) -> range:
-        """Return the positions to read, of the `chunk_tokens` that were just computed. None is returned twice."""
+        """Return the needed positions among the `chunk_tokens` just computed. No position is returned twice."""
         end = self._sequence.computed_tokens
         positions = range(max(end - chunk_tokens, self._next_position), min(end, self._needed_positions.stop))
         self._advance_to(end)
@@ -80,7 +80,7 @@ class PromptOutputs:
     def report(self) -> GenerationEvent | None:
         """Return the progress since the last report, if there is any and the request wants it.
 
-        Nothing is reported twice, though a preemption or a lost worker makes it be computed twice.
+        Nothing is reported twice, even if a preemption or a lost worker has the prompt computed twice.
         """
         request = self.request
         done_tokens = min(self._sequence.computed_tokens, len(request.prompt))
@@ -96,7 +96,7 @@ class PromptOutputs:
         return GenerationEvent(request.id, progress=PromptProgress(done_tokens, cached_tokens, seconds, logprobs))
 
     def _advance_to(self, position: int) -> None:
-        """Tell the scheduler which row is needed next. Once none is, the slot is like any other."""
+        """Tell the scheduler which position is needed next. Once none is needed, the slot is scheduled as usual."""
         self._next_position = max(self._next_position, position)
         if self._next_position < self._needed_positions.stop:
             self._sequence.first_needed_position = self._next_position
@@ -167,7 +167,7 @@ def _collect_logprobs(model: Transformer, rows: list[_PromptRow]) -> None:
 
 
 def _scoring_token_cost(spec: ModelSpec) -> int:
-    """Return the cost of a prompt token with logprobs, in plain ones, which skip the output matrix."""
+    """Return how many plain prompt tokens cost as much as one with logprobs. Plain tokens skip the output matrix."""
     layer_parameters = spec.active_layer_parameters
     extra_parameters = spec.vocab_size * spec.hidden_size + layer_parameters  # The last layer runs again too.
     return 1 + ceil(extra_parameters / (spec.num_layers * layer_parameters))

@@ -17,7 +17,8 @@ from treadle.workers.text.chat.answer_parser import AnswerFormat
 from treadle.workers.text.detokenizer import Detokenizer
 from treadle.workers.text.vocabulary import Vocabulary
 
-# Rewinds since a token was last emitted. Banned phrases that forbid nearly everything would otherwise never end.
+# The most rewinds allowed between two emitted tokens. Without a limit, a request whose banned phrases forbid nearly
+# everything would never end.
 MAX_REWINDS = 2048
 
 
@@ -69,13 +70,13 @@ class RequestState:
 
     @property
     def has_quick_masks(self) -> bool:
-        """Whether it has no grammar, or one whose next mask should come soon after it is asked for."""
+        """Whether the request's next grammar mask should be quick to make. True if it has no grammar."""
         return self.constraint is None or self.constraint.is_quick
 
     def draft(self, max_tokens: int, min_chance: float) -> list[int]:
-        """Draft the next tokens, stopping short of the answer's last and of a shift.
+        """Draft the next tokens, stopping short of the answer's last token and of a context shift.
 
-        A guided request has no draft. Nor has one with a slow grammar, whose masks would not come within the step.
+        A guided request gets no draft. Nor does a request with a slow grammar, whose masks would miss the step.
         """
         if len(self.slot.sequences) > 1 or not self.has_quick_masks:
             return []
@@ -159,7 +160,7 @@ class RequestState:
         return None
 
     def _emit_held(self) -> GenerationEvent:
-        """Detokenize the held tokens into an event, as far as a stop string. The detokenizer matches those."""
+        """Detokenize the held tokens into an event, up to the first stop string that the detokenizer finds."""
         emitted = []
         text = ""
         for choice in self._held:
@@ -176,7 +177,7 @@ class RequestState:
         return GenerationEvent(self._request.id, tokens, text, logprobs, None, sampler_state)
 
 
-RequestsByRow = dict[int, RequestState]  # requests that have logits for their next token, by their row of those
+RequestsByRow = dict[int, RequestState]  # requests that are ready to sample, by their row in the logits buffer
 
 
 def _new_slot(request: EngineRequest) -> Slot:
@@ -200,7 +201,7 @@ def _new_detokenizer(request: EngineRequest, vocabulary: Vocabulary) -> Detokeni
         answer_format = AnswerFormat(request.reasoning_start, request.reasoning_tags)
     stop_controls = _control_tokens_in(request.stops, request, vocabulary)
     detokenizer = Detokenizer(vocabulary, request.stops, request.shown_tokens, stop_controls, answer_format)
-    # The client of a resumed request has this text, but for what the detokenizer now holds back again.
+    # The client of a resumed request already has this text, except for what the detokenizer holds back again here.
     for token in request.resume_tokens:
         detokenizer.push(token)
     return detokenizer
@@ -215,7 +216,7 @@ def _control_tokens_in(texts: tuple[str, ...], request: EngineRequest, vocabular
 
 
 def _pieces_for_search(texts: tuple[str, ...], request: EngineRequest, vocabulary: Vocabulary) -> list[bytes]:
-    """Return each token's bytes, for a search for `texts`. The control tokens that those name are written out."""
+    """Return each token's bytes, in which to search for `texts`. Control tokens named in `texts` are spelled out."""
     control_tokens = _control_tokens_in(texts, request, vocabulary)
     if not control_tokens:
         return vocabulary.pieces

@@ -1,6 +1,7 @@
 """The scheduler: which sequences run in each step, and with how many tokens. It works in integers, with no tensors.
 
-Prefill and decode are not phases. A sequence only has tokens that are not yet computed: many, or one.
+Prefill and decode are not phases. A sequence just has pending tokens, which are not yet computed: many in prefill, and
+one in decode.
 """
 
 from array import array
@@ -21,14 +22,14 @@ class Chunk:
     slot: Slot
     sequence: Sequence
     token_count: int
-    is_last: bool  # it reaches the sequence's end, and so gets logits. The slot's other sequence then does too
+    is_last: bool  # it reaches the sequence's end, and so gets logits. A guided slot's two sequences end in one step
 
 
 class Scheduler:
     """Admits slots, gives them KV pages, and divides each step among them.
 
-    A decoding slot gets its token in every step. The prefilling slots share a budget of `batch_tokens`, or of
-    `busy_tokens` while any slot decodes. Every slot must fit in the pool by itself.
+    A decoding slot gets its token in every step, unless it waits for a grammar's mask. The prefilling slots share a
+    budget of `batch_tokens`, or of `busy_tokens` while any slot decodes. Every slot must fit in the pool by itself.
     """
 
     def __init__(self, pool: PagePool, slots: int, batch_tokens: int, busy_tokens: int) -> None:
@@ -63,9 +64,9 @@ class Scheduler:
         )
 
     def victims_for(self, slot: Slot, candidates: list[Slot]) -> list[Slot]:
-        """Return as many of the first candidates as must be removed for a waiting slot to fit in the pool.
+        """Return the candidates to remove, taken in order, so that the waiting `slot` fits in the pool.
 
-        That is none if it fits already, or if all of them would not be enough.
+        The list is empty if `slot` fits already, or if removing every candidate would not be enough.
         """
         lacking_pages = self._pages_to_admit(slot, self._cache_hits(slot)) - self.pool.available_pages
         released: Counter[int] = Counter()
@@ -94,7 +95,7 @@ class Scheduler:
         for slot in self.running:
             if slot.pending_tokens > len(slot.sequences):
                 self._share_cached_prefix(slot)
-            if slot.pending_tokens > len(slot.sequences):  # unless the cache has just given it all the rest
+            if slot.pending_tokens > len(slot.sequences):  # checked again, since the cache may have given the rest
                 prefilling.append(slot)
             elif slot.pending_tokens:  # It has none while it waits for a grammar's mask.
                 chunks += (Chunk(slot, sequence, 1, True) for sequence in slot.sequences)
@@ -155,8 +156,8 @@ class Scheduler:
     def shift(self, slot: Slot, sequence: Sequence, rule: ShiftRule) -> KvMove | None:
         """Drop tokens from a sequence for a context shift, and return the move of K and V that this needs, if any.
 
-        The move must be made at once, since its source pages are released. Pages that others hold too are replaced
-        by new ones. If there are none to be had, the slot is preempted instead.
+        The move must be made at once, since its source pages are released. Pages that other sequences share are
+        replaced by new pages. If the pool has too few of those, the slot is preempted instead.
         """
         discard_end = rule.keep_tokens + rule.discard_tokens
         del sequence.tokens[rule.keep_tokens : discard_end]
@@ -186,9 +187,9 @@ class Scheduler:
         return KvMove(old_pages, sequence.pages, first_position, source_positions)
 
     def _grow_running(self) -> None:
-        """Allocate a page for each new token that needs one, and preempt slots if there is none.
+        """Allocate a page for each new token that needs one, and preempt slots when the pool runs out.
 
-        The tenant that holds the most pages gives way, with its newest slot.
+        The slot that is preempted is the newest slot of the tenant that holds the most pages.
         """
         for slot in self.running.copy():
             missing_pages = slot.missing_pages
@@ -212,8 +213,8 @@ class Scheduler:
     def _admit_waiting(self) -> None:
         """Start waiting slots in order, while there is room for them.
 
-        A slot that must wait for pages lets smaller ones pass, but only so many, or it might wait for ever.
-        It never holds back a tenant that has fewer pages than its own.
+        Smaller slots may overtake a slot that waits for pages. So that it does not wait for ever, it blocks them once
+        it has been overtaken `slots` times. It never blocks a tenant that holds fewer pages than its own tenant does.
         """
         skipped: list[Slot] = []
         for slot in self.waiting.copy():
@@ -248,7 +249,7 @@ class Scheduler:
 
     def _pages_to_admit(self, slot: Slot, cache_hits: list[list[int]]) -> int:
         """Return how many of the pool's available pages a waiting slot would take."""
-        # A hit that nobody holds counts as available, so it uses up a page as a miss does.
+        # A cached page that no sequence holds counts as available, so taking it uses up a page, as a cache miss does.
         held_hits = [page for pages in cache_hits for page in pages if self.pool.ref_count(page)]
         return slot.missing_pages - len(held_hits)
 
@@ -271,7 +272,7 @@ class Scheduler:
         return pages
 
     def _use_cached_page(self, sequence: Sequence, page: int) -> None:
-        """Make a published page the sequence's next, instead of any that it had allocated for those tokens."""
+        """Take a page from the prefix cache as the sequence's next page, and release any page allocated for it."""
         page_index = sequence.computed_tokens // PAGE_TOKENS
         self.pool.share(page)
         self.pool.release(sequence.pages[page_index : page_index + 1])
@@ -295,7 +296,8 @@ class Scheduler:
 def _divide_budget(prefilling: list[Slot], budget_tokens: int) -> dict[Slot, int]:
     """Return how many tokens each prefilling slot gets in this step. `prefilling` has the oldest first.
 
-    Half goes to the oldest prompt, so that none starves, and the rest to the shortest, so that none is held up.
+    Half of the budget goes to the oldest prompt, so that no prompt starves. The rest goes to the shortest first, so
+    that short prompts do not wait behind long ones.
     """
     oldest = prefilling[0]
     shares = dict.fromkeys(_without_duplicate_work(prefilling), 0)

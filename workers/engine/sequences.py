@@ -12,12 +12,13 @@ class Sequence:
     """A prompt and the tokens generated after it, with the pages that hold their K and V."""
 
     tokens: list[int]
-    root_key: bytes  # the prefix cache's key before its first page
+    root_key: bytes  # where its chain of prefix cache keys starts, before its first page
     computed_tokens: int = 0  # how many tokens have their K and V in `pages`
     # The page table. Each step copies it, which would be slow from a list.
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     cached_tokens: int = 0  # how many it got from the prefix cache, and never had to compute
-    # The most that it had computed before a preemption or a rewind. Its own pages, found again, are no cache hits.
+    # The most tokens that it had computed before a preemption or a rewind. Finding those again in the prefix cache does
+    # not count towards `cached_tokens`.
     peak_computed_tokens: int = 0
     # After a context shift its K and V are not what these tokens alone would give, so it shares no more pages.
     is_shifted: bool = False
@@ -27,7 +28,7 @@ class Sequence:
 
     @property
     def pending_tokens(self) -> int:
-        """How many tokens are still to be computed. While the sequence decodes, that is 1."""
+        """How many tokens are still to be computed. That is 1 in decode, and 0 while it waits for a mask."""
         return len(self.tokens) - self.computed_tokens
 
     @property
@@ -69,7 +70,7 @@ class Slot:
     reads_cache: bool = True
     writes_cache: bool = True
     token_cost: int = 1  # how much of a step's token budget each of its prompt's tokens takes
-    times_overtaken: int = 0  # by later slots, while it waited for pages
+    times_overtaken: int = 0  # how often a later slot was admitted while this slot waited for pages
     is_new: bool = True  # no step has yet tried to admit it
     tenant: str = ""
     rewound_tokens: int = 0

@@ -1,20 +1,21 @@
 """Speculative decoding by n-gram lookup: drafts a request's next tokens from its own text.
 
-A draft is verified in the step that samples the first of its tokens. It only decides which rows are computed. Each
-token is still drawn from its own logits by its own random number, so the output is what it would have been.
+A draft is verified in the step that samples its first token. A draft only decides which rows are computed. Each
+token is still drawn from its own logits by its own random number, so the output is the same as without it.
 
-A step is taken to cost the time of its rows, and of `Backend.free_rows` more for reading the weights.
+The cost model: a step takes time in proportion to its rows plus `Backend.free_rows`, which stands for reading the
+weights.
 """
 
 NGRAM_TOKENS = 3
 MAX_DRAFT_TOKENS = 15
 MAX_STEP_TOKENS = MAX_DRAFT_TOKENS + 1  # the most that one step adds to a sequence
 INDEXED_AT_ONCE_TOKENS = 1024  # so that a long prompt adds little to any step
-# The chance that a repeat of 3, 4, … tokens goes on for one more, until the request's own text has taught better.
+# The chance that a repeat of 3, 4, … tokens goes on for one more. Each request starts from these, and learns its own.
 INITIAL_CHANCES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
 LEARNING_RATE = 0.1
-PAYOFF_MARGIN = 1.5  # by which a draft token must be expected to pay, since its cost is only an estimate
-MAX_SLOWDOWN = 1.5  # of a stream, by the drafts of the others in its step
+PAYOFF_MARGIN = 1.5  # A draft token's expected gain must be this many times its cost, which is only an estimate.
+MAX_SLOWDOWN = 1.5  # the most that a stream may be slowed by the drafts of other streams in its step
 
 
 def min_acceptance_chance(streams: int, free_rows: float) -> float:
@@ -23,7 +24,10 @@ def min_acceptance_chance(streams: int, free_rows: float) -> float:
 
 
 def limit_slowdown(drafts: list[list[int]], free_rows: float) -> None:
-    """Shorten the longest of a step's drafts, one for each stream, since the stream with the shortest waits too."""
+    """Shorten the longest drafts in place, until the stream with the shortest is slowed by at most `MAX_SLOWDOWN`.
+
+    `drafts` has one draft for each stream in the step.
+    """
     fewest_tokens = 1 + min(map(len, drafts), default=0)
     spare_rows = int((free_rows + len(drafts)) * (MAX_SLOWDOWN * fewest_tokens - 1))
     for _ in range(sum(map(len, drafts)) - spare_rows):
@@ -33,7 +37,7 @@ def limit_slowdown(drafts: list[list[int]], free_rows: float) -> None:
 class NgramDrafter:
     """Drafts for one sequence: finds the latest earlier use of its last tokens, and proposes what followed there.
 
-    It learns how often such a match goes on from every token, drafted or not, which costs no rows.
+    It learns how often such a match continues. It learns from every token, drafted or not, which costs no rows.
     """
 
     def __init__(self) -> None:
@@ -42,7 +46,7 @@ class NgramDrafter:
         self._indexed_end = NGRAM_TOKENS  # the first position that is not in the index yet
         self._seen_tokens = 0  # how long the sequence was at the last draft
         self._match_position = 0  # of the token that is expected to come again next; 0 if there is no match
-        self._match_tokens = 0  # how many tokens before that one equal the sequence's last
+        self._match_tokens = 0  # the match's length: how many tokens before that position equal the sequence's end
 
     def draft(self, tokens: list[int], max_tokens: int, min_chance: float) -> list[int]:
         """Propose what follows `tokens`, while the chance that all of it is right is at least `min_chance`."""
@@ -67,7 +71,7 @@ class NgramDrafter:
     def _catch_up(self, tokens: list[int]) -> None:
         """Bring the chances, the index and the match up to date with what the sequence has become."""
         length = len(tokens)
-        if length <= self._seen_tokens:  # Tokens were taken back. What is stale in the index fails its check.
+        if length <= self._seen_tokens:  # Tokens were rewound. `_find_match` rejects the index's stale entries.
             self._match_position = 0
             self._indexed_end = max(NGRAM_TOKENS, min(self._indexed_end, length))
         if self._match_position:

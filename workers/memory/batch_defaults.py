@@ -1,4 +1,4 @@
-"""The defaults for slots and for prompt tokens in a step, and how the CPU's grow with a worker's threads.
+"""The defaults for slots and for prompt tokens in a step, and how the CPU's defaults grow with its threads.
 
 They only decide which rows share a step, so none of them changes a seeded result. Only the CPU's figures at two
 threads have been measured. The rules that scale them are estimates, and lean towards keeping them.
@@ -14,19 +14,19 @@ class BatchDefaults(NamedTuple):
 
     slots: int
     batch_tokens: int  # prompt tokens in a step
-    busy_tokens: int  # the same while any request decodes: fewer would waste the matmul, and more be felt as a pause
+    busy_tokens: int  # prompt tokens while any request decodes: fewer waste the matmul, and more are felt as a pause
 
 
 # The figures to retune. Every default on the CPU follows from the first line, and is exactly that at two threads.
 CPU_BATCH_DEFAULTS = BatchDefaults(slots=16, batch_tokens=256, busy_tokens=64)
 GPU_BATCH_DEFAULTS = BatchDefaults(slots=64, batch_tokens=2048, busy_tokens=512)  # a cautious estimate
 
-BASE_THREADS = 2  # that the CPU's figures are for
+BASE_THREADS = 2  # the thread count that `CPU_BATCH_DEFAULTS` is for
 SMALL_MODEL_PARAMETERS = 1_000_000_000  # the largest model whose steps are short enough at those figures and threads
 
 
 def cpu_batch_defaults(threads: int, spec: ModelSpec) -> BatchDefaults:
-    """Return the defaults of a worker that has every layer on the CPU. They never pass a GPU's.
+    """Return the defaults of a worker that has every layer on the CPU. They never exceed a GPU's defaults.
 
     A full step is bound by arithmetic, so it lasts as long as rows * active parameters / threads. With n times the
     threads, it can carry n times the rows, of prompts or of slots, and pause the streams no longer. A large model's

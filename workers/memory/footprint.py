@@ -1,6 +1,6 @@
 """Counts the bytes that consecutive layers take on a device, from the file's header alone.
 
-It follows what `Transformer`, `Sampler` and the backends allocate, array by array, and tests hold the two together.
+It follows what `Transformer`, `Sampler` and the backends allocate, array by array, and tests check that they agree.
 """
 
 from collections.abc import Mapping
@@ -75,7 +75,7 @@ class FootprintCalculator:
             other_names |= {"output_norm", self._output_name}
         other_tensors = [self._tensors[name] for name in other_names]
         size_bytes = sum(self._layer_bytes[layers.start : layers.stop]) + sum(map(self._tensor_bytes, other_tensors))
-        if self._on_gpu:  # It holds one copy of the codebook of each format that has one.
+        if self._on_gpu:  # A GPU holds one copy of the codebook of each format that has a codebook.
             formats = {tensor.format for tensor in other_tensors}
             formats.update(*self._layer_formats[layers.start : layers.stop])
             size_bytes += sum(layouts.aligned(layouts.codebook_bytes(format)) for format in formats)
@@ -108,7 +108,7 @@ class FootprintCalculator:
         used_expert_values = spec.traits.used_experts * (spec.hidden_size + spec.intermediate_size)
         routing_values = spec.hidden_size + spec.traits.experts
         widest_input = max(*spec.activation_widths, used_expert_values + routing_values)
-        if self._has_output(layers):  # `LateMasks` may keep every sequence's logits. A GPU's are kept on the host.
+        if self._has_output(layers):  # `LateMasks` may keep every sequence's logits. For a GPU, it keeps them in RAM.
             array_bytes += _VALUE_BYTES * 2 * sizes.slots * spec.vocab_size
         return array_bytes + batch.rows.capacity * widest_input * _CPU_SCRATCH_BYTES_PER_VALUE
 

@@ -13,9 +13,12 @@ from treadle.workers.models.spec import ModelSpec
 
 @dataclass(frozen=True, slots=True)
 class DeviceLayers:
-    """A run of consecutive layers on one device. The model's first brings the embedding, and its last the output."""
+    """A run of consecutive layers on one device.
 
-    gpu: int | None  # among the worker's; None is the CPU
+    The model's first layer brings the embedding with it, and its last layer the output matrix.
+    """
+
+    gpu: int | None  # an index among the worker's GPUs; None is the CPU
     layers: range
     footprint: Footprint
 
@@ -23,7 +26,7 @@ class DeviceLayers:
 class LayerPlacer:
     """Places layers on GPUs that may each take up to their `budget_bytes`.
 
-    They share the layers as `tensor_split` says. Without one, the last GPU is filled first.
+    The GPUs share the layers as `tensor_split` says. If it is empty, the last GPU is filled first.
     """
 
     def __init__(
@@ -102,5 +105,5 @@ class LayerPlacer:
 
 
 def count_fitting(candidates: range, fits: Callable[[int], bool]) -> int:
-    """Return how many candidates fit, by binary search. All that do must come first."""
+    """Return how many candidates fit, by binary search. Those that fit must all come before the others."""
     return bisect_left(candidates, True, key=lambda candidate: not fits(candidate))

@@ -1,7 +1,7 @@
 """Plans a worker's memory: the layers on each device, the size of the KV pool, and the size of a step.
 
 It is a pure function of the flags, the model's header and the memory that is free. Layers are placed first, beside
-the least pool that is of use. The pool then grows into what they leave.
+the smallest useful pool. The pool then grows into the memory that the layers leave.
 """
 
 from collections.abc import Mapping, Sequence
@@ -36,7 +36,8 @@ POOL_RAM_SHARE = 0.25  # for a pool that no flag sets. The prefix cache fills an
 COMPUTE_RAM_SHARE = 0.05  # the most that the larger steps of many threads may take
 
 AMPLE_CONTEXT_TOKENS = 16384
-MIN_POOL_TOKENS_PER_SLOT = 1024  # if threads are to add slots: more slots would preempt one another
+# More threads add slots only while each slot has this much of the pool. Any more slots would preempt one another.
+MIN_POOL_TOKENS_PER_SLOT = 1024
 PROCESS_BYTES = 256 << 20  # an allowance for a worker's Python, Ray and tokenizer
 
 
@@ -47,7 +48,7 @@ class MemoryPlan:
     sizes: WorkerSizes
     runs: tuple[DeviceLayers, ...]  # in the order of their layers: the CPU's, then each GPU's
     reasons: tuple[str, ...]  # sentences for the user
-    problem: str  # why what was asked for cannot be had and what to change, or nothing
+    problem: str  # why the plan does not fit, and what to change; empty if it fits
 
     @property
     def gpu_runs(self) -> list[DeviceLayers]:
@@ -264,7 +265,7 @@ class _MemoryPlanner:
         return CPU_BATCH_DEFAULTS
 
     def _problem(self, runs: tuple[DeviceLayers, ...], sizes: WorkerSizes) -> str:
-        """Say why the first run that does not fit its device does not, or nothing if all do."""
+        """Explain the first run of layers that does not fit its device. Return "" if all fit."""
         for run in runs:
             if run.gpu is None:
                 if problem := self._ram_problem(run, sizes):
@@ -296,7 +297,7 @@ class _MemoryPlanner:
         return ""
 
     def _advice_for_ram(self) -> str:
-        """What would shrink the pool. One that no flag sets is already as small as it gets."""
+        """Say what would shrink the pool. A pool that no flag sets is already as small as it gets."""
         flags = {"--ctx-size": self._config.pool_tokens, "--request-ctx": self._config.request_tokens}
         given_flags = [flag for flag, tokens in flags.items() if tokens]
         return f"lower {' and '.join(given_flags)}" if given_flags else "use a smaller file, or fewer workers"

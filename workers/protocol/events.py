@@ -52,7 +52,7 @@ class Finish:
     generation_seconds: float = 0.0  # from the first token to the last
     shifted: bool = False  # there was a context shift
     embedding: bytes = b""  # little-endian float32, not normalised
-    prefilled_tokens: int = 0  # how far its sequences were computed or found in the cache, all together
+    prefilled_tokens: int = 0  # the tokens that were computed or found in the cache, summed over its sequences
     rewound_tokens: int = 0  # generated, and then taken back for a banned phrase
     is_preempted: bool = False  # it was "cancelled" only to make room, and can resume from the tokens reported
 

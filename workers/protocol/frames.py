@@ -30,7 +30,7 @@ class Frame:
 
 @dataclass(frozen=True, slots=True)
 class PageClaim:
-    """Asks a worker to start a request that waits for KV pages, by preempting as few of `victims` as that takes.
+    """Asks a worker to start a request that waits for KV pages, by preempting `victims` in order until it fits.
 
     If all of them would not be enough, none is preempted.
     """

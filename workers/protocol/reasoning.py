@@ -5,7 +5,7 @@ from typing import Literal
 # The tag that opens a model's reasoning, and the one that closes it.
 ReasoningTags = tuple[str, str]
 
-# Where the prompt leaves the answer, as to reasoning.
+# Whether an answer starts within reasoning, which depends on how its prompt ends.
 ReasoningStart = Literal[
     "never",  # the answer holds no reasoning
     "maybe",  # the model may write the opening tag

@@ -40,7 +40,7 @@ class EngineRequest:
 
     # Context shift.
     keep_tokens: int | None = None  # how many tokens a shift keeps; -1 is the prompt. None ends the answer instead
-    discard_tokens: int = 0  # how many a shift drops; 0 is half of those not kept
+    discard_tokens: int = 0  # how many tokens a shift drops; 0 is half of those after `keep_tokens`
 
     # Text.
     shown_tokens: tuple[int, ...] = ()  # control tokens whose text is to appear in the events' text
@@ -53,7 +53,7 @@ class EngineRequest:
     scores_prompt: bool = False  # report `PromptProgress` with the prompt's own logprobs; not with `pooling`
     reports_progress: bool = False  # report `PromptProgress` in any case
 
-    # For a request that was moved here: what another worker has already reported. Only what follows is reported.
+    # For a request that resumes after a move or a preemption: what was already reported. Only what follows is reported.
     resume_tokens: tuple[int, ...] = ()
     resume_sampler_state: float | None = None  # mirostat's or adaptive-p's state after the last of those tokens
     resume_prompt_tokens: int = 0  # the last `PromptProgress.tokens`

@@ -51,7 +51,7 @@ class WorkerStatus:
     busy_seconds: float = 0.0  # in steps
     sampling_seconds: float = 0.0
 
-    unstarted_requests: tuple[int, ...] = ()  # the ids of those that it holds, and of which it has computed nothing
+    unstarted_requests: tuple[int, ...] = ()  # the ids of its requests of which it has computed nothing yet
     speed: float = 0.0  # tokens a second in its recent large steps; 0 until it has had one
 
     # What the worker settled on, once it is ready.
@@ -59,4 +59,4 @@ class WorkerStatus:
     request_tokens: int = 0
     pool_bytes: int = 0
     placement: tuple[DevicePlacement, ...] = ()
-    warning: str = ""  # why that is less than was asked for
+    warning: str = ""  # why the worker got less than the flags asked for

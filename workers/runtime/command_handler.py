@@ -21,14 +21,14 @@ JobQueue = SimpleQueue[EngineJob | Literal["wake", "stop"]]  # "wake" only ends 
 
 class _Compilation(NamedTuple):
     grammar: Future[GrammarMatcher]
-    cancelled: Event  # stops one that has begun
+    cancelled: Event  # stops a compilation that has already begun
 
 
 class CommandHandler:
     """Submits, cancels and preempts requests, on the engine's thread.
 
-    A request with a grammar waits outside the engine while another thread compiles that, so that no step waits for it.
-    It comes back through `jobs`.
+    A request with a grammar waits outside the engine while another thread compiles the grammar, so that no step waits.
+    The request then comes back through `jobs`.
     """
 
     def __init__(self, engine: Engine, jobs: JobQueue) -> None:
@@ -59,7 +59,7 @@ class CommandHandler:
         return events
 
     def _preempt(self, request_id: int) -> list[GenerationEvent]:
-        """Drop a request that is to resume later. What it holds back is not reported, since it will be made again."""
+        """Drop a request that is to resume later. Its held-back text is not reported, since it will be made again."""
         finishes = (event.finish for event in self._cancel(request_id) if event.finish)
         return [
             GenerationEvent(request_id, finish=replace(finish, reason="cancelled", detail="", is_preempted=True))
@@ -99,7 +99,8 @@ class CommandHandler:
     def _submit_compiled(self, request: EngineRequest, grammar: Future[GrammarMatcher]) -> list[GenerationEvent]:
         """Submit a request whose grammar is ready.
 
-        It may have been cancelled meanwhile, and even have come back with more of its answer. This one is then stale.
+        Meanwhile the request may have been cancelled, and even submitted again with more of its answer. This
+        compilation is then stale, and is dropped.
         """
         compilation = self._compiling.get(request.id)
         if compilation is None or compilation.grammar is not grammar:

@@ -26,6 +26,6 @@ def build_engine(
 
 def _speculation_budget(spec: ModelSpec, backends: Sequence[Backend]) -> int:
     """Return how many extra rows a decode step can carry at almost no cost."""
-    if spec.traits.experts:  # In a mixture of experts each row has its own experts read, so next to none is free.
+    if spec.traits.experts:  # In a mixture of experts each row reads its own experts, so almost no row is free.
         return 1
     return min(backend.free_rows for backend in backends)

@@ -45,7 +45,7 @@ class ReportBuffer:
             self._add_events(events)
 
     def put_step(self, current_status: Callable[[], WorkerStatus], events: Iterable[GenerationEvent]) -> None:
-        """Add a step's events. The status is worked out only when a frame is due, or it is a frame's time old."""
+        """Add a step's events. `current_status` is called only if a frame is due, or every `FRAME_SECONDS`."""
         with self._changed:
             self._add_events(events)
             if self._is_due or self._put_at >= self._status_at + FRAME_SECONDS:
@@ -60,7 +60,7 @@ class ReportBuffer:
                 self._changed.notify()
 
     def set_busy(self, is_busy: bool) -> None:
-        """Say whether the worker has work. While it has, `take` returns at every heartbeat."""
+        """Say whether the worker has work. While it has, `take` waits at most `BUSY_HEARTBEAT_SECONDS`."""
         with self._changed:
             if is_busy and not self._is_busy:
                 self._changed.notify()
@@ -89,8 +89,8 @@ class ReportBuffer:
                 self._streaming.add(event.request_id)
                 self._is_due = True
 
-        # Deciding here, and not on a timer, wakes the other thread once for each frame. If the next step would
-        # bring the wait to more than a frame's time, it is this one that sends.
+        # Deciding here, and not on a timer, wakes the other thread once for each frame. If waiting for the next step
+        # would overshoot the interval between frames, the frame is due now.
         now = monotonic()
         step_seconds = now - self._put_at
         self._put_at = now

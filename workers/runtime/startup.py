@@ -28,7 +28,7 @@ from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.runtime.loading import build_engine
 from treadle.workers.runtime.warmup import warm_up
 
-# After each failure, the share of the failed plan's GPU memory that the next may take. Each try loads the weights.
+# After each failure, the share of the failed plan's GPU memory that the next plan may take. Each try loads the weights.
 RETRY_MEMORY_SHARES = (0.9, 0.8, 0.7, 0.5, 0.5, 0.5, 0.0)
 
 
@@ -39,7 +39,7 @@ class LoadedEngine:
     engine: Engine
     plan: MemoryPlan
     gpu_names: tuple[str, ...] = ()
-    warning: str = ""  # why it is less than was asked for
+    warning: str = ""  # why the worker got less than the flags asked for
 
 
 @contextmanager
@@ -120,7 +120,7 @@ class _EngineLoader:
         raise GpuError("the GPU ran out of memory with every plan: see what else is using it, with nvidia-smi")
 
     def _test_gpu(self, index: int) -> _TestedGpu:
-        """Test the kernels that this model needs on a GPU. Its free memory is read once the test's is given back."""
+        """Test the kernels that this model needs on a GPU, and read its free memory after the test has ended."""
         from treadle.kernels.selftest import check_kernels  # Its oracle needs gguf, which is slow to import.
 
         config = self.config

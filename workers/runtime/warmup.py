@@ -11,7 +11,7 @@ from treadle.workers.models.transformer import Transformer
 
 
 def warm_up(model: Transformer, sizes: WorkerSizes) -> None:
-    """Run the largest step, and then one of each size that has a CUDA graph, which captures it.
+    """Run the largest step, and then a step of each size that gets a CUDA graph, to capture that graph.
 
     Backends with no `warm_up_rows` are left out: a CPU would prove nothing, and could take minutes. What this leaves
     in the KV pages is never read, since a sequence attends only to what it has written.
@@ -37,7 +37,7 @@ def warm_up(model: Transformer, sizes: WorkerSizes) -> None:
         for outputs in output_counts:
             model.compute_logits([0] * outputs)
 
-    # These load the sampler's two modules.
+    # These load the two modules of GPU kernels that the sampler uses.
     zero = np.zeros(1, np.int32)
     model.backend.top_k(model.logits, zero, 1)
     model.backend.pick(model.logits, zero, zero)

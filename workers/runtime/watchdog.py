@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 from treadle.workers.engine.engine import Engine
 from treadle.workers.runtime.report_buffer import BUSY_HEARTBEAT_SECONDS
 
-MIN_MEASURED_ROWS = 32  # A smaller step shows the memory's speed, and not how soon a prompt is done.
-# The weight of a new step in the moving average of the speed. Chance only ever slows a step, so a fast one says more.
+MIN_MEASURED_ROWS = 32  # A smaller step measures memory bandwidth, and not the speed of prefill.
+# The weight of a new step in the moving average of the speed. Noise only ever slows a step, so a fast one counts more.
 FASTER_STEP_WEIGHT = 0.6
 SLOWER_STEP_WEIGHT = 0.1
 MIN_HANG_SECONDS = 20.0
@@ -18,7 +18,7 @@ _ActivityKind = Literal["step", "between steps", "sleep"]
 
 
 class _Activity(NamedTuple):
-    """A stretch of the engine's thread's time."""
+    """One thing that the engine's thread does, from its start to its end."""
 
     kind: _ActivityKind
     number: int  # tells it from earlier ones of its kind
@@ -37,7 +37,7 @@ class StepWatchdog:
         self._engine = engine
         self._activity = _Activity("between steps", 0)
         self._last_seen_activity: _Activity | None = None  # at the last check
-        # Heartbeats during that activity. A clock would count the time that the machine was suspended.
+        # Calls of `check_for_hang` during that activity. A clock would count the time that the machine was suspended.
         self._heartbeats = 0
 
     @contextmanager
@@ -50,12 +50,12 @@ class StepWatchdog:
         self._begin("between steps")
         self.busy_seconds += seconds
         rows = self._engine.model.batch.rows.count
-        if rows >= MIN_MEASURED_ROWS and not self._engine.is_stalled:  # A stalled step leaves an earlier one's batch.
+        if rows >= MIN_MEASURED_ROWS and not self._engine.is_stalled:  # After a stalled step, the batch is stale.
             self._update_speed(rows / seconds)
 
     @contextmanager
     def sleeping(self) -> Iterator[None]:
-        """Let the block wait for as long as it likes."""
+        """Mark the block as a wait for work, which is never taken for a hang."""
         self._begin("sleep")
         yield
         self._begin("between steps")

@@ -80,7 +80,7 @@ class Worker:
         self._reports.put(replace(self._status, progress=progress))
 
     def _serve(self, engine: Engine, handler: CommandHandler, watchdog: StepWatchdog) -> NoReturn:
-        """Run every queued job and then one step, for ever. With nothing to compute, sleep until there may be."""
+        """Run every queued job and then one step, for ever. With nothing to compute, wait for a job or a mask."""
         self._reports.put(self._current_status(engine, watchdog))
         while True:
             if engine.is_stalled:

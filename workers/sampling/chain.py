@@ -18,14 +18,15 @@ class SamplerChain:
     """A request's active stages in order. A position is an index into `stages`.
 
     On a backend with no fused top-k, the stages before `candidates_from` run over the full vocabulary, and the rest on
-    candidates. A fused top-k takes over the stages from `fused_from` up to `fused_until`, from either side.
+    candidates. A fused top-k applies the neighbouring penalties in the same call as the top-k. It takes over the stages
+    from `fused_from` up to `fused_until`, which may lie on both sides of `candidates_from`.
     """
 
     stages: tuple[str, ...]  # keys of `STAGES`
     candidate_forms: tuple[str, ...]  # each one's `on_candidates`, or "" if it has none
     candidates_from: int
     leaves_backend: bool  # If not, the token is drawn from the full vocabulary.
-    num_candidates: int  # how many the row needs where it leaves, or 0 for all that have survived
+    num_candidates: int  # how many the row needs when it leaves the backend, or 0 for every token that is left
     fused: FusedPenalties
     fused_from: int
     fused_until: int
@@ -99,7 +100,7 @@ def _leading_penalties(names: Iterable[str]) -> tuple[Penalty, ...]:
 def full_vocabulary_stage(settings: SamplingParams, vocab_size: int) -> str | None:
     """The sampler, if any, that makes this chain slow, by bringing the full vocabulary to the host to be sorted.
 
-    That is one which runs only on candidates, and comes before anything has cut the vocabulary down.
+    Such a sampler runs only on candidates, and comes before any stage has cut the vocabulary down.
     """
     for name in _active_stages(settings, vocab_size):
         stage = STAGES[name]

@@ -37,7 +37,7 @@ class FullVocabularyRows:
     edit_buffer: PenaltyEditBuffer
     indices: Ints  # [rows] in `logits`
     states: list["SamplingState"]
-    positions: list[int]  # of this stage in each row's chain. A stage that also does a row's next one adds 1
+    positions: list[int]  # of this stage in each row's chain. A stage that also runs the row's next stage adds 1
 
     def param(self, name: str) -> Doubles:
         """[rows] one field of each row's `SamplingParams`."""
@@ -57,7 +57,7 @@ class FullVocabularyRows:
     def cut(self, top_k: ArrayLike = 0, top_p: ArrayLike = 1, depths: ArrayLike = inf, min_keep: ArrayLike = 0) -> None:
         """`SamplingBackend.cut`, with each argument a number or [rows].
 
-        A depth below 0 is one that even the best token misses, which is then kept alone.
+        A depth below 0 would drop even the best token, so the best token alone is kept.
         """
         num_rows = len(self.states)
         vocab_size = self.logits.width
@@ -97,7 +97,7 @@ def add_biases(
 
 
 def top_k(rows: FullVocabularyRows) -> None:
-    """Runs only for a k above `MAX_CANDIDATES`. A smaller one takes the row off the backend."""
+    """Keeps the k best tokens, for a k above `MAX_CANDIDATES`. A smaller k takes the row off the backend instead."""
     rows.cut(top_k=rows.param("top_k"))
 
 
@@ -127,9 +127,9 @@ def top_a(rows: FullVocabularyRows) -> None:
 
 
 def top_p(rows: FullVocabularyRows) -> None:
-    """Keeps the fewest of the best tokens that hold the mass.
+    """Keeps the fewest of the best tokens whose probabilities add up to top_p.
 
-    A min-p that comes next is done in the same cut. It is usually the tighter, which spares top-p's search.
+    A min-p that comes next is done in the same cut. Min-p is usually the tighter, which spares top-p's search.
     """
     depths = [inf] * len(rows.states)
     for index, state in enumerate(rows.states):
@@ -147,7 +147,7 @@ def min_p(rows: FullVocabularyRows) -> None:
 
 
 def xtc_tokens_needed(params: SamplingParams) -> float:
-    """How many of the best tokens tell what XTC drops: all that can reach its threshold, and those it must leave."""
+    """How many of the best tokens XTC has to see: all that can reach its threshold, and those that it must leave."""
     return 1 / max(params.xtc_threshold, 1 / MAX_CANDIDATES) + 1 + params.min_keep
 
 

@@ -70,7 +70,7 @@ class HistoryTracker:
     def _initial_flags(self, tokens: Ints) -> NDArray[np.uint8]:
         """The flags [n] of the tokens [n] that the request arrives with.
 
-        Of the breakers that span tokens only the last matters, since nothing is ever rewound into these.
+        Only the last use of a breaker that spans tokens matters, since a rewind never goes back into these tokens.
         """
         if not self._breakers:
             return np.zeros(len(tokens), np.uint8)

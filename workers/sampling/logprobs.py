@@ -14,7 +14,7 @@ from treadle.workers.protocol.events import TokenLogprobs
 def read_logprobs(
     backend: SamplingBackend, logits: DeviceBuffer, rows: Ints, tokens: Ints, counts: Sequence[int]
 ) -> list[TokenLogprobs]:
-    """For each of `rows` [n] on the backend, the logprobs of its one of `tokens` [n] and of its `counts` likeliest."""
+    """For each of `rows` [n] on the backend, the logprobs of `tokens[i]` and of the `counts[i]` likeliest tokens."""
     log_totals = backend.log_sum_exp(logits, rows)
     top_tokens, top_logits = backend.top_k(logits, rows, max(1, *counts))
     with np.errstate(all="ignore"):
@@ -27,7 +27,7 @@ def read_logprobs(
 def candidate_logprobs(tokens: Ints, logits: Floats, drawn_token: int, count: int) -> TokenLogprobs:
     """The logprobs of a token drawn from candidates [k], which are best first, and of the `count` likeliest."""
     relative_logits = np.subtract(logits, logits[0], dtype=np.float64)
-    # `sum` pairs its terms by the array's width, which would tie these bits to the k of other rows.
+    # `sum` pairs its terms by the array's width, so its result would depend on the k of other rows.
     total = np.exp(relative_logits).cumsum()[-1]
     logprobs = relative_logits - np.log(total)
     drawn_index = (tokens == drawn_token).argmax()

@@ -1,4 +1,4 @@
-"""Random numbers that depend on nothing but where they are used, so that no generator's state has to travel."""
+"""Random numbers that depend only on the seed and on where they are used, so no generator's state has to be moved."""
 
 from hashlib import blake2b
 from struct import pack

@@ -73,7 +73,7 @@ class Sampler:
     def _run_full_vocabulary_stages(self, states_by_row: StatesByRow) -> None:
         """Run the stages that come before each row leaves the backend, each for all the rows that wait for it.
 
-        Waiting stages run in the table's order, so rows whose chains differ only by what is switched off stay together.
+        Stages run in the order of `STAGES`, so rows whose chains differ only by what is switched off stay together.
         """
         states = list(states_by_row.values())
         if self._fused_top_k:
@@ -139,7 +139,7 @@ class Sampler:
         sampled: dict[int, SampledToken] = {}
         for index, (row, state) in enumerate(states.items()):
             needs_all_survivors = state.chain.num_candidates == 0
-            if needs_all_survivors and logits[index, -1] > -inf:  # It may have more than were fetched.
+            if needs_all_survivors and logits[index, -1] > -inf:  # The row may have more tokens than were fetched.
                 sampled |= self._draw_from_candidates({row: state}, *self._read_survivors(row))
                 logits[index] = -inf  # so that the draw below leaves it out
         return sampled | self._draw_from_candidates(states, tokens, logits)

@@ -1,4 +1,4 @@
-"""The table of the sampler's stages: when each is active, and how it runs in each place.
+"""The table of the sampler's stages: when each is active, and how it runs on candidates and on the full vocabulary.
 
 A new sampler is one entry in `STAGES`, plus its own code: its parameters in `SamplingParams` and its name in
 `DEFAULT_ORDER`, its form on candidates in kernels/cpu/sampling/candidates.c, and, if it can do without a sort, its form
@@ -33,9 +33,9 @@ class SamplerStage:
 
     # How it runs.
     on_candidates: str | None  # its name in the `enum stage` of kernels/cpu/api.h
-    on_full_vocabulary: Callable[[FullVocabularyRows], None] | None  # With none, a row leaves the backend here.
-    needs_candidates: Callable[[SamplingParams], bool] = _never  # whether a row leaves here all the same
-    fused_as: Penalty | None = None  # what a fused top-k knows it as, if it can be fused
+    on_full_vocabulary: Callable[[FullVocabularyRows], None] | None  # If None, a row leaves the backend here.
+    needs_candidates: Callable[[SamplingParams], bool] = _never  # whether a row must leave the backend here anyway
+    fused_as: Penalty | None = None  # its name in `SamplingBackend.fused_top_k`, if it can be fused into a top-k
 
     # What it does to a row.
     keeps_best: bool = False  # It only ever drops tokens, and never the best.
@@ -51,7 +51,7 @@ class SamplerStage:
         return self.on_full_vocabulary is None or self.is_top_k_of_candidates(params) or self.needs_candidates(params)
 
 
-# Where the rows of a batch wait for different stages, those run in this order.
+# When the rows of a batch wait for different stages, the stages run in this table's order.
 STAGES = {
     "top_k": SamplerStage(
         label="top-k",
@@ -167,7 +167,7 @@ STAGES = {
         on_full_vocabulary=None,
         num_kept=lambda params: 1,
     ),
-    # No stage that mirostat allows before it takes a row off the backend.
+    # Mirostat needs no form on candidates, since no stage that may come before it takes a row off the backend.
     "mirostat_1": SamplerStage(on_candidates=None, on_full_vocabulary=full_vocabulary.mirostat_1),
     "mirostat_2": SamplerStage(on_candidates=None, on_full_vocabulary=full_vocabulary.mirostat_2),
 }

@@ -18,7 +18,8 @@ from treadle.workers.sampling.history import HistoryTracker
 from treadle.workers.sampling.random import uniform
 
 _MAX_BIAS = 1e30
-_STREAMS_PER_ATTEMPT = 1 << 16  # of random numbers. A position that is sampled again after a rewind gets the next set
+# How many streams of random numbers one attempt at a token has. After a rewind, the next attempt gets the next set.
+_STREAMS_PER_ATTEMPT = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)

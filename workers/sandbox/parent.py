@@ -13,14 +13,14 @@ from typing import Any
 from treadle.workers.protocol.errors import InputError
 
 # A call takes about a millisecond, so one child serves everybody. A caller that has waited this long is behind
-# a runaway, and starts a child of its own.
+# a runaway call, and starts a child of its own.
 _MAX_WAIT_SECONDS = 0.5
-# What a call can bring on its own process, by using up its time, its stack or its memory.
+# The signals with which a call can end its own process, by using up its time, its stack or its memory.
 _SELF_INFLICTED_SIGNALS = (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT)
 
 
 class SandboxLimitError(InputError):
-    """A call ended the child process, by taking too long or by crashing it. That is too costly to try again."""
+    """A call ended the child process, by taking too long or by crashing it. Such a call is too costly to retry."""
 
 
 class SandboxLostError(SandboxLimitError):

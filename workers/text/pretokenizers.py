@@ -11,9 +11,9 @@ class Pretokenizer:
     """One family's rule for cutting text into words. No token spans two words."""
 
     names: tuple[str, ...]  # the values of tokenizer.ggml.pre that select it
-    patterns: tuple[str, ...]  # regular expressions, each of which cuts the pieces that the one before it left
+    patterns: tuple[str, ...]  # regular expressions, applied in turn, each to the pieces that are left so far
     ignore_merges: bool = False  # a word that is in the vocabulary is one token, whatever the merges say
-    adds_bos: bool = False  # for a file that does not say
+    adds_bos: bool = False  # whether a text gets BOS, if the file does not say
     cuts_at_spaces: bool = True  # a space between two ASCII letters always starts a new word
 
 

@@ -22,7 +22,7 @@ class StopStringMatcher:
         self._first_characters = {stop[0] for stop in self._stops}
         self._last_characters = {stop[-1] for stop in self._stops}
         # A text ends with a stop string if its reverse starts with one of these. None of them is a prefix of another,
-        # so the only one that can start a string is the one that sorts just before it.
+        # so a reversed text can start only with the entry that sorts just before it.
         self._reversed_stops: list[str] = []
         for reversed_stop in sorted(stop[::-1] for stop in self._stops):
             if not self._reversed_stops or not reversed_stop.startswith(self._reversed_stops[-1]):

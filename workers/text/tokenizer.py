@@ -49,7 +49,7 @@ class Tokenizer:
             self._pieces_with_controls[token] = self.vocabulary.piece(token, special=True)
 
         self._strips = token_strips(file, control_tokens)
-        # A converted checkpoint's tokens strip what transformers strips, and other files' what llama-server does.
+        # A converted checkpoint's tokens strip what transformers strips, and other files' strip as in llama-server.
         self._whitespace = _UNICODE_WHITESPACE if own_keys.TOKEN_STRIPS in file.metadata else _ASCII_WHITESPACE
 
         if is_sentencepiece(file):

@@ -89,7 +89,7 @@ class Vocabulary:
         token_types = read_token_types(file)
         bos_id = read_token_id(file, "tokenizer.ggml.bos_token_id", 1 if sentencepiece else None)
         eos_id = read_token_id(file, "tokenizer.ggml.eos_token_id", 2 if sentencepiece else None)
-        # Converters have copied these two from a sibling model with more tokens, so one out of range is ignored.
+        # Converters have copied these two ids from a sibling model with more tokens, so an id out of range is ignored.
         eot_id = file.integer("tokenizer.ggml.eot_token_id", None)
         eom_id = file.integer("tokenizer.ggml.eom_token_id", None)
         end_ids = {token for token in (eos_id, eot_id, eom_id) if token is not None and 0 <= token < len(texts)}
@@ -159,7 +159,7 @@ def read_token_id(file: ModelFile, key: str, default: int | None) -> int | None:
 
 
 def looks_like_phi3(file: ModelFile) -> bool:
-    """Whether it has Phi-3's tokenizer, whose tokens absorb the white space after them, and no key that says so."""
+    """Whether the file has Phi-3's tokenizer, whose tokens absorb the white space after them, but no key to say so."""
     if own_keys.TOKEN_STRIPS in file.metadata or file.metadata.get("tokenizer.ggml.model") != "llama":
         return False
     # Phi-3 is also published rearranged as a llama, and then only its name tells.

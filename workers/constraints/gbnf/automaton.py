@@ -1,4 +1,4 @@
-"""A finite automaton that takes every text of a grammar and some others, and knows where its lexemes end.
+"""A finite automaton that accepts every text of a grammar and some others, and marks where its lexemes end.
 
 It is looser than the grammar in three ways. A character is known only by the first byte of its UTF-8, which is what
 llguidance's lexer decides on. A counted repeat is a loop. And a rule that is not regular may return to any
@@ -47,7 +47,7 @@ class WorkBudget:
 class Lexemes:
     """A division of a grammar into lexemes. Outside them all, each character is a lexeme of its own."""
 
-    whole: set[Expression]  # Each is a lexeme, wherever it is not within another.
+    whole: set[Expression]  # the expressions that are each one lexeme, except where they lie within another lexeme
     pieces: dict[Sequence, tuple[Expression, ...]] = field(default_factory=dict)  # what a split sequence became
 
     def parts_of(self, sequence: Sequence, in_lexeme: bool) -> tuple[Expression, ...]:
@@ -115,7 +115,7 @@ class Automaton:
         return reached
 
     def _lay_out(self, expression: Expression, start: int, end: int, place: Place | None) -> None:
-        """Add the paths of an expression. None leads into `start` or out of `end`, so alternatives can share those."""
+        """Add the paths of an expression. No path enters `start` or leaves `end`, so alternatives can share both."""
         if place is None and expression in self._lexemes.whole:
             place = Place(expression)
             end = self._boundary_before(end)

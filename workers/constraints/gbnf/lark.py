@@ -98,7 +98,7 @@ class _LarkWriter:
             case Choice(parts):
                 return " | ".join(self._alternative(part, in_lexeme) for part in parts)
             case Literal(text) if not in_lexeme and len(text) > 1:
-                # The comment keeps the text whole for those who search a grammar for a reasoning tag.
+                # The Lark comment keeps the text whole, for code that searches a grammar for a reasoning tag.
                 return f"{' '.join(map(_quoted, text))} // {_quoted(text)}"
         return self._alternative(expression, in_lexeme)
 

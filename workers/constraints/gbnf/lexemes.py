@@ -1,10 +1,11 @@
 """Chooses which parts of a grammar llguidance's lexer may match whole.
 
-A mask is cheap within a lexeme, and dear where the parser must run after each character. But the lexer is greedy: while
-any lexeme can take the next byte, it ends none, and it never backs up. So it loses a text exactly when one lexeme could
-continue with a byte that could also begin the lexeme after one that has just matched.
+A mask is cheap within a lexeme, and slow where the parser must run after each character. But the lexer is greedy: while
+any lexeme can take the next byte, the lexer ends no lexeme, and it never backs up. So it rejects a valid text exactly
+when a lexeme has just matched, and the next byte could both begin the following lexeme and continue some lexeme. That
+is called an overrun here.
 
-At first every regular expression is a lexeme. Those that can overrun in this way are split into their parts, until none
+At first every regular expression is a lexeme. The lexemes that can overrun are split into their parts, until no lexeme
 can. A single character never can.
 """
 
@@ -18,10 +19,10 @@ MAX_WORK_UNITS = 1_000_000  # about a second
 
 
 def choose_lexemes(grammar: Grammar) -> Lexemes:
-    """A division of the grammar that loses no text. If none is found within the budget, it is into characters."""
+    """A division of the grammar into lexemes with no overrun. If the budget runs out, each character is a lexeme."""
     lexemes = Lexemes(set(grammar.regular))
     if grammar.rules[ROOT_RULE] in lexemes.whole:
-        return lexemes  # There is only one, and nothing follows it.
+        return lexemes  # The whole grammar is one lexeme, and nothing follows it.
     budget = WorkBudget(MAX_WORK_UNITS)
     try:
         while overruns := _find_overruns(Automaton(grammar, lexemes, budget), budget):
@@ -35,7 +36,8 @@ def choose_lexemes(grammar: Grammar) -> Lexemes:
 def _split(lexemes: Lexemes, lexeme: Expression, part_index: int) -> None:
     """Split a lexeme, unless that has been done. The parts before its overrun stay together.
 
-    So a quoted string with space after it loses only the space, and still ends where a quoted keyword does.
+    So from a quoted string with space after it, only the space is split off, and the string still ends where a quoted
+    keyword does.
     """
     if lexeme not in lexemes.whole:
         return

@@ -1,6 +1,6 @@
 """Reads GBNF as llama-server does.
 
-It takes a little more: underscores in names, a line that begins with `|`, left recursion and a repeat of nothing.
+It accepts a little more: underscores in names, a line that begins with `|`, left recursion and a repeat of nothing.
 """
 
 import re
@@ -22,8 +22,8 @@ from treadle.workers.constraints.gbnf.expressions import (
 
 MAX_NESTING = 100  # of parentheses, and of repeat operators in a row
 MAX_REPEATS = 100_000  # A greater minimum is refused. A greater maximum is no bound, as on llama-server.
-MAX_CLASS_RANGES = 10_000  # separate ones in a class, for which llguidance's time grows with the square
-MAX_NEGATED_TOKENS = 64  # different ones, since each is written out as a list of the grammar's other tokens
+MAX_CLASS_RANGES = 10_000  # separate ranges in one class. llguidance's time grows with the square of their number
+MAX_NEGATED_TOKENS = 64  # different negated tokens. Each is written out as a list of the grammar's other tokens
 
 _MAX_TOKEN_ID = 2**32 - 1
 _MAX_DIGITS = 20
@@ -42,7 +42,7 @@ _REPEAT_OPERATORS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 def parse_gbnf(source: str) -> Rules:
-    """A grammar's rules. Of two with one name, the later holds. Raises `GbnfError`."""
+    """A grammar's rules. Of two rules with one name, the later wins. Raises `GbnfError`."""
     return _Parser(source).grammar()
 
 
@@ -186,7 +186,7 @@ class _Parser:
                 last = self._code_point("character class", opening_line)
             ranges.append((first, last))
         if not ranges:
-            return Literal("")  # llama-server reads both [] and [^] so.
+            return Literal("")  # llama-server reads both [] and [^] as the empty text.
         others = _other_characters(ranges)
         members = others if is_negated else _other_characters(others)
         if len(members) > MAX_CLASS_RANGES:

@@ -23,7 +23,7 @@ class Grammar:
 
 
 def find_regular(rules: Rules) -> Grammar:
-    """The grammar of these rules."""
+    """Keep the rules that the root can reach, and find which of their expressions are regular."""
     reachable = {name: rules[name] for name in _callees_first(rules)}
     regular: set[Expression] = set()
     for body in reachable.values():

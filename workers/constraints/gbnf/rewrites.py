@@ -65,7 +65,7 @@ def _split_at_tail_call(name: str, expression: Expression) -> tuple[list[Express
 
 
 class _Regrouper:
-    """Gathers the regular neighbours within each expression of one grammar."""
+    """Rewrites one grammar so that neighbouring regular parts form one expression, which can become one lexeme."""
 
     def __init__(self, grammar: Grammar) -> None:
         self._grammar = grammar
@@ -84,7 +84,7 @@ class _Regrouper:
         return rules
 
     def _regroup(self, expression: Expression) -> Expression:
-        """The new form of an expression whose parts have theirs."""
+        """The new form of an expression. Its parts have already been regrouped."""
         is_regular = expression in self._grammar.regular
         match expression:
             case Sequence(parts):
@@ -120,7 +120,7 @@ class _Regrouper:
         return Sequence((Choice((Repeat(unit, 1, None), other_and_run)), more))
 
     def _separate_runs(self, choice: Choice) -> tuple[list[Expression], RuleReference]:
-        """The units of those alternatives that are runs, and a reference to a new rule for the others."""
+        """The `_run_unit` of each alternative that has one, and a reference to a new rule for the others."""
         units = [unit for unit in map(self._run_unit, choice.parts) if unit]
         others = choice_of([part for part in choice.parts if not self._run_unit(part)])
         name = f"others {len(self._separated)}"  # No name in GBNF holds a space.

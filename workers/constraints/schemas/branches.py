@@ -15,7 +15,7 @@ MAX_BRANCHES = 1 << 14
 _MAX_COUNT = 1 << 24  # No answer has this many characters or items, so a greater maximum limits nothing.
 _MAX_TAG_DEPTH = 3  # how deep in two objects to look for a property that tells them apart
 
-# The keywords that speak of one type. A schema without `type` is taken to mean the types that it speaks of.
+# The keywords that apply to only one type. A schema without `type` is taken to mean the types whose keywords it has.
 _KEYWORDS_BY_TYPE = {
     "object": {
         *("properties", "required", "additionalProperties", "patternProperties", "propertyNames"),
@@ -35,7 +35,10 @@ _TYPES_BY_CLASS = {dict: "object", list: "array", str: "string", int: "integer",
 
 @dataclass(frozen=True)
 class Branch:
-    """Subschemas that a value must match all of, leaving aside their references and unions. With none, it is free."""
+    """One way to match a schema: subschemas that a value must match all of, apart from their references and unions.
+
+    A branch with no parts allows any value.
+    """
 
     parts: tuple[Subschema, ...] = ()
 
@@ -129,7 +132,7 @@ class BranchResolver:
         return branches
 
     def check_one_ofs(self) -> None:
-        """Report each `oneOf` met so far whose members may overlap. That waits until now, since they may recurse."""
+        """Report each `oneOf` met so far whose members may overlap. Members may recurse, so this is done last."""
         while self._unchecked_one_ofs:
             subschema, members = self._unchecked_one_ofs.pop()
             if not all(self._are_disjoint(first, second) for first, second in combinations(members, 2)):
@@ -143,7 +146,7 @@ class BranchResolver:
             if keyword in keywords:
                 subschema.unenforceable(keyword, "a grammar cannot check it")
 
-        # One that only refers or annotates is left out, so that all references to a definition share its rule.
+        # A subschema that only refers or annotates is left out, so that all references to a definition share its rule.
         own = Branch() if _VALUE_KEYWORDS.isdisjoint(keywords) else Branch((subschema,))
         branches = [Branch()]
         for keyword in keywords:  # in the schema's order, which becomes that of the properties

@@ -8,9 +8,10 @@ _MAX_POINTER_CHARACTERS = 200
 
 
 class Strictness(Enum):
-    STRICT = auto()  # Only what annotates is loosened.
-    DEFAULT = auto()  # So is whatever cannot be enforced.
-    # So is what is not valid. Agents bring dozens of tools that others wrote, and one must not end every chat.
+    STRICT = auto()  # Only annotations, such as an unknown `format`, are loosened: left unenforced.
+    DEFAULT = auto()  # Keywords that cannot be enforced are loosened too.
+    # Keywords that are not valid are loosened too. Agents bring dozens of tools that others wrote, and one bad schema
+    # must not fail every chat.
     LENIENT = auto()
 
 

@@ -11,7 +11,7 @@ from typing import Self
 from treadle.workers.constraints.schemas.branches import Branch
 
 MAX_DIGITS = 20  # on each side of the point, which holds any 64-bit integer and any double's digits
-_MAX_BOUND_DIGITS = 80  # A bound can ask for more before the point, up to a 256-bit integer's.
+_MAX_BOUND_DIGITS = 80  # A schema's bound may need more digits before the point, up to those of a 256-bit integer.
 _MAX_EXPONENT = 307  # Within it, a double neither overflows nor vanishes.
 _MAX_MULTIPLE = Fraction(10**15)  # llguidance takes bounds as doubles, which are exact up to here.
 _CACHED_RANGES = 256
@@ -115,7 +115,7 @@ def _next_above(bound: float, is_integer: bool) -> Fraction:
 def _readable_divisor(divisor: float) -> float:
     """The divisor, or a double beside it, whichever llguidance reads as the divisor's decimal digits.
 
-    It multiplies by ten until no fraction is left, which turns 0.07 into 7.000000000000001 and goes on.
+    llguidance multiplies by ten until no fraction is left, which turns 0.07 into 7.000000000000001 and goes on.
     """
     for candidate in (divisor, math.nextafter(divisor, 0), math.nextafter(divisor, math.inf)):
         digits, scale = candidate, 1

@@ -148,7 +148,7 @@ class _PatternParser:
         return tuple(terms)
 
     def _repeated(self, term: _Term) -> _Term:
-        quantifier = self._take(r"([*+?]|\{[0-9]+(?:,[0-9]*)?\})\??")  # A lazy one matches the same strings.
+        quantifier = self._take(r"([*+?]|\{[0-9]+(?:,[0-9]*)?\})\??")  # A lazy repeat matches the same strings.
         if not quantifier:
             return term
         if self._take(r"\+"):
@@ -219,7 +219,7 @@ class _PatternParser:
         return f"[{''.join(members)}]"
 
     def _class_member(self) -> str:
-        """The next character, or the class that the next escape stands for, which is longer than one."""
+        """The next character, or else the class that the next escape stands for, which is longer than one character."""
         if plain := self._take(r"[^\\]"):
             return plain[0]
         if unicode_property := self._take(r"\\[pP](\{[\w=^ -]+\}|[A-Z])"):

@@ -4,7 +4,7 @@ from functools import cache, lru_cache
 
 from llguidance import LLMatcher, LLTokenizer
 
-# The sandbox outlives a request, so what it caches must not use up the next one's memory.
+# The sandbox outlives a request, so what it caches must not use up the memory that the next request needs.
 _CACHED_ANSWERS = 1024
 _MAX_CACHED_CHARACTERS = 1 << 14
 

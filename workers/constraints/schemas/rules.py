@@ -7,7 +7,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-MAX_UNORDERED_MEMBERS = 64  # A rule's parameter has this many bits.
+MAX_UNORDERED_MEMBERS = 64  # `in_any_order` needs a bit for each member, and a Lark rule's parameter has this many.
 
 # A space, or a new line with six levels of indentation at most. A small model would fill its answer with any more.
 _GAP = r"( |\r?\n( {0,24}|\t{1,6}))?"
@@ -110,8 +110,8 @@ class LarkRules:
     def in_any_order(self, members: Sequence[Member], least: int = 0, most: int | None = None) -> str:
         """One or more of the members, each once, with `least` to `most` of the optional ones.
 
-        A member waits only for the required ones that stand before it. The rules carry a bit for each member that has
-        been written, and the optional ones have the low bits.
+        A member may come once the required members listed before it have come. The rules carry a bit for each member
+        that has been written, and the optional members have the low bits.
         """
         optional_count = sum(not member.is_required for member in members)
         optional_bits = f"[0:{optional_count}]"

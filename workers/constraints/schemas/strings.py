@@ -21,7 +21,10 @@ _FREE_CHARACTER = (
 
 
 def string_lexeme(branch: Branch, is_key: bool = False) -> str:
-    """The Lark for the branch's strings, with their quotes. A key has one spelling, so that it cannot pose as new."""
+    """The Lark for the branch's strings, with their quotes.
+
+    A key gets only one spelling, or an escape could make a named key pass for another key.
+    """
     least, most = branch.count_range("minLength", "maxLength")
     if most is not None and most < least:
         raise NoValueError(branch.path)

@@ -25,7 +25,7 @@ MAX_DEPTH = 100  # of objects and arrays within each other, through references t
 
 class SchemaLark(NamedTuple):
     lark: str
-    loosened: list[str]  # the keywords that it does not enforce everywhere
+    loosened: list[str]  # the schema's keywords that the grammar does not enforce everywhere
 
 
 def schema_lark(schema: dict[str, Any], strictness: Strictness, is_for_tool: bool = False) -> SchemaLark:
@@ -106,11 +106,11 @@ class _SchemaWriter:
         return names
 
     def _scalar_choices(self, branch: Branch) -> list[Any]:
-        """The values of a `const` or an `enum` that hold no others, and keep to the branch's other keywords."""
+        """The values of a `const` or an `enum` that are scalars, and keep to the branch's other keywords."""
         return [value for value in (branch.choices or {}).values() if _is_allowed_scalar(branch, value)]
 
     def _finite_values(self, subschemas: Sequence[Subschema]) -> list[Any] | None:
-        """All values that match the subschemas, if those list them and none is an array or an object."""
+        """All values that match the subschemas, if `const` or `enum` lists them and all are scalars."""
         values: dict[str, Any] = {}
         for branch in self._resolver.branches(subschemas):
             if branch.choices is None or any(isinstance(value, dict | list) for value in branch.choices.values()):
@@ -291,7 +291,7 @@ def _enclosed(container: str, body: str, may_be_empty: bool) -> str:
 
 
 def _is_allowed_scalar(branch: Branch, value: Any) -> bool:
-    """Whether a listed value holds no others, and keeps to the branch's bounds and patterns."""
+    """Whether a listed value is a scalar, and keeps to the branch's bounds and patterns."""
     if isinstance(value, str):
         least, most = branch.count_range("minLength", "maxLength")
         if len(value) < least or (most is not None and len(value) > most):
@@ -329,7 +329,7 @@ def _key_patterns(branch: Branch) -> list[_KeyPattern]:
     patterns = []
     for part in branch.having("patternProperties"):
         for pattern in part.get("patternProperties"):
-            # One that is loosened is taken to match every key.
+            # A pattern that cannot be enforced is taken to match every key.
             lexeme = pattern_lexeme(part, "patternProperties", pattern)
             value = part.child("patternProperties", pattern) if lexeme else part.derived(("patternProperties",), {})
             patterns.append(_KeyPattern(part, lexeme or string_lexeme(Branch(), is_key=True), value))

@@ -39,7 +39,8 @@ def render_continuation(
     if marked is None or _REASONING_MARK in prompt:
         return prompt.replace(_REASONING_MARK, "")
 
-    # The template drops finished reasoning, as is right for earlier turns. So it only opens this turn.
+    # The template drops finished reasoning, as is right for earlier turns. So the template is used only to open this
+    # turn, and the message's text is added here.
     turn_start = render_to_end_mark({"role": message["role"], "content": _END_MARK})
     return _without_empty_reasoning(turn_start, tags) + _content_with_reasoning(message, tags)
 

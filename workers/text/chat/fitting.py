@@ -47,7 +47,7 @@ class ChatInput:
 class _ChatRewrite(NamedTuple):
     """One way to present a chat to a template."""
 
-    tool_format: ToolFormat | None  # in which the model will then write its calls
+    tool_format: ToolFormat | None  # the format in which the model will then write its calls
     rewrite_tools: Callable[[ChatInput], ChatInput]
     rewrite_roles: Callable[[list[MessageDict]], list[MessageDict]]
 
@@ -59,7 +59,7 @@ class _ChatRewrite(NamedTuple):
 def fit_to_template(chat: ChatInput, template: ChatTemplate) -> tuple[ChatInput, ToolFormat | None]:
     """Return the chat as the template takes it, and the format in which its tools are then called.
 
-    If no rewrite fits, the error is that of the first, which is closest to what the user sent.
+    If no rewrite fits, the first rewrite's error is raised, since that rewrite is closest to what the user sent.
     """
     probe, origins = _make_probe(chat)
     failures = []

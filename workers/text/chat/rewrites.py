@@ -34,7 +34,10 @@ def keep_roles(messages: list[MessageDict]) -> list[MessageDict]:
 
 
 def merge_system_messages(messages: list[MessageDict]) -> list[MessageDict]:
-    """Leave one system message at most, at the start, and then turns that alternate. Later ones become the user's."""
+    """Leave one system message at most, at the start, and then turns that alternate.
+
+    Later system messages become the user's.
+    """
     system_messages, rest = _split_leading_system(messages)
     if not system_messages:
         return system_as_user(rest)
