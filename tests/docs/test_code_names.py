@@ -14,7 +14,7 @@ DEVELOPER_PAGES = [
 ]
 SOURCE_FOLDERS = ("daemon", "workers", "kernels", "tests", "benchmarks")
 CODE_SUFFIXES = (".py", ".c", ".cpp", ".h", ".cu", ".cuh")
-UNTRACKED_FOLDERS = ("build/", ".venv/", "../")  # what is generated, or lies outside the checkout
+UNTRACKED_FOLDERS = ("build/", ".venv/", "../", "refs/")  # what is generated, or lies outside the checkout
 
 PATH = re.compile(r"[\w.*-]+(/[\w.*-]*)+|[\w*-]+\.(py|c|cpp|h|cu|cuh|toml|md)")
 CLASS_NAME = re.compile(r"([A-Z]+[a-z]\w*)(?:\.(\w+))?")  # with a member, perhaps
