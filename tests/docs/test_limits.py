@@ -1,0 +1,43 @@
+"""The values in limits.md are those of the code's constants."""
+
+from importlib import import_module
+
+import pytest
+
+from tests.docs.pages import section, table_rows
+
+# A row's first cell, the constant under `treadle`, and the unit in which the row gives it.
+LIMITS = [
+    ("The request line, and each header", "daemon.http.connections.MAX_HEADER_BYTES", "KiB"),
+    ("Time for a TLS handshake and a request's headers", "daemon.http.connections.HEADER_SECONDS", "s"),
+    ("An idle keep-alive connection", "daemon.http.connections.IDLE_SECONDS", "s"),
+    ("A body, also once gzip or deflate is inflated", "daemon.http.body.MAX_BODY_BYTES", "MiB"),
+    ("Time for a body to arrive", "daemon.http.body.UPLOAD_SECONDS", "s"),
+    ("Nesting of JSON", "daemon.fields.json_body.MAX_DEPTH", "deep"),
+    ("Bodies of one tenant's calls that have not ended", "daemon.accounting.ledger.MAX_TENANT_BYTES", "MiB"),
+    ("Bodies of all tenants", "daemon.accounting.ledger.MAX_TOTAL_BYTES", "GiB"),
+    ("Text to tokenise", "daemon.preprocessing.prompts.MAX_CHARACTERS", "characters"),
+    ("Texts among one prompt's token ids", "daemon.preprocessing.prompts.MAX_TEXT_PARTS", ""),
+    ("`n`", "daemon.dialects.shared_fields.MAX_CHOICES", ""),
+    ("Answers or embeddings in one call", "daemon.fields.prompts.MAX_ANSWERS", ""),
+    ("Alternatives in logprobs", "workers.protocol.requests.MAX_LOGPROBS", ""),
+    ("Stop strings", "daemon.dialects.shared_fields.MAX_STOPS", ""),
+    ("`logit_bias`", "daemon.fields.logit_bias.MAX_BIASES", "entries"),
+    ("Messages, or items in `input`", "daemon.dialects.openai.messages.MAX_MESSAGES", ""),
+    ("Tools", "daemon.chat.tools.MAX_TOOLS", ""),
+    ("A grammar's text", "daemon.fields.constraints.MAX_GRAMMAR_CHARACTERS", "characters"),
+    ("Rules and groups within each other", "workers.constraints.gbnf.lark.MAX_DEPTH", ""),
+    ("A repeat's bounds", "workers.constraints.gbnf.parser.MAX_REPEATS", ""),
+    ("Moves of a request without progress", "daemon.routing.failover.MAX_FRUITLESS_MOVES", ""),
+    ("A tenant's name", "daemon.tenants.key_file.MAX_NAME_CHARACTERS", "characters"),
+]
+UNIT_BYTES = {"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+
+
+@pytest.mark.parametrize(("what", "constant", "unit"), LIMITS, ids=[what for what, _, _ in LIMITS])
+def test_a_limit_has_one_row_with_the_codes_value(what: str, constant: str, unit: str) -> None:
+    module, _, name = constant.rpartition(".")
+    value = getattr(import_module(f"treadle.{module}"), name) / UNIT_BYTES.get(unit, 1)
+    expected_words = f"{value:,.0f} {unit}".split()
+    (stated,) = [row["Limit"] for row in table_rows(section("limits.md")) if row["What"] == what]
+    assert [word.rstrip(",.") for word in stated.split()[: len(expected_words)]] == expected_words
