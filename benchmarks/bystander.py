@@ -5,7 +5,8 @@ a slot or pages counts against it. The neighbours of benchmarks/neighbours.py jo
 all cores but one, and the model needs a context of 8,192 tokens.
 
 A row marked * asks for no forward pass of its own, or with its slow grammar for few. There the bystander should keep
-80% of its undisturbed rate, and the exit status is 1 if it does not.
+80% of its undisturbed rate, and the exit status is 1 if it does not. A machine's speed drifts, so that rate is the
+mean of those just before and just after the row.
 """
 
 import argparse
@@ -136,8 +137,8 @@ def wait_for_recovery(bystander: Bystander, undisturbed: Window) -> None:
             return
 
 
-def print_row(name: str, window: Window, undisturbed: Window, remark: str) -> None:
-    share = window.tokens_per_second / undisturbed.tokens_per_second
+def print_row(name: str, window: Window, undisturbed_rate: float, remark: str) -> None:
+    share = window.tokens_per_second / undisturbed_rate
     pause_ms = 1000 * window.longest_pause_seconds
     print(f"{name:22}{share:6.0%}{pause_ms:13,.0f} ms{window.failed_calls:14}  {remark}", flush=True)
 
@@ -163,18 +164,20 @@ def main() -> None:
     with daemon(args.model, args.threads) as server:
         bystander = Bystander(server.port)
         eventually(lambda: bystander.arrivals)
-        undisturbed = bystander.watch(args.seconds)
+        before = bystander.watch(args.seconds)
         print(f"{'Neighbour':22}{'Share':>6}{'Longest pause':>16}{'Failed calls':>14}  The neighbour's calls")
-        print_row("none", undisturbed, undisturbed, f"({undisturbed.tokens_per_second:.1f} tokens/s)")
+        print_row("none", before, before.tokens_per_second, f"({before.tokens_per_second:.1f} tokens/s)")
         for name in args.rows or NEIGHBOURS:
             window, outcomes = watch_beside(name, server.port, bystander, args.seconds)
+            wait_for_recovery(bystander, before)
+            after = bystander.watch(args.seconds / 2)
+            undisturbed_rate = (before.tokens_per_second + after.tokens_per_second) / 2
+            before = after
             has_target = NEIGHBOURS[name].has_target
             remark = ", ".join(f"{outcome} ({calls})" for outcome, calls in outcomes.items()) or "still running"
-            print_row(f"{name} *" if has_target else name, window, undisturbed, remark)
-            if has_target and window.tokens_per_second < TARGET_SHARE * undisturbed.tokens_per_second:
+            print_row(f"{name} *" if has_target else name, window, undisturbed_rate, remark)
+            if has_target and window.tokens_per_second < TARGET_SHARE * undisturbed_rate:
                 missed.append(name)
-            wait_for_recovery(bystander, undisturbed)
-        print_row("none, again", bystander.watch(args.seconds), undisturbed, "")
         bystander.stopped.set()
     if missed:
         sys.exit(f"Below {TARGET_SHARE:.0%}: {', '.join(missed)}")

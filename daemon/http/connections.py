@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any, NoReturn
 
 from aiohttp import web
-from aiohttp.http_exceptions import BadHttpMethod, LineTooLong
+from aiohttp.http_exceptions import BadHttpMethod, HttpProcessingError, LineTooLong
 from aiohttp.typedefs import Handler
 
 from treadle.daemon.http.errors import error_response
@@ -24,6 +24,7 @@ IDLE_SECONDS = 120.0  # between two requests; longer than proxies keep an idle c
 MAX_HEADER_BYTES = 32 << 10  # of the request's line, and of each header
 MAX_CONNECTIONS = 65536
 RESERVED_FILES = 256  # for Ray, the model's files and the sandboxes
+DISCARD_BYTES_PER_SECOND = 64 << 20  # of refused requests' bodies, over all connections
 SWEEP_SECONDS = 1.0
 ACCEPT_RETRY_SECONDS = 0.1
 WARNING_SECONDS = 60.0  # between two lines in the log about one trouble
@@ -37,7 +38,7 @@ def connection_cap(file_limit: int) -> int:
 class ClientConnection(web.RequestHandler):
     """aiohttp's handler of one connection, with a deadline for whatever the client has yet to send."""
 
-    def __init__(self, server: web.Server, state: ServerState, address: str) -> None:
+    def __init__(self, server: web.Server, state: ServerState, address: str, discard_turn: asyncio.Lock) -> None:
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
@@ -50,6 +51,7 @@ class ClientConnection(web.RequestHandler):
         self.closed = asyncio.Event()
         self.deadline: float | None = monotonic() + HEADER_SECONDS  # None while a request is being served
         self._state = state
+        self._discard_turn = discard_turn
         self._request: web.BaseRequest | None = None
 
     @property
@@ -72,9 +74,23 @@ class ClientConnection(web.RequestHandler):
         # The deadline runs from here, so that it also ends a client which never takes the reply's last bytes.
         self.deadline = monotonic() + IDLE_SECONDS
         try:
-            return await super().finish_response(request, resp, start_time)
+            response, has_client_left = await super().finish_response(request, resp, start_time)
+            if not has_client_left and not request.content.is_eof():
+                await self._discard_body(request)
+            return response, has_client_left
         finally:
             self._request = None
+
+    async def _discard_body(self, request: web.BaseRequest) -> None:
+        """Read and drop the body of a refused request, since many clients look at no reply until they have sent it all.
+
+        All connections share one rate, so that a flood of refused bodies takes little of the event loop's time.
+        """
+        with suppress(web.RequestPayloadError, HttpProcessingError, ConnectionError):
+            while discarded := await request.content.readany():
+                if not request.content.is_eof():
+                    async with self._discard_turn:
+                        await asyncio.sleep(len(discarded) / DISCARD_BYTES_PER_SECOND)
 
     def connection_lost(self, exc: BaseException | None) -> None:
         super().connection_lost(exc)
@@ -119,6 +135,7 @@ class ConnectionAcceptor:
         self._tls = tls
         self._cap = cap
         self._tasks_by_address: dict[str, dict[ClientConnection, asyncio.Task[None]]] = {}  # the oldest first
+        self._discard_turn = asyncio.Lock()
         self._warned_at: dict[str, float] = {}
 
     async def serve(self, listener: socket.socket) -> None:
@@ -146,7 +163,7 @@ class ConnectionAcceptor:
             await asyncio.sleep(0)  # The new task takes its socket, and a flood of them leaves the streams their turn.
 
     def _add(self, client: socket.socket, address: str) -> None:
-        connection = ClientConnection(self._server, self._state, address)
+        connection = ClientConnection(self._server, self._state, address, self._discard_turn)
         task = asyncio.create_task(self._hold(connection, client))
         task.add_done_callback(lambda _: self._forget(connection))
         self._tasks_by_address.setdefault(address, {})[connection] = task

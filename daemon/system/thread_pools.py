@@ -90,7 +90,11 @@ class FairThreadPool:
             ended.exception()  # Otherwise asyncio logs the failure of a job whose caller has left.
             self._remove(job)
 
-        outcome = asyncio.get_running_loop().run_in_executor(self._executor, copy_context().run, run_as_job)
+        try:
+            outcome = asyncio.get_running_loop().run_in_executor(self._executor, copy_context().run, run_as_job)
+        except RuntimeError:  # No thread could be started.
+            self._remove(job)
+            raise
         outcome.add_done_callback(release_thread)
         try:
             return await asyncio.shield(outcome)

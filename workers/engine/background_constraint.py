@@ -27,10 +27,11 @@ class BackgroundConstraint:
         self._mask_words = mask_words(vocab_size)
         self._moves: list[Callable[[], None]] = []  # the calls of `advance` and `rewind` since the last mask
         self._mask: Future[Ints] | None = None  # for the next token, once it has been asked for
+        self._failure = ""  # why a mask could not be made
 
     @property
     def error(self) -> str:
-        return self._inner.error
+        return self._failure or self._inner.error
 
     @property
     def is_quick(self) -> bool:
@@ -46,7 +47,12 @@ class BackgroundConstraint:
 
     def fill_mask(self, allowed: Ints) -> None:
         """Copy the next mask into `allowed` [mask_words]. The engine calls this only once that mask is done."""
-        allowed[:] = self.next_mask().result()
+        mask = self.next_mask()
+        if failure := mask.exception():  # With no token allowed, the request ends with this error, and no other does.
+            self._failure = f"the grammar failed: {failure}"
+            allowed[:] = 0
+        else:
+            allowed[:] = mask.result()
 
     def advance(self, token: int) -> None:
         self._moves.append(partial(self._inner.advance, token))

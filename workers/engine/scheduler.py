@@ -241,6 +241,7 @@ class Scheduler:
         self._allocate_missing_pages(slot)
         self.waiting.remove(slot)
         self.running.append(slot)
+        slot.times_overtaken = 0
         return True
 
     def _cache_hits(self, slot: Slot) -> list[list[int]]:

@@ -296,11 +296,5 @@ class _MemoryPlanner:
             )
         return ""
 
-    def _advice_for_ram(self) -> str:
-        """Say what would shrink the pool. A pool that no flag sets is already as small as it gets."""
-        flags = {"--ctx-size": self._config.pool_tokens, "--request-ctx": self._config.request_tokens}
-        given_flags = [flag for flag, tokens in flags.items() if tokens]
-        return f"lower {' and '.join(given_flags)}" if given_flags else "use a smaller file, or fewer workers"
-
     def _sizes(self, pool_tokens: int, defaults: BatchDefaults) -> WorkerSizes:
         return sizes_for(self._config, self._spec, pool_tokens, defaults)

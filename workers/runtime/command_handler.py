@@ -110,6 +110,9 @@ class CommandHandler:
 
     def _submit(self, request: EngineRequest, grammar: Future[GrammarMatcher] | None = None) -> list[GenerationEvent]:
         """Give a request to the engine. If it or its grammar is refused, return the event that ends it."""
+        failure = grammar.exception() if grammar else None
+        if failure and not isinstance(failure, InputError):  # even a panic in llguidance, which is no `Exception`
+            return [GenerationEvent(request.id, finish=Finish("error", f"its grammar failed: {failure}"))]
         try:
             self._engine.submit(request, grammar.result() if grammar else None)
         except InputError as error:

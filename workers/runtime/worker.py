@@ -84,6 +84,9 @@ class Worker:
         self._reports.put(self._current_status(engine, watchdog))
         while True:
             if engine.is_stalled:
+                # The sleep may be long, and the daemon must know meanwhile who waits for pages.
+                self._reports.put(self._current_status(engine, watchdog))
+                self._reports.flush()
                 engine.call_when_mask_is_ready(lambda: self._jobs.put("wake"))
                 self._run_next_job(engine, handler, watchdog)
             while not self._jobs.empty() or not engine.requests:

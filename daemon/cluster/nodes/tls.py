@@ -11,7 +11,7 @@ from typing import Any
 from treadle.daemon.cluster.nodes.addresses import CONNECT_SECONDS, HostPort
 from treadle.daemon.cluster.nodes.certificates import CertificateAuthority, NodeCertificate
 from treadle.daemon.cluster.nodes.cluster_token import ClusterToken
-from treadle.workers.files.private_files import open_private
+from treadle.workers.files.private_files import FILE_MODE, open_private
 from treadle.workers.protocol.errors import TreadleError
 
 USE_TLS = "RAY_USE_TLS"
@@ -96,4 +96,5 @@ def write_certificate_files(issued: NodeCertificate, paths: Sequence[str | Path]
     """Write a certificate's three files, privately. `paths` are in the order of `TLS_FILE_NAMES`."""
     for path, content in zip(paths, (issued.authority, issued.certificate, issued.key), strict=True):
         with open(path, "wb", opener=open_private) as file:
+            os.fchmod(file.fileno(), FILE_MODE)  # A file that was there has kept its mode.
             file.write(content)

@@ -16,7 +16,7 @@ from treadle.daemon.system.syntax_errors import syntax_hint, toml_error_place
 
 CONFIG_VERSION = 1
 MAX_CONFIG_CHARACTERS = 1 << 20
-_SECRET_KEY = r"(?i)(api|admin).?keys?(?!.file)"  # loose, since it is sought in a file that did not parse
+_SECRET_KEY = r"(?i)(api|admin).?keys?(?!.file)|password|hf.?token"  # loose, since the file did not parse
 
 
 def read_config_file(settings: Sequence[Setting], path: str) -> list[GivenValue]:

@@ -7,6 +7,7 @@ which they are found once the checkpoint or the cache has been moved.
 import fcntl
 import glob
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -41,7 +42,8 @@ def protect_conversions() -> None:
     """Make every cached conversion private, since older releases left theirs readable by all."""
     with suppress(OSError):
         for version_folder in cache_folder().glob("converted-v*"):
-            make_tree_private(version_folder)
+            if re.fullmatch(r"converted-v\d+", version_folder.name):  # The cache may be a folder of the user's own.
+                make_tree_private(version_folder)
 
 
 def convert_cached(folder: Path, name: str, quant: str | None, progress: ProgressCallback) -> Path:
