@@ -1,8 +1,8 @@
-"""The ledger: what each tenant holds and has used. Admission, preemption and charging all read it. It has no I/O.
+"""The ledger, which records what each tenant holds and has used. Admission, preemption and charging all read it.
 
 - ledger.py finds a tenant's account, and keeps what is counted across tenants. Start there.
 - account.py is one tenant's holdings and usage, and its limits.
 - bill.py charges one request to its account, from its admission to its finish.
 
-Everything here is called on the event loop.
+Nothing here does I/O, and everything is called on the event loop.
 """

@@ -6,7 +6,7 @@ from math import inf
 
 from treadle.workers.protocol.errors import TreadleError
 
-PREPARATION_HALF_LIFE_SECONDS = 10.0  # Time on the daemon's threads counts against a tenant for about this long.
+PREPARATION_HALF_LIFE_SECONDS = 10.0  # A tenant's past time on the daemon's threads counts half after this long.
 
 
 class RateLimitError(TreadleError):
@@ -18,7 +18,7 @@ class RateLimitError(TreadleError):
 
 
 class Account:
-    """Counts what one tenant holds and has used, and holds it to its limits.
+    """Counts what one tenant holds and has used, and enforces the tenant's limits.
 
     The limit on tokens is a token bucket, which holds a minute's tokens at most and refills evenly. Answers under way
     may overdraw it.
@@ -28,25 +28,27 @@ class Account:
         self.name = name
         self._clock = clock
 
-        # What it holds now.
-        self.waiting_bytes = 0  # the bodies of its calls that have not ended
-        self.reserved_requests = 0  # held by its calls; each reservation is for one request at a time
+        # What the tenant holds now. A "call" is one HTTP call, which may make several requests.
+        self.waiting_bytes = 0  # the size of the bodies of calls that have not ended
+        self.reserved_requests = 0  # counted against `max_concurrent`; each lets a call run one request at a time
         self.requests = 0  # queued or running
         self.slots = 0
-        self.pages: dict[int, int] = {}  # by worker id, as each last reported them
+        self.pages: dict[int, int] = {}  # KV pages by worker id, from each worker's last report
 
-        # What it has used. `Bill` keeps the counts of tokens.
+        # What the tenant has used. `Bill` keeps the counts of tokens.
         self.prompt_tokens = 0  # of requests that have ended, as far as each prompt was computed or found in the cache
         self.pending_prompt_tokens = 0  # the whole prompts of `requests`
         self.generated_tokens = 0  # including those that were rewound
-        self.served_tokens = 0  # its place in the queue: uncached prompts and answers. Being idle raises it too
+        # Uncached prompt tokens and answer tokens. The tenant with the fewest goes first in the queue. `FairQueue`
+        # raises the count when an idle tenant returns, so that idle time earns no credit.
+        self.served_tokens = 0
         self._preparation_seconds = 0.0  # as of `_prepared_at`
         self._prepared_at = clock()
 
-        # Its limits.
+        # The tenant's limits.
         self._max_concurrent: int | None = None
         self._tokens_per_minute: int | None = None
-        self._earned_tokens = inf  # since the start: the bucket holds these, less all that were ever used
+        self._earned_tokens = inf  # all refills so far: the bucket's level is this, less all tokens ever used
         self._refilled_at = clock()
 
     @property
@@ -55,7 +57,7 @@ class Account:
 
     @property
     def recent_preparation_seconds(self) -> float:
-        """The time that its jobs have taken on the daemon's threads, of which older time counts ever less."""
+        """The time that the tenant's jobs have taken on the daemon's threads, with exponential decay."""
         half_lives = (self._clock() - self._prepared_at) / PREPARATION_HALF_LIFE_SECONDS
         return float(self._preparation_seconds * 0.5**half_lives)
 
@@ -64,7 +66,7 @@ class Account:
         self._prepared_at = self._clock()
 
     def set_limits(self, max_concurrent: int | None, tokens_per_minute: int | None) -> None:
-        """Change its limits; None is no limit. The time until now is credited at the old rate."""
+        """Change the limits; None is no limit. The bucket is first refilled up to now, at the old rate."""
         self.wait_seconds()
         self._max_concurrent = max_concurrent
         self._tokens_per_minute = tokens_per_minute
@@ -72,7 +74,7 @@ class Account:
     def wait_seconds(self) -> float:
         """Refill the bucket, and return how long it is until a request may start.
 
-        Call it before counting a prompt, so that the time before earns no excess.
+        Call this before charging a prompt. Otherwise earlier idle time would refill the room that the prompt took.
         """
         now = self._clock()
         elapsed_seconds = now - self._refilled_at
@@ -88,7 +90,7 @@ class Account:
         return missing_tokens * 60 / tokens_per_minute
 
     def reserve_requests(self, wanted: int) -> int:
-        """Reserve up to `wanted` concurrent requests for a new call, and return how many. Raises at a limit."""
+        """Reserve up to `wanted` concurrent requests for a new call, and return how many, or raise `RateLimitError`."""
         if retry_seconds := self.wait_seconds():
             raise RateLimitError(f"this key has used up its {self._tokens_per_minute} tokens a minute", retry_seconds)
         reserved = wanted
@@ -105,7 +107,7 @@ class Account:
 
     @contextmanager
     def preparing_call(self) -> Iterator[None]:
-        """Count a call as one request while its body is read and prepared. At a limit, it raises before any of that."""
+        """Count a call as one request while its body is read and prepared. Raises `RateLimitError` on entry if over."""
         self.reserve_requests(1)
         try:
             yield

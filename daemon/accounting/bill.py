@@ -1,4 +1,4 @@
-"""What one request is charged: what it was served, and what it made the workers compute."""
+"""Charges one request's slot, prompt tokens and generated tokens to its tenant's account."""
 
 from treadle.daemon.accounting.account import Account
 from treadle.workers.protocol.events import Finish
@@ -25,10 +25,10 @@ class Bill:
 
     def __init__(self, account: Account, request: EngineRequest) -> None:
         self.account = account
-        self.prefilled_tokens = 0  # of its prompts: the most that a worker has computed or found in the cache
+        self.prefilled_tokens = 0  # the most prompt tokens that a worker has computed or found in the cache
         self._prompt_tokens = sum(map(len, request.prompts))
         self._generated_tokens = 0
-        self._advance_tokens = min(request.max_tokens, PREPAID_TOKENS)  # of its answer, that its first slot pays for
+        self._advance_tokens = min(request.max_tokens, PREPAID_TOKENS)  # answer tokens charged with the first slot
         self._has_prepaid = False
         account.requests += 1
         account.pending_prompt_tokens += self._prompt_tokens
@@ -53,13 +53,13 @@ class Bill:
         self.prefilled_tokens = max(self.prefilled_tokens, min(token_count, self._prompt_tokens))
 
     def add_worker_usage(self, finish: Finish) -> None:
-        """Charge the work that a worker reports as it lets go of the request, and that no token shows."""
+        """Charge the work that only a worker's `Finish` reports: rewound tokens, and how far the prefill got."""
         self.add_generated(finish.rewound_tokens)
         is_complete = finish.reason in ("eos", "stop", "length")
         self.note_prefilled(self._prompt_tokens if is_complete else finish.prefilled_tokens)
 
     def close(self, cached_tokens: int = 0) -> None:
-        """Make the charge final. Cached tokens count against the limit on tokens, but not in the queue."""
+        """Make the charge final. Cached tokens count against the rate limit, but not in `served_tokens`."""
         account = self.account
         reached_tokens = self._prompt_tokens if self._generated_tokens else self.prefilled_tokens
         account.requests -= 1

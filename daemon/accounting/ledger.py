@@ -8,11 +8,11 @@ from weakref import WeakValueDictionary
 
 from treadle.daemon.accounting.account import Account
 
-MAX_IDLE_ACCOUNTS = 4096  # Any address can be a tenant, so there is no end to them.
+MAX_IDLE_ACCOUNTS = 4096  # Any client address can be a tenant, so the number of accounts needs a bound.
 
-# Limits on the bodies of calls that have not ended.
+# Limits on "waiting bytes": the size of the bodies of calls that have not ended.
 MAX_TENANT_BYTES = 64 << 20
-CROWDED_BYTES = 256 << 20  # of all tenants. Beyond this, only a tenant that holds little may add to them
+CROWDED_BYTES = 256 << 20  # of all tenants. Beyond this, only a tenant below `LITTLE_BYTES` may add a body
 LITTLE_BYTES = 1 << 20
 MAX_TOTAL_BYTES = 1 << 30
 
@@ -21,14 +21,14 @@ class Ledger:
     """Every tenant's account, by the tenant's name.
 
     An account is kept while anything refers to it, such as a key or a request, or while it is among the latest to be
-    looked up. So only an idle address's is ever forgotten, and that returns as a new tenant's does.
+    looked up. So only the account of an idle client address is ever forgotten. That client returns as a new tenant.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.total_waiting_bytes = 0
         self._clock = clock
         self._accounts = WeakValueDictionary[str, Account]()
-        self.account_of = lru_cache(MAX_IDLE_ACCOUNTS)(self._find_or_open)  # the cache is what keeps idle ones alive
+        self.account_of = lru_cache(MAX_IDLE_ACCOUNTS)(self._find_or_open)  # this cache keeps idle accounts alive
         self._connections: Counter[str] = Counter()  # by client address; none is zero
         self._total_connections = 0
         self._page_holders: dict[int, list[Account]] = {}  # by worker id
@@ -72,7 +72,7 @@ class Ledger:
     # KV pages.
 
     def record_pages(self, worker_id: int, pages_by_tenant: Mapping[str, int]) -> None:
-        """Replace what a worker's tenants hold by its latest report. An empty one forgets the worker."""
+        """Record a worker's latest report of each tenant's pages. An empty report forgets the worker."""
         for account in self._page_holders.pop(worker_id, ()):
             del account.pages[worker_id]
         for name, pages in pages_by_tenant.items():

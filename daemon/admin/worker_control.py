@@ -48,7 +48,7 @@ async def control_worker(action: str, request: web.Request) -> web.StreamRespons
 
 
 class RollingReplacement:
-    """Replaces every worker, one after another. A call that comes meanwhile waits for the same round."""
+    """Replaces every worker, one after another. A call that comes meanwhile waits for the round under way."""
 
     def __init__(self) -> None:
         self._round: asyncio.Task[str | None] | None = None
@@ -64,7 +64,7 @@ class RollingReplacement:
 
 async def _replace_all(pool: WorkerPool, drain_seconds: float | None) -> str | None:
     """Returns what went wrong, if anything."""
-    # Those in trouble go first, so that a fault which keeps workers from starting costs no sound one.
+    # Workers that are not ready go first, so that a fault which keeps workers from starting costs no healthy worker.
     for worker in sorted(pool.workers, key=lambda worker: worker.state == "ready"):
         if worker.goal in ("serve", "replace"):
             log.info("worker %d is to be replaced", worker.id)

@@ -19,7 +19,7 @@ TAIL_TOKENS = 32  # enough for a reasoning tag and the white space after it, eve
 
 @dataclass(frozen=True, slots=True)
 class ExpectedAnswer:
-    """What the reader of a chat's answer has to know."""
+    """What `AnswerReader` and the formatters need to know to parse a chat's answer."""
 
     format: AnswerFormat
     reasoning_format: ReasoningFormat
@@ -27,7 +27,7 @@ class ExpectedAnswer:
 
 
 class PreparedChat:
-    """A chat that has been tokenised, and can fit a request to its answer's format."""
+    """A tokenised chat. `constrain` gives a request the grammar and settings that the chat's answer needs."""
 
     def __init__(self, chat: ChatPrompt, model: ServedModel, defaults: RequestDefaults) -> None:
         self.input = chat_input(chat, defaults.template_variables)
@@ -41,7 +41,7 @@ class PreparedChat:
         self._tool_format = encoded.tool_format
 
     def constrain(self, request: EngineRequest, grammars: GrammarCompiler) -> tuple[EngineRequest, ExpectedAnswer]:
-        """The request with a grammar for the whole answer. Its own grammar becomes that of the answer's content."""
+        """The request with a grammar for the whole answer. The request's grammar then covers only the content."""
         content_grammar = "" if self._chat.tool_choice.is_required else request.grammar
         answer_format = self._answer_format(content_grammar)
         reasoning_start, tags, tool_format = (
@@ -92,7 +92,7 @@ class PreparedChat:
         return AnswerFormat(reasoning_start, self._template.reasoning_tags, tool_format, names, bool(content_grammar))
 
     def _reasoning_start(self, is_constrained: bool) -> ReasoningStart:
-        """Where the prompt's end leaves the answer, as to reasoning."""
+        """Whether the answer starts within reasoning, may open it, or has none, judged by the prompt's end."""
         opening, closing = self._template.reasoning_tags
         if self.input.continue_final_message:
             content = self._continued_text.lstrip()

@@ -1,4 +1,4 @@
-"""A chat as a prompt, and its way through the model's chat template to tokens."""
+"""Turns a chat into prompt tokens, through the model's chat template."""
 
 import json
 from collections.abc import Mapping
@@ -94,7 +94,7 @@ def count_chat_tokens(chat: ChatInput, model: ServedModel) -> int:
 
 
 def encode_chat(field: str, chat: ChatInput, model: ServedModel) -> EncodedChat:
-    """The prompt's tokens. `field` is the name to refuse them by."""
+    """The prompt's tokens. `field` is the request field that an error names."""
     check_could_fit(field, _count_certain_characters(chat), model)
     parts, tool_format = _render_parts(field, chat, model)
     check_could_fit(field, sum(map(len, parts)), model)  # Only now is it known what else the template shows.

@@ -94,7 +94,7 @@ async def plan(request: web.Request) -> web.StreamResponse:
 
 
 async def _calculate_and_send(request: web.Request, calculate: Callable[[], Json]) -> web.StreamResponse:
-    """Reply with what `calculate` gives. Whatever it refuses is the form's fault."""
+    """Reply with what `calculate` gives. Any `TreadleError` from it is blamed on the form, as a 400."""
 
     def job() -> bytes:
         try:
@@ -105,7 +105,7 @@ async def _calculate_and_send(request: web.Request, calculate: Callable[[], Json
             raise InputError(str(error)) from None
 
     context = request[CONTEXT]
-    reply = await context.server.threads.large.run(context.account, job)  # never ahead of a prompt
+    reply = await context.server.threads.large.run(context.account, job)  # so that no small prompt waits behind it
     return await send_json(request, reply)
 
 
@@ -138,7 +138,7 @@ def _bases_by_context(model_info: RopeModelInfo, trained_tokens: int, wanted_tok
 
 
 def _slowdowns(model_info: RopeModelInfo, context_tokens: int) -> dict[str, list[float]]:
-    """For each method, how many times more slowly each pair turns than in the model as it is."""
+    """For each method, how many times more slowly each pair of RoPE dimensions rotates than without scaling."""
 
     def frequencies(choices: RopeOptions) -> Any:
         return model_info.settings(choices).build_rope(model_info.rotary_dim, 1).frequencies

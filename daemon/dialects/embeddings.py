@@ -27,7 +27,7 @@ from treadle.daemon.http.routes import Route
 from treadle.workers.protocol.requests import EngineRequest, Pooling
 
 INT16_PEAK = 32760  # what llama-server scales the largest value to, for `embd_normalize` 0
-NUMBER_BYTES = 22  # about what one takes in JSON
+NUMBER_BYTES = 22  # about the size of one number in JSON
 NOT_AN_EMBEDDER = (
     "this model's file does not say that it makes embeddings: serve an embedding model, "
     "or start the server with --embeddings to pool this one's states all the same"

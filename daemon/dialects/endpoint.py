@@ -45,7 +45,7 @@ class ReplyFormatter(Protocol):
 class Dialect(Protocol):
     """One call to a generation route, parsed. Making it raises `FieldError` for a body that is at fault."""
 
-    field_names: ClassVar[frozenset[str]]  # all that it reads or refuses
+    field_names: ClassVar[frozenset[str]]  # every field that the dialect reads or refuses
     request: GenerationRequest
 
     def __init__(self, body: Json, deployment: Deployment) -> None: ...

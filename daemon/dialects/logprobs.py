@@ -89,7 +89,7 @@ class LogprobColumns:
             return None
         alternatives: dict[str, float] = {}
         for token, logprob in (*scores.top, (chosen, scores.logprob)):
-            alternatives.setdefault(self._token_name(token), _finite(logprob))  # of two that read alike, the likelier
+            alternatives.setdefault(self._token_name(token), _finite(logprob))  # if names clash, the likelier stays
         return alternatives
 
     def _token_name(self, token: int) -> str:

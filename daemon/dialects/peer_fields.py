@@ -1,7 +1,7 @@
 """The generation fields of llama-server, KoboldCpp, vLLM and OpenAI, and what Treadle does with each.
 
 The rule: a field that would change the answer on one of those servers is honoured, or refused by name. Every generation
-route starts from this table's refusals, and replaces one only by reading that field itself.
+route starts from this table's refusals, and lifts a refusal only by reading that field itself.
 """
 
 from collections.abc import Callable
@@ -138,7 +138,7 @@ PEER_FIELDS: dict[str, tuple[PeerFields, ...]] = {
         _on_some_routes("include_reasoning"),
         _refused(
             "add_special_tokens", "a prompt without the model's BOS", read_flag, _is_true
-        ),  # a chat's is off at false
+        ),  # A chat has its own refusal of this field, which accepts false.
         _refused("chat_template", "a template other than the server's", read_text),
         _refused("documents", "documents outside chat_template_kwargs"),
         _refused("prompt_logprobs", "a prompt's logprobs without echo", is_off=lambda count: count is False),
@@ -182,5 +182,5 @@ UNSUPPORTED_EMBEDDING_FIELDS = (
     *(field for field in UNSUPPORTED_FIELDS if field.name in ("add_special_tokens", "truncate_prompt_tokens", "lora")),
 )
 
-# vLLM and KoboldCpp tokenise a chat's messages. Ours take only text.
+# vLLM and KoboldCpp tokenise a chat's messages. Our tokenising routes take only text.
 CHAT_TO_TOKENIZE = UnsupportedField("messages", "the tokens of a chat that /apply-template has not rendered")

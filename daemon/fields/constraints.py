@@ -132,7 +132,7 @@ class ConstraintFields(RequestFields):
     def constraint(self) -> AnswerConstraint | None:
         """The one constraint that these fields ask for, or None if they say nothing of one."""
         given = {name: source for name, source in self if isinstance(source, GrammarSource)}
-        # As on llama-server, an empty schema allows any JSON, but beside a `grammar` field it is only a blank form.
+        # As on llama-server, an empty schema allows any JSON, but beside a `grammar` field it counts as absent.
         if self.grammar is not None and self.json_schema == _read_schema({}):
             del given["json_schema"]
         if not given:

@@ -21,7 +21,7 @@ _DOUBLE_FIELDS = frozenset(
 LONG_LIST_ITEMS = 64  # A longer list, such as a prompt's token ids, is worth checking all at once.
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-# How a body can spell one: as an escape, in UTF-8's pattern, or in UTF-16 or UTF-32, whose bodies hold zero bytes.
+# Signs that a body may hold a surrogate: an escape, UTF-8's first byte for one, or the zero bytes of UTF-16 or UTF-32.
 _SURROGATE_SIGNS = (b"\\ud", b"\\uD", b"\xed", b"\0")
 
 

@@ -8,7 +8,7 @@ from treadle.workers.sampling.stages import SAMPLERS
 
 MAX_STAGES = 64
 MAX_NAME_CHARACTERS = 64
-MAX_REPEATS = 2  # of one sampler: over the full vocabulary, each turn takes milliseconds from everybody
+MAX_REPEATS = 2  # of one sampler: a pass over the full vocabulary delays every request by milliseconds
 
 # Each way to write a sampler, and its own name.
 SAMPLER_SPELLINGS = {
@@ -71,7 +71,7 @@ def _listed_spellings(value: Any) -> list[str]:
     if isinstance(value, str) and len(value) <= 32 * MAX_STAGES:
         has_names = value in SAMPLER_SPELLINGS or re.search("[;, ]", value)
         value = re.findall("[^;, ]+", value) if has_names else list(value)
-    read_strings(value, MAX_STAGES, MAX_NAME_CHARACTERS)  # Only to check: it drops repeats, and those run again.
+    read_strings(value, MAX_STAGES, MAX_NAME_CHARACTERS)  # Only a check: its result drops repeats, which we keep.
     return list(value)
 
 

@@ -1,4 +1,7 @@
-"""What a tenant's other connections can learn of its generations: the running ones by `genkey`, and the latest."""
+"""Tracks each tenant's running generations and latest answer, for KoboldCpp's check, abort and perf routes.
+
+A `genkey` is a name that a client gives to a generation, so that another connection can read or abort that generation.
+"""
 
 import time
 from collections.abc import Iterator
@@ -12,7 +15,7 @@ from treadle.daemon.generation.request_group import Answer, RequestGroup
 
 @dataclass(frozen=True, slots=True)
 class AnswerStats:
-    """The size and speed of an answer. They outlast it, so they hold none of its text."""
+    """The size and speed of an answer. These figures outlast the answer, so they hold none of its text."""
 
     finish_reason: str = ""
     generated_tokens: int = 0
@@ -32,7 +35,7 @@ class AnswerStats:
 
 @dataclass(slots=True)
 class _GenkeyUse:
-    """The running calls that have one genkey. `group` is None once there have been two."""
+    """The running calls that have one genkey. `group` is None once two calls have shared the genkey."""
 
     group: RequestGroup | None
     calls: int = 0
@@ -41,8 +44,8 @@ class _GenkeyUse:
 class TenantActivity:
     """One tenant's generations. Many people may share its API key, so a `genkey` counts only for one client address.
 
-    Clients choose short genkeys, so two people may choose the same. It then finds neither until both have finished:
-    the one who finishes first may still be polling, and would read the other's text.
+    Clients choose short genkeys, so two people may choose the same. `find` then gives neither generation, until both
+    have finished: the person who finishes first may still be polling, and would read the other's text.
     """
 
     def __init__(self, started_at: float) -> None:
@@ -71,7 +74,7 @@ class TenantActivity:
                 self.last_answer = AnswerStats.of(group.answers[-1])
 
     def find(self, caller: Caller, genkey: str) -> RequestGroup | None:
-        """The caller's one generation with this genkey. An empty one finds nothing, since it might be anybody's."""
+        """The caller's only generation with this genkey. An empty genkey might be anybody's, and so finds nothing."""
         use = self._genkeys.get(_scoped(caller, genkey))
         return use.group if use and genkey else None
 

@@ -77,7 +77,7 @@ class RequestBuilder:
         return build_for_each_prompt("prompt", text.prompts, build_prompt)
 
     def _negative_of_text(self, prompt: tuple[int, ...]) -> tuple[int, ...]:
-        """The negative prompt is a whole prompt of its own. An empty one is the prompt's last token."""
+        """The negative sequence for guidance: the negative prompt alone, or if that is empty, `prompt`'s last token."""
         if self._shared.sampling.cfg_scale == 1:
             return ()
         if not self._negative_text:
@@ -127,9 +127,9 @@ class RequestBuilder:
 
     @property
     def _shared(self) -> EngineRequest:
-        """A request with all that is the same for every prompt. Masks and grammars are costly, so it is built once.
+        """A request with the settings that every prompt shares. Masks and grammars are costly, so it is built once.
 
-        It is no `cached_property`: in Python 3.11 that has one lock for all instances, which a slow grammar would hold.
+        Python 3.11's `cached_property` is avoided: it has one lock for all instances, which a slow grammar would hold.
         """
         if self._built_shared is None:
             self._built_shared = self._build_shared()

@@ -1,4 +1,4 @@
-"""Who is asking, and what has been done for them."""
+"""The client of one HTTP call, and the figures of that call for the request log."""
 
 from dataclasses import dataclass, field
 
@@ -13,7 +13,7 @@ class Caller:
     tenant: Tenant
     request_id: str = ""  # of the call, as the log shows it
     address: str = ""  # the client's IP address, from behind any trusted proxies
-    forwarding_digest: str = ""  # divides an address's tenant among the clients of a proxy there
+    forwarding_digest: str = ""  # separates the caches of an untrusted proxy's clients; see tenants/proxies.py
     requests: list[RoutedRequest] = field(default_factory=list)
     cached_tokens: int = 0
     first_token_at: float | None = None

@@ -1,4 +1,4 @@
-"""The way to ask a deployment for text or embeddings."""
+"""`EngineClient`, through which every route asks a deployment for text or embeddings."""
 
 import asyncio
 import itertools
@@ -37,7 +37,7 @@ class EngineClient:
     """
 
     def __init__(self, deployment: Deployment, prompt_logger: Executor | None = None) -> None:
-        """With a `prompt_logger`, prompts are detokenised on it and logged."""
+        """If `prompt_logger` is given, that executor detokenises and logs the prompts."""
         self.deployment = deployment
         self._prompt_logger = prompt_logger
         self._request_ids = itertools.count(1)
@@ -64,7 +64,7 @@ class EngineClient:
         return build_embedding_requests(request, self.deployment, self._request_ids)
 
     async def embed(self, requests: list[EngineRequest], caller: Caller) -> list[Answer]:
-        """The answers to any number of requests, in their order. They leave a quarter of the slots to others."""
+        """The answers to any number of requests, in order. The call leaves a quarter of the slots to other calls."""
         max_running = max(1, self.deployment.pool.total_slots * 3 // 4)
         with self._group(requests, caller, max_running, is_streamed=False) as group:
             return await group.all_answers()

@@ -34,10 +34,10 @@ def build_for_each_prompt(
 
 
 def within_logprob_limit(requests: list[EngineRequest], may_shorten: bool) -> list[EngineRequest]:
-    """One call's requests, which are refused if they could bring too many logprobs.
+    """Return one call's requests, or raise `FieldError` if they could produce more than `MAX_LOGPROB_ENTRIES`.
 
-    Answers that nobody gave a length are as long as the context, which may be far more than they will use. With
-    `may_shorten`, they get the length that the limit allows.
+    An answer with no `max_tokens` may fill the context, which may be far more than it will use. With `may_shorten`,
+    such answers get the length that the limit allows, and are not refused.
     """
     alternatives = requests[0].logprobs
     if alternatives is None:

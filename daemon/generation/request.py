@@ -17,7 +17,7 @@ class TextPrompts:
 
     prompts: list[PromptParts]
     memory: str = ""  # stays in front of the one prompt, whose oldest tokens are dropped to make room
-    context_tokens: int = 0  # to truncate to, if that is less than the server's; 0 is the server's
+    context_tokens: int = 0  # the context to truncate to, if below the server's; 0 means the server's context
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ class CacheOptions:
 
 @dataclass(frozen=True, slots=True)
 class GenerationRequest:
-    """A request for text. Its values have the right types and ranges, but have not met the model yet.
+    """A request for text. Its values have the right types and ranges, but are not yet checked against the model.
 
     None leaves a setting to the deployment's default.
     """

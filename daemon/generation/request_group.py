@@ -22,7 +22,7 @@ IndexedEvent = tuple[int, GenerationEvent]
 
 
 class GenerationError(TreadleError):
-    """A worker could not finish a request that was in order."""
+    """A worker could not finish a valid request."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +98,7 @@ class RequestGroup:
         return len(self.answers) == len(self._requests)
 
     async def next_events(self) -> list[IndexedEvent]:
-        """Wait for news, and return one joined event for each request that has any. There may be none after `wake`."""
+        """Wait for events, and return each request's unread events joined into one. `wake` may give an empty list."""
         if len(self._submitted) < len(self._requests):
             self._submit_or_retry_later()
         await self._wakeup.wait()
@@ -134,7 +134,7 @@ class RequestGroup:
 
     def _submit_more(self) -> bool:
         """Submit the requests that have a reservation. Returns False if the tenant's tokens ran out first."""
-        is_ending = self._is_stopped or self._shutdown.is_set()  # These must get their last event without a wait.
+        is_ending = self._is_stopped or self._shutdown.is_set()  # An ending group skips the rate limit's wait.
         for request in self._requests[len(self._submitted) : self._finished_count + self._reserved_count]:
             if self._account.wait_seconds() and not is_ending:
                 return False
@@ -148,7 +148,10 @@ class RequestGroup:
         return True
 
     def _submit_or_retry_later(self) -> None:
-        """A full queue or a rate limit refuses only a group that has not begun. One that has begun waits."""
+        """Submit more requests, and set a timer to try again if no finish is due to wake the group.
+
+        A full queue or a rate limit refuses a group only in `__enter__`. Here the group has begun, so it waits.
+        """
         try:
             will_be_woken = self._submit_more()
         except QueueFullError:

@@ -34,7 +34,7 @@ async def _handle_if_allowed(request: web.Request, handler: Handler) -> web.Stre
     if access in ("admin", "control") and not context.caller.tenant.policy.is_admin:
         _check_local_operator(request, changes_server=access == "control")
 
-    # A drain refuses new work, and waits for what has begun. Calls that only look on are answered to the end.
+    # A drain refuses new work, and waits for what has begun. Calls that start no work are answered until the exit.
     server = context.server
     starts_work = access == "key" and not (context.route and context.route.follows_generation)
     if server.is_draining and (starts_work or access == "control"):
@@ -58,7 +58,7 @@ def _given_keys(request: web.Request) -> list[str]:
 
 
 def _identify(request: web.Request, keys: list[str]) -> None:
-    """Set the caller's tenant: its key's, or where no key is needed, its address's."""
+    """Set the caller's tenant, by the API key or, where no key is needed, by the client's address."""
     context = request[CONTEXT]
     caller = context.caller
     caller.tenant = context.server.keyring.identify(keys, caller.address)
@@ -68,7 +68,7 @@ def _identify(request: web.Request, keys: list[str]) -> None:
 
 
 def _check_local_operator(request: web.Request, changes_server: bool) -> None:
-    """Refuse an admin route to a caller with no admin key, unless there are no keys and it is on this machine."""
+    """Refuse an admin route to a caller with no admin key, unless the server has no keys and the caller is local."""
     server = request[CONTEXT].server
     if server.keyring.has_keys:
         raise ForbiddenError("this route needs an admin key")

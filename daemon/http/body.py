@@ -41,7 +41,7 @@ async def parse_body(request: web.Request, parse: Callable[[Json], T], may_be_em
 def _max_size(request: web.Request) -> int:
     """The most bytes that reading the body can give, by the request's headers."""
     declared_bytes = request.content_length
-    if not request.body_exists or (declared_bytes or 0) > MAX_BODY_BYTES:  # One that is too large is never read.
+    if not request.body_exists or (declared_bytes or 0) > MAX_BODY_BYTES:  # An oversized body is never read.
         return 0
     if declared_bytes is None or "Content-Encoding" in request.headers:
         return MAX_BODY_BYTES

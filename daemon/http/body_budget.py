@@ -12,7 +12,7 @@ ROOM_SECONDS = 60  # how long a body waits for room
 
 
 class BodyBudget:
-    """Makes calls wait for the ledger's limits on waiting bytes."""
+    """Delays reading a call's body until the ledger has room for it, and counts the body's bytes in the ledger."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -21,7 +21,7 @@ class BodyBudget:
     async def read(
         self, account: Account, max_bytes: int, read_body: Callable[[], Awaitable[bytes]], held: ExitStack
     ) -> bytes:
-        """Read a body of at most `max_bytes` once there is room for that. Its bytes count until `held` is closed."""
+        """Read a body of at most `max_bytes` once the ledger has room. Its bytes count until `held` is closed."""
         if max_bytes > BUFFERED_BYTES:
             await self._wait_for_room(account, max_bytes)
         self._ledger.add_waiting_bytes(account, max_bytes)
@@ -47,4 +47,4 @@ class BodyBudget:
         if size_bytes:
             self._ledger.add_waiting_bytes(account, -size_bytes)
             self._released.set()
-            self._released.clear()  # Those that were waiting have been woken, and look again.
+            self._released.clear()  # `set` has already woken every waiting call, and each checks for room again.

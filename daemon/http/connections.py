@@ -1,4 +1,4 @@
-"""Accepts connections, and keeps idle, half-sent or too many ones from taking the daemon off the air."""
+"""Accepts connections, limits their number, and closes those that stay idle or never finish sending their headers."""
 
 import asyncio
 import logging
@@ -27,7 +27,7 @@ RESERVED_FILES = 256  # for Ray, the model's files and the sandboxes
 DISCARD_BYTES_PER_SECOND = 64 << 20  # of refused requests' bodies, over all connections
 SWEEP_SECONDS = 1.0
 ACCEPT_RETRY_SECONDS = 0.1
-WARNING_SECONDS = 60.0  # between two lines in the log about one trouble
+WARNING_SECONDS = 60.0  # the least time between two copies of a warning in the log
 
 
 def connection_cap(file_limit: int) -> int:
@@ -56,7 +56,7 @@ class ClientConnection(web.RequestHandler):
 
     @property
     def is_waiting_for_client(self) -> bool:
-        """Whether it has no whole request, so that closing it loses no work."""
+        """Whether the connection has not received a whole request, so that closing it loses no work."""
         return self._request is None or not self._request.content.is_eof()
 
     def begin_request(self, request: web.BaseRequest) -> None:
@@ -99,7 +99,7 @@ class ClientConnection(web.RequestHandler):
     def handle_error(
         self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
     ) -> web.StreamResponse:
-        """Refuse what aiohttp could not parse as JSON, logged and counted like any other refusal."""
+        """Answer malformed HTTP with a JSON error, which is logged and counted like any other refusal."""
         if status != 400:
             return super().handle_error(request, status, exc, message)
         if isinstance(exc, LineTooLong):
@@ -107,7 +107,7 @@ class ClientConnection(web.RequestHandler):
         elif isinstance(exc, BadHttpMethod):
             cause = "the request is not HTTP: check whether the URL should begin with http or https"
         else:
-            cause = "the request is not valid HTTP, or has too many headers"  # aiohttp's own message quotes it.
+            cause = "the request is not valid HTTP, or has too many headers"  # aiohttp's message quotes the request.
         log_unparsed_request(self._state, self.address, status, cause)
         response = error_response(status, cause)
         response.force_close()
@@ -125,8 +125,8 @@ async def track_request(request: web.Request, handler: Handler) -> web.StreamRes
 class ConnectionAcceptor:
     """Serves a listening socket, with at most `cap` connections.
 
-    At the cap, a newcomer takes the place of a connection of the address that holds the most. So one client can use
-    them all while nobody else comes, and cannot keep anybody out.
+    At the cap, a new connection replaces one from the address that has the most connections. So one client can use
+    every connection while nobody else comes, and cannot keep anybody out.
     """
 
     def __init__(self, server: web.Server, state: ServerState, tls: ssl.SSLContext | None, cap: int) -> None:
@@ -139,7 +139,7 @@ class ConnectionAcceptor:
         self._warned_at: dict[str, float] = {}
 
     async def serve(self, listener: socket.socket) -> None:
-        """Accept connections until cancelled. Those that are open stay so."""
+        """Accept connections until cancelled. Cancelling leaves the accepted connections open."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._close_overdue())
             tasks.create_task(self._accept(listener))
@@ -160,7 +160,7 @@ class ConnectionAcceptor:
                 self._add(client, address)
             else:
                 client.close()
-            await asyncio.sleep(0)  # The new task takes its socket, and a flood of them leaves the streams their turn.
+            await asyncio.sleep(0)  # Let the new task take its socket, and let streams run during a flood of clients.
 
     def _add(self, client: socket.socket, address: str) -> None:
         connection = ClientConnection(self._server, self._state, address, self._discard_turn)
@@ -192,10 +192,10 @@ class ConnectionAcceptor:
         self._forget(connection)
 
     def _make_room_for(self, address: str) -> bool:
-        """Close a connection for the sake of a new one from `address`, and return whether one could be.
+        """Close a connection to make room for a new one from `address`, and return whether any was closed.
 
-        It is the heaviest address's oldest that waits for its client. If all of those are being served, it is the
-        newest, but only for an address that holds fewer.
+        The victim is from the address with the most connections: the oldest that waits for its client. If all are being
+        served, the victim is the newest, but only if `address` has at least two connections fewer.
         """
         self._warn(
             "%d connections are open, which is the most: idle ones are closed to make room. Raise ulimit -n", self._cap

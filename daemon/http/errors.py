@@ -22,7 +22,7 @@ class ForbiddenError(TreadleError):
 
 
 class NotFoundError(TreadleError):
-    """The route exists, and what it names does not."""
+    """The route exists, but the thing that the path names, such as a worker, does not."""
 
 
 RETRY_SECONDS = 1

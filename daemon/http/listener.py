@@ -6,13 +6,13 @@ import socket
 from treadle.workers.protocol.errors import TreadleError
 
 BACKLOG = 4096
-# The kernel's own choice grows to megabytes, which hides a client that has stopped reading.
+# The kernel's default send buffer grows to megabytes, which hides a client that has stopped reading.
 SEND_BUFFER_BYTES = 128 << 10
 DEAD_PEER_MS = 60_000
 
 
 def resolve(host: str) -> str:
-    """The IP address to listen on. A name with both kinds gets the IPv4 one, which is what most clients try."""
+    """The IP address to listen on. A name with IPv4 and IPv6 addresses gets the IPv4 one, which most clients try."""
     try:
         found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
     except (socket.gaierror, UnicodeError):

@@ -34,7 +34,7 @@ class ServerState:
     trusted_proxies: tuple[IpNetwork, ...] = ()
     client: EngineClient | None = None  # None while the model loads
     is_draining: bool = False
-    open_calls: int = 0  # those that a drain waits for
+    open_calls: int = 0  # calls under way that started work, which a drain waits for
     response_counts: Counter[tuple[str, int]] = field(default_factory=Counter)  # by route and status
     threads: ThreadPools = field(default_factory=ThreadPools)
     unknown_fields: UnknownFieldLog = field(default_factory=UnknownFieldLog)
@@ -66,7 +66,7 @@ class RequestContext:
     caller: Caller
     started_at: float = field(default_factory=time.monotonic)
     failure: CallFailure | None = None
-    held: ExitStack = field(default_factory=ExitStack)  # releases what it holds in the ledger, when its handler ends
+    held: ExitStack = field(default_factory=ExitStack)  # releases the body's bytes in the ledger when the handler ends
 
     @property
     def account(self) -> Account:

@@ -1,4 +1,4 @@
-"""The outermost middleware. It gives each request its `RequestContext` and id, and ends with its line in the log."""
+"""The middleware that gives each request its `RequestContext` and id, and writes its line in the log when it ends."""
 
 import asyncio
 import logging
@@ -55,7 +55,7 @@ async def add_request_id(request: web.Request, response: web.StreamResponse) -> 
 
 
 def log_unparsed_request(server: ServerState, address: str, status: int, cause: str) -> None:
-    """Log and count the refusal of what never became a request."""
+    """Log and count the refusal of bytes that could not be parsed as an HTTP request."""
     server.response_counts["other", status] += 1
     log.info("request", extra={"fields": {"client": address, "status": status, "error": cause}})
 
@@ -90,7 +90,7 @@ def _write_line(request: web.Request, context: RequestContext, status: int) -> N
 
 
 def _without_users_text(failure: CallFailure) -> str:
-    """The cause of a failure. A 400's is cut at a quotation mark or a colon, where it may quote the request."""
+    """A failure's cause, for the log. A 400's cause may quote the request, so it is cut at a quote or a colon."""
     if failure.status != 400:
         return failure.cause
     return _START_OF_QUOTE.split(failure.cause, maxsplit=1)[0].rstrip()

@@ -18,7 +18,7 @@ CHUNK_BYTES = 64 << 10
 SMALL_WRITE_BYTES = 16 << 10  # well below the 64 KiB at which a transport makes its writer wait
 STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
-# JSON in one call, for a value with no iterator in it.
+# Encodes a value that holds no iterator as JSON, in one call.
 # It is ASCII only: clients that split a stream with `splitlines` would break a line at a raw U+2028.
 dump_plain = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
@@ -59,7 +59,7 @@ class KeepAlive:
         self._timer.cancel()
 
     def data_or_comment(self, data: bytes) -> bytes:
-        """What to write, given the data that the stream has. That may be nothing."""
+        """The bytes to write: `data`, or a keep-alive comment if `data` is empty and a comment is due."""
         if data:
             self._is_silent = False
         elif self._is_comment_due:
@@ -80,7 +80,7 @@ class KeepAlive:
 
 async def write(request: web.Request, response: web.StreamResponse, data: bytes) -> None:
     """Write to a response that has begun. Raises `ConnectionError` if the client has left, or is dropped."""
-    # A small write to an empty buffer cannot wait, and a timer would cost each token more than the rest of its way.
+    # A small write to an empty buffer cannot wait, and a timer would cost more than all else done for a token.
     if 0 < len(data) <= SMALL_WRITE_BYTES and request.transport and not request.transport.get_write_buffer_size():
         await response.write(data)
         return

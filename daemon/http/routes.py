@@ -11,7 +11,7 @@ RouteAccess = Literal[
     "admin",  # needs an admin key, since it shows every tenant's activity
     "control",  # likewise, and it changes the server
 ]
-# "polled" routes are logged only at the debug level unless they fail, and "probe" routes even then.
+# "polled" routes are logged at the debug level unless they fail. "probe" routes are always logged at the debug level.
 RouteLogging = Literal["always", "polled", "probe"]
 
 

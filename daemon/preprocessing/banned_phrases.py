@@ -1,4 +1,4 @@
-"""Masks the tokens that hold a whole banned phrase, so that a worker need not meet them one rewind at a time."""
+"""Masks the tokens that hold a whole banned phrase. Otherwise a worker would draw each such token, and then rewind."""
 
 import re
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class PhraseMasks:
         self._cached_search = lru_cache(CACHED_MASKS)(self._search)
 
     def allowed_mask(self, phrases: Sequence[str], cache_scope: str) -> bytes:
-        """The `EngineRequest.allowed_mask` for these phrases, in any letter case. Scopes share no cached mask."""
+        """The `EngineRequest.allowed_mask` for these phrases, in any letter case. Each scope has its own cache."""
         if not phrases:
             return b""
         shortest_first = sorted({phrase.casefold() for phrase in phrases}, key=lambda phrase: (len(phrase), phrase))

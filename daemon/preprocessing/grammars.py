@@ -51,7 +51,7 @@ class GrammarCompiler:
         self._cache_scope = ""
 
     def scoped(self, cache_scope: str) -> Self:
-        """This compiler, with cache entries apart from other scopes': a quick answer would reveal another's grammar."""
+        """A view of this compiler with its own cache entries. A cache hit's speed would reveal another's grammar."""
         scoped = copy.copy(self)
         scoped._cache_scope = cache_scope
         return scoped
@@ -107,6 +107,6 @@ class GrammarCompiler:
 
 
 def _log_loosened(lark: str) -> None:
-    """Log the keywords that are not enforced. Their paths would hold the user's own words."""
+    """Log the keywords that are not enforced. Their paths are left out, since those hold the user's own words."""
     if keywords := loosened_keywords(lark):
         log.info("a schema was loosened, and these keywords are not enforced in all of it: %s", ", ".join(keywords))

@@ -9,15 +9,15 @@ from treadle.daemon.preprocessing.token_lists import unknown_token_error
 from treadle.daemon.system.thread_pools import checkpoint
 from treadle.workers.text.vocabulary import UnknownTokenError
 
-MAX_CHARACTERS = 1 << 20  # Tokenising takes over a hundred bytes of memory for each.
+MAX_CHARACTERS = 1 << 20  # Tokenising takes over a hundred bytes of memory for each character.
 CHARACTERS_PER_TOKEN = 16  # Far more than in any real text. A large context raises the limit by this rate.
-MAX_TEXT_PARTS = 1 << 16  # among one prompt's ids. Each is a call to the tokenizer
+MAX_TEXT_PARTS = 1 << 16  # strings among one prompt's token ids. Each is a call to the tokenizer
 
 
 def encode_prompt(field: str, parts: PromptParts, model: ServedModel, *, is_answered: bool = True) -> tuple[int, ...]:
     """The tokens of a prompt that fits the context. It must leave room for an answer, if it `is_answered`.
 
-    Here and below, `field` is the name to refuse it by.
+    Here and below, `field` is the request field that an error names.
     """
     _check_parts_could_fit(field, parts, model)
     tokens = encode_parts(field, parts, model, add_special=True)

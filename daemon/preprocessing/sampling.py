@@ -45,7 +45,7 @@ def apply_overrides(defaults: SamplingParams, overrides: SamplingOverrides, toke
 
 
 def without_default_top_k(sampling: SamplingParams) -> SamplingParams:
-    """For a request whose top-k nobody chose. Top-n-sigma measures the whole vocabulary, so it switches that off."""
+    """Switch off the built-in default top-k if top-n-sigma is on, since that measures the whole vocabulary."""
     uses_top_n_sigma = sampling.top_n_sigma > 0 and "top_n_sigma" in sampling.samplers
     return replace(sampling, top_k=0) if uses_top_n_sigma else sampling
 

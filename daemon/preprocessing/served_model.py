@@ -18,7 +18,7 @@ from treadle.workers.text.tokenizer import Tokenizer
 class ServedModel:
     """What the daemon reads from a model's file."""
 
-    names: tuple[str, ...]  # all that it answers to
+    names: tuple[str, ...]  # the model's name, and then its aliases
     path: Path
     file: ModelFile  # with its overrides
     spec: ModelSpec
@@ -71,7 +71,7 @@ class ServedModel:
         return self.template
 
     def template_faults(self) -> list[str]:
-        """Warnings from trying the template. They are not errors: a template may rightly demand more than this."""
+        """Warnings from trying the template. They are not errors: a template may rightly refuse a one-message chat."""
         try:
             if self.template and "Hello" not in self.template.render([{"role": "user", "content": "Hello"}]):
                 return ["WARNING: the chat template leaves out the user's message"]

@@ -22,7 +22,7 @@ class Autoscaler:
         self.wanted_workers = self.min_workers
 
     def update(self, now: float, missing_slots: int, busy_slots: int, worker_slots: int, ready_workers: int) -> None:
-        """Take in the present load. It asks for no more workers until those that it wanted are ready."""
+        """Update `wanted_workers` from the present load. The count rises only once all wanted workers are ready."""
         is_short = missing_slots > 0 and ready_workers >= self.wanted_workers
         others_slots = worker_slots * (self.wanted_workers - 1)
         is_spare = not missing_slots and busy_slots <= SCALE_DOWN_UTILISATION * others_slots

@@ -13,7 +13,7 @@ from typing import Literal, Self
 from treadle.workers.protocol.status import WorkerStatus
 
 # A request that kills a worker does so again where it resumes, which is within a frame of its last reported token.
-# So one that has sent this many events with tokens from a worker is "proven": it is not why the one before died.
+# So a request with this many token events from its present worker is "proven": it did not kill its previous worker.
 PROVEN_EVENTS = 3
 FATAL_STRIKES = 2
 MAX_FRUITLESS_MOVES = 8
@@ -75,7 +75,7 @@ class WorkerExit:
 
     @classmethod
     def crashed(cls, cause: str) -> Self:
-        """Its process died without a word."""
+        """The worker's process died without reporting a cause."""
         return cls(cause, "unproven")
 
     @classmethod
@@ -98,7 +98,7 @@ class HeartbeatMonitor:
     def __init__(self, timeouts: HealthTimeouts) -> None:
         self._timeouts = timeouts
         self._silent_ticks = 0
-        self._busy_silent_ticks = 0  # the latest of those during which it had requests
+        self._busy_silent_ticks = 0  # the latest silent ticks in a row during which the worker had requests
         self._failover_ticks = timeouts.failover_ticks  # doubles with each false alarm
         self._false_alarm_at = float("-inf")
 
@@ -112,7 +112,7 @@ class HeartbeatMonitor:
         self._busy_silent_ticks = self._busy_silent_ticks + 1 if is_busy else 0
 
     def loss(self, status: WorkerStatus) -> WorkerExit | None:
-        """The worker's end, if it has been silent for so long that it counts as lost. `status` is its last."""
+        """The worker's end, if it has been silent for so long that it counts as lost. `status` is its last report."""
         is_ready = status.state == "ready"
         allowed_ticks = self._timeouts.lost_ticks if is_ready else self._timeouts.loading_ticks
         if self._silent_ticks <= allowed_ticks:
@@ -168,10 +168,10 @@ class FailoverRecord:
         return not (self.is_suspect and worker_has_suspect)
 
     def may_move(self, blame: Blame) -> bool:
-        """Whether it is to leave its worker now.
+        """Whether the request is to leave its worker now.
 
-        A suspect stays on a silent one. If that is frozen, the suspect would go on to freeze a third, and if it is
-        only slow, the suspect must not fail for that.
+        A suspect stays on a silent worker. If the worker is frozen, the suspect would go on to freeze a third worker.
+        If the worker is only slow, the suspect must not fail for that.
         """
         return not (blame == "silence" and self.is_suspect)
 

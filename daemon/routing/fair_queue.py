@@ -1,4 +1,4 @@
-"""The waiting requests. The tenant that has been served the fewest tokens goes first, and its own go in order."""
+"""The queue for slots. The tenant that has been served the fewest tokens goes first, with its requests in order."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -10,10 +10,10 @@ Line = OrderedDict[int, RoutedRequest]  # by request id
 
 
 class FairQueue:
-    """A line for each tenant, in an order that the tenants' accounts give.
+    """A line of waiting requests for each tenant. The lines are ordered by `Account.served_tokens`.
 
-    Requests that were moved off a worker go before all others. One that was preempted goes first in its tenant's line.
-    The rest are called "new", and only those count towards the queue's bound.
+    Requests that were moved off a worker go before all others. A preempted request goes first in its tenant's line.
+    The rest are called "new", and only new requests count towards the queue's bound.
     """
 
     def __init__(self) -> None:
@@ -21,18 +21,18 @@ class FairQueue:
         self._moved = Line()
         self._lines: dict[Account, Line] = {}  # none is empty
         self._preempted_requests = 0
-        self._last_turn_tokens = 0  # what the tenant whose turn it last was had been served by then
+        self._last_turn_tokens = 0  # the `served_tokens` of the last tenant to start a new request, at that moment
 
     def __len__(self) -> int:
         return self.new_requests + self._preempted_requests + len(self._moved)
 
     @property
     def resuming_requests(self) -> int:
-        """How many are not new."""
+        """How many of the waiting requests were moved or preempted."""
         return len(self) - self.new_requests
 
     def in_order(self, is_owed_slot: Callable[[RoutedRequest], bool]) -> Iterator[RoutedRequest]:
-        """The requests in the order that they should get slots. Lines whose first is owed a slot pass the others."""
+        """The requests in the order that they should get slots. A line goes ahead if its first request is owed one."""
 
         def rank(account: Account) -> tuple[bool, int]:
             first = next(iter(self._lines[account].values()))
@@ -43,7 +43,7 @@ class FairQueue:
             yield from self._lines[account].values()
 
     def lines(self) -> list[Line]:
-        """Each tenant's waiting requests, but for the moved ones. The tenant that has been served least is first."""
+        """Each tenant's waiting requests, except moved ones. The tenant that has been served least is first."""
         return [self._lines[account] for account in sorted(self._lines, key=lambda account: account.served_tokens)]
 
     def add_new(self, routed: RoutedRequest) -> None:
@@ -81,7 +81,7 @@ class FairQueue:
     def displaced_by(self, account: Account) -> RoutedRequest | None:
         """The request that must leave a full queue to let in one of this tenant's, if any must.
 
-        It is the newest of the longest line, if that is longer than this tenant's would become.
+        That is the newest request of the longest line, if that line is longer than this tenant's line would become.
         """
         lines_with_new = (line for line in self._lines.values() if not _last_of(line).preemptions)
         longest = max(lines_with_new, key=len, default=Line())
@@ -91,7 +91,7 @@ class FairQueue:
         return _last_of(longest)
 
     def queued_by(self, moment: float) -> list[RoutedRequest]:
-        """The requests that have been waiting since `moment` or longer, but for those that a preemption interrupted."""
+        """The requests that joined the queue at `moment` or earlier, except those preempted after they had begun."""
         found = [routed for routed in self._moved.values() if routed.queued_at <= moment]
         for line in self._lines.values():
             for routed in line.values():

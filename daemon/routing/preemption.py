@@ -1,10 +1,10 @@
-"""The policy for preemption: who is owed slots or KV pages, and whose requests give way. It only decides.
+"""The policy for preemption: who is owed slots or KV pages, and whose requests give way. The router acts on it.
 
-A tenant's fair share is an equal part of the slots among the tenants that have requests, and of a worker's pages among
-those that have requests there. Whatever nobody is owed is free for anyone, so a lone tenant has the whole machine.
+The slots are divided into equal "shares" among the tenants that have requests, and a worker's pages among the tenants
+with requests on that worker. Whatever nobody is owed is free for anyone, so a lone tenant has the whole machine.
 Only a tenant that holds more than its share is preempted.
 
-A preempted request returns to the queue, and resumes from its tokens as one does whose worker was lost.
+A preempted request returns to the queue, and resumes from its tokens, as it would after the loss of a worker.
 """
 
 from collections import defaultdict
@@ -39,8 +39,8 @@ def choose_slot_victims(
 ) -> Iterator[tuple[RoutedRequest, RoutedRequest]]:
     """Pairs of a queued request that is owed a slot, and the running request that is to give one up.
 
-    The tenant that holds most gives way first: with a request that only waits for pages, or else with its newest.
-    `workers` are those that accept requests.
+    The tenant with the most slots gives way first. It gives up a request that waits for pages, or else its newest.
+    `workers` are the workers that accept requests.
     """
     claimants = [routed for line in lines for routed in _owed_slots(line, share_slots, now)]
     if not claimants:
@@ -79,9 +79,9 @@ def _owed_slots(line: Line, share_slots: int, now: float) -> list[RoutedRequest]
 def choose_page_claims(worker: WorkerLoad, now: float) -> Iterator[PageClaim]:
     """Claims for the requests that have waited long enough for this worker's pages: at most one for each tenant.
 
-    A request that fits in its tenant's share is let in at once. One that does not, while its tenant holds nothing,
-    takes turns with the others that are above their share. So does a tenant that was itself preempted, or the two
-    would keep undoing each other's work.
+    A request that fits in its tenant's share claims pages at once. A larger request claims them only if its tenant
+    holds none, and "takes turns": each victim must first have decoded for `TURN_SECONDS`. A tenant that was itself
+    preempted takes turns too, or two tenants would keep undoing each other's work.
     """
     if not worker.page_waits:
         return

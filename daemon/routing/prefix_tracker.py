@@ -20,7 +20,7 @@ class PrefillCost(NamedTuple):
 
 
 def block_hashes(request: EngineRequest, answer: Sequence[int] = (), known: Sequence[int] = ()) -> list[int]:
-    """A hash for each whole block of the prompt and its answer. `known` are the first ones, if they are at hand.
+    """A hash for each whole block of the prompt and its answer. `known` holds any first hashes already computed.
 
     Each hash covers the tenant, the cache salt, and every token up to its block's end.
     """
@@ -81,10 +81,10 @@ class PrefixTracker:
                 ref_counts[block_hash] = count - 1
 
     def prefill_costs(self, hashes: Sequence[int], prompt_tokens: int) -> list[PrefillCost]:
-        """What a prompt would cost where, cheapest first. Each set of workers is within the next, and the last is all.
+        """A prompt's cost on each set of workers, cheapest first. Each set is within the next, and the last is all.
 
-        A block that others are using counts for its share among them, since a new copy will serve as many again.
-        That is what spreads a hot prefix, while a conversation, whose history is its own, stays.
+        A cached block that n running requests use saves only 1 / (n + 1) of its tokens, since a copy on another worker
+        would be shared too. So a popular prefix spreads across workers, while a conversation stays on its worker.
         """
         savings: list[tuple[WorkerMask, float]] = []  # the tokens saved on ever fewer workers
         workers = ALL_WORKERS  # those that hold every block so far

@@ -24,12 +24,12 @@ class RunTimes:
     """The times of a request's present run, which began when it last got a slot and pages."""
 
     started_at: float = 0.0
-    caught_up_at: float | None = None  # when it first got further than it had ever been
+    caught_up_at: float | None = None  # when the request first got further than in any earlier run
     first_token_at: float | None = None
 
     @property
     def recovery_seconds(self) -> float:
-        """How long it spent computing again what it had computed before."""
+        """How long this run spent computing again what earlier runs had computed."""
         return 0.0 if self.caught_up_at is None else self.caught_up_at - self.started_at
 
 
@@ -49,13 +49,13 @@ class RoutedRequest:
     reported_prompt_tokens: int = 0
     first_token_at: float | None = None
 
-    lease: SlotLease | None = None  # None while it is queued. The last one stays after the finish
+    lease: SlotLease | None = None  # None while the request is queued. The last lease stays after the finish
     queued_seconds: float | None = None  # until its first lease
     is_cancelled: bool = False
     is_unserved: bool = False  # it ended for want of a worker, through no fault of its own
     backlog_tokens: int = 0  # of its prompt, that its worker has yet to compute
 
-    # Set while it passes up free slots, to wait for a full worker that has its prefix cached.
+    # Set while the request passes up free slots, to wait for a full worker that has its prefix cached.
     preferred_workers: WorkerMask = 0
     waits_until: float | None = None
 
@@ -65,7 +65,7 @@ class RoutedRequest:
     run: RunTimes = field(default_factory=RunTimes)
     preemptions: int = 0
     preempted_at: float = 0.0  # the last time
-    cached_tokens: int | None = None  # as of its first preemption. What it finds in the cache later is its own work
+    cached_tokens: int | None = None  # as of the first preemption: later cache hits are the request's own pages
 
     @property
     def account(self) -> Account:
@@ -87,7 +87,7 @@ class RoutedRequest:
         return max(self.submitted_at, self.failover.moved_at, self.preempted_at)
 
     def record(self, event: GenerationEvent, clock: Callable[[], float]) -> GenerationEvent:
-        """Take in a worker's event and charge for it. Return it as the sink is to have it."""
+        """Record a worker's event and charge for its tokens. Return the event as the sink is to receive it."""
         if event.tokens:
             if self.run.first_token_at is None:
                 self._record_first_token_of_run(clock())
@@ -107,7 +107,7 @@ class RoutedRequest:
         return event
 
     def record_prefill(self, prefilled_tokens: int, now: float) -> None:
-        """Take in how far its worker has come with its prompt."""
+        """Record how many of the prompt's tokens the worker has prefilled."""
         tokens_before = self.bill.prefilled_tokens
         self.bill.note_prefilled(prefilled_tokens)
         is_further = not self.tokens and self.bill.prefilled_tokens > tokens_before
@@ -141,7 +141,7 @@ class RoutedRequest:
         return replace(event, finish=None)
 
     def _over_all_runs(self, finish: Finish, now: float) -> Finish:
-        """Correct the figures of a resumed request, of which its last worker knows only its own part."""
+        """Correct the figures of a resumed request, since the last worker knows only about the last run."""
         first_leased_at = self.submitted_at + (self.queued_seconds or 0)
         first_token_at = now if self.first_token_at is None else self.first_token_at
         return replace(

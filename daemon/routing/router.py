@@ -34,7 +34,7 @@ from treadle.workers.protocol.frames import CommandFrame
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.status import Holdings
 
-LOOKAHEAD_REQUESTS = 64  # how many that wait for another worker may be passed, to fill a free slot
+LOOKAHEAD_REQUESTS = 64  # how many requests that wait for another worker may be skipped, to fill a free slot
 
 
 class QueueFullError(TreadleError):
@@ -49,7 +49,7 @@ class Router:
     """Queues requests, leases them the workers' slots, and passes the workers' events to their sinks.
 
     It sends nothing itself: after any call, `take_commands` has what the workers must be told.
-    The three times are those of `HealthTimeouts`.
+    `HealthTimeouts` explains the three arguments that are in seconds.
     """
 
     def __init__(
@@ -69,12 +69,12 @@ class Router:
         self._suspect_hold_seconds = suspect_hold_seconds
 
         self._requests: dict[int, RoutedRequest] = {}  # queued or running, by id
-        self._tenants: Counter[Account] = Counter()  # those that have any of the requests, and how many
+        self._tenants: Counter[Account] = Counter()  # how many of `_requests` each tenant has; none is zero
         self._queue = FairQueue()
         self._prefixes = PrefixTracker()
 
         self._workers: dict[int, WorkerLoad] = {}
-        self._available: dict[int, WorkerLoad] = {}  # those that can take a request now
+        self._available: dict[int, WorkerLoad] = {}  # the workers that can take a request now
         self._available_mask: WorkerMask = 0  # the same set
         self._accepting_by_kind: Counter[str] = Counter()
         self._accepting_slots = 0  # of the workers that accept requests
@@ -107,7 +107,7 @@ class Router:
 
     @property
     def missing_slots(self) -> int:
-        """How many more slots are wanted. Where nobody may wait, that is one whenever none is free."""
+        """How many more slots are wanted. With a `max_queue` of 0, that is 1 whenever no slot is free."""
         if self._queue:
             return len(self._queue)
         return 1 if self._max_queue == 0 and not self._available else 0
@@ -153,7 +153,7 @@ class Router:
         return routed
 
     def cancel(self, request_id: int) -> None:
-        """End a request early. A running one keeps its slot until its worker confirms, so none is oversubscribed."""
+        """End a request early. A running request keeps its slot until its worker confirms, so no slot is used twice."""
         routed = self._requests.get(request_id)
         if routed is None or routed.is_cancelled:
             return
@@ -212,7 +212,7 @@ class Router:
         self.set_accepting(worker_id, True)
 
     def set_accepting(self, worker_id: int, is_accepting: bool) -> None:
-        """Say whether a worker is to get new requests. Those that it has go on either way."""
+        """Say whether a worker is to get new requests. Its running requests go on either way."""
         worker = self._workers.get(worker_id)
         if worker is None:
             return
@@ -249,7 +249,7 @@ class Router:
             self._dispatch()
 
     def record_holdings(self, worker_id: int, holdings: Holdings) -> None:
-        """Take in a worker's report of its pages. Call it before `deliver`, with the same frame's."""
+        """Record a worker's report of its pages. Call this before `deliver` is given the same frame's events."""
         if worker := self._workers.get(worker_id):
             self._ledger.record_pages(worker_id, holdings.tenant_pages)
             worker.record_holdings(holdings, self._clock())
@@ -443,7 +443,7 @@ class Router:
         routed.sink(GenerationEvent(routed.request.id, finish=finish))
 
     def _forget(self, routed: RoutedRequest, finish: Finish) -> None:
-        """Close the books on a request that has ended."""
+        """Remove a request that has ended, and make its charge final."""
         del self._requests[routed.request.id]
         routed.bill.close(routed.cached_tokens or finish.cached_tokens)
         self._tenants[routed.account] -= 1

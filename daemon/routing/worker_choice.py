@@ -70,7 +70,7 @@ def choose_worker(
 
 
 def choose_least_busy(routed: RoutedRequest, candidates: Iterable[WorkerLoad]) -> WorkerChoice:
-    """The candidate with the fewest requests, whatever is cached where. It is for when no request may wait."""
+    """The candidate with the fewest requests, whatever is cached. A long queue uses it, to leave no slot empty."""
     return WorkerChoice(min(candidates, key=lambda worker: len(worker.running)), len(routed.request.prompt))
 
 
@@ -89,7 +89,7 @@ def candidates_after_move(
 
 
 def compare_speeds(workers: Collection[WorkerLoad], now: float) -> float:
-    """Return the top speed, and mark the workers that are due for a probe.
+    """Return the top speed, and mark the workers that are due for a "probe": a request that measures their speed.
 
     Only work measures a speed, so a worker that was slow for a moment must be tried again.
     """

@@ -10,7 +10,7 @@ from treadle.workers.protocol.status import Holdings
 
 
 class PageWait(NamedTuple):
-    """A request that has a slot is waiting for KV pages."""
+    """The wait for KV pages of a request that already has a slot."""
 
     since: float
     missing_pages: int
@@ -30,7 +30,7 @@ class WorkerLoad:
         self.suspect: RoutedRequest | None = None  # the running request, if any, that may have killed a worker
         self.backlog_tokens = 0  # the running requests' prompt tokens that it has yet to compute
         self.unconfirmed_cancels: set[int] = set()  # requests that were moved away, which it may still be running
-        self.unconfirmed_preemptions: set[int] = set()  # requests that it has been told to give up their slots
+        self.unconfirmed_preemptions: set[int] = set()  # requests that it was told to preempt, and still holds
 
         self.total_pages = total_pages
         self.page_waits: dict[int, PageWait] = {}  # by request id
@@ -79,7 +79,7 @@ class WorkerLoad:
             self.suspect = None
 
     def record_holdings(self, holdings: Holdings, now: float) -> None:
-        """Take in which of its requests wait for pages, and how far the others have come with their prompts."""
+        """Record which of the worker's requests wait for pages, and how far the others' prefills have come."""
         earlier_waits = self.page_waits
         self.page_waits = {}
         for request_id, missing_pages in holdings.missing_pages.items():
@@ -96,7 +96,7 @@ class WorkerLoad:
         self._unsent_preemptions.append(request_id)
 
     def claim_pages(self, claim: PageClaim, now: float) -> None:
-        """Have a claim sent. Its request's wait starts again, so that it is not repeated before it is answered."""
+        """Have a claim sent. The request's wait starts again, so the claim is not repeated before it is answered."""
         self.page_waits[claim.request_id] = self.page_waits[claim.request_id]._replace(since=now)
         self._unsent_claims.append(claim)
 

@@ -49,7 +49,7 @@ class Credentials:
     async def _reload_keys(self, path: str) -> bool:
         """Load the key file again, and return whether it could be read.
 
-        A key that is no longer seen in it is revoked, whatever the cause.
+        A key that is no longer seen in the file is revoked, even if the file is faulty or cannot be read.
         """
         try:
             text = await asyncio.to_thread(read_text, path)
@@ -71,7 +71,7 @@ class Credentials:
         return True
 
     async def _reload_certificate(self, certificate: str, key: str) -> bool:
-        """Load the certificate again. It returns True even for a faulty one, which waits for the next change."""
+        """Load the certificate again. Always returns True, so a faulty certificate is retried only when it changes."""
         try:
             # Tried on a context of its own first, since a failure would leave the live one half changed.
             await asyncio.to_thread(_load_certificate, certificate, key)

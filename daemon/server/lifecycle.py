@@ -1,4 +1,4 @@
-"""The daemon from its first check to its last process: start, serve, and stop on one path."""
+"""Runs the daemon: starts it, serves, drains on a signal, and stops. Every exit takes the same path of cleanup."""
 
 import asyncio
 import gc
@@ -173,7 +173,7 @@ async def _fetch_model(settings: ServeSettings, display: ProgressDisplay) -> Pat
 
 
 async def _run_until_first_ends(*jobs: Awaitable[object]) -> None:
-    """Run the jobs until one ends, and end as it did once the others are cancelled."""
+    """Run the jobs until one ends, and then cancel the others. If the job that ended raised, raise its exception."""
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

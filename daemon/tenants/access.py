@@ -9,7 +9,7 @@ from treadle.workers.protocol.errors import TreadleError
 
 LOCAL_ORIGINS = "localhost"  # among the origins: every page and desktop app of the browser's own machine
 DEFAULT_CORS_METHODS = "GET, POST, DELETE, OPTIONS"
-# No web page can have these, only an installed program. A browser's extensions have to be named.
+# Only an installed program can have these schemes, never a web page. A browser extension's origin has to be listed.
 _APP_SCHEMES = ("app", "file", "tauri", "vscode-file", "vscode-webview")
 # How a container names the machine that it runs on. Nobody can register a name under .internal.
 _CONTAINER_NAMES = ("host.docker.internal", "host.containers.internal")
@@ -57,7 +57,7 @@ class AccessSettings:
         # On a network the daemon has names that it cannot know. It answers to them all only where a key keeps out
         # the pages that would use DNS rebinding.
         checks_host = on_loopback or bool(self.hosts) or not needs_key
-        has_proxy = bool(self.hosts or self.trusted_proxies)  # another name is a proxy's
+        has_proxy = bool(self.hosts or self.trusted_proxies)  # an extra host name implies a proxy
         return Exposure(checks_host, is_private=on_loopback and not has_proxy)
 
     def allows_origin(self, origin: str, host: str) -> bool:

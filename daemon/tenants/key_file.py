@@ -1,6 +1,6 @@
 """Parses --api-key-file, which is a list of keys or a TOML file of tenants.
 
-Any part of one may be a secret, so no message quotes it.
+Any part of the file may be a secret, so no message quotes the file.
 """
 
 import re
@@ -119,7 +119,7 @@ def _matches_any(patterns: tuple[str, ...], text: str) -> bool:
 
 
 def _looks_like_toml(line: str) -> bool:
-    """Whether a line is one of the TOML form's, or is what is left of that form when it is cut in its first word."""
+    """Whether a line belongs to the TOML form, or is the start of "version", as in a TOML file that was cut short."""
     return bool(re.match(_TOML_LINE, line)) or "version".startswith(line)
 
 

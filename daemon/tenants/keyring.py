@@ -15,15 +15,15 @@ MAX_IDLE_ADDRESSES = 4096
 
 
 class AddressTenants:
-    """The tenants of clients with no key. Each is kept while a call holds it, or it is among the latest to be seen.
+    """The tenants of clients with no key. Each is kept while a call holds it, or while it was recently seen.
 
-    One that was forgotten returns under the same name, and so still finds its cached pages.
+    A tenant that was forgotten returns under the same name, and so still finds its cached pages.
     """
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._by_address = WeakValueDictionary[str, Tenant]()
-        self.find = lru_cache(MAX_IDLE_ADDRESSES)(self._find_or_create)  # the cache is what keeps idle ones alive
+        self.find = lru_cache(MAX_IDLE_ADDRESSES)(self._find_or_create)  # this cache keeps idle tenants alive
 
     def _find_or_create(self, address: str) -> Tenant:
         return self._by_address.setdefault(address, Tenant(ADDRESS_PREFIX + address, KeyPolicy(), self._ledger))
@@ -32,7 +32,7 @@ class AddressTenants:
 class Keyring:
     """Finds each request's tenant, by its key or else by its address.
 
-    It holds only salted hashes of the keys. Nobody outside can work one out, so the time of a look-up says nothing.
+    It holds only salted hashes of the keys. No client can compute a hash, so a look-up's time reveals nothing of a key.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class Keyring:
     ) -> None:
         self.admits_anonymous = admits_anonymous  # fixed at the start, so that losing every key opens nothing
         self.ledger = Ledger()  # in which each of its tenants has an account
-        # It stands for a client that needs a key and has no valid one.
+        # This tenant stands for a client that needs a key and has no valid one.
         self.unauthenticated = Tenant("", KeyPolicy(), self.ledger)
         self.is_stale = False  # the key file has changed, and cannot be used
         self._salt = secrets.token_bytes(32)
@@ -49,7 +49,7 @@ class Keyring:
         self._file_policies: dict[bytes, KeyPolicy] = {}  # as the file was when it was last valid
         self._admin_policies = {self._hash(key): KeyPolicy(is_admin=True) for key in admin_keys}
         self._key_numbers: dict[bytes, int] = {}  # never reused, or a new key would inherit an old one's cache
-        self._tenants_by_name: dict[str, Tenant] = {}  # past ones too, so that a key which returns has its debt
+        self._tenants_by_name: dict[str, Tenant] = {}  # past ones too, so that a key which returns keeps its usage
         self._tenants_by_hash: dict[bytes, Tenant] = {}  # of the keys that are admitted now
         self._address_tenants = AddressTenants(self.ledger)
         self.load({})
@@ -61,7 +61,7 @@ class Keyring:
 
     @property
     def tenants(self) -> list[Tenant]:
-        """The tenants of the present keys. Addresses are left out, since there is no end to them."""
+        """The tenants of the present keys. Addresses are left out, since their number has no bound."""
         return list(dict.fromkeys(self._tenants_by_hash.values()))
 
     def identify(self, keys: Iterable[str], address: str) -> Tenant:
@@ -82,7 +82,7 @@ class Keyring:
         self._admit(self._file_policies)
 
     def keep_only(self, still_listed: Mapping[str, KeyPolicy]) -> int:
-        """Revokes the file's keys and admin rights but for these. It grants nothing new. Returns how many keys stay."""
+        """Revokes the file's keys and admin rights that are not `still_listed`, and grants none. Returns keys kept."""
         kept = {}
         for key, listed_policy in still_listed.items():
             key_hash = self._hash(key)

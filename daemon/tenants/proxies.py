@@ -29,15 +29,15 @@ def client_address(peer: str, forwarded_for: Sequence[str], trusted_proxies: Seq
 
 
 def plain_address(peer: str) -> str:
-    """A socket's peer as its client knows itself. One that listens on :: shows IPv4 clients as IPv6 addresses."""
+    """A peer's address without the ::ffff: that a socket listening on :: puts before an IPv4 address."""
     return peer.removeprefix("::ffff:") if "." in peer else peer
 
 
 def forwarding_digest(forwarded_for: Sequence[str], other_headers: Sequence[str]) -> str:
     """A digest that tells apart the clients of a proxy that is not trusted. It is empty if nothing was forwarded.
 
-    Unproven headers cannot choose a tenant, but they can divide one's cache: the proxy adds the client's address to
-    them, so no client can make its own equal to another's. A proxy that names no address, as with "unknown", gives
+    Untrusted headers cannot choose a tenant, but they can divide its cache: the proxy adds the client's address to
+    them, so no client can give itself another's digest. A proxy that names no address, as with "unknown", gives
     each request a digest of its own.
     """
     if forwarded_for:

@@ -25,7 +25,7 @@ from treadle.workers.protocol.events import GenerationEvent
 
 MAX_BIAS = 100.0
 DEFAULT_MAX_TOKENS = 180
-# KoboldCpp's defaults, where they differ from Treadle's. The server's flags and the model's file come before them.
+# KoboldCpp's defaults, where they differ from Treadle's. The server's flags and the model's file override them.
 DEFAULT_PARAMS: dict[str, Any] = {
     "temperature": 0.75,
     "top_k": 100,
@@ -55,7 +55,7 @@ class KoboldFields(StoryFields):
     )
 
     prompt: OnePrompt = Field(default_factory=list)
-    # These are not aliases here: the largest of them counts.
+    # These three are not aliases here: the largest value counts.
     repeat_penalty: _Penalty = None
     repetition_penalty: _Penalty = None
     rep_pen: _Penalty = None
@@ -95,7 +95,7 @@ class KoboldStream(KoboldGeneration):
 
 
 def _with_kobold_meanings(given: SamplingOverrides, fields: KoboldFields, deployment: Deployment) -> SamplingOverrides:
-    """The overrides that say in the other dialects' terms what KoboldCpp would take these to mean."""
+    """`given`, with KoboldCpp's defaults, its meanings of zero, its choice of penalty and its bound on biases."""
     server_params = deployment.defaults.sampling.params
     params = {name: default for name, default in DEFAULT_PARAMS.items() if name not in server_params}
     params.update(given.params)

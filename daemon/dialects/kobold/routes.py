@@ -55,7 +55,7 @@ async def abort_generation(request: web.Request) -> web.StreamResponse:
     group = await _find_generation(request)
     if group:
         group.stop()
-    outcome = "true" if group else "false"  # KoboldCpp's are strings.
+    outcome = "true" if group else "false"  # KoboldCpp sends strings here, not booleans.
     return web.json_response({"success": outcome, "done": outcome})
 
 

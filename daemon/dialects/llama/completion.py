@@ -25,7 +25,7 @@ from treadle.workers.protocol.events import GenerationEvent
 
 STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit"}  # for each finish reason
 MAX_RESPONSE_FIELDS = 256
-MAX_SETTINGS_BYTES = 16 << 20  # in all, since each answer repeats them
+MAX_SETTINGS_BYTES = 16 << 20  # of `generation_settings` in one reply, where each answer repeats them
 
 
 def _flag_as_count(value: Any) -> Any:
@@ -128,7 +128,7 @@ class LlamaFormatter:
         }
 
     def _summary(self, answer: Answer) -> Json:
-        """All that is told of a finished answer but its text."""
+        """The members of a finished answer's reply, with its text and tokens left empty."""
         request, finish = answer.request, answer.finish
         generated_tokens = len(answer.event.tokens)
         room = request.max_new_tokens(self._deployment.sequence_limits(request))
@@ -170,7 +170,7 @@ class LlamaFormatter:
 
 
 def _one_token_each(event: GenerationEvent, model: ServedModel) -> Iterator[GenerationEvent]:
-    """An event with logprobs, as one for each token. llama-server's clients read only a chunk's first probabilities.
+    """Split an event into one event a token, since llama-server's clients read only a chunk's first probabilities.
 
     Each token takes its own text, if that is next to be sent. The last takes whatever is left.
     """

@@ -56,7 +56,7 @@ class ChatFormatter:
         return "".join(self._envelope.chunk(index, role) for index in range(len(self._readers)))
 
     def stream_event(self, index: int, event: GenerationEvent) -> str:
-        """Logprobs come with their tokens, even while the text of those is held back."""
+        """The chunks for one event. Logprobs are sent with their tokens, even while the tokens' text is held back."""
         deltas = self._read(index, event.text)
         progress = self._progress[index].progress_members(event)
         timing = self._progress[index].timing_members(event)
@@ -91,7 +91,7 @@ class ChatFormatter:
         return {"content": logprob_entries(event, self._model)}
 
     def _finish_reason(self, answer: Answer) -> str:
-        """It holds only once the answer's text has been read to its end."""
+        """The choice's `finish_reason`. Call this only once the answer's text has been read to its end."""
         reason = finish_reason(answer.finish)
         return "tool_calls" if reason == "stop" and self._readers[answer.index].has_complete_calls else reason
 

@@ -38,7 +38,7 @@ def _read_role(value: Any) -> Role:
 def _read_arguments(value: Any) -> Json | str:
     """A call's arguments, as the object that templates want.
 
-    A call that was cut short holds none. Its text is kept as it is, since refusing it would end its chat for good.
+    A call that was cut short holds no valid object. Its text is kept, since a refusal would end the chat for good.
     """
     if not isinstance(value, str):
         return read_object(value)

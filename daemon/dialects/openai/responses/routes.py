@@ -31,7 +31,7 @@ _LOGPROBS = "logprobs on this route"
 
 
 def _read_tool_choice(value: Any) -> ToolChoice:
-    """As in a chat, but with flat objects."""
+    """Read `tool_choice` as a chat's is read, except that a tool's name is not nested under `function`."""
     match value:
         case {"type": "function", "name": name}:
             value = {"function": {"name": name}}
