@@ -16,7 +16,17 @@ MAX_STRUCTURES = 1 << 18  # The parser holds the GIL, and millions of lists or k
 MAX_NUMBER = 1e30  # well inside float32, so that a few can be added
 # These hold schemas and the arguments of calls, which no sampler computes with. They may hold any finite double.
 _DOUBLE_FIELDS = frozenset(
-    ["json_schema", "response_format", "guided_json", "structured_outputs", "tools", "functions", "messages"]
+    [
+        "json_schema",
+        "response_format",
+        "guided_json",
+        "structured_outputs",
+        "tools",
+        "functions",
+        "messages",
+        "text",
+        "input",
+    ]
 )
 LONG_LIST_ITEMS = 64  # A longer list, such as a prompt's token ids, is worth checking all at once.
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from treadle.daemon.accounting.account import Account, RateLimitError
 from treadle.daemon.accounting.ledger import Ledger
 
-BUFFERED_BYTES = 64 << 10  # A body this small never waits, since its connection's buffer holds it anyway.
+BUFFERED_BYTES = 64 << 10  # A body this small neither waits nor counts: the cap on connections bounds such bodies.
 ROOM_SECONDS = 60  # how long a body waits for room
 
 
@@ -22,8 +22,9 @@ class BodyBudget:
         self, account: Account, max_bytes: int, read_body: Callable[[], Awaitable[bytes]], held: ExitStack
     ) -> bytes:
         """Read a body of at most `max_bytes` once the ledger has room. Its bytes count until `held` is closed."""
-        if max_bytes > BUFFERED_BYTES:
-            await self._wait_for_room(account, max_bytes)
+        if max_bytes <= BUFFERED_BYTES:
+            return await read_body()
+        await self._wait_for_room(account, max_bytes)
         self._ledger.add_waiting_bytes(account, max_bytes)
         size_bytes = 0
         try:

@@ -24,7 +24,7 @@ IDLE_SECONDS = 120.0  # between two requests; longer than proxies keep an idle c
 MAX_HEADER_BYTES = 32 << 10  # of the request's line, and of each header
 MAX_CONNECTIONS = 65536
 RESERVED_FILES = 256  # for Ray, the model's files and the sandboxes
-DISCARD_BYTES_PER_SECOND = 64 << 20  # of refused requests' bodies, over all connections
+DISCARD_BYTES_PER_SECOND = 32 << 20  # of refused requests' bodies, over all connections
 SWEEP_SECONDS = 1.0
 ACCEPT_RETRY_SECONDS = 0.1
 WARNING_SECONDS = 60.0  # the least time between two copies of a warning in the log
@@ -194,18 +194,19 @@ class ConnectionAcceptor:
     def _make_room_for(self, address: str) -> bool:
         """Close a connection to make room for a new one from `address`, and return whether any was closed.
 
-        The victim is from the address with the most connections: the oldest that waits for its client. If all are being
-        served, the victim is the newest, but only if `address` has at least two connections fewer.
+        The victim is the oldest connection that waits for its client, of the address with the most connections that
+        has one. If every connection is being served, the victim is the newest of the address with the most, but only
+        if `address` has at least two connections fewer.
         """
         self._warn(
             "%d connections are open, which is the most: idle ones are closed to make room. Raise ulimit -n", self._cap
         )
         ledger = self._state.ledger
-        heaviest = max(self._tasks_by_address, key=ledger.connections_of)
-        connections = self._tasks_by_address[heaviest]
+        addresses = sorted(self._tasks_by_address, key=ledger.connections_of, reverse=True)
+        connections = (connection for holder in addresses for connection in self._tasks_by_address[holder])
         victim = next((connection for connection in connections if connection.is_waiting_for_client), None)
-        if victim is None and ledger.connections_of(heaviest) > ledger.connections_of(address) + 1:
-            victim = next(reversed(connections))
+        if victim is None and ledger.connections_of(addresses[0]) > ledger.connections_of(address) + 1:
+            victim = next(reversed(self._tasks_by_address[addresses[0]]))
         if victim:
             self._close(victim)
         return victim is not None

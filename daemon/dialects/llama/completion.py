@@ -57,11 +57,12 @@ class LlamaCompletion:
         self._deployment = deployment
 
     def formatter(self, prepared: PreparedGeneration) -> "LlamaFormatter":
-        if len(self._fields.prompt) > 1:
+        if len(prepared.requests) > 1:
             settings_bytes = len(dump_plain(generation_settings(prepared.requests[0])))
             if settings_bytes * len(prepared.requests) > MAX_SETTINGS_BYTES:
+                field = "prompt" if len(self._fields.prompt) > 1 else "n"
                 raise FieldError(
-                    "prompt", f"is a list whose answers would repeat over {MAX_SETTINGS_BYTES} bytes of settings"
+                    field, f"asks for answers that would repeat over {MAX_SETTINGS_BYTES} bytes of settings"
                 )
         return LlamaFormatter(self._deployment, prepared, self._fields)
 
