@@ -45,6 +45,7 @@ def test_every_route_keeps_its_status_and_reply_keys(treadle: Treadle) -> None:
     assert_matches_snapshot("replies", summaries.reply_keys(replies.record(treadle)))
 
 
+@pytest.mark.tier2
 def test_the_smaller_routes_accept_and_refuse_the_same_values(treadle: Treadle) -> None:
     routes = [route for route in fields.ROUTES if not route.is_generation]
     assert_matches_snapshot("other_fields", summaries.field_statuses(fields.record(treadle, routes)))
@@ -53,7 +54,7 @@ def test_the_smaller_routes_accept_and_refuse_the_same_values(treadle: Treadle) 
 @pytest.mark.parametrize(
     ("snapshot", "paths"),
     [
-        ("llama_fields", [COMPLETION]),
+        pytest.param("llama_fields", [COMPLETION], marks=pytest.mark.tier2),
         pytest.param("openai_fields", [CHAT, TEXT], marks=pytest.mark.tier2),
         pytest.param("kobold_fields", [KOBOLD], marks=pytest.mark.tier2),
     ],

@@ -47,7 +47,9 @@ def poisonable(tiny_file, tmp_path_factory):
         yield server
 
 
-@pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize(
+    "signal_number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.tier2)], ids=["killed", "frozen"]
+)
 def test_a_stream_outlives_its_only_worker_and_gives_the_undisturbed_text(server, signal_number):
     expected, (worker,) = whole_text(server, COMP, LONG), server.workers()
     victim = psutil.Process(worker["pid"])

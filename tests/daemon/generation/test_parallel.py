@@ -56,6 +56,7 @@ def test_a_seeded_answer_does_not_change_with_other_traffic(smol_server, more):
     assert whole_text(smol_server, COMP, body | {"seed": 12}) != alone[0]["text"]
 
 
+@pytest.mark.tier2
 def test_a_long_prompt_freezes_neither_other_streams_nor_the_health_check(smol_server):
     prompt_tokens = 6000
     long = {"prompt": filler(smol_server, prompt_tokens), "max_tokens": 1, "cache_prompt": False}

@@ -62,3 +62,10 @@ def test_a_body_of_unknown_size_counts_for_its_real_size_once_read_and_one_with_
                 await read(budget, account, held)
 
     asyncio.run(scene())
+
+
+def test_small_bodies_take_no_room_from_other_tenants():
+    ledger = Ledger()
+    with ExitStack() as held:
+        asyncio.run(read(BodyBudget(ledger), ledger.account_of("hog"), held, bytes(body_budget.BUFFERED_BYTES)))
+        assert ledger.total_waiting_bytes == 0

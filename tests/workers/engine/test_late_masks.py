@@ -275,3 +275,19 @@ def test_a_worker_whose_only_row_waits_sleeps_is_not_called_hung_and_wakes_for_t
     eventually(lambda: events.extend(ReportFrame.unpack(worker.receive(1)).events) or (events and events[-1].finish))
     worker.close()
     assert len(joined(events, WORDS).tokens) == WORDS.max_tokens
+
+
+def test_a_mask_that_fails_ends_its_own_request_and_no_other(tiny):
+    engine = start(tiny)
+    broken, sound = WORDS, replace(WORDS, id=WORDS.id + 1)
+
+    def panic(allowed):
+        raise BaseException("a panic")
+
+    submit(engine, broken, is_quick=True).fill_mask = panic
+    submit(engine, sound, is_held=False, is_quick=True)
+    events = []
+    while engine.requests:
+        events += engine.step()
+    assert "a panic" in joined(events, broken).finish.detail
+    assert joined(events, sound).finish.reason == "length"

@@ -125,8 +125,12 @@ def test_an_older_releases_conversion_stays_and_opens_but_is_made_private_and_no
     before = old.read_bytes()
     for path in (old_cache, *old_cache.rglob("*")):
         path.chmod(0o755 if path.is_dir() else 0o644)
+    users_folder = tmp_path / "cache" / "converted-vicuna"
+    users_folder.mkdir()
+    users_folder.chmod(0o755)
 
     assert resolve(f"{tmp_path}/mine:Q8_0") == new
+    assert users_folder.stat().st_mode & 0o777 == 0o755
     assert (new.parents[1].name, old.read_bytes()) == ("converted-v4", before)
     assert modes_under(old_cache) == {(True, 0o700), (False, 0o600)}
     assert open_gguf(resolve(old)).text("general.name") == "tiny"

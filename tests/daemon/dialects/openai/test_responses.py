@@ -116,3 +116,8 @@ def test_replayed_items_are_the_messages_of_the_same_chat():
 def test_what_a_response_cannot_honour_is_refused_by_name(tiny_server, name, more):
     answer = tiny_server.post(ROUTE, ASKED | more)
     assert (answer.status, answer.json["error"]["param"]) == (400, name)
+
+
+def test_a_format_may_have_the_bounds_of_a_float32(tiny_server):
+    form = {"type": "json_schema", "name": "n", "schema": {"type": "number", "maximum": 3.4e38}}
+    assert tiny_server.post(ROUTE, ASKED | {"text": {"format": form}, "max_output_tokens": 16}).status == 200
