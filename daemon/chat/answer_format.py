@@ -95,9 +95,10 @@ class PreparedChat:
         """Whether the answer starts within reasoning, may open it, or has none, judged by the prompt's end."""
         opening, closing = self._template.reasoning_tags
         if self.input.continue_final_message:
-            content = self._continued_text.lstrip()
-            is_within_reasoning = not content or (content.startswith(opening) and closing not in content)
-            return "begun" if is_within_reasoning else "never"
+            content = self._continued_text
+            if not content:  # The message holds only reasoning. White space would already be the answer's start.
+                return "begun"
+            return "begun" if content.lstrip().startswith(opening) and closing not in content else "never"
         tail = self._model.tokenizer.decode(self.tokens[-TAIL_TOKENS:]).rstrip()
         if tail.endswith(opening):
             return "opened"

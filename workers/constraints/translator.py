@@ -154,5 +154,8 @@ def _check_prefix(grammar: str, prefix: str) -> GrammarTranslation:
     """Check that a text which the grammar matches can begin with `prefix`."""
     matcher = LLMatcher(byte_tokenizer(), grammar, log_level=0)
     if not matcher.consume_tokens(list(prefix.encode())):
-        return GrammarTranslation(error="is not the start of any JSON that the schema allows")
+        return GrammarTranslation(
+            error="is not the start of any JSON that is generated for the schema: let it hold only JSON, with keys in "
+            "the schema's order and no blank lines, and move any other words to the user's turn"
+        )
     return GrammarTranslation(grammar)

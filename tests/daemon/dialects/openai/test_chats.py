@@ -130,7 +130,14 @@ def test_a_message_that_is_continued_under_a_schema_is_valid_as_a_whole(tiny_ser
     body = RANDOM | {"json_schema": schema, "messages": [say("user", "Hi"), say("assistant", reasoning + '{"town": "')]}
     assert json.loads('{"town": "' + answers(tiny_server, body)[0][1]) == {"town": "Köln"}
     body["messages"][-1] = say("assistant", '{"city": "')
-    assert "continued" in refusal(tiny_server.post(CHAT, body | {"stream": True}))
+    assert re.search("continued.*schema's order", refusal(tiny_server.post(CHAT, body | {"stream": True})))
+
+
+@pytest.mark.parametrize("reasoning", [{}, {"reasoning_content": "Which?"}])
+def test_what_follows_a_continued_message_of_white_space_is_content_and_not_reasoning(tiny_server, reasoning):
+    body = FRUIT | {"messages": [say("user", "Hi"), say("assistant", "\n") | reasoning]}
+    assert answers(tiny_server, body | keen_on("#") | {"max_tokens": 2}) == [["", "##", [], "length"]]
+    assert answers(tiny_server, body | {"json_schema": {"const": True}}) == [["", "true", [], "stop"]]
 
 
 def test_a_choice_or_a_grammar_applies_to_what_follows_a_continued_message(tiny_server):
