@@ -328,6 +328,8 @@ def test_a_pinned_revision_is_served_and_no_other_stands_in_for_it(hub):
     assert [resolve(hf=name).read_bytes() for name in names] == [b"new", b"old", b"old"]
     with pytest.raises(ModelError, match="no such branch, tag or commit"):
         resolve(hf=f"{REPO}@v2")
+    with pytest.raises(ModelError, match="@REVISION and then :QUANT"):
+        resolve(hf=f"{REPO}:Q8_0@v1")
     hub.down = True
     assert [resolve(hf=name).read_bytes() for name in names] == [b"new", b"old", b"old"]
     with pytest.raises(ModelError, match="cannot be fetched"):

@@ -29,7 +29,10 @@ ModelFetcher = Callable[["RepoRevision", str | None, ProgressCallback], Path]
 
 log = logging.getLogger(__name__)
 
-_HUB_NAME = r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w.+-]*(/\w[\w.+-]*)*))?(:(?P<quant>.*))?"
+# QUANT may be a file's name. Any other @ in it is a revision in the wrong place.
+_HUB_NAME = (
+    r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w.+-]*(/\w[\w.+-]*)*))?(:(?P<quant>[^@]*|.*\.(?i:gguf)))?"
+)
 
 
 def resolve_model(model: str | None, hf: str | None, progress: ProgressCallback) -> Path:
