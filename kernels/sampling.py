@@ -1,17 +1,19 @@
 """The interface between the sampler and the device that holds the logits."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from treadle.kernels.host.history import TokenHistory
 from treadle.kernels.tensors import DeviceBuffer, Floats, Ints, RowCount
+
+if TYPE_CHECKING:  # It needs cffi, which the checks on a bare GPU machine do without.
+    from treadle.kernels.host.history import TokenHistory
 
 MAX_CANDIDATES = 1024  # the largest k of `top_k`. A row that keeps more stays on the device, for `cut` and `draw`
 MAX_LOGIT = 1e37  # where an edit clamps a finite logit, so that the difference of two stays finite
 
 # `SamplingBackend.top_k` with one more argument: a history, or None, for each row. A row with a history also gets the
 # history's `FusedPenalties`. The penalties in `before_top_k` change the logits in place.
-FusedTopK = Callable[[DeviceBuffer, Ints, int, Sequence[TokenHistory | None]], tuple[Ints, Floats]]
+FusedTopK = Callable[[DeviceBuffer, Ints, int, Sequence["TokenHistory | None"]], tuple[Ints, Floats]]
 
 
 def mask_words(vocab_size: int) -> int:

@@ -118,5 +118,5 @@ def test_these_models_would_show_a_missed_key(made, name, key, monkeypatch):
     path, _, expected = made(name)
     file = open_gguf(path)
     without = replace(file, metadata={other: value for other, value in file.metadata.items() if other != key})
-    monkeypatch.setattr("tests.support.engines.open_overridden", lambda *_: without)
+    monkeypatch.setattr("tests.support.engines.open_gguf_with_overrides", lambda *_: without)
     assert abs(our_logits(path, "auto") - expected).max() > 3 * CUDA_ERROR
