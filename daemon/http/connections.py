@@ -5,6 +5,7 @@ import logging
 import socket
 import ssl
 from contextlib import suppress
+from itertools import count
 from time import monotonic
 from typing import Any, NoReturn
 
@@ -26,6 +27,7 @@ MAX_CONNECTIONS = 65536
 RESERVED_FILES = 256  # for Ray, the model's files and the sandboxes
 DISCARD_BYTES_PER_SECOND = 32 << 20  # of refused requests' bodies, over all connections
 SWEEP_SECONDS = 1.0
+ACCEPT_BATCH = 1024  # connections in one turn of the event loop, at most
 ACCEPT_RETRY_SECONDS = 0.1
 WARNING_SECONDS = 60.0  # the least time between two copies of a warning in the log
 
@@ -144,9 +146,12 @@ class ConnectionAcceptor:
             tasks.create_task(self._close_overdue())
             tasks.create_task(self._accept(listener))
 
-    async def _accept(self, listener: socket.socket) -> NoReturn:
+    async def _accept(self, listener: socket.socket) -> None:
         listener.setblocking(False)
-        while True:
+        for attempt in count(1):
+            # Waiting clients are accepted with no pause. One turn of a busy event loop for each would starve them.
+            if attempt % ACCEPT_BATCH == 0:
+                await asyncio.sleep(0)
             try:
                 client, peer = await asyncio.get_running_loop().sock_accept(listener)
             except ConnectionAbortedError:
@@ -156,11 +161,16 @@ class ConnectionAcceptor:
                 await asyncio.sleep(ACCEPT_RETRY_SECONDS)
                 continue
             address = plain_address(peer[0])
-            if self._state.ledger.total_connections < self._cap or self._make_room_for(address):
+            if self._is_full:
+                await asyncio.sleep(0)  # The latest tasks take their sockets, and closed ones give back their files.
+            if not self._is_full or self._make_room_for(address):
                 self._add(client, address)
             else:
                 client.close()
-            await asyncio.sleep(0)  # Let the new task take its socket, and let streams run during a flood of clients.
+
+    @property
+    def _is_full(self) -> bool:
+        return self._state.ledger.total_connections >= self._cap
 
     def _add(self, client: socket.socket, address: str) -> None:
         connection = ClientConnection(self._server, self._state, address, self._discard_turn)

@@ -6,14 +6,16 @@ has a thread to spare, a job that cannot be interrupted holds up no other tenant
 """
 
 import asyncio
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from math import inf
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from treadle.daemon.accounting.account import Account
 
@@ -32,7 +34,9 @@ class _Job:
     """A job's place in a pool."""
 
     account: Account
-    may_start: asyncio.Future[None]
+    work: Callable[[], Any]
+    cpu_seconds: float
+    outcome: Future[Any] = field(default_factory=Future)
     started_at: float = inf
     cpu_deadline: float = inf  # on the clock of `time.thread_time`
     is_abandoned: bool = False  # its caller was cancelled
@@ -56,6 +60,9 @@ class FairThreadPool:
 
     A tenant with no job running goes first, and then the tenant that has lately had the least time. Once every running
     job has taken `QUICK_SECONDS`, a tenant with no job running gets an extra thread, up to `max_threads` in all.
+
+    A thread that ends a job starts the next itself. Waiting for a turn of a busy event loop would let only a few jobs
+    a second through.
     """
 
     def __init__(self, name: str, width: int, max_threads: int) -> None:
@@ -64,7 +71,8 @@ class FairThreadPool:
         self._executor = ThreadPoolExecutor(max_threads, name)
         self._running: set[_Job] = set()
         self._waiting: dict[Account, deque[_Job]] = {}  # no queue in it is empty
-        self._timer: asyncio.TimerHandle | None = None
+        self._is_timer_set = False
+        self._lock = threading.Lock()  # guards those three
 
     async def run(self, account: Account, work: Callable[[], T], cpu_seconds: float = inf) -> T:
         """Run `work` in its turn, and charge the account for its time.
@@ -72,43 +80,44 @@ class FairThreadPool:
         If the caller is cancelled, the work never starts, or stops at its next checkpoint. The work also stops at a
         checkpoint once it has had `cpu_seconds` of processor time, and `_JobInterrupted` is then raised.
         """
-        job = _Job(account, asyncio.get_running_loop().create_future())
-        self._waiting.setdefault(account, deque()).append(job)
-        self._start_jobs()
+        loop = asyncio.get_running_loop()
+        job = _Job(account, work, cpu_seconds)
+        with self._lock:
+            self._waiting.setdefault(account, deque()).append(job)
+            self._start_jobs(loop)
         try:
-            await asyncio.shield(job.may_start)
+            result: T = await asyncio.wrap_future(job.outcome)
         except asyncio.CancelledError:
-            self._remove(job)
+            with self._lock:
+                job.is_abandoned = True
+                if job.started_at == inf:
+                    self._stop_waiting(job)
             raise
+        return result
 
-        def run_as_job() -> T:
-            job.cpu_deadline = time.thread_time() + cpu_seconds
+    def _execute(self, job: _Job, loop: asyncio.AbstractEventLoop) -> None:
+        """Run a job on the present thread, hand the thread on, and then give the job's caller its outcome."""
+        if job.outcome.done() and not job.outcome.cancelled():  # It failed for want of a thread.
+            return
+        report: Callable[[], None] | None = None
+        if job.outcome.set_running_or_notify_cancel():
+            job.cpu_deadline = time.thread_time() + job.cpu_seconds
             _current_job.set(job)
-            return work()
-
-        def release_thread(ended: asyncio.Future[T]) -> None:
-            ended.exception()  # Otherwise asyncio logs the failure of a job whose caller has left.
-            self._remove(job)
-
-        try:
-            outcome = asyncio.get_running_loop().run_in_executor(self._executor, copy_context().run, run_as_job)
-        except RuntimeError:  # No thread could be started.
-            self._remove(job)
-            raise
-        outcome.add_done_callback(release_thread)
-        try:
-            return await asyncio.shield(outcome)
-        except asyncio.CancelledError:
-            job.is_abandoned = True
-            raise
-
-    def _remove(self, job: _Job) -> None:
-        if job in self._running:
+            try:
+                report = partial(job.outcome.set_result, job.work())
+            except BaseException as failure:
+                report = partial(job.outcome.set_exception, failure)
+        with self._lock:
             self._running.remove(job)
             job.account.charge_preparation(time.monotonic() - job.started_at)
-        else:
-            self._stop_waiting(job)
-        self._start_jobs()
+            self._start_jobs(loop)
+        if report:
+            report()
+
+    def _on_timer(self, loop: asyncio.AbstractEventLoop) -> None:
+        with self._lock:
+            self._is_timer_set = False
+            self._start_jobs(loop)
 
     def _stop_waiting(self, job: _Job) -> None:
         line = self._waiting[job.account]
@@ -116,10 +125,8 @@ class FairThreadPool:
         if not line:
             del self._waiting[job.account]
 
-    def _start_jobs(self) -> None:
-        """Start every job that may start now, and set the timer for when a tenant is due an extra thread."""
-        if self._timer:
-            self._timer.cancel()
+    def _start_jobs(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Start every job that may start now, and set the timer for a tenant's extra thread. The lock is held."""
         while self._waiting and len(self._running) < self._max_threads:
             now = time.monotonic()
             busy = {job.account for job in self._running}
@@ -129,13 +136,20 @@ class FairThreadPool:
                     return
                 delay_seconds = max(job.started_at for job in self._running) + QUICK_SECONDS - now
                 if delay_seconds > 0:
-                    self._timer = asyncio.get_running_loop().call_later(delay_seconds, self._start_jobs)
+                    if not self._is_timer_set:
+                        self._is_timer_set = True
+                        loop.call_soon_threadsafe(loop.call_later, delay_seconds, self._on_timer, loop)
                     return
             job = self._waiting[account][0]
             self._stop_waiting(job)
             job.started_at = now
             self._running.add(job)
-            job.may_start.set_result(None)
+            try:
+                self._executor.submit(copy_context().run, self._execute, job, loop)
+            except RuntimeError as error:  # No thread could be started.
+                if not job.outcome.running() and not job.outcome.done():
+                    self._running.remove(job)
+                    job.outcome.set_exception(error)
 
 
 class ThreadPools:

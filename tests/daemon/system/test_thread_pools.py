@@ -108,3 +108,22 @@ def test_small_bodies_that_bring_much_work_make_way_for_their_own_tenants_small_
         return await asyncio.gather(*jobs)
 
     assert all(name.startswith("large") for name in play(scene))
+
+
+def test_waiting_jobs_go_on_while_the_event_loop_is_busy():
+    async def scene():
+        pool, account = FairThreadPool("test", width=2, max_threads=2), Ledger().account_of("a")
+        started = threading.Semaphore(0)
+        may_end = threading.Event()
+
+        def work():
+            started.release()
+            may_end.wait(30)
+
+        calls = [asyncio.create_task(pool.run(account, work)) for _ in range(20)]
+        await asyncio.sleep(0)
+        may_end.set()
+        assert all(started.acquire(timeout=30) for _ in calls)  # This blocks the loop.
+        await asyncio.gather(*calls)
+
+    asyncio.run(scene())
