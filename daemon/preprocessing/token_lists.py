@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.daemon.fields.errors import FieldError
+from treadle.kernels.sampling import mask_words
 from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.text.tokenizer import Tokenizer
 from treadle.workers.text.vocabulary import Vocabulary
@@ -28,8 +29,7 @@ def checked_ids(field: str, ids: tuple[int, ...], vocabulary: Vocabulary) -> tup
 
 def token_flags(vocabulary: Vocabulary, value: bool) -> NDArray[np.bool_]:
     """A flag for each token, padded to the whole words of a mask."""
-    words = (vocabulary.size + MASK_WORD_BITS - 1) // MASK_WORD_BITS
-    return np.full(words * MASK_WORD_BITS, value)
+    return np.full(mask_words(vocabulary.size) * MASK_WORD_BITS, value)
 
 
 def narrowed_mask(mask: bytes, allowed_ids: tuple[int, ...], vocabulary: Vocabulary) -> bytes:
