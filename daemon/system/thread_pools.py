@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from math import inf
 from typing import Any, TypeVar
@@ -36,10 +36,10 @@ class _Job:
     account: Account
     work: Callable[[], Any]
     cpu_seconds: float
-    outcome: Future[Any] = field(default_factory=Future)
+    outcome: Future[Any]
+    awaited: asyncio.Future[Any]  # `outcome` for the caller. Cancelling the caller cancels it at once
     started_at: float = inf
     cpu_deadline: float = inf  # on the clock of `time.thread_time`
-    is_abandoned: bool = False  # its caller was cancelled
 
 
 _current_job: ContextVar[_Job | None] = ContextVar("current_job", default=None)
@@ -51,7 +51,7 @@ def checkpoint() -> None:
     Call it before each costly part of a job that is safe to repeat. Outside a pool it does nothing.
     """
     job = _current_job.get()
-    if job and (job.is_abandoned or time.thread_time() > job.cpu_deadline):
+    if job and (job.awaited.cancelled() or time.thread_time() > job.cpu_deadline):
         raise _JobInterrupted
 
 
@@ -81,15 +81,15 @@ class FairThreadPool:
         checkpoint once it has had `cpu_seconds` of processor time, and `_JobInterrupted` is then raised.
         """
         loop = asyncio.get_running_loop()
-        job = _Job(account, work, cpu_seconds)
+        outcome: Future[T] = Future()
+        job = _Job(account, work, cpu_seconds, outcome, asyncio.wrap_future(outcome))
         with self._lock:
             self._waiting.setdefault(account, deque()).append(job)
             self._start_jobs(loop)
         try:
-            result: T = await asyncio.wrap_future(job.outcome)
+            result: T = await job.awaited
         except asyncio.CancelledError:
             with self._lock:
-                job.is_abandoned = True
                 if job.started_at == inf:
                     self._stop_waiting(job)
             raise
@@ -100,7 +100,7 @@ class FairThreadPool:
         if job.outcome.done() and not job.outcome.cancelled():  # It failed for want of a thread.
             return
         report: Callable[[], None] | None = None
-        if job.outcome.set_running_or_notify_cancel():
+        if not job.awaited.cancelled() and job.outcome.set_running_or_notify_cancel():
             job.cpu_deadline = time.thread_time() + job.cpu_seconds
             _current_job.set(job)
             try:
