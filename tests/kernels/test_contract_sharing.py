@@ -1,7 +1,6 @@
 """Attention over pages that several sequences share, and work that the CPU divides among many threads."""
 
 from contextlib import closing
-from itertools import product
 
 import numpy as np
 import pytest
@@ -77,13 +76,14 @@ def test_sequences_that_share_pages_get_the_bits_that_each_gets_alone(backend, r
 @pytest.mark.parametrize("window", [0, 9000])
 def test_a_context_that_takes_several_rounds_has_the_same_bits_on_any_threads(reference, window):
     shape, branches = (16, 1, 16), [(None, 0, 40_000, 2), (0, 39_000, 39_500, 1), (0, 20_000, 20_001, 11)]
-    results = []
-    for name, threads in product(CPU_NAMES[:2], (1, 2, 9, 128)):
-        with closing(open_named(name, threads)) as backend:
-            results.append(attend_branches(backend, shape, branches, [range(3)], window=window))
-        np.testing.assert_array_equal(results[-1], results[0])
     expected = attend_branches(reference, shape, branches, [range(3)], window=window)
-    np.testing.assert_allclose(results[0], expected, atol=1e-3)
+    for name in CPU_NAMES[:2]:  # Each by itself: the second may be `portable`, which on x86 has no fused multiply-add.
+        results = []
+        for threads in (1, 2, 9, 128):
+            with closing(open_named(name, threads)) as backend:
+                results.append(attend_branches(backend, shape, branches, [range(3)], window=window))
+            np.testing.assert_array_equal(results[-1], results[0])
+        np.testing.assert_allclose(results[0], expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", CPU_NAMES)

@@ -79,7 +79,7 @@ def test_a_damaged_file_is_refused_with_its_path_and_the_cause(tiny_file, tmp_pa
 
 
 def test_a_real_model_tokenises_as_its_own_tokenizer_does(cramped_server):
-    reference = tokenizers.Tokenizer.from_file(hf_hub_download(SMOL_REPO, "tokenizer.json", local_files_only=True))
+    reference = tokenizers.Tokenizer.from_file(hf_hub_download(SMOL_REPO, "tokenizer.json"))
     for text in ("In 2024 we'll pay 12345.60", "In\t2024  we'll\t\tpay  12345.60"):
         assert cramped_server.ask("/tokenize", {"content": text})["tokens"] == reference.encode(text).ids
 
