@@ -23,8 +23,13 @@ def add_comparison_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the figures that --against reads")
 
 
-def compare_trees(module: str, arguments: list[str], other_tree: Path, pairs: int) -> None:
-    """Print each figure's median in both trees, their ratio, and how far the ratios of single pairs spread."""
+def compare_trees(
+    module: str, arguments: list[str], other_tree: Path, pairs: int, same_benchmark: bool = False
+) -> None:
+    """Print each figure's median in both trees, their ratio, and how far the ratios of single pairs spread.
+
+    With `same_benchmark`, this tree's copy of the benchmark is run on both trees' code.
+    """
     if pairs < LEAST_PAIRS:
         print(f"Fewer than {LEAST_PAIRS} pairs show only that the benchmark runs.")
     these_runs: list[Figures] = []
@@ -32,7 +37,7 @@ def compare_trees(module: str, arguments: list[str], other_tree: Path, pairs: in
     turns = [(THIS_TREE, these_runs), (other_tree.resolve(), other_runs)]
     for _ in range(pairs):
         for tree, runs in turns:
-            runs.append(_run(tree, module, arguments))
+            runs.append(_run(tree, THIS_TREE if same_benchmark else tree, module, arguments))
         turns.reverse()  # so that neither tree always goes first
 
     print(f"{f'Medians of {pairs} pairs':<28}{'this tree':>12}{'other':>12}{'this/other':>12}  range of pairs")
@@ -43,10 +48,10 @@ def compare_trees(module: str, arguments: list[str], other_tree: Path, pairs: in
         print(f"{name:<28}{this:12.3f}{other:12.3f}{this / other:12.3f}  {min(ratios):.3f} to {max(ratios):.3f}")
 
 
-def _run(tree: Path, module: str, arguments: list[str]) -> Figures:
+def _run(tree: Path, benchmark_tree: Path, module: str, arguments: list[str]) -> Figures:
     command = [sys.executable, "-m", module, *arguments, "--json"]
     variables = os.environ | {"PYTHONPATH": str(tree / "src")}
-    result = subprocess.run(command, cwd=tree, env=variables, stdout=subprocess.PIPE, text=True)
+    result = subprocess.run(command, cwd=benchmark_tree, env=variables, stdout=subprocess.PIPE, text=True)
     if result.returncode:
         sys.exit(f"{module} failed in {tree}. Both trees need a version of it that takes --json, and built kernels.")
     return json.loads(result.stdout)

@@ -16,8 +16,9 @@ from itertools import count, cycle
 from treadle.daemon.routing.router import Router
 from treadle.kernels.batch import pages_for
 from treadle.workers.engine.scheduler import Scheduler
-from treadle.workers.engine.sequences import Sequence, Slot
-from treadle.workers.kv_cache.page_pool import PagePool, root_key
+from treadle.workers.kv_cache.manager import KvCacheManager
+from treadle.workers.kv_cache.page_pool import root_key
+from treadle.workers.kv_cache.sequences import Sequence, Slot
 from treadle.workers.protocol.events import Finish, GenerationEvent
 from treadle.workers.protocol.requests import EngineRequest
 
@@ -52,7 +53,7 @@ class SimulatedWorker:
         """Run one step. Returns how long it takes, and its events."""
         events = []
         chunks = self.scheduler.schedule()
-        self.scheduler.commit(chunks)
+        self.scheduler.cache.commit(chunks)
         for chunk in chunks:
             if not chunk.is_last:
                 continue
@@ -84,7 +85,7 @@ class Simulation:
         self._numbers = count()
         self._prompts = system_prompts(random.Random(0))
         self._workers = [
-            SimulatedWorker(Scheduler(PagePool(pages_for(pool_tokens)), slots, 256, 64)) for _ in range(workers)
+            SimulatedWorker(Scheduler(KvCacheManager(pages_for(pool_tokens)), slots, 256, 64)) for _ in range(workers)
         ]
         self._round_robin = cycle(range(workers)) if round_robin else None
         self._sinks: dict[int, Callable[[GenerationEvent], None]] = {}

@@ -56,7 +56,7 @@ def step_seconds(backend: Backend, vocab_size: int, num_rows: int, steps: int) -
         for name, states in batches.items():
             backend.write(buffer, logits)
             start = time.perf_counter()
-            for row, sampled in sampler.sample(states).items():
+            for row, sampled in sampler.sample(buffer, states).items():
                 states[row].advance(sampled)
             seconds[name][step] = time.perf_counter() - start
     return seconds

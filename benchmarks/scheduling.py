@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 from treadle.daemon.routing.router import Router
 from treadle.kernels.batch import PAGE_TOKENS, ForwardBatch, pages_for
-from treadle.workers.engine.scheduler import Chunk, Scheduler
-from treadle.workers.engine.sequences import Sequence, Slot
-from treadle.workers.kv_cache.page_pool import PagePool, root_key
+from treadle.workers.engine.scheduler import Scheduler
+from treadle.workers.kv_cache.manager import KvCacheManager
+from treadle.workers.kv_cache.page_pool import root_key
+from treadle.workers.kv_cache.sequences import Chunk, Sequence, Slot
 from treadle.workers.protocol.events import Finish, GenerationEvent
 from treadle.workers.protocol.requests import EngineRequest
 
@@ -68,7 +69,7 @@ class SchedulingRun:
 
         request_pages = pages_for(case.prompt_tokens + ANSWER_TOKENS)
         pool_pages = 2 * case.slots * request_pages
-        self._scheduler = Scheduler(PagePool(pool_pages), case.slots, BATCH_TOKENS, BATCH_TOKENS)
+        self._scheduler = Scheduler(KvCacheManager(pool_pages), case.slots, BATCH_TOKENS, BATCH_TOKENS)
         self._batch = ForwardBatch(BATCH_TOKENS + case.slots, case.slots, request_pages, case.slots)
         self._router = Router(10**6, 60)
         self._router.add_worker(0, case.slots, pool_pages * PAGE_TOKENS)
@@ -104,9 +105,12 @@ class SchedulingRun:
             sequence = chunk.sequence
             first = sequence.computed_tokens
             batch.add(
-                sequence.tokens[first : first + chunk.token_count], first, sequence.pages, 1 if chunk.is_last else 0
+                sequence.tokens[first : first + chunk.token_count],
+                first,
+                sequence.tables[0].pages,
+                1 if chunk.is_last else 0,
             )
-        self._scheduler.commit(chunks)
+        self._scheduler.cache.commit(chunks)
         seconds = time.perf_counter() - start
         self.scheduling.add(seconds, batch.rows.count)
         if batch.rows.count == len(chunks):

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.kernels.batch import ForwardBatch
+from treadle.kernels.device_sampling import DeviceSampler
 from treadle.kernels.rope import Rope
 from treadle.kernels.sampling import SamplingBackend
 from treadle.kernels.tensors import Bias, DeviceBuffer, ExpertWeights, Floats, LayerKvCache, RmsNorm, WeightMatrix
@@ -29,6 +30,9 @@ class Backend(SamplingBackend, Protocol):
     free_rows: int  # the speculation budget: how many rows' arithmetic takes as long as reading the weights once
     slowest_flops: float  # a rate far below any working device of this type: a step slower than this has hung
     warm_up_rows: tuple[int, ...]  # for each CUDA graph, the smallest batch that uses it; empty if there are no graphs
+
+    def open_sampler(self, batch: ForwardBatch, logits: DeviceBuffer) -> DeviceSampler | None:
+        """Return a sampler whose tokens `batch` may refer to, or None if the backend computes on the host."""
 
     def close(self) -> None:
         """Release the threads or the device."""

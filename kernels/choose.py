@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from traceback import format_exc
 
 from treadle.kernels.backend import Backend
 from treadle.kernels.cpu.backend import CpuBackend, instruction_sets
@@ -11,6 +12,8 @@ MIN_COMPUTE_CAPABILITY = 75  # Turing
 _INSTALL_ADVICE = "install Treadle's cuda12 or cuda13 extra, whichever matches the CUDA version that nvidia-smi shows"
 _USUAL_FIX = "run `treadle doctor` and report what it says; --device cpu does without the GPU"
 _NO_GPU = "CUDA sees no GPU: check nvidia-smi and CUDA_VISIBLE_DEVICES, and give a container --gpus all"
+# CuPy reports a fault of the device or the driver as a RuntimeError. These come from a mistake in Python code.
+_BUGS = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, TypeError, ValueError)
 # Words in CuPy's errors, and what to do about each.
 _REMEDIES = {
     "InsufficientDriver": "the NVIDIA driver is missing, or older than CuPy's CUDA: install or update it, "
@@ -23,6 +26,10 @@ _REMEDIES = {
 
 class GpuError(Exception):
     """A GPU cannot be used. The message is one line, with the cause and the fix."""
+
+    def __init__(self, message: str, traceback: str = "") -> None:
+        super().__init__(message)
+        self.traceback = traceback  # for the log, if the cause is of no known kind
 
 
 def available_kernels() -> list[str]:
@@ -72,7 +79,8 @@ def open_gpu(index: int) -> CudaDevice:
 def as_gpu_error(what: str, fix: str = _USUAL_FIX, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
     """Turn errors in the `with` block into `GpuError` or `MemoryError`, except for the types in `passing`.
 
-    CuPy's errors are of many types and many lines. An error with no known remedy is reported as `what` and `fix`.
+    CuPy's errors are of many types and many lines. An error with no known remedy is reported as `what` and `fix`,
+    unless it is a bug in Python code. Both bring their traceback.
     """
     try:
         yield
@@ -80,6 +88,9 @@ def as_gpu_error(what: str, fix: str = _USUAL_FIX, passing: tuple[type[Exception
         if isinstance(error, (GpuError, MemoryError, *passing)):
             raise
         text = " ".join(str(error).split()) or type(error).__name__
+        if isinstance(error, _BUGS):
+            bug = f"a bug in Treadle, and no fault of the GPU ({type(error).__name__}: {text[:300]})"
+            raise GpuError(f"{bug}: please report it; --device cpu does without the GPU", format_exc()) from error
         if "out of memory" in text:  # in loading a module or making a graph, which the driver allocates for
             raise MemoryError(text) from error
         for word, remedy in _REMEDIES.items():
@@ -88,4 +99,4 @@ def as_gpu_error(what: str, fix: str = _USUAL_FIX, passing: tuple[type[Exception
         if isinstance(error, ImportError):
             cause = "is not installed" if error.name == "cupy" else f"cannot be imported ({text[:200]})"
             raise GpuError(f"CuPy {cause}: {_INSTALL_ADVICE}") from error
-        raise GpuError(f"{what} ({text[:300]}): {fix}") from error
+        raise GpuError(f"{what} ({text[:300]}): {fix}", format_exc()) from error

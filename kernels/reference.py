@@ -40,6 +40,9 @@ class ReferenceBackend:
     warm_up_rows: tuple[int, ...] = ()
     fused_top_k = None
 
+    def open_sampler(self, batch: ForwardBatch, logits: DeviceBuffer) -> None:
+        return None
+
     def close(self) -> None:
         """Nothing is held but arrays."""
 

@@ -259,6 +259,8 @@ class WorkerPool:
 
     def _handle_report(self, worker: WorkerSupervisor, report: ReportFrame) -> None:
         was_loading = worker.status.state == "loading"
+        if report.status.traceback and report.status.traceback != worker.status.traceback:
+            log.error("worker %d met an unexpected error:\n%s", worker.id, report.status.traceback.rstrip())
         worker.status = report.status
         if was_loading:
             if report.status.state == "ready":

@@ -95,6 +95,9 @@ class CpuBackend:
         self._recording: list[_CpuOperation] | None = None
         self._in_use: list[object] = []  # what the operations since the last `_compile` point into
 
+    def open_sampler(self, batch: ForwardBatch, logits: DeviceBuffer) -> None:
+        return None
+
     def close(self) -> None:
         self._ffi.release(self._device)
 

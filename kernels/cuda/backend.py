@@ -34,6 +34,7 @@ from treadle.kernels.cuda.runtime.step_inputs import (
     write_row_count,
 )
 from treadle.kernels.cuda.runtime.variants import ROW_KERNELS, attention_variant, matmul_variant
+from treadle.kernels.cuda.sampling.device_sampler import CudaSampler, sampled_token_words
 from treadle.kernels.cuda.sampling.logits import CudaLogits
 from treadle.kernels.rope import Rope
 from treadle.kernels.tensors import (
@@ -77,6 +78,7 @@ class CudaBackend(CudaLogits):
         super().__init__(gpu, planned_bytes)
         self._recording_step: RecordedStep | None = None
         self._step_inputs: dict[Hashable, StepInput] = {}  # keyed by the object that each is computed from
+        self._sampled_tokens: dict[ForwardBatch, DeviceArray] = {}  # what the references in its tokens point into
         self._ropes: dict[Rope, _DeviceRope] = {}
         self._codebooks: dict[str, DeviceArray] = {}  # by format
         self._scratch = DeviceArray(0, np.dtype(np.uint8), 0)  # shared by all operations, which run one after another
@@ -144,6 +146,7 @@ class CudaBackend(CudaLogits):
                 table.data,
                 self._codebooks.get(table.format),
                 self._batch_field(batch, batch.tokens),
+                self._sampled_tokens_for(batch),
                 float(scale),
             )
             step.add_launch(out.rows, lambda rows: kernel((rows, divide_up(out.width, PANEL_COLUMNS)), *arguments))
@@ -314,6 +317,14 @@ class CudaBackend(CudaLogits):
             step.add_launch(
                 out.rows, lambda rows: kernel((rows, divide_up(out.width, ELEMENTWISE_THREADS)), *arguments)
             )
+
+    def open_sampler(self, batch: ForwardBatch, logits: DeviceBuffer) -> CudaSampler:
+        return CudaSampler(self.gpu, self.memory, self._kernels, logits, self._sampled_tokens_for(batch))
+
+    def _sampled_tokens_for(self, batch: ForwardBatch) -> DeviceArray:
+        if batch not in self._sampled_tokens:
+            self._sampled_tokens[batch] = self.memory.zeros(sampled_token_words(batch.outputs.capacity), np.int32)
+        return self._sampled_tokens[batch]
 
     def _prepare(self, step: RecordedStep, format: str, x: DeviceBuffer, norm: RmsNorm | None) -> None:
         """Norm `x` into the scratch space, in the form that weights of `format` multiply."""

@@ -58,6 +58,7 @@ def every_variant():
     for head_dim, key_type, value_type in product(HEAD_DIMS, KV_CACHE_TYPES, KV_CACHE_TYPES):
         yield variants.attention_variant(head_dim, key_type, value_type)
     yield variants.LOGIT_EDIT_KERNELS
+    yield variants.CHAIN_KERNELS
 
 
 def sources_hash():

@@ -1,7 +1,8 @@
 """Continuous batching: runs many requests on one model, a step at a time. It has no loop and no I/O.
 
 Start at `Engine.step` in engine.py. scheduler.py chooses each step's tokens, and preempts when KV pages run out.
-request_state.py takes each sampled token, and decides when a request ends.
+steps.py has a step in flight, and step_sampler.py has it sampled, by the device or the host. request_state.py takes
+each sampled token, and decides when a request ends.
 
 - A grammar's masks are made on other threads, through background_constraint.py. A request whose mask is not ready in
   time skips steps until it is: see late_masks.py.

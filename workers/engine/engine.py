@@ -1,24 +1,28 @@
-"""The engine, and its step: schedule, draft, forward, commit, sample, accept."""
+"""The engine, and its step, which is launched (schedule, draft, forward) and later finished (sample, accept)."""
 
+from collections import deque
 from collections.abc import Callable
-from time import perf_counter
 
+from treadle.kernels.device_sampling import STEPS_IN_FLIGHT
 from treadle.workers.constraints.grammar_threads import GrammarThreads
 from treadle.workers.engine.background_constraint import BackgroundConstraint
-from treadle.workers.engine.late_masks import LateMasks
 from treadle.workers.engine.prompt_outputs import PromptOutputs, collect_prompt_outputs
 from treadle.workers.engine.request_state import RequestsByRow, RequestState
-from treadle.workers.engine.scheduler import Chunk, Scheduler
-from treadle.workers.engine.sequences import Slot
-from treadle.workers.engine.speculation import MAX_DRAFT_TOKENS, limit_slowdown, min_acceptance_chance
+from treadle.workers.engine.scheduler import Scheduler
+from treadle.workers.engine.speculation import (
+    MAX_DRAFT_TOKENS,
+    MIN_CHANCE_TO_END_OVERLAP,
+    limit_slowdown,
+    min_acceptance_chance,
+)
+from treadle.workers.engine.step_sampler import StepSampler
+from treadle.workers.engine.steps import Choices, Drafts, Step, fill_batch
+from treadle.workers.kv_cache.sequences import Chunk
 from treadle.workers.models.transformer import Transformer
 from treadle.workers.protocol.events import GenerationEvent
 from treadle.workers.protocol.requests import EngineRequest
-from treadle.workers.sampling.sampler import Sampler
-from treadle.workers.sampling.state import Constraint, SampledToken
+from treadle.workers.sampling.state import Constraint
 from treadle.workers.text.vocabulary import Vocabulary
-
-Drafts = dict[Slot, list[int]]  # the draft tokens that are still to be verified
 
 
 class Engine:
@@ -26,6 +30,10 @@ class Engine:
 
     `request_tokens` is the most that one request may hold. `speculation_budget` is how many extra rows a decode step
     can carry at almost no cost; 0 turns speculation off.
+
+    Steps pass through a queue. On the CPU it has room for one, so a step is finished as soon as it is launched. A model
+    on one GPU has two in flight: the device computes the later, while the host takes in the tokens of the earlier. A
+    request that ends with those tokens has wasted its row in the later step.
     """
 
     def __init__(
@@ -42,11 +50,15 @@ class Engine:
         self.requests: dict[int, RequestState] = {}  # those that have not ended, by id
         self.grammar_threads = GrammarThreads()
         self.is_stalled = False  # whether the last step had nothing to compute, as when every row waits for its mask
+        self.finished_rows = 0  # of the batch that the last `step` finished, or 0 if it finished none
         self._request_tokens = request_tokens
         self._speculation_budget = speculation_budget
         self._prompt_outputs: dict[int, PromptOutputs] = {}  # by request id, until that prompt is computed
-        self._sampler = Sampler(model.backend, model.logits)
-        self._late_masks = LateMasks(model.backend, model.logits)
+        # Between two devices the host carries the residual, and so it cannot get ahead of them.
+        device_sampler = model.backend.open_sampler(model.batch, model.logits) if len(model.segments) == 1 else None
+        self._sampler = StepSampler(model.backend, model.logits, device_sampler)
+        self._max_in_flight = STEPS_IN_FLIGHT if device_sampler else 1
+        self._in_flight: deque[Step] = deque()  # oldest first
 
         # The counters of `WorkerStatus`.
         self.computed_tokens = 0
@@ -55,16 +67,19 @@ class Engine:
         self.accepted_tokens = 0
         self.steps = 0
         self.slot_steps = 0
-        self.sampling_seconds = 0.0  # On a GPU this includes the wait for the forward pass.
+
+    @property
+    def sampling_seconds(self) -> float:
+        return self._sampler.seconds
 
     def submit(self, request: EngineRequest, constraint: Constraint | None = None) -> None:
         """Queue a request. `constraint` is its compiled grammar. Raises ValueError if it cannot be run."""
-        limits = request.sequence_limits(self._request_tokens, self.scheduler.pool.total_pages)
+        limits = request.sequence_limits(self._request_tokens, self.scheduler.cache.pool.total_pages)
         self._check_bounds(request, limits)
         background = None
         if constraint:
             background = BackgroundConstraint(constraint, self.grammar_threads, request.tenant, self.model.logits.width)
-        state = RequestState(request, self.vocabulary, limits, background)
+        state = RequestState(request, self.vocabulary, limits, background, self._sampler.device)
         self.requests[request.id] = state
         wants_prompt_outputs = request.pooling or request.scores_prompt or request.reports_progress
         if wants_prompt_outputs and not request.resume_tokens:
@@ -81,31 +96,54 @@ class Engine:
         return [event]
 
     def step(self) -> list[GenerationEvent]:
-        """Run one forward pass, if any token is to be computed, and return the requests' new events."""
-        events = []
-        if ready := self._late_masks.restore():  # First, so that their new tokens are in this forward pass.
-            events += self._accept(ready, self._sample(ready))
-        chunks = self.scheduler.schedule()
-        self.is_stalled = not chunks
-        if self.is_stalled:
-            return events
+        """Launch a step if there is a token to compute, finish the oldest if it is due, and return the new events."""
+        events = self._accept(*self._sampler.choose_late())  # First, so that their new tokens are in this launch.
+        chunks = self._schedule()
+        if chunks:
+            events += self._launch(chunks)
+        self.is_stalled = not self._in_flight
+        self.finished_rows = 0
+        if len(self._in_flight) == self._max_in_flight or (self._in_flight and not chunks):
+            events += self._finish(self._in_flight.popleft())
+        return events
+
+    def _schedule(self) -> list[Chunk]:
+        """Return the next step's chunks, or none if a step in flight must be finished first."""
+        if self._in_flight and self._in_flight[-1].drafts:  # Nobody knows yet where its drafts end.
+            return []
+        return self.scheduler.schedule(may_preempt=not self._in_flight)
+
+    def _launch(self, chunks: list[Chunk]) -> list[GenerationEvent]:
+        """Start the forward pass and the device's sampling, and queue the step. Return the prompts' reports."""
         drafts = self._draft(chunks)
-        ready = self._late_masks.set_aside(self._forward(chunks, drafts))
-        self.scheduler.commit(chunks)
-        choices = self._sample(ready)
-        if self._prompt_outputs:
-            events += self._collect_prompt_outputs(chunks)
-        events += self._accept(ready, choices)
-        if drafts:
-            while ready := self._late_masks.set_aside(self._verify_drafts(ready, drafts)):
-                events += self._accept(ready, self._sample(ready))
-            for slot in drafts:
-                self.scheduler.release_draft_pages(slot)
+        ready = fill_batch(self.model.batch, chunks, drafts, self.requests)
+        self._sampler.late_masks.start_masks(ready)
+        self.model.forward()
+        step = Step(ready, drafts, self.model.batch.rows.count, self._sampler.launch(ready, drafts))
+        self.scheduler.cache.commit(chunks)
+        self._in_flight.append(step)
+        self.steps += 1
+        self.slot_steps += len(self.scheduler.running)
+        self.computed_tokens += step.row_count - sum(map(len, drafts.values()))
+        return self._collect_prompt_outputs(step, chunks) if self._prompt_outputs else []
+
+    def _finish(self, step: Step) -> list[GenerationEvent]:
+        """Wait for a step. Give each request that has not ended meanwhile its token, and those of a matching draft."""
+        may_wait = not self._in_flight
+        ready = {row: state for row, state in step.ready.items() if not state.has_ended}
+        choices = self._sampler.choose(step, ready, may_wait) if step.choices is None else step.choices
+        events = self._accept(ready, choices)
+        while step.drafts and (ready := self._verify_drafts(ready, choices, step.drafts)):
+            choices = self._sampler.choose(step, ready, may_wait)
+            events += self._accept(ready, choices)
+        for slot in step.drafts:
+            self.scheduler.cache.release_draft(slot)
+        self.finished_rows = step.row_count
         return events
 
     def call_when_mask_is_ready(self, callback: Callable[[], None]) -> None:
         """Have `callback` called, on any thread, when a late mask is done. Until then a stalled engine may sleep."""
-        self._late_masks.call_when_ready(callback)
+        self._sampler.late_masks.call_when_ready(callback)
 
     def _check_bounds(self, request: EngineRequest, limits: list[int]) -> None:
         """Raise ValueError for a request that would take the kernels out of bounds. The daemon should refuse it."""
@@ -115,6 +153,8 @@ class Engine:
             raise ValueError(f"the prompt is empty, or does not fit a context of {self._request_tokens} tokens")
         biased_tokens = (token for token, _ in request.sampling.logit_bias)
         tokens = (*request.prompt, *request.negative_prompt, *request.resume_tokens, *biased_tokens)
+        if may_shift and self.scheduler.cache.is_recurrent:
+            raise ValueError("context shift cannot drop tokens from a recurrent model's state")
         if min(tokens) < 0 or max(tokens) >= self.vocabulary.size:
             raise ValueError(f"token ids are from 0 to {self.vocabulary.size - 1}")
 
@@ -123,85 +163,57 @@ class Engine:
         if not self._speculation_budget or self._prompt_outputs:
             return {}
         min_chance = min_acceptance_chance(len(chunks), self._speculation_budget)
+        if self._sampler.device:
+            min_chance = max(min_chance, MIN_CHANCE_TO_END_OVERLAP)
         if min_chance >= 1 or not all(chunk.token_count == 1 and chunk.is_last for chunk in chunks):
             return {}
-        logit_rows_per_chunk = self.model.batch.outputs.capacity // max(1, len(chunks))
+        logit_rows_per_chunk = self.model.batch.outputs.capacity // len(chunks)
         max_tokens = min(MAX_DRAFT_TOKENS, logit_rows_per_chunk - 1)
         proposals = [self.requests[chunk.slot.request_id].draft(max_tokens, min_chance) for chunk in chunks]
         limit_slowdown(proposals, self._speculation_budget)
+        if self._sampler.device and sum(map(len, proposals)) < len(chunks):  # Every stream pays for the lost overlap.
+            return {}
         drafts = {}
         for chunk, draft in zip(chunks, proposals, strict=True):
-            if draft and self.scheduler.reserve_draft_pages(chunk.slot, len(draft)):
-                drafts[chunk.slot] = draft
-                self.drafted_tokens += len(draft)
+            if draft and (token_count := self.scheduler.cache.reserve_draft(chunk.slot, len(draft))):
+                drafts[chunk.slot] = draft[:token_count]
+                self.drafted_tokens += token_count
         return drafts
 
-    def _forward(self, chunks: list[Chunk], drafts: Drafts) -> RequestsByRow:
-        """Run the model on the chunks and their drafts, and return the requests that got logits.
-
-        A request's row of logits is followed by its negative prompt's row, or by a row for each of its draft tokens.
-        """
-        batch = self.model.batch
-        batch.clear()
-        ready = {}
-        next_row = 0
-        for chunk in chunks:
-            sequence = chunk.sequence
-            start = sequence.computed_tokens
-            draft = drafts.get(chunk.slot, [])
-            logit_rows = (1 if chunk.is_last else 0) + len(draft)
-            batch.add(sequence.tokens[start : start + chunk.token_count] + draft, start, sequence.pages, logit_rows)
-            if chunk.is_last and sequence is chunk.slot.sequences[0]:
-                ready[next_row] = self.requests[chunk.slot.request_id]
-            next_row += logit_rows
-            self.computed_tokens += chunk.token_count
-        self._late_masks.start_masks(ready)
-        self.model.forward()
-        self.steps += 1
-        self.slot_steps += len(self.scheduler.running)
-        return ready
-
-    def _sample(self, ready: RequestsByRow) -> dict[int, SampledToken]:
-        """Return the token chosen from each row. A row that allows no token is left out."""
-        start = perf_counter()
-        sampling_states = {row: state.sampling_state for row, state in ready.items() if state.tokens_left > 0}
-        choices = self._sampler.sample(sampling_states)
-        self.sampling_seconds += perf_counter() - start
-        self.generated_tokens += len(choices)
-        return choices
-
-    def _accept(self, ready: RequestsByRow, choices: dict[int, SampledToken]) -> list[GenerationEvent]:
-        """Give each request its token, free those that end with it, and shift the contexts that are now full."""
+    def _accept(self, ready: RequestsByRow, choices: Choices) -> list[GenerationEvent]:
+        """Give each request its token. Then free it if it has ended, or shift its context if that is now full."""
         events = []
-        for row, state in ready.items():
-            if event := state.accept(choices.get(row), self.scheduler):
+        cache = self.scheduler.cache
+        for row, choice in choices.items():
+            state = ready[row]
+            if choice:
+                self.generated_tokens += 1
+            if event := state.accept(choice, cache):
                 events.append(event)
-        for event in events:
-            if event.finish:
-                self._free(event.request_id)
-        for state in ready.values():
-            if state.shift_rules and state.slot.request_id in self.requests:
+            if state.has_ended:
+                self._free(state.slot.request_id)
+            elif state.shift_rules:
                 self._shift_if_full(state)
         return events
 
-    def _verify_drafts(self, ready: RequestsByRow, drafts: Drafts) -> RequestsByRow:
+    def _verify_drafts(self, ready: RequestsByRow, choices: Choices, drafts: Drafts) -> RequestsByRow:
         """Return the requests whose new token matched their next draft token, by the row of their next logits."""
         verified = {}
-        for row, state in ready.items():
+        for row in choices:
+            state = ready[row]
             slot = state.slot
             draft = drafts.get(slot)
-            if not draft or slot.request_id not in self.requests:
-                continue
-            draft_token = draft.pop(0)
-            if state.newest_token == draft_token:
-                self.scheduler.commit([Chunk(slot, slot.sequences[0], 1, is_last=True)])
+            if draft and not state.has_ended and state.newest_token == draft.pop(0):
+                self.scheduler.cache.commit([Chunk(slot, slot.sequences[0], 1, is_last=True)])
                 verified[row + 1] = state
         self.computed_tokens += len(verified)
         self.accepted_tokens += len(verified)
         return verified
 
-    def _collect_prompt_outputs(self, chunks: list[Chunk]) -> list[GenerationEvent]:
-        """Read prompt logprobs and embeddings from this step's rows. It overwrites the logits, so sample first."""
+    def _collect_prompt_outputs(self, step: Step, chunks: list[Chunk]) -> list[GenerationEvent]:
+        """Read prompt logprobs and embeddings from the step that was just launched, before the next overwrites it."""
+        if step.device_samples is None:  # The model's logits are about to be overwritten too.
+            step.choices = self._sampler.choose(step, step.ready, may_wait=True)
         events = collect_prompt_outputs(self.model, chunks, self._prompt_outputs)
         for request_id, outputs in list(self._prompt_outputs.items()):
             if outputs.is_done:
@@ -213,7 +225,7 @@ class Engine:
         for sequence, rule in state.shift_rules.items():
             if len(sequence.tokens) >= rule.limit_tokens:
                 state.drafter.reset_index()
-                if move := self.scheduler.shift(state.slot, sequence, rule):
+                for move in self.scheduler.shift(state.slot, sequence, rule):
                     self.model.move_kv(move)
 
     def _free(self, request_id: int) -> None:
@@ -223,4 +235,6 @@ class Engine:
         self._prompt_outputs.pop(request_id, None)
         if state.constraint:
             state.constraint.cancel()
-            self._late_masks.discard(state)
+            self._sampler.late_masks.discard(state)
+        if not self.requests:
+            self._in_flight.clear()  # Nobody is left to wait for them.

@@ -30,11 +30,15 @@ class _LateRow(NamedTuple):
 class LateMasks:
     """The running requests that have logits and wait for a mask. workers/memory/footprint.py counts these logits."""
 
-    def __init__(self, backend: Backend, logits: DeviceBuffer) -> None:
+    def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._logits = logits
         self._late: dict[RequestState, _LateRow] = {}
         self._wait_seconds_left = MASK_WAIT_SECONDS
+
+    @property
+    def has_ready(self) -> bool:
+        """Whether the mask of any waiting request has come."""
+        return bool(self._late) and any(late.mask.done() for late in self._late.values())
 
     def start_masks(self, ready: RequestsByRow) -> None:
         """Start making a step's masks, so that other threads make them during the forward pass."""
@@ -44,26 +48,30 @@ class LateMasks:
                 state.constraint.next_mask()
                 self.discard(state)  # If it was preempted while it waited, this step computes its logits anew.
 
-    def set_aside(self, ready: RequestsByRow) -> RequestsByRow:
-        """Keep the logits of the rows whose masks are late, and return the rows that can be sampled now."""
+    def set_aside(self, logits: DeviceBuffer, ready: RequestsByRow, may_wait: bool) -> RequestsByRow:
+        """Keep the logits of the rows whose masks are late, and return the rows that can be sampled now.
+
+        Without `may_wait`, not even a quick grammar is waited for, since the device will soon need its next step.
+        """
         masks = {row: state.constraint.next_mask() for row, state in ready.items() if state.constraint}
         unfinished = {row: mask for row, mask in masks.items() if not mask.done()}
         if not unfinished:
             return ready
-        self._wait_for_forward_pass()
-        self._wait_briefly([mask for row, mask in unfinished.items() if ready[row].has_quick_masks])
+        if may_wait:
+            self._wait_for_forward_pass(logits)
+            self._wait_briefly([mask for row, mask in unfinished.items() if ready[row].has_quick_masks])
         on_time = dict(ready)
         for row, mask in unfinished.items():
             if not mask.done():
                 state = on_time.pop(row)
                 rows = range(row, row + len(state.slot.sequences))
-                self._late[state] = _LateRow(mask, [self._backend.read_row(self._logits, index) for index in rows])
+                self._late[state] = _LateRow(mask, [self._backend.read_row(logits, index) for index in rows])
         return on_time
 
-    def restore(self) -> RequestsByRow:
+    def restore(self, logits: DeviceBuffer) -> RequestsByRow:
         """Copy the kept logits back for each request whose mask is now ready, and return those requests by row.
 
-        This overwrites the first rows of the logits buffer.
+        This overwrites the first rows of `logits`.
         """
         restored = {}
         rows: list[Floats] = []
@@ -75,7 +83,7 @@ class LateMasks:
                 restored[len(rows)] = state
                 rows += late.logits
         if rows:
-            self._backend.write(self._logits, np.stack(rows))
+            self._backend.write(logits, np.stack(rows))
         return restored
 
     def discard(self, state: RequestState) -> None:
@@ -87,10 +95,10 @@ class LateMasks:
         for late in self._late.values():
             late.mask.add_done_callback(lambda _: callback())
 
-    def _wait_for_forward_pass(self) -> None:
+    def _wait_for_forward_pass(self, logits: DeviceBuffer) -> None:
         """Wait by reading one logit. A GPU's forward pass is asynchronous, and no mask is late until it has ended."""
         zero = np.zeros(1, np.int32)
-        self._backend.pick(self._logits, zero, zero)
+        self._backend.pick(logits, zero, zero)
 
     def _wait_briefly(self, masks: list[Future[Ints]]) -> None:
         start = perf_counter()

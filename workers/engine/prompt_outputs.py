@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from treadle.kernels.tensors import Floats, Ints
-from treadle.workers.engine.scheduler import Chunk
-from treadle.workers.engine.sequences import Slot
+from treadle.workers.kv_cache.sequences import Chunk, Slot
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.transformer import Transformer
 from treadle.workers.protocol.events import GenerationEvent, PromptProgress, TokenLogprobs
@@ -118,7 +117,7 @@ def collect_prompt_outputs(
 ) -> list[GenerationEvent]:
     """Read the rows of the last forward pass that requests need, and return their reports of progress.
 
-    Call it after the chunks are committed and their logits sampled, since it overwrites the logits.
+    Call it after the chunks are committed and their logits sampled or kept, since it overwrites the logits.
     """
     pooled_rows: list[_PromptRow] = []
     scored_rows: list[_PromptRow] = []

@@ -3,14 +3,15 @@
 from dataclasses import replace
 from time import perf_counter
 
+from treadle.kernels.device_sampling import DeviceSampler
 from treadle.workers.constraints.banned_phrases import BannedPhraseMatcher
 from treadle.workers.engine.background_constraint import BackgroundConstraint
-from treadle.workers.engine.scheduler import Scheduler
-from treadle.workers.engine.sequences import Sequence, Slot
 from treadle.workers.engine.speculation import NgramDrafter
 from treadle.workers.kv_cache.context_shift import ShiftRule, shift_rules_for
-from treadle.workers.kv_cache.page_pool import root_key
-from treadle.workers.protocol.events import Finish, FinishReason, GenerationEvent
+from treadle.workers.kv_cache.manager import KvCacheManager
+from treadle.workers.kv_cache.page_pool import Reuse, root_key
+from treadle.workers.kv_cache.sequences import Sequence, Slot
+from treadle.workers.protocol.events import Finish, FinishReason, GenerationEvent, TokenLogprobs
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.sampling.state import SampledToken, SamplingState
 from treadle.workers.text.chat.answer_parser import AnswerFormat
@@ -35,6 +36,7 @@ class RequestState:
         vocabulary: Vocabulary,
         limits: list[int],
         constraint: BackgroundConstraint | None = None,
+        device_sampler: DeviceSampler | None = None,
     ) -> None:
         self._request = request
         self._end_tokens = vocabulary.end_token_ids.union(request.stop_tokens)
@@ -47,7 +49,9 @@ class RequestState:
 
         history_tokens = len(request.prompt) + max(max_tokens, len(request.resume_tokens))
         dry_pieces = _pieces_for_search(request.sampling.dry_sequence_breakers, request, vocabulary)
-        self.sampling_state = SamplingState(request, dry_pieces, vocabulary.end_token_ids, history_tokens, constraint)
+        self.sampling_state = SamplingState(
+            request, dry_pieces, vocabulary.end_token_ids, history_tokens, constraint, device_sampler
+        )
 
         self.slot = _new_slot(request)
         self.shift_rules: dict[Sequence, ShiftRule] = {}  # empty unless the answer may outgrow the context
@@ -64,6 +68,7 @@ class RequestState:
         self._detokenizer = _new_detokenizer(request, vocabulary)
         self.embedding = b""  # for `Finish`, once the prompt is computed
         self.newest_token: int | None = None  # the last that was sampled, unless it was rewound
+        self.has_ended = False
         self.drafter = NgramDrafter()
         self._arrived_at = perf_counter()
         self._first_token_at: float | None = None
@@ -73,6 +78,14 @@ class RequestState:
         """Whether the request's next grammar mask should be quick to make. True if it has no grammar."""
         return self.constraint is None or self.constraint.is_quick
 
+    def count_plain_tokens(self) -> int:
+        """Return how many more tokens can be sampled, at most, before the answer ends or its context shifts."""
+        if not self.shift_rules:
+            return self.tokens_left
+        sequence = self.slot.sequences[0]
+        seen_tokens = len(sequence.tokens) - sequence.unseen_tokens
+        return min(self.tokens_left, self.shift_rules[sequence].limit_tokens - seen_tokens)
+
     def draft(self, max_tokens: int, min_chance: float) -> list[int]:
         """Draft the next tokens, stopping short of the answer's last token and of a context shift.
 
@@ -81,31 +94,33 @@ class RequestState:
         if len(self.slot.sequences) > 1 or not self.has_quick_masks:
             return []
         sequence = self.slot.sequences[0]
-        max_tokens = min(max_tokens, self.tokens_left - 1)
-        if rule := self.shift_rules.get(sequence):
-            max_tokens = min(max_tokens, rule.limit_tokens - len(sequence.tokens) - 1)
-        return self.drafter.draft(sequence.tokens, max_tokens, min_chance)
+        unseen_tokens = sequence.unseen_tokens  # The drafter guesses these too, and its guesses are dropped.
+        references = [sequence.tokens.pop() for _ in range(unseen_tokens)]  # A copy without them would be slow.
+        max_tokens = min(unseen_tokens + max_tokens, self.count_plain_tokens() - 1)
+        draft = self.drafter.draft(sequence.tokens, max_tokens, min_chance)
+        sequence.tokens += reversed(references)
+        return draft[unseen_tokens:]
 
-    def accept(self, choice: SampledToken | None, scheduler: Scheduler) -> GenerationEvent | None:
+    def accept(self, choice: SampledToken | None, cache: KvCacheManager) -> GenerationEvent | None:
         """Take the sampled token, or None if no token was allowed, and return what there is to report."""
         if self.tokens_left <= 0:
             return self.finish("length")
         if choice is None:
-            return self._handle_dead_end(scheduler)
+            return self._handle_dead_end(cache)
         self._first_token_at = self._first_token_at or perf_counter()
         self.tokens_left -= 1
         self.newest_token = choice.token
         self._held.append(choice)
         self.sampling_state.advance(choice)
         for sequence in self.slot.sequences:
-            sequence.tokens.append(choice.token)
+            sequence.append(choice.token)
 
         if choice.token in self._end_tokens:
             return self.finish("eos")
         if self._phrase_guard:
             banned_tokens = self._phrase_guard.push(choice.token)
             if banned_tokens:
-                return self._rewind(banned_tokens, scheduler)
+                return self._rewind(banned_tokens, cache)
         if self.tokens_left <= 0:
             return self.finish("length")
         if self._phrase_guard and self._phrase_guard.num_held_tokens:
@@ -117,6 +132,7 @@ class RequestState:
 
     def finish(self, reason: FinishReason, detail: str = "") -> GenerationEvent:
         """Return the request's last event. A stop string in the held tokens overrides `reason`."""
+        self.has_ended = True
         event = self._emit_held()
         last_text = self._detokenizer.flush()
         if self._detokenizer.matched_stop is not None:
@@ -132,19 +148,19 @@ class RequestState:
         finish = replace(finish, prefilled_tokens=self.slot.reached_tokens, rewound_tokens=self.slot.rewound_tokens)
         return event.followed_by(GenerationEvent(self._request.id, text=last_text, finish=finish))
 
-    def _handle_dead_end(self, scheduler: Scheduler) -> GenerationEvent | None:
+    def _handle_dead_end(self, cache: KvCacheManager) -> GenerationEvent | None:
         """No token was allowed: rewind a held token to try another, or else finish with the cause."""
         if self.constraint and self.constraint.error:
             return self.finish("impossible", self.constraint.error)
         if self._phrase_guard and self._phrase_guard.num_held_tokens:
             self._phrase_guard.drop_last()
-            return self._rewind(1, scheduler)
+            return self._rewind(1, cache)
         if self.sampling_state.is_masked or self.sampling_state.logit_biases:
             causes = "the grammar, allowed_token_ids, banned_strings and logit_bias"
             return self.finish("impossible", f"{causes} leave no token that is not banned")
         return self.finish("error", "no token can be chosen, since the model's logits are not finite")
 
-    def _rewind(self, token_count: int, scheduler: Scheduler) -> GenerationEvent | None:
+    def _rewind(self, token_count: int, cache: KvCacheManager) -> GenerationEvent | None:
         """Take back the last held tokens, to sample again there. Return an event only if that ends the request."""
         del self._held[-token_count:]
         self.newest_token = None
@@ -153,7 +169,7 @@ class RequestState:
                 return self.finish("length")  # The phrase began among tokens that a shift has dropped.
         self.tokens_left += token_count
         self.sampling_state.rewind(token_count)
-        scheduler.rewind(self.slot, token_count)
+        cache.rewind(self.slot, token_count)
         self._rewinds += 1
         if self._rewinds > MAX_REWINDS:
             return self.finish("impossible", f"banned_strings left no way to go on after {MAX_REWINDS} tries")
@@ -161,19 +177,22 @@ class RequestState:
 
     def _emit_held(self) -> GenerationEvent:
         """Detokenize the held tokens into an event, up to the first stop string that the detokenizer finds."""
-        emitted = []
-        text = ""
-        for choice in self._held:
-            if self._detokenizer.matched_stop is not None:
-                break
-            emitted.append(choice)
-            if choice.token not in self._end_tokens:
-                text += self._detokenizer.push(choice.token)
-        self._held = []
+        held, self._held = self._held, []
         self._rewinds = 0
-        tokens = tuple([choice.token for choice in emitted])
-        logprobs = tuple([choice.logprobs for choice in emitted if choice.logprobs])
-        sampler_state = emitted[-1].sampler_state if emitted else None
+        detokenizer = self._detokenizer
+        tokens: tuple[int, ...] = ()
+        logprobs: tuple[TokenLogprobs, ...] = ()
+        text = ""
+        sampler_state = None
+        for choice in held:
+            if detokenizer.matched_stop is not None:
+                break
+            token, token_logprobs, sampler_state = choice
+            tokens += (token,)
+            if token_logprobs:
+                logprobs += (token_logprobs,)
+            if token not in self._end_tokens:
+                text += detokenizer.push(token)
         return GenerationEvent(self._request.id, tokens, text, logprobs, None, sampler_state)
 
 
@@ -183,8 +202,19 @@ RequestsByRow = dict[int, RequestState]  # requests that are ready to sample, by
 def _new_slot(request: EngineRequest) -> Slot:
     key = root_key(request.tenant, request.cache_salt)
     sequences = tuple(Sequence([*prompt, *request.resume_tokens], key) for prompt in request.prompts)
-    uses_cache = request.cache_prompt
-    return Slot(request.id, sequences, reads_cache=uses_cache, writes_cache=uses_cache, tenant=request.tenant)
+    for sequence, prompt in zip(sequences, request.prompts, strict=True):
+        # The same prompt resumes just before its last token. A chat's next turn is likelier to resume earlier.
+        sequence.add_resume_point(len(prompt) - 1, Reuse.POSSIBLE if request.history_tokens else Reuse.LIKELY)
+    sequences[0].add_resume_point(request.system_tokens, Reuse.SHARED)
+    sequences[0].add_resume_point(request.history_tokens, Reuse.LIKELY)
+    return Slot(
+        request.id,
+        sequences,
+        reads_cache=request.cache_prompt,
+        writes_cache=request.cache_prompt,
+        tenant=request.tenant,
+        may_rewind=bool(request.sampling.banned_strings),
+    )
 
 
 def _new_phrase_guard(request: EngineRequest, vocabulary: Vocabulary) -> BannedPhraseMatcher | None:

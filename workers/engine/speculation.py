@@ -15,6 +15,8 @@ INDEXED_AT_ONCE_TOKENS = 1024  # so that a long prompt adds little to any step
 INITIAL_CHANCES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
 LEARNING_RATE = 0.1
 PAYOFF_MARGIN = 1.5  # A draft token's expected gain must be this many times its cost, which is only an estimate.
+# On a GPU, no step can be launched behind one with drafts. A draft must be at least this likely, to pay for that.
+MIN_CHANCE_TO_END_OVERLAP = 0.25
 MAX_SLOWDOWN = 1.5  # the most that a stream may be slowed by the drafts of other streams in its step
 
 

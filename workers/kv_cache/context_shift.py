@@ -25,12 +25,13 @@ class ShiftRule:
 
 @dataclass(frozen=True, slots=True)
 class KvMove:
-    """The copy of K and V that carries out one shift. RoPE rotates each key back by as far as it moves."""
+    """The copy of K and V that carries out a shift in one paged group. RoPE rotates each key back as it moves."""
 
     source_pages: Sequence[int]  # the sequence's page table before the shift
     target_pages: Sequence[int]  # its page table after the shift
     first_target_position: int
     source_positions: list[int]  # these go, in order, to `first_target_position` onwards
+    group: int = 0  # its index among the paged groups
 
 
 def shift_rules_for(request: EngineRequest, limits: list[int], bos: int | None) -> list[ShiftRule]:

@@ -3,7 +3,19 @@
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
+from enum import IntEnum
 from hashlib import blake2b
+
+POSSIBLE_AGEING = 8  # how many times faster than a likely page a possible one grows old
+
+
+class Reuse(IntEnum):
+    """How likely a cached page is to be used again, which decides when it is evicted."""
+
+    UNLIKELY = 0  # Nobody is expected to resume here. It goes before all others.
+    POSSIBLE = 1  # as at the end of a reply, which the next turn may not repeat
+    LIKELY = 2  # as at the end of a chat's last message
+    SHARED = 3  # Many prompts branch here. It is kept as a likely page is, whatever a later holder says of it.
 
 
 def root_key(tenant: str, cache_salt: str = "") -> bytes:
@@ -25,7 +37,7 @@ class PagePool:
 
     A page is free, held by one or more sequences, or cached: held by none, but still there to be shared.
     To publish a page is to enter it in the prefix cache. Only a full page whose K and V are computed is published,
-    and nobody writes to it after that.
+    and nobody writes to it after that. A pool of recurrent states is a `PagePool` too, with a state slot for a page.
     """
 
     def __init__(self, total_pages: int) -> None:
@@ -34,19 +46,25 @@ class PagePool:
         self._ref_counts = [0] * total_pages
         self._tenants = [""] * total_pages  # whose each page is, or last was. No two tenants share one
         self._free = list(reversed(range(total_pages)))  # a stack, so that memory already touched is used first
-        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._reuse = [Reuse.UNLIKELY] * total_pages  # as each page was last released
+        # The cached pages of each `Reuse`, least recently used first, with the time of their release.
+        self._unlikely: OrderedDict[int, int] = OrderedDict()
+        self._possible: OrderedDict[int, int] = OrderedDict()
+        self._likely: OrderedDict[int, int] = OrderedDict()
+        self._cached = self._unlikely, self._possible, self._likely, self._likely
+        self._time = 0  # counts the pages that have become cached
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
 
     @property
     def available_pages(self) -> int:
         """How many pages `allocate` can give: the free ones, and those that it may evict."""
-        return len(self._free) + len(self._cached)
+        return len(self._free) + self.cached_pages
 
     @property
     def cached_pages(self) -> int:
         """How many pages only the prefix cache holds."""
-        return len(self._cached)
+        return len(self._unlikely) + len(self._possible) + len(self._likely)
 
     def ref_count(self, page: int) -> int:
         """Return how many sequences hold the page."""
@@ -60,6 +78,7 @@ class PagePool:
         """Hold a page to write to, evicting a cached page if none is free. `available_pages` must be above 0."""
         page = self._free.pop() if self._free else self._evict()
         self._ref_counts[page] = 1
+        self._reuse[page] = Reuse.UNLIKELY
         self._tenants[page] = tenant
         self.tenant_pages[tenant] += 1
         return page
@@ -67,12 +86,21 @@ class PagePool:
     def share(self, page: int) -> None:
         """Hold a published page, to read it."""
         if not self._ref_counts[page]:
-            del self._cached[page]
+            del self._cached[self._reuse[page]][page]
             self.tenant_pages[self._tenants[page]] += 1
         self._ref_counts[page] += 1
 
     def publish(self, page: int, key: bytes) -> None:
-        """Enter a held page in the prefix cache, unless another page is there under the same key."""
+        """Enter a held page in the prefix cache, unless another held page is there under the same key.
+
+        A twin that nobody holds makes way. It would be evicted before the pages that follow, and cut them off.
+        """
+        twin = self._page_by_key.get(key)
+        if twin is not None and not self._ref_counts[twin]:
+            self._reuse[page] = self._reuse[twin]
+            del self._cached[self._reuse[twin]][twin]
+            self.unpublish(twin)
+            self._free.append(twin)
         if self._page_by_key.setdefault(key, page) == page:
             self._key_by_page[page] = key
 
@@ -81,9 +109,11 @@ class PagePool:
         if page in self._key_by_page:
             del self._page_by_key[self._key_by_page.pop(page)]
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int], reuse: Reuse = Reuse.LIKELY) -> None:
         """Let go of a sequence's pages. Its last pages are evicted first, since they are useless without the first."""
         for page in reversed(pages):
+            if self._reuse[page] != Reuse.SHARED:
+                self._reuse[page] = reuse
             self._ref_counts[page] -= 1
             if self._ref_counts[page]:
                 continue
@@ -92,12 +122,23 @@ class PagePool:
             if not self.tenant_pages[tenant]:
                 del self.tenant_pages[tenant]
             if page in self._key_by_page:
-                self._cached[page] = None
+                self._time += 1
+                self._cached[self._reuse[page]][page] = self._time
             else:
                 self._free.append(page)
 
     def _evict(self) -> int:
-        """Drop the least recently used page from the prefix cache, and return it."""
-        page, _ = self._cached.popitem(last=False)
-        del self._page_by_key[self._key_by_page.pop(page)]
+        """Drop the least recently used page from the prefix cache, by the rules of `Reuse`, and return it."""
+        if self._unlikely:
+            pages = self._unlikely
+        elif self._oldest_age(self._possible) * POSSIBLE_AGEING > self._oldest_age(self._likely):
+            pages = self._possible
+        else:
+            pages = self._likely
+        page, _ = pages.popitem(last=False)
+        self.unpublish(page)
         return page
+
+    def _oldest_age(self, pages: OrderedDict[int, int]) -> int:
+        """Return the age of the oldest of some cached pages, which is at least 1, or 0 if there are none."""
+        return 1 + self._time - next(iter(pages.values())) if pages else 0

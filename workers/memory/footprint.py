@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from treadle.kernels.batch import ForwardBatch
 from treadle.kernels.cpu import backend as cpu
 from treadle.kernels.cuda import layouts
+from treadle.kernels.cuda.sampling.device_sampler import device_sampler_words, sampled_token_words
 from treadle.kernels.rope import FINE_POSITIONS
 from treadle.workers.files.gguf.header import TensorInfo
 from treadle.workers.models.sizes import WorkerSizes
@@ -123,6 +124,10 @@ class FootprintCalculator:
         lengths.append(1)
         if self._has_output(layers):
             lengths.append(1)
+        if layers.start == 0:
+            lengths.append(sampled_token_words(batch.outputs.capacity))
+        if len(layers) == self._spec.num_layers:  # Only then does it overlap its steps.
+            lengths += device_sampler_words(batch.outputs.capacity, self._spec.vocab_size)
         array_bytes = [_VALUE_BYTES * length for length in lengths]
         array_bytes += [layouts.STAGING_BYTES, self._gpu_scratch_bytes(layers, batch)]
         return sum(map(layouts.aligned, array_bytes))

@@ -89,7 +89,7 @@ class GenerationEvent:
 
     @staticmethod
     def joined(events: list["GenerationEvent"]) -> "GenerationEvent":
-        """Any number of one request's events as one, for its client. It takes linear time."""
+        """Any number of one request's events as one. It takes linear time."""
         if len(events) == 1:
             return events[0]
         return GenerationEvent(
@@ -98,5 +98,6 @@ class GenerationEvent:
             "".join(event.text for event in events),
             tuple(chain.from_iterable(event.logprobs for event in events)),
             events[-1].finish,
-            progress=PromptProgress.joined(events),
+            next((event.sampler_state for event in reversed(events) if event.tokens), None),
+            PromptProgress.joined(events),
         )

@@ -31,6 +31,9 @@ class EngineRequest:
     cache_prompt: bool = True  # if false, the request neither reads the cache nor adds to it
     tenant: str = ""  # cached pages are shared only within one tenant
     cache_salt: str = ""  # divides the tenant's cached pages further
+    # Where a chat's later requests will resume, in tokens of the prompt, or 0. Windows and states are kept for these.
+    system_tokens: int = 0  # the end of the system prompt
+    history_tokens: int = 0  # the end of the last message, just before the generation prompt
 
     # Guidance and constraints.
     negative_prompt: tuple[int, ...] = ()  # guides if `cfg_scale` is not 1; both sequences must fit the pool together

@@ -33,6 +33,7 @@ class WorkerStatus:
     kernels: str = ""  # an instruction set, "reference", "cuda", or two as "avx2+cuda"
     progress: float = 0.0  # of loading, from 0 to 1
     error: str = ""  # why it failed; a failed worker does nothing more, and ends none of its requests
+    traceback: str = ""  # for the daemon's log, if an unexpected exception is behind `error` or `warning`
 
     # The KV pool.
     used_pages: int = 0  # held by running requests

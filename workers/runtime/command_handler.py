@@ -73,7 +73,7 @@ class CommandHandler:
             return []
         candidates = [requests[request_id].slot for request_id in claim.victims if request_id in requests]
         events = []
-        for victim in scheduler.victims_for(claimant.slot, candidates):
+        for victim in scheduler.cache.victims_for(claimant.slot, candidates):
             events += self._preempt(victim.request_id)
         scheduler.admit_first(claimant.slot)
         return events

@@ -6,7 +6,7 @@ from treadle.kernels.backend import Backend
 from treadle.workers.engine.engine import Engine
 from treadle.workers.engine.scheduler import Scheduler
 from treadle.workers.files.gguf.model_file import ModelFile
-from treadle.workers.kv_cache.page_pool import PagePool
+from treadle.workers.kv_cache.manager import KvCacheManager
 from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.transformer import Transformer
@@ -19,7 +19,7 @@ def build_engine(
 ) -> Engine:
     """Load the weights, allocate the KV cache, and return an engine on them. `backends` has one for each layer."""
     model = Transformer(spec, WeightLoader(file, spec.norm_epsilon, progress), backends, sizes)
-    scheduler = Scheduler(PagePool(sizes.pages), sizes.slots, sizes.batch_tokens, sizes.busy_tokens)
+    scheduler = Scheduler(KvCacheManager(sizes.pages), sizes.slots, sizes.batch_tokens, sizes.busy_tokens)
     speculation_budget = _speculation_budget(spec, backends) if sizes.speculation else 0
     return Engine(model, Vocabulary.from_file(file), scheduler, sizes.request_tokens, speculation_budget)
 

@@ -26,7 +26,7 @@ class ReportBuffer:
     def __init__(self, status: WorkerStatus) -> None:
         self._changed = Condition()
         self._status = status
-        self._events: dict[int, GenerationEvent] = {}  # by request id, each request's joined into one
+        self._events: dict[int, list[GenerationEvent]] = {}  # by request id
         self._streaming: set[int] = set()  # the requests that have had their first token
         self._is_due = False
         self._is_busy = False
@@ -71,17 +71,16 @@ class ReportBuffer:
         with self._changed:
             if self._changed.wait_for(lambda: self._is_due or self._is_busy, timeout_seconds):
                 self._changed.wait_for(lambda: self._is_due, min(timeout_seconds, BUSY_HEARTBEAT_SECONDS))
-            report = ReportFrame(self._status, tuple(self._events.values()))
-            self._events = {}
+            status = self._status
+            events, self._events = self._events, {}
             self._is_due = False
             self._taken_at = monotonic()
-        return report
+        return ReportFrame(status, tuple(map(GenerationEvent.joined, events.values())))
 
     def _add_events(self, events: Iterable[GenerationEvent]) -> None:
         """Add events, and wake the taker if a frame is now due. The caller holds the lock."""
         for event in events:
-            earlier = self._events.get(event.request_id)
-            self._events[event.request_id] = earlier.followed_by(event) if earlier else event
+            self._events.setdefault(event.request_id, []).append(event)
             if event.finish:
                 self._streaming.discard(event.request_id)
                 self._is_due = True

@@ -40,6 +40,7 @@ class LoadedEngine:
     plan: MemoryPlan
     gpu_names: tuple[str, ...] = ()
     warning: str = ""  # why the worker got less than the flags asked for
+    traceback: str = ""  # of an unexpected exception that cost it the GPU
 
 
 @contextmanager
@@ -77,16 +78,17 @@ class _EngineLoader:
 
     def load(self) -> LoadedEngine:
         """Load on the GPUs if there are any that work, and otherwise on the CPU."""
-        warning = ""
+        warning = traceback = ""
         if self.config.gpus:
             try:
                 return self._load_on_gpus()
             except GpuError as error:
                 if self.config.needs_gpu:
-                    raise TreadleError(f"--device cuda: {error}") from None
+                    raise TreadleError(f"--device cuda: {error}") from error
+                traceback = error.traceback
                 warning = f"it is serving on the CPU, not the GPU: {error}"
         cpu_plan = self._plan_or_raise([])
-        return LoadedEngine(self._load_plan(cpu_plan), cpu_plan, warning=warning)
+        return LoadedEngine(self._load_plan(cpu_plan), cpu_plan, warning=warning, traceback=traceback)
 
     def _load_on_gpus(self) -> LoadedEngine:
         """Load by ever smaller plans until one fits. Raises GpuError where the CPU could serve instead."""

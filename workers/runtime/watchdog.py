@@ -49,8 +49,8 @@ class StepWatchdog:
         seconds = perf_counter() - start
         self._begin("between steps")
         self.busy_seconds += seconds
-        rows = self._engine.model.batch.rows.count
-        if rows >= MIN_MEASURED_ROWS and not self._engine.is_stalled:  # After a stalled step, the batch is stale.
+        rows = self._engine.finished_rows
+        if rows >= MIN_MEASURED_ROWS:
             self._update_speed(rows / seconds)
 
     @contextmanager

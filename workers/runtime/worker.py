@@ -1,11 +1,11 @@
 """A worker: one copy of the model on a thread of its own, behind two calls that carry msgpack frames."""
 
 import gc
-import logging
 import os
 from dataclasses import replace
 from queue import SimpleQueue
 from threading import Thread
+from traceback import format_exc
 from typing import NoReturn
 
 from treadle.kernels.choose import GpuError
@@ -17,8 +17,6 @@ from treadle.workers.runtime.command_handler import CommandHandler, JobQueue
 from treadle.workers.runtime.report_buffer import ReportBuffer
 from treadle.workers.runtime.startup import LoadedEngine, open_engine
 from treadle.workers.runtime.watchdog import StepWatchdog
-
-_log = logging.getLogger(__name__)
 
 
 class _WorkerClosed(BaseException):
@@ -58,6 +56,7 @@ class Worker:
 
     def _run(self) -> None:
         """The thread's whole life: load, serve, and report why it ended."""
+        traceback = ""
         try:
             with open_engine(self._config, self._report_progress) as loaded:
                 self._status = _ready_status(loaded)
@@ -69,10 +68,12 @@ class Worker:
             error = "the worker was closed"
         except (TreadleError, GpuError, MemoryError, OSError) as failure:
             error = str(failure) or "out of memory"
+            gpu_error = failure.__cause__ if isinstance(failure, TreadleError) else failure
+            traceback = gpu_error.traceback if isinstance(gpu_error, GpuError) else ""
         except BaseException as failure:  # A panic in a Rust library is no Exception, and must not pass in silence.
-            _log.exception("The worker failed")
+            traceback = format_exc()
             error = f"{type(failure).__name__}: {failure}"
-        self._reports.put(replace(self._status, state="failed", error=error))
+        self._reports.put(replace(self._status, state="failed", error=error, traceback=traceback))
 
     def _report_progress(self, progress: float) -> None:
         if self._is_closed:
@@ -110,7 +111,7 @@ class Worker:
         self._reports.flush()
 
     def _current_status(self, engine: Engine, watchdog: StepWatchdog) -> WorkerStatus:
-        pool = engine.scheduler.pool
+        pool = engine.scheduler.cache.pool
         return replace(
             self._status,
             used_pages=pool.total_pages - pool.available_pages,
@@ -151,4 +152,5 @@ def _ready_status(loaded: LoadedEngine) -> WorkerStatus:
         pool_bytes=sum(run.footprint.pool_bytes for run in loaded.plan.runs),
         placement=tuple(placement),
         warning=loaded.warning,
+        traceback=loaded.traceback,
     )

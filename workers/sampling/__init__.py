@@ -5,4 +5,6 @@ parameters, state.py keeps what a request needs between tokens, and sampler.py r
 
 A stage runs in one of two places. While a row has its full vocabulary it stays on the backend (full_vocabulary.py).
 After a top-k only its candidates remain, and the rest of its chain runs on the host (kernels/host/).
+
+A GPU runs the common chains from start to end by itself, with no call to sampler.py. device_chain.py says which.
 """

@@ -28,6 +28,13 @@ def has_dry(params: SamplingParams) -> bool:
     return params.dry_multiplier > 0 and params.dry_base >= 1 and params.dry_penalty_last_n != 0
 
 
+def older_repeat_penalty(params: SamplingParams) -> float:
+    """The repeat penalty of a token that is only in the older half of the window."""
+    if params.repeat_penalty > 1 and 0 < params.rep_pen_slope < 1:
+        return 1 + (params.repeat_penalty - 1) * params.rep_pen_slope
+    return params.repeat_penalty
+
+
 class HistoryTracker:
     """Mirrors a list of tokens into `history`, with each one's flags for DRY.
 
@@ -35,7 +42,12 @@ class HistoryTracker:
     """
 
     def __init__(
-        self, params: SamplingParams, tokens: list[int], capacity: int, pieces: Sequence[bytes], fused: FusedPenalties
+        self,
+        params: SamplingParams,
+        tokens: Sequence[int],
+        capacity: int,
+        pieces: Sequence[bytes],
+        fused: FusedPenalties,
     ) -> None:
         """`pieces` has the bytes of each token in the vocabulary."""
         self._tokens = tokens
@@ -92,13 +104,10 @@ def _penalty_settings(params: SamplingParams, capacity: int) -> PenaltySettings:
     def window_tokens(last_n: int) -> int:
         return capacity if last_n < 0 else min(last_n, capacity)
 
-    older_repeat_penalty = params.repeat_penalty
-    if params.repeat_penalty > 1 and 0 < params.rep_pen_slope < 1:
-        older_repeat_penalty = 1 + (params.repeat_penalty - 1) * params.rep_pen_slope
     return PenaltySettings(
         penalty_window=window_tokens(params.repeat_last_n) if has_penalties(params) else 0,
         repeat_penalty=params.repeat_penalty,
-        older_repeat_penalty=older_repeat_penalty,
+        older_repeat_penalty=older_repeat_penalty(params),
         frequency_penalty=params.frequency_penalty,
         presence_penalty=params.presence_penalty,
         dry_window=window_tokens(params.dry_penalty_last_n) if has_dry(params) else 0,

@@ -26,20 +26,21 @@ StatesByRow = Mapping[int, SamplingState]  # by their row of the logits
 
 
 class Sampler:
-    """Samples from one buffer of logits, step after step."""
+    """Samples step after step, from buffers of the same shape as `logits`."""
 
     def __init__(self, backend: SamplingBackend, logits: DeviceBuffer) -> None:
         self._backend = backend
         self._fused_top_k = backend.fused_top_k
-        self._logits = logits
+        self._logits = logits  # the buffer of the current call
         self._raw_logits = backend.buffer(logits.rows, logits.width)  # copies, of the rows that report raw logprobs
         self._edit_buffer = PenaltyEditBuffer()
 
-    def sample(self, states: StatesByRow) -> dict[int, SampledToken]:
+    def sample(self, logits: DeviceBuffer, states: StatesByRow) -> dict[int, SampledToken]:
         """Draw a token for each of these rows, and overwrite their logits. A row with no finite logit is left out.
 
         The logits of a guided request's negative prompt are in the row after its own.
         """
+        self._logits = logits
         self._apply_guidance(states)
         raw_rows = [row for row, state in states.items() if state.wants_raw_logprobs]
         if raw_rows:
@@ -51,9 +52,14 @@ class Sampler:
         sampled = self._draw(states)
 
         reporting = {row: states[row] for row in raw_rows if row in sampled}
-        for row, logprobs in self._read_logprobs(self._raw_logits, reporting, sampled).items():
-            sampled[row] = SampledToken(sampled[row].token, logprobs, sampled[row].sampler_state)
-        return sampled
+        return sampled | self.add_logprobs(self._raw_logits, reporting, sampled)
+
+    def add_logprobs(
+        self, raw_logits: DeviceBuffer, states: StatesByRow, sampled: Mapping[int, SampledToken]
+    ) -> dict[int, SampledToken]:
+        """Return these rows' sampled tokens with their logprobs, from logits that no sampler has touched."""
+        all_logprobs = self._read_logprobs(raw_logits, states, sampled)
+        return {row: sampled[row]._replace(logprobs=logprobs) for row, logprobs in all_logprobs.items()}
 
     def _apply_guidance(self, states: StatesByRow) -> None:
         scales = {row: state.params.cfg_scale for row, state in states.items() if state.is_guided}

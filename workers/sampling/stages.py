@@ -8,6 +8,7 @@ over the full vocabulary in full_vocabulary.py.
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from treadle.kernels.device_sampling import DeviceStage
 from treadle.kernels.host.history import Penalty
 from treadle.kernels.sampling import MAX_CANDIDATES
 from treadle.workers.protocol.sampling_params import SamplingParams
@@ -36,6 +37,7 @@ class SamplerStage:
     on_full_vocabulary: Callable[[FullVocabularyRows], None] | None  # If None, a row leaves the backend here.
     needs_candidates: Callable[[SamplingParams], bool] = _never  # whether a row must leave the backend here anyway
     fused_as: Penalty | None = None  # its name in `SamplingBackend.fused_top_k`, if it can be fused into a top-k
+    on_device: DeviceStage | None = None  # its name in a `DeviceChain`, if a device can run it with no help
 
     # What it does to a row.
     keeps_best: bool = False  # It only ever drops tokens, and never the best.
@@ -69,6 +71,7 @@ STAGES = {
         on_candidates="STAGE_PENALTIES",
         on_full_vocabulary=full_vocabulary.penalties,
         fused_as="PENALTIES",
+        on_device="penalties",
     ),
     "dry": SamplerStage(
         label="dry",
@@ -120,6 +123,7 @@ STAGES = {
         is_active=lambda params: params.top_p < 1,
         on_candidates="STAGE_TOP_P",
         on_full_vocabulary=full_vocabulary.top_p,
+        on_device="top_p",
         keeps_best=True,
     ),
     "min_p": SamplerStage(
@@ -128,6 +132,7 @@ STAGES = {
         is_active=lambda params: params.min_p > 0,
         on_candidates="STAGE_MIN_P",
         on_full_vocabulary=full_vocabulary.min_p,
+        on_device="min_p",
         keeps_best=True,
         keeps_few=True,
     ),
@@ -146,6 +151,7 @@ STAGES = {
         is_active=lambda params: params.temperature != 1 or params.dynatemp_range > 0 or params.smoothing_factor > 0,
         on_candidates="STAGE_TEMPERATURE",
         on_full_vocabulary=full_vocabulary.temperature,
+        on_device="temperature",
     ),
     "adaptive_p": SamplerStage(
         label="adaptive-p",
@@ -165,6 +171,7 @@ STAGES = {
         variant_of="temperature",
         on_candidates="STAGE_GREEDY",
         on_full_vocabulary=None,
+        on_device="greedy",
         num_kept=lambda params: 1,
     ),
     # Mirostat needs no form on candidates, since no stage that may come before it takes a row off the backend.

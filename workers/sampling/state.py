@@ -1,12 +1,13 @@
 """What the sampler keeps for one request from token to token."""
 
+from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import inf, log
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from treadle.kernels.device_sampling import DeviceDraw, DeviceSampler
 from treadle.kernels.host.candidates import CandidateDraw, CandidateSettings
 from treadle.kernels.host.history import TokenHistory
 from treadle.kernels.tensors import Ints
@@ -14,6 +15,7 @@ from treadle.workers.protocol.events import TokenLogprobs
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.sampling.chain import plan_chain
+from treadle.workers.sampling.device_chain import plan_device_chain
 from treadle.workers.sampling.history import HistoryTracker
 from treadle.workers.sampling.random import uniform
 
@@ -22,8 +24,7 @@ _MAX_BIAS = 1e30
 _STREAMS_PER_ATTEMPT = 1 << 16
 
 
-@dataclass(frozen=True, slots=True)
-class SampledToken:
+class SampledToken(NamedTuple):
     """A token that the sampler has drawn for a request."""
 
     token: int
@@ -65,10 +66,11 @@ class SamplingState:
         end_tokens: frozenset[int],
         capacity: int,
         constraint: Constraint | None = None,
+        device: DeviceSampler | None = None,
     ) -> None:
         """`pieces` has the bytes of each token in the vocabulary, and `capacity` counts the prompt's tokens too.
 
-        `constraint` has already been given the request's `resume_tokens`.
+        `constraint` has already been given the request's `resume_tokens`. `device` samples the request if it can.
         """
         self.params = request.sampling
         self.chain = plan_chain(self.params, len(pieces))
@@ -86,12 +88,18 @@ class SamplingState:
 
         self._choice_index = request.choice
         self._num_prompt_tokens = len(request.prompt)
-        self._tokens = [*request.prompt, *request.resume_tokens]
+        self._tokens = array("i", request.prompt + request.resume_tokens)
         self._sampler_states = [request.resume_sampler_state]  # at the start, and then after each token sampled here
         self._rejected: dict[int, list[int]] = {}  # the tokens that were rewound, by their position
 
+        needs_host = self.is_guided or self.is_masked or self.params.banned_strings or self.wants_processed_logprobs
+        device_chain = plan_device_chain(self.params, self.chain, self._request_biases)
+        self._device_chain = device.prepare(device_chain) if device and device_chain and not needs_host else b""
+        self.is_on_device = bool(self._device_chain)
+        self._penalty_tokens = self.params.repeat_last_n if "penalties" in self.chain.stages else 0
+
         self._tracker: HistoryTracker | None = None
-        if "penalties" in self.chain.stages or "dry" in self.chain.stages:
+        if not self.is_on_device and (self._penalty_tokens or "dry" in self.chain.stages):
             self._tracker = HistoryTracker(self.params, self._tokens, capacity, pieces, self.chain.fused)
         history = self._tracker.history if self._tracker else None
         has_fused_penalties = bool(self.chain.fused.before_top_k or self.chain.fused.after_top_k)
@@ -144,6 +152,16 @@ class SamplingState:
             self._tracker.history.rewind(count)
         if self.constraint:
             self.constraint.rewind(count)
+
+    def device_draw(self, row: int, ahead: list[int]) -> DeviceDraw:
+        """The draw of the token that follows the accepted tokens and those `ahead`: references, and a draft."""
+        token_index = len(self._tokens) + len(ahead) - self._num_prompt_tokens
+        window = b""
+        if self._penalty_tokens:
+            recent = self._tokens[-self._penalty_tokens :]
+            recent.extend(ahead)
+            window = recent[-self._penalty_tokens :].tobytes()
+        return row, self._device_chain, uniform(self.params.seed, self._choice_index, token_index, 0), window
 
     def candidate_draw(self, start: int) -> CandidateDraw:
         """The draw of the next token from candidates, after the chain's stages from position `start` on."""

@@ -132,10 +132,11 @@ extern "C" __global__ void __launch_bounds__(32) pack(uint4 *out, const u8 *bloc
 // out[row] = scale · table[tokens[row]]. A thread takes a value: the grid is (rows, panels).
 extern "C" __global__ void __launch_bounds__(256)
 embed(float *out, const int *row_count, int width, const uint4 *table, const u32 *codebook, const int *tokens,
-      float scale) {
+      const int *sampled, float scale) {
     const int row = blockIdx.x;
     const int column = blockIdx.y * PANEL_COLUMNS + threadIdx.x;
     if (row >= *row_count || column >= width) return;
-    const uint4 *panel = table + ((u64)(tokens[row] / STRIP_ROWS) * gridDim.y + blockIdx.y) * PANEL_VECTORS;
-    out[(u64)row * width + column] = scale * weight_in_panel(panel, tokens[row] % STRIP_ROWS, threadIdx.x, codebook);
+    const int token = resolve_token(tokens[row], sampled);
+    const uint4 *panel = table + ((u64)(token / STRIP_ROWS) * gridDim.y + blockIdx.y) * PANEL_VECTORS;
+    out[(u64)row * width + column] = scale * weight_in_panel(panel, token % STRIP_ROWS, threadIdx.x, codebook);
 }

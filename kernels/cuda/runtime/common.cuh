@@ -29,6 +29,10 @@ struct ExpertRun {
 INLINE float minus_infinity() { return __uint_as_float(0xff800000u); }
 INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
 
+// A token, given itself or a reference to what a step in flight sampled: see kernels/device_sampling.py. Where that
+// step could draw no token, its request is about to end, and token 0 stands in.
+INLINE int resolve_token(int token, const int *sampled) { return token >= 0 ? token : max(sampled[-1 - token], 0); }
+
 // A word holds two halves (float16) or four signed bytes, the first in its lowest bits.
 INLINE u32 pack_halves(float low, float high) { return half_from_float(low) | (u32)half_from_float(high) << 16; }
 INLINE float half_of(u32 word, int index) { return float_from_half((u16)(word >> 16 * index)); }

@@ -13,7 +13,7 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from treadle.kernels.cuda.runtime.device import GridSize, KernelArgument
+from treadle.kernels.cuda.runtime.device import GridSize, KernelArgument, WaitForMark
 from treadle.kernels.cuda.runtime.sources import COMPILE_OPTIONS
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
@@ -49,6 +49,8 @@ class CupyDevice:
         self.architecture = 10 * int(properties["major"]) + int(properties["minor"])
         runtime.setDevice(index)
         self._stream = cupy.cuda.Stream(non_blocking=True)  # The default stream cannot be captured.
+        # Its blocks start ahead of a forward pass's blocks that are still waiting. The driver clamps the priority.
+        self._side_stream = cupy.cuda.Stream(non_blocking=True, priority=-1)
         self._allocations: list[int] = []
 
     def free_bytes(self) -> int:
@@ -77,13 +79,33 @@ class CupyDevice:
         runtime.memcpyAsync(address, host.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, self._stream.ptr)
 
     def download(self, host: NDArray[Any], address: int) -> None:
+        self.queue_download(host, address)
+        self._stream.synchronize()
+
+    def queue_download(self, host: NDArray[Any], address: int) -> None:
         self._make_current()
         runtime.memcpyAsync(host.ctypes.data, address, host.nbytes, runtime.memcpyDeviceToHost, self._stream.ptr)
-        self._stream.synchronize()
 
     def synchronize(self) -> None:
         self._make_current()
         self._stream.synchronize()
+
+    def mark(self) -> WaitForMark:
+        self._make_current()
+        event = cupy.cuda.Event(disable_timing=True)
+        event.record(self._stream)
+        wait: WaitForMark = event.synchronize
+        return wait
+
+    @contextmanager
+    def side_stream(self) -> Iterator[None]:
+        main_stream = self._stream
+        self._stream = self._side_stream
+        try:
+            yield
+            self.synchronize()
+        finally:
+            self._stream = main_stream
 
     def compile(self, source: str) -> Callable[[str], object]:
         self._make_current()

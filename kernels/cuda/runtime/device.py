@@ -1,6 +1,7 @@
 """The interface to a GPU. CuPy implements it, and so does the emulator that the tests run on."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,10 +9,11 @@ from numpy.typing import NDArray
 
 GridSize = tuple[int, int, int]
 KernelArgument = np.uint64 | np.int32 | np.float32  # an address, an int or a float
+WaitForMark = Callable[[], None]
 
 
 class CudaDevice(Protocol):
-    """One GPU with one stream. Work runs in the order given, and only `download` and `synchronize` wait for it."""
+    """One GPU. Work runs in the order given, and only `download`, `synchronize` and a mark wait for it."""
 
     name: str
 
@@ -24,13 +26,22 @@ class CudaDevice(Protocol):
         """Allocate page-locked host memory, which the device can copy while the host goes on."""
 
     def upload(self, address: int, host: NDArray[Any]) -> None:
-        """Queue a copy to the device. If `host` is pinned, it must not change until the next wait. Otherwise it may."""
+        """Queue a copy to the device. If `host` is pinned, it must not change until the copy is waited for."""
 
     def download(self, host: NDArray[Any], address: int) -> None:
         """Copy from the device, and wait for the copy."""
 
+    def queue_download(self, host: NDArray[Any], address: int) -> None:
+        """Queue a copy from the device to pinned memory, which must not be read until the copy is waited for."""
+
     def synchronize(self) -> None:
         """Wait for all queued work."""
+
+    def mark(self) -> WaitForMark:
+        """Return a function that waits for the work that is queued now, and for none that is queued later."""
+
+    def side_stream(self) -> AbstractContextManager[None]:
+        """Give the block a stream of its own, which does not wait for the work queued before. Leaving waits for it."""
 
     def compile(self, source: str) -> Callable[[str], object]:
         """Compile a CUDA text, and return a function that finds its kernels by name."""

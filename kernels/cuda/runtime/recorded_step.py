@@ -64,7 +64,6 @@ class RecordedStep:
         self._launch_all()
 
     def _upload_inputs(self) -> None:
-        self._device.synchronize()  # The last step's uploads may still be reading the pinned memory.
         for step_input in self._inputs:
             step_input.upload()
 

@@ -6,6 +6,7 @@ from treadle.kernels.cuda.runtime.sources import KernelVariant
 ROW_KERNELS = KernelVariant("runtime/rows.cu")
 EXPERT_KERNELS = KernelVariant("matmul/experts.cu")
 LOGIT_KERNELS = KernelVariant("sampling/logits.cu")
+CHAIN_KERNELS = KernelVariant("sampling/chains.cu")
 LOGIT_EDIT_KERNELS = KernelVariant("sampling/edits.cu")
 
 

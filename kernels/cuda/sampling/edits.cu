@@ -3,6 +3,7 @@
 //     logits  float [any, width]
 //     rows    int [n], the rows of `logits` to work on. Every other array has an entry for each of these
 #include "runtime/common.cuh"
+#include "sampling/edit.cuh"
 
 // out[rows] = logits[rows]. The grid is (n, width / 256).
 extern "C" __global__ void __launch_bounds__(256)
@@ -38,9 +39,7 @@ edit(float *logits, int width, int count, const int *rows,
     const int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i >= count) return;
     float &logit = logits[(u64)rows[i] * width + tokens[i]];
-    const float penalised =
-        is_finite(logit) ? clamp_magnitude(logit > 0 ? logit / divisors[i] : logit * divisors[i], MAX_LOGIT) : logit;
-    logit = penalised + biases[i];
+    logit = edited_logit(logit, divisors[i], biases[i]);
 }
 
 // out[i] = logits[rows[i], tokens[i]]. The grid is (count / 256).

@@ -7,13 +7,12 @@
 // additions cannot change a result.
 #include "runtime/common.cuh"
 #include "sampling/ranking.cuh"
+#include "sampling/top_k.cuh"
 
-constexpr int THREADS = 1024;
-constexpr int MAX_CANDIDATES = 1024;
 constexpr int DIGIT_BITS = 11;
 constexpr int RADIX = 1 << DIGIT_BITS;
 constexpr float FIXED_POINT_ONE = 1099511627776.0f;  // 2^40
-static_assert(THREADS >= MAX_CANDIDATES && RADIX == 2 * THREADS, "a thread has one maximum and two histogram bins");
+static_assert(RADIX == 2 * THREADS, "a thread has two histogram bins");
 
 // A token's softmax weight, relative to the best token's, in fixed point. -inf and NaN weigh nothing.
 INLINE u64 fixed_point_weight(float logit, float best) {
@@ -27,65 +26,12 @@ INLINE float row_max(const float *row, int width) {
     return block_reduce_max(best);
 }
 
-// A bitonic sort of `count` keys, largest first. `count` is a power of two. It begins and ends with a barrier.
-INLINE void sort_keys(u64 *keys, int count) {
-    for (int run = 2; run <= count; run *= 2)
-        for (int gap = run / 2; gap; gap /= 2) {
-            __syncthreads();
-            const int low = threadIdx.x / gap * 2 * gap + threadIdx.x % gap;
-            if (low >= count) continue;
-            const u64 a = keys[low];
-            const u64 b = keys[low + gap];
-            // Runs are sorted downwards and upwards by turns.
-            if ((a < b) == !(low & run)) {
-                keys[low] = b;
-                keys[low + gap] = a;
-            }
-        }
-    __syncthreads();
-}
-
-// The smallest power of two that is at least `count`.
-INLINE int next_power_of_two(int count) { return count <= 1 ? 1 : 1 << (32 - __clz(count - 1)); }
-
 // Writes each row's best k tokens in order, and their logits, to `tokens` and `values` [blocks, k].
-//
-// It sorts only the logits that reach a threshold. The row is dealt into groups, and the first threshold is the k-th
-// best of the groups' maxima. At least k logits reach that, and seldom many more. If more reach it than fit in `keys`,
-// the k-th best of the keys that did fit is a higher threshold to try again with.
 extern "C" __global__ void __launch_bounds__(1024)
 top_k(const float *logits, int width, const int *rows, int k, int *tokens, float *values) {
-    constexpr int CAPACITY = 2 * MAX_CANDIDATES;
-    __shared__ u64 keys[CAPACITY];
-    __shared__ int found;
+    __shared__ u64 keys[TOP_K_KEYS];
     const float *row = logits + (u64)rows[blockIdx.x] * width;
-    const int groups = min(max(next_power_of_two(2 * k), WARP), THREADS);
-    const int lanes = THREADS / groups;
-
-    u64 best = 0;
-    for (int i = threadIdx.x; i < width; i += THREADS) best = max(best, ranking_key(row[i], i));
-    best = warp_reduce_max(best, lanes);
-    if (threadIdx.x % lanes == 0) keys[threadIdx.x / lanes] = best;
-    sort_keys(keys, groups);
-
-    int count;
-    do {
-        const u64 threshold = max(keys[k - 1], 1ull);
-        if (threadIdx.x == 0) found = 0;
-        __syncthreads();
-        for (int i = threadIdx.x; i < width; i += THREADS) {
-            const u64 key = ranking_key(row[i], i);
-            if (key < threshold) continue;
-            const int slot = atomicAdd(&found, 1);
-            if (slot < CAPACITY) keys[slot] = key;
-        }
-        __syncthreads();
-        count = found;
-        const int padded = next_power_of_two(min(count, CAPACITY));
-        for (int i = count + threadIdx.x; i < padded; i += THREADS) keys[i] = 0;
-        sort_keys(keys, padded);
-    } while (count > CAPACITY);
-
+    const int count = select_top_k(keys, row, width, k);
     const int i = threadIdx.x;
     if (i >= k) return;
     tokens[(u64)blockIdx.x * k + i] = i < count ? index_of_key(keys[i]) : 0;

@@ -12,6 +12,11 @@ INLINE u64 ranking_key(float score, int index) {
 
 INLINE int index_of_key(u64 key) { return ~(u32)key & ((1 << INDEX_BITS) - 1); }
 
+INLINE float score_of_key(u64 key) {
+    const u32 rank = (u32)(key >> INDEX_BITS);
+    return __uint_as_float(rank >> 31 ? rank & 0x7fffffffu : ~rank);
+}
+
 // The sum of `value` over the threads of the block that come before this one. Every thread must call.
 INLINE u64 block_exclusive_sum(u64 value) {
     __shared__ u64 warp_sums[WARP];

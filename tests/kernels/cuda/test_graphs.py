@@ -47,7 +47,7 @@ def test_graphs_give_the_bits_of_single_launches_and_no_step_allocates(gpu, tmp_
     model = load(path, open_cuda_backend(watched))
     watched.reset_mock()
     np.testing.assert_array_equal(logits_of(model, STEPS), eager)
-    assert {name for name, _, _ in watched.method_calls} == {"synchronize", "upload", "launch", "capture", "download"}
+    assert {name for name, _, _ in watched.method_calls} == {"mark", "upload", "launch", "capture", "download"}
     assert watched.capture.call_count == 5  # 8, 16 and 32 rows with as many outputs, and 16 with none and with few
 
 

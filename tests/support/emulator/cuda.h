@@ -32,6 +32,7 @@ TWIN float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w
 // Arithmetic.
 
 #define ceil __builtin_ceil
+#define exp __builtin_exp
 #define exp2f __builtin_exp2f
 #define expf __builtin_expf
 #define fmaf __builtin_fmaf

@@ -3,16 +3,18 @@
 import ctypes
 import mmap
 from bisect import bisect_right, insort
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tests.support.emulator.launch import ORDERS, DeviceFault, EmulatedKernel, MemoryRegion, library_for
-from treadle.kernels.cuda.runtime.device import GridSize, KernelArgument
+from treadle.kernels.cuda.runtime.device import GridSize, KernelArgument, WaitForMark
 
 _HISTORY_BYTES = 4  # that memory_checks.h keeps for each byte
 _NO_RESERVE = 0x4000  # MAP_NORESERVE: a device may be larger than this machine, so long as little of it is touched
@@ -28,6 +30,15 @@ class _Allocation:
         self.address = np.frombuffer(self._map, np.uint8).ctypes.data
         self.whole = MemoryRegion(self.address, size_bytes, self.address + span_bytes)
         self.arrays: list[MemoryRegion] = []  # by address. Once any is declared, nothing between them may be touched
+
+
+class _QueuedCopy(NamedTuple):
+    """A copy from or to pinned memory that nobody has yet waited for."""
+
+    number: int  # among all the copies
+    host: NDArray[Any]
+    contents: bytes  # what was uploaded, or what a download will bring
+    is_download: bool
 
 
 def _last_at_or_before(candidates: list[Any], address: int) -> Any:
@@ -53,7 +64,8 @@ class EmulatedDevice:
         self._checked = checked
         self._allocations: list[_Allocation] = []  # by address
         self._pinned: list[NDArray[np.uint8]] = []
-        self._in_flight: list[tuple[NDArray[Any], bytes]] = []  # pinned arrays, and what they held when uploaded
+        self._in_flight: deque[_QueuedCopy] = deque()  # of the current stream
+        self._copies = 0
         self._captured: list[Callable[[], None]] | None = None
 
     def free_bytes(self) -> int:
@@ -83,19 +95,36 @@ class EmulatedDevice:
     def upload(self, address: int, host: NDArray[Any]) -> None:
         self._check_copy(address, host)
         ctypes.memmove(address, host.ctypes.data, host.nbytes)
-        if any(np.may_share_memory(host, pinned) for pinned in self._pinned):
-            self._in_flight.append((host, host.tobytes()))
+        if self._is_pinned(host):
+            self._queue_copy(host, host.tobytes(), is_download=False)
 
     def download(self, host: NDArray[Any], address: int) -> None:
         self._check_copy(address, host)
         self.synchronize()
         ctypes.memmove(host.ctypes.data, address, host.nbytes)
 
+    def queue_download(self, host: NDArray[Any], address: int) -> None:
+        """The bytes reach `host` only when the copy is waited for, so that reading them too early shows."""
+        self._check_copy(address, host)
+        if not self._is_pinned(host):
+            raise DeviceFault("a download to memory that is not pinned would wait for the device")
+        self._queue_copy(host, ctypes.string_at(address, host.nbytes), is_download=True)
+
     def synchronize(self) -> None:
-        self._refuse_while_capturing("a wait")
-        in_flight, self._in_flight = self._in_flight, []
-        if any(host.tobytes() != uploaded for host, uploaded in in_flight):
-            raise DeviceFault("pinned memory was rewritten while an upload might still have been reading it")
+        self._finish_copies(self._in_flight, self._copies)
+
+    def mark(self) -> WaitForMark:
+        self._refuse_while_capturing("a mark")
+        return partial(self._finish_copies, self._in_flight, self._copies)
+
+    @contextmanager
+    def side_stream(self) -> Iterator[None]:
+        main_stream, self._in_flight = self._in_flight, deque()
+        try:
+            yield
+            self.synchronize()
+        finally:
+            self._in_flight = main_stream
 
     def compile(self, source: str) -> Callable[[str], object]:
         self._refuse_while_capturing("compiling")
@@ -129,6 +158,22 @@ class EmulatedDevice:
         self._allocations = []
         self._pinned = []
         self.allocated_bytes = 0
+
+    def _is_pinned(self, host: NDArray[Any]) -> bool:
+        return any(np.may_share_memory(host, pinned) for pinned in self._pinned)
+
+    def _queue_copy(self, host: NDArray[Any], contents: bytes, is_download: bool) -> None:
+        self._copies += 1
+        self._in_flight.append(_QueuedCopy(self._copies, host, contents, is_download))
+
+    def _finish_copies(self, stream: deque[_QueuedCopy], last_number: int) -> None:
+        self._refuse_while_capturing("a wait")
+        while stream and stream[0].number <= last_number:
+            _, host, contents, is_download = stream.popleft()
+            if is_download:
+                ctypes.memmove(host.ctypes.data, contents, host.nbytes)
+            elif host.tobytes() != contents:
+                raise DeviceFault("pinned memory was rewritten while an upload might still have been reading it")
 
     def _run(self, kernel: EmulatedKernel, grid: GridSize, threads: int, arguments: tuple[KernelArgument, ...]) -> None:
         if threads % 32 or not 0 < threads <= 1024:

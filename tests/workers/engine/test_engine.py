@@ -55,7 +55,7 @@ def test_cancelling_lets_out_the_held_text_and_frees_the_pages(tiny):
         ("", None),
         ("as", "cancelled"),
     ]
-    assert engine.scheduler.pool.available_pages == engine.scheduler.pool.total_pages
+    assert engine.scheduler.cache.pool.available_pages == engine.scheduler.cache.pool.total_pages
 
 
 def test_a_full_context_ends_a_generation_even_when_it_is_the_whole_pool(tiny):

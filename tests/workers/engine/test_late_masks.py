@@ -130,7 +130,7 @@ def run_late(engine, request, constraint):
         events += steps(engine, 2)
     while engine.requests:
         events += engine.step()
-    assert engine.scheduler.pool.available_pages == engine.scheduler.pool.total_pages
+    assert engine.scheduler.cache.pool.available_pages == engine.scheduler.cache.pool.total_pages
     return events
 
 
@@ -206,7 +206,7 @@ def test_a_cancelled_request_frees_its_pages_at_once_and_its_waiting_mask_is_nev
     assert engine.is_stalled
     eventually(lambda: constraints[0].masks)
     assert [event.finish.reason for event in engine.cancel(first.id) + engine.cancel(second.id)] == ["cancelled"] * 2
-    assert engine.scheduler.pool.available_pages == engine.scheduler.pool.total_pages - 1
+    assert engine.scheduler.cache.pool.available_pages == engine.scheduler.cache.pool.total_pages - 1
     constraints[0].release()
     answer(run_late(engine, third, constraints[2]), third)
     assert [constraint.masks for constraint in constraints] == [1, 0, third.max_tokens]

@@ -142,7 +142,7 @@ def test_means_leave_nothing_in_the_cache_and_cancelling_one_frees_it(tiny):
     engine.submit(KINDS["mean"])
     engine.step()
     (event,) = engine.cancel(0)
-    pool = engine.scheduler.pool
+    pool = engine.scheduler.cache.pool
     assert (event.finish.embedding, pool.cached_pages, pool.available_pages) == (b"", 0, pool.total_pages)
     assert len(run(engine, EngineRequest(0, PROMPT, 1))[0].tokens) == 1
 

@@ -7,13 +7,14 @@ import pytest
 
 from treadle.kernels.batch import PAGE_TOKENS
 from treadle.workers.engine.scheduler import Scheduler
-from treadle.workers.engine.sequences import Sequence, Slot
-from treadle.workers.kv_cache.page_pool import PagePool, root_key
+from treadle.workers.kv_cache.manager import KvCacheManager
+from treadle.workers.kv_cache.page_pool import root_key
+from treadle.workers.kv_cache.sequences import Sequence, Slot
 
 
 class Simulation:
     def __init__(self, pages=1000, slots=4, batch_tokens=64, busy_tokens=16):
-        self.scheduler = Scheduler(PagePool(pages), slots, batch_tokens, busy_tokens)
+        self.scheduler = Scheduler(KvCacheManager(pages), slots, batch_tokens, busy_tokens)
         self.limits = slots, batch_tokens, busy_tokens
         self.stored = {}
         self.left = {}
@@ -36,14 +37,14 @@ class Simulation:
         for chunk in chunks:
             sequence = chunk.sequence
             for position in range(sequence.computed_tokens + chunk.token_count):
-                cell = sequence.pages[position // PAGE_TOKENS], position % PAGE_TOKENS
+                cell = sequence.tables[0].pages[position // PAGE_TOKENS], position % PAGE_TOKENS
                 prefix = hash((sequence.root_key, *sequence.tokens[: position + 1]))
                 if position >= sequence.computed_tokens:
-                    assert self.scheduler.pool.ref_count(cell[0]) == 1
+                    assert self.scheduler.cache.pool.ref_count(cell[0]) == 1
                     self.stored[cell] = prefix
                 assert self.stored[cell] == prefix
             self.computed_tokens += chunk.token_count
-        self.scheduler.commit(chunks)
+        self.scheduler.cache.commit(chunks)
         for slot, count in Counter(chunk.slot for chunk in chunks if chunk.is_last).items():
             assert count == len(slot.sequences)
             assert slot.pending_tokens == 0
@@ -74,15 +75,17 @@ class Simulation:
             assert cost_tokens <= (busy_tokens if streams else batch_tokens)
 
     def audit_pages(self):
-        pool = self.scheduler.pool
-        held = Counter(page for slot in self.left for sequence in slot.sequences for page in sequence.pages)
+        pool = self.scheduler.cache.pool
+        held = Counter(page for slot in self.left for sequence in slot.sequences for page in sequence.tables[0].pages)
         assert [pool.ref_count(page) for page in range(pool.total_pages)] == [
             held[page] for page in range(pool.total_pages)
         ]
         assert pool.available_pages == pool.total_pages - len(held)
-        owners = {page: slot.tenant for slot in self.left for sequence in slot.sequences for page in sequence.pages}
+        owners = {
+            page: slot.tenant for slot in self.left for sequence in slot.sequences for page in sequence.tables[0].pages
+        }
         assert self.scheduler.holdings().tenant_pages == dict(Counter(owners.values()))
-        assert not any(sequence.pages for slot in self.scheduler.waiting for sequence in slot.sequences)
+        assert not any(sequence.tables[0].pages for slot in self.scheduler.waiting for sequence in slot.sequences)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -105,7 +108,7 @@ def test_random_traffic_reads_only_its_own_prefixes_ends_and_leaks_no_page(seed)
             simulation.remove(rng.choice(list(simulation.left)))
         simulation.step()
     simulation.finish()
-    assert simulation.scheduler.pool.available_pages == simulation.scheduler.pool.total_pages
+    assert simulation.scheduler.cache.pool.available_pages == simulation.scheduler.cache.pool.total_pages
 
 
 def test_prompts_that_arrive_together_compute_their_common_prefix_once():
@@ -192,7 +195,7 @@ def test_no_more_slots_are_chosen_to_make_room_than_it_takes_and_none_in_vain(pr
     twins.append(simulation.add([1] * 97, tokens=9))
     simulation.step()
     claimant = simulation.add([2] * prompt_tokens, tenant="b")
-    assert simulation.scheduler.victims_for(claimant, twins) == twins[:victims]
+    assert simulation.scheduler.cache.victims_for(claimant, twins) == twins[:victims]
 
 
 def test_small_requests_pass_one_that_waits_for_pages_but_not_for_ever():

@@ -11,6 +11,7 @@ from tests.support.engines import run
 from tests.support.models import smol_model, write_tiny_model
 from treadle.kernels import selftest
 from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.protocol.events import GenerationEvent
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.runtime import startup
@@ -115,9 +116,10 @@ def test_after_preemption(start_engine, asked, alone, cache_prompt):
 def test_resumed_on_another_worker(start_engine, asked, alone):
     first = start_engine()
     first.submit(asked)
-    [before] = first.step()
-    while len(before.tokens) < 13:
-        before = before.followed_by(*first.step())
+    events = []
+    while len(events) < 13:
+        events += first.step()
+    before = GenerationEvent.joined(events)
     [after] = run(start_engine(), replace(asked, resume_tokens=before.tokens))
     assert answer(before.followed_by(after)) == alone
 

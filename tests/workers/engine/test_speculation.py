@@ -57,7 +57,7 @@ def test_every_bit_is_as_without_it_whatever_the_samplers_limits_and_pool(tiny, 
     assert got == expected
     assert engines[0].drafted_tokens > engines[0].accepted_tokens > 10
     assert engines[1].drafted_tokens == 0
-    assert engines[0].scheduler.pool.available_pages == engines[0].scheduler.pool.total_pages
+    assert engines[0].scheduler.cache.pool.available_pages == engines[0].scheduler.cache.pool.total_pages
 
 
 def test_pages_filled_by_drafts_serve_a_later_prompt(tiny):

@@ -69,7 +69,7 @@ def test_a_shift_changes_nobody_elses_pages_and_offers_none_of_its_own(models):
     for context in (context_after(PROMPT, together[1].tokens, 96, 3, 0), PROMPT + together[1].tokens[:40]):
         again = EngineRequest(4, context, 1, logprobs=3)
         assert run(engine, again)[0].logprobs == run(engine_for(models[2]), again)[0].logprobs
-    assert engine.scheduler.pool.available_pages == engine.scheduler.pool.total_pages
+    assert engine.scheduler.cache.pool.available_pages == engine.scheduler.cache.pool.total_pages
 
 
 def test_both_sequences_shift_under_guidance(models):
@@ -106,4 +106,4 @@ def test_shifts_bans_and_preemption_in_a_full_pool_all_end_and_leak_nothing(mode
     ]
     assert [len(event.tokens) for event in run(engine, *requests)] == [150] * 6
     assert engine.scheduler.preemptions
-    assert engine.scheduler.pool.available_pages == engine.scheduler.pool.total_pages
+    assert engine.scheduler.cache.pool.available_pages == engine.scheduler.cache.pool.total_pages

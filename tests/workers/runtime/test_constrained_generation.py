@@ -50,7 +50,7 @@ def events_of(engine, request, *earlier):
     events = []
     while engine.requests:
         events += engine.step()
-    assert engine.scheduler.pool.available_pages == engine.scheduler.pool.total_pages
+    assert engine.scheduler.cache.pool.available_pages == engine.scheduler.cache.pool.total_pages
     return [event for event in events if event.request_id == request.id]
 
 

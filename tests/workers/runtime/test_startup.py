@@ -19,9 +19,11 @@ from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.memory.planner import plan_memory
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import TreadleError
+from treadle.workers.protocol.frames import ReportFrame
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.runtime.startup import open_engine
+from treadle.workers.runtime.worker import Worker
 
 MIB = 2**20
 ROOMY = 64 * MIB
@@ -205,6 +207,22 @@ def test_layers_that_were_asked_for_are_refused_if_they_do_not_fit(tiny, monkeyp
     Cards([20 * MIB]).install(monkeypatch)
     with pytest.raises(TreadleError, match="use -ngl auto"), start(tiny, pool_tokens=32768, gpu_layers=99):
         pass
+
+
+@pytest.mark.parametrize("needs_gpu", [True, False])
+def test_a_python_bug_is_not_blamed_on_the_gpu_and_its_traceback_is_reported(tiny, monkeypatch, untested, needs_gpu):
+    def mistaken_upload(*_):
+        return {}["no such key"]
+
+    Cards([ROOMY]).install(monkeypatch)
+    monkeypatch.setattr(EmulatedDevice, "upload", mistaken_upload)
+    worker = Worker(configured(tiny, needs_gpu=needs_gpu))
+    while (status := ReportFrame.unpack(worker.receive(10)).status).state == "loading":
+        pass
+    worker.close()
+    assert status.state == ("failed" if needs_gpu else "ready")
+    assert "a bug in Treadle, and no fault of the GPU (KeyError: 'no such key')" in status.error + status.warning
+    assert "in mistaken_upload" in status.traceback
 
 
 def without_cupy(monkeypatch):

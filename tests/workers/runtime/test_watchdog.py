@@ -11,8 +11,7 @@ from treadle.workers.runtime.worker import Worker
 
 
 def test_a_speed_soon_gets_over_one_stalled_step_and_is_little_moved_by_another(monkeypatch):
-    model = SimpleNamespace(batch=SimpleNamespace(rows=SimpleNamespace(count=100)))
-    watchdog = StepWatchdog(SimpleNamespace(model=model, is_stalled=False))
+    watchdog = StepWatchdog(SimpleNamespace(finished_rows=100))
 
     def step(seconds):
         monkeypatch.setattr("treadle.workers.runtime.watchdog.perf_counter", iter([0, seconds]).__next__)

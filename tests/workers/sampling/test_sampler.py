@@ -63,7 +63,8 @@ def row_for(settings, prompt=(0,), pieces=PIECES, **options):
 
 
 def sample(backend, logits, rows):
-    choices = Sampler(backend, filled(backend, logits)).sample(dict(enumerate(rows)))
+    buffer = filled(backend, logits)
+    choices = Sampler(backend, buffer).sample(buffer, dict(enumerate(rows)))
     return [choices[index] for index in range(len(rows))]
 
 

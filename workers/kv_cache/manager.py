@@ -1,0 +1,265 @@
+"""The KV cache as the scheduler sees it, whatever kinds of state the model's layers keep."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from treadle.kernels.batch import PAGE_TOKENS
+from treadle.workers.kv_cache.context_shift import KvMove, ShiftRule
+from treadle.workers.kv_cache.group import CacheGroup
+from treadle.workers.kv_cache.page_pool import Reuse
+from treadle.workers.kv_cache.paged_group import PagedGroup
+from treadle.workers.kv_cache.recurrent_group import RecurrentGroup
+from treadle.workers.kv_cache.sequences import Chunk, PageTable, Sequence, Slot
+
+MAX_RECURRENT_DRAFT_TOKENS = 4  # Each takes a state slot, which would otherwise hold a checkpoint.
+
+
+class KvCacheManager:
+    """Finds a slot's longest usable prefix, allocates for it, commits what steps compute, and frees it.
+
+    It has a `CacheGroup` for each kind of state. The first is full attention's, with `pages`, even in a model that has
+    no such layer: its pool is the one that limits requests and tenants. `windows` has the length in tokens and the
+    pages of each window group. A model with recurrent layers has `state_slots`.
+
+    The device runs steps in order. So what a step in flight writes may at once be published, or freed and used again.
+    """
+
+    def __init__(self, pages: int, windows: Iterable[tuple[int, int]] = (), state_slots: int = 0) -> None:
+        self._paged = [PagedGroup(0, pages)]
+        for window_tokens, window_pages in windows:
+            self._paged.append(PagedGroup(len(self._paged), window_pages, window_tokens))
+        self._recurrent = RecurrentGroup(state_slots) if state_slots else None
+        self.groups: list[CacheGroup] = [*self._paged, *([self._recurrent] if self._recurrent else [])]
+        self.pool = self._paged[0].pool
+        self.is_recurrent = self._recurrent is not None
+        # Tokens that were computed although their full-attention pages were cached, for want of a checkpoint or window.
+        self.checkpoint_miss_tokens = 0
+
+    def register(self, slot: Slot) -> None:
+        """Give a new slot's sequences their empty page tables."""
+        for sequence in slot.sequences:
+            sequence.tables = [PageTable() for _ in self._paged]
+
+    # Admission.
+
+    def try_admit(self, slot: Slot) -> bool:
+        """Give a waiting slot its cached prefix and what it needs to go on. Return whether the pools had that."""
+        if any(count > 0 for count in self._count_lacking(slot)):
+            return False
+        self._skip_cached(slot)
+        self._allocate_missing(slot)
+        return True
+
+    def pages_to_admit(self, slot: Slot) -> int:
+        """Return how many of `pool`'s available pages a waiting slot would take."""
+        return self._count_lacking(slot)[0] + self.pool.available_pages
+
+    def victims_for(self, slot: Slot, candidates: list[Slot]) -> list[Slot]:
+        """Return the candidates to remove, taken in order, so that the waiting `slot` fits.
+
+        The list is empty if `slot` fits already, or if removing every candidate would not be enough.
+        """
+        lacking = self._count_lacking(slot)
+        released: list[Counter[int]] = [Counter() for _ in self.groups]
+        victims: list[Slot] = []
+        for candidate in candidates:
+            if max(lacking) <= 0:
+                break
+            if not any(sequence.tables[0].pages for sequence in candidate.sequences):
+                continue
+            victims.append(candidate)
+            for index, group in enumerate(self.groups):
+                pages = [page for sequence in candidate.sequences for page in group.held(sequence)]
+                released[index].update(pages)
+                lacking[index] -= sum(released[index][page] == group.pool.ref_count(page) for page in set(pages))
+        return victims if max(lacking) <= 0 else []
+
+    # A step.
+
+    def try_grow(self, slot: Slot) -> bool:
+        """Bring a running slot up to date for its next tokens, and return whether the pools had what it lacked.
+
+        That is needed once a sequence is longer than its `room_tokens`. A prompt first skips what others have computed.
+        """
+        if slot.is_prefilling:
+            self._skip_cached(slot)
+        for group in self.groups:
+            for sequence in slot.sequences:
+                group.trim(slot, sequence)
+            if sum(map(group.count_missing, slot.sequences)) > group.pool.available_pages:
+                return False
+        self._allocate_missing(slot)
+        return True
+
+    def try_reserve(self, chunks: list[Chunk]) -> bool:
+        """Allocate the windows' pages for chunks of prompts, and return whether the pools had them.
+
+        Chunks of up to `PAGE_TOKENS` have theirs already.
+        """
+        ends = [(chunk, chunk.sequence.computed_tokens + chunk.token_count) for chunk in chunks]
+        for group in self._paged:
+            if sum(group.count_missing_until(chunk.sequence, end) for chunk, end in ends) > group.pool.available_pages:
+                return False
+        for chunk, end in ends:
+            sequence = chunk.sequence
+            for group in self._paged:
+                group.grow_until(chunk.slot, sequence, end)
+            self.checkpoint_miss_tokens += max(0, min(end, sequence.matched_tokens) - sequence.computed_tokens)
+        return True
+
+    def choose_state_targets(self, chunks: list[Chunk]) -> None:
+        """Fill in `StateSlots.targets` for a step's chunks, if the model is recurrent."""
+        if self._recurrent:
+            for chunk in chunks:
+                self._recurrent.choose_targets(chunk)
+
+    def commit(self, chunks: list[Chunk]) -> None:
+        """Note that the chunks' step was launched, and publish the pages that it fills to the prefix cache."""
+        for chunk in chunks:
+            sequence = chunk.sequence
+            sequence.computed_tokens += chunk.token_count
+            if self._recurrent:
+                self._recurrent.commit(sequence)
+            if sequence.computed_tokens // PAGE_TOKENS > sequence.published_pages:
+                sequence.room_tokens = 0
+                self._publish(chunk.slot, sequence)
+
+    def reserve_draft(self, slot: Slot, draft_tokens: int) -> int:
+        """Allocate for a draft, and return how many of its tokens got room without preempting anybody.
+
+        `release_draft` must follow before the slot's next step.
+        """
+        sequence = slot.sequences[0]
+        if self._recurrent:
+            draft_tokens = min(draft_tokens, MAX_RECURRENT_DRAFT_TOKENS, self._recurrent.pool.available_pages)
+        end_tokens = len(sequence.tokens) + draft_tokens
+        if any(group.count_missing_until(sequence, end_tokens) > group.pool.available_pages for group in self._paged):
+            return 0
+        for group in self._paged:
+            group.grow_until(slot, sequence, end_tokens)
+        if self._recurrent:
+            self._recurrent.choose_draft_targets(slot, sequence, draft_tokens)
+        return draft_tokens
+
+    def release_draft(self, slot: Slot) -> None:
+        """Release what only rejected draft tokens would have needed."""
+        for group in self.groups:
+            group.release_draft(slot.sequences[0])
+
+    # Going back.
+
+    def release(self, slot: Slot) -> None:
+        """Release all that a slot holds."""
+        for sequence in slot.sequences:
+            self._publish(slot, sequence)
+            self._truncate(sequence, 0)
+
+    def rewind(self, slot: Slot, token_count: int) -> None:
+        """Take back a running slot's last tokens. At least the token before them is computed again, for its logits."""
+        slot.rewound_tokens += token_count
+        for sequence in slot.sequences:
+            del sequence.tokens[len(sequence.tokens) - token_count :]
+            last_position = len(sequence.tokens) - 1
+            del sequence.page_keys[last_position // PAGE_TOKENS :]
+            self._truncate(sequence, self._agree(sequence, last_position, lambda group: group.rewind_position))
+
+    def shift(self, slot: Slot, sequence: Sequence, rule: ShiftRule) -> list[KvMove] | None:
+        """Rearrange a running sequence's pages for a context shift, and return the moves of K and V that this needs.
+
+        They must be made at once, since their source pages are released. If a pool has too few pages, or a window would
+        reach K and V that were given back, nothing changes and the result is None.
+        """
+        if not all(group.can_shift(sequence, rule) for group in self._paged):
+            return None
+        moves = [group.shift(slot, sequence, rule) for group in self._paged]
+        sequence.computed_tokens -= rule.discard_tokens
+        sequence.published_pages = sequence.computed_tokens // PAGE_TOKENS
+        sequence.room_tokens = 0
+        return moves
+
+    def _matched_pages(self, slot: Slot, sequence: Sequence) -> int:
+        """Return how many of the sequence's first pages it has computed, or could get from full attention's cache."""
+        page_count = sequence.computed_tokens // PAGE_TOKENS
+        max_pages = sequence.shareable_pages if slot.reads_cache else 0
+        while page_count < max_pages and self.pool.find(sequence.page_key(page_count)) is not None:
+            page_count += 1
+        return page_count
+
+    def _usable_pages(self, sequence: Sequence, matched_pages: int) -> int:
+        """Return the longest part of the matched prefix from which every other group can go on too."""
+        if len(self.groups) == 1:
+            return matched_pages
+        return self._agree(sequence, matched_pages, lambda group: group.longest_hit)
+
+    def _agree(
+        self, sequence: Sequence, most: int, limit_of: Callable[[CacheGroup], Callable[[Sequence, int], int]]
+    ) -> int:
+        """Lower `most` by each group's limit in turn, until no group lowers it further."""
+        while (lowered := min(limit_of(group)(sequence, most) for group in self.groups)) < most:
+            most = lowered
+        return most
+
+    def _count_lacking(self, slot: Slot) -> list[int]:
+        """Return, for each group, how many more pages a waiting slot would take than are available."""
+        lacking = [-group.pool.available_pages for group in self.groups]
+        for sequence in slot.sequences:
+            page_count = self._usable_pages(sequence, self._matched_pages(slot, sequence))
+            for index, group in enumerate(self.groups):
+                # A cached page that nobody holds counts as available, so taking it uses one up, as a cache miss does.
+                held_hits = [page for page in group.hits(sequence, page_count) if group.pool.ref_count(page)]
+                lacking[index] += group.count_to_admit(sequence, page_count) - len(held_hits)
+        return lacking
+
+    def _skip_cached(self, slot: Slot) -> None:
+        """Move each of a slot's sequences on to the furthest place that the prefix cache allows."""
+        for sequence in slot.sequences:
+            own_pages = sequence.computed_tokens // PAGE_TOKENS
+            matched_pages = self._matched_pages(slot, sequence)
+            usable_pages = self._usable_pages(sequence, matched_pages)
+            if matched_pages > usable_pages:  # Prompts branch there, so the next to come should find all that it needs.
+                sequence.matched_tokens = matched_pages * PAGE_TOKENS
+                is_far = matched_pages > usable_pages + 1
+                sequence.add_resume_point(sequence.matched_tokens, Reuse.SHARED if is_far else Reuse.POSSIBLE)
+            if usable_pages > own_pages:
+                self._resume(sequence, usable_pages)
+
+    def _resume(self, sequence: Sequence, page_count: int) -> None:
+        position = page_count * PAGE_TOKENS
+        for group in self.groups:
+            group.resume(sequence, page_count)
+            for point, reuse in sequence.resume_points.items():
+                if sequence.computed_tokens < point < position:
+                    group.refresh(sequence, point, reuse)
+        if not sequence.computed_tokens:
+            sequence.add_resume_point(position, Reuse.POSSIBLE)  # The user may edit what came after it.
+        sequence.cached_tokens += max(0, position - max(sequence.computed_tokens, sequence.peak_computed_tokens))
+        sequence.computed_tokens = position
+        sequence.published_pages = page_count
+
+    def _allocate_missing(self, slot: Slot) -> None:
+        is_prefilling = slot.is_prefilling
+        for sequence in slot.sequences:
+            for group in self.groups:
+                group.grow(slot, sequence)
+            page_end = (sequence.computed_tokens // PAGE_TOKENS + 1) * PAGE_TOKENS
+            has_room = not is_prefilling and sequence.pending_tokens
+            sequence.room_tokens = page_end if has_room else 0
+
+    def _publish(self, slot: Slot, sequence: Sequence) -> None:
+        """Offer the prefix cache the sequence's full pages, as far as the host has seen their tokens."""
+        seen_tokens = len(sequence.tokens) - sequence.unseen_tokens
+        full_pages = min(sequence.computed_tokens, seen_tokens) // PAGE_TOKENS
+        if slot.writes_cache and not sequence.is_shifted:
+            for page_index in range(sequence.published_pages, full_pages):
+                for group in self.groups:
+                    group.publish(sequence, page_index)
+        sequence.published_pages = full_pages
+
+    def _truncate(self, sequence: Sequence, position: int) -> None:
+        for group in self.groups:
+            group.truncate(sequence, position)
+        sequence.peak_computed_tokens = max(sequence.peak_computed_tokens, sequence.computed_tokens)
+        sequence.computed_tokens = position
+        sequence.published_pages = position // PAGE_TOKENS
+        sequence.matched_tokens = 0
+        sequence.room_tokens = 0
