@@ -9,7 +9,7 @@ from tests.kernels.devices import open_device
 from tests.support.weights import random_blocks
 from treadle.kernels.cuda import layouts
 from treadle.kernels.cuda.backend import CudaBackend
-from treadle.kernels.tensors import DeviceBuffer, ExpertWeights, RowCount, WeightMatrix
+from treadle.kernels.tensors import DeviceBuffer, ExpertWeights, RoutingRule, RowCount, WeightMatrix
 
 Timer = Callable[[Callable[[], object]], float]
 
@@ -58,8 +58,14 @@ def time_kernels(device: str, rehearse: bool, timer: Timer) -> Iterator[tuple[st
         for rows in (1,) if rehearse else (1, 64, 2048):
             x = random_rows(backend, rows, width)
 
-            def every_layer(x: DeviceBuffer = x) -> None:
+            buffers = x, *(backend.buffer(x.rows, columns) for columns in (width, count, 2 * used))
+
+            def every_layer(buffers: tuple[DeviceBuffer, ...] = buffers) -> None:
+                x, normed, logits, routing = buffers
                 for matrices in stacks:
-                    backend.add_experts(x, ExpertWeights(router, *matrices, used), norm)
+                    backend.normalize(normed.columns(), x.columns(), norm)
+                    backend.project(logits, normed, [router])
+                    backend.route(routing, logits, RoutingRule(used))
+                    backend.mix_experts(x, normed, routing, ExpertWeights(*matrices))
 
             yield f"experts_{rows}_rows_layers_per_second", layers / seconds_of(backend, every_layer, timer)

@@ -65,7 +65,7 @@ def copy_bytes_per_second() -> float:
 def time_treadle(backend: CudaBackend, workload: GpuWorkload) -> Iterator[tuple[str, float]]:
     spec, streams, context, prompt, repeats = workload
     stream_pages = pages_for(context + 1)
-    weights = GeneratedWeights(spec)
+    weights = GeneratedWeights()
     pool_tokens = max(streams * stream_pages, pages_for(prompt)) * PAGE_TOKENS
     sizes = WorkerSizes(streams, pool_tokens, prompt, prompt, prompt, "f16", "f16")
     model = Transformer(spec, weights, [backend] * spec.num_layers, sizes)

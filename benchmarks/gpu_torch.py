@@ -13,16 +13,17 @@ def decoder(spec: ModelSpec, streams: int, context_tokens: int, device: str) -> 
     def random(*shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=torch.bfloat16, device=device).mul_(shape[-1] ** -0.5)
 
+    cache = spec.caches[0]
     shapes = matrix_shapes(spec)
     embedding, output = random(*shapes.pop("token_embd")), random(*shapes.pop("output"))
-    shapes["cache"] = 2, streams, spec.num_kv_heads, context_tokens + 1, spec.head_dim
+    shapes["cache"] = 2, streams, cache.kv_heads, context_tokens + 1, cache.head_dim
     layers = [{name: random(*shape) for name, shape in shapes.items()} for _ in range(spec.num_layers)]
     gains, tokens = random(spec.hidden_size).fill_(1), torch.randint(spec.vocab_size, (streams,), device=device)
-    angles = context_tokens * spec.rope.freq_base ** -(torch.arange(0, spec.head_dim, 2) / spec.head_dim).repeat(2)
+    angles = context_tokens * spec.rope.freq_base ** -(torch.arange(0, cache.head_dim, 2) / cache.head_dim).repeat(2)
     cosines, sines = angles.cos().to(gains), angles.sin().to(gains)
 
     def norm(x: torch.Tensor) -> torch.Tensor:
-        return rms_norm(x, (spec.hidden_size,), gains, spec.norm_epsilon)
+        return rms_norm(x, (spec.hidden_size,), gains, spec.head.norm.epsilon)
 
     def rotate(x: torch.Tensor) -> torch.Tensor:
         first, second = x.chunk(2, dim=-1)
@@ -33,7 +34,7 @@ def decoder(spec: ModelSpec, streams: int, context_tokens: int, device: str) -> 
         x = embedding[tokens]
         for layer in layers:
             normed, (keys, values) = norm(x), layer["cache"]
-            q, k, v = (linear(normed, layer[f"attn_{name}"]).view(streams, -1, 1, spec.head_dim) for name in "qkv")
+            q, k, v = (linear(normed, layer[f"attn_{name}"]).view(streams, -1, 1, cache.head_dim) for name in "qkv")
             keys[:, :, -1:], values[:, :, -1:] = rotate(k), v
             attended = scaled_dot_product_attention(rotate(q), keys, values, enable_gqa=True)
             x = x + linear(attended.reshape(streams, -1), layer["attn_output"])

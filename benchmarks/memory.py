@@ -21,7 +21,7 @@ def main() -> None:
     print("| Model | In all | The file | KV pages, used or cached | The rest |\n" + "|---" * 5 + "|")
     for model in models:
         spec = ModelSpec.from_file(open_gguf(model))
-        bytes_per_page = spec.num_layers * page_bytes(spec.num_kv_heads, spec.head_dim, "f16", "f16")
+        bytes_per_page = sum(page_bytes(cache.kv_heads, cache.head_dim, "f16", "f16") for cache in spec.caches)
         with serving("-m", model, "-np", USERS, "-c", 2048 * USERS, "-t", 0) as server:
             asyncio.run(measure(server.url, Load(users=USERS, requests=USERS), Workload("chat")))
             total = sum(process.memory_full_info().pss for process in server.processes())

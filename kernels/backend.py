@@ -17,9 +17,31 @@ from treadle.kernels.batch import ForwardBatch
 from treadle.kernels.device_sampling import DeviceSampler
 from treadle.kernels.rope import Rope
 from treadle.kernels.sampling import SamplingBackend
-from treadle.kernels.tensors import Bias, DeviceBuffer, ExpertWeights, Floats, LayerKvCache, RmsNorm, WeightMatrix
+from treadle.kernels.tensors import (
+    Activation,
+    Columns,
+    DeltaNetWeights,
+    DeviceBuffer,
+    ExpertWeights,
+    Floats,
+    Gating,
+    Ints,
+    LayerKvCache,
+    LayerNorm,
+    RecurrentState,
+    RmsNorm,
+    RoutingRule,
+    WeightMatrix,
+    WeightVector,
+)
 
-Activation = Literal["silu", "gelu"]  # GELU is its tanh approximation.
+CombineMode = Literal["write", "add", "multiply"]
+# The last position that a row sees in paged attention: its own, or the one in `ForwardBatch.span_ends`. A span's rows,
+# such as an image's, must all be in the same step, and no row's end may be before an earlier row's.
+PagedMask = Literal["causal", "spans"]
+# Which of its sequence's rows a row sees in attention without pages: those up to its own, or all.
+UnpagedMask = Literal["causal", "bidirectional"]
+HeadNorms = tuple[RmsNorm, RmsNorm] | tuple[RmsNorm, RmsNorm, RmsNorm]  # of Q, of K and perhaps of V
 
 
 class Backend(SamplingBackend, Protocol):
@@ -45,13 +67,22 @@ class Backend(SamplingBackend, Protocol):
     def norm(self, weights: Floats, epsilon: float) -> RmsNorm:
         """Load an RMS norm's `weights` [width]."""
 
-    def bias(self, values: Floats) -> Bias:
-        """Load a bias's `values` [width]."""
+    def vector(self, values: Floats) -> WeightVector:
+        """Load `values` [width], such as a bias's."""
 
     def cache(
-        self, pages: int, kv_heads: int, head_dim: int, key_type: str = "f16", value_type: str = "f16"
+        self,
+        pages: int,
+        kv_heads: int,
+        head_dim: int,
+        key_type: str = "f16",
+        value_type: str | None = "f16",
+        group: int = 0,
     ) -> LayerKvCache:
-        """Allocate one layer's KV cache."""
+        """Allocate one layer's KV cache, in a cache `group`. With no `value_type` it is a latent cache."""
+
+    def state(self, slots: int, width: int) -> RecurrentState:
+        """Allocate the state slots of one `convolve` or `delta_net`, which say what `width` they need."""
 
     def write(self, buffer: DeviceBuffer, values: Floats) -> None:
         """Replace the buffer's first rows by `values` [n, width]."""
@@ -77,7 +108,7 @@ class Backend(SamplingBackend, Protocol):
         matrices: Sequence[WeightMatrix],
         norm: RmsNorm | None = None,
         add: bool = False,
-        bias: Bias | None = None,
+        bias: WeightVector | None = None,
         cap: float = 0.0,
     ) -> None:
         """Multiply norm(x) by up to three matrices, and write or add the products to `out`, side by side.
@@ -93,32 +124,67 @@ class Backend(SamplingBackend, Protocol):
         gate: WeightMatrix,
         up: WeightMatrix,
         norm: RmsNorm | None = None,
-        activation: Activation = "silu",
+        activation: Gating = "silu",
+        bias: WeightVector | None = None,
     ) -> None:
-        """The first half of a gated feed-forward block: out = activation(gate · norm(x)) * (up · norm(x))"""
+        """The first half of a gated feed-forward block: out = activation(gate · norm(x)) * (up · norm(x))
 
-    def add_normed(self, out: DeviceBuffer, x: DeviceBuffer, norm: RmsNorm) -> None:
-        """out += norm(x)"""
-
-    def add_experts(self, x: DeviceBuffer, experts: ExpertWeights, norm: RmsNorm) -> None:
-        """Add to x the output of a mixture of experts.
-
-        With n = norm(x), each chosen expert adds down · (silu(gate · n) * (up · n)), times its routing weight. A row
-        chooses the best `experts_per_token` of router · n, where the lower index wins a tie and NaN counts as -inf.
-        The routing weights are the softmax of those scores alone. The backend finds its own scratch space.
+        `bias` [2 * out.width] is the gate's and then up's.
         """
 
+    def project_heads(self, out: Columns, x: Columns, stack: WeightMatrix) -> None:
+        """Multiply each head by a matrix of its own: out[row, head] = stack[head] · x[row, head]
+
+        `stack` is [heads * out.width, x.width]. `out.width` is a multiple of `LATENT_ALIGNMENT`.
+        """
+
+    # Operations that take a value or a head at a time. `out` may be the very same columns as `x`.
+
+    def normalize(self, out: Columns, x: Columns, norm: RmsNorm | LayerNorm, add: bool = False) -> None:
+        """Write or add norm(x) to `out`. Each run of columns is normalised by itself, with the same weights."""
+
+    def combine(
+        self, out: Columns, x: Columns, mode: CombineMode, activation: Activation = "identity", factor: float = 1.0
+    ) -> None:
+        """Write factor · activation(x) to `out`, add it, or multiply `out` by it.
+
+        The two have the same shape, or else `x` has runs of one column, each of which serves a whole run of `out`.
+        """
+
+    def gather(self, out: DeviceBuffer, x: DeviceBuffer, batch: ForwardBatch, indices: Ints | None = None) -> None:
+        """out[i] = x[indices[i]], for each of out's rows.
+
+        `indices` is one of the batch's arrays: by default `output_rows`, or `positions` for learned embeddings of them.
+        """
+
+    # Mixtures of experts.
+
+    def route(self, routing: DeviceBuffer, logits: DeviceBuffer, rule: RoutingRule) -> None:
+        """Choose each row's experts from the router's `logits` [rows, experts].
+
+        A row of `routing` gets the numbers of its `experts_per_token` experts, best first, and then their weights. The
+        numbers are floats too, so that it is an ordinary buffer and can be copied to another device.
+        """
+
+    def mix_experts(
+        self, out: DeviceBuffer, x: DeviceBuffer, routing: DeviceBuffer, experts: ExpertWeights, add: bool = True
+    ) -> None:
+        """Add or write to `out` the sum, over a row's experts, of weight · down · gating(gate · x, up · x).
+
+        Each product first gets its bias. The backend finds its own scratch space.
+        """
+
+    # Attention.
+
+    def rotate(self, heads: Columns, rope: Rope, batch: ForwardBatch, norm: RmsNorm | None = None) -> None:
+        """Apply `norm` and then RoPE to each head, in place, as `rope_store` does to Q."""
+
     def rope_store(
-        self,
-        qkv: DeviceBuffer,
-        cache: LayerKvCache,
-        rope: Rope,
-        batch: ForwardBatch,
-        norms: tuple[RmsNorm, RmsNorm] | None = None,
+        self, qkv: DeviceBuffer, cache: LayerKvCache, rope: Rope, batch: ForwardBatch, norms: HeadNorms | None = None
     ) -> None:
         """Rotate Q in place, and write the rotated K, and V, to their pages. A row of `qkv` is Q, K, V by head.
 
-        `norms` are first applied to each head of Q and of K. The two norms must have the same epsilon.
+        `norms` are first applied to each head. They must all have the same epsilon.
         """
 
     def fetch(self, qkv: DeviceBuffer, cache: LayerKvCache, source: ForwardBatch) -> None:
@@ -136,12 +202,64 @@ class Backend(SamplingBackend, Protocol):
         batch: ForwardBatch,
         window: int = 0,
         cap: float = 0.0,
+        sinks: WeightVector | None = None,
+        mask: PagedMask = "causal",
     ) -> None:
-        """Causal paged attention of each row's Q over its sequence's pages. Neighbouring heads share a KV head.
+        """Paged attention of each row's Q over its sequence's pages. Neighbouring heads share a KV head.
 
-        A row sees the last `window` positions, its own among them. Scaled scores are capped as in `project`.
-        A `window` or `cap` of 0 is off.
+        Q is the first `out.width` columns of `qkv`, which need have no others. A row sees back `window` positions, its
+        own among them. Scaled scores are capped as in `project`. A `window` or `cap` of 0 is off.
+        `sinks` [heads] gives each head's softmax one more logit, which is neither scaled nor capped and has no value.
         """
 
-    def gather(self, out: DeviceBuffer, x: DeviceBuffer, batch: ForwardBatch) -> None:
-        """Collect the rows that need logits: out[i] = x[batch.output_rows[i]]"""
+    def attend_unpaged(
+        self,
+        out: DeviceBuffer,
+        qkv: DeviceBuffer,
+        head_dim: int,
+        scale: float,
+        batch: ForwardBatch,
+        mask: UnpagedMask = "bidirectional",
+        window: int = 0,
+    ) -> None:
+        """Attention among the rows of each sequence, with no cache, as in an encoder or a vision tower.
+
+        A row of `qkv` is Q, K, V by head. With a `window`, a row sees only those that are fewer than that many away.
+        """
+
+    # Recurrent layers. Each sequence's rows are taken in order, from and to the state slots that `batch` names.
+
+    def convolve(
+        self,
+        out: DeviceBuffer,
+        x: Columns,
+        taps: WeightVector,
+        state: RecurrentState,
+        batch: ForwardBatch,
+        activation: Activation = "identity",
+    ) -> None:
+        """A causal convolution of each column by itself: out[t] = activation(Σ taps[i] * x[t - last tap + i])
+
+        `x` is one run, in another buffer than `out`. `taps` is [taps, out.width], with 2 to `MAX_CONVOLUTION_TAPS`.
+        The state is the latest inputs, and its width is (taps - 1) * out.width.
+        """
+
+    def delta_net(
+        self,
+        out: DeviceBuffer,
+        qkv: DeviceBuffer,
+        gates: Columns,
+        weights: DeltaNetWeights,
+        state: RecurrentState,
+        batch: ForwardBatch,
+    ) -> None:
+        """The gated delta rule. The state is a matrix S for each value head, so its width is value_heads * head_dim².
+
+        A row of `qkv` has the key heads of q, those of k, and the value heads of v. `gates` is one run: a b for each
+        value head, and then an a for each. Heads of q and k are divided by sqrt(Σ squares + 1e-6), and q also by
+        sqrt(head_dim). Then, for each row and value head:
+
+            S *= exp(decay_rate * softplus(a + decay_bias))
+            S += sigmoid(b) * k (v - Sᵀk)ᵀ
+            out = Sᵀq
+        """

@@ -1,13 +1,17 @@
-"""The inputs of one forward pass: a step's tokens, their positions and their pages in the KV cache."""
+"""The inputs of one forward pass: a step's tokens, their positions, their pages and their state slots."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from treadle.kernels.rope import MROPE_AXES
-from treadle.kernels.tensors import RowCount
+from treadle.kernels.tensors import Ints, RowCount
 
 PAGE_TOKENS = 16
+NO_SLOT = -1  # As a state slot to start from, it means a state of zeros. As one to write to, it means none.
+
+# A sequence's pages: a table for each cache group, [groups, pages], or one table [pages] that all groups have alike.
+PageTables = Sequence[int] | Sequence[Sequence[int]] | Ints
 
 
 def pages_for(tokens: int) -> int:
@@ -20,9 +24,16 @@ class ForwardBatch:
 
     Its arrays stay in place from step to step, so that a recorded forward pass finds them again. They are all views
     of `data`, which a device can take in one copy.
+
+    Each cache group has its own pool of pages, and so its own page tables. In a group with a window, the entry for a
+    page that lies wholly behind the window of a sequence's first row is never followed, and may hold anything.
+
+    Recurrent layers keep their state in numbered state slots. A sequence starts from the state in its source slot, and
+    the state after a row is written to that row's target slot. A sequence may write to its own source. But no slot may
+    be the target of two rows, or both one sequence's target and another's source.
     """
 
-    def __init__(self, max_tokens: int, max_sequences: int, max_pages: int, max_outputs: int) -> None:
+    def __init__(self, max_tokens: int, max_sequences: int, max_pages: int, max_outputs: int, groups: int = 1) -> None:
         sizes = {
             "num_rows": 1,
             "num_sequences": 1,
@@ -31,9 +42,12 @@ class ForwardBatch:
             "positions": max_tokens,
             "sequence_indices": max_tokens,
             "mrope_positions": MROPE_AXES * max_tokens,
+            "span_ends": max_tokens,
+            "target_slots": max_tokens,
+            "source_slots": max_sequences,
             "output_rows": max_outputs,
             "query_starts": max_sequences + 1,
-            "page_tables": max_sequences * max_pages,
+            "page_tables": groups * max_sequences * max_pages,
         }
         ends = np.cumsum(list(sizes.values()))
         self.data = np.zeros(ends[-1], np.int32)
@@ -45,23 +59,38 @@ class ForwardBatch:
         self.tokens = views["tokens"]  # [rows]
         self.positions = views["positions"]  # [rows]
         self.sequence_indices = views["sequence_indices"]  # [rows] the sequence that each row belongs to
-        self.mrope_positions = views["mrope_positions"].reshape(
-            MROPE_AXES, max_tokens
-        )  # [axes, rows], which `add` leaves alone
+        self.target_slots = views["target_slots"]  # [rows] a state slot, or NO_SLOT
+        self.source_slots = views["source_slots"]  # [sequences] likewise
         self.output_rows = views["output_rows"]  # [outputs] the rows that need logits
         self.query_starts = views["query_starts"]  # [sequences + 1] each sequence's first row
-        self.page_tables = views["page_tables"].reshape(max_sequences, max_pages)  # [sequences, pages]
+        self.page_tables = views["page_tables"].reshape(groups, max_sequences, max_pages)  # [groups, sequences, pages]
+        # `add` leaves these two alone. They are for images.
+        self.mrope_positions = views["mrope_positions"].reshape(MROPE_AXES, max_tokens)  # [axes, rows]
+        self.span_ends = views["span_ends"]  # [rows] the last position that a row sees under the mask "spans"
         self._counts = self.data[:3]  # of rows, sequences and outputs
 
     def clear(self) -> None:
         self._counts[:] = 0
 
-    def add(self, tokens: Sequence[int], position: int, pages: Sequence[int], outputs: int) -> None:
-        """Append a sequence's `tokens`, the first at `position`, and ask for the logits of its last `outputs` rows."""
+    def add(
+        self,
+        tokens: Sequence[int],
+        position: int,
+        pages: PageTables,
+        outputs: int,
+        source_slot: int = NO_SLOT,
+        target_slots: Sequence[int] = (),
+    ) -> None:
+        """Append a sequence's `tokens`, the first at `position`, and ask for the logits of its last `outputs` rows.
+
+        `target_slots` are those of its last rows. The rows before those have none.
+        """
         start, sequence, first_output = self._counts.tolist()
         end = start + len(tokens)
-        if len(pages) < pages_for(position + len(tokens)):
-            raise ValueError(f"{len(pages)} pages do not hold {position + len(tokens)} tokens")
+        tables = np.asarray(pages, np.int32)
+        page_count = tables.shape[-1]
+        if page_count < pages_for(position + len(tokens)):
+            raise ValueError(f"{page_count} pages do not hold {position + len(tokens)} tokens")
         self.rows.count = end
         self.sequences.count = sequence + 1
         self.outputs.count = first_output + outputs
@@ -70,4 +99,19 @@ class ForwardBatch:
         self.sequence_indices[start:end] = sequence
         self.output_rows[first_output : first_output + outputs] = range(end - outputs, end)
         self.query_starts[sequence + 1] = end
-        self.page_tables[sequence, : len(pages)] = pages
+        self.page_tables[:, sequence, :page_count] = tables
+        self.source_slots[sequence] = source_slot
+        self.target_slots[start:end] = NO_SLOT
+        if target_slots:
+            self.target_slots[end - len(target_slots) : end] = target_slots
+
+    def select_outputs(self, batch: "ForwardBatch") -> None:
+        """Hold only the output rows of `batch`, each as a sequence of its own, so that they alone can attend."""
+        count = batch.outputs.count
+        rows = batch.output_rows[:count]
+        page_count = pages_for(int(batch.positions[rows].max(initial=0)) + 1)
+        self.rows.count = self.sequences.count = count
+        self.positions[:count] = batch.positions[rows]
+        self.sequence_indices[:count] = range(count)
+        self.query_starts[: count + 1] = range(count + 1)
+        self.page_tables[:, :count, :page_count] = batch.page_tables[:, batch.sequence_indices[rows], :page_count]

@@ -3,26 +3,34 @@
 BLAS sums in an order that depends on the batch, so this backend alone is not batch-invariant.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.kernels.backend import Activation
-from treadle.kernels.batch import PAGE_TOKENS, ForwardBatch
+from treadle.kernels.backend import CombineMode, HeadNorms, PagedMask, UnpagedMask
+from treadle.kernels.batch import NO_SLOT, PAGE_TOKENS, ForwardBatch
 from treadle.kernels.rope import Rope
 from treadle.kernels.sampling import MAX_LOGIT
 from treadle.kernels.tensors import (
-    Bias,
+    Activation,
+    Columns,
+    DeltaNetWeights,
     DeviceBuffer,
     ExpertWeights,
     Floats,
+    Gating,
     Ints,
     LayerKvCache,
+    LayerNorm,
+    RecurrentState,
     RmsNorm,
+    RoutingRule,
     RowCount,
     WeightMatrix,
+    WeightVector,
 )
 
 # The largest values that each type of KV cache stores.
@@ -53,14 +61,24 @@ class ReferenceBackend:
     def norm(self, weights: Floats, epsilon: float) -> RmsNorm:
         return RmsNorm(epsilon, weights.copy())
 
-    def bias(self, values: Floats) -> Bias:
-        return Bias(values.copy())
+    def vector(self, values: Floats) -> WeightVector:
+        return WeightVector(values.copy())
 
     def cache(
-        self, pages: int, kv_heads: int, head_dim: int, key_type: str = "f16", value_type: str = "f16"
+        self,
+        pages: int,
+        kv_heads: int,
+        head_dim: int,
+        key_type: str = "f16",
+        value_type: str | None = "f16",
+        group: int = 0,
     ) -> LayerKvCache:
-        stored = np.zeros((pages, PAGE_TOKENS, 2, kv_heads, head_dim), np.float32)  # K, then V
-        return LayerKvCache(kv_heads, head_dim, key_type, value_type, stored)
+        parts = 2 if value_type else 1  # K, then V
+        stored = np.zeros((pages, PAGE_TOKENS, parts, kv_heads, head_dim), np.float32)
+        return LayerKvCache(kv_heads, head_dim, key_type, value_type, stored, group)
+
+    def state(self, slots: int, width: int) -> RecurrentState:
+        return RecurrentState(slots, width, np.zeros((slots, width), np.float32))
 
     def buffer(self, rows: RowCount, width: int) -> DeviceBuffer:
         return DeviceBuffer(rows, width, np.zeros((rows.capacity, width), np.float32))
@@ -84,7 +102,7 @@ class ReferenceBackend:
         matrices: Sequence[WeightMatrix],
         norm: RmsNorm | None = None,
         add: bool = False,
-        bias: Bias | None = None,
+        bias: WeightVector | None = None,
         cap: float = 0.0,
     ) -> None:
         inputs = _normed(_rows_in_use(x), norm)
@@ -99,54 +117,92 @@ class ReferenceBackend:
         gate: WeightMatrix,
         up: WeightMatrix,
         norm: RmsNorm | None = None,
-        activation: Activation = "silu",
+        activation: Gating = "silu",
+        bias: WeightVector | None = None,
     ) -> None:
-        _rows_in_use(out)[:] = _gated(_normed(_rows_in_use(x), norm), gate.data, up.data, activation)
-
-    def add_normed(self, out: DeviceBuffer, x: DeviceBuffer, norm: RmsNorm) -> None:
-        _rows_in_use(out)[:] += _normed(_rows_in_use(x), norm)
-
-    def add_experts(self, x: DeviceBuffer, experts: ExpertWeights, norm: RmsNorm) -> None:
         inputs = _normed(_rows_in_use(x), norm)
-        scores = np.fmax(inputs @ experts.router.data.T, -np.inf)  # turns NaN into -inf
-        chosen = np.argsort(-scores, axis=1, kind="stable")[:, : experts.experts_per_token]
-        routing_weights = _softmax(np.take_along_axis(scores, chosen, axis=1))
-        num_experts = experts.router.rows
-        gates, ups, downs = (np.split(stack.data, num_experts) for stack in (experts.gate, experts.up, experts.down))
-        for expert in range(num_experts):
+        gate_bias, up_bias = np.split(bias.data, 2) if bias else (0, 0)
+        _rows_in_use(out)[:] = _gated(inputs @ gate.data.T + gate_bias, inputs @ up.data.T + up_bias, activation)
+
+    def project_heads(self, out: Columns, x: Columns, stack: WeightMatrix) -> None:
+        _view(out)[:] = np.einsum("hoi,rhi->rho", stack.data.reshape(out.count, out.width, x.width), _view(x))
+
+    def normalize(self, out: Columns, x: Columns, norm: RmsNorm | LayerNorm, add: bool = False) -> None:
+        normed = _normed(_view(x), norm)
+        _view(out)[:] = _view(out) + normed if add else normed
+
+    def combine(
+        self, out: Columns, x: Columns, mode: CombineMode, activation: Activation = "identity", factor: float = 1.0
+    ) -> None:
+        values = factor * _ACTIVATIONS[activation](_view(x))
+        if mode == "write":
+            _view(out)[:] = values
+        elif mode == "add":
+            _view(out)[:] += values
+        else:
+            _view(out)[:] *= values
+
+    def gather(self, out: DeviceBuffer, x: DeviceBuffer, batch: ForwardBatch, indices: Ints | None = None) -> None:
+        indices = batch.output_rows if indices is None else indices
+        _rows_in_use(out)[:] = x.data[indices[: out.rows.count]]
+
+    def route(self, routing: DeviceBuffer, logits: DeviceBuffer, rule: RoutingRule) -> None:
+        scores = _rows_in_use(logits).astype(np.float64)
+        probabilities = _softmax(scores) if rule.scoring == "softmax" else _sigmoid(scores)
+        ranks = np.fmax(probabilities + rule.choice_bias.data if rule.choice_bias else probabilities, -np.inf)
+        grouped = ranks.reshape(len(ranks), rule.groups, logits.width // rule.groups)
+        worths = np.sort(grouped)[:, :, -1 if rule.scoring == "softmax" else -2 :].sum(axis=2)
+        dropped_groups = np.argsort(-worths, kind="stable")[:, rule.used_groups :]
+        np.put_along_axis(grouped, dropped_groups[:, :, None], -np.inf, axis=1)
+        chosen = np.argsort(-ranks, kind="stable")[:, : rule.experts_per_token]
+        weights = np.take_along_axis(probabilities, chosen, axis=1)
+        if rule.renormalises:
+            weights /= weights.sum(axis=1, keepdims=True)
+        if rule.expert_scales:
+            weights *= rule.expert_scales.data[chosen]
+        _rows_in_use(routing)[:] = np.concatenate([chosen, weights * rule.scale], axis=1)
+
+    def mix_experts(
+        self, out: DeviceBuffer, x: DeviceBuffer, routing: DeviceBuffer, experts: ExpertWeights, add: bool = True
+    ) -> None:
+        chosen, weights = np.split(_rows_in_use(routing), 2, axis=1)
+        stacks = experts.gate, experts.up, experts.down
+        biases = [bias.data for bias in experts.biases] if experts.biases else [np.zeros(s.rows) for s in stacks]
+        gates, ups, downs = (np.split(stack.data, experts.count) for stack in stacks)
+        gate_biases, up_biases, down_biases = (np.split(bias, experts.count) for bias in biases)
+        totals = np.zeros_like(_rows_in_use(out))
+        for expert in np.unique(chosen).astype(int):
             rows, ranks = np.nonzero(chosen == expert)
-            outputs = _gated(inputs[rows], gates[expert], ups[expert], "silu") @ downs[expert].T
-            x.data[rows] += routing_weights[rows, ranks, None] * outputs
+            gate = x.data[rows] @ gates[expert].T + gate_biases[expert]
+            up = x.data[rows] @ ups[expert].T + up_biases[expert]
+            outputs = _gated(gate, up, experts.gating) @ downs[expert].T + down_biases[expert]
+            totals[rows] += weights[rows, ranks, None] * outputs
+        _rows_in_use(out)[:] = _rows_in_use(out) + totals if add else totals
+
+    def rotate(self, heads: Columns, rope: Rope, batch: ForwardBatch, norm: RmsNorm | None = None) -> None:
+        queries = _view(heads)
+        queries[:] = _normed(queries, norm)
+        _rotate(queries, rope, batch)
+        if rope.query_scales is not None:
+            queries *= rope.query_scales[batch.positions[: len(queries)] // rope.query_scale_tokens, None, None]
 
     def rope_store(
-        self,
-        qkv: DeviceBuffer,
-        cache: LayerKvCache,
-        rope: Rope,
-        batch: ForwardBatch,
-        norms: tuple[RmsNorm, RmsNorm] | None = None,
+        self, qkv: DeviceBuffer, cache: LayerKvCache, rope: Rope, batch: ForwardBatch, norms: HeadNorms | None = None
     ) -> None:
-        num_rows = batch.rows.count
-        positions = batch.positions[:num_rows]
-        heads = _rows_in_use(qkv).reshape(num_rows, qkv.width // cache.head_dim, cache.head_dim)
-        queries, keys, values = np.split(heads, [-2 * cache.kv_heads, -cache.kv_heads], axis=1)
-        if norms:
-            query_norm, key_norm = norms
-            queries[:] = _normed(queries, query_norm)
-            keys[:] = _normed(keys, key_norm)
-        pair_positions = (
-            positions[:, None] if rope.mrope_axes is None else batch.mrope_positions[rope.mrope_axes, :num_rows].T
-        )
-        _rotate(heads[:, : -cache.kv_heads], rope, pair_positions)
-        pages = batch.page_tables[batch.sequence_indices[:num_rows], positions // PAGE_TOKENS]
-        cache.data[pages, positions % PAGE_TOKENS, 0] = _as_cached(keys, cache.key_type)
-        cache.data[pages, positions % PAGE_TOKENS, 1] = _as_cached(values, cache.value_type)
+        query_norm, key_norm, value_norm = (*(norms or ()), None, None, None)[:3]
+        query_heads = qkv.width // cache.head_dim - cache.stored_heads
+        self.rotate(qkv.heads(cache.head_dim, query_heads), rope, batch, query_norm)
+        keys, values = np.split(_view(qkv.heads(cache.head_dim))[:, query_heads:], [cache.kv_heads], axis=1)
+        keys[:] = _normed(keys, key_norm)
+        _rotate(keys, rope, batch)
+        pages, offsets = _places_in(cache, batch, qkv.rows.count)
+        cache.data[pages, offsets, 0] = _as_cached(keys, cache.key_type)
+        if cache.value_type:
+            cache.data[pages, offsets, 1] = _as_cached(_normed(values, value_norm), cache.value_type)
 
     def fetch(self, qkv: DeviceBuffer, cache: LayerKvCache, source: ForwardBatch) -> None:
-        positions = source.positions[: qkv.rows.count]
-        pages = source.page_tables[source.sequence_indices[: qkv.rows.count], positions // PAGE_TOKENS]
-        kv_width = 2 * cache.kv_heads * cache.head_dim
-        _rows_in_use(qkv)[:, -kv_width:] = cache.data[pages, positions % PAGE_TOKENS].reshape(-1, kv_width)
+        kv_width = cache.stored_heads * cache.head_dim
+        _rows_in_use(qkv)[:, -kv_width:] = cache.data[_places_in(cache, source, qkv.rows.count)].reshape(-1, kv_width)
 
     def attend(
         self,
@@ -157,22 +213,85 @@ class ReferenceBackend:
         batch: ForwardBatch,
         window: int = 0,
         cap: float = 0.0,
+        sinks: WeightVector | None = None,
+        mask: PagedMask = "causal",
     ) -> None:
-        for sequence in range(batch.sequences.count):
-            rows = slice(batch.query_starts[sequence], batch.query_starts[sequence + 1])
+        for sequence, rows in _sequences(batch):
             positions = batch.positions[rows]
-            context = np.arange(positions[-1] + 1)
-            stored = cache.data[batch.page_tables[sequence, context // PAGE_TOKENS], context % PAGE_TOKENS]
-            keys, values = stored.transpose(1, 2, 0, 3)  # each [kv_heads, context, head_dim]
-            queries = qkv.data[rows, : out.width].reshape(len(positions), cache.kv_heads, -1, cache.head_dim)
-            scores = queries.transpose(2, 1, 0, 3) @ keys.swapaxes(1, 2) * scale  # [group, kv_heads, rows, context]
-            distances = positions[:, None] - context
-            is_visible = (distances >= 0) & (distances < (window or len(context)))
-            weights = _softmax(np.where(is_visible, _capped(scores, cap), -np.inf))
-            out.data[rows] = (weights @ values).transpose(2, 1, 0, 3).reshape(len(positions), -1)
+            last_visible = batch.span_ends[rows] if mask == "spans" else positions
+            first_visible = np.maximum(0, positions + 1 - window) if window else np.zeros_like(positions)
+            context = np.arange(first_visible[0], last_visible[-1] + 1)
+            stored = cache.data[batch.page_tables[cache.group, sequence, context // PAGE_TOKENS], context % PAGE_TOKENS]
+            is_visible = (first_visible[:, None] <= context) & (context <= last_visible[:, None])
+            queries = qkv.data[rows, : out.width]
+            out.data[rows] = _attention(queries, stored[:, 0], stored[:, -1], is_visible, scale, cap, sinks)
 
-    def gather(self, out: DeviceBuffer, x: DeviceBuffer, batch: ForwardBatch) -> None:
-        _rows_in_use(out)[:] = x.data[batch.output_rows[: batch.outputs.count]]
+    def attend_unpaged(
+        self,
+        out: DeviceBuffer,
+        qkv: DeviceBuffer,
+        head_dim: int,
+        scale: float,
+        batch: ForwardBatch,
+        mask: UnpagedMask = "bidirectional",
+        window: int = 0,
+    ) -> None:
+        for _, rows in _sequences(batch):
+            queries = qkv.data[rows, : out.width]
+            length = len(queries)
+            keys, values = np.split(qkv.data[rows, out.width :].reshape(length, -1, head_dim), 2, axis=1)
+            distances = np.subtract.outer(np.arange(length), np.arange(length))
+            is_visible = (np.abs(distances) < (window or length)) & ((distances >= 0) | (mask == "bidirectional"))
+            out.data[rows] = _attention(queries, keys, values, is_visible, scale)
+
+    def convolve(
+        self,
+        out: DeviceBuffer,
+        x: Columns,
+        taps: WeightVector,
+        state: RecurrentState,
+        batch: ForwardBatch,
+        activation: Activation = "identity",
+    ) -> None:
+        def advance(latest: Floats, row: int) -> Floats:
+            inputs = np.concatenate([latest, _view(x)[row, 0]])
+            out.data[row] = _ACTIVATIONS[activation]((taps.data * inputs).reshape(-1, out.width).sum(axis=0))
+            return inputs[out.width :]
+
+        _recur(state, batch, advance)
+
+    def delta_net(
+        self,
+        out: DeviceBuffer,
+        qkv: DeviceBuffer,
+        gates: Columns,
+        weights: DeltaNetWeights,
+        state: RecurrentState,
+        batch: ForwardBatch,
+    ) -> None:
+        dim = weights.head_dim
+        value_heads = np.arange(weights.value_heads)
+        if weights.tiles_key_heads:
+            key_heads = value_heads % weights.key_heads
+        else:
+            key_heads = value_heads // (weights.value_heads // weights.key_heads)
+
+        def unit_length(heads: Floats) -> Floats:
+            return np.asarray(heads / np.sqrt(np.sum(heads**2, axis=1, keepdims=True) + 1e-6))
+
+        def advance(flat: Floats, row: int) -> Floats:
+            q, k, v = np.split(qkv.data[row].reshape(-1, dim), [weights.key_heads, 2 * weights.key_heads])
+            q = unit_length(q)[key_heads] / dim**0.5
+            k = unit_length(k)[key_heads]
+            b, a = np.split(_view(gates)[row, 0], 2)
+            decays = np.exp(weights.decay_rates.data * np.logaddexp(0, a + weights.decay_biases.data))
+            matrices = flat.reshape(-1, dim, dim) * decays[:, None, None]
+            corrections = _sigmoid(b)[:, None] * (v - np.einsum("hij,hi->hj", matrices, k))
+            matrices += k[:, :, None] * corrections[:, None, :]
+            out.data[row] = np.einsum("hij,hi->hj", matrices, q).ravel()
+            return np.asarray(matrices.ravel())
+
+        _recur(state, batch, advance)
 
     def copy_rows(self, out: DeviceBuffer, logits: DeviceBuffer, rows: Ints) -> None:
         out.data[rows] = logits.data[rows]
@@ -249,24 +368,99 @@ def _capped(values: Floats, cap: float) -> Floats:
     return np.asarray(cap * np.tanh(values / cap)) if cap else values
 
 
-def _gated(inputs: Floats, gate: Floats, up: Floats, activation: Activation) -> Floats:
-    """activation(gate · inputs) * (up · inputs). Either activation is its argument times a factor from 0 to 1."""
-    gates = inputs @ gate.T
-    if activation == "gelu":
-        factors = (1 + np.tanh((2 / np.pi) ** 0.5 * (gates + 0.044715 * gates**3))) / 2
-    else:
-        factors = np.exp(-np.logaddexp(0, -gates))
-    return np.asarray(gates * factors * (inputs @ up.T))
+def _view(columns: Columns) -> Floats:
+    """A view [rows in use, count, width]."""
+    rows = _rows_in_use(columns.buffer)[:, columns.start :]
+    shape = len(rows), columns.count, columns.width
+    return np.lib.stride_tricks.as_strided(rows, shape, (rows.strides[0], 4 * columns.stride, 4))
 
 
-def _normed(values: Floats, norm: RmsNorm | None) -> Floats:
+def _sigmoid(values: NDArray[np.floating]) -> Floats:
+    return np.asarray(np.exp(-np.logaddexp(0, -values)))
+
+
+_ACTIVATIONS: dict[Activation, Callable[[Floats], NDArray[np.floating]]] = {
+    "identity": lambda x: x,
+    "silu": lambda x: x * _sigmoid(x),
+    "gelu": lambda x: x * ((1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2),
+    "exact_gelu": lambda x: x * (1 + np.vectorize(math.erf, otypes="f")(x / 2**0.5)) / 2,
+    "quick_gelu": lambda x: x * _sigmoid(1.702 * x),
+    "sigmoid": _sigmoid,
+    "tanh": np.tanh,
+}
+
+
+def _gated(gate: Floats, up: Floats, gating: Gating) -> Floats:
+    if gating == "clamped_swiglu":
+        return np.asarray(_ACTIVATIONS["quick_gelu"](np.minimum(gate, 7)) * (up.clip(-7, 7) + 1))
+    return np.asarray(_ACTIVATIONS[gating](gate) * up)
+
+
+def _normed(values: Floats, norm: RmsNorm | LayerNorm | None) -> Floats:
     if norm is None:
         return values
+    if isinstance(norm, LayerNorm):
+        centred = values - values.mean(axis=-1, keepdims=True)
+        return np.asarray(_normed(centred, RmsNorm(norm.epsilon, norm.weights.data)) + norm.bias.data)
     return np.asarray(values / np.sqrt(np.mean(values**2, axis=-1, keepdims=True) + norm.epsilon) * norm.data)
 
 
-def _rotate(heads: Floats, rope: Rope, pair_positions: Ints) -> None:
-    """Rotate `heads` [rows, heads, head_dim] in place. `pair_positions` is [rows, pairs] or [rows, 1]."""
+def _sequences(batch: ForwardBatch) -> Iterator[tuple[int, slice]]:
+    """Each sequence that has any rows, and those rows."""
+    for sequence in range(batch.sequences.count):
+        start, end = batch.query_starts[sequence : sequence + 2]
+        if start < end:
+            yield sequence, slice(start, end)
+
+
+def _recur(state: RecurrentState, batch: ForwardBatch, advance: Callable[[Floats, int], Floats]) -> None:
+    """Take each sequence through its rows. `advance` turns the state [width] before a row into the state after it."""
+    for sequence, rows in _sequences(batch):
+        source = batch.source_slots[sequence]
+        current = np.zeros(state.width, np.float32) if source == NO_SLOT else state.data[source]
+        for row in range(rows.start, rows.stop):
+            current = advance(current, row)
+            if batch.target_slots[row] != NO_SLOT:
+                state.data[batch.target_slots[row]] = current
+
+
+def _places_in(cache: LayerKvCache, batch: ForwardBatch, rows: int) -> tuple[Ints, Ints]:
+    """The page of each of the batch's first `rows`, and its place in that page."""
+    positions = batch.positions[:rows]
+    pages = batch.page_tables[cache.group, batch.sequence_indices[:rows], positions // PAGE_TOKENS]
+    return pages, positions % PAGE_TOKENS
+
+
+def _attention(
+    queries: Floats,
+    keys: Floats,
+    values: Floats,
+    is_visible: NDArray[np.bool_],
+    scale: float,
+    cap: float = 0.0,
+    sinks: WeightVector | None = None,
+) -> Floats:
+    """Attend with `queries` [rows, width] over `keys` and `values` [context, kv_heads, head_dim].
+
+    `is_visible` is [rows, context].
+    """
+    context, kv_heads, head_dim = keys.shape
+    grouped = queries.reshape(len(queries), kv_heads, -1, head_dim).transpose(2, 1, 0, 3)
+    scores = grouped @ keys.transpose(1, 2, 0) * scale  # [group, kv_heads, rows, context]
+    scores = np.where(is_visible, _capped(scores, cap), -np.inf)
+    if sinks:
+        sink_scores = np.broadcast_to(sinks.data.reshape(kv_heads, -1).T[:, :, None, None], (*scores.shape[:3], 1))
+        scores = np.concatenate([scores, sink_scores], axis=3)
+    outputs = _softmax(scores)[..., :context] @ values.swapaxes(0, 1)
+    return np.asarray(outputs.transpose(2, 1, 0, 3).reshape(len(queries), -1))
+
+
+def _rotate(heads: Floats, rope: Rope, batch: ForwardBatch) -> None:
+    """Rotate `heads` [rows, heads, head_dim] in place."""
+    if rope.mrope_axes is None:
+        pair_positions = batch.positions[: len(heads), None]
+    else:
+        pair_positions = batch.mrope_positions[rope.mrope_axes, : len(heads)].T
     pairs = heads[..., : 2 * len(rope.frequencies)]
     if rope.is_neox_style:
         x, y = np.split(pairs, 2, axis=-1)

@@ -23,6 +23,9 @@ class Rope:
     is_neox_style: bool = False  # NeoX's style: pair i is values i and i + pairs, and not 2i and 2i + 1
     mscale: float = 1.0
     mrope_axes: NDArray[np.int32] | None = None  # [pairs] for M-RoPE: the axis on which each pair finds its position
+    # Each head of Q is also multiplied by query_scales[position // query_scale_tokens], in all of its values.
+    query_scales: NDArray[np.float32] | None = None
+    query_scale_tokens: int = 0
 
     def inverse(self) -> "Rope":
         """The opposite rotation, with the same `mscale`."""

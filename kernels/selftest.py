@@ -11,7 +11,7 @@ from treadle.kernels.backend import Backend
 from treadle.kernels.batch import ForwardBatch, pages_for
 from treadle.kernels.reference import ReferenceBackend
 from treadle.kernels.rope import Rope
-from treadle.kernels.tensors import DeviceBuffer, ExpertWeights, Floats, RowCount, WeightMatrix
+from treadle.kernels.tensors import DeviceBuffer, ExpertWeights, Floats, RoutingRule, RowCount, WeightMatrix
 
 # The largest error allowed, relative to the results' root mean square. Rounding activations to int8 gives errors of up
 # to 0.13, and a faulty kernel gives about 1.
@@ -91,30 +91,25 @@ def _run_matmuls(format: str, backend: Backend, rng: np.random.Generator) -> lis
     backend.project(gated, gathered, [matrix], add=True)
 
     capped = backend.buffer(batch.outputs, matrix.rows)
-    bias = backend.bias(rng.standard_normal(matrix.rows, np.float32))
+    bias = backend.vector(rng.standard_normal(matrix.rows, np.float32))
     backend.project_gated(capped, gathered, matrix, matrix, activation="gelu")
     backend.project(capped, gathered, [matrix], add=True, bias=bias, cap=2.0)
 
-    backend.add_normed(gathered, _random_buffer(backend, rng, batch.outputs, _COLUMNS), norm)
+    backend.normalize(gathered.columns(), _random_buffer(backend, rng, batch.outputs, _COLUMNS).columns(), norm, True)
     backend.embed(x, matrix, batch, scale=3.0)
     return [*results, *map(backend.read, (gated, capped, gathered, x))]
 
 
 def _run_experts(format: str, backend: Backend, rng: np.random.Generator) -> list[Floats]:
-    """Two experts out of three. Each row's router scores are so far apart that no rounding changes its choice."""
+    """Two experts out of three."""
     num_experts = 3
-    num_rows = 20
+    rows = RowCount(20)
     gate, up, down = (_random_matrix(backend, rng, format, num_experts * _COLUMNS) for _ in range(3))
-    router_weights = np.eye(num_experts, _COLUMNS, dtype=np.float32) / 4
-    router = backend.matrix("F32", (num_experts, _COLUMNS), router_weights.view(np.uint8).ravel())
-    x = backend.buffer(RowCount(num_rows), _COLUMNS)
-    inputs = rng.standard_normal((num_rows, _COLUMNS), np.float32)
-    inputs[:, :num_experts] = [rng.permutation(num_experts) for _ in range(num_rows)]
-    inputs *= 1e-6  # so that what the experts add outweighs the inputs
-    backend.write(x, inputs)
-    norm = backend.norm(np.ones(_COLUMNS, np.float32), 1e-20)
-    backend.add_experts(x, ExpertWeights(router, gate, up, down, experts_per_token=2), norm)
-    return [backend.read(x) - inputs]
+    routing = backend.buffer(rows, 4)
+    out = backend.buffer(rows, _COLUMNS)
+    backend.route(routing, _random_buffer(backend, rng, rows, num_experts), RoutingRule(experts_per_token=2))
+    backend.mix_experts(out, _random_buffer(backend, rng, rows, _COLUMNS), routing, ExpertWeights(gate, up, down))
+    return [backend.read(routing), backend.read(out)]
 
 
 def _run_attention(

@@ -32,7 +32,7 @@ def plan_report(
     uses_gpus = bool(free_bytes) and settings.gpu_layers != 0
     layout = place_workers(machine, replace(placement_request(settings, file, spec), uses_gpus=uses_gpus))
     config = layout.placements[0].applied_to(worker_config(settings, str(file.path), gpus=len(free_bytes)))
-    memory_plan = plan_memory(config, spec, file.tensors, free_bytes, with_advice=with_advice)
+    memory_plan = plan_memory(config, spec, free_bytes, with_advice=with_advice)
     sizes = memory_plan.sizes
     reasons = [*memory_plan.reasons, *describe_layout(layout)]
     if spec.conversion_notice:

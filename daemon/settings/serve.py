@@ -99,7 +99,7 @@ class ServeSettings:
 
 def placement_request(settings: ServeSettings, file: ModelFile, spec: ModelSpec) -> PlacementRequest:
     """What workers on the CPU would ask of a machine."""
-    copy_bytes = useful_ram_bytes(worker_config(settings, str(file.path), gpus=0), spec, file.tensors)
+    copy_bytes = useful_ram_bytes(worker_config(settings, str(file.path), gpus=0), spec)
     return PlacementRequest(copy_bytes, settings.numa, settings.workers, settings.threads)
 
 

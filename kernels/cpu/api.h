@@ -20,25 +20,45 @@ struct buffer {
     int width;
 };
 
+// A view [*rows, runs, width] of a buffer, as `Columns` in kernels/tensors.py.
+struct columns {
+    float *data;  // the first value of the first run
+    const int32_t *rows;
+    int width, runs;
+    int run_stride, row_stride;
+};
+
 // One layer's KV cache.
 struct cache {
     uint8_t *data;  // laid out as attention/cache.h says
     int kv_heads, head_dim;
     enum format keys, values;  // F16 or Q8_0
+    bool is_latent;            // It stores no values. The keys serve as those, so `values` is their format
+};
+
+// One recurrent operation's state slots.
+struct state {
+    float *data;  // [slots, width]
+    int width;
 };
 
 // One step's tokens and page tables. `ForwardBatch` in kernels/batch.py describes the fields. There, `owners` is
-// `sequence_indices`, `starts` is `query_starts` and `pages` is `page_tables`. `sequences` points to their count.
+// `sequence_indices`, `starts` is `query_starts` and `pages` is one group's `page_tables`. `sequences` is their count.
 struct batch {
-    const int32_t *sequences, *tokens, *positions, *owners, *output_rows, *starts, *pages;
+    const int32_t *sequences, *tokens, *positions, *owners, *starts, *pages;
     int max_pages;
     const int32_t *streams;  // [axes, max_tokens] M-RoPE's positions
     int max_tokens;
+    const int32_t *source_slots, *target_slots;
 };
 
-// The operations of `Backend`. The arguments of OP_NAME are a struct name_op.
+// As `Activation` and `Gating` in kernels/tensors.py.
+enum activation { IDENTITY, SILU, GELU, EXACT_GELU, QUICK_GELU, SIGMOID, TANH, CLAMPED_SWIGLU };
+
+// The operations of `Backend`, which defines each. The arguments of OP_NAME are a struct name_op.
 enum op_kind {
-    OP_PACK, OP_EMBED, OP_GATHER, OP_SCALE, OP_ADD_NORMED, OP_PROJECT, OP_EXPERTS, OP_ROPE_STORE, OP_FETCH, OP_ATTEND,
+    OP_PACK, OP_EMBED, OP_PROJECT, OP_PROJECT_HEADS, OP_EXPERTS, OP_NORMALIZE, OP_COMBINE, OP_GATHER, OP_ROUTE,
+    OP_ROTATE, OP_ROPE_STORE, OP_FETCH, OP_ATTEND, OP_ATTEND_UNPAGED, OP_CONVOLVE, OP_DELTA_NET,
     OP_GUIDE, OP_MASK, OP_EDIT, OP_DIVIDE, OP_CUT, OP_LOG_SUM_EXP, OP_DEVIATION, OP_TOP_K, OP_DRAW, OP_COUNT
 };
 
@@ -61,27 +81,33 @@ struct embed_op {
     struct batch batch;
 };
 
-// out[i] = x[batch.output_rows[i]]
+// out[i] = x[indices[i]]
 struct gather_op {
     struct buffer out, x;
-    struct batch batch;
+    const int32_t *indices;
 };
 
-// x *= factor
-struct scale_op {
-    struct buffer x;
+// Writes or adds the norm of each run of x.
+struct normalize_op {
+    struct columns out, x;
+    const float *norm;  // [x.width]
+    const float *bias;  // [x.width] for a layer norm, or NULL for an RMS norm
+    float epsilon;
+    bool add;
+};
+
+enum combine_mode { COMBINE_WRITE, COMBINE_ADD, COMBINE_MULTIPLY };
+
+// Combines `out` with factor · activation(x).
+struct combine_op {
+    struct columns out, x;
+    enum combine_mode mode;
+    enum activation activation;
     float factor;
 };
 
-// out += the RMS norm of x
-struct add_normed_op {
-    struct buffer out, x;
-    const float *norm;
-    float epsilon;
-};
-
-// What is done with the products. The gated modes write SiLU or GELU of the first product, times the second product.
-enum project_mode { PROJECT_WRITE, PROJECT_ADD, PROJECT_GATED, PROJECT_GATED_GELU };
+// What is done with the products. PROJECT_GATED joins the first matrix's with the second's, as `gating` says.
+enum project_mode { PROJECT_WRITE, PROJECT_ADD, PROJECT_GATED };
 
 // Multiplies the norm of x by up to three matrices, whose products lie side by side in `out`.
 struct project_op {
@@ -91,16 +117,51 @@ struct project_op {
     const float *norm;  // [x.width], or NULL
     float epsilon;
     enum project_mode mode;
-    const float *bias;  // [out.width], or NULL
+    const float *bias;  // a value for each row of the matrices, or NULL
     float cap;
+    enum activation gating;
 };
 
-// Adds to each row of x the weighted outputs of its `used` best experts.
+// Multiplies each run of x by its own rows of `stack`.
+struct project_heads_op {
+    struct columns out, x;
+    struct matrix stack;
+};
+
+// Chooses each row's experts. The fields are those of `RoutingRule`.
+struct route_op {
+    struct buffer routing, logits;
+    bool is_sigmoid, renormalises;
+    float scale;
+    int groups, used_groups;
+    const float *choice_bias, *expert_scales;  // [experts], or NULL
+};
+
+// Adds or writes to each row of `out` the weighted outputs of the experts that `routing` lists.
 struct experts_op {
-    struct buffer x;
-    struct matrix router, gate, up, down;
-    int used;
-    const float *norm;
+    struct buffer out, x, routing;
+    struct matrix gate, up, down;
+    enum activation gating;
+    const float *gate_bias, *up_bias, *down_bias;  // a value for each row of the matrix, or all NULL
+    bool add;
+};
+
+// As `Rope` in kernels/rope.py.
+struct rope {
+    const float *table;
+    int pairs;
+    bool halves;             // NeoX style: pair i is dimensions i and pairs + i, and not 2 i and 2 i + 1
+    const int32_t *streams;  // [pairs], or NULL. For M-RoPE, the axis of `batch.streams` that positions each pair
+    const float *query_scales;  // or NULL
+    int query_scale_tokens;
+};
+
+// Norms and rotates heads in place.
+struct rotate_op {
+    struct columns heads;
+    struct rope rope;
+    struct batch batch;
+    const float *norm;  // [heads.width], or NULL
     float epsilon;
 };
 
@@ -108,13 +169,10 @@ struct experts_op {
 struct rope_store_op {
     struct buffer qkv;
     struct cache cache;
-    const float *table;  // `Rope.table`
-    int pairs;
+    struct rope rope;
     struct batch batch;
-    const float *q_norm, *k_norm;  // [head_dim], or NULL
+    const float *q_norm, *k_norm, *v_norm;  // [head_dim], or NULL
     float epsilon;
-    bool halves;             // NeoX style: pair i is dimensions i and pairs + i, and not 2 i and 2 i + 1
-    const int32_t *streams;  // [pairs], or NULL. For M-RoPE, the axis of `batch.streams` that positions each pair
 };
 
 // Reads K and V back into `qkv`, from each row's position in `source`.
@@ -124,7 +182,7 @@ struct fetch_op {
     struct batch source;
 };
 
-// Causal attention of each row's Q over its sequence's pages. A `window` or `cap` of 0 is off.
+// Attention of each row's Q over its sequence's pages. A `window` or `cap` of 0 is off.
 struct attend_op {
     struct buffer out, qkv;
     struct cache cache;
@@ -132,6 +190,39 @@ struct attend_op {
     struct batch batch;
     int window;
     float cap;
+    const float *sinks;        // [heads], or NULL
+    const int32_t *span_ends;  // [rows] the last position that each row sees, or NULL for its own
+};
+
+// Attention among the rows of each sequence.
+struct attend_unpaged_op {
+    struct buffer out, qkv;
+    int head_dim;
+    float scale;
+    struct batch batch;
+    bool is_causal;
+    int window;
+};
+
+// A causal convolution of each column.
+struct convolve_op {
+    struct buffer out;
+    struct columns x;
+    const float *taps;  // [state.width / out.width + 1, out.width]
+    struct state state;
+    struct batch batch;
+    enum activation activation;
+};
+
+// The gated delta rule. The last fields are those of `DeltaNetWeights`.
+struct delta_net_op {
+    struct buffer out, qkv;
+    struct columns gates;
+    struct state state;
+    struct batch batch;
+    int key_heads, value_heads, head_dim;
+    bool tiles_key_heads;
+    const float *decay_rates, *decay_biases;
 };
 
 // Some rows of a buffer of logits. The operations on them are those of `SamplingBackend` in kernels/sampling.py, and
@@ -205,7 +296,7 @@ void treadle_close(struct device *device);
 
 size_t treadle_row_bytes(enum format format, int columns);  // in a file
 size_t treadle_matrix_bytes(enum format format, int rows, int columns);
-size_t treadle_page_bytes(int kv_heads, int head_dim, enum format keys, enum format values);
+size_t treadle_page_bytes(const struct cache *cache);
 
 // Runs the operations in order. False if there was no memory for scratch space.
 bool treadle_run(struct device *device, const struct op *ops, int count);

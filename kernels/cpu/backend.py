@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.kernels.backend import Activation
+from treadle.kernels.backend import CombineMode, HeadNorms, PagedMask, UnpagedMask
 from treadle.kernels.batch import ForwardBatch
 from treadle.kernels.codebooks import CODEBOOK_FORMATS
 from treadle.kernels.cpu.codebooks import packed_codebook
@@ -19,16 +19,26 @@ from treadle.kernels.host.history import TokenHistory
 from treadle.kernels.rope import Rope
 from treadle.kernels.sampling import MAX_CANDIDATES, mask_words
 from treadle.kernels.tensors import (
+    LATENT_ALIGNMENT,
+    MAX_CONVOLUTION_TAPS,
+    MAX_EXPERTS,
     MAX_HEAD_DIM,
-    Bias,
+    Activation,
+    Columns,
+    DeltaNetWeights,
     DeviceBuffer,
     ExpertWeights,
     Floats,
+    Gating,
     Ints,
     LayerKvCache,
+    LayerNorm,
+    RecurrentState,
     RmsNorm,
+    RoutingRule,
     RowCount,
     WeightMatrix,
+    WeightVector,
 )
 
 _ARRAY_TYPES: dict[object, str] = {
@@ -59,16 +69,22 @@ def matrix_bytes(format: str, rows: int, columns: int) -> int:
     return int(library.treadle_matrix_bytes(getattr(library, format), rows, columns))
 
 
-def page_bytes(kv_heads: int, head_dim: int, key_type: str, value_type: str) -> int:
-    """The size of one page of one layer's KV cache."""
-    _, library = load_library()
-    return int(library.treadle_page_bytes(kv_heads, head_dim, _cache_format(key_type), _cache_format(value_type)))
+def page_bytes(kv_heads: int, head_dim: int, key_type: str, value_type: str | None) -> int:
+    """The size of one page of one layer's KV cache. With no `value_type` it is a latent cache."""
+    ffi, library = load_library()
+    cache = ffi.new("struct cache *", (ffi.NULL, *_cache_shape(kv_heads, head_dim, key_type, value_type)))
+    return int(library.treadle_page_bytes(cache))
 
 
-def _cache_format(cache_type: str) -> int:
-    """The `enum format` for one of `KV_CACHE_TYPES`."""
+def _cache_shape(kv_heads: int, head_dim: int, key_type: str, value_type: str | None) -> tuple[int, ...]:
+    """The fields of a `struct cache` after its data."""
+    return kv_heads, head_dim, _constant(key_type), _constant(value_type or key_type), value_type is None
+
+
+def _constant(name: str) -> int:
+    """The value of one of api.h's enums, such as a type of cache or an activation, from its name in Python."""
     _, library = load_library()
-    return int(getattr(library, cache_type.upper()))
+    return int(getattr(library, name.upper()))
 
 
 class CpuBackend:
@@ -114,16 +130,27 @@ class CpuBackend:
     def norm(self, weights: Floats, epsilon: float) -> RmsNorm:
         return RmsNorm(epsilon, np.array(weights, np.float32))
 
-    def bias(self, values: Floats) -> Bias:
-        return Bias(np.array(values, np.float32))
+    def vector(self, values: Floats) -> WeightVector:
+        return WeightVector(np.array(values, np.float32))
 
     def cache(
-        self, pages: int, kv_heads: int, head_dim: int, key_type: str = "f16", value_type: str = "f16"
+        self,
+        pages: int,
+        kv_heads: int,
+        head_dim: int,
+        key_type: str = "f16",
+        value_type: str | None = "f16",
+        group: int = 0,
     ) -> LayerKvCache:
         if head_dim > MAX_HEAD_DIM:
             raise ValueError(f"a head of {head_dim} values is more than {MAX_HEAD_DIM}")
+        if value_type is None and head_dim % LATENT_ALIGNMENT:
+            raise ValueError(f"a latent head of {head_dim} values is not a multiple of {LATENT_ALIGNMENT}")
         size_bytes = pages * page_bytes(kv_heads, head_dim, key_type, value_type)
-        return LayerKvCache(kv_heads, head_dim, key_type, value_type, allocate_lazily(size_bytes))
+        return LayerKvCache(kv_heads, head_dim, key_type, value_type, allocate_lazily(size_bytes), group)
+
+    def state(self, slots: int, width: int) -> RecurrentState:
+        return RecurrentState(slots, width, allocate_lazily(slots * width * np.float32().itemsize).view(np.float32))
 
     def buffer(self, rows: RowCount, width: int) -> DeviceBuffer:
         memory = allocate_lazily(rows.capacity * width * np.float32().itemsize)
@@ -151,7 +178,7 @@ class CpuBackend:
             "embed", out=self._buffer_struct(out), table=self._matrix_struct(table), batch=self._batch_struct(batch)
         )
         if scale != 1:
-            self._submit("scale", x=self._buffer_struct(out), factor=scale)
+            self.combine(out.columns(), out.columns(), "write", factor=scale)
 
     def project(
         self,
@@ -160,12 +187,11 @@ class CpuBackend:
         matrices: Sequence[WeightMatrix],
         norm: RmsNorm | None = None,
         add: bool = False,
-        bias: Bias | None = None,
+        bias: WeightVector | None = None,
         cap: float = 0.0,
     ) -> None:
         mode = self._library.PROJECT_ADD if add else self._library.PROJECT_WRITE
-        bias_pointer = self._pointer(bias.data) if bias else self._ffi.NULL
-        self._project(out, x, matrices, norm, mode=mode, bias=bias_pointer, cap=cap)
+        self._project(out, x, matrices, norm, mode=mode, bias=self._weights_of(bias), cap=cap)
 
     def project_gated(
         self,
@@ -174,51 +200,111 @@ class CpuBackend:
         gate: WeightMatrix,
         up: WeightMatrix,
         norm: RmsNorm | None = None,
-        activation: Activation = "silu",
+        activation: Gating = "silu",
+        bias: WeightVector | None = None,
     ) -> None:
-        mode = self._library.PROJECT_GATED_GELU if activation == "gelu" else self._library.PROJECT_GATED
-        self._project(out, x, [gate, up], norm, mode=mode)
+        mode = self._library.PROJECT_GATED
+        self._project(out, x, [gate, up], norm, mode=mode, gating=_constant(activation), bias=self._weights_of(bias))
 
-    def add_normed(self, out: DeviceBuffer, x: DeviceBuffer, norm: RmsNorm) -> None:
-        self._submit("add_normed", out=self._buffer_struct(out), x=self._buffer_struct(x), **self._norm_fields(norm))
+    def project_heads(self, out: Columns, x: Columns, stack: WeightMatrix) -> None:
+        if out.width % LATENT_ALIGNMENT:
+            raise ValueError(f"a head's {out.width} rows are not a multiple of {LATENT_ALIGNMENT}")
+        self._submit(
+            "project_heads", out=self._columns_struct(out), x=self._columns_struct(x), stack=self._matrix_struct(stack)
+        )
 
-    def add_experts(self, x: DeviceBuffer, experts: ExpertWeights, norm: RmsNorm) -> None:
+    def normalize(self, out: Columns, x: Columns, norm: RmsNorm | LayerNorm, add: bool = False) -> None:
+        weights, bias = (norm.weights, norm.bias) if isinstance(norm, LayerNorm) else (norm, None)
+        self._submit(
+            "normalize",
+            out=self._columns_struct(out),
+            x=self._columns_struct(x),
+            norm=self._weights_of(weights),
+            bias=self._weights_of(bias),
+            epsilon=norm.epsilon,
+            add=add,
+        )
+
+    def combine(
+        self, out: Columns, x: Columns, mode: CombineMode, activation: Activation = "identity", factor: float = 1.0
+    ) -> None:
+        self._submit(
+            "combine",
+            out=self._columns_struct(out),
+            x=self._columns_struct(x),
+            mode=_constant(f"combine_{mode}"),
+            activation=_constant(activation),
+            factor=factor,
+        )
+
+    def gather(self, out: DeviceBuffer, x: DeviceBuffer, batch: ForwardBatch, indices: Ints | None = None) -> None:
+        indices = batch.output_rows if indices is None else indices
+        self._submit("gather", out=self._buffer_struct(out), x=self._buffer_struct(x), indices=self._pointer(indices))
+
+    def route(self, routing: DeviceBuffer, logits: DeviceBuffer, rule: RoutingRule) -> None:
+        if routing.width != 2 * rule.experts_per_token or not rule.experts_per_token <= logits.width <= MAX_EXPERTS:
+            raise ValueError(f"cannot choose {rule.experts_per_token} of {logits.width} experts")
+        self._submit(
+            "route",
+            routing=self._buffer_struct(routing),
+            logits=self._buffer_struct(logits),
+            is_sigmoid=rule.scoring == "sigmoid",
+            renormalises=rule.renormalises,
+            scale=rule.scale,
+            groups=rule.groups,
+            used_groups=rule.used_groups,
+            choice_bias=self._weights_of(rule.choice_bias),
+            expert_scales=self._weights_of(rule.expert_scales),
+        )
+
+    def mix_experts(
+        self, out: DeviceBuffer, x: DeviceBuffer, routing: DeviceBuffer, experts: ExpertWeights, add: bool = True
+    ) -> None:
+        gate_bias, up_bias, down_bias = experts.biases or (None, None, None)
         self._submit(
             "experts",
+            out=self._buffer_struct(out),
             x=self._buffer_struct(x),
-            router=self._matrix_struct(experts.router),
+            routing=self._buffer_struct(routing),
             gate=self._matrix_struct(experts.gate),
             up=self._matrix_struct(experts.up),
             down=self._matrix_struct(experts.down),
-            used=experts.experts_per_token,
+            gating=_constant(experts.gating),
+            gate_bias=self._weights_of(gate_bias),
+            up_bias=self._weights_of(up_bias),
+            down_bias=self._weights_of(down_bias),
+            add=add,
+        )
+
+    def rotate(self, heads: Columns, rope: Rope, batch: ForwardBatch, norm: RmsNorm | None = None) -> None:
+        self._submit(
+            "rotate",
+            heads=self._columns_struct(heads),
+            rope=self._rope_struct(rope),
+            batch=self._batch_struct(batch),
             **self._norm_fields(norm),
         )
 
     def rope_store(
-        self,
-        qkv: DeviceBuffer,
-        cache: LayerKvCache,
-        rope: Rope,
-        batch: ForwardBatch,
-        norms: tuple[RmsNorm, RmsNorm] | None = None,
+        self, qkv: DeviceBuffer, cache: LayerKvCache, rope: Rope, batch: ForwardBatch, norms: HeadNorms | None = None
     ) -> None:
+        norm_fields = zip(("q_norm", "k_norm", "v_norm"), map(self._weights_of, norms or ()), strict=False)
         self._submit(
             "rope_store",
             qkv=self._buffer_struct(qkv),
             cache=self._cache_struct(cache),
-            table=self._pointer(rope.table),
-            pairs=len(rope.frequencies),
-            halves=rope.is_neox_style,
-            streams=self._ffi.NULL if rope.mrope_axes is None else self._pointer(rope.mrope_axes),
-            q_norm=self._pointer(norms[0].data) if norms else self._ffi.NULL,
-            k_norm=self._pointer(norms[1].data) if norms else self._ffi.NULL,
+            rope=self._rope_struct(rope),
+            batch=self._batch_struct(batch, cache.group),
             epsilon=norms[0].epsilon if norms else 0,
-            batch=self._batch_struct(batch),
+            **dict(norm_fields),
         )
 
     def fetch(self, qkv: DeviceBuffer, cache: LayerKvCache, source: ForwardBatch) -> None:
         self._submit(
-            "fetch", qkv=self._buffer_struct(qkv), cache=self._cache_struct(cache), source=self._batch_struct(source)
+            "fetch",
+            qkv=self._buffer_struct(qkv),
+            cache=self._cache_struct(cache),
+            source=self._batch_struct(source, cache.group),
         )
 
     def attend(
@@ -230,6 +316,8 @@ class CpuBackend:
         batch: ForwardBatch,
         window: int = 0,
         cap: float = 0.0,
+        sinks: WeightVector | None = None,
+        mask: PagedMask = "causal",
     ) -> None:
         self._submit(
             "attend",
@@ -239,11 +327,78 @@ class CpuBackend:
             scale=scale,
             window=window,
             cap=cap,
-            batch=self._batch_struct(batch),
+            batch=self._batch_struct(batch, cache.group),
+            sinks=self._weights_of(sinks),
+            span_ends=self._pointer(batch.span_ends) if mask == "spans" else self._ffi.NULL,
         )
 
-    def gather(self, out: DeviceBuffer, x: DeviceBuffer, batch: ForwardBatch) -> None:
-        self._submit("gather", out=self._buffer_struct(out), x=self._buffer_struct(x), batch=self._batch_struct(batch))
+    def attend_unpaged(
+        self,
+        out: DeviceBuffer,
+        qkv: DeviceBuffer,
+        head_dim: int,
+        scale: float,
+        batch: ForwardBatch,
+        mask: UnpagedMask = "bidirectional",
+        window: int = 0,
+    ) -> None:
+        if head_dim > MAX_HEAD_DIM:
+            raise ValueError(f"a head of {head_dim} values is more than {MAX_HEAD_DIM}")
+        self._submit(
+            "attend_unpaged",
+            out=self._buffer_struct(out),
+            qkv=self._buffer_struct(qkv),
+            head_dim=head_dim,
+            scale=scale,
+            batch=self._batch_struct(batch),
+            is_causal=mask == "causal",
+            window=window,
+        )
+
+    def convolve(
+        self,
+        out: DeviceBuffer,
+        x: Columns,
+        taps: WeightVector,
+        state: RecurrentState,
+        batch: ForwardBatch,
+        activation: Activation = "identity",
+    ) -> None:
+        if state.width // out.width >= MAX_CONVOLUTION_TAPS:
+            raise ValueError(f"a convolution has at most {MAX_CONVOLUTION_TAPS} taps")
+        self._submit(
+            "convolve",
+            out=self._buffer_struct(out),
+            x=self._columns_struct(x),
+            taps=self._weights_of(taps),
+            state=(self._pointer(state.data), state.width),
+            batch=self._batch_struct(batch),
+            activation=_constant(activation),
+        )
+
+    def delta_net(
+        self,
+        out: DeviceBuffer,
+        qkv: DeviceBuffer,
+        gates: Columns,
+        weights: DeltaNetWeights,
+        state: RecurrentState,
+        batch: ForwardBatch,
+    ) -> None:
+        self._submit(
+            "delta_net",
+            out=self._buffer_struct(out),
+            qkv=self._buffer_struct(qkv),
+            gates=self._columns_struct(gates),
+            state=(self._pointer(state.data), state.width),
+            batch=self._batch_struct(batch),
+            key_heads=weights.key_heads,
+            value_heads=weights.value_heads,
+            head_dim=weights.head_dim,
+            tiles_key_heads=weights.tiles_key_heads,
+            decay_rates=self._weights_of(weights.decay_rates),
+            decay_biases=self._weights_of(weights.decay_biases),
+        )
 
     # Sampling.
 
@@ -365,11 +520,22 @@ class CpuBackend:
         self._in_use.append(array)
         return self._ffi.from_buffer(_ARRAY_TYPES[array.dtype], array)
 
+    def _optional_pointer(self, array: NDArray[Any] | None) -> Any:
+        return self._ffi.NULL if array is None else self._pointer(array)
+
+    def _weights_of(self, vector: WeightVector | RmsNorm | None) -> Any:
+        return self._optional_pointer(vector.data if vector else None)
+
     def _norm_fields(self, norm: RmsNorm | None) -> dict[str, object]:
         return {"norm": self._pointer(norm.data), "epsilon": norm.epsilon} if norm else {}
 
     def _buffer_struct(self, buffer: DeviceBuffer) -> tuple[object, ...]:
         return self._pointer(buffer.data), self._pointer(buffer.rows.storage), buffer.width
+
+    def _columns_struct(self, columns: Columns) -> tuple[object, ...]:
+        data, rows, row_stride = self._pointer(columns.buffer.data), columns.buffer.rows, columns.buffer.width
+        runs = columns.width, columns.count, columns.stride
+        return data + columns.start, self._pointer(rows.storage), *runs, row_stride
 
     def _matrix_struct(self, matrix: WeightMatrix) -> tuple[object, ...]:
         format = matrix.format
@@ -377,21 +543,32 @@ class CpuBackend:
         return self._pointer(matrix.data), getattr(self._library, format), matrix.rows, matrix.columns, codebook
 
     def _cache_struct(self, cache: LayerKvCache) -> tuple[object, ...]:
-        key_format = _cache_format(cache.key_type)
-        value_format = _cache_format(cache.value_type)
-        return self._pointer(cache.data), cache.kv_heads, cache.head_dim, key_format, value_format
+        return self._pointer(cache.data), *_cache_shape(
+            cache.kv_heads, cache.head_dim, cache.key_type, cache.value_type
+        )
 
-    def _batch_struct(self, batch: ForwardBatch) -> tuple[object, ...]:
-        max_pages = batch.page_tables.shape[1]
+    def _rope_struct(self, rope: Rope) -> tuple[object, ...]:
+        return (
+            self._pointer(rope.table),
+            len(rope.frequencies),
+            rope.is_neox_style,
+            self._optional_pointer(rope.mrope_axes),
+            self._optional_pointer(rope.query_scales),
+            rope.query_scale_tokens,
+        )
+
+    def _batch_struct(self, batch: ForwardBatch, group: int = 0) -> tuple[object, ...]:
+        max_pages = batch.page_tables.shape[-1]
         return (
             self._pointer(batch.sequences.storage),
             self._pointer(batch.tokens),
             self._pointer(batch.positions),
             self._pointer(batch.sequence_indices),
-            self._pointer(batch.output_rows),
             self._pointer(batch.query_starts),
-            self._pointer(batch.page_tables),
+            self._pointer(batch.page_tables[group]),
             max_pages,
             self._pointer(batch.mrope_positions),
             batch.rows.capacity,
+            self._pointer(batch.source_slots),
+            self._pointer(batch.target_slots),
         )

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.kernels.backend import Activation
+from treadle.kernels.backend import CombineMode, HeadNorms, PagedMask, UnpagedMask
 from treadle.kernels.batch import ForwardBatch
 from treadle.kernels.codebooks import CODEBOOK_FORMATS, codebook
 from treadle.kernels.cuda import layouts
@@ -33,20 +33,27 @@ from treadle.kernels.cuda.runtime.step_inputs import (
     write_batch,
     write_row_count,
 )
-from treadle.kernels.cuda.runtime.variants import ROW_KERNELS, attention_variant, matmul_variant
+from treadle.kernels.cuda.runtime.variants import EXPERT_KERNELS, ROW_KERNELS, attention_variant, matmul_variant
 from treadle.kernels.cuda.sampling.device_sampler import CudaSampler, sampled_token_words
 from treadle.kernels.cuda.sampling.logits import CudaLogits
 from treadle.kernels.rope import Rope
 from treadle.kernels.tensors import (
-    Bias,
+    Activation,
+    Columns,
+    DeltaNetWeights,
     DeviceBuffer,
     ExpertWeights,
     Floats,
+    Gating,
     Ints,
     LayerKvCache,
+    LayerNorm,
+    RecurrentState,
     RmsNorm,
+    RoutingRule,
     RowCount,
     WeightMatrix,
+    WeightVector,
 )
 
 _ATTENTION_WARPS = 4  # in a block of `attend`, where a warp takes a task, and of `rope_store`, where it takes a head
@@ -55,6 +62,11 @@ _MAX_ATTENTION_BLOCKS = 1024
 _MAX_MERGE_TASK_BLOCKS = 64
 _MAX_MERGE_QUERY_BLOCKS = 4
 _NO_WINDOW = 2**31 - 1
+
+
+def _refuse(feature: str, is_used: object = True) -> None:
+    if is_used:
+        raise NotImplementedError(f"the CUDA kernels do not have {feature} yet")
 
 
 class _DeviceRope(NamedTuple):
@@ -111,14 +123,24 @@ class CudaBackend(CudaLogits):
     def norm(self, weights: Floats, epsilon: float) -> RmsNorm:
         return RmsNorm(epsilon, self.memory.copy_of(np.ascontiguousarray(weights, np.float32)))
 
-    def bias(self, values: Floats) -> Bias:
-        return Bias(self.memory.copy_of(np.ascontiguousarray(values, np.float32)))
+    def vector(self, values: Floats) -> WeightVector:
+        return WeightVector(self.memory.copy_of(np.ascontiguousarray(values, np.float32)))
 
     def cache(
-        self, pages: int, kv_heads: int, head_dim: int, key_type: str = "f16", value_type: str = "f16"
+        self,
+        pages: int,
+        kv_heads: int,
+        head_dim: int,
+        key_type: str = "f16",
+        value_type: str | None = "f16",
+        group: int = 0,
     ) -> LayerKvCache:
+        _refuse(f"heads of {head_dim} values", head_dim > layouts.HEAD_DIMS[-1])
         size_bytes = pages * layouts.page_bytes(kv_heads, head_dim, key_type, value_type)
-        return LayerKvCache(kv_heads, head_dim, key_type, value_type, self.memory.zeros(size_bytes, np.uint8))
+        return LayerKvCache(kv_heads, head_dim, key_type, value_type, self.memory.zeros(size_bytes, np.uint8), group)
+
+    def state(self, slots: int, width: int) -> RecurrentState:
+        return RecurrentState(slots, width, self.memory.zeros(slots * width, np.float32))
 
     def buffer(self, rows: RowCount, width: int) -> DeviceBuffer:
         return DeviceBuffer(rows, width, self.memory.zeros(rows.capacity * width, np.float32))
@@ -158,7 +180,7 @@ class CudaBackend(CudaLogits):
         matrices: Sequence[WeightMatrix],
         norm: RmsNorm | None = None,
         add: bool = False,
-        bias: Bias | None = None,
+        bias: WeightVector | None = None,
         cap: float = 0.0,
     ) -> None:
         with self._operation() as step:
@@ -177,42 +199,101 @@ class CudaBackend(CudaLogits):
         gate: WeightMatrix,
         up: WeightMatrix,
         norm: RmsNorm | None = None,
-        activation: Activation = "silu",
+        activation: Gating = "silu",
+        bias: WeightVector | None = None,
     ) -> None:
+        if activation not in ("silu", "gelu"):
+            _refuse(f"the gating {activation}")
+            return
         with self._operation() as step:
-            self.project(out, x, [gate], norm)
+            self.project(out, x, [gate], norm, bias=bias)
             if up.format != gate.format:
                 self._prepare(step, up.format, x, norm)
-            self._multiply(step, out, 0, [up], activation)
+            self._multiply(step, out, 0, [up], activation, bias and WeightVector(bias.data.after(out.width)))
 
-    def add_normed(self, out: DeviceBuffer, x: DeviceBuffer, norm: RmsNorm) -> None:
-        kernel = self._kernels[ROW_KERNELS]["add_normed"]
-        with self._operation() as step:
-            arguments = out.data, self._row_count(out.rows), out.width, x.data, norm.data, norm.epsilon
-            step.add_launch(out.rows, lambda rows: kernel((rows,), *arguments))
+    def project_heads(self, out: Columns, x: Columns, stack: WeightMatrix) -> None:
+        _refuse("project_heads")
 
-    def add_experts(self, x: DeviceBuffer, experts: ExpertWeights, norm: RmsNorm) -> None:
+    def normalize(self, out: Columns, x: Columns, norm: RmsNorm | LayerNorm, add: bool = False) -> None:
+        if isinstance(norm, LayerNorm) or not x.width == x.buffer.width == out.buffer.width:
+            _refuse("a layer norm, or a norm of part of a row")
+            return
+        kernel = self._kernels[ROW_KERNELS]["normalize"]
         with self._operation() as step:
-            launcher = ExpertsLauncher(
-                self._kernels, self._codebooks, self._device_rows(x), x.rows.capacity, experts, norm
-            )
+            row_count = self._row_count(out.buffer.rows)
+            arguments = out.buffer.data, row_count, out.width, x.buffer.data, norm.data, norm.epsilon, add
+            step.add_launch(out.buffer.rows, lambda rows: kernel((rows,), *arguments))
+
+    def combine(
+        self, out: Columns, x: Columns, mode: CombineMode, activation: Activation = "identity", factor: float = 1.0
+    ) -> None:
+        _refuse("combine")
+
+    def route(self, routing: DeviceBuffer, logits: DeviceBuffer, rule: RoutingRule) -> None:
+        _refuse("any routing but a renormalised softmax", rule != RoutingRule(rule.experts_per_token))
+        kernel = self._kernels[EXPERT_KERNELS]["choose_experts"]
+        with self._operation() as step:
+            arguments = routing.data, logits.data, self._row_count(logits.rows), logits.width, rule.experts_per_token
+            step.add_launch(logits.rows, lambda rows: kernel((rows,), *arguments))
+
+    def mix_experts(
+        self, out: DeviceBuffer, x: DeviceBuffer, routing: DeviceBuffer, experts: ExpertWeights, add: bool = True
+    ) -> None:
+        _refuse("experts with biases or without SiLU", experts.biases or experts.gating != "silu")
+        _refuse("experts that do not add", not add)
+        with self._operation() as step:
+            launcher = ExpertsLauncher(self._kernels, self._codebooks, out.data, self._device_rows(x), routing, experts)
             self._reserve_scratch(launcher.scratch_bytes)
             step.add_launch(x.rows, lambda rows: launcher.launch(self._scratch, rows))
 
-    def rope_store(
+    def rotate(self, heads: Columns, rope: Rope, batch: ForwardBatch, norm: RmsNorm | None = None) -> None:
+        _refuse("rotate")
+
+    def attend_unpaged(
         self,
+        out: DeviceBuffer,
         qkv: DeviceBuffer,
-        cache: LayerKvCache,
-        rope: Rope,
+        head_dim: int,
+        scale: float,
         batch: ForwardBatch,
-        norms: tuple[RmsNorm, RmsNorm] | None = None,
+        mask: UnpagedMask = "bidirectional",
+        window: int = 0,
     ) -> None:
+        _refuse("attend_unpaged")
+
+    def convolve(
+        self,
+        out: DeviceBuffer,
+        x: Columns,
+        taps: WeightVector,
+        state: RecurrentState,
+        batch: ForwardBatch,
+        activation: Activation = "identity",
+    ) -> None:
+        _refuse("convolve")
+
+    def delta_net(
+        self,
+        out: DeviceBuffer,
+        qkv: DeviceBuffer,
+        gates: Columns,
+        weights: DeltaNetWeights,
+        state: RecurrentState,
+        batch: ForwardBatch,
+    ) -> None:
+        _refuse("delta_net")
+
+    def rope_store(
+        self, qkv: DeviceBuffer, cache: LayerKvCache, rope: Rope, batch: ForwardBatch, norms: HeadNorms | None = None
+    ) -> None:
+        _refuse("a norm of V", norms and len(norms) > 2)
+        _refuse("scales of Q by position", rope.query_scales is not None)
         kernel = self._attention_kernels(cache)["rope_store"]
         qkv_heads = qkv.width // cache.head_dim
         query_heads = qkv_heads - 2 * cache.kv_heads
         head_blocks = divide_up(qkv_heads, _ATTENTION_WARPS)
         device_rope = self._device_rope(rope)
-        query_norm, key_norm = norms or (None, None)
+        query_norm, key_norm = norms[:2] if norms else (None, None)
         with self._operation() as step:
             arguments = (
                 qkv.data,
@@ -232,7 +313,7 @@ class CudaBackend(CudaLogits):
                 cache.data,
                 self._batch_field(batch, batch.positions),
                 self._batch_field(batch, batch.sequence_indices),
-                self._batch_field(batch, batch.page_tables),
+                self._page_tables(batch, cache),
             )
             step.add_launch(qkv.rows, lambda rows: kernel((rows, head_blocks), *arguments))
 
@@ -248,7 +329,7 @@ class CudaBackend(CudaLogits):
                 cache.data,
                 self._batch_field(source, source.positions),
                 self._batch_field(source, source.sequence_indices),
-                self._batch_field(source, source.page_tables),
+                self._page_tables(source, cache),
             )
             step.add_launch(qkv.rows, lambda rows: kernel((rows, cache.kv_heads), *arguments, threads=threads))
 
@@ -261,11 +342,16 @@ class CudaBackend(CudaLogits):
         batch: ForwardBatch,
         window: int = 0,
         cap: float = 0.0,
+        sinks: WeightVector | None = None,
+        mask: PagedMask = "causal",
     ) -> None:
+        _refuse("attention sinks", sinks)
+        _refuse(f"the mask {mask}", mask != "causal")
+        _refuse("attention from Q alone", qkv.width != out.width + cache.stored_heads * cache.head_dim)
         kernels = self._attention_kernels(cache)
         group_size = out.width // cache.head_dim // cache.kv_heads  # the query heads that share a KV head
         tiles_per_row = divide_up(group_size, layouts.TILE_QUERIES)
-        split_tasks = layouts.max_split_tasks(*batch.page_tables.shape)
+        split_tasks = layouts.max_split_tasks(*batch.page_tables.shape[1:])
         merge_grid = min(split_tasks, _MAX_MERGE_TASK_BLOCKS), cache.kv_heads, min(group_size, _MAX_MERGE_QUERY_BLOCKS)
         merge_threads = layouts.padded_head_dim(cache.head_dim)
 
@@ -277,15 +363,15 @@ class CudaBackend(CudaLogits):
 
         with self._operation() as step:
             self._reserve_scratch(
-                layouts.attention_scratch_bytes(cache.kv_heads, cache.head_dim, *batch.page_tables.shape)
+                layouts.attention_scratch_bytes(cache.kv_heads, cache.head_dim, *batch.page_tables.shape[1:])
             )
             task_list = self._step_input(
                 (batch, group_size),
-                layouts.attention_task_list_ints(group_size, batch.rows.capacity, *batch.page_tables.shape),
+                layouts.attention_task_list_ints(group_size, batch.rows.capacity, *batch.page_tables.shape[1:]),
                 lambda ints: list_attention_tasks(ints, batch, group_size),
             )
             positions = self._batch_field(batch, batch.positions)
-            page_tables = self._batch_field(batch, batch.page_tables)
+            page_tables = self._page_tables(batch, cache)
 
             def launch(rows: int) -> None:
                 partials = self._scratch.viewed_as(np.float32)
@@ -309,11 +395,12 @@ class CudaBackend(CudaLogits):
 
             step.add_launch(out.rows, launch)
 
-    def gather(self, out: DeviceBuffer, x: DeviceBuffer, batch: ForwardBatch) -> None:
+    def gather(self, out: DeviceBuffer, x: DeviceBuffer, batch: ForwardBatch, indices: Ints | None = None) -> None:
+        indices = batch.output_rows if indices is None else indices
         kernel = self._kernels[ROW_KERNELS]["gather"]
         with self._operation() as step:
             row_count = self._row_count(out.rows)
-            arguments = out.data, row_count, out.width, x.data, self._batch_field(batch, batch.output_rows)
+            arguments = out.data, row_count, out.width, x.data, self._batch_field(batch, indices)
             step.add_launch(
                 out.rows, lambda rows: kernel((rows, divide_up(out.width, ELEMENTWISE_THREADS)), *arguments)
             )
@@ -340,7 +427,7 @@ class CudaBackend(CudaLogits):
         column: int,
         matrices: list[WeightMatrix],
         epilogue: Epilogue,
-        bias: Bias | None = None,
+        bias: WeightVector | None = None,
         cap: float = 0.0,
     ) -> None:
         """Multiply the activations from the last `_prepare` by matrices of one format, into `out` from `column` on."""
@@ -365,7 +452,8 @@ class CudaBackend(CudaLogits):
         return self._ropes[rope]
 
     def _attention_kernels(self, cache: LayerKvCache) -> dict[str, CudaKernel]:
-        return self._kernels[attention_variant(cache.head_dim, cache.key_type, cache.value_type)]
+        _refuse("a latent cache", cache.is_latent)
+        return self._kernels[attention_variant(cache.head_dim, cache.key_type, cache.value_type or "")]
 
     @contextmanager
     def _recording(self) -> Iterator[RecordedStep]:
@@ -403,9 +491,13 @@ class CudaBackend(CudaLogits):
 
     def _batch_field(self, batch: ForwardBatch, field: Ints) -> DeviceArray:
         """Return the device's copy of one of a batch's arrays."""
-        size = batch.data.size + 1  # with the length of the page tables
+        size = layouts.batch_ints(batch)
         device_batch = self._step_input(batch, size, partial(write_batch, batch))
         return locate_batch_field(device_batch, batch, field)
+
+    def _page_tables(self, batch: ForwardBatch, cache: LayerKvCache) -> DeviceArray:
+        """Return the device's copy of the page tables of a cache's group. Each earlier group's has a length first."""
+        return self._batch_field(batch, batch.page_tables[cache.group]).after(cache.group)
 
     def _row_count(self, rows: RowCount) -> DeviceArray:
         """Return the device's copy of `rows.count`, as int32 [1]."""

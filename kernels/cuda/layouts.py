@@ -7,7 +7,7 @@ formats/layout.cuh and attention/cache.cuh describe the layouts themselves.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle.kernels.batch import PAGE_TOKENS
+from treadle.kernels.batch import PAGE_TOKENS, ForwardBatch
 from treadle.kernels.codebooks import CODEBOOK_FORMATS, codebook
 from treadle.kernels.tensors import KV_CACHE_TYPES
 
@@ -116,8 +116,6 @@ class ExpertScratchSizes(NamedTuple):
 
     inputs: int  # the prepared activations of whichever matmul is next
     outputs: int  # of the last matmul
-    routing_weights: int
-    expert_ids: int
     sorted_rows: int
     runs: int
 
@@ -127,24 +125,21 @@ def expert_scratch_sizes(
 ) -> ExpertScratchSizes:
     """Size the scratch space for `rows` rows that each use `used` of `experts` experts.
 
-    `formats` are those of the router, gate, up and down matrices.
+    `formats` are those of the gate, up and down matrices.
     """
-    router_format, gate_format, up_format, down_format = formats
+    gate_format, up_format, down_format = formats
     assignments = rows * used
     tiles = max_expert_runs(assignments, experts, TILE_ROWS)
     sorted_rows = tiles * TILE_ROWS
     largest_inputs_bytes = max(
-        matmul_scratch_bytes(router_format, rows, width),
         matmul_scratch_bytes(gate_format, sorted_rows, width),
         matmul_scratch_bytes(up_format, sorted_rows, width),
         matmul_scratch_bytes(down_format, sorted_rows, inner_width),
     )
-    output_floats = max(rows * experts, sorted_rows * max(width, inner_width))
+    output_floats = sorted_rows * max(width, inner_width)
     return ExpertScratchSizes(
         inputs=aligned(largest_inputs_bytes),
         outputs=aligned(WORD_BYTES * output_floats),
-        routing_weights=aligned(WORD_BYTES * assignments),
-        expert_ids=aligned(WORD_BYTES * assignments),
         sorted_rows=aligned(WORD_BYTES * assignments),
         runs=aligned(WORD_BYTES * _EXPERT_RUN_INTS * (1 + tiles)),
     )
@@ -153,19 +148,24 @@ def expert_scratch_sizes(
 def experts_scratch_bytes(
     formats: Sequence[str], rows: int, width: int, inner_width: int, experts: int, used: int
 ) -> int:
-    """The whole scratch space of `add_experts`."""
+    """The whole scratch space of `mix_experts`."""
     return sum(expert_scratch_sizes(formats, rows, width, inner_width, experts, used))
 
 
 def padded_head_dim(head_dim: int) -> int:
     """The size of head that the KV cache stores, and that attention is compiled for."""
-    return next(size for size in HEAD_DIMS if size >= head_dim)
+    return next((size for size in HEAD_DIMS if size >= head_dim), head_dim)
 
 
-def page_bytes(kv_heads: int, head_dim: int, key_type: str, value_type: str) -> int:
+def page_bytes(kv_heads: int, head_dim: int, key_type: str, value_type: str | None) -> int:
     """The size of one page of one layer's KV cache."""
     blocks_of_32 = kv_heads * PAGE_TOKENS * padded_head_dim(head_dim) // 32
-    return blocks_of_32 * (KV_CACHE_TYPES[key_type] + KV_CACHE_TYPES[value_type])
+    return blocks_of_32 * (KV_CACHE_TYPES[key_type] + (KV_CACHE_TYPES[value_type] if value_type else 0))
+
+
+def batch_ints(batch: ForwardBatch) -> int:
+    """The length of a batch's copy on the device, in which each group's page tables follow their length."""
+    return batch.data.size + len(batch.page_tables)
 
 
 def max_split_tasks(max_sequences: int, max_pages: int) -> int:

@@ -10,7 +10,7 @@ from tests.kernels.test_contract_attention import attention, largest_error, mean
 from tests.support.buffers import filled, floats
 from tests.support.weights import exact_in_int8, random_blocks
 from treadle.kernels.batch import ForwardBatch
-from treadle.kernels.tensors import ExpertWeights, RowCount
+from treadle.kernels.tensors import ExpertWeights, RoutingRule, RowCount
 
 
 def matrix(backend, seed, format, rows, columns):
@@ -36,7 +36,7 @@ def test_a_product_gets_its_bias_and_then_its_cap(backend, reference, add, cap):
     expected = (cap * np.tanh(products / cap) if cap else products) + (start if add else 0)
     inputs, matrices = filled(backend, x), [matrix(backend, 1, *shape, 256) for shape in shapes]
     out = filled(backend, start, inputs.rows)
-    backend.project(out, inputs, matrices, add=add, bias=backend.bias(bias), cap=cap)
+    backend.project(out, inputs, matrices, add=add, bias=backend.vector(bias), cap=cap)
     np.testing.assert_allclose(backend.read(out)[1:], expected[1:], atol=4e-5)
     np.testing.assert_allclose(backend.read(out)[0], expected[0], atol=2e-2)
 
@@ -60,7 +60,7 @@ def test_a_normed_row_is_added(backend, width):
     rng = np.random.default_rng(0)
     (start, x), weights = rng.standard_normal((2, 5, width)) * 3, floats(rng.uniform(0.5, 1.5, width))
     out = filled(backend, start)
-    backend.add_normed(out, filled(backend, x, out.rows), backend.norm(weights, 0.1))
+    backend.normalize(out.columns(), filled(backend, x, out.rows).columns(), backend.norm(weights, 0.1), add=True)
     expected = start + x / np.sqrt((x**2).mean(axis=1, keepdims=True) + 0.1) * weights
     np.testing.assert_allclose(backend.read(out), expected, atol=1e-5)
 
@@ -87,27 +87,42 @@ def test_a_window_gives_the_same_bits_however_it_is_chunked(backend, backend_nam
             np.testing.assert_array_equal(chunked[0], whole)
 
 
-def mixture(backend, formats, count, used, width, inner, router=None):
-    gate, up, down = formats
-    rng = np.random.default_rng(7)
-    # Few enough digits for float16, and scores far enough apart that no backend's rounding changes a choice.
-    router = floats(rng.integers(-8, 9, (count, width)) / 16 if router is None else router)
-    experts = ExpertWeights(
-        backend.matrix("F32", router.shape, router.view(np.uint8).ravel()),
-        matrix(backend, 1, gate, count * inner, width),
-        matrix(backend, 2, up, count * inner, width),
-        matrix(backend, 3, down, count * width, inner),
-        used,
-    )
-    norm = backend.norm(floats(rng.uniform(0.5, 1.5, width)), 1e-5)
+class Mixture:
+    """A router and its experts, as a layer composes them. Calling it adds their output to some rows."""
 
-    def run(values):
-        x = filled(backend, values)
-        backend.add_experts(x, experts, norm)
-        return backend.read(x)
+    def __init__(self, backend, formats, count, used, width, inner, router=None):
+        gate, up, down = formats
+        rng = np.random.default_rng(7)
+        # Few enough digits for float16, and scores far enough apart that no backend's rounding changes a choice.
+        router = floats(rng.integers(-8, 9, (count, width)) / 16 if router is None else router)
+        self.backend = backend
+        self.rule = RoutingRule(used)
+        self.router = backend.matrix("F32", router.shape, router.view(np.uint8).ravel())
+        self.experts = ExpertWeights(
+            matrix(backend, 1, gate, count * inner, width),
+            matrix(backend, 2, up, count * inner, width),
+            matrix(backend, 3, down, count * width, inner),
+        )
+        self.norm = backend.norm(floats(rng.uniform(0.5, 1.5, width)), 1e-5)
 
-    run.parts = experts, norm
-    return run
+    def operations_on(self, x):
+        """Allocate the buffers, and return a function that calls the operations."""
+        backend = self.backend
+        widths = x.width, self.router.rows, 2 * self.rule.experts_per_token
+        normed, logits, routing = (backend.buffer(x.rows, width) for width in widths)
+
+        def operations():
+            backend.normalize(normed.columns(), x.columns(), self.norm)
+            backend.project(logits, normed, [self.router])
+            backend.route(routing, logits, self.rule)
+            backend.mix_experts(x, normed, routing, self.experts)
+
+        return operations
+
+    def __call__(self, values):
+        x = filled(self.backend, values)
+        self.operations_on(x)()
+        return self.backend.read(x)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +138,7 @@ def mixture(backend, formats, count, used, width, inner, router=None):
 )
 def test_each_row_adds_its_best_experts_by_their_routing_weights(backend, reference, formats, sizes, rows, error):
     x = np.random.default_rng(0).standard_normal((rows, sizes[2]))
-    got, expected = (mixture(implementation, formats, *sizes)(x) for implementation in (backend, reference))
+    got, expected = (Mixture(implementation, formats, *sizes)(x) for implementation in (backend, reference))
     assert np.abs(expected - x).mean() > 0.1
     np.testing.assert_allclose(got, expected, atol=error + (30 * HALF_ERROR if rounds_to_half(backend) else 0))
 
@@ -133,7 +148,7 @@ def test_the_lower_expert_wins_a_tie_and_nan_stays_in_its_row(backend, reference
     x[2, 5] = np.nan
     with np.errstate(invalid="ignore"):
         got, expected = (
-            mixture(implementation, ["F16"] * 3, 40, 3, 32, 32, np.zeros((40, 32)))(x)
+            Mixture(implementation, ["F16"] * 3, 40, 3, 32, 32, np.zeros((40, 32)))(x)
             for implementation in (backend, reference)
         )
     assert np.isnan(got[2]).all()
@@ -142,11 +157,11 @@ def test_the_lower_expert_wins_a_tie_and_nan_stays_in_its_row(backend, reference
 
 @pytest.mark.parametrize("format", ["F16", "Q4_0"])
 def test_a_rows_experts_give_the_same_bits_alone_in_a_batch_and_recorded(backend, format):
-    x, run = floats(np.random.default_rng(0).standard_normal((140, 64))), mixture(backend, [format] * 3, 3, 2, 64, 32)
+    x, run = floats(np.random.default_rng(0).standard_normal((140, 64))), Mixture(backend, [format] * 3, 3, 2, 64, 32)
     together = run(x)
     rows = RowCount(140)
     buffer = backend.buffer(rows, 64)
-    step = backend.record(lambda: backend.add_experts(buffer, *run.parts))
+    step = backend.record(run.operations_on(buffer))
     for first, end in [(0, 1), (139, 140), (5, 5), (20, 25), (100, 133)]:
         rows.count = end - first
         backend.write(buffer, x[first:])

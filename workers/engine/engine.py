@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
 from treadle.kernels.device_sampling import STEPS_IN_FLIGHT
 from treadle.workers.constraints.grammar_threads import GrammarThreads
@@ -226,7 +227,8 @@ class Engine:
             if len(sequence.tokens) >= rule.limit_tokens:
                 state.drafter.reset_index()
                 for move in self.scheduler.shift(state.slot, sequence, rule):
-                    self.model.move_kv(move)
+                    for group in range(len(self.model.spec.paged_groups)):  # They all have the first group's pages.
+                        self.model.move_kv(replace(move, group=group))
 
     def _free(self, request_id: int) -> None:
         """Forget a request that has ended, and release its pages."""

@@ -167,6 +167,6 @@ def _collect_logprobs(model: Transformer, rows: list[_PromptRow]) -> None:
 
 def _scoring_token_cost(spec: ModelSpec) -> int:
     """Return how many plain prompt tokens cost as much as one with logprobs. Plain tokens skip the output matrix."""
-    layer_parameters = spec.active_layer_parameters
+    layer_parameters = spec.layers[-1].active_parameters
     extra_parameters = spec.vocab_size * spec.hidden_size + layer_parameters  # The last layer runs again too.
-    return 1 + ceil(extra_parameters / (spec.num_layers * layer_parameters))
+    return 1 + ceil(extra_parameters / spec.active_parameters)

@@ -7,7 +7,6 @@ from math import exp, sqrt
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.kernels.batch import pages_for
 from treadle.workers.models.transformer import Transformer
 
 TokenProgress = Callable[[int], None]  # is called with how many more tokens are done
@@ -22,15 +21,13 @@ def token_losses(
     It bypasses the scheduler, and overwrites the first pages of the model's KV cache.
     """
     batch = model.batch
-    pages = range(pages_for(len(tokens)))
     step_tokens = min(batch.rows.capacity, batch.outputs.capacity)
     last_position = len(tokens) - 1  # which is never an input, since nothing follows it
     losses = []
     for start in range(0, last_position, step_tokens):
         end = min(start + step_tokens, last_position)
         logit_rows = max(0, end - max(start, first_scored - 1))
-        batch.clear()
-        batch.add(tokens[start:end], start, pages, logit_rows)
+        model.add_lone_sequence(tokens[start:end], start, logit_rows)
         model.forward()
         rows = np.arange(logit_rows, dtype=np.int32)
         next_tokens = np.array(tokens[end + 1 - logit_rows : end + 1], np.int32)

@@ -32,15 +32,10 @@ def cpu_batch_defaults(threads: int, spec: ModelSpec) -> BatchDefaults:
     threads, it can carry n times the rows, of prompts or of slots, and pause the streams no longer. A large model's
     steps are too long to begin with, so its threads first go to making them as short as a small model's.
     """
-    slowness = max(1.0, active_parameters(spec) / SMALL_MODEL_PARAMETERS)
+    slowness = max(1.0, spec.active_parameters / SMALL_MODEL_PARAMETERS)
     growth = max(1, int(threads / BASE_THREADS / slowness))
     return BatchDefaults(
         slots=min(CPU_BATCH_DEFAULTS.slots * growth, GPU_BATCH_DEFAULTS.slots),
         batch_tokens=min(CPU_BATCH_DEFAULTS.batch_tokens * growth, GPU_BATCH_DEFAULTS.batch_tokens),
         busy_tokens=min(CPU_BATCH_DEFAULTS.busy_tokens * growth, GPU_BATCH_DEFAULTS.busy_tokens),
     )
-
-
-def active_parameters(spec: ModelSpec) -> int:
-    """Return how many weights each token is multiplied by in the layers."""
-    return spec.num_layers * spec.active_layer_parameters

@@ -1,11 +1,10 @@
 """Divides a model's layers among the CPU and a worker's GPUs. The GPUs get the last layers, as in llama.cpp."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from treadle.workers.files.gguf.header import TensorInfo
 from treadle.workers.memory.footprint import Footprint, FootprintCalculator
 from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
@@ -32,13 +31,12 @@ class LayerPlacer:
     def __init__(
         self,
         spec: ModelSpec,
-        tensors: Mapping[str, TensorInfo],
         budget_bytes: Sequence[int],
         tensor_split: tuple[float, ...],
     ) -> None:
         self.budget_bytes = budget_bytes
-        self.on_cpu = FootprintCalculator(spec, tensors, on_gpu=False)
-        self.on_gpu = FootprintCalculator(spec, tensors, on_gpu=True)
+        self.on_cpu = FootprintCalculator(spec, on_gpu=False)
+        self.on_gpu = FootprintCalculator(spec, on_gpu=True)
         self._total_layers = spec.num_layers
         self._tensor_split = tensor_split
 

@@ -4,14 +4,13 @@ It is a pure function of the flags, the model's header and the memory that is fr
 the smallest useful pool. The pool then grows into the memory that the layers leave.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import ceil
 from typing import NamedTuple
 
 from treadle.kernels.batch import PAGE_TOKENS, pages_for
 from treadle.workers.config.worker_config import WorkerConfig
-from treadle.workers.files.gguf.header import TensorInfo
 from treadle.workers.memory.advice import advise
 from treadle.workers.memory.batch_defaults import (
     BASE_THREADS,
@@ -66,7 +65,6 @@ class MemoryPlan:
 def plan_memory(
     config: WorkerConfig,
     spec: ModelSpec,
-    tensors: Mapping[str, TensorInfo],
     free_bytes: Sequence[int],
     *,
     with_advice: bool = True,
@@ -79,22 +77,22 @@ def plan_memory(
     check_context_flags(config, spec)
     if config.tensor_split and free_bytes and len(config.tensor_split) != len(free_bytes):
         raise TreadleError(f"--tensor-split has {len(config.tensor_split)} shares for {len(free_bytes)} GPUs")
-    plan = _MemoryPlanner(config, spec, tensors, free_bytes).plan()
+    plan = _MemoryPlanner(config, spec, free_bytes).plan()
     if not plan.problem or not with_advice:
         return plan
 
     def fits(other_config: WorkerConfig) -> bool:
-        other_plan = _MemoryPlanner(other_config, spec, tensors, free_bytes).plan()
+        other_plan = _MemoryPlanner(other_config, spec, free_bytes).plan()
         return not other_plan.problem and (other_plan.gpu_layers > 0 or not config.needs_gpu)
 
     return replace(plan, problem=f"{plan.problem}: {advise(config, plan.sizes.pool_tokens, fits)}")
 
 
-def useful_ram_bytes(config: WorkerConfig, spec: ModelSpec, tensors: Mapping[str, TensorInfo]) -> int:
+def useful_ram_bytes(config: WorkerConfig, spec: ModelSpec) -> int:
     """Return the free RAM with which a worker on the CPU gets the pool that the flags ask for, or an ample context."""
     asked_tokens = config.pool_tokens or config.request_tokens
     sizes = sizes_for(config, spec, asked_tokens or min(spec.context_tokens, AMPLE_CONTEXT_TOKENS), CPU_BATCH_DEFAULTS)
-    footprint = FootprintCalculator(spec, tensors, on_gpu=False).footprint(range(spec.num_layers), sizes)
+    footprint = FootprintCalculator(spec, on_gpu=False).footprint(range(spec.num_layers), sizes)
     pool_room_bytes = footprint.pool_bytes if asked_tokens else int(footprint.pool_bytes / POOL_RAM_SHARE)
     return footprint.weight_bytes + footprint.compute_bytes + pool_room_bytes + PROCESS_BYTES
 
@@ -150,13 +148,11 @@ class _Decision(NamedTuple):
 class _MemoryPlanner:
     """The steps of one call of `plan_memory`."""
 
-    def __init__(
-        self, config: WorkerConfig, spec: ModelSpec, tensors: Mapping[str, TensorInfo], free_bytes: Sequence[int]
-    ) -> None:
+    def __init__(self, config: WorkerConfig, spec: ModelSpec, free_bytes: Sequence[int]) -> None:
         self._config = config
         self._spec = spec
         budget_bytes = [max(0, free - config.gpu_reserve_bytes) for free in free_bytes]
-        self._placer = LayerPlacer(spec, tensors, budget_bytes, config.tensor_split)
+        self._placer = LayerPlacer(spec, budget_bytes, config.tensor_split)
         useful_tokens = config.request_tokens or min(spec.context_tokens, MIN_GPU_POOL_TOKENS)
         self._min_pool_tokens = config.pool_tokens or useful_tokens
 

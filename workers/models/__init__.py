@@ -1,6 +1,7 @@
 """From a GGUF file to a forward pass.
 
-spec.py reads and checks what a file says of its model, by the table in architectures.py. transformer.py is the forward
-pass, and layers.py is one layer of it: start there. tensors.py and weights.py load the weights. The rope modules
-decide the RoPE settings, and description.py is what `treadle inspect` prints.
+spec.py turns a file's header into a `LayerSpec` for each layer, by the table in architectures.py and the code in
+families/. A layer is a list of blocks, which are in blocks/. transformer.py loads them onto their devices and runs
+them: start there. tensors.py and weights.py find and read the weights. The rope modules decide the RoPE settings, and
+description.py is what `treadle inspect` prints.
 """

@@ -55,7 +55,7 @@ def _describe(model: _CheckedModel) -> dict[str, Any]:
     is_split = (_stated(file, "split.count") or 1) > 1
     if model.spec:
         context_tokens = model.spec.context_tokens
-        window_tokens = max(map(model.spec.sliding_window, range(model.spec.num_layers)))
+        window_tokens = max(layer.window_tokens for layer in model.spec.layers)
     else:
         context_tokens = _stated(file, f"{architecture}.context_length")
         window_tokens = _stated(file, f"{architecture}.attention.sliding_window")

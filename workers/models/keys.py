@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from math import isfinite
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.protocol.errors import ModelError
@@ -15,6 +17,7 @@ class ArchitectureKeys:
 
     file: ModelFile
     architecture: str
+    layer: int | None = None  # whose value to take from an array that has one for each layer
 
     def full_name(self, name: str) -> str:
         return f"{self.architecture}.{name}"
@@ -23,13 +26,14 @@ class ArchitectureKeys:
         return self.full_name(name) in self.file.metadata
 
     def integer(self, name: str, *, default: int | None = None, minimum: int = 1, maximum: int = 1 << 20) -> int:
-        """Read an integer, which is required unless it has a default. A per-layer array must hold one value."""
+        """Read an integer, which is required unless it has a default.
+
+        From an array it takes the layer's value, or with no layer the largest.
+        """
         key = self.full_name(name)
         stored = self.file.metadata.get(key)
         if isinstance(stored, np.ndarray) and stored.size and stored.dtype.kind in "iu":
-            if stored.min() != stored.max():
-                raise ModelError(f"{self.file.path}: {key} differs between layers, which is not supported")
-            value = int(stored[0])
+            value = int(stored.max() if self.layer is None else self._layer_value(key, stored))
         elif default is None:
             value = self.file.integer(key)
         else:
@@ -37,6 +41,17 @@ class ArchitectureKeys:
         if not minimum <= value <= maximum:
             raise ModelError(f"{self.file.path}: {key} is {value}, but must be from {minimum} to {maximum}")
         return value
+
+    def flag(self, name: str, default: bool) -> bool:
+        return self.file.flag(self.full_name(name), default)
+
+    def layer_flag(self, name: str) -> bool:
+        """Read the layer's value from a required array of flags."""
+        key = self.full_name(name)
+        stored = self.file.metadata.get(key)
+        if not isinstance(stored, np.ndarray):
+            raise ModelError(f"{self.file.path}: {key} must be an array, with a value for each layer")
+        return bool(self._layer_value(key, stored))
 
     def positive(self, name: str) -> float:
         """Read a required number that is above 0."""
@@ -50,6 +65,14 @@ class ArchitectureKeys:
         """Read an optional number that is above 0, or is 0 for off."""
         key = self.full_name(name)
         return self._checked(key, self.file.number(key, default))
+
+    def _layer_value(self, key: str, stored: NDArray[Any]) -> Any:
+        """An array may also cover the blocks that only draft, or leave them out."""
+        blocks = self.file.integer(self.full_name("block_count"))
+        layers = blocks - self.file.integer(self.full_name("nextn_predict_layers"), 0)
+        if len(stored) not in (layers, blocks):
+            raise ModelError(f"{self.file.path}: {key} has {len(stored)} values for {layers} layers")
+        return stored[self.layer]
 
     def _checked(self, key: str, value: float) -> float:
         if not (isfinite(value) and value >= 0):

@@ -60,11 +60,13 @@ class RopeSettings:
         style: RopeStyle = "norm",
         sections: tuple[int, ...] = (),
         factors: ArrayLike = 1,
+        rounds_ramp: bool = True,
     ) -> Rope:
         """Build the rotation that the kernels apply, for `positions` positions.
 
         `dims` of a head's values rotate, or for "vision" twice as many. `sections` has how many pairs each of M-RoPE's
-        streams gets. `factors`, [pairs] or one number, divide the frequencies.
+        streams gets. `factors`, [pairs] or one number, divide the frequencies. `rounds_ramp` widens YaRN's ramp to
+        whole pairs.
         """
         pairs = np.arange(dims if style == "vision" else dims // 2)
         streams, exponents = _streams_and_exponents(style, sections, pairs)
@@ -72,16 +74,18 @@ class RopeSettings:
         unscaled_share = np.zeros(len(pairs))
         gain = self.attn_factor
         if self.ext_factor:
-            unscaled_share = self.ext_factor * (1 - self._yarn_ramp(pairs, dims))
+            unscaled_share = self.ext_factor * (1 - self._yarn_ramp(pairs, dims, rounds_ramp))
             gain *= 1 + 0.1 * log(1 / self.freq_scale)
         scales = unscaled_share + (1 - unscaled_share) * self.freq_scale
         is_neox = style != "norm"
         return Rope(frequencies * scales, positions, is_neox, gain, streams)
 
-    def _yarn_ramp(self, pairs: NDArray[Any], dims: int) -> NDArray[Any]:
+    def _yarn_ramp(self, pairs: NDArray[Any], dims: int, is_rounded: bool) -> NDArray[Any]:
         """Return [pairs], rising from 0 for the fast pairs, which YaRN leaves alone, to 1 for the slow ones."""
-        first = max(0, floor(self._pair_with_turns(self.beta_fast, dims)))
-        last = min(ceil(self._pair_with_turns(self.beta_slow, dims)), dims - 1)
+        first = self._pair_with_turns(self.beta_fast, dims)
+        last = self._pair_with_turns(self.beta_slow, dims)
+        first = max(0, floor(first) if is_rounded else first)
+        last = min(ceil(last) if is_rounded else last, dims - 1)
         ramp: NDArray[Any] = np.clip((pairs - first) / max(0.001, last - first), 0, 1)
         return ramp
 

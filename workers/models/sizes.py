@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from treadle.kernels.batch import ForwardBatch, pages_for
+from treadle.workers.models.spec import CacheGroup, ModelSpec
 
 MIN_LOGIT_ROWS = 16  # so that even a lone slot can verify a draft or score a prompt
 
@@ -22,14 +23,32 @@ class WorkerSizes:
     speculation: bool = True
     # Whether LongRoPE uses its long factors. This changes the logits, so it must not depend on how much memory is free.
     has_long_rope: bool = False
+    window_pool_tokens: int = 0  # the pool of each cache group that has a window; 0 makes it as large as the KV pool
+    state_slots: int = 1  # of each recurrent layer, for running sequences and checkpoints together
 
     @property
     def pages(self) -> int:
         return pages_for(self.pool_tokens)
 
-    def new_batch(self) -> ForwardBatch:
-        """Allocate a batch with room for the largest step, in which every slot is guided and so has two sequences."""
-        max_sequences = max(2 * self.slots, MIN_LOGIT_ROWS)
-        max_tokens = self.batch_tokens + max_sequences
-        max_logit_rows = max_sequences
-        return ForwardBatch(max_tokens, max_sequences, pages_for(self.request_tokens), max_logit_rows)
+    def group_pages(self, group: CacheGroup) -> int:
+        """How many pages are in the pool of a paged cache group."""
+        if group.kind == "window" and self.window_pool_tokens:
+            return pages_for(self.window_pool_tokens)
+        return self.pages
+
+    @property
+    def max_sequences(self) -> int:
+        """In the largest step every slot is guided, and so has two sequences. Each may have a row of logits."""
+        return max(2 * self.slots, MIN_LOGIT_ROWS)
+
+    def new_batch(self, spec: ModelSpec) -> ForwardBatch:
+        """Allocate a batch with room for the largest step."""
+        return self._new_batch(spec, self.batch_tokens + self.max_sequences)
+
+    def new_output_batch(self, spec: ModelSpec) -> ForwardBatch:
+        """Allocate a batch with room for the rows of the largest step that need logits."""
+        return self._new_batch(spec, self.max_sequences)
+
+    def _new_batch(self, spec: ModelSpec, max_tokens: int) -> ForwardBatch:
+        max_pages = pages_for(self.request_tokens)
+        return ForwardBatch(max_tokens, self.max_sequences, max_pages, self.max_sequences, len(spec.paged_groups))

@@ -1,52 +1,103 @@
-"""A model's hyperparameters, read from its file's header alone and checked against its tensors."""
+"""A model's layers and sizes, read from its file's header alone and checked against its tensors."""
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from math import prod
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, cast
 
-from treadle.kernels.tensors import EXPERT_ALIGNMENT, MAX_HEAD_DIM
 from treadle.workers.files.gguf.model_file import ModelFile
-from treadle.workers.models.architectures import ARCHITECTURES, Architecture, ModelTraits, read_traits
+from treadle.workers.models.architectures import ARCHITECTURES
+from treadle.workers.models.blocks.block import Block, buffers_of, declarations_of, on_output_rows
+from treadle.workers.models.blocks.declarations import Buffer, Declaration, KvCache, Matrix, State
+from treadle.workers.models.blocks.ends import Embedding, GatherOutputs, LmHead
+from treadle.workers.models.blocks.feed_forward import Experts
+from treadle.workers.models.families import standard
+from treadle.workers.models.families.architecture import Architecture
+from treadle.workers.models.families.reader import ModelReader
 from treadle.workers.models.keys import ArchitectureKeys
 from treadle.workers.models.rope import MAX_CONTEXT_TOKENS, RopeOptions, RopeSettings
 from treadle.workers.models.rope_resolution import read_rope_options, resolve_rope
-from treadle.workers.models.tensors import ModelTensor, arrange_tensors, conversion_notice, is_loadable_matrix_type
+from treadle.workers.models.tensors import ModelTensor, arrange_tensors, conversion_notice
 from treadle.workers.protocol.errors import ModelError
-
-# Which RoPE a layer applies to Q and K: the model's settings, the sliding-window layers' own base, or none.
-RopeKind = Literal["default", "sliding_window", "no_rope"]
-TensorShapes = dict[str, tuple[int, ...]]
 
 # Optional tensors with a divisor for each RoPE frequency: Llama 3.1's, and LongRoPE's two.
 ROPE_FREQS = "rope_freqs"
 ROPE_FACTORS_LONG = "rope_factors_long"
 ROPE_FACTORS_SHORT = "rope_factors_short"
 
-VECTOR_FORMATS = ("F32", "F16", "BF16")
+
+class CacheGroup(NamedTuple):
+    """The layers that keep one kind of state. They share page tables, or the numbers of their state slots.
+
+    Latent attention counts as "full".
+    """
+
+    kind: Literal["full", "window", "recurrent"]
+    window_tokens: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
+class LayerSpec:
+    """One layer's blocks, in order: its mixer's, and then its feed-forward half's.
+
+    The model's first layer also has the embedding, and its last has the output matrix.
+    """
+
+    blocks: tuple[Block, ...]
+
+    @cached_property
+    def declarations(self) -> tuple[Declaration[Any], ...]:
+        return tuple(declarations_of(self.blocks))
+
+    @cached_property
+    def cache(self) -> KvCache | None:
+        """The pages that it attends over, which may be an earlier layer's."""
+        return next((declared for declared in self.declarations if isinstance(declared, KvCache)), None)
+
+    @property
+    def window_tokens(self) -> int:
+        """How many positions it attends to, or 0 if it has no such limit."""
+        return self.cache.window_tokens if self.cache else 0
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(declared, State) for declared in self.declarations)
+
+    @property
+    def experts(self) -> Experts | None:
+        return next((block for block in self.blocks if isinstance(block, Experts)), None)
+
+    @property
+    def active_parameters(self) -> int:
+        """The weights that a token is multiplied by, apart from the output matrix. Only the experts it uses count."""
+        total = 0
+        for block in self.blocks:
+            matrices = [declared for declared in declarations_of(block) if isinstance(declared, Matrix)]
+            parameters = sum(matrix.tensor.size for matrix in matrices if matrix.use != "lookup")
+            if isinstance(block, Experts):
+                total += parameters // block.count * block.experts_per_token
+            elif not isinstance(block, LmHead):
+                total += parameters
+        return total
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     """All that the planner and the forward pass need to know of a model, without its weights."""
 
     architecture: str  # a key of `ARCHITECTURES`
-    num_layers: int
+    layers: tuple[LayerSpec, ...]
     hidden_size: int
-    intermediate_size: int  # of the feed-forward block, or of one expert
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
     vocab_size: int
     trained_tokens: int  # the context that the file declares
-    norm_epsilon: float
     rope_dims: int  # how many of a head's values rotate
     rope: RopeSettings
+    rope_factor_tensors: dict[str, ModelTensor]  # those of `ROPE_FREQS` and its like that the file has
     weight_bytes: int  # in the file
     parameters: int
     quantisation: str  # the format that holds the most weights
-    traits: ModelTraits = field(default_factory=ModelTraits)
-    biased_matrices: frozenset[str] = frozenset()  # the names of the matrices that have a bias
     conversion_notice: str = ""  # for the user, if some weights are converted at each start
 
     @classmethod
@@ -55,51 +106,35 @@ class ModelSpec:
 
         `rope` has the RoPE flags, and `request_tokens` is a context that the RoPE settings must cover.
         """
-        architecture = file.text("general.architecture")
-        if architecture not in ARCHITECTURES:
-            raise ModelError(
-                f"{file.path}: the architecture {architecture!r} is not supported (only {', '.join(ARCHITECTURES)})"
-            )
-        keys = ArchitectureKeys(file, architecture)
-        tensors = arrange_tensors(file.tensors)
-        hidden_size = keys.integer("embedding_length")
-        heads = keys.integer("attention.head_count")
-        head_dim = keys.integer("attention.key_length", default=hidden_size // heads, maximum=MAX_HEAD_DIM)
+        reader = _open_reader(file)
+        architecture = reader.keys.architecture
         trained_tokens, rope_dims = rope_shape(file)
-        if "token_embd.weight" not in file.tensors:
-            raise ModelError(f"{file.path}: the tensor token_embd.weight is missing")
-        layer_count = keys.integer("block_count", maximum=len(file.tensors))
-        traits = read_traits(keys, layer_count, hidden_size / heads)
-        has_expert_size = traits.experts and keys.has("expert_feed_forward_length")
+        declared_rope = read_rope_options(file, architecture)
+        rope_settings = resolve_rope(rope or RopeOptions(), declared_rope, trained_tokens, rope_dims, request_tokens)
+        vocab_size = _vocab_size(reader)
+        layers = _read_layers(reader, vocab_size)
+        factor_names = filter(reader.has, (ROPE_FREQS, ROPE_FACTORS_LONG, ROPE_FACTORS_SHORT))
+        rope_factor_tensors = {name: reader.floats(f"{name}.weight", rope_dims // 2) for name in factor_names}
+        reader.check_all_known()
+
         parameters_by_type: Counter[str] = Counter()
-        for tensor in file.tensors.values():
+        for tensor in reader.tensors.values():
             parameters_by_type[tensor.type] += prod(tensor.shape)
         [(commonest_type, _)] = parameters_by_type.most_common(1)
-
-        spec = cls(
+        return cls(
             architecture=architecture,
-            num_layers=layer_count,
-            hidden_size=hidden_size,
-            intermediate_size=keys.integer("expert_feed_forward_length" if has_expert_size else "feed_forward_length"),
-            num_heads=heads,
-            num_kv_heads=keys.integer("attention.head_count_kv", default=heads),
-            head_dim=head_dim,
-            vocab_size=file.tensors["token_embd.weight"].shape[0],
+            layers=layers,
+            hidden_size=reader.hidden_size,
+            vocab_size=vocab_size,
             trained_tokens=trained_tokens,
-            norm_epsilon=keys.positive("attention.layer_norm_rms_epsilon"),
             rope_dims=rope_dims,
-            rope=resolve_rope(
-                rope or RopeOptions(), read_rope_options(file, architecture), trained_tokens, rope_dims, request_tokens
-            ),
-            weight_bytes=sum(tensor.size_bytes for tensor in file.tensors.values()),
+            rope=rope_settings,
+            rope_factor_tensors=rope_factor_tensors,
+            weight_bytes=sum(tensor.file_bytes for tensor in reader.tensors.values()),
             parameters=parameters_by_type.total(),
             quantisation=commonest_type,
-            traits=traits,
-            biased_matrices=frozenset(name.removesuffix(".bias") for name in tensors if name.endswith(".bias")),
+            conversion_notice=conversion_notice(reader.tensors),
         )
-        spec._check_sizes(file)
-        spec._check_tensors(file, tensors)
-        return replace(spec, conversion_notice=conversion_notice(tensors))
 
     @property
     def family(self) -> Architecture:
@@ -107,124 +142,141 @@ class ModelSpec:
         return ARCHITECTURES[self.architecture]
 
     @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def head(self) -> LmHead:
+        return cast(LmHead, self.layers[-1].blocks[-1])
+
+    @property
     def context_tokens(self) -> int:
         """The most tokens that a request may use."""
         return self.rope.context_tokens
 
-    @property
-    def qkv_size(self) -> int:
-        """How many values a token's Q, K and V have together."""
-        return (self.num_heads + 2 * self.num_kv_heads) * self.head_dim
+    @cached_property
+    def active_parameters(self) -> int:
+        """How many weights each token is multiplied by in the layers."""
+        return sum(layer.active_parameters for layer in self.layers)
 
     @property
-    def active_layer_parameters(self) -> int:
-        """The weights that a token is multiplied by in one layer. Of the experts, only those that it uses count."""
-        attention = self.hidden_size * (self.qkv_size + self.num_heads * self.head_dim)
-        feed_forward = 3 * self.hidden_size * self.intermediate_size * (self.traits.used_experts or 1)
-        return attention + feed_forward
+    def has_experts(self) -> bool:
+        return any(layer.experts for layer in self.layers)
 
-    @property
-    def activation_widths(self) -> list[int]:
-        """The widths of the buffers that this model needs, in the order of the fields of `Activations`."""
-        widths = [self.hidden_size, self.num_heads * self.head_dim]
-        if not self.traits.experts:
-            widths.append(self.intermediate_size)
-        if self.family.has_post_norms:  # No model has both post-norms and experts.
-            widths.append(self.hidden_size)
-        return widths
+    @cached_property
+    def caches(self) -> tuple[KvCache, ...]:
+        """Each KV cache once, however many layers read it."""
+        return tuple(dict.fromkeys(layer.cache for layer in self.layers if layer.cache))
 
-    def sliding_window(self, layer: int) -> int:
-        """Return how many positions a layer attends to, or 0 for all."""
-        if not self.traits.sliding_windows:
-            return 0
-        return min(self.traits.sliding_windows[layer], MAX_CONTEXT_TOKENS)
+    @cached_property
+    def paged_groups(self) -> tuple[CacheGroup, ...]:
+        """The cache groups that have pages, in the order of `ForwardBatch.page_tables`.
 
-    def rope_kind(self, layer: int) -> RopeKind:
-        period = self.family.no_rope_period
-        if period and (layer + 1) % period == 0:
-            return "no_rope"
-        if self.sliding_window(layer) and self.traits.sliding_window_rope_base:
-            return "sliding_window"
-        return "default"
+        Full attention is first. It is there even if no layer has it, since a worker's context is counted in its pages.
+        """
+        return tuple(sorted({CacheGroup("full"), *map(_group_with, self.caches)}))
 
-    def layer_shapes(self, has_fused_qkv: bool) -> TensorShapes:
-        """Return the weights that each layer must have, by their GGUF names without the layer's prefix."""
-        hidden_size = self.hidden_size
-        q_size = self.num_heads * self.head_dim
-        kv_size = self.num_kv_heads * self.head_dim
-        shapes: TensorShapes = {"attn_norm": (hidden_size,)}
-        if has_fused_qkv:
-            shapes["attn_qkv"] = (self.qkv_size, hidden_size)
-        else:
-            shapes["attn_q"] = (q_size, hidden_size)
-            shapes["attn_k"] = (kv_size, hidden_size)
-            shapes["attn_v"] = (kv_size, hidden_size)
-        if self.family.has_qk_norms:
-            shapes["attn_q_norm"] = (self.head_dim,)
-            shapes["attn_k_norm"] = (self.head_dim,)
-        shapes["attn_output"] = (hidden_size, q_size)
+    @cached_property
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        """The paged groups, and then the recurrent one if any layer is recurrent."""
+        is_recurrent = any(layer.is_recurrent for layer in self.layers)
+        return (*self.paged_groups, CacheGroup("recurrent")) if is_recurrent else self.paged_groups
 
-        shapes["ffn_norm"] = (hidden_size,)
-        feed_forward: TensorShapes = {
-            "ffn_gate": (self.intermediate_size, hidden_size),
-            "ffn_up": (self.intermediate_size, hidden_size),
-            "ffn_down": (hidden_size, self.intermediate_size),
-        }
-        if experts := self.traits.experts:
-            shapes["ffn_gate_inp"] = (experts, hidden_size)
-            shapes |= {f"{name}_exps": (experts, *shape) for name, shape in feed_forward.items()}
-        else:
-            shapes |= feed_forward
-        if self.family.has_post_norms:
-            shapes["post_attention_norm"] = (hidden_size,)
-            shapes["post_ffw_norm"] = (hidden_size,)
-        return shapes
+    def group_of(self, cache: KvCache) -> int:
+        """Return the index of a cache's group."""
+        return self.paged_groups.index(_group_with(cache))
 
-    def _check_sizes(self, file: ModelFile) -> None:
-        if self.num_heads % self.num_kv_heads:
-            raise ModelError(f"{file.path}: {self.num_heads} heads cannot share {self.num_kv_heads} KV heads evenly")
-        if self.rope_dims % 2:
-            raise ModelError(f"{file.path}: RoPE turns pairs, but is to cover {self.rope_dims} values")
-        token_count = len(file.texts("tokenizer.ggml.tokens", ()))
-        if token_count != self.vocab_size:
-            raise ModelError(f"{file.path}: {token_count} tokens in the vocabulary, but {self.vocab_size} embeddings")
-        if self.traits.experts and (self.hidden_size % EXPERT_ALIGNMENT or self.intermediate_size % EXPERT_ALIGNMENT):
-            raise ModelError(
-                f"{file.path}: experts of {self.intermediate_size} by {self.hidden_size} are not supported, "
-                f"only multiples of {EXPERT_ALIGNMENT}"
-            )
+    @cached_property
+    def attends_with_outputs(self) -> bool:
+        """Whether the last layer reads an earlier layer's cache. It then attends only for the rows that need logits."""
+        cache = self.layers[-1].cache
+        return cache is not None and cache.layer != self.num_layers - 1
 
-    def _check_tensors(self, file: ModelFile, tensors: dict[str, ModelTensor]) -> None:
-        """Raise ModelError if a tensor is missing, unknown, or of the wrong shape or type."""
-        known: TensorShapes = {}
+    def rope_factors(self, has_long_rope: bool) -> ModelTensor | None:
+        """Return the tensor that divides the RoPE frequencies, [rope_dims / 2], if the file has one."""
+        tensors = self.rope_factor_tensors
+        return tensors.get(ROPE_FREQS) or tensors.get(ROPE_FACTORS_LONG if has_long_rope else ROPE_FACTORS_SHORT)
 
-        def require(name: str, shape: tuple[int, ...]) -> None:
-            if name not in tensors:
-                raise ModelError(f"{file.path}: the tensor {name} is missing")
-            known[name] = shape
 
-        require("token_embd.weight", (self.vocab_size, self.hidden_size))
-        require("output_norm.weight", (self.hidden_size,))
-        known["output.weight"] = known["token_embd.weight"]
-        for name in (ROPE_FREQS, ROPE_FACTORS_LONG, ROPE_FACTORS_SHORT):
-            known[f"{name}.weight"] = (self.rope_dims // 2,)
-        for layer in range(self.num_layers):
-            has_fused_qkv = f"blk.{layer}.attn_qkv.weight" in tensors
-            for name, shape in self.layer_shapes(has_fused_qkv).items():
-                require(f"blk.{layer}.{name}.weight", shape)
-                if name.startswith("attn_") and len(shape) == 2:
-                    known[f"blk.{layer}.{name}.bias"] = shape[:1]
+def _group_with(cache: KvCache) -> CacheGroup:
+    return CacheGroup("window", cache.window_tokens) if cache.window_tokens else CacheGroup("full")
 
-        for name, tensor in tensors.items():
-            # Ignoring an unknown tensor would silently give wrong answers.
-            if name not in known:
-                raise ModelError(f"{file.path}: the tensor {name!r} is not supported in a {self.architecture} model")
-            if tensor.shape != known[name]:
-                raise ModelError(f"{file.path}: the tensor {name} has shape {tensor.shape}, not {known[name]}")
-            is_matrix = len(tensor.shape) > 1
-            is_supported = is_loadable_matrix_type(tensor.type) if is_matrix else tensor.type in VECTOR_FORMATS
-            if not is_supported:
-                raise ModelError(f"{file.path}: the tensor {name} is {tensor.type}, a type that is not supported")
+
+def _open_reader(file: ModelFile) -> ModelReader:
+    architecture = file.text("general.architecture")
+    if architecture not in ARCHITECTURES:
+        raise ModelError(
+            f"{file.path}: the architecture {architecture!r} is not supported (only {', '.join(ARCHITECTURES)})"
+        )
+    keys = ArchitectureKeys(file, architecture)
+    if not keys.flag("attention.causal", True):
+        raise ModelError(f"{file.path}: attention that is not causal is not supported")
+    hidden_size = keys.integer("embedding_length")
+    rope_dims = rope_shape(file).dims
+    if "token_embd.weight" not in file.tensors:
+        raise ModelError(f"{file.path}: the tensor token_embd.weight is missing")
+    return ModelReader(
+        keys=keys,
+        family=ARCHITECTURES[architecture],
+        tensors=arrange_tensors(file.tensors),
+        num_layers=keys.integer("block_count", maximum=len(file.tensors)),
+        hidden_size=hidden_size,
+        norm_epsilon=keys.positive("attention.layer_norm_rms_epsilon"),
+        rope_dims=rope_dims,
+    )
+
+
+def _vocab_size(reader: ModelReader) -> int:
+    vocab_size = reader.shape_of("token_embd")[0]
+    token_count = len(reader.keys.file.texts("tokenizer.ggml.tokens", ()))
+    if token_count != vocab_size:
+        reader.refuse(f"{token_count} tokens in the vocabulary, but {vocab_size} embeddings")
+    return vocab_size
+
+
+def _read_layers(reader: ModelReader, vocab_size: int) -> tuple[LayerSpec, ...]:
+    family = reader.family
+    hidden_size = reader.hidden_size
+    table = reader.matrix("token_embd", vocab_size, hidden_size, use="lookup")
+    embedding = Embedding(table, reader.residual, hidden_size**0.5 if family.scales_embedding else 1.0)
+    head = LmHead(
+        residual=reader.residual,
+        norm=reader.norm("output_norm"),
+        output=reader.matrix("output" if reader.has("output") else "token_embd", vocab_size, hidden_size),
+        logits=Buffer("logits", vocab_size),
+        softcap=reader.keys.non_negative("final_logit_softcapping", family.logit_softcap),
+    )
+    layers = [standard.read_layer(reader.for_layer(layer)) for layer in range(reader.num_layers)]
+    layers[0].insert(0, embedding)
+    layers[-1].append(head)
+    return tuple(LayerSpec(tuple(blocks)) for blocks in _narrow_to_outputs(layers))
+
+
+def _narrow_to_outputs(layers: list[list[Block]]) -> list[list[Block]]:
+    """Once every K, V and state is stored, only the rows that need logits go on. Return the layers with that change."""
+    first_users: dict[Declaration[Any], tuple[int, int]] = {}  # of each cache and state: its layer and its block
+    for layer, blocks in enumerate(layers):
+        for index, block in enumerate(blocks):
+            for declared in declarations_of(block):
+                if isinstance(declared, KvCache | State):
+                    first_users.setdefault(declared, (layer, index))
+    last_layer, last_index = max(first_users.values())
+    whole = layers[last_layer][: last_index + 1]
+    rest = [layers[last_layer][last_index + 1 :], *layers[last_layer + 1 :]]
+    carried = _inputs_of([block for blocks in rest for block in blocks])
+    narrowed = [[on_output_rows(block) for block in blocks] for blocks in rest]
+    gather = GatherOutputs(carried, on_output_rows(carried))
+    return [*layers[:last_layer], [*whole, gather, *narrowed[0]], *narrowed[1:]]
+
+
+def _inputs_of(blocks: Sequence[Block]) -> tuple[Buffer, ...]:
+    """Return the buffers whose values some blocks take from before the first of them."""
+    inputs: list[Buffer] = []
+    met: set[Buffer] = set()
+    for block in blocks:
+        inputs += [buffer for buffer in dict.fromkeys(block.inputs) if buffer not in met]
+        met.update(buffers_of(block))
+    return tuple(inputs)
 
 
 class RopeShape(NamedTuple):

@@ -3,9 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from math import prod
+from typing import NamedTuple, Self
 
 import gguf
 import numpy as np
@@ -14,25 +15,49 @@ from treadle.kernels.tensors import WEIGHT_FORMATS
 from treadle.workers.files.gguf.header import TensorInfo
 
 FALLBACK_FORMAT = "Q8_0"  # for a matrix in a format that no kernel reads
+TRANSPOSED_FORMAT = "F16"  # for a matrix that must be transposed, whose blocks would run the wrong way
 
 _SINGLE_EXPERT_NAME = re.compile(r"(?P<matrix>blk\.\d+\.ffn_(?:gate|up|down))\.(?P<expert>\d{1,4})\.weight")
 
 
+class RowSlice(NamedTuple):
+    """Of each `period` rows, the `rows` from `start`."""
+
+    start: int
+    rows: int
+    period: int
+
+
 @dataclass(frozen=True, slots=True)
 class ModelTensor:
-    """One tensor of the forward pass. It may be part of a tensor in the file, or several of them stacked."""
+    """One tensor of the forward pass. It may be some rows of a tensor in the file, or several of those stacked."""
 
+    name: str
     shape: tuple[int, ...]
-    pieces: tuple[TensorInfo, ...]  # the byte ranges that hold its rows, in order. All have the same type
+    type: str  # its quantisation type in the file
+    pieces: tuple[TensorInfo, ...] = field(compare=False)  # the byte ranges that hold its rows, in order
+    row_slice: RowSlice | None = None  # which of the pieces' rows it has
+    is_transposed: bool = False  # Its last two dimensions are the other way round in the file.
+
+    def take_rows(self, start: int, rows: int, period: int) -> Self:
+        """Return the tensor that has, of each `period` rows of this one, the `rows` from `start`."""
+        *stack, own_rows, columns = self.shape
+        shape = *stack, own_rows // period * rows, columns
+        return replace(self, shape=shape, row_slice=RowSlice(start, rows, period))
+
+    def transposed(self) -> Self:
+        *stack, rows, columns = self.shape
+        return replace(self, shape=(*stack, columns, rows), is_transposed=True)
 
     @property
-    def type(self) -> str:
-        """Its quantisation type in the file."""
-        return self.pieces[0].type
+    def size(self) -> int:
+        return prod(self.shape)
 
     @property
     def format(self) -> str:
         """Its quantisation type in memory."""
+        if self.is_transposed:
+            return TRANSPOSED_FORMAT
         return self.type if self.type in WEIGHT_FORMATS else FALLBACK_FORMAT
 
     @property
@@ -46,49 +71,34 @@ class ModelTensor:
 
     @property
     def file_bytes(self) -> int:
-        return sum(piece.size_bytes for piece in self.pieces)
+        size_bytes = sum(piece.size_bytes for piece in self.pieces)
+        return size_bytes // self.row_slice.period * self.row_slice.rows if self.row_slice else size_bytes
 
     @property
     def memory_bytes(self) -> int:
         """Its size in `format`, before any padding by a backend."""
         block_weights, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.format]]
-        return prod(self.shape) // block_weights * block_bytes
+        return self.size // block_weights * block_bytes
 
 
 def arrange_tensors(stored: Mapping[str, TensorInfo]) -> dict[str, ModelTensor]:
-    """Split fused gate and up matrices, and stack the experts that are stored one by one.
+    """Return a file's tensors, with the experts that are stored one by one stacked.
 
     A tensor that is not as expected keeps its name and shape, so that `ModelSpec` refuses it.
     """
-    tensors = {name: ModelTensor(info.shape, (info,)) for name, info in stored.items()}
+    tensors = {name: ModelTensor(name, info.shape, info.type, (info,)) for name, info in stored.items()}
     single_experts: defaultdict[str, dict[int, TensorInfo]] = defaultdict(dict)  # by the name of their stack
     for name, info in stored.items():
         if match := _SINGLE_EXPERT_NAME.fullmatch(name):  # as in the first Mixtral files
             single_experts[f"{match['matrix']}_exps.weight"][int(match["expert"])] = info
-        elif name.endswith(".ffn_up.weight"):
-            tensors |= _split_gate_and_up(stored, name.removesuffix("up.weight"))
     for stack_name, by_number in single_experts.items():
         pieces = tuple(by_number[number] for number in range(len(by_number)) if number in by_number)
         are_alike = len({(piece.type, piece.shape) for piece in pieces}) == 1
         if are_alike and stack_name not in stored:
-            tensors[stack_name] = ModelTensor((len(pieces), *pieces[0].shape), pieces)
+            tensors[stack_name] = ModelTensor(stack_name, (len(pieces), *pieces[0].shape), pieces[0].type, pieces)
             for piece in pieces:
                 del tensors[piece.name]
     return tensors
-
-
-def _split_gate_and_up(stored: Mapping[str, TensorInfo], prefix: str) -> dict[str, ModelTensor]:
-    """Split a layer's up tensor if it has the gate's rows first, as Phi-3's does. Otherwise return nothing."""
-    fused = stored[f"{prefix}up.weight"]
-    down = stored.get(f"{prefix}down.weight")
-    if f"{prefix}gate.weight" in stored or not down or fused.shape != (2 * down.shape[-1], down.shape[0]):
-        return {}
-    gate = replace(fused, shape=(fused.shape[0] // 2, fused.shape[1]), size_bytes=fused.size_bytes // 2)
-    up = replace(gate, offset_bytes=gate.offset_bytes + gate.size_bytes)
-    return {
-        f"{prefix}gate.weight": ModelTensor(gate.shape, (gate,)),
-        f"{prefix}up.weight": ModelTensor(up.shape, (up,)),
-    }
 
 
 @cache

@@ -3,101 +3,136 @@
 Its operations are recorded once, on buffers that stay in place. A step refills the `ForwardBatch` and replays them.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby, pairwise
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from math import log
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from treadle.kernels.backend import Backend
-from treadle.kernels.batch import ForwardBatch
+from treadle.kernels.batch import NO_SLOT, ForwardBatch, pages_for
 from treadle.kernels.rope import Rope
-from treadle.kernels.tensors import DeviceBuffer, Floats, RmsNorm, WeightMatrix
+from treadle.kernels.tensors import Floats
 from treadle.workers.kv_cache.context_shift import KvMove
-from treadle.workers.models.layers import Activations, DecoderLayer
+from treadle.workers.models.blocks.block import LoadedDevice, declarations_of
+from treadle.workers.models.blocks.declarations import (
+    Buffer,
+    Declaration,
+    KvCache,
+    LayerRope,
+    Matrix,
+    Norm,
+    Scalar,
+    State,
+    Vector,
+)
+from treadle.workers.models.blocks.ends import GatherOutputs
+from treadle.workers.models.blocks.feed_forward import Experts
 from treadle.workers.models.rope import RopeSettings
+from treadle.workers.models.segments import BufferHomes, PlacedBlock, record_segments
 from treadle.workers.models.sizes import WorkerSizes
-from treadle.workers.models.spec import ROPE_FACTORS_LONG, ROPE_FACTORS_SHORT, ROPE_FREQS, ModelSpec, RopeKind
+from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.weights import WeightLoader
-
-RopesByKind = dict[RopeKind, Rope]
-
-
-@dataclass(frozen=True, slots=True)
-class _LmHead:
-    """The end of the model, which only the rows that need logits go through."""
-
-    norm: RmsNorm
-    output: WeightMatrix  # [vocab_size, hidden_size]
-    activations: Activations  # of the rows that need logits
-    logits: DeviceBuffer  # [outputs, vocab_size]
 
 
 class Transformer:
     """A model with its KV cache. Fill `batch`, call `forward`, and `logits` has a row for each of its outputs.
 
-    `backends` gives each layer's backend. The attribute `backend` is the last layer's, which holds the logits.
+    `backends` gives each layer's backend, and `expert_backends` the backend of each layer's experts, if any differs.
+    The attribute `backend` is the last layer's, which holds the logits. The attribute `backends` has each one once.
     """
 
-    def __init__(self, spec: ModelSpec, weights: WeightLoader, backends: Sequence[Backend], sizes: WorkerSizes) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weights: WeightLoader,
+        backends: Sequence[Backend],
+        sizes: WorkerSizes,
+        expert_backends: Sequence[Backend] = (),
+    ) -> None:
         self.spec = spec
-        self.batch = sizes.new_batch()
-        self._move_source = sizes.new_batch() if sizes.context_shift else None  # where `move_kv` reads from
-        self._max_positions = sizes.request_tokens
-        self._rope_factors = _load_rope_factors(weights, sizes.has_long_rope)
-        self.segments = [
-            Segment(spec, weights, backend, list(layers), self.batch, sizes)
-            for backend, layers in groupby(range(spec.num_layers), key=lambda layer: backends[layer])
+        self.sizes = sizes
+        self.batch = sizes.new_batch(spec)
+        self._output_batch = sizes.new_output_batch(spec)
+        self._move_source = sizes.new_batch(spec) if sizes.context_shift else None  # where `move_kv` reads from
+        self.backends = list(dict.fromkeys([*expert_backends, *backends]))
+        self._devices = {backend: LoadedDevice(backend, self.batch, self._output_batch) for backend in self.backends}
+        self._blocks = [
+            PlacedBlock(block, self._devices[expert_backend if isinstance(block, Experts) else backend])
+            for layer, backend, expert_backend in zip(spec.layers, backends, expert_backends or backends, strict=True)
+            for block in layer.blocks
         ]
-        last_segment = self.segments[-1]
-        assert last_segment.head
-        self._head = last_segment.head
-        self.backend = last_segment.backend
-        self.logits = self._head.logits
-        self._final_norm_weights = weights.vector("output_norm")
+        for block, device in self._blocks:
+            for declaration in declarations_of(block):
+                if declaration not in device.loaded:
+                    device.loaded[declaration] = self._load(declaration, device.backend, weights)
+
+        self.backend = backends[-1]
+        self.logits = self._devices[self.backend][spec.head.logits]
+        self._final_norm_weights = weights.norm_weights(spec.head.norm)
+        factors = spec.rope_factors(sizes.has_long_rope)
+        self._rope_factors = weights.floats(factors) if factors else np.ones(1, np.float32)
         self.use_rope(spec.rope)
 
     def use_rope(self, settings: RopeSettings) -> None:
         """Record the forward pass with these RoPE settings. Keys cached under earlier settings become invalid."""
-        spec = self.spec
-        style = spec.family.rope_style
-        rope = settings.build_rope(spec.rope_dims, self._max_positions, style, factors=self._rope_factors)
-        ropes: RopesByKind = {"default": rope, "no_rope": Rope(np.zeros_like(rope.frequencies), self._max_positions)}
-        if base := spec.traits.sliding_window_rope_base:
-            ropes["sliding_window"] = RopeSettings(freq_base=base).build_rope(
-                spec.rope_dims, self._max_positions, style
-            )
-        # `move_kv` rotates cached keys back with these. The keys are already multiplied by `mscale`, so it is 1 here.
-        # Every pair reads its distance from M-RoPE axis 0, where `move_kv` writes it.
-        axes = np.zeros(len(rope.frequencies), np.int32)
-        inverse_ropes = {kind: replace(ropes[kind].inverse(), mscale=1.0, mrope_axes=axes) for kind in ropes}
-        for segment in self.segments:
-            segment.record(ropes, inverse_ropes, self._move_source)
+        for device in self._devices.values():
+            for declaration in device.loaded:
+                if isinstance(declaration, LayerRope):
+                    device.loaded[declaration] = self._build_rope(declaration, settings)
+
+        homes: BufferHomes = {}
+        self.segments = record_segments(self._blocks, homes)
+        # The end of the pass is recorded again in two parts, so that it can be run for other rows.
+        gather = next(index for index, (block, _) in enumerate(self._blocks) if isinstance(block, GatherOutputs))
+        self._finishing_segments = record_segments(self._blocks[gather:-1], homes)
+        self._final_residual_home = homes[self.spec.head.residual]
+        self._head_segments = record_segments(self._blocks[-1:], homes)
+        if self._move_source:
+            self._record_moves(self._move_source)
 
     def forward(self) -> None:
-        """Run `batch` through the model, carrying the residual from each device to the next."""
-        self.segments[0].forward()
-        for previous, segment in pairwise(self.segments):
-            segment.backend.write(segment.residual, previous.backend.read(previous.residual))
-            segment.forward()
+        """Run `batch` through the model."""
+        self._select_outputs()
+        for segment in self.segments:
+            segment.run()
+
+    def rehearse(self) -> None:
+        """Run `batch` on just the devices that need a warm-up, and wait for them, so that a failure shows here."""
+        self._select_outputs()
+        for segment in self.segments:
+            if segment.backend.warm_up_rows:
+                segment.replay()
+                segment.backend.read(segment.device[Buffer("residual", self.spec.hidden_size)])
+
+    def add_lone_sequence(self, tokens: Sequence[int], position: int, outputs: int) -> None:
+        """Make `batch` the next chunk of a sequence that has the whole cache to itself, as when no scheduler runs."""
+        page_numbers = np.arange(pages_for(position + len(tokens)), dtype=np.int32)
+        tables = np.stack([page_numbers % self.sizes.group_pages(group) for group in self.spec.paged_groups])
+        self.batch.clear()
+        self.batch.add(tokens, position, tables, outputs, source_slot=0 if position else NO_SLOT, target_slots=[0])
 
     def compute_logits(self, rows: ArrayLike) -> None:
         """Replace `logits` with the logits of any `rows` [n] of the last `forward`. n must fit in `logits`."""
         self._finish_rows(rows)
-        self.segments[-1].project_logits()
+        for segment in self._head_segments:
+            segment.run()
 
     def hidden_states(self, rows: ArrayLike) -> Floats:
         """Return [n, hidden_size] after the final norm, for `rows` [n] as in `compute_logits`."""
         self._finish_rows(rows)
-        residual = self.backend.read(self._head.activations.residual)
+        head = self.spec.head
+        residual = self._final_residual_home.backend.read(self._final_residual_home[head.residual])
         # Unlike `sum`, `cumsum` adds in the same order for any number of rows, which keeps this batch-invariant.
         sum_of_squares = np.square(residual, dtype=np.float64).cumsum(axis=1)[:, -1:]
-        scales = (sum_of_squares / self.spec.hidden_size + self.spec.norm_epsilon) ** -0.5
+        scales = (sum_of_squares / self.spec.hidden_size + head.norm.epsilon) ** -0.5
         return np.asarray(residual * scales * self._final_norm_weights, np.float32)
 
     def move_kv(self, move: KvMove) -> None:
-        """Move K and V for a context shift. It goes in order of position, so nothing is overwritten unread."""
+        """Move one cache group's K and V for a context shift. It goes in order, so nothing is overwritten unread."""
         target = self.batch
         source = self._move_source
         assert source
@@ -109,94 +144,87 @@ class Transformer:
                 batch.add([0] * count, move.first_target_position + start, pages, outputs=0)
             source.positions[:count] = positions
             target.mrope_positions[0, :count] = source.positions[:count] - target.positions[:count]
-            for segment in self.segments:
-                segment.move_kv()
+            for replay in self._moves[move.group]:
+                replay()
 
     def _finish_rows(self, rows: ArrayLike) -> None:
-        """Make `rows` the batch's outputs, and take them through the rest of the last layer."""
+        """Make `rows` the batch's outputs, and take them through the blocks that only outputs go through."""
         self.batch.outputs.count = np.size(rows)
         self.batch.output_rows[: self.batch.outputs.count] = rows
-        self.segments[-1].finish_outputs()
+        self._select_outputs()
+        for segment in self._finishing_segments:
+            segment.run()
+
+    def _select_outputs(self) -> None:
+        if self.spec.attends_with_outputs:
+            self._output_batch.select_outputs(self.batch)
+
+    def _load(self, declaration: Declaration[Any], backend: Backend, weights: WeightLoader) -> object:
+        """Load or allocate one declaration. workers/memory/footprint.py counts what each kind takes."""
+        sizes = self.sizes
+        match declaration:
+            case Matrix():
+                return weights.matrix(backend, declaration.tensor)
+            case Vector():
+                return backend.vector(weights.vector_values(declaration))
+            case Norm():
+                return backend.norm(weights.norm_weights(declaration), declaration.epsilon)
+            case Scalar():
+                return float(weights.floats(declaration.tensor)[0])
+            case Buffer():
+                rows = self.batch.outputs if declaration.holds_outputs else self.batch.rows
+                return backend.buffer(rows, declaration.width)
+            case KvCache(kv_heads=kv_heads, head_dim=head_dim):
+                group = self.spec.group_of(declaration)
+                pages = sizes.group_pages(self.spec.cache_groups[group])
+                value_type = None if declaration.is_latent else sizes.value_type
+                return backend.cache(pages, kv_heads, head_dim, sizes.key_type, value_type, group)
+            case State():
+                return backend.state(sizes.state_slots, declaration.width)
+        return None  # A `LayerRope` is built by `use_rope`.
+
+    def _build_rope(self, layer_rope: LayerRope, settings: RopeSettings) -> Rope:
+        positions = self.sizes.request_tokens
+        style = self.spec.family.rope_style
+        if layer_rope.is_off:
+            return Rope(np.zeros(layer_rope.dims // 2), positions)
+        if layer_rope.own_base:
+            return RopeSettings(freq_base=layer_rope.own_base).build_rope(layer_rope.dims, positions, style)
+        rope = settings.build_rope(
+            layer_rope.dims, positions, style, factors=self._rope_factors, rounds_ramp=layer_rope.rounds_yarn_ramp
+        )
+        if settings.ext_factor:
+            divisor = 1 + 0.1 * layer_rope.amplitude_divisor_slope * log(1 / settings.freq_scale)
+            rope = replace(rope, mscale=rope.mscale / divisor)
+        if layer_rope.query_temperature:
+            periods = np.arange(layer_rope.query_scale_count(positions), dtype=np.float32)
+            scales = 1 + np.float32(layer_rope.query_temperature) * np.log1p(periods)
+            rope = replace(rope, query_scales=scales, query_scale_tokens=layer_rope.query_temperature_tokens)
+        return rope
+
+    def _record_moves(self, source: ForwardBatch) -> None:
+        """Record, for each paged group and each device, the copy of K and V that `move_kv` replays."""
+        self._moves: list[list[Callable[[], None]]] = [[] for _ in self.spec.paged_groups]
+        for device in self._devices.values():
+            caches = [declaration for declaration in device.loaded if isinstance(declaration, KvCache)]
+            inverse_ropes = {cache.rope: _inverse_rope(device[cache.rope]) for cache in caches}
+            for group, replays in enumerate(self._moves):
+                if own_caches := [cache for cache in caches if self.spec.group_of(cache) == group]:
+                    replays.append(device.backend.record(partial(_move, device, own_caches, inverse_ropes, source)))
 
 
-class Segment:
-    """Consecutive layers on one backend. workers/memory/footprint.py counts what it allocates.
+def _inverse_rope(rope: Rope) -> Rope:
+    """The rotation that turns cached keys back. The keys are already multiplied by `mscale`, so it is 1 here.
 
-    `record` creates the functions that replay its operations: `forward`, `move_kv` if contexts may shift, and in the
-    last segment `finish_outputs` and `project_logits`.
+    Every pair reads its distance from M-RoPE axis 0, where `move_kv` writes it.
     """
-
-    def __init__(
-        self,
-        spec: ModelSpec,
-        weights: WeightLoader,
-        backend: Backend,
-        layers: list[int],
-        batch: ForwardBatch,
-        sizes: WorkerSizes,
-    ) -> None:
-        self.backend = backend
-        self._spec = spec
-        self._batch = batch
-        self._embedding = weights.matrix(backend, "token_embd") if layers[0] == 0 else None
-        self._layers = [DecoderLayer(spec, weights, backend, index, sizes) for index in layers]
-        self.head = self._load_head(weights) if layers[-1] == spec.num_layers - 1 else None
-        self._qkv = backend.buffer(batch.rows, spec.qkv_size)
-        self._activations = Activations.allocate(spec, backend, batch.rows)
-        self.residual = self._activations.residual  # the input from the previous segment, and the output for the next
-
-    def record(self, ropes: RopesByKind, inverse_ropes: RopesByKind, move_source: ForwardBatch | None) -> None:
-        """Record the segment's operations for replay, replacing any earlier recording."""
-        self.forward = self.backend.record(lambda: self._forward(ropes))
-        if move_source:
-            self.move_kv = self.backend.record(lambda: self._move_kv(inverse_ropes, move_source))
-        if head := self.head:
-            self.finish_outputs = self.backend.record(lambda: self._finish_outputs(head))
-            self.project_logits = self.backend.record(lambda: self._project_logits(head))
-
-    def _forward(self, ropes: RopesByKind) -> None:
-        spec = self._spec
-        if self._embedding:
-            scale = spec.hidden_size**0.5 if spec.family.scales_embedding else 1.0
-            self.backend.embed(self.residual, self._embedding, self._batch, scale)
-        for layer in self._layers:
-            layer.attend(self._activations, self._qkv, ropes[spec.rope_kind(layer.index)], self._batch)
-            if self.head and layer is self._layers[-1]:
-                self._finish_outputs(self.head)
-                self._project_logits(self.head)
-            else:
-                layer.finish(self._activations)
-
-    def _finish_outputs(self, head: _LmHead) -> None:
-        """Run the rest of the last layer. Every K and V is stored by now, so only the rows that need logits go on."""
-        self.backend.gather(head.activations.residual, self._activations.residual, self._batch)
-        self.backend.gather(head.activations.attended, self._activations.attended, self._batch)
-        self._layers[-1].finish(head.activations)
-
-    def _project_logits(self, head: _LmHead) -> None:
-        softcap = self._spec.traits.logit_softcap
-        self.backend.project(head.logits, head.activations.residual, [head.output], head.norm, cap=softcap)
-
-    def _move_kv(self, inverse_ropes: RopesByKind, source: ForwardBatch) -> None:
-        for layer in self._layers:
-            inverse_rope = inverse_ropes[self._spec.rope_kind(layer.index)]
-            self.backend.fetch(self._qkv, layer.kv_cache, source)
-            self.backend.rope_store(self._qkv, layer.kv_cache, inverse_rope, self._batch)
-
-    def _load_head(self, weights: WeightLoader) -> _LmHead:
-        backend = self.backend
-        if weights.has("output"):
-            output = weights.matrix(backend, "output")
-        else:  # The embeddings are tied. A segment that lacks the first layer needs a copy of its own.
-            output = self._embedding or weights.matrix(backend, "token_embd")
-        activations = Activations.allocate(self._spec, backend, self._batch.outputs)
-        logits = backend.buffer(self._batch.outputs, self._spec.vocab_size)
-        return _LmHead(weights.norm(backend, "output_norm"), output, activations, logits)
+    axes = np.zeros(len(rope.frequencies), np.int32)
+    return replace(rope.inverse(), mscale=1.0, mrope_axes=axes, query_scales=None)
 
 
-def _load_rope_factors(weights: WeightLoader, has_long_rope: bool) -> Floats:
-    """Return the divisors of the RoPE frequencies: [rope_dims / 2], or a single 1 if the file has none."""
-    for name in (ROPE_FREQS, ROPE_FACTORS_LONG if has_long_rope else ROPE_FACTORS_SHORT):
-        if weights.has(name):
-            return weights.vector(name)
-    return np.ones(1, np.float32)
+def _move(
+    device: LoadedDevice, caches: Sequence[KvCache], inverse_ropes: dict[LayerRope, Rope], source: ForwardBatch
+) -> None:
+    for cache in caches:
+        device.backend.fetch(device[cache.qkv], device[cache], source)
+        device.backend.rope_store(device[cache.qkv], device[cache], inverse_ropes[cache.rope], device.batch)

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from math import prod
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.kernels.backend import Backend
-from treadle.kernels.tensors import Bias, Floats, RmsNorm, WeightMatrix
-from treadle.workers.files.gguf.model_file import ModelFile, map_bytes
-from treadle.workers.models.tensors import ModelTensor, arrange_tensors
+from treadle.kernels.tensors import Floats, WeightMatrix
+from treadle.workers.files.gguf.model_file import map_bytes
+from treadle.workers.models.blocks.declarations import Norm, Vector
+from treadle.workers.models.tensors import ModelTensor
 
 LoadProgress = Callable[[float], None]  # is called with the share of the weights that is loaded, from 0 to 1
 
@@ -19,54 +21,50 @@ _WEIGHTS_PER_TASK = 1 << 19
 
 
 class WeightLoader:
-    """Loads tensors by their GGUF names, without the `.weight`.
+    """Reads tensors one at a time, so that the whole file is never in memory beside the backend's copy.
 
-    It reads one tensor at a time, so that the whole file is never in memory beside the backend's copy.
+    `total_bytes` is the size of them all in the file.
     """
 
-    def __init__(self, file: ModelFile, norm_epsilon: float, progress: LoadProgress) -> None:
-        self._tensors = arrange_tensors(file.tensors)
-        self._norm_epsilon = norm_epsilon
+    def __init__(self, total_bytes: int, progress: LoadProgress) -> None:
         self._progress = progress
-        self._total_bytes = sum(tensor.size_bytes for tensor in file.tensors.values())
+        self._total_bytes = total_bytes
         self._loaded_bytes = 0
 
-    def has(self, name: str) -> bool:
-        return f"{name}.weight" in self._tensors
-
-    def matrix(self, backend: Backend, name: str) -> WeightMatrix:
-        tensor = self._tensors[f"{name}.weight"]
-        blocks = _read_converted(tensor) if tensor.needs_conversion else _read_bytes(tensor)
+    def matrix(self, backend: Backend, tensor: ModelTensor) -> WeightMatrix:
+        if tensor.is_transposed:
+            blocks = self.floats(tensor).astype(np.float16).view(np.uint8)
+        else:
+            blocks = _read_converted(tensor) if tensor.needs_conversion else _read_bytes(tensor)
         matrix = backend.matrix(tensor.format, tensor.matrix_shape, blocks)
         self._loaded_bytes += tensor.file_bytes
         self._progress(min(1.0, self._loaded_bytes / self._total_bytes))  # Tied embeddings may be loaded twice.
         return matrix
 
-    def norm(self, backend: Backend, name: str) -> RmsNorm:
-        return backend.norm(self.vector(name), self._norm_epsilon)
+    def floats(self, tensor: ModelTensor) -> Floats:
+        """Return a tensor's values in the host's memory, flattened."""
+        values = gguf.quants.dequantize(_read_bytes(tensor), gguf.GGMLQuantizationType[tensor.type])
+        if tensor.is_transposed:
+            values = values.reshape(-1, tensor.shape[-1], tensor.shape[-2]).swapaxes(1, 2)
+        return np.array(values, np.float32, order="C").ravel()
 
-    def bias(self, backend: Backend, names: list[str]) -> Bias:
-        """Load the biases of the named matrices side by side, with zeros for a matrix that has no bias."""
-        parts = []
-        for name in names:
-            if bias := self._tensors.get(f"{name}.bias"):
-                parts.append(_read_floats(bias))
-            else:
-                parts.append(np.zeros(self._tensors[f"{name}.weight"].shape[0], np.float32))
-        return backend.bias(np.concatenate(parts))
+    def vector_values(self, vector: Vector) -> Floats:
+        parts = [np.zeros(part, np.float32) if isinstance(part, int) else self.floats(part) for part in vector.parts]
+        return np.concatenate(parts)
 
-    def vector(self, name: str) -> Floats:
-        """Return a tensor of one dimension, in the host's memory."""
-        return _read_floats(self._tensors[f"{name}.weight"])
+    def norm_weights(self, norm: Norm) -> Floats:
+        weights = self.floats(norm.tensor) if norm.tensor else np.ones(norm.width, np.float32)
+        return weights * np.float32(norm.factor)
 
 
 def _read_bytes(tensor: ModelTensor) -> NDArray[np.uint8]:
     pieces = [map_bytes(piece.path, piece.offset_bytes, piece.size_bytes) for piece in tensor.pieces]
-    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-
-
-def _read_floats(tensor: ModelTensor) -> Floats:
-    return np.array(gguf.quants.dequantize(_read_bytes(tensor), gguf.GGMLQuantizationType[tensor.type]), np.float32)
+    stored = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+    if not tensor.row_slice:
+        return stored
+    start, rows, period = tensor.row_slice
+    row_bytes = tensor.pieces[0].size_bytes // prod(tensor.pieces[0].shape[:-1])
+    return stored.reshape(-1, period, row_bytes)[:, start : start + rows].ravel()
 
 
 def _read_converted(tensor: ModelTensor) -> NDArray[np.uint8]:

@@ -18,7 +18,7 @@ def build_engine(
     file: ModelFile, spec: ModelSpec, sizes: WorkerSizes, backends: Sequence[Backend], progress: LoadProgress
 ) -> Engine:
     """Load the weights, allocate the KV cache, and return an engine on them. `backends` has one for each layer."""
-    model = Transformer(spec, WeightLoader(file, spec.norm_epsilon, progress), backends, sizes)
+    model = Transformer(spec, WeightLoader(spec.weight_bytes, progress), backends, sizes)
     scheduler = Scheduler(KvCacheManager(sizes.pages), sizes.slots, sizes.batch_tokens, sizes.busy_tokens)
     speculation_budget = _speculation_budget(spec, backends) if sizes.speculation else 0
     return Engine(model, Vocabulary.from_file(file), scheduler, sizes.request_tokens, speculation_budget)
@@ -26,6 +26,6 @@ def build_engine(
 
 def _speculation_budget(spec: ModelSpec, backends: Sequence[Backend]) -> int:
     """Return how many extra rows a decode step can carry at almost no cost."""
-    if spec.traits.experts:  # In a mixture of experts each row reads its own experts, so almost no row is free.
+    if spec.has_experts:  # In a mixture of experts each row reads its own experts, so almost no row is free.
         return 1
     return min(backend.free_rows for backend in backends)

@@ -21,8 +21,8 @@ from treadle.workers.files.gguf.overrides import open_gguf_with_overrides
 from treadle.workers.memory.advice import context_flag_names
 from treadle.workers.memory.gpu_placement import DeviceLayers
 from treadle.workers.memory.planner import MemoryPlan, format_size, plan_memory
+from treadle.workers.models.blocks.declarations import Matrix
 from treadle.workers.models.spec import ModelSpec
-from treadle.workers.models.tensors import arrange_tensors
 from treadle.workers.models.weights import LoadProgress
 from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.runtime.loading import build_engine
@@ -110,7 +110,7 @@ class _EngineLoader:
             for run in current_plan.gpu_runs:
                 assert run.gpu is not None
                 free_bytes[run.gpu] = int(share * run.footprint.total_bytes) + self.config.gpu_reserve_bytes
-            smaller_plan = plan_memory(self.config, self.spec, self.file.tensors, free_bytes)
+            smaller_plan = plan_memory(self.config, self.spec, free_bytes)
             if smaller_plan.problem:
                 raise TreadleError(
                     f"the GPU ran out of memory with {_summary(current_plan)}: "
@@ -126,10 +126,11 @@ class _EngineLoader:
         from treadle.kernels.selftest import check_kernels  # Its oracle needs gguf, which is slow to import.
 
         config = self.config
-        tensors = arrange_tensors(self.file.tensors).values()
-        matrix_formats = sorted({tensor.format for tensor in tensors if len(tensor.shape) == 2})
-        expert_formats = sorted({tensor.format for tensor in tensors if len(tensor.shape) == 3})
-        heads_per_kv_head = self.spec.num_heads // self.spec.num_kv_heads
+        declarations = (declared for layer in self.spec.layers for declared in layer.declarations)
+        matrices = [declared for declared in declarations if isinstance(declared, Matrix)]
+        matrix_formats = sorted({matrix.tensor.format for matrix in matrices if matrix.use != "experts"})
+        expert_formats = sorted({matrix.tensor.format for matrix in matrices if matrix.use == "experts"})
+        cache = max(self.spec.caches, key=lambda cache: cache.head_dim)
         try:
             with (
                 as_gpu_error("the kernels failed their self-test"),
@@ -138,8 +139,8 @@ class _EngineLoader:
                 check_kernels(
                     CudaBackend(device),
                     matrix_formats,
-                    heads_per_kv_head,
-                    self.spec.head_dim,
+                    cache.heads // cache.kv_heads,
+                    cache.head_dim,
                     config.key_type,
                     config.value_type,
                     expert_formats,
@@ -150,7 +151,7 @@ class _EngineLoader:
             return _TestedGpu(name="", free_bytes=0)
 
     def _plan_or_raise(self, free_bytes: list[int]) -> MemoryPlan:
-        memory_plan = plan_memory(self.config, self.spec, self.file.tensors, free_bytes)
+        memory_plan = plan_memory(self.config, self.spec, free_bytes)
         if memory_plan.problem:
             raise TreadleError(memory_plan.problem)
         return memory_plan

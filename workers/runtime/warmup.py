@@ -16,7 +16,7 @@ def warm_up(model: Transformer, sizes: WorkerSizes) -> None:
     Backends with no `warm_up_rows` are left out: a CPU would prove nothing, and could take minutes. What this leaves
     in the KV pages is never read, since a sequence attends only to what it has written.
     """
-    warm_up_rows = sorted({rows for segment in model.segments for rows in segment.backend.warm_up_rows})
+    warm_up_rows = sorted({rows for backend in model.backends for rows in backend.warm_up_rows})
     if not warm_up_rows:
         return
     max_sequences = model.batch.sequences.capacity
@@ -31,7 +31,8 @@ def warm_up(model: Transformer, sizes: WorkerSizes) -> None:
                 _run_step(model, sizes, lengths, outputs)
         if sizes.context_shift and rows <= sizes.request_tokens:
             pages = list(range(pages_for(rows)))
-            model.move_kv(KvMove(pages, pages, first_target_position=0, source_positions=list(range(rows))))
+            for group in range(len(model.spec.paged_groups)):
+                model.move_kv(KvMove(pages, pages, 0, source_positions=list(range(rows)), group=group))
 
     if model.backend.warm_up_rows:  # what embeddings and prompt logprobs add to a step
         for outputs in output_counts:
@@ -70,14 +71,11 @@ def _run_step(model: Transformer, sizes: WorkerSizes, lengths: list[int], output
 
     The last starts at position `last_start`, and the others at 0.
     """
-    all_pages = cycle(range(sizes.pages))
+    all_pages = cycle(range(min(map(sizes.group_pages, model.spec.paged_groups))))
     model.batch.clear()
     for index, length in enumerate(lengths):
         start = last_start if index == len(lengths) - 1 else 0
         pages = list(islice(all_pages, pages_for(start + length)))
         logit_rows = 1 if index < outputs else 0
         model.batch.add([0] * length, start, pages, logit_rows)
-    for segment in model.segments:
-        if segment.backend.warm_up_rows:
-            segment.forward()
-            segment.backend.read(segment.residual)  # waits, so that a failure shows here
+    model.rehearse()

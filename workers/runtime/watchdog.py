@@ -94,5 +94,6 @@ class StepWatchdog:
         rows = model.batch.rows.count
         attended_positions = int(model.batch.positions[:rows].sum(dtype="i8"))
         matmul_flops = 2 * spec.parameters * rows
-        attention_flops = 4 * spec.num_layers * spec.num_heads * spec.head_dim * attended_positions
-        return (matmul_flops + attention_flops) / min(segment.backend.slowest_flops for segment in model.segments)
+        attention_width = sum(layer.cache.heads * layer.cache.head_dim for layer in spec.layers if layer.cache)
+        attention_flops = 4 * attention_width * attended_positions
+        return (matmul_flops + attention_flops) / min(backend.slowest_flops for backend in model.backends)

@@ -136,10 +136,10 @@ def _ready_status(loaded: LoadedEngine) -> WorkerStatus:
     model = loaded.engine.model
     sizes = loaded.plan.sizes
     placement = []
-    for run, segment in zip(loaded.plan.runs, model.segments, strict=True):
-        name = segment.backend.kernels if run.gpu is None else loaded.gpu_names[run.gpu]
-        placement.append(DevicePlacement(segment.backend.device, name, len(run.layers), run.footprint.total_bytes))
-    distinct_kernels = dict.fromkeys(segment.backend.kernels for segment in model.segments)
+    for run, backend in zip(loaded.plan.runs, model.backends, strict=True):
+        name = backend.kernels if run.gpu is None else loaded.gpu_names[run.gpu]
+        placement.append(DevicePlacement(backend.device, name, len(run.layers), run.footprint.total_bytes))
+    distinct_kernels = dict.fromkeys(backend.kernels for backend in model.backends)
     return WorkerStatus(
         state="ready",
         pid=os.getpid(),

@@ -5,11 +5,12 @@
 //
 // Both are then matrices of 16 columns, and matmul/float_tile.h multiplies by them as it does by weights.
 // Each is float16, or for Q8_0, int8 values followed by float16 scales [head_dim / 32][16 tokens].
+// A latent cache has no V.
 #pragma once
 
 #include "runtime/base.h"
 
-enum { PAGE_TOKENS = 16, MAX_HEAD_DIM = 256, SCALE_DIMS = 32 };
+enum { PAGE_TOKENS = 16, MAX_HEAD_DIM = 576, SCALE_DIMS = 32 };
 
 // V's dimensions are padded to a multiple of 16.
 INLINE int padded_dim(int head_dim) { return divide_up(head_dim, 16) * 16; }
@@ -20,7 +21,8 @@ INLINE int kv_bytes(enum format format, int dim) {
 }
 
 INLINE int head_bytes(const struct cache *cache) {
-    return kv_bytes(cache->keys, cache->head_dim) + kv_bytes(cache->values, padded_dim(cache->head_dim));
+    const int value_bytes = cache->is_latent ? 0 : kv_bytes(cache->values, padded_dim(cache->head_dim));
+    return kv_bytes(cache->keys, cache->head_dim) + value_bytes;
 }
 
 INLINE uint8_t *keys_of(const struct cache *cache, int page, int kv_head) {

@@ -35,7 +35,9 @@ static int first_split_of(const struct attend_op *op, int row) {
     return first_visible_position(op, op->batch.positions[row]) / SPLIT_TOKENS;
 }
 
-static int end_split_of(const struct attend_op *op, int row) { return op->batch.positions[row] / SPLIT_TOKENS + 1; }
+static int end_split_of(const struct attend_op *op, int row) {
+    return last_visible_position(op, row) / SPLIT_TOKENS + 1;
+}
 
 bool start_attention(struct attention_job *job, struct device *device, const struct attend_op *op) {
     const struct batch *batch = &op->batch;

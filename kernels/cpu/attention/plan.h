@@ -57,6 +57,11 @@ bool start_attention(struct attention_job *job, struct device *device, const str
 // Lists the next round's work. False if all is done.
 bool plan_round(struct attention_job *job);
 
+// The last position that a row sees.
+INLINE int last_visible_position(const struct attend_op *op, int row) {
+    return op->span_ends ? op->span_ends[row] : op->batch.positions[row];
+}
+
 // The first position that a query at `position` sees. Splits before a window are not read.
 INLINE int first_visible_position(const struct attend_op *op, int position) {
     return op->window ? max_int(0, position + 1 - op->window) : 0;

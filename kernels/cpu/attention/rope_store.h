@@ -1,9 +1,10 @@
-// Norms each head of Q and K if asked, rotates them, and writes K and V to their pages, in one pass over a row of QKV.
+// Norms each head if asked, rotates Q and K, and writes K and V to their pages, in one pass over a row of QKV.
 #pragma once
 
 #include "attention/cache.h"
-#include "matmul/norm.h"
 #include "matmul/quantise.h"
+#include "rows/columns.h"
+#include "rows/norm.h"
 
 enum { FINE_POSITIONS = 256 };  // as in rope.py
 
@@ -36,17 +37,30 @@ INLINE void store_kv(enum format format, uint8_t *kv, int stored_dim, int run, i
     }
 }
 
+// The rotation of one row's heads.
+struct rotation {
+    float cosines[MAX_HEAD_DIM / 2], sines[MAX_HEAD_DIM / 2];
+    float query_scale;
+};
+
 // Works out the rotations of pairs `first` to `end` for one position. The table has fine angles, for position % 256,
 // and coarse angles, for the multiples of 256. A position's angle is the sum of one of each.
-INLINE void find_rotations(const struct rope_store_op *op, int position, int first, int end, float *cosines,
-                           float *sines) {
-    const int pairs = op->pairs;
-    const float *fine = op->table + (size_t)(position % FINE_POSITIONS) * 2 * pairs;
-    const float *coarse = op->table + (size_t)(FINE_POSITIONS + position / FINE_POSITIONS) * 2 * pairs;
+INLINE void find_pair_rotations(const struct rope *rope, int position, int first, int end, struct rotation *out) {
+    const int pairs = rope->pairs;
+    const float *fine = rope->table + (size_t)(position % FINE_POSITIONS) * 2 * pairs;
+    const float *coarse = rope->table + (size_t)(FINE_POSITIONS + position / FINE_POSITIONS) * 2 * pairs;
     for (int i = first; i < end; i++) {
-        cosines[i] = fine[i] * coarse[i] - fine[pairs + i] * coarse[pairs + i];
-        sines[i] = fine[pairs + i] * coarse[i] + fine[i] * coarse[pairs + i];
+        out->cosines[i] = fine[i] * coarse[i] - fine[pairs + i] * coarse[pairs + i];
+        out->sines[i] = fine[pairs + i] * coarse[i] + fine[i] * coarse[pairs + i];
     }
+}
+
+INLINE void find_rotation(const struct rope *rope, const struct batch *batch, int row, struct rotation *out) {
+    const int position = batch->positions[row];
+    if (!rope->streams && rope->pairs) find_pair_rotations(rope, position, 0, rope->pairs, out);
+    for (int i = 0; rope->streams && i < rope->pairs; i++)
+        find_pair_rotations(rope, batch->streams[rope->streams[i] * batch->max_tokens + row], i, i + 1, out);
+    out->query_scale = rope->query_scales ? rope->query_scales[position / rope->query_scale_tokens] : 1;
 }
 
 // Rotates each pair of a head. Pair i is head[i * stride] and the value `gap` after it.
@@ -59,17 +73,36 @@ INLINE void rotate_pairs(float *head, int pairs, int stride, int gap, const floa
     }
 }
 
+// Norms a head, if there is a `norm`, rotates it and multiplies it by `scale`.
+INLINE void rotate_head(const struct rope *rope, const struct rotation *rotation, float *head, int dim,
+                        const float *norm, float epsilon, float scale) {
+    if (norm) rms_norm(head, head, norm, dim, epsilon, 0, dim);
+    if (rope->halves) rotate_pairs(head, rope->pairs, 1, rope->pairs, rotation->cosines, rotation->sines);
+    else rotate_pairs(head, rope->pairs, 2, 1, rotation->cosines, rotation->sines);
+    for (int d = 0; scale != 1 && d < dim; d++) head[d] *= scale;
+}
+
+static void rotate_row(const void *context, int row) {
+    const struct rotate_op *op = context;
+    struct rotation rotation;
+    find_rotation(&op->rope, &op->batch, row, &rotation);
+    for (int h = 0; h < op->heads.runs; h++)
+        rotate_head(&op->rope, &rotation, run_of(&op->heads, row, h), op->heads.width, op->norm, op->epsilon,
+                    rotation.query_scale);
+}
+
+static bool run_rotate(struct device *device, const void *args) {
+    pool_for(device->pool, *((const struct rotate_op *)args)->heads.rows, rotate_row, args);
+    return true;
+}
+
 struct rope_job {
     const struct rope_store_op *op;
     int pieces;  // how many tasks share a row. Each takes some KV heads, with the query heads that share them
 };
 
-INLINE void rotate_head(const struct rope_store_op *op, float *head, const float *norm, const float *cosines,
-                        const float *sines) {
-    if (norm) rms_norm(head, head, norm, op->cache.head_dim, op->epsilon, 0, op->cache.head_dim);
-    if (op->halves) rotate_pairs(head, op->pairs, 1, op->pairs, cosines, sines);
-    else rotate_pairs(head, op->pairs, 2, 1, cosines, sines);
-}
+// How many heads of K and V follow Q's in a row.
+INLINE int stored_heads(const struct cache *cache) { return cache->is_latent ? cache->kv_heads : 2 * cache->kv_heads; }
 
 static void rope_store_piece(const void *context, int index) {
     const struct rope_job *job = context;
@@ -79,25 +112,25 @@ static void rope_store_piece(const void *context, int index) {
     const int position = op->batch.positions[row];
     const int dim = op->cache.head_dim;
     const int kv_heads = op->cache.kv_heads;
-    const int heads = op->qkv.width / dim - 2 * kv_heads;
+    const int heads = op->qkv.width / dim - stored_heads(&op->cache);
     const int page = page_table_of(&op->batch, op->batch.owners[row])[position / PAGE_TOKENS];
     const int token = position % PAGE_TOKENS;
     float *q = op->qkv.data + (size_t)row * op->qkv.width;
     float *k = q + heads * dim;
     float *v = k + kv_heads * dim;
 
-    float cosines[MAX_HEAD_DIM / 2], sines[MAX_HEAD_DIM / 2];
-    if (!op->streams) find_rotations(op, position, 0, op->pairs, cosines, sines);
-    for (int i = 0; op->streams && i < op->pairs; i++)
-        find_rotations(op, op->batch.streams[op->streams[i] * op->batch.max_tokens + row], i, i + 1, cosines, sines);
+    struct rotation rotation;
+    find_rotation(&op->rope, &op->batch, row, &rotation);
 
     const int first = share_start(kv_heads, job->pieces, piece);
     const int end = share_start(kv_heads, job->pieces, piece + 1);
     for (int h = share_start(heads, kv_heads, first); h < share_start(heads, kv_heads, end); h++)
-        rotate_head(op, q + h * dim, op->q_norm, cosines, sines);
+        rotate_head(&op->rope, &rotation, q + h * dim, dim, op->q_norm, op->epsilon, rotation.query_scale);
     for (int h = first; h < end; h++) {
-        rotate_head(op, k + h * dim, op->k_norm, cosines, sines);
+        rotate_head(&op->rope, &rotation, k + h * dim, dim, op->k_norm, op->epsilon, 1);
         store_kv(op->cache.keys, keys_of(&op->cache, page, h), dim, 1, token, k + h * dim, dim);
+        if (op->cache.is_latent) continue;
+        if (op->v_norm) rms_norm(v + h * dim, v + h * dim, op->v_norm, dim, op->epsilon, 0, dim);
         store_kv(op->cache.values, values_of(&op->cache, page, h), padded_dim(dim), 16, token, v + h * dim, dim);
     }
 }
@@ -125,11 +158,12 @@ static void fetch_row(const void *context, int row) {
     const int kv_heads = op->cache.kv_heads;
     const int page = page_table_of(&op->source, op->source.owners[row])[position / PAGE_TOKENS],
               token = position % PAGE_TOKENS;
-    float *k = op->qkv.data + (size_t)(row + 1) * op->qkv.width - 2 * kv_heads * dim;
+    float *k = op->qkv.data + (size_t)(row + 1) * op->qkv.width - stored_heads(&op->cache) * dim;
     float *v = k + kv_heads * dim;
-    for (int h = 0; h < kv_heads; h++, k += dim, v += dim) {
-        load_kv(op->cache.keys, keys_of(&op->cache, page, h), dim, 1, token, k, dim);
-        load_kv(op->cache.values, values_of(&op->cache, page, h), padded_dim(dim), 16, token, v, dim);
+    for (int h = 0; h < kv_heads; h++) {
+        load_kv(op->cache.keys, keys_of(&op->cache, page, h), dim, 1, token, k + h * dim, dim);
+        if (op->cache.is_latent) continue;
+        load_kv(op->cache.values, values_of(&op->cache, page, h), padded_dim(dim), 16, token, v + h * dim, dim);
     }
 }
 

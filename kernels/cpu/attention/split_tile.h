@@ -11,14 +11,15 @@ enum { TILE_SUMS = ATTENTION_TILE_ROWS * ATTENTION_TILE_VECTORS };
 
 // One head of one row.
 struct query {
-    int first_visible, position;  // the first and the last position that it sees
+    int first_visible, last_visible;  // positions
+    int head;
     float *total, *out;
 };
 
-// One KV head's pages for a split. Where a sequence has fewer, the last is repeated.
+// One KV head's pages for a split. A page that no query sees is replaced by the nearest that one does.
 struct split {
     int start;  // its first position
-    uint8_t *keys[SPLIT_PAGES];
+    uint8_t *keys[SPLIT_PAGES], *values[SPLIT_PAGES];
 };
 
 // The factor that turns a score into an exponent of 2: the scale over ln 2. With a cap, scores have already been
@@ -30,7 +31,7 @@ INLINE float mask_scores(const struct attend_op *op, const struct query *query, 
     for (int i = 0; op->cap && i < end; i += LANES)
         f_store(scores + i, f_tanh(f_mul(f_load(scores + i), f_all(op->scale / op->cap))));
     for (int i = 0; i < min_int(query->first_visible - start, end); i++) scores[i] = -INFINITY;
-    for (int i = max_int(query->position + 1 - start, 0); i < end; i++) scores[i] = -INFINITY;
+    for (int i = max_int(query->last_visible + 1 - start, 0); i < end; i++) scores[i] = -INFINITY;
     vfloat maxima = f_all(-INFINITY);
     for (int i = 0; i < end; i += LANES) maxima = f_max(f_load(scores + i), maxima);
     return f_largest(maxima);
@@ -145,14 +146,14 @@ INLINE void sum_values(enum format format, int count, const struct attention_job
                        const struct split *split, const struct split *next, int length, float *partials) {
     const struct cache *cache = &job->op->cache;
     const int dim = padded_dim(cache->head_dim);
-    const int key_bytes = kv_bytes(cache->keys, cache->head_dim);
     for (int d = 0; d < dim; d += 16 * TILE_MATRICES) {
         vfloat sums[TILE_SUMS];
         clear_sums(sums, count, ATTENTION_TILE_VECTORS);
         for (int p = 0; p * PAGE_TOKENS < length; p++) {
-            uint8_t *values = split->keys[p] + key_bytes;
+            uint8_t *values = split->values[p];
             add_values(format, count, sums, weights + p * PAGE_TOKENS, cache, values, d,
-                       min_int(PAGE_TOKENS, length - p * PAGE_TOKENS), next ? next->keys[p] - values : 0);
+                       min_int(PAGE_TOKENS, length - p * PAGE_TOKENS),
+                       next ? (uintptr_t)next->keys[p] - (uintptr_t)values : 0);
         }
         UNROLL for (int v = 0; v < ATTENTION_TILE_VECTORS; v++)
             UNROLL for (int q = 0; q < count; q++)

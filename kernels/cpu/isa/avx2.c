@@ -8,8 +8,11 @@ BEGIN_TARGET("avx2,fma,f16c")
 #include "attention/operations.h"
 #include "isa/sets.h"
 #include "matmul/operations.h"
+#include "recurrent/operations.h"
+#include "rows/operations.h"
 #include "sampling/operations.h"
 
-operation *const avx2_operations[OP_COUNT] = {MATMUL_OPERATIONS, ATTENTION_OPERATIONS, SAMPLING_OPERATIONS};
+operation *const avx2_operations[OP_COUNT] = {
+    MATMUL_OPERATIONS, ROW_OPERATIONS, ATTENTION_OPERATIONS, RECURRENT_OPERATIONS, SAMPLING_OPERATIONS};
 END_TARGET
 #endif

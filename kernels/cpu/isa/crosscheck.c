@@ -64,10 +64,10 @@ static bool attend(struct device *device, struct crosscheck *check, enum format 
     int32_t positions[MAX_ROWS];
     for (int i = 0; i < MAX_ROWS; i++) positions[i] = i;
     const struct batch batch = {&one, .positions = positions, .owners = zeros, .starts = starts, .pages = zeros};
-    const struct cache cache = {check->page, 1, HEAD_DIM, format, format};
+    const struct cache cache = {check->page, 1, HEAD_DIM, format, format, false};
     const struct buffer qkv = {check->x, &rows, QKV_WIDTH};
     const struct buffer out = {check->out, &rows, HEADS * HEAD_DIM};
-    const bool ran = run(device, OP_ROPE_STORE, &(struct rope_store_op){qkv, cache, check->x, .batch = batch}) &&
+    const bool ran = run(device, OP_ROPE_STORE, &(struct rope_store_op){qkv, cache, .batch = batch}) &&
                      run(device, OP_ATTEND, &(struct attend_op){out, qkv, cache, 0.5f, .batch = batch});
     digest_outputs(check, rows * HEADS * HEAD_DIM);
     return ran;

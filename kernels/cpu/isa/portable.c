@@ -11,6 +11,9 @@
 #include "attention/operations.h"
 #include "isa/sets.h"
 #include "matmul/operations.h"
+#include "recurrent/operations.h"
+#include "rows/operations.h"
 #include "sampling/operations.h"
 
-operation *const portable_operations[OP_COUNT] = {MATMUL_OPERATIONS, ATTENTION_OPERATIONS, SAMPLING_OPERATIONS};
+operation *const portable_operations[OP_COUNT] = {
+    MATMUL_OPERATIONS, ROW_OPERATIONS, ATTENTION_OPERATIONS, RECURRENT_OPERATIONS, SAMPLING_OPERATIONS};

@@ -80,6 +80,4 @@ size_t treadle_matrix_bytes(enum format format, int rows, int columns) {
     return divide_up(rows, MAX_STRIP_ROWS) * MAX_STRIP_ROWS * treadle_row_bytes(format, columns);
 }
 
-size_t treadle_page_bytes(int kv_heads, int head_dim, enum format keys, enum format values) {
-    return (size_t)kv_heads * head_bytes(&(struct cache){NULL, kv_heads, head_dim, keys, values});
-}
+size_t treadle_page_bytes(const struct cache *cache) { return (size_t)cache->kv_heads * head_bytes(cache); }

@@ -2,9 +2,9 @@
 // expert's weights are read once for all its rows. A row then adds up its experts' outputs, the best expert first.
 #pragma once
 
-#include "matmul/project.h"
-
-enum { MAX_EXPERTS = 512, MAX_USED_EXPERTS = 16 };  // as in kernels/tensors.py
+#include "matmul/multiply.h"
+#include "rows/activations.h"
+#include "runtime/device.h"
 
 // A run: neighbouring assignments, in the sorted order, that have the same expert.
 struct expert_run {
@@ -13,53 +13,24 @@ struct expert_run {
 
 struct experts_job {
     const struct experts_op *op;
-    int experts, inner_width;
-    const float *normed;     // [rows, width]
-    float *scores;           // [rows, experts]
-    int32_t *expert_ids;     // [rows, used] each row's experts, the best first
+    int experts, used, inner_width;
     int32_t *sorted_rows;    // [rows, used] where each assignment lies in the order sorted by expert
-    float *routing_weights;  // [rows, used] the softmax of those experts' scores
     struct expert_run *runs;
     float *hidden;           // [assignments, width], sorted: the experts' inputs, and then their outputs
     float *inner;            // [assignments, inner_width], sorted
     struct inputs gate, up, down;
 };
 
-// Finds a row's best experts by insertion, and their routing weights.
-static void choose_experts(const void *context, int row) {
-    const struct experts_job *job = context;
-    const int used = job->op->used;
-    const float *scores = job->scores + (size_t)row * job->experts;
-    int32_t *expert_ids = job->expert_ids + row * used;
-    float best[MAX_USED_EXPERTS + 1];
-    float *routing_weights = job->routing_weights + row * used;
-    float total = 0;
-    int32_t order[MAX_USED_EXPERTS + 1];
-    for (int expert = 0; expert < job->experts; expert++) {
-        const float score = larger_float(scores[expert], -INFINITY);
-        int rank = min_int(expert, used);
-        for (; rank && score > best[rank - 1]; rank--) {
-            best[rank] = best[rank - 1];
-            order[rank] = order[rank - 1];
-        }
-        best[rank] = score;
-        order[rank] = expert;
-    }
-    for (int rank = 0; rank < used; rank++) {
-        routing_weights[rank] = exp_of(best[rank] - best[0]);
-        total += routing_weights[rank];
-    }
-    for (int rank = 0; rank < used; rank++) {
-        routing_weights[rank] /= total;
-        expert_ids[rank] = order[rank];
-    }
+// The expert of assignment `index`, where a row's assignments are neighbours, the best first.
+INLINE int expert_of(const struct experts_job *job, int index) {
+    return (int)job->op->routing.data[index / job->used * job->op->routing.width + index % job->used];
 }
 
 // A counting sort of the assignments by expert. Fills `sorted_rows` and `runs`, and returns the number of runs.
 static int sort_by_expert(const struct experts_job *job, int assignments) {
     int next[MAX_EXPERTS] = {0};
     int runs = 0;
-    for (int i = 0; i < assignments; i++) next[job->expert_ids[i]]++;
+    for (int i = 0; i < assignments; i++) next[expert_of(job, i)]++;
     for (int expert = 0, first = 0; expert < job->experts; expert++) {
         const int count = next[expert];
         for (int done = 0; done < count; done += CHUNK_ROWS)
@@ -67,7 +38,7 @@ static int sort_by_expert(const struct experts_job *job, int assignments) {
         next[expert] = first;
         first += count;
     }
-    for (int i = 0; i < assignments; i++) job->sorted_rows[i] = next[job->expert_ids[i]]++;
+    for (int i = 0; i < assignments; i++) job->sorted_rows[i] = next[expert_of(job, i)]++;
     return runs;
 }
 
@@ -75,15 +46,12 @@ static int sort_by_expert(const struct experts_job *job, int assignments) {
 static void prepare_assignments(const void *context, int row) {
     const struct experts_job *job = context;
     const struct experts_op *op = job->op;
-    const int32_t *sorted_rows = job->sorted_rows + row * op->used;
-    const size_t width = op->x.width;
-    const float *normed = job->normed + row * width;
+    const int32_t *sorted_rows = job->sorted_rows + row * job->used;
     const enum format formats[] = {op->gate.format, op->up.format};
     for (int m = 0; m < (formats[0] == formats[1] ? 1 : 2); m++) {
         const struct inputs *x = m ? &job->up : &job->gate;
-        if (is_float(layout_of(formats[m]))) memcpy(x->floats + sorted_rows[0] * width, normed, width * sizeof(float));
-        else prepare_input(formats[m], x, sorted_rows[0], normed, 0, width);
-        for (int rank = 1; rank < op->used; rank++) copy_input(formats[m], x, sorted_rows[rank], sorted_rows[0]);
+        store_input(formats[m], x, sorted_rows[0], op->x.data + (size_t)row * op->x.width);
+        for (int rank = 1; rank < job->used; rank++) copy_input(formats[m], x, sorted_rows[rank], sorted_rows[0]);
     }
 }
 
@@ -98,31 +66,52 @@ struct expert_strip {
 // neighbour.
 INLINE int expert_strips(int rows) { return divide_up(rows, STRIP_ROWS); }
 
-INLINE struct expert_strip expert_strip_of(const struct experts_job *job, int index, int rows) {
-    const struct expert_run run = job->runs[index / expert_strips(rows)];
-    const int strip = run.expert * rows / STRIP_ROWS + index % expert_strips(rows);
+// Strip `index` of those that hold the `rows` of a run's expert.
+INLINE struct expert_strip expert_strip_of(struct expert_run run, int index, int rows) {
+    const int strip = run.expert * rows / STRIP_ROWS + index;
     return (struct expert_strip){run, strip, strip * STRIP_ROWS - run.expert * rows};
 }
 
-// Writes the halves of a strip's products that are the expert's own, to `out` [assignments, width].
-INLINE void store_products(struct expert_strip task, vfloat products[][HALVES], float *out, int width) {
-    UNROLL for (int half = 0; half < HALVES; half++) {
+// Task `index` of a loop over every run and strip.
+INLINE struct expert_strip expert_task(const struct experts_job *job, int index, int rows) {
+    return expert_strip_of(job->runs[index / expert_strips(rows)], index % expert_strips(rows), rows);
+}
+
+// Multiplies a task's strip, and adds the biases of the expert's own `width` rows, if there are any.
+static void multiply_expert_strip(const struct matrix *stack, const float *biases, int width, struct expert_strip task,
+                                  const struct inputs *x, vfloat products[][HALVES]) {
+    multiply_strip(stack, task.strip, x, task.run.first, task.run.count, products);
+    for (int half = 0; biases && half < HALVES; half++) {
         const int column = task.column + half * LANES;
-        for (int r = 0; column >= 0 && column < width && r < task.run.count; r++)
-            f_store(out + (size_t)(task.run.first + r) * width + column, products[r][half]);
+        if (column < 0 || column >= width) continue;
+        const vfloat bias = f_load(biases + task.run.expert * width + column);
+        for (int r = 0; r < task.run.count; r++) products[r][half] = f_add(products[r][half], bias);
     }
 }
 
-// Computes silu(gate · x) * (up · x) for one run and strip.
+// Writes the halves of a strip's products that are among the expert's own `width`. `out` is the run's first row.
+INLINE void store_products(struct expert_strip task, vfloat products[][HALVES], float *out, int width, size_t stride) {
+    UNROLL for (int half = 0; half < HALVES; half++) {
+        const int column = task.column + half * LANES;
+        for (int r = 0; column >= 0 && column < width && r < task.run.count; r++)
+            f_store(out + r * stride + column, products[r][half]);
+    }
+}
+
+// Joins gate · x and up · x, for one run and strip.
 static void project_gate_up(const void *context, int index) {
     const struct experts_job *job = context;
-    const struct expert_strip task = expert_strip_of(job, index, job->inner_width);
+    const struct experts_op *op = job->op;
+    const int width = job->inner_width;
+    const struct expert_strip task = expert_task(job, index, width);
     vfloat gates[CHUNK_ROWS][HALVES], ups[CHUNK_ROWS][HALVES];
-    multiply_strip(&job->op->gate, task.strip, &job->gate, task.run.first, task.run.count, gates);
-    multiply_strip(&job->op->up, task.strip, &job->up, task.run.first, task.run.count, ups);
+    multiply_expert_strip(&op->gate, op->gate_bias, width, task, &job->gate, gates);
+    multiply_expert_strip(&op->up, op->up_bias, width, task, &job->up, ups);
+    const enum activation gating = op->gating;
     for (int r = 0; r < task.run.count; r++)
-        UNROLL for (int half = 0; half < HALVES; half++) gates[r][half] = f_mul(f_silu(gates[r][half]), ups[r][half]);
-    store_products(task, gates, job->inner, job->inner_width);
+        UNROLL for (int half = 0; half < HALVES; half++)
+            gates[r][half] = f_join_gated(gating, gates[r][half], ups[r][half]);
+    store_products(task, gates, job->inner + (size_t)task.run.first * width, width, width);
 }
 
 // Quantises one sorted row of `inner` for the down projection.
@@ -135,46 +124,42 @@ static void prepare_inner(const void *context, int sorted_row) {
 // Computes the down projection for one run and strip.
 static void project_down(const void *context, int index) {
     const struct experts_job *job = context;
-    const struct expert_strip task = expert_strip_of(job, index, job->op->x.width);
+    const int width = job->op->x.width;
+    const struct expert_strip task = expert_task(job, index, width);
     vfloat totals[CHUNK_ROWS][HALVES];
-    multiply_strip(&job->op->down, task.strip, &job->down, task.run.first, task.run.count, totals);
-    store_products(task, totals, job->hidden, job->op->x.width);
+    multiply_expert_strip(&job->op->down, job->op->down_bias, width, task, &job->down, totals);
+    store_products(task, totals, job->hidden + (size_t)task.run.first * width, width, width);
 }
 
 // Adds to a row its experts' weighted outputs, the best first.
 static void combine_experts(const void *context, int row) {
     const struct experts_job *job = context;
-    const size_t width = job->op->x.width;
-    float *x = job->op->x.data + row * width;
-    for (int assignment = row * job->op->used; assignment < (row + 1) * job->op->used; assignment++) {
-        const float *out = job->hidden + job->sorted_rows[assignment] * width;
-        for (size_t i = 0; i < width; i += LANES)
-            f_store(x + i, f_fma(f_load(out + i), f_all(job->routing_weights[assignment]), f_load(x + i)));
+    const struct experts_op *op = job->op;
+    const size_t width = op->out.width;
+    const float *weights = op->routing.data + row * op->routing.width + job->used;
+    float *out = op->out.data + row * width;
+    if (!op->add) memset(out, 0, width * sizeof *out);
+    for (int rank = 0; rank < job->used; rank++) {
+        const float *values = job->hidden + job->sorted_rows[row * job->used + rank] * width;
+        const vfloat weight = f_all(weights[rank]);
+        for (size_t i = 0; i < width; i += LANES) f_store(out + i, f_fma(f_load(values + i), weight, f_load(out + i)));
     }
 }
 
 static bool run_experts(struct device *device, const void *args) {
     const struct experts_op *op = args;
     const int rows = *op->x.rows;
-    const int assignments = rows * op->used;
+    const int used = op->routing.width / 2;
+    const int assignments = rows * used;
     const int width = op->x.width;
-    const int experts = op->router.rows;
     const int inner_width = op->down.columns;
+    const int experts = op->gate.rows / inner_width;
     if (!rows) return true;
-    struct project_op route = {{NULL, op->x.rows, experts}, op->x, {op->router}, 1, op->norm, op->epsilon, .cap = 0};
 
-    // The router's parts of the scratch space come first, and the first of those is the normed rows.
-    enum {
-        NORMED,
-        SCORES = PROJECTION_PARTS,
-        EXPERT_IDS, SORTED_ROWS, ROUTING_WEIGHTS, RUNS, HIDDEN, INNER, GATE, UP, DOWN, PARTS
-    };
+    enum { SORTED_ROWS, RUNS, HIDDEN, INNER, GATE, UP, DOWN, PARTS };
     const bool formats_differ = op->up.format != op->gate.format;
-    size_t sizes[PARTS] = {
-        [SCORES] = sizeof(float) * rows * experts,
-        [EXPERT_IDS] = sizeof(int32_t) * assignments,
+    const size_t sizes[PARTS] = {
         [SORTED_ROWS] = sizeof(int32_t) * assignments,
-        [ROUTING_WEIGHTS] = sizeof(float) * assignments,
         [RUNS] = sizeof(struct expert_run) * (experts + assignments / CHUNK_ROWS),
         [HIDDEN] = sizeof(float) * assignments * width,
         [INNER] = sizeof(float) * assignments * inner_width,
@@ -183,22 +168,15 @@ static bool run_experts(struct device *device, const void *args) {
         [DOWN] = panels_bytes(op->down.format, assignments, inner_width),
     };
     void *parts[PARTS];
-    projection_sizes(&route, sizes);
     if (!device_scratch(device, PARTS, sizes, parts)) return false;
-    route.out.data = parts[SCORES];
     const struct experts_job job = {
-        op, experts, inner_width,
-        .normed = parts[NORMED], .scores = parts[SCORES],
-        .expert_ids = parts[EXPERT_IDS], .sorted_rows = parts[SORTED_ROWS],
-        .routing_weights = parts[ROUTING_WEIGHTS], .runs = parts[RUNS],
-        .hidden = parts[HIDDEN], .inner = parts[INNER],
+        op, experts, used, inner_width,
+        .sorted_rows = parts[SORTED_ROWS], .runs = parts[RUNS], .hidden = parts[HIDDEN], .inner = parts[INNER],
         .gate = {parts[HIDDEN], parts[GATE], assignments, width},
         .up = {parts[HIDDEN], parts[formats_differ ? UP : GATE], assignments, width},
         .down = {parts[INNER], parts[DOWN], assignments, inner_width},
     };
 
-    project_in(device, &route, parts);
-    pool_for(device->pool, rows, choose_experts, &job);
     const int runs = sort_by_expert(&job, assignments);
     pool_for(device->pool, rows, prepare_assignments, &job);
     pool_for(device->pool, runs * expert_strips(inner_width), project_gate_up, &job);

@@ -52,6 +52,12 @@ static void prepare_input(enum format format, const struct inputs *x, int row, c
     }
 }
 
+// Makes `values` a whole row of the inputs: as they are for float weights, or else quantised.
+static void store_input(enum format format, const struct inputs *x, int row, const float *values) {
+    if (is_float(layout_of(format))) memcpy(x->floats + (size_t)row * x->columns, values, x->columns * sizeof(float));
+    else prepare_input(format, x, row, values, 0, x->columns);
+}
+
 // Copies the prepared row `from` to row `to`.
 static void copy_input(enum format format, const struct inputs *x, int to, int from) {
     const size_t columns = x->columns;

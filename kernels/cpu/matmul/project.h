@@ -3,7 +3,8 @@
 #pragma once
 
 #include "matmul/multiply.h"
-#include "matmul/norm.h"
+#include "rows/activations.h"
+#include "rows/norm.h"
 
 enum { MAX_MATRICES = 3, PROJECTION_PARTS = 1 + MAX_MATRICES };
 
@@ -13,7 +14,7 @@ struct projection {
     struct inputs inputs[MAX_MATRICES];  // what each matrix multiplies. Neighbours of the same format share inputs
 };
 
-INLINE bool is_gated(const struct project_op *op) { return op->mode >= PROJECT_GATED; }
+INLINE bool is_gated(const struct project_op *op) { return op->mode == PROJECT_GATED; }
 
 INLINE bool shares_inputs(const struct project_op *op, int m) {
     return m && op->matrices[m].format == op->matrices[m - 1].format;
@@ -67,25 +68,28 @@ static void project_strip(const void *context, int index) {
             vfloat value = totals[r][half];
             if (op->bias) value = f_add(value, f_load_some(op->bias + column + lane, left, 0));
             if (op->cap) value = f_mul(f_all(op->cap), f_tanh(f_mul(value, f_all(1 / op->cap))));
-            if (op->mode == PROJECT_GATED) value = f_mul(f_silu(value), ups[r][half]);
-            if (op->mode == PROJECT_GATED_GELU) value = f_mul(f_gelu(value), ups[r][half]);
+            if (is_gated(op)) {
+                vfloat up = ups[r][half];
+                if (op->bias) up = f_add(up, f_load_some(op->bias + op->out.width + column + lane, left, 0));
+                value = f_join_gated(op->gating, value, up);
+            }
             if (op->mode == PROJECT_ADD) value = f_add(value, f_load_some(out + lane, left, 0));
             f_store_some(out + lane, left, value);
         }
 }
 
-// Sizes the parts of a projection's scratch space: the normed rows, and then each matrix's panels.
-static void projection_sizes(const struct project_op *op, size_t sizes[PROJECTION_PARTS]) {
-    sizes[0] = op->norm ? sizeof(float) * *op->x.rows * op->x.width : 0;
-    for (int m = 0; m < MAX_MATRICES; m++) {
-        const bool has_panels = m < op->matrix_count && !shares_inputs(op, m);
-        sizes[1 + m] = has_panels ? panels_bytes(op->matrices[m].format, *op->x.rows, op->x.width) : 0;
-    }
-}
-
-// Runs a projection in scratch space that the caller has allocated, with the sizes from `projection_sizes`.
-static void project_in(struct device *device, const struct project_op *op, void *const parts[PROJECTION_PARTS]) {
+static bool run_project(struct device *device, const void *args) {
+    const struct project_op *op = args;
     struct projection job = {.op = op, .rows = *op->x.rows};
+    if (!job.rows) return true;
+
+    // The scratch space has the normed rows, and then each matrix's panels.
+    size_t sizes[PROJECTION_PARTS] = {op->norm ? sizeof(float) * job.rows * op->x.width : 0};
+    for (int m = 0; m < op->matrix_count; m++)
+        if (!shares_inputs(op, m)) sizes[1 + m] = panels_bytes(op->matrices[m].format, job.rows, op->x.width);
+    void *parts[PROJECTION_PARTS];
+    if (!device_scratch(device, PROJECTION_PARTS, sizes, parts)) return false;
+
     for (int m = 0; m < op->matrix_count; m++) {
         const struct inputs own = {op->norm ? parts[0] : op->x.data, parts[1 + m], job.rows, op->x.width};
         job.inputs[m] = shares_inputs(op, m) ? job.inputs[m - 1] : own;
@@ -96,15 +100,5 @@ static void project_in(struct device *device, const struct project_op *op, void 
     job.pieces = pieces_per_row(device, job.rows, divide_up(op->x.width, PANEL_COLUMNS));
     pool_for(device->pool, job.rows * job.pieces, prepare_piece, &job);
     pool_for(device->pool, divide_up(job.rows, job.chunk_rows) * job.strips, project_strip, &job);
-}
-
-static bool run_project(struct device *device, const void *args) {
-    const struct project_op *op = args;
-    if (!*op->x.rows) return true;
-    size_t sizes[PROJECTION_PARTS];
-    void *parts[PROJECTION_PARTS];
-    projection_sizes(op, sizes);
-    if (!device_scratch(device, PROJECTION_PARTS, sizes, parts)) return false;
-    project_in(device, op, parts);
     return true;
 }

@@ -24,6 +24,7 @@
 #endif
 
 enum { CACHE_LINE = 64 };
+enum { MAX_EXPERTS = 512, MAX_USED_EXPERTS = 16 };  // as in kernels/tensors.py
 
 INLINE int min_int(int a, int b) { return a < b ? a : b; }
 INLINE int max_int(int a, int b) { return a > b ? a : b; }

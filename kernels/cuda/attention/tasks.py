@@ -32,7 +32,7 @@ def list_attention_tasks(out: Ints, batch: ForwardBatch, group_size: int) -> int
 
     longest_first = np.argsort(-split_counts, kind="stable")
     sorted_split_counts = split_counts[longest_first]
-    has_room = sorted_split_counts.cumsum() <= max_split_tasks(*batch.page_tables.shape)
+    has_room = sorted_split_counts.cumsum() <= max_split_tasks(*batch.page_tables.shape[1:])
     is_split = (sorted_split_counts > 1) & has_room
     tasks_per_tile = np.where(is_split, sorted_split_counts, 1)
     tile_of_task = longest_first.repeat(tasks_per_tile)

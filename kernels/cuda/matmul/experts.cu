@@ -1,8 +1,7 @@
 // Routes rows to their experts and combines the results, without the host. In between, matmul.cu does the arithmetic.
 //
 //     scores           float [rows, experts], from the router
-//     expert_ids       int [rows, experts_per_row], each row's experts, the best first
-//     routing_weights  float [rows, experts_per_row], the softmax of their scores
+//     routing          float [rows, 2, experts_per_row], each row's experts, the best first, and then their weights
 //     sorted_rows      int [rows, experts_per_row], where each assignment lies in the experts' inputs and outputs
 //     runs             `ExpertRun` [1 + their number], after a header that holds that number
 //
@@ -16,8 +15,7 @@ constexpr int MAX_EXPERTS = 512;  // as in kernels/tensors.py
 
 // Finds each row's best experts and their weights. A warp takes a row, and lane r keeps the expert of rank r.
 extern "C" __global__ void __launch_bounds__(32)
-choose_experts(int *expert_ids, float *routing_weights, const float *scores, const int *row_count, int experts,
-               int experts_per_row) {
+choose_experts(float *routing, const float *scores, const int *row_count, int experts, int experts_per_row) {
     const int row = blockIdx.x;
     const int lane = threadIdx.x;
     if (row >= *row_count) return;
@@ -37,22 +35,23 @@ choose_experts(int *expert_ids, float *routing_weights, const float *scores, con
     const float weight = expf(score - warp_reduce_max(score));
     const float sum = warp_reduce_sum(weight);
     if (lane < experts_per_row) {
-        expert_ids[row * experts_per_row + lane] = lane_expert;
-        routing_weights[row * experts_per_row + lane] = weight / sum;
+        routing[2 * row * experts_per_row + lane] = (float)lane_expert;
+        routing[(2 * row + 1) * experts_per_row + lane] = weight / sum;
     }
 }
 
 // A counting sort of the assignments by expert, which also cuts each expert's rows into runs of `run_rows`. It is one
 // block, with a thread for each expert.
 extern "C" __global__ void __launch_bounds__(512)
-sort_by_expert(int *sorted_rows, int *runs, const int *expert_ids, const int *row_count, int experts_per_row,
+sort_by_expert(int *sorted_rows, int *runs, const float *routing, const int *row_count, int experts_per_row,
                int run_rows) {
     __shared__ int cursors[MAX_EXPERTS];
     const int expert = threadIdx.x;
     const int assignments = *row_count * experts_per_row;
+    const auto expert_of = [=](int i) { return (int)routing[i + i / experts_per_row * experts_per_row]; };
     cursors[expert] = 0;
     __syncthreads();
-    for (int i = threadIdx.x; i < assignments; i += blockDim.x) atomicAdd(&cursors[expert_ids[i]], 1);
+    for (int i = threadIdx.x; i < assignments; i += blockDim.x) atomicAdd(&cursors[expert_of(i)], 1);
     __syncthreads();
 
     const int count = cursors[expert];
@@ -66,18 +65,18 @@ sort_by_expert(int *sorted_rows, int *runs, const int *expert_ids, const int *ro
     if (expert == (int)blockDim.x - 1) runs[0] = first_run + run_count;
     cursors[expert] = first_row;
     __syncthreads();
-    for (int i = threadIdx.x; i < assignments; i += blockDim.x) sorted_rows[i] = atomicAdd(&cursors[expert_ids[i]], 1);
+    for (int i = threadIdx.x; i < assignments; i += blockDim.x) sorted_rows[i] = atomicAdd(&cursors[expert_of(i)], 1);
 }
 
 // Adds to each row of x its experts' weighted outputs, the best first. The grid is (rows, width / 256).
 extern "C" __global__ void __launch_bounds__(256)
 combine_experts(float *x, const int *row_count, int width, const float *outputs, const int *sorted_rows,
-                const float *routing_weights, int experts_per_row) {
+                const float *routing, int experts_per_row) {
     const int row = blockIdx.x;
     const int column = blockIdx.y * blockDim.x + threadIdx.x;
     if (row >= *row_count || column >= width) return;
     float sum = 0;
     for (int i = row * experts_per_row; i < (row + 1) * experts_per_row; i++)
-        sum = fmaf(routing_weights[i], outputs[(u64)sorted_rows[i] * width + column], sum);
+        sum = fmaf(routing[i + (row + 1) * experts_per_row], outputs[(u64)sorted_rows[i] * width + column], sum);
     x[(u64)row * width + column] += sum;
 }

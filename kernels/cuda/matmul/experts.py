@@ -11,20 +11,20 @@ from treadle.kernels.cuda.matmul.multiply import DeviceRows, ExpertRouting, Matm
 from treadle.kernels.cuda.runtime.launcher import ELEMENTWISE_THREADS, WARP_THREADS, KernelCache
 from treadle.kernels.cuda.runtime.memory import DeviceArray
 from treadle.kernels.cuda.runtime.variants import EXPERT_KERNELS
-from treadle.kernels.tensors import ExpertWeights, RmsNorm, WeightMatrix
+from treadle.kernels.tensors import DeviceBuffer, ExpertWeights, WeightMatrix
 
 
 class ExpertsLauncher:
-    """Launches `Backend.add_experts` for up to `max_rows` rows of `x`. It needs `scratch_bytes` of scratch space."""
+    """Launches `Backend.mix_experts`. It needs `scratch_bytes` of scratch space."""
 
     def __init__(
         self,
         kernels: KernelCache,
         codebooks: Mapping[str, DeviceArray],
+        out: DeviceArray,
         x: DeviceRows,
-        max_rows: int,
+        routing: DeviceBuffer,
         experts: ExpertWeights,
-        norm: RmsNorm,
     ) -> None:
         def launcher_for(matrix: WeightMatrix) -> MatmulLauncher:
             return MatmulLauncher(kernels, matrix.format, codebooks.get(matrix.format))
@@ -32,55 +32,48 @@ class ExpertsLauncher:
         self._kernels = kernels[EXPERT_KERNELS]
         self._x = x
         self._experts = experts
-        self._norm = norm
-        self._router = launcher_for(experts.router)
+        self._out = out
+        self._routing = routing
         self._gate = launcher_for(experts.gate)
         self._up = launcher_for(experts.up)
         self._down = launcher_for(experts.down)
 
-        formats = [matrix.format for matrix in (experts.router, experts.gate, experts.up, experts.down)]
+        formats = [matrix.format for matrix in (experts.gate, experts.up, experts.down)]
         sizes = layouts.expert_scratch_sizes(
-            formats, max_rows, x.width, experts.down.columns, experts.router.rows, experts.experts_per_token
+            formats, routing.rows.capacity, x.width, experts.down.columns, experts.count, routing.width // 2
         )
         self._scratch_offsets = list(accumulate(sizes[:-1], initial=0))
         self.scratch_bytes = sum(sizes)
 
     def launch(self, scratch: DeviceArray, rows: int) -> None:
-        """Route the rows, run their experts, and add the weighted results to `x`."""
+        """Run the rows' experts, and add the weighted results to `out`."""
         x = self._x
         experts = self._experts
-        expert_count = experts.router.rows
-        assignments = rows * experts.experts_per_token
+        expert_count = experts.count
+        used = self._routing.width // 2
+        assignments = rows * used
 
-        inputs, outputs, routing_weights, expert_ids, sorted_rows, runs = map(scratch.after, self._scratch_offsets)
+        inputs, outputs, sorted_rows, runs = map(scratch.after, self._scratch_offsets)
         outputs = outputs.viewed_as(np.float32)
-        routing_weights = routing_weights.viewed_as(np.float32)
-        expert_ids = expert_ids.viewed_as(np.int32)
         sorted_rows = sorted_rows.viewed_as(np.int32)
         runs = runs.viewed_as(np.int32)
-        # These three share their memory: each is done with before the next is written.
-        scores = DeviceRows(outputs, expert_count, x.row_count)
+        # These two share their memory: each is done with before the next is written.
         intermediate = DeviceRows(outputs, experts.down.columns, x.row_count)
         expert_outputs = DeviceRows(outputs, x.width, x.row_count)
 
         shape = block_shape_for(divide_up(assignments, expert_count))
         max_runs = layouts.max_expert_runs(assignments, expert_count, shape.rows)
-        routing = ExpertRouting(experts.experts_per_token, sorted_rows, runs, max_runs, shape)
+        routing = ExpertRouting(used, sorted_rows, runs, max_runs, shape)
 
-        self._router.prepare(inputs, rows, x, self._norm)
-        self._router.multiply(scores, rows, inputs, [experts.router])
-        self._kernels["choose_experts"](
-            (rows,), expert_ids, routing_weights, scores.values, x.row_count, expert_count, experts.experts_per_token
-        )
         threads = WARP_THREADS * divide_up(expert_count, WARP_THREADS)
         self._kernels["sort_by_expert"](
-            (1,), sorted_rows, runs, expert_ids, x.row_count, experts.experts_per_token, shape.rows, threads=threads
+            (1,), sorted_rows, runs, self._routing.data, x.row_count, used, shape.rows, threads=threads
         )
 
-        self._gate.prepare(inputs, rows, x, self._norm, routing)
+        self._gate.prepare(inputs, rows, x, None, routing)
         self._gate.multiply_routed(intermediate, inputs, experts.gate, routing)
         if experts.up.format != experts.gate.format:
-            self._up.prepare(inputs, rows, x, self._norm, routing)
+            self._up.prepare(inputs, rows, x, None, routing)
         self._up.multiply_routed(intermediate, inputs, experts.up, routing, "silu")
         self._down.prepare(inputs, rows, intermediate, None, routing, is_sorted=True)
         self._down.multiply_routed(expert_outputs, inputs, experts.down, routing)
@@ -88,11 +81,11 @@ class ExpertsLauncher:
         grid = rows, divide_up(x.width, ELEMENTWISE_THREADS)
         self._kernels["combine_experts"](
             grid,
-            x.values,
+            self._out,
             x.row_count,
             x.width,
             expert_outputs.values,
             sorted_rows,
-            routing_weights,
-            experts.experts_per_token,
+            self._routing.data,
+            used,
         )

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from treadle.kernels.backend import Activation
 from treadle.kernels.cuda.layouts import PANEL_COLUMNS, STRIP_ROWS, divide_up
 from treadle.kernels.cuda.runtime.launcher import KernelCache
 from treadle.kernels.cuda.runtime.memory import DeviceArray
@@ -12,7 +11,7 @@ from treadle.kernels.cuda.runtime.variants import matmul_variant
 from treadle.kernels.tensors import RmsNorm, WeightMatrix
 
 # What is done with a product: it replaces the output, is added to it, or is multiplied by the output's activation.
-Epilogue = Literal["write", "add"] | Activation
+Epilogue = Literal["write", "add", "silu", "gelu"]
 _EPILOGUE_CODES = {"write": 0, "add": 1, "silu": 2, "gelu": 3}  # as in matmul.cu
 _MAX_MATRICES = 3  # in one launch
 _PREPARE_BLOCK_COLUMNS = 8 * PANEL_COLUMNS  # a panel for each warp

@@ -13,12 +13,12 @@ gather(float *out, const int *row_count, int width, const float *x, const int *r
     out[(u64)index * width + column] = x[(u64)rows[index] * width + column];
 }
 
-// out += the RMS norm of x, whose weights are `norm` [width]. A block takes a row.
+// Writes or adds to `out` the RMS norm of x, whose weights are `norm` [width]. A block takes a row.
 extern "C" __global__ void __launch_bounds__(256)
-add_normed(float *out, const int *row_count, int width, const float *x, const float *norm, float epsilon) {
+normalize(float *out, const int *row_count, int width, const float *x, const float *norm, float epsilon, int add) {
     if ((int)blockIdx.x >= *row_count) return;
     out += (u64)blockIdx.x * width;
     x += (u64)blockIdx.x * width;
     const float scale = inverse_rms(x, width, epsilon);
-    for (int i = threadIdx.x; i < width; i += blockDim.x) out[i] += x[i] * scale * norm[i];
+    for (int i = threadIdx.x; i < width; i += blockDim.x) out[i] = (add ? out[i] : 0.0f) + x[i] * scale * norm[i];
 }

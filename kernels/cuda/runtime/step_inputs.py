@@ -66,16 +66,18 @@ def write_row_count(rows: RowCount, out: Ints) -> int:
 
 
 def write_batch(batch: ForwardBatch, out: Ints) -> int:
-    """Write `batch.data`, with its page tables cut to the longest in use and preceded by that length."""
+    """Write `batch.data`, with each group's page tables cut to the longest in use and preceded by that length."""
     tables_start = batch.data.size - batch.page_tables.size
     out[:tables_start] = batch.data[:tables_start]
 
     sequences = batch.sequences.count
     last_position = int(batch.positions[: batch.rows.count].max(initial=0))
     table_pages = pages_for(last_position + 1)
-    end = tables_start + 1 + sequences * table_pages
-    out[tables_start] = table_pages
-    out[tables_start + 1 : end].reshape(sequences, table_pages)[:] = batch.page_tables[:sequences, :table_pages]
+    for group, tables in enumerate(batch.page_tables):
+        start = tables_start + group * (1 + tables.size)
+        end = start + 1 + sequences * table_pages
+        out[start] = table_pages
+        out[start + 1 : end].reshape(sequences, table_pages)[:] = tables[:sequences, :table_pages]
     return end
 
 

@@ -67,7 +67,8 @@ static void matmul(struct device *device, FILE *results) {
         for (int32_t rows = 1; rows <= 19; rows++) {
             run(device, OP_PROJECT, &(struct project_op){
                 .out = {out, &rows, OUT}, .x = {x, &rows, columns}, .matrices = {gate, up},
-                .matrix_count = rows % 3 == PROJECT_GATED ? 2 : 1, .norm = rows % 2 ? norm : NULL, .mode = rows % 3});
+                .matrix_count = rows % 3 == PROJECT_GATED ? 2 : 1, .norm = rows % 2 ? norm : NULL, .mode = rows % 3,
+                .gating = (enum activation[]){SILU, GELU, CLAMPED_SWIGLU}[rows / 3 % 3]});
             fwrite(out, sizeof *out, rows * OUT, results);
         }
     }
@@ -86,24 +87,75 @@ static void extremes(struct device *device, FILE *results) {
     }
 }
 
+static struct columns heads_of(struct buffer buffer, int width) {
+    return (struct columns){buffer.data, buffer.rows, width, buffer.width / width, width, buffer.width};
+}
+
+static struct buffer random_buffer(const int32_t *rows, int width, float size) {
+    return (struct buffer){random_floats(*rows * width, size), rows, width};
+}
+
+static void write_buffer(struct buffer buffer, FILE *results) {
+    fwrite(buffer.data, sizeof(float), *buffer.rows * buffer.width, results);
+}
+
 static void experts(struct device *device, FILE *results) {
-    enum { EXPERTS = 3, INNER = 48 };  // So two experts share a strip of 32 rows.
-    int32_t rows = 13;
-    const struct experts_op op = {
-        .x = {random_floats(rows * PANEL_COLUMNS, 1), &rows, PANEL_COLUMNS},
-        .router = random_matrix(device, F32, EXPERTS, PANEL_COLUMNS),
+    enum { EXPERTS = 6, INNER = 48 };  // So two experts share a strip of 32 rows.
+    const int32_t rows = 13;
+    const struct buffer routing = random_buffer(&rows, 4, 1);
+    struct experts_op op = {
+        random_buffer(&rows, PANEL_COLUMNS, 1), random_buffer(&rows, PANEL_COLUMNS, 1), routing,
         .gate = random_matrix(device, Q4_K, EXPERTS * INNER, PANEL_COLUMNS),
         .up = random_matrix(device, IQ4_XS, EXPERTS * INNER, PANEL_COLUMNS),
         .down = random_matrix(device, F16, EXPERTS * PANEL_COLUMNS, INNER),
-        .used = 2,
-        .norm = random_floats(PANEL_COLUMNS, 1),
+        .gating = SILU,
     };
-    run(device, OP_EXPERTS, &op);
-    fwrite(op.x.data, sizeof(float), rows * PANEL_COLUMNS, results);
+    for (int i = 0; i < 3; i++) {
+        run(device, OP_ROUTE, &(struct route_op){routing, random_buffer(&rows, EXPERTS, 3), i == 1, i < 2, 1.5f,
+                                                 i ? 3 : 1, i ? 2 : 1, i ? random_floats(EXPERTS, 1) : NULL, NULL});
+        run(device, OP_EXPERTS, &op);
+        write_buffer(op.out, results);
+        op.gating = CLAMPED_SWIGLU;
+        op.gate_bias = op.up_bias = op.down_bias = random_floats(EXPERTS * PANEL_COLUMNS, 1);
+    }
+    const struct buffer out = random_buffer(&rows, EXPERTS * INNER, 1);
+    const struct columns heads = heads_of(random_buffer(&rows, EXPERTS * PANEL_COLUMNS, 1), PANEL_COLUMNS);
+    run(device, OP_PROJECT_HEADS, &(struct project_heads_op){heads_of(out, INNER), heads, op.gate});
+    write_buffer(out, results);
 }
 
-static void attend(struct device *device, FILE *results, enum format format) {
-    const int width = (HEADS + 2 * KV_HEADS) * DIM;
+static void elementwise(struct device *device, FILE *results) {
+    const int32_t rows = 3;
+    const struct buffer out = random_buffer(&rows, 2 * OUT, 1);
+    const struct columns x = heads_of(random_buffer(&rows, 2 * OUT, 9), OUT);
+    for (enum activation activation = IDENTITY; activation <= TANH; activation++) {
+        run(device, OP_COMBINE, &(struct combine_op){heads_of(out, OUT), x, activation % 3, activation, 0.7f});
+        write_buffer(out, results);
+        const float *bias = activation % 2 ? random_floats(OUT, 1) : NULL;
+        run(device, OP_NORMALIZE,
+            &(struct normalize_op){heads_of(out, OUT), x, random_floats(OUT, 1), bias, 1e-5f, activation % 4 < 2});
+        write_buffer(out, results);
+    }
+}
+
+static void recurrent(struct device *device, FILE *results) {
+    enum { HEAD_DIM = 64, CHANNELS = 4 * HEAD_DIM };  // One key head and two value heads.
+    const int32_t rows = 5, two = 2, starts[] = {0, 4, 5}, sources[] = {-1, 2}, targets[] = {-1, 0, -1, 1, 2};
+    const struct batch batch = {&two, .starts = starts, .source_slots = sources, .target_slots = targets};
+    const struct buffer qkv = random_buffer(&rows, CHANNELS, 1), out = random_buffer(&rows, 2 * HEAD_DIM, 1);
+    const struct state inputs = {random_floats(3 * 3 * CHANNELS, 1), 3 * CHANNELS};
+    const struct state state = {random_floats(3 * 2 * HEAD_DIM * HEAD_DIM, 1), 2 * HEAD_DIM * HEAD_DIM};
+    run(device, OP_CONVOLVE, &(struct convolve_op){qkv, heads_of(random_buffer(&rows, CHANNELS, 2), CHANNELS),
+                                                   random_floats(4 * CHANNELS, 1), inputs, batch, SILU});
+    run(device, OP_DELTA_NET, &(struct delta_net_op){out, qkv, heads_of(random_buffer(&rows, 4, 2), 4), state, batch, 1,
+                                                     2, HEAD_DIM, true, (float[]){-1, -0.1f}, (float[]){1, -1}});
+    write_buffer(out, results);
+    fwrite(state.data, sizeof(float), 3 * state.width, results);
+}
+
+static void attend(struct device *device, FILE *results, enum format format, bool is_latent) {
+    const int dim = is_latent ? 48 : DIM;
+    const int width = (HEADS + (is_latent ? 1 : 2) * KV_HEADS) * dim;
     int32_t rows = ROWS;
     int32_t one = 1;
     int32_t positions[ROWS];
@@ -112,32 +164,36 @@ static void attend(struct device *device, FILE *results, enum format format) {
     int32_t pages[PAGES];
     for (int i = 0; i < ROWS; i++) positions[i] = i;
     for (int i = 0; i < PAGES; i++) pages[i] = i * 7 % PAGES;
-    const struct batch batch = {&one, NULL, positions, owners, NULL, starts, pages, PAGES, NULL, ROWS};
-    const struct cache cache = {calloc(PAGES, treadle_page_bytes(KV_HEADS, DIM, format, format)), KV_HEADS, DIM, format,
-                                format};
-    const struct buffer qkv = {random_floats(ROWS * width, 2), &rows, width};
-    const struct buffer out = {random_floats(ROWS * HEADS * DIM, 1), &rows, HEADS * DIM};
-    const float *norm = random_floats(DIM, 2);
-    run(device, OP_ROPE_STORE,
-        &(struct rope_store_op){qkv, cache, random_floats(257 * DIM, 1), DIM / 2, batch, norm, norm, 1e-5f,
-                                format != F16, NULL});
+    const struct batch batch = {&one, NULL, positions, owners, starts, pages, PAGES, .max_tokens = ROWS};
+    struct cache cache = {NULL, KV_HEADS, dim, format, format, is_latent};
+    cache.data = calloc(PAGES, treadle_page_bytes(&cache));
+    const struct buffer qkv = random_buffer(&rows, width, 2), out = random_buffer(&rows, HEADS * dim, 1);
+    const float *norm = random_floats(dim, 2);
+    const struct rope rope = {random_floats(257 * dim, 1), dim / 2, .halves = format != F16};
+    run(device, OP_ROPE_STORE, &(struct rope_store_op){qkv, cache, rope, batch, norm, norm, norm, 1e-5f});
+    if (!is_latent) {
+        run(device, OP_ATTEND_UNPAGED, &(struct attend_unpaged_op){out, qkv, dim, 0.3f, batch, false, 9});
+        write_buffer(out, results);
+    }
     const struct attend_op plain = {.out = out, .qkv = qkv, .cache = cache, .scale = 0.3f, .batch = batch};
     struct attend_op windowed = plain;
     windowed.window = 37;
     windowed.cap = 2;
+    windowed.sinks = random_floats(HEADS, 4);
     for (int i = 0; i < 2; i++) {
         run(device, OP_ATTEND, i ? &windowed : &plain);
-        fwrite(out.data, sizeof(float), ROWS * HEADS * DIM, results);
+        write_buffer(out, results);
     }
     rows = starts[1] = 1;
     positions[0] = ROWS - 1;
     run(device, OP_ATTEND, &plain);
-    fwrite(out.data, sizeof(float), HEADS * DIM, results);
+    write_buffer(out, results);
 }
 
 static void attention(struct device *device, FILE *results) {
-    attend(device, results, F16);
-    attend(device, results, Q8_0);
+    attend(device, results, F16, false);
+    attend(device, results, Q8_0, false);
+    attend(device, results, F16, true);
 }
 
 static void sampling(struct device *device, FILE *results) {
@@ -156,7 +212,8 @@ static void sampling(struct device *device, FILE *results) {
     fwrite(logits.data, sizeof(float), 2 * VOCAB, results);
 }
 
-static void (*const WORKS[])(struct device *, FILE *) = {matmul, extremes, experts, attention, sampling};
+static void (*const WORKS[])(struct device *, FILE *) = {matmul, extremes, experts, elementwise,
+                                                         recurrent, attention, sampling};
 enum { WORK_COUNT = sizeof WORKS / sizeof *WORKS };
 
 // AVX-512's traits over the portable vectors, if portable_16.c is linked in.

@@ -45,8 +45,8 @@ int main(int argc, char **argv) {
         owners[i] = i / rows_per_sequence;
     }
     for (int i = 0; i <= sequences; i++) starts[i] = i * rows_per_sequence;
-    const struct batch batch = {&sequences, NULL, positions, owners, NULL, starts, pages, max_pages, NULL, rows};
-    const struct cache cache = {NULL, KV_HEADS, DIM, F16, F16};
+    const struct batch batch = {&sequences, NULL, positions, owners, starts, pages, max_pages, .max_tokens = rows};
+    const struct cache cache = {NULL, KV_HEADS, DIM, F16, F16, false};
     const struct buffer x = {NULL, &rows, WIDTH};
     const struct buffer qkv = {NULL, &rows, WIDTH + 2 * KV_WIDTH};
     const struct buffer inner = {NULL, &rows, INNER};

@@ -7,5 +7,6 @@
 
 #include "attention/operations.h"
 #include "matmul/operations.h"
+#include "recurrent/operations.h"
 
-operation *const portable_16_operations[OP_COUNT] = {MATMUL_OPERATIONS, ATTENTION_OPERATIONS};
+operation *const portable_16_operations[OP_COUNT] = {MATMUL_OPERATIONS, ATTENTION_OPERATIONS, RECURRENT_OPERATIONS};

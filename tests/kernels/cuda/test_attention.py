@@ -57,12 +57,16 @@ def test_the_tasks_fit_their_room_and_cover_each_query_and_split_once(seed):
     batch = ForwardBatch(sum(counts), len(counts), pages_for(context), 1)
     batch.clear()
     for count in counts:
-        batch.add([0] * count, rng.choice([context - count, rng.randint(0, context - count)]), batch.page_tables[0], 0)
-    room = np.empty(layouts.attention_task_list_ints(group, batch.rows.capacity, *batch.page_tables.shape), np.int32)
+        batch.add(
+            [0] * count, rng.choice([context - count, rng.randint(0, context - count)]), batch.page_tables[0, 0], 0
+        )
+    room = np.empty(
+        layouts.attention_task_list_ints(group, batch.rows.capacity, *batch.page_tables.shape[1:]), np.int32
+    )
     (total, apart, _, _), *tasks = room[: list_attention_tasks(room, batch, group)].reshape(-1, 4).tolist()
 
     assert total == len(tasks)
-    assert apart <= layouts.max_split_tasks(*batch.page_tables.shape)
+    assert apart <= layouts.max_split_tasks(*batch.page_tables.shape[1:])
     assert [split >= 0 for *_, split in tasks] == [index < apart for index in range(total)]
     queries = []
     for index, (sequence, first, count, split) in enumerate(tasks):

@@ -24,7 +24,7 @@ def load(path, backend):
         ModelSpec.from_file(file),
         WorkerSizes(SEQUENCES, SEQUENCES * PAGES * 16, PAGES * 16, 256, 64, "f16", "f16"),
     )
-    return Transformer(spec, WeightLoader(file, spec.norm_epsilon, lambda _: None), [backend] * spec.num_layers, sizes)
+    return Transformer(spec, WeightLoader(spec.weight_bytes, lambda _: None), [backend] * spec.num_layers, sizes)
 
 
 def logits_of(model, steps):

@@ -4,37 +4,22 @@ import random
 import re
 from collections import Counter
 from dataclasses import replace
-from math import prod
-from pathlib import Path
 
 import pytest
 
+from tests.support.headers import llama_header
 from treadle.kernels.cpu.free_rows import cpu_free_rows
 from treadle.workers.config.worker_config import WorkerConfig
-from treadle.workers.files.gguf.header import TensorInfo
-from treadle.workers.memory.batch_defaults import active_parameters
 from treadle.workers.memory.planner import plan_memory, useful_ram_bytes
-from treadle.workers.models.architectures import ModelTraits
-from treadle.workers.models.rope import RopeSettings
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import TreadleError
 
 MIB, GIB = 2**20, 2**30
 
 
-def header(layers, width, inner, heads, kv_heads, vocab, context, format, tied):
-    dim = width // heads
-    rope = RopeSettings(context_tokens=context)
-    spec = ModelSpec("llama", layers, width, inner, heads, kv_heads, dim, vocab, context, 1e-5, dim, rope, 0, 0, "")
-    shapes = {
-        f"blk.{n}.{name}.weight": shape
-        for n in range(layers)
-        for name, shape in spec.layer_shapes(has_fused_qkv=False).items()
-    }
-    shapes |= dict.fromkeys(["token_embd.weight"] if tied else ["token_embd.weight", "output.weight"], (vocab, width))
-    shapes["output_norm.weight"] = (width,)
-    types = {name: format if len(shape) > 1 else "F32" for name, shape in shapes.items()}
-    return spec, {name: TensorInfo(name, types[name], shape, prod(shape), Path(), 0) for name, shape in shapes.items()}
+def header(layers, width, inner, heads, kv_heads, vocab, context, format, tied, experts=0):
+    shape = layers, width, inner, heads, kv_heads, vocab, context
+    return ModelSpec.from_file(llama_header(*shape, lambda _: format, tied, experts))
 
 
 SMOL = header(30, 576, 1536, 9, 3, 49152, 8192, "Q8_0", tied=True)  # 22.5 KiB of f16 KV for each token
@@ -43,7 +28,7 @@ LLAMA_8B = header(32, 4096, 14336, 32, 8, 128256, 131072, "Q4_K", tied=False)  #
 
 def planned(model, *free_bytes, **settings):
     settings = {"free_ram_bytes": 64 * GIB, "total_ram_bytes": 128 * GIB} | settings
-    return plan_memory(WorkerConfig("unused", **settings), *model, free_bytes)
+    return plan_memory(WorkerConfig("unused", **settings), model, free_bytes)
 
 
 @pytest.mark.parametrize("reserve", [{}, {"gpu_reserve_bytes": 0}])
@@ -94,7 +79,7 @@ def test_any_plan_covers_each_layer_once_within_its_budgets_and_gains_from_more_
         assert order == sorted(set(order))
         for run in chosen.gpu_runs:
             assert run.footprint.total_bytes + settings["gpu_reserve_bytes"] <= free[run.gpu]
-        assert 0 < chosen.sizes.request_tokens <= min(chosen.sizes.pool_tokens, model[0].context_tokens)
+        assert 0 < chosen.sizes.request_tokens <= min(chosen.sizes.pool_tokens, model.context_tokens)
         assert fewest <= chosen.gpu_layers
         fewest = chosen.gpu_layers
         free[rng.randrange(len(free))] += int(2 ** rng.uniform(20, 31))
@@ -167,8 +152,7 @@ def test_what_cannot_fit_is_named():
     ],
 )
 def test_only_a_flag_chooses_between_longropes_factors(settings, is_long):
-    spec, tensors = LLAMA_8B
-    model = replace(spec, rope=replace(spec.rope, orig_tokens=4096)), tensors
+    model = replace(LLAMA_8B, rope=replace(LLAMA_8B.rope, orig_tokens=4096))
     assert planned(model, **settings).sizes.has_long_rope == is_long
 
 
@@ -207,8 +191,8 @@ def test_drafts_grow_only_once_threads_outrun_the_memory():
 
 
 def test_only_the_experts_that_a_token_uses_count_as_active():
-    mixtral = replace(LLAMA_8B[0], traits=ModelTraits(experts=8, used_experts=2))
-    assert active_parameters(mixtral) == pytest.approx(12.9e9 - 2 * 32000 * 4096, rel=0.01)
+    mixtral = header(32, 4096, 14336, 32, 8, 32000, 32768, "Q4_K", tied=False, experts=8)
+    assert mixtral.active_parameters == pytest.approx(12.9e9 - 2 * 32000 * 4096, rel=0.01)
 
 
 def test_flags_beat_the_threads_and_a_small_pool_gets_no_more_slots():
@@ -229,7 +213,7 @@ def test_threads_change_no_layer_or_context_and_add_little_memory(model, ram_gib
 
 @pytest.mark.parametrize(("settings", "tokens"), [({}, 16384), ({"pool_tokens": 50000}, 50000)])
 def test_the_ram_that_is_called_useful_gives_an_ample_context(settings, tokens):
-    ram_bytes = useful_ram_bytes(WorkerConfig("unused", **settings), *LLAMA_8B)
+    ram_bytes = useful_ram_bytes(WorkerConfig("unused", **settings), LLAMA_8B)
     chosen = planned(LLAMA_8B, free_ram_bytes=ram_bytes, **settings)
     assert tokens <= chosen.sizes.request_tokens < 1.1 * tokens
     assert chosen.runs[0].footprint.total_bytes < ram_bytes
@@ -257,7 +241,7 @@ def test_every_piece_of_advice_gives_a_plan_that_fits():
     for _ in range(120):
         model = rng.choice([SMOL, LLAMA_8B])
         free = [rng.choice([600 * MIB, GIB, 2 * GIB, 6 * GIB, 8 * GIB]) for _ in range(rng.randint(0, 2))]
-        request_tokens = rng.choice([0, 1000, model[0].context_tokens])
+        request_tokens = rng.choice([0, 1000, model.context_tokens])
         settings = {
             "request_tokens": request_tokens,
             "pool_tokens": rng.choice([0, request_tokens, 2**17, 2**23]),

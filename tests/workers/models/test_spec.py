@@ -14,7 +14,7 @@ def spec_of(tmp_path, **options):
 
 def test_the_files_own_rope_base_and_sizes_are_used(tmp_path):
     spec = spec_of(tmp_path, quant="Q8_0", layers=3, metadata={"llama.rope.freq_base": 5e5, "llama.vocab_size": None})
-    assert (spec.num_layers, spec.num_kv_heads, spec.head_dim) == (3, 2, 16)
+    assert (spec.num_layers, spec.caches[2].kv_heads, spec.caches[2].head_dim) == (3, 2, 16)
     assert (spec.rope.freq_base, spec.quantisation, spec.vocab_size) == (5e5, "Q8_0", 384)
 
 
@@ -45,7 +45,7 @@ def test_gemma_3s_context_already_counts_its_rope_scale(tmp_path, architecture, 
         ({"metadata": {"llama.block_count": 2**31}}, "llama.block_count"),
         ({"metadata": {"llama.attention.head_count": 0}}, "head_count is 0"),
         ({"metadata": {"llama.attention.head_count_kv": 3}}, "3 KV heads"),
-        ({"metadata": {"llama.attention.head_count_kv": [2, 4]}}, "head_count_kv differs between layers"),
+        ({"metadata": {"llama.attention.head_count_kv": [2, 4]}}, r"blk.1.attn_k.weight has shape \(32, 64\)"),
         ({"metadata": {"llama.feed_forward_length": 96}}, r"ffn_gate.weight has shape \(128, 64\)"),
         ({"metadata": {"llama.rope.dimension_count": 32}}, "dimension_count"),
         ({"metadata": {"llama.rope.freq_base": float("nan")}}, "freq_base"),

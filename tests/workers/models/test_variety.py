@@ -120,7 +120,7 @@ def test_a_format_with_no_kernel_is_served_as_its_q8_0_copy_would_be_and_planned
     original = open_gguf(original_path)
     assert answer_from(original) == answer_from(copy)
     config = WorkerConfig("", free_ram_bytes=1 << 30)
-    planned = [plan_memory(config, ModelSpec.from_file(file), file.tensors, []).runs for file in (original, copy)]
+    planned = [plan_memory(config, ModelSpec.from_file(file), []).runs for file in (original, copy)]
     assert planned[0] == planned[1]
     assert "NVFP4 weights" in (notice := ModelSpec.from_file(original).conversion_notice)
     assert "0.3 MiB of the file take 0.5 MiB" in notice

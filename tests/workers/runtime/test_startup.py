@@ -59,7 +59,7 @@ def start(path, **settings):
 
 def bytes_for(path, **settings):
     file = open_gguf(path)
-    return plan_memory(configured(path, **settings), ModelSpec.from_file(file), file.tensors, [2**40]).gpu_bytes
+    return plan_memory(configured(path, **settings), ModelSpec.from_file(file), [2**40]).gpu_bytes
 
 
 def request(id, prompt_tokens, max_tokens=4):
@@ -83,7 +83,7 @@ def test_a_split_model_agrees_with_the_reference_and_keeps_the_seeds_promise(tin
     expected = logits_of(start_engine(tiny, kernels="reference", **cache).model)
     with start(tiny, **settings) as ready:
         engine = ready.engine
-        assert [segment.backend.device for segment in engine.model.segments] == devices
+        assert [backend.device for backend in engine.model.backends] == devices
         assert expected.std() > 1
         np.testing.assert_allclose(logits_of(engine.model), expected, atol=0.1 if cache else 0.03)
 

@@ -1,0 +1,71 @@
+// The operations that take a row at a time, and read no matrix: norms, sums and products, and gathering rows.
+#pragma once
+
+#include "rows/activations.h"
+#include "rows/columns.h"
+#include "rows/norm.h"
+
+// The sums are in double and in order, since few models have layer norms.
+static void layer_norm_run(const struct normalize_op *op, float *out, const float *x) {
+    const int width = op->x.width;
+    double sum = 0, squares = 0;
+    for (int i = 0; i < width; i++) sum += x[i];
+    const float mean = sum / width;
+    for (int i = 0; i < width; i++) squares += (double)(x[i] - mean) * (x[i] - mean);
+    const float scale = 1 / sqrtf(squares / width + op->epsilon);
+    for (int i = 0; i < width; i++)
+        out[i] = (op->add ? out[i] : 0) + ((x[i] - mean) * scale * op->norm[i] + op->bias[i]);
+}
+
+static void normalize_row(const void *context, int row) {
+    const struct normalize_op *op = context;
+    const int width = op->x.width;
+    for (int run = 0; run < op->x.runs; run++) {
+        const float *x = run_of(&op->x, row, run);
+        float *out = run_of(&op->out, row, run);
+        if (op->bias) {
+            layer_norm_run(op, out, x);
+        } else if (op->add) {
+            const float scale = inverse_rms(x, width, op->epsilon);
+            for (int i = 0; i < width; i++) out[i] += x[i] * scale * op->norm[i];
+        } else {
+            rms_norm(out, x, op->norm, width, op->epsilon, 0, width);
+        }
+    }
+}
+
+static bool run_normalize(struct device *device, const void *args) {
+    pool_for(device->pool, *((const struct normalize_op *)args)->out.rows, normalize_row, args);
+    return true;
+}
+
+static void combine_row(const void *context, int row) {
+    const struct combine_op op = *(const struct combine_op *)context;
+    for (int run = 0; run < op.out.runs; run++) {
+        const float *x = run_of(&op.x, row, run);
+        float *out = run_of(&op.out, row, run);
+        const vfloat first = f_all(x[0]);
+        for (int i = 0; i < op.out.width; i += LANES) {
+            const int left = op.out.width - i;
+            vfloat value = f_activate(op.activation, op.x.width == 1 ? first : f_load_some(x + i, left, 0));
+            value = f_mul(value, f_all(op.factor));
+            if (op.mode == COMBINE_ADD) value = f_add(value, f_load_some(out + i, left, 0));
+            if (op.mode == COMBINE_MULTIPLY) value = f_mul(value, f_load_some(out + i, left, 0));
+            f_store_some(out + i, left, value);
+        }
+    }
+}
+
+static bool run_combine(struct device *device, const void *args) {
+    pool_for(device->pool, *((const struct combine_op *)args)->out.rows, combine_row, args);
+    return true;
+}
+
+static bool run_gather(struct device *device, const void *args) {
+    (void)device;
+    const struct gather_op *op = args;
+    const size_t width = op->out.width;
+    for (int i = 0; i < *op->out.rows; i++)
+        memcpy(op->out.data + i * width, op->x.data + op->indices[i] * width, width * sizeof(float));
+    return true;
+}

@@ -1,0 +1,67 @@
+"""The interface of a block, and how its declarations are found."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any, Protocol, TypeVar, cast
+
+from treadle.kernels.backend import Backend
+from treadle.kernels.batch import ForwardBatch
+from treadle.workers.models.blocks.declarations import Buffer, Declaration, Loaded
+
+Part = TypeVar("Part")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class LoadedDevice:
+    """A backend with all that its blocks declared. Indexing it with a declaration gives the loaded thing."""
+
+    backend: Backend
+    batch: ForwardBatch
+    output_batch: ForwardBatch  # the rows that need logits, if any block attends with those alone
+    loaded: dict[Declaration[Any], Any] = field(default_factory=dict)
+
+    def __getitem__(self, declaration: Declaration[Loaded]) -> Loaded:
+        return cast(Loaded, self.loaded[declaration])
+
+    def get(self, declaration: Declaration[Loaded] | None) -> Loaded | None:
+        """Look up a declaration that a block may lack."""
+        return None if declaration is None else self[declaration]
+
+
+class Block(Protocol):
+    """A part of the forward pass that runs on one device."""
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        """The buffers whose values it takes from earlier blocks. They are copied if those ran on another device."""
+
+    def run(self, device: LoadedDevice) -> None:
+        """Call the backend's operations. It is called only to record them."""
+
+
+def declarations_of(part: object) -> Iterator[Declaration[Any]]:
+    """List the declarations in a block's fields, and in the dataclasses and tuples among those."""
+    if isinstance(part, Declaration):
+        yield part
+    elif isinstance(part, tuple):
+        for item in part:
+            yield from declarations_of(item)
+    elif is_dataclass(part):
+        for member in fields(part):
+            yield from declarations_of(getattr(part, member.name))
+
+
+def buffers_of(part: object) -> list[Buffer]:
+    return [declaration for declaration in declarations_of(part) if isinstance(declaration, Buffer)]
+
+
+def on_output_rows(part: Part) -> Part:
+    """Return a copy of a block, or of a part of one, whose buffers hold only the rows that need logits."""
+    if isinstance(part, Buffer):
+        return replace(part, holds_outputs=True)
+    if isinstance(part, tuple):
+        return cast(Part, tuple(map(on_output_rows, part)))
+    if is_dataclass(part) and not isinstance(part, Declaration | type):
+        changes = {member.name: on_output_rows(getattr(part, member.name)) for member in fields(part)}
+        return cast(Part, replace(part, **changes))
+    return part
