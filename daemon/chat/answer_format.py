@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from treadle.daemon.chat.prompt import ChatPrompt, chat_input, encode_chat, template_of
+from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.preprocessing.grammars import GrammarCompiler
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.preprocessing.token_lists import control_ids
@@ -42,7 +43,10 @@ class PreparedChat:
 
     def constrain(self, request: EngineRequest, grammars: GrammarCompiler) -> tuple[EngineRequest, ExpectedAnswer]:
         """The request with a grammar for the whole answer. The request's grammar then covers only the content."""
-        content_grammar = "" if self._chat.tool_choice.is_required else request.grammar
+        if request.grammar_triggers and self._tool_format:
+            raise FieldError("grammar_lazy", "cannot be used together with tools")
+        # A lazy grammar stays as it is, and watches the whole answer.
+        content_grammar = "" if self._chat.tool_choice.is_required or request.grammar_triggers else request.grammar
         answer_format = self._answer_format(content_grammar)
         reasoning_start, tags, tool_format = (
             answer_format.reasoning_start,

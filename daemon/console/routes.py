@@ -13,7 +13,7 @@ from treadle.daemon.http.request_context import deployment_of
 from treadle.daemon.http.routes import Route
 from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.system.threads import run_in_thread
-from treadle.workers.protocol.sampling_params import SAMPLING_PARAMS
+from treadle.workers.protocol.sampling_params import DEFAULT_ORDER, SAMPLING_PARAMS
 from treadle.workers.sampling.stages import SAMPLERS
 
 CONTENT_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -80,7 +80,7 @@ async def about(request: web.Request) -> web.StreamResponse:
             "request_tokens": deployment.model.request_tokens,
             "trained_tokens": deployment.model.spec.trained_tokens,
             "order": defaults["samplers"],
-            "samplers": {name: sampler.label for name, sampler in SAMPLERS.items()},
+            "samplers": {name: SAMPLERS[name].label for name in DEFAULT_ORDER},
             "settings": settings,
         }
     )

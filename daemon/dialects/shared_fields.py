@@ -10,9 +10,9 @@ from treadle.daemon.fields.constraints import ConstraintFields
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.model import Merged, Neutral, RequestFields, spelt
 from treadle.daemon.fields.sampling import SamplingFields, SamplingOverrides
-from treadle.daemon.fields.types import Flag, TokenIds, integer, strings
+from treadle.daemon.fields.types import Flag, TokenIds, integer, number, strings
 from treadle.daemon.fields.unsupported import refuse_unsupported
-from treadle.daemon.generation.request import NO_LIMIT, CacheOptions, GenerationRequest, Prompt
+from treadle.daemon.generation.request import NO_LIMIT, AnswerLimits, CacheOptions, GenerationRequest, Prompt
 
 MAX_CHOICES = 128
 MAX_STOPS = 256
@@ -20,6 +20,7 @@ MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 256
 MAX_GENKEY_CHARACTERS = 256
 MAX_SALT_CHARACTERS = 1024
+MAX_BUDGET_MESSAGE_CHARACTERS = 1024
 
 # llama-server's values of `max_tokens` that are not counts.
 SERVER_DEFAULT = -1
@@ -57,6 +58,26 @@ class GenerationFields(RequestFields):
     genkey: Genkey = ""
     stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_STOP_TOKENS)] = ()
     allowed_token_ids: TokenIds = ()
+    preserved_tokens: Annotated[tuple[str, ...], strings(MAX_STOPS, MAX_STOP_CHARACTERS)] = ()
+    min_tokens: Annotated[int, integer()] = 0
+    n_indent: Annotated[int, integer()] = 0
+    t_max_predict_ms: Annotated[float, number()] = 0
+    reasoning_budget_tokens: Annotated[
+        int,
+        integer(),
+        spelt("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"),
+        Neutral(lambda count: count < 0),
+    ] = -1
+    reasoning_budget_message: Annotated[str, Field(max_length=MAX_BUDGET_MESSAGE_CHARACTERS)] = ""
+
+    def limits(self) -> AnswerLimits:
+        return AnswerLimits(
+            min_tokens=max(0, self.min_tokens),
+            min_indent=max(0, self.n_indent),
+            max_generation_seconds=max(0, self.t_max_predict_ms / 1000),
+            reasoning_tokens=self.reasoning_budget_tokens if self.reasoning_budget_tokens >= 0 else None,
+            reasoning_end_message=self.reasoning_budget_message,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,12 +126,14 @@ class SharedFields:
             allowed_tokens=general.allowed_token_ids,
             stops=general.stop,
             stop_tokens=general.stop_token_ids,
+            limits=general.limits(),
             cache=CacheOptions(general.cache_prompt, general.cache_salt),
             keep_tokens=general.n_keep,
             discard_tokens=general.n_discard,
             stream=general.stream,
             shows_control_tokens=general.render_special or not general.skip_special_tokens,
             logprobs=logprobs,
+            shown_controls=general.preserved_tokens,
             post_sampling_logprobs=general.post_sampling_probs,
             scores_prompt=scores_prompt,
             reports_progress=reports_progress and general.stream,

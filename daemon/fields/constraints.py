@@ -10,6 +10,7 @@ from pydantic import PlainValidator
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.model import RequestFields
+from treadle.daemon.fields.triggers import read_triggers
 from treadle.daemon.fields.types import Flag, read_flag, read_object, read_text
 from treadle.daemon.fields.unsupported import asks_for
 
@@ -36,6 +37,7 @@ class AnswerConstraint:
 
     field: str
     source: GrammarSource
+    triggers: tuple[str, ...] = ()  # with any, it is lazy: see `EngineRequest.grammar_triggers`
 
 
 def _read_schema(value: Any) -> GrammarSource:
@@ -127,6 +129,8 @@ class ConstraintFields(RequestFields):
     guided_regex: Annotated[GrammarSource | None, PlainValidator(_read_regex)] = None
     guided_choice: Annotated[GrammarSource | None, PlainValidator(_read_choice)] = None
     structured_outputs: Annotated[GrammarSource | None, PlainValidator(_read_structured_outputs)] = None
+    grammar_lazy: Flag = False
+    grammar_triggers: Annotated[tuple[str, ...], PlainValidator(read_triggers)] = ()
     grammar_retain_state: Flag = False  # SillyTavern sets it on every Continue, with a grammar or without.
 
     def constraint(self) -> AnswerConstraint | None:
@@ -146,4 +150,6 @@ class ConstraintFields(RequestFields):
             raise FieldError(other_names[0], f"cannot be used together with {name}")
         if self.grammar_retain_state:
             raise FieldError("grammar_retain_state", asks_for("a grammar that outlasts its request"))
-        return AnswerConstraint(name, given[name])
+        if self.grammar_lazy and not self.grammar_triggers:
+            raise FieldError("grammar_lazy", "needs grammar_triggers")
+        return AnswerConstraint(name, given[name], self.grammar_triggers if self.grammar_lazy else ())

@@ -6,14 +6,16 @@ from dataclasses import dataclass, replace
 
 from treadle.daemon.chat.answer_format import ExpectedAnswer, PreparedChat
 from treadle.daemon.chat.prompt import ChatPrompt, encode_negative_chat
+from treadle.daemon.chat.reasoning_budget import reasoning_budget
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.prompts import MAX_ANSWERS, PromptParts
+from treadle.daemon.fields.unsupported import asks_for
 from treadle.daemon.generation.limits import build_for_each_prompt, within_logprob_limit
 from treadle.daemon.generation.request import NO_LIMIT, GenerationRequest, StoryPrompt, TextPrompts
 from treadle.daemon.preprocessing.prompts import encode_parts, encode_prompt
 from treadle.daemon.preprocessing.sampling import apply_overrides, with_seed, without_default_top_k
-from treadle.daemon.preprocessing.token_lists import checked_ids, named_controls, narrowed_mask
+from treadle.daemon.preprocessing.token_lists import checked_ids, control_ids, named_controls, narrowed_mask
 from treadle.daemon.preprocessing.truncation import LAST_TOKENS, encode_truncated, prompt_room
 from treadle.kernels.batch import PAGE_TOKENS
 from treadle.workers.kv_cache.context_shift import MAX_ANSWER_CONTEXTS, shift_rules_for
@@ -123,6 +125,12 @@ class RequestBuilder:
             negative = encode_negative_chat(self._negative_text, chat.input, self._model)
             request = replace(request, negative_prompt=negative)
         request, expected_answer = chat.constrain(self._fitted(request, self._max_tokens), self._grammars)
+        limits = self._source.limits
+        if limits.reasoning_tokens is not None:
+            budget = reasoning_budget(
+                limits.reasoning_tokens, limits.reasoning_end_message, expected_answer.format, self._model.tokenizer
+            )
+            request = replace(request, reasoning_budget=budget)
         return PreparedGeneration(self._source, self._choices(request), expected_answer)
 
     @property
@@ -147,6 +155,11 @@ class RequestBuilder:
         if source.choices > deployment.pool.peak_slots:
             raise FieldError("n", f"may be at most {deployment.pool.peak_slots}, the number of slots")
         grammar = self._grammars.compile(source.constraint) if source.constraint else deployment.default_grammar
+        if NO_LIMIT != self._max_tokens < source.limits.min_tokens:
+            raise FieldError("min_tokens", f"may not be more than max_tokens, which is {self._max_tokens}")
+        if source.limits.reasoning_tokens is not None and not isinstance(source.prompt, ChatPrompt):
+            raise FieldError("reasoning_budget_tokens", asks_for("a limit on thinking outside a chat"))
+        shown_tokens = tuple(control_ids(source.shown_controls, tokenizer).values())
         phrase_mask = deployment.phrase_masks.allowed_mask(sampling.banned_strings, self._cache_scope)
         return EngineRequest(
             id=0,
@@ -158,10 +171,14 @@ class RequestBuilder:
             post_sampling=source.post_sampling_logprobs,
             cache_prompt=source.cache.cache_prompt,
             cache_salt=source.cache.cache_salt,
+            min_tokens=source.limits.min_tokens,
+            min_indent=source.limits.min_indent,
+            max_generation_seconds=source.limits.max_generation_seconds,
             grammar=grammar,
+            grammar_triggers=source.constraint.triggers if source.constraint else (),
             allowed_mask=narrowed_mask(phrase_mask, source.allowed_tokens, vocabulary),
             stop_tokens=checked_ids("stop_token_ids", source.stop_tokens, vocabulary),
-            shown_tokens=tuple(vocabulary.control_tokens) if source.shows_control_tokens else (),
+            shown_tokens=tuple(vocabulary.control_tokens) if source.shows_control_tokens else shown_tokens,
             named_controls=named_controls(source.stops, sampling, tokenizer),
             scores_prompt=source.scores_prompt,
             reports_progress=source.reports_progress,

@@ -41,6 +41,17 @@ class CacheOptions:
 
 
 @dataclass(frozen=True, slots=True)
+class AnswerLimits:
+    """Limits on an answer besides `max_tokens`. `EngineRequest` explains the first three."""
+
+    min_tokens: int = 0
+    min_indent: int = 0
+    max_generation_seconds: float = 0
+    reasoning_tokens: int | None = None  # a chat's thinking budget
+    reasoning_end_message: str = ""  # written before the closing tag, when that budget is spent
+
+
+@dataclass(frozen=True, slots=True)
 class GenerationRequest:
     """A request for text. Its values have the right types and ranges, but are not yet checked against the model.
 
@@ -55,6 +66,7 @@ class GenerationRequest:
     allowed_tokens: tuple[int, ...] = ()  # empty allows all
     stops: tuple[str, ...] = ()
     stop_tokens: tuple[int, ...] = ()
+    limits: AnswerLimits = field(default_factory=AnswerLimits)
     cache: CacheOptions = field(default_factory=CacheOptions)
 
     # Context shift.
@@ -64,6 +76,7 @@ class GenerationRequest:
     # What is reported.
     stream: bool = False
     shows_control_tokens: bool = False
+    shown_controls: tuple[str, ...] = ()  # the texts of the only control tokens to show, otherwise
     logprobs: int | None = None  # how many alternatives beside each token's own; None reports no logprobs
     post_sampling_logprobs: bool = False
     scores_prompt: bool = False

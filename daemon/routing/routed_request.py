@@ -123,6 +123,7 @@ class RoutedRequest:
             resume_tokens=tuple(self.tokens),
             resume_sampler_state=self.sampler_state,
             resume_prompt_tokens=self.reported_prompt_tokens,
+            resume_seconds=0 if self.first_token_at is None else max(0, self.queued_at - self.first_token_at),
         )
 
     def _record_first_token_of_run(self, now: float) -> None:

@@ -350,7 +350,7 @@ int treadle_history_edits(enum penalty penalty, struct history *const *histories
 enum stage {
     STAGE_TOP_K, STAGE_PENALTIES, STAGE_DRY, STAGE_TOP_N_SIGMA, STAGE_TOP_A, STAGE_TAIL_FREE, STAGE_TYPICAL,
     STAGE_TOP_P, STAGE_MIN_P, STAGE_XTC, STAGE_TEMPERATURE, STAGE_DYNAMIC_TEMPERATURE, STAGE_GREEDY, STAGE_ADAPTIVE_P,
-    STAGE_END
+    STAGE_INFILL, STAGE_END
 };
 
 // Each field is filled from the field of `SamplingParams` that has its name.
@@ -360,13 +360,22 @@ struct stage_settings {
     double adaptive_target, adaptive_decay;
 };
 
+// The text of each token in the vocabulary.
+struct pieces {
+    const uint8_t *bytes;
+    const int32_t *starts;  // [vocab_size + 1] in `bytes`
+    const uint8_t *is_end;  // [vocab_size] whether the token ends a generation
+};
+
 // One row's stages and the draw that ends them.
 struct candidate_draw {
     const enum stage *stages;  // up to STAGE_END
     const struct stage_settings *settings;
     struct history *history;  // for the penalties and DRY, or NULL
+    const struct pieces *pieces;  // for infill, or NULL
     double uniform;           // the random number, in [0, 1)
     double adaptive_average;  // adaptive-p's running average, which the draw updates
+    int end_token;            // what infill draws if no candidate is likely enough, or -1 for the best
     int token;                // the result, or -1 if no logit was finite
 };
 

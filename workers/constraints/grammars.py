@@ -14,6 +14,7 @@ from llguidance import LLExecutor, LLMatcher, LLTokenizer, TokenizerWrapper
 from treadle.kernels.tensors import Ints
 from treadle.workers.constraints.gbnf.tokens import TokenBinder
 from treadle.workers.constraints.translator import tidy_error
+from treadle.workers.constraints.triggers import compile_trigger, find_trigger
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.text.vocabulary import Vocabulary
 
@@ -63,10 +64,86 @@ class GrammarMatcher:
         self._matcher.rollback(count)
 
 
+class LazyMatcher(GrammarMatcher):
+    """A grammar that allows anything until a trigger matches the answer's text, and applies from there on."""
+
+    def __init__(
+        self, matcher: LLMatcher, tokenizer: LLTokenizer, triggers: Sequence[str], vocabulary: Vocabulary
+    ) -> None:
+        super().__init__(matcher, tokenizer)
+        self._unused_matcher = matcher
+        self._triggers = [compile_trigger(pattern) for pattern in triggers]
+        self._vocabulary = vocabulary
+        self._text = (
+            bytearray()
+        )  # of the answer, up to the token that completed the trigger. Control tokens are spelled
+        self._tokens: list[tuple[int, int]] = []  # those tokens, each with its start in the text
+        self._tokens_since_trigger: int | None = None
+
+    def fill_mask(self, allowed: Ints) -> None:
+        if self._tokens_since_trigger is not None:
+            super().fill_mask(allowed)
+
+    def advance(self, token: int) -> None:
+        if self._tokens_since_trigger is None:
+            self._look_for_trigger(token)
+        elif self.is_quick:
+            self._tokens_since_trigger += 1
+            super().advance(token)
+        else:
+            self.replay([token])
+
+    def replay(self, tokens: Iterable[int], cancelled: Event | None = None) -> None:
+        remaining = list(tokens)[::-1]
+        while remaining and self._tokens_since_trigger is None:
+            if cancelled and cancelled.is_set():
+                raise CancelledError
+            self._look_for_trigger(remaining.pop())
+        if self._tokens_since_trigger is not None:
+            self._tokens_since_trigger += len(remaining)
+            super().replay(reversed(remaining), cancelled)
+
+    def rewind(self, count: int) -> None:
+        if self._tokens_since_trigger is not None:
+            if count <= self._tokens_since_trigger:
+                self._tokens_since_trigger -= count
+                super().rewind(count)
+                return
+            count -= self._tokens_since_trigger
+            self._tokens_since_trigger = None
+            self._matcher = self._unused_matcher
+        _, text_start = self._tokens[-count]
+        del self._text[text_start:]
+        del self._tokens[-count:]
+
+    def _look_for_trigger(self, token: int) -> None:
+        start_seconds = thread_time()
+        self._tokens.append((token, len(self._text)))
+        self._text += self._vocabulary.piece(token, special=True)
+        grammar_start = find_trigger(self._triggers, bytes(self._text))
+        self.is_quick = thread_time() - start_seconds < QUICK_MASK_SECONDS
+        if grammar_start is None:
+            return
+        self._tokens_since_trigger = 0
+        self._matcher = self._unused_matcher.deep_copy()
+        for earlier_token, text_start in self._tokens:
+            piece = self._vocabulary.piece(earlier_token, special=True)
+            if text_start + len(piece) > grammar_start:
+                self._consume(earlier_token, piece, skipped_bytes=max(0, grammar_start - text_start))
+
+    def _consume(self, token: int, piece: bytes, skipped_bytes: int) -> None:
+        """Give the grammar a token of the trigger: whole if it takes that, or else as text, which it may spell out."""
+        if not skipped_bytes and self._matcher.validate_tokens([token]):
+            super().replay([token])
+        else:
+            super().replay(self._tokenizer.tokenize_bytes(piece[skipped_bytes:]))
+
+
 class GrammarMatcherFactory:
     """Compiles grammars for one vocabulary. Compiling releases the GIL, so it can run on a thread beside the steps."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
         self._token_binder = TokenBinder(vocabulary)
         self._tokenizer: LLTokenizer | None = None
         if vocabulary.end_token_ids:
@@ -74,16 +151,23 @@ class GrammarMatcherFactory:
             self._tokenizer = LLTokenizer(wrapper, eos_token=sorted(vocabulary.end_token_ids))
 
     def compile(
-        self, grammar: str, resume: Sequence[int], prefix: str = "", cancelled: Event | None = None
+        self,
+        grammar: str,
+        resume: Sequence[int],
+        prefix: str = "",
+        cancelled: Event | None = None,
+        triggers: Sequence[str] = (),
     ) -> GrammarMatcher:
         """A matcher for the grammar, as it stands after the text `prefix` and then the tokens `resume`.
 
-        Setting `cancelled` stops the work at the next of those tokens.
+        Setting `cancelled` stops the work at the next of those tokens. With `triggers`, the grammar is lazy.
         """
         if not self._tokenizer:
             raise InputError("a grammar needs a model with an end token")
         matcher = LLMatcher(self._tokenizer, self._token_binder.bind(grammar), log_level=0)
         compiled = GrammarMatcher(matcher, self._tokenizer)
+        if triggers:
+            compiled = LazyMatcher(matcher, self._tokenizer, triggers, self._vocabulary)
         if tokens := [*self._tokenizer.greedy_tokenize(prefix), *resume]:
             compiled.replay(tokens, cancelled)
         if compiled.error:

@@ -153,7 +153,15 @@ class Engine:
         if not request.prompt or request.max_new_tokens(limits) < needed_tokens:
             raise ValueError(f"the prompt is empty, or does not fit a context of {self._request_tokens} tokens")
         biased_tokens = (token for token, _ in request.sampling.logit_bias)
-        tokens = (*request.prompt, *request.negative_prompt, *request.resume_tokens, *biased_tokens)
+        forced_tokens = request.reasoning_budget.closing_tokens if request.reasoning_budget else ()
+        tokens = (
+            *request.prompt,
+            *request.negative_prompt,
+            *request.resume_tokens,
+            *biased_tokens,
+            *request.stop_tokens,
+            *forced_tokens,
+        )
         if may_shift and self.scheduler.cache.is_recurrent:
             raise ValueError("context shift cannot drop tokens from a recurrent model's state")
         if min(tokens) < 0 or max(tokens) >= self.vocabulary.size:

@@ -5,6 +5,7 @@ from time import perf_counter
 
 from treadle.kernels.device_sampling import DeviceSampler
 from treadle.workers.constraints.banned_phrases import BannedPhraseMatcher
+from treadle.workers.constraints.reasoning_limit import ReasoningLimit
 from treadle.workers.engine.background_constraint import BackgroundConstraint
 from treadle.workers.engine.speculation import NgramDrafter
 from treadle.workers.kv_cache.context_shift import ShiftRule, shift_rules_for
@@ -13,9 +14,11 @@ from treadle.workers.kv_cache.page_pool import Reuse, root_key
 from treadle.workers.kv_cache.sequences import Sequence, Slot
 from treadle.workers.protocol.events import Finish, FinishReason, GenerationEvent, TokenLogprobs
 from treadle.workers.protocol.requests import EngineRequest
+from treadle.workers.sampling.infill import packed_pieces
 from treadle.workers.sampling.state import SampledToken, SamplingState
 from treadle.workers.text.chat.answer_parser import AnswerFormat
 from treadle.workers.text.detokenizer import Detokenizer
+from treadle.workers.text.line_limits import LineLimits
 from treadle.workers.text.vocabulary import Vocabulary
 
 # The most rewinds allowed between two emitted tokens. Without a limit, a request whose banned phrases forbid nearly
@@ -49,8 +52,17 @@ class RequestState:
 
         history_tokens = len(request.prompt) + max(max_tokens, len(request.resume_tokens))
         dry_pieces = _pieces_for_search(request.sampling.dry_sequence_breakers, request, vocabulary)
+        budget = request.reasoning_budget
+        self._reasoning_limit = ReasoningLimit(budget, vocabulary) if budget else None
         self.sampling_state = SamplingState(
-            request, dry_pieces, vocabulary.end_token_ids, history_tokens, constraint, device_sampler
+            request,
+            dry_pieces,
+            vocabulary.end_token_ids,
+            history_tokens,
+            constraint,
+            device_sampler,
+            self._reasoning_limit,
+            packed_pieces(vocabulary) if "infill" in request.sampling.samplers else None,
         )
 
         self.slot = _new_slot(request)
@@ -66,6 +78,13 @@ class RequestState:
         self._held: list[SampledToken] = []  # sampled, but not yet safe from being rewound
         self._rewinds = 0
         self._detokenizer = _new_detokenizer(request, vocabulary)
+        self._line_limits = LineLimits(request) if request.min_indent or request.max_generation_seconds else None
+        # The client of a resumed request already has this text, except for what the detokenizer holds back again here.
+        for token in request.resume_tokens:
+            text = self._detokenizer.push(token)
+            if self._line_limits:
+                self._line_limits.push(text, seconds=0)
+        self._is_text_complete = False  # a stop string or a line limit has ended it
         self.embedding = b""  # for `Finish`, once the prompt is computed
         self.newest_token: int | None = None  # the last that was sampled, unless it was rewound
         self.has_ended = False
@@ -79,12 +98,15 @@ class RequestState:
         return self.constraint is None or self.constraint.is_quick
 
     def count_plain_tokens(self) -> int:
-        """Return how many more tokens can be sampled, at most, before the answer ends or its context shifts."""
-        if not self.shift_rules:
-            return self.tokens_left
-        sequence = self.slot.sequences[0]
-        seen_tokens = len(sequence.tokens) - sequence.unseen_tokens
-        return min(self.tokens_left, self.shift_rules[sequence].limit_tokens - seen_tokens)
+        """Return how many more tokens can be sampled, at most, before the answer ends, shifts or has a token forced."""
+        count = self.tokens_left
+        if self._reasoning_limit:
+            count = min(count, self._reasoning_limit.free_tokens)
+        if self.shift_rules:
+            sequence = self.slot.sequences[0]
+            seen_tokens = len(sequence.tokens) - sequence.unseen_tokens
+            count = min(count, self.shift_rules[sequence].limit_tokens - seen_tokens)
+        return count
 
     def draft(self, max_tokens: int, min_chance: float) -> list[int]:
         """Draft the next tokens, stopping short of the answer's last token and of a context shift.
@@ -126,16 +148,18 @@ class RequestState:
         if self._phrase_guard and self._phrase_guard.num_held_tokens:
             return None
         event = self._emit_held()
-        if self._detokenizer.matched_stop is not None:  # The text has reached a stop string.
+        if self._is_text_complete:
             return event.followed_by(self.finish("stop"))
         return event
 
     def finish(self, reason: FinishReason, detail: str = "") -> GenerationEvent:
-        """Return the request's last event. A stop string in the held tokens overrides `reason`."""
+        """Return the request's last event. A stop string or a line limit in the held text overrides `reason`."""
         self.has_ended = True
         event = self._emit_held()
-        last_text = self._detokenizer.flush()
-        if self._detokenizer.matched_stop is not None:
+        last_text = self._within_limits(self._detokenizer.flush())
+        if self._line_limits and self._line_limits.is_reached:
+            reason = "length"
+        elif self._detokenizer.matched_stop is not None:
             reason = "stop"
             detail = self._detokenizer.matched_stop
         now = perf_counter()
@@ -176,24 +200,33 @@ class RequestState:
         return None
 
     def _emit_held(self) -> GenerationEvent:
-        """Detokenize the held tokens into an event, up to the first stop string that the detokenizer finds."""
+        """Detokenize the held tokens into an event, up to the first stop string or line limit."""
         held, self._held = self._held, []
         self._rewinds = 0
-        detokenizer = self._detokenizer
         tokens: tuple[int, ...] = ()
         logprobs: tuple[TokenLogprobs, ...] = ()
         text = ""
         sampler_state = None
         for choice in held:
-            if detokenizer.matched_stop is not None:
+            if self._is_text_complete:
                 break
             token, token_logprobs, sampler_state = choice
             tokens += (token,)
             if token_logprobs:
                 logprobs += (token_logprobs,)
             if token not in self._end_tokens:
-                text += detokenizer.push(token)
+                text += self._within_limits(self._detokenizer.push(token))
         return GenerationEvent(self._request.id, tokens, text, logprobs, None, sampler_state)
+
+    def _within_limits(self, text: str) -> str:
+        """Return what the line limits keep of the detokenizer's new text, and note whether the text is complete."""
+        self._is_text_complete = self._detokenizer.matched_stop is not None
+        if self._line_limits is None:
+            return text
+        seconds = perf_counter() - self._first_token_at if self._first_token_at else 0
+        text = self._line_limits.push(text, self._request.resume_seconds + seconds)
+        self._is_text_complete |= self._line_limits.is_reached
+        return text
 
 
 RequestsByRow = dict[int, RequestState]  # requests that are ready to sample, by their row in the logits buffer
@@ -230,11 +263,9 @@ def _new_detokenizer(request: EngineRequest, vocabulary: Vocabulary) -> Detokeni
     if request.reasoning_start != "never":
         answer_format = AnswerFormat(request.reasoning_start, request.reasoning_tags)
     stop_controls = _control_tokens_in(request.stops, request, vocabulary)
-    detokenizer = Detokenizer(vocabulary, request.stops, request.shown_tokens, stop_controls, answer_format)
-    # The client of a resumed request already has this text, except for what the detokenizer holds back again here.
-    for token in request.resume_tokens:
-        detokenizer.push(token)
-    return detokenizer
+    return Detokenizer(
+        vocabulary, request.stops, request.shown_tokens, stop_controls, answer_format, request.min_tokens
+    )
 
 
 def _control_tokens_in(texts: tuple[str, ...], request: EngineRequest, vocabulary: Vocabulary) -> list[int]:

@@ -1,5 +1,6 @@
 """How a chat's reasoning is marked, which the daemon's parser and a worker's stop strings must agree on."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 # The tag that opens a model's reasoning, and the one that closes it.
@@ -14,3 +15,13 @@ ReasoningStart = Literal[
 ]
 
 REASONING_TAGS: tuple[ReasoningTags, ...] = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningBudget:
+    """A limit on an answer's reasoning. When it is spent, the worker writes `closing_tokens` in the model's place."""
+
+    tokens: int  # between the tags
+    closing_tokens: tuple[int, ...]  # not empty. Their text holds the closing tag
+    tags: ReasoningTags
+    is_open: bool  # whether the prompt ends within the reasoning. If not, the answer may start by opening it

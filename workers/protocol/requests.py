@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from treadle.kernels.batch import PAGE_TOKENS, pages_for
-from treadle.workers.protocol.reasoning import REASONING_TAGS, ReasoningStart, ReasoningTags
+from treadle.workers.protocol.reasoning import REASONING_TAGS, ReasoningBudget, ReasoningStart, ReasoningTags
 from treadle.workers.protocol.sampling_params import SamplingParams
 
 MAX_LOGPROBS = 128
@@ -27,6 +27,12 @@ class EngineRequest:
     post_sampling: bool = False  # report logprobs of the distribution that was drawn from
     stop_tokens: tuple[int, ...] = ()  # these end the answer as the model's own end tokens do
 
+    # Further limits on the answer.
+    min_tokens: int = 0  # among this many first tokens, none is an end token and no stop string counts
+    reasoning_budget: ReasoningBudget | None = None
+    min_indent: int = 0  # a line after the first that starts with fewer spaces and tabs ends the answer
+    max_generation_seconds: float = 0  # this long after the first token, the next line break ends it; 0 is no limit
+
     # The prefix cache.
     cache_prompt: bool = True  # if false, the request neither reads the cache nor adds to it
     tenant: str = ""  # cached pages are shared only within one tenant
@@ -39,6 +45,7 @@ class EngineRequest:
     negative_prompt: tuple[int, ...] = ()  # guides if `cfg_scale` is not 1; both sequences must fit the pool together
     grammar: str = ""  # what the answer must match, in llguidance's form
     grammar_prefix: str = ""  # a continued message's text so far, which `grammar` must match before the answer
+    grammar_triggers: tuple[str, ...] = ()  # RE2 patterns. With any, `grammar` applies only from the first match on
     allowed_mask: bytes = b""  # a bit for each allowed token, as in `SamplingBackend.mask`; empty allows all
 
     # Context shift.
@@ -60,6 +67,7 @@ class EngineRequest:
     resume_tokens: tuple[int, ...] = ()
     resume_sampler_state: float | None = None  # mirostat's or adaptive-p's state after the last of those tokens
     resume_prompt_tokens: int = 0  # the last `PromptProgress.tokens`
+    resume_seconds: float = 0  # how long it had been generating
 
     @property
     def prompts(self) -> tuple[tuple[int, ...], ...]:

@@ -89,7 +89,12 @@ class CommandHandler:
     def _start_compiling(self, request: EngineRequest) -> None:
         cancelled = Event()
         work = partial(
-            self._grammars.compile, request.grammar, request.resume_tokens, request.grammar_prefix, cancelled
+            self._grammars.compile,
+            request.grammar,
+            request.resume_tokens,
+            request.grammar_prefix,
+            cancelled,
+            request.grammar_triggers,
         )
         grammar = self._engine.grammar_threads.submit(request.tenant, "compile", work)
         self._compiling[request.id] = _Compilation(grammar, cancelled)

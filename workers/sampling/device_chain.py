@@ -1,10 +1,33 @@
 """Decides whether a device can sample a request by itself. That depends on the request alone, never on the batch."""
 
-from treadle.kernels.device_sampling import MAX_DEVICE_BIASES, MAX_DEVICE_STAGES, MAX_PENALTY_TOKENS, DeviceChain
+from treadle.kernels.device_sampling import (
+    MAX_DEVICE_BIASES,
+    MAX_DEVICE_STAGES,
+    MAX_PENALTY_TOKENS,
+    DeviceChain,
+    DeviceSampler,
+)
 from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.sampling.chain import SamplerChain
 from treadle.workers.sampling.history import older_repeat_penalty
 from treadle.workers.sampling.stages import STAGES
+
+_FORCING_BIAS = 1e30  # No logit of a model comes near it.
+
+
+class PreparedChains:
+    """A request's chain in the form that the device reads. `chain` has the biases for before `min_tokens`."""
+
+    def __init__(self, device: DeviceSampler, chain: DeviceChain, later_biases: dict[int, float]) -> None:
+        self.early = device.prepare(chain)
+        self.usual = device.prepare(chain._replace(biases=later_biases))
+        self._device = device
+        self._chain = chain
+
+    def forcing(self, token: int) -> bytes:
+        """A chain that can draw only this token."""
+        greedy = self._chain._replace(biases={token: _FORCING_BIAS}, penalises_first=False, top_k=1, stages=())
+        return self._device.prepare(greedy)
 
 
 def plan_device_chain(params: SamplingParams, chain: SamplerChain, biases: dict[int, float]) -> DeviceChain | None:

@@ -160,6 +160,14 @@ STAGES = {
         on_candidates="STAGE_ADAPTIVE_P",
         on_full_vocabulary=None,
     ),
+    # It has no setting, so it is the one sampler that is not in the default order.
+    "infill": SamplerStage(
+        label="infill",
+        letter="i",
+        is_active=lambda params: True,
+        on_candidates="STAGE_INFILL",
+        on_full_vocabulary=None,
+    ),
     # A temperature that follows the entropy, or has smoothing, or both.
     "dynamic_temperature": SamplerStage(
         variant_of="temperature",

@@ -1,21 +1,22 @@
 """What the sampler keeps for one request from token to token."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import inf, log
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from treadle.kernels.device_sampling import DeviceDraw, DeviceSampler
-from treadle.kernels.host.candidates import CandidateDraw, CandidateSettings
+from treadle.kernels.host.candidates import CandidateDraw, CandidateSettings, PackedPieces
 from treadle.kernels.host.history import TokenHistory
 from treadle.kernels.tensors import Ints
+from treadle.workers.constraints.reasoning_limit import ReasoningLimit
 from treadle.workers.protocol.events import TokenLogprobs
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.sampling.chain import plan_chain
-from treadle.workers.sampling.device_chain import plan_device_chain
+from treadle.workers.sampling.device_chain import PreparedChains, plan_device_chain
 from treadle.workers.sampling.history import HistoryTracker
 from treadle.workers.sampling.random import uniform
 
@@ -67,10 +68,13 @@ class SamplingState:
         capacity: int,
         constraint: Constraint | None = None,
         device: DeviceSampler | None = None,
+        reasoning_limit: ReasoningLimit | None = None,
+        packed_pieces: PackedPieces | None = None,
     ) -> None:
         """`pieces` has the bytes of each token in the vocabulary, and `capacity` counts the prompt's tokens too.
 
         `constraint` has already been given the request's `resume_tokens`. `device` samples the request if it can.
+        `packed_pieces` is for a chain with the infill sampler.
         """
         self.params = request.sampling
         self.chain = plan_chain(self.params, len(pieces))
@@ -82,9 +86,18 @@ class SamplingState:
         self.wants_processed_logprobs = request.logprobs is not None and request.post_sampling
 
         self.constraint = constraint
-        self.is_masked = bool(constraint or request.allowed_mask)
+        self._is_always_masked = bool(constraint or request.allowed_mask)
+        self.is_masked = self._is_always_masked  # for the next token
         self._allowed_mask = np.frombuffer(request.allowed_mask, np.int32)
         self._request_biases = _request_biases(self.params, end_tokens, is_constrained=constraint is not None)
+
+        # Until `min_tokens` the end tokens are banned: by the mask if there is one, since it may allow nothing else.
+        self._min_tokens = request.min_tokens
+        self._model_end_tokens = end_tokens
+        self._end_tokens = end_tokens.union(request.stop_tokens)
+        self._early_biases = self._request_biases
+        if request.min_tokens and not self._is_always_masked:
+            self._early_biases = self._request_biases | dict.fromkeys(self._end_tokens, -inf)
 
         self._choice_index = request.choice
         self._num_prompt_tokens = len(request.prompt)
@@ -92,10 +105,20 @@ class SamplingState:
         self._sampler_states = [request.resume_sampler_state]  # at the start, and then after each token sampled here
         self._rejected: dict[int, list[int]] = {}  # the tokens that were rewound, by their position
 
-        needs_host = self.is_guided or self.is_masked or self.params.banned_strings or self.wants_processed_logprobs
-        device_chain = plan_device_chain(self.params, self.chain, self._request_biases)
-        self._device_chain = device.prepare(device_chain) if device and device_chain and not needs_host else b""
-        self.is_on_device = bool(self._device_chain)
+        self._reasoning_limit = reasoning_limit
+        self._forced_token: int | None = None
+        if reasoning_limit:
+            for token in request.resume_tokens:
+                reasoning_limit.advance(token)
+            self._update_forced_token(reasoning_limit)
+
+        needs_host = any(
+            (self.is_guided, self._is_always_masked, self.params.banned_strings, self.wants_processed_logprobs)
+        )
+        device_chain = plan_device_chain(self.params, self.chain, self._early_biases)
+        self.is_on_device = bool(device and device_chain and not needs_host)
+        if device and device_chain and self.is_on_device:
+            self._device_chains = PreparedChains(device, device_chain, self._request_biases)
         self._penalty_tokens = self.params.repeat_last_n if "penalties" in self.chain.stages else 0
 
         self._tracker: HistoryTracker | None = None
@@ -104,7 +127,7 @@ class SamplingState:
         history = self._tracker.history if self._tracker else None
         has_fused_penalties = bool(self.chain.fused.before_top_k or self.chain.fused.after_top_k)
         self.fused_history = history if has_fused_penalties else None  # for `SamplingBackend.fused_top_k`
-        self._candidate_settings = CandidateSettings(self.params, history)
+        self._candidate_settings = CandidateSettings(self.params, history, packed_pieces)
 
     @property
     def history(self) -> TokenHistory:
@@ -120,10 +143,14 @@ class SamplingState:
     @property
     def logit_biases(self) -> dict[int, float]:
         """The logit biases for the next token: the request's own, and a ban on what was rewound from here."""
+        biases = self._early_biases if self._is_early else self._request_biases
         rejected = self._rejected.get(len(self._tokens))
-        if rejected:
-            return self._request_biases | dict.fromkeys(rejected, -inf)
-        return self._request_biases
+        return biases | dict.fromkeys(rejected, -inf) if rejected else biases
+
+    @property
+    def _is_early(self) -> bool:
+        """Whether the next token is among the first `min_tokens`."""
+        return len(self._tokens) - self._num_prompt_tokens < self._min_tokens
 
     def fill_mask(self, allowed: Ints) -> None:
         """Clear the bits of the tokens that cannot come next. `allowed` [mask_words] comes with every bit set."""
@@ -131,6 +158,10 @@ class SamplingState:
             self.constraint.fill_mask(allowed)
         if len(self._allowed_mask):
             allowed &= self._allowed_mask
+        if self._forced_token is not None:
+            _narrow(allowed, _mask_of([self._forced_token], len(allowed)))
+        if self._is_early:
+            _narrow(allowed, ~_mask_of(self._end_tokens, len(allowed)))
 
     def advance(self, sampled: SampledToken) -> None:
         """Take in a token that the request has accepted."""
@@ -140,6 +171,9 @@ class SamplingState:
             self._tracker.advance()
         if self.constraint:
             self.constraint.advance(sampled.token)
+        if self._reasoning_limit:
+            self._reasoning_limit.advance(sampled.token)
+            self._update_forced_token(self._reasoning_limit)
 
     def rewind(self, count: int) -> None:
         """Forget the last `count` tokens, and ban the first of them from its position."""
@@ -152,6 +186,15 @@ class SamplingState:
             self._tracker.history.rewind(count)
         if self.constraint:
             self.constraint.rewind(count)
+        if self._reasoning_limit:
+            self._reasoning_limit.rewind(count)
+            self._update_forced_token(self._reasoning_limit)
+
+    def _update_forced_token(self, limit: ReasoningLimit) -> None:
+        """Note the token that must close the reasoning next. One that the request bans is not forced."""
+        token = limit.forced_token
+        self._forced_token = None if token is None or self.logit_biases.get(token) == -inf else token
+        self.is_masked = self._is_always_masked or self._forced_token is not None
 
     def device_draw(self, row: int, ahead: list[int]) -> DeviceDraw:
         """The draw of the token that follows the accepted tokens and those `ahead`: references, and a draft."""
@@ -161,7 +204,10 @@ class SamplingState:
             recent = self._tokens[-self._penalty_tokens :]
             recent.extend(ahead)
             window = recent[-self._penalty_tokens :].tobytes()
-        return row, self._device_chain, uniform(self.params.seed, self._choice_index, token_index, 0), window
+        chain = self._device_chains.early if token_index < self._min_tokens else self._device_chains.usual
+        if self._forced_token is not None:
+            chain = self._device_chains.forcing(self._forced_token)
+        return row, chain, uniform(self.params.seed, self._choice_index, token_index, 0), window
 
     def candidate_draw(self, start: int) -> CandidateDraw:
         """The draw of the next token from candidates, after the chain's stages from position `start` on."""
@@ -176,7 +222,14 @@ class SamplingState:
         adaptive_average = self._sampler_states[-1]
         if adaptive_average is None:
             adaptive_average = self.params.adaptive_target
-        return self._candidate_settings.prepare_draw(forms, self.uniform(), adaptive_average)
+        end_token = self._infill_end_token() if "infill" in stages else -1
+        return self._candidate_settings.prepare_draw(forms, self.uniform(), adaptive_average, end_token)
+
+    def _infill_end_token(self) -> int:
+        """The end token that the infill sampler may put in place of the candidates, or -1 if none is surely allowed."""
+        biases = self.logit_biases
+        allowed = (token for token in self._model_end_tokens if biases.get(token) != -inf)
+        return -1 if self.is_masked else min(allowed, default=-1)
 
     def xtc_fires(self, position: int) -> bool:
         """Whether the XTC at this position in the chain acts on the next token."""
@@ -199,6 +252,20 @@ class SamplingState:
         """What mu becomes once a token with this logprob is drawn."""
         surprise_bits = -logprob / log(2)
         return self.mirostat_mu - self.params.mirostat_eta * (surprise_bits - self.params.mirostat_tau)
+
+
+def _mask_of(tokens: Iterable[int], words: int) -> Ints:
+    """The mask [words] that allows just these tokens."""
+    bits = np.zeros(words, np.uint32)
+    for token in tokens:
+        bits[token // 32] |= 1 << token % 32
+    return bits.view(np.int32)
+
+
+def _narrow(allowed: Ints, wanted: Ints) -> None:
+    """Clear the bits of `allowed` that are not `wanted`, unless that would leave none."""
+    if (allowed & wanted).any():
+        allowed &= wanted
 
 
 def _request_biases(params: SamplingParams, end_tokens: frozenset[int], is_constrained: bool) -> dict[int, float]:

@@ -21,6 +21,7 @@ class Detokenizer:
 
     __slots__ = (
         "_control_texts",
+        "_exempt_tokens",
         "_partial_character",
         "_pieces",
         "_placeholders",
@@ -36,15 +37,18 @@ class Detokenizer:
         shown: Sequence[int] = (),
         stop_controls: Sequence[int] = (),
         reasoning: AnswerFormat | None = None,
+        exempt_tokens: int = 0,
     ) -> None:
         """`shown` are control tokens whose text is wanted, and `stop_controls` those whose text is in a stop string.
 
-        With `reasoning`, stop strings do not apply within reasoning of that format.
+        With `reasoning`, stop strings do not apply within reasoning of that format. Nor do they apply to the first
+        `exempt_tokens` tokens.
         """
         self.matched_stop: str | None = None  # the stop string that matched; no more text comes out after it
         self._pieces = vocabulary.pieces
         self._shown_pieces = {token: vocabulary.piece(token, special=True) for token in shown}
         self._partial_character = b""
+        self._exempt_tokens = exempt_tokens  # that are still to come
 
         hidden_controls = [token for token in stop_controls if token not in self._shown_pieces]
         self._placeholders = {token: chr(code) for code, token in enumerate(hidden_controls, _FIRST_PLACEHOLDER)}
@@ -85,7 +89,8 @@ class Detokenizer:
 
     def _match_stops(self, matcher: StopStringMatcher | ReasoningAwareStopMatcher, new_text: str, last: bool) -> str:
         """Pass text through the matcher, and return what it lets out, without placeholders."""
-        text = matcher.push(new_text, last)
+        text = matcher.push(new_text, last, self._exempt_tokens > 0)
+        self._exempt_tokens -= 1
         if matcher.matched_stop is not None:
             self.matched_stop = matcher.matched_stop.translate(self._control_texts)
         if self._control_texts:

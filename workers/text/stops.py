@@ -28,10 +28,15 @@ class StopStringMatcher:
             if not self._reversed_stops or not reversed_stop.startswith(self._reversed_stops[-1]):
                 self._reversed_stops.append(reversed_stop)
 
-    def push(self, new_text: str, last: bool = False) -> str:
-        """Add text, and return what is now safe to send. With `last`, nothing is held back."""
+    def push(self, new_text: str, last: bool = False, is_exempt: bool = False) -> str:
+        """Add text, and return what is now safe to send. With `last`, nothing is held back.
+
+        The start of a text may be exempt, and is then no part of any stop string.
+        """
         if self.matched_stop is not None:
             return ""
+        if is_exempt:
+            return new_text
         text = self._held + new_text
         if not self._last_characters.isdisjoint(new_text) and self._has_stop_ending_in_tail(text, len(new_text)):
             # The earliest stop string wins, and the shortest of those that start together.
@@ -83,11 +88,11 @@ class ReasoningAwareStopMatcher:
         self._in_content = StopStringMatcher(stop for stop in stops if closing_tag not in stop)
         self._parser: AnswerParser | None = AnswerParser(answer_format)  # None once the content has begun
 
-    def push(self, new_text: str, last: bool = False) -> str:
-        """Add text, and return what is now safe to send. With `last`, nothing is held back."""
+    def push(self, new_text: str, last: bool = False, is_exempt: bool = False) -> str:
+        """As `StopStringMatcher.push`."""
         if self.matched_stop is not None:
             return ""
-        text = self._everywhere.push(new_text, last)
+        text = self._everywhere.push(new_text, last, is_exempt)
         last = last or self._everywhere.matched_stop is not None
         if self._parser is None:
             reasoning = ""
@@ -98,6 +103,6 @@ class ReasoningAwareStopMatcher:
             content = "".join(part_text for part, part_text in parts if part == "content")
             if content:
                 self._parser = None
-        content = self._in_content.push(content, last)
+        content = self._in_content.push(content, last, is_exempt)
         self.matched_stop = self._in_content.matched_stop or self._everywhere.matched_stop
         return reasoning + content

@@ -125,7 +125,7 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
     ("refused", "-sp --special", "send render_special with each request"),
     ("refused", "--no-prefill-assistant", "send continue_final_message false with each request"),
     ("refused", "--skip-chat-parsing", "tool calls are always parsed. --reasoning-format none leaves reasoning alone"),
-    ("refused", "--reasoning-budget N, --reasoning-budget-message N", "thinking is either on or off: see --reasoning"),
+    ("refused", "--reasoning-budget N, --reasoning-budget-message N", "send reasoning_budget_tokens with a chat"),
     (
         "refused",
         "--reasoning-preserve, --no-reasoning-preserve",

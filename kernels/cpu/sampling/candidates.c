@@ -230,6 +230,68 @@ static double next_adaptive_average(const struct candidates *row, double average
     return decay * average + (1 - decay) * drawn->value;
 }
 
+enum { INFILL_CANDIDATES = 256 };  // Each is compared with every other.
+static const double INFILL_MIN_PROBABILITY = 0.2;
+
+// Whether the text of `token` is not empty, and is the start of that of `other`.
+static bool is_prefix(const struct pieces *pieces, int token, int other) {
+    const int32_t *starts = pieces->starts;
+    const int length = starts[token + 1] - starts[token];
+    if (!length || length > starts[other + 1] - starts[other]) return false;
+    return !memcmp(pieces->bytes + starts[token], pieces->bytes + starts[other], length);
+}
+
+// Where one candidate's text starts another's, moves the weight of the lighter to the heavier.
+static void merge_prefixes(struct candidates *row, const struct pieces *pieces) {
+    double *weights = row->weights;
+    for (int i = 0; i < row->count; i++)
+        for (int j = 0; j < row->count && weights[i] > 0; j++) {
+            if (i == j || !(weights[j] > 0) || !is_prefix(pieces, row->tokens[i], row->tokens[j])) continue;
+            const int kept = weights[j] > weights[i] ? j : i, dropped = i + j - kept;
+            weights[kept] += weights[dropped];
+            weights[dropped] = 0;
+        }
+}
+
+// Drops the candidates that are text and weigh less than `min_weight`. Returns how many such remain, and sets `total`
+// to the weight of all that remain.
+static int drop_light_text(struct candidates *row, const struct pieces *pieces, double min_weight, double *total) {
+    int count = 0, text_count = 0;
+    *total = 0;
+    for (int i = 0; i < row->count; i++) {
+        const bool is_text = !pieces->is_end[row->tokens[i]];
+        if (is_text && row->weights[i] < min_weight) continue;
+        text_count += is_text;
+        *total += row->weights[i];
+        row->tokens[count] = row->tokens[i];
+        row->logits[count] = row->logits[i];
+        row->weights[count++] = row->weights[i];
+    }
+    row->count = count;
+    return text_count;
+}
+
+// For code completion: ends the answer unless the model is sure how it goes on. The survivors keep their logits.
+static void infill(struct candidates *row, const struct candidate_draw *draw) {
+    const struct pieces *pieces = draw->pieces;
+    const int best_token = row->tokens[0];
+    const float best_logit = row->logits[0];
+    double total = compute_weights(row), end_weight = 0;
+    for (int i = 0; i < row->count; i++) end_weight += pieces->is_end[row->tokens[i]] ? row->weights[i] : 0;
+    if (3 * end_weight * row->count > total - end_weight) {
+        drop_light_text(row, pieces, INFINITY, &total);
+        return;
+    }
+    row->count = min_int(row->count, INFILL_CANDIDATES);
+    merge_prefixes(row, pieces);
+    const int text_count = drop_light_text(row, pieces, INFILL_MIN_PROBABILITY * total, &total);
+    if (text_count) drop_light_text(row, pieces, total / (text_count + 1), &total);
+    if (text_count && row->count) return;
+    row->count = 1;
+    row->tokens[0] = draw->end_token < 0 ? best_token : draw->end_token;
+    row->logits[0] = best_logit;
+}
+
 static void run_stage(struct candidates *row, enum stage stage, const struct candidate_draw *draw) {
     const struct stage_settings *settings = row->settings;
     switch (stage) {
@@ -247,6 +309,7 @@ static void run_stage(struct candidates *row, enum stage stage, const struct can
     case STAGE_DYNAMIC_TEMPERATURE: dynamic_temperature(row); break;
     case STAGE_GREEDY: row->count = 1; break;
     case STAGE_ADAPTIVE_P: adaptive_p(row, draw->adaptive_average); break;
+    case STAGE_INFILL: infill(row, draw); break;
     case STAGE_END: break;
     }
 }

@@ -23,7 +23,7 @@ def test_kobolds_stop_fields_work_on_text_completions(tiny_server, fields, text)
     assert "".join(event["choices"][0]["text"] for event in streamed(tiny_server, COMP, LINES | fields).events) == text
 
 
-@pytest.mark.parametrize("fields", [{"memory": "A cat. "}, {"singleline": True}, {"thinking_budget_tokens": 100}])
+@pytest.mark.parametrize("fields", [{"memory": "A cat. "}, {"singleline": True}])
 def test_a_known_field_is_refused_where_it_would_do_nothing(tiny_server, fields):
     for path, body in ((CHAT, FRUIT), (NATIVE, HELLO)):
         assert refusal(tiny_server.post(path, body | fields)).startswith(f"{next(iter(fields))} asks for")

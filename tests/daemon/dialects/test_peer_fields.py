@@ -160,3 +160,42 @@ def test_a_control_token_that_is_a_dry_breaker_is_not_penalised(tiny_server):
     body |= {"dry_multiplier": 1000, "samplers": "dt"}
     assert tiny_server.ask(NATIVE, body)["tokens"] != [2]
     assert tiny_server.ask(NATIVE, body | {"dry_sequence_breakers": ["<|im_end|>"]})["tokens"] == [2]
+
+
+LAZY = {
+    "grammar": 'root ::= "<|im_start|>" "7"',
+    "grammar_lazy": True,
+    "grammar_triggers": [{"type": 1, "value": START}],
+}
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"min_tokens": 2, "logit_bias": [[2, 200], ["x", 100]]}, "xx"),
+        ({"n_indent": 2, "guided_choice": ["a\n  b\nc"]}, "a\n  b\n"),
+        ({"t_max_predict_ms": 1e-6, "guided_choice": ["ab\nc"]}, "ab\n"),
+        (LAZY | {"logit_bias": [[1, 100]], "preserved_tokens": [START]}, f"{START}7"),
+        (LAZY | {"logit_bias": [["x", 100]], "max_tokens": 2}, "xx"),
+        ({"samplers": ["temperature", "infill"], "temperature": 1000}, ""),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_the_fields_of_agents_and_editors_are_honoured(tiny_server, fields, text):
+    for path in (NATIVE, CHAT):
+        assert whole_text(tiny_server, path, BODIES[path] | fields) == text
+
+
+@pytest.mark.parametrize(
+    ("fields", "complaint"),
+    [
+        ({"min_tokens": 9, "max_tokens": 8}, "min_tokens may not be more than max_tokens"),
+        ({"thinking_budget_tokens": 100}, "reasoning_budget_tokens asks for a limit on thinking outside a chat"),
+        (LAZY | {"grammar_triggers": []}, "grammar_lazy needs grammar_triggers"),
+        (LAZY | {"grammar_triggers": [{"type": 2, "value": "a(?=b)"}]}, "grammar_triggers hold a pattern that RE2"),
+        (LAZY | {"grammar_triggers": ["a"]}, "grammar_triggers must each have a type"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_those_fields_are_refused_where_they_cannot_be_kept(tiny_server, fields, complaint):
+    assert refusal(tiny_server.post(NATIVE, STORY | fields)).startswith(complaint)

@@ -5,8 +5,8 @@ from treadle.workers.protocol.sampling_params import DEFAULT_ORDER
 from treadle.workers.sampling.stages import SAMPLERS, STAGES
 
 
-def test_the_default_order_names_every_sampler_in_the_tables_order():
-    assert tuple(SAMPLERS) == DEFAULT_ORDER
+def test_the_default_order_names_every_sampler_that_has_a_setting_in_the_tables_order():
+    assert tuple(SAMPLERS) == (*DEFAULT_ORDER, "infill")
 
 
 def test_no_two_samplers_share_a_letter():

@@ -202,6 +202,13 @@ def test_reasoning_that_the_template_opens_is_split_off_even_when_cut_short(serv
     assert answers(server, begun)[0][:2] == [" cat" * 32, ""]
 
 
+@pytest.mark.parametrize("name", ["reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"])
+def test_a_spent_thinking_budget_closes_the_reasoning_and_the_answer_goes_on(server, name):
+    body = FRUIT | OPENED | keen_on(" cat") | {name: 3, "reasoning_budget_message": ".", "max_tokens": 7}
+    assert answers(server, body) == [["cat cat cat.", "cat cat", [], "length"]]
+    assert answers(server, body | {"regex": "7", "max_tokens": 20}) == [["cat cat cat.", "7", [], "stop"]]
+
+
 @pytest.mark.parametrize("opened", [False, True])
 def test_a_grammar_and_a_required_call_wait_for_the_reasoning_to_end(server, opened):
     # The likeliest token that the grammar allows: the opening, then one cat, for the penalty, and then the close.
