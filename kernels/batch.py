@@ -1,5 +1,6 @@
 """The inputs of one forward pass: a step's tokens, their positions, their pages and their state slots."""
 
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -104,6 +105,38 @@ class ForwardBatch:
         self.target_slots[start:end] = NO_SLOT
         if target_slots:
             self.target_slots[end - len(target_slots) : end] = target_slots
+
+    def fill(
+        self,
+        tokens: list[int],
+        lengths: list[int],
+        positions: list[int],
+        outputs: list[int],
+        tables: "list[list[array[int]]]",
+    ) -> None:
+        """Replace the batch by many sequences, as `add` would append them, but with little work for each.
+
+        `tokens` are theirs end to end. `tables` is [groups][sequences], and the other lists have an entry for each
+        sequence. No sequence has a source slot, and no row a target.
+        """
+        row_count, sequence_count = len(tokens), len(lengths)
+        self.rows.count = row_count
+        self.sequences.count = sequence_count
+        self.outputs.count = output_count = sum(outputs)
+        counts, first_positions, output_counts = np.array([lengths, positions, outputs], np.int32)
+        ends = counts.cumsum(out=self.query_starts[1 : sequence_count + 1])
+        rows = np.arange(row_count, dtype=np.int32)
+        self.tokens[:row_count] = tokens
+        self.positions[:row_count] = rows + (first_positions + counts - ends).repeat(counts)
+        self.sequence_indices[:row_count] = rows[:sequence_count].repeat(counts)
+        self.output_rows[:output_count] = rows[:output_count] + (ends - output_counts.cumsum()).repeat(output_counts)
+        self.source_slots[:sequence_count] = NO_SLOT
+        self.target_slots[:row_count] = NO_SLOT
+        max_pages = self.page_tables.shape[-1]
+        for group_tables, sequence_tables in zip(self.page_tables, tables, strict=True):
+            flat = group_tables.reshape(-1).data  # A memoryview copies a slice much sooner than NumPy does.
+            for start, pages in zip(range(0, len(flat), max_pages), sequence_tables, strict=False):
+                flat[start : start + len(pages)] = pages
 
     def select_outputs(self, batch: "ForwardBatch") -> None:
         """Hold only the output rows of `batch`, each as a sequence of its own, so that they alone can attend."""

@@ -145,6 +145,11 @@ def _worker_metrics(server: ServerState, deployment: Deployment) -> Iterator[Met
     yield _plain("treadle_drafted_tokens_total", "Draft tokens of speculation", totals["drafted_tokens"])
     yield _plain("treadle_accepted_tokens_total", "Draft tokens that were accepted", totals["accepted_tokens"])
     yield _plain("treadle_preemptions_total", "Requests set aside for want of slots or pages", preemptions)
+    yield _plain(
+        "treadle_checkpoint_miss_tokens_total",
+        "Cached tokens that were computed again for want of a recurrent state or a window",
+        totals["checkpoint_miss_tokens"],
+    )
     yield _plain("treadle_busy_seconds_total", "Workers' time in steps", totals["busy_seconds"])
     yield _plain("treadle_sampling_seconds_total", "Workers' time in sampling", totals["sampling_seconds"])
     yield _plain("treadle_worker_restarts_total", "Workers started in place of others", totals["restarts"])

@@ -19,6 +19,7 @@ WORKER_COUNTERS = (
     "steps",
     "slot_steps",
     "preemptions",
+    "checkpoint_miss_tokens",
     "busy_seconds",
     "sampling_seconds",
 )

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from treadle.daemon.chat.answer_format import ExpectedAnswer, PreparedChat
-from treadle.daemon.chat.prompt import ChatPrompt, encode_negative_chat
+from treadle.daemon.chat.prompt import ChatPrompt, encode_chat, encode_negative_chat, template_of
 from treadle.daemon.chat.reasoning_budget import reasoning_budget
+from treadle.daemon.chat.resume_points import with_resume_points
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.prompts import MAX_ANSWERS, PromptParts
@@ -121,6 +122,11 @@ class RequestBuilder:
     def _build_chat(self, prompt: ChatPrompt) -> PreparedGeneration:
         chat = PreparedChat(prompt, self._model, self._deployment.defaults)
         request = replace(self._shared, prompt=chat.tokens)
+        if len(self._model.spec.cache_groups) > 1:  # Full attention alone can resume anywhere.
+            template = template_of(self._model, chat.input)
+            request = with_resume_points(
+                request, chat.input, template, lambda other: encode_chat("messages", other, self._model).tokens
+            )
         if request.sampling.cfg_scale != 1:
             negative = encode_negative_chat(self._negative_text, chat.input, self._model)
             request = replace(request, negative_prompt=negative)

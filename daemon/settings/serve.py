@@ -34,6 +34,7 @@ class ServeSettings:
     chat_template: str | None = None  # Jinja, in place of the file's
     rope: RopeOptions = field(default_factory=RopeOptions)
     context_shift: bool = False
+    state_checkpoints: int | None = None
     request_defaults: RequestDefaults = field(default_factory=RequestDefaults)
 
     # The HTTP server
@@ -124,5 +125,6 @@ def worker_config(settings: ServeSettings, model_path: str, gpus: int) -> Worker
         overrides=settings.overrides,
         rope=settings.rope,
         context_shift=settings.context_shift,
+        state_checkpoints=settings.state_checkpoints,
         speculation=settings.speculation,
     )

@@ -49,6 +49,7 @@ class WorkerConfig:
     overrides: Overrides = ()  # of the file's metadata
     rope: RopeOptions = field(default_factory=RopeOptions)
     context_shift: bool = False
+    state_checkpoints: int | None = None  # recurrent states or windows to keep for later requests; None is the default
     speculation: bool = True
 
     # What the daemon has decided for the worker.

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
 
 from treadle.kernels.device_sampling import STEPS_IN_FLIGHT
 from treadle.workers.constraints.grammar_threads import GrammarThreads
@@ -20,6 +19,7 @@ from treadle.workers.engine.step_sampler import StepSampler
 from treadle.workers.engine.steps import Choices, Drafts, Step, fill_batch
 from treadle.workers.kv_cache.sequences import Chunk
 from treadle.workers.models.transformer import Transformer
+from treadle.workers.protocol.errors import InputError
 from treadle.workers.protocol.events import GenerationEvent
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.sampling.state import Constraint
@@ -74,9 +74,16 @@ class Engine:
         return self._sampler.seconds
 
     def submit(self, request: EngineRequest, constraint: Constraint | None = None) -> None:
-        """Queue a request. `constraint` is its compiled grammar. Raises ValueError if it cannot be run."""
+        """Queue a request. `constraint` is its compiled grammar. Raises ValueError or InputError if it cannot run."""
         limits = request.sequence_limits(self._request_tokens, self.scheduler.cache.pool.total_pages)
         self._check_bounds(request, limits)
+        lengths = [
+            min(limit, len(prompt) + request.max_tokens) for prompt, limit in zip(request.prompts, limits, strict=True)
+        ]
+        if not self.scheduler.cache.has_windows_for(lengths):
+            raise InputError(
+                "guidance needs room for two of this model's windows: start with a larger -np or --state-checkpoints"
+            )
         background = None
         if constraint:
             background = BackgroundConstraint(constraint, self.grammar_threads, request.tenant, self.model.logits.width)
@@ -235,8 +242,7 @@ class Engine:
             if len(sequence.tokens) >= rule.limit_tokens:
                 state.drafter.reset_index()
                 for move in self.scheduler.shift(state.slot, sequence, rule):
-                    for group in range(len(self.model.spec.paged_groups)):  # They all have the first group's pages.
-                        self.model.move_kv(replace(move, group=group))
+                    self.model.move_kv(move)
 
     def _free(self, request_id: int) -> None:
         """Forget a request that has ended, and release its pages."""

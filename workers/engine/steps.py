@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from treadle.kernels.batch import ForwardBatch
 from treadle.kernels.device_sampling import DeviceSamples
 from treadle.workers.engine.request_state import RequestsByRow, RequestState
-from treadle.workers.kv_cache.sequences import Chunk, Slot
+from treadle.workers.kv_cache.sequences import Chunk, Sequence, Slot
 from treadle.workers.sampling.state import SampledToken
 
 Drafts = dict[Slot, list[int]]  # the draft tokens that are still to be verified
@@ -31,18 +31,35 @@ def fill_batch(
 
     A request's row of logits is followed by its negative prompt's row, or by a row for each of its draft tokens.
     """
-    batch.clear()
+    tokens: list[int] = []
+    lengths = []
+    logit_rows = []
     ready = {}
     next_row = 0
     for chunk in chunks:
         sequence = chunk.sequence
-        start = sequence.computed_tokens
-        draft = drafts.get(chunk.slot, [])
-        logit_rows = (1 if chunk.is_last else 0) + len(draft)
-        batch.add(
-            sequence.tokens[start : start + chunk.token_count] + draft, start, sequence.tables[0].pages, logit_rows
-        )
+        tokens += sequence.tokens[sequence.computed_tokens : sequence.computed_tokens + chunk.token_count]
+        draft = drafts.get(chunk.slot, ())
+        tokens += draft
+        lengths.append(chunk.token_count + len(draft))
+        logit_rows.append(1 + len(draft) if chunk.is_last else 0)
         if chunk.is_last and sequence is chunk.slot.sequences[0]:
             ready[next_row] = requests[chunk.slot.request_id]
-        next_row += logit_rows
+        next_row += logit_rows[-1]
+    sequences = [chunk.sequence for chunk in chunks]
+    tables = [[sequence.tables[group].pages for sequence in sequences] for group in range(len(batch.page_tables))]
+    batch.fill(tokens, lengths, [sequence.computed_tokens for sequence in sequences], logit_rows, tables)
+    if sequences[0].states.targets:  # The model is recurrent.
+        _fill_state_slots(batch, sequences)
     return ready
+
+
+def _fill_state_slots(batch: ForwardBatch, sequences: list[Sequence]) -> None:
+    rows = []
+    targets = []
+    for sequence, first_row in zip(sequences, batch.query_starts[: len(sequences)].tolist(), strict=True):
+        for token_count, target in sequence.states.targets.items():
+            rows.append(first_row + token_count - sequence.computed_tokens - 1)
+            targets.append(target)
+    batch.source_slots[: len(sequences)] = [sequence.states.current for sequence in sequences]
+    batch.target_slots[rows] = targets

@@ -42,6 +42,10 @@ class KvCacheManager:
 
     # Admission.
 
+    def has_windows_for(self, token_counts: list[int]) -> bool:
+        """Whether the pool of each window could hold, with nothing else, sequences that grow to these lengths."""
+        return all(sum(map(group.count_most_held, token_counts)) <= group.pool.total_pages for group in self._paged[1:])
+
     def try_admit(self, slot: Slot) -> bool:
         """Give a waiting slot its cached prefix and what it needs to go on. Return whether the pools had that."""
         if any(count > 0 for count in self._count_lacking(slot)):

@@ -11,6 +11,11 @@ from treadle.workers.kv_cache.sequences import PageTable, Sequence, Slot
 SLACK_PAGES = 2
 
 
+def running_window_pages(window_tokens: int) -> int:
+    """Return the most pages that a running sequence must hold under a window. It takes more only if they are spare."""
+    return pages_for(window_tokens) + SLACK_PAGES + 2  # The page that is being filled, and the next.
+
+
 class PagedGroup:
     """A `CacheGroup` of K and V, whose layers see the last `window_tokens` positions. With 0 they see all.
 
@@ -27,6 +32,12 @@ class PagedGroup:
     def held(self, sequence: Sequence) -> list[int]:
         table = sequence.tables[self.index]
         return table.pages[table.first_page :].tolist()
+
+    def count_most_held(self, token_count: int) -> int:
+        """Return the most pages that a sequence must hold, on its way to this many tokens."""
+        if not self._window_tokens:
+            return pages_for(token_count)
+        return min(pages_for(token_count), running_window_pages(self._window_tokens))
 
     # The prefix cache.
 

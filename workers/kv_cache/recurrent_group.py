@@ -1,8 +1,11 @@
 """The state slots of the recurrent layers, and the checkpoints among them."""
 
-from treadle.kernels.batch import PAGE_TOKENS
+from treadle.kernels.batch import NO_SLOT, PAGE_TOKENS
 from treadle.workers.kv_cache.page_pool import PagePool, Reuse
-from treadle.workers.kv_cache.sequences import NO_STATE, Chunk, Sequence, Slot
+from treadle.workers.kv_cache.sequences import Chunk, Sequence, Slot
+
+RUNNING_STATE_SLOTS = 2  # what a running sequence holds: its working slot, and its newest checkpoint
+MIN_STATE_SLOTS = 2 * (RUNNING_STATE_SLOTS + 1)  # for one request that is guided, and has banned phrases
 
 
 class RecurrentGroup:
@@ -21,7 +24,7 @@ class RecurrentGroup:
 
     def held(self, sequence: Sequence) -> list[int]:
         states = sequence.states
-        return list({states.working, *states.checkpoints.values(), *states.targets.values()} - {NO_STATE})
+        return list({states.working, *states.checkpoints.values(), *states.targets.values()} - {NO_SLOT})
 
     # The prefix cache.
 
@@ -61,10 +64,10 @@ class RecurrentGroup:
         self._release_checkpoints(sequence, list(sequence.states.checkpoints)[:-kept_count], Reuse.UNLIKELY)
 
     def count_missing(self, sequence: Sequence) -> int:
-        return 1 if sequence.states.working == NO_STATE else 0
+        return 1 if sequence.states.working == NO_SLOT else 0
 
     def grow(self, slot: Slot, sequence: Sequence) -> None:
-        if sequence.states.working == NO_STATE:
+        if sequence.states.working == NO_SLOT:
             sequence.states.working = self.pool.allocate(slot.tenant)
 
     def choose_targets(self, chunk: Chunk) -> None:
@@ -92,7 +95,7 @@ class RecurrentGroup:
             if position % PAGE_TOKENS == 0:
                 states.checkpoints[position] = states.current
                 if states.working == states.current:
-                    states.working = NO_STATE
+                    states.working = NO_SLOT
             elif states.working != states.current:  # after a draft token
                 self._release_working(sequence)
                 states.working = states.current
@@ -112,12 +115,12 @@ class RecurrentGroup:
         self.release_draft(sequence)
         self._release_working(sequence)
         self._release_checkpoints(sequence, [saved for saved in states.checkpoints if saved > position], Reuse.POSSIBLE)
-        states.current = states.checkpoints[position] if position else NO_STATE
+        states.current = states.checkpoints[position] if position else NO_SLOT
 
     def _release_working(self, sequence: Sequence) -> None:
-        if sequence.states.working != NO_STATE:
+        if sequence.states.working != NO_SLOT:
             self.pool.release([sequence.states.working])
-            sequence.states.working = NO_STATE
+            sequence.states.working = NO_SLOT
 
     def _release_checkpoints(self, sequence: Sequence, positions: list[int], least_reuse: Reuse) -> None:
         for position in positions:

@@ -3,10 +3,8 @@
 from array import array
 from dataclasses import dataclass, field
 
-from treadle.kernels.batch import PAGE_TOKENS
+from treadle.kernels.batch import NO_SLOT, PAGE_TOKENS
 from treadle.workers.kv_cache.page_pool import Reuse, page_key
-
-NO_STATE = -1  # in place of a state slot. As a source, it is the state before any token
 
 
 @dataclass(slots=True)
@@ -27,8 +25,8 @@ class PageTable:
 class StateSlots:
     """A sequence's slots of recurrent state. The dictionaries go by how many tokens the state has seen."""
 
-    current: int = NO_STATE  # has the state after `computed_tokens`. It is `working`, or one of the checkpoints
-    working: int = NO_STATE  # the slot that each step overwrites
+    current: int = NO_SLOT  # has the state after `computed_tokens`. It is `working`, or one of the checkpoints
+    working: int = NO_SLOT  # the slot that each step overwrites
     checkpoints: dict[int, int] = field(default_factory=dict)  # oldest first. Each is at the end of a page
     targets: dict[int, int] = field(default_factory=dict)  # what the scheduled step is to write
 

@@ -21,6 +21,7 @@ from treadle.workers.memory.batch_defaults import (
 )
 from treadle.workers.memory.footprint import FootprintCalculator
 from treadle.workers.memory.gpu_placement import DeviceLayers, LayerPlacer, count_fitting
+from treadle.workers.memory.state_sizes import state_slots, window_pool_tokens
 from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import TreadleError
@@ -98,7 +99,11 @@ def useful_ram_bytes(config: WorkerConfig, spec: ModelSpec) -> int:
 
 
 def check_context_flags(config: WorkerConfig, spec: ModelSpec) -> None:
-    """Raise TreadleError if --request-ctx is more than the model or the pool allows."""
+    """Raise TreadleError if --request-ctx is more than the model or the pool allows, or if it cannot shift."""
+    if config.context_shift and spec.is_recurrent:
+        raise TreadleError(
+            f"--context-shift cannot be used with {spec.architecture}: its recurrent layers cannot forget tokens"
+        )
     tokens = config.request_tokens
     if tokens > spec.context_tokens:
         raise TreadleError(f"--request-ctx {tokens} is more than the limit of {spec.context_tokens}")
@@ -110,8 +115,9 @@ def sizes_for(config: WorkerConfig, spec: ModelSpec, pool_tokens: int, defaults:
     """Return a worker's sizes with this pool. `defaults` fill in what the flags leave open."""
     rounded_pool_tokens = pages_for(pool_tokens) * PAGE_TOKENS
     batch_tokens = min(config.batch_tokens or defaults.batch_tokens, rounded_pool_tokens)
+    slots = config.slots or defaults.slots
     return WorkerSizes(
-        slots=config.slots or defaults.slots,
+        slots=slots,
         pool_tokens=rounded_pool_tokens,
         request_tokens=min(config.request_tokens or spec.context_tokens, pool_tokens),
         batch_tokens=batch_tokens,
@@ -121,6 +127,8 @@ def sizes_for(config: WorkerConfig, spec: ModelSpec, pool_tokens: int, defaults:
         context_shift=config.context_shift,
         speculation=config.speculation,
         has_long_rope=config.uses_long_rope(spec),
+        window_pool_tokens=window_pool_tokens(config, spec, slots, batch_tokens, rounded_pool_tokens),
+        state_slots=state_slots(config, slots),
     )
 
 

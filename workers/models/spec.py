@@ -179,8 +179,11 @@ class ModelSpec:
     @cached_property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
         """The paged groups, and then the recurrent one if any layer is recurrent."""
-        is_recurrent = any(layer.is_recurrent for layer in self.layers)
-        return (*self.paged_groups, CacheGroup("recurrent")) if is_recurrent else self.paged_groups
+        return (*self.paged_groups, CacheGroup("recurrent")) if self.is_recurrent else self.paged_groups
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(layer.is_recurrent for layer in self.layers)
 
     def group_of(self, cache: KvCache) -> int:
         """Return the index of a cache's group."""

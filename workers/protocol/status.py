@@ -49,6 +49,7 @@ class WorkerStatus:
     steps: int = 0
     slot_steps: int = 0  # the running slots, summed over the steps
     preemptions: int = 0
+    checkpoint_miss_tokens: int = 0  # computed again only for want of a recurrent state or a window
     busy_seconds: float = 0.0  # in steps
     sampling_seconds: float = 0.0
 

@@ -19,9 +19,15 @@ def build_engine(
 ) -> Engine:
     """Load the weights, allocate the KV cache, and return an engine on them. `backends` has one for each layer."""
     model = Transformer(spec, WeightLoader(spec.weight_bytes, progress), backends, sizes)
-    scheduler = Scheduler(KvCacheManager(sizes.pages), sizes.slots, sizes.batch_tokens, sizes.busy_tokens)
+    scheduler = Scheduler(new_cache(spec, sizes), sizes.slots, sizes.batch_tokens, sizes.busy_tokens)
     speculation_budget = _speculation_budget(spec, backends) if sizes.speculation else 0
     return Engine(model, Vocabulary.from_file(file), scheduler, sizes.request_tokens, speculation_budget)
+
+
+def new_cache(spec: ModelSpec, sizes: WorkerSizes) -> KvCacheManager:
+    """Return the manager of the pools that a model allocates with these sizes."""
+    windows = [(group.window_tokens, sizes.group_pages(group)) for group in spec.paged_groups[1:]]
+    return KvCacheManager(sizes.pages, windows, sizes.state_slots if spec.is_recurrent else 0)
 
 
 def _speculation_budget(spec: ModelSpec, backends: Sequence[Backend]) -> int:

@@ -124,6 +124,7 @@ class Worker:
             steps=engine.steps,
             slot_steps=engine.slot_steps,
             preemptions=engine.scheduler.preemptions,
+            checkpoint_miss_tokens=engine.scheduler.cache.checkpoint_miss_tokens,
             busy_seconds=watchdog.busy_seconds,
             sampling_seconds=engine.sampling_seconds,
             unstarted_requests=tuple(id for id, state in engine.requests.items() if not state.slot.has_started),

@@ -61,6 +61,14 @@ class MemoryFlags:
             show_default="from the threads, or 2048 on a GPU",
         ),
     ] = 0
+    state_checkpoints: Annotated[
+        int,
+        count_flag(
+            max=65536,
+            help="Recurrent states, or windows, kept for later requests.",
+            show_default="from the slots",
+        ),
+    ] = -1
     cache_type_k: CacheTypeKFlag = "f16"
     cache_type_v: CacheTypeVFlag = "f16"
     gpu_layers: Annotated[
@@ -87,6 +95,7 @@ class MemoryFlags:
             pool_tokens=unless_automatic(self.ctx_size),
             request_tokens=unless_automatic(self.request_ctx),
             batch_tokens=unless_automatic(self.batch_size),
+            state_checkpoints=None if self.state_checkpoints < 0 else self.state_checkpoints,
             key_type=parse_cache_type(self.cache_type_k, "--cache-type-k"),
             value_type=parse_cache_type(self.cache_type_v, "--cache-type-v"),
             gpu_layers=_parse_gpu_layers(self.gpu_layers),
