@@ -1,12 +1,15 @@
 """Serve a tiny random model of each architecture here and in llama-server: python -m benchmarks.architectures FOLDER
 
-FOLDER holds llama-server and llama-quantize. The files are those that the tests compare with transformers, so a mistake
-in our converter cannot hide behind one in our loader. It prints the largest and the mean difference in the top logprobs
-after prompts of many lengths, and fails if they are too large. It needs torch and transformers.
+FOLDER holds llama-server and llama-quantize. The models are those that the tests compare with transformers, so a
+mistake in our converter cannot hide behind one in our loader. With --source, which names llama.cpp's source, its own
+converter writes the files. It prints the largest and the mean difference in the top logprobs after prompts of many
+lengths, and fails if they are too large. It needs torch and transformers.
 """
 
 import argparse
+import json
 import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +19,29 @@ import numpy as np
 
 from benchmarks.peer_server import llama_server, post
 from tests.support.architectures import CONFIGS, CONTEXT, TOKENS, WINDOW, converted, write_random_model
+from tests.support.checkpoints import write_json
 from tests.support.server import serving
 
 LIMIT = 0.02  # on the largest difference, in an F32 file
 DEEP_LIMIT = 0.05  # Both servers round K and V to float16, which adds up over dozens of layers.
 QUANTISED_LIMIT = 0.1  # on the mean, since rounding activations can choose another expert
 TOP = 20
+# Runs llama.cpp's converter. It knows a tokenizer only by a hash, so each way of writing one is made to write ours.
+PEER_CONVERTER = """
+import runpy, sys
+source = sys.argv.pop(1)
+sys.path[:0] = [source, source + "/gguf-py"]
+import conversion, conversion.base
+conversion.base.TextModel.get_vocab_base_pre = lambda *_: "smollm"
+find_class = conversion.get_model_class
+def with_our_tokenizer(*arguments, **options):
+    found = find_class(*arguments, **options)
+    for model_class in (found, getattr(found, "Ministral3Model", found)):
+        model_class.set_vocab = conversion.base.TextModel._set_vocab_gpt2
+    return found
+conversion.get_model_class = with_our_tokenizer
+runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
+"""
 
 
 @dataclass(frozen=True)
@@ -57,6 +77,11 @@ CASES = {
         )
         for name, architecture, layers in (("gemma2", "gemma2", 46), ("gemma3_text", "gemma3", 62))
     },
+    "gpt_oss": Case(
+        CONFIGS["gpt_oss"],
+        "with YaRN's ramp rounded, as llama-server has it",
+        our_flags=("--override-kv", "treadle.rope.rounds_yarn_ramp=bool:true"),
+    ),
     "mixtral-q4_k_m": Case(CONFIGS["mixtral"] | WIDE, quant="Q4_K_M"),
     "qwen3_moe-q4_k_m": Case(CONFIGS["qwen3_moe"] | WIDE | {"moe_intermediate_size": 256}, quant="Q4_K_M"),
 }
@@ -72,9 +97,21 @@ def logprobs(url: str, tokens: int) -> list[dict[int, float]]:
     ]
 
 
-def differences(case: Case, programs: Path, folder: Path) -> Any:
-    write_random_model(folder, case.settings)
-    path = converted(folder)
+def converted_by_peer(source: Path, folder: Path, model: Any) -> Path:
+    settings = json.loads((folder / "config.json").read_text())
+    write_json(folder / "config.json", settings | {"architectures": [type(model).__name__]})
+    path = folder / "peer.gguf"
+    has_drafter = settings["model_type"].startswith(("qwen3_5", "qwen3_next", "glm4_moe"))  # which these do not save
+    arguments = source, folder, "--outtype", "f32", "--outfile", path, *(["--no-mtp"] if has_drafter else [])
+    result = subprocess.run([sys.executable, "-c", PEER_CONVERTER, *arguments], capture_output=True, text=True)
+    if result.returncode:
+        raise SystemExit(f"llama.cpp's converter failed:\n{result.stderr[-2000:]}")
+    return path
+
+
+def differences(case: Case, programs: Path, source: Path | None, folder: Path) -> Any:
+    model = write_random_model(folder, case.settings)
+    path = converted_by_peer(source, folder, model) if source else converted(folder)
     if case.quant:
         whole, path = path, folder / "quantised.gguf"
         subprocess.run([programs / "llama-quantize", whole, path, case.quant, "1"], check=True, capture_output=True)
@@ -90,11 +127,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", help=f"some of {', '.join(CASES)}")
-    args, failed = parser.parse_args(), []
+    parser.add_argument("--source", type=Path, help="llama.cpp's source, whose converter then writes the files")
+    args, failed = parser.parse_intermixed_args(), []
     for name in args.names or CASES:
         case = CASES[name]
         with tempfile.TemporaryDirectory() as folder:
-            found = differences(case, args.folder, Path(folder))
+            found = differences(case, args.folder, args.source, Path(folder))
         print(f"{name:18} {found.max():.4f} {found.mean():.4f}  {case.note}".rstrip(), flush=True)
         limit = DEEP_LIMIT if name.endswith("27b") else LIMIT
         if not (found.mean() < QUANTISED_LIMIT if case.quant else found.max() < limit):

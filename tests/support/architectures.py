@@ -37,6 +37,48 @@ _MROPE = {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
 _INTERLEAVED = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [6, 5, 5]}
 _VISION = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 2}
 _QWEN_VISION = _VISION | {"depth": 1, "num_heads": 2, "embed_dim": 32, "out_hidden_size": 64}
+_DELTA_NET = {
+    "num_hidden_layers": 8,
+    "head_dim": 32,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e5, "partial_rotary_factor": 0.5},
+}
+_QWEN35 = _DELTA_NET | {"rope_parameters": _DELTA_NET["rope_parameters"] | {"mrope_section": [3, 3, 2]}}
+_ONE_PERIOD = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+_QWEN35_VISION = _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 4}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_QWEN35_EXPERTS = _EXPERTS | {"shared_expert_intermediate_size": 48}
+_GEMMA4 = {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": WINDOW,
+    "final_logit_softcapping": 6.0,
+    "num_kv_shared_layers": 0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e3},
+    },
+}
+_GEMMA4_EDGE = _GEMMA4 | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 390}
+_GEMMA4_EDGE |= {"num_kv_shared_layers": 3, "use_double_wide_mlp": True}
+_GEMMA4_LARGE = _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_EXPERTS = _GEMMA4_LARGE | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+_GEMMA4_EXPERTS |= {"num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 32}
+_MINISTRAL_ROPE = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4, **_ORIGINAL, "llama_4_scaling_beta": 0.3}
+_MINISTRAL = {"head_dim": 32, "rope_parameters": _MINISTRAL_ROPE | {"mscale": 1.0, "mscale_all_dim": 1.0}}
+_ROUTING = {"num_hidden_layers": 3, "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_ROUTING |= {"first_k_dense_replace": 1, "n_shared_experts": 2, "routed_scaling_factor": 1.5}
+_V3_ROUTING = _ROUTING | {"n_group": 2, "topk_group": 1, "norm_topk_prob": True, "scoring_func": "sigmoid"}
+_LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 32}
+_LATENT |= {"qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 48}
+_LFM2 = {"num_hidden_layers": 6, "layer_types": ["conv", "conv", "full_attention"] * 2, "conv_L_cache": 3}
+_LFM2 |= {"norm_eps": 1e-5, "rope_theta": 1e4}
+_GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.1, "logits_scaling": 1.5}
 
 
 def config(model_type: str, **settings: Any) -> dict[str, Any]:
@@ -44,8 +86,14 @@ def config(model_type: str, **settings: Any) -> dict[str, Any]:
     return {"model_type": model_type, **_SMALL, **settings}
 
 
+def with_towers(model_type: str, text_config: dict[str, Any], vision_config: dict[str, Any] | None) -> dict[str, Any]:
+    """Return the config.json of a model that also takes images."""
+    return {"model_type": model_type, "text_config": text_config, "vision_config": vision_config}
+
+
 CONFIGS = {
     "llama": config("llama", attention_bias=True, rope_theta=50000),
+    "llama-biases": config("llama", mlp_bias=True),
     "llama-linear": config("llama", rope_scaling={"type": "linear", "factor": 4.0}),
     "llama-llama3": config("llama", rope_scaling=_LLAMA3, tie_word_embeddings=True),
     "mistral": config("mistral", head_dim=32, sliding_window=WINDOW),
@@ -77,6 +125,51 @@ CONFIGS = {
         "vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0], "num_position_embeddings": 4},
         "tie_word_embeddings": True,
     },
+    "qwen3_5_text": config("qwen3_5_text", **_QWEN35),
+    "qwen3_5": with_towers("qwen3_5", config("qwen3_5_text", **_QWEN35 | _ONE_PERIOD), _QWEN35_VISION),
+    "qwen3_5_moe_text": config("qwen3_5_moe_text", **_QWEN35, **_QWEN35_EXPERTS),
+    "qwen3_5_moe": with_towers(
+        "qwen3_5_moe", config("qwen3_5_moe_text", **_QWEN35 | _ONE_PERIOD, **_QWEN35_EXPERTS), _QWEN35_VISION
+    ),
+    "qwen3_next": config("qwen3_next", **_DELTA_NET, **_QWEN35_EXPERTS),
+    "gemma4_text": config("gemma4_text", **_GEMMA4_EDGE),
+    "gemma4": with_towers("gemma4", config("gemma4_text", **_GEMMA4_EXPERTS), None),
+    "gemma4_unified_text": config("gemma4_unified_text", **_GEMMA4_LARGE),
+    "gemma4_unified": with_towers("gemma4_unified", config("gemma4_unified_text", **_GEMMA4), None),
+    "gpt_oss": config(
+        "gpt_oss",
+        num_hidden_layers=4,
+        head_dim=32,
+        sliding_window=WINDOW,
+        num_local_experts=6,
+        num_experts_per_tok=2,
+        rope_theta=150000,
+        rope_scaling={"rope_type": "yarn", "factor": 4.0, "truncate": False, **_ORIGINAL},
+    ),
+    "ministral3": config("ministral3", **_MINISTRAL),
+    "mistral3": with_towers(
+        "mistral3",
+        config("ministral3", **_MINISTRAL),
+        _VISION | {"model_type": "pixtral", "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8},
+    ),
+    "glm4_moe": config("glm4_moe", **_V3_ROUTING, head_dim=32, attention_bias=True, use_qk_norm=True),
+    "deepseek_v2": config(
+        "deepseek_v2",
+        **_ROUTING,
+        **_LATENT | {"q_lora_rank": None},
+        rope_scaling=_YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+    ),
+    "deepseek_v3": config(
+        "deepseek_v3", **_V3_ROUTING, **_LATENT, rope_scaling=_YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
+    ),
+    "glm4_moe_lite": config("glm4_moe_lite", **_V3_ROUTING | {"n_group": 1}, **_LATENT),
+    "lfm2": config("lfm2", **_LFM2, block_auto_adjust_ff_dim=True, block_ffn_dim_multiplier=1.25, block_multiple_of=32),
+    "lfm2_moe": config("lfm2_moe", **_LFM2, **_EXPERTS, num_dense_layers=1),
+    "granite": config("granite", **_GRANITE),
+    "granitemoe": config("granitemoe", **_GRANITE, num_local_experts=4, num_experts_per_tok=2),
+    "granitemoeshared": config(
+        "granitemoeshared", **_GRANITE, num_local_experts=4, num_experts_per_tok=2, shared_intermediate_size=48
+    ),
 }
 
 
@@ -94,10 +187,20 @@ def write_random_model(folder: Path, settings: dict[str, Any]) -> Any:
     # Only eager attention has Gemma 2's cap.
     model = auto_class.from_config(transformers.AutoConfig.from_pretrained(folder), attn_implementation="eager").eval()
     rng = np.random.default_rng(0)
-    norm_offset = 1 if settings["model_type"].startswith("gemma") else 0  # Gemma adds 1 to a norm's weights.
-    for name, weight in model.named_parameters():
-        if name.endswith("bias"):
+    # Some models add 1 to a norm's weights.
+    norm_offset = 1 if settings["model_type"].startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next")) else 0
+    saved_buffers = [(name, buffer) for name, buffer in model.named_buffers() if name in model.state_dict()]
+    for name, weight in (*model.named_parameters(), *saved_buffers):
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
+            values = rng.normal(0, 0.1, weight.shape)
+        elif name.endswith(("bias", "sinks")):
             values = rng.normal(0, 0.5, weight.shape)
+        elif name.endswith("A_log"):  # so that some heads remember a few tokens, and others many
+            values = rng.uniform(-4, 0, weight.shape)
+        elif name.endswith("linear_attn.norm.weight"):
+            values = rng.uniform(0.6, 1.4, weight.shape)
+        elif name.endswith("q_norm.weight") and settings["model_type"].startswith("gemma4"):  # It has no other scale.
+            values = rng.uniform(0.6, 1.4, weight.shape) / len(weight) ** 0.5
         elif weight.ndim == 1:
             values = rng.uniform(0.6, 1.4, weight.shape) - norm_offset
         else:
@@ -120,7 +223,7 @@ def write_without_torch(folder: Path, settings: dict[str, Any]) -> dict[str, Any
     write_tokenizer(folder)
     rng = np.random.default_rng(0)
     weights = {
-        source: rng.standard_normal(tensor.shape[-2:], np.float32) / 8
+        source: rng.standard_normal(tensor.source_shape, np.float32) / 8
         for tensor in read_layout(folder).tensors
         for source in tensor.sources
     }

@@ -90,11 +90,15 @@ def write_tokenizer(folder: Path) -> None:
 
 def write_safetensors(path: Path, weights: dict[str, NDArray[Any]], dtype: str) -> None:
     directory: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    data = b""
+    data = bytearray()
     for name, weight in weights.items():
-        stored = {"F32": weight, "F16": weight.astype("f2"), "BF16": (weight.view("u4") >> 16).astype("u2")}[dtype]
+        is_bytes = weight.dtype == np.uint8
+        if is_bytes:
+            stored = weight
+        else:
+            stored = {"F32": weight, "F16": weight.astype("f2"), "BF16": (weight.view("u4") >> 16).astype("u2")}[dtype]
         directory[name] = {
-            "dtype": dtype,
+            "dtype": "U8" if is_bytes else dtype,
             "shape": weight.shape,
             "data_offsets": [len(data), len(data) + stored.nbytes],
         }

@@ -1,9 +1,22 @@
 """The table of architectures: how each differs from a plain llama, in ways that its GGUF files do not fully state.
 
-A new architecture that needs no new operation is one more entry in `ARCHITECTURES`.
+A new architecture is one more entry in `ARCHITECTURES`, and a module in families/ if no field describes it.
 """
 
+from dataclasses import replace
+
+from treadle.workers.models.families import deepseek2, gemma4, lfm2, qwen35
 from treadle.workers.models.families.architecture import EVERY_LAYER, Architecture
+
+_QWEN35 = Architecture(
+    read_layer=qwen35.read_layer,
+    ffn_norm_name="post_attention_norm",
+    has_qk_norms=True,
+    has_attention_gate=True,
+    tiles_key_heads=True,
+)
+_LFM2 = Architecture(read_layer=lfm2.read_layer, output_norm_name="token_embd_norm", has_qk_norms=True)
+_GRANITE = Architecture(rope_style="norm", has_scale_keys=True)
 
 # M-RoPE gives a text token the same position on every axis, so for text the vision models use plain RoPE.
 ARCHITECTURES = {
@@ -35,4 +48,24 @@ ARCHITECTURES = {
         sliding_window_period=6,
         sliding_window_rope_base=10_000.0,
     ),
+    "gemma4": Architecture(
+        read_layer=gemma4.read_layer,
+        gating="gelu",
+        scales_embedding=True,
+        sliding_window_period=6,
+        sliding_window_rope_base=10_000.0,
+    ),
+    "qwen35": _QWEN35,
+    "qwen35moe": _QWEN35,
+    "qwen3next": replace(_QWEN35, tiles_key_heads=False),
+    "gpt-oss": Architecture(
+        ffn_norm_name="post_attention_norm", has_attention_sinks=True, gating="clamped_swiglu", sliding_window_period=2
+    ),
+    "mistral3": Architecture(rope_style="norm", has_query_temperature=True, sliding_window_period=EVERY_LAYER),
+    "glm4moe": Architecture(ffn_norm_name="post_attention_norm", has_qk_norms=None, renormalises_experts=False),
+    "deepseek2": Architecture(read_layer=deepseek2.read_layer, rope_style="norm", renormalises_experts=False),
+    "lfm2": _LFM2,
+    "lfm2moe": _LFM2,
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE,
 }

@@ -106,11 +106,8 @@ class ModelSpec:
 
         `rope` has the RoPE flags, and `request_tokens` is a context that the RoPE settings must cover.
         """
-        reader = _open_reader(file)
-        architecture = reader.keys.architecture
+        reader = _open_reader(file, rope or RopeOptions(), request_tokens)
         trained_tokens, rope_dims = rope_shape(file)
-        declared_rope = read_rope_options(file, architecture)
-        rope_settings = resolve_rope(rope or RopeOptions(), declared_rope, trained_tokens, rope_dims, request_tokens)
         vocab_size = _vocab_size(reader)
         layers = _read_layers(reader, vocab_size)
         factor_names = filter(reader.has, (ROPE_FREQS, ROPE_FACTORS_LONG, ROPE_FACTORS_SHORT))
@@ -122,13 +119,13 @@ class ModelSpec:
             parameters_by_type[tensor.type] += prod(tensor.shape)
         [(commonest_type, _)] = parameters_by_type.most_common(1)
         return cls(
-            architecture=architecture,
+            architecture=reader.keys.architecture,
             layers=layers,
             hidden_size=reader.hidden_size,
             vocab_size=vocab_size,
             trained_tokens=trained_tokens,
             rope_dims=rope_dims,
-            rope=rope_settings,
+            rope=reader.rope,
             rope_factor_tensors=rope_factor_tensors,
             weight_bytes=sum(tensor.file_bytes for tensor in reader.tensors.values()),
             parameters=parameters_by_type.total(),
@@ -195,6 +192,10 @@ class ModelSpec:
         cache = self.layers[-1].cache
         return cache is not None and cache.layer != self.num_layers - 1
 
+    def can_split_before(self, layer: int) -> bool:
+        """Whether a device's layers may begin here. A layer must be on the same device as the cache that it reads."""
+        return all(later.cache is None or later.cache.layer >= layer for later in self.layers[layer:])
+
     def rope_factors(self, has_long_rope: bool) -> ModelTensor | None:
         """Return the tensor that divides the RoPE frequencies, [rope_dims / 2], if the file has one."""
         tensors = self.rope_factor_tensors
@@ -205,7 +206,7 @@ def _group_with(cache: KvCache) -> CacheGroup:
     return CacheGroup("window", cache.window_tokens) if cache.window_tokens else CacheGroup("full")
 
 
-def _open_reader(file: ModelFile) -> ModelReader:
+def _open_reader(file: ModelFile, rope_flags: RopeOptions, request_tokens: int) -> ModelReader:
     architecture = file.text("general.architecture")
     if architecture not in ARCHITECTURES:
         raise ModelError(
@@ -215,17 +216,22 @@ def _open_reader(file: ModelFile) -> ModelReader:
     if not keys.flag("attention.causal", True):
         raise ModelError(f"{file.path}: attention that is not causal is not supported")
     hidden_size = keys.integer("embedding_length")
-    rope_dims = rope_shape(file).dims
+    trained_tokens, rope_dims = rope_shape(file)
     if "token_embd.weight" not in file.tensors:
         raise ModelError(f"{file.path}: the tensor token_embd.weight is missing")
+    blocks = keys.integer("block_count", maximum=len(file.tensors))
+    layers = blocks - keys.integer("nextn_predict_layers", default=0, minimum=0, maximum=blocks - 1)
+    drafting_prefixes = tuple(f"blk.{block}." for block in range(layers, blocks))  # of the MTP blocks, which are unused
+    tensors = arrange_tensors(file.tensors)
     return ModelReader(
         keys=keys,
         family=ARCHITECTURES[architecture],
-        tensors=arrange_tensors(file.tensors),
-        num_layers=keys.integer("block_count", maximum=len(file.tensors)),
+        tensors={name: tensor for name, tensor in tensors.items() if not name.startswith(drafting_prefixes)},
+        num_layers=layers,
         hidden_size=hidden_size,
         norm_epsilon=keys.positive("attention.layer_norm_rms_epsilon"),
         rope_dims=rope_dims,
+        rope=resolve_rope(rope_flags, read_rope_options(file, architecture), trained_tokens, rope_dims, request_tokens),
     )
 
 
@@ -241,15 +247,19 @@ def _read_layers(reader: ModelReader, vocab_size: int) -> tuple[LayerSpec, ...]:
     family = reader.family
     hidden_size = reader.hidden_size
     table = reader.matrix("token_embd", vocab_size, hidden_size, use="lookup")
-    embedding = Embedding(table, reader.residual, hidden_size**0.5 if family.scales_embedding else 1.0)
+    embedding_scale = hidden_size**0.5 if family.scales_embedding else reader.scale("embedding_scale")
+    embedding = Embedding(table, reader.residual, embedding_scale)
     head = LmHead(
         residual=reader.residual,
-        norm=reader.norm("output_norm"),
+        norm=reader.norm(family.output_norm_name),
         output=reader.matrix("output" if reader.has("output") else "token_embd", vocab_size, hidden_size),
         logits=Buffer("logits", vocab_size),
+        bias=reader.bias(output=vocab_size),
+        scale=1 / reader.scale("logit_scale"),
         softcap=reader.keys.non_negative("final_logit_softcapping", family.logit_softcap),
     )
-    layers = [standard.read_layer(reader.for_layer(layer)) for layer in range(reader.num_layers)]
+    read_layer = family.read_layer or standard.read_layer
+    layers = [read_layer(reader.for_layer(layer)) for layer in range(reader.num_layers)]
     layers[0].insert(0, embedding)
     layers[-1].append(head)
     return tuple(LayerSpec(tuple(blocks)) for blocks in _narrow_to_outputs(layers))

@@ -17,6 +17,8 @@ from treadle.workers.files.gguf.header import TensorInfo
 FALLBACK_FORMAT = "Q8_0"  # for a matrix in a format that no kernel reads
 TRANSPOSED_FORMAT = "F16"  # for a matrix that must be transposed, whose blocks would run the wrong way
 
+# What Ollama bundles with a language model: towers for images and sound, their projector, and a head that drafts.
+_BUNDLED_PREFIXES = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")
 _SINGLE_EXPERT_NAME = re.compile(r"(?P<matrix>blk\.\d+\.ffn_(?:gate|up|down))\.(?P<expert>\d{1,4})\.weight")
 
 
@@ -43,6 +45,12 @@ class ModelTensor:
         """Return the tensor that has, of each `period` rows of this one, the `rows` from `start`."""
         *stack, own_rows, columns = self.shape
         shape = *stack, own_rows // period * rows, columns
+        if not stack and period == own_rows:  # They are one range of bytes, which can be split again.
+            [whole] = self.pieces
+            row_bytes = whole.size_bytes // own_rows
+            offset_bytes = whole.offset_bytes + start * row_bytes
+            piece = replace(whole, shape=shape, offset_bytes=offset_bytes, size_bytes=rows * row_bytes)
+            return replace(self, name=f"{self.name}[{start}:]", shape=shape, pieces=(piece,))
         return replace(self, shape=shape, row_slice=RowSlice(start, rows, period))
 
     def transposed(self) -> Self:
@@ -82,10 +90,11 @@ class ModelTensor:
 
 
 def arrange_tensors(stored: Mapping[str, TensorInfo]) -> dict[str, ModelTensor]:
-    """Return a file's tensors, with the experts that are stored one by one stacked.
+    """Return the language model's tensors, with the experts that are stored one by one stacked.
 
     A tensor that is not as expected keeps its name and shape, so that `ModelSpec` refuses it.
     """
+    stored = {name: info for name, info in stored.items() if not name.startswith(_BUNDLED_PREFIXES)}
     tensors = {name: ModelTensor(name, info.shape, info.type, (info,)) for name, info in stored.items()}
     single_experts: defaultdict[str, dict[int, TensorInfo]] = defaultdict(dict)  # by the name of their stack
     for name, info in stored.items():

@@ -15,6 +15,7 @@ class Pretokenizer:
     ignore_merges: bool = False  # a word that is in the vocabulary is one token, whatever the merges say
     adds_bos: bool = False  # whether a text gets BOS, if the file does not say
     cuts_at_spaces: bool = True  # a space between two ASCII letters always starts a new word
+    ranks_by_id: bool = False  # its files may list no merges, since tokens merge in the order of their ids
 
 
 GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -124,7 +125,7 @@ PRETOKENIZERS = (
     Pretokenizer(("granite-embed-multi-97m",), (_GPT4O_WORDS,), ignore_merges=True),
     Pretokenizer(("tiny_aya", "cohere2moe"), (_NUMBER_THAT_ENDS_A_WORD, _LEADING_DIGITS, _GPT4O_WORDS)),
     Pretokenizer(("youtu",), (_YOUTU_SCRIPTS, _YOUTU_WORDS), ignore_merges=True),
-    Pretokenizer(("kimi-k2",), (_KIMI_WORDS,)),
+    Pretokenizer(("kimi-k2",), (_KIMI_WORDS,), ranks_by_id=True),
     Pretokenizer(("falcon",), (r"[\p{P}$+<=>^~|`]+", GPT2_WORDS, "[0-9][0-9][0-9]")),
     Pretokenizer(("deepseek-coder",), ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, DIGIT)),
     Pretokenizer(

@@ -15,7 +15,7 @@ from treadle.workers.text.tokenizer_models import (
     sentencepiece_models,
     token_strips,
 )
-from treadle.workers.text.vocabulary import UnknownTokenError, Vocabulary, is_sentencepiece, read_token_id
+from treadle.workers.text.vocabulary import UnknownTokenError, Vocabulary, is_gemma4, is_sentencepiece, read_token_id
 
 # A shorter text is encoded without releasing the GIL. Getting it back can take a whole switch interval, which is longer
 # than such a text takes to encode.
@@ -71,7 +71,9 @@ class Tokenizer:
         # The tokens that `add_special` puts before and after a text, if any.
         bos_id = read_token_id(file, own_keys.ADDED_BOS_ID, self.vocabulary.bos_id)
         eos_id = read_token_id(file, own_keys.ADDED_EOS_ID, self.vocabulary.eos_id)
-        self.added_bos_id = bos_id if file.flag("tokenizer.ggml.add_bos_token", adds_bos_by_default) else None
+        # Gemma 4 needs BOS, which some of its files turn off.
+        adds_bos = is_gemma4(file) or file.flag("tokenizer.ggml.add_bos_token", adds_bos_by_default)
+        self.added_bos_id = bos_id if adds_bos else None
         self.added_eos_id = eos_id if file.flag("tokenizer.ggml.add_eos_token", False) else None
 
     @classmethod

@@ -13,7 +13,7 @@ from treadle.workers.files.gguf import own_keys
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.protocol.errors import ModelError
 from treadle.workers.text.pretokenizers import PRETOKENIZERS, Pretokenizer, find_pretokenizer
-from treadle.workers.text.vocabulary import TokenType, looks_like_phi3, read_token_types
+from treadle.workers.text.vocabulary import TokenType, is_gemma4, looks_like_phi3, read_token_types
 
 # A longer token gets no merges. Splitting a token every way takes time that grows with the square of its length.
 _MAX_MERGED_CHARACTERS = 256
@@ -70,7 +70,10 @@ def byte_level_model(
 ) -> tokenizers.Tokenizer:
     """The model for a byte-level BPE vocabulary, such as GPT-2's or Llama 3's."""
     plain = _plain_tokens(file, control_tokens, strips)
-    merges = _listed_merges(file.texts("tokenizer.ggml.merges"), plain.ids)
+    if pretokenizer.ranks_by_id and "tokenizer.ggml.merges" not in file.metadata:
+        merges = _merges_in_order(list(plain.ids), plain.ids, read_token_types(file))
+    else:
+        merges = _listed_merges(file.texts("tokenizer.ggml.merges"), plain.ids)
     ignore_merges = file.flag(own_keys.IGNORE_MERGES, pretokenizer.ignore_merges)
     model = tokenizers.Tokenizer(models.BPE(plain.ids, merges, ignore_merges=ignore_merges))
     if file.flag(own_keys.NFC, False):
@@ -91,7 +94,7 @@ def sentencepiece_models(
     """The models for a SentencePiece vocabulary, such as Llama 2's or Gemma's."""
     plain = _plain_tokens(file, control_tokens, strips)
     bpe = _sentencepiece_bpe(file, plain.ids)
-    adds_space = file.flag("tokenizer.ggml.add_space_prefix", True)
+    adds_space = file.flag("tokenizer.ggml.add_space_prefix", not is_gemma4(file))
 
     def build(prepend_scheme: str | None) -> tokenizers.Tokenizer:
         model = tokenizers.Tokenizer(bpe)
@@ -116,7 +119,7 @@ def sentencepiece_models(
 def _sentencepiece_bpe(file: ModelFile, ids: dict[str, int]) -> models.BPE:
     """The merging step of a SentencePiece vocabulary. It adds the unknown token to `ids`."""
     token_types = read_token_types(file)
-    listed = file.texts(own_keys.MERGES, None)
+    listed = file.texts("tokenizer.ggml.merges") if is_gemma4(file) else file.texts(own_keys.MERGES, None)
     merges = _merges_by_score(file, ids, token_types) if listed is None else _listed_merges(listed, ids)
     unknown_token = None
     if TokenType.UNKNOWN in token_types:  # for characters that have no byte tokens to fall back on
@@ -144,7 +147,11 @@ def _merges_by_score(file: ModelFile, ids: dict[str, int], token_types: list[int
     scores = [0.0] * len(token_types) if stored is None else stored.tolist()
     if len(scores) != len(token_types):
         raise ModelError(f"{file.path}: tokenizer.ggml.scores has {len(scores)} entries for {len(token_types)} tokens")
-    best_first = sorted(ids, key=lambda text: -scores[ids[text]])
+    return _merges_in_order(sorted(ids, key=lambda text: -scores[ids[text]]), ids, token_types)
+
+
+def _merges_in_order(best_first: list[str], ids: dict[str, int], token_types: list[int]) -> list[tuple[str, str]]:
+    """Every way to join two tokens into a third, in the order of the third."""
     return [
         (text[:cut], text[cut:])
         for text in best_first

@@ -38,6 +38,10 @@ _TURN_ENDS = frozenset(
         "<|END_OF_TURN_TOKEN|>",
         "<end_of_turn>",
         "<end_of_utterance>",
+        "<turn|>",
+        "<|tool_response>",
+        "<|return|>",
+        "<|call|>",
         "<\uff5cend▁of▁sentence\uff5c>",
     }
 )
@@ -46,7 +50,9 @@ _TURN_STARTS = frozenset(
     | {"<|system|>", "<|user|>", "<|assistant|>", "<|im_sep|>"}
 )
 # These end a generation only where the file calls them control tokens: to Gemma and Qwen, </s> is an HTML tag.
-_ENDS_IF_CONTROL = frozenset({"</s>", "<eos>", "<EOT>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"})
+_ENDS_IF_CONTROL = frozenset(
+    {"</s>", "<eos>", "<EOT>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "[EOT]", "[EOS]"}
+)
 _NO_TOKEN_IDS = (-1, 2**32 - 1)  # how some writers say "none"
 
 
@@ -118,21 +124,30 @@ class Vocabulary:
                 pieces[token] = text.encode()
 
         # These end a generation without becoming control tokens, so a prompt's text may still hold them.
-        more_end_ids = file.numbers(own_keys.END_TOKEN_IDS, None)
-        if more_end_ids is not None:
-            end_ids.update(int(token) for token in more_end_ids.tolist() if 0 <= token < len(texts))
+        for key in (own_keys.END_TOKEN_IDS, "tokenizer.ggml.eos_token_ids"):  # The second is Ollama's.
+            more_end_ids = file.numbers(key, None)
+            if more_end_ids is not None:
+                end_ids.update(int(token) for token in more_end_ids.tolist() if 0 <= token < len(texts))
+        # In gpt-oss's format, which has these two, <|end|> closes one message of several.
+        if {"<|return|>", "<|call|>"} <= {texts[token] for token in end_ids}:
+            end_ids = {token for token in end_ids if texts[token] != "<|end|>"}
         return cls(pieces, bos_id, eos_id, frozenset(end_ids), control_tokens)
 
 
 def is_sentencepiece(file: ModelFile) -> bool:
-    """Whether the file's tokenizer is SentencePiece. The only other kind that is supported is byte-level BPE."""
+    """Whether the file's tokens are written as SentencePiece's are. The only other kind is byte-level BPE."""
     family = file.text("tokenizer.ggml.model")
-    if family not in ("llama", "gpt2"):
+    if family not in ("llama", "gemma4", "gpt2"):
         raise ModelError(
-            f"{file.path}: tokenizer.ggml.model is {family[:80]!r}; only 'gpt2' (byte-level BPE) and 'llama' "
-            "(SentencePiece) are supported"
+            f"{file.path}: tokenizer.ggml.model is {family[:80]!r}; only 'gpt2' (byte-level BPE), 'llama' "
+            "(SentencePiece) and 'gemma4' are supported"
         )
-    return family == "llama"
+    return family != "gpt2"
+
+
+def is_gemma4(file: ModelFile) -> bool:
+    """Whether the file has Gemma 4's tokenizer: SentencePiece's tokens, with listed merges and no added space."""
+    return file.text("tokenizer.ggml.model") == "gemma4"
 
 
 def read_token_types(file: ModelFile) -> list[int]:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 JSON_VERSION = 1  # keys may be added within a version, and are never changed or removed
 _MAX_LINE_CHARACTERS = 1000
-_TOKENIZER_NAMES = {"gpt2": "byte-level BPE", "llama": "SentencePiece"}
+_TOKENIZER_NAMES = {"gpt2": "byte-level BPE", "llama": "SentencePiece", "gemma4": "Gemma 4's BPE"}
 
 
 @with_flags

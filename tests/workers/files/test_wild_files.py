@@ -19,6 +19,7 @@ from treadle.workers.runtime.loading import build_engine
 from treadle.workers.text.tokenizer import Tokenizer
 
 NAMES = ["llama", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text", "phi3", "smollm3", "qwen3_vl"]
+NAMES += ["qwen3_5_moe", "gemma4_text", "gpt_oss", "deepseek_v3", "lfm2"]
 NUMBERS = [0, -1, 1, 2, 3, 7, 2**31, 2**64 - 1, 1.0, 0.5, -1.0, 1e-45, 3e38, 1e308, 5e-324, float("inf"), float("nan")]
 OTHERS = [
     True,
@@ -64,8 +65,7 @@ def load_and_run(file, backend):
     Tokenizer.from_file(file).encode("Hello <|im_end|>\n", add_special=True, parse_special=True)
     sizes = sizes_for(WorkerConfig(str(file.path), 1, 32, 32, 1, batch_tokens=8), spec, 32, CPU_BATCH_DEFAULTS)
     model = build_engine(file, spec, sizes, [backend] * spec.num_layers, lambda _: None).model
-    model.batch.clear()
-    model.batch.add(TOKENS[:4], 0, [0], outputs=1)
+    model.add_lone_sequence(TOKENS[:4], 0, outputs=1)
     model.forward()
 
 

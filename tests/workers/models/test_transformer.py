@@ -42,7 +42,7 @@ def made(tmp_path_factory):
         folder = tmp_path_factory.mktemp(name)
         model = write_random_model(folder, CONFIGS[name])
         with torch.no_grad():
-            logits = model(torch.tensor([TOKENS]), past_key_values=HalfCache()).logits
+            logits = model(torch.tensor([TOKENS]), cache=HalfCache(config=model.config)).logits
         return converted(folder), model, logits[0].numpy()
 
     return make
@@ -52,8 +52,7 @@ def our_logits(path, kernels, tokens=TOKENS):
     config = WorkerConfig(str(path), 16, CONTEXT, CONTEXT, 1)
     model, logits = load_engine(config, open_named(kernels, 1)).model, []
     for start in range(0, len(tokens), 20):
-        model.batch.clear()
-        model.batch.add(tokens[start : start + 20], start, range(13), outputs=20)
+        model.add_lone_sequence(tokens[start : start + 20], start, outputs=20)
         model.forward()
         logits.append(model.backend.read(model.logits))
     return np.concatenate(logits)

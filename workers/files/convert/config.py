@@ -37,7 +37,7 @@ def model_keys(config: HfConfig, model_type: HfModelType) -> dict[str, Any]:
     keys: dict[str, Any] = {
         "context_length": read_size(config, "max_position_embeddings", default=2048, limit=MAX_CONTEXT_TOKENS),
         "embedding_length": hidden_size,
-        "feed_forward_length": read_size(config, "intermediate_size"),
+        "feed_forward_length": read_size(config, "intermediate_size", config.get("moe_intermediate_size")),
         "block_count": num_layers,
         "vocab_size": read_size(config, "vocab_size"),
         "attention.head_count": num_heads,
@@ -54,12 +54,22 @@ def model_keys(config: HfConfig, model_type: HfModelType) -> dict[str, Any]:
     return keys
 
 
-def read_size(config: HfConfig, key: str, default: int | None = None, limit: int = 1 << 22) -> int:
-    """A setting that is an integer from 1 to `limit`. Without a default, it is required."""
+def read_size(config: HfConfig, key: str, default: int | None = None, limit: int = 1 << 22, minimum: int = 1) -> int:
+    """A setting that is an integer from `minimum` to `limit`. Without a default, it is required."""
     value = config[key] if default is None else config.get(key, default)
-    if type(value) is not int or not 0 < value <= limit:
-        raise ValueError(f"{key} should be an integer from 1 to {limit:,}")
+    if type(value) is not int or not minimum <= value <= limit:
+        raise ValueError(f"{key} should be an integer from {minimum} to {limit:,}")
     return value
+
+
+def read_layer_types(config: HfConfig, special_type: str, default: list[bool]) -> list[bool]:
+    """For each layer, whether `layer_types` gives it the `special_type` and not full attention."""
+    if "layer_types" not in config:
+        return default
+    layer_types = config["layer_types"]
+    if len(layer_types) != len(default) or not set(layer_types) <= {special_type, "full_attention"}:
+        raise ValueError(f"layer_types should be {special_type} or full_attention for each of {len(default)} layers")
+    return [layer_type == special_type for layer_type in layer_types]
 
 
 def read_positive(config: HfConfig, key: str, default: float | None = None) -> float:
@@ -84,7 +94,7 @@ def _check_implied_settings(config: HfConfig, model_type: HfModelType) -> None:
     if not (model_type.biases or model_type.optional_biases):
         implied["attention_bias"] = False
     for key, value in implied.items():
-        if config.get(key, value) != value:
+        if key not in model_type.honoured and config.get(key, value) != value:
             raise inexpressible_error(model_type, f"{key} = {config[key]!r:.80}", f"only {json.dumps(value)}")
     # In spite of its name, this list is true for the layers that do have RoPE.
     for layer_number, has_rope in enumerate(config.get("no_rope_layers", ()), 1):
@@ -94,7 +104,8 @@ def _check_implied_settings(config: HfConfig, model_type: HfModelType) -> None:
 
 
 def _expert_keys(config: HfConfig) -> dict[str, Any]:
-    num_experts = read_size(config, "num_experts" if "num_experts" in config else "num_local_experts", limit=4096)
+    name = next((name for name in ("n_routed_experts", "num_experts") if name in config), "num_local_experts")
+    num_experts = read_size(config, name, limit=4096)
     keys = {
         "expert_count": num_experts,
         "expert_used_count": read_size(config, "num_experts_per_tok", limit=num_experts),
@@ -140,12 +151,7 @@ def _sliding_window_keys(config: HfConfig, model_type: HfModelType, num_layers: 
 def _windowed_layers(config: HfConfig, model_type: HfModelType, num_layers: int) -> list[bool]:
     """For each layer, whether it has the sliding window."""
     if "layer_types" in config:
-        layer_types = config["layer_types"]
-        if len(layer_types) != num_layers or not set(layer_types) <= {"sliding_attention", "full_attention"}:
-            raise ValueError(
-                f"layer_types should be sliding_attention or full_attention for each of {num_layers} layers"
-            )
-        return [layer_type == "sliding_attention" for layer_type in layer_types]
+        return read_layer_types(config, "sliding_attention", [False] * num_layers)
     if model_type.sliding_window_layers == "periodic":
         return _periodic(read_size(config, "sliding_window_pattern"), num_layers)
     return [layer >= config["max_window_layers"] for layer in range(num_layers)]

@@ -13,8 +13,9 @@ import numpy as np
 from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
+from treadle.workers.files.convert.families.standard import TensorMapping
 from treadle.workers.files.convert.generation_config import generation_metadata
-from treadle.workers.files.convert.layout import GgufLayout, TensorMapping, read_layout
+from treadle.workers.files.convert.layout import GgufLayout, read_layout
 from treadle.workers.files.convert.pooling import pooling_type
 from treadle.workers.files.convert.tokenizer import tokenizer_metadata
 from treadle.workers.files.convert.weights import CheckpointWeight, match_weights
@@ -99,11 +100,12 @@ def _plan_conversion(folder: Path, layout: GgufLayout, quant: str, name: str, ha
 def model_metadata(folder: Path, layout: GgufLayout) -> dict[str, Any]:
     """The keys that the checkpoint's settings become. It reads no weights, and refuses what cannot be honoured."""
     with _as_malformed_checkpoint(folder):
+        prefix = f"{layout.model_type.architecture}."
         architecture_keys = dict(layout.metadata)
         if pooling := pooling_type(folder):
             architecture_keys["pooling_type"] = pooling
         metadata = {
-            **{f"{layout.model_type.architecture}.{key}": value for key, value in architecture_keys.items()},
+            **{key if key.startswith("treadle.") else prefix + key: value for key, value in architecture_keys.items()},
             **generation_metadata(folder, architecture_keys["context_length"]),
             **tokenizer_metadata(folder, architecture_keys["vocab_size"]),
         }
@@ -125,8 +127,9 @@ def _choose_tensor_types(layout: GgufLayout, quant: str) -> dict[str, GGMLQuanti
     block_values, _ = gguf.GGML_QUANT_SIZES[wanted_type]
     tensor_types = {}
     for tensor in layout.tensors:
-        is_router = tensor.name.endswith("ffn_gate_inp.weight")  # Rounding in it would choose other experts.
-        if len(tensor.shape) == 1 or is_router:
+        if tensor.fixed_type:
+            tensor_types[tensor.name] = GGMLQuantizationType[tensor.fixed_type]
+        elif len(tensor.shape) == 1:
             tensor_types[tensor.name] = GGMLQuantizationType.F32
         elif tensor.shape[-1] % block_values != 0:
             tensor_types[tensor.name] = GGMLQuantizationType.F16
@@ -185,7 +188,8 @@ def _write_tensors(
     for tensor in layout.tensors:
         _pad_to_alignment(stream)
         for rows in _row_chunks(tensor, weights):
-            quantized = gguf.quants.quantize(rows, tensor_types[tensor.name])
+            is_packed = rows.dtype == np.uint8
+            quantized = rows if is_packed else gguf.quants.quantize(rows, tensor_types[tensor.name])
             done_bytes += stream.write(quantized.tobytes())
             yield done_bytes
     _pad_to_alignment(stream)
@@ -195,12 +199,19 @@ def _pad_to_alignment(stream: BinaryIO) -> None:
     stream.write(bytes(-stream.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
 
 
-def _row_chunks(tensor: TensorMapping, weights: dict[str, CheckpointWeight]) -> Iterator[NDArray[np.float32]]:
-    """A tensor's values as the GGUF file has them, a few rows at a time."""
+def _row_chunks(tensor: TensorMapping, weights: dict[str, CheckpointWeight]) -> Iterator[NDArray[Any]]:
+    """A tensor's values in the GGUF file's order, or its MXFP4 blocks.
+
+    They come a few rows at a time, except that a weight which is rearranged comes whole.
+    """
     group_rows = tensor.interleaved_head_dim or 1  # A head that is to be interleaved must lie within one chunk.
     for source in tensor.sources:
         weight = weights[source]
         num_rows = weight.shape[0]
+        if tensor.transform:
+            whole = weight.read_mxfp4() if weight.dtype == "MXFP4" else weight.read_rows(0, num_rows)
+            yield np.ascontiguousarray(tensor.transform(whole))
+            continue
         group_values = group_rows * math.prod(weight.shape[1:])
         chunk_rows = max(1, _CHUNK_VALUES // group_values) * group_rows
         for start in range(0, num_rows, chunk_rows):

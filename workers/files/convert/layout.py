@@ -1,6 +1,6 @@
 """Plans the GGUF file that a checkpoint's config.json implies: its keys, and where each of its tensors comes from."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from treadle.workers.files.convert.checkpoint import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, read_settings
 from treadle.workers.files.convert.config import HfConfig, model_keys, text_config
+from treadle.workers.files.convert.families import deepseek, gemma4, gpt_oss, granite, lfm2, qwen35, standard
+from treadle.workers.files.convert.families.standard import Checkpoint, TensorMapping
 from treadle.workers.files.convert.model_types import MODEL_TYPES, HfModelType
 from treadle.workers.files.convert.rope import convert_rope
 from treadle.workers.protocol.errors import ModelError
@@ -18,22 +20,27 @@ LM_HEAD_WEIGHT = "lm_head.weight"
 
 
 @dataclass(frozen=True, slots=True)
-class TensorMapping:
-    """One tensor of the GGUF file, and the checkpoint's weight that it comes from."""
+class _Family:
+    """The code that converts an architecture, where the fields of `HfModelType` are not enough."""
 
-    name: str
-    source: str  # with {} for an expert's number, if the tensor stacks experts
-    shape: tuple[int, ...]  # [size], [rows, columns] or [experts, rows, columns]
-    interleaved_head_dim: int = (
-        0  # If not 0, each head of this many rows has its first half interleaved with its second.
-    )
-    addend: float = 0  # added to each value
+    extra_keys: Callable[[Checkpoint], dict[str, Any]] = lambda _: {}  # which add to the usual keys, or replace them
+    layer_tensors: Callable[[Checkpoint, int], Iterable[TensorMapping]] = standard.layer_tensors
+    model_tensors: Callable[[Checkpoint], Iterable[TensorMapping]] = lambda _: ()  # beside the embedding and the head
+    unused_weights: Callable[[Checkpoint], Iterable[str]] = lambda _: ()  # by the starts of their names
 
-    @property
-    def sources(self) -> list[str]:
-        """The names of the weights whose rows fill the tensor, in order."""
-        num_weights = self.shape[0] if len(self.shape) == 3 else 1
-        return [self.source.format(expert) for expert in range(num_weights)]
+
+# By GGUF's name for the architecture.
+_FAMILIES = {
+    **dict.fromkeys(["qwen35", "qwen35moe", "qwen3next"], _Family(qwen35.extra_keys, qwen35.layer_tensors)),
+    "gemma4": _Family(gemma4.extra_keys, gemma4.layer_tensors, gemma4.model_tensors, gemma4.unused_weights),
+    "gpt-oss": _Family(gpt_oss.extra_keys, gpt_oss.layer_tensors),
+    **dict.fromkeys(
+        ["deepseek2", "glm4moe"],
+        _Family(deepseek.extra_keys, deepseek.layer_tensors, unused_weights=deepseek.unused_weights),
+    ),
+    **dict.fromkeys(["lfm2", "lfm2moe"], _Family(lfm2.extra_keys, lfm2.layer_tensors)),
+    **dict.fromkeys(["granite", "granitemoe"], _Family(granite.extra_keys, granite.layer_tensors)),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,9 +48,10 @@ class GgufLayout:
     """What a converted file holds, apart from its tokenizer and its sampling defaults."""
 
     model_type: HfModelType
-    metadata: dict[str, Any]  # without the architecture's prefix
+    metadata: dict[str, Any]  # without the architecture's prefix, which Treadle's own keys do not get
     tensors: list[TensorMapping]  # the token embedding first
     computed_tensors: dict[str, NDArray[Any]]  # the tensors that come from the settings, and not from weights
+    unused_weights: tuple[str, ...] = ()  # the starts of the names of weights that the checkpoint may have to spare
     has_output_head: bool = True  # its own, or tied to the embedding. Only an embedding model may have none
 
 
@@ -58,7 +66,9 @@ def read_layout(folder: Path) -> GgufLayout:
         raise ModelError(
             f"{path}: the model_type {type_name[:80]!r} cannot be converted, only {', '.join(MODEL_TYPES)}"
         )
-    if full_config.get("quantization_config"):
+    quantisation = full_config.get("quantization_config")
+    is_mxfp4 = type_name == "gpt_oss" and isinstance(quantisation, dict) and quantisation.get("quant_method") == "mxfp4"
+    if quantisation and not is_mxfp4:
         raise ModelError(f"{path}: weights that are already quantised cannot be converted; use a GGUF copy")
     if full_config.get("transformers_weights") not in (None, WEIGHTS_FILE, INDEX_FILE):
         raise ModelError(f"{path}: transformers_weights is not supported: name the weights {WEIGHTS_FILE}")
@@ -71,88 +81,34 @@ def read_layout(folder: Path) -> GgufLayout:
 
 
 def _plan_layout(full_config: HfConfig, model_type: HfModelType) -> GgufLayout:
+    if model_type.text_types:
+        text_type = (full_config.get("text_config") or {}).get("model_type", "mistral")
+        if text_type not in model_type.text_types:
+            raise ValueError(f"text_config's model_type should be one of {', '.join(model_type.text_types)}")
+        model_type = replace(MODEL_TYPES[text_type], is_multimodal=True)
+        full_config = {"tie_word_embeddings": True, **full_config}
+    family = _FAMILIES.get(model_type.architecture, _Family())
     config = text_config(full_config, model_type)
     keys = model_keys(config, model_type)
-    rope = convert_rope(config, model_type, keys["attention.key_length"])
-    keys |= {f"rope.{key}": value for key, value in rope.keys.items()}
+    keys |= family.extra_keys(Checkpoint(config, model_type, keys))
+    rope = convert_rope(config, model_type, keys.get("rope.dimension_count", keys["attention.key_length"]))
+    keys |= rope.keys
     vision_config = full_config.get("vision_config") or {}
     if deepstack_layers := vision_config.get("deepstack_visual_indexes"):
         keys["n_deepstack_layers"] = len(deepstack_layers)  # for servers that pair the file with its projector
-    return GgufLayout(model_type, keys, list(_model_tensors(config, model_type, keys)), rope.tensors)
+    checkpoint = Checkpoint(config, model_type, keys)
+    unused_weights = "mtp.", "model.mtp.", *family.unused_weights(checkpoint)  # An MTP head only drafts.
+    return GgufLayout(model_type, keys, list(_model_tensors(checkpoint, family)), rope.tensors, unused_weights)
 
 
-def _model_tensors(config: HfConfig, model_type: HfModelType, keys: Mapping[str, Any]) -> Iterator[TensorMapping]:
+def _model_tensors(checkpoint: Checkpoint, family: _Family) -> Iterator[TensorMapping]:
     """Every tensor, in the file's order."""
-    hidden_size = keys["embedding_length"]
-    embedding_shape = (keys["vocab_size"], hidden_size)
-    with_bias = model_type.biases + (model_type.optional_biases if config.get("attention_bias") else ())
-    layer_tensors = [*_attention_tensors(model_type, keys), *_feed_forward_tensors(model_type, keys)]
-
+    embedding_shape = (checkpoint.keys["vocab_size"], checkpoint.hidden_size)
     yield TensorMapping("token_embd.weight", EMBEDDING_WEIGHT, embedding_shape)
-    for layer in range(keys["block_count"]):
-        for tensor in layer_tensors:
-            name = f"blk.{layer}.{tensor.name}"
-            source = f"model.layers.{layer}.{tensor.source}"
-            yield replace(tensor, name=f"{name}.weight", source=f"{source}.weight")
-            if tensor.name in with_bias:
-                yield replace(tensor, name=f"{name}.bias", source=f"{source}.bias", shape=tensor.shape[:1])
-    yield _norm(model_type, "output_norm.weight", "model.norm.weight", hidden_size)
-    if not config.get("tie_word_embeddings"):
+    yield from family.model_tensors(checkpoint)
+    for layer in range(checkpoint.keys["block_count"]):
+        for tensor in family.layer_tensors(checkpoint, layer):
+            yield replace(tensor, name=f"blk.{layer}.{tensor.name}", source=f"model.layers.{layer}.{tensor.source}")
+    yield checkpoint.norm(checkpoint.model_type.output_norm_name, "model.norm")
+    if not checkpoint.config.get("tie_word_embeddings"):
         yield TensorMapping("output.weight", LM_HEAD_WEIGHT, embedding_shape)
-
-
-def _attention_tensors(model_type: HfModelType, keys: Mapping[str, Any]) -> Iterator[TensorMapping]:
-    """The tensors of a layer's attention, named without the layer's prefix and without ".weight"."""
-    hidden_size = keys["embedding_length"]
-    head_dim = keys["attention.key_length"]
-    q_size = head_dim * keys["attention.head_count"]
-    kv_size = head_dim * keys["attention.head_count_kv"]
-
-    yield _norm(model_type, "attn_norm", "input_layernorm", hidden_size)
-    if model_type.has_fused_projections:
-        yield TensorMapping("attn_qkv", "self_attn.qkv_proj", (q_size + 2 * kv_size, hidden_size))
-    else:
-        interleaved_head_dim = head_dim if model_type.has_interleaved_rope else 0
-        yield TensorMapping("attn_q", "self_attn.q_proj", (q_size, hidden_size), interleaved_head_dim)
-        yield TensorMapping("attn_k", "self_attn.k_proj", (kv_size, hidden_size), interleaved_head_dim)
-        yield TensorMapping("attn_v", "self_attn.v_proj", (kv_size, hidden_size))
-    if model_type.has_qk_norm:
-        yield _norm(model_type, "attn_q_norm", "self_attn.q_norm", head_dim)
-        yield _norm(model_type, "attn_k_norm", "self_attn.k_norm", head_dim)
-    yield TensorMapping("attn_output", "self_attn.o_proj", (hidden_size, q_size))
-    if model_type.is_gemma:
-        yield _norm(model_type, "post_attention_norm", "post_attention_layernorm", hidden_size)
-
-
-def _feed_forward_tensors(model_type: HfModelType, keys: Mapping[str, Any]) -> Iterator[TensorMapping]:
-    """The tensors of a layer's feed-forward block, named without the layer's prefix and without ".weight"."""
-    hidden_size = keys["embedding_length"]
-    intermediate_size = keys.get("expert_feed_forward_length", keys["feed_forward_length"])
-
-    if model_type.is_gemma:
-        yield _norm(model_type, "post_ffw_norm", "post_feedforward_layernorm", hidden_size)
-        yield _norm(model_type, "ffn_norm", "pre_feedforward_layernorm", hidden_size)
-    else:
-        yield _norm(model_type, "ffn_norm", "post_attention_layernorm", hidden_size)
-
-    shapes = {
-        "gate": (intermediate_size, hidden_size),
-        "up": (intermediate_size, hidden_size),
-        "down": (hidden_size, intermediate_size),
-    }
-    if model_type.has_experts:
-        num_experts = keys["expert_count"]
-        yield TensorMapping("ffn_gate_inp", "mlp.gate", (num_experts, hidden_size))
-        for name, shape in shapes.items():
-            yield TensorMapping(f"ffn_{name}_exps", f"mlp.experts.{{}}.{name}_proj", (num_experts, *shape))
-    elif model_type.has_fused_projections:
-        yield TensorMapping("ffn_up", "mlp.gate_up_proj", (2 * intermediate_size, hidden_size))
-        yield TensorMapping("ffn_down", "mlp.down_proj", shapes["down"])
-    else:
-        for name, shape in shapes.items():
-            yield TensorMapping(f"ffn_{name}", f"mlp.{name}_proj", shape)
-
-
-def _norm(model_type: HfModelType, name: str, source: str, size: int) -> TensorMapping:
-    """A norm's weight. Gemma's checkpoints store the weight minus 1, and GGUF files store the weight itself."""
-    return TensorMapping(name, source, (size,), addend=1 if model_type.is_gemma else 0)

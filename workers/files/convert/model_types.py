@@ -17,6 +17,11 @@ class HfModelType:
     # Settings that GGUF has no key for, with the value that the architecture's files imply.
     implied: Mapping[str, Any] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()  # settings that transformers reads for similar types, and not for this one
+    honoured: tuple[str, ...] = ()  # settings that are converted for this type, and that most types refuse
+    renames: tuple[tuple[str, str], ...] = ()  # patterns in the names of its weights, and Llama's words for them
+    ffn_norm_name: str = "ffn_norm"  # in the GGUF file
+    output_norm_name: str = "output_norm"
+    norm_addend: float = 0  # 1 if its norms are stored minus 1
     rope_scalings: tuple[str, ...] = _COMMON_ROPE_SCALINGS
     # Which layers have the sliding window. "optional" is the layers that the config picks, if use_sliding_window is
     # set. "periodic" is all but every nth.
@@ -28,13 +33,16 @@ class HfModelType:
     has_qk_norm: bool = False
     has_fused_projections: bool = False  # Q, K and V are one matrix, and gate and up another
     allows_partial_rope: bool = False
-    is_gemma: bool = False  # norms after each block too; all norms stored minus 1; soft caps; its own attention scale
+    is_gemma: bool = False  # norms after each block too; soft caps; its own attention scale
     has_experts: bool = False
+    has_fused_experts: bool = False  # Its experts are always stacked, and each one's gate and up are read together.
     mrope_sections: tuple[int, ...] = ()  # the default for M-RoPE's mrope_section; empty without M-RoPE
     is_multimodal: bool = False  # only the text side is converted
+    text_types: tuple[str, ...] = ()  # It only wraps a language model, which has one of these types.
 
 
 _QKV = ("attn_q", "attn_k", "attn_v")
+_ATTENTION = (*_QKV, "attn_output")
 _QWEN_DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 _GEMMA_DEFAULTS = {
     "head_dim": 256,
@@ -63,11 +71,98 @@ _GEMMA3 = HfModelType(
     implied=_GEMMA_IMPLIED | {"attn_logit_softcapping": None},
     sliding_window_layers="periodic",
     has_qk_norm=True,
+    norm_addend=1,
     is_gemma=True,
+)
+_GEMMA4 = HfModelType(
+    "gemma4",
+    defaults={
+        **_GEMMA_DEFAULTS,
+        "max_position_embeddings": 131072,
+        "sliding_window": 512,
+        "sliding_window_pattern": 6,
+        "global_head_dim": 512,
+        "hidden_size_per_layer_input": 256,
+        "num_kv_shared_layers": 0,
+        "rope_local_base_freq": 1e4,
+        "rope_parameters": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+    },
+    implied={"hidden_activation": "gelu_pytorch_tanh", "rope_scaling": None},
+    honoured=("per_layer_config",),
+    rope_scalings=("proportional",),
+    sliding_window_layers="periodic",
+    has_fused_experts=True,
+)
+_GEMMA4_UNIFIED = replace(
+    _GEMMA4,
+    defaults={**_GEMMA4.defaults, "max_position_embeddings": 262144, "sliding_window": 1024},
+    ignored=("hidden_size_per_layer_input", "enable_moe_block"),
+)
+_QWEN35 = HfModelType(
+    "qwen35",
+    defaults={
+        "max_position_embeddings": 32768,
+        "head_dim": 256,
+        "partial_rotary_factor": 0.25,
+        "full_attention_interval": 4,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+    },
+    ignored=("sliding_window",),
+    ffn_norm_name="post_attention_norm",
+    norm_addend=1,
+    has_qk_norm=True,
+    allows_partial_rope=True,
+    mrope_sections=(11, 11, 10),
+)
+_QWEN35_MOE = replace(_QWEN35, architecture="qwen35moe", has_experts=True)
+_V3_ROUTING = {"n_shared_experts": 1, "n_group": 1, "topk_group": 1, "norm_topk_prob": True}
+_LATENT_DEFAULTS = {"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_rope_head_dim": 64}
+_DEEPSEEK_V3 = HfModelType(
+    "deepseek2",
+    defaults=_LATENT_DEFAULTS
+    | _V3_ROUTING
+    | {"n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "first_k_dense_replace": 3}
+    | {"max_position_embeddings": 4096},
+    implied={"rope_interleave": True, "sliding_window": None},
+    ignored=("mlp_layer_types",),
+    has_experts=True,
+)
+_LFM2 = HfModelType(
+    "lfm2",
+    defaults={"max_position_embeddings": 128000, "rope_theta": 1e6, "norm_eps": 1e-5, "tie_word_embeddings": True}
+    | {"conv_L_cache": 3, "block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 256},
+    implied={"conv_bias": False},
+    ignored=("sliding_window",),
+    renames=(
+        (r"\.operator_norm\.", ".input_layernorm."),
+        (r"\.ffn_norm\.", ".post_attention_layernorm."),
+        (r"\.([qk])_layernorm\.", r".\1_norm."),
+        (r"\.self_attn\.out_proj\.", ".self_attn.o_proj."),
+        (r"\.feed_forward\.", ".mlp."),
+        (r"^(model\.)?embedding_norm\.", "model.norm."),
+    ),
+    output_norm_name="token_embd_norm",
+    has_qk_norm=True,
+)
+_GRANITE = HfModelType("granite", has_interleaved_rope=True, optional_biases=_ATTENTION)
+_GRANITE_MOE = replace(
+    _GRANITE,
+    architecture="granitemoe",
+    defaults={"num_experts_per_tok": 2},
+    renames=(
+        (r"\.mlp\.input_linear\.weight", ".mlp.experts.gate_up_proj"),
+        (r"\.mlp\.output_linear\.weight", ".mlp.experts.down_proj"),
+        (r"\.mlp\.router\.(layer\.)?", ".mlp.gate."),
+    ),
+    has_experts=True,
 )
 
 MODEL_TYPES = {
-    "llama": replace(_LLAMA, optional_biases=(*_QKV, "attn_output")),
+    "llama": replace(_LLAMA, honoured=("mlp_bias",), optional_biases=_ATTENTION),
     "mistral": replace(
         _LLAMA, defaults={"max_position_embeddings": 131072, "sliding_window": 4096}, sliding_window_layers="all"
     ),
@@ -96,6 +191,7 @@ MODEL_TYPES = {
         | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
         implied=_GEMMA_IMPLIED | {"tie_word_embeddings": True},
         sliding_window_layers="periodic",
+        norm_addend=1,
         is_gemma=True,
     ),
     "gemma3_text": _GEMMA3,
@@ -124,4 +220,85 @@ MODEL_TYPES = {
         mrope_sections=(24, 20, 20),
         is_multimodal=True,
     ),
+    "qwen3_5_text": _QWEN35,
+    "qwen3_5": replace(_QWEN35, is_multimodal=True),
+    "qwen3_5_moe_text": _QWEN35_MOE,
+    "qwen3_5_moe": replace(_QWEN35_MOE, is_multimodal=True),
+    "qwen3_next": replace(
+        _QWEN35_MOE,
+        architecture="qwen3next",
+        implied={"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []},
+        mrope_sections=(),
+    ),
+    "gemma4_text": _GEMMA4,
+    "gemma4": replace(_GEMMA4, is_multimodal=True),
+    "gemma4_unified_text": _GEMMA4_UNIFIED,
+    "gemma4_unified": replace(_GEMMA4_UNIFIED, is_multimodal=True),
+    "gpt_oss": HfModelType(
+        "gpt-oss",
+        defaults={
+            "max_position_embeddings": 131072,
+            "head_dim": 64,
+            "rms_norm_eps": 1e-5,
+            "num_experts_per_tok": 4,
+            "sliding_window": 128,
+            "sliding_window_pattern": 2,
+            "rope_theta": 150000.0,
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "factor": 32.0,
+                "truncate": False,
+                "original_max_position_embeddings": 4096,
+            },
+        },
+        implied={"attention_bias": True, "swiglu_limit": 7.0, "swiglu_alpha": 1.702},
+        sliding_window_layers="periodic",
+        biases=_ATTENTION,
+        has_experts=True,
+        has_fused_experts=True,
+    ),
+    "ministral3": HfModelType(
+        "mistral3",
+        defaults={"max_position_embeddings": 262144, "head_dim": 128, "rms_norm_eps": 1e-5},
+        ignored=("layer_types",),
+        sliding_window_layers="all",
+        has_interleaved_rope=True,
+    ),
+    "mistral3": HfModelType("mistral3", is_multimodal=True, text_types=("mistral", "ministral3")),
+    "glm4_moe": HfModelType(
+        "glm4moe",
+        defaults=_V3_ROUTING
+        | {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "partial_rotary_factor": 0.5}
+        | {"routed_scaling_factor": 1.0, "use_qk_norm": False},
+        ignored=("mlp_layer_types",),
+        ffn_norm_name="post_attention_norm",
+        optional_biases=_QKV,
+        allows_partial_rope=True,
+        has_experts=True,
+    ),
+    "deepseek_v2": replace(
+        _DEEPSEEK_V3,
+        defaults=_LATENT_DEFAULTS
+        | {"n_shared_experts": 2, "routed_scaling_factor": 1.0, "first_k_dense_replace": 0, "topk_method": "greedy"},
+        implied={"norm_topk_prob": False, "sliding_window": None},
+    ),
+    "deepseek_v3": _DEEPSEEK_V3,
+    "glm4_moe_lite": replace(
+        _DEEPSEEK_V3,
+        defaults=_LATENT_DEFAULTS
+        | _V3_ROUTING
+        | {"max_position_embeddings": 202752, "rms_norm_eps": 1e-5, "q_lora_rank": 768, "routed_scaling_factor": 1.8},
+        ignored=("first_k_dense_replace",),
+    ),
+    "lfm2": _LFM2,
+    "lfm2_moe": replace(
+        _LFM2,
+        architecture="lfm2moe",
+        defaults={**_LFM2.defaults, "num_dense_layers": 2, "num_experts_per_tok": 4},
+        implied={"conv_bias": False, "use_expert_bias": True, "norm_topk_prob": True, "routed_scaling_factor": 1.0},
+        has_experts=True,
+    ),
+    "granite": replace(_GRANITE, honoured=("mlp_bias",)),
+    "granitemoe": _GRANITE_MOE,
+    "granitemoeshared": replace(_GRANITE_MOE, defaults={"num_experts_per_tok": 2, "shared_intermediate_size": 0}),
 }

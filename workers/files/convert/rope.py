@@ -15,6 +15,7 @@ from treadle.workers.files.convert.config import (
     read_size,
 )
 from treadle.workers.files.convert.model_types import HfModelType
+from treadle.workers.files.gguf import own_keys
 
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 _TOP_LEVEL_SETTINGS = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
@@ -26,26 +27,32 @@ _UNSCALED_TYPES = ("default", "dynamic", "mrope")
 class ConvertedRope(NamedTuple):
     """The GGUF keys and tensors that state a checkpoint's RoPE, or only its scaling."""
 
-    keys: dict[str, Any]  # without the prefix `ARCH.rope.`, or from a scaling's converter, without `ARCH.rope.scaling.`
+    keys: dict[
+        str, Any
+    ]  # without the architecture's prefix, or from a scaling's converter, without `rope.scaling.` too
     tensors: dict[str, NDArray[Any]]  # each [rotary_dim / 2]
 
 
 def convert_rope(config: HfConfig, model_type: HfModelType, head_dim: int) -> ConvertedRope:
     """The keys and tensors that state the checkpoint's RoPE. It raises as the functions of config.py do."""
     rope = _gather_settings(config)
-    rotary_factor = read_positive(rope, "partial_rotary_factor", default=1)
+    scaling_type = _scaling_type(rope)
+    # "proportional" RoPE spans the whole head, and stops its slower pairs.
+    rotary_factor = 1 if scaling_type == "proportional" else read_positive(rope, "partial_rotary_factor", default=1)
     if rotary_factor > 1 or (rotary_factor < 1 and not model_type.allows_partial_rope):
         raise inexpressible_error(model_type, f"partial_rotary_factor = {rotary_factor:g}")
     rotary_dim = int(head_dim * rotary_factor)
     base = read_positive(rope, "rope_theta", default=10000)
 
-    keys: dict[str, Any] = {"freq_base": base, "dimension_count": rotary_dim}
+    keys: dict[str, Any] = {"rope.freq_base": base, "rope.dimension_count": rotary_dim}
     if "rope_local_base_freq" in model_type.defaults:
-        keys["freq_base_swa"] = _sliding_window_base(config, model_type)
+        keys["rope.freq_base_swa"] = _sliding_window_base(config, model_type)
     if model_type.mrope_sections:
-        keys["dimension_sections"] = _mrope_sections(rope, model_type, rotary_dim)
+        keys["rope.dimension_sections"] = _mrope_sections(rope, model_type, rotary_dim)
+    if model_type.architecture == "mistral3":
+        keys["attention.temperature_scale"] = float(rope["llama_4_scaling_beta"])
+        keys["rope.scaling.original_context_length"] = _original_context_and_factor(rope)[0]
 
-    scaling_type = _scaling_type(rope)
     if "longrope" in model_type.rope_scalings and scaling_type in ("su", "yarn") and "long_factor" in rope:
         scaling_type = "longrope"  # "su" and "yarn" were LongRoPE's first names.
     if scaling_type in _UNSCALED_TYPES:
@@ -54,8 +61,26 @@ def convert_rope(config: HfConfig, model_type: HfModelType, head_dim: int) -> Co
         known = ", ".join(model_type.rope_scalings)
         raise inexpressible_error(model_type, f"the RoPE scaling {scaling_type!r:.80}", f"only {known}")
     scaling = _SCALING_CONVERTERS[scaling_type](rope, base, rotary_dim)
-    keys |= {f"scaling.{key}": value for key, value in scaling.keys.items()}
+    keys |= {f"rope.scaling.{key}": value for key, value in scaling.keys.items()}
+    if scaling_type == "yarn" and not rope.get("truncate", True):
+        keys[own_keys.ROUNDS_YARN_RAMP] = False
+    if scaling_type == "yarn" and rope.get("mscale_all_dim") and model_type.architecture in ("mistral3", "deepseek2"):
+        keys |= _log_multiplier_keys(rope, model_type, keys.get("rope.scaling.attn_factor", 1.0))
     return ConvertedRope(keys, scaling.tensors)
+
+
+def _log_multiplier_keys(rope: HfConfig, model_type: HfModelType, attn_factor: float) -> dict[str, Any]:
+    """State `mscale_all_dim` by the key that these architectures' readers expect.
+
+    They divide YaRN's gain by a term of their own when they see it, so `attn_factor` is raised by as much.
+    """
+    mscale_all_dim = read_positive(rope, "mscale_all_dim")
+    is_deepseek = model_type.architecture == "deepseek2"
+    divisor = 1 + 0.1 * (1 if is_deepseek else mscale_all_dim) * log(_original_context_and_factor(rope)[1])
+    return {
+        "rope.scaling.yarn_log_multiplier": mscale_all_dim / 10 if is_deepseek else mscale_all_dim,
+        "rope.scaling.attn_factor": attn_factor * divisor,
+    }
 
 
 def _gather_settings(config: HfConfig) -> HfConfig:
@@ -107,8 +132,8 @@ def _convert_linear(rope: HfConfig, base: float, rotary_dim: int) -> ConvertedRo
 
 def _convert_yarn(rope: HfConfig, base: float, rotary_dim: int) -> ConvertedRope:
     original_tokens, factor = _original_context_and_factor(rope)
-    if factor < 1 or not rope.get("truncate", True):
-        raise ValueError("GGUF cannot express YaRN with a factor below 1 or with truncate = false")
+    if factor < 1:
+        raise ValueError("GGUF cannot express YaRN with a factor below 1")
     keys: dict[str, Any] = {"type": "yarn", "factor": factor, "original_context_length": original_tokens}
     keys |= {f"yarn_{name}": read_positive(rope, name) for name in ("beta_fast", "beta_slow") if rope.get(name)}
 
@@ -151,9 +176,18 @@ def _convert_longrope(rope: HfConfig, base: float, rotary_dim: int) -> Converted
     return ConvertedRope({"type": "longrope", "original_context_length": original_tokens, "attn_factor": gain}, tensors)
 
 
+def _convert_proportional(rope: HfConfig, base: float, rotary_dim: int) -> ConvertedRope:
+    """Gemma 4's RoPE, as divisors so large that the slower pairs do not turn."""
+    turning_pairs = int(read_positive(rope, "partial_rotary_factor", default=1) * rotary_dim // 2)
+    factor = read_positive(rope, "factor", default=1)
+    divisors = np.where(np.arange(rotary_dim // 2) < turning_pairs, factor, 1e30)
+    return ConvertedRope({}, {"rope_freqs.weight": divisors.astype(np.float32)})
+
+
 _SCALING_CONVERTERS: dict[str, Callable[[HfConfig, float, int], ConvertedRope]] = {
     "linear": _convert_linear,
     "yarn": _convert_yarn,
     "llama3": _convert_llama3,
     "longrope": _convert_longrope,
+    "proportional": _convert_proportional,
 }

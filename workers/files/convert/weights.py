@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.workers.files.convert.checkpoint import weight_file_names
-from treadle.workers.files.convert.layout import EMBEDDING_WEIGHT, LM_HEAD_WEIGHT, GgufLayout, TensorMapping
+from treadle.workers.files.convert.families.standard import TensorMapping
+from treadle.workers.files.convert.layout import EMBEDDING_WEIGHT, LM_HEAD_WEIGHT, GgufLayout
 from treadle.workers.files.gguf.model_file import map_bytes
 from treadle.workers.protocol.errors import ModelError
 
@@ -22,9 +23,17 @@ if TYPE_CHECKING:
     from gguf.utility import LocalTensor
 
 # NumPy has no bfloat16, so that is read as integers.
-_STORED_DTYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_STORED_DTYPES: dict[str, np.dtype[Any]] = {
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype("<u2"),
+    "U8": np.dtype("u1"),
+}
+_MXFP4_SUFFIXES = ("_blocks", "_scales")  # of the two weights that hold a matrix in MXFP4. Only they may be U8
+_MXFP4_BLOCK_VALUES = 32
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100 << 20
+_MAX_EXPERTS = 4096
 _COMPARED_ROWS = 256  # at a time
 
 # Published checkpoints and transformers 5 name some weights differently. These rules give layout.py's names.
@@ -37,7 +46,7 @@ _RENAMES = (
     (r"\.w2\.", ".down_proj."),
     (r"\.w3\.", ".up_proj."),
 )
-_VISION_PREFIX = r"(model\.)?(visual|vision_tower|multi_modal_projector)\."
+_VISION_PREFIX = r"(model\.)?(visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio)|vision_embedder)\."
 # The weights in which transformers 5 can stack a layer's experts, with the matrices that each expert has in them.
 _STACKED_EXPERT_MATRICES = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
 
@@ -50,6 +59,20 @@ class CheckpointWeight:
     dtype: str
     shape: tuple[int, ...]
     offset_bytes: int
+    scales_offset_bytes: int = 0  # for the dtype MXFP4: where its blocks' scales lie, in the file `scales_path`
+    scales_path: Path | None = None
+
+    def read_mxfp4(self) -> NDArray[np.uint8]:
+        """A matrix's blocks as a GGUF file has them, [rows, bytes].
+
+        A checkpoint's byte holds two neighbouring values. In GGUF, byte j holds values j and j + 16, after the scale.
+        """
+        assert self.scales_path
+        blocks = math.prod(self.shape) // _MXFP4_BLOCK_VALUES
+        pairs = map_bytes(self.path, self.offset_bytes, 16 * blocks).reshape(blocks, 16)
+        values = np.stack([pairs & 15, pairs >> 4], axis=2).reshape(blocks, _MXFP4_BLOCK_VALUES)
+        scales = map_bytes(self.scales_path, self.scales_offset_bytes, blocks)
+        return np.column_stack([scales, values[:, :16] | values[:, 16:] << 4]).reshape(self.shape[0], -1)
 
     def read_rows(self, start: int, stop: int) -> NDArray[np.float32]:
         """The rows from `start` to `stop`, as [stop - start, *shape[1:]]. Only those rows of the file are mapped."""
@@ -84,7 +107,7 @@ def native_precision(folder: Path) -> str:
     dtypes = {
         weight.dtype
         for name, weight in _read_weights(folder).items()
-        if len(weight.shape) > 1 and not name.endswith(".gate.weight")
+        if len(weight.shape) > 1 and not name.endswith((".gate.weight", *_MXFP4_SUFFIXES))
     }
     return dtypes.pop() if len(dtypes) == 1 else "F32"
 
@@ -123,14 +146,44 @@ def match_weights(
 
 def _text_model_weights(folder: Path, layout: GgufLayout) -> dict[str, CheckpointWeight]:
     """The language model's weights, under the layout's names, and with one weight for each of an expert's matrices."""
+    model_type = layout.model_type
     weights: dict[str, CheckpointWeight] = {}
     for name, weight in _read_weights(folder).items():
-        if layout.model_type.is_multimodal and re.match(_VISION_PREFIX, name):
+        if model_type.is_multimodal and re.match(_VISION_PREFIX, name):
             continue
-        for pattern, replacement in _RENAMES:
+        for pattern, replacement in (*_RENAMES, *model_type.renames):
             name = re.sub(pattern, replacement, name)
-        weights |= _unstack_experts(name, weight, layout.metadata.get("expert_count"))
-    return weights
+        if not name.startswith(layout.unused_weights):
+            weights[name] = weight
+    num_experts = layout.metadata.get("expert_count")
+    unstacked: dict[str, CheckpointWeight] = {}
+    for name, weight in weights.items():
+        if model_type.has_fused_experts:
+            unstacked |= _unstack_fused_experts(name, weights)
+        else:
+            unstacked |= _unstack_experts(name, weight, num_experts)
+    return unstacked
+
+
+def _unstack_fused_experts(name: str, weights: Mapping[str, CheckpointWeight]) -> dict[str, CheckpointWeight]:
+    """Split a stack into each expert's matrix, with its scales if it is MXFP4. Others are returned as they are."""
+    weight = weights[name]
+    match = re.fullmatch(r"(.*\.experts)\.(gate_up_proj|down_proj)(_blocks|_scales)?", name)
+    if not match or len(weight.shape) < 3 or weight.shape[0] > _MAX_EXPERTS:
+        return {name: weight}
+    prefix, matrix, suffix = match.groups()
+    names = [f"{prefix}.{expert}.{matrix}" for expert in range(weight.shape[0])]
+    if not suffix:
+        return dict(zip(names, weight.split(weight.shape[1:], len(names)), strict=True))
+    blocks, scales = (weights.get(f"{prefix}.{matrix}{ending}") for ending in _MXFP4_SUFFIXES)
+    if not (blocks and scales and blocks.dtype == scales.dtype == "U8" and blocks.shape == (*scales.shape[:3], 16)):
+        return {name: weight}
+    shape = scales.shape[1], scales.shape[2] * _MXFP4_BLOCK_VALUES
+    parts = zip(names, *(stack.split(stack.shape[1:], len(names)) for stack in (blocks, scales)), strict=True)
+    return {
+        own_name: CheckpointWeight(own.path, "MXFP4", shape, own.offset_bytes, own_scales.offset_bytes, own_scales.path)
+        for own_name, own, own_scales in parts
+    }
 
 
 def _unstack_experts(name: str, weight: CheckpointWeight, num_experts: int | None) -> dict[str, CheckpointWeight]:
@@ -150,14 +203,16 @@ def _unstack_experts(name: str, weight: CheckpointWeight, num_experts: int | Non
 def _check_weights(folder: Path, layout: GgufLayout, weights: Mapping[str, CheckpointWeight]) -> None:
     unused = set(weights)
     for tensor in layout.tensors:
-        implied_shape = tensor.shape[-2:]  # without the experts' axis
+        implied_shape = tensor.source_shape
         for source in tensor.sources:
             if source not in weights:
                 raise ModelError(f"{folder} lacks the weight {source}")
             shape = weights[source].shape
             if shape != implied_shape:
                 raise ModelError(f"{folder}: {source} has the shape {shape}, and config.json implies {implied_shape}")
-            unused.remove(source)
+            if (weights[source].dtype == "MXFP4") != (tensor.fixed_type == "MXFP4"):
+                raise ModelError(f"{folder}: {source} is {weights[source].dtype}, which config.json does not imply")
+            unused.discard(source)
     # Dropping a weight would change the model. The exception is RoPE's table, `inv_freq`, which old checkpoints hold.
     if extra := sorted(name for name in unused if not name.endswith("inv_freq")):
         architecture = layout.model_type.architecture
@@ -181,7 +236,7 @@ def _read_safetensors(path: Path) -> dict[str, CheckpointWeight]:
     weights = {}
     needed_bytes = 0
     for name, tensor in _parse_header(path).items():
-        if tensor.dtype not in _STORED_DTYPES:
+        if tensor.dtype not in _STORED_DTYPES or (tensor.dtype == "U8" and not name.endswith(_MXFP4_SUFFIXES)):
             raise ModelError(f"{path} stores {name!r} as {tensor.dtype!r}; only F32, F16 and BF16 can be converted")
         offset_bytes = tensor.data_range.offset
         size_bytes = math.prod(tensor.shape) * _STORED_DTYPES[tensor.dtype].itemsize

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.workers.files.gguf.header import TensorInfo, read_header
+from treadle.workers.files.gguf.ollama import with_standard_names
 from treadle.workers.protocol.errors import ModelError
 
 _DefaultT = TypeVar("_DefaultT")
@@ -118,7 +119,8 @@ def open_gguf(path: Path) -> ModelFile:
         if expected != len(tensors):
             raise ModelError(f"{first.path} should have {expected} tensors in its parts, which hold {len(tensors)}")
     stamps = {path: stamp for part in parts for path, stamp in part.stamps.items()}
-    return ModelFile(first.path, sum(part.size_bytes for part in parts), first.metadata, tensors, stamps)
+    size_bytes = sum(part.size_bytes for part in parts)
+    return ModelFile(first.path, size_bytes, *with_standard_names(first.metadata, tensors), stamps)
 
 
 def part_names(name: str) -> list[str]:

@@ -2,6 +2,8 @@
 
 HAS_OUTPUT_HEAD = "treadle.has_output_head"  # false for an embedding model that was saved without its head
 
+ROUNDS_YARN_RAMP = "treadle.rope.rounds_yarn_ramp"  # false for YaRN with `truncate` off
+
 MAX_TOKENS = "treadle.sampling.max_tokens"
 TYPICAL_P = "treadle.sampling.typical_p"
 

@@ -1,11 +1,11 @@
-"""Attention over a paged KV cache, with full or windowed sight."""
+"""The kinds of attention over a paged KV cache."""
 
 from dataclasses import dataclass
 from typing import cast
 
 from treadle.kernels.backend import HeadNorms
 from treadle.workers.models.blocks.block import LoadedDevice
-from treadle.workers.models.blocks.declarations import Buffer, KvCache, LayerRope, Norm, Vector
+from treadle.workers.models.blocks.declarations import Buffer, KvCache, LayerRope, Matrix, Norm, Vector
 from treadle.workers.models.blocks.projections import Projection
 
 
@@ -36,3 +36,75 @@ class Attention:
         window = self.cache.window_tokens
         sinks = device.get(self.sinks)
         backend.attend(device[self.attended], qkv, cache, self.scale, device.batch, window, self.softcap, sinks)
+
+
+@dataclass(frozen=True, slots=True)
+class SharedAttention:
+    """Attends over an earlier layer's pages. It stores nothing, so it runs only for the rows that need logits."""
+
+    queries: Projection
+    query_norm: Norm
+    rope: LayerRope
+    cache: KvCache
+    attended: Buffer
+    scale: float
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return (self.queries.x,)
+
+    def run(self, device: LoadedDevice) -> None:
+        backend = device.backend
+        batch = device.output_batch
+        queries = device[self.queries.out]
+        self.queries.run(device)
+        backend.rotate(queries.heads(self.cache.head_dim), device[self.rope], batch, device[self.query_norm])
+        backend.attend(device[self.attended], queries, device[self.cache], self.scale, batch, self.cache.window_tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class LatentAttention:
+    """Multi-head latent attention (MLA), in which all heads attend over one compressed key that is its own value.
+
+    A head in the cache's space is the few values that rotate, and then the latent. Each head of Q is taken into that
+    space by `key_stack`, and each head's result is taken out of it by `value_stack`.
+    """
+
+    queries: tuple[Projection, ...]  # in turn. The last gives each head's plain values and then those that rotate
+    compressed: Projection  # gives the latent, and then the key's values that rotate
+    latent_norm: Norm
+    key_stack: Matrix  # [heads, latent size, plain values]
+    value_stack: Matrix  # [heads, value size, latent size]
+    rope: LayerRope
+    cache: KvCache
+    qkv: Buffer  # `cache.qkv`
+    attended: Buffer  # [heads * cache.head_dim]
+    values: Buffer  # [heads * value size]
+    scale: float
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return (self.compressed.x,)
+
+    def run(self, device: LoadedDevice) -> None:
+        backend = device.backend
+        heads, head_dim = self.cache.heads, self.cache.head_dim
+        rotating, latent, plain = self.rope.dims, self.latent_norm.width, self.key_stack.columns
+        qkv = device[self.qkv]
+        for projection in (*self.queries, self.compressed):
+            projection.run(device)
+
+        queries = device[self.queries[-1].out].heads(plain + rotating)
+        latent_queries = qkv.heads(head_dim, heads)
+        backend.combine(latent_queries.part(0, rotating), queries.part(plain, rotating), "write")
+        backend.project_heads(latent_queries.part(rotating, latent), queries.part(0, plain), device[self.key_stack])
+        compressed = device[self.compressed.out]
+        key = qkv.columns(heads * head_dim)
+        backend.combine(key.part(0, rotating), compressed.columns(latent), "write")
+        backend.normalize(key.part(rotating, latent), compressed.columns(0, latent), device[self.latent_norm])
+
+        attended = device[self.attended]
+        backend.rope_store(qkv, device[self.cache], device[self.rope], device.batch)
+        backend.attend(attended, qkv, device[self.cache], self.scale, device.batch)
+        values = device[self.values].heads(self.values.width // heads)
+        backend.project_heads(values, attended.heads(head_dim).part(rotating, latent), device[self.value_stack])

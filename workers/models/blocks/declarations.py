@@ -1,6 +1,7 @@
 """What a block may declare that it needs on its device. Equal declarations on one device are one allocation."""
 
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Generic, Literal, TypeVar
 
 from treadle.kernels.rope import Rope
@@ -32,6 +33,12 @@ class Matrix(Declaration[WeightMatrix]):
     @property
     def columns(self) -> int:
         return self.tensor.matrix_shape[1]
+
+    def split(self, *rows: int) -> tuple["Matrix", ...]:
+        """Split it into parts of this many rows. If it has more rows, the pattern repeats, as for each head."""
+        starts = accumulate(rows, initial=0)
+        tensors = (self.tensor.take_rows(start, count, sum(rows)) for start, count in zip(starts, rows, strict=False))
+        return tuple(Matrix(tensor, self.use) for tensor in tensors)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from treadle.workers.models.blocks.block import LoadedDevice
-from treadle.workers.models.blocks.declarations import Buffer, Matrix, Norm
+from treadle.workers.models.blocks.declarations import Buffer, Matrix, Norm, Vector
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +42,7 @@ class LmHead:
     norm: Norm
     output: Matrix  # [vocabulary, hidden size]
     logits: Buffer
+    bias: Vector | None = None
     scale: float = 1.0
     softcap: float = 0.0
 
@@ -52,6 +53,7 @@ class LmHead:
     def run(self, device: LoadedDevice) -> None:
         backend = device.backend
         logits = device[self.logits]
-        backend.project(logits, device[self.residual], [device[self.output]], device[self.norm], cap=self.softcap)
+        norm, bias = device[self.norm], device.get(self.bias)
+        backend.project(logits, device[self.residual], [device[self.output]], norm, bias=bias, cap=self.softcap)
         if self.scale != 1:
             backend.combine(logits.columns(), logits.columns(), "write", factor=self.scale)

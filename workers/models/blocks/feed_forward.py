@@ -29,6 +29,10 @@ class FeedForward:
         return self.x, self.down.residual
 
     def run(self, device: LoadedDevice) -> None:
+        self.run_gated_half(device)
+        self.down.run(device)
+
+    def run_gated_half(self, device: LoadedDevice) -> None:
         device.backend.project_gated(
             device[self.down.x],
             device[self.x],
@@ -40,7 +44,6 @@ class FeedForward:
         )
         if self.output_gate:  # It is one number for a row, so it may come before the down projection.
             self.output_gate.apply(device, self.down.x)
-        self.down.run(device)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,9 +1,14 @@
 """A row of the table in workers/models/architectures.py."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from treadle.kernels.tensors import Gating
+from treadle.workers.models.blocks.block import Block
+
+if TYPE_CHECKING:  # It holds an `Architecture`.
+    from treadle.workers.models.families.reader import ModelReader
 
 EVERY_LAYER = 0  # as a `sliding_window_period`: no layer has full attention
 
@@ -12,17 +17,26 @@ EVERY_LAYER = 0  # as a `sliding_window_period`: no layer has full attention
 class Architecture:
     """How the models of one architecture differ from a plain llama, where their files do not say. 0 is off.
 
-    Biases and experts are not here, since any architecture has them if its file does.
+    Biases, experts and shared experts are not here, since any architecture has them if its file does.
     """
+
+    read_layer: Callable[["ModelReader"], list[Block]] | None = None  # None is `standard.read_layer`
+    ffn_norm_name: str = "ffn_norm"
+    output_norm_name: str = "output_norm"
 
     # "neox" pairs each value with the one half a head away, and "norm" with its neighbour.
     rope_style: Literal["norm", "neox"] = "neox"
     no_rope_period: int = 0  # the last layer of each period has no RoPE
     context_includes_rope_scale: bool = False  # its context_length already counts its RoPE scale
-    has_qk_norms: bool = False
+    has_query_temperature: bool = False  # Q grows with the position, and `yarn_log_multiplier` lowers YaRN's gain
+    has_qk_norms: bool | None = False  # None leaves it to the file
+    has_attention_gate: bool = False  # Q's matrix also has, for each head, the rows of a gate on attention's result
+    has_attention_sinks: bool = False
+    tiles_key_heads: bool = False  # in a delta net, as `DeltaNetWeights` says
     has_post_norms: bool = False  # on what attention and the feed-forward block add to the residual
     gating: Gating = "silu"
     scales_embedding: bool = False  # by the square root of the hidden size
+    has_scale_keys: bool = False  # `embedding_scale`, `residual_scale` and `logit_scale`
     # The model with this many layers (Gemma's 27B) scales attention by hidden_size / heads, and not by head_dim.
     hidden_size_scale_layers: int = 0
 
@@ -32,5 +46,6 @@ class Architecture:
 
     # Defaults, for a file that does not give these values.
     sliding_window_tokens: int = 0
+    renormalises_experts: bool = True
     attention_softcap: float = 0.0
     logit_softcap: float = 0.0

@@ -6,6 +6,7 @@ from typing import NoReturn, Self
 from treadle.workers.models.blocks.declarations import Buffer, Matrix, MatrixUse, Norm, Vector
 from treadle.workers.models.families.architecture import Architecture
 from treadle.workers.models.keys import ArchitectureKeys
+from treadle.workers.models.rope import RopeSettings
 from treadle.workers.models.tensors import ModelTensor, is_loadable_matrix_type
 from treadle.workers.protocol.errors import ModelError
 
@@ -26,6 +27,7 @@ class ModelReader:
     hidden_size: int
     norm_epsilon: float
     rope_dims: int
+    rope: RopeSettings
     layer: int = 0
     prefix: str = ""
     known_names: set[str] = field(default_factory=set)  # of the tensors that were asked for, by any layer
@@ -36,6 +38,10 @@ class ModelReader:
     @property
     def residual(self) -> Buffer:
         return Buffer("residual", self.hidden_size)
+
+    def scale(self, name: str) -> float:
+        """Read a key such as `residual_scale`, which is 1 unless the architecture has such keys."""
+        return (self.keys.non_negative(name) or 1.0) if self.family.has_scale_keys else 1.0
 
     def refuse(self, reason: str) -> NoReturn:
         raise ModelError(f"{self.keys.file.path}: {reason}")

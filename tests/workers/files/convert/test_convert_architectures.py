@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 import tracemalloc
 
 import gguf
@@ -29,9 +30,10 @@ def test_every_tensor_has_a_name_that_the_gguf_package_lists_for_its_architectur
     [architecture] = [
         member for member, text in gguf.MODEL_ARCH_NAMES.items() if text == layout.model_type.architecture
     ]
-    known = {gguf.TENSOR_NAMES[tensor].format(bid=n) for tensor in gguf.MODEL_TENSORS[architecture] for n in range(6)}
+    known = {gguf.TENSOR_NAMES[tensor].format(bid=n) for tensor in gguf.MODEL_TENSORS[architecture] for n in range(8)}
     assert {
-        name.rpartition(".")[0] for name in (*layout.computed_tensors, *(tensor.name for tensor in layout.tensors))
+        re.sub(r"\.(weight|bias|scale)$", "", name)
+        for name in (*layout.computed_tensors, *(tensor.name for tensor in layout.tensors))
     } <= known
 
 
@@ -68,9 +70,9 @@ def test_a_null_window_is_none_and_an_absent_one_is_the_default(tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [
-        ("llama", {"mlp_bias": True}, "mlp_bias"),
+        ("qwen2", {"mlp_bias": True}, "mlp_bias"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("llama", {"rope_scaling": {"type": "yarn", "factor": 2, "truncate": False}}, "truncate"),
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": 0.5}}, "factor below 1"),
         ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok"),
         ("qwen2", {"rope_scaling": CONFIGS["llama-llama3"]["rope_scaling"]}, "'llama3'"),
         ("qwen3", {"attention_bias": True}, "attention_bias"),
@@ -88,6 +90,13 @@ def test_a_null_window_is_none_and_an_absent_one_is_the_default(tmp_path):
         ("smollm3", {"no_rope_layer_interval": 2}, "no_rope_layer_interval"),
         ("smollm3", {"no_rope_layers": [1] * 5}, "no_rope_layers"),
         ("smollm3", {"sliding_window": 8, "layer_types": ["sliding_attention"] * 5}, "layer_types"),
+        ("qwen3_next", {"linear_value_head_dim": 64}, "linear_value_head_dim"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"per_layer_config": {"0": {"head_dim": 64}}}, "per_layer_config"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit"),
+        ("deepseek_v3", {"rope_interleave": False}, "rope_interleave"),
+        ("lfm2", {"conv_bias": True}, "conv_bias"),
+        ("mistral3", {"text_config": {"model_type": "mistral4"}}, "model_type"),
         ("qwen2_vl", {"rope_scaling": {"mrope_section": [1, 1, 1]}}, "mrope_section"),
     ],
 )

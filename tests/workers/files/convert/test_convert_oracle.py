@@ -1,6 +1,7 @@
 """Checkpoints that transformers saved give the same logits, tokens and endings here as when it loads them again."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -62,8 +63,7 @@ def our_engine(path):
 
 def our_logits(folder):
     model = our_engine(converted(folder)).model
-    model.batch.clear()
-    model.batch.add(PROMPT, 0, range(4), outputs=len(PROMPT))
+    model.add_lone_sequence(PROMPT, 0, outputs=len(PROMPT))
     model.forward()
     return model.backend.read(model.logits)
 
@@ -167,14 +167,16 @@ def extended_configs(settings):
 
 SWEPT_MODELS = ["llama-llama3", "mistral", "mixtral", "qwen2-window", "qwen3", "qwen3_moe"]
 SWEPT_MODELS += ["gemma2", "gemma3_text", "phi3-short", "smollm3", "gemma3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
+# These take minutes more, so they are swept only when asked for.
+MORE_SWEPT_MODELS = list(CONFIGS)[list(CONFIGS).index("qwen3_5_text") :]
 
 
 def test_the_sweep_covers_every_model_type():
-    assert {CONFIGS[name]["model_type"] for name in SWEPT_MODELS} == set(MODEL_TYPES)
+    assert {CONFIGS[name]["model_type"] for name in SWEPT_MODELS + MORE_SWEPT_MODELS} == set(MODEL_TYPES)
 
 
 @pytest.mark.parametrize("form", ["saved", "published"])
-@pytest.mark.parametrize("name", SWEPT_MODELS)
+@pytest.mark.parametrize("name", SWEPT_MODELS + (MORE_SWEPT_MODELS if os.environ.get("TREADLE_SWEEP_ALL") else []))
 def test_each_key_of_config_json_is_changed_as_in_transformers_or_refused(tmp_path, name, form):
     saved_model(tmp_path, CONFIGS[name])
     # Published checkpoints have an older form, in which Qwen2-VL's keys all lie at the top.
