@@ -67,12 +67,13 @@ class StepSampler:
         on_host = {}
         reporting = {}
         for row, state in ready.items():
-            if not state.sampling_state.is_on_device:
+            sampling = state.sampling_state
+            if not sampling.is_on_device:
                 on_host[row] = state
             elif state.tokens_left and tokens[row] >= 0:
                 choices[row] = SampledToken(tokens[row])
-                if state.sampling_state.wants_raw_logprobs:
-                    reporting[row] = state.sampling_state
+                if sampling.wants_raw_logprobs:
+                    reporting[row] = sampling
             else:
                 choices[row] = None
         if on_host or reporting:

@@ -57,7 +57,7 @@ class Finish:
     is_preempted: bool = False  # it was "cancelled" only to make room, and can resume from the tokens reported
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # It is never changed. But each token makes one, and a frozen one takes four times as long.
 class GenerationEvent:
     """What is new in a request since its last event. Exactly one of its events has a `finish`, and that is its last."""
 
@@ -94,9 +94,9 @@ class GenerationEvent:
             return events[0]
         return GenerationEvent(
             events[-1].request_id,
-            tuple(chain.from_iterable(event.tokens for event in events)),
-            "".join(event.text for event in events),
-            tuple(chain.from_iterable(event.logprobs for event in events)),
+            tuple([token for event in events for token in event.tokens]),
+            "".join([event.text for event in events]),
+            tuple([logprobs for event in events for logprobs in event.logprobs]),
             events[-1].finish,
             next((event.sampler_state for event in reversed(events) if event.tokens), None),
             PromptProgress.joined(events),
