@@ -63,7 +63,7 @@ def plain_hits(tmp_path_factory):
 
 
 @pytest.mark.tier2
-@pytest.mark.parametrize("name", ["gemma3_text"])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "gemma4_text"])
 def test_interleaved_chats_without_their_reasoning_hit_the_cache_as_a_plain_model_does(tmp_path, plain_hits, name):
     cached_tokens, lost_tokens = run_chats(tmp_path, name)
     print(f"{name}: {sum(cached_tokens)} cached tokens, against {sum(plain_hits)}")

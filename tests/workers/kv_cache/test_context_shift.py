@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tests.support.architectures import CONFIGS, converted, write_without_torch
 from tests.support.engines import load_engine, run
 from tests.support.models import write_tiny_model
 from treadle.kernels.choose import open_backend
@@ -21,7 +22,10 @@ YARN = RopeOptions("yarn", freq_scale=0.125, orig_tokens=64)
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    return {n: write_tiny_model(tmp_path_factory.mktemp("model") / "m.gguf", layers=n) for n in (1, 2)}
+    folder = tmp_path_factory.mktemp("window")
+    write_without_torch(folder, CONFIGS["gemma2"] | {"num_hidden_layers": 1})
+    plain = {n: write_tiny_model(tmp_path_factory.mktemp("model") / "m.gguf", layers=n) for n in (1, 2)}
+    return plain | {"window": converted(folder)}
 
 
 def engine_for(path, kernels="auto", threads=2, pool_tokens=1024, batch_tokens=24, **options):
@@ -39,11 +43,17 @@ def context_after(prompt, generated, limit, keep, discard):
 
 
 @pytest.mark.parametrize(
-    ("kernels", "keep", "discard", "options"),
-    [("auto", 0, 0, {}), ("auto", 21, 5, {"rope": YARN}), ("auto", -1, 999, {}), ("reference", 16, 0, {"rope": YARN})],
+    ("model", "kernels", "keep", "discard", "options"),
+    [
+        (1, "auto", 0, 0, {}),
+        (1, "auto", 21, 5, {"rope": YARN}),
+        (1, "auto", -1, 999, {}),
+        (1, "reference", 16, 0, {"rope": YARN}),
+        ("window", "auto", 3, 0, {}),  # By each shift, it has given back its first page.
+    ],
 )
-def test_shifted_keys_are_where_a_fresh_prompt_would_have_them(models, kernels, keep, discard, options):
-    engine = engine_for(models[1], kernels, **options)
+def test_shifted_keys_are_where_a_fresh_prompt_would_have_them(models, model, kernels, keep, discard, options):
+    engine = engine_for(models[model], kernels, **options)
     [event] = run(engine, EngineRequest(1, PROMPT, 150, RANDOM, logprobs=3, keep_tokens=keep, discard_tokens=discard))
     assert (len(event.tokens), event.finish.shifted, engine.computed_tokens) == (150, True, 50 + 149)
     keep = 50 if keep < 0 else keep
