@@ -69,6 +69,8 @@ class ForwardBatch:
         self.mrope_positions = views["mrope_positions"].reshape(MROPE_AXES, max_tokens)  # [axes, rows]
         self.span_ends = views["span_ends"]  # [rows] the last position that a row sees under the mask "spans"
         self._counts = self.data[:3]  # of rows, sequences and outputs
+        self._row_numbers = np.arange(max_tokens + 1, dtype=np.int32)
+        self._table_entries = views["page_tables"].data  # A memoryview copies a slice much sooner than NumPy does.
 
     def clear(self) -> None:
         self._counts[:] = 0
@@ -123,20 +125,27 @@ class ForwardBatch:
         self.rows.count = row_count
         self.sequences.count = sequence_count
         self.outputs.count = output_count = sum(outputs)
-        counts, first_positions, output_counts = np.array([lengths, positions, outputs], np.int32)
-        ends = counts.cumsum(out=self.query_starts[1 : sequence_count + 1])
-        rows = np.arange(row_count, dtype=np.int32)
         self.tokens[:row_count] = tokens
-        self.positions[:row_count] = rows + (first_positions + counts - ends).repeat(counts)
-        self.sequence_indices[:row_count] = rows[:sequence_count].repeat(counts)
-        self.output_rows[:output_count] = rows[:output_count] + (ends - output_counts.cumsum()).repeat(output_counts)
+        if row_count == sequence_count == output_count:  # Every sequence decodes.
+            self.positions[:row_count] = positions
+            self.query_starts[: row_count + 1] = self._row_numbers[: row_count + 1]
+            self.sequence_indices[:row_count] = self.output_rows[:row_count] = self._row_numbers[:row_count]
+        else:
+            counts, first_positions, output_counts = np.array([lengths, positions, outputs], np.int32)
+            ends = counts.cumsum(out=self.query_starts[1 : sequence_count + 1])
+            rows = self._row_numbers
+            self.positions[:row_count] = rows[:row_count] + (first_positions + counts - ends).repeat(counts)
+            self.sequence_indices[:row_count] = rows[:sequence_count].repeat(counts)
+            output_offsets = ends - output_counts.cumsum()
+            self.output_rows[:output_count] = rows[:output_count] + output_offsets.repeat(output_counts)
         self.source_slots[:sequence_count] = NO_SLOT
         self.target_slots[:row_count] = NO_SLOT
-        max_pages = self.page_tables.shape[-1]
-        for group_tables, sequence_tables in zip(self.page_tables, tables, strict=True):
-            flat = group_tables.reshape(-1).data  # A memoryview copies a slice much sooner than NumPy does.
-            for start, pages in zip(range(0, len(flat), max_pages), sequence_tables, strict=False):
-                flat[start : start + len(pages)] = pages
+        _, max_sequences, max_pages = self.page_tables.shape
+        for group, group_tables in enumerate(tables):
+            start = group * max_sequences * max_pages
+            for pages in group_tables:
+                self._table_entries[start : start + len(pages)] = pages
+                start += max_pages
 
     def select_outputs(self, batch: "ForwardBatch") -> None:
         """Hold only the output rows of `batch`, each as a sequence of its own, so that they alone can attend."""

@@ -105,7 +105,9 @@ class Engine:
 
     def step(self) -> list[GenerationEvent]:
         """Launch a step if there is a token to compute, finish the oldest if it is due, and return the new events."""
-        events = self._accept(*self._sampler.choose_late())  # First, so that their new tokens are in this launch.
+        events = []
+        if self._sampler.late_masks.has_ready:  # First, so that their new tokens are in this launch.
+            events += self._accept(*self._sampler.choose_late())
         chunks = self._schedule()
         if chunks:
             events += self._launch(chunks)

@@ -99,6 +99,8 @@ class Scheduler:
         growing = [
             slot for slot in self.running for sequence in slot.sequences if len(sequence.tokens) > sequence.room_tokens
         ]
+        if not growing:
+            return True
         preempted = set()
         for slot in dict.fromkeys(growing):
             while slot not in preempted and not self.cache.try_grow(slot):

@@ -86,8 +86,6 @@ class StepSampler:
 
     def choose_late(self) -> tuple[RequestsByRow, Choices]:
         """Sample the rows whose late masks have come, and return their requests and tokens."""
-        if not self.late_masks.has_ready:
-            return {}, {}
         logits = self.device.spare_logits if self.device else self._logits
         with self._beside_steps():
             ready = self.late_masks.restore(logits)

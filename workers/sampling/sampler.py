@@ -51,8 +51,9 @@ class Sampler:
         self._run_full_vocabulary_stages(states)
         sampled = self._draw(states)
 
-        reporting = {row: states[row] for row in raw_rows if row in sampled}
-        return sampled | self.add_logprobs(self._raw_logits, reporting, sampled)
+        if reporting := {row: states[row] for row in raw_rows if row in sampled}:
+            sampled |= self.add_logprobs(self._raw_logits, reporting, sampled)
+        return sampled
 
     def add_logprobs(
         self, raw_logits: DeviceBuffer, states: StatesByRow, sampled: Mapping[int, SampledToken]
