@@ -19,20 +19,20 @@ class KernelVariant:
     def __str__(self) -> str:
         return " ".join([self.file, *(f"{name}={value}" for name, value in self.constants)])
 
-    def source(self) -> str:
+    def source(self, root: Path = SOURCE_ROOT) -> str:
         """Return the source with its headers inlined, since CuPy's compile cache would miss a change to a header."""
         defines = "".join(f"#define {name} {value}\n" for name, value in self.constants)
-        return defines + _inline_includes(self.file)
+        return defines + _inline_includes(root, self.file)
 
 
-def _inline_includes(file: str) -> str:
+def _inline_includes(root: Path, file: str) -> str:
     """Return a file's text with each #include replaced, and with #line marks so that errors name the right file."""
-    text = (SOURCE_ROOT / file).read_text(encoding="utf-8")
+    text = (root / file).read_text(encoding="utf-8")
     pieces = [f'#line 1 "{file}"\n']
     for number, line in enumerate(text.splitlines(keepends=True), 1):
         include = re.fullmatch(r'#include "(.+)"\s*', line)
         if include:
-            pieces.append(_inline_includes(include[1]))
+            pieces.append(_inline_includes(root, include[1]))
             pieces.append(f'#line {number + 1} "{file}"\n')
         else:
             pieces.append(line)

@@ -13,6 +13,23 @@ STATIC_SHARED_BYTES, BLOCK_REGISTERS = 48 << 10, 64 << 10
 class NvrtcOutput(NamedTuple):
     ptx: str
     log: str
+    cubin: bytes
+
+
+class KernelResources(NamedTuple):
+    registers: int
+    shared_bytes: int
+    spilled_bytes: int
+
+    @property
+    def allocated_registers(self):
+        return -(-self.registers // 8) * 8
+
+
+def resources_of(name, log):
+    report = re.search(rf"properties for {name}\n.*?Used \d+ registers[^\n]*", log, re.DOTALL)[0]
+    numbers = {what: int(count) for count, what in re.findall(r"(\d+) (registers|bytes smem|bytes spill)", report)}
+    return KernelResources(numbers["registers"], numbers.get("bytes smem", 0), numbers["bytes spill"])
 
 
 def compile_for(architecture, source):
@@ -23,7 +40,8 @@ def compile_for(architecture, source):
     program = nvrtc.createProgram(source, "kernels.cu", [], [])
     try:
         nvrtc.compileProgram(program, [*cupy_options, f"-arch=sm_{architecture}", "--ptxas-options=-v"])
-        return NvrtcOutput(nvrtc.getPTX(program).decode(), nvrtc.getProgramLog(program))
+        cubin = nvrtc.getCUBIN(program) + b"\0"  # CuPy drops its last byte.
+        return NvrtcOutput(nvrtc.getPTX(program).decode(), nvrtc.getProgramLog(program), cubin)
     except nvrtc.NVRTCError as error:
         raise AssertionError(nvrtc.getProgramLog(program)) from error
     finally:
@@ -32,19 +50,18 @@ def compile_for(architecture, source):
 
 def faults(architecture, source):
     """Yield each warning, each limit of a GPU that a kernel exceeds, and each disagreement with the launcher."""
-    ptx, log = compile_for(architecture, source)
+    ptx, log, _ = compile_for(architecture, source)
     yield from re.findall(r".*warning.*", log)
     entries = dict(re.findall(r"\.entry (\w+)\(([^)]*)\)", ptx))
     if entries.keys() != parse_signatures(source).keys():
         yield f"the launcher finds {list(parse_signatures(source))} among {list(entries)}"
     for name, signature in parse_signatures(source).items():
-        report = re.search(rf"properties for {name}\n.*?Used \d+ registers[^\n]*", log, re.DOTALL)[0]
-        numbers = {what: int(count) for count, what in re.findall(r"(\d+) (registers|bytes smem|bytes spill)", report)}
-        if numbers["bytes spill"]:
+        resources = resources_of(name, log)
+        if resources.spilled_bytes:
             yield f"{name} spills"
-        if -(-numbers["registers"] // 8) * 8 * signature.max_threads > BLOCK_REGISTERS:
+        if resources.allocated_registers * signature.max_threads > BLOCK_REGISTERS:
             yield f"{name} has too many registers for a block"
-        if numbers.get("bytes smem", 0) > STATIC_SHARED_BYTES:
+        if resources.shared_bytes > STATIC_SHARED_BYTES:
             yield f"{name} has too much shared memory"
         packed = [
             "u64" if parameter.is_pointer else {"int": "u32", "float": "f32"}[parameter.type]
