@@ -19,13 +19,13 @@ def _q4_k_m(name: str) -> str:
     return "Q6_K" if is_finer else "Q4_K"
 
 
-def _spec(layers: int, width: int, inner: int, heads: int, kv_heads: int, vocab: int) -> ModelSpec:
+def q4_k_m_spec(layers: int, width: int, inner: int, heads: int, kv_heads: int, vocab: int) -> ModelSpec:
     shape = layers, width, inner, heads, kv_heads, vocab
     return ModelSpec.from_file(llama_header(*shape, 131_072, _q4_k_m, tied=False, rope_base=500_000.0))
 
 
-LLAMA_8B = _spec(32, 4096, 14_336, 32, 8, 128_256)
-TOY = _spec(2, 256, 256, 2, 1, 300)
+LLAMA_8B = q4_k_m_spec(32, 4096, 14_336, 32, 8, 128_256)
+TOY = q4_k_m_spec(2, 256, 256, 2, 1, 300)
 
 
 def matrix_shapes(spec: ModelSpec) -> dict[str, tuple[int, int]]:

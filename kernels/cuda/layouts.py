@@ -14,22 +14,31 @@ from treadle.kernels.tensors import KV_CACHE_TYPES
 ALIGNMENT_BYTES = 256  # of every array
 STAGING_BYTES = 16 << 20  # of the buffer through which weights and the sampler's arrays pass
 WORD_BYTES = 4  # of a float32 or an int32
+TABLES_HEADER_INTS = 2  # before a batch's page tables, as in attention/cache.cuh
 
 # Matmul, as in formats/layout.cuh.
 STRIP_ROWS = 16  # the rows of weights that a tensor core takes at once
 PANEL_COLUMNS = 256  # a strip is stored, and multiplied, this many columns at a time
 TILE_ROWS = 8  # the rows of activations that a tensor core takes at once
-# The size of `Inputs`: fragments, scales and sums.
-_FLOAT_INPUTS_BYTES = 4096 + 32 + 128
-_QUANTISED_INPUTS_BYTES = 2048 + 256 + 128
+_HALF_INPUTS_BYTES = 4096 + 64  # the size of `HalfInputs` in matmul/inputs.cuh
+_QUANT_INPUTS_BYTES = 2048 + 256 + 64
+ARRIVAL_COUNTERS = 16_384  # by which matmul's blocks find the last to finish a panel
 _EXPERT_RUN_INTS = 3  # the size of `ExpertRun`
+
+BACKEND_BYTES = STAGING_BYTES + WORD_BYTES * ARRIVAL_COUNTERS  # what a backend takes for any model
 
 # Attention, as in attention/attention.cu.
 SPLIT_TOKENS = 128
+MERGE_BRANCHES = 4
 TILE_QUERIES = 16
-TASK_INTS = 4  # the size of `Task`
-MAX_SPLIT_TASKS = 512  # enough warps to fill any GPU; it bounds the memory for their results
-HEAD_DIMS = (32, 64, 96, 128, 256)  # a head is padded to the next of these
+TASK_INTS = 6  # the size of `Task`
+HEAD_DIMS = (32, 64, 96, 128, 256, 512, 576)  # a head is padded to the next of these
+ATTENTION_BLOCKS_PER_MULTIPROCESSOR = 2
+_ATTENTION_THREADS = 128
+_MAX_ATTENTION_BLOCKS = 264  # enough for an H100. A plan must hold for any GPU, and scratch space grows with these
+# A cut query block is longer than the share, so there are fewer of them than thread blocks. A node is over a quarter of
+# the share, so a thread block's share has under 4 nodes. Each cut block adds at most one more at each end.
+_SLOTS_PER_ATTENTION_BLOCK = MERGE_BRANCHES + 2
 
 
 class WeightLayout(NamedTuple):
@@ -43,6 +52,11 @@ class WeightLayout(NamedTuple):
     @property
     def is_float(self) -> bool:
         return self.block_columns == 1
+
+    @property
+    def input_kind(self) -> int:
+        """The form of the activations that it multiplies, as an `InputKind` of matmul/inputs.cuh."""
+        return {1: 0, 32: 1, PANEL_COLUMNS: 2}[self.block_columns]
 
 
 WEIGHT_LAYOUTS = {
@@ -99,10 +113,15 @@ def codebook_bytes(format: str) -> int:
     return codebook(format).nbytes if format in CODEBOOK_FORMATS else 0
 
 
-def matmul_scratch_bytes(format: str, rows: int, columns: int) -> int:
-    """The scratch space of a matmul: its activations [rows, columns], prepared for weights of `format`."""
-    tile_bytes = _FLOAT_INPUTS_BYTES if WEIGHT_LAYOUTS[format].is_float else _QUANTISED_INPUTS_BYTES
-    return divide_up(rows, TILE_ROWS) * divide_up(columns, PANEL_COLUMNS) * tile_bytes
+def _inputs_bytes(format: str, rows: int, columns: int, heads: int = 1) -> int:
+    """The size of activations [rows, heads, columns] that are prepared for weights of `format`."""
+    tile_bytes = _HALF_INPUTS_BYTES if WEIGHT_LAYOUTS[format].is_float else _QUANT_INPUTS_BYTES
+    return aligned(divide_up(rows, TILE_ROWS) * heads * divide_up(columns, PANEL_COLUMNS) * tile_bytes)
+
+
+def matmul_scratch_bytes(format: str, rows: int, columns: int, heads: int = 1) -> int:
+    """The scratch space of a matmul, in either half of which its activations may lie."""
+    return 2 * _inputs_bytes(format, rows, columns, heads)
 
 
 def max_expert_runs(assignments: int, experts: int, run_rows: int) -> int:
@@ -114,7 +133,8 @@ def max_expert_runs(assignments: int, experts: int, run_rows: int) -> int:
 class ExpertScratchSizes(NamedTuple):
     """The bytes of each part of the experts' scratch space, in order. matmul/experts.cu describes the parts."""
 
-    inputs: int  # the prepared activations of whichever matmul is next
+    inputs: int  # the prepared activations of gate and up
+    down_inputs: int
     outputs: int  # of the last matmul
     sorted_rows: int
     runs: int
@@ -131,14 +151,10 @@ def expert_scratch_sizes(
     assignments = rows * used
     tiles = max_expert_runs(assignments, experts, TILE_ROWS)
     sorted_rows = tiles * TILE_ROWS
-    largest_inputs_bytes = max(
-        matmul_scratch_bytes(gate_format, sorted_rows, width),
-        matmul_scratch_bytes(up_format, sorted_rows, width),
-        matmul_scratch_bytes(down_format, sorted_rows, inner_width),
-    )
     output_floats = sorted_rows * max(width, inner_width)
     return ExpertScratchSizes(
-        inputs=aligned(largest_inputs_bytes),
+        inputs=max(_inputs_bytes(format, sorted_rows, width) for format in (gate_format, up_format)),
+        down_inputs=_inputs_bytes(down_format, sorted_rows, inner_width),
         outputs=aligned(WORD_BYTES * output_floats),
         sorted_rows=aligned(WORD_BYTES * assignments),
         runs=aligned(WORD_BYTES * _EXPERT_RUN_INTS * (1 + tiles)),
@@ -154,7 +170,7 @@ def experts_scratch_bytes(
 
 def padded_head_dim(head_dim: int) -> int:
     """The size of head that the KV cache stores, and that attention is compiled for."""
-    return next((size for size in HEAD_DIMS if size >= head_dim), head_dim)
+    return next(size for size in HEAD_DIMS if size >= head_dim)
 
 
 def page_bytes(kv_heads: int, head_dim: int, key_type: str, value_type: str | None) -> int:
@@ -164,23 +180,50 @@ def page_bytes(kv_heads: int, head_dim: int, key_type: str, value_type: str | No
 
 
 def batch_ints(batch: ForwardBatch) -> int:
-    """The length of a batch's copy on the device, in which each group's page tables follow their length."""
-    return batch.data.size + len(batch.page_tables)
+    """The length of a batch's copy on the device, with the header of its page tables."""
+    return batch.data.size + TABLES_HEADER_INTS
 
 
-def max_split_tasks(max_sequences: int, max_pages: int) -> int:
-    """The most single-split attention tasks that a step may have. attention/tasks.py defines tasks and splits."""
-    splits_per_sequence = divide_up(max_pages * PAGE_TOKENS, SPLIT_TOKENS)
-    return min(MAX_SPLIT_TASKS, max_sequences * splits_per_sequence)
+def attention_block_queries(head_dim: int) -> int:
+    """How many queries a thread block of attention takes at once: as many as it has registers for the outputs of."""
+    return TILE_QUERIES * min(4, max(1, 512 // padded_head_dim(head_dim)))
 
 
-def attention_scratch_bytes(kv_heads: int, head_dim: int, max_sequences: int, max_pages: int) -> int:
-    """The scratch space of attention: the partial results of the tasks that take a single split."""
-    partial_floats = padded_head_dim(head_dim) + 2  # an output, and its softmax's maximum and sum
-    return max_split_tasks(max_sequences, max_pages) * kv_heads * TILE_QUERIES * partial_floats * WORD_BYTES
+class AttentionSizes(NamedTuple):
+    """The limits of attention's work in a step, and its scratch space. attention/tasks.py defines the terms."""
+
+    thread_blocks: int
+    stack_levels: int  # of unfinished nodes, which each thread block keeps
+    partials_bytes: int  # for the results of the tasks that are part of a query block
+    stacks_bytes: int
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.partials_bytes + self.stacks_bytes
 
 
-def attention_task_list_ints(group_size: int, max_tokens: int, max_sequences: int, max_pages: int) -> int:
-    """The length of the list of attention's tasks, with its header. `group_size` query heads share a KV head."""
-    max_tiles = max_tokens * group_size // TILE_QUERIES + max_sequences
-    return TASK_INTS * (1 + max_tiles + max_split_tasks(max_sequences, max_pages))
+def attention_sizes(kv_heads: int, head_dim: int, max_sequences: int, max_pages: int) -> AttentionSizes:
+    max_splits = divide_up(max_pages * PAGE_TOKENS, SPLIT_TOKENS)
+    thread_blocks = min(_MAX_ATTENTION_BLOCKS, kv_heads * max_sequences * max_splits)
+    stack_levels = 0
+    while MERGE_BRANCHES ** (stack_levels + 1) < max_splits:
+        stack_levels += 1
+    queries = attention_block_queries(head_dim)
+    dim = padded_head_dim(head_dim)
+    slots = thread_blocks * min(_SLOTS_PER_ATTENTION_BLOCK, max_splits)
+    # A lane has a sixteenth of the dimensions, or more in a small head, of every eighth query. Its softmax adds 2.
+    lane_floats = queries // 8 * ({32: 4, 96: 8}.get(dim, dim // 16) + 2)
+    return AttentionSizes(
+        thread_blocks,
+        stack_levels,
+        partials_bytes=aligned(WORD_BYTES * slots * queries * (dim + 4)),
+        stacks_bytes=aligned(WORD_BYTES * thread_blocks * stack_levels * _ATTENTION_THREADS * lane_floats),
+    )
+
+
+def attention_plan_ints(group_size: int, max_tokens: int, max_sequences: int, max_pages: int) -> int:
+    """The length of a step's plan of attention. `group_size` query heads share a KV head."""
+    max_splits = divide_up(max_pages * PAGE_TOKENS, SPLIT_TOKENS)
+    query_blocks = max_tokens * group_size // TILE_QUERIES + max_sequences
+    nodes = min(_SLOTS_PER_ATTENTION_BLOCK * _MAX_ATTENTION_BLOCKS, query_blocks * max_splits)
+    return TASK_INTS * (1 + query_blocks + nodes)

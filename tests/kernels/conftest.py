@@ -28,14 +28,3 @@ def gpu(request):
 @pytest.fixture(scope="module")
 def reference():
     return ReferenceBackend()
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_pyfunc_call():
-    """Skips a case that the CUDA backend refuses by name, since it does not have that operation yet."""
-    try:
-        return (yield)
-    except NotImplementedError as error:
-        if "the CUDA kernels do not have" not in str(error):
-            raise
-        pytest.skip(str(error))

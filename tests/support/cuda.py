@@ -9,7 +9,7 @@ from treadle.kernels.cuda.layouts import HEAD_DIMS, WEIGHT_LAYOUTS
 from treadle.kernels.cuda.runtime import variants
 from treadle.kernels.cuda.runtime.memory import DeviceArena
 from treadle.kernels.cuda.runtime.sources import SOURCE_ROOT
-from treadle.kernels.tensors import KV_CACHE_TYPES
+from treadle.kernels.tensors import DELTA_HEAD_ALIGNMENT, KV_CACHE_TYPES, MAX_DELTA_HEAD_DIM
 
 _PLANNED_BYTES = 128 << 20  # more than nearly any test takes; the arena allocates singly beyond it
 
@@ -55,10 +55,14 @@ def every_variant():
     yield variants.EXPERT_KERNELS
     for format in WEIGHT_LAYOUTS:
         yield variants.matmul_variant(format)
-    for head_dim, key_type, value_type in product(HEAD_DIMS, KV_CACHE_TYPES, KV_CACHE_TYPES):
+    for head_dim, key_type, value_type in product(HEAD_DIMS, KV_CACHE_TYPES, [*KV_CACHE_TYPES, None]):
         yield variants.attention_variant(head_dim, key_type, value_type)
     yield variants.LOGIT_EDIT_KERNELS
     yield variants.CHAIN_KERNELS
+    yield variants.UNPAGED_KERNELS
+    yield variants.CONVOLUTION_KERNELS
+    for head_dim in range(DELTA_HEAD_ALIGNMENT, MAX_DELTA_HEAD_DIM + 1, DELTA_HEAD_ALIGNMENT):
+        yield variants.delta_net_variant(head_dim)
 
 
 def sources_hash():

@@ -190,21 +190,21 @@ class FootprintCalculator:
 
     def _gpu_compute_bytes(self, needs: _Needs, sizes: WorkerSizes, batch: ForwardBatch) -> int:
         lengths = self._common_array_lengths(needs, sizes, batch)
-        # Each step uploads the batch, attention's lists of tasks, and how many rows and outputs it has.
+        # Each step uploads the batch, attention's plans, and how many rows and outputs it has.
         lengths.append(layouts.batch_ints(batch))
         if any(on_outputs for _, on_outputs in needs.attentions):
             lengths.append(layouts.batch_ints(sizes.new_output_batch(self._spec)))
-        task_lists = {(shape.heads // shape.kv_heads, on_outputs) for shape, on_outputs in needs.attentions}
-        for group_size, on_outputs in task_lists:
+        for shape, on_outputs in needs.attentions:
+            group_size = shape.heads // shape.kv_heads
             max_rows = _capacity(batch, on_outputs)
-            lengths.append(layouts.attention_task_list_ints(group_size, max_rows, *batch.page_tables.shape[1:]))
+            lengths.append(layouts.attention_plan_ints(group_size, max_rows, *batch.page_tables.shape[1:]))
         lengths += [1 for _ in {buffer.holds_outputs for buffer in needs.buffers}]
         if needs.has_embedding:
             lengths.append(sampled_token_words(batch.outputs.capacity))
         if needs.is_whole_model:  # Only then does it overlap its steps.
             lengths += device_sampler_words(batch.outputs.capacity, self._spec.vocab_size)
         array_bytes = [_VALUE_BYTES * length for length in lengths]
-        array_bytes += [layouts.STAGING_BYTES, _gpu_scratch_bytes(needs, batch)]
+        array_bytes += [layouts.BACKEND_BYTES, _gpu_scratch_bytes(needs, batch)]
         return sum(map(layouts.aligned, array_bytes))
 
     def _aligned(self, size_bytes: int) -> int:
@@ -226,11 +226,11 @@ def _gpu_scratch_bytes(needs: _Needs, batch: ForwardBatch) -> int:
     needed_bytes = []
     for shape in needs.caches:
         needed_bytes.append(
-            layouts.attention_scratch_bytes(shape.kv_heads, shape.head_dim, *batch.page_tables.shape[1:])
+            layouts.attention_sizes(shape.kv_heads, shape.head_dim, *batch.page_tables.shape[1:]).scratch_bytes
         )
     for matmul in needs.matmuls:
         rows = _capacity(batch, matmul.on_outputs)
-        needed_bytes.append(matmul.heads * layouts.matmul_scratch_bytes(matmul.format, rows, matmul.columns))
+        needed_bytes.append(layouts.matmul_scratch_bytes(matmul.format, rows, matmul.columns, matmul.heads))
     for mixture in needs.mixtures:
         rows = _capacity(batch, mixture.on_outputs)
         widths = mixture.width, mixture.inner_width

@@ -1,50 +1,96 @@
-"""Divides a step's attention into the tasks of attention.cu. One warp runs a task for one KV head.
+"""Divides a step's attention into the tasks of attention.cu, so that every thread block gets about as much to do.
 
-A query is one head of one row. A tile is up to `TILE_QUERIES` queries of one sequence that share a KV head. A split is
-`SPLIT_TOKENS` positions of the context (split-KV). A task is a tile with either one of its splits or all of them.
+A query is one head of one row. A query block is some queries of one sequence that share a KV head. A split is
+`SPLIT_TOKENS` positions of the context (split-KV). A task is a query block with all of its splits, or with those of one
+node of the tree in which splits are merged (merge.cuh).
+
+The share is the step's splits divided by the thread blocks. No task is longer than the share, or than one split, and
+the blocks take the tasks in turn, longest first. So no block gets more than the share and one task.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from treadle.kernels.batch import ForwardBatch
-from treadle.kernels.cuda.layouts import SPLIT_TOKENS, TASK_INTS, TILE_QUERIES, max_split_tasks
+from treadle.kernels.cuda.layouts import MERGE_BRANCHES, SPLIT_TOKENS, TASK_INTS
 from treadle.kernels.tensors import Ints
 
-_ALL_SPLITS = -1  # as in attention.cu
+_NO_SLOT = -1
+_FIRST_SPLIT, _END_SPLIT, _SLOT = 3, 4, 5  # fields of a `Task`
 
 
-def list_attention_tasks(out: Ints, batch: ForwardBatch, group_size: int) -> int:
-    """Write the list of tasks to `out`, and return how many integers it took.
+class AttentionWork(NamedTuple):
+    """What the division of a batch depends on. Layers for which it is the same share one plan."""
 
-    The list is [1 + tasks, TASK_INTS]: a header, and then a `Task` of attention.cu in each row. The tiles with the
-    longest contexts get a task for each split, while the scratch space has room for their results.
-    `group_size` is how many query heads share a KV head.
+    kv_heads: int
+    group_size: int  # the query heads that share a KV head
+    block_queries: int  # the most in a query block
+    thread_blocks: int
+    window_tokens: int
+
+
+def plan_attention(out: Ints, batch: ForwardBatch, last_visible: Ints, work: AttentionWork) -> int:
+    """Write the plan to `out`, and return how many integers it took.
+
+    It has rows of `TASK_INTS`: a `PlanHeader`, the tasks, and then the query blocks that were cut into several tasks.
+    `last_visible` [rows] is the last position that each row sees.
     """
-    query_starts = batch.query_starts[: batch.sequences.count + 1] * group_size  # [sequences + 1]
-    tiles_per_sequence = -(-np.diff(query_starts) // TILE_QUERIES)
+    blocks = _query_blocks(batch, last_visible, work)
+    lengths = blocks[:, _END_SPLIT] - blocks[:, _FIRST_SPLIT]
+    share = max(1, int(lengths.sum()) * work.kv_heads // work.thread_blocks)
+    node_splits = 1
+    while node_splits * MERGE_BRANCHES <= share:
+        node_splits *= MERGE_BRANCHES
 
-    # These are all [tiles].
-    sequences = np.arange(len(tiles_per_sequence)).repeat(tiles_per_sequence)
-    first_queries = query_starts[sequences] + _concatenated_ranges(tiles_per_sequence) * TILE_QUERIES
-    query_counts = np.minimum(TILE_QUERIES, query_starts[sequences + 1] - first_queries)
-    last_rows = (first_queries + query_counts - 1) // group_size
-    split_counts = batch.positions[last_rows] // SPLIT_TOKENS + 1
+    is_cut = lengths > share
+    cut_blocks = blocks[is_cut]
+    tasks = np.concatenate([_cut_into_nodes(cut_blocks, node_splits), blocks[~is_cut]]) if len(cut_blocks) else blocks
+    longest_first = (tasks[:, _FIRST_SPLIT] - tasks[:, _END_SPLIT]).argsort(kind="stable")
 
-    longest_first = np.argsort(-split_counts, kind="stable")
-    sorted_split_counts = split_counts[longest_first]
-    has_room = sorted_split_counts.cumsum() <= max_split_tasks(*batch.page_tables.shape[1:])
-    is_split = (sorted_split_counts > 1) & has_room
-    tasks_per_tile = np.where(is_split, sorted_split_counts, 1)
-    tile_of_task = longest_first.repeat(tasks_per_tile)
+    plan = out[: TASK_INTS * (1 + len(tasks) + len(cut_blocks))].reshape(-1, TASK_INTS)
+    plan[0, :3] = len(tasks), len(cut_blocks), node_splits
+    plan[1 : 1 + len(tasks)] = tasks[longest_first]
+    plan[1 + len(tasks) :] = cut_blocks
+    return plan.size
 
-    task_list = out[: TASK_INTS * (1 + len(tile_of_task))].reshape(-1, TASK_INTS)
-    task_list[0, 0] = len(tile_of_task)
-    task_list[0, 1] = tasks_per_tile[is_split].sum()  # how many tasks cover a single split. They come first
-    task_list[1:, 0] = sequences[tile_of_task]
-    task_list[1:, 1] = first_queries[tile_of_task]
-    task_list[1:, 2] = query_counts[tile_of_task]
-    task_list[1:, 3] = np.where(is_split.repeat(tasks_per_tile), _concatenated_ranges(tasks_per_tile), _ALL_SPLITS)
-    return task_list.size
+
+def _query_blocks(batch: ForwardBatch, last_visible: Ints, work: AttentionWork) -> Ints:
+    """Return a `Task` [query blocks, TASK_INTS] for the whole of each query block."""
+    query_starts = batch.query_starts[: batch.sequences.count + 1] * work.group_size
+    first_queries = query_starts[:-1]
+    end_queries = query_starts[1:]
+    sequences = np.arange(len(first_queries))
+    blocks_per_sequence = (end_queries - first_queries + (work.block_queries - 1)) // work.block_queries
+    if (blocks_per_sequence != 1).any():
+        sequences = sequences.repeat(blocks_per_sequence)
+        first_queries = first_queries[sequences] + _concatenated_ranges(blocks_per_sequence) * work.block_queries
+        end_queries = np.minimum(end_queries[sequences], first_queries + work.block_queries)
+
+    first_visible = np.maximum(batch.positions[first_queries // work.group_size] - (work.window_tokens - 1), 0)
+    blocks = np.empty((len(sequences), TASK_INTS), np.int32)
+    blocks[:, 0] = sequences
+    blocks[:, 1] = first_queries
+    blocks[:, 2] = end_queries - first_queries
+    blocks[:, _FIRST_SPLIT] = first_visible // SPLIT_TOKENS
+    blocks[:, _END_SPLIT] = last_visible[(end_queries - 1) // work.group_size] // SPLIT_TOKENS + 1
+    blocks[:, _SLOT] = _NO_SLOT
+    return blocks
+
+
+def _cut_into_nodes(blocks: Ints, node_splits: int) -> Ints:
+    """Return a task for each node that each block reaches into, and note each block's first slot in `blocks`."""
+    first_nodes = blocks[:, _FIRST_SPLIT] // node_splits
+    node_counts = (blocks[:, _END_SPLIT] - 1) // node_splits + 1 - first_nodes
+    first_slots = node_counts.cumsum() - node_counts
+    blocks[:, _SLOT] = first_slots
+    tasks = blocks.repeat(node_counts, axis=0)
+    slots = np.arange(len(tasks))
+    node_starts = (slots + (first_nodes - first_slots).repeat(node_counts)) * node_splits
+    tasks[:, _FIRST_SPLIT] = np.maximum(tasks[:, _FIRST_SPLIT], node_starts)
+    tasks[:, _END_SPLIT] = np.minimum(tasks[:, _END_SPLIT], node_starts + node_splits)
+    tasks[:, _SLOT] = slots
+    return tasks
 
 
 def _concatenated_ranges(lengths: Ints) -> Ints:

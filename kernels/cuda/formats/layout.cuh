@@ -1,4 +1,4 @@
-// How weights and activations lie in memory for matmul. FORMAT, LOW_BITS, HIGH_BITS, BLOCK_COLUMNS and
+// How weights lie in memory for matmul. FORMAT, LOW_BITS, HIGH_BITS, BLOCK_COLUMNS and
 // BLOCK_BYTES come from `WEIGHT_LAYOUTS` in layouts.py. A quant is the integer that is stored for one weight. A plane
 // is an array that holds the same bits, low or high, of every quant in a panel. A half is a float16.
 //
@@ -44,13 +44,6 @@ constexpr bool HAS_CODES = HAS_CODEBOOK || FORMAT == TQ1_0;
 // A codebook's entry of 8 weights spans two neighbouring lanes. They read the same vectors, which are stored once.
 constexpr int ENTRY_LANES = IS_IQ1 || IS_IQ2 ? 2 : 1;
 constexpr int LANE_VECTORS = BITS * ENTRY_LANES;
-
-// 256 columns of 8 rows of activations. A batch is [tile of rows][panel].
-struct Inputs {
-    uint4 fragments[IS_FLOAT ? 8 : 4][WARP];             // each lane's b[0] and b[1], for one product after another
-    float scales[IS_FLOAT ? 1 : UNITS][TILE_ROWS];       // one a unit with HAS_UNIT_BLOCKS, and else one for the panel
-    u8 sums[TILE_ROWS][16];                              // of each unit's quants: sum >> 5 for all eight, then sum & 31
-};
 
 // A mask of the lowest `bits` of each of four bytes.
 INLINE u32 field_mask(int bits) { return ((1u << bits) - 1) * 0x01010101u; }

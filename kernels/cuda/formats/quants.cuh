@@ -110,7 +110,7 @@ struct Scales {
             const u32 high = words[2] >> i / 4 * 2 & field_mask(2);
             return byte_of(centred(low | high << 4, 32), i % 4);
         }
-        if constexpr (HAS_SIX_BIT_MINS) return byte_of(six_bits(i / 8), i / 2 % 4);
+        if constexpr (HAS_SIX_BIT_MINS) return __byte_perm(six_bits(i / 8), 0, 0x4440 + i / 2 % 4);
         if constexpr (FORMAT == Q6_K) return byte_of(words[i / 4], i % 4);
         if constexpr (FORMAT == IQ4_XS)
             return (int)((words[1] >> i / 2 * 4 & 15) | (words[0] >> (16 + i / 2 * 2) & 3) << 4) - 32;
@@ -137,6 +137,13 @@ INLINE int low_plane_word_of(int word) {
     return HAS_CODEBOOK ? word / 4 : FORMAT == TQ1_0 ? word % 4 : word * LOW_BITS / 8;
 }
 
+// The bit fields of a lane's word as four bytes, from the words of the two planes that hold them.
+INLINE u32 stored_quants(u32 low, u32 high, int word) {
+    const int shift = LOW_BITS - word * HIGH_BITS % 8;  // that brings the high bits to their place
+    high = (shift >= 0 ? high << shift : high >> -shift) & field_mask(HIGH_BITS) << LOW_BITS;
+    return (low >> word * LOW_BITS % 8 & field_mask(LOW_BITS)) | high;
+}
+
 // The four q of a lane's word, as signed bytes, from the words of the two planes that hold them.
 INLINE u32 quants_of(u32 low, u32 high, int word, int lane, const Scales &scales, const u32 *codebook) {
     const int group = word / 2;
@@ -145,7 +152,5 @@ INLINE u32 quants_of(u32 low, u32 high, int word, int lane, const Scales &scales
         return codebook_quants(codebook, (u8)byte_of(low, word % 4), scales.words, group, quarter);
     if constexpr (FORMAT == TQ1_0) return centred(ternary_quants(low, scales.words, group, quarter), ZERO);
     if constexpr (HAS_LEVELS) return __byte_perm(levels(low), levels(low >> 16), word % 2 ? 0x7531 : 0x6420);
-    low = low >> word * LOW_BITS % 8 & field_mask(LOW_BITS);
-    high = high >> word * HIGH_BITS % 8 & field_mask(HIGH_BITS);
-    return centred(low | high << LOW_BITS, ZERO);
+    return centred(stored_quants(low, high, word), ZERO);
 }

@@ -1,151 +1,148 @@
 // Matmul, and everything else that depends on a format of weights. It is compiled once for each format.
 //
 //     matrices  each [height, 256 · panels], packed as formats/layout.cuh describes
-//     inputs    `Inputs` [tile of 8 rows][panel], from prepare.cuh
+//     inputs    `Inputs` [tile of 8 rows][head][panel], from inputs.cuh
 //     out       float [rows, out_width], in which the matrices' products lie side by side
-//     bias      float [out_width], or null
+//     bias      float [out_width], or null. Experts have one each
 //
-// An output is the sum of its panels' products, each worked out from zero, and added from the first to the last. That
-// fixed order leaves a block's 8 warps free to share the work in any way. With few rows, all the warps take panels of
-// one strip, so that enough loads are in flight to fill the memory bus. With many rows, each warp takes a strip of its
-// own, and they share the activations in L1.
+// strip.cuh works out a block's products. Here they are normed, biased, capped and stored, and then prepared as the
+// inputs of the next matmul, if that takes `out` as it stands.
 #include "runtime/common.cuh"
 #include "formats/layout.cuh"
 #if LOW_BITS <= 8
 #include "formats/quants.cuh"
 #endif
 #include "formats/pack.cuh"
-#include "matmul/prepare.cuh"
+#include "rows/activations.cuh"
+#include "matmul/inputs.cuh"
 #include "matmul/panel.cuh"
+#include "matmul/strip.cuh"
 
-constexpr int WARPS = 8;
+// What is done with a product. The gated ones join it with the gate's product, which the output holds.
+enum Epilogue { WRITE, ADD, GATED_IDENTITY, GATED_SILU, GATED_GELU, GATED_CLAMPED };
 
-// What is done with a product. With SILU or GELU, the output becomes that function of its old value, times the product.
-enum Epilogue { WRITE, ADD, SILU, GELU };
+// `columns` is the inputs' width. If `is_normed`, the products are divided by their root mean square.
+// `work` holds the number of rows. If `is_routed`, it is instead a list of `ExpertRun`s, of which each block takes one,
+// and each matrix holds all the experts' matrices, end to end.
+// `gate`, if not null, is a matrix like `first`, whose product is written to `out` beforehand, with `gate_bias`.
+// The grid's last dimension is for heads, each with its own inputs, its own part of `first`, and its own columns of
+// `out`, `head_stride` apart.
+// `codebook` is null for a format that has none.
+// `next_inputs`, if not null, gets `out` prepared by `next_kind` and `next_norm`. `arrivals` [row blocks][panels of
+// out] counts the blocks that have written each panel. It is zeros between launches.
+#define MATMUL_PARAMETERS                                                                                              \
+    float *out, int out_width, int head_stride, int epilogue, const float *bias, float cap, const uint4 *inputs,       \
+    int columns, int is_normed, float epsilon, const int *work, int is_routed, const uint4 *gate,                      \
+    const float *gate_bias, const uint4 *first, int first_height, const uint4 *second, int second_height,              \
+    const uint4 *third, int third_height, const u32 *codebook, uint4 *next_inputs, int next_kind,                      \
+    const float *next_norm, int *arrivals
+#define MATMUL_ARGUMENTS                                                                                               \
+    out, out_width, head_stride, epilogue, bias, cap, inputs, columns, is_normed, epsilon, work, is_routed, gate,      \
+    gate_bias, first, first_height, second, second_height, third, third_height, codebook, next_inputs, next_kind,      \
+    next_norm, arrivals
 
-// Caps a product, and stores it as `epilogue` says.
+// Caps a product, and stores it as `epilogue` says. kernels/tensors.py defines the ways of gating.
 INLINE void store_product(float *out, float product, int epilogue, float cap) {
     product = soft_cap(product, cap);
-    const float previous = epilogue == WRITE ? 0.0f : *out;
-    // SiLU and GELU are both x times a logistic function, since (1 + tanh y) / 2 = 1 / (1 + exp(-2 y)).
-    const float exponent =
-        epilogue == GELU ? 1.5957691216f * fmaf(0.044715f * previous * previous, previous, previous) : previous;
-    *out = epilogue == WRITE ? product
-           : epilogue == ADD ? previous + product
-                             : __fdividef(previous, 1 + expf(-exponent)) * product;
+    if (epilogue == WRITE) *out = product;
+    else if (epilogue == ADD) *out += product;
+    else if (epilogue == GATED_SILU) *out = activated(SILU, *out) * product;
+    else if (epilogue == GATED_GELU) *out = activated(GELU, *out) * product;
+    else if (epilogue == GATED_IDENTITY) *out *= product;
+    else *out = activated(QUICK_GELU, *out > 7 ? 7 : *out) * (clamp_magnitude(product, 7) + 1);
 }
 
-// `store_product`, not inlined, which spares each of a lane's many outputs a copy of the code.
-__device__ __noinline__ void call_store_product(float *out, float product, int epilogue, float cap) {
-    store_product(out, product, epilogue, cap);
+// One of the strips of up to three matrices, which are numbered through all three.
+struct StripPlace {
+    const uint4 *matrix;
+    int height;
+    int index;         // within the matrix
+    int first_column;  // of the matrix's product in `out`
+
+    INLINE bool has_row(int row) const { return index * STRIP_ROWS + row < height; }
+
+    INLINE void move_on_if_beyond(const uint4 *next_matrix, int next_height) {
+        if (has_row(0)) return;
+        *this = {next_matrix, next_height, index - divide_up(height, STRIP_ROWS), first_column + height};
+    }
+};
+
+// What an RMS norm multiplies a row by. `inputs` is the first panel of the row's tile.
+INLINE float inverse_rms_of(const Inputs *inputs, int row_in_tile, int columns, float epsilon) {
+    float squares = 0;
+    _Pragma("unroll 8") for (int panel = 0; panel * PANEL_COLUMNS < columns; panel++)
+        squares += inputs[panel].squares[row_in_tile];
+    return 1 / sqrtf(squares / columns + epsilon);
 }
 
-// Multiplies TILES tiles of rows by strips of up to three matrices. WARPS_PER_STRIP warps share the panels of a strip
-// (split-K), so the grid is (rows / (8 TILES), strips / (8 / WARPS_PER_STRIP)).
-//
-// `work` holds the number of rows. If `is_routed`, it is instead a list of `ExpertRun`s, of which each block takes one,
-// and matrices[0] holds all the experts' matrices, end to end. `codebook` is null for a format that has none.
-template <int TILES, int WARPS_PER_STRIP>
-INLINE void matmul(float *out, int out_width, int epilogue, const float *bias, float cap, const uint4 *inputs,
-                   const int *work, bool is_routed, int panels, const uint4 *const (&matrices)[3],
-                   const int (&heights)[3], const u32 *codebook) {
-    const int lane = threadIdx.x % WARP;
-    const int warp = threadIdx.x / WARP;
-    const int warp_in_strip = warp % WARPS_PER_STRIP;
-    ExpertRun run = {0, (int)blockIdx.x * TILES * TILE_ROWS, *work};
+// The grid is (rows / ROWS, strips / STRIPS, heads), by the block's shape.
+template <typename Shape> INLINE void matmul(MATMUL_PARAMETERS) {
+    __shared__ typename Shape::Shared shared;
+    __shared__ float row_factors[Shape::ROWS];
+    const int thread = threadIdx.x;
+    const int panels = divide_up(columns, PANEL_COLUMNS);
+    ExpertRun run = {0, (int)blockIdx.x * Shape::ROWS, *work};
     if ((is_routed ? (int)blockIdx.x : run.first) >= *work) return;
     if (is_routed) run = ((const ExpertRun *)work)[1 + blockIdx.x];
-    const int first_row = run.first;
-    const int end_row = run.end;
-
-    // Find the matrix that this warp's strip is in.
-    int strip = blockIdx.y * (WARPS / WARPS_PER_STRIP) + warp / WARPS_PER_STRIP;
-    int height = heights[0];
-    int first_column = 0;
-    const uint4 *weights = matrices[0];
-    UNROLL for (int next = 1; next < 3; next++)
-        if (strip * STRIP_ROWS >= height) {
-            strip -= divide_up(height, STRIP_ROWS);
-            first_column += height;
-            weights = matrices[next];
-            height = heights[next];
-        }
-    // A warp beyond the last strip has no panels, but must still reach the barriers.
-    const int own_panels = strip * STRIP_ROWS < height ? panels : 0;
-    const u64 first_panel = (u64)(run.expert * (height / STRIP_ROWS) + strip) * panels;
-
-    // In each round, each warp of a strip multiplies one panel, and the strip's first warp adds the products in order.
-    // `products` holds two rounds' worth, so that one barrier a round is enough.
-    __shared__ float4 products[2][WARPS_PER_STRIP > 1 ? WARPS : 1][TILES][WARP];
-    float totals[TILES][4] = {};
-    Panel current = {};
-    Panel next = {};
-    if (warp_in_strip < own_panels) next.load(weights + (first_panel + warp_in_strip) * PANEL_VECTORS, lane);
-    for (int first = 0; first < panels; first += WARPS_PER_STRIP) {
-        const int panel = first + warp_in_strip;
-        const int parity = first / WARPS_PER_STRIP % 2;
-        current = next;
-        if (panel + WARPS_PER_STRIP < own_panels)
-            next.load(weights + (first_panel + panel + WARPS_PER_STRIP) * PANEL_VECTORS, lane);
-        float product[TILES][4] = {};
-        if (panel < own_panels) {
-            const Inputs *tile = (const Inputs *)inputs + (u64)(first_row / TILE_ROWS) * panels + panel;
-            current.multiply(InputTiles{tile, panels, end_row - first_row, lane}, codebook, product);
-        }
-        if constexpr (WARPS_PER_STRIP > 1) {
-            UNROLL for (int t = 0; t < TILES; t++)
-                products[parity][warp][t][lane] =
-                    make_float4(product[t][0], product[t][1], product[t][2], product[t][3]);
-            __syncthreads();
-        }
-        if (warp_in_strip != 0) continue;
-        UNROLL for (int t = 0; t < TILES; t++) {
-            UNROLL for (int i = 0; i < 4; i++) totals[t][i] += product[t][i];
-            UNROLL for (int other = 1; other < WARPS_PER_STRIP; other++) {  // Past the last panel these are zeros.
-                const float4 other_product = products[parity][warp + other][t][lane];
-                totals[t][0] += other_product.x;
-                totals[t][1] += other_product.y;
-                totals[t][2] += other_product.z;
-                totals[t][3] += other_product.w;
-            }
-        }
+    const int rows = min(run.end - run.first, Shape::ROWS);
+    const int tile_stride = gridDim.z * panels;
+    const Inputs *tiles = (const Inputs *)inputs + (u64)(run.first / TILE_ROWS) * tile_stride + blockIdx.z * panels;
+    out += (u64)run.first * out_width + blockIdx.z * head_stride;
+    if (thread < rows) {
+        const Inputs *tile = tiles + thread / TILE_ROWS * tile_stride;
+        row_factors[thread] = is_normed ? inverse_rms_of(tile, thread % TILE_ROWS, columns, epsilon) : 1.0f;
     }
-    if (warp_in_strip != 0) return;
 
-    UNROLL for (int t = 0; t < TILES; t++)
-        UNROLL for (int i = 0; i < 4; i++) {
-            const int row = first_row + t * TILE_ROWS + lane % 4 * 2 + i % 2;
-            const int column = strip * STRIP_ROWS + lane / 4 + 8 * (i / 2);
-            if (row >= end_row || column >= height) continue;
-            float *value = out + (u64)row * out_width + first_column + column;
-            const float product = bias ? totals[t][i] + bias[first_column + column] : totals[t][i];
-            if constexpr (TILES == 1) store_product(value, product, epilogue, cap);
-            else call_store_product(value, product, epilogue, cap);
+    for (int is_gate = gate != nullptr; is_gate >= 0; is_gate--) {
+        const auto place_of = [&](int strip_in_block) {
+            StripPlace place = {is_gate ? gate : first, first_height, (int)blockIdx.y * Shape::STRIPS + strip_in_block};
+            place.move_on_if_beyond(second, second_height);
+            place.move_on_if_beyond(third, third_height);
+            return place;
+        };
+        const StripPlace multiplied = place_of(thread / WARP * Shape::STRIPS / WARPS);
+        const u64 strip = (run.expert + blockIdx.z) * (first_height / STRIP_ROWS) + multiplied.index;
+        // A warp beyond the last strip multiplies the first, and nothing of that is stored.
+        const uint4 *weights = multiplied.has_row(0) ? multiplied.matrix + strip * panels * PANEL_VECTORS : first;
+        Shape::multiply(shared, weights, tiles, tile_stride, rows, panels, codebook);
+
+        // A thread stores one column of every few rows, so that a warp's stores are neighbours.
+        const int own_column = thread % Shape::COLUMNS;
+        const StripPlace stored = place_of(own_column / STRIP_ROWS);
+        const int column = stored.first_column + stored.index * STRIP_ROWS + own_column % STRIP_ROWS;
+        const int stored_rows = stored.has_row(own_column % STRIP_ROWS) ? rows : 0;
+        const float *biases = is_gate ? gate_bias : bias;
+        const float own_bias = biases && stored_rows ? biases[run.expert * first_height + column] : 0.0f;
+        for (int row = thread / Shape::COLUMNS; row < stored_rows; row += WARPS * WARP / Shape::COLUMNS) {
+            const float product = fmaf(shared.products[row][own_column], row_factors[row], own_bias);
+            store_product(out + (u64)row * out_width + column, product, is_gate ? WRITE : epilogue, cap);
         }
+        if (is_gate) __syncthreads();
+    }
+    if (!next_inputs) return;
+
+    // The last block to finish its part of a panel of `out` prepares that panel.
+    constexpr int PANEL_BLOCKS = PANEL_COLUMNS / Shape::COLUMNS;
+    const int panel = blockIdx.y / PANEL_BLOCKS;
+    const int blocks = min((int)gridDim.y - panel * PANEL_BLOCKS, PANEL_BLOCKS);
+    if (!is_last_to_arrive(arrivals + blockIdx.x * divide_up(out_width, PANEL_COLUMNS) + panel, blocks)) return;
+    for (int row = thread / WARP; row < rows; row += WARPS)
+        prepare_panel(next_inputs, next_kind, run.first + row, panel, out + (u64)row * out_width, out_width, next_norm);
 }
 
-// The three shapes of block, among which multiply.py chooses by the number of rows.
-// Unless it is told that two blocks at once are enough, the compiler spills registers to fit more of `matmul_few`'s.
-extern "C" __global__ void __launch_bounds__(256, 2)
-matmul_few(float *out, int out_width, int epilogue, const float *bias, float cap, const uint4 *inputs, const int *work,
-           int is_routed, int panels, const uint4 *first, int first_height, const uint4 *second, int second_height,
-           const uint4 *third, int third_height, const u32 *codebook) {
-    matmul<1, 8>(out, out_width, epilogue, bias, cap, inputs, work, is_routed, panels, {first, second, third},
-                 {first_height, second_height, third_height}, codebook);
+// The three shapes of block, among which multiply.py chooses.
+// Unless it is told how many blocks at once are enough, the compiler spills registers to fit more. But told that one is
+// enough for these formats, it starts so many products or lookups early that it spills too. 0 says nothing.
+constexpr int MANY_BLOCKS = HAS_UNIT_BLOCKS || HAS_CODEBOOK ? 0 : 1;
+
+extern "C" __global__ void __launch_bounds__(256, 2) matmul_few(MATMUL_PARAMETERS) {
+    matmul<BlockShape<1, 8>>(MATMUL_ARGUMENTS);
 }
 
-extern "C" __global__ void __launch_bounds__(256)
-matmul_some(float *out, int out_width, int epilogue, const float *bias, float cap, const uint4 *inputs, const int *work,
-            int is_routed, int panels, const uint4 *first, int first_height, const uint4 *second, int second_height,
-            const uint4 *third, int third_height, const u32 *codebook) {
-    matmul<4, 4>(out, out_width, epilogue, bias, cap, inputs, work, is_routed, panels, {first, second, third},
-                 {first_height, second_height, third_height}, codebook);
+extern "C" __global__ void __launch_bounds__(256, 1) matmul_some(MATMUL_PARAMETERS) {
+    matmul<BlockShape<4, 2>>(MATMUL_ARGUMENTS);
 }
 
-extern "C" __global__ void __launch_bounds__(256)
-matmul_many(float *out, int out_width, int epilogue, const float *bias, float cap, const uint4 *inputs, const int *work,
-            int is_routed, int panels, const uint4 *first, int first_height, const uint4 *second, int second_height,
-            const uint4 *third, int third_height, const u32 *codebook) {
-    matmul<8, 1>(out, out_width, epilogue, bias, cap, inputs, work, is_routed, panels, {first, second, third},
-                 {first_height, second_height, third_height}, codebook);
+extern "C" __global__ void __launch_bounds__(256, MANY_BLOCKS) matmul_many(MATMUL_PARAMETERS) {
+    matmul<BlockShape<8, 1>>(MATMUL_ARGUMENTS);
 }

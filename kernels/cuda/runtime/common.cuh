@@ -92,9 +92,17 @@ template <typename T> INLINE T block_reduce_max(T value) {
     return value;
 }
 
-// What an RMS norm multiplies a row by, before its weights. Every thread of the block must call.
-INLINE float inverse_rms(const float *x, int width, float epsilon) {
-    float squares = 0;
-    for (int i = threadIdx.x; i < width; i += blockDim.x) squares = fmaf(x[i], x[i], squares);
-    return 1 / sqrtf(block_reduce_sum(squares) / width + epsilon);
+// Publishes the block's writes, and returns whether it is the last of `blocks` to call with this counter. That block
+// may read the others' writes with `load_published`. The counter starts and ends at 0. Every thread must call.
+INLINE bool is_last_to_arrive(int *counter, int blocks) {
+    __shared__ bool is_last;
+    __threadfence();
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        is_last = atomicAdd(counter, 1) == blocks - 1;
+        if (is_last) atomicAdd(counter, -blocks);
+        __threadfence();
+    }
+    __syncthreads();
+    return is_last;
 }

@@ -47,6 +47,7 @@ class CupyDevice:
         properties = runtime.getDeviceProperties(index)
         self.name = bytes(properties["name"]).decode()
         self.architecture = 10 * int(properties["major"]) + int(properties["minor"])
+        self.multiprocessors = int(properties["multiProcessorCount"])
         runtime.setDevice(index)
         self._stream = cupy.cuda.Stream(non_blocking=True)  # The default stream cannot be captured.
         # Its blocks start ahead of a forward pass's blocks that are still waiting. The driver clamps the priority.

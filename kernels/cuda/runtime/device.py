@@ -16,6 +16,7 @@ class CudaDevice(Protocol):
     """One GPU. Work runs in the order given, and only `download`, `synchronize` and a mark wait for it."""
 
     name: str
+    multiprocessors: int
 
     def free_bytes(self) -> int: ...
 

@@ -15,7 +15,8 @@ from treadle.kernels.cuda.runtime.sources import KernelVariant
 WARP_THREADS = 32
 ELEMENTWISE_THREADS = 256  # in a block of each kernel that has a thread for each value
 
-_KERNEL = re.compile(r'extern "C" __global__ void __launch_bounds__\((\d+)(?:, \d+)?\)\s+(\w+)\(([^)]*)\)')
+_KERNEL = re.compile(r'extern "C" __global__ void __launch_bounds__\((\d+)(?:, \w+)?\)\s+(\w+)\(([^)]*)\)')
+_PARAMETERS_MACRO = re.compile(r"#define (\w+_PARAMETERS) (.*)")  # a list that several kernels share
 _PARAMETER = re.compile(r"\s*(?:const )?(?P<type>\w+) (?P<star>\*?)(?P<name>\w+)\s*")
 # For each type that a kernel may point to: the dtype that the array must have, and its alignment in bytes.
 _POINTER_TYPES = {
@@ -64,9 +65,10 @@ class KernelSignature:
 def parse_signatures(source: str) -> dict[str, KernelSignature]:
     """Read the signature of each kernel in a CUDA text, by name."""
     signatures = {}
+    shared_lists = dict(_PARAMETERS_MACRO.findall(source.replace("\\\n", "")))
     for max_threads, name, parameter_list in _KERNEL.findall(source):
         parameters = []
-        for declaration in parameter_list.split(","):
+        for declaration in shared_lists.get(parameter_list, parameter_list).split(","):
             match = _PARAMETER.fullmatch(declaration)
             if not match:
                 raise ValueError(f"cannot read the parameters of {name}: {parameter_list}")

@@ -22,6 +22,30 @@ INLINE u16 half_from_float(float value) {
 
 INLINE void prefetch_line(const void *address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
 
+// Starts a copy from global to shared memory. Before sm_80 it is an ordinary load and store.
+INLINE void copy_async(uint4 *to_shared, const uint4 *from_global) {
+#if __CUDA_ARCH__ >= 800
+    const u32 address = (u32)__cvta_generic_to_shared(to_shared);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(address), "l"(from_global) : "memory");
+#else
+    *to_shared = *from_global;
+#endif
+}
+
+// Waits for this thread's own copies. Other threads may read them after a barrier.
+INLINE void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_all;" : : : "memory");
+#endif
+}
+
+// Loads past L1, which may be stale, what another block has published with `is_last_to_arrive`.
+INLINE float load_published(const float *address) {
+    float value;
+    asm volatile("ld.global.cg.f32 %0, [%1];" : "=f"(value) : "l"(address) : "memory");
+    return value;
+}
+
 // C += A · B for signed bytes, with k = 16.
 INLINE void mma_bytes_16(int (&c)[4], u32 a0, u32 a1, u32 b) {
 #if __CUDA_ARCH__ >= 800

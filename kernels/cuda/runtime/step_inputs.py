@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from treadle.kernels.batch import ForwardBatch, pages_for
-from treadle.kernels.cuda.layouts import WORD_BYTES
+from treadle.kernels.cuda.layouts import TABLES_HEADER_INTS, WORD_BYTES
 from treadle.kernels.cuda.runtime.device import CudaDevice, WaitForMark
 from treadle.kernels.cuda.runtime.memory import DeviceArena, DeviceArray
 from treadle.kernels.device_sampling import STEPS_IN_FLIGHT
@@ -66,18 +66,18 @@ def write_row_count(rows: RowCount, out: Ints) -> int:
 
 
 def write_batch(batch: ForwardBatch, out: Ints) -> int:
-    """Write `batch.data`, with each group's page tables cut to the longest in use and preceded by that length."""
+    """Write `batch.data`, with its page tables cut to the longest in use and laid out as cache.cuh says."""
     tables_start = batch.data.size - batch.page_tables.size
     out[:tables_start] = batch.data[:tables_start]
 
     sequences = batch.sequences.count
     last_position = int(batch.positions[: batch.rows.count].max(initial=0))
     table_pages = pages_for(last_position + 1)
-    for group, tables in enumerate(batch.page_tables):
-        start = tables_start + group * (1 + tables.size)
-        end = start + 1 + sequences * table_pages
-        out[start] = table_pages
-        out[start + 1 : end].reshape(sequences, table_pages)[:] = tables[:sequences, :table_pages]
+    tables = batch.page_tables[:, :sequences, :table_pages].swapaxes(0, 1)
+    start = tables_start + TABLES_HEADER_INTS
+    end = start + tables.size
+    out[tables_start:start] = table_pages, len(batch.page_tables)
+    out[start:end].reshape(tables.shape)[:] = tables
     return end
 
 

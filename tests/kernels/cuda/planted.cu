@@ -58,6 +58,35 @@ extern "C" __global__ void __launch_bounds__(64) diverge(int *values, int bug) {
     __syncthreads();  // returned
 }
 
+// Reverses the order of 16 vectors twice, through asynchronous copies.
+extern "C" __global__ void __launch_bounds__(32) copy_twice(int *values, int bug) {
+    __shared__ uint4 shared[16];
+    uint4 *vectors = (uint4 *)values;
+    const int i = threadIdx.x;
+    for (int round = 0; round < 2; round++) {
+        if (i < 16) copy_async(shared + i, (const uint4 *)(values + 4 * i + (bug == 4)));  // copy
+        if (bug == 2) __syncthreads();
+        if (bug != 1) wait_for_copies();
+        if (bug != 2) __syncthreads();
+        if (i < 16) vectors[i] = shared[15 - i];  // arrived
+        if (bug == 3 && i < 16) copy_async(shared + i, vectors + i);
+        __syncthreads();
+    }
+}
+
+// Two blocks each write 16 values, and the later one adds them up. The last value, 63 at first, is the counter.
+extern "C" __global__ void __launch_bounds__(32) sum_when_last(int *values, int bug) {
+    float *floats = (float *)values;
+    if (bug != 1 && threadIdx.x < 16) floats[16 * blockIdx.x + threadIdx.x] = 1;
+    const bool is_last = is_last_to_arrive(values + 63, bug == 2 ? 64 : 65);
+    if (bug == 1 && threadIdx.x < 16) floats[16 * blockIdx.x + threadIdx.x] = 1;
+    __syncthreads();
+    if (!is_last) return;
+    const float value = bug == 3 ? floats[threadIdx.x] : load_published(floats + threadIdx.x);
+    const float sum = warp_reduce_sum(value);
+    if (threadIdx.x == 0) values[32] = (int)sum;
+}
+
 extern "C" __global__ void __launch_bounds__(64) record_order(int *values, int bug) {
     __shared__ int next;
     if (threadIdx.x == 0) next = 0;

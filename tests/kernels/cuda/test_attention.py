@@ -5,25 +5,41 @@ import random
 import numpy as np
 import pytest
 
-from tests.kernels.test_contract_attention import attention, random_qkv
+from tests.kernels.test_contract_attention import attention, largest_error, random_qkv, rope_for
+from tests.support.buffers import filled, floats
 from tests.support.cuda import open_cuda_backend
 from treadle.kernels.batch import ForwardBatch, pages_for
 from treadle.kernels.cuda import layouts
-from treadle.kernels.cuda.attention.tasks import list_attention_tasks
+from treadle.kernels.cuda.attention.tasks import AttentionWork, plan_attention
 
 
-@pytest.mark.parametrize(("cache_type", "window"), [("f16", 0), ("q8_0", 0), ("f16", 30)])
-def test_splits_done_apart_give_the_bits_of_splits_done_by_one_warp(gpu, monkeypatch, cache_type, window):
-    shape, results = (4, 2, 16), []
-    for most in (1, 7, 512):  # None of the tiles, some of them, and as many as the batch has room for.
-        monkeypatch.setattr(layouts, "MAX_SPLIT_TASKS", most)
-        steps = [(280, 128), (1, 1), (19, 1)]
-        got = attention(
-            open_cuda_backend(gpu), shape, random_qkv(shape, 300, 130), steps, 0, [cache_type] * 2, window=window
-        )
-        results.append(np.concatenate(got))
-    np.testing.assert_array_equal(results[0], results[1])
-    np.testing.assert_array_equal(results[0], results[2])
+def attend_after(backend, context, rows, cache_type, window):
+    """Attend with the last `rows` rows of a long context, whose table repeats a few pages."""
+    rng, heads, head_dim, pages = np.random.default_rng(0), 6, 16, 7
+    batch = ForwardBatch(16 * pages, 1, pages_for(context), 1)
+    cache = backend.cache(pages, 1, head_dim, cache_type, cache_type)
+    batch.add([0] * 16 * pages, 0, range(pages), outputs=0)
+    qkv = filled(backend, 2 * rng.standard_normal((16 * pages, (heads + 2) * head_dim)), batch.rows)
+    backend.rope_store(qkv, cache, rope_for(head_dim), batch)
+    batch.clear()
+    batch.add([0] * rows, context - rows, rng.integers(0, pages, pages_for(context)), outputs=0)
+    out = backend.buffer(batch.rows, heads * head_dim)
+    backend.attend(out, qkv, cache, 0.25, batch, window, sinks=backend.vector(floats(np.arange(heads) * 3)))
+    return backend.read(out)
+
+
+@pytest.mark.parametrize(
+    ("context", "rows", "cache_type", "window"), [(9000, 1, "f16", 0), (9000, 2, "q8_0", 6100), (2300, 5, "f16", 0)]
+)
+def test_splits_give_the_same_bits_in_tasks_of_any_size(gpu, reference, monkeypatch, context, rows, cache_type, window):
+    monkeypatch.setattr(layouts, "ATTENTION_BLOCKS_PER_MULTIPROCESSOR", 1)
+    results = []
+    for thread_blocks in (1, 2, 4, 64):  # One task for all the splits, and then tasks of 16, of 4 or 16, and of 1.
+        monkeypatch.setattr(gpu, "multiprocessors", thread_blocks)
+        results.append(attend_after(open_cuda_backend(gpu), context, rows, cache_type, window))
+        np.testing.assert_array_equal(results[-1], results[0])
+    tolerance = largest_error(open_cuda_backend(gpu))
+    np.testing.assert_allclose(results[0], attend_after(reference, context, rows, cache_type, window), atol=tolerance)
 
 
 @pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
@@ -49,35 +65,50 @@ def test_the_larger_heads_match_the_reference(gpu, reference, head_dim, cache_ty
     assert np.abs(got - expected).mean() < 1e-3
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_the_tasks_fit_their_room_and_cover_each_query_and_split_once(seed):
-    rng = random.Random(seed)
-    group, context = rng.choice([1, 3, 4, 16, 50]), rng.choice([40, 300, 9000, 100_000])
-    counts = [rng.choice([1, 1, 2, 17, 40]) for _ in range(rng.randint(1, 40))]
-    batch = ForwardBatch(sum(counts), len(counts), pages_for(context), 1)
-    batch.clear()
-    for count in counts:
-        batch.add(
-            [0] * count, rng.choice([context - count, rng.randint(0, context - count)]), batch.page_tables[0, 0], 0
-        )
-    room = np.empty(
-        layouts.attention_task_list_ints(group, batch.rows.capacity, *batch.page_tables.shape[1:]), np.int32
-    )
-    (total, apart, _, _), *tasks = room[: list_attention_tasks(room, batch, group)].reshape(-1, 4).tolist()
+def random_step(rng, streams):
+    """Return each stream's rows and context: alike or ragged, and decoding, with drafts or beside prompts."""
+    longest = rng.choice([100, 1100, 9000, 32_768, 131_072])
+    shortest = rng.choice([1, longest])
+    row_choices = rng.choice([[1], [1, 4, 16], [1] * 30 + [512]])
+    contexts = [
+        longest,
+        *(rng.randint(shortest, rng.choice([longest, min(shortest + 50, longest)])) for _ in range(streams - 1)),
+    ]
+    return [(min(rng.choice(row_choices), context), context) for context in contexts]
 
-    assert total == len(tasks)
-    assert apart <= layouts.max_split_tasks(*batch.page_tables.shape[1:])
-    assert [split >= 0 for *_, split in tasks] == [index < apart for index in range(total)]
-    queries = []
-    for index, (sequence, first, count, split) in enumerate(tasks):
-        assert 1 <= count <= 16
-        assert (
-            batch.sequence_indices[first // group] == batch.sequence_indices[(first + count - 1) // group] == sequence
-        )
-        if split == 0:
-            splits = batch.positions[(first + count - 1) // group] // 128 + 1
-            assert tasks[index : index + splits] == [[sequence, first, count, i] for i in range(splits)]
-            apart -= splits
-        queries += range(first, first + count) if split <= 0 else []
-    assert apart == 0
-    assert sorted(queries) == list(range(sum(counts) * group))
+
+@pytest.mark.parametrize("streams", [1, 2, 3, 8, 33, 64, 200, 256])
+def test_no_warp_gets_more_than_twice_its_even_share_of_pages_beyond_one_split(streams):
+    """The four warps of a thread block share each split's work equally, so a block's load stands for each of theirs."""
+    rng = random.Random(streams)
+    for _ in range(25):
+        step = random_step(rng, streams)
+        kv_heads, group_size, head_dim = rng.choice([(8, 4, 128), (1, 20, 576), (2, 7, 64), (32, 1, 256)])
+        window = rng.choice([128, 4096, *[2**31 - 1] * 3])
+        batch = ForwardBatch(sum(rows for rows, _ in step), streams, pages_for(step[0][1]), 1)
+        for rows, context in step:
+            batch.add([0] * rows, context - rows, batch.page_tables[0, 0], 0)
+        limits = batch.page_tables.shape[1:]
+        sizes = layouts.attention_sizes(kv_heads, head_dim, *limits)
+        thread_blocks = min(sizes.thread_blocks, 2 * rng.choice([40, 108, 132, 170]))
+        block_queries = layouts.attention_block_queries(head_dim)
+        work = AttentionWork(kv_heads, group_size, block_queries, thread_blocks, window)
+
+        room = np.empty(layouts.attention_plan_ints(group_size, batch.rows.capacity, *limits), np.int32)
+        plan = room[: plan_attention(room, batch, batch.positions, work)].reshape(-1, layouts.TASK_INTS)
+        _, first_queries, query_counts, first_splits, end_splits, slots = plan[1 : 1 + plan[0, 0]].T
+        first_pages = np.maximum(batch.positions[first_queries // group_size] - window + 1, 0) // 16
+        end_pages = batch.positions[(first_queries + query_counts - 1) // group_size] // 16 + 1
+        pages = np.minimum(end_pages, 8 * end_splits) - np.maximum(first_pages, 8 * first_splits)
+        assert pages.min() > 0
+
+        # Between them, a query block's tasks have each of its pages once, and the blocks have each query once.
+        blocks, first_tasks, block_of_task = np.unique(first_queries, return_index=True, return_inverse=True)
+        np.testing.assert_array_equal(np.bincount(block_of_task, pages), (end_pages - first_pages)[first_tasks])
+        np.testing.assert_array_equal(np.diff(blocks, append=batch.rows.count * group_size), query_counts[first_tasks])
+        used_slots = np.sort(slots[slots >= 0])
+        np.testing.assert_array_equal(used_slots, np.arange(len(used_slots)))
+        assert len(used_slots) * kv_heads * block_queries * (head_dim + 4) * 4 <= sizes.partials_bytes
+
+        loads = np.bincount(np.arange(len(pages) * kv_heads) % thread_blocks, pages.repeat(kv_heads))
+        assert loads.max() <= 2 * loads.sum() / thread_blocks + 8

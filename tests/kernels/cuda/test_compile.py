@@ -32,22 +32,21 @@ def pool():
 def architectures_for(index, variant):
     """sm_80 and sm_89 get the same PTX and nearly the same registers, so they take turns.
 
-    Attention over two types of cache has no code that is not in the variants with one. So it takes turns among all
-    four, unless its heads are so large that it is near the limit of registers.
+    Attention and the delta net have many variants, which differ little. Those for the usual size of head, with one
+    type of cache, count as any other. The rest take turns among all four.
     """
     constants = dict(variant.constants)
-    if constants.get("QUANTISED_KEYS") != constants.get("QUANTISED_VALUES") and constants["DIM"] < 256:
+    has_one_type = constants.get("QUANTISED_KEYS") == constants.get("QUANTISED_VALUES")
+    usual_dim = 576 if constants.get("IS_LATENT") else 128
+    if not has_one_type or constants.get("DIM", usual_dim) != usual_dim:
         return [ARCHITECTURES[(index + index // 4) % 4]]
     return [75, (80, 89)[index % 2], 90]
 
 
-def test_every_variant_compiles_within_the_gpus_limits_and_takes_what_the_launcher_packs(pool):
-    pairs = [
-        (architecture, variant)
-        for i, variant in enumerate(every_variant())
-        for architecture in architectures_for(i, variant)
-    ]
-    found = pool.map(faults_of, *zip(*pairs, strict=True))
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_variant_compiles_within_the_gpus_limits_and_takes_what_the_launcher_packs(pool, architecture):
+    variants = [variant for i, variant in enumerate(every_variant()) if architecture in architectures_for(i, variant)]
+    found = pool.map(faults_of, [architecture] * len(variants), variants)
     assert [fault for variant_faults in found for fault in variant_faults] == []
 
 

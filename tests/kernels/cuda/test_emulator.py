@@ -34,13 +34,20 @@ BUGS = [  # the kernel, its bug, the fault, and the comment on the line that is 
     ("diverge", 2, "divergent", None),
     ("diverge", 3, "divergent matrix product", "one lane"),
     ("diverge", 4, "divergent barrier", "returned"),
+    ("copy_twice", 1, "before the wait for its asynchronous copy", "arrived"),  # no wait
+    ("copy_twice", 2, "race in shared memory|before the wait", "arrived"),  # a wait after the barrier
+    ("copy_twice", 3, "race in shared memory|before the wait", None),  # a copy over what others still read
+    ("copy_twice", 4, "misaligned", "copy"),
+    ("sum_when_last", 1, "race in global memory", None),  # a write after the fence
+    ("sum_when_last", 2, "race in global memory", None),  # the first block takes itself for the last
+    ("sum_when_last", 3, "race in global memory", None),  # an ordinary load
 ]
 
 
 def run(device, name, argument=0, values=None):
     values, memory = np.arange(64, dtype=np.int32) if values is None else values, DeviceArena(device, 0)
     array = memory.copy_of(values)
-    load_kernels(device, SOURCE)[name]((2 if name == "increment" else 1,), array, argument)
+    load_kernels(device, SOURCE)[name]((2 if name in ("increment", "sum_when_last") else 1,), array, argument)
     memory.read(values, array)
     return values
 
@@ -62,6 +69,8 @@ def test_the_kernels_without_their_bugs_give_their_answers(checked):
     assert run(device, "reverse_twice").tolist() == list(range(64))
     assert run(device, "count_threads").tolist() == [64] * 64
     assert run(device, "increment").tolist() == list(range(1, 65))
+    assert run(device, "copy_twice").tolist() == list(range(64))
+    assert run(device, "sum_when_last")[32] == 32
 
 
 def test_threads_run_in_the_order_asked_for():

@@ -28,12 +28,13 @@ def test_the_most_experts_that_a_layer_may_have_and_use(gpu, reference):
 
 def test_one_graph_serves_any_routing_in_the_planned_scratch_and_the_host_reads_nothing(gpu, reference):
     """Row i of the identity chooses expert i, so the rows say how many each expert gets."""
-    count, width, watched = 9, 32, Mock(wraps=gpu)
+    count, width, watched = 9, 32, Mock(wraps=gpu, multiprocessors=gpu.multiprocessors)
     backend, sizes = open_cuda_backend(watched), (count, 1, width, 48, np.eye(count, width))
     x = backend.buffer(RowCount(16), width)
     operations = Mixture(backend, ALL_F16, *sizes).operations_on(x)
     before = backend.memory.used_bytes
     step = backend.record(operations)
+    step()
     planned = layouts.experts_scratch_bytes(ALL_F16, 16, width, 48, count, 1)
     assert backend.memory.used_bytes - before == planned + layouts.aligned(4)  # and the count of rows
     for chosen in ([4] * 16, [*range(9), *[8] * 7], [0] * 9 + [*range(1, 8)], [8, 0] * 5):

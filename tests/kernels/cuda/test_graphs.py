@@ -1,10 +1,11 @@
 """A whole forward pass, replayed as graphs and launched one kernel at a time."""
 
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
 
+from benchmarks.gpu_model import GeneratedWeights, q4_k_m_spec
 from tests.support.cuda import WithoutGraphs, open_cuda_backend
 from tests.support.models import write_tiny_model
 from treadle.workers.files.gguf.model_file import open_gguf
@@ -42,9 +43,13 @@ def logits_of(model, steps):
 
 
 def test_graphs_give_the_bits_of_single_launches_and_no_step_allocates(gpu, tmp_path):
-    path, watched = write_tiny_model(tmp_path / "m.gguf", quant="Q8_0"), Mock(wraps=gpu)
+    path, watched = (
+        write_tiny_model(tmp_path / "m.gguf", quant="Q8_0"),
+        Mock(wraps=gpu, multiprocessors=gpu.multiprocessors),
+    )
     eager = logits_of(load(path, open_cuda_backend(WithoutGraphs(gpu))), STEPS)
     model = load(path, open_cuda_backend(watched))
+    model.forward()  # The first run allocates the scratch space, even with no rows. A worker's is its warm-up.
     watched.reset_mock()
     np.testing.assert_array_equal(logits_of(model, STEPS), eager)
     assert {name for name, _, _ in watched.method_calls} == {"mark", "upload", "launch", "capture", "download"}
@@ -60,3 +65,16 @@ def test_a_whole_model_agrees_with_the_reference(gpu, reference, tmp_path, quant
     )
     assert expected.std() > 1
     np.testing.assert_allclose(got, expected, atol=tolerance)
+
+
+def test_a_layer_of_q4_k_m_takes_nine_launches_or_fewer(gpu):
+    def launches_with(layers):
+        spec, sizes = q4_k_m_spec(layers, 256, 256, 8, 2, 16), WorkerSizes(1, 16, 16, 16, 16, "f16", "f16")
+        model = Transformer(spec, GeneratedWeights(), [open_cuda_backend(gpu)] * layers, sizes)
+        model.batch.add([0], 0, [0], outputs=1)
+        with patch.object(gpu, "launch", wraps=gpu.launch) as launch:
+            model.forward()
+        return launch.call_count
+
+    # Every other layer has V in a format of its own, which takes one more launch.
+    assert [launches_with(layers + 1) - launches_with(layers) for layers in (1, 2)] == [8, 9]

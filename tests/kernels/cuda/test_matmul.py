@@ -1,10 +1,14 @@
 """What the contract suite's small matrices do not reach."""
 
+from unittest.mock import patch
+
 import gguf
 import numpy as np
 import pytest
 
+from tests.kernels.test_contract_architectures import matrix
 from tests.kernels.test_contract_matmul import every_format, project, weights_of
+from tests.support.buffers import filled, floats
 from tests.support.cuda import open_cuda_backend
 from tests.support.weights import exact_in_int8
 from treadle.kernels.cuda import layouts
@@ -17,7 +21,7 @@ def test_the_three_shapes_of_block_agree_bit_for_bit_over_several_rounds_of_pane
     weights, x = weights_of(rng, columns, (format, 19)), exact_in_int8(rng, 129, columns)
     many = project(backend, weights, x)
     np.testing.assert_allclose(many, project(reference, weights, x), atol=1e-4)
-    for rows in (slice(128, 129), slice(3, 12), slice(50, 83)):
+    for rows in (slice(128, 129), slice(3, 12), slice(50, 81)):
         np.testing.assert_array_equal(project(backend, weights, x[rows]), many[rows])
 
 
@@ -53,3 +57,37 @@ def test_quantised_weights_take_the_bytes_that_they_have_in_a_file():
     for format in layouts.WEIGHT_LAYOUTS.keys() - {"F32", "F16", "BF16"}:
         columns, size_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
         assert layouts.matrix_bytes(format, 48, 512) == 48 * 512 // columns * size_bytes
+
+
+@pytest.mark.parametrize(
+    ("formats", "rows"),
+    [(("Q4_K", "Q6_K"), 3), (("Q8_0", "F16"), 40), (("F16", "Q4_0"), 20), (("Q6_K", "Q4_K"), 70)],
+)
+def test_a_matmul_prepares_the_next_ones_inputs_with_the_bits_of_a_separate_launch(gpu, monkeypatch, formats, rows):
+    inner = 512 if formats[1].endswith("_K") else 288
+
+    def run(is_recorded):
+        rng, backend = np.random.default_rng(4), open_cuda_backend(gpu)
+        gate, up = (matrix(backend, seed, formats[0], inner, 256) for seed in (0, 1))
+        down = matrix(backend, 2, formats[1], 256, inner)
+        norm = backend.norm(floats(rng.uniform(0.5, 1.5, 256)), 1e-5)
+        x = filled(backend, rng.standard_normal((rows, 256)))
+        intermediate = backend.buffer(x.rows, inner)
+
+        def operations():
+            backend.project_gated(intermediate, x, gate, up, norm)
+            backend.project(x, intermediate, [down], add=True)
+            backend.project(intermediate, x, [up], norm)
+
+        with patch.object(gpu, "launch", wraps=gpu.launch) as launch:
+            (backend.record(operations) if is_recorded else operations)()
+        return backend.read(intermediate), launch.call_count
+
+    separate, separate_launches = run(is_recorded=False)
+    fused, fused_launches = run(is_recorded=True)
+    assert (separate_launches, fused_launches) == (6, 4)
+    np.testing.assert_array_equal(fused, separate)
+    if rows == 3:  # With too few counters, it falls back on a separate launch.
+        monkeypatch.setattr(layouts, "ARRIVAL_COUNTERS", 1)
+        assert run(is_recorded=True)[1] == 5
+        np.testing.assert_array_equal(run(is_recorded=True)[0], separate)

@@ -33,10 +33,13 @@ TWIN float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w
 
 #define ceil __builtin_ceil
 #define exp __builtin_exp
+#define erff __builtin_erff
 #define exp2f __builtin_exp2f
 #define expf __builtin_expf
+#define fabsf __builtin_fabsf
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
+#define log1pf __builtin_log1pf
 #define logf __builtin_logf
 #define sqrt __builtin_sqrt
 #define sqrtf __builtin_sqrtf
@@ -71,6 +74,7 @@ TWIN unsigned long long __float2ull_rz(float x) {
 // Threads working together.
 
 TWIN void __syncwarp() {}  // It orders no memory here, so a kernel that relied on that would be reported.
+TWIN void __threadfence() { emulator::fence(); }
 TWIN void __syncthreads(CALLERS_LINE) { emulator::barrier(line); }
 
 template <typename T> TWIN T shuffle(unsigned mask, T value, int source_lane, int line) {
@@ -108,6 +112,9 @@ template <typename T> TWIN T atomicAdd(T *address, T value) {
 TWIN float float_from_half(unsigned short half) { return __builtin_bit_cast(_Float16, half); }
 TWIN unsigned short half_from_float(float value) { return __builtin_bit_cast(unsigned short, (_Float16)value); }
 TWIN void prefetch_line(const void *address) { emulator::check_prefetch(address); }
+TWIN void copy_async(uint4 *to_shared, const uint4 *from_global) { emulator::start_copy(to_shared, from_global); }
+TWIN void wait_for_copies() { emulator::finish_copies(); }
+TWIN float load_published(const float *address) { return emulator::load_published(address); }
 
 template <typename T>
 TWIN void add_product(T (&c)[4], emulator::Product product, emulator::Words a, unsigned b0, unsigned b1, int line) {

@@ -4,8 +4,12 @@
 // Time is counted in phases. A new one begins with each block and after each barrier, so two threads that touch a byte
 // in one phase, or in two blocks of one launch, are in no order. If either of them writes, that is a race, whatever
 // order they happened to run in. A shuffle orders no memory, here as on a GPU.
+//
+// Blocks are in order in one case. A block publishes its writes when all its threads pass a fence and then a barrier,
+// and one of them then makes an atomic access to global memory. Another block may read those with `load_published`.
 
-enum Kind : uint8_t { READ, WRITE, ATOMIC };
+enum Kind : uint8_t { READ, WRITE, ATOMIC, COPYING, PUBLISHED_READ };
+constexpr int COPY_BYTES = 16;
 constexpr uint16_t SEVERAL_THREADS = 0xffff;
 
 struct Access {
@@ -23,6 +27,19 @@ static_assert(sizeof(History) == 16);
 
 static uint32_t phase, block_phase, launch_phase;  // now, and the first of this block and of this launch
 static std::vector<History> shared_history;
+static std::vector<bool> published_phases;  // from `launch_phase`
+
+static bool is_published(const Access &write) {
+    return write.phase - launch_phase < published_phases.size() && published_phases[write.phase - launch_phase];
+}
+
+static void publish_fenced_writes() {
+    uint32_t last_phase = phase - 1;
+    for (int i = 0; i < launch.threads; i++) last_phase = std::min(last_phase, threads[i].fence_phase);
+    if (last_phase < block_phase) return;
+    published_phases.resize(last_phase - launch_phase + 1);
+    std::fill(published_phases.begin() + (block_phase - launch_phase), published_phases.end(), true);
+}
 
 static bool is_unordered(const Access &earlier, const Access &now, bool is_shared) {
     if (!(earlier.bytes & now.bytes)) return false;
@@ -38,10 +55,14 @@ static void remember(Access &earlier, const Access &now, bool is_shared) {
 
 static void check_word(History &history, Access now, bool is_shared, void *caller) {
     const char *space = is_shared ? "shared" : "global";
-    if (is_shared && now.kind != WRITE && history.write.phase < block_phase)
+    if (is_shared && now.kind != WRITE && now.kind != COPYING && history.write.phase < block_phase)
         fail(caller, "read of unwritten shared memory");
+    if (history.write.kind == COPYING && history.write.phase >= block_phase)
+        fail(caller, "use of shared memory before the wait for its asynchronous copy");
     const bool are_both_atomic = now.kind == ATOMIC && history.write.kind == ATOMIC;
-    if (!are_both_atomic && is_unordered(history.write, now, is_shared))
+    const bool is_ordered = are_both_atomic || (now.kind == PUBLISHED_READ && is_published(history.write));
+    if (now.kind == PUBLISHED_READ) now.kind = READ;
+    if (!is_ordered && is_unordered(history.write, now, is_shared))
         fail(caller, "race in %s memory with an earlier write", space);
     if (now.kind != READ && is_unordered(history.read, now, is_shared))
         fail(caller, "race in %s memory with an earlier read", space);
@@ -77,7 +98,7 @@ static const Allocation *allocation_of(const char *address, size_t size) {
     else if (is_within(address, size, module.shared, module.end - module.shared))
         check_words(shared_history.data(), address - module.shared, size, kind, true, caller);
     else if (kind != READ || !is_within(address, size, module.start, module.shared - module.start))  // a constant
-        fail(caller, "out-of-bounds %s of %zu bytes", kind == READ ? "read" : "write", size);
+        fail(caller, "out-of-bounds %s of %zu bytes", kind == READ || kind == PUBLISHED_READ ? "read" : "write", size);
 }
 
 static void check_access(const void *address, size_t size, Kind kind, void *caller) {
@@ -86,7 +107,38 @@ static void check_access(const void *address, size_t size, Kind kind, void *call
 }
 
 void emulator::check_atomic(void *address, int size) {
-    if (launch.is_checked) check_access(address, size, ATOMIC, CALLER);
+    if (!launch.is_checked) return;
+    check_access(address, size, ATOMIC, CALLER);
+    if (allocation_of((const char *)address, size)) publish_fenced_writes();
+}
+
+void emulator::fence() { threads[current].fence_phase = phase; }
+
+float emulator::load_published(const float *address) {
+    if (launch.is_checked) check_access(address, sizeof(float), PUBLISHED_READ, CALLER);
+    return *address;
+}
+
+void emulator::start_copy(void *to_shared, const void *from_global) {
+    const Module &module = *launch.module;
+    if (((uintptr_t)to_shared | (uintptr_t)from_global) % COPY_BYTES) fail(CALLER, "misaligned asynchronous copy");
+    if (!is_within((char *)to_shared, COPY_BYTES, module.shared, module.end - module.shared) ||
+        !allocation_of((const char *)from_global, COPY_BYTES))
+        fail(CALLER, "out-of-bounds asynchronous copy");
+    if (launch.is_checked) {
+        check_access(from_global, COPY_BYTES, READ, CALLER);
+        check_access(to_shared, COPY_BYTES, COPYING, CALLER);
+    }
+    threads[current].copies.push_back({to_shared, from_global});
+}
+
+void emulator::finish_copies() {
+    for (const auto [to, from] : threads[current].copies) {
+        memcpy(to, from, COPY_BYTES);
+        History *histories = &shared_history[((char *)to - launch.module->shared) / 4];
+        for (int i = 0; i < COPY_BYTES / 4; i++) histories[i].write = {phase, (uint16_t)current, 0xf, WRITE};
+    }
+    threads[current].copies.clear();
 }
 
 void emulator::check_prefetch(const void *address) {

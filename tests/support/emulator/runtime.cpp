@@ -52,6 +52,8 @@ struct Thread {
     Wait wait;
     int line;
     void *caller;
+    uint32_t fence_phase;                                 // of its latest __threadfence
+    std::vector<std::pair<void *, const void *>> copies;  // asynchronous ones that it has not waited for
 };
 
 static Launch launch;
@@ -118,6 +120,7 @@ Words emulator::multiply(Product product, Words a, unsigned b0, unsigned b1, Wor
 static void serve_blocks() {
     switch_fiber(threads[current].fiber, scheduler);
     for (;;) {
+        threads[current].copies.clear();
         launch.kernel(launch.arguments);
         wait_at(AT_END, 0, nullptr);
     }
@@ -169,6 +172,7 @@ static void run_block(std::minstd_rand &random) {
     memset(module.shared, 0xff, module.end - module.shared);  // NaN, for a build without checks
     shared_history.resize(std::max<size_t>(shared_history.size(), (module.end - module.shared) / 4 + 1));
     launch_phase = phase + 1;
+    published_phases.clear();
     std::minstd_rand random(launch.seed);
     const auto [x, y, z] = launch.grid;
     for (const unsigned index : in_order(x * y * z, random)) {

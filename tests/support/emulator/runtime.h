@@ -27,6 +27,13 @@ Words multiply(Product product, Words a, unsigned b0, unsigned b1, Words c, int 
 void check_atomic(void *address, int size);
 void check_prefetch(const void *address);
 
+// cp.async of 16 bytes. A copy arrives as late as it may: when its thread waits for it.
+void start_copy(void *to_shared, const void *from_global);
+void finish_copies();
+
+void fence();
+float load_published(const float *address);
+
 }  // namespace emulator
 
 #pragma GCC visibility pop

@@ -33,11 +33,11 @@ def planned(model, *free_bytes, **settings):
 
 @pytest.mark.parametrize("reserve", [{}, {"gpu_reserve_bytes": 0}])
 def test_a_larger_context_leaves_room_for_fewer_layers(reserve):
-    small = planned(SMOL, 600 * MIB, slots=1, pool_tokens=512, **reserve)
-    large = planned(SMOL, 600 * MIB, slots=4, pool_tokens=4 * 8192, **reserve)
+    small = planned(SMOL, 616 * MIB, slots=1, pool_tokens=512, **reserve)
+    large = planned(SMOL, 616 * MIB, slots=4, pool_tokens=4 * 8192, **reserve)
     assert small.gpu_layers > large.gpu_layers > 0
     assert sum(run.footprint.pool_bytes for run in large.runs) == 720 * MIB
-    assert max(small.gpu_bytes, large.gpu_bytes) <= 600 * MIB
+    assert max(small.gpu_bytes, large.gpu_bytes) <= 616 * MIB
 
 
 @pytest.mark.parametrize("pool_tokens", [0, 512, 4 * 8192])
@@ -51,8 +51,8 @@ def test_from_no_memory_to_a_gibibyte_the_plan_fits_and_layers_never_fall(pool_t
 
 def test_a_quantised_cache_makes_room_for_more_layers():
     settings = {"slots": 4, "pool_tokens": 4 * 8192}
-    unquantised = planned(SMOL, 980 * MIB, **settings)
-    quantised = planned(SMOL, 980 * MIB, key_type="q8_0", value_type="q8_0", **settings)
+    unquantised = planned(SMOL, 1012 * MIB, **settings)
+    quantised = planned(SMOL, 1012 * MIB, key_type="q8_0", value_type="q8_0", **settings)
     assert unquantised.gpu_layers == 15
     assert quantised.gpu_layers > 22
 
