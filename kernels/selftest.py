@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -16,7 +17,8 @@ from treadle.kernels.tensors import DeviceBuffer, ExpertWeights, Floats, Routing
 # The largest error allowed, relative to the results' root mean square. Rounding activations to int8 gives errors of up
 # to 0.13, and a faulty kernel gives about 1.
 _TOLERANCE = 0.2
-_ROW_COUNTS = (3, 20, 130)  # one for each shape of the GPU's matmul
+_ROW_COUNTS = (1, 20, 130)  # one for each shape of the GPU's matmul
+_LONG_COLUMNS = 9 * 256  # more panels than a block of the GPU's matmul takes at once
 _PROMPT_TOKENS = 130  # past the first split of attention
 _MATRIX_ROWS = 24
 _COLUMNS = 256
@@ -33,12 +35,18 @@ _SCALE_OFFSETS = {
     "TQ2_0": (64,),
 }
 
-# Runs some operations on random inputs, and returns their results. The same random numbers go to both backends.
-KernelTrial = Callable[[Backend, np.random.Generator], list[Floats]]
+
+class _TrialResults(NamedTuple):
+    values: list[Floats]  # to compare with NumPy's
+    same_rows: Sequence[Floats] = ()  # one row's result from batches of different sizes, which must have the same bits
+
+
+# Runs some operations on random inputs. The same random numbers go to both backends.
+KernelTrial = Callable[[Backend, np.random.Generator], _TrialResults]
 
 
 class SelfTestError(Exception):
-    """A backend's results differ from NumPy's. The message names the operation."""
+    """A backend's results differ from NumPy's, or depend on the batch. The message names the operation."""
 
 
 def check_kernels(
@@ -47,42 +55,65 @@ def check_kernels(
     group: int,
     head_dim: int,
     key_type: str = "f16",
-    value_type: str = "f16",
+    value_type: str | None = "f16",
     expert_formats: Sequence[str] = (),
 ) -> None:
     """Raise `SelfTestError` unless the backend agrees with NumPy on a model's formats and shape of attention.
 
     `group` is the number of heads that share a KV head. What this allocates stays until the backend is closed.
     """
-    trials: dict[str, KernelTrial] = {f"the {format} matmul": partial(_run_matmuls, format) for format in formats}
+    trials: dict[str, KernelTrial] = {}
+    for format in formats:
+        trials[f"the {format} matmul"] = partial(_run_matmuls, format)
+        trials[f"an operation on {format} weights"] = partial(_run_other_uses, format)
     attention = partial(_run_attention, group, head_dim, key_type, value_type)
-    trials[f"attention over {key_type} and {value_type}"] = attention
+    trials[f"attention over {key_type} and {value_type or key_type}"] = attention
     trials |= {f"the {format} experts": partial(_run_experts, format) for format in expert_formats}
     trials["sampling"] = _run_sampling
     for name, trial in trials.items():
         results = trial(backend, np.random.default_rng(0))
         expected_results = trial(ReferenceBackend(), np.random.default_rng(0))
-        for result, expected in zip(results, expected_results, strict=True):
+        for result, expected in zip(results.values, expected_results.values, strict=True):
             error = np.abs(result - expected).max() / np.sqrt(np.mean(expected**2))
             if np.isnan(error) or error > _TOLERANCE:
                 raise SelfTestError(f"{name} differs from NumPy by {error:.0%}")
+        is_invariant = all(np.array_equal(row, results.same_rows[0]) for row in results.same_rows)
+        if not is_invariant and backend.kernels != "reference":
+            raise SelfTestError(f"{name} gives a row other bits alone than in a batch")
 
 
-def _run_matmuls(format: str, backend: Backend, rng: np.random.Generator) -> list[Floats]:
-    """A recorded matmul on each number of rows, and then every other operation that reads such a matrix."""
+def _run_matmuls(format: str, backend: Backend, rng: np.random.Generator) -> _TrialResults:
+    """Recorded matmuls on each number of rows: one that feeds another, and one of many panels."""
+    rows = RowCount(max(_ROW_COUNTS))
+    short = _random_matrix(backend, rng, format, _COLUMNS)
+    following = _random_matrix(backend, rng, format, _MATRIX_ROWS)
+    long = _random_matrix(backend, rng, format, _MATRIX_ROWS, _LONG_COLUMNS)
+    norm = backend.norm(rng.uniform(0.5, 1.5, _LONG_COLUMNS).astype(np.float32), 1e-5)
+    long_x, short_x = (_random_buffer(backend, rng, rows, width) for width in (_LONG_COLUMNS, _COLUMNS))
+    middle = backend.buffer(rows, _COLUMNS)
+    outs = [backend.buffer(rows, _MATRIX_ROWS) for _ in range(2)]
+
+    def operations() -> None:
+        backend.project(middle, short_x, [short])
+        backend.project(outs[0], middle, [following])
+        backend.project(outs[1], long_x, [long], norm)
+
+    step = backend.record(operations)
+    results = []
+    for count in _ROW_COUNTS:
+        rows.count = count
+        step()
+        results.append([backend.read(out) for out in outs])
+    first_rows = [np.hstack(products)[0] for products in results]
+    return _TrialResults([product for products in results for product in products], first_rows)
+
+
+def _run_other_uses(format: str, backend: Backend, rng: np.random.Generator) -> _TrialResults:
+    """Every other operation that reads such a matrix."""
     matrix = _random_matrix(backend, rng, format, _MATRIX_ROWS)
     norm = backend.norm(rng.uniform(0.5, 1.5, _COLUMNS).astype(np.float32), 1e-5)
-    batch = ForwardBatch(max(_ROW_COUNTS), 1, pages_for(max(_ROW_COUNTS)), 2)
+    batch = ForwardBatch(3, 1, 1, 2)
     x = _random_buffer(backend, rng, batch.rows, _COLUMNS)
-    out = backend.buffer(batch.rows, matrix.rows)
-    step = backend.record(lambda: backend.project(out, x, [matrix], norm))
-    results = []
-    for num_rows in _ROW_COUNTS:
-        batch.rows.count = num_rows
-        step()
-        results.append(backend.read(out))
-
-    batch.clear()
     batch.add([23, 0, 7], 0, [0], outputs=2)
     gathered = backend.buffer(batch.outputs, _COLUMNS)
     gated = backend.buffer(batch.outputs, matrix.rows)
@@ -97,10 +128,10 @@ def _run_matmuls(format: str, backend: Backend, rng: np.random.Generator) -> lis
 
     backend.normalize(gathered.columns(), _random_buffer(backend, rng, batch.outputs, _COLUMNS).columns(), norm, True)
     backend.embed(x, matrix, batch, scale=3.0)
-    return [*results, *map(backend.read, (gated, capped, gathered, x))]
+    return _TrialResults([*map(backend.read, (gated, capped, gathered, x))])
 
 
-def _run_experts(format: str, backend: Backend, rng: np.random.Generator) -> list[Floats]:
+def _run_experts(format: str, backend: Backend, rng: np.random.Generator) -> _TrialResults:
     """Two experts out of three."""
     num_experts = 3
     rows = RowCount(20)
@@ -109,19 +140,19 @@ def _run_experts(format: str, backend: Backend, rng: np.random.Generator) -> lis
     out = backend.buffer(rows, _COLUMNS)
     backend.route(routing, _random_buffer(backend, rng, rows, num_experts), RoutingRule(experts_per_token=2))
     backend.mix_experts(out, _random_buffer(backend, rng, rows, _COLUMNS), routing, ExpertWeights(gate, up, down))
-    return [backend.read(routing), backend.read(out)]
+    return _TrialResults([backend.read(routing), backend.read(out)])
 
 
 def _run_attention(
-    group: int, head_dim: int, key_type: str, value_type: str, backend: Backend, rng: np.random.Generator
-) -> list[Floats]:
-    """A prompt, and then its next token beside another sequence's first."""
+    group: int, head_dim: int, key_type: str, value_type: str | None, backend: Backend, rng: np.random.Generator
+) -> _TrialResults:
+    """A prompt, its last token again by itself, and then its next token beside another sequence's first."""
     num_pages = pages_for(_PROMPT_TOKENS + 1)
     batch = ForwardBatch(_PROMPT_TOKENS, 2, num_pages, 1)
     page_table = rng.permutation(num_pages).tolist()
     cache = backend.cache(num_pages + 1, 1, head_dim, key_type, value_type)
     rope = Rope(10000.0 ** -np.linspace(0, 1, head_dim // 2), _PROMPT_TOKENS + 1)
-    qkv = _random_buffer(backend, rng, batch.rows, (group + 2) * head_dim)
+    qkv = _random_buffer(backend, rng, batch.rows, (group + cache.stored_heads) * head_dim)
     out = backend.buffer(batch.rows, group * head_dim)
     windowed = backend.buffer(batch.rows, group * head_dim)
 
@@ -134,15 +165,21 @@ def _run_attention(
     batch.add([0] * _PROMPT_TOKENS, 0, page_table, outputs=0)
     step()
     prefill = backend.read(out)
+    rotated = backend.read(qkv)
+    batch.clear()
+    batch.add([0], _PROMPT_TOKENS - 1, page_table, outputs=0)
+    backend.write(qkv, rotated[-1:])
+    backend.attend(out, qkv, cache, head_dim**-0.5, batch)
+    same_rows = prefill[-1], backend.read(out)[0]
     batch.clear()
     batch.add([0], _PROMPT_TOKENS, page_table, outputs=0)
     batch.add([0], 0, [num_pages], outputs=0)
     step()
     decode_rows = backend.read(out)
-    return [prefill, *decode_rows, backend.read(windowed)]
+    return _TrialResults([prefill, *decode_rows, backend.read(windowed)], same_rows)
 
 
-def _run_sampling(backend: Backend, rng: np.random.Generator) -> list[Floats]:
+def _run_sampling(backend: Backend, rng: np.random.Generator) -> _TrialResults:
     """An edit, a top-k, a cut and a draw, on two rows."""
 
     def ints(*values: int) -> NDArray[np.int32]:
@@ -158,11 +195,13 @@ def _run_sampling(backend: Backend, rng: np.random.Generator) -> list[Floats]:
     log_totals = backend.log_sum_exp(logits, rows)
     backend.cut(logits, rows, top_k=ints(5, 6), top_p=for_both(1), depths=for_both(np.inf), min_keep=ints(0, 1))
     drawn = backend.draw(logits, rows, uniforms=for_both(0.9))
-    return [top_tokens.astype(np.float32), top_logits, np.exp(log_totals), drawn.astype(np.float32)]
+    return _TrialResults([top_tokens.astype(np.float32), top_logits, np.exp(log_totals), drawn.astype(np.float32)])
 
 
-def _random_matrix(backend: Backend, rng: np.random.Generator, format: str, rows: int) -> WeightMatrix:
-    return backend.matrix(format, (rows, _COLUMNS), _random_blocks(rng, format, rows))
+def _random_matrix(
+    backend: Backend, rng: np.random.Generator, format: str, rows: int, columns: int = _COLUMNS
+) -> WeightMatrix:
+    return backend.matrix(format, (rows, columns), _random_blocks(rng, format, rows * columns // _COLUMNS))
 
 
 def _random_buffer(backend: Backend, rng: np.random.Generator, rows: RowCount, width: int) -> DeviceBuffer:
@@ -172,7 +211,7 @@ def _random_buffer(backend: Backend, rng: np.random.Generator, rows: RowCount, w
 
 
 def _random_blocks(rng: np.random.Generator, format: str, rows: int) -> NDArray[np.uint8]:
-    """A random matrix's bytes, as in a GGUF file. Any bytes are a quantised block, so long as its scales are sane."""
+    """Random rows of `_COLUMNS`, as in a GGUF file. Any bytes are a quantised block, if its scales are sane."""
     kind = gguf.GGMLQuantizationType[format]
     block_weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     if block_weights == 1:

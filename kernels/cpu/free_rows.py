@@ -3,7 +3,7 @@
 from math import sqrt
 
 BASE_FREE_ROWS = 5  # measured at two threads
-MAX_FREE_ROWS = 32  # what the CUDA backend has
+MAX_FREE_ROWS = 32
 SATURATING_THREADS = 8  # about as many as use up a desktop's memory bandwidth
 
 

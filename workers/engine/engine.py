@@ -53,7 +53,7 @@ class Engine:
         self.is_stalled = False  # whether the last step had nothing to compute, as when every row waits for its mask
         self.finished_rows = 0  # of the batch that the last `step` finished, or 0 if it finished none
         self._request_tokens = request_tokens
-        self._speculation_budget = speculation_budget
+        self.speculation_budget = speculation_budget
         self._prompt_outputs: dict[int, PromptOutputs] = {}  # by request id, until that prompt is computed
         # Between two devices the host carries the residual, and so it cannot get ahead of them.
         device_sampler = model.backend.open_sampler(model.batch, model.logits) if len(model.segments) == 1 else None
@@ -178,9 +178,9 @@ class Engine:
 
     def _draft(self, chunks: list[Chunk]) -> Drafts:
         """Draft tokens for speculation. Only a step of a few decoding streams and no prefill has rows to spare."""
-        if not self._speculation_budget or self._prompt_outputs:
+        if not self.speculation_budget or self._prompt_outputs:
             return {}
-        min_chance = min_acceptance_chance(len(chunks), self._speculation_budget)
+        min_chance = min_acceptance_chance(len(chunks), self.speculation_budget)
         if self._sampler.device:
             min_chance = max(min_chance, MIN_CHANCE_TO_END_OVERLAP)
         if min_chance >= 1 or not all(chunk.token_count == 1 and chunk.is_last for chunk in chunks):
@@ -188,7 +188,7 @@ class Engine:
         logit_rows_per_chunk = self.model.batch.outputs.capacity // len(chunks)
         max_tokens = min(MAX_DRAFT_TOKENS, logit_rows_per_chunk - 1)
         proposals = [self.requests[chunk.slot.request_id].draft(max_tokens, min_chance) for chunk in chunks]
-        limit_slowdown(proposals, self._speculation_budget)
+        limit_slowdown(proposals, self.speculation_budget)
         if self._sampler.device and sum(map(len, proposals)) < len(chunks):  # Every stream pays for the lost overlap.
             return {}
         drafts = {}

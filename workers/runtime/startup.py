@@ -26,7 +26,7 @@ from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.weights import LoadProgress
 from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.runtime.loading import build_engine
-from treadle.workers.runtime.warmup import warm_up
+from treadle.workers.runtime.warmup import measure_free_rows, warm_up
 
 # After each failure, the share of the failed plan's GPU memory that the next plan may take. Each try loads the weights.
 RETRY_MEMORY_SHARES = (0.9, 0.8, 0.7, 0.5, 0.5, 0.5, 0.0)
@@ -142,7 +142,7 @@ class _EngineLoader:
                     cache.heads // cache.kv_heads,
                     cache.head_dim,
                     config.key_type,
-                    config.value_type,
+                    None if cache.is_latent else config.value_type,
                     expert_formats,
                 )
             with as_gpu_error("the GPU failed"), closing(open_gpu(config.first_gpu + index)) as device:
@@ -166,6 +166,9 @@ class _EngineLoader:
                 backends += [self._open_backend(run, attempt)] * len(run.layers)
             engine = build_engine(self.file, self.spec, memory_plan.sizes, backends, self.progress)
             warm_up(engine.model, memory_plan.sizes)
+            is_all_on_gpus = all(run.gpu is not None for run in memory_plan.runs)
+            if is_all_on_gpus and engine.speculation_budget and not self.spec.has_experts:
+                engine.speculation_budget = measure_free_rows(engine.model, memory_plan.sizes)
             self.open_backends.push(attempt.pop_all())
         return engine
 

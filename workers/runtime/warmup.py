@@ -1,13 +1,18 @@
 """The warm-up: dummy steps that make a GPU allocate all that it will ever need, before a user can see that fail."""
 
+import time
+from collections.abc import Callable
 from itertools import cycle, islice
 
 import numpy as np
 
 from treadle.kernels.batch import pages_for
 from treadle.workers.kv_cache.context_shift import KvMove
-from treadle.workers.models.sizes import WorkerSizes
+from treadle.workers.models.sizes import MIN_LOGIT_ROWS, WorkerSizes
 from treadle.workers.models.transformer import Transformer
+
+MAX_FREE_ROWS = 32
+_TIMED_STEPS = 3  # of each size
 
 
 def warm_up(model: Transformer, sizes: WorkerSizes) -> None:
@@ -42,6 +47,25 @@ def warm_up(model: Transformer, sizes: WorkerSizes) -> None:
     zero = np.zeros(1, np.int32)
     model.backend.top_k(model.logits, zero, 1)
     model.backend.pick(model.logits, zero, zero)
+
+
+def measure_free_rows(model: Transformer, sizes: WorkerSizes, clock: Callable[[], float] = time.perf_counter) -> float:
+    """Time decode steps of one row and of a longest draft's rows, and return `Backend.free_rows` for this model.
+
+    A step is taken to cost in proportion to its rows plus the free rows. The model must be warmed up.
+    """
+
+    def seconds_for(rows: int) -> float:
+        start = clock()
+        _run_step(model, sizes, [1] * rows, outputs=rows)
+        return clock() - start
+
+    timings = [(seconds_for(1), seconds_for(MIN_LOGIT_ROWS)) for _ in range(_TIMED_STEPS)]
+    one_row_seconds, many_rows_seconds = map(min, zip(*timings, strict=True))
+    row_seconds = (many_rows_seconds - one_row_seconds) / (MIN_LOGIT_ROWS - 1)
+    if row_seconds <= 0:
+        return MAX_FREE_ROWS
+    return float(np.clip(one_row_seconds / row_seconds - 1, 1, MAX_FREE_ROWS))
 
 
 def _run_largest_step(model: Transformer, sizes: WorkerSizes) -> None:

@@ -2,6 +2,7 @@
 
 import random
 import sys
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -17,12 +18,14 @@ from treadle.kernels.cpu import backend as cpu
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.memory.planner import plan_memory
+from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.protocol.frames import ReportFrame
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.runtime.startup import open_engine
+from treadle.workers.runtime.warmup import measure_free_rows
 from treadle.workers.runtime.worker import Worker
 
 MIB = 2**20
@@ -170,6 +173,22 @@ def test_within_one_budget_a_larger_pool_gets_fewer_layers_and_a_quantised_one_m
             layers.append(ready.plan.gpu_layers)
         assert max(device.peak_bytes for device in cards.opened) <= budget
     assert layers == [4, 2, 3]
+
+
+@pytest.mark.parametrize(("fixed_seconds", "row_seconds", "free_rows"), [(6, 1, 6), (0, 1, 1), (5, 0, 32)])
+def test_free_rows_are_a_steps_fixed_time_over_its_time_for_a_row(tiny, fixed_seconds, row_seconds, free_rows):
+    model, sizes = start_engine(tiny).model, WorkerSizes(2, 32, 32, 32, 32, "f16", "f16")
+    elapsed = []
+    model.rehearse = lambda: elapsed.append(fixed_seconds + row_seconds * model.batch.rows.count)
+    assert measure_free_rows(model, sizes, clock=lambda: sum(elapsed)) == pytest.approx(free_rows)
+
+
+def test_the_self_test_notices_a_row_whose_last_bits_depend_on_the_batch():
+    with closing(cpu.CpuBackend(1, cpu.instruction_sets()[0])) as backend:
+        read = backend.read
+        backend.read = lambda buffer: read(buffer) * np.float32(1 + 1e-6 * (buffer.rows.count > 1))
+        with pytest.raises(selftest.SelfTestError, match="Q8_0 matmul gives a row other bits alone"):
+            selftest.check_kernels(backend, ["Q8_0"], 1, 32)
 
 
 def test_the_self_tests_memory_is_given_back_before_the_plan_is_made(tiny, monkeypatch):
