@@ -26,6 +26,7 @@ LIMIT = 0.02  # on the largest difference, in an F32 file
 DEEP_LIMIT = 0.05  # Both servers round K and V to float16, which adds up over dozens of layers.
 QUANTISED_LIMIT = 0.1  # on the mean, since rounding activations can choose another expert
 TOP = 20
+UNKNOWN_TO_PEER = ("gemma4_unified_text",)  # Its converter takes only the whole "gemma4_unified".
 # Runs llama.cpp's converter. It knows a tokenizer only by a hash, so each way of writing one is made to write ours.
 PEER_CONVERTER = """
 import runpy, sys
@@ -60,7 +61,7 @@ def without_scale(settings: dict[str, Any], architecture: str, note: str) -> Cas
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 CASES = {
-    **{name: Case(settings) for name, settings in CONFIGS.items()},
+    **{name: Case(settings) for name, settings in CONFIGS.items() if name not in UNKNOWN_TO_PEER},
     **{
         name: Case(CONFIGS[name], "inside the window, which llama-server ignores", WINDOW)
         for name in ("mistral", "qwen2-window", "phi3")
@@ -82,6 +83,9 @@ CASES = {
         "with YaRN's ramp rounded, as llama-server has it",
         our_flags=("--override-kv", "treadle.rope.rounds_yarn_ramp=bool:true"),
     ),
+    "deepseek_v2": Case(
+        CONFIGS["deepseek_v2"] | {"num_hidden_layers": 27}, "at the depth by which llama-server knows V2-Lite"
+    ),
     "mixtral-q4_k_m": Case(CONFIGS["mixtral"] | WIDE, quant="Q4_K_M"),
     "qwen3_moe-q4_k_m": Case(CONFIGS["qwen3_moe"] | WIDE | {"moe_intermediate_size": 256}, quant="Q4_K_M"),
 }
@@ -100,6 +104,13 @@ def logprobs(url: str, tokens: int) -> list[dict[int, float]]:
 def converted_by_peer(source: Path, folder: Path, model: Any) -> Path:
     settings = json.loads((folder / "config.json").read_text())
     write_json(folder / "config.json", settings | {"architectures": [type(model).__name__]})
+    write_json(folder / "tokenizer_config.json", {"eos_token": "<|im_end|>", "tokenizer_class": "TokenizersBackend"})
+    # For Gemma, the converter drops the embeddings that have no token.
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    last_id = max(*tokenizer["model"]["vocab"].values(), *(token["id"] for token in tokenizer["added_tokens"]))
+    unused_ids = range(last_id + 1, model.get_input_embeddings().num_embeddings)
+    tokenizer["model"]["vocab"] |= {f"<unused{id}>": id for id in unused_ids}
+    write_json(folder / "tokenizer.json", tokenizer)
     path = folder / "peer.gguf"
     has_drafter = settings["model_type"].startswith(("qwen3_5", "qwen3_next", "glm4_moe"))  # which these do not save
     arguments = source, folder, "--outtype", "f32", "--outfile", path, *(["--no-mtp"] if has_drafter else [])
