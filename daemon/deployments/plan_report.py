@@ -34,7 +34,7 @@ def plan_report(
     config = layout.placements[0].applied_to(worker_config(settings, str(file.path), gpus=len(free_bytes)))
     memory_plan = plan_memory(config, spec, free_bytes, with_advice=with_advice)
     sizes = memory_plan.sizes
-    reasons = [*memory_plan.reasons, *describe_layout(layout)]
+    reasons = [*memory_plan.reasons, *(f"{warning}." for warning in memory_plan.warnings), *describe_layout(layout)]
     if spec.conversion_notice:
         reasons.append(spec.conversion_notice)
     problem = memory_plan.problem
@@ -46,6 +46,7 @@ def plan_report(
         "problem": problem or None,
         "gpu_layers": memory_plan.gpu_layers,
         "total_layers": memory_plan.runs[-1].layers.stop,
+        "cpu_expert_layers": memory_plan.cpu_expert_layers,
         "gpu_bytes": memory_plan.gpu_bytes,
         "parts": {
             "weight_bytes": sum(run.footprint.weight_bytes for run in memory_plan.gpu_runs),
@@ -60,6 +61,8 @@ def plan_report(
         "busy_tokens": sizes.busy_tokens,
         "cache_type_k": sizes.key_type,
         "cache_type_v": sizes.value_type,
+        "state_checkpoints": memory_plan.checkpoints,
+        "checkpoint_bytes": memory_plan.checkpoint_bytes,
         "placement": [
             {
                 "device": "cpu" if run.gpu is None else "cuda",

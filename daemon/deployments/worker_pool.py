@@ -337,7 +337,7 @@ class WorkerPool:
 
 def _worker_kind(status: WorkerStatus) -> str:
     """A worker's kernels and the placement of its layers, as text. Workers of one kind give the same bits."""
-    devices = [(placement.device, placement.name, placement.layers) for placement in status.placement]
+    devices = [(run.device, run.name, run.layers, run.cpu_expert_layers) for run in status.placement]
     return repr([status.kernels, *devices])
 
 

@@ -10,6 +10,7 @@ from treadle.daemon.settings.flags.memory import MemoryFlags
 from treadle.daemon.settings.flags.workers import WorkerPoolFlags
 from treadle.daemon.settings.request_defaults import RequestDefaults
 from treadle.daemon.tenants.access import AccessSettings
+from treadle.workers.config.cpu_experts import CpuExperts
 from treadle.workers.config.worker_config import GPU_RESERVE_BYTES, WorkerConfig
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.files.gguf.overrides import Overrides
@@ -70,6 +71,7 @@ class ServeSettings:
     key_type: str = MemoryFlags.cache_type_k
     value_type: str = MemoryFlags.cache_type_v
     gpu_layers: int | None = None
+    cpu_experts: CpuExperts = field(default_factory=CpuExperts)
     tensor_split: tuple[float, ...] = ()
     gpu_reserve_bytes: int | None = None
 
@@ -120,6 +122,7 @@ def worker_config(settings: ServeSettings, model_path: str, gpus: int) -> Worker
         gpus=gpus,
         needs_gpu=settings.device == "cuda",
         gpu_layers=settings.gpu_layers,
+        cpu_experts=settings.cpu_experts,
         tensor_split=settings.tensor_split,
         gpu_reserve_bytes=reserve_bytes,
         overrides=settings.overrides,

@@ -44,10 +44,13 @@ def _describe_workers(pool: WorkerPool, statuses: list[WorkerStatus]) -> str:
 
 
 def _describe_layers(status: WorkerStatus) -> str:
-    return ", then ".join(
+    text = ", then ".join(
         f"{part.layers} on {'the CPU' if part.device == 'cpu' else part.name} ({part.size_bytes / MIB:,.0f} MiB)"
         for part in status.placement
     )
+    if expert_layers := sum(len(part.cpu_expert_layers) for part in status.placement):
+        text += f", with the experts of {expert_layers} of those on the CPU"
+    return text
 
 
 def _describe_context(pool: WorkerPool, statuses: list[WorkerStatus]) -> str:

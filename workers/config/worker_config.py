@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from treadle.workers.config.cpu_experts import CpuExperts
 from treadle.workers.config.pinning import Pinning
 from treadle.workers.files.gguf.model_file import FileStamp
 from treadle.workers.files.gguf.overrides import Overrides
@@ -42,6 +43,7 @@ class WorkerConfig:
     first_gpu: int = 0  # an index among the GPUs that the worker's process sees
     needs_gpu: bool = False  # fail, and do not fall back to the CPU
     gpu_layers: int | None = None  # None is as many as fit
+    cpu_experts: CpuExperts = field(default_factory=CpuExperts)
     tensor_split: tuple[float, ...] = ()  # each GPU's share of the GPU layers
     gpu_reserve_bytes: int = GPU_RESERVE_BYTES  # left free on each GPU
 

@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from treadle.kernels.batch import PAGE_TOKENS
+from treadle.workers.config.cpu_experts import CpuExperts
 from treadle.workers.config.worker_config import GPU_RESERVE_BYTES, WorkerConfig
 from treadle.workers.memory.gpu_placement import count_fitting
+from treadle.workers.models.spec import ModelSpec
 
 # For when no flag of a worker helps.
 SMALLER_WEIGHTS_ADVICE = (
@@ -24,14 +26,14 @@ class _Remedy(NamedTuple):
     config: WorkerConfig
 
 
-def advise(config: WorkerConfig, pool_tokens: int, fits: FitTest) -> str:
+def advise(config: WorkerConfig, spec: ModelSpec, pool_tokens: int, fits: FitTest) -> str:
     """Return the words that say what to change. `pool_tokens` is the pool of the plan that did not fit."""
-    remedies = [*_other_settings(config), *_smaller_context(config, pool_tokens, fits)]
+    remedies = [*_other_settings(config, spec), *_smaller_context(config, pool_tokens, fits)]
     working_flags = [remedy.flags for remedy in remedies if fits(remedy.config)]
     if not working_flags:
         working_flags = [
             f"{first.flags} {second.flags}"
-            for first in _other_settings(config)
+            for first in _other_settings(config, spec)
             for second in _smaller_context(first.config, pool_tokens, fits)
         ]
     if not working_flags:
@@ -46,10 +48,14 @@ def context_flag_names(config: WorkerConfig) -> str:
     return "--ctx-size and --request-ctx" if config.pool_tokens else "--request-ctx"
 
 
-def _other_settings(config: WorkerConfig) -> Iterator[_Remedy]:
+def _other_settings(config: WorkerConfig, spec: ModelSpec) -> Iterator[_Remedy]:
     """The changes that may save memory and keep the context."""
     if config.gpu_layers is not None:
         yield _Remedy("-ngl auto", replace(config, gpu_layers=None))
+    if config.cpu_experts.layers(spec) not in (None, frozenset(spec.expert_layers)):
+        yield _Remedy("--cpu-moe", replace(config, cpu_experts=CpuExperts(first_layers=spec.num_layers)))
+    if spec.needs_checkpoints and config.state_checkpoints != 0:
+        yield _Remedy("--state-checkpoints 0", replace(config, state_checkpoints=0))
     if (config.key_type, config.value_type) != ("q8_0", "q8_0"):
         yield _Remedy("-ctk q8_0 -ctv q8_0", replace(config, key_type="q8_0", value_type="q8_0"))
     if config.gpu_reserve_bytes > GPU_RESERVE_BYTES:  # A reserve below the default would fit only on paper.

@@ -6,14 +6,24 @@ It adds what the `Sampler` and the backends allocate for themselves. Tests check
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 from treadle.kernels.batch import ForwardBatch
 from treadle.kernels.cpu import backend as cpu
 from treadle.kernels.cuda import layouts
 from treadle.kernels.cuda.sampling.device_sampler import device_sampler_words, sampled_token_words
 from treadle.kernels.rope import FINE_POSITIONS
-from treadle.workers.models.blocks.block import Block, buffers_of, declarations_of
-from treadle.workers.models.blocks.declarations import Buffer, KvCache, LayerRope, Matrix, Norm, State, Vector
+from treadle.workers.models.blocks.block import Block
+from treadle.workers.models.blocks.declarations import (
+    Buffer,
+    Declaration,
+    KvCache,
+    LayerRope,
+    Matrix,
+    Norm,
+    State,
+    Vector,
+)
 from treadle.workers.models.blocks.ends import Embedding, GatherOutputs, LmHead
 from treadle.workers.models.blocks.feed_forward import Experts
 from treadle.workers.models.sizes import WorkerSizes
@@ -31,6 +41,7 @@ class Footprint:
 
     weight_bytes: int
     pool_bytes: int  # their KV cache and their recurrent state
+    state_bytes: int  # the part of `pool_bytes` that holds windows and recurrent state
     compute_bytes: int  # activations, logits, scratch space, staging and tables
 
     @property
@@ -75,9 +86,9 @@ class _ExpertsShape:
 class _Needs:
     """All that some blocks need on one device, whatever the worker's sizes."""
 
-    weight_bytes: int = 0
-    caches: Counter[_AttentionShape] = field(default_factory=Counter)
-    state_widths: Counter[int] = field(default_factory=Counter)
+    weight_bytes: dict[object, int] = field(default_factory=dict)  # by declaration, and for a codebook by format
+    caches: dict[KvCache, _AttentionShape] = field(default_factory=dict)
+    states: set[State] = field(default_factory=set)
     buffers: set[Buffer] = field(default_factory=set)
     ropes: set[LayerRope] = field(default_factory=set)
     attentions: set[tuple[_AttentionShape, bool]] = field(default_factory=set)  # with whether it is on outputs alone
@@ -85,7 +96,21 @@ class _Needs:
     mixtures: set[_ExpertsShape] = field(default_factory=set)
     has_embedding: bool = False
     has_head: bool = False
-    is_whole_model: bool = False
+    blocks: int = 0
+
+    def add(self, other: Self) -> None:
+        """Add what other blocks need. What both need is counted once."""
+        self.weight_bytes |= other.weight_bytes
+        self.caches |= other.caches
+        self.states |= other.states
+        self.buffers |= other.buffers
+        self.ropes |= other.ropes
+        self.attentions |= other.attentions
+        self.matmuls |= other.matmuls
+        self.mixtures |= other.mixtures
+        self.has_embedding |= other.has_embedding
+        self.has_head |= other.has_head
+        self.blocks += other.blocks
 
 
 class FootprintCalculator:
@@ -94,55 +119,74 @@ class FootprintCalculator:
     def __init__(self, spec: ModelSpec, on_gpu: bool) -> None:
         self._spec = spec
         self._on_gpu = on_gpu
-        self._needs: dict[range, _Needs] = {}  # A plan asks about the same layers with many sizes.
+        # A plan asks about the same layers many times.
+        self._layer_needs: dict[tuple[int, bool], _Needs] = {}
+        self._needs: dict[tuple[range, frozenset[int]], _Needs] = {}
 
-    def footprint(self, layers: range, sizes: WorkerSizes) -> Footprint:
-        """Return what `layers` take. The model's first layer brings the embedding, and its last the output."""
-        if layers not in self._needs:
-            blocks = [block for layer in layers for block in self._spec.layers[layer].blocks]
-            self._needs[layers] = self._find_needs(blocks)
-        needs = self._needs[layers]
+    def footprint(self, layers: range, sizes: WorkerSizes, cpu_experts: frozenset[int] = frozenset()) -> Footprint:
+        """Return what `layers` take. The model's first layer brings the embedding, and its last the output.
+
+        The experts of the layers in `cpu_experts` count for the CPU, and not for a GPU.
+        """
+        if (layers, cpu_experts) not in self._needs:
+            self._needs[layers, cpu_experts] = self._find_needs(layers, cpu_experts)
+        needs = self._needs[layers, cpu_experts]
         compute_bytes = self._gpu_compute_bytes if self._on_gpu else self._cpu_compute_bytes
+        state_bytes = self._paged_bytes(needs, sizes, "window") + self._recurrent_bytes(needs, sizes)
         return Footprint(
-            weight_bytes=needs.weight_bytes,
-            pool_bytes=self._pool_bytes(needs, sizes),
+            weight_bytes=sum(needs.weight_bytes.values()),
+            pool_bytes=self._paged_bytes(needs, sizes, "full") + state_bytes,
+            state_bytes=state_bytes,
             compute_bytes=compute_bytes(needs, sizes, sizes.new_batch(self._spec)),
         )
 
-    def _find_needs(self, blocks: Sequence[Block]) -> _Needs:
-        needs = _Needs(is_whole_model=len(blocks) == sum(len(layer.blocks) for layer in self._spec.layers))
-        weights: set[Matrix | Vector | Norm] = set()
-        caches: dict[KvCache, _AttentionShape] = {}
-        for block in blocks:
-            on_outputs = not isinstance(block, GatherOutputs) and buffers_of(block)[0].holds_outputs
-            needs.has_embedding |= isinstance(block, Embedding)
-            needs.has_head |= isinstance(block, LmHead)
-            if isinstance(block, Experts):
-                needs.mixtures.add(_experts_shape(block, on_outputs))
-            for declared in declarations_of(block):
-                match declared:
-                    case Matrix(tensor=tensor, use=use):
-                        weights.add(declared)
-                        if use in ("matmul", "heads"):
-                            heads = tensor.shape[0] if use == "heads" else 1
-                            needs.matmuls.add(_MatmulShape(tensor.format, declared.columns, heads, on_outputs))
-                    case Vector() | Norm():
-                        weights.add(declared)
-                    case Buffer():
-                        needs.buffers.add(declared)
-                    case LayerRope():
-                        needs.ropes.add(declared)
-                    case State():
-                        needs.state_widths[declared.width] += 1
-                    case KvCache():
-                        caches[declared] = self._attention_shape(declared)
-                        needs.attentions.add((caches[declared], on_outputs))
-        needs.caches.update(caches.values())
-        needs.weight_bytes = sum(map(self._weight_bytes, weights))
-        if self._on_gpu:  # A GPU holds one copy of the codebook of each format that has a codebook.
-            formats = {declared.tensor.format for declared in weights if isinstance(declared, Matrix)}
-            needs.weight_bytes += sum(layouts.aligned(layouts.codebook_bytes(format)) for format in formats)
+    def _find_needs(self, layers: range, cpu_experts: frozenset[int]) -> _Needs:
+        needs = _Needs()
+        for layer in layers:
+            needs.add(self._needs_of_layer(layer, of_experts=False))
+        for layer in self._spec.expert_layers:
+            if not self._on_gpu if layer in cpu_experts else layer in layers:
+                needs.add(self._needs_of_layer(layer, of_experts=True))
         return needs
+
+    def _needs_of_layer(self, index: int, of_experts: bool) -> _Needs:
+        """Return what a layer's experts need, or what its other blocks do."""
+        if (index, of_experts) not in self._layer_needs:
+            needs = self._layer_needs[index, of_experts] = _Needs()
+            layer = self._spec.layers[index]
+            for block, declarations in zip(layer.blocks, layer.block_declarations, strict=True):
+                if isinstance(block, Experts) == of_experts:
+                    self._add_block(needs, block, declarations)
+        return self._layer_needs[index, of_experts]
+
+    def _add_block(self, needs: _Needs, block: Block, declarations: Sequence[Declaration[Any]]) -> None:
+        first_buffer = next(declared for declared in declarations if isinstance(declared, Buffer))
+        on_outputs = first_buffer.holds_outputs and not isinstance(block, GatherOutputs)
+        needs.blocks += 1
+        needs.has_embedding |= isinstance(block, Embedding)
+        needs.has_head |= isinstance(block, LmHead)
+        if isinstance(block, Experts):
+            needs.mixtures.add(_experts_shape(block, on_outputs))
+        for declared in declarations:
+            match declared:
+                case Buffer():
+                    needs.buffers.add(declared)
+                case Matrix(tensor=tensor, use=use):
+                    needs.weight_bytes[declared] = self._weight_bytes(declared)
+                    if self._on_gpu:  # A GPU holds one copy of the codebook of each format that has a codebook.
+                        needs.weight_bytes[tensor.format] = layouts.aligned(layouts.codebook_bytes(tensor.format))
+                    if use in ("matmul", "heads"):
+                        heads = tensor.shape[0] if use == "heads" else 1
+                        needs.matmuls.add(_MatmulShape(tensor.format, declared.columns, heads, on_outputs))
+                case Vector() | Norm():
+                    needs.weight_bytes[declared] = self._weight_bytes(declared)
+                case LayerRope():
+                    needs.ropes.add(declared)
+                case State():
+                    needs.states.add(declared)
+                case KvCache():
+                    needs.caches[declared] = self._attention_shape(declared)
+                    needs.attentions.add((needs.caches[declared], on_outputs))
 
     def _attention_shape(self, cache: KvCache) -> _AttentionShape:
         group = self._spec.cache_groups[self._spec.group_of(cache)]
@@ -154,16 +198,19 @@ class FootprintCalculator:
             return self._aligned(count_matrix_bytes(declared.tensor.format, declared.rows, declared.columns))
         return self._aligned(_VALUE_BYTES * (declared.length if isinstance(declared, Vector) else declared.width))
 
-    def _pool_bytes(self, needs: _Needs, sizes: WorkerSizes) -> int:
+    def _paged_bytes(self, needs: _Needs, sizes: WorkerSizes, kind: str) -> int:
+        """Return the size of the KV caches in the cache groups of one kind."""
         count_page_bytes = layouts.page_bytes if self._on_gpu else cpu.page_bytes
         size_bytes = 0
-        for shape, layers in needs.caches.items():
-            value_type = None if shape.is_latent else sizes.value_type
-            page_bytes = count_page_bytes(shape.kv_heads, shape.head_dim, sizes.key_type, value_type)
-            size_bytes += layers * self._aligned(sizes.group_pages(shape.group) * page_bytes)
-        for width, layers in needs.state_widths.items():
-            size_bytes += layers * self._aligned(sizes.state_slots * width * _VALUE_BYTES)
+        for shape, layers in Counter(needs.caches.values()).items():
+            if shape.group.kind == kind:
+                value_type = None if shape.is_latent else sizes.value_type
+                page_bytes = count_page_bytes(shape.kv_heads, shape.head_dim, sizes.key_type, value_type)
+                size_bytes += layers * self._aligned(sizes.group_pages(shape.group) * page_bytes)
         return size_bytes
+
+    def _recurrent_bytes(self, needs: _Needs, sizes: WorkerSizes) -> int:
+        return sum(self._aligned(sizes.state_slots * state.width * _VALUE_BYTES) for state in needs.states)
 
     def _common_array_lengths(self, needs: _Needs, sizes: WorkerSizes, batch: ForwardBatch) -> list[int]:
         """Return how many values are in each of the working arrays that every kind of device has."""
@@ -185,7 +232,7 @@ class FootprintCalculator:
             array_bytes += _VALUE_BYTES * 2 * sizes.slots * self._spec.vocab_size
         input_widths = [matmul.heads * matmul.columns for matmul in needs.matmuls]
         input_widths += [mixture.used * (mixture.width + mixture.inner_width) for mixture in needs.mixtures]
-        input_widths += [shape.heads * shape.head_dim for shape in needs.caches]
+        input_widths += [shape.heads * shape.head_dim for shape, _ in needs.attentions]
         return array_bytes + batch.rows.capacity * max(input_widths, default=0) * _CPU_SCRATCH_BYTES_PER_VALUE
 
     def _gpu_compute_bytes(self, needs: _Needs, sizes: WorkerSizes, batch: ForwardBatch) -> int:
@@ -201,7 +248,7 @@ class FootprintCalculator:
         lengths += [1 for _ in {buffer.holds_outputs for buffer in needs.buffers}]
         if needs.has_embedding:
             lengths.append(sampled_token_words(batch.outputs.capacity))
-        if needs.is_whole_model:  # Only then does it overlap its steps.
+        if needs.blocks == sum(len(layer.blocks) for layer in self._spec.layers):  # Only a whole model overlaps steps.
             lengths += device_sampler_words(batch.outputs.capacity, self._spec.vocab_size)
         array_bytes = [_VALUE_BYTES * length for length in lengths]
         array_bytes += [layouts.BACKEND_BYTES, _gpu_scratch_bytes(needs, batch)]
@@ -224,7 +271,7 @@ def _experts_shape(experts: Experts, on_outputs: bool) -> _ExpertsShape:
 def _gpu_scratch_bytes(needs: _Needs, batch: ForwardBatch) -> int:
     """Return the size of the scratch space. Operations share it, so it is the most that any of them needs."""
     needed_bytes = []
-    for shape in needs.caches:
+    for shape, _ in needs.attentions:
         needed_bytes.append(
             layouts.attention_sizes(shape.kv_heads, shape.head_dim, *batch.page_tables.shape[1:]).scratch_bytes
         )

@@ -1,11 +1,13 @@
 """Plans a worker's memory: the layers on each device, the size of the KV pool, and the size of a step.
 
 It is a pure function of the flags, the model's header and the memory that is free. Layers are placed first, beside
-the smallest useful pool. The pool then grows into the memory that the layers leave.
+the smallest useful pool. Windows and recurrent state then take a share of the memory that the layers leave, and the
+pool grows into the rest.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import ceil
 from typing import NamedTuple
 
@@ -21,7 +23,13 @@ from treadle.workers.memory.batch_defaults import (
 )
 from treadle.workers.memory.footprint import FootprintCalculator
 from treadle.workers.memory.gpu_placement import DeviceLayers, LayerPlacer, count_fitting
-from treadle.workers.memory.state_sizes import state_slots, window_pool_tokens
+from treadle.workers.memory.state_sizes import (
+    min_stateful_slots,
+    state_checkpoints,
+    state_slots,
+    window_checkpoints,
+    window_pool_tokens,
+)
 from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import TreadleError
@@ -33,6 +41,7 @@ MAX_POOL_TOKENS = 1 << 22  # A small model would fill a large GPU with more page
 
 # Shares of the RAM that the weights leave free.
 POOL_RAM_SHARE = 0.25  # for a pool that no flag sets. The prefix cache fills any pool in the end
+STATE_SHARE = 0.25  # for windows and recurrent state, if no flag sets the slots. It applies to a GPU's memory too
 COMPUTE_RAM_SHARE = 0.05  # the most that the larger steps of many threads may take
 
 AMPLE_CONTEXT_TOKENS = 16384
@@ -49,6 +58,9 @@ class MemoryPlan:
     runs: tuple[DeviceLayers, ...]  # in the order of their layers: the CPU's, then each GPU's
     reasons: tuple[str, ...]  # sentences for the user
     problem: str  # why the plan does not fit, and what to change; empty if it fits
+    checkpoints: int = 0  # recurrent states, or windows, that are kept beyond those of running requests
+    checkpoint_bytes: int = 0  # their part of the runs' `pool_bytes`
+    warnings: tuple[str, ...] = ()  # of flags that have no effect
 
     @property
     def gpu_runs(self) -> list[DeviceLayers]:
@@ -57,6 +69,11 @@ class MemoryPlan:
     @property
     def gpu_layers(self) -> int:
         return sum(len(run.layers) for run in self.gpu_runs)
+
+    @property
+    def cpu_expert_layers(self) -> list[int]:
+        """The layers that are on a GPU, except for their experts."""
+        return [layer for run in self.runs for layer in run.cpu_expert_layers]
 
     @property
     def gpu_bytes(self) -> int:
@@ -78,21 +95,23 @@ def plan_memory(
     check_context_flags(config, spec)
     if config.tensor_split and free_bytes and len(config.tensor_split) != len(free_bytes):
         raise TreadleError(f"--tensor-split has {len(config.tensor_split)} shares for {len(free_bytes)} GPUs")
-    plan = _MemoryPlanner(config, spec, free_bytes).plan()
+    calculators = FootprintCalculator(spec, on_gpu=False), FootprintCalculator(spec, on_gpu=True)
+    plan = _MemoryPlanner(config, spec, calculators, free_bytes).plan()
     if not plan.problem or not with_advice:
         return plan
 
     def fits(other_config: WorkerConfig) -> bool:
-        other_plan = _MemoryPlanner(other_config, spec, free_bytes).plan()
+        other_plan = _MemoryPlanner(other_config, spec, calculators, free_bytes).plan()
         return not other_plan.problem and (other_plan.gpu_layers > 0 or not config.needs_gpu)
 
-    return replace(plan, problem=f"{plan.problem}: {advise(config, plan.sizes.pool_tokens, fits)}")
+    return replace(plan, problem=f"{plan.problem}: {advise(config, spec, plan.sizes.pool_tokens, fits)}")
 
 
 def useful_ram_bytes(config: WorkerConfig, spec: ModelSpec) -> int:
     """Return the free RAM with which a worker on the CPU gets the pool that the flags ask for, or an ample context."""
     asked_tokens = config.pool_tokens or config.request_tokens
-    sizes = sizes_for(config, spec, asked_tokens or min(spec.context_tokens, AMPLE_CONTEXT_TOKENS), CPU_BATCH_DEFAULTS)
+    pool_tokens = asked_tokens or min(spec.context_tokens, AMPLE_CONTEXT_TOKENS)
+    sizes = sizes_for(config, spec, pool_tokens, CPU_BATCH_DEFAULTS, min_stateful_slots(spec))
     footprint = FootprintCalculator(spec, on_gpu=False).footprint(range(spec.num_layers), sizes)
     pool_room_bytes = footprint.pool_bytes if asked_tokens else int(footprint.pool_bytes / POOL_RAM_SHARE)
     return footprint.weight_bytes + footprint.compute_bytes + pool_room_bytes + PROCESS_BYTES
@@ -111,13 +130,19 @@ def check_context_flags(config: WorkerConfig, spec: ModelSpec) -> None:
         raise TreadleError(f"--request-ctx {tokens} is more than the pool of --ctx-size {config.pool_tokens}")
 
 
-def sizes_for(config: WorkerConfig, spec: ModelSpec, pool_tokens: int, defaults: BatchDefaults) -> WorkerSizes:
-    """Return a worker's sizes with this pool. `defaults` fill in what the flags leave open."""
+def sizes_for(
+    config: WorkerConfig, spec: ModelSpec, pool_tokens: int, defaults: BatchDefaults, max_stateful_slots: int = 0
+) -> WorkerSizes:
+    """Return a worker's sizes with this pool. `defaults` fill in what the flags leave open.
+
+    Unless a flag sets the slots, windows and recurrent state are sized for no more than `max_stateful_slots`. Every
+    request needs a whole state, so that limits a recurrent model's slots. Short requests can share a window's room.
+    """
     rounded_pool_tokens = pages_for(pool_tokens) * PAGE_TOKENS
     batch_tokens = min(config.batch_tokens or defaults.batch_tokens, rounded_pool_tokens)
-    slots = config.slots or defaults.slots
+    stateful_slots = config.slots or min(defaults.slots, max_stateful_slots or defaults.slots)
     return WorkerSizes(
-        slots=slots,
+        slots=stateful_slots if spec.is_recurrent else config.slots or defaults.slots,
         pool_tokens=rounded_pool_tokens,
         request_tokens=min(config.request_tokens or spec.context_tokens, pool_tokens),
         batch_tokens=batch_tokens,
@@ -127,8 +152,8 @@ def sizes_for(config: WorkerConfig, spec: ModelSpec, pool_tokens: int, defaults:
         context_shift=config.context_shift,
         speculation=config.speculation,
         has_long_rope=config.uses_long_rope(spec),
-        window_pool_tokens=window_pool_tokens(config, spec, slots, batch_tokens, rounded_pool_tokens),
-        state_slots=state_slots(config, slots),
+        window_pool_tokens=window_pool_tokens(config, spec, stateful_slots, batch_tokens, rounded_pool_tokens),
+        state_slots=state_slots(config, stateful_slots),
     )
 
 
@@ -156,19 +181,29 @@ class _Decision(NamedTuple):
 class _MemoryPlanner:
     """The steps of one call of `plan_memory`."""
 
-    def __init__(self, config: WorkerConfig, spec: ModelSpec, free_bytes: Sequence[int]) -> None:
+    def __init__(
+        self,
+        config: WorkerConfig,
+        spec: ModelSpec,
+        calculators: tuple[FootprintCalculator, FootprintCalculator],
+        free_bytes: Sequence[int],
+    ) -> None:
         self._config = config
         self._spec = spec
         budget_bytes = [max(0, free - config.gpu_reserve_bytes) for free in free_bytes]
-        self._placer = LayerPlacer(spec, budget_bytes, config.tensor_split)
+        self._placer = LayerPlacer(spec, *calculators, budget_bytes, config.tensor_split)
         useful_tokens = config.request_tokens or min(spec.context_tokens, MIN_GPU_POOL_TOKENS)
         self._min_pool_tokens = config.pool_tokens or useful_tokens
+        self._max_stateful_slots = min_stateful_slots(spec)  # It grows once the layers are placed.
 
     def plan(self) -> MemoryPlan:
         spec = self._spec
+        self._placer = replace(self._placer, cpu_experts=self._choose_cpu_experts())
         gpu_layers, layers_reason = self._choose_gpu_layers()
-        uses_gpu_defaults = gpu_layers == spec.num_layers and self._has_room_for_gpu_defaults()
+        is_all_on_gpus = gpu_layers == spec.num_layers and not self._placer.cpu_experts
+        uses_gpu_defaults = is_all_on_gpus and self._has_room_for_gpu_defaults()
         defaults = GPU_BATCH_DEFAULTS if uses_gpu_defaults else CPU_BATCH_DEFAULTS
+        self._grow_stateful_slots(gpu_layers, defaults)
         pool_tokens, pool_reason = self._choose_pool_tokens(gpu_layers, defaults)
         # Threads enlarge the step only now, and only with no layer on a GPU. If they could move a layer or change a
         # request's context, they could change a seeded result.
@@ -177,23 +212,58 @@ class _MemoryPlanner:
         sizes = self._sizes(pool_tokens, defaults)
         runs = self._placer.place(gpu_layers, sizes)
 
-        reasons = [layers_reason, pool_reason]
+        reasons = [layers_reason, self._experts_reason(runs), pool_reason]
         if sizes.request_tokens < (self._config.request_tokens or spec.context_tokens):
             reasons.append(f"The pool is smaller than the model's context of {spec.context_tokens:,}.")
+        stateful_slots = self._config.slots or min(defaults.slots, self._max_stateful_slots)
+        if spec.needs_checkpoints and stateful_slots < (self._config.slots or defaults.slots):
+            kind = "Recurrent states" if spec.is_recurrent else "Windows"
+            reasons.append(f"{kind} are sized for {stateful_slots} at once, to save memory. -np sets that number.")
         if spec.rope.note:
             reasons.append(f"RoPE: {spec.rope.note}.")
         if gpu_layers and not uses_gpu_defaults:
-            cause = "the CPU sets the pace" if gpu_layers < spec.num_layers else "a GPU's larger ones would not fit"
+            cause = "a GPU's larger ones would not fit" if is_all_on_gpus else "the CPU sets the pace"
             reasons.append(f"Slots and steps have the CPU's defaults, since {cause}.")
-        return MemoryPlan(sizes, runs, tuple(reasons), self._problem(runs, sizes))
+        warnings = tuple(
+            f"-ot {pattern}={device} has no effect: it matches no experts, and other tensors stay with their layers"
+            for pattern, device in self._config.cpu_experts.unused_overrides(spec)
+        )
+        plan = MemoryPlan(sizes, runs, tuple(filter(None, reasons)), self._problem(runs, sizes), warnings=warnings)
+        return self._with_checkpoints(plan, stateful_slots) if spec.needs_checkpoints else plan
+
+    def _choose_cpu_experts(self) -> frozenset[int]:
+        """Choose the layers whose experts stay on the CPU: the fewest first ones that let the GPUs' layers fit."""
+        if not self._placer.budget_bytes:
+            return frozenset()
+        if (from_flags := self._config.cpu_experts.layers(self._spec)) is not None:
+            return from_flags
+        expert_layers = self._spec.expert_layers
+        sizes = self._sizes(self._min_pool_tokens, CPU_BATCH_DEFAULTS)
+
+        def is_too_few(count: int) -> bool:
+            placer = replace(self._placer, cpu_experts=frozenset(expert_layers[:count]))
+            return not placer.fits(self._wanted_gpu_layers(), sizes)
+
+        if not expert_layers or not is_too_few(0):
+            return frozenset()
+        return frozenset(expert_layers[: count_fitting(range(len(expert_layers)), is_too_few)])
+
+    def _wanted_gpu_layers(self) -> int:
+        """Return all the layers, or those of -ngl together with any whose caches they read."""
+        total = self._spec.num_layers
+        start = 0 if self._config.gpu_layers is None else max(0, total - self._config.gpu_layers)
+        return total - max(point for point in self._spec.split_points if point <= start)
 
     def _choose_gpu_layers(self) -> _Decision:
         total = self._spec.num_layers
         if not self._placer.budget_bytes:
             return _Decision(0, "There is no GPU to plan for, so every layer is on the CPU.")
         if self._config.gpu_layers is not None:
-            gpu_layers = min(self._config.gpu_layers, total)
-            return _Decision(gpu_layers, f"-ngl puts {gpu_layers} of the {total} layers in GPU memory.")
+            gpu_layers = self._wanted_gpu_layers()
+            reason = f"-ngl puts {gpu_layers} of the {total} layers in GPU memory"
+            if gpu_layers > self._config.gpu_layers:
+                reason += ", since layers that share a KV cache stay together"
+            return _Decision(gpu_layers, f"{reason}.")
         # These sizes do not depend on the budget, so a larger budget never gets fewer layers.
         sizes = self._sizes(self._min_pool_tokens, CPU_BATCH_DEFAULTS)
         gpu_layers = self._placer.max_gpu_layers(sizes)
@@ -201,11 +271,50 @@ class _MemoryPlanner:
             f"{gpu_layers} of the {total} layers fit, beside a pool of {sizes.pool_tokens:,} tokens, in the "
             f"{format_size(sum(self._placer.budget_bytes))} of GPU memory that is free beyond the reserve."
         )
-        if gpu_layers < total:
+        if gpu_layers < total or self._placer.cpu_experts:
             whole_model = self._placer.on_gpu.footprint(range(total), sizes)
             needed_bytes = _round_up_size(whole_model.total_bytes + self._config.gpu_reserve_bytes)
-            reason += f" All would fit on one GPU with {format_size(needed_bytes)} free."
+            what = "All, with their experts," if self._placer.cpu_experts else "All"
+            reason += f" {what} would fit on one GPU with {format_size(needed_bytes)} free."
         return _Decision(gpu_layers, reason)
+
+    def _experts_reason(self, runs: tuple[DeviceLayers, ...]) -> str:
+        count = sum(len(run.cpu_expert_layers) for run in runs)
+        cause = "to make room" if self._config.cpu_experts.layers(self._spec) is None else "as the flags ask"
+        return f"The experts of {count} of those layers are on the CPU, {cause}." if count else ""
+
+    def _grow_stateful_slots(self, gpu_layers: int, defaults: BatchDefaults) -> None:
+        """Double the slots that windows and recurrent state are sized for, while each device can afford them."""
+        if self._config.slots or not self._spec.needs_checkpoints:
+            return
+        most_slots = defaults.slots if gpu_layers else GPU_BATCH_DEFAULTS.slots  # which threads may yet reach
+
+        def can_afford(slots: int) -> bool:
+            size = partial(sizes_for, self._config, self._spec, defaults=defaults._replace(slots=slots))
+            if not self._placer.fits(gpu_layers, size(self._min_pool_tokens)):
+                return False
+            for run in self._placer.place(gpu_layers, size(self._config.pool_tokens or MAX_POOL_TOKENS)):
+                room_bytes = self._config.free_ram_bytes if run.gpu is None else self._placer.budget_bytes[run.gpu]
+                if run.footprint.state_bytes > STATE_SHARE * max(0, room_bytes - run.footprint.weight_bytes):
+                    return False
+            return True
+
+        while 2 * self._max_stateful_slots <= most_slots and can_afford(2 * self._max_stateful_slots):
+            self._max_stateful_slots *= 2
+
+    def _with_checkpoints(self, plan: MemoryPlan, stateful_slots: int) -> MemoryPlan:
+        """Return the plan with its checkpoints counted. Their bytes are what a plan with none would save."""
+        config = replace(self._config, state_checkpoints=0)
+        sizes = plan.sizes
+        window_tokens = window_pool_tokens(config, self._spec, stateful_slots, sizes.batch_tokens, sizes.pool_tokens)
+        bare_sizes = replace(sizes, window_pool_tokens=window_tokens, state_slots=state_slots(config, stateful_slots))
+        bare_bytes = sum(run.footprint.state_bytes for run in self._placer.place(plan.gpu_layers, bare_sizes))
+        count = state_checkpoints if self._spec.is_recurrent else window_checkpoints
+        return replace(
+            plan,
+            checkpoints=count(self._config, stateful_slots),
+            checkpoint_bytes=sum(run.footprint.state_bytes for run in plan.runs) - bare_bytes,
+        )
 
     def _has_room_for_gpu_defaults(self) -> bool:
         """Return whether a GPU's larger steps fit beside every layer, without taking from a context that is scarce."""
@@ -219,9 +328,8 @@ class _MemoryPlanner:
         """Choose the largest pool that both the RAM and the GPUs allow, unless a flag sets it."""
         if self._config.pool_tokens:
             return _Decision(self._config.pool_tokens, "-c sets the pool.")
-        cpu_layers = range(self._spec.num_layers - gpu_layers)
-        if cpu_layers:
-            limit = self._pool_tokens_in_ram(cpu_layers)
+        if gpu_layers < self._spec.num_layers:
+            limit = self._pool_tokens_in_ram(gpu_layers)
         else:
             limit = _Decision(MAX_POOL_TOKENS, "The pool is as large as it gets without -c.")
         if not gpu_layers:
@@ -237,16 +345,21 @@ class _MemoryPlanner:
         reason = "The pool takes the GPU memory that remains." if fitting < len(page_counts) else limit.reason
         return _Decision(page_counts[fitting - 1] * PAGE_TOKENS, reason)
 
-    def _pool_tokens_in_ram(self, cpu_layers: range) -> _Decision:
+    def _pool_tokens_in_ram(self, gpu_layers: int) -> _Decision:
         config = self._config
-        one_page = self._placer.on_cpu.footprint(cpu_layers, self._sizes(PAGE_TOKENS, CPU_BATCH_DEFAULTS))
-        pool_budget_bytes = (config.free_ram_bytes - one_page.weight_bytes) * POOL_RAM_SHARE
-        affordable_tokens = int(pool_budget_bytes / one_page.pool_bytes) * PAGE_TOKENS
         min_tokens = max(config.request_tokens, MIN_CPU_POOL_TOKENS)
-        slots = (
-            config.slots or CPU_BATCH_DEFAULTS.slots
-        )  # The slots that threads add share the pool, and do not enlarge it.
+        one_page_sizes = self._sizes(PAGE_TOKENS, CPU_BATCH_DEFAULTS)
+        one_page = self._placer.cpu_footprint(gpu_layers, one_page_sizes)
+        budget_bytes = (config.free_ram_bytes - one_page.weight_bytes) * POOL_RAM_SHARE
+
+        def is_affordable(pages: int) -> bool:
+            footprint = self._placer.cpu_footprint(gpu_layers, self._sizes(pages * PAGE_TOKENS, CPU_BATCH_DEFAULTS))
+            window_bytes = footprint.state_bytes - one_page.state_bytes  # They grow with the pool, up to a point.
+            return max(footprint.pool_bytes - footprint.state_bytes, window_bytes) <= budget_bytes
+
+        slots = one_page_sizes.slots  # The slots that threads add share the pool, and do not enlarge it.
         full_tokens = slots * (config.request_tokens or self._spec.context_tokens)
+        affordable_tokens = count_fitting(range(1, pages_for(full_tokens) + 1), is_affordable) * PAGE_TOKENS
         if full_tokens <= max(affordable_tokens, min_tokens):
             which_slots = "every slot" if config.slots else f"each of {slots} slots"
             return _Decision(full_tokens, f"The pool holds a full context for {which_slots}.")
@@ -301,4 +414,4 @@ class _MemoryPlanner:
         return ""
 
     def _sizes(self, pool_tokens: int, defaults: BatchDefaults) -> WorkerSizes:
-        return sizes_for(self._config, self._spec, pool_tokens, defaults)
+        return sizes_for(self._config, self._spec, pool_tokens, defaults, self._max_stateful_slots)

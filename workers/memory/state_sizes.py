@@ -16,6 +16,12 @@ STATE_CHECKPOINTS_PER_SLOT = 2
 MIN_STATE_CHECKPOINTS = 4
 # A step's prompt tokens need pages beyond the window. With one slot, memory matters more than the size of a step.
 LONE_SLOT_CHUNK_PAGES = 24
+MIN_RECURRENT_SLOTS = 4
+
+
+def min_stateful_slots(spec: ModelSpec) -> int:
+    """Return the fewest slots that these pools are sized for when no flag sets the slots."""
+    return MIN_RECURRENT_SLOTS if spec.is_recurrent else 1
 
 
 def state_checkpoints(config: WorkerConfig, slots: int) -> int:

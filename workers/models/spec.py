@@ -49,7 +49,11 @@ class LayerSpec:
 
     @cached_property
     def declarations(self) -> tuple[Declaration[Any], ...]:
-        return tuple(declarations_of(self.blocks))
+        return tuple(declared for declarations in self.block_declarations for declared in declarations)
+
+    @cached_property
+    def block_declarations(self) -> tuple[tuple[Declaration[Any], ...], ...]:
+        return tuple(tuple(declarations_of(block)) for block in self.blocks)
 
     @cached_property
     def cache(self) -> KvCache | None:
@@ -156,9 +160,14 @@ class ModelSpec:
         """How many weights each token is multiplied by in the layers."""
         return sum(layer.active_parameters for layer in self.layers)
 
+    @cached_property
+    def expert_layers(self) -> tuple[int, ...]:
+        """The layers that have a mixture of experts."""
+        return tuple(index for index, layer in enumerate(self.layers) if layer.experts)
+
     @property
     def has_experts(self) -> bool:
-        return any(layer.experts for layer in self.layers)
+        return bool(self.expert_layers)
 
     @cached_property
     def caches(self) -> tuple[KvCache, ...]:
@@ -178,9 +187,14 @@ class ModelSpec:
         """The paged groups, and then the recurrent one if any layer is recurrent."""
         return (*self.paged_groups, CacheGroup("recurrent")) if self.is_recurrent else self.paged_groups
 
-    @property
+    @cached_property
     def is_recurrent(self) -> bool:
         return any(layer.is_recurrent for layer in self.layers)
+
+    @property
+    def needs_checkpoints(self) -> bool:
+        """Whether some layer keeps less than the whole sequence: a window, or a recurrent state."""
+        return len(self.cache_groups) > 1
 
     def group_of(self, cache: KvCache) -> int:
         """Return the index of a cache's group."""
@@ -192,9 +206,16 @@ class ModelSpec:
         cache = self.layers[-1].cache
         return cache is not None and cache.layer != self.num_layers - 1
 
-    def can_split_before(self, layer: int) -> bool:
-        """Whether a device's layers may begin here. A layer must be on the same device as the cache that it reads."""
-        return all(later.cache is None or later.cache.layer >= layer for later in self.layers[layer:])
+    @cached_property
+    def split_points(self) -> tuple[int, ...]:
+        """The layers at which a device's layers may begin, and `num_layers`. A layer stays with the cache it reads."""
+        points = [self.num_layers]
+        first_read = self.num_layers  # the first layer whose cache this layer or a later one reads
+        for index, layer in reversed(list(enumerate(self.layers))):
+            first_read = min(first_read, layer.cache.layer if layer.cache else index)
+            if first_read == index:
+                points.append(index)
+        return tuple(reversed(points))
 
     def rope_factors(self, has_long_rope: bool) -> ModelTensor | None:
         """Return the tensor that divides the RoPE frequencies, [rope_dims / 2], if the file has one."""

@@ -42,7 +42,7 @@ class Transformer:
     """A model with its KV cache. Fill `batch`, call `forward`, and `logits` has a row for each of its outputs.
 
     `backends` gives each layer's backend, and `expert_backends` the backend of each layer's experts, if any differs.
-    The attribute `backend` is the last layer's, which holds the logits. The attribute `backends` has each one once.
+    The attribute `backend` is the last layer's, which holds the logits. `backends` has each once, the CPU's first.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Transformer:
         self.batch = sizes.new_batch(spec)
         self._output_batch = sizes.new_output_batch(spec)
         self._move_source = sizes.new_batch(spec) if sizes.context_shift else None  # where `move_kv` reads from
-        self.backends = list(dict.fromkeys([*expert_backends, *backends]))
+        self.backends = sorted(dict.fromkeys([*backends, *expert_backends]), key=lambda each: each.device != "cpu")
         self._devices = {backend: LoadedDevice(backend, self.batch, self._output_batch) for backend in self.backends}
         self._blocks = [
             PlacedBlock(block, self._devices[expert_backend if isinstance(block, Experts) else backend])

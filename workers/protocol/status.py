@@ -12,6 +12,7 @@ class DevicePlacement:
     name: str  # the device's own
     layers: int
     size_bytes: int
+    cpu_expert_layers: tuple[int, ...] = ()  # those of a GPU's layers whose experts are on the CPU
 
 
 @dataclass(frozen=True, slots=True)

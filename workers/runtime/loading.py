@@ -15,10 +15,15 @@ from treadle.workers.text.vocabulary import Vocabulary
 
 
 def build_engine(
-    file: ModelFile, spec: ModelSpec, sizes: WorkerSizes, backends: Sequence[Backend], progress: LoadProgress
+    file: ModelFile,
+    spec: ModelSpec,
+    sizes: WorkerSizes,
+    backends: Sequence[Backend],
+    progress: LoadProgress,
+    expert_backends: Sequence[Backend] = (),
 ) -> Engine:
-    """Load the weights, allocate the KV cache, and return an engine on them. `backends` has one for each layer."""
-    model = Transformer(spec, WeightLoader(spec.weight_bytes, progress), backends, sizes)
+    """Load the weights, allocate the KV cache, and return an engine on them. `Transformer` describes the backends."""
+    model = Transformer(spec, WeightLoader(spec.weight_bytes, progress), backends, sizes, expert_backends)
     scheduler = Scheduler(new_cache(spec, sizes), sizes.slots, sizes.batch_tokens, sizes.busy_tokens)
     speculation_budget = _speculation_budget(spec, backends) if sizes.speculation else 0
     return Engine(model, Vocabulary.from_file(file), scheduler, sizes.request_tokens, speculation_budget)

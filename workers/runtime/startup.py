@@ -57,7 +57,7 @@ def open_engine(config: WorkerConfig, progress: LoadProgress) -> Iterator[Loaded
         check_fingerprint(file, spec, config)
         loaded = _EngineLoader(config, file, spec, progress, open_backends).load()
         file.check_unchanged()
-        warnings = filter(None, [loaded.warning, *pinning_warnings])
+        warnings = filter(None, [loaded.warning, *loaded.plan.warnings, *pinning_warnings])
         yield replace(loaded, warning="; ".join(warnings))
 
 
@@ -161,10 +161,15 @@ class _EngineLoader:
         with ExitStack() as attempt:
             if memory_plan.gpu_layers:
                 attempt.enter_context(as_gpu_error("the GPU failed", passing=(TreadleError,)))
-            backends: list[Backend] = []
-            for run in memory_plan.runs:
-                backends += [self._open_backend(run, attempt)] * len(run.layers)
-            engine = build_engine(self.file, self.spec, memory_plan.sizes, backends, self.progress)
+            opened = [(run, self._open_backend(run, attempt)) for run in memory_plan.runs]
+            _, first_backend = opened[0]  # the CPU's, if that holds any experts
+            backends = [backend for run, backend in opened for _ in run.layers]
+            expert_backends = [
+                first_backend if layer in run.cpu_expert_layers else backend
+                for run, backend in opened
+                for layer in run.layers
+            ]
+            engine = build_engine(self.file, self.spec, memory_plan.sizes, backends, self.progress, expert_backends)
             warm_up(engine.model, memory_plan.sizes)
             is_all_on_gpus = all(run.gpu is not None for run in memory_plan.runs)
             if is_all_on_gpus and engine.speculation_budget and not self.spec.has_experts:
@@ -187,4 +192,7 @@ def _step_down_warning(first_plan: MemoryPlan, final_plan: MemoryPlan) -> str:
 
 
 def _summary(memory_plan: MemoryPlan) -> str:
-    return f"{memory_plan.gpu_layers} layers in GPU memory and a pool of {memory_plan.sizes.pool_tokens:,} tokens"
+    layers = f"{memory_plan.gpu_layers} layers in GPU memory"
+    if memory_plan.cpu_expert_layers:
+        layers += f" ({len(memory_plan.cpu_expert_layers)} without their experts)"
+    return f"{layers} and a pool of {memory_plan.sizes.pool_tokens:,} tokens"

@@ -139,7 +139,8 @@ def _ready_status(loaded: LoadedEngine) -> WorkerStatus:
     placement = []
     for run, backend in zip(loaded.plan.runs, model.backends, strict=True):
         name = backend.kernels if run.gpu is None else loaded.gpu_names[run.gpu]
-        placement.append(DevicePlacement(backend.device, name, len(run.layers), run.footprint.total_bytes))
+        size_bytes = run.footprint.total_bytes
+        placement.append(DevicePlacement(backend.device, name, len(run.layers), size_bytes, run.cpu_expert_layers))
     distinct_kernels = dict.fromkeys(backend.kernels for backend in model.backends)
     return WorkerStatus(
         state="ready",

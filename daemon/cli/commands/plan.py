@@ -115,8 +115,11 @@ def _probe_gpus(settings: "ServeSettings") -> _PlannedGpus:
 def _format_report(model_name: str, report: dict[str, Any]) -> str:
     from treadle.workers.memory.planner import format_size
 
+    heading = f"{model_name}: {report['gpu_layers']} of {report['total_layers']} layers in GPU memory"
+    if report["cpu_expert_layers"]:
+        heading += f", {len(report['cpu_expert_layers'])} of them with their experts on the CPU"
     lines = [
-        f"{model_name}: {report['gpu_layers']} of {report['total_layers']} layers in GPU memory",
+        heading,
         "",
         _table_row("", ["layers", "weights", "KV pool", "compute", "total", "free"]),
     ]
@@ -130,8 +133,11 @@ def _format_report(model_name: str, report: dict[str, Any]) -> str:
         f"Pool: {report['pool_tokens']:,} tokens ({report['cache_type_k']} keys, {report['cache_type_v']} values), "
         f"up to {report['request_tokens']:,} for a request. Slots: {report['slots']}. "
         f"Prompt tokens in a step: {report['batch_tokens']:,}.",
-        *report["reasons"],
     ]
+    if report["state_checkpoints"]:
+        checkpoint_size = format_size(report["checkpoint_bytes"])
+        lines.append(f"Checkpoints: up to {report['state_checkpoints']:,}, which add {checkpoint_size} to the pool.")
+    lines += report["reasons"]
     if report["problem"]:
         lines.append(f"It would not start: {report['problem']}.")
     return "\n".join(lines)

@@ -11,6 +11,7 @@ from treadle.daemon.settings.errors import InvalidSettingError
 
 if TYPE_CHECKING:
     from treadle.daemon.settings.serve import ServeSettings
+    from treadle.workers.config.cpu_experts import CpuExperts
 
 WORKER_PANEL = "Each worker"
 GPU_PANEL = "GPUs"
@@ -80,6 +81,22 @@ class MemoryFlags:
             show_default="as many as fit",
         ),
     ] = "auto"
+    cpu_moe: Annotated[bool, gpu_flag("-cmoe --cpu-moe", help="Keep every layer's experts on the CPU.")] = False
+    n_cpu_moe: Annotated[
+        int | None,
+        gpu_flag(
+            "-ncmoe --n-cpu-moe",
+            metavar="N",
+            min=0,
+            max=ALL_LAYERS,
+            help="Keep the first N layers' experts on the CPU.",
+            show_default="as few as will do",
+        ),
+    ] = None
+    override_tensor: Annotated[
+        list[str] | None,
+        gpu_flag("-ot --override-tensor", metavar="REGEX=CPU", help="Keep the experts that match on the CPU."),
+    ] = None
     tensor_split: Annotated[
         str | None,
         gpu_flag("-ts --tensor-split", metavar="N,N", help="Each GPU's share of them.", show_default="by free memory"),
@@ -99,6 +116,7 @@ class MemoryFlags:
             key_type=parse_cache_type(self.cache_type_k, "--cache-type-k"),
             value_type=parse_cache_type(self.cache_type_v, "--cache-type-v"),
             gpu_layers=_parse_gpu_layers(self.gpu_layers),
+            cpu_experts=_parse_cpu_experts(ALL_LAYERS if self.cpu_moe else self.n_cpu_moe, self.override_tensor or []),
             tensor_split=() if self.tensor_split is None else _parse_tensor_split(self.tensor_split),
             gpu_reserve_bytes=None if self.gpu_reserve is None else parse_bytes(self.gpu_reserve, "--gpu-reserve"),
         )
@@ -138,6 +156,24 @@ def _parse_gpu_layers(text: str) -> int | None:
     if not re.fullmatch(r"[0-9]{1,18}", text):
         raise InvalidSettingError(f"{text!r} is not a number of layers, all or auto", "-ngl")
     return int(text)
+
+
+def _parse_cpu_experts(first_layers: int | None, override_texts: list[str]) -> "CpuExperts":
+    from treadle.workers.config.cpu_experts import CpuExperts, TensorOverride
+
+    overrides = []
+    for entry in (entry for text in override_texts for entry in text.split(",")):
+        pattern, _, device = entry.rpartition("=")
+        if not pattern or not device:
+            raise InvalidSettingError(f"{entry!r} is not a pattern and a device, such as exps=CPU", "--override-tensor")
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise InvalidSettingError(
+                f"{pattern!r} is not a regular expression: {error}", "--override-tensor"
+            ) from None
+        overrides.append(TensorOverride(pattern, device.upper()))
+    return CpuExperts(first_layers, tuple(overrides))
 
 
 def _parse_tensor_split(text: str) -> tuple[float, ...]:

@@ -43,9 +43,9 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
     ),
     (
         "ignored",
-        "-ot --override-tensor N, -cmoe --cpu-moe, -ncmoe --n-cpu-moe N, -ncffn --n-cpu-ffn N, -kvo --kv-offload, "
-        f"-nkvo --no-kv-offload, --op-offload, --no-op-offload, -fit --fit {_SWITCH}, -fitc --fit-ctx N",
-        "whole layers are placed, with their cache, and -ngl auto puts as many on the GPU as fit",
+        "-ncffn --n-cpu-ffn N, -kvo --kv-offload, -nkvo --no-kv-offload, --op-offload, --no-op-offload, "
+        f"-fit --fit {_SWITCH}, -fitc --fit-ctx N",
+        "only experts leave their layer, and -ngl auto puts as much on the GPU as fits",
     ),
     (
         "ignored",

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.headers import llama_header
+from tests.support.headers import gemma4_header, llama_header, qwen35_header
 from treadle.kernels.cpu.free_rows import cpu_free_rows
+from treadle.workers.config.cpu_experts import CpuExperts, TensorOverride
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.memory.planner import plan_memory, useful_ram_bytes
 from treadle.workers.models.spec import ModelSpec
@@ -284,3 +285,86 @@ def test_weights_and_a_pool_that_fit_only_apart_are_refused_together():
     assert "--ctx-size" in problem
     assert not planned(LLAMA_8B, pool_tokens=32768, total_ram_bytes=9 * GIB).problem
     assert not planned(LLAMA_8B, free_ram_bytes=6 * GIB, total_ram_bytes=6 * GIB).problem
+
+
+def in_format(name):
+    return lambda _: name
+
+
+MIXTURE = ModelSpec.from_file(qwen35_header(40, 2048, 16, 2, 32, 1024, in_format("Q4_K"), inner=512, experts=256))
+GEMMA_31B = ModelSpec.from_file(gemma4_header(60, 6, 5376, 21504, 32, (16, 4), 1024, 1024, in_format("Q4_K")))
+GEMMA_E2B = ModelSpec.from_file(
+    gemma4_header(35, 5, 1536, 6144, 8, (1, 1), 512, 1024, in_format("Q4_K"), shared_layers=20, per_layer_size=256)
+)
+
+
+def test_experts_leave_the_gpu_before_layers_do_and_no_more_than_must():
+    plans = [planned(MIXTURE, free_mib * MIB) for free_mib in (1500, 4096, 8192, 16384, 32768)]
+    assert [plan.gpu_layers == 40 for plan in plans] == [False, True, True, True, True]
+    counts = [len(plan.cpu_expert_layers) for plan in plans]
+    assert counts[0] == plans[0].gpu_layers > 0
+    assert counts[1] > counts[2] > counts[3] > counts[4] == 0
+    assert not any(plan.problem for plan in plans)
+
+    plan = plans[2]
+    assert plan.cpu_expert_layers == list(range(counts[2]))
+    assert plan.gpu_bytes <= 8 * GIB - 500_000_000
+    on_cpu = plan.runs[0]
+    assert (on_cpu.gpu, len(on_cpu.layers), on_cpu.footprint.pool_bytes) == (None, 0, 0)
+    assert on_cpu.footprint.weight_bytes == pytest.approx(counts[2] * 256 * 3 * 2048 * 512 * 4.5 / 8, rel=0.06)
+    one_fewer = planned(MIXTURE, 8 * GIB, gpu_layers=99, cpu_experts=CpuExperts(counts[2] - 1))
+    assert "--cpu-moe" in one_fewer.problem
+
+
+@pytest.mark.parametrize(
+    ("first_layers", "overrides", "expected"),
+    [
+        (99, [], range(40)),
+        (3, [], range(3)),
+        (None, [("exps", "CPU")], range(40)),
+        (1, [(r"\.3[0-9]\.ffn_(up|down)_exps", "CPU")], [0, *range(30, 40)]),
+        (None, [(r"blk\.[0-9]\.", "CUDA0"), ("exps", "CPU")], range(10, 40)),
+        (None, [("token_embd", "CPU")], []),
+    ],
+)
+def test_flags_choose_the_layers_whose_experts_are_on_the_cpu(first_layers, overrides, expected):
+    cpu_experts = CpuExperts(first_layers, tuple(TensorOverride(*entry) for entry in overrides))
+    plan = planned(MIXTURE, 80 * GIB, cpu_experts=cpu_experts)
+    assert (plan.gpu_layers, plan.cpu_expert_layers) == (40, list(expected))
+    assert [warning.split(" has no effect")[0] for warning in plan.warnings] == ["-ot token_embd=CPU"][: not expected]
+
+
+@pytest.mark.parametrize("free_bytes", [(), (80 * GIB,)])
+def test_gemma_4_31b_needs_whole_pools_for_only_its_global_layers(free_bytes):
+    global_bytes = 10 * 32768 * 4 * 512 * 2 * 2
+    window_bytes = 50 * 1024 * 16 * 256 * 2 * 2
+    plan = planned(GEMMA_31B, *free_bytes, slots=1, pool_tokens=32768)
+    [run] = plan.runs
+    assert 1 <= run.footprint.pool_bytes / (global_bytes + window_bytes) < 1.15
+    assert (plan.checkpoints, plan.checkpoint_bytes) == (0, 0)
+    with_two = planned(GEMMA_31B, *free_bytes, slots=1, pool_tokens=32768, state_checkpoints=2)
+    assert with_two.checkpoint_bytes == with_two.runs[0].footprint.pool_bytes - run.footprint.pool_bytes
+    assert with_two.checkpoint_bytes == pytest.approx(2 * window_bytes, rel=0.1)
+
+
+@pytest.mark.parametrize(("model", "fewest_slots"), [(MIXTURE, 4), (GEMMA_31B, 16)], ids=["states", "windows"])
+def test_states_and_windows_leave_most_of_scarce_memory_to_the_pool(model, fewest_slots):
+    for gpu_gib, ram_gib in [(24, 64), (80, 64), (0, 24), (0, 64)]:
+        plan = planned(model, *[gpu_gib * GIB][:gpu_gib], free_ram_bytes=ram_gib * GIB)
+        [run] = plan.runs
+        spare_bytes = (gpu_gib or ram_gib) * GIB - run.footprint.weight_bytes
+        assert 0.05 < run.footprint.state_bytes / spare_bytes <= 0.25
+        assert run.footprint.pool_bytes <= spare_bytes * (1 if gpu_gib else 0.5)
+        assert plan.sizes.request_tokens >= 16384
+        assert plan.sizes.slots >= fewest_slots
+
+
+def test_layers_that_share_a_cache_stay_on_one_device():
+    plans = [
+        planned(GEMMA_E2B, 8 * GIB, gpu_layers=5),
+        planned(GEMMA_E2B, 8 * GIB, 8 * GIB, tensor_split=(1, 1)),
+        *(planned(GEMMA_E2B, free_mib * MIB, free_mib * MIB) for free_mib in range(700, 1900, 200)),
+    ]
+    starts = {run.layers.start for plan in plans for run in plan.runs}
+    assert max(starts) == 13  # the last layer with a window that has a cache of its own
+    assert plans[0].gpu_layers == 22

@@ -15,6 +15,7 @@ from tests.support.engines import run, start_engine
 from tests.support.models import write_tiny_model
 from treadle.kernels import selftest
 from treadle.kernels.cpu import backend as cpu
+from treadle.workers.config.cpu_experts import CpuExperts
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.memory.planner import plan_memory
@@ -96,6 +97,25 @@ def test_a_split_model_agrees_with_the_reference_and_keeps_the_seeds_promise(tin
         _, crowded = run(engine, request(8, 13), replace(asked, cache_prompt=False))
         assert len(alone.tokens) == 4
         assert {(event.tokens, event.logprobs) for event in (cached, crowded)} == {(alone.tokens, alone.logprobs)}
+
+
+def test_a_mixture_that_does_not_fit_keeps_attention_on_the_gpu_and_agrees_with_the_reference(
+    tmp_path, monkeypatch, untested
+):
+    path = write_tiny_model(tmp_path / "mixture.gguf", layers=3, experts=4)
+    Cards([bytes_for(path, cpu_experts=CpuExperts(first_layers=2))]).install(monkeypatch)
+    expected = logits_of(start_engine(path, kernels="reference").model)
+    with start(path) as ready:
+        model = ready.engine.model
+        assert (ready.plan.gpu_layers, ready.plan.cpu_expert_layers, ready.warning) == (3, [0, 1], "")
+        assert [segment.backend.device for segment in model.segments] == ["cuda", "cpu", "cuda", "cpu", "cuda"]
+        np.testing.assert_allclose(logits_of(model), expected, atol=0.03)
+
+        asked = request(7, 40, max_tokens=2)
+        (alone,) = run(ready.engine, asked)
+        _, crowded = run(ready.engine, request(8, 5, max_tokens=2), replace(asked, cache_prompt=False))
+        assert (crowded.tokens, crowded.logprobs) == (alone.tokens, alone.logprobs)
+        assert model.backend.memory.used_bytes == ready.plan.gpu_bytes == model.backend.gpu.peak_bytes
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -22,7 +22,7 @@ DOCS = Path(__file__).parents[4] / "docs"
         ("-c 8192 -ngl 99 -fa on --jinja -np 4 -cb", "-c 8192 -ngl 99 -np 4"),
         ("-fa -c 0 --no-mmap --mlock -ub 512 -b 2048 --flash-attn", "-b 2048"),
         ("--flash-attn=auto --ctx_size=512 --min_p 0.01 -t4", "-c 512 --min-p 0.01 -t 4"),
-        ("-ot '.ffn_.*_exps.=CPU' --prio 3 --threads -1 --seed 3407 -ncmoe 12", "--seed 3407"),
+        ("-ot '.ffn_.*_exps.=CPU' --prio 3 --threads -1 --seed 3407 -ncffn 2", "-ot .ffn_.*_exps.=CPU --seed 3407"),
         ("--embeddings --pooling mean --embd-normalize 2 --metrics -to 600", "--pooling mean"),
         ("--spec-type ngram-mod --spec-draft-n-max 2 --spec-default --port 1", "--port 1"),
         ("--reasoning-budget 0", """--chat-template-kwargs '{"enable_thinking": false}'"""),
