@@ -19,7 +19,8 @@ class PacedWorker:
 
     def __init__(self, config: WorkerConfig) -> None:
         self._step_seconds = 1 / float(os.environ["PACED_TOKENS_A_SECOND"])
-        sizes = {"slots": config.slots, "request_tokens": 512, "total_pages": pages_for(512) * config.slots}
+        tokens = config.request_tokens or 512
+        sizes = {"slots": config.slots, "request_tokens": tokens, "total_pages": pages_for(tokens) * config.slots}
         self._status = WorkerStatus("ready", os.getpid(), "cpu", "paced", 1.0, **sizes)
         self._left: dict[int, int] = {}
         self._lock, self._next_step, self._generated = Lock(), time.monotonic(), 0

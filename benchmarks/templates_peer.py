@@ -1,4 +1,4 @@
-"""Compares the prompts of plain chats with llama-server's, for every public chat template.
+"""Compares the prompts of chats with llama-server's, for every public chat template.
 
     python -m benchmarks.templates_peer FOLDER [PART_OF_A_NAME]
 
@@ -10,9 +10,10 @@ import sys
 import tempfile
 import urllib.error
 from pathlib import Path
+from typing import Any
 
 from benchmarks.peer_server import llama_server, post
-from tests.support.chats import say
+from tests.support.chats import TIME, call, say
 from tests.support.models import shared_data, write_tiny_model
 from treadle.daemon.chat.prompt import chat_input
 from treadle.daemon.dialects.openai.chat_completions import ChatFields
@@ -29,34 +30,49 @@ CHATS = {
     "three turns": TURNS,
     "a system message and three turns": [say("system", "Be brief."), *TURNS],
 }
+CALLS = [call("abc123XYZ", "get_time", '{"zone": "Paris"}')]
+TOOL_ROUND = [
+    say("system", "Be brief."),
+    say("user", "When?"),
+    say("assistant", "", reasoning_content="Look it up.", tool_calls=CALLS),
+    say("tool", "noon", tool_call_id="abc123XYZ", name="get_time"),
+]
+TOOL_CHATS = {
+    "tools": TOOL_ROUND[:2],
+    "a call and its result": TOOL_ROUND,
+    "a turn after a call": [*TOOL_ROUND, say("assistant", "At noon."), say("user", "Thanks.")],
+}
 REFUSED = "(refused)"
 
 
-def our_prompt(template: ChatTemplate, messages: list[dict[str, str]]) -> str:
+def our_prompt(template: ChatTemplate, body: dict[str, Any]) -> str:
     """As /apply-template makes it, without a server to start for each template."""
     try:
-        chat, _ = fit_to_template(chat_input(ChatFields.parse({"messages": messages}).prompt(), {}), template)
+        chat, _ = fit_to_template(chat_input(ChatFields.parse(body).prompt(), {}), template)
         return template.render(chat.messages, **chat.template_options)
     except InputError as error:
         return f"{REFUSED} {error}"
 
 
-def peer_prompt(url: str, messages: list[dict[str, str]]) -> str:
+def peer_prompt(url: str, body: dict[str, Any]) -> str:
     try:
-        return str(post(f"{url}/apply-template", {"messages": messages})["prompt"])
+        return str(post(f"{url}/apply-template", body)["prompt"])
     except urllib.error.HTTPError as error:
         return f"{REFUSED} {error.read().decode()[:200]}"
 
 
 def differences(programs: Path, model: Path, path: Path, tokenizer: Tokenizer) -> list[str]:
     template, found = ChatTemplate(path.read_text(), tokenizer), []
+    bodies: dict[str, dict[str, Any]] = {name: {"messages": messages} for name, messages in CHATS.items()}
+    if template.tool_format:  # For any other template, Treadle describes the tools in words of its own.
+        bodies |= {name: {"messages": messages, "tools": [TIME]} for name, messages in TOOL_CHATS.items()}
     try:
         with llama_server(programs, "-m", model, "--chat-template-file", path, "-t", 1, "--no-warmup") as url:
-            theirs = {name: peer_prompt(url, messages) for name, messages in CHATS.items()}
+            theirs = {name: peer_prompt(url, body) for name, body in bodies.items()}
     except SystemExit:
         return ["llama-server does not start with it"]
-    for name, messages in CHATS.items():
-        ours = our_prompt(template, messages)
+    for name, body in bodies.items():
+        ours = our_prompt(template, body)
         if ours != theirs[name]:
             lines = difflib.ndiff(theirs[name].splitlines(keepends=True), ours.splitlines(keepends=True))
             found += [f"{name} (- llama-server, + Treadle):", *(repr(line) for line in lines if line[0] in "+-")]

@@ -49,7 +49,8 @@ def assert_serves_once_installed(requirement, folder, monkeypatch):
     assert call(python, "-c", "import treadle; print(treadle.__file__)").startswith(str(packages))
     with serving("-m", write_tiny_model(folder / "tiny.gguf"), command=[python.with_name("treadle")]) as server:
         reply = server.ask("/v1/completions", {"prompt": "one two", "max_tokens": 5, "ignore_eos": True})
-        assert server.get("/").raw == (ROOT / "daemon/console/static/index.html").read_bytes()
+        page = server.request("GET", "/", headers={"Accept": "text/html"})
+        assert page.raw == (ROOT / "daemon/console/static/index.html").read_bytes()
         for file in (ROOT / "daemon/console/static").glob("*.js"):
             assert server.get(f"/console/static/{file.name}").raw == file.read_bytes()
     assert reply["usage"]["completion_tokens"] == 5

@@ -14,7 +14,7 @@ from benchmarks.behaviour.client import HttpReply
 WORDING = "wording"
 # Of these keys' values only the type is kept: clocks, and what the machine decides.
 VARYING_KEYS = re.compile(
-    r"created|pid|node|kernels|uptime|idletime|last_process|last_eval|time|request_id"
+    r"created|(created|modified|expires)_at|\w+_duration|pid|node|kernels|uptime|idletime|last_process|last_eval|time|request_id"
     r"|(\w+_)?(ms|seconds|per_second)"
 )
 # These vary too when requests run at once, since they depend on which came first.

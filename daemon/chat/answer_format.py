@@ -5,17 +5,19 @@ from dataclasses import dataclass, replace
 from treadle.daemon.chat.prompt import ChatPrompt, chat_input, encode_chat, template_of
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.preprocessing.grammars import GrammarCompiler
+from treadle.daemon.preprocessing.prompts import encode_prompt
 from treadle.daemon.preprocessing.served_model import ServedModel
-from treadle.daemon.preprocessing.token_lists import control_ids
+from treadle.daemon.preprocessing.token_cache import PartsEncoder
 from treadle.daemon.settings.request_defaults import ReasoningFormat, RequestDefaults
 from treadle.workers.constraints.answer_grammar import ToolCallRules, answer_grammar
 from treadle.workers.constraints.gbnf.tokens import referenced_tokens
 from treadle.workers.constraints.translator import SCHEMA_LARK_PREFIX, grammar_from_lark
-from treadle.workers.protocol.reasoning import ReasoningStart
+from treadle.workers.protocol.reasoning import CONTENT_PREFIXES, ReasoningStart
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.text.chat.answer_parser import AnswerFormat
+from treadle.workers.text.chat.tool_calls.formats import all_markup, control_tokens_in
 
-TAIL_TOKENS = 32  # enough for a reasoning tag and the white space after it, even byte by byte
+TAIL_TOKENS = 64  # enough for the reasoning's tags and the white space after them, even byte by byte
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,15 +32,19 @@ class ExpectedAnswer:
 class PreparedChat:
     """A tokenised chat. `constrain` gives a request the grammar and settings that the chat's answer needs."""
 
-    def __init__(self, chat: ChatPrompt, model: ServedModel, defaults: RequestDefaults) -> None:
+    def __init__(self, chat: ChatPrompt, model: ServedModel, defaults: RequestDefaults, encoder: PartsEncoder) -> None:
         self.input = chat_input(chat, defaults.template_variables)
         self._chat = chat
         self._model = model
         self._template = template_of(model, self.input)
         self._tools = chat.tool_choice.callable_tools(chat.tools)
         self._reasoning_format = chat.reasoning_format or defaults.reasoning_format
-        encoded = encode_chat("messages", self.input, model)
+        encoded = encode_chat("messages", self.input, model, encoder)
         self.tokens = encoded.tokens
+        if chat.earlier_tokens:
+            has_bos = self.tokens[0] == model.tokenizer.added_bos_id
+            own_tokens = self.tokens[1:] if has_bos else self.tokens
+            self.tokens = encode_prompt("context", [*chat.earlier_tokens, *own_tokens], model)
         self._tool_format = encoded.tool_format
 
     def constrain(self, request: EngineRequest, grammars: GrammarCompiler) -> tuple[EngineRequest, ExpectedAnswer]:
@@ -48,22 +54,19 @@ class PreparedChat:
         # A lazy grammar stays as it is, and watches the whole answer.
         content_grammar = "" if self._chat.tool_choice.is_required or request.grammar_triggers else request.grammar
         answer_format = self._answer_format(content_grammar)
-        reasoning_start, tags, tool_format = (
-            answer_format.reasoning_start,
-            answer_format.reasoning_tags,
-            answer_format.tool_format,
+        reasoning_start, tags = answer_format.reasoning_start, answer_format.reasoning_tags
+        grammar = ""
+        if answer_format.tool_format:
+            grammar, answer_format = self._tool_grammar(answer_format, content_grammar, grammars)
+        elif content_grammar and self._has_markup_before_content(answer_format, content_grammar):
+            grammar = grammar_from_lark(answer_grammar(answer_format, ToolCallRules(), content_grammar))
+
+        # The parser has to see the markup, even where it is control tokens, and so all that the grammar takes for text.
+        markup_tokens = control_tokens_in(
+            all_markup() if grammar else answer_format.markup, self._model.tokenizer.vocabulary
         )
-
-        # The parser has to see the markers of reasoning and calls, even where they are control tokens.
-        markers = {*(() if reasoning_start == "never" else tags), *(tool_format.markup_words if tool_format else ())}
-        controls = control_ids(markers, self._model.tokenizer)
-        request = replace(request, shown_tokens=tuple(sorted({*controls.values(), *request.shown_tokens})))
-
-        if tool_format:
-            request = replace(request, grammar=self._tool_grammar(answer_format, content_grammar, controls, grammars))
-        elif content_grammar and reasoning_start != "never" and not self._spells_out_reasoning(content_grammar):
-            grammar = answer_grammar(answer_format, ToolCallRules(), content_grammar, controls)
-            request = replace(request, grammar=grammar_from_lark(grammar))
+        shown_tokens = tuple(sorted({*markup_tokens, *request.shown_tokens}))
+        request = replace(request, grammar=grammar or request.grammar, shown_tokens=shown_tokens)
 
         if (
             self.input.continue_final_message
@@ -93,7 +96,15 @@ class PreparedChat:
             if is_unparsed or (reasoning_start == "maybe" and not self._model_reasons()):
                 reasoning_start = "never"
         names = tuple(tool.name for tool in self._tools)
-        return AnswerFormat(reasoning_start, self._template.reasoning_tags, tool_format, names, bool(content_grammar))
+        is_continued = self.input.continue_final_message and reasoning_start == "never"
+        tags = self._template.reasoning_tags
+        return AnswerFormat(reasoning_start, tags, tool_format, names, bool(content_grammar), is_continued)
+
+    def _has_markup_before_content(self, answer_format: AnswerFormat, content_grammar: str) -> bool:
+        """Whether reasoning or a prefix comes before the part of the answer that the request's grammar is for."""
+        has_prefix = bool(answer_format.content_prefixes) and self._reasoning_format != "none"
+        has_markup = answer_format.reasoning_start != "never" or has_prefix
+        return has_markup and not self._spells_out_reasoning(content_grammar)
 
     def _reasoning_start(self, is_constrained: bool) -> ReasoningStart:
         """Whether the answer starts within reasoning, may open it, or has none, judged by the prompt's end."""
@@ -106,7 +117,9 @@ class PreparedChat:
         tail = self._model.tokenizer.decode(self.tokens[-TAIL_TOKENS:]).rstrip()
         if tail.endswith(opening):
             return "opened"
-        return "never" if is_constrained and tail.endswith(closing) else "maybe"
+        # Where a prefix follows, the closing tag also opens a turn, so it counts only after the opening tag.
+        closed = opening + closing if (opening, closing) in CONTENT_PREFIXES else closing
+        return "never" if is_constrained and tail.endswith(closed) else "maybe"
 
     def _spells_out_reasoning(self, grammar: str) -> bool:
         """Whether a user's own grammar holds the closing tag, and so covers the reasoning as well as the content."""
@@ -125,18 +138,20 @@ class PreparedChat:
         return knows_tag and bool(self.input.template_variables["enable_thinking"])
 
     def _tool_grammar(
-        self, answer_format: AnswerFormat, content_grammar: str, controls: dict[str, int], grammars: GrammarCompiler
-    ) -> str:
+        self, answer_format: AnswerFormat, content_grammar: str, grammars: GrammarCompiler
+    ) -> tuple[str, AnswerFormat]:
+        """The grammar of an answer that may call tools, and the format with the types of their arguments."""
+        assert answer_format.tool_format
         choice = self._chat.tool_choice
         allows_parallel = self._chat.parallel_tool_calls
         if allows_parallel is None:  # A model that never learnt to call tools would repeat its call without end.
             allows_parallel = self._template.tool_format is not None
-
-        def make_grammar(argument_rules: tuple[str, ...]) -> str:
-            rules = ToolCallRules(argument_rules, choice.is_required, allows_parallel and not choice.is_single)
-            return answer_grammar(answer_format, rules, content_grammar, controls)
-
-        return grammars.compile_with_tools(make_grammar, {tool.name: tool.argument_schema() for tool in self._tools})
+        schemas = {tool.name: tool.argument_schema() for tool in self._tools}
+        arguments = grammars.compile_arguments(schemas, answer_format.tool_format.notation)
+        larks = tuple(rule.lark for rule in arguments.values())
+        rules = ToolCallRules(larks, choice.is_required, allows_parallel and not choice.is_single)
+        grammar = grammars.compile_answer(answer_grammar(answer_format, rules, content_grammar))
+        return grammar, replace(answer_format, argument_types={name: rule.types for name, rule in arguments.items()})
 
     def _answer_so_far(self) -> str:
         """The continued message's content, without the reasoning and the white space that open it."""

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
+from pydantic_core import from_json
+
 from treadle.daemon.chat.answer_format import ExpectedAnswer
+from treadle.daemon.fields.json_body import Json
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.settings.request_defaults import ReasoningFormat
 from treadle.workers.text.chat.answer_parser import AnswerParser, AnswerPart
@@ -59,7 +62,8 @@ class AnswerReader:
 
     def __init__(self, expected: ExpectedAnswer, includes_reasoning: bool = True) -> None:
         self._parser = AnswerParser(expected.format)
-        self._closing_tag = expected.format.reasoning_tags[1].encode()
+        endings = (expected.format.reasoning_tags[1], expected.format.interruption)
+        self._reasoning_endings = [ending.encode() for ending in endings if ending]
         self._channels = _CHANNELS[expected.reasoning_format]
         if not includes_reasoning:
             self._channels = self._channels | {"markup": (), "reasoning": ()}
@@ -87,11 +91,17 @@ class AnswerReader:
             return 0
         vocabulary = model.tokenizer.vocabulary
         pieces = [vocabulary.pieces[token] or model.token_bytes(token) for token in tokens]
-        tag_start = b"".join(pieces).find(self._closing_tag)
-        if tag_start < 0:
+        text = b"".join(pieces)
+        ends = [text.index(ending) + len(ending) for ending in self._reasoning_endings if ending in text]
+        if not ends:
             return len(tokens)
         token_ends = list(accumulate(map(len, pieces)))
-        return 1 + bisect_left(token_ends, tag_start + len(self._closing_tag))
+        return 1 + bisect_left(token_ends, min(ends))
+
+
+def arguments_object(text: str) -> Json:
+    """A call's arguments as an object. Of a call that was cut short, it has those that are whole."""
+    return dict(from_json(text, allow_partial=True)) if text else {}
 
 
 def _new_call_id() -> str:

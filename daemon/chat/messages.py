@@ -1,8 +1,8 @@
 """A chat's messages, and the form in which chat templates see them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, replace
+from itertools import groupby, takewhile
 from typing import Literal
 
 from treadle.daemon.fields.json_body import Json
@@ -27,6 +27,23 @@ class ChatMessage:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""  # of the call that this is the result of
+
+
+def with_one_system_message(messages: Sequence[ChatMessage]) -> tuple[ChatMessage, ...]:
+    """An agent's messages, with those of the system that open them joined, and each later one as the user's text.
+
+    Agents add system messages in mid-chat. A template would refuse those, or move them to the top, where each new one
+    would make the whole prompt miss the prefix cache.
+    """
+    opening = list(takewhile(lambda message: message.role == "system", messages))
+    opening_text = "\n\n".join(message.content for message in opening if message.content)
+    result = [ChatMessage("system", opening_text)] if opening_text else []
+    for message in messages[len(opening) :]:
+        if message.role != "system":
+            result.append(message)
+        elif message.content:
+            result.append(replace(message, role="user"))
+    return tuple(result)
 
 
 def template_messages(messages: Sequence[ChatMessage]) -> list[Json]:

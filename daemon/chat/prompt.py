@@ -8,15 +8,16 @@ from itertools import dropwhile
 from typing import Any
 
 from treadle.daemon.chat.messages import ChatMessage, template_messages
-from treadle.daemon.chat.tools import Tool, ToolChoice
+from treadle.daemon.chat.tools import Tool, ToolChoice, tools_to_list
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.preprocessing.prompts import check_could_fit, check_size, checked_prompt
 from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.daemon.preprocessing.token_cache import PartsEncoder
 from treadle.daemon.settings.request_defaults import ReasoningFormat
 from treadle.workers.text.chat.fitting import ChatInput, fit_to_template
 from treadle.workers.text.chat.template import ChatTemplate
-from treadle.workers.text.chat.tool_formats import ToolFormat
+from treadle.workers.text.chat.tool_calls.formats import ToolFormat
 
 RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "bos_token", "eos_token")
 
@@ -34,6 +35,7 @@ class ChatPrompt:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     reasoning_effort: str | None = None
     reasoning_format: ReasoningFormat | None = None
+    earlier_tokens: tuple[int, ...] = ()  # of turns that are already rendered, which go before this chat's prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +63,7 @@ def chat_input(chat: ChatPrompt, server_variables: Mapping[str, Any]) -> ChatInp
         opens_turn, continues = True, False
     return ChatInput(
         messages,
-        [tool.for_template() for tool in chat.tools],
+        [tool.for_template() for tool in tools_to_list(chat.tools)],
         _template_variables(chat, server_variables),
         add_generation_prompt=opens_turn is not False and not continues,
         continue_final_message=continues,
@@ -87,26 +89,27 @@ def render_chat(chat: ChatInput, model: ServedModel) -> str:
     return template.render(fitted.messages, **fitted.template_options)
 
 
-def count_chat_tokens(chat: ChatInput, model: ServedModel) -> int:
+def count_chat_tokens(chat: ChatInput, model: ServedModel, encoder: PartsEncoder) -> int:
     """The prompt's length in tokens, whether or not it fits the context."""
     parts, _ = _render_parts("messages", chat, model)
-    return len(model.tokenizer.encode_parts(parts, add_special=True))
+    return len(encoder(parts))
 
 
-def encode_chat(field: str, chat: ChatInput, model: ServedModel) -> EncodedChat:
+def encode_chat(field: str, chat: ChatInput, model: ServedModel, encoder: PartsEncoder) -> EncodedChat:
     """The prompt's tokens. `field` is the request field that an error names."""
     check_could_fit(field, _count_certain_characters(chat), model)
     parts, tool_format = _render_parts(field, chat, model)
     check_could_fit(field, sum(map(len, parts)), model)  # Only now is it known what else the template shows.
-    tokens = model.tokenizer.encode_parts(parts, add_special=True)
-    return EncodedChat(checked_prompt(field, tokens, model), tool_format)
+    return EncodedChat(checked_prompt(field, encoder(parts), model), tool_format)
 
 
-def encode_negative_chat(negative_prompt: str, chat: ChatInput, model: ServedModel) -> tuple[int, ...]:
+def encode_negative_chat(
+    negative_prompt: str, chat: ChatInput, model: ServedModel, encoder: PartsEncoder
+) -> tuple[int, ...]:
     """The tokens that guidance steers away from: the same chat, with `negative_prompt` as its system message."""
     later_messages = dropwhile(lambda message: message["role"] == "system", chat.messages)
     negative = replace(chat, messages=[{"role": "system", "content": negative_prompt}, *later_messages])
-    return encode_chat("negative_prompt", negative, model).tokens
+    return encode_chat("negative_prompt", negative, model, encoder).tokens
 
 
 def _render_parts(field: str, chat: ChatInput, model: ServedModel) -> tuple[list[str], ToolFormat | None]:

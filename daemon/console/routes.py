@@ -59,6 +59,14 @@ async def static_file(request: web.Request) -> web.StreamResponse:
     return web.Response(body=file.data, content_type=file.content_type, charset="utf-8", headers=headers)
 
 
+async def home_page(request: web.Request) -> web.StreamResponse:
+    """The console for a browser. Any other client gets the words by which Ollama's clients know that a server is up."""
+    is_browser = "text/html" in request.headers.get("Accept", "")
+    response = await static_file(request) if is_browser else web.Response(text="Ollama is running")
+    response.headers.add("Vary", "Accept")
+    return response
+
+
 async def about(request: web.Request) -> web.StreamResponse:
     """The model, and the sampling parameters that the chat's settings form shows."""
     deployment = deployment_of(request)
@@ -106,7 +114,7 @@ def _slot_state(routed: RoutedRequest | None) -> str:
 
 
 ROUTES = (
-    Route("GET", "/", static_file, access="open", needs_model=False),
+    Route("GET", "/", home_page, access="open", needs_model=False),
     Route("GET", "/console/static/{name}", static_file, access="open", logging="polled", needs_model=False),
     Route("GET", "/console/about", about, logging="polled"),
     Route("GET", "/console/activity", activity, access="admin", logging="polled"),

@@ -10,8 +10,10 @@ from treadle.daemon.fields.sampling import RANDOM_SEED
 from treadle.daemon.preprocessing.banned_phrases import PhraseMasks
 from treadle.daemon.preprocessing.defaults import with_model_defaults
 from treadle.daemon.preprocessing.grammars import GrammarCompiler
+from treadle.daemon.preprocessing.infill import InfillTokens
 from treadle.daemon.preprocessing.sampling import SlowOrderLog, apply_overrides
 from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.daemon.preprocessing.token_cache import TokenCache
 from treadle.daemon.settings.request_defaults import RequestDefaults
 from treadle.kernels.batch import pages_for
 from treadle.workers.protocol.requests import EngineRequest
@@ -27,6 +29,8 @@ class Deployment:
         self.started_at = time.monotonic()
         self.metrics = RequestMetrics()
         self.grammars = GrammarCompiler()
+        self.token_cache = TokenCache(model.tokenizer)
+        self.infill_tokens = InfillTokens.of(model)
         self.phrase_masks = PhraseMasks(model.tokenizer.vocabulary)
         self.slow_order_log = SlowOrderLog(model.spec.vocab_size)
 

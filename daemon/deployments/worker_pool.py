@@ -76,6 +76,12 @@ class WorkerPool:
         return sum(worker.status.slots for worker in self._supervisors.values()) or self.config.slots
 
     @property
+    def gpu_bytes(self) -> int:
+        """The memory that one worker takes on its GPUs."""
+        placements = (worker.status.placement for worker in self._supervisors.values())
+        return max((sum(run.size_bytes for run in runs if run.device == "cuda") for runs in placements), default=0)
+
+    @property
     def loading_progress(self) -> float:
         """How far the workers have come in loading, on average, from 0 to 1."""
         return sum(worker.status.progress for worker in self.workers) / max(1, len(self._supervisors))

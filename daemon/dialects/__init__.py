@@ -1,4 +1,4 @@
-"""The wire formats of the servers that Treadle stands in for: openai/, llama/ and kobold/.
+"""The wire formats of the servers that Treadle stands in for: openai/, anthropic/, llama/, kobold/ and ollama/.
 
 A dialect only parses a body to a `GenerationRequest`, and formats the events that come back. Start at endpoint.py,
 which defines that contract and runs it for every generation route. shared_fields.py has the fields that all of them

@@ -1,18 +1,20 @@
 """The contract of a dialect, and the handler that serves every generation route through it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 from aiohttp import web
 
+from treadle.daemon.chat.prompt import ChatPrompt
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.generation.builder import PreparedGeneration
 from treadle.daemon.generation.request import GenerationRequest
 from treadle.daemon.generation.request_group import Answer, IndexedEvent, RequestGroup
-from treadle.daemon.http.body import parse_body
+from treadle.daemon.http.body import answer_from_body, parse_body
 from treadle.daemon.http.errors import error_event, status_of
 from treadle.daemon.http.request_context import CONTEXT, CallFailure, engine_client_of, run_job
 from treadle.daemon.http.responses import STREAM_HEADERS, KeepAlive, dump_json, send_json, write
@@ -26,31 +28,54 @@ LOGPROB_BYTES = 80
 EVENT_BYTES = 800
 
 
-class ReplyFormatter(Protocol):
-    """Formats the reply to one call, either whole or as a stream. The stream's methods return server-sent events."""
+class ReplyFormatter(ABC):
+    """Formats the reply to one call, either whole or as a stream. The stream's methods return the text to send."""
 
+    stream_content_type = "text/event-stream"
+
+    @abstractmethod
     def whole_reply(self, answers: list[Answer]) -> Json | list[Json]: ...
 
-    def stream_start(self) -> str: ...
+    def stream_start(self) -> str:
+        return ""
 
+    @abstractmethod
     def stream_event(self, index: int, event: GenerationEvent, /) -> str:
         """For each event of the request at `index`, unless it holds nothing but the finish."""
 
+    @abstractmethod
     def stream_finish(self, answer: Answer) -> str:
         """For each request, after its last event."""
 
-    def stream_end(self, answers: list[Answer]) -> str: ...
+    def stream_end(self, answers: list[Answer]) -> str:
+        return ""
+
+    def stream_keep_alive(self) -> str:
+        """For a stream that has been silent. It must be something that the dialect's clients count as activity."""
+        return ": keep-alive\n\n"
+
+    def stream_error(self, error: TreadleError, path: str) -> str:
+        """For a stream that has failed, in place of its end."""
+        return error_event(error, path)
 
 
 class Dialect(Protocol):
-    """One call to a generation route, parsed. Making it raises `FieldError` for a body that is at fault."""
+    """One call to a generation route, parsed."""
 
-    field_names: ClassVar[frozenset[str]]  # every field that the dialect reads or refuses
     request: GenerationRequest
 
-    def __init__(self, body: Json, deployment: Deployment) -> None: ...
-
     def formatter(self, prepared: PreparedGeneration) -> ReplyFormatter: ...
+
+
+@dataclass(frozen=True, slots=True)
+class ReadyReply:
+    """The reply to a call that asks for no generation."""
+
+    body: Json
+
+
+# Parses a body, off the event loop, or raises `FieldError`. Most dialects' classes are one.
+CallParser = Callable[[Json, Deployment], Dialect | ReadyReply]
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,21 +84,48 @@ class _PreparedCall:
     formatter: ReplyFormatter
 
 
-def generation_route(path: str, dialect: type[Dialect]) -> Route:
-    return Route("POST", path, partial(_serve_generation, dialect), dialect.field_names)
+class DialectClass(Protocol):
+    """The class of a `Dialect` that needs only the body and the deployment."""
+
+    @property
+    def field_names(self) -> frozenset[str]:
+        """Every field that the dialect reads or refuses."""
+
+    def __call__(self, body: Json, deployment: Deployment) -> Dialect: ...
 
 
-async def _serve_generation(dialect: type[Dialect], request: web.Request) -> web.StreamResponse:
+def generation_route(path: str, dialect: DialectClass) -> Route:
+    return Route("POST", path, partial(serve_generation, dialect), dialect.field_names)
+
+
+def token_count_route(path: str, field_names: frozenset[str], read_chat: Callable[[Json], ChatPrompt]) -> Route:
+    """A route that says how many tokens a chat's prompt has."""
+    return Route("POST", path, partial(serve_token_count, read_chat), field_names)
+
+
+async def serve_generation(parse: CallParser, request: web.Request) -> web.StreamResponse:
     """Parse, submit and reply. Whatever can be refused is refused before a header is sent."""
     with request[CONTEXT].account.preparing_call():
-        call = await _prepare(dialect, request)
+        call = await _prepare(parse, request)
+    if isinstance(call, ReadyReply):
+        return web.json_response(call.body)
     with engine_client_of(request).generate(call.generation, request[CONTEXT].caller) as group:
         if call.generation.source.stream:
             return await _send_stream(request, call.formatter, group)
         return await _send_whole(request, call.formatter, group)
 
 
-async def _prepare(dialect: type[Dialect], request: web.Request) -> _PreparedCall:
+async def serve_token_count(read_chat: Callable[[Json], ChatPrompt], request: web.Request) -> web.StreamResponse:
+    client = engine_client_of(request)
+
+    def count(body: Json) -> Json:
+        tokens = client.count_tokens(read_chat(body), request[CONTEXT].caller)
+        return {"object": "response.input_tokens", "input_tokens": tokens}
+
+    return await answer_from_body(request, count)
+
+
+async def _prepare(parse: CallParser, request: web.Request) -> _PreparedCall | ReadyReply:
     """Parse and tokenise off the event loop: in one job, unless there is a grammar, which has threads of its own."""
     client = engine_client_of(request)
     context = request[CONTEXT]
@@ -83,12 +135,12 @@ async def _prepare(dialect: type[Dialect], request: web.Request) -> _PreparedCal
         generation = client.prepare(parsed.request, request[CONTEXT].caller)
         return _PreparedCall(generation, parsed.formatter(generation))
 
-    def parse_and_prepare(body: Json) -> _PreparedCall | Dialect:
-        parsed = dialect(body, client.deployment)
-        return parsed if parsed.request.needs_grammar else prepare(parsed)
+    def parse_and_prepare(body: Json) -> _PreparedCall | Dialect | ReadyReply:
+        parsed = parse(body, client.deployment)
+        return parsed if isinstance(parsed, ReadyReply) or parsed.request.needs_grammar else prepare(parsed)
 
     result = await parse_body(request, parse_and_prepare)
-    if isinstance(result, _PreparedCall):
+    if isinstance(result, _PreparedCall | ReadyReply):
         return result
     return await context.server.threads.grammars.run(context.account, partial(prepare, result))
 
@@ -100,7 +152,7 @@ async def _send_whole(request: web.Request, formatter: ReplyFormatter, group: Re
 
 
 async def _send_stream(request: web.Request, formatter: ReplyFormatter, group: RequestGroup) -> web.StreamResponse:
-    response = web.StreamResponse(headers=STREAM_HEADERS)
+    response = web.StreamResponse(headers=STREAM_HEADERS | {"Content-Type": formatter.stream_content_type})
     await response.prepare(request)
     await write(request, response, formatter.stream_start().encode())
 
@@ -113,7 +165,7 @@ async def _send_stream(request: web.Request, formatter: ReplyFormatter, group: R
             ]
         )
 
-    with KeepAlive(group.wake) as keep_alive:
+    with KeepAlive(group.wake, formatter.stream_keep_alive) as keep_alive:
         while not group.is_done:
             data = b""
             try:
@@ -124,9 +176,9 @@ async def _send_stream(request: web.Request, formatter: ReplyFormatter, group: R
                     data += formatter.stream_end(await group.all_answers()).encode()
             except TreadleError as error:
                 request[CONTEXT].failure = CallFailure(status_of(error), str(error))
-                await write(request, response, data + error_event(error, request.path).encode())
+                await write(request, response, data + formatter.stream_error(error, request.path).encode())
                 break
-            await write(request, response, keep_alive.data_or_comment(data))
+            await write(request, response, keep_alive.data_or_filler(data))
     return response
 
 

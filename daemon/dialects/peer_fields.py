@@ -78,7 +78,7 @@ PEER_FIELDS: dict[str, tuple[PeerFields, ...]] = {
         _refused("best_of", "the best of several answers", read_count, lambda count: count == 1),
         _refused("functions", LEGACY_FUNCTIONS),
         _refused("function_call", LEGACY_FUNCTIONS, is_off=_forces_no_call),
-        _refused("suffix", "infill", read_text),
+        _on_some_routes("suffix", "infill on this route", read_text),
         _refused("modalities", "output other than text", is_off=lambda kinds: kinds in ([], ["text"])),
         _refused("audio", "images or audio"),
         _refused("verbosity", "a level of detail", read_text, lambda level: level in ("", "medium")),

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Self
 from pydantic import Field
 
 from treadle.daemon.dialects.peer_fields import UNSUPPORTED_FIELDS
-from treadle.daemon.fields.constraints import ConstraintFields
+from treadle.daemon.fields.constraints import AnswerConstraint, ConstraintFields
+from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.model import Merged, Neutral, RequestFields, spelt
 from treadle.daemon.fields.sampling import SamplingFields, SamplingOverrides
@@ -103,6 +104,14 @@ class SharedFields:
         refused = frozenset(field.name for field in UNSUPPORTED_FIELDS)
         return refused.union(*(group.spellings() for group in groups))
 
+    def one_answer_request(
+        self, prompt: Prompt, constraint: AnswerConstraint | None, logprobs: int | None = None
+    ) -> GenerationRequest:
+        """`request`, for a dialect whose reply has room for only one answer."""
+        if self.general.n > 1:
+            raise FieldError("n", "must be 1, since a reply on this route holds one answer")
+        return self.request(prompt, logprobs=logprobs, constraint=constraint)
+
     def request(
         self,
         prompt: Prompt,
@@ -110,7 +119,9 @@ class SharedFields:
         logprobs: int | None = None,
         scores_prompt: bool = False,
         reports_progress: bool = False,
+        constraint: AnswerConstraint | None = None,
     ) -> GenerationRequest:
+        """The request for this prompt. `constraint` is what one of the dialect's own fields asks for."""
         general = self.general
         max_tokens = general.max_tokens
         if max_tokens == SERVER_DEFAULT:
@@ -122,7 +133,7 @@ class SharedFields:
             choices=general.n,
             max_tokens=max_tokens,
             sampling=self.sampling,
-            constraint=self.constraints.constraint(),
+            constraint=self.constraints.constraint(constraint),
             allowed_tokens=general.allowed_token_ids,
             stops=general.stop,
             stop_tokens=general.stop_token_ids,

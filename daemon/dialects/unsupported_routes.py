@@ -2,15 +2,17 @@
 
 from aiohttp import web
 
-from treadle.daemon.http.errors import error_response
+from treadle.daemon.fields.errors import UnsupportedError
 from treadle.daemon.http.routes import Route, RouteAccess
 
+_BY_OPERATOR = "through the API: the server's operator chooses its models"
 
-def _refused(feature: str, *paths: str, access: RouteAccess = "key") -> list[Route]:
+
+def _refused(feature: str, *paths: str, method: str = "POST", access: RouteAccess = "key") -> list[Route]:
     async def refuse(request: web.Request) -> web.StreamResponse:
-        return error_response(501, f"Treadle does not support {feature}", type="not_supported_error")
+        raise UnsupportedError(f"Treadle does not support {feature}")
 
-    return [Route("POST", path, refuse, access=access) for path in paths]
+    return [Route(method, path, refuse, access=access) for path in paths]
 
 
 async def list_adapters(request: web.Request) -> web.StreamResponse:
@@ -20,8 +22,13 @@ async def list_adapters(request: web.Request) -> web.StreamResponse:
 ROUTES = (
     Route("GET", "/lora-adapters", list_adapters),
     *_refused("adapters", "/lora-adapters"),
-    *_refused("infill: put the model's own fill-in tokens in a prompt for /completion", "/infill"),
     *_refused("reranking", "/rerank", "/reranking", "/v1/rerank", "/v1/reranking"),
     *_refused("saving, restoring or erasing a slot", "/slots/{id}", access="admin"),
-    *_refused("Anthropic's Messages API: use /v1/chat/completions", "/v1/messages", "/v1/messages/count_tokens"),
+    *_refused("batches of messages", "/v1/messages/batches"),
+    *_refused("compacting a conversation", "/v1/responses/compact"),
+    *_refused("listing a response's input", "/v1/responses/{id}/input_items", method="GET"),
+    *_refused(f"pulling a model {_BY_OPERATOR}", "/api/pull"),
+    *_refused(f"creating, copying or pushing a model {_BY_OPERATOR}", "/api/create", "/api/copy", "/api/push"),
+    *_refused(f"uploading a blob {_BY_OPERATOR}", "/api/blobs/{digest}"),
+    *_refused(f"deleting a model {_BY_OPERATOR}", "/api/delete", method="DELETE"),
 )

@@ -40,7 +40,7 @@ class AnswerConstraint:
     triggers: tuple[str, ...] = ()  # with any, it is lazy: see `EngineRequest.grammar_triggers`
 
 
-def _read_schema(value: Any) -> GrammarSource:
+def read_schema(value: Any) -> GrammarSource:
     if value == "":
         return GrammarSource()
     if isinstance(value, str):
@@ -55,11 +55,11 @@ def _read_grammar(value: Any) -> GrammarSource:
     """GBNF, or a schema, which KoboldCpp's clients send in the same field."""
     stripped = read_text(value).strip()
     if stripped.startswith("{"):
-        return _read_schema(stripped)
+        return read_schema(stripped)
     return GrammarSource("gbnf", value if stripped else "")
 
 
-def _read_response_format(value: Any) -> GrammarSource:
+def read_response_format(value: Any) -> GrammarSource:
     """OpenAI's `response_format`, and the variants of it that clients send."""
     match read_object(value):
         case {"type": "json_schema" | "json_object", "json_schema": {"schema": dict(schema)} as wrapper}:
@@ -67,7 +67,7 @@ def _read_response_format(value: Any) -> GrammarSource:
         case {"type": "json_schema" | "json_object", "schema": dict(schema)}:
             return _wrapped_schema(schema, value)
         case {"type": "json_object"} if value.get("schema") is None and not value.get("json_schema"):
-            return _read_schema({"type": "object"})
+            return read_schema({"type": "object"})
     has_schema = bool(value.get("schema") or value.get("json_schema"))
     if value.get("type", "json_schema" if has_schema else "text") != "text":
         raise ValueError("must have the type text, json_object, or json_schema with an object in json_schema.schema")
@@ -96,13 +96,13 @@ def _read_choice(value: Any) -> GrammarSource:
 
 
 def _read_json_object(value: Any) -> GrammarSource:
-    return _read_schema({"type": "object"}) if read_flag(value) else GrammarSource()
+    return read_schema({"type": "object"}) if read_flag(value) else GrammarSource()
 
 
 def _read_structured_outputs(value: Any) -> GrammarSource:
     """vLLM's object, which holds one constraint."""
     readers = {
-        "json": _read_schema,
+        "json": read_schema,
         "regex": _read_regex,
         "choice": _read_choice,
         "grammar": _read_grammar,
@@ -121,11 +121,11 @@ class ConstraintFields(RequestFields):
     """Every field that can hold a constraint. They are not aliases, so that two which differ are refused."""
 
     grammar: Annotated[GrammarSource | None, PlainValidator(_read_grammar)] = None
-    json_schema: Annotated[GrammarSource | None, PlainValidator(_read_schema)] = None
+    json_schema: Annotated[GrammarSource | None, PlainValidator(read_schema)] = None
     regex: Annotated[GrammarSource | None, PlainValidator(_read_regex)] = None
-    response_format: Annotated[GrammarSource | None, PlainValidator(_read_response_format)] = None
+    response_format: Annotated[GrammarSource | None, PlainValidator(read_response_format)] = None
     guided_grammar: Annotated[GrammarSource | None, PlainValidator(_read_grammar)] = None
-    guided_json: Annotated[GrammarSource | None, PlainValidator(_read_schema)] = None
+    guided_json: Annotated[GrammarSource | None, PlainValidator(read_schema)] = None
     guided_regex: Annotated[GrammarSource | None, PlainValidator(_read_regex)] = None
     guided_choice: Annotated[GrammarSource | None, PlainValidator(_read_choice)] = None
     structured_outputs: Annotated[GrammarSource | None, PlainValidator(_read_structured_outputs)] = None
@@ -133,11 +133,13 @@ class ConstraintFields(RequestFields):
     grammar_triggers: Annotated[tuple[str, ...], PlainValidator(read_triggers)] = ()
     grammar_retain_state: Flag = False  # SillyTavern sets it on every Continue, with a grammar or without.
 
-    def constraint(self) -> AnswerConstraint | None:
-        """The one constraint that these fields ask for, or None if they say nothing of one."""
+    def constraint(self, other: AnswerConstraint | None = None) -> AnswerConstraint | None:
+        """The one constraint that these fields and any `other` ask for, or None if they say nothing of one."""
         given = {name: source for name, source in self if isinstance(source, GrammarSource)}
+        if other:
+            given[other.field] = other.source
         # As on llama-server, an empty schema allows any JSON, but beside a `grammar` field it counts as absent.
-        if self.grammar is not None and self.json_schema == _read_schema({}):
+        if self.grammar is not None and self.json_schema == read_schema({}):
             del given["json_schema"]
         if not given:
             return None

@@ -1,10 +1,12 @@
 """The error for a field that cannot be accepted, and its translation from pydantic's."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pydantic import ValidationError
 
-from treadle.workers.protocol.errors import InputError
+from treadle.workers.protocol.errors import InputError, TreadleError
 
 # For each of pydantic's types of error, the words that follow the field's name.
 _COMPLAINTS = {
@@ -34,6 +36,25 @@ class FieldError(InputError, ValueError):
         self.field = field
         self.complaint = complaint
         self.details = details
+
+
+class ContextOverflowError(FieldError):
+    """A prompt does not fit the context. Its `details` have `n_prompt_tokens` and `n_ctx`."""
+
+
+class UnsupportedError(TreadleError):
+    """The route is for a feature that this model, or Treadle, lacks."""
+
+
+@contextmanager
+def within_field(parent: str) -> Iterator[None]:
+    """Put `parent` before the field that an error of this block names. A plain `ValueError` is about `parent`."""
+    try:
+        yield
+    except FieldError as error:
+        raise FieldError(f"{parent}.{error.field}", error.complaint, **error.details) from None
+    except ValueError as error:
+        raise FieldError(parent, str(error)) from None
 
 
 def field_error(error: ValidationError, *parents: str) -> FieldError:

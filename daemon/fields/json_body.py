@@ -26,6 +26,9 @@ _DOUBLE_FIELDS = frozenset(
         "messages",
         "text",
         "input",
+        "format",
+        "output_config",
+        "output_format",
     ]
 )
 LONG_LIST_ITEMS = 64  # A longer list, such as a prompt's token ids, is worth checking all at once.

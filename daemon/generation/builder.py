@@ -12,8 +12,10 @@ from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.prompts import MAX_ANSWERS, PromptParts
 from treadle.daemon.fields.unsupported import asks_for
+from treadle.daemon.generation.caller import Caller
 from treadle.daemon.generation.limits import build_for_each_prompt, within_logprob_limit
 from treadle.daemon.generation.request import NO_LIMIT, GenerationRequest, StoryPrompt, TextPrompts
+from treadle.daemon.preprocessing.infill import NO_INFILL_TOKENS, InfillPrompt, encode_infill
 from treadle.daemon.preprocessing.prompts import encode_parts, encode_prompt
 from treadle.daemon.preprocessing.sampling import apply_overrides, with_seed, without_default_top_k
 from treadle.daemon.preprocessing.token_lists import checked_ids, control_ids, named_controls, narrowed_mask
@@ -30,19 +32,23 @@ class PreparedGeneration:
     source: GenerationRequest
     requests: list[EngineRequest]  # each prompt's choices in turn
     expected_answer: ExpectedAnswer | None = None  # for a chat
+    is_prompt_cut: bool = False  # for an infill
 
 
 class RequestBuilder:
     """Builds the engine requests of one `GenerationRequest`. It raises `InputError` if they could never be served."""
 
     def __init__(
-        self, source: GenerationRequest, deployment: Deployment, request_ids: Iterator[int], cache_scope: str
+        self, source: GenerationRequest, deployment: Deployment, request_ids: Iterator[int], caller: Caller
     ) -> None:
         self._source = source
         self._deployment = deployment
         self._model = deployment.model
         self._request_ids = request_ids
-        self._cache_scope = cache_scope + source.cache.cache_salt
+        self._cache_scope = caller.cache_scope + source.cache.cache_salt
+        self._encoder = deployment.token_cache.encoder(
+            caller.tenant.name, self._cache_scope if source.cache.cache_prompt else None
+        )
         self._grammars = deployment.grammars.scoped(self._cache_scope)
         self._built_shared: EngineRequest | None = None
         self._negative_tokens: tuple[int, ...] = ()  # of `_negative_text`, once a prompt has needed them
@@ -60,6 +66,8 @@ class RequestBuilder:
                 return PreparedGeneration(self._source, self._build_story(story))
             case ChatPrompt() as chat:
                 return self._build_chat(chat)
+            case InfillPrompt() as infill:
+                return self._build_infill(infill)
 
     def _build_text(self, text: TextPrompts) -> list[EngineRequest]:
         if text.memory and len(text.prompts) > 1:
@@ -120,24 +128,43 @@ class RequestBuilder:
         return encode_parts("negative_prompt", [self._negative_text + "\n"], self._model, add_special=True)
 
     def _build_chat(self, prompt: ChatPrompt) -> PreparedGeneration:
-        chat = PreparedChat(prompt, self._model, self._deployment.defaults)
+        chat = PreparedChat(prompt, self._model, self._deployment.defaults, self._encoder)
         request = replace(self._shared, prompt=chat.tokens)
         if len(self._model.spec.cache_groups) > 1:  # Full attention alone can resume anywhere.
             template = template_of(self._model, chat.input)
             request = with_resume_points(
-                request, chat.input, template, lambda other: encode_chat("messages", other, self._model).tokens
+                request,
+                chat.input,
+                template,
+                lambda other: encode_chat("messages", other, self._model, self._encoder).tokens,
             )
         if request.sampling.cfg_scale != 1:
-            negative = encode_negative_chat(self._negative_text, chat.input, self._model)
+            negative = encode_negative_chat(self._negative_text, chat.input, self._model, self._encoder)
             request = replace(request, negative_prompt=negative)
         request, expected_answer = chat.constrain(self._fitted(request, self._max_tokens), self._grammars)
-        limits = self._source.limits
-        if limits.reasoning_tokens is not None:
-            budget = reasoning_budget(
-                limits.reasoning_tokens, limits.reasoning_end_message, expected_answer.format, self._model.tokenizer
-            )
+        limits, defaults = self._source.limits, self._deployment.defaults
+        budget_tokens = defaults.reasoning_tokens if limits.reasoning_tokens is None else limits.reasoning_tokens
+        if budget_tokens is not None:
+            message = limits.reasoning_end_message or defaults.reasoning_end_message
+            budget = reasoning_budget(budget_tokens, message, expected_answer.format, self._model.tokenizer)
             request = replace(request, reasoning_budget=budget)
         return PreparedGeneration(self._source, self._choices(request), expected_answer)
+
+    def _build_infill(self, infill: InfillPrompt) -> PreparedGeneration:
+        markers = self._deployment.infill_tokens
+        if markers is None:
+            raise FieldError("suffix", f"cannot be used, since {NO_INFILL_TOKENS}")
+        room = prompt_room(self._model.request_tokens, self._max_tokens)
+        suffix_first = self._deployment.defaults.is_infill_suffix_first
+        prompt, is_cut = encode_infill(infill, markers, self._model, room, suffix_first)
+        request = replace(
+            self._shared,
+            prompt=prompt,
+            negative_prompt=self._negative_of_text(prompt),
+            stop_tokens=(*self._shared.stop_tokens, *markers.end_tokens),
+        )
+        requests = self._choices(self._fitted(request, self._max_tokens))
+        return PreparedGeneration(self._source, requests, is_prompt_cut=is_cut)
 
     @property
     def _shared(self) -> EngineRequest:

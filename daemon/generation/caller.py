@@ -17,3 +17,8 @@ class Caller:
     requests: list[RoutedRequest] = field(default_factory=list)
     cached_tokens: int = 0
     first_token_at: float | None = None
+
+    @property
+    def cache_scope(self) -> str:
+        """Which calls may share what the daemon remembers of this one. It divides them as the prefix cache does."""
+        return f"{self.tenant.name}\n{self.forwarding_digest}\n"

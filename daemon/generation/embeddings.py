@@ -37,7 +37,7 @@ def build_embedding_requests(
     def build(field: str, parts: PromptParts) -> list[EngineRequest]:
         request = EngineRequest(
             id=next(request_ids),
-            prompt=encode_embedding_input(field, parts, model),
+            prompt=encode_embedding_input(field, parts, model, may_cut=source.may_cut),
             max_tokens=0,
             pooling=pooling,
             cache_prompt=source.cache.cache_prompt,

@@ -8,6 +8,7 @@ from concurrent.futures import Executor
 from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
+from treadle.daemon.chat.prompt import ChatPrompt, chat_input, count_chat_tokens
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.generation.activity import TenantActivity
 from treadle.daemon.generation.builder import PreparedGeneration, RequestBuilder
@@ -46,8 +47,13 @@ class EngineClient:
 
     def prepare(self, request: GenerationRequest, caller: Caller) -> PreparedGeneration:
         """Raises `InputError` if the request could never be served."""
-        cache_scope = f"{caller.tenant.name}\n{caller.forwarding_digest}\n"  # as the prefix cache is divided
-        return RequestBuilder(request, self.deployment, self._request_ids, cache_scope).build()
+        return RequestBuilder(request, self.deployment, self._request_ids, caller).build()
+
+    def count_tokens(self, chat: ChatPrompt, caller: Caller) -> int:
+        """The length of a chat's prompt, whether or not it fits the context. It blocks, as `prepare` does."""
+        deployment = self.deployment
+        encoder = deployment.token_cache.encoder(caller.tenant.name, caller.cache_scope)
+        return count_chat_tokens(chat_input(chat, deployment.defaults.template_variables), deployment.model, encoder)
 
     @contextmanager
     def generate(self, prepared: PreparedGeneration, caller: Caller) -> Iterator[RequestGroup]:

@@ -6,6 +6,7 @@ from treadle.daemon.chat.prompt import ChatPrompt
 from treadle.daemon.fields.constraints import AnswerConstraint
 from treadle.daemon.fields.prompts import PromptParts
 from treadle.daemon.fields.sampling import SamplingOverrides
+from treadle.daemon.preprocessing.infill import InfillPrompt
 from treadle.workers.protocol.requests import Pooling
 
 NO_LIMIT = -1  # as `max_tokens`: until the context is full
@@ -29,7 +30,7 @@ class StoryPrompt:
     context_tokens: int = 0
 
 
-Prompt = TextPrompts | StoryPrompt | ChatPrompt
+Prompt = TextPrompts | StoryPrompt | ChatPrompt | InfillPrompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,3 +99,4 @@ class EmbeddingRequest:
     inputs: list[PromptParts]
     pooling: Pooling | None = None
     cache: CacheOptions = field(default_factory=CacheOptions)
+    may_cut: bool = False  # An input that is longer than the context loses its end, and is not refused.

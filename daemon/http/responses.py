@@ -1,4 +1,4 @@
-"""Writes JSON and server-sent events to a client that may not be reading."""
+"""Writes JSON, server-sent events and JSON lines to a client that may not be reading."""
 
 import asyncio
 import fcntl
@@ -16,7 +16,7 @@ STALL_SECONDS = 45.0
 KEEP_ALIVE_SECONDS = 10.0  # A stream is silent for less than twice this. Proxies give up at 30 or 60.
 CHUNK_BYTES = 64 << 10
 SMALL_WRITE_BYTES = 16 << 10  # well below the 64 KiB at which a transport makes its writer wait
-STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 # Encodes a value that holds no iterator as JSON, in one call.
 # It is ASCII only: clients that split a stream with `splitlines` would break a line at a raw U+2028.
@@ -29,7 +29,7 @@ def dump_json(value: Any) -> str:
     The standard encoder holds the GIL from start to end, so a long list must come as an iterator to spare the loop.
     """
     if isinstance(value, dict):
-        return "{" + ",".join([f'"{name}":{dump_json(member)}' for name, member in value.items()]) + "}"
+        return "{" + ",".join([f"{dump_plain(name)}:{dump_json(member)}" for name, member in value.items()]) + "}"
     if isinstance(value, list):
         return f"[{','.join(map(dump_json, value))}]"
     if isinstance(value, Iterator):
@@ -43,13 +43,24 @@ def sse_event(value: Any, name: str = "") -> str:
     return f"{name_line}data: {dump_json(value)}\n\n"
 
 
-class KeepAlive:
-    """Gives a silent stream a comment to send. One timer runs for the whole stream, so that a token sets none."""
+def typed_event(value: dict[str, Any]) -> str:
+    """A server-sent event that is named after its value's `type`. The value holds no iterator."""
+    return f"event: {value['type']}\ndata: {dump_plain(value)}\n\n"
 
-    def __init__(self, wake_writer: Callable[[], None]) -> None:
-        self._wake_writer = wake_writer  # makes the writer call `data_or_comment`
+
+def json_line(value: Any) -> str:
+    """One line of a stream in NDJSON."""
+    return f"{dump_json(value)}\n"
+
+
+class KeepAlive:
+    """Gives a silent stream something to send. One timer runs for the whole stream, so that a token sets none."""
+
+    def __init__(self, wake_writer: Callable[[], None], make_filler: Callable[[], str]) -> None:
+        self._wake_writer = wake_writer  # makes the writer call `data_or_filler`
+        self._make_filler = make_filler
         self._is_silent = True  # nothing has been sent since the timer last fired
-        self._is_comment_due = False
+        self._is_due = False
 
     def __enter__(self) -> Self:
         self._start_timer()
@@ -58,13 +69,13 @@ class KeepAlive:
     def __exit__(self, *_: object) -> None:
         self._timer.cancel()
 
-    def data_or_comment(self, data: bytes) -> bytes:
-        """The bytes to write: `data`, or a keep-alive comment if `data` is empty and a comment is due."""
+    def data_or_filler(self, data: bytes) -> bytes:
+        """The bytes to write: `data`, or the stream's filler if `data` is empty and a keep-alive is due."""
         if data:
             self._is_silent = False
-        elif self._is_comment_due:
-            data = b": keep-alive\n\n"
-        self._is_comment_due = False
+        elif self._is_due:
+            data = self._make_filler().encode()
+        self._is_due = False
         return data
 
     def _start_timer(self) -> None:
@@ -72,7 +83,7 @@ class KeepAlive:
 
     def _on_timer(self) -> None:
         if self._is_silent:
-            self._is_comment_due = True
+            self._is_due = True
             self._wake_writer()
         self._is_silent = True
         self._start_timer()

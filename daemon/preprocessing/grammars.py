@@ -3,7 +3,6 @@
 import copy
 import json
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
@@ -12,7 +11,9 @@ from treadle.daemon.fields.constraints import AnswerConstraint
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.routing.router import UnavailableError
-from treadle.workers.constraints.translator import SCHEMA_KINDS, loosened_keywords
+from treadle.workers.constraints.input_grammars import INPUT_ARGUMENT as INPUT_ARGUMENT
+from treadle.workers.constraints.input_grammars import InputGrammar as InputGrammar
+from treadle.workers.constraints.translator import SCHEMA_KINDS, ArgumentRule, loosened_keywords
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.sandbox.parent import Sandbox, SandboxLostError
 
@@ -23,9 +24,6 @@ COMPILE_CPU_SECONDS = 3
 _SANDBOX_ATTEMPTS = 2
 _JSON_KINDS = (*SCHEMA_KINDS, "arguments")  # the kinds of source that are JSON, and hold schemas
 
-# Makes the Lark grammar of a whole answer, from a rule for each tool's arguments.
-AnswerGrammarMaker = Callable[[tuple[str, ...]], str]
-
 
 @dataclass(frozen=True, slots=True)
 class ArgumentSchema:
@@ -33,6 +31,7 @@ class ArgumentSchema:
 
     schema: Json
     is_strict: bool
+    input_grammar: InputGrammar | None = None  # what its one string argument must match
 
 
 class _Compiled(NamedTuple):
@@ -65,13 +64,17 @@ class GrammarCompiler:
             raise FieldError(constraint.field, complaint)
         return grammar
 
-    def compile_with_tools(self, make_grammar: AnswerGrammarMaker, tools: dict[str, ArgumentSchema]) -> str:
-        """The grammar of an answer that may call these tools."""
-        schemas = {name: (tool.schema, tool.is_strict) for name, tool in tools.items()}
-        rules, complaint = self._compile("arguments", json.dumps(schemas))
+    def compile_arguments(self, tools: dict[str, ArgumentSchema], notation: str | None) -> dict[str, ArgumentRule]:
+        """The rule for each tool's arguments, in this notation or else in JSON."""
+        schemas = {name: (tool.schema, tool.is_strict, tool.input_grammar) for name, tool in tools.items()}
+        rules, complaint = self._compile("arguments", json.dumps([notation, schemas]))
         if complaint:
             raise FieldError("tools", complaint)
-        grammar, complaint = self._compile("tools", make_grammar(tuple(json.loads(rules).values())))
+        return {name: ArgumentRule(*rule) for name, rule in json.loads(rules).items()}
+
+    def compile_answer(self, lark: str) -> str:
+        """The grammar of a whole answer, which holds such rules."""
+        grammar, complaint = self._compile("tools", lark)
         if complaint:
             raise FieldError("tools", complaint)
         return grammar
@@ -92,7 +95,9 @@ class GrammarCompiler:
         except InputError as error:
             return _Compiled(complaint=str(error))
         if kind in _JSON_KINDS:
-            _log_loosened("\n".join(json.loads(grammar).values()) if kind == "arguments" else grammar)
+            _log_loosened(
+                "\n".join(lark for lark, _ in json.loads(grammar).values()) if kind == "arguments" else grammar
+            )
         return _Compiled(grammar)
 
     def _translate(self, kind: str, source: Any) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from treadle.daemon.fields.errors import FieldError
+from treadle.daemon.fields.errors import ContextOverflowError, FieldError
 from treadle.daemon.fields.prompts import PromptParts
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.preprocessing.token_lists import unknown_token_error
@@ -24,12 +24,21 @@ def encode_prompt(field: str, parts: PromptParts, model: ServedModel, *, is_answ
     return checked_prompt(field, tokens, model, is_answered=is_answered)
 
 
-def encode_embedding_input(field: str, parts: PromptParts, model: ServedModel) -> tuple[int, ...]:
-    """The tokens of a text to embed. They may fill the context, since nothing follows them."""
-    _check_parts_could_fit(field, parts, model)
+def encode_embedding_input(
+    field: str, parts: PromptParts, model: ServedModel, *, may_cut: bool = False
+) -> tuple[int, ...]:
+    """The tokens of a text to embed. They may fill the context, since nothing follows them.
+
+    With `may_cut`, a longer text loses its end, but keeps its EOS.
+    """
+    if not may_cut:
+        _check_parts_could_fit(field, parts, model)
     tokens = encode_parts(field, parts, model, add_special=True)
     if parts and isinstance(parts[-1], str):  # A model that pools the last token was trained with its EOS there.
         model.tokenizer.append_eos(tokens)
+    if may_cut and len(tokens) > model.request_tokens:
+        ending = tokens[-1:] if tokens[-1] == model.tokenizer.added_eos_id else []
+        tokens[model.request_tokens - len(ending) :] = ending
     return checked_prompt(field, tokens, model, is_answered=False)
 
 
@@ -133,4 +142,6 @@ def _context_error(field: str, tokens: int, model: ServedModel, is_lower_bound: 
         f"is too large: it would take {size} tokens{with_answer} exceeds the available context size. "
         f"The maximum context length is {context} tokens (context_length_exceeded)"
     )
-    return FieldError(field, complaint, type="exceed_context_size_error", n_prompt_tokens=tokens, n_ctx=context)
+    return ContextOverflowError(
+        field, complaint, type="exceed_context_size_error", n_prompt_tokens=tokens, n_ctx=context
+    )

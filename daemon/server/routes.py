@@ -3,8 +3,12 @@
 from treadle.daemon.admin import health, metrics, worker_control
 from treadle.daemon.console import routes as console
 from treadle.daemon.dialects import embeddings, unsupported_routes
+from treadle.daemon.dialects.anthropic import routes as anthropic
 from treadle.daemon.dialects.kobold import routes as kobold
-from treadle.daemon.dialects.llama import completion, props, slots, tokenize
+from treadle.daemon.dialects.llama import completion, infill, props, slots, tokenize
+from treadle.daemon.dialects.ollama import embed as ollama_embed
+from treadle.daemon.dialects.ollama import generation as ollama_generation
+from treadle.daemon.dialects.ollama import models as ollama_models
 from treadle.daemon.dialects.openai import chat_completions, completions, models
 from treadle.daemon.dialects.openai.responses import routes as responses
 from treadle.daemon.http.routes import Route
@@ -16,16 +20,23 @@ def all_routes(*, with_console: bool = True, with_slots: bool = True) -> list[Ro
         # OpenAI
         *chat_completions.ROUTES,
         *completions.ROUTES,
-        *responses.ROUTES,
+        *responses.routes(),
         *models.ROUTES,
+        # Anthropic
+        *anthropic.ROUTES,
         # llama-server
         *completion.ROUTES,
+        *infill.ROUTES,
         *tokenize.ROUTES,
         *props.ROUTES,
         *(slots.ROUTES if with_slots else ()),
         # KoboldCpp
         *kobold.ROUTES,
-        # All three
+        # Ollama
+        *ollama_generation.ROUTES,
+        *ollama_embed.ROUTES,
+        *ollama_models.ROUTES,
+        # Several of them
         *embeddings.ROUTES,
         *unsupported_routes.ROUTES,
         # The operator's

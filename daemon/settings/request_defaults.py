@@ -22,5 +22,8 @@ class RequestDefaults:
     keep_tokens: int = 0  # the prompt's first tokens that a context shift keeps; -1 is all
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     reasoning_format: ReasoningFormat = "auto"
+    reasoning_tokens: int | None = None  # a chat's thinking budget
+    reasoning_end_message: str = ""
+    is_infill_suffix_first: bool = False
     serves_embeddings: bool = False  # even if the model's file names no pooling
     pooling: Pooling | None = None

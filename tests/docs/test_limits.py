@@ -23,7 +23,7 @@ LIMITS = [
     ("Alternatives in logprobs", "workers.protocol.requests.MAX_LOGPROBS", ""),
     ("Stop strings", "daemon.dialects.shared_fields.MAX_STOPS", ""),
     ("`logit_bias`", "daemon.fields.logit_bias.MAX_BIASES", "entries"),
-    ("Messages, or items in `input`", "daemon.dialects.openai.messages.MAX_MESSAGES", ""),
+    ("Messages, or items of a response's whole conversation", "daemon.dialects.openai.messages.MAX_MESSAGES", ""),
     ("Tools", "daemon.chat.tools.MAX_TOOLS", ""),
     ("A grammar's text", "daemon.fields.constraints.MAX_GRAMMAR_CHARACTERS", "characters"),
     ("Rules and groups within each other", "workers.constraints.gbnf.lark.MAX_DEPTH", ""),

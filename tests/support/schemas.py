@@ -20,8 +20,8 @@ def response_grammar(schema, strict=True):
 
 def tool_grammar(schema, strict=True):
     """The grammar of a tool's arguments, and the complaint about them."""
-    rules, complaint = translate("arguments", {"it": (schema | {"type": "object"}, strict)})
-    return ("", complaint) if complaint else (grammar_from_lark(f"start: {json.loads(rules)['it']}"), "")
+    rules, complaint = translate("arguments", [None, {"it": (schema | {"type": "object"}, strict, None)}])
+    return ("", complaint) if complaint else (grammar_from_lark(f"start: {json.loads(rules)['it'][0]}"), "")
 
 
 class Language:

@@ -1,25 +1,24 @@
 """Writes the grammar of a chat's answer that holds reasoning or tool calls, in llguidance's Lark.
 
-In Lark, names in capitals are lexemes and the others are rules. `A & ~B` matches what A does and B does not, and
-`<[7]>` is the token with id 7.
+In Lark, names in capitals are lexemes and the others are rules. `A & ~B` matches what A does and B does not.
 
 The lexer is greedy and never backs up. So where free text may come, anything else that could start there, such as a
 tag or a call, is a single lexeme, and the free text is defined as everything that this lexeme does not match.
+
+Such a grammar knows only text. A worker lets each control token that is markup, such as [TOOL_CALLS], match its text.
 """
 
-import json
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from treadle.workers.text.chat.answer_parser import AnswerFormat
-from treadle.workers.text.chat.tool_formats import CALL_ID_PATTERN, ToolFormat
+from treadle.workers.text.chat.tool_calls.formats import ToolFormat
+from treadle.workers.text.chat.tool_calls.spelling import GAP_LEXEME, lark_string, spelling_lark
 
-_COMMON_LEXEMES = {
-    "ANY": "/(?s:.*)/",
-    "SOME": "/(?s:.+)/",
-    "WHITE": r"/[ \t\r\n]*/",
-    "GAP": r"/[ \t\r\n]{1,12}/",  # bounded, or a small model fills its answer with it
-}
+ANSWER_LARK_PREFIX = "// chat answer"  # how such a grammar begins
+
+_COMMON_LEXEMES = {"ANY": "/(?s:.*)/", "SOME": "/(?s:.+)/", "WHITE": r"/[ \t\r\n]*/", "GAP": GAP_LEXEME}
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,143 +30,147 @@ class ToolCallRules:
     parallel: bool = True  # It may hold more than one.
 
 
-def answer_grammar(shape: AnswerFormat, calls: ToolCallRules, content: str, controls: Mapping[str, int]) -> str:
+def answer_grammar(shape: AnswerFormat, calls: ToolCallRules, content: str) -> str:
     """The Lark for an answer: its reasoning, and then its content or its tool calls.
 
-    `content` is the content's own grammar, if it has one. `controls` has the id of each word that is a control token.
+    `content` is the content's own grammar, if it has one.
     """
-    return _AnswerGrammarWriter(shape, calls, controls).write(content)
+    return _AnswerGrammarWriter(shape, calls).write(content)
 
 
-def _literal(word: str) -> str:
-    """A Lark string that matches the word."""
-    return json.dumps(word, ensure_ascii=False)
+def _either(expressions: Sequence[str]) -> str:
+    return f"({' | '.join(expressions)})"
 
 
 class _AnswerGrammarWriter:
     """Collects one grammar's rules. Its methods return Lark expressions, and define the rules that those name."""
 
-    def __init__(self, answer_format: AnswerFormat, calls: ToolCallRules, controls: Mapping[str, int]) -> None:
+    def __init__(self, answer_format: AnswerFormat, calls: ToolCallRules) -> None:
         self._answer_format = answer_format
         self._calls = calls
-        self._controls = controls
+        self._tool_format = answer_format.tool_format if answer_format.tool_names else None  # if it may call any
         self._rules = dict(_COMMON_LEXEMES)
 
     def write(self, content_grammar: str) -> str:
-        tool_format = self._answer_format.tool_format
-        has_tools = bool(self._answer_format.tool_names)
         allows_free_text = not content_grammar and not self._calls.required
+        prefixes = self._answer_format.content_prefixes
+        content_prefix = _either([lark_string(prefix) for prefix in prefixes]) if prefixes else ""
         alternatives = []
-        if tool_format and has_tools:
-            alternatives += self._define_calls(
-                tool_format, allows_bare=tool_format.is_marker_optional and allows_free_text
-            )
+        if self._tool_format:
+            self._define_calls(self._tool_format)
+            alternatives += self._opening_calls(self._tool_format, is_beside_text=allows_free_text and not prefixes)
         if allows_free_text:
-            assert tool_format
-            alternatives += self._free_text(tool_format)
+            alternatives.append(f"{content_prefix} {self._free_text()}")
         elif not self._calls.required:
             self._rules["content"] = f"%lark {{\n{content_grammar}\n}}"
-            alternatives.append("content")
-        if tool_format and has_tools and not allows_free_text:
-            marker = self._text_or_token(tool_format.marker)
-            if tool_format.is_marker_optional and not self._answer_format.has_content_grammar:
-                marker += "?"
-            alternatives.append(f"{marker} calls")
+            alternatives.append(f"{content_prefix} content")
         self._rules["answer"] = " | ".join(alternatives)
-        self._rules["start"] = f"{self._reasoning(allows_free_text)} answer"
-        return "".join(f"{name}: {rule}\n" for name, rule in self._rules.items())
+        self._rules["start"] = self._after_reasoning(allows_free_text)
+        return ANSWER_LARK_PREFIX + "\n" + "".join(f"{name}: {rule}\n" for name, rule in self._rules.items())
 
-    def _reasoning(self, allows_free_text: bool) -> str:
-        """The reasoning that comes before the answer proper, with those of its tags that the prompt does not hold."""
+    def _after_reasoning(self, allows_free_text: bool) -> str:
+        """The reasoning, with those of its tags that the prompt does not hold, and then the answer proper."""
         if self._answer_format.reasoning_start == "never":
-            return ""
+            return "answer"
         opening_tag, closing_tag = self._answer_format.reasoning_tags
-        body = f"({self._text_through('REASONING', closing_tag)})"
-        if not allows_free_text:
-            body += r" /\n{1,2}/?"
+        endings = list(filter(None, (closing_tag, self._answer_format.interruption)))
+        closed, *interrupted = self._text_through("REASONING", endings)
+        line_ends = "" if allows_free_text or self._answer_format.content_prefixes else r"/\n{1,2}/?"
+        body = _either([f"{closed} {line_ends} answer", *(f"{lexeme} calls" for lexeme in interrupted)])
         if self._answer_format.reasoning_start != "maybe":
             return body
-        gap = "GAP? " if allows_free_text else ""
-        self._rules["OPENING"] = gap + _literal(opening_tag)
-        opening = "OPENING"
-        if opening_tag in self._controls:
-            opening += f" | {gap}<[{self._controls[opening_tag]}]>"
-        return f"(({opening}) {body})?"
+        self._rules["OPENING"] = ("GAP? " if allows_free_text else "") + lark_string(opening_tag)
+        return f"OPENING {body} | answer"
 
-    def _free_text(self, tool_format: ToolFormat) -> list[str]:
-        """The alternatives that begin with free text: that alone, and that followed by calls."""
+    def _free_text(self) -> str:
+        """Free text, alone or followed by calls."""
+        tool_format = self._answer_format.tool_format
+        assert tool_format
         competitors = []  # what an answer can begin with that is not free text
-        if self._answer_format.reasoning_start == "maybe":
-            opening_tag, _ = self._answer_format.reasoning_tags
-            competitors.append(_literal(opening_tag))
-        if tool_format.is_marker_optional:
-            names = " | ".join(map(_literal, self._answer_format.tool_names)) or '/[^"]+/'
-            competitors.append(self._bare_call_head(tool_format, f"({names})"))
-        exclusion = f" & ~(WHITE ({' | '.join(competitors)}) ANY)" if competitors else ""
-        through_marker = self._text_through("PROSE", tool_format.marker, exclusion)
-        if self._answer_format.tool_names:
-            return ["PROSE?", f"({through_marker}) calls"]
-        return ["PROSE?"]
+        if not self._answer_format.content_prefixes:
+            if self._answer_format.reasoning_start == "maybe":
+                opening_tag, _ = self._answer_format.reasoning_tags
+                competitors.append(lark_string(opening_tag))
+            if tool_format.is_marker_optional:
+                names = [lark_string(name) for name in self._answer_format.tool_names] or ['/[^"]+/']
+                competitors.append(_bare_call_head(tool_format, _either(names)))
+        exclusion = f" & ~(WHITE {_either(competitors)} ANY)" if competitors else ""
+        markers = list(filter(None, (tool_format.marker, tool_format.bare_marker)))
+        through_markers = self._text_through("PROSE", markers, exclusion)
+        if not self._tool_format:
+            return "PROSE?"
+        rests = ("calls", "calls_after_bare_marker")
+        return _either(["PROSE?", *(f"{lexeme} {rest}" for lexeme, rest in zip(through_markers, rests, strict=False))])
 
-    def _text_through(self, lexeme: str, word: str, exclusion: str = "") -> str:
-        """Any text up to the first `word`, and that word. It defines `lexeme` as text that does not hold the word."""
-        literal = _literal(word)
-        self._rules[lexeme] = f"SOME & ~(ANY {literal} ANY){exclusion}"
-        self._rules[f"{lexeme}_THROUGH"] = f"(ANY {literal}) & ~(ANY {literal} SOME){exclusion}"
-        if word in self._controls:
-            return f"{lexeme}_THROUGH | {lexeme}? <[{self._controls[word]}]>"
-        return f"{lexeme}_THROUGH"
+    def _text_through(self, lexeme: str, words: list[str], exclusion: str = "") -> list[str]:
+        """For each word, a lexeme for any text up to it, if it is the first of the words to come.
 
-    def _define_calls(self, tool_format: ToolFormat, allows_bare: bool) -> list[str]:
-        """Define `calls`, which follow the marker. Return the alternatives that are a bare call, with no marker."""
-        heads = []
-        bare_calls = []
-        for index, (name, arguments) in enumerate(
-            zip(self._answer_format.tool_names, self._calls.arguments, strict=True)
-        ):
-            self._rules[f"arguments_{index}"] = arguments
-            heads.append(f"{self._any_spelling(tool_format.call_prefixes, _literal(name))} GAP? arguments_{index}")
-            if allows_bare:
-                self._rules[f"BARE_{index}"] = self._bare_call_head(tool_format, _literal(name))
-                bare_calls.append(f"BARE_{index} GAP? arguments_{index} tail")
-        self._rules["tail"] = self._after_gap(*tool_format.call_suffixes)
-        self._rules["call"] = f"GAP? ({' | '.join(heads)}) tail"
-        more_calls = ""
-        if tool_format.separator and self._calls.parallel:
-            more_calls = f"({self._after_gap(tool_format.separator)} call)*"
-        start = self._after_gap(tool_format.list_start)
-        end = self._after_gap(tool_format.list_end)
-        self._rules["calls"] = f"{start} call {more_calls} {end}"
-        return bare_calls
-
-    def _bare_call_head(self, tool_format: ToolFormat, tool_name: str) -> str:
-        """What precedes a bare call's arguments, as one lexeme.
-
-        Its white space is unbounded, like that of the free text beside it. A bound on it for every tool would exhaust
-        the lexer.
+        It also defines `lexeme` as text that holds none of them.
         """
-        return f"WHITE {self._any_spelling(tool_format.call_prefixes, tool_name, in_lexeme=True)}"
+        any_word = _either([lark_string(word) for word in words])
+        self._rules[lexeme] = f"SOME & ~(ANY {any_word} ANY){exclusion}"
+        names = [f"{lexeme}_THROUGH_{index}" for index in range(len(words))]
+        for name, word in zip(names, words, strict=True):
+            self._rules[name] = f"(ANY {lark_string(word)}) & ~(ANY {any_word} SOME){exclusion}"
+        return names
 
-    def _after_gap(self, *spellings: str) -> str:
-        """Optional white space and any of the spellings, or nothing if they are all empty."""
-        return f"GAP? {self._any_spelling(spellings)}" if any(spellings) else ""
+    def _opening_calls(self, tool_format: ToolFormat, is_beside_text: bool) -> list[str]:
+        """The alternatives for calls that open the answer. Beside free text, those with a marker are that text's."""
+        if is_beside_text:
+            if not tool_format.is_marker_optional:
+                return []
+            for index, name in enumerate(self._answer_format.tool_names):
+                self._rules[f"BARE_{index}"] = _bare_call_head(tool_format, lark_string(name))
+            return [f"BARE_{index} GAP? arguments_{index} tail" for index in range(len(self._calls.arguments))]
+        if self._answer_format.content_prefixes:  # They tell the content from a call.
+            return ["calls"]
+        is_optional = tool_format.is_marker_optional and not self._answer_format.has_content_grammar
+        return [f"{lark_string(tool_format.marker)}{'?' if is_optional else ''} calls"]
 
-    def _any_spelling(self, spellings: tuple[str, ...], tool_name: str = "", in_lexeme: bool = False) -> str:
-        """Any of a `ToolFormat`'s spellings. `tool_name` is the Lark for NAME. A lexeme can hold no control token."""
+    def _define_calls(self, tool_format: ToolFormat) -> None:
+        """Define `calls`, which follow the marker."""
+        for index, arguments in enumerate(self._calls.arguments):
+            self._rules[f"arguments_{index}"] = arguments
+        # What comes before a name is written once, since the parser can follow only so many alternatives at a time.
+        endings_by_start = defaultdict(list)
+        for prefix in tool_format.call_prefixes:
+            start, _, ending = prefix.partition("NAME")
+            endings_by_start[start].append(ending)
+        heads = []
+        for number, (start, endings) in enumerate(endings_by_start.items()):
+            after_name = f"after_name_{number}"
+            self._rules[after_name] = f"{_any_spelling(endings)} GAP?"
+            names = enumerate(self._answer_format.tool_names)
+            named = [f"{lark_string(name)} {after_name} arguments_{index}" for index, name in names]
+            self._rules[f"named_{number}"] = " | ".join(named)
+            heads.append(f"{_any_spelling([start])} named_{number}")
 
-        def word_expression(word: str) -> str:
-            if word.strip('"') == "ID":
-                return f"/{word.replace('ID', CALL_ID_PATTERN)}/"
-            if word.strip('"') == "NAME":
-                return word.replace('"', r' "\"" ').replace("NAME", tool_name)
-            return _literal(word) if in_lexeme else self._text_or_token(word)
+        self._rules["tail"] = _after_gap(*tool_format.call_suffixes) or '""'
+        self._rules["call"] = f"{_either(heads)} tail"
+        ending = _after_gap(tool_format.list_end)
+        if tool_format.separator is not None and self._calls.parallel:
+            ending = f"({_after_gap(tool_format.separator)} GAP? call)* {ending}"
+        self._rules["calls"] = f"{_after_gap(tool_format.list_start)} GAP? call {ending}"
+        if tool_format.bare_marker:
+            self._rules["calls_after_bare_marker"] = f"named_0 tail {ending}"
 
-        gap = " WHITE " if in_lexeme else " GAP? "
-        alternatives = (gap.join(map(word_expression, spelling.split())) for spelling in spellings)
-        return f"({' | '.join(alternatives)})"
 
-    def _text_or_token(self, word: str) -> str:
-        """The word as text, or as its control token if it has one."""
-        if word in self._controls:
-            return f"({_literal(word)} | <[{self._controls[word]}]>)"
-        return _literal(word)
+def _bare_call_head(tool_format: ToolFormat, tool_name: str) -> str:
+    """What precedes the arguments of a call that has no marker, as one lexeme.
+
+    Its white space is unbounded, like that of the free text beside it. A bound on it for every tool would exhaust the
+    lexer.
+    """
+    return "WHITE " + _either([spelling_lark(prefix, "WHITE", tool_name) for prefix in tool_format.call_prefixes])
+
+
+def _after_gap(*spellings: str) -> str:
+    """Optional white space and any of the spellings. If one of them is empty, all of that may be left out."""
+    written = [spelling for spelling in spellings if spelling]
+    if not written:
+        return ""
+    return f"(GAP? {_any_spelling(written)}){'?' if '' in spellings else ''}"
+
+
+def _any_spelling(spellings: Sequence[str]) -> str:
+    return _either([spelling_lark(spelling, "GAP?") for spelling in spellings]) if any(spellings) else ""

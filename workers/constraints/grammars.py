@@ -4,22 +4,27 @@ None of this may hold the GIL for long, since the engine's thread needs it. llgu
 and to make a mask, but not to consume a token, which can take an ambiguous grammar many milliseconds.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import CancelledError
+from functools import lru_cache
 from threading import Event
 from time import thread_time
 
 from llguidance import LLExecutor, LLMatcher, LLTokenizer, TokenizerWrapper
 
 from treadle.kernels.tensors import Ints
+from treadle.workers.constraints.answer_grammar import ANSWER_LARK_PREFIX
 from treadle.workers.constraints.gbnf.tokens import TokenBinder
 from treadle.workers.constraints.translator import tidy_error
 from treadle.workers.constraints.triggers import compile_trigger, find_trigger
 from treadle.workers.protocol.errors import InputError
+from treadle.workers.text.chat.tool_calls.formats import all_markup, control_tokens_in
 from treadle.workers.text.vocabulary import Vocabulary
 
 # A mask that takes less CPU time than this counts as quick. A JSON schema's masks take about a tenth of this.
 QUICK_MASK_SECONDS = 0.001
+LARGE_GRAMMAR_CHARACTERS = 32 << 10  # Such a grammar takes about 10 ms to compile.
+CACHED_GRAMMARS = 8
 
 
 class GrammarMatcher:
@@ -145,10 +150,11 @@ class GrammarMatcherFactory:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._token_binder = TokenBinder(vocabulary)
-        self._tokenizer: LLTokenizer | None = None
-        if vocabulary.end_token_ids:
-            wrapper = TokenizerWrapper(_GuidanceVocabulary(vocabulary))
-            self._tokenizer = LLTokenizer(wrapper, eos_token=sorted(vocabulary.end_token_ids))
+        self._tokenizer = _guidance_tokenizer(vocabulary, text_controls=set())
+        # In the grammar of a chat's answer, the control tokens that mark reasoning and calls match their text.
+        markup_tokens = control_tokens_in(all_markup(), vocabulary)
+        self._answer_tokenizer = _guidance_tokenizer(vocabulary, markup_tokens) if markup_tokens else self._tokenizer
+        self._cached_matcher = lru_cache(CACHED_GRAMMARS)(self._new_matcher)
 
     def compile(
         self,
@@ -157,30 +163,50 @@ class GrammarMatcherFactory:
         prefix: str = "",
         cancelled: Event | None = None,
         triggers: Sequence[str] = (),
+        cache_scope: Hashable = None,
     ) -> GrammarMatcher:
         """A matcher for the grammar, as it stands after the text `prefix` and then the tokens `resume`.
 
-        Setting `cancelled` stops the work at the next of those tokens. With `triggers`, the grammar is lazy.
+        Setting `cancelled` stops the work at the next of those tokens. With `triggers`, the grammar is lazy. A
+        large grammar is kept for other requests of the same `cache_scope`, since an agent sends it with every turn.
         """
-        if not self._tokenizer:
+        tokenizer = self._answer_tokenizer if grammar.startswith(ANSWER_LARK_PREFIX) else self._tokenizer
+        if not tokenizer:
             raise InputError("a grammar needs a model with an end token")
-        matcher = LLMatcher(self._tokenizer, self._token_binder.bind(grammar), log_level=0)
-        compiled = GrammarMatcher(matcher, self._tokenizer)
+        if cache_scope is not None and len(grammar) > LARGE_GRAMMAR_CHARACTERS:
+            matcher = self._cached_matcher(tokenizer, grammar, cache_scope).deep_copy()
+        else:
+            matcher = self._new_matcher(tokenizer, grammar)
+        compiled = GrammarMatcher(matcher, tokenizer)
         if triggers:
-            compiled = LazyMatcher(matcher, self._tokenizer, triggers, self._vocabulary)
-        if tokens := [*self._tokenizer.greedy_tokenize(prefix), *resume]:
+            compiled = LazyMatcher(matcher, tokenizer, triggers, self._vocabulary)
+        if tokens := [*tokenizer.greedy_tokenize(prefix), *resume]:
             compiled.replay(tokens, cancelled)
         if compiled.error:
             raise InputError(compiled.error)
         return compiled
 
+    def _new_matcher(self, tokenizer: LLTokenizer, grammar: str, _cache_scope: Hashable = None) -> LLMatcher:
+        return LLMatcher(tokenizer, self._token_binder.bind(grammar), log_level=0)
+
+
+def _guidance_tokenizer(vocabulary: Vocabulary, text_controls: set[int]) -> LLTokenizer | None:
+    """None for a vocabulary with no end token, under which no grammar could end."""
+    if not vocabulary.end_token_ids:
+        return None
+    wrapper = TokenizerWrapper(_GuidanceVocabulary(vocabulary, text_controls))
+    return LLTokenizer(wrapper, eos_token=sorted(vocabulary.end_token_ids))
+
 
 class _GuidanceVocabulary:
     """A vocabulary as llguidance asks for it. A token that adds no text is special, so no grammar's text matches it."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, text_controls: set[int]) -> None:
+        """`text_controls` are the control tokens that are to match their text all the same."""
         end_tokens = vocabulary.end_token_ids
-        pieces = vocabulary.pieces
+        pieces = list(vocabulary.pieces)
+        for token in text_controls:
+            pieces[token] = vocabulary.piece(token, special=True)
         self.special_token_ids = [token for token, piece in enumerate(pieces) if not piece or token in end_tokens]
         self.tokens = list(pieces)
         for token in self.special_token_ids:

@@ -25,7 +25,9 @@ class ReasoningLimit:
     def __init__(self, budget: ReasoningBudget, vocabulary: Vocabulary) -> None:
         self._budget = budget
         self._vocabulary = vocabulary
-        self._opening_tag, self._closing_tag = (tag.encode() for tag in budget.tags)
+        opening_tag, closing_tag = budget.tags
+        self._opening_tag = opening_tag.encode()
+        self._endings = [text.encode() for text in (closing_tag, budget.interruption) if text]
         self._history = [_Progress("within" if budget.is_open else "before")]  # at the start, and after each token
 
     @property
@@ -63,7 +65,7 @@ class ReasoningLimit:
                 return _Progress("within", text.removeprefix(self._opening_tag))
             return _Progress("before" if self._opening_tag.startswith(text) else "after", text)
         forced_tokens = progress.forced_tokens + 1 if token == self.forced_token else 0
-        if self._closing_tag in text or forced_tokens == len(self._budget.closing_tokens):
+        if any(ending in text for ending in self._endings) or forced_tokens == len(self._budget.closing_tokens):
             return _Progress("after")
-        last_bytes = text[-max(len(self._closing_tag), _MAX_CHARACTER_BYTES) :]
+        last_bytes = text[-max(*map(len, self._endings), _MAX_CHARACTER_BYTES) :]
         return _Progress("within", last_bytes, progress.spent_tokens + 1, forced_tokens)

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher
 
 from treadle.workers.constraints.gbnf.lark import gbnf_to_lark
+from treadle.workers.constraints.input_grammars import INPUT_ARGUMENT, InputGrammar
 from treadle.workers.constraints.schemas.faults import SchemaError, Strictness
 from treadle.workers.constraints.schemas.probe import byte_tokenizer
-from treadle.workers.constraints.schemas.writer import schema_lark
+from treadle.workers.constraints.schemas.writer import SchemaLark, schema_lark
 
 SCHEMA_LARK_PREFIX = "// JSON schema"  # how the Lark of a JSON schema begins
 SCHEMA_KINDS = ("json_schema", "strict_json_schema")  # the kinds of `translate` whose source is a JSON schema
@@ -34,9 +35,19 @@ class GrammarTranslation(NamedTuple):
     error: str = ""  # what is wrong and where, worded to follow the name of the request's field
 
 
-def schema_rule(schema: dict[str, Any], strictness: Strictness = Strictness.DEFAULT) -> str:
-    """A Lark expression for a tool's arguments. It raises `SchemaError`."""
-    return f"%lark {{\n{_schema_lark(schema, strictness, is_for_tool=True)}}}"
+class ArgumentRule(NamedTuple):
+    """The grammar of one tool's arguments."""
+
+    lark: str  # an expression
+    types: dict[str, list[str]]  # its `ArgumentTypes`
+
+
+def argument_rule(
+    schema: dict[str, Any], strictness: Strictness = Strictness.DEFAULT, notation: str | None = None
+) -> ArgumentRule:
+    """The rule for arguments in this notation, or else in JSON. It raises `SchemaError`."""
+    written = schema_lark(schema, strictness, is_for_tool=True, notation=notation)
+    return ArgumentRule(f"%lark {{\n{_with_comments(written)}}}", written.member_types)
 
 
 def loosened_keywords(lark: str) -> list[str]:
@@ -55,14 +66,15 @@ def translate(kind: str, source: Any) -> GrammarTranslation:
 
     - one of `SCHEMA_KINDS`: a JSON schema
     - "regex" or "gbnf": its text
-    - "arguments": each tool's schema and whether it is strict, by its name. The result is JSON, with each one's rule
+    - "arguments": a notation's name or None, and by each tool's name its schema, whether that is strict, and any
+      `InputGrammar`. The result is JSON, with each tool's `ArgumentRule`
     - "tools": a chat answer's Lark, which holds those rules
     - "prefix": a translated grammar, and a text that must be the start of something it matches
     """
     if kind in SCHEMA_KINDS:
         return _translate_schema(source, Strictness.STRICT if kind == "strict_json_schema" else Strictness.DEFAULT)
     if kind == "arguments":
-        return _translate_arguments(source)
+        return _translate_arguments(*source)
     if kind == "tools":
         return _check_tools(source)
     if kind == "prefix":
@@ -89,60 +101,55 @@ def _to_lark(kind: str, source: Any) -> str:
 
 
 def _check_lark(lark: str) -> GrammarTranslation:
-    """Check that a grammar is valid, and that some text can begin it."""
+    """Check that a grammar is valid, and that some text can begin it. A good grammar is compiled only once."""
     grammar = grammar_from_lark(lark)
-    error = LLMatcher.validate_grammar(grammar)
-    if error:
-        return GrammarTranslation(error=f"is not valid: {tidy_error(error)}")
     matcher = LLMatcher(byte_tokenizer(), grammar, log_level=0)
     matcher.compute_bitmask()
-    if matcher.is_error():
-        return GrammarTranslation(error="matches no text at all")
-    return GrammarTranslation(grammar)
+    if not matcher.is_error():
+        return GrammarTranslation(grammar)
+    error = LLMatcher.validate_grammar(grammar)
+    return GrammarTranslation(error=f"is not valid: {tidy_error(error)}" if error else "matches no text at all")
 
 
-def _schema_lark(schema: dict[str, Any], strictness: Strictness, is_for_tool: bool = False) -> str:
-    lark, loosened = schema_lark(schema, strictness, is_for_tool)
-    if len(lark) > _MAX_SCHEMA_LARK_CHARACTERS:
+def _with_comments(written: SchemaLark) -> str:
+    if len(written.lark) > _MAX_SCHEMA_LARK_CHARACTERS:
         raise SchemaError(f"makes {_TOO_LARGE}")
-    return f"{SCHEMA_LARK_PREFIX}\n{_LOOSENED_COMMENT} {' '.join(loosened)}\n{lark}"
+    return f"{SCHEMA_LARK_PREFIX}\n{_LOOSENED_COMMENT} {' '.join(written.loosened)}\n{written.lark}"
 
 
 def _translate_schema(schema: dict[str, Any], strictness: Strictness) -> GrammarTranslation:
     try:
-        return _check_lark(_schema_lark(schema, strictness))
+        return _check_lark(_with_comments(schema_lark(schema, strictness)))
     except SchemaError as error:
         return GrammarTranslation(error=str(error))
 
 
-def _translate_arguments(tools: dict[str, tuple[dict[str, Any], bool]]) -> GrammarTranslation:
+def _translate_arguments(
+    notation: str | None, tools: dict[str, tuple[dict[str, Any], bool, list[Any] | None]]
+) -> GrammarTranslation:
     """Each tool's rule. A tool that is not strict, and whose schema cannot be translated, takes any object."""
     rules = {}
-    for name, (schema, is_strict) in tools.items():
+    for name, (schema, is_strict, input_grammar) in tools.items():
         try:
-            rules[name] = schema_rule(schema, Strictness.STRICT if is_strict else Strictness.LENIENT)
-            error = _argument_rule_error(rules[name])
+            if input_grammar:
+                schema["properties"][INPUT_ARGUMENT]["pattern"] = InputGrammar(*input_grammar).pattern()
+            rules[name] = argument_rule(schema, Strictness.STRICT if is_strict else Strictness.LENIENT, notation)
+            error = _check_lark(f"start: {rules[name].lark}").error
         except SchemaError as schema_error:
             error = str(schema_error)
         if error and is_strict:
             return GrammarTranslation(error=f"give {name} a schema that {error}")
         if error:
-            any_object = _schema_lark({"type": "object"}, Strictness.LENIENT)
-            rules[name] = f"%lark {{\n{_LOOSENED_COMMENT} parameters\n{any_object}}}"
-    if sum(map(len, rules.values())) > _MAX_SCHEMA_LARK_CHARACTERS:
+            any_object = argument_rule({"type": "object"}, Strictness.LENIENT, notation)
+            lark = any_object.lark.replace(_LOOSENED_COMMENT, f"{_LOOSENED_COMMENT} parameters", 1)
+            rules[name] = any_object._replace(lark=lark)
+    if sum(len(rule.lark) for rule in rules.values()) > _MAX_SCHEMA_LARK_CHARACTERS:
         return GrammarTranslation(error=f"make {_TOO_LARGE}")
     return GrammarTranslation(json.dumps(rules))
 
 
-def _argument_rule_error(rule: str) -> str:
-    """Why a tool's rule would be a dead end within its call, if it would. A good rule is compiled only once."""
-    lark = f"start: {rule}"
-    matcher = LLMatcher(byte_tokenizer(), grammar_from_lark(lark), log_level=0)
-    return "" if matcher.consume_token(ord("{")) else _check_lark(lark).error or "allows no object"
-
-
 def _check_tools(lark: str) -> GrammarTranslation:
-    """Check a whole answer's grammar. It may name tokens, so it can be validated here, but only a worker can run it."""
+    """Check a whole answer's grammar. Its content may name tokens, so it can be validated here, but not run."""
     grammar = grammar_from_lark(lark)
     error = LLMatcher.validate_grammar(grammar)
     if error:

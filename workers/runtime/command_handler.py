@@ -95,6 +95,7 @@ class CommandHandler:
             request.grammar_prefix,
             cancelled,
             request.grammar_triggers,
+            (request.tenant, request.cache_salt) if request.cache_prompt else None,
         )
         grammar = self._engine.grammar_threads.submit(request.tenant, "compile", work)
         self._compiling[request.id] = _Compilation(grammar, cancelled)

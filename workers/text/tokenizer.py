@@ -1,7 +1,7 @@
 """Encodes text as token ids, and decodes whole lists of ids."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from os.path import commonprefix
 from typing import Self
@@ -96,11 +96,19 @@ class Tokenizer:
             self.append_eos(ids)
         return ids
 
-    def encode_parts(self, parts: Sequence[str], *, add_special: bool) -> list[int]:
+    def encode_parts(
+        self,
+        parts: Sequence[str],
+        *,
+        add_special: bool,
+        encode_plain: Callable[[str, bool], Sequence[int]] | None = None,
+    ) -> list[int]:
         """Encode plain texts that alternate with control tokens, as `control_pattern.split` gives them.
 
-        `add_special` adds only BOS, since a chat's template decides how it ends.
+        `add_special` adds only BOS, since a chat's template decides how it ends. `encode_plain` stands in for the
+        method of that name, so that a caller can cache its results.
         """
+        encode_plain = encode_plain or self.encode_plain
         ids: list[int] = []
         for index, part in enumerate(parts):
             is_control = index % 2 == 1
@@ -109,7 +117,7 @@ class Tokenizer:
                 continue
             text = self._strip_beside_controls(parts, index) if self._strips else part
             if text:
-                ids += self._encode_plain(text, is_at_start=index == 0)
+                ids += encode_plain(text, index == 0)
         if add_special:
             self.prepend_bos(ids)
         return ids
@@ -148,7 +156,7 @@ class Tokenizer:
                 text = text.rstrip(self._whitespace)
         return text
 
-    def _encode_plain(self, text: str, is_at_start: bool) -> list[int]:
+    def encode_plain(self, text: str, is_at_start: bool) -> list[int]:
         """Encode a text in which nothing becomes a control token."""
         check_text(text)
         model = self._start_model if is_at_start else self._after_control_model

@@ -26,11 +26,11 @@ GET_ROUTES = """
     /console/static/missing.js /console/about /console/activity /api/extra/generate/check /api/v1/model
     /api/v1/info/version /api/extra/version /api/v1/config/max_length /api/v1/config/max_context_length
     /api/extra/true_max_context_length /api/v1/config/soft_prompt /api/v1/config/soft_prompts_list /api/extra/perf
-    /nowhere /api/nowhere
+    /api/version /api/tags /api/ps /v1/responses/none /v1/responses/none/input_items /nowhere /api/nowhere
 """
 UNSUPPORTED_ROUTES = """
-    /infill /rerank /reranking /v1/rerank /v1/reranking /lora-adapters /slots/0 /v1/messages
-    /v1/messages/count_tokens
+    /infill /rerank /reranking /v1/rerank /v1/reranking /lora-adapters /slots/0 /v1/messages/batches
+    /v1/responses/compact /api/pull /api/create /api/copy /api/push /api/blobs/0
 """
 # One token, the letter A: a stream then has the same events in every run, and on every processor.
 _ONE_TOKEN = {"seed": 1, "max_tokens": 1, "logit_bias": {"68": 100}}
@@ -46,6 +46,12 @@ POST_ROUTES: dict[str, Any] = {
     **{route: {"prompt": "Hello world"} for route in ("/api/extra/tokencount", "/api/extra/tokenize")},
     **{route: {"genkey": "none"} for route in ("/api/extra/generate/check", "/api/extra/abort")},
     **{route: {} for route in UNSUPPORTED_ROUTES.split()},
+    **dict.fromkeys(("/v1/messages", "/v1/messages/count_tokens"), _CHAT_BODY),
+    "/api/chat": _CHAT_BODY | {"stream": False},
+    "/api/generate": _TEXT_BODY | {"stream": False},
+    "/api/embed": {"input": "Hello"},
+    "/api/embeddings": {"prompt": "Hello"},
+    "/api/show": {},
     "/apply-template": {"messages": TOOL_MESSAGES, "tools": TOOLS},
     "/tokenize": {"content": "Hello é", "with_pieces": True},
     "/detokenize": {"tokens": [1, 300, 68]},
@@ -121,14 +127,21 @@ def _open_server(treadle: Treadle) -> dict[str, Any]:
             calls[f"POST {route} body {name}"] = HttpCall(route, body)
         calls[f"POST {route} prompt too long"] = HttpCall(route, _TEXT_BODY | {"prompt": [5] * 5000})
         calls[f"GET {route}"] = HttpCall(route)
+    calls["DELETE /api/delete"] = HttpCall("/api/delete", {}, method="DELETE")
     calls |= _browser_calls()
     for path in WORKER_CONTROL_ROUTES:
         calls[f"POST {path}"] = HttpCall(path, {})
         calls[f"GET /health after {path}"] = HttpCall("/health")
     with treadle.serve(Invocation(f"-m chat.gguf -a tiny {SMALL_SERVER} -np 2 --embeddings")) as server:
-        tag = server.client.send(HttpCall("/")).headers.get("etag", "")
-        calls["GET / unchanged"] = HttpCall("/", headers={"If-None-Match": tag})
-        return _send_in_order(server.client, calls)
+        tag = server.client.send(HttpCall("/", headers={"Accept": "text/html"})).headers.get("etag", "")
+        calls["GET / unchanged"] = HttpCall("/", headers={"Accept": "text/html", "If-None-Match": tag})
+        outcomes = _send_in_order(server.client, calls)
+        for base in ("/v1/responses", "/responses"):
+            stored_id = server.client.send(HttpCall(base, POST_ROUTES[base])).json()["id"]
+            for method in ("GET", "DELETE"):
+                reply = server.client.send(HttpCall(f"{base}/{stored_id}", method=method))
+                outcomes[f"{method} {base}/stored"] = _outcome(reply)
+        return outcomes
 
 
 def _browser_calls() -> dict[str, HttpCall]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from treadle.daemon.deployments.deployment import Deployment
+from treadle.daemon.dialects.endpoint import ReplyFormatter
 from treadle.daemon.dialects.openai.choices import finish_reason
 from treadle.daemon.dialects.peer_fields import read_count
 from treadle.daemon.dialects.shared_fields import SharedFields
@@ -113,7 +114,7 @@ def _with_kobold_meanings(given: SamplingOverrides, fields: KoboldFields, deploy
     return replace(given, params=params, logit_bias=biases)
 
 
-class KoboldFormatter:
+class KoboldFormatter(ReplyFormatter):
     """The `ReplyFormatter` of both routes."""
 
     def __init__(self, fields: KoboldFields) -> None:
@@ -129,9 +130,6 @@ class KoboldFormatter:
         }
         return {"results": [result]}
 
-    def stream_start(self) -> str:
-        return ""
-
     def stream_event(self, index: int, event: GenerationEvent) -> str:
         if not event.text:
             return ""
@@ -140,6 +138,3 @@ class KoboldFormatter:
     def stream_finish(self, answer: Answer) -> str:
         last = {"token": self._fields.kept_stop(answer.finish), "finish_reason": finish_reason(answer.finish)}
         return sse_event(last, "message")
-
-    def stream_end(self, answers: list[Answer]) -> str:
-        return ""

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator
 
 from treadle.daemon.deployments.deployment import Deployment
-from treadle.daemon.dialects.endpoint import generation_route
+from treadle.daemon.dialects.endpoint import ReplyFormatter, generation_route
 from treadle.daemon.dialects.llama.props import generation_settings
 from treadle.daemon.dialects.logprobs import AlternativeCount, logprob_entries
 from treadle.daemon.dialects.shared_fields import SharedFields
@@ -33,13 +33,18 @@ def _flag_as_count(value: Any) -> Any:
     return int(value) if isinstance(value, bool) else value
 
 
-class LlamaFields(ProgressFields):
-    """The own fields of /completion."""
+class LlamaReplyFields(ProgressFields):
+    """The fields that shape a reply of /completion or /infill."""
 
-    prompt: PromptList
     n_probs: Annotated[AlternativeCount, BeforeValidator(_flag_as_count), spelt("n_probs", "logprobs")] = 0
     return_tokens: Flag = False
     response_fields: Annotated[tuple[str, ...], strings(MAX_RESPONSE_FIELDS, 256)] = ()
+
+
+class LlamaFields(LlamaReplyFields):
+    """The own fields of /completion."""
+
+    prompt: PromptList
 
 
 class LlamaCompletion:
@@ -57,23 +62,18 @@ class LlamaCompletion:
         self._deployment = deployment
 
     def formatter(self, prepared: PreparedGeneration) -> "LlamaFormatter":
-        if len(prepared.requests) > 1:
-            settings_bytes = len(dump_plain(generation_settings(prepared.requests[0])))
-            if settings_bytes * len(prepared.requests) > MAX_SETTINGS_BYTES:
-                field = "prompt" if len(self._fields.prompt) > 1 else "n"
-                raise FieldError(
-                    field, f"asks for answers that would repeat over {MAX_SETTINGS_BYTES} bytes of settings"
-                )
         return LlamaFormatter(self._deployment, prepared, self._fields)
 
 
-class LlamaFormatter:
+class LlamaFormatter(ReplyFormatter):
     """The `ReplyFormatter` of /completion."""
 
-    def __init__(self, deployment: Deployment, prepared: PreparedGeneration, fields: LlamaFields) -> None:
+    def __init__(self, deployment: Deployment, prepared: PreparedGeneration, fields: LlamaReplyFields) -> None:
+        _check_settings_size(prepared)
         self._deployment = deployment
         self._source = prepared.source
         self._requests = prepared.requests
+        self._is_prompt_cut = prepared.is_prompt_cut
         self._fields = fields
         first_choices = prepared.requests[:: prepared.source.choices]
         self._prompt_texts = [deployment.model.tokenizer.decode(request.prompt) for request in first_choices]
@@ -87,9 +87,6 @@ class LlamaFormatter:
             text = {"content": answer.event.text, "tokens": answer.event.tokens if self._fields.return_tokens else ()}
             replies.append(self._selected(self._summary(answer) | text | self._probabilities(answer.event)))
         return replies if len(replies) > 1 else replies[0]
-
-    def stream_start(self) -> str:
-        return ""
 
     def stream_event(self, index: int, event: GenerationEvent) -> str:
         progress = self._progress_event(index, event)
@@ -105,9 +102,6 @@ class LlamaFormatter:
 
     def stream_finish(self, answer: Answer) -> str:
         return self._progress_event(answer.index, answer.event) + sse_event(self._selected(self._summary(answer)))
-
-    def stream_end(self, answers: list[Answer]) -> str:
-        return ""
 
     def _progress_event(self, index: int, event: GenerationEvent) -> str:
         progress = self._progress[index].progress_members(event)
@@ -147,7 +141,7 @@ class LlamaFormatter:
             "generation_settings": generation_settings(request) | stream_settings,
             "prompt": self._prompt_texts[answer.index // self._source.choices],
             "has_new_line": "\n" in answer.event.text,
-            "truncated": finish.shifted or filled_context,
+            "truncated": finish.shifted or filled_context or self._is_prompt_cut,
             "stop_type": STOP_TYPES[finish.reason],
             "stopping_word": finish.detail if finish.reason == "stop" else "",
             "tokens_cached": len(request.prompt) + max(0, generated_tokens - 1),  # The last is never computed.
@@ -168,6 +162,14 @@ class LlamaFormatter:
         for key in ("generation_settings", "timings"):
             available |= {f"{key}/{name}": value for name, value in reply[key].items()}
         return {name: available[name] for name in self._fields.response_fields if name in available}
+
+
+def _check_settings_size(prepared: PreparedGeneration) -> None:
+    """Refuse a call whose answers would repeat too many bytes of `generation_settings`."""
+    requests = prepared.requests
+    if len(requests) > 1 and len(dump_plain(generation_settings(requests[0]))) * len(requests) > MAX_SETTINGS_BYTES:
+        field = "prompt" if len(requests) > prepared.source.choices else "n"
+        raise FieldError(field, f"asks for answers that would repeat over {MAX_SETTINGS_BYTES} bytes of settings")
 
 
 def _one_token_each(event: GenerationEvent, model: ServedModel) -> Iterator[GenerationEvent]:

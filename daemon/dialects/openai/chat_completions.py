@@ -5,15 +5,15 @@ from typing import Annotated, ClassVar
 from aiohttp import web
 from pydantic import BeforeValidator, Field
 
-from treadle.daemon.chat.prompt import ChatPrompt, chat_input, count_chat_tokens, render_chat
+from treadle.daemon.chat.prompt import ChatPrompt, chat_input, render_chat
 from treadle.daemon.chat.tools import ToolChoice
 from treadle.daemon.deployments.deployment import Deployment
-from treadle.daemon.dialects.endpoint import generation_route
+from treadle.daemon.dialects.endpoint import generation_route, token_count_route
 from treadle.daemon.dialects.logprobs import AlternativeCount
 from treadle.daemon.dialects.openai.chat_formatter import ChatFormatter
 from treadle.daemon.dialects.openai.choices import OpenAiFields
 from treadle.daemon.dialects.openai.messages import MessageList
-from treadle.daemon.dialects.openai.tools import ToolChoiceField, ToolList, distinct_tools
+from treadle.daemon.dialects.openai.tools import ToolChoiceField, ToolList, listed_tools
 from treadle.daemon.dialects.shared_fields import SharedFields
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json
@@ -49,7 +49,7 @@ class ChatFields(OpenAiFields):
     def prompt(self) -> ChatPrompt:
         return ChatPrompt(
             messages=tuple(fields.message() for fields in self.messages),
-            tools=distinct_tools(self.tools),
+            tools=listed_tools(self.tools),
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             add_generation_prompt=self.add_generation_prompt,
@@ -106,16 +106,6 @@ async def apply_template(request: web.Request) -> web.StreamResponse:
     return await answer_from_body(request, render)
 
 
-async def count_input_tokens(request: web.Request) -> web.StreamResponse:
-    deployment = deployment_of(request)
-
-    def count(body: Json) -> Json:
-        chat = chat_input(_prompt_of(body), deployment.defaults.template_variables)
-        return {"object": "response.input_tokens", "input_tokens": count_chat_tokens(chat, deployment.model)}
-
-    return await answer_from_body(request, count)
-
-
 def _prompt_of(body: Json) -> ChatPrompt:
     SharedFields.parse(body, ChatFields)  # Only to refuse what a chat would.
     return ChatFields.parse(body).prompt()
@@ -124,7 +114,7 @@ def _prompt_of(body: Json) -> ChatPrompt:
 ROUTES = (
     generation_route("/v1/chat/completions", ChatCompletion),
     generation_route("/chat/completions", ChatCompletion),
-    Route("POST", "/v1/chat/completions/input_tokens", count_input_tokens, ChatCompletion.field_names),
-    Route("POST", "/chat/completions/input_tokens", count_input_tokens, ChatCompletion.field_names),
+    token_count_route("/v1/chat/completions/input_tokens", ChatCompletion.field_names, _prompt_of),
+    token_count_route("/chat/completions/input_tokens", ChatCompletion.field_names, _prompt_of),
     Route("POST", "/apply-template", apply_template, ChatCompletion.field_names),
 )

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from treadle.daemon.chat.answer_format import ExpectedAnswer
 from treadle.daemon.chat.answer_reader import AnswerDelta, AnswerReader, ArgumentsDelta, TextDelta, ToolCallStart
 from treadle.daemon.deployments.deployment import Deployment
+from treadle.daemon.dialects.endpoint import ReplyFormatter
 from treadle.daemon.dialects.logprobs import logprob_entries
 from treadle.daemon.dialects.openai.choices import ChoicesEnvelope, OpenAiFields, finish_reason
 from treadle.daemon.dialects.usage import StreamProgress, timings, usage
@@ -18,7 +19,7 @@ _MESSAGE_KEYS = {"reasoning": "reasoning_content", "content": "content"}  # for 
 _EMPTY_DELTA = '"delta":{}'
 
 
-class ChatFormatter:
+class ChatFormatter(ReplyFormatter):
     """The `ReplyFormatter` of /v1/chat/completions."""
 
     def __init__(

@@ -6,12 +6,13 @@ from typing import Annotated, Any, ClassVar
 from pydantic import PlainValidator
 
 from treadle.daemon.deployments.deployment import Deployment
-from treadle.daemon.dialects.endpoint import generation_route
+from treadle.daemon.dialects.endpoint import ReplyFormatter, generation_route
 from treadle.daemon.dialects.logprobs import AlternativeCount, LogprobColumns, logprob_entries
 from treadle.daemon.dialects.openai.choices import ChoicesEnvelope, OpenAiFields, finish_reason
 from treadle.daemon.dialects.shared_fields import SharedFields
 from treadle.daemon.dialects.story_fields import StoryFields
 from treadle.daemon.dialects.usage import StreamProgress, timings, usage
+from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.prompts import PromptList, PromptParts
 from treadle.daemon.fields.types import Flag, reader
@@ -19,6 +20,7 @@ from treadle.daemon.generation.builder import PreparedGeneration
 from treadle.daemon.generation.request import TextPrompts
 from treadle.daemon.generation.request_group import Answer
 from treadle.daemon.http.responses import dump_json, dump_plain
+from treadle.daemon.preprocessing.infill import InfillPrompt
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.workers.protocol.events import GenerationEvent
 from treadle.workers.protocol.requests import EngineRequest
@@ -41,6 +43,14 @@ class CompletionFields(StoryFields, OpenAiFields):
     logprobs: Annotated[int | None, PlainValidator(_read_logprobs)] = None
     n_probs: AlternativeCount = 0
     echo: Flag = False
+    suffix: str = ""
+
+    def generation_prompt(self) -> TextPrompts | InfillPrompt:
+        if not self.suffix:
+            return TextPrompts(self.prompt, self.memory, self.max_context_length)
+        if len(self.prompt) > 1 or self.echo or self.memory:
+            raise FieldError("suffix", "cannot be used with several prompts, with echo or with memory")
+        return InfillPrompt(self.prompt[0], [self.suffix])
 
     def alternative_count(self) -> int | None:
         """`GenerationRequest.logprobs`. A `logprobs` of 0 asks for no alternatives, and yields to `n_probs`."""
@@ -57,7 +67,7 @@ class TextCompletion:
         fields = CompletionFields.parse(body)
         logprobs = fields.alternative_count()
         request = shared.request(
-            TextPrompts(fields.prompt, fields.memory, fields.max_context_length),
+            fields.generation_prompt(),
             logprobs=logprobs,
             scores_prompt=fields.echo and logprobs is not None,
             reports_progress=fields.needs_progress,
@@ -70,7 +80,7 @@ class TextCompletion:
         return TextFormatter(self._deployment, prepared, self._fields)
 
 
-class TextFormatter:
+class TextFormatter(ReplyFormatter):
     """The `ReplyFormatter` of /v1/completions."""
 
     def __init__(self, deployment: Deployment, prepared: PreparedGeneration, fields: CompletionFields) -> None:

@@ -16,7 +16,7 @@ from treadle.daemon.fields.types import read_object, read_text
 from treadle.daemon.fields.unsupported import LEGACY_FUNCTIONS, UnsupportedField, asks_for
 from treadle.workers.protocol.errors import InputError
 
-MAX_MESSAGES = 4096
+MAX_MESSAGES = 16384
 MAX_CALLS = 128  # in one message
 ROLES: dict[str, Role] = {
     "system": "system",

@@ -1,14 +1,11 @@
-"""Parses the `tools` and `tool_choice` of OpenAI's chats and responses."""
+"""Parses the `tools` and `tool_choice` of OpenAI's chats. The other chat APIs have parts of the same shape."""
 
-import json
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
-from treadle.daemon.chat.tools import MAX_TOOLS, Tool, ToolChoice, checked_tool_name
-from treadle.daemon.fields.constraints import MAX_GRAMMAR_CHARACTERS
-from treadle.daemon.fields.errors import FieldError
+from treadle.daemon.chat.tools import MAX_TOOLS, Tool, ToolChoice, checked_parameters, checked_tool_name, distinct_tools
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.model import RequestFields
 from treadle.daemon.fields.types import Flag
@@ -21,53 +18,30 @@ def _check_function_type(tool_type: str) -> str:
     return tool_type
 
 
-def _check_object_schema(parameters: Json) -> Json:
-    if parameters.get("type", "object") != "object":
-        raise ValueError("must be a schema of type object")
-    return parameters
-
-
 FunctionType = Annotated[str, AfterValidator(_check_function_type)]
+ToolName = Annotated[str, AfterValidator(checked_tool_name)]
+ToolParameters = Annotated[
+    Json, AfterValidator(checked_parameters), Field(default_factory=lambda: checked_parameters({}))
+]
 
 
-class _FunctionFields(RequestFields):
-    name: Annotated[str, AfterValidator(checked_tool_name)]
+class FunctionFields(RequestFields):
+    name: ToolName
     description: str = ""
-    parameters: Annotated[Json, AfterValidator(_check_object_schema)] = Field(default_factory=dict)
+    parameters: ToolParameters
     strict: Flag = False
 
     def tool(self) -> Tool:
-        parameters = self.parameters or {"type": "object", "properties": {}}
-        return Tool(self.name, self.description, parameters, self.strict)
+        return Tool(self.name, self.description, self.parameters, self.strict)
 
 
 class ToolFields(RequestFields):
     type: FunctionType = "function"
-    function: _FunctionFields
-
-    def tool(self) -> Tool:
-        return self.function.tool()
+    function: FunctionFields
 
 
-class _ToolType(RequestFields):
-    type: FunctionType = "function"
-
-
-class FlatToolFields(_FunctionFields, _ToolType):
-    """A tool in the Responses API, where a function's fields stand beside its type. The type is checked first."""
-
-
-def distinct_tools(listed: Sequence[ToolFields | FlatToolFields]) -> tuple[Tool, ...]:
-    """The tools, each once. One that is listed twice is no fault, but two different ones with one name are."""
-    tools: dict[str, Tool] = {}
-    for index, fields in enumerate(listed):
-        tool = fields.tool()
-        if tools.setdefault(tool.name, tool) != tool:
-            name_field = "function.name" if isinstance(fields, ToolFields) else "name"
-            raise FieldError(f"tools[{index}].{name_field}", f"repeats {tool.name!r} for another tool")
-    if len(json.dumps([tool.parameters for tool in tools.values()], ensure_ascii=False)) > MAX_GRAMMAR_CHARACTERS:
-        raise FieldError("tools", f"may hold at most {MAX_GRAMMAR_CHARACTERS} characters of parameters")
-    return tuple(tools.values())
+def listed_tools(listed: Sequence[ToolFields]) -> tuple[Tool, ...]:
+    return distinct_tools((f"tools[{index}].function.name", tool.function.tool()) for index, tool in enumerate(listed))
 
 
 def read_tool_choice(value: Any) -> ToolChoice:

@@ -25,7 +25,7 @@ _flag = partial(FlagInfo, panel="Chat and replies")
 
 @dataclass(frozen=True)
 class ReplyFlags:
-    """The chat template, reasoning, embeddings and the length of an answer."""
+    """The chat template, reasoning, infill, embeddings and the length of an answer."""
 
     chat_template: Annotated[
         str | None, _flag(metavar="NAME|JINJA", help="In place of the model's: a name such as chatml, or a template.")
@@ -36,9 +36,19 @@ class ReplyFlags:
         str, _flag("-rea --reasoning", metavar="on|off|auto", help="The template's enable_thinking.")
     ] = "auto"
     reasoning_effort: Annotated[str, _flag(metavar="LEVEL", help="The template's reasoning_effort.")] = "default"
+    reasoning_budget: Annotated[
+        int,
+        _flag(metavar="N", min=-1, max=2**31 - 1, help="The most tokens of reasoning, if a chat sets no budget."),
+    ] = -1
+    reasoning_budget_message: Annotated[
+        str, _flag(metavar="TEXT", help="Ends the reasoning when its budget is spent.")
+    ] = ""
     reasoning_format: Annotated[
         str | None, _flag(metavar="NAME", help=f"Where reasoning goes in a reply: {', '.join(REASONING_FORMATS)}.")
     ] = None
+    spm_infill: Annotated[
+        bool, _flag("--spm-infill", metavar="", help="Put the suffix before the prefix in an infill's prompt.")
+    ] = False
     embeddings: Annotated[
         bool, _flag("--embeddings --embedding", metavar="", help="Serve embeddings, though the file names no pooling.")
     ] = False
@@ -64,6 +74,9 @@ class ReplyFlags:
             settings.request_defaults,
             template_variables=self._template_variables(),
             reasoning_format=cast("ReasoningFormat", self.reasoning_format or "auto"),
+            reasoning_tokens=self.reasoning_budget if self.reasoning_budget > 0 else None,
+            reasoning_end_message=self.reasoning_budget_message,
+            is_infill_suffix_first=self.spm_infill,
             serves_embeddings=self.embeddings or self.pooling is not None,
             pooling=cast("Pooling | None", self.pooling),
             max_tokens=None if self.predict < 0 else self.predict,
@@ -72,7 +85,9 @@ class ReplyFlags:
 
     def _template_variables(self) -> dict[str, Any]:
         variables = {} if self.chat_template_kwargs is None else _parse_template_kwargs(self.chat_template_kwargs)
-        if self.reasoning != "auto":
+        if self.reasoning_budget == 0:
+            variables["enable_thinking"] = False
+        elif self.reasoning != "auto":
             variables["enable_thinking"] = self.reasoning == "on"
         if self.reasoning_effort != "default":
             variables["reasoning_effort"] = self.reasoning_effort

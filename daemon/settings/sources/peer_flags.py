@@ -20,7 +20,6 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
     ("read as", "--kv-unified-per-slot N", "--request-ctx {}"),
     ("read as", "-fitt --fit-target N", "--gpu-reserve {}MiB"),
     ("read as", "-sm --split-mode none", "--workers 1"),
-    ("read as", "--reasoning-budget 0", "--reasoning off"),
     ("read as", "-v --verbose --log-verbose", "--log-level debug"),
     ("read as", "--log-disable", "--log-level error"),
     ("read as", "--log-jsonl", "--log-format json"),
@@ -62,12 +61,12 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
     ("ignored", "--metrics", "metrics are always served"),
     (
         "ignored",
-        "--embd-normalize 2, --reasoning-budget -1, --prefill-assistant, --no-skip-chat-parsing, "
+        "--embd-normalize 2, --prefill-assistant, --no-skip-chat-parsing, "
         "-bs --backend-sampling, --perf, --no-ui-mcp-proxy --no-webui-mcp-proxy, -no-ag --no-agent, "
         "--no-models-autoload",
         "Treadle always works so",
     ),
-    ("ignored", "--props, --slot-save-path N, --spm-infill", "the route that it is for is not served"),
+    ("ignored", "--props, --slot-save-path N", "the route that it is for is not served"),
     ("ignored", "-to --timeout N, --sse-ping-interval N", "time limits and keep-alives are fixed"),
     (
         "ignored",
@@ -125,7 +124,6 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
     ("refused", "-sp --special", "send render_special with each request"),
     ("refused", "--no-prefill-assistant", "send continue_final_message false with each request"),
     ("refused", "--skip-chat-parsing", "tool calls are always parsed. --reasoning-format none leaves reasoning alone"),
-    ("refused", "--reasoning-budget N, --reasoning-budget-message N", "send reasoning_budget_tokens with a chat"),
     (
         "refused",
         "--reasoning-preserve, --no-reasoning-preserve",

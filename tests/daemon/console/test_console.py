@@ -7,7 +7,7 @@ import pytest
 
 
 def test_the_page_and_all_that_it_names_are_served_under_a_strict_policy(tiny_server):
-    page = tiny_server.get("/")
+    page = tiny_server.request("GET", "/", headers={"Accept": "text/html"})
     assert "default-src 'none'" in page.headers["Content-Security-Policy"]
     assert "unsafe" not in page.headers["Content-Security-Policy"]
     paths = re.findall(r'(?:src|href)="([^#"]+)"', page.raw.decode())

@@ -212,7 +212,7 @@ def test_a_feature_that_we_lack_is_refused_by_name(tiny_server, more):
         (CHAT, "tools", [{"type": "function"}]),
         (CHAT, "tools", [tool("two words")]),
         (CHAT, "tools", [TIME, tool("get_time")]),
-        (CHAT, "tools", [tool(f"t{index}") for index in range(257)]),
+        (CHAT, "tools", [tool(f"t{index}") for index in range(513)]),
         (CHAT, "tools", [{"function": {"name": "a", "parameters": {"type": "string"}}}]),
         (CHAT, "tool_choice", "required"),
         (CHAT, "tool_choice", {"type": "function", "function": {"name": "absent"}}),

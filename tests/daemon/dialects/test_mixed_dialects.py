@@ -41,7 +41,7 @@ def test_the_seed_that_llama_server_reports_as_its_default_is_random(tiny_server
 
 
 def test_a_route_that_treadle_lacks_is_refused_by_name(tiny_server):
-    for path, word in (("/infill", "infill"), ("/slots/0?action=save", "slot"), ("/v1/messages", "Messages")):
+    for path, word in (("/infill", "infill"), ("/slots/0?action=save", "slot"), ("/v1/responses/compact", "compact")):
         answer = tiny_server.post(path, {})
         assert (answer.status, answer.json["error"]["type"]) == (501, "not_supported_error")
         assert word in answer.json["error"]["message"]

@@ -11,8 +11,9 @@ from urllib.parse import quote
 
 import pytest
 
+from tests.support.chats import CONTROL, FIM_MARKERS, write_marked_model
 from tests.support.server import eventually, serving
-from treadle.daemon.http.errors import KOBOLD_PATHS
+from treadle.daemon.http.error_shapes import KOBOLD_PATHS
 from treadle.daemon.server.routes import all_routes
 
 pytestmark = pytest.mark.tier2
@@ -20,10 +21,14 @@ pytestmark = pytest.mark.tier2
 SEED = os.environ.get("FUZZ_SEED", "0")
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {}}}}
 CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+FLAT_TOOL = {"type": "function", "name": "f"}
+CUSTOM_TOOL = {"type": "custom", "name": "g", "format": {"type": "grammar", "definition": 'start: "a"+'}}
+TOOL_USE = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
+TOOL_RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "f"}]}
 # A route is sent those of these that it knows: always the first, and sometimes one of the second.
 SOUND = {
     "prompt": "Hello", "content": "Hello", "input": ["Hello"], "tokens": [40], "ids": [40], "max_tokens": 2, "seed": 1,
-    "messages": [{"role": "user", "content": "Hello"}], "ctx": 1024,
+    "messages": [{"role": "user", "content": "Hello"}], "ctx": 1024, "input_prefix": "def", "input_suffix": "()",
 }  # fmt: skip
 RICHER = [
     {"stream": True, "stream_options": {"include_usage": True}, "return_progress": True},
@@ -31,6 +36,34 @@ RICHER = [
     {"prompt": ["Hello", [40, "a"]], "input": [[40, 41], [42]], "content": ["a", 40], "with_pieces": True},
     {"prompt": None, "input": [{"role": "user", "content": "Hello"}, {"type": "function_call", "name": "f"}]},
     {"prompt": None, "input": "Hello", "text": {"format": {"type": "json_object"}}, "instructions": "Be brief."},
+    {
+        "prompt": None,
+        "input": [
+            {"type": "reasoning", "summary": [], "encrypted_content": "treadle-reasoning-v1:YQ=="},
+            {"type": "custom_tool_call", "name": "g", "namespace": "n", "input": "a"},
+            {"type": "tool_search_output", "tools": [FLAT_TOOL]},
+        ],
+        "tools": [{"type": "namespace", "name": "n", "tools": [CUSTOM_TOOL]}, {"type": "web_search"}],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [FLAT_TOOL]},
+    },
+    {
+        "system": [{"type": "text", "text": "Be brief."}],
+        "thinking": {"type": "enabled", "budget_tokens": 1},
+        "tools": [{"name": "f", "input_schema": {"type": "object"}, "defer_loading": True}],
+        "tool_choice": {"type": "any"},
+        "messages": [
+            {"role": "assistant", "content": [{"type": "thinking", "thinking": ""}, TOOL_USE]},
+            {"role": "user", "content": [TOOL_RESULT]},
+        ],
+    },
+    {
+        "options": {"num_predict": 2, "stop": ["a"]},
+        "format": "json",
+        "think": True,
+        "keep_alive": "5m",
+        "context": [40],
+    },
+    {"suffix": "()", "input_extra": [{"filename": "a.py", "text": "a"}], "n_indent": 1},
     {"memory": "A cat. ", "max_context_length": 16, "genkey": "k"},
     {"negative_prompt": "A dog", "cfg_scale": 2},
     {"logit_bias": [[40, 1], ["a", False]], "stop": ["a"], "banned_strings": ["ab"], "sampler_order": [6, 0, 5]},
@@ -124,9 +157,10 @@ def hang_up(rng, server, method, path, raw):
 
 
 @pytest.fixture(scope="module")
-def server(tiny_file):
+def server(tmp_path_factory):
     """Its own, with a short context for the answers that lose their limit."""
-    with serving("-m", tiny_file, "--in-process", "-np", 2, "--request-ctx", 192, "-t", 1) as server:
+    model = write_marked_model(tmp_path_factory.mktemp("fuzzed") / "m.gguf", CONTROL, markers=FIM_MARKERS)
+    with serving("-m", model, "--in-process", "-np", 2, "--request-ctx", 192, "-t", 1, "--embeddings") as server:
         yield server
 
 
@@ -148,6 +182,7 @@ def test_no_request_gives_a_server_error_or_leaks_a_slot(server, route):
     method, path, names = route.method, route.path, names_for(route)
     rng = random.Random(f"{SEED} {method} {path}")
     is_thorough = is_first_of_its_kind(route) and (route.field_names or method != "GET")
+    is_ollama = path.startswith("/api/") and not path.startswith(KOBOLD_PATHS)
     tries = list(bodies(rng, names, 3))
     for raw in tries if is_thorough else rng.sample(tries, min(len(tries), 6)):
         url = target(rng, path, names)
@@ -157,9 +192,11 @@ def test_no_request_gives_a_server_error_or_leaks_a_slot(server, route):
         if answer.headers.get_content_type() == "application/json":
             assert answer.json is not None
         if answer.status >= 400:
-            assert answer.json["error"]["message"], (url, raw)
+            error = answer.json["error"]
+            assert error if is_ollama else error["message"], (url, raw)
             assert "{" in path or ("detail" in answer.json) == path.startswith(KOBOLD_PATHS)
-        assert all(event["error"]["code"] < 500 for event in answer.events if "error" in event), (url, raw, answer.raw)
+        if answer.status == 200:
+            assert not re.search(rb'"(server|api|unavailable|overloaded)_error"', answer.raw), (url, raw, answer.raw)
     for _ in range(8 if is_thorough else 1):
         body = SOUND | {"max_tokens": -1, "ignore_eos": True, "stream": rng.random() < 0.5, "genkey": "left"}
         hang_up(rng, server, method, target(rng, path, set()), json.dumps(body).encode())

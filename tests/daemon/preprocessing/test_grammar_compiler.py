@@ -43,6 +43,6 @@ def test_a_loosened_schema_is_logged_once_and_without_the_users_words(caplog):
     with caplog.at_level(logging.INFO):
         for _ in range(2):
             compiler.compile(CONSTRAINT)
-            compiler.compile_with_tools(lambda rules: f"start: {rules[0]}", {"it": ArgumentSchema(SET, False)})
+            compiler.compile_arguments({"it": ArgumentSchema(SET, False)}, None)
     assert [message.rpartition(": ")[2] for message in caplog.messages] == ["uniqueItems", "uniqueItems"]
     assert "secret_name" not in caplog.text

@@ -16,6 +16,7 @@ from treadle.daemon.generation.builder import RequestBuilder
 from treadle.daemon.generation.request import GenerationRequest, TextPrompts
 from treadle.daemon.preprocessing.prompts import decode_tokens, encode_embedding_input, encode_parts, encode_prompt
 from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.daemon.preprocessing.token_cache import TokenCache
 from treadle.daemon.settings.request_defaults import RequestDefaults
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.models.spec import ModelSpec
@@ -48,7 +49,12 @@ def tokenised(model, monkeypatch):
 def build(model, request):
     pool = SimpleNamespace(peak_slots=16, config=SimpleNamespace(pool_tokens=1 << 20, context_shift=False))
     return (
-        RequestBuilder(request, Deployment(model, pool, RequestDefaults()), itertools.count(), cache_scope="")
+        RequestBuilder(
+            request,
+            Deployment(model, pool, RequestDefaults()),
+            itertools.count(),
+            SimpleNamespace(cache_scope="", tenant=SimpleNamespace(name="")),
+        )
         .build()
         .requests
     )
@@ -95,7 +101,7 @@ def test_a_prompt_that_cannot_fit_is_refused_untokenised(model, tokenised, encod
 )
 def test_a_chat_that_cannot_fit_is_refused_untokenised(model, tokenised, chat):
     with pytest.raises(FieldError, match="would take at least"):
-        encode_chat("messages", chat_input(chat, {}), model)
+        encode_chat("messages", chat_input(chat, {}), model, TokenCache(model.tokenizer).encoder("", None))
     assert tokenised == []
 
 

@@ -153,7 +153,7 @@ def test_a_token_that_the_model_lacks_is_refused_with_its_line(grammars, token, 
 def test_a_grammar_keeps_its_meaning_after_a_chats_reasoning(grammars):
     content = translated(f'root ::= [a-z]+ "s" <|im_start|>{NESTED}')
     answer_format = AnswerFormat("opened", ("<think>", "</think>"), None, (), True)
-    grammar = grammar_from_lark(answer_grammar(answer_format, ToolCallRules(), content, {}))
+    grammar = grammar_from_lark(answer_grammar(answer_format, ToolCallRules(), content))
     assert accepts(grammars, grammar, "Hm.</think>\n(cats", START, ")")
     assert not accepts(grammars, grammar, "Hm.</think>\n(cat", START, ")")
 

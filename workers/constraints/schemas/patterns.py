@@ -1,8 +1,8 @@
-"""Turns a schema's `pattern` into a Lark expression for the text between a JSON string's quotes.
+"""Turns a schema's `pattern` into a Lark expression for the text between a string's quotes.
 
 It reads JavaScript's syntax, with the flags and named groups that Pydantic's users write. Each character has one
 spelling in JSON here, so `A & B` and `~A` mean for the text what they would for the string. That makes a look-ahead an
-intersection with the rest of the pattern.
+intersection with the rest of the pattern. In a raw string, which some formats of tool calls have, nothing is escaped.
 """
 
 import re
@@ -15,7 +15,7 @@ from treadle.workers.constraints.schemas.rules import json_text
 _ESCAPED = r'"\\\x00-\x1F'  # the characters that JSON has to escape, as the inside of a class
 _ESCAPED_CODES = frozenset([*range(0x20), ord('"'), ord("\\")])
 CHARACTER = rf'([^{_ESCAPED}]|\\["\\bfnrt]|\\u00(0[0-7bef]|1[0-9a-f]))'
-_ANY_TEXT = f"/{CHARACTER}*/"
+RAW_CHARACTER = "(?s:.)"
 _CACHED_PATTERNS = 64
 _MAX_EXPRESSION_CHARACTERS = 1 << 18  # A dot takes hundreds, and a group with a look-ahead doubles what follows it.
 
@@ -62,29 +62,30 @@ _Terms = tuple[_Term, ...]
 
 
 @lru_cache(_CACHED_PATTERNS)
-def pattern_expression(pattern: str) -> str:
+def pattern_expression(pattern: str, is_raw: bool = False) -> str:
     """The Lark for the texts in which the pattern is found."""
-    terms = (_PatternParser(pattern).parse(),)
-    from_start = _expression(terms, is_at_start=True)
-    from_within = _expression(terms, is_at_start=False)
+    character = RAW_CHARACTER if is_raw else CHARACTER
+    terms = (_PatternParser(pattern, is_raw).parse(),)
+    from_start = _expression(terms, character, is_at_start=True)
+    from_within = _expression(terms, character, is_at_start=False)
     if from_start is None:
         raise UnsupportedPatternError("a ^ that no string can match")
     if from_within is None:
         return f"({from_start})"
     if from_within == from_start:
-        return f"({_ANY_TEXT} {from_start})"
-    return f"({from_start} | /{CHARACTER}+/ {from_within})"
+        return f"(/{character}*/ {from_start})"
+    return f"({from_start} | /{character}+/ {from_within})"
 
 
-def _expression(terms: _Terms, is_at_start: bool) -> str | None:
+def _expression(terms: _Terms, character: str, is_at_start: bool) -> str | None:
     """The Lark for the rest of a text, if that begins with a match of the terms. None if it cannot."""
     if not terms:
-        return _ANY_TEXT
+        return f"/{character}*/"
     term, later = terms[0], terms[1:]
     if isinstance(term, _Group):
-        options = [_expression(alternative + later, is_at_start) for alternative in term.alternatives]
+        options = [_expression(alternative + later, character, is_at_start) for alternative in term.alternatives]
         return _within_limit(f"({' | '.join(filter(None, options))})") if any(options) else None
-    rest = _expression(later, is_at_start and not isinstance(term, str))
+    rest = _expression(later, character, is_at_start and not isinstance(term, str))
     if rest is None:
         return None
     if isinstance(term, str):
@@ -93,7 +94,7 @@ def _expression(terms: _Terms, is_at_start: bool) -> str | None:
         if term.is_start:
             return rest if is_at_start else None
         return f'("" & ({rest}))' if later else '""'
-    ahead = _expression((term.body,), is_at_start)
+    ahead = _expression((term.body,), character, is_at_start)
     if ahead is None:
         return rest if term.is_negative else None
     return f"(({rest}) & {'~' if term.is_negative else ''}({ahead}))"
@@ -108,8 +109,9 @@ def _within_limit(expression: str) -> str:
 class _PatternParser:
     """Reads one pattern, by recursive descent."""
 
-    def __init__(self, pattern: str) -> None:
+    def __init__(self, pattern: str, is_raw: bool) -> None:
         self._pattern = pattern
+        self._is_raw = is_raw
         self._position = 0
         self._flags = ""
 
@@ -173,13 +175,13 @@ class _PatternParser:
         if self._take(r"\("):
             return self._group()
         if self._take(r"\."):
-            return self._in_json(r"[\s\S]" if "s" in self._flags else r"[^\n\r\x{2028}\x{2029}]")
+            return self._spelt(r"[\s\S]" if "s" in self._flags else r"[^\n\r\x{2028}\x{2029}]")
         if self._take(r"\["):
-            return self._in_json(self._class())
+            return self._spelt(self._class())
         member = self._class_member()
         if len(member) > 1 or "i" in self._flags:
-            return self._in_json(f"[{_in_class(member)}]")
-        return _regex_literal(json_text(member)[1:-1])
+            return self._spelt(f"[{_in_class(member)}]")
+        return _regex_literal(member if self._is_raw else json_text(member)[1:-1])
 
     def _group(self) -> _Term:
         outer_flags = self._flags
@@ -237,13 +239,13 @@ class _PatternParser:
             return (_CLASS_ESCAPES | _CONTROL_ESCAPES).get(escape[1], escape[1])
         raise PatternSyntaxError("it ends within a class or an escape")
 
-    def _in_json(self, character_class: str) -> str:
-        """A regular expression for the JSON spelling of each character in the class."""
+    def _spelt(self, character_class: str) -> str:
+        """A regular expression for each character in the class, as the string spells it."""
         codes = first_bytes(f"/{self._with_case(character_class)}/")
         if not codes:
             raise UnsupportedPatternError("a class of characters that is empty or unknown")
         escapes = [_regex_literal(json_text(chr(code))[1:-1]) for code in sorted(codes & _ESCAPED_CODES)]
-        if not escapes:
+        if not escapes or self._is_raw:
             return self._with_case(character_class)
         plain = [self._with_case(f"[{character_class}&&[^{_ESCAPED}]]")] if codes - _ESCAPED_CODES else []
         return f"({'|'.join(plain + escapes)})"

@@ -7,6 +7,8 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from treadle.workers.text.chat.tool_calls.spelling import lark_string
+
 MAX_UNORDERED_MEMBERS = 64  # `in_any_order` needs a bit for each member, and a Lark rule's parameter has this many.
 
 # A space, or a new line with six levels of indentation at most. A small model would fill its answer with any more.
@@ -36,7 +38,7 @@ def json_text(value: Any) -> str:
 
 def literal(value: Any) -> str:
     """A Lark string that matches the value's JSON."""
-    return json_text(json_text(value)).replace("\x7f", r"\u007f")
+    return lark_string(json_text(value))
 
 
 def repeat(least: int, most: int | None) -> str:
@@ -46,11 +48,17 @@ def repeat(least: int, most: int | None) -> str:
     return f"{{{least},{most}}}"
 
 
-def separated(expression: str, least: int, most: int | None) -> str:
+def separated(expression: str, least: int, most: int | None, separator: str = "COMMA") -> str:
     """From `least` to `most` of an expression with commas between, but one at least."""
     if most == 1:
         return expression
-    return f"{expression} (COMMA {expression}){repeat(max(least - 1, 0), None if most is None else most - 1)}"
+    return f"{expression} ({separator} {expression}){repeat(max(least - 1, 0), None if most is None else most - 1)}"
+
+
+def enclosed(container: str, body: str, may_be_empty: bool) -> str:
+    """The body, if there is one, between the brackets of an "ARRAY" or an "OBJECT"."""
+    alternatives = [f"OPEN_{container} {body} CLOSE_{container}"] if body else []
+    return " | ".join([*alternatives, f"EMPTY_{container}"] if may_be_empty else alternatives)
 
 
 class LarkRules:
@@ -92,22 +100,24 @@ class LarkRules:
             names = [self.lexeme(" | ".join(lexemes)), *(name for name in names if not name.isupper())]
         return names[0] if len(names) == 1 else self.rule(" | ".join(names))
 
-    def in_order(self, members: Sequence[Member]) -> str:
+    def in_order(self, members: Sequence[Member], separator: str = "COMMA") -> str:
         """One or more of the members, in their order, with all that are required.
 
         The list is halved, since a chain of rules as long as a large object would overflow llguidance's stack.
         """
         if all(member.is_required for member in members) or len(members) == 1:
-            return " COMMA ".join(member.expression for member in members)
+            return f" {separator} ".join(member.expression for member in members)
         front, back = members[: len(members) // 2], members[len(members) // 2 :]
-        back_rule = self.rule(self.in_order(back))
+        back_rule = self.rule(self.in_order(back, separator))
         needs_back = any(member.is_required for member in back)
-        expression = f"{self.in_order(front)} (COMMA {back_rule}){'' if needs_back else '?'}"
+        expression = f"{self.in_order(front, separator)} ({separator} {back_rule}){'' if needs_back else '?'}"
         if not any(member.is_required for member in front):
             expression += f" | {back_rule}"
         return self.rule(expression)
 
-    def in_any_order(self, members: Sequence[Member], least: int = 0, most: int | None = None) -> str:
+    def in_any_order(
+        self, members: Sequence[Member], least: int = 0, most: int | None = None, separator: str = "COMMA"
+    ) -> str:
         """One or more of the members, each once, with `least` to `most` of the optional ones.
 
         A member may come once the required members listed before it have come. The rules carry a bit for each member
@@ -132,6 +142,6 @@ class LarkRules:
         if least > 0:
             may_end = f"and({may_end}, bit_count_ge({optional_bits}, {least}))"
         self.define(f"{first}_first::_", "\n    | ".join(steps))
-        self.define(f"{rest}::_", "\n    | ".join([f'"" %if {may_end}', *(f"COMMA {step}" for step in steps)]))
+        self.define(f"{rest}::_", "\n    | ".join([f'"" %if {may_end}', *(f"{separator} {step}" for step in steps)]))
         self.define(first, f"{first}_first::0x0")
         return first

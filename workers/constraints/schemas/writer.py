@@ -1,7 +1,8 @@
 """Writes the Lark for a schema's values: scalars, arrays and objects."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -13,10 +14,12 @@ from treadle.workers.constraints.schemas.rules import (
     MAX_UNORDERED_MEMBERS,
     LarkRules,
     Member,
+    enclosed,
     json_text,
     literal,
     separated,
 )
+from treadle.workers.constraints.schemas.spellings import JsonSpelling, WantedTypes, spellings_for
 from treadle.workers.constraints.schemas.strings import pattern_lexeme, string_lexeme
 from treadle.workers.constraints.schemas.subschema import Subschema
 
@@ -26,19 +29,28 @@ MAX_DEPTH = 100  # of objects and arrays within each other, through references t
 class SchemaLark(NamedTuple):
     lark: str
     loosened: list[str]  # the schema's keywords that the grammar does not enforce everywhere
+    member_types: dict[str, list[str]]  # the types that each of the root's members may have; "" is any unnamed one
 
 
-def schema_lark(schema: dict[str, Any], strictness: Strictness, is_for_tool: bool = False) -> SchemaLark:
-    """The grammar of a schema, or `SchemaError`. A tool's optional arguments may come in any order."""
+def schema_lark(
+    schema: dict[str, Any], strictness: Strictness, is_for_tool: bool = False, notation: str | None = None
+) -> SchemaLark:
+    """The grammar of a schema, or `SchemaError`. A tool's optional arguments may come in any order.
+
+    `notation` names how they are written, if that is not JSON.
+    """
     root = Subschema((), schema, FaultPolicy(strictness))
     try:
         json_text(schema).encode()
-        lark = _SchemaWriter(root, is_for_tool).write()
+        writer = _SchemaWriter(root, is_for_tool, notation)
+        lark = writer.write()
     except UnicodeEncodeError:
         raise SchemaError("is not valid: it holds half of a surrogate pair") from None
     except RecursionError:
         raise SchemaError("has references or patterns that are nested too deeply") from None
-    return SchemaLark(lark, sorted(root.faults.loosened))
+    return SchemaLark(
+        lark, sorted(root.faults.loosened), {name: sorted(types) for name, types in writer.member_types.items()}
+    )
 
 
 class _KeyPattern(NamedTuple):
@@ -52,12 +64,16 @@ class _KeyPattern(NamedTuple):
 class _SchemaWriter:
     """Writes one schema's grammar. Its methods return Lark, and raise `NoValueError` where nothing matches."""
 
-    def __init__(self, root: Subschema, is_for_tool: bool) -> None:
+    def __init__(self, root: Subschema, is_for_tool: bool, notation: str | None) -> None:
+        self.member_types: defaultdict[str, set[str]] = defaultdict(set)
         self._root = root
         self._is_for_tool = is_for_tool
         self._resolver = BranchResolver(root)
         self._rules = LarkRules()
-        self._containers: dict[tuple[Branch, str], str | NoValueError] = {}  # by branch and type
+        self._root_spelling, self._inner_spelling = spellings_for(notation, self._rules)
+        self._has_own_root_spelling = notation is not None
+        # By branch, type, and whether it is spelt as only the root is.
+        self._containers: dict[tuple[Branch, str, bool], str | NoValueError] = {}
         self._depth = 0
 
     def write(self) -> str:
@@ -65,45 +81,80 @@ class _SchemaWriter:
         self._resolver.check_one_ofs()
         return self._rules.text(start)
 
+    @property
+    def _object_spelling(self) -> JsonSpelling:
+        """The spelling of the object that is being written."""
+        return self._root_spelling if self._depth == 1 else self._inner_spelling
+
     def _value(self, subschemas: Sequence[Subschema]) -> str:
         """The name for the values that match all of the subschemas."""
-        names = []
+        return self._rules.either(list(self._values_by_name(subschemas, self._inner_spelling, "all")))
+
+    def _values_by_name(
+        self, subschemas: Sequence[Subschema], spelling: JsonSpelling, wanted: WantedTypes
+    ) -> dict[str, set[str]]:
+        """The names of rules for the values that match the subschemas, each with its values' types.
+
+        `spelling` is that of the scalars. It raises `NoValueError` for want of a value, if all types are wanted.
+        """
+
+        def is_wanted(type_name: str) -> bool:
+            return wanted == "all" or (type_name == "string") == (wanted == "strings")
+
+        names: dict[str, set[str]] = {}
         error = NoValueError(subschemas[0].path if subschemas else ())
         for branch in self._resolver.branches(subschemas):
             if branch.choices is not None:
-                names += self._choices(branch)
+                names |= self._choices(branch, spelling, is_wanted)
                 continue
-            for type_name in branch.intended_types:
+            for type_name in filter(is_wanted, branch.intended_types):
                 try:
-                    names.append(self._typed_value(branch, type_name))
+                    names[self._typed_value(branch, type_name, spelling)] = {type_name}
                 except NoValueError as inner_error:
                     error = inner_error
-        if not names:
+        if not names and wanted == "all":
             raise error
-        return self._rules.either(names)
+        return names
 
-    def _typed_value(self, branch: Branch, type_name: str) -> str:
+    def _typed_value(self, branch: Branch, type_name: str, spelling: JsonSpelling) -> str:
         match type_name:
             case "null":
-                return self._rules.lexeme('"null"')
+                return self._rules.lexeme(spelling.scalar(None))
             case "boolean":
-                return self._rules.lexeme('"true" | "false"')
+                return self._rules.lexeme(f"{spelling.scalar(True)} | {spelling.scalar(False)}")
             case "string":
-                return self._rules.lexeme(string_lexeme(branch))
+                return self._rules.lexeme(spelling.string(branch))
             case "number" | "integer":
                 return self._number(branch, is_integer=type_name == "integer")
         return self._container(branch, type_name)
 
-    def _choices(self, branch: Branch) -> list[str]:
-        """The names for the values of a `const` or an `enum`."""
-        scalars = self._scalar_choices(branch)
-        names = [self._rules.lexeme(" | ".join(map(literal, scalars)))] if scalars else []
+    def _choices(self, branch: Branch, spelling: JsonSpelling, is_wanted: Callable[[str], bool]) -> dict[str, set[str]]:
+        """`_values_by_name` for the values of a `const` or an `enum`."""
+        names = {}
+        if scalars := [value for value in self._scalar_choices(branch) if is_wanted(type_of(value))]:
+            names[self._rules.lexeme(" | ".join(map(spelling.scalar, scalars)))] = set(map(type_of, scalars))
         for identity, value in (branch.choices or {}).items():
-            if isinstance(value, dict | list):
+            if isinstance(value, dict | list) and is_wanted(type_of(value)):
                 shape = branch.parts[0].derived(("const", identity), _schema_of_container(value))
                 with suppress(NoValueError):
-                    names.append(self._container(Branch((shape,)).joined(branch), type_of(value)))
+                    names[self._container(Branch((shape,)).joined(branch), type_of(value))] = {type_of(value)}
         return names
+
+    def _member(self, key: str, name: str, subschemas: Sequence[Subschema]) -> str:
+        """A key with its value. `key` is Lark, and `name` is its text, or empty if the schema does not name it."""
+        types: set[str] = set()
+
+        def write_value(spelling: JsonSpelling, wanted: WantedTypes) -> str | None:
+            names = self._values_by_name(subschemas, spelling, wanted)
+            types.update(*names.values())
+            return self._rules.either(list(names)) if names else None
+
+        member = self._object_spelling.member(key, write_value)
+        if not types:
+            raise NoValueError(subschemas[0].path if subschemas else ())
+        if self._depth == 1:
+            self.member_types[name] |= types
+        return member
 
     def _scalar_choices(self, branch: Branch) -> list[Any]:
         """The values of a `const` or an `enum` that are scalars, and keep to the branch's other keywords."""
@@ -135,7 +186,7 @@ class _SchemaWriter:
 
     def _container(self, branch: Branch, type_name: str) -> str:
         """The name of the rule for the branch's arrays or objects, which is written once and may recurse."""
-        key = (branch, type_name)
+        key = (branch, type_name, self._has_own_root_spelling and self._depth == 0)
         if key not in self._containers:
             if self._depth == MAX_DEPTH:
                 raise SchemaError(f"is nested more than {MAX_DEPTH} deep")
@@ -176,8 +227,8 @@ class _SchemaWriter:
             if values is not None and len(values) <= MAX_UNORDERED_MEMBERS:
                 if len(values) < least:
                     raise NoValueError(branch.path)
-                members = [Member(literal(value), is_required=False) for value in values]
-                return _enclosed("ARRAY", self._rules.in_any_order(members, least, most), may_be_empty=least == 0)
+                members = [Member(self._inner_spelling.scalar(value), is_required=False) for value in values]
+                return enclosed("ARRAY", self._rules.in_any_order(members, least, most), may_be_empty=least == 0)
             remedy = "use a list in place of the set"
             unique_parts[0].unenforceable("uniqueItems", "its items are not a short enum", remedy)
 
@@ -186,9 +237,10 @@ class _SchemaWriter:
         for index in reversed(range(len(leading))):
             is_next_required = index + 1 < least
             body = f"{leading[index]} COMMA {body}" if is_next_required else f"{leading[index]} (COMMA {body})?"
-        return _enclosed("ARRAY", body, may_be_empty=least == 0)
+        return enclosed("ARRAY", body, may_be_empty=least == 0)
 
     def _object(self, branch: Branch) -> str:
+        spelling = self._object_spelling
         patterns = _key_patterns(branch)
         key_schemas = [part.child("propertyNames") for part in branch.having("propertyNames")]
         names = dict.fromkeys(name for properties in branch.values_of("properties") for name in properties)
@@ -200,7 +252,7 @@ class _SchemaWriter:
 
         any_key = self._key_lexeme(key_schemas)
         members = []
-        for name in names:
+        for name in spelling.ordered(names):
             try:
                 if key_schemas and not (any_key and matches(any_key, json_text(name))):
                     raise NoValueError(key_schemas[0].path)
@@ -209,7 +261,9 @@ class _SchemaWriter:
                 if name in branch.required:
                     raise
         other_member = None
-        if any_key and listed_keys is None:
+        if any_key and listed_keys is None and spelling.bare_key:
+            other_member = self._other_bare_member(branch, spelling.bare_key, list(names), is_open)
+        elif any_key and listed_keys is None:
             other_key = f"({any_key}) & ~({' | '.join(map(literal, names))})" if names else any_key
             other_member = self._other_member(branch, other_key, patterns, is_open)
         prefers_any_order = listed_keys is not None or (self._is_for_tool and self._depth == 1)
@@ -229,14 +283,29 @@ class _SchemaWriter:
     def _named_member(self, branch: Branch, name: str, patterns: Sequence[_KeyPattern]) -> Member:
         matching = [pattern for pattern in patterns if matches(pattern.lexeme, json_text(name))]
         is_required = name in branch.required
+        key = self._object_spelling.key(name)
         try:
-            value = self._value(_property_schemas(branch, name, matching))
+            member = self._member(key, name, _property_schemas(branch, name, matching))
         except NoValueError:
             if not is_required or self._root.faults.strictness is not Strictness.LENIENT:
                 raise
             self._root.faults.loosened.add("properties")
-            value = self._value([])
-        return Member(f"{literal(name)} COLON {value}", is_required)
+            member = self._member(key, name, [])
+        return Member(member, is_required)
+
+    def _other_bare_member(self, branch: Branch, bare_key: str, names: list[str], is_open: bool) -> str | None:
+        """`_other_member` where keys have no quotes. The keywords that constrain keys are then not enforced."""
+        for keyword in ("propertyNames", "patternProperties"):
+            for part in branch.having(keyword):
+                part.unenforceable(keyword, "this model writes keys without quotes")
+        has_patterns = bool(branch.having("patternProperties"))
+        if not (is_open or has_patterns):
+            return None
+        key = f"{bare_key} & ~({' | '.join(map(self._object_spelling.key, names))})" if names else bare_key
+        with suppress(NoValueError):
+            subschemas = [] if has_patterns else _property_schemas(branch, None, ())
+            return self._rules.rule(self._member(self._rules.lexeme(key), "", subschemas))
+        return None
 
     def _other_member(self, branch: Branch, key: str, patterns: Sequence[_KeyPattern], is_open: bool) -> str | None:
         """The rule for a member that the schema does not name, if it allows one. No key matches two patterns."""
@@ -247,15 +316,16 @@ class _SchemaWriter:
             key_lexeme = " & ".join([f"({key})", *conditions])
             matching = [pattern for pattern in patterns if pattern.lexeme == matched]
             with suppress(NoValueError):
-                value = self._value(_property_schemas(branch, None, matching))
                 if first_bytes(key_lexeme):
-                    alternatives.append(f"{self._rules.lexeme(key_lexeme)} COLON {value}")
+                    subschemas = _property_schemas(branch, None, matching)
+                    alternatives.append(self._member(self._rules.lexeme(key_lexeme), "", subschemas))
         return self._rules.rule(" | ".join(alternatives)) if alternatives else None
 
     def _counted_members(
         self, branch: Branch, members: list[Member], other_member: str | None, prefers_any_order: bool
     ) -> str:
         """An object of the named members and then any others, within `minProperties` and `maxProperties`."""
+        spelling = self._object_spelling
         least, most = branch.count_range("minProperties", "maxProperties")
         required = [member for member in members if member.is_required]
         optional_count = len(members) - len(required)
@@ -268,26 +338,23 @@ class _SchemaWriter:
         if most == 0:
             members, other_member, optional_count = required, None, 0
         if not members and not other_member:
-            return "EMPTY_OBJECT"
+            return spelling.object("", may_be_empty=True)
 
         has_maximum = most is not None and (other_member is not None or most < optional_count)
         is_counted = optional_count > 0 and (least > 0 or has_maximum)
         can_be_unordered = optional_count > 0 and not other_member and len(members) <= MAX_UNORDERED_MEMBERS
         if can_be_unordered and (is_counted or prefers_any_order):
-            return _enclosed("OBJECT", self._rules.in_any_order(members, least, most), may_be_empty)
+            return spelling.object(self._rules.in_any_order(members, least, most, spelling.separator), may_be_empty)
         if is_counted:
             keyword = "minProperties" if least else "maxProperties"
             branch.having(keyword)[0].unenforceable(keyword, "the object has both optional keys and many others")
             least, most = 0, None
         if other_member:
-            members = [*members, Member(separated(other_member, least, most), is_required=least > 0)]
-        return _enclosed("OBJECT", self._rules.in_order(members), may_be_empty)
-
-
-def _enclosed(container: str, body: str, may_be_empty: bool) -> str:
-    """The body between the brackets of an "ARRAY" or an "OBJECT"."""
-    filled = f"OPEN_{container} {body} CLOSE_{container}"
-    return f"{filled} | EMPTY_{container}" if may_be_empty else filled
+            members = [
+                *members,
+                Member(separated(other_member, least, most, spelling.separator), is_required=least > 0),
+            ]
+        return spelling.object(self._rules.in_order(members, spelling.separator), may_be_empty)
 
 
 def _is_allowed_scalar(branch: Branch, value: Any) -> bool:

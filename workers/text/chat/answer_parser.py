@@ -3,13 +3,25 @@
 The result is the same however the text is cut into pieces.
 """
 
-import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
-from treadle.workers.protocol.reasoning import REASONING_TAGS, ReasoningStart, ReasoningTags
-from treadle.workers.text.chat.tool_formats import JSON_WHITESPACE, ToolFormat, matched_tool_name
+from treadle.workers.protocol.reasoning import (
+    CONTENT_PREFIXES,
+    REASONING_TAGS,
+    STRAY_MARKUP,
+    ReasoningStart,
+    ReasoningTags,
+)
+from treadle.workers.text.chat.tool_calls.argument_readers import (
+    ArgumentsReader,
+    ArgumentTypes,
+    arguments_reader,
+    find_first,
+)
+from treadle.workers.text.chat.tool_calls.formats import ToolFormat, matched_tool_name
+from treadle.workers.text.chat.tool_calls.spelling import JSON_WHITESPACE
 
 # What a stretch of an answer is.
 AnswerPart = Literal[
@@ -23,8 +35,7 @@ AnswerPart = Literal[
 # A state of the parser consumes what it can of the held text. It returns the next state, or None to wait for more text.
 _ParserState = Callable[[], "_ParserState | None"]
 
-_JSON_STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)  # an escape, a quote or a brace
-_DELETE_WHITESPACE = str.maketrans("", "", JSON_WHITESPACE)
+_DELETE_WHITESPACE = str.maketrans("", "", JSON_WHITESPACE + "␣")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +47,26 @@ class AnswerFormat:
     tool_format: ToolFormat | None = None
     tool_names: tuple[str, ...] = ()  # of the tools that may be called
     has_content_grammar: bool = False  # If so, calls come in place of the content, and always behind their marker.
+    is_continued: bool = False  # The prompt ends within the content, and so has any prefix that it needs.
+    argument_types: Mapping[str, ArgumentTypes] = field(default_factory=dict)  # by tool, for a `TaggedNotation`
+
+    @property
+    def content_prefixes(self) -> tuple[str, ...]:
+        """The texts of which one must open the content, if the model has any."""
+        return () if self.is_continued else CONTENT_PREFIXES.get(self.reasoning_tags, ())
+
+    @property
+    def interruption(self) -> str:
+        """The marker of a call, if that ends the reasoning as its closing tag does. Otherwise it is empty."""
+        tool_format = self.tool_format if self.tool_names else None
+        return tool_format.marker if tool_format and tool_format.may_interrupt_reasoning else ""
+
+    @property
+    def markup(self) -> str:
+        """All the markup that its parser looks for. A control token in this text must be written out for it."""
+        tags = () if self.reasoning_start == "never" else self.reasoning_tags
+        calls = self.tool_format.markup if self.tool_format else ""
+        return " ".join([*tags, *self.content_prefixes, *STRAY_MARKUP.get(self.reasoning_tags, ()), calls])
 
 
 class AnswerParser:
@@ -51,8 +82,7 @@ class AnswerParser:
         self._parts: list[tuple[AnswerPart, str]] = []  # what the current `push` will return
         self._started_calls = 0
         self._finished_calls = 0
-        self._brace_depth = 0  # within a call's arguments
-        self._in_json_string = False
+        self._arguments: ArgumentsReader | None = None  # of the latest call
         first_states: dict[ReasoningStart, _ParserState] = {
             "never": self._at_content_start,
             "maybe": self._at_answer_start,
@@ -91,10 +121,13 @@ class AnswerParser:
         return self._in_reasoning if self._held else None
 
     def _in_reasoning(self) -> _ParserState | None:
-        tag_start = self._emit_until("reasoning", self._closing_tag)
-        if tag_start is None:
+        endings = (self._closing_tag, self._answer_format.interruption)
+        delimiter = self._emit_until("reasoning", list(filter(None, endings)))
+        if delimiter is None:
             return None
-        self._emit("markup", tag_start + len(self._closing_tag))
+        if delimiter != self._closing_tag:
+            return self._before_call
+        self._emit("markup", self._held.index(delimiter) + len(delimiter))
         return self._after_reasoning
 
     def _after_reasoning(self) -> _ParserState | None:
@@ -102,64 +135,70 @@ class AnswerParser:
         return self._at_content_start if self._held else None
 
     def _at_content_start(self) -> _ParserState | None:
-        """Decide whether a tool call comes at once, may come after some content, or cannot come."""
+        """Decide whether a tool call comes at once, and pass over any prefix of the content."""
         tool_format = self._tool_format
-        if tool_format is None:
+        has_grammar = self._answer_format.has_content_grammar
+        prefixes = self._answer_format.content_prefixes
+        start = self._leading_whitespace()
+        if prefix := next((prefix for prefix in prefixes if self._held.startswith(prefix, start)), None):
+            self._emit("markup", start + len(prefix))
             return self._in_content
-        if self._answer_format.has_content_grammar:
-            if self._held.startswith(tool_format.marker, self._leading_whitespace()):
-                return self._before_call
-            return None if self._may_become(tool_format.marker) else self._in_content
-        if tool_format.is_marker_optional:
-            call_prefix = tool_format.call_prefix_pattern.match(self._held, self._leading_whitespace())
-            if call_prefix and matched_tool_name(call_prefix) in self._answer_format.tool_names:
+        if tool_format and has_grammar and self._held.startswith(tool_format.marker, start):
+            return self._before_call
+        if tool_format and tool_format.is_marker_optional and (prefixes or not has_grammar):
+            call_start = tool_format.first_call_pattern.match(self._held)
+            if call_start and matched_tool_name(call_start) in self._answer_format.tool_names:
                 return self._before_call
             if self._may_become_call_prefix(tool_format):
                 return None
-        return self._in_content_before_marker
+        awaited = [*prefixes, tool_format.marker] if tool_format and has_grammar else prefixes
+        return None if any(map(self._may_become, awaited)) else self._in_content
 
-    def _in_content(self) -> None:
-        """All the rest is content."""
+    def _in_content(self) -> _ParserState | None:
+        """Emit content up to the first call. Under a grammar of its own, all the rest is content."""
+        tool_format = self._tool_format
+        markers = [tool_format.marker, tool_format.bare_marker] if tool_format else []
+        strays = STRAY_MARKUP.get(self._answer_format.reasoning_tags, ())
+        delimiters = [*filter(None, markers), *strays]
+        if not delimiters or self._answer_format.has_content_grammar:
+            return self._in_plain_content
+        delimiter = self._emit_until("content", delimiters)
+        if delimiter in strays:
+            self._emit("markup", self._held.index(delimiter) + len(delimiter))
+            return self._in_content
+        return None if delimiter is None else self._before_call
+
+    def _in_plain_content(self) -> None:
         self._emit("content", len(self._held))
-
-    def _in_content_before_marker(self) -> _ParserState | None:
-        assert self._tool_format
-        marker_start = self._emit_until("content", self._tool_format.marker)
-        return None if marker_start is None else self._before_call
 
     def _before_call(self) -> _ParserState | None:
         """Skip to the end of the next call's prefix. The grammar allows only markup on the way."""
-        assert self._tool_format
-        call_prefix = self._tool_format.call_prefix_pattern.search(self._held)
-        if call_prefix is None:
+        tool_format = self._tool_format
+        assert tool_format
+        if self._started_calls:
+            call_start = tool_format.next_call_pattern.search(self._held)
+        else:
+            call_start = tool_format.first_call_pattern.match(self._held)
+        if call_start is None:
             never_called = self._has_ended and self._started_calls == 0
-            return self._in_content if never_called else None
-        self._parts.append(("name", matched_tool_name(call_prefix)))
-        self._held = self._held[call_prefix.end() :]
+            return self._in_plain_content if never_called else None
+        name = matched_tool_name(call_start)
+        self._parts.append(("name", name))
+        self._held = self._held[call_start.end() :]
         self._started_calls += 1
-        return self._before_arguments
-
-    def _before_arguments(self) -> _ParserState | None:
-        self._held = self._held.lstrip(JSON_WHITESPACE)
-        return self._in_arguments if self._held else None
+        self._arguments = arguments_reader(tool_format.notation, self._answer_format.argument_types.get(name, {}))
+        return self._in_arguments
 
     def _in_arguments(self) -> _ParserState | None:
-        """Emit the arguments up to the brace that closes their object."""
-        certain_characters = len(self._held)
-        for match in _JSON_STRUCTURE.finditer(self._held):
-            symbol = match[0]
-            if symbol == "\\" and not self._has_ended:  # what it escapes is still to come
-                certain_characters -= 1
-            elif symbol == '"':
-                self._in_json_string = not self._in_json_string
-            elif symbol in ("{", "}") and not self._in_json_string:
-                self._brace_depth += 1 if symbol == "{" else -1
-                if self._brace_depth == 0:
-                    self._emit("arguments", match.end())
-                    self._finished_calls += 1
-                    return self._before_call
-        self._emit("arguments", certain_characters)
-        return None
+        assert self._arguments
+        if json_text := self._arguments.push(self._held):
+            self._parts.append(("arguments", json_text))
+        self._held = ""
+        if not self._arguments.is_done:
+            return None
+        self._held = self._arguments.held
+        self._finished_calls += 1
+        return self._before_call
 
     # What the states do with the held text.
 
@@ -169,22 +208,17 @@ class AnswerParser:
             self._parts.append((part, self._held[:num_characters]))
             self._held = self._held[num_characters:]
 
-    def _emit_until(self, part: AnswerPart, delimiter: str) -> int | None:
+    def _emit_until(self, part: AnswerPart, delimiters: list[str]) -> str | None:
         """Emit the text before a delimiter, or before what may become one, but for the white space just before it.
 
-        Returns the delimiter's position in what is still held, or None if it has not come.
+        Returns the delimiter, which is still held, or None if none has come.
         """
-        held = self._held
-        end = held.find(delimiter)
-        if end < 0:
-            if self._has_ended:
-                self._emit(part, len(held))
-                return None
-            tail_starts = range(max(0, len(held) - len(delimiter)), len(held) + 1)
-            end = next(start for start in tail_starts if delimiter.startswith(held[start:]))
-        self._emit(part, len(held[:end].rstrip(JSON_WHITESPACE)))
-        position = self._held.find(delimiter)
-        return None if position < 0 else position
+        end, delimiter = find_first(self._held, delimiters)
+        if delimiter is None and self._has_ended:
+            self._emit(part, len(self._held))
+        else:
+            self._emit(part, len(self._held[:end].rstrip(JSON_WHITESPACE)))
+        return delimiter
 
     def _leading_whitespace(self) -> int:
         """How many characters of white space the held text starts with."""

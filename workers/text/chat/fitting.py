@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from treadle.workers.protocol.errors import InputError
@@ -16,9 +17,10 @@ from treadle.workers.sandbox.parent import SandboxLimitError
 from treadle.workers.text.chat import rewrites
 from treadle.workers.text.chat.rewrites import MessageDict, ToolDict
 from treadle.workers.text.chat.template import ChatTemplate
-from treadle.workers.text.chat.tool_formats import TOOL_FORMATS, ToolFormat
+from treadle.workers.text.chat.tool_calls.formats import TOOL_FORMATS, ToolFormat
 
 _PLACEHOLDER = re.compile(r"@\d+@")
+_ALWAYS_PROBED_ROUNDS = 32  # at each end of a chat
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +88,8 @@ def _make_probe(chat: ChatInput) -> tuple[ChatInput, dict[str, str]]:
         return placeholder
 
     messages = []
-    for index, message in enumerate(chat.messages):
+    for index in _probed_indices(chat.messages):
+        message = chat.messages[index]
         origin = f"messages[{index}]"
         message = dict(message)
         if message["content"]:
@@ -108,10 +111,36 @@ def _make_probe(chat: ChatInput) -> tuple[ChatInput, dict[str, str]]:
     ), origins
 
 
+def _probed_indices(messages: list[MessageDict]) -> list[int]:
+    """Which messages the probe holds: all of a short chat's, and of a long one each shape of round once, and both ends.
+
+    A round is an assistant's message and what follows it. An agent repeats a few shapes of round a thousand times.
+    """
+    starts = [index for index, message in enumerate(messages) if index == 0 or message["role"] == "assistant"]
+    rounds = [range(start, end) for start, end in pairwise([*starts, len(messages)])]
+    seen_shapes = set()
+    indices: list[int] = []
+    for number, members in enumerate(rounds):
+        shape = tuple(
+            (
+                message["role"],
+                bool(message["content"]),
+                "reasoning_content" in message,
+                len(message.get("tool_calls", ())),
+            )
+            for message in messages[members.start : members.stop]
+        )
+        if shape not in seen_shapes or not _ALWAYS_PROBED_ROUNDS <= number < len(rounds) - _ALWAYS_PROBED_ROUNDS:
+            indices += members
+        seen_shapes.add(shape)
+    return indices
+
+
 def _check_renders_everything(template: ChatTemplate, probe: ChatInput, origins: dict[str, str]) -> None:
     """Raise InputError if the template refuses the probe, or leaves out one of its placeholders."""
     prompt = template.render(probe.messages, **probe.template_options)
-    rendered = set(_PLACEHOLDER.findall(prompt))
+    reasoning = "".join(message.get("thinking", "") for message in probe.messages)  # A template may drop that.
+    rendered = set(_PLACEHOLDER.findall(prompt + reasoning))
     for placeholder, origin in origins.items():
         if placeholder not in rendered:
             raise InputError(f"the chat template leaves out {origin}")

@@ -19,13 +19,16 @@ class ControlTokenMasker:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._control_pattern = tokenizer.control_pattern
         openers = sorted({ord(text[0]) for text in tokenizer.vocabulary.control_tokens.values() if text})
-        # These three are tables for `str.translate`.
-        self._masks = dict(zip(openers, _MASKS, strict=False))
-        self._openers = {mask: opener for opener, mask in self._masks.items()}
+        self._masks = dict(zip(openers, _MASKS, strict=False))  # by code point, as `str.translate` takes them
         # Templates compare words and trim spaces, so letters and spaces cannot be masked wherever they occur.
         self._symbol_masks = {
             opener: mask for opener, mask in self._masks.items() if not re.match(r"[\w\s]", chr(opener))
         }
+        self._opener_or_escape = re.compile("|".join([*(re.escape(chr(opener)) for opener in openers), r"\\u"]))
+
+    def needs_masks(self, text: str) -> bool:
+        """Whether either of the two maskings could change the text."""
+        return self._opener_or_escape.search(text) is not None
 
     def mask_control_tokens(self, text: str) -> str:
         """Mask the openers within each whole control token that the text spells."""
@@ -33,10 +36,16 @@ class ControlTokenMasker:
 
     def mask_all_openers(self, text: str) -> str:
         """Mask every opener that is a symbol, and JSON's escapes of it too, since a template may decode them."""
-        return _JSON_ESCAPE.sub(self._mask_escape, text).translate(self._symbol_masks)
+        text = _JSON_ESCAPE.sub(self._mask_escape, text)
+        for opener, mask in self._symbol_masks.items():  # On a long text, `translate` is a hundred times slower.
+            text = text.replace(chr(opener), chr(mask))
+        return text
 
     def unmask(self, text: str) -> str:
-        return text.translate(self._openers)
+        if not text.isascii():
+            for opener, mask in self._masks.items():
+                text = text.replace(chr(mask), chr(opener))
+        return text
 
     def _mask_escape(self, escape: re.Match[str]) -> str:
         mask = self._symbol_masks.get(int(escape["code"] or "0", 16))  # an escaped backslash has no code

@@ -49,6 +49,24 @@ class _AssignableMessage(dict[str, Any], Namespace):
     __getattribute__ = object.__getattribute__
 
 
+class _ChatEnvironment(SandboxedEnvironment):
+    """Jinja's sandbox, with a short way to the keys of a chat's data, which is most of what a template does."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Jinja looks for an attribute first, and pays for an exception before it tries the key.
+        if type(obj) in (dict, _AssignableMessage) and attribute not in _MESSAGE_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is Namespace and not attribute.startswith("_"):
+            try:
+                return getattr(obj, attribute)
+            except AttributeError:
+                return self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+
+_MESSAGE_ATTRIBUTES = frozenset(dir(_AssignableMessage))
+
+
 def _raise_exception(message: object) -> NoReturn:
     raise _TemplateRefusalError(message)
 
@@ -56,8 +74,13 @@ def _raise_exception(message: object) -> NoReturn:
 def _to_json(
     value: object, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """transformers' `tojson`. Jinja's own sorts keys and escapes HTML, which is not what models were trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    """transformers' `tojson`. Jinja's own sorts keys and escapes HTML, which is not what models were trained on.
+
+    As on llama-server, it also takes the generator that a filter such as `map` gives.
+    """
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys, default=list
+    )
 
 
 def _strftime_now(date_format: str) -> str:
@@ -67,7 +90,7 @@ def _strftime_now(date_format: str) -> str:
 @lru_cache(maxsize=1)
 def _compile(source: str) -> Template:
     # Some templates append to lists. That is harmless here, where every call has its own copy of the variables.
-    environment = SandboxedEnvironment(
+    environment = _ChatEnvironment(
         trim_blocks=True,
         lstrip_blocks=True,
         extensions=["jinja2.ext.loopcontrols", _GenerationTag],

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
-from treadle.workers.text.chat.tool_formats import CALL_ID_PATTERN, ToolFormat
+from treadle.workers.text.chat.tool_calls.formats import TOOL_FORMATS, ToolFormat
+from treadle.workers.text.chat.tool_calls.spelling import CALL_ID_PATTERN
 
 # A message and a tool's definition, in transformers' form.
 MessageDict = dict[str, Any]
@@ -66,7 +67,11 @@ def adapt_calls(messages: list[MessageDict], tool_format: ToolFormat) -> list[Me
     """Keep the tool calls as calls, within the limits of the template's own format."""
     if tool_format.needs_short_ids:
         messages = [_with_short_ids(message) for message in messages]
-    if tool_format.separator:
+    if tool_format.notation:
+        messages = [_with_object_arguments(message) for message in messages]
+    if tool_format == TOOL_FORMATS["harmony"]:
+        messages = [_with_thinking(message) for message in messages]
+    if tool_format.separator is not None:
         return messages
     return list(_one_call_per_turn(messages))
 
@@ -94,6 +99,27 @@ def tools_as_text(messages: list[MessageDict], tools: list[ToolDict]) -> list[Me
     tools_message = {"role": "system", "content": _TOOLS_SYSTEM_PROMPT.format(definitions)}
     system_messages, rest = _split_leading_system(plain)
     return _merge_consecutive([*system_messages, tools_message]) + rest
+
+
+def _with_object_arguments(message: MessageDict) -> MessageDict:
+    """A template that writes each argument apart cannot take the text of a call that was cut short."""
+    if not any(isinstance(call["function"]["arguments"], str) for call in message.get("tool_calls", ())):
+        return message
+
+    def with_object(function: dict[str, Any]) -> dict[str, Any]:
+        arguments = function["arguments"]
+        return function | {"arguments": {"unfinished": arguments} if isinstance(arguments, str) else arguments}
+
+    calls = [call | {"function": with_object(call["function"])} for call in message["tool_calls"]]
+    return message | {"tool_calls": calls}
+
+
+def _with_thinking(message: MessageDict) -> MessageDict:
+    """Harmony's template reads reasoning from `thinking`, and counts any text beside a call as reasoning too."""
+    if "tool_calls" not in message:
+        return message
+    thinking = _join_non_empty("\n\n", [message.get("reasoning_content", ""), message["content"]])
+    return message | {"content": "", "thinking": thinking} if thinking else message
 
 
 def _with_short_ids(message: MessageDict) -> MessageDict:
@@ -124,6 +150,8 @@ def _one_call_per_turn(messages: list[MessageDict]) -> Iterator[MessageDict]:
         calls = message.get("tool_calls")
         if calls:
             pending_calls = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
+            if not message["content"]:  # The first call then keeps the message's reasoning.
+                pending_calls[0] = message | pending_calls[0]
         if message["content"] or not calls:
             yield _without_calls(message)
     yield from pending_calls

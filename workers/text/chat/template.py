@@ -4,20 +4,26 @@ The template is untrusted, so it runs in a sandbox (renderer.py). The messages a
 becomes a control token (masking.py).
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.protocol.errors import InputError
-from treadle.workers.protocol.reasoning import REASONING_TAGS
+from treadle.workers.protocol.reasoning import GEMMA_TAGS, HARMONY_TAGS, REASONING_TAGS
 from treadle.workers.sandbox.parent import Sandbox, SandboxLimitError
 from treadle.workers.text.chat.continuation import TemplateMessage, render_continuation
 from treadle.workers.text.chat.masking import ControlTokenMasker
-from treadle.workers.text.chat.tool_formats import TOOL_FORMATS, ToolFormat
+from treadle.workers.text.chat.preludes import prelude_for
+from treadle.workers.text.chat.tool_calls.formats import TOOL_FORMATS, ToolFormat
 from treadle.workers.text.tokenizer import Tokenizer, check_text
 
 RENDER_FUNCTION = "treadle.workers.text.chat.renderer:render"  # what the sandbox runs
+RENDER_CPU_SECONDS = 2.0
+# A larger chat is rendered in a child process apart, so that no small one waits behind it. It gets more time, since
+# some templates take time that is quadratic in the number of messages.
+LARGE_CHAT_MESSAGES = 256
+LARGE_RENDER_CPU_SECONDS = 20.0
 
 _MAX_NESTING_DEPTH = 64
 
@@ -30,11 +36,13 @@ class ChatTemplate:
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source = source
+        self._whole_source = prelude_for(source) + source
         mentioned_tags = ((opening, closing) for opening, closing in REASONING_TAGS if opening in source)
         self.reasoning_tags = next(mentioned_tags, REASONING_TAGS[0])
         self._tokenizer = tokenizer
         self._masker = ControlTokenMasker(tokenizer)
-        self._sandbox = Sandbox(RENDER_FUNCTION, "the chat template")
+        self._sandbox = Sandbox(RENDER_FUNCTION, "the chat template", RENDER_CPU_SECONDS)
+        self._large_chat_sandbox = Sandbox(RENDER_FUNCTION, "the chat template", LARGE_RENDER_CPU_SECONDS)
         vocabulary = tokenizer.vocabulary
         self._default_variables = {
             "add_generation_prompt": True,
@@ -55,7 +63,8 @@ class ChatTemplate:
         """The format in which the template writes a tool call, if it is a known one. A sample call shows which."""
         call_id = "a1b2c3d4e"
         name = "find"
-        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": {"sought": "it"}}}
+        arguments = {"sought": "it"}
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
         parameters = {"type": "object", "properties": {"sought": {"type": "string", "description": "What"}}}
         tool = {"type": "function", "function": {"name": name, "description": "Finds", "parameters": parameters}}
         messages: list[TemplateMessage] = [
@@ -70,13 +79,15 @@ class ChatTemplate:
         except InputError:
             return None
         for tool_format in TOOL_FORMATS.values():
-            if tool_format.has_call(prompt, '{ "sought" : "it"'):
+            if tool_format.has_call(prompt, name, arguments):
                 return tool_format
         return None
 
     def render(self, messages: Sequence[TemplateMessage], /, **options: Any) -> str:
         """The prompt as text. The options are `continue_final_message` and variables for the template."""
-        return self._render(_template_variables(messages, options))
+        variables = _template_variables(messages, options)
+        _masked_copies(variables, self._masker)  # for its checks
+        return self._render(variables)
 
     def encode(self, messages: Sequence[TemplateMessage], /, **options: Any) -> list[int]:
         """The prompt as tokens, opening with one BOS if the model or the template wants it."""
@@ -85,13 +96,12 @@ class ChatTemplate:
     def render_parts(self, messages: Sequence[TemplateMessage], /, **options: Any) -> list[str]:
         """The prompt as plain texts that alternate with the template's own control tokens, ready to be tokenised."""
         split_at_controls = self._tokenizer.control_pattern.split  # gives plain texts at the even indices
-        masked = _map_strings(_template_variables(messages, options), self._masker.mask_control_tokens)
+        masked, fully_masked = _masked_copies(_template_variables(messages, options), self._masker)
         parts = split_at_controls(self._render(masked))
 
         # A template that joins or edits messages can splice a control token from harmless fragments. Masking every
         # opener (a control token's first character, such as "<") rules that out, but also hides tags such as </think>
         # that templates look for. So it is the fallback, for when the two renderings differ in their control tokens.
-        fully_masked = _map_strings(masked, self._masker.mask_all_openers)
         if fully_masked != masked:
             safe_parts = split_at_controls(self._render(fully_masked))
             if safe_parts[1::2] != parts[1::2]:
@@ -104,45 +114,64 @@ class ChatTemplate:
         variables = self._default_variables | variables
         if variables.get("continue_final_message"):
             return self._render_continuation(variables)
-        prompt = self._sandbox.call(self.source, variables)
+        prompt = self._run(variables)
+        if not variables["add_generation_prompt"]:
+            return prompt
+        return prompt + self._missing_turn_start(prompt, is_reasoning_off=variables.get("enable_thinking") is False)
+
+    def _run(self, variables: dict[str, Any]) -> str:
+        is_large = len(variables["messages"]) > LARGE_CHAT_MESSAGES
+        return (self._large_chat_sandbox if is_large else self._sandbox).call(self._whole_source, variables)
+
+    def _missing_turn_start(self, prompt: str, is_reasoning_off: bool) -> str:
+        """What some templates leave unwritten where they open the assistant's turn."""
         opening_tag, closing_tag = self.reasoning_tags
-        is_reasoning_off = variables.get("enable_thinking") is False and variables["add_generation_prompt"]
         if is_reasoning_off and prompt.rstrip().endswith(opening_tag):
-            # The template has no switch, and always opens the reasoning. So it is closed at once.
-            return f"{prompt}{closing_tag}\n\n"
-        return prompt
+            return f"{closing_tag}\n\n"  # The template has no switch, and always opens the reasoning.
+        if is_reasoning_off and self.reasoning_tags == HARMONY_TAGS:
+            return opening_tag + closing_tag  # The model opens it, whatever it is told.
+        if self.reasoning_tags == GEMMA_TAGS and prompt.endswith("<turn|>\n"):
+            return "<|turn>model\n"  # After results, the template opens no turn, even where it has closed one.
+        return ""
 
     def _render_continuation(self, variables: dict[str, Any]) -> str:
         *earlier_messages, last_message = variables["messages"]
 
         def render_ending_with(message: TemplateMessage) -> str:
             changes = {"messages": [*earlier_messages, message], "add_generation_prompt": False}
-            return self._sandbox.call(self.source, variables | changes)
+            return self._run(variables | changes)
 
         reads_reasoning_field = "reasoning_content" in self.source
         return render_continuation(last_message, render_ending_with, self.reasoning_tags, reads_reasoning_field)
 
 
 def _template_variables(messages: Sequence[TemplateMessage], options: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of the messages and options, in which every string has been checked to be valid text."""
     # Templates ask whether `tools` is defined, and then fail on a None.
-    given = {name: value for name, value in options.items() if value is not None}
-    return dict(_map_strings({**given, "messages": messages}, _checked_text))
+    return {name: value for name, value in options.items() if value is not None} | {"messages": list(messages)}
 
 
-def _checked_text(text: str) -> str:
-    check_text(text)
-    return text
+def _masked_copies(value: Any, masker: ControlTokenMasker, depth: int = 0) -> tuple[Any, Any]:
+    """Two copies of JSON-like data: with the control tokens in its strings and keys masked, and with all openers.
 
-
-def _map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
-    """A copy of JSON-like data with every string changed, keys included."""
+    Raises InputError for a string that is not valid text, and for data that is nested too deeply.
+    """
     if isinstance(value, str):
-        return change(value)
+        if not value.isascii():
+            check_text(value)
+        if not masker.needs_masks(value):
+            return value, value
+        masked = masker.mask_control_tokens(value)
+        return masked, masker.mask_all_openers(masked)
     if depth == _MAX_NESTING_DEPTH:
         raise InputError(f"the messages are nested more than {_MAX_NESTING_DEPTH} deep")
-    if isinstance(value, Mapping):
-        return {change(str(key)): _map_strings(item, change, depth + 1) for key, item in value.items()}
+    if isinstance(value, dict):
+        masked_members = {}
+        fully_masked_members = {}
+        for key, item in value.items():
+            masked_key, fully_masked_key = _masked_copies(str(key), masker)
+            masked_members[masked_key], fully_masked_members[fully_masked_key] = _masked_copies(item, masker, depth + 1)
+        return masked_members, fully_masked_members
     if isinstance(value, list | tuple):
-        return [_map_strings(item, change, depth + 1) for item in value]
-    return value
+        copies = [_masked_copies(item, masker, depth + 1) for item in value]
+        return [masked for masked, _ in copies], [fully_masked for _, fully_masked in copies]
+    return value, value

@@ -1,4 +1,5 @@
-"""OpenAI's Responses API, without stored responses: each call brings its whole conversation.
+"""OpenAI's Responses API.
 
-Start at routes.py. input_items.py reads the conversation, and formatter.py writes the reply.
+Start at routes.py. input_items.py reads the conversation, and tools.py the tools. formatter.py writes the reply, whose
+items are in output_items.py. store.py keeps responses for later calls.
 """

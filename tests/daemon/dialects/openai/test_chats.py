@@ -212,9 +212,9 @@ def test_a_spent_thinking_budget_closes_the_reasoning_and_the_answer_goes_on(ser
 @pytest.mark.parametrize("opened", [False, True])
 def test_a_grammar_and_a_required_call_wait_for_the_reasoning_to_end(server, opened):
     # The likeliest token that the grammar allows: the opening, then one cat, for the penalty, and then the close.
-    biases = [[token(server, "<think>"), 200], [" cat", 100], [token(server, "</think>"), 70]]
+    biases = [[token(server, "<think>"), 0 if opened else 120], [" cat", 100], [token(server, "</think>"), 70]]
     body = FRUIT | {"logit_bias": biases, "presence_penalty": 60, "samplers": ["penalties", "temperature"]}
-    body |= {"max_tokens": 400, "chat_template_kwargs": {"opened": opened}, "repeat_last_n": 1}
+    body |= {"max_tokens": 400, "chat_template_kwargs": {"opened": opened}, "repeat_last_n": 2}
     assert answers(server, body | {"regex": "[0-9]{3}"})[0][0] == "cat"
     assert re.fullmatch("[0-9]{3}", answers(server, body | {"regex": "[0-9]{3}"})[0][1])
     calling = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}

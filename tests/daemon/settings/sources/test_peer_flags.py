@@ -79,7 +79,6 @@ def test_a_value_that_looks_like_a_flag_stays_a_value(capsys):
         ("--ssl-cert-file c.pem", "TLS"),
         ("--drain-timeout nan", "--drain-timeout"),
         ("-mg 1", "CUDA_VISIBLE_DEVICES"),
-        ("--reasoning-budget 512", "reasoning_budget_tokens"),
         ("--pooling cls", "mean or last"),
         ("--reasoning-format xml", "deepseek-legacy"),
         ("--chat-template-kwargs [1]", "--chat-template-kwargs: it must be a JSON object"),

@@ -1,23 +1,18 @@
 """The parser of answers and their grammar, which must agree on every format."""
 
-import json
 import random
 from dataclasses import replace
 
-import jsonschema
-import numpy as np
 import pytest
 
-from tests.support.chats import CONTROL, MARKERS, USER_DEFINED, write_marked_model
+from tests.support.answers import GrammarModel
+from tests.support.answers import read_answer as read
+from tests.support.chats import CONTROL, MARKERS, USER_DEFINED
 from treadle.daemon.chat.tools import MAX_TOOLS
 from treadle.workers.constraints.answer_grammar import ToolCallRules, answer_grammar
-from treadle.workers.constraints.grammars import GrammarMatcherFactory
-from treadle.workers.constraints.translator import grammar_from_lark, schema_rule, translate
-from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.constraints.translator import grammar_from_lark, translate
 from treadle.workers.text.chat.answer_parser import AnswerFormat, AnswerParser
-from treadle.workers.text.chat.tool_formats import TOOL_FORMATS
-from treadle.workers.text.detokenizer import Detokenizer
-from treadle.workers.text.tokenizer import Tokenizer
+from treadle.workers.text.chat.tool_calls.formats import TOOL_FORMATS
 
 SCHEMAS = {
     "get": {"type": "object", "additionalProperties": False},
@@ -56,6 +51,7 @@ WRITTEN = [
     ("llama3", '{"name": "Bob", "parameters": {}}', '{"name": "Bob", "parameters": {}}', []),
     ("llama3", 'As in {"name": "get", "parameters": 1}', 'As in {"name": "get", "parameters": 1}', []),
 ]
+JSON_FORMATS = ["hermes", "mistral", "mistral-args", "llama3"]  # test_tool_formats.py has the others
 REASONING = "Is <tool_call> </thin due?"
 
 
@@ -68,61 +64,11 @@ def answer_format_of(format_name, reasoning_start="maybe", has_grammar=False):
     )
 
 
-def read(answer_format, pieces):
-    """The reasoning, content and calls, whether the calls are whole, and all the text that is not a call."""
-    parser, texts, calls, prose = AnswerParser(answer_format), {"reasoning": "", "content": "", "markup": ""}, [], ""
-    for index, piece in enumerate([*pieces, ""]):
-        for part, text in parser.push(piece, last=index == len(pieces)):
-            assert text
-            if part == "name":
-                calls.append((text, ""))
-            elif part == "arguments":
-                calls[-1] = (calls[-1][0], calls[-1][1] + text)
-            else:
-                texts[part] += text
-                prose += text
-    return texts["reasoning"], texts["content"], calls, parser.has_complete_calls, prose
-
-
-class Model:
-    def __init__(self, path, kind):
-        self.tokenizer = Tokenizer.from_file(open_gguf(write_marked_model(path, kind)))
-        self.vocabulary = self.tokenizer.vocabulary
-        self.controls = {word: id for id, word in self.vocabulary.control_tokens.items() if word in MARKERS}
-        self._grammars = GrammarMatcherFactory(self.vocabulary)
-
-    def grammar(self, answer_format, content="", **options):
-        rules = {name: schema_rule(SCHEMAS[name]) for name in answer_format.tool_names}
-        lark = answer_grammar(answer_format, ToolCallRules(tuple(rules.values()), **options), content, self.controls)
-        grammar, complaint = translate("tools", lark)
-        assert not complaint, lark
-        return grammar
-
-    def start(self, grammar):
-        return self._grammars.compile(grammar, ())
-
-    def allowed(self, state):
-        bits = np.zeros(self.vocabulary.size // 32, np.int32)
-        state.fill_mask(bits)
-        return np.flatnonzero(np.unpackbits(bits.view(np.uint8), bitorder="little")).tolist()
-
-    def accepts(self, grammar, text):
-        """Markers are tokens, but for those inside reasoning or a string."""
-        inner = text.replace(REASONING, "\0").replace(TRICKY, "\1")
-        tokens = []
-        for token in self.tokenizer.encode(inner, add_special=False, parse_special=True):
-            tokens += [3 + byte for byte in {3: REASONING, 4: TRICKY}[token].encode()] if token in (3, 4) else [token]
-        state = self.start(grammar)
-        for token in [*tokens, self.vocabulary.eos_id]:
-            if token not in self.allowed(state):
-                return False
-            state.advance(token)
-        return True
-
-
 @pytest.fixture(scope="module", params=[CONTROL, USER_DEFINED], ids=["control", "plain"])
 def model(request, tmp_path_factory):
-    return Model(tmp_path_factory.mktemp("model") / "m.gguf", request.param)
+    return GrammarModel(
+        tmp_path_factory.mktemp("model") / "m.gguf", request.param, MARKERS, SCHEMAS, (REASONING, TRICKY)
+    )
 
 
 @pytest.mark.parametrize(("format_name", "text", "content", "calls"), WRITTEN)
@@ -147,7 +93,7 @@ def test_tool_choice_and_parallel_calls_restrict_the_grammar(model, format_name,
         assert not model.accepts(model.grammar(answer_format), text[:-1])
 
 
-@pytest.mark.parametrize("format_name", TOOL_FORMATS)
+@pytest.mark.parametrize("format_name", JSON_FORMATS)
 def test_content_under_a_schema_is_never_taken_for_a_call(model, format_name):
     content, _ = translate("json_schema", {"type": "object"})
     answer_format = answer_format_of(format_name, has_grammar=True)
@@ -164,36 +110,7 @@ def test_content_under_a_schema_is_never_taken_for_a_call(model, format_name):
     assert read(answer_format, called)[1:3] == ("", calls)
 
 
-@pytest.mark.parametrize("format_name", TOOL_FORMATS)
-def test_whatever_the_grammar_allows_is_read_as_valid_calls(model, format_name):
-    rng, answer_format, called = random.Random(format_name), answer_format_of(format_name), 0
-    keen = {*range(model.vocabulary.size - len(MARKERS), model.vocabulary.size), model.vocabulary.eos_id, 3 + ord('"')}
-    for required in (True, False):
-        grammar = model.grammar(answer_format, required=required)
-        for _ in range(5):
-            state, stream, pieces = (
-                model.start(grammar),
-                Detokenizer(model.vocabulary, (), [*model.controls.values()]),
-                [],
-            )
-            while True:
-                allowed = model.allowed(state)
-                token = rng.choice((rng.random() < 0.4 and [choice for choice in allowed if choice in keen]) or allowed)
-                if token in model.vocabulary.end_token_ids:
-                    break
-                state.advance(token)
-                pieces.append(stream.push(token))
-            _, content, calls, whole, _ = read(answer_format, pieces)
-            assert whole == bool(calls)
-            assert TOOL_FORMATS[format_name].marker not in content
-            assert not required or (calls and not content), pieces
-            for name, arguments in calls:
-                jsonschema.validate(json.loads(arguments), SCHEMAS[name])
-            called += len(calls)
-    assert called > 5
-
-
-@pytest.mark.parametrize("format_name", [None, *TOOL_FORMATS])
+@pytest.mark.parametrize("format_name", [None, *JSON_FORMATS])
 def test_any_split_of_any_text_reads_as_the_whole_does(format_name):
     rng = random.Random(format_name)
     texts = [case[1] for case in WRITTEN if case[0] == format_name] or ["Hello"]
@@ -220,7 +137,7 @@ def test_the_most_tools_that_a_request_may_have_fit_the_hardest_grammar(model):
         AnswerFormat(tool_format=TOOL_FORMATS["llama3"], tool_names=names),
         ToolCallRules(("%json {}",) * len(names)),
     )
-    grammar = grammar_from_lark(answer_grammar(answer_format, calls, "", model.controls))
+    grammar = grammar_from_lark(answer_grammar(answer_format, calls, ""))
     assert model.accepts(grammar, f'<think>{REASONING}</think>\n{{"name": "{names[-1]}", "parameters": {{}}}}')
 
 

@@ -15,12 +15,12 @@ from treadle.workers.text.chat.fitting import ChatInput, fit_to_template
 from treadle.workers.text.chat.named_templates import TEMPLATES, named_template
 from treadle.workers.text.chat.renderer import render
 from treadle.workers.text.chat.template import ChatTemplate
-from treadle.workers.text.chat.tool_formats import TOOL_FORMATS
+from treadle.workers.text.chat.tool_calls.formats import TOOL_FORMATS
 from treadle.workers.text.tokenizer import Tokenizer
 
 PUBLIC = {
-    "SmolLM3": None, "Qwen2.5": "hermes", "Qwen3": "hermes", "DeepSeek": None, "gemma": None, "Llama": "llama3",
-    "Phi": None, "Mistral": "mistral",
+    "SmolLM3": None, "Qwen2.5": "hermes", "Qwen3": "hermes", "DeepSeek": "deepseek-r1", "gemma": None,
+    "Llama": "llama3", "Phi": None, "Mistral": "mistral",
 }  # fmt: skip
 TALK = [say("system", "Be brief."), say("user", "Hi"), say("assistant", "Hello"), say("user", "Bye")]
 CALLS = [call("call_1", "get_time", '{"zone": "UTC"}'), call("call_2", "get_time", '{"zone": "Paris"}')]
@@ -134,6 +134,12 @@ def test_the_note_that_teaches_calls_holds_no_value_to_copy(tokenizer):
     text = prompt(ChatTemplate(CHATML, tokenizer), [say("user", "When?")], [TIME])
     note = re.sub("<tools>\n.*\n</tools>", "", text)
     assert re.findall('"(.*?)"', note) == ["name", "arguments"]
+
+
+def test_a_message_that_a_template_drops_is_found_in_the_middle_of_a_long_chat(tokenizer):
+    drops_system = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+    turns = [say("user", "Hi"), say("assistant", "Hello")] * 200
+    assert "Be brief." in prompt(ChatTemplate(drops_system, tokenizer), [*turns, say("system", "Be brief."), *turns])
 
 
 def test_gemma_gets_a_system_message_where_llama_server_puts_it(public):
