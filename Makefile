@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 C_FILES := $(wildcard kernels/cpu/*/*.[ch]) kernels/cpu/api.h kernels/cpu/compile_flags.txt
 
-.PHONY: serve install test test-tier2 gpu-check lint lock
+.PHONY: serve install test test-tier2 gpu-check gpu-wheels lint lock
 
 # llama-server's variable is the weakest source of settings, so a model that is named in any other way replaces this.
 serve: install
@@ -23,7 +23,10 @@ test-tier2: .venv/built .venv/has-dev .venv/has-oracles .venv/has-cuda
 
 # Installs nothing, so that it works with no network. docs/cuda.md says what it needs.
 gpu-check:
-	@$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py
+	@$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
+
+gpu-wheels: .venv/built
+	@$(BIN)/python benchmarks/gpu_wheels.py $(ARGS)
 
 lint: .venv/built .venv/has-dev
 	$(BIN)/ruff check

@@ -1,6 +1,6 @@
-"""Everything that only a real GPU can show, in under ten minutes: python benchmarks/gpu_check.py
+"""Everything that only a real GPU can show, in at most eight minutes: make gpu-check [ARGS=--resume]
 
-It runs from a checkout, with nothing built or installed. docs/cuda.md says what it needs.
+It runs from a checkout, with no network. docs/cuda.md says what it needs, and gpu_wheels.py gathers that.
 """
 
 import argparse
@@ -11,19 +11,26 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-IMPORT_PATHS = [str(ROOT / "src"), str(ROOT)]
-REPORT_VERSION = 1
+REPORT_VERSION = 2
+LIMIT_SECONDS = 470  # of a whole run
+PROCESS_BYTES = 1 << 30  # of GPU memory, which is enough for a process that compiles or runs small tests
 
-CONTRACT = [f"tests/kernels/test_contract_{name}.py" for name in ("matmul", "attention", "logits", "architectures")]
-KERNEL_TESTS = [*CONTRACT, *(f"tests/kernels/cuda/test_{name}.py" for name in ("matmul", "attention", "experts"))]
-# Under a sanitizer kernels are many times slower. Between them, these tests launch every kernel.
-SAMPLE = "Q4_K or Q8_0 or F16 or shape0 or splits_done_apart or gather or edits or 5003 or any_routing or normed_row"
-REHEARSAL = "gather"
+WORKER_TESTS = "tests/workers/runtime/test_on_gpu.py"
+# Under a sanitizer kernels are many times slower. Between them, these tests launch each kernel of the forward pass.
+SANITIZED_SAMPLE = (
+    "(three_shapes and (Q4_K or Q6_K or Q8_0)) or (embedding and Q8_0) or prepares_the_next or any_size or shape0 "
+    "or any_routing or contract_blocks or gather or edits or 5003"
+)
 # As `python -m`, but a stray package named tests or benchmarks, which some wheels install, cannot hide our folders.
 RUN_MODULE = """
 import os, runpy, sys, types
@@ -32,105 +39,225 @@ for name in ("tests", "benchmarks"):
     sys.modules[name].__path__ = [os.path.abspath(name)]
 runpy.run_module(sys.argv.pop(1), run_name="__main__")
 """
+DESCRIBE_GPU = """
+import json, sys
+try:
+    import cupy
+    from treadle.kernels.cuda.runtime.cupy_device import CupyDevice
+    gpu = CupyDevice(0)
+except (ImportError, RuntimeError) as error:
+    sys.exit(" ".join(str(error).split())[:200])
+versions = {"cupy": cupy.__version__, "driver": cupy.cuda.runtime.driverGetVersion()}
+print(json.dumps({"name": gpu.name, "architecture": gpu.architecture, "free_bytes": gpu.free_bytes(), **versions}))
+"""
+
+Result = dict[str, Any]  # a stage's status, seconds and output
 
 
-def pytest_command(*arguments: str) -> list[str]:
-    return [sys.executable, "-c", RUN_MODULE, "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *arguments]
+class Stage(NamedTuple):
+    """Commands that run at once, each in a process of its own, since a fault on a GPU spoils the rest of a process."""
+
+    commands: list[list[str]]
+    limit_seconds: float
 
 
-def stages(rehearse: bool) -> dict[str, tuple[list[str], int]]:
-    """Each stage's command, and the seconds that it may take."""
-    sample = pytest_command(*KERNEL_TESTS, "-k", SAMPLE)
-    contract = pytest_command(*KERNEL_TESTS)
-    graphs = pytest_command("tests/kernels/cuda/test_graphs.py")
-    if rehearse:
-        contract = sample = pytest_command(*KERNEL_TESTS, "-k", REHEARSAL)
-    # CuPy makes calls that it expects to fail.
-    sanitizer = ["compute-sanitizer", "--error-exitcode", "99", "--report-api-errors", "no", "--tool"]
-    timings = [sys.executable, "-c", RUN_MODULE, "benchmarks.gpu_timings"]
-    if rehearse:
-        timings.append("--rehearse")
-    return {
-        "contract": (contract, 150),
-        "memcheck": ([*sanitizer, "memcheck", *sample], 100),
-        "racecheck": ([*sanitizer, "racecheck", *sample], 140),
-        "graphs": (graphs, 40),
-        "timings": (timings, 140),
-    }
+def module_command(*arguments: str) -> list[str]:
+    return [sys.executable, "-c", RUN_MODULE, *arguments]
 
 
-def run_stage(command: list[str], limit_seconds: int, environment: dict[str, str]) -> dict[str, object]:
-    """Run a stage in a process of its own, since a fault on a GPU spoils all that its process does afterwards."""
-    if not shutil.which(command[0]):
-        return {"status": "skipped", "seconds": 0, "output": f"{command[0]} is not on the PATH"}
-    start = time.monotonic()
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(command, cwd=ROOT, env=environment, text=True, process_group=0, **pipes) as process:
-        try:
-            output = process.communicate(timeout=limit_seconds)[0]
-            status = "failed" if process.returncode else "passed"
-        except (subprocess.TimeoutExpired, KeyboardInterrupt) as error:
-            os.killpg(process.pid, signal.SIGKILL)  # A sanitizer has the tests as its child.
-            if isinstance(error, KeyboardInterrupt):
-                raise
-            output = process.communicate()[0]
-            status = "timed out"
-    if command[0] == "compute-sanitizer" and "Device not supported" in output:  # as in some sandboxes
-        return {"status": "skipped", "seconds": 0, "output": "compute-sanitizer does not support this device"}
-    return {"status": status, "seconds": round(time.monotonic() - start), "output": output[-6000:].strip()}
+def plan_phases(rehearse: bool, processes: int) -> list[dict[str, Stage]]:
+    """The stages, by name. Those of one phase may run side by side, and the phases run in order."""
+
+    def pytest(paths: list[str], selected: str = "", rehearsed: str = "", tool: str = "") -> list[list[str]]:
+        selection = rehearsed if rehearse else selected
+        command = module_command("pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *paths, "-k", selection)
+        # CuPy makes calls that it expects to fail.
+        sanitizer = ["compute-sanitizer", "--error-exitcode", "99", "--report-api-errors", "no", "--tool", tool]
+        return [[*sanitizer, *command] if tool else command]
+
+    kernel_tests = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("tests/kernels/test_contract_*.py"))
+    kernel_tests += [f"tests/kernels/cuda/test_{name}.py" for name in ("matmul", "attention", "experts", "sampler")]
+    engine_tests = [WORKER_TESTS, "tests/kernels/cuda/test_graphs.py", "tests/workers/engine/test_overlap.py"]
+    one_kernel = "test_gather and shuffled"
+    # A rehearsal takes two shares of a thousand, which are two variants.
+    device, shares, taken = ("shuffled", 1000, 2) if rehearse else ("gpu", processes, processes)
+    compiles = [module_command("benchmarks.gpu_compile", device, str(share), str(shares)) for share in range(taken)]
+    return [
+        {"compile": Stage(compiles, 120)},
+        {
+            "contract": Stage(pytest(kernel_tests, "", one_kernel), 200),
+            "engine": Stage(pytest(engine_tests, "not each_architecture and not at_scale", "beside_a_grammar"), 200),
+            "architectures": Stage(pytest([WORKER_TESTS], "each_architecture", "each_architecture and lfm2"), 200),
+            "memcheck": Stage(pytest(kernel_tests, SANITIZED_SAMPLE, one_kernel, "memcheck"), 200),
+            "racecheck": Stage(pytest(kernel_tests, SANITIZED_SAMPLE, one_kernel, "racecheck"), 200),
+        },
+        {"scale": Stage(pytest([WORKER_TESTS], "at_scale", "two_gibibytes"), 120)},
+        {"timings": Stage([module_command("benchmarks.gpu_timings", *(["--rehearse"] if rehearse else []))], 200)},
+    ]
 
 
-def describe_gpu() -> dict[str, object]:
-    try:
-        import cupy
+class StageRunner:
+    """Runs stages until a deadline. Leaving its `with` block ends any that are still running."""
 
-        from treadle.kernels.cuda.runtime.cupy_device import CupyDevice
+    def __init__(self, environment: dict[str, str], limit_seconds: float = LIMIT_SECONDS) -> None:
+        self._environment = environment
+        self._deadline = time.monotonic() + limit_seconds
+        self._processes: list[subprocess.Popen[bytes]] = []
 
-        with closing(CupyDevice(0)) as gpu:
-            versions = {"cupy": cupy.__version__, "driver": cupy.cuda.runtime.driverGetVersion()}
-            return {"name": gpu.name, "architecture": gpu.architecture, "free_bytes": gpu.free_bytes(), **versions}
-    except (ImportError, RuntimeError) as error:
-        sys.exit(f"There is no GPU to check: {' '.join(str(error).split())[:200]}")
+    def __enter__(self) -> "StageRunner":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._deadline = 0
+        self._kill(self._processes)
+
+    def run(self, stage: Stage) -> Result:
+        program = stage.commands[0][0]
+        start = time.monotonic()
+        if start >= self._deadline:
+            return {"status": "skipped", "seconds": 0, "output": "the time for this run was up: use --resume"}
+        if not shutil.which(program, path=self._environment.get("PATH")):
+            return {"status": "skipped", "seconds": 0, "output": f"{program} is not on the PATH"}
+        end = min(start + stage.limit_seconds, self._deadline)
+        with tempfile.TemporaryFile("a+b") as log:
+            options = {"cwd": ROOT, "env": self._environment, "stdout": log, "stderr": log, "process_group": 0}
+            processes = [subprocess.Popen(command, **options) for command in stage.commands]
+            self._processes += processes
+            try:
+                codes = [process.wait(max(0, end - time.monotonic())) for process in processes]
+                status = "failed" if any(codes) else "passed"
+            except subprocess.TimeoutExpired:
+                self._kill(processes)
+                status = "timed out"
+            log.seek(0)
+            output = log.read().decode(errors="replace")
+        if program == "compute-sanitizer" and "Device not supported" in output:  # as in some sandboxes
+            status, output = "unsupported", "compute-sanitizer does not support this device"
+        return {"status": status, "seconds": round(time.monotonic() - start), "output": output[-6000:].strip()}
+
+    @staticmethod
+    def _kill(processes: list[subprocess.Popen[bytes]]) -> None:
+        for process in processes:
+            if process.poll() is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # A sanitizer has the tests as its child.
+                process.wait()
 
 
-def hash_sources() -> str:
-    """Load the test support by its path, since a stray package named tests could hide it from an import."""
-    return runpy.run_path(str(ROOT / "tests" / "support" / "cuda.py"))["sources_hash"]()
+def run_phases(
+    phases: list[dict[str, Stage]], environment: dict[str, str], at_once: int
+) -> Iterator[tuple[str, Result]]:
+    """Yield each stage's name and result as it ends, whatever became of the others."""
+    with ThreadPoolExecutor(at_once) as threads, StageRunner(environment) as runner:
+        for phase in phases:
+            names = {threads.submit(runner.run, stage): name for name, stage in phase.items()}
+            for finished in as_completed(names):
+                yield names[finished], finished.result()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--report", type=Path, default=ROOT / "build" / "gpu-report.json")
-    parser.add_argument("--only", nargs="+", choices=stages(False), default=list(stages(False)))
-    parser.add_argument("--rehearse", action="store_true", help="try this command on the emulator, at a toy size")
-    args = parser.parse_args()
-
-    sys.path[:0] = IMPORT_PATHS
-    device = {"name": "Emulated GPU"} if args.rehearse else describe_gpu()
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([*IMPORT_PATHS, *filter(None, [os.environ.get("PYTHONPATH")])]),
+def prepare_environment(wheels: Path, rehearse: bool) -> dict[str, str]:
+    """Return the stages' variables. If gpu_wheels.py has filled the folder `wheels`, they use what is in it."""
+    # By its path, since a stray package named benchmarks could hide it from an import.
+    gpu_wheels = runpy.run_path(str(ROOT / "benchmarks" / "gpu_wheels.py"))
+    import_paths = [ROOT / "src", ROOT]
+    environment = dict(os.environ)
+    if any(wheels.glob("*.whl")):
+        import_paths.append(ROOT / "build" / "gpu-site")
+        gpu_wheels["unpack"](wheels, import_paths[-1])
+    library = gpu_wheels["carried_library"](wheels)
+    if library.exists():
+        environment["TREADLE_CPU_LIBRARY"] = str(library)
+    elif not gpu_wheels["BUILT_LIBRARY"].exists():
+        print("The CPU kernels are missing or stale, so some stages will fail: run make install, or make gpu-wheels")
+    return environment | {
+        "PYTHONPATH": os.pathsep.join([*map(str, import_paths), *filter(None, [os.environ.get("PYTHONPATH")])]),
         "PYTHONUNBUFFERED": "1",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # Whatever else is installed has no say.
         "PYTEST_ADDOPTS": "-W ignore::pytest.PytestConfigWarning",
-        "TREADLE_TEST_DEVICES": "emulator" if args.rehearse else "gpu",
+        "TREADLE_TEST_DEVICES": "emulator" if rehearse else "gpu",
     }
-    results: dict[str, dict[str, object]] = {}
-    report = {"version": REPORT_VERSION, "sources_hash": hash_sources(), "device": device, "stages": results}
-    report |= {"is_rehearsal": args.rehearse, "timings": {}}
+
+
+def describe_gpu(environment: dict[str, str]) -> dict[str, Any]:
+    """Ask in another process, so that this one holds none of the GPU's memory."""
+    asked = subprocess.run([sys.executable, "-c", DESCRIBE_GPU], env=environment, capture_output=True, text=True)
+    if asked.returncode:
+        sys.exit(f"There is no GPU to check: {asked.stderr.strip().rpartition(os.linesep)[2]}")
+    return json.loads(asked.stdout.splitlines()[-1])
+
+
+def hash_sources() -> str:
+    """Hash all the code that the check runs, to tell what a report is about."""
+    digest = sha256()
+    for folder in ("kernels", "workers", "tests", "benchmarks"):
+        for path in sorted((ROOT / folder).rglob("*")):
+            if path.suffix in (".py", ".cu", ".cuh", ".c", ".h"):
+                digest.update(path.relative_to(ROOT).as_posix().encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()
+
+
+def settled_stages(path: Path, report: dict[str, Any]) -> dict[str, Result]:
+    """The stages that need not run again, from an earlier report about the same code and the same model of GPU."""
+    try:
+        earlier = json.loads(path.read_text())
+        is_same = earlier["device"]["name"] == report["device"]["name"]
+        is_same &= all(earlier[key] == report[key] for key in ("version", "sources_hash"))
+    except (OSError, ValueError, KeyError, TypeError):
+        is_same = False
+    if not is_same:
+        print(f"{path} is not a report about this code and this GPU, so every stage will run")
+        return {}
+    return {name: result for name, result in earlier["stages"].items() if result["status"] == "passed"}
+
+
+def summarise(results: dict[str, Result], names: list[str]) -> dict[str, Any]:
+    """The report's verdict and figures. Timings come a figure to a line, so that those before a failure are kept."""
+    statuses = {name: results.get(name, {}).get("status") for name in names}
+    lines = [line for line in results.get("timings", {}).get("output", "").splitlines() if line.startswith('{"')]
+    return {
+        "timings": {key: value for line in lines for key, value in json.loads(line).items()},
+        "unsupported": [name for name, status in statuses.items() if status == "unsupported"],
+        "passed": all(status in ("passed", "unsupported") for status in statuses.values()),
+    }
+
+
+def main() -> None:
+    names = [name for phase in plan_phases(False, 1) for name in phase]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--report", type=Path, default=ROOT / "build" / "gpu-report.json")
+    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="STAGE", help=" ".join(names))
+    parser.add_argument("--resume", action="store_true", help="keep the stages that the report says have passed")
+    parser.add_argument("--wheels", type=Path, default=ROOT / ".gpu-wheels", help="the folder from make gpu-wheels")
+    parser.add_argument("--rehearse", action="store_true", help="try this command on the emulator, at a toy size")
+    args = parser.parse_args()
+
+    environment = prepare_environment(args.wheels.resolve(), args.rehearse)
+    device = {"name": "Emulated GPU", "free_bytes": 8 << 30} if args.rehearse else describe_gpu(environment)
+    report = {
+        "version": REPORT_VERSION,
+        "sources_hash": hash_sources(),
+        "device": device,
+        "is_rehearsal": args.rehearse,
+    }
+    results = report["stages"] = settled_stages(args.report, report) if args.resume else {}
+    wanted = {name for name in args.only if name not in results}
+    if wanted and "compile" in args.only:
+        wanted.add("compile")  # Another machine's cache is empty, and with a full one it takes seconds.
+    processes = max(1, min(len(os.sched_getaffinity(0)), device["free_bytes"] // PROCESS_BYTES))
+    phases = [
+        {name: stage for name, stage in phase.items() if name in wanted}
+        for phase in plan_phases(args.rehearse, processes)
+    ]
+
     args.report.parent.mkdir(parents=True, exist_ok=True)
-    for name in args.only:
-        result = results[name] = run_stage(*stages(args.rehearse)[name], environment)
-        print(f"{name:<10} {result['status']} in {result['seconds']} s", flush=True)
+    for name, result in run_phases(phases, environment, at_once=processes):
+        results[name] = result
+        print(f"{name:<14} {result['status']} in {result['seconds']} s", flush=True)
         if result["status"] != "passed" or name == "timings":
             print(result["output"], flush=True)
-        if name == "timings":  # A figure a line, so that those before a failure are kept.
-            lines = [line for line in str(result["output"]).splitlines() if line.startswith('{"')]
-            report["timings"] = {key: value for line in lines for key, value in json.loads(line).items()}
-        report["passed"] = [stage["status"] for stage in results.values()] == ["passed"] * len(stages(False))
-        args.report.write_text(json.dumps(report, indent=2) + "\n")
+        args.report.write_text(json.dumps(report | summarise(results, names), indent=2) + "\n")
     print(f"The report is in {args.report}")
-    has_failed = any(stage["status"] not in ("passed", "skipped") for stage in results.values())
-    sys.exit(1 if has_failed else 0)
+    sys.exit(0 if summarise(results, args.only)["passed"] else 1)
 
 
 if __name__ == "__main__":

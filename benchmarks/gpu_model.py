@@ -1,11 +1,14 @@
 """A model of Llama-3.1-8B's shape in Q4_K_M, with random weights that are never in a file."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tests.support.headers import llama_header
 from tests.support.weights import random_blocks
 from treadle.kernels.backend import Backend
 from treadle.kernels.tensors import Floats, WeightMatrix
+from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.models.blocks.declarations import Matrix
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.tensors import ModelTensor
@@ -19,13 +22,15 @@ def _q4_k_m(name: str) -> str:
     return "Q6_K" if is_finer else "Q4_K"
 
 
-def q4_k_m_spec(layers: int, width: int, inner: int, heads: int, kv_heads: int, vocab: int) -> ModelSpec:
+def q4_k_m_header(layers: int, width: int, inner: int, heads: int, kv_heads: int, vocab: int) -> ModelFile:
     shape = layers, width, inner, heads, kv_heads, vocab
-    return ModelSpec.from_file(llama_header(*shape, 131_072, _q4_k_m, tied=False, rope_base=500_000.0))
+    file = llama_header(*shape, 131_072, _q4_k_m, tied=False, rope_base=500_000.0)
+    tokenizer = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": [f"▁w{token}" for token in range(vocab)]}
+    return replace(file, metadata={**file.metadata, **tokenizer})
 
 
-LLAMA_8B = q4_k_m_spec(32, 4096, 14_336, 32, 8, 128_256)
-TOY = q4_k_m_spec(2, 256, 256, 2, 1, 300)
+LLAMA_8B = q4_k_m_header(32, 4096, 14_336, 32, 8, 128_256)
+TOY = q4_k_m_header(2, 256, 256, 2, 1, 300)
 
 
 def matrix_shapes(spec: ModelSpec) -> dict[str, tuple[int, int]]:

@@ -1,6 +1,5 @@
 """What only tests and benchmarks ask of the CUDA backend."""
 
-from hashlib import sha256
 from itertools import product
 from unittest.mock import patch
 
@@ -8,7 +7,6 @@ from treadle.kernels.cuda.backend import CudaBackend
 from treadle.kernels.cuda.layouts import HEAD_DIMS, WEIGHT_LAYOUTS
 from treadle.kernels.cuda.runtime import variants
 from treadle.kernels.cuda.runtime.memory import DeviceArena
-from treadle.kernels.cuda.runtime.sources import SOURCE_ROOT
 from treadle.kernels.tensors import DELTA_HEAD_ALIGNMENT, KV_CACHE_TYPES, MAX_DELTA_HEAD_DIM
 
 _PLANNED_BYTES = 128 << 20  # more than nearly any test takes; the arena allocates singly beyond it
@@ -63,11 +61,3 @@ def every_variant():
     yield variants.CONVOLUTION_KERNELS
     for head_dim in range(DELTA_HEAD_ALIGNMENT, MAX_DELTA_HEAD_DIM + 1, DELTA_HEAD_ALIGNMENT):
         yield variants.delta_net_variant(head_dim)
-
-
-def sources_hash():
-    """Hash the CUDA sources, to tell which kernels a report is about."""
-    digest = sha256()
-    for path in sorted(SOURCE_ROOT.rglob("*.cu*")):
-        digest.update(path.relative_to(SOURCE_ROOT).as_posix().encode() + b"\0" + path.read_bytes())
-    return digest.hexdigest()

@@ -5,7 +5,7 @@ from unittest.mock import Mock, patch
 import numpy as np
 import pytest
 
-from benchmarks.gpu_model import GeneratedWeights, q4_k_m_spec
+from benchmarks.gpu_model import GeneratedWeights, q4_k_m_header
 from tests.support.cuda import WithoutGraphs, open_cuda_backend
 from tests.support.models import write_tiny_model
 from treadle.workers.files.gguf.model_file import open_gguf
@@ -69,7 +69,10 @@ def test_a_whole_model_agrees_with_the_reference(gpu, reference, tmp_path, quant
 
 def test_a_layer_of_q4_k_m_takes_nine_launches_or_fewer(gpu):
     def launches_with(layers):
-        spec, sizes = q4_k_m_spec(layers, 256, 256, 8, 2, 16), WorkerSizes(1, 16, 16, 16, 16, "f16", "f16")
+        spec, sizes = (
+            ModelSpec.from_file(q4_k_m_header(layers, 256, 256, 8, 2, 16)),
+            WorkerSizes(1, 16, 16, 16, 16, "f16", "f16"),
+        )
         model = Transformer(spec, GeneratedWeights(), [open_cuda_backend(gpu)] * layers, sizes)
         model.batch.add([0], 0, [0], outputs=1)
         with patch.object(gpu, "launch", wraps=gpu.launch) as launch:
