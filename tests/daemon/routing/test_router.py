@@ -73,10 +73,11 @@ def test_a_dead_workers_request_resumes_ahead_of_the_queue_with_its_tokens():
     harness.submit(0)
     harness.submit(1)
     harness.router.deliver(0, [GenerationEvent(0, (5, 6), "ab")])
+    harness.now += 2
     harness.router.remove_worker(0, "it died")
     harness.router.add_worker(0, 1, POOL_TOKENS)
     (request,) = harness.router.take_commands()[0].submit
-    assert (request.id, request.resume_tokens) == (0, (5, 6))
+    assert (request.id, request.resume_tokens, request.resume_seconds) == (0, (5, 6), 2)
 
 
 def test_a_dead_workers_prompt_resumes_its_reports_where_they_were():
