@@ -6,7 +6,9 @@ from dataclasses import replace
 import pytest
 
 from tests.support.architectures import CONFIGS, converted, write_without_torch
-from tests.support.engines import run, start_engine
+from tests.support.emulator import EmulatedDevice
+from tests.support.engines import load_engine, run, start_engine
+from treadle.kernels.cuda.backend import CudaBackend
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.engine.scheduler import Scheduler
 from treadle.workers.files.gguf.model_file import open_gguf
@@ -79,6 +81,21 @@ def test_from_checkpoints_with_drafts_and_after_a_move(path, cold):
     for other, cached_tokens in (start(path), 0), (engine, 64):
         [rest] = run(other, replace(PLAIN, resume_tokens=tokens[:3]))
         assert (rest.tokens, rest.logprobs, rest.finish.cached_tokens) == (tokens[3:], logprobs[3:], cached_tokens)
+
+
+@pytest.mark.tier2
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4_text"])
+def test_a_step_in_flight_for_a_request_that_has_ended_harms_no_checkpoint_on_a_gpu(tmp_path, name):
+    config = WorkerConfig(str(write_model(tmp_path, name)), 2, 256, 64, 1, batch_tokens=32)
+    engine = load_engine(config, CudaBackend(EmulatedDevice(checked=False), 32 << 20))
+    first = EngineRequest(0, PROMPT[:28], 9, replace(RANDOM, logit_bias=((260, 100),)), stops=("ple" * 5,))
+    [reply] = run(engine, first)
+    assert engine.computed_tokens >= 28 + 5  # It went on past the stop string, and past the end of the page.
+
+    later = EngineRequest(1, first.prompt + reply.tokens + (7, 8), 12, first.sampling, logprobs=2)
+    cached, cold = run(engine, later, replace(later, id=2, cache_prompt=False))
+    assert (cached.finish.cached_tokens, answer(cached)) == (32, answer(cold))
+    assert engine.accepted_tokens
 
 
 def test_context_shift_is_refused_by_name_on_a_recurrent_model(tmp_path):
