@@ -170,6 +170,16 @@ CONFIGS = {
     "granitemoeshared": config(
         "granitemoeshared", **_GRANITE, num_local_experts=4, num_experts_per_tok=2, shared_intermediate_size=48
     ),
+    "granitemoehybrid": config(
+        "granitemoehybrid",
+        **_GRANITE,
+        num_hidden_layers=2,
+        layer_types=["attention"] * 2,
+        position_embedding_type="rope",
+        num_local_experts=0,
+        num_experts_per_tok=0,
+        shared_intermediate_size=96,
+    ),
 }
 
 

@@ -251,3 +251,20 @@ def test_a_user_defined_token_of_two_words_stays_whole_in_a_long_text(tiny):
 def test_a_negative_id_is_not_counted_from_the_end_of_the_vocabulary(tiny):
     with pytest.raises(InputError, match="token id -1 "):
         variant(tiny).decode([5, -1])
+
+
+def test_kimis_vocabulary_without_merges_joins_the_pair_with_the_lowest_id_first(tiny):
+    keys = {
+        "tokens": ["a", "b", "c", "bc", "ab", "aab"],
+        "token_type": np.ones(6, int),
+    }
+    tokenizer = variant(tiny, pre="kimi-k2", merges=None, bos_token_id=None, eos_token_id=None, **keys)
+    assert [plain(tokenizer, text) for text in ("abc", "aab", "aabc")] == [[0, 3], [5], [0, 0, 3]]
+
+
+def test_gemma_4_merges_across_words_adds_no_space_and_always_begins_with_bos(tiny):
+    tokens = ["<pad>", "<bos>", "<eos>", "a", "b", "▁", "a▁", "▁b", "<0x21>"]
+    keys = {"tokens": tokens, "token_type": np.array([3, 3, 3, 1, 1, 1, 1, 1, 6]), "merges": ["a ▁", "▁ b"]}
+    tokenizer = variant(tiny, model="gemma4", pre=None, add_bos_token=False, **keys)
+    assert tokenizer.encode("a b b!", add_special=True, parse_special=False) == [1, 6, 4, 7, 8]
+    assert tokenizer.decode([6, 4, 7, 8]) == "a b b!"

@@ -77,3 +77,9 @@ def test_a_token_of_several_bytes_is_spelled_alike_with_and_without_bytes_outsid
     added = [("ĠĠcat", 1), ("ĠcafÃ©", 1), ("ĠĊ", 1), ("Ġ你", 1), ("Ġcat", 4)]
     texts = ["  cat", " café", " \n", "Ġ你", "Ġcat"]  # the last two are plain text, added after training
     assert vocabulary_with(tmp_path, added).pieces[384:] == [text.encode() for text in texts]
+
+
+def test_in_gpt_osss_vocabulary_the_end_of_one_message_does_not_end_the_generation(tmp_path):
+    assert 384 in vocabulary_with(tmp_path, [("<|end|>", 3)]).end_token_ids
+    harmony = vocabulary_with(tmp_path, [("<|end|>", 3), ("<|return|>", 3), ("<|call|>", 3)])
+    assert harmony.end_token_ids == {0, 2, 385, 386}

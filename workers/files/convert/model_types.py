@@ -301,4 +301,5 @@ MODEL_TYPES = {
     "granite": replace(_GRANITE, honoured=("mlp_bias",)),
     "granitemoe": _GRANITE_MOE,
     "granitemoeshared": replace(_GRANITE_MOE, defaults={"num_experts_per_tok": 2, "shared_intermediate_size": 0}),
+    "granitemoehybrid": replace(_GRANITE, defaults={"num_local_experts": 8, "shared_intermediate_size": 1024}),
 }
