@@ -6,7 +6,7 @@ all cores but one, and the model needs a context of 8,192 tokens.
 
 A row marked * asks for no forward pass of its own, or with its slow grammar for few. There the bystander should keep
 80% of its undisturbed rate, and the exit status is 1 if it does not. A machine's speed drifts, so that rate is the
-mean of those just before and just after the row.
+mean of those just before and just after the neighbour's turn. Each neighbour has several turns, and the median counts.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
+from statistics import median
 from threading import Event, Thread
 from typing import NamedTuple
 
@@ -137,17 +138,20 @@ def wait_for_recovery(bystander: Bystander, undisturbed: Window) -> None:
             return
 
 
-def print_row(name: str, window: Window, undisturbed_rate: float, remark: str) -> None:
-    share = window.tokens_per_second / undisturbed_rate
-    pause_ms = 1000 * window.longest_pause_seconds
-    print(f"{name:22}{share:6.0%}{pause_ms:13,.0f} ms{window.failed_calls:14}  {remark}", flush=True)
+def print_row(name: str, windows: list[Window], shares: list[float], remark: str) -> None:
+    pause_ms = 1000 * max(window.longest_pause_seconds for window in windows)
+    failed_calls = sum(window.failed_calls for window in windows)
+    print(
+        f"{name:22}{median(shares):6.0%}{min(shares):7.0%}{pause_ms:13,.0f} ms{failed_calls:14}  {remark}", flush=True
+    )
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"all by default: {', '.join(NEIGHBOURS)}")
-    parser.add_argument("--seconds", type=float, default=6, help="beside each neighbour")
+    parser.add_argument("--seconds", type=float, default=6, help="of each turn beside a neighbour")
+    parser.add_argument("--turns", type=int, default=3, help="for each neighbour")
     cores = psutil.cpu_count(logical=False) or 1
     if sys.platform == "linux":
         cores = min(cores, len(psutil.Process().cpu_affinity()))
@@ -165,18 +169,26 @@ def main() -> None:
         bystander = Bystander(server.port)
         eventually(lambda: bystander.arrivals)
         before = bystander.watch(args.seconds)
-        print(f"{'Neighbour':22}{'Share':>6}{'Longest pause':>16}{'Failed calls':>14}  The neighbour's calls")
-        print_row("none", before, before.tokens_per_second, f"({before.tokens_per_second:.1f} tokens/s)")
+        print(
+            f"{'Neighbour':22}{'Share':>6}{'Least':>7}{'Longest pause':>16}{'Failed calls':>14}  The neighbour's calls"
+        )
+        print_row("none", [before], [1.0], f"({before.tokens_per_second:.1f} tokens/s)")
         for name in args.rows or NEIGHBOURS:
-            window, outcomes = watch_beside(name, server.port, bystander, args.seconds)
-            wait_for_recovery(bystander, before)
-            after = bystander.watch(args.seconds / 2)
-            undisturbed_rate = (before.tokens_per_second + after.tokens_per_second) / 2
-            before = after
+            windows = []
+            shares = []
+            outcomes: Counter[str] = Counter()
+            for _ in range(args.turns):
+                window, turn_outcomes = watch_beside(name, server.port, bystander, args.seconds)
+                wait_for_recovery(bystander, before)
+                after = bystander.watch(args.seconds / 2)
+                windows.append(window)
+                shares.append(2 * window.tokens_per_second / (before.tokens_per_second + after.tokens_per_second))
+                outcomes += turn_outcomes
+                before = after
             has_target = NEIGHBOURS[name].has_target
             remark = ", ".join(f"{outcome} ({calls})" for outcome, calls in outcomes.items()) or "still running"
-            print_row(f"{name} *" if has_target else name, window, undisturbed_rate, remark)
-            if has_target and window.tokens_per_second < TARGET_SHARE * undisturbed_rate:
+            print_row(f"{name} *" if has_target else name, windows, shares, remark)
+            if has_target and median(shares) < TARGET_SHARE:
                 missed.append(name)
         bystander.stopped.set()
     if missed:
