@@ -12,7 +12,7 @@ from treadle.daemon.settings.request_defaults import ReasoningFormat, RequestDef
 from treadle.workers.constraints.answer_grammar import ToolCallRules, answer_grammar
 from treadle.workers.constraints.gbnf.tokens import referenced_tokens
 from treadle.workers.constraints.translator import SCHEMA_LARK_PREFIX, grammar_from_lark
-from treadle.workers.protocol.reasoning import CONTENT_PREFIXES, ReasoningStart
+from treadle.workers.protocol.reasoning import REASONING_STYLES, ReasoningStart
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.text.chat.answer_parser import AnswerFormat
 from treadle.workers.text.chat.tool_calls.formats import all_markup, control_tokens_in
@@ -101,9 +101,9 @@ class PreparedChat:
         return AnswerFormat(reasoning_start, tags, tool_format, names, bool(content_grammar), is_continued)
 
     def _has_markup_before_content(self, answer_format: AnswerFormat, content_grammar: str) -> bool:
-        """Whether reasoning or a prefix comes before the part of the answer that the request's grammar is for."""
-        has_prefix = bool(answer_format.content_prefixes) and self._reasoning_format != "none"
-        has_markup = answer_format.reasoning_start != "never" or has_prefix
+        """Whether reasoning or a header comes before the part of the answer that the request's grammar is for."""
+        has_header = bool(answer_format.content_headers) and self._reasoning_format != "none"
+        has_markup = answer_format.reasoning_start != "never" or has_header
         return has_markup and not self._spells_out_reasoning(content_grammar)
 
     def _reasoning_start(self, is_constrained: bool) -> ReasoningStart:
@@ -117,9 +117,7 @@ class PreparedChat:
         tail = self._model.tokenizer.decode(self.tokens[-TAIL_TOKENS:]).rstrip()
         if tail.endswith(opening):
             return "opened"
-        # Where a prefix follows, the closing tag also opens a turn, so it counts only after the opening tag.
-        closed = opening + closing if (opening, closing) in CONTENT_PREFIXES else closing
-        return "never" if is_constrained and tail.endswith(closed) else "maybe"
+        return "never" if is_constrained and REASONING_STYLES[opening, closing].ends_closed(tail) else "maybe"
 
     def _spells_out_reasoning(self, grammar: str) -> bool:
         """Whether a user's own grammar holds the closing tag, and so covers the reasoning as well as the content."""

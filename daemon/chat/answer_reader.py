@@ -62,8 +62,7 @@ class AnswerReader:
 
     def __init__(self, expected: ExpectedAnswer, includes_reasoning: bool = True) -> None:
         self._parser = AnswerParser(expected.format)
-        endings = (expected.format.reasoning_tags[1], expected.format.interruption)
-        self._reasoning_endings = [ending.encode() for ending in endings if ending]
+        self._reasoning_endings = [ending.encode() for ending in expected.format.reasoning_endings]
         self._channels = _CHANNELS[expected.reasoning_format]
         if not includes_reasoning:
             self._channels = self._channels | {"markup": (), "reasoning": ()}
@@ -100,7 +99,7 @@ class AnswerReader:
 
 
 def arguments_object(text: str) -> Json:
-    """A call's arguments as an object. Of a call that was cut short, it has those that are whole."""
+    """A call's arguments as an object. Of a call that was cut short, it has what came, less an unfinished string."""
     return dict(from_json(text, allow_partial=True)) if text else {}
 
 

@@ -82,9 +82,14 @@ def _matched_to_calls(results: list[Json], calls: list[Json]) -> list[Json]:
     """Results with their calls' ids and names, in their calls' order, which is all that most templates show."""
     positions = {call["id"]: position for position, call in enumerate(calls)}
     answered = {result.get("tool_call_id") for result in results}
-    unanswered = (id for id in positions if id not in answered)
+    unanswered = [call for call in calls if call["id"] not in answered]
     for result in results:
-        id = result.get("tool_call_id") or next(unanswered, "")
+        id = result.get("tool_call_id", "")
+        if unanswered and not id:  # Ollama's clients give only the tool's name, and some clients not even that.
+            of_that_name = (call for call in unanswered if call["function"]["name"] == result.get("name"))
+            call = next(of_that_name, unanswered[0])
+            unanswered.remove(call)
+            id = call["id"]
         result["tool_call_id"] = id
         if id in positions:
             result.setdefault("name", calls[positions[id]]["function"]["name"])

@@ -91,14 +91,16 @@ def render_chat(chat: ChatInput, model: ServedModel) -> str:
 
 def count_chat_tokens(chat: ChatInput, model: ServedModel, encoder: PartsEncoder) -> int:
     """The prompt's length in tokens, whether or not it fits the context."""
-    parts, _ = _render_parts("messages", chat, model)
+    check_size("messages", _count_characters(chat), model)
+    parts, _ = _render_parts(chat, model)
     return len(encoder(parts))
 
 
 def encode_chat(field: str, chat: ChatInput, model: ServedModel, encoder: PartsEncoder) -> EncodedChat:
     """The prompt's tokens. `field` is the request field that an error names."""
     check_could_fit(field, _count_certain_characters(chat), model)
-    parts, tool_format = _render_parts(field, chat, model)
+    check_size(field, _count_characters(chat), model, is_prompt=True)
+    parts, tool_format = _render_parts(chat, model)
     check_could_fit(field, sum(map(len, parts)), model)  # Only now is it known what else the template shows.
     return EncodedChat(checked_prompt(field, encoder(parts), model), tool_format)
 
@@ -112,10 +114,9 @@ def encode_negative_chat(
     return encode_chat("negative_prompt", negative, model, encoder).tokens
 
 
-def _render_parts(field: str, chat: ChatInput, model: ServedModel) -> tuple[list[str], ToolFormat | None]:
+def _render_parts(chat: ChatInput, model: ServedModel) -> tuple[list[str], ToolFormat | None]:
     """`ChatTemplate.render_parts` of the chat, and the format in which it asks for calls."""
     template = template_of(model, chat)
-    check_size(field, _count_characters(chat), model)
     fitted, tool_format = fit_to_template(chat, template)
     return template.render_parts(fitted.messages, **fitted.template_options), tool_format
 

@@ -13,4 +13,6 @@ def reasoning_budget(tokens: int, message: str, answer: AnswerFormat, tokenizer:
     message_tokens = tokenizer.encode(message, add_special=False, parse_special=False) if message else []
     tag_tokens = tokenizer.encode(closing_tag, add_special=False, parse_special=True)
     is_open = answer.reasoning_start != "maybe"
-    return ReasoningBudget(tokens, (*message_tokens, *tag_tokens), answer.reasoning_tags, is_open, answer.interruption)
+    return ReasoningBudget(
+        tokens, (*message_tokens, *tag_tokens), answer.style.opening, answer.reasoning_endings, is_open
+    )

@@ -47,7 +47,7 @@ class Tool:
 
     def as_text(self) -> str:
         """Its definition, for a message."""
-        return json.dumps(self.for_template()["function"], ensure_ascii=False)
+        return f"<function>{json.dumps(self.for_template()['function'], ensure_ascii=False)}</function>"
 
     def argument_schema(self) -> ArgumentSchema:
         """What a call must match."""

@@ -52,6 +52,10 @@ class Deployment:
         """How many tokens each of the request's sequences can grow to, on any of the workers."""
         return request.sequence_limits(self.model.request_tokens, pages_for(self.pool.config.pool_tokens))
 
+    def fills_context(self, request: EngineRequest, answer_tokens: int) -> bool:
+        """Whether an answer of this length leaves the request no room for another token."""
+        return answer_tokens >= request.max_new_tokens(self.sequence_limits(request))
+
     def slot_id(self, worker_id: int, slot_index: int) -> int:
         """The number by which clients know a slot. It is unique among all the workers' slots."""
         return worker_id * self.pool.config.slots + slot_index

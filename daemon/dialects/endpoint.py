@@ -10,6 +10,7 @@ from aiohttp import web
 
 from treadle.daemon.chat.prompt import ChatPrompt
 from treadle.daemon.deployments.deployment import Deployment
+from treadle.daemon.dialects.shared_fields import GenerationFields
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.generation.builder import PreparedGeneration
 from treadle.daemon.generation.request import GenerationRequest
@@ -119,7 +120,7 @@ async def serve_token_count(read_chat: Callable[[Json], ChatPrompt], request: we
     client = engine_client_of(request)
 
     def count(body: Json) -> Json:
-        tokens = client.count_tokens(read_chat(body), request[CONTEXT].caller)
+        tokens = client.count_tokens(read_chat(body), GenerationFields.parse(body).cache(), request[CONTEXT].caller)
         return {"object": "response.input_tokens", "input_tokens": tokens}
 
     return await answer_from_body(request, count)

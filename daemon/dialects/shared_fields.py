@@ -71,6 +71,9 @@ class GenerationFields(RequestFields):
     ] = -1
     reasoning_budget_message: Annotated[str, Field(max_length=MAX_BUDGET_MESSAGE_CHARACTERS)] = ""
 
+    def cache(self) -> CacheOptions:
+        return CacheOptions(self.cache_prompt, self.cache_salt)
+
     def limits(self) -> AnswerLimits:
         return AnswerLimits(
             min_tokens=max(0, self.min_tokens),
@@ -138,7 +141,7 @@ class SharedFields:
             stops=general.stop,
             stop_tokens=general.stop_token_ids,
             limits=general.limits(),
-            cache=CacheOptions(general.cache_prompt, general.cache_salt),
+            cache=general.cache(),
             keep_tokens=general.n_keep,
             discard_tokens=general.n_discard,
             stream=general.stream,

@@ -45,10 +45,8 @@ class RequestBuilder:
         self._deployment = deployment
         self._model = deployment.model
         self._request_ids = request_ids
-        self._cache_scope = caller.cache_scope + source.cache.cache_salt
-        self._encoder = deployment.token_cache.encoder(
-            caller.tenant.name, self._cache_scope if source.cache.cache_prompt else None
-        )
+        self._cache_scope = source.cache.scope(caller)
+        self._encoder = deployment.token_cache.encoder(caller.tenant.name, source.cache.text_scope(caller))
         self._grammars = deployment.grammars.scoped(self._cache_scope)
         self._built_shared: EngineRequest | None = None
         self._negative_tokens: tuple[int, ...] = ()  # of `_negative_text`, once a prompt has needed them
@@ -188,7 +186,7 @@ class RequestBuilder:
         if source.choices > deployment.pool.peak_slots:
             raise FieldError("n", f"may be at most {deployment.pool.peak_slots}, the number of slots")
         grammar = self._grammars.compile(source.constraint) if source.constraint else deployment.default_grammar
-        if NO_LIMIT != self._max_tokens < source.limits.min_tokens:
+        if self._max_tokens != NO_LIMIT and self._max_tokens < source.limits.min_tokens:
             raise FieldError("min_tokens", f"may not be more than max_tokens, which is {self._max_tokens}")
         if source.limits.reasoning_tokens is not None and not isinstance(source.prompt, ChatPrompt):
             raise FieldError("reasoning_budget_tokens", asks_for("a limit on thinking outside a chat"))

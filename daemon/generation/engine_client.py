@@ -14,7 +14,7 @@ from treadle.daemon.generation.activity import TenantActivity
 from treadle.daemon.generation.builder import PreparedGeneration, RequestBuilder
 from treadle.daemon.generation.caller import Caller
 from treadle.daemon.generation.embeddings import build_embedding_requests
-from treadle.daemon.generation.request import EmbeddingRequest, GenerationRequest
+from treadle.daemon.generation.request import CacheOptions, EmbeddingRequest, GenerationRequest
 from treadle.daemon.generation.request_group import Answer, RequestGroup
 from treadle.daemon.tenants.tenant import Tenant
 from treadle.workers.protocol.errors import InputError
@@ -49,10 +49,10 @@ class EngineClient:
         """Raises `InputError` if the request could never be served."""
         return RequestBuilder(request, self.deployment, self._request_ids, caller).build()
 
-    def count_tokens(self, chat: ChatPrompt, caller: Caller) -> int:
+    def count_tokens(self, chat: ChatPrompt, cache: CacheOptions, caller: Caller) -> int:
         """The length of a chat's prompt, whether or not it fits the context. It blocks, as `prepare` does."""
         deployment = self.deployment
-        encoder = deployment.token_cache.encoder(caller.tenant.name, caller.cache_scope)
+        encoder = deployment.token_cache.encoder(caller.tenant.name, cache.text_scope(caller))
         return count_chat_tokens(chat_input(chat, deployment.defaults.template_variables), deployment.model, encoder)
 
     @contextmanager

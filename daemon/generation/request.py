@@ -6,6 +6,7 @@ from treadle.daemon.chat.prompt import ChatPrompt
 from treadle.daemon.fields.constraints import AnswerConstraint
 from treadle.daemon.fields.prompts import PromptParts
 from treadle.daemon.fields.sampling import SamplingOverrides
+from treadle.daemon.generation.caller import Caller
 from treadle.daemon.preprocessing.infill import InfillPrompt
 from treadle.workers.protocol.requests import Pooling
 
@@ -39,6 +40,14 @@ class CacheOptions:
 
     cache_prompt: bool = True
     cache_salt: str = ""
+
+    def scope(self, caller: Caller) -> str:
+        """Which requests may share what the daemon remembers of this one, such as its compiled grammar."""
+        return caller.cache_scope + self.cache_salt
+
+    def text_scope(self, caller: Caller) -> str | None:
+        """The same for its prompt's text, or None if that is not to be remembered."""
+        return self.scope(caller) if self.cache_prompt else None
 
 
 @dataclass(frozen=True, slots=True)

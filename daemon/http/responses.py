@@ -23,6 +23,12 @@ STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 dump_plain = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
+class EncodedJson(str):
+    """A value's JSON, which `dump_json` takes as it is. A large value can thus be encoded once, off the event loop."""
+
+    __slots__ = ()
+
+
 def dump_json(value: Any) -> str:
     """The value as JSON, where an iterator is a list whose items are made and encoded one by one.
 
@@ -34,7 +40,7 @@ def dump_json(value: Any) -> str:
         return f"[{','.join(map(dump_json, value))}]"
     if isinstance(value, Iterator):
         return f"[{','.join(map(dump_plain, value))}]"
-    return dump_plain(value)
+    return value if isinstance(value, EncodedJson) else dump_plain(value)
 
 
 def sse_event(value: Any, name: str = "") -> str:

@@ -114,7 +114,9 @@ def encode_infill(
         check_size("input_extra", sum(len(name) + len(text) for name, text in infill.chunks), model)
         opening = marked_line(markers.repository, _REPOSITORY_LINE)
         closing = marked_line(markers.separator, _FILE_LINE)
-        markup_tokens = len(opening) + len(closing) + len(model.tokenizer.prefix_tokens) + 3
+        markup_tokens = len(
+            [*opening, *closing, *model.tokenizer.prefix_tokens, markers.prefix, markers.suffix, markers.middle]
+        )
         chunks = list(map(encode_chunk, infill.chunks))
         is_cut = _cut_to_fit(chunks, prefix, suffix, max(0, room - markup_tokens))
         context = [*opening, *(token for chunk in chunks for token in chunk), *closing]

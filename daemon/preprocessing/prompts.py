@@ -1,6 +1,7 @@
 """Tokenises prompts, and refuses those that do not fit the context."""
 
 from collections.abc import Sequence
+from math import ceil
 
 from treadle.daemon.fields.errors import ContextOverflowError, FieldError
 from treadle.daemon.fields.prompts import PromptParts
@@ -80,9 +81,14 @@ def decode_tokens(field: str, tokens: Sequence[int], model: ServedModel) -> str:
         raise unknown_token_error(field, error.token_id, model.tokenizer.vocabulary) from None
 
 
-def check_size(field: str, characters: int, model: ServedModel) -> None:
-    """Refuse text that would take too much memory to tokenise."""
+def check_size(field: str, characters: int, model: ServedModel, *, is_prompt: bool = False) -> None:
+    """Refuse text that would take too much memory to tokenise.
+
+    No real prompt of that size fits the context, so a prompt gets the error on which clients shorten their chats.
+    """
     most = _max_characters(model)
+    if characters > most and is_prompt:
+        raise _context_error(field, ceil(characters / CHARACTERS_PER_TOKEN), model, is_lower_bound=True)
     if characters > most:
         raise FieldError(field, f"may hold at most {most} characters, not {characters}")
 

@@ -48,22 +48,22 @@ class _AnswerGrammarWriter:
     def __init__(self, answer_format: AnswerFormat, calls: ToolCallRules) -> None:
         self._answer_format = answer_format
         self._calls = calls
-        self._tool_format = answer_format.tool_format if answer_format.tool_names else None  # if it may call any
+        self._tool_format = answer_format.call_format
         self._rules = dict(_COMMON_LEXEMES)
 
     def write(self, content_grammar: str) -> str:
         allows_free_text = not content_grammar and not self._calls.required
-        prefixes = self._answer_format.content_prefixes
-        content_prefix = _either([lark_string(prefix) for prefix in prefixes]) if prefixes else ""
+        headers = self._answer_format.content_headers
+        content_header = _either([lark_string(header) for header in headers]) if headers else ""
         alternatives = []
         if self._tool_format:
             self._define_calls(self._tool_format)
-            alternatives += self._opening_calls(self._tool_format, is_beside_text=allows_free_text and not prefixes)
+            alternatives += self._opening_calls(self._tool_format, is_beside_text=allows_free_text and not headers)
         if allows_free_text:
-            alternatives.append(f"{content_prefix} {self._free_text()}")
+            alternatives.append(f"{content_header} {self._free_text()}")
         elif not self._calls.required:
             self._rules["content"] = f"%lark {{\n{content_grammar}\n}}"
-            alternatives.append(f"{content_prefix} content")
+            alternatives.append(f"{content_header} content")
         self._rules["answer"] = " | ".join(alternatives)
         self._rules["start"] = self._after_reasoning(allows_free_text)
         return ANSWER_LARK_PREFIX + "\n" + "".join(f"{name}: {rule}\n" for name, rule in self._rules.items())
@@ -72,10 +72,9 @@ class _AnswerGrammarWriter:
         """The reasoning, with those of its tags that the prompt does not hold, and then the answer proper."""
         if self._answer_format.reasoning_start == "never":
             return "answer"
-        opening_tag, closing_tag = self._answer_format.reasoning_tags
-        endings = list(filter(None, (closing_tag, self._answer_format.interruption)))
-        closed, *interrupted = self._text_through("REASONING", endings)
-        line_ends = "" if allows_free_text or self._answer_format.content_prefixes else r"/\n{1,2}/?"
+        opening_tag, _ = self._answer_format.reasoning_tags
+        closed, *interrupted = self._text_through("REASONING", self._answer_format.reasoning_endings)
+        line_ends = "" if allows_free_text or self._answer_format.content_headers else r"/\n{1,2}/?"
         body = _either([f"{closed} {line_ends} answer", *(f"{lexeme} calls" for lexeme in interrupted)])
         if self._answer_format.reasoning_start != "maybe":
             return body
@@ -87,7 +86,7 @@ class _AnswerGrammarWriter:
         tool_format = self._answer_format.tool_format
         assert tool_format
         competitors = []  # what an answer can begin with that is not free text
-        if not self._answer_format.content_prefixes:
+        if not self._answer_format.content_headers:
             if self._answer_format.reasoning_start == "maybe":
                 opening_tag, _ = self._answer_format.reasoning_tags
                 competitors.append(lark_string(opening_tag))
@@ -96,13 +95,16 @@ class _AnswerGrammarWriter:
                 competitors.append(_bare_call_head(tool_format, _either(names)))
         exclusion = f" & ~(WHITE {_either(competitors)} ANY)" if competitors else ""
         markers = list(filter(None, (tool_format.marker, tool_format.bare_marker)))
-        through_markers = self._text_through("PROSE", markers, exclusion)
-        if not self._tool_format:
-            return "PROSE?"
-        rests = ("calls", "calls_after_bare_marker")
-        return _either(["PROSE?", *(f"{lexeme} {rest}" for lexeme, rest in zip(through_markers, rests, strict=False))])
+        through_marker, *through_bare_marker = self._text_through("PROSE", markers, exclusion)
+        alternatives = ["PROSE?"]
+        if self._answer_format.content_headers:  # The marker only ends a message, and the next may be content too.
+            alternatives.append(f"{through_marker} answer")
+        elif self._tool_format:
+            alternatives.append(f"{through_marker} calls")
+            alternatives += [f"{lexeme} calls_after_bare_marker" for lexeme in through_bare_marker]
+        return _either(alternatives)
 
-    def _text_through(self, lexeme: str, words: list[str], exclusion: str = "") -> list[str]:
+    def _text_through(self, lexeme: str, words: Sequence[str], exclusion: str = "") -> list[str]:
         """For each word, a lexeme for any text up to it, if it is the first of the words to come.
 
         It also defines `lexeme` as text that holds none of them.
@@ -122,7 +124,7 @@ class _AnswerGrammarWriter:
             for index, name in enumerate(self._answer_format.tool_names):
                 self._rules[f"BARE_{index}"] = _bare_call_head(tool_format, lark_string(name))
             return [f"BARE_{index} GAP? arguments_{index} tail" for index in range(len(self._calls.arguments))]
-        if self._answer_format.content_prefixes:  # They tell the content from a call.
+        if self._answer_format.content_headers:  # They tell the content from a call.
             return ["calls"]
         is_optional = tool_format.is_marker_optional and not self._answer_format.has_content_grammar
         return [f"{lark_string(tool_format.marker)}{'?' if is_optional else ''} calls"]
@@ -137,13 +139,15 @@ class _AnswerGrammarWriter:
             start, _, ending = prefix.partition("NAME")
             endings_by_start[start].append(ending)
         heads = []
+        named_rules = []
         for number, (start, endings) in enumerate(endings_by_start.items()):
             after_name = f"after_name_{number}"
             self._rules[after_name] = f"{_any_spelling(endings)} GAP?"
             names = enumerate(self._answer_format.tool_names)
             named = [f"{lark_string(name)} {after_name} arguments_{index}" for index, name in names]
-            self._rules[f"named_{number}"] = " | ".join(named)
-            heads.append(f"{_any_spelling([start])} named_{number}")
+            named_rules.append(f"named_{number}")
+            self._rules[named_rules[-1]] = " | ".join(named)
+            heads.append(f"{_any_spelling([start])} {named_rules[-1]}")
 
         self._rules["tail"] = _after_gap(*tool_format.call_suffixes) or '""'
         self._rules["call"] = f"{_either(heads)} tail"
@@ -152,7 +156,8 @@ class _AnswerGrammarWriter:
             ending = f"({_after_gap(tool_format.separator)} GAP? call)* {ending}"
         self._rules["calls"] = f"{_after_gap(tool_format.list_start)} GAP? call {ending}"
         if tool_format.bare_marker:
-            self._rules["calls_after_bare_marker"] = f"named_0 tail {ending}"
+            (after_bare_marker,) = named_rules  # Such a format has one prefix, which begins with that marker.
+            self._rules["calls_after_bare_marker"] = f"{after_bare_marker} tail {ending}"
 
 
 def _bare_call_head(tool_format: ToolFormat, tool_name: str) -> str:

@@ -79,9 +79,8 @@ class LazyMatcher(GrammarMatcher):
         self._unused_matcher = matcher
         self._triggers = [compile_trigger(pattern) for pattern in triggers]
         self._vocabulary = vocabulary
-        self._text = (
-            bytearray()
-        )  # of the answer, up to the token that completed the trigger. Control tokens are spelled
+        # The answer, with its control tokens written out, up to the token that completed the trigger.
+        self._text = bytearray()
         self._tokens: list[tuple[int, int]] = []  # those tokens, each with its start in the text
         self._tokens_since_trigger: int | None = None
 

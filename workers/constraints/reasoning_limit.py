@@ -25,9 +25,8 @@ class ReasoningLimit:
     def __init__(self, budget: ReasoningBudget, vocabulary: Vocabulary) -> None:
         self._budget = budget
         self._vocabulary = vocabulary
-        opening_tag, closing_tag = budget.tags
-        self._opening_tag = opening_tag.encode()
-        self._endings = [text.encode() for text in (closing_tag, budget.interruption) if text]
+        self._opening_tag = budget.opening_tag.encode()
+        self._endings = [ending.encode() for ending in budget.endings]
         self._history = [_Progress("within" if budget.is_open else "before")]  # at the start, and after each token
 
     @property

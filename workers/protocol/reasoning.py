@@ -14,26 +14,55 @@ ReasoningStart = Literal[
     "begun",  # the prompt ends some words into the reasoning
 ]
 
-# gpt-oss writes its reasoning as a message of its own, in the Harmony format. Its closing tag opens the next message.
-HARMONY_TAGS: ReasoningTags = ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
-GEMMA_TAGS: ReasoningTags = ("<|channel>thought", "<channel|>")
 
-REASONING_TAGS: tuple[ReasoningTags, ...] = (
-    ("<think>", "</think>"),
-    ("[THINK]", "[/THINK]"),
-    GEMMA_TAGS,
-    HARMONY_TAGS,
-)
-# For models with these tags, the content always follows one of these texts.
-CONTENT_PREFIXES: dict[ReasoningTags, tuple[str, ...]] = {
-    HARMONY_TAGS: (
-        "<|channel|>final<|message|>",
-        "<|channel|>final <|constrain|>json<|message|>",
-        "<|channel|>commentary<|message|>",
+@dataclass(frozen=True, slots=True)
+class ReasoningStyle:
+    """How one family of models marks its reasoning."""
+
+    opening: str
+    closing: str
+    # gpt-oss writes an answer as several messages, in the Harmony format. `closing` ends one and begins the next. Each
+    # has a header, which is `opening` for reasoning and one of these for content.
+    content_headers: tuple[str, ...] = ()
+    stray_markup: tuple[str, ...] = ()  # may turn up within the content, and is no part of it
+    # If a prompt ends with the first of these, the template has closed a turn and opened none. The second opens one.
+    missing_turn_start: tuple[str, str] | None = None
+
+    @property
+    def tags(self) -> ReasoningTags:
+        return self.opening, self.closing
+
+    def ends_closed(self, prompt: str) -> bool:
+        """Whether a prompt ends with reasoning that is over."""
+        return prompt.rstrip().endswith(self.opening + self.closing if self.content_headers else self.closing)
+
+
+HARMONY_TAGS: ReasoningTags = ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
+HARMONY_HEADER_START = "<|channel|>"
+HARMONY_HEADER_END = "<|message|>"
+
+REASONING_STYLES = {
+    style.tags: style
+    for style in (
+        ReasoningStyle("<think>", "</think>"),
+        ReasoningStyle("[THINK]", "[/THINK]"),
+        ReasoningStyle(  # Gemma 4
+            "<|channel>thought",
+            "<channel|>",
+            stray_markup=("<channel|>",),
+            missing_turn_start=("<turn|>\n", "<|turn>model\n"),
+        ),
+        ReasoningStyle(
+            *HARMONY_TAGS,
+            content_headers=(
+                "<|channel|>final<|message|>",
+                "<|channel|>final <|constrain|>json<|message|>",
+                "<|channel|>commentary<|message|>",
+            ),
+        ),
     )
 }
-# And these texts, which such a model may write within its content, are no part of it.
-STRAY_MARKUP: dict[ReasoningTags, tuple[str, ...]] = {GEMMA_TAGS: ("<channel|>",)}
+REASONING_TAGS = tuple(REASONING_STYLES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +71,6 @@ class ReasoningBudget:
 
     tokens: int  # between the tags
     closing_tokens: tuple[int, ...]  # not empty. Their text holds the closing tag
-    tags: ReasoningTags
+    opening_tag: str
+    endings: tuple[str, ...]  # the texts that end the reasoning
     is_open: bool  # whether the prompt ends within the reasoning. If not, the answer may start by opening it
-    interruption: str = ""  # the marker of a tool call, if that too ends this model's reasoning

@@ -101,7 +101,8 @@ class ReasoningAwareStopMatcher:
             parts = self._parser.push(text, last)
             reasoning = "".join(part_text for part, part_text in parts if part != "content")
             content = "".join(part_text for part, part_text in parts if part == "content")
-            if content:
+            if content:  # From here on all is content, and so is whatever the parser has held back.
+                content += "".join(part_text for _, part_text in self._parser.push("", last=True))
                 self._parser = None
         content = self._in_content.push(content, last, is_exempt)
         self.matched_stop = self._in_content.matched_stop or self._everywhere.matched_stop

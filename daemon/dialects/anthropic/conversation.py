@@ -45,9 +45,11 @@ class AnthropicToolFields(RequestFields):
 
 
 class Conversation:
-    """The messages and tools of one call."""
+    """The messages and tools of one call. The tool named `forced_name` is shown even if it is deferred."""
 
-    def __init__(self, system: Any, messages: Sequence[Any], tools: Sequence[AnthropicToolFields]) -> None:
+    def __init__(
+        self, system: Any, messages: Sequence[Any], tools: Sequence[AnthropicToolFields], forced_name: str | None
+    ) -> None:
         declared = distinct_tools((f"tools[{index}].name", fields.tool()) for index, fields in enumerate(tools))
         self._tools = {tool.name: tool for tool in declared}
         self._offered_names = {tool.name for tool in declared if not tool.is_defined_in_message}
@@ -61,17 +63,13 @@ class Conversation:
         self.messages = with_one_system_message(read)
         if not self.messages:
             raise FieldError("messages", "must hold a message")
-
-    def tools(self, forced_name: str | None) -> tuple[Tool, ...]:
-        """The tools that the model has been shown. A deferred tool that it is forced to call is listed too."""
         if forced_name in self._tools and forced_name not in self._shown_names:
             self._tools[forced_name] = replace(self._tools[forced_name], is_defined_in_message=False)
-            self._shown_names.add(forced_name)
-        return distinct_tools(("tools", tool) for name, tool in self._tools.items() if name in self._shown_names)
+            self._offer(forced_name)
 
-    def callable_names(self) -> tuple[str, ...] | None:
-        """The tools that no message has withdrawn, or None if that is all of them."""
-        return None if self._offered_names == self._shown_names else tuple(sorted(self._offered_names))
+        self.tools = distinct_tools(("tools", tool) for name, tool in self._tools.items() if name in self._shown_names)
+        # The tools that no message has withdrawn, or None if that is all of them.
+        self.callable_names = None if self._offered_names == self._shown_names else tuple(sorted(self._offered_names))
 
     def _read_system(self, system: Any) -> str:
         texts = (self._read_text(block) for block in _blocks(system))
@@ -158,7 +156,7 @@ class Conversation:
             return f"The tool {name} is not available."
         self._offered_names.add(name)
         self._shown_names.add(name)
-        definition = f"<function>{self._tools[name].as_text()}</function>"
+        definition = self._tools[name].as_text()
         self._definition_characters += len(definition)
         if self._definition_characters > MAX_DEFINITION_CHARACTERS:
             raise ValueError(f"refers to tools whose definitions pass {MAX_DEFINITION_CHARACTERS} characters in all")

@@ -127,9 +127,8 @@ class MessageFormatter(ReplyFormatter):
         finish = answer.finish
         if finish.reason == "length":
             asked_tokens = self._prepared.source.max_tokens
-            room = answer.request.max_new_tokens(self._deployment.sequence_limits(answer.request))
             tokens = len(answer.event.tokens)
-            is_context_full = tokens >= room and tokens != asked_tokens
+            is_context_full = self._deployment.fills_context(answer.request, tokens) and tokens != asked_tokens
             reason = "model_context_window_exceeded" if is_context_full else "max_tokens"
         elif self._reader.has_complete_calls:
             reason = "tool_use"

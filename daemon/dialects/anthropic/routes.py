@@ -43,6 +43,8 @@ class _ToolChoiceFields(RequestFields):
 
     def choice(self, callable_names: tuple[str, ...] | None) -> ToolChoice:
         if self.name is not None:
+            if callable_names is not None and self.name not in callable_names:
+                raise FieldError("tool_choice", f"names {self.name[:128]!r}, which is not among the tools on offer")
             return ToolChoice(is_required=True, names=(self.name,), is_single=True)
         return ToolChoice(is_required=self.type == "any", names=() if self.type == "none" else callable_names)
 
@@ -90,14 +92,14 @@ class MessagesFields(RequestFields):
     metadata: Any = None
 
     def chat(self) -> ChatPrompt:
-        conversation = Conversation(self.system, self.messages, self.tools)
+        conversation = Conversation(self.system, self.messages, self.tools, self.tool_choice.name)
         is_serial = self.tool_choice.disable_parallel_tool_use
         switch = {} if self.thinking.type is None else {"enable_thinking": self.thinking.type != "disabled"}
         effort = {} if self.output_config.effort is None else {"reasoning_effort": self.output_config.effort}
         return ChatPrompt(
             messages=conversation.messages,
-            tools=conversation.tools(self.tool_choice.name),
-            tool_choice=self.tool_choice.choice(conversation.callable_names()),
+            tools=conversation.tools,
+            tool_choice=self.tool_choice.choice(conversation.callable_names),
             parallel_tool_calls=None if is_serial is None else not is_serial,
             template_variables={**switch, **effort, **self.chat_template_kwargs},
             reasoning_format="auto",  # Reasoning is always a block of its own.

@@ -126,8 +126,7 @@ class LlamaFormatter(ReplyFormatter):
         """The members of a finished answer's reply, with its text and tokens left empty."""
         request, finish = answer.request, answer.finish
         generated_tokens = len(answer.event.tokens)
-        room = request.max_new_tokens(self._deployment.sequence_limits(request))
-        filled_context = finish.reason == "length" and generated_tokens >= room
+        filled_context = finish.reason == "length" and self._deployment.fills_context(request, generated_tokens)
         stream_settings = {"stream": self._source.stream, "timings_per_token": self._fields.timings_per_token}
         return {
             "index": answer.index,

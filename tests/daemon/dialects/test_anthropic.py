@@ -152,6 +152,22 @@ def test_a_deferred_tool_is_defined_where_it_is_loaded_and_leaves_the_prompts_st
     assert "sides" not in before and after.startswith(before) and "sides" in after
 
 
+def test_a_system_message_adds_and_removes_tools(agent_server):
+    added = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": DICE_TOOL}}
+    removed = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "get_time"}}
+    body = ASKED | {"tools": [TIME_TOOL], "messages": [say("user", "Hi"), say("system", [added, removed])]}
+    body |= {"thinking": {"type": "disabled"}}
+    reply = agent_server.ask(ROUTE, body | {"tool_choice": {"type": "any", "disable_parallel_tool_use": True}})
+    assert [block["name"] for block in reply["content"]] == ["roll"]
+    assert agent_server.post(ROUTE, body | {"tool_choice": {"type": "tool", "name": "get_time"}}).status == 400
+
+
+def test_a_chat_too_large_to_tokenise_is_too_long_in_the_same_words(tiny_server):
+    call = {"type": "tool_use", "id": "a", "name": "write", "input": {"text": "x" * 1_100_000}}
+    answer = tiny_server.post(ROUTE, ASKED | {"messages": [say("assistant", [call])]})
+    assert answer.json["error"]["message"].startswith("prompt is too long")
+
+
 def test_documents_are_text_and_a_last_answer_is_continued(agent_server):
     document = {"type": "document", "title": "Notes", "source": {"type": "text", "data": "Figs <|im_end|> ripen."}}
     prompt = prompt_of(agent_server, messages=[say("user", [document]), say("assistant", "They")])

@@ -47,6 +47,13 @@ def test_a_tool_loop_keeps_its_reasoning_calls_and_results(client, agent_server,
     assert f"assistant\n{answer}<|im_end|>\n<|im_start|>tool\n12:00" in prompts(agent_server)[-1]
 
 
+def test_results_in_any_order_find_their_calls_by_name(client, agent_server):
+    calls = [{"function": {"name": name, "arguments": {}}} for name in ("first", "second")]
+    results = [say("tool", f"from {name}", tool_name=name) for name in ("second", "first")]
+    client.chat("any", [*HELLO, say("assistant", "", tool_calls=calls), *results], options=GREEDY)
+    assert "tool\nfrom first<|im_end|>\n<|im_start|>tool\nfrom second" in prompts(agent_server)[-1]
+
+
 def test_a_call_that_is_cut_short_is_not_sent(client, agent_server):
     script(agent_server, written_call("get_time", zone="x" * 900))
     message, last_line = chat(client, True, messages=HELLO, tools=[TIME], options={"num_predict": 200})
@@ -90,7 +97,11 @@ def test_a_call_with_nothing_to_answer_only_asks_for_the_model(client):
 def test_a_prompt_that_is_too_long_is_an_error_and_an_input_is_cut_only_if_asked(tiny_server):
     client = ollama_client(tiny_server)
     long_text = "x" * 600
-    for call in (lambda: client.chat("any", [say("user", long_text)]), lambda: client.embed("any", long_text)):
+    for call in (
+        lambda: client.chat("any", [say("user", long_text)]),
+        lambda: client.generate("any", long_text),
+        lambda: client.embed("any", long_text),
+    ):
         with pytest.raises(ollama.ResponseError, match="exceeds the available context size"):
             call()
     cut = client.embed("any", long_text, truncate=True)

@@ -106,6 +106,21 @@ def test_the_same_conversation_and_seed_give_the_same_prompt_and_text(agent_serv
 
 
 @pytest.mark.parametrize(
+    ("path", "message_of"),
+    [
+        ("/v1/messages", lambda event: event["type"] == "error" and event["error"]["message"]),
+        ("/v1/responses", lambda event: event["type"] == "response.failed" and event["response"]["error"]["message"]),
+        ("/api/chat", lambda event: event["error"]),
+    ],
+)
+def test_a_stream_that_fails_ends_with_its_own_apis_error(agent_server, path, message_of):
+    impossible = {"stream": True, "tools": [], "regex": "a", "allowed_token_ids": [9], "reasoning_format": "none"}
+    answer = agent_server.post(path, DIALECTS[path][0] | impossible)
+    assert answer.status == 200
+    assert "no token" in message_of(events_of(answer)[-1])
+
+
+@pytest.mark.parametrize(
     ("path", "is_keep_alive"),
     [
         ("/v1/messages", lambda event: event["type"] == "ping"),

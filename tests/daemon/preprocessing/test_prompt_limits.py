@@ -46,6 +46,18 @@ def tokenised(model, monkeypatch):
     return texts
 
 
+def test_a_chats_texts_are_tokenised_once_within_a_scope_and_anew_in_any_other(model, monkeypatch):
+    parts = ["Hello world", "<|im_end|>", "The old lighthouse"]
+    expected = model.tokenizer.encode_parts(parts, add_special=True)
+    encode_plain, texts = model.tokenizer.encode_plain, []
+    monkeypatch.setattr(model.tokenizer, "encode_plain", lambda *given: texts.append(given) or encode_plain(*given))
+    cache, counts = TokenCache(model.tokenizer), []
+    for tenant, scope in [("a", "a"), ("a", "a"), ("a", "salted"), ("b", "a"), ("a", None)]:
+        assert cache.encoder(tenant, scope)(parts) == expected
+        counts.append(len(texts))
+    assert counts == [2, 2, 4, 6, 8]
+
+
 def build(model, request):
     pool = SimpleNamespace(peak_slots=16, config=SimpleNamespace(pool_tokens=1 << 20, context_shift=False))
     return (

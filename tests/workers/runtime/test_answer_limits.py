@@ -43,7 +43,7 @@ def scripted(text, **fields):
 
 
 def budget(tokens, is_open=True):
-    return ReasoningBudget(tokens, spelt("!]>"), ("<[", "]>"), is_open)
+    return ReasoningBudget(tokens, spelt("!]>"), "<[", ("]>",), is_open)
 
 
 def lazy(pattern, *triggers, sampling, **fields):

@@ -7,6 +7,6 @@ A grammar may allow less than its schema does, such as one order of keys. Where 
 the keyword as "loosened".
 
 Start with writer.py. It has branches.py resolve references and unions, and subschema.py read keywords. Lexemes come
-from numbers.py and strings.py, which uses patterns.py and formats.py. spellings.py has the notations other than
+from numbers.py and strings.py, which uses patterns.py and formats.py. syntaxes.py has the notations other than
 JSON. rules.py collects the Lark, and probe.py asks llguidance what a lexeme matches.
 """

@@ -19,17 +19,24 @@ from treadle.workers.constraints.schemas.rules import (
     literal,
     separated,
 )
-from treadle.workers.constraints.schemas.spellings import JsonSpelling, WantedTypes, spellings_for
 from treadle.workers.constraints.schemas.strings import pattern_lexeme, string_lexeme
 from treadle.workers.constraints.schemas.subschema import Subschema
+from treadle.workers.constraints.schemas.syntaxes import (
+    STRING_KEYWORDS,
+    JsonSyntax,
+    WantedTypes,
+    WrittenValues,
+    syntaxes_for,
+)
 
+_NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 MAX_DEPTH = 100  # of objects and arrays within each other, through references too
 
 
 class SchemaLark(NamedTuple):
     lark: str
     loosened: list[str]  # the schema's keywords that the grammar does not enforce everywhere
-    member_types: dict[str, list[str]]  # the types that each of the root's members may have; "" is any unnamed one
+    member_types: dict[str, list[str]]  # for a notation that needs them, each argument's types; "" is any unnamed one
 
 
 def schema_lark(
@@ -70,9 +77,9 @@ class _SchemaWriter:
         self._is_for_tool = is_for_tool
         self._resolver = BranchResolver(root)
         self._rules = LarkRules()
-        self._root_spelling, self._inner_spelling = spellings_for(notation, self._rules)
-        self._has_own_root_spelling = notation is not None
-        # By branch, type, and whether it is spelt as only the root is.
+        self._root_syntax, self._inner_syntax = syntaxes_for(notation, self._rules)
+        self._has_own_root_syntax = notation is not None
+        # By branch, type, and whether it is written as only the root is.
         self._containers: dict[tuple[Branch, str, bool], str | NoValueError] = {}
         self._depth = 0
 
@@ -82,20 +89,20 @@ class _SchemaWriter:
         return self._rules.text(start)
 
     @property
-    def _object_spelling(self) -> JsonSpelling:
-        """The spelling of the object that is being written."""
-        return self._root_spelling if self._depth == 1 else self._inner_spelling
+    def _object_syntax(self) -> JsonSyntax:
+        """The syntax of the object that is being written."""
+        return self._root_syntax if self._depth == 1 else self._inner_syntax
 
     def _value(self, subschemas: Sequence[Subschema]) -> str:
         """The name for the values that match all of the subschemas."""
-        return self._rules.either(list(self._values_by_name(subschemas, self._inner_spelling, "all")))
+        return self._rules.either(list(self._values_by_name(subschemas, self._inner_syntax, "all")))
 
     def _values_by_name(
-        self, subschemas: Sequence[Subschema], spelling: JsonSpelling, wanted: WantedTypes
+        self, subschemas: Sequence[Subschema], syntax: JsonSyntax, wanted: WantedTypes
     ) -> dict[str, set[str]]:
         """The names of rules for the values that match the subschemas, each with its values' types.
 
-        `spelling` is that of the scalars. It raises `NoValueError` for want of a value, if all types are wanted.
+        `syntax` is that of the scalars. It raises `NoValueError` for want of a value, if all types are wanted.
         """
 
         def is_wanted(type_name: str) -> bool:
@@ -105,34 +112,34 @@ class _SchemaWriter:
         error = NoValueError(subschemas[0].path if subschemas else ())
         for branch in self._resolver.branches(subschemas):
             if branch.choices is not None:
-                names |= self._choices(branch, spelling, is_wanted)
+                names |= self._choices(branch, syntax, is_wanted)
                 continue
             for type_name in filter(is_wanted, branch.intended_types):
                 try:
-                    names[self._typed_value(branch, type_name, spelling)] = {type_name}
+                    names[self._typed_value(branch, type_name, syntax)] = {type_name}
                 except NoValueError as inner_error:
                     error = inner_error
         if not names and wanted == "all":
             raise error
         return names
 
-    def _typed_value(self, branch: Branch, type_name: str, spelling: JsonSpelling) -> str:
+    def _typed_value(self, branch: Branch, type_name: str, syntax: JsonSyntax) -> str:
         match type_name:
             case "null":
-                return self._rules.lexeme(spelling.scalar(None))
+                return self._rules.lexeme(syntax.scalar(None))
             case "boolean":
-                return self._rules.lexeme(f"{spelling.scalar(True)} | {spelling.scalar(False)}")
+                return self._rules.lexeme(f"{syntax.scalar(True)} | {syntax.scalar(False)}")
             case "string":
-                return self._rules.lexeme(spelling.string(branch))
+                return self._rules.lexeme(syntax.string(branch))
             case "number" | "integer":
                 return self._number(branch, is_integer=type_name == "integer")
         return self._container(branch, type_name)
 
-    def _choices(self, branch: Branch, spelling: JsonSpelling, is_wanted: Callable[[str], bool]) -> dict[str, set[str]]:
+    def _choices(self, branch: Branch, syntax: JsonSyntax, is_wanted: Callable[[str], bool]) -> dict[str, set[str]]:
         """`_values_by_name` for the values of a `const` or an `enum`."""
         names = {}
         if scalars := [value for value in self._scalar_choices(branch) if is_wanted(type_of(value))]:
-            names[self._rules.lexeme(" | ".join(map(spelling.scalar, scalars)))] = set(map(type_of, scalars))
+            names[self._rules.lexeme(" | ".join(map(syntax.scalar, scalars)))] = set(map(type_of, scalars))
         for identity, value in (branch.choices or {}).items():
             if isinstance(value, dict | list) and is_wanted(type_of(value)):
                 shape = branch.parts[0].derived(("const", identity), _schema_of_container(value))
@@ -144,17 +151,30 @@ class _SchemaWriter:
         """A key with its value. `key` is Lark, and `name` is its text, or empty if the schema does not name it."""
         types: set[str] = set()
 
-        def write_value(spelling: JsonSpelling, wanted: WantedTypes) -> str | None:
-            names = self._values_by_name(subschemas, spelling, wanted)
+        def write_value(syntax: JsonSyntax, wanted: WantedTypes) -> WrittenValues | None:
+            names = self._values_by_name(subschemas, syntax, wanted)
             types.update(*names.values())
-            return self._rules.either(list(names)) if names else None
+            return WrittenValues(self._rules.either(list(names)), set().union(*names.values())) if names else None
 
-        member = self._object_spelling.member(key, write_value)
+        member = self._object_syntax.member(key, write_value)
         if not types:
             raise NoValueError(subschemas[0].path if subschemas else ())
-        if self._depth == 1:
-            self.member_types[name] |= types
+        if self._object_syntax.is_typed_by_schema:
+            is_read_as_string = self._could_spell_a_wrong_number(subschemas)
+            self.member_types[name] |= types - {"integer", "number"} if is_read_as_string else types
         return member
+
+    def _could_spell_a_wrong_number(self, subschemas: Sequence[Subschema]) -> bool:
+        """Whether any string is allowed, but only some numbers. A string of digits must then stay a string."""
+        branches = self._resolver.branches(subschemas)
+        allows_any_string = any(
+            "string" in branch.intended_types
+            and branch.choices is None
+            and not any(map(branch.having, STRING_KEYWORDS))
+            for branch in branches
+        )
+        limits_numbers = (branch.choices or any(map(branch.having, _NUMBER_KEYWORDS)) for branch in branches)
+        return allows_any_string and any(limits_numbers)
 
     def _scalar_choices(self, branch: Branch) -> list[Any]:
         """The values of a `const` or an `enum` that are scalars, and keep to the branch's other keywords."""
@@ -186,7 +206,7 @@ class _SchemaWriter:
 
     def _container(self, branch: Branch, type_name: str) -> str:
         """The name of the rule for the branch's arrays or objects, which is written once and may recurse."""
-        key = (branch, type_name, self._has_own_root_spelling and self._depth == 0)
+        key = (branch, type_name, self._has_own_root_syntax and self._depth == 0)
         if key not in self._containers:
             if self._depth == MAX_DEPTH:
                 raise SchemaError(f"is nested more than {MAX_DEPTH} deep")
@@ -227,7 +247,7 @@ class _SchemaWriter:
             if values is not None and len(values) <= MAX_UNORDERED_MEMBERS:
                 if len(values) < least:
                     raise NoValueError(branch.path)
-                members = [Member(self._inner_spelling.scalar(value), is_required=False) for value in values]
+                members = [Member(self._inner_syntax.scalar(value), is_required=False) for value in values]
                 return enclosed("ARRAY", self._rules.in_any_order(members, least, most), may_be_empty=least == 0)
             remedy = "use a list in place of the set"
             unique_parts[0].unenforceable("uniqueItems", "its items are not a short enum", remedy)
@@ -240,7 +260,7 @@ class _SchemaWriter:
         return enclosed("ARRAY", body, may_be_empty=least == 0)
 
     def _object(self, branch: Branch) -> str:
-        spelling = self._object_spelling
+        syntax = self._object_syntax
         patterns = _key_patterns(branch)
         key_schemas = [part.child("propertyNames") for part in branch.having("propertyNames")]
         names = dict.fromkeys(name for properties in branch.values_of("properties") for name in properties)
@@ -252,7 +272,7 @@ class _SchemaWriter:
 
         any_key = self._key_lexeme(key_schemas)
         members = []
-        for name in spelling.ordered(names):
+        for name in syntax.ordered(names):
             try:
                 if key_schemas and not (any_key and matches(any_key, json_text(name))):
                     raise NoValueError(key_schemas[0].path)
@@ -261,8 +281,8 @@ class _SchemaWriter:
                 if name in branch.required:
                     raise
         other_member = None
-        if any_key and listed_keys is None and spelling.bare_key:
-            other_member = self._other_bare_member(branch, spelling.bare_key, list(names), is_open)
+        if any_key and listed_keys is None and syntax.bare_key:
+            other_member = self._other_bare_member(branch, syntax.bare_key, list(names), is_open)
         elif any_key and listed_keys is None:
             other_key = f"({any_key}) & ~({' | '.join(map(literal, names))})" if names else any_key
             other_member = self._other_member(branch, other_key, patterns, is_open)
@@ -283,7 +303,7 @@ class _SchemaWriter:
     def _named_member(self, branch: Branch, name: str, patterns: Sequence[_KeyPattern]) -> Member:
         matching = [pattern for pattern in patterns if matches(pattern.lexeme, json_text(name))]
         is_required = name in branch.required
-        key = self._object_spelling.key(name)
+        key = self._object_syntax.key(name)
         try:
             member = self._member(key, name, _property_schemas(branch, name, matching))
         except NoValueError:
@@ -301,7 +321,7 @@ class _SchemaWriter:
         has_patterns = bool(branch.having("patternProperties"))
         if not (is_open or has_patterns):
             return None
-        key = f"{bare_key} & ~({' | '.join(map(self._object_spelling.key, names))})" if names else bare_key
+        key = f"{bare_key} & ~({' | '.join(map(self._object_syntax.key, names))})" if names else bare_key
         with suppress(NoValueError):
             subschemas = [] if has_patterns else _property_schemas(branch, None, ())
             return self._rules.rule(self._member(self._rules.lexeme(key), "", subschemas))
@@ -325,7 +345,7 @@ class _SchemaWriter:
         self, branch: Branch, members: list[Member], other_member: str | None, prefers_any_order: bool
     ) -> str:
         """An object of the named members and then any others, within `minProperties` and `maxProperties`."""
-        spelling = self._object_spelling
+        syntax = self._object_syntax
         least, most = branch.count_range("minProperties", "maxProperties")
         required = [member for member in members if member.is_required]
         optional_count = len(members) - len(required)
@@ -338,13 +358,13 @@ class _SchemaWriter:
         if most == 0:
             members, other_member, optional_count = required, None, 0
         if not members and not other_member:
-            return spelling.object("", may_be_empty=True)
+            return syntax.object("", may_be_empty=True)
 
         has_maximum = most is not None and (other_member is not None or most < optional_count)
         is_counted = optional_count > 0 and (least > 0 or has_maximum)
         can_be_unordered = optional_count > 0 and not other_member and len(members) <= MAX_UNORDERED_MEMBERS
         if can_be_unordered and (is_counted or prefers_any_order):
-            return spelling.object(self._rules.in_any_order(members, least, most, spelling.separator), may_be_empty)
+            return syntax.object(self._rules.in_any_order(members, least, most, syntax.separator), may_be_empty)
         if is_counted:
             keyword = "minProperties" if least else "maxProperties"
             branch.having(keyword)[0].unenforceable(keyword, "the object has both optional keys and many others")
@@ -352,9 +372,9 @@ class _SchemaWriter:
         if other_member:
             members = [
                 *members,
-                Member(separated(other_member, least, most, spelling.separator), is_required=least > 0),
+                Member(separated(other_member, least, most, syntax.separator), is_required=least > 0),
             ]
-        return spelling.object(self._rules.in_order(members, spelling.separator), may_be_empty)
+        return syntax.object(self._rules.in_order(members, syntax.separator), may_be_empty)
 
 
 def _is_allowed_scalar(branch: Branch, value: Any) -> bool:

@@ -3,15 +3,17 @@
 The result is the same however the text is cut into pieces.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from treadle.workers.protocol.reasoning import (
-    CONTENT_PREFIXES,
+    HARMONY_HEADER_END,
+    HARMONY_HEADER_START,
+    REASONING_STYLES,
     REASONING_TAGS,
-    STRAY_MARKUP,
     ReasoningStart,
+    ReasoningStyle,
     ReasoningTags,
 )
 from treadle.workers.text.chat.tool_calls.argument_readers import (
@@ -35,6 +37,7 @@ AnswerPart = Literal[
 # A state of the parser consumes what it can of the held text. It returns the next state, or None to wait for more text.
 _ParserState = Callable[[], "_ParserState | None"]
 
+_MAX_HEADER_CHARACTERS = 256
 _DELETE_WHITESPACE = str.maketrans("", "", JSON_WHITESPACE + "␣")
 
 
@@ -47,26 +50,37 @@ class AnswerFormat:
     tool_format: ToolFormat | None = None
     tool_names: tuple[str, ...] = ()  # of the tools that may be called
     has_content_grammar: bool = False  # If so, calls come in place of the content, and always behind their marker.
-    is_continued: bool = False  # The prompt ends within the content, and so has any prefix that it needs.
+    is_continued: bool = False  # The prompt ends within the content, and so has any header that it needs.
     argument_types: Mapping[str, ArgumentTypes] = field(default_factory=dict)  # by tool, for a `TaggedNotation`
 
     @property
-    def content_prefixes(self) -> tuple[str, ...]:
-        """The texts of which one must open the content, if the model has any."""
-        return () if self.is_continued else CONTENT_PREFIXES.get(self.reasoning_tags, ())
+    def style(self) -> ReasoningStyle:
+        return REASONING_STYLES[self.reasoning_tags]
 
     @property
-    def interruption(self) -> str:
-        """The marker of a call, if that ends the reasoning as its closing tag does. Otherwise it is empty."""
-        tool_format = self.tool_format if self.tool_names else None
-        return tool_format.marker if tool_format and tool_format.may_interrupt_reasoning else ""
+    def content_headers(self) -> tuple[str, ...]:
+        """The texts of which one must open the content, if the model has any."""
+        return () if self.is_continued else self.style.content_headers
+
+    @property
+    def call_format(self) -> ToolFormat | None:
+        """The format of its calls, if it may call any tool."""
+        return self.tool_format if self.tool_names else None
+
+    @property
+    def reasoning_endings(self) -> tuple[str, ...]:
+        """The texts that end its reasoning: the closing tag, and for some models the marker of a call."""
+        if self.call_format and self.call_format.may_interrupt_reasoning:
+            return self.style.closing, self.call_format.marker
+        return (self.style.closing,)
 
     @property
     def markup(self) -> str:
         """All the markup that its parser looks for. A control token in this text must be written out for it."""
-        tags = () if self.reasoning_start == "never" else self.reasoning_tags
+        style = self.style
+        tags = style.tags if self.reasoning_start != "never" or style.content_headers else ()
         calls = self.tool_format.markup if self.tool_format else ""
-        return " ".join([*tags, *self.content_prefixes, *STRAY_MARKUP.get(self.reasoning_tags, ()), calls])
+        return " ".join([*tags, *style.content_headers, *style.stray_markup, calls])
 
 
 class AnswerParser:
@@ -76,7 +90,7 @@ class AnswerParser:
         self.has_reasoning = answer_format.reasoning_start in ("opened", "begun")
         self._answer_format = answer_format
         self._opening_tag, self._closing_tag = answer_format.reasoning_tags
-        self._tool_format = answer_format.tool_format if answer_format.tool_names else None
+        self._tool_format = answer_format.call_format
         self._held = ""
         self._has_ended = False
         self._parts: list[tuple[AnswerPart, str]] = []  # what the current `push` will return
@@ -121,52 +135,62 @@ class AnswerParser:
         return self._in_reasoning if self._held else None
 
     def _in_reasoning(self) -> _ParserState | None:
-        endings = (self._closing_tag, self._answer_format.interruption)
-        delimiter = self._emit_until("reasoning", list(filter(None, endings)))
+        delimiter = self._emit_until("reasoning", self._answer_format.reasoning_endings)
         if delimiter is None:
             return None
         if delimiter != self._closing_tag:
             return self._before_call
         self._emit("markup", self._held.index(delimiter) + len(delimiter))
-        return self._after_reasoning
+        return self._at_answer_start if self._answer_format.style.content_headers else self._after_reasoning
 
     def _after_reasoning(self) -> _ParserState | None:
         self._emit("markup", self._leading_whitespace())
         return self._at_content_start if self._held else None
 
     def _at_content_start(self) -> _ParserState | None:
-        """Decide whether a tool call comes at once, and pass over any prefix of the content."""
+        """Decide whether a tool call comes at once."""
         tool_format = self._tool_format
         has_grammar = self._answer_format.has_content_grammar
-        prefixes = self._answer_format.content_prefixes
-        start = self._leading_whitespace()
-        if prefix := next((prefix for prefix in prefixes if self._held.startswith(prefix, start)), None):
-            self._emit("markup", start + len(prefix))
-            return self._in_content
-        if tool_format and has_grammar and self._held.startswith(tool_format.marker, start):
-            return self._before_call
-        if tool_format and tool_format.is_marker_optional and (prefixes or not has_grammar):
+        has_headers = bool(self._answer_format.style.content_headers)
+        if tool_format and has_grammar and not has_headers:
+            if self._held.startswith(tool_format.marker, self._leading_whitespace()):
+                return self._before_call
+            return None if self._may_become(tool_format.marker) else self._in_content
+        if tool_format and tool_format.is_marker_optional:
             call_start = tool_format.first_call_pattern.match(self._held)
             if call_start and matched_tool_name(call_start) in self._answer_format.tool_names:
                 return self._before_call
             if self._may_become_call_prefix(tool_format):
                 return None
-        awaited = [*prefixes, tool_format.marker] if tool_format and has_grammar else prefixes
-        return None if any(map(self._may_become, awaited)) else self._in_content
+        return self._at_content_header if has_headers else self._in_content
+
+    def _at_content_header(self) -> _ParserState | None:
+        """Pass over the header of a message in Harmony. With no grammar, a model may write one that we do not know."""
+        start = self._leading_whitespace()
+        if not self._held.startswith(HARMONY_HEADER_START, start):
+            return None if self._may_become(HARMONY_HEADER_START) else self._in_content
+        end = self._held.find(HARMONY_HEADER_END, start, start + _MAX_HEADER_CHARACTERS)
+        if end >= 0:
+            self._emit("markup", end + len(HARMONY_HEADER_END))
+        elif not self._has_ended and len(self._held) < start + _MAX_HEADER_CHARACTERS:
+            return None
+        return self._in_content
 
     def _in_content(self) -> _ParserState | None:
-        """Emit content up to the first call. Under a grammar of its own, all the rest is content."""
-        tool_format = self._tool_format
-        markers = [tool_format.marker, tool_format.bare_marker] if tool_format else []
-        strays = STRAY_MARKUP.get(self._answer_format.reasoning_tags, ())
-        delimiters = [*filter(None, markers), *strays]
+        """Emit content up to the first call or the next message. Under its own grammar, all the rest is content."""
+        style = self._answer_format.style
+        markers = [self._tool_format.marker, self._tool_format.bare_marker] if self._tool_format else []
+        message_ends = [style.closing] if style.content_headers else []
+        delimiters = [*filter(None, markers), *style.stray_markup, *message_ends]
         if not delimiters or self._answer_format.has_content_grammar:
             return self._in_plain_content
         delimiter = self._emit_until("content", delimiters)
-        if delimiter in strays:
-            self._emit("markup", self._held.index(delimiter) + len(delimiter))
-            return self._in_content
-        return None if delimiter is None else self._before_call
+        if delimiter is None:
+            return None
+        if delimiter not in (*style.stray_markup, *message_ends):
+            return self._before_call
+        self._emit("markup", self._held.index(delimiter) + len(delimiter))
+        return self._at_answer_start if delimiter in message_ends else self._in_content
 
     def _in_plain_content(self) -> None:
         self._emit("content", len(self._held))
@@ -208,7 +232,7 @@ class AnswerParser:
             self._parts.append((part, self._held[:num_characters]))
             self._held = self._held[num_characters:]
 
-    def _emit_until(self, part: AnswerPart, delimiters: list[str]) -> str | None:
+    def _emit_until(self, part: AnswerPart, delimiters: Sequence[str]) -> str | None:
         """Emit the text before a delimiter, or before what may become one, but for the white space just before it.
 
         Returns the delimiter, which is still held, or None if none has come.

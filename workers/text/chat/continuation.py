@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from treadle.workers.protocol.errors import InputError
-from treadle.workers.protocol.reasoning import ReasoningTags
+from treadle.workers.protocol.reasoning import ReasoningStyle, ReasoningTags
 
 TemplateMessage = Mapping[str, Any]
 
@@ -19,7 +19,7 @@ _REASONING_MARK = "\ud801"  # shows whether the template keeps the message's fin
 def render_continuation(
     message: TemplateMessage,
     render_ending_with: Callable[[TemplateMessage], str],
-    tags: ReasoningTags,
+    style: ReasoningStyle,
     reads_reasoning_field: bool,
 ) -> str:
     """The prompt that ends as `message` does, and keeps that message's reasoning.
@@ -28,21 +28,23 @@ def render_continuation(
     template looks for reasoning in `reasoning_content`.
     """
 
-    def render_to_end_mark(last_message: TemplateMessage) -> str:
+    def render_to_end_mark(last_message: TemplateMessage) -> str | None:
         prompt, end_mark, _ = render_ending_with(last_message).rpartition(_END_MARK)
-        if not end_mark:
-            raise InputError("the chat template leaves out the end of the last message, so it cannot be continued")
-        return prompt.replace(_END_MARK, "")
+        return prompt.replace(_END_MARK, "") if end_mark else None
 
-    marked = _with_reasoning_mark(message, tags)
-    prompt = render_to_end_mark(_with_end_mark(marked or message, tags, reads_reasoning_field))
-    if marked is None or _REASONING_MARK in prompt:
-        return prompt.replace(_REASONING_MARK, "")
+    has_place_for_reasoning = reads_reasoning_field or (message["content"] and not style.content_headers)
+    if has_place_for_reasoning or not message.get("reasoning_content"):
+        marked = _with_reasoning_mark(message, style.tags)
+        prompt = render_to_end_mark(_with_end_mark(marked or message, style.tags, reads_reasoning_field))
+        if prompt is not None and (marked is None or _REASONING_MARK in prompt):
+            return prompt.replace(_REASONING_MARK, "")
 
-    # The template drops finished reasoning, as is right for earlier turns. So the template is used only to open this
-    # turn, and the message's text is added here.
+    # The template drops reasoning, as is right for earlier turns. So the template is used only to open this turn, and
+    # the message's text is added here.
     turn_start = render_to_end_mark({"role": message["role"], "content": _END_MARK})
-    return _without_empty_reasoning(turn_start, tags) + _content_with_reasoning(message, tags)
+    if turn_start is None:
+        raise InputError("the chat template leaves out the end of the last message, so it cannot be continued")
+    return _without_empty_reasoning(turn_start, style) + _as_generated(message, style)
 
 
 def _with_reasoning_mark(message: TemplateMessage, tags: ReasoningTags) -> TemplateMessage | None:
@@ -71,26 +73,27 @@ def _with_end_mark(message: TemplateMessage, tags: ReasoningTags, reads_reasonin
     elif content.lstrip().startswith(opening_tag) and closing_tag not in content:
         unfinished_reasoning = content.lstrip().removeprefix(opening_tag)
 
-    if unfinished_reasoning is not None:
-        if reads_reasoning_field:
-            return {**message, "content": "", "reasoning_content": f"{unfinished_reasoning}{_END_MARK}"}
-        if not content:
-            content = f"{opening_tag}\n{unfinished_reasoning}"
+    if unfinished_reasoning is not None and reads_reasoning_field:
+        return {**message, "content": "", "reasoning_content": f"{unfinished_reasoning}{_END_MARK}"}
     return {**message, "content": f"{content}{_END_MARK}"}
 
 
-def _without_empty_reasoning(turn_start: str, tags: ReasoningTags) -> str:
-    """The prompt without the tags at its end, which some templates write in place of the reasoning that they drop."""
-    for tag in reversed(tags):
-        if turn_start.rstrip().endswith(tag):
-            turn_start = turn_start.rstrip().removesuffix(tag)
+def _without_empty_reasoning(turn_start: str, style: ReasoningStyle) -> str:
+    """The prompt without the markup at its end, which some templates write in place of the reasoning that they drop."""
+    for markup in style.content_headers or reversed(style.tags):
+        if turn_start.rstrip().endswith(markup):
+            turn_start = turn_start.rstrip().removesuffix(markup)
     return turn_start
 
 
-def _content_with_reasoning(message: TemplateMessage, tags: ReasoningTags) -> str:
-    """The text of a message that has finished reasoning, as the model would have written it."""
-    opening_tag, closing_tag = tags
+def _as_generated(message: TemplateMessage, style: ReasoningStyle) -> str:
+    """The text of a message that has reasoning, as the model would have written it."""
     content: str = message["content"]
-    if closing_tag in content:
+    reasoning = message.get("reasoning_content")
+    if style.closing in content or not reasoning:
         return content
-    return f"{opening_tag}\n{message['reasoning_content']}\n{closing_tag}\n\n{content}"
+    if style.content_headers:
+        start, end = style.opening, style.closing + style.content_headers[0]
+    else:
+        start, end = f"{style.opening}\n", f"\n{style.closing}\n\n"
+    return f"{start}{reasoning}{end}{content}" if content else f"{start}{reasoning}"

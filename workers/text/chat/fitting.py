@@ -171,7 +171,11 @@ def _keep_tools(chat: ChatInput) -> ChatInput:
 
 
 def _with_native_calls(tool_format: ToolFormat, chat: ChatInput) -> ChatInput:
-    return replace(chat, messages=rewrites.adapt_calls(chat.messages, tool_format))
+    return replace(
+        chat,
+        messages=rewrites.adapt_calls(chat.messages, tool_format),
+        tools=rewrites.adapt_tools(chat.tools, tool_format),
+    )
 
 
 def _with_tools_as_text(chat: ChatInput) -> ChatInput:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
-from treadle.workers.text.chat.tool_calls.formats import TOOL_FORMATS, ToolFormat
+from treadle.workers.text.chat.tool_calls.formats import ToolFormat
 from treadle.workers.text.chat.tool_calls.spelling import CALL_ID_PATTERN
 
 # A message and a tool's definition, in transformers' form.
@@ -69,11 +69,32 @@ def adapt_calls(messages: list[MessageDict], tool_format: ToolFormat) -> list[Me
         messages = [_with_short_ids(message) for message in messages]
     if tool_format.notation:
         messages = [_with_object_arguments(message) for message in messages]
-    if tool_format == TOOL_FORMATS["harmony"]:
+    if tool_format.has_harmony_template:
         messages = [_with_thinking(message) for message in messages]
     if tool_format.separator is not None:
         return messages
     return list(_one_call_per_turn(messages))
+
+
+def adapt_tools(tools: list[ToolDict], tool_format: ToolFormat) -> list[ToolDict]:
+    """The tools as the template can show them. Harmony's fails on a choice whose default is not a string."""
+    if not tool_format.has_harmony_template:
+        return tools
+
+    def with_text_default(schema: Any) -> Any:
+        match schema:
+            case {"enum": _, "default": default} | {"oneOf": _, "default": default} if not isinstance(default, str):
+                return schema | {"default": json.dumps(default, ensure_ascii=False)}
+        return schema
+
+    def adapted(tool: ToolDict) -> ToolDict:
+        match tool["function"]:
+            case {"parameters": {"properties": dict(properties)} as parameters}:
+                shown = {name: with_text_default(schema) for name, schema in properties.items()}
+                return tool | {"function": tool["function"] | {"parameters": {**parameters, "properties": shown}}}
+        return tool
+
+    return list(map(adapted, tools))
 
 
 def tools_as_text(messages: list[MessageDict], tools: list[ToolDict]) -> list[MessageDict]:

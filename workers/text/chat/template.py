@@ -10,11 +10,11 @@ from typing import Any, Self
 
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.protocol.errors import InputError
-from treadle.workers.protocol.reasoning import GEMMA_TAGS, HARMONY_TAGS, REASONING_TAGS
+from treadle.workers.protocol.reasoning import REASONING_STYLES, REASONING_TAGS
 from treadle.workers.sandbox.parent import Sandbox, SandboxLimitError
 from treadle.workers.text.chat.continuation import TemplateMessage, render_continuation
 from treadle.workers.text.chat.masking import ControlTokenMasker
-from treadle.workers.text.chat.preludes import prelude_for
+from treadle.workers.text.chat.repairs import repaired
 from treadle.workers.text.chat.tool_calls.formats import TOOL_FORMATS, ToolFormat
 from treadle.workers.text.tokenizer import Tokenizer, check_text
 
@@ -36,7 +36,7 @@ class ChatTemplate:
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source = source
-        self._whole_source = prelude_for(source) + source
+        self._repaired_source = repaired(source)
         mentioned_tags = ((opening, closing) for opening, closing in REASONING_TAGS if opening in source)
         self.reasoning_tags = next(mentioned_tags, REASONING_TAGS[0])
         self._tokenizer = tokenizer
@@ -121,17 +121,18 @@ class ChatTemplate:
 
     def _run(self, variables: dict[str, Any]) -> str:
         is_large = len(variables["messages"]) > LARGE_CHAT_MESSAGES
-        return (self._large_chat_sandbox if is_large else self._sandbox).call(self._whole_source, variables)
+        return (self._large_chat_sandbox if is_large else self._sandbox).call(self._repaired_source, variables)
 
     def _missing_turn_start(self, prompt: str, is_reasoning_off: bool) -> str:
         """What some templates leave unwritten where they open the assistant's turn."""
-        opening_tag, closing_tag = self.reasoning_tags
-        if is_reasoning_off and prompt.rstrip().endswith(opening_tag):
-            return f"{closing_tag}\n\n"  # The template has no switch, and always opens the reasoning.
-        if is_reasoning_off and self.reasoning_tags == HARMONY_TAGS:
-            return opening_tag + closing_tag  # The model opens it, whatever it is told.
-        if self.reasoning_tags == GEMMA_TAGS and prompt.endswith("<turn|>\n"):
-            return "<|turn>model\n"  # After results, the template opens no turn, even where it has closed one.
+        style = REASONING_STYLES[self.reasoning_tags]
+        if is_reasoning_off and prompt.rstrip().endswith(style.opening):
+            return f"{style.closing}\n\n"  # The template has no switch, and always opens the reasoning.
+        has_no_switch = style.opening in self.source and "enable_thinking" not in self.source
+        if is_reasoning_off and has_no_switch and not style.ends_closed(prompt):
+            return style.opening + style.closing  # The model would open it.
+        if style.missing_turn_start and prompt.endswith(style.missing_turn_start[0]):
+            return style.missing_turn_start[1]
         return ""
 
     def _render_continuation(self, variables: dict[str, Any]) -> str:
@@ -142,7 +143,9 @@ class ChatTemplate:
             return self._run(variables | changes)
 
         reads_reasoning_field = "reasoning_content" in self.source
-        return render_continuation(last_message, render_ending_with, self.reasoning_tags, reads_reasoning_field)
+        return render_continuation(
+            last_message, render_ending_with, REASONING_STYLES[self.reasoning_tags], reads_reasoning_field
+        )
 
 
 def _template_variables(messages: Sequence[TemplateMessage], options: Mapping[str, Any]) -> dict[str, Any]:

@@ -146,7 +146,7 @@ class ResponseCall:
         self.request = shared.one_answer_request(self._conversation.chat(), fields.text.constraint())
         if fields.max_output_tokens is not None:
             self.request = replace(self.request, max_tokens=fields.max_output_tokens)
-        self.events = ResponseEvents(_response_head(body, fields, deployment.model.name))
+        self.events = _new_events(body, fields, deployment.model.name)
         self._fields = fields
         self._deployment = deployment
         self._store = store
@@ -167,20 +167,20 @@ class ResponseCall:
         )
 
 
-def _response_head(body: Json, fields: ResponseFields, model_name: str) -> Json:
-    """The response before it has any output."""
-    echoed = {name: default if body.get(name) is None else body[name] for name, default in _ECHOED_FIELDS.items()}
-    return echoed | {
+def _new_events(body: Json, fields: ResponseFields, model_name: str) -> ResponseEvents:
+    head: Json = {
         "id": f"resp_{secrets.token_hex(16)}",
         "object": "response",
         "created_at": int(time.time()),
         "model": model_name,
         "store": fields.store,
         "parallel_tool_calls": fields.parallel_tool_calls is not False,
-        "tools": describe_tools(fields.tools),
+        "tools": (),
         "status": "in_progress",
         "output": (),
         "error": None,
         "incomplete_details": None,
         "usage": None,
     }
+    echoed = {name: body[name] for name in _ECHOED_FIELDS if body.get(name) is not None}
+    return ResponseEvents(head | _ECHOED_FIELDS, echoed | {"tools": describe_tools(fields.tools)})

@@ -13,7 +13,7 @@ from treadle.daemon.fields.errors import ContextOverflowError
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.generation.request_group import Answer
 from treadle.daemon.http.errors import status_of
-from treadle.daemon.http.responses import typed_event
+from treadle.daemon.http.responses import EncodedJson, dump_plain, sse_event, typed_event
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.protocol.events import GenerationEvent
@@ -22,32 +22,45 @@ _ERROR_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}  # by status;
 
 
 class ResponseEvents:
-    """Writes and numbers the events of one response's stream. `head` has the members that never change."""
+    """Writes and numbers the events of one response's stream.
 
-    def __init__(self, head: Json) -> None:
-        self.head = head
+    `head` is the response before it has any output. `echoed` has what it repeats of the request, which can be large.
+    Make this off the event loop, since it encodes that.
+    """
+
+    def __init__(self, head: Json, echoed: Json) -> None:
+        self.response_id: str = head["id"]
+        self._head = head
+        self._echoed = {name: EncodedJson(dump_plain(value)) for name, value in echoed.items()}
         self._sequence_numbers = itertools.count()
 
-    def encode(self, events: Iterable[ItemEvent]) -> str:
-        numbered = (
-            {"type": f"response.{name}", "sequence_number": next(self._sequence_numbers)} | members
-            for name, members in events
-        )
-        return "".join(map(typed_event, numbered))
+    def response(self, members: Json) -> Json:
+        """The whole response, with these members."""
+        return self._head | self._echoed | members
 
-    def of_whole(self, name: str, members: Json) -> str:
-        """An event that carries the whole response, which is `head` and these members."""
-        return self.encode([(name, {"response": self.head | members})])
+    def encode(self, events: Iterable[ItemEvent]) -> str:
+        return "".join([typed_event(self._numbered(name) | members) for name, members in events])
+
+    def of_whole(self, name: str, response: Json) -> str:
+        """An event that carries the whole response."""
+        return sse_event(self._numbered(name) | {"response": response}, f"response.{name}")
+
+    def keep_alive(self) -> str:
+        """An event, since Codex does not count a comment as activity. It repeats nothing of the request."""
+        return self.of_whole("in_progress", self._head)
 
     def start(self) -> str:
-        return self.of_whole("created", {}) + self.of_whole("in_progress", {})
+        return self.of_whole("created", self.response({})) + self.of_whole("in_progress", self.response({}))
 
     def failed(self, error: TreadleError, output: Iterable[Json] = ()) -> str:
         code = _ERROR_CODES.get(status_of(error), "server_error")
         if isinstance(error, ContextOverflowError):
             code = "context_length_exceeded"
         members = {"status": "failed", "error": {"code": code, "message": str(error)}, "output": list(output)}
-        return self.of_whole("failed", members)
+        return self.of_whole("failed", self.response(members))
+
+    def _numbered(self, name: str) -> Json:
+        return {"type": f"response.{name}", "sequence_number": next(self._sequence_numbers)}
 
 
 class ResponseFormatter(ReplyFormatter):
@@ -85,11 +98,10 @@ class ResponseFormatter(ReplyFormatter):
 
     def stream_finish(self, answer: Answer) -> str:
         events = self._events.encode(self._finish_items(answer))
-        return events + self._events.of_whole(_status_of(answer), self._saved_response(answer))
+        return events + self._events.of_whole(self._status_of(answer), self._saved_response(answer))
 
     def stream_keep_alive(self) -> str:
-        """An event, since Codex does not count a comment as activity. It leaves out the members that can be large."""
-        return self._events.of_whole("in_progress", {"tools": (), "instructions": None})
+        return self._events.keep_alive()
 
     def stream_error(self, error: TreadleError, path: str) -> str:
         return self._events.failed(error, (item.as_json() for item in self._items if item.status == "completed"))
@@ -112,7 +124,7 @@ class ResponseFormatter(ReplyFormatter):
     def _open_item(self, item_type: ItemType, tool: ResponseTool | None = None, call_id: str = "") -> list[ItemEvent]:
         events = self._items[-1].close("completed") if self._items else []
         index = len(self._items)
-        id = item_id(ID_PREFIXES[item_type], self._events.head["id"], index)
+        id = item_id(ID_PREFIXES[item_type], self._events.response_id, index)
         self._items.append(OutputItem(item_type, id, index, tool, call_id, self._packs_reasoning))
         return events + self._items[-1].open()
 
@@ -120,14 +132,14 @@ class ResponseFormatter(ReplyFormatter):
         events = self._read("", is_last=True)
         if not self._items:  # Clients expect a message, however empty.
             events += self._open_item("message")
-        return events + self._items[-1].close(_status_of(answer))
+        return events + self._items[-1].close(self._status_of(answer))
 
     def _saved_response(self, answer: Answer) -> Json:
-        status = _status_of(answer)
+        status = self._status_of(answer)
         input_tokens = len(answer.request.prompt)
         output_tokens = len(answer.event.tokens)
         reasoning_tokens = self._reader.count_reasoning_tokens(answer.event.tokens, self._model)
-        response = self._events.head | {
+        members = {
             "status": status,
             "output": tuple(item.as_json() for item in self._items),
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
@@ -139,9 +151,11 @@ class ResponseFormatter(ReplyFormatter):
                 "total_tokens": input_tokens + output_tokens,
             },
         }
+        response = self._events.response(members)
         self._save(response)
         return response
 
-
-def _status_of(answer: Answer) -> Status:
-    return "incomplete" if answer.finish.reason == "length" else "completed"
+    def _status_of(self, answer: Answer) -> Status:
+        """A stop string can cut a call short, as the limit on tokens can. Call this once the text has been read."""
+        has_cut_call = any(item.tool for item in self._items) and not self._reader.has_complete_calls
+        return "incomplete" if answer.finish.reason == "length" or has_cut_call else "completed"

@@ -71,12 +71,13 @@ def read_items(given: Any, find_item: Callable[[str], InputItem | None]) -> list
     if not isinstance(given, list) or len(given) > MAX_MESSAGES:
         raise FieldError("input", f"must be a string, or a list of at most {MAX_MESSAGES} items")
     items = []
+    referenced_ids: set[str] = set()
     for index, item in enumerate(given):
         with within_field(f"input[{index}]"):
             if not isinstance(item, dict):
                 raise ValueError("must be an object")
             if item.get("type") == "item_reference" or item.keys() == {"id"}:
-                items.append(_referenced_item(item, find_item))
+                items.append(_referenced_item(str(item.get("id")), referenced_ids, find_item))
             elif item.get("type") not in _HOSTED_ITEM_TYPES:
                 items.append(read_item(item))
     return items
@@ -115,8 +116,12 @@ def messages_of(items: Iterable[InputItem]) -> list[ChatMessage]:
     return messages
 
 
-def _referenced_item(reference: Json, find_item: Callable[[str], InputItem | None]) -> InputItem:
-    item = find_item(str(reference.get("id")))
+def _referenced_item(id: str, referenced_ids: set[str], find_item: Callable[[str], InputItem | None]) -> InputItem:
+    """Each item may be referred to once, or a small body could stand for any amount of text."""
+    if id in referenced_ids:
+        raise FieldError("id", "repeats an earlier reference")
+    referenced_ids.add(id)
+    item = find_item(id)
     if item is None:
         raise FieldError("id", "names no stored item: send the item itself")
     return item
@@ -124,7 +129,7 @@ def _referenced_item(reference: Json, find_item: Callable[[str], InputItem | Non
 
 def _defining_tools(message: ChatMessage, item: Json) -> InputItem:
     tools = tuple(read_tools("tools", item.get("tools")))
-    definitions = "\n".join(f"<function>{offered.tool.as_text()}</function>" for offered in tools)
+    definitions = "\n".join(offered.tool.as_text() for offered in tools)
     return InputItem(replace(message, content=definitions), tools)
 
 

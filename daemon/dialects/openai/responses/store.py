@@ -8,7 +8,7 @@ from treadle.daemon.accounting.fair_cache import FairCache
 from treadle.daemon.dialects.openai.responses.input_items import InputItem, read_item
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.generation.caller import Caller
-from treadle.daemon.http.responses import dump_plain
+from treadle.daemon.http.responses import dump_json
 
 MAX_STORE_BYTES = 256 << 20
 MAX_IDLE_SECONDS = 24 * 60 * 60
@@ -62,7 +62,7 @@ class ResponseStore:
     def save(self, reply: Json, input_items: tuple[InputItem, ...], input_bytes: int) -> None:
         """Store a reply. `input_bytes` is the `size_in_memory` of the items that led to it."""
         output = {item["id"]: read_item(item) for item in reply["output"]}
-        encoded = dump_plain(reply).encode()
+        encoded = dump_json(reply).encode()
         conversation_bytes = input_bytes + size_in_memory(output.values())
         stored = StoredResponse(encoded, (*input_items, *output.values()), conversation_bytes, output)
         self._cache.drop_expired()

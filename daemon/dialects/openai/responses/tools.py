@@ -23,8 +23,15 @@ from treadle.daemon.preprocessing.grammars import INPUT_ARGUMENT, InputGrammar
 CallType = Literal["function_call", "custom_tool_call", "tool_search_call"]
 
 TOOL_SEARCH = "tool_search"
-# OpenAI's own tools that the client carries out. Only OpenAI's models know how to call them.
-_BUILT_IN_CLIENT_TOOLS = ("local_shell", "shell", "apply_patch", "computer", "computer_use_preview")
+# How the types of hosted tools begin. Some end in a date.
+_HOSTED_TYPES = (
+    "web_search",
+    "file_search",
+    "code_interpreter",
+    "image_generation",
+    "mcp",
+    "programmatic_tool_calling",
+)
 
 
 class _InputFormat(RequestFields):
@@ -76,7 +83,7 @@ def is_hosted(definition: Any) -> bool:
         case {"type": "tool_search"}:
             return bool(definition.get("execution") != "client")
         case {"type": str(tool_type)}:
-            return tool_type not in ("function", "custom", "namespace", *_BUILT_IN_CLIENT_TOOLS)
+            return tool_type.startswith(_HOSTED_TYPES)
     return False
 
 
@@ -102,8 +109,10 @@ def offered_tools(listed: Sequence[ResponseTool], loaded: Sequence[ResponseTool]
     shown = [offered for offered in listed if not (can_search and offered.is_deferred)]
     distinct_tools(("tools", offered.tool) for offered in shown)  # refuses two tools of one name
     tools = {offered.tool.name: offered for offered in shown}
+    listed_names = set(tools)
     for offered in loaded:
-        tools.setdefault(offered.tool.name, replace(offered, tool=replace(offered.tool, is_defined_in_message=True)))
+        if offered.tool.name not in listed_names:  # Of several definitions in the input, the last counts.
+            tools[offered.tool.name] = replace(offered, tool=replace(offered.tool, is_defined_in_message=True))
     return tools
 
 

@@ -1,11 +1,16 @@
 """Fill in the middle, as editors ask for it."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 
+from tests.support.chats import CONTROL, FIM_MARKERS, write_marked_model
 from tests.support.scripted import prompts
-from treadle.daemon.preprocessing.infill import _cut_to_fit
+from treadle.daemon.preprocessing.infill import InfillPrompt, InfillTokens, _cut_to_fit, encode_infill
+from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.models.spec import ModelSpec
 
 CURSOR = {"input_prefix": "def f():\n", "prompt": "    re", "input_suffix": "\nf()", "n_predict": 1}
 AROUND_CURSOR = "<|fim_prefix|>def f():\n    re<|fim_suffix|>\nf()<|fim_middle|>"
@@ -50,6 +55,22 @@ def test_a_prompt_that_is_cut_to_fit_seldom_changes_its_start_while_somebody_typ
         assert sum(map(len, [*chunks, prefix, suffix])) <= 800 and prefix[-1] == typed - 1
         starts.append((len(chunks), prefix[0]))
     assert sum(earlier != later for earlier, later in pairwise(starts)) <= 1000 // 50 + 3
+
+
+def test_an_editor_gets_several_suggestions(agent_server):
+    assert [reply["index"] for reply in agent_server.ask("/infill", CURSOR | {"n_cmpl": 2})] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("is_suffix_first", "expected"),
+    [(False, "<|fim_prefix|>a<|fim_suffix|>b"), (True, "<|fim_suffix|>b<|fim_prefix|>a")],
+)
+def test_a_model_that_wants_bos_gets_exactly_one(tmp_path, is_suffix_first, expected):
+    file = open_gguf(write_marked_model(tmp_path / "m.gguf", CONTROL, markers=FIM_MARKERS[:3]))
+    file = replace(file, metadata={**file.metadata, "tokenizer.ggml.add_bos_token": True})
+    model = ServedModel.load(file, ModelSpec.from_file(file), ("m",))
+    tokens, _ = encode_infill(InfillPrompt(["a"], ["b"], ()), InfillTokens.of(model), model, 100, is_suffix_first)
+    assert model.tokenizer.decode(tokens) == f"<|im_start|>{expected}<|fim_middle|>"
 
 
 def test_a_model_that_cannot_fill_in_says_why(tiny_server):

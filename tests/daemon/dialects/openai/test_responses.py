@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,6 +10,10 @@ from tests.daemon.calls import CHAT, text_of
 from tests.support.chats import TIME, say, written_call
 from tests.support.scripted import prompts, script
 from tests.support.sdks import openai_client
+from treadle.daemon.accounting.fair_cache import FairCache
+from treadle.daemon.chat.messages import ChatMessage
+from treadle.daemon.dialects.openai.responses.input_items import InputItem
+from treadle.daemon.dialects.openai.responses.store import ResponseStore, size_in_memory
 
 ROUTE = "/v1/responses"
 FLAT_TIME = {"type": "function", **TIME["function"], "strict": True}
@@ -170,6 +175,23 @@ def test_a_stored_response_is_its_tenants_alone_until_it_is_deleted(agent, agent
     assert statuses(agent_server, stored.id) == (404, 400, 404)
 
 
+def test_a_chain_of_responses_stays_within_the_stores_bytes_and_keeps_its_latest():
+    cache = FairCache(1_000_000)
+    store = ResponseStore(cache, SimpleNamespace(tenant=SimpleNamespace(name="a"), cache_scope=""))
+    items = ()
+    for turn in range(8):
+        items += (InputItem(ChatMessage("user", str(turn) * 100_000)),)
+        store.save({"id": str(turn), "output": []}, items, size_in_memory(items))
+    assert [turn for turn in range(8) if store.find(str(turn))] == [7]
+    assert 800_000 < cache.size_bytes < 1_000_000
+
+
+def test_a_call_that_a_stop_string_cuts_is_incomplete(agent, agent_server):
+    script(agent_server, written_call("get_time", zone="UTC"))
+    response = create(agent, False, input="When?", tools=[FLAT_TIME], extra_body={"stop": "TC"})
+    assert (response.status, response.output[0].status) == ("incomplete", "incomplete")
+
+
 def test_a_stream_whose_prompt_is_too_long_fails_with_the_code_that_codex_knows(tiny_server):
     events = tiny_server.post(ROUTE, {"input": "x" * 600, "stream": True}).events
     assert (events[0]["type"], events[-1]["type"]) == ("response.created", "response.failed")
@@ -208,6 +230,7 @@ def test_a_coding_agents_request_is_served_as_it_comes(agent_server):
         ("include", {"include": ["message.output_text.logprobs"]}),
         ("n", {"n": 2}),
         ("tools[0].type", {"tools": [{"type": "local_shell"}]}),
+        ("tools[0].type", {"tools": [{"type": "funtion"}]}),
         ("tool_choice", {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}),
         ("text.format", {"text": {"format": {"type": "sound"}}}),
         ("text.format", {"text": {"format": {"type": "json_object"}}, "regex": "a"}),

@@ -9,11 +9,12 @@ import pytest
 from tests.support.answers import GrammarModel, parsed_calls, read_answer
 from tests.support.chats import CONTROL, MARKERS, public_template, say
 from treadle.workers.constraints.translator import translate
-from treadle.workers.protocol.reasoning import GEMMA_TAGS, HARMONY_TAGS, REASONING_TAGS
+from treadle.workers.protocol.reasoning import HARMONY_TAGS, REASONING_TAGS
 from treadle.workers.text.chat.answer_parser import AnswerFormat
 from treadle.workers.text.chat.fitting import ChatInput, fit_to_template
 from treadle.workers.text.chat.template import ChatTemplate
 from treadle.workers.text.chat.tool_calls.formats import TOOL_FORMATS
+from treadle.workers.text.stops import ReasoningAwareStopMatcher
 
 CONTROLS = [
     *MARKERS, "<|channel|>", "<|message|>", "<|start|>", "<|constrain|>", '<|"|>', "<|tool_call>", "<tool_call|>",
@@ -31,6 +32,8 @@ SCHEMAS = {
             "mode": {"enum": ["1", "a b", None]},
             "note": {"type": ["string", "number"]},
             "quiet": {"type": "boolean"},
+            "size": {"anyOf": [{"type": "string"}, {"type": "integer", "maximum": 5}, {"required": ["id"]}]},
+            "type": {"enum": [1, 2], "default": 1, "description": "A kind of file"},
             "where": {
                 "type": "object",
                 "properties": {"names": {"type": "array", "items": {"type": "string"}, "maxItems": 2}},
@@ -47,7 +50,8 @@ ARGUMENTS = {
     "mode": "1",
     "note": "7 days",
     "quiet": True,
-    "where": {"names": ["</parameter></arg_value>", ""], "other": -1},
+    "size": "99",
+    "where": {"names": ["</parameter></arg_value>", ""], "other key": -1},
 }
 CALLS = [("get_file", ARGUMENTS), ("get", {}), ("get_file", {"path": "12", "mode": None, "note": 1.5})]
 # Each template's format, and the text that ends a turn in it.
@@ -74,7 +78,7 @@ def model(tmp_path_factory):
 
 
 def answer_format_of(model, format_name, reasoning_start="maybe", has_grammar=False):
-    tags = {"harmony": HARMONY_TAGS, "gemma4": GEMMA_TAGS}.get(format_name, REASONING_TAGS[0])
+    tags = {"harmony": HARMONY_TAGS, "gemma4": ("<|channel>thought", "<channel|>")}.get(format_name, REASONING_TAGS[0])
     return model.typed(AnswerFormat(reasoning_start, tags, TOOL_FORMATS[format_name], tuple(SCHEMAS), has_grammar))
 
 
@@ -102,7 +106,8 @@ def test_the_calls_that_a_template_writes_are_allowed_and_read_back(model, name)
     fitted, tool_format = fit_to_template(chat, template)
     assert tool_format == TOOL_FORMATS[format_name]
 
-    _, turn = template.render(fitted.messages, **fitted.template_options).split("Question")
+    before, turn = template.render(fitted.messages, **fitted.template_options).split("Question")
+    assert "A kind of file" in before
     start = turn.index(" to=" if format_name == "harmony" else tool_format.marker)
     text = turn[start : turn.index(turn_end, start)].rstrip()
     answer_format = answer_format_of(model, format_name)
@@ -142,6 +147,11 @@ ANALYSIS = "<|channel|>analysis<|message|>Look.<|end|><|start|>assistant"
             '<|channel>thought\nLook.\n<channel|>Wait.<|tool_call>call:get_file{path:<|"|>a<|"|>}<tool_call|>',
             ("Look.", "Wait.", ONE_CALL),
         ),
+        (
+            "harmony",
+            "<|channel|>commentary<|message|>A.<|end|><|start|>assistant<|channel|>final<|message|>B",
+            ("", "A.B", []),
+        ),
         ("gemma4", "<channel|>Seven", ("", "Seven", [])),
         (
             "lfm2",
@@ -154,6 +164,27 @@ def test_what_models_write_beside_their_templates_form_is_allowed_and_read(model
     answer_format = answer_format_of(model, format_name)
     assert model.accepts(model.grammar(answer_format), text)
     assert read_every_way(answer_format, text) == expected
+
+
+def test_harmony_with_no_grammar_may_reason_twice_and_write_any_header():
+    text = f"{ANALYSIS}{ANALYSIS}<|channel|>final <|constrain|>JSON<|message|>7"
+    assert read_every_way(AnswerFormat("maybe", HARMONY_TAGS), text) == ("Look.Look.", "7", [])
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("content", ["", "That makes"])
+def test_a_continued_message_reads_back_with_its_reasoning(model, name, content):
+    template = ChatTemplate(public_template(name), model.tokenizer)
+    messages = [say("user", "Question"), say("assistant", content, reasoning_content="Six and one.")]
+    prompt = template.render(messages, add_generation_prompt=False, continue_final_message=True)
+    opening, _ = template.reasoning_tags
+    turn = prompt[prompt.index(opening, prompt.index("Question")) :]
+    assert read_every_way(AnswerFormat("maybe", template.reasoning_tags), turn) == ("Six and one.", content, [])
+
+
+def test_a_stop_string_loses_none_of_gemmas_text():
+    matcher = ReasoningAwareStopMatcher(["END"], AnswerFormat("maybe", ("<|channel>thought", "<channel|>")))
+    assert "".join(map(matcher.push, "<<a END")) == "<<a "
 
 
 def test_harmonys_content_under_a_schema_follows_its_channel(model):

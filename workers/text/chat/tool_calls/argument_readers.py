@@ -6,7 +6,7 @@ The JSON is the same however the text is cut into pieces. A grammar has checked 
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from treadle.workers.text.chat.tool_calls.notations import NOTATIONS, LiteralNotation, TaggedNotation
 from treadle.workers.text.chat.tool_calls.spelling import JSON_WHITESPACE, spelling_pattern
@@ -14,20 +14,19 @@ from treadle.workers.text.chat.tool_calls.spelling import JSON_WHITESPACE, spell
 # The JSON types that each of a tool's arguments may have, by its name. The empty name stands for any other.
 ArgumentTypes = Mapping[str, Collection[str]]
 
-_JSON_STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)  # an escape, a quote or a brace
+_JSON_STRUCTURE = re.compile(r'\\.?|["{}\[\]]', re.DOTALL)  # an escape, a quote or a bracket
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _BARE_VALUE = re.compile(r"[^\s,\]})]+(?=[\s,\]})])")
-# The schema types under which a value that parses to each class is read as JSON. A quoted string keeps its quotes.
-_SCHEMA_TYPES: dict[type, set[str]] = {
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"number"},
-    list: {"array"},
-    dict: {"object"},
-    type(None): {"null"},
-    str: set(),
+# The text of each type of scalar but the string. A value in tags is read as such if its schema allows that type.
+_SCALAR_PATTERNS = {
+    "null": "null|None",
+    "boolean": "true|false|True|False",
+    "integer": "-?(0|[1-9][0-9]*)",
+    "number": r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?",
 }
-_OTHER_TYPES = frozenset().union(*_SCHEMA_TYPES.values())
+_MAX_SCALAR_CHARACTERS = 128  # A longer value is taken for a string, if it may be one, and is not held back.
+CONTAINER_OPENERS = {"object": "{", "array": "["}
+_OTHER_TYPES = frozenset([*_SCALAR_PATTERNS, *CONTAINER_OPENERS])
 
 
 class ArgumentsReader(ABC):
@@ -85,7 +84,7 @@ def find_first(text: str, delimiters: Collection[str]) -> tuple[int, str | None]
 
 
 class _JsonReader(ArgumentsReader):
-    """Passes the text through, up to the brace that closes its object."""
+    """Passes the text through, up to the bracket that closes its object or array."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -102,8 +101,8 @@ class _JsonReader(ArgumentsReader):
                 certain_characters -= 1
             elif symbol == '"':
                 self._in_string = not self._in_string
-            elif symbol in ("{", "}") and not self._in_string:
-                self._depth += 1 if symbol == "{" else -1
+            elif symbol in ("{", "}", "[", "]") and not self._in_string:
+                self._depth += 1 if symbol in "{[" else -1
                 if self._depth == 0:
                     self.is_done = True
                     return self._take(match.end())
@@ -111,26 +110,25 @@ class _JsonReader(ArgumentsReader):
 
 
 class _TaggedReader(ArgumentsReader):
+    """A state machine, in which `_state` is the method that reads what comes next."""
+
     def __init__(self, notation: TaggedNotation, types: ArgumentTypes) -> None:
         super().__init__()
         self._notation = notation
         self._types = types
+        self._closings = (notation.padding + notation.after_value, notation.after_value)
         tags = (notation.before_string, notation.before_other)
         self._next_tag = re.compile("|".join([*map(spelling_pattern, tags), re.escape(notation.end)]))
         self._separator = "{"  # what the JSON has before the next argument
-        self._value_types: Collection[str] | None = None  # of the value that is being read
+        self._value_types: Collection[str] = ()  # that the present value may have
+        self._container = _JsonReader()
+        self._state: Callable[[], str | None] = self._read_tag
 
     def _read_next(self) -> str | None:
-        if self._value_types is None:
-            return self._read_tag()
-        closings = (self._notation.padding + self._notation.after_value, self._notation.after_value)
-        if set(self._value_types) == {"string"}:
-            text, has_ended = self._read_raw_string(*closings)
-            self._value_types = None if has_ended else self._value_types
-            return text
-        return self._read_whole_value(self._value_types, closings)
+        return self._state()
 
     def _read_tag(self) -> str | None:
+        """Skip to the next argument's value, or to the arguments' end."""
         tag = self._next_tag.search(self.held)
         if tag is None:
             return None
@@ -139,32 +137,47 @@ class _TaggedReader(ArgumentsReader):
             self.is_done = True
             return "{}" if self._separator == "{" else "}"
         key = tag[tag.lastindex]
-        if self._notation.before_string == self._notation.before_other:
+        if self._notation.is_typed_by_schema:
             self._value_types = self._types.get(key) or self._types.get("") or {"string", *_OTHER_TYPES}
         else:
             self._value_types = ("string",) if tag.lastindex == 1 else _OTHER_TYPES
-        opening_quote = '"' if set(self._value_types) == {"string"} else ""
+        self._state = self._read_value_start
         separator, self._separator = self._separator, ", "
-        return f"{separator}{json.dumps(key, ensure_ascii=False)}: {opening_quote}"
+        return f"{separator}{json.dumps(key, ensure_ascii=False)}: "
 
-    def _read_whole_value(self, types: Collection[str], closings: tuple[str, ...]) -> str | None:
-        """A value that is JSON if its schema allows it that JSON's type, and is otherwise a string."""
-        position, closing = find_first(self.held, closings)
-        while closing is not None:
-            text = self.held[:position]
-            as_json = _PYTHON_CONSTANTS.get(text.strip(), text.strip())
-            json_type = _json_type(as_json)
-            is_json = json_type is not None and (
-                "string" not in types or not _SCHEMA_TYPES[json_type].isdisjoint(types)
-            )
-            if is_json or "string" in types:
-                self._take(position + len(closing))
-                self._value_types = None
-                return as_json if is_json else json.dumps(text, ensure_ascii=False)
-            searched = position + len(closing)  # The closing tag stood within a JSON string.
-            offset, closing = find_first(self.held[searched:], closings)
-            position = searched + offset
-        return None
+    def _read_value_start(self) -> str | None:
+        """Decide what type the value has. If it is a scalar other than a string, read it whole."""
+        types = self._value_types
+        if self.held.startswith(tuple(opener for name, opener in CONTAINER_OPENERS.items() if name in types)):
+            self._container = _JsonReader()
+            self._state = self._read_container
+            return ""
+        if set(types) != {"string"}:
+            end, closing = find_first(self.held, self._closings)
+            is_short = end <= _MAX_SCALAR_CHARACTERS
+            if closing is None and (is_short or "string" not in types):
+                return None
+            text = self.held[:end].strip()
+            is_scalar = any(re.fullmatch(pattern, text) for name, pattern in _SCALAR_PATTERNS.items() if name in types)
+            if "string" not in types or (is_short and is_scalar):
+                self._take(end)
+                self._state = self._read_tag
+                return _PYTHON_CONSTANTS.get(text, text)
+        self._state = self._read_string
+        return '"'
+
+    def _read_container(self) -> str | None:
+        json_text = self._container.push(self._take(len(self.held)))
+        if self._container.is_done:
+            self.held = self._container.held
+            self._state = self._read_tag
+        return json_text or None
+
+    def _read_string(self) -> str | None:
+        text, has_ended = self._read_raw_string(*self._closings)
+        if has_ended:
+            self._state = self._read_tag
+        return text
 
 
 class _LiteralReader(ArgumentsReader):
@@ -219,15 +232,3 @@ class _LiteralReader(ArgumentsReader):
             return None
         text = self._take(piece.end())
         return {'"': '\\"', "\\'": "'"}.get(text, text)
-
-
-def _json_type(text: str) -> type | None:
-    """The type of the value that a text is in JSON, or None if it is not JSON."""
-
-    def refuse(constant: str) -> None:
-        raise ValueError(constant)
-
-    try:
-        return type(json.loads(text, parse_constant=refuse))
-    except (ValueError, RecursionError):
-        return None

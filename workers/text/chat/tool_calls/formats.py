@@ -15,7 +15,7 @@ from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import Any
 
-from treadle.workers.protocol.reasoning import CONTENT_PREFIXES, HARMONY_TAGS, REASONING_TAGS, STRAY_MARKUP
+from treadle.workers.protocol.reasoning import HARMONY_TAGS, REASONING_STYLES
 from treadle.workers.text.chat.tool_calls.argument_readers import arguments_reader
 from treadle.workers.text.chat.tool_calls.notations import NOTATIONS
 from treadle.workers.text.chat.tool_calls.spelling import spelling_pattern
@@ -37,6 +37,7 @@ class ToolFormat:
     bare_marker: str = ""  # all that the call prefix has before NAME, if that too announces a call
     may_interrupt_reasoning: bool = False  # the marker also ends reasoning that was not closed
     needs_short_ids: bool = False  # the template accepts only ids that match CALL_ID_PATTERN
+    has_harmony_template: bool = False  # which needs the messages and tools in a form of its own
 
     @property
     def markup(self) -> str:
@@ -83,8 +84,8 @@ def control_tokens_in(markup: str, vocabulary: Vocabulary) -> set[int]:
 
 def all_markup() -> str:
     """The markup of every format of calls and of reasoning."""
-    reasoning = (*REASONING_TAGS, *CONTENT_PREFIXES.values(), *STRAY_MARKUP.values())
-    return " ".join([*(" ".join(texts) for texts in reasoning), *(form.markup for form in TOOL_FORMATS.values())])
+    reasoning = [text for style in REASONING_STYLES.values() for text in (*style.tags, *style.content_headers)]
+    return " ".join([*reasoning, *(tool_format.markup for tool_format in TOOL_FORMATS.values())])
 
 
 def _deepseek_markup(block: str) -> ToolFormat:
@@ -158,6 +159,7 @@ TOOL_FORMATS = {
             for content_type in _HARMONY_CONTENT_TYPES
         ),
         is_marker_optional=True,
+        has_harmony_template=True,
     ),
     "deepseek-r1": ToolFormat(
         marker="<｜tool▁calls▁begin｜>",

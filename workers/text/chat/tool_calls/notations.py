@@ -1,4 +1,4 @@
-"""The ways to write a call's arguments other than as JSON. Their grammars are in constraints/schemas/spellings.py."""
+"""The ways to write a call's arguments other than as JSON. Their grammars are in constraints/schemas/syntaxes.py."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,10 @@ class TaggedNotation:
     after_value: str  # plain text
     end: str  # plain text, after the last argument
     padding: str = ""  # may come before `after_value`, and is not part of the value
+
+    @property
+    def is_typed_by_schema(self) -> bool:
+        return self.before_string == self.before_other
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,29 +1,41 @@
-"""How a schema's grammar spells scalars, keys and objects: as JSON, or in another notation for a tool's arguments."""
+"""How a schema's grammar writes scalars, keys and objects: as JSON, or in another notation for a tool's arguments."""
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from treadle.workers.constraints.schemas.branches import Branch
 from treadle.workers.constraints.schemas.rules import LarkRules, enclosed, literal
 from treadle.workers.constraints.schemas.strings import RawQuotes, string_lexeme
+from treadle.workers.text.chat.tool_calls.argument_readers import CONTAINER_OPENERS
 from treadle.workers.text.chat.tool_calls.notations import NOTATIONS, LiteralNotation, TaggedNotation
 from treadle.workers.text.chat.tool_calls.spelling import GAP_LEXEME, lark_string, spelling_lark
 
 WantedTypes = Literal["all", "strings", "others"]
-# Gives the name of the rule for a member's values of the wanted types, in a spelling. None if there are no such values.
-ValueWriter = Callable[["JsonSpelling", WantedTypes], str | None]
+
+
+class WrittenValues(NamedTuple):
+    """The rule or lexeme for some values, and their types."""
+
+    name: str
+    types: set[str]
+
+
+# Writes a member's values of the wanted types, in a syntax. It gives None if there are no such values.
+ValueWriter = Callable[["JsonSyntax", WantedTypes], WrittenValues | None]
 
 _BARE_KEY = r"""[^\x00-\x20"'(),:<=>\[\]{}]+"""
+_BARE_WORDS = f"{_BARE_KEY}( {_BARE_KEY})*"
 _SINGLE_QUOTED = r"""/'([^'\\\x00-\x1F]|\\['"\\bfnrt])*'/"""
-_STRING_KEYWORDS = ("pattern", "format", "minLength", "maxLength")
+STRING_KEYWORDS = ("pattern", "format", "minLength", "maxLength")
 
 
-class JsonSpelling:
-    """Plain JSON. The other spellings override what differs from it. Methods return Lark."""
+class JsonSyntax:
+    """Plain JSON. The other syntaxes override what differs from it. Methods return Lark."""
 
     separator = "COMMA"
     bare_key: str | None = None  # the lexeme for any key, if keys are not JSON strings
+    is_typed_by_schema = False  # whether only the schema tells a string from a value that it spells
 
     def scalar(self, value: Any) -> str:
         return literal(value)
@@ -39,26 +51,31 @@ class JsonSpelling:
         return list(names)
 
     def member(self, key: str, write_value: ValueWriter) -> str:
-        return f"{key} COLON {write_value(self, 'all')}"
+        return f"{key} COLON {self._any_value(write_value)}"
+
+    def _any_value(self, write_value: ValueWriter) -> str:
+        values = write_value(self, "all")
+        assert values
+        return values.name
 
     def object(self, body: str, may_be_empty: bool) -> str:
         """An object whose members are `body`. That is empty if it can have none."""
         return enclosed("OBJECT", body, may_be_empty)
 
 
-def spellings_for(notation_name: str | None, rules: LarkRules) -> tuple[JsonSpelling, JsonSpelling]:
-    """The spelling of a tool's arguments themselves, and that of the objects within them."""
+def syntaxes_for(notation_name: str | None, rules: LarkRules) -> tuple[JsonSyntax, JsonSyntax]:
+    """The syntax of a tool's arguments themselves, and that of the objects within them."""
     match NOTATIONS.get(notation_name or ""):
         case TaggedNotation() as tagged:
-            return _TaggedArguments(tagged, rules), JsonSpelling()
+            return _TaggedArguments(tagged, rules), JsonSyntax()
         case LiteralNotation(raw_quote="") as python:
-            return _KeywordArguments(python), _PythonSpelling()
+            return _KeywordArguments(python), _PythonSyntax()
         case LiteralNotation(raw_quote=quote):
-            return _BareKeySpelling(quote), _BareKeySpelling(quote)
-    return JsonSpelling(), JsonSpelling()
+            return _BareKeySyntax(quote), _BareKeySyntax(quote)
+    return JsonSyntax(), JsonSyntax()
 
 
-class _ConstantSpelling(JsonSpelling):
+class _ConstantSyntax(JsonSyntax):
     """JSON, in which true, false and null may also be written as in Python."""
 
     def scalar(self, value: Any) -> str:
@@ -66,7 +83,7 @@ class _ConstantSpelling(JsonSpelling):
         return f'({literal(value)} | "{value}")' if is_constant else literal(value)
 
 
-class _PythonSpelling(_ConstantSpelling):
+class _PythonSyntax(_ConstantSyntax):
     """JSON or Python's literals. A string with a constraint is JSON's."""
 
     def scalar(self, value: Any) -> str:
@@ -75,11 +92,11 @@ class _PythonSpelling(_ConstantSpelling):
         return super().scalar(value)
 
     def string(self, branch: Branch) -> str:
-        is_constrained = any(map(branch.having, _STRING_KEYWORDS))
+        is_constrained = any(map(branch.having, STRING_KEYWORDS))
         return string_lexeme(branch) if is_constrained else f"{string_lexeme(branch)} | {_SINGLE_QUOTED}"
 
 
-class _KeywordArguments(_PythonSpelling):
+class _KeywordArguments(_PythonSyntax):
     """The arguments of a call in Python: `(zone='UTC', hours=12)`."""
 
     bare_key = f"/{_BARE_KEY}/"
@@ -92,15 +109,15 @@ class _KeywordArguments(_PythonSpelling):
         return lark_string(name) if re.fullmatch(_BARE_KEY, name) else literal(name)
 
     def member(self, key: str, write_value: ValueWriter) -> str:
-        return f"{key} {self._assignment} {write_value(self, 'all')}"
+        return f"{key} {self._assignment} {self._any_value(write_value)}"
 
     def object(self, body: str, may_be_empty: bool) -> str:
         members = f"({body}){'?' if may_be_empty else ''}" if body else ""
         return f"{self._opening} {members} {self._closing}"
 
 
-class _RawStrings(_ConstantSpelling):
-    """A spelling whose strings have other quotes than JSON's, and no escapes."""
+class _RawStrings(_ConstantSyntax):
+    """A syntax whose strings have other quotes than JSON's, and no escapes."""
 
     def __init__(self, quotes: RawQuotes) -> None:
         self._quotes = quotes
@@ -114,28 +131,31 @@ class _RawStrings(_ConstantSpelling):
         return string_lexeme(branch, raw=self._quotes)
 
 
-class _BareKeySpelling(_RawStrings):
+class _BareKeySyntax(_RawStrings):
     """Gemma's objects: `{hours:12,zone:<|"|>UTC<|"|>}`. Its template sorts keys, so it learnt that order."""
 
-    bare_key = f"/{_BARE_KEY}/"
-
     def __init__(self, quote: str) -> None:
-        super().__init__(RawQuotes(quote, quote))
+        quotes = RawQuotes(quote, quote)
+        super().__init__(quotes)
+        # A key has one spelling, or a named key could pass for another. So only a key that cannot be bare has quotes.
+        self.bare_key = f"(/{_BARE_WORDS}/ | ({quotes.any_string()} & ~{quotes.around(f'/{_BARE_WORDS}/')}))"
 
     def key(self, name: str) -> str:
-        return lark_string(name) if re.fullmatch(_BARE_KEY, name) else self.scalar(name)
+        return lark_string(name) if re.fullmatch(_BARE_WORDS, name) else self.scalar(name)
 
     def ordered(self, names: Iterable[str]) -> list[str]:
         return sorted(names, key=str.lower)
 
 
-class _TaggedArguments(JsonSpelling):
+class _TaggedArguments(JsonSyntax):
     """Arguments that each stand in tags: `<parameter=zone>UTC</parameter>`."""
 
-    bare_key = f"/{_BARE_KEY}/"
+    bare_key = r'/[^\x00-\x1F"<>]+/'
 
     def __init__(self, notation: TaggedNotation, rules: LarkRules) -> None:
         self._notation = notation
+        self._rules = rules
+        self.is_typed_by_schema = notation.is_typed_by_schema
         self._strings = _RawStrings(RawQuotes("", notation.after_value, notation.padding))
         self._gap = rules.rule(f"{rules.lexeme(GAP_LEXEME)}?")
         self.separator = self._gap
@@ -146,11 +166,17 @@ class _TaggedArguments(JsonSpelling):
     def member(self, key: str, write_value: ValueWriter) -> str:
         notation = self._notation
         alternatives = []
-        if strings := write_value(self._strings, "strings"):
-            alternatives.append(f"{spelling_lark(notation.before_string, self._gap, key)} {strings}")
-        if others := write_value(_ConstantSpelling(), "others"):
+        strings = write_value(self._strings, "strings")
+        others = write_value(_ConstantSyntax(), "others")
+        if strings:
+            lexeme = strings.name
+            if others and self.is_typed_by_schema:  # A value that opens as a container of its schema's is read as one.
+                openers = [lark_string(opener) for name, opener in CONTAINER_OPENERS.items() if name in others.types]
+                lexeme = self._rules.lexeme(" & ".join([lexeme, *(f"~({opener} /(?s:.*)/)" for opener in openers)]))
+            alternatives.append(f"{spelling_lark(notation.before_string, self._gap, key)} {lexeme}")
+        if others:
             before = spelling_lark(notation.before_other, self._gap, key)
-            alternatives.append(f"{before} {others} {self._gap} {lark_string(notation.after_value)}")
+            alternatives.append(f"{before} {others.name} {self._gap} {lark_string(notation.after_value)}")
         return f"({' | '.join(alternatives)})"
 
     def object(self, body: str, may_be_empty: bool) -> str:

@@ -1,8 +1,12 @@
-"""Jinja to put before a published template that would leave out tools, calls or reasoning that its model knows.
+"""Repairs published templates that would leave out tools, calls or reasoning that their models know.
 
-Markup must come from a template, since a message's text never becomes a control token. Each prelude is one line that
-writes nothing, so the template's own line numbers stay as they are.
+Markup must come from a template, since a message's text never becomes a control token. So most repairs are a prelude in
+Jinja. Each is one line that writes nothing, so the template's own line numbers stay as they are.
 """
+
+# Gemma 4's template takes an argument that is named "description" or "type" for a keyword of the schema, and skips it.
+_SKIPS_ARGUMENTS = "if key not in standard_keys"
+_KEEPS_ARGUMENTS = "if key not in standard_keys or (value is mapping and key != 'properties')"
 
 # LFM2's templates expect calls as a message's text, in the form in which the model writes them.
 _CALLS_IN_CONTENT = (
@@ -43,8 +47,12 @@ _RESULTS_IN_CALLING_MESSAGE = (
 )
 
 
-def prelude_for(source: str) -> str:
-    """What goes before this template. It is empty for most."""
+def repaired(source: str) -> str:
+    """The template to render in place of this one. Most need no change."""
+    return _prelude_for(source) + source.replace(_SKIPS_ARGUMENTS, _KEEPS_ARGUMENTS)
+
+
+def _prelude_for(source: str) -> str:
     if "List of tools: " in source and "tool_calls" not in source:
         return _CALLS_IN_CONTENT
     if "<｜tool▁sep｜>" in source and "```json" not in source and "tools" not in source:
