@@ -60,6 +60,7 @@ class SimulatedDevice:
     name = "Simulated GPU"
     architecture = 90
     multiprocessors = 132
+    has_unified_memory = False
 
     def __init__(self, graph_seconds: float, starts: list[StepStart]) -> None:
         self._graph_seconds = graph_seconds

@@ -7,6 +7,7 @@ from traceback import format_exc
 from treadle.kernels.backend import Backend
 from treadle.kernels.cpu.backend import CpuBackend, instruction_sets
 from treadle.kernels.cuda.runtime.device import CudaDevice
+from treadle.kernels.cuda.runtime.kernel_cache import prepare_kernel_cache
 
 MIN_COMPUTE_CAPABILITY = 75  # Turing
 _INSTALL_ADVICE = "install Treadle's cuda12 or cuda13 extra, whichever matches the CUDA version that nvidia-smi shows"
@@ -51,6 +52,7 @@ def count_gpus() -> int:
 
     It loads the driver, so the daemon calls it in a child process.
     """
+    prepare_kernel_cache()
     with as_gpu_error("CUDA did not start"):
         from treadle.kernels.cuda.runtime.cupy_device import gpu_count
 
@@ -62,6 +64,7 @@ def count_gpus() -> int:
 
 def open_gpu(index: int) -> CudaDevice:
     """The GPU with this index, if the kernels can run on it."""
+    prepare_kernel_cache()
     with as_gpu_error(f"GPU {index} cannot be opened"):
         from treadle.kernels.cuda.runtime.cupy_device import CupyDevice
 

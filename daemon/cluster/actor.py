@@ -13,6 +13,7 @@ from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskErro
 
 from treadle.daemon.cluster.errors import WorkerLostError
 from treadle.daemon.cluster.interface import HEARTBEAT_SECONDS
+from treadle.daemon.cluster.ray_gpus import show_assigned_gpus_in_order
 from treadle.workers.config.worker_config import WorkerConfig
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ class WorkerActor:
         # Imported here, since the daemon imports this module too, and has no use for an engine.
         from treadle.workers.runtime.worker import Worker
 
+        if config.gpus:
+            show_assigned_gpus_in_order()
         self._worker = Worker(config)
         self._lock = threading.Lock()
         self._early_frames: dict[int, bytes] = {}  # by number
@@ -72,7 +75,7 @@ class ActorConnection:
         remote_class: Any = ray.remote(actor_class)
         self._actor = remote_class.options(
             num_cpus=0,  # or a hung worker would keep its replacement waiting
-            num_gpus=gpus,  # Ray shows the actor only its own, through CUDA_VISIBLE_DEVICES.
+            num_gpus=gpus,
             max_restarts=0,  # The worker pool restarts workers, not Ray.
             max_concurrency=2,  # `send` runs beside `frames`.
             enable_task_events=False,

@@ -19,6 +19,7 @@ from treadle.daemon.cluster.isolation import (
     disable_unwanted_services,
     set_ray_environment,
 )
+from treadle.daemon.cluster.ray_gpus import count_only_nvidia_gpus
 from treadle.daemon.cluster.temp_folder import check_temp_folder, explain_ray_failure, make_temp_folder, ray_temp_dir
 from treadle.daemon.placement.policy import WorkerPlacement
 from treadle.workers.config.worker_config import WorkerConfig
@@ -121,6 +122,7 @@ class EmbeddedRay:
 
         disable_unwanted_services()
         disable_agents()
+        count_only_nvidia_gpus()
         with self._start_lock:
             ray.init(
                 address="local",

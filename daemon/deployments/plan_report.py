@@ -23,6 +23,7 @@ def plan_report(
     notes: Sequence[str] = (),
     *,
     with_advice: bool = True,
+    has_unified_memory: bool = False,
 ) -> dict[str, Any]:
     """The plan for the first worker, with `free_bytes` free on each of its GPUs. The notes follow its reasons.
 
@@ -32,6 +33,7 @@ def plan_report(
     uses_gpus = bool(free_bytes) and settings.gpu_layers != 0
     layout = place_workers(machine, replace(placement_request(settings, file, spec), uses_gpus=uses_gpus))
     config = layout.placements[0].applied_to(worker_config(settings, str(file.path), gpus=len(free_bytes)))
+    config = replace(config, has_unified_memory=has_unified_memory)
     memory_plan = plan_memory(config, spec, free_bytes, with_advice=with_advice)
     sizes = memory_plan.sizes
     reasons = [*memory_plan.reasons, *(f"{warning}." for warning in memory_plan.warnings), *describe_layout(layout)]

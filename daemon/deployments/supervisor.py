@@ -12,7 +12,7 @@ from treadle.daemon.routing.failover import NO_HEARTBEAT, HealthTimeouts, Heartb
 from treadle.daemon.routing.router import Router
 from treadle.daemon.system.threads import run_in_thread
 from treadle.workers.protocol.frames import ReportFrame
-from treadle.workers.protocol.status import WorkerStatus
+from treadle.workers.protocol.status import GpuLayout, WorkerStatus
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,7 @@ class WorkerSupervisor:
         self.connection: WorkerConnection | None = None
         self.goal: WorkerGoal = "serve"
         self.restarts = 0
+        self.first_gpu_layout: GpuLayout | None = None  # which its later workers keep, so that they give the same bits
         self.is_crash_looping = False  # its last worker failed before it was ready
         self.passed_over: set[int] = set()  # ids of requests that a whole step has left unstarted on the worker
         self._router = router

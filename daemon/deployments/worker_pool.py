@@ -224,7 +224,8 @@ class WorkerPool:
         """Run one worker after another under this supervisor, until its goal is "remove"."""
 
         def connect() -> WorkerConnection:
-            return self.cluster.connect(self._new_worker_config, worker.resources)
+            config = replace(self._new_worker_config, earlier_layout=worker.first_gpu_layout)
+            return self.cluster.connect(config, worker.resources)
 
         backoff = RestartBackoff(self._timeouts)
         while worker.goal != "remove":
@@ -278,6 +279,7 @@ class WorkerPool:
 
     def _handle_ready(self, worker: WorkerSupervisor) -> None:
         worker.is_crash_looping = False
+        worker.first_gpu_layout = worker.first_gpu_layout or worker.status.gpu_layout
         if worker.status.warning:
             log.warning("WARNING from worker %d: %s", worker.id, worker.status.warning)
         if self.has_started:

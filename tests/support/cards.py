@@ -21,6 +21,7 @@ class Cards:
     boast_bytes: int = 0  # reported as free, but not to be had
     architecture: int = 90
     is_faulty: bool = False  # kernels do nothing
+    has_unified_memory: bool = False
     opened: list = field(default_factory=list, repr=False)
 
     def module(self):
@@ -55,6 +56,7 @@ class Cards:
         device = EmulatedDevice(self.memory_bytes[card], checked=False)
         device.name = f"Card {card}"
         device.architecture = self.architecture
+        device.has_unified_memory = self.has_unified_memory
         if self.boast_bytes:
             allocate = device.allocate
             device.free_bytes = lambda: self.memory_bytes[card] + self.boast_bytes - device.allocated_bytes

@@ -20,12 +20,15 @@ class CpuExperts:
 
     first_layers: int | None = None
     overrides: tuple[TensorOverride, ...] = ()
+    settled_layers: frozenset[int] | None = None  # an earlier worker's choice, which comes before the flags
 
     def layers(self, spec: ModelSpec) -> frozenset[int] | None:
         """Return the layers whose experts go on the CPU, or None if the flags leave that to the planner.
 
         A tensor follows the first override that matches it. A layer's experts move if any of their tensors does.
         """
+        if self.settled_layers is not None:
+            return self.settled_layers
         if self.first_layers is None and len(self.unused_overrides(spec)) == len(self.overrides):
             return None
         return frozenset(

@@ -8,6 +8,7 @@ from treadle.workers.files.gguf.model_file import FileStamp
 from treadle.workers.files.gguf.overrides import Overrides
 from treadle.workers.models.rope import RopeOptions
 from treadle.workers.models.spec import ModelSpec
+from treadle.workers.protocol.status import GpuLayout
 
 GPU_RESERVE_BYTES = 500_000_000
 
@@ -46,6 +47,7 @@ class WorkerConfig:
     cpu_experts: CpuExperts = field(default_factory=CpuExperts)
     tensor_split: tuple[float, ...] = ()  # each GPU's share of the GPU layers
     gpu_reserve_bytes: int = GPU_RESERVE_BYTES  # left free on each GPU
+    has_unified_memory: bool = False  # what the GPUs take comes out of the RAM. The worker finds this out for itself
 
     # The model and the engine.
     overrides: Overrides = ()  # of the file's metadata
@@ -56,6 +58,7 @@ class WorkerConfig:
 
     # What the daemon has decided for the worker.
     is_context_settled: bool = False  # `request_tokens` comes from what the first workers had room for, not from a flag
+    earlier_layout: GpuLayout | None = None  # of the worker that this one replaces, to keep if there is room
     pinning: Pinning = field(default_factory=Pinning)
     fingerprint: Fingerprint | None = None  # the deployment's, which the worker must match
 

@@ -190,6 +190,8 @@ class _MemoryPlanner:
     ) -> None:
         self._config = config
         self._spec = spec
+        if config.has_unified_memory:
+            free_bytes = [min(free, config.free_ram_bytes) for free in free_bytes]
         budget_bytes = [max(0, free - config.gpu_reserve_bytes) for free in free_bytes]
         self._placer = LayerPlacer(spec, *calculators, budget_bytes, config.tensor_split)
         useful_tokens = config.request_tokens or min(spec.context_tokens, MIN_GPU_POOL_TOKENS)
@@ -334,6 +336,8 @@ class _MemoryPlanner:
             limit = _Decision(MAX_POOL_TOKENS, "The pool is as large as it gets without -c.")
         if not gpu_layers:
             return limit
+        if self._config.has_unified_memory:
+            limit = min(limit, self._pool_tokens_in_unified_memory(defaults))
 
         def fits(pages: int) -> bool:
             return self._placer.fits(gpu_layers, self._sizes(pages * PAGE_TOKENS, defaults))
@@ -344,6 +348,19 @@ class _MemoryPlanner:
             return _Decision(self._min_pool_tokens, "The pool is as small as it gets without -c.")
         reason = "The pool takes the GPU memory that remains." if fitting < len(page_counts) else limit.reason
         return _Decision(page_counts[fitting - 1] * PAGE_TOKENS, reason)
+
+    def _pool_tokens_in_unified_memory(self, defaults: BatchDefaults) -> _Decision:
+        """Limit a GPU's pool as the CPU's is limited, since the rest of the machine needs the same memory."""
+
+        def is_affordable(pages: int) -> bool:
+            sizes = self._sizes(pages * PAGE_TOKENS, defaults)
+            footprint = self._placer.on_gpu.footprint(range(self._spec.num_layers), sizes)
+            spare_bytes = self._config.free_ram_bytes - footprint.weight_bytes
+            return footprint.pool_bytes - footprint.state_bytes <= POOL_RAM_SHARE * spare_bytes
+
+        pages = count_fitting(range(1, pages_for(MAX_POOL_TOKENS) + 1), is_affordable)
+        reason = f"The GPU shares the RAM, so the pool is held to {POOL_RAM_SHARE:.0%} of what the weights leave free."
+        return _Decision(pages * PAGE_TOKENS, reason)
 
     def _pool_tokens_in_ram(self, gpu_layers: int) -> _Decision:
         config = self._config

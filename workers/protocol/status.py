@@ -16,6 +16,14 @@ class DevicePlacement:
 
 
 @dataclass(frozen=True, slots=True)
+class GpuLayout:
+    """What a worker has on its GPUs. With another layout, a worker's logits would differ in their last bits."""
+
+    layer_counts: tuple[int, ...]  # one for each of its GPUs
+    cpu_expert_layers: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Holdings:
     """Who holds a worker's KV pages, and which of its requests are not yet decoding."""
 
@@ -62,4 +70,5 @@ class WorkerStatus:
     request_tokens: int = 0
     pool_bytes: int = 0
     placement: tuple[DevicePlacement, ...] = ()
+    gpu_layout: GpuLayout | None = None  # None if it has no layer on a GPU
     warning: str = ""  # why the worker got less than the flags asked for

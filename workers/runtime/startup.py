@@ -25,11 +25,15 @@ from treadle.workers.models.blocks.declarations import Matrix
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.weights import LoadProgress
 from treadle.workers.protocol.errors import TreadleError
+from treadle.workers.protocol.status import GpuLayout
 from treadle.workers.runtime.loading import build_engine
 from treadle.workers.runtime.warmup import measure_free_rows, warm_up
 
 # After each failure, the share of the failed plan's GPU memory that the next plan may take. Each try loads the weights.
 RETRY_MEMORY_SHARES = (0.9, 0.8, 0.7, 0.5, 0.5, 0.5, 0.0)
+_NEW_LAYOUT_WARNING = (
+    "its GPUs have no room for the layers as the worker before it had them, so a seed may give other text than it did"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +43,7 @@ class LoadedEngine:
     engine: Engine
     plan: MemoryPlan
     gpu_names: tuple[str, ...] = ()
+    gpu_layout: GpuLayout | None = None
     warning: str = ""  # why the worker got less than the flags asked for
     traceback: str = ""  # of an unexpected exception that cost it the GPU
 
@@ -64,6 +69,7 @@ def open_engine(config: WorkerConfig, progress: LoadProgress) -> Iterator[Loaded
 class _TestedGpu(NamedTuple):
     name: str
     free_bytes: int
+    has_unified_memory: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,8 +97,22 @@ class _EngineLoader:
         return LoadedEngine(self._load_plan(cpu_plan), cpu_plan, warning=warning, traceback=traceback)
 
     def _load_on_gpus(self) -> LoadedEngine:
-        """Load by ever smaller plans until one fits. Raises GpuError where the CPU could serve instead."""
+        """Load with the layout of the worker that this one replaces, or else with the best that fits.
+
+        Raises GpuError where the CPU could serve instead.
+        """
         gpus = [self._test_gpu(index) for index in range(self.config.gpus)]
+        config = replace(self.config, has_unified_memory=any(gpu.has_unified_memory for gpu in gpus))
+        if config.earlier_layout:
+            with suppress(TreadleError):
+                return replace(self, config=_with_layout(config, config.earlier_layout))._load_what_fits(gpus)
+        loaded = replace(self, config=config)._load_what_fits(gpus)
+        if config.earlier_layout not in (None, loaded.gpu_layout):
+            return replace(loaded, warning="; ".join(filter(None, [_NEW_LAYOUT_WARNING, loaded.warning])))
+        return loaded
+
+    def _load_what_fits(self, gpus: list[_TestedGpu]) -> LoadedEngine:
+        """Load by ever smaller plans until one fits."""
         names = tuple(gpu.name for gpu in gpus)
         free_bytes = [gpu.free_bytes for gpu in gpus]
         first_plan = self._plan_or_raise(free_bytes)
@@ -106,7 +126,7 @@ class _EngineLoader:
             with suppress(MemoryError):
                 engine = self._load_plan(current_plan)
                 warning = "" if current_plan is first_plan else _step_down_warning(first_plan, current_plan)
-                return LoadedEngine(engine, current_plan, names, warning)
+                return LoadedEngine(engine, current_plan, names, _layout_of(current_plan, len(gpus)), warning)
             for run in current_plan.gpu_runs:
                 assert run.gpu is not None
                 free_bytes[run.gpu] = int(share * run.footprint.total_bytes) + self.config.gpu_reserve_bytes
@@ -146,7 +166,7 @@ class _EngineLoader:
                     expert_formats,
                 )
             with as_gpu_error("the GPU failed"), closing(open_gpu(config.first_gpu + index)) as device:
-                return _TestedGpu(device.name, device.free_bytes())
+                return _TestedGpu(device.name, device.free_bytes(), device.has_unified_memory)
         except MemoryError:
             return _TestedGpu(name="", free_bytes=0)
 
@@ -182,6 +202,21 @@ class _EngineLoader:
             return attempt.enter_context(closing(open_backend(self.config.kernels, self.config.threads)))
         device = attempt.enter_context(closing(open_gpu(self.config.first_gpu + run.gpu)))
         return CudaBackend(device, run.footprint.total_bytes)
+
+
+def _layout_of(memory_plan: MemoryPlan, gpus: int) -> GpuLayout:
+    counts = {run.gpu: len(run.layers) for run in memory_plan.gpu_runs}
+    return GpuLayout(tuple(counts.get(gpu, 0) for gpu in range(gpus)), tuple(memory_plan.cpu_expert_layers))
+
+
+def _with_layout(config: WorkerConfig, layout: GpuLayout) -> WorkerConfig:
+    """Return the configuration that leaves the planner no layout but this one."""
+    return replace(
+        config,
+        gpu_layers=sum(layout.layer_counts),
+        tensor_split=layout.layer_counts,
+        cpu_experts=replace(config.cpu_experts, settled_layers=frozenset(layout.cpu_expert_layers)),
+    )
 
 
 def _step_down_warning(first_plan: MemoryPlan, final_plan: MemoryPlan) -> str:

@@ -153,6 +153,7 @@ def _ready_status(loaded: LoadedEngine) -> WorkerStatus:
         request_tokens=sizes.request_tokens,
         pool_bytes=sum(run.footprint.pool_bytes for run in loaded.plan.runs),
         placement=tuple(placement),
+        gpu_layout=loaded.gpu_layout,
         warning=loaded.warning,
         traceback=loaded.traceback,
     )

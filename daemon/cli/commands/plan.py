@@ -47,6 +47,7 @@ class _PlannedGpus(NamedTuple):
     free_bytes: list[int]  # on each GPU of the first worker
     workers: int | None  # None leaves their number to the machine's NUMA nodes
     notes: Sequence[str] = ()  # on why there is no GPU
+    has_unified_memory: bool = False
 
 
 def plan(context: typer.Context) -> None:
@@ -69,7 +70,9 @@ def plan(context: typer.Context) -> None:
     with previewing() as preview, progress_display() as display:
         path = preview.resolve(settings.model, settings.hf_repo, display.progress)
         file = open_gguf_with_overrides(path, settings.overrides)
-        report = plan_report(file, settings, inspect_machine(), gpus.free_bytes, notes)
+        report = plan_report(
+            file, settings, inspect_machine(), gpus.free_bytes, notes, has_unified_memory=gpus.has_unified_memory
+        )
         display.say(*unused_override_warnings(file))
     print(json.dumps(report, indent=2) if flags.as_json else _format_report(file.path.name, report))
 
@@ -100,6 +103,7 @@ def _probe_gpus(settings: "ServeSettings") -> _PlannedGpus:
     if not expects_gpus():
         return _PlannedGpus([], settings.workers, [_NO_GPU_HINT])
     free_bytes = []
+    has_unified_memory = False
     try:
         # On a cluster, the other workers take other machines' GPUs.
         local_settings = replace(settings, workers=None) if settings.ray_address else settings
@@ -107,9 +111,10 @@ def _probe_gpus(settings: "ServeSettings") -> _PlannedGpus:
         for index in range(allotment.gpus_per_worker):
             with as_gpu_error("the GPU failed"), closing(open_gpu(index)) as device:
                 free_bytes.append(device.free_bytes())
+                has_unified_memory |= device.has_unified_memory
     except (GpuError, MemoryError) as error:
         return _PlannedGpus([], settings.workers, [f"This machine's GPU cannot be used: {error}.", _NO_GPU_HINT])
-    return _PlannedGpus(free_bytes, allotment.workers)
+    return _PlannedGpus(free_bytes, allotment.workers, has_unified_memory=has_unified_memory)
 
 
 def _format_report(model_name: str, report: dict[str, Any]) -> str:

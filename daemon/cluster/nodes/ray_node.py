@@ -29,6 +29,7 @@ from treadle.daemon.cluster.nodes.addresses import (
 from treadle.daemon.cluster.nodes.cluster_token import ClusterToken
 from treadle.daemon.cluster.nodes.head import HeadClient
 from treadle.daemon.cluster.nodes.tls import enable_ray_tls
+from treadle.daemon.cluster.ray_gpus import count_only_nvidia_gpus
 from treadle.daemon.cluster.temp_folder import check_temp_folder, ray_temp_dir
 from treadle.workers.protocol.errors import TreadleError
 
@@ -95,6 +96,7 @@ def _start_node(config: NodeConfig) -> tuple[Any, HeadClient]:
     remote_head = None if config.is_head else HeadClient(address, token.source, tls)
     check_ports_are_free(address.port, config.is_head)
     disable_unwanted_services()
+    count_only_nvidia_gpus()
     logging.getLogger("ray").setLevel(logging.CRITICAL)
     from ray._private.node import Node
     from ray._private.parameter import RayParams

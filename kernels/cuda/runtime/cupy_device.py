@@ -12,6 +12,7 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
+from psutil import virtual_memory
 
 from treadle.kernels.cuda.runtime.device import GridSize, KernelArgument, WaitForMark
 from treadle.kernels.cuda.runtime.sources import COMPILE_OPTIONS
@@ -48,6 +49,8 @@ class CupyDevice:
         self.name = bytes(properties["name"]).decode()
         self.architecture = 10 * int(properties["major"]) + int(properties["minor"])
         self.multiprocessors = int(properties["multiProcessorCount"])
+        self._is_integrated = bool(properties["integrated"])
+        self.has_unified_memory = self._is_integrated or bool(properties["pageableMemoryAccessUsesHostPageTables"])
         runtime.setDevice(index)
         self._stream = cupy.cuda.Stream(non_blocking=True)  # The default stream cannot be captured.
         # Its blocks start ahead of a forward pass's blocks that are still waiting. The driver clamps the priority.
@@ -55,6 +58,8 @@ class CupyDevice:
         self._allocations: list[int] = []
 
     def free_bytes(self) -> int:
+        if self._is_integrated:  # CUDA counts the file cache as taken, though the system would give it up.
+            return int(virtual_memory().available)
         self._make_current()
         return int(runtime.memGetInfo()[0])
 

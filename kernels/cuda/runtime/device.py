@@ -17,6 +17,7 @@ class CudaDevice(Protocol):
 
     name: str
     multiprocessors: int
+    has_unified_memory: bool  # the host counts the GPU's memory as its own RAM, as on a GB10, a Jetson or a GH200
 
     def free_bytes(self) -> int: ...
 

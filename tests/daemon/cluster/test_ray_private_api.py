@@ -46,6 +46,8 @@ SOURCE_TEXTS = {
     "ray._private.worker:connect": ["target=listen_error_messages"],
     "ray._private.worker:init": ['"_node_ip_address"', '"_temp_dir"'],
     "ray._common.usage.usage_lib": ['"ray_version"', '"python_version"'],
+    "ray._private.accelerators:get_accelerator_manager_for_resource": ["._resource_name_to_accelerator_manager"],
+    "ray._private.worker:Worker": ["self.original_visible_accelerator_ids", "self.core_worker.resource_ids()"],
     "ray.actor": ["def __ray_ready__"],
 }
 

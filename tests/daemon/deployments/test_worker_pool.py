@@ -19,7 +19,7 @@ from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.protocol.events import Finish, GenerationEvent
 from treadle.workers.protocol.frames import CommandFrame, ReportFrame
 from treadle.workers.protocol.requests import EngineRequest
-from treadle.workers.protocol.status import WorkerStatus
+from treadle.workers.protocol.status import GpuLayout, WorkerStatus
 
 CONFIG = WorkerConfig("unused")
 READY = WorkerStatus("ready", slots=4, total_pages=4, request_tokens=64)
@@ -161,6 +161,16 @@ async def test_clients_are_promised_the_least_context_and_pool_and_replacements_
         cluster.at[0].report(FAILED)
         await until(lambda: cluster.configs[2:])
         assert cluster.configs[2] == WorkerConfig("unused", request_tokens=1600, is_context_settled=True)
+
+
+async def test_every_replacement_is_given_the_first_workers_gpu_layout():
+    layouts = GpuLayout((3, 1), (0,)), GpuLayout((2, 1), ())
+    cluster = ScriptedCluster(*(replace(READY, gpu_layout=layout) for layout in layouts))
+    async with running(cluster):
+        for started in (1, 2):
+            cluster.at[0].report(FAILED)
+            await until(lambda started=started: cluster.configs[started:])
+        assert [config.earlier_layout for config in cluster.configs] == [None, layouts[0], layouts[0]]
 
 
 async def test_a_node_that_cannot_start_a_worker_is_named_and_the_others_serve(caplog):

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -31,7 +32,7 @@ def names(worker):
 
 
 def test_ray_gives_each_worker_a_visible_gpu_and_its_replacement_the_same(model, tmp_path):
-    command = Cards([0, 24 * MIB, 0, 32 * MIB]).command(tmp_path, visible="3,1")
+    command = Cards([0, 50 * MIB, 0, 58 * MIB]).command(tmp_path, visible="3,1")
     with serving("-m", model, *SMALL, command=command) as server:
         smaller, larger = sorted(server.workers(), key=names)
         assert (names(smaller), names(larger)) == (["Card 1"], ["Card 3"])
@@ -47,6 +48,21 @@ def test_ray_gives_each_worker_a_visible_gpu_and_its_replacement_the_same(model,
         eventually(lambda: "is ready" in server.log)
         assert names(server.workers()[larger["id"]]) == ["Card 3"]
         assert whole_text(server, COMP, BRIEF) == expected
+
+
+def test_a_workers_gpus_keep_their_order_though_the_machine_has_another_makers_gpu_too(model, tmp_path):
+    intel_library = "from types import SimpleNamespace\nSyclContext = lambda _: SimpleNamespace(device_count=1)"
+    (tmp_path / "dpctl.py").write_text(intel_library)
+    command = Cards([32 * MIB] * 5).command(tmp_path, visible="4,2,0,3")
+    with serving("-m", model, *SMALL, "-c", 64, "-ts", "1,1", command=command) as server:
+        assert sorted(map(names, server.workers())) == [["Card 0", "Card 3"], ["Card 4", "Card 2"]]
+
+
+def test_an_unwritable_home_does_not_keep_cupy_from_starting():
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("CUPY_")}
+    counting = [sys.executable, "-m", "treadle.daemon.system.gpus"]
+    printed = subprocess.check_output(counting, env=environment | {"HOME": "/proc/nobody"}, text=True)
+    assert printed.strip().isdigit() or "NVIDIA driver" in printed or "sees no GPU" in printed
 
 
 def test_workers_in_the_daemons_process_share_out_the_gpus_too(model, tmp_path):

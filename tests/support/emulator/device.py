@@ -57,6 +57,7 @@ class EmulatedDevice:
         if order not in ORDERS:
             raise ValueError(f"the order is {order!r}, and not one of {ORDERS}")
         self.name = "Emulated GPU"
+        self.has_unified_memory = False
         self.multiprocessors = 4  # so few that small tests already give each several pieces of work
         self.allocated_bytes = self.peak_bytes = 0
         self.launches = self.captures = 0

@@ -25,6 +25,7 @@ from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.protocol.frames import ReportFrame
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
+from treadle.workers.protocol.status import GpuLayout
 from treadle.workers.runtime.startup import open_engine
 from treadle.workers.runtime.warmup import measure_free_rows
 from treadle.workers.runtime.worker import Worker
@@ -240,6 +241,33 @@ def test_a_worker_steps_down_when_the_driver_has_no_room_for_a_graph(tiny, monke
     with start(tiny, pool_tokens=0) as ready:
         assert "stepped down" in ready.warning
         assert 0.89 * ROOMY < ready.plan.gpu_bytes <= 0.9 * ROOMY
+
+
+def test_a_replacement_keeps_the_earlier_layout_where_a_fresh_plan_would_differ(tiny, monkeypatch, untested):
+    Cards([ROOMY, ROOMY]).install(monkeypatch)
+    with start(tiny, gpus=2) as fresh:
+        assert fresh.gpu_layout == GpuLayout((0, 4), ())
+    with start(tiny, gpus=2, gpu_layers=3, tensor_split=(2, 1)) as first:
+        expected = logits_of(first.engine.model)
+    with start(tiny, gpus=2, earlier_layout=first.gpu_layout) as replacement:
+        assert (replacement.gpu_layout, replacement.warning) == (GpuLayout((2, 1), ()), "")
+        assert np.array_equal(logits_of(replacement.engine.model), expected)
+
+
+def test_a_replacement_with_no_room_for_the_earlier_layout_serves_and_warns(tiny, monkeypatch, untested):
+    Cards([0, ROOMY]).install(monkeypatch)
+    with start(tiny, gpus=2, earlier_layout=GpuLayout((2, 2), ())) as replacement:
+        assert replacement.gpu_layout == GpuLayout((0, 4), ())
+        assert "a seed may give other text" in replacement.warning
+
+
+def test_on_unified_memory_the_default_pool_leaves_most_of_the_ram_free(tiny, monkeypatch, untested):
+    Cards([ROOMY], has_unified_memory=True).install(monkeypatch)
+    with start(tiny, pool_tokens=0, free_ram_bytes=ROOMY) as ready:
+        assert ready.plan.gpu_layers == 4
+        assert 0.2 * ROOMY < ready.plan.runs[0].footprint.pool_bytes <= 0.25 * ROOMY
+    with start(tiny, pool_tokens=32768, free_ram_bytes=ROOMY) as ready:
+        assert ready.plan.runs[0].footprint.pool_bytes >= 0.5 * ROOMY
 
 
 def test_layers_that_were_asked_for_are_refused_if_they_do_not_fit(tiny, monkeypatch, untested):

@@ -1,0 +1,32 @@
+"""What makes Ray's "GPU" resource mean NVIDIA's cards, in the order of the operator's CUDA_VISIBLE_DEVICES.
+
+Ray counts an AMD or Intel GPU first if it finds one, even a processor's own, and it lists an actor's GPUs in the order
+of a set. Both functions import Ray, and use its private API.
+"""
+
+import os
+
+CUDA_VARIABLE = "CUDA_VISIBLE_DEVICES"
+
+
+def count_only_nvidia_gpus() -> None:
+    """Patch Ray, in the process that starts a node, to manage NVIDIA's GPUs whatever else the machine has."""
+    from ray._private.accelerators import NvidiaGPUAcceleratorManager, get_accelerator_manager_for_resource
+
+    get_accelerator_manager_for_resource("GPU")  # The first call fills the table.
+    vars(get_accelerator_manager_for_resource)["_resource_name_to_accelerator_manager"]["GPU"] = (
+        NvidiaGPUAcceleratorManager
+    )
+
+
+def show_assigned_gpus_in_order() -> None:
+    """Show CUDA the GPUs that Ray assigned to this actor, in the node's order. Call it before CUDA is loaded."""
+    from ray._private.accelerators import get_accelerator_manager_for_resource
+    from ray._private.worker import global_worker
+
+    indices = sorted(index for index, _ in global_worker.core_worker.resource_ids().get("GPU", ()))
+    if get_accelerator_manager_for_resource("GPU").get_visible_accelerator_ids_env_var() == CUDA_VARIABLE:
+        node_gpus = global_worker.original_visible_accelerator_ids["GPU"]  # as it was before Ray changed it
+    else:
+        node_gpus = os.environ[CUDA_VARIABLE].split(",") if CUDA_VARIABLE in os.environ else None
+    os.environ[CUDA_VARIABLE] = ",".join(node_gpus[index] if node_gpus else str(index) for index in indices)
