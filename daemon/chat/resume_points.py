@@ -32,10 +32,10 @@ def with_resume_points(
 def _system_tokens(prompt: Sequence[int], chat: ChatInput, encode: Callable[[ChatInput], Sequence[int]]) -> int:
     """How many tokens another chat with the same system prompt and tools would share.
 
-    Only a chat's first turn is worth that work. It computes the system prompt, and the later turns skip it.
+    Later turns skip the system prompt, but must name its end too, or its checkpoint would age while it is in use.
     """
     system_messages = list(takewhile(lambda message: message["role"] == "system", chat.messages))
-    if not (system_messages or chat.tools) or any(message["role"] == "assistant" for message in chat.messages):
+    if not (system_messages or chat.tools):
         return 0
     try:
         return _common_tokens(prompt, encode(replace(chat, messages=[*system_messages, _QUESTION])))

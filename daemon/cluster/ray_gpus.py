@@ -5,6 +5,7 @@ of a set. Both functions import Ray, and use its private API.
 """
 
 import os
+from typing import Any
 
 CUDA_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
@@ -24,9 +25,11 @@ def show_assigned_gpus_in_order() -> None:
     from ray._private.accelerators import get_accelerator_manager_for_resource
     from ray._private.worker import global_worker
 
-    indices = sorted(index for index, _ in global_worker.core_worker.resource_ids().get("GPU", ()))
-    if get_accelerator_manager_for_resource("GPU").get_visible_accelerator_ids_env_var() == CUDA_VARIABLE:
-        node_gpus = global_worker.original_visible_accelerator_ids["GPU"]  # as it was before Ray changed it
+    worker: Any = global_worker
+    manager: Any = get_accelerator_manager_for_resource("GPU")
+    indices = sorted(index for index, _ in worker.core_worker.resource_ids().get("GPU", ()))
+    if manager.get_visible_accelerator_ids_env_var() == CUDA_VARIABLE:
+        node_gpus = worker.original_visible_accelerator_ids["GPU"]  # as it was before Ray changed it
     else:
         node_gpus = os.environ[CUDA_VARIABLE].split(",") if CUDA_VARIABLE in os.environ else None
     os.environ[CUDA_VARIABLE] = ",".join(node_gpus[index] if node_gpus else str(index) for index in indices)

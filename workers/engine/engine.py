@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from time import perf_counter
 
 from treadle.kernels.device_sampling import STEPS_IN_FLIGHT
 from treadle.workers.constraints.grammar_threads import GrammarThreads
@@ -16,7 +17,7 @@ from treadle.workers.engine.speculation import (
     min_acceptance_chance,
 )
 from treadle.workers.engine.step_sampler import StepSampler
-from treadle.workers.engine.steps import Choices, Drafts, Step, fill_batch
+from treadle.workers.engine.steps import Choices, Drafts, Step, StepTime, fill_batch
 from treadle.workers.kv_cache.sequences import Chunk
 from treadle.workers.models.transformer import Transformer
 from treadle.workers.protocol.errors import InputError
@@ -51,7 +52,8 @@ class Engine:
         self.requests: dict[int, RequestState] = {}  # those that have not ended, by id
         self.grammar_threads = GrammarThreads()
         self.is_stalled = False  # whether the last step had nothing to compute, as when every row waits for its mask
-        self.finished_rows = 0  # of the batch that the last `step` finished, or 0 if it finished none
+        self.finished_step: StepTime | None = None  # what the last `step` finished, if anything
+        self._finished_at = 0.0
         self._request_tokens = request_tokens
         self.speculation_budget = speculation_budget
         self._prompt_outputs: dict[int, PromptOutputs] = {}  # by request id, until that prompt is computed
@@ -112,7 +114,7 @@ class Engine:
         if chunks:
             events += self._launch(chunks)
         self.is_stalled = not self._in_flight
-        self.finished_rows = 0
+        self.finished_step = None
         if len(self._in_flight) == self._max_in_flight or (self._in_flight and not chunks):
             events += self._finish(self._in_flight.popleft())
         return events
@@ -125,11 +127,13 @@ class Engine:
 
     def _launch(self, chunks: list[Chunk]) -> list[GenerationEvent]:
         """Start the forward pass and the device's sampling, and queue the step. Return the prompts' reports."""
+        launched_at = perf_counter()
         drafts = self._draft(chunks)
         ready = fill_batch(self.model.batch, chunks, drafts, self.requests)
         self._sampler.late_masks.start_masks(ready)
         self.model.forward()
-        step = Step(ready, drafts, self.model.batch.rows.count, self._sampler.launch(ready, drafts))
+        device_samples = self._sampler.launch(ready, drafts)
+        step = Step(ready, drafts, self.model.batch.rows.count, launched_at, device_samples=device_samples)
         self.scheduler.cache.commit(chunks)
         self._in_flight.append(step)
         self.steps += 1
@@ -148,7 +152,9 @@ class Engine:
             events += self._accept(ready, choices)
         for slot in step.drafts:
             self.scheduler.cache.release_draft(slot)
-        self.finished_rows = step.row_count
+        started_at = max(step.launched_at, self._finished_at)  # The device begins it once the step before has ended.
+        self._finished_at = perf_counter()
+        self.finished_step = StepTime(step.row_count, max(step.waited_seconds, self._finished_at - started_at))
         return events
 
     def call_when_mask_is_ready(self, callback: Callable[[], None]) -> None:
@@ -233,6 +239,7 @@ class Engine:
         if step.device_samples is None:  # The model's logits are about to be overwritten too.
             step.choices = self._sampler.choose(step, step.ready, may_wait=True)
         events = collect_prompt_outputs(self.model, chunks, self._prompt_outputs)
+        step.waited_seconds = perf_counter() - step.launched_at
         for request_id, outputs in list(self._prompt_outputs.items()):
             if outputs.is_done:
                 self.requests[request_id].embedding = outputs.embedding

@@ -65,7 +65,7 @@ class RequestState:
             packed_pieces(vocabulary) if "infill" in request.sampling.samplers else None,
         )
 
-        self.slot = _new_slot(request)
+        self.slot = new_slot(request)
         self.shift_rules: dict[Sequence, ShiftRule] = {}  # empty unless the answer may outgrow the context
         if max_tokens > room_tokens:
             rules = shift_rules_for(request, limits, vocabulary.bos_id)
@@ -97,7 +97,7 @@ class RequestState:
         """Whether the request's next grammar mask should be quick to make. True if it has no grammar."""
         return self.constraint is None or self.constraint.is_quick
 
-    def count_plain_tokens(self) -> int:
+    def count_tokens_ahead(self) -> int:
         """Return how many more tokens can be sampled, at most, before the answer ends, shifts or has a token forced."""
         count = self.tokens_left
         if self._reasoning_limit:
@@ -117,8 +117,8 @@ class RequestState:
             return []
         sequence = self.slot.sequences[0]
         unseen_tokens = sequence.unseen_tokens  # The drafter guesses these too, and its guesses are dropped.
+        max_tokens = min(unseen_tokens + max_tokens, self.count_tokens_ahead() - 1)
         references = [sequence.tokens.pop() for _ in range(unseen_tokens)]  # A copy without them would be slow.
-        max_tokens = min(unseen_tokens + max_tokens, self.count_plain_tokens() - 1)
         draft = self.drafter.draft(sequence.tokens, max_tokens, min_chance)
         sequence.tokens += reversed(references)
         return draft[unseen_tokens:]
@@ -232,7 +232,8 @@ class RequestState:
 RequestsByRow = dict[int, RequestState]  # requests that are ready to sample, by their row in the logits buffer
 
 
-def _new_slot(request: EngineRequest) -> Slot:
+def new_slot(request: EngineRequest) -> Slot:
+    """Make the scheduler's record of a request, with the places at which later requests may resume."""
     key = root_key(request.tenant, request.cache_salt)
     sequences = tuple(Sequence([*prompt, *request.resume_tokens], key) for prompt in request.prompts)
     for sequence, prompt in zip(sequences, request.prompts, strict=True):

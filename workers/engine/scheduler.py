@@ -7,6 +7,7 @@ one in decode.
 from treadle.kernels.batch import PAGE_TOKENS
 from treadle.workers.kv_cache.context_shift import KvMove, ShiftRule
 from treadle.workers.kv_cache.manager import KvCacheManager
+from treadle.workers.kv_cache.page_pool import PagePool
 from treadle.workers.kv_cache.sequences import Chunk, Sequence, Slot
 from treadle.workers.protocol.status import Holdings
 
@@ -42,7 +43,7 @@ class Scheduler:
         """Return who holds pages, who waits for them, and how far each prefill has come."""
         kept_waiting = (slot for slot in self.waiting if not slot.is_new)
         return Holdings(
-            tenant_pages=dict(self.cache.pool.tenant_pages),
+            tenant_pages={tenant: self.cache.tenant_pages(tenant) for tenant in self.cache.pool.tenant_pages},
             missing_pages={slot.request_id: self.cache.pages_to_admit(slot) for slot in kept_waiting},
             prefilled_tokens={slot.request_id: slot.reached_tokens for slot in self.running if slot.is_prefilling},
         )
@@ -94,25 +95,31 @@ class Scheduler:
     def _grow_running(self, may_preempt: bool) -> bool:
         """Allocate for the running slots' new tokens, and return whether that was possible.
 
-        When a pool runs out, the newest slot of the tenant that holds the most pages is preempted.
+        When a pool runs out, the newest slot of the tenant that holds the most of it is preempted.
         """
         growing = [
             slot for slot in self.running for sequence in slot.sequences if len(sequence.tokens) > sequence.room_tokens
         ]
         if not growing:
             return True
+        if len(self.cache.groups) > 1:
+            for slot in growing:  # All first, so that nobody is preempted for pages that another has done with.
+                self.cache.trim(slot)
         preempted = set()
         for slot in dict.fromkeys(growing):
-            while slot not in preempted and not self.cache.try_grow(slot):
+            while slot not in preempted and (full_pool := self.cache.grow(slot)):
                 if not may_preempt:
                     return False
-                victim = max(reversed(self.running), key=self._tenant_pages)
+                victim = self._newest_of_largest_holder(full_pool)
                 self._preempt(victim)
                 preempted.add(victim)
         return True
 
+    def _newest_of_largest_holder(self, pool: PagePool) -> Slot:
+        return max(reversed(self.running), key=lambda slot: pool.tenant_pages[slot.tenant])
+
     def _tenant_pages(self, slot: Slot) -> int:
-        return self.cache.pool.tenant_pages[slot.tenant]
+        return self.cache.tenant_pages(slot.tenant)
 
     def _preempt(self, slot: Slot) -> None:
         """Release a running slot's pages, and put it first in the queue. It is computed again when it is admitted."""

@@ -47,7 +47,7 @@ class StepSampler:
                 draws.append(sampling.device_draw(row, ahead))
                 if draft:
                     draws += (sampling.device_draw(row + n, [*ahead, *draft[:n]]) for n in range(1, len(draft) + 1))
-                elif state.count_plain_tokens() > sequence.unseen_tokens + 1:
+                elif state.count_tokens_ahead() > sequence.unseen_tokens + 1:
                     running_ahead.append((row, sequence))
             if sampling.wants_raw_logprobs or not sampling.is_on_device:
                 kept_rows += range(row, row + len(state.slot.sequences) + len(draft))

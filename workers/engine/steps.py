@@ -1,6 +1,7 @@
 """A step between its launch and its finish, and the batch that it gives the model."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from treadle.kernels.batch import ForwardBatch
 from treadle.kernels.device_sampling import DeviceSamples
@@ -20,8 +21,17 @@ class Step:
     ready: RequestsByRow  # the requests that get logits
     drafts: Drafts
     row_count: int  # of its batch
+    launched_at: float
+    waited_seconds: float = 0  # from its launch until its prompts' outputs were read, if it has any
     device_samples: DeviceSamples | None = None  # unless the host samples from the model's own logits
     choices: Choices | None = None  # if the host had to sample before the finish
+
+
+class StepTime(NamedTuple):
+    """How long the device took over a step of this many rows."""
+
+    rows: int
+    seconds: float
 
 
 def fill_batch(

@@ -1,12 +1,12 @@
 """The KV cache as the scheduler sees it, whatever kinds of state the model's layers keep."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from treadle.kernels.batch import PAGE_TOKENS
 from treadle.workers.kv_cache.context_shift import KvMove, ShiftRule
 from treadle.workers.kv_cache.group import CacheGroup
-from treadle.workers.kv_cache.page_pool import Reuse
+from treadle.workers.kv_cache.page_pool import PagePool, Reuse
 from treadle.workers.kv_cache.paged_group import PagedGroup
 from treadle.workers.kv_cache.recurrent_group import RecurrentGroup
 from treadle.workers.kv_cache.sequences import Chunk, PageTable, Sequence, Slot
@@ -55,8 +55,16 @@ class KvCacheManager:
         return True
 
     def pages_to_admit(self, slot: Slot) -> int:
-        """Return how many of `pool`'s available pages a waiting slot would take."""
-        return self._count_lacking(slot)[0] + self.pool.available_pages
+        """Return how many available pages a waiting slot would take, counted as `tenant_pages` counts them."""
+        lacking = self._count_lacking(slot)
+        return max(self._scaled(lacking[group.index] + group.pool.available_pages, group) for group in self._paged)
+
+    def tenant_pages(self, tenant: str) -> int:
+        """Return a tenant's largest share of any pool of pages, as that share of `pool`'s pages.
+
+        So a tenant that fills a window's small pool counts as holding the whole cache.
+        """
+        return max(self._scaled(group.pool.tenant_pages[tenant], group) for group in self._paged)
 
     def victims_for(self, slot: Slot, candidates: list[Slot]) -> list[Slot]:
         """Return the candidates to remove, taken in order, so that the waiting `slot` fits.
@@ -80,20 +88,25 @@ class KvCacheManager:
 
     # A step.
 
-    def try_grow(self, slot: Slot) -> bool:
-        """Bring a running slot up to date for its next tokens, and return whether the pools had what it lacked.
+    def trim(self, slot: Slot) -> None:
+        """Release what a running slot has left behind."""
+        for group in self.groups:
+            for sequence in slot.sequences:
+                group.trim(slot, sequence)
+
+    def grow(self, slot: Slot) -> PagePool | None:
+        """Bring a running slot up to date for its next tokens, or else return the pool that has too few pages.
 
         That is needed once a sequence is longer than its `room_tokens`. A prompt first skips what others have computed.
         """
         if slot.is_prefilling:
             self._skip_cached(slot)
+            self.trim(slot)
         for group in self.groups:
-            for sequence in slot.sequences:
-                group.trim(slot, sequence)
             if sum(map(group.count_missing, slot.sequences)) > group.pool.available_pages:
-                return False
+                return group.pool
         self._allocate_missing(slot)
-        return True
+        return None
 
     def try_reserve(self, chunks: list[Chunk]) -> bool:
         """Allocate the windows' pages for chunks of prompts, and return whether the pools had them.
@@ -165,7 +178,8 @@ class KvCacheManager:
             del sequence.tokens[len(sequence.tokens) - token_count :]
             last_position = len(sequence.tokens) - 1
             del sequence.page_keys[last_position // PAGE_TOKENS :]
-            self._truncate(sequence, self._agree(sequence, last_position, lambda group: group.rewind_position))
+            limits = [group.rewind_position for group in self.groups]
+            self._truncate(sequence, _within_all(limits, sequence, last_position))
 
     def shift(self, slot: Slot, sequence: Sequence, rule: ShiftRule) -> list[KvMove] | None:
         """Rearrange a running sequence's pages for a context shift, and return the moves of K and V that this needs.
@@ -193,15 +207,10 @@ class KvCacheManager:
         """Return the longest part of the matched prefix from which every other group can go on too."""
         if len(self.groups) == 1:
             return matched_pages
-        return self._agree(sequence, matched_pages, lambda group: group.longest_hit)
+        return _within_all([group.longest_hit for group in self.groups], sequence, matched_pages)
 
-    def _agree(
-        self, sequence: Sequence, most: int, limit_of: Callable[[CacheGroup], Callable[[Sequence, int], int]]
-    ) -> int:
-        """Lower `most` by each group's limit in turn, until no group lowers it further."""
-        while (lowered := min(limit_of(group)(sequence, most) for group in self.groups)) < most:
-            most = lowered
-        return most
+    def _scaled(self, pages: int, group: PagedGroup) -> int:
+        return pages * self.pool.total_pages // group.pool.total_pages
 
     def _count_lacking(self, slot: Slot) -> list[int]:
         """Return, for each group, how many more pages a waiting slot would take than are available."""
@@ -246,8 +255,8 @@ class KvCacheManager:
             for group in self.groups:
                 group.grow(slot, sequence)
             page_end = (sequence.computed_tokens // PAGE_TOKENS + 1) * PAGE_TOKENS
-            has_room = not is_prefilling and sequence.pending_tokens
-            sequence.room_tokens = page_end if has_room else 0
+            is_decoding = not is_prefilling and sequence.pending_tokens > 0
+            sequence.room_tokens = page_end if is_decoding else 0
 
     def _publish(self, slot: Slot, sequence: Sequence) -> None:
         """Offer the prefix cache the sequence's full pages, as far as the host has seen their tokens."""
@@ -267,3 +276,10 @@ class KvCacheManager:
         sequence.published_pages = position // PAGE_TOKENS
         sequence.matched_tokens = 0
         sequence.room_tokens = 0
+
+
+def _within_all(limits: Collection[Callable[[Sequence, int], int]], sequence: Sequence, most: int) -> int:
+    """Lower `most` by each group's limit in turn, until no group lowers it further."""
+    while (lowered := min(limit(sequence, most) for limit in limits)) < most:
+        most = lowered
+    return most

@@ -51,7 +51,7 @@ class PagePool:
         self._unlikely: OrderedDict[int, int] = OrderedDict()
         self._possible: OrderedDict[int, int] = OrderedDict()
         self._likely: OrderedDict[int, int] = OrderedDict()
-        self._cached = self._unlikely, self._possible, self._likely, self._likely
+        self._cached = self._unlikely, self._possible, self._likely, self._likely  # by `Reuse`: the last two share one
         self._time = 0  # counts the pages that have become cached
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}

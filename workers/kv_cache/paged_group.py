@@ -34,9 +34,7 @@ class PagedGroup:
         return table.pages[table.first_page :].tolist()
 
     def count_most_held(self, token_count: int) -> int:
-        """Return the most pages that a sequence must hold, on its way to this many tokens."""
-        if not self._window_tokens:
-            return pages_for(token_count)
+        """Return the most pages that a sequence must hold under a window, on its way to this many tokens."""
         return min(pages_for(token_count), running_window_pages(self._window_tokens))
 
     # The prefix cache.
@@ -56,8 +54,8 @@ class PagedGroup:
         return self._find(sequence, range(first_page, page_count))
 
     def count_to_admit(self, sequence: Sequence, page_count: int) -> int:
-        position = page_count * PAGE_TOKENS
-        return self._table_length(sequence, position) - self._first_page_seen(position)
+        first_page = self._first_page_seen(page_count * PAGE_TOKENS)
+        return self._table_length(sequence, first_page) - first_page
 
     def resume(self, sequence: Sequence, page_count: int) -> None:
         hits = self.hits(sequence, page_count)
@@ -90,7 +88,8 @@ class PagedGroup:
             self._give_back_before(sequence, self._first_page_seen(earliest_position))
 
     def count_missing(self, sequence: Sequence) -> int:
-        return max(0, self._table_length(sequence, sequence.computed_tokens) - len(sequence.tables[self.index].pages))
+        table = sequence.tables[self.index]
+        return max(0, self._table_length(sequence, table.first_page) - len(table.pages))
 
     def grow(self, slot: Slot, sequence: Sequence) -> None:
         self._allocate(slot, sequence, self.count_missing(sequence))
@@ -173,15 +172,16 @@ class PagedGroup:
     def _first_page_seen(self, position: int) -> int:
         return self._first_position_seen(position) // PAGE_TOKENS
 
-    def _table_length(self, sequence: Sequence, computed_tokens: int) -> int:
-        """Return how far a running sequence's table must reach.
+    def _table_length(self, sequence: Sequence, first_page: int) -> int:
+        """Return how far a running sequence's table must reach, if it holds nothing before `first_page`.
 
-        Under a window that is a page beyond what is computed, so that it can always go on. A long prompt takes a whole
-        window from the start, or many would be admitted only to preempt each other.
+        Under a window, a long prompt takes from the start all that it will ever have to hold. Or else many would be
+        admitted only to preempt each other.
         """
+        all_pages = pages_for(len(sequence.tokens))
         if not self._window_tokens:
-            return pages_for(len(sequence.tokens))
-        return pages_for(min(len(sequence.tokens), max(computed_tokens, self._window_tokens) + PAGE_TOKENS))
+            return all_pages
+        return min(all_pages, first_page + running_window_pages(self._window_tokens))
 
     def _find(self, sequence: Sequence, page_indices: range) -> list[int]:
         """Return those of the sequence's pages that are in the prefix cache."""

@@ -27,7 +27,7 @@ from treadle.workers.models.blocks.declarations import (
 from treadle.workers.models.blocks.ends import Embedding, GatherOutputs, LmHead
 from treadle.workers.models.blocks.feed_forward import Experts
 from treadle.workers.models.sizes import WorkerSizes
-from treadle.workers.models.spec import CacheGroup, ModelSpec
+from treadle.workers.models.spec import CacheKind, ModelSpec
 
 _VALUE_BYTES = 4  # of a float32 or an int32
 # The C kernels' scratch space is twice their widest input, as floats (4 bytes) and quantised (2).
@@ -53,7 +53,7 @@ class Footprint:
 class _AttentionShape:
     """What a KV cache's memory depends on, and that of attention over it."""
 
-    group: CacheGroup
+    group: CacheKind
     heads: int
     kv_heads: int
     head_dim: int

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from treadle.kernels.batch import ForwardBatch, pages_for
-from treadle.workers.models.spec import CacheGroup, ModelSpec
+from treadle.workers.models.spec import CacheKind, ModelSpec
 
 MIN_LOGIT_ROWS = 16  # so that even a lone slot can verify a draft or score a prompt
 
@@ -30,7 +30,7 @@ class WorkerSizes:
     def pages(self) -> int:
         return pages_for(self.pool_tokens)
 
-    def group_pages(self, group: CacheGroup) -> int:
+    def group_pages(self, group: CacheKind) -> int:
         """How many pages are in the pool of a paged cache group."""
         if group.kind == "window" and self.window_pool_tokens:
             return pages_for(self.window_pool_tokens)

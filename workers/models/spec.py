@@ -28,7 +28,7 @@ ROPE_FACTORS_LONG = "rope_factors_long"
 ROPE_FACTORS_SHORT = "rope_factors_short"
 
 
-class CacheGroup(NamedTuple):
+class CacheKind(NamedTuple):
     """The layers that keep one kind of state. They share page tables, or the numbers of their state slots.
 
     Latent attention counts as "full".
@@ -175,17 +175,17 @@ class ModelSpec:
         return tuple(dict.fromkeys(layer.cache for layer in self.layers if layer.cache))
 
     @cached_property
-    def paged_groups(self) -> tuple[CacheGroup, ...]:
+    def paged_groups(self) -> tuple[CacheKind, ...]:
         """The cache groups that have pages, in the order of `ForwardBatch.page_tables`.
 
         Full attention is first. It is there even if no layer has it, since a worker's context is counted in its pages.
         """
-        return tuple(sorted({CacheGroup("full"), *map(_group_with, self.caches)}))
+        return tuple(sorted({CacheKind("full"), *map(_group_with, self.caches)}))
 
     @cached_property
-    def cache_groups(self) -> tuple[CacheGroup, ...]:
+    def cache_groups(self) -> tuple[CacheKind, ...]:
         """The paged groups, and then the recurrent one if any layer is recurrent."""
-        return (*self.paged_groups, CacheGroup("recurrent")) if self.is_recurrent else self.paged_groups
+        return (*self.paged_groups, CacheKind("recurrent")) if self.is_recurrent else self.paged_groups
 
     @cached_property
     def is_recurrent(self) -> bool:
@@ -223,8 +223,8 @@ class ModelSpec:
         return tensors.get(ROPE_FREQS) or tensors.get(ROPE_FACTORS_LONG if has_long_rope else ROPE_FACTORS_SHORT)
 
 
-def _group_with(cache: KvCache) -> CacheGroup:
-    return CacheGroup("window", cache.window_tokens) if cache.window_tokens else CacheGroup("full")
+def _group_with(cache: KvCache) -> CacheKind:
+    return CacheKind("window", cache.window_tokens) if cache.window_tokens else CacheKind("full")
 
 
 def _open_reader(file: ModelFile, rope_flags: RopeOptions, request_tokens: int) -> ModelReader:

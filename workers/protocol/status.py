@@ -25,7 +25,10 @@ class GpuLayout:
 
 @dataclass(frozen=True, slots=True)
 class Holdings:
-    """Who holds a worker's KV pages, and which of its requests are not yet decoding."""
+    """Who holds a worker's KV pages, and which of its requests are not yet decoding.
+
+    Pages of a window's small pool count as the same share of the main pool, wherever that is more.
+    """
 
     tenant_pages: dict[str, int] = field(default_factory=dict)  # by tenant; a page that is shared counts once
     missing_pages: dict[int, int] = field(default_factory=dict)  # by the id of each request that waits for pages

@@ -49,9 +49,9 @@ class StepWatchdog:
         seconds = perf_counter() - start
         self._begin("between steps")
         self.busy_seconds += seconds
-        rows = self._engine.finished_rows
-        if rows >= MIN_MEASURED_ROWS:
-            self._update_speed(rows / seconds)
+        finished = self._engine.finished_step
+        if finished and finished.rows >= MIN_MEASURED_ROWS:
+            self._update_speed(finished.rows / finished.seconds)
 
     @contextmanager
     def sleeping(self) -> Iterator[None]:

@@ -10,11 +10,10 @@ from tests.support.emulator import EmulatedDevice
 from tests.support.engines import load_engine, run, start_engine
 from treadle.kernels.cuda.backend import CudaBackend
 from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.engine.request_state import new_slot
 from treadle.workers.engine.scheduler import Scheduler
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.kv_cache.manager import KvCacheManager
-from treadle.workers.kv_cache.page_pool import Reuse
-from treadle.workers.kv_cache.sequences import Sequence, Slot
 from treadle.workers.memory.batch_defaults import CPU_BATCH_DEFAULTS
 from treadle.workers.memory.planner import sizes_for
 from treadle.workers.models.spec import ModelSpec
@@ -115,10 +114,7 @@ def chat_hits(cache, at_once):
         while idle and len(running) < at_once:
             turns, history = idle.pop(0)
             history = history + rng.choices(range(1, 999), k=rng.randint(20, 300))
-            sequence = Sequence([*history, 0, 0], b"")
-            sequence.add_resume_point(700, Reuse.SHARED)
-            sequence.add_resume_point(len(history), Reuse.LIKELY)
-            slot = Slot(0, (sequence,))
+            slot = new_slot(EngineRequest(0, (*history, 0, 0), 600, system_tokens=700, history_tokens=len(history)))
             running[slot] = turns, history, len(history) + rng.randint(300, 600)
             scheduler.add(slot)
         chunks = scheduler.schedule()

@@ -147,6 +147,35 @@ def test_a_window_gives_its_pages_back_and_they_serve_until_they_are_evicted():
     assert run(engine, EngineRequest(1, prompt[:250], 1))[0].finish.cached_tokens == 240
 
 
+def test_a_tenant_that_fills_only_the_windows_pool_counts_as_holding_the_cache_and_gives_way():
+    engine = token_engine(1000, [(32, 12)], request_tokens=1024)
+    for id, tenant in enumerate("aab"):
+        engine.submit(EngineRequest(id, letters(random.Random(id), 200), 300, ENDLESS, tenant=tenant))
+    while engine.generated_tokens < 40:
+        engine.step()
+    holdings = engine.scheduler.holdings()
+    assert holdings.tenant_pages["a"] > 500 >= holdings.missing_pages[2]
+    newest, _ = candidates = engine.scheduler.running[::-1]
+    assert engine.scheduler.cache.victims_for(engine.requests[2].slot, candidates) == [newest]
+
+
+@pytest.mark.parametrize("spare_pages", range(8))
+def test_long_prompts_under_a_window_wait_for_room_and_preempt_nobody(spare_pages):
+    engine = token_engine(200, [(64, running_window_pages(64) + spare_pages)], request_tokens=1024)
+    run(engine, *(EngineRequest(id, letters(random.Random(id), 600), 40, ENDLESS) for id in range(2)))
+    assert (engine.scheduler.preemptions, engine.computed_tokens) == (0, 2 * 639)
+
+
+@pytest.mark.parametrize("prompt_tokens", range(58, 63))
+def test_no_draft_reaches_a_context_shift(prompt_tokens):
+    """The model fails the test if it reads a position that nothing wrote."""
+    sampling = replace(ENDLESS, logit_bias=((3, 100),))
+    request = EngineRequest(0, (3,) * prompt_tokens, 80, sampling, logprobs=2, keep_tokens=1)
+    plain, drafting = (token_engine(20, request_tokens=64, overlaps=True, speculation=rows) for rows in (0, 30))
+    assert run(drafting, request)[0].logprobs == run(plain, request)[0].logprobs
+    assert drafting.accepted_tokens
+
+
 def test_a_shift_moves_a_window_whose_earlier_pages_are_gone_and_computes_nothing_again():
     engine = token_engine(20, [(32, 2 * running_window_pages(32))])
     [event] = run(engine, EngineRequest(0, letters(random.Random(0), 200), 400, ENDLESS, keep_tokens=20))

@@ -4,17 +4,19 @@ from types import SimpleNamespace
 from tests.support.models import write_tiny_model
 from treadle.daemon.routing.worker_choice import SAME_SPEED_RATIO
 from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.engine.steps import StepTime
 from treadle.workers.protocol.frames import CommandFrame, ReportFrame
 from treadle.workers.runtime.command_handler import CommandHandler
 from treadle.workers.runtime.watchdog import StepWatchdog
 from treadle.workers.runtime.worker import Worker
 
 
-def test_a_speed_soon_gets_over_one_stalled_step_and_is_little_moved_by_another(monkeypatch):
-    watchdog = StepWatchdog(SimpleNamespace(finished_rows=100))
+def test_a_speed_soon_gets_over_one_stalled_step_and_is_little_moved_by_another():
+    engine = SimpleNamespace()
+    watchdog = StepWatchdog(engine)
 
     def step(seconds):
-        monkeypatch.setattr("treadle.workers.runtime.watchdog.perf_counter", iter([0, seconds]).__next__)
+        engine.finished_step = StepTime(100, seconds)
         with watchdog.watch_step():
             pass
         return watchdog.tokens_per_second
