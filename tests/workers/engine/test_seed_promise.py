@@ -54,6 +54,7 @@ def start_engine(request, tmp_path_factory):
             # These take the emulator far longer than the requests do. test_startup.py has them.
             monkeypatch.setattr(selftest, "check_kernels", lambda *_: None)
             monkeypatch.setattr(startup, "warm_up", lambda *_: None)
+            monkeypatch.setattr(startup, "measure_free_rows", lambda *_: 8)
         yield start
 
 
