@@ -9,10 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.kernels.backend import Backend
-from treadle.kernels.batch import ForwardBatch, pages_for
+from treadle.kernels.batch import NO_SLOT, ForwardBatch, pages_for
 from treadle.kernels.reference import ReferenceBackend
 from treadle.kernels.rope import Rope
-from treadle.kernels.tensors import DeviceBuffer, ExpertWeights, Floats, RoutingRule, RowCount, WeightMatrix
+from treadle.kernels.tensors import (
+    DeltaNetWeights,
+    DeviceBuffer,
+    ExpertWeights,
+    Floats,
+    RoutingRule,
+    RowCount,
+    WeightMatrix,
+)
 
 # The largest error allowed, relative to the results' root mean square. Rounding activations to int8 gives errors of up
 # to 0.13, and a faulty kernel gives about 1.
@@ -57,6 +65,7 @@ def check_kernels(
     key_type: str = "f16",
     value_type: str | None = "f16",
     expert_formats: Sequence[str] = (),
+    is_recurrent: bool = False,
 ) -> None:
     """Raise `SelfTestError` unless the backend agrees with NumPy on a model's formats and shape of attention.
 
@@ -69,6 +78,8 @@ def check_kernels(
     attention = partial(_run_attention, group, head_dim, key_type, value_type)
     trials[f"attention over {key_type} and {value_type or key_type}"] = attention
     trials |= {f"the {format} experts": partial(_run_experts, format) for format in expert_formats}
+    if is_recurrent:
+        trials["a recurrent layer"] = _run_recurrence
     trials["sampling"] = _run_sampling
     for name, trial in trials.items():
         results = trial(backend, np.random.default_rng(0))
@@ -177,6 +188,33 @@ def _run_attention(
     step()
     decode_rows = backend.read(out)
     return _TrialResults([prefill, *decode_rows, backend.read(windowed)], same_rows)
+
+
+def _run_recurrence(backend: Backend, rng: np.random.Generator) -> _TrialResults:
+    """A convolution and a delta net over some rows, and then over the last again, from the state before it."""
+    num_rows, head_dim, taps = 6, 128, 4
+    width = 3 * head_dim
+    batch = ForwardBatch(num_rows, 1, 1, 1)
+    x = _random_buffer(backend, rng, batch.rows, width + 2)
+    qkv, out = backend.buffer(batch.rows, width), backend.buffer(batch.rows, head_dim)
+    tap_weights = backend.vector(rng.standard_normal(taps * width, np.float32))
+    decay_rate, decay_bias = (backend.vector(np.full(1, value, np.float32)) for value in (-0.3, 0.5))
+    weights = DeltaNetWeights(1, 1, head_dim, False, decay_rate, decay_bias)
+    latest_inputs, matrices = backend.state(1, (taps - 1) * width), backend.state(1, head_dim**2)
+
+    def operations() -> None:
+        backend.convolve(qkv, x.columns(0, width), tap_weights, latest_inputs, batch, "silu")
+        backend.delta_net(out, qkv, x.columns(width), weights, matrices, batch)
+
+    step = backend.record(operations)
+    batch.add([0] * num_rows, 0, [0], outputs=0, target_slots=[0, NO_SLOT])
+    step()
+    whole = backend.read(out)
+    backend.write(x, backend.read(x)[-1:])
+    batch.clear()
+    batch.add([0], num_rows - 1, [0], outputs=0, source_slot=0)
+    step()
+    return _TrialResults([whole], [whole[-1], backend.read(out)[0]])
 
 
 def _run_sampling(backend: Backend, rng: np.random.Generator) -> _TrialResults:

@@ -164,6 +164,7 @@ class _EngineLoader:
                     config.key_type,
                     None if cache.is_latent else config.value_type,
                     expert_formats,
+                    self.spec.is_recurrent,
                 )
             with as_gpu_error("the GPU failed"), closing(open_gpu(config.first_gpu + index)) as device:
                 return _TestedGpu(device.name, device.free_bytes(), device.has_unified_memory)

@@ -108,9 +108,9 @@ def _check_gpu(index: int) -> _Finding:
 
 
 def _run_self_test(backend: "Backend") -> None:
-    """Check every weight format against the reference, and then attention over a quantised KV cache."""
+    """Check every weight format against the reference, and then attention over a quantised cache, and recurrence."""
     from treadle.kernels.selftest import check_kernels
     from treadle.kernels.tensors import WEIGHT_FORMATS
 
     check_kernels(backend, WEIGHT_FORMATS, group=4, head_dim=128)
-    check_kernels(backend, (), group=3, head_dim=64, key_type="q8_0", value_type="q8_0")
+    check_kernels(backend, (), group=3, head_dim=64, key_type="q8_0", value_type="q8_0", is_recurrent=True)

@@ -69,23 +69,43 @@ INLINE void write_quants(QuantInputs &out, int kind, int row, int lane, const fl
             half_from_float((float)(lane % 4 ? sum & 31 : sum & ~31));
 }
 
-// A warp prepares one panel of the row `x`, as row `row` of `inputs`. Other blocks of this launch may have written x.
-INLINE void prepare_panel(uint4 *inputs, int kind, int row, int panel, const float *x, int width, const float *norm) {
-    const int lane = threadIdx.x % WARP;
-    const int first_column = panel * PANEL_COLUMNS + 8 * lane;
+// A lane's 8 columns of a panel.
+struct LaneValues {
     float values[8];
-    UNROLL for (int i = 0; i < 8; i++)
-        values[i] = first_column + i < width ? load_published(x + first_column + i) : 0.0f;
-    float squares = 0;
-    if (norm) {
-        UNROLL for (int i = 0; i < 8; i++) {
-            squares = fmaf(values[i], values[i], squares);
-            if (first_column + i < width) values[i] *= norm[first_column + i];
-        }
-        squares = warp_reduce_sum(squares);
+};
+
+// Loads from a row `x` of `width` columns, with zeros beyond it. Other blocks of this launch may have written x.
+INLINE LaneValues load_values(const float *x, int panel, int width) {
+    const int first_column = panel * PANEL_COLUMNS + 8 * (threadIdx.x % WARP);
+    x += first_column;
+    if (first_column + 8 <= width && (u64)x % 16 == 0) {
+        const float4 low = load_published((const float4 *)x);
+        const float4 high = load_published((const float4 *)x + 1);
+        return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
     }
+    LaneValues ragged;
+    UNROLL for (int i = 0; i < 8; i++) ragged.values[i] = first_column + i < width ? load_published(x + i) : 0.0f;
+    return ragged;
+}
+
+// A norm's weights, or ones if there is none.
+INLINE LaneValues load_norm(const float *norm, int panel, int width) {
+    return norm ? load_values(norm, panel, width) : LaneValues{{1, 1, 1, 1, 1, 1, 1, 1}};
+}
+
+// A warp prepares one panel of a row of `width` columns, as row `row` of `inputs`.
+INLINE void prepare_panel(uint4 *inputs, int kind, int row, int panel, int width, const LaneValues &x,
+                          const LaneValues &weights) {
+    const int lane = threadIdx.x % WARP;
+    float values[8];
+    float squares = 0;
     u32 largest = 0;
-    UNROLL for (int i = 0; i < 8; i++) largest = max(largest, magnitude_bits(values[i]));
+    UNROLL for (int i = 0; i < 8; i++) {
+        squares = fmaf(x.values[i], x.values[i], squares);
+        values[i] = x.values[i] * weights.values[i];
+        largest = max(largest, magnitude_bits(values[i]));
+    }
+    squares = warp_reduce_sum(squares);
 
     const u64 index = ((u64)(row / TILE_ROWS) * gridDim.z + blockIdx.z) * divide_up(width, PANEL_COLUMNS) + panel;
     HalfInputs &halves = ((HalfInputs *)inputs)[index];
@@ -106,5 +126,5 @@ prepare(uint4 *inputs, int kind, const float *x, int x_width, int head_stride, c
     if (assignment >= *row_count * experts_per_row || panel * PANEL_COLUMNS >= width) return;
     const int row = sorted_rows ? sorted_rows[assignment] : assignment;
     x += (u64)(is_sorted ? row : assignment / experts_per_row) * x_width + blockIdx.z * head_stride;
-    prepare_panel(inputs, kind, row, panel, x, width, norm);
+    prepare_panel(inputs, kind, row, panel, width, load_values(x, panel, width), load_norm(norm, panel, width));
 }

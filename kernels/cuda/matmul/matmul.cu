@@ -18,8 +18,9 @@
 #include "matmul/panel.cuh"
 #include "matmul/strip.cuh"
 
-// What is done with a product. The gated ones join it with the gate's product, which the output holds.
-enum Epilogue { WRITE, ADD, GATED_IDENTITY, GATED_SILU, GATED_GELU, GATED_CLAMPED };
+// What is done to the output with a product. With a gating, the gate's is written and up's multiplies it.
+enum Epilogue { WRITE, ADD, MULTIPLY };
+enum Gating { PLAIN, SILU_GATE, GELU_GATE, CLAMPED_GATE };  // PLAIN serves for the identity, and for no gating
 
 // `columns` is the inputs' width. If `is_normed`, the products are divided by their root mean square.
 // `work` holds the number of rows. If `is_routed`, it is instead a list of `ExpertRun`s, of which each block takes one,
@@ -31,25 +32,39 @@ enum Epilogue { WRITE, ADD, GATED_IDENTITY, GATED_SILU, GATED_GELU, GATED_CLAMPE
 // `next_inputs`, if not null, gets `out` prepared by `next_kind` and `next_norm`. `arrivals` [row blocks][panels of
 // out] counts the blocks that have written each panel. It is zeros between launches.
 #define MATMUL_PARAMETERS                                                                                              \
-    float *out, int out_width, int head_stride, int epilogue, const float *bias, float cap, const uint4 *inputs,       \
-    int columns, int is_normed, float epsilon, const int *work, int is_routed, const uint4 *gate,                      \
-    const float *gate_bias, const uint4 *first, int first_height, const uint4 *second, int second_height,              \
-    const uint4 *third, int third_height, const u32 *codebook, uint4 *next_inputs, int next_kind,                      \
+    float *out, int out_width, int head_stride, int epilogue, int gating, const float *bias, float cap,                \
+    const uint4 *inputs, int columns, int is_normed, float epsilon, const int *work, int is_routed,                    \
+    const uint4 *gate, const float *gate_bias, const uint4 *first, int first_height, const uint4 *second,              \
+    int second_height, const uint4 *third, int third_height, const u32 *codebook, uint4 *next_inputs, int next_kind,   \
     const float *next_norm, int *arrivals
 #define MATMUL_ARGUMENTS                                                                                               \
-    out, out_width, head_stride, epilogue, bias, cap, inputs, columns, is_normed, epsilon, work, is_routed, gate,      \
-    gate_bias, first, first_height, second, second_height, third, third_height, codebook, next_inputs, next_kind,      \
-    next_norm, arrivals
+    out, out_width, head_stride, epilogue, gating, bias, cap, inputs, columns, is_normed, epsilon, work, is_routed,    \
+    gate, gate_bias, first, first_height, second, second_height, third, third_height, codebook, next_inputs,           \
+    next_kind, next_norm, arrivals
 
-// Caps a product, and stores it as `epilogue` says. kernels/tensors.py defines the ways of gating.
-INLINE void store_product(float *out, float product, int epilogue, float cap) {
-    product = soft_cap(product, cap);
-    if (epilogue == WRITE) *out = product;
-    else if (epilogue == ADD) *out += product;
-    else if (epilogue == GATED_SILU) *out = activated(SILU, *out) * product;
-    else if (epilogue == GATED_GELU) *out = activated(GELU, *out) * product;
-    else if (epilogue == GATED_IDENTITY) *out *= product;
-    else *out = activated(QUICK_GELU, *out > 7 ? 7 : *out) * (clamp_magnitude(product, 7) + 1);
+// The factor that the gate's product, or else up's, gives to a gated output. kernels/tensors.py defines them.
+INLINE float gated_factor(float product, int gating, bool is_gate) {
+    if (gating == CLAMPED_GATE)
+        return is_gate ? activated(QUICK_GELU, product > 7 ? 7 : product) : clamp_magnitude(product, 7) + 1;
+    if (gating == PLAIN || !is_gate) return product;
+    return gating == SILU_GATE ? activated(SILU, product) : activated(GELU, product);
+}
+
+// Stores `count` of a thread's values, which lie `stride` apart, to outputs that lie `out_stride` apart. It loads
+// several outputs before it stores any, or each would wait for memory by itself.
+template <int MOST>
+INLINE void store_values(float *out, u64 out_stride, const float *values, int stride, int count, int epilogue) {
+    constexpr int AT_ONCE = MOST < 8 ? MOST : 8;
+    for (int first = 0; first < count; first += AT_ONCE) {
+        float previous[AT_ONCE] = {};
+        UNROLL for (int i = 0; i < AT_ONCE; i++)
+            if (first + i < count && epilogue != WRITE) previous[i] = out[(first + i) * out_stride];
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
+            if (first + i >= count) break;
+            const float value = values[(first + i) * stride];
+            out[(first + i) * out_stride] = epilogue == MULTIPLY ? previous[i] * value : previous[i] + value;
+        }
+    }
 }
 
 // One of the strips of up to three matrices, which are numbered through all three.
@@ -113,10 +128,19 @@ template <typename Shape> INLINE void matmul(MATMUL_PARAMETERS) {
         const int stored_rows = stored.has_row(own_column % STRIP_ROWS) ? rows : 0;
         const float *biases = is_gate ? gate_bias : bias;
         const float own_bias = biases && stored_rows ? biases[run.expert * first_height + column] : 0.0f;
-        for (int row = thread / Shape::COLUMNS; row < stored_rows; row += WARPS * WARP / Shape::COLUMNS) {
-            const float product = fmaf(shared.products[row][own_column], row_factors[row], own_bias);
-            store_product(out + (u64)row * out_width + column, product, is_gate ? WRITE : epilogue, cap);
+        const int own_epilogue = is_gate ? WRITE : epilogue;
+        constexpr int ROW_STEP = WARPS * WARP / Shape::COLUMNS;
+        const int first_row = thread / Shape::COLUMNS;
+        int count = 0;
+        for (int row = first_row; row < stored_rows; row += ROW_STEP, count++) {
+            float &product = shared.products[row][own_column];
+            product = soft_cap(fmaf(product, row_factors[row], own_bias), cap);
+            product = gated_factor(product, gating, own_epilogue == WRITE);
         }
+        if (count > 0)
+            store_values<(Shape::ROWS + ROW_STEP - 1) / ROW_STEP>(
+                out + (u64)first_row * out_width + column, (u64)ROW_STEP * out_width,
+                &shared.products[first_row][own_column], ROW_STEP * Shape::PRODUCTS_WIDTH, count, own_epilogue);
         if (is_gate) __syncthreads();
     }
     if (!next_inputs) return;
@@ -126,8 +150,15 @@ template <typename Shape> INLINE void matmul(MATMUL_PARAMETERS) {
     const int panel = blockIdx.y / PANEL_BLOCKS;
     const int blocks = min((int)gridDim.y - panel * PANEL_BLOCKS, PANEL_BLOCKS);
     if (!is_last_to_arrive(arrivals + blockIdx.x * divide_up(out_width, PANEL_COLUMNS) + panel, blocks)) return;
-    for (int row = thread / WARP; row < rows; row += WARPS)
-        prepare_panel(next_inputs, next_kind, run.first + row, panel, out + (u64)row * out_width, out_width, next_norm);
+    const int warp = thread / WARP;
+    if (warp >= rows) return;
+    const LaneValues weights = load_norm(next_norm, panel, out_width);
+    LaneValues next = load_values(out + (u64)warp * out_width, panel, out_width);
+    for (int row = warp; row < rows; row += WARPS) {
+        const LaneValues values = next;
+        if (row + WARPS < rows) next = load_values(out + (u64)(row + WARPS) * out_width, panel, out_width);
+        prepare_panel(next_inputs, next_kind, run.first + row, panel, out_width, values, weights);
+    }
 }
 
 // The three shapes of block, among which multiply.py chooses.

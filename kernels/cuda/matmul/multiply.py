@@ -10,9 +10,11 @@ from treadle.kernels.cuda.runtime.memory import DeviceArray
 from treadle.kernels.cuda.runtime.variants import matmul_variant
 from treadle.kernels.tensors import Gating, RmsNorm, WeightMatrix
 
-# What is done with a product: it replaces the output, is added to it, or is joined with the gate's product there.
-Epilogue = Literal["write", "add"] | Gating
-_EPILOGUE_CODES = {"write": 0, "add": 1, "identity": 2, "silu": 3, "gelu": 4, "clamped_swiglu": 5}  # as in matmul.cu
+# What is done to the output with a product. With a gating, the gate's is written and up's multiplies it.
+Epilogue = Literal["write", "add", "multiply"]
+# As in matmul.cu.
+_EPILOGUE_CODES = {"write": 0, "add": 1, "multiply": 2}
+_GATING_CODES = {"identity": 0, "silu": 1, "gelu": 2, "clamped_swiglu": 3}
 _MAX_MATRICES = 3  # in one launch
 _PREPARE_BLOCK_COLUMNS = 8 * PANEL_COLUMNS  # a panel for each warp
 
@@ -94,6 +96,7 @@ class Product(NamedTuple):
     epilogue: Epilogue = "write"
     bias: DeviceArray | None = None
     cap: float = 0.0
+    gating: Gating = "identity"
     gate: WeightMatrix | None = None  # of the same format, whose product is written to `out` first
     gate_bias: DeviceArray | None = None
 
@@ -172,6 +175,7 @@ class MatmulLauncher:
             out.width,
             heads.stride,
             _EPILOGUE_CODES[product.epilogue],
+            _GATING_CODES[product.gating],
             product.bias,
             float(product.cap),
             inputs.array,
@@ -203,8 +207,8 @@ def gated_products(
 ) -> list[Product]:
     """The launches that join gate · x with up · x: one, unless the two formats differ."""
     if gate.format == up.format:
-        return [Product(out, [up], gating, up_bias, gate=gate, gate_bias=gate_bias)]
-    return [Product(out, [gate], bias=gate_bias), Product(out, [up], gating, up_bias)]
+        return [Product(out, [up], "multiply", up_bias, gating=gating, gate=gate, gate_bias=gate_bias)]
+    return [Product(out, [gate], bias=gate_bias, gating=gating), Product(out, [up], "multiply", up_bias, gating=gating)]
 
 
 def take_same_inputs(first_format: str, second_format: str) -> bool:

@@ -14,6 +14,7 @@ template <int TILES, int WAYS> struct BlockShape {
     static constexpr int ROWS = TILES * TILE_ROWS;
     static constexpr int STRIPS = WARPS / WAYS;
     static constexpr int COLUMNS = STRIPS * STRIP_ROWS;
+    static constexpr int PRODUCTS_WIDTH = COLUMNS + 4;  // The padding spreads a warp's writes over the banks.
     static constexpr bool IS_STAGED = !IS_FLOAT && TILES > 1;
     static_assert(!IS_STAGED || TILES * WAYS == WARPS, "Each warp copies one `Inputs` in a round.");
 
@@ -23,7 +24,7 @@ template <int TILES, int WAYS> struct BlockShape {
             // What a strip's other warps hand to its first. Without staging's barrier, it holds two rounds' worth.
             float4 handed[IS_STAGED ? 1 : 2][WAYS > 1 ? STRIPS * (WAYS - 1) * TILES : 1][WARP];
         };
-        float products[ROWS][COLUMNS + 4];  // The padding spreads a warp's writes over the banks.
+        float products[ROWS][PRODUCTS_WIDTH];
     };
 
     // Starts a warp's copy of one `Inputs` to shared memory. `to` and `from` are this lane's first vector of it.

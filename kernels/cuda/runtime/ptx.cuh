@@ -46,6 +46,15 @@ INLINE float load_published(const float *address) {
     return value;
 }
 
+INLINE float4 load_published(const float4 *address) {
+    float4 four;
+    asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
+                 : "l"(address)
+                 : "memory");
+    return four;
+}
+
 // C += A · B for signed bytes, with k = 16.
 INLINE void mma_bytes_16(int (&c)[4], u32 a0, u32 a1, u32 b) {
 #if __CUDA_ARCH__ >= 800

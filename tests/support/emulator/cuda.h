@@ -114,7 +114,12 @@ TWIN unsigned short half_from_float(float value) { return __builtin_bit_cast(uns
 TWIN void prefetch_line(const void *address) { emulator::check_prefetch(address); }
 TWIN void copy_async(uint4 *to_shared, const uint4 *from_global) { emulator::start_copy(to_shared, from_global); }
 TWIN void wait_for_copies() { emulator::finish_copies(); }
-TWIN float load_published(const float *address) { return emulator::load_published(address); }
+
+template <typename T> TWIN T load_published(const T *address) {
+    T value;
+    emulator::load_published(&value, address, sizeof(T));
+    return value;
+}
 
 template <typename T>
 TWIN void add_product(T (&c)[4], emulator::Product product, emulator::Words a, unsigned b0, unsigned b1, int line) {

@@ -114,9 +114,10 @@ void emulator::check_atomic(void *address, int size) {
 
 void emulator::fence() { threads[current].fence_phase = phase; }
 
-float emulator::load_published(const float *address) {
-    if (launch.is_checked) check_access(address, sizeof(float), PUBLISHED_READ, CALLER);
-    return *address;
+void emulator::load_published(void *value, const void *address, int size) {
+    if ((uintptr_t)address % size) fail(CALLER, "misaligned access");
+    if (launch.is_checked) check_access(address, size, PUBLISHED_READ, CALLER);
+    memcpy(value, address, size);
 }
 
 void emulator::start_copy(void *to_shared, const void *from_global) {

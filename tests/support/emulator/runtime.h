@@ -32,7 +32,7 @@ void start_copy(void *to_shared, const void *from_global);
 void finish_copies();
 
 void fence();
-float load_published(const float *address);
+void load_published(void *value, const void *address, int size);
 
 }  // namespace emulator
 
