@@ -182,6 +182,7 @@ def _run_attention(
     backend.write(qkv, rotated[-1:])
     backend.attend(out, qkv, cache, head_dim**-0.5, batch)
     same_rows = prefill[-1], backend.read(out)[0]
+    backend.write(qkv, rng.standard_normal((2, qkv.width), np.float32))  # Backends differ in what they leave of K.
     batch.clear()
     batch.add([0], _PROMPT_TOKENS, page_table, outputs=0)
     batch.add([0], 0, [num_pages], outputs=0)
