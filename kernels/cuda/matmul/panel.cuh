@@ -71,6 +71,8 @@ constexpr float FLOAT_START = 12582912.0f;
 // has been multiplied, the next panel's bits are loaded into it. formats/quants.cuh defines the letters.
 template <int STEP> struct Panel {
     static constexpr bool IS_MEMORY_BOUND = STEP > 2;  // as it is with few rows
+    // Where registers are too few to refill them early, each panel is loaded from L2 as it begins.
+    static constexpr bool REFILLS = !(IS_TURING && HAS_UNIT_BLOCKS);
     uint4 planes[LANE_VECTORS] = {};
     Scales scales[2];  // of rows g and g + 8
     const uint4 *lane_data;   // the panel's start, moved on by the lane's place in a plane
@@ -79,8 +81,11 @@ template <int STEP> struct Panel {
 
     INLINE Panel(const uint4 *first, bool exists, int lane)
         : lane_data(first + plane_vector(0, lane)), prefetched(first + lane * PANEL_VECTORS / WARP) {
-        UNROLL for (int i = 0; i < LANE_VECTORS; i++)
-            if (exists) planes[i] = lane_data[SCALE_VECTORS + plane_vector(i, 0)];
+        if (REFILLS && exists) load_planes();
+    }
+
+    INLINE void load_planes() {
+        UNROLL for (int i = 0; i < LANE_VECTORS; i++) planes[i] = lane_data[SCALE_VECTORS + plane_vector(i, 0)];
     }
 
     // Loads this panel's scales, and starts the next panel on its way to L2. Where instructions are the limit and not
@@ -88,6 +93,7 @@ template <int STEP> struct Panel {
     INLINE void begin(bool has_next_panel, int lane) {
         const uint4 *data = lane_data - plane_vector(0, lane);
         UNROLL for (int half = 0; half < 2; half++) scales[half].load(data, lane / 4 + 8 * half);
+        if (!REFILLS) load_planes();
         has_next = has_next_panel || !IS_MEMORY_BOUND;
         const int step = has_next_panel ? STEP * PANEL_VECTORS : 0;
         lane_data += step;
@@ -218,7 +224,7 @@ template <int STEP> struct Panel {
                     add_unit(sums[tile], s[1], a[1], b.z, b.w);
                 }
             }
-            refill(pair);
+            if (REFILLS) refill(pair);
             if (HAS_CODEBOOK && TILES == 1)
                 hold_back_loads();  // All the lookups at once would need too many registers.
         }

@@ -18,6 +18,13 @@ constexpr float HALF_MAX = 65504.0f;
 constexpr float FLOAT_MAX = 3.402823466e38f;
 constexpr float MAX_LOGIT = 1e37f;  // as in kernels/sampling.py
 
+// On sm_75, products come in smaller steps and copies pass through registers, so kernels need more of those.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+[[maybe_unused]] constexpr bool IS_TURING = true;
+#else
+[[maybe_unused]] constexpr bool IS_TURING = false;
+#endif
+
 #include "runtime/ptx.cuh"
 
 // The sorted rows that one block of a matmul multiplies by one expert: from `first`, and no further than `end`. See

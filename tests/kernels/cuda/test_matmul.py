@@ -6,10 +6,12 @@ import gguf
 import numpy as np
 import pytest
 
+from tests.kernels.devices import wanted_devices
 from tests.kernels.test_contract_architectures import matrix
 from tests.kernels.test_contract_matmul import every_format, project, weights_of
 from tests.support.buffers import filled, floats
 from tests.support.cuda import open_cuda_backend
+from tests.support.emulator import EmulatedDevice
 from tests.support.weights import exact_in_int8
 from treadle.kernels.cuda import layouts
 from treadle.kernels.cuda.runtime import memory
@@ -91,3 +93,14 @@ def test_a_matmul_prepares_the_next_ones_inputs_with_the_bits_of_a_separate_laun
         monkeypatch.setattr(layouts, "ARRIVAL_COUNTERS", 1)
         assert run(is_recorded=True)[1] == 5
         np.testing.assert_array_equal(run(is_recorded=True)[0], separate)
+
+
+@pytest.mark.tier2
+@pytest.mark.skipif("emulator" not in wanted_devices(), reason="a real GPU has one architecture")
+def test_turings_way_of_loading_weights_gives_the_same_bits():
+    rng, turing = np.random.default_rng(5), EmulatedDevice()
+    turing.compile = lambda source: EmulatedDevice.compile(turing, f"#define __CUDA_ARCH__ 750\n{source}")
+    weights, x = weights_of(rng, 9 * 256, ("Q8_0", 19)), exact_in_int8(rng, 129, 9 * 256)
+    expected = project(open_cuda_backend(EmulatedDevice()), weights, x)
+    for rows in (1, 20, 129):
+        np.testing.assert_array_equal(project(open_cuda_backend(turing), weights, x[:rows]), expected[:rows])

@@ -204,8 +204,9 @@ def test_free_rows_are_a_steps_fixed_time_over_its_time_for_a_row(tiny, fixed_se
     assert measure_free_rows(model, sizes, clock=lambda: sum(elapsed)) == pytest.approx(free_rows)
 
 
-def test_the_self_test_notices_a_row_whose_last_bits_depend_on_the_batch():
+def test_the_self_test_passes_sound_kernels_and_notices_a_row_whose_last_bits_depend_on_the_batch():
     with closing(cpu.CpuBackend(1, cpu.instruction_sets()[0])) as backend:
+        selftest.check_kernels(backend, ["Q8_0"], 4, 128, is_recurrent=True)
         read = backend.read
         backend.read = lambda buffer: read(buffer) * np.float32(1 + 1e-6 * (buffer.rows.count > 1))
         with pytest.raises(selftest.SelfTestError, match="Q8_0 matmul gives a row other bits alone"):
