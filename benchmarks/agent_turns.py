@@ -148,7 +148,7 @@ def turn_cpu_seconds(server: Server, path: str, body: Json) -> float:
     data = json.dumps(body | {"max_tokens": 2, "stream": True}).encode()
     before = cpu_seconds(server)
     answer = server.post(path, data)
-    assert answer.status == 200 and b"response.failed" not in answer.raw, answer.raw[-1000:]
+    assert answer.status == 200 and b"\nevent: response.failed" not in answer.raw, answer.raw[-1000:]
     return cpu_seconds(server) - before
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def serve(context: typer.Context) -> None:
-    """Serve a model over HTTP, with the routes of OpenAI, llama-server and KoboldCpp.
+    """Serve a model over HTTP, with the routes of OpenAI, Anthropic, Ollama, llama-server and KoboldCpp.
 
     Each flag is also a variable: TREADLE_CTX_SIZE for --ctx-size. Flags come first, then variables, then --config.
     """
