@@ -86,7 +86,8 @@ def test_in_process_means_that_ray_is_not_even_imported(tiny_server):
 def test_a_terminal_gets_a_progress_bar_and_its_cursor_back(tiny_file):
     ours, theirs = pty.openpty()
     command = [*TREADLE, "serve", "-m", tiny_file, "--in-process", "--port", "0"]
-    with subprocess.Popen(command, stderr=theirs, env={"TERM": "xterm"}) as process:
+    environment = {"TERM": "xterm", "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+    with subprocess.Popen(command, stderr=theirs, env=environment) as process:
         os.close(theirs)
         shown = b""
         with suppress(OSError):  # the terminal has closed

@@ -12,7 +12,8 @@ def test_the_page_and_all_that_it_names_are_served_under_a_strict_policy(tiny_se
     assert "unsafe" not in page.headers["Content-Security-Policy"]
     paths = re.findall(r'(?:src|href)="([^#"]+)"', page.raw.decode())
     assert paths and all(tiny_server.get(f"/{path}").status == 200 for path in paths)
-    assert tiny_server.request("GET", "/", headers={"If-None-Match": page.headers["ETag"]}).status == 304
+    revisit = {"Accept": "text/html", "If-None-Match": page.headers["ETag"]}
+    assert tiny_server.request("GET", "/", headers=revisit).status == 304
 
 
 @pytest.mark.parametrize("name", ["__init__.py", "..%2Fapi%2Fconsole.py", "%00", "absent.js"])
