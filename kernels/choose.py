@@ -79,11 +79,16 @@ def open_gpu(index: int) -> CudaDevice:
 
 
 @contextmanager
-def as_gpu_error(what: str, fix: str = _USUAL_FIX, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+def as_gpu_error(
+    what: str,
+    fix: str = _USUAL_FIX,
+    passing: tuple[type[Exception], ...] = (),
+    explained: tuple[type[Exception], ...] = (),
+) -> Iterator[None]:
     """Turn errors in the `with` block into `GpuError` or `MemoryError`, except for the types in `passing`.
 
     CuPy's errors are of many types and many lines. An error with no known remedy is reported as `what` and `fix`,
-    unless it is a bug in Python code. Both bring their traceback.
+    unless it is a bug in Python code. Both bring their traceback, except for the types in `explained`.
     """
     try:
         yield
@@ -102,4 +107,5 @@ def as_gpu_error(what: str, fix: str = _USUAL_FIX, passing: tuple[type[Exception
         if isinstance(error, ImportError):
             cause = "is not installed" if error.name == "cupy" else f"cannot be imported ({text[:200]})"
             raise GpuError(f"CuPy {cause}: {_INSTALL_ADVICE}") from error
-        raise GpuError(f"{what} ({text[:300]}): {fix}", format_exc()) from error
+        traceback = "" if isinstance(error, explained) else format_exc()
+        raise GpuError(f"{what} ({text[:300]}): {fix}", traceback) from error

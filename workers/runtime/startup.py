@@ -143,7 +143,7 @@ class _EngineLoader:
 
     def _test_gpu(self, index: int) -> _TestedGpu:
         """Test the kernels that this model needs on a GPU, and read its free memory after the test has ended."""
-        from treadle.kernels.selftest import check_kernels  # Its oracle needs gguf, which is slow to import.
+        from treadle.kernels.selftest import SelfTestError, check_kernels  # Its oracle, gguf, is slow to import.
 
         config = self.config
         declarations = (declared for layer in self.spec.layers for declared in layer.declarations)
@@ -153,7 +153,7 @@ class _EngineLoader:
         cache = max(self.spec.caches, key=lambda cache: cache.head_dim)
         try:
             with (
-                as_gpu_error("the kernels failed their self-test"),
+                as_gpu_error("the kernels failed their self-test", explained=(SelfTestError,)),
                 closing(open_gpu(config.first_gpu + index)) as device,
             ):
                 check_kernels(

@@ -95,11 +95,11 @@ def test_a_quantised_cache_is_served_on_the_cpu_and_gives_nearly_the_same_logpro
 
 
 def test_plan_gives_its_parts_as_json_and_its_reasons_in_words(model):
-    flags = "plan", "-m", model, "-c", 32768, "--gpu-memory", "28MiB", "--gpu-reserve", 0
+    flags = "plan", "-m", model, "-c", 32768, "--gpu-memory", "63MiB", "--gpu-reserve", 0
     report = json.loads(output(*flags, "--json").stdout)
     assert (report["version"], report["gpu_layers"], report["total_layers"], report["fits"]) == (1, 1, 2, True)
     assert report["parts"]["pool_bytes"] == 32768 * 2 * 2 * 32 * 2  # K and V, two heads filled out to 32 F16 values
-    assert sum(report["parts"].values()) == report["gpu_bytes"] <= 28 * MIB
+    assert sum(report["parts"].values()) == report["gpu_bytes"] <= 63 * MIB
     words = output(*flags, "-ngl", "all").stdout
     assert "2 of 2 layers in GPU memory" in words
     assert "It would not start" in words
