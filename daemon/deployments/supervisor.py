@@ -40,7 +40,7 @@ class WorkerSupervisor:
         self.connection: WorkerConnection | None = None
         self.goal: WorkerGoal = "serve"
         self.restarts = 0
-        self.first_gpu_layout: GpuLayout | None = None  # which its later workers keep, so that they give the same bits
+        self.gpu_layout: GpuLayout | None = None  # which its next worker keeps, so that it gives the same bits
         self.is_crash_looping = False  # its last worker failed before it was ready
         self.passed_over: set[int] = set()  # ids of requests that a whole step has left unstarted on the worker
         self._router = router

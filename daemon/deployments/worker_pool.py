@@ -224,7 +224,7 @@ class WorkerPool:
         """Run one worker after another under this supervisor, until its goal is "remove"."""
 
         def connect() -> WorkerConnection:
-            config = replace(self._new_worker_config, earlier_layout=worker.first_gpu_layout)
+            config = replace(self._new_worker_config, earlier_layout=worker.gpu_layout)
             return self.cluster.connect(config, worker.resources)
 
         backoff = RestartBackoff(self._timeouts)
@@ -260,6 +260,7 @@ class WorkerPool:
         while worker.goal == "drain":
             await self.wait_for_change()
         if worker.goal == "replace":
+            worker.gpu_layout = None  # The operator may have made room for a better one.
             worker.set_goal("serve")
 
     # Reports from workers.
@@ -279,7 +280,7 @@ class WorkerPool:
 
     def _handle_ready(self, worker: WorkerSupervisor) -> None:
         worker.is_crash_looping = False
-        worker.first_gpu_layout = worker.first_gpu_layout or worker.status.gpu_layout
+        worker.gpu_layout = worker.status.gpu_layout
         if worker.status.warning:
             log.warning("WARNING from worker %d: %s", worker.id, worker.status.warning)
         if self.has_started:

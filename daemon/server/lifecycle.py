@@ -7,6 +7,7 @@ import threading
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from aiohttp import web
@@ -37,6 +38,7 @@ from treadle.workers.files.sources.resolve import resolve_model
 from treadle.workers.memory.planner import check_context_flags
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import TreadleError
+from treadle.workers.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -168,7 +170,13 @@ async def _fetch_model(settings: ServeSettings, display: ProgressDisplay) -> Pat
             raise TreadleError("interrupted")
         display.progress(label, done, total)
 
-    fetching = run_in_thread("fetch", lambda: resolve_model(settings.model, settings.hf_repo, report_progress))
+    def check_header(path: Path) -> None:
+        file = open_gguf_with_overrides(path, settings.overrides)
+        ModelSpec.from_file(file, settings.rope, settings.request_tokens or 0)
+        Tokenizer.from_file(file)
+
+    resolve = partial(resolve_model, settings.model, settings.hf_repo, report_progress, check_header)
+    fetching = run_in_thread("fetch", resolve)
     try:
         return await asyncio.shield(fetching)
     except asyncio.CancelledError:

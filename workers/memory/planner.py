@@ -190,8 +190,6 @@ class _MemoryPlanner:
     ) -> None:
         self._config = config
         self._spec = spec
-        if config.has_unified_memory:
-            free_bytes = [min(free, config.free_ram_bytes) for free in free_bytes]
         budget_bytes = [max(0, free - config.gpu_reserve_bytes) for free in free_bytes]
         self._placer = LayerPlacer(spec, *calculators, budget_bytes, config.tensor_split)
         useful_tokens = config.request_tokens or min(spec.context_tokens, MIN_GPU_POOL_TOKENS)
@@ -240,14 +238,16 @@ class _MemoryPlanner:
         if (from_flags := self._config.cpu_experts.layers(self._spec)) is not None:
             return from_flags
         expert_layers = self._spec.expert_layers
-        sizes = self._sizes(self._min_pool_tokens, CPU_BATCH_DEFAULTS)
+        gpu_layers = self._wanted_gpu_layers()
+        if not expert_layers or self._placer.fits(gpu_layers, self._sizes(self._min_pool_tokens, CPU_BATCH_DEFAULTS)):
+            return frozenset()
+        # Once experts must move, a few more cost little speed, and make room for a context that an agent can use.
+        asked_tokens = self._config.pool_tokens or self._config.request_tokens
+        sizes = self._sizes(asked_tokens or min(self._spec.context_tokens, AMPLE_CONTEXT_TOKENS), CPU_BATCH_DEFAULTS)
 
         def is_too_few(count: int) -> bool:
-            placer = replace(self._placer, cpu_experts=frozenset(expert_layers[:count]))
-            return not placer.fits(self._wanted_gpu_layers(), sizes)
+            return not replace(self._placer, cpu_experts=frozenset(expert_layers[:count])).fits(gpu_layers, sizes)
 
-        if not expert_layers or not is_too_few(0):
-            return frozenset()
         return frozenset(expert_layers[: count_fitting(range(len(expert_layers)), is_too_few)])
 
     def _wanted_gpu_layers(self) -> int:
@@ -351,12 +351,14 @@ class _MemoryPlanner:
 
     def _pool_tokens_in_unified_memory(self, defaults: BatchDefaults) -> _Decision:
         """Limit a GPU's pool as the CPU's is limited, since the rest of the machine needs the same memory."""
+        free_bytes = max(self._config.free_ram_bytes, sum(self._placer.budget_bytes))  # A cgroup limits only the first.
 
         def is_affordable(pages: int) -> bool:
             sizes = self._sizes(pages * PAGE_TOKENS, defaults)
             footprint = self._placer.on_gpu.footprint(range(self._spec.num_layers), sizes)
-            spare_bytes = self._config.free_ram_bytes - footprint.weight_bytes
-            return footprint.pool_bytes - footprint.state_bytes <= POOL_RAM_SHARE * spare_bytes
+            pages_bytes = footprint.pool_bytes - footprint.state_bytes
+            growing_bytes = pages_bytes or footprint.pool_bytes  # the windows, if no layer has full attention
+            return growing_bytes <= POOL_RAM_SHARE * (free_bytes - footprint.weight_bytes)
 
         pages = count_fitting(range(1, pages_for(MAX_POOL_TOKENS) + 1), is_affordable)
         reason = f"The GPU shares the RAM, so the pool is held to {POOL_RAM_SHARE:.0%} of what the weights leave free."
@@ -410,7 +412,16 @@ class _MemoryPlanner:
                     f"{format_size(run.footprint.total_bytes)} with a pool of {sizes.pool_tokens:,} tokens, and "
                     f"{format_size(self._placer.budget_bytes[run.gpu])} are free beyond the reserve"
                 )
-        return ""
+        return self._unified_memory_problem(runs) if self._config.has_unified_memory else ""
+
+    def _unified_memory_problem(self, runs: tuple[DeviceLayers, ...]) -> str:
+        needed_bytes = sum(run.footprint.total_bytes for run in runs)
+        if self._config.total_ram_bytes is None:
+            return ""
+        memory_bytes = max(self._config.total_ram_bytes, sum(self._placer.budget_bytes))
+        if needed_bytes <= memory_bytes:
+            return ""
+        return f"the model needs {format_size(needed_bytes)}, and the GPU and the CPU share {format_size(memory_bytes)}"
 
     def _ram_problem(self, run: DeviceLayers, sizes: WorkerSizes) -> str:
         ram_bytes = self._config.total_ram_bytes

@@ -43,6 +43,8 @@ def state_slots(config: WorkerConfig, slots: int) -> int:
 
 def window_pool_tokens(config: WorkerConfig, spec: ModelSpec, slots: int, batch_tokens: int, pool_tokens: int) -> int:
     """Return the pool of each cache group that has a window. It is never larger than the KV pool."""
+    if not spec.is_recurrent and all(cache.window_tokens for cache in spec.caches):  # as in Phi-3: it is the KV pool
+        return pool_tokens
     window_tokens = max(group.window_tokens for group in spec.paged_groups)
     windows = slots + window_checkpoints(config, slots)
     if config.context_shift:  # A shift moves a window to new pages.

@@ -163,14 +163,14 @@ async def test_clients_are_promised_the_least_context_and_pool_and_replacements_
         assert cluster.configs[2] == WorkerConfig("unused", request_tokens=1600, is_context_settled=True)
 
 
-async def test_every_replacement_is_given_the_first_workers_gpu_layout():
-    layouts = GpuLayout((3, 1), (0,)), GpuLayout((2, 1), ())
-    cluster = ScriptedCluster(*(replace(READY, gpu_layout=layout) for layout in layouts))
-    async with running(cluster):
-        for started in (1, 2):
-            cluster.at[0].report(FAILED)
-            await until(lambda started=started: cluster.configs[started:])
-        assert [config.earlier_layout for config in cluster.configs] == [None, layouts[0], layouts[0]]
+async def test_a_replacement_is_given_its_predecessors_gpu_layout_unless_the_operator_asked_for_it():
+    layout = GpuLayout((3, 1), (0,))
+    cluster = ScriptedCluster(replace(READY, gpu_layout=layout))
+    async with running(cluster) as pool:
+        cluster.at[0].report(FAILED)
+        await until(lambda: cluster.configs[1:] and pool.workers[0].state == "ready")
+        await pool.reach_goal(pool.workers[0], "replace")
+        assert [config.earlier_layout for config in cluster.configs] == [None, layout, None]
 
 
 async def test_a_node_that_cannot_start_a_worker_is_named_and_the_others_serve(caplog):

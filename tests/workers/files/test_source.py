@@ -13,6 +13,7 @@ from huggingface_hub import constants, scan_cache_dir
 from tests.support.checkpoints import write_checkpoint, write_safetensors
 from tests.support.hub import REPO, commit_of, serve_hub
 from tests.support.models import write_tiny_model
+from tests.support.server import TREADLE
 from treadle.workers.files.convert.checkpoint import SETTINGS_FILES
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.files.sources import checkpoint_keys, conversion_cache
@@ -282,6 +283,33 @@ def test_what_cannot_be_converted_is_refused_before_the_weights_are_downloaded(t
     with pytest.raises(ModelError, match="'bert'"):
         resolve(hf=REPO)
     assert hub.downloads == ["config.json"]
+
+
+@pytest.mark.tier2
+@pytest.mark.parametrize(
+    ("known", "unknown", "words"),
+    [
+        (b"\5\0\0\0\0\0\0\0llama", b"\5\0\0\0\0\0\0\0mamba", "mamba"),
+        (b"output_norm.weight", b"output_nrom.weight", "output_n"),
+        (b"\4\0\0\0\0\0\0\0gpt2", b"\4\0\0\0\0\0\0\0rwkv", "rwkv"),
+    ],
+    ids=["architecture", "tensor", "tokenizer"],
+)
+def test_a_gguf_file_that_cannot_be_served_is_refused_from_its_header(tmp_path, hub, known, unknown, words):
+    whole = write_tiny_model(tmp_path / "m.gguf").read_bytes()
+    assert known in whole
+    hub.files = {"m-F16.gguf": whole.replace(known, unknown, 1)}
+    variables = {
+        "HF_ENDPOINT": hub.url,
+        "HF_HOME": str(tmp_path),
+        "HF_HUB_OFFLINE": "0",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+    command = [*TREADLE, "serve", "-hf", REPO, "--in-process", "--port", "0"]
+    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1
+    assert words in result.stderr.splitlines()[-1]
+    assert 0 < hub.sent_bytes["m-F16.gguf"] < len(whole) / 2
 
 
 def test_the_pieces_of_killed_downloads_are_removed_and_that_of_a_live_one_stays(tmp_path, hub):

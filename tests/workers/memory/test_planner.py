@@ -312,8 +312,25 @@ def test_experts_leave_the_gpu_before_layers_do_and_no_more_than_must():
     on_cpu = plan.runs[0]
     assert (on_cpu.gpu, len(on_cpu.layers), on_cpu.footprint.pool_bytes) == (None, 0, 0)
     assert on_cpu.footprint.weight_bytes == pytest.approx(counts[2] * 256 * 3 * 2048 * 512 * 4.5 / 8, rel=0.06)
-    one_fewer = planned(MIXTURE, 8 * GIB, gpu_layers=99, cpu_experts=CpuExperts(counts[2] - 1))
+    assert plan.sizes.request_tokens >= 16384
+    one_fewer = planned(MIXTURE, 8 * GIB, gpu_layers=99, pool_tokens=16384, cpu_experts=CpuExperts(counts[2] - 1))
     assert "--cpu-moe" in one_fewer.problem
+
+
+def test_unified_memory_is_not_spent_twice():
+    shared = {"free_ram_bytes": 3 * GIB, "total_ram_bytes": 4 * GIB}
+    assert not planned(LLAMA_8B, 3 * GIB, **shared).problem
+    assert "the GPU and the CPU share" in planned(LLAMA_8B, 3 * GIB, has_unified_memory=True, **shared).problem
+
+
+def test_a_model_with_a_window_on_every_layer_fills_a_gpu_as_a_plain_one_does():
+    file = llama_header(32, 3072, 8192, 32, 32, 32064, 4096, lambda _: "Q4_K", tied=False)
+    plain = planned(ModelSpec.from_file(file), 80 * GIB)
+    file.metadata.update({"llama.attention.sliding_window": 2047, "llama.attention.sliding_window_pattern": 0})
+    windowed = planned(ModelSpec.from_file(file), 80 * GIB)
+    assert windowed.sizes.window_pool_tokens == windowed.sizes.pool_tokens
+    assert windowed.sizes.pool_tokens == pytest.approx(plain.sizes.pool_tokens, rel=0.01)
+    assert windowed.runs[0].footprint.state_bytes > 70 * GIB
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, errors
+from huggingface_hub import HfApi, constants, errors, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import tqdm
 
 from treadle.workers.files.progress import ProgressCallback
@@ -21,6 +21,11 @@ class RepoRevision:
     repo: str
     commit: str
     file_names: frozenset[str]
+
+    def cached_path(self, name: str) -> Path | None:
+        """Where a file is, if it has been downloaded."""
+        cached = try_to_load_from_cache(self.repo, name, revision=self.commit)
+        return Path(cached).absolute() if isinstance(cached, str) else None
 
     def fetch(self, name: str, progress: ProgressCallback) -> Path:
         """Download a file, and return its path in the cache.

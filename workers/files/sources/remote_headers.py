@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from huggingface_hub import get_session, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from treadle.workers.files.sources.hub import RepoRevision, describe_error
@@ -19,9 +19,8 @@ def copy_header(revision: RepoRevision, name: str, target: Path, holds_header: C
 
     `holds_header` says whether the first bytes of a file are enough to parse its header, or to refuse it.
     """
-    cached = try_to_load_from_cache(revision.repo, name, revision=revision.commit)
-    if isinstance(cached, str):
-        target.symlink_to(Path(cached).absolute())
+    if cached := revision.cached_path(name):
+        target.symlink_to(cached)
         return
     url = hf_hub_url(revision.repo, name, revision=revision.commit)
     try:

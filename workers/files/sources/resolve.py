@@ -5,7 +5,9 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from treadle.workers.files.convert.checkpoint import (
@@ -16,6 +18,7 @@ from treadle.workers.files.convert.checkpoint import (
     weight_file_names,
 )
 from treadle.workers.files.convert.layout import read_layout
+from treadle.workers.files.gguf.header import holds_gguf_header
 from treadle.workers.files.progress import ProgressCallback
 from treadle.workers.files.sources.conversion_cache import convert_cached, protect_conversions
 from treadle.workers.files.sources.repo_files import choose_parts, models_by_quant
@@ -26,6 +29,8 @@ if TYPE_CHECKING:
 
 # Makes a GGUF file of a revision's model, in the quantisation that was named, if any was.
 ModelFetcher = Callable[["RepoRevision", str | None, ProgressCallback], Path]
+# Raises ModelError if the GGUF file at this path could not be served. It must read no weights.
+HeaderCheck = Callable[[Path], None]
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +40,13 @@ _HUB_NAME = (
 )
 
 
-def resolve_model(model: str | None, hf: str | None, progress: ProgressCallback) -> Path:
+def resolve_model(
+    model: str | None, hf: str | None, progress: ProgressCallback, check_header: HeaderCheck | None = None
+) -> Path:
     """Return the path of the model's GGUF file, after any download and conversion that it needs.
 
-    `model` is a GGUF file or a safetensors FOLDER[:QUANT], and `hf` is REPO[@REVISION][:QUANT].
+    `model` is a GGUF file or a safetensors FOLDER[:QUANT], and `hf` is REPO[@REVISION][:QUANT]. Before a GGUF
+    file is downloaded, `check_header` is given a stand-in with its header.
     """
     protect_conversions()
     if model and hf:
@@ -46,7 +54,7 @@ def resolve_model(model: str | None, hf: str | None, progress: ProgressCallback)
     if model:
         return _resolve_local(model, progress)
     if hf:
-        return resolve_remote(hf, progress, _fetch_model, is_served=True)
+        return resolve_remote(hf, progress, partial(_fetch_model, check_header), is_served=True)
     raise ModelError("no model was given: use -m FILE or -hf REPO[:QUANT]")
 
 
@@ -113,15 +121,36 @@ def resolve_remote(hf: str, progress: ProgressCallback, fetch_model: ModelFetche
         raise
 
 
-def _fetch_model(revision: "RepoRevision", quant: str | None, progress: ProgressCallback) -> Path:
+def _fetch_model(
+    check_header: HeaderCheck | None, revision: "RepoRevision", quant: str | None, progress: ProgressCallback
+) -> Path:
     """Fetch a revision's GGUF model, or else its checkpoint."""
     if models_by_quant(revision.file_names):
-        paths = [revision.fetch(part, progress) for part in choose_parts(revision.repo, revision.file_names, quant)]
+        parts = choose_parts(revision.repo, revision.file_names, quant)
+        if check_header and not all(map(revision.cached_path, parts)):
+            _check_remote_header(revision, parts, check_header)
+        paths = [revision.fetch(part, progress) for part in parts]
         return paths[0]
     folder, weight_files = fetch_checkpoint_settings(revision, quant, progress)
     for name in weight_files:
         revision.fetch(name, progress)
     return convert_cached(folder, revision.repo.rpartition("/")[2], quant, progress)
+
+
+def _check_remote_header(revision: "RepoRevision", parts: list[str], check_header: HeaderCheck) -> None:
+    from treadle.workers.files.sources.remote_headers import copy_header  # huggingface_hub is slow to import
+
+    with TemporaryDirectory(prefix="treadle-preview-") as folder:
+        stand_ins = [Path(folder, Path(part).name) for part in parts]
+        try:
+            for part, stand_in in zip(parts, stand_ins, strict=True):
+                copy_header(revision, part, stand_in, holds_gguf_header)
+        except (ModelError, OSError):
+            return  # The download may work all the same, and says why if it does not.
+        try:
+            check_header(stand_ins[0])
+        except ModelError as error:
+            raise ModelError(str(error).replace(f"{folder}/", "")) from None
 
 
 def fetch_checkpoint_settings(
