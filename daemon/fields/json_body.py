@@ -72,10 +72,12 @@ def _find_fault(values: list[Any], max_number: float, depth: int) -> str | None:
     if len(values) > LONG_LIST_ITEMS and _are_small_numbers(values):
         return None
     for value in values:
-        if isinstance(value, int | float):
+        if isinstance(value, str):  # Most are, and this is the quickest test.
+            continue
+        if isinstance(value, (int, float)):
             if not abs(value) <= max_number:  # NaN fails every comparison.
                 return f"holds a number that is not finite, or is beyond {max_number:g}"
-        elif isinstance(value, list | dict):
+        elif isinstance(value, (list, dict)):
             if depth == MAX_DEPTH:
                 return f"is nested more than {MAX_DEPTH} deep"
             children = value if isinstance(value, list) else list(value.values())
