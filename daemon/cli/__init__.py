@@ -4,6 +4,7 @@
 declared in `settings/flags/`, and `flags/typer_options.py` shows them to Typer.
 """
 
+import gc
 import os
 import sys
 
@@ -15,11 +16,15 @@ SINGLE_THREAD_ENV = {
     "VECLIB_MAXIMUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+# Imports, and a long chat, make tens of thousands of objects with no cycles to free. At Python's default of 700,
+# garbage collections would walk them again and again.
+GC_THRESHOLD_OBJECTS = 20_000
 EXIT_INTERRUPTED = 130  # as a shell reports a program that SIGINT ended
 
 
 def main() -> None:
     """Run the command that `sys.argv` names, and exit with its status."""
+    gc.set_threshold(GC_THRESHOLD_OBJECTS)
     for name, value in SINGLE_THREAD_ENV.items():
         os.environ.setdefault(name, value)
     try:

@@ -42,10 +42,6 @@ from treadle.workers.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-# A long chat is tens of thousands of objects with no cycles. At Python's default of 700, collections would walk it
-# again and again while it is parsed.
-GC_THRESHOLD_OBJECTS = 20_000
-
 DRAIN_POLL_SECONDS = 0.02
 SHUTDOWN_GRACE_SECONDS = 0.5  # for streams to send their last event, and for a conversion to remove its half-made file
 
@@ -148,7 +144,6 @@ async def _serve_model(
             await pool.wait_for_change()
         deployment.model = replace(model, request_tokens=pool.config.request_tokens)
         gc.freeze()  # a full collection would walk every module and the vocabulary, and every stream would feel it
-        gc.set_threshold(GC_THRESHOLD_OBJECTS)
         state.client = EngineClient(deployment, state.threads.background if settings.logs_prompts else None)
         cleanup.callback(state.client.shut_down)
         display.announce_ready(deployment.model, pool, deployment.default_sampling, url)
