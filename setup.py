@@ -1,6 +1,10 @@
 """Compiles the CPU kernels when the package is built. Everything else is in pyproject.toml."""
 
+import os
 import platform
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,6 +17,12 @@ SOURCE = Path("src/treadle/kernels/cpu")
 NEW_INSTRUCTIONS = {"AVX_VNNI": "{vex} vpdpbusd %ymm0, %ymm0, %ymm0", "AVX512_VNNI": "vpdpbusd %zmm0, %zmm0, %zmm0"}
 
 
+def compile_in_parallel(compile_sources: Callable[..., list[str]], sources: list[str], **options: object) -> list[str]:
+    """Compile a source on each core, and return the object files. setuptools would compile one after another."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(lambda source: compile_sources([source], **options)[0], sources))
+
+
 class BuildKernels(build_ext):
     """Leaves out the kernels that the assembler is too old for, as binutils before 2.36 is for AVX-VNNI."""
 
@@ -21,6 +31,7 @@ class BuildKernels(build_ext):
             if platform.machine() == "x86_64" and not self.assembles(instruction):
                 self.warn(f"the assembler does not know {name}, so those kernels are left out")
                 ext.define_macros.append((f"TREADLE_NO_{name}", None))
+        self.compiler.compile = partial(compile_in_parallel, self.compiler.compile)
         super().build_extension(ext)
 
     def assembles(self, instruction: str) -> bool:

@@ -3,6 +3,10 @@
 #ifndef UNROLL
 #define UNROLL _Pragma("GCC unroll 1")
 #endif
+// Inlining every tile for every format gives the same bits, and takes a minute longer to compile.
+#include "runtime/base.h"
+#undef INLINE
+#define INLINE static inline
 #include "isa/avx512_traits.h"
 
 #include "attention/operations.h"

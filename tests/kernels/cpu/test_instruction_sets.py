@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.c_build import KERNELS, build_program, compile_kernels, compile_object
+from tests.support.c_build import KERNELS, build_program, compile_as_installed, compile_kernels, compile_object
 from treadle.kernels.cpu.backend import instruction_sets
 
 HERE = Path(__file__).parent
@@ -48,16 +48,19 @@ def sets_that_agree(*command, **settings):
 
 @pytest.fixture(scope="module")
 def kernels(tmp_path_factory):
-    return compile_kernels(tmp_path_factory.mktemp("kernels"), "-DTREADLE_ALWAYS_FUSE")
+    return compile_as_installed(tmp_path_factory.mktemp("kernels"), "-DTREADLE_ALWAYS_FUSE")
 
 
 @pytest.fixture(scope="module")
 def compare(kernels, tmp_path_factory):
-    sources = [HERE / "compare.c", HERE / "portable_16.c"]
+    folder = tmp_path_factory.mktemp("compare")
+    # -O3 would copy the functions for each constant argument, which takes far longer than the runs do.
+    portable_16 = compile_object(HERE / "portable_16.c", folder / "portable_16.o", "-DTREADLE_ALWAYS_FUSE", "-O2")
+    sources = [HERE / "compare.c", portable_16]
     if ON_X86:
         sources.append(HERE / "pretend_vnni.c")
     flags = "-DTREADLE_ALWAYS_FUSE", "-Wl,--wrap=read_x86_features"
-    return build_program(tmp_path_factory.mktemp("compare") / "compare", [*sources, *kernels], *flags)
+    return build_program(folder / "compare", [*sources, *kernels], *flags)
 
 
 def test_every_set_gives_the_portable_kernels_bits_on_any_number_of_threads(compare):
