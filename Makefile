@@ -3,7 +3,7 @@ DEFAULT_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 C_FILES := $(wildcard kernels/cpu/*/*.[ch]) kernels/cpu/api.h kernels/cpu/compile_flags.txt
 
 .PHONY: serve install test test-tier2 gpu-check gpu-wheels lint lock

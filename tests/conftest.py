@@ -3,6 +3,9 @@
 import gc
 import os
 import sys
+from collections import Counter
+
+import pytest
 
 from treadle.daemon.cli import SINGLE_THREAD_ENV
 
@@ -15,6 +18,29 @@ sys.dont_write_bytecode = False
 
 # Importing and collecting make millions of objects that last, which Python's default would walk again and again.
 gc.set_threshold(50_000)
+
+# These take a minute or more in few tests. Left until last, one would keep the other cores idle.
+LONGEST_FILES = (
+    "tests/kernels/cuda/test_compile.py",
+    "tests/kernels/cpu/test_instruction_sets.py",
+    "tests/kernels/cpu/test_sanitizers.py",
+    "tests/kernels/cuda/test_gpu_check.py",
+    "tests/surface/test_surface.py",
+    "tests/daemon/server/test_chaos.py",
+    "tests/daemon/cluster/test_cluster.py",
+    "tests/daemon/cluster/test_embedded.py",
+    "tests/test_packaging.py",
+)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """With --no-loadscope-reorder, xdist starts the files in this order: the longest, then those with most tests."""
+    if config.getoption("loadscopereorder", True):
+        return
+    files = {item: item.nodeid.partition("::")[0] for item in items}
+    test_counts = Counter(files.values())
+    items.sort(key=lambda item: (files[item] not in LONGEST_FILES, -test_counts[files[item]], files[item]))
 
 
 def pytest_collection_finish():

@@ -5,6 +5,17 @@ import pytest
 from tests.kernels.devices import backend_names, cuda_names, open_device, open_named
 from treadle.kernels.reference import ReferenceBackend
 
+# The emulator compiles each weight format apart, in over a second. It checks the others in tier 2.
+TIER_1_EMULATED_FORMATS = {"F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_K", "Q6_K", "MXFP4"}
+
+
+def pytest_itemcollected(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if item.path.name == "test_contract_matmul.py" and parameters.get("backend_name") == "shuffled":
+        formats = parameters.get("formats") or [parameters.get("format", "F32")]
+        if not TIER_1_EMULATED_FORMATS.issuperset(formats):
+            item.add_marker(pytest.mark.tier2)
+
 
 @pytest.fixture(params=backend_names())
 def backend_name(request):

@@ -53,6 +53,7 @@ def test_the_calculator_notices_a_model_that_covers_the_context_or_has_a_scale(t
     assert "--contextsize 4096 --ropeconfig 0.125 10000" in words
 
 
+@pytest.mark.tier2
 @pytest.mark.parametrize(
     "keys",
     [{}, {"type": "yarn", "factor": 4.0}, {"factor": 2.0}, {"original_context_length": 128}],

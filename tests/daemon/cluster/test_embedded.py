@@ -121,6 +121,7 @@ def test_ctrl_c_ends_streams_with_an_error_and_leaves_nothing(tiny_file):
         assert_nothing_is_left(server)
 
 
+@pytest.mark.tier2
 @pytest.mark.parametrize(
     ("number", "moment"),
     [

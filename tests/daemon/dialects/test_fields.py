@@ -308,6 +308,7 @@ def odd_value(rng, depth=0):
     return items if kind < 0.88 else {rng.choice(keys): item for item in items}
 
 
+@pytest.mark.tier2
 @pytest.mark.parametrize("path", BODIES)
 def test_no_input_gives_a_server_error_or_leaks_a_slot(tiny_server, path):
     rng, names, body = random.Random(path), FIELD_NAMES[path], BODIES[path]

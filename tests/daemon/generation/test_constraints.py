@@ -121,6 +121,7 @@ def test_a_grammar_file_as_windows_saves_it_is_the_default(tiny_file, tmp_path, 
         assert not re.fullmatch(LIST, whole_text(server, COMP, STORY | {"grammar": ""}))
 
 
+@pytest.mark.tier2
 def test_slow_grammars_are_stopped_and_hold_up_no_other_request(tiny_server):
     # llguidance's time grows with the square of the number of ranges in a class.
     slow = f"[{''.join(chr(0x10000 + 2 * n) for n in range(200_000))}]"

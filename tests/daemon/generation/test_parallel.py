@@ -33,6 +33,7 @@ def one_slot_server():
         yield server
 
 
+@pytest.mark.tier2
 def test_one_clients_prompt_never_shapes_anothers_answer(cramped_server, one_slot_server):
     def answer(server, word, **more):
         return whole_text(server, COMP, GREEDY | {"prompt": " ".join([word] * 20)} | more)

@@ -40,6 +40,7 @@ def test_a_missing_part_is_named_and_so_is_the_one_after_joined_parts(tmp_path):
     assert f"{parts[2]} is missing" in refusal("-m", parts[0])
 
 
+@pytest.mark.tier2
 @pytest.mark.parametrize(
     ("metadata", "words"),
     [
@@ -60,6 +61,7 @@ def with_unknown_type(data):
     return data[:at] + struct.pack("<I", 99) + data[at + 4 :]
 
 
+@pytest.mark.tier2
 @pytest.mark.parametrize(
     ("damage", "words"),
     [

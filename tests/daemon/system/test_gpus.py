@@ -31,6 +31,7 @@ def names(worker):
     return [run["name"] for run in worker["placement"]]
 
 
+@pytest.mark.tier2
 def test_ray_gives_each_worker_a_visible_gpu_and_its_replacement_the_same(model, tmp_path):
     command = Cards([0, 50 * MIB, 0, 58 * MIB]).command(tmp_path, visible="3,1")
     with serving("-m", model, *SMALL, command=command) as server:

@@ -193,6 +193,7 @@ def test_a_terminal_has_editing_history_and_commands_and_ctrl_c_stops_only_the_a
     assert "from long before\n" in history.read_text() and history.stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.tier2
 @pytest.mark.parametrize("ending", ["quit", "kill"])
 def test_a_daemon_of_its_own_survives_ctrl_c_and_ends_with_the_chat(tiny_file, tmp_path, ending):
     flags = "-m", tiny_file, "-t", 1, "--no-history", "-r", "END", "--in-prefix", "you: ", "--regex", "7{30000}"

@@ -54,6 +54,7 @@ def test_what_lies_before_a_window_may_be_nan(gpu, cache_type):
     np.testing.assert_array_equal(*results)
 
 
+@pytest.mark.tier2
 @pytest.mark.parametrize(("head_dim", "cache_type"), [(80, "f16"), (128, "f16"), (128, "q8_0"), (256, "q8_0")])
 def test_the_larger_heads_match_the_reference(gpu, reference, head_dim, cache_type):
     shape, types = (4, 1, head_dim), (cache_type, cache_type)

@@ -17,6 +17,7 @@ from treadle.kernels.cuda import layouts
 from treadle.kernels.cuda.runtime import memory
 
 
+@pytest.mark.tier2
 @every_format
 def test_the_three_shapes_of_block_agree_bit_for_bit_over_several_rounds_of_panels(gpu, reference, format):
     rng, backend, columns = np.random.default_rng(0), open_cuda_backend(gpu), 17 * 256

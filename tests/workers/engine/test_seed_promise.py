@@ -27,7 +27,9 @@ NEEDS_GPU = pytest.mark.skipif(
 )
 # The model, its quantisation, and the device: the CPU, a GPU, or the CUDA emulator with its threads in some order.
 WORKERS = [
-    *("smol-Q8_0-cpu", "tiny-F16-cpu", "tiny-Q4_0-cpu", "tiny-Q4_0-shuffled"),
+    *("tiny-F16-cpu", "tiny-Q4_0-cpu"),
+    pytest.param("smol-Q8_0-cpu", marks=pytest.mark.tier2),
+    pytest.param("tiny-Q4_0-shuffled", marks=pytest.mark.tier2),
     pytest.param("tiny-F16-reversed", marks=pytest.mark.tier2),
     pytest.param("tiny-F16-gpu", marks=NEEDS_GPU),
     pytest.param("smol-Q8_0-gpu", marks=NEEDS_GPU),

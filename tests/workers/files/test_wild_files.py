@@ -69,6 +69,7 @@ def load_and_run(file, backend):
     model.forward()
 
 
+@pytest.mark.tier2
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Absurd numbers overflow.
 @pytest.mark.parametrize("name", NAMES)
 def test_a_damaged_file_is_refused_or_runs_without_large_allocations(tmp_path, name):
