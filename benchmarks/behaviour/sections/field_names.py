@@ -54,7 +54,7 @@ SPECIAL_VALUES: dict[str, list[Any]] = {
         {"prompt_string": "a"},
     ],
     "messages": [
-        TOOL_MESSAGES, [USER_MESSAGE] * 4097, [{}], [None], USER_MESSAGE, [{"role": "assistant"}],
+        TOOL_MESSAGES, [USER_MESSAGE] * 16385, [{}], [None], USER_MESSAGE, [{"role": "assistant"}],
         [USER_MESSAGE, {"role": "assistant", "content": ""}], [USER_MESSAGE, {"role": "tool"}],
     ],
     "stop stop_sequence": [["a"] * 256, ["a"] * 257, "a" * 1024, "a" * 1025, ["", "a", "a"], [None], "<|im_end|>"],
@@ -86,7 +86,7 @@ SPECIAL_VALUES: dict[str, list[Any]] = {
         {"json": SCHEMA}, {"regex": REGEX}, {"choice": ["a"]}, {"grammar": GRAMMAR}, {"json_object": True},
         {"regex": "a", "choice": ["a"]}, {"regex": None, "json_object": False, "disable_fallback": True},
     ],
-    "tools": [TOOLS, TOOLS[:1] * 2, TOOLS[:1] * 257, [{}]],
+    "tools": [TOOLS, TOOLS[:1] * 2, TOOLS[:1] * 513, [{}]],
     "tool_choice function_call": [
         "auto", "none", "required", "any", {"function": {"name": "switch"}},
         {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": []}},
