@@ -60,6 +60,8 @@ def without_scale(settings: dict[str, Any], architecture: str, note: str) -> Cas
 
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
+UNIFIED = CONFIGS["gemma4_unified"]
+MAMBA = {"mamba_n_groups": 1, "mamba_expand": 2, "mamba_d_conv": 4, "mamba_d_state": 16, "mamba_n_heads": 8}
 CASES = {
     **{name: Case(settings) for name, settings in CONFIGS.items() if name not in UNKNOWN_TO_PEER},
     **{
@@ -84,8 +86,13 @@ CASES = {
         our_flags=("--override-kv", "treadle.rope.rounds_yarn_ramp=bool:true"),
     ),
     "deepseek_v2": Case(
-        CONFIGS["deepseek_v2"] | {"num_hidden_layers": 27}, "at the depth by which llama-server knows V2-Lite"
+        CONFIGS["deepseek_v2"],
+        "llama-server otherwise knows V2-Lite only by its depth",
+        peer_flags=("--override-kv", "deepseek2.attention.q_lora_rank=int:0"),
     ),
+    # llama.cpp's converter needs these keys, though they have no effect.
+    "gemma4_unified": Case(UNIFIED | {"text_config": UNIFIED["text_config"] | {"moe_intermediate_size": None}}),
+    "granitemoehybrid": Case(CONFIGS["granitemoehybrid"] | MAMBA | {"rms_norm_eps": 1e-6}),
     "mixtral-q4_k_m": Case(CONFIGS["mixtral"] | WIDE, quant="Q4_K_M"),
     "qwen3_moe-q4_k_m": Case(CONFIGS["qwen3_moe"] | WIDE | {"moe_intermediate_size": 256}, quant="Q4_K_M"),
 }

@@ -188,6 +188,7 @@ def write_random_model(folder: Path, settings: dict[str, Any]) -> Any:
     import torch
     import transformers
 
+    torch.set_num_threads(1)  # With tensors this small, more threads only wait for each other.
     transformers.logging.disable_progress_bar()
     folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / "config.json", settings)
