@@ -68,7 +68,7 @@ static void route_row(const void *context, int row) {
         for (int i = 0; i < experts; i++) ranks[i] = probabilities[i] + (op->choice_bias ? op->choice_bias[i] : 0);
         if (op->groups > 1) drop_groups(op, ranks);
     }
-    int32_t order[MAX_USED_EXPERTS + 1];
+    int32_t order[MAX_USED_EXPERTS + 1] = {0};
     find_best(ranks_by_logits ? logits : ranks, experts, used, order);
 
     float total = 0;
