@@ -23,13 +23,14 @@ from typing import Any, NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 REPORT_VERSION = 2
 LIMIT_SECONDS = 470  # of a whole run
+MAX_OUTPUT_CHARACTERS = 6000  # of a stage, in the report
 PROCESS_BYTES = 1 << 30  # of GPU memory, which is enough for a process that compiles or runs small tests
 
 WORKER_TESTS = "tests/workers/runtime/test_on_gpu.py"
 # Under a sanitizer kernels are many times slower. Between them, these tests launch each kernel of the forward pass.
 SANITIZED_SAMPLE = (
     "(three_shapes and (Q4_K or Q6_K or Q8_0)) or (embedding and Q8_0) or prepares_the_next or any_size or shape0 "
-    "or any_routing or contract_blocks or gather or edits or 5003"
+    "or any_routing or contract_blocks or gather or edits or 5003 or (common_chains and 0)"
 )
 # As `python -m`, but a stray package named tests or benchmarks, which some wheels install, cannot hide our folders.
 RUN_MODULE = """
@@ -96,6 +97,20 @@ def plan_phases(rehearse: bool, processes: int) -> list[dict[str, Stage]]:
     ]
 
 
+def shortened(output: str) -> str:
+    """The end of a stage's output, after any figures that came before it."""
+    start, end = output[:-MAX_OUTPUT_CHARACTERS], output[-MAX_OUTPUT_CHARACTERS:]
+    if start:
+        cut_line, _, end = end.partition("\n")
+        start += cut_line
+    return "\n".join([*figure_lines(start), end.strip()])
+
+
+def figure_lines(output: str) -> list[str]:
+    """Timings come a figure to a line, so that those before a failure are kept."""
+    return [line for line in output.splitlines() if line.startswith('{"')]
+
+
 class StageRunner:
     """Runs stages until a deadline. Leaving its `with` block ends any that are still running."""
 
@@ -133,7 +148,7 @@ class StageRunner:
             output = log.read().decode(errors="replace")
         if program == "compute-sanitizer" and "Device not supported" in output:  # as in some sandboxes
             status, output = "unsupported", "compute-sanitizer does not support this device"
-        return {"status": status, "seconds": round(time.monotonic() - start), "output": output[-6000:].strip()}
+        return {"status": status, "seconds": round(time.monotonic() - start), "output": shortened(output)}
 
     @staticmethod
     def _kill(processes: list[subprocess.Popen[bytes]]) -> None:
@@ -164,6 +179,11 @@ def prepare_environment(wheels: Path, rehearse: bool) -> dict[str, str]:
     if any(wheels.glob("*.whl")):
         import_paths.append(ROOT / "build" / "gpu-site")
         gpu_wheels["unpack"](wheels, import_paths[-1])
+        toolkit = import_paths[-1] / "nvidia" / "cu13"
+        if toolkit.exists():  # CuPy looks for NVRTC's wheel only where pip would have installed it.
+            library_paths = filter(None, [str(toolkit / "lib"), environment.get("LD_LIBRARY_PATH")])
+            environment |= {"CUDA_PATH": str(toolkit), "LD_LIBRARY_PATH": os.pathsep.join(library_paths)}
+    environment.setdefault("CUPY_CACHE_DIR", str(ROOT / "build" / "kernel-cache"))  # The home may not be writable.
     library = gpu_wheels["carried_library"](wheels)
     if library.exists():
         environment["TREADLE_CPU_LIBRARY"] = str(library)
@@ -205,15 +225,14 @@ def settled_stages(path: Path, report: dict[str, Any]) -> dict[str, Result]:
     except (OSError, ValueError, KeyError, TypeError):
         is_same = False
     if not is_same:
-        print(f"{path} is not a report about this code and this GPU, so every stage will run")
         return {}
     return {name: result for name, result in earlier["stages"].items() if result["status"] == "passed"}
 
 
 def summarise(results: dict[str, Result], names: list[str]) -> dict[str, Any]:
-    """The report's verdict and figures. Timings come a figure to a line, so that those before a failure are kept."""
+    """The report's verdict and figures."""
     statuses = {name: results.get(name, {}).get("status") for name in names}
-    lines = [line for line in results.get("timings", {}).get("output", "").splitlines() if line.startswith('{"')]
+    lines = figure_lines(results.get("timings", {}).get("output", ""))
     return {
         "timings": {key: value for line in lines for key, value in json.loads(line).items()},
         "unsupported": [name for name, status in statuses.items() if status == "unsupported"],
@@ -239,8 +258,11 @@ def main() -> None:
         "device": device,
         "is_rehearsal": args.rehearse,
     }
-    results = report["stages"] = settled_stages(args.report, report) if args.resume else {}
-    wanted = {name for name in args.only if name not in results}
+    is_partial = args.resume or args.only != names
+    results = report["stages"] = settled_stages(args.report, report) if is_partial else {}
+    if args.resume and not results:
+        print(f"{args.report} has no passed stage for this code and this GPU, so every stage will run")
+    wanted = {name for name in args.only if not (args.resume and name in results)}
     if wanted and "compile" in args.only:
         wanted.add("compile")  # Another machine's cache is empty, and with a full one it takes seconds.
     processes = max(1, min(len(os.sched_getaffinity(0)), device["free_bytes"] // PROCESS_BYTES))
@@ -248,6 +270,10 @@ def main() -> None:
         {name: stage for name, stage in phase.items() if name in wanted}
         for phase in plan_phases(args.rehearse, processes)
     ]
+    if is_partial:  # A stage that was too slow beside the others now has the whole run.
+        phases = [
+            {name: stage._replace(limit_seconds=LIMIT_SECONDS) for name, stage in phase.items()} for phase in phases
+        ]
 
     args.report.parent.mkdir(parents=True, exist_ok=True)
     for name, result in run_phases(phases, environment, at_once=processes):

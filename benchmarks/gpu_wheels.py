@@ -20,7 +20,7 @@ BUILT_LIBRARY = CPU_SOURCES / "_native.abi3.so"
 # What a worker and the check's tests import. The daemon's packages, such as Ray, are not among them.
 PACKAGES = (
     *("cffi", "gguf", "google-re2", "llguidance", "msgpack", "msgspec"),
-    *("protobuf", "pytest", "sentencepiece", "tokenizers"),
+    *("protobuf", "psutil", "pytest", "sentencepiece", "tokenizers"),
 )
 
 

@@ -47,6 +47,7 @@ _SCALE_OFFSETS = {
 class _TrialResults(NamedTuple):
     values: list[Floats]  # to compare with NumPy's
     same_rows: Sequence[Floats] = ()  # one row's result from batches of different sizes, which must have the same bits
+    tokens: Sequence[NDArray[np.int32]] = ()  # which must be NumPy's exactly
 
 
 # Runs some operations on random inputs. The same random numbers go to both backends.
@@ -88,6 +89,8 @@ def check_kernels(
             error = np.abs(result - expected).max() / np.sqrt(np.mean(expected**2))
             if np.isnan(error) or error > _TOLERANCE:
                 raise SelfTestError(f"{name} differs from NumPy by {error:.0%}")
+        if not all(map(np.array_equal, results.tokens, expected_results.tokens)):
+            raise SelfTestError(f"{name} chooses other tokens than NumPy")
         is_invariant = all(np.array_equal(row, results.same_rows[0]) for row in results.same_rows)
         if not is_invariant and backend.kernels != "reference":
             raise SelfTestError(f"{name} gives a row other bits alone than in a batch")
@@ -234,7 +237,7 @@ def _run_sampling(backend: Backend, rng: np.random.Generator) -> _TrialResults:
     log_totals = backend.log_sum_exp(logits, rows)
     backend.cut(logits, rows, top_k=ints(5, 6), top_p=for_both(1), depths=for_both(np.inf), min_keep=ints(0, 1))
     drawn = backend.draw(logits, rows, uniforms=for_both(0.9))
-    return _TrialResults([top_tokens.astype(np.float32), top_logits, np.exp(log_totals), drawn.astype(np.float32)])
+    return _TrialResults([top_logits, np.exp(log_totals)], tokens=[top_tokens, drawn])
 
 
 def _random_matrix(

@@ -35,6 +35,7 @@ TASK_INTS = 6  # the size of `Task`
 HEAD_DIMS = (32, 64, 96, 128, 256, 512, 576)  # a head is padded to the next of these
 ATTENTION_BLOCKS_PER_MULTIPROCESSOR = 2
 _ATTENTION_THREADS = 128
+_LANE_VALUES = {32: 4, 96: 8}  # `LANE_VALUES` in split.cuh, for the sizes of head where it is not a sixteenth
 _MAX_ATTENTION_BLOCKS = 264  # enough for an H100. A plan must hold for any GPU, and scratch space grows with these
 # A cut query block is longer than the share, so there are fewer of them than thread blocks. A node is over a quarter of
 # the share, so a thread block's share has under 4 nodes. Each cut block adds at most one more at each end.
@@ -212,7 +213,7 @@ def attention_sizes(kv_heads: int, head_dim: int, max_sequences: int, max_pages:
     dim = padded_head_dim(head_dim)
     slots = thread_blocks * min(_SLOTS_PER_ATTENTION_BLOCK, max_splits)
     # A lane has a sixteenth of the dimensions, or more in a small head, of every eighth query. Its softmax adds 2.
-    lane_floats = queries // 8 * ({32: 4, 96: 8}.get(dim, dim // 16) + 2)
+    lane_floats = queries // 8 * (_LANE_VALUES.get(dim, dim // 16) + 2)
     return AttentionSizes(
         thread_blocks,
         stack_levels,

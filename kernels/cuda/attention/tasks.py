@@ -4,7 +4,7 @@ A query is one head of one row. A query block is some queries of one sequence th
 `SPLIT_TOKENS` positions of the context (split-KV). A task is a query block with all of its splits, or with those of one
 node of the tree in which splits are merged (merge.cuh).
 
-The share is the step's splits divided by the thread blocks. No task is longer than the share, or than one split, and
+The share is the step's pages divided by the thread blocks. No task is longer than the share, or than one split, and
 the blocks take the tasks in turn, longest first. So no block gets more than the share and one task.
 """
 
@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle.kernels.batch import ForwardBatch
+from treadle.kernels.batch import PAGE_TOKENS, ForwardBatch
 from treadle.kernels.cuda.layouts import MERGE_BRANCHES, SPLIT_TOKENS, TASK_INTS
 from treadle.kernels.tensors import Ints
 
 _NO_SLOT = -1
-_FIRST_SPLIT, _END_SPLIT, _SLOT = 3, 4, 5  # fields of a `Task`
+_SPLIT_PAGES = SPLIT_TOKENS // PAGE_TOKENS
+_SEQUENCE, _FIRST_QUERY, _QUERY_COUNT, _FIRST_SPLIT, _END_SPLIT, _SLOT = range(TASK_INTS)  # the fields of a `Task`
 
 
 class AttentionWork(NamedTuple):
@@ -37,16 +38,19 @@ def plan_attention(out: Ints, batch: ForwardBatch, last_visible: Ints, work: Att
     `last_visible` [rows] is the last position that each row sees.
     """
     blocks = _query_blocks(batch, last_visible, work)
-    lengths = blocks[:, _END_SPLIT] - blocks[:, _FIRST_SPLIT]
-    share = max(1, int(lengths.sum()) * work.kv_heads // work.thread_blocks)
+    pages = _count_pages(blocks, batch, last_visible, work)
+    share_pages = max(_SPLIT_PAGES, int(pages.sum()) * work.kv_heads // work.thread_blocks)
     node_splits = 1
-    while node_splits * MERGE_BRANCHES <= share:
+    while node_splits * MERGE_BRANCHES * _SPLIT_PAGES <= share_pages:
         node_splits *= MERGE_BRANCHES
 
-    is_cut = lengths > share
+    is_cut = pages > share_pages
     cut_blocks = blocks[is_cut]
-    tasks = np.concatenate([_cut_into_nodes(cut_blocks, node_splits), blocks[~is_cut]]) if len(cut_blocks) else blocks
-    longest_first = (tasks[:, _FIRST_SPLIT] - tasks[:, _END_SPLIT]).argsort(kind="stable")
+    tasks = blocks
+    if len(cut_blocks):
+        tasks = np.concatenate([_cut_into_nodes(cut_blocks, node_splits), blocks[~is_cut]])
+        pages = _count_pages(tasks, batch, last_visible, work)
+    longest_first = (-pages).argsort(kind="stable")
 
     plan = out[: TASK_INTS * (1 + len(tasks) + len(cut_blocks))].reshape(-1, TASK_INTS)
     plan[0, :3] = len(tasks), len(cut_blocks), node_splits
@@ -69,13 +73,23 @@ def _query_blocks(batch: ForwardBatch, last_visible: Ints, work: AttentionWork) 
 
     first_visible = np.maximum(batch.positions[first_queries // work.group_size] - (work.window_tokens - 1), 0)
     blocks = np.empty((len(sequences), TASK_INTS), np.int32)
-    blocks[:, 0] = sequences
-    blocks[:, 1] = first_queries
-    blocks[:, 2] = end_queries - first_queries
+    blocks[:, _SEQUENCE] = sequences
+    blocks[:, _FIRST_QUERY] = first_queries
+    blocks[:, _QUERY_COUNT] = end_queries - first_queries
     blocks[:, _FIRST_SPLIT] = first_visible // SPLIT_TOKENS
     blocks[:, _END_SPLIT] = last_visible[(end_queries - 1) // work.group_size] // SPLIT_TOKENS + 1
     blocks[:, _SLOT] = _NO_SLOT
     return blocks
+
+
+def _count_pages(tasks: Ints, batch: ForwardBatch, last_visible: Ints, work: AttentionWork) -> Ints:
+    """Return how many pages each task reads. Its first and last splits may be only partly in view."""
+    first_rows = tasks[:, _FIRST_QUERY] // work.group_size
+    last_rows = (tasks[:, _FIRST_QUERY] + tasks[:, _QUERY_COUNT] - 1) // work.group_size
+    first_pages = (batch.positions[first_rows] - (work.window_tokens - 1)) // PAGE_TOKENS
+    end_pages = last_visible[last_rows] // PAGE_TOKENS + 1
+    first_pages = np.maximum(first_pages, _SPLIT_PAGES * tasks[:, _FIRST_SPLIT])
+    return np.asarray(np.minimum(end_pages, _SPLIT_PAGES * tasks[:, _END_SPLIT]) - first_pages)
 
 
 def _cut_into_nodes(blocks: Ints, node_splits: int) -> Ints:

@@ -116,6 +116,7 @@ template <typename Shape> INLINE void matmul(MATMUL_PARAMETERS) {
             return place;
         };
         const StripPlace multiplied = place_of(thread / WARP * Shape::STRIPS / WARPS);
+        // A launch has experts or heads and never both, so one of these two indices is 0.
         const u64 strip = (run.expert + blockIdx.z) * (first_height / STRIP_ROWS) + multiplied.index;
         // A warp beyond the last strip multiplies the first, and nothing of that is stored.
         const uint4 *weights = multiplied.has_row(0) ? multiplied.matrix + strip * panels * PANEL_VECTORS : first;
@@ -163,8 +164,8 @@ template <typename Shape> INLINE void matmul(MATMUL_PARAMETERS) {
 
 // The three shapes of block, among which multiply.py chooses.
 // Unless it is told how many blocks at once are enough, the compiler spills registers to fit more. But told that one is
-// enough for these formats, it starts so many products or lookups early that it spills too. 0 says nothing.
-constexpr int MANY_BLOCKS = HAS_UNIT_BLOCKS || HAS_CODEBOOK ? 0 : 1;
+// enough for these formats, it starts so many products or lookups early that it spills too. 0 gives no hint.
+constexpr int MIN_RESIDENT_BLOCKS = HAS_UNIT_BLOCKS || HAS_CODEBOOK ? 0 : 1;
 
 extern "C" __global__ void __launch_bounds__(256, 2) matmul_few(MATMUL_PARAMETERS) {
     matmul<BlockShape<1, 8>>(MATMUL_ARGUMENTS);
@@ -174,6 +175,6 @@ extern "C" __global__ void __launch_bounds__(256, 1) matmul_some(MATMUL_PARAMETE
     matmul<BlockShape<4, 2>>(MATMUL_ARGUMENTS);
 }
 
-extern "C" __global__ void __launch_bounds__(256, MANY_BLOCKS) matmul_many(MATMUL_PARAMETERS) {
+extern "C" __global__ void __launch_bounds__(256, MIN_RESIDENT_BLOCKS) matmul_many(MATMUL_PARAMETERS) {
     matmul<BlockShape<8, 1>>(MATMUL_ARGUMENTS);
 }

@@ -68,6 +68,9 @@ def test_the_larger_heads_match_the_reference(gpu, reference, head_dim, cache_ty
 
 def random_step(rng, streams):
     """Return each stream's rows and context: alike or ragged, and decoding, with drafts or beside prompts."""
+    if rng.random() < 0.3:  # a few of some splits, among many that fill little of their one split
+        contexts = [rng.choice([300, 896, 2000])] * rng.randint(1, 3) + [rng.randint(1, 16)] * streams
+        return [(1, context) for context in contexts[:streams]]
     longest = rng.choice([100, 1100, 9000, 32_768, 131_072])
     shortest = rng.choice([1, longest])
     row_choices = rng.choice([[1], [1, 4, 16], [1] * 30 + [512]])
@@ -82,10 +85,10 @@ def random_step(rng, streams):
 def test_no_warp_gets_more_than_twice_its_even_share_of_pages_beyond_one_split(streams):
     """The four warps of a thread block share each split's work equally, so a block's load stands for each of theirs."""
     rng = random.Random(streams)
-    for _ in range(25):
+    for _ in range(40):
         step = random_step(rng, streams)
         kv_heads, group_size, head_dim = rng.choice([(8, 4, 128), (1, 20, 576), (2, 7, 64), (32, 1, 256)])
-        window = rng.choice([128, 4096, *[2**31 - 1] * 3])
+        window = rng.choice([5, 128, 4096, *[2**31 - 1] * 3])
         batch = ForwardBatch(sum(rows for rows, _ in step), streams, pages_for(step[0][1]), 1)
         for rows, context in step:
             batch.add([0] * rows, context - rows, batch.page_tables[0, 0], 0)
