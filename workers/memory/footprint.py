@@ -145,7 +145,10 @@ class FootprintCalculator:
         for layer in layers:
             needs.add(self._needs_of_layer(layer, of_experts=False))
         for layer in self._spec.expert_layers:
-            if not self._on_gpu if layer in cpu_experts else layer in layers:
+            is_here = layer in layers
+            if layer in cpu_experts:
+                is_here = not self._on_gpu
+            if is_here:
                 needs.add(self._needs_of_layer(layer, of_experts=True))
         return needs
 

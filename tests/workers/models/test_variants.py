@@ -11,6 +11,7 @@ from tests.support.architectures import CONFIGS, TOKENS, converted, write_withou
 from tests.support.checkpoints import write_json, write_safetensors
 from tests.support.engines import start_engine
 from treadle.workers.files.gguf.model_file import open_gguf
+from treadle.workers.files.gguf.ollama import with_standard_names
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import ModelError
 
@@ -215,3 +216,21 @@ def test_a_checkpoints_mxfp4_experts_keep_their_values(tmp_path):
         tensor = written[f"blk.0.ffn_{name}_exps.weight"]
         assert tensor.tensor_type.name == "MXFP4"
         np.testing.assert_array_equal(gguf.quants.dequantize(tensor.data, tensor.tensor_type), values)
+
+
+@pytest.mark.parametrize(("architecture", "scaling"), [("mistral3", ""), ("mistral3", "default"), ("deepseek2", "")])
+def test_ollamas_names_for_no_rope_scaling_mean_none(architecture, scaling):
+    key = f"{architecture}.rope.scaling.type"
+    assert key not in with_standard_names({"general.architecture": architecture, key: scaling}, {})[0]
+    assert with_standard_names({"general.architecture": architecture, key: "yarn"}, {})[0][key] == "yarn"
+
+
+@pytest.mark.parametrize(("last_token", "pretokenizer"), [("<|eot_id|>", "llama-bpe"), ("other", None)])
+def test_ollamas_llama_3_gets_the_pretokenizer_that_it_does_not_name(last_token, pretokenizer):
+    keys = {"general.architecture": "llama", "tokenizer.ggml.tokens": ["a"] * 128_009 + [last_token]}
+    assert with_standard_names(keys, {})[0].get("tokenizer.ggml.pre") == pretokenizer
+
+
+def test_ollamas_qwen_2_5_vl_is_read_as_qwen2vl():
+    keys, _ = with_standard_names({"general.architecture": "qwen25vl", "qwen25vl.block_count": 3}, {})
+    assert keys == {"general.architecture": "qwen2vl", "qwen2vl.block_count": 3}

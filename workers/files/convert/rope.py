@@ -27,9 +27,8 @@ _UNSCALED_TYPES = ("default", "dynamic", "mrope")
 class ConvertedRope(NamedTuple):
     """The GGUF keys and tensors that state a checkpoint's RoPE, or only its scaling."""
 
-    keys: dict[
-        str, Any
-    ]  # without the architecture's prefix, or from a scaling's converter, without `rope.scaling.` too
+    # Without the architecture's prefix. A scaling's converter leaves out `rope.scaling.` too.
+    keys: dict[str, Any]
     tensors: dict[str, NDArray[Any]]  # each [rotary_dim / 2]
 
 

@@ -15,6 +15,7 @@ from treadle.workers.files.gguf.header import TensorInfo
 _ARCHITECTURE = "general.architecture"
 _PRETOKENIZER = "tokenizer.ggml.pre"
 _TOKEN_LISTS = ("tokenizer.ggml.tokens", "tokenizer.ggml.scores", "tokenizer.ggml.token_type")
+_LLAMA3_END_OF_TURN = 128_009
 _GEMMA3_SCALED_CONTEXT_TOKENS = 131_072
 
 
@@ -53,6 +54,24 @@ class _Header:
     def has_text(self, key: str, *texts: str) -> bool:
         value = self.metadata.get(key, "")
         return isinstance(value, str) and value in texts
+
+
+def _llama(header: _Header) -> None:
+    """Early files of Llama 3 do not name their pre-tokenizer. Its end of turn, at this id, gives it away."""
+    tokens = header.metadata.get("tokenizer.ggml.tokens")
+    is_llama3 = isinstance(tokens, list) and tokens[_LLAMA3_END_OF_TURN : _LLAMA3_END_OF_TURN + 1] == ["<|eot_id|>"]
+    if is_llama3 and header.has_text(_PRETOKENIZER, "", "default"):
+        header.metadata[_PRETOKENIZER] = "llama-bpe"
+
+
+def _qwen25vl(header: _Header) -> None:
+    header.rename_architecture("qwen2vl")
+
+
+def _drop_unnamed_rope_scaling(header: _Header) -> None:
+    """Ollama's converter writes this key even for a model that has no scaling."""
+    if header.has_text(header.key("rope.scaling.type"), "", "default"):
+        header.metadata.pop(header.key("rope.scaling.type"), None)
 
 
 def _qwen35(header: _Header) -> None:
@@ -96,6 +115,7 @@ def _gpt_oss(header: _Header) -> None:
 
 
 def _mistral3(header: _Header) -> None:
+    _drop_unnamed_rope_scaling(header)
     header.rename_key("rope.scaling_beta", "attention.temperature_scale")
     header.rename_key("rope.scaling.mscale_all_dim", "rope.scaling.yarn_log_multiplier")
     header.rename_key("rope.scaling.beta_fast", "rope.scaling.yarn_beta_fast")
@@ -124,6 +144,9 @@ def _glm4_moe_lite(header: _Header) -> None:
 
 _RULES: dict[str, Callable[[_Header], None]] = {
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _qwen35),
+    "llama": _llama,
+    "qwen25vl": _qwen25vl,
+    "deepseek2": _drop_unnamed_rope_scaling,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "gptoss": _gpt_oss,

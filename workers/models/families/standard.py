@@ -98,9 +98,9 @@ def layer_rope(layer: ModelReader) -> LayerRope:
     if ends_period or (family.has_scale_keys and not keys.flag("rope.scaling.finetuned", True)):  # Granite's switch
         return LayerRope(layer.rope_dims, is_off=True)
     window_base = keys.non_negative("rope.freq_base_swa", family.sliding_window_rope_base)
-    has_own_base = family.sliding_window_rope_base or window_base != keys.non_negative(
-        "rope.freq_base", DEFAULT_ROPE_BASE
-    )
+    # Some files only repeat the model's base. Their windowed layers share its RoPE, with any scaling.
+    repeats_base = window_base == keys.non_negative("rope.freq_base", DEFAULT_ROPE_BASE)
+    has_own_base = bool(family.sliding_window_rope_base) or not repeats_base
     if window_base and has_own_base and window_tokens(layer):
         return LayerRope(layer.rope_dims, own_base=window_base)
     rope = LayerRope(layer.rope_dims, rounds_yarn_ramp=keys.file.flag(own_keys.ROUNDS_YARN_RAMP, True))
