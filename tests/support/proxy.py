@@ -53,7 +53,9 @@ class _ProxyHandler(BaseHTTPRequestHandler):
     do_POST = do_GET
 
     def _forward(self, path: str, body: bytes | None) -> None:
-        with self.server.daemon.sending(self.command, path, body) as connection, connection.getresponse() as response:
+        sent_headers = {"Content-Type": "application/json", "Accept": self.headers.get("Accept", "*/*")}
+        sending = self.server.daemon.sending(self.command, path, body, sent_headers)
+        with sending as connection, connection.getresponse() as response:
             headers = [(name, value) for name, value in response.getheaders() if name != "Transfer-Encoding"]
             self._send_head(response.status, headers)
             while piece := response.read1():

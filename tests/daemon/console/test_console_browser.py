@@ -231,10 +231,10 @@ def test_the_forms_give_what_the_commands_give(page, proxy, tiny_file):
     page.get_by_role("radio", name="yarn").check()
     assert copied("Copy the flags for llama-server") == expected["methods"][3]["flags"]["llama-server"]
 
-    shown = report("Memory", gpu_memory="40MiB", gpu_reserve="1MB", ctx_size=60_000, cache_type_k="f16", parallel=3)
+    shown = report("Memory", gpu_memory="74MiB", gpu_reserve="1MB", ctx_size=60_000, cache_type_k="f16", parallel=3)
     flags = copied("Copy the flags").split()
     assert flags == ["--parallel", "3", "--ctx-size", "60000", "--gpu-reserve", "1MB"]
-    assert shown == command("plan", "-m", tiny_file, "--gpu-memory", "40MiB", *flags) and shown["gpu_layers"] == 1
+    assert shown == command("plan", "-m", tiny_file, "--gpu-memory", "74MiB", *flags) and shown["gpu_layers"] == 1
     page.fill("[name=gpu_memory]", "40")
     page.wait_for_selector("#memory form .error:has-text('with a unit')")
 
