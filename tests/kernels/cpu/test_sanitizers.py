@@ -13,8 +13,8 @@ from treadle.kernels.cpu.backend import instruction_sets
 @pytest.mark.tier2
 @pytest.mark.timeout(900)
 def test_the_contract_suite_passes_under_asan_and_ubsan(tmp_path):
-    # Without unrolling, the same code is checked in a tenth of the time to compile.
-    flags = "-O1", "-g1", "-DUNROLL=", "-DNO_UNROLL="
+    # Without unrolling or forced inlining, the same code is checked in a fraction of the time to compile.
+    flags = "-O1", "-g1", "-DUNROLL=", "-DNO_UNROLL=", "-Dalways_inline=unused"
     flags += "-shared", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
     unsupported = [name for name in ("avx-vnni", "avx512-vnni") if name not in instruction_sets()]
     left_out = [f"-DTREADLE_NO_{name.upper().replace('-', '_')}" for name in unsupported]
