@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, model_validator
 
 from treadle.daemon.chat.messages import ChatMessage, ToolCall, with_one_system_message
 from treadle.daemon.chat.tools import Tool, distinct_tools
@@ -27,6 +27,8 @@ _FAILED_RESULT_PREFIX = "Error: "  # Templates have no other way to show `is_err
 
 
 def _check_tool_type(tool_type: str) -> str:
+    if tool_type == "function":
+        raise ValueError("is that of OpenAI's tools: here a tool has a name and an input_schema, and needs no type")
     if tool_type != "custom":
         raise ValueError(asks_for(f"Anthropic's own tool {tool_type[:64]!r}"))
     return tool_type
@@ -39,6 +41,16 @@ class AnthropicToolFields(RequestFields):
     input_schema: ToolParameters
     strict: Flag = False
     defer_loading: Flag = False  # The model is shown it only where a message refers to it.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misnamed_schema(cls, given: Any) -> Any:
+        """A schema under OpenAI's or MCP's name would be passed over, and leave the tool with no arguments."""
+        if isinstance(given, dict) and given.get("input_schema") is None:
+            for name in ("parameters", "inputSchema"):
+                if given.get(name):
+                    raise FieldError(name, "must be named input_schema in this API")
+        return given
 
     def tool(self) -> Tool:
         return Tool(self.name, self.description, self.input_schema, self.strict, self.defer_loading)
@@ -116,7 +128,10 @@ class Conversation:
         call_id = block.get("tool_use_id")
         if not isinstance(call_id, str):
             raise ValueError("has a tool_result block with no tool_use_id")
-        text = "\n".join(map(self._read_text, _blocks(block.get("content") or [])))
+        content = block.get("content") or []
+        if not isinstance(content, str | list):
+            raise ValueError("has a tool_result block whose content is neither a string nor a list of blocks")
+        text = "\n".join(map(self._read_text, _blocks(content)))
         prefix = _FAILED_RESULT_PREFIX if block.get("is_error") else ""
         return ChatMessage("tool", prefix + text, tool_call_id=call_id)
 

@@ -18,7 +18,7 @@ from treadle.daemon.fields.constraints import AnswerConstraint, GrammarSource, r
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.model import RequestFields
-from treadle.daemon.fields.types import Flag, TokenIds, read_flag
+from treadle.daemon.fields.types import Flag, OptionalFlag, TokenIds, read_flag
 from treadle.daemon.fields.unsupported import UnsupportedField
 from treadle.daemon.generation.request import Prompt, TextPrompts
 from treadle.daemon.preprocessing.infill import InfillPrompt
@@ -116,8 +116,10 @@ class _OllamaMessage(MessageFields):
 
 
 def _with_content(message: Any) -> Any:
-    """Ollama's clients leave out a message's content if it is empty."""
-    return {"content": ""} | message if isinstance(message, dict) else message
+    """Ollama's clients leave out a message's content if it is empty, or send null."""
+    if isinstance(message, dict) and message.get("content") is None:
+        return message | {"content": ""}
+    return message
 
 
 class OllamaChatFields(OllamaFields):
@@ -127,14 +129,17 @@ class OllamaChatFields(OllamaFields):
         default_factory=list, max_length=MAX_MESSAGES, fail_fast=True
     )
     tools: ToolList = Field(default_factory=list)
-    tool_choice: ToolChoiceField = ToolChoice()  # Ollama has none. It is OpenAI's.
+    # Ollama has neither of these. They are OpenAI's.
+    tool_choice: ToolChoiceField = ToolChoice()
+    parallel_tool_calls: OptionalFlag = None
 
     def generation_prompt(self, has_template: bool) -> Prompt | None:
         """None if the call has no messages, and so only asks for the model."""
         if not self.messages:
             return None
         chat = self._chat_of(*(fields.message() for fields in self.messages))
-        return replace(chat, tools=listed_tools(self.tools), tool_choice=self.tool_choice)
+        tools = listed_tools(self.tools)
+        return replace(chat, tools=tools, tool_choice=self.tool_choice, parallel_tool_calls=self.parallel_tool_calls)
 
 
 class OllamaGenerateFields(OllamaFields):

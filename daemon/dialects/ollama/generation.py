@@ -7,6 +7,7 @@ from treadle.daemon.dialects.endpoint import ReadyReply, serve_generation
 from treadle.daemon.dialects.ollama.fields import OllamaChatFields, OllamaGenerateFields
 from treadle.daemon.dialects.ollama.formatter import OllamaFormatter, reply_line
 from treadle.daemon.dialects.shared_fields import SharedFields
+from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.generation.builder import PreparedGeneration
 from treadle.daemon.generation.request import GenerationRequest
@@ -34,6 +35,10 @@ def _parse(route_fields: RouteFields, body: Json, deployment: Deployment) -> Oll
     is_chat = isinstance(fields, OllamaChatFields)
     prompt = fields.generation_prompt(has_template=deployment.model.template is not None)
     if prompt is None:
+        # A body that was meant for the other route would get an empty reply.
+        other_field, other_path = ("prompt", "/api/generate") if is_chat else ("messages", "/api/chat")
+        if body.get(other_field):
+            raise FieldError(other_field, f"is not a field of this route: send it to {other_path}")
         ending = {"done": True, "done_reason": "unload" if fields.keep_alive == 0 else "load"}
         return ReadyReply(reply_line(deployment.model.name, is_chat, {}) | ending)
     request = shared.one_answer_request(prompt, fields.constraint(), fields.alternative_count())

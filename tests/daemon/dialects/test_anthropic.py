@@ -182,6 +182,13 @@ def test_documents_are_text_and_a_last_answer_is_continued(agent_server):
         ("messages[0].content", {"messages": [say("user", [{"type": "image"}])]}),
         ("messages[0].content", {"messages": [say("user", [{"type": "document", "source": {"type": "base64"}}])]}),
         ("tools[0].type", {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}),
+        ("tools[0].type is that of OpenAI's", {"tools": [TIME]}),
+        ("tools[0].parameters", {"tools": [TIME["function"]]}),
+        ("tools[0].inputSchema", {"tools": [{"name": "roll", "inputSchema": DICE_TOOL["input_schema"]}]}),
+        (
+            "messages[0].content has a tool_result",
+            {"messages": [say("user", [{"type": "tool_result", "tool_use_id": "a", "content": {"hour": 12}}])]},
+        ),
         ("tool_choice", {"tools": [TIME_TOOL], "tool_choice": {"type": "tool", "name": "other"}}),
         ("context_management", {"context_management": {"edits": [{"type": "compact_20260112"}]}}),
         ("mcp_servers", {"mcp_servers": [{"type": "url"}]}),

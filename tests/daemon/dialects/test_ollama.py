@@ -54,6 +54,19 @@ def test_results_in_any_order_find_their_calls_by_name(client, agent_server):
     assert "tool\nfrom first<|im_end|>\n<|im_start|>tool\nfrom second" in prompts(agent_server)[-1]
 
 
+def test_a_null_content_is_an_empty_one(agent_server):
+    agent_server.ask("/api/chat", {"messages": [say("user", None)], "options": GREEDY, "stream": False})
+    assert "user\n<|im_end|>" in prompts(agent_server)[-1]
+
+
+def test_calls_can_be_limited_to_one(agent_server):
+    roll = {"function": {"name": "roll", "parameters": {"type": "object", "properties": {"sides": {"const": 6}}}}}
+    keen = {"logit_bias": [["<tool_call>", 30], ["<|im_end|>", 20]], "seed": 1, "num_predict": 400}
+    body = {"messages": HELLO, "tools": [roll], "options": keen, "think": False, "stream": False}
+    assert len(agent_server.ask("/api/chat", body)["message"]["tool_calls"]) > 1
+    assert len(agent_server.ask("/api/chat", body | {"parallel_tool_calls": False})["message"]["tool_calls"]) == 1
+
+
 def test_a_call_that_is_cut_short_is_not_sent(client, agent_server):
     script(agent_server, written_call("get_time", zone="x" * 900))
     message, last_line = chat(client, True, messages=HELLO, tools=[TIME], options={"num_predict": 200})
@@ -143,6 +156,7 @@ def test_routes_that_change_the_store_are_refused_by_name(client):
         ("options.num_keep", {"options": {"num_keep": "a"}}),
         ("keep_alive", {"keep_alive": "soon"}),
         ("format", {"format": "yaml"}),
+        ("messages", {"prompt": "", "messages": HELLO}),
         ("think", {"think": "hard"}),
         ("images", {"images": ["aGk="]}),
         ("template", {"template": "{{ .Prompt }}"}),
