@@ -43,11 +43,11 @@ runpy.run_module(sys.argv.pop(1), run_name="__main__")
 DESCRIBE_GPU = """
 import json, sys
 try:
+    from treadle.kernels.choose import open_gpu
+    gpu = open_gpu(0)
     import cupy
-    from treadle.kernels.cuda.runtime.cupy_device import CupyDevice
-    gpu = CupyDevice(0)
-except (ImportError, RuntimeError) as error:
-    sys.exit(" ".join(str(error).split())[:200])
+except Exception as error:
+    sys.exit(" ".join(str(error).split())[:300])
 versions = {"cupy": cupy.__version__, "driver": cupy.cuda.runtime.driverGetVersion()}
 print(json.dumps({"name": gpu.name, "architecture": gpu.architecture, "free_bytes": gpu.free_bytes(), **versions}))
 """

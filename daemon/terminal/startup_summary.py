@@ -47,6 +47,7 @@ def _describe_layers(status: WorkerStatus) -> str:
     text = ", then ".join(
         f"{part.layers} on {'the CPU' if part.device == 'cpu' else part.name} ({part.size_bytes / MIB:,.0f} MiB)"
         for part in status.placement
+        if part.layers  # The CPU may hold only experts.
     )
     if expert_layers := sum(len(part.cpu_expert_layers) for part in status.placement):
         text += f", with the experts of {expert_layers} of those on the CPU"

@@ -30,6 +30,7 @@ from treadle.workers.memory.state_sizes import (
     window_checkpoints,
     window_pool_tokens,
 )
+from treadle.workers.memory.unused_flags import unused_flag_warnings
 from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import TreadleError
@@ -224,10 +225,7 @@ class _MemoryPlanner:
         if gpu_layers and not uses_gpu_defaults:
             cause = "a GPU's larger ones would not fit" if is_all_on_gpus else "the CPU sets the pace"
             reasons.append(f"Slots and steps have the CPU's defaults, since {cause}.")
-        warnings = tuple(
-            f"-ot {pattern}={device} has no effect: it matches no experts, and other tensors stay with their layers"
-            for pattern, device in self._config.cpu_experts.unused_overrides(spec)
-        )
+        warnings = tuple(unused_flag_warnings(self._config, spec))
         plan = MemoryPlan(sizes, runs, tuple(filter(None, reasons)), self._problem(runs, sizes), warnings=warnings)
         return self._with_checkpoints(plan, stateful_slots) if spec.needs_checkpoints else plan
 

@@ -72,7 +72,7 @@ def _describe(model: _CheckedModel) -> dict[str, Any]:
         "layers": _stated(file, f"{architecture}.block_count"),
         "width": _stated(file, f"{architecture}.embedding_length"),
         "heads": heads,
-        "kv_heads": _stated(file, f"{architecture}.attention.head_count_kv") or heads,
+        "kv_heads": _most_kv_heads(model.spec) or _stated(file, f"{architecture}.attention.head_count_kv") or heads,
         "experts": _stated(file, f"{architecture}.expert_count") or None,
         "experts_used": _stated(file, f"{architecture}.expert_used_count") or None,
         "context_tokens": context_tokens,
@@ -83,6 +83,11 @@ def _describe(model: _CheckedModel) -> dict[str, Any]:
         "tokenizer": _tokenizer(file, model.tokenizer),
         "chat_template": {"source": _stated(file, "tokenizer.chat_template", str), "problem": template_problem},
     }
+
+
+def _most_kv_heads(spec: ModelSpec | None) -> int:
+    """Layers may differ in their KV heads, and the file then has a list."""
+    return max((cache.kv_heads for cache in spec.caches), default=0) if spec else 0
 
 
 def _check(path: Path, overrides: Overrides) -> _CheckedModel:

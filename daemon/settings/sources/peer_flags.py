@@ -55,8 +55,13 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
         "ignored",
         "-kvu --kv-unified, -no-kvu --no-kv-unified, --swa-full, -dt --defrag-thold N, --cache-prompt, "
         "--cache-reuse N, -cram --cache-ram N, --cache-idle-slots, --no-cache-idle-slots, "
-        "-ctxcp --ctx-checkpoints --swa-checkpoints N, -cms --checkpoint-min-step N, -sps --slot-prompt-similarity N",
+        "-sps --slot-prompt-similarity N",
         "all slots share one pool of -c tokens, which is also the prompt cache",
+    ),
+    (
+        "ignored",
+        "-ctxcp --ctx-checkpoints --swa-checkpoints N, -cms --checkpoint-min-step N",
+        "all slots share their checkpoints, and --state-checkpoints says how many there are",
     ),
     ("ignored", "--metrics", "metrics are always served"),
     (

@@ -317,6 +317,11 @@ def test_experts_leave_the_gpu_before_layers_do_and_no_more_than_must():
     assert "--cpu-moe" in one_fewer.problem
 
 
+def test_a_flag_that_cannot_apply_to_the_model_is_named():
+    plan = planned(SMOL, 8 * GIB, cpu_experts=CpuExperts(3), state_checkpoints=5)
+    assert [warning.split()[0] for warning in plan.warnings] == ["--cpu-moe", "--state-checkpoints"]
+
+
 def test_unified_memory_is_not_spent_twice():
     shared = {"free_ram_bytes": 3 * GIB, "total_ram_bytes": 4 * GIB}
     assert not planned(LLAMA_8B, 3 * GIB, **shared).problem
