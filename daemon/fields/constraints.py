@@ -70,7 +70,9 @@ def read_response_format(value: Any) -> GrammarSource:
             return read_schema({"type": "object"})
     has_schema = bool(value.get("schema") or value.get("json_schema"))
     if value.get("type", "json_schema" if has_schema else "text") != "text":
-        raise ValueError("must have the type text, json_object, or json_schema with an object in json_schema.schema")
+        raise ValueError(
+            "must have the type text, json_object, or json_schema with an object in schema or json_schema.schema"
+        )
     return GrammarSource()
 
 

@@ -31,7 +31,8 @@ async def parse_body(request: web.Request, parse: Callable[[Json], T], may_be_em
 
     def job() -> T:
         body = {} if may_be_empty and not raw else decode_body(raw)
-        context.server.unknown_fields.note(body.keys() - known_names)
+        names = body.keys() | body["options"] if isinstance(body.get("options"), dict) else body.keys()  # Ollama's
+        context.server.unknown_fields.note(names - known_names)
         checkpoint()
         return parse(body)
 

@@ -11,6 +11,7 @@ from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.model import spelt
 from treadle.daemon.fields.prompts import PromptParts, read_prompts
 from treadle.daemon.fields.types import integer, read_text
+from treadle.daemon.fields.unsupported import UnsupportedField
 
 
 def _read_inputs(value: Any) -> list[PromptParts]:
@@ -19,12 +20,22 @@ def _read_inputs(value: Any) -> list[PromptParts]:
 
 
 class _EmbedFields(EmbeddingFields):
+    unsupported = (
+        *EmbeddingFields.unsupported,
+        UnsupportedField("prompt", "the input under another name than `input`"),
+    )
+
     input: Annotated[list[PromptParts], PlainValidator(_read_inputs)] = Field(default_factory=list)
     keep_alive: KeepAlive = None
     options: Any = None  # They say how to load the model, which the server's flags have decided.
 
 
 class _SingleEmbeddingFields(_EmbedFields):
+    unsupported = (
+        *EmbeddingFields.unsupported,
+        UnsupportedField("input", "the input under another name than `prompt`"),
+    )
+
     input: Annotated[list[PromptParts], PlainValidator(lambda text: _read_inputs(read_text(text))), spelt("prompt")] = (
         Field(default_factory=list)
     )

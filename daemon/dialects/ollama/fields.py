@@ -23,7 +23,7 @@ from treadle.daemon.fields.unsupported import UnsupportedField
 from treadle.daemon.generation.request import Prompt, TextPrompts
 from treadle.daemon.preprocessing.infill import InfillPrompt
 
-_SHARED_NAMES_OF_OPTIONS = {"num_keep": "n_keep", "tfs_z": "tfs"}  # The other options have names that are shared.
+SHARED_NAMES_OF_OPTIONS = {"num_keep": "n_keep", "tfs_z": "tfs"}  # The other options have names that are shared.
 _EFFORTS = ("low", "medium", "high", "max")
 _DURATION_PART = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})(ns|us|µs|ms|s|m|h)")
 _UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
@@ -77,14 +77,14 @@ class OllamaFields(RequestFields):
 
     def shared_fields(self, body: Json) -> SharedFields:
         """The fields of every dialect, most of which Ollama keeps in `options`. Streaming is its default."""
-        options = {_SHARED_NAMES_OF_OPTIONS.get(name, name): value for name, value in self.options.items()}
+        options = {SHARED_NAMES_OF_OPTIONS.get(name, name): value for name, value in self.options.items()}
         if options.get("num_predict") == 0:  # which is no limit to Ollama
             del options["num_predict"]
         stream = {"stream": True if body.get("stream") is None else body["stream"]}
         try:
             return SharedFields.parse(body | options | stream, type(self))
         except FieldError as error:
-            own_names = {_SHARED_NAMES_OF_OPTIONS.get(name, name): name for name in self.options}
+            own_names = {SHARED_NAMES_OF_OPTIONS.get(name, name): name for name in self.options}
             if error.field not in own_names:
                 raise
             raise FieldError(f"options.{own_names[error.field]}", error.complaint) from None

@@ -4,7 +4,7 @@ from functools import partial
 
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.dialects.endpoint import ReadyReply, serve_generation
-from treadle.daemon.dialects.ollama.fields import OllamaChatFields, OllamaGenerateFields
+from treadle.daemon.dialects.ollama.fields import SHARED_NAMES_OF_OPTIONS, OllamaChatFields, OllamaGenerateFields
 from treadle.daemon.dialects.ollama.formatter import OllamaFormatter, reply_line
 from treadle.daemon.dialects.shared_fields import SharedFields
 from treadle.daemon.fields.errors import FieldError
@@ -48,7 +48,7 @@ def _parse(route_fields: RouteFields, body: Json, deployment: Deployment) -> Oll
 
 def _route(path: str, route_fields: RouteFields) -> Route:
     handler = partial(serve_generation, partial(_parse, route_fields))
-    return Route("POST", path, handler, SharedFields.names_with(route_fields))
+    return Route("POST", path, handler, SharedFields.names_with(route_fields).union(SHARED_NAMES_OF_OPTIONS))
 
 
 ROUTES = (_route("/api/chat", OllamaChatFields), _route("/api/generate", OllamaGenerateFields))

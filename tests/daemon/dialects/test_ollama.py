@@ -128,6 +128,9 @@ def test_embeddings_are_those_of_the_other_routes(client, agent_server):
     assert np.linalg.norm(unnormalised) > 2
     np.testing.assert_allclose(unnormalised / np.linalg.norm(unnormalised), expected[0]["embedding"], atol=1e-6)
     assert client.embed("any", []).embeddings == []
+    for path, wrong_name, right_name in [("/api/embed", "prompt", "input"), ("/api/embeddings", "input", "prompt")]:
+        refused = agent_server.post(path, {wrong_name: "a pear"})
+        assert (refused.status, f"`{right_name}`" in refused.json["error"]) == (400, True)
 
 
 def test_the_probes_of_front_ends_and_editors_find_what_they_look_for(client, agent_server):

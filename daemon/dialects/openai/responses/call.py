@@ -88,6 +88,7 @@ class ResponseFields(RequestFields):
     max_output_tokens: Annotated[int | None, integer(0)] = None
     text: _TextOptions = Field(default_factory=_TextOptions)
     reasoning: _ReasoningOptions = Field(default_factory=_ReasoningOptions)
+    reasoning_effort: str | None = None  # as chat completions spell it
     include: list[str] = Field(default_factory=list)
     chat_template_kwargs: Json = Field(default_factory=dict)
     tools: Any = Field(default_factory=list)
@@ -129,7 +130,7 @@ class ResponseConversation:
             parallel_tool_calls=fields.parallel_tool_calls,
             continue_final_message=False,
             template_variables=fields.chat_template_kwargs,
-            reasoning_effort=fields.reasoning.effort,
+            reasoning_effort=fields.reasoning.effort or fields.reasoning_effort,
             reasoning_format="auto",  # Reasoning is always an item of its own.
         )
 
