@@ -59,6 +59,7 @@ def test_a_workers_gpus_keep_their_order_though_the_machine_has_another_makers_g
         assert sorted(map(names, server.workers())) == [["Card 0", "Card 3"], ["Card 4", "Card 2"]]
 
 
+@pytest.mark.tier2
 def test_an_unwritable_home_does_not_keep_cupy_from_starting():
     environment = {name: value for name, value in os.environ.items() if not name.startswith("CUPY_")}
     counting = [sys.executable, "-m", "treadle.daemon.system.gpus"]
