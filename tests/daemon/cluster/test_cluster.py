@@ -200,7 +200,7 @@ class Story:
         shutil.copytree(Path(treadle.__file__).parent, package)
         source = (package / "__init__.py").read_text()
         (package / "__init__.py").write_text(source.replace(treadle.__version__, "0.0.1"))
-        self.odd.treadle = Cards([32 << 20] * 2).command(self.odd.home)
+        self.odd.treadle = Cards([64 << 20] * 2).command(self.odd.home)
         self.odd.mount(self.parts[0].parent)
         self.odd.run(*self.join)
         error = eventually(lambda: self.worker_on(self.odd).get("error"))
