@@ -128,7 +128,7 @@ class RequestBuilder:
     def _build_chat(self, prompt: ChatPrompt) -> PreparedGeneration:
         chat = PreparedChat(prompt, self._model, self._deployment.defaults, self._encoder)
         request = replace(self._shared, prompt=chat.tokens)
-        if len(self._model.spec.cache_groups) > 1:  # Full attention alone can resume anywhere.
+        if self._model.spec.needs_checkpoints:  # Full attention alone can resume anywhere.
             template = template_of(self._model, chat.input)
             request = with_resume_points(
                 request,

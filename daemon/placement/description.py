@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from treadle.daemon.placement.policy import MachineLayout, WorkerPlacement
 from treadle.daemon.system.topology import Topology
-from treadle.workers.memory.planner import format_size
+from treadle.workers.memory.size_text import format_size
 
 
 def describe_layout(layout: MachineLayout) -> list[str]:

@@ -13,7 +13,7 @@ from treadle.daemon.system.machine import Machine
 from treadle.daemon.system.topology import Core, NodeMemory
 from treadle.workers.config.pinning import MemoryPolicy, Pinning
 from treadle.workers.config.worker_config import WorkerConfig
-from treadle.workers.memory.planner import format_size
+from treadle.workers.memory.size_text import format_size
 
 # Each of the kernels' loops waits for its last task, and a step has hundreds of loops. An efficiency core that holds
 # that task delays all the others, so efficiency cores are left out, unless there are more of them than this.

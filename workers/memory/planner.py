@@ -8,7 +8,6 @@ pool grows into the rest.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from math import ceil
 from typing import NamedTuple
 
 from treadle.kernels.batch import PAGE_TOKENS, pages_for
@@ -23,6 +22,7 @@ from treadle.workers.memory.batch_defaults import (
 )
 from treadle.workers.memory.footprint import FootprintCalculator
 from treadle.workers.memory.gpu_placement import DeviceLayers, LayerPlacer, count_fitting
+from treadle.workers.memory.size_text import format_size, round_up_size
 from treadle.workers.memory.state_sizes import (
     min_stateful_slots,
     state_checkpoints,
@@ -110,12 +110,16 @@ def plan_memory(
 
 def useful_ram_bytes(config: WorkerConfig, spec: ModelSpec) -> int:
     """Return the free RAM with which a worker on the CPU gets the pool that the flags ask for, or an ample context."""
-    asked_tokens = config.pool_tokens or config.request_tokens
-    pool_tokens = asked_tokens or min(spec.context_tokens, AMPLE_CONTEXT_TOKENS)
-    sizes = sizes_for(config, spec, pool_tokens, CPU_BATCH_DEFAULTS, min_stateful_slots(spec))
+    sizes = sizes_for(config, spec, _ample_pool_tokens(config, spec), CPU_BATCH_DEFAULTS, min_stateful_slots(spec))
     footprint = FootprintCalculator(spec, on_gpu=False).footprint(range(spec.num_layers), sizes)
-    pool_room_bytes = footprint.pool_bytes if asked_tokens else int(footprint.pool_bytes / POOL_RAM_SHARE)
+    is_set_by_flag = config.pool_tokens or config.request_tokens
+    pool_room_bytes = footprint.pool_bytes if is_set_by_flag else int(footprint.pool_bytes / POOL_RAM_SHARE)
     return footprint.weight_bytes + footprint.compute_bytes + pool_room_bytes + PROCESS_BYTES
+
+
+def _ample_pool_tokens(config: WorkerConfig, spec: ModelSpec) -> int:
+    """Return the pool that the flags ask for, or else one that holds an ample context."""
+    return config.pool_tokens or config.request_tokens or min(spec.context_tokens, AMPLE_CONTEXT_TOKENS)
 
 
 def check_context_flags(config: WorkerConfig, spec: ModelSpec) -> None:
@@ -156,20 +160,6 @@ def sizes_for(
         window_pool_tokens=window_pool_tokens(config, spec, stateful_slots, batch_tokens, rounded_pool_tokens),
         state_slots=state_slots(config, stateful_slots),
     )
-
-
-def format_size(size_bytes: int) -> str:
-    """Format a size for a message: in MiB, or from 10 GiB on in GiB."""
-    if size_bytes >= 10 * 2**30:
-        return f"{size_bytes / 2**30:,.1f} GiB"
-    return f"{size_bytes / 2**20:,.0f} MiB"
-
-
-def _round_up_size(size_bytes: int) -> int:
-    """Round up to a size that `format_size` shows as it is, so that the amount shown is enough."""
-    if size_bytes > 10 * 2**30:
-        return ceil(size_bytes * 10 / 2**30) * 2**30 // 10
-    return ceil(size_bytes / 2**20) * 2**20
 
 
 class _Decision(NamedTuple):
@@ -240,8 +230,7 @@ class _MemoryPlanner:
         if not expert_layers or self._placer.fits(gpu_layers, self._sizes(self._min_pool_tokens, CPU_BATCH_DEFAULTS)):
             return frozenset()
         # Once experts must move, a few more cost little speed, and make room for a context that an agent can use.
-        asked_tokens = self._config.pool_tokens or self._config.request_tokens
-        sizes = self._sizes(asked_tokens or min(self._spec.context_tokens, AMPLE_CONTEXT_TOKENS), CPU_BATCH_DEFAULTS)
+        sizes = self._sizes(_ample_pool_tokens(self._config, self._spec), CPU_BATCH_DEFAULTS)
 
         def is_too_few(count: int) -> bool:
             return not replace(self._placer, cpu_experts=frozenset(expert_layers[:count])).fits(gpu_layers, sizes)
@@ -273,7 +262,7 @@ class _MemoryPlanner:
         )
         if gpu_layers < total or self._placer.cpu_experts:
             whole_model = self._placer.on_gpu.footprint(range(total), sizes)
-            needed_bytes = _round_up_size(whole_model.total_bytes + self._config.gpu_reserve_bytes)
+            needed_bytes = round_up_size(whole_model.total_bytes + self._config.gpu_reserve_bytes)
             what = "All, with their experts," if self._placer.cpu_experts else "All"
             reason += f" {what} would fit on one GPU with {format_size(needed_bytes)} free."
         return _Decision(gpu_layers, reason)

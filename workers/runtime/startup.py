@@ -20,7 +20,8 @@ from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.files.gguf.overrides import open_gguf_with_overrides
 from treadle.workers.memory.advice import context_flag_names
 from treadle.workers.memory.gpu_placement import DeviceLayers
-from treadle.workers.memory.planner import MemoryPlan, format_size, plan_memory
+from treadle.workers.memory.planner import MemoryPlan, plan_memory
+from treadle.workers.memory.size_text import format_size
 from treadle.workers.models.blocks.declarations import Matrix
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.weights import LoadProgress

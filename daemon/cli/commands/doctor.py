@@ -43,7 +43,7 @@ def _machine_findings() -> Iterator[_Finding]:
     from treadle.daemon.placement.description import describe_layout, describe_numa_nodes
     from treadle.daemon.placement.policy import PlacementRequest, place_workers
     from treadle.daemon.system.machine import inspect_machine
-    from treadle.workers.memory.planner import format_size
+    from treadle.workers.memory.size_text import format_size
 
     machine = inspect_machine()
     yield _Finding("treadle", f"{__version__}, Python {platform.python_version()}, {platform.platform(terse=True)}")
@@ -93,7 +93,7 @@ def _gpu_findings() -> Iterator[_Finding]:
 def _check_gpu(index: int) -> _Finding:
     from treadle.kernels.choose import GpuError, as_gpu_error, open_gpu
     from treadle.kernels.cuda.backend import CudaBackend
-    from treadle.workers.memory.planner import format_size
+    from treadle.workers.memory.size_text import format_size
 
     subject = f"cuda {index}"
     try:

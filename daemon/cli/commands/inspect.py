@@ -89,7 +89,7 @@ def _report_lines(report: dict[str, Any]) -> list[str]:
 
 
 def _describe_file(report: dict[str, Any]) -> str:
-    from treadle.workers.memory.planner import format_size
+    from treadle.workers.memory.size_text import format_size
 
     part_count = len(report["parts"])
     return _join_known(
@@ -100,7 +100,7 @@ def _describe_file(report: dict[str, Any]) -> str:
 
 
 def _describe_conversion(conversion: dict[str, Any] | None) -> str:
-    from treadle.workers.memory.planner import format_size
+    from treadle.workers.memory.size_text import format_size
 
     if not conversion:
         return ""

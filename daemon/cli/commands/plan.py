@@ -118,7 +118,7 @@ def _probe_gpus(settings: "ServeSettings") -> _PlannedGpus:
 
 
 def _format_report(model_name: str, report: dict[str, Any]) -> str:
-    from treadle.workers.memory.planner import format_size
+    from treadle.workers.memory.size_text import format_size
 
     heading = f"{model_name}: {report['gpu_layers']} of {report['total_layers']} layers in GPU memory"
     if report["cpu_expert_layers"]:

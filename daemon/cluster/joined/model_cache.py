@@ -24,7 +24,7 @@ from treadle.daemon.cluster.joined.progress import map_progress
 from treadle.workers.files.digest_notes import remember_digest
 from treadle.workers.files.private_files import make_private_folder, make_tree_private, open_private
 from treadle.workers.files.sources.conversion_cache import cache_folder
-from treadle.workers.memory.planner import format_size
+from treadle.workers.memory.size_text import format_size
 from treadle.workers.protocol.errors import ModelError
 
 T = TypeVar("T")

@@ -32,7 +32,7 @@ from treadle.daemon.cluster.nodes.head import ClusterNode
 from treadle.daemon.placement.policy import WorkerPlacement
 from treadle.daemon.system.machine import Machine
 from treadle.workers.config.worker_config import WorkerConfig
-from treadle.workers.memory.planner import format_size
+from treadle.workers.memory.size_text import format_size
 from treadle.workers.protocol.frames import ReportFrame
 from treadle.workers.protocol.status import WorkerStatus
 

@@ -14,6 +14,7 @@ from treadle.kernels.tensors import (
     RoutingRule,
 )
 from treadle.workers.files.gguf import own_keys
+from treadle.workers.files.gguf.expert_gating import SIGMOID_GATING
 from treadle.workers.models.blocks.attention import Attention
 from treadle.workers.models.blocks.block import Block
 from treadle.workers.models.blocks.declarations import Buffer, KvCache, LayerRope, Matrix, Norm, State, Vector
@@ -25,7 +26,6 @@ from treadle.workers.models.families.reader import ModelReader
 from treadle.workers.models.rope import MAX_CONTEXT_TOKENS
 
 DEFAULT_ROPE_BASE = 10_000.0
-_SIGMOID_GATING = 2  # as a value of `expert_gating_func`, where 1 is softmax
 
 
 def read_layer(layer: ModelReader) -> list[Block]:
@@ -231,8 +231,8 @@ def _routing_rule(layer: ModelReader, count: int) -> RoutingRule:
     if count % groups or used > count // groups * used_groups:
         layer.refuse(f"cannot choose {used} of {count} experts from {used_groups} of {groups} groups")
     # Some files do not state it. Only the models that score by sigmoid have a bias for choosing.
-    function = keys.integer("expert_gating_func", default=0, minimum=0, maximum=_SIGMOID_GATING)
-    is_sigmoid = function == _SIGMOID_GATING or (not function and layer.has("exp_probs_b", ".bias"))
+    function = keys.integer("expert_gating_func", default=0, minimum=0, maximum=SIGMOID_GATING)
+    is_sigmoid = function == SIGMOID_GATING or (not function and layer.has("exp_probs_b", ".bias"))
     return RoutingRule(
         experts_per_token=used,
         scoring="sigmoid" if is_sigmoid else "softmax",

@@ -6,8 +6,7 @@ from typing import Any
 from treadle.workers.files.convert.config import HfConfig, read_positive, read_size
 from treadle.workers.files.convert.families import standard
 from treadle.workers.files.convert.families.standard import Checkpoint, TensorMapping, weight
-
-_SOFTMAX_GATING, _SIGMOID_GATING = 1, 2
+from treadle.workers.files.gguf.expert_gating import SIGMOID_GATING, SOFTMAX_GATING
 
 
 def extra_keys(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -28,7 +27,7 @@ def _routing_keys(checkpoint: Checkpoint) -> dict[str, Any]:
     return {
         "leading_dense_block_count": _dense_layers(config, checkpoint.keys["block_count"]),
         "expert_shared_count": read_size(config, "n_shared_experts", limit=4096),
-        "expert_gating_func": _SOFTMAX_GATING if is_v2 else _SIGMOID_GATING,
+        "expert_gating_func": SOFTMAX_GATING if is_v2 else SIGMOID_GATING,
         "expert_weights_norm": bool(config.get("norm_topk_prob")),
         "expert_weights_scale": read_positive(config, "routed_scaling_factor"),
         "expert_group_count": read_size(config, "n_group") if has_groups else 1,
@@ -77,7 +76,7 @@ def layer_tensors(checkpoint: Checkpoint, layer: int) -> Iterator[TensorMapping]
     if standard.has_experts(checkpoint, layer):
         shared_width = keys["expert_shared_count"] * keys["expert_feed_forward_length"]
         yield from standard.gated_block_tensors("_shexp", "mlp.shared_experts", shared_width, checkpoint.hidden_size)
-        if keys["expert_gating_func"] == _SIGMOID_GATING:
+        if keys["expert_gating_func"] == SIGMOID_GATING:
             yield TensorMapping("exp_probs_b.bias", "mlp.gate.e_score_correction_bias", (keys["expert_count"],))
 
 

@@ -6,8 +6,7 @@ from typing import Any
 from treadle.workers.files.convert.config import HfConfig, read_layer_types, read_positive, read_size
 from treadle.workers.files.convert.families import standard
 from treadle.workers.files.convert.families.standard import Checkpoint, TensorMapping, weight
-
-_SIGMOID_GATING = 2
+from treadle.workers.files.gguf.expert_gating import SIGMOID_GATING
 
 
 def extra_keys(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -26,7 +25,7 @@ def extra_keys(checkpoint: Checkpoint) -> dict[str, Any]:
         return keys | {"feed_forward_length": _feed_forward_width(config)}
     return keys | {
         "leading_dense_block_count": read_size(config, "num_dense_layers", minimum=0),
-        "expert_gating_func": _SIGMOID_GATING,
+        "expert_gating_func": SIGMOID_GATING,
     }
 
 
