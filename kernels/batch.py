@@ -44,6 +44,7 @@ class ForwardBatch:
             "sequence_indices": max_tokens,
             "mrope_positions": MROPE_AXES * max_tokens,
             "span_ends": max_tokens,
+            "token_types": max_tokens,
             "target_slots": max_tokens,
             "source_slots": max_sequences,
             "output_rows": max_outputs,
@@ -65,9 +66,10 @@ class ForwardBatch:
         self.output_rows = views["output_rows"]  # [outputs] the rows that need logits
         self.query_starts = views["query_starts"]  # [sequences + 1] each sequence's first row
         self.page_tables = views["page_tables"].reshape(groups, max_sequences, max_pages)  # [groups, sequences, pages]
-        # `add` leaves these two alone. They are for images.
+        # `add` and `fill` leave these three alone. The first two are for images.
         self.mrope_positions = views["mrope_positions"].reshape(MROPE_AXES, max_tokens)  # [axes, rows]
         self.span_ends = views["span_ends"]  # [rows] the last position that a row sees under the mask "spans"
+        self.token_types = views["token_types"]  # [rows] for an encoder: 1 in the second text of a pair, and else 0
         self._counts = self.data[:3]  # of rows, sequences and outputs
         self._row_numbers = np.arange(max_tokens + 1, dtype=np.int32)
         self._table_entries = views["page_tables"].data  # A memoryview copies a slice much sooner than NumPy does.

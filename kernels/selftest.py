@@ -17,6 +17,7 @@ from treadle.kernels.tensors import (
     DeviceBuffer,
     ExpertWeights,
     Floats,
+    LayerNorm,
     RoutingRule,
     RowCount,
     WeightMatrix,
@@ -72,16 +73,30 @@ def check_kernels(
 
     `group` is the number of heads that share a KV head. What this allocates stays until the backend is closed.
     """
-    trials: dict[str, KernelTrial] = {}
-    for format in formats:
-        trials[f"the {format} matmul"] = partial(_run_matmuls, format)
-        trials[f"an operation on {format} weights"] = partial(_run_other_uses, format)
+    trials = _matrix_trials(formats)
     attention = partial(_run_attention, group, head_dim, key_type, value_type)
     trials[f"attention over {key_type} and {value_type or key_type}"] = attention
     trials |= {f"the {format} experts": partial(_run_experts, format) for format in expert_formats}
     if is_recurrent:
         trials["a recurrent layer"] = _run_recurrence
     trials["sampling"] = _run_sampling
+    _check_trials(backend, trials)
+
+
+def check_encoder_kernels(backend: Backend, formats: Sequence[str]) -> None:
+    """As `check_kernels`, for an encoder with weights in these formats."""
+    _check_trials(backend, _matrix_trials(formats) | {"an encoder's layer": _run_encoder_operations})
+
+
+def _matrix_trials(formats: Sequence[str]) -> dict[str, KernelTrial]:
+    trials: dict[str, KernelTrial] = {}
+    for format in formats:
+        trials[f"the {format} matmul"] = partial(_run_matmuls, format)
+        trials[f"an operation on {format} weights"] = partial(_run_other_uses, format)
+    return trials
+
+
+def _check_trials(backend: Backend, trials: dict[str, KernelTrial]) -> None:
     for name, trial in trials.items():
         results = trial(backend, np.random.default_rng(0))
         expected_results = trial(ReferenceBackend(), np.random.default_rng(0))
@@ -192,6 +207,28 @@ def _run_attention(
     step()
     decode_rows = backend.read(out)
     return _TrialResults([prefill, *decode_rows, backend.read(windowed)], same_rows)
+
+
+def _run_encoder_operations(backend: Backend, rng: np.random.Generator) -> _TrialResults:
+    """Attention without pages, a layer norm and GELU, on an input beside another and then by itself."""
+    head_dim, lengths = 64, [40, 3]
+    batch = ForwardBatch(sum(lengths), len(lengths), pages_for(max(lengths)), 1)
+    qkv = _random_buffer(backend, rng, batch.rows, 3 * head_dim)
+    out = backend.buffer(batch.rows, head_dim)
+    norm = LayerNorm(1e-5, *(backend.vector(rng.uniform(0.5, 1.5, head_dim).astype(np.float32)) for _ in range(2)))
+
+    def operations() -> None:
+        backend.attend_unpaged(out, qkv, head_dim, head_dim**-0.5, batch)
+        backend.normalize(out.columns(), out.columns(), norm)
+        backend.combine(out.columns(), out.columns(), "write", "exact_gelu")
+
+    step = backend.record(operations)
+    results = []
+    for count in (2, 1):
+        batch.fill([0] * sum(lengths[:count]), lengths[:count], [0] * count, [0] * count, tables=[])
+        step()
+        results.append(backend.read(out))
+    return _TrialResults(results, [result[0] for result in results])
 
 
 def _run_recurrence(backend: Backend, rng: np.random.Generator) -> _TrialResults:

@@ -24,7 +24,7 @@ def block_hashes(request: EngineRequest, answer: Sequence[int] = (), known: Sequ
 
     Each hash covers the tenant, the cache salt, and every token up to its block's end.
     """
-    computes_every_token = not request.cache_prompt or request.scores_prompt or request.pooling == "mean"
+    computes_every_token = not request.cache_prompt or request.scores_prompt or request.pooling in ("mean", "none")
     if computes_every_token:
         return []
     hashes = list(known)

@@ -14,7 +14,7 @@ from treadle.workers.engine.engine import Engine
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.files.gguf.overrides import unused_override_warnings
 from treadle.workers.models.spec import ModelSpec
-from treadle.workers.protocol.errors import InputError
+from treadle.workers.protocol.errors import InputError, TreadleError
 from treadle.workers.runtime.startup import open_engine
 from treadle.workers.text.tokenizer import Tokenizer
 
@@ -58,6 +58,8 @@ def local_engine(
     )
     gpus = allot_gpus(settings).gpus_per_worker
     spec = ModelSpec.from_file(file, settings.rope, context_tokens)  # also marks the overrides that are used
+    if spec.is_encoder:
+        raise TreadleError(f"{file.path.name} is an encoder, which predicts no tokens")
     request = replace(placement_request(settings, file, spec), uses_gpus=gpus > 0)
     [placement] = place_workers(inspect_machine(), request).placements
     config = placement.applied_to(worker_config(settings, str(file.path), gpus))
@@ -69,6 +71,7 @@ def local_engine(
     with open_engine(config, show_progress) as ready:
         if ready.warning:
             display.say(ready.warning)
+        assert isinstance(ready.engine, Engine)
         yield ready.engine
 
 

@@ -34,15 +34,17 @@ class PromptOutputs:
         self._slot = slot
         self._sequence = slot.sequences[0]
         self._hidden_state_sum = np.zeros(model.spec.hidden_size if request.pooling else 0)
+        self._hidden_states: list[bytes] = []  # for the pooling "none"
+        self._yes_no_weights = model.yes_no_weights
         self._reported_tokens = request.resume_prompt_tokens
         self._arrived_at = perf_counter()
 
         prompt_tokens = len(request.prompt)
-        if request.pooling == "mean":
+        if request.pooling in ("mean", "none"):
             self._needed_positions = range(prompt_tokens)
             slot.token_cost = MEAN_POOLING_TOKEN_COST
-            slot.writes_cache = False  # Mean pooling never reads the cache, and these pages would evict useful ones.
-        elif request.pooling == "last":
+            slot.writes_cache = False  # It never reads the cache, and these pages would evict useful ones.
+        elif request.pooling in ("last", "rank"):
             self._needed_positions = range(prompt_tokens - 1, prompt_tokens)
         elif request.scores_prompt:
             self._needed_positions = range(self._reported_tokens, prompt_tokens - 1)
@@ -62,7 +64,12 @@ class PromptOutputs:
         """The pooled hidden state as little-endian float32, or nothing if the request asks for none."""
         if not self.request.pooling:
             return b""
+        if self.request.pooling == "none":
+            return b"".join(self._hidden_states)
         mean = self._hidden_state_sum / len(self._needed_positions)
+        if self.request.pooling == "rank":  # The sigmoid of this one logit is the softmax's share for "yes".
+            yes_logit, no_logit = (self._yes_no_weights.reshape(2, -1) * mean).sum(axis=1)
+            return np.array(yes_logit - no_logit, "<f4").tobytes()
         return mean.astype("<f4").tobytes()
 
     def take_positions(self, chunk_tokens: int) -> range:
@@ -75,6 +82,8 @@ class PromptOutputs:
     def add_hidden_state(self, hidden_state: Floats) -> None:
         """Add one position's hidden state, [hidden_size], to the embedding."""
         self._hidden_state_sum += hidden_state
+        if self.request.pooling == "none":
+            self._hidden_states.append(hidden_state.astype("<f4").tobytes())
 
     def report(self) -> GenerationEvent | None:
         """Return the progress since the last report, if there is any and the request wants it.

@@ -21,6 +21,10 @@ class BatchDefaults(NamedTuple):
 CPU_BATCH_DEFAULTS = BatchDefaults(slots=16, batch_tokens=256, busy_tokens=64)
 GPU_BATCH_DEFAULTS = BatchDefaults(slots=64, batch_tokens=2048, busy_tokens=512)  # a cautious estimate
 
+# An encoder's slots take no memory, and no stream feels its steps. So it has this many slots, and larger steps.
+ENCODER_SLOTS = 64
+ENCODER_STEP_FACTOR = 2
+
 BASE_THREADS = 2  # the thread count that `CPU_BATCH_DEFAULTS` is for
 SMALL_MODEL_PARAMETERS = 1_000_000_000  # the largest model whose steps are short enough at those figures and threads
 

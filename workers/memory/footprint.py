@@ -22,6 +22,7 @@ from treadle.workers.models.blocks.declarations import (
     Matrix,
     Norm,
     State,
+    Table,
     Vector,
 )
 from treadle.workers.models.blocks.ends import Embedding, GatherOutputs, LmHead
@@ -181,7 +182,7 @@ class FootprintCalculator:
                     if use in ("matmul", "heads"):
                         heads = tensor.shape[0] if use == "heads" else 1
                         needs.matmuls.add(_MatmulShape(tensor.format, declared.columns, heads, on_outputs))
-                case Vector() | Norm():
+                case Vector() | Norm() | Table():
                     needs.weight_bytes[declared] = self._weight_bytes(declared)
                 case LayerRope():
                     needs.ropes.add(declared)
@@ -195,7 +196,9 @@ class FootprintCalculator:
         group = self._spec.cache_groups[self._spec.group_of(cache)]
         return _AttentionShape(group, cache.heads, cache.kv_heads, cache.head_dim, cache.is_latent)
 
-    def _weight_bytes(self, declared: Matrix | Vector | Norm) -> int:
+    def _weight_bytes(self, declared: Matrix | Vector | Norm | Table) -> int:
+        if isinstance(declared, Table):
+            return self._aligned(_VALUE_BYTES * declared.tensor.size)
         if isinstance(declared, Matrix):
             count_matrix_bytes = layouts.matrix_bytes if self._on_gpu else cpu.matrix_bytes
             return self._aligned(count_matrix_bytes(declared.tensor.format, declared.rows, declared.columns))
@@ -251,7 +254,8 @@ class FootprintCalculator:
         lengths += [1 for _ in {buffer.holds_outputs for buffer in needs.buffers}]
         if needs.has_embedding:
             lengths.append(sampled_token_words(batch.outputs.capacity))
-        if needs.blocks == sum(len(layer.blocks) for layer in self._spec.layers):  # Only a whole model overlaps steps.
+        is_whole_model = needs.blocks == sum(len(layer.blocks) for layer in self._spec.layers)
+        if is_whole_model and needs.has_head:  # Only a whole decoder overlaps steps.
             lengths += device_sampler_words(batch.outputs.capacity, self._spec.vocab_size)
         array_bytes = [_VALUE_BYTES * length for length in lengths]
         array_bytes += [layouts.BACKEND_BYTES, _gpu_scratch_bytes(needs, batch)]

@@ -16,6 +16,8 @@ from treadle.workers.memory.advice import advise
 from treadle.workers.memory.batch_defaults import (
     BASE_THREADS,
     CPU_BATCH_DEFAULTS,
+    ENCODER_SLOTS,
+    ENCODER_STEP_FACTOR,
     GPU_BATCH_DEFAULTS,
     BatchDefaults,
     cpu_batch_defaults,
@@ -143,6 +145,8 @@ def sizes_for(
     Unless a flag sets the slots, windows and recurrent state are sized for no more than `max_stateful_slots`. Every
     request needs a whole state, so that limits a recurrent model's slots. Short requests can share a window's room.
     """
+    if spec.is_encoder:
+        return _encoder_sizes(config, spec, defaults)
     rounded_pool_tokens = pages_for(pool_tokens) * PAGE_TOKENS
     batch_tokens = min(config.batch_tokens or defaults.batch_tokens, rounded_pool_tokens)
     stateful_slots = config.slots or min(defaults.slots, max_stateful_slots or defaults.slots)
@@ -159,6 +163,22 @@ def sizes_for(
         has_long_rope=config.uses_long_rope(spec),
         window_pool_tokens=window_pool_tokens(config, spec, stateful_slots, batch_tokens, rounded_pool_tokens),
         state_slots=state_slots(config, stateful_slots),
+    )
+
+
+def _encoder_sizes(config: WorkerConfig, spec: ModelSpec, defaults: BatchDefaults) -> WorkerSizes:
+    """An encoder has no KV cache. Its pool takes no memory, and only bounds an input's length."""
+    request_tokens = min(config.request_tokens or spec.context_tokens, config.pool_tokens or spec.context_tokens)
+    batch_tokens = config.batch_tokens or ENCODER_STEP_FACTOR * defaults.batch_tokens
+    return WorkerSizes(
+        slots=config.slots or ENCODER_SLOTS,
+        pool_tokens=pages_for(request_tokens) * PAGE_TOKENS,
+        request_tokens=request_tokens,
+        batch_tokens=batch_tokens,
+        busy_tokens=batch_tokens,
+        key_type=config.key_type,
+        value_type=config.value_type,
+        speculation=False,
     )
 
 
@@ -315,6 +335,8 @@ class _MemoryPlanner:
 
     def _choose_pool_tokens(self, gpu_layers: int, defaults: BatchDefaults) -> _Decision:
         """Choose the largest pool that both the RAM and the GPUs allow, unless a flag sets it."""
+        if self._spec.is_encoder:
+            return _Decision(self._min_pool_tokens, "An encoder takes each input whole, and has no KV cache.")
         if self._config.pool_tokens:
             return _Decision(self._config.pool_tokens, "-c sets the pool.")
         if gpu_layers < self._spec.num_layers:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.models.rope import RopeOptions
 from treadle.workers.models.spec import ModelSpec
 
 
@@ -14,5 +15,10 @@ def unused_flag_warnings(config: WorkerConfig, spec: ModelSpec) -> Iterator[str]
         yield "--cpu-moe and --n-cpu-moe have no effect: this model has no experts"
     if config.state_checkpoints is not None and not spec.needs_checkpoints:
         yield "--state-checkpoints has no effect: this model has no windows and no recurrent state"
-    if config.value_type not in ("f16", config.key_type) and all(cache.is_latent for cache in spec.caches):
+    if config.rope != RopeOptions() and not spec.family.has_rope:
+        yield "the RoPE flags have no effect: this model has a learned embedding for each position"
+    if spec.is_encoder:
+        if config.context_shift or (config.key_type, config.value_type) != ("f16", "f16"):
+            yield "-ctk, -ctv and --context-shift have no effect: an encoder has no KV cache"
+    elif config.value_type not in ("f16", config.key_type) and all(cache.is_latent for cache in spec.caches):
         yield "-ctv has no effect: this model caches one latent for keys and values, whose type is that of -ctk"

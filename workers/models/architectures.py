@@ -24,7 +24,7 @@ ARCHITECTURES = {
     "smollm3": Architecture(rope_style="norm", no_rope_period=4),
     "qwen2": Architecture(),
     "qwen2vl": Architecture(),
-    "qwen3": Architecture(has_qk_norms=True),
+    "qwen3": Architecture(has_qk_norms=True, ranks_by_yes_and_no=True),
     "qwen3vl": Architecture(has_qk_norms=True),
     "qwen3moe": Architecture(has_qk_norms=True),
     "phi3": Architecture(sliding_window_period=EVERY_LAYER),
@@ -68,4 +68,6 @@ ARCHITECTURES = {
     "lfm2moe": _LFM2,
     "granite": _GRANITE,
     "granitemoe": _GRANITE,
+    "bert": Architecture(is_encoder=True, has_rope=False, has_gated_feed_forward=False),
+    "nomic-bert": Architecture(is_encoder=True),
 }

@@ -6,6 +6,7 @@ from treadle.kernels.batch import ForwardBatch, pages_for
 from treadle.workers.models.spec import CacheKind, ModelSpec
 
 MIN_LOGIT_ROWS = 16  # so that even a lone slot can verify a draft or score a prompt
+MIN_MEAN_INPUT_TOKENS = 8  # An encoder's step has room for as many inputs as would fill it at this length.
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,10 @@ class WorkerSizes:
 
     def new_batch(self, spec: ModelSpec) -> ForwardBatch:
         """Allocate a batch with room for the largest step."""
+        if spec.is_encoder:  # An input runs whole, even if it is longer than `batch_tokens`.
+            max_inputs = max(1, self.batch_tokens // MIN_MEAN_INPUT_TOKENS)
+            max_tokens = max(self.batch_tokens, self.request_tokens)
+            return ForwardBatch(max_tokens, max_inputs, pages_for(self.request_tokens), max_inputs)
         return self._new_batch(spec, self.batch_tokens + self.max_sequences)
 
     def new_output_batch(self, spec: ModelSpec) -> ForwardBatch:

@@ -2,18 +2,20 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import Any, Literal, NamedTuple, Self, cast
 
+from treadle.workers.files.gguf import own_keys
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.models.architectures import ARCHITECTURES
 from treadle.workers.models.blocks.block import Block, buffers_of, declarations_of, on_output_rows
 from treadle.workers.models.blocks.declarations import Buffer, Declaration, KvCache, Matrix, State
+from treadle.workers.models.blocks.encoder import AddEmbeddings
 from treadle.workers.models.blocks.ends import Embedding, GatherOutputs, LmHead
 from treadle.workers.models.blocks.feed_forward import Experts
-from treadle.workers.models.families import standard
+from treadle.workers.models.families import bert, standard
 from treadle.workers.models.families.architecture import Architecture
 from treadle.workers.models.families.reader import ModelReader
 from treadle.workers.models.keys import ArchitectureKeys
@@ -103,6 +105,8 @@ class ModelSpec:
     parameters: int
     quantisation: str  # the format that holds the most weights
     conversion_notice: str = ""  # for the user, if some weights are converted at each start
+    # If a decoder can rerank: the weights [2, hidden_size] of its logits for "yes" and "no", in one or two tensors.
+    yes_no_rows: tuple[ModelTensor, ...] = ()
 
     @classmethod
     def from_file(cls, file: ModelFile, rope: RopeOptions | None = None, request_tokens: int = 0) -> Self:
@@ -116,6 +120,7 @@ class ModelSpec:
         layers = _read_layers(reader, vocab_size)
         factor_names = filter(reader.has, (ROPE_FREQS, ROPE_FACTORS_LONG, ROPE_FACTORS_SHORT))
         rope_factor_tensors = {name: reader.floats(f"{name}.weight", rope_dims // 2) for name in factor_names}
+        yes_no_rows = _yes_no_rows(reader, layers) if reader.family.ranks_by_yes_and_no else ()
         reader.check_all_known()
 
         parameters_by_type: Counter[str] = Counter()
@@ -135,6 +140,7 @@ class ModelSpec:
             parameters=parameters_by_type.total(),
             quantisation=commonest_type,
             conversion_notice=conversion_notice(reader.tensors),
+            yes_no_rows=yes_no_rows,
         )
 
     @property
@@ -147,7 +153,24 @@ class ModelSpec:
         return len(self.layers)
 
     @property
+    def is_encoder(self) -> bool:
+        """Whether it takes each input whole, with no KV cache, and gives embeddings or scores and no tokens."""
+        return self.family.is_encoder
+
+    @property
+    def can_rank(self) -> bool:
+        """Whether it can score a pair of texts: a cross-encoder with its head, or a decoder by `yes_no_rows`."""
+        return bool(self.yes_no_rows) or bert.SCORE in self.layers[-1].declarations
+
+    @property
+    def token_type_count(self) -> int:
+        """How many types of token an encoder has embeddings for."""
+        tables = (block.token_types for block in self.layers[0].blocks if isinstance(block, AddEmbeddings))
+        return next((table.tensor.shape[0] for table in tables if table), 0)
+
+    @property
     def head(self) -> LmHead:
+        """A decoder's last block."""
         return cast(LmHead, self.layers[-1].blocks[-1])
 
     @property
@@ -234,8 +257,11 @@ def _open_reader(file: ModelFile, rope_flags: RopeOptions, request_tokens: int) 
             f"{file.path}: the architecture {architecture!r} is not supported (only {', '.join(ARCHITECTURES)})"
         )
     keys = ArchitectureKeys(file, architecture)
-    if not keys.flag("attention.causal", True):
-        raise ModelError(f"{file.path}: attention that is not causal is not supported")
+    family = ARCHITECTURES[architecture]
+    is_causal = not family.is_encoder
+    if keys.flag("attention.causal", is_causal) != is_causal:
+        kind = "not causal" if is_causal else "causal"
+        raise ModelError(f"{file.path}: attention that is {kind} is not supported in a {architecture} model")
     hidden_size = keys.integer("embedding_length")
     trained_tokens, rope_dims = rope_shape(file)
     if "token_embd.weight" not in file.tensors:
@@ -244,15 +270,20 @@ def _open_reader(file: ModelFile, rope_flags: RopeOptions, request_tokens: int) 
     layers = blocks - keys.integer("nextn_predict_layers", default=0, minimum=0, maximum=blocks - 1)
     drafting_prefixes = tuple(f"blk.{block}." for block in range(layers, blocks))  # of the MTP blocks, which are unused
     tensors = arrange_tensors(file.tensors)
+    rope = resolve_rope(rope_flags, read_rope_options(file, architecture), trained_tokens, rope_dims, request_tokens)
+    if not family.has_rope:  # Learned positions cannot be stretched.
+        rope = resolve_rope(RopeOptions(), RopeOptions(), trained_tokens, rope_dims)
+    if family.is_encoder and (usual_tokens := file.integer(own_keys.MAX_INPUT_TOKENS, 0)) > 0:
+        rope = replace(rope, context_tokens=min(rope.context_tokens, max(usual_tokens, request_tokens)))
     return ModelReader(
         keys=keys,
-        family=ARCHITECTURES[architecture],
+        family=family,
         tensors={name: tensor for name, tensor in tensors.items() if not name.startswith(drafting_prefixes)},
         num_layers=layers,
         hidden_size=hidden_size,
-        norm_epsilon=keys.positive("attention.layer_norm_rms_epsilon"),
+        norm_epsilon=keys.positive(f"attention.layer_norm_{'' if family.is_encoder else 'rms_'}epsilon"),
         rope_dims=rope_dims,
-        rope=resolve_rope(rope_flags, read_rope_options(file, architecture), trained_tokens, rope_dims, request_tokens),
+        rope=rope,
     )
 
 
@@ -266,6 +297,8 @@ def _vocab_size(reader: ModelReader) -> int:
 
 def _read_layers(reader: ModelReader, vocab_size: int) -> tuple[LayerSpec, ...]:
     family = reader.family
+    if family.is_encoder:
+        return tuple(LayerSpec(tuple(blocks)) for blocks in bert.read_layers(reader, vocab_size))
     hidden_size = reader.hidden_size
     table = reader.matrix("token_embd", vocab_size, hidden_size, use="lookup")
     embedding_scale = hidden_size**0.5 if family.scales_embedding else reader.scale("embedding_scale")
@@ -284,6 +317,17 @@ def _read_layers(reader: ModelReader, vocab_size: int) -> tuple[LayerSpec, ...]:
     layers[0].insert(0, embedding)
     layers[-1].append(head)
     return tuple(LayerSpec(tuple(blocks)) for blocks in _narrow_to_outputs(layers))
+
+
+def _yes_no_rows(reader: ModelReader, layers: tuple[LayerSpec, ...]) -> tuple[ModelTensor, ...]:
+    """Return a reranker's own head, or else the same two rows of the output matrix, if there are such tokens."""
+    if reader.has("cls.output"):
+        return (reader.matrix("cls.output", 2, reader.hidden_size).tensor,)
+    tokens = reader.keys.file.texts("tokenizer.ggml.tokens")
+    if "yes" not in tokens or "no" not in tokens:
+        return ()
+    output = cast(LmHead, layers[-1].blocks[-1]).output
+    return tuple(output.tensor.take_rows(tokens.index(word), 1, output.rows) for word in ("yes", "no"))
 
 
 def _narrow_to_outputs(layers: list[list[Block]]) -> list[list[Block]]:

@@ -73,6 +73,7 @@ class Transformer:
         self.backend = backends[-1]
         self.logits = self._devices[self.backend][spec.head.logits]
         self._final_norm_weights = weights.norm_weights(spec.head.norm)
+        self.yes_no_weights = np.array([weights.floats(rows) for rows in spec.yes_no_rows])  # on the host
         factors = spec.rope_factors(sizes.has_long_rope)
         self._rope_factors = weights.floats(factors) if factors else np.ones(1, np.float32)
         self.use_rope(spec.rope)

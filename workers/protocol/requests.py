@@ -10,7 +10,8 @@ from treadle.workers.protocol.sampling_params import SamplingParams
 MAX_LOGPROBS = 128
 DEFAULT_SAMPLING = SamplingParams()
 
-Pooling = Literal["mean", "last"]
+# What an input's hidden states become: all of them, their mean, the first, the last, or a reranker's one logit.
+Pooling = Literal["none", "mean", "cls", "last", "rank"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +63,10 @@ class EngineRequest:
     pooling: Pooling | None = None  # `Finish` brings the prompt's embedding; `max_tokens` is then 0
     scores_prompt: bool = False  # report `PromptProgress` with the prompt's own logprobs; not with `pooling`
     reports_progress: bool = False  # report `PromptProgress` in any case
+
+    # For an encoder, `prompt` is one or more inputs end to end, and `Finish` brings their embeddings end to end.
+    input_lengths: tuple[int, ...] = ()
+    query_lengths: tuple[int, ...] = ()  # if the inputs are pairs: how many of each one's first tokens have type 0
 
     # For a request that resumes after a move or a preemption: what was already reported. Only what follows is reported.
     resume_tokens: tuple[int, ...] = ()

@@ -15,8 +15,20 @@ from treadle.workers.protocol.events import Finish, GenerationEvent
 from treadle.workers.protocol.frames import CommandFrame, PageClaim
 from treadle.workers.protocol.requests import EngineRequest
 
-EngineJob = Callable[["CommandHandler"], list[GenerationEvent]]  # run on the engine's thread
-JobQueue = SimpleQueue[EngineJob | Literal["wake", "stop"]]  # "wake" only ends that thread's sleep
+EngineJob = Callable[[], list[GenerationEvent]]  # run on the engine's thread
+# Bytes are a packed `CommandFrame`, and "wake" only ends that thread's sleep.
+JobQueue = SimpleQueue[bytes | EngineJob | Literal["wake", "stop"]]
+
+
+def as_preempted(last_events: list[GenerationEvent]) -> list[GenerationEvent]:
+    """Mark a cancelled request as one that is to resume. Its held-back text is left out, since it is made again."""
+    return [
+        GenerationEvent(
+            event.request_id, finish=replace(event.finish, reason="cancelled", detail="", is_preempted=True)
+        )
+        for event in last_events
+        if event.finish
+    ]
 
 
 class _Compilation(NamedTuple):
@@ -59,12 +71,7 @@ class CommandHandler:
         return events
 
     def _preempt(self, request_id: int) -> list[GenerationEvent]:
-        """Drop a request that is to resume later. Its held-back text is not reported, since it will be made again."""
-        finishes = (event.finish for event in self._cancel(request_id) if event.finish)
-        return [
-            GenerationEvent(request_id, finish=replace(finish, reason="cancelled", detail="", is_preempted=True))
-            for finish in finishes
-        ]
+        return as_preempted(self._cancel(request_id))
 
     def _claim_pages(self, claim: PageClaim) -> list[GenerationEvent]:
         requests, scheduler = self._engine.requests, self._engine.scheduler
@@ -99,7 +106,7 @@ class CommandHandler:
         )
         grammar = self._engine.grammar_threads.submit(request.tenant, "compile", work)
         self._compiling[request.id] = _Compilation(grammar, cancelled)
-        job = partial(CommandHandler._submit_compiled, request=request, grammar=grammar)
+        job = partial(self._submit_compiled, request, grammar)
         grammar.add_done_callback(lambda _: self._jobs.put(job))
 
     def _submit_compiled(self, request: EngineRequest, grammar: Future[GrammarMatcher]) -> list[GenerationEvent]:

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 from treadle.kernels.backend import Backend
+from treadle.workers.engine.encoder_engine import EncoderEngine
 from treadle.workers.engine.engine import Engine
 from treadle.workers.engine.scheduler import Scheduler
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.kv_cache.manager import KvCacheManager
+from treadle.workers.models.encoder import Encoder
 from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.transformer import Transformer
@@ -27,6 +29,13 @@ def build_engine(
     scheduler = Scheduler(new_cache(spec, sizes), sizes.slots, sizes.batch_tokens, sizes.busy_tokens)
     speculation_budget = _speculation_budget(spec, backends) if sizes.speculation else 0
     return Engine(model, Vocabulary.from_file(file), scheduler, sizes.request_tokens, speculation_budget)
+
+
+def build_encoder_engine(
+    spec: ModelSpec, sizes: WorkerSizes, backends: Sequence[Backend], progress: LoadProgress
+) -> EncoderEngine:
+    """Load an encoder's weights, each layer's on its own one of `backends`, and return an engine on them."""
+    return EncoderEngine(Encoder(spec, WeightLoader(spec.weight_bytes, progress), backends, sizes))
 
 
 def new_cache(spec: ModelSpec, sizes: WorkerSizes) -> KvCacheManager:

@@ -15,6 +15,7 @@ from treadle.kernels.cuda.backend import CudaBackend
 from treadle.workers.config.fingerprint import check_fingerprint
 from treadle.workers.config.pinning import pin_this_thread
 from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.engine.encoder_engine import EncoderEngine
 from treadle.workers.engine.engine import Engine
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.files.gguf.overrides import open_gguf_with_overrides
@@ -27,8 +28,8 @@ from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.weights import LoadProgress
 from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.protocol.status import GpuLayout
-from treadle.workers.runtime.loading import build_engine
-from treadle.workers.runtime.warmup import measure_free_rows, warm_up
+from treadle.workers.runtime.loading import build_encoder_engine, build_engine
+from treadle.workers.runtime.warmup import measure_free_rows, warm_up, warm_up_encoder
 
 # After each failure, the share of the failed plan's GPU memory that the next plan may take. Each try loads the weights.
 RETRY_MEMORY_SHARES = (0.9, 0.8, 0.7, 0.5, 0.5, 0.5, 0.0)
@@ -41,7 +42,7 @@ _NEW_LAYOUT_WARNING = (
 class LoadedEngine:
     """An engine that is ready to serve, with the plan that it was loaded by."""
 
-    engine: Engine
+    engine: Engine | EncoderEngine
     plan: MemoryPlan
     gpu_names: tuple[str, ...] = ()
     gpu_layout: GpuLayout | None = None
@@ -144,29 +145,32 @@ class _EngineLoader:
 
     def _test_gpu(self, index: int) -> _TestedGpu:
         """Test the kernels that this model needs on a GPU, and read its free memory after the test has ended."""
-        from treadle.kernels.selftest import SelfTestError, check_kernels  # Its oracle, gguf, is slow to import.
+        from treadle.kernels.selftest import SelfTestError, check_encoder_kernels, check_kernels  # slow to import
 
         config = self.config
         declarations = (declared for layer in self.spec.layers for declared in layer.declarations)
         matrices = [declared for declared in declarations if isinstance(declared, Matrix)]
         matrix_formats = sorted({matrix.tensor.format for matrix in matrices if matrix.use != "experts"})
         expert_formats = sorted({matrix.tensor.format for matrix in matrices if matrix.use == "experts"})
-        cache = max(self.spec.caches, key=lambda cache: cache.head_dim)
         try:
             with (
                 as_gpu_error("the kernels failed their self-test", explained=(SelfTestError,)),
                 closing(open_gpu(config.first_gpu + index)) as device,
             ):
-                check_kernels(
-                    CudaBackend(device),
-                    matrix_formats,
-                    cache.heads // cache.kv_heads,
-                    cache.head_dim,
-                    config.key_type,
-                    None if cache.is_latent else config.value_type,
-                    expert_formats,
-                    self.spec.is_recurrent,
-                )
+                if self.spec.is_encoder:
+                    check_encoder_kernels(CudaBackend(device), matrix_formats)
+                else:
+                    cache = max(self.spec.caches, key=lambda cache: cache.head_dim)
+                    check_kernels(
+                        CudaBackend(device),
+                        matrix_formats,
+                        cache.heads // cache.kv_heads,
+                        cache.head_dim,
+                        config.key_type,
+                        None if cache.is_latent else config.value_type,
+                        expert_formats,
+                        self.spec.is_recurrent,
+                    )
             with as_gpu_error("the GPU failed"), closing(open_gpu(config.first_gpu + index)) as device:
                 return _TestedGpu(device.name, device.free_bytes(), device.has_unified_memory)
         except MemoryError:
@@ -178,7 +182,7 @@ class _EngineLoader:
             raise TreadleError(memory_plan.problem)
         return memory_plan
 
-    def _load_plan(self, memory_plan: MemoryPlan) -> Engine:
+    def _load_plan(self, memory_plan: MemoryPlan) -> Engine | EncoderEngine:
         """Open the plan's backends, load the model on them and warm it up. A failure gives back all that it took."""
         with ExitStack() as attempt:
             if memory_plan.gpu_layers:
@@ -186,6 +190,11 @@ class _EngineLoader:
             opened = [(run, self._open_backend(run, attempt)) for run in memory_plan.runs]
             _, first_backend = opened[0]  # the CPU's, if that holds any experts
             backends = [backend for run, backend in opened for _ in run.layers]
+            if self.spec.is_encoder:
+                encoder_engine = build_encoder_engine(self.spec, memory_plan.sizes, backends, self.progress)
+                warm_up_encoder(encoder_engine.model)
+                self.open_backends.push(attempt.pop_all())
+                return encoder_engine
             expert_backends = [
                 first_backend if layer in run.cpu_expert_layers else backend
                 for run, backend in opened

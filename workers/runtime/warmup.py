@@ -8,6 +8,7 @@ import numpy as np
 
 from treadle.kernels.batch import pages_for
 from treadle.workers.kv_cache.context_shift import KvMove
+from treadle.workers.models.encoder import Encoder
 from treadle.workers.models.sizes import MIN_LOGIT_ROWS, WorkerSizes
 from treadle.workers.models.transformer import Transformer
 
@@ -66,6 +67,18 @@ def measure_free_rows(model: Transformer, sizes: WorkerSizes, clock: Callable[[]
     if row_seconds <= 0:
         return MAX_FREE_ROWS
     return float(np.clip(one_row_seconds / row_seconds - 1, 1, MAX_FREE_ROWS))
+
+
+def warm_up_encoder(model: Encoder) -> None:
+    """As `warm_up`: run an encoder's largest step, and then a step of each size that gets a CUDA graph."""
+    warm_up_rows = sorted({rows for backend in model.backends for rows in backend.warm_up_rows})
+    if not warm_up_rows:
+        return
+    max_rows, max_inputs = model.batch.rows.capacity, model.batch.sequences.capacity
+    shapes = [(rows, inputs) for rows in warm_up_rows for inputs in warm_up_rows]
+    for rows, inputs in [(max_rows, max_inputs), *shapes]:
+        if inputs <= min(rows, max_inputs) and rows <= max_rows:
+            model.rehearse(_sequence_lengths(rows, inputs, max_inputs, model.sizes.request_tokens))
 
 
 def _run_largest_step(model: Transformer, sizes: WorkerSizes) -> None:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import Literal, NamedTuple
 
+from treadle.workers.engine.encoder_engine import EncoderEngine
 from treadle.workers.engine.engine import Engine
 from treadle.workers.runtime.report_buffer import BUSY_HEARTBEAT_SECONDS
 
@@ -31,7 +32,7 @@ class StepWatchdog:
     is watched too, such as a command, a report, or closing a device after a failure.
     """
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine | EncoderEngine) -> None:
         self.tokens_per_second = 0.0  # in its recent large steps; 0 until it has had one
         self.busy_seconds = 0.0
         self._engine = engine
@@ -95,5 +96,7 @@ class StepWatchdog:
         attended_positions = int(model.batch.positions[:rows].sum(dtype="i8"))
         matmul_flops = 2 * spec.parameters * rows
         attention_width = sum(layer.cache.heads * layer.cache.head_dim for layer in spec.layers if layer.cache)
+        if spec.is_encoder:  # Its rows see later positions too.
+            attention_width = 2 * spec.hidden_size * spec.num_layers
         attention_flops = 4 * attention_width * attended_positions
         return (matmul_flops + attention_flops) / min(backend.slowest_flops for backend in model.backends)

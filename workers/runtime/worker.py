@@ -10,10 +10,10 @@ from typing import NoReturn
 
 from treadle.kernels.choose import GpuError
 from treadle.workers.config.worker_config import WorkerConfig
-from treadle.workers.engine.engine import Engine
 from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.protocol.status import DevicePlacement, WorkerStatus
-from treadle.workers.runtime.command_handler import CommandHandler, JobQueue
+from treadle.workers.runtime.command_handler import JobQueue
+from treadle.workers.runtime.drivers import EngineDriver, driver_for
 from treadle.workers.runtime.report_buffer import ReportBuffer
 from treadle.workers.runtime.startup import LoadedEngine, open_engine
 from treadle.workers.runtime.watchdog import StepWatchdog
@@ -38,7 +38,7 @@ class Worker:
 
     def send(self, frame: bytes) -> None:
         """Hand over a packed `CommandFrame`, which takes effect before the next step."""
-        self._jobs.put(lambda handler: handler.handle(frame))
+        self._jobs.put(frame)
 
     def receive(self, timeout: float) -> bytes:
         """Wait until a packed `ReportFrame` is due, or for at most `timeout` seconds. One caller at a time."""
@@ -60,10 +60,10 @@ class Worker:
         try:
             with open_engine(self._config, self._report_progress) as loaded:
                 self._status = _ready_status(loaded)
-                handler = CommandHandler(loaded.engine, self._jobs)
+                driver = driver_for(loaded.engine, self._jobs)
                 self._watchdog = StepWatchdog(loaded.engine)
                 gc.freeze()  # A full collection would walk the whole vocabulary, and every stream would feel it.
-                self._serve(loaded.engine, handler, self._watchdog)
+                self._serve(driver, self._watchdog)
         except _WorkerClosed:
             error = "the worker was closed"
         except (TreadleError, GpuError, MemoryError, OSError) as failure:
@@ -80,25 +80,25 @@ class Worker:
             raise _WorkerClosed
         self._reports.put(replace(self._status, progress=progress))
 
-    def _serve(self, engine: Engine, handler: CommandHandler, watchdog: StepWatchdog) -> NoReturn:
+    def _serve(self, driver: EngineDriver, watchdog: StepWatchdog) -> NoReturn:
         """Run every queued job and then one step, for ever. With nothing to compute, wait for a job or a mask."""
-        self._reports.put(self._current_status(engine, watchdog))
+        engine = driver.engine
+        self._reports.put(self._current_status(driver, watchdog))
         while True:
-            if engine.is_stalled:
+            if driver.call_when_unstalled(lambda: self._jobs.put("wake")):
                 # The sleep may be long, and the daemon must know meanwhile who waits for pages.
-                self._reports.put(self._current_status(engine, watchdog))
+                self._reports.put(self._current_status(driver, watchdog))
                 self._reports.flush()
-                engine.call_when_mask_is_ready(lambda: self._jobs.put("wake"))
-                self._run_next_job(engine, handler, watchdog)
+                self._run_next_job(driver, watchdog)
             while not self._jobs.empty() or not engine.requests:
-                self._run_next_job(engine, handler, watchdog)
+                self._run_next_job(driver, watchdog)
             with watchdog.watch_step():
                 events = engine.step()
-            self._reports.put_step(lambda: self._current_status(engine, watchdog), events)
+            self._reports.put_step(lambda: self._current_status(driver, watchdog), events)
 
-    def _run_next_job(self, engine: Engine, handler: CommandHandler, watchdog: StepWatchdog) -> None:
+    def _run_next_job(self, driver: EngineDriver, watchdog: StepWatchdog) -> None:
         """Wait for a job, and run it."""
-        self._reports.set_busy(bool(engine.requests) or handler.is_compiling)
+        self._reports.set_busy(driver.is_busy)
         with watchdog.sleeping():
             job = self._jobs.get()
         if job == "stop":
@@ -106,30 +106,13 @@ class Worker:
         if job == "wake":
             return
         self._reports.set_busy(True)
-        events = job(handler)
-        self._reports.put(self._current_status(engine, watchdog), events)
+        events = driver.handle(job) if isinstance(job, bytes) else job()
+        self._reports.put(self._current_status(driver, watchdog), events)
         self._reports.flush()
 
-    def _current_status(self, engine: Engine, watchdog: StepWatchdog) -> WorkerStatus:
-        pool = engine.scheduler.cache.pool
-        return replace(
-            self._status,
-            used_pages=pool.total_pages - pool.available_pages,
-            cached_pages=pool.cached_pages,
-            holdings=engine.scheduler.holdings(),
-            computed_tokens=engine.computed_tokens,
-            generated_tokens=engine.generated_tokens,
-            drafted_tokens=engine.drafted_tokens,
-            accepted_tokens=engine.accepted_tokens,
-            steps=engine.steps,
-            slot_steps=engine.slot_steps,
-            preemptions=engine.scheduler.preemptions,
-            checkpoint_miss_tokens=engine.scheduler.cache.checkpoint_miss_tokens,
-            busy_seconds=watchdog.busy_seconds,
-            sampling_seconds=engine.sampling_seconds,
-            unstarted_requests=tuple(id for id, state in engine.requests.items() if not state.slot.has_started),
-            speed=watchdog.tokens_per_second,
-        )
+    def _current_status(self, driver: EngineDriver, watchdog: StepWatchdog) -> WorkerStatus:
+        timed = replace(self._status, busy_seconds=watchdog.busy_seconds, speed=watchdog.tokens_per_second)
+        return driver.with_counters(timed)
 
 
 def _ready_status(loaded: LoadedEngine) -> WorkerStatus:

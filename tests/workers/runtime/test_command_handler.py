@@ -15,5 +15,5 @@ def test_a_request_that_comes_back_while_its_old_grammar_waits_goes_on_from_its_
     stale = jobs.get()
     handler.handle(CommandFrame(cancel=(1,)).pack())
     handler.handle(CommandFrame((replace(request, resume_tokens=(3 + ord("a"),) * 2),)).pack())
-    assert stale(handler) == jobs.get()(handler) == []
+    assert stale() == jobs.get()() == []
     assert engine.requests[1].tokens_left == 3

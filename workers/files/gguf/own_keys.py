@@ -1,6 +1,7 @@
 """Treadle's own GGUF keys, for what a checkpoint says and the standard keys cannot. Other programs ignore them."""
 
 HAS_OUTPUT_HEAD = "treadle.has_output_head"  # false for an embedding model that was saved without its head
+MAX_INPUT_TOKENS = "treadle.max_input_tokens"  # sentence-transformers' max_seq_length, for an encoder
 
 ROUNDS_YARN_RAMP = "treadle.rope.rounds_yarn_ramp"  # false for YaRN with `truncate` off
 

@@ -63,6 +63,13 @@ class Norm(Declaration[RmsNorm]):
 
 
 @dataclass(frozen=True, slots=True)
+class Table(Declaration[DeviceBuffer]):
+    """Weights [rows, width] as float32, from which `gather` takes rows, such as the embeddings of positions."""
+
+    tensor: ModelTensor
+
+
+@dataclass(frozen=True, slots=True)
 class Scalar(Declaration[float]):
     """A tensor of one value, which stays on the host."""
 

@@ -23,6 +23,12 @@ class Architecture:
     read_layer: Callable[["ModelReader"], list[Block]] | None = None  # None is `standard.read_layer`
     ffn_norm_name: str = "ffn_norm"
     output_norm_name: str = "output_norm"
+    ranks_by_yes_and_no: bool = False  # It can rerank, by its logits for "yes" and "no".
+
+    # An encoder's layers are those of bert.py. Without RoPE, it has a learned embedding for each position.
+    is_encoder: bool = False
+    has_rope: bool = True
+    has_gated_feed_forward: bool = True
 
     # "neox" pairs each value with the one half a head away, and "norm" with its neighbour.
     rope_style: Literal["norm", "neox"] = "neox"
