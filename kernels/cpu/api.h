@@ -377,6 +377,7 @@ struct candidate_draw {
     double adaptive_average;  // adaptive-p's running average, which the draw updates
     int end_token;            // what infill draws if no candidate is likely enough, or -1 for the best
     int token;                // the result, or -1 if no logit was finite
+    double margin;            // by how much of a logit it won the draw: infinite if it was the only survivor
 };
 
 // Makes a draw from each row of candidates [count, width], which come best first. On return a row holds its survivors,

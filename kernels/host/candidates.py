@@ -22,6 +22,14 @@ class CandidateDraw(NamedTuple):
     end_token: int
 
 
+class DrawnCandidate(NamedTuple):
+    """The outputs of a `struct candidate_draw`."""
+
+    token: int  # -1 if the row has no finite logit
+    adaptive_average: float
+    margin: float  # by how much of a logit the token won the draw: infinite if it was the only survivor
+
+
 class PackedPieces:
     """The text of each token in a vocabulary, as a `struct pieces`."""
 
@@ -69,8 +77,8 @@ class CandidateSettings:
         )
 
 
-def draw_candidates(draws: Sequence[CandidateDraw], tokens: Ints, logits: Floats) -> list[tuple[int, float]]:
-    """Return each row's token, or -1 if it has no finite logit, and adaptive-p's new average.
+def draw_candidates(draws: Sequence[CandidateDraw], tokens: Ints, logits: Floats) -> list[DrawnCandidate]:
+    """Run each row's stages, and draw its token.
 
     `tokens` and `logits` [draws, k] come best first. On return, a row holds the candidates that the stages kept, and
     its other logits are -inf.
@@ -81,7 +89,7 @@ def draw_candidates(draws: Sequence[CandidateDraw], tokens: Ints, logits: Floats
     logits_pointer = ffi.from_buffer("float[]", logits)
     if not library.treadle_draw_candidates(structs, len(draws), tokens_pointer, logits_pointer, tokens.shape[1]):
         raise MemoryError("no memory for the sampler's candidates")
-    return [(draw.token, draw.adaptive_average) for draw in structs]
+    return [DrawnCandidate(draw.token, draw.adaptive_average, draw.margin) for draw in structs]
 
 
 def sort_candidates(tokens: Ints, logits: Floats) -> None:

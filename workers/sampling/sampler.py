@@ -168,7 +168,7 @@ class Sampler:
         results = draw_candidates(draws, tokens, logits)
         sampled = {}
         for index, (row, state) in enumerate(states.items()):
-            token, adaptive_average = results[index]
+            token, adaptive_average, _ = results[index]
             if token < 0:
                 continue
             logprobs = None

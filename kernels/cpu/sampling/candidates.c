@@ -316,16 +316,28 @@ static void run_stage(struct candidates *row, enum stage stage, const struct can
 
 // The draw.
 
-// The first token at which the running sum of the probabilities passes `uniform`, a random number in [0, 1).
-static int draw_token(const struct candidates *row, double uniform) {
-    const double target = uniform * compute_weights(row);
-    int i = 0;
-    double sum = row->weights[0];
-    while (sum <= target && i + 1 < row->count) {
-        i++;
-        sum += row->weights[i];
+// A token's own exponentially distributed random number, hashed by SplitMix64 from its id and the draw's `uniform`.
+static double exponential_noise(double uniform, int token) {
+    uint64_t bits = ((uint64_t)(uniform * 0x1p32) << 32 | (uint32_t)token) * 0x9e3779b97f4a7c15u + 0x9e3779b97f4a7c15u;
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9u;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111ebu;
+    return -log(((double)((bits ^ bits >> 31) >> 12) + 0.5) * 0x1p-52);
+}
+
+// Gumbel-max sampling: the token with the largest weight / noise wins, which it does with just its probability.
+// The noise belongs to the token and not to its rank, so a draft model with similar logits mostly draws the same one.
+static void draw_token(const struct candidates *row, struct candidate_draw *draw) {
+    compute_weights(row);
+    double best = 0, runner_up = 0;
+    for (int i = 0; i < row->count; i++) {
+        const double score = row->weights[i] / exponential_noise(draw->uniform, row->tokens[i]);
+        runner_up = fmax(runner_up, fmin(score, best));
+        if (score > best) {
+            best = score;
+            draw->token = row->tokens[i];
+        }
     }
-    return row->tokens[i];
+    draw->margin = log(best / runner_up);
 }
 
 // Runs the draw's stages on a row, and then draws from the survivors.
@@ -343,7 +355,7 @@ static void sample_row(struct candidates *row, struct candidate_draw *draw) {
         draw->token = -1;
         return;
     }
-    draw->token = draw_token(row, draw->uniform);
+    draw_token(row, draw);
     if (last_stage == STAGE_ADAPTIVE_P)
         draw->adaptive_average = next_adaptive_average(row, draw->adaptive_average, draw->token);
 }

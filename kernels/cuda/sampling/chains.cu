@@ -7,7 +7,7 @@
 //     tokens   int [any], the result for each row of `logits`: a token, or -1 if no logit is finite
 //
 // The stages follow kernels/cpu/sampling/candidates.c, with the same doubles summed in the same order. So a request
-// draws the same token here as on the host, unless the last bit of an exp decides it.
+// draws the same token here as on the host, unless the last bit of an exp or a log decides it.
 #include "runtime/common.cuh"
 #include "sampling/edit.cuh"
 #include "sampling/ranking.cuh"
@@ -132,13 +132,24 @@ INLINE void apply_temperature(Candidates &row, const Chain &chain) {
     __syncthreads();
 }
 
-// Writes the first token at which the running sum of the probabilities passes `uniform`.
+// As in kernels/cpu/sampling/candidates.c.
+INLINE double exponential_noise(double uniform, int token) {
+    u64 bits = ((u64)(uniform * 0x1p32) << 32 | (u32)token) * 0x9e3779b97f4a7c15ull + 0x9e3779b97f4a7c15ull;
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ull;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111ebull;
+    return -log(((double)((bits ^ bits >> 31) >> 12) + 0.5) * 0x1p-52);
+}
+
+// Gumbel-max sampling: writes the token with the largest weight / noise.
 INLINE void draw_candidate(const Candidates &row, float uniform, int *token) {
-    const double target = uniform * compute_weights(row);
-    if (threadIdx.x != 0) return;
-    int i = 0;
-    for (double sum = row.weights[0]; sum <= target && i + 1 < row.count;) sum += row.weights[++i];
-    *token = row.tokens[i];
+    const int own = threadIdx.x;
+    if (own < row.count) row.weights[own] = exp(relative_logit(row, own)) / exponential_noise(uniform, row.tokens[own]);
+    __syncthreads();
+    if (own != 0) return;
+    int best = 0;
+    for (int i = 1; i < row.count; i++)
+        if (row.weights[i] > row.weights[best]) best = i;
+    *token = row.tokens[best];
 }
 
 extern "C" __global__ void __launch_bounds__(1024)

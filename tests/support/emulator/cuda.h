@@ -33,6 +33,7 @@ TWIN float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w
 
 #define ceil __builtin_ceil
 #define exp __builtin_exp
+#define log __builtin_log
 #define erff __builtin_erff
 #define exp2f __builtin_exp2f
 #define expf __builtin_expf
