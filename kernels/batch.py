@@ -149,13 +149,17 @@ class ForwardBatch:
                 self._table_entries[start : start + len(pages)] = pages
                 start += max_pages
 
-    def select_outputs(self, batch: "ForwardBatch") -> None:
-        """Hold only the output rows of `batch`, each as a sequence of its own, so that they alone can attend."""
+    def select_outputs(self, batch: "ForwardBatch", positions_ahead: int = 0) -> None:
+        """Hold only the output rows of `batch`, each as a sequence of its own, so that they alone can attend.
+
+        `positions_ahead` is added to their positions.
+        """
         count = batch.outputs.count
         rows = batch.output_rows[:count]
-        page_count = pages_for(int(batch.positions[rows].max(initial=0)) + 1)
+        positions = batch.positions[rows] + positions_ahead
+        page_count = pages_for(int(positions.max(initial=0)) + 1)
         self.rows.count = self.sequences.count = count
-        self.positions[:count] = batch.positions[rows]
+        self.positions[:count] = positions
         self.sequence_indices[:count] = range(count)
         self.query_starts[: count + 1] = range(count + 1)
         self.page_tables[:, :count, :page_count] = batch.page_tables[:, batch.sequence_indices[rows], :page_count]

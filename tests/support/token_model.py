@@ -17,8 +17,11 @@ import numpy as np
 from treadle.kernels.batch import NO_SLOT, PAGE_TOKENS, ForwardBatch, pages_for
 from treadle.kernels.device_sampling import STEPS_IN_FLIGHT
 from treadle.kernels.reference import ReferenceBackend
+from treadle.workers.drafts.costs import StepCosts
+from treadle.workers.drafts.ngrams import NgramDrafter
 from treadle.workers.engine.engine import Engine
 from treadle.workers.engine.scheduler import Scheduler
+from treadle.workers.engine.speculation import Speculator
 from treadle.workers.kv_cache.manager import KvCacheManager
 from treadle.workers.text.vocabulary import Vocabulary
 
@@ -141,4 +144,6 @@ def token_engine(
     batch = ForwardBatch(batch_tokens + sequences, sequences, pages_for(request_tokens), sequences, 1 + len(windows))
     scheduler = Scheduler(KvCacheManager(pages, windows, state_slots), slots, batch_tokens, batch_tokens)
     model = TokenModel(batch, pages, windows, state_slots, overlaps)
-    return Engine(model, VOCABULARY, scheduler, request_tokens, speculation)
+    costs = StepCosts(speculation, sequences)
+    speculator = Speculator([NgramDrafter(costs)] if speculation else [], scheduler.cache, costs)
+    return Engine(model, VOCABULARY, scheduler, request_tokens, speculator)

@@ -10,12 +10,7 @@ from treadle.workers.engine.background_constraint import BackgroundConstraint
 from treadle.workers.engine.prompt_outputs import PromptOutputs, collect_prompt_outputs
 from treadle.workers.engine.request_state import RequestsByRow, RequestState
 from treadle.workers.engine.scheduler import Scheduler
-from treadle.workers.engine.speculation import (
-    MAX_DRAFT_TOKENS,
-    MIN_CHANCE_TO_END_OVERLAP,
-    limit_slowdown,
-    min_acceptance_chance,
-)
+from treadle.workers.engine.speculation import Speculator
 from treadle.workers.engine.step_sampler import StepSampler
 from treadle.workers.engine.steps import Choices, Drafts, Step, StepTime, fill_batch
 from treadle.workers.kv_cache.sequences import Chunk
@@ -30,8 +25,7 @@ from treadle.workers.text.vocabulary import Vocabulary
 class Engine:
     """Runs requests on one model: `submit` them, and call `step` while any are left in `requests`.
 
-    `request_tokens` is the most that one request may hold. `speculation_budget` is how many extra rows a decode step
-    can carry at almost no cost; 0 turns speculation off.
+    `request_tokens` is the most that one request may hold.
 
     Steps pass through a queue. On the CPU it has room for one, so a step is finished as soon as it is launched. A model
     on one GPU has two in flight: the device computes the later, while the host takes in the tokens of the earlier. A
@@ -44,7 +38,7 @@ class Engine:
         vocabulary: Vocabulary,
         scheduler: Scheduler,
         request_tokens: int,
-        speculation_budget: float = 0,
+        speculator: Speculator,
     ) -> None:
         self.model = model
         self.vocabulary = vocabulary
@@ -55,7 +49,7 @@ class Engine:
         self.finished_step: StepTime | None = None  # what the last `step` finished, if anything
         self._finished_at = 0.0
         self._request_tokens = request_tokens
-        self.speculation_budget = speculation_budget
+        self.speculator = speculator
         self._prompt_outputs: dict[int, PromptOutputs] = {}  # by request id, until that prompt is computed
         # Between two devices the host carries the residual, and so it cannot get ahead of them.
         device_sampler = model.backend.open_sampler(model.batch, model.logits) if len(model.segments) == 1 else None
@@ -121,24 +115,31 @@ class Engine:
 
     def _schedule(self) -> list[Chunk]:
         """Return the next step's chunks, or none if a step in flight must be finished first."""
-        if self._in_flight and self._in_flight[-1].drafts:  # Nobody knows yet where its drafts end.
+        if self._in_flight and self._in_flight[-1].ends_overlap:
             return []
         return self.scheduler.schedule(may_preempt=not self._in_flight)
 
     def _launch(self, chunks: list[Chunk]) -> list[GenerationEvent]:
         """Start the forward pass and the device's sampling, and queue the step. Return the prompts' reports."""
+        # Only a step with no prefill has rows to spare.
+        is_decode = not self._prompt_outputs and all(chunk.token_count == 1 and chunk.is_last for chunk in chunks)
+        drafts = self.speculator.draft(chunks, self.requests, self._max_in_flight > 1) if is_decode else {}
         launched_at = perf_counter()
-        drafts = self._draft(chunks)
         ready = fill_batch(self.model.batch, chunks, drafts, self.requests)
         self._sampler.late_masks.start_masks(ready)
         self.model.forward()
         device_samples = self._sampler.launch(ready, drafts)
         step = Step(ready, drafts, self.model.batch.rows.count, launched_at, device_samples=device_samples)
+        if is_decode:
+            step.decoding_streams = len(chunks)
+            step.ends_overlap = self.speculator.needs_last_tokens
         self.scheduler.cache.commit(chunks)
         self._in_flight.append(step)
         self.steps += 1
         self.slot_steps += len(self.scheduler.running)
-        self.computed_tokens += step.row_count - sum(map(len, drafts.values()))
+        draft_tokens = sum(map(len, drafts.values()))
+        self.drafted_tokens += draft_tokens
+        self.computed_tokens += step.row_count - draft_tokens
         return self._collect_prompt_outputs(step, chunks) if self._prompt_outputs else []
 
     def _finish(self, step: Step) -> list[GenerationEvent]:
@@ -155,6 +156,8 @@ class Engine:
         started_at = max(step.launched_at, self._finished_at)  # The device begins it once the step before has ended.
         self._finished_at = perf_counter()
         self.finished_step = StepTime(step.row_count, max(step.waited_seconds, self._finished_at - started_at))
+        if step.decoding_streams:
+            self.speculator.costs.record(step.decoding_streams, *self.finished_step)
         return events
 
     def call_when_mask_is_ready(self, callback: Callable[[], None]) -> None:
@@ -181,28 +184,6 @@ class Engine:
             raise ValueError("context shift cannot drop tokens from a recurrent model's state")
         if min(tokens) < 0 or max(tokens) >= self.vocabulary.size:
             raise ValueError(f"token ids are from 0 to {self.vocabulary.size - 1}")
-
-    def _draft(self, chunks: list[Chunk]) -> Drafts:
-        """Draft tokens for speculation. Only a step of a few decoding streams and no prefill has rows to spare."""
-        if not self.speculation_budget or self._prompt_outputs:
-            return {}
-        min_chance = min_acceptance_chance(len(chunks), self.speculation_budget)
-        if self._sampler.device:
-            min_chance = max(min_chance, MIN_CHANCE_TO_END_OVERLAP)
-        if min_chance >= 1 or not all(chunk.token_count == 1 and chunk.is_last for chunk in chunks):
-            return {}
-        logit_rows_per_chunk = self.model.batch.outputs.capacity // len(chunks)
-        max_tokens = min(MAX_DRAFT_TOKENS, logit_rows_per_chunk - 1)
-        proposals = [self.requests[chunk.slot.request_id].draft(max_tokens, min_chance) for chunk in chunks]
-        limit_slowdown(proposals, self.speculation_budget)
-        if self._sampler.device and sum(map(len, proposals)) < len(chunks):  # Every stream pays for the lost overlap.
-            return {}
-        drafts = {}
-        for chunk, draft in zip(chunks, proposals, strict=True):
-            if draft and (token_count := self.scheduler.cache.reserve_draft(chunk.slot, len(draft))):
-                drafts[chunk.slot] = draft[:token_count]
-                self.drafted_tokens += token_count
-        return drafts
 
     def _accept(self, ready: RequestsByRow, choices: Choices) -> list[GenerationEvent]:
         """Give each request its token. Then free it if it has ended, or shift its context if that is now full."""
@@ -249,7 +230,7 @@ class Engine:
     def _shift_if_full(self, state: RequestState) -> None:
         for sequence, rule in state.shift_rules.items():
             if len(sequence.tokens) >= rule.limit_tokens:
-                state.drafter.reset_index()
+                self.speculator.forget(state.slot)
                 for move in self.scheduler.shift(state.slot, sequence, rule):
                     self.model.move_kv(move)
 
@@ -257,6 +238,7 @@ class Engine:
         """Forget a request that has ended, and release its pages."""
         state = self.requests.pop(request_id)
         self.scheduler.remove(state.slot)
+        self.speculator.forget(state.slot)
         self._prompt_outputs.pop(request_id, None)
         if state.constraint:
             state.constraint.cancel()

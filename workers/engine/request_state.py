@@ -6,8 +6,8 @@ from time import perf_counter
 from treadle.kernels.device_sampling import DeviceSampler
 from treadle.workers.constraints.banned_phrases import BannedPhraseMatcher
 from treadle.workers.constraints.reasoning_limit import ReasoningLimit
+from treadle.workers.drafts.drafter import Draft
 from treadle.workers.engine.background_constraint import BackgroundConstraint
-from treadle.workers.engine.speculation import NgramDrafter
 from treadle.workers.kv_cache.context_shift import ShiftRule, shift_rules_for
 from treadle.workers.kv_cache.manager import KvCacheManager
 from treadle.workers.kv_cache.page_pool import Reuse, root_key
@@ -88,7 +88,6 @@ class RequestState:
         self.embedding = b""  # for `Finish`, once the prompt is computed
         self.newest_token: int | None = None  # the last that was sampled, unless it was rewound
         self.has_ended = False
-        self.drafter = NgramDrafter()
         self._arrived_at = perf_counter()
         self._first_token_at: float | None = None
 
@@ -108,20 +107,15 @@ class RequestState:
             count = min(count, self.shift_rules[sequence].limit_tokens - seen_tokens)
         return count
 
-    def draft(self, max_tokens: int, min_chance: float) -> list[int]:
-        """Draft the next tokens, stopping short of the answer's last token and of a context shift.
+    def empty_draft(self, max_tokens: int) -> Draft:
+        """Return a draft to be filled in, which must stop short of the answer's last token and of a context shift.
 
-        A guided request gets no draft. Nor does a request with a slow grammar, whose masks would miss the step.
+        A guided request has no room for one. Nor has a request with a slow grammar, whose masks would miss the step.
         """
+        room_tokens = self.count_tokens_ahead() - 1 - self.slot.sequences[0].unseen_tokens
         if len(self.slot.sequences) > 1 or not self.has_quick_masks:
-            return []
-        sequence = self.slot.sequences[0]
-        unseen_tokens = sequence.unseen_tokens  # The drafter guesses these too, and its guesses are dropped.
-        max_tokens = min(unseen_tokens + max_tokens, self.count_tokens_ahead() - 1)
-        references = [sequence.tokens.pop() for _ in range(unseen_tokens)]  # A copy without them would be slow.
-        draft = self.drafter.draft(sequence.tokens, max_tokens, min_chance)
-        sequence.tokens += reversed(references)
-        return draft[unseen_tokens:]
+            room_tokens = 0
+        return Draft(self.slot, self.sampling_state, max(0, min(max_tokens, room_tokens)), self.tokens_left)
 
     def accept(self, choice: SampledToken | None, cache: KvCacheManager) -> GenerationEvent | None:
         """Take the sampled token, or None if no token was allowed, and return what there is to report."""

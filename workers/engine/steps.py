@@ -22,6 +22,8 @@ class Step:
     drafts: Drafts
     row_count: int  # of its batch
     launched_at: float
+    decoding_streams: int = 0  # if it has nothing else, and so may have drafts
+    ends_overlap: bool = False  # No step may be launched behind it, since drafts depend on its tokens.
     waited_seconds: float = 0  # from its launch until its prompts' outputs were read, if it has any
     device_samples: DeviceSamples | None = None  # unless the host samples from the model's own logits
     choices: Choices | None = None  # if the host had to sample before the finish

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
+from sys import maxsize
 
 from treadle.kernels.batch import PAGE_TOKENS
 from treadle.workers.kv_cache.context_shift import KvMove, ShiftRule
@@ -32,6 +33,7 @@ class KvCacheManager:
         self.groups: list[CacheGroup] = [*self._paged, *([self._recurrent] if self._recurrent else [])]
         self.pool = self._paged[0].pool
         self.is_recurrent = self._recurrent is not None
+        self.max_draft_tokens = MAX_RECURRENT_DRAFT_TOKENS if self.is_recurrent else maxsize
         # Tokens that were computed although their full-attention pages were cached, for want of a checkpoint or window.
         self.checkpoint_miss_tokens = 0
 
@@ -144,16 +146,17 @@ class KvCacheManager:
     def reserve_draft(self, slot: Slot, draft_tokens: int) -> int:
         """Allocate for a draft, and return how many of its tokens got room without preempting anybody.
 
-        `release_draft` must follow before the slot's next step.
+        A later call lengthens or shortens the same draft. Unless the last returned 0, `release_draft` must follow
+        before the slot's next step.
         """
         sequence = slot.sequences[0]
+        draft_tokens = min(draft_tokens, self.max_draft_tokens)
         if self._recurrent:
-            draft_tokens = min(draft_tokens, MAX_RECURRENT_DRAFT_TOKENS, self._recurrent.pool.available_pages)
-        end_tokens = len(sequence.tokens) + draft_tokens
-        if any(group.count_missing_until(sequence, end_tokens) > group.pool.available_pages for group in self._paged):
-            return 0
+            draft_tokens = min(draft_tokens, self._recurrent.count_draft_room(sequence))
         for group in self._paged:
-            group.grow_until(slot, sequence, end_tokens)
+            draft_tokens = min(draft_tokens, group.count_draft_room(sequence))
+        for group in self._paged:
+            group.resize_for_draft(slot, sequence, draft_tokens)
         if self._recurrent:
             self._recurrent.choose_draft_targets(slot, sequence, draft_tokens)
         return draft_tokens

@@ -102,6 +102,16 @@ class PagedGroup:
         """Allocate the pages that `count_missing_until` counts."""
         self._allocate(slot, sequence, self.count_missing_until(sequence, end_tokens))
 
+    def count_draft_room(self, sequence: Sequence) -> int:
+        """Return how many tokens could follow a decoding sequence's own, in its pages and in the available ones."""
+        return (len(sequence.tables[self.index].pages) + self.pool.available_pages) * PAGE_TOKENS - len(sequence.tokens)
+
+    def resize_for_draft(self, slot: Slot, sequence: Sequence, draft_tokens: int) -> None:
+        """Give a decoding sequence just the pages that it needs with a draft of this length."""
+        end_tokens = len(sequence.tokens) + draft_tokens
+        self._release_from(sequence, pages_for(end_tokens))
+        self.grow_until(slot, sequence, end_tokens)
+
     def release_draft(self, sequence: Sequence) -> None:
         self._release_from(sequence, pages_for(len(sequence.tokens)))
 

@@ -82,10 +82,18 @@ class RecurrentGroup:
                     targets[position] = self.pool.allocate(chunk.slot.tenant)
         targets[end] = sequence.states.working
 
+    def count_draft_room(self, sequence: Sequence) -> int:
+        """Return how many draft tokens could have a slot: those that have one, and one for each that is available."""
+        return sum(position > len(sequence.tokens) for position in sequence.states.targets) + self.pool.available_pages
+
     def choose_draft_targets(self, slot: Slot, sequence: Sequence, draft_tokens: int) -> None:
         """Give the state after each draft token a slot of its own, since any of them may be the last one accepted."""
-        for offset in range(1, draft_tokens + 1):
-            sequence.states.targets[len(sequence.tokens) + offset] = self.pool.allocate(slot.tenant)
+        targets = sequence.states.targets
+        end = len(sequence.tokens) + draft_tokens
+        self.pool.release([targets.pop(position) for position in list(targets) if position > end])
+        for position in range(len(sequence.tokens) + 1, end + 1):
+            if position not in targets:
+                targets[position] = self.pool.allocate(slot.tenant)
 
     def commit(self, sequence: Sequence) -> None:
         """Take over the states that a step writes, as far as `computed_tokens`."""

@@ -5,7 +5,7 @@ It adds what the `Sampler` and the backends allocate for themselves. Tests check
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from treadle.kernels.batch import ForwardBatch
@@ -27,6 +27,7 @@ from treadle.workers.models.blocks.declarations import (
 )
 from treadle.workers.models.blocks.ends import Embedding, GatherOutputs, LmHead
 from treadle.workers.models.blocks.feed_forward import Experts
+from treadle.workers.models.blocks.mtp import SHARED_WITH_MTP_HEAD
 from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import CacheKind, ModelSpec
 
@@ -59,6 +60,7 @@ class _AttentionShape:
     kv_heads: int
     head_dim: int
     is_latent: bool
+    holds_hidden_states: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +99,7 @@ class _Needs:
     mixtures: set[_ExpertsShape] = field(default_factory=set)
     has_embedding: bool = False
     has_head: bool = False
+    has_output_batch: bool = False
     blocks: int = 0
 
     def add(self, other: Self) -> None:
@@ -111,6 +114,7 @@ class _Needs:
         self.mixtures |= other.mixtures
         self.has_embedding |= other.has_embedding
         self.has_head |= other.has_head
+        self.has_output_batch |= other.has_output_batch
         self.blocks += other.blocks
 
 
@@ -120,18 +124,36 @@ class FootprintCalculator:
     def __init__(self, spec: ModelSpec, on_gpu: bool) -> None:
         self._spec = spec
         self._on_gpu = on_gpu
+        self._draft = FootprintCalculator(spec.draft, on_gpu) if spec.draft else None
         # A plan asks about the same layers many times.
         self._layer_needs: dict[tuple[int, bool], _Needs] = {}
         self._needs: dict[tuple[range, frozenset[int]], _Needs] = {}
 
     def footprint(self, layers: range, sizes: WorkerSizes, cpu_experts: frozenset[int] = frozenset()) -> Footprint:
-        """Return what `layers` take. The model's first layer brings the embedding, and its last the output.
+        """Return what `layers` take. The model's first layer brings the embedding, and its last the output and draft.
 
         The experts of the layers in `cpu_experts` count for the CPU, and not for a GPU.
         """
         if (layers, cpu_experts) not in self._needs:
             self._needs[layers, cpu_experts] = self._find_needs(layers, cpu_experts)
         needs = self._needs[layers, cpu_experts]
+        own = self._footprint_of(needs, sizes)
+        scratch_bytes = self._device_bytes(needs, sizes)
+        if self._draft is None or not needs.has_head:
+            return replace(own, compute_bytes=own.compute_bytes + scratch_bytes)
+        draft_needs, draft_sizes = self._draft._needs_beside(needs), sizes.for_draft()
+        draft = self._draft._footprint_of(draft_needs, draft_sizes)
+        scratch_bytes = max(scratch_bytes, self._draft._device_bytes(draft_needs, draft_sizes))
+        return Footprint(
+            weight_bytes=own.weight_bytes + draft.weight_bytes,
+            pool_bytes=own.pool_bytes + draft.pool_bytes,
+            state_bytes=own.state_bytes
+            + self._draft._recurrent_bytes(draft_needs, draft_sizes),  # Its windows are whole.
+            compute_bytes=own.compute_bytes + draft.compute_bytes + scratch_bytes,
+        )
+
+    def _footprint_of(self, needs: _Needs, sizes: WorkerSizes) -> Footprint:
+        """Return all but the `_device_bytes`."""
         compute_bytes = self._gpu_compute_bytes if self._on_gpu else self._cpu_compute_bytes
         state_bytes = self._paged_bytes(needs, sizes, "window") + self._recurrent_bytes(needs, sizes)
         return Footprint(
@@ -139,6 +161,25 @@ class FootprintCalculator:
             pool_bytes=self._paged_bytes(needs, sizes, "full") + state_bytes,
             state_bytes=state_bytes,
             compute_bytes=compute_bytes(needs, sizes, sizes.new_batch(self._spec)),
+        )
+
+    def _device_bytes(self, needs: _Needs, sizes: WorkerSizes) -> int:
+        """Return what a GPU has once, for a model and its draft: the backend's own arrays, and scratch space."""
+        if not self._on_gpu:
+            return 0
+        scratch_bytes = _gpu_scratch_bytes(needs, sizes.new_batch(self._spec))
+        return layouts.aligned(layouts.BACKEND_BYTES) + layouts.aligned(scratch_bytes)
+
+    def _needs_beside(self, main_model: _Needs) -> _Needs:
+        """Return what this model needs as a draft, beyond what the main model has on the device. It has no sampler."""
+        needs = self._find_needs(range(self._spec.num_layers), frozenset())
+        shared_kinds = (str, *SHARED_WITH_MTP_HEAD) if self._spec.is_mtp_head else (str,)  # A `str` names a codebook.
+        shared = {key for key in (*main_model.weight_bytes, *main_model.caches) if isinstance(key, shared_kinds)}
+        return replace(
+            needs,
+            weight_bytes={key: size for key, size in needs.weight_bytes.items() if key not in shared},
+            caches={cache: shape for cache, shape in needs.caches.items() if cache not in shared},
+            has_head=False,
         )
 
     def _find_needs(self, layers: range, cpu_experts: frozenset[int]) -> _Needs:
@@ -190,11 +231,15 @@ class FootprintCalculator:
                     needs.states.add(declared)
                 case KvCache():
                     needs.caches[declared] = self._attention_shape(declared)
-                    needs.attentions.add((needs.caches[declared], on_outputs))
+                    needs.has_output_batch |= on_outputs
+                    if not declared.holds_hidden_states:
+                        needs.attentions.add((needs.caches[declared], on_outputs))
 
     def _attention_shape(self, cache: KvCache) -> _AttentionShape:
         group = self._spec.cache_groups[self._spec.group_of(cache)]
-        return _AttentionShape(group, cache.heads, cache.kv_heads, cache.head_dim, cache.is_latent)
+        return _AttentionShape(
+            group, cache.heads, cache.kv_heads, cache.head_dim, cache.is_latent, cache.holds_hidden_states
+        )
 
     def _weight_bytes(self, declared: Matrix | Vector | Norm | Table) -> int:
         if isinstance(declared, Table):
@@ -208,10 +253,10 @@ class FootprintCalculator:
         """Return the size of the KV caches in the cache groups of one kind."""
         count_page_bytes = layouts.page_bytes if self._on_gpu else cpu.page_bytes
         size_bytes = 0
+        examples = {shape: cache for cache, shape in needs.caches.items()}
         for shape, layers in Counter(needs.caches.values()).items():
             if shape.group.kind == kind:
-                value_type = None if shape.is_latent else sizes.value_type
-                page_bytes = count_page_bytes(shape.kv_heads, shape.head_dim, sizes.key_type, value_type)
+                page_bytes = count_page_bytes(shape.kv_heads, shape.head_dim, *sizes.cache_types(examples[shape]))
                 size_bytes += layers * self._aligned(sizes.group_pages(shape.group) * page_bytes)
         return size_bytes
 
@@ -245,7 +290,7 @@ class FootprintCalculator:
         lengths = self._common_array_lengths(needs, sizes, batch)
         # Each step uploads the batch, attention's plans, and how many rows and outputs it has.
         lengths.append(layouts.batch_ints(batch))
-        if any(on_outputs for _, on_outputs in needs.attentions):
+        if needs.has_output_batch:
             lengths.append(layouts.batch_ints(sizes.new_output_batch(self._spec)))
         for shape, on_outputs in needs.attentions:
             group_size = shape.heads // shape.kv_heads
@@ -257,9 +302,7 @@ class FootprintCalculator:
         is_whole_model = needs.blocks == sum(len(layer.blocks) for layer in self._spec.layers)
         if is_whole_model and needs.has_head:  # Only a whole decoder overlaps steps.
             lengths += device_sampler_words(batch.outputs.capacity, self._spec.vocab_size)
-        array_bytes = [_VALUE_BYTES * length for length in lengths]
-        array_bytes += [layouts.BACKEND_BYTES, _gpu_scratch_bytes(needs, batch)]
-        return sum(map(layouts.aligned, array_bytes))
+        return sum(layouts.aligned(_VALUE_BYTES * length) for length in lengths)
 
     def _aligned(self, size_bytes: int) -> int:
         return layouts.aligned(size_bytes) if self._on_gpu else size_bytes

@@ -11,6 +11,8 @@ def unused_flag_warnings(config: WorkerConfig, spec: ModelSpec) -> Iterator[str]
     """A sentence for each such flag. They are not refused, since one command line may serve several models."""
     for pattern, device in config.cpu_experts.unused_overrides(spec):
         yield f"-ot {pattern}={device} has no effect: it matches no experts, and other tensors stay with their layers"
+    if spec.draft_notice:
+        yield spec.draft_notice
     if config.cpu_experts.first_layers and not spec.has_experts:
         yield "--cpu-moe and --n-cpu-moe have no effect: this model has no experts"
     if config.state_checkpoints is not None and not spec.needs_checkpoints:

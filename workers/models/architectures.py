@@ -5,11 +5,12 @@ A new architecture is one more entry in `ARCHITECTURES`, and a module in familie
 
 from dataclasses import replace
 
-from treadle.workers.models.families import deepseek2, gemma4, lfm2, qwen35
+from treadle.workers.models.families import deepseek2, gemma4, lfm2, qwen35, standard
 from treadle.workers.models.families.architecture import EVERY_LAYER, Architecture
 
 _QWEN35 = Architecture(
     read_layer=qwen35.read_layer,
+    read_mtp_layer=standard.read_layer,
     ffn_norm_name="post_attention_norm",
     has_qk_norms=True,
     has_attention_gate=True,
@@ -62,8 +63,18 @@ ARCHITECTURES = {
         ffn_norm_name="post_attention_norm", has_attention_sinks=True, gating="clamped_swiglu", sliding_window_period=2
     ),
     "mistral3": Architecture(rope_style="norm", has_query_temperature=True, sliding_window_period=EVERY_LAYER),
-    "glm4moe": Architecture(ffn_norm_name="post_attention_norm", has_qk_norms=None, renormalises_experts=False),
-    "deepseek2": Architecture(read_layer=deepseek2.read_layer, rope_style="norm", renormalises_experts=False),
+    "glm4moe": Architecture(
+        read_mtp_layer=standard.read_layer,
+        ffn_norm_name="post_attention_norm",
+        has_qk_norms=None,
+        renormalises_experts=False,
+    ),
+    "deepseek2": Architecture(
+        read_layer=deepseek2.read_layer,
+        read_mtp_layer=deepseek2.read_layer,
+        rope_style="norm",
+        renormalises_experts=False,
+    ),
     "lfm2": _LFM2,
     "lfm2moe": _LFM2,
     "granite": _GRANITE,

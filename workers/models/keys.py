@@ -67,12 +67,12 @@ class ArchitectureKeys:
         return self._checked(key, self.file.number(key, default))
 
     def _layer_value(self, key: str, stored: NDArray[Any]) -> Any:
-        """An array may also cover the blocks that only draft, or leave them out."""
+        """An array may also cover the blocks that only draft, or leave them to be like the last layer."""
         blocks = self.file.integer(self.full_name("block_count"))
         layers = blocks - self.file.integer(self.full_name("nextn_predict_layers"), 0)
         if len(stored) not in (layers, blocks):
             raise ModelError(f"{self.file.path}: {key} has {len(stored)} values for {layers} layers")
-        return stored[self.layer]
+        return stored[min(self.layer or 0, len(stored) - 1)]
 
     def _checked(self, key: str, value: float) -> float:
         if not (isfinite(value) and value >= 0):

@@ -1,12 +1,16 @@
 """The sizes that a model is loaded with. The planner (workers/memory/planner.py) chooses them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from treadle.kernels.batch import ForwardBatch, pages_for
+from treadle.workers.models.blocks.declarations import KvCache
+from treadle.workers.models.drafts.options import DraftOptions
 from treadle.workers.models.spec import CacheKind, ModelSpec
 
 MIN_LOGIT_ROWS = 16  # so that even a lone slot can verify a draft or score a prompt
 MIN_MEAN_INPUT_TOKENS = 8  # An encoder's step has room for as many inputs as would fill it at this length.
+DRAFT_STATE_SLOTS = 2  # of a recurrent draft model, for each slot: after the request's tokens, and after its draft
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,10 +30,28 @@ class WorkerSizes:
     has_long_rope: bool = False
     window_pool_tokens: int = 0  # the pool of each cache group that has a window; 0 makes it as large as the KV pool
     state_slots: int = 1  # of each recurrent layer, for running sequences and checkpoints together
+    drafts: DraftOptions = field(default_factory=DraftOptions)
 
     @property
     def pages(self) -> int:
         return pages_for(self.pool_tokens)
+
+    def for_draft(self) -> Self:
+        """Return the sizes of a draft model or MTP head. Each of its cache groups uses the KV pool's page numbers."""
+        return replace(
+            self,
+            key_type=self.drafts.key_type,
+            value_type=self.drafts.value_type,
+            context_shift=False,
+            window_pool_tokens=0,
+            state_slots=DRAFT_STATE_SLOTS * self.slots,
+        )
+
+    def cache_types(self, cache: KvCache) -> tuple[str, str | None]:
+        """Return the type of a cache's keys, and that of its values unless it is latent."""
+        if cache.holds_hidden_states:
+            return "f16", "f16"
+        return self.key_type, None if cache.is_latent else self.value_type
 
     def group_pages(self, group: CacheKind) -> int:
         """How many pages are in the pool of a paged cache group."""

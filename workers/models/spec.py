@@ -15,6 +15,7 @@ from treadle.workers.models.blocks.declarations import Buffer, Declaration, KvCa
 from treadle.workers.models.blocks.encoder import AddEmbeddings
 from treadle.workers.models.blocks.ends import Embedding, GatherOutputs, LmHead
 from treadle.workers.models.blocks.feed_forward import Experts
+from treadle.workers.models.blocks.mtp import store_hidden_states
 from treadle.workers.models.families import bert, standard
 from treadle.workers.models.families.architecture import Architecture
 from treadle.workers.models.families.reader import ModelReader
@@ -60,7 +61,8 @@ class LayerSpec:
     @cached_property
     def cache(self) -> KvCache | None:
         """The pages that it attends over, which may be an earlier layer's."""
-        return next((declared for declared in self.declarations if isinstance(declared, KvCache)), None)
+        caches = (declared for declared in self.declarations if isinstance(declared, KvCache))
+        return next((cache for cache in caches if not cache.holds_hidden_states), None)
 
     @property
     def window_tokens(self) -> int:
@@ -107,17 +109,27 @@ class ModelSpec:
     conversion_notice: str = ""  # for the user, if some weights are converted at each start
     # If a decoder can rerank: the weights [2, hidden_size] of its logits for "yes" and "no", in one or two tensors.
     yes_no_rows: tuple[ModelTensor, ...] = ()
+    draft: "ModelSpec | None" = None  # its draft model or MTP head, which goes on the device of its last layer
+    draft_notice: str = ""  # for the user, if it has an MTP head that cannot be used
+    is_mtp_head: bool = False
 
     @classmethod
-    def from_file(cls, file: ModelFile, rope: RopeOptions | None = None, request_tokens: int = 0) -> Self:
+    def from_file(
+        cls,
+        file: ModelFile,
+        rope: RopeOptions | None = None,
+        request_tokens: int = 0,
+        stores_hidden_states: bool = False,
+    ) -> Self:
         """Read and check the header, so that loading cannot fail on it later. Raises ModelError.
 
         `rope` has the RoPE flags, and `request_tokens` is a context that the RoPE settings must cover.
+        `stores_hidden_states` is for a model with an MTP head. drafts/served_spec.py reads both.
         """
-        reader = _open_reader(file, rope or RopeOptions(), request_tokens)
+        reader = open_reader(file, rope or RopeOptions(), request_tokens)
         trained_tokens, rope_dims = rope_shape(file)
         vocab_size = _vocab_size(reader)
-        layers = _read_layers(reader, vocab_size)
+        layers = _read_layers(reader, vocab_size, stores_hidden_states)
         factor_names = filter(reader.has, (ROPE_FREQS, ROPE_FACTORS_LONG, ROPE_FACTORS_SHORT))
         rope_factor_tensors = {name: reader.floats(f"{name}.weight", rope_dims // 2) for name in factor_names}
         yes_no_rows = _yes_no_rows(reader, layers) if reader.family.ranks_by_yes_and_no else ()
@@ -184,6 +196,11 @@ class ModelSpec:
         return sum(layer.active_parameters for layer in self.layers)
 
     @cached_property
+    def bytes_read_for_a_token(self) -> float:
+        """About how many bytes of weights a decode step of one row reads."""
+        return self.active_parameters * self.weight_bytes / self.parameters + self.head.output.tensor.memory_bytes
+
+    @cached_property
     def expert_layers(self) -> tuple[int, ...]:
         """The layers that have a mixture of experts."""
         return tuple(index for index, layer in enumerate(self.layers) if layer.experts)
@@ -227,7 +244,7 @@ class ModelSpec:
     def attends_with_outputs(self) -> bool:
         """Whether the last layer reads an earlier layer's cache. It then attends only for the rows that need logits."""
         cache = self.layers[-1].cache
-        return cache is not None and cache.layer != self.num_layers - 1
+        return cache is not None and cache.layer < self.num_layers - 1
 
     @cached_property
     def split_points(self) -> tuple[int, ...]:
@@ -250,7 +267,8 @@ def _group_with(cache: KvCache) -> CacheKind:
     return CacheKind("window", cache.window_tokens) if cache.window_tokens else CacheKind("full")
 
 
-def _open_reader(file: ModelFile, rope_flags: RopeOptions, request_tokens: int) -> ModelReader:
+def open_reader(file: ModelFile, rope_flags: RopeOptions, request_tokens: int) -> ModelReader:
+    """Return a reader of a file's keys, and of its tensors except for those of MTP heads."""
     architecture = file.text("general.architecture")
     if architecture not in ARCHITECTURES:
         raise ModelError(
@@ -268,7 +286,7 @@ def _open_reader(file: ModelFile, rope_flags: RopeOptions, request_tokens: int) 
         raise ModelError(f"{file.path}: the tensor token_embd.weight is missing")
     blocks = keys.integer("block_count", maximum=len(file.tensors))
     layers = blocks - keys.integer("nextn_predict_layers", default=0, minimum=0, maximum=blocks - 1)
-    drafting_prefixes = tuple(f"blk.{block}." for block in range(layers, blocks))  # of the MTP blocks, which are unused
+    drafting_prefixes = tuple(f"blk.{block}." for block in range(layers, blocks))
     tensors = arrange_tensors(file.tensors)
     rope = resolve_rope(rope_flags, read_rope_options(file, architecture), trained_tokens, rope_dims, request_tokens)
     if not family.has_rope:  # Learned positions cannot be stretched.
@@ -295,7 +313,7 @@ def _vocab_size(reader: ModelReader) -> int:
     return vocab_size
 
 
-def _read_layers(reader: ModelReader, vocab_size: int) -> tuple[LayerSpec, ...]:
+def _read_layers(reader: ModelReader, vocab_size: int, stores_hidden_states: bool) -> tuple[LayerSpec, ...]:
     family = reader.family
     if family.is_encoder:
         return tuple(LayerSpec(tuple(blocks)) for blocks in bert.read_layers(reader, vocab_size))
@@ -315,8 +333,10 @@ def _read_layers(reader: ModelReader, vocab_size: int) -> tuple[LayerSpec, ...]:
     read_layer = family.read_layer or standard.read_layer
     layers = [read_layer(reader.for_layer(layer)) for layer in range(reader.num_layers)]
     layers[0].insert(0, embedding)
+    if stores_hidden_states:
+        layers[-1].append(store_hidden_states(head.residual, head.norm))
     layers[-1].append(head)
-    return tuple(LayerSpec(tuple(blocks)) for blocks in _narrow_to_outputs(layers))
+    return narrow_to_outputs(layers)
 
 
 def _yes_no_rows(reader: ModelReader, layers: tuple[LayerSpec, ...]) -> tuple[ModelTensor, ...]:
@@ -330,7 +350,7 @@ def _yes_no_rows(reader: ModelReader, layers: tuple[LayerSpec, ...]) -> tuple[Mo
     return tuple(output.tensor.take_rows(tokens.index(word), 1, output.rows) for word in ("yes", "no"))
 
 
-def _narrow_to_outputs(layers: list[list[Block]]) -> list[list[Block]]:
+def narrow_to_outputs(layers: list[list[Block]]) -> tuple[LayerSpec, ...]:
     """Once every K, V and state is stored, only the rows that need logits go on. Return the layers with that change."""
     first_users: dict[Declaration[Any], tuple[int, int]] = {}  # of each cache and state: its layer and its block
     for layer, blocks in enumerate(layers):
@@ -344,7 +364,8 @@ def _narrow_to_outputs(layers: list[list[Block]]) -> list[list[Block]]:
     carried = _inputs_of([block for blocks in rest for block in blocks])
     narrowed = [[on_output_rows(block) for block in blocks] for blocks in rest]
     gather = GatherOutputs(carried, on_output_rows(carried))
-    return [*layers[:last_layer], [*whole, gather, *narrowed[0]], *narrowed[1:]]
+    changed = [*layers[:last_layer], [*whole, gather, *narrowed[0]], *narrowed[1:]]
+    return tuple(LayerSpec(tuple(blocks)) for blocks in changed)
 
 
 def _inputs_of(blocks: Sequence[Block]) -> tuple[Buffer, ...]:

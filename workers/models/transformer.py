@@ -31,6 +31,7 @@ from treadle.workers.models.blocks.declarations import (
 )
 from treadle.workers.models.blocks.ends import GatherOutputs
 from treadle.workers.models.blocks.feed_forward import Experts
+from treadle.workers.models.blocks.mtp import SHARED_WITH_MTP_HEAD
 from treadle.workers.models.rope import RopeSettings
 from treadle.workers.models.segments import BufferHomes, PlacedBlock, record_segments
 from treadle.workers.models.sizes import WorkerSizes
@@ -43,6 +44,7 @@ class Transformer:
 
     `backends` gives each layer's backend, and `expert_backends` the backend of each layer's experts, if any differs.
     The attribute `backend` is the last layer's, which holds the logits. `backends` has each once, the CPU's first.
+    An MTP head is given its `main_model`, whose weights and hidden states it shares where they are on its device.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class Transformer:
         backends: Sequence[Backend],
         sizes: WorkerSizes,
         expert_backends: Sequence[Backend] = (),
+        main_model: "Transformer | None" = None,
     ) -> None:
         self.spec = spec
         self.sizes = sizes
@@ -66,8 +69,11 @@ class Transformer:
             for block in layer.blocks
         ]
         for block, device in self._blocks:
+            shared = main_model._devices[device.backend].loaded if main_model else {}
             for declaration in declarations_of(block):
-                if declaration not in device.loaded:
+                if isinstance(declaration, SHARED_WITH_MTP_HEAD) and declaration in shared:
+                    device.loaded[declaration] = shared[declaration]
+                elif declaration not in device.loaded:
                     device.loaded[declaration] = self._load(declaration, device.backend, weights)
 
         self.backend = backends[-1]
@@ -159,6 +165,8 @@ class Transformer:
     def _select_outputs(self) -> None:
         if self.spec.attends_with_outputs:
             self._output_batch.select_outputs(self.batch)
+        elif self.spec.is_mtp_head:
+            self._output_batch.select_outputs(self.batch, positions_ahead=1)
 
     def _load(self, declaration: Declaration[Any], backend: Backend, weights: WeightLoader) -> object:
         """Load or allocate one declaration. workers/memory/footprint.py counts what each kind takes."""
@@ -178,8 +186,7 @@ class Transformer:
             case KvCache(kv_heads=kv_heads, head_dim=head_dim):
                 group = self.spec.group_of(declaration)
                 pages = sizes.group_pages(self.spec.cache_groups[group])
-                value_type = None if declaration.is_latent else sizes.value_type
-                return backend.cache(pages, kv_heads, head_dim, sizes.key_type, value_type, group)
+                return backend.cache(pages, kv_heads, head_dim, *sizes.cache_types(declaration), group)
             case State():
                 return backend.state(sizes.state_slots, declaration.width)
         return None  # A `LayerRope` is built by `use_rope`.

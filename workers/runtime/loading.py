@@ -3,9 +3,15 @@
 from collections.abc import Sequence
 
 from treadle.kernels.backend import Backend
+from treadle.workers.drafts.costs import PassCosts, StepCosts
+from treadle.workers.drafts.draft_runner import DraftRunner
+from treadle.workers.drafts.drafter import MAX_DRAFT_TOKENS, Drafter
+from treadle.workers.drafts.model_drafter import ModelDrafter
+from treadle.workers.drafts.ngrams import NgramDrafter
 from treadle.workers.engine.encoder_engine import EncoderEngine
 from treadle.workers.engine.engine import Engine
 from treadle.workers.engine.scheduler import Scheduler
+from treadle.workers.engine.speculation import Speculator
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.kv_cache.manager import KvCacheManager
 from treadle.workers.models.encoder import Encoder
@@ -25,10 +31,11 @@ def build_engine(
     expert_backends: Sequence[Backend] = (),
 ) -> Engine:
     """Load the weights, allocate the KV cache, and return an engine on them. `Transformer` describes the backends."""
-    model = Transformer(spec, WeightLoader(spec.weight_bytes, progress), backends, sizes, expert_backends)
+    weights = WeightLoader(spec.weight_bytes + (spec.draft.weight_bytes if spec.draft else 0), progress)
+    model = Transformer(spec, weights, backends, sizes, expert_backends)
     scheduler = Scheduler(new_cache(spec, sizes), sizes.slots, sizes.batch_tokens, sizes.busy_tokens)
-    speculation_budget = _speculation_budget(spec, backends) if sizes.speculation else 0
-    return Engine(model, Vocabulary.from_file(file), scheduler, sizes.request_tokens, speculation_budget)
+    speculator = _build_speculator(model, weights, scheduler.cache)
+    return Engine(model, Vocabulary.from_file(file), scheduler, sizes.request_tokens, speculator)
 
 
 def build_encoder_engine(
@@ -44,8 +51,19 @@ def new_cache(spec: ModelSpec, sizes: WorkerSizes) -> KvCacheManager:
     return KvCacheManager(sizes.pages, windows, sizes.state_slots if spec.is_recurrent else 0)
 
 
-def _speculation_budget(spec: ModelSpec, backends: Sequence[Backend]) -> int:
-    """Return how many extra rows a decode step can carry at almost no cost."""
-    if spec.has_experts:  # In a mixture of experts each row reads its own experts, so almost no row is free.
-        return 1
-    return min(backend.free_rows for backend in backends)
+def _build_speculator(model: Transformer, weights: WeightLoader, cache: KvCacheManager) -> Speculator:
+    """Make the drafters that the flags allow, and load the model's draft on the device of its last layer."""
+    spec, sizes = model.spec, model.sizes
+    # In a mixture of experts each row reads its own experts, so almost no row is free.
+    free_rows = 1 if spec.has_experts else min(backend.free_rows for backend in model.backends)
+    costs = StepCosts(free_rows, model.batch.outputs.capacity)
+    drafters: list[Drafter] = [NgramDrafter(costs)] if sizes.speculation and sizes.drafts.uses_ngrams else []
+    draft_model = None
+    if draft := spec.draft:
+        backends = [model.backend] * draft.num_layers
+        main_model = model if draft.is_mtp_head else None
+        draft_model = Transformer(draft, weights, backends, sizes.for_draft(), main_model=main_model)
+        weight_share = draft.bytes_read_for_a_token / spec.bytes_read_for_a_token
+        passes = PassCosts(costs, weight_share, draft.active_parameters / spec.active_parameters)
+        drafters.append(ModelDrafter(DraftRunner(draft_model), cache, costs, passes))
+    return Speculator(drafters, cache, costs, sizes.drafts.max_tokens or MAX_DRAFT_TOKENS, draft_model)

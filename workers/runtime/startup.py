@@ -29,7 +29,7 @@ from treadle.workers.models.weights import LoadProgress
 from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.protocol.status import GpuLayout
 from treadle.workers.runtime.loading import build_encoder_engine, build_engine
-from treadle.workers.runtime.warmup import measure_free_rows, warm_up, warm_up_encoder
+from treadle.workers.runtime.warmup import measure_free_rows, warm_up, warm_up_draft, warm_up_encoder
 
 # After each failure, the share of the failed plan's GPU memory that the next plan may take. Each try loads the weights.
 RETRY_MEMORY_SHARES = (0.9, 0.8, 0.7, 0.5, 0.5, 0.5, 0.0)
@@ -202,9 +202,11 @@ class _EngineLoader:
             ]
             engine = build_engine(self.file, self.spec, memory_plan.sizes, backends, self.progress, expert_backends)
             warm_up(engine.model, memory_plan.sizes)
+            if engine.speculator.draft_model:
+                warm_up_draft(engine.speculator.draft_model)
             is_all_on_gpus = all(run.gpu is not None for run in memory_plan.runs)
-            if is_all_on_gpus and engine.speculation_budget and not self.spec.has_experts:
-                engine.speculation_budget = measure_free_rows(engine.model, memory_plan.sizes)
+            if is_all_on_gpus and engine.speculator.drafters and not self.spec.has_experts:
+                engine.speculator.costs.free_rows = measure_free_rows(engine.model, memory_plan.sizes)
             self.open_backends.push(attempt.pop_all())
         return engine
 

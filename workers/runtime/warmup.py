@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import cycle, islice
 
 import numpy as np
@@ -48,6 +49,11 @@ def warm_up(model: Transformer, sizes: WorkerSizes) -> None:
     zero = np.zeros(1, np.int32)
     model.backend.top_k(model.logits, zero, 1)
     model.backend.pick(model.logits, zero, zero)
+
+
+def warm_up_draft(model: Transformer) -> None:
+    """As `warm_up`, for a draft model or an MTP head. A head writes one position past its last row."""
+    warm_up(model, replace(model.sizes, request_tokens=max(1, model.sizes.request_tokens - 1)))
 
 
 def measure_free_rows(model: Transformer, sizes: WorkerSizes, clock: Callable[[], float] = time.perf_counter) -> float:
@@ -112,7 +118,7 @@ def _run_step(model: Transformer, sizes: WorkerSizes, lengths: list[int], output
     model.batch.clear()
     for index, length in enumerate(lengths):
         start = last_start if index == len(lengths) - 1 else 0
-        pages = list(islice(all_pages, pages_for(start + length)))
+        pages = list(islice(all_pages, min(pages_for(start + length + 1), model.batch.page_tables.shape[2])))
         logit_rows = 1 if index < outputs else 0
         model.batch.add([0] * length, start, pages, logit_rows)
     model.rehearse()

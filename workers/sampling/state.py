@@ -19,6 +19,7 @@ from treadle.workers.sampling.chain import plan_chain
 from treadle.workers.sampling.device_chain import PreparedChains, plan_device_chain
 from treadle.workers.sampling.history import HistoryTracker
 from treadle.workers.sampling.random import uniform
+from treadle.workers.sampling.stages import STAGES
 
 _MAX_BIAS = 1e30
 # How many streams of random numbers one attempt at a token has. After a rewind, the next attempt gets the next set.
@@ -77,7 +78,8 @@ class SamplingState:
         `packed_pieces` is for a chain with the infill sampler.
         """
         self.params = request.sampling
-        self.chain = plan_chain(self.params, len(pieces))
+        self.vocab_size = len(pieces)
+        self.chain = plan_chain(self.params, self.vocab_size)
         self.is_guided = len(request.prompts) == 2
 
         # Logprobs are either the model's own, or those of the distribution that the chain has left.
@@ -148,9 +150,13 @@ class SamplingState:
         return biases | dict.fromkeys(rejected, -inf) if rejected else biases
 
     @property
+    def generated_tokens(self) -> int:
+        return len(self._tokens) - self._num_prompt_tokens
+
+    @property
     def _is_early(self) -> bool:
         """Whether the next token is among the first `min_tokens`."""
-        return len(self._tokens) - self._num_prompt_tokens < self._min_tokens
+        return self.generated_tokens < self._min_tokens
 
     def fill_mask(self, allowed: Ints) -> None:
         """Clear the bits of the tokens that cannot come next. `allowed` [mask_words] comes with every bit set."""
@@ -211,19 +217,32 @@ class SamplingState:
 
     def candidate_draw(self, start: int) -> CandidateDraw:
         """The draw of the next token from candidates, after the chain's stages from position `start` on."""
+        return self._prepare_draw(self._candidate_forms(start), self.uniform())
+
+    def draft_draw(self, ahead_tokens: int) -> CandidateDraw:
+        """The draw that follows `ahead_tokens` of a draft, with every stage that can run on candidates here."""
+        lacking = ("",) if self._tracker else ("", STAGES["penalties"].on_candidates)
+        forms = tuple(form for form in self._candidate_forms(0, ahead_tokens) if form not in lacking)
+        return self._prepare_draw(forms, self.uniform(ahead_tokens=ahead_tokens))
+
+    def _candidate_forms(self, start: int, ahead_tokens: int = 0) -> tuple[str, ...]:
+        """The stages from position `start` on, without an XTC that does not fire."""
         stages = self.chain.stages
         forms = self.chain.candidate_forms[start:]
-        if "xtc" in stages:
-            forms = tuple(
-                form
-                for position, form in enumerate(forms, start)
-                if stages[position] != "xtc" or self.xtc_fires(position)
-            )
+        if "xtc" not in stages:
+            return forms
+        return tuple(
+            form
+            for position, form in enumerate(forms, start)
+            if stages[position] != "xtc" or self.xtc_fires(position, ahead_tokens)
+        )
+
+    def _prepare_draw(self, forms: tuple[str, ...], draw_uniform: float) -> CandidateDraw:
         adaptive_average = self._sampler_states[-1]
         if adaptive_average is None:
             adaptive_average = self.params.adaptive_target
-        end_token = self._infill_end_token() if "infill" in stages else -1
-        return self._candidate_settings.prepare_draw(forms, self.uniform(), adaptive_average, end_token)
+        end_token = self._infill_end_token() if "infill" in self.chain.stages else -1
+        return self._candidate_settings.prepare_draw(forms, draw_uniform, adaptive_average, end_token)
 
     def _infill_end_token(self) -> int:
         """The end token that the infill sampler may put in place of the candidates, or -1 if none is surely allowed."""
@@ -231,13 +250,16 @@ class SamplingState:
         allowed = (token for token in self._model_end_tokens if biases.get(token) != -inf)
         return -1 if self.is_masked else min(allowed, default=-1)
 
-    def xtc_fires(self, position: int) -> bool:
-        """Whether the XTC at this position in the chain acts on the next token."""
-        return self.uniform(stream=1 + position) < self.params.xtc_probability
+    def xtc_fires(self, position: int, ahead_tokens: int = 0) -> bool:
+        """Whether the XTC at this position in the chain acts on the next token, or on one further ahead."""
+        return self.uniform(1 + position, ahead_tokens) < self.params.xtc_probability
 
-    def uniform(self, stream: int = 0) -> float:
-        """A random number for the next token. Stream 0 is the draw's. Each attempt at a token gets fresh numbers."""
-        position = len(self._tokens)
+    def uniform(self, stream: int = 0, ahead_tokens: int = 0) -> float:
+        """A random number for the next token, or for one further ahead.
+
+        Stream 0 is the draw's. Each attempt at a token gets fresh numbers.
+        """
+        position = len(self._tokens) + ahead_tokens
         attempt = len(self._rejected.get(position, ()))
         token_index = position - self._num_prompt_tokens
         return uniform(self.params.seed, self._choice_index, token_index, stream + _STREAMS_PER_ATTEMPT * attempt)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.engines import run, start_engine
 from tests.support.models import smol_model, write_tiny_model
-from treadle.workers.engine.speculation import NgramDrafter
+from treadle.workers.drafts.ngrams import NgramIndex
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
@@ -100,7 +100,10 @@ def test_text_that_a_shift_has_moved_is_still_drafted_from(tiny):
     while not sequence.is_shifted:
         engine.step()
     sequence.tokens += [1, 2, 3]
-    assert state.draft(2, 0.0) == [8, 9]
+    draft = state.empty_draft(2)
+    engine.speculator.costs.free_rows = 1000  # so that any draft pays
+    engine.speculator.drafters[0].propose([draft], is_overlapped=False)
+    assert draft.tokens == [8, 9]
 
 
 def test_a_real_model_copies_a_passage_in_far_fewer_steps():
@@ -119,9 +122,10 @@ def test_a_real_model_copies_a_passage_in_far_fewer_steps():
 
 def test_it_backs_off_from_repeats_that_do_not_go_on():
     """Each run of nine is followed by a token never seen, and then come tokens that are random."""
-    drafter, tokens, rng, wrong = NgramDrafter(), [], random.Random(0), []
+    drafter, tokens, rng, wrong = NgramIndex(), [], random.Random(0), []
     text = [token for fresh in range(100, 160) for token in (*range(9), fresh)] + rng.choices(range(20, 30), k=3000)
     for position, token in enumerate(text[:-1], 1):
         tokens.append(token)
-        wrong.append(sum(map(ne, drafter.draft(tokens, max_tokens=15, min_chance=0.25), text[position:])))
+        draft = [token for token, _ in drafter.draft(tokens, max_tokens=15, min_chance=0.25)]
+        wrong.append(sum(map(ne, draft, text[position:])))
     assert sum(wrong[-1000:]) < 0.05 * 1000

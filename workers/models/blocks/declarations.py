@@ -115,6 +115,7 @@ class KvCache(Declaration[LayerKvCache]):
     rope: LayerRope
     window_tokens: int = 0  # 0 is full attention
     is_latent: bool = False
+    holds_hidden_states: bool = False  # for an MTP head, as mtp.py says. Nothing attends over them
 
     @property
     def qkv(self) -> Buffer:

@@ -21,6 +21,7 @@ class Architecture:
     """
 
     read_layer: Callable[["ModelReader"], list[Block]] | None = None  # None is `standard.read_layer`
+    read_mtp_layer: Callable[["ModelReader"], list[Block]] | None = None  # None if it can have no MTP head
     ffn_norm_name: str = "ffn_norm"
     output_norm_name: str = "output_norm"
     ranks_by_yes_and_no: bool = False  # It can rerank, by its logits for "yes" and "no".
