@@ -2,11 +2,12 @@
 
 import base64
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
+import msgspec
 import numpy as np
 from aiohttp import web
 from numpy.typing import NDArray
@@ -18,14 +19,13 @@ from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.model import RequestFields, spelt
 from treadle.daemon.fields.prompts import PromptList
 from treadle.daemon.fields.types import Flag, integer
-from treadle.daemon.generation.embeddings import embedding_of, serves_embeddings
+from treadle.daemon.generation.embeddings import default_pooling, embeddings_of, serves_embeddings, serves_reranking
 from treadle.daemon.generation.request import CacheOptions, EmbeddingRequest
-from treadle.daemon.generation.request_group import Answer
 from treadle.daemon.http.body import parse_body
 from treadle.daemon.http.request_context import CONTEXT, engine_client_of, run_job
-from treadle.daemon.http.responses import dump_json, send_json
+from treadle.daemon.http.responses import EncodedJson, dump_json, send_json
 from treadle.daemon.http.routes import Route
-from treadle.workers.protocol.requests import EngineRequest, Pooling
+from treadle.workers.protocol.requests import EngineRequest
 
 INT16_PEAK = 32760  # what llama-server scales the largest value to, for `embd_normalize` 0
 NUMBER_BYTES = 22  # about the size of one number in JSON
@@ -33,8 +33,7 @@ NOT_AN_EMBEDDER = (
     "this model's file does not say that it makes embeddings: serve an embedding model, "
     "or start the server with --embeddings to pool this one's states all the same"
 )
-
-EncodedVector = list[float] | str
+A_RERANKER = "this model is a reranker, which scores documents against a query: use /v1/rerank"
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +41,8 @@ class Embeddings:
     """The result of one call."""
 
     model_name: str
-    vectors: Iterator[EncodedVector]
+    vectors: list[list[EncodedJson]]  # for each input: its one vector, or with the pooling "none" each token's
+    is_base64: bool
     tokens: int  # of all the inputs
     seconds: float
 
@@ -52,10 +52,11 @@ ReplyMaker = Callable[[Embeddings], object]
 
 class EmbeddingFields(RequestFields):
     unsupported = UNSUPPORTED_EMBEDDING_FIELDS
+    can_list_tokens: ClassVar[bool] = False  # whether the reply has room for a vector of each token
 
     input: Annotated[PromptList, spelt("input", "content")]
     model: Any = None
-    pooling: Pooling | None = None
+    pooling: Literal["none", "mean", "cls", "last"] | None = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int | None, integer(1)] = None
     embd_normalize: Annotated[int, integer(-1)] = 2  # the p of a p-norm; 0 scales to 16-bit integers, and -1 is none
@@ -64,18 +65,26 @@ class EmbeddingFields(RequestFields):
     truncate: Flag = False
 
 
+class _LlamaFields(EmbeddingFields):
+    can_list_tokens = True
+
+
 async def _serve_embeddings(
     route_fields: type[EmbeddingFields], make_reply: ReplyMaker, request: web.Request
 ) -> web.StreamResponse:
     client = engine_client_of(request)
     model = client.deployment.model
     if not serves_embeddings(client.deployment):
-        raise UnsupportedError(NOT_AN_EMBEDDER)
+        raise UnsupportedError(A_RERANKER if serves_reranking(client.deployment) else NOT_AN_EMBEDDER)
 
     def prepare(body: Json) -> tuple[EmbeddingFields, list[EngineRequest]]:
         fields = route_fields.parse(body)
         if fields.dimensions and fields.dimensions > model.spec.hidden_size:
             raise FieldError("dimensions", f"may be at most {model.spec.hidden_size}, the model's width")
+        if (fields.pooling or default_pooling(client.deployment)) == "none" and not fields.can_list_tokens:
+            raise FieldError(
+                "pooling", "cannot be none on this route, which has one vector for an input: use /embedding"
+            )
         cache = CacheOptions(fields.cache_prompt, fields.cache_salt)
         return fields, client.prepare_embeddings(EmbeddingRequest(fields.input, fields.pooling, cache, fields.truncate))
 
@@ -83,19 +92,27 @@ async def _serve_embeddings(
     with context.account.preparing_call():
         fields, requests = await parse_body(request, prepare)
     answers = await client.embed(requests, context.caller)
-    vectors = (_encoded_vector(answer, fields) for answer in answers)
-    tokens = sum(len(answer.request.prompt) for answer in answers)
-    reply = make_reply(Embeddings(model.name, vectors, tokens, time.monotonic() - context.started_at))
-    size_bytes = len(answers) * model.spec.hidden_size * NUMBER_BYTES
-    return await send_json(request, await run_job(request, size_bytes, lambda: dump_json(reply).encode()))
+
+    def encode_reply() -> bytes:
+        is_pooled = all(request.pooling != "none" for request in requests)
+        power = fields.embd_normalize if is_pooled or "embd_normalize" in fields.model_fields_set else -1
+        is_base64 = fields.encoding_format == "base64"
+        vectors = [
+            [_encoded(_normalised(vector, power), is_base64) for vector in rows[:, : fields.dimensions]]
+            for rows in embeddings_of(answers)
+        ]
+        tokens = sum(len(request.prompt) for request in requests)
+        embedded = Embeddings(model.name, vectors, is_base64, tokens, time.monotonic() - context.started_at)
+        return dump_json(make_reply(embedded)).encode()
+
+    size_bytes = sum(len(answer.finish.embedding) for answer in answers) // np.float32().itemsize * NUMBER_BYTES
+    return await send_json(request, await run_job(request, size_bytes, encode_reply))
 
 
-def _encoded_vector(answer: Answer, fields: EmbeddingFields) -> EncodedVector:
-    vector = _normalised(embedding_of(answer, fields.dimensions), fields.embd_normalize)
-    if fields.encoding_format == "base64":
-        return base64.b64encode(vector.tobytes()).decode()
-    numbers: list[float] = vector.tolist()
-    return numbers
+def _encoded(vector: NDArray[np.float32], is_base64: bool) -> EncodedJson:
+    """A vector's JSON. msgspec writes numbers ten times as fast as the standard encoder."""
+    value = base64.b64encode(vector.tobytes()).decode() if is_base64 else vector.tolist()
+    return EncodedJson(msgspec.json.encode(value).decode())
 
 
 def _normalised(vector: NDArray[np.float32], power: int) -> NDArray[np.float32]:
@@ -106,17 +123,17 @@ def _normalised(vector: NDArray[np.float32], power: int) -> NDArray[np.float32]:
 
 
 def _openai_reply(embedded: Embeddings) -> Json:
-    def item(index: int, vector: EncodedVector) -> Json:
-        encoding = {"encoding_format": "base64"} if isinstance(vector, str) else {}
-        return {"object": "embedding", "index": index, "embedding": vector} | encoding
-
-    data = (item(index, vector) for index, vector in enumerate(embedded.vectors))
+    encoding = {"encoding_format": "base64"} if embedded.is_base64 else {}
+    data = [
+        {"object": "embedding", "index": index, "embedding": vector} | encoding
+        for index, [vector] in enumerate(embedded.vectors)
+    ]
     usage = {"prompt_tokens": embedded.tokens, "total_tokens": embedded.tokens}
     return {"object": "list", "model": embedded.model_name, "data": data, "usage": usage}
 
 
-def _llama_reply(embedded: Embeddings) -> Iterator[Json]:
-    return ({"index": index, "embedding": [vector]} for index, vector in enumerate(embedded.vectors))
+def _llama_reply(embedded: Embeddings) -> list[Json]:
+    return [{"index": index, "embedding": vectors} for index, vectors in enumerate(embedded.vectors)]
 
 
 def embedding_route(path: str, make_reply: ReplyMaker, route_fields: type[EmbeddingFields] = EmbeddingFields) -> Route:
@@ -126,6 +143,6 @@ def embedding_route(path: str, make_reply: ReplyMaker, route_fields: type[Embedd
 ROUTES = (
     embedding_route("/v1/embeddings", _openai_reply),
     embedding_route("/api/extra/embeddings", _openai_reply),  # KoboldCpp's
-    embedding_route("/embedding", _llama_reply),
-    embedding_route("/embeddings", _llama_reply),
+    embedding_route("/embedding", _llama_reply, _LlamaFields),
+    embedding_route("/embeddings", _llama_reply, _LlamaFields),
 )

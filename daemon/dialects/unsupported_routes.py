@@ -22,7 +22,6 @@ async def list_adapters(request: web.Request) -> web.StreamResponse:
 ROUTES = (
     Route("GET", "/lora-adapters", list_adapters),
     *_refused("adapters", "/lora-adapters"),
-    *_refused("reranking", "/rerank", "/reranking", "/v1/rerank", "/v1/reranking"),
     *_refused("saving, restoring or erasing a slot", "/slots/{id}", access="admin"),
     *_refused("batches of messages", "/v1/messages/batches"),
     *_refused("compacting a conversation", "/v1/responses/compact"),

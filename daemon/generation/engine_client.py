@@ -13,8 +13,8 @@ from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.generation.activity import TenantActivity
 from treadle.daemon.generation.builder import PreparedGeneration, RequestBuilder
 from treadle.daemon.generation.caller import Caller
-from treadle.daemon.generation.embeddings import build_embedding_requests
-from treadle.daemon.generation.request import CacheOptions, EmbeddingRequest, GenerationRequest
+from treadle.daemon.generation.embeddings import build_embedding_requests, build_rerank_requests, max_running_requests
+from treadle.daemon.generation.request import CacheOptions, EmbeddingRequest, GenerationRequest, RerankRequest
 from treadle.daemon.generation.request_group import Answer, RequestGroup
 from treadle.daemon.tenants.tenant import Tenant
 from treadle.workers.protocol.errors import InputError
@@ -47,6 +47,11 @@ class EngineClient:
 
     def prepare(self, request: GenerationRequest, caller: Caller) -> PreparedGeneration:
         """Raises `InputError` if the request could never be served."""
+        if not self.deployment.model.can_generate:
+            raise InputError(
+                "this model gives only embeddings or scores: it has no lm_head to generate text with. "
+                "Use /v1/embeddings, or /v1/rerank if it is a reranker"
+            )
         return RequestBuilder(request, self.deployment, self._request_ids, caller).build()
 
     def count_tokens(self, chat: ChatPrompt, cache: CacheOptions, caller: Caller) -> int:
@@ -58,8 +63,6 @@ class EngineClient:
     @contextmanager
     def generate(self, prepared: PreparedGeneration, caller: Caller) -> Iterator[RequestGroup]:
         """Submit the request. Leaving the block cancels whatever has not finished."""
-        if not self.deployment.model.can_generate:
-            raise InputError("this model gives only embeddings: its checkpoint has no lm_head to generate with")
         source = prepared.source
         group = self._group(prepared.requests, caller, self.deployment.pool.total_slots, is_streamed=source.stream)
         with group, self.activity_of(caller.tenant).tracking(caller, source.genkey, group):
@@ -69,10 +72,13 @@ class EngineClient:
         """Like `prepare`, for `embed`."""
         return build_embedding_requests(request, self.deployment, self._request_ids)
 
+    def prepare_reranking(self, request: RerankRequest) -> list[EngineRequest]:
+        """Like `prepare`, for `embed`. A document's embedding is then its one logit."""
+        return build_rerank_requests(request, self.deployment, self._request_ids)
+
     async def embed(self, requests: list[EngineRequest], caller: Caller) -> list[Answer]:
-        """The answers to any number of requests, in order. The call leaves a quarter of the slots to other calls."""
-        max_running = max(1, self.deployment.pool.total_slots * 3 // 4)
-        with self._group(requests, caller, max_running, is_streamed=False) as group:
+        """The answers to any number of requests, in order. The call leaves slots to other calls."""
+        with self._group(requests, caller, max_running_requests(self.deployment), is_streamed=False) as group:
             return await group.all_answers()
 
     def activity_of(self, tenant: Tenant) -> TenantActivity:

@@ -1,6 +1,7 @@
 """What a client asks for, in the same types whichever dialect it spoke."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from treadle.daemon.chat.prompt import ChatPrompt
 from treadle.daemon.fields.constraints import AnswerConstraint
@@ -109,3 +110,15 @@ class EmbeddingRequest:
     pooling: Pooling | None = None
     cache: CacheOptions = field(default_factory=CacheOptions)
     may_cut: bool = False  # An input that is longer than the context loses its end, and is not refused.
+
+
+@dataclass(frozen=True, slots=True)
+class RerankRequest:
+    """A request for a score of each document, by how well it answers the query."""
+
+    query: str
+    documents: list[str]
+    documents_field: str = "documents"  # the name by which errors call them
+    cache: CacheOptions = field(default_factory=CacheOptions)
+    cut_side: Literal["left", "right"] | None = None  # where a document is cut if it is too long; None refuses it
+    max_document_tokens: int | None = None  # A longer document loses its end.

@@ -12,6 +12,7 @@ from treadle.workers.protocol.errors import ModelError
 
 def with_model_defaults(flags: RequestDefaults, model: ServedModel) -> RequestDefaults:
     """`flags`, and the file's recommendation for whatever they leave open. Biases are replaced token by token."""
+    _check_pooling(flags, model)
     params = dict(model.sampling_defaults)
     max_tokens = params.pop("max_tokens", None)
     biased_by_flags = {bias.target for bias in flags.sampling.logit_bias}
@@ -22,6 +23,13 @@ def with_model_defaults(flags: RequestDefaults, model: ServedModel) -> RequestDe
 
     sampling = replace(flags.sampling, params=params, logit_bias=(*biases, *flags.sampling.logit_bias))
     return replace(flags, sampling=sampling, max_tokens=max_tokens if flags.max_tokens is None else flags.max_tokens)
+
+
+def _check_pooling(flags: RequestDefaults, model: ServedModel) -> None:
+    if flags.pooling == "rank" and not model.rerank_format:
+        raise ModelError(f"{model.path}: --reranking needs a cross-encoder with its rank head, or Qwen3-Reranker")
+    if flags.pooling == "cls" and not model.spec.is_encoder:
+        raise ModelError(f"{model.path}: --pooling cls needs an encoder, since a decoder's first token sees no other")
 
 
 def _sampler_order(model: ServedModel, sequence: str) -> tuple[str, ...]:

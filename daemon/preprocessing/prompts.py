@@ -32,7 +32,7 @@ def encode_embedding_input(
 
     With `may_cut`, a longer text loses its end, but keeps its EOS.
     """
-    if not may_cut:
+    if not may_cut and not model.spec.is_encoder:  # WordPiece and Unigram can make one token of a text of any length.
         _check_parts_could_fit(field, parts, model)
     tokens = encode_parts(field, parts, model, add_special=True)
     if parts and isinstance(parts[-1], str):  # A model that pools the last token was trained with its EOS there.

@@ -2,7 +2,7 @@
 
 from treadle.daemon.admin import health, metrics, worker_control
 from treadle.daemon.console import routes as console
-from treadle.daemon.dialects import embeddings, unsupported_routes
+from treadle.daemon.dialects import embeddings, rerank, unsupported_routes
 from treadle.daemon.dialects.anthropic import routes as anthropic
 from treadle.daemon.dialects.kobold import routes as kobold
 from treadle.daemon.dialects.llama import completion, infill, props, slots, tokenize
@@ -38,6 +38,7 @@ def all_routes(*, with_console: bool = True, with_slots: bool = True) -> list[Ro
         *ollama_models.ROUTES,
         # Several of them
         *embeddings.ROUTES,
+        *rerank.ROUTES,
         *unsupported_routes.ROUTES,
         # The operator's
         *health.ROUTES,

@@ -19,11 +19,16 @@ def startup_summary(model: ServedModel, pool: WorkerPool, sampling: SamplingPara
     if pool.config.gpus or any(status.device != "cpu" for status in statuses):
         distinct_placements = dict.fromkeys(map(_describe_layers, statuses))
         rows += [("layers", placement) for placement in distinct_placements]
-    rows.append(("context", _describe_context(pool, statuses)))
-    rows.append(("rope", _describe_rope(rope)))
+    if model.spec.is_encoder:
+        rows.append(("context", f"{pool.config.request_tokens:,} tokens an input, with no KV cache"))
+    else:
+        rows.append(("context", _describe_context(pool, statuses)))
+    if model.spec.family.has_rope:
+        rows.append(("rope", _describe_rope(rope)))
     if rope.note:
         rows.append(("", rope.note))
-    rows.append(("samplers", describe_order(sampling)))
+    if model.can_generate:
+        rows.append(("samplers", describe_order(sampling)))
     return "\n".join([f"Treadle {__version__}", *(f"  {heading:8} {text}" for heading, text in rows)])
 
 

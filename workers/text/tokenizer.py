@@ -14,8 +14,10 @@ from treadle.workers.text.tokenizer_models import (
     read_pretokenizer,
     sentencepiece_models,
     token_strips,
+    unigram_model,
+    wordpiece_model,
 )
-from treadle.workers.text.vocabulary import UnknownTokenError, Vocabulary, is_gemma4, is_sentencepiece, read_token_id
+from treadle.workers.text.vocabulary import UnknownTokenError, Vocabulary, is_gemma4, read_token_id, tokenizer_kind
 
 # A shorter text is encoded without releasing the GIL. Getting it back can take a whole switch interval, which is longer
 # than such a text takes to encode.
@@ -52,7 +54,14 @@ class Tokenizer:
         # A converted checkpoint's tokens strip what transformers strips, and other files' strip as in llama-server.
         self._whitespace = _UNICODE_WHITESPACE if own_keys.TOKEN_STRIPS in file.metadata else _ASCII_WHITESPACE
 
-        if is_sentencepiece(file):
+        self.kind = tokenizer_kind(file)
+        adds_eos_by_default = False
+        if self.kind in ("WordPiece", "Unigram"):
+            build_model = wordpiece_model if self.kind == "WordPiece" else unigram_model
+            self._start_model = self._after_control_model = build_model(file, control_tokens, self._strips)
+            self._can_chunk = not self._start_model.get_added_tokens_decoder() and self.kind == "WordPiece"
+            adds_bos_by_default = adds_eos_by_default = True  # Encoders need both, and some of their files do not say.
+        elif self.kind == "SentencePiece":
             self._start_model, self._after_control_model = sentencepiece_models(file, control_tokens, self._strips)
             self._can_chunk = False  # SentencePiece has no pre-tokenizer, so its tokens may span words
             adds_bos_by_default = True
@@ -74,7 +83,9 @@ class Tokenizer:
         # Gemma 4 needs BOS, which some of its files turn off.
         adds_bos = is_gemma4(file) or file.flag("tokenizer.ggml.add_bos_token", adds_bos_by_default)
         self.added_bos_id = bos_id if adds_bos else None
-        self.added_eos_id = eos_id if file.flag("tokenizer.ggml.add_eos_token", False) else None
+        self.added_eos_id = eos_id if file.flag("tokenizer.ggml.add_eos_token", adds_eos_by_default) else None
+        if self.kind == "WordPiece":  # llama.cpp's converter writes add_eos_token false, and adds [SEP] all the same.
+            self.added_bos_id, self.added_eos_id = bos_id, eos_id
 
     @classmethod
     def from_file(cls, file: ModelFile) -> Self:

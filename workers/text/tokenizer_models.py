@@ -6,6 +6,7 @@ Control tokens are left out of the model, so no text can merge into one.
 from collections.abc import Container, Mapping
 from typing import NamedTuple
 
+import numpy as np
 import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
@@ -13,12 +14,14 @@ from treadle.workers.files.gguf import own_keys
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.protocol.errors import ModelError
 from treadle.workers.text.pretokenizers import PRETOKENIZERS, Pretokenizer, find_pretokenizer
-from treadle.workers.text.vocabulary import TokenType, is_gemma4, looks_like_phi3, read_token_types
+from treadle.workers.text.vocabulary import TokenType, is_gemma4, looks_like_phi3, read_token_id, read_token_types
 
 # A longer token gets no merges. Splitting a token every way takes time that grows with the square of its length.
 _MAX_MERGED_CHARACTERS = 256
 # The model's name for the unknown token. No text can spell it, since spaces have become "▁" before any merging.
 _UNKNOWN_TOKEN = " unknown"
+_UNKNOWN_KEY = "tokenizer.ggml.unknown_token_id"
+_MAX_WORD_CHARACTERS = 100  # WordPiece takes a longer word as unknown, as in BERT.
 _PHI3_NON_STRIPPING_TOKENS = ("<unk>", "<s>", "<|endoftext|>")
 
 
@@ -116,6 +119,77 @@ def sentencepiece_models(
     return SentencePieceEncoders(at_start, after_control)
 
 
+def wordpiece_model(file: ModelFile, control_tokens: Container[int], strips: Mapping[int, int]) -> tokenizers.Tokenizer:
+    """The model for a WordPiece vocabulary, such as BERT's.
+
+    The file marks a token that starts a word with "▁". The library marks the others instead, with "##".
+    """
+    plain = _plain_tokens(file, control_tokens, strips)
+    ids = {text[1:] if text.startswith("▁") else f"##{text}": token for text, token in plain.ids.items()}
+    ids[_UNKNOWN_TOKEN] = _unknown_id(file, "[UNK]")
+    wordpiece = models.WordPiece(ids, unk_token=_UNKNOWN_TOKEN, max_input_chars_per_word=_MAX_WORD_CHARACTERS)
+    model = tokenizers.Tokenizer(wordpiece)
+    lowercases = file.flag("tokenizer.ggml.normalizer.lowercase", True)
+    model.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=file.flag(own_keys.ISOLATES_HAN, True),
+        strip_accents=file.flag("tokenizer.ggml.normalizer.strip_accents", lowercases),
+        lowercase=lowercases,
+    )
+    model.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    added_texts = (added.content[1:] for added in plain.added if added.content.startswith("▁"))
+    model.add_tokens([AddedToken(text, normalized=True) for text in added_texts])
+    return model
+
+
+def unigram_model(file: ModelFile, control_tokens: Container[int], strips: Mapping[int, int]) -> tokenizers.Tokenizer:
+    """The model for a Unigram vocabulary, such as XLM-RoBERTa's."""
+    plain = _plain_tokens(file, control_tokens, strips)
+    scores = _read_scores(file)
+    if not np.isfinite(scores).all():
+        raise ModelError(f"{file.path}: tokenizer.ggml.scores holds a number that is not finite")
+    # A token's place in the list is its id. So the others stay, under names with a space, which no text can spell.
+    entries = [(f" {token}", 0.0) for token in range(len(scores))]
+    for text, token in plain.ids.items():
+        entries[token] = text, scores[token]
+    model = tokenizers.Tokenizer(models.Unigram(entries, _unknown_id(file, "<unk>"), byte_fallback=False))
+    charsmap = file.numbers("tokenizer.ggml.precompiled_charsmap", None)
+    if charsmap is not None and charsmap.size:
+        try:
+            model.normalizer = normalizers.Precompiled(charsmap.tobytes())
+            model.normalizer.normalize_str("".join(map(chr, range(1, 0x800))))
+        except BaseException as error:  # The library panics at some, and a panic is no `Exception`.
+            raise ModelError(f"{file.path}: tokenizer.ggml.precompiled_charsmap is damaged") from error
+    prepend_scheme = "always" if file.flag("tokenizer.ggml.add_space_prefix", True) else "never"
+    steps: list[pre_tokenizers.PreTokenizer] = [pre_tokenizers.Metaspace("▁", prepend_scheme)]
+    if file.flag("tokenizer.ggml.remove_extra_whitespaces", False):
+        if prepend_scheme == "always":
+            steps.insert(0, pre_tokenizers.WhitespaceSplit())
+        else:
+            squeeze = [normalizers.Strip(), normalizers.Replace(Regex(" {2,}"), " ")]
+            model.normalizer = normalizers.Sequence([*filter(None, [model.normalizer]), *squeeze])
+    model.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    model.add_tokens(plain.added)
+    return model
+
+
+def _unknown_id(file: ModelFile, usual_text: str) -> int:
+    """The token that stands for text which the vocabulary cannot spell."""
+    texts = file.texts("tokenizer.ggml.tokens")
+    token = texts.index(usual_text) if usual_text in texts else read_token_id(file, _UNKNOWN_KEY, None)
+    if token is None:
+        raise ModelError(f"{file.path} lacks the key {_UNKNOWN_KEY}")
+    return token
+
+
+def _read_scores(file: ModelFile) -> list[float]:
+    token_count = len(file.texts("tokenizer.ggml.tokens"))
+    stored = file.numbers("tokenizer.ggml.scores", None)
+    scores: list[float] = [0.0] * token_count if stored is None else stored.tolist()
+    if len(scores) != token_count:
+        raise ModelError(f"{file.path}: tokenizer.ggml.scores has {len(scores)} entries for {token_count} tokens")
+    return scores
+
+
 def _sentencepiece_bpe(file: ModelFile, ids: dict[str, int]) -> models.BPE:
     """The merging step of a SentencePiece vocabulary. It adds the unknown token to `ids`."""
     token_types = read_token_types(file)
@@ -143,10 +217,7 @@ def _merges_by_score(file: ModelFile, ids: dict[str, int], token_types: list[int
 
     SentencePiece joins the pair whose result scores best, which is BPE with every such pair as a merge.
     """
-    stored = file.numbers("tokenizer.ggml.scores", None)
-    scores = [0.0] * len(token_types) if stored is None else stored.tolist()
-    if len(scores) != len(token_types):
-        raise ModelError(f"{file.path}: tokenizer.ggml.scores has {len(scores)} entries for {len(token_types)} tokens")
+    scores = _read_scores(file)
     return _merges_in_order(sorted(ids, key=lambda text: -scores[ids[text]]), ids, token_types)
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Container
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Self
+from typing import Literal, Self
 
 from treadle.workers.files.gguf import own_keys
 from treadle.workers.files.gguf.model_file import ModelFile
@@ -53,6 +53,15 @@ _TURN_STARTS = frozenset(
 _ENDS_IF_CONTROL = frozenset(
     {"</s>", "<eos>", "<EOT>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "[EOT]", "[EOS]"}
 )
+TokenizerKind = Literal["byte-level BPE", "SentencePiece", "WordPiece", "Unigram"]
+_KINDS: dict[str, TokenizerKind] = {  # by tokenizer.ggml.model
+    "gpt2": "byte-level BPE",
+    "llama": "SentencePiece",
+    "gemma4": "SentencePiece",
+    "bert": "WordPiece",
+    "t5": "Unigram",
+}
+SEPARATOR_KEY = "tokenizer.ggml.seperator_token_id"  # so spelt
 _NO_TOKEN_IDS = (-1, 2**32 - 1)  # how some writers say "none"
 
 
@@ -88,20 +97,19 @@ class Vocabulary:
 
     @classmethod
     def from_file(cls, file: ModelFile) -> Self:
-        sentencepiece = is_sentencepiece(file)
+        kind = tokenizer_kind(file)
         texts = file.texts("tokenizer.ggml.tokens")
         if not texts:
             raise ModelError(f"{file.path}: tokenizer.ggml.tokens is empty")
         token_types = read_token_types(file)
-        bos_id = read_token_id(file, "tokenizer.ggml.bos_token_id", 1 if sentencepiece else None)
-        eos_id = read_token_id(file, "tokenizer.ggml.eos_token_id", 2 if sentencepiece else None)
+        bos_id, eos_id = _read_bos_and_eos(file, kind)
         # Converters have copied these two ids from a sibling model with more tokens, so an id out of range is ignored.
         eot_id = file.integer("tokenizer.ggml.eot_token_id", None)
         eom_id = file.integer("tokenizer.ggml.eom_token_id", None)
         end_ids = {token for token in (eos_id, eot_id, eom_id) if token is not None and 0 <= token < len(texts)}
 
         # Decode every token as ordinary text first, and then correct the few that are not.
-        pieces = _sentencepiece_pieces(texts) if sentencepiece else _byte_level_pieces(texts)
+        pieces = _byte_level_pieces(texts) if kind == "byte-level BPE" else _sentencepiece_pieces(texts)
         control_tokens = {}
         for token in _special_ids(texts, token_types, {*end_ids, bos_id}):
             text = texts[token]
@@ -134,15 +142,13 @@ class Vocabulary:
         return cls(pieces, bos_id, eos_id, frozenset(end_ids), control_tokens)
 
 
-def is_sentencepiece(file: ModelFile) -> bool:
-    """Whether the file's tokens are written as SentencePiece's are. The only other kind is byte-level BPE."""
-    family = file.text("tokenizer.ggml.model")
-    if family not in ("llama", "gemma4", "gpt2"):
-        raise ModelError(
-            f"{file.path}: tokenizer.ggml.model is {family[:80]!r}; only 'gpt2' (byte-level BPE), 'llama' "
-            "(SentencePiece) and 'gemma4' are supported"
-        )
-    return family != "gpt2"
+def tokenizer_kind(file: ModelFile) -> TokenizerKind:
+    """How the file's tokenizer splits text. In every kind but byte-level BPE, a token's "▁" stands for a space."""
+    name = file.text("tokenizer.ggml.model")
+    if name not in _KINDS:
+        known = ", ".join(f"{known_name!r} ({kind})" for known_name, kind in _KINDS.items())
+        raise ModelError(f"{file.path}: tokenizer.ggml.model is {name[:80]!r}; only {known} are supported")
+    return _KINDS[name]
 
 
 def is_gemma4(file: ModelFile) -> bool:
@@ -187,6 +193,18 @@ def byte_alphabet() -> str:
     substitutes = map(chr, range(256, 512))
     letters = map(chr, range(256))
     return "".join(letter if letter.isprintable() and letter != " " else next(substitutes) for letter in letters)
+
+
+def _read_bos_and_eos(file: ModelFile, kind: TokenizerKind) -> tuple[int | None, int | None]:
+    """The two ids, if the file has them. In WordPiece they are those of [CLS] and [SEP]."""
+    bos_key, eos_key = "tokenizer.ggml.bos_token_id", "tokenizer.ggml.eos_token_id"
+    if kind == "WordPiece":
+        ids = {text: token for token, text in enumerate(file.texts("tokenizer.ggml.tokens")) if text[:1] == "["}
+        cls_id = read_token_id(file, "tokenizer.ggml.cls_token_id", read_token_id(file, bos_key, ids.get("[CLS]")))
+        sep_id = read_token_id(file, SEPARATOR_KEY, read_token_id(file, eos_key, ids.get("[SEP]")))
+        return cls_id, sep_id
+    default_bos, default_eos = {"SentencePiece": (1, 2), "Unigram": (0, 2)}.get(kind, (None, None))
+    return read_token_id(file, bos_key, default_bos), read_token_id(file, eos_key, default_eos)
 
 
 def _special_ids(texts: list[str], token_types: list[int], named_ids: Container[int | None]) -> list[int]:

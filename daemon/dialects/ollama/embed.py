@@ -45,7 +45,7 @@ class _SingleEmbeddingFields(_EmbedFields):
 def _embed_reply(embedded: Embeddings) -> Json:
     return {
         "model": embedded.model_name,
-        "embeddings": embedded.vectors,
+        "embeddings": [vector for [vector] in embedded.vectors],
         "total_duration": nanoseconds(embedded.seconds),
         "load_duration": 0,
         "prompt_eval_count": embedded.tokens,
@@ -53,7 +53,7 @@ def _embed_reply(embedded: Embeddings) -> Json:
 
 
 def _single_reply(embedded: Embeddings) -> Json:
-    return {"embedding": tuple(next(embedded.vectors, ()))}
+    return {"embedding": embedded.vectors[0][0] if embedded.vectors else []}
 
 
 ROUTES = (

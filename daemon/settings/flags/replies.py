@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 REASONING_MODES = ("on", "off", "auto")
 REASONING_FORMATS = ("auto", "none", "deepseek", "deepseek-legacy")
-POOLINGS = ("mean", "last")
+POOLINGS = ("none", "mean", "cls", "last", "rank")
 
 _flag = partial(FlagInfo, panel="Chat and replies")
 
@@ -53,8 +53,11 @@ class ReplyFlags:
         bool, _flag("--embeddings --embedding", metavar="", help="Serve embeddings, though the file names no pooling.")
     ] = False
     pooling: Annotated[
-        str | None, _flag(metavar="NAME", help="For embeddings: mean or last. It implies --embeddings.")
+        str | None, _flag(metavar="NAME", help=f"For embeddings: {', '.join(POOLINGS)}. It implies --embeddings.")
     ] = None
+    reranking: Annotated[
+        bool, _flag("--rerank --reranking", metavar="", help="Serve reranking, though the file does not say so.")
+    ] = False
     predict: Annotated[
         int,
         _flag(
@@ -70,6 +73,11 @@ class ReplyFlags:
         _check_choice(self.reasoning, REASONING_MODES, "--reasoning")
         _check_choice(self.reasoning_format, REASONING_FORMATS, "--reasoning-format")
         _check_choice(self.pooling, POOLINGS, "--pooling")
+        if self.reranking and self.pooling not in (None, "rank"):
+            raise InvalidSettingError(
+                f"--reranking means --pooling rank, and cannot be used with --pooling {self.pooling}"
+            )
+        pooling = "rank" if self.reranking else self.pooling
         defaults = replace(
             settings.request_defaults,
             template_variables=self._template_variables(),
@@ -77,8 +85,8 @@ class ReplyFlags:
             reasoning_tokens=self.reasoning_budget if self.reasoning_budget > 0 else None,
             reasoning_end_message=self.reasoning_budget_message,
             is_infill_suffix_first=self.spm_infill,
-            serves_embeddings=self.embeddings or self.pooling is not None,
-            pooling=cast("Pooling | None", self.pooling),
+            serves_embeddings=self.embeddings or pooling is not None,
+            pooling=cast("Pooling | None", pooling),
             max_tokens=None if self.predict < 0 else self.predict,
         )
         return replace(settings, chat_template=self._template_source(), request_defaults=defaults)

@@ -122,7 +122,6 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
     ),
     ("refused", "-mg --main-gpu N", _PICK_CARDS),
     ("refused", "--rpc N", "a model is not split across machines"),
-    ("refused", "--rerank --reranking", "there is no reranking"),
     ("refused", "--embd-normalize N", "embeddings have length 1 unless a request says otherwise"),
     ("refused", "-r --reverse-prompt N", "send stop with each request"),
     ("refused", "--no-cache-prompt", "send cache_prompt false with each request"),

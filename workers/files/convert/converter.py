@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from treadle.workers.files.convert.families.standard import TensorMapping
 from treadle.workers.files.convert.generation_config import generation_metadata
 from treadle.workers.files.convert.layout import GgufLayout, read_layout
-from treadle.workers.files.convert.pooling import pooling_type
+from treadle.workers.files.convert.pooling import sentence_keys
 from treadle.workers.files.convert.tokenizer import tokenizer_metadata
 from treadle.workers.files.convert.weights import CheckpointWeight, match_weights
 from treadle.workers.files.gguf import own_keys
@@ -101,14 +101,18 @@ def model_metadata(folder: Path, layout: GgufLayout) -> dict[str, Any]:
     """The keys that the checkpoint's settings become. It reads no weights, and refuses what cannot be honoured."""
     with _as_malformed_checkpoint(folder):
         prefix = f"{layout.model_type.architecture}."
-        architecture_keys = dict(layout.metadata)
-        if pooling := pooling_type(folder):
-            architecture_keys["pooling_type"] = pooling
+        is_encoder = layout.model_type.is_encoder
+        tokenizer_keys = tokenizer_metadata(folder, layout.metadata["vocab_size"])
+        lowercases = tokenizer_keys.get("tokenizer.ggml.normalizer.lowercase", False)
+        architecture_keys = layout.metadata | sentence_keys(folder, is_encoder, lowercases)
         metadata = {
             **{key if key.startswith("treadle.") else prefix + key: value for key, value in architecture_keys.items()},
-            **generation_metadata(folder, architecture_keys["context_length"]),
-            **tokenizer_metadata(folder, architecture_keys["vocab_size"]),
+            **({} if is_encoder else generation_metadata(folder, architecture_keys["context_length"])),
+            **tokenizer_keys,
         }
+        if is_encoder:
+            token_types = next(tensor for tensor in layout.tensors if tensor.name == "token_types.weight")
+            metadata["tokenizer.ggml.token_type_count"] = token_types.shape[0]
     return {key: value for key, value in metadata.items() if value != []}  # An empty list has no type to write.
 
 
@@ -159,6 +163,8 @@ def _write_header(
     for key, value in metadata.items():
         is_unsigned = type(value) is int and value >= 0
         value_type = gguf.GGUFValueType.UINT32 if is_unsigned else gguf.GGUFValueType.get_type(value)
+        if isinstance(value, bytes):
+            value_type = gguf.GGUFValueType.ARRAY
         writer.add_key_value(key, value, value_type)
     for name, values in layout.computed_tensors.items():
         writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from treadle.workers.files.convert.checkpoint import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, read_settings
 from treadle.workers.files.convert.config import HfConfig, model_keys, text_config
-from treadle.workers.files.convert.families import deepseek, gemma4, gpt_oss, granite, lfm2, qwen35, standard
+from treadle.workers.files.convert.families import bert, deepseek, gemma4, gpt_oss, granite, lfm2, qwen35, standard
 from treadle.workers.files.convert.families.standard import Checkpoint, TensorMapping
 from treadle.workers.files.convert.model_types import MODEL_TYPES, HfModelType
 from treadle.workers.files.convert.rope import convert_rope
@@ -81,6 +81,8 @@ def read_layout(folder: Path) -> GgufLayout:
 
 
 def _plan_layout(full_config: HfConfig, model_type: HfModelType) -> GgufLayout:
+    if model_type.is_encoder:
+        return _plan_encoder_layout(full_config, model_type)
     if model_type.text_types:
         text_type = (full_config.get("text_config") or {}).get("model_type", "mistral")
         if text_type not in model_type.text_types:
@@ -99,6 +101,13 @@ def _plan_layout(full_config: HfConfig, model_type: HfModelType) -> GgufLayout:
     checkpoint = Checkpoint(config, model_type, keys)
     unused_weights = "mtp.", "model.mtp.", *family.unused_weights(checkpoint)  # An MTP head only drafts.
     return GgufLayout(model_type, keys, list(_model_tensors(checkpoint, family)), rope.tensors, unused_weights)
+
+
+def _plan_encoder_layout(full_config: HfConfig, model_type: HfModelType) -> GgufLayout:
+    config = {key: value for key, value in full_config.items() if value is not None}
+    keys = bert.encoder_keys(config, model_type)
+    tensors = list(bert.encoder_tensors(Checkpoint(config, model_type, keys)))
+    return GgufLayout(model_type, keys, tensors, {}, bert.unused_weights(config))
 
 
 def _model_tensors(checkpoint: Checkpoint, family: _Family) -> Iterator[TensorMapping]:

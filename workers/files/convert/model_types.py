@@ -39,6 +39,8 @@ class HfModelType:
     mrope_sections: tuple[int, ...] = ()  # the default for M-RoPE's mrope_section; empty without M-RoPE
     is_multimodal: bool = False  # only the text side is converted
     text_types: tuple[str, ...] = ()  # It only wraps a language model, which has one of these types.
+    is_encoder: bool = False  # families/bert.py converts it, and reads only `implied`, `renames` and the next field
+    offsets_positions: bool = False  # Its first position's embedding follows that of its padding token's id.
 
 
 _QKV = ("attn_q", "attn_k", "attn_v")
@@ -54,6 +56,18 @@ _GEMMA_DEFAULTS = {
 }
 _GEMMA_IMPLIED = {"hidden_activation": "gelu_pytorch_tanh", "use_bidirectional_attention": False}
 
+_BERT = HfModelType(
+    "bert",
+    is_encoder=True,
+    implied={"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False},
+    renames=((r"^(bert|roberta|nomic_bert)\.", ""), (r"\.gamma$", ".weight"), (r"\.beta$", ".bias")),
+)
+_NOMIC_BERT = replace(
+    _BERT,
+    architecture="nomic-bert",
+    implied={"hidden_act": "silu", "activation_function": "swiglu", "rotary_emb_fraction": 1, "moe_every_n_layers": 0}
+    | dict.fromkeys(["causal", "prenorm", "parallel_block", "use_rms_norm", "rotary_emb_interleaved"], False),
+)
 _LLAMA = HfModelType("llama", rope_scalings=(*_COMMON_ROPE_SCALINGS, "llama3", "longrope"), has_interleaved_rope=True)
 _QWEN2_VL = HfModelType(
     "qwen2vl",
@@ -302,4 +316,7 @@ MODEL_TYPES = {
     "granitemoe": _GRANITE_MOE,
     "granitemoeshared": replace(_GRANITE_MOE, defaults={"num_experts_per_tok": 2, "shared_intermediate_size": 0}),
     "granitemoehybrid": replace(_GRANITE, defaults={"num_local_experts": 8, "shared_intermediate_size": 1024}),
+    "bert": _BERT,
+    **dict.fromkeys(["roberta", "xlm-roberta", "camembert"], replace(_BERT, offsets_positions=True)),
+    "nomic_bert": _NOMIC_BERT,
 }

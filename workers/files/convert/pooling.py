@@ -10,38 +10,53 @@ from treadle.workers.files.convert.checkpoint import (
     read_json,
     read_settings,
 )
+from treadle.workers.files.gguf import own_keys
 from treadle.workers.protocol.errors import ModelError
 
 _POOLING_TYPES = {"mean": 1, "mean_tokens": 1, "lasttoken": 3}
+_ENCODER_POOLING_TYPES = _POOLING_TYPES | {"cls": 2, "cls_token": 2}  # A decoder's first token sees no other.
 _KNOWN_MODULES = ("Transformer", "Pooling", "Normalize")  # A request says how its vectors are normalised.
 
 
-def pooling_type(folder: Path) -> int | None:
-    """GGUF's number for the pooling, or None for a checkpoint that does not say that it is an embedding model."""
-    pooling = None
+def sentence_keys(folder: Path, is_encoder: bool, lowercases: bool) -> dict[str, int]:
+    """The keys for the pooling and for the longest input, where the checkpoint gives them.
+
+    `lowercases` is whether its tokenizer does. The pooling's key has no architecture's prefix yet.
+    """
+    keys = {}
     for module in read_json(folder / MODULES_FILE) or ():
         module_type = module["type"].rpartition(".")[2]
         if module_type not in _KNOWN_MODULES:
             raise _unsupported_error(folder / MODULES_FILE, f"the module {module_type[:80]!r}")
         if module_type == "Pooling":
-            pooling = _read_pooling(folder / module["path"] / "config.json")
-    if pooling is not None:
-        for name, key in ((SENTENCE_CONFIG_FILE, "do_lower_case"), (SENTENCE_PROMPTS_FILE, "default_prompt_name")):
-            if read_settings(folder / name).get(key):
-                raise _unsupported_error(folder / name, key)
-    return pooling
+            pooling_types = _ENCODER_POOLING_TYPES if is_encoder else _POOLING_TYPES
+            keys["pooling_type"] = _read_pooling(folder / module["path"] / "config.json", pooling_types)
+    if not keys:
+        return keys
+    settings = read_settings(folder / SENTENCE_CONFIG_FILE)
+    if settings.get("do_lower_case") and not lowercases:
+        raise _unsupported_error(folder / SENTENCE_CONFIG_FILE, "do_lower_case")
+    if read_settings(folder / SENTENCE_PROMPTS_FILE).get("default_prompt_name"):
+        raise _unsupported_error(folder / SENTENCE_PROMPTS_FILE, "default_prompt_name")
+    # Newer versions of sentence-transformers keep the limit in the tokenizer's settings, where a huge one means none.
+    max_tokens = settings.get("max_seq_length") or read_settings(folder / "tokenizer_config.json").get(
+        "model_max_length"
+    )
+    if is_encoder and type(max_tokens) is int and 0 < max_tokens < 2**31:
+        keys[own_keys.MAX_INPUT_TOKENS] = max_tokens
+    return keys
 
 
-def _read_pooling(path: Path) -> int:
+def _read_pooling(path: Path, pooling_types: dict[str, int]) -> int:
     settings = read_settings(path)
     if not settings:
         raise ModelError(f"{path} is missing, and {MODULES_FILE} names it")
     modes = _pooling_modes(settings)
-    if len(modes) != 1 or modes[0] not in _POOLING_TYPES:
+    if len(modes) != 1 or modes[0] not in pooling_types:
         raise _unsupported_error(path, f"the pooling_mode {modes!r:.80}")
     if modes != ["lasttoken"] and not settings.get("include_prompt", True):
         raise _unsupported_error(path, "include_prompt = false")
-    return _POOLING_TYPES[modes[0]]
+    return pooling_types[modes[0]]
 
 
 def _unsupported_error(path: Path, setting: str) -> ModelError:

@@ -20,10 +20,12 @@ from treadle.workers.files.convert.tokenizer_pipeline import (
     metaspace_keys,
     prepends_space,
     sentencepiece_keys,
+    unigram_keys,
+    wordpiece_keys,
 )
 from treadle.workers.files.gguf import own_keys
 from treadle.workers.protocol.errors import ModelError
-from treadle.workers.text.vocabulary import TokenType
+from treadle.workers.text.vocabulary import SEPARATOR_KEY, TokenType
 
 # Added tokens that are markup, though checkpoints often do not call them special.
 _MARKUP_PATTERN = r"<[|\uff5c].*[|\uff5c]>|<unused\d+>|<(pad|mask|2mass)>|\[@BOS@]"
@@ -49,7 +51,7 @@ def tokenizer_metadata(folder: Path, vocabulary_size: int) -> dict[str, Any]:
 def _tokenizer_metadata(folder: Path, vocabulary_size: int) -> dict[str, Any]:
     tokenizer_json = read_settings(folder / "tokenizer.json")
     settings = _read_tokenizer_settings(folder)
-    entries, keys = _read_tokenizer_json(tokenizer_json) if tokenizer_json else _read_tokenizer_model(folder)
+    entries, keys = _read_tokenizer_json(tokenizer_json, settings) if tokenizer_json else _read_tokenizer_model(folder)
     is_sentencepiece = keys["tokenizer.ggml.model"] == "llama"
     keys |= _settings_keys(folder, settings, is_sentencepiece, has_json=bool(tokenizer_json))
     added = _added_tokens(folder, tokenizer_json, settings)
@@ -65,8 +67,11 @@ def _tokenizer_metadata(folder: Path, vocabulary_size: int) -> dict[str, Any]:
     ]
     if is_sentencepiece:
         rows = [_with_plain_spaces(row) for row in rows]
-    keys |= _vocabulary_keys(rows, is_sentencepiece)
     keys |= _special_id_keys(folder, settings, rows)
+    if keys["tokenizer.ggml.model"] == "bert":
+        rows = [_with_word_start_marked(row) for row in rows]
+        keys |= _cls_and_sep_keys(tokenizer_json)
+    keys |= _vocabulary_keys(rows, has_scores=keys["tokenizer.ggml.model"] in ("llama", "t5"))
     keys |= _add_bos_and_eos_keys(tokenizer_json, settings, keys)
     return keys | _template_keys(folder, settings)
 
@@ -81,15 +86,30 @@ def _with_plain_spaces(row: _VocabularyEntry) -> _VocabularyEntry:
     return row
 
 
-def _vocabulary_keys(rows: list[_VocabularyEntry], is_sentencepiece: bool) -> dict[str, Any]:
+def _with_word_start_marked(row: _VocabularyEntry) -> _VocabularyEntry:
+    """WordPiece puts "##" before a token that continues a word. GGUF puts "▁" before one that does not."""
+    if row.token_type in (TokenType.CONTROL, TokenType.UNKNOWN):
+        return row
+    return row._replace(text=row.text[2:] if row.text.startswith("##") else f"▁{row.text}")
+
+
+def _cls_and_sep_keys(tokenizer_json: TokenizerJson) -> dict[str, Any]:
+    """The keys for the two tokens that WordPiece puts around every text."""
+    cls_id, sep_id = added_bos_and_eos(tokenizer_json)
+    if cls_id is None or sep_id is None:
+        raise UnsupportedStepError("a WordPiece vocabulary whose post_processor does not add [CLS] and [SEP]")
+    return {"tokenizer.ggml.bos_token_id": cls_id, "tokenizer.ggml.eos_token_id": sep_id, SEPARATOR_KEY: sep_id}
+
+
+def _vocabulary_keys(rows: list[_VocabularyEntry], has_scores: bool) -> dict[str, Any]:
     """The keys that have an item for each token."""
     keys: dict[str, Any] = {}
-    if is_sentencepiece:
+    if has_scores:
         keys["tokenizer.ggml.scores"] = [row.score for row in rows]
     keys["tokenizer.ggml.tokens"] = [row.text for row in rows]
     keys["tokenizer.ggml.token_type"] = [int(row.token_type) for row in rows]
     # Without this key, a SentencePiece model whose name holds "phi3" would be taken to strip as Phi-3 does.
-    if is_sentencepiece or any(row.strips for row in rows):
+    if has_scores or any(row.strips for row in rows):
         keys[own_keys.TOKEN_STRIPS] = [row.strips for row in rows]
     return keys
 
@@ -116,11 +136,25 @@ def _read_tokenizer_model(folder: Path) -> tuple[dict[int, _VocabularyEntry], di
     return entries, {"tokenizer.ggml.model": "llama", "tokenizer.ggml.add_space_prefix": original.adds_space_prefix}
 
 
-def _read_tokenizer_json(tokenizer_json: TokenizerJson) -> tuple[dict[int, _VocabularyEntry], dict[str, Any]]:
+def _read_tokenizer_json(
+    tokenizer_json: TokenizerJson, settings: TokenizerJson
+) -> tuple[dict[int, _VocabularyEntry], dict[str, Any]]:
     """Read tokenizer.json. Return its tokens by id, and its GGUF keys."""
     model = tokenizer_json["model"]
-    if model.get("type", "BPE") != "BPE" or not (is_byte_level(tokenizer_json) or model.get("byte_fallback")):
-        raise UnsupportedStepError("a model of another kind (only byte-level BPE and SentencePiece BPE are known)")
+    model_type = model.get("type") or _unstated_model_type(model)
+    if model_type == "WordPiece":
+        entries = {token_id: _VocabularyEntry(text, 0.0, TokenType.NORMAL) for text, token_id in model["vocab"].items()}
+        return entries, {"tokenizer.ggml.model": "bert", **wordpiece_keys(tokenizer_json, settings)}
+    if model_type == "Unigram":
+        entries = {
+            token_id: _VocabularyEntry(text, float(score), TokenType.NORMAL)
+            for token_id, (text, score) in enumerate(model["vocab"])
+        }
+        entries[model["unk_id"]] = entries[model["unk_id"]]._replace(token_type=TokenType.UNKNOWN)
+        return entries, {"tokenizer.ggml.model": "t5", **unigram_keys(tokenizer_json)}
+    if model_type != "BPE" or not (is_byte_level(tokenizer_json) or model.get("byte_fallback")):
+        known = "byte-level BPE, SentencePiece BPE, WordPiece and Unigram"
+        raise UnsupportedStepError(f"a model of another kind (only {known} are known)")
     for name in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(name):
             raise UnsupportedStepError(f"{name} = {model[name]!r:.80}")
@@ -149,6 +183,13 @@ def _read_tokenizer_json(tokenizer_json: TokenizerJson) -> tuple[dict[int, _Voca
         score = -float(ranks.get(text, len(pairs)))
         entries[token_id] = _VocabularyEntry(text, score, token_type)
     return entries, {"tokenizer.ggml.model": "llama", **sentencepiece_keys(tokenizer_json), own_keys.MERGES: merges}
+
+
+def _unstated_model_type(model: TokenizerJson) -> str:
+    """The oldest files leave the type out, and their other keys tell it."""
+    if "unk_id" in model:
+        return "Unigram"
+    return "WordPiece" if "max_input_chars_per_word" in model else "BPE"
 
 
 def _settings_keys(folder: Path, settings: TokenizerJson, is_sentencepiece: bool, has_json: bool) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 Each function raises `UnsupportedStepError` for a step that would change a token and that Treadle lacks.
 """
 
+import base64
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ TokenizerJson = Mapping[str, Any]  # one of the tokenizer's JSON files, or an ob
 
 _MARKS_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _PREPENDS_SPACE = {"type": "Prepend", "prepend": "▁"}
+_SQUEEZES_SPACES = [{"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": space} for space in " ▁"]
 
 
 class UnsupportedStepError(Exception):
@@ -64,6 +66,50 @@ def sentencepiece_keys(tokenizer_json: TokenizerJson) -> dict[str, Any]:
     return keys
 
 
+def wordpiece_keys(tokenizer_json: TokenizerJson, settings: TokenizerJson) -> dict[str, Any]:
+    """The keys for BERT's normalizer. As in transformers, a BertTokenizer's `settings` win over tokenizer.json."""
+    model = tokenizer_json["model"]
+    for name, usual in (("continuing_subword_prefix", "##"), ("max_input_chars_per_word", 100)):
+        if model.get(name, usual) != usual:
+            raise UnsupportedStepError(f"{name} = {model[name]!r:.80}")
+    for stage, usual in (("normalizer", "BertNormalizer"), ("pre_tokenizer", "BertPreTokenizer")):
+        if (types := [step["type"] for step in _steps(tokenizer_json.get(stage))]) != [usual]:
+            raise UnsupportedStepError(f"the {stage} {types!r:.80} in a WordPiece vocabulary")
+    [normalizer] = _steps(tokenizer_json["normalizer"])
+    if not normalizer.get("clean_text", True):
+        raise UnsupportedStepError("clean_text = false")
+    stated = settings if str(settings.get("tokenizer_class", "BertTokenizer")).startswith("BertTokenizer") else {}
+    lowercases = bool(stated.get("do_lower_case", normalizer["lowercase"]))
+    strips_accents = stated.get("strip_accents", normalizer.get("strip_accents"))
+    return {
+        "tokenizer.ggml.normalizer.lowercase": lowercases,
+        "tokenizer.ggml.normalizer.strip_accents": lowercases if strips_accents is None else bool(strips_accents),
+        own_keys.ISOLATES_HAN: bool(stated.get("tokenize_chinese_chars", normalizer["handle_chinese_chars"])),
+    }
+
+
+def unigram_keys(tokenizer_json: TokenizerJson) -> dict[str, Any]:
+    """The keys for how a Unigram vocabulary normalises characters, and marks spaces."""
+    if tokenizer_json["model"].get("byte_fallback"):
+        raise UnsupportedStepError("byte_fallback in a Unigram vocabulary")
+    keys: dict[str, Any] = {"tokenizer.ggml.remove_extra_whitespaces": False}
+    for stage in ("normalizer", "pre_tokenizer"):
+        for step in _steps(tokenizer_json.get(stage)):
+            if step["type"] == "Precompiled":
+                if step["precompiled_charsmap"]:
+                    keys["tokenizer.ggml.precompiled_charsmap"] = base64.b64decode(step["precompiled_charsmap"])
+            elif step["type"] in ("WhitespaceSplit", "Strip") or step in _SQUEEZES_SPACES:
+                keys["tokenizer.ggml.remove_extra_whitespaces"] = True
+            elif step["type"] == "Metaspace" and step["replacement"] == "▁" and step.get("split", True):
+                adds_space = step.get("add_prefix_space", True) and step.get("prepend_scheme") != "never"
+                keys["tokenizer.ggml.add_space_prefix"] = adds_space
+            else:
+                raise UnsupportedStepError(f"the {stage} {step['type']!r:.80}")
+    if "tokenizer.ggml.add_space_prefix" not in keys:
+        raise UnsupportedStepError("no Metaspace step in a Unigram vocabulary")
+    return keys
+
+
 def metaspace_keys(scheme: str, split: bool) -> dict[str, Any]:
     """The keys for tokenizers' Metaspace step, which marks spaces and may put one in front of a text."""
     return {
@@ -85,6 +131,9 @@ def added_bos_and_eos(tokenizer_json: TokenizerJson) -> tuple[int | None, int | 
                     side += step["special_tokens"][item["SpecialToken"]["id"]]["ids"]
                 else:  # the text itself
                     side = after
+        elif step["type"] in ("BertProcessing", "RobertaProcessing"):
+            before.append(step["cls"][1])
+            after.append(step["sep"][1])
         elif step["type"] != "ByteLevel":  # which changes only offsets
             raise UnsupportedStepError(f"the post_processor {step['type']!r:.80}")
     if len(before) > 1 or len(after) > 1:

@@ -30,6 +30,7 @@ _STORED_DTYPES: dict[str, np.dtype[Any]] = {
     "U8": np.dtype("u1"),
 }
 _MXFP4_SUFFIXES = ("_blocks", "_scales")  # of the two weights that hold a matrix in MXFP4. Only they may be U8
+_INDEX_BUFFERS = ("embeddings.position_ids", "embeddings.token_type_ids")  # integers that old encoders were saved with
 _MXFP4_BLOCK_VALUES = 32
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100 << 20
@@ -236,6 +237,8 @@ def _read_safetensors(path: Path) -> dict[str, CheckpointWeight]:
     weights = {}
     needed_bytes = 0
     for name, tensor in _parse_header(path).items():
+        if name.endswith(_INDEX_BUFFERS):
+            continue
         if tensor.dtype not in _STORED_DTYPES or (tensor.dtype == "U8" and not name.endswith(_MXFP4_SUFFIXES)):
             raise ModelError(f"{path} stores {name!r} as {tensor.dtype!r}; only F32, F16 and BF16 can be converted")
         offset_bytes = tensor.data_range.offset

@@ -16,6 +16,7 @@ IGNORE_MERGES = "treadle.tokenizer.ignore_merges"  # in place of what tokenizer.
 MERGES = "treadle.tokenizer.merges"  # of a SentencePiece vocabulary, in place of the merges that its scores imply
 METASPACE_SCHEME = "treadle.tokenizer.metaspace.prepend_scheme"  # first, always or never, as in tokenizers' Metaspace
 METASPACE_SPLIT = "treadle.tokenizer.metaspace.split"  # text is cut at spaces before merging
+ISOLATES_HAN = "treadle.tokenizer.isolates_han"  # false if WordPiece leaves Chinese characters within their words
 TOKEN_STRIPS = "treadle.tokenizer.token_strips"  # for each token, the sides on which it absorbs white space
 
 # The bits of TOKEN_STRIPS, which are tokenizers' `lstrip` and `rstrip`.
