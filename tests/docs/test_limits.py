@@ -20,6 +20,8 @@ LIMITS = [
     ("Texts among one prompt's token ids", "daemon.preprocessing.prompts.MAX_TEXT_PARTS", ""),
     ("`n`", "daemon.dialects.shared_fields.MAX_CHOICES", ""),
     ("Answers or embeddings in one call", "daemon.fields.prompts.MAX_ANSWERS", ""),
+    ("`rank_fields`", "daemon.dialects.rerank.MAX_RANK_FIELDS", ""),
+    ("Numbers in the reply to one call with the pooling `none`", "daemon.generation.embeddings.MAX_UNPOOLED_VALUES", ""),
     ("Alternatives in logprobs", "workers.protocol.requests.MAX_LOGPROBS", ""),
     ("Stop strings", "daemon.dialects.shared_fields.MAX_STOPS", ""),
     ("`logit_bias`", "daemon.fields.logit_bias.MAX_BIASES", "entries"),

@@ -106,7 +106,7 @@ class ModelSpec:
     weight_bytes: int  # in the file
     parameters: int
     quantisation: str  # the format that holds the most weights
-    conversion_notice: str = ""  # for the user, if some weights are converted at each start
+    conversion_notice: str = ""  # for the user, if some weights are converted at each start, or were lost on the way
     # If a decoder can rerank: the weights [2, hidden_size] of its logits for "yes" and "no", in one or two tensors.
     yes_no_rows: tuple[ModelTensor, ...] = ()
     draft: "ModelSpec | None" = None  # its draft model or MTP head, which goes on the device of its last layer
@@ -151,7 +151,7 @@ class ModelSpec:
             weight_bytes=sum(tensor.file_bytes for tensor in reader.tensors.values()),
             parameters=parameters_by_type.total(),
             quantisation=commonest_type,
-            conversion_notice=conversion_notice(reader.tensors),
+            conversion_notice=conversion_notice(reader.tensors) or bert.lost_pooler_notice(reader),
             yes_no_rows=yes_no_rows,
         )
 

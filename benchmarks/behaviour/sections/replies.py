@@ -29,7 +29,7 @@ GET_ROUTES = """
     /api/version /api/tags /api/ps /v1/responses/none /v1/responses/none/input_items /nowhere /api/nowhere
 """
 UNSUPPORTED_ROUTES = """
-    /infill /rerank /reranking /v1/rerank /v1/reranking /lora-adapters /slots/0 /v1/messages/batches
+    /infill /rerank /reranking /v1/rerank /v1/reranking /v2/rerank /lora-adapters /slots/0 /v1/messages/batches
     /v1/responses/compact /api/pull /api/create /api/copy /api/push /api/blobs/0
 """
 # One token, the letter A: a stream then has the same events in every run, and on every processor.

@@ -276,7 +276,7 @@ def test_a_generation_setting_that_we_lack_is_refused_before_the_weights_are_dow
 
 
 def test_what_cannot_be_converted_is_refused_before_the_weights_are_downloaded(tmp_path, hub):
-    write_checkpoint(tmp_path / "upload", model_type="bert")
+    write_checkpoint(tmp_path / "upload", model_type="mpnet")
     hub.files = files_in(tmp_path / "upload")
     with pytest.raises(ModelError, match="only to F32, F16, BF16, Q8_0, Q4_0, Q5_0"):
         resolve(hf=f"{REPO}:Q4_K_M")

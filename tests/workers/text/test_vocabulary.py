@@ -58,7 +58,7 @@ def test_sentencepiece_tokens_stand_for_spaces_and_bytes():
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [("model", "bert"), ("model", None), ("tokens", None), ("token_type", [1]), ("eos_token_id", 384)]
+    ("key", "value"), [("model", "rwkv"), ("model", None), ("tokens", None), ("token_type", [1]), ("eos_token_id", 384)]
 )
 def test_a_bad_key_is_named(tmp_path, key, value):
     with pytest.raises(ModelError, match=f"tokenizer.ggml.{key}"):

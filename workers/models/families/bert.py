@@ -34,6 +34,16 @@ def read_layers(reader: ModelReader, vocab_size: int) -> list[list[Block]]:
     return layers
 
 
+def lost_pooler_notice(reader: ModelReader) -> str:
+    """A warning for a BERT reranker from llama.cpp's converter, which drops half of its head. Others get none."""
+    if reader.family.is_encoder and reader.has("cls.output") and not reader.has("cls"):
+        return (
+            "WARNING: this reranker's file has no cls tensor. If its converter dropped the checkpoint's pooler, "
+            "as llama.cpp's does, the scores are wrong: serve the checkpoint instead"
+        )
+    return ""
+
+
 def _read_embeddings(reader: ModelReader, vocab_size: int) -> list[Block]:
     hidden_size = reader.hidden_size
     token_types = positions = None

@@ -164,7 +164,7 @@ def test_llama2s_tokenizer_survives_conversion_from_either_form(tmp_path, form):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "bert"}, "'bert' cannot be converted"),
+        ({"model_type": "mpnet"}, "'mpnet' cannot be converted"),
         ({"hidden_size": None}, "lacks the key hidden_size"),
         ({"vocab_size": 10**12}, "vocab_size should be"),
         ({"hidden_act": "gelu"}, "'gelu'"),
@@ -193,7 +193,7 @@ def test_settings_that_cannot_be_honoured_are_refused(tmp_path, changes, cause):
         ("model.safetensors", lambda data: data.replace(b'"shape"', b'"shope"'), "malformed"),
         ("config.json", lambda data: data[:-1], "config.json cannot be read as JSON"),
         ("tokenizer.json", lambda data: data.replace(b'"Digits"', b'"Punctuation"'), "pre_tokenizer"),
-        ("tokenizer.json", lambda data: data.replace(b'"BPE"', b'"Unigram"'), "only byte-level BPE"),
+        ("tokenizer.json", lambda data: data.replace(b'"BPE"', b'"WordLevel"'), "only byte-level BPE"),
     ],
 )
 def test_damaged_and_unsupported_files_are_refused(tmp_path, name, damage, cause):

@@ -43,7 +43,7 @@ def amend(path, changes):
         ("generation_config.json", "temperature", "hot"),
         ("tokenizer.json", "normalizer", {"type": "Lowercase"}),
         ("tokenizer.json", "normalizer", {"type": "Sequence", "normalizers": [{"type": "NFC"}, {"type": "NFKC"}]}),
-        ("tokenizer.json", "post_processor", {"type": "RobertaProcessing"}),
+        ("tokenizer.json", "post_processor", {"type": "OtherProcessing"}),
         ("tokenizer_config.json", "split_special_tokens", True),
     ],
 )
