@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 
 from treadle.kernels.batch import ForwardBatch
 from treadle.kernels.device_sampling import DeviceSampler
+from treadle.kernels.lora import LoraBatch, LoraPool, LoraTarget
 from treadle.kernels.rope import Rope
 from treadle.kernels.sampling import SamplingBackend
 from treadle.kernels.tensors import (
     Activation,
+    Bias,
     Columns,
     DeltaNetWeights,
     DeviceBuffer,
@@ -108,7 +110,7 @@ class Backend(SamplingBackend, Protocol):
         matrices: Sequence[WeightMatrix],
         norm: RmsNorm | None = None,
         add: bool = False,
-        bias: WeightVector | None = None,
+        bias: Bias | None = None,
         cap: float = 0.0,
     ) -> None:
         """Multiply norm(x) by up to three matrices, and write or add the products to `out`, side by side.
@@ -125,7 +127,7 @@ class Backend(SamplingBackend, Protocol):
         up: WeightMatrix,
         norm: RmsNorm | None = None,
         activation: Gating = "silu",
-        bias: WeightVector | None = None,
+        bias: Bias | None = None,
     ) -> None:
         """The first half of a gated feed-forward block: out = activation(gate · norm(x)) * (up · norm(x))
 
@@ -136,6 +138,29 @@ class Backend(SamplingBackend, Protocol):
         """Multiply each head by a matrix of its own: out[row, head] = stack[head] · x[row, head]
 
         `stack` is [heads * out.width, x.width]. `out.width` is a multiple of `LATENT_ALIGNMENT`.
+        """
+
+    # LoRA adapters, as lora.py describes them. Each row gets those of its sequence in `pool.batch`.
+
+    def lora_pool(self, size_bytes: int, batch: LoraBatch) -> LoraPool:
+        """Allocate memory for packed adapters."""
+
+    def write_lora(self, pool: LoraPool, offset_bytes: int, packed: NDArray[np.uint8]) -> None:
+        """Copy some bytes of a packed adapter into the pool. No step that was launched before sees them."""
+
+    def lora_shrink(self, low_rank: DeviceBuffer, x: Columns, pool: LoraPool, targets: Sequence[LoraTarget]) -> None:
+        """The first thin product: for each of a row's adapters, and each of up to three targets, scale · A · x
+
+        `x` is one run. `low_rank` is `LOW_RANK_WIDTH` wide, and only `lora_expand` can read it.
+        """
+
+    def lora_look_up(self, low_rank: DeviceBuffer, pool: LoraPool, target: LoraTarget, vocab_size: int, scale: float = 1.0) -> None:
+        """As `lora_shrink`, for a table of embeddings: x is `scale` at the row's token, and 0 elsewhere."""
+
+    def lora_expand(self, out: DeviceBuffer, low_rank: DeviceBuffer, pool: LoraPool, targets: Sequence[LoraTarget], bias: WeightVector | None = None, add: bool = False) -> None:
+        """The second thin product: write bias + Σ B · low_rank to `out`, or else add the sum to it, with no bias.
+
+        The targets' products lie side by side in the first columns, so that `project` can take `out` as its bias.
         """
 
     # Operations that take a value or a head at a time. `out` may be the very same columns as `x`.

@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 
 from treadle.kernels.backend import CombineMode, HeadNorms, PagedMask, UnpagedMask
 from treadle.kernels.batch import NO_SLOT, PAGE_TOKENS, ForwardBatch
+from treadle.kernels.lora import LINE_BYTES, MAX_TOTAL_RANK, NO_ADAPTER, LoraPair, unpack_pair, LoraBatch, LoraPool, LoraTarget
 from treadle.kernels.rope import Rope
 from treadle.kernels.sampling import MAX_LOGIT
 from treadle.kernels.tensors import (
     Activation,
+    Bias,
     Columns,
     DeltaNetWeights,
     DeviceBuffer,
@@ -102,12 +104,12 @@ class ReferenceBackend:
         matrices: Sequence[WeightMatrix],
         norm: RmsNorm | None = None,
         add: bool = False,
-        bias: WeightVector | None = None,
+        bias: Bias | None = None,
         cap: float = 0.0,
     ) -> None:
         inputs = _normed(_rows_in_use(x), norm)
         products = np.concatenate([inputs @ matrix.data.T for matrix in matrices], axis=1)
-        products = _capped(products + bias.data if bias else products, cap)
+        products = _capped(products + _bias_values(bias, products.shape[1]), cap)
         _rows_in_use(out)[:] = _rows_in_use(out) + products if add else products
 
     def project_gated(
@@ -118,14 +120,39 @@ class ReferenceBackend:
         up: WeightMatrix,
         norm: RmsNorm | None = None,
         activation: Gating = "silu",
-        bias: WeightVector | None = None,
+        bias: Bias | None = None,
     ) -> None:
         inputs = _normed(_rows_in_use(x), norm)
-        gate_bias, up_bias = np.split(bias.data, 2) if bias else (0, 0)
+        gate_bias, up_bias = np.split(_bias_values(bias, 2 * out.width), 2, axis=-1)
         _rows_in_use(out)[:] = _gated(inputs @ gate.data.T + gate_bias, inputs @ up.data.T + up_bias, activation)
 
     def project_heads(self, out: Columns, x: Columns, stack: WeightMatrix) -> None:
         _view(out)[:] = np.einsum("hoi,rhi->rho", stack.data.reshape(out.count, out.width, x.width), _view(x))
+
+    def lora_pool(self, size_bytes: int, batch: LoraBatch) -> LoraPool:
+        return LoraPool(batch, np.zeros(size_bytes, np.uint8))
+
+    def write_lora(self, pool: LoraPool, offset_bytes: int, packed: NDArray[np.uint8]) -> None:
+        pool.data[offset_bytes : offset_bytes + len(packed)] = packed
+
+    def lora_shrink(self, low_rank: DeviceBuffer, x: Columns, pool: LoraPool, targets: Sequence[LoraTarget]) -> None:
+        for index, target in enumerate(targets):
+            for rows, ranks, pair in _lora_pairs(low_rank, pool, index, target, x.width):
+                low_rank.data[rows, ranks] = pair.factor * (_view(x)[rows, 0] @ pair.a.T)
+
+    def lora_look_up(self, low_rank: DeviceBuffer, pool: LoraPool, target: LoraTarget, vocab_size: int, scale: float = 1.0) -> None:
+        for rows, ranks, pair in _lora_pairs(low_rank, pool, 0, target, vocab_size):
+            low_rank.data[rows, ranks] = scale * pair.factor * pair.a.T[pool.batch.batch.tokens[rows]]
+
+    def lora_expand(self, out: DeviceBuffer, low_rank: DeviceBuffer, pool: LoraPool, targets: Sequence[LoraTarget], bias: WeightVector | None = None, add: bool = False) -> None:
+        if not add:
+            width = sum(target.rows for target in targets)
+            _rows_in_use(out)[:, :width] = _bias_values(bias, width)
+        column = 0
+        for index, target in enumerate(targets):
+            for rows, ranks, pair in _lora_pairs(low_rank, pool, index, target, columns=0):
+                out.data[rows, column : column + target.rows] += low_rank.data[rows, ranks] @ pair.b.T
+            column += target.rows
 
     def normalize(self, out: Columns, x: Columns, norm: RmsNorm | LayerNorm, add: bool = False) -> None:
         normed = _normed(_view(x), norm)
@@ -361,6 +388,34 @@ class ReferenceBackend:
 def _rows_in_use(buffer: DeviceBuffer) -> Floats:
     """A view of the rows that are in use."""
     return np.asarray(buffer.data[: buffer.rows.count])
+
+
+def _bias_values(bias: Bias | None, width: int) -> Floats:
+    """What to add to products [rows, width]."""
+    if isinstance(bias, DeviceBuffer):
+        return _rows_in_use(bias)[:, :width]
+    return np.asarray(bias.data) if bias else np.zeros(width, np.float32)
+
+
+def _lora_pairs(
+    low_rank: DeviceBuffer, pool: LoraPool, index: int, target: LoraTarget, columns: int
+) -> Iterator[tuple[Ints, slice, LoraPair]]:
+    """For each adapter of each sequence: its rows, its columns of `low_rank`, and its pair, scaled.
+
+    `target` is at `index` among an operation's targets. With 0 for its `columns`, A is not read.
+    """
+    batch = pool.batch.batch
+    owners = batch.sequence_indices[batch.output_rows] if low_rank.rows is batch.outputs else batch.sequence_indices
+    owners = owners[: low_rank.rows.count]
+    for sequence in np.unique(owners):
+        rows = np.flatnonzero(owners == sequence).astype(np.int32)
+        start = index * MAX_TOTAL_RANK
+        for first_line, scale in pool.batch.uses[sequence].tolist():
+            if first_line == NO_ADAPTER:
+                break
+            pair = unpack_pair(pool.data[first_line * LINE_BYTES :], target.number, target.rows, columns)
+            yield rows, slice(start, start + len(pair.a)), pair._replace(factor=scale * pair.factor)
+            start += len(pair.a)
 
 
 def _capped(values: Floats, cap: float) -> Floats:

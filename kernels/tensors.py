@@ -114,6 +114,10 @@ class WeightVector:
     data: Any
 
 
+# What is added to a matmul's products: one vector for every row, or the first columns of each row's own in a buffer.
+Bias = WeightVector | DeviceBuffer
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class RmsNorm:
     """An RMS norm: x / sqrt(mean(x²) + epsilon) times the weights."""

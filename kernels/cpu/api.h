@@ -59,6 +59,7 @@ enum activation { IDENTITY, SILU, GELU, EXACT_GELU, QUICK_GELU, SIGMOID, TANH, C
 enum op_kind {
     OP_PACK, OP_EMBED, OP_PROJECT, OP_PROJECT_HEADS, OP_EXPERTS, OP_NORMALIZE, OP_COMBINE, OP_GATHER, OP_ROUTE,
     OP_ROTATE, OP_ROPE_STORE, OP_FETCH, OP_ATTEND, OP_ATTEND_UNPAGED, OP_CONVOLVE, OP_DELTA_NET,
+    OP_LORA_SHRINK, OP_LORA_EXPAND,
     OP_GUIDE, OP_MASK, OP_EDIT, OP_DIVIDE, OP_CUT, OP_LOG_SUM_EXP, OP_DEVIATION, OP_TOP_K, OP_DRAW, OP_COUNT
 };
 
@@ -120,6 +121,34 @@ struct project_op {
     const float *bias;  // a value for each row of the matrices, or NULL
     float cap;
     enum activation gating;
+    int bias_stride;  // from the bias of one row of x to the next row's; 0 if all have the same
+};
+
+// The adapters of a step's rows, and the targets of one operation. kernels/lora.py describes them.
+struct lora {
+    const uint8_t *pool;
+    const int32_t *uses;         // `LoraBatch.data`
+    const int32_t *owners;       // as in struct batch
+    const int32_t *output_rows;  // the batch's row for each row of the buffers, or NULL if they are the same
+    int targets[3], heights[3], target_count;
+};
+
+// low_rank = factor · scale · A · x. With `tokens`, each picks a column of A, and of x only the width is read.
+struct lora_shrink_op {
+    struct buffer low_rank;
+    struct lora lora;
+    struct columns x;
+    const int32_t *tokens;  // [rows], or NULL
+    float factor;
+};
+
+// Adds B · low_rank to `out`. Unless `add` is set, `out` first becomes the bias.
+struct lora_expand_op {
+    struct buffer low_rank;
+    struct lora lora;
+    struct buffer out;
+    const float *bias;  // a value for each row of the targets, or NULL
+    bool add;
 };
 
 // Multiplies each run of x by its own rows of `stack`.

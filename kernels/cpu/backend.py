@@ -16,6 +16,7 @@ from treadle.kernels.cpu.free_rows import cpu_free_rows
 from treadle.kernels.cpu.library import load_library
 from treadle.kernels.cpu.memory import WeightArena, allocate_lazily
 from treadle.kernels.host.history import TokenHistory
+from treadle.kernels.lora import LoraBatch, LoraPool, LoraTarget
 from treadle.kernels.rope import Rope
 from treadle.kernels.sampling import MAX_CANDIDATES, mask_words
 from treadle.kernels.tensors import (
@@ -24,6 +25,7 @@ from treadle.kernels.tensors import (
     MAX_EXPERTS,
     MAX_HEAD_DIM,
     Activation,
+    Bias,
     Columns,
     DeltaNetWeights,
     DeviceBuffer,
@@ -187,11 +189,11 @@ class CpuBackend:
         matrices: Sequence[WeightMatrix],
         norm: RmsNorm | None = None,
         add: bool = False,
-        bias: WeightVector | None = None,
+        bias: Bias | None = None,
         cap: float = 0.0,
     ) -> None:
         mode = self._library.PROJECT_ADD if add else self._library.PROJECT_WRITE
-        self._project(out, x, matrices, norm, mode=mode, bias=self._weights_of(bias), cap=cap)
+        self._project(out, x, matrices, norm, bias, mode=mode, cap=cap)
 
     def project_gated(
         self,
@@ -201,10 +203,10 @@ class CpuBackend:
         up: WeightMatrix,
         norm: RmsNorm | None = None,
         activation: Gating = "silu",
-        bias: WeightVector | None = None,
+        bias: Bias | None = None,
     ) -> None:
         mode = self._library.PROJECT_GATED
-        self._project(out, x, [gate, up], norm, mode=mode, gating=_constant(activation), bias=self._weights_of(bias))
+        self._project(out, x, [gate, up], norm, bias, mode=mode, gating=_constant(activation))
 
     def project_heads(self, out: Columns, x: Columns, stack: WeightMatrix) -> None:
         if out.width % LATENT_ALIGNMENT:
@@ -212,6 +214,25 @@ class CpuBackend:
         self._submit(
             "project_heads", out=self._columns_struct(out), x=self._columns_struct(x), stack=self._matrix_struct(stack)
         )
+
+    def lora_pool(self, size_bytes: int, batch: LoraBatch) -> LoraPool:
+        return LoraPool(batch, allocate_lazily(size_bytes))
+
+    def write_lora(self, pool: LoraPool, offset_bytes: int, packed: NDArray[np.uint8]) -> None:
+        pool.data[offset_bytes : offset_bytes + len(packed)] = packed
+
+    def lora_shrink(self, low_rank: DeviceBuffer, x: Columns, pool: LoraPool, targets: Sequence[LoraTarget]) -> None:
+        fields = self._lora_fields(low_rank, pool, targets)
+        self._submit("lora_shrink", x=self._columns_struct(x), factor=1, **fields)
+
+    def lora_look_up(self, low_rank: DeviceBuffer, pool: LoraPool, target: LoraTarget, vocab_size: int, scale: float = 1.0) -> None:
+        fields = self._lora_fields(low_rank, pool, [target])
+        tokens = self._pointer(pool.batch.batch.tokens)
+        self._submit("lora_shrink", x={"width": vocab_size}, tokens=tokens, factor=scale, **fields)
+
+    def lora_expand(self, out: DeviceBuffer, low_rank: DeviceBuffer, pool: LoraPool, targets: Sequence[LoraTarget], bias: WeightVector | None = None, add: bool = False) -> None:
+        fields = self._lora_fields(low_rank, pool, targets)
+        self._submit("lora_expand", out=self._buffer_struct(out), bias=self._weights_of(bias), add=add, **fields)
 
     def normalize(self, out: Columns, x: Columns, norm: RmsNorm | LayerNorm, add: bool = False) -> None:
         weights, bias = (norm.weights, norm.bias) if isinstance(norm, LayerNorm) else (norm, None)
@@ -480,6 +501,7 @@ class CpuBackend:
         x: DeviceBuffer,
         matrices: Sequence[WeightMatrix],
         norm: RmsNorm | None,
+        bias: Bias | None,
         **fields: object,
     ) -> None:
         self._submit(
@@ -488,6 +510,8 @@ class CpuBackend:
             x=self._buffer_struct(x),
             matrices=[self._matrix_struct(matrix) for matrix in matrices],
             matrix_count=len(matrices),
+            bias=self._optional_pointer(bias.data if bias else None),
+            bias_stride=bias.width if isinstance(bias, DeviceBuffer) else 0,
             **self._norm_fields(norm),
             **fields,
         )
@@ -528,6 +552,19 @@ class CpuBackend:
 
     def _norm_fields(self, norm: RmsNorm | None) -> dict[str, object]:
         return {"norm": self._pointer(norm.data), "epsilon": norm.epsilon} if norm else {}
+
+    def _lora_fields(self, low_rank: DeviceBuffer, pool: LoraPool, targets: Sequence[LoraTarget]) -> dict[str, object]:
+        batch = pool.batch.batch
+        lora = (
+            self._pointer(pool.data),
+            self._pointer(pool.batch.data),
+            self._pointer(batch.sequence_indices),
+            self._optional_pointer(batch.output_rows if low_rank.rows is batch.outputs else None),
+            [target.number for target in targets],
+            [target.rows for target in targets],
+            len(targets),
+        )
+        return {"low_rank": self._buffer_struct(low_rank), "lora": lora}
 
     def _buffer_struct(self, buffer: DeviceBuffer) -> tuple[object, ...]:
         return self._pointer(buffer.data), self._pointer(buffer.rows.storage), buffer.width

@@ -13,6 +13,7 @@ from treadle.kernels.cuda import layouts
 from treadle.kernels.cuda.attention.operations import AttentionOperations
 from treadle.kernels.cuda.layouts import PANEL_COLUMNS, STRIP_ROWS, divide_up
 from treadle.kernels.cuda.matmul.experts import ExpertOperations
+from treadle.kernels.cuda.matmul.lora import LoraOperations
 from treadle.kernels.cuda.matmul.multiply import MatmulLauncher
 from treadle.kernels.cuda.matmul.projections import ProjectionOperations
 from treadle.kernels.cuda.recurrent.operations import RecurrentOperations
@@ -59,6 +60,13 @@ class CudaBackend(CudaLogits):
         self.project = projections.project
         self.project_gated = projections.project_gated
         self.project_heads = projections.project_heads
+
+        lora = LoraOperations(recorder, self._kernels, self.memory, self._sampled_tokens_for)
+        self.lora_pool = lora.lora_pool
+        self.write_lora = lora.write_lora
+        self.lora_shrink = lora.lora_shrink
+        self.lora_look_up = lora.lora_look_up
+        self.lora_expand = lora.lora_expand
 
         experts = ExpertOperations(recorder, self._kernels, matmul)
         self.route = experts.route

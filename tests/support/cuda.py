@@ -49,6 +49,7 @@ class WithoutGraphs:
 def every_variant():
     """Yield each variant of the kernels that the backend can ask for."""
     yield variants.ROW_KERNELS
+    yield variants.LORA_KERNELS
     yield variants.LOGIT_KERNELS
     yield variants.EXPERT_KERNELS
     for format in WEIGHT_LAYOUTS:

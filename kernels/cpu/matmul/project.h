@@ -55,6 +55,12 @@ static void project_strip(const void *context, int index) {
 
     // Each row's outputs are in a different cache line, which is likely in another core's cache or in none.
     for (int r = 0; r < rows; r++) prefetch(out, sizeof(float) * r * op->out.width, sizeof(float) * STRIP_ROWS);
+    const size_t bias_start = (size_t)first * op->bias_stride + column;
+    for (int r = 0; op->bias_stride && r < rows; r++) {
+        const size_t offset = sizeof(float) * (bias_start + (size_t)r * op->bias_stride);
+        prefetch(op->bias, offset, sizeof(float) * STRIP_ROWS);
+        if (is_gated(op)) prefetch(op->bias, offset + sizeof(float) * op->out.width, sizeof(float) * STRIP_ROWS);
+    }
     vfloat totals[CHUNK_ROWS][HALVES], ups[CHUNK_ROWS][HALVES];
     multiply_strip(&op->matrices[m], strip, &job->inputs[m], first, rows, totals);
     if (is_gated(op)) multiply_strip(&op->matrices[1], strip, &job->inputs[1], first, rows, ups);
@@ -66,11 +72,12 @@ static void project_strip(const void *context, int index) {
             const int left = width - lane;
             if (left <= 0) break;
             vfloat value = totals[r][half];
-            if (op->bias) value = f_add(value, f_load_some(op->bias + column + lane, left, 0));
+            const size_t bias_index = bias_start + (size_t)r * op->bias_stride + lane;
+            if (op->bias) value = f_add(value, f_load_some(op->bias + bias_index, left, 0));
             if (op->cap) value = f_mul(f_all(op->cap), f_tanh(f_mul(value, f_all(1 / op->cap))));
             if (is_gated(op)) {
                 vfloat up = ups[r][half];
-                if (op->bias) up = f_add(up, f_load_some(op->bias + op->out.width + column + lane, left, 0));
+                if (op->bias) up = f_add(up, f_load_some(op->bias + op->out.width + bias_index, left, 0));
                 value = f_join_gated(op->gating, value, up);
             }
             if (op->mode == PROJECT_ADD) value = f_add(value, f_load_some(out + lane, left, 0));

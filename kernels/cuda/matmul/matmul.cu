@@ -3,7 +3,7 @@
 //     matrices  each [height, 256 · panels], packed as formats/layout.cuh describes
 //     inputs    `Inputs` [tile of 8 rows][head][panel], from inputs.cuh
 //     out       float [rows, out_width], in which the matrices' products lie side by side
-//     bias      float [out_width], or null. Experts have one each
+//     bias      float [out_width], or null. Experts have one each. With a `bias_stride`, each row has its own
 //
 // strip.cuh works out a block's products. Here they are normed, biased, capped and stored, and then prepared as the
 // inputs of the next matmul, if that takes `out` as it stands.
@@ -36,11 +36,11 @@ enum Gating { PLAIN, SILU_GATE, GELU_GATE, CLAMPED_GATE };  // PLAIN serves for 
     const uint4 *inputs, int columns, int is_normed, float epsilon, const int *work, int is_routed,                    \
     const uint4 *gate, const float *gate_bias, const uint4 *first, int first_height, const uint4 *second,              \
     int second_height, const uint4 *third, int third_height, const u32 *codebook, uint4 *next_inputs, int next_kind,   \
-    const float *next_norm, int *arrivals
+    const float *next_norm, int *arrivals, int bias_stride
 #define MATMUL_ARGUMENTS                                                                                               \
     out, out_width, head_stride, epilogue, gating, bias, cap, inputs, columns, is_normed, epsilon, work, is_routed,    \
     gate, gate_bias, first, first_height, second, second_height, third, third_height, codebook, next_inputs,           \
-    next_kind, next_norm, arrivals
+    next_kind, next_norm, arrivals, bias_stride
 
 // The factor that the gate's product, or else up's, gives to a gated output. kernels/tensors.py defines them.
 INLINE float gated_factor(float product, int gating, bool is_gate) {
@@ -135,7 +135,8 @@ template <typename Shape> INLINE void matmul(MATMUL_PARAMETERS) {
         int count = 0;
         for (int row = first_row; row < stored_rows; row += ROW_STEP, count++) {
             float &product = shared.products[row][own_column];
-            product = soft_cap(fmaf(product, row_factors[row], own_bias), cap);
+            const float row_bias = bias_stride ? biases[(u64)(run.first + row) * bias_stride + column] : own_bias;
+            product = soft_cap(fmaf(product, row_factors[row], row_bias), cap);
             product = gated_factor(product, gating, own_epilogue == WRITE);
         }
         if (count > 0)

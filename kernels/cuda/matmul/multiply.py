@@ -99,6 +99,7 @@ class Product(NamedTuple):
     gating: Gating = "identity"
     gate: WeightMatrix | None = None  # of the same format, whose product is written to `out` first
     gate_bias: DeviceArray | None = None
+    bias_stride: int = 0  # from one row's biases to the next row's; 0 if all rows have the same
 
 
 class MatmulLauncher:
@@ -192,6 +193,7 @@ class MatmulLauncher:
             WEIGHT_LAYOUTS[fused.format].input_kind if fused else 0,
             fused.norm.data if fused and fused.norm else None,
             self._arrivals,
+            product.bias_stride,
         )
         if next_inputs and not fused:
             self.prepare(next_inputs, rows, out, routing, is_sorted=True)

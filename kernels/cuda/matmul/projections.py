@@ -21,7 +21,7 @@ from treadle.kernels.cuda.matmul.multiply import (
 )
 from treadle.kernels.cuda.runtime.recorded_step import LaunchForRows
 from treadle.kernels.cuda.runtime.recorder import StepRecorder
-from treadle.kernels.tensors import Columns, DeviceBuffer, Gating, RmsNorm, RowCount, WeightMatrix, WeightVector
+from treadle.kernels.tensors import Bias, Columns, DeviceBuffer, Gating, RmsNorm, RowCount, WeightMatrix
 
 
 class _InputsPlace(NamedTuple):
@@ -57,7 +57,7 @@ class ProjectionOperations:
         matrices: Sequence[WeightMatrix],
         norm: RmsNorm | None = None,
         add: bool = False,
-        bias: WeightVector | None = None,
+        bias: Bias | None = None,
         cap: float = 0.0,
     ) -> None:
         with self._recorder.operation():
@@ -70,7 +70,7 @@ class ProjectionOperations:
                     Product(self._rows_of(out, column), same_format, "add" if add else "write", own_bias, cap)
                 )
                 column += sum(matrix.rows for matrix in same_format)
-            self._multiply(x.rows, self._rows_of(x), norm, products)
+            self._multiply(x.rows, self._rows_of(x), norm, _with_stride_of(bias, products))
 
     def project_gated(
         self,
@@ -80,12 +80,12 @@ class ProjectionOperations:
         up: WeightMatrix,
         norm: RmsNorm | None = None,
         activation: Gating = "silu",
-        bias: WeightVector | None = None,
+        bias: Bias | None = None,
     ) -> None:
         biases = (bias.data, bias.data.after(out.width)) if bias else (None, None)
         with self._recorder.operation():
             products = gated_products(self._rows_of(out), gate, up, activation, *biases)
-            self._multiply(x.rows, self._rows_of(x), norm, products)
+            self._multiply(x.rows, self._rows_of(x), norm, _with_stride_of(bias, products))
 
     def project_heads(self, out: Columns, x: Columns, stack: WeightMatrix) -> None:
         with self._recorder.operation():
@@ -131,3 +131,8 @@ class ProjectionOperations:
         scratch = self._recorder.scratch
         half_bytes = scratch.size // (2 * layouts.ALIGNMENT_BYTES) * layouts.ALIGNMENT_BYTES
         return PreparedInputs(scratch.after(place.half * half_bytes), place.format, place.norm)
+
+
+def _with_stride_of(bias: Bias | None, products: Sequence[Product]) -> list[Product]:
+    stride = bias.width if isinstance(bias, DeviceBuffer) else 0
+    return [product._replace(bias_stride=stride) for product in products]

@@ -138,6 +138,35 @@ static void elementwise(struct device *device, FILE *results) {
     }
 }
 
+// Two packed adapters, of ranks 20 and 3 on two targets, which eleven rows use alone, together and not at all.
+static void lora(struct device *device, FILE *results) {
+    enum { ROWS = 11, COLUMNS = 70, HEIGHT = 1043, B_LINES = 66 * 20, LINES = 1 + 2 * COLUMNS + B_LINES, WIDTH = 1536 };
+    const int32_t rows = ROWS;
+    const int32_t one = 0x3f800000;  // as a float
+    uint16_t *pool = malloc(2 * LINES * 32);
+    for (int i = 0; i < 2 * LINES * 16; i++) pool[i] = next() & 0xb7ff;
+    for (int adapter = 0; adapter < 2; adapter++) {
+        const int32_t table[] = {adapter ? 3 : 20, 1, 1 + 2 * COLUMNS, one, adapter ? 0 : 17, 1, 1 + 2 * COLUMNS, one};
+        memcpy(pool + adapter * LINES * 16, table, sizeof table);
+    }
+    const int32_t uses[3][16] = {{0, one, LINES, one, -1}, {-1}, {LINES, one, -1}};
+    const int32_t owners[ROWS] = {0, 0, 0, 0, 0, 0, 0, 0, 1, 2, 2};
+    const int32_t tokens[ROWS] = {69, 3, 0, 17};
+    const struct lora adapters = {(uint8_t *)pool, uses[0], owners, NULL, {0, 1}, {HEIGHT, 5}, 2};
+    const struct buffer x = random_buffer(&rows, COLUMNS, 1);
+    const struct buffer low_rank = random_buffer(&rows, WIDTH, 1);
+    const struct buffer out = random_buffer(&rows, HEIGHT + 5, 1);
+    for (int looks_up = 0; looks_up < 2; looks_up++) {
+        const struct lora_shrink_op shrink = {low_rank, adapters, heads_of(x, COLUMNS), looks_up ? tokens : NULL, 0.7f};
+        run(device, OP_LORA_SHRINK, &shrink);
+        run(device, OP_LORA_EXPAND, &(struct lora_expand_op){low_rank, adapters, out, NULL, looks_up});
+    }
+    write_buffer(out, results);
+    free(pool);
+    free(x.data);
+    free(low_rank.data);
+}
+
 static void recurrent(struct device *device, FILE *results) {
     enum { HEAD_DIM = 64, CHANNELS = 4 * HEAD_DIM };  // One key head and two value heads.
     const int32_t rows = 5, two = 2, starts[] = {0, 4, 5}, sources[] = {-1, 2}, targets[] = {-1, 0, -1, 1, 2};
@@ -212,7 +241,7 @@ static void sampling(struct device *device, FILE *results) {
     fwrite(logits.data, sizeof(float), 2 * VOCAB, results);
 }
 
-static void (*const WORKS[])(struct device *, FILE *) = {matmul, extremes, experts, elementwise,
+static void (*const WORKS[])(struct device *, FILE *) = {matmul, extremes, experts, elementwise, lora,
                                                          recurrent, attention, sampling};
 enum { WORK_COUNT = sizeof WORKS / sizeof *WORKS };
 
