@@ -154,10 +154,20 @@ class Backend(SamplingBackend, Protocol):
         `x` is one run. `low_rank` is `LOW_RANK_WIDTH` wide, and only `lora_expand` can read it.
         """
 
-    def lora_look_up(self, low_rank: DeviceBuffer, pool: LoraPool, target: LoraTarget, vocab_size: int, scale: float = 1.0) -> None:
+    def lora_look_up(
+        self, low_rank: DeviceBuffer, pool: LoraPool, target: LoraTarget, vocab_size: int, scale: float = 1.0
+    ) -> None:
         """As `lora_shrink`, for a table of embeddings: x is `scale` at the row's token, and 0 elsewhere."""
 
-    def lora_expand(self, out: DeviceBuffer, low_rank: DeviceBuffer, pool: LoraPool, targets: Sequence[LoraTarget], bias: WeightVector | None = None, add: bool = False) -> None:
+    def lora_expand(
+        self,
+        out: DeviceBuffer,
+        low_rank: DeviceBuffer,
+        pool: LoraPool,
+        targets: Sequence[LoraTarget],
+        bias: WeightVector | None = None,
+        add: bool = False,
+    ) -> None:
         """The second thin product: write bias + Σ B · low_rank to `out`, or else add the sum to it, with no bias.
 
         The targets' products lie side by side in the first columns, so that `project` can take `out` as its bias.

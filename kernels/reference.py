@@ -12,7 +12,16 @@ from numpy.typing import NDArray
 
 from treadle.kernels.backend import CombineMode, HeadNorms, PagedMask, UnpagedMask
 from treadle.kernels.batch import NO_SLOT, PAGE_TOKENS, ForwardBatch
-from treadle.kernels.lora import LINE_BYTES, MAX_TOTAL_RANK, NO_ADAPTER, LoraPair, unpack_pair, LoraBatch, LoraPool, LoraTarget
+from treadle.kernels.lora import (
+    LINE_BYTES,
+    MAX_TOTAL_RANK,
+    NO_ADAPTER,
+    LoraBatch,
+    LoraPair,
+    LoraPool,
+    LoraTarget,
+    unpack_pair,
+)
 from treadle.kernels.rope import Rope
 from treadle.kernels.sampling import MAX_LOGIT
 from treadle.kernels.tensors import (
@@ -140,11 +149,21 @@ class ReferenceBackend:
             for rows, ranks, pair in _lora_pairs(low_rank, pool, index, target, x.width):
                 low_rank.data[rows, ranks] = pair.factor * (_view(x)[rows, 0] @ pair.a.T)
 
-    def lora_look_up(self, low_rank: DeviceBuffer, pool: LoraPool, target: LoraTarget, vocab_size: int, scale: float = 1.0) -> None:
+    def lora_look_up(
+        self, low_rank: DeviceBuffer, pool: LoraPool, target: LoraTarget, vocab_size: int, scale: float = 1.0
+    ) -> None:
         for rows, ranks, pair in _lora_pairs(low_rank, pool, 0, target, vocab_size):
             low_rank.data[rows, ranks] = scale * pair.factor * pair.a.T[pool.batch.batch.tokens[rows]]
 
-    def lora_expand(self, out: DeviceBuffer, low_rank: DeviceBuffer, pool: LoraPool, targets: Sequence[LoraTarget], bias: WeightVector | None = None, add: bool = False) -> None:
+    def lora_expand(
+        self,
+        out: DeviceBuffer,
+        low_rank: DeviceBuffer,
+        pool: LoraPool,
+        targets: Sequence[LoraTarget],
+        bias: WeightVector | None = None,
+        add: bool = False,
+    ) -> None:
         if not add:
             width = sum(target.rows for target in targets)
             _rows_in_use(out)[:, :width] = _bias_values(bias, width)

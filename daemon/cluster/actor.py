@@ -15,6 +15,7 @@ from treadle.daemon.cluster.errors import WorkerLostError
 from treadle.daemon.cluster.interface import HEARTBEAT_SECONDS
 from treadle.daemon.cluster.ray_gpus import show_assigned_gpus_in_order
 from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.protocol.adapters import PackedAdapter
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +28,13 @@ MAX_SEND_CHECKS = 30  # a worker is lost if more checks than this find the same 
 class WorkerActor:
     """The Ray actor that hosts one worker, in a process of its own."""
 
-    def __init__(self, config: WorkerConfig) -> None:
+    def __init__(self, config: WorkerConfig, read_adapter: Callable[[PackedAdapter], bytes] | None = None) -> None:
         # Imported here, since the daemon imports this module too, and has no use for an engine.
         from treadle.workers.runtime.worker import Worker
 
         if config.gpus:
             show_assigned_gpus_in_order()
-        self._worker = Worker(config)
+        self._worker = Worker(config, read_adapter) if read_adapter else Worker(config)
         self._lock = threading.Lock()
         self._early_frames: dict[int, bytes] = {}  # by number
         self._next_number = 0
@@ -77,7 +78,7 @@ class ActorConnection:
             num_cpus=0,  # or a hung worker would keep its replacement waiting
             num_gpus=gpus,
             max_restarts=0,  # The worker pool restarts workers, not Ray.
-            max_concurrency=2,  # `send` runs beside `frames`.
+            max_concurrency=3,  # `send` runs beside `frames`, and on a node beside an adapter's transfer.
             enable_task_events=False,
             **options,
         ).remote(*arguments)

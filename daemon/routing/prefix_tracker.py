@@ -22,14 +22,14 @@ class PrefillCost(NamedTuple):
 def block_hashes(request: EngineRequest, answer: Sequence[int] = (), known: Sequence[int] = ()) -> list[int]:
     """A hash for each whole block of the prompt and its answer. `known` holds any first hashes already computed.
 
-    Each hash covers the tenant, the cache salt, and every token up to its block's end.
+    Each hash covers the tenant, the cache salt, the adapters, and every token up to its block's end.
     """
     computes_every_token = not request.cache_prompt or request.scores_prompt or request.pooling in ("mean", "none")
     if computes_every_token:
         return []
     hashes = list(known)
     tokens = request.prompt[len(known) * BLOCK_TOKENS :] + tuple(answer)
-    block_hash = hashes[-1] if hashes else hash((request.tenant, request.cache_salt))
+    block_hash = hashes[-1] if hashes else hash((request.tenant, request.full_cache_salt))
     for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
         block_hash = hash((block_hash, tokens[end - BLOCK_TOKENS : end]))
         hashes.append(block_hash)

@@ -1,4 +1,4 @@
-"""Which worker a request goes to: the prefix that each has cached, weighed against its load and its speed.
+"""Which worker a request goes to: the prefix and the adapters that each has, weighed against its load and its speed.
 
 The router calls `choose_worker` for each waiting request in turn, whenever some worker has a free slot.
 """
@@ -13,6 +13,7 @@ from treadle.daemon.routing.worker_load import WorkerLoad
 # Costs are in prompt tokens at the fastest worker's speed.
 BUSY_SLOT_TOKENS = 12  # the cost of each request that a worker is running
 ANSWER_TOKENS = 64  # the cost of the answer, through which speed counts even for a cached prompt
+ADAPTER_LOAD_TOKENS = 96  # the cost of each adapter that a worker would have to load, and perhaps evict another for
 
 SAME_SPEED_RATIO = 1.5  # Speeds within this ratio differ by their traffic, more likely than by their hardware.
 DEFAULT_TOKENS_PER_SECOND = 500.0  # the prefill speed that is assumed until any is measured
@@ -40,11 +41,13 @@ def choose_worker(
     Returns None if a full worker that has the request's prefix cached is worth waiting for, and notes in the request
     for how long. A request waits like that only once, and never when it resumes.
     """
+    adapter_digests = [adapter.packed.digest for adapter in routed.request.adapters]
 
     def cost(worker: WorkerLoad) -> float:
         tokens = _prefill_tokens(worker, prefill_costs)
         # A worker shares its steps among prompts, so a backlog delays one by no more than its own length.
         tokens += min(tokens, worker.backlog_tokens) + BUSY_SLOT_TOKENS * len(worker.running) + ANSWER_TOKENS
+        tokens += ADAPTER_LOAD_TOKENS * sum(not worker.has_adapter(digest) for digest in adapter_digests)
         speed = worker.tokens_per_second
         is_slow = speed > 0 and speed * SAME_SPEED_RATIO < top_speed and not worker.is_due_for_probe
         return tokens * top_speed / speed if is_slow else tokens

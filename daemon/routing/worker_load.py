@@ -34,6 +34,7 @@ class WorkerLoad:
 
         self.total_pages = total_pages
         self.page_waits: dict[int, PageWait] = {}  # by request id
+        self.adapters: tuple[str, ...] = ()  # the digests of those that it last reported holding
 
         self.tokens_per_second = 0.0  # its prefill speed; 0 until it is measured
         self.last_leased_at = now
@@ -48,6 +49,11 @@ class WorkerLoad:
     def is_available(self) -> bool:
         """Whether it can take a request now."""
         return self.is_accepting and bool(self.free_slots) and not self.unconfirmed_cancels
+
+    def has_adapter(self, digest: str) -> bool:
+        """Whether it holds this adapter, or is about to load it for a request."""
+        in_use = (adapter.packed.digest for routed in self.running.values() for adapter in routed.request.adapters)
+        return digest in self.adapters or digest in in_use
 
     def lease(self, routed: RoutedRequest, backlog_tokens: int, now: float) -> None:
         """Give a request the lowest free slot, and have it sent."""

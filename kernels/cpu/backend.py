@@ -225,12 +225,22 @@ class CpuBackend:
         fields = self._lora_fields(low_rank, pool, targets)
         self._submit("lora_shrink", x=self._columns_struct(x), factor=1, **fields)
 
-    def lora_look_up(self, low_rank: DeviceBuffer, pool: LoraPool, target: LoraTarget, vocab_size: int, scale: float = 1.0) -> None:
+    def lora_look_up(
+        self, low_rank: DeviceBuffer, pool: LoraPool, target: LoraTarget, vocab_size: int, scale: float = 1.0
+    ) -> None:
         fields = self._lora_fields(low_rank, pool, [target])
         tokens = self._pointer(pool.batch.batch.tokens)
         self._submit("lora_shrink", x={"width": vocab_size}, tokens=tokens, factor=scale, **fields)
 
-    def lora_expand(self, out: DeviceBuffer, low_rank: DeviceBuffer, pool: LoraPool, targets: Sequence[LoraTarget], bias: WeightVector | None = None, add: bool = False) -> None:
+    def lora_expand(
+        self,
+        out: DeviceBuffer,
+        low_rank: DeviceBuffer,
+        pool: LoraPool,
+        targets: Sequence[LoraTarget],
+        bias: WeightVector | None = None,
+        add: bool = False,
+    ) -> None:
         fields = self._lora_fields(low_rank, pool, targets)
         self._submit("lora_expand", out=self._buffer_struct(out), bias=self._weights_of(bias), add=add, **fields)
 

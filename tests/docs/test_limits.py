@@ -21,7 +21,11 @@ LIMITS = [
     ("`n`", "daemon.dialects.shared_fields.MAX_CHOICES", ""),
     ("Answers or embeddings in one call", "daemon.fields.prompts.MAX_ANSWERS", ""),
     ("`rank_fields`", "daemon.dialects.rerank.MAX_RANK_FIELDS", ""),
-    ("Numbers in the reply to one call with the pooling `none`", "daemon.generation.embeddings.MAX_UNPOOLED_VALUES", ""),
+    (
+        "Numbers in the reply to one call with the pooling `none`",
+        "daemon.generation.embeddings.MAX_UNPOOLED_VALUES",
+        "",
+    ),
     ("Alternatives in logprobs", "workers.protocol.requests.MAX_LOGPROBS", ""),
     ("Stop strings", "daemon.dialects.shared_fields.MAX_STOPS", ""),
     ("`logit_bias`", "daemon.fields.logit_bias.MAX_BIASES", "entries"),

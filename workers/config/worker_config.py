@@ -40,6 +40,7 @@ class WorkerConfig:
     # Memory and devices.
     free_ram_bytes: int = 0  # this worker's share
     total_ram_bytes: int | None = None  # this worker's share, if the total is known
+    adapter_bytes: int = 0  # for the LoRA adapters in use, on each device; 0 if requests may have none
     gpus: int = 0
     first_gpu: int = 0  # an index among the GPUs that the worker's process sees
     needs_gpu: bool = False  # fail, and do not fall back to the CPU

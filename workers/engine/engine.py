@@ -5,6 +5,7 @@ from collections.abc import Callable
 from time import perf_counter
 
 from treadle.kernels.device_sampling import STEPS_IN_FLIGHT
+from treadle.kernels.lora import LoraUse
 from treadle.workers.constraints.grammar_threads import GrammarThreads
 from treadle.workers.engine.background_constraint import BackgroundConstraint
 from treadle.workers.engine.prompt_outputs import PromptOutputs, collect_prompt_outputs
@@ -69,8 +70,15 @@ class Engine:
     def sampling_seconds(self) -> float:
         return self._sampler.seconds
 
-    def submit(self, request: EngineRequest, constraint: Constraint | None = None) -> None:
-        """Queue a request. `constraint` is its compiled grammar. Raises ValueError or InputError if it cannot run."""
+    def submit(
+        self, request: EngineRequest, constraint: Constraint | None = None, adapters: tuple[LoraUse, ...] = ()
+    ) -> None:
+        """Queue a request. Raises ValueError or InputError if it cannot run.
+
+        `constraint` is its compiled grammar, and `adapters` say where its adapters lie in the model's pool.
+        """
+        if len(adapters) != len(request.adapters):
+            raise ValueError("its adapters are not loaded")
         limits = request.sequence_limits(self._request_tokens, self.scheduler.cache.pool.total_pages)
         self._check_bounds(request, limits)
         lengths = [
@@ -84,6 +92,7 @@ class Engine:
         if constraint:
             background = BackgroundConstraint(constraint, self.grammar_threads, request.tenant, self.model.logits.width)
         state = RequestState(request, self.vocabulary, limits, background, self._sampler.device)
+        state.slot.adapters = adapters
         self.requests[request.id] = state
         wants_prompt_outputs = request.pooling or request.scores_prompt or request.reports_progress
         if wants_prompt_outputs and not request.resume_tokens:
@@ -127,6 +136,9 @@ class Engine:
         launched_at = perf_counter()
         ready = fill_batch(self.model.batch, chunks, drafts, self.requests)
         self._sampler.late_masks.start_masks(ready)
+        if self.model.lora:
+            adapters = [chunk.slot.adapters for chunk in chunks]
+            self.model.use_adapters(adapters if any(adapters) else None)
         self.model.forward()
         device_samples = self._sampler.launch(ready, drafts)
         step = Step(ready, drafts, self.model.batch.rows.count, launched_at, device_samples=device_samples)

@@ -228,7 +228,7 @@ RequestsByRow = dict[int, RequestState]  # requests that are ready to sample, by
 
 def new_slot(request: EngineRequest) -> Slot:
     """Make the scheduler's record of a request, with the places at which later requests may resume."""
-    key = root_key(request.tenant, request.cache_salt)
+    key = root_key(request.tenant, request.full_cache_salt)
     sequences = tuple(Sequence([*prompt, *request.resume_tokens], key) for prompt in request.prompts)
     for sequence, prompt in zip(sequences, request.prompts, strict=True):
         # The same prompt resumes just before its last token. A chat's next turn is likelier to resume earlier.

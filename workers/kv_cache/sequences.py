@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from treadle.kernels.batch import NO_SLOT, PAGE_TOKENS
+from treadle.kernels.lora import LoraUse
 from treadle.workers.kv_cache.page_pool import Reuse, page_key
 
 
@@ -123,6 +124,7 @@ class Slot:
     tenant: str = ""
     may_rewind: bool = False  # it has banned phrases
     rewound_tokens: int = 0
+    adapters: tuple[LoraUse, ...] = ()
 
     @property
     def has_started(self) -> bool:

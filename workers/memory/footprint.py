@@ -6,12 +6,14 @@ It adds what the `Sampler` and the backends allocate for themselves. Tests check
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 from treadle.kernels.batch import ForwardBatch
 from treadle.kernels.cpu import backend as cpu
 from treadle.kernels.cuda import layouts
 from treadle.kernels.cuda.sampling.device_sampler import device_sampler_words, sampled_token_words
+from treadle.kernels.lora import LoraBatch
 from treadle.kernels.rope import FINE_POSITIONS
 from treadle.workers.models.blocks.block import Block
 from treadle.workers.models.blocks.declarations import (
@@ -28,6 +30,7 @@ from treadle.workers.models.blocks.declarations import (
 from treadle.workers.models.blocks.ends import Embedding, GatherOutputs, LmHead
 from treadle.workers.models.blocks.feed_forward import Experts
 from treadle.workers.models.blocks.mtp import SHARED_WITH_MTP_HEAD
+from treadle.workers.models.lora import lora_buffer_widths
 from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import CacheKind, ModelSpec
 
@@ -41,7 +44,7 @@ _CPU_SCRATCH_BYTES_PER_VALUE = 2 * (4 + 2)
 class Footprint:
     """The memory that some layers take on one device."""
 
-    weight_bytes: int
+    weight_bytes: int  # with the pool of adapters
     pool_bytes: int  # their KV cache and their recurrent state
     state_bytes: int  # the part of `pool_bytes` that holds windows and recurrent state
     compute_bytes: int  # activations, logits, scratch space, staging and tables
@@ -157,7 +160,7 @@ class FootprintCalculator:
         compute_bytes = self._gpu_compute_bytes if self._on_gpu else self._cpu_compute_bytes
         state_bytes = self._paged_bytes(needs, sizes, "window") + self._recurrent_bytes(needs, sizes)
         return Footprint(
-            weight_bytes=sum(needs.weight_bytes.values()),
+            weight_bytes=sum(needs.weight_bytes.values()) + self._aligned(sizes.adapter_bytes if needs.blocks else 0),
             pool_bytes=self._paged_bytes(needs, sizes, "full") + state_bytes,
             state_bytes=state_bytes,
             compute_bytes=compute_bytes(needs, sizes, sizes.new_batch(self._spec)),
@@ -273,6 +276,10 @@ class FootprintCalculator:
                 lengths += [table, rope.dims // 2]
         if sizes.context_shift and needs.caches:
             lengths.append(layouts.batch_ints(batch))  # the second batch, which says where keys and values move from
+        if sizes.adapter_bytes and needs.blocks:
+            lengths.append(LoraBatch(batch).data.size)
+            for on_outputs in {buffer.holds_outputs for buffer in needs.buffers}:
+                lengths += [_capacity(batch, on_outputs) * width for width in self._lora_widths[on_outputs]]
         if needs.has_head:  # The sampler keeps a second copy of the logits, for logprobs.
             lengths.append(batch.outputs.capacity * self._spec.vocab_size)
         return lengths
@@ -303,6 +310,10 @@ class FootprintCalculator:
         if is_whole_model and needs.has_head:  # Only a whole decoder overlaps steps.
             lengths += device_sampler_words(batch.outputs.capacity, self._spec.vocab_size)
         return sum(layouts.aligned(_VALUE_BYTES * length) for length in lengths)
+
+    @cached_property
+    def _lora_widths(self) -> dict[bool, tuple[int, ...]]:
+        return {on_outputs: lora_buffer_widths(self._spec, on_outputs) for on_outputs in (False, True)}
 
     def _aligned(self, size_bytes: int) -> int:
         return layouts.aligned(size_bytes) if self._on_gpu else size_bytes

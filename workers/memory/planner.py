@@ -159,6 +159,7 @@ def sizes_for(
         key_type=config.key_type,
         value_type=config.value_type,
         context_shift=config.context_shift,
+        adapter_bytes=config.adapter_bytes,
         speculation=config.speculation,
         has_long_rope=config.uses_long_rope(spec),
         window_pool_tokens=window_pool_tokens(config, spec, stateful_slots, batch_tokens, rounded_pool_tokens),

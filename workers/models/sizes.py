@@ -25,6 +25,7 @@ class WorkerSizes:
     key_type: str  # of the KV cache
     value_type: str
     context_shift: bool = False
+    adapter_bytes: int = 0  # each device's pool of LoRA adapters; 0 if requests may have none
     speculation: bool = True
     # Whether LongRoPE uses its long factors. This changes the logits, so it must not depend on how much memory is free.
     has_long_rope: bool = False
@@ -43,6 +44,7 @@ class WorkerSizes:
             key_type=self.drafts.key_type,
             value_type=self.drafts.value_type,
             context_shift=False,
+            adapter_bytes=0,
             window_pool_tokens=0,
             state_slots=DRAFT_STATE_SLOTS * self.slots,
         )

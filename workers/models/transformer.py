@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from math import log
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from treadle.kernels.backend import Backend
 from treadle.kernels.batch import NO_SLOT, ForwardBatch, pages_for
+from treadle.kernels.lora import LoraUse
 from treadle.kernels.rope import Rope
 from treadle.kernels.tensors import Floats
 from treadle.workers.kv_cache.context_shift import KvMove
@@ -32,11 +33,21 @@ from treadle.workers.models.blocks.declarations import (
 from treadle.workers.models.blocks.ends import GatherOutputs
 from treadle.workers.models.blocks.feed_forward import Experts
 from treadle.workers.models.blocks.mtp import SHARED_WITH_MTP_HEAD
+from treadle.workers.models.lora import ModelLora
 from treadle.workers.models.rope import RopeSettings
-from treadle.workers.models.segments import BufferHomes, PlacedBlock, record_segments
+from treadle.workers.models.segments import BufferHomes, PlacedBlock, Segment, record_segments
 from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.weights import WeightLoader
+
+
+class _RecordedPass(NamedTuple):
+    """The forward pass, and its end recorded again in two parts, so that the end can be run for other rows."""
+
+    segments: list[Segment]
+    finishing_segments: list[Segment]  # from the choice of the output rows up to the head
+    final_residual_home: LoadedDevice
+    head_segments: list[Segment]
 
 
 class Transformer:
@@ -82,7 +93,25 @@ class Transformer:
         self.yes_no_weights = np.array([weights.floats(rows) for rows in spec.yes_no_rows])  # on the host
         factors = spec.rope_factors(sizes.has_long_rope)
         self._rope_factors = weights.floats(factors) if factors else np.ones(1, np.float32)
+        self.lora = None
+        if sizes.adapter_bytes:
+            self.lora = ModelLora(spec, self._devices.values(), self.batch, sizes.adapter_bytes)
         self.use_rope(spec.rope)
+
+    @property
+    def segments(self) -> list[Segment]:
+        return self._pass.segments
+
+    def use_adapters(self, uses_by_sequence: Sequence[Sequence[LoraUse]] | None) -> None:
+        """Give each sequence in `batch` its adapters. With None, steps run the recording that has no trace of them.
+
+        A sequence with no adapters gets the same bits either way.
+        """
+        self._pass = self._plain_pass
+        if uses_by_sequence is not None:
+            assert self.lora
+            self.lora.batch.fill(uses_by_sequence)
+            self._pass = self._adapted_pass
 
     def use_rope(self, settings: RopeSettings) -> None:
         """Record the forward pass with these RoPE settings. Keys cached under earlier settings become invalid."""
@@ -91,13 +120,11 @@ class Transformer:
                 if isinstance(declaration, LayerRope):
                     device.loaded[declaration] = self._build_rope(declaration, settings)
 
-        homes: BufferHomes = {}
-        self.segments = record_segments(self._blocks, homes)
-        # The end of the pass is recorded again in two parts, so that it can be run for other rows.
-        gather = next(index for index, (block, _) in enumerate(self._blocks) if isinstance(block, GatherOutputs))
-        self._finishing_segments = record_segments(self._blocks[gather:-1], homes)
-        self._final_residual_home = homes[self.spec.head.residual]
-        self._head_segments = record_segments(self._blocks[-1:], homes)
+        self._pass = self._plain_pass = _record_pass(self._blocks, self.spec)
+        if self.lora:
+            adapted = {device: replace(device, lora=lora) for device, lora in self.lora.by_device.items()}
+            blocks = [PlacedBlock(block, adapted[device]) for block, device in self._blocks]
+            self._adapted_pass = _record_pass(blocks, self.spec)
         if self._move_source:
             self._record_moves(self._move_source)
 
@@ -125,14 +152,15 @@ class Transformer:
     def compute_logits(self, rows: ArrayLike) -> None:
         """Replace `logits` with the logits of any `rows` [n] of the last `forward`. n must fit in `logits`."""
         self._finish_rows(rows)
-        for segment in self._head_segments:
+        for segment in self._pass.head_segments:
             segment.run()
 
     def hidden_states(self, rows: ArrayLike) -> Floats:
         """Return [n, hidden_size] after the final norm, for `rows` [n] as in `compute_logits`."""
         self._finish_rows(rows)
         head = self.spec.head
-        residual = self._final_residual_home.backend.read(self._final_residual_home[head.residual])
+        home = self._pass.final_residual_home
+        residual = home.backend.read(home[head.residual])
         # Unlike `sum`, `cumsum` adds in the same order for any number of rows, which keeps this batch-invariant.
         sum_of_squares = np.square(residual, dtype=np.float64).cumsum(axis=1)[:, -1:]
         scales = (sum_of_squares / self.spec.hidden_size + head.norm.epsilon) ** -0.5
@@ -159,7 +187,7 @@ class Transformer:
         self.batch.outputs.count = np.size(rows)
         self.batch.output_rows[: self.batch.outputs.count] = rows
         self._select_outputs()
-        for segment in self._finishing_segments:
+        for segment in self._pass.finishing_segments:
             segment.run()
 
     def _select_outputs(self) -> None:
@@ -219,6 +247,15 @@ class Transformer:
             for group, replays in enumerate(self._moves):
                 if own_caches := [cache for cache in caches if self.spec.group_of(cache) == group]:
                     replays.append(device.backend.record(partial(_move, device, own_caches, inverse_ropes, source)))
+
+
+def _record_pass(blocks: Sequence[PlacedBlock], spec: ModelSpec) -> _RecordedPass:
+    homes: BufferHomes = {}
+    segments = record_segments(blocks, homes)
+    gather = next(index for index, (block, _) in enumerate(blocks) if isinstance(block, GatherOutputs))
+    finishing_segments = record_segments(blocks[gather:-1], homes)
+    final_residual_home = homes[spec.head.residual]
+    return _RecordedPass(segments, finishing_segments, final_residual_home, record_segments(blocks[-1:], homes))
 
 
 def _inverse_rope(rope: Rope) -> Rope:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from treadle.kernels.batch import PAGE_TOKENS, pages_for
+from treadle.workers.protocol.adapters import ScaledAdapter, adapters_key
 from treadle.workers.protocol.reasoning import REASONING_TAGS, ReasoningBudget, ReasoningStart, ReasoningTags
 from treadle.workers.protocol.sampling_params import SamplingParams
 
@@ -27,6 +28,7 @@ class EngineRequest:
     choice: int = 0  # which of a prompt's n answers this is; it varies the random numbers
     post_sampling: bool = False  # report logprobs of the distribution that was drawn from
     stop_tokens: tuple[int, ...] = ()  # these end the answer as the model's own end tokens do
+    adapters: tuple[ScaledAdapter, ...] = ()  # LoRA adapters, whose products are added in this order
 
     # Further limits on the answer.
     min_tokens: int = 0  # among this many first tokens, none is an end token and no stop string counts
@@ -79,6 +81,11 @@ class EngineRequest:
         """The prompt of each of the request's sequences. A guided request has two."""
         is_guided = self.negative_prompt and self.sampling.cfg_scale != 1
         return (self.prompt, self.negative_prompt) if is_guided else (self.prompt,)
+
+    @property
+    def full_cache_salt(self) -> str:
+        """What divides the tenant's cached pages: the request's own salt, and its adapters' contents and scales."""
+        return f"{adapters_key(self.adapters)};{self.cache_salt}"  # No key has a semicolon, so no salt can pose as one.
 
     def sequence_limits(self, request_tokens: int, pool_pages: int) -> list[int]:
         """How many tokens each sequence can grow to, on a worker with this context limit and KV pool.

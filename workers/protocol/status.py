@@ -66,6 +66,7 @@ class WorkerStatus:
     sampling_seconds: float = 0.0
 
     unstarted_requests: tuple[int, ...] = ()  # the ids of its requests of which it has computed nothing yet
+    adapters: tuple[str, ...] = ()  # the digests of the LoRA adapters that it holds
     speed: float = 0.0  # tokens a second in its recent large steps; 0 until it has had one
 
     # What the worker settled on, once it is ready.

@@ -8,8 +8,11 @@ from queue import SimpleQueue
 from threading import Event
 from typing import Literal, NamedTuple
 
+from treadle.workers.adapters.admission import AdapterAdmission
+from treadle.workers.adapters.loader import AdapterLoader, ReadAdapter, read_local_adapter
 from treadle.workers.constraints.grammars import GrammarMatcher, GrammarMatcherFactory
 from treadle.workers.engine.engine import Engine
+from treadle.workers.protocol.adapters import PackedAdapter
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.protocol.events import Finish, GenerationEvent
 from treadle.workers.protocol.frames import CommandFrame, PageClaim
@@ -40,35 +43,75 @@ class CommandHandler:
     """Submits, cancels and preempts requests, on the engine's thread.
 
     A request with a grammar waits outside the engine while another thread compiles the grammar, so that no step waits.
-    The request then comes back through `jobs`.
+    The request then comes back through `jobs`. Before that, one with adapters waits likewise until they are loaded.
     """
 
-    def __init__(self, engine: Engine, jobs: JobQueue) -> None:
+    def __init__(self, engine: Engine, jobs: JobQueue, read_adapter: ReadAdapter = read_local_adapter) -> None:
         self._engine = engine
         self._jobs = jobs
         self._grammars = GrammarMatcherFactory(engine.vocabulary)
         self._compiling: dict[int, _Compilation] = {}  # by request id
+        lora = engine.model.lora
+        self._adapter_loader = AdapterLoader(lora, read_adapter, self._run_between_steps) if lora else None
+        self.adapters = AdapterAdmission(lora.size_bytes if lora else 0, self._load_adapter, engine.model.sizes.slots)
 
     @property
-    def is_compiling(self) -> bool:
-        return bool(self._compiling)
+    def has_waiting_requests(self) -> bool:
+        """Whether any request is still outside the engine, for its adapters or its grammar."""
+        return bool(self._compiling or self.adapters.waiting)
 
     def handle(self, frame: bytes) -> list[GenerationEvent]:
         """Carry out a packed `CommandFrame`, and return the events of the requests that end at once."""
         commands = CommandFrame.unpack(frame)
         events = []
         for request in commands.submit:
-            if request.grammar:
-                self._start_compiling(request)
-            else:
-                events += self._submit(request)
+            events += self._await_adapters(request) if request.adapters else self._start(request)
         for request_id in commands.cancel:
             events += self._cancel(request_id)
         for request_id in commands.preempt:
             events += self._preempt(request_id)
         for claim in commands.page_claims:
             events += self._claim_pages(claim)
+        return events + self.start_admitted()
+
+    def start_admitted(self) -> list[GenerationEvent]:
+        """Start the requests whose adapters are ready. Call it whenever a request may have ended, and so made room."""
+        events = []
+        while self.adapters.waiting:
+            admitted = self.adapters.advance(self._engine.requests.keys() | self._compiling.keys())
+            if not admitted:
+                break
+            for request, error in admitted:
+                events += (
+                    [GenerationEvent(request.id, finish=Finish("error", error))] if error else self._start(request)
+                )
         return events
+
+    def _await_adapters(self, request: EngineRequest) -> list[GenerationEvent]:
+        try:
+            self.adapters.add(request)
+        except ValueError as error:
+            return [GenerationEvent(request.id, finish=Finish("error", str(error)))]
+        return []
+
+    def _load_adapter(self, adapter: PackedAdapter, offset_bytes: int) -> Future[None]:
+        assert self._adapter_loader
+        load = self._adapter_loader.load(adapter, offset_bytes)
+        load.add_done_callback(lambda _: self._jobs.put(self.start_admitted))
+        return load
+
+    def _run_between_steps(self, work: Callable[[], None]) -> None:
+        def job() -> list[GenerationEvent]:
+            work()
+            return []
+
+        self._jobs.put(job)
+
+    def _start(self, request: EngineRequest) -> list[GenerationEvent]:
+        if not request.grammar:
+            return self._submit(request)
+        self._start_compiling(request)
+        return []
 
     def _preempt(self, request_id: int) -> list[GenerationEvent]:
         return as_preempted(self._cancel(request_id))
@@ -87,6 +130,8 @@ class CommandHandler:
 
     def _cancel(self, request_id: int) -> list[GenerationEvent]:
         events = []
+        if self.adapters.waiting.pop(request_id, None):
+            events.append(GenerationEvent(request_id, finish=Finish("cancelled")))
         if compilation := self._compiling.pop(request_id, None):
             compilation.grammar.cancel()
             compilation.cancelled.set()
@@ -119,7 +164,7 @@ class CommandHandler:
         if compilation is None or compilation.grammar is not grammar:
             return []
         del self._compiling[request.id]
-        return self._submit(request, grammar)
+        return self._submit(request, grammar) + self.start_admitted()
 
     def _submit(self, request: EngineRequest, grammar: Future[GrammarMatcher] | None = None) -> list[GenerationEvent]:
         """Give a request to the engine. If it or its grammar is refused, return the event that ends it."""
@@ -127,7 +172,7 @@ class CommandHandler:
         if failure and not isinstance(failure, InputError):  # even a panic in llguidance, which is no `Exception`
             return [GenerationEvent(request.id, finish=Finish("error", f"its grammar failed: {failure}"))]
         try:
-            self._engine.submit(request, grammar.result() if grammar else None)
+            self._engine.submit(request, grammar.result() if grammar else None, self.adapters.uses_of(request))
         except InputError as error:
             return [GenerationEvent(request.id, finish=Finish("impossible", str(error)))]
         except (ValueError, MemoryError) as error:

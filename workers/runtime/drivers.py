@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
+from treadle.workers.adapters.loader import ReadAdapter
 from treadle.workers.engine.encoder_engine import EncoderEngine
 from treadle.workers.engine.engine import Engine
 from treadle.workers.protocol.events import Finish, GenerationEvent
@@ -25,6 +26,9 @@ class EngineDriver(Protocol):
     def handle(self, frame: bytes) -> list[GenerationEvent]:
         """Carry out a packed `CommandFrame`, and return the events of the requests that end at once."""
 
+    def step(self) -> list[GenerationEvent]:
+        """Run one step of the engine, and return its events."""
+
     def call_when_unstalled(self, callback: Callable[[], None]) -> bool:
         """Return whether the last step had nothing to compute. If so, `callback` is called when that may change."""
 
@@ -32,23 +36,26 @@ class EngineDriver(Protocol):
         """Return `status` with all that the engine counts."""
 
 
-def driver_for(engine: Engine | EncoderEngine, jobs: JobQueue) -> EngineDriver:
-    return EncoderDriver(engine) if isinstance(engine, EncoderEngine) else DecoderDriver(engine, jobs)
+def driver_for(engine: Engine | EncoderEngine, jobs: JobQueue, read_adapter: ReadAdapter) -> EngineDriver:
+    return EncoderDriver(engine) if isinstance(engine, EncoderEngine) else DecoderDriver(engine, jobs, read_adapter)
 
 
 class DecoderDriver:
     """The `EngineDriver` of a model that generates."""
 
-    def __init__(self, engine: Engine, jobs: JobQueue) -> None:
+    def __init__(self, engine: Engine, jobs: JobQueue, read_adapter: ReadAdapter) -> None:
         self.engine = engine
-        self._handler = CommandHandler(engine, jobs)
+        self._handler = CommandHandler(engine, jobs, read_adapter)
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.engine.requests) or self._handler.is_compiling
+        return bool(self.engine.requests) or self._handler.has_waiting_requests
 
     def handle(self, frame: bytes) -> list[GenerationEvent]:
         return self._handler.handle(frame)
+
+    def step(self) -> list[GenerationEvent]:
+        return self.engine.step() + self._handler.start_admitted()
 
     def call_when_unstalled(self, callback: Callable[[], None]) -> bool:
         if self.engine.is_stalled:
@@ -73,6 +80,7 @@ class DecoderDriver:
             checkpoint_miss_tokens=engine.scheduler.cache.checkpoint_miss_tokens,
             sampling_seconds=engine.sampling_seconds,
             unstarted_requests=tuple(id for id, state in engine.requests.items() if not state.slot.has_started),
+            adapters=self._handler.adapters.resident_digests,
         )
 
 
@@ -99,6 +107,9 @@ class EncoderDriver:
         for request_id in commands.preempt:
             events += as_preempted(self.engine.cancel(request_id))
         return events
+
+    def step(self) -> list[GenerationEvent]:
+        return self.engine.step()
 
     def call_when_unstalled(self, callback: Callable[[], None]) -> bool:
         return False

@@ -23,6 +23,14 @@ def warm_up(model: Transformer, sizes: WorkerSizes) -> None:
     Backends with no `warm_up_rows` are left out: a CPU would prove nothing, and could take minutes. What this leaves
     in the KV pages is never read, since a sequence attends only to what it has written.
     """
+    if model.lora:  # Steps with adapters have graphs of their own.
+        model.use_adapters([])
+        _warm_up_recording(model, sizes)
+        model.use_adapters(None)
+    _warm_up_recording(model, sizes)
+
+
+def _warm_up_recording(model: Transformer, sizes: WorkerSizes) -> None:
     warm_up_rows = sorted({rows for backend in model.backends for rows in backend.warm_up_rows})
     if not warm_up_rows:
         return

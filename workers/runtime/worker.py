@@ -9,6 +9,7 @@ from traceback import format_exc
 from typing import NoReturn
 
 from treadle.kernels.choose import GpuError
+from treadle.workers.adapters.loader import ReadAdapter, read_local_adapter
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.protocol.status import DevicePlacement, WorkerStatus
@@ -26,8 +27,9 @@ class _WorkerClosed(BaseException):
 class Worker:
     """Loads a model and runs its engine on a thread of its own, so neither `send` nor `receive` waits for a step."""
 
-    def __init__(self, config: WorkerConfig) -> None:
+    def __init__(self, config: WorkerConfig, read_adapter: ReadAdapter = read_local_adapter) -> None:
         self._config = config
+        self._read_adapter = read_adapter
         self._status = WorkerStatus(pid=os.getpid())  # without the counters, which `_current_status` adds
         self._jobs: JobQueue = SimpleQueue()
         self._reports = ReportBuffer(self._status)
@@ -60,7 +62,7 @@ class Worker:
         try:
             with open_engine(self._config, self._report_progress) as loaded:
                 self._status = _ready_status(loaded)
-                driver = driver_for(loaded.engine, self._jobs)
+                driver = driver_for(loaded.engine, self._jobs, self._read_adapter)
                 self._watchdog = StepWatchdog(loaded.engine)
                 gc.freeze()  # A full collection would walk the whole vocabulary, and every stream would feel it.
                 self._serve(driver, self._watchdog)
@@ -93,7 +95,7 @@ class Worker:
             while not self._jobs.empty() or not engine.requests:
                 self._run_next_job(driver, watchdog)
             with watchdog.watch_step():
-                events = engine.step()
+                events = driver.step()
             self._reports.put_step(lambda: self._current_status(driver, watchdog), events)
 
     def _run_next_job(self, driver: EngineDriver, watchdog: StepWatchdog) -> None:

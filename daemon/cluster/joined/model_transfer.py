@@ -35,6 +35,10 @@ class ModelSender:
         self._hashing: Iterator[float] | None = None
         self._hashing_lock = threading.Lock()
 
+    def close(self) -> None:
+        for descriptor in self._descriptors:
+            os.close(descriptor)
+
     def digests(self) -> Generator[float, None, list[str]]:
         """Return each part's SHA-256, yielding the progress from 0 to 1. All callers share one pass over the files."""
         while len(self._digests) < len(self.parts):

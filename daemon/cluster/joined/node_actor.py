@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from treadle.daemon.cluster.actor import WorkerActor
+from treadle.daemon.cluster.joined.adapter_transfer import AdapterReceiver
 from treadle.daemon.cluster.joined.model_cache import TransferPart, TransferRequest, obtain_model
 from treadle.daemon.system.machine import Machine, inspect_machine
 from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.protocol.adapters import PackedAdapter
 from treadle.workers.protocol.errors import TreadleError
 
 # An actor ends itself if the daemon does not call `renew_lease` for this long. This is not the router's lease.
@@ -26,6 +28,7 @@ class NodeActor(WorkerActor):
 
     def __init__(self, parts: list[TransferPart]) -> None:
         self._transfer = obtain_model(parts)
+        self._adapters = AdapterReceiver()
         self._seconds_since_renewal = 0
         threading.Thread(target=self._quit_when_lease_expires, name="lease", daemon=True).start()
 
@@ -46,6 +49,13 @@ class NodeActor(WorkerActor):
         except TreadleError as error:
             return str(error)
 
+    def wanted_adapter(self) -> PackedAdapter | None:
+        """Wait a little for the worker to want an adapter. The daemon then calls `adapter_step` until that is here."""
+        return self._adapters.next_wanted()
+
+    def adapter_step(self, answer: Any) -> TransferRequest | None:
+        return self._adapters.step(answer)
+
     def renew_lease(self) -> int:
         """Keep the actor alive for another `LEASE_SECONDS`. Returns its pid."""
         self._seconds_since_renewal = 0
@@ -56,7 +66,7 @@ class NodeActor(WorkerActor):
 
     def _start_worker(self, model_folder: Path) -> None:
         model_path = model_folder / Path(self._config.model_path).name
-        super().__init__(replace(self._config, model_path=str(model_path)))
+        super().__init__(replace(self._config, model_path=str(model_path)), self._adapters.read)
 
     def _quit_when_lease_expires(self) -> None:
         # The seconds are counted, not read from a clock, so that a pause of this machine does not end the lease.

@@ -22,6 +22,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from treadle.daemon.cluster.actor import ActorConnection, describe_ray_error
 from treadle.daemon.cluster.errors import NodeLostError, WorkerLostError
+from treadle.daemon.cluster.joined.adapter_transfer import send_adapter
 from treadle.daemon.cluster.joined.model_cache import TransferRequest
 from treadle.daemon.cluster.joined.model_transfer import ModelSender
 from treadle.daemon.cluster.joined.node_actor import LEASE_SECONDS, NodeActor
@@ -156,6 +157,8 @@ class NodeConnection(ActorConnection):
         """Every frame of the worker's life. The model's transfer is the first part of the loading progress."""
         yield self._loading_frame(0)
         yield from self._transfer_model()
+        if self._config.adapter_bytes:
+            threading.Thread(target=self._send_wanted_adapters, name="adapter-transfer", daemon=True).start()
         transfer_share = self._progress
         worker_frames = self._actor_frames()
         for frame in worker_frames:
@@ -194,6 +197,20 @@ class NodeConnection(ActorConnection):
         if isinstance(reply, str):
             raise WorkerLostError(f"on {self._node.ip}, {reply}")
         return reply
+
+    def _send_wanted_adapters(self) -> None:
+        """Send the node each adapter that its worker asks for, until the connection ends."""
+
+        def step(answer: object) -> TransferRequest | None:
+            request: TransferRequest | None = self._get(self._actor.adapter_step.remote(answer))
+            return request
+
+        while not self._is_closed:
+            try:
+                if adapter := self._get(self._actor.wanted_adapter.remote()):
+                    send_adapter(adapter, step)
+            except (RayError, WorkerLostError):  # If the worker is lost, `frames` finds that out too.
+                time.sleep(1)
 
     def _hashing_frame(self, hashed_share: float) -> bytes:
         return self._loading_frame(PROGRESS_WHEN_HASHED * hashed_share)

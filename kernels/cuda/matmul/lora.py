@@ -17,7 +17,7 @@ from treadle.kernels.tensors import Columns, DeviceBuffer, Ints, WeightVector
 
 
 class LoraOperations:
-    """The `Backend` operations on adapters. `sampled_tokens` gives what the references in a batch's tokens point into."""
+    """The `Backend` operations on adapters. `sampled_tokens` gives what a batch's token references point into."""
 
     def __init__(
         self,
@@ -39,7 +39,9 @@ class LoraOperations:
 
     def lora_shrink(self, low_rank: DeviceBuffer, x: Columns, pool: LoraPool, targets: Sequence[LoraTarget]) -> None:
         with self._recorder.operation():
-            self._shrink(low_rank, pool, targets, x.buffer.data.after(x.start), x.buffer.width, x.width, None, None, 1.0)
+            self._shrink(
+                low_rank, pool, targets, x.buffer.data.after(x.start), x.buffer.width, x.width, None, None, 1.0
+            )
 
     def lora_look_up(
         self, low_rank: DeviceBuffer, pool: LoraPool, target: LoraTarget, vocab_size: int, scale: float = 1.0

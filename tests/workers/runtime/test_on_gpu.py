@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from tests.kernels.devices import open_device, wanted_devices
+from tests.support.adapters import EMBEDDINGS, Harness, layer_matrices, packed_adapter, random_pairs, write_gguf_adapter
 from tests.support.architectures import CONFIGS, converted, write_without_torch
 from tests.support.engines import run, start_engine
 from tests.support.models import write_tiny_model
@@ -17,6 +18,7 @@ from treadle.kernels.batch import PAGE_TOKENS
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.constraints.grammars import GrammarMatcherFactory
 from treadle.workers.constraints.translator import translate
+from treadle.workers.protocol.adapters import ScaledAdapter
 from treadle.workers.protocol.events import GenerationEvent
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
@@ -179,4 +181,15 @@ def test_at_scale_the_planners_own_sizes_fit_the_card(start, tiny):
     worker = start(tiny)
     assert worker.plan.sizes.request_tokens == 32_768
     assert len(answer(*run(worker.engine, request(0, 20)))[0]) == ANSWER_TOKENS
+    assert_takes_what_was_planned(worker)
+
+
+def test_adapters_keep_their_bits_beside_others_within_the_plan(start, tiny, tmp_path):
+    names = [*layer_matrices(tiny), EMBEDDINGS, "output.weight"]
+    files = [write_gguf_adapter(tmp_path / f"{seed}.gguf", random_pairs(tiny, seed, names=names)) for seed in range(2)]
+    adapters = [(), *((ScaledAdapter(packed_adapter(tiny, file)),) for file in files)]
+    requests = [replace(request(3 * id, 20), adapters=own) for id, own in enumerate(adapters)]
+    worker = start(tiny, slots=3, pool_tokens=256, request_tokens=64, batch_tokens=32, adapter_bytes=1 << 20)
+    harness = Harness(worker.engine)
+    assert list(map(answer, harness.run(*requests))) == [answer(*harness.run(each)) for each in requests]
     assert_takes_what_was_planned(worker)

@@ -223,13 +223,13 @@ def _row_chunks(tensor: TensorMapping, weights: dict[str, CheckpointWeight]) -> 
         for start in range(0, num_rows, chunk_rows):
             rows = weight.read_rows(start, min(start + chunk_rows, num_rows))
             if tensor.interleaved_head_dim:
-                rows = _interleave_heads(rows, tensor.interleaved_head_dim)
+                rows = interleave_heads(rows, tensor.interleaved_head_dim)
             if tensor.addend:
                 rows = rows + np.float32(tensor.addend)
             yield rows
 
 
-def _interleave_heads(rows: NDArray[np.float32], head_dim: int) -> NDArray[np.float32]:
+def interleave_heads(rows: NDArray[np.float32], head_dim: int) -> NDArray[np.float32]:
     """Reorder [heads * head_dim, ...] so that rows i and i + head_dim / 2 of each head become neighbours."""
     order = np.arange(len(rows)).reshape(-1, 2, head_dim // 2).transpose(0, 2, 1).ravel()
     return rows[order]

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from treadle.workers.files.convert.checkpoint import weight_file_names
 from treadle.workers.files.convert.families.standard import TensorMapping
 from treadle.workers.files.convert.layout import EMBEDDING_WEIGHT, LM_HEAD_WEIGHT, GgufLayout
+from treadle.workers.files.convert.model_types import HfModelType
 from treadle.workers.files.gguf.model_file import map_bytes
 from treadle.workers.protocol.errors import ModelError
 
@@ -145,16 +146,22 @@ def match_weights(
     return layout, weights
 
 
+def standard_weight_name(name: str, model_type: HfModelType, may_have_towers: bool) -> str | None:
+    """The name that layout.py has for a checkpoint's weight, or None if that is in a tower for images or sound."""
+    if may_have_towers and re.match(_VISION_PREFIX, name):
+        return None
+    for pattern, replacement in (*_RENAMES, *model_type.renames):
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
 def _text_model_weights(folder: Path, layout: GgufLayout) -> dict[str, CheckpointWeight]:
     """The language model's weights, under the layout's names, and with one weight for each of an expert's matrices."""
     model_type = layout.model_type
     weights: dict[str, CheckpointWeight] = {}
-    for name, weight in _read_weights(folder).items():
-        if model_type.is_multimodal and re.match(_VISION_PREFIX, name):
-            continue
-        for pattern, replacement in (*_RENAMES, *model_type.renames):
-            name = re.sub(pattern, replacement, name)
-        if not name.startswith(layout.unused_weights):
+    for stored_name, weight in _read_weights(folder).items():
+        name = standard_weight_name(stored_name, model_type, model_type.is_multimodal)
+        if name is not None and not name.startswith(layout.unused_weights):
             weights[name] = weight
     num_experts = layout.metadata.get("expert_count")
     unstacked: dict[str, CheckpointWeight] = {}
@@ -224,11 +231,16 @@ def _read_weights(folder: Path) -> dict[str, CheckpointWeight]:
     """The weights of all the checkpoint's files, under their own names. Only the headers are read."""
     weights: dict[str, CheckpointWeight] = {}
     for file_name in weight_file_names(folder):
-        try:
-            weights |= _read_safetensors(folder / file_name)
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise ModelError(f"{folder / file_name} is malformed: {type(error).__name__}: {error}") from error
+        weights |= read_safetensors(folder / file_name)
     return weights
+
+
+def read_safetensors(path: Path) -> dict[str, CheckpointWeight]:
+    """One file's weights, under their own names. Only the header is read."""
+    try:
+        return _read_safetensors(path)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise ModelError(f"{path} is malformed: {type(error).__name__}: {error}") from error
 
 
 def _read_safetensors(path: Path) -> dict[str, CheckpointWeight]:

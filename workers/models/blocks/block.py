@@ -1,12 +1,14 @@
 """The interface of a block, and how its declarations are found."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, Protocol, TypeVar, cast
 
 from treadle.kernels.backend import Backend
 from treadle.kernels.batch import ForwardBatch
-from treadle.workers.models.blocks.declarations import Buffer, Declaration, Loaded
+from treadle.kernels.tensors import Bias
+from treadle.workers.models.blocks.declarations import Buffer, Declaration, Loaded, Matrix, Norm, Vector
+from treadle.workers.models.blocks.lora import DeviceLora
 
 Part = TypeVar("Part")
 
@@ -19,6 +21,7 @@ class LoadedDevice:
     batch: ForwardBatch
     output_batch: ForwardBatch  # the rows that need logits, if any block attends with those alone
     loaded: dict[Declaration[Any], Any] = field(default_factory=dict)
+    lora: DeviceLora | None = None  # in the recording of the forward pass that applies adapters
 
     def __getitem__(self, declaration: Declaration[Loaded]) -> Loaded:
         return cast(Loaded, self.loaded[declaration])
@@ -26,6 +29,15 @@ class LoadedDevice:
     def get(self, declaration: Declaration[Loaded] | None) -> Loaded | None:
         """Look up a declaration that a block may lack."""
         return None if declaration is None else self[declaration]
+
+    def bias_for(self, x: Buffer, norm: Norm | None, matrices: Sequence[Matrix], bias: Vector | None) -> Bias | None:
+        """Return what to add to matrices · norm(x): the `bias`, and the products of each row's adapters.
+
+        The matmul must follow at once, since the next call may overwrite the result.
+        """
+        if self.lora is None:
+            return self.get(bias)
+        return self.lora.row_biases(self[x], self.get(norm), matrices, self.get(bias))
 
 
 class Block(Protocol):

@@ -20,6 +20,8 @@ class Embedding:
 
     def run(self, device: LoadedDevice) -> None:
         device.backend.embed(device[self.out], device[self.table], device.batch, self.scale)
+        if device.lora:
+            device.lora.add_to_embeddings(device[self.out], self.table, self.scale)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +55,8 @@ class LmHead:
     def run(self, device: LoadedDevice) -> None:
         backend = device.backend
         logits = device[self.logits]
-        norm, bias = device[self.norm], device.get(self.bias)
+        norm = device[self.norm]
+        bias = device.bias_for(self.residual, self.norm, [self.output], self.bias)
         backend.project(logits, device[self.residual], [device[self.output]], norm, bias=bias, cap=self.softcap)
         if self.scale != 1:
             backend.combine(logits.columns(), logits.columns(), "write", factor=self.scale)

@@ -40,7 +40,7 @@ class FeedForward:
             device[self.up],
             device.get(self.norm),
             self.gating,
-            device.get(self.bias),
+            device.bias_for(self.x, self.norm, [self.gate, self.up], self.bias),
         )
         if self.output_gate:  # It is one number for a row, so it may come before the down projection.
             self.output_gate.apply(device, self.down.x)

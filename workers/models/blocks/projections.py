@@ -22,7 +22,7 @@ class Projection:
 
     def run(self, device: LoadedDevice) -> None:
         matrices = [device[matrix] for matrix in self.matrices]
-        bias = device.get(self.bias)
+        bias = device.bias_for(self.x, self.norm, self.matrices, self.bias)
         device.backend.project(device[self.out], device[self.x], matrices, device.get(self.norm), bias=bias)
 
 
@@ -42,7 +42,7 @@ class ResidualProjection:
         backend = device.backend
         residual = device[self.residual]
         product = device.get(self.product)
-        bias = device.get(self.bias)
+        bias = device.bias_for(self.x, None, [self.matrix], self.bias)
         backend.project(product or residual, device[self.x], [device[self.matrix]], add=not product, bias=bias)
         if product and self.post_norm:
             backend.normalize(residual.columns(), product.columns(), device[self.post_norm], add=True)

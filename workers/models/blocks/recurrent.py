@@ -77,5 +77,6 @@ class GatedConvolution:
     def run(self, device: LoadedDevice) -> None:
         product = device[self.convolution.x]
         matrices = device[self.gate], device[self.values]
-        device.backend.project_gated(product, device[self.residual], *matrices, device[self.norm], "identity")
+        bias = device.bias_for(self.residual, self.norm, [self.gate, self.values], None)
+        device.backend.project_gated(product, device[self.residual], *matrices, device[self.norm], "identity", bias)
         self.convolution.run(device)

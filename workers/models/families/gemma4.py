@@ -75,7 +75,8 @@ class DenseBesideExperts:
         assert down.product and down.post_norm
         total = device[down.product]
         self.dense.run_gated_half(device)
-        backend.project(total, device[down.x], [device[down.matrix]], bias=device.get(down.bias))
+        bias = device.bias_for(down.x, None, [down.matrix], down.bias)
+        backend.project(total, device[down.x], [device[down.matrix]], bias=bias)
         backend.normalize(total.columns(), total.columns(), device[self.dense_norm])
         backend.normalize(total.columns(), device[self.routed].columns(), device[self.routed_norm], add=True)
         backend.normalize(device[down.residual].columns(), total.columns(), device[down.post_norm], add=True)

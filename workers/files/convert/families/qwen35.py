@@ -38,7 +38,7 @@ def layer_tensors(checkpoint: Checkpoint, layer: int) -> Iterator[TensorMapping]
     hidden_size = checkpoint.hidden_size
     if checkpoint.keys["attention.recurrent_layers"][layer]:
         yield checkpoint.norm("attn_norm", "input_layernorm")
-        yield from _delta_net_tensors(checkpoint)
+        yield from delta_net_tensors(checkpoint)
     else:
         yield from standard.attention_tensors(checkpoint, query_copies=2)
     yield from standard.feed_forward_tensors(checkpoint, layer)
@@ -48,7 +48,7 @@ def layer_tensors(checkpoint: Checkpoint, layer: int) -> Iterator[TensorMapping]
         yield weight("ffn_gate_inp_shexp", "mlp.shared_expert_gate", hidden_size, **gate_options)
 
 
-def _delta_net_tensors(checkpoint: Checkpoint) -> Iterator[TensorMapping]:
+def delta_net_tensors(checkpoint: Checkpoint) -> Iterator[TensorMapping]:
     keys, hidden_size = checkpoint.keys, checkpoint.hidden_size
     head_dim, key_heads, value_heads = keys["ssm.state_size"], keys["ssm.group_count"], keys["ssm.time_step_rank"]
     key_size, value_size = key_heads * head_dim, value_heads * head_dim
