@@ -196,11 +196,14 @@ def test_a_span_sees_all_of_itself(agrees, backend):
 
 @pytest.mark.parametrize(("mask", "window"), [("bidirectional", 0), ("bidirectional", 4), ("causal", 0)])
 def test_attention_without_pages_stays_within_each_sequence(agrees, backend, mask, window):
+    # The longest spans three of the CPU's blocks of queries and of keys. The emulator would take too long over it.
+    lengths = (21, 9) if backend.device == "cuda" else (21, 1, 270, 9)
+
     def compute(backend, rng):
-        batch = ForwardBatch(30, 2, 2, 1)
-        for length in (21, 9):
-            batch.add([0] * length, 0, [0, 0], outputs=0)
-        qkv = filled(backend, rng.standard_normal((30, 8 * 20)), batch.rows)
+        batch = ForwardBatch(sum(lengths), len(lengths), 17, 1)
+        for length in lengths:
+            batch.add([0] * length, 0, [0] * 17, outputs=0)
+        qkv = filled(backend, rng.standard_normal((sum(lengths), 8 * 20)), batch.rows)
         out = backend.buffer(batch.rows, 4 * 20)
         backend.attend_unpaged(out, qkv, 20, 0.4, batch, mask, window)
         return backend.read(out)

@@ -1,59 +1,199 @@
-// Attention among the rows of one step, with no cache. Each query takes its keys one at a time, with a running softmax.
+// Attention among the rows of one step, with no cache.
+//
+// A task takes one head of a block of one sequence's queries, and goes through that sequence's keys a block at a time,
+// with a running softmax. Queries lie across the lanes, so scores are [key][query] and outputs are [dim][query]. Keys and
+// values then need no transposing, the softmax sums nothing across lanes, and every instruction set gives the same bits.
 #pragma once
 
+#include <float.h>
+
 #include "attention/cache.h"
+#include "matmul/float_tile.h"
+#include "matmul/tiling.h"
 #include "runtime/device.h"
 #include "simd/vector_math.h"
 
-// It keeps 16 sums, so that every instruction set adds in the same order.
-INLINE float dot_product(const float *a, const float *b, int count) {
-    enum { SUMS = 16, VECTORS_OF_SUMS = SUMS / LANES };
-    vfloat sums[VECTORS_OF_SUMS];
-    UNROLL for (int v = 0; v < VECTORS_OF_SUMS; v++) sums[v] = f_all(0.0f);
-    for (int i = 0; i < count; i += SUMS)
-        UNROLL for (int v = 0; v < VECTORS_OF_SUMS; v++) {
-            const int first = i + v * LANES;
-            if (first >= count) break;
-            const int left = count - first;
-            sums[v] = f_fma(f_load_some(a + first, left, 0), f_load_some(b + first, left, 0), sums[v]);
+// A group is the queries that fill a tile's vectors. Blocks of both kinds are counted from their sequence's first row.
+enum { GROUP_VECTORS = 2, GROUP_QUERIES = GROUP_VECTORS * LANES, TASK_QUERIES = 128, BLOCK_KEYS = 128 };
+
+struct unpaged_job {
+    const struct attend_unpaged_op *op;
+    int heads, max_blocks;  // the blocks of queries in the longest sequence
+};
+
+// A group of queries and its running softmax. Scores are exponents of 2, since the queries hold the scale over ln 2.
+struct query_group {
+    int first;                                           // the position of its first query
+    float *queries, *outputs;                            // [dim][GROUP_QUERIES]
+    vfloat largest[GROUP_VECTORS], sums[GROUP_VECTORS];  // of the scores so far, and of their weights
+};
+
+// Some keys and their values, each [count][dim].
+struct key_block {
+    int first, count;
+    const float *keys, *values;
+};
+
+// out[r] = factors * out[r] + the sum over k of x[r * row_stride + k * term_stride] * columns[k]. `out` and `columns`
+// are [][GROUP_QUERIES], and with no `factors` the first term is left out.
+INLINE void group_tile(int rows, int vectors, float *out, const vfloat *factors, const float *x, size_t row_stride,
+                       size_t term_stride, const float *columns, int terms) {
+    vfloat sums[FLOAT_TILE_ROWS * GROUP_VECTORS];
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < vectors; v++)
+            sums[r * vectors + v] = factors ? f_mul(factors[v], f_load(out + r * GROUP_QUERIES + v * LANES)) : f_all(0);
+    NO_UNROLL for (int k = 0; k < terms; k++, x += term_stride, columns += GROUP_QUERIES) {
+        vfloat column[GROUP_VECTORS];
+        UNROLL for (int v = 0; v < vectors; v++) column[v] = f_load(columns + v * LANES);
+        UNROLL for (int r = 0; r < rows; r++) {
+            const vfloat factor = f_all(x[r * row_stride]);
+            UNROLL for (int v = 0; v < vectors; v++)
+                sums[r * vectors + v] = f_fma(factor, column[v], sums[r * vectors + v]);
         }
-    return f_sum_of(sums, VECTORS_OF_SUMS);
+    }
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < vectors; v++) f_store(out + r * GROUP_QUERIES + v * LANES, sums[r * vectors + v]);
 }
 
-// A task of the pool: one head of one row.
-static void attend_unpaged_query(const void *context, int index) {
-    const struct attend_unpaged_op *op = context;
+// `group_tile` for any number of rows.
+INLINE void group_product(int rows, int vectors, float *out, const vfloat *factors, const float *x, size_t row_stride,
+                          size_t term_stride, const float *columns, int terms) {
+    for (int r = 0, count; r < rows; r += count) {
+        count = next_tile_rows(rows - r, FLOAT_TILE_ROWS);
+        WITH_CONSTANT_ROWS(count, FLOAT_TILE_ROWS,
+                           group_tile(ROWS, vectors, out + r * GROUP_QUERIES, factors, x + r * row_stride, row_stride,
+                                      term_stride, columns, terms))
+    }
+}
+
+// Hides from each query the keys that it does not see.
+static void mask_group(const struct attend_unpaged_op *op, int first_query, const struct key_block *block,
+                       float scores[][GROUP_QUERIES]) {
+    for (int k = 0; k < block->count; k++)
+        for (int q = 0; q < GROUP_QUERIES; q++) {
+            const int ahead = block->first + k - (first_query + q);
+            const bool is_too_far = op->window && max_int(ahead, -ahead) >= op->window;
+            if (is_too_far || (op->is_causal && ahead > 0)) scores[k][q] = -INFINITY;
+        }
+}
+
+// Adds a block of keys to the softmax and the outputs of a group's first `vectors` vectors of queries.
+INLINE void attend_group(int vectors, const struct attend_unpaged_op *op, struct query_group *group,
+                         const struct key_block *block) {
+    const int dim = op->head_dim, count = block->count;
+    _Alignas(CACHE_LINE) float scores[BLOCK_KEYS][GROUP_QUERIES];
+    group_product(count, vectors, scores[0], NULL, block->keys, dim, 1, group->queries, dim);
+    if (op->is_causal || op->window) mask_group(op, group->first, block, scores);
+
+    vfloat largest[GROUP_VECTORS], rescales[GROUP_VECTORS], sums[GROUP_VECTORS];
+    UNROLL for (int v = 0; v < vectors; v++) largest[v] = group->largest[v];
+    for (int k = 0; k < count; k++)
+        UNROLL for (int v = 0; v < vectors; v++) largest[v] = f_max(f_load(scores[k] + v * LANES), largest[v]);
+    UNROLL for (int v = 0; v < vectors; v++) {
+        rescales[v] = f_exp2(f_sub(group->largest[v], largest[v]));
+        sums[v] = f_mul(group->sums[v], rescales[v]);
+    }
+    for (int k = 0; k < count; k++)
+        UNROLL for (int v = 0; v < vectors; v++) {
+            const vfloat weights = f_exp2(f_sub(f_load(scores[k] + v * LANES), largest[v]));
+            f_store(scores[k] + v * LANES, weights);
+            sums[v] = f_add(sums[v], weights);
+        }
+    UNROLL for (int v = 0; v < vectors; v++) {
+        group->largest[v] = largest[v];
+        group->sums[v] = sums[v];
+    }
+    group_product(dim, vectors, group->outputs, rescales, block->values, 1, dim, scores[0], count);
+}
+
+// Starts a group's softmax, and takes its `count` queries from rows of `stride` floats. Its other lanes get zeros.
+static void start_group(const struct attend_unpaged_op *op, struct query_group *group, const float *queries,
+                        size_t stride, int count) {
     const int dim = op->head_dim;
-    const int heads = op->out.width / dim;
+    const float log2_scale = op->scale * 1.44269504f;
+    if (count < GROUP_QUERIES) memset(group->queries, 0, sizeof(float) * dim * GROUP_QUERIES);
+    for (int q = 0; q < count; q++)
+        for (int d = 0; d < dim; d++) group->queries[d * GROUP_QUERIES + q] = queries[q * stride + d] * log2_scale;
+    memset(group->outputs, 0, sizeof(float) * dim * GROUP_QUERIES);
+    UNROLL for (int v = 0; v < GROUP_VECTORS; v++) {
+        group->largest[v] = f_all(-FLT_MAX);
+        group->sums[v] = f_all(0.0f);
+    }
+}
+
+// Divides a group's outputs by their sums, and writes `count` of them to rows of `stride` floats.
+static void finish_group(const struct query_group *group, int dim, float *out, size_t stride, int count) {
+    for (int v = 0; v * LANES < count; v++) {
+        const vfloat inverse = f_div(f_all(1.0f), group->sums[v]);
+        for (float *lanes = group->outputs + v * LANES; lanes < group->outputs + dim * GROUP_QUERIES; lanes += GROUP_QUERIES)
+            f_store(lanes, f_mul(f_load(lanes), inverse));
+    }
+    for (int q = 0; q < count; q++)
+        for (int d = 0; d < dim; d++) out[q * stride + d] = group->outputs[d * GROUP_QUERIES + q];
+}
+
+// Copies one head of `count` rows together. Whole rows apart, they would fall into the same few sets of the L1 cache.
+INLINE void copy_heads(float *out, const float *heads, size_t stride, int dim, int count) {
+    for (int row = 0; row < count; row++, out += dim, heads += stride)
+        for (int d = 0; d < dim; d += LANES) f_store_some(out + d, dim - d, f_load_some(heads + d, dim - d, 0));
+}
+
+// A task of the pool: one head of one block of queries.
+static void attend_unpaged_block(const void *context, int index) {
+    const struct unpaged_job *job = context;
+    const struct attend_unpaged_op *op = job->op;
+    const int head = index % job->heads;
+    const int first_query = index / job->heads % job->max_blocks * TASK_QUERIES;
+    const int sequence = index / job->heads / job->max_blocks;
+    const int first_row = op->batch.starts[sequence];
+    const int length = op->batch.starts[sequence + 1] - first_row;
+    if (first_query >= length) return;
+
+    const int dim = op->head_dim;
+    const int query_count = min_int(TASK_QUERIES, length - first_query);
+    const int group_count = divide_up(query_count, GROUP_QUERIES);
+    const size_t stride = op->qkv.width;
     const int kv_width = (op->qkv.width - op->out.width) / 2;
-    const int row = index / heads, head = index % heads;
-    const int sequence = op->batch.owners[row];
-    int first = op->batch.starts[sequence];
-    int end = op->is_causal ? row + 1 : op->batch.starts[sequence + 1];
-    if (op->window) {
-        first = max_int(first, row + 1 - op->window);
-        end = row + min_int(end - row, op->window);
+    const float *rows = op->qkv.data + first_row * stride;
+    const float *keys = rows + op->out.width + head / (op->out.width / kv_width) * dim;
+
+    // Only as much of this is touched as `dim` needs.
+    _Alignas(CACHE_LINE) float space[2 * (TASK_QUERIES + BLOCK_KEYS) * MAX_HEAD_DIM];
+    float *block_keys = space + 2 * TASK_QUERIES * dim, *block_values = block_keys + BLOCK_KEYS * dim;
+    struct query_group groups[TASK_QUERIES / GROUP_QUERIES];
+    for (int g = 0; g < group_count; g++) {
+        struct query_group *group = &groups[g];
+        group->first = first_query + g * GROUP_QUERIES;
+        group->queries = space + 2 * g * GROUP_QUERIES * dim;
+        group->outputs = group->queries + GROUP_QUERIES * dim;
+        start_group(op, group, rows + group->first * stride + head * dim, stride,
+                    min_int(GROUP_QUERIES, length - group->first));
     }
 
-    const float *query = op->qkv.data + (size_t)row * op->qkv.width + head * dim;
-    const float *keys = op->qkv.data + op->out.width + head / (op->out.width / kv_width) * dim;
-    float totals[MAX_HEAD_DIM] = {0};
-    float largest = -INFINITY, sum = 0;
-    for (int other = first; other < end; other++) {
-        const float *key = keys + (size_t)other * op->qkv.width;
-        const float score = dot_product(query, key, dim) * op->scale;
-        const float new_largest = larger_float(score, largest);
-        const float rescale = exp_of(largest - new_largest), weight = exp_of(score - new_largest);
-        for (int d = 0; d < dim; d++) totals[d] = totals[d] * rescale + weight * key[kv_width + d];
-        sum = sum * rescale + weight;
-        largest = new_largest;
+    const int reach = op->window ? min_int(op->window, length) : length;  // Only keys that are nearer than this are seen.
+    const int end_key = min_int(length, first_query + query_count + (op->is_causal ? 0 : reach - 1));
+    for (int first = max_int(0, first_query + 1 - reach) / BLOCK_KEYS * BLOCK_KEYS; first < end_key; first += BLOCK_KEYS) {
+        const struct key_block block = {first, min_int(BLOCK_KEYS, end_key - first), block_keys, block_values};
+        copy_heads(block_keys, keys + first * stride, stride, dim, block.count);
+        copy_heads(block_values, keys + first * stride + kv_width, stride, dim, block.count);
+        for (int g = 0; g < group_count; g++) {
+            if (length - groups[g].first <= LANES) attend_group(1, op, &groups[g], &block);
+            else attend_group(GROUP_VECTORS, op, &groups[g], &block);
+        }
     }
-    float *out = op->out.data + (size_t)index * dim;
-    for (int d = 0; d < dim; d++) out[d] = totals[d] / sum;
+
+    for (int g = 0; g < group_count; g++) {
+        float *out = op->out.data + (size_t)(first_row + groups[g].first) * op->out.width + head * dim;
+        finish_group(&groups[g], dim, out, op->out.width, min_int(GROUP_QUERIES, length - groups[g].first));
+    }
 }
 
 static bool run_attend_unpaged(struct device *device, const void *args) {
     const struct attend_unpaged_op *op = args;
-    pool_for(device->pool, *op->out.rows * (op->out.width / op->head_dim), attend_unpaged_query, op);
+    struct unpaged_job job = {op, op->out.width / op->head_dim, 0};
+    const int sequences = *op->batch.sequences;
+    for (int s = 0; s < sequences; s++)
+        job.max_blocks = max_int(job.max_blocks, divide_up(op->batch.starts[s + 1] - op->batch.starts[s], TASK_QUERIES));
+    pool_for(device->pool, sequences * job.max_blocks * job.heads, attend_unpaged_block, &job);
     return true;
 }

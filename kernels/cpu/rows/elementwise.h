@@ -5,16 +5,18 @@
 #include "rows/columns.h"
 #include "rows/norm.h"
 
-// The sums are in double and in order, since few models have layer norms.
 static void layer_norm_run(const struct normalize_op *op, float *out, const float *x) {
     const int width = op->x.width;
-    double sum = 0, squares = 0;
-    for (int i = 0; i < width; i++) sum += x[i];
-    const float mean = sum / width;
-    for (int i = 0; i < width; i++) squares += (double)(x[i] - mean) * (x[i] - mean);
-    const float scale = 1 / sqrtf(squares / width + op->epsilon);
-    for (int i = 0; i < width; i++)
-        out[i] = (op->add ? out[i] : 0) + ((x[i] - mean) * scale * op->norm[i] + op->bias[i]);
+    const float *weights = op->norm, *bias = op->bias;
+    const bool adds = op->add;
+    const float mean = mean_about(x, width, 0, false);
+    const vfloat scale = f_all(1 / sqrtf(mean_about(x, width, mean, true) + op->epsilon));
+    for (int i = 0; i < width; i += LANES) {
+        const int left = width - i;
+        vfloat value = f_mul(f_sub(f_load_some(x + i, left, 0), f_all(mean)), scale);
+        value = f_fma(value, f_load_some(weights + i, left, 0), f_load_some(bias + i, left, 0));
+        f_store_some(out + i, left, adds ? f_add(value, f_load_some(out + i, left, 0)) : value);
+    }
 }
 
 static void normalize_row(const void *context, int row) {
