@@ -6,6 +6,7 @@ only when drafts are wanted for it, and must then first catch up with the tokens
 A draft model's row at position p takes token p. An MTP head's takes token p + 1, with the model's hidden state at p.
 """
 
+from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,9 +22,9 @@ class _Progress:
 
     table: PageTable  # A preemption gives the sequence another table, and a rewind changes its slot's count.
     rewound_tokens: int
-    computed_rows: int  # from the sequence's own tokens
-    keyed_pages: int
     state_slot: int  # has the recurrent state after `computed_rows`. The next slot has the one after `draft_tokens`
+    computed_rows: int = 0  # from the sequence's own tokens
+    keyed_pages: int = 0
     draft_tokens: list[int] = field(default_factory=list)  # those that were computed after `computed_rows`
 
     def is_valid_for(self, slot: Slot) -> bool:
@@ -39,6 +40,10 @@ class _Rows(NamedTuple):
     wants_logits: bool
     source_slot: int
     target_slot: int
+
+    @property
+    def written_pages(self) -> "array[int]":
+        return self.progress.table.pages[self.position // PAGE_TOKENS : pages_for(self.position + len(self.tokens))]
 
 
 class DraftRunner:
@@ -59,35 +64,40 @@ class DraftRunner:
         needed_rows = len(tokens) - self._first_token
         progress = self._progress.get(slot)
         if progress is None or not progress.is_valid_for(slot) or progress.computed_rows >= needed_rows:
-            progress = self._start(slot, needed_rows)
+            progress = self._start(slot)
         if self._keeps_accepted_rows:
             for token in progress.draft_tokens:
                 if progress.computed_rows + 1 >= needed_rows or token != tokens[progress.computed_rows]:
                     break
                 progress.computed_rows += 1
         progress.draft_tokens = []
+        self._skip_computed_pages(slot, needed_rows)
         return needed_rows - progress.computed_rows
 
     def catch_up(self, slots: list[Slot]) -> list[Slot]:
-        """Compute as much of what the slots miss as one pass holds. Return those that got logits, in order."""
+        """Compute as much of what the slots miss as one pass holds. Return those that got logits, in order.
+
+        Of slots that would write the same shared page, the first does, and the others wait for a later call.
+        """
         spare_rows = self.model.batch.rows.capacity - len(slots)
-        parts = []
+        claimed_pages: set[int] = set()
+        parts = {}
         for slot in slots:
             progress = self._progress[slot]
-            tokens = slot.sequences[0].tokens
-            start = progress.computed_rows + self._first_token
-            end = min(len(tokens), start + 1 + spare_rows)
-            spare_rows -= end - start - 1
+            missing = slot.sequences[0].tokens[progress.computed_rows + self._first_token :]
+            tokens = missing[: 1 + spare_rows]
             source_slot = progress.state_slot if progress.computed_rows else NO_SLOT
-            is_last = end == len(tokens)
-            parts.append(
-                _Rows(progress, tokens[start:end], progress.computed_rows, is_last, source_slot, progress.state_slot)
-            )
-            progress.computed_rows += end - start
-        self._run(parts)
-        for slot in slots:
+            is_last = len(tokens) == len(missing)
+            part = _Rows(progress, tokens, progress.computed_rows, is_last, source_slot, progress.state_slot)
+            if claimed_pages.isdisjoint(part.written_pages):
+                claimed_pages.update(part.written_pages)
+                spare_rows -= len(tokens) - 1
+                progress.computed_rows += len(tokens)
+                parts[slot] = part
+        self._run(list(parts.values()))
+        for slot in parts:
             self._note_keys(slot)
-        return [slot for slot, part in zip(slots, parts, strict=True) if part.wants_logits]
+        return [slot for slot, part in parts.items() if part.wants_logits]
 
     def extend(self, new_tokens: dict[Slot, int]) -> None:
         """Compute one more draft token of each slot, whose page is reserved. Each gets a row of logits, in order."""
@@ -104,22 +114,24 @@ class DraftRunner:
     def forget(self, slot: Slot) -> None:
         self._progress.pop(slot, None)
 
-    def _start(self, slot: Slot, needed_rows: int) -> _Progress:
-        """Begin a sequence, after the pages that were computed for the same tokens earlier."""
+    def _start(self, slot: Slot) -> _Progress:
         self.forget(slot)
         self._progress = {other: progress for other, progress in self._progress.items() if progress.is_valid_for(other)}
         taken_slots = {progress.state_slot for progress in self._progress.values()}
         state_slot = min(set(range(0, self.model.sizes.state_slots, DRAFT_STATE_SLOTS)) - taken_slots)
-
-        sequence = slot.sequences[0]
-        table = sequence.tables[0]
-        may_resume = slot.reads_cache and not sequence.is_shifted and not self.model.spec.is_recurrent
-        max_pages = (needed_rows - 1 - sequence.unseen_tokens) // PAGE_TOKENS if may_resume else 0
-        pages = 0
-        while pages < max_pages and self._page_keys.get(table.pages[pages]) == sequence.page_key(pages):
-            pages += 1
-        progress = self._progress[slot] = _Progress(table, slot.rewound_tokens, pages * PAGE_TOKENS, pages, state_slot)
+        progress = self._progress[slot] = _Progress(slot.sequences[0].tables[0], slot.rewound_tokens, state_slot)
         return progress
+
+    def _skip_computed_pages(self, slot: Slot, needed_rows: int) -> None:
+        """Move a sequence on past the pages that were computed for the same tokens, in this request or another."""
+        sequence, progress = slot.sequences[0], self._progress[slot]
+        if not slot.reads_cache or sequence.is_shifted or self.model.spec.is_recurrent:
+            return
+        max_pages = (needed_rows - 1 - sequence.unseen_tokens) // PAGE_TOKENS
+        for index in range(progress.computed_rows // PAGE_TOKENS, max_pages):
+            if self._page_keys.get(progress.table.pages[index]) != sequence.page_key(index):
+                break
+            progress.computed_rows = (index + 1) * PAGE_TOKENS
 
     def _note_keys(self, slot: Slot) -> None:
         """Note which tokens the newly completed pages were computed for."""
@@ -146,7 +158,7 @@ class DraftRunner:
         if self.model.spec.is_recurrent:
             batch.source_slots[: len(parts)] = [part.source_slot for part in parts]
             batch.target_slots[batch.query_starts[1 : len(parts) + 1] - 1] = [part.target_slot for part in parts]
-        for part, pages in zip(parts, tables, strict=True):
-            for page in pages[part.position // PAGE_TOKENS : pages_for(part.position + len(part.tokens))]:
+        for part in parts:
+            for page in part.written_pages:
                 self._page_keys.pop(page, None)
         self.model.forward()

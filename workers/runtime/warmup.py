@@ -49,7 +49,7 @@ def _warm_up_recording(model: Transformer, sizes: WorkerSizes) -> None:
             for group in range(len(model.spec.paged_groups)):
                 model.move_kv(KvMove(pages, pages, 0, source_positions=list(range(rows)), group=group))
 
-    if model.backend.warm_up_rows:  # what embeddings and prompt logprobs add to a step
+    if model.backend.warm_up_rows and not model.spec.is_mtp_head:  # what embeddings and prompt logprobs add to a step
         for outputs in output_counts:
             model.compute_logits([0] * outputs)
 
@@ -126,7 +126,8 @@ def _run_step(model: Transformer, sizes: WorkerSizes, lengths: list[int], output
     model.batch.clear()
     for index, length in enumerate(lengths):
         start = last_start if index == len(lengths) - 1 else 0
-        pages = list(islice(all_pages, min(pages_for(start + length + 1), model.batch.page_tables.shape[2])))
+        end = start + length + (1 if model.spec.is_mtp_head else 0)
+        pages = list(islice(all_pages, pages_for(min(end, model.sizes.request_tokens))))
         logit_rows = 1 if index < outputs else 0
         model.batch.add([0] * length, start, pages, logit_rows)
     model.rehearse()

@@ -92,6 +92,9 @@ def _plan_conversion(folder: Path, layout: GgufLayout, quant: str, name: str, ha
     metadata = _general_metadata(name, quant) | model_metadata(folder, layout)
     is_embedding_model = f"{layout.model_type.architecture}.pooling_type" in metadata
     layout, weights = match_weights(folder, layout, is_embedding_model, has_values)
+    if layout.mtp_head and "nextn_predict_layers" in layout.metadata:
+        prefix = layout.model_type.architecture
+        metadata |= {f"{prefix}.{key}": value for key, value in layout.mtp_head.metadata.items()}
     if not layout.has_output_head:
         metadata[own_keys.HAS_OUTPUT_HEAD] = False
     return _Conversion(layout, weights, _choose_tensor_types(layout, quant), metadata)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from treadle.workers.files.convert.checkpoint import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, read_settings
 from treadle.workers.files.convert.config import HfConfig, model_keys, text_config
-from treadle.workers.files.convert.families import bert, deepseek, gemma4, gpt_oss, granite, lfm2, qwen35, standard
+from treadle.workers.files.convert.families import bert, deepseek, gemma4, gpt_oss, granite, lfm2, mtp, qwen35, standard
 from treadle.workers.files.convert.families.standard import Checkpoint, TensorMapping
 from treadle.workers.files.convert.model_types import MODEL_TYPES, HfModelType
 from treadle.workers.files.convert.rope import convert_rope
@@ -27,16 +27,24 @@ class _Family:
     layer_tensors: Callable[[Checkpoint, int], Iterable[TensorMapping]] = standard.layer_tensors
     model_tensors: Callable[[Checkpoint], Iterable[TensorMapping]] = lambda _: ()  # beside the embedding and the head
     unused_weights: Callable[[Checkpoint], Iterable[str]] = lambda _: ()  # by the starts of their names
+    mtp_names: mtp.MtpNames | None = None  # if its checkpoints may have an MTP head
 
 
 # By GGUF's name for the architecture.
 _FAMILIES = {
-    **dict.fromkeys(["qwen35", "qwen35moe", "qwen3next"], _Family(qwen35.extra_keys, qwen35.layer_tensors)),
+    **dict.fromkeys(
+        ["qwen35", "qwen35moe", "qwen3next"], _Family(qwen35.extra_keys, qwen35.layer_tensors, mtp_names=mtp.QWEN_NAMES)
+    ),
     "gemma4": _Family(gemma4.extra_keys, gemma4.layer_tensors, gemma4.model_tensors, gemma4.unused_weights),
     "gpt-oss": _Family(gpt_oss.extra_keys, gpt_oss.layer_tensors),
     **dict.fromkeys(
         ["deepseek2", "glm4moe"],
-        _Family(deepseek.extra_keys, deepseek.layer_tensors, unused_weights=deepseek.unused_weights),
+        _Family(
+            deepseek.extra_keys,
+            deepseek.layer_tensors,
+            unused_weights=deepseek.unused_weights,
+            mtp_names=mtp.DEEPSEEK_NAMES,
+        ),
     ),
     **dict.fromkeys(["lfm2", "lfm2moe"], _Family(lfm2.extra_keys, lfm2.layer_tensors)),
     **dict.fromkeys(["granite", "granitemoe"], _Family(granite.extra_keys, granite.layer_tensors)),
@@ -53,6 +61,7 @@ class GgufLayout:
     computed_tensors: dict[str, NDArray[Any]]  # the tensors that come from the settings, and not from weights
     unused_weights: tuple[str, ...] = ()  # the starts of the names of weights that the checkpoint may have to spare
     has_output_head: bool = True  # its own, or tied to the embedding. Only an embedding model may have none
+    mtp_head: mtp.MtpLayout | None = None  # to be added, if the checkpoint has all of its weights
 
 
 def read_layout(folder: Path) -> GgufLayout:
@@ -99,8 +108,10 @@ def _plan_layout(full_config: HfConfig, model_type: HfModelType) -> GgufLayout:
     if deepstack_layers := vision_config.get("deepstack_visual_indexes"):
         keys["n_deepstack_layers"] = len(deepstack_layers)  # for servers that pair the file with its projector
     checkpoint = Checkpoint(config, model_type, keys)
-    unused_weights = "mtp.", "model.mtp.", *family.unused_weights(checkpoint)  # An MTP head only drafts.
-    return GgufLayout(model_type, keys, list(_model_tensors(checkpoint, family)), rope.tensors, unused_weights)
+    unused_weights = "mtp.", *family.unused_weights(checkpoint)  # A model is whole without its MTP heads.
+    mtp_head = mtp.plan_mtp_head(checkpoint, family.mtp_names, family.layer_tensors) if family.mtp_names else None
+    tensors = list(_model_tensors(checkpoint, family))
+    return GgufLayout(model_type, keys, tensors, rope.tensors, unused_weights, mtp_head=mtp_head)
 
 
 def _plan_encoder_layout(full_config: HfConfig, model_type: HfModelType) -> GgufLayout:

@@ -43,6 +43,7 @@ _RENAMES = (
     (r"^(model\.)?language_model\.(?=lm_head)", ""),
     (r"^(model\.)?language_model\.(model\.)?", "model."),
     (r"^(?=(embed_tokens|layers|norm)\.)", "model."),  # a model that was saved without its head
+    (r"^model\.(?=mtp\.)", ""),
     (r"\.block_sparse_moe\.", ".mlp."),
     (r"\.w1\.", ".gate_proj."),
     (r"\.w2\.", ".down_proj."),
@@ -123,12 +124,12 @@ def holds_safetensors_header(start: bytes) -> bool:
 def match_weights(
     folder: Path, layout: GgufLayout, is_embedding_model: bool, has_values: bool = True
 ) -> tuple[GgufLayout, dict[str, CheckpointWeight]]:
-    """Return the layout with the output head that the weights call for, and the weights by the layout's names.
+    """Return the layout with the heads that the weights call for, and the weights by the layout's names.
 
     The checkpoint must have just the weights that the layout needs, in the shapes that it expects. Without
     `has_values`, its files hold only their headers, and a head that config.json calls tied is taken to be so.
     """
-    weights = _text_model_weights(folder, layout)
+    layout, weights = _settle_mtp_head(layout, _text_model_weights(folder, layout))
     is_head_tied = all(tensor.source != LM_HEAD_WEIGHT for tensor in layout.tensors)
     if is_head_tied and LM_HEAD_WEIGHT in weights:
         if EMBEDDING_WEIGHT not in weights:  # Either name may be the one that was saved.
@@ -155,13 +156,28 @@ def standard_weight_name(name: str, model_type: HfModelType, may_have_towers: bo
     return name
 
 
+def _settle_mtp_head(
+    layout: GgufLayout, weights: dict[str, CheckpointWeight]
+) -> tuple[GgufLayout, dict[str, CheckpointWeight]]:
+    """Add the MTP head to the layout if the checkpoint has all of it, and drop the weights that are then to spare."""
+    head = layout.mtp_head
+    shapes = {source: tensor.source_shape for tensor in head.tensors for source in tensor.sources} if head else {}
+    if head and all(source in weights and weights[source].shape == shape for source, shape in shapes.items()):
+        layout = replace(layout, metadata={**layout.metadata, **head.metadata}, tensors=layout.tensors + head.tensors)
+    else:
+        shapes = {}
+    return layout, {
+        name: weight for name, weight in weights.items() if name in shapes or not name.startswith(layout.unused_weights)
+    }
+
+
 def _text_model_weights(folder: Path, layout: GgufLayout) -> dict[str, CheckpointWeight]:
     """The language model's weights, under the layout's names, and with one weight for each of an expert's matrices."""
     model_type = layout.model_type
     weights: dict[str, CheckpointWeight] = {}
     for stored_name, weight in _read_weights(folder).items():
         name = standard_weight_name(stored_name, model_type, model_type.is_multimodal)
-        if name is not None and not name.startswith(layout.unused_weights):
+        if name is not None:
             weights[name] = weight
     num_experts = layout.metadata.get("expert_count")
     unstacked: dict[str, CheckpointWeight] = {}
