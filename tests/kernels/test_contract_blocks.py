@@ -1,5 +1,6 @@
 """The operations that newer decoders, encoders and vision towers add, on every backend, against the reference."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from tests.support.buffers import filled, floats
 from tests.support.weights import exact_in_int8
 from treadle.kernels.batch import NO_SLOT, ForwardBatch, pages_for
 from treadle.kernels.rope import Rope
-from treadle.kernels.tensors import DeltaNetWeights, ExpertWeights, LayerNorm, RoutingRule
+from treadle.kernels.tensors import DeltaNetWeights, ExpertWeights, LayerNorm, RoutingRule, RowCount
 
 
 @pytest.fixture
@@ -194,21 +195,45 @@ def test_a_span_sees_all_of_itself(agrees, backend):
     agrees(compute, largest_error(backend))
 
 
-@pytest.mark.parametrize(("mask", "window"), [("bidirectional", 0), ("bidirectional", 4), ("causal", 0)])
-def test_attention_without_pages_stays_within_each_sequence(agrees, backend, mask, window):
-    # The longest spans three of the CPU's blocks of queries and of keys. The emulator would take too long over it.
-    lengths = (21, 9) if backend.device == "cuda" else (21, 1, 270, 9)
+def test_exact_gelu_follows_the_error_function_far_into_both_tails(backend):
+    values = floats([[*np.linspace(-9, 9, 597), -1e4, 1e4, -1e30, 1e30]])
+    x = filled(backend, values, RowCount(1))
+    backend.combine(x.columns(), x.columns(), "write", "exact_gelu")
+    expected = [value * math.erfc(-value / 2**0.5) / 2 for value in values[0].tolist()]
+    np.testing.assert_allclose(backend.read(x)[0], expected, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("mask", "window", "head_dim"), [("bidirectional", 0, 44), ("bidirectional", 4, 20), ("causal", 0, 20)]
+)
+def test_attention_without_pages_stays_within_each_sequence(agrees, backend, mask, window, head_dim):
+    # The longest spans three of the backend's blocks of keys.
+    lengths = (21, 1, 70, 9) if backend.device == "cuda" else (21, 1, 270, 9)
 
     def compute(backend, rng):
         batch = ForwardBatch(sum(lengths), len(lengths), 17, 1)
         for length in lengths:
             batch.add([0] * length, 0, [0] * 17, outputs=0)
-        qkv = filled(backend, rng.standard_normal((sum(lengths), 8 * 20)), batch.rows)
-        out = backend.buffer(batch.rows, 4 * 20)
-        backend.attend_unpaged(out, qkv, 20, 0.4, batch, mask, window)
+        qkv = filled(backend, rng.standard_normal((sum(lengths), 8 * head_dim)), batch.rows)
+        out = backend.buffer(batch.rows, 4 * head_dim)
+        backend.attend_unpaged(out, qkv, head_dim, 0.4, batch, mask, window)
         return backend.read(out)
 
     agrees(compute, largest_error(backend))
+
+
+@pytest.mark.parametrize(("mask", "window"), [("bidirectional", 0), ("causal", 20)])
+def test_attention_without_pages_gives_a_sequence_the_same_bits_wherever_it_lies(backend, mask, window):
+    rows = floats(np.random.default_rng(0).standard_normal((48, 3 * 16)))
+
+    def last_rows(lengths):
+        batch = ForwardBatch(sum(lengths), len(lengths), 3, 1)
+        batch.fill([0] * sum(lengths), lengths, [0] * len(lengths), [0] * len(lengths), tables=[])
+        out = backend.buffer(batch.rows, 16)
+        backend.attend_unpaged(out, filled(backend, rows[-sum(lengths) :], batch.rows), 16, 0.4, batch, mask, window)
+        return backend.read(out)[-43:]
+
+    assert last_rows([43]).tobytes() == last_rows([2, 3, 43]).tobytes()
 
 
 class DeltaLayer:

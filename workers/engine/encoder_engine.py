@@ -50,8 +50,9 @@ ScheduledInput = tuple[EncoderRequest, EncoderInput]
 class InputScheduler:
     """Chooses each step's inputs, up to `batch_tokens` and `max_inputs`. An input that is longer has a step to itself.
 
-    The requests with the least left go first, so that a large call holds up no small one. But once the oldest request
-    has been left out of a step, it goes first in the next, with up to half of that step, so that none starves.
+    The requests with the least left go first, so that a large call holds up no small one. A step that completes a
+    request takes no other that it cannot complete too, which would only make the first wait. But once the oldest
+    request has been left out of a step, it goes first in the next, with up to half of that step, so that none starves.
     """
 
     def __init__(self, batch_tokens: int, max_inputs: int) -> None:
@@ -72,6 +73,9 @@ class InputScheduler:
     def _fill(self, step: list[ScheduledInput], requests: Iterable[EncoderRequest], max_tokens: int) -> None:
         spare_tokens = max_tokens - sum(len(item.tokens) for _, item in step)
         for request in requests:
+            completes_one = step and not step[-1][0].waiting
+            if completes_one and request.waiting_tokens > spare_tokens:
+                return
             while request.waiting and len(step) < self._max_inputs:
                 spare_after = spare_tokens - len(request.waiting[0].tokens)
                 if step and spare_after < 0:

@@ -1,8 +1,9 @@
 // Attention among the rows of one step, with no cache.
 //
 // A task takes one head of a block of one sequence's queries, and goes through that sequence's keys a block at a time,
-// with a running softmax. Queries lie across the lanes, so scores are [key][query] and outputs are [dim][query]. Keys and
-// values then need no transposing, the softmax sums nothing across lanes, and every instruction set gives the same bits.
+// with a running softmax. Queries lie across the lanes, so scores are [key][query] and outputs are [dim][query]. Keys
+// and values then need no transposing, and the softmax sums nothing across lanes, so every instruction set gives the
+// same bits.
 #pragma once
 
 #include <float.h>
@@ -125,8 +126,10 @@ static void start_group(const struct attend_unpaged_op *op, struct query_group *
 static void finish_group(const struct query_group *group, int dim, float *out, size_t stride, int count) {
     for (int v = 0; v * LANES < count; v++) {
         const vfloat inverse = f_div(f_all(1.0f), group->sums[v]);
-        for (float *lanes = group->outputs + v * LANES; lanes < group->outputs + dim * GROUP_QUERIES; lanes += GROUP_QUERIES)
+        for (int d = 0; d < dim; d++) {
+            float *lanes = group->outputs + d * GROUP_QUERIES + v * LANES;
             f_store(lanes, f_mul(f_load(lanes), inverse));
+        }
     }
     for (int q = 0; q < count; q++)
         for (int d = 0; d < dim; d++) out[q * stride + d] = group->outputs[d * GROUP_QUERIES + q];
@@ -170,9 +173,10 @@ static void attend_unpaged_block(const void *context, int index) {
                     min_int(GROUP_QUERIES, length - group->first));
     }
 
-    const int reach = op->window ? min_int(op->window, length) : length;  // Only keys that are nearer than this are seen.
+    const int reach = op->window ? min_int(op->window, length) : length;  // Only nearer keys are seen.
     const int end_key = min_int(length, first_query + query_count + (op->is_causal ? 0 : reach - 1));
-    for (int first = max_int(0, first_query + 1 - reach) / BLOCK_KEYS * BLOCK_KEYS; first < end_key; first += BLOCK_KEYS) {
+    const int first_key = max_int(0, first_query + 1 - reach) / BLOCK_KEYS * BLOCK_KEYS;
+    for (int first = first_key; first < end_key; first += BLOCK_KEYS) {
         const struct key_block block = {first, min_int(BLOCK_KEYS, end_key - first), block_keys, block_values};
         copy_heads(block_keys, keys + first * stride, stride, dim, block.count);
         copy_heads(block_values, keys + first * stride + kv_width, stride, dim, block.count);
@@ -192,8 +196,9 @@ static bool run_attend_unpaged(struct device *device, const void *args) {
     const struct attend_unpaged_op *op = args;
     struct unpaged_job job = {op, op->out.width / op->head_dim, 0};
     const int sequences = *op->batch.sequences;
+    const int32_t *starts = op->batch.starts;
     for (int s = 0; s < sequences; s++)
-        job.max_blocks = max_int(job.max_blocks, divide_up(op->batch.starts[s + 1] - op->batch.starts[s], TASK_QUERIES));
+        job.max_blocks = max_int(job.max_blocks, divide_up(starts[s + 1] - starts[s], TASK_QUERIES));
     pool_for(device->pool, sequences * job.max_blocks * job.heads, attend_unpaged_block, &job);
     return true;
 }

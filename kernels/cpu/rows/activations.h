@@ -6,16 +6,16 @@
 INLINE vfloat f_sigmoid(vfloat x) { return f_gate(f_all(1.0f), x); }
 INLINE vfloat f_quick_gelu(vfloat x) { return f_gate(x, f_mul(x, f_all(1.702f))); }
 
-// x Φ(x). Φ's tail is formula 7.1.26 of Abramowitz and Stegun, whose absolute error is below 1 part in 10^7.
+// x Φ(x), as max(x, 0) - |x| Φ(-|x|), with an absolute error below 1 part in 10^6. The coefficients are a minimax fit
+// to the base-2 logarithm of that tail. The polynomial falls for ever, so a large x needs no case of its own.
 INLINE vfloat f_exact_gelu(vfloat x) {
-    const vfloat size = f_mul(f_max_size(f_all(0.0f), x), f_all(0.707106781f));
-    const vfloat t = f_div(f_all(1.0f), f_fma(size, f_all(0.3275911f), f_all(1.0f)));
-    vfloat series = f_fma(f_all(1.061405429f), t, f_all(-1.453152027f));
-    series = f_fma(series, t, f_all(1.421413741f));
-    series = f_fma(series, t, f_all(-0.284496736f));
-    series = f_fma(series, t, f_all(0.254829592f));
-    const vfloat tail = f_mul(f_mul(series, f_mul(t, f_all(0.5f))), f_exp(f_mul(size, f_sub(f_all(0.0f), size))));
-    return f_mul(x, f_if_at_least(x, f_all(0.0f), f_sub(f_all(1.0f), tail), tail));
+    const vfloat size = f_max_size(f_all(0.0f), x);
+    vfloat series = f_fma(f_all(-0.000491615036f), size, f_all(0.00722390553f));
+    series = f_fma(series, size, f_all(-0.0522095039f));
+    series = f_fma(series, size, f_all(-0.459531754f));
+    series = f_fma(series, size, f_all(-1.15102279f));
+    const vfloat tail = f_exp2(f_fma(series, size, f_all(-1.0f)));
+    return f_sub(f_max(x, f_all(0.0f)), f_mul(size, tail));
 }
 
 INLINE vfloat f_activate(enum activation activation, vfloat x) {

@@ -41,11 +41,27 @@ static bool run_normalize(struct device *device, const void *args) {
     return true;
 }
 
+// out = activation(x), with no branch in the loop. An ungated feed-forward block does this to its widest buffer.
+INLINE void activate_run(enum activation activation, float *out, const float *x, int width) {
+    int i = 0;
+    for (; i + 2 * LANES <= width; i += 2 * LANES) {
+        const vfloat first = f_load(x + i), second = f_load(x + i + LANES);
+        f_store(out + i, f_activate(activation, first));
+        f_store(out + i + LANES, f_activate(activation, second));
+    }
+    for (; i < width; i += LANES)
+        f_store_some(out + i, width - i, f_activate(activation, f_load_some(x + i, width - i, 0)));
+}
+
 static void combine_row(const void *context, int row) {
     const struct combine_op op = *(const struct combine_op *)context;
     for (int run = 0; run < op.out.runs; run++) {
         const float *x = run_of(&op.x, row, run);
         float *out = run_of(&op.out, row, run);
+        if (op.activation == EXACT_GELU && op.mode == COMBINE_WRITE && op.factor == 1 && op.x.width > 1) {
+            activate_run(EXACT_GELU, out, x, op.out.width);
+            continue;
+        }
         const vfloat first = f_all(x[0]);
         for (int i = 0; i < op.out.width; i += LANES) {
             const int left = op.out.width - i;

@@ -9,7 +9,7 @@ from treadle.kernels.backend import HeadNorms, PagedMask, UnpagedMask
 from treadle.kernels.batch import ForwardBatch
 from treadle.kernels.cuda import layouts
 from treadle.kernels.cuda.attention.tasks import AttentionWork, plan_attention
-from treadle.kernels.cuda.layouts import divide_up
+from treadle.kernels.cuda.layouts import TILE_ROWS, divide_up
 from treadle.kernels.cuda.rows.operations import locate_columns
 from treadle.kernels.cuda.runtime.launcher import CudaKernel, KernelCache
 from treadle.kernels.cuda.runtime.memory import DeviceArena, DeviceArray
@@ -141,7 +141,8 @@ class AttentionOperations:
                 recorder.batch_field(batch, batch.sequence_indices),
                 recorder.batch_field(batch, batch.query_starts),
             )
-            recorder.add_launch(out.rows, lambda rows: kernel((rows, out.width // head_dim), *arguments))
+            heads = out.width // head_dim
+            recorder.add_launch(out.rows, lambda rows: kernel((divide_up(rows, TILE_ROWS), heads), *arguments))
 
     def _rotate_and_store(
         self, heads: Columns, cache: LayerKvCache | None, rope: Rope, batch: ForwardBatch, norms: list[RmsNorm]

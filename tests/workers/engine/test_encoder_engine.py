@@ -96,7 +96,7 @@ def test_a_query_goes_ahead_of_a_large_call_and_a_flood_of_queries_starves_nobod
     scheduler = InputScheduler(batch_tokens=32, max_inputs=4)
     large = EncoderRequest(packed(0, [(1,) * rng.randint(1, 40) for _ in range(50)]))
     query = EncoderRequest(packed(1, [(1, 2, 3)]))
-    assert scheduler.schedule([large, query])[0][0] is query
+    assert [request for request, _ in scheduler.schedule([large, query])] == [query]
     for step_number in range(100):
         queries = [EncoderRequest(packed(2, [(1,) * rng.randint(1, 8)])) for _ in range(8)]
         step = scheduler.schedule([large, *queries])
