@@ -10,16 +10,9 @@ from typing import NamedTuple
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import ModelError
+from treadle.workers.text.rerank_template import QWEN3_TEMPLATE, TEMPLATE_KEY
 from treadle.workers.text.tokenizer import Tokenizer
 
-TEMPLATE_KEY = "tokenizer.chat_template.rerank"
-# The prompt that Qwen3-Reranker was trained with, for a file that has none.
-QWEN3_TEMPLATE = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
-    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
-    "<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
-    "<Query>: {query}\n<Document>: {document}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
-)
 _PLACEHOLDER = re.compile(r"\{(query|document)\}")
 
 

@@ -9,14 +9,12 @@ from treadle.daemon.preprocessing.rerank_formats import RerankFormat, rerank_for
 from treadle.workers.files.gguf import own_keys
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.files.gguf.sampling_defaults import sampling_defaults
+from treadle.workers.models.pooling import read_pooling
 from treadle.workers.models.spec import ModelSpec
-from treadle.workers.protocol.errors import InputError, ModelError
+from treadle.workers.protocol.errors import InputError
 from treadle.workers.protocol.requests import Pooling
 from treadle.workers.text.chat.template import ChatTemplate
 from treadle.workers.text.tokenizer import Tokenizer
-
-# By the number of a GGUF file's pooling_type. A model that is made to generate has 0, or no such key.
-_FILE_POOLINGS: dict[int, Pooling | None] = {0: None, 1: "mean", 2: "cls", 3: "last", 4: "rank"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +43,7 @@ class ServedModel:
         template = ChatTemplate.from_file(file, tokenizer, template_source)
         tool_source = "" if template_source else file.text("tokenizer.chat_template.tool_use", "")
         tool_template = ChatTemplate(tool_source, tokenizer) if tool_source.strip() else None
-        pooling = _read_pooling(file, spec)
+        pooling = read_pooling(file, spec)
         has_output_head = file.flag(own_keys.HAS_OUTPUT_HEAD, True) and "cls.output.weight" not in file.tensors
         return cls(
             names=names,
@@ -87,13 +85,3 @@ class ServedModel:
         except InputError as error:
             return [f"WARNING: a chat of one message fails: {error}"]
         return []
-
-
-def _read_pooling(file: ModelFile, spec: ModelSpec) -> Pooling | None:
-    """The file's pooling. Many rerankers' files name none, and are known by their head or by their name."""
-    key = f"{spec.architecture}.pooling_type"
-    number = file.integer(key, 0)
-    if number not in _FILE_POOLINGS:
-        raise ModelError(f"{file.path}: {key} is {number}, but must be from 0 to {max(_FILE_POOLINGS)}")
-    is_reranker = "cls.output.weight" in file.tensors or "rerank" in file.text("general.name", "").lower()
-    return "rank" if is_reranker and spec.can_rank and not number else _FILE_POOLINGS[number]

@@ -4,9 +4,11 @@ from typing import Any
 
 from treadle.daemon.rope.calculator import RopeModelInfo, advise
 from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.models.architectures import ARCHITECTURES
 from treadle.workers.models.rope import RopeOptions
 from treadle.workers.models.rope_resolution import read_rope_options
 from treadle.workers.models.spec import rope_shape
+from treadle.workers.protocol.errors import ModelError
 
 JSON_VERSION = 1
 DEFAULT_HEAD_DIM = 128
@@ -21,6 +23,8 @@ def rope_info_from_file(file: ModelFile) -> RopeModelInfo:
     """What a file says of RoPE. Only its header is read, so this serves architectures that Treadle cannot run."""
     has_freq_factors = any(name.startswith(("rope_freqs", "rope_factors")) for name in file.tensors)
     architecture = file.text("general.architecture")
+    if architecture in ARCHITECTURES and not ARCHITECTURES[architecture].has_rope:
+        raise ModelError(f"{file.path}: a {architecture} model has learned positions, and no RoPE")
     declared = read_rope_options(file, architecture)
     context_tokens, dims = rope_shape(file)
     return RopeModelInfo(declared, context_tokens, dims, has_freq_factors, architecture)

@@ -277,8 +277,9 @@ class _MemoryPlanner:
         # These sizes do not depend on the budget, so a larger budget never gets fewer layers.
         sizes = self._sizes(self._min_pool_tokens, CPU_BATCH_DEFAULTS)
         gpu_layers = self._placer.max_gpu_layers(sizes)
+        beside = "" if self._spec.is_encoder else f", beside a pool of {sizes.pool_tokens:,} tokens,"
         reason = (
-            f"{gpu_layers} of the {total} layers fit, beside a pool of {sizes.pool_tokens:,} tokens, in the "
+            f"{gpu_layers} of the {total} layers fit{beside} in the "
             f"{format_size(sum(self._placer.budget_bytes))} of GPU memory that is free beyond the reserve."
         )
         if gpu_layers < total or self._placer.cpu_experts:

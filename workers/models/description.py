@@ -14,9 +14,11 @@ from treadle.workers.files.gguf.header import read_header
 from treadle.workers.files.gguf.model_file import ModelFile, open_gguf, part_names
 from treadle.workers.files.gguf.overrides import Overrides, apply_overrides, unused_override_warnings
 from treadle.workers.files.gguf.sampling_defaults import sampling_defaults
+from treadle.workers.models.pooling import read_pooling
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.tensors import arrange_tensors, format_conversion
 from treadle.workers.protocol.errors import InputError, ModelError
+from treadle.workers.protocol.requests import Pooling
 from treadle.workers.text.chat.template import ChatTemplate
 from treadle.workers.text.tokenizer import Tokenizer
 
@@ -28,6 +30,7 @@ class _CheckedModel:
     file: ModelFile
     spec: ModelSpec | None = None
     tokenizer: Tokenizer | None = None
+    pooling: Pooling | None = None
     problems: list[str] = field(default_factory=list)
 
 
@@ -50,6 +53,8 @@ def _describe(model: _CheckedModel) -> dict[str, Any]:
     warnings = [] if model.problems else unused_override_warnings(file)  # before anything else reads the keys
 
     architecture = _stated(file, "general.architecture", str)
+    if model.spec and model.spec.is_encoder and model.spec.can_rank and model.spec.conversion_notice:
+        warnings.append(model.spec.conversion_notice)
     heads = _stated(file, f"{architecture}.attention.head_count")
     formats = _formats(file)
     is_split = (_stated(file, "split.count") or 1) > 1
@@ -68,6 +73,8 @@ def _describe(model: _CheckedModel) -> dict[str, Any]:
         "bytes": file.size_bytes or None,
         "name": _stated(file, "general.name", str),
         "architecture": architecture,
+        "is_encoder": model.spec.is_encoder if model.spec else None,
+        "pooling": model.pooling,
         "parameters": sum(entry["parameters"] for entry in formats) or None,
         "layers": _stated(file, f"{architecture}.block_count"),
         "width": _stated(file, f"{architecture}.embedding_length"),
@@ -98,6 +105,7 @@ def _check(path: Path, overrides: Overrides) -> _CheckedModel:
         return _CheckedModel(_metadata_only(path), problems=[str(error)])
     try:
         model.spec = ModelSpec.from_file(model.file)
+        model.pooling = read_pooling(model.file, model.spec)
     except ModelError as error:
         model.problems.append(str(error))
     try:
@@ -154,6 +162,8 @@ def _conversion(file: ModelFile) -> dict[str, Any] | None:
 
 
 def _rope(file: ModelFile, spec: ModelSpec | None, architecture: str | None) -> dict[str, Any]:
+    if spec and not spec.family.has_rope:
+        return {"freq_base": None, "scaling": None, "factor": None, "factor_tensors": []}
     return {
         "freq_base": spec.rope.freq_base if spec else _stated(file, f"{architecture}.rope.freq_base", float),
         "scaling": spec.rope.scaling if spec else _stated(file, f"{architecture}.rope.scaling.type", str),

@@ -17,7 +17,13 @@ if TYPE_CHECKING:
 
 JSON_VERSION = 1  # keys may be added within a version, and are never changed or removed
 _MAX_LINE_CHARACTERS = 1000
-_TOKENIZER_NAMES = {"gpt2": "byte-level BPE", "llama": "SentencePiece", "gemma4": "Gemma 4's BPE"}
+_TOKENIZER_NAMES = {
+    "bert": "WordPiece",
+    "t5": "Unigram",
+    "gpt2": "byte-level BPE",
+    "llama": "SentencePiece",
+    "gemma4": "Gemma 4's BPE",
+}
 
 
 @with_flags
@@ -65,6 +71,7 @@ def _report_lines(report: dict[str, Any]) -> list[str]:
         "Name": report["name"],
         "Architecture": _join_known(
             report["architecture"],
+            "an encoder" if report["is_encoder"] else "",
             _phrase("{:,} layers", report["layers"]),
             _phrase("{:,} heads", report["heads"]),
             _phrase("{:,} KV heads", report["kv_heads"]),
@@ -72,6 +79,7 @@ def _report_lines(report: dict[str, Any]) -> list[str]:
             _phrase("{} experts", report["experts"]),
             _phrase("{} for a token", report["experts_used"]),
         ),
+        "Pooling": report["pooling"],
         "Parameters": _phrase("{:,}", report["parameters"]),
         "Formats": ", ".join(f"{entry['type']} {entry['share']:.1%}" for entry in report["formats"]),
         "Conversion": _describe_conversion(report["conversion"]),
@@ -83,6 +91,8 @@ def _report_lines(report: dict[str, Any]) -> list[str]:
         "End tokens": " ".join(report["tokenizer"]["end_tokens"] or ()),
         "Chat template": _describe_template(report["chat_template"]) if report["tokenizer"]["tokens"] else "",
     }
+    if report["is_encoder"]:  # It generates nothing.
+        del rows["End tokens"], rows["Chat template"]
     table = [f"{label:<15}{text}" for label, text in rows.items() if text]
     verdict = [f"It cannot be served: {problem}" for problem in report["problems"]] or ["It can be served."]
     return [*table, "", *report["warnings"], *verdict]
@@ -122,7 +132,7 @@ def _describe_rope(rope: dict[str, Any]) -> str:
 def _describe_tokenizer(tokenizer: dict[str, Any]) -> str:
     return _join_known(
         _TOKENIZER_NAMES.get(tokenizer["model"], tokenizer["model"]),
-        _phrase("pre-tokenizer {}", tokenizer["pre"]) if tokenizer["model"] != "llama" else "",
+        _phrase("pre-tokenizer {}", tokenizer["pre"]) if tokenizer["model"] not in ("llama", "bert", "t5") else "",
         _phrase("{:,} tokens", tokenizer["tokens"]),
     )
 

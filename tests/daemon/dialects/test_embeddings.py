@@ -36,6 +36,7 @@ def test_the_mean_is_that_of_each_prefixs_last_state(tiny_server):
     tokens = list(range(40, 60))
     lasts = vectors(tiny_server, [tokens[:end] for end in range(1, 21)], pooling="last", embd_normalize=-1)
     np.testing.assert_allclose(vectors(tiny_server, tokens, embd_normalize=-1)[0], np.mean(lasts, 0), atol=1e-6)
+    assert tiny_server.ask("/embedding", {"content": tokens, "pooling": "none"})[0]["embedding"] == lasts
 
 
 def test_a_vector_is_cut_to_its_dimensions_and_then_normalised(tiny_server):

@@ -9,7 +9,7 @@ import pytest
 from tests.support.architectures import config, converted, write_random_model
 from tests.support.encoders import write_encoder
 from tests.support.server import serving
-from treadle.daemon.preprocessing.rerank_formats import QWEN3_TEMPLATE
+from treadle.workers.text.rerank_template import QWEN3_TEMPLATE
 
 pytestmark = pytest.mark.tier2
 

@@ -17,7 +17,7 @@ SENTENCE_CONFIG_FILE = "sentence_bert_config.json"
 SENTENCE_PROMPTS_FILE = "config_sentence_transformers.json"
 NAMED_TEMPLATES_PATTERN = "additional_chat_templates/*.jinja"
 # Everything that a conversion reads, apart from the weights: files in subfolders by pattern, and the others by name.
-SETTINGS_PATTERNS = (NAMED_TEMPLATES_PATTERN, "*Pooling/config.json")
+SETTINGS_PATTERNS = (NAMED_TEMPLATES_PATTERN, "*Pooling/config.json", "*LogitScore/config.json")
 SETTINGS_FILES = (
     CONFIG_FILE,
     INDEX_FILE,

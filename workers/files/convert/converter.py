@@ -23,6 +23,7 @@ from treadle.workers.files.gguf import own_keys
 from treadle.workers.files.private_files import FILE_MODE
 from treadle.workers.files.progress import ProgressCallback
 from treadle.workers.protocol.errors import ModelError
+from treadle.workers.text.vocabulary import SEPARATOR_KEY
 
 QUANTS = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0")
 
@@ -106,8 +107,7 @@ def model_metadata(folder: Path, layout: GgufLayout) -> dict[str, Any]:
         prefix = f"{layout.model_type.architecture}."
         is_encoder = layout.model_type.is_encoder
         tokenizer_keys = tokenizer_metadata(folder, layout.metadata["vocab_size"])
-        lowercases = tokenizer_keys.get("tokenizer.ggml.normalizer.lowercase", False)
-        architecture_keys = layout.metadata | sentence_keys(folder, is_encoder, lowercases)
+        architecture_keys = layout.metadata | sentence_keys(folder, is_encoder, tokenizer_keys)
         metadata = {
             **{key if key.startswith("treadle.") else prefix + key: value for key, value in architecture_keys.items()},
             **({} if is_encoder else generation_metadata(folder, architecture_keys["context_length"])),
@@ -116,6 +116,9 @@ def model_metadata(folder: Path, layout: GgufLayout) -> dict[str, Any]:
         if is_encoder:
             token_types = next(tensor for tensor in layout.tensors if tensor.name == "token_types.weight")
             metadata["tokenizer.ggml.token_type_count"] = token_types.shape[0]
+            if metadata["tokenizer.ggml.model"] != "bert":  # llama.cpp then joins a pair as RoBERTa does.
+                metadata[SEPARATOR_KEY] = metadata.get("tokenizer.ggml.eos_token_id", 2)
+                metadata["tokenizer.ggml.add_sep_token"] = True
     return {key: value for key, value in metadata.items() if value != []}  # An empty list has no type to write.
 
 

@@ -10,22 +10,26 @@ from treadle.workers.files.convert.checkpoint import (
     read_json,
     read_settings,
 )
+from treadle.workers.files.convert.families.bert import RANK_POOLING_TYPE
 from treadle.workers.files.gguf import own_keys
 from treadle.workers.protocol.errors import ModelError
+from treadle.workers.text.rerank_template import QWEN3_TASK, QWEN3_TEMPLATE
 
 _POOLING_TYPES = {"mean": 1, "mean_tokens": 1, "lasttoken": 3}
 _ENCODER_POOLING_TYPES = _POOLING_TYPES | {"cls": 2, "cls_token": 2}  # A decoder's first token sees no other.
 _KNOWN_MODULES = ("Transformer", "Pooling", "Normalize")  # A request says how its vectors are normalised.
 
 
-def sentence_keys(folder: Path, is_encoder: bool, lowercases: bool) -> dict[str, int]:
+def sentence_keys(folder: Path, is_encoder: bool, tokenizer_keys: dict[str, Any]) -> dict[str, int]:
     """The keys for the pooling and for the longest input, where the checkpoint gives them.
 
-    `lowercases` is whether its tokenizer does. The pooling's key has no architecture's prefix yet.
+    `tokenizer_keys` are those of its converted tokenizer. The pooling's key has no architecture's prefix yet.
     """
     keys = {}
     for module in read_json(folder / MODULES_FILE) or ():
         module_type = module["type"].rpartition(".")[2]
+        if module_type == "LogitScore" and _scores_as_qwen3(folder, folder / module["path"], tokenizer_keys):
+            return {"pooling_type": RANK_POOLING_TYPE}
         if module_type not in _KNOWN_MODULES:
             raise _unsupported_error(folder / MODULES_FILE, f"the module {module_type[:80]!r}")
         if module_type == "Pooling":
@@ -34,7 +38,7 @@ def sentence_keys(folder: Path, is_encoder: bool, lowercases: bool) -> dict[str,
     if not keys:
         return keys
     settings = read_settings(folder / SENTENCE_CONFIG_FILE)
-    if settings.get("do_lower_case") and not lowercases:
+    if settings.get("do_lower_case") and not tokenizer_keys.get("tokenizer.ggml.normalizer.lowercase"):
         raise _unsupported_error(folder / SENTENCE_CONFIG_FILE, "do_lower_case")
     if read_settings(folder / SENTENCE_PROMPTS_FILE).get("default_prompt_name"):
         raise _unsupported_error(folder / SENTENCE_PROMPTS_FILE, "default_prompt_name")
@@ -45,6 +49,17 @@ def sentence_keys(folder: Path, is_encoder: bool, lowercases: bool) -> dict[str,
     if is_encoder and type(max_tokens) is int and 0 < max_tokens < 2**31:
         keys[own_keys.MAX_INPUT_TOKENS] = max_tokens
     return keys
+
+
+def _scores_as_qwen3(folder: Path, module_folder: Path, tokenizer_keys: dict[str, Any]) -> bool:
+    """Whether a decoder that reranks does so as Qwen3-Reranker: by "yes" against "no", after the same instructions."""
+    module = read_settings(module_folder / "config.json")
+    tokens = dict(enumerate(tokenizer_keys["tokenizer.ggml.tokens"]))
+    answers = [tokens.get(module.get(f"{answer}_token_id", -1)) for answer in ("true", "false")]
+    prompts = read_settings(folder / SENTENCE_PROMPTS_FILE)
+    instruction = prompts["prompts"][name] if (name := prompts.get("default_prompt_name")) else ""
+    has_same_system_prompt = QWEN3_TASK in tokenizer_keys.get("tokenizer.chat_template", "")
+    return answers == ["yes", "no"] and has_same_system_prompt and instruction in QWEN3_TEMPLATE
 
 
 def _read_pooling(path: Path, pooling_types: dict[str, int]) -> int:

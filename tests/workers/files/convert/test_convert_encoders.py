@@ -1,9 +1,11 @@
 """What an encoder's checkpoint says is kept, or is refused by name."""
 
+import json
+
 import pytest
 
 from tests.support.architectures import converted
-from tests.support.checkpoints import write_json
+from tests.support.checkpoints import write_checkpoint, write_json
 from tests.support.encoders import MAX_TOKENS, write_encoder
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.files.gguf.model_file import open_gguf
@@ -22,6 +24,7 @@ def test_the_context_is_max_seq_length_and_a_flag_raises_it_as_far_as_the_positi
         check_context_flags(WorkerConfig("", request_tokens=65), ModelSpec.from_file(file, None, 65))
     description = describe_model(path)
     assert (description["servable"], description["context_tokens"]) == (True, MAX_TOKENS)
+    assert (description["is_encoder"], description["pooling"], description["rope"]["freq_base"]) == (True, "cls", None)
 
 
 @pytest.mark.parametrize(
@@ -54,3 +57,18 @@ def test_do_lower_case_is_taken_only_where_the_tokenizer_lowers_the_case_itself(
     assert open_gguf(converted(tmp_path / "bert")).flag("tokenizer.ggml.normalizer.lowercase")
     with pytest.raises(ModelError, match="do_lower_case"):
         converted(tmp_path / "xlm-roberta")
+
+
+def test_a_decoder_that_scores_by_logits_is_a_reranker_only_if_it_asks_and_answers_as_qwen3_does(tmp_path):
+    write_checkpoint(tmp_path)
+    tokenizer = json.loads((tmp_path / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"] |= {"yes": 386, "no": 387}
+    write_json(tmp_path / "tokenizer.json", tokenizer)
+    write_json(tmp_path / "modules.json", [{"path": "1_LogitScore", "type": "sentence_transformers.LogitScore"}])
+    (tmp_path / "1_LogitScore").mkdir()
+    write_json(tmp_path / "1_LogitScore" / "config.json", {"true_token_id": 386, "false_token_id": 387})
+    with pytest.raises(ModelError, match="the module 'LogitScore'"):
+        converted(tmp_path)
+    task = "Judge whether the Document meets the requirements based on the Query and the Instruct provided."
+    (tmp_path / "chat_template.jinja").write_text(task)
+    assert open_gguf(converted(tmp_path)).integer("llama.pooling_type") == 4
