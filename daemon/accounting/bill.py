@@ -1,5 +1,7 @@
 """Charges one request's slot, prompt tokens and generated tokens to its tenant's account."""
 
+from collections import Counter
+
 from treadle.daemon.accounting.account import Account
 from treadle.workers.protocol.events import Finish
 from treadle.workers.protocol.requests import EngineRequest
@@ -19,12 +21,17 @@ class Bill:
         "_generated_tokens",
         "_has_prepaid",
         "_prompt_tokens",
+        "_slots_by_tenant",
         "account",
         "prefilled_tokens",
     )
 
-    def __init__(self, account: Account, request: EngineRequest) -> None:
+    def __init__(
+        self, account: Account, request: EngineRequest, slots_by_tenant: Counter[Account] | None = None
+    ) -> None:
+        """`slots_by_tenant` counts the slots of this request's model alone, by which its fair shares go."""
         self.account = account
+        self._slots_by_tenant = Counter() if slots_by_tenant is None else slots_by_tenant
         self.prefilled_tokens = 0  # the most prompt tokens that a worker has computed or found in the cache
         self._prompt_tokens = sum(map(len, request.prompts))
         self._generated_tokens = 0
@@ -33,14 +40,23 @@ class Bill:
         account.requests += 1
         account.pending_prompt_tokens += self._prompt_tokens
 
+    @property
+    def tenant_slots(self) -> int:
+        """How many of the model's slots the tenant holds."""
+        return self._slots_by_tenant[self.account]
+
     def take_slot(self) -> None:
         self.account.slots += 1
+        self._slots_by_tenant[self.account] += 1
         if not self._has_prepaid:
             self._has_prepaid = True
             self.account.served_tokens += self._prompt_tokens + self._advance_tokens
 
     def release_slot(self) -> None:
         self.account.slots -= 1
+        self._slots_by_tenant[self.account] -= 1
+        if not self.tenant_slots:
+            del self._slots_by_tenant[self.account]
 
     def add_generated(self, token_count: int) -> None:
         self.account.generated_tokens += token_count

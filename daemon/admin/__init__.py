@@ -1,1 +1,1 @@
-"""The operator's routes: health probes (health.py), /metrics (metrics.py), and /workers (worker_control.py)."""
+"""The operator's routes: health probes, /metrics, /workers (worker_control.py) and /models (model_control.py)."""

@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from treadle.daemon.http.request_context import CONTEXT, deployment_of
+from treadle.daemon.http.request_context import CONTEXT, registry_of
 from treadle.daemon.http.routes import Route
 from treadle.daemon.routing.router import UnavailableError
 
@@ -10,7 +10,10 @@ from treadle.daemon.routing.router import UnavailableError
 async def readiness(request: web.Request) -> web.StreamResponse:
     if request[CONTEXT].server.is_draining:
         raise UnavailableError("the server is shutting down")
-    if not deployment_of(request).pool.router.is_ready:
+    registry = registry_of(request)
+    if not registry.has_started:
+        raise UnavailableError("the first models are loading")
+    if not registry.is_ready:
         raise UnavailableError("no worker is ready")
     return web.json_response({"status": "ok"})
 
@@ -21,8 +24,8 @@ async def liveness(request: web.Request) -> web.StreamResponse:
 
 
 ROUTES = (
-    Route("GET", "/health", readiness, access="open", logging="probe"),
-    Route("GET", "/v1/health", readiness, access="open", logging="probe"),
-    Route("GET", "/readyz", readiness, access="open", logging="probe"),
-    Route("GET", "/livez", liveness, access="open", logging="probe", needs_model=False),
+    Route("GET", "/health", readiness, access="open", logging="probe", model_use="registry"),
+    Route("GET", "/v1/health", readiness, access="open", logging="probe", model_use="registry"),
+    Route("GET", "/readyz", readiness, access="open", logging="probe", model_use="registry"),
+    Route("GET", "/livez", liveness, access="open", logging="probe", model_use="none"),
 )

@@ -6,16 +6,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from aiohttp import web
 from prometheus_client import PROCESS_COLLECTOR, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from treadle import __version__
-from treadle.daemon.deployments.deployment import Deployment
-from treadle.daemon.deployments.request_metrics import LatencyHistogram
-from treadle.daemon.http.request_context import CONTEXT, ServerState, deployment_of, run_job
+from treadle.daemon.deployments.request_metrics import LatencyHistogram, RequestMetrics
+from treadle.daemon.http.model_choice import model_named
+from treadle.daemon.http.request_context import CONTEXT, ServerState, registry_of, run_job
 from treadle.daemon.http.routes import Route
+from treadle.daemon.registry.registered_model import RegisteredModel
+from treadle.daemon.registry.registry import ModelRegistry
 from treadle.daemon.system.logs import dropped_lines
 from treadle.kernels.batch import PAGE_TOKENS
 
@@ -49,46 +52,69 @@ class _SpeedSinceScrape:
         return tokens / seconds if seconds > 0 else 0.0
 
 
+class _ModelFigures:
+    """One model's sums, and the present state of all its pools. While it is being replaced, it has two."""
+
+    def __init__(self, model: RegisteredModel) -> None:
+        pools = [instance.pool for instance in model.instances if instance.pool]
+        for pool in pools:
+            model.metrics.collect(pool)
+        self.metrics = model.metrics
+        self.status = model.status
+        self.workers = [worker for pool in pools for worker in pool.workers]
+        self.queued_requests = model.waiting_calls + sum(pool.router.queued_requests for pool in pools)
+        self.running_requests = sum(pool.router.running_requests for pool in pools)
+
+
 class MetricsEndpoint:
     """The handler of /metrics, with what it remembers between scrapes."""
 
     def __init__(self) -> None:
-        self._prompt_speed = _SpeedSinceScrape()
-        self._answer_speed = _SpeedSinceScrape()
+        self._speeds = WeakKeyDictionary[RequestMetrics, tuple[_SpeedSinceScrape, _SpeedSinceScrape]]()
         self._started_at = int(time.time())  # Collectors date the counters from it.
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
-        server = request[CONTEXT].server
-        deployment = deployment_of(request)
-        deployment.metrics.collect(deployment.pool)
-        families = [
-            *_request_metrics(server, deployment),
-            *_worker_metrics(server, deployment),
-            *self._llama_server_metrics(deployment),
-        ]
-        size_bytes = SERIES_BYTES * sum(len(family.samples) for family in families)
-        body = await run_job(request, size_bytes, lambda: generate_latest(_Snapshot(families)))
+        """Every model's metrics, or with `?model=`, one model's. A daemon with a catalogue labels them by model."""
+        registry = registry_of(request)
+        name = request.query.get("model")
+        models = [model_named(request, name)] if name else registry.models_at_work
+        families: dict[str, Metric] = {}
+        for model in models:
+            figures = _ModelFigures(model)
+            own_families = [*_request_metrics(figures), *_worker_metrics(figures), *self._llama_server_metrics(figures)]
+            if registry.settings.has_catalogue:
+                own_families = [
+                    _naming_model(family, model.name) for family in (*own_families, *_load_metrics(figures))
+                ]
+            for family in own_families:
+                if families.setdefault(family.name, family) is not family:
+                    families[family.name].samples += family.samples
+        snapshot = _Snapshot([*families.values(), *_daemon_metrics(request[CONTEXT].server, registry)])
+        size_bytes = SERIES_BYTES * sum(len(family.samples) for family in snapshot.families)
+        body = await run_job(request, size_bytes, lambda: generate_latest(snapshot))
         headers = {"Content-Type": CONTENT_TYPE, "Process-Start-Time-Unix": str(self._started_at)}
         return web.Response(body=body, headers=headers)
 
-    def _llama_server_metrics(self, deployment: Deployment) -> Iterator[Metric]:
+    def _llama_server_metrics(self, figures: _ModelFigures) -> Iterator[Metric]:
         """The `llamacpp:` metrics, so that dashboards made for llama-server keep working."""
-        metrics, router = deployment.metrics, deployment.pool.router
-        computed_tokens = router.prompt_tokens - router.cached_tokens
-        prompt_speed = self._prompt_speed.update(computed_tokens, metrics.prompt_seconds)
-        answer_speed = self._answer_speed.update(metrics.decode_tokens, metrics.generation_seconds)
+        metrics = figures.metrics
+        cached_tokens = metrics.router_totals["cached_tokens"]
+        computed_tokens = metrics.router_totals["prompt_tokens"] - cached_tokens
+        prompts, answers = self._speeds.setdefault(metrics, (_SpeedSinceScrape(), _SpeedSinceScrape()))
+        prompt_speed = prompts.update(computed_tokens, metrics.prompt_seconds)
+        answer_speed = answers.update(metrics.decode_tokens, metrics.generation_seconds)
         steps = metrics.worker_totals["steps"]
         mean_slots = metrics.worker_totals["slot_steps"] / max(1, steps)
         for name, help, value in (
             ("prompt_tokens_total", "Prompt tokens that were not in the cache", computed_tokens),
-            ("prompt_tokens_cached_total", "Prompt tokens that were in the cache", router.cached_tokens),
+            ("prompt_tokens_cached_total", "Prompt tokens that were in the cache", cached_tokens),
             ("prompt_seconds_total", "Requests' time on their prompts", metrics.prompt_seconds),
             ("prompt_tokens_seconds", "A prompt's tokens a second, since the last scrape", prompt_speed),
             ("tokens_predicted_total", "Tokens of ended answers", metrics.answer_tokens),
             ("tokens_predicted_seconds_total", "Requests' time on their answers", metrics.generation_seconds),
             ("predicted_tokens_seconds", "An answer's tokens a second, since the last scrape", answer_speed),
-            ("requests_processing", "Requests that hold a slot", router.running_requests),
-            ("requests_deferred", "Requests that wait for a slot", router.queued_requests),
+            ("requests_processing", "Requests that hold a slot", figures.running_requests),
+            ("requests_deferred", "Requests that wait for a slot", figures.queued_requests),
             ("n_tokens_max", "The most tokens that one request has had in the cache", metrics.longest_sequence_tokens),
             ("n_decode_total", "Engine steps", steps),
             ("n_busy_slots_per_decode", "The mean number of running slots in a step", mean_slots),
@@ -96,8 +122,9 @@ class MetricsEndpoint:
             yield _plain(f"llamacpp:{name}", help, value)
 
 
-def _request_metrics(server: ServerState, deployment: Deployment) -> Iterator[Metric]:
-    metrics, router = deployment.metrics, deployment.pool.router
+def _request_metrics(figures: _ModelFigures) -> Iterator[Metric]:
+    metrics = figures.metrics
+    totals = metrics.router_totals
     yield _histogram("treadle_queue_seconds", "Waits for a slot", metrics.queue_time)
     yield _histogram(
         "treadle_first_token_seconds", "From joining the queue to the first token", metrics.time_to_first_token
@@ -105,26 +132,16 @@ def _request_metrics(server: ServerState, deployment: Deployment) -> Iterator[Me
     yield _histogram("treadle_inter_token_seconds", "From each token to the next", metrics.inter_token_latency)
     outcomes = {(name,): count for name, count in metrics.outcomes.items()}
     yield _labelled("treadle_requests_total", "Requests that have ended", ["outcome"], outcomes)
-    yield _labelled(
-        "treadle_http_responses_total", "HTTP calls that have ended", ["route", "status"], server.response_counts
-    )
-    yield _plain("treadle_queued_requests", "Requests that wait for a slot", router.queued_requests)
-    yield _plain("treadle_running_requests", "Requests that hold a slot", router.running_requests)
-    yield _plain("treadle_prompt_tokens_total", "Prompt tokens of ended requests", router.prompt_tokens)
-    yield _plain("treadle_cached_tokens_total", "Prompt tokens that came from the cache", router.cached_tokens)
+    yield _plain("treadle_queued_requests", "Requests that wait for a slot", figures.queued_requests)
+    yield _plain("treadle_running_requests", "Requests that hold a slot", figures.running_requests)
+    yield _plain("treadle_prompt_tokens_total", "Prompt tokens of ended requests", totals["prompt_tokens"])
+    yield _plain("treadle_cached_tokens_total", "Prompt tokens that came from the cache", totals["cached_tokens"])
     yield _plain("treadle_generated_tokens_total", "Tokens of answers", metrics.generated_tokens)
-    yield _plain("treadle_failovers_total", "Requests moved off a worker", router.failovers)
-    used = {
-        (tenant.name, kind): count
-        for tenant in server.keyring.tenants
-        for kind, count in (("prompt", tenant.account.prompt_tokens), ("generated", tenant.account.generated_tokens))
-        if count
-    }
-    yield _labelled("treadle_tenant_tokens_total", "Tokens, as a key's limit counts them", ["tenant", "kind"], used)
+    yield _plain("treadle_failovers_total", "Requests moved off a worker", totals["failovers"])
 
 
-def _worker_metrics(server: ServerState, deployment: Deployment) -> Iterator[Metric]:
-    totals, workers = deployment.metrics.worker_totals, deployment.pool.workers
+def _worker_metrics(figures: _ModelFigures) -> Iterator[Metric]:
+    totals, workers = figures.metrics.worker_totals, figures.workers
     states = Counter(worker.state for worker in workers)
     pages = {}
     for worker in workers:
@@ -132,9 +149,8 @@ def _worker_metrics(server: ServerState, deployment: Deployment) -> Iterator[Met
         pages[worker.id, "used"] = status.used_pages
         pages[worker.id, "cached"] = status.cached_pages
         pages[worker.id, "free"] = status.total_pages - status.used_pages - status.cached_pages
-    preemptions = totals["preemptions"] + deployment.pool.router.preemptions
+    preemptions = totals["preemptions"] + figures.metrics.router_totals["preemptions"]
     ready_slots = sum(worker.status.slots for worker in workers if worker.state == "ready")
-    is_ready = deployment.pool.router.is_ready and not server.is_draining
 
     yield _labelled("treadle_workers", "Workers", ["state"], {(name,): states[name] for name in WORKER_STATES})
     yield _labelled(
@@ -153,10 +169,35 @@ def _worker_metrics(server: ServerState, deployment: Deployment) -> Iterator[Met
     yield _plain("treadle_busy_seconds_total", "Workers' time in steps", totals["busy_seconds"])
     yield _plain("treadle_sampling_seconds_total", "Workers' time in sampling", totals["sampling_seconds"])
     yield _plain("treadle_worker_restarts_total", "Workers started in place of others", totals["restarts"])
+
+
+def _load_metrics(figures: _ModelFigures) -> Iterator[Metric]:
+    yield _plain("treadle_model_loaded", "1 while the model is loaded", 1 if figures.status == "loaded" else 0)
+    loads = {(outcome,): count for outcome, count in figures.metrics.loads.items()}
+    yield _labelled("treadle_model_loads_total", "Loads of the model that have ended", ["outcome"], loads)
+
+
+def _daemon_metrics(server: ServerState, registry: ModelRegistry) -> Iterator[Metric]:
+    yield _labelled(
+        "treadle_http_responses_total", "HTTP calls that have ended", ["route", "status"], server.response_counts
+    )
+    used = {
+        (tenant.name, kind): count
+        for tenant in server.keyring.tenants
+        for kind, count in (("prompt", tenant.account.prompt_tokens), ("generated", tenant.account.generated_tokens))
+        if count
+    }
+    yield _labelled("treadle_tenant_tokens_total", "Tokens, as a key's limit counts them", ["tenant", "kind"], used)
+    is_ready = registry.is_ready and not server.is_draining
     yield _plain("treadle_ready", "1 while /readyz is 200", 1 if is_ready else 0)
     yield _plain("treadle_key_file_stale", "1 while the key file cannot be used", 1 if server.keyring.is_stale else 0)
     yield _plain("treadle_log_dropped_lines_total", "Lines that stderr did not take", dropped_lines())
     yield _labelled("treadle_build_info", "Always 1", ["version"], {(__version__,): 1})
+
+
+def _naming_model(family: Metric, name: str) -> Metric:
+    family.samples = [sample._replace(labels={"model": name} | sample.labels) for sample in family.samples]
+    return family
 
 
 def _plain(name: str, help: str, value: float) -> Metric:
@@ -179,4 +220,4 @@ def _histogram(name: str, help: str, histogram: LatencyHistogram) -> Metric:
 
 def routes() -> list[Route]:
     """The route, for one server."""
-    return [Route("GET", "/metrics", MetricsEndpoint().handle, access="admin", logging="polled")]
+    return [Route("GET", "/metrics", MetricsEndpoint().handle, access="admin", logging="polled", model_use="registry")]

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from functools import partial
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from aiohttp import web
 
@@ -15,8 +15,10 @@ from treadle.daemon.fields.model import RequestFields
 from treadle.daemon.fields.types import number
 from treadle.daemon.http.body import parse_body
 from treadle.daemon.http.errors import NotFoundError
-from treadle.daemon.http.request_context import deployment_of
+from treadle.daemon.http.model_choice import model_named
+from treadle.daemon.http.request_context import registry_of
 from treadle.daemon.http.routes import Route
+from treadle.daemon.registry.instance import ModelInstance
 from treadle.workers.protocol.errors import TreadleError
 
 log = logging.getLogger(__name__)
@@ -24,27 +26,45 @@ log = logging.getLogger(__name__)
 GOALS: dict[str, WorkerGoal] = {"drain": "drain", "resume": "serve", "replace": "replace"}  # for each action in a path
 
 
+class _PlacedWorker(NamedTuple):
+    worker: WorkerSupervisor
+    pool: WorkerPool
+    instance: ModelInstance
+
+
 class WorkerControlFields(RequestFields):
     drain_timeout: Annotated[float | None, number(0, 86_400)] = None
 
 
+def _workers(request: web.Request) -> list[_PlacedWorker]:
+    """The workers of every model, or of the one that the query's `model` names, in the order of their ids."""
+    name = request.query.get("model")
+    models = [model_named(request, name)] if name else registry_of(request).models_at_work
+    workers = [
+        _PlacedWorker(worker, instance.pool, instance)
+        for model in models
+        for instance in model.instances
+        if instance.pool
+        for worker in instance.pool.workers
+    ]
+    return sorted(workers, key=lambda placed: placed.worker.id)
+
+
 async def list_workers(request: web.Request) -> web.StreamResponse:
-    pool = deployment_of(request).pool
-    return web.json_response([_describe(pool, worker) for worker in pool.workers])
+    return web.json_response(list(map(_describe, _workers(request))))
 
 
 async def control_worker(action: str, request: web.Request) -> web.StreamResponse:
     """Drain, resume or replace one worker, and reply when that is done."""
     drain_seconds = await _read_drain_seconds(request)
-    pool = deployment_of(request).pool
-    workers = {str(worker.id): worker for worker in pool.workers if worker.goal != "remove"}
-    worker = workers.get(request.match_info["id"])
-    if worker is None:
+    workers = {str(placed.worker.id): placed for placed in _workers(request) if not placed.worker.is_leaving}
+    placed = workers.get(request.match_info["id"])
+    if placed is None:
         raise NotFoundError("there is no such worker: /workers lists them")
-    log.info("worker %d is to %s", worker.id, action)
-    if fault := await _reach_goal(pool, worker, GOALS[action], drain_seconds):
+    log.info("worker %d is to %s", placed.worker.id, action)
+    if fault := await _reach_goal(placed.pool, placed.worker, GOALS[action], drain_seconds):
         raise TreadleError(fault)
-    return web.json_response(_describe(pool, worker))
+    return web.json_response(_describe(placed))
 
 
 class RollingReplacement:
@@ -56,16 +76,16 @@ class RollingReplacement:
     async def handle(self, request: web.Request) -> web.StreamResponse:
         drain_seconds = await _read_drain_seconds(request)
         if self._round is None or self._round.done():
-            self._round = asyncio.create_task(_replace_all(deployment_of(request).pool, drain_seconds))
+            self._round = asyncio.create_task(_replace_all(_workers(request), drain_seconds))
         if fault := await asyncio.shield(self._round):
             raise TreadleError(fault)
         return await list_workers(request)
 
 
-async def _replace_all(pool: WorkerPool, drain_seconds: float | None) -> str | None:
+async def _replace_all(workers: list[_PlacedWorker], drain_seconds: float | None) -> str | None:
     """Returns what went wrong, if anything."""
     # Workers that are not ready go first, so that a fault which keeps workers from starting costs no healthy worker.
-    for worker in sorted(pool.workers, key=lambda worker: worker.state == "ready"):
+    for worker, pool, _ in sorted(workers, key=lambda placed: placed.worker.state == "ready"):
         if worker.goal in ("serve", "replace"):
             log.info("worker %d is to be replaced", worker.id)
             if fault := await _reach_goal(pool, worker, "replace", drain_seconds):
@@ -81,7 +101,7 @@ async def _reach_goal(
     """Returns what went wrong, if anything."""
     await pool.reach_goal(worker, goal, drain_seconds)
     wanted_state = "drained" if goal == "drain" else "ready"
-    if worker.state == wanted_state:
+    if worker.state == wanted_state or (worker.is_leaving and not worker.status.error):  # as in an unloading
         return None
     cause = worker.status.error or f"it is now {worker.state}"
     return f"worker {worker.id} is not {wanted_state}: {cause}"
@@ -97,10 +117,13 @@ async def _read_drain_seconds(request: web.Request) -> float | None:
     return await parse_body(request, parse, may_be_empty=True)
 
 
-def _describe(pool: WorkerPool, worker: WorkerSupervisor) -> Json:
+def _describe(placed: _PlacedWorker) -> Json:
+    worker, pool, instance = placed
     status = worker.status
     return {
         "id": worker.id,
+        "model": instance.name,
+        "is_retired": instance.is_retired,
         "pid": status.pid or None,
         "node": worker.resources.node,
         "device": status.device or None,
@@ -131,11 +154,9 @@ def _describe(pool: WorkerPool, worker: WorkerSupervisor) -> Json:
 def routes() -> list[Route]:
     """The routes, for one server."""
     field_names = WorkerControlFields.spellings()
+    control = partial(Route, "POST", field_names=field_names, access="control", model_use="registry")
     return [
-        Route("GET", "/workers", list_workers, access="admin", logging="polled"),
-        Route("POST", "/workers/replace", RollingReplacement().handle, field_names, access="control"),
-        *(
-            Route("POST", f"/workers/{{id}}/{action}", partial(control_worker, action), field_names, access="control")
-            for action in GOALS
-        ),
+        Route("GET", "/workers", list_workers, access="admin", logging="polled", model_use="registry"),
+        control("/workers/replace", RollingReplacement().handle),
+        *(control(f"/workers/{{id}}/{action}", partial(control_worker, action)) for action in GOALS),
     ]

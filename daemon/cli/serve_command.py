@@ -15,12 +15,13 @@ from treadle.daemon.cli.flags.grammar_check import check_grammar
 from treadle.daemon.cli.flags.typer_options import as_usage_errors, with_flags
 from treadle.daemon.settings.declaration import build_group, declared_settings
 from treadle.daemon.settings.flags.serve import ServeFlags
-from treadle.daemon.settings.loading import check_settings, gather_settings
+from treadle.daemon.settings.loading import GivenSettings, check_settings, gather_settings
 from treadle.daemon.settings.sources.command_line import FlagReader
 from treadle.daemon.settings.sources.given import typed_values
 from treadle.daemon.system.logs import JsonLogStream, json_line
 
 if TYPE_CHECKING:
+    from treadle.daemon.settings.catalogue import Catalogue
     from treadle.daemon.settings.serve import ServeSettings
 
 
@@ -33,6 +34,7 @@ class ParsedCommand(NamedTuple):
     """What a `ServeCommand` has read."""
 
     settings: "ServeSettings"
+    catalogue: "Catalogue"
     own_flags: Any  # an instance of the command's `own_flags`
 
 
@@ -52,9 +54,26 @@ class ServeCommand(TyperCommand):
             return super().parse_args(ctx, ["--help"])
         with _reporting_in(given.text_of("--log-format")), as_usage_errors():
             settings = check_settings(given, check_grammar)
+            catalogue = _catalogue_of(given, settings)
             own_values = [value for value in given.values if value.setting in own_settings]
-            ctx.obj = ParsedCommand(settings, build_group(self.own_flags, typed_values(own_values)))
+            ctx.obj = ParsedCommand(settings, catalogue, build_group(self.own_flags, typed_values(own_values)))
         return []
+
+
+def read_catalogue(config_path: str) -> "Catalogue":
+    """The models that `treadle serve --config` would have."""
+    command_line = FlagReader(declared_settings(ServeFlags))
+    command_line.read_flag("--config", config_path)
+    given = gather_settings(command_line, os.environ)
+    return _catalogue_of(given, check_settings(given, check_grammar))
+
+
+def _catalogue_of(given: GivenSettings, settings: "ServeSettings") -> "Catalogue":
+    from treadle.daemon.settings.catalogue import Catalogue  # Neither --help nor a refusal waits for this.
+
+    catalogue = Catalogue(given, settings, check_grammar)
+    catalogue.note_ignored()
+    return catalogue
 
 
 def _options_for_help(own_flags: type) -> list[Any]:

@@ -6,6 +6,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import ray
@@ -13,13 +15,14 @@ from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskErro
 
 from treadle.daemon.cluster.errors import WorkerLostError
 from treadle.daemon.cluster.interface import HEARTBEAT_SECONDS
-from treadle.daemon.cluster.ray_gpus import show_assigned_gpus_in_order
+from treadle.daemon.cluster.ray_gpus import show_all_gpus, show_assigned_gpus_in_order
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.adapters import PackedAdapter
 
 log = logging.getLogger(__name__)
 
 GPU_WAIT_WARNING_SECONDS = 15  # how long a worker may wait for its GPUs before the operator is told
+KILL_SECONDS = 5
 FRAMES_PER_CALL = 2048  # Ray keeps a record of every item until its generator ends, so none may run for ever
 SEND_CHECK_SECONDS = 1.0  # between looks at the results of the calls that carry frames to a worker
 MAX_SEND_CHECKS = 30  # a worker is lost if more checks than this find the same send unanswered
@@ -28,16 +31,22 @@ MAX_SEND_CHECKS = 30  # a worker is lost if more checks than this find the same 
 class WorkerActor:
     """The Ray actor that hosts one worker, in a process of its own."""
 
-    def __init__(self, config: WorkerConfig, read_adapter: Callable[[PackedAdapter], bytes] | None = None) -> None:
+    def __init__(self, read_adapter: Callable[[PackedAdapter], bytes] | None = None) -> None:
         # Imported here, since the daemon imports this module too, and has no use for an engine.
         from treadle.workers.runtime.worker import Worker
 
-        if config.gpus:
-            show_assigned_gpus_in_order()
-        self._worker = Worker(config, read_adapter) if read_adapter else Worker(config)
+        self._make_worker = partial(Worker, read_adapter=read_adapter) if read_adapter else Worker
         self._lock = threading.Lock()
         self._early_frames: dict[int, bytes] = {}  # by number
         self._next_number = 0
+
+    def start(self, config: WorkerConfig) -> None:
+        """Start the worker. The actor's process may have been waiting for this, with all its modules imported."""
+        if config.planned_gpu_bytes:
+            show_all_gpus()
+        elif config.gpus:
+            show_assigned_gpus_in_order()
+        self._worker = self._make_worker(config)
 
     def send(self, number: int, frame: bytes) -> None:
         """Pass frames to the worker in the order of their numbers.
@@ -83,6 +92,15 @@ class ActorConnection:
             **options,
         ).remote(*arguments)
 
+    def _kill_actor(self) -> None:
+        """Kill the actor, and wait for a while until it answers no more."""
+        ray.kill(self._actor)
+        deadline = time.monotonic() + KILL_SECONDS
+        with suppress(RayError):
+            while time.monotonic() < deadline:
+                ray.get(self._actor.__ray_ready__.remote(), timeout=KILL_SECONDS)
+                time.sleep(0.005)
+
     def _actor_frames(self) -> Iterator[bytes]:
         checked_at = time.monotonic()
         while True:
@@ -113,28 +131,32 @@ class ActorConnection:
 
 
 class LocalActorConnection(ActorConnection):
-    """A `WorkerConnection` to a worker that it starts on the embedded Ray.
+    """A `WorkerConnection` to an actor that it starts on the embedded Ray, and which `assign` gives a worker to run.
 
     `explain` adds to the cause of a loss whatever the machine is short of.
     """
 
-    def __init__(self, config: WorkerConfig, worker_id: int, explain: Callable[[str], str]) -> None:
+    def __init__(self, gpus: int, explain: Callable[[str], str]) -> None:
         super().__init__()
         self._explain = explain
+        self._gpus = gpus
+        self._create_actor(WorkerActor, gpus)
+
+    def assign(self, config: WorkerConfig, worker_id: int) -> None:
         self._worker_id = worker_id
-        self._gpus = config.gpus
-        self._create_actor(WorkerActor, config.gpus, config)
+        self._started = self._actor.start.remote(config)
 
     def frames(self) -> Iterator[bytes]:
         try:
             if self._gpus:
                 self._warn_if_gpus_are_late()
+            ray.get(self._started)
             yield from self._actor_frames()
         except RayError as error:
             raise WorkerLostError(self._explain(describe_ray_error(error))) from None
 
     def close(self) -> None:
-        ray.kill(self._actor)
+        self._kill_actor()
 
     def _warn_if_gpus_are_late(self) -> None:
         ready, _ = ray.wait([self._actor.__ray_ready__.remote()], timeout=GPU_WAIT_WARNING_SECONDS)

@@ -5,14 +5,17 @@ import logging
 import secrets
 import shutil
 import threading
+import time
+from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Any, NoReturn
+from math import inf
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from treadle.daemon.cluster.children import ChildProcesses
 from treadle.daemon.cluster.errors import one_line
-from treadle.daemon.cluster.interface import WorkerConnection, WorkerResources, local_resources
+from treadle.daemon.cluster.interface import WorkerConnection, WorkerResources
 from treadle.daemon.cluster.isolation import (
     OBJECT_STORE_BYTES,
     disable_agents,
@@ -21,15 +24,22 @@ from treadle.daemon.cluster.isolation import (
 )
 from treadle.daemon.cluster.ray_gpus import count_only_nvidia_gpus
 from treadle.daemon.cluster.temp_folder import check_temp_folder, explain_ray_failure, make_temp_folder, ray_temp_dir
-from treadle.daemon.placement.policy import WorkerPlacement
+from treadle.daemon.cluster.this_machine import NODE_ID, LocalHost, ThisMachine
+from treadle.daemon.placement.policy import PlacementRequest
+from treadle.daemon.settings.serve import ServeSettings
+from treadle.daemon.system.threads import run_in_thread
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.errors import TreadleError
+
+if TYPE_CHECKING:
+    from treadle.daemon.cluster.actor import LocalActorConnection
 
 log = logging.getLogger(__name__)
 
 START_SECONDS = 120
 STOP_WAIT_SECONDS = 5  # how long a stop waits for a start that is under way
 POLL_SECONDS = 0.5  # between looks at Ray's processes
+SPARE_DELAY_SECONDS = 1.5  # after a worker's start, so that starting the next spare process does not slow it
 
 
 class EmbeddedRay:
@@ -37,17 +47,27 @@ class EmbeddedRay:
 
     description = "on Ray"
 
-    def __init__(self, gpus: int, logs_json: bool) -> None:
-        self.placements: tuple[WorkerPlacement, ...] = ()  # one for each worker, to be set before the start
-        self._gpus = gpus
-        self._logs_json = logs_json
+    def __init__(self, machine: ThisMachine, settings: ServeSettings) -> None:
+        self.inventories = {NODE_ID: machine.inventory}
+        self._machine = machine
+        self._logs_json = settings.logs_json
+        # Models that load on demand share their GPUs, so Ray assigns none, and any of them can take a spare process.
+        self._ray_gpus = 0 if settings.has_catalogue else machine.gpu_count
+        self._keeps_spare = settings.has_catalogue
+        self._spares: deque[LocalActorConnection] = deque()  # one at most, whose worker is yet to be started
+        self._spare_taken_at = -inf
+        self._first_workers = 1
         self._children = ChildProcesses()
-        self._fatal_error: TreadleError | None = None  # set by `connect`, for `watch` to raise
+        self._fatal_error: TreadleError | None = None  # set by `_start_worker`, for `watch` to raise
         self._temp_folder = ""
         self._ray_node: Future[Any] = Future()  # Ray's own `Node` object, once it is up
         self._start_lock = threading.Lock()  # held while Ray makes processes and files; `stop` takes it for good
 
-    async def start(self) -> None:
+    def host(self, settings: ServeSettings, request: PlacementRequest) -> LocalHost:
+        return LocalHost(self._machine, settings, request, self._start_worker)
+
+    async def start(self, first_workers: int) -> None:
+        self._first_workers = first_workers
         self._temp_folder = make_temp_folder()
         set_ray_environment(secrets.token_hex(32))
         self._ray_node.set_running_or_notify_cancel()
@@ -60,19 +80,24 @@ class EmbeddedRay:
             raise TreadleError(explain_ray_failure(message, self._temp_folder)) from error
         self._children.start_reaper(self._temp_folder, self._logs_json)
 
-    async def allocatable(self, wanted_workers: int | None) -> list[WorkerResources]:
-        return local_resources(len(self.placements))
-
-    def connect(self, config: WorkerConfig, resources: WorkerResources) -> WorkerConnection:
-        from treadle.daemon.cluster.actor import LocalActorConnection
-
+    def _start_worker(self, config: WorkerConfig, resources: WorkerResources) -> WorkerConnection:
         try:
             self._check_folder()
         except TreadleError as error:
             self._fatal_error = error
             raise
-        explain = partial(explain_ray_failure, temp_folder=self._temp_folder)
-        return LocalActorConnection(self.placements[resources.index].applied_to(config), resources.index, explain)
+        self._spare_taken_at = time.monotonic()
+        try:
+            connection = self._spares.pop()
+        except IndexError:
+            connection = self._start_process(config.gpus if self._ray_gpus else 0)
+        connection.assign(config, resources.index)
+        return connection
+
+    def _start_process(self, gpus: int = 0) -> "LocalActorConnection":
+        from treadle.daemon.cluster.actor import LocalActorConnection
+
+        return LocalActorConnection(gpus, partial(explain_ray_failure, temp_folder=self._temp_folder))
 
     async def watch(self) -> NoReturn:
         """Raise `TreadleError` when one of Ray's processes dies, or a new worker finds Ray's folder gone.
@@ -91,6 +116,8 @@ class EmbeddedRay:
                 if not has_warned:
                     log.warning("WARNING: %s. The daemon will exit when it next needs a worker", error)
                 has_warned = True
+            if self._keeps_spare and not self._spares and time.monotonic() > self._spare_taken_at + SPARE_DELAY_SECONDS:
+                self._spares.append(await run_in_thread("spare", self._start_process))
             await asyncio.sleep(POLL_SECONDS)
         raise self._fatal_error
 
@@ -128,8 +155,8 @@ class EmbeddedRay:
                 address="local",
                 include_dashboard=False,
                 _node_ip_address="127.0.0.1",
-                num_cpus=len(self.placements),  # Ray starts a process for each in advance, to become the actors
-                num_gpus=self._gpus,
+                num_cpus=self._first_workers,  # Ray starts a process for each in advance, to become the actors
+                num_gpus=self._ray_gpus,
                 resources={"TPU": 0},  # counting them would ask a metadata address
                 object_store_memory=OBJECT_STORE_BYTES,
                 _temp_dir=ray_temp_dir(self._temp_folder),

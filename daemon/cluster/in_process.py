@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NoReturn
 
-from treadle.daemon.cluster.interface import HEARTBEAT_SECONDS, WorkerResources, local_resources
-from treadle.daemon.placement.policy import WorkerPlacement
+from treadle.daemon.cluster.interface import HEARTBEAT_SECONDS, WorkerResources
+from treadle.daemon.cluster.this_machine import NODE_ID, LocalHost, ThisMachine
+from treadle.daemon.placement.policy import PlacementRequest
+from treadle.daemon.settings.serve import ServeSettings
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.runtime.worker import Worker
 
@@ -28,6 +30,7 @@ class InProcessConnection:
     def close(self) -> None:
         self._is_closed = True
         self._worker.close()
+        self._worker.join()
 
 
 class InProcessCluster:
@@ -35,19 +38,15 @@ class InProcessCluster:
 
     description = "in this process"
 
-    def __init__(self) -> None:
-        self.placements: tuple[WorkerPlacement, ...] = ()  # one for each worker, to be set before the start
+    def __init__(self, machine: ThisMachine) -> None:
+        self.inventories = {NODE_ID: machine.inventory}
+        self._machine = machine
 
-    async def start(self) -> None:
+    def host(self, settings: ServeSettings, request: PlacementRequest) -> LocalHost:
+        return LocalHost(self._machine, settings, request, _start_worker)
+
+    async def start(self, first_workers: int) -> None:
         pass
-
-    async def allocatable(self, wanted_workers: int | None) -> list[WorkerResources]:
-        return local_resources(len(self.placements))
-
-    def connect(self, config: WorkerConfig, resources: WorkerResources) -> InProcessConnection:
-        config = self.placements[resources.index].applied_to(config)
-        # Every worker here sees every GPU, so each is told the index of its first GPU.
-        return InProcessConnection(replace(config, first_gpu=resources.index * config.gpus))
 
     async def watch(self) -> NoReturn:
         await asyncio.Future()
@@ -55,3 +54,8 @@ class InProcessCluster:
 
     async def stop(self) -> None:
         pass
+
+
+def _start_worker(config: WorkerConfig, resources: WorkerResources) -> InProcessConnection:
+    """Every worker here sees every GPU, so each is told the index of its first."""
+    return InProcessConnection(replace(config, first_gpu=resources.gpus.start))

@@ -1,10 +1,16 @@
-"""The `Cluster` and `WorkerConnection` interfaces, through which the worker pool starts and talks to its workers."""
+"""The interfaces to the machines that run workers.
 
-import socket
-from collections.abc import Iterator
-from dataclasses import dataclass
+A daemon has one `Cluster`. That gives each model a `ModelHost`, which starts workers and returns a `WorkerConnection`
+to each.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import NoReturn, Protocol
 
+from treadle.daemon.placement.inventory import Inventory
+from treadle.daemon.placement.policy import PlacementRequest
+from treadle.daemon.settings.serve import ServeSettings
 from treadle.workers.config.worker_config import WorkerConfig
 
 HEARTBEAT_SECONDS = 1.0  # an idle worker sends a frame this often, and a busy one more often
@@ -12,11 +18,12 @@ HEARTBEAT_SECONDS = 1.0  # an idle worker sends a frame this often, and a busy o
 
 @dataclass(frozen=True, slots=True)
 class WorkerResources:
-    """One worker's share of a node. It only names the share: the cluster knows which cores and GPUs belong to it."""
+    """One worker's share of a node. Its `ModelHost` knows which cores belong to it."""
 
     node: str  # as the operator knows it
     index: int  # among the node's shares
     node_id: str = ""  # differs when a node comes back
+    gpus: range = field(default=range(0), compare=False)  # among the node's
 
 
 class WorkerConnection(Protocol):
@@ -29,35 +36,48 @@ class WorkerConnection(Protocol):
         """The worker's frames. It blocks for each, until the connection is closed or `WorkerLostError` is raised."""
 
     def close(self) -> None:
-        """End the worker, whatever state it is in. May block."""
+        """End the worker, whatever state it is in. It may block until the worker has gone."""
+
+
+class ModelHost(Protocol):
+    """A cluster as one model sees it, as if there were no other model."""
+
+    @property
+    def max_workers(self) -> int | None:
+        """How many workers the model may have. None is one for each of its `places`, however many there come to be."""
+
+    def places(self) -> list[WorkerResources]:
+        """Where a worker could run now, whether or not one does, best first."""
+
+    def fit(self, config: WorkerConfig, resources: WorkerResources) -> WorkerConfig | None:
+        """The configuration that a worker would get there. None if the node has no inventory yet."""
+
+    def ask_for(self, workers: int | None) -> None:
+        """Say how many workers are wanted, for the cluster's own autoscaler. None is as many as there is room for."""
+
+    def connect(self, config: WorkerConfig, resources: WorkerResources) -> WorkerConnection:
+        """Start a worker. May block."""
 
 
 class Cluster(Protocol):
-    """The machines that workers run on, and the means to start one there."""
+    """The machines that workers run on."""
 
     @property
     def description(self) -> str:
         """Where the workers run, as a phrase for the operator that completes "workers run …"."""
 
-    async def start(self) -> None:
-        """Get ready to run workers, or raise `TreadleError`."""
+    @property
+    def inventories(self) -> Mapping[str, Inventory]:
+        """What each node has, by its id. Another machine is listed only once a worker has begun to start there."""
 
-    async def allocatable(self, wanted_workers: int | None) -> list[WorkerResources]:
-        """The resources of every worker that there is room for now, in use or not, best first.
+    def host(self, settings: ServeSettings, request: PlacementRequest) -> ModelHost:
+        """A host for one model, or `TreadleError` if its settings ask for what there is not. It needs no `start`."""
 
-        The pool calls this every second. `wanted_workers`, unless None, is passed on to the cluster's own autoscaler.
-        """
-
-    def connect(self, config: WorkerConfig, resources: WorkerResources) -> WorkerConnection:
-        """Start a worker, with GPUs that no other worker has. May block."""
+    async def start(self, first_workers: int) -> None:
+        """Get ready to run workers, about this many of them at once, or raise `TreadleError`."""
 
     async def watch(self) -> NoReturn:
         """Wait until the cluster can run no more workers, and then raise `TreadleError`."""
 
     async def stop(self) -> None:
         """Leave no process or file behind, however far `start` got. The process must exit next."""
-
-
-def local_resources(workers: int) -> list[WorkerResources]:
-    """The resources of this many workers on this machine."""
-    return [WorkerResources(socket.gethostname(), index) for index in range(workers)]

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from treadle.daemon.console import forms
 from treadle.daemon.fields.sampling import describe_sampling
-from treadle.daemon.http.request_context import deployment_of
+from treadle.daemon.http.request_context import deployment_of, registry_of
 from treadle.daemon.http.routes import Route
 from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.system.threads import run_in_thread
@@ -96,13 +96,19 @@ async def about(request: web.Request) -> web.StreamResponse:
 
 async def activity(request: web.Request) -> web.StreamResponse:
     """The queue and the slots, which the Live page shows beside /workers."""
-    pool = deployment_of(request).pool
+    registry = registry_of(request)
+    routers = {instance.pool: instance.pool.router for instance in registry.instances if instance.pool}
+    waiting_calls = sum(model.waiting_calls for model in registry.models_at_work)
     return web.json_response(
         {
-            "queued": pool.router.queued_requests,
-            "prompt_tokens": pool.router.prompt_tokens,
-            "cached_tokens": pool.router.cached_tokens,
-            "slots": {worker.id: list(map(_slot_state, pool.router.slots(worker.id))) for worker in pool.workers},
+            "queued": waiting_calls + sum(router.queued_requests for router in routers.values()),
+            "prompt_tokens": sum(router.prompt_tokens for router in routers.values()),
+            "cached_tokens": sum(router.cached_tokens for router in routers.values()),
+            "slots": {
+                worker.id: list(map(_slot_state, router.slots(worker.id)))
+                for pool, router in routers.items()
+                for worker in pool.workers
+            },
         }
     )
 
@@ -114,10 +120,18 @@ def _slot_state(routed: RoutedRequest | None) -> str:
 
 
 ROUTES = (
-    Route("GET", "/", home_page, access="open", needs_model=False),
-    Route("GET", "/console/static/{name}", static_file, access="open", logging="polled", needs_model=False),
-    Route("GET", "/console/about", about, logging="polled"),
-    Route("GET", "/console/activity", activity, access="admin", logging="polled"),
-    Route("POST", "/console/rope", forms.rope, forms.RopeForm.spellings(), logging="polled"),
-    Route("POST", "/console/plan", forms.plan, forms.PlanForm.spellings(), access="admin", logging="polled"),
+    Route("GET", "/", home_page, access="open", model_use="none"),
+    Route("GET", "/console/static/{name}", static_file, access="open", logging="polled", model_use="none"),
+    Route("GET", "/console/about", about, logging="polled", model_use="description"),
+    Route("GET", "/console/activity", activity, access="admin", logging="polled", model_use="registry"),
+    Route("POST", "/console/rope", forms.rope, forms.RopeForm.spellings(), logging="polled", model_use="description"),
+    Route(
+        "POST",
+        "/console/plan",
+        forms.plan,
+        forms.PlanForm.spellings(),
+        access="admin",
+        logging="polled",
+        model_use="description",
+    ),
 )

@@ -1,7 +1,6 @@
 """One served model: its file, tokenizer, defaults and workers."""
 
 import hashlib
-import time
 
 from treadle import __version__
 from treadle.daemon.deployments.request_metrics import RequestMetrics
@@ -23,11 +22,16 @@ from treadle.workers.protocol.sampling_params import SamplingParams
 class Deployment:
     """All that belongs to one model, for the routes that serve it."""
 
-    def __init__(self, model: ServedModel, pool: WorkerPool, flag_defaults: RequestDefaults) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        pool: WorkerPool,
+        flag_defaults: RequestDefaults,
+        metrics: RequestMetrics | None = None,
+    ) -> None:
         self.model = model
         self.pool = pool
-        self.started_at = time.monotonic()
-        self.metrics = RequestMetrics()
+        self.metrics = metrics or RequestMetrics()
         self.grammars = GrammarCompiler()
         self.token_cache = TokenCache(model.tokenizer)
         self.infill_tokens = InfillTokens.of(model)

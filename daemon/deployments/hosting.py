@@ -1,93 +1,113 @@
-"""From the operator's flags to where the workers run, how many there are, and what each is told."""
+"""From a model's settings to where its workers could run, and the memory that each would take there."""
 
-import logging
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol
 
-from treadle.daemon.cluster.interface import Cluster
-from treadle.daemon.placement.description import describe_layout
-from treadle.daemon.placement.policy import WorkerPlacement, place_workers
+from treadle.daemon.cluster.interface import Cluster, WorkerResources
+from treadle.daemon.placement.inventory import Claim, Memory
 from treadle.daemon.routing.autoscaler import Autoscaler
-from treadle.daemon.settings.gpu_allotment import allot_gpus
+from treadle.daemon.settings.flags.workers import MAX_WORKERS
 from treadle.daemon.settings.serve import ServeSettings, placement_request, worker_config
-from treadle.daemon.system.machine import inspect_machine
-from treadle.daemon.system.threads import run_in_thread
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.memory.planner import PROCESS_BYTES, MemoryPlan, check_context_flags, plan_memory
+from treadle.workers.memory.size_text import format_size
+from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
-
-log = logging.getLogger(__name__)
+from treadle.workers.protocol.errors import TreadleError
 
 
 @dataclass(frozen=True, slots=True)
-class Hosting:
-    """Where the workers are to run: in this process, on an embedded Ray, or on a joined cluster.
+class _WorkerPlan:
+    """What one worker would be in one place."""
 
-    It is chosen before the model is fetched, so that a bad flag costs no download. `prepare` then fits the cluster to
-    the model. It returns what all workers are told, and the autoscaler if there is one.
+    claim: Claim
+    memory: MemoryPlan | None = None  # None where only the worker itself will know the memory
+    problem: str = ""
+
+
+class Hosting:
+    """One model's host, with the planner's figures for each of its places.
+
+    Raises `TreadleError` if the model could not run even alone. Making one blocks.
     """
 
-    cluster: Cluster  # not yet started
-    prepare: Callable[[ModelFile, ModelSpec], tuple[WorkerConfig, Autoscaler | None]]
+    def __init__(self, cluster: Cluster, settings: ServeSettings, file: ModelFile, spec: ModelSpec) -> None:
+        self.host = cluster.host(settings, placement_request(settings, file, spec))
+        self._settings = settings
+        self._spec = spec
+        self._plans: dict[WorkerResources, _WorkerPlan] = {}
+
+        self.config = worker_config(settings, str(file.path.absolute()), gpus=0)  # for every worker, before `fit`
+        check_context_flags(self.config, spec)
+        places = self.host.places()
+        fitted = [config for place in places if (config := self.host.fit(self.config, place))]
+        if fitted and len({(config.threads, config.gpus) for config in fitted}) == 1:  # The start-up summary shows it.
+            self.config = replace(self.config, threads=fitted[0].threads, gpus=fitted[0].gpus)
+        if places and all(self._plan(place).problem for place in places):
+            raise TreadleError(self._plan(places[0]).problem)
+
+    @property
+    def planned_sizes(self) -> WorkerSizes | None:
+        """The sizes that a worker will have, if they can be known before it starts."""
+        plans = (self._plan(place).memory for place in self.offers())
+        return next((plan.sizes for plan in plans if plan), None)
+
+    def offers(self) -> dict[WorkerResources, Claim]:
+        """The places where a worker could run, best first, each with the memory that it would take.
+
+        Among several models, a GPU is passed over if it would leave more layers to the CPU than another GPU would.
+        """
+        plans = {place: self._plan(place) for place in self.host.places()}
+        fitting = {place: plan for place, plan in plans.items() if not plan.problem} or plans
+        best_share = max((_gpu_share(plan.memory) for plan in fitting.values() if plan.memory), default=None)
+        is_choosy = self._settings.has_catalogue
+        return {
+            place: plan.claim
+            for place, plan in fitting.items()
+            if not (is_choosy and plan.memory) or _gpu_share(plan.memory) == best_share
+        }
+
+    def claim(self, place: WorkerResources) -> Claim:
+        return self._plan(place).claim
+
+    def autoscaler(self) -> Autoscaler | None:
+        """What chooses the number of workers while the model is loaded. None if there is to be one in every place."""
+        settings = self._settings
+        max_workers = self.host.max_workers
+        if settings.min_workers is None and not settings.has_catalogue:
+            return Autoscaler(max_workers, max_workers, settings.scale_down_seconds) if max_workers else None
+        return Autoscaler(settings.min_workers or 1, max_workers or MAX_WORKERS, settings.scale_down_seconds)
+
+    def _plan(self, place: WorkerResources) -> _WorkerPlan:
+        if place not in self._plans:
+            config = self.host.fit(self.config, place)
+            if config is None:
+                return _WorkerPlan(_unmeasured_claim(place))
+            self._plans[place] = self._make_plan(config, place)
+        return self._plans[place]
+
+    def _make_plan(self, config: WorkerConfig, place: WorkerResources) -> _WorkerPlan:
+        if place.gpus and not config.planned_gpu_bytes:
+            return _WorkerPlan(_unmeasured_claim(place))
+        plan = plan_memory(config, self._spec, config.planned_gpu_bytes)
+        ram = Memory(place.node_id)
+        claim = {ram: PROCESS_BYTES} | {Memory(place.node_id, gpu): config.gpu_reserve_bytes for gpu in place.gpus}
+        for run in plan.runs:
+            if run.gpu is not None:
+                claim[Memory(place.node_id, place.gpus[run.gpu])] += run.footprint.total_bytes
+            if run.gpu is None or config.has_unified_memory:
+                claim[ram] += run.footprint.total_bytes
+        problem = plan.problem
+        if place.gpus and not plan.gpu_layers and not problem:
+            free = format_size(max(config.planned_gpu_bytes))
+            problem = f"the GPU's {free} are too little for one layer and the reserve: give this model --device cpu"
+        return _WorkerPlan(claim, plan, problem)
 
 
-class _LocalCluster(Cluster, Protocol):
-    """A cluster on this machine alone, which is told each worker's cores before it starts."""
-
-    placements: tuple[WorkerPlacement, ...]
-
-
-async def choose_hosting(settings: ServeSettings) -> Hosting:
-    """The hosting that the settings ask for. Only that hosting's modules are imported, to keep the start quick."""
-    if settings.ray_address:
-        return _on_joined_cluster(settings, settings.ray_address)
-    return await _on_this_machine(settings)
+def _unmeasured_claim(place: WorkerResources) -> Claim:
+    """Any claim on a memory of unknown size counts as all of it."""
+    return {Memory(place.node_id, gpu): PROCESS_BYTES for gpu in (None, *place.gpus)}
 
 
-async def _on_this_machine(settings: ServeSettings) -> Hosting:
-    allotment = await run_in_thread("gpus", lambda: allot_gpus(settings))
-    cluster: _LocalCluster
-    if settings.in_process:
-        from treadle.daemon.cluster.in_process import InProcessCluster
-
-        cluster = InProcessCluster()
-    else:
-        from treadle.daemon.cluster.embedded import EmbeddedRay
-
-        cluster = EmbeddedRay(allotment.visible_gpus, settings.logs_json)
-
-    def prepare(file: ModelFile, spec: ModelSpec) -> tuple[WorkerConfig, Autoscaler]:
-        request = placement_request(settings, file, spec)
-        if allotment.gpus_per_worker:
-            request = replace(request, workers=allotment.workers, uses_gpus=True)
-        layout = place_workers(inspect_machine(), request)
-        if layout.reasons:
-            log.info("%s", " ".join(describe_layout(layout)))
-        cluster.placements = layout.placements
-
-        config = worker_config(settings, str(file.path.absolute()), allotment.gpus_per_worker)
-        thread_counts = {placement.threads for placement in layout.placements}
-        if len(thread_counts) == 1:  # The start-up summary shows it.
-            config = replace(config, threads=thread_counts.pop())
-        return config, _autoscaler(settings, max_workers=len(layout.placements))
-
-    return Hosting(cluster, prepare)
-
-
-def _on_joined_cluster(settings: ServeSettings, address: str) -> Hosting:
-    from treadle.daemon.cluster.joined.joined_ray import JoinedRay
-
-    cluster = JoinedRay(address, settings)
-
-    def prepare(file: ModelFile, spec: ModelSpec) -> tuple[WorkerConfig, Autoscaler | None]:
-        cluster.layouts.request = placement_request(settings, file, spec)
-        autoscaler = _autoscaler(settings, max_workers=settings.workers) if settings.workers else None
-        return worker_config(settings, str(file.path.absolute()), gpus=0), autoscaler
-
-    return Hosting(cluster, prepare)
-
-
-def _autoscaler(settings: ServeSettings, max_workers: int) -> Autoscaler:
-    min_workers = settings.min_workers or max_workers
-    return Autoscaler(min_workers, max_workers, settings.scale_down_seconds)
+def _gpu_share(plan: MemoryPlan) -> tuple[int, int]:
+    return plan.gpu_layers, -len(plan.cpu_expert_layers)

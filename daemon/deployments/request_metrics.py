@@ -1,8 +1,8 @@
 """The numbers behind /metrics, as plain sums. prometheus_client's own types would take a lock for every event."""
 
-import asyncio
 from bisect import bisect_left
-from typing import NoReturn, get_args
+from typing import get_args
+from weakref import WeakKeyDictionary
 
 from treadle.daemon.deployments.supervisor import WorkerSupervisor
 from treadle.daemon.deployments.worker_pool import WorkerPool
@@ -23,7 +23,7 @@ WORKER_COUNTERS = (
     "busy_seconds",
     "sampling_seconds",
 )
-COLLECT_SECONDS = 0.1
+ROUTER_COUNTERS = ("prompt_tokens", "cached_tokens", "failovers", "preemptions")
 
 
 class LatencyHistogram:
@@ -41,13 +41,14 @@ class LatencyHistogram:
 
 
 class RequestMetrics:
-    """Sums over one deployment's requests and workers."""
+    """Sums over one model's requests and workers. They outlast its unloading and its replacement."""
 
     def __init__(self) -> None:
         self.queue_time = LatencyHistogram(WAIT_BUCKETS)
         self.time_to_first_token = LatencyHistogram(WAIT_BUCKETS)
         self.inter_token_latency = LatencyHistogram(TOKEN_BUCKETS)
         self.generated_tokens = 0
+        self.loads = {"loaded": 0, "failed": 0}
 
         # These count only the requests that have finished.
         self.outcomes = dict.fromkeys((*get_args(FinishReason), "unserved"), 0)
@@ -59,7 +60,8 @@ class RequestMetrics:
 
         # These count every worker that there has ever been.
         self.worker_totals = dict.fromkeys((*WORKER_COUNTERS, "restarts"), 0.0)
-        self._collected: dict[WorkerSupervisor, dict[str, float]] = {}
+        self.router_totals = dict.fromkeys(ROUTER_COUNTERS, 0.0)
+        self._collected = WeakKeyDictionary[WorkerSupervisor | WorkerPool, dict[str, float]]()
 
     def count_finished(self, routed: RoutedRequest, finish: Finish, now: float) -> None:
         decode_tokens = max(0, len(routed.tokens) - 1)
@@ -74,22 +76,24 @@ class RequestMetrics:
             self.longest_sequence_tokens = max(self.longest_sequence_tokens, sequence_tokens)
 
     def collect(self, pool: WorkerPool) -> None:
-        """Add to `worker_totals` what each worker has counted since the last time."""
-        previous = self._collected
-        self._collected = {}
-        for worker in pool.workers:
-            collected = previous.get(worker) or dict.fromkeys(self.worker_totals, 0.0)
-            self._collected[worker] = collected
-            if worker.restarts != collected["restarts"]:  # A new process counts from zero.
-                collected.update(dict.fromkeys(WORKER_COUNTERS, 0.0))
-            current = {name: getattr(worker.status, name) for name in WORKER_COUNTERS} | {"restarts": worker.restarts}
-            for name, count in current.items():
-                if count > collected[name]:
-                    self.worker_totals[name] += count - collected[name]
-                    collected[name] = count
+        """Add to the totals what the router and each worker have counted since the last time.
 
-    async def keep_collecting(self, pool: WorkerPool) -> NoReturn:
-        """Collect often, since a worker's counts die with it, which may be long before the next scrape."""
-        while True:
-            await asyncio.sleep(COLLECT_SECONDS)
-            self.collect(pool)
+        Call it often, since a worker's counts die with it, which may be long before the next scrape.
+        """
+        counts = {name: getattr(pool.router, name) for name in ROUTER_COUNTERS}
+        _add_increases(self.router_totals, counts, self._collected.setdefault(pool, {}))
+        for worker in pool.workers:
+            collected = self._collected.setdefault(worker, {})
+            if worker.restarts != collected.get("restarts", 0):  # A new process counts from zero.
+                collected.update(dict.fromkeys(WORKER_COUNTERS, 0.0))
+            counts = {name: getattr(worker.status, name) for name in WORKER_COUNTERS} | {"restarts": worker.restarts}
+            _add_increases(self.worker_totals, counts, collected)
+
+
+def _add_increases(totals: dict[str, float], counts: dict[str, float], collected: dict[str, float]) -> None:
+    """Add to `totals` what `counts` have gained over `collected`, and bring that up to date."""
+    for name, count in counts.items():
+        increase = count - collected.get(name, 0.0)
+        if increase > 0:
+            totals[name] += increase
+            collected[name] = count

@@ -16,6 +16,8 @@ from treadle.workers.protocol.status import GpuLayout, WorkerStatus
 
 log = logging.getLogger(__name__)
 
+CLOSE_SECONDS = 10
+
 # What a supervisor is to bring about. All but the first begin by draining the worker that is there.
 WorkerGoal = Literal[
     "serve",  # keep a worker running
@@ -41,6 +43,7 @@ class WorkerSupervisor:
         self.goal: WorkerGoal = "serve"
         self.restarts = 0
         self.gpu_layout: GpuLayout | None = None  # which its next worker keeps, so that it gives the same bits
+        self.was_killed = False  # its last worker's process died without reporting a cause
         self.is_crash_looping = False  # its last worker failed before it was ready
         self.passed_over: set[int] = set()  # ids of requests that a whole step has left unstarted on the worker
         self._router = router
@@ -50,6 +53,7 @@ class WorkerSupervisor:
         self._heartbeats = HeartbeatMonitor(timeouts)
         self._is_silent = False  # its requests were moved away, and it has not been heard since
         self._drain_deadline = 0.0
+        self._closing: asyncio.Future[None] | None = None  # of its last worker
 
     @property
     def state(self) -> str:
@@ -57,6 +61,11 @@ class WorkerSupervisor:
         if self.goal != "serve":
             return "draining" if self._exit else "drained"
         return "silent" if self._is_silent else self.status.state
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether it is giving up its resources for good."""
+        return self.goal == "remove"
 
     def set_goal(self, goal: WorkerGoal, drain_seconds: float | None = None) -> None:
         """Change the goal. Requests that outlast `drain_seconds` are moved; None is the usual timeout."""
@@ -78,11 +87,21 @@ class WorkerSupervisor:
         try:
             return await exited
         finally:
-            if self.connection and not exited.cancelled():  # At shutdown, the cluster ends its workers.
-                _close_in_background(self.connection)
-            self.connection = None
+            if not exited.cancelled():  # Otherwise `close` ends the worker, or at shutdown the cluster does.
+                self._begin_closing()
             self._exit = None
             self._is_silent = False
+
+    async def close(self) -> None:
+        """End any worker that is left, and wait for a while until the last has gone, and its memory with it."""
+        self._begin_closing()
+        if self._closing:
+            await asyncio.wait([self._closing], timeout=CLOSE_SECONDS)
+
+    def _begin_closing(self) -> None:
+        if self.connection:
+            self._closing = _close_in_background(self.connection)
+            self.connection = None
 
     def end_worker(self, worker_exit: WorkerExit) -> None:
         """Make `run_worker` return `worker_exit`. Only a worker's first exit counts."""
@@ -162,11 +181,11 @@ class WorkerSupervisor:
         self.passed_over = candidates.intersection(new_status.unstarted_requests)
 
 
-def _close_in_background(connection: WorkerConnection) -> None:
+def _close_in_background(connection: WorkerConnection) -> asyncio.Future[None]:
     """End a worker without waiting for it, since a hung worker may be slow to end."""
 
     def close() -> None:
         with suppress(Exception):  # It is dead already, or the cluster is.
             connection.close()
 
-    run_in_thread("close", close).cancel()
+    return run_in_thread("close", close)

@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 from treadle.daemon.accounting.ledger import Ledger
-from treadle.daemon.cluster.interface import Cluster, WorkerConnection, WorkerResources
+from treadle.daemon.cluster.interface import WorkerConnection, WorkerResources
 from treadle.daemon.deployments.supervisor import WorkerGoal, WorkerSupervisor
 from treadle.daemon.routing.autoscaler import Autoscaler
 from treadle.daemon.routing.failover import HealthTimeouts, RestartBackoff, WorkerExit
@@ -26,23 +26,42 @@ from treadle.workers.protocol.status import WorkerStatus
 log = logging.getLogger(__name__)
 
 
+class WorkerSource(Protocol):
+    """Where a pool gets its workers."""
+
+    def allocatable(self, wanted_workers: int | None) -> list[WorkerResources]:
+        """The resources that the pool's workers have and may keep, and those that it may take now, best first."""
+
+    def connect(self, config: WorkerConfig, resources: WorkerResources) -> WorkerConnection:
+        """Start a worker. May block."""
+
+
+class WorkerStartError(TreadleError):
+    """A pool's first workers did not start."""
+
+    def __init__(self, worker: WorkerSupervisor) -> None:
+        super().__init__(f"worker {worker.id} did not start: {worker.status.error}")
+        self.was_killed = worker.was_killed
+
+
 class WorkerPool:
     """One model's workers, each under a `WorkerSupervisor`, and the router in front of them.
 
-    Without an autoscaler, it runs as many workers as the cluster has room for.
+    Without an autoscaler, it runs as many workers as there is room for. The pools of one daemon share `worker_ids`,
+    the set of ids in use.
     """
 
     def __init__(
         self,
-        cluster: Cluster,
+        source: WorkerSource,
         config: WorkerConfig,
         autoscaler: Autoscaler | None,
         max_queue: int,
         timeouts: HealthTimeouts | None = None,
         ledger: Ledger | None = None,
+        worker_ids: set[int] | None = None,
     ) -> None:
         timeouts = timeouts or HealthTimeouts()
-        self.cluster = cluster
         self.router = Router(
             max_queue,
             timeouts.outage_seconds,
@@ -55,12 +74,14 @@ class WorkerPool:
         self.peak_slots = 0  # the most slots ever at once. It limits a call's `n`, so it never falls as workers go
         self.worker_kinds: frozenset[str] = frozenset()  # of every worker that has served
 
+        self._source = source
+        self._worker_ids = set() if worker_ids is None else worker_ids
         self._new_worker_config = config
         self._autoscaler = autoscaler
         self._timeouts = timeouts
         self._supervisors: dict[int, WorkerSupervisor] = {}  # by id
         self._nodes: set[str] = set()  # that have room for a worker
-        self._unschedulable_workers = 0  # wanted, but the cluster has no room for them
+        self._has_new_room = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
         self._is_flush_scheduled = False
@@ -115,23 +136,41 @@ class WorkerPool:
                 return
             await self.wait_for_change()
 
-    async def run(self, fingerprint: Awaitable[Fingerprint] | None = None) -> None:
-        """Start the cluster and its workers, and keep them running until cancelled.
+    def remove_worker(self, worker: WorkerSupervisor, drain_seconds: float | None = None) -> None:
+        """Drain a worker, and give up its resources."""
+        worker.set_goal("remove", drain_seconds)
+        self._notify_changed()
 
-        Every worker must match `fingerprint`, which may still be being taken while the cluster starts.
-        Raises `TreadleError` if no node can start its workers, or the cluster is lost.
+    def look_for_room(self) -> None:
+        """Ask the source for resources now, and not only at the next poll."""
+        self._has_new_room.set()
+
+    def take_over_from(self, predecessor: "WorkerPool", keeps_to_gpus: bool) -> None:
+        """Before `run`, aim at as many workers as the pool that this one replaces. If those use GPUs, so must these."""
+        workers = [worker for worker in predecessor.workers if not worker.is_leaving]
+        if autoscaler := self._autoscaler:
+            autoscaler.wanted_workers = min(autoscaler.max_workers, max(autoscaler.min_workers, len(workers)))
+        if keeps_to_gpus and workers and all(worker.status.device == "cuda" for worker in workers):
+            self.config = replace(self.config, needs_gpu=True)
+
+    async def run(self, fingerprint: Fingerprint | None = None) -> None:
+        """Start the workers, and keep them running until cancelled. Every worker must match `fingerprint`.
+
+        Raises `WorkerStartError` if no node can start its workers.
         """
-        await self.cluster.start()
-        if fingerprint:
-            self._new_worker_config = replace(self._new_worker_config, fingerprint=await fingerprint)
-            self.config = self._new_worker_config
+        self.config = self._new_worker_config = replace(self.config, fingerprint=fingerprint)
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self.cluster.watch())
                 tasks.create_task(self._tick_forever())
                 tasks.create_task(self._reconcile_forever(tasks))
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
+
+    async def close(self) -> None:
+        """End the workers, once `run` has ended, and wait until they have gone."""
+        for worker in self.workers:
+            worker.set_goal("remove")
+        await asyncio.gather(*map(self._forget_when_gone, self.workers))
 
     # The clock.
 
@@ -165,7 +204,7 @@ class WorkerPool:
     async def _reconcile_forever(self, tasks: asyncio.TaskGroup) -> NoReturn:
         while True:
             wanted_workers = self._autoscaler.wanted_workers if self._autoscaler else None
-            allocatable = await self.cluster.allocatable(wanted_workers)
+            allocatable = self._source.allocatable(wanted_workers)
             self._nodes = {resources.node for resources in allocatable}
             ranks = {resources: rank for rank, resources in enumerate(allocatable)}
             self._remove_workers_of_lost_nodes(ranks)
@@ -173,15 +212,16 @@ class WorkerPool:
                 self._remove_a_surplus_worker(ranks, wanted_workers)
             for resources in self._resources_to_fill(allocatable, wanted_workers):
                 tasks.create_task(self._supervise(self._add_supervisor(resources)))
-            self._warn_of_missing_room(wanted_workers or 1, len(allocatable))
-            await asyncio.sleep(self._timeouts.node_poll_seconds)
+            self._has_new_room.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._timeouts.node_poll_seconds):
+                    await self._has_new_room.wait()
 
     def _remove_workers_of_lost_nodes(self, ranks: dict[WorkerResources, int]) -> None:
         for worker in self.workers:
             if worker.resources not in ranks:
-                worker.set_goal("remove", drain_seconds=0)
+                self.remove_worker(worker, drain_seconds=0)
                 worker.end_worker(WorkerExit(f"its node {worker.resources.node} has left the cluster"))
-                self._notify_changed()
 
     def _remove_a_surplus_worker(self, ranks: dict[WorkerResources, int], wanted_workers: int) -> None:
         """Drain one worker if enough others are ready: a worker that is not ready, or else the worst ranked."""
@@ -190,8 +230,7 @@ class WorkerPool:
         if len(serving) > wanted_workers and len(ready) >= wanted_workers:
             surplus = max(serving, key=lambda worker: (worker.state != "ready", ranks[worker.resources]))
             log.info("worker %d is no longer needed", surplus.id)
-            surplus.set_goal("remove")
-            self._notify_changed()
+            self.remove_worker(surplus)
 
     def _resources_to_fill(
         self, allocatable: list[WorkerResources], wanted_workers: int | None
@@ -202,21 +241,16 @@ class WorkerPool:
         free = [resources for resources in allocatable if resources not in taken]
         if wanted_workers is None:
             return free
-        healthy = [worker for worker in workers if worker.goal != "remove" and not worker.is_crash_looping]
+        healthy = [worker for worker in workers if not worker.is_leaving and not worker.is_crash_looping]
         return free[: max(0, wanted_workers - len(healthy))]
 
     def _add_supervisor(self, resources: WorkerResources) -> WorkerSupervisor:
-        worker_id = next(number for number in count() if number not in self._supervisors)
+        worker_id = next(number for number in count() if number not in self._worker_ids)
+        self._worker_ids.add(worker_id)
         self._supervisors[worker_id] = WorkerSupervisor(worker_id, resources, self.router, self._timeouts)
         if self.has_started:
             log.info("worker %d is starting on %s", worker_id, resources.node)
         return self._supervisors[worker_id]
-
-    def _warn_of_missing_room(self, wanted_workers: int, room: int) -> None:
-        unschedulable_workers = max(0, wanted_workers - room)
-        if unschedulable_workers > self._unschedulable_workers:
-            log.warning("the cluster has room for %d of %d workers: waiting for more nodes", room, wanted_workers)
-        self._unschedulable_workers = unschedulable_workers
 
     # Replacing workers.
 
@@ -225,10 +259,10 @@ class WorkerPool:
 
         def connect() -> WorkerConnection:
             config = replace(self._new_worker_config, earlier_layout=worker.gpu_layout)
-            return self.cluster.connect(config, worker.resources)
+            return self._source.connect(config, worker.resources)
 
         backoff = RestartBackoff(self._timeouts)
-        while worker.goal != "remove":
+        while not worker.is_leaving:
             started_at = self._loop.time()
             worker_exit = await worker.run_worker(connect, self._handle_report)
             lifetime_seconds = self._loop.time() - started_at
@@ -238,11 +272,18 @@ class WorkerPool:
                 _log_loss(worker, worker_exit.cause, delay_seconds)
             self._notify_changed()
             await self._wait_to_restart(worker, delay_seconds)
-            worker.restarts += 1
+            if not worker.is_leaving:
+                worker.restarts += 1
+        await self._forget_when_gone(worker)
+
+    async def _forget_when_gone(self, worker: WorkerSupervisor) -> None:
+        await worker.close()
         del self._supervisors[worker.id]
+        self._worker_ids.remove(worker.id)
         self._notify_changed()
 
     def _handle_exit(self, worker: WorkerSupervisor, worker_exit: WorkerExit) -> None:
+        worker.was_killed = worker_exit.blame == "unproven"
         worker.is_crash_looping = worker_exit.is_failure and not worker.status.slots
         worker.status = WorkerStatus("failed", error=worker_exit.cause) if worker_exit.is_failure else WorkerStatus()
         cause = worker_exit.cause or "it was drained"
@@ -290,17 +331,17 @@ class WorkerPool:
             self._start_if_settled()
 
     def _start_if_settled(self) -> None:
-        """Begin to serve once each of the first workers is ready or has failed. Raises `TreadleError` if it cannot.
+        """Begin to serve once each of the first workers is ready or has failed. Raises if it cannot.
 
         A failure on the only node ends the start. With several nodes, the daemon serves on those that work.
         """
-        workers = self.workers
+        workers = [worker for worker in self.workers if not worker.is_leaving or worker.status.error]
         failed = [worker for worker in workers if worker.status.state == "failed" or worker.restarts]
         ready = [worker for worker in workers if worker.status.state == "ready"]
         has_every_node_failed = self._nodes <= {worker.resources.node for worker in failed}
         if failed and has_every_node_failed and (not ready or len(self._nodes) == 1):
             example = next((worker for worker in failed if worker.status.error), failed[0])
-            raise TreadleError(f"worker {example.id} did not start: {example.status.error}")
+            raise WorkerStartError(example)
         if ready and len({*failed, *ready}) == len(workers):
             # Any request may go to any worker, so clients are promised the least context, and later workers keep to it.
             self._new_worker_config = replace(

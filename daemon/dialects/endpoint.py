@@ -101,7 +101,7 @@ def generation_route(path: str, dialect: DialectClass) -> Route:
 
 def token_count_route(path: str, field_names: frozenset[str], read_chat: Callable[[Json], ChatPrompt]) -> Route:
     """A route that says how many tokens a chat's prompt has."""
-    return Route("POST", path, partial(serve_token_count, read_chat), field_names)
+    return Route("POST", path, partial(serve_token_count, read_chat), field_names, model_use="description")
 
 
 async def serve_generation(parse: CallParser, request: web.Request) -> web.StreamResponse:

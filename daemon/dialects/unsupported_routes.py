@@ -12,7 +12,7 @@ def _refused(feature: str, *paths: str, method: str = "POST", access: RouteAcces
     async def refuse(request: web.Request) -> web.StreamResponse:
         raise UnsupportedError(f"Treadle does not support {feature}")
 
-    return [Route(method, path, refuse, access=access) for path in paths]
+    return [Route(method, path, refuse, access=access, model_use="registry") for path in paths]
 
 
 async def list_adapters(request: web.Request) -> web.StreamResponse:
@@ -20,7 +20,7 @@ async def list_adapters(request: web.Request) -> web.StreamResponse:
 
 
 ROUTES = (
-    Route("GET", "/lora-adapters", list_adapters),
+    Route("GET", "/lora-adapters", list_adapters, model_use="registry"),
     *_refused("adapters", "/lora-adapters"),
     *_refused("saving, restoring or erasing a slot", "/slots/{id}", access="admin"),
     *_refused("batches of messages", "/v1/messages/batches"),

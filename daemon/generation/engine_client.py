@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import time
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
@@ -27,6 +28,24 @@ LOGGED_PROMPTS = 16
 LOGGED_TOKENS = 8192
 
 
+class ClientState:
+    """What the `EngineClient`s of one daemon share, so that it outlasts a model's unloading or replacement."""
+
+    def __init__(self, prompt_logger: Executor | None = None) -> None:
+        """If `prompt_logger` is given, that executor detokenises and logs the prompts."""
+        self.prompt_logger = prompt_logger
+        self.request_ids = itertools.count(1)
+        self.started_at = time.monotonic()
+        # Ends the waits for tenants' rate limits. The routers then refuse every request, which ends each group.
+        self.shutdown = asyncio.Event()
+        self._activities = WeakKeyDictionary[Tenant, TenantActivity]()  # Each goes when its tenant is forgotten.
+
+    def activity_of(self, tenant: Tenant) -> TenantActivity:
+        if tenant not in self._activities:
+            self._activities[tenant] = TenantActivity(self.started_at)
+        return self._activities[tenant]
+
+
 class EngineClient:
     """Prepares requests for one deployment, submits them, and gives their events.
 
@@ -37,13 +56,10 @@ class EngineClient:
             answers = await group.all_answers()
     """
 
-    def __init__(self, deployment: Deployment, prompt_logger: Executor | None = None) -> None:
-        """If `prompt_logger` is given, that executor detokenises and logs the prompts."""
+    def __init__(self, deployment: Deployment, shared: ClientState) -> None:
         self.deployment = deployment
-        self._prompt_logger = prompt_logger
-        self._request_ids = itertools.count(1)
-        self._activities = WeakKeyDictionary[Tenant, TenantActivity]()  # Each goes when its tenant is forgotten.
-        self._shutdown = asyncio.Event()
+        self._shared = shared
+        self._request_ids = shared.request_ids
 
     def prepare(self, request: GenerationRequest, caller: Caller) -> PreparedGeneration:
         """Raises `InputError` if the request could never be served."""
@@ -65,7 +81,7 @@ class EngineClient:
         """Submit the request. Leaving the block cancels whatever has not finished."""
         source = prepared.source
         group = self._group(prepared.requests, caller, self.deployment.pool.total_slots, is_streamed=source.stream)
-        with group, self.activity_of(caller.tenant).tracking(caller, source.genkey, group):
+        with group, self._shared.activity_of(caller.tenant).tracking(caller, source.genkey, group):
             yield group
 
     def prepare_embeddings(self, request: EmbeddingRequest) -> list[EngineRequest]:
@@ -81,23 +97,19 @@ class EngineClient:
         with self._group(requests, caller, max_running_requests(self.deployment), is_streamed=False) as group:
             return await group.all_answers()
 
-    def activity_of(self, tenant: Tenant) -> TenantActivity:
-        if tenant not in self._activities:
-            self._activities[tenant] = TenantActivity(self.deployment.started_at)
-        return self._activities[tenant]
-
-    def shut_down(self) -> None:
-        """Stop waiting for tenants' rate limits. The router is about to refuse every request, which ends each group."""
-        self._shutdown.set()
-
     def _group(
         self, requests: list[EngineRequest], caller: Caller, max_running: int, is_streamed: bool
     ) -> RequestGroup:
-        if self._prompt_logger:
+        if self._shared.prompt_logger:
             prompts = [request.prompt[-LOGGED_TOKENS:] for request in requests if request.choice == 0]
-            self._prompt_logger.submit(self._log_prompts, caller.request_id, prompts[:LOGGED_PROMPTS])
+            self._shared.prompt_logger.submit(self._log_prompts, caller.request_id, prompts[:LOGGED_PROMPTS])
         return RequestGroup(
-            self.deployment, caller, requests, max_running=max_running, is_streamed=is_streamed, shutdown=self._shutdown
+            self.deployment,
+            caller,
+            requests,
+            max_running=max_running,
+            is_streamed=is_streamed,
+            shutdown=self._shared.shutdown,
         )
 
     def _log_prompts(self, request_id: str, prompts: list[tuple[int, ...]]) -> None:

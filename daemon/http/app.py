@@ -11,7 +11,8 @@ from treadle.daemon.http.body import MAX_BODY_BYTES
 from treadle.daemon.http.connections import track_request
 from treadle.daemon.http.cors import Cors
 from treadle.daemon.http.errors import error_response, response_for, status_of
-from treadle.daemon.http.request_context import CONTEXT, CallFailure, ServerState, engine_client_of, path_pattern
+from treadle.daemon.http.model_choice import with_model
+from treadle.daemon.http.request_context import CONTEXT, CallFailure, ServerState, path_pattern
 from treadle.daemon.http.request_log import CLIENT_LEFT, add_request_id, request_logger
 from treadle.daemon.http.routes import Route
 from treadle.daemon.tenants.access import AccessSettings, Exposure
@@ -31,7 +32,7 @@ MESSAGES = {
 
 
 class HttpServer:
-    """The daemon's HTTP front end. It answers as soon as the port is bound: with 503, until `state.client` is set."""
+    """The daemon's HTTP front end. It answers as soon as the port is bound, if only with 503."""
 
     def __init__(
         self, routes: Iterable[Route], access: AccessSettings, host: str, exposure: Exposure, keyring: Keyring
@@ -49,18 +50,10 @@ class HttpServer:
         self.app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
         self.app.on_response_prepare.extend((cors.add_headers, add_request_id))
         for route in routes:
-            handler = _once_model_is_loaded(route.handler) if route.needs_model else route.handler
+            handler = with_model(route.handler, route.model_use)
             for method in ("HEAD", "GET") if route.method == "GET" else (route.method,):
                 for path in route.paths:
                     registered[self.app.router.add_route(method, path, handler)] = route
-
-
-def _once_model_is_loaded(handler: Handler) -> Handler:
-    async def handle(request: web.Request) -> web.StreamResponse:
-        engine_client_of(request)  # It raises while the model loads.
-        return await handler(request)
-
-    return handle
 
 
 @web.middleware

@@ -31,8 +31,8 @@ async def _handle_if_allowed(request: web.Request, handler: Handler) -> web.Stre
         raise UnknownKeyError(
             "the API key is not valid" if keys else "this server needs an API key, as Authorization: Bearer KEY"
         )
-    if access in ("admin", "control") and not context.caller.tenant.policy.is_admin:
-        _check_local_operator(request, changes_server=access == "control")
+    if access in ("admin", "control") and (refusal := _admin_refusal(request, changes_server=access == "control")):
+        raise ForbiddenError(refusal)
 
     # A drain refuses new work, and waits for what has begun. Calls that start no work are answered until the exit.
     server = context.server
@@ -67,15 +67,23 @@ def _identify(request: web.Request, keys: list[str]) -> None:
         caller.forwarding_digest = forwarding_digest(request.headers.getall("X-Forwarded-For", ()), other_headers)
 
 
-def _check_local_operator(request: web.Request, changes_server: bool) -> None:
-    """Refuse an admin route to a caller with no admin key, unless the server has no keys and the caller is local."""
-    server = request[CONTEXT].server
-    if server.keyring.has_keys:
-        raise ForbiddenError("this route needs an admin key")
-    if not server.is_private or any(name in request.headers for name in _PROXY_HEADERS):
-        raise ForbiddenError(
+def may_control(request: web.Request) -> bool:
+    """Whether the caller may use the routes that change the server."""
+    return not _admin_refusal(request, changes_server=True)
+
+
+def _admin_refusal(request: web.Request, changes_server: bool) -> str:
+    """Why the caller may not use an admin route, if so. It needs no key if the server has none and it is local."""
+    context = request[CONTEXT]
+    if context.caller.tenant.policy.is_admin:
+        return ""
+    if context.server.keyring.has_keys:
+        return "this route needs an admin key"
+    if not context.server.is_private or any(name in request.headers for name in _PROXY_HEADERS):
+        return (
             "this route needs an admin key, unless the server listens on loopback with no proxy: "
             "start it with --admin-key, and with --allow-anonymous if other clients are to need no key"
         )
     if changes_server and any(name in request.headers for name in _BROWSER_HEADERS):
-        raise ForbiddenError("a web page needs an admin key to control workers: start the server with --admin-key")
+        return "a web page needs an admin key to control workers or models: start the server with --admin-key"
+    return ""

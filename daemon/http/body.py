@@ -26,8 +26,8 @@ async def parse_body(request: web.Request, parse: Callable[[Json], T], may_be_em
     The content type is not consulted, since curl's default names a form.
     """
     context = request[CONTEXT]
-    known_names = context.route.field_names if context.route else frozenset()
-    raw = await context.server.bodies.read(context.account, _max_size(request), lambda: _read(request), context.held)
+    known_names = context.route.field_names | {"model"} if context.route else frozenset()
+    raw = await read_body(request)
 
     def job() -> T:
         body = {} if may_be_empty and not raw else decode_body(raw)
@@ -37,6 +37,15 @@ async def parse_body(request: web.Request, parse: Callable[[Json], T], may_be_em
         return parse(body)
 
     return await run_job(request, len(raw), job)
+
+
+async def read_body(request: web.Request) -> bytes:
+    """The body's bytes. They are read once, when the ledger has room for them."""
+    context = request[CONTEXT]
+    if context.raw_body is None:
+        bodies = context.server.bodies
+        context.raw_body = await bodies.read(context.account, _max_size(request), lambda: _read(request), context.held)
+    return context.raw_body
 
 
 def _max_size(request: web.Request) -> int:

@@ -8,6 +8,7 @@ from aiohttp import web
 from treadle.daemon.accounting.account import RateLimitError
 from treadle.daemon.fields.errors import FieldError, UnsupportedError
 from treadle.daemon.http.error_shapes import ErrorReport, shape_for
+from treadle.daemon.registry.names import UnknownModelError
 from treadle.daemon.routing.router import QueueFullError, UnavailableError
 from treadle.workers.protocol.errors import InputError, TreadleError
 
@@ -24,12 +25,18 @@ class NotFoundError(TreadleError):
     """The route exists, but the thing that the path names, such as a worker, does not."""
 
 
+class ConflictError(TreadleError):
+    """An admin's change cannot be made to the daemon as it is now."""
+
+
 RETRY_SECONDS = 1
-STATUSES = {
+STATUSES = {  # The first match counts.
+    UnknownModelError: 404,
     InputError: 400,
     UnknownKeyError: 401,
     ForbiddenError: 403,
     NotFoundError: 404,
+    ConflictError: 409,
     QueueFullError: 429,
     RateLimitError: 429,
     UnsupportedError: 501,

@@ -17,6 +17,7 @@ from treadle.daemon.generation.engine_client import EngineClient
 from treadle.daemon.http.body_budget import BodyBudget
 from treadle.daemon.http.routes import Route
 from treadle.daemon.http.unknown_fields import UnknownFieldLog
+from treadle.daemon.registry.registry import ModelRegistry
 from treadle.daemon.routing.router import UnavailableError
 from treadle.daemon.system.thread_pools import ThreadPools
 from treadle.daemon.tenants.keyring import Keyring
@@ -32,7 +33,7 @@ class ServerState:
     keyring: Keyring
     is_private: bool  # only this machine can reach the daemon, as far as it knows
     trusted_proxies: tuple[IpNetwork, ...] = ()
-    client: EngineClient | None = None  # None while the model loads
+    registry: ModelRegistry | None = None  # None until the daemon has looked at its machine
     is_draining: bool = False
     open_calls: int = 0  # calls under way that started work, which a drain waits for
     response_counts: Counter[tuple[str, int]] = field(default_factory=Counter)  # by route and status
@@ -66,6 +67,9 @@ class RequestContext:
     caller: Caller
     started_at: float = field(default_factory=time.monotonic)
     failure: CallFailure | None = None
+    model_name: str | None = None  # of the model that it is for, once that is known
+    client: EngineClient | None = None  # that model's, if the route's `model_use` asks for one
+    raw_body: bytes | None = None  # once it has been read
     held: ExitStack = field(default_factory=ExitStack)  # releases the body's bytes in the ledger when the handler ends
 
     @property
@@ -80,11 +84,18 @@ class RequestContext:
 CONTEXT = web.RequestKey("context", RequestContext)
 
 
+def registry_of(request: web.Request) -> ModelRegistry:
+    """The daemon's models. Among several, a call waits for its model. A daemon's only model must first have loaded."""
+    registry = request[CONTEXT].server.registry
+    if registry is None or not (registry.has_started or registry.settings.has_catalogue):
+        raise UnavailableError("the model is loading")
+    return registry
+
+
 def engine_client_of(request: web.Request) -> EngineClient:
     """The client of the deployment that the request is for."""
-    client = request[CONTEXT].server.client
-    if client is None:
-        raise UnavailableError("the model is loading")
+    client = request[CONTEXT].client
+    assert client, "the route's model_use gives it no model"
     return client
 
 

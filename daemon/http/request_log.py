@@ -80,6 +80,7 @@ def _write_line(request: web.Request, context: RequestContext, status: int) -> N
         "client": caller.address,
         "method": request.method,
         "route": path_pattern(request) or request.path[:100],
+        "model": context.model_name,
         "status": status,
         "seconds": round(time.monotonic() - context.started_at, 4),
     }

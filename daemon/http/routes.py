@@ -11,6 +11,13 @@ RouteAccess = Literal[
     "admin",  # needs an admin key, since it shows every tenant's activity
     "control",  # likewise, and it changes the server
 ]
+# What a route needs of the models. Each but the first answers 503 while a daemon's only model first loads.
+ModelUse = Literal[
+    "none",
+    "registry",  # it tells of all models, or finds its model for itself
+    "description",  # the vocabulary and settings of the model that the request names, which is not loaded for it
+    "workers",  # that model, loaded, and kept loaded until the call ends
+]
 # "polled" routes are logged at the debug level unless they fail. "probe" routes are always logged at the debug level.
 RouteLogging = Literal["always", "polled", "probe"]
 
@@ -23,7 +30,7 @@ class Route:
     field_names: frozenset[str] = frozenset()  # of its JSON body. Any other name is ignored, and logged once
     access: RouteAccess = "key"
     logging: RouteLogging = "always"
-    needs_model: bool = True  # it answers 503 while the model loads
+    model_use: ModelUse = "workers"
     follows_generation: bool = False  # it reads or aborts another call's generation, so it works during a drain
 
     @property

@@ -31,7 +31,7 @@ def slot_share(slots: int, tenants: int) -> int:
 
 def is_owed_slot(routed: RoutedRequest, share_slots: int, now: float) -> bool:
     """Whether a queued request has waited long enough while its tenant holds less than its share."""
-    return routed.account.slots < share_slots and now - routed.queued_at >= CLAIM_SECONDS
+    return routed.bill.tenant_slots < share_slots and now - routed.queued_at >= CLAIM_SECONDS
 
 
 def choose_slot_victims(
@@ -49,9 +49,9 @@ def choose_slot_victims(
         routed: worker
         for worker in workers
         for request_id, routed in worker.running.items()
-        if routed.account.slots > share_slots and (request_id in worker.page_waits or _has_paid_back(routed, now))
+        if routed.bill.tenant_slots > share_slots and (request_id in worker.page_waits or _has_paid_back(routed, now))
     }
-    slots_left = {routed.account: routed.account.slots for routed in candidates}
+    slots_left = {routed.account: routed.bill.tenant_slots for routed in candidates}
     kinds = {worker.kind for worker in workers}
 
     def rank(routed: RoutedRequest) -> tuple[int, bool, int]:
@@ -71,8 +71,8 @@ def choose_slot_victims(
 
 def _owed_slots(line: Line, share_slots: int, now: float) -> list[RoutedRequest]:
     """The first requests of a tenant's line that are owed slots, as many as bring it up to its share."""
-    account = next(iter(line.values())).account
-    lacking_slots = max(0, share_slots - account.slots)
+    first = next(iter(line.values()))
+    lacking_slots = max(0, share_slots - first.bill.tenant_slots)
     return [routed for routed in islice(line.values(), lacking_slots) if is_owed_slot(routed, share_slots, now)]
 
 

@@ -70,6 +70,7 @@ class Router:
 
         self._requests: dict[int, RoutedRequest] = {}  # queued or running, by id
         self._tenants: Counter[Account] = Counter()  # how many of `_requests` each tenant has; none is zero
+        self._slots_by_tenant: Counter[Account] = Counter()  # which the requests' bills keep
         self._queue = FairQueue()
         self._prefixes = PrefixTracker()
 
@@ -145,7 +146,8 @@ class Router:
             if displaced is None:
                 raise QueueFullError(f"every slot is busy and the queue of {self._max_queue} is full")
             self._finish_unserved(displaced, "the queue is full, and this tenant holds more than its share of it")
-        routed = RoutedRequest(request, sink, self._clock(), block_hashes(request), Bill(account, request))
+        bill = Bill(account, request, self._slots_by_tenant)
+        routed = RoutedRequest(request, sink, self._clock(), block_hashes(request), bill)
         self._requests[request.id] = routed
         self._tenants[account] += 1
         self._queue.add_new(routed)

@@ -3,20 +3,18 @@
 import asyncio
 import logging
 import ssl
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.system.text_files import read_text
+from treadle.daemon.system.watched_files import POLL_SECONDS, WatchedFiles
 from treadle.daemon.tenants.key_file import keys_still_listed, parse_keys, read_keys
 from treadle.daemon.tenants.keyring import Keyring
 from treadle.workers.protocol.errors import InputError
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.5
 _MAX_PEM_BYTES = 1 << 20
 
 
@@ -30,13 +28,13 @@ class Credentials:
         self.keyring = Keyring(settings.api_keys, settings.admin_keys, admits_anonymous=not needs_key)
         self.tls: ssl.SSLContext | None = None
         self._read_error = ""  # why the key file could not be read at the last try
-        self._watched: list[_WatchedFiles] = []
+        self._watched: list[WatchedFiles] = []
         # Each watch begins before its first read, so that a change between the two is not missed.
         if path := settings.api_key_file:
-            self._watched.append(_WatchedFiles([path], lambda: self._reload_keys(path)))
+            self._watched.append(WatchedFiles(lambda: [Path(path)], lambda: self._reload_keys(path)))
             self.keyring.load(read_keys(path))
         if files := settings.tls_files:
-            self._watched.append(_WatchedFiles([*files], lambda: self._reload_certificate(*files)))
+            self._watched.append(WatchedFiles(lambda: map(Path, files), lambda: self._reload_certificate(*files)))
             self.tls = _load_certificate(*files)
 
     async def watch(self) -> NoReturn:
@@ -81,48 +79,6 @@ class Credentials:
         else:
             log.info("reloaded %s", certificate)
         return True
-
-
-@dataclass(frozen=True, slots=True)
-class _FileVersion:
-    """What changes when a file is written or replaced."""
-
-    device: int
-    inode: int
-    size_bytes: int
-    modified_ns: int
-    changed_ns: int
-
-
-class _WatchedFiles:
-    """Files that are reloaded when they change. `reload` returns False to be tried again at the next poll.
-
-    It polls through the paths, which sees a swapped symlink on any file system.
-    """
-
-    def __init__(self, paths: list[str], reload: Callable[[], Awaitable[bool]]) -> None:
-        self._paths = [Path(path) for path in paths]
-        self._reload = reload
-        self._seen_versions = self._read_versions()
-        self._loaded_versions: list[_FileVersion] | None = self._seen_versions
-
-    async def poll(self) -> None:
-        """Poll once, and reload if the files have changed and then settled: half a line would be a shorter key."""
-        versions = await asyncio.to_thread(self._read_versions)
-        has_settled = versions == self._seen_versions
-        self._seen_versions = versions
-        if has_settled and versions != self._loaded_versions:
-            was_read = await self._reload()
-            self._loaded_versions = versions if was_read else None
-
-    def _read_versions(self) -> list[_FileVersion]:
-        try:
-            stats = [path.stat() for path in self._paths if path.is_file()]  # a pipe can be read only once
-        except OSError:
-            return []
-        return [
-            _FileVersion(stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats
-        ]
 
 
 def _load_certificate(certificate: str, key: str, context: ssl.SSLContext | None = None) -> ssl.SSLContext:

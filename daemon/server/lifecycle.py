@@ -3,50 +3,36 @@
 import asyncio
 import gc
 import logging
-import threading
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack, suppress
-from dataclasses import replace
-from functools import partial
-from pathlib import Path
 
 from aiohttp import web
 
-from treadle.daemon.deployments.deployment import Deployment
-from treadle.daemon.deployments.hosting import Hosting, choose_hosting
-from treadle.daemon.deployments.worker_pool import WorkerPool
-from treadle.daemon.generation.engine_client import EngineClient
+from treadle.daemon.cluster.choice import choose_cluster
 from treadle.daemon.http.app import HttpServer
 from treadle.daemon.http.connections import ConnectionAcceptor, connection_cap
 from treadle.daemon.http.listener import listen, resolve, url_of
 from treadle.daemon.http.request_context import ServerState
-from treadle.daemon.preprocessing.served_model import ServedModel
-from treadle.daemon.routing.failover import HealthTimeouts
+from treadle.daemon.registry.registry import ModelRegistry
+from treadle.daemon.server.catalogue_watch import follow_catalogue
 from treadle.daemon.server.credentials import Credentials
 from treadle.daemon.server.routes import all_routes
+from treadle.daemon.settings.catalogue import Catalogue
 from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.system.heap import trim_heap_periodically
 from treadle.daemon.system.open_files import raise_file_limit
 from treadle.daemon.system.shortages import warn_of_memory_limits
 from treadle.daemon.system.signals import ShutdownSignals
 from treadle.daemon.system.systemd import notify_ready
-from treadle.daemon.system.threads import run_in_thread
 from treadle.daemon.terminal.progress import ProgressDisplay
-from treadle.workers.config.fingerprint import take_fingerprint
-from treadle.workers.files.gguf.overrides import open_gguf_with_overrides, unused_override_warnings
-from treadle.workers.files.sources.resolve import resolve_model
-from treadle.workers.memory.planner import check_context_flags
-from treadle.workers.models.spec import ModelSpec
-from treadle.workers.protocol.errors import TreadleError
-from treadle.workers.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 DRAIN_POLL_SECONDS = 0.02
-SHUTDOWN_GRACE_SECONDS = 0.5  # for streams to send their last event, and for a conversion to remove its half-made file
+SHUTDOWN_GRACE_SECONDS = 0.5  # for streams to send their last event
 
 
-async def run_daemon(settings: ServeSettings, display: ProgressDisplay) -> None:
+async def run_daemon(settings: ServeSettings, catalogue: Catalogue, display: ProgressDisplay) -> None:
     """Serve until a signal asks us to stop. Raises `TreadleError` if the daemon cannot start or go on."""
     file_limit = raise_file_limit()
     warn_of_memory_limits()
@@ -65,14 +51,22 @@ async def run_daemon(settings: ServeSettings, display: ProgressDisplay) -> None:
         runner = web.AppRunner(server.app, handler_cancellation=True, shutdown_timeout=SHUTDOWN_GRACE_SECONDS)
 
         async def start_and_serve(cleanup: AsyncExitStack) -> None:
-            hosting = await choose_hosting(settings)
-            cleanup.push_async_callback(hosting.cluster.stop)
+            cluster = await choose_cluster(settings, [definition.settings for definition in catalogue.definitions])
+            cleanup.push_async_callback(cluster.stop)
             await runner.setup()
             cleanup.push_async_callback(runner.cleanup)
             assert runner.server
             acceptor = ConnectionAcceptor(runner.server, server.state, credentials.tls, connection_cap(file_limit))
+            state = server.state
+            state.registry = ModelRegistry(
+                settings, catalogue, cluster, state.ledger, state.threads.background, display
+            )
+            cleanup.push_async_callback(state.registry.shut_down)
             await _run_until_first_ends(
-                acceptor.serve(listener), _serve_model(settings, display, hosting, server.state, url, cleanup)
+                acceptor.serve(listener),
+                state.registry.run(),
+                _announce_and_look_after(state.registry, display, url),
+                *([follow_catalogue(state.registry)] if settings.has_catalogue else []),
             )
 
         # The stack outlives the cancellation, so that no signal can interrupt the tidying up.
@@ -110,74 +104,13 @@ def _has_unsent_bytes(runner: web.AppRunner) -> bool:
     return any(connection.transport and connection.transport.get_write_buffer_size() for connection in connections)
 
 
-async def _serve_model(
-    settings: ServeSettings,
-    display: ProgressDisplay,
-    hosting: Hosting,
-    state: ServerState,
-    url: str,
-    cleanup: AsyncExitStack,
-) -> None:
-    """Fetch the model, start its workers, and admit requests once they have loaded. It runs until it is cancelled."""
-    path = await _fetch_model(settings, display)
-    file = await run_in_thread("open", lambda: open_gguf_with_overrides(path, settings.overrides))
-    spec = ModelSpec.from_file(file, settings.rope, settings.request_tokens or 0)
-    config, scaler = hosting.prepare(file, spec)
-    check_context_flags(config, spec)
-    name = settings.alias or settings.hf_repo or path.name
-    names = (name, *settings.other_aliases)
-
-    timeouts = HealthTimeouts(queue_seconds=settings.queue_seconds, drain_seconds=settings.drain_seconds)
-    pool = WorkerPool(hosting.cluster, config, scaler, settings.max_queue, timeouts, state.ledger)
-    cleanup.callback(pool.fail_all_requests, "the server is shutting down")
-
-    async def admit_requests_when_loaded() -> None:
-        model = await run_in_thread("tokenizer", lambda: ServedModel.load(file, spec, names, settings.chat_template))
-        display.say(*unused_override_warnings(file))
-        if settings.chat_template:
-            display.say(*await run_in_thread("template", model.template_faults))
-        deployment = Deployment(model, pool, settings.request_defaults)
-        # Start the template's sandbox and compile the template while the workers load, so that no chat waits for it.
-        state.threads.background.submit(model.template_faults)
-        while not pool.has_started:
-            display.progress(f"Loading {name}", round(100 * pool.loading_progress), 100)
-            await pool.wait_for_change()
-        deployment.model = replace(model, request_tokens=pool.config.request_tokens)
-        gc.freeze()  # a full collection would walk every module and the vocabulary, and every stream would feel it
-        state.client = EngineClient(deployment, state.threads.background if settings.logs_prompts else None)
-        cleanup.callback(state.client.shut_down)
-        display.announce_ready(deployment.model, pool, deployment.default_sampling, url)
-        notify_ready()
-        deployment.slow_order_log.check(deployment.default_sampling)
-        await deployment.metrics.keep_collecting(pool)
-
-    fingerprint = run_in_thread("fingerprint", lambda: take_fingerprint(file, spec, config))
-    cleanup.callback(fingerprint.cancel)
-    await _run_until_first_ends(pool.run(fingerprint), admit_requests_when_loaded(), trim_heap_periodically())
-
-
-async def _fetch_model(settings: ServeSettings, display: ProgressDisplay) -> Path:
-    """The model's GGUF file, downloaded or converted if need be. Cancelling stops that at its next progress report."""
-    cancelled = threading.Event()
-
-    def report_progress(label: str, done: int, total: int) -> None:
-        if cancelled.is_set():
-            raise TreadleError("interrupted")
-        display.progress(label, done, total)
-
-    def check_header(path: Path) -> None:
-        file = open_gguf_with_overrides(path, settings.overrides)
-        ModelSpec.from_file(file, settings.rope, settings.request_tokens or 0)
-        Tokenizer.from_file(file)
-
-    resolve = partial(resolve_model, settings.model, settings.hf_repo, report_progress, check_header)
-    fetching = run_in_thread("fetch", resolve)
-    try:
-        return await asyncio.shield(fetching)
-    except asyncio.CancelledError:
-        cancelled.set()
-        await asyncio.wait([asyncio.gather(fetching, return_exceptions=True)], timeout=SHUTDOWN_GRACE_SECONDS)
-        raise
+async def _announce_and_look_after(registry: ModelRegistry, display: ProgressDisplay, url: str) -> None:
+    """Say that the daemon serves, once its first models have loaded. It runs until it is cancelled."""
+    await registry.wait_for_first_models()
+    gc.freeze()  # a full collection would walk every module, and every stream would feel it
+    display.announce_ready(registry, url)
+    notify_ready()
+    await trim_heap_periodically()
 
 
 async def _run_until_first_ends(*jobs: Awaitable[object]) -> None:

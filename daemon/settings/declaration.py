@@ -34,6 +34,8 @@ class FlagInfo:
     # Whether an empty variable is checked as a value. It usually means "not set", which could leave the server open.
     fails_closed: bool = False
     is_secret: bool = False
+    # Among several models, whether a value at the top level is every model's. If not, it is only for that of -m or -hf.
+    is_inherited: bool = True
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -11,7 +11,7 @@ from treadle.daemon.settings.flags.sampling import GrammarCheck
 from treadle.daemon.settings.flags.serve import ServeFlags
 from treadle.daemon.settings.precedence import apply_precedence
 from treadle.daemon.settings.sources.command_line import FlagReader, IgnoredFlag
-from treadle.daemon.settings.sources.config_file import read_config_file
+from treadle.daemon.settings.sources.config_file import ConfigFile, read_config_file
 from treadle.daemon.settings.sources.given import GivenValue, typed_values
 from treadle.daemon.settings.sources.peer_variables import read_peer_variables
 from treadle.daemon.settings.sources.variables import read_variables
@@ -22,17 +22,29 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class GivenSettings:
-    """What the operator gave, after precedence and before any value is checked."""
+    """What the operator gave, before any value is checked."""
 
-    values: Sequence[GivenValue]
+    above_file: Sequence[GivenValue]  # from flags and TREADLE_* variables
+    file: ConfigFile
+    below_file: Sequence[GivenValue]  # from llama-server's variables
     ignored: Sequence[IgnoredFlag]
+
+    @property
+    def values(self) -> list[GivenValue]:
+        """The values that no higher source hides."""
+        values = apply_precedence(self.above_file, self.file.values, self.below_file)
+        if self.file.models or _text_of("--models-dir", values) or _text_of("--models-preset", values):
+            # A model in llama-server's variables gives way to one that is named in any other way, as in a list.
+            inherited = [given for given in self.below_file if given.setting.info.is_inherited]
+            return apply_precedence(self.above_file, self.file.values, inherited)
+        return values
 
     def text_of(self, flag: str) -> str | None:
         return _text_of(flag, self.values)
 
 
 def gather_settings(command_line: FlagReader, environment: Mapping[str, str]) -> GivenSettings:
-    """Read every source beside the command line, and choose among their values.
+    """Read every source beside the command line.
 
     From the highest, the sources are flags, TREADLE_* variables, the config file and llama-server's variables.
     """
@@ -40,20 +52,30 @@ def gather_settings(command_line: FlagReader, environment: Mapping[str, str]) ->
     from_flags = command_line.given_values()
     from_variables = read_variables(settings, environment)
     config_path = _config_path(from_flags, from_variables)
-    from_file = read_config_file(settings, config_path) if config_path else []
+    file = read_config_file(settings, config_path) if config_path else ConfigFile()
     from_peer_variables, ignored_variables = read_peer_variables(settings, environment)
-    winners = apply_precedence(from_flags, from_variables, from_file, from_peer_variables)
-    return GivenSettings(winners, [*command_line.ignored, *ignored_variables])
+    above_file = apply_precedence(from_flags, from_variables)
+    return GivenSettings(above_file, file, from_peer_variables, [*command_line.ignored, *ignored_variables])
 
 
 def check_settings(given: GivenSettings, check_grammar: GrammarCheck) -> "ServeSettings":
+    """Convert and check the daemon's settings, and note the flags that are ignored."""
+    return check_values(given.values, check_grammar, given.ignored, has_model_tables=bool(given.file.models))
+
+
+def check_values(
+    values: Sequence[GivenValue],
+    check_grammar: GrammarCheck,
+    ignored: Sequence[IgnoredFlag] = (),
+    has_model_tables: bool = False,
+) -> "ServeSettings":
     """Convert and check the values. An error about a flag that nobody typed says where its value came from."""
     try:
-        flags = build_group(ServeFlags, typed_values(given.values))
-        _note_ignored(given.ignored)
-        return flags.to_settings(check_grammar)
+        flags = build_group(ServeFlags, typed_values(values))
+        note_ignored(ignored)
+        return flags.to_settings(check_grammar, has_model_tables)
     except InvalidSettingError as error:
-        raise _with_sources_named(error, given.values) from None
+        raise _with_sources_named(error, values) from None
 
 
 def _text_of(flag: str, values: Sequence[GivenValue]) -> str | None:
@@ -74,7 +96,7 @@ def _config_path(from_flags: Sequence[GivenValue], from_variables: Sequence[Give
     return None
 
 
-def _note_ignored(ignored: Sequence[IgnoredFlag]) -> None:
+def note_ignored(ignored: Sequence[IgnoredFlag]) -> None:
     """Print one note for each reason."""
     for reason in dict.fromkeys(flag.reason for flag in ignored):
         names = ", ".join(flag.name for flag in ignored if flag.reason == reason)

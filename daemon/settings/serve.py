@@ -1,6 +1,7 @@
 """`ServeSettings`, the checked settings of a daemon, and what its workers are told of them."""
 
 from dataclasses import dataclass, field
+from math import inf
 
 from treadle.daemon.placement.policy import PlacementRequest
 from treadle.daemon.settings.flags.devices import DeviceFlags
@@ -14,7 +15,7 @@ from treadle.workers.config.cpu_experts import CpuExperts
 from treadle.workers.config.worker_config import GPU_RESERVE_BYTES, WorkerConfig
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.files.gguf.overrides import Overrides
-from treadle.workers.memory.planner import useful_ram_bytes
+from treadle.workers.memory.planner import AMPLE_CONTEXT_TOKENS, useful_ram_bytes
 from treadle.workers.models.rope import RopeOptions
 from treadle.workers.models.spec import ModelSpec
 
@@ -23,7 +24,8 @@ from treadle.workers.models.spec import ModelSpec
 class ServeSettings:
     """The settings of `treadle serve`, once they are checked. The groups in `flags/` fill them in.
 
-    Sizes are for one worker, and None leaves the choice to the planner.
+    Sizes are for one worker, and None leaves the choice to the planner. Where there are several models, each has
+    settings of its own, which `catalogue.py` makes.
     """
 
     # The model
@@ -37,6 +39,19 @@ class ServeSettings:
     context_shift: bool = False
     state_checkpoints: int | None = None
     request_defaults: RequestDefaults = field(default_factory=RequestDefaults)
+
+    # When the model is loaded
+    idle_seconds: float = inf  # after which it is unloaded
+    loads_on_startup: bool = False
+
+    # Several models
+    has_catalogue: bool = False  # tables, a folder or a preset list models, which share the machines
+    models_dir: str | None = None
+    models_preset: str | None = None
+    max_loaded_models: int | None = None
+    models_ram_bytes: int | None = None
+    loads_on_demand: bool = True
+    default_model: str | None = None
 
     # The HTTP server
     host: str = ListenFlags.host
@@ -54,7 +69,7 @@ class ServeSettings:
 
     # The pool of workers
     workers: int | None = None  # the most, if there is a range
-    min_workers: int | None = None
+    min_workers: int | None = None  # 0 lets the model be unloaded
     scale_down_seconds: float = WorkerPoolFlags.scale_down_after
     in_process: bool = False
     ray_address: str | None = None
@@ -87,6 +102,10 @@ class ServeSettings:
     def has_client_keys(self) -> bool:
         """Whether the operator gave keys for clients. A key file counts even while it holds none."""
         return bool(self.api_keys or self.api_key_file)
+
+    @property
+    def may_use_gpus(self) -> bool:
+        return self.device != "cpu" and self.gpu_layers != 0
 
     @property
     def gpu_flags(self) -> list[str]:
@@ -125,6 +144,7 @@ def worker_config(settings: ServeSettings, model_path: str, gpus: int) -> Worker
         cpu_experts=settings.cpu_experts,
         tensor_split=settings.tensor_split,
         gpu_reserve_bytes=reserve_bytes,
+        max_pool_tokens=AMPLE_CONTEXT_TOKENS if settings.has_catalogue else 0,
         overrides=settings.overrides,
         rope=settings.rope,
         context_shift=settings.context_shift,

@@ -6,6 +6,7 @@ Any part of the file may be a secret, so no message quotes the file.
 import re
 import tomllib
 import unicodedata
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import filterfalse
@@ -23,9 +24,9 @@ KEY_RULE = f"a key is 1 to {MAX_KEY_CHARACTERS:,} printable ASCII characters, wi
 MAX_NAME_CHARACTERS = 64
 # With no # and no colon, since those mark the names of tenants that have none of their own.
 _NAME_PUNCTUATION = " .@_-+'\N{RIGHT SINGLE QUOTATION MARK}"
-TENANT_FIELDS = ("key", "admin", "max-concurrent", "tokens-per-minute")
+TENANT_FIELDS = ("key", "admin", "max-concurrent", "tokens-per-minute", "models")
 # A line that marks a file as TOML. Read as a list, a faulty TOML file would turn these well-known lines into keys.
-_TOML_LINE = r"(?i)\[.*\]|\[+keys|(version|name|admin|keys?|max.concurrent|tokens.per.minute) *[=:]"
+_TOML_LINE = r"(?i)\[.*\]|\[+keys|(version|name|admin|keys?|models|max.concurrent|tokens.per.minute) *[=:]"
 PLACEHOLDER_MESSAGE = (
     "a key is a placeholder that anybody could guess, such as ${KEY}, null or the next flag. "
     "Give the key itself, or make one with `openssl rand -hex 24`"
@@ -56,6 +57,11 @@ class KeyPolicy:
     is_admin: bool = False
     max_concurrent: int | None = None
     tokens_per_minute: int | None = None
+    models: frozenset[str] | None = None  # the names of those that it may use
+
+    def allows_model(self, names: Iterable[str]) -> bool:
+        """Whether it may use the model that has these names."""
+        return self.models is None or not self.models.isdisjoint(names)
 
 
 class _TomlValueError(ValueError):
@@ -202,7 +208,9 @@ def _parse_tenant(name: str, table: dict[str, Any]) -> dict[str, KeyPolicy]:
             raise _TomlValueError(str(error), "keys", name, spelling) from None
     if "key" not in fields:
         raise _TomlValueError("key must be given in this table", "keys", name)
-    policy = KeyPolicy(name, fields.get("admin", False), fields.get("max-concurrent"), fields.get("tokens-per-minute"))
+    limits = fields.get("max-concurrent"), fields.get("tokens-per-minute")
+    models = frozenset(fields["models"]) if "models" in fields else None
+    policy = KeyPolicy(name, fields.get("admin", False), *limits, models)
     return dict.fromkeys(fields["key"], policy)
 
 
@@ -224,6 +232,11 @@ def _parse_field(field: str, value: Any) -> list[str] | bool | int:
         if any(map(is_placeholder, keys)):
             raise ValueError(PLACEHOLDER_MESSAGE)
         return keys
+    if field == "models":
+        names = value if isinstance(value, list) else [value]
+        if not all(isinstance(name, str) and name for name in names):
+            raise ValueError("models must be a list of names, or be left out for all models")
+        return names
     if field == "admin":
         if not isinstance(value, bool):
             raise ValueError("admin must be true or false")

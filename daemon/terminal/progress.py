@@ -8,10 +8,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from treadle.daemon.deployments.worker_pool import WorkerPool
-from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.daemon.registry.registry import ModelRegistry
 from treadle.daemon.terminal.startup_summary import startup_summary
-from treadle.workers.protocol.sampling_params import SamplingParams
 
 PERCENT_BETWEEN_LINES = 25  # how often progress is printed where there is no bar
 
@@ -31,10 +29,13 @@ class ProgressDisplay:
             transient=True,
         )
         self._bar_task = self._bar.add_task("")
+        self._is_serving = False
         self._printed_steps: dict[str, int] = {}  # for each label, the last multiple of PERCENT_BETWEEN_LINES shown
 
     def progress(self, label: str, done: int, total: int) -> None:
         """Shows how far a task has come. A total of 0 is unknown. It is safe to call from any thread."""
+        if self._is_serving:  # From then on, the log tells of loads, and /v1/models of their progress.
+            return
         if self._console.is_interactive:
             self._bar.update(self._bar_task, description=label, completed=done, total=total or None)
             self._bar.start()
@@ -50,12 +51,11 @@ class ProgressDisplay:
         for line in lines:
             self._console.print(line)
 
-    def announce_ready(self, model: ServedModel, pool: WorkerPool, sampling: SamplingParams, url: str) -> None:
+    def announce_ready(self, registry: ModelRegistry, url: str) -> None:
         """Announces that the daemon serves. `private_daemon.py` and the tests wait for the last line."""
         self.close()
-        self._console.print(startup_summary(model, pool, sampling))
-        if model.spec.conversion_notice:
-            self.say(model.spec.conversion_notice)
+        self._is_serving = True
+        self._console.print(startup_summary(registry))
         self._console.print(f"Serving on {url}", style="bold")
 
     def close(self) -> None:

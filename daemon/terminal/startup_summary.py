@@ -1,21 +1,40 @@
 """The summary that `treadle serve` prints when it is ready."""
 
 from treadle import __version__
+from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.daemon.registry.registry import ModelRegistry
 from treadle.workers.models.rope import RopeSettings
-from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.protocol.status import WorkerStatus
 from treadle.workers.sampling.chain import describe_order
 
 MIB = 2**20
 
 
-def startup_summary(model: ServedModel, pool: WorkerPool, sampling: SamplingParams) -> str:
+def startup_summary(registry: ModelRegistry) -> str:
+    """A paragraph for each model that is loaded, and a line for each of the others."""
+    lines = [f"Treadle {__version__}"]
+    for model in sorted(registry.models, key=lambda model: model.serving is None):
+        client = model.serving.client if model.serving else None
+        if client:
+            lines += _describe_deployment(client.deployment, registry.cluster.description)
+        elif model.failure:
+            lines.append(f"  model    {model.name}: it cannot be loaded")
+        else:
+            occasion = "on demand" if registry.settings.loads_on_demand else "when an admin asks"
+            lines.append(f"  model    {model.name}: it loads {occasion}")
+    if not registry.models:
+        lines.append("  model    none yet")
+    return "\n".join(lines)
+
+
+def _describe_deployment(deployment: Deployment, location: str) -> list[str]:
     """A line each for the model, the workers, the context, RoPE and the samplers; with GPUs, for the layers too."""
+    model, pool, sampling = deployment.model, deployment.pool, deployment.default_sampling
     statuses = [worker.status for worker in pool.workers if worker.status.slots]  # of the workers that have started
     rope = model.spec.rope
-    rows = [("model", _describe_model(model)), ("workers", _describe_workers(pool, statuses))]
+    rows = [("model", _describe_model(model)), ("workers", _describe_workers(pool, statuses, location))]
     if pool.config.gpus or any(status.device != "cpu" for status in statuses):
         distinct_placements = dict.fromkeys(map(_describe_layers, statuses))
         rows += [("layers", placement) for placement in distinct_placements]
@@ -29,7 +48,8 @@ def startup_summary(model: ServedModel, pool: WorkerPool, sampling: SamplingPara
         rows.append(("", rope.note))
     if model.can_generate:
         rows.append(("samplers", describe_order(sampling)))
-    return "\n".join([f"Treadle {__version__}", *(f"  {heading:8} {text}" for heading, text in rows)])
+    notices = [model.spec.conversion_notice] if model.spec.conversion_notice else []
+    return [*(f"  {heading:8} {text}" for heading, text in rows), *notices]
 
 
 def _describe_model(model: ServedModel) -> str:
@@ -40,9 +60,9 @@ def _describe_model(model: ServedModel) -> str:
     )
 
 
-def _describe_workers(pool: WorkerPool, statuses: list[WorkerStatus]) -> str:
+def _describe_workers(pool: WorkerPool, statuses: list[WorkerStatus], location: str) -> str:
     devices = " and ".join(dict.fromkeys(f"{status.device} ({status.kernels})" for status in statuses))
-    text = f"{len(statuses)} {pool.cluster.description}, {devices}, each with {_counted(pool.config.slots, 'slot')}"
+    text = f"{len(statuses)} {location}, {devices}, each with {_counted(pool.config.slots, 'slot')}"
     if pool.config.threads:  # with 0, each node chooses its own number of threads
         text += f" and {_counted(pool.config.threads, 'thread')}"
     return text

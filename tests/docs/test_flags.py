@@ -18,11 +18,14 @@ from tests.docs.pages import DOCS, PAGES, code_spans, page_name, prose, section,
 
 SAMPLING_FLAGS = "sampling.md#flags-and-other-names"
 ROPE_FLAGS = "rope.md#settings"
-SERVE_FLAGS = ("serve.md", SAMPLING_FLAGS, ROPE_FLAGS, "rope.md#context-shift")
+SERVE_FLAGS = ("serve.md", SAMPLING_FLAGS, ROPE_FLAGS, "rope.md#context-shift", "several-models.md#list-your-models")
 # Where a reader looks for the flags of each command.
 SECTIONS = {
     "serve": SERVE_FLAGS,
     "chat": ("console.md#treadle-chat", SAMPLING_FLAGS, ROPE_FLAGS),
+    "pull": ("several-models.md#manage-downloads",),
+    "list": ("several-models.md#manage-downloads",),
+    "rm": ("several-models.md#manage-downloads",),
     "bench": ("bench.md",),
     "inspect": ("models.md#inspecting-a-file",),
     "plan": ("memory.md#treadle-plan", *SERVE_FLAGS),

@@ -35,6 +35,9 @@ LIMITS = [
     ("Rules and groups within each other", "workers.constraints.gbnf.lark.MAX_DEPTH", ""),
     ("A repeat's bounds", "workers.constraints.gbnf.parser.MAX_REPEATS", ""),
     ("Moves of a request without progress", "daemon.routing.failover.MAX_FRUITLESS_MOVES", ""),
+    ("Models in one daemon", "daemon.settings.catalogue.MAX_MODELS", ""),
+    ("A model's name", "daemon.settings.catalogue.MAX_MODEL_NAME_CHARACTERS", "characters"),
+    ("Names that a 404 lists", "daemon.registry.names.MAX_LISTED_NAMES", ""),
     ("A tenant's name", "daemon.tenants.key_file.MAX_NAME_CHARACTERS", "characters"),
 ]
 UNIT_BYTES = {"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}

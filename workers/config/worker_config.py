@@ -50,6 +50,12 @@ class WorkerConfig:
     gpu_reserve_bytes: int = GPU_RESERVE_BYTES  # left free on each GPU
     has_unified_memory: bool = False  # what the GPUs take comes out of the RAM. The worker finds this out for itself
 
+    # For a model that shares its devices with other models.
+    max_pool_tokens: int = 0  # the most that a pool gets if no flag sets it
+    # What each GPU has free with no model on it. The worker plans by this, as the daemon did, so that its layers and
+    # its bits do not depend on its neighbours. It then loads that plan or fails.
+    planned_gpu_bytes: tuple[int, ...] = ()
+
     # The model and the engine.
     overrides: Overrides = ()  # of the file's metadata
     rope: RopeOptions = field(default_factory=RopeOptions)

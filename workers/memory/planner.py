@@ -345,6 +345,9 @@ class _MemoryPlanner:
             limit = self._pool_tokens_in_ram(gpu_layers)
         else:
             limit = _Decision(MAX_POOL_TOKENS, "The pool is as large as it gets without -c.")
+        if self._config.max_pool_tokens:
+            shared_tokens = max(self._config.max_pool_tokens, self._min_pool_tokens)
+            limit = min(limit, _Decision(shared_tokens, "The pool leaves room for other models. -c sets its size."))
         if not gpu_layers:
             return limit
         if self._config.has_unified_memory:

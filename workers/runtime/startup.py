@@ -3,6 +3,7 @@
 If a GPU runs out of memory on the way, it plans again with less. If none can be used, it falls back to the CPU.
 """
 
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -33,6 +34,7 @@ from treadle.workers.runtime.warmup import measure_free_rows, warm_up, warm_up_d
 
 # After each failure, the share of the failed plan's GPU memory that the next plan may take. Each try loads the weights.
 RETRY_MEMORY_SHARES = (0.9, 0.8, 0.7, 0.5, 0.5, 0.5, 0.0)
+GPU_RELEASE_SECONDS = 10
 _NEW_LAYOUT_WARNING = (
     "its GPUs have no room for the layers as the worker before it had them, so a seed may give other text than it did"
 )
@@ -86,6 +88,8 @@ class _EngineLoader:
 
     def load(self) -> LoadedEngine:
         """Load on the GPUs if there are any that work, and otherwise on the CPU."""
+        if self.config.planned_gpu_bytes:
+            return self._load_as_planned()
         warning = traceback = ""
         if self.config.gpus:
             try:
@@ -97,6 +101,33 @@ class _EngineLoader:
                 warning = f"it is serving on the CPU, not the GPU: {error}"
         cpu_plan = self._plan_or_raise([])
         return LoadedEngine(self._load_plan(cpu_plan), cpu_plan, warning=warning, traceback=traceback)
+
+    def _load_as_planned(self) -> LoadedEngine:
+        """Load the plan that the daemon made room for, on GPUs that other models share. There is no smaller plan."""
+        memory_plan = self._plan_or_raise(list(self.config.planned_gpu_bytes))
+        for run in memory_plan.gpu_runs:
+            assert run.gpu is not None
+            self._wait_for_free_bytes(run.gpu, run.footprint.total_bytes)
+        names = tuple(self._test_gpu(index).name for index in range(self.config.gpus))
+        try:
+            engine = self._load_plan(memory_plan)
+        except MemoryError:
+            raise TreadleError(
+                f"the GPU ran out of memory with {_summary(memory_plan)}: raise --gpu-reserve, or lower -c"
+            ) from None
+        return LoadedEngine(engine, memory_plan, names, _layout_of(memory_plan, len(names)))
+
+    def _wait_for_free_bytes(self, gpu: int, needed_bytes: int) -> None:
+        """Wait for the driver to take back the memory of a worker that has just ended."""
+        deadline = time.monotonic() + GPU_RELEASE_SECONDS
+        with as_gpu_error("the GPU failed"), closing(open_gpu(self.config.first_gpu + gpu)) as device:
+            while (free_bytes := device.free_bytes()) < needed_bytes and time.monotonic() < deadline:
+                time.sleep(0.05)
+        if free_bytes < needed_bytes:
+            raise TreadleError(
+                f"it needs {format_size(needed_bytes)} of GPU memory, and only {format_size(free_bytes)} are free: "
+                "see what else is using the GPU, with nvidia-smi"
+            )
 
     def _load_on_gpus(self) -> LoadedEngine:
         """Load with the layout of the worker that this one replaces, or else with the best that fits.

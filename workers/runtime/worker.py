@@ -56,6 +56,10 @@ class Worker:
         self._is_closed = True
         self._jobs.put("stop")
 
+    def join(self) -> None:
+        """Wait until the worker has stopped, and given back its memory."""
+        self._thread.join()
+
     def _run(self) -> None:
         """The thread's whole life: load, serve, and report why it ended."""
         traceback = ""

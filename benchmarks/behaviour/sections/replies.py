@@ -132,6 +132,10 @@ def _open_server(treadle: Treadle) -> dict[str, Any]:
     for path in WORKER_CONTROL_ROUTES:
         calls[f"POST {path}"] = HttpCall(path, {})
         calls[f"GET /health after {path}"] = HttpCall("/health")
+    for path in ("/models/unload", "/models/load"):
+        calls[f"POST {path}"] = HttpCall(path, {"model": "tiny"})
+    calls["PUT /models/tiny"] = HttpCall("/models/tiny", {"model": "chat.gguf"}, method="PUT")
+    calls["DELETE /models/tiny"] = HttpCall("/models/tiny", {}, method="DELETE")
     with treadle.serve(Invocation(f"-m chat.gguf -a tiny {SMALL_SERVER} -np 2 --embeddings")) as server:
         tag = server.client.send(HttpCall("/", headers={"Accept": "text/html"})).headers.get("etag", "")
         calls["GET / unchanged"] = HttpCall("/", headers={"Accept": "text/html", "If-None-Match": tag})

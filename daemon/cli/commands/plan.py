@@ -53,16 +53,36 @@ class _PlannedGpus(NamedTuple):
 def plan(context: typer.Context) -> None:
     """Show where a model's layers and workers would go, and why, from its header alone.
 
-    It takes every flag and variable of `treadle serve`, and its --config file.
+    It takes every flag and variable of `treadle serve`, and its --config file. Several models get a plan each.
     """
+    flags: PlanFlags = context.obj.own_flags
+    definitions = context.obj.catalogue.definitions
+    if not context.obj.settings.has_catalogue:
+        file_name, report = _plan_model(context.obj.settings, flags)
+        print(json.dumps(report, indent=2) if flags.as_json else _format_report(file_name, report))
+        return
+    from treadle.daemon.deployments.plan_report import JSON_VERSION
+
+    ram_bytes = context.obj.settings.models_ram_bytes
+    reports = {model.name: _plan_model(model.settings, flags, ram_bytes)[1] for model in definitions}
+    if flags.as_json:
+        print(json.dumps({"version": JSON_VERSION, "models": reports}, indent=2))
+    else:
+        print("\n\n".join(_format_report(name, report) for name, report in reports.items()))
+
+
+def _plan_model(
+    settings: "ServeSettings", flags: PlanFlags, ram_bytes: int | None = None
+) -> tuple[str, dict[str, Any]]:
+    """The name of the model's file, and its plan."""
     from treadle.daemon.deployments.plan_report import plan_report
+    from treadle.daemon.placement.inventory import Inventory
     from treadle.daemon.system.machine import inspect_machine
     from treadle.daemon.terminal.progress import progress_display
     from treadle.workers.files.gguf.overrides import open_gguf_with_overrides, unused_override_warnings
     from treadle.workers.files.sources.preview import previewing
 
-    settings: ServeSettings = context.obj.settings
-    flags: PlanFlags = context.obj.own_flags
+    machine = Inventory(inspect_machine()).limited_to(ram_bytes).machine
     with as_usage_errors():
         gpus = _probe_gpus(settings) if flags.gpu_memory is None else _described_gpus(settings, flags.gpu_memory)
     settings = replace(settings, workers=gpus.workers)
@@ -71,10 +91,10 @@ def plan(context: typer.Context) -> None:
         path = preview.resolve(settings.model, settings.hf_repo, display.progress)
         file = open_gguf_with_overrides(path, settings.overrides)
         report = plan_report(
-            file, settings, inspect_machine(), gpus.free_bytes, notes, has_unified_memory=gpus.has_unified_memory
+            file, settings, machine, gpus.free_bytes, notes, has_unified_memory=gpus.has_unified_memory
         )
         display.say(*unused_override_warnings(file))
-    print(json.dumps(report, indent=2) if flags.as_json else _format_report(file.path.name, report))
+    return file.path.name, report
 
 
 def _described_gpus(settings: "ServeSettings", gpu_memory: str) -> _PlannedGpus:

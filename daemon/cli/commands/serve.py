@@ -14,29 +14,30 @@ from treadle.daemon.tenants.access import OpenServerError
 from treadle.workers.protocol.errors import TreadleError
 
 if TYPE_CHECKING:
+    from treadle.daemon.settings.catalogue import Catalogue
     from treadle.daemon.settings.serve import ServeSettings
 
 
 def serve(context: typer.Context) -> None:
-    """Serve a model over HTTP, with the routes of OpenAI, Anthropic, Ollama, llama-server and KoboldCpp.
+    """Serve models over HTTP, with the routes of OpenAI, Anthropic, Ollama, llama-server and KoboldCpp.
 
     Each flag is also a variable: TREADLE_CTX_SIZE for --ctx-size. Flags come first, then variables, then --config.
     """
     settings: ServeSettings = context.obj.settings
-    asyncio.run(_serve_and_exit(settings))
+    asyncio.run(_serve_and_exit(settings, context.obj.catalogue))
 
 
-async def _serve_and_exit(settings: "ServeSettings") -> NoReturn:
+async def _serve_and_exit(settings: "ServeSettings", catalogue: "Catalogue") -> NoReturn:
     status = 1
     try:
         with logging_to_stderr(settings.logs_json):
-            status = await _serve(settings)
+            status = await _serve(settings, catalogue)
     finally:
         # An orderly exit would wait for downloads, and run Ray's exit hooks against processes that are gone.
         os._exit(status)
 
 
-async def _serve(settings: "ServeSettings") -> int:
+async def _serve(settings: "ServeSettings", catalogue: "Catalogue") -> int:
     """Run the daemon until it stops. Returns the exit status, having reported any failure."""
     log = logging.getLogger("treadle")
     try:
@@ -46,7 +47,7 @@ async def _serve(settings: "ServeSettings") -> int:
         with progress_display() as display:
             log.handlers.clear()  # The root logger's handler writes the log instead.
             log.setLevel(settings.log_level.upper())
-            await run_daemon(settings, display)
+            await run_daemon(settings, catalogue, display)
         return 0
     except (TreadleError, OSError) as error:
         _report_exit(with_memory_limits(str(error)), settings)

@@ -4,19 +4,17 @@ import asyncio
 import logging
 import os
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 from weakref import WeakSet
 
-from treadle.daemon.cluster.errors import NodeLostError, one_line
-from treadle.daemon.cluster.interface import WorkerConnection, WorkerResources
+from treadle.daemon.cluster.errors import one_line
 from treadle.daemon.cluster.isolation import disable_unwanted_services, set_ray_environment
-from treadle.daemon.cluster.joined.model_transfer import ModelSender
-from treadle.daemon.cluster.joined.node_layouts import NodeLayouts
-from treadle.daemon.cluster.joined.resources import ResourceBundle, WorkerRequirements
+from treadle.daemon.cluster.joined.joined_host import JoinedHost
+from treadle.daemon.cluster.joined.node_inventories import NodeInventories
+from treadle.daemon.cluster.joined.resources import ResourceBundle
 from treadle.daemon.cluster.nodes.addresses import HostPort, is_local_ip, parse_head_address
 from treadle.daemon.cluster.nodes.cluster_token import ClusterToken, find_token
 from treadle.daemon.cluster.nodes.head import QUERY_SECONDS, ClusterNode, HeadClient
@@ -24,14 +22,14 @@ from treadle.daemon.cluster.nodes.records import NodeRecord
 from treadle.daemon.cluster.nodes.state_files import state_folder
 from treadle.daemon.cluster.nodes.tls import enable_ray_tls
 from treadle.daemon.cluster.nodes.version import installed_version
-from treadle.daemon.settings.gpu_allotment import requested_gpus_per_worker
+from treadle.daemon.placement.inventory import Inventory
+from treadle.daemon.placement.policy import PlacementRequest
 from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.system.threads import run_in_thread
-from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.errors import TreadleError
 
 if TYPE_CHECKING:
-    from treadle.daemon.cluster.joined.node_connection import NodeConnection, NodeProvisioning
+    from treadle.daemon.cluster.joined.node_connection import NodeConnection
 
 log = logging.getLogger(__name__)
 
@@ -55,28 +53,35 @@ class JoinedRay:
         self._token = _choose_token(settings, runs_treadle_node=record is not None)
         self._tls = enable_ray_tls(self._token)
 
-        self.layouts = NodeLayouts()
-        self._requirements = WorkerRequirements(
-            requested_gpus_per_worker(settings), settings.device == "cuda", self.layouts.cpu_workers
-        )
-        self._gpu_flags = settings.gpu_flags
-        self._nodes: list[ClusterNode] = []
+        self.nodes: list[ClusterNode] = []
+        self.node_inventories = NodeInventories(settings)
+        self.version: str | None = None  # the daemon's own, once it has joined
 
         # For Ray's autoscaler.
-        self._wanted_workers: int | None = None
+        self._hosts: WeakSet[JoinedHost] = WeakSet()
+        self._hosts_lock = threading.Lock()
         self._demand: list[ResourceBundle] = []
         self._sent_demand: list[ResourceBundle] = []
         self._demand_lock = threading.Lock()  # held while the demand is being sent
 
         self._connections: WeakSet[NodeConnection] = WeakSet()
-        self._provisioning: NodeProvisioning | None = None
         self._connections_lock = threading.Lock()
 
     @property
     def description(self) -> str:
         return f"on the Ray cluster of {self._address}"
 
-    async def start(self) -> None:
+    @property
+    def inventories(self) -> Mapping[str, Inventory]:
+        return self.node_inventories.by_node
+
+    def host(self, settings: ServeSettings, request: PlacementRequest) -> JoinedHost:
+        host = JoinedHost(self, settings, request)
+        with self._hosts_lock:
+            self._hosts.add(host)
+        return host
+
+    async def start(self, first_workers: int) -> None:
         set_ray_environment(self._token.secret if self._token else None)
         try:
             await asyncio.wait_for(run_in_thread("ray", self._join), START_SECONDS)
@@ -86,23 +91,12 @@ class JoinedRay:
             cause = one_line(error) or f"no answer in {START_SECONDS} seconds"
             raise TreadleError(f"the Ray cluster of {self._address} could not be joined: {cause}") from error
 
-    async def allocatable(self, wanted_workers: int | None) -> list[WorkerResources]:
-        self._wanted_workers = wanted_workers
-        return self._requirements.allocatable(self._nodes)
+    def find_node(self, node_id: str) -> ClusterNode | None:
+        return next((node for node in self.nodes if node.id == node_id), None)
 
-    def connect(self, config: WorkerConfig, resources: WorkerResources) -> WorkerConnection:
-        from treadle.daemon.cluster.joined.node_connection import NodeConnection, NodeProvisioning
-
-        node = next((node for node in self._nodes if node.id == resources.node_id), None)
-        if node is None:
-            raise NodeLostError(f"its node {resources.node} has left the cluster")
-        gpus = self._requirements.worker_gpus_on(node)
-        gpu_workers = self._requirements.max_workers_on(node) if gpus else 0
-        placement_on = partial(self.layouts.placement, node, resources.index, gpu_workers)
+    def track(self, connection: "NodeConnection") -> "NodeConnection":
+        """Have `stop` end this connection's worker."""
         with self._connections_lock:
-            if self._provisioning is None:
-                self._provisioning = NodeProvisioning(ModelSender(Path(config.model_path)), self._version)
-            connection = NodeConnection(replace(config, gpus=gpus), node, placement_on, self._provisioning)
             self._connections.add(connection)
         return connection
 
@@ -120,10 +114,11 @@ class JoinedRay:
                 silent_seconds += min(loop.time() - round_started_at, POLL_SECONDS + QUERY_SECONDS)
                 continue
             silent_seconds = 0
-            self._update_nodes(nodes)
-            if self._own_node not in self._nodes:
+            self.nodes = nodes
+            if self._own_node not in nodes:
                 raise TreadleError("this machine's node has left the cluster, and the daemon cannot go on without it")
-            self._demand = self._requirements.demand(self._nodes, self._wanted_workers or 0)
+            with self._hosts_lock:  # Models share nodes, so their demands do not add up.
+                self._demand = max((host.demand for host in self._hosts), key=len, default=[])
             if self._demand != self._sent_demand and not self._demand_lock.locked():
                 # Nothing waits for it. If it fails, the next round tries again.
                 run_in_thread("demand", self._send_demand).cancel()
@@ -159,33 +154,14 @@ class JoinedRay:
                 f"run `treadle cluster join {self._address} --no-workers` here"
             )
         self._own_node = own_node
-        self._version, _python = installed_version()
+        self.version, _python = installed_version()
         if self._tls:
             self._tls.certify(own_node.ip)  # Workers call the daemon there.
         disable_unwanted_services()
         ray.init(
             str(self._head.address), _node_ip_address=own_node.ip, log_to_driver=False, logging_level=logging.CRITICAL
         )
-        self._update_nodes(nodes)
-
-    def _update_nodes(self, nodes: list[ClusterNode]) -> None:
-        known_nodes = set(self._nodes)
-        self._nodes = nodes
-        for node in nodes:
-            if node not in known_nodes:
-                self._warn_if_short_of_gpus(node)
-
-    def _warn_if_short_of_gpus(self, node: ClusterNode) -> None:
-        """Tell the operator of a node that has too few GPUs for a worker, if they can have expected it to use some."""
-        requirements = self._requirements
-        is_for_workers = node.cpus or node.gpus
-        if not is_for_workers or requirements.worker_gpus_on(node):
-            return
-        gpus = requirements.gpus_per_worker
-        are_gpus_expected = gpus and (node.gpus or self._gpu_flags)
-        if requirements.needs_gpu or are_gpus_expected:
-            outcome = "serves on the CPU" if requirements.max_workers_on(node) else "gets no worker"
-            log.warning("%s has %d of the %d GPUs for a worker, so it %s", node.ip, node.gpus, gpus, outcome)
+        self.nodes = nodes
 
     def _send_demand(self) -> None:
         """Send our demand to Ray's autoscaler, if the cluster has one. The demand stands until the next call."""

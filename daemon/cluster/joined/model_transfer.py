@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Generator, Iterator
 from functools import partial
 from pathlib import Path
@@ -26,6 +27,8 @@ class ModelSender:
         if not all(path.exists() for path in paths):  # Its name only looks like a part's.
             paths = [model]
         self._descriptors = [os.open(path, os.O_RDONLY) for path in paths]
+        # An open file would keep its room on the disk after its model has been unloaded and deleted.
+        self.close = weakref.finalize(self, _close_all, self._descriptors)
         self.parts = [
             TransferPart(path, FileIdentity.of(os.fstat(descriptor)))
             for path, descriptor in zip(paths, self._descriptors, strict=True)
@@ -34,10 +37,6 @@ class ModelSender:
         self._digests: list[str] = []  # of the parts that are hashed so far
         self._hashing: Iterator[float] | None = None
         self._hashing_lock = threading.Lock()
-
-    def close(self) -> None:
-        for descriptor in self._descriptors:
-            os.close(descriptor)
 
     def digests(self) -> Generator[float, None, list[str]]:
         """Return each part's SHA-256, yielding the progress from 0 to 1. All callers share one pass over the files."""
@@ -71,3 +70,8 @@ class ModelSender:
         part = self.parts[index]
         if FileIdentity.of(os.fstat(self._descriptors[index])).was_written_since(part.identity):
             raise ModelError(f"{part.path} has been written to since the daemon started: restart the daemon")
+
+
+def _close_all(descriptors: list[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)

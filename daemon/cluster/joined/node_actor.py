@@ -10,7 +10,10 @@ from typing import Any
 from treadle.daemon.cluster.actor import WorkerActor
 from treadle.daemon.cluster.joined.adapter_transfer import AdapterReceiver
 from treadle.daemon.cluster.joined.model_cache import TransferPart, TransferRequest, obtain_model
-from treadle.daemon.system.machine import Machine, inspect_machine
+from treadle.daemon.cluster.ray_gpus import show_all_gpus
+from treadle.daemon.placement.inventory import Inventory
+from treadle.daemon.system.gpus import measure_gpus_in_child
+from treadle.daemon.system.machine import inspect_machine
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.adapters import PackedAdapter
 from treadle.workers.protocol.errors import TreadleError
@@ -21,19 +24,23 @@ LEASE_SECONDS = 30
 
 
 class NodeActor(WorkerActor):
-    """A `WorkerActor` that has no worker at first.
+    """A `WorkerActor` that must obtain its model before it starts.
 
-    The daemon calls `machine`, then `configure`, and then `transfer_step` until the model is here and is loading.
+    The daemon calls `inventory`, then `configure`, and then `transfer_step` until the model is here and is loading.
     """
 
     def __init__(self, parts: list[TransferPart]) -> None:
         self._transfer = obtain_model(parts)
         self._adapters = AdapterReceiver()
+        super().__init__(self._adapters.read)
         self._seconds_since_renewal = 0
         threading.Thread(target=self._quit_when_lease_expires, name="lease", daemon=True).start()
 
-    def machine(self) -> Machine:
-        return inspect_machine()
+    def inventory(self, measures_gpus: bool) -> Inventory:
+        if not measures_gpus:
+            return Inventory(inspect_machine())
+        show_all_gpus()
+        return Inventory(inspect_machine(), measure_gpus_in_child())
 
     def configure(self, config: WorkerConfig) -> None:
         self._config = config
@@ -66,7 +73,7 @@ class NodeActor(WorkerActor):
 
     def _start_worker(self, model_folder: Path) -> None:
         model_path = model_folder / Path(self._config.model_path).name
-        super().__init__(replace(self._config, model_path=str(model_path)), self._adapters.read)
+        self.start(replace(self._config, model_path=str(model_path)))
 
     def _quit_when_lease_expires(self) -> None:
         # The seconds are counted, not read from a clock, so that a pause of this machine does not end the lease.

@@ -26,12 +26,11 @@ from treadle.daemon.cluster.joined.adapter_transfer import send_adapter
 from treadle.daemon.cluster.joined.model_cache import TransferRequest
 from treadle.daemon.cluster.joined.model_transfer import ModelSender
 from treadle.daemon.cluster.joined.node_actor import LEASE_SECONDS, NodeActor
+from treadle.daemon.cluster.joined.node_inventories import InspectNode
 from treadle.daemon.cluster.joined.progress import map_progress
 from treadle.daemon.cluster.nodes import version
 from treadle.daemon.cluster.nodes.addresses import HostPort, probe_tcp
 from treadle.daemon.cluster.nodes.head import ClusterNode
-from treadle.daemon.placement.policy import WorkerPlacement
-from treadle.daemon.system.machine import Machine
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.memory.size_text import format_size
 from treadle.workers.protocol.frames import ReportFrame
@@ -51,7 +50,7 @@ PROGRESS_WHEN_FETCHED = 0.6
 
 @dataclass(frozen=True, slots=True)
 class NodeProvisioning:
-    """What all of a daemon's `NodeConnection`s share, to get their nodes ready."""
+    """What all of a model's `NodeConnection`s share, to get their nodes ready."""
 
     sender: ModelSender
     daemon_version: str | None  # which every node must have
@@ -67,15 +66,16 @@ class NodeConnection(ActorConnection):
 
     def __init__(
         self,
-        config: WorkerConfig,
         node: ClusterNode,
-        placement_on: Callable[[Machine], WorkerPlacement],
+        gpus: int,
+        configure: Callable[[InspectNode], WorkerConfig],
         provisioning: NodeProvisioning,
     ) -> None:
+        """Ray assigns the actor `gpus`. `configure` is given the means to inspect the node, once the actor runs."""
         super().__init__()
-        self._config = config
         self._node = node
-        self._placement_on = placement_on
+        self._gpus = gpus
+        self._configure = configure
         self._provisioning = provisioning
         self._is_closed = False
         self._pid = 0  # the actor's, once it runs
@@ -103,7 +103,7 @@ class NodeConnection(ActorConnection):
     def close(self) -> None:
         self.ask_to_quit()
         if self._actor:
-            ray.kill(self._actor)
+            self._kill_actor()
 
     def ask_to_quit(self) -> Any:
         """Tell the actor to exit, which unlike a kill needs no head.
@@ -132,7 +132,7 @@ class NodeConnection(ActorConnection):
     def _start_actor(self) -> None:
         """Start the actor on the node, trying again for a while if its GPUs are not free."""
         node = self._node
-        gpus = self._config.gpus
+        gpus = self._gpus
         deadline = time.monotonic() + GPU_RELEASE_SECONDS
         on_node = NodeAffinitySchedulingStrategy(node.id, soft=False, _fail_on_unavailable=gpus > 0)
         while not self._pid:
@@ -149,9 +149,8 @@ class NodeConnection(ActorConnection):
                 time.sleep(1)
 
     def _configure_actor(self) -> None:
-        machine = self._get(self._actor.machine.remote())
-        config = self._placement_on(machine).applied_to(self._config)
-        self._get(self._actor.configure.remote(config))
+        self._config = self._configure(lambda measures_gpus: self._get(self._actor.inventory.remote(measures_gpus)))
+        self._get(self._actor.configure.remote(self._config))
 
     def _load_and_serve(self) -> Iterator[bytes]:
         """Every frame of the worker's life. The model's transfer is the first part of the loading progress."""

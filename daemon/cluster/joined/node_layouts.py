@@ -16,12 +16,10 @@ class NodeLayouts:
     """Shares each node's cores and memory among its workers. It is safe to share between threads.
 
     Ray knows nothing of NUMA, so a node has room for one CPU worker until its first worker has reported the machine.
-    The layout that is made from that report is kept. A new layout would count the memory of the running workers as
-    taken, and a replacement worker could get another placement.
     """
 
-    def __init__(self) -> None:
-        self.request = PlacementRequest(worker_ram_bytes=0)  # to be set once the model is known
+    def __init__(self, request: PlacementRequest) -> None:
+        self._request = request
         self._layouts: dict[str, MachineLayout] = {}  # by the node's id, which is new when a node comes back
         self._lock = threading.Lock()
 
@@ -40,7 +38,7 @@ class NodeLayouts:
         return placements[index % len(placements)]
 
     def _lay_out(self, node: ClusterNode, gpu_workers: int, machine: Machine) -> MachineLayout:
-        request = self.request
+        request = self._request
         if gpu_workers:
             request = replace(request, workers=min(gpu_workers, request.workers or gpu_workers), uses_gpus=True)
         elif request.workers:  # --workers counts over the cluster, where a CPU worker then has a whole machine

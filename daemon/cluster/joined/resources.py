@@ -32,8 +32,9 @@ class WorkerRequirements:
         A node is filled before the next is used, so that an autoscaler can take the spare ones away.
         """
         return [
-            WorkerResources(node.ip, index, node.id)
+            WorkerResources(node.ip, index, node.id, range(index * gpus, (index + 1) * gpus))
             for node in self._gpu_nodes_first(nodes)
+            for gpus in [self.worker_gpus_on(node)]
             for index in range(self.max_workers_on(node))
         ]
 

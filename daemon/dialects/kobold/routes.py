@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -17,7 +18,8 @@ from treadle.daemon.fields.prompts import OnePrompt
 from treadle.daemon.fields.types import Flag, TokenIds
 from treadle.daemon.generation.request_group import RequestGroup
 from treadle.daemon.http.body import answer_from_body, parse_body
-from treadle.daemon.http.request_context import CONTEXT, deployment_of, engine_client_of
+from treadle.daemon.http.model_choice import requested_model
+from treadle.daemon.http.request_context import CONTEXT, deployment_of, registry_of
 from treadle.daemon.http.responses import dump_json, send_json
 from treadle.daemon.http.routes import Route, RouteLogging
 from treadle.daemon.preprocessing.prompts import decode_tokens, encode_parts
@@ -62,7 +64,7 @@ async def abort_generation(request: web.Request) -> web.StreamResponse:
 async def _find_generation(request: web.Request) -> RequestGroup | None:
     fields = await parse_body(request, GenkeyFields.parse, may_be_empty=True)
     caller = request[CONTEXT].caller
-    activity = engine_client_of(request).activity_of(caller.tenant)
+    activity = registry_of(request).clients.activity_of(caller.tenant)
     return activity.find(caller, fields.genkey or request.query.get("genkey", ""))
 
 
@@ -88,9 +90,9 @@ async def detokenize(request: web.Request) -> web.StreamResponse:
 
 async def performance(request: web.Request) -> web.StreamResponse:
     """The figures of the caller's tenant. That may be many people, so the seed is withheld."""
-    client = engine_client_of(request)
+    clients = registry_of(request).clients
     tenant = request[CONTEXT].caller.tenant
-    activity = client.activity_of(tenant)
+    activity = clients.activity_of(tenant)
     last = activity.last_answer
     now = time.monotonic()
     return web.json_response(
@@ -103,14 +105,14 @@ async def performance(request: web.Request) -> web.StreamResponse:
             "stop_reason": STOP_REASONS.get(last.finish_reason, -1),
             "queue": tenant.account.queued_requests,
             "idle": 0 if tenant.account.requests else 1,
-            "uptime": now - client.deployment.started_at,
+            "uptime": now - clients.started_at,
             "idletime": 0.0 if tenant.account.requests else now - activity.last_active_at,
         }
     )
 
 
 async def model_name(request: web.Request) -> web.StreamResponse:
-    name = deployment_of(request).model.name if request[CONTEXT].is_authenticated else "protected-model"
+    name = (await requested_model(request)).name if request[CONTEXT].is_authenticated else "protected-model"
     return web.json_response({"result": name})
 
 
@@ -142,27 +144,31 @@ def _path_spellings(path: str) -> list[str]:
 
 def _genkey_route(method: str, path: str, handler: Handler, is_polled: bool) -> Route:
     logging: RouteLogging = "polled" if is_polled else "always"
-    return Route(method, path, handler, GenkeyFields.spellings(), logging=logging, follows_generation=True)
+    return Route(
+        method, path, handler, GenkeyFields.spellings(), logging=logging, model_use="registry", follows_generation=True
+    )
 
 
+_about_model = partial(Route, model_use="description")
+_about_server = partial(Route, model_use="registry")
 _ROUTES = (
     generation_route("/api/v1/generate", KoboldGeneration),
     generation_route("/api/extra/generate/stream", KoboldStream),
     _genkey_route("GET", "/api/extra/generate/check", check_generation, is_polled=True),
     _genkey_route("POST", "/api/extra/generate/check", check_generation, is_polled=True),
     _genkey_route("POST", "/api/extra/abort", abort_generation, is_polled=False),
-    Route("POST", "/api/extra/tokencount", count_tokens, TokenCountFields.spellings()),
-    Route("POST", "/api/extra/tokenize", count_tokens, TokenCountFields.spellings()),
-    Route("POST", "/api/extra/detokenize", detokenize, TokenIdFields.spellings()),
+    _about_model("POST", "/api/extra/tokencount", count_tokens, TokenCountFields.spellings()),
+    _about_model("POST", "/api/extra/tokenize", count_tokens, TokenCountFields.spellings()),
+    _about_model("POST", "/api/extra/detokenize", detokenize, TokenIdFields.spellings()),
     # KoboldCpp's clients call these three without their key, to learn what the server is.
-    Route("GET", "/api/v1/model", model_name, access="open"),
-    Route("GET", "/api/v1/info/version", _constant({"result": API_VERSION}), access="open"),
-    Route("GET", "/api/extra/version", version, access="open"),
-    Route("GET", "/api/v1/config/max_length", max_length),
-    Route("GET", "/api/v1/config/max_context_length", max_context_length),
-    Route("GET", "/api/extra/true_max_context_length", max_context_length),
-    Route("GET", "/api/v1/config/soft_prompt", _constant({"value": ""})),
-    Route("GET", "/api/v1/config/soft_prompts_list", _constant({"values": []})),
-    Route("GET", "/api/extra/perf", performance, logging="polled"),
+    _about_server("GET", "/api/v1/model", model_name, access="open"),
+    _about_server("GET", "/api/v1/info/version", _constant({"result": API_VERSION}), access="open"),
+    _about_server("GET", "/api/extra/version", version, access="open"),
+    _about_model("GET", "/api/v1/config/max_length", max_length),
+    _about_model("GET", "/api/v1/config/max_context_length", max_context_length),
+    _about_model("GET", "/api/extra/true_max_context_length", max_context_length),
+    _about_server("GET", "/api/v1/config/soft_prompt", _constant({"value": ""})),
+    _about_server("GET", "/api/v1/config/soft_prompts_list", _constant({"values": []})),
+    _about_server("GET", "/api/extra/perf", performance, logging="polled"),
 )
 ROUTES = tuple(replace(route, path=path) for route in _ROUTES for path in _path_spellings(route.path))

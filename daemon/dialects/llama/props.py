@@ -47,7 +47,7 @@ async def props(request: web.Request) -> web.StreamResponse:
             "endpoint_slots": any(resource.canonical == "/slots" for resource in request.app.router.resources()),
             "endpoint_metrics": True,
             "endpoint_props": False,  # It cannot be posted to.
-            "is_sleeping": False,
+            "is_sleeping": not deployment.pool.has_started,
             "rope": rope_settings | {"sources": rope.sources, "note": rope.note},
             "context_shift": deployment.pool.config.context_shift,
         }
@@ -70,4 +70,4 @@ def _token_text(model: ServedModel, token: int | None) -> str:
     return "" if token is None else model.tokenizer.decode([token])
 
 
-ROUTES = (Route("GET", "/props", props),)
+ROUTES = (Route("GET", "/props", props, model_use="description"),)

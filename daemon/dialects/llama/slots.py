@@ -2,20 +2,33 @@
 
 from aiohttp import web
 
+from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.dialects.llama.props import generation_settings
 from treadle.daemon.fields.json_body import Json
-from treadle.daemon.http.request_context import deployment_of
+from treadle.daemon.http.model_choice import model_named
+from treadle.daemon.http.request_context import registry_of
 from treadle.daemon.http.routes import Route
 from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.routing.router import UnavailableError
 
 
 async def list_slots(request: web.Request) -> web.StreamResponse:
-    deployment = deployment_of(request)
+    name = request.query.get("model")
+    models = [model_named(request, name)] if name else registry_of(request).models_at_work
+    clients = (instance.client for model in models for instance in model.instances)
+    slots = [slot for client in clients if client for slot in _describe_slots(client.deployment)]
+    fails_if_full = request.query.get("fail_on_no_slot", "0") not in ("0", "false", "")
+    if fails_if_full and all(slot["is_processing"] for slot in slots):
+        raise UnavailableError("every slot is busy")
+    return web.json_response(slots)
+
+
+def _describe_slots(deployment: Deployment) -> list[Json]:
     pool = deployment.pool
-    slots = [
+    return [
         {
             "id": deployment.slot_id(worker.id, index),
+            "model": deployment.model.name,
             "n_ctx": deployment.model.request_tokens,
             "speculative": pool.config.speculation,
             **_describe_work(routed),
@@ -23,10 +36,6 @@ async def list_slots(request: web.Request) -> web.StreamResponse:
         for worker in pool.workers
         for index, routed in enumerate(pool.router.slots(worker.id))
     ]
-    fails_if_full = request.query.get("fail_on_no_slot", "0") not in ("0", "false", "")
-    if fails_if_full and all(slot["is_processing"] for slot in slots):
-        raise UnavailableError("every slot is busy")
-    return web.json_response(slots)
 
 
 def _describe_work(routed: RoutedRequest | None) -> Json:
@@ -49,4 +58,4 @@ def _describe_work(routed: RoutedRequest | None) -> Json:
     }
 
 
-ROUTES = (Route("GET", "/slots", list_slots, access="admin", logging="polled"),)
+ROUTES = (Route("GET", "/slots", list_slots, access="admin", logging="polled", model_use="registry"),)

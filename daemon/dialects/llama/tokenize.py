@@ -67,6 +67,6 @@ def _with_piece(token: int, model: ServedModel) -> Json:
 
 
 ROUTES = (
-    Route("POST", "/tokenize", tokenize, TokenizeFields.spellings()),
-    Route("POST", "/detokenize", detokenize, DetokenizeFields.spellings()),
+    Route("POST", "/tokenize", tokenize, TokenizeFields.spellings(), model_use="description"),
+    Route("POST", "/detokenize", detokenize, DetokenizeFields.spellings(), model_use="description"),
 )

@@ -7,6 +7,7 @@ from pydantic import Field, PlainValidator
 from treadle.daemon.dialects.embeddings import EmbeddingFields, Embeddings, embedding_route
 from treadle.daemon.dialects.ollama.fields import KeepAlive
 from treadle.daemon.dialects.ollama.formatter import nanoseconds
+from treadle.daemon.dialects.ollama.keep_alive import honouring_keep_alive
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.model import spelt
 from treadle.daemon.fields.prompts import PromptParts, read_prompts
@@ -57,6 +58,6 @@ def _single_reply(embedded: Embeddings) -> Json:
 
 
 ROUTES = (
-    embedding_route("/api/embed", _embed_reply, _EmbedFields),
-    embedding_route("/api/embeddings", _single_reply, _SingleEmbeddingFields),
+    honouring_keep_alive(embedding_route("/api/embed", _embed_reply, _EmbedFields)),
+    honouring_keep_alive(embedding_route("/api/embeddings", _single_reply, _SingleEmbeddingFields)),
 )

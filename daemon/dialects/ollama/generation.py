@@ -6,6 +6,7 @@ from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.dialects.endpoint import ReadyReply, serve_generation
 from treadle.daemon.dialects.ollama.fields import SHARED_NAMES_OF_OPTIONS, OllamaChatFields, OllamaGenerateFields
 from treadle.daemon.dialects.ollama.formatter import OllamaFormatter, reply_line
+from treadle.daemon.dialects.ollama.keep_alive import honouring_keep_alive
 from treadle.daemon.dialects.shared_fields import SharedFields
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json
@@ -48,7 +49,8 @@ def _parse(route_fields: RouteFields, body: Json, deployment: Deployment) -> Oll
 
 def _route(path: str, route_fields: RouteFields) -> Route:
     handler = partial(serve_generation, partial(_parse, route_fields))
-    return Route("POST", path, handler, SharedFields.names_with(route_fields).union(SHARED_NAMES_OF_OPTIONS))
+    field_names = SharedFields.names_with(route_fields).union(SHARED_NAMES_OF_OPTIONS)
+    return honouring_keep_alive(Route("POST", path, handler, field_names))
 
 
 ROUTES = (_route("/api/chat", OllamaChatFields), _route("/api/generate", OllamaGenerateFields))

@@ -2,19 +2,23 @@
 
 import math
 import time
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from aiohttp import web
 
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.dialects.ollama.formatter import timestamp
+from treadle.daemon.dialects.openai.models import usable_models
 from treadle.daemon.fields.json_body import Json
+from treadle.daemon.fields.model import RequestFields, spelt
 from treadle.daemon.generation.embeddings import serves_embeddings
-from treadle.daemon.http.body import answer_from_body
-from treadle.daemon.http.request_context import deployment_of
+from treadle.daemon.http.body import answer_from_body, parse_body
+from treadle.daemon.http.model_choice import model_named
+from treadle.daemon.http.request_context import registry_of
 from treadle.daemon.http.routes import Route
-from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.daemon.registry.instance import ModelInstance
+from treadle.daemon.registry.version import ModelSummary
 
 API_VERSION = "0.14.0"  # of the Ollama whose API this follows. Clients compare it with the least that they need
 _CENTURY_SECONDS = 100 * 365 * 24 * 60 * 60
@@ -24,56 +28,71 @@ _PARAMETERS = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repe
 _INFILL_COMMENT = "{# This model takes a .Suffix for infill. #}"
 
 
+class _ShowFields(RequestFields):
+    model: Annotated[str | None, spelt("model", "name")] = None
+    verbose: Any = None
+
+
 async def version(request: web.Request) -> web.StreamResponse:
     return web.json_response({"version": API_VERSION})
 
 
 async def list_models(request: web.Request) -> web.StreamResponse:
-    return web.json_response({"models": [_summary(deployment_of(request))]})
+    models = [_listed(model.name, summary) for model in usable_models(request) if (summary := model.version.summary)]
+    return web.json_response({"models": models})
 
 
 async def list_loaded_models(request: web.Request) -> web.StreamResponse:
-    deployment = deployment_of(request)
-    loaded = {
-        "expires_at": timestamp(time.time() + _CENTURY_SECONDS),  # as Ollama says of a model that is kept for ever
-        "size_vram": deployment.pool.gpu_bytes,
-        "context_length": deployment.model.request_tokens,
-    }
-    return web.json_response({"models": [_summary(deployment) | loaded]})
+    return web.json_response({"models": [_loaded(model.serving) for model in usable_models(request) if model.serving]})
 
 
 async def show_model(request: web.Request) -> web.StreamResponse:
-    deployment = deployment_of(request)
-    return await answer_from_body(request, lambda body: _description(deployment))
+    """Older clients say `name` for `model`."""
+    name = await parse_body(request, lambda body: _ShowFields.parse(body).model)
+    model = model_named(request, name)
+    deployment = (await registry_of(request).describe(model)).deployment
+    summary = model.version.summary
+    assert summary
+    return await answer_from_body(request, lambda body: _description(deployment, summary))
 
 
-def _summary(deployment: Deployment) -> Json:
-    model = deployment.model
-    fingerprint = deployment.pool.config.fingerprint
-    assert fingerprint
+def _listed(name: str, summary: ModelSummary) -> Json:
     return {
-        "name": model.name,
-        "model": model.name,
-        "modified_at": timestamp(model.created),
-        "size": model.spec.weight_bytes,
-        "digest": fingerprint.digest,
-        "details": _details(model),
+        "name": name,
+        "model": name,
+        "modified_at": timestamp(summary.created),
+        "size": summary.weight_bytes,
+        "digest": summary.digest,
+        "details": _details(summary),
     }
 
 
-def _details(model: ServedModel) -> Json:
-    parameters = model.spec.parameters
+def _loaded(instance: ModelInstance) -> Json:
+    summary = instance.version.summary
+    assert summary and instance.pool
+    idle_seconds = 0.0 if instance.calls else time.monotonic() - instance.last_used_at
+    # A century is what Ollama says of a model that is kept for ever.
+    expires_at = time.time() + min(instance.idle_seconds - idle_seconds, _CENTURY_SECONDS)
+    return _listed(instance.name, summary) | {
+        "expires_at": timestamp(expires_at),
+        "size_vram": instance.pool.gpu_bytes,
+        "context_length": summary.request_tokens,
+    }
+
+
+def _details(summary: ModelSummary) -> Json:
+    parameters = summary.parameters
     return {
         "parent_model": "",
         "format": "gguf",
-        "family": model.spec.architecture,
-        "families": [model.spec.architecture],
+        "family": summary.architecture,
+        "families": [summary.architecture],
         "parameter_size": f"{parameters / 1e9:.1f}B" if parameters >= 1e9 else f"{parameters / 1e6:.2f}M",
-        "quantization_level": model.spec.quantisation,
+        "quantization_level": summary.quantisation,
     }
 
 
-def _description(deployment: Deployment) -> Json:
+def _description(deployment: Deployment, summary: ModelSummary) -> Json:
     model = deployment.model
     template = model.template.source if model.template else ""
     parameters = {"num_ctx": model.request_tokens}
@@ -84,7 +103,7 @@ def _description(deployment: Deployment) -> Json:
     model_info[f"{model.spec.architecture}.context_length"] = model.request_tokens
     return {
         "modified_at": timestamp(model.created),
-        "details": _details(model),
+        "details": _details(summary),
         "model_info": model_info,
         "template": template + (_INFILL_COMMENT if deployment.infill_tokens else ""),
         "parameters": "\n".join(f"{name:<30} {value}" for name, value in parameters.items()),
@@ -115,8 +134,8 @@ def _plain_value(value: Any) -> Any:
 
 
 ROUTES = (
-    Route("GET", "/api/version", version, logging="polled", needs_model=False),
-    Route("GET", "/api/tags", list_models, logging="polled"),
-    Route("GET", "/api/ps", list_loaded_models, logging="polled"),
-    Route("POST", "/api/show", show_model, frozenset({"model", "name", "verbose"})),
+    Route("GET", "/api/version", version, logging="polled", model_use="none"),
+    Route("GET", "/api/tags", list_models, logging="polled", model_use="registry"),
+    Route("GET", "/api/ps", list_loaded_models, logging="polled", model_use="registry"),
+    Route("POST", "/api/show", show_model, _ShowFields.spellings(), model_use="registry"),
 )

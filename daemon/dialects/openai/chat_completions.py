@@ -116,5 +116,5 @@ ROUTES = (
     generation_route("/chat/completions", ChatCompletion),
     token_count_route("/v1/chat/completions/input_tokens", ChatCompletion.field_names, _prompt_of),
     token_count_route("/chat/completions/input_tokens", ChatCompletion.field_names, _prompt_of),
-    Route("POST", "/apply-template", apply_template, ChatCompletion.field_names),
+    Route("POST", "/apply-template", apply_template, ChatCompletion.field_names, model_use="description"),
 )

@@ -1,47 +1,76 @@
-"""OpenAI's list of models, with llama-server's `meta`."""
+"""OpenAI's list of models, with llama-server's `meta` and `status`, and the fields that Anthropic's clients read."""
+
+from datetime import UTC, datetime
 
 from aiohttp import web
 
 from treadle.daemon.fields.json_body import Json
-from treadle.daemon.http.errors import error_response
-from treadle.daemon.http.request_context import deployment_of
+from treadle.daemon.http.request_context import CONTEXT, registry_of
 from treadle.daemon.http.routes import Route
-from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.daemon.registry.names import find_by_name, usable_by
+from treadle.daemon.registry.registered_model import RegisteredModel
+from treadle.daemon.registry.version import ModelSummary
+
+
+def usable_models(request: web.Request) -> list[RegisteredModel]:
+    """The models that the caller's key may use."""
+    return usable_by(request[CONTEXT].caller.tenant.policy, registry_of(request).models)
 
 
 async def list_models(request: web.Request) -> web.StreamResponse:
-    return web.json_response({"object": "list", "data": [_describe(deployment_of(request).model)]})
+    return web.json_response(
+        {"object": "list", "data": list(map(describe_model, usable_models(request))), "has_more": False}
+    )
 
 
 async def get_model(request: web.Request) -> web.StreamResponse:
-    model = deployment_of(request).model
-    if request.match_info["id"] not in model.names:
-        return error_response(404, f"there is no such model: this server has {model.name}", "model")
-    return web.json_response(_describe(model))
+    return web.json_response(describe_model(find_by_name(request.match_info["id"], usable_models(request))))
 
 
-def _describe(model: ServedModel) -> Json:
+def describe_model(model: RegisteredModel) -> Json:
+    summary = model.version.summary
+    created = summary.created if summary else 0
     return {
         "id": model.name,
-        "aliases": model.names,
+        "aliases": model.version.names,
         "tags": [],
         "object": "model",
-        "created": model.created,
+        "created": created,
         "owned_by": "treadle",
-        "meta": {
-            "n_vocab": model.spec.vocab_size,
-            "n_ctx": model.request_tokens,
-            "n_ctx_train": model.spec.trained_tokens,
-            "n_embd": model.spec.hidden_size,
-            "n_params": model.spec.parameters,
-            "size": model.spec.weight_bytes,
-            "ftype": model.spec.quantisation,
-        },
+        "type": "model",
+        "display_name": model.name,
+        "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
+        "status": _status(model),
+        "meta": _meta(summary) if summary else None,
+    }
+
+
+def _status(model: RegisteredModel) -> Json:
+    status: Json = {"value": model.status}
+    if (progress := model.progress) is not None:
+        status["progress"] = round(progress, 3)
+    if model.serving and model.successor:
+        status["replacing"] = True
+    if model.failure:
+        # With a model that is still loaded, it was its replacement that failed.
+        status |= {"failed": model.failure.version is model.current, "error": model.failure.cause}
+    return status
+
+
+def _meta(summary: ModelSummary) -> Json:
+    return {
+        "n_vocab": summary.vocab_size,
+        "n_ctx": summary.request_tokens,
+        "n_ctx_train": summary.trained_tokens,
+        "n_embd": summary.hidden_size,
+        "n_params": summary.parameters,
+        "size": summary.weight_bytes,
+        "ftype": summary.quantisation,
     }
 
 
 ROUTES = (
-    Route("GET", "/v1/models", list_models),
-    Route("GET", "/models", list_models),
-    Route("GET", "/v1/models/{id:.+}", get_model),  # A name may hold slashes.
+    Route("GET", "/v1/models", list_models, logging="polled", model_use="registry"),
+    Route("GET", "/models", list_models, logging="polled", model_use="registry"),
+    Route("GET", "/v1/models/{id:.+}", get_model, model_use="registry"),  # A name may hold slashes.
 )

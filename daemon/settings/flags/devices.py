@@ -89,7 +89,7 @@ def check_kernels_available(settings: "ServeSettings") -> None:
 
 def check_gpu_flags(settings: "ServeSettings") -> None:
     """Refuse GPU flags that contradict each other."""
-    if settings.device == "cpu" or settings.gpu_layers == 0:
+    if not settings.may_use_gpus:
         needing_gpu = settings.gpu_flags
         if settings.device == "cuda":
             needing_gpu.append("--device cuda")

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 class ListenFlags:
     """How clients address the daemon and its model."""
 
-    alias: Annotated[str | None, FlagInfo("-a --alias", metavar="NAME", help="The model's name in the API.")] = None
+    alias: Annotated[
+        str | None, FlagInfo("-a --alias", metavar="NAME", help="The model's name in the API.", is_inherited=False)
+    ] = None
     host: Annotated[str, FlagInfo(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, FlagInfo(metavar="N", min=0, max=65535, help="0 picks a free one.")] = 8080
 

@@ -18,14 +18,16 @@ class ModelFlags:
     """Which model to load. Every command that takes a model has this group."""
 
     model: Annotated[
-        str | None, FlagInfo("-m --model", metavar="PATH", help="A GGUF file, or a folder of safetensors.")
+        str | None,
+        FlagInfo("-m --model", metavar="PATH", help="A GGUF file, or a folder of safetensors.", is_inherited=False),
     ] = None
     hf_repo: Annotated[
-        str | None, FlagInfo("-hf -hfr --hf-repo", metavar="REPO[:QUANT]", help="A model on Hugging Face.")
+        str | None,
+        FlagInfo("-hf -hfr --hf-repo", metavar="REPO[:QUANT]", help="A model on Hugging Face.", is_inherited=False),
     ] = None
-    hf_file: Annotated[str | None, FlagInfo("-hff --hf-file", metavar="NAME", help="One file of that repository.")] = (
-        None
-    )
+    hf_file: Annotated[
+        str | None, FlagInfo("-hff --hf-file", metavar="NAME", help="One file of that repository.", is_inherited=False)
+    ] = None
     offline: Annotated[bool, FlagInfo("--offline", help="Use only what was downloaded before.")] = False
     override_kv: Annotated[
         list[str] | None,
@@ -41,7 +43,8 @@ class ModelFlags:
 
     def apply(self, settings: "ServeSettings") -> "ServeSettings":
         """Check the flags and fill them in. --offline also takes effect here, for this process and its children."""
-        if (self.model is None) == (self.hf_repo is None):
+        names_both = self.model is not None and self.hf_repo is not None
+        if names_both or not (self.names_model or settings.has_catalogue):
             raise InvalidSettingError("name one model, with either -m PATH or -hf REPO")
         hf_repo = self.hf_repo
         if self.hf_file:

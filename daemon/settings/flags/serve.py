@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from treadle.daemon.settings.declaration import FlagInfo
 from treadle.daemon.settings.errors import print_note
 from treadle.daemon.settings.flags.access import AccessFlags
+from treadle.daemon.settings.flags.catalogue import CatalogueFlags, ResidencyFlags
 from treadle.daemon.settings.flags.devices import DeviceFlags, check_gpu_flags, check_kernels_available
 from treadle.daemon.settings.flags.keys import KeyFlags
 from treadle.daemon.settings.flags.listening import ListenFlags
@@ -32,6 +33,8 @@ class ServeFlags:
     model: ModelFlags
     listening: ListenFlags
     worker_pool: WorkerPoolFlags
+    catalogue: CatalogueFlags
+    residency: ResidencyFlags
     access: AccessFlags
     keys: KeyFlags
     log: LogFlags
@@ -42,11 +45,13 @@ class ServeFlags:
     context_shift: ContextShiftFlags
     sampling: SamplingFlags
 
-    def to_settings(self, check_grammar: GrammarCheck) -> "ServeSettings":
+    def to_settings(self, check_grammar: GrammarCheck, has_model_tables: bool = False) -> "ServeSettings":
         """Check each group in turn, and then what concerns several. Raises `InvalidSettingError` at the first fault."""
         from treadle.daemon.settings.serve import ServeSettings
 
-        settings = self.model.apply(ServeSettings())
+        settings = self.catalogue.apply(ServeSettings(), has_model_tables)
+        settings = self.model.apply(settings)
+        settings = self.residency.apply(settings)
         settings = self.listening.apply(settings)
         settings = self.worker_pool.apply(settings)
         settings = self.access.apply(settings)

@@ -26,7 +26,7 @@ class WorkerPoolFlags:
         str | None,
         _flag(
             metavar="N|MIN:MAX",
-            help="Copies of the model. A range follows the queue.",
+            help="Copies of the model. A range follows the queue, and one from 0 loads on demand.",
             show_default="one for each GPU, or else each NUMA node",
         ),
     ] = None
@@ -67,6 +67,7 @@ def _parse_worker_range(text: str) -> tuple[int, int]:
     if match := re.fullmatch(r"(\d{1,9})(?::(\d{1,9}))?", text.strip(), re.ASCII):
         min_workers = int(match[1])
         max_workers = int(match[2] or match[1])
-        if 1 <= min_workers <= max_workers <= MAX_WORKERS:
+        if min_workers <= max_workers and 1 <= max_workers <= MAX_WORKERS:
             return min_workers, max_workers
-    raise InvalidSettingError(f"it must be N or MIN:MAX, from 1 to {MAX_WORKERS}, not {text[:40]!r}", "--workers")
+    complaint = f"it must be N or MIN:MAX, from 1 to {MAX_WORKERS} or with a MIN of 0, not {text[:40]!r}"
+    raise InvalidSettingError(complaint, "--workers")

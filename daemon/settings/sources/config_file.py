@@ -1,9 +1,13 @@
-"""Settings from the TOML file of --config. Each long flag names a key: `ctx-size` or `ctx_size` is --ctx-size."""
+"""Settings from the TOML file of --config. Each long flag names a key: `ctx-size` or `ctx_size` is --ctx-size.
+
+A [models.NAME] table takes the same keys, for one model.
+"""
 
 import os
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +23,45 @@ MAX_CONFIG_CHARACTERS = 1 << 20
 _SECRET_KEY = r"(?i)(api|admin).?keys?(?!.file)|password|hf.?token"  # loose, since the file did not parse
 
 
-def read_config_file(settings: Sequence[Setting], path: str) -> list[GivenValue]:
+@dataclass(frozen=True, slots=True)
+class ConfigFile:
+    """What a config file says."""
+
+    values: Sequence[GivenValue] = ()  # at its top
+    models: Mapping[str, Sequence[GivenValue]] = field(default_factory=dict)  # in each table, by the model's name
+
+
+def read_config_file(settings: Sequence[Setting], path: str) -> ConfigFile:
     """The values in a config file. A relative path in it starts from the file's folder."""
+    document = _parse_file(path)
+    folder = Path(path).parent
+    tables = document.pop("models", {})
+    values = read_table(settings, document, path, folder, "keys go at the top, or under [models.NAME]")
+    if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
+        raise SettingError(f"models in {path} must hold a table for each model, under a heading such as [models.chat]")
+    hint = 'a name with a dot needs quotes, as in [models."qwen3.5"]'
+    models = {
+        name: read_table(settings, table, f"[models.{name}] of {path}", folder, hint) for name, table in tables.items()
+    }
+    return ConfigFile(values, models)
+
+
+def read_table(
+    settings: Sequence[Setting], table: Mapping[str, Any], place: str, folder: Path, inner_table_hint: str
+) -> list[GivenValue]:
+    """The values in one table of keys. Relative paths start from `folder`, and `place` names the table in messages."""
     settings_by_key = {flag.removeprefix("--"): setting for setting in settings for flag in setting.long_flags}
     settings_by_key.pop("config", None)  # One file cannot include another.
     values = []
-    for key, value in _parse_file(path).items():
-        source = f"{key} in {path}"
+    for key, value in table.items():
+        source = f"{key} in {place}"
         setting = settings_by_key.get(key.replace("_", "-"))
         if setting is None and isinstance(value, dict):
-            raise SettingError(f"[{key}] in {path} is not a setting: keys go at the top, under no heading")
+            raise SettingError(f"[{key}] in {place} is not a setting: {inner_table_hint}")
         if setting is None:
             raise unknown_name_error(source, key, [*settings_by_key, "version"])
         if setting.info.metavar == "PATH" and isinstance(value, str) and value:
-            value = str(Path(path).parent / os.path.expanduser(value))  # noqa: PTH111 (Path's raises on ~nobody)
+            value = str(folder / os.path.expanduser(value))  # noqa: PTH111 (Path's raises on ~nobody)
         values.append(given_value(setting, value, source))
     refuse_duplicates(values)
     return values

@@ -37,8 +37,8 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
     (
         "ignored",
         "--mmap, --no-mmap, --mlock, -lm --load-mode N, -lzm --lazy-mode N, -dio --direct-io, -ndio --no-direct-io, "
-        "--repack, -nr --no-repack, --no-host, --check-tensors, --warmup, --no-warmup, --sleep-idle-seconds N",
-        "there is one way to load a model, and it stays loaded",
+        "--repack, -nr --no-repack, --no-host, --check-tensors, --warmup, --no-warmup",
+        "there is one way to load a model",
     ),
     (
         "ignored",
@@ -67,8 +67,7 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
     (
         "ignored",
         "--embd-normalize 2, --prefill-assistant, --no-skip-chat-parsing, "
-        "-bs --backend-sampling, --perf, --no-ui-mcp-proxy --no-webui-mcp-proxy, -no-ag --no-agent, "
-        "--no-models-autoload",
+        "-bs --backend-sampling, --perf, --no-ui-mcp-proxy --no-webui-mcp-proxy, -no-ag --no-agent",
         "Treadle always works so",
     ),
     ("ignored", "--props, --slot-save-path N", "the route that it is for is not served"),
@@ -116,9 +115,8 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
     ("refused", "-hft --hf-token N", "set HF_TOKEN, which other users cannot see"),
     (
         "refused",
-        "--models-dir N, --models-preset N, --models-max N, --models-autoload, --embd-gemma-default, "
-        "--fim-qwen-*, --gpt-oss-*, --vision-gemma-*",
-        "a daemon serves the one model that -m or -hf names",
+        "--embd-gemma-default, --fim-qwen-*, --gpt-oss-*, --vision-gemma-*",
+        "name the model with -m or -hf",
     ),
     ("refused", "-mg --main-gpu N", _PICK_CARDS),
     ("refused", "--rpc N", "a model is not split across machines"),

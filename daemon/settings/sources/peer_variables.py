@@ -48,14 +48,31 @@ def read_peer_variables(
     values: list[GivenValue] = []
     ignored: list[IgnoredFlag] = []
     for variable in _find_variables(environment, settings_by_flag(settings)):
-        reader = FlagReader(settings)
         try:
-            reader.read_flag(variable.flag, variable.value)
+            reader = _read(settings, variable)
         except SettingError as error:
             raise SettingError(f"unset {variable.name}, because {error}") from None
         values += reader.given_values(source=variable.name)
         ignored += [IgnoredFlag(variable.name, flag.reason) for flag in reader.ignored]
     return values, ignored
+
+
+def read_peer_key(settings: Sequence[Setting], key: str, text: str) -> FlagReader:
+    """Read one key of llama-server's preset file, which is a flag without its dashes or a variable's name."""
+    our_flags = settings_by_flag(settings)
+    if key.startswith(PREFIX):
+        flag = _flag_of(key.removeprefix(PREFIX))
+    else:
+        short_flag = f"-{key}"
+        flag = short_flag if short_flag in our_flags or find_peer_flag(short_flag, [text]) else flag_for(key)
+    variable = _as_flag(key, flag, text, our_flags)
+    return _read(settings, variable) if variable else FlagReader(settings)
+
+
+def _read(settings: Sequence[Setting], variable: _PeerVariable) -> FlagReader:
+    reader = FlagReader(settings)
+    reader.read_flag(variable.flag, variable.value)
+    return reader
 
 
 def _find_variables(environment: Mapping[str, str], our_flags: Mapping[str, Setting]) -> Iterator[_PeerVariable]:
@@ -67,18 +84,24 @@ def _find_variables(environment: Mapping[str, str], our_flags: Mapping[str, Sett
         flag = _flag_of(stem)
         if flag == "--config":
             raise SettingError(f"{name} is not a setting: it is TREADLE_CONFIG here")
+        is_overruled = _is_switch(flag, text, our_flags) and f"{PREFIX}NO_{stem}" in environment
         if stem.startswith("NO_"):  # llama-server turns the switch off whatever the value is
             yield _PeerVariable(name, negated(_flag_of(stem.removeprefix("NO_"))))
-        elif counts_as_unset(our_flags.get(flag), text):
+        elif is_overruled or counts_as_unset(our_flags.get(flag), text):
             continue
-        elif not _is_switch(flag, text, our_flags):
-            yield _PeerVariable(name, flag, text)
-        elif f"{PREFIX}NO_{stem}" in environment:  # The NO_ variable wins.
-            continue
-        elif _is_on(name, text):
-            yield _PeerVariable(name, flag)
-        elif flag in our_flags or find_peer_flag(negated(flag)):
-            yield _PeerVariable(name, negated(flag))
+        elif variable := _as_flag(name, flag, text, our_flags):
+            yield variable
+
+
+def _as_flag(name: str, flag: str, text: str, our_flags: Mapping[str, Setting]) -> _PeerVariable | None:
+    """The flag and value that say the same as this text. A switch that is off and has no negation says nothing."""
+    if not _is_switch(flag, text, our_flags):
+        return _PeerVariable(name, flag, text)
+    if _is_on(name, text):
+        return _PeerVariable(name, flag)
+    if flag in our_flags or find_peer_flag(negated(flag)):
+        return _PeerVariable(name, negated(flag))
+    return None
 
 
 def _flag_of(stem: str) -> str:

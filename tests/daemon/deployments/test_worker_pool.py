@@ -61,10 +61,7 @@ class ScriptedCluster:
         self.statuses, self.connections, self.configs = statuses, [], []
         self.starts, self.nodes, self.at = Counter(), nodes, {}
 
-    async def start(self):
-        pass
-
-    async def allocatable(self, wanted):
+    def allocatable(self, wanted):
         self.wanted = wanted
         return [WorkerResources(node, index) for index, node in enumerate(self.nodes) if node != " "]
 
@@ -75,9 +72,6 @@ class ScriptedCluster:
         self.connections.append(connection)
         self.configs.append(config)
         return connection
-
-    async def watch(self):
-        await asyncio.Future()
 
 
 async def until(condition):
@@ -245,12 +239,12 @@ async def test_the_only_worker_is_replaced_and_what_outlasts_the_deadline_resume
         assert cluster.at[0].commands[0].submit[0].resume_tokens == (3,)
 
 
-async def test_workers_come_with_a_queue_and_go_when_it_has_gone(monkeypatch, caplog):
+async def test_workers_come_with_a_queue_and_go_when_it_has_gone(monkeypatch):
     monkeypatch.setattr("treadle.daemon.routing.autoscaler.SCALE_UP_SECONDS", 0.02)
     cluster = ScriptedCluster(READY, nodes="a")
     async with running(cluster, autoscaler=Autoscaler(1, 3, scale_down_seconds=0.05)) as pool:
         requests = [pool.submit(EngineRequest(id, (1,), 5), print) for id in range(7)]
-        await until(lambda: cluster.wanted == 2 and "room for 1 of 2 workers" in caplog.text)
+        await until(lambda: cluster.wanted == 2)
         cluster.nodes = "abc"
         await until(lambda: not pool.router.queued_requests)
         assert len(pool.workers) == 2

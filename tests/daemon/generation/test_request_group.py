@@ -8,7 +8,7 @@ import pytest
 from treadle.daemon.accounting.ledger import Ledger
 from treadle.daemon.deployments.request_metrics import RequestMetrics
 from treadle.daemon.generation.caller import Caller
-from treadle.daemon.generation.engine_client import EngineClient
+from treadle.daemon.generation.engine_client import ClientState, EngineClient
 from treadle.daemon.generation.request_group import GenerationError
 from treadle.daemon.routing.router import QueueFullError, Router, UnavailableError
 from treadle.daemon.tenants.key_file import KeyPolicy
@@ -27,7 +27,8 @@ class ScriptedDeployment:
         self.router.add_worker(0, slots, 1024)
         self.pool = SimpleNamespace(total_slots=slots, submit=self.router.submit, cancel=self.router.cancel)
         self.metrics = RequestMetrics()
-        self.client = EngineClient(self)
+        self.shared = ClientState()
+        self.client = EngineClient(self, self.shared)
 
     def slot_id(self, worker_id, slot_index):
         return slot_index
@@ -111,7 +112,7 @@ def test_a_call_that_waits_for_its_tenants_tokens_goes_on_with_time_and_ends_wit
         deployment.now = 90  # for the two answers' tokens, and one more
         await deployment.until(lambda: deployment.running() == [2])
         deployment.end(2)
-        deployment.client.shut_down()
+        deployment.shared.shutdown.set()
         deployment.router.fail_all_requests("shutting down")
         with pytest.raises(UnavailableError):
             await call

@@ -179,8 +179,7 @@ def test_a_machine_with_one_node_or_no_sysfs_has_nothing_pinned(machine_with, fi
 
 
 def test_a_cluster_node_gets_more_places_once_it_is_known_and_keeps_them_as_memory_fills(machine_with):
-    node, layouts = ClusterNode("id", "address", 0, False, cpus=12, gpus=0), NodeLayouts()
-    layouts.request = PlacementRequest(10 * GIB)
+    node, layouts = ClusterNode("id", "address", 0, False, cpus=12, gpus=0), NodeLayouts(PlacementRequest(10 * GIB))
     placing = WorkerRequirements(0, cpu_workers=layouts.cpu_workers)
     [first_place] = placing.allocatable([node])
     first = layouts.placement(node, 0, 0, machine_with(TWO_SOCKETS))
@@ -194,8 +193,8 @@ def test_a_cluster_node_gets_more_places_once_it_is_known_and_keeps_them_as_memo
 
 @pytest.mark.parametrize(("workers", "gpu_workers", "threads"), [(2, 0, 16), (None, 4, 4), (2, 4, 8)])
 def test_on_a_cluster_the_workers_that_are_asked_for_share_whole_machines(machine_with, workers, gpu_workers, threads):
-    node, layouts = ClusterNode("id", "address", 0, False, cpus=16, gpus=gpu_workers), NodeLayouts()
-    layouts.request = PlacementRequest(10 * GIB, workers=workers)
+    node = ClusterNode("id", "address", 0, False, cpus=16, gpus=gpu_workers)
+    layouts = NodeLayouts(PlacementRequest(10 * GIB, workers=workers))
     last_index = max(0, gpu_workers - 1)
     assert layouts.placement(node, last_index, gpu_workers, machine_with(TWO_SOCKETS)).threads == threads
 

@@ -76,7 +76,7 @@ def test_every_flag_is_a_variable_and_a_key(tmp_path):
     values = {setting.name[2:]: [1, 1] if setting.value_count == 2 else 1 for setting in settings}
     (tmp_path / "t").write_text("".join(f"{key} = {value}\n" for key, value in values.items()))
     variables = {f"TREADLE_{key.upper().replace('-', '_')}": str(value).strip("[]") for key, value in values.items()}
-    for source in (read_config_file(settings, str(tmp_path / "t")), read_variables(settings, variables)):
+    for source in (read_config_file(settings, str(tmp_path / "t")).values, read_variables(settings, variables)):
         assert {given.setting for given in source if given.value} == set(settings)
 
 

@@ -62,9 +62,9 @@ def test_a_workers_gpus_keep_their_order_though_the_machine_has_another_makers_g
 @pytest.mark.tier2
 def test_an_unwritable_home_does_not_keep_cupy_from_starting():
     environment = {name: value for name, value in os.environ.items() if not name.startswith("CUPY_")}
-    counting = [sys.executable, "-m", "treadle.daemon.system.gpus"]
+    counting = [sys.executable, "-m", "treadle.daemon.system.gpus", "count"]
     printed = subprocess.check_output(counting, env=environment | {"HOME": "/proc/nobody"}, text=True)
-    assert printed.strip().isdigit() or "NVIDIA driver" in printed or "sees no GPU" in printed
+    assert printed.startswith("[0") or "NVIDIA driver" in printed or "sees no GPU" in printed
 
 
 def test_workers_in_the_daemons_process_share_out_the_gpus_too(model, tmp_path):

@@ -9,6 +9,7 @@ from huggingface_hub import HfApi, constants, errors, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import tqdm
 
 from treadle.workers.files.progress import ProgressCallback
+from treadle.workers.files.sources.download_records import DownloadRecord
 from treadle.workers.protocol.errors import ModelError, TreadleError
 
 _LISTING_TIMEOUT_SECONDS = 5
@@ -33,12 +34,16 @@ class RepoRevision:
         A file that is already cached costs no request, since a commit never changes.
         """
         bar = _reporting_bar_class(f"Downloading {name}", progress)
+        was_cached = self.cached_path(name) is not None
         try:
-            return Path(HfApi().hf_hub_download(self.repo, name, revision=self.commit, tqdm_class=bar))
+            path = Path(HfApi().hf_hub_download(self.repo, name, revision=self.commit, tqdm_class=bar))
         except TreadleError:  # from `progress`, to interrupt the download
             raise
         except Exception as error:  # the library passes on the errors of whichever HTTP client it uses
             raise ModelError(f"{name} cannot be downloaded from {self.repo}: {describe_error(error)}") from None
+        if not was_cached:
+            DownloadRecord(self.repo, self.commit, name).write(path)
+        return path
 
 
 def look_up_revision(repo: str, revision: str | None) -> RepoRevision:

@@ -5,7 +5,9 @@ by hand, and fails if any other repository in the cache is unreadable.
 """
 
 import fcntl
+import glob
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
@@ -13,6 +15,13 @@ from urllib.parse import quote
 from huggingface_hub import constants
 
 DEFAULT_REVISION = "main"
+
+
+def cached_repos(name: str) -> list[str]:
+    """The repositories in the cache that have this name after their owner's."""
+    folders = Path(constants.HF_HUB_CACHE).glob(f"models--*{glob.escape(name)}")
+    repos = (folder.name.removeprefix("models--").replace("--", "/", 1) for folder in folders)
+    return [repo for repo in repos if repo.rpartition("/")[2] == name]
 
 
 class RepoCache:
@@ -32,9 +41,13 @@ class RepoCache:
             return sorted(commits, key=lambda commit: commit not in referenced)
         return [commit for commit in commits if commit in referenced or commit == revision]
 
+    def snapshot(self, commit: str) -> Path:
+        """The folder in which a commit's files have their own names."""
+        return self._folder / "snapshots" / commit
+
     def file_names(self, commit: str) -> frozenset[str]:
         """The files of a commit that are fully downloaded."""
-        snapshot = self._folder / "snapshots" / commit
+        snapshot = self.snapshot(commit)
         return frozenset(str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file())
 
     def keep(self, commit: str, revision: str | None, quant: str | None) -> None:
@@ -51,6 +64,29 @@ class RepoCache:
             partial = self._folder / f"treadle-ref-{os.getpid()}.partial"
             partial.write_text(commit)
             partial.replace(ref)
+
+    def remove_file(self, commit: str, name: str) -> int:
+        """Remove a commit's file, and return the bytes freed. Its content stays if another commit has it too."""
+        link = self.snapshot(commit) / name
+        content = link.resolve()
+        size_bytes = content.stat().st_size
+        link.unlink()
+        if any(other.resolve() == content for other in self._folder.glob("snapshots/**/*")):
+            size_bytes = 0
+        elif content.parent == (self._folder / "blobs").resolve():
+            content.unlink()
+        if not self.file_names(commit):
+            self._remove_empty_commit(commit)
+        return size_bytes
+
+    def _remove_empty_commit(self, commit: str) -> None:
+        """The library's scan would drop a repository that has a ref to a commit with no folder."""
+        for ref in self._folder.glob("refs/**/*"):
+            if ref.is_file() and ref.read_text().strip() == commit:
+                ref.unlink()
+        shutil.rmtree(self.snapshot(commit))
+        if not any(path.is_file() for path in self._folder.glob("*/**/*") if ".no_exist" not in path.parts):
+            shutil.rmtree(self._folder)
 
     def remove_abandoned_downloads(self) -> None:
         """Remove the pieces that killed downloads left. The library names each at random, and never resumes one."""

@@ -22,9 +22,15 @@ def routes() -> list[Route]:
         for base in ("/v1/responses", "/responses")
         for route in (
             Route("POST", base, handlers.create, ResponseCall.field_names),
-            Route("POST", f"{base}/input_tokens", handlers.count_input_tokens, ResponseCall.field_names),
-            Route("GET", f"{base}/{{id}}", handlers.fetch, needs_model=False),
-            Route("DELETE", f"{base}/{{id}}", handlers.delete, needs_model=False),
+            Route(
+                "POST",
+                f"{base}/input_tokens",
+                handlers.count_input_tokens,
+                ResponseCall.field_names,
+                model_use="description",
+            ),
+            Route("GET", f"{base}/{{id}}", handlers.fetch, model_use="none"),
+            Route("DELETE", f"{base}/{{id}}", handlers.delete, model_use="none"),
         )
     ]
 

@@ -1,0 +1,175 @@
+"""One definition of a model, with its files: fetched when the operator names them, and opened for each load."""
+
+import asyncio
+import hashlib
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from treadle.daemon.cluster.interface import Cluster
+from treadle.daemon.deployments.hosting import Hosting
+from treadle.daemon.settings.catalogue import ModelDefinition
+from treadle.daemon.settings.request_defaults import RequestDefaults
+from treadle.daemon.settings.serve import ServeSettings
+from treadle.daemon.system.threads import run_in_thread
+from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.files.gguf.overrides import open_gguf_with_overrides
+from treadle.workers.files.progress import ProgressCallback
+from treadle.workers.files.sources.resolve import resolve_model
+from treadle.workers.models.spec import ModelSpec
+from treadle.workers.protocol.errors import TreadleError
+from treadle.workers.text.tokenizer import Tokenizer
+
+INTERRUPT_SECONDS = 0.5  # for a cancelled conversion to remove its half-made file
+
+
+@dataclass(frozen=True, slots=True)
+class OpenModel:
+    """A model's header, and where its workers could run."""
+
+    file: ModelFile
+    spec: ModelSpec
+    hosting: Hosting
+
+    @classmethod
+    def open(cls, settings: ServeSettings, cluster: Cluster) -> Self:
+        """Read the header of a model that has been fetched. It blocks."""
+        file, spec = _read_header(settings, Path(settings.model or ""))
+        return cls(file, spec, Hosting(cluster, settings, file, spec))
+
+
+@dataclass(slots=True)
+class ModelSummary:
+    """What a list of models shows. It is kept while the model is unloaded, so it is small."""
+
+    architecture: str
+    quantisation: str
+    parameters: int
+    weight_bytes: int
+    vocab_size: int
+    hidden_size: int
+    trained_tokens: int
+    created: int  # Unix time
+    files_digest: str  # of the files' paths, sizes and times
+    # These two are estimates until the model has been loaded.
+    request_tokens: int
+    digest: str
+
+    @classmethod
+    def of(cls, opened: OpenModel) -> Self:
+        spec = opened.spec
+        sizes = opened.hosting.planned_sizes
+        files_digest = hashlib.sha256(ascii(opened.file.stamps).encode()).hexdigest()
+        return cls(
+            spec.architecture,
+            spec.quantisation,
+            spec.parameters,
+            spec.weight_bytes,
+            spec.vocab_size,
+            spec.hidden_size,
+            spec.trained_tokens,
+            int(time.time()),
+            files_digest,
+            request_tokens=sizes.request_tokens if sizes else spec.context_tokens,
+            digest=files_digest,
+        )
+
+
+class ModelVersion:
+    """One definition of a model. Only `fetch` downloads or converts anything, and no request ever calls it."""
+
+    def __init__(self, definition: ModelDefinition) -> None:
+        self.definition = definition
+        self.names = definition.names
+        self.settings = definition.settings  # Once it is fetched, they name only files on this machine.
+        self.summary: ModelSummary | None = None  # once it is fetched
+        self.fetched_share: float | None = None  # from 0 to 1, while a download or conversion is under way
+        self._opened: OpenModel | None = None
+
+    @property
+    def is_fetched(self) -> bool:
+        return self.summary is not None
+
+    async def fetch(self, cluster: Cluster, opening: asyncio.Semaphore, progress: ProgressCallback) -> None:
+        """Fetch the files and check the header. Cancelling stops a download at its next progress report."""
+
+        def report(label: str, done: int, total: int) -> None:
+            self.fetched_share = done / total if total else 0.0
+            progress(label, done, total)
+
+        try:
+            self.settings = await _run_interruptibly(partial(fetch_files, self.definition.settings), report)
+        finally:
+            self.fetched_share = None
+        if self.definition.is_named_by_file:
+            self.names = (Path(self.settings.model or "").name,)
+        opened = await self.open(cluster, opening)
+        self.summary = ModelSummary.of(opened)
+        if self.settings.loads_on_startup:
+            self._opened = opened
+
+    async def open(self, cluster: Cluster, opening: asyncio.Semaphore) -> OpenModel:
+        """The model as its files are now. `opening` bounds how many headers are read at once."""
+        opened, self._opened = self._opened, None
+        if opened:
+            return opened
+        async with opening:
+            return await run_in_thread("open", lambda: OpenModel.open(self.settings, cluster))
+
+    def can_use_workers_of(self, other: "ModelVersion") -> bool:
+        """Whether the two differ only in what the daemon does by itself, such as the samplers' defaults."""
+        assert self.summary and other.summary
+        has_same_files = self.summary.files_digest == other.summary.files_digest
+        return has_same_files and _for_workers(self.settings) == _for_workers(other.settings)
+
+
+def fetch_files(settings: ServeSettings, progress: ProgressCallback) -> ServeSettings:
+    """Download or convert whatever the settings name, and return them with local paths in its place. It blocks."""
+
+    def check_header(path: Path) -> None:
+        file, _ = _read_header(settings, path)
+        Tokenizer.from_file(file)
+
+    path = resolve_model(settings.model, settings.hf_repo, progress, check_header)
+    return replace(settings, model=str(path), hf_repo=None)
+
+
+def _read_header(settings: ServeSettings, path: Path) -> tuple[ModelFile, ModelSpec]:
+    file = open_gguf_with_overrides(path, settings.overrides)
+    return file, ModelSpec.from_file(file, settings.rope, settings.request_tokens or 0)
+
+
+def _for_workers(settings: ServeSettings) -> ServeSettings:
+    """The settings without those that no worker or pool is told."""
+    return replace(
+        settings,
+        alias=None,
+        other_aliases=(),
+        chat_template=None,
+        request_defaults=RequestDefaults(),
+        idle_seconds=0,
+        loads_on_startup=False,
+    )
+
+
+async def _run_interruptibly(
+    fetch: Callable[[ProgressCallback], ServeSettings], progress: ProgressCallback
+) -> ServeSettings:
+    cancelled = threading.Event()
+
+    def report(label: str, done: int, total: int) -> None:
+        if cancelled.is_set():
+            raise TreadleError("interrupted")
+        progress(label, done, total)
+
+    fetching = run_in_thread("fetch", partial(fetch, report))
+    try:
+        return await asyncio.shield(fetching)
+    except asyncio.CancelledError:
+        cancelled.set()
+        await asyncio.wait([asyncio.gather(fetching, return_exceptions=True)], timeout=INTERRUPT_SECONDS)
+        raise
