@@ -7,6 +7,7 @@ each sampled token, and decides when a request ends.
 - A grammar's masks are made on other threads, through background_constraint.py. A request whose mask is not ready in
   time skips steps until it is: see late_masks.py.
 - speculation.py gets a decode step its drafts, from workers/drafts/. `Engine._verify_drafts` checks them.
+- An encoder has an engine of its own, with no pages and no sampling: see encoder_engine.py.
 - A stop string is matched in workers/text/stops.py. `RequestState._emit_held` feeds it through the detokenizer.
 - A KV page is evicted in workers/kv_cache/page_pool.py, when the scheduler allocates a page and none is free.
 """

@@ -48,7 +48,9 @@ async def props(request: web.Request) -> web.StreamResponse:
             "endpoint_metrics": True,
             "endpoint_props": False,  # It cannot be posted to.
             "is_sleeping": not deployment.pool.has_started,
-            "rope": rope_settings | {"sources": rope.sources, "note": rope.note},
+            "rope": rope_settings | {"sources": rope.sources, "note": rope.note}
+            if model.spec.family.has_rope
+            else None,
             "context_shift": deployment.pool.config.context_shift,
         }
     )

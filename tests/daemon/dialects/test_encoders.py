@@ -71,7 +71,8 @@ def test_an_encoder_says_what_it_is_for_and_does_not_generate(server):
         assert answer.status == 400
         assert "only embeddings" in answer.json["error"]["message"]
     assert server.ask("/api/show", {})["capabilities"] == ["embedding"]
-    assert server.get("/props").json["n_ctx"] == CONTEXT_TOKENS
+    props = server.get("/props").json
+    assert (props["n_ctx"], props["rope"]) == (CONTEXT_TOKENS, None)
     assert server.get("/v1/models").json["data"][0]["meta"]["n_embd"] == WIDTH
     assert server.ask("/tokenize", {"content": "A", "add_special": True})["tokens"] == [2, 10, 3]
 
