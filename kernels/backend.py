@@ -58,6 +58,9 @@ class Backend(SamplingBackend, Protocol):
     def open_sampler(self, batch: ForwardBatch, logits: DeviceBuffer) -> DeviceSampler | None:
         """Return a sampler whose tokens `batch` may refer to, or None if the backend computes on the host."""
 
+    def limit_threads(self, threads: int) -> None:
+        """Compute on no more than this many of its threads from now on, if it has threads of its own."""
+
     def close(self) -> None:
         """Release the threads or the device."""
 

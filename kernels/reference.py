@@ -62,6 +62,9 @@ class ReferenceBackend:
     def open_sampler(self, batch: ForwardBatch, logits: DeviceBuffer) -> None:
         return None
 
+    def limit_threads(self, threads: int) -> None:
+        pass
+
     def close(self) -> None:
         """Nothing is held but arrays."""
 

@@ -23,6 +23,7 @@ class _WorkerPlan:
     claim: Claim
     memory: MemoryPlan | None = None  # None where only the worker itself will know the memory
     problem: str = ""
+    config: WorkerConfig | None = None
 
 
 class Hosting:
@@ -67,6 +68,10 @@ class Hosting:
             if not (is_choosy and plan.memory) or _gpu_share(plan.memory) == best_share
         }
 
+    def fitted_config(self, place: WorkerResources) -> WorkerConfig | None:
+        """What a worker there is told, if that is known yet."""
+        return self._plan(place).config
+
     def claim(self, place: WorkerResources) -> Claim:
         return self._plan(place).claim
 
@@ -83,7 +88,7 @@ class Hosting:
             config = self.host.fit(self.config, place)
             if config is None:
                 return _WorkerPlan(_unmeasured_claim(place))
-            self._plans[place] = self._make_plan(config, place)
+            self._plans[place] = replace(self._make_plan(config, place), config=config)
         return self._plans[place]
 
     def _make_plan(self, config: WorkerConfig, place: WorkerResources) -> _WorkerPlan:

@@ -11,7 +11,7 @@ from treadle.daemon.cluster.interface import WorkerConnection, WorkerResources
 from treadle.daemon.routing.failover import NO_HEARTBEAT, HealthTimeouts, HeartbeatMonitor, WorkerExit
 from treadle.daemon.routing.router import Router
 from treadle.daemon.system.threads import run_in_thread
-from treadle.workers.protocol.frames import ReportFrame
+from treadle.workers.protocol.frames import CommandFrame, ReportFrame
 from treadle.workers.protocol.status import GpuLayout, WorkerStatus
 
 log = logging.getLogger(__name__)
@@ -43,6 +43,7 @@ class WorkerSupervisor:
         self.goal: WorkerGoal = "serve"
         self.restarts = 0
         self.gpu_layout: GpuLayout | None = None  # which its next worker keeps, so that it gives the same bits
+        self.max_threads: int | None = None  # the limit that its worker was last sent
         self.was_killed = False  # its last worker's process died without reporting a cause
         self.is_crash_looping = False  # its last worker failed before it was ready
         self.passed_over: set[int] = set()  # ids of requests that a whole step has left unstarted on the worker
@@ -79,6 +80,7 @@ class WorkerSupervisor:
         """Start a worker, and pass on its reports until it is lost or drained."""
         self.status = WorkerStatus()
         self.passed_over = set()
+        self.max_threads = None
         self._heartbeats.reset()
         exited: asyncio.Future[WorkerExit] = self._loop.create_future()
         self._exit = exited
@@ -91,6 +93,12 @@ class WorkerSupervisor:
                 self._begin_closing()
             self._exit = None
             self._is_silent = False
+
+    def limit_threads(self, max_threads: int) -> None:
+        """Tell a worker that is ready how many threads it may use, unless it knows."""
+        if self.connection and self.status.state == "ready" and max_threads != self.max_threads:
+            self.max_threads = max_threads
+            self.connection.send(CommandFrame(max_threads=max_threads).pack())
 
     async def close(self) -> None:
         """End any worker that is left, and wait for a while until the last has gone, and its memory with it."""

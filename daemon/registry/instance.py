@@ -8,9 +8,11 @@ from math import inf
 from treadle.daemon.cluster.interface import WorkerConnection, WorkerResources
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.deployments.request_metrics import RequestMetrics
+from treadle.daemon.deployments.supervisor import WorkerSupervisor
 from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.generation.engine_client import EngineClient
 from treadle.daemon.preprocessing.served_model import ServedModel
+from treadle.daemon.registry.core_sharing import CoreUse
 from treadle.daemon.registry.policy import InstanceState, Phase
 from treadle.daemon.registry.services import RegistryServices
 from treadle.daemon.registry.version import ModelVersion, OpenModel
@@ -141,6 +143,20 @@ class ModelInstance:
             idle_seconds=self.idle_seconds,
             replaces=self._predecessor,
         )
+
+    def core_uses(self) -> dict[WorkerSupervisor, CoreUse]:
+        """The cores of each worker that computes on the CPU. It needs a `pool`."""
+        assert self._opened and self.pool
+        uses = {}
+        for worker in self.pool.workers:
+            place = worker.resources
+            config = self._opened.hosting.fitted_config(place)
+            if config and any(run.device == "cpu" for run in worker.status.placement):
+                machine = self._services.cluster.inventories[place.node_id].machine
+                cpus = config.pinning.cpus
+                cores = sum(not cpus or core.cpus[0] in cpus for core in machine.topology.cores)
+                uses[worker] = CoreUse((place.node_id, cpus), min(cores, machine.cores), config.threads)
+        return uses
 
     @property
     def load_seconds(self) -> float:

@@ -10,6 +10,7 @@ from typing import NoReturn
 from treadle.daemon.accounting.ledger import Ledger
 from treadle.daemon.cluster.interface import Cluster, WorkerResources
 from treadle.daemon.generation.engine_client import ClientState, EngineClient
+from treadle.daemon.registry.core_sharing import share_cores
 from treadle.daemon.registry.instance import ModelInstance
 from treadle.daemon.registry.memory_usage import InstanceKey, Limits
 from treadle.daemon.registry.names import UnknownModelError, find_by_name, find_default, usable_by
@@ -192,6 +193,18 @@ class ModelRegistry:
                 assert instance.pool
                 instance.metrics.collect(instance.pool)
             self.settle()
+            self._share_cores()
+
+    def _share_cores(self) -> None:
+        pools = {instance: instance.pool for instance in self.instances if instance.pool}
+        workers = [(pool, worker) for pool in pools.values() for worker in pool.workers]
+        if len(pools) == 1 and not any(worker.max_threads for _, worker in workers):
+            return  # A model's own workers have been given their shares of the cores from the start.
+        uses = {worker.id: use for instance in pools for worker, use in instance.core_uses().items()}
+        limits = share_cores(uses, {worker.id for pool, worker in workers if pool.router.busy_slots(worker.id)})
+        for _, worker in workers:
+            if worker.id in limits:
+                worker.limit_threads(limits[worker.id])
 
     def settle(self) -> None:
         """Bring every model up to date with what has happened."""

@@ -322,6 +322,7 @@ const char *treadle_instruction_set(int index);
 // Opens a device. NULL if this processor does not run the instruction set, or the threads cannot start.
 struct device *treadle_open(const char *instruction_set, int threads);
 void treadle_close(struct device *device);
+void treadle_limit_threads(struct device *device, int threads);  // The others sleep. No result changes.
 
 size_t treadle_row_bytes(enum format format, int columns);  // in a file
 size_t treadle_matrix_bytes(enum format format, int rows, int columns);

@@ -116,6 +116,9 @@ class CpuBackend:
     def open_sampler(self, batch: ForwardBatch, logits: DeviceBuffer) -> None:
         return None
 
+    def limit_threads(self, threads: int) -> None:
+        self._library.treadle_limit_threads(self._device, threads)
+
     def close(self) -> None:
         self._ffi.release(self._device)
 

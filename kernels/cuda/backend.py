@@ -88,6 +88,9 @@ class CudaBackend(CudaLogits):
         self.convolve = recurrent.convolve
         self.delta_net = recurrent.delta_net
 
+    def limit_threads(self, threads: int) -> None:
+        pass
+
     def close(self) -> None:
         self.gpu.close()
 

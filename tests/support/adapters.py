@@ -100,7 +100,7 @@ class Harness:
         self.events = []
 
     def send(self, *requests, **commands):
-        self.events += self.driver.handle(CommandFrame(requests, **commands).pack())
+        self.events += self.driver.handle(CommandFrame(requests, **commands))
 
     def turn(self):
         if not self.jobs.empty() or not self.driver.engine.requests:

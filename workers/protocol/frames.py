@@ -47,6 +47,7 @@ class CommandFrame(Frame):
     cancel: tuple[int, ...] = ()  # request ids
     preempt: tuple[int, ...] = ()  # request ids. Each ends here with `Finish.is_preempted`
     page_claims: tuple[PageClaim, ...] = ()
+    max_threads: int | None = None  # from now on, so that it shares the cores with other models' workers
 
 
 @dataclass(frozen=True, slots=True)

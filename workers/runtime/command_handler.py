@@ -60,9 +60,8 @@ class CommandHandler:
         """Whether any request is still outside the engine, for its adapters or its grammar."""
         return bool(self._compiling or self.adapters.waiting)
 
-    def handle(self, frame: bytes) -> list[GenerationEvent]:
-        """Carry out a packed `CommandFrame`, and return the events of the requests that end at once."""
-        commands = CommandFrame.unpack(frame)
+    def handle(self, commands: CommandFrame) -> list[GenerationEvent]:
+        """Carry out the commands, and return the events of the requests that end at once."""
         events = []
         for request in commands.submit:
             events += self._await_adapters(request) if request.adapters else self._start(request)

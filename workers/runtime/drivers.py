@@ -23,8 +23,8 @@ class EngineDriver(Protocol):
     def is_busy(self) -> bool:
         """Whether it has a request, even one that is not yet in the engine."""
 
-    def handle(self, frame: bytes) -> list[GenerationEvent]:
-        """Carry out a packed `CommandFrame`, and return the events of the requests that end at once."""
+    def handle(self, commands: CommandFrame) -> list[GenerationEvent]:
+        """Carry out the commands, and return the events of the requests that end at once."""
 
     def step(self) -> list[GenerationEvent]:
         """Run one step of the engine, and return its events."""
@@ -51,8 +51,8 @@ class DecoderDriver:
     def is_busy(self) -> bool:
         return bool(self.engine.requests) or self._handler.has_waiting_requests
 
-    def handle(self, frame: bytes) -> list[GenerationEvent]:
-        return self._handler.handle(frame)
+    def handle(self, commands: CommandFrame) -> list[GenerationEvent]:
+        return self._handler.handle(commands)
 
     def step(self) -> list[GenerationEvent]:
         return self.engine.step() + self._handler.start_admitted()
@@ -94,8 +94,7 @@ class EncoderDriver:
     def is_busy(self) -> bool:
         return bool(self.engine.requests)
 
-    def handle(self, frame: bytes) -> list[GenerationEvent]:
-        commands = CommandFrame.unpack(frame)
+    def handle(self, commands: CommandFrame) -> list[GenerationEvent]:
         events = []
         for request in commands.submit:
             try:

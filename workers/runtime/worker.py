@@ -8,10 +8,13 @@ from threading import Thread
 from traceback import format_exc
 from typing import NoReturn
 
+from treadle.kernels.backend import Backend
 from treadle.kernels.choose import GpuError
 from treadle.workers.adapters.loader import ReadAdapter, read_local_adapter
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.errors import TreadleError
+from treadle.workers.protocol.events import GenerationEvent
+from treadle.workers.protocol.frames import CommandFrame
 from treadle.workers.protocol.status import DevicePlacement, WorkerStatus
 from treadle.workers.runtime.command_handler import JobQueue
 from treadle.workers.runtime.drivers import EngineDriver, driver_for
@@ -34,6 +37,7 @@ class Worker:
         self._jobs: JobQueue = SimpleQueue()
         self._reports = ReportBuffer(self._status)
         self._is_closed = False
+        self._backends: tuple[Backend, ...] = ()
         self._watchdog: StepWatchdog | None = None  # once the model is loaded
         self._thread = Thread(target=self._run, name="treadle-engine", daemon=True)
         self._thread.start()
@@ -66,6 +70,7 @@ class Worker:
         try:
             with open_engine(self._config, self._report_progress) as loaded:
                 self._status = _ready_status(loaded)
+                self._backends = loaded.backends
                 driver = driver_for(loaded.engine, self._jobs, self._read_adapter)
                 self._watchdog = StepWatchdog(loaded.engine)
                 gc.freeze()  # A full collection would walk the whole vocabulary, and every stream would feel it.
@@ -112,9 +117,15 @@ class Worker:
         if job == "wake":
             return
         self._reports.set_busy(True)
-        events = driver.handle(job) if isinstance(job, bytes) else job()
+        events = self._handle(driver, CommandFrame.unpack(job)) if isinstance(job, bytes) else job()
         self._reports.put(self._current_status(driver, watchdog), events)
         self._reports.flush()
+
+    def _handle(self, driver: EngineDriver, commands: CommandFrame) -> list[GenerationEvent]:
+        if commands.max_threads:
+            for backend in self._backends:
+                backend.limit_threads(commands.max_threads)
+        return driver.handle(commands)
 
     def _current_status(self, driver: EngineDriver, watchdog: StepWatchdog) -> WorkerStatus:
         timed = replace(self._status, busy_seconds=watchdog.busy_seconds, speed=watchdog.tokens_per_second)

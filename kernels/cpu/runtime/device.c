@@ -18,6 +18,8 @@ void treadle_close(struct device *device) {
     free(device);
 }
 
+void treadle_limit_threads(struct device *device, int threads) { pool_limit(device->pool, threads); }
+
 bool device_scratch(struct device *device, int count, const size_t sizes[], void *parts[]) {
     size_t bytes = 0;
     for (int i = 0; i < count; i++) bytes += whole_lines(sizes[i]);

@@ -6,6 +6,8 @@
 //
 // A thread gives up after a few empty ranges in a row, so stealing costs O(threads) a loop, and not their square.
 // The caller looks at every range, so no index is missed.
+//
+// Only the first `active` threads get ranges. The others sleep, and leave their cores to other processes.
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <signal.h>
@@ -29,9 +31,10 @@ struct pool {
     pool_task *task;
     const void *context;
     int threads, started;
+    atomic_int active;
     atomic_bool stopping;
     _Alignas(CACHE_LINE) atomic_int unfinished;
-    struct event loop_began, loop_ended;
+    struct event loop_began, loop_ended, active_changed;
     struct pool_thread workers[];
 };
 
@@ -61,16 +64,22 @@ static bool run_tasks(struct pool *pool, int self, int max_empty_ranges) {
 static void *thread_main(void *argument) {
     struct pool_thread *worker = argument;
     struct pool *pool = worker->pool;
+    const int self = worker - pool->workers;
     for (;;) {
-        const unsigned seen = event_count(&pool->loop_began);
+        const unsigned seen = event_count(&pool->loop_began), seen_changes = event_count(&pool->active_changed);
         if (atomic_load(&pool->stopping)) return NULL;
-        if (run_tasks(pool, worker - pool->workers, MAX_EMPTY_RANGES)) event_signal(&pool->loop_ended);
+        if (self >= atomic_load(&pool->active)) {
+            event_wait(&pool->active_changed, seen_changes);
+            continue;
+        }
+        if (run_tasks(pool, self, MAX_EMPTY_RANGES)) event_signal(&pool->loop_ended);
         event_wait(&pool->loop_began, seen);
     }
 }
 
 void pool_for(struct pool *pool, int count, pool_task *task, const void *context) {
-    if (count <= 1 || pool->threads == 1) {
+    const uint64_t threads = atomic_load_explicit(&pool->active, memory_order_relaxed);
+    if (count <= 1 || threads == 1) {
         for (int index = 0; index < count; index++) task(context, index);
         return;
     }
@@ -79,7 +88,7 @@ void pool_for(struct pool *pool, int count, pool_task *task, const void *context
     pool->context = context;
     atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
     // Rounding up gives the caller the first index, even of a loop that has fewer than the pool has threads.
-    for (uint64_t i = 0, threads = pool->threads; i < threads; i++) {
+    for (uint64_t i = 0; i < threads; i++) {
         const uint64_t first = (count * i + threads - 1) / threads;
         const uint64_t end = (count * (i + 1) + threads - 1) / threads;
         atomic_store_explicit(&pool->workers[i].range, first | end << 32, memory_order_release);
@@ -88,12 +97,17 @@ void pool_for(struct pool *pool, int count, pool_task *task, const void *context
     if (!run_tasks(pool, 0, pool->threads)) event_wait(&pool->loop_ended, seen);
 }
 
+void pool_limit(struct pool *pool, int threads) {
+    atomic_store(&pool->active, threads < 1 ? 1 : threads < pool->threads ? threads : pool->threads);
+    event_signal(&pool->active_changed);
+}
+
 struct pool *pool_start(int threads) {
     size_t bytes = sizeof(struct pool) + threads * sizeof(struct pool_thread);
     struct pool *pool = aligned_alloc(CACHE_LINE, bytes);
     if (!pool) return NULL;
     memset(pool, 0, bytes);
-    pool->threads = threads;
+    pool->threads = pool->active = threads;
 
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
@@ -119,6 +133,7 @@ struct pool *pool_start(int threads) {
 
 void pool_stop(struct pool *pool) {
     atomic_store(&pool->stopping, true);
+    event_signal(&pool->active_changed);
     event_signal(&pool->loop_began);
     for (int i = 1; i < pool->started; i++) pthread_join(pool->workers[i].thread, NULL);
     free(pool);

@@ -42,7 +42,7 @@ class OneWorker(RouterHarness):
     def step(self):
         events = []
         for commands in self.router.take_commands().values():
-            events += self.handler.handle(commands.pack())
+            events += self.handler.handle(commands)
         if self.engine.requests:
             events += self.engine.step()
         status = WorkerStatus(holdings=self.engine.scheduler.holdings())

@@ -107,10 +107,10 @@ def test_a_query_goes_ahead_of_a_large_call_and_a_flood_of_queries_starves_nobod
 def test_a_request_ends_once_when_it_is_cancelled_preempted_or_out_of_bounds(start, paths):
     driver = EncoderDriver(start(paths["nomic"], batch_tokens=8).engine)
     bad = [packed(3, [(1,) * (MAX_TOKENS + 1)]), packed(4, [(9999,)]), packed(5, [(1,)], "rank"), packed(6, [()])]
-    refusals = driver.handle(CommandFrame((packed(1, INPUTS), packed(2, INPUTS), *bad)).pack())
+    refusals = driver.handle(CommandFrame((packed(1, INPUTS), packed(2, INPUTS), *bad)))
     assert [(event.request_id, event.finish.reason) for event in refusals] == [(n, "error") for n in range(3, 7)]
     assert driver.engine.step() == []
-    events = driver.handle(CommandFrame(cancel=(1, 1), preempt=(2,)).pack())
+    events = driver.handle(CommandFrame(cancel=(1, 1), preempt=(2,)))
     ends = [(event.request_id, event.finish.is_preempted, event.finish.prefilled_tokens) for event in events]
     assert ends == [(1, False, MAX_TOKENS), (2, True, 0)]
     assert not driver.is_busy
