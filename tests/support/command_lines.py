@@ -23,7 +23,7 @@ def settings_of(line="", **variables):
     """The `ServeSettings` of a command line, with these variables set."""
     found = []
 
-    async def keep(settings):
+    async def keep(settings, catalogue):
         found.append(settings)
 
     with patch.object(serve, "_serve_and_exit", keep), patch.dict("os.environ", variables):
