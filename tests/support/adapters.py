@@ -69,6 +69,20 @@ def write_peft_adapter(folder: Path, weights: dict, **settings) -> Path:
     return folder
 
 
+def save_random_peft(base, folder: Path, deviation: float, **settings):
+    """Have PEFT put an adapter with random weights on a model of transformers, and save it. Returns PEFT's model."""
+    import peft
+    import torch
+
+    tuned = peft.get_peft_model(base, peft.LoraConfig(**settings))
+    torch.manual_seed(0)
+    for name, weight in tuned.named_parameters():
+        if "lora_" in name:
+            weight.data.normal_(0, deviation)
+    tuned.save_pretrained(folder)
+    return tuned.eval()
+
+
 def write_merged_model(path: Path, model: Path, *scaled_pairs: tuple[dict, float]) -> Path:
     """Copy a model in F32, and add each adapter's scale · B · A to its weights."""
     shutil.copyfile(model, path)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class PackedAdapter:
     """A file that holds an adapter as the kernels read it, for one model. It never changes."""
 

@@ -8,7 +8,7 @@ import pytest
 from tests.support.adapters import (
     Harness,
     packed_adapter,
-    random_pairs,
+    random_pairs, save_random_peft,
     write_gguf_adapter,
     write_merged_model,
     write_peft_adapter,
@@ -115,7 +115,6 @@ FAMILIES = ["llama", "llama-llama3", "qwen3", "phi3", "gemma3", "qwen3_5_text", 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", [*FAMILIES, "deepseek_v3", "granitemoehybrid", "gpt_oss"])
 def test_adapters_that_peft_saved_give_pefts_logprobs(tmp_path, name):
-    import peft
     import torch
 
     base = write_random_model(tmp_path, CONFIGS[name])
@@ -124,14 +123,9 @@ def test_adapters_that_peft_saved_give_pefts_logprobs(tmp_path, name):
     modules = [path for path in modules if not path.endswith(("kv_b_proj", "position_embedding"))]
     if name == "deepseek_v3":  # PEFT takes these names for the experts'.
         modules = [path for path in modules if ".mlp." not in path]
-    tuned = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=2, target_modules=modules, **PATTERNS))
-    torch.manual_seed(0)
-    for path, weight in tuned.named_parameters():
-        if "lora_" in path:
-            weight.data.normal_(0, 0.1)
-    tuned.save_pretrained(tmp_path / "peft")
+    tuned = save_random_peft(base, tmp_path / "peft", 0.1, r=4, lora_alpha=2, target_modules=modules, **PATTERNS)
     with torch.no_grad():
-        logits = tuned.eval()(input_ids=torch.tensor([PROMPT])).logits[0, :-1]
+        logits = tuned(input_ids=torch.tensor([PROMPT])).logits[0, :-1]
     expected = logits.log_softmax(-1)[range(len(PROMPT) - 1), PROMPT[1:]].numpy()
 
     model = converted(tmp_path)
