@@ -106,7 +106,8 @@ def _check_names_are_free(
     if existing and existing.name != definition.name:
         raise ConflictError(f"{definition.name} is an alias of the model {existing.name}: replace it by that name")
     for model in registry.models:
-        if model is not existing and (shared := set(definition.names).intersection(model.version.names)):
+        taken = model.version.adapter_names.keys() | model.version.names
+        if model is not existing and (shared := taken & {*definition.names, *definition.settings.adapters.names}):
             raise ConflictError(f"the model {model.name} has the name {min(shared)} already")
 
 

@@ -1,8 +1,12 @@
 """One served model: its file, tokenizer, defaults and workers."""
 
+import copy
 import hashlib
+from dataclasses import replace
+from typing import Self
 
 from treadle import __version__
+from treadle.daemon.adapters.library import AdapterChoice, AdapterLibrary
 from treadle.daemon.deployments.request_metrics import RequestMetrics
 from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.fields.sampling import RANDOM_SEED
@@ -28,10 +32,12 @@ class Deployment:
         pool: WorkerPool,
         flag_defaults: RequestDefaults,
         metrics: RequestMetrics | None = None,
+        adapters: AdapterLibrary | None = None,
     ) -> None:
         self.model = model
         self.pool = pool
         self.metrics = metrics or RequestMetrics()
+        self.adapters = AdapterChoice(adapters or AdapterLibrary())
         self.grammars = GrammarCompiler()
         self.token_cache = TokenCache(model.tokenizer)
         self.infill_tokens = InfillTokens.of(model)
@@ -43,13 +49,22 @@ class Deployment:
         self.default_sampling = apply_overrides(builtin_sampling, self.defaults.sampling, model.tokenizer)
         self.default_grammar = self.grammars.compile(self.defaults.constraint) if self.defaults.constraint else ""
 
+    def with_adapters(self, adapters: AdapterChoice) -> Self:
+        """The same deployment as one call sees it. If that named an adapter, its replies carry that name."""
+        view = copy.copy(self)
+        view.adapters = adapters
+        if adapters.named:
+            view.model = replace(self.model, names=(adapters.named.name,))
+        return view
+
     @property
     def system_fingerprint(self) -> str:
         """OpenAI's `system_fingerprint`. It changes with the model's fingerprint, templates and kinds of worker."""
         fingerprint = self.pool.config.fingerprint
         assert fingerprint
         templates = [template.source for template in (self.model.template, self.model.tool_template) if template]
-        parts = "\0".join([fingerprint.digest, *sorted(self.pool.worker_kinds), *templates])
+        adapters = [self.adapters.named.packed.digest] if self.adapters.named else []
+        parts = "\0".join([fingerprint.digest, *sorted(self.pool.worker_kinds), *templates, *adapters])
         return f"treadle-{__version__}-{hashlib.sha256(parts.encode(errors='surrogatepass')).hexdigest()[:12]}"
 
     def sequence_limits(self, request: EngineRequest) -> list[int]:

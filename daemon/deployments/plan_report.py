@@ -65,6 +65,7 @@ def plan_report(
         "cache_type_v": sizes.value_type,
         "state_checkpoints": memory_plan.checkpoints,
         "checkpoint_bytes": memory_plan.checkpoint_bytes,
+        "adapter_bytes": sizes.adapter_bytes,
         "placement": [
             {
                 "device": "cpu" if run.gpu is None else "cuda",

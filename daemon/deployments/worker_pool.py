@@ -316,6 +316,7 @@ class WorkerPool:
                 self._handle_ready(worker)
             self._notify_changed()
         self.router.record_holdings(worker.id, report.status.holdings)
+        self.router.record_adapters(worker.id, report.status.adapters)
         self.router.deliver(worker.id, report.events, report.status.speed)
         self._flush_soon()
 

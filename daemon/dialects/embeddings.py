@@ -11,9 +11,11 @@ import msgspec
 import numpy as np
 from aiohttp import web
 from numpy.typing import NDArray
+from pydantic import Field
 
 from treadle.daemon.dialects.peer_fields import UNSUPPORTED_EMBEDDING_FIELDS
 from treadle.daemon.dialects.shared_fields import CacheSalt
+from treadle.daemon.fields.adapter_scales import ScalesById
 from treadle.daemon.fields.errors import FieldError, UnsupportedError
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.model import RequestFields, spelt
@@ -62,6 +64,7 @@ class EmbeddingFields(RequestFields):
     embd_normalize: Annotated[int, integer(-1)] = 2  # the p of a p-norm; 0 scales to 16-bit integers, and -1 is none
     cache_prompt: Flag = True
     cache_salt: CacheSalt = ""
+    lora: ScalesById = Field(default_factory=dict)
     truncate: Flag = False
 
 
@@ -86,7 +89,9 @@ async def _serve_embeddings(
                 "pooling", "cannot be none on this route, which has one vector for an input: use /embedding"
             )
         cache = CacheOptions(fields.cache_prompt, fields.cache_salt)
-        return fields, client.prepare_embeddings(EmbeddingRequest(fields.input, fields.pooling, cache, fields.truncate))
+        return fields, client.prepare_embeddings(
+            EmbeddingRequest(fields.input, fields.pooling, cache, fields.truncate, fields.lora)
+        )
 
     context = request[CONTEXT]
     with context.account.preparing_call():

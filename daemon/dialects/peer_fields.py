@@ -104,7 +104,7 @@ PEER_FIELDS: dict[str, tuple[PeerFields, ...]] = {
         _refused("parse_tool_calls", "tool calls that are left unparsed", read_flag, _is_true),
         _refused("reasoning_control", "reasoning that can be ended from outside", read_flag),
         _refused("image_data", "images or audio"),
-        _refused("lora", "an adapter"),
+        _honoured("lora"),
         _harmless("id_slot n_cache_reuse backend_sampling sse_ping_interval t_max_prompt_ms verbose"),
     ),
     "KoboldCpp": (
@@ -170,7 +170,7 @@ UNSUPPORTED_EMBEDDING_FIELDS = (
     UnsupportedField(
         "endianness", "bytes that are not little-endian", read_text, lambda order: order in ("native", "little")
     ),
-    *(field for field in UNSUPPORTED_FIELDS if field.name in ("add_special_tokens", "truncate_prompt_tokens", "lora")),
+    *(field for field in UNSUPPORTED_FIELDS if field.name in ("add_special_tokens", "truncate_prompt_tokens")),
 )
 
 # vLLM and KoboldCpp tokenise a chat's messages. Our tokenising routes take only text.

@@ -12,6 +12,7 @@ from aiohttp import web
 from pydantic import BeforeValidator, Field
 
 from treadle.daemon.dialects.shared_fields import CacheSalt
+from treadle.daemon.fields.adapter_scales import ScalesById
 from treadle.daemon.fields.errors import FieldError, UnsupportedError
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.model import RequestFields, spelt
@@ -59,6 +60,7 @@ class RerankFields(RequestFields):
     max_tokens_per_doc: Annotated[int | None, integer(1)] = None
     cache_prompt: Flag = True
     cache_salt: CacheSalt = ""
+    lora: ScalesById = Field(default_factory=dict)
 
     @property
     def is_tei(self) -> bool:
@@ -73,6 +75,7 @@ class RerankFields(RequestFields):
             documents=self.texts or [self._text_of(index, item) for index, item in enumerate(self.documents or ())],
             documents_field="texts" if self.is_tei else "documents",
             cache=CacheOptions(self.cache_prompt, self.cache_salt),
+            lora=self.lora,
             cut_side=self.truncation_direction if may_cut else None,
             max_document_tokens=self.max_tokens_per_doc,
         )

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field
 
 from treadle.daemon.dialects.peer_fields import UNSUPPORTED_FIELDS
+from treadle.daemon.fields.adapter_scales import ScalesById
 from treadle.daemon.fields.constraints import AnswerConstraint, ConstraintFields
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json
@@ -50,6 +51,7 @@ class GenerationFields(RequestFields):
     ] = ()
     cache_prompt: Flag = True
     cache_salt: CacheSalt = ""
+    lora: ScalesById = Field(default_factory=dict)
     n: Annotated[int, integer(1, MAX_CHOICES), spelt("n", "n_cmpl")] = 1
     n_keep: Annotated[int | None, integer(-1)] = None
     n_discard: Annotated[int, integer(0)] = 0
@@ -142,6 +144,7 @@ class SharedFields:
             stop_tokens=general.stop_token_ids,
             limits=general.limits(),
             cache=general.cache(),
+            lora=general.lora,
             keep_tokens=general.n_keep,
             discard_tokens=general.n_discard,
             stream=general.stream,

@@ -15,13 +15,7 @@ def _refused(feature: str, *paths: str, method: str = "POST", access: RouteAcces
     return [Route(method, path, refuse, access=access, model_use="registry") for path in paths]
 
 
-async def list_adapters(request: web.Request) -> web.StreamResponse:
-    return web.json_response([])
-
-
 ROUTES = (
-    Route("GET", "/lora-adapters", list_adapters, model_use="registry"),
-    *_refused("adapters", "/lora-adapters"),
     *_refused("saving, restoring or erasing a slot", "/slots/{id}", access="admin"),
     *_refused("batches of messages", "/v1/messages/batches"),
     *_refused("compacting a conversation", "/v1/responses/compact"),

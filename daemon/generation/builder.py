@@ -197,6 +197,7 @@ class RequestBuilder:
             prompt=(),
             max_tokens=0,
             sampling=sampling,
+            adapters=deployment.adapters.for_request(source.lora),
             stops=source.stops,
             logprobs=source.logprobs,
             post_sampling=source.post_sampling_logprobs,

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.generation.limits import MAX_BATCH_TOKENS
-from treadle.daemon.generation.request import CacheOptions, EmbeddingRequest, RerankRequest
+from treadle.daemon.generation.request import EmbeddingRequest, RerankRequest
 from treadle.daemon.generation.request_group import Answer, GenerationError
 from treadle.daemon.preprocessing.prompts import check_size, checked_prompt, encode_embedding_input
 from treadle.daemon.preprocessing.rerank_formats import RerankInput
@@ -76,7 +76,7 @@ def build_embedding_requests(
     max_unpooled_tokens = MAX_UNPOOLED_VALUES // model.spec.hidden_size
     if pooling == "none" and sum(len(item.tokens) for item in inputs) > max_unpooled_tokens:
         raise FieldError("input", f"may take at most {max_unpooled_tokens} tokens in all, when the pooling is none")
-    return _requests_for(inputs, pooling, source.cache, deployment, request_ids)
+    return _requests_for(inputs, pooling, source, deployment, request_ids)
 
 
 def build_rerank_requests(
@@ -97,7 +97,7 @@ def build_rerank_requests(
 
     fields = _item_fields(source.documents_field, len(source.documents))
     inputs = _collect(source.documents_field, map(encode, fields, source.documents))
-    return _requests_for(inputs, "rank", source.cache, deployment, request_ids)
+    return _requests_for(inputs, "rank", source, deployment, request_ids)
 
 
 def embeddings_of(answers: list[Answer]) -> Iterator[NDArray[np.float32]]:
@@ -143,8 +143,13 @@ def _cut_document(joined: RerankInput, source: RerankRequest, model: ServedModel
 
 
 def _requests_for(
-    inputs: list[_Input], pooling: Pooling, cache: CacheOptions, deployment: Deployment, request_ids: Iterator[int]
+    inputs: list[_Input],
+    pooling: Pooling,
+    source: EmbeddingRequest | RerankRequest,
+    deployment: Deployment,
+    request_ids: Iterator[int],
 ) -> list[EngineRequest]:
+    adapters = deployment.adapters.for_request(source.lora)
     if not deployment.model.spec.is_encoder:
         return [
             EngineRequest(
@@ -152,8 +157,9 @@ def _requests_for(
                 prompt=item.tokens,
                 max_tokens=0,
                 pooling=pooling,
-                cache_prompt=cache.cache_prompt,
-                cache_salt=cache.cache_salt,
+                cache_prompt=source.cache.cache_prompt,
+                cache_salt=source.cache.cache_salt,
+                adapters=adapters,
             )
             for item in inputs
         ]

@@ -9,6 +9,7 @@ from concurrent.futures import Executor
 from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
+from treadle.daemon.adapters.library import AdapterChoice
 from treadle.daemon.chat.prompt import ChatPrompt, chat_input, count_chat_tokens
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.generation.activity import TenantActivity
@@ -60,6 +61,10 @@ class EngineClient:
         self.deployment = deployment
         self._shared = shared
         self._request_ids = shared.request_ids
+
+    def with_adapters(self, adapters: AdapterChoice) -> "EngineClient":
+        """A client for one call, whose requests get these adapters."""
+        return EngineClient(self.deployment.with_adapters(adapters), self._shared)
 
     def prepare(self, request: GenerationRequest, caller: Caller) -> PreparedGeneration:
         """Raises `InputError` if the request could never be served."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from treadle.daemon.adapters.library import AdapterScales
 from treadle.daemon.chat.prompt import ChatPrompt
 from treadle.daemon.fields.constraints import AnswerConstraint
 from treadle.daemon.fields.prompts import PromptParts
@@ -79,6 +80,7 @@ class GenerationRequest:
     stop_tokens: tuple[int, ...] = ()
     limits: AnswerLimits = field(default_factory=AnswerLimits)
     cache: CacheOptions = field(default_factory=CacheOptions)
+    lora: AdapterScales = field(default_factory=dict)  # empty leaves the adapters to `model` and the defaults
 
     # Context shift.
     keep_tokens: int | None = None
@@ -110,6 +112,7 @@ class EmbeddingRequest:
     pooling: Pooling | None = None
     cache: CacheOptions = field(default_factory=CacheOptions)
     may_cut: bool = False  # An input that is longer than the context loses its end, and is not refused.
+    lora: AdapterScales = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,3 +125,4 @@ class RerankRequest:
     cache: CacheOptions = field(default_factory=CacheOptions)
     cut_side: Literal["left", "right"] | None = None  # where a document is cut if it is too long; None refuses it
     max_document_tokens: int | None = None  # A longer document loses its end.
+    lora: AdapterScales = field(default_factory=dict)

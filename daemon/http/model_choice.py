@@ -2,18 +2,23 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from treadle.daemon.adapters.library import AdapterChoice
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import decode_body
+from treadle.daemon.generation.engine_client import EngineClient
 from treadle.daemon.http.body import read_body
+from treadle.daemon.http.errors import NotFoundError
 from treadle.daemon.http.request_context import CONTEXT, registry_of, run_job
 from treadle.daemon.http.routes import ModelUse
 from treadle.daemon.registry.instance import ModelInstance
+from treadle.daemon.registry.names import find_adapter, may_use_adapter
 from treadle.daemon.registry.registered_model import RegisteredModel
 from treadle.daemon.system.thread_pools import LARGE_JOB_BYTES
 
@@ -32,7 +37,7 @@ def with_model(handler: Handler, use: ModelUse) -> Handler:
         return await handler(request)
 
     async def with_description(request: web.Request) -> web.StreamResponse:
-        request[CONTEXT].client = await registry_of(request).describe(await requested_model(request))
+        await describing(request, await requested_model(request))
         return await handler(request)
 
     async def with_workers(request: web.Request) -> web.StreamResponse:
@@ -43,9 +48,20 @@ def with_model(handler: Handler, use: ModelUse) -> Handler:
 
 
 async def requested_model(request: web.Request) -> RegisteredModel:
-    """The model that the request names."""
+    """The model that the request names, or the base model of the adapter that it names."""
     name = None if registry_of(request).ignores_names else await _requested_name(request)
-    return model_named(request, name)
+    return model_or_base_named(request, name)
+
+
+def model_or_base_named(request: web.Request, name: str | None) -> RegisteredModel:
+    """`model_named`, where the name may be an adapter's. The request's client will then apply that adapter."""
+    context = request[CONTEXT]
+    adapter = find_adapter(name, context.caller.tenant.policy, registry_of(request).models) if name else None
+    if adapter is None:
+        return model_named(request, name)
+    context.adapter_name = adapter.name
+    context.model_name = adapter.model.name
+    return adapter.model
 
 
 def model_named(request: web.Request, name: str | None) -> RegisteredModel:
@@ -54,6 +70,11 @@ def model_named(request: web.Request, name: str | None) -> RegisteredModel:
     model = registry_of(request).find(name, context.caller.tenant.policy)
     context.model_name = model.name
     return model
+
+
+async def describing(request: web.Request, model: RegisteredModel) -> None:
+    """Give the request a client that can tokenise for the model and tell of it. The model is not loaded."""
+    _give_client(request, await registry_of(request).describe(model))
 
 
 @asynccontextmanager
@@ -65,10 +86,24 @@ async def using(request: web.Request, model: RegisteredModel) -> AsyncIterator[M
     with context.account.preparing_call():
         instance = await model.acquire()
     try:
-        context.client = instance.client
+        assert instance.client
+        _give_client(request, instance.client)
         yield instance
     finally:
         model.release(instance)
+
+
+def _give_client(request: web.Request, client: EngineClient) -> None:
+    """Give the request a model's client, with only those adapters that its key may use."""
+    context = request[CONTEXT]
+    library = client.deployment.adapters.library
+    named = library.by_name.get(context.adapter_name)
+    if context.adapter_name and named is None:
+        raise NotFoundError("the adapter was removed while its model was loading")
+    if library.memory_bytes:
+        may_use = partial(may_use_adapter, context.caller.tenant.policy, client.deployment.model.names)
+        client = client.with_adapters(AdapterChoice(library, may_use, named))
+    context.client = client
 
 
 async def _requested_name(request: web.Request) -> str | None:

@@ -68,6 +68,7 @@ class RequestContext:
     started_at: float = field(default_factory=time.monotonic)
     failure: CallFailure | None = None
     model_name: str | None = None  # of the model that it is for, once that is known
+    adapter_name: str = ""  # if that is what it gave as its model
     client: EngineClient | None = None  # that model's, if the route's `model_use` asks for one
     raw_body: bytes | None = None  # once it has been read
     held: ExitStack = field(default_factory=ExitStack)  # releases the body's bytes in the ledger when the handler ends

@@ -230,7 +230,9 @@ class ModelInstance:
         return replace(model, request_tokens=version.summary.request_tokens, created=version.summary.created)
 
     def _client_for(self, model: ServedModel, pool: WorkerPool) -> EngineClient:
-        deployment = Deployment(model, pool, self.version.settings.request_defaults, self.metrics)
+        deployment = Deployment(
+            model, pool, self.version.settings.request_defaults, self.metrics, self.version.adapters
+        )
         return EngineClient(deployment, self._services.clients)
 
     async def _announce_when_loaded(self, pool: WorkerPool) -> None:

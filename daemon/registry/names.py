@@ -1,7 +1,9 @@
 """Finds the model that a request names. A name is only ever looked up, and never taken for a path or a repository."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from treadle.daemon.adapters.library import RegisteredAdapter
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.registry.registered_model import RegisteredModel
 from treadle.daemon.tenants.key_file import KeyPolicy
@@ -17,6 +19,13 @@ class UnknownModelError(FieldError):
         super().__init__("model", f"names no model that is served here. {_listing(usable)}")
 
 
+class NamedAdapter(NamedTuple):
+    """An adapter that a request may give as its `model`, with its base model."""
+
+    model: RegisteredModel
+    name: str
+
+
 def usable_by(policy: KeyPolicy, models: Sequence[RegisteredModel]) -> list[RegisteredModel]:
     return [model for model in models if policy.allows_model(model.version.names)]
 
@@ -29,6 +38,29 @@ def find_by_name(name: str, usable: Sequence[RegisteredModel]) -> RegisteredMode
     raise UnknownModelError(usable)
 
 
+def may_use_adapter(policy: KeyPolicy, model_names: Sequence[str], adapter: RegisteredAdapter) -> bool:
+    """An adapter with no name counts as a part of its model."""
+    return policy.allows_model([adapter.name] if adapter.name else model_names)
+
+
+def usable_adapters(policy: KeyPolicy, models: Sequence[RegisteredModel]) -> list[NamedAdapter]:
+    """The named adapters that a key may use, whether or not it may use their models alone."""
+    return [
+        NamedAdapter(model, name)
+        for model in models
+        for name in model.version.adapter_names
+        if policy.allows_model([name])
+    ]
+
+
+def find_adapter(name: str, policy: KeyPolicy, models: Sequence[RegisteredModel]) -> NamedAdapter | None:
+    for spelling in (name, name.removesuffix(_OLLAMA_TAG)):
+        for model in models:
+            if spelling in model.version.adapter_names and policy.allows_model([spelling]):
+                return NamedAdapter(model, spelling)
+    return None
+
+
 def find_default(default_name: str | None, usable: Sequence[RegisteredModel]) -> RegisteredModel:
     """The model for a request that names none: the operator's default, or else the only one that the key may use."""
     for model in usable:
@@ -39,7 +71,8 @@ def find_default(default_name: str | None, usable: Sequence[RegisteredModel]) ->
 
 def _listing(usable: Sequence[RegisteredModel]) -> str:
     if not usable:
-        return "There is none for this key"
+        return "There is none for this key, except for any adapters in /v1/models"
     names = [model.name for model in usable[:MAX_LISTED_NAMES]]
-    more = " and more: see /v1/models" if len(usable) > len(names) else ""
+    has_more = len(usable) > len(names) or any(model.version.settings.adapters.has_names for model in usable)
+    more = ". /v1/models may have more" if has_more else ""
     return f"The models are: {', '.join(names)}{more}"

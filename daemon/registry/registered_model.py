@@ -5,8 +5,10 @@ import logging
 import time
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
+from treadle.daemon.adapters.library import RegisteredAdapter
 from treadle.daemon.deployments.request_metrics import RequestMetrics
 from treadle.daemon.deployments.worker_pool import WorkerStartError
 from treadle.daemon.registry.instance import ModelInstance
@@ -14,6 +16,8 @@ from treadle.daemon.registry.services import RegistryServices
 from treadle.daemon.registry.version import ModelVersion
 from treadle.daemon.routing.router import QueueFullError, UnavailableError
 from treadle.daemon.settings.catalogue import ModelDefinition
+from treadle.daemon.settings.flags.adapters import AdapterSource
+from treadle.daemon.system.threads import run_in_thread
 from treadle.workers.protocol.errors import TreadleError
 
 log = logging.getLogger(__name__)
@@ -121,11 +125,18 @@ class RegisteredModel:
         """Have this definition replace the present one."""
         if self.successor in self._fetches:
             self._fetches[self.successor].cancel()
-        self.successor = ModelVersion(definition)
+        self.successor = ModelVersion(definition, earlier=self.version)
         self.failure = None
         self.is_removed = False
         self._begin_fetching(self.successor)
         return self.successor
+
+    async def pack_adapter(self, source: AdapterSource) -> RegisteredAdapter:
+        """Fetch and pack an adapter for the version that a call would get."""
+        services = self._services
+        pack = partial(self.version.pack_adapter, source, services.adapter_store, services.reporter.progress)
+        async with services.packing:
+            return await run_in_thread("adapter", pack)
 
     def withdraw_failure(self) -> LoadFailure | None:
         """The latest failure. If it was a replacement's, it is forgotten, so that `load` does not try that again."""
@@ -335,7 +346,7 @@ class RegisteredModel:
 
     async def _fetch(self, version: ModelVersion) -> None:
         services = self._services
-        await version.fetch(services.cluster, services.opening, services.reporter.progress)
+        await version.fetch(services.cluster, services.opening, services.adapter_store, services.reporter.progress)
         serving = self.serving
         if serving and version.can_use_workers_of(serving.version):
             await serving.redefine(version)

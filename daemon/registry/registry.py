@@ -98,7 +98,8 @@ class ModelRegistry:
     @property
     def ignores_names(self) -> bool:
         """Whether there has only ever been one model. A removed model's clients must not get another in silence."""
-        return not self._has_had_several
+        has_named_adapters = any(model.version.settings.adapters.has_names for model in self._models.values())
+        return not (self._has_had_several or has_named_adapters)
 
     def find(self, name: str | None, policy: KeyPolicy) -> RegisteredModel:
         """The model for a request that names this one, or none. Raises `FieldError` if the key has no such model."""

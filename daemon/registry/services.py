@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from treadle.daemon.accounting.ledger import Ledger
+from treadle.daemon.adapters.store import AdapterStore
 from treadle.daemon.cluster.interface import Cluster, WorkerResources
 from treadle.daemon.generation.engine_client import ClientState
 from treadle.daemon.registry.memory_usage import InstanceKey
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from treadle.daemon.registry.instance import ModelInstance
 
 MAX_OPENING_MODELS = 2  # Reading a header or a vocabulary takes memory, and holds the GIL.
+MAX_PACKING_ADAPTERS = 2  # that admins add. Each takes several times its size in memory.
 
 
 class Reporter(Protocol):
@@ -40,6 +42,8 @@ class RegistryServices:
     on_failed: Callable[[str, Exception, bool], None]  # with the model's name, and whether its old version goes on
     worker_ids: set[int] = field(default_factory=set)
     opening: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_OPENING_MODELS))
+    adapter_store: AdapterStore = field(default_factory=AdapterStore)
+    packing: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_PACKING_ADAPTERS))
     first_workers: asyncio.Future[int] = field(default_factory=asyncio.Future)  # Setting it starts the cluster.
     has_cluster_started: asyncio.Event = field(default_factory=asyncio.Event)
 

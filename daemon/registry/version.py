@@ -4,25 +4,33 @@ import asyncio
 import hashlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
+from treadle.daemon.adapters.budget import fetch_source, with_adapters_fetched
+from treadle.daemon.adapters.library import AdapterLibrary, RegisteredAdapter
+from treadle.daemon.adapters.registration import carry_over, open_library, pack_source
+from treadle.daemon.adapters.store import AdapterStore
 from treadle.daemon.cluster.interface import Cluster
 from treadle.daemon.deployments.hosting import Hosting
 from treadle.daemon.settings.catalogue import ModelDefinition
+from treadle.daemon.settings.flags.adapters import AdapterSettings, AdapterSource
 from treadle.daemon.settings.request_defaults import RequestDefaults
 from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.system.threads import run_in_thread
+from treadle.workers.adapters.packing import AdapterFitter
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.files.gguf.overrides import open_gguf_with_overrides
 from treadle.workers.files.progress import ProgressCallback
 from treadle.workers.files.sources.resolve import resolve_model
 from treadle.workers.models.spec import ModelSpec
-from treadle.workers.protocol.errors import TreadleError
+from treadle.workers.protocol.errors import ModelError, TreadleError
 from treadle.workers.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
 
 INTERRUPT_SECONDS = 0.5  # for a cancelled conversion to remove its half-made file
 
@@ -82,8 +90,11 @@ class ModelSummary:
 class ModelVersion:
     """One definition of a model. Only `fetch` downloads or converts anything, and no request ever calls it."""
 
-    def __init__(self, definition: ModelDefinition) -> None:
+    def __init__(self, definition: ModelDefinition, earlier: "ModelVersion | None" = None) -> None:
+        """`earlier` is the version whose added adapters this one takes over."""
         self.definition = definition
+        self.adapters = AdapterLibrary()  # filled by `fetch`
+        self._earlier_adapters: AdapterLibrary = earlier._latest_adapters if earlier else self.adapters
         self.names = definition.names
         self.settings = definition.settings  # Once it is fetched, they name only files on this machine.
         self.summary: ModelSummary | None = None  # once it is fetched
@@ -94,7 +105,18 @@ class ModelVersion:
     def is_fetched(self) -> bool:
         return self.summary is not None
 
-    async def fetch(self, cluster: Cluster, opening: asyncio.Semaphore, progress: ProgressCallback) -> None:
+    @property
+    def adapter_names(self) -> Mapping[str, object]:
+        """The names of its adapters, as keys. Until it is fetched, they are those in its settings."""
+        return self.adapters.by_name if self.is_fetched else dict.fromkeys(self.settings.adapters.names)
+
+    @property
+    def _latest_adapters(self) -> AdapterLibrary:
+        return self.adapters if self.is_fetched else self._earlier_adapters
+
+    async def fetch(
+        self, cluster: Cluster, opening: asyncio.Semaphore, store: AdapterStore, progress: ProgressCallback
+    ) -> None:
         """Fetch the files and check the header. Cancelling stops a download at its next progress report."""
 
         def report(label: str, done: int, total: int) -> None:
@@ -108,6 +130,8 @@ class ModelVersion:
         if self.definition.is_named_by_file:
             self.names = (Path(self.settings.model or "").name,)
         opened = await self.open(cluster, opening)
+        self.adapters = await _run_interruptibly(partial(self._open_adapters, opened, store), progress)
+        self._earlier_adapters = self.adapters  # The old library's files may now go.
         self.summary = ModelSummary.of(opened)
         if self.settings.loads_on_startup:
             self._opened = opened
@@ -119,6 +143,26 @@ class ModelVersion:
             return opened
         async with opening:
             return await run_in_thread("open", lambda: OpenModel.open(self.settings, cluster))
+
+    def pack_adapter(self, source: AdapterSource, store: AdapterStore, progress: ProgressCallback) -> RegisteredAdapter:
+        """Fetch and pack an adapter that an admin adds. It blocks, and leaves the library as it is."""
+        fitter = AdapterFitter(*_read_header(self.settings, Path(self.settings.model or "")))
+        if fitter.layout != self.adapters.layout:
+            raise ModelError(f"{self.settings.model} has changed since it was read: replace the model first")
+        adapter = pack_source(fetch_source(source, progress), fitter, self.adapters.memory_bytes, store)
+        return replace(adapter, is_added=True)
+
+    def _open_adapters(self, opened: OpenModel, store: AdapterStore, progress: ProgressCallback) -> AdapterLibrary:
+        if shared := set(self.names).intersection(self.settings.adapters.names):
+            raise ModelError(f"an adapter has its model's name, {min(shared)}")
+        earlier = self._earlier_adapters
+        added = [adapter for adapter in earlier.by_id.values() if adapter.is_added]
+        if not (self.settings.adapter_bytes or added):
+            return AdapterLibrary()
+        fitter = AdapterFitter(opened.file, opened.spec)
+        library = open_library(self.settings, fitter, store, progress)
+        carry_over(added, earlier.layout, library, fitter, store)
+        return library
 
     def can_use_workers_of(self, other: "ModelVersion") -> bool:
         """Whether the two differ only in what the daemon does by itself, such as the samplers' defaults."""
@@ -135,6 +179,8 @@ def fetch_files(settings: ServeSettings, progress: ProgressCallback) -> ServeSet
         Tokenizer.from_file(file)
 
     path = resolve_model(settings.model, settings.hf_repo, progress, check_header)
+    if settings.adapters.is_enabled:
+        settings = with_adapters_fetched(settings, *_read_header(settings, path), progress)
     return replace(settings, model=str(path), hf_repo=None)
 
 
@@ -150,15 +196,14 @@ def _for_workers(settings: ServeSettings) -> ServeSettings:
         alias=None,
         other_aliases=(),
         chat_template=None,
+        adapters=AdapterSettings(),
         request_defaults=RequestDefaults(),
         idle_seconds=0,
         loads_on_startup=False,
     )
 
 
-async def _run_interruptibly(
-    fetch: Callable[[ProgressCallback], ServeSettings], progress: ProgressCallback
-) -> ServeSettings:
+async def _run_interruptibly(fetch: Callable[[ProgressCallback], T], progress: ProgressCallback) -> T:
     cancelled = threading.Event()
 
     def report(label: str, done: int, total: int) -> None:

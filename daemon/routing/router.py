@@ -250,6 +250,11 @@ class Router:
             self._update_availability(worker)
             self._dispatch()
 
+    def record_adapters(self, worker_id: int, digests: tuple[str, ...]) -> None:
+        """Note which adapters a worker holds."""
+        if worker := self._workers.get(worker_id):
+            worker.adapters = digests
+
     def record_holdings(self, worker_id: int, holdings: Holdings) -> None:
         """Record a worker's report of its pages. Call this before `deliver` is given the same frame's events."""
         if worker := self._workers.get(worker_id):

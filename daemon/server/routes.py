@@ -1,6 +1,6 @@
 """The table of every route that the daemon serves."""
 
-from treadle.daemon.admin import health, metrics, model_control, worker_control
+from treadle.daemon.admin import adapter_control, health, metrics, model_control, worker_control
 from treadle.daemon.console import routes as console
 from treadle.daemon.dialects import embeddings, rerank, unsupported_routes
 from treadle.daemon.dialects.anthropic import routes as anthropic
@@ -45,5 +45,6 @@ def all_routes(*, with_console: bool = True, with_slots: bool = True) -> list[Ro
         *metrics.routes(),
         *worker_control.routes(),
         *model_control.ROUTES,
+        *adapter_control.ROUTES,
         *(console.ROUTES if with_console else ()),
     ]

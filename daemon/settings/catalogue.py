@@ -202,7 +202,7 @@ class Catalogue:
             return
         owners: dict[str, ModelDefinition] = {}
         for definition in self.definitions:
-            for name in definition.names:
+            for name in (*definition.names, *definition.settings.adapters.names):
                 check_model_name(name)
                 if owners.setdefault(name, definition) is not definition:
                     raise SettingError(f"two models have the name {name!r}: {owners[name].name} and {definition.name}")

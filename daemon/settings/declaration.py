@@ -8,9 +8,10 @@ That one line gives --port and its help, TREADLE_PORT, LLAMA_ARG_PORT and the co
 may also be another group, or a `FlagTable`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields, is_dataclass
 from functools import cache
+from pathlib import Path
 from types import UnionType
 from typing import Any, Self, TypeVar, get_args, get_origin
 
@@ -36,6 +37,9 @@ class FlagInfo:
     is_secret: bool = False
     # Among several models, whether a value at the top level is every model's. If not, it is only for that of -m or -hf.
     is_inherited: bool = True
+    takes_many_words: bool = False  # On a command line, every word up to the next flag is one of its values.
+    # For a value that holds paths among other things: makes the relative ones start from a config file's folder.
+    paths_from: Callable[[Path, str], str] | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)

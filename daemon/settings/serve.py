@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from math import inf
 
 from treadle.daemon.placement.policy import PlacementRequest
+from treadle.daemon.settings.flags.adapters import AdapterSettings
 from treadle.daemon.settings.flags.devices import DeviceFlags
 from treadle.daemon.settings.flags.listening import ListenFlags
 from treadle.daemon.settings.flags.log import LogFlags
@@ -38,6 +39,7 @@ class ServeSettings:
     rope: RopeOptions = field(default_factory=RopeOptions)
     context_shift: bool = False
     state_checkpoints: int | None = None
+    adapters: AdapterSettings = field(default_factory=AdapterSettings)
     request_defaults: RequestDefaults = field(default_factory=RequestDefaults)
 
     # When the model is loaded
@@ -89,6 +91,7 @@ class ServeSettings:
     cpu_experts: CpuExperts = field(default_factory=CpuExperts)
     tensor_split: tuple[float, ...] = ()
     gpu_reserve_bytes: int | None = None
+    adapter_bytes: int = 0  # settled by daemon/adapters/budget.py, once the adapters have been fetched
 
     # What each worker computes on
     threads: int | None = None
@@ -144,6 +147,7 @@ def worker_config(settings: ServeSettings, model_path: str, gpus: int) -> Worker
         cpu_experts=settings.cpu_experts,
         tensor_split=settings.tensor_split,
         gpu_reserve_bytes=reserve_bytes,
+        adapter_bytes=settings.adapter_bytes,
         max_pool_tokens=AMPLE_CONTEXT_TOKENS if settings.has_catalogue else 0,
         overrides=settings.overrides,
         rope=settings.rope,

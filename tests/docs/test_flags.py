@@ -18,7 +18,14 @@ from tests.docs.pages import DOCS, PAGES, code_spans, page_name, prose, section,
 
 SAMPLING_FLAGS = "sampling.md#flags-and-other-names"
 ROPE_FLAGS = "rope.md#settings"
-SERVE_FLAGS = ("serve.md", SAMPLING_FLAGS, ROPE_FLAGS, "rope.md#context-shift", "several-models.md#list-your-models")
+SERVE_FLAGS = (
+    "serve.md",
+    SAMPLING_FLAGS,
+    ROPE_FLAGS,
+    "rope.md#context-shift",
+    "adapters.md#flags",
+    "several-models.md#list-your-models",
+)
 # Where a reader looks for the flags of each command.
 SECTIONS = {
     "serve": SERVE_FLAGS,

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from hashlib import sha256
 from math import prod
 from pathlib import Path
 from typing import NamedTuple
@@ -82,6 +83,12 @@ class AdapterFitter:
         except OSError as error:
             raise ModelError(f"the adapter {path} cannot be read: {error.strerror}") from None
         return fitted
+
+    @property
+    def layout(self) -> str:
+        """Identifies the model's targets. Models with the same layout take the same packed adapters."""
+        targets = [(tensor.name, tensor.shape, tensor.row_slice, is_lookup) for tensor, is_lookup in self._targets]
+        return sha256(repr((self._spec.architecture, targets)).encode()).hexdigest()
 
     @property
     def usual_adapter_bytes(self) -> int:

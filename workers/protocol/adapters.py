@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+MAX_REGISTERED_ADAPTERS = 4096  # for each model
+MAX_ADAPTER_SCALE = 1000  # either way
+
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
 class PackedAdapter:

@@ -31,6 +31,7 @@ GET_ROUTES = """
 UNSUPPORTED_ROUTES = """
     /infill /rerank /reranking /v1/rerank /v1/reranking /v2/rerank /lora-adapters /slots/0 /v1/messages/batches
     /v1/responses/compact /api/pull /api/create /api/copy /api/push /api/blobs/0
+    /v1/load_lora_adapter /v1/unload_lora_adapter
 """
 # One token, the letter A: a stream then has the same events in every run, and on every processor.
 _ONE_TOKEN = {"seed": 1, "max_tokens": 1, "logit_bias": {"68": 100}}

@@ -129,7 +129,7 @@ ACCEPTED = {
 _REFUSED_FLAGS = """
     --top-p 4 | --top-k 1.5 | --temp nan | --top-kk 1 | --top-k | stray | --ignore-eos=1 | --parallel 5000
     | --workers 3:1 | -ctk q4_0 | --samplers nothing | -l 5 | --regex a --grammar b | --json-schema {
-    | --rope-scale 2 --rope-freq-scale 2 | --override-kv a=b | --lora a.gguf | -hf no/such --offline
+    | --rope-scale 2 --rope-freq-scale 2 | --override-kv a=b | --control-vector a | -hf no/such --offline
     | --ssl-cert-file missing.pem | --config missing.toml | --log-format json --top-p 4 | --api-key one, two
     | --gpu-reserve lots | --device cuda -ngl 0 | --top-p 4 --parallel 5000 --log-level loud | --top-k 5
 """
@@ -144,7 +144,7 @@ _REFUSED_VARIABLES = [
     {"TREADLE_REGEX": "a", "TREADLE_GRAMMAR": "b"},
     {"TREADLE_LOG_FORMAT": "json", "TREADLE_PARALLEL": "x"},
     {"LLAMA_ARG_TOP_K": "x"},
-    {"LLAMA_ARG_LORA": "a.gguf"},
+    {"LLAMA_ARG_CONTROL_VECTOR": "a.gguf"},
     {"LLAMA_ARG_NO_SUCH_THING": "1"},
     {"LLAMA_ARG_CONTEXT_SHIFT": "maybe"},
 ]

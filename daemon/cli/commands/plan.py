@@ -75,12 +75,14 @@ def _plan_model(
     settings: "ServeSettings", flags: PlanFlags, ram_bytes: int | None = None
 ) -> tuple[str, dict[str, Any]]:
     """The name of the model's file, and its plan."""
+    from treadle.daemon.adapters.budget import with_adapters_fetched
     from treadle.daemon.deployments.plan_report import plan_report
     from treadle.daemon.placement.inventory import Inventory
     from treadle.daemon.system.machine import inspect_machine
     from treadle.daemon.terminal.progress import progress_display
     from treadle.workers.files.gguf.overrides import open_gguf_with_overrides, unused_override_warnings
     from treadle.workers.files.sources.preview import previewing
+    from treadle.workers.models.spec import ModelSpec
 
     machine = Inventory(inspect_machine()).limited_to(ram_bytes).machine
     with as_usage_errors():
@@ -90,6 +92,8 @@ def _plan_model(
     with previewing() as preview, progress_display() as display:
         path = preview.resolve(settings.model, settings.hf_repo, display.progress)
         file = open_gguf_with_overrides(path, settings.overrides)
+        if settings.adapters.is_enabled:
+            settings = with_adapters_fetched(settings, file, ModelSpec.from_file(file), display.progress)
         report = plan_report(
             file, settings, machine, gpus.free_bytes, notes, has_unified_memory=gpus.has_unified_memory
         )
@@ -162,6 +166,8 @@ def _format_report(model_name: str, report: dict[str, Any]) -> str:
     if report["state_checkpoints"]:
         checkpoint_size = format_size(report["checkpoint_bytes"])
         lines.append(f"Checkpoints: up to {report['state_checkpoints']:,}, which add {checkpoint_size} to the pool.")
+    if report["adapter_bytes"]:
+        lines.append(f"Adapters: {format_size(report['adapter_bytes'])} of each device's weights hold those in use.")
     lines += report["reasons"]
     if report["problem"]:
         lines.append(f"It would not start: {report['problem']}.")

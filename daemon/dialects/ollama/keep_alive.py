@@ -10,8 +10,8 @@ from treadle.daemon.dialects.ollama.fields import KeepAlive
 from treadle.daemon.fields.model import RequestFields
 from treadle.daemon.http.authorisation import may_control
 from treadle.daemon.http.body import parse_body
-from treadle.daemon.http.model_choice import requested_model, using
-from treadle.daemon.http.request_context import CONTEXT, registry_of
+from treadle.daemon.http.model_choice import describing, requested_model, using
+from treadle.daemon.http.request_context import CONTEXT
 from treadle.daemon.http.routes import Route
 
 
@@ -39,7 +39,7 @@ def honouring_keep_alive(route: Route) -> Route:
             with request[CONTEXT].account.preparing_call():
                 fields = await parse_body(request, _KeepAliveFields.parse)
         if fields.asks_only_to_unload and not model.serving:
-            request[CONTEXT].client = await registry_of(request).describe(model)
+            await describing(request, model)
             return await route.handler(request)
         async with using(request, model) as instance:
             if fields.keep_alive is not None and may_control(request):

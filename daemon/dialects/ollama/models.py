@@ -9,12 +9,12 @@ from aiohttp import web
 
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.dialects.ollama.formatter import timestamp
-from treadle.daemon.dialects.openai.models import usable_models
+from treadle.daemon.dialects.openai.models import named_adapters, usable_models
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.model import RequestFields, spelt
 from treadle.daemon.generation.embeddings import serves_embeddings
 from treadle.daemon.http.body import answer_from_body, parse_body
-from treadle.daemon.http.model_choice import model_named
+from treadle.daemon.http.model_choice import model_or_base_named
 from treadle.daemon.http.request_context import registry_of
 from treadle.daemon.http.routes import Route
 from treadle.daemon.registry.instance import ModelInstance
@@ -38,7 +38,8 @@ async def version(request: web.Request) -> web.StreamResponse:
 
 
 async def list_models(request: web.Request) -> web.StreamResponse:
-    models = [_listed(model.name, summary) for model in usable_models(request) if (summary := model.version.summary)]
+    named = [*((model, model.name) for model in usable_models(request)), *named_adapters(request)]
+    models = [_listed(name, summary) for model, name in named if (summary := model.version.summary)]
     return web.json_response({"models": models})
 
 
@@ -49,7 +50,7 @@ async def list_loaded_models(request: web.Request) -> web.StreamResponse:
 async def show_model(request: web.Request) -> web.StreamResponse:
     """Older clients say `name` for `model`."""
     name = await parse_body(request, lambda body: _ShowFields.parse(body).model)
-    model = model_named(request, name)
+    model = model_or_base_named(request, name)
     deployment = (await registry_of(request).describe(model)).deployment
     summary = model.version.summary
     assert summary

@@ -7,7 +7,7 @@ from aiohttp import web
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.http.request_context import CONTEXT, registry_of
 from treadle.daemon.http.routes import Route
-from treadle.daemon.registry.names import find_by_name, usable_by
+from treadle.daemon.registry.names import NamedAdapter, find_adapter, find_by_name, usable_adapters, usable_by
 from treadle.daemon.registry.registered_model import RegisteredModel
 from treadle.daemon.registry.version import ModelSummary
 
@@ -17,14 +17,32 @@ def usable_models(request: web.Request) -> list[RegisteredModel]:
     return usable_by(request[CONTEXT].caller.tenant.policy, registry_of(request).models)
 
 
+def named_adapters(request: web.Request) -> list[NamedAdapter]:
+    """The named adapters that the caller's key may use."""
+    return usable_adapters(request[CONTEXT].caller.tenant.policy, registry_of(request).models)
+
+
 async def list_models(request: web.Request) -> web.StreamResponse:
-    return web.json_response(
-        {"object": "list", "data": list(map(describe_model, usable_models(request))), "has_more": False}
-    )
+    entries = [*map(describe_model, usable_models(request)), *map(_describe_adapter, named_adapters(request))]
+    return web.json_response({"object": "list", "data": entries, "has_more": False})
 
 
 async def get_model(request: web.Request) -> web.StreamResponse:
-    return web.json_response(describe_model(find_by_name(request.match_info["id"], usable_models(request))))
+    name = request.match_info["id"]
+    if adapter := find_adapter(name, request[CONTEXT].caller.tenant.policy, registry_of(request).models):
+        return web.json_response(_describe_adapter(adapter))
+    return web.json_response(describe_model(find_by_name(name, usable_models(request))))
+
+
+def _describe_adapter(adapter: NamedAdapter) -> Json:
+    """Its base model's entry, under its own name and with vLLM's `parent`."""
+    name = adapter.name
+    return describe_model(adapter.model) | {
+        "id": name,
+        "aliases": [name],
+        "display_name": name,
+        "parent": adapter.model.name,
+    }
 
 
 def describe_model(model: RegisteredModel) -> Json:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from treadle.daemon.settings.declaration import FlagInfo
 from treadle.daemon.settings.errors import print_note
 from treadle.daemon.settings.flags.access import AccessFlags
+from treadle.daemon.settings.flags.adapters import AdapterFlags
 from treadle.daemon.settings.flags.catalogue import CatalogueFlags, ResidencyFlags
 from treadle.daemon.settings.flags.devices import DeviceFlags, check_gpu_flags, check_kernels_available
 from treadle.daemon.settings.flags.keys import KeyFlags
@@ -40,6 +41,7 @@ class ServeFlags:
     log: LogFlags
     memory: MemoryFlags
     devices: DeviceFlags
+    adapters: AdapterFlags
     replies: ReplyFlags
     rope: RopeFlags
     context_shift: ContextShiftFlags
@@ -59,6 +61,7 @@ class ServeFlags:
         settings = self.log.apply(settings)
         settings = self.memory.apply(settings)
         settings = self.devices.apply(settings)
+        settings = self.adapters.apply(settings)
         settings = self.replies.apply(settings)
         settings = self.rope.apply(settings)
         settings = self.context_shift.apply(settings)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import takewhile
 
 from treadle.daemon.settings.declaration import Setting
 from treadle.daemon.settings.errors import SettingError
@@ -76,9 +77,12 @@ class FlagReader:
             self.wants_help = True
             return 0
         if setting := self._settings.get(flag):
-            value = flag in setting.flags if setting.is_switch else tuple(words[: setting.value_count])
+            value_count = setting.value_count
+            if setting.info.takes_many_words:
+                value_count += len(list(takewhile(lambda word: not word.startswith("-"), words[1:])))
+            value = flag in setting.flags if setting.is_switch else tuple(words[:value_count])
             self._values[setting] = combine(setting, self._values.get(setting, USE_DEFAULT), value)
-            return setting.value_count
+            return value_count
         if switch := self._switch_negated_by(flag):
             self._values[switch] = USE_DEFAULT  # off, whatever a variable or the file says
             return 0

@@ -60,7 +60,10 @@ def read_table(
             raise SettingError(f"[{key}] in {place} is not a setting: {inner_table_hint}")
         if setting is None:
             raise unknown_name_error(source, key, [*settings_by_key, "version"])
-        if setting.info.metavar == "PATH" and isinstance(value, str) and value:
+        if paths_from := setting.info.paths_from:
+            items = value if isinstance(value, list) else [value]
+            value = [paths_from(folder, item) if isinstance(item, str) else item for item in items]
+        elif setting.info.metavar == "PATH" and isinstance(value, str) and value:
             value = str(folder / os.path.expanduser(value))  # noqa: PTH111 (Path's raises on ~nobody)
         values.append(given_value(setting, value, source))
     refuse_duplicates(values)

@@ -106,9 +106,8 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
     ),
     (
         "refused",
-        "--lora N, --lora-scaled N, --lora-init-without-apply, --control-vector N, --control-vector-scaled N, "
-        "--control-vector-layer-range N N",
-        "adapters are not applied, so the answers would be the base model's. Merge it into the model first",
+        "--control-vector N, --control-vector-scaled N, --control-vector-layer-range N N",
+        "control vectors are not applied, so the answers would be the base model's",
     ),
     ("refused", "-mm --mmproj N, -mmu --mmproj-url N", "only text is served"),
     ("refused", "-mu --model-url N, -dr --docker-repo N", "download the file and give it with -m, or use -hf"),

@@ -149,7 +149,7 @@ def test_a_bad_variable_is_named(name, value, words):
         ("temp = 1\ntemperature = 1", "the same setting"),
         ("[server]\nport = 1", "[server] in FILE is not a setting"),
         ("config = 'other.toml'", "config in FILE is not a setting"),
-        ("lora = 'x'", "adapters"),
+        ("control-vector = 'x'", "control vectors"),
         ("version = 2", "FILE has version 2"),
         ("port = 1\nhost = localhost", "line 2"),
         ("a = " + "[" * 5000, "FILE is not TOML"),

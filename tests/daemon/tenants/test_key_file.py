@@ -225,7 +225,7 @@ def test_a_reload_keeps_each_tenant_and_never_passes_one_to_a_new_key():
 
 
 @pytest.mark.parametrize(
-    "flags", ["--log-format json --lora x", "--log-jsonl --port x", "--log_format=json --ssl-key-file k"]
+    "flags", ["--log-format json --control-vector x", "--log-jsonl --port x", "--log_format=json --ssl-key-file k"]
 )
 def test_a_complaint_about_a_flag_is_json_too(flags, capsys):
     assert serve_command().main(["-m", "a", *flags.split()], standalone_mode=False) == 2

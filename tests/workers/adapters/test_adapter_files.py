@@ -8,7 +8,8 @@ import pytest
 from tests.support.adapters import (
     Harness,
     packed_adapter,
-    random_pairs, save_random_peft,
+    random_pairs,
+    save_random_peft,
     write_gguf_adapter,
     write_merged_model,
     write_peft_adapter,

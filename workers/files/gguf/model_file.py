@@ -190,7 +190,7 @@ def _check_is_model(file: ModelFile) -> None:
     """Refuse the other GGUF files that are published beside models."""
     file_type = file.text("general.type", "model")
     if file_type == "adapter":
-        raise ModelError(f"{file.path} is a LoRA adapter, not a model: merge it into its base model first")
+        raise ModelError(f"{file.path} is a LoRA adapter, not a model: give its base model, and this file with --lora")
     if file_type in ("mmproj", "projector", "clip-vision") or file.text("general.architecture", "") == "clip":
         raise ModelError(f"{file.path} is a multimodal projector, not a model: give the language model beside it")
     if file_type == "imatrix":

@@ -64,7 +64,7 @@ def test_a_value_that_looks_like_a_flag_stays_a_value(capsys):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--lora x.gguf", "--lora is not supported: adapters"),
+        ("--control-vector x.gguf", "--control-vector is not supported: control vectors"),
         ("-md small.gguf", "-md is not supported"),
         ("--spec-draft-model small.gguf", "--spec-draft-model is not supported"),
         ("--mmproj x.gguf", "only text"),
