@@ -22,11 +22,13 @@ from tests.support.cuda import open_cuda_backend
 from tests.support.emulator import EmulatedDevice
 from tests.support.engines import load_engine, run, start_engine
 from tests.support.models import write_tiny_model
+from treadle.kernels import selftest
 from treadle.workers.adapters.loader import read_local_adapter
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.adapters import ScaledAdapter
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
+from treadle.workers.runtime import startup
 
 PROMPT = tuple(range(10, 50))
 POOL_BYTES = 1 << 20
@@ -177,3 +179,16 @@ def test_an_adapter_that_cannot_be_loaded_ends_only_its_own_request_and_is_tried
     assert answer(*harness.run(request(1, moved)))
     [too_large] = harness.run(request(1, replace(adapters[1], size_bytes=POOL_BYTES + 32)))
     assert "larger than the worker's" in too_large.finish.detail
+
+
+@pytest.mark.tier2
+def test_a_model_that_is_half_on_a_gpu_warms_up_and_applies_adapters_within_its_plan(model, adapters, monkeypatch):
+    monkeypatch.setattr(startup, "open_gpu", lambda _: EmulatedDevice())
+    monkeypatch.setattr(selftest, "check_kernels", lambda *_: None)
+    config = WorkerConfig(str(model), 1, 64, 64, batch_tokens=16, gpus=1, gpu_layers=1, adapter_bytes=POOL_BYTES)
+    [expected] = Harness(open_engine(model, "auto")).run(scoring(1, adapters[0]))
+    with startup.open_engine(replace(config, gpu_reserve_bytes=0), lambda _: None) as loaded:
+        assert [backend.device for backend in loaded.engine.model.backends] == ["cpu", "cuda"]
+        [got] = Harness(loaded.engine).run(scoring(1, adapters[0]))
+        assert loaded.engine.model.backend.memory.used_bytes == loaded.plan.gpu_bytes
+    np.testing.assert_allclose(prompt_logprobs(got), prompt_logprobs(expected), atol=0.02)
