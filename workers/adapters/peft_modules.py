@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from treadle.workers.files.convert.converter import interleave_heads
 from treadle.workers.files.convert.families.qwen35 import delta_net_tensors
-from treadle.workers.files.convert.families.standard import Checkpoint, WeightTransform
+from treadle.workers.files.convert.families.standard import Checkpoint, WeightTransform, interleave_heads
 from treadle.workers.files.convert.model_types import MODEL_TYPES, HfModelType
 from treadle.workers.files.convert.weights import standard_weight_name
 from treadle.workers.files.gguf.model_file import ModelFile

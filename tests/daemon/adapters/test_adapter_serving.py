@@ -179,6 +179,7 @@ def test_a_stream_keeps_its_adapter_through_a_replacement_and_the_death_of_its_w
         assert tokens_from(server, "a") == files.expected(new=1)
 
 
+@pytest.mark.tier2
 def test_among_several_models_a_name_chooses_its_base_and_added_adapters_outlast_a_reload(files, tmp_path):
     other = write_tiny_model(tmp_path / "other.gguf", seed=9)
     source = write_gguf_adapter(tmp_path / "added.gguf", files.pairs["new"])
@@ -206,6 +207,7 @@ def test_among_several_models_a_name_chooses_its_base_and_added_adapters_outlast
         eventually(lambda: "does not keep the adapter added" in server.log)
 
 
+@pytest.mark.tier2
 def test_the_plan_counts_the_adapters_memory(files):
     def plan(*flags):
         command = [*TREADLE, "plan", "-m", files.model, "-c", 512, "--json", *flags]

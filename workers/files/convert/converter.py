@@ -13,7 +13,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
-from treadle.workers.files.convert.families.standard import TensorMapping
+from treadle.workers.files.convert.families.standard import TensorMapping, interleave_heads
 from treadle.workers.files.convert.generation_config import generation_metadata
 from treadle.workers.files.convert.layout import GgufLayout, read_layout
 from treadle.workers.files.convert.pooling import sentence_keys
@@ -233,12 +233,6 @@ def _row_chunks(tensor: TensorMapping, weights: dict[str, CheckpointWeight]) -> 
             if tensor.addend:
                 rows = rows + np.float32(tensor.addend)
             yield rows
-
-
-def interleave_heads(rows: NDArray[np.float32], head_dim: int) -> NDArray[np.float32]:
-    """Reorder [heads * head_dim, ...] so that rows i and i + head_dim / 2 of each head become neighbours."""
-    order = np.arange(len(rows)).reshape(-1, 2, head_dim // 2).transpose(0, 2, 1).ravel()
-    return rows[order]
 
 
 def _size_bytes(shape: tuple[int, ...], tensor_type: GGMLQuantizationType) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from treadle.workers.files.convert.config import HfConfig
@@ -57,6 +58,12 @@ class Checkpoint:
 def weight(name: str, source: str, *shape: int, **options: Any) -> TensorMapping:
     """A tensor whose two names both end in ".weight"."""
     return TensorMapping(f"{name}.weight", f"{source}.weight", shape, **options)
+
+
+def interleave_heads(rows: NDArray[np.float32], head_dim: int) -> NDArray[np.float32]:
+    """Reorder [heads * head_dim, ...] so that rows i and i + head_dim / 2 of each head become neighbours."""
+    order = np.arange(len(rows)).reshape(-1, 2, head_dim // 2).transpose(0, 2, 1).ravel()
+    return rows[order]
 
 
 def layer_tensors(checkpoint: Checkpoint, layer: int) -> Iterator[TensorMapping]:
