@@ -349,6 +349,7 @@ class RegisteredModel:
         await version.fetch(services.cluster, services.opening, services.adapter_store, services.reporter.progress)
         serving = self.serving
         if serving and version.can_use_workers_of(serving.version):
+            version.forget_header()
             await serving.redefine(version)
             self._make_current(version)
             log.info("the model %s has its new settings", self.name)

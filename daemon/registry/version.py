@@ -164,6 +164,10 @@ class ModelVersion:
         carry_over(added, earlier.layout, library, fitter, store)
         return library
 
+    def forget_header(self) -> None:
+        """Have `open` read the files again, since no load has followed the fetch."""
+        self._opened = None
+
     def can_use_workers_of(self, other: "ModelVersion") -> bool:
         """Whether the two differ only in what the daemon does by itself, such as the samplers' defaults."""
         assert self.summary and other.summary

@@ -26,6 +26,7 @@ class ScriptedDeployment:
         self.router = Router(max_queue, 60, ledger=self.ledger)
         self.router.add_worker(0, slots, 1024)
         self.pool = SimpleNamespace(total_slots=slots, submit=self.router.submit, cancel=self.router.cancel)
+        self.model = SimpleNamespace(spec=SimpleNamespace(is_encoder=False))
         self.metrics = RequestMetrics()
         self.shared = ClientState()
         self.client = EngineClient(self, self.shared)
