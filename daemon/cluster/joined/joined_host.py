@@ -105,4 +105,5 @@ class JoinedHost:
         if requirements.needs_gpu or are_gpus_expected:
             is_used = any(resources.node_id == node.id for resources in self.places())
             outcome = "serves on the CPU" if is_used else "gets no worker"
-            log.warning("%s has %d of the %d GPUs for a worker, so it %s", node.ip, node.gpus, gpus, outcome)
+            level = logging.DEBUG if self._settings.has_catalogue else logging.WARNING  # Each load would repeat it.
+            log.log(level, "%s has %d of the %d GPUs for a worker, so it %s", node.ip, node.gpus, gpus, outcome)

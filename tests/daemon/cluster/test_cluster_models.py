@@ -28,7 +28,7 @@ def serve_three_models(folder):
     small = {"parallel": 2, "batch-size": 16, "ctx-size": 256, "gpu-reserve": "40MiB"}  # Two such fit the card.
     config = write_config(folder / "c.toml", tables, **small)
     head, far = Machine(1, folder), Machine(2, folder)
-    far.treadle = Cards([110 * MIB]).command(far.home)
+    far.treadle = Cards([140 * MIB]).command(far.home)
     far.mount(folder / "models")
     head.run("cluster", "start")
     far.run("cluster", "join", "10.77.0.1:6379", "--token-file", head.token_file)

@@ -58,7 +58,8 @@ def test_rm_removes_what_treadle_downloaded_and_leaves_what_it_found_in_the_cach
 
 
 def test_a_checkpoint_and_its_conversions_go_together_and_a_users_own_folder_stays(treadle, hub, tmp_path):
-    folder = write_checkpoint(tmp_path / "mine")
+    folder = tmp_path / "mine"
+    write_checkpoint(folder)
     hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
     (tmp_path / "c.toml").write_text(f'[models.a]\nhf-repo = "{REPO}:Q8_0"\n[models.b]\nmodel = "mine:F16"')
     treadle("pull", "--config", tmp_path / "c.toml")
