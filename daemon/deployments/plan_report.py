@@ -6,11 +6,10 @@ from typing import Any
 
 from treadle.daemon.placement.description import describe_layout
 from treadle.daemon.placement.policy import place_workers
-from treadle.daemon.settings.serve import ServeSettings, placement_request, worker_config
+from treadle.daemon.settings.serve import ServeSettings, placement_request, read_spec, worker_config
 from treadle.daemon.system.machine import Machine
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.memory.planner import plan_memory
-from treadle.workers.models.spec import ModelSpec
 
 JSON_VERSION = 1  # keys may be added within a version, and are never changed or removed
 
@@ -29,7 +28,7 @@ def plan_report(
 
     Raises `TreadleError` if the settings contradict each other or the model.
     """
-    spec = ModelSpec.from_file(file, settings.rope, settings.request_tokens or 0)
+    spec = read_spec(settings, file)
     uses_gpus = bool(free_bytes) and settings.gpu_layers != 0
     layout = place_workers(machine, replace(placement_request(settings, file, spec), uses_gpus=uses_gpus))
     config = layout.placements[0].applied_to(worker_config(settings, str(file.path), gpus=len(free_bytes)))

@@ -17,12 +17,13 @@ from treadle.daemon.adapters.store import AdapterStore
 from treadle.daemon.cluster.interface import Cluster
 from treadle.daemon.deployments.hosting import Hosting
 from treadle.daemon.settings.catalogue import ModelDefinition
+from treadle.daemon.settings.draft_files import with_head_beside, with_named_draft
 from treadle.daemon.settings.flags.adapters import AdapterSettings, AdapterSource
 from treadle.daemon.settings.request_defaults import RequestDefaults
-from treadle.daemon.settings.serve import ServeSettings
+from treadle.daemon.settings.serve import ServeSettings, read_spec
 from treadle.daemon.system.threads import run_in_thread
 from treadle.workers.adapters.packing import AdapterFitter
-from treadle.workers.files.gguf.model_file import ModelFile
+from treadle.workers.files.gguf.model_file import FileStamp, ModelFile, open_gguf
 from treadle.workers.files.gguf.overrides import open_gguf_with_overrides
 from treadle.workers.files.progress import ProgressCallback
 from treadle.workers.files.sources.resolve import resolve_model
@@ -42,12 +43,14 @@ class OpenModel:
     file: ModelFile
     spec: ModelSpec
     hosting: Hosting
+    draft_stamps: Mapping[Path, FileStamp | None]  # so that a replaced draft makes another version
 
     @classmethod
     def open(cls, settings: ServeSettings, cluster: Cluster) -> Self:
         """Read the header of a model that has been fetched. It blocks."""
         file, spec = _read_header(settings, Path(settings.model or ""))
-        return cls(file, spec, Hosting(cluster, settings, file, spec))
+        draft_stamps = open_gguf(Path(settings.draft_model)).stamps if settings.draft_model else {}
+        return cls(file, spec, Hosting(cluster, settings, file, spec), draft_stamps)
 
 
 @dataclass(slots=True)
@@ -71,7 +74,7 @@ class ModelSummary:
     def of(cls, opened: OpenModel) -> Self:
         spec = opened.spec
         sizes = opened.hosting.planned_sizes
-        files_digest = hashlib.sha256(ascii(opened.file.stamps).encode()).hexdigest()
+        files_digest = hashlib.sha256(ascii({**opened.file.stamps, **opened.draft_stamps}).encode()).hexdigest()
         return cls(
             spec.architecture,
             spec.quantisation,
@@ -177,12 +180,14 @@ class ModelVersion:
 
 def fetch_files(settings: ServeSettings, progress: ProgressCallback) -> ServeSettings:
     """Download or convert whatever the settings name, and return them with local paths in its place. It blocks."""
+    settings = with_named_draft(settings, resolve_model, progress)  # first, so that `check_header` checks it too
 
     def check_header(path: Path) -> None:
         file, _ = _read_header(settings, path)
         Tokenizer.from_file(file)
 
     path = resolve_model(settings.model, settings.hf_repo, progress, check_header)
+    settings = with_head_beside(settings, path, settings.hf_repo, progress)
     if settings.adapters.is_enabled:
         settings = with_adapters_fetched(settings, *_read_header(settings, path), progress)
     return replace(settings, model=str(path), hf_repo=None)
@@ -190,7 +195,7 @@ def fetch_files(settings: ServeSettings, progress: ProgressCallback) -> ServeSet
 
 def _read_header(settings: ServeSettings, path: Path) -> tuple[ModelFile, ModelSpec]:
     file = open_gguf_with_overrides(path, settings.overrides)
-    return file, ModelSpec.from_file(file, settings.rope, settings.request_tokens or 0)
+    return file, read_spec(settings, file)
 
 
 def _for_workers(settings: ServeSettings) -> ServeSettings:

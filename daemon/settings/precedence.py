@@ -7,6 +7,7 @@ from treadle.daemon.settings.sources.given import GivenValue
 # Each set holds several ways to say one thing. A source that uses one hides them all in the sources below it.
 ALTERNATIVE_FLAGS = (
     {"--model", "--hf-repo", "--hf-file"},
+    {"--model-draft", "--hf-repo-draft"},
     {"--chat-template", "--chat-template-file"},
     {"--grammar", "--grammar-file", "--json-schema", "--json-schema-file", "--regex"},
     {"--rope-scale", "--rope-freq-scale", "--ropeconfig"},

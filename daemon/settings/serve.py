@@ -1,6 +1,6 @@
 """`ServeSettings`, the checked settings of a daemon, and what its workers are told of them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 
 from treadle.daemon.placement.policy import PlacementRequest
@@ -17,6 +17,7 @@ from treadle.workers.config.worker_config import GPU_RESERVE_BYTES, WorkerConfig
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.files.gguf.overrides import Overrides
 from treadle.workers.memory.planner import AMPLE_CONTEXT_TOKENS, useful_ram_bytes
+from treadle.workers.models.drafts.options import DraftOptions
 from treadle.workers.models.rope import RopeOptions
 from treadle.workers.models.spec import ModelSpec
 
@@ -99,7 +100,12 @@ class ServeSettings:
     kernels: str = DeviceFlags.kernels
     device: str = DeviceFlags.device
     gpus_per_worker: int | None = None
-    speculation: bool = DeviceFlags.speculation
+
+    # Speculative decoding
+    speculation: bool = True
+    draft_model: str | None = None  # a path
+    draft_hf_repo: str | None = None
+    drafts: DraftOptions = field(default_factory=DraftOptions)  # `worker_config` adds the path
 
     @property
     def has_client_keys(self) -> bool:
@@ -120,6 +126,11 @@ class ServeSettings:
             "--gpu-reserve": self.gpu_reserve_bytes is not None,
         }
         return [flag for flag, value in given.items() if value]
+
+
+def read_spec(settings: ServeSettings, file: ModelFile) -> ModelSpec:
+    """The model as its workers will load it, with its draft, which must be a file by now. Raises ModelError."""
+    return worker_config(settings, str(file.path), gpus=0).read_spec(file)
 
 
 def placement_request(settings: ServeSettings, file: ModelFile, spec: ModelSpec) -> PlacementRequest:
@@ -154,4 +165,5 @@ def worker_config(settings: ServeSettings, model_path: str, gpus: int) -> Worker
         context_shift=settings.context_shift,
         state_checkpoints=settings.state_checkpoints,
         speculation=settings.speculation,
+        drafts=replace(settings.drafts, path=settings.draft_model or ""),
     )

@@ -62,7 +62,7 @@ def local_engine(
         raise TreadleError(f"{file.path.name} is an encoder, which predicts no tokens")
     request = replace(placement_request(settings, file, spec), uses_gpus=gpus > 0)
     [placement] = place_workers(inspect_machine(), request).placements
-    config = placement.applied_to(worker_config(settings, str(file.path), gpus))
+    config = placement.applied_to(worker_config(replace(settings, speculation=False), str(file.path), gpus))
     display.say(*unused_override_warnings(file))
 
     def show_progress(fraction: float) -> None:

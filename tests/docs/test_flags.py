@@ -23,6 +23,7 @@ SERVE_FLAGS = (
     SAMPLING_FLAGS,
     ROPE_FLAGS,
     "rope.md#context-shift",
+    "speculation.md#flags",
     "adapters.md#flags",
     "several-models.md#list-your-models",
 )

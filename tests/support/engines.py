@@ -10,7 +10,6 @@ from treadle.workers.engine.engine import Engine
 from treadle.workers.files.gguf.overrides import open_gguf_with_overrides
 from treadle.workers.memory.batch_defaults import GPU_BATCH_DEFAULTS, cpu_batch_defaults
 from treadle.workers.memory.planner import sizes_for
-from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.events import GenerationEvent
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.runtime.loading import build_engine
@@ -19,7 +18,7 @@ from treadle.workers.runtime.loading import build_engine
 def load_engine(config: WorkerConfig, backend: Backend) -> Engine:
     """Load the whole model on one open backend, with no plan and no warm-up. `config` must give the pool."""
     file = open_gguf_with_overrides(Path(config.model_path), config.overrides)
-    spec = ModelSpec.from_file(file, config.rope, config.request_tokens)
+    spec = config.read_spec(file)
     defaults = cpu_batch_defaults(config.threads, spec) if backend.device == "cpu" else GPU_BATCH_DEFAULTS
     sizes = sizes_for(config, spec, config.pool_tokens, defaults)
     return build_engine(file, spec, sizes, [backend] * spec.num_layers, lambda _: None)

@@ -1,11 +1,16 @@
 """What a worker is told at its start."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
 
 from treadle.workers.config.cpu_experts import CpuExperts
 from treadle.workers.config.pinning import Pinning
-from treadle.workers.files.gguf.model_file import FileStamp
+from treadle.workers.files.gguf.model_file import FileStamp, ModelFile
 from treadle.workers.files.gguf.overrides import Overrides
+from treadle.workers.models.drafts.options import DraftOptions
+from treadle.workers.models.drafts.served_spec import read_served_spec
 from treadle.workers.models.rope import RopeOptions
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.status import GpuLayout
@@ -62,12 +67,28 @@ class WorkerConfig:
     context_shift: bool = False
     state_checkpoints: int | None = None  # recurrent states or windows to keep for later requests; None is the default
     speculation: bool = True
+    drafts: DraftOptions = field(default_factory=DraftOptions)
 
     # What the daemon has decided for the worker.
     is_context_settled: bool = False  # `request_tokens` comes from what the first workers had room for, not from a flag
     earlier_layout: GpuLayout | None = None  # of the worker that this one replaces, to keep if there is room
     pinning: Pinning = field(default_factory=Pinning)
     fingerprint: Fingerprint | None = None  # the deployment's, which the worker must match
+
+    @property
+    def file_paths(self) -> list[Path]:
+        """The model's file, and then its draft's if that has one of its own."""
+        return [Path(path) for path in (self.model_path, self.drafts.path) if path]
+
+    def moved_to(self, folders: Sequence[Path]) -> Self:
+        """Return the configuration for a machine that has each of `file_paths` in one of these folders."""
+        model_path, *draft_paths = (folder / path.name for folder, path in zip(folders, self.file_paths, strict=True))
+        drafts = replace(self.drafts, path=str(draft_paths[0])) if draft_paths else self.drafts
+        return replace(self, model_path=str(model_path), drafts=drafts)
+
+    def read_spec(self, file: ModelFile) -> ModelSpec:
+        """Read the model in `file` as this worker would load it, with its draft. Raises ModelError."""
+        return read_served_spec(file, self.rope, self.request_tokens, self.drafts if self.speculation else None)
 
     def uses_long_rope(self, spec: ModelSpec) -> bool:
         """Return whether the flags let a request pass the original context, so that LongRoPE's long factors apply."""

@@ -97,11 +97,14 @@ class ModelDrafter:
         chance = sum(self._streams[draft.slot].acceptance.mean for draft in able) / count
         plain_cost = self._steps.step_cost(streams)
         plain_rate = streams / plain_cost
+        pass_cost = self.passes.pass_cost(count)
         best = _Plan(plain_rate, 1, 0)
         accepted_tokens = 0.0
         for length in range(1, max(draft.max_tokens for draft in able) + 1):
+            if count * chance**length < best.rate * pass_cost:  # Even with free rows, no longer draft is better.
+                break
             accepted_tokens += chance**length
-            cost = self._steps.step_cost(streams + count * length) + length * self.passes.pass_cost(count)
+            cost = self._steps.step_cost(streams + count * length) + length * pass_cost
             rate = (streams + count * accepted_tokens) / cost
             if rate > best.rate:
                 best = _Plan(rate, rate / plain_rate, accepted_tokens - (cost - plain_cost) * plain_rate / count)

@@ -107,7 +107,10 @@ def plan_memory(
         other_plan = _MemoryPlanner(other_config, spec, calculators, free_bytes).plan()
         return not other_plan.problem and (other_plan.gpu_layers > 0 or not config.needs_gpu)
 
-    return replace(plan, problem=f"{plan.problem}: {advise(config, spec, plan.sizes.pool_tokens, fits)}")
+    advice = advise(config, spec, plan.sizes.pool_tokens, fits)
+    if spec.draft:
+        advice += f". --no-speculation leaves out {spec.draft_description}"
+    return replace(plan, problem=f"{plan.problem}: {advice}")
 
 
 def useful_ram_bytes(config: WorkerConfig, spec: ModelSpec) -> int:
@@ -161,6 +164,7 @@ def sizes_for(
         context_shift=config.context_shift,
         adapter_bytes=config.adapter_bytes,
         speculation=config.speculation,
+        drafts=config.drafts,
         has_long_rope=config.uses_long_rope(spec),
         window_pool_tokens=window_pool_tokens(config, spec, stateful_slots, batch_tokens, rounded_pool_tokens),
         state_slots=state_slots(config, stateful_slots),
@@ -231,6 +235,8 @@ class _MemoryPlanner:
         if spec.needs_checkpoints and stateful_slots < (self._config.slots or defaults.slots):
             kind = "Recurrent states" if spec.is_recurrent else "Windows"
             reasons.append(f"{kind} are sized for {stateful_slots} at once, to save memory. -np sets that number.")
+        if spec.draft:
+            reasons.append(f"The last layer's device also holds {spec.draft_description}, and its KV cache.")
         if spec.rope.note:
             reasons.append(f"RoPE: {spec.rope.note}.")
         if gpu_layers and not uses_gpu_defaults:

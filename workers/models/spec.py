@@ -195,6 +195,11 @@ class ModelSpec:
         """How many weights each token is multiplied by in the layers."""
         return sum(layer.active_parameters for layer in self.layers)
 
+    @property
+    def draft_description(self) -> str:
+        """What its draft is, for the user."""
+        return "the MTP head" if self.draft and self.draft.is_mtp_head else "the draft model"
+
     @cached_property
     def bytes_read_for_a_token(self) -> float:
         """About how many bytes of weights a decode step of one row reads."""

@@ -63,7 +63,7 @@ def open_engine(config: WorkerConfig, progress: LoadProgress) -> Iterator[Loaded
     pinning_warnings = pin_this_thread(config.pinning)
     file = open_gguf_with_overrides(Path(config.model_path), config.overrides)
     with ExitStack() as open_backends:
-        spec = ModelSpec.from_file(file, config.rope, config.request_tokens)
+        spec = config.read_spec(file)
         check_fingerprint(file, spec, config)
         loader = _EngineLoader(config, file, spec, progress, open_backends)
         loaded = loader.load()

@@ -78,6 +78,7 @@ def _plan_model(
     from treadle.daemon.adapters.budget import with_adapters_fetched
     from treadle.daemon.deployments.plan_report import plan_report
     from treadle.daemon.placement.inventory import Inventory
+    from treadle.daemon.settings.draft_files import with_head_beside, with_named_draft
     from treadle.daemon.system.machine import inspect_machine
     from treadle.daemon.terminal.progress import progress_display
     from treadle.workers.files.gguf.overrides import open_gguf_with_overrides, unused_override_warnings
@@ -91,6 +92,8 @@ def _plan_model(
     notes = [*gpus.notes, _CLUSTER_NOTE] if settings.ray_address else gpus.notes
     with previewing() as preview, progress_display() as display:
         path = preview.resolve(settings.model, settings.hf_repo, display.progress)
+        settings = with_named_draft(settings, preview.resolve, display.progress)
+        settings = with_head_beside(settings, path, None, display.progress)
         file = open_gguf_with_overrides(path, settings.overrides)
         if settings.adapters.is_enabled:
             settings = with_adapters_fetched(settings, file, ModelSpec.from_file(file), display.progress)

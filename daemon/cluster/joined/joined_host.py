@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from treadle.daemon.cluster.errors import NodeLostError
@@ -83,7 +82,8 @@ class JoinedHost:
 
         with self._provisioning_lock:
             if self._provisioning is None:
-                self._provisioning = NodeProvisioning(ModelSender(Path(config.model_path)), self._cluster.version)
+                senders = [ModelSender(path) for path in config.file_paths]
+                self._provisioning = NodeProvisioning(senders, self._cluster.version)
         ray_gpus = 0 if self._settings.has_catalogue else len(resources.gpus)  # Ray cannot share a GPU by its memory.
         return self._cluster.track(NodeConnection(node, ray_gpus, configure, self._provisioning))
 

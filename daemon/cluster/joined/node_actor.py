@@ -3,7 +3,6 @@
 import os
 import threading
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +28,10 @@ class NodeActor(WorkerActor):
     The daemon calls `inventory`, then `configure`, and then `transfer_step` until the model is here and is loading.
     """
 
-    def __init__(self, parts: list[TransferPart]) -> None:
-        self._transfer = obtain_model(parts)
+    def __init__(self, files: list[list[TransferPart]]) -> None:
+        """`files` has the parts of the model, and then those of its draft if that is a file of its own."""
+        self._transfers = [obtain_model(parts) for parts in files]
+        self._folders: list[Path] = []  # of those that are here
         self._adapters = AdapterReceiver()
         super().__init__(self._adapters.read)
         self._seconds_since_renewal = 0
@@ -46,12 +47,17 @@ class NodeActor(WorkerActor):
         self._config = config
 
     def transfer_step(self, answer: Any) -> TransferRequest | str | None:
-        """Take the answer to the last request. Returns the next request, an error, or None once the worker loads."""
+        """Take the answer to the last request. Returns the next request, an error, or None once a file is here.
+
+        After the last file, the worker loads.
+        """
         self.renew_lease()
         try:
-            return self._transfer.send(answer)
+            return self._transfers[len(self._folders)].send(answer)
         except StopIteration as end:
-            self._start_worker(model_folder=end.value)
+            self._folders.append(end.value)
+            if len(self._folders) == len(self._transfers):
+                self.start(self._config.moved_to(self._folders))
             return None
         except TreadleError as error:
             return str(error)
@@ -70,10 +76,6 @@ class NodeActor(WorkerActor):
 
     def quit(self) -> None:
         os._exit(0)
-
-    def _start_worker(self, model_folder: Path) -> None:
-        model_path = model_folder / Path(self._config.model_path).name
-        self.start(replace(self._config, model_path=str(model_path)))
 
     def _quit_when_lease_expires(self) -> None:
         # The seconds are counted, not read from a clock, so that a pause of this machine does not end the lease.

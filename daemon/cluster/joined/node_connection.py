@@ -52,7 +52,7 @@ PROGRESS_WHEN_FETCHED = 0.6
 class NodeProvisioning:
     """What all of a model's `NodeConnection`s share, to get their nodes ready."""
 
-    sender: ModelSender
+    senders: list[ModelSender]  # one for each of `WorkerConfig.file_paths`
     daemon_version: str | None  # which every node must have
     chunk_permits: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(MAX_CHUNKS_IN_FLIGHT))
 
@@ -135,8 +135,9 @@ class NodeConnection(ActorConnection):
         gpus = self._gpus
         deadline = time.monotonic() + GPU_RELEASE_SECONDS
         on_node = NodeAffinitySchedulingStrategy(node.id, soft=False, _fail_on_unavailable=gpus > 0)
+        files = [sender.parts for sender in self._provisioning.senders]
         while not self._pid:
-            self._create_actor(NodeActor, gpus, self._provisioning.sender.parts, scheduling_strategy=on_node)
+            self._create_actor(NodeActor, gpus, files, scheduling_strategy=on_node)
             try:
                 self._pid = self._get(self._actor.renew_lease.remote())
             except ActorUnschedulableError:
@@ -155,7 +156,8 @@ class NodeConnection(ActorConnection):
     def _load_and_serve(self) -> Iterator[bytes]:
         """Every frame of the worker's life. The model's transfer is the first part of the loading progress."""
         yield self._loading_frame(0)
-        yield from self._transfer_model()
+        for sender in self._provisioning.senders:
+            yield from self._transfer_model(sender)
         if self._config.adapter_bytes:
             threading.Thread(target=self._send_wanted_adapters, name="adapter-transfer", daemon=True).start()
         transfer_share = self._progress
@@ -168,9 +170,8 @@ class NodeConnection(ActorConnection):
             yield self._loading_frame(transfer_share + (1 - transfer_share) * status.progress)
         yield from worker_frames
 
-    def _transfer_model(self) -> Iterator[bytes]:
+    def _transfer_model(self, sender: ModelSender) -> Iterator[bytes]:
         """Answer the node's requests until it has the model, yielding frames that show the progress."""
-        sender = self._provisioning.sender
         chunk_permits = self._provisioning.chunk_permits
         is_logged = False
         request = self._transfer_step(None)

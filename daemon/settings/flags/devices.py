@@ -45,9 +45,6 @@ class DeviceFlags:
     gpus_per_worker: Annotated[
         int | None, gpu_flag(metavar="N", min=1, help="GPUs for each copy of the model.", show_default="1")
     ] = None
-    speculation: Annotated[bool, _worker_flag(help="Draft tokens from a request's own text. It changes no answer.")] = (
-        True
-    )
 
     def apply(self, settings: "ServeSettings") -> "ServeSettings":
         return replace(
@@ -57,7 +54,6 @@ class DeviceFlags:
             kernels=self.kernels,
             device=parse_device(self.device),
             gpus_per_worker=self.gpus_per_worker,
-            speculation=self.speculation,
         )
 
 

@@ -9,6 +9,7 @@ from treadle.daemon.settings.flags.access import AccessFlags
 from treadle.daemon.settings.flags.adapters import AdapterFlags
 from treadle.daemon.settings.flags.catalogue import CatalogueFlags, ResidencyFlags
 from treadle.daemon.settings.flags.devices import DeviceFlags, check_gpu_flags, check_kernels_available
+from treadle.daemon.settings.flags.drafts import DraftFlags
 from treadle.daemon.settings.flags.keys import KeyFlags
 from treadle.daemon.settings.flags.listening import ListenFlags
 from treadle.daemon.settings.flags.log import LogFlags
@@ -41,6 +42,7 @@ class ServeFlags:
     log: LogFlags
     memory: MemoryFlags
     devices: DeviceFlags
+    drafts: DraftFlags
     adapters: AdapterFlags
     replies: ReplyFlags
     rope: RopeFlags
@@ -61,6 +63,7 @@ class ServeFlags:
         settings = self.log.apply(settings)
         settings = self.memory.apply(settings)
         settings = self.devices.apply(settings)
+        settings = self.drafts.apply(settings)
         settings = self.adapters.apply(settings)
         settings = self.replies.apply(settings)
         settings = self.rope.apply(settings)

@@ -89,20 +89,20 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
     ),
     (
         "ignored",
-        "--spec-* N, --spec-default, --spec-draft-cpu-moe -cmoed --cpu-moe-draft, --spec-draft-backend-sampling, "
-        "--no-spec-draft-backend-sampling, --draft --draft-n --draft-max N, --draft-min --draft-n-min N, "
-        "--draft-p-min N, --draft-p-split N, -cd --ctx-size-draft N, -ctkd --cache-type-k-draft N, "
-        "-ctvd --cache-type-v-draft N, -td --threads-draft N, -tbd --threads-batch-draft N, -Cd --cpu-mask-draft N, "
-        "-Crd --cpu-range-draft N, --cpu-strict-draft N, --prio-draft N, --poll-draft N, "
-        "-Cbd --cpu-mask-batch-draft N, --cpu-strict-batch-draft N, --prio-batch-draft N, --poll-batch-draft N, "
-        "-otd --override-tensor-draft N, -ncmoed --n-cpu-moe-draft N, -devd --device-draft N, "
-        "-ngld --gpu-layers-draft --n-gpu-layers-draft N, -lcs --lookup-cache-static N, -lcd --lookup-cache-dynamic N",
-        "speculation needs no settings and no draft model",
+        "--spec-* N, --spec-default, --spec-draft-backend-sampling, --no-spec-draft-backend-sampling, "
+        "--draft-min --draft-n-min N, --draft-p-min N, --draft-p-split N, "
+        "-lcs --lookup-cache-static N, -lcd --lookup-cache-dynamic N",
+        "a draft's length follows its measured acceptance, and a draft shares the model's threads and device",
     ),
     (
-        "refused",
-        "-md --model-draft --spec-draft-model N, -hfd -hfrd --hf-repo-draft --spec-draft-hf N",
-        "drafts come from a request's own text, never from a draft model",
+        "ignored",
+        "-cd --ctx-size-draft N, -td --threads-draft N, -tbd --threads-batch-draft N, -Cd --cpu-mask-draft N, "
+        "-Crd --cpu-range-draft N, --cpu-strict-draft N, --prio-draft N, --poll-draft N, "
+        "-Cbd --cpu-mask-batch-draft N, -Crbd --cpu-range-batch-draft N, --cpu-strict-batch-draft N, "
+        "--prio-batch-draft N, --poll-batch-draft N, -otd --override-tensor-draft N, "
+        "--spec-draft-cpu-moe -cmoed --cpu-moe-draft, -ncmoed --n-cpu-moe-draft N, -devd --device-draft N, "
+        "-ngld --gpu-layers-draft --n-gpu-layers-draft N",
+        "a draft model shares the model's threads and context, and the device of its last layer",
     ),
     (
         "refused",
@@ -168,7 +168,7 @@ KOBOLDCPP: tuple[PeerFlagRow, ...] = (
     ("refused", "--usecublas --usecuda, --usevulkan, --maingpu N", f"an NVIDIA GPU is used unasked, and {_PICK_CARDS}"),
     ("refused", "--quantkv N", "use -ctk and -ctv"),
     ("refused", "--chatcompletionsadapter N", "use --chat-template"),
-    ("refused", "--draftmodel N", "speculation needs no settings and no draft model"),
+    ("read as", "--draftmodel N", "--model-draft {}"),
     ("refused", "--ratelimit N, --genlimit N", "limits belong to keys: see --api-key-file"),
 )
 

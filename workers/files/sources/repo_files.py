@@ -24,6 +24,16 @@ def models_by_quant(names: Collection[str]) -> dict[str, list[str]]:
     return models
 
 
+def choose_mtp_head(model_name: str, names: Collection[str]) -> str | None:
+    """The file among `names` that is the model's with `mtp-` before it, in the same quantisation or else in any."""
+
+    def without_quant(name: str) -> str:
+        return re.sub(rf"{_QUANT_LABEL}|-\d{{5}}-OF-\d{{5}}", "", name.rpartition("/")[2].upper())
+
+    heads = [name for name in names if without_quant(name) == f"MTP-{without_quant(model_name)}"]
+    return min(heads, key=lambda name: (_quant_label(name) != _quant_label(model_name), name), default=None)
+
+
 def _quant_label(name: str) -> str:
     """The last quantisation that a file's name mentions, or else its stem, in capitals."""
     if labels := re.findall(_QUANT_LABEL, name.upper()):

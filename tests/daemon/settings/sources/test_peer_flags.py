@@ -24,7 +24,7 @@ DOCS = Path(__file__).parents[4] / "docs"
         ("--flash-attn=auto --ctx_size=512 --min_p 0.01 -t4", "-c 512 --min-p 0.01 -t 4"),
         ("-ot '.ffn_.*_exps.=CPU' --prio 3 --threads -1 --seed 3407 -ncffn 2", "-ot .ffn_.*_exps.=CPU --seed 3407"),
         ("--embeddings --pooling mean --embd-normalize 2 --metrics -to 600", "--pooling mean"),
-        ("--spec-type ngram-mod --spec-draft-n-max 2 --spec-default --port 1", "--port 1"),
+        ("--spec-draft-p-min 0.5 --spec-draft-ngl 2 --spec-default --port 1", "--port 1"),
         ("--reasoning-budget 0", """--chat-template-kwargs '{"enable_thinking": false}'"""),
         ("--reasoning-budget -1 --reasoning-effort high", """--chat-template-kwargs '{"reasoning_effort": "high"}'"""),
         ("-sm none -mg 0 -fitt 1024", "--workers 1 --gpu-reserve 1GiB"),
@@ -65,8 +65,6 @@ def test_a_value_that_looks_like_a_flag_stays_a_value(capsys):
     ("flags", "words"),
     [
         ("--control-vector x.gguf", "--control-vector is not supported: control vectors"),
-        ("-md small.gguf", "-md is not supported"),
-        ("--spec-draft-model small.gguf", "--spec-draft-model is not supported"),
         ("--mmproj x.gguf", "only text"),
         ("--api-key one, secret", "a word follows no flag"),
         ("--admin-key 'secret\u00e9'", "printable ASCII"),
@@ -143,7 +141,7 @@ def test_the_migration_page_holds_the_table():
 
 def test_every_flag_outside_the_samplers_and_rope_is_in_the_manual():
     shown = set(re.findall(r"--?[a-z][\w-]*", (DOCS / "serve.md").read_text()))
-    elsewhere = ("Sampling defaults", "RoPE")
+    elsewhere = ("Sampling defaults", "Speculative decoding", "RoPE")
     assert {
         flag
         for setting in declared_settings(ServeFlags)

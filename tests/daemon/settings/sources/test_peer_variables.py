@@ -41,7 +41,6 @@ def test_our_flags_variables_and_file_all_come_first(tmp_path):
     ("name", "value", "words"),
     [
         ("LLAMA_ARG_MMPROJ", "x.gguf", "only text"),
-        ("LLAMA_ARG_SPEC_DRAFT_HF_REPO", "me/small", "draft model"),
         ("LLAMA_ARG_ENDPOINT_SLOTS", "never", "true or false"),
         ("LLAMA_ARG_PORT", "99999", "Invalid value"),
         ("LLAMA_ARG_API_KY", "secret", "Did you mean --api-key?"),
