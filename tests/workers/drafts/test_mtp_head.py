@@ -6,12 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tests.support.adapters import Harness, packed_adapter, random_pairs, write_gguf_adapter
 from tests.support.architectures import CONFIGS, converted, write_without_torch
 from tests.support.drafts import start_drafting, write_part, write_with_mtp_head
 from tests.support.engines import run, start_engine
 from treadle.workers.drafts import model_drafter
 from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.models.drafts.options import DraftOptions
+from treadle.workers.protocol.adapters import ScaledAdapter
 from treadle.workers.protocol.errors import ModelError
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
@@ -162,6 +164,21 @@ def test_a_context_shift_moves_the_hidden_states_with_the_rest(tmp_path):
     [got], [expected] = (run(engine, request) for engine in engines)
     assert (got.tokens, got.logprobs, got.finish.shifted) == (expected.tokens, expected.logprobs, True)
     assert engines[0].accepted_tokens > 20
+
+
+def test_it_changes_no_bit_of_a_request_with_an_adapter(model, tmp_path):
+    path, plain_head = model
+    architecture = "qwen35" if plain_head.is_qwen else "glm4moe"
+    pairs = random_pairs(path, 0, names=["blk.0.ffn_up.weight", "output.weight"])
+    adapter = packed_adapter(path, write_gguf_adapter(tmp_path / "lora.gguf", pairs, architecture=architecture))
+    plain = EngineRequest(0, PROMPT, 30, FEW_TOKENS, logprobs=2)
+    requests = plain, replace(plain, id=1, adapters=(ScaledAdapter(adapter),))
+    sizes = {"request_tokens": 128, "adapter_bytes": 1 << 20}
+    engines = start_drafting(path, **sizes), start_engine(path, speculation=False, **sizes)
+    got, expected = ([event.logprobs for event in Harness(engine).run(*requests)] for engine in engines)
+    assert got == expected
+    assert got[0] != got[1]
+    assert engines[0].accepted_tokens > 10
 
 
 def test_a_head_beside_its_model_drafts_as_one_inside_it(model, tmp_path):
