@@ -9,6 +9,7 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -17,7 +18,8 @@ from benchmarks.peer_server import llama_server, post
 from tests.support.server import serving
 
 ROUNDS = 5
-ANSWER_TOKENS = 128
+ANSWER_TOKENS = 32
+BUSY_SECONDS = 4.0
 SETTLE_SECONDS = 3.0  # for processes to end, and for Treadle's spare one to start
 
 
@@ -27,6 +29,14 @@ def complete(url: str, name: str, tokens: int) -> float:
     started_at = time.perf_counter()
     post(f"{url}/completion", body)
     return time.perf_counter() - started_at
+
+
+def tokens_a_second(url: str, name: str) -> float:
+    """The speed of one user who asks again and again."""
+    seconds: list[float] = []
+    while sum(seconds) < BUSY_SECONDS:
+        seconds.append(complete(url, name, ANSWER_TOKENS))
+    return len(seconds) * ANSWER_TOKENS / sum(seconds)
 
 
 def memory_mb() -> float:
@@ -50,11 +60,9 @@ def measure(url: str) -> dict[str, float]:
     for name in "ab":
         complete(url, name, 1)
     time.sleep(SETTLE_SECONDS)
-    alone_seconds = statistics.median(complete(url, "a", ANSWER_TOKENS) for _ in range(ROUNDS))
-    figures["One model busy (tokens/s)"] = ANSWER_TOKENS / alone_seconds
+    figures["One model busy (tokens/s)"] = tokens_a_second(url, "a")
     with ThreadPoolExecutor(2) as pool:
-        rounds = [max(pool.map(lambda name: complete(url, name, ANSWER_TOKENS), "ab")) for _ in range(ROUNDS)]
-    figures["Two models busy, together (tokens/s)"] = 2 * ANSWER_TOKENS / statistics.median(rounds)
+        figures["Two models busy, together (tokens/s)"] = sum(pool.map(partial(tokens_a_second, url), "ab"))
     return figures
 
 

@@ -10,12 +10,12 @@ from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import decode_body
 from treadle.daemon.fields.model import RequestFields
 from treadle.daemon.http.body import parse_body, read_body
-from treadle.daemon.http.errors import ConflictError
+from treadle.daemon.http.errors import ConflictError, ForbiddenError
 from treadle.daemon.http.model_choice import model_named
 from treadle.daemon.http.request_context import CONTEXT, registry_of
 from treadle.daemon.http.routes import Route
 from treadle.daemon.registry.names import find_by_name
-from treadle.daemon.registry.registered_model import LoadFailure, RegisteredModel
+from treadle.daemon.registry.registered_model import RegisteredModel
 from treadle.daemon.registry.registry import ModelRegistry, NoRoomError
 from treadle.daemon.settings.catalogue import MAX_MODELS, ModelDefinition
 from treadle.daemon.settings.errors import SettingError
@@ -40,7 +40,9 @@ async def load_model(request: web.Request) -> web.StreamResponse:
     model.load()
     await registry_of(request).wait_until(lambda: model.is_settled)
     if model.failure:
-        raise _error_for(model.failure)
+        raise _error_for(model.name, model.failure.error)
+    if not model.serving:
+        raise ConflictError(f"the model {model.name} was unloaded or removed meanwhile")
     return _done(model)
 
 
@@ -66,16 +68,20 @@ async def put_model(request: web.Request) -> web.StreamResponse:
         definition = await run_in_thread("define", partial(registry.catalogue.define, name, table))
     except SettingError as error:
         raise InputError(str(error)) from None
-    _check_names_are_free(definition, existing, registry)
+    _check_names(request, definition, existing)
 
     log.info("the model %s is to be %s", name, "replaced" if existing else "added")
     request[CONTEXT].model_name = name
-    model = registry.define(definition, existing)
-    await registry.wait_until(lambda: model.is_settled)
-    if failure := model.withdraw_failure():
-        if existing is None:
-            model.remove()
-        raise _error_for(failure)
+    model = registry.put(definition, existing)
+    version = model.versions.live[-1]
+    await registry.wait_until(lambda: version.error or model.is_settled or model.is_removed)
+    if version.error:
+        model.forget_failed_replacement(version)
+        if existing is None and model.versions.live == [version]:
+            registry.remove(model)
+        raise _error_for(name, version.error)
+    if model.is_removed or model.version is not version:
+        raise ConflictError(f"another change to the model {name} came first")
     return _done(model)
 
 
@@ -87,7 +93,7 @@ async def delete_model(request: web.Request) -> web.StreamResponse:
         raise ConflictError(_ONE_MODEL)
     log.info("the model %s is removed", model.name)
     request[CONTEXT].model_name = model.name
-    model.remove()
+    registry.remove(model)
     await registry.wait_until(lambda: not model.is_removed or model not in registry.models_at_work)
     return web.json_response({"success": True})
 
@@ -100,15 +106,16 @@ async def _chosen_model(request: web.Request) -> RegisteredModel:
     return model_named(request, name)
 
 
-def _check_names_are_free(
-    definition: ModelDefinition, existing: RegisteredModel | None, registry: ModelRegistry
-) -> None:
+def _check_names(request: web.Request, definition: ModelDefinition, existing: RegisteredModel | None) -> None:
+    registry = registry_of(request)
+    if not request[CONTEXT].caller.tenant.policy.allows_model(
+        existing.version.names if existing else [definition.name]
+    ):
+        raise ForbiddenError("this key is limited to other models")
     if existing and existing.name != definition.name:
         raise ConflictError(f"{definition.name} is an alias of the model {existing.name}: replace it by that name")
-    for model in registry.models:
-        taken = model.version.adapter_names.keys() | model.version.names
-        if model is not existing and (shared := taken & {*definition.names, *definition.settings.adapters.names}):
-            raise ConflictError(f"the model {model.name} has the name {min(shared)} already")
+    if clash := registry.name_clash(definition, [model for model in registry.models if model is not existing]):
+        raise ConflictError(clash)
 
 
 async def _wait_for_old_instances(registry: ModelRegistry, model: RegisteredModel) -> None:
@@ -116,9 +123,9 @@ async def _wait_for_old_instances(registry: ModelRegistry, model: RegisteredMode
     await registry.wait_until(lambda: all(instance.has_gone for instance in leaving))
 
 
-def _error_for(failure: LoadFailure) -> TreadleError:
-    message = f"the model {failure.version.names[0]} cannot be loaded: {failure.cause}"
-    return ConflictError(message) if isinstance(failure.error, NoRoomError) else InputError(message)
+def _error_for(name: str, error: Exception) -> TreadleError:
+    message = f"the model {name} cannot be loaded: {error}"
+    return ConflictError(message) if isinstance(error, NoRoomError) else InputError(message)
 
 
 def _done(model: RegisteredModel) -> web.Response:

@@ -56,17 +56,16 @@ class Hosting:
     def offers(self) -> dict[WorkerResources, Claim]:
         """The places where a worker could run, best first, each with the memory that it would take.
 
-        Among several models, a GPU is passed over if it would leave more layers to the CPU than another GPU would.
+        Among several models, one waits for room rather than leave more to the CPU than it would in another place.
         """
         plans = {place: self._plan(place) for place in self.host.places()}
-        fitting = {place: plan for place, plan in plans.items() if not plan.problem} or plans
-        best_share = max((_gpu_share(plan.memory) for plan in fitting.values() if plan.memory), default=None)
-        is_choosy = self._settings.has_catalogue
-        return {
-            place: plan.claim
-            for place, plan in fitting.items()
-            if not (is_choosy and plan.memory) or _gpu_share(plan.memory) == best_share
-        }
+        plans = {place: plan for place, plan in plans.items() if not plan.problem} or plans
+        if self._settings.has_catalogue:
+            plans = {place: plan for place, plan in plans.items() if place.gpus} or plans
+            shares = {place: _gpu_share(plan.memory) for place, plan in plans.items() if plan.memory}
+            best_share = max(shares.values(), default=None)
+            plans = {place: plan for place, plan in plans.items() if shares.get(place, best_share) == best_share}
+        return {place: plan.claim for place, plan in plans.items()}
 
     def fitted_config(self, place: WorkerResources) -> WorkerConfig | None:
         """What a worker there is told, if that is known yet."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Hashable
 from dataclasses import replace
 from math import inf
 
@@ -24,6 +25,8 @@ from treadle.workers.files.gguf.overrides import unused_override_warnings
 
 SHRINK_DRAIN_SECONDS = 1.0  # for a worker that gives way. Its requests then go on at the model's other workers
 
+CallId = Hashable  # the task that handles the call
+
 
 class ModelInstance:
     """A version of a model in the daemon's memory, and once `load` is called, in its workers'.
@@ -39,10 +42,9 @@ class ModelInstance:
         self.pool: WorkerPool | None = None  # from the moment that it asks for room
         self.failure: Exception | None = None
 
-        self.calls = 0
+        self.calls: set[CallId] = set()
         self.last_used_at = time.monotonic()
         self.idle_seconds = version.settings.idle_seconds
-        self.is_closed = False  # by the policy, to new calls
         self.is_retired = False
         self.is_stopping = False
 
@@ -50,6 +52,7 @@ class ModelInstance:
         self._opened: OpenModel | None = None
         self._predecessor: ModelInstance | None = None
         self._is_wanted = asyncio.Event()
+        self._calls_at_closing: set[CallId] | None = None  # None unless it is closed
         self._wanted_workers: int | None = 1
         self._waiting_since = inf
         self._began_loading_at: float | None = None
@@ -68,6 +71,20 @@ class ModelInstance:
     @property
     def is_loaded(self) -> bool:
         return self._loaded_at is not None
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether it is to become idle, because another model waits for its room."""
+        return self._calls_at_closing is not None
+
+    def set_closed(self, is_closed: bool) -> None:
+        if is_closed != self.is_closed:
+            self._calls_at_closing = set(self.calls) if is_closed else None
+
+    @property
+    def admits_calls(self) -> bool:
+        """A closed instance cannot leave before the calls that it had have ended, so until then it takes others too."""
+        return self._calls_at_closing is None or not self.calls.isdisjoint(self._calls_at_closing)
 
     @property
     def lacks_workers(self) -> bool:
@@ -111,21 +128,25 @@ class ModelInstance:
             if worker.resources == place:
                 self.pool.remove_worker(worker, SHRINK_DRAIN_SECONDS)
 
-    async def redefine(self, version: ModelVersion) -> None:
-        """Serve another version on the same workers. Calls under way keep the client that they have."""
-        assert self._opened and self.pool
+    async def redefine(self, version: ModelVersion) -> bool:
+        """Serve another version on the same workers, unless they go meanwhile. Calls under way keep their client."""
+        assert self._opened
         model = await self._read_model(version, self._opened)
+        if self.is_stopping or self.is_retired or not self.pool:
+            return False
         self.version = version
         self.idle_seconds = version.settings.idle_seconds
         self.client = self._client_for(model, self.pool)
         self._adopt_workers_figures()
+        return True
 
     def state(self) -> InstanceState:
         """What the policy is told. It needs a `pool`."""
         assert self._opened and self.pool
         hosting = self._opened.hosting
         offers = hosting.offers()
-        workers = {worker.resources: worker.is_leaving for worker in self.pool.workers}
+        ready_first = sorted(self.pool.workers, key=lambda worker: worker.state != "ready")
+        workers = {worker.resources: worker.is_leaving for worker in ready_first}
         settings = self.version.settings
         return InstanceState(
             self.name,
@@ -137,7 +158,7 @@ class ModelInstance:
             wanted_workers=self._wanted_workers or len(offers),
             min_workers=settings.min_workers or 1,
             stays_loaded=self.version.definition.stays_loaded,
-            calls=self.calls,
+            calls=len(self.calls),
             last_used_at=self.last_used_at,
             load_seconds=self.load_seconds,
             idle_seconds=self.idle_seconds,
@@ -253,6 +274,7 @@ class ModelInstance:
         deployment.model = replace(deployment.model, request_tokens=config.request_tokens)
         self.version.summary.request_tokens = config.request_tokens
         self.version.summary.digest = config.fingerprint.digest
+        deployment.slow_order_log.check(deployment.default_sampling)
 
     async def _tidy_up_after_work(self) -> None:
         await asyncio.wait([self._work])

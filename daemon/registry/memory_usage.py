@@ -1,7 +1,7 @@
 """What the models' workers take of each memory, and whether one more would fit. No I/O."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -36,8 +36,9 @@ class MemoryUsage:
 
     def removing(self, key: InstanceKey, place: WorkerResources | None = None) -> Self:
         """The usage without one of an instance's workers, or with no `place`, without any of them."""
-        kept = {other: claim for other, claim in self.workers.get(key, {}).items() if place not in (None, other)}
-        return self._with(key, kept)
+        if place is None:
+            return self._with(key, {})
+        return self._with(key, {other: claim for other, claim in self.workers[key].items() if other != place})
 
     def fits(self, key: InstanceKey, claim: Claim) -> bool:
         """Whether the instance could have one more worker, with this claim."""
@@ -45,22 +46,23 @@ class MemoryUsage:
         if not others:
             return True
         other_names = {self.names[other] for other in others}
-        is_counted = bool(self.workers.get(key)) or self.names[key] in other_names
-        if not is_counted and len(other_names) >= (self.limits.max_models or len(other_names) + 1):
+        is_one_more_model = not self.workers.get(key) and self.names[key] not in other_names
+        if is_one_more_model and self.limits.max_models and len(other_names) >= self.limits.max_models:
             return False
-        taken: Counter[Memory] = Counter()
+        taken = Counter(self._total([*self.workers.get(key, {}).values(), claim]))
         for other in others:
-            taken.update(self._taken_by(other))
-        own = self.adding(key, WorkerResources("", -1), claim)._taken_by(key)
-        return all(taken[memory] + own[memory] <= self._capacity(memory) for memory in claim)
+            taken.update(self._total(self.workers[other].values()))
+        return all(taken[memory] <= self._capacity(memory) for memory in claim)
 
     def neighbours(self, key: InstanceKey, claim: Claim) -> int:
         """How many other instances a worker with this claim would meet, summed over its memories."""
-        return sum(len(claim.keys() & self._taken_by(other).keys()) for other in self.workers if other != key)
+        others = (workers for other, workers in self.workers.items() if other != key)
+        return sum(len(claim.keys() & self._total(workers.values()).keys()) for workers in others)
 
-    def _taken_by(self, key: InstanceKey) -> dict[Memory, int]:
+    def _total(self, claims: Iterable[Claim]) -> dict[Memory, int]:
+        """What one instance with these claims takes of each memory."""
         total: Counter[Memory] = Counter()
-        for claim in self.workers[key].values():
+        for claim in claims:
             total.update(claim)
         return {memory: min(size_bytes, self._capacity(memory)) for memory, size_bytes in total.items()}
 

@@ -31,7 +31,7 @@ def usable_by(policy: KeyPolicy, models: Sequence[RegisteredModel]) -> list[Regi
 
 
 def find_by_name(name: str, usable: Sequence[RegisteredModel]) -> RegisteredModel:
-    for spelling in (name, name.removesuffix(_OLLAMA_TAG)):
+    for spelling in _spellings(name):
         for model in usable:
             if spelling in model.version.names:
                 return model
@@ -54,7 +54,7 @@ def usable_adapters(policy: KeyPolicy, models: Sequence[RegisteredModel]) -> lis
 
 
 def find_adapter(name: str, policy: KeyPolicy, models: Sequence[RegisteredModel]) -> NamedAdapter | None:
-    for spelling in (name, name.removesuffix(_OLLAMA_TAG)):
+    for spelling in _spellings(name):
         for model in models:
             if spelling in model.version.adapter_names and policy.allows_model([spelling]):
                 return NamedAdapter(model, spelling)
@@ -67,6 +67,10 @@ def find_default(default_name: str | None, usable: Sequence[RegisteredModel]) ->
         if len(usable) == 1 or default_name in (*model.version.names, model.version.definition.name):
             return model
     raise FieldError("model", f"must be given, since the server has no --default-model. {_listing(usable)}")
+
+
+def _spellings(name: str) -> tuple[str, str]:
+    return name, name.removesuffix(_OLLAMA_TAG)
 
 
 def _listing(usable: Sequence[RegisteredModel]) -> str:

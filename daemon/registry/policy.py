@@ -6,7 +6,8 @@ else reserves the place that is cheapest to clear, and nobody behind it may take
 1. Idle models, the least recently used first.
 2. Workers that a model has beyond the fewest that it must keep.
 3. Busy models, the longest loaded first. Such a model is never unloaded under a call. Once it has had its turn, it is
-   *closed*: new calls wait, so that it becomes idle, and they then load it again in their turn. So nobody starves.
+   *closed*: when the calls that it has then have ended, new calls wait, so that it becomes idle. Those then load it
+   again in their turn. So nobody starves.
 """
 
 from collections.abc import Iterable, Mapping
@@ -42,7 +43,7 @@ class InstanceState:
     phase: Phase
     offers: Mapping[WorkerResources, Claim]  # where it could have a worker, best first
     since: float  # when it began to wait, or once it is loaded, when that was
-    workers: Mapping[WorkerResources, Claim] = field(default_factory=dict)
+    workers: Mapping[WorkerResources, Claim] = field(default_factory=dict)  # The last would be missed the least.
     leaving: Mapping[WorkerResources, Claim] = field(default_factory=dict)  # workers that are being drained or ended
     wanted_workers: int = 1
     min_workers: int = 1  # while it is loaded
@@ -104,7 +105,7 @@ class _Round:
                 self._find_more_places(key)
         for key in filter(self._may_grow, in_order):
             # The pool tries one of these if a worker keeps failing.
-            spare = [place for place, claim in self._open_offers(key).items() if self._fits_now(key, claim)]
+            spare = [place for place, claim in self._untaken_offers(key).items() if self._fits_now(key, claim)]
             self._decisions.room.setdefault(key, []).extend(spare)
         return self._decisions
 
@@ -115,14 +116,13 @@ class _Round:
         return self._instances[key].phase in ("waiting", "loading", "loaded") and not is_giving_way
 
     def _find_first_place(self, key: InstanceKey) -> None:
-        offers = self._open_offers(key)
+        offers = self._untaken_offers(key)
         if not offers or self._take_free_place(key) or self._clear_a_place(key, self._victims_for(key)):
             return
         least = _without(self._unreserved, self._victims_for(key, self._unreserved))
-        is_hopeless = not any(least.fits(key, claim) for claim in self._instances[key].offers.values())
-        if (
-            is_hopeless and self._instances[key].phase != "loaded"
-        ):  # Otherwise only an earlier reservation is in its way.
+        could_ever_fit = any(least.fits(key, claim) for claim in self._instances[key].offers.values())
+        has_lost_its_workers = self._instances[key].phase == "loaded"  # Its router decides how long calls wait.
+        if not could_ever_fit and not has_lost_its_workers:
             names = [self._instances[other].name for other, workers in least.workers.items() if workers]
             self._decisions.refused[key] = sorted(set(names))
 
@@ -144,7 +144,7 @@ class _Round:
             return state.phase == "retired"
         return self._is_idle(state) and self._now - state.last_used_at >= idle_seconds
 
-    def _open_offers(self, key: InstanceKey) -> dict[WorkerResources, Claim]:
+    def _untaken_offers(self, key: InstanceKey) -> dict[WorkerResources, Claim]:
         """The instance's offers in which it has no worker and no reservation."""
         present = self._present.workers[key]
         future = self._future.workers.get(key, {})
@@ -156,7 +156,7 @@ class _Round:
 
     def _take_free_place(self, key: InstanceKey) -> bool:
         """Give the instance the free place that it would share with the fewest others, if there is any."""
-        free = {place: claim for place, claim in self._open_offers(key).items() if self._fits_now(key, claim)}
+        free = {place: claim for place, claim in self._untaken_offers(key).items() if self._fits_now(key, claim)}
         if not free:
             return False
         place = min(free, key=lambda place: self._future.neighbours(key, free[place]))
@@ -167,7 +167,7 @@ class _Round:
 
     def _clear_a_place(self, key: InstanceKey, candidates: list[_Victim]) -> bool:
         """Reserve the place that needs the fewest busy victims, and then the fewest. Returns whether any can be had."""
-        offers = self._open_offers(key)
+        offers = self._untaken_offers(key)
         victims_by_place = {
             place: victims
             for place, claim in offers.items()

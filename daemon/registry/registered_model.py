@@ -1,4 +1,4 @@
-"""One name in the registry: the version that serves under it, any that is to follow, and the calls that wait."""
+"""One name in the registry: its versions, its instances, and the calls that wait for it to be loaded."""
 
 import asyncio
 import logging
@@ -11,9 +11,10 @@ from typing import Literal
 from treadle.daemon.adapters.library import RegisteredAdapter
 from treadle.daemon.deployments.request_metrics import RequestMetrics
 from treadle.daemon.deployments.worker_pool import WorkerStartError
-from treadle.daemon.registry.instance import ModelInstance
+from treadle.daemon.registry.instance import CallId, ModelInstance
 from treadle.daemon.registry.services import RegistryServices
 from treadle.daemon.registry.version import ModelVersion
+from treadle.daemon.registry.version_line import LoadFailure, VersionLine
 from treadle.daemon.routing.router import QueueFullError, UnavailableError
 from treadle.daemon.settings.catalogue import ModelDefinition
 from treadle.daemon.settings.flags.adapters import AdapterSource
@@ -23,28 +24,16 @@ from treadle.workers.protocol.errors import TreadleError
 log = logging.getLogger(__name__)
 
 RETRY_LOAD_SECONDS = 5.0  # After a failed load, calls are refused for this long, and then one tries again.
-RETRY_FETCH_SECONDS = 60.0
+RETRY_UNASKED_SECONDS = 60.0  # for files that could not be fetched, and for a model that is to stay loaded
 MAX_KILLED_LOADS = 3  # A load whose worker dies without a word is begun again this often.
-OPEN_SECONDS = 60.0  # how long the vocabulary of a model that is not loaded is kept after its last use
+VOCABULARY_SECONDS = 60.0  # how long the vocabulary of a model that is not loaded is kept after its last use
 
 ModelStatus = Literal["downloading", "unloaded", "sleeping", "loading", "loaded"]  # llama-server's words
 
 
-@dataclass(frozen=True, slots=True)
-class LoadFailure:
-    """Why a version could not be fetched or loaded."""
-
-    version: ModelVersion
-    error: Exception
-    at: float
-
-    @property
-    def cause(self) -> str:
-        return str(self.error) or type(self.error).__name__
-
-
 @dataclass(frozen=True, slots=True, eq=False)
 class _WaitingCall:
+    id: CallId
     admitted: asyncio.Future[ModelInstance]
     since: float
 
@@ -52,17 +41,15 @@ class _WaitingCall:
 class RegisteredModel:
     """A model by one name, through any number of loads and replacements.
 
-    A new definition is the `successor` until it has been loaded, and only then becomes `current`. If it fails, the
-    calls that were waiting for it get the version before it. `advance` takes every step, from the state alone.
+    New calls go to the `serving` instance. If there is none, or a newer version has been accepted, the `upcoming`
+    instance is loaded to take its place. `advance` works out each of those steps from the state alone.
     """
 
     def __init__(self, definition: ModelDefinition, services: RegistryServices) -> None:
         self.metrics = RequestMetrics()
-        self.current = ModelVersion(definition)
-        self.successor: ModelVersion | None = None
-        self.failure: LoadFailure | None = None  # the latest, until something has loaded
+        self.versions = VersionLine(services, self._try_on_same_workers)
         self.instances: list[ModelInstance] = []  # all that have not yet gone
-        self.serving: ModelInstance | None = None  # loaded, and of the current version
+        self.serving: ModelInstance | None = None  # loaded
         self.upcoming: ModelInstance | None = None  # not yet loaded
         self.is_removed = False
         self.is_asleep = False  # it was last unloaded for being idle
@@ -71,22 +58,21 @@ class RegisteredModel:
         self._waiting: deque[_WaitingCall] = deque()
         self._wanted_since: float | None = None  # by the operator, with or without calls
         self._killed_loads = 0
-        self._fetches: dict[ModelVersion, asyncio.Task[None]] = {}
-        self._begin_fetching(self.current)
-
-    @property
-    def newest(self) -> ModelVersion:
-        """The version to load next. A successor that is still being fetched holds up no call."""
-        return self.successor if self.successor and self.successor.is_fetched else self.current
+        self._seen_failure: LoadFailure | None = None
+        self.define(definition)
 
     @property
     def version(self) -> ModelVersion:
         """The version that a call would get."""
-        return self.serving.version if self.serving else self.newest
+        return self.serving.version if self.serving else self.versions.preferred
 
     @property
     def name(self) -> str:
         return self.version.names[0]
+
+    @property
+    def failure(self) -> LoadFailure | None:
+        return self.versions.failure
 
     @property
     def status(self) -> ModelStatus:
@@ -103,17 +89,27 @@ class RegisteredModel:
         """How far a download, a conversion or a load has come, from 0 to 1. None if there is none."""
         if self.upcoming and self.upcoming.pool:
             return self.upcoming.pool.loading_progress
-        return (self.successor or self.current).fetched_share
+        return self.versions.live[-1].fetched_share
 
     @property
     def waiting_calls(self) -> int:
         return len(self._waiting)
 
     @property
+    def can_serve(self) -> bool:
+        """Whether it has a worker ready, or a call would have it loaded."""
+        if self.serving and self.serving.pool:
+            return self.serving.pool.router.is_ready
+        return self._refusal() is None
+
+    @property
+    def is_being_replaced(self) -> bool:
+        return self.serving is not None and self.serving.version is not self.versions.live[-1]
+
+    @property
     def is_settled(self) -> bool:
         """Whether all that the operator has asked of it has been done, or has failed."""
-        is_being_replaced = self.serving is not None and self.successor is not None
-        return not self._fetches and self._wanted_since is None and not is_being_replaced
+        return not self.versions.incoming and self._wanted_since is None and not self.is_being_replaced
 
     @property
     def _is_wanted(self) -> bool:
@@ -121,15 +117,12 @@ class RegisteredModel:
 
     # What the operator does.
 
-    def define(self, definition: ModelDefinition) -> ModelVersion:
+    def define(self, definition: ModelDefinition, looks_for_newer_files: bool = True) -> ModelVersion:
         """Have this definition replace the present one."""
-        if self.successor in self._fetches:
-            self._fetches[self.successor].cancel()
-        self.successor = ModelVersion(definition, earlier=self.version)
-        self.failure = None
         self.is_removed = False
-        self._begin_fetching(self.successor)
-        return self.successor
+        if definition.stays_loaded or definition.settings.loads_on_startup:
+            self._want()
+        return self.versions.define(definition, looks_for_newer_files)
 
     async def pack_adapter(self, source: AdapterSource) -> RegisteredAdapter:
         """Fetch and pack an adapter for the version that a call would get."""
@@ -138,18 +131,18 @@ class RegisteredModel:
         async with services.packing:
             return await run_in_thread("adapter", pack)
 
-    def withdraw_failure(self) -> LoadFailure | None:
-        """The latest failure. If it was a replacement's, it is forgotten, so that `load` does not try that again."""
-        failure = self.failure
-        if failure and failure.version is not self.current:
-            self.failure = None
-        return failure
+    def forget_failed_replacement(self, version: ModelVersion) -> None:
+        """Keep `load` from trying this version again."""
+        if self.failure and self.failure.version is version and self.failure.is_of_replacement:
+            self.versions.failure = None
 
     def load(self) -> None:
         """Have it loaded. A definition that has failed is tried again."""
-        if self.failure and not self._fetches and not self.successor:
-            self.define(self.failure.version.definition)
-        self._wanted_since = self._wanted_since or time.monotonic()
+        if self.failure and not self.versions.incoming:
+            definition = self.failure.version.definition
+            self.versions.failure = None
+            self.define(definition)
+        self._want()
 
     def unload(self) -> None:
         """Have it unloaded once its calls have ended. A new call loads it again."""
@@ -159,33 +152,39 @@ class RegisteredModel:
             self.upcoming.stop()
         self._retire_serving()
 
+    def unload_for_replacement(self) -> None:
+        """Make way for the upcoming instance. If that fails, the old version is loaded again."""
+        self._want()
+        self._retire_serving()
+
     def remove(self) -> None:
         """Take no new calls. Those that it has, or that wait for it, are still served."""
         self.is_removed = True
-        self._wanted_since = None
-        if not self._waiting:
-            self._cancel_fetches()
 
-    def abandon(self, cause: str) -> list[asyncio.Task[None]]:
-        """End everything, for the daemon's exit. Returns the fetches, which need a moment to tidy up."""
+    def abandon(self, cause: str) -> asyncio.Task[None] | None:
+        """End everything, for the daemon's exit. Returns any fetch, which needs a moment to tidy up."""
         self._refuse_waiting(UnavailableError(cause))
         for instance in self.instances:
             instance.abandon(cause)
-        return self._cancel_fetches()
+        return self.versions.cancel_fetch()
+
+    def _want(self) -> None:
+        self._wanted_since = self._wanted_since or time.monotonic()
 
     # What calls do.
 
     async def acquire(self) -> ModelInstance:
-        """The loaded instance, with one more call counted. It waits for a load, and the caller must `release` it."""
+        """The loaded instance, held for the present task. It waits for a load, and that task must `release` it."""
         serving = self.serving
-        if serving and not serving.is_closed and not self._waiting:
-            serving.calls += 1
+        if serving and serving.admits_calls and not self._waiting:
+            serving.calls.add(asyncio.current_task())
             return serving
-        self._refuse_if_failed()
+        if refusal := self._refusal():
+            raise refusal
         settings = self.version.settings
         if len(self._waiting) >= max(1, settings.max_queue):
             raise QueueFullError(f"the model {self.name} is loading, and its queue of {settings.max_queue} is full")
-        call = _WaitingCall(asyncio.Future(), time.monotonic())
+        call = _WaitingCall(asyncio.current_task(), asyncio.Future(), time.monotonic())
         self._waiting.append(call)
         self._services.settle()
         try:
@@ -198,28 +197,32 @@ class RegisteredModel:
             raise
 
     def release(self, instance: ModelInstance) -> None:
-        instance.calls -= 1
+        instance.calls.remove(asyncio.current_task())
         instance.last_used_at = time.monotonic()
         if not instance.calls and (instance.is_closed or instance.is_retired):
             self._services.settle()
 
-    def open(self) -> ModelInstance | None:
+    def instance_to_describe(self) -> ModelInstance | None:
         """An instance that has or will have a vocabulary, without loading anything. None while it is being fetched."""
         if self.serving:
             return self.serving
-        self._refuse_if_failed()
-        if not self.newest.is_fetched:
+        if refusal := self._refusal():
+            raise refusal
+        if not self.versions.accepted:
             return None
         upcoming = self._ensure_upcoming()
         upcoming.last_used_at = time.monotonic()
         return upcoming
 
-    def _refuse_if_failed(self) -> None:
+    def _refusal(self) -> UnavailableError | None:
+        """Why a new call cannot wait for a load, if so."""
+        if self.is_removed:
+            return UnavailableError(f"the model {self.name} has just been removed")
         failure = self.failure
-        if failure is None or failure.version is not self.current or self.successor:
-            return
-        if not self.current.is_fetched or time.monotonic() - failure.at < RETRY_LOAD_SECONDS:
-            raise self._unavailable(failure)
+        if failure is None or failure.is_of_replacement or self.versions.incoming:
+            return None
+        may_try_again = self.versions.accepted and time.monotonic() - failure.at >= RETRY_LOAD_SECONDS
+        return None if may_try_again else self._unavailable(failure)
 
     def _unavailable(self, failure: LoadFailure) -> UnavailableError:
         return UnavailableError(f"the model {self.name} cannot be loaded: {failure.cause}")
@@ -231,34 +234,30 @@ class RegisteredModel:
         self.instances = [instance for instance in self.instances if not instance.has_gone]
         if self.serving and self.serving.is_stopping:
             if self.serving.failure:
-                self._record_failure(self.serving.version, self.serving.failure)
+                self.versions.record_failure(self.serving.version, self.serving.failure)
             self.serving = None
         if self.upcoming and self.upcoming.is_stopping:
             self._drop_upcoming(self.upcoming)
         elif self.upcoming and self.upcoming.is_loaded:
             self._promote(self.upcoming)
+        if self.serving:
+            self.versions.record_loaded(self.serving.version)
+        self._act_on_failure(now)
         self._admit_waiting(now)
         if self.is_removed and not self._waiting:
+            self.versions.cancel_fetch()
             self.unload()
         self._steer_upcoming(now)
-        self._retry_fetch(now)
 
     def _promote(self, instance: ModelInstance) -> None:
         self._retire_serving()
         self.serving = instance
         self.upcoming = None
-        self._make_current(instance.version)
         self._killed_loads = 0
         self.is_asleep = False
         self.metrics.loads["loaded"] += 1
-        self._services.on_loaded(instance)
-
-    def _make_current(self, version: ModelVersion) -> None:
-        self.current = version
-        if self.successor is version:
-            self.successor = None
-        if self.failure and self.failure.version is version:
-            self.failure = None
+        if self._services.has_started.is_set():
+            log.info("the model %s is loaded, in %.1f s", instance.name, instance.load_seconds)
 
     def _retire_serving(self) -> None:
         if self.serving:
@@ -269,38 +268,41 @@ class RegisteredModel:
         self.upcoming = None
         error = instance.failure
         was_killed = isinstance(error, WorkerStartError) and error.was_killed
-        if was_killed and instance.version.settings.has_catalogue and self._killed_loads < MAX_KILLED_LOADS:
+        if was_killed and self._services.has_started.is_set() and self._killed_loads < MAX_KILLED_LOADS:
             self._killed_loads += 1
             log.warning("loading the model %s again, since %s", instance.name, error)
         elif error:
             self._killed_loads = 0
-            self._record_failure(instance.version, error)
+            self.versions.record_failure(instance.version, error)
 
-    def _record_failure(self, version: ModelVersion, error: Exception) -> None:
-        if version is not self.current and version is not self.successor:
-            return  # A newer definition has come meanwhile.
-        self.metrics.loads["failed"] += 1
-        earlier = self.failure
-        self.failure = LoadFailure(version, error, time.monotonic())
-        if version is self.successor:
-            self.successor = None
-            if not self.current.is_fetched and self.current not in self._fetches:
-                self.current = version  # There is nothing to go back to.
-        if version is self.current and not self.successor:
-            self._wanted_since = None
-            self._refuse_waiting(self._unavailable(self.failure))
-        if not earlier or earlier.cause != self.failure.cause:
-            self._services.on_failed(self.name, error, version is not self.current)
+    def _act_on_failure(self, now: float) -> None:
+        """Refuse the calls that a new failure leaves with nothing to wait for, and later try again."""
+        failure = self.failure
+        if failure is None or self.versions.incoming:
+            return
+        if failure is not self._seen_failure:
+            self._seen_failure = failure
+            self.metrics.loads["failed"] += 1
+            if not failure.is_of_replacement:
+                self._wanted_since = None
+                self._refuse_waiting(self._unavailable(failure))
+        if not failure.is_of_replacement and not self.is_removed and now - failure.at >= RETRY_UNASKED_SECONDS:
+            definition = failure.version.definition
+            if not self.versions.accepted:  # No request may start a download.
+                self.define(definition)
+            elif definition.stays_loaded:
+                self._want()
 
     def _admit_waiting(self, now: float) -> None:
         serving = self.serving
-        if serving:
+        if serving and not self.versions.incoming:
             self._wanted_since = None
         queue_seconds = self.version.settings.queue_seconds
         while self._waiting:
-            if serving and not serving.is_closed:
-                serving.calls += 1
-                self._waiting.popleft().admitted.set_result(serving)
+            if serving and serving.admits_calls:
+                call = self._waiting.popleft()
+                serving.calls.add(call.id)
+                call.admitted.set_result(serving)
             elif now - self._waiting[0].since >= queue_seconds:
                 cause = f"the model {self.name} was not loaded in {queue_seconds:g} seconds"
                 self._waiting.popleft().admitted.set_exception(UnavailableError(cause))
@@ -312,67 +314,36 @@ class RegisteredModel:
             self._waiting.popleft().admitted.set_exception(error)
 
     def _steer_upcoming(self, now: float) -> None:
-        """Start loading the newest version if it is needed, and drop an instance that nobody needs any more."""
-        newest = self.newest
-        is_needed = self.serving.version is not newest if self.serving else self._is_wanted
-        is_needed &= newest.is_fetched and newest not in self._fetches
+        """Start loading the preferred version if it is needed, and drop an instance that nobody needs any more."""
+        preferred = self.versions.preferred
+        if self.serving:
+            is_needed = self.serving.version is not preferred
+        else:  # What the operator wants loaded is the version that is being fetched, but a call cannot wait for that.
+            is_needed = bool(self._waiting) or (self._is_wanted and not self.versions.incoming)
         upcoming = self.upcoming
-        if upcoming and not is_needed:
-            has_lost_its_calls = upcoming.is_wanted and upcoming.phase == "waiting"
-            has_expired = not upcoming.is_wanted and now - upcoming.last_used_at >= OPEN_SECONDS
-            if has_lost_its_calls or has_expired or upcoming.version is not newest:
-                upcoming.stop()
-        if is_needed:
+        if is_needed and self.versions.accepted:
             since = self._waiting[0].since if self._waiting else self._wanted_since or now
             self._ensure_upcoming().load(since, predecessor=self.serving)
+        elif upcoming:
+            has_lost_its_calls = upcoming.is_wanted and upcoming.phase == "waiting"
+            has_expired = not upcoming.is_wanted and now - upcoming.last_used_at >= VOCABULARY_SECONDS
+            if has_lost_its_calls or has_expired or upcoming.version is not preferred:
+                upcoming.stop()
 
     def _ensure_upcoming(self) -> ModelInstance:
-        if self.upcoming and self.upcoming.version is not self.newest:
+        preferred = self.versions.preferred
+        if self.upcoming and self.upcoming.version is not preferred:
             self.upcoming.stop()
             self.upcoming = None
         if self.upcoming is None:
-            self.upcoming = ModelInstance(self.newest, self.metrics, self._services)
+            self.upcoming = ModelInstance(preferred, self.metrics, self._services)
             self.instances.append(self.upcoming)
         return self.upcoming
 
-    # Fetching.
-
-    def _begin_fetching(self, version: ModelVersion) -> None:
-        definition = version.definition
-        if definition.stays_loaded or definition.settings.loads_on_startup:
-            self._wanted_since = self._wanted_since or time.monotonic()
-        self._fetches[version] = asyncio.create_task(self._fetch(version))
-        self._fetches[version].add_done_callback(lambda _: self._end_fetching(version))
-
-    async def _fetch(self, version: ModelVersion) -> None:
-        services = self._services
-        await version.fetch(services.cluster, services.opening, services.adapter_store, services.reporter.progress)
+    async def _try_on_same_workers(self, version: ModelVersion) -> None:
+        """Have the serving instance take a new version, if its workers need not change for that."""
         serving = self.serving
         if serving and version.can_use_workers_of(serving.version):
             version.forget_header()
-            await serving.redefine(version)
-            self._make_current(version)
-            log.info("the model %s has its new settings", self.name)
-        elif version is self.successor and not self.current.is_fetched:
-            self._make_current(version)
-
-    def _end_fetching(self, version: ModelVersion) -> None:
-        task = self._fetches.pop(version)
-        error = None if task.cancelled() else task.exception()
-        if isinstance(error, Exception):
-            self._record_failure(version, error)
-        elif self.failure and self.failure.version is version:
-            self.failure = None
-        self._services.settle()
-
-    def _retry_fetch(self, now: float) -> None:
-        """Try again now and then for files that could not be had, since no request may start a download."""
-        failure = self.failure
-        is_lacking = not self.current.is_fetched and not self._fetches and not self.is_removed
-        if is_lacking and (failure is None or now - failure.at >= RETRY_FETCH_SECONDS):
-            self._begin_fetching(self.current)
-
-    def _cancel_fetches(self) -> list[asyncio.Task[None]]:
-        for task in self._fetches.values():
-            task.cancel()
-        return list(self._fetches.values())
+            if await serving.redefine(version):
+                log.info("the model %s has its new settings", self.name)

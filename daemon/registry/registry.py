@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from typing import NoReturn
 
 from treadle.daemon.accounting.ledger import Ledger
 from treadle.daemon.cluster.interface import Cluster, WorkerResources
+from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.generation.engine_client import ClientState, EngineClient
 from treadle.daemon.registry.core_sharing import share_cores
 from treadle.daemon.registry.instance import ModelInstance
@@ -27,7 +28,7 @@ from treadle.workers.protocol.errors import TreadleError
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.1
-MAX_OPEN_MODELS = 4  # whose vocabularies are kept though they are not loaded
+MAX_SPARE_VOCABULARIES = 4  # of models that are not loaded
 SHUTTING_DOWN = "the server is shutting down"
 
 
@@ -54,25 +55,22 @@ class ModelRegistry:
         self.catalogue = catalogue
         self.cluster = cluster
         self.clients = ClientState(background if settings.logs_prompts else None)
-        self.has_started = False  # each of the first models has been loaded, if it is to be, or has failed
 
         self._services = RegistryServices(
-            cluster,
-            ledger,
-            self.clients,
-            background,
-            reporter,
-            self.settle,
-            self._room_for,
-            self._log_loaded,
-            self._log_failure,
+            cluster, ledger, self.clients, background, reporter, settle=self.settle, room_for=self._room_for
         )
         self._models: dict[str, RegisteredModel] = {}  # by the name of the definition. Removed ones stay until idle
+        self._changed_by_admin: set[str] = set()  # names that an admin has defined or removed
         self._has_had_several = False
         self._changed = asyncio.Event()
         self._is_shut_down = False
         for definition in catalogue.definitions:
-            self.define(definition)
+            self._define(definition)
+
+    @property
+    def has_started(self) -> bool:
+        """Whether each of the first models has been fetched, and loaded if it is to be, or has failed."""
+        return self._services.has_started.is_set()
 
     @property
     def models(self) -> list[RegisteredModel]:
@@ -92,8 +90,7 @@ class ModelRegistry:
     @property
     def is_ready(self) -> bool:
         """Whether any model can be served: one that has a worker ready, or one that a call would load."""
-        pools = [model.serving.pool if model.serving else None for model in self.models]
-        return self.has_started and (not pools or any(pool is None or pool.router.is_ready for pool in pools))
+        return self.has_started and (not self.models or any(model.can_serve for model in self.models))
 
     @property
     def ignores_names(self) -> bool:
@@ -112,26 +109,44 @@ class ModelRegistry:
 
     async def describe(self, model: RegisteredModel) -> EngineClient:
         """A client that can tokenise for the model and tell of it. The model is neither loaded nor kept awake."""
+        queue_seconds = model.version.settings.queue_seconds
+        deadline = time.monotonic() + queue_seconds
         while not self._is_shut_down:
-            instance = model.open()
+            instance = model.instance_to_describe()
             if instance and instance.client:
                 return instance.client
+            if time.monotonic() >= deadline:
+                raise UnavailableError(f"the model {model.name} was not fetched in {queue_seconds:g} seconds")
             await self._changed.wait()
         raise UnavailableError(SHUTTING_DOWN)
 
+    def name_clash(self, definition: ModelDefinition, others: Iterable[RegisteredModel]) -> str:
+        """Which of these models has, or is about to have, one of a definition's names. Empty if none does."""
+        names = {*definition.names, *definition.settings.adapters.names}
+        for model in others:
+            for version in model.versions.live:
+                if shared := names.intersection([*version.names, *version.adapter_names]):
+                    return f"the model {model.name} has the name {min(shared)} already"
+        return ""
+
     # Changes. Each only begins here, and `wait_until` sees it through.
 
-    def define(self, definition: ModelDefinition, model: RegisteredModel | None = None) -> RegisteredModel:
-        """Add a model, or replace `model`, which by default is the one that was defined under this name."""
-        if model := model or self._models.get(definition.name):
-            model.define(definition)
-            return model
-        self._has_had_several |= bool(self._models) or self.has_started
-        self._models[definition.name] = RegisteredModel(definition, self._services)
-        return self._models[definition.name]
+    def put(self, definition: ModelDefinition, model: RegisteredModel | None) -> RegisteredModel:
+        """For an admin, add a model or replace `model`."""
+        model = self._define(definition, model)
+        self._changed_by_admin.update(name for name, other in self._models.items() if other is model)
+        return model
+
+    def remove(self, model: RegisteredModel) -> None:
+        """For an admin, remove a model."""
+        self._changed_by_admin.update(name for name, other in self._models.items() if other is model)
+        model.remove()
 
     def follow(self, catalogue: Catalogue) -> None:
-        """Make the changes that lead from the last catalogue to this one. An admin's other changes stand."""
+        """Make the changes that lead from the last catalogue to this one.
+
+        An admin's change stands until that model's own listing changes, whatever happens to the settings it inherits.
+        """
         old = {definition.name: definition for definition in self.catalogue.definitions}
         new = {definition.name: definition for definition in catalogue.definitions}
         self.catalogue = catalogue
@@ -140,10 +155,29 @@ class ModelRegistry:
                 log.info("the model %s is removed", name)
                 model.remove()
         for name, definition in new.items():
-            if definition != old.get(name):
+            if name not in old or not definition.is_listed_like(old[name]):
+                self._changed_by_admin.discard(name)
+        admins_models = [model for name, model in self._models.items() if name in self._changed_by_admin]
+        for name, definition in new.items():
+            if definition == old.get(name) or name in self._changed_by_admin:
+                continue
+            if clash := self.name_clash(definition, [model for model in admins_models if not model.is_removed]):
+                log.error("the change to the model %s is not made, since %s", name, clash)
+            else:
                 log.info("the model %s is %s", name, "to be replaced" if name in old else "added")
-                self.define(definition)
+                self._define(definition, looks_for_newer_files=False)
         self.settle()
+
+    def _define(
+        self, definition: ModelDefinition, model: RegisteredModel | None = None, looks_for_newer_files: bool = True
+    ) -> RegisteredModel:
+        """Add a model, or replace `model`, which by default is the one that was defined under this name."""
+        if model := model or self._models.get(definition.name):
+            model.define(definition, looks_for_newer_files)
+            return model
+        self._has_had_several |= bool(self._models) or self.has_started
+        self._models[definition.name] = RegisteredModel(definition, self._services)
+        return self._models[definition.name]
 
     async def wait_until(self, condition: Callable[[], object]) -> None:
         self.settle()
@@ -164,48 +198,33 @@ class ModelRegistry:
             raise failures[0].error
         self._services.start_cluster(first_workers=1)
         await self._services.has_cluster_started.wait()
-        self.has_started = True
+        self._services.has_started.set()
 
-    async def run(self) -> None:
-        """Start the cluster and look after the models, until cancelled. A lost cluster raises `TreadleError`."""
-        ticking = asyncio.create_task(self._tick_forever())
-        try:
-            if self.settings.has_catalogue:
-                self._services.start_cluster(first_workers=1)
-            await self.cluster.start(await self._services.first_workers)
-            self._services.has_cluster_started.set()
-            await self.cluster.watch()
-        finally:
-            ticking.cancel()
+    async def run_cluster(self) -> NoReturn:
+        """Start the cluster when it is needed, and raise `TreadleError` if it is lost."""
+        if self.settings.has_catalogue:
+            self._services.start_cluster(first_workers=1)
+        await self.cluster.start(await self._services.first_workers)
+        self._services.has_cluster_started.set()
+        await self.cluster.watch()
 
     async def shut_down(self) -> None:
         """End every call with an error. The workers are left to the cluster."""
         self._is_shut_down = True
         self.clients.shutdown.set()
         self._changed.set()
-        fetches = [task for model in self._models.values() for task in model.abandon(SHUTTING_DOWN)]
+        fetches = [task for model in self._models.values() if (task := model.abandon(SHUTTING_DOWN))]
         if fetches:
             await asyncio.wait(fetches, timeout=2 * INTERRUPT_SECONDS)
 
-    async def _tick_forever(self) -> NoReturn:
+    async def tick_forever(self) -> NoReturn:
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            for instance in self.instances:
-                assert instance.pool
-                instance.metrics.collect(instance.pool)
             self.settle()
-            self._share_cores()
-
-    def _share_cores(self) -> None:
-        pools = {instance: instance.pool for instance in self.instances if instance.pool}
-        workers = [(pool, worker) for pool in pools.values() for worker in pool.workers]
-        if len(pools) == 1 and not any(worker.max_threads for _, worker in workers):
-            return  # A model's own workers have been given their shares of the cores from the start.
-        uses = {worker.id: use for instance in pools for worker, use in instance.core_uses().items()}
-        limits = share_cores(uses, {worker.id for pool, worker in workers if pool.router.busy_slots(worker.id)})
-        for _, worker in workers:
-            if worker.id in limits:
-                worker.limit_threads(limits[worker.id])
+            pools = {instance: instance.pool for instance in self.instances if instance.pool}
+            for instance, pool in pools.items():
+                instance.metrics.collect(pool)
+            _share_cores(pools)
 
     def settle(self) -> None:
         """Bring every model up to date with what has happened."""
@@ -215,7 +234,7 @@ class ModelRegistry:
         self._advance_models(now)  # Calls that waited for a load are admitted before anything is judged idle.
         if self._carry_out(self._decide(now), now):
             self._advance_models(now)
-        self._close_unused_vocabularies()
+        self._drop_unused_vocabularies()
         self._changed.set()
         self._changed = asyncio.Event()
 
@@ -240,26 +259,22 @@ class ModelRegistry:
     def _carry_out(self, decisions: Decisions, now: float) -> bool:
         """Returns whether any model may now have a further step to take."""
         has_changed = bool(decisions.unload or decisions.refused)
-        for model, instance in self._instances_by_model():
-            assert instance.pool
-            is_closed = instance in decisions.closed
-            has_changed |= is_closed != instance.is_closed
-            instance.is_closed = is_closed
-            if instance in decisions.unload:
-                self._unload(model, instance, now)
-            elif instance in decisions.refused:
-                instance.stop(self._no_room_error(model, decisions.refused[instance]))
-            elif decisions.room.get(instance) and instance.lacks_workers:
-                instance.pool.look_for_room()
-            for key, place in decisions.shrink:
-                if key is instance:
-                    log.info("the model %s gives up a worker on %s, to make room", instance.name, place.node)
-                    instance.shrink(place)
-        return has_changed
-
-    def _instances_by_model(self) -> Iterator[tuple[RegisteredModel, ModelInstance]]:
         for model in self._models.values():
-            yield from ((model, instance) for instance in model.instances if instance.pool)
+            for instance in model.instances:
+                is_closed = instance in decisions.closed
+                has_changed |= is_closed != instance.is_closed
+                instance.set_closed(is_closed)
+                if instance in decisions.unload:
+                    self._unload(model, instance, now)
+                elif instance in decisions.refused:
+                    self._refuse(model, instance, decisions.refused[instance])
+                elif instance.pool and decisions.room.get(instance) and instance.lacks_workers:
+                    instance.pool.look_for_room()
+                for key, place in decisions.shrink:
+                    if key is instance:
+                        log.info("the model %s gives up a worker on %s, to make room", instance.name, place.node)
+                        instance.shrink(place)
+        return has_changed
 
     def _unload(self, model: RegisteredModel, instance: ModelInstance, now: float) -> None:
         if instance.is_retired:
@@ -273,34 +288,42 @@ class ModelRegistry:
         log.info("unloading %s %s, since %s", "the old copy of" if is_old_copy else "the model", instance.name, reason)
         instance.stop()
 
-    def _no_room_error(self, model: RegisteredModel, names_in_the_way: list[str]) -> NoRoomError:
-        if model.serving:
-            return NoRoomError(
-                f"there is no room for a second copy of {model.name}, and it has no worker to spare: "
-                "make room, or unload it first, which makes its calls wait"
+    def _refuse(self, model: RegisteredModel, instance: ModelInstance, names_in_the_way: list[str]) -> None:
+        """Give up loading an instance. Only the log names the models in its way, since users are told the error."""
+        if model.serving and instance.version.settings.unloads_to_replace:
+            log.info("there is no room for a second copy of %s, so its calls wait while it is replaced", model.name)
+            model.unload_for_replacement()
+        elif model.serving:
+            instance.stop(
+                NoRoomError(
+                    f"there is no room for a second copy of {model.name}, and it has no worker to spare: "
+                    "make room, or give it unload-to-replace, which makes its calls wait for the new one"
+                )
             )
-        return NoRoomError(
-            f"there is no room for it beside {', '.join(names_in_the_way)}, which must stay loaded: "
-            "lower a ctx-size, raise --models-max, or let a range of workers begin at 0"
-        )
+        else:
+            log.warning("the model %s does not fit beside %s", model.name, ", ".join(names_in_the_way))
+            instance.stop(
+                NoRoomError(
+                    "there is no room for it beside the models that must stay loaded: "
+                    "lower a ctx-size, raise --models-max, or let a range of workers begin at 0"
+                )
+            )
 
-    def _close_unused_vocabularies(self) -> None:
+    def _drop_unused_vocabularies(self) -> None:
         upcoming = (model.upcoming for model in self._models.values())
-        merely_open = [instance for instance in upcoming if instance and instance.client and not instance.is_wanted]
-        merely_open.sort(key=lambda instance: instance.last_used_at)
-        for instance in merely_open[:-MAX_OPEN_MODELS]:
+        unloaded = [instance for instance in upcoming if instance and instance.client and not instance.is_wanted]
+        unloaded.sort(key=lambda instance: instance.last_used_at)
+        for instance in unloaded[:-MAX_SPARE_VOCABULARIES]:
             instance.stop()
 
-    def _log_loaded(self, instance: ModelInstance) -> None:
-        assert instance.client
-        deployment = instance.client.deployment
-        if self.has_started:
-            log.info("the model %s is loaded, in %.1f s", instance.name, instance.load_seconds)
-        deployment.slow_order_log.check(deployment.default_sampling)
 
-    def _log_failure(self, name: str, error: Exception, keeps_old_version: bool) -> None:
-        if not self.has_started and not self.settings.has_catalogue:
-            return  # The daemon exits with this error.
-        outcome = "is not replaced, and goes on as it was" if keeps_old_version else "cannot be loaded"
-        is_expected = isinstance(error, TreadleError | OSError | MemoryError)
-        log.error("the model %s %s: %s", name, outcome, error, exc_info=None if is_expected else error)
+def _share_cores(pools: Mapping[ModelInstance, WorkerPool]) -> None:
+    """Tell each worker how many threads it may use, now that others are busy or idle."""
+    workers = [(pool, worker) for pool in pools.values() for worker in pool.workers]
+    if len(pools) == 1 and not any(worker.max_threads for _, worker in workers):
+        return  # A model's own workers have been given their shares of the cores from the start.
+    uses = {worker.id: use for instance in pools for worker, use in instance.core_uses().items()}
+    limits = share_cores(uses, {worker.id for pool, worker in workers if pool.router.busy_slots(worker.id)})
+    for _, worker in workers:
+        if worker.id in limits:
+            worker.limit_threads(limits[worker.id])

@@ -4,16 +4,13 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from treadle.daemon.accounting.ledger import Ledger
 from treadle.daemon.adapters.store import AdapterStore
 from treadle.daemon.cluster.interface import Cluster, WorkerResources
 from treadle.daemon.generation.engine_client import ClientState
 from treadle.daemon.registry.memory_usage import InstanceKey
-
-if TYPE_CHECKING:
-    from treadle.daemon.registry.instance import ModelInstance
 
 MAX_OPENING_MODELS = 2  # Reading a header or a vocabulary takes memory, and holds the GIL.
 MAX_PACKING_ADAPTERS = 2  # that admins add. Each takes several times its size in memory.
@@ -38,13 +35,12 @@ class RegistryServices:
     reporter: Reporter
     settle: Callable[[], None]  # has the registry act on a change now, and not at its next tick
     room_for: Callable[[InstanceKey], list[WorkerResources]]  # where an instance may start workers now
-    on_loaded: Callable[["ModelInstance"], None]
-    on_failed: Callable[[str, Exception, bool], None]  # with the model's name, and whether its old version goes on
     worker_ids: set[int] = field(default_factory=set)
     opening: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_OPENING_MODELS))
     adapter_store: AdapterStore = field(default_factory=AdapterStore)
     packing: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_PACKING_ADAPTERS))
     first_workers: asyncio.Future[int] = field(default_factory=asyncio.Future)  # Setting it starts the cluster.
+    has_started: asyncio.Event = field(default_factory=asyncio.Event)  # the first models have loaded or failed
     has_cluster_started: asyncio.Event = field(default_factory=asyncio.Event)
 
     def start_cluster(self, first_workers: int) -> None:

@@ -18,8 +18,7 @@ from treadle.daemon.cluster.interface import Cluster
 from treadle.daemon.deployments.hosting import Hosting
 from treadle.daemon.settings.catalogue import ModelDefinition
 from treadle.daemon.settings.draft_files import with_head_beside, with_named_draft
-from treadle.daemon.settings.flags.adapters import AdapterSettings, AdapterSource
-from treadle.daemon.settings.request_defaults import RequestDefaults
+from treadle.daemon.settings.flags.adapters import AdapterSource
 from treadle.daemon.settings.serve import ServeSettings, read_spec
 from treadle.daemon.system.threads import run_in_thread
 from treadle.workers.adapters.packing import AdapterFitter
@@ -102,6 +101,7 @@ class ModelVersion:
         self.settings = definition.settings  # Once it is fetched, they name only files on this machine.
         self.summary: ModelSummary | None = None  # once it is fetched
         self.fetched_share: float | None = None  # from 0 to 1, while a download or conversion is under way
+        self.error: Exception | None = None  # why it could not be fetched or loaded
         self._opened: OpenModel | None = None
 
     @property
@@ -127,7 +127,7 @@ class ModelVersion:
             progress(label, done, total)
 
         try:
-            self.settings = await _run_interruptibly(partial(fetch_files, self.definition.settings), report)
+            self.settings = await _run_interruptibly(partial(fetch_files, self.settings), report)
         finally:
             self.fetched_share = None
         if self.definition.is_named_by_file:
@@ -167,6 +167,15 @@ class ModelVersion:
         carry_over(added, earlier.layout, library, fitter, store)
         return library
 
+    def keep_files_of(self, earlier: "ModelVersion") -> None:
+        """Before `fetch`, take an earlier version's files if both name the same, so that the hub is not asked again."""
+        old, new = earlier.definition, self.definition
+        names_same_files = old.file_versions == new.file_versions and _for_workers(old.settings) == _for_workers(
+            new.settings
+        )
+        if earlier.is_fetched and names_same_files:
+            self.settings = _with_daemon_only_settings_of(new.settings, earlier.settings)
+
     def forget_header(self) -> None:
         """Have `open` read the files again, since no load has followed the fetch."""
         self._opened = None
@@ -200,15 +209,20 @@ def _read_header(settings: ServeSettings, path: Path) -> tuple[ModelFile, ModelS
 
 def _for_workers(settings: ServeSettings) -> ServeSettings:
     """The settings without those that no worker or pool is told."""
+    return _with_daemon_only_settings_of(ServeSettings(), settings)
+
+
+def _with_daemon_only_settings_of(source: ServeSettings, settings: ServeSettings) -> ServeSettings:
     return replace(
         settings,
-        alias=None,
-        other_aliases=(),
-        chat_template=None,
-        adapters=AdapterSettings(),
-        request_defaults=RequestDefaults(),
-        idle_seconds=0,
-        loads_on_startup=False,
+        alias=source.alias,
+        other_aliases=source.other_aliases,
+        chat_template=source.chat_template,
+        adapters=source.adapters,
+        request_defaults=source.request_defaults,
+        idle_seconds=source.idle_seconds,
+        loads_on_startup=source.loads_on_startup,
+        unloads_to_replace=source.unloads_to_replace,
     )
 
 

@@ -25,7 +25,7 @@ async def follow_catalogue(registry: ModelRegistry) -> NoReturn:
     async def reload() -> bool:
         try:
             catalogue = await asyncio.to_thread(registry.catalogue.read_again)
-        except SettingError as error:
+        except (SettingError, OSError) as error:
             log.error("keeping the models as they are: %s", error)
             return True
         if flags := first.daemon_settings_changed_in(catalogue):

@@ -64,7 +64,8 @@ async def run_daemon(settings: ServeSettings, catalogue: Catalogue, display: Pro
             cleanup.push_async_callback(state.registry.shut_down)
             await _run_until_first_ends(
                 acceptor.serve(listener),
-                state.registry.run(),
+                state.registry.run_cluster(),
+                state.registry.tick_forever(),
                 _announce_and_look_after(state.registry, display, url),
                 *([follow_catalogue(state.registry)] if settings.has_catalogue else []),
             )

@@ -53,6 +53,7 @@ class ModelDefinition:
     aliases: tuple[str, ...] = ()
     is_named_by_file: bool = False  # nobody has named it, so it goes by its GGUF file, once there is one
     file_versions: tuple[object, ...] = ()  # of a model in --models-dir
+    own_values: tuple[object, ...] = ()  # what its table and its section say, without what it inherits
 
     @classmethod
     def of_flags(cls, settings: ServeSettings) -> Self:
@@ -64,6 +65,10 @@ class ModelDefinition:
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys((self.name, *self.aliases)))
+
+    def is_listed_like(self, other: Self) -> bool:
+        """Whether the two differ at most in what they inherit."""
+        return (self.own_values, self.file_versions) == (other.own_values, other.file_versions)
 
     @property
     def stays_loaded(self) -> bool:
@@ -128,7 +133,7 @@ class Catalogue:
         return paths
 
     def define(self, name: str, table: Mapping[str, Any]) -> ModelDefinition:
-        """The model that this table would define, if it stood in the config file."""
+        """The model that an admin defines with this table. Its own settings outrank even the flags."""
         check_model_name(name)
         values = read_table(self._declared, table, "the body", Path(), "settings go at the top of the body")
         return self._define(name, values, is_above_flags=True)
@@ -143,7 +148,8 @@ class Catalogue:
         self.default_name = self._given.text_of("--default-model")
         own_values = [given for given in self._given.values if not given.setting.info.is_inherited]
         if _names_model(own_values):
-            definitions.insert(0, ModelDefinition.of_flags(self._settings_from([], own_values)))
+            of_flags = ModelDefinition.of_flags(self._settings_from([], own_values))
+            definitions.insert(0, replace(of_flags, own_values=tuple(given.value for given in own_values)))
             self.default_name = self.default_name or definitions[0].name
         elif own_values:
             source = own_values[0].source or own_values[0].setting.name
@@ -161,7 +167,8 @@ class Catalogue:
         file_versions = (
             tuple((version.size_bytes, version.modified_ns) for version in read_versions(found.files)) if found else ()
         )
-        return ModelDefinition(name, settings, aliases, file_versions=file_versions)
+        own_values = tuple((given.setting.name, given.value) for given in own)
+        return ModelDefinition(name, settings, aliases, file_versions=file_versions, own_values=own_values)
 
     def _implied_source(self, name: str, found: FoundModel | None) -> GivenValue:
         """Where a model comes from if its settings do not say: --models-dir, or the repository that it is named for."""

@@ -46,6 +46,7 @@ class ServeSettings:
     # When the model is loaded
     idle_seconds: float = inf  # after which it is unloaded
     loads_on_startup: bool = False
+    unloads_to_replace: bool = False  # if there is no room for the old version and the new at once
 
     # Several models
     has_catalogue: bool = False  # tables, a folder or a preset list models, which share the machines

@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from stat import S_ISREG
 
 POLL_SECONDS = 0.5
 
@@ -22,14 +24,15 @@ class FileVersion:
 
 def read_versions(paths: Iterable[Path]) -> list[FileVersion]:
     """The versions of those paths that are plain files. A pipe is left out, since it can be read only once."""
-    try:
-        stats = [(path, path.stat()) for path in paths if path.is_file()]
-    except OSError:
-        return []
-    return [
-        FileVersion(path, stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        for path, stat in stats
-    ]
+    versions = []
+    for path in paths:
+        with suppress(OSError):
+            stat = path.stat()
+            if S_ISREG(stat.st_mode):
+                versions.append(
+                    FileVersion(path, stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+                )
+    return versions
 
 
 class WatchedFiles:

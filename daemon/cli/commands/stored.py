@@ -92,6 +92,15 @@ def remove_stored(
     for name in names:
         if not any(model.matches(name) for model in models):
             raise TreadleError(f"Treadle has stored nothing as {name!r}, so nothing was removed: see `treadle list`")
+        # A local checkpoint's conversion goes by its folder's last name, which others may share.
+        local = [
+            model for model in models if model.matches(name) and model.kind == "conversion" and "/" not in model.name
+        ]
+        if len({model.path.parent for model in local}) > 1:
+            paths = ", ".join(str(model.path) for model in local)
+            raise TreadleError(
+                f"{name!r} fits conversions of several folders, so nothing was removed. Name one: {paths}"
+            )
     for model in models:
         if any(map(model.matches, names)):
             print(f"Removed {model.name} ({model.kind}), which freed {format_size(model.remove())}", flush=True)

@@ -47,10 +47,7 @@ class JoinedHost:
         return self._requirements.demand(self._cluster.nodes, self._wanted_workers or 0)
 
     def places(self) -> list[WorkerResources]:
-        places = self._requirements.allocatable(self._cluster.nodes)
-        if self._settings.has_catalogue:  # A model waits for room on a GPU, rather than take a node's CPU.
-            return [resources for resources in places if resources.gpus] or places
-        return places
+        return self._requirements.allocatable(self._cluster.nodes)
 
     def fit(self, config: WorkerConfig, resources: WorkerResources) -> WorkerConfig | None:
         node = self._cluster.find_node(resources.node_id)
@@ -59,8 +56,9 @@ class JoinedHost:
 
     def ask_for(self, workers: int | None) -> None:
         self._wanted_workers = workers
-        for node in set(self._cluster.nodes) - self._seen_nodes:
-            self._warn_if_short_of_gpus(node)
+        if not self._settings.has_catalogue:  # Otherwise each load would repeat it.
+            for node in set(self._cluster.nodes) - self._seen_nodes:
+                self._warn_if_short_of_gpus(node)
         self._seen_nodes = set(self._cluster.nodes)
 
         wanted_workers = workers or 1
@@ -103,7 +101,5 @@ class JoinedHost:
         gpus = requirements.gpus_per_worker
         are_gpus_expected = gpus and (node.gpus or self._settings.gpu_flags)
         if requirements.needs_gpu or are_gpus_expected:
-            is_used = any(resources.node_id == node.id for resources in self.places())
-            outcome = "serves on the CPU" if is_used else "gets no worker"
-            level = logging.DEBUG if self._settings.has_catalogue else logging.WARNING  # Each load would repeat it.
-            log.log(level, "%s has %d of the %d GPUs for a worker, so it %s", node.ip, node.gpus, gpus, outcome)
+            outcome = "serves on the CPU" if requirements.max_workers_on(node) else "gets no worker"
+            log.warning("%s has %d of the %d GPUs for a worker, so it %s", node.ip, node.gpus, gpus, outcome)

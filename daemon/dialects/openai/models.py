@@ -67,11 +67,10 @@ def _status(model: RegisteredModel) -> Json:
     status: Json = {"value": model.status}
     if (progress := model.progress) is not None:
         status["progress"] = round(progress, 3)
-    if model.serving and model.successor:
+    if model.is_being_replaced:
         status["replacing"] = True
     if model.failure:
-        # With a model that is still loaded, it was its replacement that failed.
-        status |= {"failed": model.failure.version is model.current, "error": model.failure.cause}
+        status |= {"failed": not model.failure.is_of_replacement, "error": model.failure.cause}
     return status
 
 

@@ -58,10 +58,16 @@ class ResidencyFlags:
         float,
         _flag(metavar="SECONDS", min=-1, max=10**8, help="Unload a model that is idle this long; -1 is never."),
     ] = -1
-    load_on_startup: Annotated[
-        bool, _flag("--load-on-startup", help="Load a model before its first request, as far as there is room.")
+    load_on_startup: Annotated[bool, _flag("--load-on-startup", help="Load a model before its first request.")] = False
+    unload_to_replace: Annotated[
+        bool, _flag("--unload-to-replace", help="With no room for a second copy, unload the old one first. Calls wait.")
     ] = False
 
     def apply(self, settings: "ServeSettings") -> "ServeSettings":
         idle_seconds = inf if self.sleep_idle_seconds < 0 else float(self.sleep_idle_seconds)
-        return replace(settings, idle_seconds=idle_seconds, loads_on_startup=self.load_on_startup)
+        return replace(
+            settings,
+            idle_seconds=idle_seconds,
+            loads_on_startup=self.load_on_startup,
+            unloads_to_replace=self.unload_to_replace,
+        )

@@ -1,5 +1,6 @@
 """Models from a folder, --models-dir. Each is a GGUF file, or a folder that holds one model."""
 
+import os
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -28,7 +29,7 @@ def find_models(folder: str) -> dict[str, FoundModel]:
         raise InvalidSettingError(f"cannot read {folder}: {error.strerror}", "--models-dir") from None
     models = {}
     for entry in entries:
-        if entry.is_dir():
+        if os.path.isdir(entry):  # noqa: PTH112 (Path's raises for a link that we may not follow)
             if found := _model_in(entry):
                 models[entry.name] = found
         elif models_by_quant([entry.name]):  # It passes over projectors, importance matrices and the like.

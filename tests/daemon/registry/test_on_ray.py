@@ -182,6 +182,12 @@ def test_on_cards_that_one_copy_fills_a_model_is_replaced_worker_by_worker_or_re
         assert "no room for a second copy of a" in refusal.json["error"]["message"]
         assert statuses(server) == {"a": {"value": "loaded"}}
 
+        with under_load(server, "a") as answers:
+            assert server.request("PUT", "/models/a", both_cards | {"unload-to-replace": True}).status == 200
+        newest = tokens_from(server, "a", n_predict=3)
+        assert newest != new
+        assert answers <= {tuple(new), tuple(newest)}
+
 
 def test_the_manuals_retrieval_pipeline_runs_through_langchain(tmp_path):
     config, program = (

@@ -2,7 +2,9 @@
 
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -10,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.catalogues import GREEDY, loaded_names, statuses, tokens_from, write_config
 from tests.support.engines import run, start_engine
 from tests.support.server import eventually, serving, starting
+from treadle.daemon.registry.policy import MIN_TURN_SECONDS
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
 
@@ -200,6 +203,38 @@ def test_a_replacement_that_fails_harms_nothing(server, model_files, expected, t
     assert tokens_from(server, "a") == expected[0]
 
 
+def test_a_version_that_was_accepted_but_never_loaded_outlasts_a_later_one_that_fails(server, model_files, expected):
+    for path, status in ((model_files[3], 200), (model_files[4], 200), ("/nowhere.gguf", 400)):
+        assert server.request("PUT", "/models/lazy", {"model": str(path)}).status == status
+    assert tokens_from(server, "lazy") == expected[4]
+    server.request("DELETE", "/models/lazy")
+
+
+def test_an_admins_change_outlasts_an_edit_of_what_the_model_inherits(server, config, tables, model_files, expected):
+    assert server.request("PUT", "/models/org/c:Q4", {"model": str(model_files[3])}).status == 200
+    assert server.request("PUT", "/models/mine", {"model": str(model_files[4])}).status == 200
+    write_config(config, tables | {"a": tables["a"] | {"alias": "mine"}}, **COMMON, **{"top-k": 7})
+    eventually(lambda: "the change to the model a is not made, since the model mine has the name mine" in server.log)
+    assert (tokens_from(server, "org/c:Q4"), tokens_from(server, "mine")) == (expected[3], expected[4])
+    server.request("DELETE", "/models/mine")
+    write_config(config, tables | {"org/c:Q4": tables["org/c:Q4"] | {"seed": 1}}, **COMMON)
+    eventually(lambda: tokens_from(server, "org/c:Q4") == expected[2])
+
+
+def test_a_model_that_must_give_way_serves_others_until_its_long_stream_ends(server, expected):
+    endless = GREEDY | {"n_predict": 30_000}
+    with ThreadPoolExecutor() as pool, ExitStack() as streams:
+        for name in ("a", "org/c:Q4"):
+            next(streams.enter_context(server.stream("/completion", endless | {"model": name})))
+        third = pool.submit(tokens_from, server, "b")
+        deadline = time.monotonic() + MIN_TURN_SECONDS + 0.3
+        while time.monotonic() < deadline:
+            assert [tokens_from(server, name) for name in ("a", "org/c:Q4")] == [expected[0], expected[2]]
+        assert not third.done()
+        streams.close()
+        assert third.result() == expected[1]
+
+
 def test_an_edit_of_the_config_file_adds_replaces_and_removes_models(server, config, tables, model_files, expected):
     server.ask("/models/load", {"model": "b"})
     server.ask("/models/load", {"model": "a"})
@@ -241,6 +276,7 @@ def test_a_folder_and_a_preset_list_models_and_a_file_that_comes_later_is_served
     (folder / "inner").mkdir(parents=True)
     shutil.copy(model_files[0], folder / "plain-Q8_0.gguf")
     shutil.copy(model_files[1], folder / "inner" / "weights-F16.gguf")
+    (folder / "loop").symlink_to("x" * 300)  # Following it is an error, as with a folder that we may not search.
     (folder / "broken.gguf").write_bytes(b"GGUF")
     preset = tmp_path / "models.ini"
     preset.write_text(f"[*]\nc = 640\n[inner]\nload-on-startup = true\n[custom]\nm = {model_files[2]}\n")

@@ -52,6 +52,11 @@ def download_records() -> Iterator[DownloadRecord]:
         yield DownloadRecord(*map(unquote, path.parts[-3:]))
 
 
+def is_recorded(repo: str, download: Path) -> bool:
+    """Whether Treadle downloaded this content, for any commit."""
+    return any(record.repo == repo and record.is_of(download) for record in download_records())
+
+
 def _stamp(download: Path) -> str:
     status = download.stat()
     return f"{status.st_size} {status.st_mtime_ns}"

@@ -9,7 +9,8 @@ from huggingface_hub import HfApi, constants, errors, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import tqdm
 
 from treadle.workers.files.progress import ProgressCallback
-from treadle.workers.files.sources.download_records import DownloadRecord
+from treadle.workers.files.sources.download_records import DownloadRecord, is_recorded
+from treadle.workers.files.sources.hub_cache import RepoCache
 from treadle.workers.protocol.errors import ModelError, TreadleError
 
 _LISTING_TIMEOUT_SECONDS = 5
@@ -35,13 +36,15 @@ class RepoRevision:
         """
         bar = _reporting_bar_class(f"Downloading {name}", progress)
         was_cached = self.cached_path(name) is not None
+        earlier_contents = set() if was_cached else RepoCache(self.repo).contents()
         try:
             path = Path(HfApi().hf_hub_download(self.repo, name, revision=self.commit, tqdm_class=bar))
         except TreadleError:  # from `progress`, to interrupt the download
             raise
         except Exception as error:  # the library passes on the errors of whichever HTTP client it uses
             raise ModelError(f"{name} cannot be downloaded from {self.repo}: {describe_error(error)}") from None
-        if not was_cached:
+        # Another commit may have had the same content, which is then only linked to, and stays whoever's it was.
+        if not was_cached and (path.resolve() not in earlier_contents or is_recorded(self.repo, path)):
             DownloadRecord(self.repo, self.commit, name).write(path)
         return path
 

@@ -45,6 +45,10 @@ class RepoCache:
         """The folder in which a commit's files have their own names."""
         return self._folder / "snapshots" / commit
 
+    def contents(self) -> set[Path]:
+        """The files that hold the bytes, to which those in the snapshots are links."""
+        return {blob.resolve() for blob in self._folder.glob("blobs/*")}
+
     def file_names(self, commit: str) -> frozenset[str]:
         """The files of a commit that are fully downloaded."""
         snapshot = self.snapshot(commit)
