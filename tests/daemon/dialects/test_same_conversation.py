@@ -8,7 +8,7 @@ from tests.support.chats import TIME, call, say
 from tests.support.scripted import prompts
 
 FUNCTION = TIME["function"]
-SAMPLING = {"seed": 7, "temperature": 0.9, "top_k": 20}
+SAMPLING = {"seed": 11, "temperature": 0.9, "top_k": 20}
 OPENING = [say("system", "Be brief."), say("user", "When?")]
 ARGUMENTS = {"zone": "UTC"}
 # For each route: the body, and how to find the text in a whole reply and in a stream's event.

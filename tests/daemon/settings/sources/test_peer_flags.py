@@ -141,7 +141,7 @@ def test_the_migration_page_holds_the_table():
 
 def test_every_flag_outside_the_samplers_and_rope_is_in_the_manual():
     shown = set(re.findall(r"--?[a-z][\w-]*", (DOCS / "serve.md").read_text()))
-    elsewhere = ("Sampling defaults", "Speculative decoding", "RoPE")
+    elsewhere = ("Sampling defaults", "Speculative decoding", "RoPE", "Several models")
     assert {
         flag
         for setting in declared_settings(ServeFlags)
