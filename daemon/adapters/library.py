@@ -36,7 +36,7 @@ class AdapterLibrary:
     def __init__(self, memory_bytes: int = 0, layout: str = "", adapters: Iterable[RegisteredAdapter] = ()) -> None:
         self.memory_bytes = memory_bytes
         self.layout = layout
-        self._next_id = 0
+        self.next_id = 0
         self._publish(adapters)
 
     def put(self, adapter: RegisteredAdapter) -> RegisteredAdapter:
@@ -44,9 +44,9 @@ class AdapterLibrary:
         if old := self.by_name.get(adapter.name):
             adapter = replace(adapter, id=old.id, default_scale=old.default_scale)
         else:
-            adapter = replace(adapter, id=max(adapter.id, self._next_id))
+            adapter = replace(adapter, id=max(adapter.id, self.next_id))
         adapters = self.by_id | {adapter.id: adapter}
-        self._check_defaults("lora_path", adapters.values())
+        self.check_defaults("lora_path", adapters.values())
         self._publish(adapters.values())
         return adapter
 
@@ -72,7 +72,8 @@ class AdapterLibrary:
             raise FieldError(field_name, f"would apply {sizes}")
         return tuple(sorted(adapters, key=lambda adapter: (adapter.packed.digest, adapter.scale)))
 
-    def _check_defaults(self, field_name: str, adapters: Iterable[RegisteredAdapter]) -> None:
+    def check_defaults(self, field_name: str, adapters: Iterable[RegisteredAdapter]) -> None:
+        """Raise `FieldError` if a request could not have these adapters at their default scales."""
         self.combine(field_name, ((adapter, adapter.default_scale) for adapter in adapters))
 
     def _publish(self, adapters: Iterable[RegisteredAdapter]) -> None:
@@ -80,7 +81,7 @@ class AdapterLibrary:
         self.by_id = {adapter.id: adapter for adapter in listed}
         self.by_name = {adapter.name: adapter for adapter in listed if adapter.name}
         self.defaults = [adapter for adapter in listed if adapter.default_scale]
-        self._next_id = max(self._next_id, max(self.by_id, default=-1) + 1)
+        self.next_id = max(self.next_id, max(self.by_id, default=-1) + 1)
 
 
 @dataclass(frozen=True, slots=True)

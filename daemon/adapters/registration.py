@@ -1,12 +1,14 @@
 """Packs adapters for a model, and makes its library. All of it blocks, and raises `TreadleError`."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from treadle.daemon.adapters.budget import check_room
-from treadle.daemon.adapters.library import AdapterChoice, AdapterLibrary, RegisteredAdapter
+from treadle.daemon.adapters.library import AdapterLibrary, RegisteredAdapter
 from treadle.daemon.adapters.store import AdapterStore
 from treadle.daemon.settings.flags.adapters import AdapterSource
 from treadle.daemon.settings.serve import ServeSettings
@@ -26,41 +28,68 @@ def pack_source(
     return RegisteredAdapter(id, source.name, source.path, source.label, store.add(fitted), source.default_scale)
 
 
+class EarlierAdapters(NamedTuple):
+    """The adapters of the version of a model that a new one replaces."""
+
+    library: AdapterLibrary
+    sources: tuple[AdapterSource, ...] = ()  # as its definition gave them, in the order of their ids
+
+
 def open_library(
-    settings: ServeSettings, fitter: AdapterFitter, store: AdapterStore, progress: ProgressCallback
+    settings: ServeSettings,
+    given_sources: Sequence[AdapterSource],
+    earlier: EarlierAdapters,
+    fitter: AdapterFitter,
+    store: AdapterStore,
+    progress: ProgressCallback,
 ) -> AdapterLibrary:
-    """The library of the adapters that the settings name, once those have been fetched."""
+    """The library of the adapters that the settings name, once those have been fetched, with an admin's changes.
+
+    What an admin did to one of the settings' adapters stands if `given_sources` lists that just as before.
+    """
     sources = settings.adapters.sources
+    earlier_ids = {source: id for id, source in enumerate(earlier.sources)}
+    kept = partial(_kept_for, earlier.library.layout, settings.adapter_bytes, fitter, store)
     adapters = []
-    for id, source in enumerate(sources):
-        adapters.append(pack_source(source, fitter, settings.adapter_bytes, store, id))
+    for id, (given, source) in enumerate(zip(given_sources, sources, strict=True)):
+        old = earlier.library.by_id.get(earlier_ids.get(given, -1))
+        if old and old.is_added:
+            adapters += [replace(adapter, id=id) for adapter in kept(old)]
+        elif old or given not in earlier_ids:  # Otherwise an admin has removed it.
+            adapter = pack_source(source, fitter, settings.adapter_bytes, store, id)
+            adapters.append(replace(adapter, default_scale=old.default_scale) if old else adapter)
         progress("Packing adapters", id + 1, len(sources))
     library = AdapterLibrary(settings.adapter_bytes, fitter.layout, adapters)
+    library.next_id = len(sources)
     try:
-        AdapterChoice(library).scaled("--lora", {adapter.id: adapter.default_scale for adapter in adapters})
+        library.check_defaults("--lora", adapters)
     except InputError as error:
         raise ModelError(f"{error}: add --lora-init-without-apply") from None
+
+    for old in earlier.library.by_id.values():
+        if old.is_added and old.name not in library.by_name:
+            try:
+                for adapter in kept(old) if settings.adapters.has_names else _dropped(old, "it has no --enable-lora"):
+                    library.put(adapter)
+            except InputError as error:
+                _dropped(old, str(error))
+    library.next_id = max(library.next_id, earlier.library.next_id)
     return library
 
 
-def carry_over(
-    adapters: Iterable[RegisteredAdapter],
-    old_layout: str,
-    library: AdapterLibrary,
-    fitter: AdapterFitter,
-    store: AdapterStore,
-) -> None:
-    """Put adapters that an admin added to an earlier version of a model in a library that is not yet in use.
+def _kept_for(
+    old_layout: str, memory_bytes: int, fitter: AdapterFitter, store: AdapterStore, adapter: RegisteredAdapter
+) -> list[RegisteredAdapter]:
+    """An admin's adapter for the model's new version, if it fits. It is read again only if the matrices differ."""
+    if old_layout == fitter.layout and adapter.packed.size_bytes <= memory_bytes:
+        return [adapter]
+    try:
+        source = AdapterSource(adapter.path, adapter.name, label=adapter.label)
+        return [replace(adapter, packed=pack_source(source, fitter, memory_bytes, store).packed)]
+    except ModelError as error:
+        return _dropped(adapter, str(error))
 
-    One that does not fit is dropped. It is read from its source again only if the new version has other matrices.
-    """
-    for adapter in adapters:
-        if adapter.name in library.by_name:
-            continue  # The settings now name it.
-        try:
-            if old_layout != library.layout or adapter.packed.size_bytes > library.memory_bytes:
-                source = AdapterSource(adapter.path, adapter.name, label=adapter.label)
-                adapter = replace(adapter, packed=pack_source(source, fitter, library.memory_bytes, store).packed)
-            library.put(adapter)
-        except (ModelError, InputError) as error:
-            log.warning("the model's new version does not keep the adapter %s: %s", adapter.name, error)
+
+def _dropped(adapter: RegisteredAdapter, cause: str) -> list[RegisteredAdapter]:
+    log.warning("the model's new version does not keep the adapter %s: %s", adapter.name, cause)
+    return []

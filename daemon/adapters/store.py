@@ -43,6 +43,11 @@ class AdapterStore:
                 f"an adapter's packed copy cannot be written in {cache_folder()} ({error.strerror}): set TREADLE_CACHE"
             ) from None
 
+    def close(self) -> None:
+        """Remove every copy. The daemon's exit runs no finaliser."""
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
     def _write(self, content: memoryview, digest: str, rank: int) -> PackedAdapter:
         self._folder = self._folder or self._make_folder()
         own_folder = Path(tempfile.mkdtemp(dir=self._folder))
@@ -68,7 +73,6 @@ class AdapterStore:
             _lock_folder(folder, fcntl.LOCK_EX)
         finally:
             os.close(parent_lock)
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         return folder
 
 

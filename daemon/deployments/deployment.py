@@ -63,7 +63,7 @@ class Deployment:
         fingerprint = self.pool.config.fingerprint
         assert fingerprint
         templates = [template.source for template in (self.model.template, self.model.tool_template) if template]
-        adapters = [self.adapters.named.packed.digest] if self.adapters.named else []
+        adapters = [f"{adapter.packed.digest} {adapter.scale}" for adapter in self.adapters.for_request({})]
         parts = "\0".join([fingerprint.digest, *sorted(self.pool.worker_kinds), *templates, *adapters])
         return f"treadle-{__version__}-{hashlib.sha256(parts.encode(errors='surrogatepass')).hexdigest()[:12]}"
 

@@ -19,8 +19,7 @@ class PhraseMasks:
     """Makes the masks for one vocabulary, and caches the latest."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        self._cached_search = lru_cache(CACHED_MASKS)(self._search)
+        self._cached_search = lru_cache(CACHED_MASKS)(_PhraseSearch(vocabulary).search)
 
     def allowed_mask(self, phrases: Sequence[str], cache_scope: str) -> bytes:
         """The `EngineRequest.allowed_mask` for these phrases, in any letter case. Each scope has its own cache."""
@@ -29,13 +28,20 @@ class PhraseMasks:
         shortest_first = sorted({phrase.casefold() for phrase in phrases}, key=lambda phrase: (len(phrase), phrase))
         return self._cached_search(cache_scope, tuple(shortest_first[:SEARCHED_PHRASES]))
 
+
+class _PhraseSearch:
+    """Finds the tokens that hold a phrase."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+
     @cached_property
     def _all_token_texts(self) -> tuple[str, NDArray[np.int32]]:
         """Every token's text in one string, and the offset at which each ends."""
         texts = [piece.decode(errors="surrogateescape").casefold() + _SEPARATOR for piece in self._vocabulary.pieces]
         return "".join(texts), np.cumsum([len(text) for text in texts], dtype=np.int32)
 
-    def _search(self, _cache_scope: str, phrases: tuple[str, ...]) -> bytes:
+    def search(self, _cache_scope: str, phrases: tuple[str, ...]) -> bytes:
         text, token_ends = self._all_token_texts
         is_allowed = token_flags(self._vocabulary, True)
         for phrase in phrases:

@@ -45,8 +45,8 @@ class GrammarCompiler:
     """Makes each `EngineRequest.grammar`. It caches recent ones, since clients resend theirs with every request."""
 
     def __init__(self) -> None:
-        self._translator = Sandbox("treadle.workers.constraints.translator:translate", "", COMPILE_CPU_SECONDS)
-        self._cached_compile = lru_cache(CACHED_GRAMMARS)(self._compile_in_sandbox)
+        self._translator = _Translator()
+        self._cached_compile = lru_cache(CACHED_GRAMMARS)(self._translator.compile)
         self._cache_scope = ""
 
     def scoped(self, cache_scope: str) -> Self:
@@ -82,16 +82,23 @@ class GrammarCompiler:
     def check_prefix(self, grammar: str, prefix: str) -> None:
         """Refuse a message that is to be continued under a schema's grammar, unless it is the start of a match."""
         try:
-            self._translate("prefix", [grammar, prefix])
+            self._translator.translate("prefix", [grammar, prefix])
         except InputError as error:
             raise FieldError("messages", f"end in one to be continued, which {error}") from None
 
     def _compile(self, kind: str, text: str) -> _Compiled:
         return self._cached_compile(self._cache_scope, kind, text)
 
-    def _compile_in_sandbox(self, _cache_scope: str, kind: str, text: str) -> _Compiled:
+
+class _Translator:
+    """The sandbox in which grammars are translated. Its process ends when this object goes, so it is in no cycle."""
+
+    def __init__(self) -> None:
+        self._sandbox = Sandbox("treadle.workers.constraints.translator:translate", "", COMPILE_CPU_SECONDS)
+
+    def compile(self, _cache_scope: str, kind: str, text: str) -> _Compiled:
         try:
-            grammar = self._translate(kind, json.loads(text) if kind in _JSON_KINDS else text)
+            grammar = self.translate(kind, json.loads(text) if kind in _JSON_KINDS else text)
         except InputError as error:
             return _Compiled(complaint=str(error))
         if kind in _JSON_KINDS:
@@ -100,11 +107,11 @@ class GrammarCompiler:
             )
         return _Compiled(grammar)
 
-    def _translate(self, kind: str, source: Any) -> str:
+    def translate(self, kind: str, source: Any) -> str:
         """Call the sandbox. A failure that is not the source's fault is no `InputError`, so it is never cached."""
         for _ in range(_SANDBOX_ATTEMPTS):
             try:
-                return self._translator.call(kind, source)
+                return self._sandbox.call(kind, source)
             except (SandboxLostError, OSError) as error:
                 cause = str(error)
                 log.warning("the sandbox for grammars failed: %s", cause)

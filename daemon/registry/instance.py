@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import traceback
 from collections.abc import Hashable
 from dataclasses import replace
 from math import inf
@@ -18,6 +19,7 @@ from treadle.daemon.registry.policy import InstanceState, Phase
 from treadle.daemon.registry.services import RegistryServices
 from treadle.daemon.registry.version import ModelVersion, OpenModel
 from treadle.daemon.routing.failover import HealthTimeouts
+from treadle.daemon.system.heap import trim_heap
 from treadle.daemon.system.threads import run_in_thread
 from treadle.workers.config.fingerprint import take_fingerprint
 from treadle.workers.config.worker_config import WorkerConfig
@@ -278,8 +280,11 @@ class ModelInstance:
 
     async def _tidy_up_after_work(self) -> None:
         await asyncio.wait([self._work])
-        error = None if self._work.cancelled() else self._work.exception()
-        self.stop(error if isinstance(error, Exception) else None)
+        try:
+            self._work.result()
+        except (Exception, asyncio.CancelledError) as error:  # Its traceback would keep the vocabulary alive.
+            traceback.clear_frames(error.__traceback__)
+            self.stop(error if isinstance(error, Exception) else None)
         self._services.settle()
         if self.pool:
             self.metrics.collect(self.pool)
@@ -287,4 +292,5 @@ class ModelInstance:
             await self.pool.close()
         # The pool and this instance refer to each other, and the vocabulary should not wait for the garbage collector.
         self.client = self.pool = self._opened = self._predecessor = None
+        await trim_heap()
         asyncio.get_running_loop().call_soon(self._services.settle)

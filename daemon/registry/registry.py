@@ -94,9 +94,8 @@ class ModelRegistry:
 
     @property
     def ignores_names(self) -> bool:
-        """Whether there has only ever been one model. A removed model's clients must not get another in silence."""
-        has_named_adapters = any(model.version.settings.adapters.has_names for model in self._models.values())
-        return not (self._has_had_several or has_named_adapters)
+        """Whether there has only ever been one name. A removed model's clients must not get another in silence."""
+        return not self._has_had_several
 
     def find(self, name: str | None, policy: KeyPolicy) -> RegisteredModel:
         """The model for a request that names this one, or none. Raises `FieldError` if the key has no such model."""
@@ -172,6 +171,7 @@ class ModelRegistry:
         self, definition: ModelDefinition, model: RegisteredModel | None = None, looks_for_newer_files: bool = True
     ) -> RegisteredModel:
         """Add a model, or replace `model`, which by default is the one that was defined under this name."""
+        self._has_had_several |= definition.settings.adapters.has_names
         if model := model or self._models.get(definition.name):
             model.define(definition, looks_for_newer_files)
             return model
@@ -216,6 +216,7 @@ class ModelRegistry:
         fetches = [task for model in self._models.values() if (task := model.abandon(SHUTTING_DOWN))]
         if fetches:
             await asyncio.wait(fetches, timeout=2 * INTERRUPT_SECONDS)
+        self._services.adapter_store.close()
 
     async def tick_forever(self) -> NoReturn:
         while True:

@@ -12,7 +12,7 @@ from typing import Self, TypeVar
 
 from treadle.daemon.adapters.budget import fetch_source, with_adapters_fetched
 from treadle.daemon.adapters.library import AdapterLibrary, RegisteredAdapter
-from treadle.daemon.adapters.registration import carry_over, open_library, pack_source
+from treadle.daemon.adapters.registration import EarlierAdapters, open_library, pack_source
 from treadle.daemon.adapters.store import AdapterStore
 from treadle.daemon.cluster.interface import Cluster
 from treadle.daemon.deployments.hosting import Hosting
@@ -93,10 +93,13 @@ class ModelVersion:
     """One definition of a model. Only `fetch` downloads or converts anything, and no request ever calls it."""
 
     def __init__(self, definition: ModelDefinition, earlier: "ModelVersion | None" = None) -> None:
-        """`earlier` is the version whose added adapters this one takes over."""
+        """`earlier` is the version whose adapters an admin may have changed."""
         self.definition = definition
         self.adapters = AdapterLibrary()  # filled by `fetch`
-        self._earlier_adapters: AdapterLibrary = earlier._latest_adapters if earlier else self.adapters
+        self._earlier_adapters: EarlierAdapters = (
+            earlier._latest_adapters if earlier else EarlierAdapters(self.adapters)
+        )
+        self._keeps_adapters = False  # the earlier version's, just as they are
         self.names = definition.names
         self.settings = definition.settings  # Once it is fetched, they name only files on this machine.
         self.summary: ModelSummary | None = None  # once it is fetched
@@ -114,8 +117,10 @@ class ModelVersion:
         return self.adapters.by_name if self.is_fetched else dict.fromkeys(self.settings.adapters.names)
 
     @property
-    def _latest_adapters(self) -> AdapterLibrary:
-        return self.adapters if self.is_fetched else self._earlier_adapters
+    def _latest_adapters(self) -> EarlierAdapters:
+        if not self.is_fetched:
+            return self._earlier_adapters
+        return EarlierAdapters(self.adapters, self.definition.settings.adapters.sources)
 
     async def fetch(
         self, cluster: Cluster, opening: asyncio.Semaphore, store: AdapterStore, progress: ProgressCallback
@@ -134,7 +139,7 @@ class ModelVersion:
             self.names = (Path(self.settings.model or "").name,)
         opened = await self.open(cluster, opening)
         self.adapters = await _run_interruptibly(partial(self._open_adapters, opened, store), progress)
-        self._earlier_adapters = self.adapters  # The old library's files may now go.
+        self._earlier_adapters = EarlierAdapters(self.adapters)  # The old library's files may now go.
         self.summary = ModelSummary.of(opened)
         if self.settings.loads_on_startup:
             self._opened = opened
@@ -159,22 +164,24 @@ class ModelVersion:
         if shared := set(self.names).intersection(self.settings.adapters.names):
             raise ModelError(f"an adapter has its model's name, {min(shared)}")
         earlier = self._earlier_adapters
-        added = [adapter for adapter in earlier.by_id.values() if adapter.is_added]
-        if not (self.settings.adapter_bytes or added):
+        if not (self.settings.adapter_bytes or earlier.library.by_id) or opened.spec.is_encoder:
             return AdapterLibrary()
         fitter = AdapterFitter(opened.file, opened.spec)
-        library = open_library(self.settings, fitter, store, progress)
-        carry_over(added, earlier.layout, library, fitter, store)
-        return library
+        if self._keeps_adapters and fitter.layout == earlier.library.layout:
+            return earlier.library
+        given_sources = self.definition.settings.adapters.sources
+        return open_library(self.settings, given_sources, earlier, fitter, store, progress)
 
     def keep_files_of(self, earlier: "ModelVersion") -> None:
-        """Before `fetch`, take an earlier version's files if both name the same, so that the hub is not asked again."""
+        """Before `fetch`, take an earlier version's files if both name the same, so that none is read or fetched anew."""
         old, new = earlier.definition, self.definition
-        names_same_files = old.file_versions == new.file_versions and _for_workers(old.settings) == _for_workers(
-            new.settings
-        )
-        if earlier.is_fetched and names_same_files:
-            self.settings = _with_daemon_only_settings_of(new.settings, earlier.settings)
+        has_same_settings = _for_workers(old.settings) == _for_workers(new.settings)
+        if not (earlier.is_fetched and has_same_settings and old.file_versions == new.file_versions):
+            return
+        self._keeps_adapters = old.settings.adapters == new.settings.adapters
+        adapters_from = earlier.settings if self._keeps_adapters else new.settings
+        settings = _with_daemon_only_settings_of(new.settings, earlier.settings)
+        self.settings = replace(settings, adapters=adapters_from.adapters, adapter_bytes=adapters_from.adapter_bytes)
 
     def forget_header(self) -> None:
         """Have `open` read the files again, since no load has followed the fetch."""
@@ -197,7 +204,7 @@ def fetch_files(settings: ServeSettings, progress: ProgressCallback) -> ServeSet
 
     path = resolve_model(settings.model, settings.hf_repo, progress, check_header)
     settings = with_head_beside(settings, path, settings.hf_repo, progress)
-    if settings.adapters.is_enabled:
+    if settings.adapters.is_enabled and not settings.adapter_bytes:
         settings = with_adapters_fetched(settings, *_read_header(settings, path), progress)
     return replace(settings, model=str(path), hf_repo=None)
 

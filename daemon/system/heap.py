@@ -12,10 +12,13 @@ from treadle.daemon.system.threads import run_in_thread
 TRIM_INTERVAL_SECONDS = 30
 
 
+async def trim_heap() -> None:
+    """Calls malloc_trim, off the event loop."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
+        await run_in_thread("trim", lambda: trim(ctypes.c_size_t(0)))
+
+
 async def trim_heap_periodically() -> NoReturn:
-    """Calls malloc_trim now and then, off the event loop, until it is cancelled."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
     while True:
         await asyncio.sleep(TRIM_INTERVAL_SECONDS)
-        if trim:
-            await run_in_thread("trim", lambda: trim(ctypes.c_size_t(0)))
+        await trim_heap()

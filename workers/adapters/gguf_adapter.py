@@ -25,9 +25,7 @@ def read_gguf_adapter(path: Path, architecture: str) -> list[StoredPair]:
     for name, tensor in file.tensors.items():
         base_name, _, suffix = name.rpartition(".")
         if suffix not in ("lora_a", "lora_b"):
-            if name.endswith("_norm.weight"):  # llama.cpp's converter writes these, and llama.cpp passes over them.
-                continue
-            raise ModelError(f"the tensor {name!r} is not part of a LoRA pair")
+            raise ModelError(f"the tensor {name!r} is not part of a LoRA pair, and saved modules are not supported")
         if not is_loadable_matrix_type(tensor.type):
             raise ModelError(f"the tensor {name!r} is {tensor.type}, a type that is not supported")
         a, b = (file.tensors.get(f"{base_name}.lora_{letter}") for letter in "ab")

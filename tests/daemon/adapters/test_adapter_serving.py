@@ -207,6 +207,40 @@ def test_among_several_models_a_name_chooses_its_base_and_added_adapters_outlast
         eventually(lambda: "does not keep the adapter added" in server.log)
 
 
+def test_an_admins_changes_to_the_settings_own_adapters_outlast_an_edit_and_a_replacement(files, tmp_path, monkeypatch):
+    monkeypatch.setenv("TREADLE_CACHE", str(tmp_path / "cache"))
+    style = write_gguf_adapter(tmp_path / "style.gguf", files.pairs["style"])
+    table = {
+        "model": str(files.model),
+        "lora": [str(style)],
+        "lora-modules": [f"sql={files.sql}", f"chat={files.chat}"],
+    }
+    config = write_config(tmp_path / "models.toml", {"base": table}, threads=1)
+    with serving("--config", config, "--in-process") as server:
+        server.ask(LOAD, {"lora_name": "sql", "lora_path": str(files.new), "load_inplace": True})
+        server.ask(UNLOAD, {"lora_name": "chat"})
+        server.ask("/lora-adapters", [{"id": 0, "scale": 0.5}])
+
+        def check():
+            assert model_ids(server) == [("base", None), ("sql", "base")]
+            assert (tokens_from(server, "sql"), tokens_from(server, "base")) == (
+                files.expected(new=1),
+                files.expected(style=0.5),
+            )
+
+        assert server.request("PUT", "/models/base", table | {"parallel": 2}).status == 200
+        check()
+        style.unlink()
+        write_config(config, {"base": table | {"parallel": 2, "temp": 0.1}}, threads=1)
+        eventually(lambda: "has its new settings" in server.log)
+        check()
+        assert server.ask(LOAD, {"lora_name": "more", "lora_path": str(files.chat)})["adapter"]["id"] == 3
+
+        assert server.request("PUT", "/models/base", {"model": str(files.model)}).status == 200
+        assert server.post("/completion", GREEDY | {"model": "sql"}).status == 404
+    assert list((tmp_path / "cache/adapters-in-use").iterdir()) == []
+
+
 @pytest.mark.tier2
 def test_the_plan_counts_the_adapters_memory(files):
     def plan(*flags):
