@@ -195,6 +195,7 @@ class RequestGroup:
             self._caller.first_token_at = now
 
     def _count_finish(self, routed: RoutedRequest, finish: Finish) -> None:
+        routed.sink = lambda _: None  # In a cycle with it, this group would keep an unloaded model's vocabulary alive.
         self._finished_count += 1
         self._release_reservations(keep=len(self._requests) - self._finished_count)
         self._metrics.count_finished(routed, finish, monotonic())

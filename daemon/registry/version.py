@@ -173,7 +173,7 @@ class ModelVersion:
         return open_library(self.settings, given_sources, earlier, fitter, store, progress)
 
     def keep_files_of(self, earlier: "ModelVersion") -> None:
-        """Before `fetch`, take an earlier version's files if both name the same, so that none is read or fetched anew."""
+        """Before `fetch`, take an earlier version's files if both name the same, so that none is fetched anew."""
         old, new = earlier.definition, self.definition
         has_same_settings = _for_workers(old.settings) == _for_workers(new.settings)
         if not (earlier.is_fetched and has_same_settings and old.file_versions == new.file_versions):
