@@ -51,8 +51,9 @@ def assert_serves_once_installed(requirement, folder, monkeypatch):
         reply = server.ask("/v1/completions", {"prompt": "one two", "max_tokens": 5, "ignore_eos": True})
         page = server.request("GET", "/", headers={"Accept": "text/html"})
         assert page.raw == (ROOT / "daemon/console/static/index.html").read_bytes()
-        for file in (ROOT / "daemon/console/static").glob("*.js"):
-            assert server.get(f"/console/static/{file.name}").raw == file.read_bytes()
+        static = ROOT / "daemon/console/static"
+        for file in [*static.rglob("*js"), *static.rglob("LICENSE*")]:
+            assert server.get(f"/console/static/{file.relative_to(static)}").raw == file.read_bytes()
     assert reply["usage"]["completion_tokens"] == 5
 
 

@@ -137,6 +137,7 @@ def _describe(placed: _PlacedWorker) -> Json:
         "error": status.error or None,
         "warning": status.warning or None,
         "restarts": worker.restarts,
+        "last_loss": worker.last_loss._asdict() if worker.last_loss else None,
         "slots": status.slots,
         "busy_slots": pool.router.busy_slots(worker.id),
         "request_tokens": status.request_tokens,

@@ -28,13 +28,14 @@ from treadle.daemon.settings.flags.memory import MemoryFlags, parse_bytes
 from treadle.daemon.settings.flags.rope import RopeFlags
 from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.system.machine import inspect_machine
+from treadle.kernels.batch import PAGE_TOKENS
 from treadle.workers.models.rope import MAX_CONTEXT_TOKENS, RopeOptions
 from treadle.workers.protocol.errors import InputError, TreadleError
 
 MAX_GPUS = 16
 MAX_HEAD_DIM = 4096
 MAX_TEXT_CHARACTERS = 256
-PLOTTED_POOL_TOKENS = tuple(1 << power for power in range(9, 19))
+PLOTTED_POOL_POWERS = (9, 18)  # of two: the least range of the plot, which widens to hold the plan itself
 PLOTTED_CONTEXT_COUNT = 25
 
 
@@ -165,11 +166,20 @@ def _plan_reply(form: PlanForm, model: ServedModel) -> Json:
         total_bytes = sum(segment["bytes"] for segment in varied["placement"])
         return {"bytes": total_bytes} | {key: varied[key] for key in ("pool_tokens", "gpu_layers", "gpu_bytes")}
 
+    report = plan_report(model.file, settings, machine, free_bytes)
     return {
-        "report": plan_report(model.file, settings, machine, free_bytes),
+        "report": report,
         "flags": _serve_flags(form, gpu_count=len(sizes)),
-        "pools": [plot_point(pool_tokens) for pool_tokens in PLOTTED_POOL_TOKENS],
+        "pools": [plot_point(pool_tokens) for pool_tokens in _plotted_pool_tokens(report["pool_tokens"])],
     }
+
+
+def _plotted_pool_tokens(planned_tokens: int) -> list[int]:
+    """Powers of two, from one below the plan's pool to one above it."""
+    power_above = planned_tokens.bit_length()
+    lowest = max(PAGE_TOKENS.bit_length() - 1, min(PLOTTED_POOL_POWERS[0], power_above - 2))
+    highest = max(PLOTTED_POOL_POWERS[1], power_above)
+    return [1 << power for power in range(lowest, highest + 1)]
 
 
 def _serve_flags(form: PlanForm, gpu_count: int) -> str:

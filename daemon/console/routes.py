@@ -1,13 +1,15 @@
 """The web console's files, and what its pages ask of the daemon beyond the public routes."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
+from importlib.resources.abc import Traversable
 
 from aiohttp import web
 
-from treadle.daemon.console import forms
+from treadle.daemon.console import forms, session
 from treadle.daemon.fields.sampling import describe_sampling
 from treadle.daemon.http.request_context import deployment_of, registry_of
 from treadle.daemon.http.routes import Route
@@ -16,7 +18,14 @@ from treadle.daemon.system.threads import run_in_thread
 from treadle.workers.protocol.sampling_params import DEFAULT_ORDER, SAMPLING_PARAMS
 from treadle.workers.sampling.stages import SAMPLERS
 
-CONTENT_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+CONTENT_TYPES = {
+    "html": "text/html",
+    "css": "text/css",
+    "js": "text/javascript",
+    "mjs": "text/javascript",
+    "svg": "image/svg+xml",
+    "txt": "text/plain",
+}
 SECURITY_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
     "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
@@ -40,11 +49,19 @@ class _StaticFile:
 def _static_files() -> dict[str, _StaticFile]:
     """The console's files by name. A name from a request is only ever a key here, and never a path."""
     files = {}
-    for file in resources.files("treadle.daemon.console.static").iterdir():
+    for name, file in _walk(resources.files("treadle.daemon.console.static")):
         if content_type := CONTENT_TYPES.get(file.name.rpartition(".")[2]):
             data = file.read_bytes()
-            files[file.name] = _StaticFile(data, content_type, hashlib.sha256(data).hexdigest()[:16])
+            files[name] = _StaticFile(data, content_type, hashlib.sha256(data).hexdigest()[:16])
     return files
+
+
+def _walk(folder: Traversable, prefix: str = "") -> Iterator[tuple[str, Traversable]]:
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            yield from _walk(entry, f"{prefix}{entry.name}/")
+        else:
+            yield prefix + entry.name, entry
 
 
 async def static_file(request: web.Request) -> web.StreamResponse:
@@ -121,7 +138,17 @@ def _slot_state(routed: RoutedRequest | None) -> str:
 
 ROUTES = (
     Route("GET", "/", home_page, access="open", model_use="none"),
-    Route("GET", "/console/static/{name}", static_file, access="open", logging="polled", model_use="none"),
+    Route("GET", "/console/static/{name:.+}", static_file, access="open", logging="polled", model_use="none"),
+    Route(
+        "POST",
+        "/console/session",
+        session.session,
+        session.SessionForm.spellings(),
+        access="open",
+        logging="polled",
+        model_use="none",
+    ),
+    Route("GET", "/console/queue", session.queue_place, logging="polled", model_use="none", follows_generation=True),
     Route("GET", "/console/about", about, logging="polled", model_use="description"),
     Route("GET", "/console/activity", activity, access="admin", logging="polled", model_use="registry"),
     Route("POST", "/console/rope", forms.rope, forms.RopeForm.spellings(), logging="polled", model_use="description"),

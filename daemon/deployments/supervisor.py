@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from treadle.daemon.cluster.errors import NodeLostError, one_line
 from treadle.daemon.cluster.interface import WorkerConnection, WorkerResources
@@ -29,6 +29,13 @@ WorkerGoal = Literal[
 ReportHandler = Callable[["WorkerSupervisor", ReportFrame], None]
 
 
+class WorkerLoss(NamedTuple):
+    """When and why a worker was lost."""
+
+    at: float  # Unix time
+    cause: str
+
+
 class WorkerSupervisor:
     """What the operator sees as one worker: an id that stays while the processes behind it are replaced.
 
@@ -42,6 +49,7 @@ class WorkerSupervisor:
         self.connection: WorkerConnection | None = None
         self.goal: WorkerGoal = "serve"
         self.restarts = 0
+        self.last_loss: WorkerLoss | None = None  # which outlasts the restart, unlike the status's error
         self.gpu_layout: GpuLayout | None = None  # which its next worker keeps, so that it gives the same bits
         self.max_threads: int | None = None  # the limit that its worker was last sent
         self.was_killed = False  # its last worker's process died without reporting a cause

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +11,7 @@ from typing import NoReturn, Protocol
 
 from treadle.daemon.accounting.ledger import Ledger
 from treadle.daemon.cluster.interface import WorkerConnection, WorkerResources
-from treadle.daemon.deployments.supervisor import WorkerGoal, WorkerSupervisor
+from treadle.daemon.deployments.supervisor import WorkerGoal, WorkerLoss, WorkerSupervisor
 from treadle.daemon.routing.autoscaler import Autoscaler
 from treadle.daemon.routing.failover import HealthTimeouts, RestartBackoff, WorkerExit
 from treadle.daemon.routing.routed_request import RoutedRequest
@@ -269,6 +270,7 @@ class WorkerPool:
             delay_seconds = backoff.delay_after(worker_exit, lifetime_seconds, worker.status.generated_tokens)
             self._handle_exit(worker, worker_exit)
             if worker_exit.is_failure:
+                worker.last_loss = WorkerLoss(time.time(), worker_exit.cause)
                 _log_loss(worker, worker_exit.cause, delay_seconds)
             self._notify_changed()
             await self._wait_to_restart(worker, delay_seconds)

@@ -67,6 +67,11 @@ def _identify(request: web.Request, keys: list[str]) -> None:
         caller.forwarding_digest = forwarding_digest(request.headers.getall("X-Forwarded-For", ()), other_headers)
 
 
+def may_watch(request: web.Request) -> bool:
+    """Whether the caller may use the routes that show every tenant's activity."""
+    return not _admin_refusal(request, changes_server=False)
+
+
 def may_control(request: web.Request) -> bool:
     """Whether the caller may use the routes that change the server."""
     return not _admin_refusal(request, changes_server=True)

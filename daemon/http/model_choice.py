@@ -83,14 +83,15 @@ async def using(request: web.Request, model: RegisteredModel) -> AsyncIterator[M
     context = request[CONTEXT]
     if not registry_of(request).settings.loads_on_demand and model.status in ("unloaded", "downloading"):
         raise FieldError("model", "is not loaded, and --no-models-autoload leaves that to an admin: see /models/load")
-    with context.account.preparing_call():
-        instance = await model.acquire()
-    try:
-        assert instance.client
-        _give_client(request, instance.client)
-        yield instance
-    finally:
-        model.release(instance)
+    with context.server.model_calls.tracking(context.caller, model) as call:
+        with context.account.preparing_call():
+            instance = call.instance = await model.acquire()
+        try:
+            assert instance.client
+            _give_client(request, instance.client)
+            yield instance
+        finally:
+            model.release(instance)
 
 
 def _give_client(request: web.Request, client: EngineClient) -> None:

@@ -15,6 +15,7 @@ from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.generation.caller import Caller
 from treadle.daemon.generation.engine_client import EngineClient
 from treadle.daemon.http.body_budget import BodyBudget
+from treadle.daemon.http.model_calls import ModelCalls
 from treadle.daemon.http.routes import Route
 from treadle.daemon.http.unknown_fields import UnknownFieldLog
 from treadle.daemon.registry.registry import ModelRegistry
@@ -39,6 +40,7 @@ class ServerState:
     response_counts: Counter[tuple[str, int]] = field(default_factory=Counter)  # by route and status
     threads: ThreadPools = field(default_factory=ThreadPools)
     unknown_fields: UnknownFieldLog = field(default_factory=UnknownFieldLog)
+    model_calls: ModelCalls = field(default_factory=ModelCalls)
     bodies: BodyBudget = field(init=False)
 
     def __post_init__(self) -> None:

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from treadle.daemon.preprocessing.rerank_formats import RerankFormat, rerank_format_of
 from treadle.workers.files.gguf import own_keys
@@ -15,6 +15,21 @@ from treadle.workers.protocol.errors import InputError
 from treadle.workers.protocol.requests import Pooling
 from treadle.workers.text.chat.template import ChatTemplate
 from treadle.workers.text.tokenizer import Tokenizer
+
+ModelTask = Literal["generation", "embedding", "reranking"]
+
+
+def task_of(file: ModelFile, spec: ModelSpec) -> ModelTask:
+    """What a model is made for. One that is made to generate may give embeddings too."""
+    pooling = read_pooling(file, spec)
+    if pooling == "rank":
+        return "reranking"
+    return "generation" if pooling is None and _can_generate(file, spec) else "embedding"
+
+
+def _can_generate(file: ModelFile, spec: ModelSpec) -> bool:
+    has_output_head = file.flag(own_keys.HAS_OUTPUT_HEAD, True) and "cls.output.weight" not in file.tensors
+    return has_output_head and not spec.is_encoder
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +59,6 @@ class ServedModel:
         tool_source = "" if template_source else file.text("tokenizer.chat_template.tool_use", "")
         tool_template = ChatTemplate(tool_source, tokenizer) if tool_source.strip() else None
         pooling = read_pooling(file, spec)
-        has_output_head = file.flag(own_keys.HAS_OUTPUT_HEAD, True) and "cls.output.weight" not in file.tensors
         return cls(
             names=names,
             path=file.path,
@@ -59,7 +73,7 @@ class ServedModel:
             sampling_defaults=sampling_defaults(file),
             pooling=pooling,
             rerank_format=rerank_format_of(file, spec, tokenizer),
-            can_generate=has_output_head and not spec.is_encoder,
+            can_generate=_can_generate(file, spec),
         )
 
     @property

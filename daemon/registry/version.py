@@ -16,6 +16,7 @@ from treadle.daemon.adapters.registration import EarlierAdapters, open_library, 
 from treadle.daemon.adapters.store import AdapterStore
 from treadle.daemon.cluster.interface import Cluster
 from treadle.daemon.deployments.hosting import Hosting
+from treadle.daemon.preprocessing.served_model import ModelTask, task_of
 from treadle.daemon.settings.catalogue import ModelDefinition
 from treadle.daemon.settings.draft_files import with_head_beside, with_named_draft
 from treadle.daemon.settings.flags.adapters import AdapterSource
@@ -57,6 +58,7 @@ class ModelSummary:
     """What a list of models shows. It is kept while the model is unloaded, so it is small."""
 
     architecture: str
+    task: ModelTask
     quantisation: str
     parameters: int
     weight_bytes: int
@@ -76,6 +78,7 @@ class ModelSummary:
         files_digest = hashlib.sha256(ascii({**opened.file.stamps, **opened.draft_stamps}).encode()).hexdigest()
         return cls(
             spec.architecture,
+            task_of(opened.file, spec),
             spec.quantisation,
             spec.parameters,
             spec.weight_bytes,

@@ -131,10 +131,17 @@ def _recommend(native: RopeSettings, tokens: int) -> _Recommendation:
         method = AUTOMATIC_METHOD
         reason = "which needs no fine-tuning"
     factor = tokens / native.context_tokens
-    advice = f"For {factor:.3g} times the model's context, start with {method}, {reason}."
+    advice = f"For {_in_words(factor)} the model's context, start with {method}, {reason}."
     if factor > MAX_COHERENT_FACTOR:
         advice += f" Few models stay coherent beyond {MAX_COHERENT_FACTOR} times their context without fine-tuning."
     return _Recommendation(method, f"{advice} --tune measures the best setting.")
+
+
+def _in_words(factor: float) -> str:
+    """A factor above 1, as the words that stand before "the model's context"."""
+    if factor < 1.01:
+        return "a little more than"
+    return f"{factor:.3g} times" if factor < 100 else f"{factor:,.0f} times"
 
 
 def _judge_setting(covered_tokens: int, wanted_tokens: int | None) -> str:

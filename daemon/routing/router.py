@@ -126,6 +126,13 @@ class Router:
         worker = self._workers.get(worker_id)
         return len(worker.running) if worker else 0
 
+    def place_in_queue(self, requests: Collection[RoutedRequest]) -> int | None:
+        """The place, from 1, of the foremost of these requests as the queue stands now. None if none is queued."""
+        wanted = set(requests)
+        is_owed = partial(is_owed_slot, share_slots=self._share_slots, now=self._clock())
+        places = (place for place, routed in enumerate(self._queue.in_order(is_owed), 1) if routed in wanted)
+        return next(places, None)
+
     def has_peer_of_same_kind(self, worker_id: int) -> bool:
         """Whether another worker that gives the same bits accepts requests."""
         worker = self._workers.get(worker_id)

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -23,6 +24,7 @@ class Proxy(ThreadingHTTPServer):
         self.key: str | None = None  # the API key that it demands
         self.seen: list[tuple[str, Any]] = []  # each request's path and JSON body
         self.deltas: list[dict[str, str]] | None = None  # the next chat's answer, in place of the model's
+        self.pause_seconds = 0.0  # after each of those
         self.hangs = False  # after those, until the client leaves
         self.left = threading.Event()  # set when it has
 
@@ -45,7 +47,7 @@ class _ProxyHandler(BaseHTTPRequestHandler):
         else:
             proxy.seen.append((path, body and json.loads(body)))
             with suppress(ConnectionError):
-                if proxy.deltas is not None and "chat/" in path:
+                if proxy.deltas is not None and path.endswith("/chat/completions"):
                     self._dictate()
                 else:
                     self._forward(path, body)
@@ -54,6 +56,8 @@ class _ProxyHandler(BaseHTTPRequestHandler):
 
     def _forward(self, path: str, body: bytes | None) -> None:
         sent_headers = {"Content-Type": "application/json", "Accept": self.headers.get("Accept", "*/*")}
+        if request_id := self.headers.get("X-Request-Id"):
+            sent_headers["X-Request-Id"] = request_id
         sending = self.server.daemon.sending(self.command, path, body, sent_headers)
         with sending as connection, connection.getresponse() as response:
             headers = [(name, value) for name, value in response.getheaders() if name != "Transfer-Encoding"]
@@ -69,6 +73,7 @@ class _ProxyHandler(BaseHTTPRequestHandler):
         self._send_head(200, [("Content-Type", "text/event-stream")])
         for delta in deltas:
             self._send_event({"choices": [{"delta": delta, "finish_reason": None}]})
+            time.sleep(proxy.pause_seconds)
         if hangs:
             with suppress(ConnectionError):
                 self.rfile.read()

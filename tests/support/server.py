@@ -201,9 +201,9 @@ def starting(*flags: object, port: int | None = None, command: Sequence[str] = T
 
 
 @contextmanager
-def serving(*flags: object, command: Sequence[str] = TREADLE) -> Iterator[Server]:
+def serving(*flags: object, port: int | None = None, command: Sequence[str] = TREADLE) -> Iterator[Server]:
     """A ready daemon, which must never log a traceback."""
-    with starting(*flags, command=command) as server:
+    with starting(*flags, port=port, command=command) as server:
         server.wait_until_ready()
         yield server
         assert "Traceback" not in server.log, server.log

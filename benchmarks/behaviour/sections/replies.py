@@ -23,7 +23,7 @@ from benchmarks.behaviour.outcomes import leaves, reply_outcome, stream_events
 GET_ROUTES = """
     /health /v1/health /readyz /livez /props /slots /workers /metrics /v1/models /models /v1/models/tiny
     /v1/models/other/name /lora-adapters / /console/static/main.js /console/static/base.css /console/static/icon.svg
-    /console/static/missing.js /console/about /console/activity /api/extra/generate/check /api/v1/model
+    /console/static/missing.js /console/about /console/activity /console/queue /api/extra/generate/check /api/v1/model
     /api/v1/info/version /api/extra/version /api/v1/config/max_length /api/v1/config/max_context_length
     /api/extra/true_max_context_length /api/v1/config/soft_prompt /api/v1/config/soft_prompts_list /api/extra/perf
     /api/version /api/tags /api/ps /v1/responses/none /v1/responses/none/input_items /nowhere /api/nowhere
@@ -57,6 +57,7 @@ POST_ROUTES: dict[str, Any] = {
     "/tokenize": {"content": "Hello é", "with_pieces": True},
     "/detokenize": {"tokens": [1, 300, 68]},
     "/api/extra/detokenize": {"ids": [1, 300, 68]},
+    "/console/session": {"key": "sesame", "salt": "pepper"},
     "/console/rope": {"ctx": 16384},
     "/console/plan": {"ctx_size": 4096, "parallel": 2, "batch_size": 64, "gpu_memory": "1GiB"},
 }

@@ -1,69 +1,119 @@
-// The console's entry point: it switches between the views, watches the daemon's health, and keeps the theme.
+// The console's entry point: it starts the views and switches between them, watches the daemon, and keeps the theme.
 
-import { fetchJson, askForKey } from "./api.js";
-import { startChat } from "./chat.js";
-import { $, sleep, stored } from "./dom.js";
-import { startLive } from "./live.js";
-import { startMemory } from "./memory.js";
-import { startRope } from "./rope.js";
+import { fetchJson } from "./api/client.js";
+import { ModelList } from "./api/models.js";
+import { Session } from "./api/session.js";
+import { ChatView } from "./chat/view.js";
+import { $, setText, sleep } from "./render/dom.js";
+import { Database } from "./store/database.js";
+import { eraseDeleted } from "./store/library.js";
+import { stored } from "./store/local.js";
+import { KeyDialog } from "./views/key-dialog.js";
+import { LiveView } from "./views/live.js";
+import { memoryView } from "./views/memory.js";
+import { ModelsView } from "./views/models.js";
+import { ropeView } from "./views/rope.js";
 
-const HEALTH_SECONDS = 5;
+const POLL_SECONDS = 5;
+const STORAGE_PROBLEMS = {
+  full: "This browser's storage is full, so new messages are not being saved. Export your conversations, and delete some to make room.",
+  blocked: "This browser is not letting the console save conversations, so they may be lost when this tab closes. Export them to keep them.",
+  newer: "A later release of Treadle stored the conversations in this browser. They are safe, but cannot be shown, and new ones are not being saved.",
+};
 
-// Each view starts when it is first shown, and may return what to do at every showing.
-const views = { chat: startChat, live: startLive, rope: startRope, memory: startMemory };
-const started = new Map();
-let about = null; // the reply of console/about, once the daemon is ready
+function keepTheme() {
+  const theme = stored("localStorage", "theme");
+  const root = document.documentElement;
+  root.dataset.theme = theme.get() ?? "";
+  $("#theme").addEventListener("click", () => {
+    // Switching back to the system's choice follows the system again.
+    const other = matchMedia("(prefers-color-scheme: dark)").matches ? "light" : "dark";
+    root.dataset.theme = root.dataset.theme === other ? "" : other;
+    theme.set(root.dataset.theme);
+  });
+}
 
-function showView() {
-  const name = Object.hasOwn(views, location.hash.slice(1)) ? location.hash.slice(1) : "chat";
-  for (const link of document.querySelectorAll("nav a")) {
-    const isShown = link.hash === `#${name}`;
-    $(link.hash).hidden = !isShown;
-    link.ariaCurrent = isShown ? "page" : null;
-    if (isShown) document.title = `${link.textContent} · Treadle`;
-  }
-  if (!about) return;
-  if (!started.has(name)) started.set(name, views[name](about));
-  started.get(name)?.();
+function warnOfStorage(database, chat) {
+  const draw = () => {
+    $("#storage-warning").hidden = !database.problem;
+    setText($("#storage-warning p"), STORAGE_PROBLEMS[database.problem] ?? "");
+  };
+  database.addEventListener("problem", draw);
+  $("#storage-warning button").addEventListener("click", () => chat.exportAll());
+  draw();
+}
+
+/** Each view has `show`, which is called whenever it comes into sight, and again when the user's keys or rights change. */
+function switchViews(views, session) {
+  const showView = () => {
+    const name = Object.hasOwn(views, location.hash.slice(1)) ? location.hash.slice(1) : "chat";
+    for (const link of document.querySelectorAll("nav a")) {
+      const isShown = link.hash === `#${name}`;
+      $(link.hash).hidden = !isShown;
+      link.ariaCurrent = isShown ? "page" : null;
+      if (isShown) document.title = `${link.textContent} · Treadle`;
+    }
+    if (session.user) views[name].show();
+  };
+  addEventListener("hashchange", showView);
+  session.addEventListener("change", showView);
+  showView();
 }
 
 function setStatus(text, state) {
-  const status = $("#status");
-  if (status.textContent !== text) status.textContent = status.title = text;
-  status.dataset.state = state;
+  setText($("#status"), text);
+  $("#status").title = text;
+  $("#status").dataset.state = state;
 }
 
-/** Waits for the daemon to be ready, and from then on polls its health. */
-async function watchHealth() {
-  for (let mayAsk = true; ; await sleep(about ? HEALTH_SECONDS : 1)) {
-    if (about && document.hidden) continue;
+function keyLabel({ user, key, holdsKey }) {
+  if (user.needs_key || !holdsKey) return "Enter key";
+  return key ? user.name || "Your key" : "Admin key";
+}
+
+/** Keeps the session, the list of models and the header's status up to date. */
+async function watchDaemon({ session, models, keyDialog }) {
+  let isSessionStale = true;
+  async function poll() {
     try {
-      if (about) await fetchJson("health", { mayAsk: false });
-      else {
-        about = await fetchJson("console/about", { mayAsk });
-        $("main").inert = false;
-        showView();
-      }
-      setStatus(about.model, "ready");
-      $("#unlock").hidden = true;
+      if (isSessionStale) await session.refresh();
+      isSessionStale = session.user.needs_key; // The daemon's keys may change.
+      await models.refresh();
+      if (session.user.needs_key) return setStatus("A key is needed", "waiting");
+      await fetchJson("health", { key: session.key });
+      setStatus("Ready", "ready");
     } catch (error) {
+      isSessionStale = true;
       setStatus(error.message, error.status === 503 ? "waiting" : "failed");
-      $("#unlock").hidden = !error.needsKey;
-      mayAsk &&= !error.needsKey;
     }
+  }
+
+  let neededKey = false;
+  session.addEventListener("change", () => {
+    const { user, holdsKey } = session;
+    $("#open-key").hidden = !user.has_keys && !holdsKey;
+    setText($("#open-key"), keyLabel(session));
+    if (user.needs_key && !neededKey) keyDialog.open();
+    if (!user.needs_key && neededKey) $("#key-dialog").close();
+    neededKey = user.needs_key;
+    isSessionStale = false;
+    poll();
+  });
+  $("#open-key").addEventListener("click", () => keyDialog.open());
+  document.addEventListener("visibilitychange", () => document.hidden || poll());
+  for (await poll(); ; ) {
+    const isSettled = $("#status").dataset.state === "ready" || session.user?.needs_key;
+    await sleep(isSettled ? POLL_SECONDS : 1);
+    if (!document.hidden || !session.user) await poll();
   }
 }
 
-const theme = stored("localStorage", "theme");
-const root = document.documentElement;
-root.dataset.theme = theme.get() ?? "";
-$("#theme").addEventListener("click", () => {
-  // Switching back to the system's choice follows the system again.
-  const other = matchMedia("(prefers-color-scheme: dark)").matches ? "light" : "dark";
-  theme.set((root.dataset.theme = root.dataset.theme === other ? "" : other));
-});
-$("#unlock").addEventListener("click", () => askForKey($("#status").textContent));
-$("main").inert = true;
-addEventListener("hashchange", showView);
-showView();
-watchHealth();
+keepTheme();
+const database = await Database.open();
+await eraseDeleted(database);
+const session = new Session(database);
+const app = { database, session, models: new ModelList(session), keyDialog: new KeyDialog(session) };
+const chat = new ChatView(app);
+warnOfStorage(database, chat);
+switchViews({ chat, models: new ModelsView(app), live: new LiveView(app), rope: ropeView(app), memory: memoryView(app) }, session);
+watchDaemon(app);

@@ -83,6 +83,7 @@ def _meta(summary: ModelSummary) -> Json:
         "n_params": summary.parameters,
         "size": summary.weight_bytes,
         "ftype": summary.quantisation,
+        "task": summary.task,
     }
 
 

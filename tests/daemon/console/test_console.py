@@ -1,9 +1,12 @@
 """The console's routes, without a browser."""
 
+import hashlib
 import random
 import re
 
 import pytest
+
+from tests.support.server import eventually
 
 
 def test_the_page_and_all_that_it_names_are_served_under_a_strict_policy(tiny_server):
@@ -16,7 +19,9 @@ def test_the_page_and_all_that_it_names_are_served_under_a_strict_policy(tiny_se
     assert tiny_server.request("GET", "/", headers=revisit).status == 304
 
 
-@pytest.mark.parametrize("name", ["__init__.py", "..%2Fapi%2Fconsole.py", "%00", "absent.js"])
+@pytest.mark.parametrize(
+    "name", ["__init__.py", "..%2Fapi%2Fconsole.py", "%00", "absent.js", "store", "store/..%2F..%2Froutes.py"]
+)
 def test_only_the_static_files_are_served(tiny_server, name):
     assert tiny_server.get(f"/console/static/{name}").status == 404
 
@@ -70,3 +75,38 @@ def test_cache_hits_add_up_what_the_answers_report(tiny_server):
     cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
     assert after["prompt_tokens"] - before["prompt_tokens"] == 2 * usages[0]["prompt_tokens"]
     assert after["cached_tokens"] - before["cached_tokens"] == cached > 0
+
+
+@pytest.mark.parametrize("pool_tokens", [64, 4096, 3_000_000])
+def test_the_plotted_pools_lie_on_both_sides_of_the_plan(tiny_server, pool_tokens):
+    pools = tiny_server.ask("/console/plan", {"ctx_size": pool_tokens, "gpu_memory": "8GiB,8GiB"})["pools"]
+    assert pools[0]["pool_tokens"] < pool_tokens < pools[-1]["pool_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("ctx", "words"), [(4097, "a little more than"), (6144, "1.5 times"), (1 << 24, "4,096 times")]
+)
+def test_the_advice_gives_its_factor_in_plain_words(tiny_server, ctx, words):
+    report = tiny_server.ask("/console/rope", {"ctx": ctx, "trained_ctx": 4096})["report"]
+    assert report["advice"][0].startswith(f"For {words} the model's context")
+
+
+def test_a_keys_digest_is_scrypt_under_the_browsers_salt_and_needs_a_valid_key(agent_server):
+    form = {"key": "first", "salt": "pepper"}
+    expected = hashlib.scrypt(b"first", salt=b"pepper", n=16384, r=8, p=1, dklen=16).hex()
+    session = agent_server.ask("/console/session", form)
+    assert (session["key_digest"], session["may_watch"], session["default_model"]) == (expected, False, "tiny")
+    assert agent_server.with_key("wrong").post("/console/session", form).status == 401
+    assert agent_server.with_key(None).ask("/console/session", None) == {"needs_key": True, "has_keys": True}
+
+
+def test_only_its_own_tenant_is_told_a_calls_place_in_the_queue(agent_server):
+    body = {"prompt": "one", "ignore_eos": True, "max_tokens": 8000, "n": 2, "stream": True}
+    headers = {"Authorization": "Bearer first", "X-Request-Id": "mine"}
+    with (
+        agent_server.stream("/v1/completions", body),
+        agent_server.sending("POST", "/v1/completions", body | {"n": 1}, headers),
+    ):
+        eventually(lambda: agent_server.get("/console/queue?id=mine").json == {"waits_for": "slot", "place": 1})
+        assert agent_server.with_key("second").get("/console/queue?id=mine").json["place"] is None
+    eventually(lambda: agent_server.get("/console/queue?id=mine").json["place"] is None)

@@ -95,7 +95,7 @@ def test_every_route_needs_a_key_but_the_few_that_the_manual_names(server, of):
         return {path.rstrip("/"): client.request(*route).status for path, route in urls.items()}
 
     assert {path for path, status in statuses(server).items() if status != 401} == {
-        *("", "/console/static/{name}", "/health", "/v1/health", "/livez", "/readyz"),
+        *("", "/console/static/{name:.+}", "/console/session", "/health", "/v1/health", "/livez", "/readyz"),
         *("/api/extra/version", "/api/v1/info/version", "/api/v1/model"),
     }
     assert {path for path, status in statuses(of("alice")).items() if status in (401, 403)} == {

@@ -1,12 +1,14 @@
 // The live view: throughput, the queue, and each worker's slots and KV pages, sampled every second.
 
-import { fetchJson } from "./api.js";
-import { $, bytes, count, el, patch, sleep, percent } from "./dom.js";
-import { bar, figures, legend, plot } from "./plot.js";
+import { fetchJson } from "../api/client.js";
+import { $, el, patch, setText, sleep } from "../render/dom.js";
+import { bytes, count, counted, moment, percent } from "../render/numbers.js";
+import { bar, figures, legend, plot } from "../render/plot.js";
 
 const SHOWN_SECONDS = 60;
 const MAX_GAP_SECONDS = 10; // a rate over a longer silence would say nothing about now
 const MAX_DRAWN_SLOTS = 256;
+const MAX_SHOWN_LOSSES = 10;
 
 const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
 
@@ -25,13 +27,13 @@ function workerCard(worker, slots = []) {
   const { used_pages: used, cached_pages: cached, total_pages: total } = worker;
   const pages = `${count(used)} in use and ${count(cached)} cached, of ${count(total)}`;
   const devices = worker.placement.map((run) => `${run.layers} layers on ${run.device === "cpu" ? "the CPU" : run.name}, ${bytes(run.bytes)}`);
-  const counts = [`${count(worker.generated_tokens)} tokens generated`, `${count(worker.preemptions)} preemptions`, `${count(worker.restarts)} restarts`];
+  const counts = [`${counted(worker.generated_tokens, "token")} generated`, counted(worker.preemptions, "preemption"), counted(worker.restarts, "restart")];
   const heading = (name, value) => el("p", { class: "row" }, el("b", {}, name), el("span", { class: "hint" }, value));
   return el(
     "article",
     { class: "card worker" },
     el("div", { class: "row" }, el("h3", {}, `Worker ${worker.id}`), el("span", { class: `badge ${worker.state}` }, worker.state)),
-    el("p", { class: "hint" }, [...devices, worker.kernels, worker.node].filter(Boolean).join(" · ")),
+    el("p", { class: "hint" }, [worker.model, ...devices, worker.kernels, worker.node].filter(Boolean).join(" · ")),
     (worker.error || worker.warning) && el("p", { class: "error" }, worker.error || worker.warning),
     heading("Slots", `${worker.busy_slots} of ${worker.slots} busy`),
     el("div", { class: "slots" }, slots.slice(0, MAX_DRAWN_SLOTS).map(slotCell)),
@@ -50,7 +52,7 @@ function draw({ workers, activity, seconds }, rates) {
   const ready = workers.filter((worker) => worker.state === "ready");
   const tiles = [
     ["Tokens/s", speed, "generated"],
-    ["Busy slots", count(sum(ready, (worker) => worker.busy_slots)), `of ${count(sum(ready, (worker) => worker.slots))}`],
+    ["Busy slots", count(sum(workers, (worker) => worker.busy_slots)), `of ${count(sum(workers, (worker) => worker.slots))}`],
     ["Queue", count(activity.queued), "waiting for a slot"],
     ["Cache hits", prompts ? percent(cached / prompts) : "–", prompts ? `of ${count(prompts)} prompt tokens` : "of prompt tokens"],
     ["Workers", count(ready.length), `ready, of ${count(workers.length)}`],
@@ -66,33 +68,50 @@ function draw({ workers, activity, seconds }, rates) {
   patch($("#workers"), workers.map((worker) => workerCard(worker, activity.slots[worker.id])));
 }
 
-/** Returns the function that starts the sampling. Once opened it keeps sampling, so that the plots cover a chat in the other view. */
-export function startLive() {
-  let before = null;
-  let rates = [];
-  let isRunning = false;
+function drawLosses(losses) {
+  const latest = losses.sort((a, b) => b.at - a.at).slice(0, MAX_SHOWN_LOSSES);
+  const line = ({ id, model, at, cause }) => el("li", {}, `Worker ${id} of ${model} was lost at ${moment(1000 * at)}: ${cause}`);
+  $("#losses").hidden = !latest.length;
+  patch($("#losses ul"), latest.map(line));
+}
 
-  async function sample() {
-    const options = { mayAsk: !$("#live").hidden };
-    const [workers, activity] = await Promise.all([fetchJson("workers", options), fetchJson("console/activity", options)]);
-    const now = { workers, activity, seconds: performance.now() / 1000 };
-    if (before && now.seconds - before.seconds < MAX_GAP_SECONDS) {
-      rates.push({ seconds: now.seconds, generated: rate(now, before, "generated_tokens"), computed: rate(now, before, "computed_tokens") });
-    } else rates = [];
-    rates = rates.filter((past) => now.seconds - past.seconds <= SHOWN_SECONDS);
-    before = now;
-    if (!$("#live").hidden) draw(now, rates);
+/** Once opened it keeps sampling, so that the plots cover a chat in the other view. */
+export class LiveView {
+  #app;
+  #before = null;
+  #rates = [];
+  #losses = new Map(); // all that were seen, since the daemon tells only of each worker's last, and a worker may leave
+  #isSampling = false;
+
+  constructor(app) {
+    this.#app = app;
   }
 
-  return async () => {
-    if (isRunning) return;
-    for (isRunning = true; isRunning; await sleep(1)) {
+  async show() {
+    const { session, keyDialog } = this.#app;
+    if (!keyDialog.guard($("#live")) || this.#isSampling) return;
+    for (this.#isSampling = true; session.admin.may_watch; await sleep(1)) {
       if (document.hidden) continue;
-      const failure = await sample().catch((error) => error);
-      if ($("#live-error").textContent !== (failure?.message ?? "")) $("#live-error").textContent = failure?.message ?? "";
+      const failure = await this.#sample().catch((error) => error);
+      setText($("#live-error"), failure?.message ?? "");
       $("#live").classList.toggle("stale", Boolean(failure));
-      if (failure?.needsKey) break; // it asks again when the view is next opened
+      if ([401, 403].includes(failure?.status)) await session.refresh().catch(() => {});
     }
-    isRunning = false;
-  };
+    this.#isSampling = false;
+  }
+
+  async #sample() {
+    const options = { key: this.#app.session.adminKey };
+    const [workers, activity] = await Promise.all([fetchJson("workers", options), fetchJson("console/activity", options)]);
+    const [now, before] = [{ workers, activity, seconds: performance.now() / 1000 }, this.#before];
+    if (before && now.seconds - before.seconds < MAX_GAP_SECONDS) {
+      this.#rates.push({ seconds: now.seconds, generated: rate(now, before, "generated_tokens"), computed: rate(now, before, "computed_tokens") });
+    } else this.#rates = [];
+    this.#rates = this.#rates.filter((past) => now.seconds - past.seconds <= SHOWN_SECONDS);
+    this.#before = now;
+    for (const { id, model, last_loss: loss } of workers) if (loss) this.#losses.set(`${id} ${loss.at}`, { id, model, ...loss });
+    if ($("#live").hidden) return;
+    draw(now, this.#rates);
+    drawLosses([...this.#losses.values()]);
+  }
 }

@@ -1,8 +1,9 @@
 // The RoPE view: the calculator's methods for a context, with their flags and plots.
 
-import { $, count, el } from "./dom.js";
-import { connectForm, copyable, table } from "./form.js";
-import { plot, ticksTo } from "./plot.js";
+import { $, el } from "../render/dom.js";
+import { count } from "../render/numbers.js";
+import { plot, ticksTo } from "../render/plot.js";
+import { copyable, ReportForm, table } from "./form.js";
 
 const SERVERS = { treadle: "Treadle", "llama-server": "llama-server", koboldcpp: "KoboldCpp" };
 
@@ -56,7 +57,8 @@ function draw(reply) {
   return report.recommended ? [card, plots(reply)] : [card];
 }
 
-export function startRope(about) {
-  $("#rope [name=ctx]").value ||= Math.min(2 * about.trained_tokens, 2 ** 24);
-  connectForm($("#rope"), "console/rope", draw);
+function suggestContext(model) {
+  $("#rope [name=ctx]").value ||= Math.min(2 * model.meta.n_ctx_train, 2 ** 24);
 }
+
+export const ropeView = (app) => new ReportForm(app, $("#rope"), { path: "console/rope", draw, prepare: suggestContext });

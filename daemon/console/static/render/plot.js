@@ -52,7 +52,7 @@ export function plot({ title, summary, series, x, mark, leastStep, fills = false
   );
 }
 
-/** A bar of `parts`, line [size, kind], within `total`. */
+/** A bar of `parts`, each [size, kind], within `total`. */
 export const bar = (parts, total, summary) =>
   el(
     "div",

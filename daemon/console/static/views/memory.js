@@ -1,8 +1,9 @@
-// The memory view: what `treadle plan` would put on pool device, and how that changes with the size of the KV pool.
+// The memory view: what `treadle plan` would put on each device, and how that changes with the size of the KV pool.
 
-import { $, bytes, count, el } from "./dom.js";
-import { connectForm, copyable } from "./form.js";
-import { bar, figures, legend, plot } from "./plot.js";
+import { $, el } from "../render/dom.js";
+import { bytes, count } from "../render/numbers.js";
+import { bar, figures, legend, plot } from "../render/plot.js";
+import { copyable, ReportForm } from "./form.js";
 
 const PARTS = [["weight_bytes", "weights", "s0"], ["pool_bytes", "KV pool", "s2"], ["compute_bytes", "compute", "s1"]];
 
@@ -22,12 +23,14 @@ function deviceBar(placement, report) {
 
 function plots({ report, pools }) {
   const xOf = Math.log2;
+  const [low, high] = [Math.min(xOf(pools[0].pool_tokens), xOf(report.pool_tokens)), Math.max(xOf(pools.at(-1).pool_tokens), xOf(report.pool_tokens))];
+  const powersApart = Math.ceil((high - low) / 5);
   const x = {
     label: "Pool tokens; the upright line is this plan",
-    low: xOf(pools[0].pool_tokens),
-    high: xOf(pools.at(-1).pool_tokens),
-    ticks: [10, 12, 14, 16, 18],
-    show: (power) => `${2 ** (power - 10)}K`,
+    low,
+    high,
+    ticks: Array.from({ length: Math.ceil(high) + 1 }, (_, power) => power).filter((power) => power % powersApart === 0),
+    show: (power) => `${2 ** (power % 10)}${["", "K", "M", "G"][Math.floor(power / 10)]}`,
   };
   const line = (name, kind, value) => ({ name, kind, points: pools.map((pool) => [xOf(pool.pool_tokens), value(pool)]) });
   const summaryOf = (value) => pools.map((pool) => `${count(pool.pool_tokens)} tokens: ${value(pool)}`).join("; ");
@@ -66,4 +69,4 @@ function draw(reply) {
   ];
 }
 
-export const startMemory = () => connectForm($("#memory"), "console/plan", draw);
+export const memoryView = (app) => new ReportForm(app, $("#memory"), { path: "console/plan", draw, needsAdmin: true });
