@@ -78,7 +78,7 @@ def user_actions(page: ConsolePage, proxy: Proxy, rng: random.Random) -> dict[st
 
     def open_page() -> None:
         page.page.reload(wait_until="commit")
-        page.wait_for_selector(f"article:nth-child({LONGEST_MESSAGES}) footer, .undrawn ~ article:last-child footer")
+        page.wait_for_selector("article:last-child footer")
 
     def search(word: str, result: str) -> None:
         page.fill("#search", word)

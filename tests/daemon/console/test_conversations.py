@@ -99,6 +99,10 @@ def test_an_export_is_imported_however_it_was_saved_and_a_bad_file_changes_nothi
     other.reload()
     again = {found["id"]: found for found in json.loads(other.export())["conversations"]}
     assert again == {encoding: conversation | {"id": encoding} for encoding in encodings}
+    other.import_file(saved_as("named", title="My own title").encode())
+    other.click(".title:has-text('My own title')")
+    other.button("Delete", "#messages").first.click()
+    other.shows("#conversations [aria-current] .title", "My own title")
     assert len(conversation["messages"]) == 3 and conversation["messages"][2]["logprobs"]
 
 

@@ -12,8 +12,10 @@ import { plainText } from "./parts.js";
 
 const TITLE_CHARACTERS = 60;
 
-export function titleFrom(text) {
-  const characters = [...text.trim().slice(0, 10 * TITLE_CHARACTERS).replace(/\s+/g, " ")];
+/** The title for a conversation that opens with these parts: the start of their text, or else a file's name. */
+export function titleFrom(parts) {
+  const text = plainText(parts).trim() || (parts.find((part) => part.name)?.name ?? "");
+  const characters = [...text.slice(0, 10 * TITLE_CHARACTERS).replace(/\s+/g, " ")];
   return characters.length > TITLE_CHARACTERS ? `${characters.slice(0, TITLE_CHARACTERS).join("").trimEnd()}…` : characters.join("");
 }
 
@@ -98,7 +100,7 @@ export class Conversation {
     if (!summary.isNamed) {
       const [first] = this.path;
       const parts = first?.parts ?? [{ type: "text", text: this.draft.text }, ...this.draft.parts];
-      summary.title = titleFrom(plainText(parts)) || titleFrom(parts.find((part) => part.name)?.name ?? "") || (first ? "Untitled" : "");
+      summary.title = titleFrom(parts) || (first ? "Untitled" : "");
     }
     this.#library.saveSummary(summary);
   }

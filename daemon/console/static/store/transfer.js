@@ -94,7 +94,10 @@ async function missingRecords(library, imported) {
   const draft = { key, text: plainText(draftParts), parts: draftParts.filter((part) => part.type !== "text") };
   const leafId = isText(imported.leafId) ? imported.leafId : null;
   const summary = { key, id: imported.id, leafId, updatedAt: Date.now(), ...soundFields(imported, SUMMARY_FIELDS) };
-  summary.title ||= titleFrom(plainText(imported.messages[0]?.parts ?? draftParts)) || "Untitled";
+  const openings = [...imported.messages.filter((message) => !message.parentId).map((message) => message.parts), draftParts];
+  const automaticTitles = openings.map(titleFrom);
+  if (summary.title && !automaticTitles.includes(summary.title)) summary.isNamed = true;
+  summary.title ||= automaticTitles[0] || "Untitled";
   return [...entries, { table: "drafts", record: draft }, { table: "conversations", record: summary }];
 }
 
