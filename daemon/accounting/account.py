@@ -29,6 +29,7 @@ class Account:
         self._clock = clock
 
         # What the tenant holds now. A "call" is one HTTP call, which may make several requests.
+        self.pixel_bytes = 0  # of the resized images of its calls that have not ended
         self.waiting_bytes = 0  # the size of the bodies of calls that have not ended
         self.reserved_requests = 0  # counted against `max_concurrent`; each lets a call run one request at a time
         self.requests = 0  # queued or running

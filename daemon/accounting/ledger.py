@@ -15,6 +15,9 @@ MAX_TENANT_BYTES = 64 << 20
 CROWDED_BYTES = 256 << 20  # of all tenants. Beyond this, only a tenant below `LITTLE_BYTES` may add a body
 LITTLE_BYTES = 1 << 20
 MAX_TOTAL_BYTES = 1 << 30
+# Limits on the resized images of calls that have not ended.
+MAX_TENANT_PIXEL_BYTES = 1 << 30
+MAX_TOTAL_PIXEL_BYTES = 4 << 30
 
 
 class Ledger:
@@ -26,6 +29,7 @@ class Ledger:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.total_waiting_bytes = 0
+        self._total_pixel_bytes = 0
         self._clock = clock
         self._accounts = WeakValueDictionary[str, Account]()
         self.account_of = lru_cache(MAX_IDLE_ACCOUNTS)(self._find_or_open)  # this cache keeps idle accounts alive
@@ -68,6 +72,15 @@ class Ledger:
         """Count bytes as held, or as released if the size is negative."""
         account.waiting_bytes += size_bytes
         self.total_waiting_bytes += size_bytes
+
+    def has_room_for_pixels(self, account: Account, size_bytes: int) -> bool:
+        has_own_room = account.pixel_bytes + size_bytes <= MAX_TENANT_PIXEL_BYTES
+        return has_own_room and self._total_pixel_bytes + size_bytes <= MAX_TOTAL_PIXEL_BYTES
+
+    def add_pixel_bytes(self, account: Account, size_bytes: int) -> None:
+        """Count resized images as held, or as released if the size is negative."""
+        account.pixel_bytes += size_bytes
+        self._total_pixel_bytes += size_bytes
 
     # KV pages.
 

@@ -166,6 +166,11 @@ def _worker_metrics(figures: _ModelFigures) -> Iterator[Metric]:
         "Cached tokens that were computed again for want of a recurrent state or a window",
         totals["checkpoint_miss_tokens"],
     )
+    yield _plain(
+        "treadle_encoded_image_tokens_total",
+        "Tokens of images that a vision tower has encoded",
+        totals["encoded_image_tokens"],
+    )
     yield _plain("treadle_busy_seconds_total", "Workers' time in steps", totals["busy_seconds"])
     yield _plain("treadle_sampling_seconds_total", "Workers' time in sampling", totals["sampling_seconds"])
     yield _plain("treadle_worker_restarts_total", "Workers started in place of others", totals["restarts"])

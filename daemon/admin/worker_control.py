@@ -148,6 +148,7 @@ def _describe(placed: _PlacedWorker) -> Json:
         "generated_tokens": status.generated_tokens,
         "drafted_tokens": status.drafted_tokens,
         "accepted_tokens": status.accepted_tokens,
+        "encoded_image_tokens": status.encoded_image_tokens,
         "preemptions": status.preemptions,
     }
 

@@ -45,6 +45,7 @@ class PreparedChat:
             has_bos = self.tokens[0] == model.tokenizer.added_bos_id
             own_tokens = self.tokens[1:] if has_bos else self.tokens
             self.tokens = encode_prompt("context", [*chat.earlier_tokens, *own_tokens], model)
+        self.tokens_before_chat = len(self.tokens) - len(encoded.tokens)
         self._tool_format = encoded.tool_format
 
     def constrain(self, request: EngineRequest, grammars: GrammarCompiler) -> tuple[EngineRequest, ExpectedAnswer]:

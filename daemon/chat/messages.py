@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
 from typing import Literal
 
+from treadle.daemon.fields.images import AttachedImage
 from treadle.daemon.fields.json_body import Json
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -27,6 +28,7 @@ class ChatMessage:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""  # of the call that this is the result of
+    images: tuple[AttachedImage, ...] = ()  # whose markers are in `content`
 
 
 def with_one_system_message(messages: Sequence[ChatMessage]) -> tuple[ChatMessage, ...]:
@@ -37,7 +39,8 @@ def with_one_system_message(messages: Sequence[ChatMessage]) -> tuple[ChatMessag
     """
     opening = list(takewhile(lambda message: message.role == "system", messages))
     opening_text = "\n\n".join(message.content for message in opening if message.content)
-    result = [ChatMessage("system", opening_text)] if opening_text else []
+    opening_images = tuple(image for message in opening for image in message.images)
+    result = [ChatMessage("system", opening_text, images=opening_images)] if opening_text else []
     for message in messages[len(opening) :]:
         if message.role != "system":
             result.append(message)

@@ -4,13 +4,16 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import partial
 from itertools import dropwhile
 from typing import Any
 
 from treadle.daemon.chat.messages import ChatMessage, template_messages
 from treadle.daemon.chat.tools import Tool, ToolChoice, tools_to_list
 from treadle.daemon.fields.errors import FieldError
+from treadle.daemon.fields.images import AttachedImage
 from treadle.daemon.fields.json_body import Json
+from treadle.daemon.images.prompt_images import PromptImages
 from treadle.daemon.preprocessing.prompts import check_could_fit, check_size, checked_prompt
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.preprocessing.token_cache import PartsEncoder
@@ -36,6 +39,10 @@ class ChatPrompt:
     reasoning_effort: str | None = None
     reasoning_format: ReasoningFormat | None = None
     earlier_tokens: tuple[int, ...] = ()  # of turns that are already rendered, which go before this chat's prompt
+
+    @property
+    def images(self) -> list[AttachedImage]:
+        return [image for message in self.messages for image in message.images]
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +75,17 @@ def chat_input(chat: ChatPrompt, server_variables: Mapping[str, Any]) -> ChatInp
         add_generation_prompt=opens_turn is not False and not continues,
         continue_final_message=continues,
     )
+
+
+def with_images(
+    chat: ChatPrompt, model: ServedModel, encoder: PartsEncoder
+) -> tuple[ChatPrompt, PartsEncoder, PromptImages | None]:
+    """The chat as its template should see it, an encoder that gives its images their tokens, and those images."""
+    if not chat.images:
+        return chat, encoder, None
+    images = PromptImages("messages", chat.images, model)
+    messages = tuple(replace(message, content=images.as_template_has_it(message.content)) for message in chat.messages)
+    return replace(chat, messages=messages), partial(images.encode, encoder), images
 
 
 def template_of(model: ServedModel, chat: ChatInput) -> ChatTemplate:

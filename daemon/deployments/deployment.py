@@ -10,6 +10,7 @@ from treadle.daemon.adapters.library import AdapterChoice, AdapterLibrary
 from treadle.daemon.deployments.request_metrics import RequestMetrics
 from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.fields.sampling import RANDOM_SEED
+from treadle.daemon.images.tile_cache import TileCache
 from treadle.daemon.preprocessing.banned_phrases import PhraseMasks
 from treadle.daemon.preprocessing.defaults import with_model_defaults
 from treadle.daemon.preprocessing.grammars import GrammarCompiler
@@ -40,6 +41,7 @@ class Deployment:
         self.adapters = AdapterChoice(adapters or AdapterLibrary())
         self.grammars = GrammarCompiler()
         self.token_cache = TokenCache(model.tokenizer)
+        self.tile_cache = TileCache()
         self.infill_tokens = InfillTokens.of(model)
         self.phrase_masks = PhraseMasks(model.tokenizer.vocabulary)
         self.slow_order_log = SlowOrderLog(model.spec.vocab_size)

@@ -20,6 +20,7 @@ WORKER_COUNTERS = (
     "slot_steps",
     "preemptions",
     "checkpoint_miss_tokens",
+    "encoded_image_tokens",
     "busy_seconds",
     "sampling_seconds",
 )

@@ -110,6 +110,9 @@ async def serve_generation(parse: CallParser, request: web.Request) -> web.Strea
         call = await _prepare(parse, request)
     if isinstance(call, ReadyReply):
         return web.json_response(call.body)
+    context = request[CONTEXT]
+    if pixel_bytes := sum(len(span.pixels) for span in call.generation.requests[0].images):
+        context.server.bodies.hold_pixels(context.account, pixel_bytes, context.held)
     with engine_client_of(request).generate(call.generation, request[CONTEXT].caller) as group:
         if call.generation.source.stream:
             return await _send_stream(request, call.formatter, group)
@@ -127,7 +130,7 @@ async def serve_token_count(read_chat: Callable[[Json], ChatPrompt], request: we
 
 
 async def _prepare(parse: CallParser, request: web.Request) -> _PreparedCall | ReadyReply:
-    """Parse and tokenise off the event loop: in one job, unless there is a grammar, which has threads of its own."""
+    """Parse and tokenise off the event loop: in one job, except that grammars and images have other threads."""
     client = engine_client_of(request)
     context = request[CONTEXT]
 
@@ -138,7 +141,7 @@ async def _prepare(parse: CallParser, request: web.Request) -> _PreparedCall | R
 
     def parse_and_prepare(body: Json) -> _PreparedCall | Dialect | ReadyReply:
         parsed = parse(body, client.deployment)
-        return parsed if isinstance(parsed, ReadyReply) or parsed.request.needs_grammar else prepare(parsed)
+        return parsed if isinstance(parsed, ReadyReply) or parsed.request.is_slow_to_prepare else prepare(parsed)
 
     result = await parse_body(request, parse_and_prepare)
     if isinstance(result, _PreparedCall | ReadyReply):

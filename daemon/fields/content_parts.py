@@ -1,7 +1,11 @@
 """Reads content that comes as a list of typed parts, such as `{"type": "text", "text": "Hello"}`."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
+
+from treadle.daemon.fields.images import AttachedImage, read_image_part
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _REASONING_TYPES = ("thinking", "reasoning", "redacted_thinking")
@@ -11,24 +15,35 @@ _REASONING_TYPES = ("thinking", "reasoning", "redacted_thinking")
 class MessageContent:
     """What a message says, and the reasoning that led to it."""
 
-    text: str
+    text: str  # with each image's marker in its place
     reasoning: str = ""
+    images: tuple[AttachedImage, ...] = ()
+
+
+def join_parts(parts: Sequence[str | AttachedImage]) -> MessageContent:
+    """Neighbouring texts become lines. Nothing is put beside an image, as in the models' own templates."""
+    runs = groupby(parts, lambda part: isinstance(part, str))
+    texts = (
+        ("\n" if is_text else "").join(part if isinstance(part, str) else part.marker for part in run)
+        for is_text, run in runs
+    )
+    return MessageContent("".join(texts), images=tuple(part for part in parts if isinstance(part, AttachedImage)))
 
 
 def read_content(value: Any) -> MessageContent:
-    """A string, or a list of parts, which become lines."""
+    """A string, or a list of parts."""
     if isinstance(value, str):
         return MessageContent(value)
     if not isinstance(value, list):
         raise ValueError("must be a string or a list of parts")
-    texts = []
+    parts = []
     reasonings = []
     for part in value:
         if isinstance(part, dict) and part.get("type") in _REASONING_TYPES:
             reasonings.append(_read_reasoning_part(part))
         else:
-            texts.append(read_text_part(part))
-    return MessageContent("\n".join(texts), "\n".join(filter(None, reasonings)))
+            parts.append(read_image_part(part) or read_text_part(part))
+    return replace(join_parts(parts), reasoning="\n".join(filter(None, reasonings)))
 
 
 def read_text_part(part: Any) -> str:

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 MAX_DEPTH = 64
 MAX_STRUCTURES = 1 << 18  # The parser holds the GIL, and millions of lists or keys would stall every stream.
+MAX_COMMAS = 1 << 22  # so that a body with room for images holds no more numbers than any other
 MAX_NUMBER = 1e30  # well inside float32, so that a few can be added
 # These hold schemas and the arguments of calls, which no sampler computes with. They may hold any finite double.
 _DOUBLE_FIELDS = frozenset(
@@ -42,6 +43,8 @@ def decode_body(raw: bytes, max_number: float = MAX_NUMBER) -> Json:
     """The JSON object in `raw`. Its numbers are finite, and its strings hold whole characters."""
     if sum(map(raw.count, b"[{:")) > MAX_STRUCTURES:
         raise InputError(f"the body holds more than {MAX_STRUCTURES} opening brackets and colons")
+    if len(raw) > 2 * MAX_COMMAS and raw.count(b",") > MAX_COMMAS:
+        raise InputError(f"the body holds more than {MAX_COMMAS} commas")
     try:
         body = json.loads(raw)
     except RecursionError:

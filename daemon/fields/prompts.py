@@ -37,7 +37,9 @@ def read_prompts(value: Any) -> list[PromptParts]:
 def _prompt_in_object(value: Json) -> Any:
     """The prompt in one of llama-server's two objects, which may also hold images there."""
     if value.get("multimodal_data"):
-        raise ValueError(f"has multimodal_data, and so {asks_for('images or audio')}")
+        raise ValueError(
+            f"has multimodal_data, and so {asks_for('images here, and not in the one prompt of /completion')}"
+        )
     match value:
         case {"prompt_string": prompt}:
             return prompt

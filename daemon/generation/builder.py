@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from treadle.daemon.chat.answer_format import ExpectedAnswer, PreparedChat
-from treadle.daemon.chat.prompt import ChatPrompt, encode_chat, encode_negative_chat, template_of
+from treadle.daemon.chat.prompt import ChatPrompt, encode_chat, encode_negative_chat, template_of, with_images
 from treadle.daemon.chat.reasoning_budget import reasoning_budget
 from treadle.daemon.chat.resume_points import with_resume_points
 from treadle.daemon.deployments.deployment import Deployment
@@ -14,9 +14,10 @@ from treadle.daemon.fields.prompts import MAX_ANSWERS, PromptParts
 from treadle.daemon.fields.unsupported import asks_for
 from treadle.daemon.generation.caller import Caller
 from treadle.daemon.generation.limits import build_for_each_prompt, within_logprob_limit
-from treadle.daemon.generation.request import NO_LIMIT, GenerationRequest, StoryPrompt, TextPrompts
+from treadle.daemon.generation.request import NO_LIMIT, GenerationRequest, StoryPrompt, TextPrompts, TextWithImages
+from treadle.daemon.images.prompt_images import PromptImages
 from treadle.daemon.preprocessing.infill import NO_INFILL_TOKENS, InfillPrompt, encode_infill
-from treadle.daemon.preprocessing.prompts import encode_parts, encode_prompt
+from treadle.daemon.preprocessing.prompts import check_size, checked_prompt, encode_parts, encode_prompt
 from treadle.daemon.preprocessing.sampling import apply_overrides, with_seed, without_default_top_k
 from treadle.daemon.preprocessing.token_lists import checked_ids, control_ids, named_controls, narrowed_mask
 from treadle.daemon.preprocessing.truncation import LAST_TOKENS, encode_truncated, prompt_room
@@ -47,6 +48,7 @@ class RequestBuilder:
         self._request_ids = request_ids
         self._cache_scope = source.cache.scope(caller)
         self._encoder = deployment.token_cache.encoder(caller.tenant.name, source.cache.text_scope(caller))
+        self._tiles = deployment.tile_cache.source(caller.tenant.name, source.cache.text_scope(caller))
         self._grammars = deployment.grammars.scoped(self._cache_scope)
         self._built_shared: EngineRequest | None = None
         self._negative_tokens: tuple[int, ...] = ()  # of `_negative_text`, once a prompt has needed them
@@ -60,6 +62,10 @@ class RequestBuilder:
         match self._source.prompt:
             case TextPrompts() as prompts:
                 return PreparedGeneration(self._source, self._build_text(prompts))
+            case TextWithImages() as text:
+                return PreparedGeneration(
+                    self._source, self._choices(self._fitted(self._build_image_text(text), self._max_tokens))
+                )
             case StoryPrompt() as story:
                 return PreparedGeneration(self._source, self._build_story(story))
             case ChatPrompt() as chat:
@@ -85,6 +91,17 @@ class RequestBuilder:
 
         return build_for_each_prompt("prompt", text.prompts, build_prompt)
 
+    def _build_image_text(self, text: TextWithImages) -> EngineRequest:
+        check_size("prompt", len(text.text), self._model, is_prompt=True)
+        images = PromptImages("prompt", text.images, self._model)
+        tokens = images.encode(self._encoder, self._model.tokenizer.control_pattern.split(text.text))
+        return self._with_spans(replace(self._shared, prompt=checked_prompt("prompt", tokens, self._model)), images)
+
+    def _with_spans(self, request: EngineRequest, images: PromptImages, tokens_before: int = 0) -> EngineRequest:
+        if request.sampling.cfg_scale != 1:
+            raise FieldError("cfg_scale", asks_for("guidance in a prompt with images"))
+        return replace(request, images=images.spans(self._tiles, tokens_before))
+
     def _negative_of_text(self, prompt: tuple[int, ...]) -> tuple[int, ...]:
         """The negative sequence for guidance: the negative prompt alone, or if that is empty, `prompt`'s last token."""
         if self._shared.sampling.cfg_scale == 1:
@@ -105,9 +122,15 @@ class RequestBuilder:
             raise FieldError(
                 "negative_prompt", f"leaves no room for the prompt in a context of {context_tokens} tokens"
             )
-        prompt = encode_truncated(story.memory, story.parts, room, self._model)
+        request = self._shared
+        if story.images:
+            markers = "".join(image.marker for image in story.images)
+            request = self._build_image_text(TextWithImages(markers, story.images))
+        bos_tokens = len(self._model.tokenizer.prefix_tokens) if story.images else 0  # The images' tokens have it.
+        prompt = encode_truncated(story.memory, story.parts, room - len(request.prompt), self._model)
+        prompt = request.prompt + prompt[bos_tokens:]
 
-        request = replace(self._shared, prompt=prompt)
+        request = replace(request, prompt=prompt)
         if prefix:
             bos = self._model.tokenizer.vocabulary.bos_id
             both_have_bos = prompt[0] == bos and prefix[0] == bos
@@ -126,15 +149,18 @@ class RequestBuilder:
         return encode_parts("negative_prompt", [self._negative_text + "\n"], self._model, add_special=True)
 
     def _build_chat(self, prompt: ChatPrompt) -> PreparedGeneration:
-        chat = PreparedChat(prompt, self._model, self._deployment.defaults, self._encoder)
+        prompt, encoder, images = with_images(prompt, self._model, self._encoder)
+        chat = PreparedChat(prompt, self._model, self._deployment.defaults, encoder)
         request = replace(self._shared, prompt=chat.tokens)
+        if images:
+            request = self._with_spans(request, images, chat.tokens_before_chat)
         if self._model.spec.needs_checkpoints:  # Full attention alone can resume anywhere.
             template = template_of(self._model, chat.input)
             request = with_resume_points(
                 request,
                 chat.input,
                 template,
-                lambda other: encode_chat("messages", other, self._model, self._encoder).tokens,
+                lambda other: encode_chat("messages", other, self._model, encoder).tokens,
             )
         if request.sampling.cfg_scale != 1:
             negative = encode_negative_chat(self._negative_text, chat.input, self._model, self._encoder)
@@ -240,7 +266,7 @@ class RequestBuilder:
                 "negative_prompt",
                 f"and the prompt leave no room for an answer in a pool of {config.pool_tokens} tokens",
             )
-        if config.context_shift and (max_tokens == NO_LIMIT or max_tokens > room):
+        if config.context_shift and not request.images and (max_tokens == NO_LIMIT or max_tokens > room):
             request = self._with_context_shift(request, limits)
             room = MAX_ANSWER_CONTEXTS * self._model.request_tokens
         return replace(request, max_tokens=room if max_tokens == NO_LIMIT else min(max_tokens, room))

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
 from treadle.daemon.adapters.library import AdapterChoice
-from treadle.daemon.chat.prompt import ChatPrompt, chat_input, count_chat_tokens
+from treadle.daemon.chat.prompt import ChatPrompt, chat_input, count_chat_tokens, with_images
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.generation.activity import TenantActivity
 from treadle.daemon.generation.builder import PreparedGeneration, RequestBuilder
@@ -79,6 +79,7 @@ class EngineClient:
         """The length of a chat's prompt, whether or not it fits the context. It blocks, as `prepare` does."""
         deployment = self.deployment
         encoder = deployment.token_cache.encoder(caller.tenant.name, cache.text_scope(caller))
+        chat, encoder, _ = with_images(chat, deployment.model, encoder)
         return count_chat_tokens(chat_input(chat, deployment.defaults.template_variables), deployment.model, encoder)
 
     @contextmanager

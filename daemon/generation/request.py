@@ -6,6 +6,7 @@ from typing import Literal
 from treadle.daemon.adapters.library import AdapterScales
 from treadle.daemon.chat.prompt import ChatPrompt
 from treadle.daemon.fields.constraints import AnswerConstraint
+from treadle.daemon.fields.images import AttachedImage
 from treadle.daemon.fields.prompts import PromptParts
 from treadle.daemon.fields.sampling import SamplingOverrides
 from treadle.daemon.generation.caller import Caller
@@ -31,9 +32,18 @@ class StoryPrompt:
     parts: PromptParts
     memory: str = ""
     context_tokens: int = 0
+    images: tuple[AttachedImage, ...] = ()  # which go before all else
 
 
-Prompt = TextPrompts | StoryPrompt | ChatPrompt | InfillPrompt
+@dataclass(frozen=True, slots=True)
+class TextWithImages:
+    """One plain prompt, in which each image's marker stands for it."""
+
+    text: str
+    images: tuple[AttachedImage, ...]
+
+
+Prompt = TextPrompts | TextWithImages | StoryPrompt | ChatPrompt | InfillPrompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,8 +108,10 @@ class GenerationRequest:
     genkey: str = ""  # a name by which the client's other connections can read or abort the generation
 
     @property
-    def needs_grammar(self) -> bool:
-        """Whether preparing it may have to compile a grammar, which can take seconds."""
+    def is_slow_to_prepare(self) -> bool:
+        """Whether preparing it may have to compile a grammar or decode images, which can take seconds."""
+        if isinstance(self.prompt, ChatPrompt | StoryPrompt | TextWithImages) and self.prompt.images:
+            return True
         has_tools = isinstance(self.prompt, ChatPrompt) and bool(self.prompt.tools)
         return has_tools or bool(self.constraint and self.constraint.source.text)
 

@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from treadle.daemon.http.authorisation import authorise
-from treadle.daemon.http.body import MAX_BODY_BYTES
+from treadle.daemon.http.body import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES
 from treadle.daemon.http.connections import track_request
 from treadle.daemon.http.cors import Cors
 from treadle.daemon.http.errors import error_response, response_for, status_of
@@ -26,7 +26,7 @@ MESSAGES = {
     404: "there is no such route",
     405: "this route does not take that method",
     408: "the body took too long to arrive",
-    413: f"the body is larger than {MAX_BODY_BYTES} bytes",
+    413: f"the body is larger than {MAX_BODY_BYTES} bytes, or than {MAX_IMAGE_BODY_BYTES} if a model takes images",
     415: "the body's Content-Encoding must be gzip or deflate, if it has one",
 }
 

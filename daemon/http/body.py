@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from math import inf
 from typing import TypeVar
 
 from aiohttp import web
@@ -9,7 +10,7 @@ from aiohttp.http import HttpProcessingError
 
 from treadle.daemon.fields.json_body import Json, decode_body
 from treadle.daemon.http.content_encoding import ENCODINGS, inflate
-from treadle.daemon.http.request_context import CONTEXT, run_job
+from treadle.daemon.http.request_context import CONTEXT, run_job, takes_images
 from treadle.daemon.http.responses import dump_json, send_json
 from treadle.daemon.system.thread_pools import checkpoint
 from treadle.workers.protocol.errors import InputError
@@ -17,6 +18,7 @@ from treadle.workers.protocol.errors import InputError
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 8 << 20
+MAX_IMAGE_BODY_BYTES = 48 << 20  # if any model takes images. Only the body itself says which model it is for
 UPLOAD_SECONDS = 60
 
 
@@ -43,18 +45,21 @@ async def read_body(request: web.Request) -> bytes:
     """The body's bytes. They are read once, when the ledger has room for them."""
     context = request[CONTEXT]
     if context.raw_body is None:
-        bodies = context.server.bodies
-        context.raw_body = await bodies.read(context.account, _max_size(request), lambda: _read(request), context.held)
+        is_small = (request.content_length or inf) <= MAX_BODY_BYTES and "Content-Encoding" not in request.headers
+        max_bytes = MAX_IMAGE_BODY_BYTES if not is_small and takes_images(request) else MAX_BODY_BYTES
+        context.raw_body = await context.server.bodies.read(
+            context.account, _max_size(request, max_bytes), lambda: _read(request, max_bytes), context.held
+        )
     return context.raw_body
 
 
-def _max_size(request: web.Request) -> int:
+def _max_size(request: web.Request, max_bytes: int) -> int:
     """The most bytes that reading the body can give, by the request's headers."""
     declared_bytes = request.content_length
-    if not request.body_exists or (declared_bytes or 0) > MAX_BODY_BYTES:  # An oversized body is never read.
+    if not request.body_exists or (declared_bytes or 0) > max_bytes:  # An oversized body is never read.
         return 0
     if declared_bytes is None or "Content-Encoding" in request.headers:
-        return MAX_BODY_BYTES
+        return max_bytes
     return declared_bytes
 
 
@@ -63,23 +68,23 @@ async def answer_from_body(request: web.Request, answer: Callable[[Json], Json])
     return await send_json(request, await parse_body(request, lambda body: dump_json(answer(body)).encode()))
 
 
-async def _read(request: web.Request) -> bytes:
+async def _read(request: web.Request, max_bytes: int) -> bytes:
     """The body's bytes, inflated if it is compressed."""
     encoding = request.headers.get("Content-Encoding", "").strip().lower()
     if encoding not in ("", "identity", *ENCODINGS):
         raise web.HTTPUnsupportedMediaType
-    if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+    if (request.content_length or 0) > max_bytes:
+        raise web.HTTPRequestEntityTooLarge(max_bytes, request.content_length or 0)
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
-            raw = await request.read()
+            raw = await (request.clone(client_max_size=max_bytes) if max_bytes > MAX_BODY_BYTES else request).read()
     except TimeoutError:
         raise web.HTTPRequestTimeout from None
     except (web.RequestPayloadError, HttpProcessingError):
         raise InputError("the body is cut short") from None
     if encoding not in ENCODINGS or not raw:
         return raw
-    body = await run_job(request, len(raw), lambda: inflate(raw, encoding, MAX_BODY_BYTES))
-    if len(body) > MAX_BODY_BYTES:
-        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, len(body))
+    body = await run_job(request, len(raw), lambda: inflate(raw, encoding, max_bytes))
+    if len(body) > max_bytes:
+        raise web.HTTPRequestEntityTooLarge(max_bytes, len(body))
     return body

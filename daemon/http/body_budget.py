@@ -35,6 +35,13 @@ class BodyBudget:
         held.callback(self._release, account, size_bytes)
         return body
 
+    def hold_pixels(self, account: Account, size_bytes: int, held: ExitStack) -> None:
+        """Count a call's resized images until `held` is closed, or refuse it. A small file can become many pixels."""
+        if not self._ledger.has_room_for_pixels(account, size_bytes):
+            raise RateLimitError("the images of calls under way leave no room for this one's", 1)
+        self._ledger.add_pixel_bytes(account, size_bytes)
+        held.callback(self._ledger.add_pixel_bytes, account, -size_bytes)
+
     async def _wait_for_room(self, account: Account, size_bytes: int) -> None:
         try:
             async with asyncio.timeout(ROOM_SECONDS):

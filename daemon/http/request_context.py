@@ -95,6 +95,13 @@ def registry_of(request: web.Request) -> ModelRegistry:
     return registry
 
 
+def takes_images(request: web.Request) -> bool:
+    """Whether any of the daemon's models does."""
+    registry = request[CONTEXT].server.registry
+    summaries = (model.version.summary for model in registry.models) if registry else ()
+    return any(summary and summary.takes_images for summary in summaries)
+
+
 def engine_client_of(request: web.Request) -> EngineClient:
     """The client of the deployment that the request is for."""
     client = request[CONTEXT].client

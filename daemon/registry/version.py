@@ -20,6 +20,7 @@ from treadle.daemon.preprocessing.served_model import ModelTask, task_of
 from treadle.daemon.settings.catalogue import ModelDefinition
 from treadle.daemon.settings.draft_files import with_head_beside, with_named_draft
 from treadle.daemon.settings.flags.adapters import AdapterSource
+from treadle.daemon.settings.projector_files import resolve_with_projector, without_projector
 from treadle.daemon.settings.serve import ServeSettings, read_spec
 from treadle.daemon.system.threads import run_in_thread
 from treadle.workers.adapters.packing import AdapterFitter
@@ -65,6 +66,7 @@ class ModelSummary:
     vocab_size: int
     hidden_size: int
     trained_tokens: int
+    takes_images: bool
     created: int  # Unix time
     files_digest: str  # of the files' paths, sizes and times
     # These two are estimates until the model has been loaded.
@@ -75,7 +77,8 @@ class ModelSummary:
     def of(cls, opened: OpenModel) -> Self:
         spec = opened.spec
         sizes = opened.hosting.planned_sizes
-        files_digest = hashlib.sha256(ascii({**opened.file.stamps, **opened.draft_stamps}).encode()).hexdigest()
+        stamps = {**opened.file.stamps, **opened.draft_stamps, **(spec.vision.file.stamps if spec.vision else {})}
+        files_digest = hashlib.sha256(ascii(stamps).encode()).hexdigest()
         return cls(
             spec.architecture,
             task_of(opened.file, spec),
@@ -85,6 +88,7 @@ class ModelSummary:
             spec.vocab_size,
             spec.hidden_size,
             spec.trained_tokens,
+            spec.vision is not None,
             int(time.time()),
             files_digest,
             request_tokens=sizes.request_tokens if sizes else spec.context_tokens,
@@ -140,7 +144,7 @@ class ModelVersion:
             self.fetched_share = None
         if self.definition.is_named_by_file:
             self.names = (Path(self.settings.model or "").name,)
-        opened = await self.open(cluster, opening)
+        opened = await self._open_with_what_fits(cluster, opening)
         self.adapters = await _run_interruptibly(partial(self._open_adapters, opened, store), progress)
         self._earlier_adapters = EarlierAdapters(self.adapters)  # The old library's files may now go.
         self.summary = ModelSummary.of(opened)
@@ -154,6 +158,16 @@ class ModelVersion:
             return opened
         async with opening:
             return await run_in_thread("open", lambda: OpenModel.open(self.settings, cluster))
+
+    async def _open_with_what_fits(self, cluster: Cluster, opening: asyncio.Semaphore) -> OpenModel:
+        """As `open`, but a projector that no flag named is left out if the model has room only without it."""
+        try:
+            return await self.open(cluster, opening)
+        except TreadleError as error:
+            if not self.settings.vision.is_optional:
+                raise
+            self.settings = without_projector(self.settings, error)
+            return await self.open(cluster, opening)
 
     def pack_adapter(self, source: AdapterSource, store: AdapterStore, progress: ProgressCallback) -> RegisteredAdapter:
         """Fetch and pack an adapter that an admin adds. It blocks, and leaves the library as it is."""
@@ -205,7 +219,9 @@ def fetch_files(settings: ServeSettings, progress: ProgressCallback) -> ServeSet
         file, _ = _read_header(settings, path)
         Tokenizer.from_file(file)
 
-    path = resolve_model(settings.model, settings.hf_repo, progress, check_header)
+    path, settings = resolve_with_projector(
+        settings, partial(resolve_model, settings.model, settings.hf_repo, progress, check_header)
+    )
     settings = with_head_beside(settings, path, settings.hf_repo, progress)
     if settings.adapters.is_enabled and not settings.adapter_bytes:
         settings = with_adapters_fetched(settings, *_read_header(settings, path), progress)

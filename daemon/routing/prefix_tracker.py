@@ -4,6 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from treadle.workers.protocol.images import images_key
 from treadle.workers.protocol.requests import EngineRequest
 
 BLOCK_TOKENS = 32
@@ -22,7 +23,7 @@ class PrefillCost(NamedTuple):
 def block_hashes(request: EngineRequest, answer: Sequence[int] = (), known: Sequence[int] = ()) -> list[int]:
     """A hash for each whole block of the prompt and its answer. `known` holds any first hashes already computed.
 
-    Each hash covers the tenant, the cache salt, the adapters, and every token up to its block's end.
+    Each hash covers the tenant, the cache salt, the adapters, and every token and image up to its block's end.
     """
     computes_every_token = not request.cache_prompt or request.scores_prompt or request.pooling in ("mean", "none")
     if computes_every_token:
@@ -32,6 +33,9 @@ def block_hashes(request: EngineRequest, answer: Sequence[int] = (), known: Sequ
     block_hash = hashes[-1] if hashes else hash((request.tenant, request.full_cache_salt))
     for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
         block_hash = hash((block_hash, tokens[end - BLOCK_TOKENS : end]))
+        if request.images:
+            start = len(hashes) * BLOCK_TOKENS
+            block_hash = hash((block_hash, images_key(request.images, start, start + BLOCK_TOKENS)))
         hashes.append(block_hash)
     return hashes
 

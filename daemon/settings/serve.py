@@ -20,6 +20,7 @@ from treadle.workers.memory.planner import AMPLE_CONTEXT_TOKENS, useful_ram_byte
 from treadle.workers.models.drafts.options import DraftOptions
 from treadle.workers.models.rope import RopeOptions
 from treadle.workers.models.spec import ModelSpec
+from treadle.workers.models.vision.options import VisionOptions
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +42,8 @@ class ServeSettings:
     context_shift: bool = False
     state_checkpoints: int | None = None
     adapters: AdapterSettings = field(default_factory=AdapterSettings)
+    vision: VisionOptions = field(default_factory=VisionOptions)
+    finds_projector: bool = True  # if `vision` names none
     request_defaults: RequestDefaults = field(default_factory=RequestDefaults)
 
     # When the model is loaded
@@ -166,5 +169,6 @@ def worker_config(settings: ServeSettings, model_path: str, gpus: int) -> Worker
         context_shift=settings.context_shift,
         state_checkpoints=settings.state_checkpoints,
         speculation=settings.speculation,
+        vision=settings.vision,
         drafts=replace(settings.drafts, path=settings.draft_model or ""),
     )

@@ -1,12 +1,15 @@
 """A chat through the model's chat template."""
 
+import base64
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import dropwhile
+from pathlib import Path
 
+from treadle.daemon.fields.images import MAX_IMAGE_BYTES
 from treadle.daemon.terminal.client import Json
 from treadle.daemon.terminal.environment import ChatEnvironment
-from treadle.workers.protocol.errors import TreadleError
+from treadle.workers.protocol.errors import InputError, TreadleError
 
 
 @dataclass(slots=True)
@@ -17,8 +20,21 @@ class Conversation:
     system: str | None
     turns: list[Json] = field(default_factory=list)  # the user's and the assistant's messages, alternating
     unanswered: str | None = None  # the last message, if it got no answer and so never joined the turns
+    images: list[str] = field(default_factory=list)  # for the next message, in base64
+
+    def attach(self, name: str) -> None:
+        """Reads an image's file, to go with the next message. The daemon is asked at once whether it can take it."""
+        path = Path(name.strip("'\"")).expanduser()  # A terminal quotes the name of a file that is dropped on it.
+        try:
+            with path.open("rb") as file:
+                image = base64.b64encode(file.read(MAX_IMAGE_BYTES + 1)).decode()
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+        self._count_prompt_tokens([{"role": "user", "content": "", "images": [image]}])
+        self.images.append(image)
 
     def clear(self) -> None:
+        self.images = []
         self.turns = []
         self.unanswered = None
 
@@ -31,6 +47,7 @@ class Conversation:
         if not self.turns:
             return None
         *self.turns, message, _answer = self.turns
+        self.images = message.get("images", [])
         return str(message["content"])
 
     def send(self, text: str, lists_tokens: bool) -> Json:
@@ -38,7 +55,8 @@ class Conversation:
         environment = self.environment
         screen = environment.screen
         self.unanswered = text
-        turns = self._fit_to_context([*self.turns, {"role": "user", "content": text}])
+        message: Json = {"role": "user", "content": text, **({"images": self.images} if self.images else {})}
+        turns = self._fit_to_context([*self.turns, message])
         messages = self._with_system(turns)
         if lists_tokens:
             self._list_tokens(messages)
@@ -60,6 +78,7 @@ class Conversation:
             if answer or finish_reason:
                 self.turns = [*turns, {"role": "assistant", "content": answer}]
                 self.unanswered = None
+                self.images = []
         if timings is None:
             raise TreadleError("the daemon broke off the answer")
         screen.end_line()
@@ -74,6 +93,9 @@ class Conversation:
         return str(self.environment.client.request_json("/apply-template", {"messages": messages})["prompt"])
 
     def _count_prompt_tokens(self, turns: list[Json]) -> int:
+        if any("images" in turn for turn in turns):
+            body = {"messages": self._with_system(turns)}
+            return int(self.environment.client.request_json("/v1/chat/completions/input_tokens", body)["input_tokens"])
         prompt = self._apply_template(self._with_system(turns))
         return len(self.environment.client.tokenize(prompt))
 

@@ -22,6 +22,7 @@ HELP = """\
 /retry            answer the last message again
 /undo             take back the last message and its answer
 /clear            start again
+/image PATH       attach an image to the next message
 /system [TEXT]    set the system message, or go back to the model's own
 /set [NAME VALUE] change a sampler setting, such as /set temperature 0.2; with no value, reset it
 /quit             leave, as Ctrl-D does
@@ -177,6 +178,8 @@ class ChatSession:
                 self._screen.note("[cleared]")
             case "/undo":
                 self._undo()
+                if isinstance(self._chat, Conversation):
+                    self._chat.images = []
                 self._screen.note("[taken back]")
             case "/retry":
                 self._send(self._undo())
@@ -184,6 +187,11 @@ class ChatSession:
                 if not isinstance(self._chat, Conversation):
                     raise InputError("raw mode has no system message")
                 self._chat.system = argument or None
+            case "/image":
+                if not (isinstance(self._chat, Conversation) and argument):
+                    raise InputError("/image takes the path of a file, and raw mode takes no images")
+                self._chat.attach(argument)
+                self._screen.note("[attached to the next message]")
             case "/set":
                 self._set_field(argument)
             case _:

@@ -42,6 +42,8 @@ def _describe_deployment(deployment: Deployment, location: str) -> list[str]:
         rows.append(("context", f"{pool.config.request_tokens:,} tokens an input, with no KV cache"))
     else:
         rows.append(("context", _describe_context(pool, statuses)))
+    if vision := model.spec.vision:
+        rows.append(("images", f"{vision.projector_type}, from {vision.file.path.name}"))
     if model.spec.family.has_rope:
         rows.append(("rope", _describe_rope(rope)))
     if rope.note:

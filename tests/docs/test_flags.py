@@ -25,6 +25,7 @@ SERVE_FLAGS = (
     "rope.md#context-shift",
     "speculation.md#flags",
     "adapters.md#flags",
+    "images.md#flags",
     "several-models.md#list-your-models",
 )
 # Where a reader looks for the flags of each command.

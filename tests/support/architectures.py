@@ -206,6 +206,8 @@ def write_random_model(folder: Path, settings: dict[str, Any]) -> Any:
             values = rng.normal(0, 0.1, weight.shape)
         elif name.endswith(("bias", "sinks")):
             values = rng.normal(0, 0.5, weight.shape)
+        elif name.endswith(("put_min", "put_max")):  # Gemma 4's clamps, which must be near enough to matter
+            values = np.array(rng.uniform(1, 2) * (-1 if name.endswith("min") else 1))
         elif name.endswith("A_log"):  # so that some heads remember a few tokens, and others many
             values = rng.uniform(-4, 0, weight.shape)
         elif name.endswith("linear_attn.norm.weight"):

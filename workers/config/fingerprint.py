@@ -37,6 +37,9 @@ def take_fingerprint(file: ModelFile, spec: ModelSpec, config: WorkerConfig) -> 
         "long_rope": "rope_factors_long.weight" in file.tensors and config.uses_long_rope(spec),
         "kv_types": (config.key_type, config.value_type),
     }
+    if vision := spec.vision:
+        projector_keys = {key: value for key, value in sorted(vision.file.metadata.items()) if key not in _STORAGE_KEYS}
+        contents["projector"] = weights_digest(vision.file), projector_keys, vision.min_tokens, vision.max_tokens
     packed = msgpack.packb(contents, default=_packable, unicode_errors="surrogatepass")
     return Fingerprint(hashlib.sha256(packed).hexdigest(), weights_hash, stamps)
 

@@ -13,6 +13,8 @@ from treadle.workers.models.drafts.options import DraftOptions
 from treadle.workers.models.drafts.served_spec import read_served_spec
 from treadle.workers.models.rope import RopeOptions
 from treadle.workers.models.spec import ModelSpec
+from treadle.workers.models.vision.attach import with_vision
+from treadle.workers.models.vision.options import VisionOptions
 from treadle.workers.protocol.status import GpuLayout
 
 GPU_RESERVE_BYTES = 500_000_000
@@ -68,6 +70,7 @@ class WorkerConfig:
     state_checkpoints: int | None = None  # recurrent states or windows to keep for later requests; None is the default
     speculation: bool = True
     drafts: DraftOptions = field(default_factory=DraftOptions)
+    vision: VisionOptions = field(default_factory=VisionOptions)
 
     # What the daemon has decided for the worker.
     is_context_settled: bool = False  # `request_tokens` comes from what the first workers had room for, not from a flag
@@ -77,18 +80,23 @@ class WorkerConfig:
 
     @property
     def file_paths(self) -> list[Path]:
-        """The model's file, and then its draft's if that has one of its own."""
-        return [Path(path) for path in (self.model_path, self.drafts.path) if path]
+        """The model's file, and then those of its draft and its projector if it has such files."""
+        return [Path(path) for path in (self.model_path, self.drafts.path, self.vision.path) if path]
 
     def moved_to(self, folders: Sequence[Path]) -> Self:
         """Return the configuration for a machine that has each of `file_paths` in one of these folders."""
-        model_path, *draft_paths = (folder / path.name for folder, path in zip(folders, self.file_paths, strict=True))
-        drafts = replace(self.drafts, path=str(draft_paths[0])) if draft_paths else self.drafts
-        return replace(self, model_path=str(model_path), drafts=drafts)
+        moved = (str(folder / path.name) for folder, path in zip(folders, self.file_paths, strict=True))
+        return replace(
+            self,
+            model_path=next(moved),
+            drafts=replace(self.drafts, path=self.drafts.path and next(moved)),
+            vision=replace(self.vision, path=self.vision.path and next(moved)),
+        )
 
     def read_spec(self, file: ModelFile) -> ModelSpec:
-        """Read the model in `file` as this worker would load it, with its draft. Raises ModelError."""
-        return read_served_spec(file, self.rope, self.request_tokens, self.drafts if self.speculation else None)
+        """Read the model in `file` as this worker would load it, with its draft and projector. Raises ModelError."""
+        spec = read_served_spec(file, self.rope, self.request_tokens, self.drafts if self.speculation else None)
+        return with_vision(spec, file, self.vision)
 
     def uses_long_rope(self, spec: ModelSpec) -> bool:
         """Return whether the flags let a request pass the original context, so that LongRoPE's long factors apply."""

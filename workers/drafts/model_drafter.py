@@ -72,8 +72,10 @@ class ModelDrafter:
         self._runner.forget(slot)
 
     def _can_draft(self, draft: Draft) -> bool:
-        """An MTP head needs a hidden state, and so a computed token."""
+        """An MTP head needs a hidden state, and so a computed token. No draft model sees images."""
         sequence = draft.slot.sequences[0]
+        if sequence.images:
+            return False
         return draft.max_tokens > 0 and 0 < sequence.computed_tokens < self._runner.model.spec.context_tokens
 
     def _learn_from_last_draft(self, slot: Slot) -> None:

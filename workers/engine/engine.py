@@ -8,6 +8,7 @@ from treadle.kernels.device_sampling import STEPS_IN_FLIGHT
 from treadle.kernels.lora import LoraUse
 from treadle.workers.constraints.grammar_threads import GrammarThreads
 from treadle.workers.engine.background_constraint import BackgroundConstraint
+from treadle.workers.engine.image_encoder import ImageEncoder, images_in
 from treadle.workers.engine.prompt_outputs import PromptOutputs, collect_prompt_outputs
 from treadle.workers.engine.request_state import RequestsByRow, RequestState
 from treadle.workers.engine.scheduler import Scheduler
@@ -40,7 +41,9 @@ class Engine:
         scheduler: Scheduler,
         request_tokens: int,
         speculator: Speculator,
+        image_encoder: ImageEncoder | None = None,
     ) -> None:
+        self.image_encoder = image_encoder
         self.model = model
         self.vocabulary = vocabulary
         self.scheduler = scheduler
@@ -81,6 +84,8 @@ class Engine:
             raise ValueError("its adapters are not loaded")
         limits = request.sequence_limits(self._request_tokens, self.scheduler.cache.pool.total_pages)
         self._check_bounds(request, limits)
+        if request.images:
+            self._check_images(request)
         lengths = [
             min(limit, len(prompt) + request.max_tokens) for prompt, limit in zip(request.prompts, limits, strict=True)
         ]
@@ -113,10 +118,14 @@ class Engine:
         events = []
         if self._sampler.late_masks.has_ready:  # First, so that their new tokens are in this launch.
             events += self._accept(*self._sampler.choose_late())
+        if self.image_encoder:
+            self.image_encoder.advance(self.scheduler.running)
         chunks = self._schedule()
         if chunks:
             events += self._launch(chunks)
-        self.is_stalled = not self._in_flight
+        self.is_stalled = not (
+            self._in_flight or any(slot.sequences[0].awaited_image for slot in self.scheduler.running)
+        )
         self.finished_step = None
         if len(self._in_flight) == self._max_in_flight or (self._in_flight and not chunks):
             events += self._finish(self._in_flight.popleft())
@@ -139,7 +148,7 @@ class Engine:
         if self.model.lora:
             adapters = [chunk.slot.adapters for chunk in chunks]
             self.model.use_adapters(adapters if any(adapters) else None)
-        self.model.forward()
+        self.model.forward(images_in(chunks) if self.image_encoder else ())
         device_samples = self._sampler.launch(ready, drafts)
         step = Step(ready, drafts, self.model.batch.rows.count, launched_at, device_samples=device_samples)
         if is_decode:
@@ -196,6 +205,19 @@ class Engine:
             raise ValueError("context shift cannot drop tokens from a recurrent model's state")
         if min(tokens) < 0 or max(tokens) >= self.vocabulary.size:
             raise ValueError(f"token ids are from 0 to {self.vocabulary.size - 1}")
+
+    def _check_images(self, request: EngineRequest) -> None:
+        """As `_check_bounds`, for a request that has images."""
+        if self.image_encoder is None:
+            raise InputError("this worker had no room for the model's projector, so it cannot take images")
+        if len(request.prompts) > 1 or request.keep_tokens is not None:
+            raise ValueError("a prompt with images can have neither guidance nor context shift")
+        earliest_start = 0
+        for span in request.images:
+            self.image_encoder.tower.check(span)
+            if span.start < earliest_start or span.end >= len(request.prompt):
+                raise ValueError("images must lie in order within the prompt, with a token after the last")
+            earliest_start = span.end
 
     def _accept(self, ready: RequestsByRow, choices: Choices) -> list[GenerationEvent]:
         """Give each request its token. Then free it if it has ended, or shift its context if that is now full."""

@@ -233,6 +233,7 @@ def new_slot(request: EngineRequest) -> Slot:
     for sequence, prompt in zip(sequences, request.prompts, strict=True):
         # The same prompt resumes just before its last token. A chat's next turn is likelier to resume earlier.
         sequence.add_resume_point(len(prompt) - 1, Reuse.POSSIBLE if request.history_tokens else Reuse.LIKELY)
+    sequences[0].images = request.images
     sequences[0].add_resume_point(request.system_tokens, Reuse.SHARED)
     sequences[0].add_resume_point(request.history_tokens, Reuse.LIKELY)
     return Slot(

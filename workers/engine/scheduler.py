@@ -17,9 +17,15 @@ class Scheduler:
 
     A decoding slot gets its token in every step, unless it still waits to be sampled. The prefilling slots share a
     budget of `batch_tokens`, or of `busy_tokens` while any slot decodes. Every slot must fit in the cache by itself.
+
+    A prompt goes no further than its first image that is not yet encoded. With `has_whole_spans`, an image's tokens see
+    each other, so no chunk ends among them. One such image may take a step beyond its budget.
     """
 
-    def __init__(self, cache: KvCacheManager, slots: int, batch_tokens: int, busy_tokens: int) -> None:
+    def __init__(
+        self, cache: KvCacheManager, slots: int, batch_tokens: int, busy_tokens: int, has_whole_spans: bool = False
+    ) -> None:
+        self._has_whole_spans = has_whole_spans
         self.cache = cache
         self.running: list[Slot] = []  # oldest first
         self.waiting: list[Slot] = []
@@ -68,13 +74,19 @@ class Scheduler:
             if len(slot.sequences) == 1 and len(sequence.tokens) == sequence.computed_tokens + 1:  # the usual case
                 chunks.append(Chunk(slot, sequence, 1, True))
             elif slot.is_prefilling:
-                prefilling.append(slot)
+                if not sequence.awaited_image:
+                    prefilling.append(slot)
             elif slot.pending_tokens:
                 chunks += (Chunk(slot, sequence, 1, True) for sequence in slot.sequences)
         if prefilling:
             budget_tokens = self._busy_tokens if chunks else self._batch_tokens
-            for slot, tokens in _divide_budget(prefilling, budget_tokens).items():
+            has_overrun = False
+            for slot, share_tokens in _divide_budget(prefilling, budget_tokens).items():
+                tokens = self._fit_to_images(slot, share_tokens, may_overrun=not has_overrun)
+                has_overrun |= tokens > share_tokens
                 chunks += self._reserve_prefill(slot, tokens)
+            if not chunks and may_preempt and self._has_whole_spans:
+                chunks = self._make_room_for_span(prefilling[0])
         self.cache.choose_state_targets(chunks)
         return chunks
 
@@ -160,8 +172,31 @@ class Scheduler:
     def _reserve_prefill(self, slot: Slot, share_tokens: int) -> list[Chunk]:
         """Return a prefilling slot's chunks: its whole share, or less if the pool of a window is short of pages."""
         while not self.cache.try_reserve(chunks := _prefill_chunks(slot, share_tokens)):
-            share_tokens //= 2
+            share_tokens = self._fit_to_images(slot, share_tokens // 2, may_overrun=False)
         return chunks
+
+    def _fit_to_images(self, slot: Slot, share_tokens: int, may_overrun: bool) -> int:
+        """Return a share that stops short of any image that is not encoded, and cuts none that must stay whole."""
+        sequence = slot.sequences[0]
+        if not (sequence.images and share_tokens):
+            return share_tokens
+        start = sequence.computed_tokens
+        end = start + share_tokens
+        if unencoded := sequence.next_unencoded_image:
+            end = min(end, unencoded.start)
+        for span in sequence.images if self._has_whole_spans else ():
+            if span.start < end < span.end:
+                end = span.end if may_overrun and span.start <= start else max(start, span.start)
+        return end - start
+
+    def _make_room_for_span(self, slot: Slot) -> list[Chunk]:
+        """Preempt the newest slots until a window's pool has pages for this slot's next image. Else all would wait."""
+        for victim in reversed(self.running.copy()):
+            if victim is not slot:
+                self._preempt(victim)
+                if chunks := self._reserve_prefill(slot, self._fit_to_images(slot, 1, may_overrun=True)):
+                    return chunks
+        return []
 
 
 def _divide_budget(prefilling: list[Slot], budget_tokens: int) -> dict[Slot, int]:

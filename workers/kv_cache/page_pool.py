@@ -24,12 +24,13 @@ def root_key(tenant: str, cache_salt: str = "") -> bytes:
     return blake2b(tenant_key + cache_salt.encode(), digest_size=16, person=b"salt").digest()
 
 
-def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
+def page_key(previous_key: bytes, tokens: Sequence[int], images: bytes = b"") -> bytes:
     """Return a full page's key in the prefix cache, which covers its tokens and all before them.
 
-    The hash is cryptographic, so that users cannot make two prefixes collide.
+    `images` identifies those that start in the page. The hash is cryptographic, so that users cannot make two
+    prefixes collide.
     """
-    return blake2b(previous_key + array("i", tokens).tobytes(), digest_size=16).digest()
+    return blake2b(previous_key + array("i", tokens).tobytes() + images, digest_size=16).digest()
 
 
 class PagePool:

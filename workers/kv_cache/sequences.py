@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 from treadle.kernels.batch import NO_SLOT, PAGE_TOKENS
 from treadle.kernels.lora import LoraUse
+from treadle.kernels.tensors import Floats
 from treadle.workers.kv_cache.page_pool import Reuse, page_key
+from treadle.workers.protocol.images import ImageSpan, images_key
 
 
 @dataclass(slots=True)
@@ -61,6 +63,22 @@ class Sequence:
     first_needed_position: int | None = None
     page_keys: list[bytes] = field(default_factory=list)  # of its first pages, as far as they have been hashed
 
+    images: tuple[ImageSpan, ...] = ()  # in order
+    # By a span's start, for those that are encoded and not yet computed. The engine's `ImageEncoder` keeps it.
+    image_embeddings: dict[int, Floats] = field(default_factory=dict)
+
+    @property
+    def next_unencoded_image(self) -> ImageSpan | None:
+        """The first span that is still to be computed and has no embeddings. No step can go beyond its start."""
+        unencoded = (span for span in self.images if span.start not in self.image_embeddings)
+        return next((span for span in unencoded if span.end > self.computed_tokens), None)
+
+    @property
+    def awaited_image(self) -> ImageSpan | None:
+        """That span, if the sequence has reached it, and so waits for the vision tower."""
+        span = self.next_unencoded_image
+        return span if span and span.start <= self.computed_tokens else None
+
     @property
     def pending_tokens(self) -> int:
         """How many tokens are still to be computed. That is 1 in decode, and 0 while it waits to be sampled."""
@@ -103,7 +121,8 @@ class Sequence:
         while len(keys) <= page_index:
             start = len(keys) * PAGE_TOKENS
             previous_key = keys[-1] if keys else self.root_key
-            keys.append(page_key(previous_key, self.tokens[start : start + PAGE_TOKENS]))
+            images = images_key(self.images, start, start + PAGE_TOKENS) if self.images else b""
+            keys.append(page_key(previous_key, self.tokens[start : start + PAGE_TOKENS], images))
         return keys[page_index]
 
 

@@ -31,7 +31,7 @@ from treadle.workers.models.blocks.ends import Embedding, GatherOutputs, LmHead
 from treadle.workers.models.blocks.feed_forward import Experts
 from treadle.workers.models.blocks.mtp import SHARED_WITH_MTP_HEAD
 from treadle.workers.models.lora import lora_buffer_widths
-from treadle.workers.models.sizes import WorkerSizes
+from treadle.workers.models.sizes import IMAGE_CACHE_BYTES, WorkerSizes
 from treadle.workers.models.spec import CacheKind, ModelSpec
 
 _VALUE_BYTES = 4  # of a float32 or an int32
@@ -142,6 +142,14 @@ class FootprintCalculator:
         needs = self._needs[layers, cpu_experts]
         own = self._footprint_of(needs, sizes)
         scratch_bytes = self._device_bytes(needs, sizes)
+        if self._spec.vision and needs.has_head:
+            tower, tower_scratch_bytes = self._tower_footprint
+            own = replace(
+                own,
+                weight_bytes=own.weight_bytes + tower.weight_bytes,
+                compute_bytes=own.compute_bytes + tower.compute_bytes,
+            )
+            scratch_bytes = max(scratch_bytes, tower_scratch_bytes)
         if self._draft is None or not needs.has_head:
             return replace(own, compute_bytes=own.compute_bytes + scratch_bytes)
         draft_needs, draft_sizes = self._draft._needs_beside(needs), sizes.for_draft()
@@ -154,6 +162,34 @@ class FootprintCalculator:
             + self._draft._recurrent_bytes(draft_needs, draft_sizes),  # Its windows are whole.
             compute_bytes=own.compute_bytes + draft.compute_bytes + scratch_bytes,
         )
+
+    @cached_property
+    def _tower_footprint(self) -> tuple[Footprint, int]:
+        """What the vision tower takes for the largest image, and apart from that its `_device_bytes`."""
+        vision = self._spec.vision
+        assert vision
+        needs = _Needs()
+        self._add_declarations(needs, vision.declarations, on_outputs=False)
+        batch = vision.new_batch()
+        lengths = [_capacity(batch, buffer.holds_outputs) * buffer.width for buffer in needs.buffers]
+        rope_rows = FINE_POSITIONS + layouts.divide_up(batch.rows.capacity, FINE_POSITIONS)
+        head_dim = vision.layers[0].attention.head_dim
+        lengths += [layouts.batch_ints(batch), 1, 1, *2 * [rope_rows * head_dim, head_dim]]  # counts, and two RoPEs
+        compute_bytes = sum(self._aligned(_VALUE_BYTES * length) for length in lengths)
+        # The projector's matmuls have only a row for each token.
+        token_widths = {buffer.width for buffer in needs.buffers if buffer.holds_outputs}
+        token_widths -= {buffer.width for buffer in needs.buffers if not buffer.holds_outputs}
+        needs.matmuls = {replace(matmul, on_outputs=matmul.columns in token_widths) for matmul in needs.matmuls}
+        device_bytes = 0
+        if self._on_gpu:
+            device_bytes = layouts.aligned(layouts.BACKEND_BYTES) + layouts.aligned(_gpu_scratch_bytes(needs, batch))
+        else:
+            inputs = max(_capacity(batch, matmul.on_outputs) * matmul.columns for matmul in needs.matmuls)
+            compute_bytes += inputs * _CPU_SCRATCH_BYTES_PER_VALUE + IMAGE_CACHE_BYTES
+        weight_bytes = sum(needs.weight_bytes.values())
+        return Footprint(
+            weight_bytes=weight_bytes, pool_bytes=0, state_bytes=0, compute_bytes=compute_bytes
+        ), device_bytes
 
     def _footprint_of(self, needs: _Needs, sizes: WorkerSizes) -> Footprint:
         """Return all but the `_device_bytes`."""
@@ -215,6 +251,9 @@ class FootprintCalculator:
         needs.has_head |= isinstance(block, LmHead)
         if isinstance(block, Experts):
             needs.mixtures.add(_experts_shape(block, on_outputs))
+        self._add_declarations(needs, declarations, on_outputs)
+
+    def _add_declarations(self, needs: _Needs, declarations: Sequence[Declaration[Any]], on_outputs: bool) -> None:
         for declared in declarations:
             match declared:
                 case Buffer():

@@ -110,6 +110,8 @@ def plan_memory(
     advice = advise(config, spec, plan.sizes.pool_tokens, fits)
     if spec.draft:
         advice += f". --no-speculation leaves out {spec.draft_description}"
+    if spec.vision:
+        advice += ". The projector takes memory too, which a lower --image-max-tokens may save"
     return replace(plan, problem=f"{plan.problem}: {advice}")
 
 

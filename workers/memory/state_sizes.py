@@ -50,4 +50,5 @@ def window_pool_tokens(config: WorkerConfig, spec: ModelSpec, slots: int, batch_
     if config.context_shift:  # A shift moves a window to new pages.
         windows = max(windows, 2)
     chunk_pages = pages_for(batch_tokens) if slots > 1 else min(pages_for(batch_tokens), LONE_SLOT_CHUNK_PAGES)
+    chunk_pages = max(chunk_pages, pages_for(spec.whole_span_tokens))
     return min(pool_tokens, (windows * running_window_pages(window_tokens) + chunk_pages) * PAGE_TOKENS)

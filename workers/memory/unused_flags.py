@@ -11,6 +11,12 @@ def unused_flag_warnings(config: WorkerConfig, spec: ModelSpec) -> Iterator[str]
     """A sentence for each such flag. They are not refused, since one command line may serve several models."""
     for pattern, device in config.cpu_experts.unused_overrides(spec):
         yield f"-ot {pattern}={device} has no effect: it matches no experts, and other tensors stay with their layers"
+    if (config.vision.min_tokens or config.vision.max_tokens) and not spec.vision:
+        yield "--image-min-tokens and --image-max-tokens have no effect: this model has no projector"
+    elif spec.vision and not spec.vision.family.default_tokens:
+        span_tokens = spec.vision.max_span_tokens
+        if config.vision.min_tokens or 0 < config.vision.max_tokens < span_tokens:
+            yield f"this model takes an image in squares of {span_tokens} tokens, which no flag can change"
     if spec.draft_notice:
         yield spec.draft_notice
     if config.cpu_experts.first_layers and not spec.has_experts:

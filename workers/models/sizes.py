@@ -10,6 +10,7 @@ from treadle.workers.models.spec import CacheKind, ModelSpec
 
 MIN_LOGIT_ROWS = 16  # so that even a lone slot can verify a draft or score a prompt
 MIN_MEAN_INPUT_TOKENS = 8  # An encoder's step has room for as many inputs as would fill it at this length.
+IMAGE_CACHE_BYTES = 64 << 20  # for the embeddings of the latest images, in RAM
 DRAFT_STATE_SLOTS = 2  # of a recurrent draft model, for each slot: after the request's tokens, and after its draft
 
 
@@ -72,7 +73,7 @@ class WorkerSizes:
             max_inputs = max(1, self.batch_tokens // MIN_MEAN_INPUT_TOKENS)
             max_tokens = max(self.batch_tokens, self.request_tokens)
             return ForwardBatch(max_tokens, max_inputs, pages_for(self.request_tokens), max_inputs)
-        return self._new_batch(spec, self.batch_tokens + self.max_sequences)
+        return self._new_batch(spec, self.batch_tokens + self.max_sequences + spec.whole_span_tokens)
 
     def new_output_batch(self, spec: ModelSpec) -> ForwardBatch:
         """Allocate a batch with room for the rows of the largest step that need logits."""

@@ -23,6 +23,8 @@ from treadle.workers.models.keys import ArchitectureKeys
 from treadle.workers.models.rope import MAX_CONTEXT_TOKENS, RopeOptions, RopeSettings
 from treadle.workers.models.rope_resolution import read_rope_options, resolve_rope
 from treadle.workers.models.tensors import ModelTensor, arrange_tensors, conversion_notice
+from treadle.workers.models.vision.inputs import ImageRules
+from treadle.workers.models.vision.spec import VisionSpec
 from treadle.workers.protocol.errors import ModelError
 
 # Optional tensors with a divisor for each RoPE frequency: Llama 3.1's, and LongRoPE's two.
@@ -112,6 +114,9 @@ class ModelSpec:
     draft: "ModelSpec | None" = None  # its draft model or MTP head, which goes on the device of its last layer
     draft_notice: str = ""  # for the user, if it has an MTP head that cannot be used
     is_mtp_head: bool = False
+    # If it sees images. vision/attach.py sets both. The tower goes on the device of its last layer.
+    vision: VisionSpec | None = None
+    image_rules: ImageRules | None = None
 
     @classmethod
     def from_file(
@@ -189,6 +194,13 @@ class ModelSpec:
     def context_tokens(self) -> int:
         """The most tokens that a request may use."""
         return self.rope.context_tokens
+
+    @property
+    def whole_span_tokens(self) -> int:
+        """The most tokens of an image that must share a step, whatever its budget. It is 0 if images are causal."""
+        return (
+            self.vision.max_span_tokens if self.vision and self.image_rules and self.image_rules.is_bidirectional else 0
+        )
 
     @cached_property
     def active_parameters(self) -> int:

@@ -34,10 +34,11 @@ from treadle.workers.models.blocks.ends import GatherOutputs
 from treadle.workers.models.blocks.feed_forward import Experts
 from treadle.workers.models.blocks.mtp import SHARED_WITH_MTP_HEAD
 from treadle.workers.models.lora import ModelLora
-from treadle.workers.models.rope import RopeSettings
+from treadle.workers.models.rope import RopeSettings, RopeStyle
 from treadle.workers.models.segments import BufferHomes, PlacedBlock, Segment, record_segments
 from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
+from treadle.workers.models.vision.inputs import ImageInputs, SequenceImages
 from treadle.workers.models.weights import WeightLoader
 
 
@@ -96,6 +97,7 @@ class Transformer:
         self.lora = None
         if sizes.adapter_bytes:
             self.lora = ModelLora(spec, self._devices.values(), self.batch, sizes.adapter_bytes)
+        self._images = ImageInputs(spec.image_rules, self._blocks, self.batch) if spec.image_rules else None
         self.use_rope(spec.rope)
 
     @property
@@ -128,14 +130,18 @@ class Transformer:
         if self._move_source:
             self._record_moves(self._move_source)
 
-    def forward(self) -> None:
-        """Run `batch` through the model."""
+    def forward(self, images: Sequence[SequenceImages] = ()) -> None:
+        """Run `batch` through the model. `images` has an entry for each of its sequences that has any, in order."""
+        if self._images:
+            self._images.fill(images)
         self._select_outputs()
         for segment in self.segments:
             segment.run()
 
     def rehearse(self) -> None:
         """Run `batch` on just the devices that need a warm-up, and wait for them, so that a failure shows here."""
+        if self._images:
+            self._images.fill(())
         self._select_outputs()
         for segment in self.segments:
             if segment.backend.warm_up_rows:
@@ -200,14 +206,8 @@ class Transformer:
         """Load or allocate one declaration. workers/memory/footprint.py counts what each kind takes."""
         sizes = self.sizes
         match declaration:
-            case Matrix():
-                return weights.matrix(backend, declaration.tensor)
-            case Vector():
-                return backend.vector(weights.vector_values(declaration))
-            case Norm():
-                return backend.norm(weights.norm_weights(declaration), declaration.epsilon)
-            case Scalar():
-                return float(weights.floats(declaration.tensor)[0])
+            case Matrix() | Vector() | Norm() | Scalar():
+                return weights.load(backend, declaration)
             case Buffer():
                 rows = self.batch.outputs if declaration.holds_outputs else self.batch.rows
                 return backend.buffer(rows, declaration.width)
@@ -221,13 +221,14 @@ class Transformer:
 
     def _build_rope(self, layer_rope: LayerRope, settings: RopeSettings) -> Rope:
         positions = self.sizes.request_tokens
-        style = self.spec.family.rope_style
+        sections = self.spec.image_rules.mrope_sections if self.spec.image_rules else ()
+        style: RopeStyle = "interleaved" if sections else self.spec.family.rope_style
         if layer_rope.is_off:
             return Rope(np.zeros(layer_rope.dims // 2), positions)
         if layer_rope.own_base:
-            return RopeSettings(freq_base=layer_rope.own_base).build_rope(layer_rope.dims, positions, style)
+            return RopeSettings(freq_base=layer_rope.own_base).build_rope(layer_rope.dims, positions, style, sections)
         rope = settings.build_rope(
-            layer_rope.dims, positions, style, factors=self._rope_factors, rounds_ramp=layer_rope.rounds_yarn_ramp
+            layer_rope.dims, positions, style, sections, self._rope_factors, rounds_ramp=layer_rope.rounds_yarn_ramp
         )
         if settings.ext_factor:
             divisor = 1 + 0.1 * layer_rope.amplitude_divisor_slope * log(1 / settings.freq_scale)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from treadle.kernels.backend import Backend
 from treadle.kernels.tensors import Floats, WeightMatrix
 from treadle.workers.files.gguf.model_file import map_bytes
-from treadle.workers.models.blocks.declarations import Norm, Vector
+from treadle.workers.models.blocks.declarations import Matrix, Norm, Scalar, Vector
 from treadle.workers.models.tensors import ModelTensor
 
 LoadProgress = Callable[[float], None]  # is called with the share of the weights that is loaded, from 0 to 1
@@ -30,6 +30,18 @@ class WeightLoader:
         self._progress = progress
         self._total_bytes = total_bytes
         self._loaded_bytes = 0
+
+    def load(self, backend: Backend, declaration: Matrix | Vector | Norm | Scalar) -> object:
+        """Load a declaration of weights, as what its class says that it becomes."""
+        match declaration:
+            case Matrix():
+                return self.matrix(backend, declaration.tensor)
+            case Vector():
+                return backend.vector(self.vector_values(declaration))
+            case Norm():
+                return backend.norm(self.norm_weights(declaration), declaration.epsilon)
+            case Scalar():
+                return float(self.floats(declaration.tensor)[0])
 
     def matrix(self, backend: Backend, tensor: ModelTensor) -> WeightMatrix:
         if tensor.is_transposed:

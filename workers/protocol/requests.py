@@ -5,6 +5,7 @@ from typing import Literal
 
 from treadle.kernels.batch import PAGE_TOKENS, pages_for
 from treadle.workers.protocol.adapters import ScaledAdapter, adapters_key
+from treadle.workers.protocol.images import ImageSpan
 from treadle.workers.protocol.reasoning import REASONING_TAGS, ReasoningBudget, ReasoningStart, ReasoningTags
 from treadle.workers.protocol.sampling_params import SamplingParams
 
@@ -29,6 +30,7 @@ class EngineRequest:
     post_sampling: bool = False  # report logprobs of the distribution that was drawn from
     stop_tokens: tuple[int, ...] = ()  # these end the answer as the model's own end tokens do
     adapters: tuple[ScaledAdapter, ...] = ()  # LoRA adapters, whose products are added in this order
+    images: tuple[ImageSpan, ...] = ()  # the spans of `prompt`, in order. With any, no guidance and no context shift
 
     # Further limits on the answer.
     min_tokens: int = 0  # among this many first tokens, none is an end token and no stop string counts

@@ -62,6 +62,7 @@ class WorkerStatus:
     slot_steps: int = 0  # the running slots, summed over the steps
     preemptions: int = 0
     checkpoint_miss_tokens: int = 0  # computed again only for want of a recurrent state or a window
+    encoded_image_tokens: int = 0  # whose embeddings the vision tower has computed
     busy_seconds: float = 0.0  # in steps
     sampling_seconds: float = 0.0
 

@@ -77,6 +77,7 @@ class DecoderDriver:
             steps=engine.steps,
             slot_steps=engine.slot_steps,
             preemptions=engine.scheduler.preemptions,
+            encoded_image_tokens=engine.image_encoder.encoded_tokens if engine.image_encoder else 0,
             checkpoint_miss_tokens=engine.scheduler.cache.checkpoint_miss_tokens,
             sampling_seconds=engine.sampling_seconds,
             unstarted_requests=tuple(id for id, state in engine.requests.items() if not state.slot.has_started),

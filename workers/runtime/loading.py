@@ -10,6 +10,7 @@ from treadle.workers.drafts.model_drafter import ModelDrafter
 from treadle.workers.drafts.ngrams import NgramDrafter
 from treadle.workers.engine.encoder_engine import EncoderEngine
 from treadle.workers.engine.engine import Engine
+from treadle.workers.engine.image_encoder import ImageEncoder
 from treadle.workers.engine.scheduler import Scheduler
 from treadle.workers.engine.speculation import Speculator
 from treadle.workers.files.gguf.model_file import ModelFile
@@ -18,6 +19,7 @@ from treadle.workers.models.encoder import Encoder
 from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.transformer import Transformer
+from treadle.workers.models.vision.tower import VisionTower
 from treadle.workers.models.weights import LoadProgress, WeightLoader
 from treadle.workers.text.vocabulary import Vocabulary
 
@@ -31,11 +33,15 @@ def build_engine(
     expert_backends: Sequence[Backend] = (),
 ) -> Engine:
     """Load the weights, allocate the KV cache, and return an engine on them. `Transformer` describes the backends."""
-    weights = WeightLoader(spec.weight_bytes + (spec.draft.weight_bytes if spec.draft else 0), progress)
+    weights = WeightLoader(sum(part.weight_bytes for part in (spec, spec.draft, spec.vision) if part), progress)
     model = Transformer(spec, weights, backends, sizes, expert_backends)
-    scheduler = Scheduler(new_cache(spec, sizes), sizes.slots, sizes.batch_tokens, sizes.busy_tokens)
+    image_encoder = None
+    if spec.vision:
+        image_encoder = ImageEncoder(VisionTower(spec.vision, weights, model.backend), sizes, spec.active_parameters)
+    cache = new_cache(spec, sizes)
+    scheduler = Scheduler(cache, sizes.slots, sizes.batch_tokens, sizes.busy_tokens, spec.whole_span_tokens > 0)
     speculator = _build_speculator(model, weights, scheduler.cache)
-    return Engine(model, Vocabulary.from_file(file), scheduler, sizes.request_tokens, speculator)
+    return Engine(model, Vocabulary.from_file(file), scheduler, sizes.request_tokens, speculator, image_encoder)
 
 
 def build_encoder_engine(

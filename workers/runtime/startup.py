@@ -26,6 +26,7 @@ from treadle.workers.memory.planner import MemoryPlan, plan_memory
 from treadle.workers.memory.size_text import format_size
 from treadle.workers.models.blocks.declarations import Matrix
 from treadle.workers.models.spec import ModelSpec
+from treadle.workers.models.vision.options import VisionOptions
 from treadle.workers.models.weights import LoadProgress
 from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.protocol.status import GpuLayout
@@ -66,8 +67,17 @@ def open_engine(config: WorkerConfig, progress: LoadProgress) -> Iterator[Loaded
         spec = config.read_spec(file)
         check_fingerprint(file, spec, config)
         loader = _EngineLoader(config, file, spec, progress, open_backends)
-        loaded = loader.load()
+        try:
+            loaded = loader.load()
+        except TreadleError as error:
+            if not config.vision.is_optional:
+                raise
+            spec = replace(config, vision=VisionOptions()).read_spec(file)
+            loaded = replace(loader, spec=spec).load()
+            loaded = replace(loaded, warning="; ".join(filter(None, [f"it takes no images: {error}", loaded.warning])))
         file.check_unchanged()
+        if spec.vision:
+            spec.vision.file.check_unchanged()
         warnings = filter(None, [loaded.warning, *loaded.plan.warnings, *pinning_warnings])
         yield replace(loaded, warning="; ".join(warnings), backends=tuple(loader.backends))
 
@@ -204,6 +214,11 @@ class _EngineLoader:
                         None if cache.is_latent else config.value_type,
                         expert_formats,
                         self.spec.is_recurrent,
+                    )
+                if vision := self.spec.vision:
+                    tower_matrices = (declared for declared in vision.declarations if isinstance(declared, Matrix))
+                    check_encoder_kernels(
+                        CudaBackend(device), sorted({matrix.tensor.format for matrix in tower_matrices})
                     )
             with as_gpu_error("the GPU failed"), closing(open_gpu(config.first_gpu + index)) as device:
                 return _TestedGpu(device.name, device.free_bytes(), device.has_unified_memory)

@@ -95,6 +95,9 @@ class StepWatchdog:
         rows = model.batch.rows.count
         attended_positions = int(model.batch.positions[:rows].sum(dtype="i8"))
         matmul_flops = 2 * spec.parameters * rows
+        if spec.vision:  # The tower may take as much as a full step, or one piece over the largest image.
+            tower_macs = spec.vision.largest_piece_cost
+            matmul_flops += 2 * max(spec.parameters * model.sizes.batch_tokens, tower_macs)
         attention_width = sum(layer.cache.heads * layer.cache.head_dim for layer in spec.layers if layer.cache)
         if spec.is_encoder:  # Its rows see later positions too.
             attention_width = 2 * spec.hidden_size * spec.num_layers

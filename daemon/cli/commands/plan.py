@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
@@ -79,6 +80,7 @@ def _plan_model(
     from treadle.daemon.deployments.plan_report import plan_report
     from treadle.daemon.placement.inventory import Inventory
     from treadle.daemon.settings.draft_files import with_head_beside, with_named_draft
+    from treadle.daemon.settings.projector_files import resolve_with_projector
     from treadle.daemon.system.machine import inspect_machine
     from treadle.daemon.terminal.progress import progress_display
     from treadle.workers.files.gguf.overrides import open_gguf_with_overrides, unused_override_warnings
@@ -91,8 +93,9 @@ def _plan_model(
     settings = replace(settings, workers=gpus.workers)
     notes = [*gpus.notes, _CLUSTER_NOTE] if settings.ray_address else gpus.notes
     with previewing() as preview, progress_display() as display:
-        path = preview.resolve(settings.model, settings.hf_repo, display.progress)
         settings = with_named_draft(settings, preview.resolve, display.progress)
+        resolve = partial(preview.resolve, settings.model, settings.hf_repo, display.progress)
+        path, settings = resolve_with_projector(settings, resolve)
         settings = with_head_beside(settings, path, None, display.progress)
         file = open_gguf_with_overrides(path, settings.overrides)
         if settings.adapters.is_enabled:

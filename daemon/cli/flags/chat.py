@@ -90,6 +90,9 @@ class ChatFlags:
     gpu_layers: Annotated[
         str | None, _daemon_flag("-ngl --gpu-layers --n-gpu-layers", help="Layers in GPU memory.")
     ] = None
+    mmproj: Annotated[str | None, _daemon_flag("-mm --mmproj", metavar="PATH", help="The model's projector file.")] = (
+        None
+    )
     rope: RopeFlags
     sampling: SamplingFlags
 
@@ -106,7 +109,7 @@ class ChatFlags:
         if self.has_model and self.api_key is not None:
             raise InvalidSettingError("the daemon of -m or -hf has a random key: leave out --api-key")
         if self.serve_arguments() and not self.has_model:
-            raise InvalidSettingError("-c, -t, --device, -ngl and the RoPE flags need -m or -hf")
+            raise InvalidSettingError("-c, -t, --device, -ngl, --mmproj and the RoPE flags need -m or -hf")
         if self.raw_mode.prompt is not None and self.raw_mode.file is not None:
             raise InvalidSettingError("give either --prompt or --file")
         if self.raw_mode.is_on and self.system_prompt is not None:
@@ -119,6 +122,7 @@ class ChatFlags:
             "threads": self.threads,
             "device": self.device,
             "gpu_layers": self.gpu_layers,
+            "mmproj": self.mmproj,
             **asdict(self.rope),
         }
         arguments = self.model.serve_arguments()

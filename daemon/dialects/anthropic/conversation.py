@@ -14,7 +14,9 @@ from treadle.daemon.chat.tools import Tool, distinct_tools
 from treadle.daemon.dialects.opaque_reasoning import unpack_reasoning
 from treadle.daemon.dialects.openai.messages import MAX_CALLS
 from treadle.daemon.dialects.openai.tools import ToolName, ToolParameters
+from treadle.daemon.fields.content_parts import MessageContent, join_parts
 from treadle.daemon.fields.errors import FieldError, within_field
+from treadle.daemon.fields.images import read_image_part
 from treadle.daemon.fields.model import RequestFields
 from treadle.daemon.fields.types import Flag
 from treadle.daemon.fields.unsupported import asks_for
@@ -100,8 +102,12 @@ class Conversation:
                 return [self._read_answer(blocks)]
             # A result answers the turn before it, so it goes before any text, wherever it stands in its message.
             results = [self._read_result(block) for block in blocks if block.get("type") == "tool_result"]
-            texts = [self._read_text(block) for block in blocks if block.get("type") != "tool_result"]
-        return [*results, ChatMessage(role, "\n".join(texts))] if texts or not results else results
+            others = [block for block in blocks if block.get("type") != "tool_result"]
+            content = self._read_content(others)
+        return [*results, ChatMessage(role, content.text, images=content.images)] if others or not results else results
+
+    def _read_content(self, blocks: list[dict[str, Any]]) -> MessageContent:
+        return join_parts([read_image_part(block) or self._read_text(block) for block in blocks])
 
     def _read_answer(self, blocks: list[dict[str, Any]]) -> ChatMessage:
         texts = []
@@ -131,9 +137,9 @@ class Conversation:
         content = block.get("content") or []
         if not isinstance(content, str | list):
             raise ValueError("has a tool_result block whose content is neither a string nor a list of blocks")
-        text = "\n".join(map(self._read_text, _blocks(content)))
+        result = self._read_content(_blocks(content))
         prefix = _FAILED_RESULT_PREFIX if block.get("is_error") else ""
-        return ChatMessage("tool", prefix + text, tool_call_id=call_id)
+        return ChatMessage("tool", prefix + result.text, tool_call_id=call_id, images=result.images)
 
     def _read_text(self, block: dict[str, Any]) -> str:
         """The text of any block that is neither reasoning, a call nor a result."""

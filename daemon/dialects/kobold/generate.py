@@ -11,6 +11,7 @@ from treadle.daemon.dialects.openai.choices import finish_reason
 from treadle.daemon.dialects.peer_fields import read_count
 from treadle.daemon.dialects.shared_fields import SharedFields
 from treadle.daemon.dialects.story_fields import StoryFields
+from treadle.daemon.fields.images import ImageList
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.logit_bias import BAN, TokenBias
 from treadle.daemon.fields.prompts import OnePrompt
@@ -56,6 +57,7 @@ class KoboldFields(StoryFields):
     )
 
     prompt: OnePrompt = Field(default_factory=list)
+    images: ImageList = ()
     # These three are not aliases here: the largest value counts.
     repeat_penalty: _Penalty = None
     repetition_penalty: _Penalty = None
@@ -77,7 +79,7 @@ class KoboldGeneration:
         fields = KoboldFields.parse(body)
         max_tokens = default_max_tokens(deployment) if shared.general.max_tokens is None else shared.general.max_tokens
         self.request = replace(
-            shared.request(StoryPrompt(fields.prompt, fields.memory, fields.max_context_length)),
+            shared.request(StoryPrompt(fields.prompt, fields.memory, fields.max_context_length, fields.images)),
             stream=self.is_streamed,
             max_tokens=NO_LIMIT if max_tokens < 0 else max_tokens,
             stops=fields.with_line_stop(shared.general.stop),

@@ -19,7 +19,7 @@ from treadle.daemon.fields.types import Flag, TokenIds
 from treadle.daemon.generation.request_group import RequestGroup
 from treadle.daemon.http.body import answer_from_body, parse_body
 from treadle.daemon.http.model_choice import requested_model
-from treadle.daemon.http.request_context import CONTEXT, deployment_of, registry_of
+from treadle.daemon.http.request_context import CONTEXT, deployment_of, registry_of, takes_images
 from treadle.daemon.http.responses import dump_json, send_json
 from treadle.daemon.http.routes import Route, RouteLogging
 from treadle.daemon.preprocessing.prompts import decode_tokens, encode_parts
@@ -27,7 +27,7 @@ from treadle.daemon.preprocessing.prompts import decode_tokens, encode_parts
 # Clients choose what to send by these, so they are the versions whose fields Treadle takes.
 API_VERSION = "1.2.5"
 KOBOLDCPP_VERSION = "1.76"
-ABSENT_FEATURES = ("txt2img", "vision", "transcribe")
+ABSENT_FEATURES = ("txt2img", "transcribe")
 STOP_REASONS = {"length": 0, "eos": 1, "stop": 2}  # for each finish reason
 
 
@@ -119,7 +119,7 @@ async def model_name(request: web.Request) -> web.StreamResponse:
 async def version(request: web.Request) -> web.StreamResponse:
     is_protected = not request[CONTEXT].server.keyring.admits_anonymous
     identity = {"result": "KoboldCpp", "version": KOBOLDCPP_VERSION, "protected": is_protected}
-    return web.json_response(identity | dict.fromkeys(ABSENT_FEATURES, False))
+    return web.json_response(identity | dict.fromkeys(ABSENT_FEATURES, False) | {"vision": takes_images(request)})
 
 
 async def max_length(request: web.Request) -> web.StreamResponse:

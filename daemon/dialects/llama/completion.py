@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, PlainValidator
 
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.dialects.endpoint import ReplyFormatter, generation_route
@@ -12,12 +12,13 @@ from treadle.daemon.dialects.logprobs import AlternativeCount, logprob_entries
 from treadle.daemon.dialects.shared_fields import SharedFields
 from treadle.daemon.dialects.usage import ProgressFields, StreamProgress, timings
 from treadle.daemon.fields.errors import FieldError
+from treadle.daemon.fields.images import MEDIA_MARKER, read_images
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.model import spelt
-from treadle.daemon.fields.prompts import PromptList
+from treadle.daemon.fields.prompts import read_prompts
 from treadle.daemon.fields.types import Flag, strings
 from treadle.daemon.generation.builder import PreparedGeneration
-from treadle.daemon.generation.request import TextPrompts
+from treadle.daemon.generation.request import TextPrompts, TextWithImages
 from treadle.daemon.generation.request_group import NO_SLOT, Answer
 from treadle.daemon.http.responses import dump_plain, sse_event
 from treadle.daemon.preprocessing.served_model import ServedModel
@@ -41,10 +42,22 @@ class LlamaReplyFields(ProgressFields):
     response_fields: Annotated[tuple[str, ...], strings(MAX_RESPONSE_FIELDS, 256)] = ()
 
 
+def _read_prompt(value: Any) -> TextPrompts | TextWithImages:
+    if not (isinstance(value, dict) and value.get("multimodal_data")):
+        return TextPrompts(read_prompts(value))
+    images = read_images(value["multimodal_data"])
+    text = value.get("prompt_string")
+    if not isinstance(text, str) or text.count(MEDIA_MARKER) != len(images):
+        raise ValueError(f"needs a prompt_string with one {MEDIA_MARKER} for each image in its multimodal_data")
+    for image in images:
+        text = text.replace(MEDIA_MARKER, image.marker, 1)
+    return TextWithImages(text, images)
+
+
 class LlamaFields(LlamaReplyFields):
     """The own fields of /completion."""
 
-    prompt: PromptList
+    prompt: Annotated[TextPrompts | TextWithImages, PlainValidator(_read_prompt)]
 
 
 class LlamaCompletion:
@@ -56,7 +69,7 @@ class LlamaCompletion:
         shared = SharedFields.parse(body, LlamaFields)
         fields = LlamaFields.parse(body)
         self.request = shared.request(
-            TextPrompts(fields.prompt), logprobs=fields.n_probs or None, reports_progress=fields.needs_progress
+            fields.prompt, logprobs=fields.n_probs or None, reports_progress=fields.needs_progress
         )
         self._fields = fields
         self._deployment = deployment

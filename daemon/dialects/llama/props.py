@@ -4,6 +4,7 @@ from aiohttp import web
 
 from treadle import __version__
 from treadle.daemon.deployments.deployment import Deployment
+from treadle.daemon.fields.images import MEDIA_MARKER
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.sampling import describe_sampling
 from treadle.daemon.generation.request import NO_LIMIT
@@ -42,7 +43,8 @@ async def props(request: web.Request) -> web.StreamResponse:
             "chat_template": model.template.source if model.template else "",
             "bos_token": _token_text(model, model.tokenizer.vocabulary.bos_id),
             "eos_token": _token_text(model, model.tokenizer.vocabulary.eos_id),
-            "modalities": {"vision": False, "video": False, "audio": False},
+            "modalities": {"vision": model.spec.vision is not None, "video": False, "audio": False},
+            "media_marker": MEDIA_MARKER,
             "build_info": f"treadle-{__version__}",
             "endpoint_slots": any(resource.canonical == "/slots" for resource in request.app.router.resources()),
             "endpoint_metrics": True,

@@ -16,11 +16,12 @@ from treadle.daemon.dialects.openai.tools import ToolChoiceField, ToolList, list
 from treadle.daemon.dialects.shared_fields import SharedFields
 from treadle.daemon.fields.constraints import AnswerConstraint, GrammarSource, read_schema
 from treadle.daemon.fields.errors import FieldError
+from treadle.daemon.fields.images import ImageList
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.model import RequestFields
 from treadle.daemon.fields.types import Flag, OptionalFlag, TokenIds, read_flag
 from treadle.daemon.fields.unsupported import UnsupportedField
-from treadle.daemon.generation.request import Prompt, TextPrompts
+from treadle.daemon.generation.request import Prompt, TextPrompts, TextWithImages
 from treadle.daemon.preprocessing.infill import InfillPrompt
 
 SHARED_NAMES_OF_OPTIONS = {"num_keep": "n_keep", "tfs_z": "tfs"}  # The other options have names that are shared.
@@ -152,16 +153,23 @@ class OllamaGenerateFields(OllamaFields):
     system: str = ""
     raw: Flag = False
     context: TokenIds = ()
+    images: ImageList = ()  # They go before the prompt.
 
     def generation_prompt(self, has_template: bool) -> Prompt | None:
         """None if the call has no prompt, and so only asks for the model."""
         if (self.raw or self.suffix) and (self.system or self.context):
             raise FieldError("raw" if self.raw else "suffix", "cannot be used together with system or context")
+        is_plain = self.raw or not (has_template or self.system)
+        if self.images and (self.suffix or (is_plain and self.context)):
+            raise FieldError("images", "cannot be used together with a suffix, or with a plain prompt's context")
         if self.suffix:
             return InfillPrompt([self.prompt], [self.suffix])
-        if not self.prompt:
+        text = "".join(image.marker for image in self.images) + self.prompt
+        if not text:
             return None
-        if self.raw or not (has_template or self.system):
-            return TextPrompts([[*self.context, self.prompt]])
+        if is_plain:
+            return TextWithImages(text, self.images) if self.images else TextPrompts([[*self.context, text]])
         system = [ChatMessage("system", self.system)] if self.system else []
-        return replace(self._chat_of(*system, ChatMessage("user", self.prompt)), earlier_tokens=self.context)
+        return replace(
+            self._chat_of(*system, ChatMessage("user", text, images=self.images)), earlier_tokens=self.context
+        )

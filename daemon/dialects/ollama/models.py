@@ -118,6 +118,7 @@ def _capabilities(deployment: Deployment) -> list[str]:
     capabilities = {
         "completion": model.can_generate,
         "tools": template is not None,  # A template that knows no tools is taught them.
+        "vision": model.spec.vision is not None,
         "insert": deployment.infill_tokens is not None,
         "thinking": template is not None and template.reasoning_tags[0] in template.source,
         "embedding": serves_embeddings(deployment),

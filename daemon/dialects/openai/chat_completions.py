@@ -16,6 +16,7 @@ from treadle.daemon.dialects.openai.messages import MessageList
 from treadle.daemon.dialects.openai.tools import ToolChoiceField, ToolList, listed_tools
 from treadle.daemon.dialects.shared_fields import SharedFields
 from treadle.daemon.fields.errors import FieldError
+from treadle.daemon.fields.images import MAX_IMAGES, MEDIA_MARKER
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.types import Flag, OptionalFlag, read_flag
 from treadle.daemon.fields.unsupported import UnsupportedField
@@ -100,8 +101,13 @@ async def apply_template(request: web.Request) -> web.StreamResponse:
     deployment = deployment_of(request)
 
     def render(body: Json) -> Json:
-        chat = chat_input(_prompt_of(body), deployment.defaults.template_variables)
-        return {"prompt": render_chat(chat, deployment.model)}
+        chat = _prompt_of(body)
+        text = render_chat(chat_input(chat, deployment.defaults.template_variables), deployment.model)
+        if len(chat.images) > MAX_IMAGES:
+            raise FieldError("messages", f"may hold at most {MAX_IMAGES} images")
+        for image in chat.images:
+            text = text.replace(image.marker, MEDIA_MARKER)
+        return {"prompt": text}
 
     return await answer_from_body(request, render)
 

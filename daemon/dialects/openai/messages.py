@@ -10,6 +10,7 @@ from treadle.daemon.chat.messages import ChatMessage, Role, ToolCall
 from treadle.daemon.dialects.openai.tools import FunctionType
 from treadle.daemon.fields.content_parts import MessageContent, read_content
 from treadle.daemon.fields.errors import FieldError
+from treadle.daemon.fields.images import ImageList
 from treadle.daemon.fields.json_body import Json, decode_body
 from treadle.daemon.fields.model import Neutral, RequestFields, spelt
 from treadle.daemon.fields.types import read_object, read_text
@@ -65,13 +66,13 @@ class _ToolCallFields(RequestFields):
 class MessageFields(RequestFields):
     unsupported = (
         UnsupportedField("function_call", LEGACY_FUNCTIONS),
-        UnsupportedField("audio", "images or audio"),
-        UnsupportedField("images", "images or audio"),  # as Ollama's clients attach them
+        UnsupportedField("audio", "audio"),
     )
 
     role: Annotated[Role, PlainValidator(_read_role)]
     content: Annotated[MessageContent | None, PlainValidator(read_content)] = None
     refusal: Annotated[str, PlainValidator(lambda given: read_content(given).text)] = ""
+    images: ImageList = ()  # as Ollama's clients attach them. They go before the content
     name: str = ""
     reasoning_content: Annotated[str, spelt("reasoning_content", "reasoning"), Neutral(not_)] = ""
     tool_calls: Annotated[tuple[_ToolCallFields, ...], Field(max_length=MAX_CALLS)] = ()
@@ -84,17 +85,22 @@ class MessageFields(RequestFields):
             raise FieldError("content", "is required")
         if self.content and self.content.reasoning and self.role != "assistant":
             raise FieldError("content", "has a part with reasoning, which belongs in an assistant's message")
+        if self.role == "assistant" and (self.images or (self.content and self.content.images)):
+            raise FieldError("content", "has an image, which cannot be in an assistant's message")
         if self.tool_calls and self.role != "assistant":
             raise FieldError("tool_calls", "belong in an assistant's message")
         return self
 
     def message(self) -> ChatMessage:
         content = self.content or MessageContent("")
-        text = "\n".join(filter(None, (content.text, self.refusal)))
+        markers = "".join(image.marker for image in self.images)
+        text = markers + "\n".join(filter(None, (content.text, self.refusal)))
         distinct_reasonings = dict.fromkeys((self.reasoning_content, content.reasoning))  # A gateway may send both.
         reasoning = "\n".join(filter(None, distinct_reasonings))
         calls = tuple(ToolCall(call.function.name, call.function.arguments, call.id) for call in self.tool_calls)
-        return ChatMessage(self.role, text, self.name, reasoning, calls, self.tool_call_id)
+        return ChatMessage(
+            self.role, text, self.name, reasoning, calls, self.tool_call_id, self.images + content.images
+        )
 
 
 def _not_empty(messages: list[MessageFields]) -> list[MessageFields]:

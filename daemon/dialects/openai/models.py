@@ -59,6 +59,10 @@ def describe_model(model: RegisteredModel) -> Json:
         "display_name": model.name,
         "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
         "status": _status(model),
+        "architecture": {
+            "input_modalities": ["text", "image"] if summary and summary.takes_images else ["text"],
+            "output_modalities": ["text"],
+        },
         "meta": _meta(summary) if summary else None,
     }
 

@@ -10,6 +10,7 @@ from treadle.daemon.settings.flags.adapters import AdapterFlags
 from treadle.daemon.settings.flags.catalogue import CatalogueFlags, ResidencyFlags
 from treadle.daemon.settings.flags.devices import DeviceFlags, check_gpu_flags, check_kernels_available
 from treadle.daemon.settings.flags.drafts import DraftFlags
+from treadle.daemon.settings.flags.images import ImageFlags
 from treadle.daemon.settings.flags.keys import KeyFlags
 from treadle.daemon.settings.flags.listening import ListenFlags
 from treadle.daemon.settings.flags.log import LogFlags
@@ -44,6 +45,7 @@ class ServeFlags:
     devices: DeviceFlags
     drafts: DraftFlags
     adapters: AdapterFlags
+    images: ImageFlags
     replies: ReplyFlags
     rope: RopeFlags
     context_shift: ContextShiftFlags
@@ -65,6 +67,7 @@ class ServeFlags:
         settings = self.devices.apply(settings)
         settings = self.drafts.apply(settings)
         settings = self.adapters.apply(settings)
+        settings = self.images.apply(settings)
         settings = self.replies.apply(settings)
         settings = self.rope.apply(settings)
         settings = self.context_shift.apply(settings)

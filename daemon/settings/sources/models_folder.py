@@ -8,7 +8,7 @@ from typing import NamedTuple
 from treadle.daemon.settings.errors import InvalidSettingError
 from treadle.workers.files.convert.checkpoint import CONFIG_FILE
 from treadle.workers.files.gguf.model_file import part_names
-from treadle.workers.files.sources.repo_files import choose_parts, models_by_quant
+from treadle.workers.files.sources.repo_files import choose_parts, choose_projector, models_by_quant
 from treadle.workers.protocol.errors import ModelError
 
 _GGUF_ENDING = r"(?i)(-\d{5}-of-\d{5})?\.gguf$"
@@ -44,7 +44,8 @@ def _model_in(folder: Path) -> FoundModel | None:
         names = sorted(entry.name for entry in folder.iterdir() if not entry.name.startswith("."))
         if models_by_quant(names):
             parts = [folder / name for name in choose_parts(folder.name, names, None)]
-            return FoundModel(parts[0], parts)
+            projector = choose_projector(names)
+            return FoundModel(parts[0], [*parts, folder / projector] if projector else parts)
     except (OSError, ModelError):  # It is not ours to read, as with lost+found, or its parts are still arriving.
         return None
     return FoundModel(folder, [folder / name for name in names]) if CONFIG_FILE in names else None

@@ -82,10 +82,13 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
     ("ignored", "--ui-config --webui-config N, --ui-config-file --webui-config-file N", "the console is another one"),
     (
         "ignored",
-        "--mmproj-auto, --no-mmproj --no-mmproj-auto, --mmproj-offload, --no-mmproj-offload, -mmdev --mmproj-device N, "
-        "--image-min-tokens N, --image-max-tokens N, --mtmd-batch-max-tokens N, --video-fps N, "
-        "--video-timestamp-interval N, --video-ffmpeg-dir N, --media-path N",
-        "only text is served",
+        "--mmproj-offload, --no-mmproj-offload, -mmdev --mmproj-device N, --mtmd-batch-max-tokens N",
+        "a vision tower shares the model's steps, and the device of its last layer",
+    ),
+    (
+        "ignored",
+        "--video-fps N, --video-timestamp-interval N, --video-ffmpeg-dir N, --media-path N",
+        "only images that come within a request are read",
     ),
     (
         "ignored",
@@ -109,7 +112,7 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
         "--control-vector N, --control-vector-scaled N, --control-vector-layer-range N N",
         "control vectors are not applied, so the answers would be the base model's",
     ),
-    ("refused", "-mm --mmproj N, -mmu --mmproj-url N", "only text is served"),
+    ("refused", "-mmu --mmproj-url N", "download the file and give it with --mmproj"),
     ("refused", "-mu --model-url N, -dr --docker-repo N", "download the file and give it with -m, or use -hf"),
     ("refused", "-hft --hf-token N", "set HF_TOKEN, which other users cannot see"),
     (

@@ -150,7 +150,7 @@ def test_features_that_arrive_switched_off_are_accepted(tiny_server):
         {"tools": [{"type": "web_search"}]},
         {"functions": [{"name": "get_time"}]},
         {"function_call": {"name": "get_time"}},
-        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
+        {"messages": [{"role": "user", "content": [{"type": "video_url", "video_url": {"url": "data:,"}}]}]},
         {"messages": [{"role": "function", "content": "noon"}]},
         {"messages": [{"role": "assistant", "function_call": {"name": "get_time"}}]},
     ],

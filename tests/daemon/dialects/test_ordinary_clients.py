@@ -88,7 +88,7 @@ def test_a_prompt_may_be_an_object_unless_it_has_images(tiny_server):
     vectors = [item["embedding"] for item in tiny_server.ask(EMBEDDINGS, {"input": prompts})["data"]]
     assert vectors == [vectors[1]] * 3
     answer = tiny_server.post(NATIVE, {"prompt": {"prompt_string": text, "multimodal_data": ["AAAA"]}})
-    assert answer.json["error"]["message"].startswith("prompt has multimodal_data")
+    assert answer.json["error"]["message"].endswith("for each image in its multimodal_data")
 
 
 @pytest.mark.parametrize("path", [f"{CHAT}/input_tokens", "/chat/completions/input_tokens"])

@@ -12,6 +12,8 @@ CONFIG_FILE = "config.json"
 INDEX_FILE = "model.safetensors.index.json"
 WEIGHTS_FILE = "model.safetensors"
 GENERATION_CONFIG_FILE = "generation_config.json"
+# How images are prepared. Only a projector's conversion reads these.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 MODULES_FILE = "modules.json"  # This and the next two are sentence-transformers' files.
 SENTENCE_CONFIG_FILE = "sentence_bert_config.json"
 SENTENCE_PROMPTS_FILE = "config_sentence_transformers.json"

@@ -93,7 +93,7 @@ def _plan_layout(full_config: HfConfig, model_type: HfModelType) -> GgufLayout:
     if model_type.is_encoder:
         return _plan_encoder_layout(full_config, model_type)
     if model_type.text_types:
-        text_type = (full_config.get("text_config") or {}).get("model_type", "mistral")
+        text_type = (full_config.get("text_config") or {}).get("model_type", model_type.text_types[0])
         if text_type not in model_type.text_types:
             raise ValueError(f"text_config's model_type should be one of {', '.join(model_type.text_types)}")
         model_type = replace(MODEL_TYPES[text_type], is_multimodal=True)

@@ -37,7 +37,7 @@ class HfModelType:
     has_experts: bool = False
     has_fused_experts: bool = False  # Its experts are always stacked, and each one's gate and up are read together.
     mrope_sections: tuple[int, ...] = ()  # the default for M-RoPE's mrope_section; empty without M-RoPE
-    is_multimodal: bool = False  # only the text side is converted
+    is_multimodal: bool = False  # projector.py converts its vision tower, if anything does
     text_types: tuple[str, ...] = ()  # It only wraps a language model, which has one of these types.
     is_encoder: bool = False  # families/bert.py converts it, and reads only `implied`, `renames` and the next field
     offsets_positions: bool = False  # Its first position's embedding follows that of its padding token's id.
@@ -279,6 +279,7 @@ MODEL_TYPES = {
         has_interleaved_rope=True,
     ),
     "mistral3": HfModelType("mistral3", is_multimodal=True, text_types=("mistral", "ministral3")),
+    **dict.fromkeys(["idefics3", "smolvlm"], HfModelType("llama", is_multimodal=True, text_types=("llama",))),
     "glm4_moe": HfModelType(
         "glm4moe",
         defaults=_V3_ROUTING

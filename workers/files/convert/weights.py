@@ -42,6 +42,7 @@ _COMPARED_ROWS = 256  # at a time
 _RENAMES = (
     (r"^(model\.)?language_model\.(?=lm_head)", ""),
     (r"^(model\.)?language_model\.(model\.)?", "model."),
+    (r"^model\.text_model\.", "model."),
     (r"^(?=(embed_tokens|layers|norm)\.)", "model."),  # a model that was saved without its head
     (r"^model\.(?=mtp\.)", ""),
     (r"\.block_sparse_moe\.", ".mlp."),
@@ -49,7 +50,10 @@ _RENAMES = (
     (r"\.w2\.", ".down_proj."),
     (r"\.w3\.", ".up_proj."),
 )
-_VISION_PREFIX = r"(model\.)?(visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio)|vision_embedder)\."
+_VISION_PREFIX = (
+    r"(model\.)?(visual|(vision|audio)_tower|vision_(model|embedder)|multi_modal_projector|connector"
+    r"|embed_(vision|audio))\."
+)
 # The weights in which transformers 5 can stack a layer's experts, with the matrices that each expert has in them.
 _STACKED_EXPERT_MATRICES = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
 
@@ -109,7 +113,7 @@ def native_precision(folder: Path) -> str:
     # Vectors and experts' routers are stored as F32 whatever is chosen.
     dtypes = {
         weight.dtype
-        for name, weight in _read_weights(folder).items()
+        for name, weight in read_weights(folder).items()
         if len(weight.shape) > 1 and not name.endswith((".gate.weight", *_MXFP4_SUFFIXES))
     }
     return dtypes.pop() if len(dtypes) == 1 else "F32"
@@ -175,7 +179,7 @@ def _text_model_weights(folder: Path, layout: GgufLayout) -> dict[str, Checkpoin
     """The language model's weights, under the layout's names, and with one weight for each of an expert's matrices."""
     model_type = layout.model_type
     weights: dict[str, CheckpointWeight] = {}
-    for stored_name, weight in _read_weights(folder).items():
+    for stored_name, weight in read_weights(folder).items():
         name = standard_weight_name(stored_name, model_type, model_type.is_multimodal)
         if name is not None:
             weights[name] = weight
@@ -243,7 +247,7 @@ def _check_weights(folder: Path, layout: GgufLayout, weights: Mapping[str, Check
         raise ModelError(f"{folder} has the weight {extra[0]!r}, which {architecture} models have no place for")
 
 
-def _read_weights(folder: Path) -> dict[str, CheckpointWeight]:
+def read_weights(folder: Path) -> dict[str, CheckpointWeight]:
     """The weights of all the checkpoint's files, under their own names. Only the headers are read."""
     weights: dict[str, CheckpointWeight] = {}
     for file_name in weight_file_names(folder):

@@ -123,6 +123,14 @@ def open_gguf(path: Path) -> ModelFile:
     return ModelFile(first.path, size_bytes, *with_standard_names(first.metadata, tensors), stamps)
 
 
+def open_projector(path: Path) -> ModelFile:
+    """Open an `mmproj` file, which holds a vision tower and its projector."""
+    file = _open_part(path)
+    if not file.flag("clip.has_vision_encoder", False):
+        raise ModelError(f"{path} is not a projector for images: such a file's name usually has mmproj in it")
+    return file
+
+
 def part_names(name: str) -> list[str]:
     """The file names of all of a split model's parts, given one of them. For any other name, just that name."""
     match = re.fullmatch(_PART_NAME, name)
@@ -192,6 +200,6 @@ def _check_is_model(file: ModelFile) -> None:
     if file_type == "adapter":
         raise ModelError(f"{file.path} is a LoRA adapter, not a model: give its base model, and this file with --lora")
     if file_type in ("mmproj", "projector", "clip-vision") or file.text("general.architecture", "") == "clip":
-        raise ModelError(f"{file.path} is a multimodal projector, not a model: give the language model beside it")
+        raise ModelError(f"{file.path} is a multimodal projector, not a model: give it with --mmproj, beside one")
     if file_type == "imatrix":
         raise ModelError(f"{file.path} is an importance matrix for quantising, not a model")

@@ -5,6 +5,9 @@ MAX_INPUT_TOKENS = "treadle.max_input_tokens"  # sentence-transformers' max_seq_
 
 ROUNDS_YARN_RAMP = "treadle.rope.rounds_yarn_ramp"  # false for YaRN with `truncate` off
 
+# In a projector file: whether the language model lets an image's tokens see each other.
+HAS_BIDIRECTIONAL_IMAGES = "treadle.vision.is_bidirectional"
+
 MAX_TOKENS = "treadle.sampling.max_tokens"
 TYPICAL_P = "treadle.sampling.typical_p"
 

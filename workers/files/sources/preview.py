@@ -18,7 +18,8 @@ from treadle.workers.files.convert.layout import read_layout
 from treadle.workers.files.convert.weights import holds_safetensors_header, native_precision
 from treadle.workers.files.gguf.header import holds_gguf_header
 from treadle.workers.files.progress import ProgressCallback
-from treadle.workers.files.sources.repo_files import choose_parts, models_by_quant
+from treadle.workers.files.sources.projectors import ProjectorCallback, projector_of_checkpoint
+from treadle.workers.files.sources.repo_files import choose_parts, choose_projector, models_by_quant
 from treadle.workers.files.sources.resolve import fetch_checkpoint_settings, resolve_remote, split_local_name
 from treadle.workers.protocol.errors import ModelError
 
@@ -32,27 +33,45 @@ class ModelPreview:
 
     folder: Path
 
-    def resolve(self, model: str | None, hf: str | None, progress: ProgressCallback) -> Path:
+    def resolve(
+        self,
+        model: str | None,
+        hf: str | None,
+        progress: ProgressCallback,
+        on_projector: ProjectorCallback = lambda fetch: None,
+    ) -> Path:
         """Return the path of a GGUF file with the model's header. It takes the names that `resolve_model` takes."""
         if hf:
-            return resolve_remote(hf, progress, self._remote_stand_in, is_served=False)
+            return resolve_remote(hf, progress, partial(self._remote_stand_in, on_projector), is_served=False)
         if not model:
             raise ModelError("no model was given: use -m FILE or -hf REPO[:QUANT]")
         path, quant = split_local_name(model)
         if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where a folder may not be entered)
             return Path(os.path.expanduser(model))  # noqa: PTH111 (Path's raises on ~nobody)
-        return _converted_stand_in(path, self.folder, path.resolve().name, quant, has_values=True)
+        stand_in = _converted_stand_in(path, self.folder, path.resolve().name, quant, has_values=True)
+        on_projector(partial(projector_of_checkpoint, path, stand_in, progress, is_stand_in=True))
+        return stand_in
 
     def shown(self, text: str) -> str:
         """A path or message without the temporary folder, which means nothing to the user."""
         return text.replace(f"{self.folder}/", "")
 
-    def _remote_stand_in(self, revision: "RepoRevision", quant: str | None, progress: ProgressCallback) -> Path:
+    def _remote_stand_in(
+        self, on_projector: ProjectorCallback, revision: "RepoRevision", quant: str | None, progress: ProgressCallback
+    ) -> Path:
         from treadle.workers.files.sources.remote_headers import copy_header  # huggingface_hub is slow to import
 
         repo_folder = self.folder / revision.repo
         place = partial(_place_within, repo_folder)
+
+        def projector_stand_in() -> Path | None:
+            name = choose_projector(revision.file_names)
+            if name:
+                copy_header(revision, name, place(name), holds_gguf_header)
+            return repo_folder / name if name else None
+
         if models_by_quant(revision.file_names):
+            on_projector(projector_stand_in)
             parts = choose_parts(revision.repo, revision.file_names, quant)
             for part in parts:
                 copy_header(revision, part, place(part), holds_gguf_header)
@@ -62,7 +81,9 @@ class ModelPreview:
             place(name).symlink_to(settings_folder.absolute() / name)
         for name in weight_files:
             copy_header(revision, name, place(name), holds_safetensors_header)
-        return _converted_stand_in(repo_folder, repo_folder, repo_folder.name, quant, has_values=False)
+        stand_in = _converted_stand_in(repo_folder, repo_folder, repo_folder.name, quant, has_values=False)
+        on_projector(partial(projector_of_checkpoint, repo_folder, stand_in, progress, is_stand_in=True))
+        return stand_in
 
 
 @contextmanager

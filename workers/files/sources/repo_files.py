@@ -34,6 +34,13 @@ def choose_mtp_head(model_name: str, names: Collection[str]) -> str | None:
     return min(heads, key=lambda name: (_quant_label(name) != _quant_label(model_name), name), default=None)
 
 
+def choose_projector(names: Collection[str]) -> str | None:
+    """The `mmproj` file among `names`, if there is one. A tower is small and suffers from rounding, so F16 is best."""
+    ranks = {"F16": 0, "BF16": 1, "Q8_0": 2, "F32": 3}
+    projectors = [name for name in names if "MMPROJ" in name.upper() and name.upper().endswith(".GGUF")]
+    return min(projectors, key=lambda name: (ranks.get(_quant_label(name), len(ranks)), name), default=None)
+
+
 def _quant_label(name: str) -> str:
     """The last quantisation that a file's name mentions, or else its stem, in capitals."""
     if labels := re.findall(_QUANT_LABEL, name.upper()):

@@ -21,6 +21,7 @@ from treadle.workers.files.convert.layout import read_layout
 from treadle.workers.files.gguf.header import holds_gguf_header
 from treadle.workers.files.progress import ProgressCallback
 from treadle.workers.files.sources.conversion_cache import convert_cached, protect_conversions
+from treadle.workers.files.sources.projectors import ProjectorCallback, fetch_projector, projector_of_checkpoint
 from treadle.workers.files.sources.repo_files import choose_parts, models_by_quant
 from treadle.workers.protocol.errors import ModelError
 
@@ -41,20 +42,25 @@ _HUB_NAME = (
 
 
 def resolve_model(
-    model: str | None, hf: str | None, progress: ProgressCallback, check_header: HeaderCheck | None = None
+    model: str | None,
+    hf: str | None,
+    progress: ProgressCallback,
+    check_header: HeaderCheck | None = None,
+    on_projector: ProjectorCallback = lambda fetch: None,
 ) -> Path:
     """Return the path of the model's GGUF file, after any download and conversion that it needs.
 
     `model` is a GGUF file or a safetensors FOLDER[:QUANT], and `hf` is REPO[@REVISION][:QUANT]. Before a GGUF
-    file is downloaded, `check_header` is given a stand-in with its header.
+    file is downloaded, `check_header` is given a stand-in with its header. A repository or a checkpoint may hold
+    a projector too, which is fetched only if `on_projector` asks for it.
     """
     protect_conversions()
     if model and hf:
         raise ModelError("give the model with either -m or -hf, not both")
     if model:
-        return _resolve_local(model, progress)
+        return _resolve_local(model, progress, on_projector)
     if hf:
-        return resolve_remote(hf, progress, partial(_fetch_model, check_header), is_served=True)
+        return resolve_remote(hf, progress, partial(_fetch_model, check_header, on_projector), is_served=True)
     raise ModelError("no model was given: use -m FILE or -hf REPO[:QUANT]")
 
 
@@ -67,11 +73,13 @@ def split_local_name(model: str) -> tuple[Path, str | None]:
     return path, None
 
 
-def _resolve_local(model: str, progress: ProgressCallback) -> Path:
+def _resolve_local(model: str, progress: ProgressCallback, on_projector: ProjectorCallback) -> Path:
     path, quant = split_local_name(model)
     try:
         if path.is_dir():
-            return convert_cached(path, path.resolve().name, quant, progress)
+            converted = convert_cached(path, path.resolve().name, quant, progress)
+            on_projector(partial(projector_of_checkpoint, path, converted, progress))
+            return converted
         path.stat()  # raises if the file is not there
     except FileNotFoundError:
         raise ModelError(f"{path} does not exist") from None
@@ -122,7 +130,11 @@ def resolve_remote(hf: str, progress: ProgressCallback, fetch_model: ModelFetche
 
 
 def _fetch_model(
-    check_header: HeaderCheck | None, revision: "RepoRevision", quant: str | None, progress: ProgressCallback
+    check_header: HeaderCheck | None,
+    on_projector: ProjectorCallback,
+    revision: "RepoRevision",
+    quant: str | None,
+    progress: ProgressCallback,
 ) -> Path:
     """Fetch a revision's GGUF model, or else its checkpoint."""
     if models_by_quant(revision.file_names):
@@ -130,11 +142,14 @@ def _fetch_model(
         if check_header and not all(map(revision.cached_path, parts)):
             _check_remote_header(revision, parts, check_header)
         paths = [revision.fetch(part, progress) for part in parts]
+        on_projector(partial(fetch_projector, revision, progress))
         return paths[0]
     folder, weight_files = fetch_checkpoint_settings(revision, quant, progress)
     for name in weight_files:
         revision.fetch(name, progress)
-    return convert_cached(folder, revision.repo.rpartition("/")[2], quant, progress)
+    converted = convert_cached(folder, revision.repo.rpartition("/")[2], quant, progress)
+    on_projector(partial(projector_of_checkpoint, folder, converted, progress, revision))
+    return converted
 
 
 def _check_remote_header(revision: "RepoRevision", parts: list[str], check_header: HeaderCheck) -> None:

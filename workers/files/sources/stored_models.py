@@ -1,5 +1,6 @@
 """Lists and removes the models that Treadle has put on this machine's disk, and no others."""
 
+import glob
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -84,9 +85,10 @@ def _path_of(record: DownloadRecord) -> Path:
 
 def _conversions() -> Iterator[StoredModel]:
     for file in _files_in_versions_of("converted"):
-        if match := re.fullmatch(_CONVERSION_STEM, file.stem):
+        if not file.stem.endswith(".mmproj") and (match := re.fullmatch(_CONVERSION_STEM, file.stem)):
             source = _repo_converted_into(file.parent, match["name"]) or match["name"]
-            yield StoredModel(f"{source}:{match['quant']}", "conversion", (file,))
+            projectors = sorted(file.parent.glob(f"{glob.escape(file.stem)}.*.mmproj.gguf"))
+            yield StoredModel(f"{source}:{match['quant']}", "conversion", (file, *projectors))
 
 
 def _repo_converted_into(folder: Path, name: str) -> str | None:

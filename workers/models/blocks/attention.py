@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import cast
 
-from treadle.kernels.backend import HeadNorms
+from treadle.kernels.backend import HeadNorms, PagedMask
 from treadle.workers.models.blocks.block import LoadedDevice
 from treadle.workers.models.blocks.declarations import Buffer, KvCache, LayerRope, Matrix, Norm, Vector
 from treadle.workers.models.blocks.projections import Projection
@@ -21,6 +21,7 @@ class Attention:
     scale: float
     softcap: float = 0.0
     sinks: Vector | None = None
+    mask: PagedMask = "causal"
 
     @property
     def inputs(self) -> tuple[Buffer, ...]:
@@ -35,7 +36,9 @@ class Attention:
         backend.rope_store(qkv, cache, device[self.rope], device.batch, norms)
         window = self.cache.window_tokens
         sinks = device.get(self.sinks)
-        backend.attend(device[self.attended], qkv, cache, self.scale, device.batch, window, self.softcap, sinks)
+        backend.attend(
+            device[self.attended], qkv, cache, self.scale, device.batch, window, self.softcap, sinks, self.mask
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,10 @@ Jinja. Each is one line that writes nothing, so the template's own line numbers 
 _SKIPS_ARGUMENTS = "if key not in standard_keys"
 _KEEPS_ARGUMENTS = "if key not in standard_keys or (value is mapping and key != 'properties')"
 
+# SmolVLM's first template takes a message's content only as a list of parts.
+_LOOP_OVER_PARTS = "{% for line in message['content'] %}"
+_LOOP_OVER_TEXT = "{% for line in [{'type': 'text', 'text': message['content']}] %}"
+
 # LFM2's templates expect calls as a message's text, in the form in which the model writes them.
 _CALLS_IN_CONTENT = (
     "{% for message in messages if message.tool_calls %}"
@@ -49,6 +53,8 @@ _RESULTS_IN_CALLING_MESSAGE = (
 
 def repaired(source: str) -> str:
     """The template to render in place of this one. Most need no change."""
+    if "<end_of_utterance>" in source:
+        source = source.replace(_LOOP_OVER_PARTS, _LOOP_OVER_TEXT)
     return _prelude_for(source) + source.replace(_SKIPS_ARGUMENTS, _KEEPS_ARGUMENTS)
 
 

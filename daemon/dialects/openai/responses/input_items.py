@@ -10,7 +10,7 @@ from treadle.daemon.chat.messages import ChatMessage, ToolCall
 from treadle.daemon.dialects.opaque_reasoning import unpack_reasoning
 from treadle.daemon.dialects.openai.messages import MAX_CALLS, MAX_MESSAGES, CallArguments, MessageFields
 from treadle.daemon.dialects.openai.responses.tools import TOOL_SEARCH, ResponseTool, function_name, read_tools
-from treadle.daemon.fields.content_parts import read_content
+from treadle.daemon.fields.content_parts import MessageContent, read_content
 from treadle.daemon.fields.errors import FieldError, within_field
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.model import RequestFields
@@ -58,10 +58,10 @@ class _CallItem(RequestFields):
 
 class _CallOutputItem(RequestFields):
     call_id: str = ""
-    output: Annotated[str, PlainValidator(lambda given: read_content(given).text)] = ""
+    output: Annotated[MessageContent, PlainValidator(read_content)] = MessageContent("")
 
     def message(self) -> ChatMessage:
-        return ChatMessage("tool", self.output, tool_call_id=self.call_id)
+        return ChatMessage("tool", self.output.text, tool_call_id=self.call_id, images=self.output.images)
 
 
 def read_items(given: Any, find_item: Callable[[str], InputItem | None]) -> list[InputItem]:
@@ -130,7 +130,7 @@ def _referenced_item(id: str, referenced_ids: set[str], find_item: Callable[[str
 def _defining_tools(message: ChatMessage, item: Json) -> InputItem:
     tools = tuple(read_tools("tools", item.get("tools")))
     definitions = "\n".join(offered.tool.as_text() for offered in tools)
-    return InputItem(replace(message, content=definitions), tools)
+    return InputItem(replace(message, content=definitions, images=()), tools)
 
 
 def _continues_turn(earlier: ChatMessage, later: ChatMessage) -> bool:

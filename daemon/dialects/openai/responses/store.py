@@ -79,6 +79,7 @@ def size_in_memory(items: Iterable[InputItem]) -> int:
         message = item.message
         texts = (message.content, message.reasoning, message.name, message.tool_call_id)
         size_bytes += _ITEM_OVERHEAD_BYTES + sum(map(sys.getsizeof, texts))
+        size_bytes += sum(len(image.data) for image in message.images)
         if message.tool_calls or item.tools:
             size_bytes += _PARSED_JSON_EXPANSION * len(repr((message.tool_calls, item.tools)))
     return size_bytes

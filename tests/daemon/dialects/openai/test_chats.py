@@ -85,7 +85,7 @@ def test_a_refusal_beside_content_is_kept_and_attached_images_are_refused(tiny_s
     chat = [say("user", "Two things."), say("assistant", "First.", refusal="Not that."), say("user", "Why?")]
     assert "First.\nNot that." in prompt(tiny_server, {"messages": chat})
     with_image = {"messages": [say("user", "What is this?", images=["aGk="])]}
-    assert refusal(tiny_server.post(CHAT, with_image)).startswith("messages[0].images")
+    assert refusal(tiny_server.post(CHAT, with_image)).startswith("images cannot hold an image")
 
 
 def test_a_call_may_come_with_null_absent_or_empty_content(tiny_server):

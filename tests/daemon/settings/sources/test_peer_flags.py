@@ -65,7 +65,7 @@ def test_a_value_that_looks_like_a_flag_stays_a_value(capsys):
     ("flags", "words"),
     [
         ("--control-vector x.gguf", "--control-vector is not supported: control vectors"),
-        ("--mmproj x.gguf", "only text"),
+        ("--mmproj-url x.gguf", "download the file"),
         ("--api-key one, secret", "a word follows no flag"),
         ("--admin-key 'secret\u00e9'", "printable ASCII"),
         ("--api-key '\"secret'", "quote"),
@@ -141,7 +141,7 @@ def test_the_migration_page_holds_the_table():
 
 def test_every_flag_outside_the_samplers_and_rope_is_in_the_manual():
     shown = set(re.findall(r"--?[a-z][\w-]*", (DOCS / "serve.md").read_text()))
-    elsewhere = ("Sampling defaults", "Speculative decoding", "RoPE", "Several models")
+    elsewhere = ("Sampling defaults", "Speculative decoding", "RoPE", "Several models", "Images")
     assert {
         flag
         for setting in declared_settings(ServeFlags)

@@ -40,7 +40,7 @@ def test_our_flags_variables_and_file_all_come_first(tmp_path):
 @pytest.mark.parametrize(
     ("name", "value", "words"),
     [
-        ("LLAMA_ARG_MMPROJ", "x.gguf", "only text"),
+        ("LLAMA_ARG_MMPROJ_URL", "x.gguf", "--mmproj"),
         ("LLAMA_ARG_ENDPOINT_SLOTS", "never", "true or false"),
         ("LLAMA_ARG_PORT", "99999", "Invalid value"),
         ("LLAMA_ARG_API_KY", "secret", "Did you mean --api-key?"),
