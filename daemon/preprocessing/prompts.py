@@ -34,11 +34,18 @@ def encode_embedding_input(
     """
     if not may_cut and not model.spec.is_encoder:  # WordPiece and Unigram can make one token of a text of any length.
         _check_parts_could_fit(field, parts, model)
-    tokens = encode_parts(field, parts, model, add_special=True)
-    if parts and isinstance(parts[-1], str):  # A model that pools the last token was trained with its EOS there.
-        model.tokenizer.append_eos(tokens)
+    tokenizer = model.tokenizer
+    tokens = encode_parts(field, parts, model, add_special=not model.spec.is_encoder)
+    if not model.spec.is_encoder:
+        if parts and isinstance(parts[-1], str):  # A model that pools the last token was trained with its EOS there.
+            tokenizer.append_eos(tokens)
+    elif _texts_of(parts):  # As in transformers, they are added even to a text that spells them out.
+        opening, ending = (
+            [] if token is None else [token] for token in (tokenizer.added_bos_id, tokenizer.added_eos_id)
+        )
+        tokens = [*opening, *tokens, *ending]
     if may_cut and len(tokens) > model.request_tokens:
-        ending = tokens[-1:] if tokens[-1] == model.tokenizer.added_eos_id else []
+        ending = tokens[-1:] if tokens[-1] == tokenizer.added_eos_id else []
         tokens[model.request_tokens - len(ending) :] = ending
     return checked_prompt(field, tokens, model, is_answered=False)
 

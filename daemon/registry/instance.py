@@ -13,6 +13,7 @@ from treadle.daemon.deployments.request_metrics import RequestMetrics
 from treadle.daemon.deployments.supervisor import WorkerSupervisor
 from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.generation.engine_client import EngineClient
+from treadle.daemon.preprocessing.defaults import with_model_defaults
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.registry.core_sharing import CoreUse
 from treadle.daemon.registry.policy import InstanceState, Phase
@@ -294,3 +295,16 @@ class ModelInstance:
         self.client = self.pool = self._opened = self._predecessor = None
         await trim_heap()
         asyncio.get_running_loop().call_soon(self._services.settle)
+
+
+async def check_vocabulary_and_defaults(version: ModelVersion, services: RegistryServices) -> None:
+    """Raise what a load would raise about the template or the requests' defaults, and keep nothing."""
+    opened = await version.open(services.cluster, services.opening)
+    settings = version.settings
+
+    def check() -> None:
+        model = ServedModel.load(opened.file, opened.spec, version.names, settings.chat_template)
+        with_model_defaults(settings.request_defaults, model)
+
+    async with services.opening:
+        await run_in_thread("tokenizer", check)

@@ -11,7 +11,7 @@ from typing import Literal
 from treadle.daemon.adapters.library import RegisteredAdapter
 from treadle.daemon.deployments.request_metrics import RequestMetrics
 from treadle.daemon.deployments.worker_pool import WorkerStartError
-from treadle.daemon.registry.instance import CallId, ModelInstance
+from treadle.daemon.registry.instance import CallId, ModelInstance, check_vocabulary_and_defaults
 from treadle.daemon.registry.services import RegistryServices
 from treadle.daemon.registry.version import ModelVersion
 from treadle.daemon.registry.version_line import LoadFailure, VersionLine
@@ -47,7 +47,7 @@ class RegisteredModel:
 
     def __init__(self, definition: ModelDefinition, services: RegistryServices) -> None:
         self.metrics = RequestMetrics()
-        self.versions = VersionLine(services, self._try_on_same_workers)
+        self.versions = VersionLine(services, self._try_out)
         self.instances: list[ModelInstance] = []  # all that have not yet gone
         self.serving: ModelInstance | None = None  # loaded
         self.upcoming: ModelInstance | None = None  # not yet loaded
@@ -340,10 +340,12 @@ class RegisteredModel:
             self.instances.append(self.upcoming)
         return self.upcoming
 
-    async def _try_on_same_workers(self, version: ModelVersion) -> None:
-        """Have the serving instance take a new version, if its workers need not change for that."""
+    async def _try_out(self, version: ModelVersion) -> None:
+        """Put a new version on the serving instance's workers if they suit it. Check one that no load will check."""
         serving = self.serving
         if serving and version.can_use_workers_of(serving.version):
             version.forget_header()
             if await serving.redefine(version):
                 log.info("the model %s has its new settings", self.name)
+        elif not serving and not self._is_wanted and self._services.has_started.is_set():
+            await check_vocabulary_and_defaults(version, self._services)

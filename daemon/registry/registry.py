@@ -119,9 +119,11 @@ class ModelRegistry:
             await self._changed.wait()
         raise UnavailableError(SHUTTING_DOWN)
 
-    def name_clash(self, definition: ModelDefinition, others: Iterable[RegisteredModel]) -> str:
+    def name_clash(
+        self, definition: ModelDefinition, others: Iterable[RegisteredModel], free_names: Iterable[str] = ()
+    ) -> str:
         """Which of these models has, or is about to have, one of a definition's names. Empty if none does."""
-        names = {*definition.names, *definition.settings.adapters.names}
+        names = _names_in(definition).difference(free_names)
         for model in others:
             for version in model.versions.live:
                 if shared := names.intersection([*version.names, *version.adapter_names]):
@@ -156,11 +158,13 @@ class ModelRegistry:
         for name, definition in new.items():
             if name not in old or not definition.is_listed_like(old[name]):
                 self._changed_by_admin.discard(name)
-        admins_models = [model for name, model in self._models.items() if name in self._changed_by_admin]
+        # A catalogue has no clash within itself, so only a name that an admin gave can be in the way.
+        listed_names = [name for key in old.keys() - self._changed_by_admin for name in _names_in(old[key])]
         for name, definition in new.items():
             if definition == old.get(name) or name in self._changed_by_admin:
                 continue
-            if clash := self.name_clash(definition, [model for model in admins_models if not model.is_removed]):
+            others = [model for model in self.models if model is not self._models.get(name)]
+            if clash := self.name_clash(definition, others, listed_names):
                 log.error("the change to the model %s is not made, since %s", name, clash)
             else:
                 log.info("the model %s is %s", name, "to be replaced" if name in old else "added")
@@ -316,6 +320,10 @@ class ModelRegistry:
         unloaded.sort(key=lambda instance: instance.last_used_at)
         for instance in unloaded[:-MAX_SPARE_VOCABULARIES]:
             instance.stop()
+
+
+def _names_in(definition: ModelDefinition) -> set[str]:
+    return {*definition.names, *definition.settings.adapters.names}
 
 
 def _share_cores(pools: Mapping[ModelInstance, WorkerPool]) -> None:

@@ -20,5 +20,5 @@ def load_library() -> tuple[Any, Any]:
     if not path:
         raise ImportError("Treadle's CPU kernels are not built: install the package, or run make in a checkout")
     ffi = FFI()
-    ffi.cdef(Path(__file__).with_name("api.h").read_text())
+    ffi.cdef(Path(__file__).with_name("api.h").read_text("utf-8"))
     return ffi, ffi.dlopen(path)

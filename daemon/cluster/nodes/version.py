@@ -28,6 +28,6 @@ def installed_version() -> tuple[str | None, str]:
     digest = hashlib.sha256()
     for source in sorted(path for path in paths if path.suffix in SOURCE_SUFFIXES):
         digest.update(source.read_bytes())
-    match = re.search(r'__version__ = "(.*)"', init_file.read_text())
+    match = re.search(r'__version__ = "(.*)"', init_file.read_text("utf-8"))
     release = match[1] if match else "?"
     return f"{release} ({digest.hexdigest()[:8]})", sys.executable

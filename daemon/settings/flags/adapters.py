@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 MAX_ADAPTER_NAME_CHARACTERS = 256
 MAX_ADAPTER_MEMORY_BYTES = 32 << 30  # The kernels count a pool's lines in 31 bits.
-ADAPTER_NAME_RULE = f"1 to {MAX_ADAPTER_NAME_CHARACTERS} printable characters, with no space at either end"
+ADAPTER_NAME_RULE = (
+    f"1 to {MAX_ADAPTER_NAME_CHARACTERS} printable characters, with no space at either end and no :latest"
+)
 _PANEL = "LoRA adapters"
 
 
@@ -58,7 +60,8 @@ class AdapterSettings:
 
 
 def is_adapter_name(name: str) -> bool:
-    return 0 < len(name) <= MAX_ADAPTER_NAME_CHARACTERS and name.isprintable() and name == name.strip()
+    is_plain = name.isprintable() and name == name.strip().removesuffix(":latest")  # Ollama's clients add that tag.
+    return 0 < len(name) <= MAX_ADAPTER_NAME_CHARACTERS and is_plain
 
 
 def _paths_from(folder: Path, text: str) -> str:

@@ -11,7 +11,7 @@ from treadle.daemon.settings.sources.given import USE_DEFAULT, GivenValue, RawVa
 from treadle.daemon.settings.sources.peer_flags import find_peer_flag
 
 BOOLEAN_WORDS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
-_TYPE_NAMES = {bool: "true or false", dict: "a table", list: "a list"}
+_TYPE_NAMES = {bool: "true or false", dict: "a table", list: "a list", type(None): "null"}
 
 
 def given_value(setting: Setting, value: Any, source: str) -> GivenValue:
@@ -75,7 +75,7 @@ def _switch_value(setting: Setting, value: Any) -> RawValue:
 def _as_text(setting: Setting, value: Any) -> str:
     """One value as it would be typed after the flag."""
     metavar = setting.info.metavar
-    if isinstance(value, dict) and metavar == "JSON":
+    if isinstance(value, dict) and metavar in ("JSON", "NAME=PATH"):  # the latter as in vLLM's config file
         return json.dumps(value, default=str)
     if isinstance(value, bool) and metavar == "on|off|auto":
         return "on" if value else "off"

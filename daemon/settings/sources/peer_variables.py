@@ -1,5 +1,6 @@
 """Settings from llama-server's environment variables. Each has the effect of the flag that it stands for."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -71,7 +72,10 @@ def read_peer_key(settings: Sequence[Setting], key: str, text: str) -> FlagReade
 
 def _read(settings: Sequence[Setting], variable: _PeerVariable) -> FlagReader:
     reader = FlagReader(settings)
-    reader.read_flag(variable.flag, variable.value)
+    setting = settings_by_flag(settings).get(variable.flag)
+    has_many_words = setting and setting.info.takes_many_words and variable.value
+    for value in re.split(r"\s+(?=[^\s=]+=)", variable.value or "") if has_many_words else [variable.value]:
+        reader.read_flag(variable.flag, value)
     return reader
 
 

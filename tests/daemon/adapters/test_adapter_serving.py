@@ -142,6 +142,7 @@ def test_an_admin_adds_replaces_and_removes_an_adapter_and_a_fault_changes_nothi
     dora = write_peft_adapter(tmp_path / "dora", {}, use_dora=True)
     assert "load_inplace" in message_of(load(files.new), 409)
     assert "a model has the name" in message_of(load(files.new, lora_name="base"), 409)
+    assert "no :latest" in message_of(load(files.new, lora_name="base:latest"), 400)
     assert "DoRA" in message_of(load(dora, load_inplace=True), 400)
     assert "does not exist" in message_of(load(tmp_path / "none.gguf", load_inplace=True), 400)
     assert tokens_from(server, "extra") == files.expected(sql=1)
@@ -235,6 +236,11 @@ def test_an_admins_changes_to_the_settings_own_adapters_outlast_an_edit_and_a_re
         eventually(lambda: "has its new settings" in server.log)
         check()
         assert server.ask(LOAD, {"lora_name": "more", "lora_path": str(files.chat)})["adapter"]["id"] == 3
+
+        tables = {"base": table | {"parallel": 2, "temp": 0.1}, "more": {"model": str(files.model)}}
+        write_config(config, tables, threads=1)
+        eventually(lambda: "the change to the model more is not made, since the model base has the name" in server.log)
+        assert tokens_from(server, "more") == files.expected(chat=1)
 
         assert server.request("PUT", "/models/base", {"model": str(files.model)}).status == 200
         assert server.post("/completion", GREEDY | {"model": "sql"}).status == 404

@@ -57,6 +57,10 @@ def test_no_pooling_gives_each_tokens_state_on_llama_servers_route_alone(server)
     assert "use /embedding" in server.post("/v1/embeddings", {"input": "a", "pooling": "none"}).json["error"]["message"]
 
 
+def test_a_text_that_spells_out_its_marks_gets_them_again_as_in_transformers(server):
+    assert server.ask("/v1/embeddings", {"input": "[CLS] cat [SEP]"})["usage"]["prompt_tokens"] == 5
+
+
 def test_too_long_a_text_is_refused_unless_it_may_be_cut_and_white_space_costs_nothing(server):
     error = server.post("/v1/embeddings", {"input": ["cat", "dog " * 63]}).json["error"]
     assert (error["param"], error["n_prompt_tokens"], error["n_ctx"]) == ("input[1]", 65, CONTEXT_TOKENS)

@@ -203,6 +203,12 @@ def test_a_replacement_that_fails_harms_nothing(server, model_files, expected, t
     assert tokens_from(server, "a") == expected[0]
 
 
+def test_a_default_that_does_not_suit_the_vocabulary_is_refused_before_any_load(server, model_files):
+    answer = server.request("PUT", "/models/lazy", {"model": str(model_files[3]), "logit-bias": ["999999+1"]})
+    assert (answer.status, "999999" in answer.json["error"]["message"]) == (400, True)
+    assert "lazy" not in statuses(server)
+
+
 def test_a_version_that_was_accepted_but_never_loaded_outlasts_a_later_one_that_fails(server, model_files, expected):
     for path, status in ((model_files[3], 200), (model_files[4], 200), ("/nowhere.gguf", 400)):
         assert server.request("PUT", "/models/lazy", {"model": str(path)}).status == status
