@@ -36,6 +36,7 @@ class TokenModel(ReferenceBackend):
     def __init__(self, batch, pages, windows, state_slots, overlaps):
         self.batch = batch
         self.backend = self
+        self.lora = None
         self.segments = [self]
         self.logits = self.buffer(batch.outputs, VOCABULARY.size)
         self._windows = [0, *(window for window, _ in windows)]

@@ -203,9 +203,9 @@ def test_a_replacement_that_fails_harms_nothing(server, model_files, expected, t
     assert tokens_from(server, "a") == expected[0]
 
 
-def test_a_default_that_does_not_suit_the_vocabulary_is_refused_before_any_load(server, model_files):
-    answer = server.request("PUT", "/models/lazy", {"model": str(model_files[3]), "logit-bias": ["999999+1"]})
-    assert (answer.status, "999999" in answer.json["error"]["message"]) == (400, True)
+def test_a_default_that_does_not_suit_the_model_is_refused_before_any_load(server, model_files):
+    answer = server.request("PUT", "/models/lazy", {"model": str(model_files[3]), "reranking": True})
+    assert (answer.status, "needs a cross-encoder" in answer.json["error"]["message"]) == (400, True)
     assert "lazy" not in statuses(server)
 
 

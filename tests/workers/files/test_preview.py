@@ -68,7 +68,7 @@ def test_a_checkpoints_header_is_that_of_its_conversion(hub, tmp_path, suffix, d
     write_checkpoint(folder := tmp_path / "tiny", dtype=dtype, shards=shards)
     hub.files = files_in(folder)
     remote, local = previewed(hf=REPO + suffix), previewed(f"{folder}{suffix}")
-    assert not (tmp_path / "cache").exists() and not list(tmp_path.glob("hub/**/*.safetensors"))
+    assert not list(tmp_path.glob("cache/converted-*")) and not list(tmp_path.glob("hub/**/*.safetensors"))
     for name in (name for name in hub.files if name.endswith(".safetensors")):
         assert hub.sent_bytes[name] < 2 * (8 + int.from_bytes(hub.files[name][:8], "little"))
     assert remote == local == header_and_size(resolve(hf=REPO + suffix))

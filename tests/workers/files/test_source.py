@@ -280,7 +280,7 @@ def test_what_cannot_be_converted_is_refused_before_the_weights_are_downloaded(t
     hub.files = files_in(tmp_path / "upload")
     with pytest.raises(ModelError, match="only to F32, F16, BF16, Q8_0, Q4_0, Q5_0"):
         resolve(hf=f"{REPO}:Q4_K_M")
-    with pytest.raises(ModelError, match="'bert'"):
+    with pytest.raises(ModelError, match="'mpnet'"):
         resolve(hf=REPO)
     assert hub.downloads == ["config.json"]
 
