@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from packaging.specifiers import SpecifierSet
 
+from tests.support.examples import example_program, write_example_files
 from tests.support.models import write_tiny_model
 from tests.support.server import serving
 
@@ -57,13 +58,17 @@ def assert_serves_once_installed(requirement, folder, monkeypatch):
     assert reply["usage"]["completion_tokens"] == 5
 
 
-def test_a_wheel_built_from_the_sdist_holds_every_source_file_and_serves(checkout, tmp_path, monkeypatch):
+def test_a_wheel_built_from_the_sdist_holds_every_source_file_serves_and_runs_the_manuals_examples(
+    checkout, tmp_path, monkeypatch
+):
     call(sys.executable, "-m", "build", "--outdir", tmp_path, checkout)
     [wheel] = tmp_path.glob("*.whl")
     sources = call("git", "ls-files", "daemon", "workers", "kernels", cwd=checkout).splitlines()
     with zipfile.ZipFile(wheel) as archive:
         assert {f"treadle/{name}" for name in sources} - set(archive.namelist()) == set()
     assert_serves_once_installed(wheel, tmp_path, monkeypatch)
+    write_example_files(tmp_path)
+    assert "Ada 36" in call(tmp_path / "env" / "bin" / "python", "-c", example_program("python.md"))
 
 
 def test_an_install_from_a_git_url_serves(checkout, tmp_path, monkeypatch):

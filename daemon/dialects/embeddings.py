@@ -1,7 +1,6 @@
 """The embedding routes of every dialect. They share their fields, and differ in the shape of the reply."""
 
 import base64
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,11 +8,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 import numpy as np
-from aiohttp import web
 from numpy.typing import NDArray
 from pydantic import Field
 
 from treadle.daemon.dialects.peer_fields import UNSUPPORTED_EMBEDDING_FIELDS
+from treadle.daemon.dialects.prompt_endpoint import prompt_route
 from treadle.daemon.dialects.shared_fields import CacheSalt
 from treadle.daemon.fields.adapter_scales import ScalesById
 from treadle.daemon.fields.errors import FieldError, UnsupportedError
@@ -21,13 +20,13 @@ from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.model import RequestFields, spelt
 from treadle.daemon.fields.prompts import PromptList
 from treadle.daemon.fields.types import Flag, integer
+from treadle.daemon.generation.caller import Caller
 from treadle.daemon.generation.embeddings import default_pooling, embeddings_of, serves_embeddings, serves_reranking
+from treadle.daemon.generation.engine_client import EngineClient
 from treadle.daemon.generation.request import CacheOptions, EmbeddingRequest
-from treadle.daemon.http.body import parse_body
-from treadle.daemon.http.request_context import CONTEXT, engine_client_of, run_job
-from treadle.daemon.http.responses import EncodedJson, dump_json, send_json
+from treadle.daemon.generation.request_group import Answer
+from treadle.daemon.http.responses import EncodedJson
 from treadle.daemon.http.routes import Route
-from treadle.workers.protocol.requests import EngineRequest
 
 INT16_PEAK = 32760  # what llama-server scales the largest value to, for `embd_normalize` 0
 NUMBER_BYTES = 22  # about the size of one number in JSON
@@ -72,15 +71,34 @@ class _LlamaFields(EmbeddingFields):
     can_list_tokens = True
 
 
-async def _serve_embeddings(
-    route_fields: type[EmbeddingFields], make_reply: ReplyMaker, request: web.Request
-) -> web.StreamResponse:
-    client = engine_client_of(request)
-    model = client.deployment.model
-    if not serves_embeddings(client.deployment):
-        raise UnsupportedError(A_RERANKER if serves_reranking(client.deployment) else NOT_AN_EMBEDDER)
+def _openai_reply(embedded: Embeddings) -> Json:
+    encoding = {"encoding_format": "base64"} if embedded.is_base64 else {}
+    data = [
+        {"object": "embedding", "index": index, "embedding": vector} | encoding
+        for index, [vector] in enumerate(embedded.vectors)
+    ]
+    usage = {"prompt_tokens": embedded.tokens, "total_tokens": embedded.tokens}
+    return {"object": "list", "model": embedded.model_name, "data": data, "usage": usage}
 
-    def prepare(body: Json) -> tuple[EmbeddingFields, list[EngineRequest]]:
+
+def _llama_reply(embedded: Embeddings) -> list[Json]:
+    return [{"index": index, "embedding": vectors} for index, vectors in enumerate(embedded.vectors)]
+
+
+class EmbeddingCall:
+    """The `PromptCall` of the embedding routes. By default it has OpenAI's form."""
+
+    def __init__(
+        self,
+        body: Json,
+        client: EngineClient,
+        caller: Caller,
+        route_fields: type[EmbeddingFields] = EmbeddingFields,
+        make_reply: ReplyMaker = _openai_reply,
+    ) -> None:
+        model = client.deployment.model
+        if not serves_embeddings(client.deployment):
+            raise UnsupportedError(A_RERANKER if serves_reranking(client.deployment) else NOT_AN_EMBEDDER)
         fields = route_fields.parse(body)
         if fields.dimensions and fields.dimensions > model.spec.hidden_size:
             raise FieldError("dimensions", f"may be at most {model.spec.hidden_size}, the model's width")
@@ -89,29 +107,27 @@ async def _serve_embeddings(
                 "pooling", "cannot be none on this route, which has one vector for an input: use /embedding"
             )
         cache = CacheOptions(fields.cache_prompt, fields.cache_salt)
-        return fields, client.prepare_embeddings(
+        self.requests = client.prepare_embeddings(
             EmbeddingRequest(fields.input, fields.pooling, cache, fields.truncate, fields.lora)
         )
+        self._fields = fields
+        self._model_name = model.name
+        self._make_reply = make_reply
 
-    context = request[CONTEXT]
-    with context.account.preparing_call():
-        fields, requests = await parse_body(request, prepare)
-    answers = await client.embed(requests, context.caller)
-
-    def encode_reply() -> bytes:
-        is_pooled = all(request.pooling != "none" for request in requests)
+    def reply(self, answers: list[Answer], seconds: float) -> object:
+        fields = self._fields
+        is_pooled = all(request.pooling != "none" for request in self.requests)
         power = fields.embd_normalize if is_pooled or "embd_normalize" in fields.model_fields_set else -1
         is_base64 = fields.encoding_format == "base64"
         vectors = [
             [_encoded(_normalised(vector, power), is_base64) for vector in rows[:, : fields.dimensions]]
             for rows in embeddings_of(answers)
         ]
-        tokens = sum(len(request.prompt) for request in requests)
-        embedded = Embeddings(model.name, vectors, is_base64, tokens, time.monotonic() - context.started_at)
-        return dump_json(make_reply(embedded)).encode()
+        tokens = sum(len(request.prompt) for request in self.requests)
+        return self._make_reply(Embeddings(self._model_name, vectors, is_base64, tokens, seconds))
 
-    size_bytes = sum(len(answer.finish.embedding) for answer in answers) // np.float32().itemsize * NUMBER_BYTES
-    return await send_json(request, await run_job(request, size_bytes, encode_reply))
+    def reply_bytes(self, answers: list[Answer]) -> int:
+        return sum(len(answer.finish.embedding) for answer in answers) // np.float32().itemsize * NUMBER_BYTES
 
 
 def _encoded(vector: NDArray[np.float32], is_base64: bool) -> EncodedJson:
@@ -127,22 +143,9 @@ def _normalised(vector: NDArray[np.float32], power: int) -> NDArray[np.float32]:
     return np.asarray(scaled * INT16_PEAK if power == 0 else scaled / np.linalg.norm(scaled, power), "<f4")
 
 
-def _openai_reply(embedded: Embeddings) -> Json:
-    encoding = {"encoding_format": "base64"} if embedded.is_base64 else {}
-    data = [
-        {"object": "embedding", "index": index, "embedding": vector} | encoding
-        for index, [vector] in enumerate(embedded.vectors)
-    ]
-    usage = {"prompt_tokens": embedded.tokens, "total_tokens": embedded.tokens}
-    return {"object": "list", "model": embedded.model_name, "data": data, "usage": usage}
-
-
-def _llama_reply(embedded: Embeddings) -> list[Json]:
-    return [{"index": index, "embedding": vectors} for index, vectors in enumerate(embedded.vectors)]
-
-
 def embedding_route(path: str, make_reply: ReplyMaker, route_fields: type[EmbeddingFields] = EmbeddingFields) -> Route:
-    return Route("POST", path, partial(_serve_embeddings, route_fields, make_reply), route_fields.spellings())
+    parse = partial(EmbeddingCall, route_fields=route_fields, make_reply=make_reply)
+    return prompt_route(path, parse, route_fields.spellings())
 
 
 ROUTES = (

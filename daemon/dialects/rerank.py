@@ -8,9 +8,9 @@ import math
 from functools import partial
 from typing import Annotated, Any, Literal
 
-from aiohttp import web
 from pydantic import BeforeValidator, Field
 
+from treadle.daemon.dialects.prompt_endpoint import prompt_route
 from treadle.daemon.dialects.shared_fields import CacheSalt
 from treadle.daemon.fields.adapter_scales import ScalesById
 from treadle.daemon.fields.errors import FieldError, UnsupportedError
@@ -19,13 +19,11 @@ from treadle.daemon.fields.model import RequestFields, spelt
 from treadle.daemon.fields.prompts import MAX_ANSWERS
 from treadle.daemon.fields.types import Flag, OptionalFlag, integer, read_integer
 from treadle.daemon.fields.unsupported import UnsupportedField
+from treadle.daemon.generation.caller import Caller
 from treadle.daemon.generation.embeddings import embeddings_of, serves_reranking
+from treadle.daemon.generation.engine_client import EngineClient
 from treadle.daemon.generation.request import CacheOptions, RerankRequest
-from treadle.daemon.http.body import parse_body
-from treadle.daemon.http.request_context import CONTEXT, engine_client_of, run_job
-from treadle.daemon.http.responses import dump_json, send_json
-from treadle.daemon.http.routes import Route
-from treadle.workers.protocol.requests import EngineRequest
+from treadle.daemon.generation.request_group import Answer
 
 NOT_A_RERANKER = "this model is not a reranker: serve a cross-encoder with its rank head, or Qwen3-Reranker"
 MAY_BE_A_RERANKER = "this model's file does not say that it is a reranker: if it is, start the server with --reranking"
@@ -94,36 +92,36 @@ class RerankFields(RequestFields):
         return "\n".join(f"{name}: {document[name]}" for name in names)
 
 
-async def _serve_reranking(always_normalises: bool, request: web.Request) -> web.StreamResponse:
-    client = engine_client_of(request)
-    model = client.deployment.model
-    if not serves_reranking(client.deployment):
-        raise UnsupportedError(MAY_BE_A_RERANKER if model.rerank_format else NOT_A_RERANKER)
+class RerankCall:
+    """The `PromptCall` of the reranking routes."""
 
-    def prepare(body: Json) -> tuple[RerankFields, list[EngineRequest]]:
+    def __init__(self, body: Json, client: EngineClient, caller: Caller, always_normalises: bool = False) -> None:
+        model = client.deployment.model
+        if not serves_reranking(client.deployment):
+            raise UnsupportedError(MAY_BE_A_RERANKER if model.rerank_format else NOT_A_RERANKER)
         fields = RerankFields.parse(body)
-        return fields, client.prepare_reranking(fields.request())
-
-    context = request[CONTEXT]
-    with context.account.preparing_call():
-        fields, requests = await parse_body(request, prepare)
-    answers = await client.embed(requests, context.caller)
-
-    def encode_reply() -> bytes:
+        request = fields.request()
+        self.requests = client.prepare_reranking(request)
         # llama-server gives a cross-encoder's logit, and a decoder's probability. The others always give from 0 to 1.
         is_raw_by_default = model.spec.is_encoder and not (always_normalises or fields.is_tei)
-        is_raw = is_raw_by_default if fields.raw_scores is None else fields.raw_scores
-        logits = [rows.item() for rows in embeddings_of(answers)]
-        best_first = sorted(range(len(logits)), key=lambda index: -logits[index])[: fields.top_n]
-        scores = {index: logits[index] if is_raw else _sigmoid(logits[index]) for index in best_first}
-        if fields.is_tei:
-            return dump_json(_tei_reply(fields, scores)).encode()
-        tokens = sum(len(request.prompt) for request in requests)
-        return dump_json(_jina_reply(fields, scores, context.caller.request_id, model.name, tokens)).encode()
+        self._is_raw = is_raw_by_default if fields.raw_scores is None else fields.raw_scores
+        self._fields = fields
+        self._documents = request.documents
+        self._call_id = caller.request_id
+        self._model_name = model.name
 
-    size_bytes = RESULT_BYTES * len(fields.texts or fields.documents or ())
-    size_bytes += (request.content_length or 0) if fields.return_documents else 0
-    return await send_json(request, await run_job(request, size_bytes, encode_reply))
+    def reply(self, answers: list[Answer], seconds: float) -> object:
+        logits = [rows.item() for rows in embeddings_of(answers)]
+        best_first = sorted(range(len(logits)), key=lambda index: -logits[index])[: self._fields.top_n]
+        scores = {index: logits[index] if self._is_raw else _sigmoid(logits[index]) for index in best_first}
+        if self._fields.is_tei:
+            return _tei_reply(self._fields, scores)
+        tokens = sum(len(request.prompt) for request in self.requests)
+        return _jina_reply(self._fields, scores, self._call_id, self._model_name, tokens)
+
+    def reply_bytes(self, answers: list[Answer]) -> int:
+        text_bytes = sum(map(len, self._documents)) if self._fields.return_documents else 0
+        return RESULT_BYTES * len(self._documents) + text_bytes
 
 
 def _sigmoid(logit: float) -> float:
@@ -157,8 +155,8 @@ def _jina_reply(fields: RerankFields, scores: dict[int, float], call_id: str, mo
 
 ROUTES = (
     *(
-        Route("POST", path, partial(_serve_reranking, False), RerankFields.spellings())
+        prompt_route(path, RerankCall, RerankFields.spellings())
         for path in ("/rerank", "/reranking", "/v1/rerank", "/v1/reranking")
     ),
-    Route("POST", "/v2/rerank", partial(_serve_reranking, True), RerankFields.spellings()),
+    prompt_route("/v2/rerank", partial(RerankCall, always_normalises=True), RerankFields.spellings()),
 )

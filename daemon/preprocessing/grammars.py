@@ -86,6 +86,10 @@ class GrammarCompiler:
         except InputError as error:
             raise FieldError("messages", f"end in one to be continued, which {error}") from None
 
+    def close(self) -> None:
+        """End the process that translates grammars, without waiting for the garbage collector."""
+        self._translator.sandbox.close()
+
     def _compile(self, kind: str, text: str) -> _Compiled:
         return self._cached_compile(self._cache_scope, kind, text)
 
@@ -94,7 +98,7 @@ class _Translator:
     """The sandbox in which grammars are translated. Its process ends when this object goes, so it is in no cycle."""
 
     def __init__(self) -> None:
-        self._sandbox = Sandbox("treadle.workers.constraints.translator:translate", "", COMPILE_CPU_SECONDS)
+        self.sandbox = Sandbox("treadle.workers.constraints.translator:translate", "", COMPILE_CPU_SECONDS)
 
     def compile(self, _cache_scope: str, kind: str, text: str) -> _Compiled:
         try:
@@ -111,7 +115,7 @@ class _Translator:
         """Call the sandbox. A failure that is not the source's fault is no `InputError`, so it is never cached."""
         for _ in range(_SANDBOX_ATTEMPTS):
             try:
-                return self._sandbox.call(kind, source)
+                return self.sandbox.call(kind, source)
             except (SandboxLostError, OSError) as error:
                 cause = str(error)
                 log.warning("the sandbox for grammars failed: %s", cause)

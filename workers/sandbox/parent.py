@@ -58,6 +58,12 @@ class Sandbox:
         finally:
             self._lock.release()
 
+    def close(self) -> None:
+        """End the child now, once any call has returned. A later call would start another."""
+        with self._lock:
+            if self._child:
+                self._child.close()
+
 
 class _SandboxProcess:
     """One child process, which answers one call at a time."""

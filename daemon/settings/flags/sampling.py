@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from treadle.daemon.settings.serve import ServeSettings
 
 # Raises `FieldError` for a constraint that does not compile. It is passed in, since the compiler is in a higher layer.
-GrammarCheck = Callable[["AnswerConstraint"], None]
+GrammarCheck = Callable[["AnswerConstraint"], object]
 
 # llama-server's other spellings, beside the parameter's own name with dashes.
 _OTHER_SPELLINGS = {

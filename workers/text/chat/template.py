@@ -58,6 +58,11 @@ class ChatTemplate:
             return cls(source, tokenizer)
         return None
 
+    def close(self) -> None:
+        """End the processes that render it, without waiting for the garbage collector."""
+        self._sandbox.close()
+        self._large_chat_sandbox.close()
+
     @cached_property
     def tool_format(self) -> ToolFormat | None:
         """The format in which the template writes a tool call, if it is a known one. A sample call shows which."""

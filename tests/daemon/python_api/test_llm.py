@@ -1,0 +1,221 @@
+"""`treadle.LLM` and its async twin, beside a server of the same model."""
+
+import asyncio
+import base64
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import numpy as np
+import psutil
+import pytest
+from pydantic import BaseModel
+
+import treadle
+from tests.support.encoders import write_encoder
+from tests.support.server import eventually, serving
+from treadle.daemon.python_api.keywords import read_keywords
+
+SAMPLED = {"max_tokens": 12, "seed": 5, "temperature": 1.2, "ignore_eos": True}
+ENDLESS = {"max_tokens": 30_000, "ignore_eos": True}
+CHAT = [{"role": "user", "content": "Say something"}]
+
+
+class Verdict(BaseModel):
+    mood: Literal["glad", "sad"]
+    is_sure: bool
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_file):
+    with treadle.LLM(tiny_file, parallel=2, threads=1, embeddings=True, max_queue=2, progress=False) as llm:
+        yield llm
+
+
+def entries(logprobs):
+    return [(token.id, token.logprob, [(other.id, other.logprob) for other in token.top]) for token in logprobs]
+
+
+def http_entries(choice):
+    return [
+        (token["id"], token["logprob"], [(other["id"], other["logprob"]) for other in token["top_logprobs"]])
+        for token in choice["logprobs"]["content"]
+    ]
+
+
+def test_importing_treadle_imports_nothing_else():
+    code = "import sys; before = set(sys.modules); import treadle; print(*set(sys.modules) - before)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["treadle"]
+
+
+def test_more_prompts_than_the_queue_holds_get_the_bits_of_http_in_order(llm, tiny_server):
+    prompts = [f"prompt {number}" for number in range(9)]
+    choices = tiny_server.ask("/v1/completions", SAMPLED | {"prompt": prompts, "logprobs": 2})["choices"]
+    answers = llm.generate(np.array(prompts), logprobs=2, **SAMPLED)
+    assert [(answer.text, entries(answer.logprobs)) for answer in answers] == [
+        (choice["text"], http_entries(choice)) for choice in choices
+    ]
+    assert {(answer.finish_reason, answer.completion_tokens) for answer in answers} == {("length", 12)}
+
+
+def test_a_chat_has_the_bits_of_http_whole_and_streamed(llm, tiny_server):
+    fields = SAMPLED | {"logprobs": True, "top_logprobs": 3, "n": 2}
+    choices = tiny_server.ask("/v1/chat/completions", fields | {"messages": CHAT})["choices"]
+    chunks = list(llm.stream_chat(CHAT, **fields))
+    for answer, choice in zip(llm.chat(CHAT, **fields), choices, strict=True):
+        assert (answer.message, entries(answer.logprobs)) == (choice["message"], http_entries(choice))
+        own_chunks = [chunk for chunk in chunks if chunk.index == answer.index]
+        assert "".join(chunk.text for chunk in own_chunks) == answer.text
+        assert [token for chunk in own_chunks for token in chunk.logprobs] == answer.logprobs
+        assert own_chunks[-1].finish_reason == "length"
+
+
+def test_embeddings_have_the_bits_of_http(llm, tiny_server):
+    texts = [f"text {number}" for number in range(70)]
+    data = tiny_server.ask("/v1/embeddings", {"input": texts, "encoding_format": "base64"})["data"]
+    assert llm.embed(texts).tobytes() == b"".join(base64.b64decode(item["embedding"]) for item in data)
+    assert llm.embed("one", dimensions=8).shape == (1, 8)
+
+
+@pytest.mark.tier2
+def test_reranking_has_the_scores_of_http(tmp_path):
+    write_encoder(tmp_path, reranks=True)
+    documents = ["a cat", "the dog", "rain"]
+    with serving("-m", tmp_path, "--in-process") as server, treadle.LLM(tmp_path) as reranker:
+        results = server.ask("/v1/rerank", {"query": "pets", "documents": documents, "top_n": 2})["results"]
+        assert reranker.rerank("pets", documents, top_n=2) == [
+            treadle.RankedDocument(item["index"], documents[item["index"]], item["relevance_score"]) for item in results
+        ]
+
+
+def test_token_ids_are_one_prompt_and_no_prompts_get_no_answers(llm):
+    assert [answer.prompt_tokens for answer in llm.generate([5, 6, 7], max_tokens=1)] == [3]
+    assert [answer.prompt_tokens for answer in llm.generate([[5, 6], [7]], max_tokens=1)] == [2, 1]
+    assert llm.generate([]) == llm.chat([]) == []
+
+
+def test_a_pydantic_class_shapes_the_answer_and_a_cut_answer_says_why_it_has_no_instance(llm):
+    answers = llm.chat([CHAT, CHAT], format=Verdict, seed=1, max_tokens=400)
+    assert [answer.parsed for answer in answers] == [Verdict.model_validate_json(answers[0].text)] * 2
+    [cut] = llm.chat(CHAT, format=Verdict, max_tokens=2)
+    assert (cut.parsed, cut.finish_reason) == (None, "length")
+    assert "Invalid JSON" in cut.parse_error
+
+
+@pytest.mark.parametrize(
+    ("fields", "complaint"),
+    [
+        ({"temprature": 1}, "Did you mean temperature"),
+        ({"stream": True}, "stream is not a keyword"),
+        ({"top_p": "high"}, "top_p must be"),
+        ({"temperature": float("nan")}, "not finite"),
+        ({"stop": object()}, "type object"),
+        ({"format": {"type": "object"}}, "Pydantic class"),
+    ],
+)
+def test_a_bad_keyword_is_named(llm, fields, complaint):
+    with pytest.raises(treadle.InputError, match=complaint):
+        llm.generate("one", **fields)
+    with pytest.raises(treadle.InputError, match=complaint):
+        list(llm.stream("one", **fields))
+
+
+def test_a_bad_prompt_is_named_by_its_index_and_cancels_the_others(llm):
+    with pytest.raises(treadle.InputError, match="index 2, of 3"):
+        llm.generate(["one", "two", [10**6]], **ENDLESS)
+    assert len(llm.generate(["one", "two"], max_tokens=1)) == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"ctx_sise": 1}, "Did you mean ctx-size"),
+        ({"parallel": -7}, "parallel in treadle.LLM"),
+        ({"port": 80}, "port in treadle.LLM has no use"),
+        ({"ray_address": "auto"}, "treadle batch"),
+        ({}, "missing.gguf does not exist"),
+    ],
+)
+def test_a_bad_setting_or_model_is_named(settings, complaint):
+    with pytest.raises(treadle.TreadleError, match=complaint):
+        treadle.LLM("models/missing.gguf", **settings)
+
+
+def test_a_name_is_the_hubs_unless_it_could_be_a_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models").mkdir()
+    assert read_keywords("owner/repo:Q8_0", {})[0].hf_repo == "owner/repo:Q8_0"
+    for path in ("models/folder", "owner/file.gguf", "./owner/repo"):
+        assert read_keywords(path, {})[0].hf_repo is None
+
+
+def test_abandoned_streams_free_their_slots(llm):
+    for _ in range(5):
+        stream = llm.stream("one", **ENDLESS)
+        next(stream)
+        stream.close()
+    assert llm.generate("one", **SAMPLED)[0].completion_tokens == 12
+
+
+async def test_it_works_inside_a_running_event_loop_and_from_many_threads(llm):
+    [expected] = llm.generate("one", **SAMPLED)
+    with ThreadPoolExecutor(8) as threads:
+        texts = set(threads.map(lambda _: llm.generate("one", **SAMPLED)[0].text, range(16)))
+    assert texts == {expected.text}
+
+
+async def test_the_async_twin_gives_the_same_and_can_be_cancelled(llm, tiny_file):
+    async with treadle.AsyncLLM(tiny_file, parallel=1, threads=1, embeddings=True, progress=False) as twin:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(twin.generate(["one"] * 50, **ENDLESS), 0.05)
+        [text], [chat] = await asyncio.gather(twin.generate("one", **SAMPLED), twin.chat(CHAT, **SAMPLED))
+        assert (text.text, chat.text) == (llm.generate("one", **SAMPLED)[0].text, llm.chat(CHAT, **SAMPLED)[0].text)
+        assert "".join([chunk.text async for chunk in twin.stream("one", **SAMPLED)]) == text.text
+        assert np.array_equal(await twin.embed("one"), llm.embed("one"))
+
+
+def test_it_opens_no_port_and_closing_ends_its_calls_threads_and_processes(tiny_file):
+    process = psutil.Process()
+
+    def ports():
+        return {connection.laddr for connection in process.net_connections("inet")}
+
+    children, threads, ports_before = set(process.children()), set(threading.enumerate()), ports()
+    with treadle.LLM(tiny_file, threads=1, progress=False) as llm:
+        llm.chat(CHAT, format=Verdict, max_tokens=2)
+        assert len(set(process.children()) - children) == 2  # the sandboxes of the template and of grammars
+        assert ports() <= ports_before
+        stream = llm.stream("one", **ENDLESS)
+        next(stream)
+    assert set(process.children()) <= children
+    eventually(lambda: set(threading.enumerate()) <= threads, 10)
+    with pytest.raises(treadle.TreadleError, match="closed"):
+        list(stream)
+    with pytest.raises(treadle.TreadleError, match="closed"):
+        llm.generate("one")
+
+
+def test_pickling_says_what_to_do_instead(llm):
+    with pytest.raises(TypeError, match="make one in the process"):
+        pickle.dumps(llm)
+
+
+@pytest.mark.tier2
+def test_a_program_that_never_closes_it_shows_a_bar_and_exits_cleanly(tiny_file):
+    code = f"""if True:
+        import psutil, treadle
+        llm = treadle.LLM({str(tiny_file)!r})
+        llm.chat([{CHAT}] * 3, max_tokens=2)
+        stream = llm.stream("one", **{ENDLESS})
+        next(stream)
+        print(*[child.pid for child in psutil.Process().children()])
+    """
+    terminal = os.environ | {"TTY_COMPATIBLE": "1", "TTY_INTERACTIVE": "1", "TERM": "xterm"}
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=terminal, timeout=60)
+    assert (result.returncode, "Traceback" in result.stderr) == (0, False), result.stderr
+    assert "3/3" in result.stderr
+    assert [psutil.pid_exists(int(pid)) for pid in result.stdout.split()] == [False]
