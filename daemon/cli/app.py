@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from treadle import __version__
+from treadle.daemon.cli.commands.batch import BatchCommand, batch
 from treadle.daemon.cli.commands.bench import bench
 from treadle.daemon.cli.commands.chat import chat
 from treadle.daemon.cli.commands.cluster import cluster_commands
@@ -19,10 +20,10 @@ from treadle.daemon.cli.commands.stored import list_stored, pull, remove_stored
 from treadle.daemon.cli.serve_command import ServeCommand
 from treadle.workers.protocol.errors import TreadleError
 
-COMMANDS = (serve, chat, pull, list_stored, remove_stored, bench, inspect, plan, rope, perplexity, doctor)
+COMMANDS = (serve, chat, batch, pull, list_stored, remove_stored, bench, inspect, plan, rope, perplexity, doctor)
 COMMAND_NAMES: dict[object, str] = {list_stored: "list", remove_stored: "rm"}  # where it is not the function's
 # The commands whose flags Typer does not read.
-COMMAND_CLASSES: dict[object, type[ServeCommand]] = {serve: ServeCommand, plan: PlanCommand}
+COMMAND_CLASSES: dict[object, type[ServeCommand]] = {serve: ServeCommand, plan: PlanCommand, batch: BatchCommand}
 
 
 def run() -> int:

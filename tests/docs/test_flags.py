@@ -32,6 +32,7 @@ SERVE_FLAGS = (
 SECTIONS = {
     "serve": SERVE_FLAGS,
     "chat": ("console.md#treadle-chat", SAMPLING_FLAGS, ROPE_FLAGS),
+    "batch": ("batch.md#flags", *SERVE_FLAGS),
     "pull": ("several-models.md#manage-downloads",),
     "list": ("several-models.md#manage-downloads",),
     "rm": ("several-models.md#manage-downloads",),

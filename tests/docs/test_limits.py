@@ -41,6 +41,8 @@ LIMITS = [
     ("Rules and groups within each other", "workers.constraints.gbnf.lark.MAX_DEPTH", ""),
     ("A repeat's bounds", "workers.constraints.gbnf.parser.MAX_REPEATS", ""),
     ("Moves of a request without progress", "daemon.routing.failover.MAX_FRUITLESS_MOVES", ""),
+    ("A line of a batch", "daemon.batches.input_file.MAX_LINE_CHARACTERS", "characters"),
+    ("A batch's window of lines that are sorted together", "daemon.batches.run.WINDOW_LINES", "lines"),
     ("Models in one daemon", "daemon.settings.catalogue.MAX_MODELS", ""),
     ("A model's name", "daemon.settings.catalogue.MAX_MODEL_NAME_CHARACTERS", "characters"),
     ("Names that a 404 lists", "daemon.registry.names.MAX_LISTED_NAMES", ""),
