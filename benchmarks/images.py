@@ -1,10 +1,12 @@
 """Times images over HTTP, beside llama-server on the same files: python -m benchmarks.images BIN MODEL.gguf MMPROJ.gguf
 
 `BIN` holds llama.cpp's programs. The two servers take turns, each time with an image that neither has seen. Then a
-stream's longest pause is measured while Treadle takes in an image, and while it takes in a long text prompt.
+stream's longest pause is measured while Treadle takes in an image, a long text prompt and a large photo that
+is damaged.
 """
 
 import argparse
+import json
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -38,18 +40,25 @@ def timed(url: str, body: dict[str, Any]) -> tuple[float, int]:
     return time.perf_counter() - started_at, reply["usage"]["prompt_tokens"]
 
 
-def longest_pause(server: Server, body: dict[str, Any]) -> float:
+def about_damaged_photo() -> dict[str, Any]:
+    """A call with a 48-megapixel JPEG that lacks its end, which shows only once nearly all of it is decoded."""
+    photo = file_of(Image.effect_noise((8064, 6048), 8).convert("RGB"), "JPEG", quality=85)
+    return {"messages": [{"role": "user", "content": [image_part(photo[:-5000])]}]}
+
+
+def longest_pause(server: Server, body: dict[str, Any], status: int = 200) -> float:
     """The most seconds between two of a stream's events, while the server answers `body`."""
+    sent = json.dumps(body).encode()
     endless = {"prompt": "Once upon a time", "max_tokens": 4000, "ignore_eos": True, "seed": 1}
     with server.stream("/v1/completions", endless) as stream, ThreadPoolExecutor(1) as threads:
         next(stream)
         times = [time.perf_counter()]
-        call = threads.submit(server.ask, CHAT, body)
+        call = threads.submit(server.post, CHAT, sent)
         for _ in stream:
             times.append(time.perf_counter())
             if call.done():
                 break
-        call.result()
+        assert call.result().status == status
     return max(later - earlier for earlier, later in pairwise(times))
 
 
@@ -82,6 +91,7 @@ def main() -> None:
         long_text = {"messages": [{"role": "user", "content": "word " * LONG_PROMPT_WORDS}], "max_tokens": 1}
         beside_image, beside_text = (longest_pause(server, body) for body in (about_image(size, 100), long_text))
         print(f"a stream's longest pause: {beside_image:.3f} s beside an image, {beside_text:.3f} s beside text")
+        print(f"beside a damaged photo: {longest_pause(server, about_damaged_photo(), status=400):.3f} s")
 
 
 if __name__ == "__main__":

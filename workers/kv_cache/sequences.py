@@ -147,8 +147,11 @@ class Slot:
 
     @property
     def has_started(self) -> bool:
-        """Whether a step has computed any of the tokens that it holds now."""
-        return any(sequence.computed_tokens > sequence.cached_tokens for sequence in self.sequences)
+        """Whether a step has computed any of the tokens that it holds now, or the vision tower may be at its image."""
+        return any(
+            sequence.computed_tokens > sequence.cached_tokens or (sequence.computed_tokens and sequence.awaited_image)
+            for sequence in self.sequences
+        )
 
     @property
     def pending_tokens(self) -> int:

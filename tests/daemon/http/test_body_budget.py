@@ -69,3 +69,14 @@ def test_small_bodies_take_no_room_from_other_tenants():
     with ExitStack() as held:
         asyncio.run(read(BodyBudget(ledger), ledger.account_of("hog"), held, bytes(body_budget.BUFFERED_BYTES)))
         assert ledger.total_waiting_bytes == 0
+
+
+def test_resized_images_count_against_their_own_tenant_until_their_call_ends():
+    ledger = Ledger()
+    budget, greedy = BodyBudget(ledger), ledger.account_of("greedy")
+    with ExitStack() as held:
+        budget.hold_pixels(greedy, 1024 * MIB, held)
+        with pytest.raises(RateLimitError, match="images of calls under way"):
+            budget.hold_pixels(greedy, 1, held)
+        budget.hold_pixels(ledger.account_of("other"), MIB, held)
+    assert greedy.pixel_bytes == 0

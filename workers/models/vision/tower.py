@@ -38,7 +38,7 @@ class VisionTower:
         self._position_table = weights.floats(spec.position_table).reshape(spec.position_table.shape)
         self._standardisation = [weights.floats(tensor) for tensor in spec.standardisation]
         self._ropes = self._build_ropes()
-        backend.record(self._name_every_matmul)
+        backend.record(self._record_every_matmul)
 
     def check(self, span: ImageSpan) -> None:
         """Raise ValueError for a span that would take the kernels out of bounds."""
@@ -127,7 +127,7 @@ class VisionTower:
         axes = np.concatenate([by_row, by_column])
         return [Rope(np.tile(frequencies, 2), positions, is_neox_style=True, mrope_axes=axes)]
 
-    def _name_every_matmul(self) -> None:
+    def _record_every_matmul(self) -> None:
         """A GPU sizes its scratch space by the operations that were recorded before its first step."""
         spec = self.spec
         linears = [*spec.patch_embeddings, *spec.projector.linears]
