@@ -152,6 +152,14 @@ CONFIGS = {
         config("ministral3", **_MINISTRAL),
         _VISION | {"model_type": "pixtral", "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8},
     ),
+    **{
+        name: with_towers(
+            name,
+            config("llama", rope_theta=100000, rms_norm_eps=1e-5),
+            _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8},
+        )
+        for name in ("idefics3", "smolvlm")
+    },
     "glm4_moe": config("glm4_moe", **_V3_ROUTING, head_dim=32, attention_bias=True, use_qk_norm=True),
     "deepseek_v2": config(
         "deepseek_v2",
