@@ -68,7 +68,9 @@ def test_a_wheel_built_from_the_sdist_holds_every_source_file_serves_and_runs_th
         assert {f"treadle/{name}" for name in sources} - set(archive.namelist()) == set()
     assert_serves_once_installed(wheel, tmp_path, monkeypatch)
     write_example_files(tmp_path)
+    monkeypatch.setenv("TREADLE_CACHE", str(tmp_path / "cache"))
     assert "Ada 36" in call(tmp_path / "env" / "bin" / "python", "-c", example_program("python.md"))
+    assert "item='tea' count=2" in call(tmp_path / "env" / "bin" / "python", "-c", example_program("classification.md"))
 
 
 def test_an_install_from_a_git_url_serves(checkout, tmp_path, monkeypatch):

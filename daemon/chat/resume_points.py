@@ -38,7 +38,7 @@ def _system_tokens(prompt: Sequence[int], chat: ChatInput, encode: Callable[[Cha
     if not (system_messages or chat.tools):
         return 0
     try:
-        return _common_tokens(prompt, encode(replace(chat, messages=[*system_messages, _QUESTION])))
+        return common_tokens(prompt, encode(replace(chat, messages=[*system_messages, _QUESTION])))
     except InputError:
         return 0
 
@@ -51,9 +51,10 @@ def _unrepeated_tokens(template: ChatTemplate, is_thinking: bool) -> int:
         second_turn = template.encode([_QUESTION, _ANSWER, _QUESTION], enable_thinking=is_thinking)
     except InputError:
         return 0
-    return len(first_turn) - _common_tokens(first_turn, second_turn)
+    return len(first_turn) - common_tokens(first_turn, second_turn)
 
 
-def _common_tokens(first: Sequence[int], second: Sequence[int]) -> int:
+def common_tokens(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens the two begin with alike."""
     differences = (index for index, (left, right) in enumerate(zip(first, second, strict=False)) if left != right)
     return next(differences, min(len(first), len(second)))

@@ -44,6 +44,16 @@ class ReplyFormatter(ABC):
     def stream_event(self, index: int, event: GenerationEvent, /) -> str:
         """For each event of the request at `index`, unless it holds nothing but the finish."""
 
+    def stream_events(self, events: list[IndexedEvent]) -> str:
+        """`stream_event` for those of these events that it is for."""
+        return "".join(
+            [
+                self.stream_event(index, event)
+                for index, event in events
+                if event.text or event.tokens or not event.finish
+            ]
+        )
+
     @abstractmethod
     def stream_finish(self, answer: Answer) -> str:
         """For each request, after its last event."""
@@ -160,21 +170,12 @@ async def _send_stream(request: web.Request, formatter: ReplyFormatter, group: R
     await response.prepare(request)
     await write(request, response, formatter.stream_start().encode())
 
-    def format_events(events: list[IndexedEvent]) -> str:
-        return "".join(
-            [
-                formatter.stream_event(index, event)
-                for index, event in events
-                if event.text or event.tokens or not event.finish
-            ]
-        )
-
     with KeepAlive(group.wake, formatter.stream_keep_alive) as keep_alive:
         while not group.is_done:
             data = b""
             try:
                 events = await group.next_events()
-                data = await _format(request, events, partial(format_events, events))
+                data = await _format(request, events, partial(formatter.stream_events, events))
                 data += "".join(map(formatter.stream_finish, group.collect_answers(events))).encode()
                 if group.is_done:
                     data += formatter.stream_end(await group.all_answers()).encode()

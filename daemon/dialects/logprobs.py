@@ -26,7 +26,7 @@ def logprob_entries(event: GenerationEvent, model: ServedModel, as_probabilities
 
     def entry(token: int, logprob: float) -> Json:
         piece = model.token_bytes(token)
-        value = math.exp(_finite(logprob)) if as_probabilities else _finite(logprob)
+        value = math.exp(finite_logprob(logprob)) if as_probabilities else finite_logprob(logprob)
         return {"id": token, "token": piece.decode(errors="replace"), "bytes": list(piece), name: value}
 
     for token, logprobs in zip(event.tokens, event.logprobs, strict=True):
@@ -72,7 +72,7 @@ class LogprobColumns:
         tokens = echoed + event.tokens
         return {
             "tokens": tuple(map(self._token_name, tokens)),
-            "token_logprobs": (None if score is None else _finite(score.logprob) for score in scores),
+            "token_logprobs": (None if score is None else finite_logprob(score.logprob) for score in scores),
             "top_logprobs": map(self._alternatives, tokens, scores),
             "text_offset": tuple(offsets),
         }
@@ -89,7 +89,9 @@ class LogprobColumns:
             return None
         alternatives: dict[str, float] = {}
         for token, logprob in (*scores.top, (chosen, scores.logprob)):
-            alternatives.setdefault(self._token_name(token), _finite(logprob))  # if names clash, the likelier stays
+            alternatives.setdefault(
+                self._token_name(token), finite_logprob(logprob)
+            )  # if names clash, the likelier stays
         return alternatives
 
     def _token_name(self, token: int) -> str:
@@ -101,5 +103,5 @@ class LogprobColumns:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-def _finite(logprob: float) -> float:
+def finite_logprob(logprob: float) -> float:
     return logprob if logprob > IMPOSSIBLE else IMPOSSIBLE  # NaN fails the comparison too.

@@ -43,6 +43,8 @@ async def _serve_prompt_call(parse: PromptCallParser, request: web.Request) -> w
     context = request[CONTEXT]
     with context.account.preparing_call():
         call = await parse_body(request, lambda body: parse(body, client, context.caller))
+    if pixel_bytes := sum(len(span.pixels) for first in call.requests[:1] for span in first.images):  # All share them.
+        context.server.bodies.hold_pixels(context.account, pixel_bytes, context.held)
     answers = await client.embed(call.requests, context.caller)
 
     def encode_reply() -> bytes:

@@ -56,6 +56,7 @@ class GenerationFields(RequestFields):
     n_keep: Annotated[int | None, integer(-1)] = None
     n_discard: Annotated[int, integer(0)] = 0
     post_sampling_probs: Flag = False
+    post_mask_probs: Flag = False
     render_special: Flag = False
     skip_special_tokens: Flag = True  # vLLM's word for the opposite of `render_special`
     genkey: Genkey = ""
@@ -128,6 +129,8 @@ class SharedFields:
     ) -> GenerationRequest:
         """The request for this prompt. `constraint` is what one of the dialect's own fields asks for."""
         general = self.general
+        if general.post_mask_probs and general.post_sampling_probs:
+            raise FieldError("post_mask_probs", "cannot be used together with post_sampling_probs")
         max_tokens = general.max_tokens
         if max_tokens == SERVER_DEFAULT:
             max_tokens = None
@@ -152,6 +155,7 @@ class SharedFields:
             logprobs=logprobs,
             shown_controls=general.preserved_tokens,
             post_sampling_logprobs=general.post_sampling_probs,
+            post_mask_logprobs=general.post_mask_probs,
             scores_prompt=scores_prompt,
             reports_progress=reports_progress and general.stream,
             genkey=general.genkey,

@@ -227,6 +227,7 @@ class RequestBuilder:
             stops=source.stops,
             logprobs=source.logprobs,
             post_sampling=source.post_sampling_logprobs,
+            post_mask=source.post_mask_logprobs,
             cache_prompt=source.cache.cache_prompt,
             cache_salt=source.cache.cache_salt,
             min_tokens=source.limits.min_tokens,

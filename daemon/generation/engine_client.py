@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from weakref import WeakKeyDictionary
@@ -15,6 +15,7 @@ from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.generation.activity import TenantActivity
 from treadle.daemon.generation.builder import PreparedGeneration, RequestBuilder
 from treadle.daemon.generation.caller import Caller
+from treadle.daemon.generation.choice_scoring import build_choice_requests
 from treadle.daemon.generation.embeddings import build_embedding_requests, build_rerank_requests, max_running_requests
 from treadle.daemon.generation.request import CacheOptions, EmbeddingRequest, GenerationRequest, RerankRequest
 from treadle.daemon.generation.request_group import Answer, RequestGroup
@@ -97,6 +98,13 @@ class EngineClient:
     def prepare_reranking(self, request: RerankRequest) -> list[EngineRequest]:
         """Like `prepare`, for `embed`. A document's embedding is then its one logit."""
         return build_rerank_requests(request, self.deployment, self._request_ids)
+
+    def prepare_choices(
+        self, request: GenerationRequest, choices: Sequence[str], caller: Caller
+    ) -> list[EngineRequest]:
+        """Like `prepare`, for `embed`. Each answer's progress then has the logprobs of a choice after the prompt."""
+        [base] = self.prepare(request, caller).requests
+        return build_choice_requests(base, choices, self.deployment.model, self._request_ids)
 
     async def embed(self, requests: list[EngineRequest], caller: Caller) -> list[Answer]:
         """The answers to any number of requests, in order. The call leaves slots to other calls."""

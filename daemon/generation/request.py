@@ -102,6 +102,7 @@ class GenerationRequest:
     shown_controls: tuple[str, ...] = ()  # the texts of the only control tokens to show, otherwise
     logprobs: int | None = None  # how many alternatives beside each token's own; None reports no logprobs
     post_sampling_logprobs: bool = False
+    post_mask_logprobs: bool = False
     scores_prompt: bool = False
     reports_progress: bool = False
 

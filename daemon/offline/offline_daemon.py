@@ -121,7 +121,7 @@ async def _stream(group: RequestGroup, formatter: ReplyFormatter, sink: StreamSi
     sink(formatter.stream_start())
     while not group.is_done:
         events = await group.next_events()
-        sink("".join([formatter.stream_event(index, event) for index, event in events if event.text or event.tokens]))
+        sink(formatter.stream_events(events))
         sink("".join(map(formatter.stream_finish, group.collect_answers(events))))
     sink(formatter.stream_end(await group.all_answers()))
 

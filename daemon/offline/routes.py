@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from treadle.daemon.deployments.deployment import Deployment
+from treadle.daemon.dialects.choice_scores import ChoiceCall
 from treadle.daemon.dialects.embeddings import EmbeddingCall, EmbeddingFields
 from treadle.daemon.dialects.endpoint import Dialect
 from treadle.daemon.dialects.openai.chat_completions import ChatCompletion
@@ -17,6 +18,7 @@ from treadle.daemon.fields.json_body import Json
 from treadle.daemon.generation.caller import Caller
 
 CHAT = "/v1/chat/completions"
+CHOICES = "/v1/choices"
 COMPLETIONS = "/v1/completions"
 EMBEDDINGS = "/v1/embeddings"
 RERANK = "/v1/rerank"
@@ -50,6 +52,7 @@ OFFLINE_ROUTES: dict[str, OfflineGenerationRoute | OfflinePromptRoute] = {
     ),
     "/v1/responses": OfflineGenerationRoute(_unstored_response, ResponseCall.field_names),
     EMBEDDINGS: OfflinePromptRoute(EmbeddingCall, EmbeddingFields.spellings()),
+    CHOICES: OfflinePromptRoute(ChoiceCall, ChoiceCall.field_names),
     RERANK: OfflinePromptRoute(RerankCall, RerankFields.spellings()),
     "/rerank": OfflinePromptRoute(RerankCall, RerankFields.spellings()),
     "/v2/rerank": OfflinePromptRoute(partial(RerankCall, always_normalises=True), RerankFields.spellings()),

@@ -6,12 +6,20 @@ answer them, and `results.py` turns the replies into the objects that the caller
 
 from treadle.daemon.python_api.async_llm import AsyncLLM
 from treadle.daemon.python_api.llm import LLM
-from treadle.daemon.python_api.results import FunctionCall, Generation, RankedDocument, ScoredToken, StreamChunk
+from treadle.daemon.python_api.results import (
+    Classification,
+    FunctionCall,
+    Generation,
+    RankedDocument,
+    ScoredToken,
+    StreamChunk,
+)
 from treadle.workers.protocol.errors import InputError, TreadleError
 
 __all__ = [
     "LLM",
     "AsyncLLM",
+    "Classification",
     "FunctionCall",
     "Generation",
     "InputError",

@@ -13,7 +13,7 @@ from treadle.daemon.python_api import calls
 from treadle.daemon.python_api.calls import AnswerFormat, Conversation, Prompt, RouteCalls
 from treadle.daemon.python_api.engine_thread import EngineThread
 from treadle.daemon.python_api.keywords import ModelSource
-from treadle.daemon.python_api.results import Generation, RankedDocument, StreamChunk, chunks_in
+from treadle.daemon.python_api.results import Classification, Generation, RankedDocument, StreamChunk, chunks_in
 
 T = TypeVar("T")
 
@@ -77,6 +77,12 @@ class AsyncLLM:
     async def rerank(self, query: str, documents: Iterable[str], **fields: Any) -> list[RankedDocument]:
         """See `LLM.rerank`."""
         return await self._run(calls.rerank_calls(query, documents, fields))
+
+    async def classify(
+        self, prompts: Prompt | Conversation | Iterable[Prompt | Conversation], choices: Iterable[str], **fields: Any
+    ) -> list[Classification]:
+        """See `LLM.classify`."""
+        return await self._run(calls.classify_calls(prompts, choices, fields))
 
     async def _wait_until_loaded(self) -> None:
         await asyncio.wrap_future(self._engine.loaded)

@@ -17,8 +17,14 @@ from pydantic import BaseModel
 
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json
-from treadle.daemon.offline.routes import CHAT, COMPLETIONS, EMBEDDINGS, OFFLINE_ROUTES, RERANK
-from treadle.daemon.python_api.results import Generation, RankedDocument, generations_in
+from treadle.daemon.offline.routes import CHAT, CHOICES, COMPLETIONS, EMBEDDINGS, OFFLINE_ROUTES, RERANK
+from treadle.daemon.python_api.results import (
+    Classification,
+    Generation,
+    RankedDocument,
+    classification_in,
+    generations_in,
+)
 from treadle.workers.protocol.errors import InputError
 
 T = TypeVar("T")
@@ -82,6 +88,18 @@ def rerank_calls(query: str, documents: Iterable[str], fields: Json) -> RouteCal
     return RouteCalls("Reranking", RERANK, [fields | {"query": query, "documents": texts}] if texts else [], read)
 
 
+def classify_calls(
+    prompts: Prompt | Conversation | Iterable[Prompt | Conversation], choices: Iterable[str], fields: Json
+) -> RouteCalls[list[Classification]]:
+    _check_names(CHOICES, fields, reserved=("prompt", "messages"))
+    shared = fields | {"choices": _as_list(choices)}
+    bodies = [
+        shared | {"messages" if _begins_with(prompt, Mapping) else "prompt": prompt}
+        for prompt in _as_list(prompts, first_item_type=(Integral, Mapping))
+    ]
+    return RouteCalls("Classifying", CHOICES, bodies, lambda replies: list(map(classification_in, replies)))
+
+
 def streamed_body(calls: RouteCalls[list[Generation]]) -> Json:
     if len(calls.bodies) != 1:
         raise InputError(f"a stream takes one prompt or one conversation, not {len(calls.bodies)}")
@@ -110,12 +128,16 @@ def _generation_calls(
     return RouteCalls("Generating", path, [fields | body for body in bodies], read)
 
 
-def _as_list(given: Any, first_item_type: type | tuple[()] = ()) -> list[Any]:
+def _as_list(given: Any, first_item_type: type | tuple[type, ...] = ()) -> list[Any]:
     """One input or several, as several. A list is one input if it begins with an item of `first_item_type`."""
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         return [given]
     items = list(given)
-    return [items] if items and isinstance(items[0], first_item_type) else items
+    return [items] if _begins_with(items, first_item_type) else items
+
+
+def _begins_with(given: Any, item_type: type | tuple[type, ...]) -> bool:
+    return isinstance(given, Iterable) and isinstance(next(iter(given), None), item_type)
 
 
 def _check_names(path: str, fields: Json, reserved: Sequence[str]) -> None:

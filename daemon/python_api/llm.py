@@ -12,7 +12,7 @@ from treadle.daemon.python_api import calls
 from treadle.daemon.python_api.calls import AnswerFormat, Conversation, Prompt, RouteCalls
 from treadle.daemon.python_api.engine_thread import EngineThread
 from treadle.daemon.python_api.keywords import ModelSource
-from treadle.daemon.python_api.results import Generation, RankedDocument, StreamChunk, chunks_in
+from treadle.daemon.python_api.results import Classification, Generation, RankedDocument, StreamChunk, chunks_in
 
 T = TypeVar("T")
 
@@ -87,6 +87,12 @@ class LLM:
     def rerank(self, query: str, documents: Iterable[str], **fields: Any) -> list[RankedDocument]:
         """The documents with their scores, best first, as /v1/rerank gives them."""
         return self._run(calls.rerank_calls(query, documents, fields))
+
+    def classify(
+        self, prompts: Prompt | Conversation | Iterable[Prompt | Conversation], choices: Iterable[str], **fields: Any
+    ) -> list[Classification]:
+        """The probability of each choice after each prompt or chat, as /v1/choices gives it."""
+        return self._run(calls.classify_calls(prompts, choices, fields))
 
     def _run(self, route_calls: RouteCalls[T]) -> T:
         replies = self._engine.submit(route_calls)

@@ -74,6 +74,23 @@ class RankedDocument:
     score: float
 
 
+@dataclass(frozen=True, slots=True)
+class Classification:
+    """How likely each of some choices is after one prompt."""
+
+    label: str  # the likeliest
+    confidence: float  # its probability
+    probabilities: dict[str, float]  # each choice's share among the choices
+    logprobs: dict[str, float]  # each choice's own, summed over its tokens
+
+
+def classification_in(reply: Json) -> Classification:
+    probabilities = {item["text"]: item["probability"] for item in reply["data"]}
+    label = max(probabilities, key=probabilities.__getitem__)
+    logprobs = {item["text"]: item["logprob"] for item in reply["data"]}
+    return Classification(label, probabilities[label], probabilities, logprobs)
+
+
 def generations_in(reply: Json, answer_format: type[BaseModel] | None) -> Iterator[Generation]:
     """The answers in the reply to a text completion or a chat."""
     usage = reply["usage"]

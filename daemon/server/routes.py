@@ -2,7 +2,7 @@
 
 from treadle.daemon.admin import adapter_control, health, metrics, model_control, worker_control
 from treadle.daemon.console import routes as console
-from treadle.daemon.dialects import embeddings, rerank, unsupported_routes
+from treadle.daemon.dialects import choice_scores, embeddings, rerank, unsupported_routes
 from treadle.daemon.dialects.anthropic import routes as anthropic
 from treadle.daemon.dialects.kobold import routes as kobold
 from treadle.daemon.dialects.llama import completion, infill, props, slots, tokenize
@@ -40,6 +40,8 @@ def all_routes(*, with_console: bool = True, with_slots: bool = True) -> list[Ro
         *embeddings.ROUTES,
         *rerank.ROUTES,
         *unsupported_routes.ROUTES,
+        # Treadle's own
+        *choice_scores.ROUTES,
         # The operator's
         *health.ROUTES,
         *metrics.routes(),

@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "AsyncLLM",
+    "Classification",
     "FunctionCall",
     "Generation",
     "InputError",
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from treadle.daemon.python_api import (
         LLM,
         AsyncLLM,
+        Classification,
         FunctionCall,
         Generation,
         InputError,

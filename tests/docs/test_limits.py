@@ -32,6 +32,7 @@ LIMITS = [
         "daemon.generation.embeddings.MAX_UNPOOLED_VALUES",
         "",
     ),
+    ("Choices to score", "daemon.dialects.choice_scores.MAX_SCORED_CHOICES", ""),
     ("Alternatives in logprobs", "workers.protocol.requests.MAX_LOGPROBS", ""),
     ("Stop strings", "daemon.dialects.shared_fields.MAX_STOPS", ""),
     ("`logit_bias`", "daemon.fields.logit_bias.MAX_BIASES", "entries"),

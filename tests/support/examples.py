@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tests.support.encoders import write_encoder
 from tests.support.models import smol_model
+from tests.support.vision import file_of, noise, write_idefics3
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 
@@ -35,5 +36,7 @@ def example_program(page: str, uses_ray: bool = False) -> str:
 def write_example_files(folder: Path) -> None:
     """The files that the examples name."""
     (folder / "model.gguf").symlink_to(smol_model())
+    write_idefics3(folder / "vision-model")
+    (folder / "photo.png").write_bytes(file_of(noise(40, 40)))
     write_encoder(folder / "embedder")
     write_encoder(folder / "reranker", reranks=True)

@@ -47,7 +47,7 @@ class PromptOutputs:
         elif request.pooling in ("last", "rank"):
             self._needed_positions = range(prompt_tokens - 1, prompt_tokens)
         elif request.scores_prompt:
-            self._needed_positions = range(self._reported_tokens, prompt_tokens - 1)
+            self._needed_positions = range(max(self._reported_tokens, request.unscored_tokens - 1), prompt_tokens - 1)
             slot.token_cost = _scoring_token_cost(model.spec)
         else:
             self._needed_positions = range(0)

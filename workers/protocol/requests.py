@@ -28,6 +28,7 @@ class EngineRequest:
     logprobs: int | None = None  # how many alternatives to report beside each token's own; None reports nothing
     choice: int = 0  # which of a prompt's n answers this is; it varies the random numbers
     post_sampling: bool = False  # report logprobs of the distribution that was drawn from
+    post_mask: bool = False  # report logprobs after the mask, and before biases and samplers; not with `post_sampling`
     stop_tokens: tuple[int, ...] = ()  # these end the answer as the model's own end tokens do
     adapters: tuple[ScaledAdapter, ...] = ()  # LoRA adapters, whose products are added in this order
     images: tuple[ImageSpan, ...] = ()  # the spans of `prompt`, in order. With any, no guidance and no context shift
@@ -66,6 +67,7 @@ class EngineRequest:
     # What to report of the prompt itself.
     pooling: Pooling | None = None  # `Finish` brings the prompt's embedding; `max_tokens` is then 0
     scores_prompt: bool = False  # report `PromptProgress` with the prompt's own logprobs; not with `pooling`
+    unscored_tokens: int = 1  # how many of its first tokens get no logprob then. Only these may come from the cache
     reports_progress: bool = False  # report `PromptProgress` in any case
 
     # For an encoder, `prompt` is one or more inputs end to end, and `Finish` brings their embeddings end to end.

@@ -32,7 +32,7 @@ class Sampler:
         self._backend = backend
         self._fused_top_k = backend.fused_top_k
         self._logits = logits  # the buffer of the current call
-        self._raw_logits = backend.buffer(logits.rows, logits.width)  # copies, of the rows that report raw logprobs
+        self._raw_logits = backend.buffer(logits.rows, logits.width)  # copies, for logprobs from before the chain
         self._edit_buffer = PenaltyEditBuffer()
 
     def sample(self, logits: DeviceBuffer, states: StatesByRow) -> dict[int, SampledToken]:
@@ -46,12 +46,15 @@ class Sampler:
         if raw_rows:
             self._backend.copy_rows(self._raw_logits, self._logits, int32_array(raw_rows))
         self._apply_masks(states)
+        masked_rows = [row for row, state in states.items() if state.wants_masked_logprobs]
+        if masked_rows:
+            self._backend.copy_rows(self._raw_logits, self._logits, int32_array(masked_rows))
         add_biases(self._backend, self._logits, list(states), [state.logit_biases for state in states.values()])
 
         self._run_full_vocabulary_stages(states)
         sampled = self._draw(states)
 
-        if reporting := {row: states[row] for row in raw_rows if row in sampled}:
+        if reporting := {row: states[row] for row in raw_rows + masked_rows if row in sampled}:
             sampled |= self.add_logprobs(self._raw_logits, reporting, sampled)
         return sampled
 

@@ -82,9 +82,10 @@ class SamplingState:
         self.chain = plan_chain(self.params, self.vocab_size)
         self.is_guided = len(request.prompts) == 2
 
-        # Logprobs are either the model's own, or those of the distribution that the chain has left.
+        # Logprobs are the model's own, or those that the mask has left, or those that the chain has left.
         self.num_top_logprobs = request.logprobs or 0
-        self.wants_raw_logprobs = request.logprobs is not None and not request.post_sampling
+        self.wants_raw_logprobs = request.logprobs is not None and not (request.post_sampling or request.post_mask)
+        self.wants_masked_logprobs = request.logprobs is not None and request.post_mask
         self.wants_processed_logprobs = request.logprobs is not None and request.post_sampling
 
         self.constraint = constraint
@@ -114,9 +115,8 @@ class SamplingState:
                 reasoning_limit.advance(token)
             self._update_forced_token(reasoning_limit)
 
-        needs_host = any(
-            (self.is_guided, self._is_always_masked, self.params.banned_strings, self.wants_processed_logprobs)
-        )
+        needs_hosts_logprobs = self.wants_masked_logprobs or self.wants_processed_logprobs
+        needs_host = any((self.is_guided, self._is_always_masked, self.params.banned_strings, needs_hosts_logprobs))
         device_chain = plan_device_chain(self.params, self.chain, self._early_biases)
         self.is_on_device = bool(device and device_chain and not needs_host)
         if device and device_chain and self.is_on_device:

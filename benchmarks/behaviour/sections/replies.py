@@ -53,6 +53,7 @@ POST_ROUTES: dict[str, Any] = {
     "/api/embed": {"input": "Hello"},
     "/api/embeddings": {"prompt": "Hello"},
     "/api/show": {},
+    "/v1/choices": {"prompt": "Hello", "choices": [" world", " there"]},
     "/apply-template": {"messages": TOOL_MESSAGES, "tools": TOOLS},
     "/tokenize": {"content": "Hello é", "with_pieces": True},
     "/detokenize": {"tokens": [1, 300, 68]},

@@ -18,6 +18,7 @@ from pydantic import BaseModel
 import treadle
 from tests.support.encoders import write_encoder
 from tests.support.server import eventually, serving
+from tests.support.vision import file_of, image_part, noise, write_idefics3
 from treadle.daemon.python_api.keywords import read_keywords
 
 SAMPLED = {"max_tokens": 12, "seed": 5, "temperature": 1.2, "ignore_eos": True}
@@ -82,10 +83,11 @@ def test_embeddings_have_the_bits_of_http(llm, tiny_server):
 
 
 @pytest.mark.tier2
-def test_reranking_has_the_scores_of_http(tmp_path):
-    write_encoder(tmp_path, reranks=True)
+def test_reranking_has_the_scores_of_http(tmp_path, monkeypatch):
+    monkeypatch.setenv("TREADLE_CACHE", str(tmp_path / "cache"))
+    folder = write_encoder(tmp_path / "reranker", reranks=True)
     documents = ["a cat", "the dog", "rain"]
-    with serving("-m", tmp_path, "--in-process") as server, treadle.LLM(tmp_path) as reranker:
+    with serving("-m", folder, "--in-process") as server, treadle.LLM(folder) as reranker:
         results = server.ask("/v1/rerank", {"query": "pets", "documents": documents, "top_n": 2})["results"]
         assert reranker.rerank("pets", documents, top_n=2) == [
             treadle.RankedDocument(item["index"], documents[item["index"]], item["relevance_score"]) for item in results
@@ -178,6 +180,7 @@ async def test_the_async_twin_gives_the_same_and_can_be_cancelled(llm, tiny_file
         assert np.array_equal(await twin.embed("one"), llm.embed("one"))
 
 
+@pytest.mark.tier2
 def test_it_opens_no_port_and_closing_ends_its_calls_threads_and_processes(tiny_file):
     process = psutil.Process()
 
@@ -219,3 +222,32 @@ def test_a_program_that_never_closes_it_shows_a_bar_and_exits_cleanly(tiny_file)
     assert (result.returncode, "Traceback" in result.stderr) == (0, False), result.stderr
     assert "3/3" in result.stderr
     assert [psutil.pid_exists(int(pid)) for pid in result.stdout.split()] == [False]
+
+
+def test_labels_have_the_bits_of_http_for_texts_and_chats(llm, tiny_server):
+    choices = ["yes", "no", "so"]
+    results = llm.classify(["Is it?", CHAT], choices)
+    assert llm.classify(CHAT, choices) == results[1:]
+    for result, body in zip(results, [{"prompt": "Is it?"}, {"messages": CHAT}], strict=True):
+        data = tiny_server.ask("/v1/choices", body | {"choices": choices})["data"]
+        assert result.logprobs == {item["text"]: item["logprob"] for item in data}
+        assert (result.confidence, result.label) == max((item["probability"], item["text"]) for item in data)
+
+
+@pytest.mark.tier2
+def test_a_path_bytes_or_a_pillow_image_is_seen_as_over_http(tmp_path, monkeypatch):
+    monkeypatch.setenv("TREADLE_CACHE", str(tmp_path / "cache"))
+    checkpoint = write_idefics3(tmp_path / "seer")
+    picture = noise(40, 40)
+    (tmp_path / "picture.png").write_bytes(file_of(picture))
+    fields = SAMPLED | {"logprobs": True}
+    messages = [{"role": "user", "content": [image_part(file_of(picture)), {"type": "text", "text": "What?"}]}]
+    with serving("-m", checkpoint, "--in-process") as server, treadle.LLM(checkpoint, progress=False) as seer:
+        [choice] = server.ask("/v1/chat/completions", fields | {"messages": messages})["choices"]
+        images = [tmp_path / "picture.png", file_of(picture), picture, noise(40, 40, seed=1)]
+        chats = [[{"role": "user", "content": "What?", "images": [image]}] for image in images]
+        answers = seer.chat(chats, **fields)
+        assert [entries(answer.logprobs) == http_entries(choice) for answer in answers] == [True, True, True, False]
+
+        [first_token] = seer.chat(chats[0], regex="[a-z]", max_tokens=1, logprobs=True)[0].logprobs
+        assert seer.classify(chats[0], [first_token.text, "?"])[0].logprobs[first_token.text] == first_token.logprob
