@@ -179,7 +179,7 @@ class EngineThread:
         with closing(ProgressDisplay() if self._shows_progress else _SilentDisplay()) as display:
             try:
                 async with running_offline(self._settings, self._catalogue, display) as self._daemon:
-                    display.close()
+                    display.begin_serving()
                     self._room = asyncio.Semaphore(self._daemon.useful_calls)
                     self.loaded.set_result(None)
                     await asyncio.Future()

@@ -51,10 +51,14 @@ class ProgressDisplay:
         for line in lines:
             self._console.print(line)
 
-    def announce_ready(self, registry: ModelRegistry, url: str) -> None:
-        """Announces that the daemon serves. `private_daemon.py` and the tests wait for the last line."""
+    def begin_serving(self) -> None:
+        """Removes the bar, and shows no progress of later loads."""
         self.close()
         self._is_serving = True
+
+    def announce_ready(self, registry: ModelRegistry, url: str) -> None:
+        """Announces that the daemon serves. `private_daemon.py` and the tests wait for the last line."""
+        self.begin_serving()
         self._console.print(startup_summary(registry))
         self._console.print(f"Serving on {url}", style="bold")
 

@@ -164,7 +164,7 @@ async def _open_target(command: "ParsedCommand | _RemoteBatch") -> AsyncIterator
     with progress_display() as display:
         logging.getLogger("treadle").handlers.clear()  # The root logger's handler writes the log instead.
         async with own_workers(command.settings, command.catalogue, display) as target:
-            display.close()
+            display.begin_serving()
             yield target
 
 

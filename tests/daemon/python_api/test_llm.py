@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import math
 import os
 import pickle
 import subprocess
@@ -16,7 +17,10 @@ import pytest
 from pydantic import BaseModel
 
 import treadle
+from tests.support.adapters import random_pairs, write_gguf_adapter
+from tests.support.architectures import CONFIGS, converted, write_without_torch
 from tests.support.encoders import write_encoder
+from tests.support.models import write_tiny_model
 from tests.support.server import eventually, serving
 from tests.support.vision import file_of, image_part, noise, write_idefics3
 from treadle.daemon.python_api.keywords import read_keywords
@@ -251,3 +255,39 @@ def test_a_path_bytes_or_a_pillow_image_is_seen_as_over_http(tmp_path, monkeypat
 
         [first_token] = seer.chat(chats[0], regex="[a-z]", max_tokens=1, logprobs=True)[0].logprobs
         assert seer.classify(chats[0], [first_token.text, "?"])[0].logprobs[first_token.text] == first_token.logprob
+
+
+@pytest.mark.tier2
+def test_the_model_keyword_chooses_among_a_folders_models(tmp_path):
+    paths = {name: write_tiny_model(tmp_path / f"{name}.gguf", seed=seed) for seed, name in enumerate("ab")}
+    with treadle.LLM(models_dir=tmp_path, threads=1, progress=False) as several:
+        for name, path in paths.items():
+            with treadle.LLM(path, threads=1, progress=False) as alone:
+                assert several.generate("one", model=name, logprobs=0, **SAMPLED) == alone.generate(
+                    "one", logprobs=0, **SAMPLED
+                )
+        with pytest.raises(treadle.InputError, match="The models are: a, b"):
+            several.generate("one", model="c")
+
+
+@pytest.mark.tier2
+def test_the_model_keyword_may_name_an_adapter(llm, tiny_file, tmp_path):
+    adapter = write_gguf_adapter(tmp_path / "tuned.gguf", random_pairs(tiny_file, seed=1))
+    fields = SAMPLED | {"logprobs": 0}
+    with treadle.LLM(tiny_file, lora_modules=[f"tuned={adapter}"], progress=False) as tunable:
+        [by_name] = tunable.generate("one", model="tuned", **fields)
+        [by_id] = tunable.generate("one", lora=[{"id": 0, "scale": 1}], **fields)
+    assert by_name.logprobs == by_id.logprobs != llm.generate("one", **fields)[0].logprobs
+
+
+@pytest.mark.tier2
+def test_a_recurrent_model_scores_choices_as_echoes_do_and_keeps_the_prompts_state(tmp_path):
+    write_without_torch(tmp_path, CONFIGS["lfm2"])
+    prompt = list(range(10, 110))
+    with treadle.LLM(converted(tmp_path), progress=False) as recurrent:
+        [result] = recurrent.classify(prompt, list("abcd"))
+        [after] = recurrent.generate([*prompt, 5], max_tokens=1)
+        for choice, logprob in result.logprobs.items():
+            [echo] = recurrent.generate([*prompt, choice], echo=True, logprobs=0, max_tokens=0)
+            assert logprob == math.fsum(echo.reply["choices"][0]["logprobs"]["token_logprobs"][len(prompt) :])
+    assert after.cached_tokens == 96
