@@ -112,6 +112,7 @@ SPECIAL_VALUES: dict[str, list[Any]] = {
 }  # fmt: skip
 _OTHER_GENERATION_FIELDS = """
     model stream cache_prompt post_sampling_probs negative_prompt guided_choice echo return_tokens return_progress
+    post_mask_probs
     timings_per_token memory singleline trim_stop include_reasoning parallel_tool_calls grammar_retain_state
     prompt messages genkey cache_salt logit_bias custom_token_bans stop_token_ids allowed_token_ids samplers
     sampler_order dry_sequence_breakers response_format structured_outputs tools tool_choice chat_template_kwargs
