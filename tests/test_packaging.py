@@ -41,6 +41,7 @@ def checkout(tmp_path_factory):
 
 def assert_serves_once_installed(requirement, folder, monkeypatch):
     """In a new environment, which borrows the dependencies of this one but not its editable Treadle."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     call(sys.executable, "-m", "venv", "--without-pip", folder / "env")
     python = folder / "env" / "bin" / "python"
     call(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement)

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from treadle.daemon.fields.json_body import decode_body
 from treadle.daemon.offline.routes import OFFLINE_ROUTES
 from treadle.workers.protocol.errors import InputError
 
@@ -83,7 +84,7 @@ def _parse_line(number: int, text: str) -> BatchLine:
     try:
         if len(text) > MAX_LINE_CHARACTERS:
             raise InputError(f"it is longer than {MAX_LINE_CHARACTERS:,} characters")
-        fields = msgspec.json.decode(stripped.encode(), type=_LineFields)
+        fields = _decode_line(stripped.encode())
         if type(fields.custom_id) not in (str, int) or len(str(fields.custom_id)) > MAX_ID_CHARACTERS:
             raise InputError(f"custom_id must be a string of at most {MAX_ID_CHARACTERS:,} characters, or an integer")
         line = replace(line, custom_id=fields.custom_id)
@@ -97,6 +98,17 @@ def _parse_line(number: int, text: str) -> BatchLine:
     except ValueError as error:
         fault = f"it is not a JSON object on one line: {error}"
     return replace(line, fault=f"line {number}: {fault}")
+
+
+def _decode_line(raw: bytes) -> _LineFields:
+    try:
+        return msgspec.json.decode(raw, type=_LineFields)
+    except msgspec.ValidationError:
+        raise
+    except msgspec.DecodeError:
+        json.loads(raw)  # It raises for all but NaN and half a surrogate pair, which Python programs do write.
+        mended = decode_body(raw)  # as over HTTP: the first is refused by name, and the second replaced
+        return msgspec.json.decode(msgspec.json.encode(mended), type=_LineFields)
 
 
 def _with_request(line: BatchLine, fields: _LineFields) -> BatchLine:

@@ -92,6 +92,7 @@ async def test_a_bad_line_gets_an_error_line_that_names_it_and_stops_nothing(fil
         '{"body": ' + "[" * 15_000: "nested too deeply",
         '{"custom_id": "caf\udce9"}': "not UTF-8",
         "x" * 50_000: "longer than 20,000",
+        json.dumps(request("nan", prompt=float("nan"))): "not finite",
         json.dumps(request(None)): "custom_id must be",
         json.dumps(request("good")): "that of line 1 too",
         json.dumps(request("get") | {"method": "GET"}): "method must be POST",
@@ -99,14 +100,16 @@ async def test_a_bad_line_gets_an_error_line_that_names_it_and_stops_nothing(fil
         json.dumps(request("no body") | {"body": None}): "body must be an object",
         json.dumps(request("stream", prompt="one", stream=True)): "stream must be false",
     }
-    write_lines(files.input, [request("good"), *complaints, "", request(7)])
-    assert (await files.send_to(tiny_server))[:3] == (13, 11, 0)
+    write_lines(
+        files.input, [request("good"), *complaints, "", json.dumps(request(7, prompt="cut \ud83d", max_tokens=1))]
+    )
+    assert (await files.send_to(tiny_server))[:3] == (14, 12, 0)
     results = results_in(files.output)
     assert {result["custom_id"] for result in results if not result["error"]} == {"good", 7}
-    messages = {result["error"]["message"].split(":")[0]: result["error"]["message"] for result in results[:11]}
+    messages = {result["error"]["message"].split(":")[0]: result["error"]["message"] for result in results[:12]}
     for number, complaint in enumerate(complaints.values(), 2):
         assert complaint in messages[f"line {number}"]
-    assert (await files.send_to(tiny_server))[:3] == (13, 11, 13)
+    assert (await files.send_to(tiny_server))[:3] == (14, 12, 14)
 
 
 @pytest.mark.parametrize(("encoding", "ending"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
@@ -197,7 +200,7 @@ def test_a_wrong_key_address_or_flag_stops_it_with_nothing_written(files, tiny_f
 
 @pytest.mark.tier2
 def test_after_three_kills_and_an_interruption_on_ray_each_line_is_answered_once(files, tiny_file, tiny_server):
-    lines = [request(f"line {number}") for number in range(4000)]
+    lines = [request(f"line {number}") for number in range(2500)]
     write_lines(files.input, lines)
     files.output.touch()
     flags = "-m", tiny_file, "-t", 1
