@@ -152,7 +152,9 @@ class EngineThread:
         except Exception as error:
             failure = error
         atexit.unregister(self.close)
-        gc.collect()  # The model's parts refer to each other, and the next model may need their memory at once.
+        # The model's parts refer to each other, and its worker froze them. Their memory may be needed at once.
+        gc.unfreeze()
+        gc.collect()
         if not self.loaded.done():
             self.loaded.set_exception(failure)
 

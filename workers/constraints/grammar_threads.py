@@ -58,6 +58,7 @@ class GrammarThreads:
             _lower_thread_priority()
         while job := self._next_job(tenant, kind):
             job()
+            del job  # While the thread idles, it would keep an unloaded model in memory.
 
     def _next_job(self, tenant: str, kind: GrammarWork) -> Callable[[], None] | None:
         """Wait for a lane's next job. If none comes, remove this thread from the lane and return None."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import gc
 import math
 import os
 import pickle
@@ -24,6 +25,7 @@ from tests.support.models import write_tiny_model
 from tests.support.server import eventually, serving
 from tests.support.vision import file_of, image_part, noise, write_idefics3
 from treadle.daemon.python_api.keywords import read_keywords
+from treadle.workers.models.transformer import Transformer
 
 SAMPLED = {"max_tokens": 12, "seed": 5, "temperature": 1.2, "ignore_eos": True}
 ENDLESS = {"max_tokens": 30_000, "ignore_eos": True}
@@ -204,6 +206,18 @@ def test_it_opens_no_port_and_closing_ends_its_calls_threads_and_processes(tiny_
         list(stream)
     with pytest.raises(treadle.TreadleError, match="closed"):
         llm.generate("one")
+
+
+@pytest.mark.tier2
+def test_closing_lets_go_of_the_weights_at_once(tiny_file):
+    def loaded_models():
+        gc.unfreeze()
+        return sum(type(thing) is Transformer for thing in gc.get_objects())
+
+    before = loaded_models()
+    with treadle.LLM(tiny_file, threads=1, progress=False) as llm:
+        llm.generate("one", regex="[a-z]{3}")
+    assert loaded_models() <= before
 
 
 def test_pickling_says_what_to_do_instead(llm):
