@@ -49,8 +49,8 @@ class Worker:
     def receive(self, timeout: float) -> bytes:
         """Wait until a packed `ReportFrame` is due, or for at most `timeout` seconds. One caller at a time."""
         report = self._reports.take(timeout)
-        if self._watchdog and report.status.state == "ready":
-            error = self._watchdog.check_for_hang()
+        if (watchdog := self._watchdog) and report.status.state == "ready":
+            error = watchdog.check_for_hang()
             if error:
                 report = replace(report, status=replace(report.status, state="failed", error=error))
         return report.pack()
@@ -63,6 +63,7 @@ class Worker:
     def join(self) -> None:
         """Wait until the worker has stopped, and given back its memory."""
         self._thread.join()
+        self._watchdog, self._backends = None, ()  # Whoever reads its reports may hold this object a little longer.
 
     def _run(self) -> None:
         """The thread's whole life: load, serve, and report why it ended."""
