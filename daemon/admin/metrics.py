@@ -130,6 +130,7 @@ def _request_metrics(figures: _ModelFigures) -> Iterator[Metric]:
         "treadle_first_token_seconds", "From joining the queue to the first token", metrics.time_to_first_token
     )
     yield _histogram("treadle_inter_token_seconds", "From each token to the next", metrics.inter_token_latency)
+    yield _plain("treadle_page_wait_seconds_total", "Requests' waits for KV pages", metrics.page_wait_seconds)
     outcomes = {(name,): count for name, count in metrics.outcomes.items()}
     yield _labelled("treadle_requests_total", "Requests that have ended", ["outcome"], outcomes)
     yield _plain("treadle_queued_requests", "Requests that wait for a slot", figures.queued_requests)

@@ -12,18 +12,20 @@ from treadle.daemon.cli.commands.chat import chat
 from treadle.daemon.cli.commands.cluster import cluster_commands
 from treadle.daemon.cli.commands.doctor import doctor
 from treadle.daemon.cli.commands.inspect import inspect
+from treadle.daemon.cli.commands.keys import keys_commands
 from treadle.daemon.cli.commands.perplexity import perplexity
 from treadle.daemon.cli.commands.plan import PlanCommand, plan
 from treadle.daemon.cli.commands.rope import rope
-from treadle.daemon.cli.commands.serve import serve
+from treadle.daemon.cli.commands.serve import ServeOrCheckCommand, serve
 from treadle.daemon.cli.commands.stored import list_stored, pull, remove_stored
+from treadle.daemon.cli.commands.usage import usage
 from treadle.daemon.cli.serve_command import ServeCommand
 from treadle.workers.protocol.errors import TreadleError
 
-COMMANDS = (serve, chat, batch, pull, list_stored, remove_stored, bench, inspect, plan, rope, perplexity, doctor)
+COMMANDS = (serve, chat, batch, pull, list_stored, remove_stored, usage, bench, inspect, plan, rope, perplexity, doctor)
 COMMAND_NAMES: dict[object, str] = {list_stored: "list", remove_stored: "rm"}  # where it is not the function's
 # The commands whose flags Typer does not read.
-COMMAND_CLASSES: dict[object, type[ServeCommand]] = {serve: ServeCommand, plan: PlanCommand, batch: BatchCommand}
+COMMAND_CLASSES: dict[object, type[ServeCommand]] = {serve: ServeOrCheckCommand, plan: PlanCommand, batch: BatchCommand}
 
 
 def run() -> int:
@@ -34,6 +36,7 @@ def run() -> int:
     app.callback()(_root_command)
     for command in COMMANDS:
         app.command(COMMAND_NAMES.get(command), cls=COMMAND_CLASSES.get(command))(command)
+    app.add_typer(keys_commands())
     app.add_typer(cluster_commands())
     try:
         return app(sys.argv[1:] or ["--help"], prog_name="treadle", standalone_mode=False) or 0

@@ -48,16 +48,20 @@ class ServeCommand(TyperCommand):
         command_line = FlagReader([*own_settings, *declared_settings(ServeFlags)], ctx.help_option_names)
         with _reporting_in(_guess_log_format(args)), as_usage_errors():
             command_line.read_arguments(args)
-            given = None if command_line.wants_help else gather_settings(command_line, os.environ)
-        if given is None:
+            own_values = [value for value in command_line.given_values() if value.setting in own_settings]
+            own_flags = None if command_line.wants_help else build_group(self.own_flags, typed_values(own_values))
+        if own_flags is None:
             self.params = _options_for_help(self.own_flags)
             return super().parse_args(ctx, ["--help"])
+        ctx.obj = self.read_settings(command_line, own_flags, _guess_log_format(args))
+        return []
+
+    def read_settings(self, command_line: FlagReader, own_flags: Any, log_format: str | None) -> ParsedCommand:
+        with _reporting_in(log_format), as_usage_errors():
+            given = gather_settings(command_line, os.environ)
         with _reporting_in(given.text_of("--log-format")), as_usage_errors():
             settings = check_settings(given, check_grammar)
-            catalogue = _catalogue_of(given, settings)
-            own_values = [value for value in given.values if value.setting in own_settings]
-            ctx.obj = ParsedCommand(settings, catalogue, build_group(self.own_flags, typed_values(own_values)))
-        return []
+            return ParsedCommand(settings, _catalogue_of(given, settings), own_flags)
 
 
 def read_catalogue(config_path: str) -> "Catalogue":

@@ -58,6 +58,7 @@ def plan_report(
         "slots": sizes.slots,
         "pool_tokens": sizes.pool_tokens,
         "request_tokens": sizes.request_tokens,
+        "full_requests": min(sizes.slots, sizes.pool_tokens // max(1, sizes.request_tokens)),  # that fit at once
         "batch_tokens": sizes.batch_tokens,
         "busy_tokens": sizes.busy_tokens,
         "cache_type_k": sizes.key_type,

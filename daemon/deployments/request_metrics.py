@@ -56,6 +56,7 @@ class RequestMetrics:
         self.answer_tokens = 0
         self.decode_tokens = 0  # all but each answer's first token, which comes with the prefill
         self.longest_sequence_tokens = 0
+        self.page_wait_seconds = 0.0
         self.prompt_seconds = 0.0
         self.generation_seconds = 0.0
 
@@ -70,6 +71,7 @@ class RequestMetrics:
         self.queue_time.add(now - routed.submitted_at if routed.queued_seconds is None else routed.queued_seconds)
         self.answer_tokens += len(routed.tokens)
         self.decode_tokens += decode_tokens
+        self.page_wait_seconds += routed.page_wait_seconds
         self.prompt_seconds += finish.prompt_seconds
         self.generation_seconds += finish.generation_seconds
         if routed.lease:

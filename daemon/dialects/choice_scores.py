@@ -15,7 +15,7 @@ from treadle.daemon.fields.adapter_scales import ScalesById
 from treadle.daemon.fields.constraints import AnswerConstraint, GrammarSource
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json
-from treadle.daemon.fields.model import RequestFields
+from treadle.daemon.fields.model import FieldNames, RequestFields
 from treadle.daemon.fields.prompts import OnePrompt
 from treadle.daemon.fields.sampling import SamplingOverrides
 from treadle.daemon.fields.types import Flag
@@ -47,7 +47,7 @@ class ChoiceFields(RequestFields):
 class ChoiceCall:
     """The `PromptCall` of /v1/choices."""
 
-    field_names: ClassVar[frozenset[str]] = ChoiceFields.spellings().union(_CHAT_FIELD_NAMES)
+    field_names: ClassVar[frozenset[str]] = FieldNames.of([ChoiceFields], _CHAT_FIELD_NAMES)
 
     def __init__(self, body: Json, client: EngineClient, caller: Caller) -> None:
         fields = ChoiceFields.parse(body)

@@ -10,7 +10,7 @@ from treadle.daemon.fields.adapter_scales import ScalesById
 from treadle.daemon.fields.constraints import AnswerConstraint, ConstraintFields
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json
-from treadle.daemon.fields.model import Merged, Neutral, RequestFields, spelt
+from treadle.daemon.fields.model import FieldNames, Merged, Neutral, RequestFields, spelt
 from treadle.daemon.fields.sampling import SamplingFields, SamplingOverrides
 from treadle.daemon.fields.types import Flag, TokenIds, integer, number, strings
 from treadle.daemon.fields.unsupported import refuse_unsupported
@@ -104,11 +104,10 @@ class SharedFields:
         return shared
 
     @staticmethod
-    def names_with(route_fields: type[RequestFields]) -> frozenset[str]:
+    def names_with(route_fields: type[RequestFields]) -> FieldNames:
         """Every name that a route with these fields of its own reads or refuses."""
         groups = (GenerationFields, SamplingFields, ConstraintFields, route_fields)
-        refused = frozenset(field.name for field in UNSUPPORTED_FIELDS)
-        return refused.union(*(group.spellings() for group in groups))
+        return FieldNames.of(groups, (field.name for field in UNSUPPORTED_FIELDS))
 
     def one_answer_request(
         self, prompt: Prompt, constraint: AnswerConstraint | None, logprobs: int | None = None

@@ -95,3 +95,9 @@ def _are_small_numbers(values: list[Any]) -> bool:
         return bool(sum(map(abs, values)) < MAX_NUMBER)
     except (TypeError, OverflowError):
         return False
+
+
+def user_named_in(body: Json) -> object:
+    """What a body says of its user, in OpenAI's fields or Anthropic's. It need not be text."""
+    metadata = body.get("metadata")
+    return body.get("user") or body.get("safety_identifier") or (isinstance(metadata, dict) and metadata.get("user_id"))

@@ -4,7 +4,7 @@ It adds three rules to pydantic's: null means absent, a field may arrive under s
 for a feature that Treadle lacks is refused by name.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, Self
@@ -44,6 +44,19 @@ class Merged:
     """The annotation for a list that holds the items of all its spellings."""
 
 
+class FieldNames(frozenset[str]):
+    """Every name that a route reads or refuses in a body. /openapi.json describes the classes that read them."""
+
+    groups: tuple[type["RequestFields"], ...]
+
+    @classmethod
+    def of(cls, groups: Iterable[type["RequestFields"]], other_names: Iterable[str] = ()) -> Self:
+        groups = tuple(groups)
+        names = cls((*other_names, *(name for group in groups for name in _all_spellings(group))))
+        names.groups = groups
+        return names
+
+
 class RequestFields(BaseModel):
     """Some of a JSON object's fields, typed. Other fields of the object are passed over."""
 
@@ -60,9 +73,10 @@ class RequestFields(BaseModel):
             raise field_error(error) from None
 
     @classmethod
-    def spellings(cls) -> frozenset[str]:
+    @cache
+    def spellings(cls) -> FieldNames:
         """Every name that this class reads or refuses."""
-        return _all_spellings(cls)
+        return FieldNames.of([cls])
 
     @classmethod
     def spellings_of(cls, name: str) -> tuple[str, ...]:
@@ -104,7 +118,6 @@ def _one_spelling(model: type[RequestFields], name: str, values: Json) -> Json:
     return {first: list(dict.fromkeys(items)) if is_merged else values[first]}
 
 
-@cache
 def _all_spellings(model: type[RequestFields]) -> frozenset[str]:
     read = (spelling for name in model.model_fields for spelling in model.spellings_of(name))
     return frozenset((*read, *(field.name for field in model.unsupported)))

@@ -42,7 +42,7 @@ def flag() -> GetPydanticSchema:
 
 def strings(most: int, longest: int) -> PlainValidator:
     """The annotation for one string or a list of them, as a tuple without empty strings or repeats."""
-    return PlainValidator(lambda value: read_strings(value, most, longest))
+    return PlainValidator(lambda value: read_strings(value, most, longest), json_schema_input_type=str | list[str])
 
 
 def read_strings(value: Any, most: int, longest: int) -> tuple[str, ...]:
@@ -94,7 +94,7 @@ def _to_flag(value: Any) -> Any:
 
 Flag = Annotated[bool, flag()]
 OptionalFlag = Annotated[bool | None, flag()]
-TokenIds = Annotated[tuple[int, ...], PlainValidator(read_token_ids)]
+TokenIds = Annotated[tuple[int, ...], PlainValidator(read_token_ids, json_schema_input_type=list[int])]
 
 read_flag: Callable[[Any], bool] = reader(Flag)
 read_integer: Callable[[Any], int] = reader(Annotated[int, integer()])

@@ -141,6 +141,7 @@ class RequestGroup:
             cache_salt = self._caller.forwarding_digest + request.cache_salt
             request = replace(request, tenant=self._account.name, cache_salt=cache_salt)
             routed = self._deployment.pool.submit(request, self._receive)
+            routed.call_id = self._caller.request_id
             self._submitted.append(routed)
             self._caller.requests.append(routed)
             if self._is_stopped:
@@ -179,7 +180,10 @@ class RequestGroup:
             token_count = len(event.tokens)
             now = monotonic()
             if self._last_token_at[index]:
-                self._metrics.inter_token_latency.add(now - self._last_token_at[index], token_count)
+                pause_seconds = now - self._last_token_at[index]
+                self._metrics.inter_token_latency.add(pause_seconds, token_count)
+                if pause_seconds > self._caller.longest_pause_seconds:
+                    self._caller.longest_pause_seconds = pause_seconds
             else:
                 self._count_first_token(self._submitted[index], now)
             self._last_token_at[index] = now
@@ -199,7 +203,7 @@ class RequestGroup:
         self._finished_count += 1
         self._release_reservations(keep=len(self._requests) - self._finished_count)
         self._metrics.count_finished(routed, finish, monotonic())
-        self._caller.cached_tokens += finish.cached_tokens
+        self._caller.finishes[routed.request.id] = finish
 
     def _answer(self, index: int, finish: Finish) -> Answer:
         routed = self._submitted[index]

@@ -8,7 +8,7 @@ from typing import TypeVar
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from treadle.daemon.fields.json_body import Json, decode_body
+from treadle.daemon.fields.json_body import Json, decode_body, user_named_in
 from treadle.daemon.http.content_encoding import ENCODINGS, inflate
 from treadle.daemon.http.request_context import CONTEXT, run_job, takes_images
 from treadle.daemon.http.responses import dump_json, send_json
@@ -35,6 +35,7 @@ async def parse_body(request: web.Request, parse: Callable[[Json], T], may_be_em
         body = {} if may_be_empty and not raw else decode_body(raw)
         names = body.keys() | body["options"] if isinstance(body.get("options"), dict) else body.keys()  # Ollama's
         context.server.unknown_fields.note(names - known_names)
+        context.caller.name_user(user_named_in(body))
         checkpoint()
         return parse(body)
 

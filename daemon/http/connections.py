@@ -140,13 +140,8 @@ class ConnectionAcceptor:
         self._discard_turn = asyncio.Lock()
         self._warned_at: dict[str, float] = {}
 
-    async def serve(self, listener: socket.socket) -> None:
+    async def accept(self, listener: socket.socket) -> None:
         """Accept connections until cancelled. Cancelling leaves the accepted connections open."""
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._close_overdue())
-            tasks.create_task(self._accept(listener))
-
-    async def _accept(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         for attempt in count(1):
             # Waiting clients are accepted with no pause. One turn of a busy event loop for each would starve them.
@@ -167,6 +162,13 @@ class ConnectionAcceptor:
                 self._add(client, address)
             else:
                 client.close()
+
+    def accept_last(self, listener: socket.socket) -> None:
+        """Accept the connections that are waiting, which closing the listener would reset."""
+        with suppress(OSError):
+            while True:
+                client, peer = listener.accept()
+                self._add(client, plain_address(peer[0]))
 
     @property
     def _is_full(self) -> bool:
@@ -221,7 +223,8 @@ class ConnectionAcceptor:
             self._close(victim)
         return victim is not None
 
-    async def _close_overdue(self) -> NoReturn:
+    async def close_overdue(self) -> NoReturn:
+        """Close each connection whose client has missed its deadline."""
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
             now = monotonic()

@@ -2,6 +2,8 @@
 
 import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from treadle.workers.protocol.errors import TreadleError
 
@@ -22,19 +24,35 @@ def resolve(host: str) -> str:
     return f"{address[0]}%{zone}" if has_zone else str(address[0])
 
 
-def listen(host: str, port: int) -> socket.socket:
-    """Bind the port. `host` is an IP address, as `resolve` gives it."""
-    try:
+def bind(host: str, port: int, shares_port: bool = False) -> socket.socket:
+    """Bind the port, without listening yet. `host` is an IP address, as `resolve` gives it."""
+    with _naming_port(host, port):
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        takes_ipv4_too = host == "::" and socket.has_dualstack_ipv6()
-        listener = socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=takes_ipv4_too)
-    except OSError as error:
-        raise TreadleError(f"cannot listen on {host} port {port}: {os.strerror(error.errno or 0).lower()}") from None
+        listener = socket.socket(family)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shares_port)
+        if family == socket.AF_INET6:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, host != "::")
+        listener.bind(address)
     # Connections inherit both options.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, DEAD_PEER_MS)
     return listener
+
+
+def listen(listener: socket.socket) -> None:
+    """Let clients connect."""
+    with _naming_port(*listener.getsockname()[:2]):
+        listener.listen(BACKLOG)
+
+
+@contextmanager
+def _naming_port(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TreadleError(f"cannot listen on {host} port {port}: {os.strerror(error.errno or 0).lower()}") from None
 
 
 def url_of(listener: socket.socket, scheme: str) -> str:

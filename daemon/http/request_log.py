@@ -12,6 +12,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from treadle.daemon.generation.caller import Caller
+from treadle.daemon.generation.traces import CallTracer, TracedCall
 from treadle.daemon.http.request_context import CONTEXT, CallFailure, RequestContext, ServerState, path_pattern
 from treadle.daemon.http.routes import Route
 from treadle.daemon.tenants.proxies import client_address
@@ -19,9 +20,11 @@ from treadle.daemon.tenants.proxies import client_address
 log = logging.getLogger(__name__)
 
 ID_HEADER = "X-Request-Id"
+TRACER = web.AppKey("tracer", CallTracer)  # absent unless traces are on
 CLIENT_LEFT = 499  # nginx's status for a client that closed the connection first
 
 _SAFE_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
+_TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})(?P<trace_id>[0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 _START_OF_QUOTE = re.compile(r"""(?<!\w)'|["`:{\n]""")
 
 
@@ -44,7 +47,7 @@ def request_logger(server: ServerState, routes: Mapping[web.AbstractRoute, Route
             if context.failure and status == 200:
                 status = context.failure.status
             server.response_counts[path_pattern(request) or "other", status] += 1
-            _write_line(request, context, status)
+            _write_line(request, context, status, _trace(request, context, status))
 
     return log_request
 
@@ -69,7 +72,17 @@ def _caller(request: web.Request, server: ServerState) -> Caller:
     return Caller(server.keyring.unauthenticated, request_id, address)
 
 
-def _write_line(request: web.Request, context: RequestContext, status: int) -> None:
+def _trace(request: web.Request, context: RequestContext, status: int) -> str | None:
+    """Send the call's trace, if traces are on and it generated anything. Returns the id of the trace that it is in."""
+    tracer = request.app.get(TRACER)
+    if tracer and context.caller.requests:
+        call = TracedCall(context.caller, path_pattern(request), context.model_name or "", context.started_at, status)
+        return tracer.send(call, request.headers)
+    given = _TRACEPARENT.match(request.headers.get("traceparent", ""))
+    return given["trace_id"] if given else None
+
+
+def _write_line(request: web.Request, context: RequestContext, status: int, trace_id: str | None) -> None:
     level = _level(context.route, status)
     if not log.isEnabledFor(level):
         return
@@ -77,6 +90,8 @@ def _write_line(request: web.Request, context: RequestContext, status: int) -> N
     fields = {
         "request_id": caller.request_id,
         "tenant": caller.tenant.name or None,
+        "user": caller.user or None,
+        "trace_id": trace_id,
         "client": caller.address,
         "method": request.method,
         "route": path_pattern(request) or request.path[:100],
@@ -105,12 +120,22 @@ def _level(route: Route | None, status: int) -> int:
 
 
 def _generation_fields(caller: Caller, started_at: float) -> dict[str, Any]:
-    waits = [routed.queued_seconds for routed in caller.requests if routed.queued_seconds is not None]
+    requests = caller.requests
+    waits = [routed.queued_seconds for routed in requests if routed.queued_seconds is not None]
+    page_wait_seconds = max(routed.page_wait_seconds for routed in requests)
+    workers = dict.fromkeys(str(stay.worker_id) for routed in requests for stay in routed.stays)
     return {
-        "requests": len(caller.requests),
-        "prompt_tokens": sum(len(routed.request.prompt) for routed in caller.requests),
-        "cached_tokens": caller.cached_tokens,
-        "generated_tokens": sum(len(routed.tokens) for routed in caller.requests),
+        "requests": len(requests),
+        "worker": ",".join(workers) or None,
+        "finish_reason": ",".join(caller.finish_reasons),
+        "prompt_tokens": sum(len(routed.request.prompt) for routed in requests),
+        "cached_tokens": sum(finish.cached_tokens for finish in caller.finishes.values()),
+        "generated_tokens": sum(len(routed.tokens) for routed in requests),
+        "prepare_seconds": round(requests[0].submitted_at - started_at, 4),
         "queue_seconds": round(max(waits), 4) if waits else None,
+        "page_wait_seconds": round(page_wait_seconds, 4),
         "first_token_seconds": None if caller.first_token_at is None else round(caller.first_token_at - started_at, 4),
+        "longest_pause_seconds": round(caller.longest_pause_seconds, 4),
+        "preemptions": sum(routed.preemptions for routed in requests),
+        "moves": sum(routed.failover.moves for routed in requests),
     }

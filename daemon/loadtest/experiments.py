@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from treadle import __version__
+from treadle.daemon.loadtest.bottleneck import find_bottleneck
 from treadle.daemon.loadtest.figures import is_unreachable, run_figures
 from treadle.daemon.loadtest.reporting.summaries import summarise_penalty_cost, summarise_rounds
 from treadle.daemon.loadtest.run import LoadRun, max_connections
@@ -134,12 +135,15 @@ class Experiment:
         requests = RequestGenerator(self.workload, target, plan.run_id, neighbour_fields)
         run = LoadRun(target, plan.load, requests, self.workload.seed)
         label = self._label(plan)
+        totals_before = await target.time_totals()
         try:
             await run.execute(lambda run: self.on_tick(label, run))
         except asyncio.CancelledError:
             self._record(run, plan, is_interrupted=True)
             raise
         figures = self._record(run, plan, is_interrupted=False)
+        if totals_before and (totals_after := await target.time_totals()):
+            figures["bottleneck"] = find_bottleneck(totals_before, totals_after)
         self.on_run_end(label, figures)
         return figures
 
@@ -150,6 +154,7 @@ class Experiment:
             "round": plan.round_index + 1,
             "neighbours": plan.neighbours,
             "interrupted": is_interrupted,
+            "bottleneck": None,
             **run_figures(run, self.objective),
         }
         figures["warnings"] = list(run_warnings(run, figures))
@@ -232,6 +237,7 @@ def _describe_workload(workload: Workload, load: Load) -> Json:
         "turns": workload.turns,
         "extra_body": _redact_secrets(workload.extra_body),
         "burst": load.burst,
+        "think_seconds": load.think_seconds,
     }
 
 

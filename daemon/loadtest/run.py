@@ -5,6 +5,7 @@ import time
 from array import array
 from collections.abc import Callable, Iterator
 from itertools import count, islice, takewhile
+from math import inf
 from random import Random
 
 from treadle.daemon.loadtest.driver import BenchResult
@@ -70,6 +71,7 @@ class LoadRun:
         self.output_tokens = 0
         self._timed_in_flight = 0
         self._is_sending = True
+        self._think_random = Random(f"{seed} thinking")
 
     async def execute(self, on_tick: Callable[["LoadRun"], None]) -> None:
         """Sends the load and waits for every answer. `on_tick` is called every TICK_SECONDS meanwhile."""
@@ -111,7 +113,9 @@ class LoadRun:
         return max(seconds, planned_seconds or 0)
 
     async def _act_as_user(self) -> None:
-        """One user of a closed loop: sends a request whenever its last one has ended."""
+        """One user of a closed loop: sends a request whenever its last one has ended, and it has thought."""
+        if self.results:
+            await self._think(0, 1)  # so that users who think do not all begin at once
         max_requests = self.load.most_requests
         max_seconds = self.load.seconds
         while len(self.results) != max_requests:
@@ -149,8 +153,17 @@ class LoadRun:
             self.errors += 1
         elif result.outcome == "completed":
             self.output_tokens += result.output_tokens or 0
+            await self._think(0.5, 1.5)  # first, or another user would take this conversation's next turn at once
             self._requests.record_answer(request, answer)
         return result
+
+    async def _think(self, least_share: float, most_share: float) -> None:
+        """Pauses for a random share of the think time, unless the run has no more to send."""
+        load = self.load
+        if load.think_seconds and len(self.results) != load.most_requests:
+            seconds_left = inf if load.seconds is None else self.started_at + load.seconds - self._clock()
+            share = self._think_random.uniform(least_share, most_share)
+            await asyncio.sleep(min(share * load.think_seconds, seconds_left))
 
     def _may_read_slowly(self) -> bool:
         """Whether slow readers can still hinder a timed request. If not, reading slowly only stretches the run."""

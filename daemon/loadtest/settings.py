@@ -30,6 +30,7 @@ class Load:
     requests: int | None = None
     seconds: float | None = None
     timeout_seconds: float = 600
+    think_seconds: float = 0  # a user's mean pause between an answer and the next request
 
     @property
     def is_open(self) -> bool:
@@ -73,8 +74,8 @@ class Workload:
     name: str = "chat"
     prompt_tokens: TokenRange | None = None
     output_tokens: TokenRange | None = None
-    prefix_tokens: int | None = None  # of the prefix that all prompts of the "shared" kind begin with
-    turns: int = 6  # in a conversation of the "turns" kind
+    prefix_tokens: int | None = None  # of the prefix that all prompts of the "shared" and "agent" kinds begin with
+    turns: int = 6  # in a conversation of the "turns" and "agent" kinds
     seed: int = 0
     extra_body: Json = field(default_factory=dict)  # fields to add to every request
     recorded: tuple[RecordedRequest, ...] = ()  # if there are any, they are replayed in place of made-up requests

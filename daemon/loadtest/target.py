@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 import aiohttp
 
+from treadle.daemon.loadtest.bottleneck import Totals, read_totals
 from treadle.daemon.loadtest.driver import SLOW_READ_BYTES, BenchRequest, BenchResult, read_up_to, stream_request
 from treadle.daemon.loadtest.filler import FillerText, calibrate_filler
 from treadle.daemon.loadtest.settings import Json, Load
@@ -122,6 +123,10 @@ class TargetServer:
         if not probe.error_cause:
             self.warnings.append("It takes any value as cfg_scale, so it most likely ignores guidance.")
 
+    async def time_totals(self) -> Totals | None:
+        """Where requests' time has gone so far. None unless it is Treadle, and the key may read its metrics."""
+        return read_totals((await self._fetch_optional("/metrics")).decode(errors="replace"))
+
     def describe(self) -> Json:
         """What was found out about the server, for the report."""
         return {
@@ -191,15 +196,20 @@ class TargetServer:
 
     async def _call_optional_route(self, path: str, body: Json | None = None) -> Any:
         """The JSON reply of a route that a server need not have, or None after any failure."""
+        with suppress(ValueError, RecursionError):
+            return json.loads(await self._fetch_optional(path, body))
+        return None
+
+    async def _fetch_optional(self, path: str, body: Json | None = None) -> bytes:
         method = "GET" if body is None else "POST"
-        with suppress(aiohttp.ClientError, OSError, ValueError, RecursionError):
+        with suppress(aiohttp.ClientError, OSError, ValueError):
             async with (
                 asyncio.timeout(min(OPTIONAL_ROUTE_TIMEOUT_SECONDS, self._probe_timeout_seconds)),
                 self._session.request(method, self.url + path, json=body, allow_redirects=False) as response,
             ):
                 if response.status == 200:
-                    return json.loads(await read_up_to(response, MAX_REPLY_BYTES))
-        return None
+                    return await read_up_to(response, MAX_REPLY_BYTES)
+        return b""
 
     def _new_session(self, is_slow: bool) -> aiohttp.ClientSession:
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}

@@ -26,7 +26,6 @@ PENALTY_FIELDS = {
 GUIDANCE_FIELDS = {"cfg_scale": 1.5, "negative_prompt": "Be dull and brief."}
 # A request with one of these fields may end before its limit.
 EARLY_STOP_FIELDS = ("stop", "response_format", "json_schema", "grammar", "regex", "tools")
-FOLLOW_UP_TOKENS = 24  # of each user's message after the first
 DEFAULT_PREFIX_SHARE = 7 / 8  # of the shortest prompt
 # In the mix, some clients disconnect early and some read slowly.
 DISCONNECTING_SHARE = 0.1
@@ -46,17 +45,26 @@ class WorkloadKind:
     has_system: bool = False  # whether it has a system message
     fields: Json = field(default_factory=dict)
     mix_weight: int = 0  # how often it is drawn under `--workload mix`
+    shares_prefix: bool = False  # whether every conversation has the same system message
+    follow_up_tokens: int = 0  # of each user's message after the first; 0 if a conversation has only one
 
 
 WORKLOAD_KINDS = {
     "chat": WorkloadKind((64, 256), (64, 192), mix_weight=8),
-    "turns": WorkloadKind((64, 128), (32, 96), mix_weight=1),
-    "shared": WorkloadKind((1024, 1152), (32, 96), has_system=True, mix_weight=4),
+    "turns": WorkloadKind((64, 128), (32, 96), mix_weight=1, follow_up_tokens=24),
+    "shared": WorkloadKind((1024, 1152), (32, 96), has_system=True, shares_prefix=True, mix_weight=4),
     "long": WorkloadKind((2000, 4000), (32, 96), mix_weight=1),
     "roleplay": WorkloadKind((512, 1024), (128, 256), has_system=True, fields=PENALTY_FIELDS, mix_weight=3),
     "guidance": WorkloadKind((64, 256), (64, 192), has_system=True, fields=GUIDANCE_FIELDS, mix_weight=1),
     "json": WorkloadKind((64, 256), (64, 192), mix_weight=2),
+    # Long instructions and tools, and then a tool's result in each turn.
+    "agent": WorkloadKind((4096, 4224), (48, 160), has_system=True, shares_prefix=True, follow_up_tokens=384),
 }
+
+
+def sharing_kind(workload_name: str) -> WorkloadKind:
+    """The kind whose prompts have the shared prefix, in this workload."""
+    return WORKLOAD_KINDS["agent" if workload_name == "agent" else "shared"]
 
 
 async def prepare_target(target: TargetServer, workload: Workload, timeout_seconds: float) -> None:
@@ -101,8 +109,11 @@ class RequestGenerator:
         else:
             request = self._synthetic_request(shape_random, word_random)
         request.body = {"seed": shape_random.getrandbits(31)} | request.body | workload.extra_body
-        if request.group == "turns" and workload.turns > 1:
-            request.next_turn = partial(self._follow_up, request, workload.turns - 1, shape_random, word_random)
+        kind = WORKLOAD_KINDS.get(request.group)
+        if kind and kind.follow_up_tokens and workload.turns > 1:
+            request.next_turn = partial(
+                self._follow_up, request.group, request, workload.turns - 1, shape_random, word_random
+            )
         if self._neighbour_fields is not None:
             if index % 2 == 0:
                 request.group = "plain"
@@ -118,7 +129,7 @@ class RequestGenerator:
             self._follow_ups.append(request.next_turn(answer))
 
     def _default_prefix_tokens(self) -> int:
-        shortest_prompt_tokens, _ = self._workload.prompt_tokens or WORKLOAD_KINDS["shared"].prompt_tokens
+        shortest_prompt_tokens, _ = self._workload.prompt_tokens or sharing_kind(self._workload.name).prompt_tokens
         filler_tokens = max(0, shortest_prompt_tokens - self._target.overhead_tokens[True])
         return int(DEFAULT_PREFIX_SHARE * filler_tokens)
 
@@ -136,7 +147,7 @@ class RequestGenerator:
             _, max_output_tokens = workload.output_tokens or kind.output_tokens
             body["response_format"] = _json_format_longer_than(max_output_tokens)
         output_tokens = self._draw_output_tokens(shape_random, kind_name)
-        request = BenchRequest(body, output_tokens, kind_name, prompt_tokens, expects_cache_miss=kind_name != "shared")
+        request = BenchRequest(body, output_tokens, kind_name, prompt_tokens, expects_cache_miss=not kind.shares_prefix)
         if workload.name == "mix":
             _draw_client_behaviour(request, shape_random)
         return request
@@ -148,7 +159,7 @@ class RequestGenerator:
         filler_tokens = prompt_tokens - self._target.overhead_tokens[has_system]
         system: str | None = None
         system_tokens = 0
-        if kind_name == "shared":
+        if WORKLOAD_KINDS[kind_name].shares_prefix:
             system_tokens = self._prefix_tokens
             system = self._shared_prefix
         elif has_system:
@@ -157,20 +168,26 @@ class RequestGenerator:
         return chat_messages(filler.generate(word_random, filler_tokens - system_tokens), system)
 
     def _follow_up(
-        self, previous: BenchRequest, turns_left: int, shape_random: Random, word_random: Random, answer: str
+        self,
+        kind_name: str,
+        previous: BenchRequest,
+        turns_left: int,
+        shape_random: Random,
+        word_random: Random,
+        answer: str,
     ) -> BenchRequest:
         """The turn after `previous`: the whole conversation so far, and a new message. `turns_left` counts this one."""
-        user_text = self._target.filler.generate(word_random, FOLLOW_UP_TOKENS)
+        user_text = self._target.filler.generate(word_random, WORKLOAD_KINDS[kind_name].follow_up_tokens)
         messages = [*previous.body["messages"], {"role": "assistant", "content": answer}, *chat_messages(user_text)]
         request = BenchRequest(
             body=previous.body | {"messages": messages, "seed": shape_random.getrandbits(31)},
-            output_tokens=self._draw_output_tokens(shape_random, "turns"),
+            output_tokens=self._draw_output_tokens(shape_random, kind_name),
             group=previous.group,
             has_exact_length=previous.has_exact_length,
             expects_cache_miss=False,
         )
         if turns_left > 1:
-            request.next_turn = partial(self._follow_up, request, turns_left - 1, shape_random, word_random)
+            request.next_turn = partial(self._follow_up, kind_name, request, turns_left - 1, shape_random, word_random)
         return request
 
     def _replayed_request(self, index: int, shape_random: Random) -> BenchRequest:

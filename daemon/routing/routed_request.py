@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from treadle.daemon.accounting.account import Account
 from treadle.daemon.accounting.bill import Bill
@@ -17,6 +17,17 @@ class SlotLease(NamedTuple):
 
     worker_id: int
     slot: int
+
+
+@dataclass(slots=True)
+class Stay:
+    """One of a request's stays on a worker, with the wait before it. The log and the traces are made from these."""
+
+    worker_id: int
+    follows: Literal["arrival", "move", "preemption"]
+    queued_at: float
+    leased_at: float
+    page_wait_seconds: float = 0.0  # with a slot, but no room in the KV cache
 
 
 @dataclass(slots=True)
@@ -42,6 +53,7 @@ class RoutedRequest:
     submitted_at: float
     block_hashes: list[int]  # of its prompt
     bill: Bill
+    call_id: str = ""  # of the call that it is part of, as the log shows it
 
     # What has been reported so far, by any worker.
     tokens: list[int] = field(default_factory=list)
@@ -62,6 +74,7 @@ class RoutedRequest:
     worker_kind: str = ""  # of the worker that began its answer
     failover: FailoverRecord = field(default_factory=FailoverRecord)
 
+    stays: list[Stay] = field(default_factory=list)
     run: RunTimes = field(default_factory=RunTimes)
     preemptions: int = 0
     preempted_at: float = 0.0  # the last time
@@ -82,9 +95,20 @@ class RoutedRequest:
         return bool(self.tokens) or self.bill.prefilled_tokens > 0
 
     @property
+    def page_wait_seconds(self) -> float:
+        return sum(stay.page_wait_seconds for stay in self.stays)
+
+    @property
     def queued_at(self) -> float:
         """When it last joined the queue."""
         return max(self.submitted_at, self.failover.moved_at, self.preempted_at)
+
+    def begin_stay(self, worker_id: int, now: float) -> None:
+        stay = Stay(worker_id, "arrival", self.queued_at, now)
+        if self.stays:
+            stay.follows = "move" if self.failover.moved_at > self.preempted_at else "preemption"
+        self.stays.append(stay)
+        self.run = RunTimes(started_at=now)
 
     def record(self, event: GenerationEvent, clock: Callable[[], float]) -> GenerationEvent:
         """Record a worker's event and charge for its tokens. Return the event as the sink is to receive it."""

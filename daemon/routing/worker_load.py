@@ -34,6 +34,7 @@ class WorkerLoad:
 
         self.total_pages = total_pages
         self.page_waits: dict[int, PageWait] = {}  # by request id
+        self._holdings_at = now  # of its last report
         self.adapters: tuple[str, ...] = ()  # the digests of those that it last reported holding
 
         self.tokens_per_second = 0.0  # its prefill speed; 0 until it is measured
@@ -62,7 +63,7 @@ class WorkerLoad:
         self.running[routed.request.id] = routed
         routed.lease = SlotLease(self.id, slot)
         routed.bill.take_slot()
-        routed.run = RunTimes(started_at=now)
+        routed.begin_stay(self.id, now)
         routed.backlog_tokens = backlog_tokens
         self.backlog_tokens += backlog_tokens
         if routed.failover.is_suspect:
@@ -87,6 +88,9 @@ class WorkerLoad:
     def record_holdings(self, holdings: Holdings, now: float) -> None:
         """Record which of the worker's requests wait for pages, and how far the others' prefills have come."""
         earlier_waits = self.page_waits
+        for request_id in earlier_waits:
+            self.running[request_id].stays[-1].page_wait_seconds += now - self._holdings_at
+        self._holdings_at = now
         self.page_waits = {}
         for request_id, missing_pages in holdings.missing_pages.items():
             if routed := self.running.get(request_id):

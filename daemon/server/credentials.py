@@ -22,10 +22,7 @@ class Credentials:
     """A daemon's keyring and TLS context. Both are updated in place while `watch` runs."""
 
     def __init__(self, settings: ServeSettings) -> None:
-        # Any key closes the server, except that --allow-anonymous confines admin keys to the admin routes.
-        is_closed_by_admin_keys = bool(settings.admin_keys) and not settings.access.allow_anonymous
-        needs_key = settings.has_client_keys or is_closed_by_admin_keys
-        self.keyring = Keyring(settings.api_keys, settings.admin_keys, admits_anonymous=not needs_key)
+        self.keyring = Keyring(settings.api_keys, settings.admin_keys, admits_anonymous=not settings.needs_key)
         self.tls: ssl.SSLContext | None = None
         self._read_error = ""  # why the key file could not be read at the last try
         self._watched: list[WatchedFiles] = []

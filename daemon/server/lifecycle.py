@@ -3,16 +3,22 @@
 import asyncio
 import gc
 import logging
+import socket
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack, suppress
+from pathlib import Path
 
 from aiohttp import web
 
 from treadle.daemon.cluster.choice import choose_cluster
+from treadle.daemon.generation.traces import CallTracer
 from treadle.daemon.http.app import HttpServer
 from treadle.daemon.http.connections import ConnectionAcceptor, connection_cap
-from treadle.daemon.http.listener import listen, resolve, url_of
+from treadle.daemon.http.handover import Handover, take_new_connections
+from treadle.daemon.http.listener import bind, listen, resolve, url_of
+from treadle.daemon.http.metering import add_metering
 from treadle.daemon.http.request_context import ServerState
+from treadle.daemon.http.request_log import TRACER
 from treadle.daemon.registry.registry import ModelRegistry
 from treadle.daemon.server.catalogue_watch import follow_catalogue
 from treadle.daemon.server.credentials import Credentials
@@ -24,7 +30,10 @@ from treadle.daemon.system.open_files import raise_file_limit
 from treadle.daemon.system.shortages import warn_of_memory_limits
 from treadle.daemon.system.signals import ShutdownSignals
 from treadle.daemon.system.systemd import notify_ready
+from treadle.daemon.system.threads import run_in_thread
 from treadle.daemon.terminal.progress import ProgressDisplay
+from treadle.daemon.usage.book import UsageBook
+from treadle.workers.protocol.errors import TreadleError
 
 log = logging.getLogger(__name__)
 
@@ -41,18 +50,30 @@ async def run_daemon(settings: ServeSettings, catalogue: Catalogue, display: Pro
     keyring = credentials.keyring
     address = resolve(settings.host)
     exposure = settings.access.exposure(address, needs_key=not keyring.admits_anonymous)
-    with listen(address, settings.port) as listener:
+    tracer = CallTracer.sending_to(settings.traces_endpoint) if settings.traces_endpoint else None
+    usage = UsageBook(Path(settings.usage_file) if settings.usage_file else None)
+    with bind(address, settings.port, settings.reuses_port) as listener:
+        if not settings.reuses_port:
+            listen(listener)
         url = url_of(listener, "https" if credentials.tls else "http")
         has_admin = any(tenant.policy.is_admin for tenant in keyring.tenants)
         if not has_admin and (keyring.has_keys or not exposure.is_private):
             log.info("no key is an admin key, so /metrics, /workers and /slots are closed: see --admin-key")
         routes = all_routes(with_console=settings.access.console, with_slots=settings.access.slots)
         server = HttpServer(routes, settings.access, settings.host, exposure, keyring)
+        add_metering(server.app, usage, settings.user_headers)
+        if tracer:
+            server.app[TRACER] = tracer
+        handover = Handover(server.app) if settings.reuses_port else None
         runner = web.AppRunner(server.app, handler_cancellation=True, shutdown_timeout=SHUTDOWN_GRACE_SECONDS)
 
         async def start_and_serve(cleanup: AsyncExitStack) -> None:
             cluster = await choose_cluster(settings, [definition.settings for definition in catalogue.definitions])
             cleanup.push_async_callback(cluster.stop)
+            await usage.save()  # which reads what the quotas have used
+            cleanup.push_async_callback(usage.save)
+            if tracer:
+                cleanup.push_async_callback(run_in_thread, "traces", tracer.close)
             await runner.setup()
             cleanup.push_async_callback(runner.cleanup)
             assert runner.server
@@ -63,7 +84,9 @@ async def run_daemon(settings: ServeSettings, catalogue: Catalogue, display: Pro
             )
             cleanup.push_async_callback(state.registry.shut_down)
             await _run_until_first_ends(
-                acceptor.serve(listener),
+                acceptor.close_overdue(),
+                _take_over(listener, acceptor, state.registry, handover) if handover else acceptor.accept(listener),
+                usage.keep_saving(),
                 state.registry.run_cluster(),
                 state.registry.tick_forever(),
                 _announce_and_look_after(state.registry, display, url),
@@ -76,16 +99,43 @@ async def run_daemon(settings: ServeSettings, catalogue: Catalogue, display: Pro
                 start_and_serve(cleanup),
                 credentials.watch(),
                 signals.immediate_stop_requested.wait(),
-                _drain_on_signal(signals, server.state, runner, settings.drain_seconds),
+                _drain_on_signal(signals, server.state, runner, settings.drain_seconds, handover),
             )
 
 
+async def _take_over(
+    listener: socket.socket, acceptor: ConnectionAcceptor, registry: ModelRegistry, handover: Handover
+) -> None:
+    """Accept connections from when every model is ready until the daemon hands the port on."""
+    await registry.wait_until(lambda: registry.has_started)
+    if failure := next((model.failure for model in registry.models if model.failure), None):
+        raise TreadleError(f"the port is not taken over, since {failure.version.names[0]} failed: {failure.cause}")
+    listen(listener)
+    take_new_connections(listener)
+    await _run_until_first_ends(acceptor.accept(listener), handover.has_begun.wait())
+    acceptor.accept_last(listener)
+    listener.close()
+    await asyncio.Event().wait()  # The drain ends the daemon.
+
+
 async def _drain_on_signal(
-    signals: ShutdownSignals, state: ServerState, runner: web.AppRunner, timeout_seconds: float
+    signals: ShutdownSignals,
+    state: ServerState,
+    runner: web.AppRunner,
+    timeout_seconds: float,
+    handover: Handover | None,
 ) -> None:
     """Wait for a signal, and then until the calls under way have been answered or have run out of time."""
     await signals.stop_requested.wait()
-    state.is_draining = True
+    if handover:
+        handover.has_begun.set()
+    else:
+        state.is_draining = True
+
+    def is_drained() -> bool:
+        is_busy = bool(state.open_calls) or _has_unsent_bytes(runner)
+        return handover.is_over(is_busy, state.ledger.total_connections > 0) if handover else not is_busy
+
     if state.open_calls and not signals.immediate_stop_requested.is_set():
         log.info(
             "draining: %d calls have %g seconds to finish. A second signal stops at once",
@@ -94,7 +144,7 @@ async def _drain_on_signal(
         )
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout_seconds):
-            while state.open_calls or _has_unsent_bytes(runner):  # noqa: ASYNC110 (a buffer tells nobody it is empty)
+            while not is_drained():  # noqa: ASYNC110 (a buffer tells nobody it is empty)
                 await asyncio.sleep(DRAIN_POLL_SECONDS)
     if state.open_calls and not signals.immediate_stop_requested.is_set():
         log.warning("the time for draining is up, so %d calls end with an error", state.open_calls)

@@ -1,6 +1,6 @@
 """The table of every route that the daemon serves."""
 
-from treadle.daemon.admin import adapter_control, health, metrics, model_control, worker_control
+from treadle.daemon.admin import adapter_control, health, metrics, model_control, usage, worker_control
 from treadle.daemon.console import routes as console
 from treadle.daemon.dialects import choice_scores, embeddings, rerank, unsupported_routes
 from treadle.daemon.dialects.anthropic import routes as anthropic
@@ -11,12 +11,13 @@ from treadle.daemon.dialects.ollama import generation as ollama_generation
 from treadle.daemon.dialects.ollama import models as ollama_models
 from treadle.daemon.dialects.openai import chat_completions, completions, models
 from treadle.daemon.dialects.openai.responses import routes as responses
+from treadle.daemon.http.openapi import openapi_route
 from treadle.daemon.http.routes import Route
 
 
 def all_routes(*, with_console: bool = True, with_slots: bool = True) -> list[Route]:
     """Every route, less those that --no-ui and --no-slots switch off."""
-    return [
+    routes = [
         # OpenAI
         *chat_completions.ROUTES,
         *completions.ROUTES,
@@ -48,5 +49,7 @@ def all_routes(*, with_console: bool = True, with_slots: bool = True) -> list[Ro
         *worker_control.routes(),
         *model_control.ROUTES,
         *adapter_control.ROUTES,
-        *(console.ROUTES if with_console else ()),
+        *usage.ROUTES,
     ]
+    described = [route for route in routes if route not in unsupported_routes.ROUTES]
+    return [*routes, openapi_route(described), *(console.ROUTES if with_console else ())]

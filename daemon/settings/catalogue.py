@@ -17,11 +17,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from treadle.daemon.settings.declaration import Setting, declared_settings
-from treadle.daemon.settings.errors import SettingError
+from treadle.daemon.settings.errors import SettingError, checked_step
 from treadle.daemon.settings.flags.access import AccessFlags
 from treadle.daemon.settings.flags.catalogue import CatalogueFlags
 from treadle.daemon.settings.flags.keys import KeyFlags
 from treadle.daemon.settings.flags.log import LogFlags
+from treadle.daemon.settings.flags.records import RecordFlags
 from treadle.daemon.settings.flags.sampling import GrammarCheck
 from treadle.daemon.settings.flags.serve import ServeFlags
 from treadle.daemon.settings.loading import GivenSettings, check_values, note_ignored
@@ -38,9 +39,9 @@ MAX_MODELS = 1024
 MAX_MODEL_NAME_CHARACTERS = 256
 
 # The settings of the whole daemon, which no model can have for itself.
-_DAEMON_GROUPS = (AccessFlags, CatalogueFlags, KeyFlags, LogFlags)
-_CLUSTER_FLAGS = ("--in-process", "--ray-address", "--ray-token-file")  # which a model's checks read all the same
-_DAEMON_FLAGS = ("--config", "--host", "--port", "--offline", *_CLUSTER_FLAGS)
+_DAEMON_GROUPS = (AccessFlags, CatalogueFlags, KeyFlags, LogFlags, RecordFlags)
+_SHARED_FLAGS = ("--in-process", "--ray-address", "--ray-token-file", "--reuse-port")  # which a model's checks read
+_DAEMON_FLAGS = ("--config", "--host", "--port", "--offline", *_SHARED_FLAGS)
 _HUB_NAME = r"[\w.-]+/[\w.@:-]+"
 
 
@@ -98,7 +99,8 @@ class Catalogue:
 
         self.default_name = settings.default_model
         self.definitions = self._define_all() if settings.has_catalogue else [ModelDefinition.of_flags(settings)]
-        self._check_names()
+        with checked_step():
+            self._check_names()
 
     def note_ignored(self) -> None:
         note_ignored(self._presets.ignored)
@@ -143,7 +145,10 @@ class Catalogue:
         names = dict.fromkeys([*tables, *self._presets.models, *self._found])
         if len(names) > MAX_MODELS:
             raise SettingError(f"{len(names):,} models are listed, and a daemon serves at most {MAX_MODELS:,}")
-        definitions = [self._define(name, tables.get(name, ())) for name in names]
+        definitions = []
+        for name in names:
+            with checked_step():
+                definitions.append(self._define(name, tables.get(name, ())))
 
         self.default_name = self._given.text_of("--default-model")
         own_values = [given for given in self._given.values if not given.setting.info.is_inherited]
@@ -196,7 +201,7 @@ class Catalogue:
             given
             for given in values
             if given.setting.info.is_inherited
-            and (given.setting not in self._daemon_wide or given.setting.name in _CLUSTER_FLAGS)
+            and (given.setting not in self._daemon_wide or given.setting.name in _SHARED_FLAGS)
         ]
 
     def _refuse_daemon_settings(self, values: Iterable[GivenValue]) -> None:

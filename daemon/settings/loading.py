@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from treadle.daemon.settings.declaration import build_group, declared_settings
-from treadle.daemon.settings.errors import InvalidSettingError, SettingError, print_note
+from treadle.daemon.settings.errors import InvalidSettingError, SettingError, checked_step, print_note
 from treadle.daemon.settings.flags.sampling import GrammarCheck
 from treadle.daemon.settings.flags.serve import ServeFlags
 from treadle.daemon.settings.precedence import apply_precedence
@@ -75,7 +75,12 @@ def check_values(
         note_ignored(ignored)
         return flags.to_settings(check_grammar, has_model_tables)
     except InvalidSettingError as error:
-        raise _with_sources_named(error, values) from None
+        others = [given for given in values if error.culprit not in (*given.setting.flags, given.source or "")]
+        if len(others) == len(values):
+            raise _with_sources_named(error, values) from None
+        with checked_step():
+            raise _with_sources_named(error, values) from None
+    return check_values(others, check_grammar, has_model_tables=has_model_tables)  # to find the next fault
 
 
 def _text_of(flag: str, values: Sequence[GivenValue]) -> str | None:

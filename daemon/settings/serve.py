@@ -63,6 +63,7 @@ class ServeSettings:
     # The HTTP server
     host: str = ListenFlags.host
     port: int = ListenFlags.port
+    reuses_port: bool = False  # it takes the port over from another daemon, and can hand it on
     access: AccessSettings = field(default_factory=AccessSettings)
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     admin_keys: tuple[str, ...] = field(default=(), repr=False)
@@ -73,6 +74,11 @@ class ServeSettings:
     logs_json: bool = False
     log_level: str = LogFlags.log_level
     logs_prompts: bool = False
+
+    # Usage and traces
+    usage_file: str | None = None  # None keeps no usage
+    user_headers: tuple[str, ...] = ()
+    traces_endpoint: str | None = None
 
     # The pool of workers
     workers: int | None = None  # the most, if there is a range
@@ -115,6 +121,11 @@ class ServeSettings:
     def has_client_keys(self) -> bool:
         """Whether the operator gave keys for clients. A key file counts even while it holds none."""
         return bool(self.api_keys or self.api_key_file)
+
+    @property
+    def needs_key(self) -> bool:
+        """Any key closes the server, except that --allow-anonymous confines admin keys to the admin routes."""
+        return self.has_client_keys or (bool(self.admin_keys) and not self.access.allow_anonymous)
 
     @property
     def may_use_gpus(self) -> bool:

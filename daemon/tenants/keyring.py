@@ -8,7 +8,7 @@ from functools import lru_cache
 from weakref import WeakValueDictionary
 
 from treadle.daemon.accounting.ledger import Ledger
-from treadle.daemon.tenants.key_file import KeyPolicy
+from treadle.daemon.tenants.key_file import KeyDigest, KeyPolicy, ListedKey
 from treadle.daemon.tenants.tenant import ADDRESS_PREFIX, Tenant
 
 MAX_IDLE_ADDRESSES = 4096
@@ -73,15 +73,20 @@ class Keyring:
 
     def find(self, key: str) -> Tenant | None:
         """A key's tenant, or None if the key is not admitted."""
-        return self._tenants_by_hash.get(self._hash(key))
+        tenant = self._tenants_by_hash.get(self._hash(key))
+        return None if tenant is None or tenant.policy.has_expired else tenant
 
-    def load(self, from_file: Mapping[str, KeyPolicy]) -> None:
+    def has_expired(self, key: str) -> bool:
+        tenant = self._tenants_by_hash.get(self._hash(key))
+        return tenant is not None and tenant.policy.has_expired
+
+    def load(self, from_file: Mapping[ListedKey, KeyPolicy]) -> None:
         """Admits the keys of a valid key file, in place of those that it had before."""
         self._file_policies = {self._hash(key): policy for key, policy in from_file.items()}
         self.is_stale = False
         self._admit(self._file_policies)
 
-    def keep_only(self, still_listed: Mapping[str, KeyPolicy]) -> int:
+    def keep_only(self, still_listed: Mapping[ListedKey, KeyPolicy]) -> int:
         """Revokes the file's keys and admin rights that are not `still_listed`, and grants none. Returns keys kept."""
         kept = {}
         for key, listed_policy in still_listed.items():
@@ -111,5 +116,5 @@ class Keyring:
         number = self._key_numbers.setdefault(key_hash, len(self._key_numbers) + 1)
         return f"key#{number}"
 
-    def _hash(self, key: str) -> bytes:
-        return hmac.digest(self._salt, key.encode("utf-8", "surrogatepass"), "sha256")
+    def _hash(self, key: ListedKey) -> bytes:
+        return hmac.digest(self._salt, KeyDigest.of(key).hex.encode(errors="replace"), "sha256")

@@ -33,6 +33,7 @@ COPY deploy/docker/health.py /opt/health.py
 # Only /cache and /tmp are written to. A cluster node's record is in /tmp, since containers may share one cache.
 # The daemon listens on every address, so it starts only with a key or --allow-anonymous.
 ENV PATH=/opt/treadle/bin:$PATH HOME=/cache XDG_CACHE_HOME=/cache XDG_STATE_HOME=/tmp/state TREADLE_HOST=0.0.0.0
+ENV TREADLE_USAGE_FILE=/cache/usage.sqlite3
 USER 10001:10001
 WORKDIR /cache
 VOLUME /cache

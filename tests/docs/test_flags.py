@@ -36,6 +36,8 @@ SECTIONS = {
     "pull": ("several-models.md#manage-downloads",),
     "list": ("several-models.md#manage-downloads",),
     "rm": ("several-models.md#manage-downloads",),
+    "usage": ("usage.md#see-who-used-what",),
+    "keys": ("usage.md#give-somebody-a-key",),
     "bench": ("bench.md",),
     "inspect": ("models.md#inspecting-a-file",),
     "plan": ("memory.md#treadle-plan", *SERVE_FLAGS),

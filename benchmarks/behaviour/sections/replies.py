@@ -26,6 +26,7 @@ GET_ROUTES = """
     /console/static/missing.js /console/about /console/activity /console/queue /api/extra/generate/check /api/v1/model
     /api/v1/info/version /api/extra/version /api/v1/config/max_length /api/v1/config/max_context_length
     /api/extra/true_max_context_length /api/v1/config/soft_prompt /api/v1/config/soft_prompts_list /api/extra/perf
+    /tokenizer_info /openapi.json /usage
     /api/version /api/tags /api/ps /v1/responses/none /v1/responses/none/input_items /nowhere /api/nowhere
 """
 UNSUPPORTED_ROUTES = """
@@ -194,6 +195,8 @@ def _send_in_order(client: Client, calls: dict[str, HttpCall]) -> dict[str, Any]
 
 def _outcome(reply: HttpReply) -> dict[str, Any]:
     outcome = reply_outcome(reply, ran_alone=True)
+    if isinstance(outcome["body"], dict) and "openapi" in outcome["body"]:  # The section `fields` holds the rest.
+        outcome["body"] = outcome["body"] | {part: sorted(outcome["body"][part]) for part in ("paths", "components")}
     outcome["headers"] = {
         name: "<varies>" if VARYING_HEADERS.fullmatch(name) and value != "my-id" else value
         for name, value in sorted(reply.headers.items())

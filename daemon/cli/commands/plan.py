@@ -1,8 +1,8 @@
 """`treadle plan`: what one worker of `treadle serve` would do with the same flags."""
 
 import json
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -17,6 +17,7 @@ from treadle.daemon.settings.flags.memory import parse_bytes
 
 if TYPE_CHECKING:
     from treadle.daemon.settings.serve import ServeSettings
+    from treadle.workers.files.gguf.model_file import ModelFile
 
 MAX_PLANNED_GPUS = 1024
 _NO_GPU_HINT = "--gpu-memory 8GiB plans for a GPU that is not here."
@@ -33,6 +34,9 @@ class PlanFlags:
         FlagInfo(
             metavar="SIZE,SIZE", help="What is free on each of the worker's GPUs.", show_default="ask this machine's"
         ),
+    ] = None
+    ram: Annotated[
+        str | None, FlagInfo(metavar="SIZE", help="The free RAM of the machine to plan for.", show_default="this one's")
     ] = None
 
 
@@ -76,6 +80,15 @@ def _plan_model(
     settings: "ServeSettings", flags: PlanFlags, ram_bytes: int | None = None
 ) -> tuple[str, dict[str, Any]]:
     """The name of the model's file, and its plan."""
+    with planning(settings, flags, ram_bytes) as (_, file, report):
+        return file.path.name, report
+
+
+@contextmanager
+def planning(
+    settings: "ServeSettings", flags: PlanFlags, ram_bytes: int | None
+) -> Iterator[tuple["ServeSettings", "ModelFile", dict[str, Any]]]:
+    """The settings with local paths, the model's header, and its plan. The files last as long as the block."""
     from treadle.daemon.adapters.budget import with_adapters_fetched
     from treadle.daemon.deployments.plan_report import plan_report
     from treadle.daemon.placement.inventory import Inventory
@@ -87,8 +100,13 @@ def _plan_model(
     from treadle.workers.files.sources.preview import previewing
     from treadle.workers.models.spec import ModelSpec
 
-    machine = Inventory(inspect_machine()).limited_to(ram_bytes).machine
     with as_usage_errors():
+        machine = inspect_machine()
+        if flags.ram:
+            size_bytes = parse_bytes(flags.ram, "--ram")
+            one_node = replace(machine.topology, memories=())  # This machine's NUMA nodes are not that one's.
+            machine = replace(machine, total_bytes=size_bytes, free_bytes=size_bytes, topology=one_node)
+        machine = Inventory(machine).limited_to(ram_bytes).machine
         gpus = _probe_gpus(settings) if flags.gpu_memory is None else _described_gpus(settings, flags.gpu_memory)
     settings = replace(settings, workers=gpus.workers)
     notes = [*gpus.notes, _CLUSTER_NOTE] if settings.ray_address else gpus.notes
@@ -104,7 +122,7 @@ def _plan_model(
             file, settings, machine, gpus.free_bytes, notes, has_unified_memory=gpus.has_unified_memory
         )
         display.say(*unused_override_warnings(file))
-    return file.path.name, report
+        yield settings, file, report
 
 
 def _described_gpus(settings: "ServeSettings", gpu_memory: str) -> _PlannedGpus:
@@ -169,6 +187,8 @@ def _format_report(model_name: str, report: dict[str, Any]) -> str:
         f"up to {report['request_tokens']:,} for a request. Slots: {report['slots']}. "
         f"Prompt tokens in a step: {report['batch_tokens']:,}.",
     ]
+    if report["pool_tokens"]:
+        lines.append(f"Full-length requests that fit at once: {report['full_requests']:,}.")
     if report["state_checkpoints"]:
         checkpoint_size = format_size(report["checkpoint_bytes"])
         lines.append(f"Checkpoints: up to {report['state_checkpoints']:,}, which add {checkpoint_size} to the pool.")

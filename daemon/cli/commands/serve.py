@@ -4,10 +4,14 @@ import asyncio
 import logging
 import os
 import sys
-from typing import TYPE_CHECKING, NoReturn
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
+from treadle.daemon.cli.serve_command import ParsedCommand, ServeCommand
+from treadle.daemon.settings.declaration import FlagInfo
+from treadle.daemon.settings.sources.command_line import FlagReader
 from treadle.daemon.system.logs import logging_to_stderr
 from treadle.daemon.system.shortages import with_memory_limits
 from treadle.daemon.tenants.access import OpenServerError
@@ -16,6 +20,35 @@ from treadle.workers.protocol.errors import TreadleError
 if TYPE_CHECKING:
     from treadle.daemon.settings.catalogue import Catalogue
     from treadle.daemon.settings.serve import ServeSettings
+
+_REUSE_PORT_HINT = ". Under --reuse-port nothing moves to the CPU by itself: the GPU needs room for both daemons"
+
+
+@dataclass(frozen=True)
+class CheckFlags:
+    """The flag of `treadle serve` that is no setting of the daemon."""
+
+    check: Annotated[
+        bool, FlagInfo("--check", help="Read every setting and file, plan the memory, name every fault, and exit.")
+    ] = False
+
+
+class ServeOrCheckCommand(ServeCommand):
+    """Reads the command line of `treadle serve`. Under --check, it ends there."""
+
+    own_flags = CheckFlags
+
+    def read_settings(self, command_line: FlagReader, own_flags: Any, log_format: str | None) -> ParsedCommand:
+        if not own_flags.check:
+            return super().read_settings(command_line, own_flags, log_format)
+        from treadle.daemon.cli.check import find_faults
+
+        faults = find_faults(command_line)
+        for fault in faults:
+            print("treadle:", *fault.splitlines(), file=sys.stderr)
+        if not faults:
+            print("No fault was found.")
+        raise typer.Exit(2 if faults else 0)
 
 
 def serve(context: typer.Context) -> None:
@@ -50,7 +83,8 @@ async def _serve(settings: "ServeSettings", catalogue: "Catalogue") -> int:
             await run_daemon(settings, catalogue, display)
         return 0
     except (TreadleError, OSError) as error:
-        _report_exit(with_memory_limits(str(error)), settings)
+        cause = with_memory_limits(str(error))
+        _report_exit(cause + _REUSE_PORT_HINT if settings.reuses_port and "GPU" in cause else cause, settings)
         if isinstance(error, OpenServerError):
             return 2  # as for any other bad setting, so that a supervisor does not try again
     except Exception as error:

@@ -46,6 +46,9 @@ class BenchFlags:
     ] = None
 
     users: Annotated[int | None, _load_count(help="Clients, each with one request at a time.", show_default="1")] = None
+    think_time: Annotated[
+        str | None, _load_flag(metavar="TIME", help="A user's mean pause after each answer, such as 20s.")
+    ] = None
     rate: Annotated[float | None, _load_flag(metavar="R", help="Requests a second, at random (Poisson) times.")] = None
     burst: Annotated[int | None, _load_count(help="Send that rate N at once, at even intervals.")] = None
     requests: Annotated[int | None, _load_count(max=10**7, help="Requests in a run.", show_default="by the load")] = (
@@ -57,7 +60,9 @@ class BenchFlags:
     workload: Annotated[
         str | None,
         _workload_flag(
-            metavar="NAME", help="chat, turns, shared, long, roleplay, guidance, json or mix.", show_default="chat"
+            metavar="NAME",
+            help="chat, turns, agent, shared, long, roleplay, guidance, json or mix.",
+            show_default="chat",
         ),
     ] = None
     replay: Annotated[str | None, _workload_flag(metavar="PATH", help="Send the requests of a JSON or JSONL file.")] = (
@@ -142,7 +147,12 @@ class BenchFlags:
         timeout_seconds = parse_seconds(self.timeout, "--timeout")
         if times and self.requests and self.requests > len(times):
             raise InvalidSettingError(f"the file has times for {len(times):,} requests: add --users or --rate for more")
-        return Load(self.users or 1, self.rate, self.burst, times, requests, duration_seconds, timeout_seconds)
+        think_seconds = 0 if self.think_time is None else parse_seconds(self.think_time, "--think-time")
+        if think_seconds and (self.rate or times):
+            raise InvalidSettingError("--think-time is for --users, not for --rate or a replay's own times")
+        return Load(
+            self.users or 1, self.rate, self.burst, times, requests, duration_seconds, timeout_seconds, think_seconds
+        )
 
     def to_workload(self, recorded: tuple[RecordedRequest, ...]) -> Workload:
         return Workload(
@@ -185,19 +195,19 @@ class BenchFlags:
             raise InvalidSettingError("--requests must be at least --users")
 
     def _check_workload(self, min_prompt_tokens: int | None) -> None:
-        from treadle.daemon.loadtest.workloads import WORKLOAD_KINDS
+        from treadle.daemon.loadtest.workloads import WORKLOAD_KINDS, sharing_kind
 
         if self.workload not in (None, *WORKLOAD_KINDS, "mix"):
             raise InvalidSettingError(f"--workload must be {', '.join(WORKLOAD_KINDS)} or mix")
         if self.replay is not None and (self.workload or min_prompt_tokens):
             raise InvalidSettingError("--replay has no use for --workload or --prompt-tokens")
-        if self.prefix_tokens and self.workload_name not in ("shared", "mix"):
-            raise InvalidSettingError("--prefix-tokens needs --workload shared or mix")
-        shortest_tokens = min_prompt_tokens or WORKLOAD_KINDS["shared"].prompt_tokens[0]
+        if self.prefix_tokens and self.workload_name not in ("shared", "agent", "mix"):
+            raise InvalidSettingError("--prefix-tokens needs --workload shared, agent or mix")
+        shortest_tokens = min_prompt_tokens or sharing_kind(self.workload_name).prompt_tokens[0]
         if self.prefix_tokens and self.prefix_tokens >= shortest_tokens:
             raise InvalidSettingError(f"--prefix-tokens must be below --prompt-tokens ({shortest_tokens})")
-        if self.turns and self.workload_name not in ("turns", "mix"):
-            raise InvalidSettingError("--turns needs --workload turns or mix")
+        if self.turns and self.workload_name not in ("turns", "agent", "mix"):
+            raise InvalidSettingError("--turns needs --workload turns, agent or mix")
 
     def _check_experiment(self) -> None:
         if self.share is not None and self.objective is None and not self.sweep:

@@ -30,7 +30,7 @@ def _describe_slots(deployment: Deployment) -> list[Json]:
             "id": deployment.slot_id(worker.id, index),
             "model": deployment.model.name,
             "n_ctx": deployment.model.request_tokens,
-            "speculative": pool.config.speculation,
+            "speculative": pool.config.speculation and deployment.model.can_generate,
             **_describe_work(routed),
         }
         for worker in pool.workers
@@ -50,6 +50,8 @@ def _describe_work(routed: RoutedRequest | None) -> Json:
     return {
         "is_processing": True,
         "id_task": request.id,
+        "request_id": routed.call_id,
+        "tenant": request.tenant,
         "n_prompt_tokens": len(request.prompt),
         "params": params,
         "next_token": [

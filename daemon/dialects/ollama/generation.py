@@ -10,6 +10,7 @@ from treadle.daemon.dialects.ollama.keep_alive import honouring_keep_alive
 from treadle.daemon.dialects.shared_fields import SharedFields
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json
+from treadle.daemon.fields.model import FieldNames
 from treadle.daemon.generation.builder import PreparedGeneration
 from treadle.daemon.generation.request import GenerationRequest
 from treadle.daemon.http.routes import Route
@@ -49,7 +50,7 @@ def _parse(route_fields: RouteFields, body: Json, deployment: Deployment) -> Oll
 
 def _route(path: str, route_fields: RouteFields) -> Route:
     handler = partial(serve_generation, partial(_parse, route_fields))
-    field_names = SharedFields.names_with(route_fields).union(SHARED_NAMES_OF_OPTIONS)
+    field_names = FieldNames.of([route_fields], SharedFields.names_with(route_fields).union(SHARED_NAMES_OF_OPTIONS))
     return honouring_keep_alive(Route("POST", path, handler, field_names))
 
 

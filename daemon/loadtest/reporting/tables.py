@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from treadle.daemon.loadtest.bottleneck import describe_bottleneck
 from treadle.daemon.loadtest.figures import is_unreachable
 from treadle.daemon.loadtest.reporting.summaries import PERCENTILES
 from treadle.daemon.loadtest.settings import Json
@@ -51,6 +52,8 @@ def setup_lines(report: Json) -> list[str]:
         if span := workload[f"{side}_tokens"]:
             least, most = span
             parts.append(f"{least} {side} tokens" if least == most else f"{least}-{most} {side} tokens")
+    if think_seconds := workload.get("think_seconds"):
+        parts.append(f"think time {think_seconds:g} s")
     parts.append(f"seed {workload['seed']}")
     lines = [", ".join(parts)]
     if objective := report["objective"]:
@@ -99,6 +102,10 @@ def verdicts(report: Json) -> list[str]:
         elif server["met"] is not None:
             runs = [run for run in report["runs"] if run["server"] == index]
             lines.append(f"{name} missed the objective.{_describe_errors(runs)}")
+        runs = _runs_at_missed_load(report, index) if capacity else []
+        runs = runs or [run for run in report["runs"] if run["server"] == index]
+        if runs and (bottleneck := runs[-1].get("bottleneck")):
+            lines.append(f"{name}: {describe_bottleneck(bottleneck)}")
         cost = server["penalty_cost"]
         ratio = cost["ratio"]["per_token_ms_p50"] if cost else None
         if ratio:

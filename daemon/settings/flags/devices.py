@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from treadle.daemon.settings.declaration import FlagInfo
 from treadle.daemon.settings.errors import InvalidSettingError, one_of
-from treadle.daemon.settings.flags.memory import WORKER_PANEL, count_flag, gpu_flag, unless_automatic
+from treadle.daemon.settings.flags.memory import ALL_LAYERS, WORKER_PANEL, count_flag, gpu_flag, unless_automatic
 
 if TYPE_CHECKING:
     from treadle.daemon.settings.serve import ServeSettings
@@ -95,3 +95,16 @@ def check_gpu_flags(settings: "ServeSettings") -> None:
     elif settings.tensor_split and settings.gpus_per_worker not in (None, len(settings.tensor_split)):
         complaint = f"it needs a share for each of --gpus-per-worker {settings.gpus_per_worker}"
         raise InvalidSettingError(complaint, "--tensor-split")
+
+
+def bound_to_gpus(settings: "ServeSettings") -> "ServeSettings":
+    """The settings with nothing left for the planner to move to the CPU, if this machine has a GPU to use.
+
+    A daemon that loads beside another finds that one's memory taken, and must not settle for less.
+    """
+    from treadle.daemon.system.gpus import expects_gpus
+
+    if not (settings.may_use_gpus and expects_gpus()):
+        return settings
+    cpu_experts = replace(settings.cpu_experts, first_layers=settings.cpu_experts.first_layers or 0)
+    return replace(settings, device="cuda", gpu_layers=settings.gpu_layers or ALL_LAYERS, cpu_experts=cpu_experts)

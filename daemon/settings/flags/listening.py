@@ -18,10 +18,14 @@ class ListenFlags:
     ] = None
     host: Annotated[str, FlagInfo(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, FlagInfo(metavar="N", min=0, max=65535, help="0 picks a free one.")] = 8080
+    reuse_port: Annotated[
+        bool, FlagInfo("--reuse-port", help="Take the port over from a running daemon once ready, and hand it on.")
+    ] = False
 
     def apply(self, settings: "ServeSettings") -> "ServeSettings":
         # llama-server takes a list of aliases, and replies with the first.
         names = (name.strip() for name in (self.alias or "").split(","))
         aliases = tuple(dict.fromkeys(filter(None, names)))
         alias = aliases[0] if aliases else None
-        return replace(settings, alias=alias, other_aliases=aliases[1:], host=self.host, port=self.port)
+        settings = replace(settings, alias=alias, other_aliases=aliases[1:])
+        return replace(settings, host=self.host, port=self.port, reuses_port=self.reuse_port)

@@ -8,7 +8,7 @@ from treadle.daemon.settings.errors import print_note
 from treadle.daemon.settings.flags.access import AccessFlags
 from treadle.daemon.settings.flags.adapters import AdapterFlags
 from treadle.daemon.settings.flags.catalogue import CatalogueFlags, ResidencyFlags
-from treadle.daemon.settings.flags.devices import DeviceFlags, check_gpu_flags, check_kernels_available
+from treadle.daemon.settings.flags.devices import DeviceFlags, bound_to_gpus, check_gpu_flags, check_kernels_available
 from treadle.daemon.settings.flags.drafts import DraftFlags
 from treadle.daemon.settings.flags.images import ImageFlags
 from treadle.daemon.settings.flags.keys import KeyFlags
@@ -16,6 +16,7 @@ from treadle.daemon.settings.flags.listening import ListenFlags
 from treadle.daemon.settings.flags.log import LogFlags
 from treadle.daemon.settings.flags.memory import MemoryFlags
 from treadle.daemon.settings.flags.model import ModelFlags
+from treadle.daemon.settings.flags.records import RecordFlags
 from treadle.daemon.settings.flags.replies import ReplyFlags
 from treadle.daemon.settings.flags.rope import ContextShiftFlags, RopeFlags
 from treadle.daemon.settings.flags.sampling import GrammarCheck, SamplingFlags
@@ -41,6 +42,7 @@ class ServeFlags:
     access: AccessFlags
     keys: KeyFlags
     log: LogFlags
+    records: RecordFlags
     memory: MemoryFlags
     devices: DeviceFlags
     drafts: DraftFlags
@@ -63,6 +65,7 @@ class ServeFlags:
         settings = self.access.apply(settings)
         settings = self.keys.apply(settings)
         settings = self.log.apply(settings)
+        settings = self.records.apply(settings)
         settings = self.memory.apply(settings)
         settings = self.devices.apply(settings)
         settings = self.drafts.apply(settings)
@@ -77,4 +80,4 @@ class ServeFlags:
         check_gpu_flags(settings)
         if settings.access.allow_anonymous and settings.has_client_keys:
             print_note("--allow-anonymous has no effect with --api-key or --api-key-file: every client needs a key.")
-        return settings
+        return bound_to_gpus(settings) if settings.reuses_port else settings

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.daemon.settings.declaration import Setting
-from treadle.daemon.settings.errors import SettingError
+from treadle.daemon.settings.errors import SettingError, checked_step
 from treadle.daemon.settings.files import read_flag_file
 from treadle.daemon.settings.sources.given import GivenValue
 from treadle.daemon.settings.sources.named_values import given_value, refuse_duplicates, unknown_name_error
@@ -56,18 +56,23 @@ def read_table(
     for key, value in table.items():
         source = f"{key} in {place}"
         setting = settings_by_key.get(key.replace("_", "-"))
-        if setting is None and isinstance(value, dict):
-            raise SettingError(f"[{key}] in {place} is not a setting: {inner_table_hint}")
-        if setting is None:
-            raise unknown_name_error(source, key, [*settings_by_key, "version"])
-        if paths_from := setting.info.paths_from:
-            items = value if isinstance(value, list) else [value]
-            value = [paths_from(folder, item) if isinstance(item, str) else item for item in items]
-        elif setting.info.metavar == "PATH" and isinstance(value, str) and value:
-            value = str(folder / os.path.expanduser(value))  # noqa: PTH111 (Path's raises on ~nobody)
-        values.append(given_value(setting, value, source))
+        with checked_step():
+            if setting is None and isinstance(value, dict):
+                raise SettingError(f"[{key}] in {place} is not a setting: {inner_table_hint}")
+            if setting is None:
+                raise unknown_name_error(source, key, [*settings_by_key, "version"])
+            values.append(given_value(setting, _with_paths_from(folder, setting, value), source))
     refuse_duplicates(values)
     return values
+
+
+def _with_paths_from(folder: Path, setting: Setting, value: Any) -> Any:
+    if paths_from := setting.info.paths_from:
+        items = value if isinstance(value, list) else [value]
+        return [paths_from(folder, item) if isinstance(item, str) else item for item in items]
+    if setting.info.metavar == "PATH" and isinstance(value, str) and value:
+        return str(folder / os.path.expanduser(value))  # noqa: PTH111 (Path's raises on ~nobody)
+    return value
 
 
 def _parse_file(path: str) -> dict[str, Any]:

@@ -133,7 +133,7 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
         "--reasoning-preserve, --no-reasoning-preserve",
         "give the template's own variable with --chat-template-kwargs",
     ),
-    ("refused", "--api-prefix N, --path N, --reuse-port", "that takes a proxy in front"),
+    ("refused", "--api-prefix N, --path N", "that takes a proxy in front"),
     (
         "refused",
         "--tools N, --tools-runtime N, --mcp-servers-config N, --mcp-servers-json N, -ag --agent, "

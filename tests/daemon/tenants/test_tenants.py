@@ -100,7 +100,9 @@ def test_every_route_needs_a_key_but_the_few_that_the_manual_names(server, of):
     }
     assert {path for path, status in statuses(of("alice")).items() if status in (401, 403)} == {
         *("/workers", "/workers/replace", "/workers/{id}/drain", "/workers/{id}/resume", "/workers/{id}/replace"),
-        *("/slots", "/slots/{id}", "/metrics", "/console/activity", "/console/plan"),
+        *("/slots", "/slots/{id}", "/metrics", "/console/activity", "/console/plan", "/usage"),
+        *("/models/load", "/models/unload", "/models/{name:.+}"),
+        *("/lora-adapters", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
     }
     assert [server.get("/unknown").status, of("1").get("/unknown").status] == [401, 404]
     assert of("2").get("/metrics").json["error"]["type"] == "permission_error"

@@ -59,7 +59,11 @@ def our_logits(path, kernels, tokens=TOKENS):
 
 
 def test_every_model_type_has_a_case():
-    assert {config["model_type"] for config in CONFIGS.values()} == MODEL_TYPES.keys()
+    assert {config["model_type"] for config in CONFIGS.values()} == {
+        name
+        for name, model_type in MODEL_TYPES.items()
+        if not model_type.is_encoder  # test_encoders_oracle.py has those
+    }
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -172,7 +172,8 @@ MORE_SWEPT_MODELS = list(CONFIGS)[list(CONFIGS).index("qwen3_5_text") :]
 
 
 def test_the_sweep_covers_every_model_type():
-    assert {CONFIGS[name]["model_type"] for name in SWEPT_MODELS + MORE_SWEPT_MODELS} == set(MODEL_TYPES)
+    decoders = {name for name, model_type in MODEL_TYPES.items() if not model_type.is_encoder}
+    assert {CONFIGS[name]["model_type"] for name in SWEPT_MODELS + MORE_SWEPT_MODELS} == decoders
 
 
 @pytest.mark.parametrize("form", ["saved", "published"])
