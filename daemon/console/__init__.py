@@ -5,7 +5,8 @@ The scripts in static/ start at main.js, and need no build step. By folder:
 - api/     calls to the daemon, the keys, and the list of models
 - store/   what the browser keeps: conversations, settings, and export and import
 - render/  nodes from data: Markdown, code, token probabilities, plots and notices
-- chat/    the Chat view. A new kind of message part is an entry in parts.js, and a reader in attachments.js
+- chat/    the Chat view. A new kind of message part is an entry in store/parts.js, with a reader and a view in
+           attachments.js
 - views/   the other views
 - vendor/  markdown-it and highlight.js, unchanged, with their licences
 """

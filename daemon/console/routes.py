@@ -27,8 +27,9 @@ CONTENT_TYPES = {
     "txt": "text/plain",
 }
 SECURITY_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
-    "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
 )
 HEADERS = {
     "Content-Security-Policy": SECURITY_POLICY,
@@ -101,9 +102,7 @@ async def about(request: web.Request) -> web.StreamResponse:
     }
     return web.json_response(
         {
-            "model": deployment.model.name,
             "request_tokens": deployment.model.request_tokens,
-            "trained_tokens": deployment.model.spec.trained_tokens,
             "order": defaults["samplers"],
             "samplers": {name: SAMPLERS[name].label for name in DEFAULT_ORDER},
             "settings": settings,

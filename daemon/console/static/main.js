@@ -13,6 +13,7 @@ import { LiveView } from "./views/live.js";
 import { memoryView } from "./views/memory.js";
 import { ModelsView } from "./views/models.js";
 import { ropeView } from "./views/rope.js";
+import { UsageView } from "./views/usage.js";
 
 const POLL_SECONDS = 5;
 const STORAGE_PROBLEMS = {
@@ -115,5 +116,6 @@ const session = new Session(database);
 const app = { database, session, models: new ModelList(session), keyDialog: new KeyDialog(session) };
 const chat = new ChatView(app);
 warnOfStorage(database, chat);
-switchViews({ chat, models: new ModelsView(app), live: new LiveView(app), rope: ropeView(app), memory: memoryView(app) }, session);
+const reports = { live: new LiveView(app), usage: new UsageView(app), rope: ropeView(app), memory: memoryView(app) };
+switchViews({ chat, models: new ModelsView(app), ...reports }, session);
 watchDaemon(app);

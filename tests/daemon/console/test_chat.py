@@ -201,7 +201,9 @@ def test_text_files_are_attached_or_pasted_and_others_are_refused(page, proxy, s
     files |= {"photo.png": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "huge.log": b"x" * (2**21 + 1)}
     chosen = [{"name": name, "mimeType": "", "buffer": data} for name, data in files.items()]
     page.set_input_files("#attach-files", chosen)
-    page.shows(".notice.problem:visible p", re.compile("photo.png was not attached. Only text files.* 1 other file"))
+    page.shows(
+        ".notice.problem:visible p", re.compile("photo.png was not attached. Only text files.* huge.log was not")
+    )
     paste = """box => {
       const clipboardData = new DataTransfer();
       clipboardData.items.add(new File(["print(1)"], "a.py"));

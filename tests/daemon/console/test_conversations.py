@@ -153,3 +153,57 @@ def test_with_storage_full_the_page_says_so_and_saves_when_there_is_room_again(p
     devtools.send("Storage.overrideQuotaForOrigin", {"origin": scripted.url})
     page.wait_for_selector("#storage-warning", state="hidden")
     assert page.evaluate("Object.keys(localStorage)") == [] and "Not lost" in page.stored()
+
+
+def test_a_second_tab_cannot_write_over_an_answer_that_is_streaming(page, profile, proxy):
+    other = profile.open(proxy.url)
+    proxy.deltas, proxy.hangs = [], True
+    page.send("Hello")
+    other.click("#conversations .title")
+    other.shows("#chat-error", "Another tab is answering in this conversation.")
+    assert other.button("Delete", ".assistant").is_disabled()
+    page.keyboard.press("Escape")
+    other.shows("#chat-error", "")
+
+
+def test_many_quick_deletions_can_all_be_undone(page):
+    titles = ["e", "d", "c", "b", "a"]
+    for title in reversed(titles):
+        page.button("New chat").click()
+        page.fill("#message", title)
+    for left in range(1, 6):
+        page.button("Delete this conversation").click()
+        page.shows_titles(*titles[left:])
+    for _ in titles:
+        page.locator(".undo").first.click()
+    page.shows_titles(*titles)
+
+
+def test_a_conversation_that_cannot_be_read_is_not_exported_as_an_empty_one(page):
+    for title in ("Old", "New"):
+        page.button("New chat").click()
+        page.fill("#message", title)
+    page.reload()
+    page.shows_titles("New", "Old")
+    page.evaluate("() => { IDBDatabase.prototype.transaction = () => { throw new Error('closed'); }; }")
+    assert [conversation["title"] for conversation in json.loads(page.export())["conversations"]] == ["New"]
+    page.shows("#notices .problem p", re.compile("The export lacks 1 conversation"))
+
+
+def test_an_undo_that_takes_back_later_text_can_itself_be_undone(page):
+    page.fill("[name=system]", "First")
+    page.button("Reset").click()
+    page.fill("[name=system]", "Second")
+    for expected in ("First", "Second"):
+        page.button("Undo").click()
+        assert page.input_value("[name=system]") == expected
+
+
+def test_a_draft_outlasts_its_conversations_deletion_in_another_tab(page, profile, proxy, scripted):
+    script(scripted, "A")
+    page.ask("One")
+    page.fill("#message", "My draft")
+    eventually(lambda: "My draft" in page.stored())
+    profile.open(proxy.url).button("Delete this conversation").click()
+    page.shows("#notices p", "Another tab deleted “One”.")
+    assert page.input_value("#message") == "My draft"

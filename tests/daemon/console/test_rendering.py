@@ -4,7 +4,13 @@ import pytest
 
 pytestmark = pytest.mark.tier2
 
-VIEWS = {"Models": ".model", "Live": ".worker", "RoPE": "#rope figure", "Memory": "#memory figure"}
+VIEWS = {
+    "Models": ".model",
+    "Live": ".worker",
+    "Usage": "#usage .error:not(:empty)",
+    "RoPE": "#rope figure",
+    "Memory": "#memory figure",
+}
 AS_WRITTEN = [
     "x**2 + y**2 and 2*3*4 and (a+b)**2 - (c)**2",
     "Call __init__ on snake_case_name with f(*args, **kwargs), in src/*.py and lib/*.js",
@@ -13,6 +19,9 @@ AS_WRITTEN = [
     "  two spaces\n  here",
     r"\(x^2\) in C:\Users\me, \\server and &amp; <b>",
     "[1]: main.py",
+    "ls *.py *.js; rm -rf */*; x = a**b**c",
+    "|a|b|\n|-|-|\n|`x|y`|kept|",
+    "cc a.c \\\n  -o a",
 ]
 CODE = 'def f():\n\treturn "<b>"  # a & b'
 HOSTILE = f"""\

@@ -46,6 +46,7 @@ def team(tmp_path_factory, tiny_file):
         "spare": {"model": write_tiny_model(folder / "spare.gguf", seed=1), "temp": 0.25},
     }
     flags = "--api-key-file", folder / "keys.toml", "--api-key", "bobs-key", "-t", 1, "--default-model", "chat"
+    flags += "--usage", "--usage-file", folder / "usage.db"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
         with serving("--config", write_config(folder / "models.toml", models), *flags) as server:
@@ -91,11 +92,14 @@ def test_each_key_sees_only_its_own_conversations_and_signing_out_leaves_no_key(
     page = sign_in(profile, team, "alice-old")
     page.ask("Alice's plan")
     page.fill("#message", "Alice's draft")
+    page.fill("[name=system]", "Alice's orders")
     page.button("alice").click()
     page.check("#remember-key")
     page.enter_key("bobs-key")
     page.shows_titles()
     assert "Alice" not in page.text_content("body") and page.input_value("#message") == ""
+    assert page.input_value("[name=system]") == ""
+    page.fill("[name=max_tokens]", "2")
     page.ask("Bob's plan")
     page.fill("#search", "plan")
     page.shows_titles("Bob's plan")
@@ -209,3 +213,27 @@ def test_the_forms_give_what_the_commands_give_and_remember_their_inputs(profile
     assert report("Memory") == shown and page.locator("#memory .mark").count() == 2
     page.fill("[name=gpu_memory]", "40")
     page.shows("#memory form .error", re.compile("“Free GPU memory”.*with a unit"))
+
+
+def test_usage_shows_a_users_name_as_text_and_only_to_an_admin(profile, team):
+    body = {"model": "spare", "prompt": "one", "ignore_eos": True, "max_tokens": 123, "user": "<b>Ann</b>"}
+    prompt_tokens = team.with_key("alice-new").ask("/v1/completions", body)["usage"]["prompt_tokens"]
+    page = sign_in(profile, team, "alice-old")
+    page.go_to("Usage")
+    page.button("Enter an admin key").click()
+    page.enter_key("root-key")
+    page.select_option("#usage [name=by]", "key,user")
+    page.shows("#usage tr:has-text('Ann') td", ["alice", "<b>Ann</b>", "1", str(prompt_tokens), "0", "123"])
+
+
+def test_what_was_typed_before_a_key_was_entered_becomes_that_keys_draft(profile, team):
+    profile.expected_failures.append("401")
+    page = profile.open(f"{team.url}/", is_ready=False)
+    page.button("Cancel").click()
+    page.send("Typed too soon")
+    page.enter_key("bobs-key")
+    page.wait_until_ready()
+    eventually(lambda: page.input_value("#message") == "Typed too soon")
+    page.button("Your key").click()
+    page.button("Sign out").click()
+    page.shows_titles()

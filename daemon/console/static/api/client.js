@@ -20,6 +20,7 @@ export class ApiError extends Error {
     super(PLAIN_WORDS[status] ?? (details.param ? message : asSentence(message)));
     this.status = status;
     this.details = details;
+    this.isContextFull = details.type === "exceed_context_size_error";
   }
 }
 

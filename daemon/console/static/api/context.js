@@ -25,7 +25,7 @@ function requestMessages(system, history) {
  * Resolves to {messages, leftOut}, where `leftOut` counts the oldest messages of `history` that are not sent. The system message
  * and the last question always are, even if they do not fit: the daemon then says by how much.
  */
-export async function fitToContext({ history, system, fields, limitTokens, key, signal }) {
+export async function fitToContext({ history, editedAt = 0, system, fields, limitTokens, key, signal }) {
   const answerTokens = Math.min(fields.max_tokens ?? Infinity, ANSWER_SHARE * limitTokens, MAX_ANSWER_ROOM_TOKENS);
   const roomTokens = limitTokens - answerTokens;
   // With guidance the same turns also follow the negative prompt, so the longer of the two counts.
@@ -36,12 +36,13 @@ export async function fitToContext({ history, system, fields, limitTokens, key, 
     try {
       return (await fetchJson("v1/chat/completions/input_tokens", { key, body, signal })).input_tokens;
     } catch (error) {
-      if (error.status === 413 || error.details?.type === "exceed_context_size_error") return Infinity;
+      if (error.status === 413 || error.isContextFull) return Infinity;
       throw error;
     }
   }
 
-  const earlier = history.findLast((message) => message.context)?.context;
+  // What an earlier answer left out stays out, unless a message has been edited or deleted since.
+  const earlier = history.findLast((message) => message.context && message.createdAt >= editedAt)?.context;
   const allStarts = [...history.keys()].filter((index) => index === 0 || history[index].role === "user");
   const earlierStart = earlier?.limitTokens === limitTokens ? earlier.leftOut : 0;
   const starts = allStarts.filter((start) => start >= Math.min(earlierStart, allStarts.at(-1)));

@@ -8,18 +8,22 @@ import { NO_KEY_OWNER, ownerOf, saltOf } from "../store/owners.js";
 import { ApiError, fetchJson } from "./client.js";
 
 const NEEDS_KEY = { needs_key: true, has_keys: true };
+const signedOutAt = stored("localStorage", "signed-out-at");
 
 /** One key, kept for this tab, or if the user asks for that, in this browser. */
 class KeptKey {
   constructor(name) {
     this.inTab = stored("sessionStorage", name);
     this.inBrowser = stored("localStorage", name);
+    this.keptAt = stored("sessionStorage", `${name}-kept-at`);
+    if (signedOutAt.get() > (this.keptAt.get() ?? 0)) this.inTab.set(undefined); // This tab was away at the sign-out.
     this.value = this.inTab.get() ?? this.inBrowser.get() ?? "";
   }
 
   set(value, isRemembered = false) {
     this.value = value;
     this.inTab.set(value || undefined);
+    this.keptAt.set(Date.now());
     this.inBrowser.set(isRemembered ? value : undefined);
   }
 }
@@ -33,7 +37,7 @@ export class Session extends EventTarget {
   #database;
   #keys = { user: new KeptKey("key"), admin: new KeptKey("admin-key") };
   #channel = new BroadcastChannel(`${NAMESPACE}sign-out`);
-  #refreshes = 0;
+  #latestRefresh = 0; // counts up, so that the result of an earlier one is dropped
 
   constructor(database) {
     super();
@@ -55,12 +59,12 @@ export class Session extends EventTarget {
 
   /** Asks the daemon about the keys again, as after its restart. */
   async refresh() {
-    const refresh = ++this.#refreshes;
+    const refresh = ++this.#latestRefresh;
     const user = await this.#describe(this.key);
     const admin = this.#keys.admin.value ? await this.#describe(this.adminKey) : user;
     // When a key stops working, the conversations that are open stay open, so that nothing typed is lost.
     const owner = user.needs_key ? (this.owner ?? NO_KEY_OWNER) : await ownerOf(this.#database, user);
-    if (refresh !== this.#refreshes) return;
+    if (refresh !== this.#latestRefresh) return;
     const hasChanged = JSON.stringify([user, admin, owner]) !== JSON.stringify([this.user, this.admin, this.owner]);
     Object.assign(this, { user, admin, owner });
     if (hasChanged) this.dispatchEvent(new Event("change"));
@@ -72,14 +76,17 @@ export class Session extends EventTarget {
     if (described.needs_key) throw new Error("The server does not know that key.");
     if (isAdmin && !described.may_watch) throw new Error("That key works, but it is not an admin key.");
     const role = isAdmin && !this.user?.needs_key ? "admin" : "user";
+    const owner = role === "user" ? await ownerOf(this.#database, described) : this.owner;
     if (role === "user" && key !== this.key) this.#keys.admin.set(""); // It may have been another person's.
     this.#keys[role].set(key, isRemembered);
-    await this.refresh();
-    this.dispatchEvent(new Event("change")); // Two keys may have the same rights.
+    this.#latestRefresh++;
+    Object.assign(this, { [role]: described, owner }, !this.#keys.admin.value && { admin: described });
+    this.dispatchEvent(new Event("change"));
   }
 
   /** Forgets both keys, in every tab. */
   signOut() {
+    signedOutAt.set(Date.now());
     this.#channel.postMessage(null);
     this.#forgetKeys();
   }

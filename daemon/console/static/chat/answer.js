@@ -10,12 +10,11 @@ import { partsOf, plainText } from "../store/parts.js";
 const QUEUE_POLL_SECONDS = 0.5;
 const TOP_LOGPROBS = 5;
 
-const isContextError = (error) => error.details?.type === "exceed_context_size_error";
 const keptOf = ({ id, bytes, logprob }) => ({ id, bytes: bytes ?? [], logprob });
 export const isEmpty = (message) => !message.parts.length && !message.reasoning;
 
 function inPlainWords(error, isContinued) {
-  if (!isContextError(error)) return error.message;
+  if (!error.isContextFull) return error.message;
   const { n_prompt_tokens: tokens, n_ctx: limit } = error.details;
   if (isContinued) return `This answer and its question fill the model's context of ${count(limit)} tokens. Send a new message to go on.`;
   const size = `With the system message it comes to ${count(tokens)} tokens, and the model's context holds ${count(limit)}`;
@@ -55,13 +54,13 @@ export class RunningAnswer {
     let failure = null;
     try {
       if (!isContinued && history.at(-1)?.role !== "user") throw new Error("There is no question before this answer. Write a new message.");
-      const request = { history, key, signal, ...(await prepare(signal)) };
+      const request = { history, editedAt: conversation.summary.editedAt, key, signal, ...(await prepare(signal)) };
       // Probabilities cover all of an answer, or none of it.
       const hasLogprobs = isContinued ? message.logprobs : request.showsProbabilities;
       if (hasLogprobs) Object.assign(request.fields, { logprobs: true, top_logprobs: TOP_LOGPROBS });
       await this.#generate(request).catch((error) => {
         // A model's context is only an estimate until it has loaded.
-        if (!isContextError(error) || error.details.n_ctx === request.limitTokens) throw error;
+        if (!error.isContextFull || error.details.n_ctx === request.limitTokens) throw error;
         return this.#generate({ ...request, limitTokens: error.details.n_ctx });
       });
     } catch (error) {
@@ -71,7 +70,7 @@ export class RunningAnswer {
     this.#isWaiting = false;
     const hasNothing = isEmpty(message) && ["stopped", "broken"].includes(message.ending);
     if (hasNothing) conversation.erase(message);
-    else conversation.change(message, {});
+    else conversation.change(message);
     return failure;
   }
 
@@ -112,6 +111,7 @@ export class RunningAnswer {
     while ((await sleep(QUEUE_POLL_SECONDS), this.#isWaiting)) {
       const reply = await fetchJson(`console/queue?id=${requestId}`, { key }).catch(() => null);
       if (!this.#isWaiting) return;
+      this.conversation.saveMessage(this.message); // which tells other tabs that it is still being answered
       const what = { model: "the model to load", slot: "a free slot" }[reply?.waits_for];
       if (what) this.#setStatus(`Waiting for ${what}. You are number ${count(reply.place)} in the queue.`);
       else if (wasQueued || !this.status) this.#setStatus("Waiting for the first word.");

@@ -3,18 +3,13 @@
 import { $, button, el } from "../render/dom.js";
 import { notify } from "../render/notices.js";
 import { counted } from "../render/numbers.js";
+import { readImage } from "../store/image-file.js";
 import { readText } from "../store/text-file.js";
 
-const MAX_FILE_BYTES = 2 * 2 ** 20;
+const MAX_TEXT_BYTES = 2 * 2 ** 20;
+const MAX_IMAGE_BYTES = 32 * 2 ** 20;
 const MAX_FILES = 32; // in one message
-
-/** Each reader resolves to a part, or to null if the file is not of its kind. They are tried in order. */
-const READERS = [
-  async (file) => {
-    const text = await readText(file);
-    return text === null ? null : { type: "file", name: file.name, text };
-  },
-];
+const MAX_NAMED_REFUSALS = 4;
 
 /** For each type of part, what shows it. */
 const VIEWS = {
@@ -24,36 +19,47 @@ const VIEWS = {
     node.addEventListener("toggle", () => node.append(el("pre", { tabindex: 0 }, text)), { once: true });
     return node;
   },
+  image: ({ name, url }) => el("img", { src: url, alt: name, title: name }),
 };
 
 /** An attached part. With `onRemove`, it has a button for that. */
 export const attachmentNode = (part, onRemove) =>
   el("div", { class: "attachment" }, VIEWS[part.type](part), onRemove && button("✕", onRemove, { "aria-label": `Remove ${part.name}` }));
 
-async function partFrom(file) {
-  if (file.size > MAX_FILE_BYTES) throw new Error(`It is larger than ${MAX_FILE_BYTES / 2 ** 20} MiB.`);
+function checkSize(file, maxBytes) {
+  if (file.size > maxBytes) throw new Error(`It is larger than ${maxBytes / 2 ** 20} MiB.`);
   if (!file.size) throw new Error("It is empty.");
-  for (const read of READERS) {
-    const part = await read(file);
-    if (part) return part;
+}
+
+async function partFrom(file, takesImages) {
+  const isImage = file.type.startsWith("image/") && file.type !== "image/svg+xml"; // That one is text.
+  if (isImage && !takesImages) throw new Error("This model does not take pictures.");
+  checkSize(file, isImage ? MAX_IMAGE_BYTES : MAX_TEXT_BYTES);
+  if (isImage) {
+    const url = await readImage(file);
+    if (!url) throw new Error("This browser cannot read it. Save it as JPEG or PNG.");
+    return { type: "image", name: file.name, url };
   }
-  throw new Error("Only text files can be attached.");
+  const text = await readText(file);
+  if (text === null) throw new Error(`Only text files${takesImages ? " and pictures" : ""} can be attached.`);
+  return { type: "file", name: file.name, text };
 }
 
 /** Resolves to the parts of those files that can be attached, and says why the others cannot. */
-export async function partsFromFiles(files, attachedCount) {
+export async function partsFromFiles(files, attachedCount, takesImages) {
   const parts = [];
   const refusals = [];
   for (const file of files) {
     try {
       if (attachedCount + parts.length >= MAX_FILES) throw new Error(`A message holds at most ${MAX_FILES} files.`);
-      parts.push(await partFrom(file));
+      parts.push(await partFrom(file, takesImages));
     } catch (error) {
       refusals.push(`${file.name} was not attached. ${error instanceof DOMException ? "It could not be read." : error.message}`);
     }
   }
-  const others = refusals.length > 1 ? ` ${counted(refusals.length - 1, "other file")} could not be attached either.` : "";
-  if (refusals.length) notify(refusals[0] + others, { isError: true });
+  const unnamed = refusals.splice(MAX_NAMED_REFUSALS).length;
+  if (unnamed) refusals.push(`${counted(unnamed, "other file")} could not be attached either.`);
+  if (refusals.length) notify(refusals.join(" "), { isError: true });
   return parts;
 }
 

@@ -22,7 +22,7 @@ export class Composer {
   #shownParts = null;
 
   /** `onSend` takes the message's parts, and returns whether it has sent them. */
-  constructor({ onSend, onStop }) {
+  constructor({ onSend, onStop, takesImages }) {
     const send = () => {
       const { text, parts } = this.#conversation.draft;
       if ((text.trim() || parts.length) && onSend(partsOf(text, parts))) this.#change({ text: "", parts: [] });
@@ -40,7 +40,7 @@ export class Composer {
     $("#stop").addEventListener("click", onStop);
     watchForFiles(async (files) => {
       const conversation = this.#conversation;
-      const parts = await partsFromFiles(files, conversation.draft.parts.length);
+      const parts = await partsFromFiles(files, conversation.draft.parts.length, takesImages());
       this.#change({ parts: [...conversation.draft.parts, ...parts] }, conversation);
     });
   }

@@ -1,6 +1,6 @@
 // One message on the page: its text, reasoning, attachments, buttons and editor.
 
-import { $, arrange, button, copyButton, el, redraw, setText } from "../render/dom.js";
+import { $, arrangeChildren, button, copyButton, el, replaceKeepingFocus, setText } from "../render/dom.js";
 import { MarkdownView } from "../render/markdown.js";
 import { count, counted } from "../render/numbers.js";
 import { TokenView } from "../render/tokens.js";
@@ -70,6 +70,8 @@ export class MessageView {
     if (!edit) this.#editor = null;
     const isNewEditor = edit && !this.#editor;
     if (isNewEditor) this.#editor = this.#makeEditor(edit.text);
+    const field = edit && $("textarea", this.#editor);
+    if (field && field.value !== edit.text) field.value = edit.text; // Another tab has typed in it.
 
     if (message.context?.leftOut) setText(this.#leftOut, leftOutLine(message.context));
     setText(this.#status, running?.status ?? "");
@@ -81,7 +83,7 @@ export class MessageView {
       this.#editor ?? this.#drawText(state),
       running ? this.#status : !edit && this.#footer,
     ];
-    arrange(this.node, nodes.filter(Boolean));
+    arrangeChildren(this.node, nodes.filter(Boolean));
     if (isNewEditor) fitToText($("textarea", this.#editor));
   }
 
@@ -155,7 +157,7 @@ export class MessageView {
       this.#toggle.ariaPressed = this.#showsTokens = !this.#showsTokens;
       this.draw(this.#drawn.state);
     };
-    redraw(this.#footer, [
+    replaceKeepingFocus(this.#footer, [
       versions.length > 1 &&
         el(
           "span",

@@ -2,17 +2,20 @@
 
 import { $, el } from "../render/dom.js";
 import { notify } from "../render/notices.js";
+import { NO_KEY_OWNER } from "../store/owners.js";
 import { Settings } from "../store/settings.js";
 import { SamplerOrder, turnedOn } from "./sampler-order.js";
 
 const LLAMA_ORDER = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"];
+const NOT_STORED = "This browser's storage is full or blocked, so the change lasts only until this tab closes.";
 const SUGGESTED_CFG_SCALE = "1.5";
 
 const namesOf = (order) => order.filter((row) => row.isOn).map((row) => row.name);
 
 export class SettingsPanel {
+  #wasStored = true; // the last change, so that a failure is told once
   #form = $("#settings");
-  #settings = new Settings(() => this.#draw());
+  #settings = new Settings(NO_KEY_OWNER, () => this.#draw());
   #about = null; // the reply of console/about for the chosen model
   #inputs = new Map(); // of the daemon's numeric settings, by name
   #order = null;
@@ -28,6 +31,12 @@ export class SettingsPanel {
       this.#replaceAll({ ...this.#settings.snapshot, order: turnedOn(LLAMA_ORDER) }, "The samplers are in llama-server's order.");
     });
     this.#connectPresets();
+    this.#draw();
+  }
+
+  /** Shows this owner's settings and presets. */
+  setOwner(owner) {
+    this.#settings = new Settings(owner, () => this.#draw());
     this.#draw();
   }
 
@@ -88,7 +97,9 @@ export class SettingsPanel {
   }
 
   #saveField(field) {
-    this.#settings.values.save(field.name, (field.type === "checkbox" ? field.checked : field.value) || undefined);
+    const isStored = this.#settings.values.save(field.name, (field.type === "checkbox" ? field.checked : field.value) || undefined);
+    if (!isStored && this.#wasStored) notify(NOT_STORED, { isError: true });
+    this.#wasStored = isStored;
     if (field.name === "negative_prompt") this.#suggestGuidance(field.value);
     this.#drawPresets();
   }
@@ -117,7 +128,9 @@ export class SettingsPanel {
       this.#draw();
     };
     restore(snapshot);
-    notify(notice, { undo: () => restore(before) });
+    const after = JSON.stringify(this.#settings.snapshot);
+    const undo = () => (JSON.stringify(this.#settings.snapshot) === after ? restore(before) : this.#replaceAll(before, "That undid a later change too."));
+    notify(notice, { undo });
   }
 
   #drawPresets() {
@@ -133,9 +146,9 @@ export class SettingsPanel {
   }
 
   #connectPresets() {
-    const { presets } = this.#settings;
     const [picker, nameField] = [$("#preset"), $("#preset-name")];
     const change = (name, values, notice) => {
+      const { presets } = this.#settings;
       const before = presets.get(name);
       const undo = () => {
         presets.save(name, before);
@@ -144,16 +157,16 @@ export class SettingsPanel {
       const isStored = presets.save(name, values);
       this.#drawPresets();
       if (isStored) notify(notice, { undo: before && undo });
-      else notify("This browser's storage is full or blocked, so the change lasts only until this tab closes.", { isError: true });
+      else notify(NOT_STORED, { isError: true });
     };
     const save = () => {
       const name = nameField.value.trim();
       if (!name) return nameField.focus();
-      change(name, this.#settings.snapshot, `${presets.has(name) ? "Replaced" : "Saved"} the preset “${name}”.`);
+      change(name, this.#settings.snapshot, `${this.#settings.presets.has(name) ? "Replaced" : "Saved"} the preset “${name}”.`);
       nameField.value = "";
       picker.value = name;
     };
-    picker.addEventListener("change", () => this.#replaceAll(presets.get(picker.value), `The settings are those of “${picker.value}”.`));
+    picker.addEventListener("change", () => this.#replaceAll(this.#settings.presets.get(picker.value), `The settings are those of “${picker.value}”.`));
     $("#save-preset").addEventListener("click", save);
     nameField.addEventListener("keydown", (event) => event.key === "Enter" && !event.isComposing && save());
     $("#delete-preset").addEventListener("click", () => {

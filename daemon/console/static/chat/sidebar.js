@@ -1,6 +1,6 @@
 // The list of conversations, with search, rename, delete, export and import.
 
-import { $, button, download, el, redraw, setText } from "../render/dom.js";
+import { $, button, download, el, replaceKeepingFocus, setText } from "../render/dom.js";
 import { notify } from "../render/notices.js";
 import { count, counted } from "../render/numbers.js";
 import { exportFile, importFile, ImportError } from "../store/transfer.js";
@@ -56,7 +56,9 @@ export class Sidebar {
   }
 
   async #export(summaries, name) {
-    download(await exportFile(this.#library, summaries), `${name}.json`);
+    const { file, unreadCount } = await exportFile(this.#library, summaries);
+    download(file, `${name}.json`);
+    if (unreadCount) notify(`The export lacks ${counted(unreadCount, "conversation")} that this browser could not read.`, { isError: true });
   }
 
   async #import(file) {
@@ -94,7 +96,7 @@ export class Sidebar {
       this.#draw();
     };
     const more = matches.length > shown.length && el("li", {}, button(`Show more (${count(matches.length - shown.length)} left)`, showMore, { "data-focus": "more" }));
-    redraw($("#conversations"), [...shown.map((match) => this.#row(match)), more]);
+    replaceKeepingFocus($("#conversations"), [...shown.map((match) => this.#row(match)), more]);
   }
 
   #row({ summary, messageId, snippet }) {

@@ -1,6 +1,6 @@
 // The messages of the open conversation, and the scrolling that follows an answer.
 
-import { $, arrange } from "../render/dom.js";
+import { $, arrangeChildren } from "../render/dom.js";
 import { MessageView } from "./message.js";
 
 const FOLLOW_PIXELS = 40; // Someone who has scrolled up further than this is reading, and is left there.
@@ -49,14 +49,14 @@ export class Transcript {
     this.#stateOf = (message) => ({
       versions: conversation.versionsOf(message),
       isLast: message === path.at(-1),
-      isBusy: Boolean(running),
+      isBusy: Boolean(running) || conversation.isAnsweredElsewhere,
       running: running?.message === message ? running : null,
       edit: edit?.messageId === message.id ? edit : null,
       showsProbabilities,
     });
     const before = this.#views;
     this.#views = new Map(path.map((message) => [message, before.get(message) ?? new MessageView(message, this.#actions)]));
-    arrange(this.#list, [...this.#views.values()].map((view) => view.node));
+    arrangeChildren(this.#list, [...this.#views.values()].map((view) => view.node));
     this.#nearScreen.disconnect();
     [...this.#views.values()].forEach((view, index) => {
       if (view.isDrawn || index >= path.length - DRAWN_AT_ONCE) return this.#draw(view);

@@ -4,9 +4,11 @@ import { $, setText } from "../render/dom.js";
 import { fillModelPicker } from "../render/model-picker.js";
 import { announce, closeNotices, notify } from "../render/notices.js";
 import { count } from "../render/numbers.js";
+import { OTHER_TAB_SILENCE_MS } from "../store/conversation.js";
 import { Library } from "../store/library.js";
 import { stored } from "../store/local.js";
 import { migrateTabConversation } from "../store/migration.js";
+import { NO_KEY_OWNER } from "../store/owners.js";
 import { attachmentsOf, partsOf, plainText } from "../store/parts.js";
 import { RunningAnswer } from "./answer.js";
 import { Composer } from "./composer.js";
@@ -21,13 +23,20 @@ export class ChatView {
   #conversation = null;
   #running = new Map(); // of `RunningAnswer`, by conversation. An answer goes on while another conversation is open.
   #errors = new WeakMap(); // why each conversation's last answer failed
-  #openings = 0;
+  #latestOpening = 0; // counts up, so that the result of an earlier one is dropped
+  #neededFirstKey = false; // the daemon wants a key, and this page has had none
+  #otherTabTimer = null;
+  #drawnEdit = undefined; // what this tab's editor holds
   #describedModel = "";
   #lastModel = stored("localStorage", "model");
   #openInTab = stored("sessionStorage", "open-conversation");
 
   #settings = new SettingsPanel(() => this.#showPanel("settings"));
-  #composer = new Composer({ onSend: (parts) => this.#send(parts), onStop: () => this.#stop() });
+  #composer = new Composer({
+    onSend: (parts) => this.#send(parts),
+    onStop: () => this.#stop(),
+    takesImages: () => this.#modelOf(this.#conversation)?.architecture?.input_modalities.includes("image"),
+  });
   #sidebar = new Sidebar({ open: (id, messageId) => this.#openFromList(id, messageId), remove: (summary) => this.#removeConversation(summary) });
   #transcript = new Transcript({
     showVersion: (version, control) => this.#showVersion(version, control),
@@ -78,20 +87,26 @@ export class ChatView {
   async #followOwner() {
     const { database, session } = this.#app;
     const { owner } = session;
+    const typedBeforeKey = this.#neededFirstKey && !this.#conversation?.path.length && this.#conversation;
+    this.#neededFirstKey = session.user.needs_key && owner === NO_KEY_OWNER;
     if (owner !== this.#owner) {
       this.#owner = owner;
       $("#chat").inert = true;
       for (const running of this.#running.values()) running.stop();
       closeNotices();
       announce("");
+      this.#settings.setOwner(owner);
       const library = await Library.open(database, owner);
-      if (owner !== this.#owner) return;
+      if (owner !== this.#owner) return library.close();
+      const earlierLibrary = this.#library;
+      earlierLibrary?.close();
       this.#library = library;
       this.#sidebar.setLibrary(library);
       library.addEventListener("remote", ({ detail: ids }) => ids.has(this.#conversation.id) && this.#followOtherTab());
       // A reload returns to the tab's own conversation, even an empty one. A new tab opens the latest.
       const inTab = this.#openInTab.get();
       await this.#open(inTab?.owner === owner ? inTab.id : library.list[0]?.id);
+      if (typedBeforeKey?.summary?.title) await this.#takeDraft(typedBeforeKey, earlierLibrary);
       $("#chat").inert = false;
       if (document.activeElement === document.body) this.#composer.focus();
     }
@@ -99,19 +114,42 @@ export class ChatView {
     if (migratedId) await this.#open(migratedId);
   }
 
-  #followOtherTab() {
-    if (!this.#conversation.summary.deletedAt) return this.#draw();
+  /** Moves what somebody typed before they entered their key into a new conversation of their own. */
+  async #takeDraft({ draft, summary }, fromLibrary) {
+    await this.#startWithDraft(draft);
+    await fromLibrary.erase(Object.assign(summary, { deletedAt: Date.now() }));
+  }
+
+  async #startWithDraft({ text, parts }) {
+    await this.#open(null);
+    if (text || parts.length) this.#conversation.saveDraft({ text, parts });
+    this.#draw();
+  }
+
+  async #followOtherTab() {
+    clearTimeout(this.#otherTabTimer);
+    this.#otherTabTimer = setTimeout(() => this.#draw(), OTHER_TAB_SILENCE_MS); // That tab may close in mid-answer.
+    const { summary, draft } = this.#conversation;
+    if (!summary.deletedAt) {
+      if (draft.edit?.messageId !== this.#drawnEdit?.messageId) this.#offerEditBack(this.#drawnEdit);
+      return this.#draw();
+    }
     this.#stop();
-    this.#open(null);
+    await this.#startWithDraft(draft);
+    notify(`Another tab deleted “${summary.title}”.`);
   }
 
   /** Opens a conversation, or a new one if there is none with this id. */
   async #open(id) {
-    const opening = ++this.#openings;
+    const opening = ++this.#latestOpening;
     const library = this.#library;
     const summary = library.summary(id);
     const conversation = summary && !summary.deletedAt ? await library.conversation(id) : library.create();
-    if (opening !== this.#openings) return;
+    if (!conversation) {
+      notify("This browser could not read that conversation. Reload the page.", { isError: true });
+      return this.#conversation?.summary.key[0] === library.owner || this.#open(null);
+    }
+    if (opening !== this.#latestOpening) return;
     this.#conversation = conversation;
     this.#openInTab.set({ owner: library.owner, id: conversation.id });
     this.#draw();
@@ -152,7 +190,7 @@ export class ChatView {
   // Answers.
 
   #mayAnswer() {
-    if (this.#running.has(this.#conversation)) return false;
+    if (this.#running.has(this.#conversation) || this.#conversation.isAnsweredElsewhere) return false;
     if (!this.#app.session.user.needs_key) return this.#settings.check();
     this.#app.keyDialog.open();
     return false;
@@ -196,7 +234,7 @@ export class ChatView {
     this.#running.delete(conversation);
     if (failure) this.#errors.set(conversation, failure.text);
     if (failure?.status === 401) session.refresh().catch(() => {});
-    if (conversation !== this.#conversation) return;
+    if (conversation !== this.#conversation || conversation.summary.key[0] !== this.#owner) return;
     announce(plainText(message.parts));
     this.#draw();
   }
@@ -218,15 +256,17 @@ export class ChatView {
   }
 
   /** Changes a message's fields, and offers to undo that. */
-  #changeMessage(message, fields, notice, onFinal) {
-    const conversation = this.#conversation;
+  #changeMessage(message, fields, notice, onFinal, conversation = this.#conversation) {
     const before = Object.fromEntries(Object.keys(fields).map((name) => [name, message[name]]));
     const undo = () => {
+      const hasChangedAgain = Object.keys(fields).some((name) => JSON.stringify(message[name]) !== JSON.stringify(fields[name]));
+      if (hasChangedAgain) return this.#changeMessage(message, before, "That undid a later change too.", undefined, conversation);
       conversation.change(message, before);
       if (!this.#running.has(conversation)) conversation.select(message);
       this.#draw();
     };
     conversation.change(message, fields);
+    conversation.update({ editedAt: Date.now() });
     this.#errors.delete(conversation);
     this.#draw();
     notify(notice, { undo, onFinal });
@@ -246,9 +286,16 @@ export class ChatView {
     const before = conversation.draft.edit;
     const isTyping = text !== null && before?.messageId === message.id;
     conversation.saveDraft({ edit: text === null ? undefined : { messageId: message.id, text } });
+    this.#drawnEdit = conversation.draft.edit;
     if (isTyping) return;
     this.#draw();
     this.#transcript.focus(message, text === null ? "Edit" : "editor");
+    this.#offerEditBack(before);
+  }
+
+  /** For an editor that has closed with its text unsaved. */
+  #offerEditBack(before) {
+    const conversation = this.#conversation;
     const edited = conversation.message(before?.messageId);
     if (!edited || before.text === plainText(edited.parts)) return;
     const undo = () => {
@@ -277,10 +324,12 @@ export class ChatView {
   #draw() {
     const conversation = this.#conversation;
     const running = this.#running.get(conversation);
+    this.#drawnEdit = conversation.draft.edit;
     this.#transcript.show(conversation, running, this.#settings.showsProbabilities);
     this.#composer.show(conversation, Boolean(running));
     this.#sidebar.show(conversation.id);
-    setText($("#chat-error"), this.#errors.get(conversation) ?? "");
+    const otherTabNote = conversation.isAnsweredElsewhere ? "Another tab is answering in this conversation." : "";
+    setText($("#chat-error"), this.#errors.get(conversation) ?? otherTabNote);
     this.#drawModel();
   }
 

@@ -20,7 +20,7 @@ export const svg = (tag, attributes = {}, ...children) =>
   fillNode(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 /** Replaces only the children that differ, so that a selection in the others survives. */
-export function patch(parent, nodes) {
+export function replaceChanged(parent, nodes) {
   const old = [...parent.childNodes];
   nodes.forEach((node, index) => {
     if (!old[index]) parent.append(node);
@@ -30,7 +30,7 @@ export function patch(parent, nodes) {
 }
 
 /** Replaces a node's children with `nodes`, moving only those that are not in place. The others keep their focus and selection. */
-export function arrange(parent, nodes) {
+export function arrangeChildren(parent, nodes) {
   const kept = new Set(nodes);
   for (const child of [...parent.childNodes]) if (!kept.has(child)) child.remove();
   let next = parent.firstChild;
@@ -41,7 +41,7 @@ export function arrange(parent, nodes) {
 }
 
 /** Like `replaceChildren`, but the focus goes to the new control with the same `data-focus` as the one that had it. */
-export function redraw(parent, nodes) {
+export function replaceKeepingFocus(parent, nodes) {
   const name = parent.contains(document.activeElement) && document.activeElement.dataset.focus;
   parent.replaceChildren(...nodes.filter(Boolean));
   if (name) $(`[data-focus="${CSS.escape(name)}"]`, parent)?.focus({ preventScroll: true });

@@ -5,21 +5,29 @@
 
 import MarkdownIt from "../vendor/markdown-it.esm.min.mjs";
 import { codeBlock } from "./code.js";
-import { arrange, el } from "./dom.js";
+import { arrangeChildren, el } from "./dom.js";
 
 const ESCAPABLE = "*_`|#~$"; // Before any other character, a backslash is shown.
 
 const parser = new MarkdownIt({ html: false, linkify: true }).disable(["entity", "newline", "reference", "text_join"]);
 parser.linkify.set({ fuzzyLink: false, fuzzyEmail: false }); // or main.py would be a link
 parser.validateLink = (url) => /^(https?:\/\/|mailto:)/i.test(url);
+parser.inline.ruler.before("escape", "line_continuation", (state, isProbing) => {
+  if (!state.src.startsWith("\\\n", state.pos)) return false; // as in a shell command, where CommonMark sees a line break
+  if (!isProbing) state.pending += "\\";
+  state.pos++;
+  return true;
+});
 parser.inline.State = class extends parser.inline.State {
   scanDelims(start, canSplitWord) {
     const run = super.scanDelims(start, canSplitWord);
     const [before, mark, after] = [this.src[start - 1] ?? " ", this.src[start], this.src[start + run.length] ?? " "];
     const isDunder = mark === "_" && run.length > 1;
     const followsOperand = mark === "*" && /[a-z0-9)\]}/.]/i.test(before);
-    const isOperator = followsOperand && (/[0-9(]/.test(after) || (before === "/" && /[\w./]/.test(after))); // or a file pattern
-    return { ...run, can_open: run.can_open && !isDunder && !followsOperand, can_close: run.can_close && !isDunder && !isOperator };
+    const isOperator = followsOperand && /[a-z0-9(]/i.test(after);
+    const isFilePattern = mark === "*" && (before === "/" || after === "/" || /^\.\w/.test(this.src.slice(start + run.length, start + run.length + 2)));
+    const isText = isDunder || isOperator || isFilePattern;
+    return { ...run, can_open: run.can_open && !isText && !followsOperand, can_close: run.can_close && !isText };
   }
 };
 
@@ -29,7 +37,7 @@ const link = (href, ...children) => el("a", { href, title: href, target: "_blank
 function containerFor(token) {
   if (token.type === "link_open") return link(token.attrGet("href"));
   if (token.type === "heading_open") return el(`h${Math.min(6, Number(token.tag[1]) + 2)}`); // below the page's own headings
-  if (token.type === "list_item_open") return el("li", { value: token.info || null });
+  if (token.type === "list_item_open") return el("li", { value: token.info || null, class: token.info.length > 2 && "long-number" });
   const alignment = /left|right|center/.exec(token.attrGet("style") ?? "")?.[0];
   return el(token.tag, alignment ? { style: { "text-align": alignment } } : {});
 }
@@ -51,8 +59,6 @@ function leafFor(token, lines) {
       return [link(token.attrGet("src"), token.content || token.attrGet("src"))];
     case "text_special":
       return [ESCAPABLE.includes(token.content) ? token.content : token.markup];
-    case "hardbreak":
-      return ["\n"];
     case "hr":
       return [el("hr")];
     default:
@@ -60,10 +66,21 @@ function leafFor(token, lines) {
   }
 }
 
+/** Whether a row has more cells than the heading, as when its code holds a pipe. A table would drop those. */
+function hasExtraCells([heading, , ...rows]) {
+  const cellCount = (line) => line.replace(/^[\s>]*\|?|(?<!\\)\|\s*$/g, "").split(/(?<!\\)\|/).length;
+  return rows.some((row) => cellCount(row) > cellCount(heading));
+}
+
 function nodesOf(tokens, lines) {
   const open = [document.createDocumentFragment()];
+  let isSkippingTable = false;
   for (const token of tokens) {
-    if (token.nesting < 0) open.pop();
+    if (isSkippingTable) isSkippingTable = token.type !== "table_close";
+    else if (token.type === "table_open" && hasExtraCells(lines.slice(...token.map))) {
+      open.at(-1).append(el("p", {}, lines.slice(...token.map).join("\n")));
+      isSkippingTable = true;
+    } else if (token.nesting < 0) open.pop();
     else if (token.nesting === 0) open.at(-1).append(...leafFor(token, lines));
     else {
       const container = containerFor(token);
@@ -98,6 +115,6 @@ export class MarkdownView {
       const source = lines.slice(...tokens[0].map).join("\n");
       return this.#blocks[index]?.source === source ? this.#blocks[index] : { source, node: nodesOf(tokens, lines)[0].firstChild };
     });
-    arrange(this.node, this.#blocks.map((block) => block.node));
+    arrangeChildren(this.node, this.#blocks.map((block) => block.node));
   }
 }

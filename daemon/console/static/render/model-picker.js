@@ -1,6 +1,6 @@
 // Fills a <select> with models, each followed by its adapters.
 
-import { el, patch } from "./dom.js";
+import { el, replaceChanged } from "./dom.js";
 
 const NOTES = { unloaded: "not loaded", sleeping: "asleep", loading: "loading", downloading: "downloading" };
 
@@ -14,7 +14,7 @@ function option({ id, parent, status }) {
 export function fillModelPicker(select, entries, chosen) {
   const families = Map.groupBy(entries, (entry) => entry.parent ?? entry.id);
   const options = [...families.values()].flat().map(option);
-  patch(select, options.length ? options : [el("option", { value: "" }, "No model")]);
+  replaceChanged(select, options.length ? options : [el("option", { value: "" }, "No model")]);
   select.value = chosen?.id ?? "";
   select.disabled = !options.length;
 }

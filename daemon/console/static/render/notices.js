@@ -1,4 +1,4 @@
-// Lines at the foot of the page: what has just happened, an offer to undo it, and warnings that last.
+// Lines at the foot of the page: what has just happened, and an offer to undo it.
 
 import { $, button, el } from "./dom.js";
 
@@ -25,7 +25,9 @@ export function notify(text, { undo, onFinal, isError = false } = {}) {
   );
   closers.set(node, () => close(onFinal));
   $("#notices").append(node);
-  if (closers.size > MAX_SHOWN) closers.values().next().value();
+  node.scrollIntoView({ block: "nearest" });
+  const withoutUndo = [...closers.keys()].filter((other) => !$(".undo", other));
+  if (withoutUndo.length > MAX_SHOWN) closers.get(withoutUndo[0])();
   const expire = () => (node.matches(":hover, :focus-within") ? setTimeout(expire, SHOWN_MS) : close(onFinal));
   setTimeout(expire, SHOWN_MS);
 }

@@ -1,7 +1,7 @@
 // One conversation: a tree of messages, of which one path is shown. Messages with the same parent are versions of each other.
 //
 // Its records, each under a key that begins [owner, conversation's id]:
-//   summary  {id, title, isNamed, model, updatedAt, leafId, deletedAt}
+//   summary  {id, title, isNamed, model, updatedAt, editedAt, leafId, deletedAt}
 //   draft    {text, parts, edit: {messageId, text}}
 //   message  {id, parentId, role, parts, createdAt, deletedAt}. An answer also has reasoning, model, ending, timings, logprobs,
 //            and context: {limitTokens, leftOut}, which says how many of the oldest messages the model was not sent.
@@ -11,6 +11,7 @@ import { randomId } from "./local.js";
 import { plainText } from "./parts.js";
 
 const TITLE_CHARACTERS = 60;
+export const OTHER_TAB_SILENCE_MS = 3000; // A tab that is answering saves its message more often than this.
 
 /** The title for a conversation that opens with these parts: the start of their text, or else a file's name. */
 export function titleFrom(parts) {
@@ -21,6 +22,7 @@ export function titleFrom(parts) {
 
 export class Conversation {
   #library;
+  #answeredElsewhereAt = 0;
   #messages = new Map(); // by id
   #children = new Map(); // by the parent's id, which is null at the root; the oldest is first
 
@@ -28,11 +30,16 @@ export class Conversation {
     this.#library = library;
     this.summary = summary;
     this.draft = draft ?? { key: summary.key, text: "", parts: [] };
-    for (const message of messages) this.take(message);
+    for (const message of messages) this.#merge(message);
   }
 
   get id() {
     return this.summary.id;
+  }
+
+  /** Whether another tab is streaming an answer into it, which would write over any change made here. */
+  get isAnsweredElsewhere() {
+    return Date.now() - this.#answeredElsewhereAt < OTHER_TAB_SILENCE_MS;
   }
 
   message(id) {
@@ -64,7 +71,7 @@ export class Conversation {
   add(parentId, fields) {
     const id = randomId();
     const message = { key: [...this.summary.key, id], id, parentId, createdAt: Date.now(), ...fields };
-    this.take(message);
+    this.#merge(message);
     this.saveMessage(message);
     this.update({ leafId: id, updatedAt: Date.now() });
     return message;
@@ -75,14 +82,15 @@ export class Conversation {
     if (!this.path.includes(message)) this.update({ leafId: message.id });
   }
 
-  change(message, fields) {
+  /** Saves a message, with any changes to its fields. */
+  change(message, fields = {}) {
     this.saveMessage(Object.assign(message, fields));
-    this.update({});
+    this.update();
   }
 
   /** Erases a message's text for good. */
   erase(message) {
-    this.change(replaceFields(message, erased(message)), {});
+    this.change(replaceFields(message, erased(message)));
   }
 
   saveMessage(message) {
@@ -95,7 +103,7 @@ export class Conversation {
   }
 
   /** Changes the summary. Until the user names it, a conversation is named after its first message, or else its draft. */
-  update(fields) {
+  update(fields = {}) {
     const summary = Object.assign(this.summary, fields);
     if (!summary.isNamed) {
       const [first] = this.path;
@@ -105,8 +113,14 @@ export class Conversation {
     this.#library.saveSummary(summary);
   }
 
+  /** Takes in a message that another tab, or an import, has just stored. */
+  mergeFromElsewhere(record) {
+    if (record.role === "assistant") this.#answeredElsewhereAt = record.ending === "unfinished" ? Date.now() : 0;
+    this.#merge(record);
+  }
+
   /** Takes a stored message into the tree, or updates the one that is there. */
-  take(record) {
+  #merge(record) {
     const known = this.message(record.id);
     if (known) return void (record.changedAt > known.changedAt && replaceFields(known, record));
     this.#messages.set(record.id, record);

@@ -1,7 +1,7 @@
 // Records in IndexedDB, written a moment after they change.
 //
 // A record that has been put stays in memory until its transaction commits, and reads see it. So when storage is full or blocked
-// the page goes on working, and an export holds everything. A closing page cannot wait for IndexedDB, so it leaves its unwritten
+// the page goes on working, and an export holds every message. A closing page cannot wait for IndexedDB, so it leaves its unwritten
 // records in a journal in localStorage, which the next page takes over.
 //
 // Every record has a `key`, which is an array of strings, and the time of its last change, `changedAt`.
@@ -45,6 +45,8 @@ async function connect() {
 export class Database extends EventTarget {
   /** Why records are not being saved: "full", "blocked" or "newer". Null when they are. */
   problem = null;
+  /** A read that fails gives nothing. This count tells that from a record that is not there. */
+  failedReads = 0;
 
   #connection = null;
   #unwritten = new Map(); // of {table, record}
@@ -180,6 +182,7 @@ export class Database extends EventTarget {
     try {
       return await result(makeRequest(this.#connection.transaction(table).objectStore(table)));
     } catch {
+      this.failedReads++;
       this.#setProblem("blocked");
       return undefined;
     }
@@ -197,7 +200,8 @@ export class Database extends EventTarget {
     for (const [name, entries] of [...this.#journals]) {
       for (const entry of entries) {
         const known = await this.get(entry.table, entry.record.key);
-        if (!known || known.changedAt <= entry.record.changedAt) this.#unwritten.set(nameOf(entry.table, entry.record.key), entry);
+        const isNewer = entry.table !== "names" && known?.changedAt <= entry.record.changedAt; // A name never changes.
+        if (!known || isNewer) this.#unwritten.set(nameOf(entry.table, entry.record.key), entry);
       }
       this.#takenJournals.push(name);
     }

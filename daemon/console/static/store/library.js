@@ -15,6 +15,7 @@ export class Library extends EventTarget {
   #opened = new Map(); // promises of conversations, by id
   #searchIndex = new Map(); // by conversation's id, then by message's id: {id, parts, text}. Filled by the first search
   #indexing = null;
+  #closer = new AbortController();
 
   constructor(database, owner) {
     super();
@@ -25,8 +26,13 @@ export class Library extends EventTarget {
   static async open(database, owner) {
     const library = new Library(database, owner);
     for (const summary of await database.all("conversations", [owner])) library.#summaries.set(summary.id, summary);
-    database.addEventListener("remote", ({ detail }) => library.take(detail));
+    database.addEventListener("remote", ({ detail }) => library.mergeRecords(detail), { signal: library.#closer.signal });
     return library;
+  }
+
+  /** Stops following other tabs, once another owner's library is shown. */
+  close() {
+    this.#closer.abort();
   }
 
   /** The summaries to show, the latest first. A conversation with nothing in it has no title. */
@@ -39,13 +45,14 @@ export class Library extends EventTarget {
   }
 
   /** A new conversation. It is stored once something is put in it. */
-  create(id = randomId()) {
+  create() {
+    const id = randomId();
     const conversation = new Conversation(this, { key: [this.owner, id], id, title: "", updatedAt: Date.now(), leafId: null });
     this.#opened.set(id, Promise.resolve(conversation));
     return conversation;
   }
 
-  /** The conversation with this id. Everybody who asks gets the same object. */
+  /** The conversation with this id. Everybody who asks gets the same object, or null if the browser cannot read it. */
   conversation(id) {
     if (!this.#opened.has(id)) this.#opened.set(id, this.#read(id));
     return this.#opened.get(id);
@@ -58,7 +65,12 @@ export class Library extends EventTarget {
 
   async #read(id) {
     const key = [this.owner, id];
+    const failedBefore = this.database.failedReads;
     const [messages, draft] = await Promise.all([this.database.all("messages", key), this.database.get("drafts", key)]);
+    if (this.database.failedReads > failedBefore) {
+      this.#opened.delete(id);
+      return null;
+    }
     return new Conversation(this, this.summary(id), messages, draft);
   }
 
@@ -81,7 +93,7 @@ export class Library extends EventTarget {
   }
 
   /** Takes in {table, record} pairs that another tab, or an import, has stored. */
-  async take(entries) {
+  async mergeRecords(entries) {
     const changedIds = new Set();
     for (const { table, record } of entries) {
       const [owner, id] = record.key;
@@ -92,7 +104,7 @@ export class Library extends EventTarget {
       if (known) replaceFields(known, { ...record });
       else if (table === "conversations") this.#summaries.set(id, record);
       if (table === "messages") {
-        conversation?.take(record);
+        conversation?.mergeFromElsewhere(record);
         this.#index(record);
       }
       changedIds.add(id);

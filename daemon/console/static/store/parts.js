@@ -1,6 +1,8 @@
 // The typed parts that a message is made of, as data. chat/attachments.js makes parts from files, and draws them.
 
-const isText = (value) => typeof value === "string";
+import { isImageUrl } from "./image-file.js";
+
+export const isText = (value) => typeof value === "string";
 
 /** A fence that nothing in the text can close. */
 function fenceFor(text) {
@@ -22,6 +24,11 @@ export const PART_TYPES = {
       const fence = fenceFor(text);
       return { type: "text", text: `${name}:\n${fence}\n${text.replace(/\n$/, "")}\n${fence}\n` };
     },
+  },
+  image: {
+    isValid: (part) => isText(part.name) && isImageUrl(part.url),
+    searchText: (part) => part.name,
+    toRequest: ({ url }) => ({ type: "image_url", image_url: { url } }),
   },
 };
 

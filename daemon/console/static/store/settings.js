@@ -4,15 +4,24 @@
 
 import { StoredMap } from "./local.js";
 import { migrateSettings } from "./migration.js";
+import { NO_KEY_OWNER } from "./owners.js";
 
 const VERSION = 2;
 
 export class Settings {
-  /** `onChange` is called when another tab has changed a setting or a preset. */
-  constructor(onChange) {
-    this.values = new StoredMap("setting", VERSION, onChange);
-    this.presets = new StoredMap("preset", VERSION, onChange); // each is a `snapshot`
-    migrateSettings(this.values);
+  /** Each owner has their own. `onChange` is called when another tab has changed a setting or a preset. */
+  constructor(owner, onChange) {
+    this.values = new StoredMap(`setting${owner}`, VERSION, onChange);
+    this.presets = new StoredMap(`preset${owner}`, VERSION, onChange); // each is a `snapshot`
+    if (owner === NO_KEY_OWNER) migrateSettings(this.values);
+    else if (!this.values.size && !this.presets.size) this.#takeOver(new Settings(NO_KEY_OWNER));
+  }
+
+  /** What was set before any key was entered, as by an earlier release, goes to the first key that has none of its own. */
+  #takeOver(other) {
+    for (const kind of ["values", "presets"]) {
+      for (const [name, value] of [...other[kind]]) if (this[kind].save(name, value)) other[kind].save(name, undefined);
+    }
   }
 
   get snapshot() {

@@ -1,14 +1,13 @@
 // Export and import of conversations, as JSON. docs/console.md describes the format.
 
 import { titleFrom } from "./conversation.js";
-import { isValidPart, partsOf, plainText } from "./parts.js";
+import { attachmentsOf, isText, isValidPart, partsOf, plainText } from "./parts.js";
 import { readText } from "./text-file.js";
 
 const FORMAT = "treadle-conversations";
 const VERSION = 1;
 const MAX_FILE_BYTES = 256 * 2 ** 20;
 
-const isText = (value) => typeof value === "string";
 const isTime = (value) => Number.isFinite(value) && Math.abs(value) < 8e15;
 const listOf = (isItem) => (value) => Array.isArray(value) && value.every(isItem);
 const hasNumbers = (...names) => (value) => names.every((name) => Number.isFinite(value?.[name]));
@@ -34,16 +33,19 @@ function portableMessage(message) {
   return { id, parentId, role, parts, ...soundFields(message, MESSAGE_FIELDS) };
 }
 
-/** A file of these conversations, with every version of every message. */
+/** Resolves to {file, unreadCount}: these conversations with every version of every message, less those that cannot be read. */
 export async function exportFile(library, summaries) {
   const lines = [];
   for (const summary of summaries) {
-    const { path, tree, draft } = await library.peek(summary.id);
+    const stored = await library.peek(summary.id);
+    if (!stored) continue;
+    const { path, tree, draft } = stored;
     const conversation = { id: summary.id, ...soundFields(summary, SUMMARY_FIELDS), leafId: path.at(-1)?.id ?? null };
     const json = JSON.stringify({ ...conversation, draft: partsOf(draft.text, draft.parts), messages: tree.map(portableMessage) });
-    lines.push(lines.length ? ",\n" : "\n", json);
+    lines.push(`${lines.length ? "," : ""}\n${json}`);
   }
-  return new Blob([`{"format": "${FORMAT}", "version": ${VERSION}, "conversations": [`, ...lines, "\n]}\n"], { type: "application/json" });
+  const file = new Blob([`{"format": "${FORMAT}", "version": ${VERSION}, "conversations": [`, ...lines, "\n]}\n"], { type: "application/json" });
+  return { file, unreadCount: summaries.length - lines.length };
 }
 
 /** A file that cannot be imported. Its message follows the file's name. */
@@ -57,6 +59,7 @@ function checkConversation(conversation, index) {
   for (const message of conversation.messages) {
     const isSound = isText(message?.id) && ["user", "assistant"].includes(message.role) && listOf(isValidPart)(message.parts);
     if (!isSound) throw fault("has a message that cannot be read");
+    if (!Object.hasOwn(message, "parentId")) message.parentId = [...earlierIds].at(-1); // a plain list of turns
     if (earlierIds.has(message.id) || !earlierIds.has(message.parentId ?? null)) throw fault("has messages that are out of order");
     earlierIds.add(message.id);
   }
@@ -75,6 +78,9 @@ async function readConversations(file) {
   if (content.version !== VERSION) throw new ImportError("was exported by another release of Treadle, in a format that this one cannot read");
   if (!Array.isArray(content.conversations)) throw new ImportError("is damaged: it has no list of conversations");
   content.conversations.forEach(checkConversation);
+  const firstWithId = new Map(content.conversations.toReversed().map((conversation) => [conversation.id, conversation]));
+  const clashes = (conversation, first = firstWithId.get(conversation.id)) => first !== conversation && JSON.stringify(first) !== JSON.stringify(conversation);
+  if (content.conversations.some((conversation) => clashes(conversation))) throw new ImportError("is damaged: two different conversations have the same id");
   return content.conversations;
 }
 
@@ -91,7 +97,7 @@ async function missingRecords(library, imported) {
   if (known && !known.summary.deletedAt && known.summary.title) return entries;
 
   const draftParts = imported.draft ?? [];
-  const draft = { key, text: plainText(draftParts), parts: draftParts.filter((part) => part.type !== "text") };
+  const draft = { key, text: plainText(draftParts), parts: attachmentsOf(draftParts) };
   const leafId = isText(imported.leafId) ? imported.leafId : null;
   const summary = { key, id: imported.id, leafId, updatedAt: Date.now(), ...soundFields(imported, SUMMARY_FIELDS) };
   const openings = [...imported.messages.filter((message) => !message.parentId).map((message) => message.parts), draftParts];
@@ -111,7 +117,7 @@ export async function addConversations(library, conversations) {
     if (missing.length) addedCount++;
   }
   for (const { table, record } of entries) library.database.put(table, record);
-  await library.take(entries);
+  await library.mergeRecords(entries);
   await library.database.flush();
   return addedCount;
 }

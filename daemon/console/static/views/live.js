@@ -1,7 +1,7 @@
 // The live view: throughput, the queue, and each worker's slots and KV pages, sampled every second.
 
 import { fetchJson } from "../api/client.js";
-import { $, el, patch, setText, sleep } from "../render/dom.js";
+import { $, el, replaceChanged, setText, sleep } from "../render/dom.js";
 import { bytes, count, counted, moment, percent } from "../render/numbers.js";
 import { bar, figures, legend, plot } from "../render/plot.js";
 
@@ -63,16 +63,16 @@ function draw({ workers, activity, seconds }, rates) {
     const summary = `${title}: ${count(points.at(-1)?.[1] ?? 0)} now`;
     return plot({ title, summary, series: [{ kind, points }], x, leastStep: 1, fills: true });
   };
-  patch($("#figures"), figures(tiles));
-  patch($("#rates"), [history("Generated tokens/s", "generated", "s0"), history("Computed tokens/s, with prompts", "computed", "s1")]);
-  patch($("#workers"), workers.map((worker) => workerCard(worker, activity.slots[worker.id])));
+  replaceChanged($("#figures"), figures(tiles));
+  replaceChanged($("#rates"), [history("Generated tokens/s", "generated", "s0"), history("Computed tokens/s, with prompts", "computed", "s1")]);
+  replaceChanged($("#workers"), workers.map((worker) => workerCard(worker, activity.slots[worker.id])));
 }
 
 function drawLosses(losses) {
   const latest = losses.sort((a, b) => b.at - a.at).slice(0, MAX_SHOWN_LOSSES);
   const line = ({ id, model, at, cause }) => el("li", {}, `Worker ${id} of ${model} was lost at ${moment(1000 * at)}: ${cause}`);
   $("#losses").hidden = !latest.length;
-  patch($("#losses ul"), latest.map(line));
+  replaceChanged($("#losses ul"), latest.map(line));
 }
 
 /** Once opened it keeps sampling, so that the plots cover a chat in the other view. */

@@ -1,7 +1,7 @@
 // The Models view: each model's state and size, its adapters, and buttons that load and unload it.
 
 import { fetchJson } from "../api/client.js";
-import { $, button, el, redraw, setText, sleep } from "../render/dom.js";
+import { $, button, el, replaceKeepingFocus, setText, sleep } from "../render/dom.js";
 import { bytes, count, percent } from "../render/numbers.js";
 import { compactNumber } from "../render/plot.js";
 
@@ -30,8 +30,8 @@ export class ModelsView {
     const { models, session, keyDialog } = this.#app;
     const ids = new Set(models.entries.map((entry) => entry.id));
     const cards = models.entries.filter((entry) => !ids.has(entry.parent)).map((entry) => this.#card(entry));
-    redraw($("#model-cards"), cards);
-    redraw($("#models-refusal"), [!session.admin.may_control && keyDialog.refusal("Loading or unloading a model")]);
+    replaceKeepingFocus($("#model-cards"), cards);
+    replaceKeepingFocus($("#models-refusal"), [!session.admin.may_control && keyDialog.refusal("Loading or unloading a model")]);
   }
 
   #card({ id, meta, status, parent }) {
