@@ -18,7 +18,7 @@ from treadle.daemon.http.errors import NotFoundError
 from treadle.daemon.http.request_context import CONTEXT, registry_of, run_job
 from treadle.daemon.http.routes import ModelUse
 from treadle.daemon.registry.instance import ModelInstance
-from treadle.daemon.registry.names import find_adapter, may_use_adapter
+from treadle.daemon.registry.names import find_adapter, find_only_adapter, may_use_adapter
 from treadle.daemon.registry.registered_model import RegisteredModel
 from treadle.daemon.system.thread_pools import LARGE_JOB_BYTES
 
@@ -56,7 +56,8 @@ async def requested_model(request: web.Request) -> RegisteredModel:
 def model_or_base_named(request: web.Request, name: str | None) -> RegisteredModel:
     """`model_named`, where the name may be an adapter's. The request's client will then apply that adapter."""
     context = request[CONTEXT]
-    adapter = find_adapter(name, context.caller.tenant.policy, registry_of(request).models) if name else None
+    policy, models = context.caller.tenant.policy, registry_of(request).models
+    adapter = find_adapter(name, policy, models) if name else find_only_adapter(policy, models)
     if adapter is None:
         return model_named(request, name)
     context.adapter_name = adapter.name

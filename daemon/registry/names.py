@@ -61,6 +61,14 @@ def find_adapter(name: str, policy: KeyPolicy, models: Sequence[RegisteredModel]
     return None
 
 
+def find_only_adapter(policy: KeyPolicy, models: Sequence[RegisteredModel]) -> NamedAdapter | None:
+    """The default of a key that may use one adapter and nothing else."""
+    if policy.models is None or usable_by(policy, models):
+        return None
+    adapters = usable_adapters(policy, models)
+    return adapters[0] if len(adapters) == 1 else None
+
+
 def find_default(default_name: str | None, usable: Sequence[RegisteredModel]) -> RegisteredModel:
     """The model for a request that names none: the operator's default, or else the only one that the key may use."""
     for model in usable:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 from treadle.workers.protocol.errors import TreadleError
 
@@ -28,7 +28,8 @@ class DaemonStatusError(TreadleError):
 class DaemonClient:
     """Calls one daemon, with a new connection for each call. Every failure is a TreadleError."""
 
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
+        """`model` is for every call, where the daemon has several."""
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc:
@@ -41,6 +42,7 @@ class DaemonClient:
             raise TreadleError("--api-key must be printable ASCII")
         self._connection_type = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
         self._path_prefix = parts.path.rstrip("/").removesuffix("/v1")  # people paste the base URL of OpenAI's clients
+        self._query = f"?{urlencode({'model': model}, errors='replace')}" if model else ""
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
@@ -89,7 +91,7 @@ class DaemonClient:
             with self._translating_network_errors():
                 connection.connect()
                 connection.sock.settimeout(None)  # a queue or a long prompt takes as long as it takes
-                connection.request(method, self._path_prefix + path, data, self._headers)
+                connection.request(method, self._path_prefix + path + self._query, data, self._headers)
                 response = connection.getresponse()
             with response:
                 if response.status != 200:

@@ -65,6 +65,7 @@ class DecoderDriver:
     def with_counters(self, status: WorkerStatus) -> WorkerStatus:
         engine = self.engine
         pool = engine.scheduler.cache.pool
+        unstarted_ids = [id for id, state in engine.requests.items() if not state.slot.has_started]
         return replace(
             status,
             used_pages=pool.total_pages - pool.available_pages,
@@ -80,7 +81,7 @@ class DecoderDriver:
             encoded_image_tokens=engine.image_encoder.encoded_tokens if engine.image_encoder else 0,
             checkpoint_miss_tokens=engine.scheduler.cache.checkpoint_miss_tokens,
             sampling_seconds=engine.sampling_seconds,
-            unstarted_requests=tuple(id for id, state in engine.requests.items() if not state.slot.has_started),
+            unstarted_requests=(*unstarted_ids, *self._handler.adapters.waiting),
             adapters=self._handler.adapters.resident_digests,
         )
 

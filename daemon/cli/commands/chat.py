@@ -38,11 +38,11 @@ def chat(flags: ChatFlags) -> None:
             if flags.has_model:
                 arguments = [*SMALL_DAEMON_ARGUMENTS, *flags.serve_arguments()]
                 daemon = stack.enter_context(private_daemon(arguments, screen.note))
-                client = DaemonClient(daemon.url, daemon.key)
+                client = DaemonClient(daemon.url, daemon.key, flags.model_name)
             elif flags.url is None:
-                client = DaemonClient(DEFAULT_URL, flags.api_key or default_daemon_key())
+                client = DaemonClient(DEFAULT_URL, flags.api_key or default_daemon_key(), flags.model_name)
             else:
-                client = DaemonClient(flags.url, flags.api_key)
+                client = DaemonClient(flags.url, flags.api_key, flags.model_name)
             ChatSession(client, screen, options).run()
     except KeyboardInterrupt:
         raise typer.Exit(EXIT_INTERRUPTED) from None

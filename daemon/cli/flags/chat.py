@@ -63,6 +63,7 @@ class ChatFlags:
 
     url: Annotated[str | None, FlagInfo(metavar="URL", help=f"A daemon: {DEFAULT_URL} if left out.")] = None
     api_key: Annotated[str | None, FlagInfo(metavar="KEY", help="Sent as a bearer token.")] = None
+    model_name: Annotated[str | None, FlagInfo(metavar="NAME", help="Which of the daemon's models.")] = None
     model: ModelFlags
     system_prompt: Annotated[
         str | None, FlagInfo("-sys --system-prompt", metavar="TEXT", help="The system message.")

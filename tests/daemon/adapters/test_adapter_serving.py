@@ -116,9 +116,9 @@ def test_a_key_reaches_and_sees_only_its_own_adapters(server, files):
     assert [entry["id"] for entry in sql_only.get("/lora-adapters?model=sql").json] == [1]
     assert base_only.get("/v1/models/sql").status == base_only.post("/completion", {"model": "sql"}).status == 404
     assert "id 1" in message_of(base_only.post("/completion", GREEDY | {"lora": [{"id": 1, "scale": 1}]}), 400)
-    assert tokens_from(sql_only, "sql") == files.expected(sql=1)
-    for name in ("base", "chat", None):
-        assert sql_only.post("/completion", GREEDY | {"model": name}).status in (400, 404)
+    assert tokens_from(sql_only, "sql") == tokens_from(sql_only, None) == files.expected(sql=1)
+    for name in ("base", "chat"):
+        assert sql_only.post("/completion", GREEDY | {"model": name}).status == 404
     for path in ("/lora-adapters", LOAD, UNLOAD):
         assert server.with_key(USER).post(path, {}).status == 403
 

@@ -13,6 +13,7 @@ from tests.support.catalogues import GREEDY, loaded_names, statuses, tokens_from
 from tests.support.engines import run, start_engine
 from tests.support.server import eventually, serving, starting
 from treadle.daemon.registry.policy import MIN_TURN_SECONDS
+from treadle.daemon.terminal.client import DaemonClient
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
 
@@ -128,6 +129,12 @@ def test_a_limited_key_neither_uses_nor_sees_other_models(server, expected):
     forbidden, unknown = (intern.post("/completion", GREEDY | {"model": name}) for name in ("a", "z"))
     assert (forbidden.status, forbidden.raw) == (404, unknown.raw)
     assert {intern.get(path).status for path in ("/props?model=a", "/v1/models/a")} == {404}
+
+
+def test_the_terminals_client_names_its_model_in_every_call(server, expected):
+    client = DaemonClient(server.url, server.key, "org/c:Q4")
+    assert client.request_json("/completion", GREEDY)["tokens"] == expected[2]
+    assert client.request_json("/props")["model_alias"] == "org/c:Q4"
 
 
 def test_only_an_admin_changes_models(server, model_files):
