@@ -69,7 +69,7 @@ def _numbered_texts(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank. One that is too long is cut just past the limit."""
     with path.open("rb") as raw:
         encoding = json.detect_encoding(raw.peek(4))
-        file = io.TextIOWrapper(raw, encoding, errors="surrogateescape" if "8" in encoding else "replace")
+        file = io.TextIOWrapper(raw, encoding, errors="surrogateescape" if encoding.startswith("utf-8") else "replace")
         for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
             rest = text
             while rest and not rest.endswith("\n"):

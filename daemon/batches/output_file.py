@@ -68,11 +68,12 @@ class OutputFile:
             return
         with self._path.open("rb") as file:
             for number, raw in enumerate(file, 1):
-                if fields := _read_result(raw):
-                    self._count(is_error=fields[1])
+                if result := _read_result(raw):
+                    line, is_error = result
+                    self._count(is_error)
                     if not raw.endswith(b"\n"):
                         self._write(b"\n")
-                    yield fields[0]
+                    yield line
                 elif not raw.endswith(b"\n") and _RESULT_START.startswith(raw.rstrip(b"\0")[: len(_RESULT_START)]):
                     self._file.truncate(file.tell() - len(raw))  # A loss of power can leave zeros.
                 elif raw.strip():

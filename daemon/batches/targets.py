@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from time import monotonic
@@ -17,11 +18,14 @@ from treadle.daemon.http.errors import status_of
 from treadle.daemon.http.request_log import ID_HEADER
 from treadle.daemon.http.responses import dump_plain
 from treadle.daemon.offline.offline_daemon import OfflineDaemon, running_offline
+from treadle.daemon.registry.registered_model import CANNOT_BE_LOADED
 from treadle.daemon.registry.services import Reporter
 from treadle.daemon.settings.catalogue import Catalogue
 from treadle.daemon.settings.serve import ServeSettings
 from treadle.daemon.terminal.client import CONNECT_TIMEOUT_SECONDS, DaemonClient
 from treadle.workers.protocol.errors import TreadleError
+
+log = logging.getLogger(__name__)
 
 REMOTE_CALLS = 64
 RETRY_SECONDS = 1.0
@@ -53,6 +57,9 @@ class OwnWorkers:
             return LineReply.of_error(ErrorReport(status_of(error), str(error), error.field, error.details))
         except TreadleError as error:
             return LineReply.of_error(ErrorReport(status_of(error), str(error)))
+        except Exception:
+            log.exception("line %d failed", line.number)
+            return LineReply.of_error(ErrorReport(500, "Treadle failed on this line; its log has the cause"))
 
 
 class RemoteDaemon:
@@ -86,19 +93,37 @@ class PatientSender:
     def __init__(self, target: BatchTarget) -> None:
         self._target = target
         self._put_off_since: float | None = None  # None if the last reply to any line was its own
+        self._sent_at: dict[int, float] = {}  # of the lines that await a reply, by their numbers
 
     async def send(self, line: BatchLine) -> LineReply:
         """Raises `TreadleError` if the run cannot go on."""
-        while (reply := await self._target.send(line)).status in (*_BUSY_STATUSES, *_FATAL_STATUSES):
+        while _is_not_its_own(reply := await self._send_once(line)):
             assert reply.error
             if reply.status in _FATAL_STATUSES:
                 raise TreadleError(f"line {line.number} got the status {reply.status}: {reply.error['message']}")
-            self._put_off_since = self._put_off_since or monotonic()
-            if monotonic() - self._put_off_since >= PATIENCE_SECONDS:
+            now = monotonic()
+            is_answering = any(now - sent_at > RETRY_SECONDS for sent_at in self._sent_at.values())
+            self._put_off_since = now if is_answering else self._put_off_since or now
+            if now - self._put_off_since >= PATIENCE_SECONDS:
                 raise TreadleError(f"no line has been answered for {PATIENCE_SECONDS} s: {reply.error['message']}")
             await asyncio.sleep(RETRY_SECONDS)
         self._put_off_since = None
         return reply
+
+    async def _send_once(self, line: BatchLine) -> LineReply:
+        self._sent_at[line.number] = monotonic()
+        try:
+            return await self._target.send(line)
+        finally:
+            del self._sent_at[line.number]
+
+
+def _is_not_its_own(reply: LineReply) -> bool:
+    """Whether a reply says nothing of its line. That its model cannot be loaded does, since other models can."""
+    if reply.status not in (*_BUSY_STATUSES, *_FATAL_STATUSES):
+        return False
+    assert reply.error
+    return CANNOT_BE_LOADED not in reply.error["message"]
 
 
 @asynccontextmanager

@@ -84,8 +84,12 @@ def with_images(
     if not chat.images:
         return chat, encoder, None
     images = PromptImages("messages", chat.images, model)
-    messages = tuple(replace(message, content=images.as_template_has_it(message.content)) for message in chat.messages)
-    return replace(chat, messages=messages), partial(images.encode, encoder), images
+    return spaced_for(images, chat), partial(images.encode, encoder), images
+
+
+def spaced_for(images: PromptImages, chat: ChatPrompt) -> ChatPrompt:
+    messages = tuple(replace(message, content=images.fit_spacing(message.content)) for message in chat.messages)
+    return replace(chat, messages=messages)
 
 
 def template_of(model: ServedModel, chat: ChatInput) -> ChatTemplate:

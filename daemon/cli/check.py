@@ -42,10 +42,18 @@ def _check_daemon(settings: ServeSettings) -> None:
         settings.access.exposure(resolve(settings.host), settings.needs_key)
     with checked_step():
         if settings.usage_file:
-            read_usage(Path(settings.usage_file), ("day",), since="9999")
+            _check_usage_file(Path(settings.usage_file))
     with checked_step():
         if settings.traces_endpoint:
             CallTracer.sending_to(settings.traces_endpoint).close()
+
+
+def _check_usage_file(path: Path) -> None:
+    read_usage(path, ("day",), since="9999")
+    path = path.absolute()
+    folder = next(folder for folder in path.parents if os.path.lexists(folder))  # SQLite makes its journal there.
+    if not all(os.access(part, os.W_OK) for part in (folder, path) if os.path.lexists(part)) or not folder.is_dir():
+        raise TreadleError(f"the usage file {path} cannot be written: give --usage-file, or --no-usage")
 
 
 def _check_model(definition: ModelDefinition, ram_bytes: int | None) -> None:

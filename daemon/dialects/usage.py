@@ -5,6 +5,7 @@ from time import perf_counter
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.model import RequestFields
 from treadle.daemon.fields.types import Flag
+from treadle.daemon.generation.caller import cached_prompt_tokens
 from treadle.daemon.generation.request_group import Answer
 from treadle.workers.protocol.events import GenerationEvent, PromptProgress
 from treadle.workers.protocol.requests import EngineRequest
@@ -23,20 +24,15 @@ class ProgressFields(RequestFields):
 
 
 def usage(answers: list[Answer]) -> Json:
-    """OpenAI's `usage`. A prompt counts once for all its choices, and what any of them computed was not cached."""
-    prompt_tokens = 0
-    cached_by_prompt: list[int] = []
-    for answer in answers:
-        if answer.request.choice == 0:
-            prompt_tokens += len(answer.request.prompt)
-            cached_by_prompt.append(answer.finish.cached_tokens)
-        cached_by_prompt[-1] = min(cached_by_prompt[-1], answer.finish.cached_tokens)
+    """OpenAI's `usage`. A prompt counts once for all its choices."""
+    prompt_tokens = sum(len(answer.request.prompt) for answer in answers if answer.request.choice == 0)
+    cached_tokens = cached_prompt_tokens((answer.request, answer.finish) for answer in answers)
     completion_tokens = sum(len(answer.event.tokens) for answer in answers)
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": sum(cached_by_prompt)},
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
     }
 
 

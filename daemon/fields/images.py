@@ -4,6 +4,7 @@ import binascii
 import secrets
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
+from urllib.parse import unquote
 
 from pydantic import PlainValidator
 
@@ -34,12 +35,13 @@ def read_image(value: Any) -> AttachedImage:
     """A `data:` URL, or bare base64. Its media type is passed over, since the bytes say what they are."""
     if not isinstance(value, str):
         raise ValueError("must give an image as a string: a data: URL, or base64")
+    value = value.lstrip()
     opening = value[:256]
     if opening.lower().startswith("data:"):
         media_type, comma, _ = opening.partition(",")
         if not (comma and media_type.lower().endswith(";base64")):
             raise ValueError("has a data: URL that is not in base64")
-        value = value[len(media_type) + 1 :]
+        value = unquote(value[len(media_type) + 1 :])
     elif ":" in opening or "." in opening:
         raise ValueError(_ADDRESS_COMPLAINT)
     try:

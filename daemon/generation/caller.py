@@ -1,11 +1,13 @@
 """The client of one HTTP call, and the figures of that call for the request log."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.tenants.tenant import Tenant
 from treadle.daemon.usage.database import UsageCounts
 from treadle.workers.protocol.events import Finish
+from treadle.workers.protocol.requests import EngineRequest
 
 MAX_USER_CHARACTERS = 128
 
@@ -35,11 +37,11 @@ class Caller:
     def usage(self) -> UsageCounts:
         """The tokens so far, as replies count them: several answers to one prompt count it once."""
         prompts = [routed for routed in self.requests if routed.request.choice == 0]
-        finishes = filter(None, (self.finishes.get(routed.request.id) for routed in prompts))
+        finishes = ((routed.request, self.finishes.get(routed.request.id)) for routed in self.requests)
         return UsageCounts(
             calls=1,
             prompt_tokens=sum(map(_reached_prompt_tokens, prompts)),
-            cached_tokens=sum(finish.cached_tokens for finish in finishes),
+            cached_tokens=cached_prompt_tokens((request, finish) for request, finish in finishes if finish),
             generated_tokens=sum(len(routed.tokens) for routed in self.requests),
         )
 
@@ -53,6 +55,16 @@ class Caller:
     def cache_scope(self) -> str:
         """Which calls may share what the daemon remembers of this one. It divides them as the prefix cache does."""
         return f"{self.tenant.name}\n{self.forwarding_digest}\n"
+
+
+def cached_prompt_tokens(finishes: Iterable[tuple[EngineRequest, Finish]]) -> int:
+    """Of a call's requests, in order. What any of a prompt's choices computed was not cached."""
+    by_prompt: list[int] = []
+    for request, finish in finishes:
+        if request.choice == 0 or not by_prompt:
+            by_prompt.append(finish.cached_tokens)
+        by_prompt[-1] = min(by_prompt[-1], finish.cached_tokens)
+    return sum(by_prompt)
 
 
 def _reached_prompt_tokens(routed: RoutedRequest) -> int:

@@ -13,31 +13,36 @@ from contextlib import suppress
 
 from aiohttp import web
 
+from treadle.daemon.http.listener import listen
+
 QUIET_SECONDS = 1.0  # A client that has just had a reply may be sending its next call on the same connection.
 
 _SO_ATTACH_REUSEPORT_CBPF = 51  # Linux's
 _BPF_RETURN = 0x06
-
-
-def take_new_connections(listener: socket.socket) -> None:
-    """Have the kernel choose the second of a port's listeners, or the only one. Call it just after `listen`.
-
-    Otherwise the kernel shares connections out, and resets those that reach the old listener just as it closes.
-    """
-    program = ctypes.create_string_buffer(struct.pack("HBBI", _BPF_RETURN, 0, 0, 1))
-    with suppress(OSError):  # A kernel that cannot do this still hands over, with that small risk.
-        listener.setsockopt(
-            socket.SOL_SOCKET, _SO_ATTACH_REUSEPORT_CBPF, struct.pack("HP", 1, ctypes.addressof(program))
-        )
+_SECOND_LISTENER = 1  # its index, in the order in which they began to listen
 
 
 class Handover:
-    """An old daemon's side. Once it has begun, each reply tells its client to make a new connection for the next."""
+    """Both ends of one daemon's hold on a shared port."""
 
-    def __init__(self, app: web.Application) -> None:
-        self.has_begun = asyncio.Event()
-        app.on_response_prepare.append(self._ask_to_reconnect)
+    def __init__(self, app: web.Application, listener: socket.socket) -> None:
+        self.has_taken_over = asyncio.Event()
+        self.has_begun = asyncio.Event()  # handing on. Each reply then tells its client to connect again
+        self._listener = listener
         self._last_busy_at = 0.0
+        app.on_response_prepare.append(self._ask_to_reconnect)
+
+    def take_over(self) -> None:
+        """Listen, and have the kernel choose the second of the port's listeners, or the only one.
+
+        Otherwise the kernel shares connections out, and resets those that reach the old listener just as it closes.
+        """
+        listen(self._listener)
+        program = ctypes.create_string_buffer(struct.pack("HBBI", _BPF_RETURN, 0, 0, _SECOND_LISTENER))
+        length_and_address = struct.pack("HP", 1, ctypes.addressof(program))
+        with suppress(OSError):  # A kernel that cannot do this still hands over, with that small risk.
+            self._listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_REUSEPORT_CBPF, length_and_address)
+        self.has_taken_over.set()
 
     def is_over(self, is_busy: bool, has_connections: bool) -> bool:
         """Whether no client is likely to call again. Ask it often."""

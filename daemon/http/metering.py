@@ -1,4 +1,4 @@
-"""The middleware that holds a key to its quota, finds who the user is, and counts a call's tokens when it ends."""
+"""The middleware that finds who the user is, and counts a call's tokens when it ends."""
 
 from collections.abc import Sequence
 
@@ -17,11 +17,9 @@ def add_metering(app: web.Application, book: UsageBook, user_headers: Sequence[s
     @web.middleware
     async def meter(request: web.Request, handler: Handler) -> web.StreamResponse:
         context = request[CONTEXT]
-        caller, route = context.caller, context.route
+        caller = context.caller
         for name in user_headers:
             caller.name_user(request.headers.get(name))
-        if route and route.method == "POST" and route.access == "key" and not route.follows_generation:
-            book.check_quota(caller.tenant)
         try:
             return await handler(request)
         finally:

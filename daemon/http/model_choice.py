@@ -15,6 +15,7 @@ from treadle.daemon.fields.json_body import decode_body
 from treadle.daemon.generation.engine_client import EngineClient
 from treadle.daemon.http.body import read_body
 from treadle.daemon.http.errors import NotFoundError
+from treadle.daemon.http.metering import USAGE
 from treadle.daemon.http.request_context import CONTEXT, registry_of, run_job
 from treadle.daemon.http.routes import ModelUse
 from treadle.daemon.registry.instance import ModelInstance
@@ -84,6 +85,7 @@ async def using(request: web.Request, model: RegisteredModel) -> AsyncIterator[M
     context = request[CONTEXT]
     if not registry_of(request).settings.loads_on_demand and model.status in ("unloaded", "downloading"):
         raise FieldError("model", "is not loaded, and --no-models-autoload leaves that to an admin: see /models/load")
+    request.app[USAGE].check_quota(context.caller.tenant)
     with context.server.model_calls.tracking(context.caller, model) as call:
         with context.account.preparing_call():
             instance = call.instance = await model.acquire()

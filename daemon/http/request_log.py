@@ -121,18 +121,21 @@ def _level(route: Route | None, status: int) -> int:
 
 def _generation_fields(caller: Caller, started_at: float) -> dict[str, Any]:
     requests = caller.requests
-    waits = [routed.queued_seconds for routed in requests if routed.queued_seconds is not None]
+    now = time.monotonic()
+    waits = (
+        now - routed.submitted_at if routed.queued_seconds is None else routed.queued_seconds for routed in requests
+    )
     page_wait_seconds = max(routed.page_wait_seconds for routed in requests)
     workers = dict.fromkeys(str(stay.worker_id) for routed in requests for stay in routed.stays)
     return {
         "requests": len(requests),
         "worker": ",".join(workers) or None,
         "finish_reason": ",".join(caller.finish_reasons),
-        "prompt_tokens": sum(len(routed.request.prompt) for routed in requests),
-        "cached_tokens": sum(finish.cached_tokens for finish in caller.finishes.values()),
+        "prompt_tokens": sum(len(routed.request.prompt) for routed in requests if routed.request.choice == 0),
+        "cached_tokens": caller.usage.cached_tokens,
         "generated_tokens": sum(len(routed.tokens) for routed in requests),
         "prepare_seconds": round(requests[0].submitted_at - started_at, 4),
-        "queue_seconds": round(max(waits), 4) if waits else None,
+        "queue_seconds": round(max(waits), 4),
         "page_wait_seconds": round(page_wait_seconds, 4),
         "first_token_seconds": None if caller.first_token_at is None else round(caller.first_token_at - started_at, 4),
         "longest_pause_seconds": round(caller.longest_pause_seconds, 4),

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from io import BytesIO
 from typing import NamedTuple
 
+import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from treadle.workers.protocol.errors import InputError
@@ -85,7 +86,9 @@ def _orientation(image: Image.Image) -> int:
 
 def _in_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16"):  # `convert` would cut these greys off at 255.
-        image = image.convert("I").point(lambda value: value / 257).convert("L")
+        greys = np.asarray(image)
+        is_clear = greys == image.info.get("transparency", -1)
+        image = Image.fromarray(np.where(is_clear, np.uint8(255), (greys // 257).astype(np.uint8)))
     if image.has_transparency_data:
         with_alpha = image if image.mode == "RGBA" else image.convert("RGBA")
         white = Image.new("RGB", image.size, "white")

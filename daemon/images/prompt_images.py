@@ -5,6 +5,7 @@ So a prompt that does not fit the context is refused before any image is decoded
 
 import hashlib
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -21,13 +22,16 @@ from treadle.daemon.system.thread_pools import checkpoint
 from treadle.workers.protocol.images import ImageSpan
 
 MAX_PIXEL_BYTES = 256 << 20  # of all of one call's images, once they are resized
+LARGE_IMAGE_PIXELS = 1 << 24
 # The text of the token that stands in a prompt for each of an image's. Its own embedding is never used.
 _PLACEHOLDERS = ("<image_soft_token>", "<|image|>", "<|image_pad|>", "<image>")
+_decoding_large = threading.Lock()
 
 
 class _LaidOutImage(NamedTuple):
     number: int  # from 1, in the call's order
     data: bytes
+    source_pixels: int
     layout: ImageLayout
 
 
@@ -57,15 +61,20 @@ class PromptImages:
         self._images: dict[str, _LaidOutImage] = {}  # by marker
         for number, image in enumerate(images, 1):
             with self._naming(number):
-                self._images[image.marker] = _LaidOutImage(number, image.data, lay_out(read_size(image.data), vision))
+                size = read_size(image.data)
+                layout = lay_out(size, vision)
+            self._images[image.marker] = _LaidOutImage(number, image.data, size.width * size.height, layout)
         self._markers = re.compile(f"({'|'.join(self._images)})")
         spellings = (tokenizer.encode(text, add_special=False, parse_special=True) for text in _PLACEHOLDERS)
         self._placeholder = next((tokens[0] for tokens in spellings if len(tokens) == 1), 0)
         self._opening_markers: set[str] = set()
         self._placed: list[_PlacedTile] = []  # in the prompt that was last encoded
 
-    def as_template_has_it(self, content: str) -> str:
-        """A message's content, spaced as the model's template would space its parts if it were given them apart."""
+    def fit_spacing(self, content: str) -> str:
+        """A message's content, spaced as the model's template would space its parts if it were given them apart.
+
+        The space before a message is the template's own, so an image that must not have it is noted for later.
+        """
         pieces = self._markers.split(content)  # Texts are at the even indices.
         if len(pieces) == 1:
             return content
@@ -73,6 +82,12 @@ class PromptImages:
         if layout.follows_colon and not pieces[0]:
             self._opening_markers.add(pieces[1])
         return "".join(piece.strip() for piece in pieces) if layout.trims_text else content
+
+    def without_opening_spaces(self, text: str) -> str:
+        """Some of the rendered prompt, without the spaces that `fit_spacing` has noted."""
+        for marker in self._opening_markers:
+            text = text.replace(f": {marker}", f":{marker}")
+        return text
 
     def encode(self, encode_text: PartsEncoder, parts: Sequence[str]) -> list[int]:
         """With `encode_text` bound, it is a `PartsEncoder` that gives each marker its image's tokens."""
@@ -86,8 +101,6 @@ class PromptImages:
             pending[:] = [""]
 
         def add_image(marker: str) -> None:
-            if marker in self._opening_markers and pending[-1].endswith(": "):
-                pending[-1] = pending[-1][:-1]
             tile_number = 0
             for part in self._images[marker].layout.parts:
                 if isinstance(part, str):
@@ -104,7 +117,7 @@ class PromptImages:
             if index % 2:
                 pending += [part, ""]
                 continue
-            for piece_index, piece in enumerate(self._markers.split(part)):
+            for piece_index, piece in enumerate(self._markers.split(self.without_opening_spaces(part))):
                 if piece_index % 2:
                     add_image(piece)
                 else:
@@ -132,14 +145,29 @@ class PromptImages:
         try:
             yield
         except ImageError as error:
-            raise FieldError(self._field, f"cannot be used: image {number} {error}") from None
+            raise FieldError(self._field, f"cannot be used, since image {number} {error}") from None
 
 
 def _make_tiles(image: _LaidOutImage) -> list[Tile]:
     tiles = []
-    for tile in image.layout.cut(decode(image.data)):
-        pixels = tile.tobytes()
-        digest = hashlib.sha256(repr(tile.size).encode())
-        digest.update(pixels)
-        tiles.append(Tile(digest.digest(), pixels))
+    with _turn_to_decode(image.source_pixels):
+        for tile in image.layout.cut(decode(image.data)):
+            pixels = tile.tobytes()
+            digest = hashlib.sha256(repr(tile.size).encode())
+            digest.update(pixels)
+            tiles.append(Tile(digest.digest(), pixels))
     return tiles
+
+
+@contextmanager
+def _turn_to_decode(pixels: int) -> Iterator[None]:
+    """Large images are decoded one at a time, since a small file can take half a gigabyte meanwhile."""
+    if pixels <= LARGE_IMAGE_PIXELS:
+        yield
+        return
+    while not _decoding_large.acquire(timeout=0.05):
+        checkpoint()
+    try:
+        yield
+    finally:
+        _decoding_large.release()

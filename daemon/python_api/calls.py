@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageOps
 from pydantic import BaseModel
 
 from treadle.daemon.fields.errors import FieldError
@@ -28,6 +29,8 @@ from treadle.daemon.python_api.results import (
 from treadle.workers.protocol.errors import InputError
 
 T = TypeVar("T")
+
+_PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 
 Prompt = str | Sequence[int]  # a text, or token ids
 Conversation = Sequence[Mapping[str, Any]]  # messages, as OpenAI's API has them
@@ -108,7 +111,7 @@ def streamed_body(calls: RouteCalls[list[Generation]]) -> Json:
 
 def encode_body(body: Json) -> bytes:
     """The body as a client would send it, so that it passes through the same checks."""
-    return json.dumps(body, default=_as_json).encode()
+    return json.dumps(_with_images_encoded(body), default=_as_json).encode()
 
 
 def _generation_calls(
@@ -148,18 +151,37 @@ def _check_names(path: str, fields: Json, reserved: Sequence[str]) -> None:
         raise FieldError(name, "is not a keyword of this method" + (f". Did you mean {matches[0]}?" if matches else ""))
 
 
+def _with_images_encoded(body: Json) -> Json:
+    """The body with base64 for each `Path`, bytes or Pillow image among its messages' `images`."""
+
+    def encoded(message: Any) -> Any:
+        images = message.get("images") if isinstance(message, Mapping) else None
+        return {**message, "images": list(map(_encode_image, images))} if isinstance(images, list | tuple) else message
+
+    messages = body.get("messages")
+    return body | {"messages": list(map(encoded, messages))} if isinstance(messages, list | tuple) else body
+
+
+def _encode_image(image: Any) -> Any:
+    if isinstance(image, os.PathLike):
+        image = Path(image).read_bytes()
+    elif isinstance(image, Image.Image):
+        file = io.BytesIO()
+        try:
+            upright = ImageOps.exif_transpose(image)
+            in_png_mode = upright if upright.mode in _PNG_MODES else upright.convert("RGBA")
+            in_png_mode.save(file, "PNG", compress_level=1)
+        except (OSError, ValueError) as error:
+            raise FieldError("images", f"has an image that cannot be read: {error}") from None
+        image = file.getvalue()
+    return base64.b64encode(image).decode() if isinstance(image, bytes) else image
+
+
 def _as_json(value: Any) -> Any:
-    """The JSON for a value that has none of its own. A `Path`, bytes or a Pillow image is an image."""
+    """The JSON for a value that has none of its own."""
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    if isinstance(value, os.PathLike):
-        return _as_json(Path(value).read_bytes())
-    if hasattr(value, "getbands"):  # as every Pillow image has, so that Pillow need not be imported
-        file = io.BytesIO()
-        (value.convert("RGB") if value.mode in ("CMYK", "YCbCr") else value).save(file, "PNG", compress_level=1)
-        return _as_json(file.getvalue())
-    raise InputError(f"a request cannot hold a value of the type {type(value).__name__}")
+    hint = ". An image goes in a message's `images`" if isinstance(value, bytes | os.PathLike | Image.Image) else ""
+    raise InputError(f"a request cannot hold a value of the type {type(value).__name__} there{hint}")

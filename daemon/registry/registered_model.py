@@ -27,6 +27,7 @@ RETRY_LOAD_SECONDS = 5.0  # After a failed load, calls are refused for this long
 RETRY_UNASKED_SECONDS = 60.0  # for files that could not be fetched, and for a model that is to stay loaded
 MAX_KILLED_LOADS = 3  # A load whose worker dies without a word is begun again this often.
 VOCABULARY_SECONDS = 60.0  # how long the vocabulary of a model that is not loaded is kept after its last use
+CANNOT_BE_LOADED = "cannot be loaded"  # A batch tells by these words that waiting will not help.
 
 ModelStatus = Literal["downloading", "unloaded", "sleeping", "loading", "loaded"]  # llama-server's words
 
@@ -225,7 +226,7 @@ class RegisteredModel:
         return None if may_try_again else self._unavailable(failure)
 
     def _unavailable(self, failure: LoadFailure) -> UnavailableError:
-        return UnavailableError(f"the model {self.name} cannot be loaded: {failure.cause}")
+        return UnavailableError(f"the model {self.name} {CANNOT_BE_LOADED}: {failure.cause}")
 
     # The steps.
 

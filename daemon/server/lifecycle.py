@@ -14,7 +14,7 @@ from treadle.daemon.cluster.choice import choose_cluster
 from treadle.daemon.generation.traces import CallTracer
 from treadle.daemon.http.app import HttpServer
 from treadle.daemon.http.connections import ConnectionAcceptor, connection_cap
-from treadle.daemon.http.handover import Handover, take_new_connections
+from treadle.daemon.http.handover import Handover
 from treadle.daemon.http.listener import bind, listen, resolve, url_of
 from treadle.daemon.http.metering import add_metering
 from treadle.daemon.http.request_context import ServerState
@@ -51,7 +51,10 @@ async def run_daemon(settings: ServeSettings, catalogue: Catalogue, display: Pro
     address = resolve(settings.host)
     exposure = settings.access.exposure(address, needs_key=not keyring.admits_anonymous)
     tracer = CallTracer.sending_to(settings.traces_endpoint) if settings.traces_endpoint else None
-    usage = UsageBook(Path(settings.usage_file) if settings.usage_file else None)
+    usage = UsageBook(
+        Path(settings.usage_file) if settings.usage_file else None,
+        lambda: any(tenant.policy.has_quota for tenant in keyring.tenants),
+    )
     with bind(address, settings.port, settings.reuses_port) as listener:
         if not settings.reuses_port:
             listen(listener)
@@ -64,14 +67,14 @@ async def run_daemon(settings: ServeSettings, catalogue: Catalogue, display: Pro
         add_metering(server.app, usage, settings.user_headers)
         if tracer:
             server.app[TRACER] = tracer
-        handover = Handover(server.app) if settings.reuses_port else None
+        handover = Handover(server.app, listener) if settings.reuses_port else None
         runner = web.AppRunner(server.app, handler_cancellation=True, shutdown_timeout=SHUTDOWN_GRACE_SECONDS)
 
         async def start_and_serve(cleanup: AsyncExitStack) -> None:
             cluster = await choose_cluster(settings, [definition.settings for definition in catalogue.definitions])
             cleanup.push_async_callback(cluster.stop)
             await usage.save()  # which reads what the quotas have used
-            cleanup.push_async_callback(usage.save)
+            cleanup.push_async_callback(usage.close)
             if tracer:
                 cleanup.push_async_callback(run_in_thread, "traces", tracer.close)
             await runner.setup()
@@ -85,11 +88,11 @@ async def run_daemon(settings: ServeSettings, catalogue: Catalogue, display: Pro
             cleanup.push_async_callback(state.registry.shut_down)
             await _run_until_first_ends(
                 acceptor.close_overdue(),
-                _take_over(listener, acceptor, state.registry, handover) if handover else acceptor.accept(listener),
+                _accept_until_handover(listener, acceptor, handover) if handover else acceptor.accept(listener),
                 usage.keep_saving(),
                 state.registry.run_cluster(),
                 state.registry.tick_forever(),
-                _announce_and_look_after(state.registry, display, url),
+                _announce_and_look_after(state.registry, display, url, handover),
                 *([follow_catalogue(state.registry)] if settings.has_catalogue else []),
             )
 
@@ -103,15 +106,8 @@ async def run_daemon(settings: ServeSettings, catalogue: Catalogue, display: Pro
             )
 
 
-async def _take_over(
-    listener: socket.socket, acceptor: ConnectionAcceptor, registry: ModelRegistry, handover: Handover
-) -> None:
-    """Accept connections from when every model is ready until the daemon hands the port on."""
-    await registry.wait_until(lambda: registry.has_started)
-    if failure := next((model.failure for model in registry.models if model.failure), None):
-        raise TreadleError(f"the port is not taken over, since {failure.version.names[0]} failed: {failure.cause}")
-    listen(listener)
-    take_new_connections(listener)
+async def _accept_until_handover(listener: socket.socket, acceptor: ConnectionAcceptor, handover: Handover) -> None:
+    await handover.has_taken_over.wait()
     await _run_until_first_ends(acceptor.accept(listener), handover.has_begun.wait())
     acceptor.accept_last(listener)
     listener.close()
@@ -155,10 +151,16 @@ def _has_unsent_bytes(runner: web.AppRunner) -> bool:
     return any(connection.transport and connection.transport.get_write_buffer_size() for connection in connections)
 
 
-async def _announce_and_look_after(registry: ModelRegistry, display: ProgressDisplay, url: str) -> None:
+async def _announce_and_look_after(
+    registry: ModelRegistry, display: ProgressDisplay, url: str, handover: Handover | None
+) -> None:
     """Say that the daemon serves, once its first models have loaded. It runs until it is cancelled."""
     await registry.wait_for_first_models()
     gc.freeze()  # a full collection would walk every module, and every stream would feel it
+    if handover:  # Whoever hears that this daemon is ready will stop the old one.
+        if failure := next((model.failure for model in registry.models if model.failure), None):
+            raise TreadleError(f"the port is not taken over, since {failure.version.names[0]} failed: {failure.cause}")
+        handover.take_over()
     display.announce_ready(registry, url)
     notify_ready()
     await trim_heap_periodically()

@@ -6,10 +6,12 @@ import secrets
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import tomlkit
+from tomlkit.items import Table
 
 from treadle.daemon.system.text_files import read_text
 from treadle.daemon.tenants.key_file import FORMAT_VERSION, KeyDigest, is_toml_form, parse_keys
@@ -30,12 +32,25 @@ def add_key(path: Path, name: str, fields: Mapping[str, Any]) -> str:
     return key
 
 
-def revoke_key(path: Path, name: str) -> None:
-    """Remove a tenant, with all its keys."""
+def revoke_key(path: Path, name: str) -> int:
+    """Remove a tenant, with all its keys. Returns how many tenants are left."""
     with _editing(path) as document:
         if name not in document.get("keys", {}):
             raise InputError(f"{path} has no key named {name}: `treadle keys list` shows the names")
-        del _tenants_of(document)[name]
+        _remove_keeping_comments(document, name)
+        return len(_tenants_of(document))
+
+
+def _remove_keeping_comments(document: tomlkit.TOMLDocument, name: str) -> None:
+    """To tomlkit, the comments above a table's heading are the end of the table before it."""
+    tenants = _tenants_of(document)
+    names = list(tenants)
+    lines = tenants[name].as_string().splitlines() if isinstance(tenants[name], Table) else []
+    comments = list(takewhile(lambda line: line.lstrip().startswith("#"), reversed(lines)))
+    del tenants[name]
+    following = names[names.index(name) + 1 :]
+    if following and isinstance(table := tenants[following[0]], Table):
+        table.trivia.indent = "".join(f"{line}\n" for line in reversed(comments)) + table.trivia.indent
 
 
 def _tenants_of(document: tomlkit.TOMLDocument) -> Any:
@@ -69,7 +84,7 @@ def _as_document(text: str, path: Path) -> tomlkit.TOMLDocument:
     comments = [line.strip() for line in text.split("\n") if line.lstrip().startswith("#")]
     document = tomlkit.parse("\n".join([*comments, f"version = {FORMAT_VERSION}\n"]))
     for number, key in enumerate(keys, 1):
-        _tenants_of(document)[f"key-{number}"] = {"key": key}
+        _tenants_of(document)[f"key-{number}"] = {"key-sha256": KeyDigest.of(key).hex}
     return document
 
 

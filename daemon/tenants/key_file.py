@@ -85,6 +85,10 @@ class KeyPolicy:
     expires_at: datetime | None = None
 
     @property
+    def has_quota(self) -> bool:
+        return bool(self.tokens_per_day or self.tokens_per_month)
+
+    @property
     def has_expired(self) -> bool:
         return self.expires_at is not None and self.expires_at <= datetime.now(UTC)
 

@@ -12,15 +12,15 @@ from treadle.daemon.accounting.account import RateLimitError
 from treadle.daemon.system.threads import run_in_thread
 from treadle.daemon.tenants.tenant import Tenant
 from treadle.daemon.usage.database import UsageCounts, UsageGroup, add_usage, read_usage
-from treadle.workers.protocol.errors import TreadleError
 
 log = logging.getLogger(__name__)
 
 SAVE_SECONDS = 2.0  # A kill loses at most this much, and the calls that had not ended.
 # Clients choose their users' names, and any address can be a tenant, so a day's rows need a bound.
-MAX_USERS_A_DAY = 10_000  # for each tenant
-MAX_GROUPS_A_DAY = 100_000
+MAX_ROWS_PER_KEY_A_DAY = 10_000
+MAX_ROWS_A_DAY = 100_000
 OTHERS = "(others)"
+_BY_KEY = ("day", "key")
 
 _SpentTokens = Counter[tuple[str, str]]  # by the tenant's name and a period: a day, or a month as 2030-01
 
@@ -28,8 +28,14 @@ _SpentTokens = Counter[tuple[str, str]]  # by the tenant's name and a period: a 
 class UsageBook:
     """The daemon's usage. It is used on the event loop, and no call ever waits for its file or fails because of it."""
 
-    def __init__(self, path: Path | None, clock: Callable[[], datetime] = lambda: datetime.now(UTC)) -> None:
-        """With no `path`, quotas count from the daemon's start."""
+    def __init__(
+        self,
+        path: Path | None,
+        has_quotas: Callable[[], bool] = lambda: True,
+        clock: Callable[[], datetime] = lambda: datetime.now(UTC),
+    ) -> None:
+        """With no `path`, quotas count from the daemon's start. `has_quotas` says whether any key has one now."""
+        self._has_quotas = has_quotas
         self.path = path
         self._clock = clock
         self._unsaved: dict[UsageGroup, UsageCounts] = {}
@@ -39,7 +45,7 @@ class UsageBook:
 
         self._day = ""
         self._groups_today: set[UsageGroup] = set()
-        self._users_today: Counter[str] = Counter()  # rows, by the tenant's name
+        self._rows_by_key: Counter[str] = Counter()  # today's
 
     def record(self, tenant: Tenant, user: str, model: str, counts: UsageCounts) -> None:
         group = self._bounded(UsageGroup(f"{self._clock():%Y-%m-%d}", tenant.name, user, model), tenant.is_address)
@@ -51,7 +57,7 @@ class UsageBook:
     def check_quota(self, tenant: Tenant) -> None:
         """Raise `RateLimitError` if the tenant has used up its day's or its month's tokens."""
         policy = tenant.policy
-        if not (policy.tokens_per_day or policy.tokens_per_month):
+        if not policy.has_quota:
             return
         now = self._clock()
         today = now.replace(hour=0, minute=0, second=0, microsecond=0)
@@ -67,46 +73,52 @@ class UsageBook:
     async def keep_saving(self) -> NoReturn:
         while True:
             await asyncio.sleep(SAVE_SECONDS)
-            if self._unsaved:
-                await asyncio.shield(self.save())
+            if self._unsaved or self._has_quotas():
+                await self.save()
 
     async def save(self) -> None:
-        """Write what is unsaved, and read this month's sums, which other daemons may have added to."""
-        path = self.path
-        if path is None:
-            return
+        """Write what is unsaved. For quotas, also read this month's sums, which other daemons may have added to."""
+        if self.path:
+            await asyncio.shield(self._save(self.path))  # A caller that leaves must not take the counts with it.
+
+    async def close(self) -> None:
+        await self.save()
+        if self._unsaved:
+            calls = sum(counts.calls for counts in self._unsaved.values())
+            log.warning("WARNING: the usage of %d calls is lost: %s", calls, self._error)
+
+    async def _save(self, path: Path) -> None:
         async with self._saving:
             saving, self._unsaved = self._unsaved, {}
             try:
                 if saving:
                     await run_in_thread("usage", lambda: add_usage(path, saving))
                     saving = {}
-                month = f"{self._clock():%Y-%m}"
-                saved = await run_in_thread("usage", lambda: read_usage(path, ("day", "key"), since=month))
-            except TreadleError as error:
+                if self._has_quotas():
+                    month = f"{self._clock():%Y-%m}"
+                    self._spent = _spent_in(await run_in_thread("usage", lambda: read_usage(path, _BY_KEY, month)))
+                    for group, counts in self._unsaved.items():
+                        self._spent.update(_spent_in({(group.day, group.key): counts}))
+                self._error = ""
+            except Exception as error:  # Whatever goes wrong, it may cost only usage.
                 for group, counts in saving.items():
                     self._unsaved[group] = self._unsaved.get(group, UsageCounts()).plus(counts)
                 if str(error) != self._error:
                     log.warning("WARNING: usage is kept only in memory for now: %s", error)
                 self._error = str(error)
-                return
-            self._error = ""
-            self._spent = _spent_in(saved)
-            for group, counts in self._unsaved.items():
-                self._spent.update(_spent_in({(group.day, group.key): counts}))
 
     def _bounded(self, group: UsageGroup, is_address: bool) -> UsageGroup:
         """The group, or one for all the users or addresses that today has no more rows for."""
         if group.day != self._day:
-            self._day, self._groups_today, self._users_today = group.day, set(), Counter()
+            self._day, self._groups_today, self._rows_by_key = group.day, set(), Counter()
         if group in self._groups_today:
             return group
-        if len(self._groups_today) >= MAX_GROUPS_A_DAY:
+        if len(self._groups_today) >= MAX_ROWS_A_DAY:
             return group._replace(key=OTHERS if is_address else group.key, user=OTHERS)
-        if self._users_today[group.key] >= MAX_USERS_A_DAY:
+        if self._rows_by_key[group.key] >= MAX_ROWS_PER_KEY_A_DAY:
             return group._replace(user=OTHERS)
         self._groups_today.add(group)
-        self._users_today[group.key] += 1
+        self._rows_by_key[group.key] += 1
         return group
 
 

@@ -24,7 +24,7 @@ def install():
     watchdog.MIN_HANG_SECONDS = 1
     forward = Transformer.forward
 
-    def poisoned(model):
+    def poisoned(model, *arguments):
         rows = model.batch.rows.count
         second_tokens = model.batch.tokens[:rows][model.batch.positions[:rows] == 1]
         if POISONS["crash"] in second_tokens:
@@ -33,7 +33,7 @@ def install():
             raise TreadleError("a kernel failed")
         if POISONS["hang"] in second_tokens:
             time.sleep(999)
-        forward(model)
+        forward(model, *arguments)
 
     Transformer.forward = poisoned
     send = Worker.send

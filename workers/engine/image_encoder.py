@@ -36,15 +36,15 @@ class ImageEncoder:
         self._busy_budget = token_cost * sizes.busy_tokens // 2
         self._idle_budget = token_cost * sizes.batch_tokens
         self._job: _Job | None = None
-        self._turns = count()
-        self._last_turns: dict[Slot, int] = {}  # when each running slot last had the tower
+        self._turns = count(1)
+        self._last_turns: dict[Slot, int] = {}  # when each running slot last had the tower, or else arrived
         self._cache: OrderedDict[tuple[bytes, bytes], Floats] = OrderedDict()  # least recently used first
         self._cache_bytes = 0
 
     def advance(self, running: list[Slot]) -> None:
         """Compute one step's worth of pieces, and at least one, if any running slot waits for an image."""
         with_images = [slot for slot in running if slot.sequences[0].images]
-        self._last_turns = {slot: self._last_turns.get(slot, -1) for slot in with_images}
+        self._last_turns = {slot: self._last_turns.get(slot) or next(self._turns) for slot in with_images}
         for slot in with_images:
             self._update_embeddings(slot)
         job = self._job

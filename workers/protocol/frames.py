@@ -4,15 +4,19 @@ The daemon sends `CommandFrame`s, and a worker answers with `ReportFrame`s. Each
 fields' names, and its types are checked on arrival. Both sides run the same release, so the form has no version.
 """
 
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
 
 import msgpack
 import msgspec
 
 from treadle.workers.protocol.events import GenerationEvent
+from treadle.workers.protocol.images import ImageSpan
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.status import WorkerStatus
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +28,12 @@ class Frame:
 
     @classmethod
     def unpack(cls, packed: bytes) -> Self:
-        fields = msgpack.unpackb(packed, strict_map_key=False)  # Some maps go by request id.
-        return msgspec.convert(fields, cls, builtin_types=(bytes,))
+        return _unpack(cls, packed)
+
+
+def _unpack(frame_type: type[T], packed: bytes) -> T:
+    fields = msgpack.unpackb(packed, strict_map_key=False)  # Some maps go by request id.
+    return msgspec.convert(fields, frame_type, builtin_types=(bytes,))
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +56,31 @@ class CommandFrame(Frame):
     preempt: tuple[int, ...] = ()  # request ids. Each ends here with `Finish.is_preempted`
     page_claims: tuple[PageClaim, ...] = ()
     max_threads: int | None = None  # from now on, so that it shares the cores with other models' workers
+
+    def pack(self) -> bytes:
+        """An image's pixels go only once, though each choice of a prompt has them."""
+        sent: set[bytes] = set()
+
+        def once(span: ImageSpan) -> bytes:
+            is_repeat = span.digest in sent
+            sent.add(span.digest)
+            return b"" if is_repeat else span.pixels
+
+        return Frame.pack(self._with_pixels(once))
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> Self:
+        pixels: dict[bytes, bytes] = {}
+        return _unpack(cls, packed)._with_pixels(lambda span: pixels.setdefault(span.digest, span.pixels))
+
+    def _with_pixels(self, pixels_of: Callable[[ImageSpan], bytes]) -> Self:
+        if not any(request.images for request in self.submit):
+            return self
+        submit = tuple(
+            replace(request, images=tuple(replace(span, pixels=pixels_of(span)) for span in request.images))
+            for request in self.submit
+        )
+        return replace(self, submit=submit)
 
 
 @dataclass(frozen=True, slots=True)

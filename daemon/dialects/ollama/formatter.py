@@ -13,6 +13,7 @@ from treadle.daemon.generation.request_group import Answer
 from treadle.daemon.http.responses import json_line
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.workers.protocol.events import GenerationEvent
+from treadle.workers.protocol.requests import EngineRequest
 
 _KEYS = {"content": "content", "reasoning": "thinking"}  # of a message, for each channel
 
@@ -92,7 +93,7 @@ class OllamaFormatter(ReplyFormatter):
 
     def _ending(self, answer: Answer) -> Json:
         finish = answer.finish
-        context = {"context": answer.request.prompt + answer.event.tokens} if self._returns_context else {}
+        context = {"context": _text_tokens(answer.request) + answer.event.tokens} if self._returns_context else {}
         return context | {
             "done": True,
             "done_reason": "length" if finish.reason == "length" else "stop",
@@ -108,3 +109,10 @@ class OllamaFormatter(ReplyFormatter):
 def _call_json(start: ToolCallStart, arguments: str) -> Json:
     function = {"index": start.index, "name": start.name, "arguments": arguments_object(arguments)}
     return {"id": start.id, "function": function}
+
+
+def _text_tokens(request: EngineRequest) -> tuple[int, ...]:
+    """The prompt without its images' placeholders, which a later call would read as text."""
+    starts = [0, *(span.end for span in request.images)]
+    ends = [*(span.start for span in request.images), len(request.prompt)]
+    return tuple(token for start, end in zip(starts, ends, strict=True) for token in request.prompt[start:end])

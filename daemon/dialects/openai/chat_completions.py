@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 from aiohttp import web
 from pydantic import BeforeValidator, Field
 
-from treadle.daemon.chat.prompt import ChatPrompt, chat_input, render_chat
+from treadle.daemon.chat.prompt import ChatPrompt, chat_input, render_chat, spaced_for
 from treadle.daemon.chat.tools import ToolChoice
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.dialects.endpoint import generation_route, token_count_route
@@ -16,7 +16,7 @@ from treadle.daemon.dialects.openai.messages import MessageList
 from treadle.daemon.dialects.openai.tools import ToolChoiceField, ToolList, listed_tools
 from treadle.daemon.dialects.shared_fields import SharedFields
 from treadle.daemon.fields.errors import FieldError
-from treadle.daemon.fields.images import MAX_IMAGES, MEDIA_MARKER
+from treadle.daemon.fields.images import MEDIA_MARKER
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.types import Flag, OptionalFlag, read_flag
 from treadle.daemon.fields.unsupported import UnsupportedField
@@ -24,6 +24,7 @@ from treadle.daemon.generation.builder import PreparedGeneration
 from treadle.daemon.http.body import answer_from_body
 from treadle.daemon.http.request_context import deployment_of
 from treadle.daemon.http.routes import Route
+from treadle.daemon.images.prompt_images import PromptImages
 from treadle.daemon.settings.request_defaults import ReasoningFormat
 
 
@@ -102,9 +103,10 @@ async def apply_template(request: web.Request) -> web.StreamResponse:
 
     def render(body: Json) -> Json:
         chat = _prompt_of(body)
-        text = render_chat(chat_input(chat, deployment.defaults.template_variables), deployment.model)
-        if len(chat.images) > MAX_IMAGES:
-            raise FieldError("messages", f"may hold at most {MAX_IMAGES} images")
+        images = PromptImages("messages", chat.images, deployment.model) if chat.images else None
+        spaced = spaced_for(images, chat) if images else chat
+        text = render_chat(chat_input(spaced, deployment.defaults.template_variables), deployment.model)
+        text = images.without_opening_spaces(text) if images else text
         for image in chat.images:
             text = text.replace(image.marker, MEDIA_MARKER)
         return {"prompt": text}

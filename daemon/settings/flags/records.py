@@ -38,7 +38,7 @@ class RecordFlags:
         for name in headers:
             if not re.fullmatch(r"[\w-]+", name, re.ASCII) or name.lower() in _SECRET_HEADERS:
                 raise InvalidSettingError(f"{name!a} is not a header that could name a user", "--user-header")
-        usage_file = self.usage_file or str(default_usage_file()) if self.usage else None
+        usage_file = (self.usage_file or str(default_usage_file())) if self.usage else None
         return replace(settings, usage_file=usage_file, user_headers=headers, traces_endpoint=self._traces_url())
 
     def _traces_url(self) -> str | None:

@@ -1,10 +1,12 @@
 """`treadle batch`, on its own workers and against a server."""
 
+import asyncio
 import json
 import signal
 import subprocess
 from contextlib import asynccontextmanager
 from itertools import groupby
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -219,3 +221,22 @@ def test_after_three_kills_and_an_interruption_on_ray_each_line_is_answered_once
     for result in results[::400]:
         expected = tiny_server.ask("/v1/completions", request(result["custom_id"])["body"])
         assert result["response"]["body"]["choices"] == expected["choices"]
+
+
+async def test_a_slow_answer_is_progress_and_a_model_that_cannot_load_is_an_error_line(monkeypatch):
+    monkeypatch.setattr(targets, "RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(targets, "PATIENCE_SECONDS", 0.1)
+    is_answered = asyncio.Event()
+
+    class OneAtATime:
+        async def send(self, line):
+            if line.number == 1:
+                await asyncio.sleep(0.3)
+                is_answered.set()
+            elif not is_answered.is_set():
+                return LineReply.of_error(ErrorReport(429, "this key may have 1 requests at once"))
+            return LineReply.of_error(ErrorReport(503, "the model b cannot be loaded: it is damaged"))
+
+    sender = targets.PatientSender(OneAtATime())
+    replies = await asyncio.gather(*(sender.send(SimpleNamespace(number=number)) for number in (1, 2)))
+    assert [reply.status for reply in replies] == [503, 503]

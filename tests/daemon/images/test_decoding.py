@@ -1,5 +1,6 @@
 """Image files as people send them."""
 
+import io
 import random
 import struct
 import zlib
@@ -78,3 +79,8 @@ def test_a_damaged_file_is_refused_or_has_the_size_in_its_header(format):
 def test_another_format_is_refused():
     with pytest.raises(ImageError, match="not a PNG, JPEG, WebP or GIF"):
         read_size(file_of(RED, "TIFF"))
+
+
+def test_a_16_bit_greys_transparent_value_is_white():
+    Image.fromarray(np.array([[1000, 2570]], np.uint16)).save(file := io.BytesIO(), "PNG", transparency=1000)
+    assert np.asarray(decode(file.getvalue())).tolist() == [[[255] * 3, [10] * 3]]

@@ -1,6 +1,7 @@
 """Images through each dialect, on a real daemon."""
 
 import re
+from urllib.parse import quote
 
 import pytest
 from PIL import Image
@@ -165,3 +166,28 @@ def test_the_terminal_attaches_an_image_to_the_next_message(server, tmp_path):
         tty.type(f"/image '{tmp_path}/a cat.png'\r", "[attached", "> ")
         tty.type(f"{QUESTION}\r", "answer: ", "> ")
     assert encoded_tokens(server) - before == 3 * TILE_TOKENS
+
+
+def test_a_data_url_may_be_indented_and_percent_encoded(server):
+    odd = chat(WIDE, QUESTION)
+    odd["messages"][0]["content"][0]["image_url"]["url"] = (
+        f"\n  data:image/png;base64,{quote(in_base64(WIDE), safe='')}"
+    )
+    assert answer(server, odd) == answer(server, chat(WIDE, QUESTION))
+
+
+def test_ollamas_context_holds_no_placeholder(server):
+    body = {"prompt": QUESTION, "images": [in_base64(WIDE)], "stream": False, "options": {"num_predict": 2}}
+    reply = server.ask("/api/generate", body)
+    assert len(reply["context"]) == reply["prompt_eval_count"] + reply["eval_count"] - 3 * TILE_TOKENS
+
+
+def test_the_applied_template_is_the_chats_own_prompt_even_where_an_image_follows_a_colon(checkpoint):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+    with serving("-m", checkpoint, "--in-process", "-t", 1, "--chat-template", template) as server:
+        prompt = server.ask("/apply-template", chat(WIDE, QUESTION))["prompt"]
+        reply = server.ask(
+            "/completion", GREEDY | {"prompt": {"prompt_string": prompt, "multimodal_data": [in_base64(WIDE)]}}
+        )
+        assert prompt.startswith("user:<__media__>")
+        assert (reply["content"], reply["tokens_evaluated"]) == answer(server, chat(WIDE, QUESTION))

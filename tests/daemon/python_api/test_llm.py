@@ -15,6 +15,7 @@ from typing import Literal
 import numpy as np
 import psutil
 import pytest
+from PIL import Image
 from pydantic import BaseModel
 
 import treadle
@@ -26,6 +27,7 @@ from tests.support.server import eventually, serving
 from tests.support.vision import file_of, image_part, noise, write_idefics3
 from treadle.daemon.python_api.keywords import read_keywords
 from treadle.workers.models.transformer import Transformer
+from treadle.workers.protocol.errors import InputError
 
 SAMPLED = {"max_tokens": 12, "seed": 5, "temperature": 1.2, "ignore_eos": True}
 ENDLESS = {"max_tokens": 30_000, "ignore_eos": True}
@@ -266,6 +268,13 @@ def test_a_path_bytes_or_a_pillow_image_is_seen_as_over_http(tmp_path, monkeypat
         chats = [[{"role": "user", "content": "What?", "images": [image]}] for image in images]
         answers = seer.chat(chats, **fields)
         assert [entries(answer.logprobs) == http_entries(choice) for answer in answers] == [True, True, True, False]
+
+        sideways = picture.transpose(Image.Transpose.ROTATE_90)
+        sideways.getexif()[0x0112] = 6
+        [turned] = seer.chat([{"role": "user", "content": "What?", "images": [sideways]}], **fields)
+        assert entries(turned.logprobs) == http_entries(choice)
+        with pytest.raises(InputError, match="goes in a message's `images`"):
+            seer.chat([{"role": "user", "content": picture}])
 
         [first_token] = seer.chat(chats[0], regex="[a-z]", max_tokens=1, logprobs=True)[0].logprobs
         assert seer.classify(chats[0], [first_token.text, "?"])[0].logprobs[first_token.text] == first_token.logprob

@@ -84,6 +84,7 @@ def test_a_new_daemon_that_fails_never_takes_a_connection(tiny_file, tmp_path):
         while new.process.poll() is None:
             assert old.health() == 200
         assert (new.process.returncode, "the port is not taken over, since b failed" in new.log) == (1, True)
+        assert "Serving on" not in new.log
 
 
 @pytest.mark.tier2

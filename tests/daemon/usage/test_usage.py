@@ -15,6 +15,7 @@ import pytest
 from tests.support.server import TREADLE, eventually, serving
 from treadle.daemon.accounting.account import RateLimitError
 from treadle.daemon.accounting.ledger import Ledger
+from treadle.daemon.tenants.key_editing import revoke_key
 from treadle.daemon.tenants.key_file import KeyPolicy
 from treadle.daemon.tenants.tenant import Tenant
 from treadle.daemon.usage import book
@@ -46,7 +47,9 @@ def test_keys_quotas_and_usage_through_a_restart_and_a_kill(tiny_file, tmp_path)
         return json.loads(treadle("usage", "--usage-file", usage_file, "--by", by, "--format", "json"))["rows"]
 
     root, ann, past = add("root", "--admin"), add("ann", "--tokens-per-day", 50), add("past", "--expires", "2020-01-01")
-    assert "# the team" in keys.read_text() and not any(key in keys.read_text() for key in (root, ann, past))
+    assert "# the team" in keys.read_text() and not any(
+        key in keys.read_text() for key in (root, ann, past, "sesame-old")
+    )
     flags = "-m", tiny_file, "-a", "tiny", "--in-process", "-t", 1, "--api-key-file", keys, "--embeddings"
     flags += "--usage", "--usage-file", usage_file
     expected = Counter()
@@ -63,6 +66,7 @@ def test_keys_quotas_and_usage_through_a_restart_and_a_kill(tiny_file, tmp_path)
         call(server.with_key(root), "/v1/embeddings", input=["a", "b c"])
         call(server.with_key(root), prompt=CALL["prompt"] * 9)
         call(server.with_key(root), prompt=CALL["prompt"] * 9)
+        call(server.with_key(root), prompt=CALL["prompt"] * 11, n=4)
         call(server.with_key(ann), max_tokens=50)
         assert "has expired" in server.with_key(past).post("/v1/completions", CALL).json["error"]["message"]
         assert server.stop() == 0
@@ -72,6 +76,7 @@ def test_keys_quotas_and_usage_through_a_restart_and_a_kill(tiny_file, tmp_path)
     with serving(*flags) as server:
         refused = server.with_key(ann).post("/v1/completions", CALL)
         assert (refused.status, "50 tokens a day" in refused.json["error"]["message"]) == (429, True)
+        assert server.with_key(ann).post("/tokenize", {"content": "a"}).status == 200
         admin = server.with_key(root)
         call(admin)
         assert admin.get("/usage?by=model").json["rows"] == [{"model": "tiny", **expected}]
@@ -95,6 +100,14 @@ def test_a_faulty_edit_leaves_the_key_file_as_it_was(tmp_path):
     for words, cause in ((("add", "ann"), "already"), (("add", "a:b"), "the name must"), (("revoke", "bo"), "no key")):
         assert cause in treadle("keys", *words, "--api-key-file", keys, status=1)
     assert (keys.read_text(), list(tmp_path.iterdir())) == (text, [keys])
+
+
+def test_revoking_a_key_keeps_the_remark_above_the_next(tmp_path):
+    (keys := tmp_path / "keys").write_text(
+        'version = 1\n[keys.a]\nkey = "sesame-a"\n\n# Bo\n[keys.b]\nkey = "sesame-b"\n'
+    )
+    revoke_key(keys, "a")
+    assert keys.read_text().split() == ["version", "=", "1", "#", "Bo", "[keys.b]", "key", "=", '"sesame-b"']
 
 
 async def test_usage_that_cannot_be_written_is_kept_until_it_can_be(tmp_path, caplog):
@@ -122,7 +135,7 @@ async def test_a_later_versions_file_or_another_programs_is_left_alone(tmp_path,
 
 def test_a_days_quota_returns_at_midnight_and_a_months_on_the_first():
     now = datetime(2030, 1, 30, 23, tzinfo=UTC)
-    usage, ann = UsageBook(None, lambda: now), tenant(tokens_per_day=10, tokens_per_month=20)
+    usage, ann = UsageBook(None, clock=lambda: now), tenant(tokens_per_day=10, tokens_per_month=20)
     for day, unit, hours in ((30, "day", 1), (31, "month", 1)):
         now = now.replace(day=day)
         usage.check_quota(ann)
@@ -135,7 +148,7 @@ def test_a_days_quota_returns_at_midnight_and_a_months_on_the_first():
 
 
 async def test_a_client_cannot_make_rows_without_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(book, "MAX_USERS_A_DAY", 2)
+    monkeypatch.setattr(book, "MAX_ROWS_PER_KEY_A_DAY", 2)
     usage = UsageBook(path := tmp_path / "usage.db")
     for user in "abcde":
         usage.record(tenant(), user, "m", UsageCounts(1))

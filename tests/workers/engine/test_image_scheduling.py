@@ -1,16 +1,20 @@
 """Steps for prompts whose images must each be computed whole, in integers alone."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from treadle.kernels.batch import pages_for
+from treadle.workers.engine.image_encoder import ImageEncoder
 from treadle.workers.engine.scheduler import Scheduler
 from treadle.workers.kv_cache.manager import KvCacheManager
 from treadle.workers.kv_cache.paged_group import running_window_pages
 from treadle.workers.kv_cache.sequences import Sequence, Slot
+from treadle.workers.protocol.frames import CommandFrame
 from treadle.workers.protocol.images import ImageSpan
+from treadle.workers.protocol.requests import EngineRequest
 
 WINDOW_TOKENS = 24
 SPAN_TOKENS = 100
@@ -54,3 +58,27 @@ def test_no_step_cuts_an_image_and_every_prompt_ends_even_if_the_windows_crowd_t
             if chunk.is_last:
                 scheduler.remove(chunk.slot)
     assert scheduler.running == scheduler.waiting == []
+
+
+def test_a_frame_carries_an_image_once_for_all_its_choices():
+    spans = tuple(ImageSpan(start, 1, 1, bytes([start]), bytes([start]) * 10_000) for start in (1, 2))
+    frame = CommandFrame(tuple(EngineRequest(id, (0,) * 4, 1, choice=id, images=spans) for id in range(8)))
+    assert len(frame.pack()) < 40_000 and CommandFrame.unpack(frame.pack()) == frame
+
+
+def test_a_stream_of_newcomers_does_not_keep_a_second_image_from_the_tower():
+    def encode(span):
+        yield 0
+        return np.zeros(1, np.float32)
+
+    def slot_with(number, image_count):
+        spans = tuple(ImageSpan(start, 1, 1, bytes([number, start]), b"") for start in range(image_count))
+        return Slot(number, (Sequence([0] * 9, b"", images=spans),))
+
+    encoder = ImageEncoder(SimpleNamespace(encode=encode), SimpleNamespace(busy_tokens=2, batch_tokens=2), 1)
+    old = slot_with(0, 2)
+    encoder.advance([old])
+    old.sequences[0].computed_tokens = 1
+    for number in (1, 2):
+        encoder.advance([old, slot_with(number, 1)])
+    assert 1 in old.sequences[0].image_embeddings

@@ -38,6 +38,7 @@ def with_vision(spec: ModelSpec, file: ModelFile, options: VisionOptions) -> Mod
     if is_bidirectional:
         layers = [[_with_span_mask(block, vision) for block in blocks] for blocks in layers]
     residual = Buffer("residual", spec.hidden_size)
+    # The first layer's first block looks up the tokens' embeddings, which the images' rows then replace.
     layers[0].insert(1, AddImageRows(residual, replace(residual, name="image_rows"), Buffer("kept_rows", 1)))
     for depth in range(vision.deepstack_count):
         layers[depth].append(AddImageRows(residual, replace(residual, name=f"deepstack_rows_{depth}")))

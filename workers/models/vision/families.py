@@ -17,7 +17,9 @@ class VisionFamily:
     # 2-D RoPE. "shared" rotates a head as a whole, by row and then by column. "halves" rotates each half by itself.
     rope: Literal["none", "shared", "halves"] = "none"
     rope_base: float = 0.0
-    has_rms_norms: bool = False  # and a gated feed-forward block, and norms of heads and of what each block adds
+    # RMS norms, also of heads and of what each block adds, and none at the end. Pixels go from -1 to 1, and merged rows
+    # are scaled by the root of their width.
+    has_gemma4_layout: bool = False
     default_tokens: tuple[int, int] | None = None  # the least and most for an image, if its size is not fixed
     # The language model's layers in which an image's tokens see each other, and not only the earlier ones.
     bidirectional_layers: Literal["none", "windowed", "all"] = "none"
@@ -37,7 +39,7 @@ VISION_FAMILIES = {
         positions="by_axis",
         rope="halves",
         rope_base=100.0,
-        has_rms_norms=True,
+        has_gemma4_layout=True,
         default_tokens=(1, 280),
         bidirectional_layers="windowed",
         causal_hidden_sizes=(1536, 2560),

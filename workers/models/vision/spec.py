@@ -182,7 +182,7 @@ class _TowerReader:
             position_table=self._position_table(),
             standardisation=tuple(standardisation),
             layers=tuple(map(self._layer, range(reader.num_layers))),
-            post_norm=None if family.has_rms_norms else self._norm(reader, "v.post_ln"),
+            post_norm=None if family.has_gemma4_layout else self._norm(reader, "v.post_ln"),
             projector=self._projector(),
         )
 
@@ -190,7 +190,7 @@ class _TowerReader:
         return Buffer(name, self._width)
 
     def _channel_values(self, name: str) -> tuple[float, ...]:
-        if self._family.has_rms_norms:  # Gemma 4's tower maps pixels to -1..1 itself, whatever its file says.
+        if self._family.has_gemma4_layout:  # Gemma 4's tower maps pixels to -1..1 itself, whatever its file says.
             return 0.5, 0.5, 0.5
         values = self._reader.keys.file.numbers(self._reader.keys.full_name(name))
         if values.shape != (3,) or not np.isfinite(values).all() or (name == "image_std" and not values.all()):
@@ -239,7 +239,7 @@ class _TowerReader:
 
     def _branch(self, layer: ModelReader, norm_name: str, output_name: str, x: Buffer, post_norm_name: str) -> Branch:
         residual = self._buffer("residual")
-        post_norm = self._norm(layer, post_norm_name) if self._family.has_rms_norms else None
+        post_norm = self._norm(layer, post_norm_name) if self._family.has_gemma4_layout else None
         output = self._linear(layer, output_name, x, self._buffer("q"))  # Q's buffer is free by then.
         if post_norm is None:
             if output.clamps:
@@ -271,7 +271,7 @@ class _TowerReader:
         else:
             qkv = [self._linear(layer, f"attn_{name}", normed, self._buffer(name)) for name in "qkv"]
         head_norms = []
-        if self._family.has_rms_norms:
+        if self._family.has_gemma4_layout:
             head_norms = [self._norm(layer, f"attn_{name}_norm", head_dim) for name in "qk"]
             head_norms.append(self._weightless_norm(head_dim))
         piece_width = width if self._max_patches <= MAX_PATCHES_FOR_ALL_HEADS else head_dim

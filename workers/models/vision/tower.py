@@ -104,7 +104,7 @@ class VisionTower:
         merged = device.backend.read(device[spec.residual]).reshape(token_count, spec.merge_size**2, -1)
         if spec.family.merging == "mean":
             merged = merged.mean(axis=1)
-        if spec.family.has_rms_norms:
+        if spec.family.has_gemma4_layout:
             merged *= np.float32(spec.residual.width**0.5)
         if self._standardisation:
             bias, scale = self._standardisation
