@@ -77,6 +77,9 @@ class RemoteDaemon:
             request = self._session.post(self._url + line.path, data=line.body, headers=headers, allow_redirects=False)
             async with request as response:
                 raw = await response.read()
+            wait = response.headers.get("Retry-After", "")
+            if response.status == 429 and wait.isdecimal() and float(wait) > PATIENCE_SECONDS:
+                raise TreadleError(f"the key has used up a quota or a rate limit, for another {wait:.12} s")
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = f"cannot talk to a daemon at {self._url}: {str(error) or type(error).__name__}"
             return LineReply.of_error(ErrorReport(_UNAVAILABLE, cause))

@@ -62,6 +62,8 @@ def _check_model(definition: ModelDefinition, ram_bytes: int | None) -> None:
             model = ServedModel.load(file, read_spec(settings, file), definition.names, settings.chat_template)
             with_model_defaults(settings.request_defaults, model)
             for warning in model.template_faults() if settings.chat_template else ():
+                if "is broken at line" in warning:  # Any other fault may come only from the one trial message.
+                    raise TreadleError(warning.removeprefix("WARNING: "))
                 print_note(warning.removeprefix("WARNING: "))
         if report["problem"]:
             raise TreadleError(report["problem"])

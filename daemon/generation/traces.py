@@ -3,8 +3,10 @@
 A call's spans are all made when it ends, from times that the router keeps anyway, so a token costs nothing more.
 """
 
+import logging
 import time
 from collections.abc import Iterator, Mapping
+from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from treadle import __version__
@@ -15,6 +17,9 @@ from treadle.workers.protocol.errors import TreadleError
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
 
+log = logging.getLogger(__name__)
+
+WARNING_SECONDS = 600
 MAX_TRACED_REQUESTS = 16  # of one call
 MAX_TRACED_STAYS = 64  # of one request
 EXPORT_SECONDS = 2.0  # for one batch of spans, and so for the daemon's exit
@@ -39,6 +44,18 @@ class _Phase(NamedTuple):
     worker_id: int | None = None
 
 
+class _RareWarning(logging.Filter):
+    """Turns the exporter's lines, of which it writes several for each failure, into one now and then."""
+
+    _warned_at = -inf
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.ERROR and time.monotonic() - self._warned_at >= WARNING_SECONDS:
+            self._warned_at = time.monotonic()
+            log.warning("WARNING: --otlp-traces-endpoint does not take the traces: %s", record.getMessage())
+        return False
+
+
 class CallTracer:
     """Sends each call as one trace. Spans leave on a thread of the SDK's, which drops them if it falls behind."""
 
@@ -59,6 +76,7 @@ class CallTracer:
             from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
         except ImportError:
             raise TreadleError("--otlp-traces-endpoint needs Treadle's opentelemetry extra to be installed") from None
+        logging.getLogger(OTLPSpanExporter.__module__).addFilter(_RareWarning())
         return cls(OTLPSpanExporter(endpoint, timeout=EXPORT_SECONDS))
 
     def send(self, call: TracedCall, headers: Mapping[str, str]) -> str:

@@ -28,8 +28,8 @@ async def _handle_if_allowed(request: web.Request, handler: Handler) -> web.Stre
     if access == "open":
         return await handler(request)
     if not context.is_authenticated:
-        if any(map(context.server.keyring.has_expired, keys)):
-            raise UnknownKeyError("the API key has expired")
+        if name := max(map(context.server.keyring.expired_name, keys), default=""):
+            raise UnknownKeyError(f"the API key of {name} has expired")
         raise UnknownKeyError(
             "the API key is not valid" if keys else "this server needs an API key, as Authorization: Bearer KEY"
         )

@@ -20,6 +20,7 @@ T = TypeVar("T")
 MAX_BODY_BYTES = 8 << 20
 MAX_IMAGE_BODY_BYTES = 48 << 20  # if any model takes images. Only the body itself says which model it is for
 UPLOAD_SECONDS = 60
+_READ_ON_EVERY_ROUTE = frozenset({"model", "user", "safety_identifier"})
 
 
 async def parse_body(request: web.Request, parse: Callable[[Json], T], may_be_empty: bool = False) -> T:
@@ -28,7 +29,7 @@ async def parse_body(request: web.Request, parse: Callable[[Json], T], may_be_em
     The content type is not consulted, since curl's default names a form.
     """
     context = request[CONTEXT]
-    known_names = context.route.field_names | {"model"} if context.route else frozenset()
+    known_names = context.route.field_names | _READ_ON_EVERY_ROUTE if context.route else frozenset()
     raw = await read_body(request)
 
     def job() -> T:

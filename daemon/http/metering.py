@@ -1,6 +1,7 @@
 """The middleware that finds who the user is, and counts a call's tokens when it ends."""
 
 from collections.abc import Sequence
+from urllib.parse import unquote
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -19,7 +20,7 @@ def add_metering(app: web.Application, book: UsageBook, user_headers: Sequence[s
         context = request[CONTEXT]
         caller = context.caller
         for name in user_headers:
-            caller.name_user(request.headers.get(name))
+            caller.name_user(unquote(request.headers.get(name, "")))  # Open WebUI encodes it as in a URL.
         try:
             return await handler(request)
         finally:

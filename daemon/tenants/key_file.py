@@ -24,6 +24,7 @@ MAX_FILE_CHARACTERS = 1 << 20
 MAX_KEY_CHARACTERS = 4096
 KEY_RULE = f"a key is 1 to {MAX_KEY_CHARACTERS:,} printable ASCII characters, with no space at either end"
 MAX_NAME_CHARACTERS = 64
+TENANT_NAME_RULE = f"the name must be up to {MAX_NAME_CHARACTERS} letters, digits, inner spaces and . @ _ - + '"
 # With no # and no colon, since those mark the names of tenants that have none of their own.
 _NAME_PUNCTUATION = " .@_-+'\N{RIGHT SINGLE QUOTATION MARK}"
 _VERSION_1_FIELDS = ("key", "admin", "max-concurrent", "tokens-per-minute", "models")
@@ -236,10 +237,9 @@ def _parse_document(document: dict[str, Any]) -> dict[ListedKey, KeyPolicy]:
 
 def _parse_tenant(name: str, table: dict[str, Any], version: str) -> dict[ListedKey, KeyPolicy]:
     """The keys of one [keys.NAME] table, which all have the same policy."""
-    if not _is_tenant_name(name):
-        rule = f"the name must be up to {MAX_NAME_CHARACTERS} letters, digits, inner spaces and . @ _ - + '"
+    if not is_tenant_name(name):
         refused_characters = "".join(filterfalse(_is_name_character, name))
-        raise _TomlValueError(rule + lookalike_hint(refused_characters), "keys", name)
+        raise _TomlValueError(TENANT_NAME_RULE + lookalike_hint(refused_characters), "keys", name)
     fields: dict[str, Any] = {}
     for spelling, value in table.items():
         field = spelling.replace("_", "-")
@@ -267,7 +267,7 @@ def _parse_tenant(name: str, table: dict[str, Any], version: str) -> dict[Listed
     return dict.fromkeys([*fields.get("key", ()), *fields.get("key-sha256", ())], policy)
 
 
-def _is_tenant_name(name: str) -> bool:
+def is_tenant_name(name: str) -> bool:
     return 0 < len(name) <= MAX_NAME_CHARACTERS and name == name.strip() and all(map(_is_name_character, name))
 
 

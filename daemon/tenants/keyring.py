@@ -76,9 +76,10 @@ class Keyring:
         tenant = self._tenants_by_hash.get(self._hash(key))
         return None if tenant is None or tenant.policy.has_expired else tenant
 
-    def has_expired(self, key: str) -> bool:
+    def expired_name(self, key: str) -> str:
+        """The name of a key that has expired. Empty for any other key."""
         tenant = self._tenants_by_hash.get(self._hash(key))
-        return tenant is not None and tenant.policy.has_expired
+        return tenant.name if tenant and tenant.policy.has_expired else ""
 
     def load(self, from_file: Mapping[ListedKey, KeyPolicy]) -> None:
         """Admits the keys of a valid key file, in place of those that it had before."""

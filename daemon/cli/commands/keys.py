@@ -69,9 +69,9 @@ def revoke(name: Name, key_file: KeyFile) -> None:
     """Remove a key. Its requests that are running may finish."""
     from treadle.daemon.tenants.key_editing import revoke_key
 
-    tenants_left = revoke_key(key_file, name)
+    keys_left = revoke_key(key_file, name)
     print(f"Revoked the key of {name}.")
-    if not tenants_left:
+    if not keys_left:
         print(f"{key_file} now holds no key, so no daemon will start with it.", file=sys.stderr)
 
 

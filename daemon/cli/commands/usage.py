@@ -40,6 +40,8 @@ def usage(
     group_by = parse_grouping(by)
     if not group_by:
         raise typer.BadParameter(f"it {GROUPING_RULE}", param_hint="--by")
+    if since and until and since > until:
+        raise typer.BadParameter("it is after --until", param_hint="--since")
     path = usage_file or default_usage_file()
     if not path.exists():
         raise TreadleError(f"{path} does not exist: give the daemon's --usage-file, or run this as the daemon's user")

@@ -198,11 +198,11 @@ def test_settings_of_two_tabs_both_hold_and_reset_and_presets_can_be_undone(page
 
 def test_text_files_are_attached_or_pasted_and_others_are_refused(page, proxy, scripted):
     files = {"notes.txt": "naïve\r\n```\r\n".encode("utf-16"), "old.csv": "café €".encode("cp1252")}
-    files |= {"photo.png": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "huge.log": b"x" * (2**21 + 1)}
+    files |= {"photo.bin": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "huge.log": b"x" * (2**21 + 1)}
     chosen = [{"name": name, "mimeType": "", "buffer": data} for name, data in files.items()]
     page.set_input_files("#attach-files", chosen)
     page.shows(
-        ".notice.problem:visible p", re.compile("photo.png was not attached. Only text files.* huge.log was not")
+        ".notice.problem:visible p", re.compile("photo.bin was not attached. Only text files.* huge.log was not")
     )
     paste = """box => {
       const clipboardData = new DataTransfer();

@@ -7,7 +7,7 @@ pytestmark = pytest.mark.tier2
 VIEWS = {
     "Models": ".model",
     "Live": ".worker",
-    "Usage": "#usage .error:not(:empty)",
+    "Usage": "#usage table",
     "RoPE": "#rope figure",
     "Memory": "#memory figure",
 }
@@ -84,8 +84,9 @@ def test_text_stays_as_written_and_code_is_highlighted_and_copied_over_plain_htt
     assert page.pasted() == CODE
 
 
-def test_hostile_output_stays_text_and_every_view_fits_a_phone_in_light_and_dark(new_profile, proxy):
+def test_hostile_output_stays_text_and_every_view_fits_a_phone_in_light_and_dark(new_profile, proxy, scripted):
     page = new_profile(viewport={"width": 320, "height": 640}, has_touch=True, is_mobile=True).open(proxy.url)
+    scripted.ask("/completion", {"prompt": "For the Usage view", "n_predict": 1})
     proxy.deltas = [{"reasoning_content": HOSTILE[:200]}]
     proxy.deltas += [{"content": HOSTILE[at : at + 997]} for at in range(0, len(HOSTILE), 997)]
     page.ask(HOSTILE[:200])

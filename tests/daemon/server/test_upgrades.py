@@ -44,6 +44,11 @@ def test_check_names_every_fault_once(tiny_file, tmp_path):
     assert [sum(cause in line for line in lines) for cause in causes] == [1] * len(causes), lines
 
 
+def test_check_refuses_a_broken_template_and_a_usage_file_that_cannot_be_written(tiny_file):
+    status, lines = check("-m", tiny_file, "--chat-template", "{% if %}", "--usage", "--usage-file", tiny_file / "x")
+    assert (status, "cannot be written" in lines[0], "is broken at line 1" in lines[1]) == (2, True, True), lines
+
+
 def test_check_passes_beside_the_running_daemon(tiny_server, tiny_file):
     assert check("-m", tiny_file, "--port", tiny_server.port) == (0, ["No fault was found."])
 

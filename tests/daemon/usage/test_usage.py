@@ -15,8 +15,8 @@ import pytest
 from tests.support.server import TREADLE, eventually, serving
 from treadle.daemon.accounting.account import RateLimitError
 from treadle.daemon.accounting.ledger import Ledger
-from treadle.daemon.tenants.key_editing import revoke_key
-from treadle.daemon.tenants.key_file import KeyPolicy
+from treadle.daemon.tenants.key_editing import add_key, revoke_key
+from treadle.daemon.tenants.key_file import KeyDigest, KeyPolicy, read_keys
 from treadle.daemon.tenants.tenant import Tenant
 from treadle.daemon.usage import book
 from treadle.daemon.usage.book import UsageBook
@@ -102,12 +102,21 @@ def test_a_faulty_edit_leaves_the_key_file_as_it_was(tmp_path):
     assert (keys.read_text(), list(tmp_path.iterdir())) == (text, [keys])
 
 
-def test_revoking_a_key_keeps_the_remark_above_the_next(tmp_path):
-    (keys := tmp_path / "keys").write_text(
-        'version = 1\n[keys.a]\nkey = "sesame-a"\n\n# Bo\n[keys.b]\nkey = "sesame-b"\n'
-    )
-    revoke_key(keys, "a")
-    assert keys.read_text().split() == ["version", "=", "1", "#", "Bo", "[keys.b]", "key", "=", '"sesame-b"']
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        ('version = 1\n# Ann\n[keys.a]\nkey = [\n"sesame-a",\n]\n\n# Bo\n[keys.b]\nkey = "sesame-b"\n', "a"),
+        ('version = 1\nkeys.a.key = "sesame-a"\nkeys.a.admin = true\n# Bo\nkeys.b.key = "sesame-b"', "a"),
+        ('version = 1\n# Bo\nkeys = { a = { key = "sesame-a" }, b = { key = "sesame-b" } }', "a"),
+        ("# Ann\nsesame-a\n# Bo\nsesame-b\n", "key-1"),
+    ],
+)
+def test_any_form_of_key_file_is_edited_and_a_comment_stays_with_its_key(tmp_path, text, first):
+    (keys := tmp_path / "keys").write_text(text)
+    new_key = add_key(keys, "José G", {"admin": True})
+    assert revoke_key(keys, first) == 2
+    assert set(map(KeyDigest.of, read_keys(str(keys)))) == set(map(KeyDigest.of, ["sesame-b", new_key]))
+    assert ("# Bo" in keys.read_text(), "# Ann" in keys.read_text()) == (True, False)
 
 
 async def test_usage_that_cannot_be_written_is_kept_until_it_can_be(tmp_path, caplog):
