@@ -49,7 +49,6 @@ class WithoutGraphs:
 def every_variant():
     """Yield each variant of the kernels that the backend can ask for."""
     yield variants.ROW_KERNELS
-    yield variants.LORA_KERNELS
     yield variants.LOGIT_KERNELS
     yield variants.EXPERT_KERNELS
     for format in WEIGHT_LAYOUTS:
@@ -62,3 +61,4 @@ def every_variant():
     yield variants.CONVOLUTION_KERNELS
     for head_dim in range(DELTA_HEAD_ALIGNMENT, MAX_DELTA_HEAD_DIM + 1, DELTA_HEAD_ALIGNMENT):
         yield variants.delta_net_variant(head_dim)
+    yield variants.LORA_KERNELS

@@ -83,7 +83,7 @@ INLINE void attend_group(int vectors, const struct attend_unpaged_op *op, struct
                          const struct key_block *block) {
     const int dim = op->head_dim, count = block->count;
     _Alignas(CACHE_LINE) float scores[BLOCK_KEYS][GROUP_QUERIES];
-    group_product(count, vectors, scores[0], NULL, block->keys, dim, 1, group->queries, dim);
+    group_product(count, vectors, (float *)scores, NULL, block->keys, dim, 1, group->queries, dim);
     if (op->is_causal || op->window) mask_group(op, group->first, block, scores);
 
     vfloat largest[GROUP_VECTORS], rescales[GROUP_VECTORS], sums[GROUP_VECTORS];
@@ -104,7 +104,7 @@ INLINE void attend_group(int vectors, const struct attend_unpaged_op *op, struct
         group->largest[v] = largest[v];
         group->sums[v] = sums[v];
     }
-    group_product(dim, vectors, group->outputs, rescales, block->values, 1, dim, scores[0], count);
+    group_product(dim, vectors, group->outputs, rescales, block->values, 1, dim, (float *)scores, count);
 }
 
 // Starts a group's softmax, and takes its `count` queries from rows of `stride` floats. Its other lanes get zeros.
