@@ -201,6 +201,10 @@ def test_no_request_gives_a_server_error_or_leaks_a_slot(server, route):
         body = SOUND | {"max_tokens": -1, "ignore_eos": True, "stream": rng.random() < 0.5, "genkey": "left"}
         hang_up(rng, server, method, target(rng, path, set()), json.dumps(body).encode())
 
+    if path == "/models/unload":
+        eventually(
+            lambda: server.post("/models/load", {}).status == 200 and server.post("/completion", SOUND).status == 200
+        )
     eventually(lambda: server.get("/api/extra/perf").json["idle"] and not server.workers()[0]["used_pages"], 60)
     eventually(lambda: server.ask("/api/extra/abort", {"genkey": "left"})["success"] == "false", 60)
     assert server.workers()[0]["restarts"] == 0
