@@ -108,6 +108,7 @@ class Treadle:
                 (folder / path).parent.mkdir(exist_ok=True)
                 (folder / path).write_text(text)
             caches = {"TMPDIR": name, "TREADLE_CACHE": f"{name}/cache", "HF_HOME": f"{name}/hub"}
+            caches["XDG_STATE_HOME"] = f"{name}/state"  # where usage is kept
             variables = self._variables | caches | dict(invocation.variables)
             yield folder, {"cwd": folder, "env": variables, "stdin": subprocess.DEVNULL}
 
