@@ -152,7 +152,7 @@ INLINE void draw_candidate(const Candidates &row, float uniform, int *token) {
     *token = row.tokens[best];
 }
 
-extern "C" __global__ void __launch_bounds__(1024)
+extern "C" __global__ void __launch_bounds__(1024, 1)
 sample_rows(float *logits, int width, const int *inputs, const int *sampled, int *tokens) {
     __shared__ u64 keys[TOP_K_KEYS];
     __shared__ int window[MAX_WINDOW];
