@@ -120,10 +120,10 @@ class StepTimer:
         """Random ids that any vocabulary has, so that no earlier prompt shares a page with them."""
         return tuple(self._random.choices(range(5, 205), k=length))
 
-    def _timed(self, function: Callable[[], object]) -> Callable[[], None]:
-        def timed() -> None:
+    def _timed(self, function: Callable[..., object]) -> Callable[..., None]:
+        def timed(*arguments: object) -> None:
             start = time.perf_counter()
-            function()
+            function(*arguments)
             self._last_seconds = time.perf_counter() - start
 
         return timed

@@ -12,7 +12,7 @@ from treadle.daemon.cli import SINGLE_THREAD_ENV
 # The tests' arrays are small, so the thread pools of NumPy and torch would only spin. Neither is imported yet.
 os.environ.update(SINGLE_THREAD_ENV)
 
-os.environ["TREADLE_USAGE"] = "false"  # No test's daemon may write to the user's own file.
+os.environ["TREADLE_KEEP_USAGE"] = "false"  # No test's daemon may write to the user's own file.
 
 # Container images often turn bytecode off. Every process that a test starts would then compile Treadle again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -16,7 +16,7 @@ async def show_usage(request: web.Request) -> web.StreamResponse:
     book = request.app[USAGE]
     path = book.path
     if path is None:
-        raise UnsupportedError("this server keeps no usage, since it was started with --no-usage")
+        raise UnsupportedError("this server keeps no usage, since it was started with --no-keep-usage")
     group_by = parse_grouping(request.query.get("by", "key,model"))
     if not group_by:
         raise FieldError("by", GROUPING_RULE)

@@ -53,7 +53,7 @@ def _check_usage_file(path: Path) -> None:
     path = path.absolute()
     folder = next(folder for folder in path.parents if os.path.lexists(folder))  # SQLite makes its journal there.
     if not all(os.access(part, os.W_OK) for part in (folder, path) if os.path.lexists(part)) or not folder.is_dir():
-        raise TreadleError(f"the usage file {path} cannot be written: give --usage-file, or --no-usage")
+        raise TreadleError(f"the usage file {path} cannot be written: give --usage-file, or --no-keep-usage")
 
 
 def _check_model(definition: ModelDefinition, ram_bytes: int | None) -> None:

@@ -14,7 +14,16 @@ from treadle.daemon.system.owner import OWNED_VARIABLE, STOP_GRACE_SECONDS
 from treadle.workers.protocol.errors import TreadleError
 
 SERVE_COMMAND = (sys.executable, "-P", "-m", "treadle.daemon.cli", "serve")
-PRIVATE_FLAGS = ("--host", "127.0.0.1", "--port", "0", "--log-format", "plain", "--no-allow-anonymous", "--no-usage")
+PRIVATE_FLAGS = (
+    "--host",
+    "127.0.0.1",
+    "--port",
+    "0",
+    "--log-format",
+    "plain",
+    "--no-allow-anonymous",
+    "--no-keep-usage",
+)
 # Variables with these prefixes are meant for another daemon, and would lock the private daemon's client out.
 NOT_INHERITED = ("TREADLE_API_KEY", "TREADLE_SSL_", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY", "LLAMA_ARG_SSL_")
 

@@ -48,7 +48,7 @@ class TokenModel(ReferenceBackend):
         self._kept_logits = [self.buffer(batch.outputs, VOCABULARY.size) for _ in range(STEPS_IN_FLIGHT)]
         self._launches = 0
 
-    def forward(self):
+    def forward(self, images=()):
         batch = self.batch
         sequences = batch.sequences.count
         names = "tokens", "positions", "query_starts", "source_slots", "target_slots", "page_tables"

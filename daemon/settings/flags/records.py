@@ -22,7 +22,7 @@ _flag = partial(FlagInfo, panel=KEYS_AND_LOG_PANEL)
 class RecordFlags:
     """Where usage is kept, how a user is named, and where traces go."""
 
-    usage: Annotated[bool, _flag(help="Keep usage by key, user, model and day.")] = True
+    keep_usage: Annotated[bool, _flag(help="Keep usage by key, user, model and day.")] = True
     usage_file: Annotated[
         str | None, _flag(metavar="PATH", help="Where to keep it.", show_default="~/.local/state/treadle/usage.sqlite3")
     ] = None
@@ -38,7 +38,7 @@ class RecordFlags:
         for name in headers:
             if not re.fullmatch(r"[\w-]+", name, re.ASCII) or name.lower() in _SECRET_HEADERS:
                 raise InvalidSettingError(f"{name!a} is not a header that could name a user", "--user-header")
-        usage_file = (self.usage_file or str(default_usage_file())) if self.usage else None
+        usage_file = (self.usage_file or str(default_usage_file())) if self.keep_usage else None
         return replace(settings, usage_file=usage_file, user_headers=headers, traces_endpoint=self._traces_url())
 
     def _traces_url(self) -> str | None:

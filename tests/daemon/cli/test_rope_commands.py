@@ -13,6 +13,8 @@ from tests.support.server import TREADLE
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
 
+pytestmark = pytest.mark.tier2  # Each test starts whole commands.
+
 TEXT = "".join(np.random.default_rng(0).choice(list("#$%&*+;<=>?@"), 600))  # a token each
 
 
@@ -53,7 +55,6 @@ def test_the_calculator_notices_a_model_that_covers_the_context_or_has_a_scale(t
     assert "--contextsize 4096 --ropeconfig 0.125 10000" in words
 
 
-@pytest.mark.tier2
 @pytest.mark.parametrize(
     "keys",
     [{}, {"type": "yarn", "factor": 4.0}, {"factor": 2.0}, {"original_context_length": 128}],

@@ -22,7 +22,7 @@ def _scripted_server(tmp_path_factory):
         tmp_path_factory.mktemp("console") / "m.gguf", CONTROL, AGENT_TEMPLATE, MARKERS, context=32768
     )
     flags = "--in-process", "-a", "tiny", "-np", 1, "-t", 1, "--request-ctx", 32768
-    flags += "--usage", "--usage-file", model.with_name("usage.db")
+    flags += "--keep-usage", "--usage-file", model.with_name("usage.db")
     with serving("-m", model, *flags, command=SCRIPTED) as server:
         yield server
 

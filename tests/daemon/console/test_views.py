@@ -46,7 +46,7 @@ def team(tmp_path_factory, tiny_file):
         "spare": {"model": write_tiny_model(folder / "spare.gguf", seed=1), "temp": 0.25},
     }
     flags = "--api-key-file", folder / "keys.toml", "--api-key", "bobs-key", "-t", 1, "--default-model", "chat"
-    flags += "--usage", "--usage-file", folder / "usage.db"
+    flags += "--keep-usage", "--usage-file", folder / "usage.db"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
         with serving("--config", write_config(folder / "models.toml", models), *flags) as server:

@@ -79,7 +79,7 @@ def test_text_survives_tokenize_and_detokenize(tiny_server):
     text = "<|im_start|>Hello wörld 🧵\n"
     tokens = tiny_server.ask("/tokenize", {"content": text})["tokens"]
     assert tokens[0] == 1
-    assert tiny_server.ask("/detokenize", {"tokens": tokens}) == {"content": text}
+    assert tiny_server.ask("/detokenize", {"tokens": tokens}) == {"content": text, "prompt": text}
     assert 1 not in tiny_server.ask("/tokenize", {"content": text, "parse_special": False})["tokens"]
 
 

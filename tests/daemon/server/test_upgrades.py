@@ -11,6 +11,8 @@ import pytest
 from tests.support.cards import Cards
 from tests.support.server import TREADLE, eventually, serving, starting
 
+pytestmark = pytest.mark.tier2  # Each test starts whole commands.
+
 MIB = 2**20
 
 
@@ -45,7 +47,9 @@ def test_check_names_every_fault_once(tiny_file, tmp_path):
 
 
 def test_check_refuses_a_broken_template_and_a_usage_file_that_cannot_be_written(tiny_file):
-    status, lines = check("-m", tiny_file, "--chat-template", "{% if %}", "--usage", "--usage-file", tiny_file / "x")
+    status, lines = check(
+        "-m", tiny_file, "--chat-template", "{% if %}", "--keep-usage", "--usage-file", tiny_file / "x"
+    )
     assert (status, "cannot be written" in lines[0], "is broken at line 1" in lines[1]) == (2, True, True), lines
 
 
@@ -92,7 +96,6 @@ def test_a_new_daemon_that_fails_never_takes_a_connection(tiny_file, tmp_path):
         assert "Serving on" not in new.log
 
 
-@pytest.mark.tier2
 def test_with_no_room_on_the_gpu_it_exits_where_it_would_otherwise_use_the_cpu(tiny_file, tmp_path):
     command = Cards([16 * MIB]).command(tmp_path)
     flags = "-m", tiny_file, "--in-process", "-t", 1, "-c", 256, "--gpu-reserve", "16MiB"

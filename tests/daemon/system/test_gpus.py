@@ -13,6 +13,8 @@ from tests.support.cards import Cards
 from tests.support.models import write_tiny_model
 from tests.support.server import TREADLE, eventually, serving, starting
 
+pytestmark = pytest.mark.tier2  # Each test starts whole commands.
+
 MIB = 2**20
 SMALL = "-np", 2, "-b", 16, "-t", 1, "--gpu-reserve", "1MiB"
 BRIEF = STORY | {"max_tokens": 4}
@@ -31,7 +33,6 @@ def names(worker):
     return [run["name"] for run in worker["placement"]]
 
 
-@pytest.mark.tier2
 def test_ray_gives_each_worker_a_visible_gpu_and_its_replacement_the_same(model, tmp_path):
     command = Cards([0, 50 * MIB, 0, 58 * MIB]).command(tmp_path, visible="3,1")
     with serving("-m", model, *SMALL, command=command) as server:
@@ -59,7 +60,6 @@ def test_a_workers_gpus_keep_their_order_though_the_machine_has_another_makers_g
         assert sorted(map(names, server.workers())) == [["Card 0", "Card 3"], ["Card 4", "Card 2"]]
 
 
-@pytest.mark.tier2
 def test_an_unwritable_home_does_not_keep_cupy_from_starting():
     environment = {name: value for name, value in os.environ.items() if not name.startswith("CUPY_")}
     counting = [sys.executable, "-m", "treadle.daemon.system.gpus", "count"]

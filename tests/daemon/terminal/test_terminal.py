@@ -16,6 +16,8 @@ from tests.support.proxy import proxying
 from tests.support.server import TIMEOUT_SECONDS, TREADLE, eventually, serving
 from treadle.daemon.cli.flags.client_keys import default_daemon_key
 
+pytestmark = pytest.mark.tier2  # Each test starts whole commands.
+
 UP, LEFT, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\x03", "\x04"
 # A shell's background job ignores SIGINT, and so would the chat if the tests ran in one.
 TAKE_TERMINAL = """
@@ -193,7 +195,6 @@ def test_a_terminal_has_editing_history_and_commands_and_ctrl_c_stops_only_the_a
     assert "from long before\n" in history.read_text() and history.stat().st_mode & 0o077 == 0
 
 
-@pytest.mark.tier2
 @pytest.mark.parametrize("ending", ["quit", "kill"])
 def test_a_daemon_of_its_own_survives_ctrl_c_and_ends_with_the_chat(tiny_file, tmp_path, ending):
     flags = "-m", tiny_file, "-t", 1, "--no-history", "-r", "END", "--in-prefix", "you: ", "--regex", "7{30000}"

@@ -51,7 +51,7 @@ def test_keys_quotas_and_usage_through_a_restart_and_a_kill(tiny_file, tmp_path)
         key in keys.read_text() for key in (root, ann, past, "sesame-old")
     )
     flags = "-m", tiny_file, "-a", "tiny", "--in-process", "-t", 1, "--api-key-file", keys, "--embeddings"
-    flags += "--usage", "--usage-file", usage_file
+    flags += "--keep-usage", "--usage-file", usage_file
     expected = Counter()
 
     def call(client, path="/v1/completions", **fields):

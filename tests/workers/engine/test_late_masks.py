@@ -225,8 +225,8 @@ def test_a_quick_grammar_speculates_and_a_mask_that_is_late_within_a_draft_chang
     constraint = submit(engine, request, is_quick=True)
     forward = engine.model.forward
 
-    def forward_until_the_first_mask_is_done():
-        forward()
+    def forward_until_the_first_mask_is_done(images):
+        forward(images)
         release_mask(engine, request, constraint)
 
     engine.model.forward = forward_until_the_first_mask_is_done

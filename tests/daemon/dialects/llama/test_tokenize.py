@@ -16,7 +16,7 @@ SHORT_AND_LONG = pytest.mark.parametrize("count", [1, 5000])
 def test_text_becomes_tokens_and_comes_back(tiny_server, count):
     text, tokens = "<|im_start|>" + "!" * count, [1] + [BANG] * count
     assert tiny_server.ask("/tokenize", {"content": text}) == {"tokens": tokens}
-    assert tiny_server.ask("/detokenize", {"tokens": tokens}) == {"content": text}
+    assert tiny_server.ask("/detokenize", {"tokens": tokens}) == {"content": text, "prompt": text}
 
 
 @SHORT_AND_LONG
@@ -33,7 +33,7 @@ def test_what_is_not_a_token_id_is_refused_by_its_field(tiny_server, count, stra
 @pytest.mark.parametrize(
     ("path", "body"),
     [
-        ("/tokenize", {"prompt": "!"}),
+        ("/tokenize", {"prompt": ["!"]}),
         ("/tokenize", {"messages": [{"role": "user", "content": "!"}]}),
         ("/api/extra/tokencount", {"messages": [{"role": "user", "content": "!"}]}),
     ],
