@@ -54,7 +54,8 @@ def open_library(
     for id, (given, source) in enumerate(zip(given_sources, sources, strict=True)):
         old = earlier.library.by_id.get(earlier_ids.get(given, -1))
         if old and old.is_added:
-            adapters += [replace(adapter, id=id) for adapter in kept(old)]
+            if carried := kept(old):
+                adapters.append(replace(carried, id=id))
         elif old or given not in earlier_ids:  # Otherwise an admin has removed it.
             adapter = pack_source(source, fitter, settings.adapter_bytes, store, id)
             adapters.append(replace(adapter, default_scale=old.default_scale) if old else adapter)
@@ -67,29 +68,33 @@ def open_library(
         raise ModelError(f"{error}: add --lora-init-without-apply") from None
 
     for old in earlier.library.by_id.values():
-        if old.is_added and old.name not in library.by_name:
-            try:
-                for adapter in kept(old) if settings.adapters.has_names else _dropped(old, "it has no --enable-lora"):
-                    library.put(adapter)
-            except InputError as error:
-                _dropped(old, str(error))
+        if not old.is_added or old.name in library.by_name:
+            continue
+        if not settings.adapters.has_names:
+            _log_dropped(old, "it has no --enable-lora")
+            continue
+        try:
+            if carried := kept(old):
+                library.put(carried)
+        except InputError as error:
+            _log_dropped(old, str(error))
     library.next_id = max(library.next_id, earlier.library.next_id)
     return library
 
 
 def _kept_for(
     old_layout: str, memory_bytes: int, fitter: AdapterFitter, store: AdapterStore, adapter: RegisteredAdapter
-) -> list[RegisteredAdapter]:
+) -> RegisteredAdapter | None:
     """An admin's adapter for the model's new version, if it fits. It is read again only if the matrices differ."""
     if old_layout == fitter.layout and adapter.packed.size_bytes <= memory_bytes:
-        return [adapter]
+        return adapter
     try:
         source = AdapterSource(adapter.path, adapter.name, label=adapter.label)
-        return [replace(adapter, packed=pack_source(source, fitter, memory_bytes, store).packed)]
+        return replace(adapter, packed=pack_source(source, fitter, memory_bytes, store).packed)
     except ModelError as error:
-        return _dropped(adapter, str(error))
+        _log_dropped(adapter, str(error))
+        return None
 
 
-def _dropped(adapter: RegisteredAdapter, cause: str) -> list[RegisteredAdapter]:
+def _log_dropped(adapter: RegisteredAdapter, cause: str) -> None:
     log.warning("the model's new version does not keep the adapter %s: %s", adapter.name, cause)
-    return []

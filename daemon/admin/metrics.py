@@ -14,7 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from treadle import __version__
 from treadle.daemon.deployments.request_metrics import LatencyHistogram, RequestMetrics
-from treadle.daemon.http.model_choice import model_named
+from treadle.daemon.http.model_choice import models_in_query
 from treadle.daemon.http.request_context import CONTEXT, ServerState, registry_of, run_job
 from treadle.daemon.http.routes import Route
 from treadle.daemon.registry.registered_model import RegisteredModel
@@ -76,8 +76,7 @@ class MetricsEndpoint:
     async def handle(self, request: web.Request) -> web.StreamResponse:
         """Every model's metrics, or with `?model=`, one model's. A daemon with a catalogue labels them by model."""
         registry = registry_of(request)
-        name = request.query.get("model")
-        models = [model_named(request, name)] if name else registry.models_at_work
+        models = models_in_query(request)
         families: dict[str, Metric] = {}
         for model in models:
             figures = _ModelFigures(model)

@@ -5,7 +5,7 @@ from datetime import date
 from aiohttp import web
 
 from treadle.daemon.fields.errors import FieldError, UnsupportedError
-from treadle.daemon.http.metering import USAGE
+from treadle.daemon.http.request_context import CONTEXT
 from treadle.daemon.http.routes import Route
 from treadle.daemon.system.threads import run_in_thread
 from treadle.daemon.usage import report
@@ -13,7 +13,7 @@ from treadle.daemon.usage.database import GROUPING_RULE, parse_grouping, read_us
 
 
 async def show_usage(request: web.Request) -> web.StreamResponse:
-    book = request.app[USAGE]
+    book = request[CONTEXT].server.usage
     path = book.path
     if path is None:
         raise UnsupportedError("this server keeps no usage, since it was started with --no-keep-usage")

@@ -15,8 +15,7 @@ from treadle.daemon.fields.model import RequestFields
 from treadle.daemon.fields.types import number
 from treadle.daemon.http.body import parse_body
 from treadle.daemon.http.errors import NotFoundError
-from treadle.daemon.http.model_choice import model_named
-from treadle.daemon.http.request_context import registry_of
+from treadle.daemon.http.model_choice import models_in_query
 from treadle.daemon.http.routes import Route
 from treadle.daemon.registry.instance import ModelInstance
 from treadle.workers.protocol.errors import TreadleError
@@ -38,8 +37,7 @@ class WorkerControlFields(RequestFields):
 
 def _workers(request: web.Request) -> list[_PlacedWorker]:
     """The workers of every model, or of the one that the query's `model` names, in the order of their ids."""
-    name = request.query.get("model")
-    models = [model_named(request, name)] if name else registry_of(request).models_at_work
+    models = models_in_query(request)
     workers = [
         _PlacedWorker(worker, instance.pool, instance)
         for model in models

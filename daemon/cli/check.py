@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from treadle.daemon.cli.commands.plan import PlanFlags, planning
-from treadle.daemon.cli.flags.grammar_check import check_grammar
 from treadle.daemon.generation.traces import CallTracer
 from treadle.daemon.http.listener import resolve
 from treadle.daemon.preprocessing.defaults import with_model_defaults
+from treadle.daemon.preprocessing.grammar_check import check_grammar
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.daemon.server.credentials import Credentials
 from treadle.daemon.settings.catalogue import Catalogue, ModelDefinition

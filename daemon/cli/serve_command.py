@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TextIO, cast
 import typer
 from typer.core import TyperCommand
 
-from treadle.daemon.cli.flags.grammar_check import check_grammar
 from treadle.daemon.cli.flags.typer_options import as_usage_errors, with_flags
+from treadle.daemon.preprocessing.grammar_check import check_grammar
 from treadle.daemon.settings.declaration import build_group, declared_settings
 from treadle.daemon.settings.flags.serve import ServeFlags
 from treadle.daemon.settings.loading import GivenSettings, check_settings, gather_settings

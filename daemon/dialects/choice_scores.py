@@ -69,12 +69,14 @@ class ChoiceCall:
     def reply(self, answers: list[Answer], seconds: float) -> Json:
         token_logprobs = [answer.event.progress.logprobs if answer.event.progress else () for answer in answers]
         logprobs = [finite_logprob(math.fsum(token.logprob for token in tokens)) for tokens in token_logprobs]
-        weights = [math.exp(logprob - max(logprobs)) for logprob in logprobs]
+        best_logprob = max(logprobs)
+        weights = [math.exp(logprob - best_logprob) for logprob in logprobs]
+        total_weight = math.fsum(weights)
         data = [
             {
                 "index": index,
                 "text": text,
-                "probability": weights[index] / math.fsum(weights),
+                "probability": weights[index] / total_weight,
                 "logprob": logprobs[index],
                 "tokens": len(token_logprobs[index]),
             }

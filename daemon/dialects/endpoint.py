@@ -15,7 +15,7 @@ from treadle.daemon.fields.json_body import Json
 from treadle.daemon.generation.builder import PreparedGeneration
 from treadle.daemon.generation.request import GenerationRequest
 from treadle.daemon.generation.request_group import Answer, IndexedEvent, RequestGroup
-from treadle.daemon.http.body import answer_from_body, parse_body
+from treadle.daemon.http.body import answer_from_body, hold_pixels, parse_body
 from treadle.daemon.http.errors import error_event, status_of
 from treadle.daemon.http.request_context import CONTEXT, CallFailure, engine_client_of, run_job
 from treadle.daemon.http.responses import STREAM_HEADERS, KeepAlive, dump_json, send_json, write
@@ -120,9 +120,7 @@ async def serve_generation(parse: CallParser, request: web.Request) -> web.Strea
         call = await _prepare(parse, request)
     if isinstance(call, ReadyReply):
         return web.json_response(call.body)
-    context = request[CONTEXT]
-    if pixel_bytes := sum(len(span.pixels) for span in call.generation.requests[0].images):
-        context.server.bodies.hold_pixels(context.account, pixel_bytes, context.held)
+    hold_pixels(request, call.generation.requests)
     with engine_client_of(request).generate(call.generation, request[CONTEXT].caller) as group:
         if call.generation.source.stream:
             return await _send_stream(request, call.formatter, group)

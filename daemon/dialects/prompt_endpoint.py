@@ -11,7 +11,7 @@ from treadle.daemon.fields.json_body import Json
 from treadle.daemon.generation.caller import Caller
 from treadle.daemon.generation.engine_client import EngineClient
 from treadle.daemon.generation.request_group import Answer
-from treadle.daemon.http.body import parse_body
+from treadle.daemon.http.body import hold_pixels, parse_body
 from treadle.daemon.http.request_context import CONTEXT, engine_client_of, run_job
 from treadle.daemon.http.responses import dump_json, send_json
 from treadle.daemon.http.routes import Route
@@ -43,8 +43,7 @@ async def _serve_prompt_call(parse: PromptCallParser, request: web.Request) -> w
     context = request[CONTEXT]
     with context.account.preparing_call():
         call = await parse_body(request, lambda body: parse(body, client, context.caller))
-    if pixel_bytes := sum(len(span.pixels) for first in call.requests[:1] for span in first.images):  # All share them.
-        context.server.bodies.hold_pixels(context.account, pixel_bytes, context.held)
+    hold_pixels(request, call.requests)
     answers = await client.embed(call.requests, context.caller)
 
     def encode_reply() -> bytes:

@@ -4,7 +4,7 @@ A decoder gets a request for each input. An encoder gets many inputs in each req
 frames their cost for each.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.fields.errors import FieldError
-from treadle.daemon.generation.limits import MAX_BATCH_TOKENS
+from treadle.daemon.fields.prompts import PromptParts
+from treadle.daemon.generation.limits import build_for_each
 from treadle.daemon.generation.request import EmbeddingRequest, RerankRequest
 from treadle.daemon.generation.request_group import Answer, GenerationError
 from treadle.daemon.preprocessing.prompts import check_size, checked_prompt, encode_embedding_input
 from treadle.daemon.preprocessing.rerank_formats import RerankInput
 from treadle.daemon.preprocessing.served_model import ServedModel
-from treadle.daemon.system.thread_pools import checkpoint
 from treadle.workers.protocol.requests import EngineRequest, Pooling
 
 # The tokens in one request to an encoder. A small call is cut finely, so that several workers can share it.
@@ -66,13 +66,11 @@ def build_embedding_requests(
     pooling = source.pooling or default_pooling(deployment) or "mean"
     if pooling == "cls" and not model.spec.is_encoder:
         raise FieldError("pooling", "must be mean, last or none, since this model's first token sees no other")
-    inputs = _collect(
-        "input",
-        (
-            _Input(encode_embedding_input(field, parts, model, may_cut=source.may_cut))
-            for field, parts in zip(_item_fields("input", len(source.inputs)), source.inputs, strict=True)
-        ),
-    )
+
+    def encode(field: str, parts: PromptParts) -> _Input:
+        return _Input(encode_embedding_input(field, parts, model, may_cut=source.may_cut))
+
+    inputs = build_for_each("input", source.inputs, encode, lambda item: len(item.tokens))
     max_unpooled_tokens = MAX_UNPOOLED_VALUES // model.spec.hidden_size
     if pooling == "none" and sum(len(item.tokens) for item in inputs) > max_unpooled_tokens:
         raise FieldError("input", f"may take at most {max_unpooled_tokens} tokens in all, when the pooling is none")
@@ -95,8 +93,7 @@ def build_rerank_requests(
         tokens = checked_prompt(field, _cut_document(joined, source, model), model, is_answered=False)
         return _Input(tokens, joined.query_tokens)
 
-    fields = _item_fields(source.documents_field, len(source.documents))
-    inputs = _collect(source.documents_field, map(encode, fields, source.documents))
+    inputs = build_for_each(source.documents_field, source.documents, encode, lambda item: len(item.tokens))
     return _requests_for(inputs, "rank", source, deployment, request_ids)
 
 
@@ -112,24 +109,6 @@ def embeddings_of(answers: list[Answer]) -> Iterator[NDArray[np.float32]]:
         rows = values.reshape(sum(row_counts), -1)
         for count, end in zip(row_counts, accumulate(row_counts), strict=True):
             yield rows[end - count : end]
-
-
-def _item_fields(field: str, count: int) -> list[str]:
-    """The names by which errors call the items of a field."""
-    return [field] if count == 1 else [f"{field}[{index}]" for index in range(count)]
-
-
-def _collect(field: str, inputs: Iterable[_Input]) -> list[_Input]:
-    """List inputs that are tokenised on demand, and stop as soon as they pass `MAX_BATCH_TOKENS`."""
-    collected = []
-    total_tokens = 0
-    for item in inputs:
-        collected.append(item)
-        total_tokens += len(item.tokens)
-        if len(collected) > 1 and total_tokens > MAX_BATCH_TOKENS:
-            raise FieldError(field, f"may take at most {MAX_BATCH_TOKENS} tokens in all")
-        checkpoint()
-    return collected
 
 
 def _cut_document(joined: RerankInput, source: RerankRequest, model: ServedModel) -> list[int]:

@@ -1,36 +1,48 @@
 """Limits the prompt tokens and the logprobs of one API call, which may hold several prompts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
+from typing import TypeVar
 
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.prompts import PromptParts
 from treadle.daemon.system.thread_pools import checkpoint
 from treadle.workers.protocol.requests import EngineRequest
 
+T = TypeVar("T")
+R = TypeVar("R")
+
 MAX_BATCH_TOKENS = 1 << 21  # the prompt tokens of all of one call's requests, if it has several prompts
 MAX_LOGPROB_ENTRIES = 1 << 22  # The daemon holds them all until the reply is sent.
 MIN_SHORTENED_TOKENS = 1 << 14  # That limit never cuts an answer shorter than this: the call is refused instead.
 
 
+def build_for_each(
+    field: str, items: Sequence[T], build: Callable[[str, T], R], count_tokens: Callable[[R], int]
+) -> list[R]:
+    """Build something of each of a field's items, in order.
+
+    `build` takes the item's field name for error messages, such as "prompt[2]", and the item. `FieldError` is raised
+    as soon as the total passes `MAX_BATCH_TOKENS`, so that the remaining items are not tokenised.
+    """
+    built = []
+    total_tokens = 0
+    for index, item in enumerate(items):
+        checkpoint()
+        built.append(build(f"{field}[{index}]" if len(items) > 1 else field, item))
+        total_tokens += count_tokens(built[-1])
+        if index > 0 and total_tokens > MAX_BATCH_TOKENS:
+            raise FieldError(field, f"may take at most {MAX_BATCH_TOKENS} tokens in all")
+    return built
+
+
 def build_for_each_prompt(
     field: str, prompts: list[PromptParts], build: Callable[[str, PromptParts], list[EngineRequest]]
 ) -> list[EngineRequest]:
-    """Build the requests of all the prompts, in order.
-
-    `build` takes the prompt's field name for error messages, such as "prompt[2]", and the prompt. `FieldError` is
-    raised as soon as the total passes `MAX_BATCH_TOKENS`, so that the remaining prompts are not tokenised.
-    """
-    requests: list[EngineRequest] = []
-    total_tokens = 0
-    for index, prompt in enumerate(prompts):
-        checkpoint()
-        choices = build(f"{field}[{index}]" if len(prompts) > 1 else field, prompt)
-        requests += choices
-        total_tokens += len(choices) * sum(map(len, choices[0].prompts))
-        if index > 0 and total_tokens > MAX_BATCH_TOKENS:
-            raise FieldError(field, f"may take at most {MAX_BATCH_TOKENS} tokens in all")
-    return requests
+    """The requests of all the prompts, in order. `build` gives a request for each choice of one prompt."""
+    built = build_for_each(field, prompts, build, lambda choices: len(choices) * sum(map(len, choices[0].prompts)))
+    return list(chain.from_iterable(built))
 
 
 def within_logprob_limit(requests: list[EngineRequest], may_shorten: bool) -> list[EngineRequest]:

@@ -11,12 +11,12 @@ from treadle.daemon.http.body import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES
 from treadle.daemon.http.connections import track_request
 from treadle.daemon.http.cors import Cors
 from treadle.daemon.http.errors import error_response, response_for, status_of
+from treadle.daemon.http.metering import meter
 from treadle.daemon.http.model_choice import with_model
 from treadle.daemon.http.request_context import CONTEXT, CallFailure, ServerState, path_pattern
 from treadle.daemon.http.request_log import CLIENT_LEFT, add_request_id, request_logger
 from treadle.daemon.http.routes import Route
 from treadle.daemon.tenants.access import AccessSettings, Exposure
-from treadle.daemon.tenants.keyring import Keyring
 from treadle.workers.protocol.errors import TreadleError
 
 log = logging.getLogger(__name__)
@@ -35,17 +35,17 @@ class HttpServer:
     """The daemon's HTTP front end. It answers as soon as the port is bound, if only with 503."""
 
     def __init__(
-        self, routes: Iterable[Route], access: AccessSettings, host: str, exposure: Exposure, keyring: Keyring
+        self, state: ServerState, routes: Iterable[Route], access: AccessSettings, host: str, exposure: Exposure
     ) -> None:
-        self.state = ServerState(keyring, exposure.is_private, access.trusted_proxies)
         cors = Cors(access, host, exposure.checks_host)
         registered: dict[web.AbstractRoute, Route] = {}
         middlewares = [
             track_request,
-            request_logger(self.state, registered),
+            request_logger(state, registered),
             _json_errors,
             cors.middleware(),
             authorise,
+            meter,
         ]
         self.app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
         self.app.on_response_prepare.extend((cors.add_headers, add_request_id))

@@ -1,7 +1,7 @@
 """Reads a request's JSON body, within limits on its size and on the time that it takes to arrive."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import inf
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ from treadle.daemon.http.request_context import CONTEXT, run_job, takes_images
 from treadle.daemon.http.responses import dump_json, send_json
 from treadle.daemon.system.thread_pools import checkpoint
 from treadle.workers.protocol.errors import InputError
+from treadle.workers.protocol.requests import EngineRequest
 
 T = TypeVar("T")
 
@@ -90,3 +91,11 @@ async def _read(request: web.Request, max_bytes: int) -> bytes:
     if len(body) > max_bytes:
         raise web.HTTPRequestEntityTooLarge(max_bytes, len(body))
     return body
+
+
+def hold_pixels(request: web.Request, requests: Sequence[EngineRequest]) -> None:
+    """Count a call's resized images until it ends, or refuse it. All its requests share them."""
+    context = request[CONTEXT]
+    images = requests[0].images if requests else ()
+    if pixel_bytes := sum(len(span.pixels) for span in images):
+        context.server.bodies.hold_pixels(context.account, pixel_bytes, context.held)

@@ -15,7 +15,6 @@ from treadle.daemon.fields.json_body import decode_body
 from treadle.daemon.generation.engine_client import EngineClient
 from treadle.daemon.http.body import read_body
 from treadle.daemon.http.errors import NotFoundError
-from treadle.daemon.http.metering import USAGE
 from treadle.daemon.http.request_context import CONTEXT, registry_of, run_job
 from treadle.daemon.http.routes import ModelUse
 from treadle.daemon.registry.instance import ModelInstance
@@ -74,6 +73,12 @@ def model_named(request: web.Request, name: str | None) -> RegisteredModel:
     return model
 
 
+def models_in_query(request: web.Request) -> list[RegisteredModel]:
+    """The model that the query's `model` names, or else every model that has or takes calls."""
+    name = request.query.get("model")
+    return [model_named(request, name)] if name else registry_of(request).models_at_work
+
+
 async def describing(request: web.Request, model: RegisteredModel) -> None:
     """Give the request a client that can tokenise for the model and tell of it. The model is not loaded."""
     _give_client(request, await registry_of(request).describe(model))
@@ -83,9 +88,9 @@ async def describing(request: web.Request, model: RegisteredModel) -> None:
 async def using(request: web.Request, model: RegisteredModel) -> AsyncIterator[ModelInstance]:
     """Wait until the model is loaded, and keep it so for the block. The wait counts against the key's limits."""
     context = request[CONTEXT]
-    if not registry_of(request).settings.loads_on_demand and model.status in ("unloaded", "downloading"):
+    if registry_of(request).awaits_admin(model):
         raise FieldError("model", "is not loaded, and --no-models-autoload leaves that to an admin: see /models/load")
-    request.app[USAGE].check_quota(context.caller.tenant)
+    context.server.usage.check_quota(context.caller.tenant)
     with context.server.model_calls.tracking(context.caller, model) as call:
         with context.account.preparing_call():
             instance = call.instance = await model.acquire()

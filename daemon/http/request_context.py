@@ -14,6 +14,7 @@ from treadle.daemon.accounting.ledger import Ledger
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.generation.caller import Caller
 from treadle.daemon.generation.engine_client import EngineClient
+from treadle.daemon.generation.traces import CallTracer
 from treadle.daemon.http.body_budget import BodyBudget
 from treadle.daemon.http.model_calls import ModelCalls
 from treadle.daemon.http.routes import Route
@@ -23,6 +24,7 @@ from treadle.daemon.routing.router import UnavailableError
 from treadle.daemon.system.thread_pools import ThreadPools
 from treadle.daemon.tenants.keyring import Keyring
 from treadle.daemon.tenants.proxies import IpNetwork
+from treadle.daemon.usage.book import UsageBook
 
 T = TypeVar("T")
 
@@ -33,7 +35,10 @@ class ServerState:
 
     keyring: Keyring
     is_private: bool  # only this machine can reach the daemon, as far as it knows
+    usage: UsageBook
     trusted_proxies: tuple[IpNetwork, ...] = ()
+    user_headers: tuple[str, ...] = ()  # in which a gateway names the user
+    tracer: CallTracer | None = None
     registry: ModelRegistry | None = None  # None until the daemon has looked at its machine
     is_draining: bool = False
     open_calls: int = 0  # calls under way that started work, which a drain waits for

@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from treadle.daemon.generation.caller import Caller
-from treadle.daemon.generation.traces import CallTracer, TracedCall
+from treadle.daemon.generation.traces import TracedCall
 from treadle.daemon.http.request_context import CONTEXT, CallFailure, RequestContext, ServerState, path_pattern
 from treadle.daemon.http.routes import Route
 from treadle.daemon.tenants.proxies import client_address
@@ -20,7 +20,6 @@ from treadle.daemon.tenants.proxies import client_address
 log = logging.getLogger(__name__)
 
 ID_HEADER = "X-Request-Id"
-TRACER = web.AppKey("tracer", CallTracer)  # absent unless traces are on
 CLIENT_LEFT = 499  # nginx's status for a client that closed the connection first
 
 _SAFE_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
@@ -74,7 +73,7 @@ def _caller(request: web.Request, server: ServerState) -> Caller:
 
 def _trace(request: web.Request, context: RequestContext, status: int) -> str | None:
     """Send the call's trace, if traces are on and it generated anything. Returns the id of the trace that it is in."""
-    tracer = request.app.get(TRACER)
+    tracer = context.server.tracer
     if tracer and context.caller.requests:
         call = TracedCall(context.caller, path_pattern(request), context.model_name or "", context.started_at, status)
         return tracer.send(call, request.headers)
@@ -120,7 +119,7 @@ def _level(route: Route | None, status: int) -> int:
 
 
 def _generation_fields(caller: Caller, started_at: float) -> dict[str, Any]:
-    requests = caller.requests
+    requests, usage = caller.requests, caller.usage
     now = time.monotonic()
     waits = (
         now - routed.submitted_at if routed.queued_seconds is None else routed.queued_seconds for routed in requests
@@ -132,8 +131,8 @@ def _generation_fields(caller: Caller, started_at: float) -> dict[str, Any]:
         "worker": ",".join(workers) or None,
         "finish_reason": ",".join(caller.finish_reasons),
         "prompt_tokens": sum(len(routed.request.prompt) for routed in requests if routed.request.choice == 0),
-        "cached_tokens": caller.usage.cached_tokens,
-        "generated_tokens": sum(len(routed.tokens) for routed in requests),
+        "cached_tokens": usage.cached_tokens,
+        "generated_tokens": usage.generated_tokens,
         "prepare_seconds": round(requests[0].submitted_at - started_at, 4),
         "queue_seconds": round(max(waits), 4),
         "page_wait_seconds": round(page_wait_seconds, 4),

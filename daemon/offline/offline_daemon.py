@@ -102,7 +102,7 @@ class OfflineDaemon:
             raise FieldError("model", "must be a string")
         adapter = find_adapter(name, policy, registry.models) if name else None
         model = adapter.model if adapter else registry.find(name, policy)
-        if not registry.settings.loads_on_demand and model.status in ("unloaded", "downloading"):
+        if registry.awaits_admin(model):
             raise FieldError("model", "is not loaded, and --no-models-autoload keeps a call from loading it")
         instance = await model.acquire()
         try:

@@ -40,10 +40,8 @@ def encode_embedding_input(
         if parts and isinstance(parts[-1], str):  # A model that pools the last token was trained with its EOS there.
             tokenizer.append_eos(tokens)
     elif _texts_of(parts):  # As in transformers, they are added even to a text that spells them out.
-        opening, ending = (
-            [] if token is None else [token] for token in (tokenizer.added_bos_id, tokenizer.added_eos_id)
-        )
-        tokens = [*opening, *tokens, *ending]
+        ending = [] if tokenizer.added_eos_id is None else [tokenizer.added_eos_id]
+        tokens = [*tokenizer.prefix_tokens, *tokens, *ending]
     if may_cut and len(tokens) > model.request_tokens:
         ending = tokens[-1:] if tokens[-1] == tokenizer.added_eos_id else []
         tokens[model.request_tokens - len(ending) :] = ending

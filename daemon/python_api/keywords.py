@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.daemon.offline.settings import offline_settings
-from treadle.daemon.preprocessing.grammars import GrammarCompiler
+from treadle.daemon.preprocessing.grammar_check import check_grammar
 from treadle.daemon.settings.catalogue import Catalogue
 from treadle.daemon.settings.declaration import declared_settings
 from treadle.daemon.settings.errors import SettingError
@@ -39,8 +39,8 @@ def read_keywords(model: ModelSource | None, keywords: Mapping[str, Any]) -> tup
         if value.setting not in with_effect:
             raise SettingError(f"{value.source} has no use: it is a setting of the HTTP server")
     given = GivenSettings(apply_precedence(values, _read(_DEFAULTS)), ConfigFile(), below_file=(), ignored=())
-    settings = check_settings(given, lambda constraint: GrammarCompiler().compile(constraint))
-    return settings, Catalogue(given, settings, lambda constraint: GrammarCompiler().compile(constraint))
+    settings = check_settings(given, check_grammar)
+    return settings, Catalogue(given, settings, check_grammar)
 
 
 def _read(table: Mapping[str, Any]) -> list[GivenValue]:

@@ -63,7 +63,6 @@ class ModelRegistry:
         self._changed_by_admin: set[str] = set()  # names that an admin has defined or removed
         self._has_had_several = False
         self._changed = asyncio.Event()
-        self._is_shut_down = False
         for definition in catalogue.definitions:
             self._define(definition)
 
@@ -96,6 +95,14 @@ class ModelRegistry:
     def ignores_names(self) -> bool:
         """Whether there has only ever been one name. A removed model's clients must not get another in silence."""
         return not self._has_had_several
+
+    @property
+    def _is_shut_down(self) -> bool:
+        return self.clients.shutdown.is_set()
+
+    def awaits_admin(self, model: RegisteredModel) -> bool:
+        """Whether --no-models-autoload keeps a call from loading it. A sleeping model is still woken."""
+        return not self.settings.loads_on_demand and model.status in ("unloaded", "downloading")
 
     def find(self, name: str | None, policy: KeyPolicy) -> RegisteredModel:
         """The model for a request that names this one, or none. Raises `FieldError` if the key has no such model."""
@@ -214,7 +221,6 @@ class ModelRegistry:
 
     async def shut_down(self) -> None:
         """End every call with an error. The workers are left to the cluster."""
-        self._is_shut_down = True
         self.clients.shutdown.set()
         self._changed.set()
         fetches = [task for model in self._models.values() if (task := model.abandon(SHUTTING_DOWN))]

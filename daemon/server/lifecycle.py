@@ -16,9 +16,7 @@ from treadle.daemon.http.app import HttpServer
 from treadle.daemon.http.connections import ConnectionAcceptor, connection_cap
 from treadle.daemon.http.handover import Handover
 from treadle.daemon.http.listener import bind, listen, resolve, url_of
-from treadle.daemon.http.metering import add_metering
 from treadle.daemon.http.request_context import ServerState
-from treadle.daemon.http.request_log import TRACER
 from treadle.daemon.registry.registry import ModelRegistry
 from treadle.daemon.server.catalogue_watch import follow_catalogue
 from treadle.daemon.server.credentials import Credentials
@@ -55,6 +53,9 @@ async def run_daemon(settings: ServeSettings, catalogue: Catalogue, display: Pro
         Path(settings.usage_file) if settings.usage_file else None,
         lambda: any(tenant.policy.has_quota for tenant in keyring.tenants),
     )
+    state = ServerState(
+        keyring, exposure.is_private, usage, settings.access.trusted_proxies, settings.user_headers, tracer
+    )
     with bind(address, settings.port, settings.reuses_port) as listener:
         if not settings.reuses_port:
             listen(listener)
@@ -63,10 +64,7 @@ async def run_daemon(settings: ServeSettings, catalogue: Catalogue, display: Pro
         if not has_admin and (keyring.has_keys or not exposure.is_private):
             log.info("no key is an admin key, so /metrics, /workers and /slots are closed: see --admin-key")
         routes = all_routes(with_console=settings.access.console, with_slots=settings.access.slots)
-        server = HttpServer(routes, settings.access, settings.host, exposure, keyring)
-        add_metering(server.app, usage, settings.user_headers)
-        if tracer:
-            server.app[TRACER] = tracer
+        server = HttpServer(state, routes, settings.access, settings.host, exposure)
         handover = Handover(server.app, listener) if settings.reuses_port else None
         runner = web.AppRunner(server.app, handler_cancellation=True, shutdown_timeout=SHUTDOWN_GRACE_SECONDS)
 
@@ -80,8 +78,7 @@ async def run_daemon(settings: ServeSettings, catalogue: Catalogue, display: Pro
             await runner.setup()
             cleanup.push_async_callback(runner.cleanup)
             assert runner.server
-            acceptor = ConnectionAcceptor(runner.server, server.state, credentials.tls, connection_cap(file_limit))
-            state = server.state
+            acceptor = ConnectionAcceptor(runner.server, state, credentials.tls, connection_cap(file_limit))
             state.registry = ModelRegistry(
                 settings, catalogue, cluster, state.ledger, state.threads.background, display
             )
@@ -102,7 +99,7 @@ async def run_daemon(settings: ServeSettings, catalogue: Catalogue, display: Pro
                 start_and_serve(cleanup),
                 credentials.watch(),
                 signals.immediate_stop_requested.wait(),
-                _drain_on_signal(signals, server.state, runner, settings.drain_seconds, handover),
+                _drain_on_signal(signals, state, runner, settings.drain_seconds, handover),
             )
 
 

@@ -164,8 +164,9 @@ class Catalogue:
     def _define(self, name: str, table: Sequence[GivenValue], is_above_flags: bool = False) -> ModelDefinition:
         own = apply_precedence(table, self._presets.models.get(name, ()))
         self._refuse_daemon_settings(own)
-        found = None if _names_model(own) else self._found.get(name)
+        found = None
         if not _names_model(own):
+            found = self._found.get(name)
             own.append(self._implied_source(name, found))
         settings = self._settings_from([], own) if is_above_flags else self._settings_from(own, [])
         aliases = (settings.alias, *settings.other_aliases) if settings.alias else ()

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import NoReturn
@@ -20,9 +20,6 @@ SAVE_SECONDS = 2.0  # A kill loses at most this much, and the calls that had not
 MAX_ROWS_PER_KEY_A_DAY = 10_000
 MAX_ROWS_A_DAY = 100_000
 OTHERS = "(others)"
-_BY_KEY = ("day", "key")
-
-_SpentTokens = Counter[tuple[str, str]]  # by the tenant's name and a period: a day, or a month as 2030-01
 
 
 class UsageBook:
@@ -39,7 +36,8 @@ class UsageBook:
         self.path = path
         self._clock = clock
         self._unsaved: dict[UsageGroup, UsageCounts] = {}
-        self._spent: _SpentTokens = Counter()  # in this month, saved or not
+        # This month's tokens, saved or not, by the tenant's name and a period: a day, or a month as 2030-01.
+        self._spent: Counter[tuple[str, str]] = Counter()
         self._saving = asyncio.Lock()
         self._error = ""  # why the file could not be used at the last try
 
@@ -50,9 +48,9 @@ class UsageBook:
     def record(self, tenant: Tenant, user: str, model: str, counts: UsageCounts) -> None:
         group = self._bounded(UsageGroup(f"{self._clock():%Y-%m-%d}", tenant.name, user, model), tenant.is_address)
         if self.path:
-            self._unsaved[group] = self._unsaved.get(group, UsageCounts()).plus(counts)
+            self._add_unsaved(group, counts)
         if not tenant.is_address:
-            self._spent.update(_spent_in({(group.day, group.key): counts}))
+            self._add_spent(group.day, group.key, counts)
 
     def check_quota(self, tenant: Tenant) -> None:
         """Raise `RateLimitError` if the tenant has used up its day's or its month's tokens."""
@@ -96,16 +94,24 @@ class UsageBook:
                     saving = {}
                 if self._has_quotas():
                     month = f"{self._clock():%Y-%m}"
-                    self._spent = _spent_in(await run_in_thread("usage", lambda: read_usage(path, _BY_KEY, month)))
-                    for group, counts in self._unsaved.items():
-                        self._spent.update(_spent_in({(group.day, group.key): counts}))
+                    saved = await run_in_thread("usage", lambda: read_usage(path, ("day", "key"), month))
+                    self._spent.clear()
+                    for (day, key, *_), counts in (*saved.items(), *self._unsaved.items()):
+                        self._add_spent(day, key, counts)
                 self._error = ""
             except Exception as error:  # Whatever goes wrong, it may cost only usage.
                 for group, counts in saving.items():
-                    self._unsaved[group] = self._unsaved.get(group, UsageCounts()).plus(counts)
+                    self._add_unsaved(group, counts)
                 if str(error) != self._error:
                     log.warning("WARNING: usage is kept only in memory for now: %s", error)
                 self._error = str(error)
+
+    def _add_unsaved(self, group: UsageGroup, counts: UsageCounts) -> None:
+        self._unsaved[group] = self._unsaved.get(group, UsageCounts()).plus(counts)
+
+    def _add_spent(self, day: str, key: str, counts: UsageCounts) -> None:
+        for period in (day, day.rpartition("-")[0]):
+            self._spent[key, period] += counts.prompt_tokens + counts.generated_tokens
 
     def _bounded(self, group: UsageGroup, is_address: bool) -> UsageGroup:
         """The group, or one for all the users or addresses that today has no more rows for."""
@@ -120,12 +126,3 @@ class UsageBook:
         self._groups_today.add(group)
         self._rows_by_key[group.key] += 1
         return group
-
-
-def _spent_in(usage: Mapping[tuple[str, ...], UsageCounts]) -> _SpentTokens:
-    """`usage` goes by day and key."""
-    spent: _SpentTokens = Counter()
-    for (day, key), counts in usage.items():
-        for period in (day, day.rpartition("-")[0]):
-            spent[key, period] += counts.prompt_tokens + counts.generated_tokens
-    return spent

@@ -163,17 +163,21 @@ def _shape_of(target: AdaptedMatrix) -> tuple[int, int]:
 
 def _joined(shares: list[_Share]) -> LoraPair:
     """Read one target's pairs as one, whose rank is the sum of theirs."""
-    a_parts, b_parts = [], []
-    for stored, b_rows in shares:
-        a, b, factor = stored.read()
-        if not float(np.abs(a).max()) * float(np.abs(b).max()) * max(1.0, abs(factor)) < _MAX_FACTOR:
-            raise ModelError(f"{stored.label} has values that are not finite, or far too large")
-        a_parts.append(a)
-        b_parts.append(np.where(b_rows[:, None] >= 0, b[b_rows], np.float32(0)))
-        if len(shares) == 1:
-            return LoraPair(a, b_parts[0], factor)
-        b_parts[-1] *= np.float32(factor)
-    return LoraPair(np.concatenate(a_parts), np.concatenate(b_parts, axis=1), 1.0)
+    pairs = [_read_share(share) for share in shares]
+    if len(pairs) == 1:
+        return pairs[0]
+    a = np.concatenate([pair.a for pair in pairs])
+    b = np.concatenate([pair.b * np.float32(pair.factor) for pair in pairs], axis=1)
+    return LoraPair(a, b, 1.0)
+
+
+def _read_share(share: _Share) -> LoraPair:
+    """Read a stored pair, with a row of B for each of the target's rows."""
+    stored, b_rows = share
+    a, b, factor = stored.read()
+    if not float(np.abs(a).max()) * float(np.abs(b).max()) * max(1.0, abs(factor)) < _MAX_FACTOR:
+        raise ModelError(f"{stored.label} has values that are not finite, or far too large")
+    return LoraPair(a, np.where(b_rows[:, None] >= 0, b[b_rows], np.float32(0)), factor)
 
 
 def _starts_as_gguf(path: Path) -> bool:

@@ -140,8 +140,9 @@ class FootprintCalculator:
         if (layers, cpu_experts) not in self._needs:
             self._needs[layers, cpu_experts] = self._find_needs(layers, cpu_experts)
         needs = self._needs[layers, cpu_experts]
-        own = self._footprint_of(needs, sizes)
-        scratch_bytes = self._device_bytes(needs, sizes)
+        batch = sizes.new_batch(self._spec)
+        own = self._footprint_of(needs, sizes, batch)
+        scratch_bytes = self._device_bytes(needs, batch)
         if self._spec.vision and needs.has_head:
             tower, tower_scratch_bytes = self._tower_footprint
             own = replace(
@@ -153,8 +154,9 @@ class FootprintCalculator:
         if self._draft is None or not needs.has_head:
             return replace(own, compute_bytes=own.compute_bytes + scratch_bytes)
         draft_needs, draft_sizes = self._draft._needs_beside(needs), sizes.for_draft()
-        draft = self._draft._footprint_of(draft_needs, draft_sizes)
-        scratch_bytes = max(scratch_bytes, self._draft._device_bytes(draft_needs, draft_sizes))
+        draft_batch = draft_sizes.new_batch(self._draft._spec)
+        draft = self._draft._footprint_of(draft_needs, draft_sizes, draft_batch)
+        scratch_bytes = max(scratch_bytes, self._draft._device_bytes(draft_needs, draft_batch))
         return Footprint(
             weight_bytes=own.weight_bytes + draft.weight_bytes,
             pool_bytes=own.pool_bytes + draft.pool_bytes,
@@ -180,10 +182,8 @@ class FootprintCalculator:
         token_widths = {buffer.width for buffer in needs.buffers if buffer.holds_outputs}
         token_widths -= {buffer.width for buffer in needs.buffers if not buffer.holds_outputs}
         needs.matmuls = {replace(matmul, on_outputs=matmul.columns in token_widths) for matmul in needs.matmuls}
-        device_bytes = 0
-        if self._on_gpu:
-            device_bytes = layouts.aligned(layouts.BACKEND_BYTES) + layouts.aligned(_gpu_scratch_bytes(needs, batch))
-        else:
+        device_bytes = self._device_bytes(needs, batch)
+        if not self._on_gpu:
             inputs = max(_capacity(batch, matmul.on_outputs) * matmul.columns for matmul in needs.matmuls)
             compute_bytes += inputs * _CPU_SCRATCH_BYTES_PER_VALUE + IMAGE_CACHE_BYTES
         weight_bytes = sum(needs.weight_bytes.values())
@@ -191,7 +191,7 @@ class FootprintCalculator:
             weight_bytes=weight_bytes, pool_bytes=0, state_bytes=0, compute_bytes=compute_bytes
         ), device_bytes
 
-    def _footprint_of(self, needs: _Needs, sizes: WorkerSizes) -> Footprint:
+    def _footprint_of(self, needs: _Needs, sizes: WorkerSizes, batch: ForwardBatch) -> Footprint:
         """Return all but the `_device_bytes`."""
         compute_bytes = self._gpu_compute_bytes if self._on_gpu else self._cpu_compute_bytes
         state_bytes = self._paged_bytes(needs, sizes, "window") + self._recurrent_bytes(needs, sizes)
@@ -199,15 +199,14 @@ class FootprintCalculator:
             weight_bytes=sum(needs.weight_bytes.values()) + self._aligned(sizes.adapter_bytes if needs.blocks else 0),
             pool_bytes=self._paged_bytes(needs, sizes, "full") + state_bytes,
             state_bytes=state_bytes,
-            compute_bytes=compute_bytes(needs, sizes, sizes.new_batch(self._spec)),
+            compute_bytes=compute_bytes(needs, sizes, batch),
         )
 
-    def _device_bytes(self, needs: _Needs, sizes: WorkerSizes) -> int:
+    def _device_bytes(self, needs: _Needs, batch: ForwardBatch) -> int:
         """Return what a GPU has once, for a model and its draft: the backend's own arrays, and scratch space."""
         if not self._on_gpu:
             return 0
-        scratch_bytes = _gpu_scratch_bytes(needs, sizes.new_batch(self._spec))
-        return layouts.aligned(layouts.BACKEND_BYTES) + layouts.aligned(scratch_bytes)
+        return layouts.aligned(layouts.BACKEND_BYTES) + layouts.aligned(_gpu_scratch_bytes(needs, batch))
 
     def _needs_beside(self, main_model: _Needs) -> _Needs:
         """Return what this model needs as a draft, beyond what the main model has on the device. It has no sampler."""

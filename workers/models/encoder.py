@@ -101,10 +101,8 @@ class Encoder:
     def _load(self, declaration: Declaration[Any], backend: Backend, weights: WeightLoader) -> object:
         """Load or allocate one declaration. workers/memory/footprint.py counts what each kind takes."""
         match declaration:
-            case Matrix():
-                return weights.matrix(backend, declaration.tensor)
-            case Vector():
-                return backend.vector(weights.vector_values(declaration))
+            case Matrix() | Vector():
+                return weights.load(backend, declaration)
             case Table(tensor=tensor):
                 rows, width = tensor.shape
                 table = backend.buffer(RowCount(rows), width)

@@ -6,7 +6,7 @@ If a GPU runs out of memory on the way, it plans again with less. If none can be
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,7 +51,6 @@ class LoadedEngine:
     gpu_layout: GpuLayout | None = None
     warning: str = ""  # why the worker got less than the flags asked for
     traceback: str = ""  # of an unexpected exception that cost it the GPU
-    backends: tuple[Backend, ...] = ()  # one for each of the plan's runs
 
 
 @contextmanager
@@ -79,7 +78,7 @@ def open_engine(config: WorkerConfig, progress: LoadProgress) -> Iterator[Loaded
         if spec.vision:
             spec.vision.file.check_unchanged()
         warnings = filter(None, [loaded.warning, *loaded.plan.warnings, *pinning_warnings])
-        yield replace(loaded, warning="; ".join(warnings), backends=tuple(loader.backends))
+        yield replace(loaded, warning="; ".join(warnings))
 
 
 class _TestedGpu(NamedTuple):
@@ -90,14 +89,13 @@ class _TestedGpu(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class _EngineLoader:
-    """One start-up. The backends of the try that succeeds are left in `backends`, for `open_backends` to close."""
+    """One start-up. The backends of the try that succeeds are left in `open_backends`."""
 
     config: WorkerConfig
     file: ModelFile
     spec: ModelSpec
     progress: LoadProgress
     open_backends: ExitStack
-    backends: list[Backend] = field(default_factory=list)
 
     def load(self) -> LoadedEngine:
         """Load on the GPUs if there are any that work, and otherwise on the CPU."""
@@ -237,7 +235,6 @@ class _EngineLoader:
             if memory_plan.gpu_layers:
                 attempt.enter_context(as_gpu_error("the GPU failed", passing=(TreadleError,)))
             opened = [(run, self._open_backend(run, attempt)) for run in memory_plan.runs]
-            self.backends[:] = [backend for _, backend in opened]
             _, first_backend = opened[0]  # the CPU's, if that holds any experts
             backends = [backend for run, backend in opened for _ in run.layers]
             if self.spec.is_encoder:

@@ -8,7 +8,6 @@ from threading import Thread
 from traceback import format_exc
 from typing import NoReturn
 
-from treadle.kernels.backend import Backend
 from treadle.kernels.choose import GpuError
 from treadle.workers.adapters.loader import ReadAdapter, read_local_adapter
 from treadle.workers.config.worker_config import WorkerConfig
@@ -37,7 +36,6 @@ class Worker:
         self._jobs: JobQueue = SimpleQueue()
         self._reports = ReportBuffer(self._status)
         self._is_closed = False
-        self._backends: tuple[Backend, ...] = ()
         self._watchdog: StepWatchdog | None = None  # once the model is loaded
         self._thread = Thread(target=self._run, name="treadle-engine", daemon=True)
         self._thread.start()
@@ -63,7 +61,7 @@ class Worker:
     def join(self) -> None:
         """Wait until the worker has stopped, and given back its memory."""
         self._thread.join()
-        self._watchdog, self._backends = None, ()  # Whoever reads its reports may hold this object a little longer.
+        self._watchdog = None  # Whoever reads its reports may hold this object a little longer.
 
     def _run(self) -> None:
         """The thread's whole life: load, serve, and report why it ended."""
@@ -71,7 +69,6 @@ class Worker:
         try:
             with open_engine(self._config, self._report_progress) as loaded:
                 self._status = _ready_status(loaded)
-                self._backends = loaded.backends
                 driver = driver_for(loaded.engine, self._jobs, self._read_adapter)
                 self._watchdog = StepWatchdog(loaded.engine)
                 gc.freeze()  # A full collection would walk the whole vocabulary, and every stream would feel it.
@@ -124,7 +121,7 @@ class Worker:
 
     def _handle(self, driver: EngineDriver, commands: CommandFrame) -> list[GenerationEvent]:
         if commands.max_threads:
-            for backend in self._backends:
+            for backend in driver.engine.model.backends:
                 backend.limit_threads(commands.max_threads)
         return driver.handle(commands)
 

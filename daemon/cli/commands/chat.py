@@ -10,8 +10,8 @@ import typer
 from treadle.daemon.cli import EXIT_INTERRUPTED
 from treadle.daemon.cli.flags.chat import ChatFlags, unescape
 from treadle.daemon.cli.flags.client_keys import DEFAULT_URL, default_daemon_key
-from treadle.daemon.cli.flags.grammar_check import check_grammar
 from treadle.daemon.cli.flags.typer_options import with_flags
+from treadle.daemon.preprocessing.grammar_check import check_grammar
 from treadle.workers.protocol.errors import TreadleError
 
 if TYPE_CHECKING:

@@ -5,16 +5,14 @@ from aiohttp import web
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.dialects.llama.props import generation_settings
 from treadle.daemon.fields.json_body import Json
-from treadle.daemon.http.model_choice import model_named
-from treadle.daemon.http.request_context import registry_of
+from treadle.daemon.http.model_choice import models_in_query
 from treadle.daemon.http.routes import Route
 from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.routing.router import UnavailableError
 
 
 async def list_slots(request: web.Request) -> web.StreamResponse:
-    name = request.query.get("model")
-    models = [model_named(request, name)] if name else registry_of(request).models_at_work
+    models = models_in_query(request)
     clients = (instance.client for model in models for instance in model.instances)
     slots = [slot for client in clients if client for slot in _describe_slots(client.deployment)]
     fails_if_full = request.query.get("fail_on_no_slot", "0") not in ("0", "false", "")

@@ -73,8 +73,10 @@ def read_peer_key(settings: Sequence[Setting], key: str, text: str) -> FlagReade
 def _read(settings: Sequence[Setting], variable: _PeerVariable) -> FlagReader:
     reader = FlagReader(settings)
     setting = settings_by_flag(settings).get(variable.flag)
-    has_many_words = setting and setting.info.takes_many_words and variable.value
-    for value in re.split(r"\s+(?=[^\s=]+=)", variable.value or "") if has_many_words else [variable.value]:
+    values: Sequence[str | None] = [variable.value]
+    if setting and setting.info.takes_many_words and variable.value:
+        values = re.split(r"\s+(?=[^\s=]+=)", variable.value)  # before each NAME=
+    for value in values:
         reader.read_flag(variable.flag, value)
     return reader
 
