@@ -74,6 +74,7 @@ class WorkerPool:
         self.has_started = False  # each of the first workers has been ready or has failed
         self.peak_slots = 0  # the most slots ever at once. It limits a call's `n`, so it never falls as workers go
         self.worker_kinds: frozenset[str] = frozenset()  # of every worker that has served
+        self.takes_images = False  # once started: whether every worker has the projector
 
         self._source = source
         self._worker_ids = set() if worker_ids is None else worker_ids
@@ -352,6 +353,10 @@ class WorkerPool:
                 request_tokens=min(worker.status.request_tokens for worker in ready),
                 is_context_settled=not self._new_worker_config.request_tokens,
             )
+            self.takes_images = all(worker.status.takes_images for worker in ready)
+            if self.takes_images:  # Likewise, no later worker may do without the projector.
+                vision = replace(self._new_worker_config.vision, is_optional=False)
+                self._new_worker_config = replace(self._new_worker_config, vision=vision)
             self.has_started = True
             self._add_to_router(ready)
 

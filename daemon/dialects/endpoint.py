@@ -154,7 +154,8 @@ async def _prepare(parse: CallParser, request: web.Request) -> _PreparedCall | R
     result = await parse_body(request, parse_and_prepare)
     if isinstance(result, _PreparedCall | ReadyReply):
         return result
-    return await context.server.threads.grammars.run(context.account, partial(prepare, result))
+    pool = context.server.threads.images if result.request.has_images else context.server.threads.grammars
+    return await pool.run(context.account, partial(prepare, result))
 
 
 async def _send_whole(request: web.Request, formatter: ReplyFormatter, group: RequestGroup) -> web.StreamResponse:

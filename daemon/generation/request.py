@@ -109,12 +109,14 @@ class GenerationRequest:
     genkey: str = ""  # a name by which the client's other connections can read or abort the generation
 
     @property
+    def has_images(self) -> bool:
+        return isinstance(self.prompt, ChatPrompt | StoryPrompt | TextWithImages) and bool(self.prompt.images)
+
+    @property
     def is_slow_to_prepare(self) -> bool:
         """Whether preparing it may have to compile a grammar or decode images, which can take seconds."""
-        if isinstance(self.prompt, ChatPrompt | StoryPrompt | TextWithImages) and self.prompt.images:
-            return True
         has_tools = isinstance(self.prompt, ChatPrompt) and bool(self.prompt.tools)
-        return has_tools or bool(self.constraint and self.constraint.source.text)
+        return self.has_images or has_tools or bool(self.constraint and self.constraint.source.text)
 
 
 @dataclass(frozen=True, slots=True)

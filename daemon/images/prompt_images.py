@@ -23,8 +23,6 @@ from treadle.workers.protocol.images import ImageSpan
 
 MAX_PIXEL_BYTES = 256 << 20  # of all of one call's images, once they are resized
 LARGE_IMAGE_PIXELS = 1 << 24
-# The text of the token that stands in a prompt for each of an image's. Its own embedding is never used.
-_PLACEHOLDERS = ("<image_soft_token>", "<|image|>", "<|image_pad|>", "<image>")
 _decoding_large = threading.Lock()
 
 
@@ -56,7 +54,7 @@ class PromptImages:
         if len(images) > MAX_IMAGES:
             raise FieldError(field, f"may hold at most {MAX_IMAGES} images, not {len(images)}")
         self._field = field
-        self._tokenizer = tokenizer = model.tokenizer
+        self._tokenizer = model.tokenizer
         self._token_bytes = 3 * vision.token_pixels**2
         self._images: dict[str, _LaidOutImage] = {}  # by marker
         for number, image in enumerate(images, 1):
@@ -65,8 +63,8 @@ class PromptImages:
                 layout = lay_out(size, vision)
             self._images[image.marker] = _LaidOutImage(number, image.data, size.width * size.height, layout)
         self._markers = re.compile(f"({'|'.join(self._images)})")
-        spellings = (tokenizer.encode(text, add_special=False, parse_special=True) for text in _PLACEHOLDERS)
-        self._placeholder = next((tokens[0] for tokens in spellings if len(tokens) == 1), 0)
+        assert model.spec.image_rules
+        self._placeholder = model.spec.image_rules.placeholder_token
         self._opening_markers: set[str] = set()
         self._placed: list[_PlacedTile] = []  # in the prompt that was last encoded
 

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from treadle.daemon.accounting.fair_cache import FairCache
+from treadle.workers.protocol.fair_cache import FairCache
 
 MAX_CACHE_BYTES = 128 << 20
 

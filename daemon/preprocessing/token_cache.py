@@ -4,7 +4,7 @@ import sys
 from array import array
 from collections.abc import Callable, Sequence
 
-from treadle.daemon.accounting.fair_cache import FairCache
+from treadle.workers.protocol.fair_cache import FairCache
 from treadle.workers.text.tokenizer import Tokenizer
 
 MAX_CACHE_BYTES = 128 << 20  # A chat of 200,000 tokens takes about 3 MiB.

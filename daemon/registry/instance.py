@@ -269,12 +269,15 @@ class ModelInstance:
         self._services.settle()
 
     def _adopt_workers_figures(self) -> None:
-        """Replace the estimates with the context that the workers have room for, and the fingerprint."""
+        """Replace the estimates with the context and projector that the workers have room for, and the fingerprint."""
         assert self.client and self.version.summary
         deployment = self.client.deployment
         config = deployment.pool.config
         assert config.fingerprint
-        deployment.model = replace(deployment.model, request_tokens=config.request_tokens)
+        takes_images = deployment.pool.takes_images
+        spec = deployment.model.spec if takes_images else replace(deployment.model.spec, vision=None)
+        deployment.model = replace(deployment.model, spec=spec, request_tokens=config.request_tokens)
+        self.version.summary.takes_images = takes_images
         self.version.summary.request_tokens = config.request_tokens
         self.version.summary.digest = config.fingerprint.digest
         deployment.slow_order_log.check(deployment.default_sampling)

@@ -159,6 +159,7 @@ class ThreadPools:
         self.small = FairThreadPool("small-jobs", width=2, max_threads=8)
         self.large = FairThreadPool("large-jobs", width=1, max_threads=3)  # One tenant takes one core at most.
         self.grammars = FairThreadPool("grammars", width=2, max_threads=6)  # A small grammar can take seconds.
+        self.images = FairThreadPool("images", width=2, max_threads=6)  # for the calls that decode any
         self.background = ThreadPoolExecutor(1, "background")  # for the daemon's own jobs, which no call waits for
 
     async def run(self, account: Account, size_bytes: int, work: Callable[[], T]) -> T:

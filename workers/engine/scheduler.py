@@ -26,6 +26,7 @@ class Scheduler:
         self, cache: KvCacheManager, slots: int, batch_tokens: int, busy_tokens: int, has_whole_spans: bool = False
     ) -> None:
         self._has_whole_spans = has_whole_spans
+        self._span_needs_preemption = False  # The last step left out an image, for which it could not preempt.
         self.cache = cache
         self.running: list[Slot] = []  # oldest first
         self.waiting: list[Slot] = []
@@ -64,8 +65,9 @@ class Scheduler:
 
         Without `may_preempt`, there is no step if one would need a preemption.
         """
-        if not self._grow_running(may_preempt):
+        if (self._span_needs_preemption and not may_preempt) or not self._grow_running(may_preempt):
             return []
+        self._span_needs_preemption = False
         self._admit_waiting()
         chunks: list[Chunk] = []
         prefilling: list[Slot] = []
@@ -79,14 +81,7 @@ class Scheduler:
             elif slot.pending_tokens:
                 chunks += (Chunk(slot, sequence, 1, True) for sequence in slot.sequences)
         if prefilling:
-            budget_tokens = self._busy_tokens if chunks else self._batch_tokens
-            has_overrun = False
-            for slot, share_tokens in _divide_budget(prefilling, budget_tokens).items():
-                tokens = self._fit_to_images(slot, share_tokens, may_overrun=not has_overrun)
-                has_overrun |= tokens > share_tokens
-                chunks += self._reserve_prefill(slot, tokens)
-            if not chunks and may_preempt and self._has_whole_spans:
-                chunks = self._make_room_for_span(prefilling[0])
+            chunks = self._add_prefill(chunks, prefilling, may_preempt)
         self.cache.choose_state_targets(chunks)
         return chunks
 
@@ -169,6 +164,27 @@ class Scheduler:
         slot.times_overtaken = 0
         return True
 
+    def _add_prefill(self, decode_chunks: list[Chunk], prefilling: list[Slot], may_preempt: bool) -> list[Chunk]:
+        """Return all of a step's chunks, with the prefilling slots' shares of its budget."""
+        chunks = decode_chunks.copy()
+        has_overrun = False
+        short_of_pages = []  # for a whole image. Text can always go on in smaller chunks
+        for slot, share_tokens in _divide_budget(
+            prefilling, self._busy_tokens if chunks else self._batch_tokens
+        ).items():
+            tokens = self._fit_to_images(slot, share_tokens, may_overrun=not has_overrun)
+            slot_chunks = self._reserve_prefill(slot, tokens)
+            has_overrun |= sum(chunk.token_count for chunk in slot_chunks) > share_tokens
+            if self._has_whole_spans and tokens and not slot_chunks:
+                short_of_pages.append(slot)
+            chunks += slot_chunks
+        for slot in () if has_overrun else short_of_pages:
+            if self._victim_for_span(slot, must_find=not chunks):
+                if may_preempt:
+                    return self._make_room_for_span(slot, chunks)
+                self._span_needs_preemption = True
+        return chunks
+
     def _reserve_prefill(self, slot: Slot, share_tokens: int) -> list[Chunk]:
         """Return a prefilling slot's chunks: its whole share, or less if the pool of a window is short of pages."""
         while not self.cache.try_reserve(chunks := _prefill_chunks(slot, share_tokens)):
@@ -189,14 +205,34 @@ class Scheduler:
                 end = span.end if may_overrun and span.start <= start else max(start, span.start)
         return end - start
 
-    def _make_room_for_span(self, slot: Slot) -> list[Chunk]:
-        """Preempt the newest slots until a window's pool has pages for this slot's next image. Else all would wait."""
-        for victim in reversed(self.running.copy()):
-            if victim is not slot:
-                self._preempt(victim)
-                if chunks := self._reserve_prefill(slot, self._fit_to_images(slot, 1, may_overrun=True)):
-                    return chunks
-        return []
+    def _make_room_for_span(self, slot: Slot, chunks: list[Chunk]) -> list[Chunk]:
+        """Preempt slots until the windows' pools have pages for this slot's next image. Return the step's chunks."""
+        while victim := self._victim_for_span(slot, must_find=not chunks):
+            self._preempt(victim)
+            chunks = [chunk for chunk in chunks if chunk.slot is not victim]
+            if span_chunks := self._reserve_prefill(slot, self._fit_to_images(slot, 1, may_overrun=True)):
+                return chunks + span_chunks
+        return chunks
+
+    def _victim_for_span(self, slot: Slot, must_find: bool) -> Slot | None:
+        """Return the newest slot of the tenant that holds the most pages, of those that must make way for this slot.
+
+        They are the slots of tenants that hold more than its own, and its own tenant's newer ones. With `must_find`,
+        they are all the others, since no step could run otherwise.
+        """
+        own_pages = self._tenant_pages(slot)
+        own_index = self.running.index(slot)
+        candidates = [
+            other
+            for index, other in enumerate(self.running)
+            if other is not slot
+            and (
+                must_find
+                or self._tenant_pages(other) > own_pages
+                or (other.tenant == slot.tenant and index > own_index)
+            )
+        ]
+        return max(reversed(candidates), key=self._tenant_pages, default=None)
 
 
 def _divide_budget(prefilling: list[Slot], budget_tokens: int) -> dict[Slot, int]:

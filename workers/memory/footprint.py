@@ -31,7 +31,7 @@ from treadle.workers.models.blocks.ends import Embedding, GatherOutputs, LmHead
 from treadle.workers.models.blocks.feed_forward import Experts
 from treadle.workers.models.blocks.mtp import SHARED_WITH_MTP_HEAD
 from treadle.workers.models.lora import lora_buffer_widths
-from treadle.workers.models.sizes import IMAGE_CACHE_BYTES, WorkerSizes
+from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import CacheKind, ModelSpec
 
 _VALUE_BYTES = 4  # of a float32 or an int32
@@ -185,7 +185,7 @@ class FootprintCalculator:
         device_bytes = self._device_bytes(needs, batch)
         if not self._on_gpu:
             inputs = max(_capacity(batch, matmul.on_outputs) * matmul.columns for matmul in needs.matmuls)
-            compute_bytes += inputs * _CPU_SCRATCH_BYTES_PER_VALUE + IMAGE_CACHE_BYTES
+            compute_bytes += inputs * _CPU_SCRATCH_BYTES_PER_VALUE + vision.embedding_bytes
         weight_bytes = sum(needs.weight_bytes.values())
         return Footprint(
             weight_bytes=weight_bytes, pool_bytes=0, state_bytes=0, compute_bytes=compute_bytes

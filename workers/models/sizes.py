@@ -10,7 +10,6 @@ from treadle.workers.models.spec import CacheKind, ModelSpec
 
 MIN_LOGIT_ROWS = 16  # so that even a lone slot can verify a draft or score a prompt
 MIN_MEAN_INPUT_TOKENS = 8  # An encoder's step has room for as many inputs as would fill it at this length.
-IMAGE_CACHE_BYTES = 64 << 20  # for the embeddings of the latest images, in RAM
 DRAFT_STATE_SLOTS = 2  # of a recurrent draft model, for each slot: after the request's tokens, and after its draft
 
 

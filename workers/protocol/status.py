@@ -73,6 +73,7 @@ class WorkerStatus:
     # What the worker settled on, once it is ready.
     slots: int = 0
     request_tokens: int = 0
+    takes_images: bool = False  # It has loaded a projector.
     pool_bytes: int = 0
     placement: tuple[DevicePlacement, ...] = ()
     gpu_layout: GpuLayout | None = None  # None if it has no layer on a GPU

@@ -149,6 +149,7 @@ def _ready_status(loaded: LoadedEngine) -> WorkerStatus:
         total_pages=sizes.pages,
         slots=sizes.slots,
         request_tokens=sizes.request_tokens,
+        takes_images=model.spec.vision is not None,
         pool_bytes=sum(run.footprint.pool_bytes for run in loaded.plan.runs),
         placement=tuple(placement),
         gpu_layout=loaded.gpu_layout,

@@ -15,6 +15,7 @@ from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.routing.autoscaler import Autoscaler
 from treadle.daemon.routing.failover import HealthTimeouts
 from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.models.vision.options import VisionOptions
 from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.protocol.events import Finish, GenerationEvent
 from treadle.workers.protocol.frames import CommandFrame, ReportFrame
@@ -81,8 +82,8 @@ async def until(condition):
 
 
 @asynccontextmanager
-async def running(cluster, timeouts=LONG_TIMEOUTS, autoscaler=None, max_queue=4):
-    pool = WorkerPool(cluster, CONFIG, autoscaler, max_queue=max_queue, timeouts=timeouts)
+async def running(cluster, timeouts=LONG_TIMEOUTS, autoscaler=None, max_queue=4, config=CONFIG):
+    pool = WorkerPool(cluster, config, autoscaler, max_queue=max_queue, timeouts=timeouts)
     task = asyncio.create_task(pool.run())
     try:
         await until(lambda: pool.has_started)
@@ -155,6 +156,16 @@ async def test_clients_are_promised_the_least_context_and_pool_and_replacements_
         cluster.at[0].report(FAILED)
         await until(lambda: cluster.configs[2:])
         assert cluster.configs[2] == WorkerConfig("unused", request_tokens=1600, is_context_settled=True)
+
+
+@pytest.mark.parametrize("other_sees", [True, False])
+async def test_a_model_sees_only_if_every_first_worker_does_and_then_replacements_must(other_sees):
+    cluster = ScriptedCluster(replace(READY, takes_images=True), replace(READY, takes_images=other_sees), nodes="ab")
+    async with running(cluster, config=replace(CONFIG, vision=VisionOptions("mmproj", is_optional=True))) as pool:
+        assert pool.takes_images == other_sees
+        cluster.at[0].report(FAILED)
+        await until(lambda: cluster.configs[2:])
+        assert cluster.configs[2].vision == VisionOptions("mmproj", is_optional=not other_sees)
 
 
 async def test_a_replacement_is_given_its_predecessors_gpu_layout_unless_the_operator_asked_for_it():

@@ -1,6 +1,7 @@
 """Images through each dialect, on a real daemon."""
 
 import re
+import sys
 from urllib.parse import quote
 
 import pytest
@@ -14,11 +15,30 @@ CHAT = "/v1/chat/completions"
 WIDE = file_of(noise(60, 25))  # two tiles, and the whole
 QUESTION = "Is it red"
 GREEDY = {"temperature": 0, "max_tokens": 6}
+NAMING_THREADS = """
+import threading
+from treadle.daemon.images import prompt_images
+def decode(data, decode=prompt_images.decode):
+    print("decoding on", threading.current_thread().name, flush=True)
+    return decode(data)
+prompt_images.decode = decode
+"""
+WITH_NO_ROOM_FOR_A_TOWER = """
+from treadle.workers.models.vision.tower import VisionTower
+from treadle.workers.protocol.errors import TreadleError
+def refuse(*_):
+    raise TreadleError("there is no room")
+VisionTower.__init__ = refuse
+"""
+
+
+def treadle_after(script):
+    return sys.executable, "-c", f"{script}\nimport runpy\nrunpy.run_module('treadle.daemon.cli', run_name='__main__')"
 
 
 @pytest.fixture(scope="module")
 def server(checkpoint, own_cache):
-    with serving("-m", checkpoint, "--in-process", "-t", 1) as running:
+    with serving("-m", checkpoint, "--in-process", "-t", 1, command=treadle_after(NAMING_THREADS)) as running:
         yield running
 
 
@@ -44,6 +64,22 @@ def test_the_server_says_that_its_model_sees(server):
     assert server.get("/v1/models").json["data"][0]["architecture"]["input_modalities"] == ["text", "image"]
     assert "vision" in server.ask("/api/show", {})["capabilities"]
     assert server.get("/api/extra/version").json["vision"] is True
+
+
+def test_a_model_whose_worker_has_no_room_for_the_projector_says_that_it_takes_only_text(checkpoint):
+    with serving("-m", checkpoint, "--in-process", "-t", 1, command=treadle_after(WITH_NO_ROOM_FOR_A_TOWER)) as server:
+        assert "it takes no images: there is no room" in server.log
+        assert server.get("/props").json["modalities"]["vision"] is False
+        assert server.get("/v1/models").json["data"][0]["architecture"]["input_modalities"] == ["text"]
+        assert "vision" not in server.ask("/api/show", {})["capabilities"]
+        refusal = server.post(CHAT, chat(WIDE, QUESTION))
+        assert refusal.status == 400 and "takes only text" in refusal.json["error"]["message"]
+        assert server.post(CHAT, chat(QUESTION)).status == 200
+
+
+def test_images_are_decoded_on_threads_that_no_grammar_waits_for(server):
+    server.ask(CHAT, chat(file_of(noise(9, 9, 7))))
+    assert set(re.findall("decoding on ([a-z-]+)", server.log)) == {"images"}
 
 
 def test_every_dialect_gives_the_same_answer_about_an_image(server):

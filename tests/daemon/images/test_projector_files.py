@@ -10,7 +10,7 @@ import pytest
 from tests.support.command_lines import refusal_of, settings_of
 from tests.support.engines import run, start_engine
 from tests.support.models import write_tiny_model
-from tests.support.vision import TILE_TOKENS, SeeingModel, noise
+from tests.support.vision import FIRST_ADDED_TOKEN, IDEFICS3_TOKENS, TILE_TOKENS, SeeingModel, add_control_tokens, noise
 from tests.workers.files.test_source import hub  # noqa: F401 (a fixture)
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.registry.version import fetch_files
@@ -76,6 +76,14 @@ def test_a_limit_on_tokens_lowers_the_number_of_tiles(checkpoint, limit, tiles):
     assert len(SeeingModel(f"-m {checkpoint} --image-max-tokens {limit}").request(noise(90, 90)).images) == tiles
 
 
+def test_an_images_tokens_are_its_own_familys_placeholder_though_the_vocabulary_has_anothers(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "tiny")
+    add_control_tokens(folder, ["<|image|>"])
+    request = SeeingModel(f"-m {folder}").request(noise(9, 9))
+    span = request.images[0]
+    assert set(request.prompt[span.start : span.end]) == {FIRST_ADDED_TOKEN + IDEFICS3_TOKENS.index("<image>")}
+
+
 def test_the_planner_counts_the_tower_and_a_worker_with_no_room_for_it_serves_text(model):
     config = WorkerConfig(str(model.path), slots=1, pool_tokens=256, vision=model.settings.vision)
     blind = replace(config, vision=VisionOptions())
@@ -83,6 +91,8 @@ def test_the_planner_counts_the_tower_and_a_worker_with_no_room_for_it_serves_te
         plan_memory(each, each.read_spec(model.served.file), []).runs[0].footprint for each in (config, blind)
     )
     assert with_tower.weight_bytes - without.weight_bytes >= model.served.spec.vision.weight_bytes
+
+    assert with_tower.compute_bytes - without.compute_bytes > model.served.spec.vision.embedding_bytes > 64 << 20
 
     cramped = replace(config, total_ram_bytes=without.total_bytes)
     with open_engine(cramped, lambda _: None) as loaded:

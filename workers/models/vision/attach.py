@@ -28,10 +28,15 @@ def with_vision(spec: ModelSpec, file: ModelFile, options: VisionOptions) -> Mod
         own_keys.HAS_BIDIRECTIONAL_IMAGES, spec.hidden_size not in family.causal_hidden_sizes
     )
     padding_token = file.integer("tokenizer.ggml.padding_token_id", 0)
+    padding_token = padding_token if 0 <= padding_token < spec.vocab_size else 0
+    # llama.cpp's converter leaves Gemma 3's placeholder out of the vocabulary.
+    tokens = file.texts("tokenizer.ggml.tokens")[: spec.vocab_size]
+    has_placeholder = family.placeholder_token in tokens
     rules = ImageRules(
         is_bidirectional,
         _mrope_sections(file, spec) if family.uses_mrope else (),
-        padding_token if 0 <= padding_token < spec.vocab_size else 0,
+        padding_token,
+        tokens.index(family.placeholder_token) if has_placeholder else padding_token,
     )
 
     layers = [list(layer.blocks) for layer in spec.layers]

@@ -10,6 +10,7 @@ class VisionFamily:
 
     architectures: tuple[str, ...]  # of the language models that it goes with
     marker_token: str  # one that their vocabularies must have
+    placeholder_token: str  # stands in a prompt for each of an image's tokens. Its own embedding is never used
     merge_size: int  # a token stands for a square of this many patches a side, unless the file says otherwise
     merging: Literal["join", "mean"]  # how those patches become one row
     # A learned embedding for each patch of a fixed square, such a square resized, or one for each row and column.
@@ -29,11 +30,14 @@ class VisionFamily:
 
 # By the name in a file's `clip.projector_type`.
 VISION_FAMILIES = {
-    "idefics3": VisionFamily(("llama",), "<fake_token_around_image>", merge_size=4, merging="join"),
-    "gemma3": VisionFamily(("gemma3",), "<start_of_image>", merge_size=4, merging="mean", bidirectional_layers="all"),
+    "idefics3": VisionFamily(("llama",), "<fake_token_around_image>", "<image>", merge_size=4, merging="join"),
+    "gemma3": VisionFamily(
+        ("gemma3",), "<start_of_image>", "<image_soft_token>", merge_size=4, merging="mean", bidirectional_layers="all"
+    ),
     "gemma4v": VisionFamily(
         ("gemma4",),
         "<|image>",
+        "<|image|>",
         merge_size=3,
         merging="mean",
         positions="by_axis",
@@ -47,6 +51,7 @@ VISION_FAMILIES = {
     "qwen3vl_merger": VisionFamily(
         ("qwen3vl", "qwen35", "qwen35moe"),
         "<|vision_start|>",
+        "<|image_pad|>",
         merge_size=2,
         merging="join",
         positions="resized",

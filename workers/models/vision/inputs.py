@@ -43,6 +43,7 @@ class ImageRules:
     is_bidirectional: bool  # In some layers they see each other, and so a span must end in the step that begins it.
     mrope_sections: tuple[int, ...]  # empty without M-RoPE
     padding_token: int  # what any other table of embeddings looks up for them
+    placeholder_token: int  # what stands for them in a prompt
 
 
 class SequenceImages(NamedTuple):

@@ -31,6 +31,8 @@ from treadle.workers.models.vision.families import VISION_FAMILIES, VisionFamily
 from treadle.workers.models.vision.options import VisionOptions
 from treadle.workers.protocol.errors import ModelError
 
+MIN_EMBEDDING_CACHE_BYTES = 64 << 20  # for the embeddings of the latest spans
+MAX_HELD_SPANS = 2  # whose embeddings a worker's running prompts hold at once, with the one that is being encoded
 MAX_PATCHES = 1 << 17
 MAX_PATCHES_FOR_ALL_HEADS = 4096  # If an image may have more, a piece of attention is one head.
 _AUDIO_PREFIXES = ("a.", "mm.a.")  # of a tower for sound in the same file, which is not loaded
@@ -86,6 +88,20 @@ class VisionSpec:
     def weight_bytes(self) -> int:
         """The size of its matrices in the file."""
         return sum(declared.tensor.file_bytes for declared in self.declarations if isinstance(declared, Matrix))
+
+    @property
+    def embedding_cache_bytes(self) -> int:
+        """The size of a worker's cache of embeddings. The largest span fits."""
+        return max(MIN_EMBEDDING_CACHE_BYTES, self._span_embedding_bytes)
+
+    @property
+    def embedding_bytes(self) -> int:
+        """The most RAM that embeddings take: those in the cache, those held, and the copy that ends an encoding."""
+        return self.embedding_cache_bytes + (MAX_HELD_SPANS + 1) * self._span_embedding_bytes
+
+    @property
+    def _span_embedding_bytes(self) -> int:
+        return (1 + self.deepstack_count) * self.max_span_tokens * self.projector.out.width * np.float32().itemsize
 
     @property
     def largest_piece_cost(self) -> int:

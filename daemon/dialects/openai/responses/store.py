@@ -4,11 +4,11 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from treadle.daemon.accounting.fair_cache import FairCache
 from treadle.daemon.dialects.openai.responses.input_items import InputItem, read_item
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.generation.caller import Caller
 from treadle.daemon.http.responses import dump_json
+from treadle.workers.protocol.fair_cache import FairCache
 
 MAX_STORE_BYTES = 256 << 20
 MAX_IDLE_SECONDS = 24 * 60 * 60

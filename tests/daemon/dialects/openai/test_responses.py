@@ -10,10 +10,10 @@ from tests.daemon.calls import CHAT, text_of
 from tests.support.chats import TIME, say, written_call
 from tests.support.scripted import prompts, script
 from tests.support.sdks import openai_client
-from treadle.daemon.accounting.fair_cache import FairCache
 from treadle.daemon.chat.messages import ChatMessage
 from treadle.daemon.dialects.openai.responses.input_items import InputItem
 from treadle.daemon.dialects.openai.responses.store import ResponseStore, size_in_memory
+from treadle.workers.protocol.fair_cache import FairCache
 
 ROUTE = "/v1/responses"
 FLAT_TIME = {"type": "function", **TIME["function"], "strict": True}

@@ -2,7 +2,7 @@
 
 import random
 
-from treadle.daemon.accounting.fair_cache import FairCache
+from treadle.workers.protocol.fair_cache import FairCache
 
 
 def test_it_stays_within_its_bytes_and_a_heavy_owner_never_displaces_a_light_one():
