@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from treadle.kernels.batch import ForwardBatch
 from treadle.kernels.device_sampling import DeviceSampler
 from treadle.kernels.lora import LoraBatch, LoraPool, LoraTarget
+from treadle.kernels.page_copier import PageCopier, PagedMemory
 from treadle.kernels.rope import Rope
 from treadle.kernels.sampling import SamplingBackend
 from treadle.kernels.tensors import (
@@ -88,6 +89,9 @@ class Backend(SamplingBackend, Protocol):
 
     def state(self, slots: int, width: int) -> RecurrentState:
         """Allocate the state slots of one `convolve` or `delta_net`, which say what `width` they need."""
+
+    def page_copier(self, layers: Sequence[PagedMemory]) -> PageCopier:
+        """Return what copies the pages of these caches or states to the host and back, with all their bits."""
 
     def write(self, buffer: DeviceBuffer, values: Floats) -> None:
         """Replace the buffer's first rows by `values` [n, width]."""

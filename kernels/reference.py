@@ -22,6 +22,7 @@ from treadle.kernels.lora import (
     LoraTarget,
     unpack_pair,
 )
+from treadle.kernels.page_copier import HostPageCopier, PagedMemory
 from treadle.kernels.rope import Rope
 from treadle.kernels.sampling import MAX_LOGIT
 from treadle.kernels.tensors import (
@@ -93,6 +94,9 @@ class ReferenceBackend:
 
     def state(self, slots: int, width: int) -> RecurrentState:
         return RecurrentState(slots, width, np.zeros((slots, width), np.float32))
+
+    def page_copier(self, layers: Sequence[PagedMemory]) -> HostPageCopier:
+        return HostPageCopier([layer.data.reshape(len(layer.data), -1).view(np.uint8) for layer in layers])
 
     def buffer(self, rows: RowCount, width: int) -> DeviceBuffer:
         return DeviceBuffer(rows, width, np.zeros((rows.capacity, width), np.float32))

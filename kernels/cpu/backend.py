@@ -17,6 +17,7 @@ from treadle.kernels.cpu.library import load_library
 from treadle.kernels.cpu.memory import WeightArena, allocate_lazily
 from treadle.kernels.host.history import TokenHistory
 from treadle.kernels.lora import LoraBatch, LoraPool, LoraTarget
+from treadle.kernels.page_copier import HostPageCopier, PagedMemory
 from treadle.kernels.rope import Rope
 from treadle.kernels.sampling import MAX_CANDIDATES, mask_words
 from treadle.kernels.tensors import (
@@ -156,6 +157,15 @@ class CpuBackend:
 
     def state(self, slots: int, width: int) -> RecurrentState:
         return RecurrentState(slots, width, allocate_lazily(slots * width * np.float32().itemsize).view(np.float32))
+
+    def page_copier(self, layers: Sequence[PagedMemory]) -> HostPageCopier:
+        def by_page(layer: PagedMemory) -> NDArray[np.uint8]:
+            data: NDArray[np.uint8] = layer.data.view(np.uint8)
+            if isinstance(layer, RecurrentState):
+                return data.reshape(layer.slots, -1)
+            return data.reshape(-1, page_bytes(layer.kv_heads, layer.head_dim, layer.key_type, layer.value_type))
+
+        return HostPageCopier([by_page(layer) for layer in layers])
 
     def buffer(self, rows: RowCount, width: int) -> DeviceBuffer:
         memory = allocate_lazily(rows.capacity * width * np.float32().itemsize)

@@ -4,6 +4,8 @@ An operation never launches anything itself. It gives the `StepRecorder` launche
 grid must cover.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,11 +22,13 @@ from treadle.kernels.cuda.recurrent.operations import RecurrentOperations
 from treadle.kernels.cuda.rows.operations import RowOperations
 from treadle.kernels.cuda.runtime.device import CudaDevice
 from treadle.kernels.cuda.runtime.memory import DeviceArray
+from treadle.kernels.cuda.runtime.page_copier import CudaPageCopier
 from treadle.kernels.cuda.runtime.recorded_step import FEWEST_GRAPH_ROWS
 from treadle.kernels.cuda.runtime.recorder import StepRecorder
 from treadle.kernels.cuda.runtime.variants import matmul_variant
 from treadle.kernels.cuda.sampling.device_sampler import CudaSampler, sampled_token_words
 from treadle.kernels.cuda.sampling.logits import CudaLogits
+from treadle.kernels.page_copier import PagedMemory
 from treadle.kernels.tensors import (
     DeviceBuffer,
     Floats,
@@ -135,6 +139,9 @@ class CudaBackend(CudaLogits):
 
     def state(self, slots: int, width: int) -> RecurrentState:
         return RecurrentState(slots, width, self.memory.zeros(slots * width, np.float32))
+
+    def page_copier(self, layers: Sequence[PagedMemory]) -> CudaPageCopier:
+        return CudaPageCopier(self.gpu, layers)
 
     def buffer(self, rows: RowCount, width: int) -> DeviceBuffer:
         return DeviceBuffer(rows, width, self.memory.zeros(rows.capacity * width, np.float32))

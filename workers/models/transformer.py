@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from treadle.kernels.backend import Backend
 from treadle.kernels.batch import NO_SLOT, ForwardBatch, pages_for
 from treadle.kernels.lora import LoraUse
+from treadle.kernels.page_copier import PageCopier
 from treadle.kernels.rope import Rope
 from treadle.kernels.tensors import Floats
 from treadle.workers.kv_cache.context_shift import KvMove
@@ -34,6 +35,7 @@ from treadle.workers.models.blocks.ends import GatherOutputs
 from treadle.workers.models.blocks.feed_forward import Experts
 from treadle.workers.models.blocks.mtp import SHARED_WITH_MTP_HEAD
 from treadle.workers.models.lora import ModelLora
+from treadle.workers.models.page_copiers import page_copiers_for
 from treadle.workers.models.rope import RopeSettings, RopeStyle
 from treadle.workers.models.segments import BufferHomes, PlacedBlock, Segment, record_segments
 from treadle.workers.models.sizes import WorkerSizes
@@ -187,6 +189,10 @@ class Transformer:
             target.mrope_positions[0, :count] = source.positions[:count] - target.positions[:count]
             for replay in self._moves[move.group]:
                 replay()
+
+    def page_copiers(self) -> list[PageCopier]:
+        """Return what copies pages out of the KV cache and into it, for each of `spec.cache_groups`."""
+        return page_copiers_for(self.spec, self._devices.values())
 
     def _finish_rows(self, rows: ArrayLike) -> None:
         """Make `rows` the batch's outputs, and take them through the blocks that only outputs go through."""

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import threading
 from bisect import bisect_right, insort
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -67,6 +68,7 @@ class EmulatedDevice:
         self._allocations: list[_Allocation] = []  # by address
         self._pinned: list[NDArray[np.uint8]] = []
         self._in_flight: deque[_QueuedCopy] = deque()  # of the current stream
+        self._finishing = threading.Lock()
         self._copies = 0
         self._captured: list[Callable[[], None]] | None = None
 
@@ -170,12 +172,13 @@ class EmulatedDevice:
 
     def _finish_copies(self, stream: deque[_QueuedCopy], last_number: int) -> None:
         self._refuse_while_capturing("a wait")
-        while stream and stream[0].number <= last_number:
-            _, host, contents, is_download = stream.popleft()
-            if is_download:
-                ctypes.memmove(host.ctypes.data, contents, host.nbytes)
-            elif host.tobytes() != contents:
-                raise DeviceFault("pinned memory was rewritten while an upload might still have been reading it")
+        with self._finishing:  # Any thread may wait for a mark.
+            while stream and stream[0].number <= last_number:
+                _, host, contents, is_download = stream.popleft()
+                if is_download:
+                    ctypes.memmove(host.ctypes.data, contents, host.nbytes)
+                elif host.tobytes() != contents:
+                    raise DeviceFault("pinned memory was rewritten while an upload might still have been reading it")
 
     def _run(self, kernel: EmulatedKernel, grid: GridSize, threads: int, arguments: tuple[KernelArgument, ...]) -> None:
         if threads % 32 or not 0 < threads <= 1024:

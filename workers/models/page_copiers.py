@@ -1,0 +1,23 @@
+"""Finds a model's KV pages and recurrent states on its devices, for the page store to copy."""
+
+from collections.abc import Iterable
+
+from treadle.kernels.page_copier import JoinedPageCopier, PageCopier, PagedMemory
+from treadle.workers.models.blocks.block import LoadedDevice
+from treadle.workers.models.blocks.declarations import KvCache, State
+from treadle.workers.models.spec import ModelSpec
+
+
+def page_copiers_for(spec: ModelSpec, devices: Iterable[LoadedDevice]) -> list[PageCopier]:
+    """Return a copier for each of `spec.cache_groups`. A group with no layer on `devices` has pages of 0 bytes."""
+    parts: list[list[PageCopier]] = [[] for _ in spec.cache_groups]
+    for device in devices:
+        layers: dict[int, list[PagedMemory]] = {}
+        for declaration in device.loaded:
+            if isinstance(declaration, KvCache):
+                layers.setdefault(spec.group_of(declaration), []).append(device[declaration])
+            elif isinstance(declaration, State):
+                layers.setdefault(len(spec.paged_groups), []).append(device[declaration])
+        for group, group_layers in layers.items():
+            parts[group].append(device.backend.page_copier(group_layers))
+    return [JoinedPageCopier(group_parts) for group_parts in parts]
