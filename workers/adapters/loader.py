@@ -11,11 +11,11 @@ from threading import Semaphore, Thread
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.workers.models.lora import ModelLora
 from treadle.workers.protocol.adapters import PackedAdapter
 from treadle.workers.protocol.errors import ModelError
 
 ReadAdapter = Callable[[PackedAdapter], bytes]  # It may take long, and raises TreadleError or OSError.
+WriteAdapter = Callable[[int, NDArray[np.uint8]], None]  # as `Transformer.write_adapter`
 RunBetweenSteps = Callable[[Callable[[], None]], None]  # queues a function for the engine's thread
 
 MAX_PARALLEL_LOADS = 4
@@ -36,8 +36,8 @@ class AdapterLoader:
     Only the engine's thread may use a backend, so the bytes are copied into the pool there, a little between steps.
     """
 
-    def __init__(self, lora: ModelLora, read: ReadAdapter, run_between_steps: RunBetweenSteps) -> None:
-        self._lora = lora
+    def __init__(self, write: WriteAdapter, read: ReadAdapter, run_between_steps: RunBetweenSteps) -> None:
+        self._write = write
         self._read = read
         self._run_between_steps = run_between_steps
         self._turns = Semaphore(MAX_PARALLEL_LOADS)
@@ -77,7 +77,7 @@ class AdapterLoader:
             now = time.perf_counter()
             deadline = now + max(_MIN_COPY_SECONDS, _COPY_TIME_SHARE * (now - queued_at))
             for start in range(0, len(packed), _PIECE_BYTES):
-                self._lora.write(offset_bytes + start, packed[start : start + _PIECE_BYTES])
+                self._write(offset_bytes + start, packed[start : start + _PIECE_BYTES])
                 if time.perf_counter() > deadline:
                     break
             result.put(min(len(packed), start + _PIECE_BYTES))

@@ -12,6 +12,7 @@ from treadle.workers.files.gguf.overrides import Overrides
 from treadle.workers.models.drafts.options import DraftOptions
 from treadle.workers.models.drafts.served_spec import read_served_spec
 from treadle.workers.models.rope import RopeOptions
+from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.vision.attach import with_vision
 from treadle.workers.models.vision.options import VisionOptions
@@ -28,6 +29,15 @@ class Fingerprint:
     # A worker whose files have the same `stamps` as the daemon's reuses `weights_digest`, and need not hash them.
     weights_digest: str
     stamps: tuple[FileStamp | None, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class StageConfig:
+    """One stage of a worker that is a pipeline, as the daemon has planned it. It is all on one GPU, or on the CPU."""
+
+    layers: range
+    sizes: WorkerSizes  # the same for every stage, since they share their page numbers
+    has_partial_files: bool = False  # Its files hold only what it loads, which was checked on its way to the node.
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +87,7 @@ class WorkerConfig:
     earlier_layout: GpuLayout | None = None  # of the worker that this one replaces, to keep if there is room
     pinning: Pinning = field(default_factory=Pinning)
     fingerprint: Fingerprint | None = None  # the deployment's, which the worker must match
+    stage: StageConfig | None = None  # if the process is only one stage of the worker
 
     @property
     def file_paths(self) -> list[Path]:

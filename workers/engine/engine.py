@@ -9,7 +9,7 @@ from treadle.kernels.lora import LoraUse
 from treadle.workers.constraints.grammar_threads import GrammarThreads
 from treadle.workers.engine.background_constraint import BackgroundConstraint
 from treadle.workers.engine.image_encoder import ImageEncoder, images_in
-from treadle.workers.engine.prompt_outputs import PromptOutputs, collect_prompt_outputs
+from treadle.workers.engine.prompt_outputs import PromptOutputs, PromptRows
 from treadle.workers.engine.request_state import RequestsByRow, RequestState
 from treadle.workers.engine.scheduler import Scheduler
 from treadle.workers.engine.speculation import Speculator
@@ -31,7 +31,8 @@ class Engine:
 
     Steps pass through a queue. On the CPU it has room for one, so a step is finished as soon as it is launched. A model
     on one GPU has two in flight: the device computes the later, while the host takes in the tokens of the earlier. A
-    request that ends with those tokens has wasted its row in the later step.
+    request that ends with those tokens has wasted its row in the later step. A model of several pipeline stages has
+    one in flight for each stage, and its last stage computes a step only as that is finished.
     """
 
     def __init__(
@@ -55,10 +56,12 @@ class Engine:
         self._request_tokens = request_tokens
         self.speculator = speculator
         self._prompt_outputs: dict[int, PromptOutputs] = {}  # by request id, until that prompt is computed
+        self._has_stages = model.stage_count > 1
         # Between two devices the host carries the residual, and so it cannot get ahead of them.
-        device_sampler = model.backend.open_sampler(model.batch, model.logits) if len(model.segments) == 1 else None
+        is_on_one_device = len(model.segments) == 1 and not self._has_stages
+        device_sampler = model.backend.open_sampler(model.batch, model.logits) if is_on_one_device else None
         self._sampler = StepSampler(model.backend, model.logits, device_sampler)
-        self._max_in_flight = STEPS_IN_FLIGHT if device_sampler else 1
+        self._max_in_flight = STEPS_IN_FLIGHT if device_sampler else model.stage_count
         self._in_flight: deque[Step] = deque()  # oldest first
 
         # The counters of `WorkerStatus`.
@@ -129,7 +132,12 @@ class Engine:
         self.finished_step = None
         if len(self._in_flight) == self._max_in_flight or (self._in_flight and not chunks):
             events += self._finish(self._in_flight.popleft())
+            self.catch_up()
         return events
+
+    def catch_up(self) -> None:
+        """Have the model do whatever its other stages have passed on, as far as the steps in flight."""
+        self.model.catch_up(len(self._in_flight))
 
     def _schedule(self) -> list[Chunk]:
         """Return the next step's chunks, or none if a step in flight must be finished first."""
@@ -141,7 +149,9 @@ class Engine:
         """Start the forward pass and the device's sampling, and queue the step. Return the prompts' reports."""
         # Only a step with no prefill has rows to spare.
         is_decode = not self._prompt_outputs and all(chunk.token_count == 1 and chunk.is_last for chunk in chunks)
-        drafts = self.speculator.draft(chunks, self.requests, self._max_in_flight > 1) if is_decode else {}
+        # No step may follow one with drafts, so stages get drafts only while they have no other request to work on.
+        may_draft = is_decode and not (self._has_stages and (self._in_flight or len(self.scheduler.running) > 1))
+        drafts = self.speculator.draft(chunks, self.requests, self._sampler.device is not None) if may_draft else {}
         launched_at = perf_counter()
         ready = fill_batch(self.model.batch, chunks, drafts, self.requests)
         self._sampler.late_masks.start_masks(ready)
@@ -151,7 +161,7 @@ class Engine:
         self.model.forward(images_in(chunks) if self.image_encoder else ())
         device_samples = self._sampler.launch(ready, drafts)
         step = Step(ready, drafts, self.model.batch.rows.count, launched_at, device_samples=device_samples)
-        if is_decode:
+        if may_draft:
             step.decoding_streams = len(chunks)
             step.ends_overlap = self.speculator.needs_last_tokens
         self.scheduler.cache.commit(chunks)
@@ -161,14 +171,18 @@ class Engine:
         draft_tokens = sum(map(len, drafts.values()))
         self.drafted_tokens += draft_tokens
         self.computed_tokens += step.row_count - draft_tokens
-        return self._collect_prompt_outputs(step, chunks) if self._prompt_outputs else []
+        if self._prompt_outputs:
+            step.prompt_rows = PromptRows(chunks, self._prompt_outputs)
+        return [] if self._has_stages else self._read_prompt_rows(step)
 
     def _finish(self, step: Step) -> list[GenerationEvent]:
         """Wait for a step. Give each request that has not ended meanwhile its token, and those of a matching draft."""
+        self.model.finish_forward(later_steps=len(self._in_flight))
+        events = self._read_prompt_rows(step)
         may_wait = not self._in_flight
-        ready = {row: state for row, state in step.ready.items() if not state.has_ended}
+        ready = step.unended
         choices = self._sampler.choose(step, ready, may_wait) if step.choices is None else step.choices
-        events = self._accept(ready, choices)
+        events += self._accept(ready, choices)
         while step.drafts and (ready := self._verify_drafts(ready, choices, step.drafts)):
             choices = self._sampler.choose(step, ready, may_wait)
             events += self._accept(ready, choices)
@@ -249,12 +263,16 @@ class Engine:
         self.accepted_tokens += len(verified)
         return verified
 
-    def _collect_prompt_outputs(self, step: Step, chunks: list[Chunk]) -> list[GenerationEvent]:
-        """Read prompt logprobs and embeddings from the step that was just launched, before the next overwrites it."""
+    def _read_prompt_rows(self, step: Step) -> list[GenerationEvent]:
+        """Read any prompt logprobs and embeddings from the model's last forward pass, before the next overwrites it."""
+        prompt_rows, step.prompt_rows = step.prompt_rows, None
+        if prompt_rows is None:
+            return []
         if step.device_samples is None:  # The model's logits are about to be overwritten too.
-            step.choices = self._sampler.choose(step, step.ready, may_wait=True)
-        events = collect_prompt_outputs(self.model, chunks, self._prompt_outputs)
-        step.waited_seconds = perf_counter() - step.launched_at
+            step.choices = self._sampler.choose(step, step.unended, may_wait=True)
+        events = prompt_rows.read(self.model, set(self._prompt_outputs.values()))
+        if not self._has_stages:  # Otherwise it has waited for the steps before it too.
+            step.waited_seconds = perf_counter() - step.launched_at
         for request_id, outputs in list(self._prompt_outputs.items()):
             if outputs.is_done:
                 self.requests[request_id].embedding = outputs.embedding

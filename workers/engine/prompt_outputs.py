@@ -3,7 +3,7 @@
 Each row is read once and in order of position, so chunking, the cache and preemption cannot change the result.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from math import ceil
 from time import perf_counter
 from typing import NamedTuple
@@ -37,6 +37,7 @@ class PromptOutputs:
         self._hidden_states: list[bytes] = []  # for the pooling "none"
         self._yes_no_weights = model.yes_no_weights
         self._reported_tokens = request.resume_prompt_tokens
+        self._read_tokens = 0  # how far the steps whose rows were read have come
         self._arrived_at = perf_counter()
 
         prompt_tokens = len(request.prompt)
@@ -56,8 +57,8 @@ class PromptOutputs:
 
     @property
     def is_done(self) -> bool:
-        """Whether the whole prompt is computed."""
-        return self._sequence.computed_tokens >= len(self.request.prompt)
+        """Whether the whole prompt is computed, and its rows have been read."""
+        return self._read_tokens >= len(self.request.prompt)
 
     @property
     def embedding(self) -> bytes:
@@ -85,13 +86,14 @@ class PromptOutputs:
         if self.request.pooling == "none":
             self._hidden_states.append(hidden_state.astype("<f4").tobytes())
 
-    def report(self) -> GenerationEvent | None:
+    def report(self, computed_tokens: int) -> GenerationEvent | None:
         """Return the progress since the last report, if there is any and the request wants it.
 
         Nothing is reported twice, even if a preemption or a lost worker has the prompt computed twice.
         """
         request = self.request
-        done_tokens = min(self._sequence.computed_tokens, len(request.prompt))
+        self._read_tokens = computed_tokens
+        done_tokens = min(computed_tokens, len(request.prompt))
         if done_tokens <= self._reported_tokens:
             return None
         self._reported_tokens = done_tokens
@@ -114,44 +116,46 @@ class PromptOutputs:
 
 
 class _PromptRow(NamedTuple):
-    """A row of the last forward pass that some request needs."""
+    """A row of a step that some request needs."""
 
     batch_row: int
     position: int  # in the prompt
     outputs: PromptOutputs
 
 
-def collect_prompt_outputs(
-    model: Transformer, chunks: list[Chunk], outputs_by_request: Mapping[int, PromptOutputs]
-) -> list[GenerationEvent]:
-    """Read the rows of the last forward pass that requests need, and return their reports of progress.
+class PromptRows:
+    """The rows of one step that requests need. Make it once the step's chunks are committed."""
 
-    Call it after the chunks are committed and their logits sampled or kept, since it overwrites the logits.
-    """
-    pooled_rows: list[_PromptRow] = []
-    scored_rows: list[_PromptRow] = []
-    advanced: list[PromptOutputs] = []
-    end_row = 0
-    for chunk in chunks:
-        end_row += chunk.token_count
-        outputs = outputs_by_request.get(chunk.slot.request_id)
-        if outputs is None or chunk.sequence is not chunk.slot.sequences[0]:
-            continue
-        advanced.append(outputs)
-        row_offset = end_row - chunk.sequence.computed_tokens
-        rows = pooled_rows if outputs.request.pooling else scored_rows
-        rows += (
-            _PromptRow(row_offset + position, position, outputs)
-            for position in outputs.take_positions(chunk.token_count)
-        )
+    def __init__(self, chunks: list[Chunk], outputs_by_request: Mapping[int, PromptOutputs]) -> None:
+        self._rows: list[_PromptRow] = []
+        self._computed_tokens: dict[PromptOutputs, int] = {}  # after this step, for each prompt that is in it
+        end_row = 0
+        for chunk in chunks:
+            end_row += chunk.token_count
+            outputs = outputs_by_request.get(chunk.slot.request_id)
+            if outputs is None or chunk.sequence is not chunk.slot.sequences[0]:
+                continue
+            self._computed_tokens[outputs] = chunk.sequence.computed_tokens
+            row_offset = end_row - chunk.sequence.computed_tokens
+            self._rows += (
+                _PromptRow(row_offset + position, position, outputs)
+                for position in outputs.take_positions(chunk.token_count)
+            )
 
-    for group in _in_groups(pooled_rows, model.batch.outputs.capacity):
-        for row, hidden_state in zip(group, model.hidden_states(_batch_rows(group)), strict=True):
-            row.outputs.add_hidden_state(hidden_state)
-    for group in _in_groups(scored_rows, model.batch.outputs.capacity):
-        _collect_logprobs(model, group)
-    reports = (outputs.report() for outputs in advanced)
-    return [event for event in reports if event]
+    def read(self, model: Transformer, wanted: Container[PromptOutputs]) -> list[GenerationEvent]:
+        """Read the rows of the requests that have not ended meanwhile, and return their reports of progress.
+
+        The step must be the model's last forward pass, and its logits sampled or kept, since this overwrites them.
+        """
+        rows = [row for row in self._rows if row.outputs in wanted]
+        group_size = model.batch.outputs.capacity
+        for group in _in_groups([row for row in rows if row.outputs.request.pooling], group_size):
+            for row, hidden_state in zip(group, model.hidden_states(_batch_rows(group)), strict=True):
+                row.outputs.add_hidden_state(hidden_state)
+        for group in _in_groups([row for row in rows if not row.outputs.request.pooling], group_size):
+            _collect_logprobs(model, group)
+        reports = (outputs.report(tokens) for outputs, tokens in self._computed_tokens.items() if outputs in wanted)
+        return [event for event in reports if event]
 
 
 def _in_groups(rows: list[_PromptRow], group_size: int) -> Iterator[list[_PromptRow]]:

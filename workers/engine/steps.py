@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from treadle.kernels.batch import ForwardBatch
 from treadle.kernels.device_sampling import DeviceSamples
+from treadle.workers.engine.prompt_outputs import PromptRows
 from treadle.workers.engine.request_state import RequestsByRow, RequestState
 from treadle.workers.kv_cache.sequences import Chunk, Sequence, Slot
 from treadle.workers.sampling.state import SampledToken
@@ -26,7 +27,13 @@ class Step:
     ends_overlap: bool = False  # No step may be launched behind it, since drafts depend on its tokens.
     waited_seconds: float = 0  # from its launch until its prompts' outputs were read, if it has any
     device_samples: DeviceSamples | None = None  # unless the host samples from the model's own logits
+    prompt_rows: PromptRows | None = None  # until they have been read
     choices: Choices | None = None  # if the host had to sample before the finish
+
+    @property
+    def unended(self) -> RequestsByRow:
+        """Those of `ready` that have not ended since the launch."""
+        return {row: state for row, state in self.ready.items() if not state.has_ended}
 
 
 class StepTime(NamedTuple):

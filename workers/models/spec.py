@@ -378,14 +378,14 @@ def narrow_to_outputs(layers: list[list[Block]]) -> tuple[LayerSpec, ...]:
     last_layer, last_index = max(first_users.values())
     whole = layers[last_layer][: last_index + 1]
     rest = [layers[last_layer][last_index + 1 :], *layers[last_layer + 1 :]]
-    carried = _inputs_of([block for blocks in rest for block in blocks])
+    carried = inputs_of([block for blocks in rest for block in blocks])
     narrowed = [[on_output_rows(block) for block in blocks] for blocks in rest]
     gather = GatherOutputs(carried, on_output_rows(carried))
     changed = [*layers[:last_layer], [*whole, gather, *narrowed[0]], *narrowed[1:]]
     return tuple(LayerSpec(tuple(blocks)) for blocks in changed)
 
 
-def _inputs_of(blocks: Sequence[Block]) -> tuple[Buffer, ...]:
+def inputs_of(blocks: Sequence[Block]) -> tuple[Buffer, ...]:
     """Return the buffers whose values some blocks take from before the first of them."""
     inputs: list[Buffer] = []
     met: set[Buffer] = set()

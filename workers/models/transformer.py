@@ -10,7 +10,7 @@ from math import log
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from treadle.kernels.backend import Backend
 from treadle.kernels.batch import NO_SLOT, ForwardBatch, pages_for
@@ -39,7 +39,7 @@ from treadle.workers.models.page_copiers import page_copiers_for
 from treadle.workers.models.rope import RopeSettings, RopeStyle
 from treadle.workers.models.segments import BufferHomes, PlacedBlock, Segment, record_segments
 from treadle.workers.models.sizes import WorkerSizes
-from treadle.workers.models.spec import ModelSpec
+from treadle.workers.models.spec import ModelSpec, inputs_of
 from treadle.workers.models.vision.inputs import ImageInputs, SequenceImages
 from treadle.workers.models.weights import WeightLoader
 
@@ -49,7 +49,7 @@ class _RecordedPass(NamedTuple):
 
     segments: list[Segment]
     finishing_segments: list[Segment]  # from the choice of the output rows up to the head
-    final_residual_home: LoadedDevice
+    homes: BufferHomes  # after those
     head_segments: list[Segment]
 
 
@@ -59,7 +59,10 @@ class Transformer:
     `backends` gives each layer's backend, and `expert_backends` the backend of each layer's experts, if any differs.
     The attribute `backend` is the last layer's, which holds the logits. `backends` has each once, the CPU's first.
     An MTP head is given its `main_model`, whose weights and hidden states it shares where they are on its device.
+    A pipeline stage has only some `layers`, and no logits unless they include the last. workers/stages/ builds on that.
     """
+
+    stage_count = 1  # how many processes a step passes through
 
     def __init__(
         self,
@@ -69,8 +72,10 @@ class Transformer:
         sizes: WorkerSizes,
         expert_backends: Sequence[Backend] = (),
         main_model: "Transformer | None" = None,
+        layers: range | None = None,
     ) -> None:
         self.spec = spec
+        self.layers = layers or range(spec.num_layers)
         self.sizes = sizes
         self.batch = sizes.new_batch(spec)
         self._output_batch = sizes.new_output_batch(spec)
@@ -79,8 +84,8 @@ class Transformer:
         self._devices = {backend: LoadedDevice(backend, self.batch, self._output_batch) for backend in self.backends}
         self._blocks = [
             PlacedBlock(block, self._devices[expert_backend if isinstance(block, Experts) else backend])
-            for layer, backend, expert_backend in zip(spec.layers, backends, expert_backends or backends, strict=True)
-            for block in layer.blocks
+            for layer, backend, expert_backend in zip(self.layers, backends, expert_backends or backends, strict=True)
+            for block in spec.layers[layer].blocks
         ]
         for block, device in self._blocks:
             shared = main_model._devices[device.backend].loaded if main_model else {}
@@ -91,9 +96,10 @@ class Transformer:
                     device.loaded[declaration] = self._load(declaration, device.backend, weights)
 
         self.backend = backends[-1]
-        self.logits = self._devices[self.backend][spec.head.logits]
-        self._final_norm_weights = weights.norm_weights(spec.head.norm)
-        self.yes_no_weights = np.array([weights.floats(rows) for rows in spec.yes_no_rows])  # on the host
+        if self.has_head:
+            self.logits = self._devices[self.backend][spec.head.logits]
+            self._final_norm_weights = weights.norm_weights(spec.head.norm)
+            self.yes_no_weights = np.array([weights.floats(rows) for rows in spec.yes_no_rows])  # on the host
         factors = spec.rope_factors(sizes.has_long_rope)
         self._rope_factors = weights.floats(factors) if factors else np.ones(1, np.float32)
         self.lora = None
@@ -101,6 +107,10 @@ class Transformer:
             self.lora = ModelLora(spec, self._devices.values(), self.batch, sizes.adapter_bytes)
         self._images = ImageInputs(spec.image_rules, self._blocks, self.batch) if spec.image_rules else None
         self.use_rope(spec.rope)
+
+    @property
+    def has_head(self) -> bool:
+        return self.layers.stop == self.spec.num_layers
 
     @property
     def segments(self) -> list[Segment]:
@@ -117,6 +127,11 @@ class Transformer:
             self.lora.batch.fill(uses_by_sequence)
             self._pass = self._adapted_pass
 
+    def write_adapter(self, offset_bytes: int, packed: NDArray[np.uint8]) -> None:
+        """Copy some bytes of a packed adapter into the pool of adapters."""
+        assert self.lora
+        self.lora.write(offset_bytes, packed)
+
     def use_rope(self, settings: RopeSettings) -> None:
         """Record the forward pass with these RoPE settings. Keys cached under earlier settings become invalid."""
         for device in self._devices.values():
@@ -124,11 +139,11 @@ class Transformer:
                 if isinstance(declaration, LayerRope):
                     device.loaded[declaration] = self._build_rope(declaration, settings)
 
-        self._pass = self._plain_pass = _record_pass(self._blocks, self.spec)
+        self._pass = self._plain_pass = _record_pass(self._blocks)
         if self.lora:
             adapted = {device: replace(device, lora=lora) for device, lora in self.lora.by_device.items()}
             blocks = [PlacedBlock(block, adapted[device]) for block, device in self._blocks]
-            self._adapted_pass = _record_pass(blocks, self.spec)
+            self._adapted_pass = _record_pass(blocks)
         if self._move_source:
             self._record_moves(self._move_source)
 
@@ -139,6 +154,15 @@ class Transformer:
         self._select_outputs()
         for segment in self.segments:
             segment.run()
+
+    def finish_forward(self, later_steps: int) -> None:
+        """Make `batch` and `logits` those of the `forward` that came before the last `later_steps`.
+
+        Only a model of several stages has anything to do for that.
+        """
+
+    def catch_up(self, awaited_steps: int) -> None:
+        """Do any work that other stages have passed on, short of the last `awaited_steps` calls of `forward`."""
 
     def rehearse(self) -> None:
         """Run `batch` on just the devices that need a warm-up, and wait for them, so that a failure shows here."""
@@ -167,7 +191,7 @@ class Transformer:
         """Return [n, hidden_size] after the final norm, for `rows` [n] as in `compute_logits`."""
         self._finish_rows(rows)
         head = self.spec.head
-        home = self._pass.final_residual_home
+        home = self._pass.homes[head.residual]
         residual = home.backend.read(home[head.residual])
         # Unlike `sum`, `cumsum` adds in the same order for any number of rows, which keeps this batch-invariant.
         sum_of_squares = np.square(residual, dtype=np.float64).cumsum(axis=1)[:, -1:]
@@ -256,13 +280,14 @@ class Transformer:
                     replays.append(device.backend.record(partial(_move, device, own_caches, inverse_ropes, source)))
 
 
-def _record_pass(blocks: Sequence[PlacedBlock], spec: ModelSpec) -> _RecordedPass:
-    homes: BufferHomes = {}
+def _record_pass(blocks: Sequence[PlacedBlock]) -> _RecordedPass:
+    homes: BufferHomes = dict.fromkeys(inputs_of([block for block, _ in blocks]), blocks[0].device)
     segments = record_segments(blocks, homes)
-    gather = next(index for index, (block, _) in enumerate(blocks) if isinstance(block, GatherOutputs))
+    gather = next((index for index, (block, _) in enumerate(blocks) if isinstance(block, GatherOutputs)), None)
+    if gather is None:
+        return _RecordedPass(segments, [], homes, [])
     finishing_segments = record_segments(blocks[gather:-1], homes)
-    final_residual_home = homes[spec.head.residual]
-    return _RecordedPass(segments, finishing_segments, final_residual_home, record_segments(blocks[-1:], homes))
+    return _RecordedPass(segments, finishing_segments, homes.copy(), record_segments(blocks[-1:], homes))
 
 
 def _inverse_rope(rope: Rope) -> Rope:

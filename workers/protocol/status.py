@@ -43,6 +43,7 @@ class WorkerStatus:
     pid: int = 0
     device: str = ""  # "cuda" if any layer is on a GPU, or else "cpu"
     kernels: str = ""  # an instruction set, "reference", "cuda", or two as "avx2+cuda"
+    session: int = 0  # of a pipeline stage: the `StageSession` that it is in, or 0
     progress: float = 0.0  # of loading, from 0 to 1
     error: str = ""  # why it failed; a failed worker does nothing more, and ends none of its requests
     traceback: str = ""  # for the daemon's log, if an unexpected exception is behind `error` or `warning`

@@ -52,7 +52,7 @@ class CommandHandler:
         self._grammars = GrammarMatcherFactory(engine.vocabulary)
         self._compiling: dict[int, _Compilation] = {}  # by request id
         lora = engine.model.lora
-        self._adapter_loader = AdapterLoader(lora, read_adapter, self._run_between_steps) if lora else None
+        self._adapter_loader = AdapterLoader(engine.model.write_adapter, read_adapter, self._run_between_steps)
         self.adapters = AdapterAdmission(lora.size_bytes if lora else 0, self._load_adapter, engine.model.sizes.slots)
 
     @property
@@ -94,7 +94,6 @@ class CommandHandler:
         return []
 
     def _load_adapter(self, adapter: PackedAdapter, offset_bytes: int) -> Future[None]:
-        assert self._adapter_loader
         load = self._adapter_loader.load(adapter, offset_bytes)
         load.add_done_callback(lambda _: self._jobs.put(self.start_admitted))
         return load

@@ -1,6 +1,7 @@
 """Builds an engine on backends that are already open."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from treadle.kernels.backend import Backend
 from treadle.workers.drafts.costs import PassCosts, StepCosts
@@ -24,6 +25,15 @@ from treadle.workers.models.weights import LoadProgress, WeightLoader
 from treadle.workers.text.vocabulary import Vocabulary
 
 
+class EngineParts(NamedTuple):
+    """All that is slow to load. It holds nothing of any request, so one engine after another may use it."""
+
+    model: Transformer
+    vocabulary: Vocabulary
+    tower: VisionTower | None
+    draft_model: Transformer | None
+
+
 def build_engine(
     file: ModelFile,
     spec: ModelSpec,
@@ -34,14 +44,31 @@ def build_engine(
 ) -> Engine:
     """Load the weights, allocate the KV cache, and return an engine on them. `Transformer` describes the backends."""
     weights = WeightLoader(sum(part.weight_bytes for part in (spec, spec.draft, spec.vision) if part), progress)
-    model = Transformer(spec, weights, backends, sizes, expert_backends)
-    image_encoder = None
-    if spec.vision:
-        image_encoder = ImageEncoder(VisionTower(spec.vision, weights, model.backend), sizes, spec.active_parameters)
+    return new_engine(load_parts(file, Transformer(spec, weights, backends, sizes, expert_backends), weights))
+
+
+def load_parts(file: ModelFile, model: Transformer, weights: WeightLoader) -> EngineParts:
+    """Load what goes with a model. Its vision tower and its draft go on the device of its last layer."""
+    spec = model.spec
+    tower = VisionTower(spec.vision, weights, model.backend) if spec.vision else None
+    draft_model = None
+    if draft := spec.draft:
+        backends = [model.backend] * draft.num_layers
+        main_model = model if draft.is_mtp_head else None
+        draft_model = Transformer(draft, weights, backends, model.sizes.for_draft(), main_model=main_model)
+    return EngineParts(model, Vocabulary.from_file(file), tower, draft_model)
+
+
+def new_engine(parts: EngineParts) -> Engine:
+    """Return an engine with no request, and an empty KV cache."""
+    model = parts.model
+    spec, sizes = model.spec, model.sizes
+    image_encoder = ImageEncoder(parts.tower, sizes, spec.active_parameters) if parts.tower else None
     cache = new_cache(spec, sizes)
-    scheduler = Scheduler(cache, sizes.slots, sizes.batch_tokens, sizes.busy_tokens, spec.whole_span_tokens > 0)
-    speculator = _build_speculator(model, weights, scheduler.cache)
-    return Engine(model, Vocabulary.from_file(file), scheduler, sizes.request_tokens, speculator, image_encoder)
+    has_whole_spans = spec.whole_span_tokens > 0
+    scheduler = Scheduler(cache, sizes.slots, sizes.batch_tokens, sizes.busy_tokens, has_whole_spans, model.stage_count)
+    speculator = _build_speculator(model, parts.draft_model, cache)
+    return Engine(model, parts.vocabulary, scheduler, sizes.request_tokens, speculator, image_encoder)
 
 
 def build_encoder_engine(
@@ -57,18 +84,15 @@ def new_cache(spec: ModelSpec, sizes: WorkerSizes) -> KvCacheManager:
     return KvCacheManager(sizes.pages, windows, sizes.state_slots if spec.is_recurrent else 0)
 
 
-def _build_speculator(model: Transformer, weights: WeightLoader, cache: KvCacheManager) -> Speculator:
-    """Make the drafters that the flags allow, and load the model's draft on the device of its last layer."""
+def _build_speculator(model: Transformer, draft_model: Transformer | None, cache: KvCacheManager) -> Speculator:
+    """Make the drafters that the flags allow."""
     spec, sizes = model.spec, model.sizes
     # In a mixture of experts each row reads its own experts, so almost no row is free.
     free_rows = 1 if spec.has_experts else min(backend.free_rows for backend in model.backends)
     costs = StepCosts(free_rows, model.batch.outputs.capacity)
     drafters: list[Drafter] = [NgramDrafter(costs)] if sizes.speculation and sizes.drafts.uses_ngrams else []
-    draft_model = None
-    if draft := spec.draft:
-        backends = [model.backend] * draft.num_layers
-        main_model = model if draft.is_mtp_head else None
-        draft_model = Transformer(draft, weights, backends, sizes.for_draft(), main_model=main_model)
+    if draft_model:
+        draft = draft_model.spec
         weight_share = draft.bytes_read_for_a_token / spec.bytes_read_for_a_token
         passes = PassCosts(costs, weight_share, draft.active_parameters / spec.active_parameters)
         drafters.append(ModelDrafter(DraftRunner(draft_model), cache, costs, passes))

@@ -59,6 +59,12 @@ class ReportBuffer:
                 self._is_due = True
                 self._changed.notify()
 
+    def discard_events(self) -> None:
+        """Forget every request, since the engine that had them has been given up."""
+        with self._changed:
+            self._events.clear()
+            self._streaming.clear()
+
     def set_busy(self, is_busy: bool) -> None:
         """Say whether the worker has work. While it has, `take` waits at most `BUSY_HEARTBEAT_SECONDS`."""
         with self._changed:

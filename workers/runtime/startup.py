@@ -81,7 +81,7 @@ def open_engine(config: WorkerConfig, progress: LoadProgress) -> Iterator[Loaded
         yield replace(loaded, warning="; ".join(warnings))
 
 
-class _TestedGpu(NamedTuple):
+class CheckedGpu(NamedTuple):
     name: str
     free_bytes: int
     has_unified_memory: bool = False
@@ -119,7 +119,7 @@ class _EngineLoader:
         for run in memory_plan.gpu_runs:
             assert run.gpu is not None
             self._wait_for_free_bytes(run.gpu, run.footprint.total_bytes)
-        names = tuple(self._test_gpu(index).name for index in range(self.config.gpus))
+        names = tuple(check_gpu(self.config, self.spec, index).name for index in range(self.config.gpus))
         try:
             engine = self._load_plan(memory_plan)
         except MemoryError:
@@ -145,7 +145,7 @@ class _EngineLoader:
 
         Raises GpuError where the CPU could serve instead.
         """
-        gpus = [self._test_gpu(index) for index in range(self.config.gpus)]
+        gpus = [check_gpu(self.config, self.spec, index) for index in range(self.config.gpus)]
         config = replace(self.config, has_unified_memory=any(gpu.has_unified_memory for gpu in gpus))
         if config.earlier_layout:
             with suppress(TreadleError):
@@ -155,7 +155,7 @@ class _EngineLoader:
             return replace(loaded, warning="; ".join(filter(None, [_NEW_LAYOUT_WARNING, loaded.warning])))
         return loaded
 
-    def _load_what_fits(self, gpus: list[_TestedGpu]) -> LoadedEngine:
+    def _load_what_fits(self, gpus: list[CheckedGpu]) -> LoadedEngine:
         """Load by ever smaller plans until one fits."""
         names = tuple(gpu.name for gpu in gpus)
         free_bytes = [gpu.free_bytes for gpu in gpus]
@@ -184,44 +184,6 @@ class _EngineLoader:
                 break
             current_plan = smaller_plan
         raise GpuError("the GPU ran out of memory with every plan: see what else is using it, with nvidia-smi")
-
-    def _test_gpu(self, index: int) -> _TestedGpu:
-        """Test the kernels that this model needs on a GPU, and read its free memory after the test has ended."""
-        from treadle.kernels.selftest import SelfTestError, check_encoder_kernels, check_kernels  # slow to import
-
-        config = self.config
-        declarations = (declared for layer in self.spec.layers for declared in layer.declarations)
-        matrices = [declared for declared in declarations if isinstance(declared, Matrix)]
-        matrix_formats = sorted({matrix.tensor.format for matrix in matrices if matrix.use != "experts"})
-        expert_formats = sorted({matrix.tensor.format for matrix in matrices if matrix.use == "experts"})
-        try:
-            with (
-                as_gpu_error("the kernels failed their self-test", explained=(SelfTestError,)),
-                closing(open_gpu(config.first_gpu + index)) as device,
-            ):
-                if self.spec.is_encoder:
-                    check_encoder_kernels(CudaBackend(device), matrix_formats)
-                else:
-                    cache = max(self.spec.caches, key=lambda cache: cache.head_dim)
-                    check_kernels(
-                        CudaBackend(device),
-                        matrix_formats,
-                        cache.heads // cache.kv_heads,
-                        cache.head_dim,
-                        config.key_type,
-                        None if cache.is_latent else config.value_type,
-                        expert_formats,
-                        self.spec.is_recurrent,
-                    )
-                if vision := self.spec.vision:
-                    tower_matrices = (declared for declared in vision.declarations if isinstance(declared, Matrix))
-                    check_encoder_kernels(
-                        CudaBackend(device), sorted({matrix.tensor.format for matrix in tower_matrices})
-                    )
-            with as_gpu_error("the GPU failed"), closing(open_gpu(config.first_gpu + index)) as device:
-                return _TestedGpu(device.name, device.free_bytes(), device.has_unified_memory)
-        except MemoryError:
-            return _TestedGpu(name="", free_bytes=0)
 
     def _plan_or_raise(self, free_bytes: list[int]) -> MemoryPlan:
         memory_plan = plan_memory(self.config, self.spec, free_bytes)
@@ -262,6 +224,42 @@ class _EngineLoader:
             return attempt.enter_context(closing(open_backend(self.config.kernels, self.config.threads)))
         device = attempt.enter_context(closing(open_gpu(self.config.first_gpu + run.gpu)))
         return CudaBackend(device, run.footprint.total_bytes)
+
+
+def check_gpu(config: WorkerConfig, spec: ModelSpec, index: int) -> CheckedGpu:
+    """Test the kernels that this model needs on a GPU, and read its free memory after the test has ended."""
+    from treadle.kernels.selftest import SelfTestError, check_encoder_kernels, check_kernels  # slow to import
+
+    declarations = (declared for layer in spec.layers for declared in layer.declarations)
+    matrices = [declared for declared in declarations if isinstance(declared, Matrix)]
+    matrix_formats = sorted({matrix.tensor.format for matrix in matrices if matrix.use != "experts"})
+    expert_formats = sorted({matrix.tensor.format for matrix in matrices if matrix.use == "experts"})
+    try:
+        with (
+            as_gpu_error("the kernels failed their self-test", explained=(SelfTestError,)),
+            closing(open_gpu(config.first_gpu + index)) as device,
+        ):
+            if spec.is_encoder:
+                check_encoder_kernels(CudaBackend(device), matrix_formats)
+            else:
+                cache = max(spec.caches, key=lambda cache: cache.head_dim)
+                check_kernels(
+                    CudaBackend(device),
+                    matrix_formats,
+                    cache.heads // cache.kv_heads,
+                    cache.head_dim,
+                    config.key_type,
+                    None if cache.is_latent else config.value_type,
+                    expert_formats,
+                    spec.is_recurrent,
+                )
+            if vision := spec.vision:
+                tower_matrices = (declared for declared in vision.declarations if isinstance(declared, Matrix))
+                check_encoder_kernels(CudaBackend(device), sorted({matrix.tensor.format for matrix in tower_matrices}))
+        with as_gpu_error("the GPU failed"), closing(open_gpu(config.first_gpu + index)) as device:
+            return CheckedGpu(device.name, device.free_bytes(), device.has_unified_memory)
+    except MemoryError:
+        return CheckedGpu(name="", free_bytes=0)
 
 
 def _layout_of(memory_plan: MemoryPlan, gpus: int) -> GpuLayout:

@@ -49,6 +49,8 @@ def _warm_up_recording(model: Transformer, sizes: WorkerSizes) -> None:
             for group in range(len(model.spec.paged_groups)):
                 model.move_kv(KvMove(pages, pages, 0, source_positions=list(range(rows)), group=group))
 
+    if not model.has_head:
+        return
     if model.backend.warm_up_rows and not model.spec.is_mtp_head:  # what embeddings and prompt logprobs add to a step
         for outputs in output_counts:
             model.compute_logits([0] * outputs)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import inf
 from time import perf_counter
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
-from treadle.workers.engine.encoder_engine import EncoderEngine
-from treadle.workers.engine.engine import Engine
+from treadle.workers.engine.steps import StepTime
+from treadle.workers.models.encoder import Encoder
+from treadle.workers.models.transformer import Transformer
 from treadle.workers.runtime.report_buffer import BUSY_HEARTBEAT_SECONDS
 
 MIN_MEASURED_ROWS = 32  # A smaller step measures memory bandwidth, and not the speed of prefill.
@@ -25,17 +27,30 @@ class _Activity(NamedTuple):
     number: int  # tells it from earlier ones of its kind
 
 
+class Watched(Protocol):
+    """An engine, or a pipeline stage that has none."""
+
+    @property
+    def model(self) -> Transformer | Encoder: ...
+
+    @property
+    def finished_step(self) -> StepTime | None: ...
+
+
 class StepWatchdog:
     """Watches the engine's thread, while another thread calls `check_for_hang`.
 
     The engine's thread runs each step inside `watch_step`, and waits for work inside `sleeping`. All else that it does
     is watched too, such as a command, a report, or closing a device after a failure.
+
+    `slowest_flops` is that of any other process's device that a step waits for.
     """
 
-    def __init__(self, engine: Engine | EncoderEngine) -> None:
+    def __init__(self, engine: Watched, slowest_flops: float = inf) -> None:
         self.tokens_per_second = 0.0  # in its recent large steps; 0 until it has had one
         self.busy_seconds = 0.0
         self._engine = engine
+        self._slowest_flops = slowest_flops
         self._activity = _Activity("between steps", 0)
         self._last_seen_activity: _Activity | None = None  # at the last check
         # Calls of `check_for_hang` during that activity. A clock would count the time that the machine was suspended.
@@ -102,4 +117,5 @@ class StepWatchdog:
         if spec.is_encoder:  # Its rows see later positions too.
             attention_width = 2 * spec.hidden_size * spec.num_layers
         attention_flops = 4 * attention_width * attended_positions
-        return (matmul_flops + attention_flops) / min(backend.slowest_flops for backend in model.backends)
+        slowest_flops = min(self._slowest_flops, *(backend.slowest_flops for backend in model.backends))
+        return (matmul_flops + attention_flops) / slowest_flops

@@ -22,7 +22,7 @@ from treadle.workers.runtime.startup import LoadedEngine, open_engine
 from treadle.workers.runtime.watchdog import StepWatchdog
 
 
-class _WorkerClosed(BaseException):
+class WorkerClosed(BaseException):
     """Unwinds the worker's thread after `close`, past everything that handles failures."""
 
 
@@ -67,13 +67,8 @@ class Worker:
         """The thread's whole life: load, serve, and report why it ended."""
         traceback = ""
         try:
-            with open_engine(self._config, self._report_progress) as loaded:
-                self._status = _ready_status(loaded)
-                driver = driver_for(loaded.engine, self._jobs, self._read_adapter)
-                self._watchdog = StepWatchdog(loaded.engine)
-                gc.freeze()  # A full collection would walk the whole vocabulary, and every stream would feel it.
-                self._serve(driver, self._watchdog)
-        except _WorkerClosed:
+            self._load_and_serve()
+        except WorkerClosed:
             error = "the worker was closed"
         except (TreadleError, GpuError, MemoryError, OSError) as failure:
             error = str(failure) or "out of memory"
@@ -84,9 +79,17 @@ class Worker:
             error = f"{type(failure).__name__}: {failure}"
         self._reports.put(replace(self._status, state="failed", error=error, traceback=traceback))
 
+    def _load_and_serve(self) -> NoReturn:
+        with open_engine(self._config, self._report_progress) as loaded:
+            self._status = _ready_status(loaded)
+            driver = driver_for(loaded.engine, self._jobs, self._read_adapter)
+            self._watchdog = StepWatchdog(loaded.engine)
+            gc.freeze()  # A full collection would walk the whole vocabulary, and every stream would feel it.
+            self._serve(driver, self._watchdog)
+
     def _report_progress(self, progress: float) -> None:
         if self._is_closed:
-            raise _WorkerClosed
+            raise WorkerClosed
         self._reports.put(replace(self._status, progress=progress))
 
     def _serve(self, driver: EngineDriver, watchdog: StepWatchdog) -> NoReturn:
@@ -111,7 +114,7 @@ class Worker:
         with watchdog.sleeping():
             job = self._jobs.get()
         if job == "stop":
-            raise _WorkerClosed
+            raise WorkerClosed
         if job == "wake":
             return
         self._reports.set_busy(True)

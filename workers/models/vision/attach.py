@@ -46,7 +46,8 @@ def with_vision(spec: ModelSpec, file: ModelFile, options: VisionOptions) -> Mod
     # The first layer's first block looks up the tokens' embeddings, which the images' rows then replace.
     layers[0].insert(1, AddImageRows(residual, replace(residual, name="image_rows"), Buffer("kept_rows", 1)))
     for depth in range(vision.deepstack_count):
-        layers[depth].append(AddImageRows(residual, replace(residual, name=f"deepstack_rows_{depth}")))
+        rows = replace(residual, name=f"deepstack_rows_{depth}")
+        layers[depth].append(AddImageRows(residual, rows, depth=1 + depth))
     return replace(spec, layers=tuple(LayerSpec(tuple(blocks)) for blocks in layers), vision=vision, image_rules=rules)
 
 

@@ -24,6 +24,7 @@ class AddImageRows:
     residual: Buffer
     image_rows: Buffer
     kept: Buffer | None = None  # [1] 0 where an image's embedding replaces a placeholder's. None keeps every row
+    depth: int = 0  # which of the tower's outputs `image_rows` gets
 
     @property
     def inputs(self) -> tuple[Buffer, ...]:
@@ -110,11 +111,11 @@ class ImageInputs:
         end_row = placed[-1][0].stop if placed else 0
         row_count = max(end_row, self._written_rows)
         self._written_rows = end_row
-        for depth, (block, device) in enumerate(self._blocks):
+        for block, device in self._blocks:
             values = np.zeros((row_count, block.image_rows.width), np.float32)
             kept = np.ones((row_count, 1), np.float32)
             for rows, embeddings in placed:
-                values[rows] = embeddings[depth]
+                values[rows] = embeddings[block.depth]
                 kept[rows] = 0
             device.backend.write(device[block.image_rows], values)
             if block.kept:
