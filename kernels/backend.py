@@ -263,10 +263,12 @@ class Backend(SamplingBackend, Protocol):
         batch: ForwardBatch,
         mask: UnpagedMask = "bidirectional",
         window: int = 0,
+        allows_int16: bool = False,
     ) -> None:
         """Attention among the rows of each sequence, with no cache, as in an encoder or a vision tower.
 
         A row of `qkv` is Q, K, V by head. With a `window`, a row sees only those that are fewer than that many away.
+        With `allows_int16`, a backend may round what it multiplies, as `WeightMatrix.allows_int16` says.
         """
 
     # Recurrent layers. Each sequence's rows are taken in order, from and to the state slots that `batch` names.

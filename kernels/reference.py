@@ -288,6 +288,7 @@ class ReferenceBackend:
         batch: ForwardBatch,
         mask: UnpagedMask = "bidirectional",
         window: int = 0,
+        allows_int16: bool = False,
     ) -> None:
         for _, rows in _sequences(batch):
             queries = qkv.data[rows, : out.width]

@@ -105,6 +105,9 @@ class WeightMatrix:
     rows: int
     columns: int
     data: Any
+    # Whether `project` may round these weights and its activations to 16-bit integers, if they are F16 or BF16. That is
+    # for a matrix that always meets many rows, and changes a result about as much as rounding activations to F16 would.
+    allows_int16: bool = False
 
 
 @dataclass(frozen=True, slots=True, eq=False)

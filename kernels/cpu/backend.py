@@ -90,6 +90,10 @@ def _constant(name: str) -> int:
     return int(getattr(library, name.upper()))
 
 
+def _may_round_to_words(matrix: WeightMatrix) -> bool:
+    return matrix.allows_int16 and matrix.format in ("F16", "BF16")
+
+
 class CpuBackend:
     """Runs the operations on a pool of threads, with the kernels of one instruction set.
 
@@ -110,6 +114,7 @@ class CpuBackend:
         if not device:
             raise OSError(f"cannot start {threads} threads")
         self._device = self._ffi.gc(device, self._library.treadle_close)
+        self._has_fast_words = not kernels.startswith("neon")  # NEON multiplies floats at least as fast.
         self._weights = WeightArena()
         self._recording: list[_CpuOperation] | None = None
         self._in_use: list[object] = []  # what the operations since the last `_compile` point into
@@ -385,6 +390,7 @@ class CpuBackend:
         batch: ForwardBatch,
         mask: UnpagedMask = "bidirectional",
         window: int = 0,
+        allows_int16: bool = False,
     ) -> None:
         if head_dim > MAX_HEAD_DIM:
             raise ValueError(f"a head of {head_dim} values is more than {MAX_HEAD_DIM}")
@@ -397,6 +403,7 @@ class CpuBackend:
             batch=self._batch_struct(batch),
             is_causal=mask == "causal",
             window=window,
+            in_words=self._has_fast_words and allows_int16,
         )
 
     def convolve(
@@ -535,6 +542,7 @@ class CpuBackend:
             matrix_count=len(matrices),
             bias=self._optional_pointer(bias.data if bias else None),
             bias_stride=bias.width if isinstance(bias, DeviceBuffer) else 0,
+            in_words=self._has_fast_words and all(map(_may_round_to_words, matrices)),
             **self._norm_fields(norm),
             **fields,
         )

@@ -4,6 +4,8 @@
 // with a running softmax. Queries lie across the lanes, so scores are [key][query] and outputs are [dim][query]. Keys
 // and values then need no transposing, and the softmax sums nothing across lanes, so every instruction set gives the
 // same bits.
+//
+// With `in_words`, both products are in 16-bit integers. A first loop then rounds the keys and values for all tasks.
 #pragma once
 
 #include <float.h>
@@ -11,15 +13,19 @@
 #include "attention/cache.h"
 #include "matmul/float_tile.h"
 #include "matmul/tiling.h"
+#include "matmul/word_tile.h"
 #include "runtime/device.h"
 #include "simd/vector_math.h"
 
 // A group is the queries that fill a tile's vectors. Blocks of both kinds are counted from their sequence's first row.
 enum { GROUP_VECTORS = 2, GROUP_QUERIES = GROUP_VECTORS * LANES, TASK_QUERIES = 128, BLOCK_KEYS = 128 };
+_Static_assert((int)GROUP_QUERIES == STRIP_ROWS && TASK_QUERIES == BLOCK_KEYS, "words rely on these");
 
 struct unpaged_job {
     const struct attend_unpaged_op *op;
     int heads, max_blocks;  // the blocks of queries in the longest sequence
+    int kv_heads;
+    uint8_t *words;  // [sequence][max_blocks][kv_heads] a word row for each key, and then for each dimension of values
 };
 
 // A group of queries and its running softmax. Scores are exponents of 2, since the queries hold the scale over ln 2.
@@ -34,6 +40,9 @@ struct key_block {
     int first, count;
     const float *keys, *values;
 };
+
+INLINE size_t key_words_bytes(int dim) { return BLOCK_KEYS * word_row_bytes(dim); }
+INLINE size_t block_words_bytes(int dim) { return key_words_bytes(dim) + dim * word_row_bytes(BLOCK_KEYS); }
 
 // out[r] = factors * out[r] + the sum over k of x[r * row_stride + k * term_stride] * columns[k]. `out` and `columns`
 // are [][GROUP_QUERIES], and with no `factors` the first term is left out.
@@ -78,15 +87,10 @@ static void mask_group(const struct attend_unpaged_op *op, int first_query, cons
         }
 }
 
-// Adds a block of keys to the softmax and the outputs of a group's first `vectors` vectors of queries.
-INLINE void attend_group(int vectors, const struct attend_unpaged_op *op, struct query_group *group,
-                         const struct key_block *block) {
-    const int dim = op->head_dim, count = block->count;
-    _Alignas(CACHE_LINE) float scores[BLOCK_KEYS][GROUP_QUERIES];
-    group_product(count, vectors, (float *)scores, NULL, block->keys, dim, 1, group->queries, dim);
-    if (op->is_causal || op->window) mask_group(op, group->first, block, scores);
-
-    vfloat largest[GROUP_VECTORS], rescales[GROUP_VECTORS], sums[GROUP_VECTORS];
+// Adds `count` keys to a group's softmax. Their scores become weights, and `rescales` the factors of earlier weights.
+INLINE void add_to_softmax(int vectors, struct query_group *group, float scores[][GROUP_QUERIES], int count,
+                           vfloat rescales[]) {
+    vfloat largest[GROUP_VECTORS], sums[GROUP_VECTORS];
     UNROLL for (int v = 0; v < vectors; v++) largest[v] = group->largest[v];
     for (int k = 0; k < count; k++)
         UNROLL for (int v = 0; v < vectors; v++) largest[v] = f_max(f_load(scores[k] + v * LANES), largest[v]);
@@ -104,7 +108,35 @@ INLINE void attend_group(int vectors, const struct attend_unpaged_op *op, struct
         group->largest[v] = largest[v];
         group->sums[v] = sums[v];
     }
+}
+
+// Adds a block of keys to the softmax and the outputs of a group's first `vectors` vectors of queries.
+INLINE void attend_group(int vectors, const struct attend_unpaged_op *op, struct query_group *group,
+                         const struct key_block *block) {
+    const int dim = op->head_dim, count = block->count;
+    _Alignas(CACHE_LINE) float scores[BLOCK_KEYS][GROUP_QUERIES];
+    group_product(count, vectors, (float *)scores, NULL, block->keys, dim, 1, group->queries, dim);
+    if (op->is_causal || op->window) mask_group(op, group->first, block, scores);
+    vfloat rescales[GROUP_VECTORS];
+    add_to_softmax(vectors, group, scores, count, rescales);
     group_product(dim, vectors, group->outputs, rescales, block->values, 1, dim, (float *)scores, count);
+}
+
+// As `attend_group`, for rounded queries and a block of `count` rounded keys and values.
+NOT_INLINE void attend_group_in_words(int dim, struct query_group *group, const struct word_strip *queries,
+                                      const uint8_t *block, int count) {
+    _Alignas(CACHE_LINE) float scores[BLOCK_KEYS][GROUP_QUERIES];
+    word_product(count, queries, block, word_row_bytes(dim), dim, (float *)scores, false);
+    vfloat rescales[GROUP_VECTORS];
+    add_to_softmax(GROUP_VECTORS, group, scores, count, rescales);
+    for (int d = 0; d < dim; d++)
+        UNROLL for (int v = 0; v < GROUP_VECTORS; v++) {
+            float *outputs = group->outputs + d * GROUP_QUERIES + v * LANES;
+            f_store(outputs, f_mul(rescales[v], f_load(outputs)));
+        }
+    struct word_strip weights;
+    round_strip(F32, scores, count, &weights);
+    word_product(dim, &weights, block + key_words_bytes(dim), word_row_bytes(BLOCK_KEYS), count, group->outputs, true);
 }
 
 // Starts a group's softmax, and takes its `count` queries from rows of `stride` floats. Its other lanes get zeros.
@@ -141,6 +173,66 @@ INLINE void copy_heads(float *out, const float *heads, size_t stride, int dim, i
         for (int d = 0; d < dim; d += LANES) f_store_some(out + d, dim - d, f_load_some(heads + d, dim - d, 0));
 }
 
+// A task of the first loop: rounds one head of one block of keys and values to words.
+static void round_key_block(const void *context, int index) {
+    const struct unpaged_job *job = context;
+    const struct attend_unpaged_op *op = job->op;
+    const int sequence = index / job->kv_heads / job->max_blocks;
+    const int first_row = op->batch.starts[sequence] + index / job->kv_heads % job->max_blocks * BLOCK_KEYS;
+    const int count = min_int(BLOCK_KEYS, op->batch.starts[sequence + 1] - first_row);
+    if (count <= 0) return;
+
+    const int dim = op->head_dim;
+    const size_t stride = op->qkv.width;
+    const float *keys = op->qkv.data + first_row * stride + op->out.width + index % job->kv_heads * dim;
+    const float *values = keys + job->kv_heads * dim;
+    uint8_t *out = job->words + index * block_words_bytes(dim);
+    float transposed[MAX_WORD_TERMS][BLOCK_KEYS + LANES];  // The padding spreads a key's values over the cache's sets.
+    for (int k = 0; k < count; k++) {
+        round_row(keys + k * stride, dim, (struct word_row *)(out + k * word_row_bytes(dim)));
+        for (int d = 0; d < dim; d++) transposed[d][k] = values[k * stride + d];
+    }
+    out += key_words_bytes(dim);
+    for (int d = 0; d < dim; d++, out += word_row_bytes(BLOCK_KEYS))
+        round_row(transposed[d], count, (struct word_row *)out);
+}
+
+// Takes a task's groups through all of a sequence's `length` keys, of which `words` has the first block.
+NOT_INLINE void attend_in_words(const struct unpaged_job *job, struct query_group groups[], int group_count,
+                                const uint8_t *words, int length) {
+    const int dim = job->op->head_dim;
+    struct word_strip queries[TASK_QUERIES / GROUP_QUERIES];
+    for (int g = 0; g < group_count; g++) round_strip(F32, groups[g].queries, dim, &queries[g]);
+    for (int first = 0; first < length; first += BLOCK_KEYS) {
+        const uint8_t *block = words + first / BLOCK_KEYS * job->kv_heads * block_words_bytes(dim);
+        for (int g = 0; g < group_count; g++)
+            attend_group_in_words(dim, &groups[g], &queries[g], block, min_int(BLOCK_KEYS, length - first));
+    }
+}
+
+// Takes a task's groups through the keys that they see. `keys` has the head's first, and `space` has room for a block.
+INLINE void attend_in_floats(const struct unpaged_job *job, struct query_group groups[], int group_count,
+                             const float *keys, int length, float *space) {
+    const struct attend_unpaged_op *op = job->op;
+    const int dim = op->head_dim, kv_width = job->kv_heads * dim;
+    const size_t stride = op->qkv.width;
+    const int first_query = groups[0].first;
+    const int query_count = min_int(TASK_QUERIES, length - first_query);
+    float *block_keys = space, *block_values = space + BLOCK_KEYS * dim;
+    const int reach = op->window ? min_int(op->window, length) : length;  // Only nearer keys are seen.
+    const int end_key = min_int(length, first_query + query_count + (op->is_causal ? 0 : reach - 1));
+    const int first_key = max_int(0, first_query + 1 - reach) / BLOCK_KEYS * BLOCK_KEYS;
+    for (int first = first_key; first < end_key; first += BLOCK_KEYS) {
+        const struct key_block block = {first, min_int(BLOCK_KEYS, end_key - first), block_keys, block_values};
+        copy_heads(block_keys, keys + first * stride, stride, dim, block.count);
+        copy_heads(block_values, keys + first * stride + kv_width, stride, dim, block.count);
+        for (int g = 0; g < group_count; g++) {
+            if (length - groups[g].first <= LANES) attend_group(1, op, &groups[g], &block);
+            else attend_group(GROUP_VECTORS, op, &groups[g], &block);
+        }
+    }
+}
+
 // A task of the pool: one head of one block of queries.
 static void attend_unpaged_block(const void *context, int index) {
     const struct unpaged_job *job = context;
@@ -156,13 +248,11 @@ static void attend_unpaged_block(const void *context, int index) {
     const int query_count = min_int(TASK_QUERIES, length - first_query);
     const int group_count = divide_up(query_count, GROUP_QUERIES);
     const size_t stride = op->qkv.width;
-    const int kv_width = (op->qkv.width - op->out.width) / 2;
     const float *rows = op->qkv.data + first_row * stride;
-    const float *keys = rows + op->out.width + head / (op->out.width / kv_width) * dim;
+    const int kv_head = head / (job->heads / job->kv_heads);
 
     // Only as much of this is touched as `dim` needs.
     _Alignas(CACHE_LINE) float space[2 * (TASK_QUERIES + BLOCK_KEYS) * MAX_HEAD_DIM];
-    float *block_keys = space + 2 * TASK_QUERIES * dim, *block_values = block_keys + BLOCK_KEYS * dim;
     struct query_group groups[TASK_QUERIES / GROUP_QUERIES];
     for (int g = 0; g < group_count; g++) {
         struct query_group *group = &groups[g];
@@ -173,17 +263,12 @@ static void attend_unpaged_block(const void *context, int index) {
                     min_int(GROUP_QUERIES, length - group->first));
     }
 
-    const int reach = op->window ? min_int(op->window, length) : length;  // Only nearer keys are seen.
-    const int end_key = min_int(length, first_query + query_count + (op->is_causal ? 0 : reach - 1));
-    const int first_key = max_int(0, first_query + 1 - reach) / BLOCK_KEYS * BLOCK_KEYS;
-    for (int first = first_key; first < end_key; first += BLOCK_KEYS) {
-        const struct key_block block = {first, min_int(BLOCK_KEYS, end_key - first), block_keys, block_values};
-        copy_heads(block_keys, keys + first * stride, stride, dim, block.count);
-        copy_heads(block_values, keys + first * stride + kv_width, stride, dim, block.count);
-        for (int g = 0; g < group_count; g++) {
-            if (length - groups[g].first <= LANES) attend_group(1, op, &groups[g], &block);
-            else attend_group(GROUP_VECTORS, op, &groups[g], &block);
-        }
+    if (job->words) {
+        const size_t first_block = (size_t)sequence * job->max_blocks * job->kv_heads + kv_head;
+        attend_in_words(job, groups, group_count, job->words + first_block * block_words_bytes(dim), length);
+    } else {
+        const float *keys = rows + op->out.width + kv_head * dim;
+        attend_in_floats(job, groups, group_count, keys, length, space + 2 * TASK_QUERIES * dim);
     }
 
     for (int g = 0; g < group_count; g++) {
@@ -194,11 +279,19 @@ static void attend_unpaged_block(const void *context, int index) {
 
 static bool run_attend_unpaged(struct device *device, const void *args) {
     const struct attend_unpaged_op *op = args;
-    struct unpaged_job job = {op, op->out.width / op->head_dim, 0};
+    const int kv_heads = (op->qkv.width - op->out.width) / 2 / op->head_dim;
+    struct unpaged_job job = {op, op->out.width / op->head_dim, .kv_heads = kv_heads};
     const int sequences = *op->batch.sequences;
     const int32_t *starts = op->batch.starts;
     for (int s = 0; s < sequences; s++)
         job.max_blocks = max_int(job.max_blocks, divide_up(starts[s + 1] - starts[s], TASK_QUERIES));
+    if (op->in_words && !op->is_causal && !op->window && op->head_dim <= MAX_WORD_TERMS) {
+        const int blocks = sequences * job.max_blocks * kv_heads;
+        void *words;
+        if (!device_scratch(device, 1, &(size_t){blocks * block_words_bytes(op->head_dim)}, &words)) return false;
+        job.words = words;
+        pool_for(device->pool, blocks, round_key_block, &job);
+    }
     pool_for(device->pool, sequences * job.max_blocks * job.heads, attend_unpaged_block, &job);
     return true;
 }

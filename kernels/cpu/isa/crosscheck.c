@@ -46,12 +46,15 @@ static bool multiply(struct device *device, struct crosscheck *check, enum forma
     fill_blocks(check, layout_of(format));
     bool ran = run(device, OP_PACK, &(struct pack_op){matrix, check->blocks});
     for (size_t i = 0; i < sizeof BATCHES / sizeof *BATCHES; i++) {
-        const struct project_op op = {.out = {check->out, &BATCHES[i], MAX_STRIP_ROWS},
-                                      .x = {check->x, &BATCHES[i], PANEL_COLUMNS},
-                                      .matrices = {matrix},
-                                      .matrix_count = 1};
-        ran &= run(device, OP_PROJECT, &op);
-        digest_outputs(check, BATCHES[i] * MAX_STRIP_ROWS);
+        struct project_op op = {.out = {check->out, &BATCHES[i], MAX_STRIP_ROWS},
+                                .x = {check->x, &BATCHES[i], PANEL_COLUMNS},
+                                .matrices = {matrix},
+                                .matrix_count = 1};
+        for (int way = 0; way < (format == F16 ? 2 : 1); way++) {
+            op.in_words = way;
+            ran &= run(device, OP_PROJECT, &op);
+            digest_outputs(check, BATCHES[i] * MAX_STRIP_ROWS);
+        }
     }
     return ran;
 }
@@ -67,8 +70,11 @@ static bool attend(struct device *device, struct crosscheck *check, enum format 
     const struct cache cache = {check->page, 1, HEAD_DIM, format, format, false};
     const struct buffer qkv = {check->x, &rows, QKV_WIDTH};
     const struct buffer out = {check->out, &rows, HEADS * HEAD_DIM};
-    const bool ran = run(device, OP_ROPE_STORE, &(struct rope_store_op){qkv, cache, .batch = batch}) &&
-                     run(device, OP_ATTEND, &(struct attend_op){out, qkv, cache, 0.5f, .batch = batch});
+    bool ran = run(device, OP_ROPE_STORE, &(struct rope_store_op){qkv, cache, .batch = batch}) &&
+               run(device, OP_ATTEND, &(struct attend_op){out, qkv, cache, 0.5f, .batch = batch});
+    digest_outputs(check, rows * HEADS * HEAD_DIM);
+    const struct attend_unpaged_op unpaged = {out, qkv, HEAD_DIM, 0.5f, batch, .in_words = true};
+    ran &= run(device, OP_ATTEND_UNPAGED, &unpaged);
     digest_outputs(check, rows * HEADS * HEAD_DIM);
     return ran;
 }

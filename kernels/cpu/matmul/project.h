@@ -3,6 +3,7 @@
 #pragma once
 
 #include "matmul/multiply.h"
+#include "matmul/words.h"
 #include "rows/activations.h"
 #include "rows/norm.h"
 
@@ -32,8 +33,11 @@ static void prepare_piece(const void *context, int index) {
     const int end = min_int(columns, share_start(panels, job->pieces, piece + 1) * PANEL_COLUMNS);
     float *x = job->inputs[0].floats + (size_t)row * columns;
     if (op->norm) rms_norm(x, op->x.data + (size_t)row * columns, op->norm, columns, op->epsilon, first, end);
-    for (int m = 0; m < op->matrix_count; m++)
-        if (!shares_inputs(op, m)) prepare_input(op->matrices[m].format, &job->inputs[m], row, x, first, end);
+    for (int m = 0; m < op->matrix_count; m++) {
+        if (shares_inputs(op, m)) continue;
+        if (op->in_words) prepare_words(&job->inputs[m], row, x, first, end);
+        else prepare_input(op->matrices[m].format, &job->inputs[m], row, x, first, end);
+    }
 }
 
 // A task of the second loop: multiplies one strip by one chunk of rows, and applies the bias, cap and mode.
@@ -62,8 +66,9 @@ static void project_strip(const void *context, int index) {
         if (is_gated(op)) prefetch(op->bias, offset + sizeof(float) * op->out.width, sizeof(float) * STRIP_ROWS);
     }
     vfloat totals[CHUNK_ROWS][HALVES], ups[CHUNK_ROWS][HALVES];
-    multiply_strip(&op->matrices[m], strip, &job->inputs[m], first, rows, totals);
-    if (is_gated(op)) multiply_strip(&op->matrices[1], strip, &job->inputs[1], first, rows, ups);
+    strip_multiplier *const multiply = op->in_words ? multiply_words : multiply_strip;
+    multiply(&op->matrices[m], strip, &job->inputs[m], first, rows, totals);
+    if (is_gated(op)) multiply(&op->matrices[1], strip, &job->inputs[1], first, rows, ups);
     const struct project_op own = *op;  // a copy, which the compiler knows that these stores cannot change
     op = &own;
     for (int r = 0; r < rows; r++, out += op->out.width)
@@ -92,8 +97,11 @@ static bool run_project(struct device *device, const void *args) {
 
     // The scratch space has the normed rows, and then each matrix's panels.
     size_t sizes[PROJECTION_PARTS] = {op->norm ? sizeof(float) * job.rows * op->x.width : 0};
-    for (int m = 0; m < op->matrix_count; m++)
-        if (!shares_inputs(op, m)) sizes[1 + m] = panels_bytes(op->matrices[m].format, job.rows, op->x.width);
+    for (int m = 0; m < op->matrix_count; m++) {
+        if (shares_inputs(op, m)) continue;
+        if (op->in_words) sizes[1 + m] = word_panels_bytes(job.rows, op->x.width);
+        else sizes[1 + m] = panels_bytes(op->matrices[m].format, job.rows, op->x.width);
+    }
     void *parts[PROJECTION_PARTS];
     if (!device_scratch(device, PROJECTION_PARTS, sizes, parts)) return false;
 
@@ -102,7 +110,7 @@ static bool run_project(struct device *device, const void *args) {
         job.inputs[m] = shares_inputs(op, m) ? job.inputs[m - 1] : own;
         if (m == 0 || !is_gated(op)) job.strips += divide_up(op->matrices[m].rows, STRIP_ROWS);
     }
-    const int chunks = divide_up(job.rows, best_chunk_rows(op->matrices[0].format));
+    const int chunks = divide_up(job.rows, op->in_words ? CHUNK_ROWS : best_chunk_rows(op->matrices[0].format));
     job.chunk_rows = min_int(CHUNK_ROWS, divide_up(job.rows, chunks * QUANT_TILE_ROWS) * QUANT_TILE_ROWS);
     job.pieces = pieces_per_row(device, job.rows, divide_up(op->x.width, PANEL_COLUMNS));
     pool_for(device->pool, job.rows * job.pieces, prepare_piece, &job);

@@ -58,9 +58,11 @@ static void combine_row(const void *context, int row) {
     for (int run = 0; run < op.out.runs; run++) {
         const float *x = run_of(&op.x, row, run);
         float *out = run_of(&op.out, row, run);
-        if (op.activation == EXACT_GELU && op.mode == COMBINE_WRITE && op.factor == 1 && op.x.width > 1) {
-            activate_run(EXACT_GELU, out, x, op.out.width);
-            continue;
+        if (op.mode == COMBINE_WRITE && op.factor == 1 && op.x.width > 1) switch (op.activation) {
+            case IDENTITY: activate_run(IDENTITY, out, x, op.out.width); continue;
+            case GELU: activate_run(GELU, out, x, op.out.width); continue;
+            case EXACT_GELU: activate_run(EXACT_GELU, out, x, op.out.width); continue;
+            default: break;
         }
         const vfloat first = f_all(x[0]);
         for (int i = 0; i < op.out.width; i += LANES) {

@@ -31,6 +31,7 @@ INLINE vfloat f_add(vfloat a, vfloat b) { return _mm512_add_ps(a, b); }
 INLINE vfloat f_sub(vfloat a, vfloat b) { return _mm512_sub_ps(a, b); }
 INLINE vfloat f_mul(vfloat a, vfloat b) { return _mm512_mul_ps(a, b); }
 INLINE vfloat f_div(vfloat a, vfloat b) { return _mm512_div_ps(a, b); }
+INLINE vfloat f_sqrt(vfloat a) { return _mm512_sqrt_ps(a); }
 INLINE vfloat f_fma(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vfloat f_max(vfloat a, vfloat b) { return _mm512_max_ps(a, b); }
 INLINE vfloat f_min(vfloat a, vfloat b) { return _mm512_min_ps(a, b); }
@@ -64,6 +65,7 @@ INLINE vint i_xor(vint a, vint b) { return _mm512_xor_si512(a, b); }
 INLINE vint i_shift(vint a, int n) { return n > 0 ? _mm512_slli_epi32(a, n) : n < 0 ? _mm512_srli_epi32(a, -n) : a; }
 INLINE vint i_load(const void *p) { return _mm512_loadu_si512(p); }
 INLINE vint i_load_bytes(const uint8_t *p) { return _mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)p)); }
+INLINE void i_store(int32_t *p, vint a) { _mm512_storeu_si512(p, a); }
 INLINE void i_store_bytes(int8_t *p, const vint a[2]) {
     UNROLL for (int i = 0; i < 2; i++) _mm_storeu_si128((__m128i *)p + i, _mm512_cvtepi32_epi8(a[i]));
 }

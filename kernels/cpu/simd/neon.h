@@ -44,6 +44,7 @@ INLINE vfloat f_add(vfloat a, vfloat b) { return BOTH_2(vfloat, vaddq_f32, a, b)
 INLINE vfloat f_sub(vfloat a, vfloat b) { return BOTH_2(vfloat, vsubq_f32, a, b); }
 INLINE vfloat f_mul(vfloat a, vfloat b) { return BOTH_2(vfloat, vmulq_f32, a, b); }
 INLINE vfloat f_div(vfloat a, vfloat b) { return BOTH_2(vfloat, vdivq_f32, a, b); }
+INLINE vfloat f_sqrt(vfloat a) { return BOTH_1(vfloat, vsqrtq_f32, a); }
 INLINE vfloat f_fma(vfloat a, vfloat b, vfloat c) {
     return (vfloat){vfmaq_f32(c.low, a.low, b.low), vfmaq_f32(c.high, a.high, b.high)};
 }
@@ -94,6 +95,10 @@ INLINE vint i_load_bytes(const uint8_t *p) {
     int16x8_t shorts = vreinterpretq_s16_u16(vmovl_u8(vld1_u8(p)));
     return (vint){vmovl_s16(vget_low_s16(shorts)), vmovl_high_s16(shorts)};
 }
+INLINE void i_store(int32_t *p, vint a) {
+    vst1q_s32(p, a.low);
+    vst1q_s32(p + 4, a.high);
+}
 INLINE void i_store_bytes(int8_t *p, const vint a[4]) {
     UNROLL for (int i = 0; i < 4; i++) vst1_s8(p + 8 * i, vmovn_s16(vmovn_high_s32(vmovn_s32(a[i].low), a[i].high)));
 }
@@ -143,3 +148,10 @@ INLINE int32x4_t add_dots(int32x4_t sum, int8x16_t a, int8x16_t b) {
 INLINE vint i_dot(vint sum, vbytes weights, vbytes inputs) {
     return (vint){add_dots(sum.low, weights.low, inputs.low), add_dots(sum.high, weights.high, inputs.high)};
 }
+
+INLINE int32x4_t word_dots(int32x4_t a, int32x4_t b) {
+    const int16x8_t left = vreinterpretq_s16_s32(a), right = vreinterpretq_s16_s32(b);
+    return vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
+}
+
+INLINE vint i_dot_words(vint sum, vint a, vint b) { return i_add(sum, BOTH_2(vint, word_dots, a, b)); }

@@ -35,6 +35,7 @@ static inline vfloat f_add(vfloat a, vfloat b) { EACH_LANE(vfloat, a.lane[i] + b
 static inline vfloat f_sub(vfloat a, vfloat b) { EACH_LANE(vfloat, a.lane[i] - b.lane[i]); }
 static inline vfloat f_mul(vfloat a, vfloat b) { EACH_LANE(vfloat, a.lane[i] * b.lane[i]); }
 static inline vfloat f_div(vfloat a, vfloat b) { EACH_LANE(vfloat, a.lane[i] / b.lane[i]); }
+static inline vfloat f_sqrt(vfloat a) { EACH_LANE(vfloat, sqrtf(a.lane[i])); }
 #if defined(FP_FAST_FMAF) || defined(__aarch64__) || defined(TREADLE_ALWAYS_FUSE)
 static inline vfloat f_fma(vfloat a, vfloat b, vfloat c) {
     EACH_LANE(vfloat, fmaf(a.lane[i], b.lane[i], c.lane[i]));
@@ -91,6 +92,7 @@ static inline vint i_shift(vint a, int n) {
 
 static inline vint i_load(const void *p) { EACH_LANE(vint, ((const int32_t *)p)[i]); }
 static inline vint i_load_bytes(const uint8_t *p) { EACH_LANE(vint, p[i]); }
+static inline void i_store(int32_t *p, vint a) { memcpy(p, &a, sizeof a); }
 
 // Stores 32 lanes, each as a byte.
 static inline void i_store_bytes(int8_t *p, const vint a[32 / LANES]) {
@@ -108,7 +110,7 @@ static inline vint i_dot(vint sum, vbytes weights, vbytes inputs) {
     EACH_LANE(vint, (int32_t)((uint32_t)sum.lane[i] + dot_of_four(weights.lane + 4 * i, inputs.lane + 4 * i)));
 }
 
-// Adds to each lane the products of its two signed 16-bit words. Only sets with WORD_DOTS need it.
+// Adds to each lane the products of its two signed 16-bit words.
 static inline vint i_dot_words(vint sum, vint a, vint b) {
     EACH_LANE(vint, (int32_t)((uint32_t)sum.lane[i] + (int16_t)a.lane[i] * (int16_t)b.lane[i] +
                               (a.lane[i] >> 16) * (b.lane[i] >> 16)));

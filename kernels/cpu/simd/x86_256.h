@@ -41,6 +41,7 @@ INLINE vfloat f_add(vfloat a, vfloat b) { return _mm256_add_ps(a, b); }
 INLINE vfloat f_sub(vfloat a, vfloat b) { return _mm256_sub_ps(a, b); }
 INLINE vfloat f_mul(vfloat a, vfloat b) { return _mm256_mul_ps(a, b); }
 INLINE vfloat f_div(vfloat a, vfloat b) { return _mm256_div_ps(a, b); }
+INLINE vfloat f_sqrt(vfloat a) { return _mm256_sqrt_ps(a); }
 INLINE vfloat f_fma(vfloat a, vfloat b, vfloat c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vfloat f_max(vfloat a, vfloat b) { return _mm256_max_ps(a, b); }
 INLINE vfloat f_min(vfloat a, vfloat b) { return _mm256_min_ps(a, b); }

@@ -125,6 +125,7 @@ class AttentionOperations:
         batch: ForwardBatch,
         mask: UnpagedMask = "bidirectional",
         window: int = 0,
+        allows_int16: bool = False,
     ) -> None:
         kernel = self._kernels[UNPAGED_KERNELS]["attend_unpaged"]
         recorder = self._recorder

@@ -72,6 +72,14 @@ static void matmul(struct device *device, FILE *results) {
             fwrite(out, sizeof *out, rows * OUT, results);
         }
     }
+    for (enum format format = F16; format <= BF16; format++) {
+        const struct matrix matrix = random_matrix(device, format, OUT, PANEL_COLUMNS + 77);
+        for (int32_t rows = 1; rows <= 9; rows++) {
+            run(device, OP_PROJECT, &(struct project_op){.out = {out, &rows, OUT}, .x = {x, &rows, matrix.columns},
+                                                         .matrices = {matrix}, .matrix_count = 1, .in_words = true});
+            fwrite(out, sizeof *out, rows * OUT, results);
+        }
+    }
 }
 
 // The largest sums: each row's quants are all alike and at one end of their range, and so are the activations.
@@ -201,7 +209,9 @@ static void attend(struct device *device, FILE *results, enum format format, boo
     const struct rope rope = {random_floats(257 * dim, 1), dim / 2, .halves = format != F16};
     run(device, OP_ROPE_STORE, &(struct rope_store_op){qkv, cache, rope, batch, norm, norm, norm, 1e-5f});
     if (!is_latent) {
-        run(device, OP_ATTEND_UNPAGED, &(struct attend_unpaged_op){out, qkv, dim, 0.3f, batch, false, 9});
+        run(device, OP_ATTEND_UNPAGED, &(struct attend_unpaged_op){out, qkv, dim, 0.3f, batch, .window = 9});
+        write_buffer(out, results);
+        run(device, OP_ATTEND_UNPAGED, &(struct attend_unpaged_op){out, qkv, dim, 0.3f, batch, .in_words = true});
         write_buffer(out, results);
     }
     const struct attend_op plain = {.out = out, .qkv = qkv, .cache = cache, .scale = 0.3f, .batch = batch};

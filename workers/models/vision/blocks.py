@@ -121,13 +121,16 @@ class TowerAttention:
         attended = device[self.branch.output.x]
         some_qkv, some_attended = device[self.some_qkv], device[self.some_attended]
         width = some_attended.width
+        allows_int16 = self.qkv[0].matrix.tensor.format != "F32"  # An F32 tower is for those who want no rounding.
         for start in range(0, attended.width, width):
             yield 2 * width * attended.rows.count**2
             for index, linear in enumerate(self.qkv):
                 backend.combine(
                     some_qkv.columns(index * width, width), device[linear.out].columns(start, width), "write"
                 )
-            backend.attend_unpaged(some_attended, some_qkv, self.head_dim, self.scale, device.batch)
+            backend.attend_unpaged(
+                some_attended, some_qkv, self.head_dim, self.scale, device.batch, allows_int16=allows_int16
+            )
             backend.combine(attended.columns(start, width), some_attended.columns(), "write")
         yield from self.branch.end(device)
 

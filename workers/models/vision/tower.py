@@ -5,6 +5,7 @@ then only a change of shape, which the host makes. The host also works out the e
 """
 
 from collections.abc import Generator
+from dataclasses import replace
 from math import isqrt
 from typing import Any
 
@@ -143,7 +144,9 @@ class VisionTower:
         if isinstance(declaration, Buffer):
             rows = self._batch.outputs if declaration.holds_outputs else self._batch.rows
             return self._device.backend.buffer(rows, declaration.width)
-        assert isinstance(declaration, Matrix | Vector | Norm | Scalar)
+        if isinstance(declaration, Matrix):
+            return replace(weights.matrix(self._device.backend, declaration.tensor), allows_int16=True)
+        assert isinstance(declaration, Vector | Norm | Scalar)
         return weights.load(self._device.backend, declaration)
 
 
