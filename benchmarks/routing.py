@@ -8,7 +8,9 @@ A simulated worker has the real scheduler and page pool, and a step takes a fixe
 import argparse
 import heapq
 import random
+import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, cycle
@@ -184,6 +186,33 @@ def share_of_ideal(users: int, pool_tokens: int, round_robin: bool, workers: int
     return run.cached_tokens / ideal.cached_tokens, run
 
 
+def request_microseconds(workers: int, requests: int = 6000) -> float:
+    """The router's time to place a request and see it finish, with three quarters of the slots busy.
+
+    No worker is simulated, since that would push the router's own data out of the processor's caches.
+    """
+    rng = random.Random(0)
+    prompts = system_prompts(rng)
+    router = Router(10**6, 60)
+    for id in range(workers):
+        router.add_worker(id, SLOTS, 32768)
+    running: deque[tuple[int, int]] = deque()  # a worker's id and a request's, the oldest first
+    busy_slots = workers * SLOTS * 3 // 4
+    seconds = 0.0
+    for number in range(busy_slots + requests):
+        request = EngineRequest(number, (*rng.choice(prompts), *rng.choices(range(300), k=64)), 1)
+        start = time.perf_counter()
+        router.submit(request, lambda _: None)
+        if len(running) >= busy_slots:
+            worker_id, request_id = running.popleft()
+            router.deliver(worker_id, [GenerationEvent(request_id, (5,), finish=Finish("length"))])
+        for worker_id, commands in router.take_commands().items():
+            running.extend((worker_id, submitted.id) for submitted in commands.submit)
+        if number >= busy_slots:
+            seconds += time.perf_counter() - start
+    return 1e6 * seconds / requests
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", choices=["hits", "cost"])
@@ -196,6 +225,11 @@ def main() -> None:
             cells = (f"{share:.1%} | {sum(run.first_token_seconds) / run.requests:.2f} s" for share, run in runs)
             print(f"| {users} |", " | ".join(cells), "|")
     if only != "hits":
+        counts = (4, 32, 256)
+        rounds = [[request_microseconds(workers) for workers in counts] for _ in range(5)]
+        print("\n| Workers | The router's time for a request |\n|---|---|")
+        for workers, times in zip(counts, zip(*rounds, strict=True), strict=True):
+            print(f"| {workers} | {statistics.median(times):.0f} µs |")
         print("\n| Workers | Users | The router's time for each token, all included |\n|---|---|---|")
         for workers, users in ((4, 48), (4, 480), (256, 3072)):
             run = Simulation(workers, users, 32768, round_robin=False, chats=1).run()

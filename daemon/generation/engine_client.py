@@ -87,7 +87,8 @@ class EngineClient:
     def generate(self, prepared: PreparedGeneration, caller: Caller) -> Iterator[RequestGroup]:
         """Submit the request. Leaving the block cancels whatever has not finished."""
         source = prepared.source
-        group = self._group(prepared.requests, caller, self.deployment.pool.total_slots, is_streamed=source.stream)
+        max_running = self.deployment.pool.total_slots if len(prepared.requests) > 1 else 1  # A sum over all workers.
+        group = self._group(prepared.requests, caller, max_running, is_streamed=source.stream)
         with group, self._shared.activity_of(caller.tenant).tracking(caller, source.genkey, group):
             yield group
 

@@ -17,15 +17,15 @@ from treadle.daemon.accounting.ledger import Ledger
 from treadle.daemon.routing.failover import Blame
 from treadle.daemon.routing.fair_queue import FairQueue
 from treadle.daemon.routing.preemption import choose_page_claims, choose_slot_victims, is_owed_slot, slot_share
-from treadle.daemon.routing.prefix_tracker import PrefixTracker, WorkerMask, block_hashes
+from treadle.daemon.routing.prefix_tracker import PrefixTracker, block_hashes
 from treadle.daemon.routing.routed_request import RoutedRequest
 from treadle.daemon.routing.worker_choice import (
     WorkerChoice,
     candidates_after_move,
     choose_least_busy,
     choose_worker,
-    compare_speeds,
 )
+from treadle.daemon.routing.worker_index import WorkerIndex
 from treadle.daemon.routing.worker_load import WorkerLoad
 from treadle.kernels.batch import pages_for
 from treadle.workers.protocol.errors import TreadleError
@@ -74,13 +74,11 @@ class Router:
         self._queue = FairQueue()
         self._prefixes = PrefixTracker()
 
-        self._workers: dict[int, WorkerLoad] = {}
-        self._available: dict[int, WorkerLoad] = {}  # the workers that can take a request now
-        self._available_mask: WorkerMask = 0  # the same set
+        self._index = WorkerIndex()
+        self._workers = self._index.by_id
         self._accepting_by_kind: Counter[str] = Counter()
         self._accepting_slots = 0  # of the workers that accept requests
         self._workers_with_commands: set[int] = set()
-        self._top_speed = 0.0
 
         self._outage_since: float | None = None
         self._refusal = ""  # why nothing is admitted, if that is so
@@ -111,7 +109,7 @@ class Router:
         """How many more slots are wanted. With a `max_queue` of 0, that is 1 whenever no slot is free."""
         if self._queue:
             return len(self._queue)
-        return 1 if self._max_queue == 0 and not self._available else 0
+        return 1 if self._max_queue == 0 and not self._index.available else 0
 
     @property
     def has_commands(self) -> bool:
@@ -148,7 +146,7 @@ class Router:
         if self._refusal:
             raise UnavailableError(self._refusal)
         account = self._ledger.account_of(request.tenant)
-        if self._queue.new_requests >= self._max_queue and not self._available:
+        if self._queue.new_requests >= self._max_queue and not self._index.available:
             displaced = self._queue.displaced_by(account)
             if displaced is None:
                 raise QueueFullError(f"every slot is busy and the queue of {self._max_queue} is full")
@@ -176,13 +174,11 @@ class Router:
         """Forget every worker, end every request with this error, and admit no more until a worker is added."""
         self._refusal = cause
         self._prefixes = PrefixTracker()
-        for worker in self._workers.values():
+        for worker in list(self._workers.values()):
             self._ledger.record_pages(worker.id, {})
             for routed in list(worker.running.values()):
                 worker.release(routed)
-        self._workers.clear()
-        self._available.clear()
-        self._available_mask = 0
+            self._index.remove(worker)
         self._accepting_by_kind.clear()
         self._accepting_slots = 0
         self._workers_with_commands.clear()
@@ -192,7 +188,7 @@ class Router:
     def tick(self, is_worker_loading: bool = False) -> None:
         """Act on whatever has waited long enough. Call it several times a second."""
         now = self._clock()
-        self._top_speed = compare_speeds(self._workers.values(), now)
+        self._index.compare_speeds(now)
         for routed in self._queue.queued_by(now - self._queue_seconds):
             self._finish_unserved(routed, f"no slot came free in {self._queue_seconds:g} seconds")
         self._dispatch()
@@ -214,7 +210,7 @@ class Router:
 
     def add_worker(self, worker_id: int, slots: int, pool_tokens: int, kind: str = "") -> None:
         """Add a worker that is ready. Workers of one `kind` give the same bits."""
-        self._workers[worker_id] = WorkerLoad(worker_id, kind, slots, pages_for(pool_tokens), self._clock())
+        self._index.add(WorkerLoad(worker_id, kind, slots, pages_for(pool_tokens), self._clock()))
         self._prefixes.add_worker(worker_id, pool_tokens)
         self._outage_since = None
         self._refusal = ""
@@ -229,7 +225,7 @@ class Router:
             self._accepting_by_kind[worker.kind] += 1 if is_accepting else -1
             self._accepting_slots += len(worker.slots) if is_accepting else -len(worker.slots)
             worker.is_accepting = is_accepting
-        self._update_availability(worker)
+        self._index.update(worker)
         self._dispatch()
 
     def take_commands(self) -> dict[int, CommandFrame]:
@@ -253,14 +249,14 @@ class Router:
             elif event.finish and event.request_id in worker.unconfirmed_cancels:
                 worker.confirm_cancel(event.request_id)
                 has_more_room = True
+        self._index.update(worker)
         if has_more_room:
-            self._update_availability(worker)
             self._dispatch()
 
     def record_adapters(self, worker_id: int, digests: tuple[str, ...]) -> None:
         """Note which adapters a worker holds."""
         if worker := self._workers.get(worker_id):
-            worker.adapters = digests
+            self._index.record_adapters(worker, digests)
 
     def record_holdings(self, worker_id: int, holdings: Holdings) -> None:
         """Record a worker's report of its pages. Call this before `deliver` is given the same frame's events."""
@@ -302,7 +298,7 @@ class Router:
         if worker_id not in self._workers:
             return
         self.evacuate(worker_id, cause, blame, passed_over)
-        del self._workers[worker_id]
+        self._index.remove(self._workers[worker_id])
         self._prefixes.remove_worker(worker_id)
         self._ledger.record_pages(worker_id, {})
         self._workers_with_commands.discard(worker_id)
@@ -311,7 +307,7 @@ class Router:
 
     def _dispatch(self) -> None:
         """Lease free slots to waiting requests, for as long as any can be."""
-        while self._available:
+        while self._index.available and self._queue:
             match = self._next_match()
             if match is None:
                 return
@@ -323,7 +319,7 @@ class Router:
         is_owed = partial(is_owed_slot, share_slots=self._share_slots, now=now)
         for routed in islice(self._queue.in_order(is_owed), self._queue.resuming_requests + LOOKAHEAD_REQUESTS):
             is_waiting_for_cache = routed.waits_until is not None and now < routed.waits_until
-            if is_waiting_for_cache and not routed.preferred_workers & self._available_mask:
+            if is_waiting_for_cache and not routed.preferred_workers & self._index.available:
                 continue
             if choice := self._choose_worker(routed, now):
                 return routed, choice
@@ -332,17 +328,17 @@ class Router:
         if self._queue.new_requests <= min(self._max_queue, LOOKAHEAD_REQUESTS):
             return None
         first_new = next(routed for routed in self._queue.in_order(is_owed) if not routed.is_resumed)
-        return first_new, choose_least_busy(first_new, self._available.values())
+        return first_new, choose_least_busy(first_new, self._index)
 
     def _choose_worker(self, routed: RoutedRequest, now: float) -> WorkerChoice | None:
-        candidates: Collection[WorkerLoad] = self._available.values()
+        candidates = self._index.available
         if routed.is_resumed:
             is_own_kind_accepting = self._accepting_by_kind[routed.worker_kind] > 0
-            candidates = candidates_after_move(routed, candidates, is_own_kind_accepting, now)
+            candidates = candidates_after_move(routed, self._index, is_own_kind_accepting, now)
         if not candidates:
             return None
         prefill_costs = self._prefixes.prefill_costs(routed.block_hashes, len(routed.request.prompt))
-        return choose_worker(routed, prefill_costs, candidates, self._workers.values(), self._top_speed, now)
+        return choose_worker(routed, prefill_costs, candidates, self._index, now)
 
     def _lease(self, routed: RoutedRequest, choice: WorkerChoice) -> None:
         now = self._clock()
@@ -356,7 +352,7 @@ class Router:
         self._prefixes.remember(worker.id, routed.block_hashes)
         self._prefixes.acquire(routed.block_hashes)
         self._workers_with_commands.add(worker.id)
-        self._update_availability(worker)
+        self._index.update(worker)
 
     def _release(self, worker: WorkerLoad, routed: RoutedRequest) -> None:
         worker.release(routed)
@@ -368,14 +364,7 @@ class Router:
         worker.unconfirmed_cancels.add(routed.request.id)
         self._send_cancel(worker, routed.request.id)
         routed.lease = None
-
-    def _update_availability(self, worker: WorkerLoad) -> None:
-        if worker.is_available:
-            self._available[worker.id] = worker
-            self._available_mask |= 1 << worker.id
-        else:
-            self._available.pop(worker.id, None)
-            self._available_mask &= ~(1 << worker.id)
+        self._index.update(worker)
 
     # Fair shares.
 
@@ -385,7 +374,7 @@ class Router:
 
     def _preempt_for_slots(self, now: float) -> None:
         """Have slots freed for the tenants that are owed them, unless some are free or about to be."""
-        if not self._queue or self._available:
+        if not self._queue or self._index.available:
             return
         workers = [worker for worker in self._workers.values() if worker.is_accepting]
         if any(worker.unconfirmed_preemptions for worker in workers):
@@ -403,7 +392,6 @@ class Router:
             is_overdue = now - routed.queued_at >= self._queue_seconds
             if is_overdue and not routed.has_begun and not routed.is_cancelled:
                 self._withdraw(worker, routed)
-                self._update_availability(worker)
                 self._finish_unserved(routed, f"no room came free in the KV cache in {self._queue_seconds:g} seconds")
 
     # Events and finishes.

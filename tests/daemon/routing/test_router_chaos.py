@@ -94,7 +94,7 @@ class RouterChaos:
         new = [routed for routed in alive if not routed.lease and not routed.is_resumed]
         assert len(new) <= self.MAX_QUEUE
         if any(routed.waits_until is None or routed.waits_until <= self.harness.now for routed in new):
-            assert not self.router._available
+            assert not self.router._index.available
         for tenant in "abc":
             account = self.harness.ledger.account_of(tenant)
             own = [routed for routed in self.requests.values() if routed.request.tenant == tenant]

@@ -2,7 +2,7 @@ from threading import Event
 from types import SimpleNamespace
 
 from tests.support.models import write_tiny_model
-from treadle.daemon.routing.worker_choice import SAME_SPEED_RATIO
+from treadle.daemon.routing.worker_index import SAME_SPEED_RATIO
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.engine.steps import StepTime
 from treadle.workers.protocol.frames import CommandFrame, ReportFrame
