@@ -1,6 +1,7 @@
 """Decides what a chat's answer may hold (reasoning, content, tool calls), and makes the grammar that enforces it."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from treadle.daemon.chat.prompt import ChatPrompt, chat_input, encode_chat, template_of
 from treadle.daemon.fields.errors import FieldError
@@ -67,7 +68,7 @@ class PreparedChat:
             all_markup() if grammar else answer_format.markup, self._model.tokenizer.vocabulary
         )
         shown_tokens = tuple(sorted({*markup_tokens, *request.shown_tokens}))
-        request = replace(request, grammar=grammar or request.grammar, shown_tokens=shown_tokens)
+        changes: dict[str, Any] = {"grammar": grammar or request.grammar, "shown_tokens": shown_tokens}
 
         if (
             self.input.continue_final_message
@@ -76,10 +77,10 @@ class PreparedChat:
         ):
             prefix = self._answer_so_far()
             grammars.check_prefix(content_grammar, prefix)
-            request = replace(request, grammar_prefix=prefix)
+            changes["grammar_prefix"] = prefix
         if self._reasoning_format != "none":
-            request = replace(request, reasoning_start=reasoning_start, reasoning_tags=tags)
-        return request, ExpectedAnswer(answer_format, self._reasoning_format, self._continued_text)
+            changes |= {"reasoning_start": reasoning_start, "reasoning_tags": tags}
+        return replace(request, **changes), ExpectedAnswer(answer_format, self._reasoning_format, self._continued_text)
 
     @property
     def _continued_text(self) -> str:

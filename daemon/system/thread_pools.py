@@ -11,8 +11,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import ContextVar, copy_context
-from dataclasses import dataclass
+from contextvars import Context, ContextVar, copy_context
+from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 from typing import Any, TypeVar
@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 LARGE_JOB_BYTES = 64 << 10
 QUICK_SECONDS = 0.05  # A job that takes longer is a large one, whatever its size.
+BRIEF_SECONDS = 0.01  # A tenant's shorter jobs take turns on one thread, since two would only contend for the GIL.
 
 
 class _JobInterrupted(BaseException):
@@ -38,6 +39,7 @@ class _Job:
     cpu_seconds: float
     outcome: Future[Any]
     awaited: asyncio.Future[Any]  # `outcome` for the caller. Cancelling the caller cancels it at once
+    context: Context = field(default_factory=copy_context)  # the caller's
     started_at: float = inf
     cpu_deadline: float = inf  # on the clock of `time.thread_time`
 
@@ -56,7 +58,7 @@ def checkpoint() -> None:
 
 
 class FairThreadPool:
-    """Runs `width` jobs at once, and shares its threads among tenants. Each tenant's jobs start in order.
+    """Runs up to `width` jobs at once, and shares its threads among tenants. Each tenant's jobs start in order.
 
     A tenant with no job running goes first, and then the tenant that has lately had the least time. Once every running
     job has taken `QUICK_SECONDS`, a tenant with no job running gets an extra thread, up to `max_threads` in all.
@@ -95,23 +97,18 @@ class FairThreadPool:
             raise
         return result
 
-    def _execute(self, job: _Job, loop: asyncio.AbstractEventLoop) -> None:
-        """Run a job on the present thread, hand the thread on, and then give the job's caller its outcome."""
-        if job.outcome.done() and not job.outcome.cancelled():  # It failed for want of a thread.
+    def _execute(self, first_job: _Job, loop: asyncio.AbstractEventLoop) -> None:
+        """Run a job on the present thread, and then others for as long as one may start in its place."""
+        if first_job.outcome.done() and not first_job.outcome.cancelled():  # It failed for want of a thread.
             return
-        report: Callable[[], None] | None = None
-        if not job.awaited.cancelled() and job.outcome.set_running_or_notify_cancel():
-            job.cpu_deadline = time.thread_time() + job.cpu_seconds
-            _current_job.set(job)
-            try:
-                report = partial(job.outcome.set_result, job.work())
-            except BaseException as failure:
-                report = partial(job.outcome.set_exception, failure)
-        with self._lock:
-            self._running.remove(job)
-            job.account.charge_preparation(time.monotonic() - job.started_at)
-            self._start_jobs(loop)
-        if report:
+        job: _Job | None = first_job
+        while job:
+            report = job.context.run(_attempt, job)
+            with self._lock:
+                self._running.remove(job)
+                job.account.charge_preparation(time.monotonic() - job.started_at)
+                job = self._take_next_job(loop)
+                self._start_jobs(loop)
             report()
 
     def _on_timer(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -126,30 +123,52 @@ class FairThreadPool:
             del self._waiting[job.account]
 
     def _start_jobs(self, loop: asyncio.AbstractEventLoop) -> None:
-        """Start every job that may start now, and set the timer for a tenant's extra thread. The lock is held."""
-        while self._waiting and len(self._running) < self._max_threads:
-            now = time.monotonic()
-            busy = {job.account for job in self._running}
-            account = min(self._waiting, key=lambda account: (account in busy, account.recent_preparation_seconds))
-            if len(self._running) >= self._width:
-                if account in busy:
-                    return
-                delay_seconds = max(job.started_at for job in self._running) + QUICK_SECONDS - now
-                if delay_seconds > 0:
-                    if not self._is_timer_set:
-                        self._is_timer_set = True
-                        loop.call_soon_threadsafe(loop.call_later, delay_seconds, self._on_timer, loop)
-                    return
-            job = self._waiting[account][0]
-            self._stop_waiting(job)
-            job.started_at = now
-            self._running.add(job)
+        """Give a thread to every job that may start now. The lock is held."""
+        while job := self._take_next_job(loop):
             try:
-                self._executor.submit(copy_context().run, self._execute, job, loop)
+                self._executor.submit(self._execute, job, loop)
             except RuntimeError as error:  # No thread could be started.
                 if not job.outcome.running() and not job.outcome.done():
                     self._running.remove(job)
                     job.outcome.set_exception(error)
+
+    def _take_next_job(self, loop: asyncio.AbstractEventLoop) -> _Job | None:
+        """Count the next job as running, if one may start, or set the timer for an extra thread. The lock is held."""
+        if not self._waiting or len(self._running) >= self._max_threads:
+            return None
+        now = time.monotonic()
+        busy = {job.account for job in self._running}
+        account = min(self._waiting, key=lambda account: (account in busy, account.recent_preparation_seconds))
+        is_full = len(self._running) >= self._width
+        if is_full and account in busy:
+            return None
+        if is_full or account in busy:
+            latest_start = max(job.started_at for job in self._running)
+            delay_seconds = latest_start + (QUICK_SECONDS if is_full else BRIEF_SECONDS) - now
+            if delay_seconds > 0:
+                if not self._is_timer_set:
+                    self._is_timer_set = True
+                    loop.call_soon_threadsafe(loop.call_later, delay_seconds, self._on_timer, loop)
+                return None
+        job = self._waiting[account][0]
+        self._stop_waiting(job)
+        job.started_at = now
+        self._running.add(job)
+        return job
+
+
+def _attempt(job: _Job) -> Callable[[], None]:
+    """Do a job's work, unless it has been cancelled. Returns the function that gives its caller the outcome."""
+    if job.awaited.cancelled() or not job.outcome.set_running_or_notify_cancel():
+        return lambda: None
+    job.cpu_deadline = time.thread_time() + job.cpu_seconds
+    _current_job.set(job)
+    try:
+        return partial(job.outcome.set_result, job.work())
+    except BaseException as failure:
+        return partial(job.outcome.set_exception, failure)
+    finally:
+        _current_job.set(None)  # The job holds its context, and a cycle would keep its result alive.
 
 
 class ThreadPools:

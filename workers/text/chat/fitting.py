@@ -21,6 +21,8 @@ from treadle.workers.text.chat.tool_calls.formats import TOOL_FORMATS, ToolForma
 
 _PLACEHOLDER = re.compile(r"@\d+@")
 _ALWAYS_PROBED_ROUNDS = 32  # at each end of a chat
+_MAX_KNOWN_SHAPES = 512  # for each template
+_MAX_SHAPE_CHARACTERS = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +65,28 @@ def fit_to_template(chat: ChatInput, template: ChatTemplate) -> tuple[ChatInput,
 
     If no rewrite fits, the first rewrite's error is raised, since that rewrite is closest to what the user sent.
     """
+    shape = _plain_shape(chat)
+    known_rewrites = template.rewrites_by_shape
+    rewrite = known_rewrites.get(shape) if shape else None
+    if rewrite is None:
+        rewrite = _first_rewrite_that_fits(chat, template)
+        if shape:
+            if len(known_rewrites) >= _MAX_KNOWN_SHAPES:
+                known_rewrites.clear()
+            known_rewrites[shape] = rewrite
+    return rewrite.apply(chat), rewrite.tool_format if chat.tools else None
+
+
+def _plain_shape(chat: ChatInput) -> str | None:
+    """All that the probe of a short chat of plain messages depends on. It is None for any other chat."""
+    if chat.tools or any(message.keys() != {"role", "content"} for message in chat.messages):
+        return None
+    turns = [(message["role"], bool(message["content"])) for message in chat.messages]
+    shape = repr((turns, chat.template_variables, chat.add_generation_prompt))
+    return shape if len(shape) <= _MAX_SHAPE_CHARACTERS else None
+
+
+def _first_rewrite_that_fits(chat: ChatInput, template: ChatTemplate) -> _ChatRewrite:
     probe, origins = _make_probe(chat)
     failures = []
     for rewrite in _candidate_rewrites(chat, template):
@@ -72,9 +96,8 @@ def fit_to_template(chat: ChatInput, template: ChatTemplate) -> tuple[ChatInput,
             raise
         except InputError as error:
             failures.append(error)
-            continue
-        tool_format = rewrite.tool_format if chat.tools else None
-        return rewrite.apply(chat), tool_format
+        else:
+            return rewrite
     raise failures[0]
 
 

@@ -39,6 +39,7 @@ class ChatTemplate:
         self._repaired_source = repaired(source)
         mentioned_tags = ((opening, closing) for opening, closing in REASONING_TAGS if opening in source)
         self.reasoning_tags = next(mentioned_tags, REASONING_TAGS[0])
+        self.rewrites_by_shape: dict[str, Any] = {}  # what fitting.py has found out about this template
         self._tokenizer = tokenizer
         self._masker = ControlTokenMasker(tokenizer)
         self._sandbox = Sandbox(RENDER_FUNCTION, "the chat template", RENDER_CPU_SECONDS)

@@ -236,3 +236,16 @@ def test_jinja_passes_for_itself_and_an_unknown_name_lists_the_known():
     assert named_template(CHATML) == CHATML
     with pytest.raises(TreadleError, match=r"'chatlm'.*chatml, command-r"):
         named_template("chatlm")
+
+
+def test_what_is_remembered_of_one_chats_shape_is_not_applied_to_another(tokenizer):
+    source = (
+        "{% for m in messages %}{% if m.role != 'system' or shows_system %}[{{ m.role }}]{{ m.content }}"
+        "{% endif %}{% endfor %}"
+    )
+    template = ChatTemplate(source, tokenizer)
+    for text in ("first", "second"):
+        chat = [say("system", "Be brief"), say("user", text)]
+        assert prompt(template, chat[1:]) == f"[user]{text}"
+        assert prompt(template, chat, template_variables={"shows_system": True}) == f"[system]Be brief[user]{text}"
+        assert prompt(template, chat) == f"[user]Be brief\n{text}"
