@@ -15,10 +15,11 @@ from treadle.workers.runtime.report_buffer import FRAME_SECONDS
 
 
 class PacedWorker:
-    """Like a real one, it makes a token for every stream at each step."""
+    """Like a real one, it has tokens for every stream in each frame."""
 
     def __init__(self, config: WorkerConfig) -> None:
-        self._step_seconds = 1 / float(os.environ["PACED_TOKENS_A_SECOND"])
+        self._frame_tokens = int(os.environ.get("PACED_TOKENS_A_FRAME", 1))
+        self._step_seconds = self._frame_tokens / float(os.environ["PACED_TOKENS_A_SECOND"])
         tokens = config.request_tokens or 512
         sizes = {"slots": config.slots, "request_tokens": tokens, "total_pages": pages_for(tokens) * config.slots}
         self._status = WorkerStatus("ready", os.getpid(), "cpu", "paced", 1.0, **sizes)
@@ -35,13 +36,15 @@ class PacedWorker:
         time.sleep(max(FRAME_SECONDS / 4, self._next_step - time.monotonic()))
         self._next_step = max(self._next_step + self._step_seconds, time.monotonic() - 1)
         with self._lock:
-            events = [
-                GenerationEvent(id, (300,), " word", (), Finish("length") if left <= 1 else None)
-                for id, left in self._left.items()
-            ]
-            self._left = {id: left - 1 for id, left in self._left.items() if left > 1}
-        self._generated += len(events)
+            events = [self._event(id, left) for id, left in self._left.items()]
+            self._left = {id: left - self._frame_tokens for id, left in self._left.items() if left > self._frame_tokens}
+        self._generated += sum(len(event.tokens) for event in events)
         return ReportFrame(replace(self._status, generated_tokens=self._generated), tuple(events)).pack()
+
+    def _event(self, request_id: int, tokens_left: int) -> GenerationEvent:
+        count = max(1, min(self._frame_tokens, tokens_left))
+        finish = Finish("length") if tokens_left <= count else None
+        return GenerationEvent(request_id, (300,) * count, " word" * count, (), finish)
 
 
 def install() -> None:

@@ -26,9 +26,9 @@ TREADLE, TAVERN = "http://127.0.0.1:8080", "http://127.0.0.1:8000"
 RECORDING_TREADLE = """
 import json, runpy, sys
 from aiohttp import web
-from treadle.daemon.http import responses
+from treadle.daemon.dialects import reply_stream
 
-responses.KEEP_ALIVE_SECONDS = 0.01  # so that every stream has comments in it
+reply_stream.KEEP_ALIVE_SECONDS = 0.01  # so that every stream has comments in it
 log, handle = open(sys.argv.pop(1), "w", buffering=1), web.Application._handle
 
 async def recorded(app, request):

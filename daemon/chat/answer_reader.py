@@ -3,7 +3,6 @@
 import secrets
 import string
 from bisect import bisect_left
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
@@ -73,16 +72,23 @@ class AnswerReader:
         """Whether the answer calls tools, and no call was cut short."""
         return self._parser.has_complete_calls
 
-    def read(self, text: str, is_last: bool = False) -> Iterator[AnswerDelta]:
+    @property
+    def is_rest_content(self) -> bool:
+        """Whether all further text is content, whatever it holds."""
+        return self._parser.is_rest_content
+
+    def read(self, text: str, is_last: bool = False) -> list[AnswerDelta]:
         """The deltas that are certain after this much more text. With `is_last`, nothing is held back."""
+        deltas: list[AnswerDelta] = []
         for part, part_text in self._parser.push(text, is_last):
             if part == "name":
-                yield ToolCallStart(self._calls, _new_call_id(), part_text)
+                deltas.append(ToolCallStart(self._calls, _new_call_id(), part_text))
                 self._calls += 1
             elif part == "arguments":
-                yield ArgumentsDelta(self._calls - 1, part_text)
+                deltas.append(ArgumentsDelta(self._calls - 1, part_text))
             elif channels := self._channels[part]:
-                yield TextDelta(part_text, channels)
+                deltas.append(TextDelta(part_text, channels))
+        return deltas
 
     def count_reasoning_tokens(self, tokens: tuple[int, ...], model: ServedModel) -> int:
         """How many of the answer's tokens its reasoning took, with its tags. The answer must have been read."""

@@ -1,6 +1,5 @@
 """The contract of a dialect, and the handler that serves every generation route through it."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,64 +9,18 @@ from aiohttp import web
 
 from treadle.daemon.chat.prompt import ChatPrompt
 from treadle.daemon.deployments.deployment import Deployment
+from treadle.daemon.dialects.reply_formatter import ReplyFormatter, format_events
+from treadle.daemon.dialects.reply_stream import send_stream
 from treadle.daemon.dialects.shared_fields import GenerationFields
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.generation.builder import PreparedGeneration
 from treadle.daemon.generation.request import GenerationRequest
-from treadle.daemon.generation.request_group import Answer, IndexedEvent, RequestGroup
+from treadle.daemon.generation.request_group import RequestGroup
 from treadle.daemon.http.body import answer_from_body, hold_pixels, parse_body
-from treadle.daemon.http.errors import error_event, status_of
-from treadle.daemon.http.request_context import CONTEXT, CallFailure, engine_client_of, run_job
-from treadle.daemon.http.responses import STREAM_HEADERS, KeepAlive, dump_json, send_json, write
+from treadle.daemon.http.request_context import CONTEXT, engine_client_of
+from treadle.daemon.http.responses import dump_json, send_json
 from treadle.daemon.http.routes import Route
-from treadle.daemon.system.thread_pools import LARGE_JOB_BYTES, checkpoint
-from treadle.workers.protocol.errors import TreadleError
-from treadle.workers.protocol.events import GenerationEvent
-
-# Rough sizes in JSON, by which a large reply is formatted off the event loop.
-LOGPROB_BYTES = 80
-EVENT_BYTES = 800
-
-
-class ReplyFormatter(ABC):
-    """Formats the reply to one call, either whole or as a stream. The stream's methods return the text to send."""
-
-    stream_content_type = "text/event-stream"
-
-    @abstractmethod
-    def whole_reply(self, answers: list[Answer]) -> Json | list[Json]: ...
-
-    def stream_start(self) -> str:
-        return ""
-
-    @abstractmethod
-    def stream_event(self, index: int, event: GenerationEvent, /) -> str:
-        """For each event of the request at `index`, unless it holds nothing but the finish."""
-
-    def stream_events(self, events: list[IndexedEvent]) -> str:
-        """`stream_event` for those of these events that it is for."""
-        return "".join(
-            [
-                self.stream_event(index, event)
-                for index, event in events
-                if event.text or event.tokens or not event.finish
-            ]
-        )
-
-    @abstractmethod
-    def stream_finish(self, answer: Answer) -> str:
-        """For each request, after its last event."""
-
-    def stream_end(self, answers: list[Answer]) -> str:
-        return ""
-
-    def stream_keep_alive(self) -> str:
-        """For a stream that has been silent. It must be something that the dialect's clients count as activity."""
-        return ": keep-alive\n\n"
-
-    def stream_error(self, error: TreadleError, path: str) -> str:
-        """For a stream that has failed, in place of its end."""
-        return error_event(error, path)
+from treadle.daemon.system.thread_pools import checkpoint
 
 
 class Dialect(Protocol):
@@ -123,7 +76,7 @@ async def serve_generation(parse: CallParser, request: web.Request) -> web.Strea
     hold_pixels(request, call.generation.requests)
     with engine_client_of(request).generate(call.generation, request[CONTEXT].caller) as group:
         if call.generation.source.stream:
-            return await _send_stream(request, call.formatter, group)
+            return await send_stream(request, call.formatter, group)
         return await _send_whole(request, call.formatter, group)
 
 
@@ -161,34 +114,6 @@ async def _prepare(parse: CallParser, request: web.Request) -> _PreparedCall | R
 async def _send_whole(request: web.Request, formatter: ReplyFormatter, group: RequestGroup) -> web.StreamResponse:
     answers = await group.all_answers()
     events = [(answer.index, answer.event) for answer in answers]
-    return await send_json(request, await _format(request, events, lambda: dump_json(formatter.whole_reply(answers))))
-
-
-async def _send_stream(request: web.Request, formatter: ReplyFormatter, group: RequestGroup) -> web.StreamResponse:
-    response = web.StreamResponse(headers=STREAM_HEADERS | {"Content-Type": formatter.stream_content_type})
-    await response.prepare(request)
-    await write(request, response, formatter.stream_start().encode())
-
-    with KeepAlive(group.wake, formatter.stream_keep_alive) as keep_alive:
-        while not group.is_done:
-            data = b""
-            try:
-                events = await group.next_events()
-                data = await _format(request, events, partial(formatter.stream_events, events))
-                data += "".join(map(formatter.stream_finish, group.collect_answers(events))).encode()
-                if group.is_done:
-                    data += formatter.stream_end(await group.all_answers()).encode()
-            except TreadleError as error:
-                request[CONTEXT].failure = CallFailure(status_of(error), str(error))
-                await write(request, response, data + formatter.stream_error(error, request.path).encode())
-                break
-            await write(request, response, keep_alive.data_or_filler(data))
-    return response
-
-
-async def _format(request: web.Request, events: list[IndexedEvent], format: Callable[[], str]) -> bytes:
-    """Run `format`, off the event loop if these events will make a lot of JSON."""
-    size_bytes = sum([EVENT_BYTES + LOGPROB_BYTES * event.logprob_entries for _, event in events])
-    if size_bytes > LARGE_JOB_BYTES:
-        return await run_job(request, size_bytes, lambda: format().encode())
-    return format().encode()
+    return await send_json(
+        request, await format_events(request, events, lambda: dump_json(formatter.whole_reply(answers)))
+    )

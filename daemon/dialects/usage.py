@@ -52,7 +52,7 @@ class StreamProgress:
     def __init__(self, request: EngineRequest, fields: ProgressFields) -> None:
         self._prompt_tokens = len(request.prompt)
         self._shows_progress = fields.return_progress
-        self._shows_timings = fields.timings_per_token
+        self.shows_timings = fields.timings_per_token
         self._progress = PromptProgress(0, 0, 0.0)
         self._generated_tokens = 0
         self._first_token_at: float | None = None
@@ -75,7 +75,7 @@ class StreamProgress:
 
     def timing_members(self, event: GenerationEvent) -> Json:
         """The timings so far. Tokens are timed as they reach the daemon, so that workers need not time each one."""
-        if not self._shows_timings:
+        if not self.shows_timings:
             return {}
         now = perf_counter()
         self._generated_tokens += len(event.tokens)

@@ -1,9 +1,13 @@
 """The engine requests of one call, from their admission to their answers."""
 
 import asyncio
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from time import monotonic
 from typing import Self
+
+import msgspec
 
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.generation.caller import Caller
@@ -19,6 +23,8 @@ NO_SLOT = -1
 
 # A request's index in its group, and one of its events.
 IndexedEvent = tuple[int, GenerationEvent]
+# Is offered a request's index and a plain event: one with no logprobs, progress or finish. Returns if it took it.
+EventShortcut = Callable[[int, GenerationEvent], bool]
 
 
 class GenerationError(TreadleError):
@@ -34,6 +40,25 @@ class Answer:
     event: GenerationEvent  # all of its events, joined
     finish: Finish
     slot_id: int  # as /slots numbers them, or `NO_SLOT` if it never had one
+
+
+@dataclass(slots=True)
+class _Received:
+    """What one request has reported. The router keeps its tokens, so of a plain event only the text stays here."""
+
+    index: int  # in its group
+    texts: list[str] = field(default_factory=list)
+    detailed_events: list[GenerationEvent] = field(default_factory=list)  # those that are not plain
+    last_token_at: float = 0.0
+
+    def joined(self, routed: RoutedRequest) -> GenerationEvent:
+        """All its events as one, once it has finished."""
+        return msgspec.structs.replace(
+            GenerationEvent.joined(self.detailed_events),
+            tokens=tuple(routed.tokens),
+            text="".join(self.texts),
+            sampler_state=routed.sampler_state,
+        )
 
 
 class RequestGroup:
@@ -66,17 +91,16 @@ class RequestGroup:
         self._max_running = max_running
         self._is_streamed = is_streamed
         self._shutdown = shutdown
-        self._index_by_id = {request.id: index for index, request in enumerate(requests)}
 
         # These go by the request's index.
         self._submitted: list[RoutedRequest] = []
-        self._events: list[list[GenerationEvent]] = [[] for _ in requests]
-        self._last_token_at = [0.0] * len(requests)
-        self._first_unread: dict[int, int] = {}  # the position in `_events`, for requests with unread events
+        self._received = [_Received(index) for index in range(len(requests))]
+        self._unread: dict[int, list[GenerationEvent]] = {}  # no list is empty
 
         self._finished_count = 0
         self._reserved_count = 0  # how many of its tenant's concurrent requests the group holds
         self._wakeup = asyncio.Event()
+        self._shortcut: EventShortcut | None = None  # only while `next_events` waits
         self._retry_timer: asyncio.TimerHandle | None = None
         self._is_stopped = False
 
@@ -97,15 +121,22 @@ class RequestGroup:
     def is_done(self) -> bool:
         return len(self.answers) == len(self._requests)
 
-    async def next_events(self) -> list[IndexedEvent]:
-        """Wait for events, and return each request's unread events joined into one. `wake` may give an empty list."""
+    async def next_events(self, shortcut: EventShortcut | None = None) -> list[IndexedEvent]:
+        """Wait for events, and return each request's unread events joined into one. `wake` may give an empty list.
+
+        Until it declines one, `shortcut` gets plain events instead, and the caller's task sleeps on. A group that is
+        not streamed gives only each request's last event.
+        """
         if len(self._submitted) < len(self._requests):
             self._submit_or_retry_later()
-        await self._wakeup.wait()
+        self._shortcut = shortcut
+        try:
+            await self._wakeup.wait()
+        finally:
+            self._shortcut = None
         self._wakeup.clear()
-        first_unread = self._first_unread
-        self._first_unread = {}
-        return [(index, GenerationEvent.joined(self._events[index][start:])) for index, start in first_unread.items()]
+        unread, self._unread = self._unread, {}
+        return [(index, GenerationEvent.joined(events)) for index, events in unread.items()]
 
     def collect_answers(self, events: list[IndexedEvent]) -> list[Answer]:
         """The answers that these events complete. Raises a request's failure, if one has failed."""
@@ -120,7 +151,7 @@ class RequestGroup:
         return sorted(self.answers, key=lambda answer: answer.index)
 
     def text_so_far(self, index: int) -> str:
-        return "".join(event.text for event in self._events[index])
+        return "".join(self._received[index].texts)
 
     def stop(self) -> None:
         """End the requests early, as an empty stop string would. What they have so far is their answer."""
@@ -140,7 +171,7 @@ class RequestGroup:
                 return False
             cache_salt = self._caller.forwarding_digest + request.cache_salt
             request = replace(request, tenant=self._account.name, cache_salt=cache_salt)
-            routed = self._deployment.pool.submit(request, self._receive)
+            routed = self._deployment.pool.submit(request, partial(self._receive, self._received[len(self._submitted)]))
             routed.call_id = self._caller.request_id
             self._submitted.append(routed)
             self._caller.requests.append(routed)
@@ -171,26 +202,29 @@ class RequestGroup:
         self._account.release_requests(released)
         self._reserved_count -= released
 
-    def _receive(self, event: GenerationEvent) -> None:
+    def _receive(self, received: _Received, event: GenerationEvent) -> None:
         """Take an event from the router."""
-        index = self._index_by_id[event.request_id]
-        self._first_unread.setdefault(index, len(self._events[index]))
-        self._events[index].append(event)
-        if event.tokens:
-            token_count = len(event.tokens)
+        index = received.index
+        received.texts.append(event.text)
+        if token_count := len(event.tokens):
             now = monotonic()
-            if self._last_token_at[index]:
-                pause_seconds = now - self._last_token_at[index]
+            if received.last_token_at:
+                pause_seconds = now - received.last_token_at
                 self._metrics.inter_token_latency.add(pause_seconds, token_count)
                 if pause_seconds > self._caller.longest_pause_seconds:
                     self._caller.longest_pause_seconds = pause_seconds
             else:
                 self._count_first_token(self._submitted[index], now)
-            self._last_token_at[index] = now
+            received.last_token_at = now
             self._metrics.generated_tokens += token_count
+        if event.finish or event.logprobs or event.progress:
+            received.detailed_events.append(event)
+        elif self._shortcut and not self._unread and self._shortcut(index, event):
+            return
         if event.finish:
             self._count_finish(self._submitted[index], event.finish)
         if self._is_streamed or event.finish:
+            self._unread.setdefault(index, []).append(event)
             self._wakeup.set()
 
     def _count_first_token(self, routed: RoutedRequest, now: float) -> None:
@@ -215,4 +249,4 @@ class RequestGroup:
             error_type = UnavailableError if routed.is_unserved else GenerationError
             raise error_type(finish.detail or "the request was cancelled")
         slot_id = self._deployment.slot_id(*routed.lease) if routed.lease else NO_SLOT
-        return Answer(index, routed.request, GenerationEvent.joined(self._events[index]), finish, slot_id)
+        return Answer(index, routed.request, self._received[index].joined(routed), finish, slot_id)

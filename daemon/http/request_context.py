@@ -16,6 +16,7 @@ from treadle.daemon.generation.caller import Caller
 from treadle.daemon.generation.engine_client import EngineClient
 from treadle.daemon.generation.traces import CallTracer
 from treadle.daemon.http.body_budget import BodyBudget
+from treadle.daemon.http.direct_writer import DirectWrites
 from treadle.daemon.http.model_calls import ModelCalls
 from treadle.daemon.http.routes import Route
 from treadle.daemon.http.unknown_fields import UnknownFieldLog
@@ -46,6 +47,7 @@ class ServerState:
     threads: ThreadPools = field(default_factory=ThreadPools)
     unknown_fields: UnknownFieldLog = field(default_factory=UnknownFieldLog)
     model_calls: ModelCalls = field(default_factory=ModelCalls)
+    direct_writes: DirectWrites = field(default_factory=DirectWrites)
     bodies: BodyBudget = field(init=False)
 
     def __post_init__(self) -> None:

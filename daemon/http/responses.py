@@ -5,15 +5,15 @@ import fcntl
 import json
 import sys
 import termios
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any
 
 from aiohttp import web
+from pydantic_core import to_json
 
 # A client that takes nothing for this long, with the buffers full, is dropped. TCP reports a slow reader's progress
 # only every 100 KB or so.
 STALL_SECONDS = 45.0
-KEEP_ALIVE_SECONDS = 10.0  # A stream is silent for less than twice this. Proxies give up at 30 or 60.
 CHUNK_BYTES = 64 << 10
 SMALL_WRITE_BYTES = 16 << 10  # well below the 64 KiB at which a transport makes its writer wait
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -43,6 +43,11 @@ def dump_json(value: Any) -> str:
     return value if isinstance(value, EncodedJson) else dump_plain(value)
 
 
+def dump_chunk(value: dict[str, Any]) -> str:
+    """`dump_plain` for the chunks of a stream, in a third of the time. Their text is valid Unicode."""
+    return to_json(value, ensure_ascii=True).decode()
+
+
 def sse_event(value: Any, name: str = "") -> str:
     """A server-sent event with the value's JSON as its data."""
     name_line = f"event: {name}\n" if name else ""
@@ -51,48 +56,12 @@ def sse_event(value: Any, name: str = "") -> str:
 
 def typed_event(value: dict[str, Any]) -> str:
     """A server-sent event that is named after its value's `type`. The value holds no iterator."""
-    return f"event: {value['type']}\ndata: {dump_plain(value)}\n\n"
+    return f"event: {value['type']}\ndata: {dump_chunk(value)}\n\n"
 
 
 def json_line(value: Any) -> str:
     """One line of a stream in NDJSON."""
     return f"{dump_json(value)}\n"
-
-
-class KeepAlive:
-    """Gives a silent stream something to send. One timer runs for the whole stream, so that a token sets none."""
-
-    def __init__(self, wake_writer: Callable[[], None], make_filler: Callable[[], str]) -> None:
-        self._wake_writer = wake_writer  # makes the writer call `data_or_filler`
-        self._make_filler = make_filler
-        self._is_silent = True  # nothing has been sent since the timer last fired
-        self._is_due = False
-
-    def __enter__(self) -> Self:
-        self._start_timer()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._timer.cancel()
-
-    def data_or_filler(self, data: bytes) -> bytes:
-        """The bytes to write: `data`, or the stream's filler if `data` is empty and a keep-alive is due."""
-        if data:
-            self._is_silent = False
-        elif self._is_due:
-            data = self._make_filler().encode()
-        self._is_due = False
-        return data
-
-    def _start_timer(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._on_timer)
-
-    def _on_timer(self) -> None:
-        if self._is_silent:
-            self._is_due = True
-            self._wake_writer()
-        self._is_silent = True
-        self._start_timer()
 
 
 async def write(request: web.Request, response: web.StreamResponse, data: bytes) -> None:

@@ -11,7 +11,7 @@ from typing import TypeVar
 from treadle.daemon.accounting.ledger import Ledger
 from treadle.daemon.adapters.library import AdapterChoice
 from treadle.daemon.cluster.choice import choose_cluster
-from treadle.daemon.dialects.endpoint import ReplyFormatter
+from treadle.daemon.dialects.reply_formatter import ReplyFormatter
 from treadle.daemon.fields.errors import FieldError
 from treadle.daemon.fields.json_body import Json, decode_body
 from treadle.daemon.generation.builder import PreparedGeneration

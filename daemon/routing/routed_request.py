@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
+import msgspec
+
 from treadle.daemon.accounting.account import Account
 from treadle.daemon.accounting.bill import Bill
 from treadle.daemon.routing.failover import FailoverRecord
@@ -127,7 +129,7 @@ class RoutedRequest:
             if event.finish.is_preempted:
                 return self._record_preemption(event, event.finish, clock())
             if self.is_resumed:
-                return replace(event, finish=self._over_all_runs(event.finish, clock()))
+                return msgspec.structs.replace(event, finish=self._over_all_runs(event.finish, clock()))
         return event
 
     def record_prefill(self, prefilled_tokens: int, now: float) -> None:
@@ -163,7 +165,7 @@ class RoutedRequest:
         self.preempted_at = now
         if self.cached_tokens is None and self.has_begun:
             self.cached_tokens = finish.cached_tokens
-        return replace(event, finish=None)
+        return msgspec.structs.replace(event, finish=None)
 
     def _over_all_runs(self, finish: Finish, now: float) -> Finish:
         """Correct the figures of a resumed request, since the last worker knows only about the last run."""

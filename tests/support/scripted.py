@@ -31,8 +31,8 @@ def prompts(server):
 
 def main():
     from treadle.daemon import cli
+    from treadle.daemon.dialects import reply_stream
     from treadle.daemon.generation.builder import RequestBuilder
-    from treadle.daemon.http import responses
     from treadle.workers.constraints.answer_grammar import ANSWER_LARK_PREFIX
     from treadle.workers.constraints.translator import grammar_from_lark
 
@@ -52,7 +52,7 @@ def main():
         return replace(prepared, requests=[replace(request, grammar=grammar) for request in prepared.requests])
 
     RequestBuilder.build = build_scripted
-    responses.KEEP_ALIVE_SECONDS = 0.02  # so that every client meets its dialect's keep-alive
+    reply_stream.KEEP_ALIVE_SECONDS = 0.02  # so that every client meets its dialect's keep-alive
     cli.main()
 
 

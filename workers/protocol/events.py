@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Literal
 
+import msgspec
+
 FinishReason = Literal[
     "eos",  # an end token
     "stop",  # a stop string
@@ -57,9 +59,11 @@ class Finish:
     is_preempted: bool = False  # it was "cancelled" only to make room, and can resume from the tokens reported
 
 
-@dataclass(slots=True)  # It is never changed. But each token makes one, and a frozen one takes four times as long.
-class GenerationEvent:
-    """What is new in a request since its last event. Exactly one of its events has a `finish`, and that is its last."""
+class GenerationEvent(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """What is new in a request since its last event. Exactly one of its events has a `finish`, and that is its last.
+
+    Each token makes one. A `Struct` is far cheaper to make and to decode than a dataclass, and the collector skips it.
+    """
 
     request_id: int
     tokens: tuple[int, ...] = ()  # the token that ends a generation is among them

@@ -6,7 +6,7 @@ fields' names, and its types are checked on arrival. Both sides run the same rel
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self, TypeVar
+from typing import Self
 
 import msgpack
 import msgspec
@@ -15,8 +15,6 @@ from treadle.workers.protocol.events import GenerationEvent
 from treadle.workers.protocol.images import ImageSpan
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.status import WorkerStatus
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,12 +26,7 @@ class Frame:
 
     @classmethod
     def unpack(cls, packed: bytes) -> Self:
-        return _unpack(cls, packed)
-
-
-def _unpack(frame_type: type[T], packed: bytes) -> T:
-    fields = msgpack.unpackb(packed, strict_map_key=False)  # Some maps go by request id.
-    return msgspec.convert(fields, frame_type, builtin_types=(bytes,))
+        return msgspec.msgpack.decode(packed, type=cls)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +64,9 @@ class CommandFrame(Frame):
     @classmethod
     def unpack(cls, packed: bytes) -> Self:
         pixels: dict[bytes, bytes] = {}
-        return _unpack(cls, packed)._with_pixels(lambda span: pixels.setdefault(span.digest, span.pixels))
+        return msgspec.msgpack.decode(packed, type=cls)._with_pixels(
+            lambda span: pixels.setdefault(span.digest, span.pixels)
+        )
 
     def _with_pixels(self, pixels_of: Callable[[ImageSpan], bytes]) -> Self:
         if not any(request.images for request in self.submit):

@@ -6,8 +6,8 @@ from typing import Literal
 
 from treadle.daemon.chat.answer_reader import AnswerDelta, AnswerReader, TextDelta, ToolCallStart, arguments_object
 from treadle.daemon.deployments.deployment import Deployment
-from treadle.daemon.dialects.endpoint import ReplyFormatter
 from treadle.daemon.dialects.opaque_reasoning import pack_reasoning
+from treadle.daemon.dialects.reply_formatter import ReplyFormatter
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.generation.builder import PreparedGeneration
 from treadle.daemon.generation.request_group import Answer

@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from treadle.daemon.deployments.deployment import Deployment
-from treadle.daemon.dialects.endpoint import ReplyFormatter
 from treadle.daemon.dialects.openai.choices import finish_reason
 from treadle.daemon.dialects.peer_fields import read_count
+from treadle.daemon.dialects.reply_formatter import ReplyFormatter
 from treadle.daemon.dialects.shared_fields import SharedFields
 from treadle.daemon.dialects.story_fields import StoryFields
 from treadle.daemon.fields.images import ImageList

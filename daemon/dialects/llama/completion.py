@@ -6,9 +6,10 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, PlainValidator
 
 from treadle.daemon.deployments.deployment import Deployment
-from treadle.daemon.dialects.endpoint import ReplyFormatter, generation_route
+from treadle.daemon.dialects.endpoint import generation_route
 from treadle.daemon.dialects.llama.props import generation_settings
 from treadle.daemon.dialects.logprobs import AlternativeCount, logprob_entries
+from treadle.daemon.dialects.reply_formatter import ReplyFormatter
 from treadle.daemon.dialects.shared_fields import SharedFields
 from treadle.daemon.dialects.usage import ProgressFields, StreamProgress, timings
 from treadle.daemon.fields.errors import FieldError
@@ -20,7 +21,7 @@ from treadle.daemon.fields.types import Flag, strings
 from treadle.daemon.generation.builder import PreparedGeneration
 from treadle.daemon.generation.request import TextPrompts, TextWithImages
 from treadle.daemon.generation.request_group import NO_SLOT, Answer
-from treadle.daemon.http.responses import dump_plain, sse_event
+from treadle.daemon.http.responses import dump_chunk, dump_plain, sse_event
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.workers.protocol.events import GenerationEvent
 
@@ -106,7 +107,7 @@ class LlamaFormatter(ReplyFormatter):
         if not (event.text or event.tokens):
             return progress
         if not event.logprobs:
-            return f"{progress}data: {dump_plain(self._timed_chunk(index, event))}\n\n"  # `sse_event` in one call
+            return f"{progress}data: {dump_chunk(self._timed_chunk(index, event))}\n\n"  # `sse_event` in one call
         chunks = (
             self._timed_chunk(index, single) | self._probabilities(single)
             for single in _one_token_each(event, self._deployment.model)

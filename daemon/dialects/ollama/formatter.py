@@ -5,12 +5,12 @@ from collections import defaultdict
 from datetime import UTC, datetime
 
 from treadle.daemon.chat.answer_reader import AnswerReader, TextDelta, ToolCallStart, arguments_object
-from treadle.daemon.dialects.endpoint import ReplyFormatter
 from treadle.daemon.dialects.logprobs import logprob_entries
+from treadle.daemon.dialects.reply_formatter import ReplyFormatter
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.generation.builder import PreparedGeneration
 from treadle.daemon.generation.request_group import Answer
-from treadle.daemon.http.responses import json_line
+from treadle.daemon.http.responses import dump_chunk, json_line
 from treadle.daemon.preprocessing.served_model import ServedModel
 from treadle.workers.protocol.events import GenerationEvent
 from treadle.workers.protocol.requests import EngineRequest
@@ -19,7 +19,7 @@ _KEYS = {"content": "content", "reasoning": "thinking"}  # of a message, for eac
 
 
 def timestamp(unix_seconds: float) -> str:
-    return datetime.fromtimestamp(unix_seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    return datetime.fromtimestamp(unix_seconds, UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
 def nanoseconds(seconds: float) -> int:
@@ -56,7 +56,9 @@ class OllamaFormatter(ReplyFormatter):
 
     def stream_event(self, index: int, event: GenerationEvent) -> str:
         message = self._read(event.text)
-        return json_line(self._line(message) | self._logprobs(event)) if message or event.logprobs else ""
+        if event.logprobs:
+            return json_line(self._line(message) | self._logprobs(event))
+        return f"{dump_chunk(self._line(message))}\n" if message else ""
 
     def stream_finish(self, answer: Answer) -> str:
         held_back = self._read("", is_last=True)

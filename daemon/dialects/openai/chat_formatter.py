@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from treadle.daemon.chat.answer_format import ExpectedAnswer
 from treadle.daemon.chat.answer_reader import AnswerDelta, AnswerReader, ArgumentsDelta, TextDelta, ToolCallStart
 from treadle.daemon.deployments.deployment import Deployment
-from treadle.daemon.dialects.endpoint import ReplyFormatter
 from treadle.daemon.dialects.logprobs import logprob_entries
-from treadle.daemon.dialects.openai.choices import ChoicesEnvelope, OpenAiFields, finish_reason
+from treadle.daemon.dialects.openai.choices import TEXT_GAP, ChoicesEnvelope, OpenAiFields, finish_reason
+from treadle.daemon.dialects.reply_formatter import ReplyFormatter, TextChunkTemplate
 from treadle.daemon.dialects.usage import StreamProgress, timings, usage
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.generation.request_group import Answer
-from treadle.daemon.http.responses import dump_json, dump_plain
+from treadle.daemon.http.responses import dump_chunk, dump_json, dump_plain
 from treadle.workers.protocol.events import GenerationEvent
 from treadle.workers.protocol.requests import EngineRequest
 
@@ -59,7 +59,7 @@ class ChatFormatter(ReplyFormatter):
     def stream_event(self, index: int, event: GenerationEvent) -> str:
         """The chunks for one event. Logprobs are sent with their tokens, even while the tokens' text is held back."""
         deltas = self._read(index, event.text)
-        progress = self._progress[index].progress_members(event)
+        progress = event.progress and self._progress[index].progress_members(event)
         timing = self._progress[index].timing_members(event)
         chunks = self._envelope.chunk(index, _EMPTY_DELTA, extras=progress) if progress else ""
         if not (deltas or event.logprobs):
@@ -68,6 +68,11 @@ class ChatFormatter(ReplyFormatter):
         logprobs = dump_json(self._logprobs(event)) if event.logprobs else "null"
         chunks += self._envelope.chunk(index, first, logprobs, extras=timing)
         return chunks + self._chunks(index, deltas[1:]) if len(deltas) > 1 else chunks
+
+    def text_template(self, index: int) -> TextChunkTemplate | None:
+        if self._progress[index].shows_timings or not self._readers[index].is_rest_content:
+            return None
+        return self._envelope.template(index, f'"delta":{{"content":{TEXT_GAP}}}')
 
     def stream_finish(self, answer: Answer) -> str:
         held_back = self._chunks(answer.index, self._read(answer.index, "", is_last=True))
@@ -79,7 +84,7 @@ class ChatFormatter(ReplyFormatter):
         return self._envelope.stream_end(answers, self._usage(answers) if self._includes_usage else None)
 
     def _read(self, index: int, text: str, is_last: bool = False) -> list[AnswerDelta]:
-        deltas = list(self._readers[index].read(text, is_last))
+        deltas = self._readers[index].read(text, is_last)
         if echo := self._unsent_echoes[index]:
             deltas.insert(0, TextDelta(echo, ("content",)))
             self._unsent_echoes[index] = ""
@@ -112,7 +117,7 @@ def _delta_member(delta: AnswerDelta) -> str:
         members = {"tool_calls": [{"index": delta.index} | _new_call(delta)]}
     else:
         members = {"tool_calls": [{"index": delta.index, "function": {"arguments": delta.text}}]}
-    return f'"delta":{dump_plain(members)}'
+    return f'"delta":{dump_chunk(members)}'
 
 
 def _whole_message(deltas: Iterable[AnswerDelta]) -> Json:

@@ -6,6 +6,7 @@ import time
 from pydantic import Field
 
 from treadle.daemon.deployments.deployment import Deployment
+from treadle.daemon.dialects.reply_formatter import TextChunkTemplate
 from treadle.daemon.dialects.usage import ProgressFields, timings
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.fields.model import RequestFields
@@ -13,6 +14,8 @@ from treadle.daemon.fields.types import Flag
 from treadle.daemon.generation.request_group import Answer
 from treadle.daemon.http.responses import dump_plain, sse_event
 from treadle.workers.protocol.events import Finish
+
+TEXT_GAP = "\0"  # JSON never holds this character unescaped.
 
 
 class _StreamOptions(RequestFields):
@@ -55,6 +58,10 @@ class ChoicesEnvelope:
         """A chunk for one choice. The three strings are JSON already, and `extras` go beside the list of choices."""
         end = "," + dump_plain(extras).removeprefix("{") if extras else "}"
         return f'{self._chunk_start}{index},{members},"logprobs":{logprobs},"finish_reason":{reason}}}]{end}\n\n'
+
+    def template(self, index: int, members: str) -> TextChunkTemplate:
+        """The `chunk` with these members, in which `TEXT_GAP` stands for a text."""
+        return TextChunkTemplate(*self.chunk(index, members).split(TEXT_GAP))
 
     def stream_end(self, answers: list[Answer], usage: Json | None) -> str:
         """The chunk with the usage, if the client asked for one, and the end marker."""

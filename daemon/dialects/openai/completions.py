@@ -6,9 +6,10 @@ from typing import Annotated, Any, ClassVar
 from pydantic import PlainValidator
 
 from treadle.daemon.deployments.deployment import Deployment
-from treadle.daemon.dialects.endpoint import ReplyFormatter, generation_route
+from treadle.daemon.dialects.endpoint import generation_route
 from treadle.daemon.dialects.logprobs import AlternativeCount, LogprobColumns, logprob_entries
-from treadle.daemon.dialects.openai.choices import ChoicesEnvelope, OpenAiFields, finish_reason
+from treadle.daemon.dialects.openai.choices import TEXT_GAP, ChoicesEnvelope, OpenAiFields, finish_reason
+from treadle.daemon.dialects.reply_formatter import ReplyFormatter, TextChunkTemplate
 from treadle.daemon.dialects.shared_fields import SharedFields
 from treadle.daemon.dialects.story_fields import StoryFields
 from treadle.daemon.dialects.usage import StreamProgress, timings, usage
@@ -123,6 +124,9 @@ class TextFormatter(ReplyFormatter):
             return chunks
         logprobs = dump_json(self._logprobs(index, event)) if has_logprobs else "null"
         return chunks + self._envelope.chunk(index, _text(event.text), logprobs, extras=timing)
+
+    def text_template(self, index: int) -> TextChunkTemplate | None:
+        return None if self._progress[index].shows_timings else self._envelope.template(index, f'"text":{TEXT_GAP}')
 
     def stream_finish(self, answer: Answer) -> str:
         chunks = ""

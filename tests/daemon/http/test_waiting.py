@@ -12,14 +12,14 @@ from contextlib import ExitStack, closing, contextmanager
 import openai
 import pytest
 
-from tests.daemon.calls import CHAT, COMP, FRUIT, KOBOLD_STREAM, NATIVE, STORY, streamed_text, text_of
+from tests.daemon.calls import CHAT, COMP, FRUIT, KOBOLD_STREAM, NATIVE, STORY, streamed_text, text_of, whole_text
 from tests.support.server import TIMEOUT_SECONDS, Stream, eventually, free_port, serving
 
 ENDLESS = STORY | {"max_tokens": -1, "ignore_eos": True}
 EAGER = """
 import runpy
-from treadle.daemon.http import responses
-responses.KEEP_ALIVE_SECONDS = 0.01
+from treadle.daemon.dialects import reply_stream
+reply_stream.KEEP_ALIVE_SECONDS = 0.01
 runpy.run_module("treadle.daemon.cli", run_name="__main__")
 """
 # Only where it listens and what it writes: every setting of the proxy is nginx's default.
@@ -105,3 +105,16 @@ def test_nginx_passes_a_stream_on_unbuffered_and_a_disconnect_back(tiny_file, tm
                 assert any(map(text_of, Stream(response)))
         eventually(lambda: not server.busy_slots())
         assert server.workers()[0]["generated_tokens"] < 30000
+
+
+@pytest.mark.parametrize(("path", "body"), [(COMP, STORY), (CHAT, FRUIT)])
+def test_an_http_1_0_client_gets_its_stream_without_chunks(server, path, body):
+    body = body | {"max_tokens": 300, "ignore_eos": True, "seed": 1}
+    data = json.dumps(body | {"stream": True}).encode()
+    with socket.create_connection(("127.0.0.1", server.port), TIMEOUT_SECONDS) as client:
+        client.sendall(b"POST %s HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s" % (path.encode(), len(data), data))
+        reply = client.makefile("rb").read().decode()
+    *events, done = [part for part in reply.partition("\r\n\r\n")[2].split("\n\n") if part not in ("", ": keep-alive")]
+    assert done == "data: [DONE]"
+    text = "".join(text_of(json.loads(event.removeprefix("data: "))) for event in events)
+    assert text == whole_text(server, path, body)

@@ -110,6 +110,11 @@ class AnswerParser:
         """Whether there are tool calls, and none was cut short."""
         return self._started_calls > 0 and self._finished_calls == self._started_calls
 
+    @property
+    def is_rest_content(self) -> bool:
+        """Whether `push` would give all further text back at once as content, so that it need not see it."""
+        return self._state == self._in_plain_content
+
     def push(self, text: str, last: bool = False) -> list[tuple[AnswerPart, str]]:
         """Add text, and return the parts that are now certain. With `last`, nothing is held back."""
         self._held += text

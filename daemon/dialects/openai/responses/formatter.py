@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 
 from treadle.daemon.chat.answer_format import ExpectedAnswer
 from treadle.daemon.chat.answer_reader import AnswerDelta, AnswerReader, TextDelta, ToolCallStart
-from treadle.daemon.dialects.endpoint import ReplyFormatter
 from treadle.daemon.dialects.openai.responses.output_items import ID_PREFIXES, ItemEvent, ItemType, OutputItem, Status
 from treadle.daemon.dialects.openai.responses.store import item_id
 from treadle.daemon.dialects.openai.responses.tools import ResponseTool
+from treadle.daemon.dialects.reply_formatter import ReplyFormatter
 from treadle.daemon.fields.errors import ContextOverflowError
 from treadle.daemon.fields.json_body import Json
 from treadle.daemon.generation.request_group import Answer

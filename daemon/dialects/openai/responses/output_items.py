@@ -51,7 +51,8 @@ class _InputDecoder:
         whole = _WHOLE_CHARACTERS.match(self._held)
         assert whole
         self._held = self._held[whole.end() :]
-        return str(json.loads(f'"{whole[0]}"'))
+        text: str = json.loads(f'"{whole[0]}"')
+        return text.encode(errors="replace").decode()  # An escape may name half of a surrogate pair.
 
 
 @dataclass(slots=True)

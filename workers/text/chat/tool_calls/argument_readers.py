@@ -76,6 +76,8 @@ def find_first(text: str, delimiters: Collection[str]) -> tuple[int, str | None]
 
     If there is none, it is where more text could still make one begin, or else the text's length, and None.
     """
+    if not any(delimiter[0] in text for delimiter in delimiters):  # as for nearly every token
+        return len(text), None
     found = [(position, delimiter) for delimiter in delimiters if (position := text.find(delimiter)) >= 0]
     if found:
         return min(found)
