@@ -22,7 +22,7 @@ class PacedWorker:
         self._step_seconds = self._frame_tokens / float(os.environ["PACED_TOKENS_A_SECOND"])
         tokens = config.request_tokens or 512
         sizes = {"slots": config.slots, "request_tokens": tokens, "total_pages": pages_for(tokens) * config.slots}
-        self._status = WorkerStatus("ready", os.getpid(), "cpu", "paced", 1.0, **sizes)
+        self._status = WorkerStatus("ready", os.getpid(), "cpu", "paced", progress=1.0, **sizes)
         self._left: dict[int, int] = {}
         self._lock, self._next_step, self._generated = Lock(), time.monotonic(), 0
 
