@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from datetime import UTC, datetime
+from functools import lru_cache
 
 from treadle.daemon.chat.answer_reader import AnswerReader, TextDelta, ToolCallStart, arguments_object
 from treadle.daemon.dialects.logprobs import logprob_entries
@@ -19,7 +20,14 @@ _KEYS = {"content": "content", "reasoning": "thinking"}  # of a message, for eac
 
 
 def timestamp(unix_seconds: float) -> str:
-    return datetime.fromtimestamp(unix_seconds, UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+    """A time in RFC 3339. Every token's line has one, so the part up to the second is formatted only once."""
+    seconds, microseconds = divmod(round(unix_seconds * 1e6), 10**6)
+    return f"{_date_and_time(seconds)}.{microseconds:06}Z"
+
+
+@lru_cache(maxsize=2)
+def _date_and_time(unix_seconds: int) -> str:
+    return datetime.fromtimestamp(unix_seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S")
 
 
 def nanoseconds(seconds: float) -> int:
@@ -71,7 +79,7 @@ class OllamaFormatter(ReplyFormatter):
 
     def _read(self, text: str, is_last: bool = False) -> Json:
         """What this much more generated text adds to the message."""
-        if self._reader is None:
+        if self._reader is None or (self._reader.is_rest_content and not is_last):
             return {"content": text} if text else {}
         message: Json = defaultdict(str)
         for delta in self._reader.read(text, is_last):
@@ -81,10 +89,11 @@ class OllamaFormatter(ReplyFormatter):
                 self._calls.append((delta, []))
             else:
                 self._calls[-1][1].append(delta.text)
-        # A call that was cut short is left out, since a client could not tell it from a whole one.
-        whole_calls = self._calls if self._reader.has_complete_calls else self._calls[:-1]
-        if is_last and whole_calls:
-            message["tool_calls"] = tuple(_call_json(start, "".join(pieces)) for start, pieces in whole_calls)
+        if is_last:
+            # A call that was cut short is left out, since a client could not tell it from a whole one.
+            whole_calls = self._calls if self._reader.has_complete_calls else self._calls[:-1]
+            if whole_calls:
+                message["tool_calls"] = tuple(_call_json(start, "".join(pieces)) for start, pieces in whole_calls)
         return dict(message)
 
     def _line(self, message: Json) -> Json:
