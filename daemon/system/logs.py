@@ -17,6 +17,7 @@ from typing import Any, TextIO, cast
 
 MAX_BACKLOG_BYTES = 8 << 20
 EXIT_FLUSH_SECONDS = 2
+_BARE_WORD = re.compile(r"[\w./:#@{}+-]+")
 
 
 def json_line(level: str, message: str, **fields: Any) -> str:
@@ -131,14 +132,14 @@ class _LineHandler(logging.Handler):
             if trace:
                 fields["trace"] = trace
             return json_line(record.levelname.lower(), record.getMessage(), **fields)
-        words = (f"{name}={_quote_if_needed(str(value))}" for name, value in fields.items())
+        words = [f"{name}={_quote_if_needed(str(value))}" for name, value in fields.items()]
         lines = [" ".join([time.strftime("%H:%M:%S"), record.getMessage(), *words])]
         lines += [f"    {line}" for line in trace.splitlines()]
         return "".join(f"{_escape_unprintable(line)}\n" for line in lines)
 
 
 def _quote_if_needed(text: str) -> str:
-    return text if re.fullmatch(r"[\w./:#@{}+-]+", text) else json.dumps(text, ensure_ascii=False)
+    return text if _BARE_WORD.fullmatch(text) else json.dumps(text, ensure_ascii=False)
 
 
 def _escape_unprintable(line: str) -> str:
