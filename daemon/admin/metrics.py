@@ -13,7 +13,7 @@ from prometheus_client import PROCESS_COLLECTOR, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from treadle import __version__
-from treadle.daemon.deployments.request_metrics import LatencyHistogram, RequestMetrics
+from treadle.daemon.deployments.request_metrics import STORE_COUNTERS, LatencyHistogram, RequestMetrics
 from treadle.daemon.http.model_choice import models_in_query
 from treadle.daemon.http.request_context import CONTEXT, ServerState, registry_of, run_job
 from treadle.daemon.http.routes import Route
@@ -80,7 +80,12 @@ class MetricsEndpoint:
         families: dict[str, Metric] = {}
         for model in models:
             figures = _ModelFigures(model)
-            own_families = [*_request_metrics(figures), *_worker_metrics(figures), *self._llama_server_metrics(figures)]
+            own_families = [
+                *_request_metrics(figures),
+                *_worker_metrics(figures),
+                *_store_metrics(figures),
+                *self._llama_server_metrics(figures),
+            ]
             if registry.settings.has_catalogue:
                 own_families = [
                     _naming_model(family, model.name) for family in (*own_families, *_load_metrics(figures))
@@ -174,6 +179,17 @@ def _worker_metrics(figures: _ModelFigures) -> Iterator[Metric]:
     yield _plain("treadle_busy_seconds_total", "Workers' time in steps", totals["busy_seconds"])
     yield _plain("treadle_sampling_seconds_total", "Workers' time in sampling", totals["sampling_seconds"])
     yield _plain("treadle_worker_restarts_total", "Workers started in place of others", totals["restarts"])
+
+
+def _store_metrics(figures: _ModelFigures) -> Iterator[Metric]:
+    for name, help in STORE_COUNTERS.items():
+        yield _plain(f"treadle_kv_store_{name}_total", help, figures.metrics.worker_totals[name])
+    stores = [worker.status.store for worker in figures.workers if worker.status.store]
+    sizes = {
+        ("ram",): sum(store.ram_bytes for store in stores),
+        ("disk",): max((store.disk_bytes for store in stores), default=0),  # Each counts the whole folder.
+    }
+    yield _labelled("treadle_kv_store_bytes", "What the saved KV pages take", ["tier"], sizes)
 
 
 def _load_metrics(figures: _ModelFigures) -> Iterator[Metric]:

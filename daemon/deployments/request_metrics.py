@@ -24,6 +24,15 @@ WORKER_COUNTERS = (
     "busy_seconds",
     "sampling_seconds",
 )
+# Likewise those of `StoreStatus`, with their help.
+STORE_COUNTERS = {
+    "restored_tokens": "Prompt tokens whose KV pages were read from RAM or disk",
+    "read_bytes": "Bytes of KV pages that were read from RAM or disk",
+    "written_bytes": "Bytes of KV pages that were written to RAM or disk",
+    "failed_reads": "Saved KV pages that were damaged or unreadable",
+    "failed_writes": "KV pages that the disk did not take",
+    "dropped_pages": "KV pages that were evicted before their turn to be saved",
+}
 ROUTER_COUNTERS = ("prompt_tokens", "cached_tokens", "failovers", "preemptions")
 
 
@@ -61,7 +70,7 @@ class RequestMetrics:
         self.generation_seconds = 0.0
 
         # These count every worker that there has ever been.
-        self.worker_totals = dict.fromkeys((*WORKER_COUNTERS, "restarts"), 0.0)
+        self.worker_totals = dict.fromkeys((*WORKER_COUNTERS, *STORE_COUNTERS, "restarts"), 0.0)
         self.router_totals = dict.fromkeys(ROUTER_COUNTERS, 0.0)
         self._collected = WeakKeyDictionary[WorkerSupervisor | WorkerPool, dict[str, float]]()
 
@@ -88,8 +97,10 @@ class RequestMetrics:
         for worker in pool.workers:
             collected = self._collected.setdefault(worker, {})
             if worker.restarts != collected.get("restarts", 0):  # A new process counts from zero.
-                collected.update(dict.fromkeys(WORKER_COUNTERS, 0.0))
+                collected.update(dict.fromkeys((*WORKER_COUNTERS, *STORE_COUNTERS), 0.0))
             counts = {name: getattr(worker.status, name) for name in WORKER_COUNTERS} | {"restarts": worker.restarts}
+            if store := worker.status.store:
+                counts |= {name: getattr(store, name) for name in STORE_COUNTERS}
             _add_increases(self.worker_totals, counts, collected)
 
 

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from treadle.daemon.cluster.errors import NodeLostError, one_line
 from treadle.daemon.cluster.interface import WorkerConnection, WorkerResources
+from treadle.daemon.deployments.store_channel import StoreChannel
 from treadle.daemon.routing.failover import NO_HEARTBEAT, HealthTimeouts, HeartbeatMonitor, WorkerExit
 from treadle.daemon.routing.router import Router
 from treadle.daemon.system.threads import run_in_thread
@@ -55,6 +56,8 @@ class WorkerSupervisor:
         self.was_killed = False  # its last worker's process died without reporting a cause
         self.is_crash_looping = False  # its last worker failed before it was ready
         self.passed_over: set[int] = set()  # ids of requests that a whole step has left unstarted on the worker
+        self.store_channel = StoreChannel(id)
+        self._last_flush: asyncio.Task[None] | None = None  # of its page store, at the end of a drain
         self._router = router
         self._timeouts = timeouts
         self._loop = asyncio.get_running_loop()
@@ -81,6 +84,7 @@ class WorkerSupervisor:
         if drain_seconds is None:
             drain_seconds = self._timeouts.drain_seconds
         self.goal = goal
+        self._last_flush = None
         self._drain_deadline = self._loop.time() + drain_seconds
         self._router.set_accepting(self.id, goal == "serve" and not self._is_silent)
 
@@ -108,8 +112,20 @@ class WorkerSupervisor:
             self.max_threads = max_threads
             self.connection.send(CommandFrame(max_threads=max_threads).pack())
 
+    @property
+    def store_connection(self) -> WorkerConnection | None:
+        """The connection to its worker, if that is well and saves KV pages to a folder."""
+        has_folder = self.status.state == "ready" and self.status.store and self.status.store.has_folder
+        return self.connection if has_folder and not self._is_silent else None
+
+    async def flush_store(self) -> None:
+        """Wait for a while until its worker has written the KV pages that are still unsaved."""
+        if connection := self.store_connection:
+            await self.store_channel.flush(connection)
+
     async def close(self) -> None:
         """End any worker that is left, and wait for a while until the last has gone, and its memory with it."""
+        await self.flush_store()
         self._begin_closing()
         if self._closing:
             await asyncio.wait([self._closing], timeout=CLOSE_SECONDS)
@@ -118,6 +134,7 @@ class WorkerSupervisor:
         if self.connection:
             self._closing = _close_in_background(self.connection)
             self.connection = None
+            self.store_channel.fail_all()
 
     def end_worker(self, worker_exit: WorkerExit) -> None:
         """Make `run_worker` return `worker_exit`. Only a worker's first exit counts."""
@@ -134,7 +151,7 @@ class WorkerSupervisor:
         if loss := self._heartbeats.loss(self.status):
             self.end_worker(loss)
         elif self.goal != "serve" and (not busy_slots or now >= self._drain_deadline):
-            self.end_worker(WorkerExit.drained())
+            self._end_drain()
         elif self._is_silent:
             return
         elif self._heartbeats.should_fail_over(self._router.has_peer_of_same_kind(self.id)):
@@ -144,6 +161,13 @@ class WorkerSupervisor:
             log.warning("worker %d is silent, so %d of its requests go on elsewhere", self.id, moved_requests)
         else:
             self._heartbeats.forget_old_false_alarms(now)
+
+    def _end_drain(self) -> None:
+        """End the worker, once it has saved its pages."""
+        if self.store_connection and not self._last_flush:
+            self._last_flush = self._loop.create_task(self.flush_store())
+        if not self._last_flush or self._last_flush.done():
+            self.end_worker(WorkerExit.drained())
 
     def _listen(
         self, exited: asyncio.Future[WorkerExit], connect: Callable[[], WorkerConnection], on_report: ReportHandler
@@ -169,6 +193,8 @@ class WorkerSupervisor:
             for frame in connection.frames():
                 report = ReportFrame.unpack(frame)
                 call_on_loop(self._handle_report, report, on_report)
+                if report.store_replies:  # `close` waits for one, after `run_worker` has been cancelled.
+                    self._loop.call_soon_threadsafe(self.store_channel.receive, report.store_replies)
                 if report.status.state == "failed":
                     worker_exit = WorkerExit.reported_fault(report.status.error)
                     break
@@ -188,7 +214,13 @@ class WorkerSupervisor:
             self._heartbeats.record_false_alarm(self._loop.time())
             self._router.set_accepting(self.id, self.goal == "serve")
         self._note_passed_over(report.status)
+        self._log_store_error(report.status)
         on_report(self, report)
+
+    def _log_store_error(self, new_status: WorkerStatus) -> None:
+        old, new = self.status.store, new_status.store
+        if new and new.write_error and not (old and old.write_error == new.write_error):
+            log.warning("worker %d cannot save some KV pages: %s", self.id, new.write_error)
 
     def _note_passed_over(self, new_status: WorkerStatus) -> None:
         """Update `passed_over`. Every request arrives unstarted, so it counts only if still unstarted after a step."""

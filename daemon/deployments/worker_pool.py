@@ -369,7 +369,7 @@ class WorkerPool:
         )
         self.peak_slots = max(self.peak_slots, self.total_slots)
         for worker in joining:
-            kind = _worker_kind(worker.status)
+            kind = worker.status.kind
             self.worker_kinds |= {kind}
             self.router.add_worker(worker.id, worker.status.slots, worker.status.total_pages * PAGE_TOKENS, kind)
             self.router.set_accepting(worker.id, worker.goal == "serve")
@@ -391,12 +391,6 @@ class WorkerPool:
         for worker_id, commands in self.router.take_commands().items():
             if connection := self._supervisors[worker_id].connection:
                 connection.send(commands.pack())
-
-
-def _worker_kind(status: WorkerStatus) -> str:
-    """A worker's kernels and the placement of its layers, as text. Workers of one kind give the same bits."""
-    devices = [(run.device, run.name, run.layers, run.cpu_expert_layers) for run in status.placement]
-    return repr([status.kernels, *devices])
 
 
 def _log_loss(worker: WorkerSupervisor, cause: str, delay_seconds: float) -> None:

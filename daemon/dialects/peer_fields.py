@@ -105,7 +105,7 @@ PEER_FIELDS: dict[str, tuple[PeerFields, ...]] = {
         _refused("reasoning_control", "reasoning that can be ended from outside", read_flag),
         _refused("image_data", "images outside a prompt's multimodal_data"),
         _honoured("lora"),
-        _harmless("id_slot n_cache_reuse backend_sampling sse_ping_interval t_max_prompt_ms verbose"),
+        _harmless("n_cache_reuse backend_sampling sse_ping_interval t_max_prompt_ms verbose"),
     ),
     "KoboldCpp": (
         _honoured("max_length stop_sequence genkey render_special ban_eos_token use_default_badwordsids"),

@@ -22,6 +22,7 @@ MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 256
 MAX_GENKEY_CHARACTERS = 256
 MAX_SALT_CHARACTERS = 1024
+MAX_SLOT_ID = 999_999_999
 MAX_BUDGET_MESSAGE_CHARACTERS = 1024
 
 # llama-server's values of `max_tokens` that are not counts.
@@ -51,6 +52,7 @@ class GenerationFields(RequestFields):
     ] = ()
     cache_prompt: Flag = True
     cache_salt: CacheSalt = ""
+    id_slot: Any = None  # Whatever is not a slot's number leaves the choice to the server.
     lora: ScalesById = Field(default_factory=dict)
     n: Annotated[int, integer(1, MAX_CHOICES), spelt("n", "n_cmpl")] = 1
     n_keep: Annotated[int | None, integer(-1)] = None
@@ -75,7 +77,8 @@ class GenerationFields(RequestFields):
     reasoning_budget_message: Annotated[str, Field(max_length=MAX_BUDGET_MESSAGE_CHARACTERS)] = ""
 
     def cache(self) -> CacheOptions:
-        return CacheOptions(self.cache_prompt, self.cache_salt)
+        is_slot = type(self.id_slot) is int and 0 <= self.id_slot <= MAX_SLOT_ID
+        return CacheOptions(self.cache_prompt, self.cache_salt, self.id_slot if is_slot else None)
 
     def limits(self) -> AnswerLimits:
         return AnswerLimits(

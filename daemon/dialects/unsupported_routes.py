@@ -3,20 +3,19 @@
 from aiohttp import web
 
 from treadle.daemon.fields.errors import UnsupportedError
-from treadle.daemon.http.routes import Route, RouteAccess
+from treadle.daemon.http.routes import Route
 
 _BY_OPERATOR = "through the API: the server's operator chooses its models"
 
 
-def _refused(feature: str, *paths: str, method: str = "POST", access: RouteAccess = "key") -> list[Route]:
+def _refused(feature: str, *paths: str, method: str = "POST") -> list[Route]:
     async def refuse(request: web.Request) -> web.StreamResponse:
         raise UnsupportedError(f"Treadle does not support {feature}")
 
-    return [Route(method, path, refuse, access=access, model_use="registry") for path in paths]
+    return [Route(method, path, refuse, model_use="registry") for path in paths]
 
 
 ROUTES = (
-    *_refused("saving, restoring or erasing a slot", "/slots/{id}", access="admin"),
     *_refused("batches of messages", "/v1/messages/batches"),
     *_refused("compacting a conversation", "/v1/responses/compact"),
     *_refused("listing a response's input", "/v1/responses/{id}/input_items", method="GET"),

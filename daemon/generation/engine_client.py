@@ -19,6 +19,7 @@ from treadle.daemon.generation.choice_scoring import build_choice_requests
 from treadle.daemon.generation.embeddings import build_embedding_requests, build_rerank_requests, max_running_requests
 from treadle.daemon.generation.request import CacheOptions, EmbeddingRequest, GenerationRequest, RerankRequest
 from treadle.daemon.generation.request_group import Answer, RequestGroup
+from treadle.daemon.generation.saved_slots import SavedSlots
 from treadle.daemon.tenants.tenant import Tenant
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.protocol.requests import EngineRequest
@@ -40,6 +41,7 @@ class ClientState:
         self.started_at = time.monotonic()
         # Ends the waits for tenants' rate limits. The routers then refuse every request, which ends each group.
         self.shutdown = asyncio.Event()
+        self.saved_slots = SavedSlots()
         self._activities = WeakKeyDictionary[Tenant, TenantActivity]()  # Each goes when its tenant is forgotten.
 
     def activity_of(self, tenant: Tenant) -> TenantActivity:
@@ -62,6 +64,7 @@ class EngineClient:
         self.deployment = deployment
         self._shared = shared
         self._request_ids = shared.request_ids
+        self.saved_slots = shared.saved_slots
 
     def with_adapters(self, adapters: AdapterChoice) -> "EngineClient":
         """A client for one call, whose requests get these adapters."""
@@ -89,7 +92,11 @@ class EngineClient:
         source = prepared.source
         max_running = self.deployment.pool.total_slots if len(prepared.requests) > 1 else 1  # A sum over all workers.
         group = self._group(prepared.requests, caller, max_running, is_streamed=source.stream)
-        with group, self._shared.activity_of(caller.tenant).tracking(caller, source.genkey, group):
+        with (
+            self.saved_slots.tracking(self.deployment, caller, source.cache.slot_id),
+            group,
+            self._shared.activity_of(caller.tenant).tracking(caller, source.genkey, group),
+        ):
             yield group
 
     def prepare_embeddings(self, request: EmbeddingRequest) -> list[EngineRequest]:

@@ -52,6 +52,7 @@ class CacheOptions:
 
     cache_prompt: bool = True
     cache_salt: str = ""
+    slot_id: int | None = None  # llama-server's `id_slot`. It only names the request, as saved_slots.py says
 
     def scope(self, caller: Caller) -> str:
         """Which requests may share what the daemon remembers of this one, such as its compiled grammar."""

@@ -170,7 +170,8 @@ class RequestGroup:
             if self._account.wait_seconds() and not is_ending:
                 return False
             cache_salt = self._caller.forwarding_digest + request.cache_salt
-            request = replace(request, tenant=self._account.name, cache_salt=cache_salt)
+            cache_owner = self._caller.tenant.cache_owner
+            request = replace(request, tenant=self._account.name, cache_owner=cache_owner, cache_salt=cache_salt)
             routed = self._deployment.pool.submit(request, partial(self._receive, self._received[len(self._submitted)]))
             routed.call_id = self._caller.request_id
             self._submitted.append(routed)

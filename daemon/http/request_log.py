@@ -132,6 +132,7 @@ def _generation_fields(caller: Caller, started_at: float) -> dict[str, Any]:
         "finish_reason": ",".join(caller.finish_reasons),
         "prompt_tokens": sum(len(routed.request.prompt) for routed in requests if routed.request.choice == 0),
         "cached_tokens": usage.cached_tokens,
+        "restored_tokens": sum(finish.restored_tokens for finish in caller.finishes.values()),
         "generated_tokens": usage.generated_tokens,
         "prepare_seconds": round(requests[0].submitted_at - started_at, 4),
         "queue_seconds": round(max(waits), 4),

@@ -158,6 +158,7 @@ async def _unload(registry: ModelRegistry, threads: ThreadPoolExecutor) -> None:
     """Shut the registry down, and end what a server leaves to the exit of its process."""
     instances = [instance for model in registry.models_at_work for instance in model.instances]
     deployments = [instance.client.deployment for instance in instances if instance.client]
+    await registry.flush_page_stores()
     await registry.shut_down()
     threads.shutdown(cancel_futures=True)
     for deployment in deployments:

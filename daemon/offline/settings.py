@@ -12,6 +12,7 @@ _MODEL_GROUPS = (
     "catalogue",
     "residency",
     "memory",
+    "page_store",
     "devices",
     "drafts",
     "adapters",

@@ -219,6 +219,11 @@ class ModelRegistry:
         self._services.has_cluster_started.set()
         await self.cluster.watch()
 
+    async def flush_page_stores(self) -> None:
+        """Wait for a while until every worker has written the KV pages that are still unsaved."""
+        pools = [instance.pool for instance in self.instances if instance.pool]
+        await asyncio.gather(*(worker.flush_store() for pool in pools for worker in pool.workers))
+
     async def shut_down(self) -> None:
         """End every call with an error. The workers are left to the cluster."""
         self.clients.shutdown.set()

@@ -141,6 +141,8 @@ async def _drain_on_signal(
                 await asyncio.sleep(DRAIN_POLL_SECONDS)
     if state.open_calls and not signals.immediate_stop_requested.is_set():
         log.warning("the time for draining is up, so %d calls end with an error", state.open_calls)
+    if state.registry:
+        await state.registry.flush_page_stores()
 
 
 def _has_unsent_bytes(runner: web.AppRunner) -> bool:

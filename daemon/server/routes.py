@@ -5,7 +5,7 @@ from treadle.daemon.console import routes as console
 from treadle.daemon.dialects import choice_scores, embeddings, rerank, unsupported_routes
 from treadle.daemon.dialects.anthropic import routes as anthropic
 from treadle.daemon.dialects.kobold import routes as kobold
-from treadle.daemon.dialects.llama import completion, infill, props, slots, tokenize
+from treadle.daemon.dialects.llama import completion, infill, props, slot_actions, slots, tokenize
 from treadle.daemon.dialects.ollama import embed as ollama_embed
 from treadle.daemon.dialects.ollama import generation as ollama_generation
 from treadle.daemon.dialects.ollama import models as ollama_models
@@ -31,6 +31,7 @@ def all_routes(*, with_console: bool = True, with_slots: bool = True) -> list[Ro
         *tokenize.ROUTES,
         *props.ROUTES,
         *(slots.ROUTES if with_slots else ()),
+        *slot_actions.ROUTES,
         # KoboldCpp
         *kobold.ROUTES,
         # Ollama

@@ -13,6 +13,7 @@ from treadle.daemon.settings.flags.workers import WorkerPoolFlags
 from treadle.daemon.settings.request_defaults import RequestDefaults
 from treadle.daemon.tenants.access import AccessSettings
 from treadle.workers.config.cpu_experts import CpuExperts
+from treadle.workers.config.store_options import StoreOptions
 from treadle.workers.config.worker_config import GPU_RESERVE_BYTES, WorkerConfig
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.files.gguf.overrides import Overrides
@@ -104,6 +105,8 @@ class ServeSettings:
     gpu_reserve_bytes: int | None = None
     adapter_bytes: int = 0  # settled by daemon/adapters/budget.py, once the adapters have been fetched
 
+    store: StoreOptions = field(default_factory=StoreOptions)  # for KV pages beyond the pool
+
     # What each worker computes on
     threads: int | None = None
     numa: str = DeviceFlags.numa
@@ -181,5 +184,6 @@ def worker_config(settings: ServeSettings, model_path: str, gpus: int) -> Worker
         state_checkpoints=settings.state_checkpoints,
         speculation=settings.speculation,
         vision=settings.vision,
+        store=settings.store,
         drafts=replace(settings.drafts, path=settings.draft_model or ""),
     )

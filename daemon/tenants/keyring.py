@@ -32,7 +32,7 @@ class AddressTenants:
 class Keyring:
     """Finds each request's tenant, by its key or else by its address.
 
-    It holds only salted hashes of the keys. No client can compute a hash, so a look-up's time reveals nothing of a key.
+    It finds keys by salted hashes. No client can compute such a hash, so a look-up's time reveals nothing of a key.
     """
 
     def __init__(
@@ -44,10 +44,12 @@ class Keyring:
         self.unauthenticated = Tenant("", KeyPolicy(), self.ledger)
         self.is_stale = False  # the key file has changed, and cannot be used
         self._salt = secrets.token_bytes(32)
+        # What owns the saved pages of a key with no name, by its hash. After a restart its number may be another's.
+        self._cache_owners: dict[bytes, str] = {}
         # Policies by the hash of their key. Where a key is in several of these, the later one holds.
-        self._client_policies = {self._hash(key): KeyPolicy() for key in keys}
+        self._client_policies = {self._enrol(key): KeyPolicy() for key in keys}
         self._file_policies: dict[bytes, KeyPolicy] = {}  # as the file was when it was last valid
-        self._admin_policies = {self._hash(key): KeyPolicy(is_admin=True) for key in admin_keys}
+        self._admin_policies = {self._enrol(key): KeyPolicy(is_admin=True) for key in admin_keys}
         self._key_numbers: dict[bytes, int] = {}  # never reused, or a new key would inherit an old one's cache
         self._tenants_by_name: dict[str, Tenant] = {}  # past ones too, so that a key which returns keeps its usage
         self._tenants_by_hash: dict[bytes, Tenant] = {}  # of the keys that are admitted now
@@ -83,7 +85,7 @@ class Keyring:
 
     def load(self, from_file: Mapping[ListedKey, KeyPolicy]) -> None:
         """Admits the keys of a valid key file, in place of those that it had before."""
-        self._file_policies = {self._hash(key): policy for key, policy in from_file.items()}
+        self._file_policies = {self._enrol(key): policy for key, policy in from_file.items()}
         self.is_stale = False
         self._admit(self._file_policies)
 
@@ -108,7 +110,8 @@ class Keyring:
         self._tenants_by_hash = {}
         for key_hash, policy in (self._client_policies | file_policies | self._admin_policies).items():
             name = policy.name or self._numbered_name(key_hash)
-            tenant = self._tenants_by_name.setdefault(name, Tenant(name, policy, self.ledger))
+            cache_owner = "" if policy.name else self._cache_owners[key_hash]
+            tenant = self._tenants_by_name.setdefault(name, Tenant(name, policy, self.ledger, cache_owner))
             tenant.set_policy(policy)
             self._tenants_by_hash[key_hash] = tenant
 
@@ -116,6 +119,13 @@ class Keyring:
         """The tenant's name for a key that was given none."""
         number = self._key_numbers.setdefault(key_hash, len(self._key_numbers) + 1)
         return f"key#{number}"
+
+    def _enrol(self, key: ListedKey) -> bytes:
+        """Return the hash of a key that is to be admitted, and note its cache owner, which is the same at any start."""
+        key_hash = self._hash(key)
+        owner_digest = hmac.digest(b"cache owner", KeyDigest.of(key).hex.encode(errors="replace"), "sha256")
+        self._cache_owners[key_hash] = f"key:{owner_digest.hex()}"
+        return key_hash
 
     def _hash(self, key: ListedKey) -> bytes:
         return hmac.digest(self._salt, KeyDigest.of(key).hex.encode(errors="replace"), "sha256")

@@ -13,8 +13,9 @@ ADDRESS_PREFIX = "ip:"  # begins the name of a tenant that has no key; no key's 
 class Tenant:
     """Who a call is from. What it holds and has used is in `account`, which keeps to the limits of `policy`."""
 
-    def __init__(self, name: str, policy: KeyPolicy, ledger: Ledger) -> None:
+    def __init__(self, name: str, policy: KeyPolicy, ledger: Ledger, cache_owner: str = "") -> None:
         self.name = name
+        self.cache_owner = cache_owner  # as in `EngineRequest`
         self.account = ledger.account_of(name)
         self.set_policy(policy)
 

@@ -7,6 +7,7 @@ from typing import Self
 
 from treadle.workers.config.cpu_experts import CpuExperts
 from treadle.workers.config.pinning import Pinning
+from treadle.workers.config.store_options import StoreOptions
 from treadle.workers.files.gguf.model_file import FileStamp, ModelFile
 from treadle.workers.files.gguf.overrides import Overrides
 from treadle.workers.models.drafts.options import DraftOptions
@@ -81,6 +82,7 @@ class WorkerConfig:
     speculation: bool = True
     drafts: DraftOptions = field(default_factory=DraftOptions)
     vision: VisionOptions = field(default_factory=VisionOptions)
+    store: StoreOptions = field(default_factory=StoreOptions)
 
     # What the daemon has decided for the worker.
     is_context_settled: bool = False  # `request_tokens` comes from what the first workers had room for, not from a flag

@@ -164,6 +164,7 @@ class RequestState:
         is_shifted = any(sequence.is_shifted for sequence in self.slot.sequences)
         finish = Finish(reason, detail, cached_tokens, prefill_seconds, decode_seconds, is_shifted, self.embedding)
         finish = replace(finish, prefilled_tokens=self.slot.reached_tokens, rewound_tokens=self.slot.rewound_tokens)
+        finish = replace(finish, restored_tokens=min(cached_tokens, self.slot.sequences[0].restored_tokens))
         return event.followed_by(GenerationEvent(self._request.id, text=last_text, finish=finish))
 
     def _handle_dead_end(self, cache: KvCacheManager) -> GenerationEvent | None:
@@ -228,7 +229,7 @@ RequestsByRow = dict[int, RequestState]  # requests that are ready to sample, by
 
 def new_slot(request: EngineRequest) -> Slot:
     """Make the scheduler's record of a request, with the places at which later requests may resume."""
-    key = root_key(request.tenant, request.full_cache_salt)
+    key = root_key(request.cache_owner or request.tenant, request.full_cache_salt)
     sequences = tuple(Sequence([*prompt, *request.resume_tokens], key) for prompt in request.prompts)
     for sequence, prompt in zip(sequences, request.prompts, strict=True):
         # The same prompt resumes just before its last token. A chat's next turn is likelier to resume earlier.

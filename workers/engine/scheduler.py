@@ -88,7 +88,7 @@ class Scheduler:
             if len(slot.sequences) == 1 and len(sequence.tokens) == sequence.computed_tokens + 1:  # the usual case
                 chunks.append(Chunk(slot, sequence, 1, True))
             elif slot.is_prefilling:
-                if not sequence.awaited_image:
+                if not (sequence.awaited_image or sequence.awaits_store):
                     prefilling.append(slot)
             elif slot.pending_tokens:
                 chunks += (Chunk(slot, sequence, 1, True) for sequence in slot.sequences)

@@ -22,6 +22,9 @@ class CacheGroup(Protocol):
     def longest_hit(self, sequence: Sequence, max_pages: int) -> int:
         """Return the furthest place, up to `max_pages`, at which this group could resume the sequence."""
 
+    def pages_to_resume(self, own_pages: int, page_count: int) -> range:
+        """Return the pages under whose keys it has what a sequence needs at this place, beyond its `own_pages`."""
+
     def hits(self, sequence: Sequence, page_count: int) -> list[int]:
         """Return the cached pages that `resume` would take."""
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from sys import maxsize
+from typing import Protocol
 
 from treadle.kernels.batch import PAGE_TOKENS
 from treadle.workers.kv_cache.context_shift import KvMove, ShiftRule
@@ -13,6 +14,16 @@ from treadle.workers.kv_cache.recurrent_group import RecurrentGroup
 from treadle.workers.kv_cache.sequences import Chunk, PageTable, Sequence, Slot
 
 MAX_RECURRENT_DRAFT_TOKENS = 4  # Each takes a state slot, which would otherwise hold a checkpoint.
+
+
+class CacheObserver(Protocol):
+    """Is told what enters the prefix cache, so that it can keep a copy elsewhere."""
+
+    def on_publish(self, slot: Slot, sequence: Sequence, page_indices: range) -> None:
+        """Each group has just entered what it holds for these pages of the sequence."""
+
+    def on_release(self, slot: Slot) -> None:
+        """The slot has ended or is preempted, and is about to release all that it holds."""
 
 
 class KvCacheManager:
@@ -36,6 +47,7 @@ class KvCacheManager:
         self.max_draft_tokens = MAX_RECURRENT_DRAFT_TOKENS if self.is_recurrent else maxsize
         # Tokens that were computed although their full-attention pages were cached, for want of a checkpoint or window.
         self.checkpoint_miss_tokens = 0
+        self.observer: CacheObserver | None = None
 
     def register(self, slot: Slot) -> None:
         """Give a new slot's sequences their empty page tables."""
@@ -52,7 +64,7 @@ class KvCacheManager:
         """Give a waiting slot its cached prefix and what it needs to go on. Return whether the pools had that."""
         if any(count > 0 for count in self._count_lacking(slot)):
             return False
-        self._skip_cached(slot)
+        self.skip_cached(slot)
         self._allocate_missing(slot)
         return True
 
@@ -88,6 +100,23 @@ class KvCacheManager:
                 lacking[index] -= sum(released[index][page] == group.pool.ref_count(page) for page in set(pages))
         return victims if max(lacking) <= 0 else []
 
+    def cached_pages(self, slot: Slot, sequence: Sequence) -> int:
+        """Return after how many of its pages a sequence could go on, with what it has and the prefix cache."""
+        return self._usable_pages(sequence, self._matched_pages(slot, sequence))
+
+    def skip_cached(self, slot: Slot) -> None:
+        """Move each of a slot's sequences on to the furthest place that the prefix cache allows."""
+        for sequence in slot.sequences:
+            own_pages = sequence.computed_tokens // PAGE_TOKENS
+            matched_pages = self._matched_pages(slot, sequence)
+            usable_pages = self._usable_pages(sequence, matched_pages)
+            if matched_pages > usable_pages:  # Prompts branch there, so the next to come should find all that it needs.
+                sequence.matched_tokens = matched_pages * PAGE_TOKENS
+                is_far = matched_pages > usable_pages + 1
+                sequence.add_resume_point(sequence.matched_tokens, Reuse.SHARED if is_far else Reuse.POSSIBLE)
+            if usable_pages > own_pages:
+                self._resume(sequence, usable_pages)
+
     # A step.
 
     def trim(self, slot: Slot) -> None:
@@ -101,8 +130,8 @@ class KvCacheManager:
 
         That is needed once a sequence is longer than its `room_tokens`. A prompt first skips what others have computed.
         """
-        if slot.is_prefilling:
-            self._skip_cached(slot)
+        if slot.is_prefilling and not slot.sequences[0].awaits_store:
+            self.skip_cached(slot)
             self.trim(slot)
         for group in self.groups:
             if sum(map(group.count_missing, slot.sequences)) > group.pool.available_pages:
@@ -172,6 +201,9 @@ class KvCacheManager:
         """Release all that a slot holds."""
         for sequence in slot.sequences:
             self._publish(slot, sequence)
+        if self.observer:
+            self.observer.on_release(slot)
+        for sequence in slot.sequences:
             self._truncate(sequence, 0)
 
     def rewind(self, slot: Slot, token_count: int) -> None:
@@ -219,25 +251,12 @@ class KvCacheManager:
         """Return, for each group, how many more pages a waiting slot would take than are available."""
         lacking = [-group.pool.available_pages for group in self.groups]
         for sequence in slot.sequences:
-            page_count = self._usable_pages(sequence, self._matched_pages(slot, sequence))
+            page_count = self.cached_pages(slot, sequence)
             for index, group in enumerate(self.groups):
                 # A cached page that nobody holds counts as available, so taking it uses one up, as a cache miss does.
                 held_hits = [page for page in group.hits(sequence, page_count) if group.pool.ref_count(page)]
                 lacking[index] += group.count_to_admit(sequence, page_count) - len(held_hits)
         return lacking
-
-    def _skip_cached(self, slot: Slot) -> None:
-        """Move each of a slot's sequences on to the furthest place that the prefix cache allows."""
-        for sequence in slot.sequences:
-            own_pages = sequence.computed_tokens // PAGE_TOKENS
-            matched_pages = self._matched_pages(slot, sequence)
-            usable_pages = self._usable_pages(sequence, matched_pages)
-            if matched_pages > usable_pages:  # Prompts branch there, so the next to come should find all that it needs.
-                sequence.matched_tokens = matched_pages * PAGE_TOKENS
-                is_far = matched_pages > usable_pages + 1
-                sequence.add_resume_point(sequence.matched_tokens, Reuse.SHARED if is_far else Reuse.POSSIBLE)
-            if usable_pages > own_pages:
-                self._resume(sequence, usable_pages)
 
     def _resume(self, sequence: Sequence, page_count: int) -> None:
         position = page_count * PAGE_TOKENS
@@ -269,6 +288,8 @@ class KvCacheManager:
             for page_index in range(sequence.published_pages, full_pages):
                 for group in self.groups:
                     group.publish(sequence, page_index)
+            if self.observer:
+                self.observer.on_publish(slot, sequence, range(sequence.published_pages, full_pages))
         sequence.published_pages = full_pages
 
     def _truncate(self, sequence: Sequence, position: int) -> None:

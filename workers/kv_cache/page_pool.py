@@ -5,6 +5,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from enum import IntEnum
 from hashlib import blake2b
+from itertools import chain, islice
 
 POSSIBLE_AGEING = 8  # how many times faster than a likely page a possible one grows old
 
@@ -67,6 +68,16 @@ class PagePool:
         """How many pages only the prefix cache holds."""
         return len(self._unlikely) + len(self._possible) + len(self._likely)
 
+    @property
+    def releases(self) -> int:
+        """How many pages have ever become cached."""
+        return self._time
+
+    def next_evictions(self, allocations: int) -> list[bytes]:
+        """Return the keys of the cached pages that this many allocations would evict, in about that order."""
+        pages = chain(self._unlikely, self._possible, self._likely)
+        return [self._key_by_page[page] for page in islice(pages, max(0, allocations - len(self._free)))]
+
     def ref_count(self, page: int) -> int:
         """Return how many sequences hold the page."""
         return self._ref_counts[page]
@@ -99,11 +110,17 @@ class PagePool:
         twin = self._page_by_key.get(key)
         if twin is not None and not self._ref_counts[twin]:
             self._reuse[page] = self._reuse[twin]
-            del self._cached[self._reuse[twin]][twin]
-            self.unpublish(twin)
-            self._free.append(twin)
+            self.discard(key)
         if self._page_by_key.setdefault(key, page) == page:
             self._key_by_page[page] = key
+
+    def discard(self, key: bytes) -> None:
+        """Free the cached page that has this key, if there is one that nobody holds."""
+        page = self._page_by_key.get(key)
+        if page is not None and not self._ref_counts[page]:
+            del self._cached[self._reuse[page]][page]
+            self.unpublish(page)
+            self._free.append(page)
 
     def unpublish(self, page: int) -> None:
         """Take a page out of the prefix cache, so that its only holder may write to it."""

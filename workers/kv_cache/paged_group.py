@@ -49,9 +49,11 @@ class PagedGroup:
             page_index -= 1
         return page_count
 
+    def pages_to_resume(self, own_pages: int, page_count: int) -> range:
+        return range(max(own_pages, self._first_page_seen(page_count * PAGE_TOKENS)), page_count)
+
     def hits(self, sequence: Sequence, page_count: int) -> list[int]:
-        first_page = max(sequence.computed_tokens // PAGE_TOKENS, self._first_page_seen(page_count * PAGE_TOKENS))
-        return self._find(sequence, range(first_page, page_count))
+        return self._find(sequence, self.pages_to_resume(sequence.computed_tokens // PAGE_TOKENS, page_count))
 
     def count_to_admit(self, sequence: Sequence, page_count: int) -> int:
         first_page = self._first_page_seen(page_count * PAGE_TOKENS)

@@ -34,6 +34,9 @@ class RecurrentGroup:
             page_count -= 1
         return page_count
 
+    def pages_to_resume(self, own_pages: int, page_count: int) -> range:
+        return range(max(own_pages, page_count - 1), page_count)
+
     def hits(self, sequence: Sequence, page_count: int) -> list[int]:
         checkpoint = self.pool.find(sequence.page_key(page_count - 1)) if page_count else None
         return [] if checkpoint is None else [checkpoint]

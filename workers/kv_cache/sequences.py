@@ -53,6 +53,8 @@ class Sequence:
     published_pages: int = 0  # how many of its first pages were offered to the prefix cache, or came from it
 
     cached_tokens: int = 0  # how many it got from the prefix cache, and never had to compute
+    restored_tokens: int = 0  # how many the page store has read for it
+    awaits_store: bool = False  # The page store is looking for its next pages, or reading them. No step computes it.
     matched_tokens: int = 0  # how far full attention's pages were found in the prefix cache
     # The most tokens that it had computed before a preemption or a rewind. Finding those again in the prefix cache does
     # not count towards `cached_tokens`.
@@ -70,6 +72,8 @@ class Sequence:
     @property
     def next_unencoded_image(self) -> ImageSpan | None:
         """The first span that is still to be computed and has no embeddings. No step can go beyond its start."""
+        if self.awaits_store:  # Its pages may well be there.
+            return None
         unencoded = (span for span in self.images if span.start not in self.image_embeddings)
         return next((span for span in unencoded if span.end > self.computed_tokens), None)
 

@@ -57,6 +57,7 @@ class Finish:
     prefilled_tokens: int = 0  # the tokens that were computed or found in the cache, summed over its sequences
     rewound_tokens: int = 0  # generated, and then taken back for a banned phrase
     is_preempted: bool = False  # it was "cancelled" only to make room, and can resume from the tokens reported
+    restored_tokens: int = 0  # those of `cached_tokens` that the page store read
 
 
 class GenerationEvent(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):

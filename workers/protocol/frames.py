@@ -13,6 +13,7 @@ import msgspec
 
 from treadle.workers.protocol.events import GenerationEvent
 from treadle.workers.protocol.images import ImageSpan
+from treadle.workers.protocol.page_store import StoreCommand, StoreReply
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.status import WorkerStatus
 
@@ -48,6 +49,7 @@ class CommandFrame(Frame):
     cancel: tuple[int, ...] = ()  # request ids
     preempt: tuple[int, ...] = ()  # request ids. Each ends here with `Finish.is_preempted`
     page_claims: tuple[PageClaim, ...] = ()
+    store_commands: tuple[StoreCommand, ...] = ()  # only for a worker whose status has a `store`
     max_threads: int | None = None  # from now on, so that it shares the cores with other models' workers
 
     def pack(self) -> bytes:
@@ -84,3 +86,4 @@ class ReportFrame(Frame):
 
     status: WorkerStatus
     events: tuple[GenerationEvent, ...] = ()
+    store_replies: tuple[StoreReply, ...] = ()

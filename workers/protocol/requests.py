@@ -42,6 +42,7 @@ class EngineRequest:
     # The prefix cache.
     cache_prompt: bool = True  # if false, the request neither reads the cache nor adds to it
     tenant: str = ""  # cached pages are shared only within one tenant
+    cache_owner: str = ""  # stands for the tenant in pages' keys, if a restart could give its name to somebody else
     cache_salt: str = ""  # divides the tenant's cached pages further
     # Where a chat's later requests will resume, in tokens of the prompt, or 0. Windows and states are kept for these.
     system_tokens: int = 0  # the end of the system prompt

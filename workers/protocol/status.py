@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from treadle.workers.protocol.page_store import StoreStatus
+
 
 @dataclass(frozen=True, slots=True)
 class DevicePlacement:
@@ -66,6 +68,7 @@ class WorkerStatus:
     encoded_image_tokens: int = 0  # whose embeddings the vision tower has computed
     busy_seconds: float = 0.0  # in steps
     sampling_seconds: float = 0.0
+    store: StoreStatus | None = None  # if it has a page store
 
     unstarted_requests: tuple[int, ...] = ()  # the ids of its requests of which it has computed nothing yet
     adapters: tuple[str, ...] = ()  # the digests of the LoRA adapters that it holds
@@ -79,3 +82,9 @@ class WorkerStatus:
     placement: tuple[DevicePlacement, ...] = ()
     gpu_layout: GpuLayout | None = None  # None if it has no layer on a GPU
     warning: str = ""  # why the worker got less than the flags asked for
+
+    @property
+    def kind(self) -> str:
+        """Its kernels and the placement of its layers, as text. Workers of one kind give the same bits."""
+        devices = [(run.device, run.name, run.layers, run.cpu_expert_layers) for run in self.placement]
+        return repr([self.kernels, *devices])

@@ -6,6 +6,7 @@ from time import monotonic
 
 from treadle.workers.protocol.events import GenerationEvent
 from treadle.workers.protocol.frames import ReportFrame
+from treadle.workers.protocol.page_store import StoreReply
 from treadle.workers.protocol.status import WorkerStatus
 
 # The interval between frames. A frame costs the machine a few milliseconds whatever it holds, and the daemon and the
@@ -28,6 +29,7 @@ class ReportBuffer:
         self._status = status
         self._events: dict[int, list[GenerationEvent]] = {}  # by request id
         self._streaming: set[int] = set()  # the requests that have had their first token
+        self._store_replies: list[StoreReply] = []
         self._is_due = False
         self._is_busy = False
         now = monotonic()
@@ -51,6 +53,13 @@ class ReportBuffer:
             if self._is_due or self._put_at >= self._status_at + FRAME_SECONDS:
                 self._status = current_status()
                 self._status_at = self._put_at
+
+    def put_store_reply(self, reply: StoreReply) -> None:
+        """Add a reply of the page store, which is due at once. Any thread may call this."""
+        with self._changed:
+            self._store_replies.append(reply)
+            self._is_due = True
+            self._changed.notify()
 
     def flush(self) -> None:
         """Make the events that are waiting due at once, since the next step may be a long one."""
@@ -79,9 +88,10 @@ class ReportBuffer:
                 self._changed.wait_for(lambda: self._is_due, min(timeout_seconds, BUSY_HEARTBEAT_SECONDS))
             status = self._status
             events, self._events = self._events, {}
+            store_replies, self._store_replies = self._store_replies, []
             self._is_due = False
             self._taken_at = monotonic()
-        return ReportFrame(status, tuple(map(GenerationEvent.joined, events.values())))
+        return ReportFrame(status, tuple(map(GenerationEvent.joined, events.values())), tuple(store_replies))
 
     def _add_events(self, events: Iterable[GenerationEvent]) -> None:
         """Add events, and wake the taker if a frame is now due. The caller holds the lock."""

@@ -19,6 +19,7 @@ from treadle.workers.runtime.command_handler import JobQueue
 from treadle.workers.runtime.drivers import EngineDriver, driver_for
 from treadle.workers.runtime.report_buffer import ReportBuffer
 from treadle.workers.runtime.startup import LoadedEngine, open_engine
+from treadle.workers.runtime.tiered_driver import with_page_store
 from treadle.workers.runtime.watchdog import StepWatchdog
 
 
@@ -85,7 +86,10 @@ class Worker:
             driver = driver_for(loaded.engine, self._jobs, self._read_adapter)
             self._watchdog = StepWatchdog(loaded.engine)
             gc.freeze()  # A full collection would walk the whole vocabulary, and every stream would feel it.
-            self._serve(driver, self._watchdog)
+            reply = self._reports.put_store_reply
+            with with_page_store(driver, self._config, self._status, self._watchdog, self._jobs, reply) as stored:
+                driver, self._status = stored
+                self._serve(driver, self._watchdog)
 
     def _report_progress(self, progress: float) -> None:
         if self._is_closed:

@@ -146,7 +146,7 @@ class LlamaFormatter(ReplyFormatter):
             "index": answer.index,
             "content": "",
             "tokens": (),
-            "id_slot": answer.slot_id,
+            "id_slot": answer.slot_id if self._source.cache.slot_id is None else self._source.cache.slot_id,
             "stop": True,
             "model": self._deployment.model.name,
             "tokens_predicted": generated_tokens,

@@ -16,6 +16,7 @@ from treadle.daemon.settings.flags.listening import ListenFlags
 from treadle.daemon.settings.flags.log import LogFlags
 from treadle.daemon.settings.flags.memory import MemoryFlags
 from treadle.daemon.settings.flags.model import ModelFlags
+from treadle.daemon.settings.flags.page_store import PageStoreFlags
 from treadle.daemon.settings.flags.records import RecordFlags
 from treadle.daemon.settings.flags.replies import ReplyFlags
 from treadle.daemon.settings.flags.rope import ContextShiftFlags, RopeFlags
@@ -44,6 +45,7 @@ class ServeFlags:
     log: LogFlags
     records: RecordFlags
     memory: MemoryFlags
+    page_store: PageStoreFlags
     devices: DeviceFlags
     drafts: DraftFlags
     adapters: AdapterFlags
@@ -67,6 +69,7 @@ class ServeFlags:
         settings = self.log.apply(settings)
         settings = self.records.apply(settings)
         settings = self.memory.apply(settings)
+        settings = self.page_store.apply(settings)
         settings = self.devices.apply(settings)
         settings = self.drafts.apply(settings)
         settings = self.adapters.apply(settings)

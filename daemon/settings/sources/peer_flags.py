@@ -54,7 +54,7 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
     (
         "ignored",
         "-kvu --kv-unified, -no-kvu --no-kv-unified, --swa-full, -dt --defrag-thold N, --cache-prompt, "
-        "--cache-reuse N, -cram --cache-ram N, --cache-idle-slots, --no-cache-idle-slots, "
+        "--cache-reuse N, --cache-idle-slots, --no-cache-idle-slots, "
         "-sps --slot-prompt-similarity N",
         "all slots share one pool of -c tokens, which is also the prompt cache",
     ),
@@ -70,7 +70,7 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
         "-bs --backend-sampling, --perf, --no-ui-mcp-proxy --no-webui-mcp-proxy, -no-ag --no-agent",
         "Treadle always works so",
     ),
-    ("ignored", "--props, --slot-save-path N", "the route that it is for is not served"),
+    ("ignored", "--props", "the route that it is for is not served"),
     ("ignored", "-to --timeout N, --sse-ping-interval N", "time limits and keep-alives are fixed"),
     (
         "ignored",

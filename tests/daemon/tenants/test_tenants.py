@@ -100,7 +100,7 @@ def test_every_route_needs_a_key_but_the_few_that_the_manual_names(server, of):
     }
     assert {path for path, status in statuses(of("alice")).items() if status in (401, 403)} == {
         *("/workers", "/workers/replace", "/workers/{id}/drain", "/workers/{id}/resume", "/workers/{id}/replace"),
-        *("/slots", "/slots/{id}", "/metrics", "/console/activity", "/console/plan", "/usage"),
+        *("/slots", "/metrics", "/console/activity", "/console/plan", "/usage"),
         *("/models/load", "/models/unload", "/models/{name:.+}"),
         *("/lora-adapters", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
     }
