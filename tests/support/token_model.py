@@ -33,6 +33,8 @@ _NOISE[:, 0] -= 0.35  # so that an answer seldom ends
 class TokenModel(ReferenceBackend):
     """A `Transformer`, its backend, and a `DeviceSampler` that can only be greedy."""
 
+    stage_count = 1
+
     def __init__(self, batch, pages, windows, state_slots, overlaps):
         self.batch = batch
         self.backend = self
@@ -47,6 +49,12 @@ class TokenModel(ReferenceBackend):
         self._sampled = np.zeros((STEPS_IN_FLIGHT, batch.outputs.capacity), np.int32)
         self._kept_logits = [self.buffer(batch.outputs, VOCABULARY.size) for _ in range(STEPS_IN_FLIGHT)]
         self._launches = 0
+
+    def finish_forward(self, later_steps):
+        pass
+
+    def catch_up(self, steps):
+        pass
 
     def forward(self, images=()):
         batch = self.batch
