@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,13 @@ PageTables = Sequence[int] | Sequence[Sequence[int]] | Ints
 def pages_for(tokens: int) -> int:
     """How many pages of the KV cache hold this many tokens."""
     return -(-tokens // PAGE_TOKENS)
+
+
+class BatchCopy(NamedTuple):
+    """What a `ForwardBatch` held, without the entries of its page tables that were not in use."""
+
+    arrays: Ints  # all but the page tables
+    page_tables: Ints
 
 
 class ForwardBatch:
@@ -76,6 +84,17 @@ class ForwardBatch:
 
     def clear(self) -> None:
         self._counts[:] = 0
+
+    def copy(self) -> BatchCopy:
+        page_count = pages_for(int(self.positions[: self.rows.count].max()) + 1)
+        tables = self.page_tables[:, : self.sequences.count, :page_count]
+        return BatchCopy(self.data[: -self.page_tables.size].copy(), tables.copy())
+
+    def restore(self, copy: BatchCopy) -> None:
+        """Take over what a batch of the same capacities held."""
+        _, sequence_count, page_count = copy.page_tables.shape
+        self.data[: len(copy.arrays)] = copy.arrays
+        self.page_tables[:, :sequence_count, :page_count] = copy.page_tables
 
     def add(
         self,

@@ -7,6 +7,7 @@ from typing import Annotated, NamedTuple
 
 from aiohttp import web
 
+from treadle.daemon.cluster.pipeline.stage import RunningStage
 from treadle.daemon.deployments.supervisor import WorkerGoal, WorkerSupervisor
 from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.fields.errors import FieldError
@@ -123,13 +124,14 @@ def _describe(placed: _PlacedWorker) -> Json:
         "model": instance.name,
         "is_retired": instance.is_retired,
         "pid": status.pid or None,
-        "node": worker.resources.node,
+        "node": worker.stages[-1].place.node if worker.stages else worker.resources.node,
         "device": status.device or None,
         "kernels": status.kernels or None,
         "placement": [
             {"device": run.device, "name": run.name, "layers": run.layers, "bytes": run.size_bytes}
             for run in status.placement
         ],
+        "stages": list(map(_describe_stage, worker.stages)),
         "state": worker.state,
         "progress": status.progress,
         "error": status.error or None,
@@ -148,6 +150,17 @@ def _describe(placed: _PlacedWorker) -> Json:
         "accepted_tokens": status.accepted_tokens,
         "encoded_image_tokens": status.encoded_image_tokens,
         "preemptions": status.preemptions,
+    }
+
+
+def _describe_stage(stage: RunningStage) -> Json:
+    return {
+        "pid": stage.status.pid or None,
+        "node": stage.place.node,
+        "device": "cuda" if stage.place.gpus else "cpu",
+        "first_layer": stage.layers.start,
+        "layers": len(stage.layers),
+        "state": stage.state,
     }
 
 

@@ -6,7 +6,8 @@ Start with interface.py, which says what a `Cluster` is. There are three:
 - joined/: an existing Ray cluster of several machines (`--ray-address`).
 - in_process.py: threads of the daemon, with no Ray (`--in-process`).
 
-this_machine.py has what the first and the last have in common.
+this_machine.py has what the first and the last have in common. pipeline/ spreads a worker over several
+places of any of them.
 
 nodes/ implements `treadle cluster`, which makes several machines into a Ray cluster. isolation.py keeps every Ray that
 Treadle starts from contacting anything outside.

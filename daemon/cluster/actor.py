@@ -7,17 +7,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import ray
 from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
 
 from treadle.daemon.cluster.errors import WorkerLostError
-from treadle.daemon.cluster.interface import HEARTBEAT_SECONDS
+from treadle.daemon.cluster.interface import HEARTBEAT_SECONDS, Reservation
 from treadle.daemon.cluster.ray_gpus import show_all_gpus, show_assigned_gpus_in_order
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.adapters import PackedAdapter
+from treadle.workers.stages.links import SendMessage, StageMessage, StageSession
 
 log = logging.getLogger(__name__)
 
@@ -26,18 +27,19 @@ KILL_SECONDS = 5
 FRAMES_PER_CALL = 2048  # Ray keeps a record of every item until its generator ends, so none may run for ever
 SEND_CHECK_SECONDS = 1.0  # between looks at the results of the calls that carry frames to a worker
 MAX_SEND_CHECKS = 30  # a worker is lost if more checks than this find the same send unanswered
+MESSAGE_RETRIES = 10  # for a message between stages, whose connection may break and be made again
 
 
 class WorkerActor:
-    """The Ray actor that hosts one worker, in a process of its own."""
+    """The Ray actor that hosts one worker or one stage, in a process of its own."""
 
     def __init__(self, read_adapter: Callable[[PackedAdapter], bytes] | None = None) -> None:
         # Imported here, since the daemon imports this module too, and has no use for an engine.
-        from treadle.workers.runtime.worker import Worker
+        from treadle.workers.stages.worker import start_worker
 
-        self._make_worker = partial(Worker, read_adapter=read_adapter) if read_adapter else Worker
+        self._make_worker = partial(start_worker, read_adapter=read_adapter) if read_adapter else start_worker
         self._lock = threading.Lock()
-        self._early_frames: dict[int, bytes] = {}  # by number
+        self._early_frames: dict[int, bytes | StageSession] = {}  # by number
         self._next_number = 0
 
     def start(self, config: WorkerConfig) -> None:
@@ -46,9 +48,9 @@ class WorkerActor:
             show_all_gpus()
         elif config.gpus:
             show_assigned_gpus_in_order()
-        self._worker = self._make_worker(config)
+        self._worker: Any = self._make_worker(config)
 
-    def send(self, number: int, frame: bytes) -> None:
+    def send(self, number: int, frame: bytes | StageSession) -> None:
         """Pass frames to the worker in the order of their numbers.
 
         Ray may reorder the calls of a threaded actor, and a cancellation must not overtake its request.
@@ -59,10 +61,28 @@ class WorkerActor:
                 self._worker.send(self._early_frames.pop(self._next_number))
                 self._next_number += 1
 
+    def deliver(self, message: StageMessage) -> None:
+        """Take a message from the stage before this one."""
+        self._worker.deliver(message)
+
     def frames(self) -> Iterator[bytes]:
         """The worker's next frames. A streaming generator takes one message a frame, where a poll takes two."""
         for _ in range(FRAMES_PER_CALL):
             yield self._worker.receive(HEARTBEAT_SECONDS)
+
+
+class _StageAddress:
+    """The `SendMessage` of a stage's actor. The stage before it gets a copy, and so calls that actor itself."""
+
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    def __call__(self, message: StageMessage) -> None:
+        self._deliver.remote(message)
+
+    @cached_property
+    def _deliver(self) -> Any:
+        return self._actor.deliver.options(max_task_retries=MESSAGE_RETRIES)
 
 
 class ActorConnection:
@@ -75,7 +95,13 @@ class ActorConnection:
         self._send_error: Exception | None = None
         self._unanswered_checks = 0  # how many checks have found the oldest send unanswered
 
-    def send(self, frame: bytes) -> None:
+    def address(self) -> SendMessage:
+        return _StageAddress(self._actor)
+
+    def begin_session(self, session: StageSession) -> None:
+        self.send(session)
+
+    def send(self, frame: bytes | StageSession) -> None:
         try:
             self._unconfirmed_sends.append(self._actor.send.remote(next(self._frame_numbers), frame))
         except Exception as error:  # `frames` reports it.
@@ -136,11 +162,12 @@ class LocalActorConnection(ActorConnection):
     `explain` adds to the cause of a loss whatever the machine is short of.
     """
 
-    def __init__(self, gpus: int, explain: Callable[[str], str]) -> None:
+    def __init__(self, gpus: int, explain: Callable[[str], str], reservation: Reservation | None = None) -> None:
         super().__init__()
         self._explain = explain
         self._gpus = gpus
-        self._create_actor(WorkerActor, gpus)
+        strategy = reservation.scheduling_strategy() if reservation else None
+        self._create_actor(WorkerActor, gpus, scheduling_strategy=strategy)
 
     def assign(self, config: WorkerConfig, worker_id: int) -> None:
         self._worker_id = worker_id

@@ -7,6 +7,7 @@ import shutil
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from treadle.daemon.cluster.children import ChildProcesses
 from treadle.daemon.cluster.errors import one_line
-from treadle.daemon.cluster.interface import WorkerConnection, WorkerResources
+from treadle.daemon.cluster.interface import Reservation, StageConnection, WorkerResources
 from treadle.daemon.cluster.isolation import (
     OBJECT_STORE_BYTES,
     disable_agents,
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+LOOPBACK = "127.0.0.1"
 START_SECONDS = 120
 STOP_WAIT_SECONDS = 5  # how long a stop waits for a start that is under way
 POLL_SECONDS = 0.5  # between looks at Ray's processes
@@ -64,7 +66,7 @@ class EmbeddedRay:
         self._start_lock = threading.Lock()  # held while Ray makes processes and files; `stop` takes it for good
 
     def host(self, settings: ServeSettings, request: PlacementRequest) -> LocalHost:
-        return LocalHost(self._machine, settings, request, self._start_worker)
+        return LocalHost(self._machine, settings, request, self._start_worker, _reserve)
 
     async def start(self, first_workers: int) -> None:
         self._first_workers = first_workers
@@ -80,24 +82,27 @@ class EmbeddedRay:
             raise TreadleError(explain_ray_failure(message, self._temp_folder)) from error
         self._children.start_reaper(self._temp_folder, self._logs_json)
 
-    def _start_worker(self, config: WorkerConfig, resources: WorkerResources) -> WorkerConnection:
+    def _start_worker(self, config: WorkerConfig, resources: WorkerResources) -> StageConnection:
         try:
             self._check_folder()
         except TreadleError as error:
             self._fatal_error = error
             raise
         self._spare_taken_at = time.monotonic()
-        try:
-            connection = self._spares.pop()
-        except IndexError:
-            connection = self._start_process(config.gpus if self._ray_gpus else 0)
+        if resources.reservation:  # The daemon has chosen a stage's GPU, and planned for that very one.
+            connection = self._start_process(reservation=resources.reservation)
+        else:
+            try:
+                connection = self._spares.pop()
+            except IndexError:
+                connection = self._start_process(config.gpus if self._ray_gpus else 0)
         connection.assign(config, resources.index)
         return connection
 
-    def _start_process(self, gpus: int = 0) -> "LocalActorConnection":
+    def _start_process(self, gpus: int = 0, reservation: Reservation | None = None) -> "LocalActorConnection":
         from treadle.daemon.cluster.actor import LocalActorConnection
 
-        return LocalActorConnection(gpus, partial(explain_ray_failure, temp_folder=self._temp_folder))
+        return LocalActorConnection(gpus, partial(explain_ray_failure, temp_folder=self._temp_folder), reservation)
 
     async def watch(self) -> NoReturn:
         """Raise `TreadleError` when one of Ray's processes dies, or a new worker finds Ray's folder gone.
@@ -154,7 +159,7 @@ class EmbeddedRay:
             ray.init(
                 address="local",
                 include_dashboard=False,
-                _node_ip_address="127.0.0.1",
+                _node_ip_address=LOOPBACK,
                 num_cpus=self._first_workers,  # Ray starts a process for each in advance, to become the actors
                 num_gpus=self._ray_gpus,
                 resources={"TPU": 0},  # counting them would ask a metadata address
@@ -164,3 +169,9 @@ class EmbeddedRay:
                 logging_level=logging.CRITICAL,
             )
         return worker._global_node
+
+
+def _reserve(places: Sequence[WorkerResources]) -> list[Reservation | None]:
+    from treadle.daemon.cluster.pipeline.placement_group import BundleNeeds, reserve_bundles
+
+    return reserve_bundles([BundleNeeds(LOOPBACK)] * len(places))

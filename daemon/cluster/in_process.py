@@ -3,25 +3,33 @@
 import asyncio
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from treadle.daemon.cluster.interface import HEARTBEAT_SECONDS, WorkerResources
 from treadle.daemon.cluster.this_machine import NODE_ID, LocalHost, ThisMachine
 from treadle.daemon.placement.policy import PlacementRequest
 from treadle.daemon.settings.serve import ServeSettings
 from treadle.workers.config.worker_config import WorkerConfig
-from treadle.workers.runtime.worker import Worker
+from treadle.workers.stages.links import SendMessage, StageSession
+from treadle.workers.stages.worker import start_worker
 
 
 class InProcessConnection:
     """A `WorkerConnection` to a worker that it starts in this process."""
 
     def __init__(self, config: WorkerConfig) -> None:
-        self._worker = Worker(config)
+        self._worker: Any = start_worker(config)
         self._is_closed = False
 
     def send(self, frame: bytes) -> None:
         self._worker.send(frame)
+
+    def address(self) -> SendMessage:
+        deliver: SendMessage = self._worker.deliver
+        return deliver
+
+    def begin_session(self, session: StageSession) -> None:
+        self._worker.send(session)
 
     def frames(self) -> Iterator[bytes]:
         while not self._is_closed:
@@ -43,7 +51,7 @@ class InProcessCluster:
         self._machine = machine
 
     def host(self, settings: ServeSettings, request: PlacementRequest) -> LocalHost:
-        return LocalHost(self._machine, settings, request, _start_worker)
+        return LocalHost(self._machine, settings, request, _start_worker, lambda places: [None] * len(places))
 
     async def start(self, first_workers: int) -> None:
         pass

@@ -1,10 +1,10 @@
 """The interfaces to the machines that run workers.
 
 A daemon has one `Cluster`. That gives each model a `ModelHost`, which starts workers and returns a `WorkerConnection`
-to each.
+to each. For a model of several stages, pipeline/ makes one such host out of a `NodeHost`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn, Protocol
 
@@ -12,8 +12,20 @@ from treadle.daemon.placement.inventory import Inventory
 from treadle.daemon.placement.policy import PlacementRequest
 from treadle.daemon.settings.serve import ServeSettings
 from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.memory.stage_planner import StageDevice
+from treadle.workers.stages.links import SendMessage, StageSession
 
 HEARTBEAT_SECONDS = 1.0  # an idle worker sends a frame this often, and a busy one more often
+
+
+class Reservation(Protocol):
+    """One stage's bundle of a Ray placement group."""
+
+    def scheduling_strategy(self) -> object:
+        """What puts an actor into the bundle."""
+
+    def release(self) -> None:
+        """Give up the whole group."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +36,7 @@ class WorkerResources:
     index: int  # among the node's shares
     node_id: str = ""  # differs when a node comes back
     gpus: range = field(default=range(0), compare=False)  # among the node's
+    reservation: Reservation | None = field(default=None, compare=False)  # for a stage, where there is a Ray
 
 
 class WorkerConnection(Protocol):
@@ -37,6 +50,16 @@ class WorkerConnection(Protocol):
 
     def close(self) -> None:
         """End the worker, whatever state it is in. It may block until the worker has gone."""
+
+
+class StageConnection(WorkerConnection, Protocol):
+    """The daemon's end of a worker that may be one stage of a pipeline. These are for a stage that has loaded."""
+
+    def address(self) -> SendMessage:
+        """What another stage calls to send this one a message."""
+
+    def begin_session(self, session: StageSession) -> None:
+        """Have the stage leave its session for this one, after the frames that were sent before. It does not block."""
 
 
 class ModelHost(Protocol):
@@ -59,6 +82,18 @@ class ModelHost(Protocol):
         """Start a worker. May block."""
 
 
+class NodeHost(ModelHost, Protocol):
+    """A `ModelHost` each of whose places is on one node, and can hold either a worker or a stage of one."""
+
+    def survey(self, config: WorkerConfig, resources: WorkerResources) -> StageDevice:
+        """Measure what a stage would have there, before one runs. It blocks, and may raise `WorkerLostError`."""
+
+    def reserve(self, places: Sequence[WorkerResources]) -> list[Reservation | None]:
+        """Reserve these places, all or none. It blocks, and may raise `WorkerLostError`."""
+
+    def connect(self, config: WorkerConfig, resources: WorkerResources) -> StageConnection: ...
+
+
 class Cluster(Protocol):
     """The machines that workers run on."""
 
@@ -70,7 +105,7 @@ class Cluster(Protocol):
     def inventories(self) -> Mapping[str, Inventory]:
         """What each node has, by its id. Another machine is listed only once a worker has begun to start there."""
 
-    def host(self, settings: ServeSettings, request: PlacementRequest) -> ModelHost:
+    def host(self, settings: ServeSettings, request: PlacementRequest) -> NodeHost:
         """A host for one model, or `TreadleError` if its settings ask for what there is not. It needs no `start`."""
 
     async def start(self, first_workers: int) -> None:

@@ -25,7 +25,10 @@ def show_assigned_gpus_in_order() -> None:
     from ray._private.worker import global_worker
 
     worker: Any = global_worker
-    indices = sorted(index for index, _ in worker.core_worker.resource_ids().get("GPU", ()))
+    resources = worker.core_worker.resource_ids()  # A placement group gives each resource names of its own.
+    indices = sorted(
+        {index for name in resources if name.partition("_group_")[0] == "GPU" for index, _ in resources[name]}
+    )
     node_gpus = _node_gpus()
     os.environ[CUDA_VARIABLE] = ",".join(node_gpus[index] if node_gpus else str(index) for index in indices)
 

@@ -6,21 +6,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from treadle.daemon.cluster.interface import WorkerConnection, WorkerResources
+from treadle.daemon.cluster.interface import Reservation, StageConnection, WorkerResources
 from treadle.daemon.placement.description import describe_layout
-from treadle.daemon.placement.inventory import Inventory
+from treadle.daemon.placement.inventory import Inventory, stage_device
 from treadle.daemon.placement.policy import PlacementRequest, place_workers
 from treadle.daemon.settings.gpu_allotment import allot_gpus, measure_usable_gpus, requested_gpus_per_worker, share_gpus
 from treadle.daemon.settings.serve import ServeSettings
+from treadle.daemon.system.gpus import measure_gpus_in_child
 from treadle.daemon.system.machine import inspect_machine
 from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.memory.stage_planner import StageDevice
 from treadle.workers.protocol.errors import TreadleError
 
 log = logging.getLogger(__name__)
 
 NODE_ID = ""
 
-StartWorker = Callable[[WorkerConfig, WorkerResources], WorkerConnection]
+StartWorker = Callable[[WorkerConfig, WorkerResources], StageConnection]
+Reserve = Callable[[Sequence[WorkerResources]], list[Reservation | None]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,10 +43,15 @@ class ThisMachine:
 
 
 class LocalHost:
-    """The `ModelHost` of a model on this machine."""
+    """The `NodeHost` of a model on this machine."""
 
     def __init__(
-        self, machine: ThisMachine, settings: ServeSettings, request: PlacementRequest, start_worker: StartWorker
+        self,
+        machine: ThisMachine,
+        settings: ServeSettings,
+        request: PlacementRequest,
+        start_worker: StartWorker,
+        reserve: Reserve,
     ) -> None:
         if settings.device == "cuda" and not machine.gpu_count:
             raise TreadleError("--device cuda: the daemon found no usable GPU at its start")
@@ -59,6 +67,7 @@ class LocalHost:
         self._inventory = machine.inventory
         self._placements = layout.placements
         self._start_worker = start_worker
+        self._reserve = reserve
         self._places = [
             WorkerResources(socket.gethostname(), index, NODE_ID, range(index * gpus, (index + 1) * gpus))
             for index in range(machine.gpu_count // gpus if gpus else self.max_workers)
@@ -74,5 +83,13 @@ class LocalHost:
     def ask_for(self, workers: int | None) -> None:
         pass
 
-    def connect(self, config: WorkerConfig, resources: WorkerResources) -> WorkerConnection:
+    def survey(self, config: WorkerConfig, resources: WorkerResources) -> StageDevice:
+        if resources.gpus and not self._inventory.gpus:
+            self._inventory = replace(self._inventory, gpus=measure_gpus_in_child())
+        return stage_device(resources.node, self.fit(config, resources))
+
+    def reserve(self, places: Sequence[WorkerResources]) -> list[Reservation | None]:
+        return self._reserve(places)
+
+    def connect(self, config: WorkerConfig, resources: WorkerResources) -> StageConnection:
         return self._start_worker(self.fit(config, resources), resources)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from treadle.daemon.cluster.interface import Cluster, WorkerResources
+from treadle.daemon.cluster.interface import Cluster, ModelHost, WorkerResources
+from treadle.daemon.cluster.pipeline.host import PipelineHost
 from treadle.daemon.placement.inventory import Claim, Memory
 from treadle.daemon.routing.autoscaler import Autoscaler
 from treadle.daemon.settings.flags.workers import MAX_WORKERS
@@ -33,7 +34,11 @@ class Hosting:
     """
 
     def __init__(self, cluster: Cluster, settings: ServeSettings, file: ModelFile, spec: ModelSpec) -> None:
-        self.host = cluster.host(settings, placement_request(settings, file, spec))
+        self.host: ModelHost
+        if settings.stage_count > 1:
+            self.host = PipelineHost(cluster, settings, file, spec)
+        else:
+            self.host = cluster.host(settings, placement_request(settings, file, spec))
         self._settings = settings
         self._spec = spec
         self._plans: dict[WorkerResources, _WorkerPlan] = {}
@@ -83,6 +88,8 @@ class Hosting:
         return Autoscaler(settings.min_workers or 1, max_workers or MAX_WORKERS, settings.scale_down_seconds)
 
     def _plan(self, place: WorkerResources) -> _WorkerPlan:
+        if isinstance(self.host, PipelineHost):  # A pipeline is planned once its nodes have been measured.
+            return _WorkerPlan(self.host.claim())
         if place not in self._plans:
             config = self.host.fit(self.config, place)
             if config is None:

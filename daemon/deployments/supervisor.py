@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 
 from treadle.daemon.cluster.errors import NodeLostError, one_line
 from treadle.daemon.cluster.interface import WorkerConnection, WorkerResources
+from treadle.daemon.cluster.pipeline.connection import PipelineConnection
+from treadle.daemon.cluster.pipeline.stage import RunningStage
 from treadle.daemon.deployments.store_channel import StoreChannel
 from treadle.daemon.routing.failover import NO_HEARTBEAT, HealthTimeouts, HeartbeatMonitor, WorkerExit
 from treadle.daemon.routing.router import Router
@@ -65,6 +67,7 @@ class WorkerSupervisor:
         self._heartbeats = HeartbeatMonitor(timeouts)
         self._is_silent = False  # its requests were moved away, and it has not been heard since
         self._drain_deadline = 0.0
+        self._suspended: PipelineConnection | None = None  # a lost worker's, whose other stages await the next
         self._closing: asyncio.Future[None] | None = None  # of its last worker
 
     @property
@@ -79,6 +82,12 @@ class WorkerSupervisor:
         """Whether it is giving up its resources for good."""
         return self.goal == "remove"
 
+    @property
+    def stages(self) -> list[RunningStage]:
+        """The processes of its worker, if that is a pipeline."""
+        connection = self.connection or self._suspended
+        return connection.pipeline.stages if isinstance(connection, PipelineConnection) else []
+
     def set_goal(self, goal: WorkerGoal, drain_seconds: float | None = None) -> None:
         """Change the goal. Requests that outlast `drain_seconds` are moved; None is the usual timeout."""
         if drain_seconds is None:
@@ -87,6 +96,8 @@ class WorkerSupervisor:
         self._last_flush = None
         self._drain_deadline = self._loop.time() + drain_seconds
         self._router.set_accepting(self.id, goal == "serve" and not self._is_silent)
+        if goal != "serve" and not self._exit:
+            self._begin_closing()
 
     async def run_worker(self, connect: Callable[[], WorkerConnection], on_report: ReportHandler) -> WorkerExit:
         """Start a worker, and pass on its reports until it is lost or drained."""
@@ -102,7 +113,7 @@ class WorkerSupervisor:
             return await exited
         finally:
             if not exited.cancelled():  # Otherwise `close` ends the worker, or at shutdown the cluster does.
-                self._begin_closing()
+                self._suspend_or_close(exited.result())
             self._exit = None
             self._is_silent = False
 
@@ -130,10 +141,19 @@ class WorkerSupervisor:
         if self._closing:
             await asyncio.wait([self._closing], timeout=CLOSE_SECONDS)
 
+    def _suspend_or_close(self, worker_exit: WorkerExit) -> None:
+        """Let go of a worker that has ended. A pipeline that is to be restarted keeps the stages that still work."""
+        if isinstance(self.connection, PipelineConnection) and worker_exit.is_failure and self.goal == "serve":
+            self.connection.suspend()
+            self._suspended, self.connection = self.connection, None
+            self.store_channel.fail_all()
+        else:
+            self._begin_closing()
+
     def _begin_closing(self) -> None:
-        if self.connection:
-            self._closing = _close_in_background(self.connection)
-            self.connection = None
+        if connection := self.connection or self._suspended:
+            self._closing = _close_in_background(connection)
+            self.connection = self._suspended = None
             self.store_channel.fail_all()
 
     def end_worker(self, worker_exit: WorkerExit) -> None:
@@ -184,7 +204,7 @@ class WorkerSupervisor:
             if exited.done():
                 _close_in_background(connection)
             else:
-                self.connection = connection
+                self.connection, self._suspended = connection, None
 
         try:
             connection = connect()

@@ -8,6 +8,11 @@ from treadle.daemon.placement.policy import WorkerPlacement
 from treadle.daemon.system.gpus import GpuMemory
 from treadle.daemon.system.machine import Machine
 from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.memory.stage_planner import StageDevice
+
+# Bytes of weights that a device is taken to get through in a second, where that is not measured.
+GPU_SPEED = 400e9
+THREAD_SPEED = 5e9
 
 
 class Memory(NamedTuple):
@@ -50,3 +55,10 @@ class Inventory:
             planned_gpu_bytes=tuple(gpu.free_bytes for gpu in shared_gpus),
             has_unified_memory=any(gpu.is_unified for gpu in shared_gpus),
         )
+
+
+def stage_device(node: str, config: WorkerConfig) -> StageDevice:
+    """What a pipeline's stage has, given the configuration that a whole worker would get in its place."""
+    if config.gpus:
+        return StageDevice(node, config.planned_gpu_bytes[0], GPU_SPEED, is_gpu=True)
+    return StageDevice(node, config.free_ram_bytes, THREAD_SPEED * config.threads, threads=config.threads)

@@ -235,7 +235,7 @@ class ModelInstance:
     def _make_pool(self, opened: OpenModel) -> WorkerPool:
         services = self._services
         settings = self.version.settings
-        services.start_cluster(opened.hosting.host.max_workers or 1)
+        services.start_cluster((opened.hosting.host.max_workers or 1) * settings.stage_count)
         timeouts = HealthTimeouts(queue_seconds=settings.queue_seconds, drain_seconds=settings.drain_seconds)
         config = opened.hosting.config
         autoscaler = opened.hosting.autoscaler()

@@ -85,6 +85,8 @@ class ServeSettings:
     workers: int | None = None  # the most, if there is a range
     min_workers: int | None = None  # 0 lets the model be unloaded
     scale_down_seconds: float = WorkerPoolFlags.scale_down_after
+    stage_count: int = 1  # the processes of each worker
+    stage_shares: tuple[float, ...] = ()  # of the layers
     in_process: bool = False
     ray_address: str | None = None
     ray_token_file: str | None = None

@@ -1,6 +1,7 @@
 """The summary that `treadle serve` prints when it is ready."""
 
 from treadle import __version__
+from treadle.daemon.cluster.pipeline.stage import RunningStage
 from treadle.daemon.deployments.deployment import Deployment
 from treadle.daemon.deployments.worker_pool import WorkerPool
 from treadle.daemon.preprocessing.served_model import ServedModel
@@ -35,7 +36,9 @@ def _describe_deployment(deployment: Deployment, location: str) -> list[str]:
     statuses = [worker.status for worker in pool.workers if worker.status.slots]  # of the workers that have started
     rope = model.spec.rope
     rows = [("model", _describe_model(model)), ("workers", _describe_workers(pool, statuses, location))]
-    if pool.config.gpus or any(status.device != "cpu" for status in statuses):
+    if pipelines := [worker.stages for worker in pool.workers if worker.stages]:
+        rows += [("stages", text) for text in dict.fromkeys(map(_describe_stages, pipelines))]
+    elif pool.config.gpus or any(status.device != "cpu" for status in statuses):
         distinct_placements = dict.fromkeys(map(_describe_layers, statuses))
         rows += [("layers", placement) for placement in distinct_placements]
     if model.spec.is_encoder:
@@ -79,6 +82,10 @@ def _describe_layers(status: WorkerStatus) -> str:
     if expert_layers := sum(len(part.cpu_expert_layers) for part in status.placement):
         text += f", with the experts of {expert_layers} of those on the CPU"
     return text
+
+
+def _describe_stages(stages: list[RunningStage]) -> str:
+    return ", then ".join(f"{_counted(len(stage.layers), 'layer')} on {stage.place.node}" for stage in stages)
 
 
 def _describe_context(pool: WorkerPool, statuses: list[WorkerStatus]) -> str:

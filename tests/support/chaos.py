@@ -28,6 +28,8 @@ SETTINGS = [
     {"seed": None},  # The daemon's choice comes back with the answer.
 ]
 FAULTS = ("kill", "freeze", "pause", "drain")
+# For how long a stage's node is cut off: briefly, until the stage is given up, or until Ray gives up the node too.
+PARTITION_SECONDS = {"brief partition": (0.5, 4), "partition": (10, 12), "long partition": (30, 35)}
 
 
 @dataclass
@@ -102,24 +104,42 @@ async def _streams(session, bodies, users):
     return await asyncio.gather(*map(one, bodies))
 
 
-async def _inject_faults(server, session, rng, kinds, gap_seconds, faults):
-    """Each fault hits a busy worker while another is ready, whether or not the last has been got over."""
+async def _inject_faults(server, session, rng, kinds, gap_seconds, faults, machines):
+    """Each fault hits a busy worker while another is ready, whether or not the last has been got over.
+
+    Of a pipeline it hits one stage, and the others must live on.
+    """
+    spared = {}  # the pids of each worker's other stages, at its last fault
     while True:
         await asyncio.sleep(rng.uniform(*gap_seconds))
         async with session.get("/workers") as response:
             ready = [worker for worker in await response.json() if worker["state"] == "ready"]
+        for worker in ready:
+            assert spared.get(worker["id"], set()) <= {stage["pid"] for stage in worker["stages"]}, worker
         busy = [worker for worker in ready if worker["busy_slots"]]
+        ready = [worker for worker in ready if all(stage["state"] == "ready" for stage in worker["stages"])]
         if len(ready) < 2 or not busy:
             continue
         worker, kind = rng.choice(busy), next(kinds)
         faults.append((time.monotonic(), kind))
         if kind == "drain":
+            spared.pop(worker["id"], None)
             async with session.post(f"/workers/{worker['id']}/replace") as response:
                 assert response.status == 200, await response.text()
             continue
+        target = rng.choice(worker["stages"]) if worker["stages"] else worker
+        spared[worker["id"]] = {stage["pid"] for stage in worker["stages"] if stage is not target}
+        machine = next((machine for machine in machines if machine.ip == target["node"]), None)
+        if kind in PARTITION_SECONDS:
+            machine.plug(False)
+            try:
+                await asyncio.sleep(rng.uniform(*PARTITION_SECONDS[kind]))
+            finally:
+                machine.plug(True)
+            continue
         with suppress(psutil.NoSuchProcess):
-            victim = psutil.Process(worker["pid"])
-            assert victim in server.processes()
+            victim = psutil.Process(target["pid"])
+            assert victim in (machine or server).processes()
             victim.send_signal(signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
             if kind == "pause":
                 try:
@@ -128,13 +148,16 @@ async def _inject_faults(server, session, rng, kinds, gap_seconds, faults):
                     victim.resume()
 
 
-async def run_chaos(server, bodies, kinds, seed=0, users=18, gap_seconds=(0.5, 2.5)):
-    """Stream the bodies under faults, and then again undisturbed. `kinds` is an endless iterator over `FAULTS`."""
+async def run_chaos(server, bodies, kinds, seed=0, users=18, gap_seconds=(0.5, 2.5), machines=()):
+    """Stream the bodies under faults, and then again undisturbed. `kinds` is an endless iterator over `FAULTS`.
+
+    If the workers are on `machines`, it may also name any of `PARTITION_SECONDS`.
+    """
     faults = []
     async with aiohttp.ClientSession(server.url, read_bufsize=1 << 22, timeout=aiohttp.ClientTimeout()) as session:
         async with asyncio.TaskGroup() as tasks:
             injecting = tasks.create_task(
-                _inject_faults(server, session, random.Random(seed), kinds, gap_seconds, faults)
+                _inject_faults(server, session, random.Random(seed), kinds, gap_seconds, faults, machines)
             )
             outcomes = await _streams(session, bodies, users)
             injecting.cancel()

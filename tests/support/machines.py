@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -27,6 +28,15 @@ def run_sealed(module, *arguments, wrapper=()):
     return done.stdout
 
 
+def main_sealed(module, measure):
+    """Run a benchmark's `measure(folder)` in namespaces of its own, with the same command line. Return its status."""
+    if folder := os.environ.get("SEALED_FOLDER"):
+        return measure(Path(folder))
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*SEALED, sys.executable, "-m", module, *sys.argv[1:]]
+        return subprocess.call(command, env=os.environ | {"SEALED_FOLDER": folder})
+
+
 def ip(words, prefix=()):
     return subprocess.check_output([*prefix, "ip", *words.split()], text=True)
 
@@ -44,7 +54,7 @@ class Machine:
         if number == 1:
             assert ip("route") == ip("-6 route") == "", "not in a sealed namespace"
             self.pid, self.inside, device = os.getpid(), (), "hub"
-            ip("link add name hub type bridge")
+            ip("link add name hub address 02:77:00:00:00:01 type bridge")  # or it would change with the ports
             self.mount(TEMP, "1g")
         else:
             self._holder = subprocess.Popen(["unshare", "--net", "--mount", "sleep", "infinity"])
@@ -89,6 +99,27 @@ class Machine:
         ip(f"link set {self._port} {'master hub' if is_in else 'nomaster'}")
 
     @contextmanager
+    def delayed(self, milliseconds):
+        """Holds each packet to or from this machine back for so long. It needs vde2's programs, and not netem."""
+        ip("link add name detour up type bridge")
+        for tap, bridge in (("near", "hub"), ("far", "detour")):
+            ip(f"tuntap add dev {tap} mode tap")
+            ip(f"link set {tap} master {bridge} txqueuelen 10000 up")
+        words = f"dpipe vde_plug tap://near = wirefilter -d {milliseconds} = vde_plug tap://far"
+        quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        wire = subprocess.Popen(words.split(), start_new_session=True, **quiet)
+        ip(f"link set {self._port} master detour")
+        try:
+            yield
+        finally:
+            self.plug(True)
+            for process in [*psutil.Process(wire.pid).children(recursive=True), wire]:
+                process.kill()
+            wire.wait()
+            for device in ("near", "far", "detour"):
+                ip(f"link delete {device}")
+
+    @contextmanager
     def traffic(self):
         """Records the packets on this machine's link to the bridge, into the bytearray that it yields."""
         packets, is_over = bytearray(), threading.Event()
@@ -120,3 +151,11 @@ class Machine:
                 if is_here and name in " ".join(process.cmdline()[:1]):
                     found.append(process)
         return found
+
+
+def start_cluster(machines, head_has_workers=True):
+    """Make the first machine the head, and have the others join it in order."""
+    head, *others = machines
+    head.run("cluster", "start", *([] if head_has_workers else ["--no-workers"]))
+    for machine in others:
+        machine.run("cluster", "join", f"{head.ip}:6379", "--token-file", head.token_file)

@@ -1,6 +1,6 @@
 """What a worker is told at its start."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -38,7 +38,8 @@ class StageConfig:
 
     layers: range
     sizes: WorkerSizes  # the same for every stage, since they share their page numbers
-    has_partial_files: bool = False  # Its files hold only what it loads, which was checked on its way to the node.
+    unread_bytes: Mapping[Path, tuple[range, ...]] = field(default_factory=dict)  # of each of the daemon's files
+    has_partial_files: bool = False  # Its own files lack those. The rest was checked on its way to the node.
 
 
 @dataclass(frozen=True, slots=True)

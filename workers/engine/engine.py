@@ -132,7 +132,6 @@ class Engine:
         self.finished_step = None
         if len(self._in_flight) == self._max_in_flight or (self._in_flight and not chunks):
             events += self._finish(self._in_flight.popleft())
-            self.catch_up()
         return events
 
     def catch_up(self) -> None:

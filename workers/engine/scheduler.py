@@ -13,6 +13,8 @@ from treadle.workers.kv_cache.page_pool import PagePool
 from treadle.workers.kv_cache.sequences import Chunk, Sequence, Slot
 from treadle.workers.protocol.status import Holdings
 
+PROMPT_STEPS_PER_STAGE = 4  # at least, unless the steps would become too small to be efficient
+
 
 class Scheduler:
     """Admits slots, preempts them when the cache is full, and divides each step among them.
@@ -185,6 +187,11 @@ class Scheduler:
         chosen = set(slots[: ceil(streams / self._stages)])
         return [chunk for chunk in decode_chunks if chunk.slot in chosen]
 
+    def _share_of_prompts(self, prefilling: list[Slot]) -> int:
+        """Return a budget that cuts the prompts into many steps, since stages idle during the first and last."""
+        pending_tokens = sum(slot.pending_tokens * slot.token_cost for slot in prefilling)
+        return max(ceil(self._busy_tokens / 2), pending_tokens // (PROMPT_STEPS_PER_STAGE * self._stages))
+
     def _add_prefill(self, decode_chunks: list[Chunk], prefilling: list[Slot], may_preempt: bool) -> list[Chunk]:
         """Return all of a step's chunks, with the prefilling slots' shares of its budget."""
         chunks = decode_chunks.copy()
@@ -192,6 +199,8 @@ class Scheduler:
         short_of_pages = []  # for a whole image. Text can always go on in smaller chunks
         has_streams = chunks or (self._stages > 1 and not all(slot.is_prefilling for slot in self.running))
         budget_tokens = self._busy_tokens if has_streams else self._batch_tokens
+        if self._stages > 1:
+            budget_tokens = min(budget_tokens, self._share_of_prompts(prefilling))
         for slot, share_tokens in _divide_budget(prefilling, budget_tokens).items():
             tokens = self._fit_to_images(slot, share_tokens, may_overrun=not has_overrun)
             slot_chunks = self._reserve_prefill(slot, tokens)

@@ -25,6 +25,7 @@ from treadle.workers.memory.batch_defaults import (
 from treadle.workers.memory.footprint import FootprintCalculator
 from treadle.workers.memory.gpu_placement import DeviceLayers, LayerPlacer, count_fitting
 from treadle.workers.memory.size_text import format_size, round_up_size
+from treadle.workers.memory.stage_split import fill_in_order
 from treadle.workers.memory.state_sizes import (
     min_stateful_slots,
     state_checkpoints,
@@ -50,6 +51,7 @@ COMPUTE_RAM_SHARE = 0.05  # the most that the larger steps of many threads may t
 AMPLE_CONTEXT_TOKENS = 16384
 # More threads add slots only while each slot has this much of the pool. Any more slots would preempt one another.
 MIN_POOL_TOKENS_PER_SLOT = 1024
+MAX_PROPOSED_STAGES = 16
 PROCESS_BYTES = 256 << 20  # an allowance for a worker's Python, Ray and tokenizer
 
 
@@ -112,7 +114,24 @@ def plan_memory(
         advice += f". --no-speculation leaves out {spec.draft_description}"
     if spec.vision:
         advice += ". The projector takes memory too, which a lower --image-max-tokens may save"
+    if stage_count := _stages_that_would_fit(config, spec, calculators[0], plan):
+        advice += f". --pipeline-parallel-size {stage_count} spreads the model over {stage_count} nodes like this one"
     return replace(plan, problem=f"{plan.problem}: {advice}")
+
+
+def _stages_that_would_fit(config: WorkerConfig, spec: ModelSpec, on_cpu: FootprintCalculator, plan: MemoryPlan) -> int:
+    """Return how many machines with this one's RAM a model needs that is too large for it, or else 0."""
+    is_short_of_ram = config.total_ram_bytes is not None and any(
+        run.gpu is None and run.footprint.total_bytes > config.total_ram_bytes for run in plan.runs
+    )
+    if spec.is_encoder or not is_short_of_ram:
+        return 0
+
+    def fits(_stage: int, layers: range) -> bool:
+        return on_cpu.footprint(layers, plan.sizes).total_bytes + PROCESS_BYTES <= config.free_ram_bytes
+
+    stage_counts = range(2, min(MAX_PROPOSED_STAGES + 1, len(spec.split_points)))
+    return next((count for count in stage_counts if fill_in_order(spec, count, fits)), 0)
 
 
 def useful_ram_bytes(config: WorkerConfig, spec: ModelSpec) -> int:

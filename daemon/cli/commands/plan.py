@@ -36,7 +36,12 @@ class PlanFlags:
         ),
     ] = None
     ram: Annotated[
-        str | None, FlagInfo(metavar="SIZE", help="The free RAM of the machine to plan for.", show_default="this one's")
+        str | None,
+        FlagInfo(
+            metavar="SIZE,SIZE",
+            help="The free RAM of the machine to plan for, or of each node.",
+            show_default="this one's",
+        ),
     ] = None
 
 
@@ -90,26 +95,37 @@ def planning(
 ) -> Iterator[tuple["ServeSettings", "ModelFile", dict[str, Any]]]:
     """The settings with local paths, the model's header, and its plan. The files last as long as the block."""
     from treadle.daemon.adapters.budget import with_adapters_fetched
+    from treadle.daemon.deployments.cluster_plan import propose_stages, survey_cluster
     from treadle.daemon.deployments.plan_report import plan_report
     from treadle.daemon.placement.inventory import Inventory
     from treadle.daemon.settings.draft_files import with_head_beside, with_named_draft
     from treadle.daemon.settings.projector_files import resolve_with_projector
+    from treadle.daemon.settings.serve import read_spec
     from treadle.daemon.system.machine import inspect_machine
     from treadle.daemon.terminal.progress import progress_display
     from treadle.workers.files.gguf.overrides import open_gguf_with_overrides, unused_override_warnings
     from treadle.workers.files.sources.preview import previewing
+    from treadle.workers.memory.stage_planner import StageDevice
     from treadle.workers.models.spec import ModelSpec
 
     with as_usage_errors():
         machine = inspect_machine()
-        if flags.ram:
-            size_bytes = parse_bytes(flags.ram, "--ram")
+        node_bytes = [parse_bytes(size, "--ram") for size in flags.ram.split(",")] if flags.ram else []
+        if 1 < len(node_bytes) < settings.stage_count or (len(node_bytes) > 1 and flags.gpu_memory):
+            raise InvalidSettingError("give one size, or one for each stage's node and no --gpu-memory", "--ram")
+        if node_bytes:
+            size_bytes = max(node_bytes)
             one_node = replace(machine.topology, memories=())  # This machine's NUMA nodes are not that one's.
             machine = replace(machine, total_bytes=size_bytes, free_bytes=size_bytes, topology=one_node)
         machine = Inventory(machine).limited_to(ram_bytes).machine
-        gpus = _probe_gpus(settings) if flags.gpu_memory is None else _described_gpus(settings, flags.gpu_memory)
+        gpus = _gpus_to_plan_for(settings, flags.gpu_memory, has_own_gpus=len(node_bytes) < 2)
     settings = replace(settings, workers=gpus.workers)
-    notes = [*gpus.notes, _CLUSTER_NOTE] if settings.ray_address else gpus.notes
+    is_pipeline = settings.stage_count > 1
+    notes = [*gpus.notes, _CLUSTER_NOTE] if settings.ray_address and not is_pipeline else gpus.notes
+    if is_pipeline and settings.ray_address and len(node_bytes) == 1 and not flags.gpu_memory:
+        node_bytes *= settings.stage_count
+    threads = settings.threads or machine.cores
+    nodes = [StageDevice(f"node {index}", size, threads=threads) for index, size in enumerate(node_bytes)]
     with previewing() as preview, progress_display() as display:
         settings = with_named_draft(settings, preview.resolve, display.progress)
         resolve = partial(preview.resolve, settings.model, settings.hf_repo, display.progress)
@@ -118,11 +134,36 @@ def planning(
         file = open_gguf_with_overrides(path, settings.overrides)
         if settings.adapters.is_enabled:
             settings = with_adapters_fetched(settings, file, ModelSpec.from_file(file), display.progress)
-        report = plan_report(
-            file, settings, machine, gpus.free_bytes, notes, has_unified_memory=gpus.has_unified_memory
-        )
+
+        def plan_on(settings: "ServeSettings", devices: Sequence[StageDevice]) -> dict[str, Any]:
+            return plan_report(
+                file,
+                settings,
+                machine,
+                gpus.free_bytes,
+                () if devices else notes,
+                has_unified_memory=gpus.has_unified_memory,
+                stage_devices=devices,
+            )
+
+        if is_pipeline and settings.ray_address and not (flags.ram or flags.gpu_memory):
+            report = plan_on(settings, survey_cluster(settings, file))
+        else:
+            report = plan_on(settings, nodes[: settings.stage_count] if is_pipeline and len(nodes) > 1 else ())
+        if not (report["fits"] or is_pipeline) and len(nodes) > 1:
+            report = propose_stages(settings, nodes, read_spec(settings, file), plan_on) or report
         display.say(*unused_override_warnings(file))
         yield settings, file, report
+
+
+def _gpus_to_plan_for(settings: "ServeSettings", gpu_memory: str | None, has_own_gpus: bool) -> _PlannedGpus:
+    """The GPUs of the first worker. A pipeline has one for each stage."""
+    if settings.stage_count > 1:
+        has_own_gpus = has_own_gpus and not settings.ray_address
+        settings = replace(settings, gpus_per_worker=settings.stage_count)
+    if gpu_memory is not None:
+        return _described_gpus(settings, gpu_memory)
+    return _probe_gpus(settings) if has_own_gpus else _PlannedGpus([], settings.workers)
 
 
 def _described_gpus(settings: "ServeSettings", gpu_memory: str) -> _PlannedGpus:
@@ -136,7 +177,8 @@ def _described_gpus(settings: "ServeSettings", gpu_memory: str) -> _PlannedGpus:
     if len(free_bytes) == 1:
         free_bytes *= gpu_count
     if len(free_bytes) != gpu_count:
-        raise InvalidSettingError(f"give one size, or one for each of --gpus-per-worker {gpu_count}", "--gpu-memory")
+        flag = "--pipeline-parallel-size" if settings.stage_count > 1 else "--gpus-per-worker"
+        raise InvalidSettingError(f"give one size, or one for each of {flag} {gpu_count}", "--gpu-memory")
     return _PlannedGpus(free_bytes, settings.workers)
 
 
@@ -171,6 +213,8 @@ def _format_report(model_name: str, report: dict[str, Any]) -> str:
     heading = f"{model_name}: {report['gpu_layers']} of {report['total_layers']} layers in GPU memory"
     if report["cpu_expert_layers"]:
         heading += f", {len(report['cpu_expert_layers'])} of them with their experts on the CPU"
+    if report["pipeline_parallel_size"] > 1:
+        heading += f", in {report['pipeline_parallel_size']} stages"
     lines = [
         heading,
         "",
@@ -180,7 +224,8 @@ def _format_report(model_name: str, report: dict[str, Any]) -> str:
         device = "CPU" if segment["gpu"] is None else f"GPU {segment['gpu']}"
         sizes = [*segment["parts"].values(), segment["bytes"], segment["free_bytes"]]
         shown_sizes = ["" if size is None else format_size(size) for size in sizes]
-        lines.append(_table_row(device, [str(segment["layers"]), *shown_sizes]))
+        row = _table_row(device, [str(segment["layers"]), *shown_sizes])
+        lines.append(f"{row}  on {segment['node']}" if segment["node"] else row)
     lines += [
         "",
         f"Pool: {report['pool_tokens']:,} tokens ({report['cache_type_k']} keys, {report['cache_type_v']} values), "

@@ -1,4 +1,4 @@
-"""The SHA-256 of whole files, worked out a block at a time so that the caller can report progress."""
+"""The SHA-256 of files, worked out a block at a time so that the caller can report progress."""
 
 import hashlib
 import os
@@ -10,6 +10,8 @@ from treadle.workers.files.digest_notes import recall_digest, remember_digest
 from treadle.workers.files.sources.conversion_cache import cache_folder
 
 BLOCK_BYTES = 8 << 20
+
+Holes = tuple[range, ...]  # the bytes of a file that are left out, in order
 
 
 class FileIdentity(NamedTuple):
@@ -37,22 +39,39 @@ def notes_folder() -> Path:
     return cache_folder() / "digests-v1"
 
 
-def feed_file(descriptor: int, digest: Any) -> Generator[int, None, int]:
-    """Feed a whole file to a hashlib object. Yields the bytes read so far, and returns the total."""
+def next_block(holes: Holes, offset_bytes: int, max_bytes: int = BLOCK_BYTES) -> range:
+    """Return the first bytes from an offset on that lie together outside the holes. They may pass the file's end."""
+    for hole in holes:
+        if offset_bytes < hole.start:
+            return range(offset_bytes, min(offset_bytes + max_bytes, hole.start))
+        offset_bytes = max(offset_bytes, hole.stop)
+    return range(offset_bytes, offset_bytes + max_bytes)
+
+
+def feed_file(descriptor: int, digest: Any, holes: Holes = ()) -> Generator[int, None, int]:
+    """Feed a file to a hashlib object, without its holes. Yields each offset reached, and returns the last."""
     done_bytes = 0
-    while block := os.pread(descriptor, BLOCK_BYTES, done_bytes):
+    while True:
+        wanted = next_block(holes, done_bytes, BLOCK_BYTES)
+        block = os.pread(descriptor, len(wanted), wanted.start)
+        if not block:
+            return done_bytes
         digest.update(block)
-        done_bytes += len(block)
+        done_bytes = wanted.start + len(block)
         yield done_bytes
-    return done_bytes
 
 
-def file_digest(path: Path, descriptor: int) -> Generator[int, None, str]:
+def file_digest(path: Path, descriptor: int, holes: Holes = ()) -> Generator[int, None, str]:
     """Return an open file's SHA-256 in hex. Unless that is remembered, it reads the file, yielding the bytes so far."""
     stamp = FileIdentity.of(os.fstat(descriptor)).stamp
-    if remembered := recall_digest(notes_folder(), path, stamp):
+    if remembered := recall_digest(notes_folder(), note_name(path, holes), stamp):
         return remembered
     digest = hashlib.sha256()
-    yield from feed_file(descriptor, digest)
-    remember_digest(notes_folder(), path, stamp, digest.hexdigest())
+    yield from feed_file(descriptor, digest, holes)
+    remember_digest(notes_folder(), note_name(path, holes), stamp, digest.hexdigest())
     return digest.hexdigest()
+
+
+def note_name(path: Path, holes: Holes) -> Path:
+    """The name under which a digest is remembered. Each set of holes has its own."""
+    return path.with_name(f"{path.name} without {holes}") if holes else path

@@ -2,20 +2,25 @@
 
 import logging
 import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from treadle.daemon.cluster.errors import NodeLostError
-from treadle.daemon.cluster.interface import WorkerConnection, WorkerResources
+from treadle.daemon.cluster.interface import Reservation, StageConnection, WorkerResources
 from treadle.daemon.cluster.joined.model_transfer import ModelSender
 from treadle.daemon.cluster.joined.node_inventories import InspectNode
 from treadle.daemon.cluster.joined.node_layouts import NodeLayouts
 from treadle.daemon.cluster.joined.resources import ResourceBundle, WorkerRequirements
 from treadle.daemon.cluster.nodes.head import ClusterNode
-from treadle.daemon.placement.inventory import Inventory
+from treadle.daemon.cluster.pipeline.cpu_speed import measure_cpu_speed
+from treadle.daemon.placement.inventory import Inventory, stage_device
 from treadle.daemon.placement.policy import PlacementRequest
 from treadle.daemon.settings.gpu_allotment import requested_gpus_per_worker
 from treadle.daemon.settings.serve import ServeSettings
 from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.memory.stage_planner import StageDevice
 
 if TYPE_CHECKING:
     from treadle.daemon.cluster.joined.joined_ray import JoinedRay
@@ -25,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class JoinedHost:
-    """The `ModelHost` of a model on a joined cluster."""
+    """The `NodeHost` of a model on a joined cluster."""
 
     def __init__(self, cluster: "JoinedRay", settings: ServeSettings, request: PlacementRequest) -> None:
         self.max_workers = settings.workers
@@ -40,6 +45,7 @@ class JoinedHost:
         self._unschedulable_workers = 0  # wanted, but the cluster has no room for them
         self._provisioning: NodeProvisioning | None = None
         self._provisioning_lock = threading.Lock()
+        self._least_gpu_bytes: dict[str, int] = {}  # by the node's id, before any stage ran there
 
     @property
     def demand(self) -> list[ResourceBundle]:
@@ -61,19 +67,41 @@ class JoinedHost:
                 self._warn_if_short_of_gpus(node)
         self._seen_nodes = set(self._cluster.nodes)
 
-        wanted_workers = workers or 1
+        wanted_workers = workers or self._settings.stage_count
         room = len(self.places())
         unschedulable_workers = max(0, wanted_workers - room)
         if unschedulable_workers > self._unschedulable_workers:
-            log.warning("the cluster has room for %d of %d workers: waiting for more nodes", room, wanted_workers)
+            what = "stages" if self._settings.stage_count > 1 else "workers"
+            log.warning("the cluster has room for %d of %d %s: waiting for more nodes", room, wanted_workers, what)
         self._unschedulable_workers = unschedulable_workers
 
-    def connect(self, config: WorkerConfig, resources: WorkerResources) -> WorkerConnection:
+    def survey(self, config: WorkerConfig, resources: WorkerResources) -> StageDevice:
+        from treadle.daemon.cluster.joined.node_actor import take_inventory
+        from treadle.daemon.cluster.joined.node_calls import call_on, check_version
+
+        node = self._node_of(resources)
+        check_version(node, self._cluster.version)
+        inventory = self._cluster.node_inventories.take(node, partial(call_on, node, take_inventory))
+        config = self._fit(config, resources, node, inventory)
+        if not config.gpus:
+            speed = call_on(node, measure_cpu_speed, config.kernels, config.threads)
+            return replace(stage_device(node.ip, config), speed=speed)
+        if not config.planned_gpu_bytes:  # Ray may give the stage any of the node's GPUs.
+            if node.id not in self._least_gpu_bytes:
+                gpus = call_on(node, take_inventory, True).gpus[: node.gpus]
+                self._least_gpu_bytes[node.id] = min(gpu.free_bytes for gpu in gpus)
+            config = replace(config, planned_gpu_bytes=(self._least_gpu_bytes[node.id],))
+        return stage_device(node.ip, config)
+
+    def reserve(self, places: Sequence[WorkerResources]) -> list[Reservation | None]:
+        from treadle.daemon.cluster.pipeline.placement_group import BundleNeeds, reserve_bundles
+
+        return reserve_bundles([BundleNeeds(place.node, self._ray_gpus(place)) for place in places])
+
+    def connect(self, config: WorkerConfig, resources: WorkerResources) -> StageConnection:
         from treadle.daemon.cluster.joined.node_connection import NodeConnection, NodeProvisioning
 
-        node = self._cluster.find_node(resources.node_id)
-        if node is None:
-            raise NodeLostError(f"its node {resources.node} has left the cluster")
+        node = self._node_of(resources)
 
         def configure(inspect: InspectNode) -> WorkerConfig:
             return self._fit(config, resources, node, self._cluster.node_inventories.take(node, inspect))
@@ -82,8 +110,21 @@ class JoinedHost:
             if self._provisioning is None:
                 senders = [ModelSender(path) for path in config.file_paths]
                 self._provisioning = NodeProvisioning(senders, self._cluster.version)
-        ray_gpus = 0 if self._settings.has_catalogue else len(resources.gpus)  # Ray cannot share a GPU by its memory.
-        return self._cluster.track(NodeConnection(node, ray_gpus, configure, self._provisioning))
+        provisioning = self._provisioning
+        if config.stage:
+            senders = [sender.without(config.stage.unread_bytes) for sender in provisioning.senders]
+            provisioning = replace(provisioning, senders=senders)
+        connection = NodeConnection(node, self._ray_gpus(resources), configure, provisioning, resources.reservation)
+        return self._cluster.track(connection)
+
+    def _node_of(self, resources: WorkerResources) -> ClusterNode:
+        node = self._cluster.find_node(resources.node_id)
+        if node is None:
+            raise NodeLostError(f"its node {resources.node} has left the cluster")
+        return node
+
+    def _ray_gpus(self, resources: WorkerResources) -> int:
+        return 0 if self._settings.has_catalogue else len(resources.gpus)  # Ray cannot share a GPU by its memory.
 
     def _fit(
         self, config: WorkerConfig, resources: WorkerResources, node: ClusterNode, inventory: Inventory

@@ -1,6 +1,7 @@
 """How a node gets the daemon's model. Nothing here uses Ray.
 
-In order, a node tries the daemon's own file, an equal file at the same path, a cached copy, and a new copy.
+In order, a node tries the daemon's own file, an equal file at the same path, a cached copy, and a new copy. The copy
+for a pipeline's stage is a sparse file, with holes where the other stages' tensors would be.
 
 `obtain_model` works in short steps. Between them it yields a `TransferRequest`, which the daemon's `ModelSender`
 answers.
@@ -19,7 +20,15 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, Literal, TypeVar
 
-from treadle.daemon.cluster.joined.digests import FileIdentity, feed_file, file_digest, notes_folder
+from treadle.daemon.cluster.joined.digests import (
+    FileIdentity,
+    Holes,
+    feed_file,
+    file_digest,
+    next_block,
+    note_name,
+    notes_folder,
+)
 from treadle.daemon.cluster.joined.progress import map_progress
 from treadle.workers.files.digest_notes import remember_digest
 from treadle.workers.files.private_files import make_private_folder, make_tree_private, open_private
@@ -40,10 +49,15 @@ class TransferPart:
 
     path: Path
     identity: FileIdentity
+    holes: Holes = ()  # what the node has no use for, and what its digest leaves out
 
     @property
     def size_bytes(self) -> int:
         return self.identity.size_bytes
+
+    @property
+    def wanted_bytes(self) -> int:
+        return self.size_bytes - sum(map(len, self.holes))
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +95,7 @@ def obtain_model(parts: Sequence[TransferPart]) -> TransferSteps[Path]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise ModelError(f"{folder} cannot be written ({error.strerror}): set TREADLE_CACHE there") from None
-        size = format_size(sum(part.size_bytes for part in parts))
+        size = format_size(sum(part.wanted_bytes for part in parts))
         raise ModelError(
             f"the disk of {cache_folder()} has no room for the model's {size}: free some, or set TREADLE_CACHE there"
         ) from None
@@ -119,7 +133,7 @@ def _fill_folder(folder: Path, parts: Sequence[TransferPart], digests: Sequence[
 
 def _check_disk_space(folder: Path, parts: Sequence[TransferPart], targets: Sequence[Path]) -> None:
     held_bytes = sum(_size_bytes(target) + _size_bytes(_partial_path(target)) for target in targets)
-    missing_bytes = sum(part.size_bytes for part in parts) - held_bytes
+    missing_bytes = sum(part.wanted_bytes for part in parts) - held_bytes
     if missing_bytes > shutil.disk_usage(folder).free:
         raise OSError(errno.ENOSPC, "full")
 
@@ -128,22 +142,27 @@ def _fetch_part(target: Path, index: int, part: TransferPart, expected_digest: s
     """Fetch one part, going on where an interrupted transfer stopped. Only a checked file gets the target's name."""
     digest = hashlib.sha256()
     with open(_partial_path(target), "a+b", opener=open_private) as file:
-        resumed_bytes = yield from _with_progress(index, feed_file(file.fileno(), digest))
+        resumed_bytes = yield from _with_progress(index, feed_file(file.fileno(), digest, part.holes))
         done_bytes = synced_bytes = resumed_bytes
-        while done_bytes < part.size_bytes:
-            chunk = yield TransferRequest("chunk", index, done_bytes)
+        while (offset_bytes := next_block(part.holes, done_bytes).start) < part.size_bytes:
+            chunk = yield TransferRequest("chunk", index, offset_bytes)
             if not chunk:
                 break
             digest.update(chunk)
-            done_bytes += file.write(chunk)
-            if done_bytes >= min(synced_bytes + SYNC_BYTES, part.size_bytes):
-                file.flush()
-                os.fsync(file.fileno())
+            if offset_bytes > done_bytes:
+                file.truncate(offset_bytes)
+            done_bytes = offset_bytes + file.write(chunk)
+            if done_bytes >= synced_bytes + SYNC_BYTES:
+                _sync(file)
                 synced_bytes = done_bytes
+        if part.holes:
+            file.truncate(part.size_bytes)
+        _sync(file)
 
     if digest.hexdigest() == expected_digest:
         _partial_path(target).replace(target)
-        remember_digest(notes_folder(), target, FileIdentity.of(target.stat()).stamp, expected_digest)
+        stamp = FileIdentity.of(target.stat()).stamp
+        remember_digest(notes_folder(), note_name(target, part.holes), stamp, expected_digest)
     elif resumed_bytes:  # A machine that lost power may have kept the partial file's length, but not its last bytes.
         _partial_path(target).unlink()
         yield from _fetch_part(target, index, part, expected_digest)
@@ -154,7 +173,7 @@ def _fetch_part(target: Path, index: int, part: TransferPart, expected_digest: s
 def _is_copy_of_part(path: Path, index: int, part: TransferPart, expected_digest: str) -> TransferSteps[bool]:
     if _size_bytes(path) == part.size_bytes:
         with suppress(OSError), path.open("rb") as file:
-            digest = yield from _with_progress(index, file_digest(path, file.fileno()))
+            digest = yield from _with_progress(index, file_digest(path, file.fileno(), part.holes))
             return digest == expected_digest
     return False
 
@@ -162,6 +181,11 @@ def _is_copy_of_part(path: Path, index: int, part: TransferPart, expected_digest
 def _with_progress(index: int, reading: Generator[int, None, T]) -> TransferSteps[T]:
     """Run a job that yields the bytes it has read of a part, telling the daemon of each step."""
     return map_progress(reading, partial(TransferRequest, "progress", index))
+
+
+def _sync(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def _try_lock(lock: IO[str]) -> bool:

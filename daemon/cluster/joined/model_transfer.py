@@ -3,11 +3,14 @@
 import os
 import threading
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Self
 
-from treadle.daemon.cluster.joined.digests import FileIdentity, file_digest
+from treadle.daemon.cluster.joined.digests import FileIdentity, Holes, file_digest, next_block
 from treadle.daemon.cluster.joined.model_cache import TransferPart, TransferRequest
 from treadle.daemon.cluster.joined.progress import map_progress
 from treadle.workers.files.gguf.model_file import part_names
@@ -34,9 +37,23 @@ class ModelSender:
             for path, descriptor in zip(paths, self._descriptors, strict=True)
         ]
         self.size_bytes = sum(part.size_bytes for part in self.parts)
+        self._forget_digests()
+
+    def _forget_digests(self) -> None:
         self._digests: list[str] = []  # of the parts that are hashed so far
         self._hashing: Iterator[float] | None = None
         self._hashing_lock = threading.Lock()
+
+    @property
+    def wanted_bytes(self) -> int:
+        return sum(part.wanted_bytes for part in self.parts)
+
+    def without(self, holes_by_path: Mapping[Path, Holes]) -> Self:
+        """Return a sender of the same open files that leaves out these holes. This one must outlive it."""
+        sender = copy(self)
+        sender.parts = [replace(part, holes=holes_by_path.get(part.path.absolute(), ())) for part in self.parts]
+        sender._forget_digests()
+        return sender
 
     def digests(self) -> Generator[float, None, list[str]]:
         """Return each part's SHA-256, yielding the progress from 0 to 1. All callers share one pass over the files."""
@@ -51,7 +68,8 @@ class ModelSender:
 
     def chunk(self, request: TransferRequest) -> bytes:
         self._check_unwritten(request.part_index)
-        return os.pread(self._descriptors[request.part_index], CHUNK_BYTES, request.offset_bytes)
+        wanted = next_block(self.parts[request.part_index].holes, request.offset_bytes, CHUNK_BYTES)
+        return os.pread(self._descriptors[request.part_index], len(wanted), wanted.start)
 
     def progress(self, part_index: int, offset_bytes: int) -> float:
         """The share of the whole model that lies before this position."""
@@ -61,7 +79,7 @@ class ModelSender:
     def _hash_remaining_parts(self) -> Iterator[float]:
         for index in range(len(self._digests), len(self.parts)):
             self._check_unwritten(index)
-            reading = file_digest(self.parts[index].path, self._descriptors[index])
+            reading = file_digest(self.parts[index].path, self._descriptors[index], self.parts[index].holes)
             digest = yield from map_progress(reading, partial(self.progress, index))
             self._check_unwritten(index)
             self._digests.append(digest)

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,14 @@ from treadle.workers.protocol.errors import TreadleError
 LEASE_SECONDS = 30
 
 
+def take_inventory(measures_gpus: bool) -> Inventory:
+    """What this node has. It runs in any of Ray's processes there."""
+    if not measures_gpus:
+        return Inventory(inspect_machine())
+    show_all_gpus()
+    return Inventory(inspect_machine(), measure_gpus_in_child())
+
+
 class NodeActor(WorkerActor):
     """A `WorkerActor` that must obtain its model before it starts.
 
@@ -30,6 +39,7 @@ class NodeActor(WorkerActor):
 
     def __init__(self, files: list[list[TransferPart]]) -> None:
         """`files` has the parts of the model, and then those of its draft if that is a file of its own."""
+        self._files = files
         self._transfers = [obtain_model(parts) for parts in files]
         self._folders: list[Path] = []  # of those that are here
         self._adapters = AdapterReceiver()
@@ -38,10 +48,7 @@ class NodeActor(WorkerActor):
         threading.Thread(target=self._quit_when_lease_expires, name="lease", daemon=True).start()
 
     def inventory(self, measures_gpus: bool) -> Inventory:
-        if not measures_gpus:
-            return Inventory(inspect_machine())
-        show_all_gpus()
-        return Inventory(inspect_machine(), measure_gpus_in_child())
+        return take_inventory(measures_gpus)
 
     def configure(self, config: WorkerConfig) -> None:
         self._config = config
@@ -57,7 +64,7 @@ class NodeActor(WorkerActor):
         except StopIteration as end:
             self._folders.append(end.value)
             if len(self._folders) == len(self._transfers):
-                self.start(self._config.moved_to(self._folders))
+                self.start(self._local_config())
             return None
         except TreadleError as error:
             return str(error)
@@ -76,6 +83,12 @@ class NodeActor(WorkerActor):
 
     def quit(self) -> None:
         os._exit(0)
+
+    def _local_config(self) -> WorkerConfig:
+        config = self._config.moved_to(self._folders)
+        files = zip(self._files, self._folders, strict=True)
+        has_holes = any(part.holes and part.path.parent != folder for parts, folder in files for part in parts)
+        return replace(config, stage=config.stage and replace(config.stage, has_partial_files=has_holes))
 
     def _quit_when_lease_expires(self) -> None:
         # The seconds are counted, not read from a clock, so that a pause of this machine does not end the lease.

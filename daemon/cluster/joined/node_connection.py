@@ -1,7 +1,6 @@
 """The daemon's end of a worker on a node of a joined cluster. Import this only once Ray has been joined."""
 
 import logging
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,25 +10,28 @@ from typing import Any
 
 import ray
 from ray.exceptions import (
-    ActorUnavailableError,
     ActorUnschedulableError,
     GetTimeoutError,
-    NodeDiedError,
     RayError,
-    TaskUnschedulableError,
 )
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from treadle.daemon.cluster.actor import ActorConnection, describe_ray_error
-from treadle.daemon.cluster.errors import NodeLostError, WorkerLostError
+from treadle.daemon.cluster.actor import ActorConnection
+from treadle.daemon.cluster.errors import WorkerLostError
+from treadle.daemon.cluster.interface import Reservation
 from treadle.daemon.cluster.joined.adapter_transfer import send_adapter
 from treadle.daemon.cluster.joined.model_cache import TransferRequest
 from treadle.daemon.cluster.joined.model_transfer import ModelSender
 from treadle.daemon.cluster.joined.node_actor import LEASE_SECONDS, NodeActor
+from treadle.daemon.cluster.joined.node_calls import (
+    CALL_SECONDS,
+    check_version,
+    explain_loss,
+    is_reachable,
+    no_answer_error,
+)
 from treadle.daemon.cluster.joined.node_inventories import InspectNode
 from treadle.daemon.cluster.joined.progress import map_progress
-from treadle.daemon.cluster.nodes import version
-from treadle.daemon.cluster.nodes.addresses import HostPort, probe_tcp
 from treadle.daemon.cluster.nodes.head import ClusterNode
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.memory.size_text import format_size
@@ -38,7 +40,6 @@ from treadle.workers.protocol.status import WorkerStatus
 
 log = logging.getLogger(__name__)
 
-CALL_SECONDS = 60  # for a process to start on the node, or a chunk to be stored
 GPU_RELEASE_SECONDS = 8  # for the GPUs of a worker that has just ended to come free
 RENEW_SECONDS = LEASE_SECONDS / 6
 MAX_CHUNKS_IN_FLIGHT = 4  # to all nodes together, which bounds the daemon's memory
@@ -70,6 +71,7 @@ class NodeConnection(ActorConnection):
         gpus: int,
         configure: Callable[[InspectNode], WorkerConfig],
         provisioning: NodeProvisioning,
+        reservation: Reservation | None = None,
     ) -> None:
         """Ray assigns the actor `gpus`. `configure` is given the means to inspect the node, once the actor runs."""
         super().__init__()
@@ -77,13 +79,14 @@ class NodeConnection(ActorConnection):
         self._gpus = gpus
         self._configure = configure
         self._provisioning = provisioning
+        self._reservation = reservation
         self._is_closed = False
         self._pid = 0  # the actor's, once it runs
         self._progress = 0.0
 
     def frames(self) -> Iterator[bytes]:
         try:
-            self._check_version()
+            check_version(self._node, self._provisioning.daemon_version, self._get)
             self._start_actor()
             self._configure_actor()
             renewed_at = time.monotonic()
@@ -95,7 +98,7 @@ class NodeConnection(ActorConnection):
                     self._actor.renew_lease.remote()
                 yield frame
         except RayError as error:
-            raise self._explain_loss(error) from None
+            raise explain_loss(self._node, error) from None
         finally:
             if self._is_closed:  # perhaps before there was an actor to end
                 self.close()
@@ -116,32 +119,20 @@ class NodeConnection(ActorConnection):
                 return self._actor.quit.remote()
         return None
 
-    def _check_version(self) -> None:
-        """Raise `WorkerLostError` unless the node has the very Treadle that the daemon has."""
-        ray.cloudpickle.register_pickle_by_value(version)  # type: ignore[no-untyped-call]
-        task: Any = ray.remote(version.installed_version)
-        on_node = NodeAffinitySchedulingStrategy(self._node.id, soft=False)
-        node_version, python = self._get(task.options(num_cpus=0, max_retries=0, scheduling_strategy=on_node).remote())
-        daemon_version = self._provisioning.daemon_version
-        if node_version != daemon_version:
-            installed = f"Treadle {node_version}" if node_version else "no Treadle"
-            raise WorkerLostError(
-                f"{python} on {self._node.ip} has {installed}, and the daemon {daemon_version}: install the same"
-            )
-
     def _start_actor(self) -> None:
         """Start the actor on the node, trying again for a while if its GPUs are not free."""
         node = self._node
         gpus = self._gpus
         deadline = time.monotonic() + GPU_RELEASE_SECONDS
         on_node = NodeAffinitySchedulingStrategy(node.id, soft=False, _fail_on_unavailable=gpus > 0)
+        strategy = self._reservation.scheduling_strategy() if self._reservation else on_node
         files = [sender.parts for sender in self._provisioning.senders]
         while not self._pid:
-            self._create_actor(NodeActor, gpus, files, scheduling_strategy=on_node)
+            self._create_actor(NodeActor, gpus, files, scheduling_strategy=strategy)
             try:
                 self._pid = self._get(self._actor.renew_lease.remote())
             except ActorUnschedulableError:
-                if not gpus or not self._is_node_reachable():
+                if not gpus or not is_reachable(node):
                     raise
                 if time.monotonic() > deadline:
                     raise WorkerLostError(
@@ -186,7 +177,7 @@ class NodeConnection(ActorConnection):
             elif chunk_permits.acquire(timeout=1):  # Without a permit, the next round's frame is a heartbeat.
                 try:
                     if not is_logged:
-                        log.info("sending the model (%s) to %s", format_size(sender.size_bytes), self._node.ip)
+                        log.info("sending the model (%s) to %s", format_size(sender.wanted_bytes), self._node.ip)
                         is_logged = True
                     request = self._transfer_step(sender.chunk(request))
                 finally:
@@ -231,21 +222,4 @@ class NodeConnection(ActorConnection):
                 raise WorkerLostError("it was closed")
             with suppress(GetTimeoutError):
                 return ray.get(reference, timeout=1)
-        raise NodeLostError(f"{self._node.ip} gave no answer in {CALL_SECONDS} seconds: check the firewalls both ways")
-
-    def _explain_loss(self, error: RayError) -> WorkerLostError:
-        """The error to report: the node is lost, or else only the worker is, for which a request may be to blame."""
-        is_node_error = isinstance(error, ActorUnschedulableError | TaskUnschedulableError | NodeDiedError)
-        names_dead_node = re.search("node (has died|was terminated)", str(error))
-        if is_node_error or names_dead_node or not self._is_node_reachable():
-            return NodeLostError(f"its node {self._node.ip} has stopped or cannot be reached")
-        if isinstance(error, ActorUnavailableError):
-            return NodeLostError(f"the connection to it on {self._node.ip} broke")
-        return WorkerLostError(describe_ray_error(error))
-
-    def _is_node_reachable(self) -> bool:
-        try:
-            probe_tcp(HostPort(self._node.ip, self._node.port), timeout_seconds=0.5)
-        except OSError:
-            return False
-        return True
+        raise no_answer_error(self._node)

@@ -21,7 +21,7 @@ from treadle.daemon.settings.flags.records import RecordFlags
 from treadle.daemon.settings.flags.replies import ReplyFlags
 from treadle.daemon.settings.flags.rope import ContextShiftFlags, RopeFlags
 from treadle.daemon.settings.flags.sampling import GrammarCheck, SamplingFlags
-from treadle.daemon.settings.flags.workers import WorkerPoolFlags
+from treadle.daemon.settings.flags.workers import WorkerPoolFlags, with_stage_shares
 
 if TYPE_CHECKING:
     from treadle.daemon.settings.serve import ServeSettings
@@ -79,6 +79,7 @@ class ServeFlags:
         settings = self.context_shift.apply(settings)
         settings = self.sampling.apply(settings, check_grammar)
 
+        settings = with_stage_shares(settings)
         check_kernels_available(settings)
         check_gpu_flags(settings)
         if settings.access.allow_anonymous and settings.has_client_keys:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from treadle.daemon.settings.serve import ServeSettings
 
 MAX_WORKERS = 256
+MAX_STAGES = 32
 
 _flag = partial(FlagInfo, panel="Workers and the queue")
 _seconds_flag = partial(_flag, metavar="SECONDS", min=0, max=86_400)
@@ -30,6 +31,9 @@ class WorkerPoolFlags:
             show_default="one for each GPU, or else each NUMA node",
         ),
     ] = None
+    pipeline_parallel_size: Annotated[
+        int, _flag(metavar="N", min=1, max=MAX_STAGES, help="Spread each copy over this many nodes or GPUs.")
+    ] = 1
     scale_down_after: Annotated[float, _seconds_flag(help="How long a spare worker stays.")] = 60
     in_process: Annotated[bool, _flag("--in-process", help="Run the workers here, without Ray.")] = False
     ray_address: Annotated[str | None, _flag(metavar="HOST:PORT|auto", help="Run the workers on this Ray cluster.")] = (
@@ -53,6 +57,7 @@ class WorkerPoolFlags:
             workers=max_workers,
             min_workers=min_workers,
             scale_down_seconds=float(self.scale_down_after),
+            stage_count=self.pipeline_parallel_size,
             in_process=self.in_process,
             ray_address=self.ray_address,
             ray_token_file=self.ray_token_file,
@@ -60,6 +65,17 @@ class WorkerPoolFlags:
             queue_seconds=float(self.queue_timeout) or inf,
             drain_seconds=float(self.drain_timeout),
         )
+
+
+def with_stage_shares(settings: "ServeSettings") -> "ServeSettings":
+    """The settings with --tensor-split taken as the stages' shares, if there are stages. Each has one device."""
+    if settings.stage_count == 1:
+        return settings
+    if (settings.gpus_per_worker or 1) > 1:
+        raise InvalidSettingError("each stage of --pipeline-parallel-size has one GPU", "--gpus-per-worker")
+    if len(settings.tensor_split) not in (0, settings.stage_count):
+        raise InvalidSettingError(f"it needs a share for each of the {settings.stage_count} stages", "--tensor-split")
+    return replace(settings, stage_shares=settings.tensor_split, tensor_split=())
 
 
 def _parse_worker_range(text: str) -> tuple[int, int]:

@@ -121,7 +121,7 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
         "name the model with -m or -hf",
     ),
     ("refused", "-mg --main-gpu N", _PICK_CARDS),
-    ("refused", "--rpc N", "a model is not split across machines"),
+    ("refused", "--rpc N", "use --ray-address and --pipeline-parallel-size"),
     ("refused", "--embd-normalize N", "embeddings have length 1 unless a request says otherwise"),
     ("refused", "-r --reverse-prompt N", "send stop with each request"),
     ("refused", "--no-cache-prompt", "send cache_prompt false with each request"),

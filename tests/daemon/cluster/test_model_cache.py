@@ -24,8 +24,9 @@ CONTENTS = [random.Random(seed).randbytes(size) for seed, size in enumerate((10_
 class Fetch:
     """A node whose copy of the daemon's folder, if it has one, is `seen`."""
 
-    def __init__(self, source, seen, tamper=lambda chunk: chunk):
-        self.sender, self.tamper = ModelSender(source / NAMES[0]), tamper
+    def __init__(self, source, seen, tamper=lambda chunk: chunk, holes=()):
+        self.whole = ModelSender(source / NAMES[0])
+        self.sender, self.tamper = self.whole.without({source / NAMES[0]: holes}), tamper
         self.steps = obtain_model([replace(part, path=seen / part.path.name) for part in self.sender.parts])
         self.answer, self.folder, self.work = None, None, Counter()
 
@@ -43,10 +44,10 @@ class Fetch:
                 next(self.sender.digests())
             self.answer = end.value.value
 
-    def finish(self):
+    def finish(self, contents=CONTENTS):
         while not self.folder:
             self.step()
-        assert [(self.folder / name).read_bytes() for name in NAMES] == CONTENTS
+        assert [(self.folder / name).read_bytes() for name in NAMES] == contents
         return +self.work
 
 
@@ -85,6 +86,18 @@ def test_a_missing_model_is_sent_and_hashed_once(source):
     assert Fetch(source, source / "nowhere").finish() == {"digests": 1, "hashing": 14, "chunk": 14}
     assert Fetch(source, source / "nowhere").finish() == {"digests": 1}
     assert held(source) == NAMES
+
+
+def test_a_stage_is_sent_only_its_own_bytes_even_if_its_transfer_is_interrupted(source):
+    holes = range(100, 5000), range(6500, 10_000)
+    interrupted = Fetch(source, source / "nowhere", holes=holes)
+    while interrupted.work["chunk"] < 3:
+        interrupted.step()
+    interrupted.steps.close()
+    expected = [CONTENTS[0][:100] + bytes(4900) + CONTENTS[0][5000:6500] + bytes(3500), CONTENTS[1]]
+    assert Fetch(source, source / "nowhere", holes=holes).finish(expected)["chunk"] == 1 + 4
+    assert Fetch(source, source / "nowhere", holes=holes).finish(expected) == {"digests": 1}
+    assert Fetch(source, source / "nowhere").finish()["chunk"] == 14
 
 
 def test_copies_are_private_and_those_that_an_earlier_release_cached_become_so(source):

@@ -7,6 +7,7 @@ from tests.kernels.devices import open_device, wanted_devices
 from tests.support.architectures import CONFIGS, CONTEXT, config, write_random_model
 from tests.support.checkpoints import write_json
 from tests.support.engines import run, start_engine
+from tests.support.stages import start_staged_engine
 from tests.support.vision import FIRST_ADDED_TOKEN, IDEFICS3_TOKENS, SeeingModel, add_control_tokens, noise
 from treadle.kernels import selftest
 from treadle.workers.config.worker_config import WorkerConfig
@@ -119,6 +120,8 @@ def test_two_images_with_text_between_them_give_the_logprobs_of_transformers(nam
     request = model.request(*MESSAGE)
     context_tokens = model.served.request_tokens
     [event] = run(start_engine(model.path, vision=model.settings.vision, request_tokens=context_tokens), request)
+    staged_engine = start_staged_engine(model.path, 3, vision=model.settings.vision, request_tokens=context_tokens)
+    assert run(staged_engine, request)[0].logprobs == event.logprobs  # with deepstack and spans across stages
 
     token_ids = torch.tensor([[*request.prompt, *event.tokens[:-1]]])
     with torch.no_grad():

@@ -1,0 +1,177 @@
+"""One worker's stages: where they go, which layers each has, and the replacement of those that are lost."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from typing import TYPE_CHECKING
+
+from treadle.daemon.cluster.errors import WorkerLostError
+from treadle.daemon.cluster.interface import Reservation, WorkerResources
+from treadle.daemon.cluster.pipeline.stage import RunningStage
+from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.memory.stage_planner import PipelinePlan, PipelinePlanner
+from treadle.workers.protocol.errors import TreadleError
+from treadle.workers.stages.links import StageSession
+
+if TYPE_CHECKING:
+    from treadle.daemon.cluster.pipeline.host import PipelineHost
+
+log = logging.getLogger(__name__)
+
+PlaceName = tuple[str, int]  # A node's address and an index among its shares, which stay when the node comes back.
+
+
+def name_of(place: WorkerResources) -> PlaceName:
+    return place.node, place.index
+
+
+class Pipeline:
+    """The stages of one worker. It is planned once, and outlives the loss of any stage.
+
+    One `PipelineConnection` after another uses it. Any thread may `close` it.
+    """
+
+    def __init__(self, host: "PipelineHost", config: WorkerConfig) -> None:
+        self.stages: list[RunningStage] = []  # in order, once they have been started
+        self.is_suspended = False  # Its last connection has failed, and left it for the next.
+        self.is_closed = False
+        self._host = host
+        self._config = config
+        self._planner = PipelinePlanner(config, host.spec)
+        self._plan: PipelinePlan | None = None
+        self._places: list[WorkerResources] = []
+        self._reservations: dict[WorkerResources, Reservation | None] = {}  # for every place that it has had
+        self._session_numbers = count(1)
+        self._lock = threading.Lock()  # for the stages' sessions, and against a `close` while a stage is being added
+
+    @property
+    def held_places(self) -> set[PlaceName]:
+        """Those of its stages, and the GPUs that its placement groups still hold."""
+        held = [*self._places, *(place for place in list(self._reservations) if place.gpus)]
+        return set() if self.is_closed else set(map(name_of, held))
+
+    def start_stages(self) -> Iterator[None]:
+        """Start each stage that is lost, or all at first. It yields whenever it waits for a node or a process."""
+        if not self.stages:
+            yield from self._start_all()
+        for stage in self.stages.copy():
+            if stage.is_lost:
+                yield from self._replace(stage)
+
+    def begin_session(self) -> int:
+        """Link the stages, which must all have loaded, in a ring. Return the new session's number."""
+        with self._lock:
+            number = next(self._session_numbers)
+            for stage, next_stage in zip(self.stages, [*self.stages[1:], self.stages[0]], strict=True):
+                stage.connection.begin_session(StageSession(number, next_stage.connection.address()))
+        return number
+
+    def end_session(self) -> None:
+        """Have the stages drop all requests, and keep their weights. It does not block."""
+        with self._lock:
+            number = next(self._session_numbers)
+            for stage in self.stages:
+                if stage.state in ("ready", "silent"):
+                    stage.connection.begin_session(StageSession(number))
+
+    def close(self) -> None:
+        """End every stage, and wait for a while until they have gone."""
+        with self._lock:
+            self.is_closed = True
+            reservations, self._reservations = self._reservations, {}
+        for closing in [stage.close_in_background() for stage in self.stages]:
+            closing.join()
+        for reservation in filter(None, reservations.values()):
+            with suppress(Exception):  # The cluster is gone.
+                reservation.release()
+
+    def _start_all(self) -> Iterator[None]:
+        host = self._host
+        while not self._take_first_places():
+            yield
+        try:
+            devices = []
+            for place in self._places:
+                devices.append(host.survey(self._config, place))
+                yield
+            self._plan = self._planner.plan(devices, host.stage_shares)
+            if self._plan.problem:
+                raise TreadleError(self._plan.problem)
+            self._reserve(self._places)
+            stages: list[RunningStage] = []
+            try:
+                stages += (self._start(index, place) for index, place in enumerate(self._places))
+            finally:
+                self._adopt(stages)
+        except Exception:
+            self.close()  # The next try is planned afresh.
+            raise
+
+    def _take_first_places(self) -> bool:
+        with self._host.places_lock:
+            free = self._host.free_places(self)
+            if len(free) >= self._host.stage_count:
+                self._places = free[: self._host.stage_count]
+        return bool(self._places)
+
+    def _replace(self, lost: RunningStage) -> Iterator[None]:
+        closing = lost.close_in_background()
+        is_logged = False
+        while not (place := self._find_place(lost)):
+            if not is_logged:
+                log.warning("%s", lost.explain("it waits for that node, or for another with room for its layers"))
+                is_logged = True
+            yield
+        while place.node_id == lost.place.node_id and closing.is_alive():  # The node may lack the memory for both.
+            yield
+        self._reserve([place])
+        self._adopt([self._start(lost.index, place) if stage is lost else stage for stage in self.stages])
+
+    def _find_place(self, lost: RunningStage) -> WorkerResources | None:
+        """Take a place with room for a lost stage's layers: its own if it can, unless its node may be cut off."""
+        assert self._plan
+        others = {name_of(place) for index, place in enumerate(self._places) if index != lost.index}
+
+        def candidates() -> list[WorkerResources]:
+            return [place for place in self._host.free_places(self) if name_of(place) not in others]
+
+        def rank(place: WorkerResources) -> tuple[bool, bool]:
+            return lost.is_node_suspect and place.node == lost.place.node, name_of(place) != name_of(lost.place)
+
+        for place in sorted(candidates(), key=rank):
+            device = self._host.survey(self._config, place)
+            if self._planner.has_room(device, lost.layers, self._plan.sizes):
+                with self._host.places_lock:
+                    if place in candidates():
+                        self._places[lost.index] = place
+                        return place
+        return None
+
+    def _reserve(self, places: list[WorkerResources]) -> None:
+        """Reserve the places that no group of this pipeline has. Ray restores a bundle when its node comes back."""
+        earlier = {name_of(place): reservation for place, reservation in self._reservations.items()}
+        new_places = [place for place in places if name_of(place) not in earlier]
+        reserved = dict(zip(new_places, self._host.nodes.reserve(new_places), strict=True)) if new_places else {}
+        with self._lock:
+            self._reservations |= {place: reserved.get(place) or earlier.get(name_of(place)) for place in places}
+        self._raise_if_closed()
+
+    def _start(self, index: int, place: WorkerResources) -> RunningStage:
+        assert self._plan
+        layers = self._plan.stages[index].layers
+        config = replace(self._config, stage=self._host.stage_config(layers, self._plan.sizes))
+        place = replace(place, reservation=self._reservations.get(place))
+        return RunningStage(index, layers, place, self._host.nodes.connect(config, place))
+
+    def _adopt(self, stages: list[RunningStage]) -> None:
+        with self._lock:
+            self.stages = stages
+        self._raise_if_closed()
+
+    def _raise_if_closed(self) -> None:
+        if self.is_closed:
+            self.close()  # whatever has been added since
+            raise WorkerLostError("it was closed")
