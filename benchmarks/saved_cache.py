@@ -139,7 +139,6 @@ def check_faults(args: argparse.Namespace, folder: Path) -> None:
         kills = mid_write_kills = resumed = 0
         with ThreadPoolExecutor(1) as client:
             while mid_write_kills < args.kills:
-                server.ask("/workers/0/resume", {})  # Or else each restart would wait longer than the last.
                 salt = next(salts)
                 answered = client.submit(check, salt)
                 mid_write_kills += kill_while_writing(server, folder, skipped_files=kills % 8)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
+from tests.support.cards import Cards
 from tests.support.models import write_tiny_model
 from tests.support.page_store import entry_files
 from tests.support.server import eventually, serving
@@ -157,3 +158,13 @@ def test_a_killed_workers_prompt_is_found_by_the_next_and_an_unloaded_models_too
         expected, _ = complete(server, 2)
         eventually(lambda: not server.workers())
         assert complete(server, 2) == (expected, 96)
+
+
+@pytest.mark.tier2
+def test_a_worker_on_a_gpu_gets_an_evicted_prompt_back_from_host_memory(model, tmp_path):
+    flags = "--in-process", "--device", "cuda", "--gpu-reserve", 0, "-c", 128, "-np", 1, "-b", 64, "--cache-ram", 16
+    with serving("-m", model, *flags, command=Cards([256 << 20]).command(tmp_path)) as server:
+        expected, _ = complete(server, 1)
+        complete(server, 2)
+        assert complete(server, 1) == (expected, 96)
+        assert re.search(r'treadle_kv_store_bytes{tier="ram"} [1-9]', server.get("/metrics").raw.decode())
