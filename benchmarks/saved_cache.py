@@ -141,7 +141,7 @@ def check_faults(args: argparse.Namespace, folder: Path) -> None:
             while mid_write_kills < args.kills:
                 salt = next(salts)
                 answered = client.submit(check, salt)
-                mid_write_kills += kill_while_writing(server, folder, skipped_files=kills % 8)
+                mid_write_kills += kill_while_writing(server, folder, skipped_files=1 + kills % 8)
                 kills += 1
                 server.ask("/workers/0/resume", {})
                 resumed += max(answered.result(), check(salt)) > 0
@@ -178,9 +178,10 @@ def kill_while_writing(server: Server, folder: Path, skipped_files: int) -> bool
     pid = server.workers()[0]["pid"]
     wanted_files = len(os.listdir(partial.parent)) + skipped_files  # noqa: PTH208
     deadline = time.monotonic() + 5
-    while time.monotonic() < deadline:
-        if partial.exists() and len(os.listdir(partial.parent)) > wanted_files:  # noqa: PTH208
-            break
+    while time.monotonic() < deadline and len(os.listdir(partial.parent)) < wanted_files:  # noqa: PTH208
+        pass
+    while time.monotonic() < deadline and not partial.exists():
+        pass
     os.kill(pid, signal.SIGKILL)
     eventually(lambda: server.workers()[0]["pid"] != pid)
     return partial.exists()
