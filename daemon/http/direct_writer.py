@@ -51,7 +51,9 @@ class DirectWriter:
     def flush(self) -> None:
         data = self._unsent.encode()
         self._unsent = ""
-        if data and not self._transport.is_closing():
+        if self._transport.is_closing():  # The client has left, and the handler is about to be cancelled.
+            return
+        if data:
             self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
             self.has_written = True
         self.is_clear = not self._transport.get_write_buffer_size()
