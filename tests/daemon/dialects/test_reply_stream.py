@@ -15,6 +15,8 @@ from treadle.daemon.generation.request_group import RequestGroup
 from treadle.daemon.http.direct_writer import DirectWrites
 from treadle.daemon.http.request_context import CONTEXT
 from treadle.daemon.routing.router import Router
+from treadle.daemon.tenants.key_file import KeyPolicy
+from treadle.daemon.tenants.tenant import Tenant
 from treadle.workers.protocol.errors import InputError
 from treadle.workers.protocol.events import Finish, GenerationEvent, TokenLogprobs
 from treadle.workers.protocol.requests import EngineRequest
@@ -42,7 +44,7 @@ def streamed(turns, streams=1):
 
     async def handle(request):
         request[CONTEXT] = SimpleNamespace(server=server)
-        caller = Caller(SimpleNamespace(account=Ledger().account_of("")), "", "")
+        caller = Caller(Tenant("", KeyPolicy(), Ledger()))
         requests = [EngineRequest(int(request.query["id"]), (1,), 1000)]
         options = {"max_running": 1, "is_streamed": True, "shutdown": asyncio.Event()}
         with RequestGroup(deployment, caller, requests, **options) as group:
