@@ -4,17 +4,20 @@ A table of flags is one with the column Flag. The other servers' flags in migrat
 held to the code by the tests of the settings.
 """
 
+import io
 import os
 import re
 import shlex
-import subprocess
 import sys
+from contextlib import redirect_stdout
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from tests.docs.pages import DOCS, PAGES, code_spans, page_name, prose, section, shell_blocks, table_rows
+from treadle.daemon.cli.app import run
 
 SAMPLING_FLAGS = "sampling.md#flags-and-other-names"
 ROPE_FLAGS = "rope.md#settings"
@@ -53,9 +56,13 @@ FLAG = r"(?<![\w[-])--?[a-zA-Z][\w-]*"
 
 @cache
 def help_text(*command: str) -> str:
-    environment = os.environ | {"COLUMNS": "400"}  # so that no line is wrapped
-    arguments = [sys.executable, "-m", "treadle.daemon.cli", *command, "--help"]
-    output = subprocess.run(arguments, env=environment, capture_output=True, encoding="utf-8", check=True).stdout
+    with (
+        patch.dict(os.environ, COLUMNS="400"),  # so that no line is wrapped
+        patch.object(sys, "argv", ["treadle", *command, "--help"]),
+        redirect_stdout(io.StringIO()) as captured,
+    ):
+        assert run() == 0
+    output = captured.getvalue()
     return re.sub(r"\x1b\[[\d;]*m", "", output)
 
 

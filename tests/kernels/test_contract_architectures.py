@@ -133,7 +133,7 @@ class Mixture:
         (("F16", "BF16", "F32"), (70, 8, 32, 16), 9, 1e-5),
         (("Q8_0", "Q8_0", "Q8_0"), (8, 3, 96, 64), 21, 0.08),
         (("Q4_K", "Q5_0", "Q6_K"), (3, 1, 256, 256), 7, 0.15),
-        (("IQ2_XXS", "IQ1_M", "IQ3_S"), (3, 2, 256, 256), 7, 0.15),
+        pytest.param(("IQ2_XXS", "IQ1_M", "IQ3_S"), (3, 2, 256, 256), 7, 0.15, marks=pytest.mark.tier2),
     ],
 )
 def test_each_row_adds_its_best_experts_by_their_routing_weights(backend, reference, formats, sizes, rows, error):

@@ -66,6 +66,7 @@ def test_a_stream_outlives_its_only_worker_and_gives_the_undisturbed_text(server
 
 
 @pytest.mark.parametrize("poison", ["crash", "error", "hang"])
+@pytest.mark.tier2
 def test_a_request_that_kills_two_workers_fails_by_itself(poisonable, poison):
     server, restarts = poisonable, poisonable.workers()[0]["restarts"]
     expected = whole_text(server, COMP, LONG)
@@ -140,6 +141,7 @@ def test_signals_during_the_start_leave_nothing(tiny_file, number, moment):
         assert_nothing_is_left(server)
 
 
+@pytest.mark.tier2
 def test_a_killed_daemon_leaves_nothing_either(tiny_file):
     with serving("-m", tiny_file) as server:
         server.stop(signal.SIGKILL)
@@ -147,6 +149,7 @@ def test_a_killed_daemon_leaves_nothing_either(tiny_file):
         assert_nothing_is_left(server)
 
 
+@pytest.mark.tier2
 def test_losing_rays_head_ends_the_requests_and_the_daemon(tiny_file):
     with serving("-m", tiny_file, "-t", 1) as server, ThreadPoolExecutor(1) as client:
         answer = client.submit(server.post, COMP, ENDLESS)
@@ -172,6 +175,7 @@ def test_a_containers_64_mib_of_shared_memory_are_enough(tiny_file, server):
         assert whole_text(contained, COMP, STORY) == whole_text(server, COMP, STORY)
 
 
+@pytest.mark.tier2
 def test_losing_rays_head_before_any_request_ends_the_daemon_too(tiny_file):
     with serving("-m", tiny_file, "-t", 1) as server:
         named(server, "gcs_server")[0].kill()

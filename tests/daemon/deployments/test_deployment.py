@@ -34,6 +34,7 @@ def recommending(tmp_path_factory):
         yield server
 
 
+@pytest.mark.tier2
 def test_a_model_that_is_moved_over_the_served_one_is_never_served(tmp_path):
     path = write_tiny_model(tmp_path / "m.gguf")
     original = shutil.copy(path, tmp_path / "original.gguf")
@@ -51,6 +52,7 @@ def test_a_model_that_is_moved_over_the_served_one_is_never_served(tmp_path):
         assert whole_text(server, COMP, STORY) == expected
 
 
+@pytest.mark.tier2
 def test_the_system_fingerprint_follows_rope_and_kernels_and_not_the_path(tiny_server, tiny_file, tmp_path):
     def reported_with(*flags):
         with serving("-m", copy, *QUICK, "-np", 1, *flags) as server:

@@ -55,6 +55,7 @@ def test_the_files_own_base_is_used_unless_a_flag_is_given(smol_server, shifting
     assert [(rope["freq_base"], rope["sources"]["freq_base"]) for rope in ropes] == [(1e5, "file"), (1e5, "flag")]
 
 
+@pytest.mark.tier2
 def test_yarn_extends_the_context_alike_from_flags_and_from_metadata(tmp_path):
     flags = "--rope-scaling", "yarn", "--rope-scale", 2, "--yarn-orig-ctx", 8192
     keys = {"type": "yarn", "factor": 2.0, "original_context_length": 8192}

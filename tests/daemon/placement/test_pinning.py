@@ -55,6 +55,7 @@ def check_each_node_has_a_worker_and_keeps_it(server):
     assert text_of(server.ask(COMP, STORY))
 
 
+@pytest.mark.tier2
 def test_each_node_gets_a_pinned_worker_and_a_replacement_the_same_cpus(tiny_file, tmp_path):
     command = on_two_nodes(tmp_path)
     assert planned_cpus(command, "-m", tiny_file) == [[CPUS[0]], [CPUS[1]]]
@@ -78,6 +79,7 @@ def test_a_lone_workers_threads_interleave_their_memory(tiny_file, tmp_path):
         assert sum(policy.startswith("interleave") for policy in policies) == 2
 
 
+@pytest.mark.tier2
 def test_doctor_shows_the_nodes_and_their_workers(tmp_path):
     shown = subprocess.run([*on_two_nodes(tmp_path), "doctor"], capture_output=True, text=True).stdout
     assert f"node 1: CPUs {CPUS[1]}, 8,192 MiB of 8,192 MiB free" in shown

@@ -35,6 +35,7 @@ def test_an_answer_gets_what_it_asks_for_up_to_three_quarters_of_the_context():
     assert [prompt_room(400, asked) for asked in (-1, 0, 50, 300, 9999)] == [300, 399, 350, 100, 100]
 
 
+@pytest.mark.tier2
 def test_an_oversized_prompt_is_trimmed_and_its_memory_still_counts(cramped_server):
     body = {"prompt": filler(cramped_server, 900) + " My name is", "temperature": 0, "max_length": 4}
     assert cramped_server.post(COMP, body).status == 400

@@ -36,6 +36,7 @@ def tenant(**limits):
     return Tenant("ann", KeyPolicy("ann", **limits), Ledger())
 
 
+@pytest.mark.tier2
 def test_keys_quotas_and_usage_through_a_restart_and_a_kill(tiny_file, tmp_path):
     keys, usage_file = tmp_path / "keys", tmp_path / "state/usage.db"
     keys.write_text("# the team\nsesame-old\n")
