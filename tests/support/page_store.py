@@ -49,7 +49,7 @@ class TieredEngine:
         """Run the jobs that have come, and one step. If the last step had nothing to compute, wait for a job first."""
         if self.engine.is_stalled:
             self._run_job()
-        while not self.jobs.empty():
+        while not self.jobs.empty() or not self.engine.requests:
             self._run_job()
         return self.driver.step()
 
@@ -57,7 +57,7 @@ class TieredEngine:
         """Run the requests together, save what they computed, and return each one's events joined into one."""
         events = self.driver.handle(CommandFrame(submit=requests))
         self.jobs.put("wake")
-        while self.engine.requests:
+        while self.driver.is_busy:
             events += self.step()
         self.ask(StoreCommand("flush"))
         return [

@@ -17,6 +17,7 @@ from treadle.workers.page_store.store import PageStore, StoreEntry
 from treadle.workers.page_store.tiers import Tiers, entry_key
 
 SAVE_INTERVAL_SECONDS = 0.25  # Under load, pages gather for this long, since each batch has a fixed cost.
+MAX_SCAN_SHARE = 0.01  # of a busy engine's time, for finding the pages that near eviction
 MAX_UNWRITTEN_BATCHES = 4  # that have been copied out, and wait in memory
 MAX_UNSAVED_PAGES = 1 << 18  # If a disk hangs, the list of them must not grow for ever.
 
@@ -42,6 +43,7 @@ class PageSaver:
         self._due_at = 0.0
         self._is_idle = True
         self._pool_state = (0, 0)  # as `_offer_next_evictions` last saw it
+        self._scan_due_at = 0.0
 
     def offer(self, group: int, page_key: bytes, used_at: int, stores: Iterable[PageStore]) -> None:
         """Queue a page that is in the prefix cache."""
@@ -84,10 +86,14 @@ class PageSaver:
         pool_state = pool.releases, pool.available_pages
         if host is None or not page_bytes or pool_state == self._pool_state:
             return
+        started_at = time.monotonic()
+        if started_at < self._scan_due_at and not self._is_idle:
+            return
         self._pool_state = pool_state
         for page_key in pool.next_evictions(host.limit_bytes // page_bytes // 2):
             if entry_key(0, page_key) not in host:
                 self.offer(0, page_key, time.time_ns(), [host])
+        self._scan_due_at = started_at + (time.monotonic() - started_at) / MAX_SCAN_SHARE
 
     def _copy_batch(self) -> None:
         """Take the oldest offers, as far as they are of one group, and hand their pages to the writer."""

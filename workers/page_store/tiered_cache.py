@@ -190,8 +190,9 @@ class TieredCache:
         places = list(self._tiers.places_to_resume(0, page_count, first_group=1)) if page_count > 0 else []
         if not all(self._is_cached(slot, place) for place in places):
             return False
-        self._offer(slot, places, page_count)
-        self._saver.hurry()  # Their pools are small, and evict soon.
+        if places:
+            self._offer(slot, places, page_count)
+            self._saver.hurry()  # Their pools are small, and evict soon.
         return True
 
     def _is_cached(self, slot: Slot, place: PagePlace) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from tests.kernels.devices import open_device
+from tests.support.adapters import packed_adapter, random_pairs, write_gguf_adapter
 from tests.support.architectures import CONFIGS, converted, write_without_torch
 from tests.support.drafts import record_drafts, start_drafting, write_with_mtp_head
 from tests.support.engines import load_engine, run, start_engine
@@ -17,6 +18,7 @@ from tests.support.page_store import entry_files, flip_byte, tiered
 from treadle.kernels.cuda.backend import CudaBackend
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.page_store import restorer
+from treadle.workers.protocol.adapters import ScaledAdapter
 from treadle.workers.protocol.frames import CommandFrame
 from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
@@ -34,7 +36,9 @@ def write_model(folder, name):
     return converted(folder)
 
 
-@pytest.fixture(scope="module", params=["llama", "qwen3_5_text", "gemma4_text", "mistral"])
+@pytest.fixture(
+    scope="module", params=["llama", "qwen3_5_text", "gemma4_text", pytest.param("mistral", marks=pytest.mark.tier2)]
+)
 def path(request, tmp_path_factory):
     """Full attention alone, with recurrent layers, with windows, and windows alone."""
     return write_model(tmp_path_factory.mktemp("model"), request.param)
@@ -90,6 +94,14 @@ def test_other_layouts_of_a_page_come_back_too(llama, tmp_path, settings):
 def test_nothing_is_found_by_another_tenant_or_under_another_salt(llama, tmp_path, change):
     after_restart(llama, tmp_path, CHAT)
     assert after_restart(llama, tmp_path, replace(CHAT, **change)).finish.cached_tokens == 0
+
+
+def test_pages_are_found_only_with_the_adapter_and_the_scale_that_made_them(llama, tmp_path):
+    adapter = packed_adapter(llama, write_gguf_adapter(tmp_path / "adapter.gguf", random_pairs(llama, 0)))
+    requests = [CHAT, *(replace(CHAT, adapters=(ScaledAdapter(adapter, scale),)) for scale in (1.0, 0.5, 1.0))]
+    events = [after_restart(llama, tmp_path, request, adapter_bytes=1 << 20) for request in requests]
+    assert [event.finish.restored_tokens for event in events] == [0, 0, 0, 144]
+    assert answer(events[3]) == answer(events[1]) != answer(events[0])
 
 
 def test_a_request_that_keeps_out_of_the_cache_is_not_saved(llama, tmp_path):
