@@ -17,7 +17,7 @@ from treadle.workers.runtime.report_buffer import FRAME_SECONDS
 class PacedWorker:
     """Like a real one, it has tokens for every stream in each frame."""
 
-    def __init__(self, config: WorkerConfig) -> None:
+    def __init__(self, config: WorkerConfig, *_: object, **__: object) -> None:
         self._frame_tokens = int(os.environ.get("PACED_TOKENS_A_FRAME", 1))
         self._step_seconds = self._frame_tokens / float(os.environ["PACED_TOKENS_A_SECOND"])
         tokens = config.request_tokens or 512
