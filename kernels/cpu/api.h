@@ -122,7 +122,7 @@ struct project_op {
     float cap;
     enum activation gating;
     int bias_stride;  // from the bias of one row of x to the next row's; 0 if all have the same
-    bool in_words;    // The matrices are all F16 or BF16, and are multiplied in 16-bit integers: see matmul/words.h
+    bool uses_int16;  // The matrices are all F16 or BF16, and are multiplied in 16-bit integers: see matmul/int16.h
 };
 
 // The adapters of a step's rows, and the targets of one operation. kernels/lora.py describes them.
@@ -232,7 +232,7 @@ struct attend_unpaged_op {
     struct batch batch;
     bool is_causal;
     int window;
-    bool in_words;  // It may multiply in 16-bit integers, if every row sees every other: see matmul/word_tile.h
+    bool uses_int16;  // It may multiply in 16-bit integers, if every row sees every other: see matmul/int16_tile.h
 };
 
 // A causal convolution of each column.

@@ -90,7 +90,7 @@ def _constant(name: str) -> int:
     return int(getattr(library, name.upper()))
 
 
-def _may_round_to_words(matrix: WeightMatrix) -> bool:
+def _may_round_to_int16(matrix: WeightMatrix) -> bool:
     return matrix.allows_int16 and matrix.format in ("F16", "BF16")
 
 
@@ -114,7 +114,7 @@ class CpuBackend:
         if not device:
             raise OSError(f"cannot start {threads} threads")
         self._device = self._ffi.gc(device, self._library.treadle_close)
-        self._has_fast_words = not kernels.startswith("neon")  # NEON multiplies floats at least as fast.
+        self._has_fast_int16 = not kernels.startswith("neon")  # NEON multiplies floats at least as fast.
         self._weights = WeightArena()
         self._recording: list[_CpuOperation] | None = None
         self._in_use: list[object] = []  # what the operations since the last `_compile` point into
@@ -403,7 +403,7 @@ class CpuBackend:
             batch=self._batch_struct(batch),
             is_causal=mask == "causal",
             window=window,
-            in_words=self._has_fast_words and allows_int16,
+            uses_int16=self._has_fast_int16 and allows_int16,
         )
 
     def convolve(
@@ -542,7 +542,7 @@ class CpuBackend:
             matrix_count=len(matrices),
             bias=self._optional_pointer(bias.data if bias else None),
             bias_stride=bias.width if isinstance(bias, DeviceBuffer) else 0,
-            in_words=self._has_fast_words and all(map(_may_round_to_words, matrices)),
+            uses_int16=self._has_fast_int16 and all(map(_may_round_to_int16, matrices)),
             **self._norm_fields(norm),
             **fields,
         )

@@ -5,7 +5,7 @@
 // and values then need no transposing, and the softmax sums nothing across lanes, so every instruction set gives the
 // same bits.
 //
-// With `in_words`, both products are in 16-bit integers. A first loop then rounds the keys and values for all tasks.
+// With `uses_int16`, both products are in 16-bit integers. A first loop then rounds the keys and values for all tasks.
 #pragma once
 
 #include <float.h>
@@ -13,19 +13,20 @@
 #include "attention/cache.h"
 #include "matmul/float_tile.h"
 #include "matmul/tiling.h"
-#include "matmul/word_tile.h"
+#include "matmul/int16_tile.h"
 #include "runtime/device.h"
 #include "simd/vector_math.h"
 
 // A group is the queries that fill a tile's vectors. Blocks of both kinds are counted from their sequence's first row.
 enum { GROUP_VECTORS = 2, GROUP_QUERIES = GROUP_VECTORS * LANES, TASK_QUERIES = 128, BLOCK_KEYS = 128 };
-_Static_assert((int)GROUP_QUERIES == STRIP_ROWS && TASK_QUERIES == BLOCK_KEYS, "words rely on these");
+_Static_assert((int)GROUP_QUERIES == STRIP_ROWS && TASK_QUERIES == BLOCK_KEYS, "the int16 path relies on these");
 
 struct unpaged_job {
     const struct attend_unpaged_op *op;
     int heads, max_blocks;  // the blocks of queries in the longest sequence
     int kv_heads;
-    uint8_t *words;  // [sequence][max_blocks][kv_heads] a word row for each key, and then for each dimension of values
+    // [sequence][max_blocks][kv_heads] an `int16_row` for each key, and then for each dimension of values
+    uint8_t *int16_kv;
 };
 
 // A group of queries and its running softmax. Scores are exponents of 2, since the queries hold the scale over ln 2.
@@ -41,8 +42,8 @@ struct key_block {
     const float *keys, *values;
 };
 
-INLINE size_t key_words_bytes(int dim) { return BLOCK_KEYS * word_row_bytes(dim); }
-INLINE size_t block_words_bytes(int dim) { return key_words_bytes(dim) + dim * word_row_bytes(BLOCK_KEYS); }
+INLINE size_t int16_keys_bytes(int dim) { return BLOCK_KEYS * int16_row_bytes(dim); }
+INLINE size_t int16_block_bytes(int dim) { return int16_keys_bytes(dim) + dim * int16_row_bytes(BLOCK_KEYS); }
 
 // out[r] = factors * out[r] + the sum over k of x[r * row_stride + k * term_stride] * columns[k]. `out` and `columns`
 // are [][GROUP_QUERIES], and with no `factors` the first term is left out.
@@ -123,10 +124,10 @@ INLINE void attend_group(int vectors, const struct attend_unpaged_op *op, struct
 }
 
 // As `attend_group`, for rounded queries and a block of `count` rounded keys and values.
-NOT_INLINE void attend_group_in_words(int dim, struct query_group *group, const struct word_strip *queries,
+NOT_INLINE void attend_group_in_int16(int dim, struct query_group *group, const struct int16_strip *queries,
                                       const uint8_t *block, int count) {
     _Alignas(CACHE_LINE) float scores[BLOCK_KEYS][GROUP_QUERIES];
-    word_product(count, queries, block, word_row_bytes(dim), dim, (float *)scores, false);
+    int16_product(count, queries, block, int16_row_bytes(dim), dim, (float *)scores, false);
     vfloat rescales[GROUP_VECTORS];
     add_to_softmax(GROUP_VECTORS, group, scores, count, rescales);
     for (int d = 0; d < dim; d++)
@@ -134,9 +135,10 @@ NOT_INLINE void attend_group_in_words(int dim, struct query_group *group, const 
             float *outputs = group->outputs + d * GROUP_QUERIES + v * LANES;
             f_store(outputs, f_mul(rescales[v], f_load(outputs)));
         }
-    struct word_strip weights;
+    struct int16_strip weights;
     round_strip(F32, scores, count, &weights);
-    word_product(dim, &weights, block + key_words_bytes(dim), word_row_bytes(BLOCK_KEYS), count, group->outputs, true);
+    const uint8_t *values = block + int16_keys_bytes(dim);
+    int16_product(dim, &weights, values, int16_row_bytes(BLOCK_KEYS), count, group->outputs, true);
 }
 
 // Starts a group's softmax, and takes its `count` queries from rows of `stride` floats. Its other lanes get zeros.
@@ -173,7 +175,7 @@ INLINE void copy_heads(float *out, const float *heads, size_t stride, int dim, i
         for (int d = 0; d < dim; d += LANES) f_store_some(out + d, dim - d, f_load_some(heads + d, dim - d, 0));
 }
 
-// A task of the first loop: rounds one head of one block of keys and values to words.
+// A task of the first loop: rounds one head of one block of keys and values to int16.
 static void round_key_block(const void *context, int index) {
     const struct unpaged_job *job = context;
     const struct attend_unpaged_op *op = job->op;
@@ -186,27 +188,27 @@ static void round_key_block(const void *context, int index) {
     const size_t stride = op->qkv.width;
     const float *keys = op->qkv.data + first_row * stride + op->out.width + index % job->kv_heads * dim;
     const float *values = keys + job->kv_heads * dim;
-    uint8_t *out = job->words + index * block_words_bytes(dim);
-    float transposed[MAX_WORD_TERMS][BLOCK_KEYS + LANES];  // The padding spreads a key's values over the cache's sets.
+    uint8_t *out = job->int16_kv + index * int16_block_bytes(dim);
+    float transposed[MAX_INT16_TERMS][BLOCK_KEYS + LANES];  // The padding spreads a key's values over the cache's sets.
     for (int k = 0; k < count; k++) {
-        round_row(keys + k * stride, dim, (struct word_row *)(out + k * word_row_bytes(dim)));
+        round_row(keys + k * stride, dim, (struct int16_row *)(out + k * int16_row_bytes(dim)));
         for (int d = 0; d < dim; d++) transposed[d][k] = values[k * stride + d];
     }
-    out += key_words_bytes(dim);
-    for (int d = 0; d < dim; d++, out += word_row_bytes(BLOCK_KEYS))
-        round_row(transposed[d], count, (struct word_row *)out);
+    out += int16_keys_bytes(dim);
+    for (int d = 0; d < dim; d++, out += int16_row_bytes(BLOCK_KEYS))
+        round_row(transposed[d], count, (struct int16_row *)out);
 }
 
-// Takes a task's groups through all of a sequence's `length` keys, of which `words` has the first block.
-NOT_INLINE void attend_in_words(const struct unpaged_job *job, struct query_group groups[], int group_count,
-                                const uint8_t *words, int length) {
+// Takes a task's groups through all of a sequence's `length` keys, of which `int16_kv` has the first block.
+NOT_INLINE void attend_in_int16(const struct unpaged_job *job, struct query_group groups[], int group_count,
+                                const uint8_t *int16_kv, int length) {
     const int dim = job->op->head_dim;
-    struct word_strip queries[TASK_QUERIES / GROUP_QUERIES];
+    struct int16_strip queries[TASK_QUERIES / GROUP_QUERIES];
     for (int g = 0; g < group_count; g++) round_strip(F32, groups[g].queries, dim, &queries[g]);
     for (int first = 0; first < length; first += BLOCK_KEYS) {
-        const uint8_t *block = words + first / BLOCK_KEYS * job->kv_heads * block_words_bytes(dim);
+        const uint8_t *block = int16_kv + first / BLOCK_KEYS * job->kv_heads * int16_block_bytes(dim);
         for (int g = 0; g < group_count; g++)
-            attend_group_in_words(dim, &groups[g], &queries[g], block, min_int(BLOCK_KEYS, length - first));
+            attend_group_in_int16(dim, &groups[g], &queries[g], block, min_int(BLOCK_KEYS, length - first));
     }
 }
 
@@ -263,9 +265,9 @@ static void attend_unpaged_block(const void *context, int index) {
                     min_int(GROUP_QUERIES, length - group->first));
     }
 
-    if (job->words) {
+    if (job->int16_kv) {
         const size_t first_block = (size_t)sequence * job->max_blocks * job->kv_heads + kv_head;
-        attend_in_words(job, groups, group_count, job->words + first_block * block_words_bytes(dim), length);
+        attend_in_int16(job, groups, group_count, job->int16_kv + first_block * int16_block_bytes(dim), length);
     } else {
         const float *keys = rows + op->out.width + kv_head * dim;
         attend_in_floats(job, groups, group_count, keys, length, space + 2 * TASK_QUERIES * dim);
@@ -285,11 +287,11 @@ static bool run_attend_unpaged(struct device *device, const void *args) {
     const int32_t *starts = op->batch.starts;
     for (int s = 0; s < sequences; s++)
         job.max_blocks = max_int(job.max_blocks, divide_up(starts[s + 1] - starts[s], TASK_QUERIES));
-    if (op->in_words && !op->is_causal && !op->window && op->head_dim <= MAX_WORD_TERMS) {
+    if (op->uses_int16 && !op->is_causal && !op->window && op->head_dim <= MAX_INT16_TERMS) {
         const int blocks = sequences * job.max_blocks * kv_heads;
-        void *words;
-        if (!device_scratch(device, 1, &(size_t){blocks * block_words_bytes(op->head_dim)}, &words)) return false;
-        job.words = words;
+        void *int16_kv;
+        if (!device_scratch(device, 1, &(size_t){blocks * int16_block_bytes(op->head_dim)}, &int16_kv)) return false;
+        job.int16_kv = int16_kv;
         pool_for(device->pool, blocks, round_key_block, &job);
     }
     pool_for(device->pool, sequences * job.max_blocks * job.heads, attend_unpaged_block, &job);

@@ -3,7 +3,7 @@
 
 #define LANES 16
 #define UNSIGNED_WEIGHTS 1
-#define WORD_DOTS 1
+#define INT16_DOTS 1
 #define QUANT_TILE_ROWS 6
 #define UNPACKS_ONCE 0
 #define TOTALS_IN_REGISTERS 1

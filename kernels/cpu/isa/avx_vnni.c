@@ -2,7 +2,7 @@
 #if defined(__x86_64__) && !defined(TREADLE_NO_AVX_VNNI)
 #define VECTORS "simd/avx_vnni.h"
 #define UNSIGNED_WEIGHTS 1
-#define WORD_DOTS 1
+#define INT16_DOTS 1
 
 #include "isa/target.h"
 BEGIN_TARGET("avx2,fma,f16c")

@@ -51,7 +51,7 @@ static bool multiply(struct device *device, struct crosscheck *check, enum forma
                                 .matrices = {matrix},
                                 .matrix_count = 1};
         for (int way = 0; way < (format == F16 ? 2 : 1); way++) {
-            op.in_words = way;
+            op.uses_int16 = way;
             ran &= run(device, OP_PROJECT, &op);
             digest_outputs(check, BATCHES[i] * MAX_STRIP_ROWS);
         }
@@ -73,7 +73,7 @@ static bool attend(struct device *device, struct crosscheck *check, enum format 
     bool ran = run(device, OP_ROPE_STORE, &(struct rope_store_op){qkv, cache, .batch = batch}) &&
                run(device, OP_ATTEND, &(struct attend_op){out, qkv, cache, 0.5f, .batch = batch});
     digest_outputs(check, rows * HEADS * HEAD_DIM);
-    const struct attend_unpaged_op unpaged = {out, qkv, HEAD_DIM, 0.5f, batch, .in_words = true};
+    const struct attend_unpaged_op unpaged = {out, qkv, HEAD_DIM, 0.5f, batch, .uses_int16 = true};
     ran &= run(device, OP_ATTEND_UNPAGED, &unpaged);
     digest_outputs(check, rows * HEADS * HEAD_DIM);
     return ran;

@@ -5,7 +5,7 @@
 #include "formats/strip.h"
 
 // The sum of the activations' quants over one sub-block, which its m multiplies. It is a whole number of 16 bits.
-#if WORD_DOTS
+#if INT16_DOTS
 typedef int16_t quant_sum;
 #else
 typedef float quant_sum;

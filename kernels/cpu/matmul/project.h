@@ -3,7 +3,7 @@
 #pragma once
 
 #include "matmul/multiply.h"
-#include "matmul/words.h"
+#include "matmul/int16.h"
 #include "rows/activations.h"
 #include "rows/norm.h"
 
@@ -35,7 +35,7 @@ static void prepare_piece(const void *context, int index) {
     if (op->norm) rms_norm(x, op->x.data + (size_t)row * columns, op->norm, columns, op->epsilon, first, end);
     for (int m = 0; m < op->matrix_count; m++) {
         if (shares_inputs(op, m)) continue;
-        if (op->in_words) prepare_words(&job->inputs[m], row, x, first, end);
+        if (op->uses_int16) prepare_int16(&job->inputs[m], row, x, first, end);
         else prepare_input(op->matrices[m].format, &job->inputs[m], row, x, first, end);
     }
 }
@@ -66,7 +66,7 @@ static void project_strip(const void *context, int index) {
         if (is_gated(op)) prefetch(op->bias, offset + sizeof(float) * op->out.width, sizeof(float) * STRIP_ROWS);
     }
     vfloat totals[CHUNK_ROWS][HALVES], ups[CHUNK_ROWS][HALVES];
-    strip_multiplier *const multiply = op->in_words ? multiply_words : multiply_strip;
+    strip_multiplier *const multiply = op->uses_int16 ? multiply_int16 : multiply_strip;
     multiply(&op->matrices[m], strip, &job->inputs[m], first, rows, totals);
     if (is_gated(op)) multiply(&op->matrices[1], strip, &job->inputs[1], first, rows, ups);
     const struct project_op own = *op;  // a copy, which the compiler knows that these stores cannot change
@@ -99,7 +99,7 @@ static bool run_project(struct device *device, const void *args) {
     size_t sizes[PROJECTION_PARTS] = {op->norm ? sizeof(float) * job.rows * op->x.width : 0};
     for (int m = 0; m < op->matrix_count; m++) {
         if (shares_inputs(op, m)) continue;
-        if (op->in_words) sizes[1 + m] = word_panels_bytes(job.rows, op->x.width);
+        if (op->uses_int16) sizes[1 + m] = int16_panels_bytes(job.rows, op->x.width);
         else sizes[1 + m] = panels_bytes(op->matrices[m].format, job.rows, op->x.width);
     }
     void *parts[PROJECTION_PARTS];
@@ -110,7 +110,7 @@ static bool run_project(struct device *device, const void *args) {
         job.inputs[m] = shares_inputs(op, m) ? job.inputs[m - 1] : own;
         if (m == 0 || !is_gated(op)) job.strips += divide_up(op->matrices[m].rows, STRIP_ROWS);
     }
-    const int chunks = divide_up(job.rows, op->in_words ? CHUNK_ROWS : best_chunk_rows(op->matrices[0].format));
+    const int chunks = divide_up(job.rows, op->uses_int16 ? CHUNK_ROWS : best_chunk_rows(op->matrices[0].format));
     job.chunk_rows = min_int(CHUNK_ROWS, divide_up(job.rows, chunks * QUANT_TILE_ROWS) * QUANT_TILE_ROWS);
     job.pieces = pieces_per_row(device, job.rows, divide_up(op->x.width, PANEL_COLUMNS));
     pool_for(device->pool, job.rows * job.pieces, prepare_piece, &job);

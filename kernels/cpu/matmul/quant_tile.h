@@ -110,7 +110,7 @@ INLINE vmins add_mins(vmins mins, const struct unpacked *unpacked, const struct 
 // Whether a tile sums its min terms inside the main loop, where their float multiplications run beside the integer
 // ones. Each unit then does one half of one row, so the tile must have as many of those as a panel has units.
 INLINE bool has_mins_in_loop(struct layout layout, int rows) {
-    return !WORD_DOTS && sums_panels(layout) && layout.has_min && rows * HALVES == PANEL_UNITS;
+    return !INT16_DOTS && sums_panels(layout) && layout.has_min && rows * HALVES == PANEL_UNITS;
 }
 
 // Adds a whole panel's integer sums to the totals, with `sums_panels`.

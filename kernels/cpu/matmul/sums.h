@@ -31,9 +31,9 @@ INLINE vfloat sum_as_float(vint sum) {
     return f_from_int(sum);
 }
 
-// Whether a span's sum is always a signed 16-bit word, so that one instruction can scale it and add it up.
-INLINE bool has_word_sums(struct layout layout) {
-    return WORD_DOTS && !layout.is_decoded && layout.span * largest_level(layout) * 127 <= INT16_MAX;
+// Whether a span's sum is always a signed 16-bit integer, so that one instruction can scale it and add it up.
+INLINE bool has_int16_sums(struct layout layout) {
+    return INT16_DOTS && !layout.is_decoded && layout.span * largest_level(layout) * 127 <= INT16_MAX;
 }
 
 // A long span's scale as `add_scaled` takes it, from the byte that holds its first s.
@@ -42,7 +42,7 @@ INLINE vint span_scale(struct layout layout, vbytes four, int byte) {
     if (pairs_columns(layout)) return layout.has_min ? b_pick_unsigned_pair(four, byte) : b_pick_pair(four, byte);
 #endif
     if (layout.has_min) return b_pick_unsigned(four, byte);
-    return has_word_sums(layout) ? i_and(b_pick(four, byte), i_all(0xffff)) : b_pick(four, byte);
+    return has_int16_sums(layout) ? i_and(b_pick(four, byte), i_all(0xffff)) : b_pick(four, byte);
 }
 
 // Adds a span's sum, times its scale, to a panel's total.
@@ -50,8 +50,8 @@ INLINE vint add_scaled(struct layout layout, vint total, vint sum, vint scale) {
 #if PAIR_SUMS
     if (pairs_columns(layout)) return i_add(total, pair_total(sum, scale));
     if (has_pair_sums(layout)) return i_add(total, pair_total(sum, i_or(scale, i_shift(scale, 16))));
-#elif WORD_DOTS
-    if (has_word_sums(layout)) return i_dot_words(total, sum, scale);
+#elif INT16_DOTS
+    if (has_int16_sums(layout)) return i_dot_int16(total, sum, scale);
 #endif
     (void)layout;
     return i_add(total, i_mul(sum, scale));
@@ -59,13 +59,13 @@ INLINE vint add_scaled(struct layout layout, vint total, vint sum, vint scale) {
 
 // A panel's mins are the sum of each m times its quants' sum: a whole number below 2^24, and so exact as a float.
 // A `vmins` is that sum so far, or the next MINS_AT_ONCE of the m.
-#if WORD_DOTS
+#if INT16_DOTS
 enum { MINS_AT_ONCE = 2 };
 typedef vint vmins;
 INLINE vmins no_mins(void) { return i_all(0); }
 INLINE vmins pick_mins(vbytes four, int byte) { return b_pick_unsigned_pair(four, byte); }
 INLINE vmins add_min_terms(vmins total, vmins m, const quant_sum *sums) {
-    return i_dot_words(total, m, i_repeat(sums));
+    return i_dot_int16(total, m, i_repeat(sums));
 }
 INLINE vfloat mins_as_float(vmins total) { return f_from_int(total); }
 #else

@@ -8,7 +8,7 @@ INLINE vint i_dot(vint sum, vbytes weights, vbytes inputs) {
     return i_add(sum, _mm256_madd_epi16(_mm256_maddubs_epi16(weights, inputs), _mm256_set1_epi16(1)));
 }
 
-INLINE vint i_dot_words(vint sum, vint a, vint b) {
+INLINE vint i_dot_int16(vint sum, vint a, vint b) {
     vint products;  // Assembly keeps the two together, so that a tile needs only one register for all its products.
     __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
     return sum;

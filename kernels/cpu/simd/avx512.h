@@ -73,7 +73,7 @@ INLINE vint i_dot(vint sum, vbytes weights, vbytes inputs) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
     return sum;
 }
-INLINE vint i_dot_words(vint sum, vint a, vint b) {
+INLINE vint i_dot_int16(vint sum, vint a, vint b) {
     __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 }

@@ -11,7 +11,7 @@ INLINE vint i_dot(vint sum, vbytes weights, vbytes inputs) {
     return sum;
 }
 
-INLINE vint i_dot_words(vint sum, vint a, vint b) {
+INLINE vint i_dot_int16(vint sum, vint a, vint b) {
     __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
     return sum;
 }

@@ -149,9 +149,9 @@ INLINE vint i_dot(vint sum, vbytes weights, vbytes inputs) {
     return (vint){add_dots(sum.low, weights.low, inputs.low), add_dots(sum.high, weights.high, inputs.high)};
 }
 
-INLINE int32x4_t word_dots(int32x4_t a, int32x4_t b) {
+INLINE int32x4_t int16_dots(int32x4_t a, int32x4_t b) {
     const int16x8_t left = vreinterpretq_s16_s32(a), right = vreinterpretq_s16_s32(b);
     return vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
 }
 
-INLINE vint i_dot_words(vint sum, vint a, vint b) { return i_add(sum, BOTH_2(vint, word_dots, a, b)); }
+INLINE vint i_dot_int16(vint sum, vint a, vint b) { return i_add(sum, BOTH_2(vint, int16_dots, a, b)); }

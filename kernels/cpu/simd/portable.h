@@ -110,8 +110,8 @@ static inline vint i_dot(vint sum, vbytes weights, vbytes inputs) {
     EACH_LANE(vint, (int32_t)((uint32_t)sum.lane[i] + dot_of_four(weights.lane + 4 * i, inputs.lane + 4 * i)));
 }
 
-// Adds to each lane the products of its two signed 16-bit words.
-static inline vint i_dot_words(vint sum, vint a, vint b) {
+// Adds to each lane the products of its two signed 16-bit integers.
+static inline vint i_dot_int16(vint sum, vint a, vint b) {
     EACH_LANE(vint, (int32_t)((uint32_t)sum.lane[i] + (int16_t)a.lane[i] * (int16_t)b.lane[i] +
                               (a.lane[i] >> 16) * (b.lane[i] >> 16)));
 }
@@ -136,7 +136,7 @@ static inline vbytes b_field(vbytes a, int bits, int from, int to) {
 static inline vint b_pick(vbytes a, int byte) { EACH_LANE(vint, (int8_t)a.lane[4 * i + byte]); }
 static inline vint b_pick_unsigned(vbytes a, int byte) { EACH_LANE(vint, a.lane[4 * i + byte]); }
 
-// Byte `byte` and the next, as the lane's two 16-bit words. Only sets with WORD_DOTS or PAIR_SUMS need it.
+// Byte `byte` and the next, as the lane's two 16-bit integers. Only sets with INT16_DOTS or PAIR_SUMS need it.
 static inline vint b_pick_unsigned_pair(vbytes a, int byte) {
     EACH_LANE(vint, a.lane[4 * i + byte] | a.lane[4 * i + byte + 1] << 16);
 }

@@ -18,9 +18,9 @@
 #define UNSIGNED_WEIGHTS 0
 #endif
 
-// `i_dot_words` is one instruction.
-#ifndef WORD_DOTS
-#define WORD_DOTS 0
+// `i_dot_int16` is one instruction.
+#ifndef INT16_DOTS
+#define INT16_DOTS 0
 #endif
 
 // Words can be looked up in a table that is held in registers, by `look_up_words`.

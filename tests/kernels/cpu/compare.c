@@ -76,7 +76,7 @@ static void matmul(struct device *device, FILE *results) {
         const struct matrix matrix = random_matrix(device, format, OUT, PANEL_COLUMNS + 77);
         for (int32_t rows = 1; rows <= 9; rows++) {
             run(device, OP_PROJECT, &(struct project_op){.out = {out, &rows, OUT}, .x = {x, &rows, matrix.columns},
-                                                         .matrices = {matrix}, .matrix_count = 1, .in_words = true});
+                                                         .matrices = {matrix}, .matrix_count = 1, .uses_int16 = true});
             fwrite(out, sizeof *out, rows * OUT, results);
         }
     }
@@ -211,7 +211,7 @@ static void attend(struct device *device, FILE *results, enum format format, boo
     if (!is_latent) {
         run(device, OP_ATTEND_UNPAGED, &(struct attend_unpaged_op){out, qkv, dim, 0.3f, batch, .window = 9});
         write_buffer(out, results);
-        run(device, OP_ATTEND_UNPAGED, &(struct attend_unpaged_op){out, qkv, dim, 0.3f, batch, .in_words = true});
+        run(device, OP_ATTEND_UNPAGED, &(struct attend_unpaged_op){out, qkv, dim, 0.3f, batch, .uses_int16 = true});
         write_buffer(out, results);
     }
     const struct attend_op plain = {.out = out, .qkv = qkv, .cache = cache, .scale = 0.3f, .batch = batch};

@@ -1,10 +1,10 @@
-// Products of floats in 16-bit integers, or "words", of which x86-64 multiplies up to twice as many at once.
+// Products of floats in 16-bit integers, of which x86-64 multiplies up to twice as many at once.
 //
-// Each side of a dot product, of up to 256 terms, is scaled to a Euclidean length of MAX_WORDS_LENGTH and rounded. By
+// Each side of a dot product, of up to 256 terms, is scaled to a Euclidean norm of MAX_INT16_NORM and rounded. By
 // the Cauchy-Schwarz inequality, no sum of the products can then overflow 32 bits. So the sums are exact, in any order.
-// Rounding changes a side by about 1 part in 10,000 of its length, which is half of what rounding to F16 would.
+// Rounding changes a side by about 1 part in 10,000 of its norm, which is half of what rounding to F16 would.
 //
-// A lane holds a pair of words. Of n terms, pair i has term i in its low word, and term i + ceil(n / 2) in its high.
+// A lane holds a pair of int16s. Of n terms, pair i has term i in its low half, and term i + ceil(n / 2) in its high.
 #pragma once
 
 #include "formats/strip.h"
@@ -12,38 +12,40 @@
 #include "matmul/tiling.h"
 #include "rows/norm.h"
 
-// 46,340 is the root of 2^31, and rounding adds at most 8 to a length. The rest is for the error in measuring it.
-enum { MAX_WORDS_LENGTH = 46320, MAX_WORD = 32767, MAX_WORD_TERMS = 256 };
+// 46,340 is the root of 2^31, and rounding adds at most 8 to a norm. The rest is for the error in measuring it.
+enum { MAX_INT16_NORM = 46320, MAX_INT16_TERMS = 256 };
 
-// The terms of one row. Rows lie `word_row_bytes` apart.
-struct word_row {
+// The terms of one row. Rows lie `int16_row_bytes` apart.
+struct int16_row {
     float scale;
     int32_t pairs[];
 };
 
 // The terms of as many rows as a strip has, with a lane for each row.
-struct word_strip {
+struct int16_strip {
     vfloat scales[HALVES];
-    vint pairs[MAX_WORD_TERMS / 2][HALVES];
+    vint pairs[MAX_INT16_TERMS / 2][HALVES];
 };
 
-INLINE size_t word_row_bytes(int terms) { return sizeof(struct word_row) + divide_up(terms, 2 * LANES) * VECTOR_BYTES; }
+INLINE size_t int16_row_bytes(int terms) {
+    return sizeof(struct int16_row) + divide_up(terms, 2 * LANES) * VECTOR_BYTES;
+}
 
-// What a word stands for, in each lane, given the sum of the terms' squares and their largest magnitude. Terms too
+// Each lane's quantisation scale, given the sum of the terms' squares and their largest magnitude. Terms too
 // small to square round to 0. Infinity and NaN carry on into the scale.
-INLINE vfloat word_scales(vfloat squares, vfloat largest) {
-    const vfloat least = f_max(f_mul(largest, f_all(1.0f / MAX_WORD)), f_all(1e-18f));
-    return f_max(least, f_mul(f_sqrt(squares), f_all(1.0f / MAX_WORDS_LENGTH)));
+INLINE vfloat int16_scales(vfloat squares, vfloat largest) {
+    const vfloat least = f_max(f_mul(largest, f_all(1.0f / INT16_MAX)), f_all(1e-18f));
+    return f_max(least, f_mul(f_sqrt(squares), f_all(1.0f / MAX_INT16_NORM)));
 }
 
 INLINE vint round_pairs(vfloat low, vfloat high, vfloat inverse) {
     return i_or(i_and(i_round(f_mul(low, inverse)), i_all(0xffff)), i_shift(i_round(f_mul(high, inverse)), 16));
 }
 
-INLINE void round_row(const float *x, int terms, struct word_row *out) {
+INLINE void round_row(const float *x, int terms, struct int16_row *out) {
     vfloat sizes = f_all(0.0f);
     for (int i = 0; i < terms; i += LANES) sizes = f_max_size(sizes, f_load_some(x + i, terms - i, 0));
-    const vfloat scale = word_scales(f_all(mean_about(x, terms, 0, true) * terms), f_all(f_largest_size(sizes)));
+    const vfloat scale = int16_scales(f_all(mean_about(x, terms, 0, true) * terms), f_all(f_largest_size(sizes)));
     const vfloat inverse = f_div(f_all(1.0f), scale);
     const int pairs = divide_up(terms, 2);
     for (int i = 0; i < pairs; i += LANES) {
@@ -60,7 +62,7 @@ INLINE vfloat strip_term(enum format format, const uint8_t *values, int terms, i
 }
 
 // Rounds `values` [terms][STRIP_ROWS], in a float format.
-INLINE void round_strip(enum format format, const void *values, int terms, struct word_strip *out) {
+INLINE void round_strip(enum format format, const void *values, int terms, struct int16_strip *out) {
     const int pairs = divide_up(terms, 2);
     vfloat low_squares[HALVES], high_squares[HALVES], sizes[HALVES], inverses[HALVES];
     UNROLL for (int half = 0; half < HALVES; half++) low_squares[half] = high_squares[half] = sizes[half] = f_all(0.0f);
@@ -73,7 +75,7 @@ INLINE void round_strip(enum format format, const void *values, int terms, struc
             sizes[half] = f_max_size(f_max_size(sizes[half], low), high);
         }
     UNROLL for (int half = 0; half < HALVES; half++) {
-        out->scales[half] = word_scales(f_add(low_squares[half], high_squares[half]), sizes[half]);
+        out->scales[half] = int16_scales(f_add(low_squares[half], high_squares[half]), sizes[half]);
         inverses[half] = f_div(f_all(1.0f), out->scales[half]);
     }
     for (int i = 0; i < pairs; i++)
@@ -82,13 +84,13 @@ INLINE void round_strip(enum format format, const void *values, int terms, struc
                                               strip_term(format, values, terms, pairs + i, half), inverses[half]);
 }
 
-INLINE const struct word_row *word_row_at(const uint8_t *x, size_t row_bytes, int row) {
-    return (const struct word_row *)(x + row * row_bytes);
+INLINE const struct int16_row *int16_row_at(const uint8_t *x, size_t row_bytes, int row) {
+    return (const struct int16_row *)(x + row * row_bytes);
 }
 
-// `word_product` for as many rows as have their sums in registers.
-INLINE void word_tile(int rows, const struct word_strip *strip, const uint8_t *x, size_t row_bytes, size_t pairs,
-                      float *out, bool adds) {
+// `int16_product` for as many rows as have their sums in registers.
+INLINE void int16_tile(int rows, const struct int16_strip *strip, const uint8_t *x, size_t row_bytes, size_t pairs,
+                       float *out, bool adds) {
     vint sums[FLOAT_TILE_ROWS][HALVES];
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int half = 0; half < HALVES; half++) sums[r][half] = i_all(0);
@@ -97,27 +99,27 @@ INLINE void word_tile(int rows, const struct word_strip *strip, const uint8_t *x
         vint lanes[HALVES];
         UNROLL for (int half = 0; half < HALVES; half++) lanes[half] = strip->pairs[i][half];
         UNROLL for (int r = 0; r < rows; r++) {
-            const vint pair = i_repeat(word_row_at(x, row_bytes, r)->pairs + i);
+            const vint pair = i_repeat(int16_row_at(x, row_bytes, r)->pairs + i);
             UNROLL for (int half = 0; half < HALVES; half++)
-                sums[r][half] = i_dot_words(sums[r][half], lanes[half], pair);
+                sums[r][half] = i_dot_int16(sums[r][half], lanes[half], pair);
         }
     }
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int half = 0; half < HALVES; half++) {
             float *totals = out + r * STRIP_ROWS + half * LANES;
-            const vfloat factor = f_mul(strip->scales[half], f_all(word_row_at(x, row_bytes, r)->scale));
+            const vfloat factor = f_mul(strip->scales[half], f_all(int16_row_at(x, row_bytes, r)->scale));
             const vfloat sum = f_from_int(sums[r][half]);
             f_store(totals, adds ? f_fma(sum, factor, f_load(totals)) : f_mul(sum, factor));
         }
 }
 
-// Writes or adds the strip's products with each of the word rows at `x`, to `out` [rows][STRIP_ROWS].
-INLINE void word_product(int rows, const struct word_strip *strip, const uint8_t *x, size_t row_bytes, int terms,
-                         float *out, bool adds) {
+// Writes or adds the strip's products with each of the rounded rows at `x`, to `out` [rows][STRIP_ROWS].
+INLINE void int16_product(int rows, const struct int16_strip *strip, const uint8_t *x, size_t row_bytes, int terms,
+                          float *out, bool adds) {
     for (int r = 0, count; r < rows; r += count) {
         count = next_tile_rows(rows - r, FLOAT_TILE_ROWS);
         WITH_CONSTANT_ROWS(count, FLOAT_TILE_ROWS,
-                           word_tile(ROWS, strip, x + r * row_bytes, row_bytes, divide_up(terms, 2),
-                                     out + r * STRIP_ROWS, adds))
+                           int16_tile(ROWS, strip, x + r * row_bytes, row_bytes, divide_up(terms, 2),
+                                      out + r * STRIP_ROWS, adds))
     }
 }

@@ -11,10 +11,10 @@ from treadle.kernels.batch import ForwardBatch
 from treadle.kernels.cpu.backend import CpuBackend, instruction_sets
 from treadle.kernels.tensors import RowCount
 
-SETS_WITH_WORDS = [name for name in instruction_sets() if not name.startswith("neon")]
+SETS_WITH_FAST_INT16 = [name for name in instruction_sets() if not name.startswith("neon")]
 
 
-@pytest.fixture(params=SETS_WITH_WORDS)
+@pytest.fixture(params=SETS_WITH_FAST_INT16)
 def cpu(request):
     with closing(CpuBackend(2, request.param)) as backend:
         yield backend
