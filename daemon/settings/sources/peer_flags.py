@@ -49,7 +49,7 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
     (
         "ignored",
         "-sm --split-mode N, -mg --main-gpu 0",
-        "each GPU gets a copy of the model, unless -ts or --gpus-per-worker splits it by layers",
+        "each GPU gets a copy of the model, unless -ts, --gpus-per-worker or --pipeline-parallel-size splits it",
     ),
     (
         "ignored",

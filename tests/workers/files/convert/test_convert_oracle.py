@@ -177,7 +177,7 @@ def test_the_sweep_covers_every_model_type():
 
 
 @pytest.mark.parametrize("form", ["saved", "published"])
-@pytest.mark.parametrize("name", SWEPT_MODELS + (MORE_SWEPT_MODELS if os.environ.get("TREADLE_SWEEP_ALL") else []))
+@pytest.mark.parametrize("name", SWEPT_MODELS + (MORE_SWEPT_MODELS if os.environ.get("TREADLE_TEST_SWEEP_ALL") else []))
 def test_each_key_of_config_json_is_changed_as_in_transformers_or_refused(tmp_path, name, form):
     saved_model(tmp_path, CONFIGS[name])
     # Published checkpoints have an older form, in which Qwen2-VL's keys all lie at the top.
