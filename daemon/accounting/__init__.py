@@ -4,5 +4,6 @@
 - account.py is one tenant's holdings and usage, and its limits.
 - bill.py charges one request to its account, from its admission to its finish.
 
-Nothing here does I/O, and everything is called on the event loop.
+Nothing here does I/O, and everything is called on the event loop, except that a thread pool's own threads read and
+charge an account's preparation time.
 """

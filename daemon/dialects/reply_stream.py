@@ -84,7 +84,7 @@ class _ReplyStream:
 
     def _send_plain_tokens(self, index: int, event: GenerationEvent) -> bool:
         """The group's `EventShortcut`. It runs within the router, which a formatter's failure must not disturb."""
-        if self._failure or not self._writer.is_clear:
+        if self._failure or not self._writer.is_drained:
             return False
         if template := self._templates.get(index):
             if event.text:
@@ -99,7 +99,7 @@ class _ReplyStream:
         return True
 
     def _start_timer(self) -> None:
-        """One timer runs for the whole stream, so that a token sets none."""
+        """Start the keep-alive timer. One runs for the whole stream, so that a token sets none."""
         self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._on_timer)
 
     def _on_timer(self) -> None:

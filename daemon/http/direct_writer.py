@@ -37,7 +37,7 @@ class DirectWriter:
             raise ConnectionError("the client has left")
         assert isinstance(request.writer, StreamWriter)
         self.has_written = False  # The caller may reset it.
-        self.is_clear = True  # The socket had taken all, at the last `flush`. If not, `write` waits for it.
+        self.is_drained = True  # The write buffer was empty after the last `flush`. If not, use `responses.write`.
         self._transport = request.transport
         self._is_chunked = request.writer.chunked  # An HTTP/1.0 client gets no chunks.
         self._writes = writes
@@ -56,4 +56,4 @@ class DirectWriter:
         if data:
             self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
             self.has_written = True
-        self.is_clear = not self._transport.get_write_buffer_size()
+        self.is_drained = not self._transport.get_write_buffer_size()

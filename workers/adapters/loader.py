@@ -15,7 +15,7 @@ from treadle.workers.protocol.adapters import PackedAdapter
 from treadle.workers.protocol.errors import ModelError
 
 ReadAdapter = Callable[[PackedAdapter], bytes]  # It may take long, and raises TreadleError or OSError.
-WriteAdapter = Callable[[int, NDArray[np.uint8]], None]  # as `Transformer.write_adapter`
+WriteAdapterBytes = Callable[[int, NDArray[np.uint8]], None]  # as `Transformer.write_adapter`
 RunBetweenSteps = Callable[[Callable[[], None]], None]  # queues a function for the engine's thread
 
 MAX_PARALLEL_LOADS = 4
@@ -36,7 +36,7 @@ class AdapterLoader:
     Only the engine's thread may use a backend, so the bytes are copied into the pool there, a little between steps.
     """
 
-    def __init__(self, write: WriteAdapter, read: ReadAdapter, run_between_steps: RunBetweenSteps) -> None:
+    def __init__(self, write: WriteAdapterBytes, read: ReadAdapter, run_between_steps: RunBetweenSteps) -> None:
         self._write = write
         self._read = read
         self._run_between_steps = run_between_steps

@@ -14,7 +14,7 @@ from treadle.workers.protocol.images import ImageSpan
 
 
 @dataclass(slots=True)
-class _Job:
+class _EncodingJob:
     """The span that the tower is working on."""
 
     slot: Slot
@@ -39,7 +39,7 @@ class ImageEncoder:
         # A step may also have a whole budget of prompt tokens, so beside streams the tower takes only half of one.
         self._busy_budget = token_cost * sizes.busy_tokens // 2
         self._idle_budget = token_cost * sizes.batch_tokens
-        self._job: _Job | None = None
+        self._job: _EncodingJob | None = None
         self._turns = count(1)
         self._last_turns: dict[Slot, int] = {}  # when each running slot last had the tower, or else arrived
         # Like pages, embeddings are shared only within a tenant and a salt: a key is a root key and a span's digest.
@@ -69,7 +69,7 @@ class ImageEncoder:
             self._finish(job, end.value)
 
     def _serve_waiting(self, slots: list[Slot]) -> None:
-        """The waiting slots take turns, a span at a time. Each gets remembered embeddings, or else the free tower."""
+        """Give waiting slots cached embeddings, or else the tower if it is free. They take turns, a span at a time."""
         held_spans = sum(len(slot.sequences[0].image_embeddings) for slot in slots) + (1 if self._job else 0)
         for slot in sorted(slots, key=self._last_turns.__getitem__):
             if held_spans >= MAX_HELD_SPANS:
@@ -82,13 +82,13 @@ class ImageEncoder:
             if embeddings is not None:
                 sequence.image_embeddings[span.start] = embeddings
             elif self._job is None:
-                self._job = _Job(slot, span, self.tower.encode(span))
+                self._job = _EncodingJob(slot, span, self.tower.encode(span))
             else:
                 continue
             self._last_turns[slot] = next(self._turns)
             held_spans += 1
 
-    def _finish(self, job: _Job, embeddings: Floats) -> None:
+    def _finish(self, job: _EncodingJob, embeddings: Floats) -> None:
         self._job = None
         self.encoded_tokens += job.span.token_count
         sequence = job.slot.sequences[0]

@@ -25,7 +25,7 @@ STALL_SECONDS = 5.0  # If a search or a read takes this long, prompts are comput
 
 @dataclass(slots=True)
 class _Load:
-    """One sequence's way from `own_pages` to `prefix.resume_pages`."""
+    """A restore in progress, which takes one sequence from `own_pages` to `prefix.resume_pages`."""
 
     prefix: StoredPrefix
     own_pages: int

@@ -23,6 +23,8 @@ MAX_UNSAVED_PAGES = 1 << 18  # If a disk hangs, the list of them must not grow f
 
 
 class _Unsaved(NamedTuple):
+    """A page that is queued to be written to `stores`."""
+
     number: int  # in the order of the offers
     used_at: int
     stores: frozenset[PageStore]

@@ -1,4 +1,4 @@
-"""Joins the tiers to a worker's KV cache. It follows each slot from its arrival to its release."""
+"""Joins the tiers to a worker's KV cache. It tracks each slot from its arrival to its release."""
 
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -21,8 +21,8 @@ SEARCH_WAIT_SECONDS = 0.002
 
 
 @dataclass(slots=True)
-class _Followed:
-    """What is known of a slot's first sequence. A negative prompt is neither saved nor restored."""
+class _TrackedSlot:
+    """The page store's record of a slot's first sequence. A negative prompt is neither saved nor restored."""
 
     arrived_at: int  # Unix time in nanoseconds
     search: Future[StoredPrefix] | None = None  # until its result has been looked at
@@ -50,9 +50,9 @@ class TieredCache:
         self._saver = PageSaver(tiers, self._threads["write"], advance_soon)
         self._restorer = PageRestorer(tiers, self._threads["read"], wake, self._search_after_miss)
         self._commands = SlotCommands(tiers, self._saver, self._threads["command"], reply)
-        self._followed: dict[Slot, _Followed] = {}
-        self._searching: dict[Slot, _Followed] = {}  # those that have a `search`
-        self._alarm: Timer | None = None
+        self._tracked: dict[Slot, _TrackedSlot] = {}
+        self._searching: dict[Slot, _TrackedSlot] = {}  # those that have a `search`
+        self._stall_timer: Timer | None = None
         tiers.cache.observer = self
 
     @property
@@ -73,8 +73,8 @@ class TieredCache:
 
     def before_step(self, waiting: Collection[Slot], running: Collection[Slot]) -> None:
         """Search for the slots that have arrived or been preempted, and take in what has been read."""
-        if arrivals := [slot for slot in waiting if slot.reads_cache and slot not in self._followed]:
-            searches = [self._follow(slot) for slot in arrivals]
+        if arrivals := [slot for slot in waiting if slot.reads_cache and slot not in self._tracked]:
+            searches = [self._track(slot) for slot in arrivals]
             wait([search for search in searches if search], SEARCH_WAIT_SECONDS)
         self._advance_restoring(running)
 
@@ -82,15 +82,15 @@ class TieredCache:
         """Begin to read for the slots that the step admitted, and to save the pages that it filled."""
         self._advance_restoring(running)
         self._saver.advance(is_idle)
-        if self._restorer.has_waiting_slots and not (self._alarm and self._alarm.is_alive()):
-            self._alarm = Timer(STALL_SECONDS / 5, self._ring)  # A disk that hangs wakes nobody.
-            self._alarm.daemon = True
-            self._alarm.start()
+        if self._restorer.has_waiting_slots and not (self._stall_timer and self._stall_timer.is_alive()):
+            self._stall_timer = Timer(STALL_SECONDS / 5, self._on_stall_timer)  # A disk that hangs wakes nobody.
+            self._stall_timer.daemon = True
+            self._stall_timer.start()
 
     def handle(self, command: StoreCommand) -> None:
         """Begin a command, which gets exactly one reply. `after_step` must follow."""
         if command.action == "flush":
-            for slot in self._followed:
+            for slot in self._tracked:
                 self._offer_end(slot)
         self._commands.handle(command)
 
@@ -105,8 +105,8 @@ class TieredCache:
     def on_publish(self, slot: Slot, sequence: Sequence, page_indices: range) -> None:
         if not page_indices or sequence is not slot.sequences[0]:
             return
-        if slot not in self._followed:  # It was preempted and admitted again within one step.
-            self._followed[slot] = _Followed(time.time_ns())
+        if slot not in self._tracked:  # It was preempted and admitted again within one step.
+            self._tracked[slot] = _TrackedSlot(time.time_ns())
             self._search(slot, page_indices.start)
         self._offer(slot, (PagePlace(0, page_index) for page_index in page_indices), page_indices.stop)
         for position, reuse in sequence.resume_points.items():
@@ -115,18 +115,18 @@ class TieredCache:
 
     def on_release(self, slot: Slot) -> None:
         self._restorer.forget(slot)
-        if followed := self._followed.get(slot):
-            if followed.search and not followed.search.cancel() and followed.search.done():
-                self._take_search(slot, followed)
+        if tracked := self._tracked.get(slot):
+            if tracked.search and not tracked.search.cancel() and tracked.search.done():
+                self._take_search(slot, tracked)
             self._offer_end(slot)
             self._saver.hurry()
             self._searching.pop(slot, None)
-            del self._followed[slot]
+            del self._tracked[slot]
 
     # Searching.
 
-    def _follow(self, slot: Slot) -> Future[StoredPrefix] | None:
-        self._followed[slot] = _Followed(time.time_ns())
+    def _track(self, slot: Slot) -> Future[StoredPrefix] | None:
+        self._tracked[slot] = _TrackedSlot(time.time_ns())
         return self._search(slot, slot.sequences[0].shareable_pages)
 
     def _search(self, slot: Slot, max_pages: int) -> Future[StoredPrefix] | None:
@@ -134,34 +134,34 @@ class TieredCache:
         if not max_pages:
             return None
         sequence = slot.sequences[0]
-        followed = self._searching[slot] = self._followed[slot]
+        tracked = self._searching[slot] = self._tracked[slot]
         sequence.page_key(max_pages - 1)
-        followed.search = self._threads["search"].submit(
-            self._tiers.look_up, sequence.page_keys[:max_pages], followed.arrived_at, list(sequence.resume_points)
+        tracked.search = self._threads["search"].submit(
+            self._tiers.look_up, sequence.page_keys[:max_pages], tracked.arrived_at, list(sequence.resume_points)
         )
         if self._tiers.cache.cached_pages(slot, sequence) < max_pages:
-            self._restorer.wait_for(slot, followed.search)
-        return followed.search
+            self._restorer.wait_for(slot, tracked.search)
+        return tracked.search
 
     def _search_after_miss(self, slot: Slot, max_pages: int) -> None:
-        """What was found is in doubt. So all that the slot computes is offered, and the store keeps what is whole."""
-        self._followed[slot].saved.clear()
+        """Search again after a page proved missing or damaged. Others may be too, so none counts as saved now."""
+        self._tracked[slot].saved.clear()
         self._search(slot, max_pages)
 
     def _advance_restoring(self, running: Collection[Slot]) -> None:
-        for slot, followed in list(self._searching.items()):
-            if followed.search and followed.search.done():
-                self._take_search(slot, followed)
+        for slot, tracked in list(self._searching.items()):
+            if tracked.search and tracked.search.done():
+                self._take_search(slot, tracked)
         if self._restorer.has_waiting_slots:
             self._restorer.advance(running)
 
-    def _take_search(self, slot: Slot, followed: _Followed) -> None:
+    def _take_search(self, slot: Slot, tracked: _TrackedSlot) -> None:
         """Note what the disk has, and offer it what only the prefix cache has."""
-        assert followed.search
-        prefix = followed.search.result()
-        followed.search = None
+        assert tracked.search
+        prefix = tracked.search.result()
+        tracked.search = None
         del self._searching[slot]
-        followed.saved.update((place.group, prefix.keys[place.page_index]) for place in prefix.on_disk)
+        tracked.saved.update((place.group, prefix.keys[place.page_index]) for place in prefix.on_disk)
         sequence = slot.sequences[0]
         if prefix.keys != sequence.page_keys[: len(prefix.keys)] or sequence.is_shifted:
             return
@@ -171,8 +171,8 @@ class TieredCache:
             sequence.add_resume_point(prefix.matched_pages * PAGE_TOKENS, Reuse.SHARED)  # Prompts branch there.
         self._offer_resume_point(slot, prefix.resume_pages)
 
-    def _ring(self) -> None:
-        self._alarm = None
+    def _on_stall_timer(self) -> None:
+        self._stall_timer = None
         self._wake()
 
     # Offering pages to the saver.
@@ -201,7 +201,7 @@ class TieredCache:
 
     def _offer(self, slot: Slot, places: Iterable[PagePlace], page_count: int) -> None:
         """Offer pages that serve to resume after `page_count` pages. The disk gets them if reading those would pay."""
-        tiers, followed = self._tiers, self._followed[slot]
+        tiers, tracked = self._tiers, self._tracked[slot]
         full_bytes = tiers.copiers[0].page_bytes
         disk: list[PageStore] = []
         if tiers.disk and tiers.reading_pays(page_count * full_bytes, page_count):
@@ -210,8 +210,8 @@ class TieredCache:
             stores = [*disk, tiers.host] if place.group and tiers.host else disk
             page_key = slot.sequences[0].page_key(place.page_index)
             is_wanted = (
-                stores and tiers.copiers[place.group].page_bytes and (place.group, page_key) not in followed.saved
+                stores and tiers.copiers[place.group].page_bytes and (place.group, page_key) not in tracked.saved
             )
             if is_wanted and self._is_cached(slot, place):
-                followed.saved.add((place.group, page_key))
-                self._saver.offer(place.group, page_key, time_of_use(followed.arrived_at, place.page_index), stores)
+                tracked.saved.add((place.group, page_key))
+                self._saver.offer(place.group, page_key, time_of_use(tracked.arrived_at, place.page_index), stores)

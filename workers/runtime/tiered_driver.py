@@ -63,6 +63,7 @@ class TieredDriver:
         return replace(self._driver.with_counters(status), store=self._cache.status)
 
     def _after_step(self) -> list[GenerationEvent]:
+        """Advance the page store. This also runs as a job of the worker's thread, which must return events."""
         self._cache.after_step(self.engine.scheduler.running, self.engine.is_stalled or not self.engine.requests)
         return []
 
@@ -120,7 +121,7 @@ def open_tiers(
 
 
 def _open_host_store(config: WorkerConfig, status: WorkerStatus, warnings: list[str]) -> HostPageStore | None:
-    """The tier gets at most half of the RAM that the worker has left."""
+    """Return the tier in host memory, which only a GPU worker has. It gets at most half of the RAM that is left."""
     if status.device != "cuda":
         warnings.append("--cache-ram has no effect on the CPU, where the pool of -c tokens is in RAM already")
         return None
