@@ -11,6 +11,7 @@ entry. A file's modification time is when it was last used, and its mode says wh
 Readers take no lock. Nothing is synced either: what a power cut damages fails its checksum.
 """
 
+import errno
 import fcntl
 import os
 import stat
@@ -66,8 +67,8 @@ class DiskPageStore:
     def touch(self, key: bytes, used_at: int) -> bool:
         try:
             os.utime(self._path(self._name(key)), ns=(used_at, used_at), follow_symlinks=False)
-        except OSError:
-            return False
+        except OSError as error:
+            return error.errno == errno.EROFS  # The entry is there, on a read-only disk.
         return True
 
     def read(self, key: bytes) -> Bytes | None:
@@ -141,8 +142,11 @@ class DiskPageStore:
             Path(self._path(name)).unlink()
 
     def _make_folder(self) -> None:
-        make_private_folder(self._folder.parent)
-        make_private_folder(self._folder)
+        try:
+            make_private_folder(self._folder.parent)
+            make_private_folder(self._folder)
+        except FileExistsError as error:
+            raise NotADirectoryError(f"{error.filename} is not a folder") from None
         status = self._folder.lstat()
         if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
             raise PermissionError(f"{FOLDER_NAME} in it is a link, or belongs to another user")

@@ -1,7 +1,7 @@
 """Carries out `StoreCommand`s: a drain's flush, and llama-server's save, restore and erase.
 
-Pages are saved and restored without being asked for. So saving a slot only waits for them, and files its tokens under a
-name. Restoring it reads its pages through, which checks them and leaves them in the system's file cache.
+Pages are saved and restored without being asked for. So saving a slot only makes sure of them, and files its tokens
+under a name. Restoring it reads its pages through, which checks them and leaves them in the system's file cache.
 """
 
 import time
@@ -19,7 +19,7 @@ from treadle.workers.kv_cache.sequences import Sequence
 from treadle.workers.page_store.disk_store import DiskPageStore
 from treadle.workers.page_store.saver import PageSaver
 from treadle.workers.page_store.store import StoreEntry
-from treadle.workers.page_store.tiers import PagePlace, Tiers, entry_key
+from treadle.workers.page_store.tiers import PagePlace, Tiers, entry_key, time_of_use
 from treadle.workers.protocol.page_store import SlotContents, StoreCommand, StoreReply
 
 MAX_SAVED_SLOT_BYTES = 64 << 20  # of its tokens and its images' digests
@@ -44,10 +44,21 @@ class SlotCommands:
             for page_key in _page_keys(command.owner, command.contents):
                 for group in self._tiers.cache.groups:
                     group.pool.discard(page_key)
+        elif command.action == "save":
+            self._offer_cached_pages(disk, _page_keys(command.owner, command.contents))
         work = partial(
             {"save": self._save, "restore": self._restore, "erase": self._erase}[command.action], disk, command
         )
         self._saver.call_when_saved(lambda: self._thread.submit(work).add_done_callback(partial(self._end, command)))
+
+    def _offer_cached_pages(self, disk: DiskPageStore, keys: list[bytes]) -> None:
+        """Offer all that the pools have of a slot. The disk may have evicted it, or been too slow to be offered it."""
+        now = time.time_ns()
+        for group, copier in enumerate(self._tiers.copiers):
+            pool = self._tiers.cache.groups[group].pool
+            for page_index, page_key in enumerate(keys):
+                if copier.page_bytes and pool.find(page_key) is not None:
+                    self._saver.offer(group, page_key, time_of_use(now, page_index), [disk])
 
     def _end(self, command: StoreCommand, work: Future[StoreReply]) -> None:
         if not work.cancelled():
@@ -63,11 +74,12 @@ class SlotCommands:
                 disk.keep_for_saved_slot(entry_key(group, page_key))
         name = _name_key(command)
         disk.forget(name)
-        disk.write(
-            [StoreEntry(name, time.time_ns(), np.frombuffer(msgspec.msgpack.encode(command.contents), np.uint8))]
-        )
-        if disk.read(name) is None:
-            return StoreReply(command.id, error=f"the slot could not be saved: {disk.last_write_error}")
+        packed = np.frombuffer(msgspec.msgpack.encode(command.contents), np.uint8)
+        disk.write([StoreEntry(name, time.time_ns(), packed)])
+        stored = disk.read(name)
+        if stored is None or not np.array_equal(stored, packed):  # An earlier slot of that name may have stayed.
+            cause = disk.last_write_error or "the folder cannot be changed"
+            return StoreReply(command.id, error=f"the slot could not be saved: {cause}")
         return StoreReply(command.id, page_count * PAGE_TOKENS, self._tiers.size_bytes(places))
 
     def _restore(self, disk: DiskPageStore, command: StoreCommand) -> StoreReply:

@@ -3,6 +3,7 @@
 import fcntl
 import random
 import re
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -11,7 +12,7 @@ import pytest
 from tests.support.cards import Cards
 from tests.support.models import write_tiny_model
 from tests.support.page_store import entry_files
-from tests.support.server import eventually, serving
+from tests.support.server import TREADLE, eventually, serving
 from treadle.workers.page_store.disk_store import FOLDER_NAME
 
 KEYS = "--api-key", "ann-key,bob-key", "--admin-key", "root-key"
@@ -128,6 +129,31 @@ def test_a_drain_waits_for_what_is_unsaved_and_the_next_worker_resumes_from_it(s
             assert admin.workers()[0]["state"] == "draining"
         replaced.result()
     assert complete(ann, 5) == (expected, 96)
+
+
+def test_saving_a_slot_writes_again_the_pages_that_the_folder_has_lost(server, folder):
+    ann = server.with_key("ann-key")
+    complete(ann, 6, id_slot=6)
+    slot(ann, "save", 6, filename="first")
+    lost = folder / "lost"
+    (folder / FOLDER_NAME).rename(lost)
+    try:
+        assert slot(ann, "save", 6, filename="second").json["n_saved"] == 96
+        assert slot(ann, "restore", 6, filename="second").json["n_restored"] == 96
+    finally:
+        shutil.rmtree(folder / FOLDER_NAME, ignore_errors=True)
+        lost.rename(folder / FOLDER_NAME)
+
+
+@pytest.mark.tier2
+def test_a_read_only_folder_gives_its_pages_and_refuses_to_save_a_slot(model, folder, earlier):
+    script = 'mount --bind -o ro "$0" "$0" && exec "$@"'
+    command = "unshare", "--user", "--map-root-user", "--mount", "sh", "-c", script, str(folder), *TREADLE
+    with serving("-m", model, "--in-process", "-t", 1, "--kv-cache-dir", folder, *KEYS, command=command) as server:
+        ann = server.with_key("ann-key")
+        assert complete(ann, 1, id_slot=0) == (earlier[0][1], 96)
+        assert [slot(ann, "save", filename=name).status for name in ("chat.bin", "new.bin")] == [503, 503]
+        eventually(lambda: "Read-only file system" in server.log)
 
 
 @pytest.mark.tier2

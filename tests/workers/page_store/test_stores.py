@@ -131,6 +131,12 @@ def test_a_folder_that_is_a_link_is_refused(tmp_path):
         open_disk(tmp_path)
 
 
+def test_a_file_in_the_place_of_the_folder_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(OSError, match="/file is not a folder"):
+        open_disk(tmp_path / "file")
+
+
 def test_it_goes_on_after_the_operator_has_removed_the_folder(tmp_path):
     store = open_disk(tmp_path / "cache")
     store.write([entry(0)])
