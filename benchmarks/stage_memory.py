@@ -1,6 +1,6 @@
 """Three nodes with caps on their memory serve a model that fits none of them, with the bits of one process.
 
-python -m benchmarks.stage_memory MODEL.gguf --caps 1000 1100 1200
+python -m benchmarks.stage_memory MODEL.gguf --caps 1700 1900 2100
 
 The nodes are network namespaces that cannot see the model's file. Each is in a memory cgroup of its own, under this
 process's, so it needs root and a memory controller that allows that. Ray's own processes count towards a cap.
@@ -8,7 +8,6 @@ process's, so it needs root and a memory controller that allows that. Ray's own 
 
 import argparse
 import os
-import subprocess
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -64,8 +63,6 @@ def measure(model: Path, cgroups: list[Path], folder: Path) -> int:
         if server.process.wait(600) == 0 or "--pipeline-parallel-size" not in server.log:
             raise SystemExit(f"without stages, it should have been refused:\n{server.log}")
         print(f"Without stages: {server.log.splitlines()[-1]}\n")
-    for node in nodes:  # Each has just fetched the whole file.
-        subprocess.check_call(["rm", "-rf", node.home / "cache/models-v1"])
     print(head.run("plan", *on_cluster, *in_stages))
 
     with serving(*on_cluster, *in_stages, command=head.command) as server:
@@ -89,7 +86,7 @@ def measure(model: Path, cgroups: list[Path], folder: Path) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", type=Path)
-    parser.add_argument("--caps", type=int, nargs="+", default=[1000, 1100, 1200], metavar="MIB")
+    parser.add_argument("--caps", type=int, nargs="+", default=[1700, 1900, 2100], metavar="MIB")
     args = parser.parse_args()
     with ExitStack() as stack:
         if not os.environ.get("CGROUPS"):  # They are made out here, and so outlast every process in them.

@@ -65,5 +65,6 @@ def _check_model(definition: ModelDefinition, ram_bytes: int | None) -> None:
                 if "is broken at line" in warning:  # Any other fault may come only from the one trial message.
                     raise TreadleError(warning.removeprefix("WARNING: "))
                 print_note(warning.removeprefix("WARNING: "))
-        if report["problem"]:
+        is_for_other_nodes = settings.ray_address and settings.stage_count > 1  # Only they know their memory.
+        if report["problem"] and not is_for_other_nodes:
             raise TreadleError(report["problem"])

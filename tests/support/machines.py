@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -107,14 +108,14 @@ class Machine:
             ip(f"link set {tap} master {bridge} txqueuelen 10000 up")
         words = f"dpipe vde_plug tap://near = wirefilter -d {milliseconds} = vde_plug tap://far"
         quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        wire = subprocess.Popen(words.split(), start_new_session=True, **quiet)
+        wire = subprocess.Popen(words.split(), process_group=0, **quiet)
+        eventually(lambda: all("state UP" in ip(f"link show {tap}") for tap in ("near", "far")), seconds=10)
         ip(f"link set {self._port} master detour")
         try:
             yield
         finally:
             self.plug(True)
-            for process in [*psutil.Process(wire.pid).children(recursive=True), wire]:
-                process.kill()
+            os.killpg(wire.pid, signal.SIGKILL)
             wire.wait()
             for device in ("near", "far", "detour"):
                 ip(f"link delete {device}")

@@ -1,6 +1,7 @@
 """`treadle plan`: what one worker of `treadle serve` would do with the same flags."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -68,32 +69,36 @@ def plan(context: typer.Context) -> None:
     flags: PlanFlags = context.obj.own_flags
     definitions = context.obj.catalogue.definitions
     if not context.obj.settings.has_catalogue:
-        file_name, report = _plan_model(context.obj.settings, flags)
-        print(json.dumps(report, indent=2) if flags.as_json else _format_report(file_name, report))
+        settings: ServeSettings = context.obj.settings
+        joins_cluster = bool(settings.ray_address) and settings.stage_count > 1 and not (flags.ram or flags.gpu_memory)
+        with planning(settings, flags, None, joins_cluster) as (_, file, report):
+            print(json.dumps(report, indent=2) if flags.as_json else _format_report(file.path.name, report), flush=True)
+        if joins_cluster:
+            os._exit(0)  # Ray's exit hooks would wait for its connections to time out.
         return
     from treadle.daemon.deployments.plan_report import JSON_VERSION
 
     ram_bytes = context.obj.settings.models_ram_bytes
-    reports = {model.name: _plan_model(model.settings, flags, ram_bytes)[1] for model in definitions}
+    reports = {model.name: _plan_model(model.settings, flags, ram_bytes) for model in definitions}
     if flags.as_json:
         print(json.dumps({"version": JSON_VERSION, "models": reports}, indent=2))
     else:
         print("\n\n".join(_format_report(name, report) for name, report in reports.items()))
 
 
-def _plan_model(
-    settings: "ServeSettings", flags: PlanFlags, ram_bytes: int | None = None
-) -> tuple[str, dict[str, Any]]:
-    """The name of the model's file, and its plan."""
-    with planning(settings, flags, ram_bytes) as (_, file, report):
-        return file.path.name, report
+def _plan_model(settings: "ServeSettings", flags: PlanFlags, ram_bytes: int | None) -> dict[str, Any]:
+    with planning(settings, flags, ram_bytes) as (_, _, report):
+        return report
 
 
 @contextmanager
 def planning(
-    settings: "ServeSettings", flags: PlanFlags, ram_bytes: int | None
+    settings: "ServeSettings", flags: PlanFlags, ram_bytes: int | None, joins_cluster: bool = False
 ) -> Iterator[tuple["ServeSettings", "ModelFile", dict[str, Any]]]:
-    """The settings with local paths, the model's header, and its plan. The files last as long as the block."""
+    """The settings with local paths, the model's header, and its plan. The files last as long as the block.
+
+    With `joins_cluster`, a pipeline is planned for the nodes of the running cluster.
+    """
     from treadle.daemon.adapters.budget import with_adapters_fetched
     from treadle.daemon.deployments.cluster_plan import propose_stages, survey_cluster
     from treadle.daemon.deployments.plan_report import plan_report
@@ -121,7 +126,9 @@ def planning(
         gpus = _gpus_to_plan_for(settings, flags.gpu_memory, has_own_gpus=len(node_bytes) < 2)
     settings = replace(settings, workers=gpus.workers)
     is_pipeline = settings.stage_count > 1
-    notes = [*gpus.notes, _CLUSTER_NOTE] if settings.ray_address and not is_pipeline else gpus.notes
+    notes = (
+        [*gpus.notes, _CLUSTER_NOTE] if settings.ray_address and not (is_pipeline and flags.gpu_memory) else gpus.notes
+    )
     if is_pipeline and settings.ray_address and len(node_bytes) == 1 and not flags.gpu_memory:
         node_bytes *= settings.stage_count
     threads = settings.threads or machine.cores
@@ -146,7 +153,7 @@ def planning(
                 stage_devices=devices,
             )
 
-        if is_pipeline and settings.ray_address and not (flags.ram or flags.gpu_memory):
+        if joins_cluster:
             report = plan_on(settings, survey_cluster(settings, file))
         else:
             report = plan_on(settings, nodes[: settings.stage_count] if is_pipeline and len(nodes) > 1 else ())

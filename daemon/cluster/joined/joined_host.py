@@ -5,9 +5,10 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from treadle.daemon.cluster.errors import NodeLostError
+from treadle.daemon.cluster.errors import NodeLostError, WorkerLostError
 from treadle.daemon.cluster.interface import Reservation, StageConnection, WorkerResources
 from treadle.daemon.cluster.joined.model_transfer import ModelSender
 from treadle.daemon.cluster.joined.node_inventories import InspectNode
@@ -20,6 +21,8 @@ from treadle.daemon.placement.policy import PlacementRequest
 from treadle.daemon.settings.gpu_allotment import requested_gpus_per_worker
 from treadle.daemon.settings.serve import ServeSettings
 from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.files.gguf.overrides import open_gguf_with_overrides
+from treadle.workers.memory.planner import plan_memory
 from treadle.workers.memory.stage_planner import StageDevice
 
 if TYPE_CHECKING:
@@ -104,7 +107,9 @@ class JoinedHost:
         node = self._node_of(resources)
 
         def configure(inspect: InspectNode) -> WorkerConfig:
-            return self._fit(config, resources, node, self._cluster.node_inventories.take(node, inspect))
+            fitted = self._fit(config, resources, node, self._cluster.node_inventories.take(node, inspect))
+            _refuse_if_too_large(fitted, provisioning.senders[0].size_bytes)
+            return fitted
 
         with self._provisioning_lock:
             if self._provisioning is None:
@@ -144,3 +149,12 @@ class JoinedHost:
         if requirements.needs_gpu or are_gpus_expected:
             outcome = "serves on the CPU" if requirements.max_workers_on(node) else "gets no worker"
             log.warning("%s has %d of the %d GPUs for a worker, so it %s", node.ip, node.gpus, gpus, outcome)
+
+
+def _refuse_if_too_large(config: WorkerConfig, model_bytes: int) -> None:
+    """Raise what a worker on the CPU would report of a model that is larger than its RAM, before it is sent one."""
+    if config.stage or config.gpus or model_bytes <= (config.total_ram_bytes or model_bytes):
+        return
+    file = open_gguf_with_overrides(Path(config.model_path), config.overrides)
+    if problem := plan_memory(config, config.read_spec(file), ()).problem:
+        raise WorkerLostError(problem)
