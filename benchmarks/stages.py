@@ -109,7 +109,7 @@ def main() -> int:
         "--workloads",
         type=Workload.parse,
         nargs="+",
-        default=[Workload(16, 64, 48), Workload(1, 64, 48)],
+        default=[Workload(16, 64, 96), Workload(1, 8, 64)],
         metavar="USERS,PROMPT,OUTPUT",
     )
     return main_sealed("benchmarks.stages", partial(measure, parser.parse_args()))

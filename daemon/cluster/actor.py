@@ -14,10 +14,11 @@ import ray
 from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
 
 from treadle.daemon.cluster.errors import WorkerLostError
-from treadle.daemon.cluster.interface import HEARTBEAT_SECONDS, Reservation
+from treadle.daemon.cluster.interface import Reservation
 from treadle.daemon.cluster.ray_gpus import show_all_gpus, show_assigned_gpus_in_order
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.protocol.adapters import PackedAdapter
+from treadle.workers.protocol.status import HEARTBEAT_SECONDS
 from treadle.workers.stages.links import SendMessage, StageMessage, StageSession
 
 log = logging.getLogger(__name__)

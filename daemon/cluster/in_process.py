@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from treadle.daemon.cluster.interface import HEARTBEAT_SECONDS, WorkerResources
+from treadle.daemon.cluster.interface import WorkerResources
 from treadle.daemon.cluster.this_machine import NODE_ID, LocalHost, ThisMachine
 from treadle.daemon.placement.policy import PlacementRequest
 from treadle.daemon.settings.serve import ServeSettings
 from treadle.workers.config.worker_config import WorkerConfig
+from treadle.workers.protocol.status import HEARTBEAT_SECONDS
 from treadle.workers.stages.links import SendMessage, StageSession
 from treadle.workers.stages.worker import start_worker
 

@@ -15,8 +15,6 @@ from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.memory.stage_planner import StageDevice
 from treadle.workers.stages.links import SendMessage, StageSession
 
-HEARTBEAT_SECONDS = 1.0  # an idle worker sends a frame this often, and a busy one more often
-
 
 class Reservation(Protocol):
     """One stage's bundle of a Ray placement group."""

@@ -5,6 +5,8 @@ from typing import Literal
 
 from treadle.workers.protocol.page_store import StoreStatus
 
+HEARTBEAT_SECONDS = 1.0  # an idle worker sends a frame this often, and a busy one more often
+
 
 @dataclass(frozen=True, slots=True)
 class DevicePlacement:

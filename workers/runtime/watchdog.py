@@ -43,14 +43,18 @@ class StepWatchdog:
     The engine's thread runs each step inside `watch_step`, and waits for work inside `sleeping`. All else that it does
     is watched too, such as a command, a report, or closing a device after a failure.
 
-    `slowest_flops` is that of any other process's device that a step waits for.
+    `slowest_flops` is that of any other process's device that a step waits for. `check_for_hang` is called every
+    `heartbeat_seconds`.
     """
 
-    def __init__(self, engine: Watched, slowest_flops: float = inf) -> None:
+    def __init__(
+        self, engine: Watched, slowest_flops: float = inf, heartbeat_seconds: float = BUSY_HEARTBEAT_SECONDS
+    ) -> None:
         self.tokens_per_second = 0.0  # in its recent large steps; 0 until it has had one
         self.busy_seconds = 0.0
         self._engine = engine
         self._slowest_flops = slowest_flops
+        self._heartbeat_seconds = heartbeat_seconds
         self._activity = _Activity("between steps", 0)
         self._last_seen_activity: _Activity | None = None  # at the last check
         # Calls of `check_for_hang` during that activity. A clock would count the time that the machine was suspended.
@@ -84,7 +88,7 @@ class StepWatchdog:
         else:
             self._heartbeats = 0
         self._last_seen_activity = activity
-        seconds = self._heartbeats * BUSY_HEARTBEAT_SECONDS
+        seconds = self._heartbeats * self._heartbeat_seconds
         if seconds < MIN_HANG_SECONDS:
             return ""
         if activity.kind == "between steps":

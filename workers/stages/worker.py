@@ -12,7 +12,7 @@ from typing import NoReturn
 from treadle.workers.adapters.loader import ReadAdapter, read_local_adapter
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.engine.engine import Engine
-from treadle.workers.protocol.status import DevicePlacement, WorkerStatus
+from treadle.workers.protocol.status import HEARTBEAT_SECONDS, DevicePlacement, WorkerStatus
 from treadle.workers.runtime.command_handler import JobQueue
 from treadle.workers.runtime.drivers import EngineDriver, driver_for
 from treadle.workers.runtime.loading import EngineParts, new_engine
@@ -93,12 +93,11 @@ class StageWorker(Worker):
                 self._reports.set_busy(False)
 
     def _pass_operations_on(self, model: StageModel, links: StageLinks) -> NoReturn:
-        watchdog = self._watchdog = StepWatchdog(_EarlierStage(model))
+        """It reports no more often than an idle worker, since each frame takes time from its layers."""
+        watchdog = self._watchdog = StepWatchdog(_EarlierStage(model), heartbeat_seconds=HEARTBEAT_SECONDS)
         while True:
-            self._reports.set_busy(False)
             with watchdog.sleeping():
                 operation = links.receive()
-            self._reports.set_busy(True)
             with watchdog.watch_step():
                 links.send(model.carry_out(operation))
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from queue import Empty, SimpleQueue
 
 from treadle.daemon.cluster.pipeline.pipeline import Pipeline
@@ -12,7 +13,8 @@ from treadle.daemon.cluster.pipeline.stage import RunningStage
 from treadle.workers.protocol.frames import ReportFrame
 from treadle.workers.protocol.status import WorkerStatus
 
-POLL_SECONDS = 0.05
+POLL_SECONDS = 0.05  # while stages start and load
+SERVING_POLL_SECONDS = 0.25  # Each look takes a little time from any stage on the daemon's machine.
 MAX_POLL_SECONDS = 0.5  # No more than this counts as a stage's silence, so that a pause of the daemon blames none.
 
 
@@ -28,7 +30,7 @@ class PipelineConnection:
         self._lock = threading.Lock()  # so that no session begins after the end
         self._session = 0
         self._has_begun = False  # whether the last stage has reported from that session
-        self._last_stage_frames: SimpleQueue[bytes] = SimpleQueue()
+        self._last_stage_frames: SimpleQueue[bytes | None] = SimpleQueue()  # None tells of a stage's loss
         self._polled_at = time.monotonic()
 
     def send(self, frame: bytes) -> None:
@@ -76,11 +78,13 @@ class PipelineConnection:
             if self._is_over:
                 return
             last_stage.on_frame = self._last_stage_frames.put
+            for stage in stages:
+                stage.on_loss = partial(self._last_stage_frames.put, None)
             self._session = self.pipeline.begin_session()
         while True:
             frame = None
             with suppress(Empty):
-                frame = self._last_stage_frames.get(timeout=POLL_SECONDS)
+                frame = self._last_stage_frames.get(timeout=SERVING_POLL_SECONDS)
             if frame and not self._has_begun:
                 status = ReportFrame.unpack(frame).status
                 self._has_begun = status.session == self._session and status.state == "ready"
@@ -88,7 +92,7 @@ class PipelineConnection:
                 # The last stage's heartbeat does not vouch for the others.
                 is_misleading = any(stage.is_late for stage in earlier_stages) and _is_bare_heartbeat(frame)
                 yield None if is_misleading else frame
-            if time.monotonic() - self._polled_at >= POLL_SECONDS and self._last_stage_frames.empty():
+            if self._last_stage_frames.empty():  # so that no token is lost with the stage
                 yield self._failure(stages)
 
     def _failure(self, stages: list[RunningStage]) -> bytes | None:

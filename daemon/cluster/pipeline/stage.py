@@ -6,9 +6,9 @@ from contextlib import suppress
 from functools import lru_cache
 
 from treadle.daemon.cluster.errors import NodeLostError, WorkerLostError, one_line
-from treadle.daemon.cluster.interface import HEARTBEAT_SECONDS, StageConnection, WorkerResources
+from treadle.daemon.cluster.interface import StageConnection, WorkerResources
 from treadle.workers.protocol.frames import ReportFrame
-from treadle.workers.protocol.status import WorkerStatus
+from treadle.workers.protocol.status import HEARTBEAT_SECONDS, WorkerStatus
 
 LATE_SECONDS = 1.5 * HEARTBEAT_SECONDS  # of silence, after which the whole worker counts as silent
 # Of silence, after which a stage is lost. Both are less than a worker's, so that the error can name the stage.
@@ -27,6 +27,7 @@ class RunningStage:
         self.loss: WorkerLostError | None = None  # if its process has died or fallen silent
         self.is_node_suspect = False  # of having caused that
         self.on_frame: Callable[[bytes], None] | None = None  # called on that thread
+        self.on_loss: Callable[[], None] | None = None  # likewise, if its process dies
         self._frame = ReportFrame(WorkerStatus()).pack()
         self._status_in = lru_cache(maxsize=1)(lambda frame: ReportFrame.unpack(frame).status)
         self._has_loaded = False
@@ -89,3 +90,5 @@ class RunningStage:
             loss_type = NodeLostError if isinstance(error, NodeLostError) else WorkerLostError
             loss = loss_type(self.explain(one_line(error) or type(error).__name__))
         self.loss = self.loss or loss
+        if on_loss := self.on_loss:
+            on_loss()
