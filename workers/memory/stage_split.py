@@ -7,7 +7,8 @@ from itertools import accumulate, combinations, pairwise
 from treadle.workers.memory.gpu_placement import count_fitting
 from treadle.workers.models.spec import ModelSpec
 
-OUTPUT_ROW_SHARE = 0.5  # of all rows. The others are prompts' tokens, which skip the output matrix
+# The share of its time that a worker is taken to spend in decode. Prompts' tokens skip the output matrix.
+DECODE_SHARE = 0.75
 
 FitsStage = Callable[[int, range], bool]  # whether the stage of this index has room for these layers
 
@@ -18,7 +19,7 @@ def split_by_speed(spec: ModelSpec, speeds: Sequence[float], fits: FitsStage) ->
     A stage's time is the weights that it multiplies a token by, over its speed. The last has the output matrix too.
     """
     work = list(accumulate((layer.active_parameters for layer in spec.layers), initial=0))  # before each layer
-    work[-1] += int(OUTPUT_ROW_SHARE * spec.head.output.tensor.size)
+    work[-1] += int(DECODE_SHARE * spec.head.output.tensor.size)
     run_works = {work[stop] - work[start] for start, stop in combinations(spec.split_points, 2)}
     limits = sorted({run_work / speed for run_work in run_works for speed in speeds})
 

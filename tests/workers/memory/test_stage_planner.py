@@ -37,7 +37,7 @@ def layer_counts(plan):
 
 def test_no_split_that_fits_has_a_quicker_slowest_stage(file, spec):
     layer_bytes = sum(t.size_bytes for t in file.tensors.values() if t.name.startswith("blk.0.") and len(t.shape) == 2)
-    head_bytes = file.tensors["token_embd.weight"].size_bytes // 2  # Half of all rows skip it.
+    head_bytes = file.tensors["token_embd.weight"].size_bytes * 3 // 4  # Prompts' rows skip it.
     rng = random.Random(0)
     for _ in range(60):
         speeds = [rng.uniform(1, 5) for _ in range(rng.randint(2, 4))]
