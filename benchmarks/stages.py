@@ -1,9 +1,9 @@
-"""Two pipeline stages of one thread each, on two nodes, beside one worker of one thread.
+"""Two pipeline stages of one thread each, beside one worker of one thread in the daemon's own process.
 
 python -m benchmarks.stages MODEL.gguf --delays 0 1 10
 
-The nodes are network namespaces, with TLS between them. A delay holds each packet back for that many milliseconds in
-each direction, and needs Debian's vde2. Both servers stay up, and take turns in each round.
+The stages run on the embedded Ray, and for each delay on two nodes: network namespaces, with TLS between them. A delay
+holds each packet back for that many milliseconds in each direction, and needs Debian's vde2.
 """
 
 import argparse
@@ -11,10 +11,9 @@ import random
 import socket
 import sys
 import time
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -63,53 +62,51 @@ def round_trip_ms(machine: Machine) -> float:
 
 def measure(args: argparse.Namespace, folder: Path) -> int:
     head, far = machines = Machine(1, folder), Machine(2, folder)
-    start_cluster(machines)
-    staged_flags = "--ray-address", "auto", "--pipeline-parallel-size", 2
-    alone_seconds, ratios, round_trips = defaultdict(list), defaultdict(list), {}
-    differing = 0
-    with (
-        serving("-m", args.model, *FLAGS, *staged_flags, command=head.command) as staged,
-        serving("-m", args.model, *FLAGS) as alone,
-    ):
-        print("Layers:", [stage["layers"] for stage in staged.workers()[0]["stages"]])
-        for server in (alone, staged):
-            run(server, Workload(2, 2, 2), seed=0)
-        for seed in range(args.rounds):
-            expected = {workload: run(alone, workload, seed) for workload in args.workloads}
-            for workload, (seconds, _) in expected.items():
-                alone_seconds[workload].append(seconds)
+    flags = "-m", args.model, *FLAGS
+    staged_flags = *flags, "--pipeline-parallel-size", 2
+    print("| Stages | Users | Prompt | Output | One worker | Two stages | Each round |\n" + "|---" * 7 + "|")
+
+    def compare(staged: Server, where: str) -> None:
+        """The one worker runs each round only once, beside the first of these comparisons."""
+        layers = "+".join(str(stage["layers"]) for stage in staged.workers()[0]["stages"])
+        run(staged, Workload(2, 2, 2), seed=0)
+        for workload in args.workloads:
+            alone_seconds, ratios = [], []
+            for seed in range(args.rounds):
+                seconds, expected = run_alone(workload, seed)
+                staged_seconds, answers = run(staged, workload, seed)
+                assert answers == expected
+                alone_seconds.append(seconds)
+                ratios.append(seconds / staged_seconds)
+            cells = [f"{layers} layers {where}", *workload, f"{median(alone_seconds):.2f} s", f"{median(ratios):.2f}x"]
+            print("|", " | ".join(map(str, cells)), "|", *(f"{ratio:.2f}" for ratio in ratios), "|", flush=True)
+        assert not staged.workers()[0]["restarts"]
+
+    with serving(*flags, "--in-process") as alone:
+        run(alone, Workload(2, 2, 2), seed=0)
+        run_alone = cache(partial(run, alone))
+        with serving(*staged_flags) as staged:
+            compare(staged, "on one machine")
+        if not args.delays:
+            return 0
+        start_cluster(machines)
+        with serving(*staged_flags, "--ray-address", "auto", command=head.command) as staged:
             for delay in args.delays:
                 with far.delayed(delay) if delay else nullcontext():
-                    round_trips[delay] = round_trip_ms(far)
-                    for workload in args.workloads:
-                        seconds, answers = run(staged, workload, seed)
-                        ratios[workload, delay].append(expected[workload][0] / seconds)
-                        differing += answers != expected[workload][1]
-        restarts = staged.workers()[0]["restarts"]
-
-    print(
-        "| Users | Prompt | Output | One worker | Delay | Round trip | Two stages | Each round |\n" + "|---" * 8 + "|"
-    )
-    for (workload, delay), found in ratios.items():
-        users, prompt_tokens, output_tokens = workload
-        print(
-            f"| {users} | {prompt_tokens} | {output_tokens} | {median(alone_seconds[workload]):.2f} s | {delay} ms "
-            f"| {round_trips[delay]:.1f} ms | {median(found):.2f}x | {' '.join(f'{ratio:.2f}' for ratio in found)} |"
-        )
-    print(f"Runs whose tokens differ: {differing}. Restarts: {restarts}.")
-    return bool(differing or restarts)
+                    compare(staged, f"on two nodes, with a round trip of {round_trip_ms(far):.1f} ms")
+    return 0
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--delays", type=int, nargs="+", default=[0], metavar="MS")
+    parser.add_argument("--delays", type=int, nargs="+", default=[], metavar="MS")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--workloads",
         type=Workload.parse,
         nargs="+",
-        default=[Workload(16, 64, 96), Workload(1, 8, 64)],
+        default=[Workload(16, 2, 64), Workload(16, 64, 96), Workload(1, 8, 64)],
         metavar="USERS,PROMPT,OUTPUT",
     )
     return main_sealed("benchmarks.stages", partial(measure, parser.parse_args()))

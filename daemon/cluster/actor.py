@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import pickle
 import threading
 import time
 from collections import deque
@@ -62,9 +63,9 @@ class WorkerActor:
                 self._worker.send(self._early_frames.pop(self._next_number))
                 self._next_number += 1
 
-    def deliver(self, message: StageMessage) -> None:
+    def deliver(self, message: bytes) -> None:
         """Take a message from the stage before this one."""
-        self._worker.deliver(message)
+        self._worker.deliver(pickle.loads(message))
 
     def frames(self) -> Iterator[bytes]:
         """The worker's next frames. A streaming generator takes one message a frame, where a poll takes two."""
@@ -79,11 +80,11 @@ class _StageAddress:
         self._actor = actor
 
     def __call__(self, message: StageMessage) -> None:
-        self._deliver.remote(message)
+        self._deliver.remote(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))  # Ray passes bytes on with the least work.
 
     @cached_property
     def _deliver(self) -> Any:
-        return self._actor.deliver.options(max_task_retries=MESSAGE_RETRIES)
+        return self._actor.deliver.options(num_returns=0, max_task_retries=MESSAGE_RETRIES)
 
 
 class ActorConnection:

@@ -25,6 +25,8 @@ class ReportBuffer:
     """
 
     def __init__(self, status: WorkerStatus) -> None:
+        # Whether a frame goes early rather than a step late. A pipeline's steps each have only a share of the streams.
+        self.is_punctual = True
         self._changed = Condition()
         self._status = status
         self._events: dict[int, list[GenerationEvent]] = {}  # by request id
@@ -107,7 +109,7 @@ class ReportBuffer:
         # Deciding here, and not on a timer, wakes the other thread once for each frame. If waiting for the next step
         # would overshoot the interval between frames, the frame is due now.
         now = monotonic()
-        step_seconds = now - self._put_at
+        step_seconds = now - self._put_at if self.is_punctual else 0
         self._put_at = now
         frame_seconds = min(FRAME_SECONDS + FRAME_SECONDS_PER_STREAM * len(self._streaming), MAX_FRAME_SECONDS)
         has_news = self._events or self._status.state == "loading"

@@ -71,6 +71,7 @@ class StageWorker(Worker):
     def _load_and_serve(self) -> NoReturn:
         with open_stage(self._config, self._report_progress) as loaded:
             gc.freeze()
+            self._reports.is_punctual = False
             self._has_engine = loaded.engine_parts is not None
             resting = WorkerStatus("ready", pid=os.getpid(), progress=1.0, warning=loaded.warning)
             while True:
