@@ -22,9 +22,9 @@ def test_nodes_fetch_their_own_layers_and_a_stage_moves_to_a_spare_node_alone(tm
 def serve_in_stages(folder):
     (folder / "models").mkdir()
     model = write_tiny_model(folder / "models/tiny.gguf", layers=8)
+    head, leaving, spare = machines = [Machine(number, folder) for number in (1, 2, 3)]
     with serving("-m", model, "--in-process") as server:
         expected = server.ask("/completion", BODY)["completion_probabilities"]
-    head, leaving, spare = machines = [Machine(number, folder) for number in (1, 2, 3)]
     for node in (leaving, spare):
         node.mount(model.parent)
     start_cluster(machines)
