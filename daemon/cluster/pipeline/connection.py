@@ -117,4 +117,4 @@ class PipelineConnection:
 
 def _is_bare_heartbeat(frame: bytes) -> bool:
     report = ReportFrame.unpack(frame)
-    return not report.events and report.status.state == "ready"
+    return not (report.events or report.store_replies) and report.status.state == "ready"
