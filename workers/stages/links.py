@@ -48,12 +48,14 @@ class StageInbox:
             self._messages = {key: operation for key, operation in self._messages.items() if key[0] >= session}
             self._changed.notify_all()
 
-    def put(self, message: StageMessage) -> None:
+    def put(self, message: StageMessage) -> bool:
+        """Add a message, and return whether the one after it has overtaken it, and is waiting."""
         with self._changed:
             key = message.session, message.number
             if key >= (self._session, self._next_number):
                 self._messages[key] = message.operation
                 self._changed.notify_all()
+            return (message.session, message.number + 1) in self._messages
 
     def peek(self, session: int) -> Operation | None:
         """Return the session's next operation if it has come, and leave it there."""

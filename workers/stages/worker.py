@@ -60,8 +60,9 @@ class StageWorker(Worker):
 
     def deliver(self, message: StageMessage) -> None:
         """Take a message from the stage before this one."""
-        self._inbox.put(message)
-        if self._has_engine and not isinstance(message.operation, Forward):  # It may have no step to finish.
+        was_overtaken = self._inbox.put(message)
+        # The engine may have no step to finish, and so nothing else would make it take what is not a step.
+        if self._has_engine and (was_overtaken or not isinstance(message.operation, Forward)):
             self._newest_jobs.put("wake")
 
     def close(self) -> None:
