@@ -19,17 +19,17 @@ PlanOn = Callable[[ServeSettings, Sequence[StageDevice]], Report]  # `plan_repor
 
 
 def survey_cluster(settings: ServeSettings, file: ModelFile) -> list[StageDevice]:
-    """Join the cluster of --ray-address, and measure the places that the first worker's stages would take."""
+    """Join the cluster of --ray-address, and measure the places that a stage could take."""
     assert settings.ray_address
     cluster = JoinedRay(settings.ray_address, settings)
     asyncio.run(cluster.start(first_workers=0))
     host = PipelineHost(cluster, settings, file, read_spec(settings, file))
-    places = host.nodes.places()[: settings.stage_count]
+    places = host.nodes.places()
     if len(places) < settings.stage_count:
         raise TreadleError(f"the cluster has room for {len(places)} of {settings.stage_count} stages: join more nodes")
     config = worker_config(settings, str(file.path), gpus=0)
     try:
-        return [host.survey(config, place) for place in places]
+        return [device for _, device in host.survey(config, places, needed=settings.stage_count) if device]
     except WorkerLostError as error:
         raise TreadleError(f"a node could not be measured: {error}") from None
 
@@ -40,8 +40,7 @@ def propose_stages(
     """Return the plan with the fewest stages that fits these nodes, for a model that fits none of them alone."""
     most_stages = 1 if spec.is_encoder else len(spec.split_points) - 1
     for stage_count in range(2, min(len(nodes), most_stages) + 1):
-        largest = sorted(nodes, key=lambda node: node.free_bytes, reverse=True)[:stage_count]
-        report = plan_on(replace(settings, stage_count=stage_count), [node for node in nodes if node in largest])
+        report = plan_on(replace(settings, stage_count=stage_count), nodes)
         if report["fits"]:
             advice = f"The model fits no single node, so this plan needs --pipeline-parallel-size {stage_count}."
             return report | {"reasons": [advice, *report["reasons"]]}

@@ -33,7 +33,7 @@ def plan_report(
 ) -> dict[str, Any]:
     """The plan for the first worker, with `free_bytes` free on each of its GPUs. The notes follow its reasons.
 
-    A pipeline's stages go on `stage_devices`, or with none, on this machine's GPUs or shares of its cores.
+    A pipeline's stages go on some of `stage_devices`, or with none, on this machine's GPUs or shares of its cores.
     Raises `TreadleError` if the settings contradict each other or the model.
     """
     spec = read_spec(settings, file)
@@ -47,7 +47,9 @@ def plan_report(
     stage_nodes: list[str] = []
     if settings.stage_count > 1:
         devices = stage_devices or _own_devices(config, settings.stage_count, free_bytes if uses_gpus else ())
-        memory_plan = _as_memory_plan(PipelinePlanner(config, spec).plan(devices, settings.stage_shares), settings)
+        planner = PipelinePlanner(config, spec)
+        devices = [devices[index] for index in planner.choose(devices, settings.stage_count, settings.stage_shares)]
+        memory_plan = _as_memory_plan(planner.plan(devices, settings.stage_shares), settings)
         stage_nodes = [device.node for device in devices]
         free_bytes = [device.free_bytes for device in devices]
         layout = MachineLayout((), ())

@@ -89,6 +89,13 @@ class PipelinePlanner:
         self._spec = spec
         self._calculators = {is_gpu: FootprintCalculator(spec, is_gpu) for is_gpu in (False, True)}
 
+    def choose(self, devices: Sequence[StageDevice], stage_count: int, shares: Sequence[float] = ()) -> list[int]:
+        """Return the indices of the devices to use, in order: the first if the model fits them, else the roomiest."""
+        indices = list(range(len(devices)))
+        if len(devices) > stage_count and self.plan(devices[:stage_count], shares).problem:
+            indices.sort(key=lambda index: self._budget_bytes(devices[index]), reverse=True)
+        return sorted(indices[:stage_count])
+
     def plan(self, devices: Sequence[StageDevice], shares: Sequence[float] = ()) -> PipelinePlan:
         """Give each device a stage, in order. `shares` of the layers take the place of the devices' speeds."""
         check_stages(self._config, self._spec, len(devices))
@@ -154,11 +161,15 @@ class PipelinePlanner:
     def _problem(self, plan: PipelinePlan, shares: Sequence[float]) -> str:
         stage = max(plan.stages, key=lambda stage: stage.footprint.total_bytes - self._budget_bytes(stage.device))
         advice = "change --tensor-split, " if shares else ""
+        if len({(stage.device.node, stage.device.is_gpu) for stage in plan.stages}) == 1 and not stage.device.is_gpu:
+            advice += "add nodes with --ray-address, since stages on one machine share its RAM"
+        else:
+            advice += "raise --pipeline-parallel-size and add a node"
         return (
             f"the model does not fit {len(plan.stages)} stages with a pool of {plan.sizes.pool_tokens:,} tokens. "
             f"{len(stage.layers)} layers need {format_size(stage.footprint.total_bytes)}, and {stage.device.node} has "
             f"{format_size(self._budget_bytes(stage.device))} for them: "
-            f"{advice}raise --pipeline-parallel-size and add a node, or use a smaller file or context"
+            f"{advice}, or use a smaller file or context"
         )
 
     def _fits(self, plan: PipelinePlan) -> bool:

@@ -1,10 +1,13 @@
 """Groups the places of a cluster into workers of several stages."""
 
+import logging
 import threading
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 
+from treadle.daemon.cluster.errors import WorkerLostError
 from treadle.daemon.cluster.interface import Cluster, WorkerResources
 from treadle.daemon.cluster.pipeline.connection import PipelineConnection
 from treadle.daemon.cluster.pipeline.pipeline import Pipeline, name_of
@@ -17,6 +20,8 @@ from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.stage_tensors import stage_tensors, unread_bytes
 from treadle.workers.protocol.errors import TreadleError
+
+log = logging.getLogger(__name__)
 
 ALL_BYTES = 1 << 62
 
@@ -46,6 +51,7 @@ class PipelineHost:
             )
         self.places_lock = threading.RLock()  # held from `free_places` until a pipeline has taken its choice
 
+        self._has_other_nodes = bool(settings.ray_address)
         self._pipelines: dict[int, Pipeline] = {}  # by the index of its place
         self._surveys: dict[WorkerResources, StageDevice] = {}
         self._survey_lock = threading.Lock()  # One at a time, since two on one machine would slow each other.
@@ -57,7 +63,11 @@ class PipelineHost:
         in_use = [index for index, pipeline in self._pipelines.copy().items() if not pipeline.is_closed]
         room = len(self.nodes.places()) // self.stage_count - len(in_use)
         unused = islice((index for index in count() if index not in in_use), max(0, room))
-        return [WorkerResources(f"{self.stage_count} stages", index) for index in sorted([*in_use, *unused])]
+        return [WorkerResources(self._node_name(index), index) for index in sorted([*in_use, *unused])]
+
+    def _node_name(self, index: int) -> str:
+        """What stands for a pipeline's nodes. On a cluster each has its own, so the daemon starts if any does."""
+        return f"pipeline {index}" if self._has_other_nodes else f"{self.stage_count} stages"
 
     def claim(self) -> Claim:
         """What a pipeline takes from other models: all the memory of every node to which a stage may go."""
@@ -85,7 +95,25 @@ class PipelineHost:
         held = {name for other in others for name in other.held_places}
         return [place for place in self.nodes.places() if name_of(place) not in held]
 
-    def survey(self, config: WorkerConfig, place: WorkerResources) -> StageDevice:
+    def survey(
+        self, config: WorkerConfig, places: Sequence[WorkerResources], needed: int
+    ) -> Iterator[tuple[WorkerResources, StageDevice | None]]:
+        """Measure these places, one by one. One that cannot be measured has None, and is passed over.
+
+        If that leaves fewer than `needed`, it ends by raising the first such place's `WorkerLostError`.
+        """
+        errors = []
+        for place in places:
+            try:
+                yield place, self._first_survey(config, place)
+            except WorkerLostError as error:
+                log.warning("%s gets no stage: %s", place.node, error)
+                errors.append(error)
+                yield place, None
+        if errors and len(places) - len(errors) < needed:
+            raise errors[0]
+
+    def _first_survey(self, config: WorkerConfig, place: WorkerResources) -> StageDevice:
         """As the first survey found the place, since a later one would count a stage's own memory as taken."""
         with self._survey_lock:
             if place not in self._surveys:

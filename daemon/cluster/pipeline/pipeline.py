@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -12,7 +12,7 @@ from treadle.daemon.cluster.errors import WorkerLostError
 from treadle.daemon.cluster.interface import Reservation, WorkerResources
 from treadle.daemon.cluster.pipeline.stage import RunningStage
 from treadle.workers.config.worker_config import WorkerConfig
-from treadle.workers.memory.stage_planner import PipelinePlan, PipelinePlanner
+from treadle.workers.memory.stage_planner import PipelinePlan, PipelinePlanner, StageDevice
 from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.stages.links import StageSession
 
@@ -89,15 +89,10 @@ class Pipeline:
                 reservation.release()
 
     def _start_all(self) -> Iterator[None]:
-        host = self._host
-        while not self._take_first_places():
-            yield
         try:
-            devices = []
-            for place in self._places:
-                devices.append(host.survey(self._config, place))
+            while not (devices := (yield from self._take_first_places())):
                 yield
-            self._plan = self._planner.plan(devices, host.stage_shares)
+            self._plan = self._planner.plan(devices, self._host.stage_shares)
             if self._plan.problem:
                 raise TreadleError(self._plan.problem)
             self._reserve(self._places)
@@ -110,12 +105,26 @@ class Pipeline:
             self.close()  # The next try is planned afresh.
             raise
 
-    def _take_first_places(self) -> bool:
-        with self._host.places_lock:
-            free = self._host.free_places(self)
-            if len(free) >= self._host.stage_count:
-                self._places = free[: self._host.stage_count]
-        return bool(self._places)
+    def _take_first_places(self) -> Generator[None, None, list[StageDevice]]:
+        """Take a place for each stage, and return their devices. Return none if too few places are free."""
+        host = self._host
+        free = host.free_places(self)
+        if len(free) < host.stage_count:
+            return []
+        places, devices = [], []
+        for place, device in host.survey(self._config, free, needed=host.stage_count):
+            yield
+            if device:
+                places.append(place)
+                devices.append(device)
+                if len(devices) == host.stage_count and not self._planner.plan(devices, host.stage_shares).problem:
+                    break  # The others need not be measured.
+        chosen = self._planner.choose(devices, host.stage_count, host.stage_shares)
+        with host.places_lock:
+            if not {places[index] for index in chosen} <= set(host.free_places(self)):  # Another has taken some.
+                return []
+            self._places = [places[index] for index in chosen]
+        return [devices[index] for index in chosen]
 
     def _replace(self, lost: RunningStage) -> Iterator[None]:
         closing = lost.close_in_background()
@@ -141,9 +150,10 @@ class Pipeline:
         def rank(place: WorkerResources) -> tuple[bool, bool]:
             return lost.is_node_suspect and place.node == lost.place.node, name_of(place) != name_of(lost.place)
 
-        for place in sorted(candidates(), key=rank):
-            device = self._host.survey(self._config, place)
-            if self._planner.has_room(device, lost.layers, self._plan.sizes):
+        places = sorted(candidates(), key=rank)
+        # With all of them needed, a place that cannot be measured is tried again only after the restart's delay.
+        for place, device in self._host.survey(self._config, places, needed=len(places)):
+            if device and self._planner.has_room(device, lost.layers, self._plan.sizes):
                 with self._host.places_lock:
                     if place in candidates():
                         self._places[lost.index] = place

@@ -75,6 +75,8 @@ def with_stage_shares(settings: "ServeSettings") -> "ServeSettings":
         raise InvalidSettingError("each stage of --pipeline-parallel-size has one GPU", "--gpus-per-worker")
     if len(settings.tensor_split) not in (0, settings.stage_count):
         raise InvalidSettingError(f"it needs a share for each of the {settings.stage_count} stages", "--tensor-split")
+    if not all(settings.tensor_split):
+        raise InvalidSettingError("each stage has layers, so no share can be 0: ask for fewer stages", "--tensor-split")
     return replace(settings, stage_shares=settings.tensor_split, tensor_split=())
 
 
