@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import count, islice
+from itertools import count, islice, takewhile
 from pathlib import Path
 
 from treadle.daemon.cluster.errors import WorkerLostError
@@ -94,6 +94,11 @@ class PipelineHost:
         others = (other for other in self._pipelines.copy().values() if other is not pipeline)
         held = {name for other in others for name in other.held_places}
         return [place for place in self.nodes.places() if name_of(place) not in held]
+
+    def pipelines_before(self, pipeline: Pipeline) -> list[Pipeline]:
+        """Those whose places have a lower number than this one's."""
+        in_order = (other for _, other in sorted(self._pipelines.copy().items()))
+        return list(takewhile(lambda other: other is not pipeline, in_order))
 
     def survey(
         self, config: WorkerConfig, places: Sequence[WorkerResources], needed: int

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -38,6 +38,7 @@ class Pipeline:
         self.stages: list[RunningStage] = []  # in order, once they have been started
         self.is_suspended = False  # Its last connection has failed, and left it for the next.
         self.is_closed = False
+        self.is_waiting = False  # for a place for a lost stage, having found none
         self._host = host
         self._config = config
         self._planner = PipelinePlanner(config, host.spec)
@@ -128,16 +129,38 @@ class Pipeline:
 
     def _replace(self, lost: RunningStage) -> Iterator[None]:
         closing = lost.close_in_background()
-        is_logged = False
         while not (place := self._find_place(lost)):
-            if not is_logged:
+            if not self.is_waiting:
                 log.warning("%s", lost.explain("it waits for that node, or for another with room for its layers"))
-                is_logged = True
+                self.is_waiting = True
+            self._give_way_to_an_earlier_pipeline()
             yield
+        self.is_waiting = False
         while place.node_id == lost.place.node_id and closing.is_alive():  # The node may lack the memory for both.
             yield
         self._reserve([place])
         self._adopt([self._start(lost.index, place) if stage is lost else stage for stage in self.stages])
+
+    def could_be_completed_by(self, devices: Sequence[StageDevice]) -> bool:
+        """Whether it is waiting, and each of its lost stages would have room on one of these devices."""
+        if self.is_closed or not (self.is_waiting and self._plan):
+            return False
+        unused = list(devices)
+        for layers in [stage.layers for stage in self.stages if stage.is_lost]:
+            device = next((each for each in unused if self._planner.has_room(each, layers, self._plan.sizes)), None)
+            if device is None:
+                return False
+            unused.remove(device)
+        return True
+
+    def _give_way_to_an_earlier_pipeline(self) -> None:
+        """Close, if its places would complete one that waits too. Otherwise each would keep what the other lacks."""
+        places = [stage.place for stage in self.stages if stage.state == "ready"]
+        present = [place for place in places if place in self._host.nodes.places()]
+        devices = [device for _, device in self._host.survey(self._config, present, needed=0) if device]
+        if any(earlier.could_be_completed_by(devices) for earlier in self._host.pipelines_before(self)):
+            self.close()
+            raise WorkerLostError("its other nodes go to another worker that has lost a stage")
 
     def _find_place(self, lost: RunningStage) -> WorkerResources | None:
         """Take a place with room for a lost stage's layers: its own if it can, unless its node may be cut off."""

@@ -105,6 +105,22 @@ def test_a_broken_spare_node_does_not_keep_a_frozen_stage_from_its_own(tiny):
         assert nodes_when_ready(pipelines.connect()) == ["a", "b"]
 
 
+def test_what_is_left_of_two_pipelines_makes_one(tiny):
+    with Pipelines(tiny, a=AMPLE, b=AMPLE, c=AMPLE, d=AMPLE) as pipelines:
+        for index in (0, 1):
+            nodes_when_ready(connection := pipelines.connect(index))
+            lose_first_stage(connection)
+        del pipelines.free_bytes["a"], pipelines.free_bytes["c"]
+        first, second = pipelines.connect(0), pipelines.connect(1)
+        kept = first.pipeline.stages[1]
+        next(second.frames())  # It keeps its node for as long as no other needs it.
+        next(first.frames())
+        with pytest.raises(WorkerLostError, match="go to another worker"):
+            nodes_when_ready(second)
+        assert nodes_when_ready(first) == ["d", "b"]
+        assert first.pipeline.stages[1] is kept
+
+
 def test_stages_that_share_one_machines_ram_are_not_told_to_be_more(tiny):
     pipelines = Pipelines(tiny)
     planner = PipelinePlanner(pipelines.config, pipelines.host.spec)
