@@ -156,7 +156,7 @@ def planning(
         if joins_cluster:
             report = plan_on(settings, survey_cluster(settings, file))
         else:
-            report = plan_on(settings, nodes[: settings.stage_count] if is_pipeline and len(nodes) > 1 else ())
+            report = plan_on(settings, nodes if is_pipeline and len(nodes) > 1 else ())
         if not (report["fits"] or is_pipeline) and len(nodes) > 1:
             report = propose_stages(settings, nodes, read_spec(settings, file), plan_on) or report
         display.say(*unused_override_warnings(file))

@@ -51,6 +51,8 @@ def test_plan_proposes_the_fewest_stages_for_a_model_that_fits_no_node(tiny):
     report = plan(tiny, "-c", "2600000", "--ram", "1GiB,300MiB,1.6GiB")  # Each layer's pool takes 317 MiB.
     assert [(run["node"], run["layers"]) for run in report["placement"]] == [("node 0", 2), ("node 2", 4)]
     assert "--pipeline-parallel-size 2" in report["reasons"][0]
+    followed = plan(tiny, "-c", "2600000", "--ram", "1GiB,300MiB,1.6GiB", "--pipeline-parallel-size", "2")
+    assert followed["fits"] and followed["placement"] == report["placement"]
 
 
 @pytest.mark.tier2
