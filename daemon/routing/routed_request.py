@@ -80,7 +80,7 @@ class RoutedRequest:
     run: RunTimes = field(default_factory=RunTimes)
     preemptions: int = 0
     preempted_at: float = 0.0  # the last time
-    cached_tokens: int | None = None  # as of the first preemption: later cache hits are the request's own pages
+    cached_tokens: int | None = None  # see `settle_cached_tokens`
 
     @property
     def account(self) -> Account:
@@ -140,6 +140,14 @@ class RoutedRequest:
         if is_further and self.run.caught_up_at is None:
             self.run.caught_up_at = now
 
+    def settle_cached_tokens(self, cached_tokens: int) -> None:
+        """Record what the request had found in the cache when it was taken off a worker.
+
+        Only the first worker that began it counts. What a later one finds may be the request's own pages.
+        """
+        if self.cached_tokens is None and self.has_begun:
+            self.cached_tokens = min(cached_tokens, len(self.request.prompt))
+
     def remainder(self) -> EngineRequest:
         """The request to send to a worker. If it is resumed, it says what has been reported already."""
         if not self.is_resumed:
@@ -163,8 +171,7 @@ class RoutedRequest:
         """Return the event without its finish, since the request goes on."""
         self.preemptions += 1
         self.preempted_at = now
-        if self.cached_tokens is None and self.has_begun:
-            self.cached_tokens = finish.cached_tokens
+        self.settle_cached_tokens(finish.cached_tokens)
         return msgspec.structs.replace(event, finish=None)
 
     def _over_all_runs(self, finish: Finish, now: float) -> Finish:

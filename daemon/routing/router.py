@@ -277,6 +277,7 @@ class Router:
         moving = [routed for routed in worker.running.values() if routed.failover.may_move(blame)]
         had_newcomer = any(routed.failover.is_newcomer for routed in moving)
         for routed in moving:
+            routed.settle_cached_tokens(worker.cached_tokens.get(routed.request.id, 0))
             self._withdraw(worker, routed)
             routed.waits_until = None
             was_passed_over = routed.request.id in passed_over

@@ -35,6 +35,7 @@ class WorkerLoad:
         self.total_pages = total_pages
         self.page_waits: dict[int, PageWait] = {}  # by request id
         self._holdings_at = now  # of its last report
+        self.cached_tokens: dict[int, int] = {}  # as in its last `Holdings`, since a lost worker reports no `Finish`
         self.adapters: tuple[str, ...] = ()  # the digests of those that it last reported holding
 
         self.tokens_per_second = 0.0  # its prefill speed; 0 until it is measured
@@ -91,6 +92,7 @@ class WorkerLoad:
         for request_id in earlier_waits:
             self.running[request_id].stays[-1].page_wait_seconds += now - self._holdings_at
         self._holdings_at = now
+        self.cached_tokens = holdings.cached_tokens
         self.page_waits = {}
         for request_id, missing_pages in holdings.missing_pages.items():
             if routed := self.running.get(request_id):

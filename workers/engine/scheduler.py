@@ -67,6 +67,11 @@ class Scheduler:
             tenant_pages={tenant: self.cache.tenant_pages(tenant) for tenant in self.cache.pool.tenant_pages},
             missing_pages={slot.request_id: self.cache.pages_to_admit(slot) for slot in kept_waiting},
             prefilled_tokens={slot.request_id: slot.reached_tokens for slot in self.running if slot.is_prefilling},
+            cached_tokens={
+                slot.request_id: cached_tokens
+                for slot in (*self.running, *self.waiting)
+                if (cached_tokens := slot.sequences[0].cached_tokens)
+            },
         )
 
     def admit_first(self, slot: Slot) -> None:

@@ -37,6 +37,7 @@ class Holdings:
     tenant_pages: dict[str, int] = field(default_factory=dict)  # by tenant; a page that is shared counts once
     missing_pages: dict[int, int] = field(default_factory=dict)  # by the id of each request that waits for pages
     prefilled_tokens: dict[int, int] = field(default_factory=dict)  # by the id of each request that is in prefill
+    cached_tokens: dict[int, int] = field(default_factory=dict)  # by the id of each request that found any in the cache
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from tests.support.engines import run, start_engine
 from tests.support.routing import RouterHarness
 from treadle.workers.protocol.events import Finish, GenerationEvent
 from treadle.workers.protocol.frames import ReportFrame
+from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.sampling_params import SamplingParams
 from treadle.workers.protocol.status import WorkerStatus
 from treadle.workers.runtime.command_handler import CommandHandler
@@ -148,6 +149,24 @@ def test_a_cancelled_prompt_is_charged_as_far_as_it_was_computed(tiny_file):
     worker.step()
     account = worker.ledger.account_of("a")
     assert account.prompt_tokens == account.served_tokens == worker.engine.computed_tokens == 3 * 32
+
+
+@pytest.mark.parametrize("steps", [2, 8], ids=["in prefill", "in decode"])
+@pytest.mark.parametrize("cached_tokens", [0, 48])
+def test_a_moved_request_does_not_count_its_own_pages_as_cached(tiny_file, cached_tokens, steps):
+    worker = OneWorker(tiny_file)
+    prompt = prompt_of(200)
+    run(worker.engine, EngineRequest(99, prompt[: cached_tokens + 1], 1, tenant="a"))
+    routed = worker.submit(0, prompt, 20, tenant="a", sampling=RANDOM)
+    served_before = routed.account.served_tokens - 220  # The prompt and the answer are charged ahead.
+    for _ in range(steps):
+        worker.step()
+    assert bool(routed.tokens) == (steps == 8)
+    worker.router.evacuate(0, "it was silent")
+    worker.router.set_accepting(0, True)  # It comes back to its own pages, as it would with a shared folder.
+    worker.steps_until(lambda: worker.has_ended(routed))
+    assert (routed.failover.moves, worker.events[0][-1].finish.cached_tokens) == (1, cached_tokens)
+    assert routed.account.served_tokens - served_before == 220 - cached_tokens
 
 
 def test_tokens_that_banned_phrases_take_back_are_charged(tiny_file):
