@@ -8,6 +8,7 @@ process's, so it needs root and a memory controller that allows that. Ray's own 
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from tests.support.machines import Machine, main_sealed, start_cluster
-from tests.support.server import Server, serving, starting
+from tests.support.server import Server, eventually, serving, starting
 
 MIB = 1 << 20
 FLAGS = ("-t", 1, "-c", 2048)
@@ -33,6 +34,7 @@ def memory_cgroup(name: str, cap_bytes: int) -> Iterator[Path]:
         (folder / ("memory.limit_in_bytes" if is_v1 else "memory.max")).write_text(str(cap_bytes))
         yield folder
     finally:
+        eventually(lambda: not (folder / "cgroup.procs").read_text())
         folder.rmdir()
 
 
@@ -88,6 +90,7 @@ def main() -> int:
     parser.add_argument("model", type=Path)
     parser.add_argument("--caps", type=int, nargs="+", default=[1700, 1900, 2100], metavar="MIB")
     args = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the cgroups are removed
     with ExitStack() as stack:
         if not os.environ.get("CGROUPS"):  # They are made out here, and so outlast every process in them.
             names = (f"treadle-{os.getpid()}-{index}" for index in range(len(args.caps)))
