@@ -114,8 +114,11 @@ def plan_memory(
         advice += f". --no-speculation leaves out {spec.draft_description}"
     if spec.vision:
         advice += ". The projector takes memory too, which a lower --image-max-tokens may save"
-    if stage_count := _stages_that_would_fit(config, spec, calculators[0], plan):
-        advice += f". --pipeline-parallel-size {stage_count} spreads the model over {stage_count} nodes like this one"
+    if stages := _stages_that_would_fit(config, spec, calculators[0], plan):
+        if free_bytes or config.gpu_layers or config.cpu_experts.layers(spec):  # The count is of CPU nodes.
+            advice += ". Pipeline stages can spread the model over several GPUs or nodes: see --pipeline-parallel-size"
+        else:
+            advice += f". --pipeline-parallel-size {stages} spreads the model over {stages} nodes like this one"
     return replace(plan, problem=f"{plan.problem}: {advice}")
 
 

@@ -12,6 +12,7 @@ from treadle.kernels.cpu.free_rows import cpu_free_rows
 from treadle.workers.config.cpu_experts import CpuExperts, TensorOverride
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.memory.planner import plan_memory, useful_ram_bytes
+from treadle.workers.memory.stage_planner import PipelinePlanner, StageDevice
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import TreadleError
 
@@ -254,13 +255,21 @@ def test_every_piece_of_advice_gives_a_plan_that_fits():
             "needs_gpu": bool(free) and rng.random() < 0.3,
         }
         problem = planned(model, *free, **settings).problem
+        problem, _, stages = problem.partition(". Pipeline stages")[0].partition(". --pipeline-parallel-size ")
+        if stages:
+            assert not free, "stages would take the GPUs"
+            config = WorkerConfig("unused", **settings)
+            nodes = [StageDevice("", settings["free_ram_bytes"])] * int(stages.split()[0])
+            assert not PipelinePlanner(config, model).plan(nodes).problem, (settings, free)
+            followed["--pipeline-parallel-size"] += 1
         if not problem or "a smaller file" in problem:
             continue
         for advice in problem.rpartition(": use ")[2].split(", or "):
             chosen = planned(model, *free, **following(advice, settings))
             assert not chosen.problem and (chosen.gpu_layers or not settings["needs_gpu"]), (settings, free, advice)
             followed.update(advice.split()[::2])
-    assert followed.keys() == {"-ngl", "--ctx-size", "--request-ctx", "-ctk", "-ctv", "--gpu-reserve"}
+    flags = {"-ngl", "--ctx-size", "--request-ctx", "-ctk", "-ctv", "--gpu-reserve", "--pipeline-parallel-size"}
+    assert followed.keys() == flags
 
 
 def test_the_advised_context_is_the_largest_that_fits():
