@@ -163,8 +163,12 @@ class RequestState:
         cached_tokens = min(self.slot.sequences[0].cached_tokens, len(self._request.prompt))
         is_shifted = any(sequence.is_shifted for sequence in self.slot.sequences)
         finish = Finish(reason, detail, cached_tokens, prefill_seconds, decode_seconds, is_shifted, self.embedding)
-        finish = replace(finish, prefilled_tokens=self.slot.reached_tokens, rewound_tokens=self.slot.rewound_tokens)
-        finish = replace(finish, restored_tokens=min(cached_tokens, self.slot.sequences[0].restored_tokens))
+        finish = replace(
+            finish,
+            prefilled_tokens=self.slot.reached_tokens,
+            rewound_tokens=self.slot.rewound_tokens,
+            restored_tokens=min(cached_tokens, self.slot.sequences[0].restored_tokens),
+        )
         return event.followed_by(GenerationEvent(self._request.id, text=last_text, finish=finish))
 
     def _handle_dead_end(self, cache: KvCacheManager) -> GenerationEvent | None:

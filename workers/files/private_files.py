@@ -1,5 +1,6 @@
 """Makes files that only their owner can read: mode 0600, in folders of mode 0700."""
 
+import fcntl
 import os
 import stat
 from contextlib import suppress
@@ -32,3 +33,12 @@ def _set_mode(path: Path, mode: int) -> None:
     # Even a chmod that changes nothing moves the file's ctime, and a model would then be hashed again.
     if stat.S_IMODE(path.stat().st_mode) != mode:
         path.chmod(mode)
+
+
+def try_lock(descriptor: int) -> bool:
+    """Lock an open file against other processes, and return False if one has it. Closing the file unlocks it."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

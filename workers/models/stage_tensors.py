@@ -2,13 +2,13 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import fields, is_dataclass
+from collections.abc import Iterable
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
 
 from treadle.workers.files.gguf.header import TensorInfo
+from treadle.workers.models.blocks.block import instances_in
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.tensors import ModelTensor
 
@@ -23,7 +23,7 @@ def stage_tensors(spec: ModelSpec, layers: range) -> list[ModelTensor]:
             parts += stage_tensors(spec.draft, range(spec.draft.num_layers))
         parts.append(spec.vision)
     # A draft's tensors may have the same names as the model's.
-    return list({(tensor, tensor.pieces): tensor for tensor in _tensors_in(tuple(parts))}.values())
+    return list({(tensor, tensor.pieces): tensor for tensor in instances_in(tuple(parts), ModelTensor)}.values())
 
 
 def unread_bytes(stored: Iterable[TensorInfo], loaded: Iterable[ModelTensor]) -> dict[Path, tuple[range, ...]]:
@@ -44,14 +44,3 @@ def unread_bytes(stored: Iterable[TensorInfo], loaded: Iterable[ModelTensor]) ->
             gap = range(run[0].offset_bytes, run[-1].offset_bytes + run[-1].size_bytes)
             unread[path.absolute()] = (*unread.get(path.absolute(), ()), gap)
     return unread
-
-
-def _tensors_in(part: object) -> Iterator[ModelTensor]:
-    if isinstance(part, ModelTensor):
-        yield part
-    elif isinstance(part, tuple):
-        for item in part:
-            yield from _tensors_in(item)
-    elif is_dataclass(part):
-        for member in fields(part):
-            yield from _tensors_in(getattr(part, member.name))

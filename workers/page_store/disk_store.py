@@ -12,7 +12,6 @@ Readers take no lock. Nothing is synced either: what a power cut damages fails i
 """
 
 import errno
-import fcntl
 import os
 import stat
 import time
@@ -24,7 +23,7 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_128, xxh32_hexdigest
 
-from treadle.workers.files.private_files import FILE_MODE, FOLDER_MODE, make_private_folder
+from treadle.workers.files.private_files import FILE_MODE, FOLDER_MODE, make_private_folder, try_lock
 from treadle.workers.page_store.store import KEPT_SHARE, Bytes, StoreEntry, choose_evictions
 
 FOLDER_NAME = "treadle-kv-v1"
@@ -161,7 +160,7 @@ class DiskPageStore:
         usage = os.open(self._path("usage"), os.O_RDWR | os.O_CREAT | _OPEN_FLAGS, FILE_MODE)
         try:
             deadline = time.monotonic() + LOCK_SECONDS
-            while not _try_lock(usage):
+            while not try_lock(usage):
                 if time.monotonic() > deadline:
                     raise TimeoutError("another worker keeps the folder locked")
                 time.sleep(0.002)
@@ -242,14 +241,6 @@ def _is_own_file(status: os.stat_result) -> bool:
 def _disk_bytes(file_bytes: int) -> int:
     """Return what a file of this size takes of the disk."""
     return -(-file_bytes // _BLOCK_BYTES) * _BLOCK_BYTES + _FOLDER_BYTES_PER_FILE
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _read_usage(usage: int) -> int | None:

@@ -8,7 +8,6 @@ answers.
 """
 
 import errno
-import fcntl
 import hashlib
 import os
 import shutil
@@ -31,7 +30,7 @@ from treadle.daemon.cluster.joined.digests import (
 )
 from treadle.daemon.cluster.joined.progress import map_progress
 from treadle.workers.files.digest_notes import remember_digest
-from treadle.workers.files.private_files import make_private_folder, make_tree_private, open_private
+from treadle.workers.files.private_files import make_private_folder, make_tree_private, open_private, try_lock
 from treadle.workers.files.sources.conversion_cache import cache_folder
 from treadle.workers.memory.size_text import format_size
 from treadle.workers.protocol.errors import ModelError
@@ -115,7 +114,7 @@ def _fill_folder(folder: Path, parts: Sequence[TransferPart], digests: Sequence[
     make_private_folder(folder)
     targets = [folder / part.path.name for part in parts]
     with open(folder / "lock", "w", opener=open_private) as lock:
-        while not _try_lock(lock):  # Another worker of this node is fetching the parts, so report its progress.
+        while not try_lock(lock.fileno()):  # Another worker of this node is fetching the parts, so report its progress.
             time.sleep(LOCK_POLL_SECONDS)
             index = next((index for index, target in enumerate(targets) if not target.exists()), 0)
             yield TransferRequest("progress", index, _size_bytes(_partial_path(targets[index])))
@@ -186,13 +185,6 @@ def _with_progress(index: int, reading: Generator[int, None, T]) -> TransferStep
 def _sync(file: IO[bytes]) -> None:
     file.flush()
     os.fsync(file.fileno())
-
-
-def _try_lock(lock: IO[str]) -> bool:
-    with suppress(BlockingIOError):
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False
 
 
 def _partial_path(target: Path) -> Path:

@@ -59,7 +59,7 @@ class ChatFormatter(ReplyFormatter):
     def stream_event(self, index: int, event: GenerationEvent) -> str:
         """The chunks for one event. Logprobs are sent with their tokens, even while the tokens' text is held back."""
         deltas = self._read(index, event.text)
-        progress = event.progress and self._progress[index].progress_members(event)
+        progress = self._progress[index].progress_members(event)
         timing = self._progress[index].timing_members(event)
         chunks = self._envelope.chunk(index, _EMPTY_DELTA, extras=progress) if progress else ""
         if not (deltas or event.logprobs):

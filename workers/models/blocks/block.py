@@ -51,16 +51,21 @@ class Block(Protocol):
         """Call the backend's operations. It is called only to record them."""
 
 
-def declarations_of(part: object) -> Iterator[Declaration[Any]]:
-    """List the declarations in a block's fields, and in the dataclasses and tuples among those."""
-    if isinstance(part, Declaration):
+def instances_in(part: object, kind: type[Part]) -> Iterator[Part]:
+    """List the objects of one type in a dataclass or a tuple, and in the dataclasses and tuples within that."""
+    if isinstance(part, kind):
         yield part
     elif isinstance(part, tuple):
         for item in part:
-            yield from declarations_of(item)
+            yield from instances_in(item, kind)
     elif is_dataclass(part):
         for member in fields(part):
-            yield from declarations_of(getattr(part, member.name))
+            yield from instances_in(getattr(part, member.name), kind)
+
+
+def declarations_of(part: object) -> Iterator[Declaration[Any]]:
+    """List the declarations in a block's fields, and in the dataclasses and tuples among those."""
+    return instances_in(part, Declaration)
 
 
 def buffers_of(part: object) -> list[Buffer]:
