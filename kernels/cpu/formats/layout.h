@@ -40,6 +40,7 @@ struct layout {
     bool has_exponent;  // d is a byte e, for 2^(e - 128)
     int subblock_columns;  // of a sub-block, which shares an s and an m; or 0
     int subscale_low_bits, subscale_high_bits, subscale_zero;  // of each s and m
+    bool has_int16_mins;  // A tile multiplies its m as 16-bit integers, and not as floats. See matmul/sums.h.
 
     // For the formats of decoded.h, in which weight = d / 2^d_shift (2 s + 1) level.
     bool is_decoded;
@@ -79,7 +80,7 @@ INLINE struct layout layout_of(enum format format) {
     case Q3_K: LAYOUT(256, 2, 1, .zero = 4, .span = 16, .subblock_columns = 16, 6, .subscale_zero = 32);
     case Q4_K: LAYOUT(256, 4, .span = 32, .has_min = true, .subblock_columns = 32, 6);
     case Q5_K: LAYOUT(256, 4, 1, .span = 16, .has_min = true, .subblock_columns = 32, 6);
-    case Q6_K: LAYOUT(256, 4, 2, .zero = 32, .span = 16, .subblock_columns = 16, 8);
+    case Q6_K: LAYOUT(256, 6, .zero = 32, .span = 16, .subblock_columns = 16, 8);
     case IQ4_XS: LAYOUT(256, 4, .span = 32, .levels = IQ4_LEVELS, .subblock_columns = 32, 4, 2, .subscale_zero = 32);
     case TQ2_0: LAYOUT(256, 2, .zero = 1, .span = 16, .subblock_columns = 16, 0, .subscale_zero = -1);  // Every s is 1.
     case TQ1_0: DECODED(32, 0, .d_shift = 0);

@@ -32,8 +32,36 @@ INLINE uint32_t get_fields(const uint8_t *plane, int bits, int vector, int row) 
     return bits ? load_word(plane + lane_offset(vector * bits / 8, row)) >> vector * bits % 8 & field_mask(bits) : 0;
 }
 
+// The fourth word of 6-bit numbers that three stored words give, as strip.h defines it.
+INLINE uint32_t fourth_word(const uint32_t stored[3]) {
+    return (stored[0] >> 6 ^ stored[1] >> 4 ^ stored[2] >> 2) & field_mask(6);
+}
+
+// Stores sixteen of a row's 6-bit numbers, which are vectors `vector`, and the next three of the same half.
+INLINE void put_six_bits(uint8_t *plane, int vector, int row, const uint8_t *numbers) {
+    uint32_t words[4];
+    memcpy(words, numbers, sizeof words);
+    const uint32_t to_flip = words[3] ^ fourth_word(words);  // Word i's top bits flip only bits 2i and 2i + 1 of that.
+    UNROLL for (int i = 0; i < 3; i++)
+        merge_word(plane + six_bit_offset(vector) + i * SIX_BIT_STEP + lane_offset(0, row),
+                   words[i] | (to_flip >> 2 * i & field_mask(2)) << 6);
+}
+
+INLINE void get_six_bits(const uint8_t *plane, int vector, int row, uint8_t *numbers) {
+    uint32_t words[4];
+    UNROLL for (int i = 0; i < 3; i++)
+        words[i] = load_word(plane + six_bit_offset(vector) + i * SIX_BIT_STEP + lane_offset(0, row));
+    words[3] = fourth_word(words);
+    UNROLL for (int i = 0; i < 3; i++) words[i] &= field_mask(6);
+    memcpy(numbers, words, sizeof words);
+}
+
 // Stores `count` of a row's numbers as a plane of their low bits and a plane of their high bits.
 INLINE void put_numbers(uint8_t *planes, int low_bits, int high_bits, int row, const uint8_t *numbers, int count) {
+    if (low_bits == 6) {
+        UNROLL for (int i = 0; i < count / 4; i += 4) put_six_bits(planes, 2 * i + row / LANES, row, numbers + 4 * i);
+        return;
+    }
     UNROLL for (int i = 0; i < count / 4; i++) {
         const uint32_t four = load_word(numbers + 4 * i);
         put_fields(planes, low_bits, 2 * i + row / LANES, row, four);
@@ -42,6 +70,10 @@ INLINE void put_numbers(uint8_t *planes, int low_bits, int high_bits, int row, c
 }
 
 INLINE void get_numbers(const uint8_t *planes, int low_bits, int high_bits, int row, uint8_t *numbers, int count) {
+    if (low_bits == 6) {
+        for (int i = 0; i < count / 4; i += 4) get_six_bits(planes, 2 * i + row / LANES, row, numbers + 4 * i);
+        return;
+    }
     for (int i = 0; i < count / 4; i++) {
         const int vector = 2 * i + row / LANES;
         const uint32_t high = get_fields(planes + low_bits * count * STRIP_ROWS / 8, high_bits, vector, row);
@@ -55,14 +87,8 @@ INLINE void put_block(struct layout layout, const struct row_block *in, uint8_t 
     if (layout.has_exponent) memcpy(out + row, &in->d, 1);
     else memcpy(out + 2 * row, &in->d, 2);
     if (layout.has_min) memcpy(out + FACTOR_BYTES + 2 * row, &in->min, 2);
-    uint8_t *subscales = out + subscale_offset(layout);
-    if (layout.subscale_low_bits == 6)
-        for (int i = 0; i < 3; i++) {
-            uint32_t top = load_word(in->subscales + 12) >> 2 * i & field_mask(2);
-            merge_word(subscales + lane_offset(2 * i + row / LANES, row), load_word(in->subscales + 4 * i) | top << 6);
-        }
-    else put_numbers(subscales, layout.subscale_low_bits, layout.subscale_high_bits, row, in->subscales,
-                     subscale_count(layout));
+    put_numbers(out + subscale_offset(layout), layout.subscale_low_bits, layout.subscale_high_bits, row, in->subscales,
+                subscale_count(layout));
     for (int u = 0; u < layout.columns / UNIT_COLUMNS; u++)
         put_numbers(out + scale_bytes(layout) + u * unit_bytes(layout), layout.low_bits, layout.high_bits, row,
                     in->quants + u * UNIT_COLUMNS, UNIT_COLUMNS);
@@ -73,15 +99,8 @@ INLINE void get_block(struct layout layout, const uint8_t *in, int row, struct r
     if (layout.has_exponent) out->d = in[row];
     else memcpy(&out->d, in + 2 * row, 2);
     if (layout.has_min) memcpy(&out->min, in + FACTOR_BYTES + 2 * row, 2);
-    const uint8_t *subscales = in + subscale_offset(layout);
-    if (layout.subscale_low_bits == 6)
-        for (int i = 0; i < 3; i++) {
-            uint32_t word = load_word(subscales + lane_offset(2 * i + row / LANES, row));
-            merge_word(out->subscales + 4 * i, word & field_mask(6));
-            merge_word(out->subscales + 12, (word >> 6 & field_mask(2)) << 2 * i);
-        }
-    else get_numbers(subscales, layout.subscale_low_bits, layout.subscale_high_bits, row, out->subscales,
-                     subscale_count(layout));
+    get_numbers(in + subscale_offset(layout), layout.subscale_low_bits, layout.subscale_high_bits, row, out->subscales,
+                subscale_count(layout));
     for (int u = 0; u < layout.columns / UNIT_COLUMNS; u++)
         get_numbers(in + scale_bytes(layout) + u * unit_bytes(layout), layout.low_bits, layout.high_bits, row,
                     out->quants + u * UNIT_COLUMNS, UNIT_COLUMNS);

@@ -12,9 +12,13 @@
 // Quants of fewer than 8 bits share bytes: the unit is a plane of their low bits and then a plane of their high
 // bits. In a plane of n-bit fields, vector v is field v % (8 / n) of the bytes of stored vector v / (8 / n).
 //
+// Numbers of 6 bits have one plane, in which each four vectors of a half are stored in three: a, b and c, as
+// [3][half]. The first three are the low six bits of those bytes. The fourth is the low six bits of each byte of
+// a >> 6 ^ b >> 4 ^ c >> 2, where the shifts are of 32-bit lanes. The top two bits of the bytes of a, b and c are
+// chosen to make that so. Four vectors are thus unpacked in 9 instructions, where two planes would take 17.
+//
 // The scales are d [row], then min [row], both float16, and then every s followed by every m. The s and m are laid
-// out as quants are, with numbers 4i to 4i + 3 in vector 2i + h. The exception is 6-bit fields: each half stores three
-// vectors, [3][half], and the fourth vector is spread over their top two bits.
+// out as quants are, with numbers 4i to 4i + 3 in vector 2i + h.
 //
 // decoded.h describes the blocks of its own formats.
 #pragma once
@@ -33,6 +37,12 @@ INLINE int unit_bytes(struct layout layout) {
 }
 INLINE int block_bytes(struct layout layout) { return STRIP_ROWS * row_block_bytes(layout); }
 INLINE size_t strip_bytes(struct layout layout, int columns) { return STRIP_ROWS * row_bytes(layout, columns); }
+
+// Where stored vector a lies in a plane of 6-bit numbers, for any of its four vectors. b and c are each a step further.
+enum { SIX_BIT_STEP = HALVES * VECTOR_BYTES };
+INLINE int six_bit_offset(int vector) {
+    return vector / (4 * HALVES) * 3 * SIX_BIT_STEP + vector % HALVES * VECTOR_BYTES;
+}
 
 // A unit's share of its block, scales included.
 INLINE int bytes_per_unit(struct layout layout) { return block_bytes(layout) * UNIT_COLUMNS / layout.columns; }

@@ -5,7 +5,7 @@
 #include "simd/vectors.h"
 
 // Where the quants of a panel's unit u begin.
-INLINE const uint8_t *unit_of(struct layout layout, const uint8_t *weights, int u) {
+INLINE const uint8_t *unit_of(struct layout layout, const uint8_t *weights, size_t u) {
     return weights + scale_bytes(layout) + u * (layout.subblock_columns ? unit_bytes(layout) : block_bytes(layout));
 }
 
@@ -14,8 +14,19 @@ INLINE vbytes plane_vector(const uint8_t *plane, int bits, int vector, int to) {
     return bits == 8 ? stored : b_field(stored, bits, vector * bits % 8, to);
 }
 
+INLINE vbytes six_bit_vector(const uint8_t *plane, int vector) {
+    const uint8_t *stored = plane + six_bit_offset(vector);
+    const int place = vector / HALVES % 4;
+    if (place < 3) return b_field(b_load(stored + place * SIX_BIT_STEP), 6, 0, 0);
+    vint fourth = i_shift(i_load(stored), -2);
+    fourth = i_shift(i_xor(fourth, i_load(stored + SIX_BIT_STEP)), -2);
+    fourth = i_shift(i_xor(fourth, i_load(stored + 2 * SIX_BIT_STEP)), -2);
+    return b_field(b_of_words(fourth), 6, 0, 0);
+}
+
 // Unpacks one vector from the low and high planes of a run that has `count` numbers for each row.
 INLINE vbytes unpack_numbers(const uint8_t *planes, int low_bits, int high_bits, int count, int vector) {
+    if (low_bits == 6) return six_bit_vector(planes, vector);
     vbytes low = plane_vector(planes, low_bits, vector, 0);
     if (!high_bits) return low;
     return b_or(low, plane_vector(planes + low_bits * count * STRIP_ROWS / 8, high_bits, vector, low_bits));
@@ -39,17 +50,10 @@ INLINE vbytes unpack_quants(struct layout layout, const uint8_t *unit, int vecto
 
 // Subscales (s, then m) 4i to 4i + 3 of a block of 256 columns, for one half of the rows.
 INLINE vbytes unpack_subscales(struct layout layout, const uint8_t *weights, int i, int half) {
-    const uint8_t *subscales = weights + subscale_offset(layout);
-    const uint8_t *first = subscales + half * VECTOR_BYTES;
-    vbytes four;
-    if (!layout.subscale_low_bits) four = b_all(0);
-    else if (layout.subscale_low_bits != 6)
-        four = unpack_numbers(subscales, layout.subscale_low_bits, layout.subscale_high_bits, subscale_count(layout),
-                              2 * i + half);
-    else if (i < 3) four = b_field(b_load(first + 2 * i * VECTOR_BYTES), 6, 0, 0);
-    else
-        four = b_or(b_or(b_field(b_load(first), 2, 6, 0), b_field(b_load(first + 2 * VECTOR_BYTES), 2, 6, 2)),
-                    b_field(b_load(first + 4 * VECTOR_BYTES), 2, 6, 4));
+    vbytes four = b_all(0);
+    if (layout.subscale_low_bits)
+        four = unpack_numbers(weights + subscale_offset(layout), layout.subscale_low_bits, layout.subscale_high_bits,
+                              subscale_count(layout), 2 * i + half);
     return layout.subscale_zero ? b_add(four, b_all(-layout.subscale_zero)) : four;
 }
 

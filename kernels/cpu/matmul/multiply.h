@@ -4,7 +4,7 @@
 #include "formats/decoded.h"
 #include "matmul/float_tile.h"
 #include "matmul/inputs.h"
-#include "matmul/quant_tile.h"
+#include "matmul/quant_panel.h"
 
 enum { CHUNK_ROWS = 256 };  // the most rows of activations that are multiplied at once
 
@@ -44,21 +44,44 @@ INLINE void multiply_floats(enum format format, const uint8_t *weights, const st
     }
 }
 
-// Multiplies a strip of weights whose quants are plain fields of bits, a panel at a time.
-INLINE void multiply_quants(enum format format, const uint8_t *weights, const struct inputs *inputs, int first,
-                            int rows, vfloat totals[][HALVES]) {
-    const struct layout layout = layout_of(format);
+// Adds the products of a strip's panels with some rows. `layout` is that of `format`, with a way to multiply the m.
+INLINE void add_panels(enum format format, struct layout layout, bool is_shared, const uint8_t *weights,
+                       const struct inputs *inputs, int first, int rows, vfloat totals[][HALVES]) {
     const struct inputs x = *inputs;
-    for (int r = 0; r < rows; r++) clear_sums(totals[r], 1, HALVES);
     for (int column = 0; column < x.columns; column += PANEL_COLUMNS, weights += strip_bytes(layout, PANEL_COLUMNS)) {
         const int units = layout.subblock_columns ? PANEL_UNITS : panel_units(x.columns, column);
         const void *panels = panel_at(format, &x, first, column);
 #if PAIR_SUMS
-        if (has_byte_levels(layout)) multiply_int16_panel(layout, weights, units, panels, rows, totals);
-        else
+        if (has_byte_levels(layout)) {
+            multiply_int16_panel(layout, weights, units, panels, rows, totals);
+            continue;
+        }
 #endif
-            multiply_panel(layout, weights, units, panels, rows, totals);
+        if (is_shared) multiply_shared_panel(layout, weights, units, panels, rows, totals);
+        else multiply_panel(layout, weights, units, panels, rows, totals);
     }
+}
+
+// One pass over a strip, for some of the rows. With `is_shared` they are rows for `multiply_shared_panel`.
+INLINE void pass_over_strip(enum format format, bool is_shared, const uint8_t *weights, const struct inputs *x,
+                            int first, int rows, vfloat totals[][HALVES]) {
+    const struct layout layout = layout_of(format);
+    if (layout.has_min && sums_panels(layout) && prefers_int16_mins(rows))
+        add_panels(format, with_int16_mins(layout), is_shared, weights, x, first, rows, totals);
+    else add_panels(format, layout, is_shared, weights, x, first, rows, totals);
+}
+
+// Multiplies a strip of weights whose quants are plain fields of bits.
+//
+// The rows that share unpacked weights have a pass of their own, and the rest another. So a pass runs only two kinds
+// of tile, whose code lies together. On Zen 3 a third, or scattered code, overflows the cache of decoded instructions.
+INLINE void multiply_quants(enum format format, const uint8_t *weights, const struct inputs *x, int first, int rows,
+                            vfloat totals[][HALVES]) {
+    for (int r = 0; r < rows; r++) clear_sums(totals[r], 1, HALVES);
+    const bool can_share = UNPACKS_ONCE && !(PAIR_SUMS && has_byte_levels(layout_of(format)));
+    const int shared = can_share && rows >= 2 * QUANT_TILE_ROWS ? rows - rows % QUANT_TILE_ROWS : 0;
+    if (shared) pass_over_strip(format, true, weights, x, first, shared, totals);
+    if (shared < rows) pass_over_strip(format, false, weights, x, first + shared, rows - shared, totals + shared);
 }
 
 // Multiplies one decoded block. Once decoded, formats differ only in how many columns share a scale. So the tiles are

@@ -4,26 +4,20 @@
 
 #include "formats/strip.h"
 
-// The sum of the activations' quants over one sub-block, which its m multiplies. It is a whole number of 16 bits.
-#if INT16_DOTS
-typedef int16_t quant_sum;
-#else
-typedef float quant_sum;
-#endif
-
 // 256 columns of one row. A batch is [panel][row], so a tile reads one run of memory.
 struct panel {
     int8_t quants[PANEL_COLUMNS];
     union {
         float scales[PANEL_UNITS];  // of each unit
         struct {
-            float scale;      // or, with `sums_panels`, of the whole panel
+            float scale;  // or, with `sums_panels`, of the whole panel
+            int16_t sums[2 * PANEL_UNITS];  // of each sub-block's quants, which its m multiplies
             bool may_overflow;  // the quants could overflow the fast 16-bit sums, so the slower, safe sums are used
         };
     };
     union {
         int32_t biases[2 * PANEL_UNITS];  // of each span: what the weights' zero point adds to its sum, negated
-        quant_sum sums[2 * PANEL_UNITS];
+        float float_sums[2 * PANEL_UNITS];  // the same as `sums`
         struct {
             int32_t unit_biases[PANEL_UNITS];  // only makes room for `biases`
             float unit_sums[PANEL_UNITS];      // scaled, for blocks of 32 with a min

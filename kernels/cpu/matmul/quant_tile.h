@@ -46,16 +46,16 @@ INLINE void unpack_scales(struct layout layout, const uint8_t *weights, struct u
             unpacked->scales[i / scales_in_span(layout)][half] =
                 span_scale(layout, unpack_subscales(layout, weights, i / 4, half), i % 4);
         const int min_count = layout.has_min * scale_count(layout);  // 0 for a format without mins
-        UNROLL for (int i = 0; i < min_count; i += MINS_AT_ONCE)
-            unpacked->mins[i / MINS_AT_ONCE][half] =
-                pick_mins(unpack_subscales(layout, weights, (scale_count(layout) + i) / 4, half), i % 4);
+        UNROLL for (int i = 0; i < min_count; i += mins_at_once(layout))
+            unpacked->mins[i / mins_at_once(layout)][half] =
+                pick_mins(layout, unpack_subscales(layout, weights, (scale_count(layout) + i) / 4, half), i % 4);
     }
 }
 
 // Adds the products of four columns to a span's sums, or starts them.
 INLINE void sum_group(struct layout layout, int rows, enum source source, const uint8_t *weights,
-                      struct unpacked *unpacked, const struct panel *x, int u, int group, int span, bool is_first,
-                      vint sums[][HALVES]) {
+                      struct unpacked *unpacked, const struct panel *x, size_t u, int group, size_t span,
+                      bool is_first, vint sums[][HALVES]) {
     vbytes quants[HALVES];
     UNROLL for (int half = 0; half < HALVES; half++) {
         vbytes *kept = &unpacked->quants[u][HALVES * group + half];
@@ -88,7 +88,7 @@ INLINE void add_unit(struct layout layout, int rows, const uint8_t *weights, con
 }
 
 // Adds a span's sums to `partial`, with `sums_panels`.
-INLINE void add_span(struct layout layout, int rows, const struct unpacked *unpacked, unsigned span,
+INLINE void add_span(struct layout layout, int rows, const struct unpacked *unpacked, size_t span,
                      vint sums[][HALVES], struct partial *partial) {
     UNROLL for (int half = 0; half < HALVES; half++) {
         const vint scale =
@@ -100,17 +100,17 @@ INLINE void add_span(struct layout layout, int rows, const struct unpacked *unpa
 }
 
 // Adds one row's terms for the m from `first` to `end`, for one half of the weights' rows.
-INLINE vmins add_mins(vmins mins, const struct unpacked *unpacked, const struct panel *x, int half, int first,
-                      int end) {
-    UNROLL for (int i = first; i < end; i += MINS_AT_ONCE)
-        mins = add_min_terms(mins, unpacked->mins[i / MINS_AT_ONCE][half], x->sums + i);
+INLINE vmins add_mins(struct layout layout, vmins mins, const struct unpacked *unpacked, const struct panel *x,
+                      size_t half, int first, int end) {
+    UNROLL for (int i = first; i < end; i += mins_at_once(layout))
+        mins = add_min_terms(layout, mins, unpacked->mins[i / mins_at_once(layout)][half], x, i);
     return mins;
 }
 
 // Whether a tile sums its min terms inside the main loop, where their float multiplications run beside the integer
 // ones. Each unit then does one half of one row, so the tile must have as many of those as a panel has units.
 INLINE bool has_mins_in_loop(struct layout layout, int rows) {
-    return !INT16_DOTS && sums_panels(layout) && layout.has_min && rows * HALVES == PANEL_UNITS;
+    return !layout.has_int16_mins && sums_panels(layout) && layout.has_min && rows * HALVES == PANEL_UNITS;
 }
 
 // Adds a whole panel's integer sums to the totals, with `sums_panels`.
@@ -122,17 +122,18 @@ INLINE void add_panel(struct layout layout, int rows, const uint8_t *weights, co
         UNROLL for (int r = 0; r < rows; r++) {
             vfloat block = f_mul(f_from_int(partial->scaled[r][half]), d);
             if (layout.has_min) {
-                const vmins mins = has_mins_in_loop(layout, rows)
-                                       ? partial->mins[r][half]
-                                       : add_mins(no_mins(), unpacked, x + r, half, 0, scale_count(layout));
-                block = f_fma(mins_as_float(mins), min, block);
+                const vmins mins =
+                    has_mins_in_loop(layout, rows)
+                        ? partial->mins[r][half]
+                        : add_mins(layout, no_mins(layout), unpacked, x + r, half, 0, scale_count(layout));
+                block = f_fma(mins_as_float(layout, mins), min, block);
             }
             totals[r][half] = f_fma(block, f_all(x[r].scale), totals[r][half]);
         }
     }
 }
 
-INLINE void prefetch_for_unit(const uint8_t *weights, struct prefetch_plan fetch, unsigned u) {
+INLINE void prefetch_for_unit(const uint8_t *weights, struct prefetch_plan fetch, size_t u) {
     const size_t offset = fetch.offset + u * fetch.pace;
     if (UNPACKS_ONCE) prefetch(weights, offset, fetch.bytes);
     else
@@ -155,21 +156,24 @@ INLINE void quant_tile(struct layout layout, int rows, enum source source, const
             if (holds_totals) held[r][half] = totals[r][half];
         }
 
-    NO_UNROLL for (unsigned step = 0; step < (unsigned)(units / step_units); step++) {
+    // With narrower indices, the compiler works out each address apart.
+    NO_UNROLL for (size_t step = 0; step < (size_t)(units / step_units); step++) {
         vint sums[QUANT_TILE_ROWS][HALVES];
-        vmins mins = no_mins();
+        vmins mins = no_mins(layout);
         UNROLL for (int column = 0; column < step_columns; column += 4) {
-            const unsigned u = step * step_units + column / UNIT_COLUMNS;
-            const unsigned group = column / 4 % UNIT_GROUPS;
-            const unsigned span = step * (step_columns / layout.span) + column / layout.span;
+            const size_t u = step * step_units + column / UNIT_COLUMNS;
+            const int group = column / 4 % UNIT_GROUPS;
+            const size_t span = step * (step_columns / layout.span) + column / layout.span;
             if (group == 0) prefetch_for_unit(weights, fetch, u);
             sum_group(layout, rows, source, weights, unpacked, x, u, group, span, column % layout.span == 0, sums);
             if (has_mins_in_loop(layout, rows)) {
                 const int count = scale_count(layout) / UNIT_GROUPS;
-                mins = add_mins(group ? mins : no_mins(), unpacked, x + u / HALVES, u % HALVES, group * count,
-                                (group + 1) * count);
-                PIN(mins);
-                if (group == UNIT_GROUPS - 1) partial.mins[u / HALVES][u % HALVES] = mins;
+                const size_t row = step / (HALVES / step_units);
+                const size_t half = step % (HALVES / step_units) + column / UNIT_COLUMNS;
+                if (group == 0) mins = no_mins(layout);
+                mins = add_mins(layout, mins, unpacked, x + row, half, group * count, (group + 1) * count);
+                PIN(mins.floats);
+                if (group == UNIT_GROUPS - 1) partial.mins[row][half] = mins;
             }
             if ((column + 4) % layout.span) continue;
             if (sums_panels(layout)) add_span(layout, rows, unpacked, span, sums, &partial);
@@ -182,71 +186,3 @@ INLINE void quant_tile(struct layout layout, int rows, enum source source, const
     UNROLL for (int r = 0; r < held_rows; r++)
         UNROLL for (int half = 0; half < HALVES; half++) totals[r][half] = held[r][half];
 }
-
-// The prefetching of a panel's only tile, which reads the weights as one stream.
-INLINE struct prefetch_plan stream_prefetch(struct layout layout, int rows) {
-    return (struct prefetch_plan){stream_ahead(rows), bytes_per_unit(layout), bytes_per_unit(layout)};
-}
-
-// How many of these rows can share the next tile, or 0 if the first row's panel has `may_overflow` set.
-INLINE int next_tile(struct layout layout, const struct panel *x, int rows) {
-    if (can_overflow(layout))
-        UNROLL for (int r = 0; r < QUANT_TILE_ROWS; r++)
-            if (r == rows || __builtin_expect(x[r].may_overflow, 0)) return r;
-    return UNPACKS_ONCE ? min_int(rows, QUANT_TILE_ROWS) : next_tile_rows(rows, QUANT_TILE_ROWS);
-}
-
-#if UNPACKS_ONCE
-
-// totals[r] += the panel's weights · x[r], for any number of rows.
-INLINE void multiply_panel(struct layout safe_layout, const uint8_t *weights, int units, const struct panel *x,
-                           int rows, vfloat totals[][HALVES]) {
-    const struct layout layout = with_fast_sums(safe_layout);
-    struct unpacked unpacked;
-    unpack_scales(layout, weights, &unpacked);
-#define TILE(layout, rows, source, ...) \
-    quant_tile(layout, rows, source, weights, &unpacked, x + r, units, totals + r, __VA_ARGS__)
-    // The first two or four tiles share the prefetching of the next panel, since one tile is too short to do it all.
-    const int pace = bytes_per_unit(layout) / (rows >= 4 * QUANT_TILE_ROWS ? 4 : 2);
-    const int tile_prefetch_bytes = pace * PANEL_UNITS;
-    const int next = strip_bytes(layout, units * UNIT_COLUMNS);
-    const int last = next + strip_bytes(layout, PANEL_COLUMNS) - tile_prefetch_bytes;
-    int ahead = 0;  // until the panel is unpacked
-    for (int r = 0, count; r < rows; r += max_int(count, 1)) {
-        count = next_tile(layout, x + r, rows - r);
-        if (count == QUANT_TILE_ROWS && ahead) {
-            ahead = min_int(ahead + tile_prefetch_bytes, last);
-            TILE(layout, QUANT_TILE_ROWS, REUSE, (struct prefetch_plan){ahead, pace, bytes_per_unit(layout) / 2});
-        } else if (count == QUANT_TILE_ROWS && rows - r >= 2 * QUANT_TILE_ROWS) {
-            ahead = next;
-            TILE(layout, QUANT_TILE_ROWS, UNPACK_AND_KEEP, (struct prefetch_plan){ahead, pace, bytes_per_unit(layout)});
-        } else if (can_overflow(layout) && !count) {
-            TILE(safe_layout, 1, UNPACK, stream_prefetch(layout, 1));
-        } else {
-            WITH_CONSTANT_ROWS(count, QUANT_TILE_ROWS, TILE(layout, ROWS, UNPACK, stream_prefetch(layout, ROWS)))
-        }
-    }
-#undef TILE
-}
-
-#else
-
-// totals[r] += the panel's weights · x[r], for any number of rows. Several tiles share the fetching of a later panel.
-INLINE void multiply_panel(struct layout safe_layout, const uint8_t *weights, int units, const struct panel *x,
-                           int rows, vfloat totals[][HALVES]) {
-    const struct layout layout = with_fast_sums(safe_layout);
-    struct unpacked unpacked;
-    unpack_scales(layout, weights, &unpacked);
-    const int tiles = divide_up(rows, QUANT_TILE_ROWS);
-    const int tile_prefetch_bytes = divide_up(bytes_per_unit(layout), tiles);
-    const size_t ahead =
-        tiles == 1 ? (size_t)stream_ahead(rows) : strip_bytes(layout, PANEL_COLUMNS) + STREAM_AHEAD_BYTES;
-    struct prefetch_plan fetch = {ahead, tile_prefetch_bytes, tile_prefetch_bytes};
-    for (int r = 0, count; r < rows; r += count, fetch.offset += tile_prefetch_bytes * units) {
-        count = next_tile(layout, x + r, rows - r);
-        WITH_CONSTANT_ROWS(count, QUANT_TILE_ROWS,
-                           quant_tile(layout, ROWS, UNPACK, weights, &unpacked, x + r, units, totals + r, fetch))
-    }
-}
-
-#endif

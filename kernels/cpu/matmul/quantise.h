@@ -56,8 +56,12 @@ INLINE void quantise_panel(struct layout layout, const float *x, int units, stru
         UNROLL for (int column = 0; column < UNIT_COLUMNS; column += group_columns) {
             const int group = (u * UNIT_COLUMNS + column) / group_columns;
             const vint sums = lane_sums(quants + column / LANES, group_columns);
-            if (layout.has_min && sums_panels(layout)) out->sums[group] = (quant_sum)quants_total(sums);
-            else if (layout.has_min) out->unit_sums[u] = quants_total(sums) * out->scales[u];
+            if (layout.has_min && sums_panels(layout)) {
+                out->float_sums[group] = quants_total(sums);
+                out->sums[group] = (int16_t)out->float_sums[group];
+            } else if (layout.has_min) {
+                out->unit_sums[u] = quants_total(sums) * out->scales[u];
+            }
             if (unpacked_zero(layout) && !pairs_columns(layout)) out->biases[group] = zero_point_bias(layout, sums);
         }
     }

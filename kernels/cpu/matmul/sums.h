@@ -58,21 +58,45 @@ INLINE vint add_scaled(struct layout layout, vint total, vint sum, vint scale) {
 }
 
 // A panel's mins are the sum of each m times its quants' sum: a whole number below 2^24, and so exact as a float.
-// A `vmins` is that sum so far, or the next MINS_AT_ONCE of the m.
-#if INT16_DOTS
-enum { MINS_AT_ONCE = 2 };
-typedef vint vmins;
-INLINE vmins no_mins(void) { return i_all(0); }
-INLINE vmins pick_mins(vbytes four, int byte) { return b_pick_unsigned_pair(four, byte); }
-INLINE vmins add_min_terms(vmins total, vmins m, const quant_sum *sums) {
-    return i_dot_int16(total, m, i_repeat(sums));
-}
-INLINE vfloat mins_as_float(vmins total) { return f_from_int(total); }
+// A `vmins` is that sum so far, or the next `mins_at_once` of the m. It has integers with `has_int16_mins`.
+typedef union {
+    vint ints;
+    vfloat floats;
+} vmins;
+
+// Whether a panel that this many rows multiply should have `has_int16_mins`. On AVX2 integers take fewer instructions.
+// But up to Zen 2, a full tile is limited by the one integer multiplier, which floats leave free.
+INLINE bool prefers_int16_mins(int rows) {
+#if PAIR_SUMS
+    return rows < QUANT_TILE_ROWS || !__builtin_cpu_is("amdfam17h");
 #else
-enum { MINS_AT_ONCE = 1 };
-typedef vfloat vmins;
-INLINE vmins no_mins(void) { return f_all(0.0f); }
-INLINE vmins pick_mins(vbytes four, int byte) { return f_from_int(b_pick_unsigned(four, byte)); }
-INLINE vmins add_min_terms(vmins total, vmins m, const quant_sum *sums) { return f_fma(m, f_all(*sums), total); }
-INLINE vfloat mins_as_float(vmins total) { return total; }
+    (void)rows;
+    return INT16_DOTS;
 #endif
+}
+
+INLINE struct layout with_int16_mins(struct layout layout) {
+    layout.has_int16_mins = true;
+    return layout;
+}
+
+INLINE int mins_at_once(struct layout layout) { return layout.has_int16_mins ? 2 : 1; }
+
+INLINE vmins no_mins(struct layout layout) {
+    return layout.has_int16_mins ? (vmins){.ints = i_all(0)} : (vmins){.floats = f_all(0.0f)};
+}
+
+INLINE vmins pick_mins(struct layout layout, vbytes four, int byte) {
+    if (layout.has_int16_mins) return (vmins){.ints = b_pick_unsigned_pair(four, byte)};
+    return (vmins){.floats = f_from_int(b_pick_unsigned(four, byte))};
+}
+
+// Adds the terms of the m that begin with that of this sub-block.
+INLINE vmins add_min_terms(struct layout layout, vmins total, vmins m, const struct panel *x, int subblock) {
+    if (layout.has_int16_mins) return (vmins){.ints = i_dot_int16(total.ints, m.ints, i_repeat(x->sums + subblock))};
+    return (vmins){.floats = f_fma(m.floats, f_all(x->float_sums[subblock]), total.floats)};
+}
+
+INLINE vfloat mins_as_float(struct layout layout, vmins total) {
+    return layout.has_int16_mins ? f_from_int(total.ints) : total.floats;
+}

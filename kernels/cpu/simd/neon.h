@@ -134,6 +134,9 @@ INLINE int32x4_t byte_of(int8x16_t bytes, int byte) {
 }
 INLINE vint b_pick(vbytes a, int byte) { return (vint){byte_of(a.low, byte), byte_of(a.high, byte)}; }
 INLINE vint b_pick_unsigned(vbytes a, int byte) { return i_and(b_pick(a, byte), i_all(255)); }
+INLINE vint b_pick_unsigned_pair(vbytes a, int byte) {
+    return i_or(b_pick_unsigned(a, byte), i_shift(b_pick_unsigned(a, byte + 1), 16));
+}
 
 INLINE int32x4_t add_dots(int32x4_t sum, int8x16_t a, int8x16_t b) {
 #if defined(USE_DOTPROD)

@@ -136,7 +136,7 @@ static inline vbytes b_field(vbytes a, int bits, int from, int to) {
 static inline vint b_pick(vbytes a, int byte) { EACH_LANE(vint, (int8_t)a.lane[4 * i + byte]); }
 static inline vint b_pick_unsigned(vbytes a, int byte) { EACH_LANE(vint, a.lane[4 * i + byte]); }
 
-// Byte `byte` and the next, as the lane's two 16-bit integers. Only sets with INT16_DOTS or PAIR_SUMS need it.
+// Byte `byte` and the next, as the lane's two 16-bit integers.
 static inline vint b_pick_unsigned_pair(vbytes a, int byte) {
     EACH_LANE(vint, a.lane[4 * i + byte] | a.lane[4 * i + byte + 1] << 16);
 }

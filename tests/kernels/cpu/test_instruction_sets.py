@@ -86,6 +86,13 @@ def test_a_processor_from_before_avx2_never_meets_an_instruction_of_it(compare):
 
 
 @needs_avx2
+def test_zen_2_multiplies_mins_in_its_own_way_with_the_same_bits(compare):
+    # AVX-VNNI is listed only if it gives the bits of this processor's AVX2 kernels.
+    sets = sets_that_agree("qemu-x86_64", "-cpu", "EPYC-Rome", compare, PRETEND_FEATURES=ONLY_AVX_VNNI)
+    assert sets == ["avx-vnni", "avx2", "portable-16"]
+
+
+@needs_avx2
 def test_the_avx_vnni_kernels_give_those_bits_on_a_processor_that_lacks_the_instructions(compare):
     assert sets_that_agree(compare, 3, PRETEND_FEATURES=ONLY_AVX_VNNI) == ["avx-vnni", "avx2", "portable-16"]
 
