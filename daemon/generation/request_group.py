@@ -169,9 +169,13 @@ class RequestGroup:
         for request in self._requests[len(self._submitted) : self._finished_count + self._reserved_count]:
             if self._account.wait_seconds() and not is_ending:
                 return False
-            cache_salt = self._caller.forwarding_digest + request.cache_salt
-            cache_owner = self._caller.tenant.cache_owner
-            request = replace(request, tenant=self._account.name, cache_owner=cache_owner, cache_salt=cache_salt)
+            request = replace(
+                request,
+                tenant=self._account.name,
+                cache_owner=self._caller.tenant.cache_owner,
+                cache_salt=self._caller.forwarding_digest + request.cache_salt,
+                is_streamed=self._is_streamed,
+            )
             routed = self._deployment.pool.submit(request, partial(self._receive, self._received[len(self._submitted)]))
             routed.call_id = self._caller.request_id
             self._submitted.append(routed)

@@ -32,6 +32,7 @@ class EngineRequest:
     stop_tokens: tuple[int, ...] = ()  # these end the answer as the model's own end tokens do
     adapters: tuple[ScaledAdapter, ...] = ()  # LoRA adapters, whose products are added in this order
     images: tuple[ImageSpan, ...] = ()  # the spans of `prompt`, in order. With any, no guidance and no context shift
+    is_streamed: bool = True  # if false, nobody waits for the tokens between its first and its last
 
     # Further limits on the answer.
     min_tokens: int = 0  # among this many first tokens, none is an end token and no stop string counts

@@ -7,6 +7,7 @@ from time import monotonic
 from treadle.workers.protocol.events import GenerationEvent
 from treadle.workers.protocol.frames import ReportFrame
 from treadle.workers.protocol.page_store import StoreReply
+from treadle.workers.protocol.requests import EngineRequest
 from treadle.workers.protocol.status import WorkerStatus
 
 # The interval between frames. A frame costs the machine a few milliseconds whatever it holds, and the daemon and the
@@ -22,6 +23,7 @@ class ReportBuffer:
     """Holds events and the latest status between the engine's thread, which puts, and another, which takes.
 
     A first token, a finish or a change of state is due at once. Other events wait for the interval between frames.
+    Those of a request that is not streamed make no frame due: they go with the next one, or with a heartbeat.
     """
 
     def __init__(self, status: WorkerStatus) -> None:
@@ -31,6 +33,7 @@ class ReportBuffer:
         self._status = status
         self._events: dict[int, list[GenerationEvent]] = {}  # by request id
         self._streaming: set[int] = set()  # the requests that have had their first token
+        self._unstreamed: set[int] = set()  # the requests whose clients take the whole answer at its end
         self._store_replies: list[StoreReply] = []
         self._is_due = False
         self._is_busy = False
@@ -38,6 +41,11 @@ class ReportBuffer:
         self._taken_at = now
         self._put_at = now
         self._status_at = now
+
+    def note_requests(self, requests: Iterable[EngineRequest]) -> None:
+        """Learn of new requests, before any of their events."""
+        with self._changed:
+            self._unstreamed.update(request.id for request in requests if not request.is_streamed)
 
     def put(self, status: WorkerStatus, events: Iterable[GenerationEvent] = ()) -> None:
         """Replace the status, and add events."""
@@ -75,6 +83,7 @@ class ReportBuffer:
         with self._changed:
             self._events.clear()
             self._streaming.clear()
+            self._unstreamed.clear()
 
     def set_busy(self, is_busy: bool) -> None:
         """Say whether the worker has work. While it has, `take` waits at most `BUSY_HEARTBEAT_SECONDS`."""
@@ -101,6 +110,7 @@ class ReportBuffer:
             self._events.setdefault(event.request_id, []).append(event)
             if event.finish:
                 self._streaming.discard(event.request_id)
+                self._unstreamed.discard(event.request_id)
                 self._is_due = True
             elif event.tokens and event.request_id not in self._streaming:
                 self._streaming.add(event.request_id)
@@ -112,7 +122,7 @@ class ReportBuffer:
         step_seconds = now - self._put_at if self.is_punctual else 0
         self._put_at = now
         frame_seconds = min(FRAME_SECONDS + FRAME_SECONDS_PER_STREAM * len(self._streaming), MAX_FRAME_SECONDS)
-        has_news = self._events or self._status.state == "loading"
+        has_news = not self._unstreamed.issuperset(self._events) or self._status.state == "loading"
         if has_news and now + step_seconds >= self._taken_at + frame_seconds:
             self._is_due = True
         if self._is_due:

@@ -130,6 +130,7 @@ class Worker:
         if commands.max_threads:
             for backend in driver.engine.model.backends:
                 backend.limit_threads(commands.max_threads)
+        self._reports.note_requests(commands.submit)
         return driver.handle(commands)
 
     def _current_status(self, driver: EngineDriver, watchdog: StepWatchdog) -> WorkerStatus:
