@@ -195,7 +195,7 @@ class Scheduler:
     def _share_of_prompts(self, prefilling: list[Slot]) -> int:
         """Return a budget that cuts the prompts into many steps, since stages idle during the first and last."""
         pending_tokens = sum(slot.pending_tokens * slot.token_cost for slot in prefilling)
-        return max(ceil(self._busy_tokens / 2), pending_tokens // (PROMPT_STEPS_PER_STAGE * self._stages))
+        return max(ceil(self._busy_tokens / 4), pending_tokens // (PROMPT_STEPS_PER_STAGE * self._stages))
 
     def _add_prefill(self, decode_chunks: list[Chunk], prefilling: list[Slot], may_preempt: bool) -> list[Chunk]:
         """Return all of a step's chunks, with the prefilling slots' shares of its budget."""
