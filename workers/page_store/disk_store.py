@@ -95,18 +95,22 @@ class DiskPageStore:
         return None
 
     def write(self, entries: Sequence[StoreEntry]) -> None:
-        missing = [entry for entry in entries if self.read(entry.key) is None]
-        if not missing:
-            return
+        if missing := [entry for entry in entries if self.read(entry.key) is None]:
+            self.replace(missing)
+
+    def replace(self, entries: Sequence[StoreEntry]) -> bool:
+        """Write entries whatever their keys hold now, and return whether all were. A failed one keeps its old data."""
+        unwritten = list(entries)
         try:
             with self._locked_usage() as usage:
-                self._make_room(usage, sum(_disk_bytes(HEADER_BYTES + entry.data.nbytes) for entry in missing))
-                while missing:
-                    self._write_file(missing[0])
-                    del missing[0]
+                self._make_room(usage, sum(_disk_bytes(HEADER_BYTES + entry.data.nbytes) for entry in entries))
+                while unwritten:
+                    self._write_file(unwritten[0])
+                    del unwritten[0]
         except OSError as error:
-            self.failed_writes += len(missing)
+            self.failed_writes += len(unwritten)
             self.last_write_error = error.strerror or str(error)
+        return not unwritten
 
     def erase(self, key: bytes) -> None:
         """An entry that a saved slot needs stays."""
@@ -124,10 +128,6 @@ class DiskPageStore:
                 os.fchmod(descriptor, SAVED_SLOT_MODE)
             finally:
                 os.close(descriptor)
-
-    def forget(self, key: bytes) -> None:
-        """Remove an entry in any case, so that its key may get other data."""
-        self._remove(self._name(key))
 
     def _name(self, key: bytes) -> str:
         return _name_for(blake2b(key, digest_size=_HASH_DIGITS // 2, key=self._namespace).hexdigest())

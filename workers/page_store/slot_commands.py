@@ -72,14 +72,9 @@ class SlotCommands:
         for group in range(len(self._tiers.copiers)):
             for page_key in keys[:page_count]:
                 disk.keep_for_saved_slot(entry_key(group, page_key))
-        name = _name_key(command)
-        disk.forget(name)
         packed = np.frombuffer(msgspec.msgpack.encode(command.contents), np.uint8)
-        disk.write([StoreEntry(name, time.time_ns(), packed)])
-        stored = disk.read(name)
-        if stored is None or not np.array_equal(stored, packed):  # An earlier slot of that name may have stayed.
-            cause = disk.last_write_error or "the folder cannot be changed"
-            return StoreReply(command.id, error=f"the slot could not be saved: {cause}")
+        if not disk.replace([StoreEntry(_name_key(command), time.time_ns(), packed)]):
+            return StoreReply(command.id, error=f"the slot could not be saved: {disk.last_write_error}")
         return StoreReply(command.id, page_count * PAGE_TOKENS, self._tiers.size_bytes(places))
 
     def _restore(self, disk: DiskPageStore, command: StoreCommand) -> StoreReply:

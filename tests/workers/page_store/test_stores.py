@@ -49,6 +49,18 @@ def test_a_full_store_evicts_what_was_used_longest_ago(tier, tmp_path):
     assert not store.touch(b"1", 0)
 
 
+def test_an_entry_is_replaced_only_once_its_new_data_is_whole(tmp_path, monkeypatch):
+    store = open_disk(tmp_path)
+    other_data = entry(0)._replace(data=entry(1).data)
+    store.write([entry(0)])
+    with monkeypatch.context() as full_disk:
+        full_disk.setattr(os, "writev", lambda *_: 100)
+        assert not store.replace([other_data])
+    assert kept(store, [0]) == [0]
+    assert store.replace([other_data])
+    np.testing.assert_array_equal(store.read(b"0"), other_data.data)
+
+
 def test_only_the_owner_can_read_the_files_whatever_the_umask(tmp_path):
     (tmp_path / FOLDER_NAME).mkdir(0o755)
     umask = os.umask(0)
