@@ -56,7 +56,10 @@ class TransferPart:
 
     @property
     def wanted_bytes(self) -> int:
-        return self.size_bytes - sum(map(len, self.holes))
+        return self.wanted_bytes_before(self.size_bytes)
+
+    def wanted_bytes_before(self, offset_bytes: int) -> int:
+        return offset_bytes - sum(len(range(hole.start, min(hole.stop, offset_bytes))) for hole in self.holes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,8 +134,10 @@ def _fill_folder(folder: Path, parts: Sequence[TransferPart], digests: Sequence[
 
 
 def _check_disk_space(folder: Path, parts: Sequence[TransferPart], targets: Sequence[Path]) -> None:
-    held_bytes = sum(_size_bytes(target) + _size_bytes(_partial_path(target)) for target in targets)
-    missing_bytes = sum(part.wanted_bytes for part in parts) - held_bytes
+    missing_bytes = sum(
+        part.wanted_bytes - part.wanted_bytes_before(_size_bytes(target) or _size_bytes(_partial_path(target)))
+        for part, target in zip(parts, targets, strict=True)
+    )
     if missing_bytes > shutil.disk_usage(folder).free:
         raise OSError(errno.ENOSPC, "full")
 

@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -98,6 +99,19 @@ def test_a_stage_is_sent_only_its_own_bytes_even_if_its_transfer_is_interrupted(
     assert Fetch(source, source / "nowhere", holes=holes).finish(expected)["chunk"] == 1 + 4
     assert Fetch(source, source / "nowhere", holes=holes).finish(expected) == {"digests": 1}
     assert Fetch(source, source / "nowhere").finish()["chunk"] == 14
+
+
+def test_the_holes_of_an_interrupted_transfer_do_not_count_as_fetched(source, monkeypatch):
+    holes = (range(100, 5000),)
+    interrupted = Fetch(source, source / "nowhere", holes=holes)
+    while interrupted.work["chunk"] < 3:
+        interrupted.step()
+    interrupted.steps.close()
+    [partial] = source.parent.glob("cache/models-v1/*/*.partial")
+    missing_bytes = sum(map(len, CONTENTS)) - partial.stat().st_size
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=missing_bytes - 1))
+    with pytest.raises(ModelError, match="has no room for the model"):
+        Fetch(source, source / "nowhere", holes=holes).finish()
 
 
 def test_copies_are_private_and_those_that_an_earlier_release_cached_become_so(source):
