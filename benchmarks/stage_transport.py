@@ -27,23 +27,23 @@ REST_SECONDS = 0.02
 
 
 class Echo:
-    """The first stage, with no layers."""
+    """The second stage, with no layers."""
 
-    def link(self, last_stage) -> None:
-        self._last_stage = last_stage
+    def link(self, first_stage) -> None:
+        self._first_stage = first_stage
 
     def deliver(self, activations) -> None:
-        self._last_stage.deliver.remote(activations)
+        self._first_stage.deliver.remote(activations)
 
     def echo(self, activations):
         return activations
 
 
 class Timer:
-    """The last stage, whose engine starts each round trip."""
+    """The first stage, whose engine starts each round trip."""
 
-    def __init__(self, first_stage) -> None:
-        self._first_stage = first_stage
+    def __init__(self, second_stage) -> None:
+        self._second_stage = second_stage
         self._inbox = SimpleQueue()
         self._graph = None
 
@@ -54,7 +54,7 @@ class Timer:
         from ray.dag import InputNode
 
         with InputNode() as activations:
-            graph = self._first_stage.echo.bind(activations)
+            graph = self._second_stage.echo.bind(activations)
         self._graph = graph.experimental_compile(_buffer_size_bytes=4 << 20)
 
     def time(self, rows: int) -> float:
@@ -66,7 +66,7 @@ class Timer:
             if self._graph:
                 self._graph.execute(activations).get()
             else:
-                self._first_stage.deliver.remote(activations)
+                self._second_stage.deliver.remote(activations)
                 self._inbox.get()
             seconds.append(time.perf_counter() - start)
         return median(seconds)
@@ -89,19 +89,19 @@ def measure(folder: Path) -> None:
         options = {"num_cpus": 0, "max_concurrency": 3, "resources": {f"node:{machine.ip}": 0.001}}
         return ray.remote(actor_class).options(**options).remote(*arguments)
 
-    first_stage = start(Echo, head)
-    last_stage = start(Timer, far, first_stage)
-    ray.get(first_stage.link.remote(last_stage))
+    second_stage = start(Echo, head)
+    first_stage = start(Timer, far, second_stage)
+    ray.get(second_stage.link.remote(first_stage))
     print("| Transport | Rows | Round trip | CPU time for it | CPU at rest |\n|---|---|---|---|---|")
     for transport in ("Actor calls", "Compiled graph"):
         if transport == "Compiled graph":
-            ray.get(last_stage.compile.remote())
+            ray.get(first_stage.compile.remote())
         before = cpu_seconds()
         time.sleep(2)
         resting_cores = (cpu_seconds() - before) / 2
         for rows in (1, 8, 256):
             before = cpu_seconds()
-            seconds = ray.get(last_stage.time.remote(rows))
+            seconds = ray.get(first_stage.time.remote(rows))
             cpu_ms = 1000 * (cpu_seconds() - before) / ROUND_TRIPS
             print(
                 f"| {transport} | {rows} | {1000 * seconds:.1f} ms | {cpu_ms:.1f} ms | {resting_cores:.0%} of a core |"

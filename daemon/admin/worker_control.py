@@ -124,7 +124,7 @@ def _describe(placed: _PlacedWorker) -> Json:
         "model": instance.name,
         "is_retired": instance.is_retired,
         "pid": status.pid or None,
-        "node": worker.stages[-1].place.node if worker.stages else worker.resources.node,
+        "node": worker.stages[0].place.node if worker.stages else worker.resources.node,
         "device": status.device or None,
         "kernels": status.kernels or None,
         "placement": [

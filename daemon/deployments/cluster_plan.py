@@ -11,6 +11,7 @@ from treadle.daemon.cluster.pipeline.host import PipelineHost
 from treadle.daemon.settings.serve import ServeSettings, read_spec, worker_config
 from treadle.workers.files.gguf.model_file import ModelFile
 from treadle.workers.memory.stage_planner import StageDevice
+from treadle.workers.memory.stage_split import most_stages
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.protocol.errors import TreadleError
 
@@ -38,8 +39,7 @@ def propose_stages(
     settings: ServeSettings, nodes: Sequence[StageDevice], spec: ModelSpec, plan_on: PlanOn
 ) -> Report | None:
     """Return the plan with the fewest stages that fits these nodes, for a model that fits none of them alone."""
-    most_stages = 1 if spec.is_encoder else len(spec.split_points) - 1
-    for stage_count in range(2, min(len(nodes), most_stages) + 1):
+    for stage_count in range(2, min(len(nodes), most_stages(spec)) + 1):
         report = plan_on(replace(settings, stage_count=stage_count), nodes)
         if report["fits"]:
             advice = f"The model fits no single node, so this plan needs --pipeline-parallel-size {stage_count}."

@@ -134,7 +134,7 @@ def _as_memory_plan(plan: PipelinePlan, settings: ServeSettings) -> MemoryPlan:
         for index, stage in enumerate(plan.stages)
     )
     split = "--tensor-split" if settings.stage_shares else "each stage's speed, as far as its memory allows"
-    reasons = [f"Layers are split by {split}. The last stage also has the output matrix, and samples."]
+    reasons = [f"Layers are split by {split}. The first stage also has the output matrix, and samples."]
     if not settings.pool_tokens:
         reasons.append("All stages have the same pool, so the one with the least room sets its size.")
     return MemoryPlan(plan.sizes, runs, tuple(reasons), plan.problem)

@@ -10,11 +10,12 @@ from treadle.workers.files.gguf.model_file import open_gguf
 from treadle.workers.memory.batch_defaults import CPU_BATCH_DEFAULTS
 from treadle.workers.memory.footprint import Footprint
 from treadle.workers.memory.planner import sizes_for
-from treadle.workers.models.stage_tensors import stage_tensors, unread_bytes
+from treadle.workers.models.stage_contents import stage_tensors, unread_bytes
 from treadle.workers.models.weights import WeightLoader
 from treadle.workers.runtime.loading import load_parts, new_engine
 from treadle.workers.stages.links import StageInbox, StageLinks
-from treadle.workers.stages.model import LastStageModel, StageModel
+from treadle.workers.stages.model import StageModel
+from treadle.workers.stages.pipeline_model import PipelineModel
 
 
 def start_staged_engine(path, stages=2, *, slots=16, pool_tokens=4096, request_tokens=512, **settings):
@@ -36,19 +37,19 @@ def start_staged_engine(path, stages=2, *, slots=16, pool_tokens=4096, request_t
         own_path.write_bytes(content)
         own_spec = config.read_spec(open_gguf(own_path))
         weights = WeightLoader(spec.weight_bytes, lambda _: None)
-        model_type = LastStageModel if stop == spec.num_layers else StageModel
+        model_type = PipelineModel if start == 0 else StageModel
         stage = StageConfig(layers, sizes)
         models.append(model_type(own_spec, weights, open_backend("auto", 1), stage, "cpu", Footprint(0, 0, 0, 0)))
-    *earlier_models, last_model = models
-    assert earlier_models
+    first_model, *later_models = models
+    assert later_models
     inbox = StageInbox()
 
     def send_round(message):
         operation = message.operation
-        for model in earlier_models:
+        for model in later_models:
             operation = model.carry_out(pickle.loads(pickle.dumps(operation)))
         inbox.put(message._replace(operation=operation))
 
-    parts = load_parts(file, last_model, weights)
-    last_model.join(StageLinks(0, inbox, send_round))
+    parts = load_parts(file, first_model, weights)
+    first_model.join(StageLinks(0, inbox, send_round))
     return new_engine(parts)

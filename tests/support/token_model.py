@@ -50,6 +50,9 @@ class TokenModel(ReferenceBackend):
         self._kept_logits = [self.buffer(batch.outputs, VOCABULARY.size) for _ in range(STEPS_IN_FLIGHT)]
         self._launches = 0
 
+    def keep_rows(self, rows):
+        pass
+
     def finish_forward(self, later_steps):
         pass
 

@@ -32,7 +32,7 @@ class Engine:
     Steps pass through a queue. On the CPU it has room for one, so a step is finished as soon as it is launched. A model
     on one GPU has two in flight: the device computes the later, while the host takes in the tokens of the earlier. A
     request that ends with those tokens has wasted its row in the later step. A model of several pipeline stages has
-    one in flight for each stage, and its last stage computes a step only as that is finished.
+    one in flight for each stage, and computes a step's logits only as that is finished.
     """
 
     def __init__(
@@ -172,6 +172,7 @@ class Engine:
         self.computed_tokens += step.row_count - draft_tokens
         if self._prompt_outputs:
             step.prompt_rows = PromptRows(chunks, self._prompt_outputs)
+            self.model.keep_rows(step.prompt_rows.batch_rows)
         return [] if self._has_stages else self._read_prompt_rows(step)
 
     def _finish(self, step: Step) -> list[GenerationEvent]:

@@ -142,6 +142,11 @@ class PromptRows:
                 for position in outputs.take_positions(chunk.token_count)
             )
 
+    @property
+    def batch_rows(self) -> list[int]:
+        """In rising order."""
+        return [row.batch_row for row in self._rows]
+
     def read(self, model: Transformer, wanted: Container[PromptOutputs]) -> list[GenerationEvent]:
         """Read the rows of the requests that have not ended meanwhile, and return their reports of progress.
 

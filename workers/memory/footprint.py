@@ -15,7 +15,7 @@ from treadle.kernels.cuda import layouts
 from treadle.kernels.cuda.sampling.device_sampler import device_sampler_words, sampled_token_words
 from treadle.kernels.lora import LoraBatch
 from treadle.kernels.rope import FINE_POSITIONS
-from treadle.workers.models.blocks.block import Block
+from treadle.workers.models.blocks.block import Block, declarations_of
 from treadle.workers.models.blocks.declarations import (
     Buffer,
     Declaration,
@@ -33,6 +33,7 @@ from treadle.workers.models.blocks.mtp import SHARED_WITH_MTP_HEAD
 from treadle.workers.models.lora import lora_buffer_widths
 from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import CacheKind, ModelSpec
+from treadle.workers.models.stage_contents import head_blocks, layer_blocks
 
 _VALUE_BYTES = 4  # of a float32 or an int32
 # The C kernels' scratch space is twice their widest input, as floats (4 bytes) and quantised (2).
@@ -131,6 +132,7 @@ class FootprintCalculator:
         # A plan asks about the same layers many times.
         self._layer_needs: dict[tuple[int, bool], _Needs] = {}
         self._needs: dict[tuple[range, frozenset[int]], _Needs] = {}
+        self._stage_needs: dict[range, _Needs] = {}
 
     def footprint(self, layers: range, sizes: WorkerSizes, cpu_experts: frozenset[int] = frozenset()) -> Footprint:
         """Return what `layers` take. The model's first layer brings the embedding, and its last the output and draft.
@@ -139,7 +141,19 @@ class FootprintCalculator:
         """
         if (layers, cpu_experts) not in self._needs:
             self._needs[layers, cpu_experts] = self._find_needs(layers, cpu_experts)
-        needs = self._needs[layers, cpu_experts]
+        return self._footprint_with_companions(self._needs[layers, cpu_experts], sizes)
+
+    def stage_footprint(self, layers: range, sizes: WorkerSizes) -> Footprint:
+        """Return what the pipeline stage of these layers takes. There the first layer brings the output and draft."""
+        if layers not in self._stage_needs:
+            spec = self._spec
+            needs = self._stage_needs[layers] = self._find_needs(layers[:-1], frozenset())  # A plan has those at hand.
+            for block in (*layer_blocks(spec, layers[-1:]), *(head_blocks(spec) if layers.start == 0 else ())):
+                self._add_block(needs, block, tuple(declarations_of(block)))
+        return self._footprint_with_companions(self._stage_needs[layers], sizes)
+
+    def _footprint_with_companions(self, needs: _Needs, sizes: WorkerSizes) -> Footprint:
+        """Return what some blocks take, with the vision tower and the draft if the head is among them."""
         batch = sizes.new_batch(self._spec)
         own = self._footprint_of(needs, sizes, batch)
         scratch_bytes = self._device_bytes(needs, batch)

@@ -25,7 +25,7 @@ from treadle.workers.memory.batch_defaults import (
 from treadle.workers.memory.footprint import FootprintCalculator
 from treadle.workers.memory.gpu_placement import DeviceLayers, LayerPlacer, count_fitting
 from treadle.workers.memory.size_text import format_size, round_up_size
-from treadle.workers.memory.stage_split import fill_in_order
+from treadle.workers.memory.stage_split import fill_in_order, most_stages
 from treadle.workers.memory.state_sizes import (
     min_stateful_slots,
     state_checkpoints,
@@ -127,13 +127,13 @@ def _stages_that_would_fit(config: WorkerConfig, spec: ModelSpec, on_cpu: Footpr
     is_short_of_ram = config.total_ram_bytes is not None and any(
         run.gpu is None and run.footprint.total_bytes > config.total_ram_bytes for run in plan.runs
     )
-    if spec.is_encoder or not is_short_of_ram:
+    if not is_short_of_ram:
         return 0
 
     def fits(_stage: int, layers: range) -> bool:
-        return on_cpu.footprint(layers, plan.sizes).total_bytes + PROCESS_BYTES <= config.free_ram_bytes
+        return on_cpu.stage_footprint(layers, plan.sizes).total_bytes + PROCESS_BYTES <= config.free_ram_bytes
 
-    stage_counts = range(2, min(MAX_PROPOSED_STAGES + 1, len(spec.split_points)))
+    stage_counts = range(2, min(MAX_PROPOSED_STAGES, most_stages(spec)) + 1)
     return next((count for count in stage_counts if fill_in_order(spec, count, fits)), 0)
 
 

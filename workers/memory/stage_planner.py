@@ -29,7 +29,7 @@ from treadle.workers.memory.planner import (
     sizes_for,
 )
 from treadle.workers.memory.size_text import format_size
-from treadle.workers.memory.stage_split import split_by_shares, split_by_speed
+from treadle.workers.memory.stage_split import most_stages, split_by_shares, split_by_speed
 from treadle.workers.memory.state_sizes import min_stateful_slots
 from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
@@ -74,10 +74,9 @@ def check_stages(config: WorkerConfig, spec: ModelSpec, stage_count: int) -> Non
         )
     if spec.is_encoder:
         raise TreadleError(f"{flag} cannot be used with {spec.architecture}, an encoder: use --workers for more speed")
-    most_stages = len(spec.split_points) - 1
-    if stage_count > most_stages:
-        cause = "layers that share a KV cache stay together" if most_stages < spec.num_layers else "each needs a layer"
-        raise TreadleError(f"{flag} is too many: this model can have {most_stages} stages, since {cause}")
+    if stage_count > (most := most_stages(spec)):
+        cause = "layers that share a KV cache stay together" if most < spec.num_layers else "each needs a layer"
+        raise TreadleError(f"{flag} is too many: this model can have {most} stages, since {cause}")
 
 
 class PipelinePlanner:
@@ -181,7 +180,7 @@ class PipelinePlanner:
         return PipelinePlan(sizes, tuple(stages))
 
     def _footprint(self, device: StageDevice, layers: range, sizes: WorkerSizes) -> Footprint:
-        return self._calculators[device.is_gpu].footprint(layers, sizes)
+        return self._calculators[device.is_gpu].stage_footprint(layers, sizes)
 
     def _budget_bytes(self, device: StageDevice) -> int:
         return max(0, device.free_bytes - (self._config.gpu_reserve_bytes if device.is_gpu else PROCESS_BYTES))

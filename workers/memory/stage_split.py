@@ -13,13 +13,18 @@ DECODE_SHARE = 0.75
 FitsStage = Callable[[int, range], bool]  # whether the stage of this index has room for these layers
 
 
+def most_stages(spec: ModelSpec) -> int:
+    """Return how many stages the model can be cut into. An encoder cannot be cut."""
+    return 1 if spec.is_encoder else len(spec.split_points) - 1
+
+
 def split_by_speed(spec: ModelSpec, speeds: Sequence[float], fits: FitsStage) -> list[range] | None:
     """Return each stage's layers, so that the slowest stage takes the least time. None if no split fits.
 
-    A stage's time is the weights that it multiplies a token by, over its speed. The last has the output matrix too.
+    A stage's time is the weights that it multiplies a token by, over its speed. The first has the output matrix too.
     """
     work = list(accumulate((layer.active_parameters for layer in spec.layers), initial=0))  # before each layer
-    work[-1] += int(DECODE_SHARE * spec.head.output.tensor.size)
+    work[0] -= int(DECODE_SHARE * spec.head.output.tensor.size)
     run_works = {work[stop] - work[start] for start, stop in combinations(spec.split_points, 2)}
     limits = sorted({run_work / speed for run_work in run_works for speed in speeds})
 

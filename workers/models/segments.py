@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from treadle.kernels.backend import Backend
-from treadle.workers.models.blocks.block import Block, LoadedDevice, buffers_of
-from treadle.workers.models.blocks.declarations import Buffer
+from treadle.workers.models.blocks.block import Block, LoadedDevice, buffers_of, declarations_of
+from treadle.workers.models.blocks.declarations import Buffer, Declaration
 
 # For each buffer, the device that used it last, and so has its latest values.
 BufferHomes = dict[Buffer, LoadedDevice]
@@ -35,6 +35,11 @@ class Segment:
         for buffer, home in self.copies.items():
             self.backend.write(self.device[buffer], home.backend.read(home[buffer]))
         self.replay()
+
+
+def declared_on(device: LoadedDevice, placed: Sequence[PlacedBlock]) -> list[Declaration[Any]]:
+    """Return what those of the blocks that are on this device declare, each once and in order."""
+    return list(dict.fromkeys(declarations_of(tuple(block for block, home in placed if home is device))))
 
 
 def record_segments(placed: Sequence[PlacedBlock], homes: BufferHomes) -> list[Segment]:

@@ -111,10 +111,10 @@ class ModelSpec:
     conversion_notice: str = ""  # for the user, if some weights are converted at each start, or were lost on the way
     # If a decoder can rerank: the weights [2, hidden_size] of its logits for "yes" and "no", in one or two tensors.
     yes_no_rows: tuple[ModelTensor, ...] = ()
-    draft: "ModelSpec | None" = None  # its draft model or MTP head, which goes on the device of its last layer
+    draft: "ModelSpec | None" = None  # its draft model or MTP head, which goes on the device of its `head`
     draft_notice: str = ""  # for the user, if it has an MTP head that cannot be used
     is_mtp_head: bool = False
-    # If it sees images. vision/attach.py sets both. The tower goes on the device of its last layer.
+    # If it sees images. vision/attach.py sets both. The tower goes on the device of its `head`.
     vision: VisionSpec | None = None
     image_rules: ImageRules | None = None
 

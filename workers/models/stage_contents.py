@@ -1,23 +1,46 @@
-"""Finds the tensors that one pipeline stage loads, so that its node need fetch no others."""
+"""What one pipeline stage holds: its blocks, and their tensors, so that its node need fetch no others.
+
+A stage has a run of layers. But the model's head, which is the end of its last layer, goes to the first stage. Tied
+embeddings are then held once. And prompts' rows skip both the head and the last layer's feed-forward block, so the
+stages' shares of a prefill are more even with those two apart.
+"""
 
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import dropwhile, groupby
 from operator import attrgetter
 from pathlib import Path
 
 from treadle.workers.files.gguf.header import TensorInfo
-from treadle.workers.models.blocks.block import instances_in
+from treadle.workers.models.blocks.block import Block, instances_in
+from treadle.workers.models.blocks.ends import LmHead
+from treadle.workers.models.blocks.mtp import StoreHiddenStates
 from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.tensors import ModelTensor
 
 
+def head_blocks(spec: ModelSpec) -> tuple[Block, ...]:
+    """Return the blocks that must be with the engine: the output matrix, and any that keep rows for an MTP head."""
+    return tuple(dropwhile(lambda block: not isinstance(block, StoreHiddenStates | LmHead), spec.layers[-1].blocks))
+
+
+def layer_blocks(spec: ModelSpec, layers: range) -> tuple[Block, ...]:
+    """Return the blocks of these layers, without the `head_blocks`."""
+    blocks = tuple(block for layer in layers for block in spec.layers[layer].blocks)
+    return blocks[: -len(head_blocks(spec))] if layers.stop == spec.num_layers else blocks
+
+
+def stage_parts(spec: ModelSpec, layers: range) -> list[tuple[Block, ...]]:
+    """Return the runs of consecutive blocks that the stage of these layers has: two in the first, and else one."""
+    own_blocks = layer_blocks(spec, layers)
+    return [own_blocks, head_blocks(spec)] if layers.start == 0 else [own_blocks]
+
+
 def stage_tensors(spec: ModelSpec, layers: range) -> list[ModelTensor]:
-    """Return each tensor of these layers once. The model's last layer brings its draft's and its vision tower's."""
-    parts: list[object] = [spec.layers[index].declarations for index in layers]
-    parts += spec.rope_factor_tensors.values()
-    if layers.stop == spec.num_layers:
+    """Return each tensor of the stage of these layers once. The head brings the draft's and the vision tower's."""
+    parts: list[object] = [*stage_parts(spec, layers), *spec.rope_factor_tensors.values()]
+    if layers.start == 0:
         parts += spec.yes_no_rows
         if spec.draft:
             parts += stage_tensors(spec.draft, range(spec.draft.num_layers))

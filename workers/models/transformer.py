@@ -3,9 +3,9 @@
 Its operations are recorded once, on buffers that stay in place. A step refills the `ForwardBatch` and replays them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from itertools import dropwhile
 from math import log
 from typing import Any, NamedTuple
 
@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from treadle.kernels.backend import Backend
-from treadle.kernels.batch import NO_SLOT, ForwardBatch, pages_for
+from treadle.kernels.batch import NO_SLOT, pages_for
 from treadle.kernels.lora import LoraUse
 from treadle.kernels.page_copier import PageCopier
 from treadle.kernels.rope import Rope
 from treadle.kernels.tensors import Floats
 from treadle.workers.kv_cache.context_shift import KvMove
-from treadle.workers.models.blocks.block import LoadedDevice, declarations_of
+from treadle.workers.models.blocks.block import Block, LoadedDevice, declarations_of
 from treadle.workers.models.blocks.declarations import (
     Buffer,
     Declaration,
@@ -31,9 +31,10 @@ from treadle.workers.models.blocks.declarations import (
     State,
     Vector,
 )
-from treadle.workers.models.blocks.ends import GatherOutputs
+from treadle.workers.models.blocks.ends import GatherOutputs, LmHead
 from treadle.workers.models.blocks.feed_forward import Experts
 from treadle.workers.models.blocks.mtp import SHARED_WITH_MTP_HEAD
+from treadle.workers.models.kv_mover import KvMover
 from treadle.workers.models.lora import ModelLora
 from treadle.workers.models.page_copiers import page_copiers_for
 from treadle.workers.models.rope import RopeSettings, RopeStyle
@@ -59,7 +60,7 @@ class Transformer:
     `backends` gives each layer's backend, and `expert_backends` the backend of each layer's experts, if any differs.
     The attribute `backend` is the last layer's, which holds the logits. `backends` has each once, the CPU's first.
     An MTP head is given its `main_model`, whose weights and hidden states it shares where they are on its device.
-    A pipeline stage has only some `layers`, and no logits unless they include the last. workers/stages/ builds on that.
+    A pipeline stage has one backend, and only some `parts`: runs of consecutive blocks. workers/stages/ builds on that.
     """
 
     stage_count = 1  # how many processes a step passes through
@@ -72,21 +73,19 @@ class Transformer:
         sizes: WorkerSizes,
         expert_backends: Sequence[Backend] = (),
         main_model: "Transformer | None" = None,
-        layers: range | None = None,
+        parts: Sequence[Sequence[Block]] = (),
     ) -> None:
         self.spec = spec
-        self.layers = layers or range(spec.num_layers)
         self.sizes = sizes
         self.batch = sizes.new_batch(spec)
         self._output_batch = sizes.new_output_batch(spec)
         self._move_source = sizes.new_batch(spec) if sizes.context_shift else None  # where `move_kv` reads from
         self.backends = sorted(dict.fromkeys([*backends, *expert_backends]), key=lambda each: each.device != "cpu")
         self._devices = {backend: LoadedDevice(backend, self.batch, self._output_batch) for backend in self.backends}
-        self._blocks = [
-            PlacedBlock(block, self._devices[expert_backend if isinstance(block, Experts) else backend])
-            for layer, backend, expert_backend in zip(self.layers, backends, expert_backends or backends, strict=True)
-            for block in spec.layers[layer].blocks
-        ]
+        self._parts = [[PlacedBlock(block, self._devices[backends[0]]) for block in part] for part in parts]
+        if not parts:
+            self._parts.append(self._place_layers(backends, expert_backends or backends))
+        self._blocks = [placed for part in self._parts for placed in part]
         for block, device in self._blocks:
             shared = main_model._devices[device.backend].loaded if main_model else {}
             for declaration in declarations_of(block):
@@ -110,7 +109,7 @@ class Transformer:
 
     @property
     def has_head(self) -> bool:
-        return self.layers.stop == self.spec.num_layers
+        return isinstance(self._blocks[-1].block, LmHead)
 
     @property
     def segments(self) -> list[Segment]:
@@ -139,13 +138,13 @@ class Transformer:
                 if isinstance(declaration, LayerRope):
                     device.loaded[declaration] = self._build_rope(declaration, settings)
 
-        self._pass = self._plain_pass = _record_pass(self._blocks)
+        self._pass = self._plain_pass = _record_pass(self._parts)
         if self.lora:
             adapted = {device: replace(device, lora=lora) for device, lora in self.lora.by_device.items()}
-            blocks = [PlacedBlock(block, adapted[device]) for block, device in self._blocks]
-            self._adapted_pass = _record_pass(blocks)
+            parts = [[PlacedBlock(block, adapted[device]) for block, device in part] for part in self._parts]
+            self._adapted_pass = _record_pass(parts)
         if self._move_source:
-            self._record_moves(self._move_source)
+            self._mover = KvMover(self.spec, self._parts, self.batch, self._move_source)
 
     def forward(self, images: Sequence[SequenceImages] = ()) -> None:
         """Run `batch` through the model. `images` has an entry for each of its sequences that has any, in order."""
@@ -154,6 +153,12 @@ class Transformer:
         self._select_outputs()
         for segment in self.segments:
             segment.run()
+
+    def keep_rows(self, rows: Sequence[int]) -> None:
+        """Say, straight after a `forward`, which of its rows `compute_logits` and `hidden_states` will be asked for.
+
+        Only a model of several stages needs to know.
+        """
 
     def finish_forward(self, later_steps: int) -> None:
         """Make `batch` and `logits` those of the `forward` that came before the last `later_steps`.
@@ -199,24 +204,13 @@ class Transformer:
         return np.asarray(residual * scales * self._final_norm_weights, np.float32)
 
     def move_kv(self, move: KvMove) -> None:
-        """Move one cache group's K and V for a context shift. It goes in order, so nothing is overwritten unread."""
-        target = self.batch
-        source = self._move_source
-        assert source
-        for start in range(0, len(move.source_positions), target.rows.capacity):
-            positions = move.source_positions[start : start + target.rows.capacity]
-            count = len(positions)
-            for batch, pages in ((target, move.target_pages), (source, move.source_pages)):
-                batch.clear()
-                batch.add([0] * count, move.first_target_position + start, pages, outputs=0)
-            source.positions[:count] = positions
-            target.mrope_positions[0, :count] = source.positions[:count] - target.positions[:count]
-            for replay in self._moves[move.group]:
-                replay()
+        """Move one cache group's K and V for a context shift. It overwrites `batch`."""
+        for part in range(len(self._parts)):
+            self._mover.move(move, part)
 
     def page_copiers(self) -> list[PageCopier]:
         """Return what copies pages out of the KV cache and into it, for each of `spec.cache_groups`."""
-        return page_copiers_for(self.spec, self._devices.values())
+        return page_copiers_for(self.spec, self._devices.values(), self._blocks)
 
     def _finish_rows(self, rows: ArrayLike) -> None:
         """Make `rows` the batch's outputs, and take them through the blocks that only outputs go through."""
@@ -231,6 +225,13 @@ class Transformer:
             self._output_batch.select_outputs(self.batch)
         elif self.spec.is_mtp_head:
             self._output_batch.select_outputs(self.batch, positions_ahead=1)
+
+    def _place_layers(self, backends: Sequence[Backend], expert_backends: Sequence[Backend]) -> list[PlacedBlock]:
+        return [
+            PlacedBlock(block, self._devices[expert_backend if isinstance(block, Experts) else backend])
+            for layer, backend, expert_backend in zip(self.spec.layers, backends, expert_backends, strict=True)
+            for block in layer.blocks
+        ]
 
     def _load(self, declaration: Declaration[Any], backend: Backend, weights: WeightLoader) -> object:
         """Load or allocate one declaration. workers/memory/footprint.py counts what each kind takes."""
@@ -269,39 +270,13 @@ class Transformer:
             rope = replace(rope, query_scales=scales, query_scale_tokens=layer_rope.query_temperature_tokens)
         return rope
 
-    def _record_moves(self, source: ForwardBatch) -> None:
-        """Record, for each paged group and each device, the copy of K and V that `move_kv` replays."""
-        self._moves: list[list[Callable[[], None]]] = [[] for _ in self.spec.paged_groups]
-        for device in self._devices.values():
-            caches = [declaration for declaration in device.loaded if isinstance(declaration, KvCache)]
-            inverse_ropes = {cache.rope: _inverse_rope(device[cache.rope]) for cache in caches}
-            for group, replays in enumerate(self._moves):
-                if own_caches := [cache for cache in caches if self.spec.group_of(cache) == group]:
-                    replays.append(device.backend.record(partial(_move, device, own_caches, inverse_ropes, source)))
 
-
-def _record_pass(blocks: Sequence[PlacedBlock]) -> _RecordedPass:
+def _record_pass(parts: Sequence[Sequence[PlacedBlock]]) -> _RecordedPass:
+    """No segment spans two parts."""
+    blocks = [placed for part in parts for placed in part]
     homes: BufferHomes = dict.fromkeys(inputs_of([block for block, _ in blocks]), blocks[0].device)
-    segments = record_segments(blocks, homes)
-    gather = next((index for index, (block, _) in enumerate(blocks) if isinstance(block, GatherOutputs)), None)
-    if gather is None:
-        return _RecordedPass(segments, [], homes, [])
-    finishing_segments = record_segments(blocks[gather:-1], homes)
-    return _RecordedPass(segments, finishing_segments, homes.copy(), record_segments(blocks[-1:], homes))
-
-
-def _inverse_rope(rope: Rope) -> Rope:
-    """The rotation that turns cached keys back. The keys are already multiplied by `mscale`, so it is 1 here.
-
-    Every pair reads its distance from M-RoPE axis 0, where `move_kv` writes it.
-    """
-    axes = np.zeros(len(rope.frequencies), np.int32)
-    return replace(rope.inverse(), mscale=1.0, mrope_axes=axes, query_scales=None)
-
-
-def _move(
-    device: LoadedDevice, caches: Sequence[KvCache], inverse_ropes: dict[LayerRope, Rope], source: ForwardBatch
-) -> None:
-    for cache in caches:
-        device.backend.fetch(device[cache.qkv], device[cache], source)
-        device.backend.rope_store(device[cache.qkv], device[cache], inverse_ropes[cache.rope], device.batch)
+    segments = [segment for part in parts for segment in record_segments(part, homes)]
+    head = [placed for placed in blocks if isinstance(placed.block, LmHead)]
+    from_gather = list(dropwhile(lambda placed: not isinstance(placed.block, GatherOutputs), blocks))
+    finishing_segments = record_segments(from_gather[: len(from_gather) - len(head)], homes)
+    return _RecordedPass(segments, finishing_segments, homes.copy(), record_segments(head, homes))

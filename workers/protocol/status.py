@@ -83,6 +83,7 @@ class WorkerStatus:
     takes_images: bool = False  # It has loaded a projector.
     pool_bytes: int = 0
     placement: tuple[DevicePlacement, ...] = ()
+    head_device: str = ""  # the name of the device with the output matrix, if that is not the last in `placement`
     gpu_layout: GpuLayout | None = None  # None if it has no layer on a GPU
     warning: str = ""  # why the worker got less than the flags asked for
 
@@ -90,4 +91,4 @@ class WorkerStatus:
     def kind(self) -> str:
         """Its kernels and the placement of its layers, as text. Workers of one kind give the same bits."""
         devices = [(run.device, run.name, run.layers, run.cpu_expert_layers) for run in self.placement]
-        return repr([self.kernels, *devices])
+        return repr([self.kernels, *devices]) + self.head_device

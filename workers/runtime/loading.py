@@ -48,7 +48,7 @@ def build_engine(
 
 
 def load_parts(file: ModelFile, model: Transformer, weights: WeightLoader) -> EngineParts:
-    """Load what goes with a model. Its vision tower and its draft go on the device of its last layer."""
+    """Load what goes with a model. Its vision tower and its draft go on the device of its output matrix."""
     spec = model.spec
     tower = VisionTower(spec.vision, weights, model.backend) if spec.vision else None
     draft_model = None

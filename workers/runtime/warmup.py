@@ -49,11 +49,11 @@ def _warm_up_recording(model: Transformer, sizes: WorkerSizes) -> None:
             for group in range(len(model.spec.paged_groups)):
                 model.move_kv(KvMove(pages, pages, 0, source_positions=list(range(rows)), group=group))
 
-    if not model.has_head:
-        return
     if model.backend.warm_up_rows and not model.spec.is_mtp_head:  # what embeddings and prompt logprobs add to a step
         for outputs in output_counts:
             model.compute_logits([0] * outputs)
+    if not model.has_head:
+        return
 
     # These load the two modules of GPU kernels that the sampler uses.
     zero = np.zeros(1, np.int32)

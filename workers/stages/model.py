@@ -1,40 +1,52 @@
-"""A stage's run of layers, and the last stage's, which the engine takes for the whole model."""
+"""One stage's share of a model, and what each operation does to it."""
 
-from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from treadle.kernels.backend import Backend
-from treadle.kernels.lora import LoraUse
-from treadle.kernels.page_copier import PageCopier, PageData
+from treadle.kernels.page_copier import PageCopier
+from treadle.kernels.tensors import Floats
 from treadle.workers.config.worker_config import StageConfig
 from treadle.workers.kv_cache.context_shift import KvMove
 from treadle.workers.memory.footprint import Footprint
-from treadle.workers.models.blocks.block import buffers_of
+from treadle.workers.models.blocks.block import Block, buffers_of
+from treadle.workers.models.blocks.declarations import Buffer
+from treadle.workers.models.page_copiers import page_copiers_for
 from treadle.workers.models.spec import ModelSpec, inputs_of
+from treadle.workers.models.stage_contents import stage_parts
 from treadle.workers.models.transformer import Transformer
-from treadle.workers.models.vision.inputs import SequenceImages
 from treadle.workers.models.weights import WeightLoader
 from treadle.workers.protocol.status import DevicePlacement
-from treadle.workers.stages.links import StageLinks
 from treadle.workers.stages.operations import (
     Forward,
     Introduce,
     Operation,
     ReadPages,
+    ReadRows,
     StageSummary,
     WriteAdapter,
     WritePages,
 )
 
+LAYERS_PART = 0  # Every stage has it.
+HEAD_PART = 1  # Only the first stage has it.
+
+
+class _Carried(NamedTuple):
+    """The buffers whose values pass into and out of one part of a stage."""
+
+    inputs: tuple[Buffer, ...]
+    outputs: list[Buffer]  # for later parts
+    passing: list[Buffer]  # from earlier parts to later ones, and not used here
+
 
 class StageModel(Transformer):
-    """One stage's layers on one device, which is called `device_name`."""
+    """One stage's blocks on one device, which is called `device_name`."""
 
     def __init__(
         self,
@@ -46,150 +58,72 @@ class StageModel(Transformer):
         footprint: Footprint,
     ) -> None:
         layers = stage.layers
-        super().__init__(spec, weights, [backend] * len(layers), stage.sizes, layers=layers)
-        self._placement = DevicePlacement(backend.device, device_name, len(layers), footprint.total_bytes)
-        self._pool_bytes = footprint.pool_bytes
-        own_blocks = [block for block, _ in self._blocks]
-        later_blocks = [block for layer in spec.layers[layers.stop :] for block in layer.blocks]
-        own_buffers = set(buffers_of(tuple(own_blocks)))
-        self._inputs = inputs_of(own_blocks)
-        self._outputs = [buffer for buffer in inputs_of(later_blocks) if buffer in own_buffers]
+        parts = stage_parts(spec, layers)
+        super().__init__(spec, weights, [backend], stage.sizes, parts=parts)
+        self._device = self._devices[backend]
+        self._is_last = layers.stop == spec.num_layers
+        placement = DevicePlacement(backend.device, device_name, len(layers), footprint.total_bytes)
+        self._summary = StageSummary(placement, backend.kernels, footprint.pool_bytes, backend.slowest_flops)
+        onward_blocks = [block for layer in spec.layers[layers.start :] for block in layer.blocks]
+        own_blocks, *head = parts
+        self._carried = [_carried_by(own_blocks, later_blocks=onward_blocks[len(own_blocks) :])]
+        self._carried += (_carried_by(blocks, later_blocks=[]) for blocks in head)
 
-    def carry_out(self, operation: Operation) -> Operation:
-        """Do this stage's part of an operation, and return what the next stage is to get."""
+    def carry_out(self, operation: Operation, part: int = LAYERS_PART) -> Operation:
+        """Do one part's share of an operation, and return what the next part is to get."""
         match operation:
             case Forward():
-                return self._run_layers(operation)
+                return self._run_part(operation, part)
+            case ReadRows(rows) if self._is_last:
+                return ReadRows(rows, self._final_residuals(rows))
             case KvMove():
-                super().move_kv(operation)
-            case WriteAdapter(offset_bytes, packed):
+                self._mover.move(operation, part)
+            case WriteAdapter(offset_bytes, packed) if part == LAYERS_PART:  # A stage's parts share one pool.
                 super().write_adapter(offset_bytes, packed)
             case ReadPages(group, pages, parts):
-                copier = self._own_copiers[group]
+                copier = self._copiers[part][group]
                 return replace(operation, parts=(*parts, copier.read(pages)())) if copier.page_bytes else operation
             case WritePages(group, pages, data):
-                copier = self._own_copiers[group]
+                copier = self._copiers[part][group]
                 copier.write(pages, data[:, : copier.page_bytes])
                 return replace(operation, data=data[:, copier.page_bytes :])
-            case Introduce(stages):
-                return Introduce((*stages, self._summary()))
+            case Introduce(stages, page_bytes):
+                own_bytes = (copier.page_bytes for copier in self._copiers[part])
+                page_bytes = tuple(map(sum, zip_longest(page_bytes, own_bytes, fillvalue=0)))
+                return Introduce((*stages, self._summary) if part == LAYERS_PART else stages, page_bytes)
         return operation
 
-    def _run_layers(self, step: Forward) -> Forward:
-        device = self._devices[self.backend]
+    def _run_part(self, step: Forward, part: int) -> Forward:
+        carried = self._carried[part]
         self.batch.restore(step.batch)
         super().use_adapters(step.adapters)
-        for buffer in self._inputs:
-            self.backend.write(device[buffer], step.activations[buffer])
-        super().forward(step.images)
-        outputs = {buffer: self.backend.read(device[buffer]) for buffer in self._outputs}
-        return replace(step, activations=step.activations | outputs)
+        for buffer in carried.inputs:
+            self.backend.write(self._device[buffer], step.activations[buffer])
+        if self._images and part == LAYERS_PART:
+            self._images.fill(step.images)
+        self._select_outputs()
+        self.segments[part].run()
+        activations = {buffer: step.activations[buffer] for buffer in carried.passing}
+        activations |= {buffer: self.backend.read(self._device[buffer]) for buffer in carried.outputs}
+        return Forward(step.batch, step.adapters, [] if self._is_last else step.images, activations)
+
+    def _final_residuals(self, rows: Sequence[int]) -> Floats:
+        """Return the head's input for these rows of the last step, [rows, hidden_size]."""
+        group_size = self.batch.outputs.capacity
+        groups = []
+        for start in range(0, len(rows), group_size):
+            self._finish_rows(rows[start : start + group_size])
+            groups.append(self.backend.read(self._device[self.spec.head.residual]))
+        return np.concatenate(groups)
 
     @cached_property
-    def _own_copiers(self) -> list[PageCopier]:
-        return super().page_copiers()
-
-    def _summary(self) -> StageSummary:
-        page_bytes = tuple(copier.page_bytes for copier in self._own_copiers)
-        backend = self.backend
-        return StageSummary(self._placement, backend.kernels, self._pool_bytes, page_bytes, backend.slowest_flops)
+    def _copiers(self) -> list[list[PageCopier]]:
+        """By part, and then by cache group."""
+        return [page_copiers_for(self.spec, [self._device], blocks) for blocks in self._parts]
 
 
-class LastStageModel(StageModel):
-    """The last stage's layers, which stand for all of them from `join` on.
-
-    Whatever the engine then asks of the model is only sent to the first stage. This stage does its own part when the
-    operation has come back to it, and the engine calls `finish_forward` or `catch_up`. So the engine may count on the
-    order of its operations, as it does on a GPU.
-    """
-
-    _links: StageLinks | None = None
-
-    def join(self, links: StageLinks) -> tuple[StageSummary, ...]:
-        """Begin a session, once every stage has. Return their summaries."""
-        self._links = links
-        self._adapters: list[tuple[LoraUse, ...]] | None = None
-        self._unfinished_steps = 0
-        self._page_reads: deque[Future[PageData]] = deque()
-        links.send(Introduce())
-        introduced = self.carry_out(links.receive())
-        assert isinstance(introduced, Introduce)
-        self._stages = introduced.stages
-        self.stage_count = len(self._stages)
-        return self._stages
-
-    def leave(self) -> None:
-        """End the session, so that nobody waits for pages that will never come."""
-        while self._links and self._page_reads:
-            self._page_reads.popleft().set_exception(OSError("a stage of the pipeline was lost"))
-        self._links = None
-
-    def use_adapters(self, uses_by_sequence: Sequence[Sequence[LoraUse]] | None) -> None:
-        super().use_adapters(uses_by_sequence)  # for the warm-up
-        self._adapters = None if uses_by_sequence is None else list(map(tuple, uses_by_sequence))
-
-    def forward(self, images: Sequence[SequenceImages] = ()) -> None:
-        self._unfinished_steps += 1
-        self._send(Forward(self.batch.copy(), self._adapters, list(map(self._only_this_step, images))))
-
-    def finish_forward(self, later_steps: int) -> None:
-        while self._unfinished_steps > later_steps:
-            self._carry_out_next()
-
-    def catch_up(self, awaited_steps: int) -> None:
-        while self._links and (operation := self._links.peek()):
-            if isinstance(operation, Forward) and self._unfinished_steps <= awaited_steps:
-                return
-            self._carry_out_next()
-
-    def move_kv(self, move: KvMove) -> None:
-        if self._links is None:  # in the warm-up
-            super().move_kv(move)
-        else:
-            self._send(replace(move, source_pages=list(move.source_pages), target_pages=list(move.target_pages)))
-
-    def write_adapter(self, offset_bytes: int, packed: NDArray[np.uint8]) -> None:
-        self._send(WriteAdapter(offset_bytes, packed))
-
-    def page_copiers(self) -> list[PageCopier]:
-        by_group = zip(*(stage.page_bytes for stage in self._stages), strict=True)
-        return [_PipelinePageCopier(self, group, sum(page_bytes)) for group, page_bytes in enumerate(by_group)]
-
-    def _send(self, operation: Operation) -> None:
-        assert self._links
-        self._links.send(operation)
-
-    def _carry_out_next(self) -> None:
-        assert self._links
-        done = self.carry_out(self._links.receive())
-        if isinstance(done, Forward):
-            self._unfinished_steps -= 1
-        elif isinstance(done, ReadPages):
-            no_bytes = np.empty((len(done.pages), 0), np.uint8)
-            self._page_reads.popleft().set_result(np.concatenate([no_bytes, *done.parts], axis=1))
-
-    def _only_this_step(self, images: SequenceImages) -> SequenceImages:
-        """Leave out the pixels, and the embeddings of spans that have no row in `batch`."""
-        first_row, end_row = self.batch.query_starts[images.index_in_batch : images.index_in_batch + 2]
-        first, last = self.batch.positions[[first_row, end_row - 1]]
-        starts = [span.start for span in images.spans if span.start <= last and span.end > first]
-        spans = [replace(span, pixels=b"") for span in images.spans]
-        return SequenceImages(images.index_in_batch, spans, {start: images.embeddings[start] for start in starts})
-
-
-class _PipelinePageCopier:
-    """The `PageCopier` of one cache group over all stages. A page's bytes lie as they would in one process."""
-
-    def __init__(self, model: LastStageModel, group: int, page_bytes: int) -> None:
-        self.page_bytes = page_bytes
-        self._model = model
-        self._group = group
-
-    def read(self, pages: Sequence[int]) -> Callable[[], PageData]:
-        data: Future[PageData] = Future()
-        self._model._page_reads.append(data)
-        self._model._send(ReadPages(self._group, list(pages)))
-        return data.result
-
-    def write(self, pages: Sequence[int], data: PageData) -> None:
-        self._model._send(WritePages(self._group, list(pages), np.array(data)))
+def _carried_by(blocks: tuple[Block, ...], later_blocks: Sequence[Block]) -> _Carried:
+    own_buffers = set(buffers_of(blocks))
+    wanted = inputs_of(later_blocks)
+    outputs = [buffer for buffer in wanted if buffer in own_buffers]
+    return _Carried(inputs_of(blocks), outputs, passing=[buffer for buffer in wanted if buffer not in own_buffers])

@@ -28,6 +28,14 @@ class Forward:
 
 
 @dataclass(frozen=True, slots=True)
+class ReadRows:
+    """The head's input for some rows of the `Forward` just before it, for prompt logprobs and embeddings."""
+
+    rows: list[int]  # in rising order
+    residuals: Floats | None = None  # [rows, hidden_size], from the last stage
+
+
+@dataclass(frozen=True, slots=True)
 class WriteAdapter:
     """A copy of some bytes of a packed adapter into each stage's pool."""
 
@@ -54,12 +62,11 @@ class WritePages:
 
 
 class StageSummary(NamedTuple):
-    """What the last stage must know of each."""
+    """What the first stage must know of each."""
 
     placement: DevicePlacement
     kernels: str
     pool_bytes: int
-    page_bytes: tuple[int, ...]  # for each cache group
     slowest_flops: float
 
 
@@ -68,6 +75,7 @@ class Introduce:
     """The first operation of a session, to which each stage adds its summary. It shows that every link works."""
 
     stages: tuple[StageSummary, ...] = ()
+    page_bytes: tuple[int, ...] = ()  # for each cache group, of the stages so far
 
 
-Operation = Forward | KvMove | WriteAdapter | ReadPages | WritePages | Introduce
+Operation = Forward | ReadRows | KvMove | WriteAdapter | ReadPages | WritePages | Introduce

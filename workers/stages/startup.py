@@ -13,18 +13,19 @@ from treadle.workers.config.pinning import pin_this_thread
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.files.gguf.overrides import open_gguf_with_overrides
 from treadle.workers.memory.footprint import FootprintCalculator
-from treadle.workers.models.stage_tensors import stage_tensors
+from treadle.workers.models.stage_contents import stage_tensors
 from treadle.workers.models.weights import LoadProgress, WeightLoader
 from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.runtime.loading import EngineParts, load_parts
 from treadle.workers.runtime.startup import check_gpu
 from treadle.workers.runtime.warmup import warm_up, warm_up_draft
-from treadle.workers.stages.model import LastStageModel, StageModel
+from treadle.workers.stages.model import StageModel
+from treadle.workers.stages.pipeline_model import PipelineModel
 
 
 class LoadedStage(NamedTuple):
     model: StageModel
-    engine_parts: EngineParts | None  # in the last stage
+    engine_parts: EngineParts | None  # in the first stage
     warning: str
 
 
@@ -38,9 +39,9 @@ def open_stage(config: WorkerConfig, progress: LoadProgress) -> Iterator[LoadedS
     spec = config.read_spec(file)
     if not stage.has_partial_files:
         check_fingerprint(file, spec, config)
-    footprint = FootprintCalculator(spec, on_gpu=config.gpus > 0).footprint(stage.layers, stage.sizes)
+    footprint = FootprintCalculator(spec, on_gpu=config.gpus > 0).stage_footprint(stage.layers, stage.sizes)
     weights = WeightLoader(sum(tensor.file_bytes for tensor in stage_tensors(spec, stage.layers)), progress)
-    is_last = stage.layers.stop == spec.num_layers
+    is_first = stage.layers.start == 0
 
     with ExitStack() as open_device:
         with ExitStack() as loading:
@@ -53,8 +54,8 @@ def open_stage(config: WorkerConfig, progress: LoadProgress) -> Iterator[LoadedS
             else:
                 backend = open_device.enter_context(closing(open_backend(config.kernels, config.threads)))
                 name = backend.kernels
-            model = (LastStageModel if is_last else StageModel)(spec, weights, backend, stage, name, footprint)
-            parts = load_parts(file, model, weights) if is_last else None
+            model = (PipelineModel if is_first else StageModel)(spec, weights, backend, stage, name, footprint)
+            parts = load_parts(file, model, weights) if is_first else None
             warm_up(model, stage.sizes)
             if parts and parts.draft_model:
                 warm_up_draft(parts.draft_model)

@@ -20,13 +20,14 @@ from treadle.workers.runtime.tiered_driver import with_page_store
 from treadle.workers.runtime.watchdog import StepWatchdog
 from treadle.workers.runtime.worker import Worker, WorkerClosed
 from treadle.workers.stages.links import SessionEnded, StageInbox, StageLinks, StageMessage, StageSession
-from treadle.workers.stages.model import LastStageModel, StageModel
+from treadle.workers.stages.model import StageModel
 from treadle.workers.stages.operations import Forward, StageSummary
+from treadle.workers.stages.pipeline_model import PipelineModel
 from treadle.workers.stages.startup import open_stage
 
 
 @dataclass(frozen=True, slots=True)
-class _EarlierStage:
+class _LaterStage:
     """A stage with no engine, as its watchdog sees it."""
 
     model: StageModel
@@ -36,7 +37,7 @@ class _EarlierStage:
 class StageWorker(Worker):
     """A `Worker` whose configuration has a `stage`. It is "ready" once it has loaded, even with no session.
 
-    In a session, the last stage takes commands and reports events as any worker does. The others only report their
+    In a session, the first stage takes commands and reports events as any worker does. The others only report their
     status.
     """
 
@@ -96,7 +97,7 @@ class StageWorker(Worker):
 
     def _pass_operations_on(self, model: StageModel, links: StageLinks) -> NoReturn:
         """It reports no more often than an idle worker, since each frame takes time from its layers."""
-        watchdog = self._watchdog = StepWatchdog(_EarlierStage(model), heartbeat_seconds=HEARTBEAT_SECONDS)
+        watchdog = self._watchdog = StepWatchdog(_LaterStage(model), heartbeat_seconds=HEARTBEAT_SECONDS)
         while True:
             with watchdog.sleeping():
                 operation = links.receive()
@@ -105,7 +106,7 @@ class StageWorker(Worker):
 
     def _run_engine(self, parts: EngineParts, links: StageLinks) -> NoReturn:
         model = parts.model
-        assert isinstance(model, LastStageModel)
+        assert isinstance(model, PipelineModel)
         self._reports.put(replace(self._status, state="loading"))  # so that the next status is reported at once
         stages = model.join(links)
         engine = new_engine(parts)
@@ -148,8 +149,10 @@ def _with_stages(status: WorkerStatus, model: StageModel, stages: Sequence[Stage
         runs = list(alike)
         layers, size_bytes = sum(run.layers for run in runs), sum(run.size_bytes for run in runs)
         placement.append(DevicePlacement(device, name, layers, size_bytes))
+    first, last = placement[0], placement[-1]
     return replace(
         status,
+        head_device="" if (first.device, first.name) == (last.device, last.name) else first.name,
         device="cuda" if any(run.device == "cuda" for run in placement) else "cpu",
         kernels="+".join(dict.fromkeys(stage.kernels for stage in stages)),
         total_pages=model.sizes.pages,

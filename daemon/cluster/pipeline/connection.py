@@ -19,7 +19,7 @@ MAX_POLL_SECONDS = 0.5  # No more than this counts as a stage's silence, so that
 
 
 class PipelineConnection:
-    """The `WorkerConnection` to one session of a pipeline. Commands go to the last stage, and its frames come back.
+    """The `WorkerConnection` to one session of a pipeline. Commands go to the first stage, and its frames come back.
 
     After a failure, `suspend` takes the place of `close`. The next connection then loads only the lost stages.
     """
@@ -29,13 +29,13 @@ class PipelineConnection:
         self._is_over = False
         self._lock = threading.Lock()  # so that no session begins after the end
         self._session = 0
-        self._has_begun = False  # whether the last stage has reported from that session
-        self._last_stage_frames: SimpleQueue[bytes | None] = SimpleQueue()  # None tells of a stage's loss
+        self._has_begun = False  # whether the first stage has reported from that session
+        self._first_stage_frames: SimpleQueue[bytes | None] = SimpleQueue()  # None tells of a stage's loss
         self._polled_at = time.monotonic()
 
     def send(self, frame: bytes) -> None:
         if self._session and not self._is_over:
-            self.pipeline.stages[-1].connection.send(frame)
+            self.pipeline.stages[0].connection.send(frame)
 
     def frames(self) -> Iterator[bytes]:
         for source in (self._while_starting(), self._while_loading(), self._while_serving()):
@@ -50,7 +50,7 @@ class PipelineConnection:
         with self._lock:
             self._is_over = True
             if self._session:
-                self.pipeline.stages[-1].on_frame = None
+                self.pipeline.stages[0].on_frame = None
                 self.pipeline.end_session()
             self.pipeline.is_suspended = True
 
@@ -68,31 +68,31 @@ class PipelineConnection:
         while not all(stage.state == "ready" for stage in stages):
             statuses = [stage.status for stage in stages]
             progress = sum(status.progress for status in statuses) / len(stages)
-            yield self._failure(stages) or ReportFrame(WorkerStatus(pid=statuses[-1].pid, progress=progress)).pack()
+            yield self._failure(stages) or ReportFrame(WorkerStatus(pid=statuses[0].pid, progress=progress)).pack()
             time.sleep(POLL_SECONDS)
 
     def _while_serving(self) -> Iterator[bytes | None]:
         """It yields None where it has no frame, so that it can be given up."""
-        *earlier_stages, last_stage = stages = self.pipeline.stages
+        first_stage, *later_stages = stages = self.pipeline.stages
         with self._lock:
             if self._is_over:
                 return
-            last_stage.on_frame = self._last_stage_frames.put
+            first_stage.on_frame = self._first_stage_frames.put
             for stage in stages:
-                stage.on_loss = partial(self._last_stage_frames.put, None)
+                stage.on_loss = partial(self._first_stage_frames.put, None)
             self._session = self.pipeline.begin_session()
         while True:
             frame = None
             with suppress(Empty):
-                frame = self._last_stage_frames.get(timeout=SERVING_POLL_SECONDS)
+                frame = self._first_stage_frames.get(timeout=SERVING_POLL_SECONDS)
             if frame and not self._has_begun:
                 status = ReportFrame.unpack(frame).status
                 self._has_begun = status.session == self._session and status.state == "ready"
             if self._has_begun and frame:
-                # The last stage's heartbeat does not vouch for the others.
-                is_misleading = any(stage.is_late for stage in earlier_stages) and _is_bare_heartbeat(frame)
+                # The first stage's heartbeat does not vouch for the others.
+                is_misleading = any(stage.is_late for stage in later_stages) and _is_bare_heartbeat(frame)
                 yield None if is_misleading else frame
-            if self._last_stage_frames.empty():  # so that no token is lost with the stage
+            if self._first_stage_frames.empty():  # so that no token is lost with the stage
                 yield self._failure(stages)
 
     def _failure(self, stages: list[RunningStage]) -> bytes | None:
@@ -105,12 +105,12 @@ class PipelineConnection:
         for stage in stages:
             if stage.loss:
                 raise stage.loss
-            is_passed_on = stage is stages[-1] and self._has_begun  # Its own frames then tell of a fault.
+            is_passed_on = stage is stages[0] and self._has_begun  # Its own frames then tell of a fault.
             if not is_passed_on and stage.status.state == "failed":
                 fault = stage.status
                 error = stage.explain(fault.error)
                 return ReportFrame(
-                    replace(stages[-1].status, state="failed", error=error, traceback=fault.traceback)
+                    replace(stages[0].status, state="failed", error=error, traceback=fault.traceback)
                 ).pack()
         return None
 

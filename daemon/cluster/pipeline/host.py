@@ -18,7 +18,7 @@ from treadle.workers.files.gguf.model_file import ModelFile, open_gguf
 from treadle.workers.memory.stage_planner import StageDevice, check_stages
 from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import ModelSpec
-from treadle.workers.models.stage_tensors import stage_tensors, unread_bytes
+from treadle.workers.models.stage_contents import stage_tensors, unread_bytes
 from treadle.workers.protocol.errors import TreadleError
 
 log = logging.getLogger(__name__)

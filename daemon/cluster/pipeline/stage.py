@@ -36,7 +36,7 @@ class RunningStage:
 
     @property
     def status(self) -> WorkerStatus:
-        """From its latest frame. That is unpacked only now, since most of the last stage's are just passed on."""
+        """From its latest frame. That is unpacked only now, since most of the first stage's are just passed on."""
         return self._status_in(self._frame)
 
     @property

@@ -39,7 +39,7 @@ def serve_in_stages(folder):
         first, _ = server.workers()[0]["stages"]
 
         leaving.run("cluster", "stop")
-        eventually(lambda: server.workers()[0]["node"] == spare.ip)
+        eventually(lambda: [stage["node"] for stage in server.workers()[0]["stages"]] == [head.ip, spare.ip])
         assert server.ask("/completion", BODY)["completion_probabilities"] == expected
         assert server.workers()[0]["stages"][0] == first
 

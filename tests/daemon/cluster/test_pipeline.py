@@ -55,6 +55,10 @@ def test_plan_proposes_the_fewest_stages_for_a_model_that_fits_no_node(tiny):
     assert followed["fits"] and followed["placement"] == report["placement"]
 
 
+def test_a_stage_of_several_gpus_is_refused(tiny):
+    assert "has one GPU" in plan(tiny, "--pipeline-parallel-size", "2", "--gpus-per-worker", "2")
+
+
 @pytest.mark.tier2
 def test_a_stream_goes_on_with_the_same_bits_and_only_the_lost_stage_loads_again(tiny):
     with serving("-m", tiny, "--in-process", "-t", 1) as server:

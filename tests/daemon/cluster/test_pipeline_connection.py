@@ -1,4 +1,4 @@
-"""Which of the last stage's frames a pipeline passes on to its supervisor."""
+"""Which of the first stage's frames a pipeline passes on to its supervisor."""
 
 from types import SimpleNamespace
 
@@ -14,12 +14,12 @@ def test_a_silent_stage_holds_back_only_the_frames_that_carry_nothing():
     reply, token = ReportFrame(status, store_replies=(StoreReply(1),)), ReportFrame(status, (GenerationEvent(1, (5,)),))
     first, last = (
         SimpleNamespace(state="ready", status=status, is_late=is_late, loss=None, count_silence=lambda _: None)
-        for is_late in (True, False)
+        for is_late in (False, True)
     )
 
     def begin_session():
         for frame in (ReportFrame(status), reply, token, token):
-            last.on_frame(frame.pack())
+            first.on_frame(frame.pack())
         return 1
 
     frames = PipelineConnection(

@@ -44,7 +44,7 @@ def test_no_split_that_fits_has_a_quicker_slowest_stage(file, spec):
         room = [rng.randint(2, 8) for _ in speeds]
 
         def seconds(runs, speeds=speeds):
-            sizes = [len(run) * layer_bytes + (run.stop == LAYERS) * head_bytes for run in runs]
+            sizes = [len(run) * layer_bytes + (run.start == 0) * head_bytes for run in runs]
             return max(size / speed for size, speed in zip(sizes, speeds, strict=True))
 
         cuts = combinations(range(1, LAYERS), len(speeds) - 1)
@@ -63,7 +63,7 @@ def test_a_faster_node_gets_more_layers_but_noise_moves_none(spec):
         return layer_counts(PipelinePlanner(CONFIG, spec).plan([StageDevice("", AMPLE_BYTES, s) for s in speeds]))
 
     assert counts(1, 1) == counts(1.2, 1) == counts(1, 1.2) == [6, 6]
-    assert counts(1, 3) == [3, 9]
+    assert counts(3, 1) == [9, 3]
 
 
 def test_a_small_node_gets_fewer_layers_and_limits_the_pool(spec):
@@ -76,6 +76,13 @@ def test_a_small_node_gets_fewer_layers_and_limits_the_pool(spec):
     assert (plan.sizes.pool_tokens, ample.sizes.pool_tokens) == (512, 16 * 512)
 
 
+def test_the_stages_together_hold_each_weight_once(file, spec):
+    plan = PipelinePlanner(CONFIG, spec).plan([StageDevice("", AMPLE_BYTES)] * 3)
+    assert "output.weight" not in file.tensors  # The embeddings are tied.
+    file_bytes = sum(tensor.size_bytes for tensor in file.tensors.values())
+    assert sum(stage.footprint.weight_bytes for stage in plan.stages) == file_bytes
+
+
 def test_what_cannot_be_split_is_refused_with_its_cause(spec):
     device = StageDevice("10.0.0.7", PROCESS_BYTES + 1000)
     assert "10.0.0.7 has" in PipelinePlanner(CONFIG, spec).plan([device] * 2).problem
@@ -83,6 +90,8 @@ def test_what_cannot_be_split_is_refused_with_its_cause(spec):
         PipelinePlanner(CONFIG, spec).plan([device] * 13)
     with pytest.raises(TreadleError, match="leave out -ngl"):
         PipelinePlanner(replace(CONFIG, gpu_layers=3), spec).plan([device] * 2)
+    with pytest.raises(TreadleError, match="bert, an encoder"):
+        PipelinePlanner(CONFIG, replace(spec, architecture="bert")).plan([device] * 2)
 
 
 def test_a_model_that_is_too_large_for_one_machine_is_told_how_many_would_do(tmp_path):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.adapters import Harness, packed_adapter, random_pairs, write_gguf_adapter
+from tests.support.adapters import Harness, layer_matrices, packed_adapter, random_pairs, write_gguf_adapter
 from tests.support.architectures import CONFIGS, converted, write_without_torch
 from tests.support.drafts import fix_costs, write_with_mtp_head
 from tests.support.engines import run, start_engine
@@ -76,7 +76,7 @@ def test_streams_and_a_long_prompt_keep_a_step_in_flight_for_each_stage(tiny):
 
 def test_the_pages_of_a_request_that_was_cancelled_in_flight_are_whole(tiny):
     asked = request(0, 100)
-    engine = start_staged_engine(tiny, 3, batch_tokens=32)
+    engine = start_staged_engine(tiny, 3, batch_tokens=64)
     engine.submit(replace(asked, id=1))
     engine.step()
     engine.step()
@@ -95,17 +95,20 @@ def test_context_shift_moves_every_stages_keys(tiny):
 
 
 def test_adapters_that_evict_each_other_reach_every_stage(tiny, tmp_path):
-    paths = [write_gguf_adapter(tmp_path / f"{seed}.gguf", random_pairs(tiny, seed)) for seed in range(3)]
+    names = [*layer_matrices(tiny), "token_embd.weight", "output.weight"]
+    paths = [write_gguf_adapter(tmp_path / f"{seed}.gguf", random_pairs(tiny, seed, names=names)) for seed in range(3)]
     packed = [packed_adapter(tiny, path) for path in paths]
     uses = [(), *((ScaledAdapter(adapter),) for adapter in packed)]
-    requests = [replace(request(0, 30), id=id, adapters=adapters) for id, adapters in enumerate(uses)]
+    requests = [
+        replace(request(0, 30, scores_prompt=True), id=id, adapters=adapters) for id, adapters in enumerate(uses)
+    ]
     room = {"adapter_bytes": 2 * packed[0].size_bytes}
     found = answers(Harness(start_staged_engine(tiny, 3, **room)).run(*requests))
     assert found == answers(Harness(start_engine(tiny, **room)).run(*requests))
     assert len(set(found)) == 4
 
 
-def test_images_go_from_the_last_stages_tower_to_the_first(tmp_path):
+def test_images_reach_every_stage(tmp_path):
     model = SeeingModel(f"-m {write_idefics3(tmp_path)}")
     requests = [model.request(noise(40, 64, id), "What is it?", id=id) for id in range(3)]
     settings = {"vision": model.settings.vision, "batch_tokens": 10}
@@ -120,19 +123,31 @@ def test_a_lone_request_gets_drafts(tiny, tmp_path, has_mtp_head):
     path = converted(tmp_path) if has_mtp_head else tiny
     drafts = DraftOptions("" if has_mtp_head else str(tiny), uses_ngrams=False, max_tokens=3)
     engine = fix_costs(start_staged_engine(path, drafts=drafts, request_tokens=128))
-    requests = [request(0, 20, 50), request(1, 20, 10)]
+    requests = [request(0, 20, 50), request(1, 20, 10, scores_prompt=True), request(2, 40, 0, pooling="mean")]
     expected = answers(run(start_engine(path, speculation=False, request_tokens=128), *requests))
     assert answers(run(engine, *requests)) == expected
     assert engine.drafted_tokens > 0
 
 
-def test_a_page_has_the_bytes_that_it_has_in_one_process(tiny):
-    whole, staged = start_engine(tiny), start_staged_engine(tiny, 3)
+@pytest.mark.parametrize("has_mtp_head", [False, True])
+def test_a_page_has_the_bytes_that_it_has_in_one_process(tiny, tmp_path, has_mtp_head):
+    if has_mtp_head:  # Its hidden states are the end of each page, and are written only when a step has come back.
+        write_with_mtp_head(tmp_path, "deepseek_v3")
+    path = converted(tmp_path) if has_mtp_head else tiny
+    whole, staged = start_engine(path, request_tokens=128), start_staged_engine(path, 3, request_tokens=128)
     run(whole, request(0, 40))
     [expected] = [copier.read([0, 1])() for copier in whole.model.page_copiers()]
-    [copier] = staged.model.page_copiers()
-    copier.write([7, 3], expected)
-    wait = copier.read([7, 3])
-    staged.catch_up()
     assert expected.any()
-    np.testing.assert_array_equal(wait(), expected)
+    assert bool(staged.model.spec.draft) == has_mtp_head
+
+    [copier] = staged.model.page_copiers()
+    staged.submit(request(0, 40))
+    while staged.computed_tokens < 32:
+        staged.step()
+    computed = copier.read([0, 1])  # with its step still in flight
+    copier.write([7, 3], expected)
+    written = copier.read([7, 3])
+    while staged.requests:
+        staged.step()
+    np.testing.assert_array_equal(computed(), expected)
+    np.testing.assert_array_equal(written(), expected)

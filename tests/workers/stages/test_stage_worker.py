@@ -27,32 +27,32 @@ def test_pages_are_saved_though_their_read_overtakes_a_step_that_nobody_awaits(t
     spec = config.read_spec(file)
     config = replace(config, fingerprint=take_fingerprint(file, spec, config))
     sizes = sizes_for(config, spec, 512, CPU_BATCH_DEFAULTS)
-    first, last = (StageWorker(replace(config, stage=StageConfig(range(n, n + 1), sizes))) for n in range(2))
+    first, second = (StageWorker(replace(config, stage=StageConfig(range(n, n + 1), sizes))) for n in range(2))
     late_steps = []
 
-    def to_first(message):
-        first.deliver(message)
+    def to_second(message):
+        second.deliver(message)
         if isinstance(message.operation, Forward):
-            last.send(CommandFrame(cancel=(1,), store_commands=(StoreCommand("flush"),)).pack())
+            first.send(CommandFrame(cancel=(1,), store_commands=(StoreCommand("flush"),)).pack())
 
-    def to_last(message):
+    def to_first(message):
         if isinstance(message.operation, Forward):
             late_steps.append(message)
             return
-        last.deliver(message)
+        first.deliver(message)
         if isinstance(message.operation, ReadPages):
-            Timer(0.1, last.deliver, [late_steps.pop()]).start()
+            Timer(0.1, first.deliver, [late_steps.pop()]).start()
 
     try:
-        first.send(StageSession(1, to_last))
-        last.send(StageSession(1, to_first))
-        last.send(CommandFrame(submit=(EngineRequest(1, tuple(range(3, 203)), 1, SamplingParams(seed=1)),)).pack())
+        second.send(StageSession(1, to_first))
+        first.send(StageSession(1, to_second))
+        first.send(CommandFrame(submit=(EngineRequest(1, tuple(range(3, 203)), 1, SamplingParams(seed=1)),)).pack())
         deadline = time.monotonic() + 10
-        while not (report := ReportFrame.unpack(last.receive(0.1))).store_replies:
+        while not (report := ReportFrame.unpack(first.receive(0.1))).store_replies:
             assert report.status.state != "failed", report.status.error
             assert time.monotonic() < deadline, "the flush got no reply"
         assert list(tmp_path.glob("kv/*/*.kv"))
     finally:
-        for stage in (first, last):
+        for stage in (first, second):
             stage.close()
             stage.join()
