@@ -4,16 +4,13 @@ Prefill and decode are not phases. A sequence just has pending tokens, which are
 one in decode.
 """
 
-from math import ceil
-
 from treadle.kernels.batch import PAGE_TOKENS
+from treadle.workers.engine.stage_shares import StageShares
 from treadle.workers.kv_cache.context_shift import KvMove, ShiftRule
 from treadle.workers.kv_cache.manager import KvCacheManager
 from treadle.workers.kv_cache.page_pool import PagePool
 from treadle.workers.kv_cache.sequences import Chunk, Sequence, Slot
 from treadle.workers.protocol.status import Holdings
-
-PROMPT_STEPS_PER_STAGE = 4  # at least, unless the steps would become too small to be efficient
 
 
 class Scheduler:
@@ -25,8 +22,7 @@ class Scheduler:
     A prompt goes no further than its first image that is not yet encoded. With `has_whole_spans`, an image's tokens see
     each other, so no chunk ends among them. One such image may take a step beyond its budget.
 
-    A model of several `stages` has as many steps in flight. Each step then takes only its share of the decoding slots,
-    so that every stage has work.
+    A model of several `stages` has as many steps in flight. Each step then takes only its `StageShares`.
     """
 
     def __init__(
@@ -38,7 +34,7 @@ class Scheduler:
         has_whole_spans: bool = False,
         stages: int = 1,
     ) -> None:
-        self._stages = stages
+        self._stage_shares = StageShares(stages, busy_tokens) if stages > 1 else None
         self._has_whole_spans = has_whole_spans
         self._span_needs_preemption = False  # The last step left out an image, for which it could not preempt.
         self.cache = cache
@@ -99,10 +95,12 @@ class Scheduler:
                     prefilling.append(slot)
             elif slot.pending_tokens:
                 chunks += (Chunk(slot, sequence, 1, True) for sequence in slot.sequences)
-        if self._stages > 1:
-            chunks = self._share_of_streams(chunks)
+        budget_tokens = self._busy_tokens if chunks else self._batch_tokens
+        if self._stage_shares:
+            chunks = self._stage_shares.of_streams(chunks, self.running)
+            budget_tokens = self._stage_shares.of_prompts(prefilling, self.running, budget_tokens)
         if prefilling:
-            chunks = self._add_prefill(chunks, prefilling, may_preempt)
+            chunks = self._add_prefill(chunks, prefilling, budget_tokens, may_preempt)
         self.cache.choose_state_targets(chunks)
         return chunks
 
@@ -185,27 +183,13 @@ class Scheduler:
         slot.times_overtaken = 0
         return True
 
-    def _share_of_streams(self, decode_chunks: list[Chunk]) -> list[Chunk]:
-        """Return one step's part of the decode chunks. The slots of the steps in flight have none, but count too."""
-        streams = sum(not slot.is_prefilling for slot in self.running)
-        slots = list(dict.fromkeys(chunk.slot for chunk in decode_chunks))
-        chosen = set(slots[: ceil(streams / self._stages)])
-        return [chunk for chunk in decode_chunks if chunk.slot in chosen]
-
-    def _share_of_prompts(self, prefilling: list[Slot]) -> int:
-        """Return a budget that cuts the prompts into many steps, since stages idle during the first and last."""
-        pending_tokens = sum(slot.pending_tokens * slot.token_cost for slot in prefilling)
-        return max(ceil(self._busy_tokens / 4), pending_tokens // (PROMPT_STEPS_PER_STAGE * self._stages))
-
-    def _add_prefill(self, decode_chunks: list[Chunk], prefilling: list[Slot], may_preempt: bool) -> list[Chunk]:
+    def _add_prefill(
+        self, decode_chunks: list[Chunk], prefilling: list[Slot], budget_tokens: int, may_preempt: bool
+    ) -> list[Chunk]:
         """Return all of a step's chunks, with the prefilling slots' shares of its budget."""
         chunks = decode_chunks.copy()
         has_overrun = False
         short_of_pages = []  # for a whole image. Text can always go on in smaller chunks
-        has_streams = chunks or (self._stages > 1 and not all(slot.is_prefilling for slot in self.running))
-        budget_tokens = self._busy_tokens if has_streams else self._batch_tokens
-        if self._stages > 1:
-            budget_tokens = min(budget_tokens, self._share_of_prompts(prefilling))
         for slot, share_tokens in _divide_budget(prefilling, budget_tokens).items():
             tokens = self._fit_to_images(slot, share_tokens, may_overrun=not has_overrun)
             slot_chunks = self._reserve_prefill(slot, tokens)

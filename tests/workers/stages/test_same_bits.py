@@ -74,6 +74,16 @@ def test_streams_and_a_long_prompt_keep_a_step_in_flight_for_each_stage(tiny):
     assert first_steps(*(request(id, 1) for id in range(12))) == ([4, 4], 4)
 
 
+def test_a_prompts_steps_start_small_and_grow_by_half_to_an_eighth_of_it_in_two_stages(tiny):
+    engine = start_staged_engine(tiny, 2)
+    engine.submit(request(0, 480, max_tokens=1))
+    rows = []
+    while engine.requests:
+        engine.step()
+        rows += [engine.finished_step.rows] if engine.finished_step else []
+    assert rows == [16, 24, 36, *[50] * 8, 4]  # (480 - 16 - 24 - 36) // 8 is 50.
+
+
 def test_the_pages_of_a_request_that_was_cancelled_in_flight_are_whole(tiny):
     asked = request(0, 100)
     engine = start_staged_engine(tiny, 3, batch_tokens=64)
