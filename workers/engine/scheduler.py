@@ -34,7 +34,7 @@ class Scheduler:
         has_whole_spans: bool = False,
         stages: int = 1,
     ) -> None:
-        self._stage_shares = StageShares(stages, busy_tokens) if stages > 1 else None
+        self._stage_shares = StageShares(stages, batch_tokens, busy_tokens) if stages > 1 else None
         self._has_whole_spans = has_whole_spans
         self._span_needs_preemption = False  # The last step left out an image, for which it could not preempt.
         self.cache = cache
@@ -95,10 +95,11 @@ class Scheduler:
                     prefilling.append(slot)
             elif slot.pending_tokens:
                 chunks += (Chunk(slot, sequence, 1, True) for sequence in slot.sequences)
-        budget_tokens = self._busy_tokens if chunks else self._batch_tokens
         if self._stage_shares:
-            chunks = self._stage_shares.of_streams(chunks, self.running)
-            budget_tokens = self._stage_shares.of_prompts(prefilling, self.running, budget_tokens)
+            chunks = self._stage_shares.choose_decode_chunks(chunks, self.running)
+            budget_tokens = self._stage_shares.next_prefill_budget(prefilling, self.running)
+        else:
+            budget_tokens = self._busy_tokens if chunks else self._batch_tokens
         if prefilling:
             chunks = self._add_prefill(chunks, prefilling, budget_tokens, may_preempt)
         self.cache.choose_state_targets(chunks)

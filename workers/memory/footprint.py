@@ -33,7 +33,7 @@ from treadle.workers.models.blocks.mtp import SHARED_WITH_MTP_HEAD
 from treadle.workers.models.lora import lora_buffer_widths
 from treadle.workers.models.sizes import WorkerSizes
 from treadle.workers.models.spec import CacheKind, ModelSpec
-from treadle.workers.models.stage_contents import head_blocks, layer_blocks
+from treadle.workers.models.stage_contents import head_blocks, holds_head, layer_blocks
 
 _VALUE_BYTES = 4  # of a float32 or an int32
 # The C kernels' scratch space is twice their widest input, as floats (4 bytes) and quantised (2).
@@ -147,8 +147,9 @@ class FootprintCalculator:
         """Return what the pipeline stage of these layers takes. There the first layer brings the output and draft."""
         if layers not in self._stage_needs:
             spec = self._spec
-            needs = self._stage_needs[layers] = self._find_needs(layers[:-1], frozenset())  # A plan has those at hand.
-            for block in (*layer_blocks(spec, layers[-1:]), *(head_blocks(spec) if layers.start == 0 else ())):
+            needs = self._stage_needs[layers] = self._find_needs(layers[:-1], frozenset())
+            # The last layer is added block by block, since it may end with the head.
+            for block in (*layer_blocks(spec, layers[-1:]), *(head_blocks(spec) if holds_head(layers) else ())):
                 self._add_block(needs, block, tuple(declarations_of(block)))
         return self._footprint_with_companions(self._stage_needs[layers], sizes)
 

@@ -13,7 +13,7 @@ def page_copiers_for(
     spec: ModelSpec, devices: Iterable[LoadedDevice], blocks: Sequence[PlacedBlock]
 ) -> list[PageCopier]:
     """Return a copier for each of `spec.cache_groups`. A group that none of `blocks` uses has pages of 0 bytes."""
-    parts: list[list[PageCopier]] = [[] for _ in spec.cache_groups]
+    copiers: list[list[PageCopier]] = [[] for _ in spec.cache_groups]
     for device in devices:
         layers: dict[int, list[PagedMemory]] = {}
         for declaration in declared_on(device, blocks):
@@ -22,5 +22,5 @@ def page_copiers_for(
             elif isinstance(declaration, State):
                 layers.setdefault(len(spec.paged_groups), []).append(device[declaration])
         for group, group_layers in layers.items():
-            parts[group].append(device.backend.page_copier(group_layers))
-    return [JoinedPageCopier(group_parts) for group_parts in parts]
+            copiers[group].append(device.backend.page_copier(group_layers))
+    return [JoinedPageCopier(group_copiers) for group_copiers in copiers]

@@ -1,8 +1,8 @@
 """What one pipeline stage holds: its blocks, and their tensors, so that its node need fetch no others.
 
 A stage has a run of layers. But the model's head, which is the end of its last layer, goes to the first stage. Tied
-embeddings are then held once. And prompts' rows skip both the head and the last layer's feed-forward block, so the
-stages' shares of a prefill are more even with those two apart.
+embeddings are then held once. A prefill also skips nearly all the work of the head and of the last feed-forward block,
+so it is shared more evenly when those are on different stages.
 """
 
 from bisect import bisect_left
@@ -20,8 +20,13 @@ from treadle.workers.models.spec import ModelSpec
 from treadle.workers.models.tensors import ModelTensor
 
 
+def holds_head(layers: range) -> bool:
+    """Whether the stage of these layers has the `head_blocks`, and so the engine."""
+    return layers.start == 0
+
+
 def head_blocks(spec: ModelSpec) -> tuple[Block, ...]:
-    """Return the blocks that must be with the engine: the output matrix, and any that keep rows for an MTP head."""
+    """Return the blocks that go with the engine: `LmHead`, or with an MTP head, all from `StoreHiddenStates` on."""
     return tuple(dropwhile(lambda block: not isinstance(block, StoreHiddenStates | LmHead), spec.layers[-1].blocks))
 
 
@@ -34,19 +39,19 @@ def layer_blocks(spec: ModelSpec, layers: range) -> tuple[Block, ...]:
 def stage_parts(spec: ModelSpec, layers: range) -> list[tuple[Block, ...]]:
     """Return the runs of consecutive blocks that the stage of these layers has: two in the first, and else one."""
     own_blocks = layer_blocks(spec, layers)
-    return [own_blocks, head_blocks(spec)] if layers.start == 0 else [own_blocks]
+    return [own_blocks, head_blocks(spec)] if holds_head(layers) else [own_blocks]
 
 
 def stage_tensors(spec: ModelSpec, layers: range) -> list[ModelTensor]:
     """Return each tensor of the stage of these layers once. The head brings the draft's and the vision tower's."""
-    parts: list[object] = [*stage_parts(spec, layers), *spec.rope_factor_tensors.values()]
-    if layers.start == 0:
-        parts += spec.yes_no_rows
+    sources: list[object] = [*stage_parts(spec, layers), *spec.rope_factor_tensors.values()]
+    if holds_head(layers):
+        sources += spec.yes_no_rows
         if spec.draft:
-            parts += stage_tensors(spec.draft, range(spec.draft.num_layers))
-        parts.append(spec.vision)
+            sources += stage_tensors(spec.draft, range(spec.draft.num_layers))
+        sources.append(spec.vision)
     # A draft's tensors may have the same names as the model's.
-    return list({(tensor, tensor.pieces): tensor for tensor in instances_in(tuple(parts), ModelTensor)}.values())
+    return list({(tensor, tensor.pieces): tensor for tensor in instances_in(tuple(sources), ModelTensor)}.values())
 
 
 def unread_bytes(stored: Iterable[TensorInfo], loaded: Iterable[ModelTensor]) -> dict[Path, tuple[range, ...]]:

@@ -58,7 +58,7 @@ class Transformer:
     """A model with its KV cache. Fill `batch`, call `forward`, and `logits` has a row for each of its outputs.
 
     `backends` gives each layer's backend, and `expert_backends` the backend of each layer's experts, if any differs.
-    The attribute `backend` is the last layer's, which holds the logits. `backends` has each once, the CPU's first.
+    The attribute `backend` holds the output matrix and the logits. `backends` has each once, the CPU's first.
     An MTP head is given its `main_model`, whose weights and hidden states it shares where they are on its device.
     A pipeline stage has one backend, and only some `parts`: runs of consecutive blocks. workers/stages/ builds on that.
     """
@@ -272,7 +272,7 @@ class Transformer:
 
 
 def _record_pass(parts: Sequence[Sequence[PlacedBlock]]) -> _RecordedPass:
-    """No segment spans two parts."""
+    """Record the forward pass, and its end again. No segment spans two parts."""
     blocks = [placed for part in parts for placed in part]
     homes: BufferHomes = dict.fromkeys(inputs_of([block for block, _ in blocks]), blocks[0].device)
     segments = [segment for part in parts for segment in record_segments(part, homes)]

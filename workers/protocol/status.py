@@ -83,7 +83,7 @@ class WorkerStatus:
     takes_images: bool = False  # It has loaded a projector.
     pool_bytes: int = 0
     placement: tuple[DevicePlacement, ...] = ()
-    head_device: str = ""  # the name of the device with the output matrix, if that is not the last in `placement`
+    head_device: str = ""  # for `kind`: the name of the output matrix's device, if that is not the last in `placement`
     gpu_layout: GpuLayout | None = None  # None if it has no layer on a GPU
     warning: str = ""  # why the worker got less than the flags asked for
 

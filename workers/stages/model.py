@@ -80,9 +80,8 @@ class StageModel(Transformer):
                 self._mover.move(operation, part)
             case WriteAdapter(offset_bytes, packed) if part == LAYERS_PART:  # A stage's parts share one pool.
                 super().write_adapter(offset_bytes, packed)
-            case ReadPages(group, pages, parts):
-                copier = self._copiers[part][group]
-                return replace(operation, parts=(*parts, copier.read(pages)())) if copier.page_bytes else operation
+            case ReadPages(group, pages, page_data) if (copier := self._copiers[part][group]).page_bytes:
+                return ReadPages(group, pages, (*page_data, copier.read(pages)()))
             case WritePages(group, pages, data):
                 copier = self._copiers[part][group]
                 copier.write(pages, data[:, : copier.page_bytes])
@@ -102,7 +101,7 @@ class StageModel(Transformer):
         if self._images and part == LAYERS_PART:
             self._images.fill(step.images)
         self._select_outputs()
-        self.segments[part].run()
+        self.segments[part].run()  # On one device, each part is one segment.
         activations = {buffer: step.activations[buffer] for buffer in carried.passing}
         activations |= {buffer: self.backend.read(self._device[buffer]) for buffer in carried.outputs}
         return Forward(step.batch, step.adapters, [] if self._is_last else step.images, activations)

@@ -49,7 +49,7 @@ class ReadPages:
 
     group: int
     pages: list[int]
-    parts: tuple[PageData, ...] = ()  # from each stage so far
+    page_data: tuple[PageData, ...] = ()  # from each stage so far
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from treadle.kernels.lora import LoraUse
+from treadle.kernels.lora import LINE_BYTES, LoraUse, packed_bytes
 from treadle.kernels.page_copier import PageCopier, PageData
 from treadle.workers.kv_cache.context_shift import KvMove
 from treadle.workers.models.vision.inputs import SequenceImages
@@ -40,7 +40,8 @@ class PipelineModel(StageModel):
         """Begin a session, once every stage has. Return their summaries."""
         self._links = links
         self._adapters: list[tuple[LoraUse, ...]] | None = None
-        self._unfinished_steps = 0
+        # For each step that has not come back, oldest first: the bytes of the adapters' pool written since it left.
+        self._unfinished_steps: deque[list[range]] = deque()
         self._kept_rows: ReadRows | None = None  # of the step that was finished last, once they have come
         self._page_reads: deque[Future[PageData]] = deque()
         self._send(Introduce())
@@ -61,20 +62,20 @@ class PipelineModel(StageModel):
         self._adapters = None if uses_by_sequence is None else list(map(tuple, uses_by_sequence))
 
     def forward(self, images: Sequence[SequenceImages] = ()) -> None:
-        self._unfinished_steps += 1
+        self._unfinished_steps.append([])
         self._send(Forward(self.batch.copy(), self._adapters, list(map(self._only_this_step, images))))
 
     def keep_rows(self, rows: Sequence[int]) -> None:
-        if rows and not self._gets_every_row:
+        if rows and not self._head_selects_rows:
             self._send(ReadRows(list(rows)))
 
     def finish_forward(self, later_steps: int) -> None:
-        while self._unfinished_steps > later_steps:
+        while len(self._unfinished_steps) > later_steps:
             self._finish_next()
 
     def catch_up(self, awaited_steps: int) -> None:
         while self._links and (operation := self._links.peek()):
-            if isinstance(operation, Forward) and self._unfinished_steps <= awaited_steps:
+            if isinstance(operation, Forward) and len(self._unfinished_steps) <= awaited_steps:
                 return
             self._finish_next()
 
@@ -85,19 +86,21 @@ class PipelineModel(StageModel):
             self._send(replace(move, source_pages=list(move.source_pages), target_pages=list(move.target_pages)))
 
     def write_adapter(self, offset_bytes: int, packed: NDArray[np.uint8]) -> None:
+        for written in self._unfinished_steps:
+            written.append(range(offset_bytes, offset_bytes + len(packed)))
         self._send(WriteAdapter(offset_bytes, packed))
 
     def page_copiers(self) -> list[PageCopier]:
         return [_PipelinePageCopier(self, group, page_bytes) for group, page_bytes in enumerate(self._page_bytes)]
 
     @property
-    def _gets_every_row(self) -> bool:
-        """Whether the head itself picks the rows that need logits, as it does in a model with an MTP head."""
+    def _head_selects_rows(self) -> bool:
+        """With an MTP head, `GatherOutputs` is on this stage, and so all of a step's rows come back."""
         return bool(self._pass.finishing_segments)
 
     def _finish_rows(self, rows: ArrayLike) -> None:
         super()._finish_rows(rows)
-        if self._links is None or self._gets_every_row:
+        if self._links is None or self._head_selects_rows:
             return
         while self._kept_rows is None:  # They follow their step.
             self._finish_next()
@@ -112,15 +115,32 @@ class PipelineModel(StageModel):
     def _finish_next(self) -> None:
         """Wait for the next operation to come back, and do the head's share of it."""
         assert self._links
-        match self.carry_out(self._links.receive(), HEAD_PART):
-            case Forward():
-                self._unfinished_steps -= 1
-                self._kept_rows = None
+        operation = self._links.receive()
+        if isinstance(operation, Forward):
+            operation = self._without_overwritten_adapters(operation, self._unfinished_steps.popleft())
+            self._kept_rows = None
+        match self.carry_out(operation, HEAD_PART):
             case ReadRows() as kept_rows:
                 self._kept_rows = kept_rows
-            case ReadPages(pages=pages, parts=parts):
+            case ReadPages(pages=pages, page_data=page_data):
                 no_bytes = np.empty((len(pages), 0), np.uint8)
-                self._page_reads.popleft().set_result(np.concatenate([no_bytes, *parts], axis=1))
+                self._page_reads.popleft().set_result(np.concatenate([no_bytes, *page_data], axis=1))
+
+    def _without_overwritten_adapters(self, step: Forward, written: list[range]) -> Forward:
+        """Leave out each adapter whose table has been overwritten, since the kernels would follow it anywhere.
+
+        An adapter gives up its place only once its requests have ended, so nobody reads their logits.
+        """
+        if not (written and step.adapters):
+            return step
+        assert self.lora
+        table_bytes = packed_bytes(len(self.lora.targets), [])
+
+        def is_intact(use: LoraUse) -> bool:
+            start = use.first_line * LINE_BYTES
+            return not any(write.start < start + table_bytes and start < write.stop for write in written)
+
+        return replace(step, adapters=[tuple(filter(is_intact, uses)) for uses in step.adapters])
 
     def _only_this_step(self, images: SequenceImages) -> SequenceImages:
         """Leave out the pixels, and the embeddings of spans that have no row in `batch`."""

@@ -13,7 +13,7 @@ from treadle.workers.config.pinning import pin_this_thread
 from treadle.workers.config.worker_config import WorkerConfig
 from treadle.workers.files.gguf.overrides import open_gguf_with_overrides
 from treadle.workers.memory.footprint import FootprintCalculator
-from treadle.workers.models.stage_contents import stage_tensors
+from treadle.workers.models.stage_contents import holds_head, stage_tensors
 from treadle.workers.models.weights import LoadProgress, WeightLoader
 from treadle.workers.protocol.errors import TreadleError
 from treadle.workers.runtime.loading import EngineParts, load_parts
@@ -41,7 +41,7 @@ def open_stage(config: WorkerConfig, progress: LoadProgress) -> Iterator[LoadedS
         check_fingerprint(file, spec, config)
     footprint = FootprintCalculator(spec, on_gpu=config.gpus > 0).stage_footprint(stage.layers, stage.sizes)
     weights = WeightLoader(sum(tensor.file_bytes for tensor in stage_tensors(spec, stage.layers)), progress)
-    is_first = stage.layers.start == 0
+    is_first = holds_head(stage.layers)
 
     with ExitStack() as open_device:
         with ExitStack() as loading:

@@ -83,7 +83,7 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
     (
         "ignored",
         "--mmproj-offload, --no-mmproj-offload, -mmdev --mmproj-device N, --mtmd-batch-max-tokens N",
-        "a vision tower shares the model's steps, and the device of its last layer",
+        "a vision tower shares the model's steps, and the device of its output matrix",
     ),
     (
         "ignored",
@@ -105,7 +105,7 @@ LLAMA_SERVER: tuple[PeerFlagRow, ...] = (
         "--prio-batch-draft N, --poll-batch-draft N, -otd --override-tensor-draft N, "
         "--spec-draft-cpu-moe -cmoed --cpu-moe-draft, -ncmoed --n-cpu-moe-draft N, -devd --device-draft N, "
         "-ngld --gpu-layers-draft --n-gpu-layers-draft N",
-        "a draft model shares the model's threads and context, and the device of its last layer",
+        "a draft model shares the model's threads and context, and the device of its output matrix",
     ),
     (
         "refused",

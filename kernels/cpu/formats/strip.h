@@ -12,7 +12,7 @@
 // Quants of fewer than 8 bits share bytes: the unit is a plane of their low bits and then a plane of their high
 // bits. In a plane of n-bit fields, vector v is field v % (8 / n) of the bytes of stored vector v / (8 / n).
 //
-// Numbers of 6 bits have one plane, in which each four vectors of a half are stored in three: a, b and c, as
+// With 6 low bits there is one plane, in which each four vectors of a half are stored in three: a, b and c, as
 // [3][half]. The first three are the low six bits of those bytes. The fourth is the low six bits of each byte of
 // a >> 6 ^ b >> 4 ^ c >> 2, where the shifts are of 32-bit lanes. The top two bits of the bytes of a, b and c are
 // chosen to make that so. Four vectors are thus unpacked in 9 instructions, where two planes would take 17.

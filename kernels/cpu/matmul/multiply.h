@@ -44,7 +44,7 @@ INLINE void multiply_floats(enum format format, const uint8_t *weights, const st
     }
 }
 
-// Adds the products of a strip's panels with some rows. `layout` is that of `format`, with a way to multiply the m.
+// Adds the products of a strip's panels with some rows. `layout` is `format`'s, perhaps with `has_int16_mins`.
 INLINE void add_panels(enum format format, struct layout layout, bool is_shared, const uint8_t *weights,
                        const struct inputs *inputs, int first, int rows, vfloat totals[][HALVES]) {
     const struct inputs x = *inputs;

@@ -70,7 +70,7 @@ INLINE void multiply_shared_panel(struct layout safe_layout, const uint8_t *weig
     const int tile_prefetch_bytes = pace * PANEL_UNITS;
     const int next = strip_bytes(layout, units * UNIT_COLUMNS);
     const int last = next + strip_bytes(layout, PANEL_COLUMNS) - tile_prefetch_bytes;
-    int ahead = 0;  // until the panel is unpacked
+    int ahead = 0;  // Where the last tile prefetched. It is 0 until a tile has unpacked the panel.
     for (int r = 0; r < rows; r += QUANT_TILE_ROWS) {
         if (__builtin_expect(next_tile(layout, x + r, QUANT_TILE_ROWS) < QUANT_TILE_ROWS, 0)) {
             NO_UNROLL for (int row = r; row < r + QUANT_TILE_ROWS; row++)

@@ -65,7 +65,7 @@ typedef union {
 } vmins;
 
 // Whether a panel that this many rows multiply should have `has_int16_mins`. On AVX2 integers take fewer instructions.
-// But up to Zen 2, a full tile is limited by the one integer multiplier, which floats leave free.
+// But on Zen to Zen 2, a full tile is limited by the one integer multiplier, which floats leave free.
 INLINE bool prefers_int16_mins(int rows) {
 #if PAIR_SUMS
     return rows < QUANT_TILE_ROWS || !__builtin_cpu_is("amdfam17h");
@@ -91,7 +91,7 @@ INLINE vmins pick_mins(struct layout layout, vbytes four, int byte) {
     return (vmins){.floats = f_from_int(b_pick_unsigned(four, byte))};
 }
 
-// Adds the terms of the m that begin with that of this sub-block.
+// Adds m times the quants' sum for `mins_at_once` sub-blocks, from `subblock` on.
 INLINE vmins add_min_terms(struct layout layout, vmins total, vmins m, const struct panel *x, int subblock) {
     if (layout.has_int16_mins) return (vmins){.ints = i_dot_int16(total.ints, m.ints, i_repeat(x->sums + subblock))};
     return (vmins){.floats = f_fma(m.floats, f_all(x->float_sums[subblock]), total.floats)};

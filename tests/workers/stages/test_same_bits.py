@@ -76,6 +76,10 @@ def test_streams_and_a_long_prompt_keep_a_step_in_flight_for_each_stage(tiny):
 
 def test_a_prompts_steps_start_small_and_grow_by_half_to_an_eighth_of_it_in_two_stages(tiny):
     engine = start_staged_engine(tiny, 2)
+    engine.submit(request(1, 480))
+    for _ in range(4):
+        engine.step()
+    engine.cancel(1)  # which must not leave the budget large
     engine.submit(request(0, 480, max_tokens=1))
     rows = []
     while engine.requests:
@@ -116,6 +120,26 @@ def test_adapters_that_evict_each_other_reach_every_stage(tiny, tmp_path):
     found = answers(Harness(start_staged_engine(tiny, 3, **room)).run(*requests))
     assert found == answers(Harness(start_engine(tiny, **room)).run(*requests))
     assert len(set(found)) == 4
+
+
+def test_an_adapter_may_be_overwritten_while_a_cancelled_requests_step_is_in_flight(tiny, tmp_path):
+    def adapter(seed, rank):
+        return packed_adapter(tiny, write_gguf_adapter(tmp_path / f"{seed}.gguf", random_pairs(tiny, seed, rank)))
+
+    def using(id, packed, **fields):
+        return request(id, 5, adapters=(ScaledAdapter(packed),), **fields)
+
+    first, second, large = adapter(0, 16), adapter(1, 16), adapter(2, 32)
+    room = {"adapter_bytes": 2 * first.size_bytes}
+    assert first.size_bytes + 1000 < large.size_bytes <= room["adapter_bytes"]  # Its weights cover the second's table.
+    staged = Harness(start_staged_engine(tiny, 3, **room))
+    staged.run(using(0, first))
+    staged.send(using(1, second, max_tokens=400))
+    while not staged.driver.engine._in_flight:
+        staged.turn()
+    staged.send(cancel=(1,))
+    expected = answers(Harness(start_engine(tiny, **room)).run(using(2, large)))
+    assert answers(staged.run(using(2, large))) == expected
 
 
 def test_images_reach_every_stage(tmp_path):
