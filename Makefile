@@ -3,7 +3,7 @@ DEFAULT_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
-PYTEST := $(BIN)/pytest --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 C_FILES := $(wildcard kernels/cpu/*/*.[ch]) kernels/cpu/api.h kernels/cpu/compile_flags.txt
 
 .PHONY: serve install test test-tier2 gpu-check gpu-wheels lint lock
@@ -15,11 +15,11 @@ serve: install
 install: .venv/built
 
 test: .venv/built .venv/has-dev
-	$(PYTEST) --numprocesses auto -m "not tier2"
+	$(PYTEST) -m "not tier2"
 
-# Also needs the programs that docs/development.md lists. Many of these tests wait for servers, so they get a spare process.
+# Also needs the programs that docs/development.md lists.
 test-tier2: .venv/built .venv/has-dev .venv/has-oracles .venv/has-cuda
-	$(PYTEST) --numprocesses $$(($$(nproc) + 1)) -m tier2
+	$(PYTEST) -m tier2
 
 # Installs nothing, so that it works with no network. docs/cuda.md says what it needs.
 gpu-check:
