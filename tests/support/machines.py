@@ -1,5 +1,6 @@
 """Machines as network namespaces on one bridge, with no route out. Ray's nodes may run nowhere else."""
 
+import fcntl
 import json
 import os
 import signal
@@ -40,6 +41,14 @@ def main_sealed(module, measure):
 
 def ip(words, prefix=()):
     return subprocess.check_output([*prefix, "ip", *words.split()], text=True)
+
+
+def enlarge_pipes(processes):
+    for path in (path for process in processes for path in Path(f"/proc/{process.pid}/fd").iterdir()):
+        if path.is_fifo():
+            pipe = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
+            os.close(pipe)
 
 
 class Machine:
@@ -110,6 +119,7 @@ class Machine:
         quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
         wire = subprocess.Popen(words.split(), process_group=0, **quiet)
         eventually(lambda: all("state UP" in ip(f"link show {tap}") for tap in ("near", "far")), seconds=10)
+        enlarge_pipes(psutil.Process(wire.pid).children())  # They deadlock if a burst fills them in both directions.
         ip(f"link set {self._port} master detour")
         try:
             yield
