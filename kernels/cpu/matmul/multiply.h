@@ -88,16 +88,7 @@ INLINE void multiply_quants(enum format format, const uint8_t *weights, const st
 // compiled only for `like`: among the formats with that many columns to a scale, the one with the largest levels.
 INLINE void multiply_unpacked(enum format like, const uint8_t *weights, struct unpacked *unpacked,
                               const struct panel *x, int rows, vfloat totals[][HALVES]) {
-    const struct layout safe_layout = layout_of(like);
-    const struct layout layout = with_fast_sums(safe_layout);
-#define TILE(layout, rows) \
-    quant_tile(layout, rows, REUSE, weights, unpacked, x + r, PANEL_UNITS, totals + r, (struct prefetch_plan){0})
-    for (int r = 0, count; r < rows; r += max_int(count, 1)) {
-        count = next_tile(layout, x + r, rows - r);
-        if (can_overflow(layout) && !count) TILE(safe_layout, 1);
-        else WITH_CONSTANT_ROWS(count, QUANT_TILE_ROWS, TILE(layout, ROWS))
-    }
-#undef TILE
+    multiply_tiles(layout_of(like), REUSE, weights, unpacked, PANEL_UNITS, x, rows, totals);
 }
 
 // Multiplies one strip. Each format has its own function, so that each has the registers to itself.

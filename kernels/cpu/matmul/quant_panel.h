@@ -16,22 +16,31 @@ INLINE int next_tile(struct layout layout, const struct panel *x, int rows) {
     return UNPACKS_ONCE ? min_int(rows, QUANT_TILE_ROWS) : next_tile_rows(rows, QUANT_TILE_ROWS);
 }
 
-#if UNPACKS_ONCE
-
-// totals[r] += the panel's weights · x[r], for a few rows. Each tile unpacks the weights for itself.
-INLINE void multiply_panel(struct layout safe_layout, const uint8_t *weights, int units, const struct panel *x,
-                           int rows, vfloat totals[][HALVES]) {
+// totals[r] += the panel's weights · x[r], a tile at a time. A row that may overflow gets a slower tile to itself.
+// Tiles that UNPACK prefetch the weights as one stream, and those that REUSE them prefetch nothing.
+INLINE void multiply_tiles(struct layout safe_layout, enum source source, const uint8_t *weights,
+                           struct unpacked *unpacked, int units, const struct panel *x, int rows,
+                           vfloat totals[][HALVES]) {
     const struct layout layout = with_fast_sums(safe_layout);
-    struct unpacked unpacked;
-    unpack_scales(layout, weights, &unpacked);
-#define TILE(layout, rows) \
-    quant_tile(layout, rows, UNPACK, weights, &unpacked, x + r, units, totals + r, stream_prefetch(layout, rows))
+#define TILE(layout, rows)                                                        \
+    quant_tile(layout, rows, source, weights, unpacked, x + r, units, totals + r, \
+               source == UNPACK ? stream_prefetch(layout, rows) : (struct prefetch_plan){0})
     for (int r = 0, count; r < rows; r += max_int(count, 1)) {
         count = next_tile(layout, x + r, rows - r);
         if (can_overflow(layout) && !count) TILE(safe_layout, 1);
         else WITH_CONSTANT_ROWS(count, QUANT_TILE_ROWS, TILE(layout, ROWS))
     }
 #undef TILE
+}
+
+#if UNPACKS_ONCE
+
+// totals[r] += the panel's weights · x[r], for a few rows. Each tile unpacks the weights for itself.
+INLINE void multiply_panel(struct layout safe_layout, const uint8_t *weights, int units, const struct panel *x,
+                           int rows, vfloat totals[][HALVES]) {
+    struct unpacked unpacked;
+    unpack_scales(with_fast_sums(safe_layout), weights, &unpacked);
+    multiply_tiles(safe_layout, UNPACK, weights, &unpacked, units, x, rows, totals);
 }
 
 #else
