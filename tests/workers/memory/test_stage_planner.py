@@ -64,6 +64,7 @@ def test_a_faster_node_gets_more_layers_but_noise_moves_none(spec):
 
     assert counts(1, 1) == counts(1.2, 1) == counts(1, 1.2) == [6, 6]
     assert counts(3, 1) == [9, 3]
+    assert counts(1, 3) == [2, 10]  # The slow node has the output matrix too.
 
 
 def test_a_small_node_gets_fewer_layers_and_limits_the_pool(spec):
